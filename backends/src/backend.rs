@@ -1,0 +1,77 @@
+//! What the executor asks of every device.
+
+use std::sync::{PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard};
+
+use offload_placement::Schedule;
+
+use crate::Batch;
+
+/// A device's failure. The executor adds the name of its tier.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum BackendError {
+    /// Memory that the plan counted on could not be had.
+    #[error("out of memory: {0}")]
+    OutOfMemory(String),
+    /// Any other failure.
+    #[error("{0}")]
+    Failed(String),
+}
+
+/// One segment of one batch.
+#[derive(Clone, Copy)]
+pub struct Job<'a> {
+    /// An index into the plan's segments.
+    pub segment: usize,
+    /// Which copy of the device's arena holds this batch.
+    pub lane: usize,
+    /// The rows.
+    pub batch: &'a Batch,
+    /// This lane's mailboxes.
+    pub mailboxes: &'a Mailboxes,
+}
+
+/// What a device reports of a finished segment.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct SegmentStats {
+    /// Bytes of weights and KV cache that it read.
+    pub bytes_read: u64,
+}
+
+impl std::ops::AddAssign for SegmentStats {
+    fn add_assign(&mut self, other: Self) {
+        self.bytes_read += other.bytes_read;
+    }
+}
+
+/// One device, loaded with its part of a plan.
+///
+/// A batch's segments arrive in order, and each segment sees batches in order. Batches in
+/// different lanes interleave. All calls come from one thread at a time.
+pub trait Backend: Send {
+    /// Runs a segment to its end, so that what it sends is in the mailboxes.
+    ///
+    /// An attention node first applies the batch's page copies to its cache.
+    fn run(&mut self, job: Job<'_>) -> Result<SegmentStats, BackendError>;
+}
+
+/// The host buffers in which one lane's values cross between devices, as dense rows.
+///
+/// The schedule keeps writers and readers apart, so the locks are never contended.
+pub struct Mailboxes(Vec<RwLock<Vec<f32>>>);
+
+impl Mailboxes {
+    /// One lane's mailboxes. Their memory is touched only on use.
+    pub fn new(schedule: &Schedule) -> Self {
+        Mailboxes(schedule.mailbox_bytes.iter().map(|bytes| RwLock::new(vec![0.0; bytes / 4])).collect())
+    }
+
+    /// A mailbox, to receive from.
+    pub fn read(&self, mailbox: usize) -> RwLockReadGuard<'_, Vec<f32>> {
+        self.0[mailbox].read().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// A mailbox, to send to.
+    pub fn write(&self, mailbox: usize) -> RwLockWriteGuard<'_, Vec<f32>> {
+        self.0[mailbox].write().unwrap_or_else(PoisonError::into_inner)
+    }
+}

@@ -1,0 +1,72 @@
+//! The rows that go through the graph together.
+
+use offload_kernels::{PAGE_TOKENS, Phase};
+use offload_placement::{Limits, Load, Rows};
+
+/// One token of one sequence.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Row {
+    /// Its id, which is within the vocabulary.
+    pub token: u32,
+    /// Its position in its sequence.
+    pub position: u32,
+    /// Where its sequence's pages start in [`Batch::page_table`].
+    pub pages: u32,
+}
+
+/// Rows of one phase. A sequence's rows are adjacent, and their positions count up by one.
+#[derive(Clone, Debug)]
+pub struct Batch {
+    /// The phase of every row.
+    pub phase: Phase,
+    /// At least one, and at most [`Limits::batch_rows`].
+    pub rows: Vec<Row>,
+    /// The indices of the rows that want logits, rising. There may be none.
+    pub wanted: Vec<u32>,
+    /// Each sequence's KV pages, in order of position.
+    pub page_table: Vec<u32>,
+    /// `(from, to)`: pages to copy first, because a sequence is about to write to one that it shared.
+    pub page_copies: Vec<(u32, u32)>,
+}
+
+impl Batch {
+    /// An empty batch with room for the largest, so that filling it allocates nothing.
+    pub fn new(limits: &Limits) -> Self {
+        Batch {
+            phase: Phase::Prefill,
+            rows: Vec::with_capacity(limits.batch_rows),
+            wanted: Vec::with_capacity(limits.max_rows(Rows::Wanted)),
+            page_table: Vec::with_capacity(limits.kv_pages()),
+            page_copies: Vec::with_capacity(limits.batch_rows),
+        }
+    }
+
+    /// Empties the batch, for rows of `phase`.
+    pub fn reset(&mut self, phase: Phase) {
+        self.phase = phase;
+        self.rows.clear();
+        self.wanted.clear();
+        self.page_table.clear();
+        self.page_copies.clear();
+    }
+
+    /// How many rows of this kind it has.
+    pub fn count(&self, rows: Rows) -> usize {
+        match rows {
+            Rows::All => self.rows.len(),
+            Rows::Wanted => self.wanted.len(),
+        }
+    }
+
+    /// The pages that hold `row` and everything before it.
+    pub fn pages_of(&self, row: &Row) -> &[u32] {
+        &self.page_table[row.pages as usize..][..=row.position as usize / PAGE_TOKENS]
+    }
+
+    /// The batch as the cost model sees it.
+    pub fn load(&self) -> Load {
+        let positions: f64 = self.rows.iter().map(|row| f64::from(row.position)).sum();
+        let rows = self.rows.len();
+        Load { phase: self.phase, rows, wanted: self.wanted.len(), position: positions / rows as f64 }
+    }
+}

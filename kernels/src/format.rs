@@ -1,0 +1,83 @@
+//! The ways in which weights are stored.
+
+use std::fmt;
+
+macro_rules! formats {
+    ($($name:ident = $gguf_id:literal, $weights:literal weights in $bytes:literal bytes;)*) => {
+        /// A storage format. Rows are runs of blocks, laid out as GGUF defines them.
+        #[allow(non_camel_case_types)]
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+        pub enum Format {
+            $(#[doc = concat!($weights, " weights in ", $bytes, " bytes.")] $name,)*
+        }
+
+        impl Format {
+            /// Every format.
+            pub const ALL: &[Format] = &[$(Format::$name),*];
+
+            /// The name that GGUF and users know it by.
+            pub const fn name(self) -> &'static str {
+                match self { $(Format::$name => stringify!($name),)* }
+            }
+
+            /// Its tensor type in a GGUF file.
+            pub const fn gguf_id(self) -> u32 {
+                match self { $(Format::$name => $gguf_id,)* }
+            }
+
+            /// Weights per block.
+            pub const fn block_weights(self) -> usize {
+                match self { $(Format::$name => $weights,)* }
+            }
+
+            /// Bytes per block.
+            pub const fn block_bytes(self) -> usize {
+                match self { $(Format::$name => $bytes,)* }
+            }
+        }
+    };
+}
+
+formats! {
+    F32 = 0, 1 weights in 4 bytes;
+    F16 = 1, 1 weights in 2 bytes;
+    BF16 = 30, 1 weights in 2 bytes;
+    Q8_0 = 8, 32 weights in 34 bytes;
+    Q4_0 = 2, 32 weights in 18 bytes;
+    Q4_1 = 3, 32 weights in 20 bytes;
+    Q5_0 = 6, 32 weights in 22 bytes;
+    Q5_1 = 7, 32 weights in 24 bytes;
+    Q2_K = 10, 256 weights in 84 bytes;
+    Q3_K = 11, 256 weights in 110 bytes;
+    Q4_K = 12, 256 weights in 144 bytes;
+    Q5_K = 13, 256 weights in 176 bytes;
+    Q6_K = 14, 256 weights in 210 bytes;
+    IQ4_NL = 20, 32 weights in 18 bytes;
+    IQ4_XS = 23, 256 weights in 136 bytes;
+}
+
+impl Format {
+    /// What the sixteen codes of IQ4_NL and IQ4_XS stand for, as ggml defines them.
+    pub const IQ4_VALUES: [i8; 16] = [-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113];
+
+    /// The format with this GGUF tensor type.
+    pub fn from_gguf_id(id: u32) -> Option<Format> {
+        Format::ALL.iter().copied().find(|format| format.gguf_id() == id)
+    }
+
+    /// Whether weights are scaled integers, which multiply 8-bit activations.
+    pub const fn is_integer(self) -> bool {
+        self.block_weights() > 1
+    }
+
+    /// The size of a row of `columns` weights, which must be whole blocks.
+    pub const fn row_bytes(self, columns: usize) -> usize {
+        columns / self.block_weights() * self.block_bytes()
+    }
+}
+
+impl fmt::Display for Format {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.pad(self.name())
+    }
+}

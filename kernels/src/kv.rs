@@ -1,0 +1,83 @@
+//! The size of the paged key and value cache. Each device lays a page out in its own way.
+
+use std::{fmt, str::FromStr};
+
+/// Positions in one page.
+pub const PAGE_TOKENS: usize = 64;
+
+/// How cached keys and values are stored.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub enum KvFormat {
+    /// Exact.
+    F32,
+    /// Half precision.
+    #[default]
+    F16,
+    /// Eight bits, with a scale for every [`KvFormat::Q8_GROUP`] values.
+    Q8,
+}
+
+impl KvFormat {
+    /// Values of one head and position that share an `f32` scale in [`KvFormat::Q8`].
+    pub const Q8_GROUP: usize = 32;
+    /// Every format.
+    pub const ALL: [KvFormat; 3] = [KvFormat::F32, KvFormat::F16, KvFormat::Q8];
+
+    /// The name that users type.
+    pub const fn name(self) -> &'static str {
+        match self {
+            KvFormat::F32 => "f32",
+            KvFormat::F16 => "f16",
+            KvFormat::Q8 => "q8",
+        }
+    }
+}
+
+impl fmt::Display for KvFormat {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.pad(self.name())
+    }
+}
+
+impl FromStr for KvFormat {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let named = KvFormat::ALL.into_iter().find(|format| format.name().eq_ignore_ascii_case(text));
+        named.ok_or_else(|| format!("`{text}` is not a KV format; use f16, f32 or q8"))
+    }
+}
+
+/// The cache of one attention block.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct KvShape {
+    /// How values are stored.
+    pub format: KvFormat,
+    /// Key and value heads.
+    pub heads: usize,
+    /// Values per head.
+    pub head_dim: usize,
+}
+
+impl KvShape {
+    /// Values stored per head: whole vectors of sixteen.
+    pub const fn padded_dim(&self) -> usize {
+        self.head_dim.next_multiple_of(16)
+    }
+
+    /// The size of one head's keys, or of its values, in one page.
+    pub const fn plane_bytes(&self) -> usize {
+        let values = self.padded_dim();
+        PAGE_TOKENS
+            * match self.format {
+                KvFormat::F32 => 4 * values,
+                KvFormat::F16 => 2 * values,
+                KvFormat::Q8 => values + 4 * values.div_ceil(KvFormat::Q8_GROUP),
+            }
+    }
+
+    /// The size of one page: the keys and values of all heads.
+    pub const fn page_bytes(&self) -> usize {
+        2 * self.heads * self.plane_bytes()
+    }
+}

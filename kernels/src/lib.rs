@@ -1,0 +1,13 @@
+//! Weight formats, the parameters of each operation, and the arithmetic on them.
+//!
+//! This crate knows nothing of models, plans or files.
+
+mod format;
+mod kv;
+mod ops;
+mod weight;
+
+pub use format::Format;
+pub use kv::{KvFormat, KvShape, PAGE_TOKENS};
+pub use ops::{Attention, Choice, Pairing, Phase, Rope, Routing};
+pub use weight::Weight;

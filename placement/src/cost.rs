@@ -1,0 +1,136 @@
+//! The cost model: how long a plan's segments should take.
+
+use offload_kernels::Phase;
+
+use crate::{Device, Node, Op, Plan, Rows, Segment, TensorId, ValueId};
+
+/// What one batch asks of the model.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Load {
+    /// The phase of its rows.
+    pub phase: Phase,
+    /// How many rows it has.
+    pub rows: usize,
+    /// How many of them want logits.
+    pub wanted: usize,
+    /// The rows' mean position.
+    pub position: f64,
+}
+
+impl Load {
+    fn rows_of(&self, rows: Rows) -> f64 {
+        match rows {
+            Rows::All => self.rows as f64,
+            Rows::Wanted => self.wanted as f64,
+        }
+    }
+}
+
+/// Predicted speeds.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Prediction {
+    /// For a prompt of [`Prediction::PROMPT_TOKENS`].
+    pub prefill_tokens_per_s: f64,
+    /// For [`Prediction::GENERATED_TOKENS`], one at a time.
+    pub decode_tokens_per_s: f64,
+}
+
+impl Prediction {
+    /// The length of the prompt that is predicted.
+    pub const PROMPT_TOKENS: usize = 512;
+    /// The length of the answer that is predicted.
+    pub const GENERATED_TOKENS: usize = 64;
+}
+
+/// What a node reads and computes.
+#[derive(Default)]
+struct Work {
+    bytes: f64,
+    integer_ops: f64,
+    float_ops: f64,
+}
+
+impl Work {
+    fn seconds(&self, device: &Device) -> f64 {
+        let computing = self.integer_ops / device.integer_ops_per_s + self.float_ops / device.float_ops_per_s;
+        device.launch_s + computing.max(self.bytes / device.read_bytes_per_s)
+    }
+}
+
+impl Plan {
+    /// The speeds with `depth` tokens already in the context.
+    pub fn predict(&self, depth: usize) -> Prediction {
+        let rows = Prediction::PROMPT_TOKENS.min(self.limits.batch_rows);
+        let midway = |tokens: usize| (depth + tokens / 2) as f64;
+        let prefill = Load { phase: Phase::Prefill, rows, wanted: 1, position: midway(Prediction::PROMPT_TOKENS) };
+        let decode = Load { phase: Phase::Decode, rows: 1, wanted: 1, position: midway(Prediction::GENERATED_TOKENS) };
+        Prediction {
+            prefill_tokens_per_s: rows as f64 / self.batch_seconds(&prefill),
+            decode_tokens_per_s: 1.0 / self.batch_seconds(&decode),
+        }
+    }
+
+    /// The critical path through the segments.
+    pub fn batch_seconds(&self, load: &Load) -> f64 {
+        let mut ends: Vec<f64> = Vec::with_capacity(self.schedule.segments.len());
+        for segment in &self.schedule.segments {
+            let start = segment.after.iter().map(|&earlier| ends[earlier]).fold(0.0, f64::max);
+            ends.push(start + self.segment_seconds(segment, load));
+        }
+        ends.into_iter().fold(0.0, f64::max)
+    }
+
+    /// How long a segment keeps its device busy, transfers included.
+    pub fn segment_seconds(&self, segment: &Segment, load: &Load) -> f64 {
+        let device = &self.hardware[segment.device];
+        let nodes = segment.nodes.iter().map(|&node| &self.graph[node]);
+        let computing: f64 = nodes.map(|node| self.work(node, load).seconds(device)).sum();
+        let crossing = device.link.map_or(0.0, |link| {
+            let transfers = segment.receives.iter().chain(&segment.sends);
+            let bytes: f64 = transfers.map(|transfer| self.value_bytes(transfer.value, load)).sum();
+            link.latency_s + bytes / link.bytes_per_s
+        });
+        computing + crossing
+    }
+
+    fn value_bytes(&self, value: ValueId, load: &Load) -> f64 {
+        4.0 * self.graph[value].width as f64 * load.rows_of(self.graph[value].rows)
+    }
+
+    fn work(&self, node: &Node, load: &Load) -> Work {
+        let rows = load.rows_of(self.graph[node.outputs[0]].rows);
+        let mut work = Work::default();
+        if rows == 0.0 {
+            return work;
+        }
+        let mut multiply = |tensor: TensorId, matrices: f64, products: f64| {
+            let tensor = &self.graph[tensor];
+            work.bytes += matrices * tensor.matrix_bytes() as f64;
+            let ops = if tensor.format.is_integer() { &mut work.integer_ops } else { &mut work.float_ops };
+            *ops += 2.0 * products * tensor.matrix_parameters() as f64;
+        };
+        match &node.op {
+            Op::Linear { projections, .. } => projections.iter().for_each(|each| multiply(each.weight, 1.0, rows)),
+            Op::Route { router, .. } => multiply(*router, 1.0, rows),
+            Op::Ffn(gated) => gated.tensors().into_iter().for_each(|tensor| multiply(tensor, 1.0, rows)),
+            Op::Experts(gated) => {
+                let (experts, used) = (self.graph[gated.gate].matrices as f64, self.graph.experts_used(node) as f64);
+                // The expected number of experts that at least one row chooses.
+                let woken = experts * (1.0 - (1.0 - used / experts).powf(rows));
+                gated.tensors().into_iter().for_each(|tensor| multiply(tensor, woken, rows * used));
+            }
+            Op::Attention { shape, .. } => {
+                let seen = (load.position + 1.0).min(shape.window.map_or(f64::MAX, |window| window as f64));
+                let page_bytes = shape.kv_shape(self.limits.kv_format).page_bytes() as f64;
+                // Prompt rows share their reads of the cache.
+                let passes = if load.phase == Phase::Decode { rows } else { 1.0 };
+                work.bytes = passes * seen * page_bytes / offload_kernels::PAGE_TOKENS as f64;
+                work.float_ops = 4.0 * rows * seen * (shape.heads * shape.head_dim) as f64;
+            }
+            Op::Embed { .. } | Op::Norm(_) | Op::Claim(_) | Op::Add { .. } | Op::KeepWanted => {
+                work.bytes = node.inputs.iter().chain(&node.outputs).map(|&value| self.value_bytes(value, load)).sum();
+            }
+        }
+        work
+    }
+}

@@ -1,0 +1,93 @@
+//! What a machine's devices can hold, and how fast they are.
+
+use std::{fmt, str::FromStr};
+
+/// A kind of device.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub enum Tier {
+    /// The processor, reading weights in place from mapped files.
+    Cpu,
+    /// A graphics card, with its own memory.
+    Gpu,
+}
+
+impl Tier {
+    /// The name that users type and read.
+    pub fn name(self) -> &'static str {
+        match self {
+            Tier::Cpu => "cpu",
+            Tier::Gpu => "gpu",
+        }
+    }
+}
+
+impl fmt::Display for Tier {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.pad(self.name())
+    }
+}
+
+impl FromStr for Tier {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let named = [Tier::Cpu, Tier::Gpu].into_iter().find(|tier| tier.name().eq_ignore_ascii_case(text));
+        named.ok_or_else(|| format!("`{text}` is not a tier of this version; use cpu or gpu"))
+    }
+}
+
+/// An index into [`Hardware::devices`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct DeviceId(pub usize);
+
+impl DeviceId {
+    /// The CPU, which every machine has and which can run every node.
+    pub const HOST: DeviceId = DeviceId(0);
+}
+
+/// The cost of moving data between a device and the host.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Link {
+    /// Sustained speed.
+    pub bytes_per_s: f64,
+    /// The fixed cost of handing work over, or getting it back.
+    pub latency_s: f64,
+}
+
+/// One device, with the rates that our kernels reach on it.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Device {
+    /// The name shown to users.
+    pub name: String,
+    /// Its kind.
+    pub tier: Tier,
+    /// The memory that a plan may use.
+    pub budget_bytes: u64,
+    /// How fast it reads weights.
+    pub read_bytes_per_s: f64,
+    /// Multiplications and additions on integer formats.
+    pub integer_ops_per_s: f64,
+    /// Multiplications and additions on float formats, and in attention.
+    pub float_ops_per_s: f64,
+    /// The fixed cost of one node.
+    pub launch_s: f64,
+    /// The way to the host; the host itself has none.
+    pub link: Option<Link>,
+    /// Whether the user asked for it, so that it is used even where the host would be faster.
+    pub required: bool,
+}
+
+/// The devices that a plan may use.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Hardware {
+    /// The host first.
+    pub devices: Vec<Device>,
+}
+
+impl std::ops::Index<DeviceId> for Hardware {
+    type Output = Device;
+
+    fn index(&self, id: DeviceId) -> &Device {
+        &self.devices[id.0]
+    }
+}

@@ -1,0 +1,27 @@
+//! Model graphs, hardware profiles and the planner that joins them.
+//!
+//! Everything here is a pure function of plain data: no I/O, no threads and no model families.
+
+mod cost;
+mod error;
+mod graph;
+mod hardware;
+mod layout;
+mod limits;
+mod memory;
+mod plan;
+mod schedule;
+mod search;
+
+pub use cost::{Load, Prediction};
+pub use error::PlanError;
+pub use graph::{
+    Gated, Graph, Node, NodeId, Norm, Op, Projection, Role, RopeId, Rows, Tensor, TensorId, Value, ValueId,
+};
+pub use hardware::{Device, DeviceId, Hardware, Link, Tier};
+pub use layout::ALIGNMENT;
+pub use limits::{Limits, Pin};
+pub use memory::Memory;
+pub use plan::Plan;
+pub use schedule::{Arena, Schedule, Segment, Transfer};
+pub use search::plan;

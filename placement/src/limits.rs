@@ -1,0 +1,81 @@
+//! What the user asks of a plan, apart from the budgets that each device carries.
+
+use std::str::FromStr;
+
+use globset::{Glob, GlobMatcher};
+use offload_kernels::{KvFormat, PAGE_TOKENS};
+
+use crate::{Rows, Tier, Value};
+
+/// The sizes that a plan must provide for.
+#[derive(Clone, Debug)]
+pub struct Limits {
+    /// Positions in one sequence.
+    pub context: usize,
+    /// How many sequences of full length the KV cache holds.
+    pub sequences: usize,
+    /// How the KV cache is stored.
+    pub kv_format: KvFormat,
+    /// Rows in one batch. Longer steps are cut into batches.
+    pub batch_rows: usize,
+    /// Rows of one batch that may want logits.
+    pub logit_rows: usize,
+    /// Tensors whose tier the user has chosen. The last match wins.
+    pub pins: Vec<Pin>,
+}
+
+impl Limits {
+    /// The defaults for one sequence of `context` positions.
+    pub fn new(context: usize) -> Self {
+        Limits {
+            context,
+            sequences: 1,
+            kv_format: KvFormat::default(),
+            batch_rows: 512,
+            logit_rows: 16,
+            pins: Vec::new(),
+        }
+    }
+
+    /// Pages in a sequence of full length.
+    pub fn sequence_pages(&self) -> usize {
+        self.context.div_ceil(PAGE_TOKENS)
+    }
+
+    /// Pages in the cache of each attention block.
+    pub fn kv_pages(&self) -> usize {
+        self.sequences * self.sequence_pages()
+    }
+
+    /// The most rows of this kind in a batch.
+    pub fn max_rows(&self, rows: Rows) -> usize {
+        match rows {
+            Rows::All => self.batch_rows,
+            Rows::Wanted => self.logit_rows.min(self.batch_rows),
+        }
+    }
+
+    /// The size of `value` in the largest batch.
+    pub fn value_bytes(&self, value: Value) -> usize {
+        4 * value.width * self.max_rows(value.rows)
+    }
+}
+
+/// `GLOB=TIER`: tensors with matching names go to that tier.
+#[derive(Clone, Debug)]
+pub struct Pin {
+    /// Matches whole tensor names.
+    pub pattern: GlobMatcher,
+    /// Where they go.
+    pub tier: Tier,
+}
+
+impl FromStr for Pin {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let (glob, tier) = text.rsplit_once('=').ok_or_else(|| format!("`{text}` is not GLOB=TIER"))?;
+        let pattern = Glob::new(glob).map_err(|error| error.to_string())?.compile_matcher();
+        Ok(Pin { pattern, tier: tier.parse()? })
+    }
+}

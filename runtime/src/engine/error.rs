@@ -1,0 +1,49 @@
+//! Why a step was refused, or failed.
+
+use offload_backends::BackendError;
+use offload_placement::Tier;
+
+/// An error of the [`Engine`](super::Engine). Each but [`EngineError::Tier`] leaves it as it was.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum EngineError {
+    /// A device failed. The engine refuses all later steps.
+    #[error("the {tier} tier ({device}) failed: {cause}")]
+    Tier {
+        /// The device's tier.
+        tier: Tier,
+        /// The device's name.
+        device: String,
+        /// What it reported.
+        cause: BackendError,
+    },
+    /// A sequence would outgrow the context.
+    #[error("{tokens} tokens do not fit the context of {context}")]
+    ContextExceeded {
+        /// The length that the sequence would have.
+        tokens: usize,
+        /// The plan's context.
+        context: usize,
+    },
+    /// The sequences together would outgrow the KV cache.
+    #[error("the KV cache is full: the step needs {needed} more pages, and {free} are free")]
+    CacheFull {
+        /// Pages that the step needs.
+        needed: usize,
+        /// Pages that no sequence holds.
+        free: usize,
+    },
+    /// A token id is out of range.
+    #[error("token {token} is outside the vocabulary of {vocabulary}")]
+    UnknownToken {
+        /// The id.
+        token: u32,
+        /// The model's number of tokens.
+        vocabulary: usize,
+    },
+    /// A sequence was released, or is another engine's.
+    #[error("the sequence does not exist")]
+    UnknownSequence,
+    /// One step names a sequence twice.
+    #[error("a step may name each sequence only once")]
+    RepeatedSequence,
+}

@@ -1,0 +1,14 @@
+//! Runs a plan: sequences and their KV pages, batches, the executor and its timing records.
+//!
+//! The engine deals in token ids and logits. It knows nothing of files or text.
+
+mod error;
+mod executor;
+mod sequences;
+mod step;
+mod timing;
+
+pub use error::EngineError;
+pub use sequences::SequenceId;
+pub use step::{Engine, Input, Logits, LogitsRow};
+pub use timing::{Record, TierTotals, Timings};

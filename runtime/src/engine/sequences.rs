@@ -1,0 +1,135 @@
+//! Sequences and the KV pages that they hold. Forks share pages until one of them writes.
+
+use std::collections::HashMap;
+
+use offload_kernels::PAGE_TOKENS;
+use offload_placement::Limits;
+
+use super::EngineError;
+
+/// Names one sequence of an [`Engine`](super::Engine). Names are never reused.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct SequenceId(u64);
+
+struct Sequence {
+    tokens: usize,
+    pages: Vec<u32>,
+}
+
+/// Counts the holders of each page.
+struct PagePool {
+    holders: Vec<u32>,
+    /// A stack, so that memory already touched is reused first.
+    free: Vec<u32>,
+}
+
+impl PagePool {
+    fn take(&mut self) -> u32 {
+        let page = self.free.pop().expect("a step checks that its pages are free");
+        self.holders[page as usize] = 1;
+        page
+    }
+
+    fn release(&mut self, page: u32) {
+        self.holders[page as usize] -= 1;
+        if self.holders[page as usize] == 0 {
+            self.free.push(page);
+        }
+    }
+}
+
+pub(super) struct Sequences {
+    open: HashMap<SequenceId, Sequence>,
+    created: u64,
+    pool: PagePool,
+    sequence_pages: usize,
+}
+
+impl Sequences {
+    pub fn new(limits: &Limits) -> Self {
+        let pages = limits.kv_pages();
+        let pool = PagePool { holders: vec![0; pages], free: (0..pages as u32).rev().collect() };
+        Sequences { open: HashMap::new(), created: 0, pool, sequence_pages: limits.sequence_pages() }
+    }
+
+    fn get(&self, id: SequenceId) -> Result<&Sequence, EngineError> {
+        self.open.get(&id).ok_or(EngineError::UnknownSequence)
+    }
+
+    fn insert(&mut self, tokens: usize, mut pages: Vec<u32>) -> SequenceId {
+        // Growing later must not allocate.
+        pages.reserve_exact(self.sequence_pages - pages.len());
+        self.created += 1;
+        self.open.insert(SequenceId(self.created), Sequence { tokens, pages });
+        SequenceId(self.created)
+    }
+
+    pub fn create(&mut self) -> SequenceId {
+        self.insert(0, Vec::new())
+    }
+
+    pub fn fork(&mut self, id: SequenceId) -> Result<SequenceId, EngineError> {
+        let parent = self.get(id)?;
+        let (tokens, pages) = (parent.tokens, parent.pages.clone());
+        pages.iter().for_each(|&page| self.pool.holders[page as usize] += 1);
+        Ok(self.insert(tokens, pages))
+    }
+
+    pub fn truncate(&mut self, id: SequenceId, tokens: usize) -> Result<(), EngineError> {
+        let sequence = self.open.get_mut(&id).ok_or(EngineError::UnknownSequence)?;
+        sequence.tokens = sequence.tokens.min(tokens);
+        for page in sequence.pages.drain(sequence.tokens.div_ceil(PAGE_TOKENS)..).rev() {
+            self.pool.release(page);
+        }
+        Ok(())
+    }
+
+    pub fn release(&mut self, id: SequenceId) -> Result<(), EngineError> {
+        self.truncate(id, 0)?;
+        self.open.remove(&id);
+        Ok(())
+    }
+
+    pub fn len(&self, id: SequenceId) -> Result<usize, EngineError> {
+        Ok(self.get(id)?.tokens)
+    }
+
+    pub fn free_pages(&self) -> usize {
+        self.pool.free.len()
+    }
+
+    /// The page that the next token would be written to, if another sequence holds it too.
+    fn shared_tail(&self, sequence: &Sequence) -> Option<u32> {
+        let tail = *sequence.pages.get(sequence.tokens / PAGE_TOKENS)?;
+        (self.pool.holders[tail as usize] > 1).then_some(tail)
+    }
+
+    /// The free pages that it takes to grow each sequence by its number of tokens.
+    pub fn pages_needed(&self, growth: impl Iterator<Item = (SequenceId, usize)> + Clone) -> usize {
+        let growing = growth.filter(|(_, tokens)| *tokens > 0).map(|(id, tokens)| (&self.open[&id], tokens));
+        let needs = growing.clone().enumerate().map(|(index, (sequence, tokens))| {
+            // The last holder of a shared page keeps it.
+            let copies = self.shared_tail(sequence).is_some_and(|tail| {
+                let left = growing.clone().take(index).filter(|(other, _)| self.shared_tail(other) == Some(tail));
+                left.count() + 1 < self.pool.holders[tail as usize] as usize
+            });
+            (sequence.tokens + tokens).div_ceil(PAGE_TOKENS) - sequence.pages.len() + usize::from(copies)
+        });
+        needs.sum()
+    }
+
+    /// Makes room for more tokens. Returns all the sequence's pages, and a page that must be copied first.
+    pub fn grow(&mut self, id: SequenceId, tokens: usize) -> (&[u32], Option<(u32, u32)>) {
+        let shared = self.shared_tail(&self.open[&id]);
+        let sequence = self.open.get_mut(&id).expect("a step checks its sequences");
+        let copy = shared.map(|tail| {
+            let own = self.pool.take();
+            self.pool.release(tail);
+            sequence.pages[sequence.tokens / PAGE_TOKENS] = own;
+            (tail, own)
+        });
+        sequence.tokens += tokens;
+        sequence.pages.resize_with(sequence.tokens.div_ceil(PAGE_TOKENS), || self.pool.take());
+        (&sequence.pages, copy)
+    }
+}

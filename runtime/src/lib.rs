@@ -1,0 +1,3 @@
+//! Runs language models that do not fit one device.
+
+pub mod engine;

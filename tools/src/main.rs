@@ -1,0 +1,5 @@
+//! The `offload` command.
+
+fn main() -> std::process::ExitCode {
+    offload_cli::main()
+}
