@@ -1,3 +1,4 @@
 //! Runs language models that do not fit one device.
 
+pub mod checkpoint;
 pub mod engine;

@@ -1,0 +1,48 @@
+//! Why a model's files were refused.
+
+use std::{io, path::PathBuf};
+
+/// A problem, and the file or folder that has it.
+#[derive(Debug, thiserror::Error)]
+#[error("{}: {problem}", path.display())]
+pub struct CheckpointError {
+    /// Where the problem is.
+    pub path: PathBuf,
+    /// What it is.
+    pub problem: Problem,
+}
+
+/// What can be wrong with a model's file.
+#[derive(Debug, thiserror::Error)]
+pub enum Problem {
+    /// It could not be read.
+    #[error("{0}")]
+    Io(#[from] io::Error),
+    /// It ends early.
+    #[error("the file is cut short: it has {actual} bytes, but needs at least {needed}; download it again")]
+    Truncated {
+        /// Its size.
+        actual: u64,
+        /// The size that its header calls for.
+        needed: u64,
+    },
+    /// Git left a pointer in its place.
+    #[error("this is a Git LFS pointer, not the file itself; run `git lfs pull` in its repository")]
+    LfsPointer,
+    /// It is one of a model's several files, and is not there.
+    #[error("this part of the model is missing")]
+    MissingPart,
+    /// It is another kind of file, or contradicts itself.
+    #[error("{0}")]
+    Invalid(String),
+    /// It is sound, but asks for something that offload cannot run.
+    #[error("{0} is not supported")]
+    Unsupported(String),
+}
+
+impl Problem {
+    /// The error of having this problem at `path`.
+    pub(crate) fn at(self, path: impl Into<PathBuf>) -> CheckpointError {
+        CheckpointError { path: path.into(), problem: self }
+    }
+}

@@ -1,0 +1,31 @@
+//! Opens the files of a model.
+
+use std::{fs, path::Path, sync::Arc};
+
+use offload_backends::MappedFile;
+
+use super::{CheckpointError, Problem};
+
+const LFS_POINTER: &str = "version https://git-lfs";
+
+pub(super) fn map(path: &Path) -> Result<Arc<MappedFile>, CheckpointError> {
+    let file = MappedFile::open(path).map_err(|error| Problem::Io(error).at(path))?;
+    if file.bytes().starts_with(LFS_POINTER.as_bytes()) {
+        return Err(Problem::LfsPointer.at(path));
+    }
+    Ok(Arc::new(file))
+}
+
+/// Maps a file that another file of the model calls for.
+pub(super) fn map_part(path: &Path) -> Result<Arc<MappedFile>, CheckpointError> {
+    if path.exists() { map(path) } else { Err(Problem::MissingPart.at(path)) }
+}
+
+/// Reads a UTF-8 file, less its byte-order mark.
+pub fn read_text(path: &Path) -> Result<String, CheckpointError> {
+    let text = fs::read_to_string(path).map_err(|error| Problem::Io(error).at(path))?;
+    if text.starts_with(LFS_POINTER) {
+        return Err(Problem::LfsPointer.at(path));
+    }
+    Ok(text.strip_prefix('\u{feff}').map(str::to_owned).unwrap_or(text))
+}

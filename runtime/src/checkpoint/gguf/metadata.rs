@@ -1,0 +1,124 @@
+//! The keys and values of a GGUF header, borrowed from the mapped file.
+
+use std::{collections::BTreeMap, path::Path, sync::Arc};
+
+use offload_backends::MappedFile;
+
+use super::reader::Reader;
+use crate::checkpoint::{CheckpointError, Problem};
+
+/// One value.
+#[derive(Clone, Copy, Debug)]
+pub enum Value<'a> {
+    /// An integer of any width.
+    Integer(i128),
+    /// A float of either width.
+    Float(f64),
+    /// A flag.
+    Bool(bool),
+    /// A string, which should be UTF-8.
+    String(&'a [u8]),
+    /// Values of one type.
+    Array(Array<'a>),
+}
+
+/// An array that is decoded as it is iterated.
+#[derive(Clone, Copy, Debug)]
+pub struct Array<'a> {
+    pub(super) kind: u32,
+    pub(super) length: usize,
+    pub(super) bytes: &'a [u8],
+}
+
+impl<'a> Array<'a> {
+    /// Its items, in order.
+    pub fn iter(&self) -> impl ExactSizeIterator<Item = Value<'a>> + use<'a> {
+        let (kind, mut reader) = (self.kind, Reader { bytes: self.bytes, position: 0 });
+        (0..self.length).map(move |_| reader.value(kind).expect("arrays are checked when their file is opened"))
+    }
+}
+
+/// A type that a [`Value`] may be read as.
+pub trait FromValue<'a>: Sized {
+    /// The value, if it is of this type and within its range.
+    fn from_value(value: Value<'a>) -> Option<Self>;
+}
+
+macro_rules! from_value {
+    ($($target:ty { $($pattern:pat => $result:expr),* })*) => {$(
+        impl<'a> FromValue<'a> for $target {
+            fn from_value(value: Value<'a>) -> Option<Self> {
+                match value {
+                    $($pattern => $result,)*
+                    _ => None,
+                }
+            }
+        }
+    )*};
+}
+
+from_value! {
+    i32 { Value::Integer(number) => number.try_into().ok() }
+    u32 { Value::Integer(number) => number.try_into().ok() }
+    usize { Value::Integer(number) => number.try_into().ok() }
+    f32 { Value::Float(number) => Some(number as f32), Value::Integer(number) => Some(number as f32) }
+    bool { Value::Bool(flag) => Some(flag) }
+    &'a [u8] { Value::String(bytes) => Some(bytes) }
+    &'a str { Value::String(bytes) => str::from_utf8(bytes).ok() }
+}
+
+impl<'a, T: FromValue<'a>> FromValue<'a> for Vec<T> {
+    fn from_value(value: Value<'a>) -> Option<Self> {
+        let Value::Array(array) = value else { return None };
+        array.iter().map(T::from_value).collect()
+    }
+}
+
+/// The metadata of one file. It is cheap to clone, and keeps the file mapped.
+#[derive(Clone, Debug)]
+pub struct Metadata {
+    file: Arc<MappedFile>,
+    /// Where each value's type tag is.
+    positions: Arc<BTreeMap<String, usize>>,
+}
+
+impl Metadata {
+    pub(super) fn read(file: &Arc<MappedFile>, reader: &mut Reader<'_>, count: u64) -> Result<Self, Problem> {
+        let mut positions = BTreeMap::new();
+        for _ in 0..count {
+            let key = reader.name()?;
+            if positions.insert(key.to_owned(), reader.position).is_some() {
+                return Err(Problem::Invalid(format!("the GGUF header has `{key}` twice")));
+            }
+            reader.tagged_value()?;
+        }
+        Ok(Metadata { file: Arc::clone(file), positions: Arc::new(positions) })
+    }
+
+    /// The file that it is in.
+    pub fn path(&self) -> &Path {
+        self.file.path()
+    }
+
+    /// Every key, sorted.
+    pub fn keys(&self) -> impl Iterator<Item = &str> {
+        self.positions.keys().map(String::as_str)
+    }
+
+    /// The value of `key`, whatever its type.
+    pub fn value(&self, key: &str) -> Option<Value<'_>> {
+        let mut reader = Reader { bytes: self.file.bytes(), position: *self.positions.get(key)? };
+        Some(reader.tagged_value().expect("values are checked when their file is opened"))
+    }
+
+    /// The value of `key` if it is there, or an error if it is not a `T`.
+    pub fn get<'a, T: FromValue<'a>>(&'a self, key: &str) -> Result<Option<T>, CheckpointError> {
+        let wrong = || Problem::Invalid(format!("`{key}` has the wrong type, or is out of range")).at(self.path());
+        self.value(key).map(|value| T::from_value(value).ok_or_else(wrong)).transpose()
+    }
+
+    /// The value of `key`, which must be there.
+    pub fn require<'a, T: FromValue<'a>>(&'a self, key: &str) -> Result<T, CheckpointError> {
+        self.get(key)?.ok_or_else(|| Problem::Invalid(format!("the GGUF header lacks `{key}`")).at(self.path()))
+    }
+}

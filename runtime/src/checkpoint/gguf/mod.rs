@@ -1,0 +1,153 @@
+//! GGUF files, versions 2 and 3, whole or in numbered parts.
+
+mod metadata;
+mod reader;
+
+use std::{
+    path::{Path, PathBuf},
+    sync::Arc,
+};
+
+pub use metadata::{Array, FromValue, Metadata, Value};
+use offload_backends::{Extent, MappedFile};
+use offload_kernels::Format;
+use reader::Reader;
+
+use super::{CheckpointError, Problem, StoredTensor, StoredTensors, file, tensors};
+
+pub(super) const MAGIC: &[u8] = b"GGUF";
+const DEFAULT_ALIGNMENT: usize = 32;
+const MAX_DIMENSIONS: u32 = 4;
+
+/// The tensor types that ggml defines and no kernel reads.
+#[rustfmt::skip]
+const UNREAD_TYPES: &[(u32, &str)] = &[
+    (9, "Q8_1"), (15, "Q8_K"), (16, "IQ2_XXS"), (17, "IQ2_XS"), (18, "IQ3_XXS"), (19, "IQ1_S"), (21, "IQ3_S"),
+    (22, "IQ2_S"), (24, "I8"), (25, "I16"), (26, "I32"), (27, "I64"), (28, "F64"), (29, "IQ1_M"), (34, "TQ1_0"),
+    (35, "TQ2_0"), (39, "MXFP4"), (40, "NVFP4"), (41, "Q1_0"), (42, "Q2_0"), (43, "F8_E4M3"),
+];
+
+/// A GGUF model, or a bare vocabulary.
+#[derive(Debug)]
+pub struct Gguf {
+    /// The metadata of the first part.
+    pub metadata: Metadata,
+    /// The tensors of all parts.
+    pub tensors: StoredTensors,
+}
+
+impl Gguf {
+    /// Opens a file. If it is a part of a split model, opens all the parts.
+    pub fn open(path: &Path) -> Result<Gguf, CheckpointError> {
+        let mut tensors = StoredTensors::new();
+        let mut metadata = read_part(&file::map(path)?, &mut tensors)?;
+        let parts = metadata.get::<usize>("split.count")?.unwrap_or(1);
+        if parts > 1 {
+            let opened: usize = metadata.require("split.no")?;
+            for index in (0..parts).filter(|&index| index != opened) {
+                let part = read_part(&file::map_part(&sibling(path, opened, index, parts)?)?, &mut tensors)?;
+                if part.get("split.no")? != Some(index) {
+                    return Err(
+                        Problem::Invalid(format!("this is not part {} of the model", index + 1)).at(part.path())
+                    );
+                }
+                if index == 0 {
+                    metadata = part;
+                }
+            }
+        }
+        Ok(Gguf { metadata, tensors })
+    }
+}
+
+/// The path of part `index`, given that of part `opened`.
+fn sibling(path: &Path, opened: usize, index: usize, parts: usize) -> Result<PathBuf, CheckpointError> {
+    let suffix = |index: usize| format!("-{:05}-of-{parts:05}.gguf", index.saturating_add(1));
+    let stem = path.file_name().and_then(|name| name.to_str()?.strip_suffix(&suffix(opened)));
+    stem.map(|stem| path.with_file_name(stem.to_owned() + &suffix(index))).ok_or_else(|| {
+        let advice = format!("this is one of {parts} parts, so its name must end in `{}`", suffix(opened));
+        Problem::Invalid(advice).at(path)
+    })
+}
+
+fn read_part(file: &Arc<MappedFile>, tensors: &mut StoredTensors) -> Result<Metadata, CheckpointError> {
+    let mut reader = Reader { bytes: file.bytes(), position: MAGIC.len() };
+    let here = |problem: Problem| problem.at(file.path());
+    let (tensor_count, key_count) = read_counts(&mut reader).map_err(here)?;
+    let metadata = Metadata::read(file, &mut reader, key_count).map_err(here)?;
+    let alignment = metadata.get("general.alignment")?.unwrap_or(DEFAULT_ALIGNMENT);
+    read_tensors(file, &mut reader, tensor_count, alignment, tensors).map_err(here)?;
+    Ok(metadata)
+}
+
+fn read_counts(reader: &mut Reader<'_>) -> Result<(u64, u64), Problem> {
+    if !reader.bytes.starts_with(MAGIC) {
+        return Err(Problem::Invalid("this is not a GGUF file".into()));
+    }
+    match reader.u32()? {
+        2 | 3 => Ok((reader.u64()?, reader.u64()?)),
+        version if matches!(version.swap_bytes(), 2 | 3) => Err(Problem::Unsupported("big-endian GGUF".into())),
+        version => Err(Problem::Unsupported(format!("GGUF version {version}"))),
+    }
+}
+
+/// A tensor as the header lists it.
+struct Entry<'a> {
+    name: &'a str,
+    shape: Vec<usize>,
+    format: Result<Format, String>,
+    /// From the start of the data.
+    offset: u64,
+}
+
+impl<'a> Entry<'a> {
+    fn read(reader: &mut Reader<'a>) -> Result<Self, Problem> {
+        let (name, dimensions) = (reader.name()?, reader.u32()?);
+        if dimensions > MAX_DIMENSIONS {
+            return Err(Problem::Invalid(format!("tensor `{name}` has {dimensions} dimensions")));
+        }
+        let mut shape = (0..dimensions).map(|_| Ok(reader.u64()? as usize)).collect::<Result<Vec<_>, Problem>>()?;
+        shape.reverse();
+        let kind = reader.u32()?;
+        let format = Format::from_gguf_id(kind).ok_or_else(|| match UNREAD_TYPES.iter().find(|(id, _)| *id == kind) {
+            Some((_, name)) => (*name).to_owned(),
+            None => format!("number {kind}"),
+        });
+        Ok(Entry { name, shape, format, offset: reader.u64()? })
+    }
+
+    /// Its size, taken as zero if its type is unknown.
+    fn bytes(&self) -> Result<u64, Problem> {
+        let Ok(format) = self.format else { return Ok(0) };
+        let (&columns, outer) = self.shape.split_last().unwrap_or((&1, &[]));
+        if !columns.is_multiple_of(format.block_weights()) {
+            let name = self.name;
+            return Err(Problem::Invalid(format!("tensor `{name}` has rows of {columns}, not whole {format} blocks")));
+        }
+        let factors = [columns / format.block_weights(), format.block_bytes()];
+        Ok(outer.iter().chain(&factors).fold(1, |bytes: u64, &factor| bytes.saturating_mul(factor as u64)))
+    }
+}
+
+fn read_tensors(
+    file: &Arc<MappedFile>,
+    reader: &mut Reader<'_>,
+    count: u64,
+    alignment: usize,
+    tensors: &mut StoredTensors,
+) -> Result<(), Problem> {
+    if !alignment.is_power_of_two() {
+        return Err(Problem::Invalid(format!("`general.alignment` is {alignment}, not a power of two")));
+    }
+    let entries = (0..count).map(|_| Entry::read(reader)).collect::<Result<Vec<_>, _>>()?;
+    reader.position = reader.position.next_multiple_of(alignment);
+    let ends = entries.iter().map(|entry| Ok(entry.offset.saturating_add(entry.bytes()?)));
+    if let Some(end) = ends.collect::<Result<Vec<_>, Problem>>()?.into_iter().max() {
+        reader.expect(end)?;
+    }
+    for Entry { name, shape, format, offset } in entries {
+        let start = Extent { file: Arc::clone(file), offset: reader.position + offset as usize };
+        tensors::insert(tensors, name, StoredTensor { shape, format, start })?;
+    }
+    Ok(())
+}

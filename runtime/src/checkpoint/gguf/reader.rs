@@ -1,0 +1,86 @@
+//! Decodes the values of a GGUF header. No length is believed before the bytes are known to be there.
+
+use super::{Array, Value};
+use crate::checkpoint::Problem;
+
+const STRING: u32 = 8;
+const ARRAY: u32 = 9;
+
+#[derive(Clone, Copy)]
+pub(super) struct Reader<'a> {
+    pub bytes: &'a [u8],
+    pub position: usize,
+}
+
+impl<'a> Reader<'a> {
+    /// Fails unless `count` more bytes follow.
+    pub fn expect(&self, count: u64) -> Result<usize, Problem> {
+        let (actual, needed) = (self.bytes.len() as u64, count.saturating_add(self.position as u64));
+        if needed > actual { Err(Problem::Truncated { actual, needed }) } else { Ok(count as usize) }
+    }
+
+    fn take(&mut self, count: u64) -> Result<&'a [u8], Problem> {
+        let taken = &self.bytes[self.position..][..self.expect(count)?];
+        self.position += taken.len();
+        Ok(taken)
+    }
+
+    fn array<const N: usize>(&mut self) -> Result<[u8; N], Problem> {
+        Ok(self.take(N as u64)?.try_into().expect("N bytes were taken"))
+    }
+
+    pub fn u32(&mut self) -> Result<u32, Problem> {
+        self.array().map(u32::from_le_bytes)
+    }
+
+    pub fn u64(&mut self) -> Result<u64, Problem> {
+        self.array().map(u64::from_le_bytes)
+    }
+
+    fn string(&mut self) -> Result<&'a [u8], Problem> {
+        let length = self.u64()?;
+        self.take(length)
+    }
+
+    pub fn name(&mut self) -> Result<&'a str, Problem> {
+        str::from_utf8(self.string()?).map_err(|_| Problem::Invalid("a name in the GGUF header is not UTF-8".into()))
+    }
+
+    /// A type, then a value of that type.
+    pub fn tagged_value(&mut self) -> Result<Value<'a>, Problem> {
+        let kind = self.u32()?;
+        self.value(kind)
+    }
+
+    pub fn value(&mut self, kind: u32) -> Result<Value<'a>, Problem> {
+        Ok(match kind {
+            0 => Value::Integer(u8::from_le_bytes(self.array()?).into()),
+            1 => Value::Integer(i8::from_le_bytes(self.array()?).into()),
+            2 => Value::Integer(u16::from_le_bytes(self.array()?).into()),
+            3 => Value::Integer(i16::from_le_bytes(self.array()?).into()),
+            4 => Value::Integer(self.u32()?.into()),
+            5 => Value::Integer(i32::from_le_bytes(self.array()?).into()),
+            6 => Value::Float(f32::from_le_bytes(self.array()?).into()),
+            7 => Value::Bool(self.array()? != [0]),
+            STRING => Value::String(self.string()?),
+            ARRAY => Value::Array(self.items()?),
+            10 => Value::Integer(self.u64()?.into()),
+            11 => Value::Integer(i64::from_le_bytes(self.array()?).into()),
+            12 => Value::Float(f64::from_le_bytes(self.array()?)),
+            _ => return Err(Problem::Invalid(format!("the GGUF header has a value of unknown type {kind}"))),
+        })
+    }
+
+    fn items(&mut self) -> Result<Array<'a>, Problem> {
+        let (kind, length) = (self.u32()?, self.u64()?);
+        if kind == ARRAY {
+            return Err(Problem::Unsupported("an array of arrays in GGUF metadata".into()));
+        }
+        // Every item takes at least a byte.
+        let (length, start) = (self.expect(length)?, self.position);
+        for _ in 0..length {
+            self.value(kind)?;
+        }
+        Ok(Array { kind, length, bytes: &self.bytes[start..self.position] })
+    }
+}

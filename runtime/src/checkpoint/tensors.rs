@@ -1,0 +1,29 @@
+//! The tensors of a checkpoint, under the names that its container gives them.
+
+use std::collections::BTreeMap;
+
+use offload_backends::Extent;
+use offload_kernels::Format;
+
+use super::Problem;
+
+/// One tensor. If its format is known, all of it lies within its file, in rows of whole blocks.
+#[derive(Clone, Debug)]
+pub struct StoredTensor {
+    /// Its dimensions, outermost first.
+    pub shape: Vec<usize>,
+    /// How it is stored, or the name of a type that no kernel reads.
+    pub format: Result<Format, String>,
+    /// Where it starts.
+    pub start: Extent,
+}
+
+/// Every tensor of every file of a checkpoint.
+pub type StoredTensors = BTreeMap<String, StoredTensor>;
+
+pub(super) fn insert(tensors: &mut StoredTensors, name: &str, tensor: StoredTensor) -> Result<(), Problem> {
+    match tensors.insert(name.to_owned(), tensor) {
+        Some(_) => Err(Problem::Invalid(format!("tensor `{name}` is stored twice"))),
+        None => Ok(()),
+    }
+}
