@@ -4,6 +4,7 @@
 
 mod backend;
 mod batch;
+pub mod gpu;
 mod weights;
 
 pub use backend::{Backend, BackendError, Job, Mailboxes, SegmentStats};

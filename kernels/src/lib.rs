@@ -3,6 +3,7 @@
 //! This crate knows nothing of models, plans or files.
 
 mod format;
+pub mod gpu;
 mod kv;
 mod ops;
 mod weight;

@@ -1,0 +1,135 @@
+//! What the GPU backend asks of an API.
+//!
+//! Each API's module also has `adapters() -> Result<Vec<Adapter>, String>`, whose error says why the API is absent,
+//! and `open(&Adapter) -> Result<Box<dyn Device>, BackendError>`. Nothing here panics on a device's failure:
+//! exhausted memory is [`BackendError::OutOfMemory`], and all else, a lost device included, [`BackendError::Failed`].
+
+use std::fmt;
+
+use offload_kernels::gpu::{Kernel, Slice};
+
+use crate::BackendError;
+
+/// A way to drive a GPU.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Api {
+    /// NVIDIA's driver.
+    Cuda,
+    /// Vulkan, Metal or Direct3D 12.
+    Wgpu,
+}
+
+impl fmt::Display for Api {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.pad(match self {
+            Api::Cuda => "cuda",
+            Api::Wgpu => "wgpu",
+        })
+    }
+}
+
+/// What stands behind an adapter, best first.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Kind {
+    /// A card with its own memory.
+    Discrete,
+    /// A GPU that shares the host's memory.
+    Integrated,
+    /// A program on the CPU: a software driver or a simulator.
+    Software,
+}
+
+/// A GPU as one API lists it, before it is opened.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Adapter {
+    /// The API that lists it.
+    pub api: Api,
+    /// Its place in that list.
+    pub index: usize,
+    /// The name shown to users.
+    pub name: String,
+    /// What it is.
+    pub kind: Kind,
+    /// Its memory, if the API tells.
+    pub total_bytes: Option<u64>,
+    /// Why the kernels cannot run on it, if so.
+    pub unusable: Option<String>,
+}
+
+/// Host memory that the device can reach: pinned, or mappable. Only its device knows what the number means.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Staging(pub usize);
+
+/// Commands that are ready to replay.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Recording(pub usize);
+
+/// Names a submission, to wait for it. Later submissions have larger numbers.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Ticket(pub u64);
+
+/// One step of a submission. Offsets into staging are multiples of 256.
+#[derive(Clone, Debug, PartialEq)]
+#[allow(missing_docs, clippy::large_enum_variant, reason = "the fields are plain, and most commands are kernels")]
+pub enum Command {
+    /// Runs a kernel.
+    Run(Kernel),
+    /// Fills `to` from an inbound staging buffer.
+    Receive { from: Staging, offset: usize, to: Slice },
+    /// Copies all of `from` into an outbound staging buffer.
+    Send { from: Slice, to: Staging, offset: usize },
+}
+
+/// An open GPU with one queue, whose submissions run in order. Calls may come from any thread, one at a time.
+pub trait Device: Send {
+    /// The largest buffer that can be allocated and given to a kernel whole.
+    fn max_buffer_bytes(&self) -> usize;
+
+    /// The memory that no program is using now, if the API tells.
+    fn free_bytes(&self) -> Option<u64>;
+
+    /// A new buffer, whole, with any contents. `bytes` is a positive multiple of four.
+    fn allocate(&mut self, bytes: usize) -> Result<Slice, BackendError>;
+
+    /// Staging for [`Command::Receive`].
+    fn allocate_inbound(&mut self, bytes: usize) -> Result<Staging, BackendError>;
+
+    /// Staging for [`Command::Send`].
+    fn allocate_outbound(&mut self, bytes: usize) -> Result<Staging, BackendError>;
+
+    /// Writes whole words to a part of inbound staging that no unfinished submission reads. They stay until overwritten.
+    fn write(&mut self, to: Staging, offset: usize, bytes: &[u8]) -> Result<(), BackendError>;
+
+    /// Reads whole words of outbound staging, once every submission that sends to it has been waited for.
+    fn read(&mut self, from: Staging, offset: usize, bytes: &mut [u8]) -> Result<(), BackendError>;
+
+    /// Starts commands that run only once, and does not wait.
+    fn submit(&mut self, commands: &[Command]) -> Result<Ticket, BackendError>;
+
+    /// Does all the work that repeated runs of these commands can share. Nothing runs yet.
+    fn record(&mut self, commands: &[Command]) -> Result<Recording, BackendError>;
+
+    /// Starts a recording as one submission, and does not wait. It allocates nothing on the device.
+    fn replay(&mut self, recording: Recording) -> Result<Ticket, BackendError>;
+
+    /// Returns when that submission and all before it have ended.
+    fn wait(&mut self, ticket: Ticket) -> Result<(), BackendError>;
+
+    /// A way to upload beside the queue, for another thread. There may be several.
+    fn uploader(&mut self) -> Result<Box<dyn Uploader>, BackendError>;
+
+    /// Waits for the queue, then frees every buffer, staging buffer and recording. No uploader may be in use.
+    fn clear(&mut self) -> Result<(), BackendError>;
+}
+
+/// Moves weights to any of its device's buffers, holding up the queue as little as the API allows.
+///
+/// The caller keeps the two apart: from `write` until `flush` returns, no submission touches the bytes written.
+pub trait Uploader: Send {
+    /// Starts to copy `bytes`, of any length and alignment, to the start of `to`. The rest of the last word is lost.
+    /// However long `bytes` is, this takes a bounded amount of staging.
+    fn write(&mut self, to: Slice, bytes: &[u8]) -> Result<(), BackendError>;
+
+    /// Returns when all that was written has arrived.
+    fn flush(&mut self) -> Result<(), BackendError>;
+}

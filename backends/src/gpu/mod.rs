@@ -1,0 +1,5 @@
+//! The GPU tier: one backend over a thin device trait, which CUDA and wgpu implement.
+
+mod device;
+
+pub use device::{Adapter, Api, Command, Device, Kind, Recording, Staging, Ticket, Uploader};

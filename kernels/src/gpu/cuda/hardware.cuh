@@ -1,0 +1,110 @@
+// All that the kernels need of the hardware. The simulator supplies the same names in plain C++.
+//
+// Blocks are one-dimensional and whole warps. Every lane of a warp takes part in each shuffle and each `mma`.
+#pragma once
+
+typedef unsigned char u8;
+typedef unsigned short u16;
+typedef unsigned int u32;
+typedef unsigned long long u64;
+
+constexpr u32 WARP = 32;
+
+// Sixteen bytes that move in one access, and so must be aligned.
+template <typename T> struct alignas(16) Quad {
+    T at[4];
+};
+
+#ifndef __CUDACC__
+#include "simulated_hardware.h"
+#else
+
+// Starts a kernel's definition. Its one parameter is `args`.
+#define KERNEL(name, threads, Args) \
+    extern "C" __global__ void __launch_bounds__(threads) name(const __grid_constant__ Args args)
+#define DEVICE __device__ __forceinline__
+#define SHARED __shared__
+#define UNROLL _Pragma("unroll")
+#define NO_UNROLL _Pragma("unroll 1")
+
+DEVICE u32 thread_index() { return threadIdx.x; }
+DEVICE u32 block_x() { return blockIdx.x; }
+DEVICE u32 block_y() { return blockIdx.y; }
+DEVICE u32 block_z() { return blockIdx.z; }
+DEVICE u32 blocks_x() { return gridDim.x; }
+
+DEVICE void sync_block() { __syncthreads(); }
+DEVICE void sync_warp() { __syncwarp(); }
+// `T` is 32 bits wide.
+template <typename T> DEVICE T shuffle(T value, u32 lane) { return __shfl_sync(~0u, value, lane); }
+template <typename T> DEVICE T shuffle_xor(T value, u32 mask) { return __shfl_xor_sync(~0u, value, mask); }
+// On shared or global memory. Returns the old value.
+DEVICE u32 atomic_add(u32* place, u32 amount) { return atomicAdd(place, amount); }
+
+DEVICE float as_float(u32 bits) { return __uint_as_float(bits); }
+DEVICE u32 as_bits(float value) { return __float_as_uint(value); }
+// Ties go to even, and NaN to zero.
+DEVICE int round_to_int(float value) { return __float2int_rn(value); }
+DEVICE float exponential(float value) { return __expf(value); }
+DEVICE float inverse_sqrt(float value) { return rsqrtf(value); }
+// If one is NaN, the other.
+DEVICE float larger(float a, float b) { return fmaxf(a, b); }
+DEVICE float magnitude(float value) { return fabsf(value); }
+
+DEVICE float half_to_float(u16 bits) {
+    float value;
+    asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
+    return value;
+}
+
+DEVICE u16 float_to_half(float value) {
+    u16 bits;
+    asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(value));
+    return bits;
+}
+
+// `sum` plus the products of four signed bytes.
+DEVICE int dp4a(u32 a, u32 b, int sum) { return __dp4a((int)a, (int)b, sum); }
+// Byte `i` of the result is the byte of `high:low` that the low three bits of nibble `i` of `picks` name.
+DEVICE u32 pick_bytes(u32 low, u32 high, u32 picks) { return __byte_perm(low, high, picks); }
+
+// The matrix products: `sums (16x8) += a (16xK) * b (8xK) transposed`. With `g = lane / 4` and `t = lane % 4`,
+// `sums` holds [g][2t], [g][2t + 1], [g + 8][2t] and [g + 8][2t + 1]. A row of an operand is four words:
+// `a0` is word `t` of row `g`, `a1` word `t` of row `g + 8`, and `b` word `t` of row `g`.
+
+// K is 16 signed bytes.
+DEVICE void mma_s8(int (&sums)[4], u32 a0, u32 a1, u32 b) {
+#if __CUDA_ARCH__ >= 800
+    asm("mma.sync.aligned.m16n8k16.row.col.s32.s8.s8.s32 {%0,%1,%2,%3}, {%4,%5}, {%6}, {%0,%1,%2,%3};"
+        : "+r"(sums[0]), "+r"(sums[1]), "+r"(sums[2]), "+r"(sums[3])
+        : "r"(a0), "r"(a1), "r"(b));
+#else
+    asm("mma.sync.aligned.m8n8k16.row.col.s32.s8.s8.s32 {%0,%1}, {%2}, {%3}, {%0,%1};"
+        : "+r"(sums[0]), "+r"(sums[1])
+        : "r"(a0), "r"(b));
+    asm("mma.sync.aligned.m8n8k16.row.col.s32.s8.s8.s32 {%0,%1}, {%2}, {%3}, {%0,%1};"
+        : "+r"(sums[2]), "+r"(sums[3])
+        : "r"(a1), "r"(b));
+#endif
+}
+
+// K is 8 halves.
+DEVICE void mma_f16(float (&sums)[4], u32 a0, u32 a1, u32 b) {
+    asm("mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 {%0,%1,%2,%3}, {%4,%5}, {%6}, {%0,%1,%2,%3};"
+        : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
+        : "r"(a0), "r"(a1), "r"(b));
+}
+
+// Before sm_80 there is no `mma_bf16`.
+constexpr bool HAS_BF16_MMA = __CUDA_ARCH__ >= 800;
+
+// K is 8 bfloats.
+DEVICE void mma_bf16(float (&sums)[4], u32 a0, u32 a1, u32 b) {
+#if __CUDA_ARCH__ >= 800
+    asm("mma.sync.aligned.m16n8k8.row.col.f32.bf16.bf16.f32 {%0,%1,%2,%3}, {%4,%5}, {%6}, {%0,%1,%2,%3};"
+        : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
+        : "r"(a0), "r"(a1), "r"(b));
+#endif
+}
+
+#endif

@@ -1,0 +1,72 @@
+//! Places in a device's memory, and the sizes of the kernels' working space.
+
+use crate::{Attention, Phase};
+
+/// Every [`Slice`] starts on a multiple of this.
+pub const SLICE_ALIGNMENT: usize = 256;
+/// In a slot table, an expert that has no slot.
+pub const ABSENT: u32 = u32::MAX;
+/// The most experts that one router may choose from.
+pub const MAX_EXPERTS: usize = 1024;
+/// Activations that share a scale when they are rounded to eight bits.
+pub const QUANTIZED_GROUP: usize = 32;
+
+/// One allocation. Only the device that made it knows what the number means.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Buffer(pub u64);
+
+/// A part of a buffer. It may be longer than its contents, and is never empty.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Slice {
+    /// The allocation.
+    pub buffer: Buffer,
+    /// Its first byte, a multiple of [`SLICE_ALIGNMENT`].
+    pub offset: usize,
+    /// Its length, a multiple of four.
+    pub bytes: usize,
+}
+
+impl Slice {
+    /// `bytes`, rounded up to whole words, from `offset` within this slice.
+    ///
+    /// # Panics
+    /// If that is misaligned or runs past the end.
+    pub fn part(self, offset: usize, bytes: usize) -> Slice {
+        let bytes = bytes.next_multiple_of(4);
+        assert!(offset.is_multiple_of(SLICE_ALIGNMENT) && offset + bytes <= self.bytes, "{offset}+{bytes} in {self:?}");
+        Slice { buffer: self.buffer, offset: self.offset + offset, bytes }
+    }
+}
+
+/// The distance between the slots of a stack of matrices.
+pub const fn matrix_stride(matrix_bytes: usize) -> usize {
+    matrix_bytes.next_multiple_of(SLICE_ALIGNMENT)
+}
+
+/// Room for activations in eight bits: 48 bytes for each group, laid out as each API likes.
+///
+/// That holds a group's 32 integers, its scale, and the scaled sum of each half, which formats with a minimum need.
+pub const fn quantized_bytes(rows: usize, width: usize) -> usize {
+    rows * width.div_ceil(QUANTIZED_GROUP) * 48
+}
+
+/// Room for [`Group::groups`](super::Group::groups).
+pub const fn groups_bytes(rows: usize, experts: usize, used: usize) -> usize {
+    4 * (experts + 1 + rows * used)
+}
+
+/// Rows times splits, when a context is split.
+const SPLIT_ROWS: usize = 64;
+
+/// Into how many parts each row's context may be split, so that a few rows still fill the device.
+pub const fn attention_splits(phase: Phase, rows: usize) -> usize {
+    match phase {
+        Phase::Decode if rows <= SPLIT_ROWS => SPLIT_ROWS / rows,
+        _ => 1,
+    }
+}
+
+/// Room for [`Attend::partials`](super::Attend::partials): `head_dim + 2` floats per row, head and split.
+pub const fn partials_bytes(shape: &Attention) -> usize {
+    4 * SPLIT_ROWS * shape.heads * (shape.head_dim + 2)
+}

@@ -1,0 +1,24 @@
+//! The GPU kernels: one contract, met once in CUDA C and once in WGSL.
+//!
+//! A [`Kernel`] says what is computed and where its operands lie. How many launches that takes, and their
+//! geometry, is each API's own business. These rules hold for all of them:
+//!
+//! - Values are dense rows of `f32`; tables are `u32`.
+//! - Weights lie exactly as in their file. So a row of a matrix may start on any even byte.
+//! - Every number in a kernel is fixed when it is recorded. What changes from token to token is in a table.
+//! - A slice that a kernel writes overlaps none of its other slices, but may share their buffer. Only weights,
+//!   biases and norm weights are sure to lie in buffers that no kernel writes.
+//! - Scratch and outputs hold anything beforehand, NaN included. So do the unwritten places of a KV cache.
+//! - A row's result depends on its phase and its own inputs, never on the other rows, apart from rounding.
+
+mod contract;
+mod memory;
+
+pub use contract::{
+    Attend, Claim, Embed, Gather, Group, Kernel, KvCache, Matrix, Mix, Multiply, Normalize, Prepare, Product, Rotate,
+    Route, Routed, RowEntry, Sum,
+};
+pub use memory::{
+    ABSENT, Buffer, MAX_EXPERTS, QUANTIZED_GROUP, SLICE_ALIGNMENT, Slice, attention_splits, groups_bytes,
+    matrix_stride, partials_bytes, quantized_bytes,
+};
