@@ -2,3 +2,4 @@
 
 pub mod checkpoint;
 pub mod engine;
+pub mod family;

@@ -35,6 +35,14 @@ pub enum Problem {
     /// It is another kind of file, or contradicts itself.
     #[error("{0}")]
     Invalid(String),
+    /// It is of a family that offload does not know.
+    #[error("the model family `{name}` is not supported; these are: {known}")]
+    UnknownFamily {
+        /// The file's name for its family.
+        name: String,
+        /// The families that offload runs.
+        known: String,
+    },
     /// It is sound, but asks for something that offload cannot run.
     #[error("{0} is not supported")]
     Unsupported(String),

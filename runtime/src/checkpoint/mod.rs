@@ -1,10 +1,66 @@
 //! Reads model files in place: GGUF files and Hugging Face folders.
 
+mod config;
 mod error;
 mod file;
+mod folder;
 pub mod gguf;
 mod tensors;
 
+use std::path::{Path, PathBuf};
+
+pub use config::Config;
 pub use error::{CheckpointError, Problem};
 pub use file::read_text;
+use gguf::{Gguf, Metadata};
 pub use tensors::{StoredTensor, StoredTensors};
+
+/// What describes a model, in its container's terms.
+#[derive(Clone, Debug)]
+pub enum Settings {
+    /// A GGUF header.
+    Gguf(Metadata),
+    /// A Hugging Face `config.json`.
+    Config(Config),
+}
+
+/// A model's files, mapped. Only their headers have been read.
+#[derive(Debug)]
+pub struct Checkpoint {
+    /// The file or folder that was opened.
+    pub path: PathBuf,
+    /// What describes the model.
+    pub settings: Settings,
+    /// Its tensors, unless it is a configuration alone.
+    pub tensors: Option<StoredTensors>,
+}
+
+impl Checkpoint {
+    /// Opens a Hugging Face folder, a GGUF file, or a `config.json` under any name.
+    pub fn open(path: &Path) -> Result<Checkpoint, CheckpointError> {
+        let (settings, tensors) = if path.is_dir() {
+            (Settings::Config(folder::config(path)?), folder::tensors(path)?)
+        } else {
+            let file = file::map(path)?;
+            if file.bytes().starts_with(gguf::MAGIC) {
+                let gguf = Gguf::open(path)?;
+                (Settings::Gguf(gguf.metadata), Some(gguf.tensors))
+            } else if Config::could_be(file.bytes()) {
+                (Settings::Config(Config::read(path)?), None)
+            } else {
+                return Err(Problem::Invalid(describe_foreign(path, file.bytes()).into()).at(path));
+            }
+        };
+        Ok(Checkpoint { path: path.to_owned(), settings, tensors })
+    }
+}
+
+fn describe_foreign(path: &Path, bytes: &[u8]) -> &'static str {
+    if bytes.is_empty() {
+        "the file is empty"
+    } else if path.extension().is_some_and(|extension| extension == folder::EXTENSION) {
+        "a safetensors file does not describe its model; name the folder that holds it and its config.json"
+    } else {
+        "this is not a GGUF file, a Hugging Face folder or a config.json in UTF-8"
+    }
+}

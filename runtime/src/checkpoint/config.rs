@@ -1,0 +1,58 @@
+//! A JSON file of settings, such as `config.json`.
+
+use std::path::{Path, PathBuf};
+
+use serde::de::DeserializeOwned;
+use serde_json::{Map, Value};
+
+use super::{CheckpointError, Problem, read_text};
+
+/// A JSON object whose errors name its file and the key.
+#[derive(Clone, Debug)]
+pub struct Config {
+    path: PathBuf,
+    fields: Map<String, Value>,
+}
+
+impl Config {
+    /// Reads a file that holds one object.
+    pub fn read(path: &Path) -> Result<Config, CheckpointError> {
+        match serde_json::from_str(&read_text(path)?) {
+            Ok(fields) => Ok(Config { path: path.to_owned(), fields }),
+            Err(error) => Err(Problem::Invalid(format!("this is not a JSON object: {error}")).at(path)),
+        }
+    }
+
+    /// Whether a file starts as a JSON object does, so that a large foreign file is never read whole.
+    pub(super) fn could_be(bytes: &[u8]) -> bool {
+        let start = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(bytes).trim_ascii_start();
+        start.starts_with(b"{") && !start.iter().take(64).any(|&byte| byte == 0)
+    }
+
+    /// The file that it is in.
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
+    /// The value of `key`, even if that is null.
+    pub fn value(&self, key: &str) -> Option<&Value> {
+        self.fields.get(key)
+    }
+
+    /// The value of `key` unless it is absent or null, or an error if it is not a `T`.
+    pub fn get<T: DeserializeOwned>(&self, key: &str) -> Result<Option<T>, CheckpointError> {
+        let Some(value) = self.value(key).filter(|value| !value.is_null()) else { return Ok(None) };
+        T::deserialize(value).map(Some).map_err(|error| Problem::Invalid(format!("`{key}`: {error}")).at(&self.path))
+    }
+
+    /// The value of `key`, which must be there.
+    pub fn require<T: DeserializeOwned>(&self, key: &str) -> Result<T, CheckpointError> {
+        self.get(key)?.ok_or_else(|| Problem::Invalid(format!("`{key}` is missing")).at(&self.path))
+    }
+
+    /// The object under `key`, unless it is absent, null or empty.
+    pub fn section(&self, key: &str) -> Result<Option<Config>, CheckpointError> {
+        let fields = self.get::<Map<String, Value>>(key)?.filter(|fields| !fields.is_empty());
+        Ok(fields.map(|fields| Config { path: self.path.clone(), fields }))
+    }
+}
