@@ -3,3 +3,5 @@
 pub mod checkpoint;
 pub mod engine;
 pub mod family;
+pub mod hub;
+pub mod text;

@@ -1,0 +1,172 @@
+//! One repository's folder in the Hugging Face cache.
+//!
+//! `blobs/CHECKSUM` holds content, `snapshots/COMMIT/PATH` links to it, `trees/COMMIT.json` lists a commit's files
+//! and `refs/main` names the commit in use.
+
+use std::collections::BTreeMap;
+use std::fs::{self, File};
+use std::path::{Path, PathBuf};
+
+use serde::{Deserialize, Serialize};
+
+use super::listing::{Entry, Listing, is_checksum};
+use super::select::CONFIG;
+use super::{HubError, ModelId};
+
+const TREE_FORMAT: u32 = 1;
+
+#[derive(Deserialize, Serialize)]
+struct Tree<Files> {
+    format_version: u32,
+    files: Files,
+}
+
+pub(super) struct Repository {
+    folder: PathBuf,
+    locks: PathBuf,
+}
+
+impl Repository {
+    pub fn new(cache: &Path, id: &ModelId) -> Self {
+        let name = format!("models--{}", id.repository.replace('/', "--"));
+        Self { folder: cache.join(&name), locks: cache.join(".locks").join(name) }
+    }
+
+    /// The files of the commit in use, whether or not they have been downloaded.
+    pub fn listing(&self) -> Option<Listing> {
+        let commit = fs::read_to_string(self.folder.join("refs/main")).ok()?.trim().to_owned();
+        if !is_checksum(&commit) {
+            return None;
+        }
+        let files = self.read_tree(&commit).unwrap_or_else(|| self.infer_tree(&commit));
+        Some(Listing::new(commit, files))
+    }
+
+    fn tree_path(&self, commit: &str) -> PathBuf {
+        self.folder.join("trees").join(commit).with_extension("json")
+    }
+
+    fn read_tree(&self, commit: &str) -> Option<BTreeMap<String, Entry>> {
+        let tree: Tree<_> = serde_json::from_slice(&fs::read(self.tree_path(commit)).ok()?).ok()?;
+        (tree.format_version == TREE_FORMAT).then_some(tree.files)
+    }
+
+    /// Other programs fetch single files and leave no list. Then a commit is taken to have the files that are there,
+    /// and those that every model's folder has.
+    fn infer_tree(&self, commit: &str) -> BTreeMap<String, Entry> {
+        let mut files = BTreeMap::new();
+        let mut folders = vec![(self.folder.join("snapshots").join(commit), String::new())];
+        while let Some((folder, prefix)) = folders.pop() {
+            for item in fs::read_dir(folder).into_iter().flatten().flatten() {
+                let name = format!("{prefix}{}", item.file_name().to_string_lossy());
+                if item.file_type().is_ok_and(|kind| kind.is_dir()) {
+                    folders.push((item.path(), name + "/"));
+                } else if let Some(size) = size_of(&item.path()) {
+                    files.insert(name, Entry { size, ..Entry::default() });
+                }
+            }
+        }
+        for name in [CONFIG, "tokenizer.json", "tokenizer_config.json"] {
+            files.entry(name.to_owned()).or_default();
+        }
+        files
+    }
+
+    pub fn snapshot(&self, listing: &Listing) -> PathBuf {
+        self.folder.join("snapshots").join(&listing.commit)
+    }
+
+    /// Whether the snapshot has the listed file `name`, at its full size.
+    pub fn holds(&self, listing: &Listing, name: &str) -> bool {
+        size_of(&self.snapshot(listing).join(name)) == Some(listing.files[name].size)
+    }
+
+    pub fn blob(&self, entry: &Entry) -> PathBuf {
+        self.folder.join("blobs").join(entry.checksum())
+    }
+
+    /// Where a blob grows until it is complete and checked.
+    pub fn partial_blob(&self, entry: &Entry) -> PathBuf {
+        self.blob(entry).with_extension("incomplete")
+    }
+
+    pub fn has_blob(&self, entry: &Entry) -> bool {
+        size_of(&self.blob(entry)) == Some(entry.size)
+    }
+
+    pub fn bytes_on_disk(&self, entry: &Entry) -> u64 {
+        if self.has_blob(entry) { entry.size } else { size_of(&self.partial_blob(entry)).unwrap_or(0).min(entry.size) }
+    }
+
+    /// Makes the folder for blobs, and checks that its disk has room for the rest of `entries`.
+    pub fn check_room<'a>(&self, entries: impl Iterator<Item = &'a Entry>) -> Result<(), HubError> {
+        let needed = entries.map(|entry| entry.size - self.bytes_on_disk(entry)).fold(0, u64::saturating_add);
+        let blobs = self.folder.join("blobs");
+        let free = fs::create_dir_all(&blobs).and_then(|()| fs4::available_space(&blobs));
+        match free.map_err(HubError::at(&blobs))? {
+            free if free < needed => Err(HubError::DiskFull { needed, free, cache: self.folder.clone() }),
+            _ => Ok(()),
+        }
+    }
+
+    /// Waits for the lock that `huggingface_hub` also takes to write this blob. Dropping the file releases it.
+    pub fn lock(&self, entry: &Entry) -> Result<File, HubError> {
+        self.lock_named(entry.checksum())
+    }
+
+    fn lock_named(&self, name: &str) -> Result<File, HubError> {
+        let path = self.locks.join(name).with_extension("lock");
+        create_parent(&path)?;
+        let file = File::options().append(true).read(true).create(true).open(&path).map_err(HubError::at(&path))?;
+        file.lock().map_err(HubError::at(&path))?;
+        Ok(file)
+    }
+
+    /// Makes the listed file `name` appear in the snapshot. The caller holds its blob's lock.
+    pub fn link(&self, listing: &Listing, name: &str) -> Result<(), HubError> {
+        if self.holds(listing, name) {
+            return Ok(());
+        }
+        let (path, entry) = (self.snapshot(listing).join(name), &listing.files[name]);
+        create_parent(&path)?;
+        if path.symlink_metadata().is_ok() {
+            fs::remove_file(&path).map_err(HubError::at(&path))?;
+        }
+        #[cfg(unix)]
+        let linked = {
+            let up = "../".repeat(name.split('/').count() + 1);
+            std::os::unix::fs::symlink(format!("{up}blobs/{}", entry.checksum()), &path)
+        };
+        // Symbolic links take a privilege there.
+        #[cfg(not(unix))]
+        let linked = fs::hard_link(self.blob(entry), &path);
+        linked.map_err(HubError::at(&path))
+    }
+
+    /// Makes `listing` the commit in use. Files that an earlier commit shares with it stay usable offline.
+    pub fn publish(&self, listing: &Listing) -> Result<(), HubError> {
+        for (name, entry) in listing.files.iter().filter(|(_, entry)| self.has_blob(entry)) {
+            let _lock = self.lock(entry)?;
+            self.link(listing, name)?;
+        }
+        let _lock = self.lock_named("main")?;
+        let tree = serde_json::json!(Tree { format_version: TREE_FORMAT, files: &listing.files });
+        replace(&self.tree_path(&listing.commit), &tree.to_string())?;
+        replace(&self.folder.join("refs/main"), &listing.commit)
+    }
+}
+
+fn size_of(path: &Path) -> Option<u64> {
+    fs::metadata(path).ok().map(|metadata| metadata.len())
+}
+
+fn create_parent(path: &Path) -> Result<(), HubError> {
+    path.parent().map_or(Ok(()), |parent| fs::create_dir_all(parent).map_err(HubError::at(parent)))
+}
+
+/// Writes a file so that a reader sees either the old content or the new.
+fn replace(path: &Path, content: &str) -> Result<(), HubError> {
+    create_parent(path)?;
+    let draft = path.with_extension("incomplete");
+    fs::write(&draft, content).and_then(|()| fs::rename(&draft, path)).map_err(HubError::at(path))
+}

@@ -1,0 +1,123 @@
+//! Downloads from the Hugging Face hub, into the cache that its own libraries use.
+
+mod cache;
+mod client;
+mod error;
+mod id;
+mod listing;
+mod select;
+mod settings;
+mod transfer;
+
+use std::ffi::OsString;
+use std::path::PathBuf;
+
+pub use error::HubError;
+pub use id::ModelId;
+
+use cache::Repository;
+use client::Client;
+use listing::{Entry, Listing};
+use select::Selection;
+use settings::Settings;
+
+/// Which of a model's files to fetch.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Want {
+    /// All that it takes to run the model.
+    Everything,
+    /// Configuration, tokenizer and chat template. A GGUF file holds them itself, and is fetched whole.
+    SmallFiles,
+}
+
+/// How far a download has come.
+#[derive(Clone, Copy, Debug)]
+pub struct Progress<'a> {
+    /// The file now being fetched.
+    pub file: &'a str,
+    /// Bytes on disk of all the files that were missing, those of an earlier attempt included.
+    pub done: u64,
+    /// The size of those files together.
+    pub total: u64,
+}
+
+/// A model hub and the local cache of it.
+pub struct Hub {
+    settings: Settings,
+}
+
+impl Hub {
+    /// The hub and cache that this process's `HF_*` variables name.
+    pub fn from_env() -> Result<Self, HubError> {
+        Self::from_variables(|name| std::env::var_os(name))
+    }
+
+    /// As [`Hub::from_env`], with the variables that `lookup` gives.
+    pub fn from_variables(lookup: impl Fn(&str) -> Option<OsString>) -> Result<Self, HubError> {
+        Ok(Self { settings: Settings::read(lookup)? })
+    }
+
+    /// Returns the model's folder or its (first) GGUF file, after downloading whatever the cache lacks.
+    ///
+    /// When it lacks nothing, the network is not touched and `progress` is not called.
+    pub fn fetch(&self, id: &ModelId, want: Want, progress: &mut dyn FnMut(Progress)) -> Result<PathBuf, HubError> {
+        let repository = Repository::new(&self.settings.cache, id);
+        let lacking = match cached(&repository, id, want) {
+            Ok(path) => return Ok(path),
+            Err(lacking) => lacking,
+        };
+        if self.settings.offline {
+            return Err(HubError::Offline { id: id.to_string(), lacking });
+        }
+
+        let client = Client::new(&self.settings, id)?;
+        let listing = client.list()?;
+        let selection = Selection::new(&listing, id, want, |index| {
+            download(&client, &repository, &listing, &[index.to_owned()], &mut |_| ())?;
+            Ok(repository.snapshot(&listing).join(index))
+        })?;
+        download(&client, &repository, &listing, &selection.files, progress)?;
+        repository.publish(&listing)?;
+        Ok(selection.path_in(repository.snapshot(&listing)))
+    }
+}
+
+/// The model's path if the cache holds all of it, and otherwise what is wrong, in words.
+fn cached(repository: &Repository, id: &ModelId, want: Want) -> Result<PathBuf, String> {
+    let listing = repository.listing().ok_or("it has not been downloaded")?;
+    let snapshot = repository.snapshot(&listing);
+    let selection =
+        Selection::new(&listing, id, want, |index| Ok(snapshot.join(index))).map_err(|error| error.to_string())?;
+    match selection.files.iter().find(|name| !repository.holds(&listing, name)) {
+        Some(name) => Err(format!("{name} has not been downloaded")),
+        None => Ok(selection.path_in(snapshot)),
+    }
+}
+
+fn download(
+    client: &Client,
+    repository: &Repository,
+    listing: &Listing,
+    names: &[String],
+    progress: &mut dyn FnMut(Progress),
+) -> Result<(), HubError> {
+    let missing: Vec<(&String, &Entry)> =
+        names.iter().filter(|name| !repository.holds(listing, name)).map(|name| (name, &listing.files[name])).collect();
+    let total = missing.iter().map(|(_, entry)| entry.size).fold(0, u64::saturating_add);
+    repository.check_room(missing.iter().map(|(_, entry)| *entry))?;
+
+    let mut finished = 0;
+    for (file, entry) in missing {
+        let mut report = |done| progress(Progress { file, done: finished + done, total });
+        report(repository.bytes_on_disk(entry));
+        let _lock = repository.lock(entry)?;
+        // Whoever held the lock may have fetched this very file.
+        if !repository.has_blob(entry) {
+            transfer::fetch_blob(client, repository, &listing.commit, file, entry, &mut report)?;
+        }
+        repository.link(listing, file)?;
+        report(entry.size);
+        finished += entry.size;
+    }
+    Ok(())
+}

@@ -1,0 +1,185 @@
+//! Conversations, and the templates that write them out for a model.
+
+mod jinja;
+mod tojson;
+
+use std::path::Path;
+
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value, json};
+
+use super::json_file::read_optional_json;
+use super::{TextError, Tokenizer};
+use crate::checkpoint::gguf::Metadata;
+use crate::checkpoint::{Problem, read_text};
+use jinja::Jinja;
+
+/// One turn of a conversation.
+#[derive(Clone, Debug, Default, PartialEq, Deserialize, Serialize)]
+pub struct Message {
+    /// `system`, `user`, `assistant`, or whatever else the template knows.
+    pub role: String,
+    /// The text.
+    pub content: String,
+    /// What else the template may read, such as `tool_calls`.
+    #[serde(flatten)]
+    pub fields: Map<String, Value>,
+}
+
+impl Message {
+    /// Instructions for the whole conversation.
+    pub fn system(content: impl Into<String>) -> Self {
+        Self::new("system", content)
+    }
+
+    /// What the user said.
+    pub fn user(content: impl Into<String>) -> Self {
+        Self::new("user", content)
+    }
+
+    /// What the model answered.
+    pub fn assistant(content: impl Into<String>) -> Self {
+        Self::new("assistant", content)
+    }
+
+    fn new(role: &str, content: impl Into<String>) -> Self {
+        Self { role: role.to_owned(), content: content.into(), fields: Map::new() }
+    }
+}
+
+/// All that a template is given.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Chat {
+    /// The conversation so far.
+    pub messages: Vec<Message>,
+    /// Further variables, such as `tools` or `enable_thinking`.
+    pub variables: Map<String, Value>,
+    /// Whether to end with the opening of the model's answer.
+    pub add_generation_prompt: bool,
+}
+
+impl Chat {
+    /// A conversation for the model to answer.
+    pub fn new(messages: Vec<Message>) -> Self {
+        Self { messages, variables: Map::new(), add_generation_prompt: true }
+    }
+}
+
+/// A model's chat template, rendered as transformers renders it.
+pub struct ChatTemplate {
+    default: Jinja,
+    /// The source of the template that some models have for conversations with tools.
+    tool_use: Option<String>,
+}
+
+#[derive(Deserialize)]
+struct TokenizerConfig {
+    chat_template: Option<ConfigTemplates>,
+}
+
+#[derive(Deserialize)]
+#[serde(untagged, expecting = "`chat_template` must be a string, or a list of names and templates")]
+enum ConfigTemplates {
+    One(String),
+    Named(Vec<NamedTemplate>),
+}
+
+#[derive(Deserialize)]
+struct NamedTemplate {
+    name: String,
+    template: String,
+}
+
+impl ChatTemplate {
+    /// Compiles a Jinja template.
+    pub fn new(source: &str) -> Result<Self, TextError> {
+        Ok(Self { default: Jinja::compile(source)?, tool_use: None })
+    }
+
+    /// Reads a file that holds a Jinja template.
+    pub fn from_file(path: &Path) -> Result<Self, TextError> {
+        match read_text(path)? {
+            source if source.trim().is_empty() => {
+                Err(Problem::Invalid("the chat template is empty".into()).at(path).into())
+            }
+            source => Self::new(&source),
+        }
+    }
+
+    /// The template of a Hugging Face folder: its `.jinja` files if it has any, or else `tokenizer_config.json`'s.
+    pub fn from_folder(folder: &Path) -> Result<Self, TextError> {
+        let file = |name: &str| {
+            let path = folder.join(name);
+            path.exists().then(|| read_text(&path)).transpose()
+        };
+        if let Some(default) = file("additional_chat_templates/default.jinja")?.or(file("chat_template.jinja")?) {
+            return Self::from_sources(Some(&default), file("additional_chat_templates/tool_use.jinja")?.as_deref());
+        }
+        let config: Option<TokenizerConfig> = read_optional_json(folder, "tokenizer_config.json")?;
+        match config.and_then(|config| config.chat_template) {
+            None => Err(TextError::NoTemplate),
+            Some(ConfigTemplates::One(source)) => Self::from_sources(Some(&source), None),
+            Some(ConfigTemplates::Named(list)) => {
+                let named = |name: &str| list.iter().find(|item| item.name == name).map(|item| &*item.template);
+                Self::from_sources(named("default"), named("tool_use"))
+            }
+        }
+    }
+
+    /// The template in a GGUF file.
+    pub fn from_gguf(metadata: &Metadata) -> Result<Self, TextError> {
+        Self::from_sources(metadata.get("tokenizer.chat_template")?, metadata.get("tokenizer.chat_template.tool_use")?)
+    }
+
+    fn from_sources(default: Option<&str>, tool_use: Option<&str>) -> Result<Self, TextError> {
+        let default = default.filter(|source| !source.trim().is_empty()).ok_or(TextError::NoTemplate)?;
+        Ok(Self { tool_use: tool_use.map(str::to_owned), ..Self::new(default)? })
+    }
+
+    /// The conversation as text. In it, a control token typed in a message looks like the template's own, so a model
+    /// should be given [`ChatTemplate::encode`]'s ids.
+    pub fn render(&self, tokenizer: &Tokenizer, chat: &Chat) -> Result<String, TextError> {
+        self.render_with(tokenizer, variables(chat))
+    }
+
+    /// The conversation's ids. Only the template writes control tokens: no BOS is added to its own, and any that a
+    /// message spells out stays text.
+    pub fn encode(&self, tokenizer: &Tokenizer, chat: &Chat) -> Result<Vec<u32>, TextError> {
+        tokenizer.encode_bare(&self.render_with(tokenizer, disarm(tokenizer, variables(chat)))?)
+    }
+
+    fn render_with(&self, tokenizer: &Tokenizer, mut variables: Value) -> Result<String, TextError> {
+        for (name, spelling) in tokenizer.named_tokens() {
+            variables[name] = json!(spelling);
+        }
+        match &self.tool_use {
+            Some(source) if !variables["tools"].is_null() => Jinja::compile(source)?.render(&variables),
+            _ => self.default.render(&variables),
+        }
+    }
+}
+
+fn variables(chat: &Chat) -> Value {
+    let mut variables = json!({
+        "messages": chat.messages,
+        "add_generation_prompt": chat.add_generation_prompt,
+        "tools": null,
+        "documents": null,
+    });
+    for (name, value) in &chat.variables {
+        variables[name] = value.clone();
+    }
+    variables
+}
+
+fn disarm(tokenizer: &Tokenizer, value: Value) -> Value {
+    match value {
+        Value::String(text) => tokenizer.disarm(&text).into(),
+        Value::Array(items) => items.into_iter().map(|item| disarm(tokenizer, item)).collect(),
+        Value::Object(fields) => fields
+            .into_iter()
+            .map(|(key, value)| (tokenizer.disarm(&key).into_owned(), disarm(tokenizer, value)))
+            .collect(),
+        scalar => scalar,
+    }
+}

@@ -1,0 +1,36 @@
+//! Why text could not become tokens, or logits a token.
+
+use crate::checkpoint::CheckpointError;
+
+/// An error of a tokenizer, a chat template or a sampler.
+#[derive(Debug, thiserror::Error)]
+pub enum TextError {
+    /// A file is unreadable, wrong, or asks for something that is not supported.
+    #[error(transparent)]
+    File(#[from] CheckpointError),
+    /// The tokenizer gave up on a text.
+    #[error("the text cannot be tokenized: {0}")]
+    Encode(String),
+    /// A chat was asked of a model that does not say how to write one.
+    #[error("the model has no chat template; pass --raw to continue plain text, or --chat-template FILE")]
+    NoTemplate,
+    /// A template does not compile, or refused a conversation.
+    #[error("the chat template failed: {0}")]
+    Template(String),
+    /// An empty stop string would end every answer before it began.
+    #[error("a stop string must not be empty")]
+    EmptyStop,
+    /// A sampling setting is out of range.
+    #[error("{name} must be {range}, not {value}")]
+    Setting {
+        /// The setting.
+        name: &'static str,
+        /// What it may be.
+        range: &'static str,
+        /// What it is.
+        value: f32,
+    },
+    /// Every logit is NaN or negative infinity.
+    #[error("the model gave no token a chance: its logits are not numbers, so its weights may be damaged")]
+    NoCandidate,
+}

@@ -1,0 +1,169 @@
+//! Draws tokens from logits, with no sorting and no allocation.
+
+use std::cmp::Ordering;
+
+use super::Sampling;
+use crate::text::TextError;
+
+/// Logits are compared with the floor this many at a time, which vectorises, and most groups end there.
+const GROUP: usize = 32;
+/// A million tokens with this share of the likeliest one's probability are together below an `f32`'s precision.
+const NEGLIGIBLE: f32 = 1e-14;
+
+#[derive(Clone, Copy)]
+struct Candidate {
+    /// A logit at first, and then a probability relative to the likeliest token's.
+    value: f32,
+    token: u32,
+}
+
+/// Chooses the tokens of one sequence. It applies the repeat penalty, the temperature, top-k, top-p and min-p in that
+/// order, as transformers does.
+pub struct Sampler {
+    temperature: f32,
+    top_k: Option<usize>,
+    top_p: f32,
+    min_p: f32,
+    penalty: Option<Penalty>,
+    candidates: Vec<Candidate>,
+    random: fastrand::Rng,
+}
+
+struct Penalty {
+    factor: f32,
+    is_seen: Vec<bool>,
+    seen: Vec<u32>,
+    logits: Vec<f32>,
+}
+
+impl Sampler {
+    /// A sampler for logits of length `vocabulary`.
+    pub fn new(settings: &Sampling, vocabulary: usize) -> Result<Self, TextError> {
+        settings.validate()?;
+        Ok(Self {
+            temperature: settings.temperature.unwrap_or(1.0),
+            top_k: settings.top_k.filter(|count| (1..vocabulary).contains(count)),
+            top_p: settings.top_p.unwrap_or(1.0),
+            min_p: settings.min_p.unwrap_or(0.0),
+            penalty: settings.repeat_penalty.filter(|&factor| factor != 1.0).map(|factor| Penalty {
+                factor,
+                is_seen: vec![false; vocabulary],
+                seen: Vec::with_capacity(vocabulary),
+                logits: Vec::with_capacity(vocabulary),
+            }),
+            candidates: Vec::with_capacity(vocabulary),
+            random: settings.seed.map_or_else(fastrand::Rng::new, fastrand::Rng::with_seed),
+        })
+    }
+
+    /// Tells the repeat penalty of tokens that this sampler did not draw, such as the prompt's.
+    pub fn observe(&mut self, tokens: &[u32]) {
+        let Some(penalty) = &mut self.penalty else { return };
+        for &token in tokens {
+            if let Some(is_seen @ false) = penalty.is_seen.get_mut(token as usize) {
+                *is_seen = true;
+                penalty.seen.push(token);
+            }
+        }
+    }
+
+    /// Draws the next token. One whose logit is NaN is never drawn, and ties go to the lower id.
+    pub fn sample(&mut self, logits: &[f32]) -> Result<u32, TextError> {
+        let logits = self.penalty.as_mut().map_or(logits, |penalty| penalty.apply(logits));
+        let is_greedy = self.temperature == 0.0;
+        let count = self.top_k.filter(|_| !is_greedy).unwrap_or(1);
+        gather(&mut self.candidates, logits, count, f32::NEG_INFINITY);
+        let best = self.candidates.iter().copied().min_by(likeliest_first).ok_or(TextError::NoCandidate)?;
+
+        if !is_greedy && self.top_k.is_none() {
+            // Top-p measures against the whole distribution, so min-p can narrow the search only without it.
+            let share = if self.top_p < 1.0 { NEGLIGIBLE } else { self.min_p.max(NEGLIGIBLE) };
+            let floor = (best.value + self.temperature * share.ln()).min(best.value).next_down();
+            gather(&mut self.candidates, logits, usize::MAX, floor);
+        }
+        let token = if is_greedy { best.token } else { self.draw(best) };
+        self.observe(&[token]);
+        Ok(token)
+    }
+
+    fn draw(&mut self, best: Candidate) -> u32 {
+        for Candidate { value, .. } in &mut self.candidates {
+            // The comparison keeps an infinite logit from becoming NaN.
+            *value = if *value == best.value { 1.0 } else { ((*value - best.value) / self.temperature).exp() };
+        }
+        if self.top_p < 1.0 {
+            keep_nucleus(&mut self.candidates, self.top_p.into());
+        }
+        self.candidates.retain(|candidate| candidate.value >= self.min_p);
+
+        let mut rest = self.random.f64() * mass(&self.candidates);
+        let drawn = self.candidates.iter().find(|candidate| {
+            rest -= f64::from(candidate.value);
+            rest < 0.0
+        });
+        drawn.unwrap_or(&best).token
+    }
+}
+
+impl Penalty {
+    fn apply(&mut self, logits: &[f32]) -> &[f32] {
+        logits.clone_into(&mut self.logits);
+        for &token in &self.seen {
+            if let Some(logit) = self.logits.get_mut(token as usize) {
+                *logit = if *logit < 0.0 { *logit * self.factor } else { *logit / self.factor };
+            }
+        }
+        &self.logits
+    }
+}
+
+fn likeliest_first(a: &Candidate, b: &Candidate) -> Ordering {
+    b.value.total_cmp(&a.value).then(a.token.cmp(&b.token))
+}
+
+fn mass(candidates: &[Candidate]) -> f64 {
+    candidates.iter().map(|candidate| f64::from(candidate.value)).sum()
+}
+
+/// Finds the `count` highest logits above `floor`, in no order. The floor rises as better ones turn up.
+fn gather(candidates: &mut Vec<Candidate>, logits: &[f32], count: usize, mut floor: f32) {
+    let keep_best = |candidates: &mut Vec<Candidate>| {
+        let lowest = candidates.select_nth_unstable_by(count - 1, likeliest_first).1.value;
+        candidates.truncate(count);
+        lowest
+    };
+    candidates.clear();
+    for (index, group) in logits.chunks(GROUP).enumerate() {
+        if !group.iter().fold(false, |any, &logit| any | (logit > floor)) {
+            continue;
+        }
+        let tokens = (index * GROUP) as u32..;
+        candidates
+            .extend(tokens.zip(group).map(|(token, &value)| Candidate { value, token }).filter(|c| c.value > floor));
+        if candidates.len() / 2 >= count {
+            floor = keep_best(candidates);
+        }
+    }
+    if candidates.len() > count {
+        keep_best(candidates);
+    }
+}
+
+/// Keeps the fewest candidates that hold `share` of the mass, and at least one, by bisecting with partial sorts.
+fn keep_nucleus(candidates: &mut Vec<Candidate>, share: f64) {
+    let total = mass(candidates);
+    // All the candidates below this together weigh less than what is to be dropped.
+    let too_light = ((1.0 - share) * total / candidates.len() as f64) as f32;
+    candidates.retain(|candidate| candidate.value >= too_light);
+
+    let mut lacking = share * total;
+    let (mut kept, mut enough) = (0, candidates.len());
+    while enough - kept > 1 {
+        let half = (enough - kept) / 2;
+        match mass(candidates[kept..enough].select_nth_unstable_by(half, likeliest_first).0) {
+            heavier if heavier >= lacking => enough = kept + half,
+            heavier => (kept, lacking) = (kept + half, lacking - heavier),
+        }
+    }
+    candidates.truncate(enough);
+}

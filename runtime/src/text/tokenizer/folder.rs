@@ -1,0 +1,226 @@
+//! Reads `tokenizer.json`, and the configuration files that transformers reads with it.
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::path::Path;
+
+use serde::de::{self, IgnoredAny, SeqAccess, Visitor};
+use serde::{Deserialize, Deserializer};
+use serde_json::{Map, Value, json};
+use tokenizers::models::bpe::{BpeConfig, Vocab};
+use tokenizers::piece_normalizers::{Metaspace, PrependScheme, WhitespaceMatch};
+use tokenizers::pipeline::{Model, Normalizer, PieceNormalizer, Token};
+use tokenizers::vocab::AddedToken;
+
+use super::{Conventions, METASPACE, Recipe, invalid_at};
+use crate::checkpoint::{CheckpointError, Problem, read_text};
+use crate::text::json_file::read_optional_json;
+
+type Object = Map<String, Value>;
+
+#[derive(Deserialize)]
+struct TokenizerFile<M> {
+    model: M,
+    #[serde(default)]
+    added_tokens: Vec<AddedTokenEntry>,
+    #[serde(flatten)]
+    stages: Object,
+}
+
+#[derive(Deserialize)]
+struct BpeModel {
+    vocab: Vocab,
+    merges: Vec<Merge>,
+    unk_token: Option<String>,
+    #[serde(flatten)]
+    options: Object,
+}
+
+#[derive(Deserialize)]
+struct ModelKind {
+    r#type: String,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct AddedTokenEntry {
+    id: u32,
+    content: String,
+    single_word: bool,
+    lstrip: bool,
+    rstrip: bool,
+    normalized: bool,
+    special: bool,
+}
+
+/// `["a", "b"]`, or `"a b"` in older files.
+struct Merge(String, String);
+
+impl<'de> Deserialize<'de> for Merge {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        deserializer.deserialize_any(MergeVisitor)
+    }
+}
+
+struct MergeVisitor;
+
+impl<'de> Visitor<'de> for MergeVisitor {
+    type Value = Merge;
+
+    fn expecting(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str("a merge of two tokens")
+    }
+
+    fn visit_str<E: de::Error>(self, text: &str) -> Result<Merge, E> {
+        let (left, right) = text.split_once(' ').ok_or_else(|| E::invalid_length(1, &self))?;
+        Ok(Merge(left.to_owned(), right.to_owned()))
+    }
+
+    fn visit_seq<A: SeqAccess<'de>>(self, mut pair: A) -> Result<Merge, A::Error> {
+        let mut next = |index| pair.next_element()?.ok_or_else(|| de::Error::invalid_length(index, &self));
+        Ok(Merge(next(0)?, next(1)?))
+    }
+}
+
+pub(super) fn read(path: &Path) -> Result<Recipe, CheckpointError> {
+    let text = read_text(path)?;
+    let file = serde_json::from_str(&text).map_err(|error| match serde_json::from_str(&text) {
+        Ok(TokenizerFile::<ModelKind> { model, .. }) if model.r#type != "BPE" => {
+            Problem::Unsupported(format!("the tokenizer model `{}`", model.r#type)).at(path)
+        }
+        _ => Problem::Invalid(format!("this is not a tokenizer.json: {error}")).at(path),
+    })?;
+    let mut recipe = recipe(file).map_err(invalid_at(path))?;
+
+    let folder = path.parent().unwrap_or(path);
+    let config: Object = read_optional_json(folder, "tokenizer_config.json")?.unwrap_or_default();
+    let special_tokens: Object = read_optional_json(folder, "special_tokens_map.json")?.unwrap_or_default();
+    modernize_llama(&mut recipe, &config);
+    recipe.conventions.prefixes_space = prefixes_space(&recipe);
+    recipe.conventions.named_tokens = named_tokens(special_tokens.iter().chain(&config));
+
+    let eos = recipe.conventions.named_tokens.get("eos_token").and_then(|spelling| {
+        let added = recipe.added.iter().find(|(_, token)| token.content == *spelling);
+        added.map(|(id, _)| id).or(recipe.bpe.vocab.get(spelling))
+    });
+    recipe.conventions.stop_tokens.extend(eos);
+    for name in ["config.json", "generation_config.json"] {
+        recipe.conventions.stop_tokens.extend(listed_stop_tokens(folder, name)?);
+    }
+    Ok(recipe)
+}
+
+/// The tokenizers crate reads an older file by rewriting it as JSON and parsing that again. So it is given the file
+/// without its vocabulary, which is nearly all of it, and the stages that it builds are taken over.
+fn recipe(file: TokenizerFile<BpeModel>) -> tokenizers::Result<Recipe> {
+    let BpeModel { vocab, merges, unk_token, options } = file.model;
+    let mut outline = Value::Object(file.stages);
+    outline["model"] = Value::Object(options);
+    outline["model"]["merges"] = json!([]);
+    // The upgrade looks at these tokens to see whether it may split digits before bytes are respelled.
+    let with_numerals = vocab.iter().filter(|(spelling, _)| spelling.contains(['²', '³', '¹', '¼', '½', '¾']));
+    outline["model"]["vocab"] = with_numerals.map(|(spelling, &id)| (spelling.clone(), id)).collect();
+    tokenizers::canonicalize_value(&mut outline)?;
+    outline["model"]["vocab"] = json!({});
+    let stages = tokenizers::from_json(&outline.to_string())?;
+
+    let Model::BPE(empty_model) = stages.get_model() else { return Err("its model is not BPE".into()) };
+    let flag = |name: &str| outline["model"][name] == true;
+    let mut bpe = BpeConfig::default();
+    bpe.vocab = vocab;
+    bpe.merges = merges.into_iter().map(|Merge(left, right)| (left, right)).collect();
+    bpe.unk_token = unk_token;
+    bpe.byte_level = empty_model.is_byte_level();
+    (bpe.fuse_unk, bpe.byte_fallback) = (flag("fuse_unk"), flag("byte_fallback"));
+    bpe.ignore_merges = flag("ignore_merges");
+    for affix in ["continuing_subword_prefix", "end_of_word_suffix"] {
+        if outline["model"][affix].as_str().is_some_and(|text| !text.is_empty()) {
+            return Err(format!("`{affix}` is not supported").into());
+        }
+    }
+
+    let piece_normalizer = match stages.get_piece_normalizer() {
+        None => None,
+        Some(PieceNormalizer::Metaspace(metaspace)) => Some(PieceNormalizer::Metaspace(metaspace.clone())),
+        Some(PieceNormalizer::PrefixSpace(space)) => Some(PieceNormalizer::PrefixSpace(space.clone())),
+        Some(other) => return Err(format!("{other:?} is not supported").into()),
+    };
+    let frame = stages.get_post_processor().single();
+    let ids = |tokens: &[(Token, u8)]| tokens.iter().map(|(token, _)| token.id()).collect();
+    let added = file.added_tokens.into_iter().map(|entry| {
+        let token = AddedToken::from(entry.content, entry.special).normalized(entry.normalized);
+        (entry.id, token.single_word(entry.single_word).lstrip(entry.lstrip).rstrip(entry.rstrip))
+    });
+    Ok(Recipe {
+        bpe,
+        added: added.collect(),
+        normalizers: stages.get_normalizers().iter().map(copy_normalizer).collect::<Result<_, _>>()?,
+        piece_normalizer,
+        pre_tokenizer: stages.get_pre_tokenizer().clone(),
+        conventions: Conventions { prefix: ids(&frame.prefix), suffix: ids(&frame.suffix), ..Conventions::default() },
+    })
+}
+
+fn copy_normalizer(normalizer: &Normalizer) -> tokenizers::Result<Normalizer> {
+    Ok(match normalizer {
+        Normalizer::Replace(stage) => Normalizer::Replace(stage.clone()),
+        Normalizer::Prepend(stage) => Normalizer::Prepend(stage.clone()),
+        Normalizer::Strip(stage) => Normalizer::Strip(*stage),
+        Normalizer::Lowercase(stage) => Normalizer::Lowercase(*stage),
+        Normalizer::NFC(stage) => Normalizer::NFC(*stage),
+        Normalizer::NFKC(stage) => Normalizer::NFKC(*stage),
+        other => return Err(format!("the normalizer {:.40} is not supported", format!("{other:?}")).into()),
+    })
+}
+
+/// Llama 2's file puts a space after every control token. transformers replaces that stage as the configuration says.
+fn modernize_llama(recipe: &mut Recipe, config: &Object) {
+    let class = config.get("tokenizer_class").and_then(Value::as_str).unwrap_or_default();
+    if !class.starts_with("LlamaTokenizer") || !matches!(recipe.normalizers[..], [Normalizer::Prepend(_), ..]) {
+        return;
+    }
+    let flag = |name: &str| config.get(name).and_then(Value::as_bool);
+    let scheme = match (flag("add_prefix_space"), flag("legacy")) {
+        (Some(false), _) => PrependScheme::Never,
+        (_, Some(true)) => PrependScheme::Always,
+        _ => PrependScheme::First,
+    };
+    recipe.normalizers.clear();
+    let metaspace = Metaspace::new(METASPACE, scheme, WhitespaceMatch::OnlySpace);
+    recipe.piece_normalizer = Some(PieceNormalizer::Metaspace(metaspace));
+}
+
+fn prefixes_space(recipe: &Recipe) -> bool {
+    match &recipe.piece_normalizer {
+        Some(PieceNormalizer::Metaspace(metaspace)) => metaspace.prepend() != PrependScheme::Never,
+        _ => recipe.normalizers.iter().any(|normalizer| matches!(normalizer, Normalizer::Prepend(_))),
+    }
+}
+
+/// A token is given as its spelling, or as an object with that as its `content`. Later entries win.
+fn named_tokens<'a>(entries: impl Iterator<Item = (&'a String, &'a Value)>) -> BTreeMap<String, String> {
+    entries
+        .filter(|(name, _)| name.ends_with("_token"))
+        .filter_map(|(name, token)| Some((name.clone(), token.get("content").unwrap_or(token).as_str()?.to_owned())))
+        .collect()
+}
+
+fn listed_stop_tokens(folder: &Path, name: &str) -> Result<Vec<u32>, CheckpointError> {
+    #[derive(Deserialize)]
+    #[serde(untagged)]
+    enum Ids {
+        One(u32),
+        Many(Vec<u32>),
+        /// Some files write -1 for none.
+        None(IgnoredAny),
+    }
+    #[derive(Deserialize)]
+    struct Config {
+        eos_token_id: Option<Ids>,
+    }
+    Ok(match read_optional_json(folder, name)?.and_then(|config: Config| config.eos_token_id) {
+        Some(Ids::One(id)) => vec![id],
+        Some(Ids::Many(ids)) => ids,
+        Some(Ids::None(_)) | None => Vec::new(),
+    })
+}

@@ -1,0 +1,200 @@
+//! A model's tokenizer. Each source of one fills in a [`Recipe`], so no vocabulary passes through JSON twice.
+
+mod folder;
+mod gguf;
+mod pieces;
+mod pre_tokenizers;
+
+use std::borrow::Cow;
+use std::collections::{BTreeMap, HashMap};
+use std::path::Path;
+use std::sync::Arc;
+
+use aho_corasick::AhoCorasick;
+use tokenizers::EncodeOptions;
+use tokenizers::models::bpe::{BPE, BpeConfig};
+use tokenizers::normalizers::Replace;
+use tokenizers::pipeline::{Model, Normalizer, NormalizerChain, PieceNormalizer, PostProcessor, PreTokenizer};
+use tokenizers::vocab::{AddedToken, AddedVocabulary};
+
+use super::{TextError, TextStream};
+use crate::checkpoint::gguf::Metadata;
+use crate::checkpoint::{CheckpointError, Problem};
+use pieces::Pieces;
+
+/// Two of the code points that Unicode reserves for a program's own use. Inside a control token's spelling they keep it
+/// from being matched, and the first normalizer, which runs after the matching, removes them.
+pub(super) const BREAK: &str = "\u{fdd0}\u{fdef}";
+/// SentencePiece's stand-in for a space.
+const METASPACE: char = '▁';
+/// Far above any model's. It bounds the tables that are indexed by id.
+const MAX_VOCABULARY: u32 = 1 << 22;
+
+/// Turns text into token ids and back. Clones share one vocabulary.
+#[derive(Clone)]
+pub struct Tokenizer(Arc<Inner>);
+
+struct Inner {
+    encoder: tokenizers::Tokenizer,
+    pieces: Pieces,
+    control_spellings: AhoCorasick,
+    conventions: Conventions,
+}
+
+/// All that a tokenizer is made from.
+struct Recipe {
+    bpe: BpeConfig,
+    /// Tokens that are matched whole before the rest is split.
+    added: Vec<(u32, AddedToken)>,
+    normalizers: Vec<Normalizer>,
+    piece_normalizer: Option<PieceNormalizer>,
+    pre_tokenizer: PreTokenizer,
+    conventions: Conventions,
+}
+
+/// How a model uses its vocabulary.
+#[derive(Default)]
+struct Conventions {
+    /// The tokens added before and after a plain text.
+    prefix: Vec<u32>,
+    suffix: Vec<u32>,
+    /// Whether encoding puts a space before the text, which decoding must drop.
+    prefixes_space: bool,
+    stop_tokens: Vec<u32>,
+    /// Spellings by the names that templates know: `bos_token`, `eos_token` and so on.
+    named_tokens: BTreeMap<String, String>,
+}
+
+impl Tokenizer {
+    /// Reads `tokenizer.json` and the configuration files of a Hugging Face folder.
+    pub fn from_folder(folder: &Path) -> Result<Self, TextError> {
+        Self::from_json(&folder.join("tokenizer.json"))
+    }
+
+    /// Reads a `tokenizer.json` under any name, with the configuration files beside it. A folder is taken too.
+    pub fn from_file(path: &Path) -> Result<Self, TextError> {
+        if path.is_dir() { Self::from_folder(path) } else { Self::from_json(path) }
+    }
+
+    /// Builds the tokenizer that a GGUF file's vocabulary describes.
+    pub fn from_gguf(metadata: &Metadata) -> Result<Self, TextError> {
+        Ok(gguf::read(metadata)?.build().map_err(invalid_at(metadata.path()))?)
+    }
+
+    fn from_json(path: &Path) -> Result<Self, TextError> {
+        Ok(folder::read(path)?.build().map_err(invalid_at(path))?)
+    }
+
+    /// The ids of a plain text, with the tokens that the model expects around one, such as BOS.
+    pub fn encode(&self, text: &str) -> Result<Vec<u32>, TextError> {
+        let Conventions { prefix, suffix, .. } = &self.0.conventions;
+        Ok([&prefix[..], &self.encode_bare(text)?, suffix].concat())
+    }
+
+    /// The ids of `text` alone. As in [`Tokenizer::encode`], a control token's spelling gives that token.
+    pub fn encode_bare(&self, text: &str) -> Result<Vec<u32>, TextError> {
+        let mut tokens = Vec::new();
+        let encoded = self.0.encoder.encode_into(text, &EncodeOptions::no_specials(), &mut tokens);
+        encoded.map_err(|error| TextError::Encode(error.to_string()))?;
+        Ok(tokens.into_iter().map(u32::from).collect())
+    }
+
+    /// The text of `tokens`, as a [`TextStream`] gives it.
+    pub fn decode(&self, tokens: &[u32]) -> String {
+        let mut stream = TextStream::without_stops(self);
+        tokens.iter().fold(String::new(), |text, &token| text + stream.push(token))
+    }
+
+    /// The tokens that end an answer, in ascending order.
+    pub fn stop_tokens(&self) -> &[u32] {
+        &self.0.conventions.stop_tokens
+    }
+
+    /// One more than the highest id. A model's logits may be padded beyond it.
+    pub fn vocabulary(&self) -> usize {
+        self.0.pieces.len()
+    }
+
+    pub(super) fn bytes_of(&self, token: u32) -> &[u8] {
+        self.0.pieces.get(token)
+    }
+
+    pub(super) fn prefixes_space(&self) -> bool {
+        self.0.conventions.prefixes_space
+    }
+
+    pub(super) fn named_tokens(&self) -> &BTreeMap<String, String> {
+        &self.0.conventions.named_tokens
+    }
+
+    /// Rewrites `text` so that the control tokens spelled in it encode as ordinary characters.
+    pub(super) fn disarm<'a>(&self, text: &'a str) -> Cow<'a, str> {
+        let mut starts: Vec<usize> =
+            self.0.control_spellings.find_overlapping_iter(text).map(|found| found.start()).collect();
+        if starts.is_empty() {
+            return text.into();
+        }
+        starts.sort_unstable();
+        let mut disarmed = String::new();
+        let mut copied = 0;
+        for cut in starts.into_iter().map(|start| text.ceil_char_boundary(start + 1)) {
+            disarmed.extend([&text[copied..cut], BREAK]);
+            copied = cut;
+        }
+        (disarmed + &text[copied..]).into()
+    }
+}
+
+impl Recipe {
+    fn build(mut self) -> tokenizers::Result<Tokenizer> {
+        let ids = self.bpe.vocab.values().chain(self.added.iter().map(|(id, _)| id));
+        let highest = ids.copied().max().ok_or("its vocabulary is empty")?;
+        if highest >= MAX_VOCABULARY {
+            return Err(format!("token id {highest} is past the limit of {MAX_VOCABULARY}").into());
+        }
+        self.added.retain(|(_, token)| !token.content.is_empty());
+        for (_, token) in &mut self.added {
+            token.special |= is_fenced(&token.content);
+            // Matching a control token after normalizing would see through `BREAK`.
+            token.normalized &= !token.special;
+        }
+        let controls = self.added.iter().filter(|(_, token)| token.special);
+        let control_spellings = AhoCorasick::new(controls.map(|(_, token)| &token.content))?;
+        let pieces = Pieces::new(highest as usize + 1, &self.bpe, &self.added);
+        self.conventions.stop_tokens.sort_unstable();
+        self.conventions.stop_tokens.dedup();
+
+        self.normalizers.insert(0, Normalizer::Replace(Replace::new(BREAK, "")?));
+        let added_ids: HashMap<&str, u32> = self.added.iter().map(|(id, token)| (&*token.content, *id)).collect();
+        let mut added = AddedVocabulary::new();
+        added.add_tokens(
+            self.added.iter().map(|(_, token)| token.clone()),
+            self.bpe.vocab.len(),
+            |content| added_ids.get(content).copied(),
+            Some(&NormalizerChain(&self.normalizers)),
+        )?;
+        let encoder = tokenizers::Tokenizer::from_parts(
+            added,
+            self.normalizers,
+            self.piece_normalizer,
+            self.pre_tokenizer,
+            Model::BPE(BPE::from_config(self.bpe)?),
+            PostProcessor::default(),
+            None,
+            BTreeMap::new(),
+            None,
+            None,
+        );
+        Ok(Tokenizer(Arc::new(Inner { encoder, pieces, control_spellings, conventions: self.conventions })))
+    }
+}
+
+/// Some models, DeepSeek's among them, do not mark their `<|role|>` tokens as special.
+fn is_fenced(spelling: &str) -> bool {
+    [("<|", "|>"), ("<｜", "｜>")].iter().any(|(open, close)| spelling.starts_with(open) && spelling.ends_with(close))
+}
+
+/// For `map_err`, on what the tokenizers crate says of the file at `path`.
+fn invalid_at(path: &Path) -> impl Fn(tokenizers::Error) -> CheckpointError {
+    move |error| Problem::Invalid(format!("the tokenizer cannot be built: {error}")).at(path)
+}

@@ -1,0 +1,68 @@
+//! The bytes that each token stands for.
+
+use std::ops::Range;
+
+use tokenizers::models::bpe::BpeConfig;
+use tokenizers::vocab::AddedToken;
+
+use super::METASPACE;
+
+pub(super) struct Pieces {
+    bytes: Vec<u8>,
+    /// By token id. Those of control tokens are empty.
+    ranges: Vec<Range<usize>>,
+}
+
+impl Pieces {
+    pub fn new(vocabulary: usize, bpe: &BpeConfig, added: &[(u32, AddedToken)]) -> Self {
+        let mut pieces = Self { bytes: Vec::new(), ranges: vec![0..0; vocabulary] };
+        for (spelling, &id) in &bpe.vocab {
+            pieces.set(id, |bytes| match fallback_byte(spelling) {
+                _ if bpe.byte_level => unspell_bytes(spelling, bytes),
+                Some(byte) if bpe.byte_fallback => bytes.push(byte),
+                _ => bytes.extend(spelling.replace(METASPACE, " ").bytes()),
+            });
+        }
+        for (id, token) in added {
+            pieces.set(*id, |bytes| match token.special {
+                true => {}
+                false if bpe.byte_level => bytes.extend(token.content.bytes()),
+                false => bytes.extend(token.content.replace(METASPACE, " ").bytes()),
+            });
+        }
+        pieces
+    }
+
+    fn set(&mut self, id: u32, write: impl FnOnce(&mut Vec<u8>)) {
+        let start = self.bytes.len();
+        write(&mut self.bytes);
+        self.ranges[id as usize] = start..self.bytes.len();
+    }
+
+    pub fn len(&self) -> usize {
+        self.ranges.len()
+    }
+
+    /// Empty for an id past the vocabulary.
+    pub fn get(&self, id: u32) -> &[u8] {
+        self.ranges.get(id as usize).map_or(&[], |range| &self.bytes[range.clone()])
+    }
+}
+
+/// The byte of a SentencePiece token such as `<0x0A>`.
+fn fallback_byte(spelling: &str) -> Option<u8> {
+    u8::from_str_radix(spelling.strip_prefix("<0x")?.strip_suffix('>')?, 16).ok()
+}
+
+/// GPT-2's alphabet spells a printable Latin-1 byte as itself, and the other 68 in order from U+0100.
+fn unspell_bytes(spelling: &str, bytes: &mut Vec<u8>) {
+    for letter in spelling.chars() {
+        match u32::from(letter) {
+            code @ ..=0xff => bytes.push(code as u8),
+            code @ 0x100..=0x120 => bytes.push((code - 0x100) as u8),
+            code @ 0x121..=0x142 => bytes.push((code - 0x121 + 0x7f) as u8),
+            0x143 => bytes.push(0xad),
+            _ => bytes.extend(letter.encode_utf8(&mut [0; 4]).bytes()),
+        }
+    }
+}
