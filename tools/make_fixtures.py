@@ -192,7 +192,11 @@ def convert(llama_cpp: Path, folder: Path, fixture: Fixture, ending: str) -> Non
     family = converter.get_model_class(AutoConfig.from_pretrained(folder).architectures[0])
     script = str(llama_cpp / "convert_hf_to_gguf.py")
     flags = ["--outfile", f"{folder}{ending}.gguf", "--outtype", "f32", *fixture.twins[ending]]
+    # It fuses gate and up only for newer families, unless told that this one may have the tensor too.
+    gguf = importlib.import_module("gguf")
+    tensors = [*gguf.MODEL_TENSORS[family.model_arch], gguf.MODEL_TENSOR.FFN_GATE_UP_EXP]
     with (
+        patch.dict(gguf.MODEL_TENSORS, {family.model_arch: tensors}),
         patch.object(family, "get_vocab_base_pre", lambda *_: "gpt-2"),
         patch.object(family, "set_vocab", family._set_vocab_gpt2 if fixture.chats else family._set_vocab_none),
         patch.object(sys, "argv", [script, str(folder), *flags]),
