@@ -2,6 +2,7 @@
 //!
 //! This crate knows nothing of models, plans or files.
 
+pub mod cpu;
 mod format;
 pub mod gpu;
 mod kv;

@@ -3,6 +3,7 @@
 //! Everything here is a pure function of plain data: no I/O, no threads and no model families.
 
 mod cost;
+mod cpu_workspace;
 mod error;
 mod graph;
 mod hardware;
@@ -14,6 +15,7 @@ mod schedule;
 mod search;
 
 pub use cost::{Load, Prediction};
+pub use cpu_workspace::CpuWorkspace;
 pub use error::PlanError;
 pub use graph::{
     Gated, Graph, Node, NodeId, Norm, Op, Projection, Role, RopeId, Rows, Tensor, TensorId, Value, ValueId,

@@ -1,6 +1,6 @@
 //! What a plan takes of each device's memory. Backends allocate from the same functions.
 
-use crate::{DeviceId, Op, Plan};
+use crate::{CpuWorkspace, DeviceId, Op, Plan, Tier};
 
 /// Bytes of one device, by use.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -21,10 +21,14 @@ impl Memory {
         });
         let schedule = &plan.schedule;
         let mailboxes = if device == DeviceId::HOST { schedule.mailbox_bytes.iter().sum() } else { 0 };
+        let workspace = match plan.hardware[device].tier {
+            Tier::Cpu => CpuWorkspace::of(plan, device).bytes(),
+            Tier::Gpu => 0,
+        };
         Memory {
             weight_bytes: plan.tensors_on(device).iter().map(|&tensor| plan.graph[tensor].bytes()).sum(),
             kv_bytes: page_bytes.sum::<u64>().saturating_mul(plan.limits.kv_pages() as u64),
-            scratch_bytes: (schedule.lanes * (schedule.arenas[device.0].bytes + mailboxes)) as u64,
+            scratch_bytes: (schedule.lanes * (schedule.arenas[device.0].bytes + mailboxes) + workspace) as u64,
         }
     }
 

@@ -4,4 +4,5 @@ pub mod checkpoint;
 pub mod engine;
 pub mod family;
 pub mod hub;
+pub mod machine;
 pub mod text;

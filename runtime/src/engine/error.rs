@@ -1,7 +1,7 @@
 //! Why a step was refused, or failed.
 
 use offload_backends::BackendError;
-use offload_placement::Tier;
+use offload_placement::{Device, Tier};
 
 /// An error of the [`Engine`](super::Engine). Each but [`EngineError::Tier`] leaves it as it was.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -46,4 +46,11 @@ pub enum EngineError {
     /// One step names a sequence twice.
     #[error("a step may name each sequence only once")]
     RepeatedSequence,
+}
+
+impl EngineError {
+    /// The failure of `device`.
+    pub(crate) fn tier(device: &Device, cause: BackendError) -> Self {
+        EngineError::Tier { tier: device.tier, device: device.name.clone(), cause }
+    }
 }

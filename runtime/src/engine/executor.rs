@@ -77,11 +77,9 @@ impl Shared {
         let start = Instant::now();
         let outcome = catch_unwind(AssertUnwindSafe(|| backend.run(job)));
         let end = Instant::now();
-        let stats =
-            outcome.unwrap_or_else(|_| Err(BackendError::Failed("its worker panicked".into()))).map_err(|cause| {
-                let device = &self.plan.hardware[scheduled.device];
-                EngineError::Tier { tier: device.tier, device: device.name.clone(), cause }
-            })?;
+        let stats = outcome
+            .unwrap_or_else(|_| Err(BackendError::Failed("its worker panicked".into())))
+            .map_err(|cause| EngineError::tier(&self.plan.hardware[scheduled.device], cause))?;
 
         self.followers[segment].iter().for_each(|&follower| self.signal(lane, follower));
         self.signal((lane + 1) % self.lanes.len(), segment);

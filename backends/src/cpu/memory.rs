@@ -1,0 +1,79 @@
+//! Buffers that cost nothing until they are touched, and views that threads fill together.
+
+use std::{marker::PhantomData, ops::Range};
+
+use memmap2::{MmapMut, MmapOptions};
+
+use crate::BackendError;
+
+/// Zeroed memory that starts on a page.
+pub(super) fn reserve(bytes: usize) -> Result<MmapMut, BackendError> {
+    let map = MmapOptions::new().len(bytes).no_reserve_swap().map_anon();
+    map.map_err(|error| BackendError::OutOfMemory(format!("{bytes} bytes could not be reserved: {error}")))
+}
+
+/// A table whose disjoint parts are written by different threads.
+#[derive(Clone, Copy)]
+pub(super) struct Table<'a, T> {
+    start: *mut T,
+    rows: usize,
+    pub width: usize,
+    borrowed: PhantomData<&'a mut [T]>,
+}
+
+// SAFETY: all access is through unsafe methods, whose callers keep threads apart.
+unsafe impl<T: Send + Sync> Sync for Table<'_, T> {}
+
+impl<'a, T> Table<'a, T> {
+    pub fn new(cells: &'a mut [T], rows: usize, width: usize) -> Self {
+        // SAFETY: the cells are borrowed for as long as the table lives.
+        unsafe { Table::from_raw(cells[..rows * width].as_mut_ptr(), rows, width) }
+    }
+
+    /// # Safety
+    /// `start` must point to that many cells, which outlive the table.
+    pub unsafe fn from_raw(start: *mut T, rows: usize, width: usize) -> Self {
+        Table { start, rows, width, borrowed: PhantomData }
+    }
+
+    /// Some cells of a row.
+    ///
+    /// # Safety
+    /// No other reference to them may be alive meanwhile.
+    pub unsafe fn cells(&self, row: usize, columns: Range<usize>) -> &'a mut [T] {
+        assert!(row < self.rows && columns.start <= columns.end && columns.end <= self.width);
+        // SAFETY: the cells are within the table, and the caller has them alone.
+        unsafe { std::slice::from_raw_parts_mut(self.start.add(row * self.width + columns.start), columns.len()) }
+    }
+
+    /// A whole row.
+    ///
+    /// # Safety
+    /// As for [`Table::cells`].
+    pub unsafe fn row(&self, row: usize) -> &'a mut [T] {
+        // SAFETY: the caller has the row alone.
+        unsafe { self.cells(row, 0..self.width) }
+    }
+}
+
+/// Dense rows that are only read.
+#[derive(Clone, Copy)]
+pub(super) struct Input<'a> {
+    pub values: &'a [f32],
+    pub width: usize,
+}
+
+impl<'a> Input<'a> {
+    pub fn rows(&self) -> usize {
+        self.values.len() / self.width
+    }
+
+    pub fn row(&self, row: usize) -> &'a [f32] {
+        &self.values[row * self.width..][..self.width]
+    }
+}
+
+/// The `index`-th run of `size` within `0..count`.
+pub(super) fn block(index: usize, size: usize, count: usize) -> Range<usize> {
+    index * size..count.min((index + 1) * size)
+}

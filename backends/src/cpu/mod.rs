@@ -1,0 +1,156 @@
+//! The CPU tier: weights read in place from their files, by a team of threads.
+
+mod arena;
+mod attention;
+mod feed_forward;
+mod groups;
+mod linear;
+mod memory;
+mod nodes;
+mod processor;
+mod team;
+mod workers;
+
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
+
+use memmap2::MmapMut;
+use offload_kernels::cpu::{Isa, dequantize};
+use offload_placement::{CpuWorkspace, DeviceId, NodeId, Op, Plan, TensorId};
+pub use processor::Processor;
+use rayon::prelude::*;
+
+use self::{
+    arena::Values,
+    groups::Groups,
+    memory::reserve,
+    nodes::SegmentRun,
+    team::Team,
+    workers::{Scratch, Tensors, Workers},
+};
+use crate::{Backend, BackendError, Job, SegmentStats, Weights};
+
+/// The buffers that [`CpuWorkspace`] sizes.
+struct Workspace {
+    input: MmapMut,
+    hidden: MmapMut,
+    partial: MmapMut,
+    angles: MmapMut,
+    groups: Groups,
+}
+
+/// A processor, loaded with its part of a plan.
+pub struct CpuBackend {
+    plan: Arc<Plan>,
+    device: DeviceId,
+    isa: Isa,
+    team: Team<Scratch>,
+    tensors: Tensors,
+    /// One per lane.
+    arenas: Vec<MmapMut>,
+    caches: BTreeMap<NodeId, MmapMut>,
+    space: Workspace,
+    counting: Vec<u32>,
+}
+
+impl CpuBackend {
+    /// Reserves the memory of the nodes on `device`, and brings their weights into the page cache.
+    pub fn load(
+        processor: &Processor,
+        plan: Arc<Plan>,
+        device: DeviceId,
+        weights: &Weights,
+    ) -> Result<Self, BackendError> {
+        let pool = rayon::ThreadPoolBuilder::new().num_threads(processor.threads);
+        let pool = pool.thread_name(|index| format!("offload-cpu-{index}")).build();
+        let pool = pool.map_err(|error| BackendError::Failed(format!("threads could not be started: {error}")))?;
+        pool.install(|| touch_weights(&plan, device, weights));
+
+        let (graph, limits) = (&plan.graph, &plan.limits);
+        let mut caches = BTreeMap::new();
+        let (mut experts, mut used) = (1, 1);
+        for (id, node) in plan.nodes_on(device) {
+            match node.op {
+                Op::Attention { shape, .. } => {
+                    caches.insert(id, reserve(limits.kv_pages() * shape.kv_shape(limits.kv_format).page_bytes())?);
+                }
+                Op::Experts(gated) => {
+                    (experts, used) = (graph[gated.gate].matrices.max(experts), graph.experts_used(node).max(used))
+                }
+                _ => {}
+            }
+        }
+        let (sizes, choices) = (CpuWorkspace::of(&plan, device), limits.batch_rows * used);
+        let space = Workspace {
+            input: reserve(sizes.input_bytes)?,
+            hidden: reserve(sizes.hidden_bytes)?,
+            partial: reserve(sizes.partial_bytes)?,
+            angles: reserve(sizes.angle_bytes)?,
+            groups: Groups::with_capacity(choices, experts),
+        };
+        let arenas = (0..plan.schedule.lanes).map(|_| reserve(plan.schedule.arenas[device.0].bytes));
+        // Between two of our segments another device has its turn, which is too short to sleep through.
+        let gap = if plan.schedule.segments.len() > 2 { Duration::from_micros(250) } else { Duration::ZERO };
+        Ok(CpuBackend {
+            isa: processor.isa,
+            team: Team::new(pool, gap),
+            tensors: Tensors { vectors: unpack_vectors(&plan, device, weights), files: weights.clone() },
+            arenas: arenas.collect::<Result<_, _>>()?,
+            caches,
+            space,
+            counting: (0..choices as u32).collect(),
+            device,
+            plan,
+        })
+    }
+}
+
+/// Reads a byte of every page now, in order, since faults in mid-run would come one by one.
+/// An embedding is left out: few of its rows are ever read.
+fn touch_weights(plan: &Plan, device: DeviceId, weights: &Weights) {
+    const PAGE: usize = 4096;
+    let multiplying = plan.nodes_on(device).filter(|(_, node)| !matches!(node.op, Op::Embed { .. }));
+    let tensors: Vec<TensorId> = multiplying.flat_map(|(_, node)| node.op.tensors()).collect();
+    tensors.into_par_iter().for_each(|tensor| {
+        for index in 0..plan.graph[tensor].matrices {
+            let bytes = weights.matrix(&plan.graph, tensor, index).bytes();
+            std::hint::black_box(bytes.iter().step_by(PAGE).fold(0, |all, byte| all | byte));
+        }
+    });
+}
+
+fn unpack_vectors(plan: &Plan, device: DeviceId, weights: &Weights) -> Vec<Vec<f32>> {
+    let mut vectors = vec![Vec::new(); plan.graph.tensors.len()];
+    for tensor in plan.tensors_on(device).into_iter().filter(|&tensor| plan.graph[tensor].rows == 1) {
+        vectors[tensor.0] = vec![0.0; plan.graph[tensor].columns];
+        dequantize(weights.matrix(&plan.graph, tensor, 0), 0, &mut vectors[tensor.0]);
+    }
+    vectors
+}
+
+impl Backend for CpuBackend {
+    fn run(&mut self, job: Job<'_>) -> Result<SegmentStats, BackendError> {
+        let (plan, batch) = (&*self.plan, job.batch);
+        let (graph, segment) = (&plan.graph, &plan.schedule.segments[job.segment]);
+        let (tensors, counting) = (&self.tensors, &self.counting[..]);
+        let mut run = SegmentRun {
+            workers: Workers { team: &mut self.team, isa: self.isa, phase: batch.phase, graph, tensors, counting },
+            space: &mut self.space,
+            values: Values::new(&mut self.arenas[job.lane], &plan.schedule.arenas[self.device.0], graph, batch),
+            batch,
+            kv_format: plan.limits.kv_format,
+            angles_of: None,
+        };
+        for transfer in &segment.receives {
+            run.values.receive(transfer.value, &job.mailboxes.read(transfer.mailbox));
+        }
+        let mut stats = SegmentStats::default();
+        for node in &segment.nodes {
+            stats.bytes_read += run.run(&graph[*node], self.caches.get_mut(node));
+        }
+        for transfer in &segment.sends {
+            let values = run.values.input(transfer.value).values;
+            job.mailboxes.write(transfer.mailbox)[..values.len()].copy_from_slice(values);
+        }
+        Ok(stats)
+    }
+}

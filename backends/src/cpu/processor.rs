@@ -1,0 +1,74 @@
+//! Finds out what the processor and its memory offer.
+
+use std::num::NonZero;
+
+use offload_kernels::cpu::{Isa, IsaLevel, agrees_with_plain};
+use offload_placement::{Device, Tier};
+use sysinfo::{CpuRefreshKind, MemoryRefreshKind, RefreshKind, System};
+
+/// Memory left to the rest of this program and to the system.
+const MARGIN_BYTES: u64 = 256 << 20;
+
+/// The host's processor, as the CPU tier will use it.
+#[derive(Clone, Debug)]
+pub struct Processor {
+    /// Its maker's name for it.
+    pub name: String,
+    /// The fastest instruction set that is allowed, and that passed its check.
+    pub isa: Isa,
+    /// Faster ones that gave wrong results.
+    pub rejected: Vec<Isa>,
+    /// How many threads share each operation.
+    pub threads: usize,
+    /// Memory that is free or can be reclaimed, less a margin.
+    pub free_bytes: u64,
+}
+
+impl Processor {
+    /// Looks at this machine. By default there is a thread for each physical core that may be used.
+    pub fn detect(threads: Option<NonZero<usize>>, cap: Option<IsaLevel>) -> Processor {
+        let wanted = RefreshKind::nothing().with_cpu(CpuRefreshKind::nothing());
+        let system = System::new_with_specifics(wanted.with_memory(MemoryRefreshKind::nothing().with_ram()));
+        let name = system.cpus().first().map(|cpu| cpu.brand().trim()).filter(|name| !name.is_empty());
+
+        let mut allowed = Isa::available();
+        allowed.retain(|isa| cap.is_none_or(|cap| isa.level() <= cap));
+        let sound = allowed.iter().position(|&isa| agrees_with_plain(isa)).expect("plain Rust agrees with itself");
+
+        // This heeds affinity masks and CPU quotas.
+        let runnable = std::thread::available_parallelism().map_or(1, NonZero::get);
+        let cores = System::physical_core_count().map_or(runnable, |cores| cores.clamp(1, runnable));
+        // A container's free figure counts the page cache as used, but that is where our weights go.
+        let in_container = system.cgroup_limits().map(|limits| limits.total_memory.saturating_sub(limits.rss));
+        let free_bytes = system.available_memory().min(in_container.unwrap_or(u64::MAX));
+        Processor {
+            name: name.unwrap_or("CPU").to_owned(),
+            isa: allowed[sound],
+            rejected: allowed[..sound].to_vec(),
+            threads: threads.map_or(cores, NonZero::get),
+            free_bytes: free_bytes.saturating_sub(MARGIN_BYTES),
+        }
+    }
+
+    /// The processor as the planner sees it. The rates are estimates from the instruction set and the threads.
+    pub fn profile(&self, budget_bytes: u64) -> Device {
+        let (integer_gops, float_gops, read_gb) = match self.isa.level() {
+            IsaLevel::Avx512 => (400.0, 150.0, 20.0),
+            IsaLevel::Avx2 => (200.0, 75.0, 15.0),
+            IsaLevel::Neon | IsaLevel::Scalar => (12.0, 12.0, 2.0),
+        };
+        let threads = self.threads as f64;
+        Device {
+            name: self.name.clone(),
+            tier: Tier::Cpu,
+            budget_bytes,
+            // Two memory channels fill up at about 60 GB/s; machines with many cores have more channels.
+            read_bytes_per_s: 1e9 * (read_gb * threads).min(60f64.max(5.0 * threads)),
+            integer_ops_per_s: 1e9 * integer_gops * threads,
+            float_ops_per_s: 1e9 * float_gops * threads,
+            launch_s: 2e-6,
+            link: None,
+            required: false,
+        }
+    }
+}

@@ -1,0 +1,205 @@
+//! The threads that share each operation.
+//!
+//! A fork and join per operation would cost a small model a third of its speed. So helpers enter
+//! the rayon pool once and stay. Each thread works through its own run of pieces, which keeps its
+//! reads sequential, and then takes from the others'. An operation ends when its pieces have
+//! ended, so a thread that the system has put aside holds up nobody unless it holds a piece.
+
+use std::{
+    cell::UnsafeCell,
+    panic::{AssertUnwindSafe, catch_unwind},
+    sync::{
+        Arc, Condvar, Mutex, PoisonError,
+        atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering},
+    },
+    time::{Duration, Instant},
+};
+
+use bytemuck::Zeroable;
+use crossbeam::utils::CachePadded;
+use rayon::ThreadPool;
+
+/// How long a waiting thread spins before it sleeps.
+const SPIN: Duration = Duration::from_micros(50);
+
+/// A number that threads wait on.
+#[derive(Default)]
+struct Counter {
+    value: AtomicUsize,
+    sleepers: AtomicUsize,
+    lock: Mutex<()>,
+    changed: Condvar,
+}
+
+impl Counter {
+    fn add(&self, amount: usize) {
+        self.value.fetch_add(amount, Ordering::SeqCst);
+        if self.sleepers.load(Ordering::SeqCst) > 0 {
+            drop(self.lock.lock());
+            self.changed.notify_all();
+        }
+    }
+
+    /// Returns the first value seen that is at least `least`.
+    fn wait_for(&self, least: usize, spin: Duration) -> usize {
+        let reached = || Some(self.value.load(Ordering::SeqCst)).filter(|&value| value >= least);
+        let mut start = None;
+        loop {
+            for _ in 0..32 {
+                if let Some(value) = reached() {
+                    return value;
+                }
+                std::hint::spin_loop();
+            }
+            if start.get_or_insert_with(Instant::now).elapsed() > spin {
+                self.sleepers.fetch_add(1, Ordering::SeqCst);
+                let guard = self.lock.lock().unwrap_or_else(PoisonError::into_inner);
+                drop(self.changed.wait_while(guard, |()| reached().is_none()));
+                self.sleepers.fetch_sub(1, Ordering::SeqCst);
+            }
+        }
+    }
+}
+
+type Work<'a, S> = dyn Fn(usize, &mut S) + Sync + 'a;
+
+struct Shared<S: 'static> {
+    /// For each thread, the end of its run of pieces in the upper half, and the next piece in the lower.
+    runs: Box<[CachePadded<AtomicU64>]>,
+    /// The current operation. Only a thread that holds one of its pieces reads this.
+    work: UnsafeCell<&'static Work<'static, S>>,
+    /// Operations so far.
+    started: CachePadded<Counter>,
+    /// Pieces so far.
+    ended: CachePadded<Counter>,
+    panicked: AtomicBool,
+    stopped: AtomicBool,
+    spin: Duration,
+}
+
+// SAFETY: `work` is written only while no piece is open, and a piece is taken with acquire ordering.
+unsafe impl<S> Sync for Shared<S> {}
+
+impl<S> Shared<S> {
+    fn take_piece(run: &AtomicU64) -> Option<usize> {
+        let open = |state: u64| ((state as u32) < (state >> 32) as u32).then_some(state as u32 as usize);
+        open(run.load(Ordering::Relaxed))?;
+        open(run.fetch_add(1, Ordering::Acquire))
+    }
+
+    fn work_as(&self, thread: usize, scratch: &mut S) {
+        let (before, own) = self.runs.split_at(thread);
+        for run in own.iter().chain(before) {
+            let mut ended = 0;
+            while let Some(piece) = Self::take_piece(run) {
+                // SAFETY: the operation stays in place until this piece is counted as ended.
+                let work = unsafe { *self.work.get() };
+                if catch_unwind(AssertUnwindSafe(|| work(piece, scratch))).is_err() {
+                    self.panicked.store(true, Ordering::Relaxed);
+                }
+                ended += 1;
+            }
+            if ended > 0 {
+                self.ended.add(ended);
+            }
+        }
+    }
+}
+
+/// The calling thread and its helpers, each with a scratch `S` of its own.
+pub(super) struct Team<S: 'static> {
+    shared: Arc<Shared<S>>,
+    scratch: Box<S>,
+    pieces_so_far: usize,
+    _pool: ThreadPool,
+}
+
+impl<S: Zeroable> Team<S> {
+    /// Takes over `pool`. The caller of [`Team::run`] works in the place of its thread 0.
+    ///
+    /// Helpers stay awake for `expected_gap` longer than usual between operations.
+    pub fn new(pool: ThreadPool, expected_gap: Duration) -> Self {
+        let shared = Arc::new(Shared {
+            runs: (0..pool.current_num_threads()).map(|_| CachePadded::default()).collect(),
+            work: UnsafeCell::new(&|_, _| {}),
+            started: CachePadded::default(),
+            ended: CachePadded::default(),
+            panicked: AtomicBool::new(false),
+            stopped: AtomicBool::new(false),
+            spin: SPIN + expected_gap,
+        });
+        let (team, (ready, all_ready)) = (Arc::clone(&shared), crossbeam::channel::unbounded());
+        pool.spawn_broadcast(move |context| {
+            let (mut scratch, mut seen) = (bytemuck::zeroed_box::<S>(), 0);
+            // The receiver waits for every thread.
+            let _ = ready.send(());
+            while context.index() > 0 && !team.stopped.load(Ordering::SeqCst) {
+                seen = team.started.wait_for(seen + 1, team.spin);
+                team.work_as(context.index(), &mut *scratch);
+            }
+        });
+        all_ready.iter().take(shared.runs.len()).for_each(drop);
+        Team { shared, scratch: bytemuck::zeroed_box(), pieces_so_far: 0, _pool: pool }
+    }
+
+    /// Calls `work` once for each piece, and returns when all have ended.
+    pub fn run(&mut self, pieces: usize, work: impl Fn(usize, &mut S) + Sync) {
+        let (shared, threads) = (&*self.shared, self.shared.runs.len());
+        if pieces <= 1 || threads == 1 {
+            return (0..pieces).for_each(|piece| work(piece, &mut self.scratch));
+        }
+        // SAFETY: no piece is open, so no helper reads the cell. `work` outlives its pieces, because this
+        // function catches their panics and waits for them all.
+        unsafe { *shared.work.get() = std::mem::transmute::<&Work<'_, S>, &'static Work<'static, S>>(&work) };
+        for (thread, run) in shared.runs.iter().enumerate() {
+            let [first, end] = [thread, thread + 1].map(|share| (pieces * share).div_ceil(threads) as u64);
+            run.store(end << 32 | first, Ordering::Release);
+        }
+        shared.started.add(1);
+        shared.work_as(0, &mut self.scratch);
+        self.pieces_so_far += pieces;
+        shared.ended.wait_for(self.pieces_so_far, SPIN);
+        assert!(!shared.panicked.load(Ordering::Relaxed), "a piece of a CPU operation panicked");
+    }
+}
+
+impl<S> Drop for Team<S> {
+    fn drop(&mut self) {
+        self.shared.stopped.store(true, Ordering::SeqCst);
+        self.shared.started.add(1);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn team(threads: usize) -> Team<u8> {
+        Team::new(rayon::ThreadPoolBuilder::new().num_threads(threads).build().unwrap(), Duration::ZERO)
+    }
+
+    #[test]
+    fn every_piece_runs_once_before_run_returns() {
+        let mut team = team(5);
+        for pieces in (0..2000).map(|round| round % 37) {
+            let counts: Vec<_> = (0..pieces).map(|_| AtomicUsize::new(0)).collect();
+            team.run(pieces, |piece, _| _ = counts[piece].fetch_add(1, Ordering::Relaxed));
+            assert!(counts.iter().all(|count| count.load(Ordering::Relaxed) == 1));
+        }
+    }
+
+    #[test]
+    fn sleeping_helpers_join_in() {
+        let (mut team, meeting) = (team(3), std::sync::Barrier::new(3));
+        std::thread::sleep(20 * SPIN);
+        let leaders = AtomicUsize::new(0);
+        team.run(3, |_, _| _ = leaders.fetch_add(meeting.wait().is_leader().into(), Ordering::Relaxed));
+        assert_eq!(leaders.into_inner(), 1);
+    }
+
+    #[test]
+    #[should_panic = "a piece of a CPU operation panicked"]
+    fn a_panic_reaches_the_caller() {
+        team(3).run(9, |piece, _| assert_ne!(piece, 7));
+    }
+}

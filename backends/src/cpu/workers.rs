@@ -1,0 +1,85 @@
+//! What every operation works with: the threads, the instruction set and the model's weights.
+
+use bytemuck::Zeroable;
+use offload_kernels::{
+    Phase, Weight,
+    cpu::{Activations, Isa, Panel, Query, Strip},
+};
+use offload_placement::{Graph, TensorId};
+
+use super::{
+    memory::{Input, block},
+    team::Team,
+};
+use crate::Weights;
+
+/// Rows of activations that meet one unpacking of a strip. They should stay in the second-level cache.
+pub(super) const BLOCK_ROWS: usize = 256;
+/// Queries that meet one reading of a KV page.
+pub(super) const BLOCK_QUERIES: usize = 48;
+/// Rows in a piece of an operation that does little per row.
+const LIGHT_ROWS: usize = 8;
+
+/// One thread's own memory.
+#[derive(Zeroable)]
+pub(super) struct Scratch {
+    pub panel: Panel,
+    pub strips: [[Strip; BLOCK_ROWS]; 2],
+    pub queries: [Query; BLOCK_QUERIES],
+}
+
+/// The weights of the nodes that run here.
+pub(super) struct Tensors {
+    pub files: Weights,
+    /// Norm weights and biases as floats, by tensor. Other tensors have none.
+    pub vectors: Vec<Vec<f32>>,
+}
+
+pub(super) struct Workers<'a> {
+    pub team: &'a mut Team<Scratch>,
+    pub isa: Isa,
+    pub phase: Phase,
+    pub graph: &'a Graph,
+    pub tensors: &'a Tensors,
+    /// `0, 1, 2, …`, for naming consecutive rows.
+    pub counting: &'a [u32],
+}
+
+impl<'a> Workers<'a> {
+    pub fn matrix(&self, tensor: TensorId, index: usize) -> Weight<'a> {
+        self.tensors.files.matrix(self.graph, tensor, index)
+    }
+
+    pub fn vector(&self, tensor: TensorId) -> &'a [f32] {
+        &self.tensors.vectors[tensor.0]
+    }
+
+    /// Calls `work` once for each row.
+    pub fn for_rows(&mut self, rows: usize, work: impl Fn(usize) + Sync) {
+        self.team.run(rows.div_ceil(LIGHT_ROWS), |piece, _| block(piece, LIGHT_ROWS, rows).for_each(&work));
+    }
+
+    /// Room in `buffer` for `rows` inputs of the `readers`, which are equally wide.
+    pub fn activations<'b>(
+        &self,
+        buffer: &'b mut [u8],
+        rows: usize,
+        readers: impl Iterator<Item = TensorId> + Clone,
+    ) -> Activations<'b> {
+        let columns = readers.clone().next().map_or(0, |reader| self.graph[reader].columns);
+        Activations::new(buffer, self.isa, self.phase, [rows, columns], readers.map(|reader| self.graph[reader].format))
+    }
+
+    /// Encodes `x` once for all its `readers`.
+    pub fn encode<'b>(
+        &mut self,
+        x: Input<'_>,
+        buffer: &'b mut [u8],
+        readers: impl Iterator<Item = TensorId> + Clone,
+    ) -> Activations<'b> {
+        let encoded = self.activations(buffer, x.rows(), readers);
+        // SAFETY: each row goes to one thread, and nothing multiplies meanwhile.
+        self.for_rows(x.rows(), |row| unsafe { encoded.write(row, 0, x.row(row)) });
+        encoded
+    }
+}

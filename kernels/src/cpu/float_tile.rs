@@ -1,0 +1,59 @@
+//! The one inner loop of all float products: rows of scalars times a matrix that is read in vectors.
+
+use super::simd::{LANES, Simd};
+
+/// The right-hand side of a product.
+pub(crate) trait Matrix: Copy {
+    /// Sixteen neighbouring values of a row.
+    ///
+    /// # Safety
+    /// The matrix must have them.
+    unsafe fn load<S: Simd>(self, s: S, row: usize, vector: usize) -> S::Floats;
+
+    #[inline(always)]
+    fn mul_add<S: Simd>(s: S, a: S::Floats, b: S::Floats, sums: S::Floats) -> S::Floats {
+        s.mul_add(a, b, sums)
+    }
+}
+
+/// Adds `left[r] * right` to `VECTORS` vectors of each `out[r]`. Each sum runs in order of depth,
+/// so its value does not depend on the tile's shape.
+///
+/// # Safety
+/// `right` must have `depth` rows, with `VECTORS` vectors from `first_vector` on.
+#[inline(always)]
+pub(crate) unsafe fn add_products<S: Simd, M: Matrix, const ROWS: usize, const VECTORS: usize>(
+    s: S,
+    left: [&[f32]; ROWS],
+    depth: usize,
+    right: M,
+    first_vector: usize,
+    out: &mut [&mut [[f32; LANES]]; ROWS],
+) {
+    let mut sums = [[s.zeros(); VECTORS]; ROWS];
+    for row in 0..ROWS {
+        assert!(left[row].len() >= depth);
+        for vector in 0..VECTORS {
+            sums[row][vector] = s.floats(out[row][first_vector + vector]);
+        }
+    }
+    for step in 0..depth {
+        let mut values = [s.zeros(); VECTORS];
+        for vector in 0..VECTORS {
+            // SAFETY: the caller vouches for the matrix's size.
+            values[vector] = unsafe { right.load(s, step, first_vector + vector) };
+        }
+        for row in 0..ROWS {
+            // SAFETY: the row's length was checked above.
+            let factor = s.splat(unsafe { *left[row].get_unchecked(step) });
+            for vector in 0..VECTORS {
+                sums[row][vector] = M::mul_add(s, factor, values[vector], sums[row][vector]);
+            }
+        }
+    }
+    for row in 0..ROWS {
+        for vector in 0..VECTORS {
+            out[row][first_vector + vector] = s.to_array(sums[row][vector]);
+        }
+    }
+}

@@ -1,0 +1,31 @@
+//! The arithmetic on the CPU. Each function is one thread's piece of an operation.
+//!
+//! A format says how to unpack a block, an instruction set supplies a few vector primitives, and
+//! each loop is written once over both.
+
+// Tiles index several small arrays by one constant-bounded counter, which the compiler unrolls.
+#![allow(clippy::needless_range_loop)]
+
+mod activations;
+mod attention;
+mod dequantize;
+mod float_gemm;
+mod float_tile;
+mod gemv;
+mod integer_gemm;
+mod isa;
+mod kv_pages;
+mod multiply;
+mod rowwise;
+mod self_check;
+mod simd;
+mod unpack;
+
+pub use activations::{Activations, GROUP};
+pub use attention::{Query, attend};
+pub use dequantize::dequantize;
+pub use isa::{Isa, IsaLevel};
+pub use kv_pages::KvPages;
+pub use multiply::{Panel, STRIP_ROWS, Strip, multiply};
+pub use rowwise::{add_scaled, apply_gate, rms_norm, rotate, route};
+pub use self_check::agrees_with_plain;

@@ -1,0 +1,222 @@
+//! The primitives on AVX2 with FMA and F16C, and optionally VNNI. A vector is two registers.
+
+use std::{arch::x86_64::*, mem::transmute};
+
+use super::{LANES, Line, SIGNED, Simd};
+
+#[derive(Clone, Copy)]
+pub(crate) struct Avx2<const VNNI: bool>(());
+
+impl<const VNNI: bool> Avx2<VNNI> {
+    pub fn detect() -> Option<Self> {
+        let base = is_x86_feature_detected!("avx2")
+            && is_x86_feature_detected!("fma")
+            && is_x86_feature_detected!("f16c")
+            && is_x86_feature_detected!("bmi2");
+        (base && (!VNNI || is_x86_feature_detected!("avxvnni"))).then_some(Avx2(()))
+    }
+
+    /// The same processor, for kernels that gain nothing from VNNI.
+    pub fn without_vnni(self) -> Avx2<false> {
+        Avx2(())
+    }
+}
+
+#[inline(never)]
+#[target_feature(enable = "avx2,fma,f16c,bmi2")]
+fn enter<R>(kernel: impl FnOnce() -> R) -> R {
+    kernel()
+}
+
+#[inline(never)]
+#[target_feature(enable = "avx2,fma,f16c,bmi2,avxvnni")]
+fn enter_vnni<R>(kernel: impl FnOnce() -> R) -> R {
+    kernel()
+}
+
+/// Defines primitives whose bodies are intrinsics and casts between vectors and arrays.
+macro_rules! primitives {
+    ($(fn $name:ident $(<const $constant:ident: u8>)? ($($argument:ident: $type:ty),*) -> $result:ty $body:block)*) => {$(
+        #[inline(always)]
+        #[allow(unused_unsafe, clippy::missing_transmute_annotations)]
+        fn $name $(<const $constant: u8>)? (self, $($argument: $type),*) -> $result {
+            // SAFETY: `self` proves that the processor has the instructions, and any bits make a vector.
+            unsafe { $body }
+        }
+    )*};
+}
+pub(super) use primitives;
+
+/// Evaluates an expression for each of a vector's two registers.
+macro_rules! both {
+    ($half:ident => $value:expr) => {
+        [
+            {
+                const $half: usize = 0;
+                $value
+            },
+            {
+                const $half: usize = 1;
+                $value
+            },
+        ]
+    };
+}
+
+/// Folds two registers into one float, halving the width each time.
+macro_rules! reduce {
+    ($x:expr, $wide:ident, $narrow:ident) => {{
+        let eight = $wide($x[0], $x[1]);
+        let four = $narrow(_mm256_castps256_ps128(eight), _mm256_extractf128_ps::<1>(eight));
+        let two = $narrow(four, _mm_movehl_ps(four, four));
+        _mm_cvtss_f32($narrow(two, _mm_movehdup_ps(two)))
+    }};
+}
+
+/// Hides a value from the optimiser, which would regroup a chain of sums into a tree that spills.
+#[inline]
+#[target_feature(enable = "avx2")]
+fn in_order(mut sum: __m256i) -> __m256i {
+    // SAFETY: the template is only a comment.
+    unsafe { std::arch::asm!("/* {} */", inout(ymm_reg) sum, options(nomem, nostack, preserves_flags)) };
+    sum
+}
+
+type Floats = [__m256; 2];
+type Bytes = [__m256i; 2];
+
+impl<const VNNI: bool> Simd for Avx2<VNNI> {
+    type Floats = Floats;
+    type Bytes = Bytes;
+
+    const MANY_REGISTERS: bool = false;
+    const SIGNED_BIAS: f32 = if VNNI { 128.0 } else { 0.0 };
+
+    #[inline(always)]
+    fn enter<R>(self, kernel: impl FnOnce() -> R) -> R {
+        // SAFETY: `self` proves that the processor has the instructions.
+        unsafe { if VNNI { enter_vnni(kernel) } else { enter(kernel) } }
+    }
+
+    /// Without VNNI, partial sums of narrow codes are pairs of 16-bit lanes.
+    #[inline(always)]
+    fn dots_per_partial(max_code: u8) -> usize {
+        if VNNI || max_code == SIGNED { usize::MAX } else { i16::MAX as usize / (2 * 127 * usize::from(max_code)) }
+    }
+
+    #[inline(always)]
+    fn transpose(self, from: &[Line], stride: usize, to: &mut [Line; LANES]) {
+        assert!(from.len() > (LANES - 1) * stride);
+        let (from, to) = (from.as_ptr().cast::<__m128>(), to.as_mut_ptr().cast::<__m256>());
+        for quarter in 0..4 {
+            for half in 0..2 {
+                // SAFETY: `self` proves the instructions; the reads were checked above and the writes stay in `to`.
+                unsafe {
+                    let mut rows = [_mm256_setzero_ps(); 4];
+                    for (row, value) in rows.iter_mut().enumerate() {
+                        let first = from.add(4 * (8 * half + row) * stride + quarter);
+                        *value = _mm256_set_m128(*first.add(16 * stride), *first);
+                    }
+                    let low = [_mm256_unpacklo_ps(rows[0], rows[1]), _mm256_unpacklo_ps(rows[2], rows[3])];
+                    let high = [_mm256_unpackhi_ps(rows[0], rows[1]), _mm256_unpackhi_ps(rows[2], rows[3])];
+                    let first = to.add(8 * quarter + half);
+                    *first = _mm256_shuffle_ps::<0x44>(low[0], low[1]);
+                    *first.add(2) = _mm256_shuffle_ps::<0xEE>(low[0], low[1]);
+                    *first.add(4) = _mm256_shuffle_ps::<0x44>(high[0], high[1]);
+                    *first.add(6) = _mm256_shuffle_ps::<0xEE>(high[0], high[1]);
+                }
+            }
+        }
+    }
+
+    primitives! {
+        fn splat(value: f32) -> Floats { [_mm256_set1_ps(value); 2] }
+        fn floats(values: [f32; LANES]) -> Floats { transmute(values) }
+        fn to_array(x: Floats) -> [f32; LANES] { transmute(x) }
+        fn widen_f16(bits: [u16; LANES]) -> Floats {
+            let bits: [__m128i; 2] = transmute(bits);
+            both!(H => _mm256_cvtph_ps(bits[H]))
+        }
+        fn widen_bf16(bits: [u16; LANES]) -> Floats {
+            let bits: [__m128i; 2] = transmute(bits);
+            both!(H => _mm256_castsi256_ps(_mm256_slli_epi32::<16>(_mm256_cvtepu16_epi32(bits[H]))))
+        }
+        fn widen_i8(values: [i8; LANES]) -> Floats {
+            let values: [i64; 2] = transmute(values);
+            both!(H => _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_cvtsi64_si128(values[H]))))
+        }
+        fn narrow_f16(x: Floats) -> [u16; LANES] {
+            transmute(both!(H => _mm256_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(x[H])))
+        }
+        fn narrow_i8(x: Floats) -> [i8; LANES] {
+            let words = _mm256_packs_epi32(_mm256_cvtps_epi32(x[0]), _mm256_cvtps_epi32(x[1]));
+            let bytes = _mm_packs_epi16(_mm256_castsi256_si128(words), _mm256_extracti128_si256::<1>(words));
+            transmute(_mm_shuffle_epi32::<0b11_01_10_00>(bytes))
+        }
+
+        fn add(a: Floats, b: Floats) -> Floats { both!(H => _mm256_add_ps(a[H], b[H])) }
+        fn sub(a: Floats, b: Floats) -> Floats { both!(H => _mm256_sub_ps(a[H], b[H])) }
+        fn mul(a: Floats, b: Floats) -> Floats { both!(H => _mm256_mul_ps(a[H], b[H])) }
+        fn div(a: Floats, b: Floats) -> Floats { both!(H => _mm256_div_ps(a[H], b[H])) }
+        fn max(a: Floats, b: Floats) -> Floats { both!(H => _mm256_max_ps(a[H], b[H])) }
+        fn mul_add(a: Floats, b: Floats, c: Floats) -> Floats { both!(H => _mm256_fmadd_ps(a[H], b[H], c[H])) }
+        fn bits_to_exponent(x: Floats) -> Floats {
+            both!(H => _mm256_castsi256_ps(_mm256_slli_epi32::<23>(_mm256_castps_si256(x[H]))))
+        }
+        fn sum(x: Floats) -> f32 { reduce!(x, _mm256_add_ps, _mm_add_ps) }
+        fn largest(x: Floats) -> f32 { reduce!(x, _mm256_max_ps, _mm_max_ps) }
+        fn upper_half(x: Floats) -> Floats { [_mm256_setzero_ps(), x[1]] }
+        fn spread(x: Floats, lanes: [i32; 4]) -> Floats {
+            both!(H => _mm256_permutevar8x32_ps(x[0], transmute([[lanes[2 * H]; 4], [lanes[2 * H + 1]; 4]])))
+        }
+
+        fn halves(low: [u8; 32], high: [u8; 32]) -> Bytes { [transmute(low), transmute(high)] }
+        fn doubled(low: [u8; 16], high: [u8; 16]) -> Bytes {
+            [_mm256_broadcastsi128_si256(transmute(low)), _mm256_broadcastsi128_si256(transmute(high))]
+        }
+        fn splat_quad(quad: u32) -> Bytes { [_mm256_set1_epi32(quad as i32); 2] }
+        fn as_floats(x: Bytes) -> Floats { transmute(x) }
+        fn as_bytes(x: Floats) -> Bytes { transmute(x) }
+        fn or(a: Bytes, b: Bytes) -> Bytes { both!(H => _mm256_or_si256(a[H], b[H])) }
+        fn field(x: Bytes, from: [i32; 4], to: i32, width: i32) -> Bytes {
+            both!(H => {
+                let down = [from[2 * H] - to, from[2 * H + 1] - to];
+                let counts = transmute([[down[0].abs(); 4], [down[1].abs(); 4]]);
+                let upwards = down[0] + down[1] < 0;
+                let moved = if upwards { _mm256_sllv_epi32(x[H], counts) } else { _mm256_srlv_epi32(x[H], counts) };
+                _mm256_and_si256(moved, _mm256_set1_epi8((((1 << width) - 1) << to) as i8))
+            })
+        }
+        fn expand_bits(bits: [u32; 2], value: u8) -> Bytes {
+            let sources = transmute([[0u8; 8], [1; 8], [2; 8], [3; 8]]);
+            let selectors = transmute([[1u8, 2, 4, 8, 16, 32, 64, 128]; 4]);
+            both!(H => {
+                let selected = _mm256_and_si256(_mm256_shuffle_epi8(_mm256_set1_epi32(bits[H] as i32), sources), selectors);
+                _mm256_and_si256(_mm256_cmpeq_epi8(selected, selectors), _mm256_set1_epi8(value as i8))
+            })
+        }
+        fn lookup(table: [i8; 16], indices: Bytes) -> Bytes {
+            both!(H => _mm256_shuffle_epi8(transmute([table; 2]), indices[H]))
+        }
+        fn signed_codes(codes: Bytes) -> Bytes {
+            if VNNI { both!(H => _mm256_xor_si256(codes[H], _mm256_set1_epi8(i8::MIN))) } else { codes }
+        }
+
+        fn dot<const MAX_CODE: u8>(partial: Bytes, codes: Bytes, activations: Bytes) -> Bytes {
+            both!(H => if VNNI {
+                _mm256_dpbusd_avx_epi32(partial[H], codes[H], activations[H])
+            } else if MAX_CODE == SIGNED {
+                // Two full bytes times two would overflow 16 bits, so the sign moves to the activation.
+                let pairs = _mm256_maddubs_epi16(_mm256_abs_epi8(codes[H]), _mm256_sign_epi8(activations[H], codes[H]));
+                in_order(_mm256_add_epi32(partial[H], _mm256_madd_epi16(pairs, _mm256_set1_epi16(1))))
+            } else {
+                in_order(_mm256_add_epi16(partial[H], _mm256_maddubs_epi16(codes[H], activations[H])))
+            })
+        }
+        fn settle<const MAX_CODE: u8>(sums: Bytes, partial: Bytes) -> Bytes {
+            let wide = VNNI || MAX_CODE == SIGNED;
+            both!(H => _mm256_add_epi32(sums[H], if wide { partial[H] } else { _mm256_madd_epi16(partial[H], _mm256_set1_epi16(1)) }))
+        }
+        fn integers_to_floats(sums: Bytes) -> Floats { both!(H => _mm256_cvtepi32_ps(sums[H])) }
+    }
+}

@@ -1,0 +1,135 @@
+//! The primitives on AVX-512 with VNNI, and optionally BF16. A vector is one register.
+
+use std::{arch::x86_64::*, mem::transmute};
+
+use super::{LANES, Line, Simd, avx2::primitives};
+
+#[derive(Clone, Copy)]
+pub(crate) struct Avx512<const BF16: bool>(());
+
+impl<const BF16: bool> Avx512<BF16> {
+    pub fn detect() -> Option<Self> {
+        let base = is_x86_feature_detected!("avx512f")
+            && is_x86_feature_detected!("avx512bw")
+            && is_x86_feature_detected!("avx512dq")
+            && is_x86_feature_detected!("avx512vl")
+            && is_x86_feature_detected!("avx512vnni")
+            && is_x86_feature_detected!("bmi2");
+        (base && (!BF16 || is_x86_feature_detected!("avx512bf16"))).then_some(Avx512(()))
+    }
+
+    /// The same processor, for kernels that gain nothing from BF16.
+    pub fn without_bf16(self) -> Avx512<false> {
+        Avx512(())
+    }
+}
+
+#[inline(never)]
+#[target_feature(enable = "avx512f,avx512bw,avx512dq,avx512vl,avx512vnni,bmi2")]
+fn enter<R>(kernel: impl FnOnce() -> R) -> R {
+    kernel()
+}
+
+#[inline(never)]
+#[target_feature(enable = "avx512f,avx512bw,avx512dq,avx512vl,avx512vnni,bmi2,avx512bf16")]
+fn enter_bf16<R>(kernel: impl FnOnce() -> R) -> R {
+    kernel()
+}
+
+impl<const BF16: bool> Simd for Avx512<BF16> {
+    type Floats = __m512;
+    type Bytes = __m512i;
+
+    const MANY_REGISTERS: bool = true;
+    const SIGNED_BIAS: f32 = 128.0;
+
+    #[inline(always)]
+    fn enter<R>(self, kernel: impl FnOnce() -> R) -> R {
+        // SAFETY: `self` proves that the processor has the instructions.
+        unsafe { if BF16 { enter_bf16(kernel) } else { enter(kernel) } }
+    }
+
+    #[inline(always)]
+    fn dots_per_partial(_: u8) -> usize {
+        usize::MAX
+    }
+
+    #[inline(always)]
+    fn transpose(self, from: &[Line], stride: usize, to: &mut [Line; LANES]) {
+        // Interleaving row `i` with row `i + 8`, four times over, is a transposition.
+        let low = self.as_bytes(self.floats(bytemuck::cast([0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23])));
+        let mut rows = [self.zeros(); LANES];
+        for (index, row) in rows.iter_mut().enumerate() {
+            *row = self.floats(from[index * stride].0);
+        }
+        for _ in 0..4 {
+            let before = rows;
+            for index in 0..LANES / 2 {
+                // SAFETY: `self` proves that the processor has the instructions.
+                unsafe {
+                    let high = _mm512_add_epi32(low, _mm512_set1_epi32(8));
+                    rows[2 * index] = _mm512_permutex2var_ps(before[index], low, before[index + 8]);
+                    rows[2 * index + 1] = _mm512_permutex2var_ps(before[index], high, before[index + 8]);
+                }
+            }
+        }
+        for index in 0..LANES {
+            to[index].0 = self.to_array(rows[index]);
+        }
+    }
+
+    primitives! {
+        fn splat(value: f32) -> __m512 { _mm512_set1_ps(value) }
+        fn floats(values: [f32; LANES]) -> __m512 { transmute(values) }
+        fn to_array(x: __m512) -> [f32; LANES] { transmute(x) }
+        fn widen_f16(bits: [u16; LANES]) -> __m512 { _mm512_cvtph_ps(transmute(bits)) }
+        fn widen_bf16(bits: [u16; LANES]) -> __m512 {
+            _mm512_castsi512_ps(_mm512_slli_epi32::<16>(_mm512_cvtepu16_epi32(transmute(bits))))
+        }
+        fn widen_i8(values: [i8; LANES]) -> __m512 { _mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(transmute(values))) }
+        fn narrow_f16(x: __m512) -> [u16; LANES] { transmute(_mm512_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(x)) }
+        fn narrow_i8(x: __m512) -> [i8; LANES] { transmute(_mm512_cvtsepi32_epi8(_mm512_cvtps_epi32(x))) }
+
+        fn add(a: __m512, b: __m512) -> __m512 { _mm512_add_ps(a, b) }
+        fn sub(a: __m512, b: __m512) -> __m512 { _mm512_sub_ps(a, b) }
+        fn mul(a: __m512, b: __m512) -> __m512 { _mm512_mul_ps(a, b) }
+        fn div(a: __m512, b: __m512) -> __m512 { _mm512_div_ps(a, b) }
+        fn max(a: __m512, b: __m512) -> __m512 { _mm512_max_ps(a, b) }
+        fn mul_add(a: __m512, b: __m512, c: __m512) -> __m512 { _mm512_fmadd_ps(a, b, c) }
+        fn bits_to_exponent(x: __m512) -> __m512 { _mm512_castsi512_ps(_mm512_slli_epi32::<23>(_mm512_castps_si512(x))) }
+        fn sum(x: __m512) -> f32 { _mm512_reduce_add_ps(x) }
+        fn largest(x: __m512) -> f32 { _mm512_reduce_max_ps(x) }
+        fn upper_half(x: __m512) -> __m512 { _mm512_maskz_mov_ps(0xFF00, x) }
+        fn spread(x: __m512, lanes: [i32; 4]) -> __m512 {
+            _mm512_permutexvar_ps(transmute([[lanes[0]; 4], [lanes[1]; 4], [lanes[2]; 4], [lanes[3]; 4]]), x)
+        }
+
+        fn halves(low: [u8; 32], high: [u8; 32]) -> __m512i {
+            _mm512_inserti64x4::<1>(_mm512_castsi256_si512(transmute(low)), transmute(high))
+        }
+        fn doubled(low: [u8; 16], high: [u8; 16]) -> __m512i {
+            _mm512_mask_broadcast_i32x4(_mm512_broadcast_i32x4(transmute(low)), 0xFF00, transmute(high))
+        }
+        fn splat_quad(quad: u32) -> __m512i { _mm512_set1_epi32(quad as i32) }
+        fn as_floats(x: __m512i) -> __m512 { _mm512_castsi512_ps(x) }
+        fn as_bytes(x: __m512) -> __m512i { _mm512_castps_si512(x) }
+        fn or(a: __m512i, b: __m512i) -> __m512i { _mm512_or_si512(a, b) }
+        fn field(x: __m512i, from: [i32; 4], to: i32, width: i32) -> __m512i {
+            let counts = transmute([[from[0] - to; 4], [from[1] - to; 4], [from[2] - to; 4], [from[3] - to; 4]]);
+            _mm512_and_si512(_mm512_rorv_epi32(x, counts), _mm512_set1_epi8((((1 << width) - 1) << to) as i8))
+        }
+        fn expand_bits(bits: [u32; 2], value: u8) -> __m512i { _mm512_maskz_set1_epi8(transmute(bits), value as i8) }
+        fn lookup(table: [i8; 16], indices: __m512i) -> __m512i { _mm512_shuffle_epi8(transmute([table; 4]), indices) }
+        fn signed_codes(codes: __m512i) -> __m512i { _mm512_xor_si512(codes, _mm512_set1_epi8(i8::MIN)) }
+
+        fn dot<const MAX_CODE: u8>(partial: __m512i, codes: __m512i, activations: __m512i) -> __m512i {
+            _mm512_dpbusd_epi32(partial, codes, activations)
+        }
+        fn settle<const MAX_CODE: u8>(sums: __m512i, partial: __m512i) -> __m512i { _mm512_add_epi32(sums, partial) }
+        fn integers_to_floats(sums: __m512i) -> __m512 { _mm512_cvtepi32_ps(sums) }
+        fn dot_bf16(a: __m512, b: __m512, sums: __m512) -> __m512 {
+            assert!(BF16, "this processor was not checked for BF16");
+            _mm512_dpbf16_ps(sums, transmute(a), transmute(b))
+        }
+    }
+}

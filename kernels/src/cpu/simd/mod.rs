@@ -1,0 +1,175 @@
+//! The few vector primitives that the kernels are written in.
+//!
+//! Every instruction set presents vectors of 64 bytes, in one register or in two. So each loop is
+//! written once, and plain Rust runs it at the same shapes as AVX-512.
+
+#[cfg(target_arch = "x86_64")]
+mod avx2;
+#[cfg(target_arch = "x86_64")]
+mod avx512;
+mod plain;
+#[cfg(test)]
+mod tests;
+
+pub(crate) use plain::Plain;
+#[cfg(target_arch = "x86_64")]
+pub(crate) use {avx2::Avx2, avx512::Avx512};
+
+/// Floats in a vector.
+pub(crate) const LANES: usize = 16;
+
+/// One vector in memory, on its own cache line.
+#[derive(Clone, Copy, bytemuck::Pod, bytemuck::Zeroable)]
+#[repr(C, align(64))]
+pub(crate) struct Line(pub [f32; LANES]);
+
+/// Stands for the largest code of a format whose codes are signed bytes.
+pub(crate) const SIGNED: u8 = u8::MAX;
+
+/// An instruction set. Holding a value proves that the processor has it.
+///
+/// The primitives become single instructions only when inlined into [`Simd::enter`]. So all code
+/// between the two is `#[inline(always)]`, and uses loops where iterators would take closures.
+pub(crate) trait Simd: Copy {
+    /// Sixteen floats.
+    type Floats: Copy;
+    /// Sixty-four bytes, or sixteen 32-bit integers.
+    type Bytes: Copy;
+
+    /// Whether 32 vectors fit in registers, not 8.
+    const MANY_REGISTERS: bool;
+    /// What [`Simd::signed_codes`] adds to each code.
+    const SIGNED_BIAS: f32;
+
+    /// Runs `kernel` in a function of its own, compiled for this instruction set.
+    fn enter<R>(self, kernel: impl FnOnce() -> R) -> R;
+
+    fn splat(self, value: f32) -> Self::Floats;
+    fn floats(self, values: [f32; LANES]) -> Self::Floats;
+    fn to_array(self, x: Self::Floats) -> [f32; LANES];
+    fn widen_f16(self, bits: [u16; LANES]) -> Self::Floats;
+    fn widen_bf16(self, bits: [u16; LANES]) -> Self::Floats;
+    fn widen_i8(self, values: [i8; LANES]) -> Self::Floats;
+    /// Rounds to the nearest, and ties to even.
+    fn narrow_f16(self, x: Self::Floats) -> [u16; LANES];
+    /// Rounds to the nearest, and ties to even. The values must fit.
+    fn narrow_i8(self, x: Self::Floats) -> [i8; LANES];
+
+    fn add(self, a: Self::Floats, b: Self::Floats) -> Self::Floats;
+    fn sub(self, a: Self::Floats, b: Self::Floats) -> Self::Floats;
+    fn mul(self, a: Self::Floats, b: Self::Floats) -> Self::Floats;
+    fn div(self, a: Self::Floats, b: Self::Floats) -> Self::Floats;
+    /// `b` where either is NaN.
+    fn max(self, a: Self::Floats, b: Self::Floats) -> Self::Floats;
+    fn mul_add(self, a: Self::Floats, b: Self::Floats, c: Self::Floats) -> Self::Floats;
+    /// Moves each lane's lowest nine bits into its sign and exponent, and clears the rest.
+    fn bits_to_exponent(self, x: Self::Floats) -> Self::Floats;
+    fn sum(self, x: Self::Floats) -> f32;
+    fn largest(self, x: Self::Floats) -> f32;
+    /// The last eight lanes, and zeros before them.
+    fn upper_half(self, x: Self::Floats) -> Self::Floats;
+    /// Fills each quarter with the lane that `lanes` names, one of the first eight.
+    fn spread(self, x: Self::Floats, lanes: [i32; 4]) -> Self::Floats;
+    /// Turns sixteen lines, `stride` lines apart, into the sixteen lines of their transpose.
+    fn transpose(self, from: &[Line], stride: usize, to: &mut [Line; LANES]);
+
+    fn halves(self, low: [u8; 32], high: [u8; 32]) -> Self::Bytes;
+    /// The quarters `low, low, high, high`.
+    fn doubled(self, low: [u8; 16], high: [u8; 16]) -> Self::Bytes;
+    fn splat_quad(self, quad: u32) -> Self::Bytes;
+    fn as_floats(self, x: Self::Bytes) -> Self::Floats;
+    fn as_bytes(self, x: Self::Floats) -> Self::Bytes;
+    fn or(self, a: Self::Bytes, b: Self::Bytes) -> Self::Bytes;
+    /// Moves `width` bits of each byte from bit `from[quarter]` to bit `to`, and clears the rest.
+    /// The two quarters of a half must not move in opposite directions.
+    fn field(self, x: Self::Bytes, from: [i32; 4], to: i32, width: i32) -> Self::Bytes;
+    /// `value` in each byte whose bit is set, and zero elsewhere.
+    fn expand_bits(self, bits: [u32; 2], value: u8) -> Self::Bytes;
+    /// Looks up bytes below sixteen.
+    fn lookup(self, table: [i8; 16], indices: Self::Bytes) -> Self::Bytes;
+    /// Signed codes, in the form that [`Simd::dot`] takes.
+    fn signed_codes(self, codes: Self::Bytes) -> Self::Bytes;
+
+    /// How many calls of [`Simd::dot`] one partial sum can take, for codes up to `max_code`.
+    fn dots_per_partial(max_code: u8) -> usize;
+    /// Adds to each 32-bit lane the products of its four codes and four activations in `-127..=127`.
+    fn dot<const MAX_CODE: u8>(self, partial: Self::Bytes, codes: Self::Bytes, activations: Self::Bytes)
+    -> Self::Bytes;
+    /// Adds a partial sum to 32-bit `sums`.
+    fn settle<const MAX_CODE: u8>(self, sums: Self::Bytes, partial: Self::Bytes) -> Self::Bytes;
+    fn integers_to_floats(self, sums: Self::Bytes) -> Self::Floats;
+
+    /// Adds to each lane of `sums` the products of the two bf16 values in that lane of `a` and `b`.
+    #[inline(always)]
+    fn dot_bf16(self, a: Self::Floats, b: Self::Floats, sums: Self::Floats) -> Self::Floats {
+        let [a, b]: [[[u16; 2]; LANES]; 2] = bytemuck::cast([self.to_array(a), self.to_array(b)]);
+        [1, 0].into_iter().fold(sums, |sums, half| {
+            self.mul_add(self.widen_bf16(a.map(|pair| pair[half])), self.widen_bf16(b.map(|pair| pair[half])), sums)
+        })
+    }
+
+    /// Hints that the line at `address` is about to be read. Any address will do.
+    #[inline(always)]
+    fn prefetch(self, address: *const u8) {
+        #[cfg(target_arch = "x86_64")]
+        // SAFETY: a prefetch never faults, and every x86-64 processor has it.
+        unsafe {
+            std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(address.cast());
+        }
+        let _ = address;
+    }
+
+    #[inline(always)]
+    fn zeros(self) -> Self::Floats {
+        self.splat(0.0)
+    }
+
+    #[inline(always)]
+    fn abs(self, x: Self::Floats) -> Self::Floats {
+        self.max(self.sub(self.zeros(), x), x)
+    }
+
+    /// `e^x` for `x` up to 88, to about one part in ten million. Below -88 it is exactly zero.
+    #[inline(always)]
+    fn exp(self, x: Self::Floats) -> Self::Floats {
+        // Adding this leaves the nearest integer, plus the exponent's bias, in the lowest bits.
+        const ROUNDER: f32 = 1.5 * (1 << 23) as f32 + 127.0;
+        // ln 2, as a part whose multiples are exact, and the rest.
+        const LN_2_PARTS: [f32; 2] = [355.0 / 512.0, (std::f64::consts::LN_2 - 355.0 / 512.0) as f32];
+        let x = self.max(self.splat(-88.0), x);
+        let shifted = self.mul_add(x, self.splat(std::f32::consts::LOG2_E), self.splat(ROUNDER));
+        let power = self.sub(shifted, self.splat(ROUNDER));
+        let rest = self.mul_add(power, self.splat(-LN_2_PARTS[0]), x);
+        let rest = self.mul_add(power, self.splat(-LN_2_PARTS[1]), rest);
+        let mut series = self.splat(1.0 / 720.0);
+        for coefficient in [1.0 / 120.0, 1.0 / 24.0, 1.0 / 6.0, 0.5, 1.0, 1.0] {
+            series = self.mul_add(series, rest, self.splat(coefficient));
+        }
+        self.mul(series, self.bits_to_exponent(shifted))
+    }
+}
+
+/// Repeats `$body` with each value as a constant, where a loop would be left to the compiler's whim.
+macro_rules! unroll {
+    (for $name:ident in [$($value:literal),*] $body:block) => {
+        $({
+            const $name: usize = $value;
+            $body
+        })*
+    };
+}
+pub(crate) use unroll;
+
+/// Covers `0..$count` with tiles, the largest first. `$body` gets a tile's start and its size as a constant.
+macro_rules! for_tiles {
+    (($start:ident, $size:ident) in $count:expr, sizes $sizes:tt $body:block) => {{
+        let mut $start = 0;
+        $crate::cpu::simd::unroll!(for $size in $sizes {
+            while $start + $size <= $count {
+                $body
+                $start += $size;
+            }
+        });
+    }};
+}
+pub(crate) use for_tiles;

@@ -1,0 +1,196 @@
+//! The primitives in plain Rust: the fallback, and the twin that the others are tested against.
+
+use std::array::from_fn;
+
+use bytemuck::cast;
+use half::f16;
+
+use super::{LANES, Line, SIGNED, Simd};
+
+#[derive(Clone, Copy)]
+pub(crate) struct Plain;
+
+type Floats = [f32; LANES];
+type Bytes = [u8; 64];
+
+#[inline(always)]
+fn zip(a: Floats, b: Floats, combine: impl Fn(f32, f32) -> f32) -> Floats {
+    from_fn(|lane| combine(a[lane], b[lane]))
+}
+
+/// Folds the upper half onto the lower until one lane is left.
+#[inline(always)]
+fn reduce(mut x: Floats, combine: impl Fn(f32, f32) -> f32) -> f32 {
+    for width in [8, 4, 2, 1] {
+        for lane in 0..width {
+            x[lane] = combine(x[lane], x[lane + width]);
+        }
+    }
+    x[0]
+}
+
+impl Simd for Plain {
+    type Floats = Floats;
+    type Bytes = Bytes;
+
+    const MANY_REGISTERS: bool = true;
+    const SIGNED_BIAS: f32 = 0.0;
+
+    #[inline(never)]
+    fn enter<R>(self, kernel: impl FnOnce() -> R) -> R {
+        kernel()
+    }
+
+    fn splat(self, value: f32) -> Floats {
+        [value; LANES]
+    }
+
+    fn floats(self, values: Floats) -> Floats {
+        values
+    }
+
+    fn to_array(self, x: Floats) -> Floats {
+        x
+    }
+
+    fn widen_f16(self, bits: [u16; LANES]) -> Floats {
+        let mut values = [0.0; LANES];
+        half::slice::HalfFloatSliceExt::convert_to_f32_slice(&bits.map(f16::from_bits)[..], &mut values);
+        values
+    }
+
+    fn widen_bf16(self, bits: [u16; LANES]) -> Floats {
+        bits.map(|bits| f32::from_bits(u32::from(bits) << 16))
+    }
+
+    fn widen_i8(self, values: [i8; LANES]) -> Floats {
+        values.map(f32::from)
+    }
+
+    fn narrow_f16(self, x: Floats) -> [u16; LANES] {
+        x.map(|value| f16::from_f32(value).to_bits())
+    }
+
+    fn narrow_i8(self, x: Floats) -> [i8; LANES] {
+        x.map(|value| value.round_ties_even() as i8)
+    }
+
+    fn add(self, a: Floats, b: Floats) -> Floats {
+        zip(a, b, |a, b| a + b)
+    }
+
+    fn sub(self, a: Floats, b: Floats) -> Floats {
+        zip(a, b, |a, b| a - b)
+    }
+
+    fn mul(self, a: Floats, b: Floats) -> Floats {
+        zip(a, b, |a, b| a * b)
+    }
+
+    fn div(self, a: Floats, b: Floats) -> Floats {
+        zip(a, b, |a, b| a / b)
+    }
+
+    fn max(self, a: Floats, b: Floats) -> Floats {
+        zip(a, b, |a, b| if a > b { a } else { b })
+    }
+
+    // Not fused: without the instruction, a fused one is a library call.
+    fn mul_add(self, a: Floats, b: Floats, c: Floats) -> Floats {
+        from_fn(|lane| a[lane] * b[lane] + c[lane])
+    }
+
+    fn bits_to_exponent(self, x: Floats) -> Floats {
+        x.map(|value| f32::from_bits(value.to_bits() << 23))
+    }
+
+    fn sum(self, x: Floats) -> f32 {
+        reduce(x, |a, b| a + b)
+    }
+
+    fn largest(self, x: Floats) -> f32 {
+        reduce(x, |a, b| if a > b { a } else { b })
+    }
+
+    fn upper_half(self, x: Floats) -> Floats {
+        from_fn(|lane| if lane < LANES / 2 { 0.0 } else { x[lane] })
+    }
+
+    #[inline]
+    fn spread(self, x: Floats, lanes: [i32; 4]) -> Floats {
+        from_fn(|lane| x[lanes[lane / 4] as usize])
+    }
+
+    fn transpose(self, from: &[Line], stride: usize, to: &mut [Line; LANES]) {
+        for (lane, line) in to.iter_mut().enumerate() {
+            line.0 = from_fn(|row| from[row * stride].0[lane]);
+        }
+    }
+
+    fn halves(self, low: [u8; 32], high: [u8; 32]) -> Bytes {
+        cast([low, high])
+    }
+
+    fn doubled(self, low: [u8; 16], high: [u8; 16]) -> Bytes {
+        cast([low, low, high, high])
+    }
+
+    fn splat_quad(self, quad: u32) -> Bytes {
+        cast([quad; LANES])
+    }
+
+    fn as_floats(self, x: Bytes) -> Floats {
+        cast(x)
+    }
+
+    fn as_bytes(self, x: Floats) -> Bytes {
+        cast(x)
+    }
+
+    fn or(self, a: Bytes, b: Bytes) -> Bytes {
+        from_fn(|index| a[index] | b[index])
+    }
+
+    #[inline]
+    fn field(self, x: Bytes, from: [i32; 4], to: i32, width: i32) -> Bytes {
+        let mut quarters: [[u8; 16]; 4] = cast(x);
+        for (quarter, from) in quarters.iter_mut().zip(from) {
+            *quarter = quarter.map(|byte| ((byte >> from) & ((1 << width) - 1)) << to);
+        }
+        cast(quarters)
+    }
+
+    fn expand_bits(self, bits: [u32; 2], value: u8) -> Bytes {
+        from_fn(|index| (bits[index / 32] >> (index % 32) & 1) as u8 * value)
+    }
+
+    fn lookup(self, table: [i8; 16], indices: Bytes) -> Bytes {
+        indices.map(|index| table[usize::from(index & 15)] as u8)
+    }
+
+    fn signed_codes(self, codes: Bytes) -> Bytes {
+        codes
+    }
+
+    fn dots_per_partial(_: u8) -> usize {
+        usize::MAX
+    }
+
+    fn dot<const MAX_CODE: u8>(self, partial: Bytes, codes: Bytes, activations: Bytes) -> Bytes {
+        let products: [i16; 64] = from_fn(|index| {
+            let code = if MAX_CODE == SIGNED { i16::from(codes[index] as i8) } else { i16::from(codes[index]) };
+            code * i16::from(activations[index] as i8)
+        });
+        let (partial, quads): ([i32; LANES], [[i16; 4]; LANES]) = (cast(partial), cast(products));
+        cast::<[i32; LANES], _>(from_fn(|lane| partial[lane] + quads[lane].map(i32::from).iter().sum::<i32>()))
+    }
+
+    fn settle<const MAX_CODE: u8>(self, sums: Bytes, partial: Bytes) -> Bytes {
+        let [sums, partial]: [[i32; LANES]; 2] = cast([sums, partial]);
+        cast::<[i32; LANES], _>(from_fn(|lane| sums[lane] + partial[lane]))
+    }
+
+    fn integers_to_floats(self, sums: Bytes) -> Floats {
+        cast::<_, [i32; LANES]>(sums).map(|sum| sum as f32)
+    }
+}
