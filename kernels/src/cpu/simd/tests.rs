@@ -1,1 +1,121 @@
+//! Each primitive of each instruction set that this processor has, beside its plain twin.
 
+use std::array::from_fn;
+
+use bytemuck::cast;
+use fastrand::Rng;
+
+use super::{LANES, Line, Plain, SIGNED, Simd};
+use crate::cpu::{
+    Isa,
+    isa::{compiled_for, with_simd},
+};
+
+type Results = Vec<(&'static str, [u32; LANES])>;
+
+/// Applies every primitive to inputs from `seed`. Floats are small multiples of 1/4, so that sums
+/// are exact in any order, fused or not.
+#[inline(always)]
+fn exercise<S: Simd>(s: S, seed: u64) -> Results {
+    let mut rng = Rng::with_seed(seed);
+    let [a, b, c] = [(); 3].map(|()| s.floats(from_fn(|_| f32::from(rng.i16(-500..500) | 1) / 4.0)));
+    let raw: [[u8; 32]; 2] = from_fn(|_| from_fn(|_| rng.u8(..)));
+    let finite: [u16; LANES] = from_fn(|_| rng.u16(..) & !0x4000);
+    let (bytes, table) = (s.halves(raw[0], raw[1]), from_fn(|_| rng.i8(..)));
+    let nibbles = s.field(bytes, [0; 4], 0, 4);
+    let third = s.div(a, s.splat(3.0));
+
+    let floats = [
+        ("widen_f16", s.widen_f16(finite)),
+        ("widen_bf16", s.widen_bf16(finite)),
+        ("widen_i8", s.widen_i8(table)),
+        ("narrow_f16", s.widen_f16(s.narrow_f16(third))),
+        ("narrow_i8", s.widen_i8(s.narrow_i8(s.sub(a, s.splat(0.25))))),
+        ("add", s.add(a, b)),
+        ("sub", s.sub(a, b)),
+        ("mul", s.mul(a, b)),
+        ("div", s.div(a, b)),
+        ("max", s.max(a, b)),
+        ("abs", s.abs(a)),
+        ("mul_add", s.mul_add(a, b, c)),
+        ("bits_to_exponent", s.bits_to_exponent(third)),
+        ("sum", s.splat(s.sum(a))),
+        ("largest", s.splat(s.largest(a))),
+        ("upper_half", s.upper_half(a)),
+        ("spread", s.spread(a, from_fn(|_| rng.i32(0..8)))),
+    ];
+    let integers = [
+        ("halves", bytes),
+        ("doubled", s.doubled(cast(table), cast::<_, [[u8; 16]; 2]>(raw[0])[0])),
+        ("splat_quad", s.splat_quad(rng.u32(..))),
+        ("or", s.or(bytes, s.as_bytes(third))),
+        ("field down", s.field(bytes, [0, 4, 0, 4], 0, 4)),
+        ("field both ways", s.field(bytes, [0, 0, 6, 6], 4, 2)),
+        ("expand_bits", s.expand_bits([rng.u32(..), rng.u32(..)], 16)),
+        ("lookup", s.lookup(table, nibbles)),
+    ];
+    let dots = [
+        ("dot to 15", longest_dot::<S, 15>(s, &mut rng)),
+        ("dot to 31", longest_dot::<S, 31>(s, &mut rng)),
+        ("dot to 63", longest_dot::<S, 63>(s, &mut rng)),
+        ("signed dot", longest_dot::<S, SIGNED>(s, &mut rng)),
+    ];
+
+    let lines: [Line; 2 * LANES] = from_fn(|_| Line(from_fn(|_| rng.f32())));
+    let mut transposed = [lines[0]; LANES];
+    s.transpose(&lines[1..], 2, &mut transposed);
+
+    let vectors = floats.into_iter().chain(dots).chain(integers.map(|(name, bytes)| (name, s.as_floats(bytes))));
+    let arrays = vectors.map(|(name, vector)| (name, cast(s.to_array(vector))));
+    arrays.chain(transposed.map(|line| ("transpose", cast(line.0)))).collect()
+}
+
+/// Eight steps, settled as seldom as the instruction set allows. Every other run takes the extremes.
+#[inline(always)]
+fn longest_dot<S: Simd, const MAX_CODE: u8>(s: S, rng: &mut Rng) -> S::Floats {
+    let (extreme, sign) = (rng.bool(), if rng.bool() { 1 } else { -1 });
+    let (mut sums, mut partial, mut bias) = (s.splat_quad(0), s.splat_quad(0), [0.0; LANES]);
+    for step in 1..=8usize {
+        let largest = if MAX_CODE == SIGNED { 128 } else { MAX_CODE };
+        let codes: [u8; 64] = from_fn(|_| if extreme { largest } else { rng.u8(..=MAX_CODE) });
+        let activations: [i8; 64] = from_fn(|_| if extreme { 127 * sign } else { rng.i8(-127..=127) });
+        let mut codes = s.as_bytes(s.floats(cast(codes)));
+        if MAX_CODE == SIGNED {
+            codes = s.signed_codes(codes);
+            for (index, &activation) in activations.iter().enumerate() {
+                bias[index / 4] += S::SIGNED_BIAS * f32::from(activation);
+            }
+        }
+        partial = s.dot::<MAX_CODE>(partial, codes, s.as_bytes(s.floats(cast(activations))));
+        if step == 8 || step.is_multiple_of(S::dots_per_partial(MAX_CODE)) {
+            (sums, partial) = (s.settle::<MAX_CODE>(sums, partial), s.splat_quad(0));
+        }
+    }
+    s.sub(s.integers_to_floats(sums), s.floats(bias))
+}
+
+#[test]
+fn primitives_match_their_plain_twins() {
+    for isa in Isa::available() {
+        for seed in 0..200 {
+            let results = with_simd!(integers isa, s => compiled_for!(s, exercise(s, seed)));
+            for (ours, plain) in results.into_iter().zip(exercise(Plain, seed)) {
+                assert_eq!(ours, plain, "on {isa} with seed {seed}");
+            }
+        }
+    }
+}
+
+#[test]
+fn exp_matches_the_standard_library() {
+    for isa in Isa::available() {
+        let exp = |x: [f32; LANES]| with_simd!(floats isa, s => compiled_for!(s, s.to_array(s.exp(s.floats(x)))));
+        for start in -87..88 {
+            let x: [f32; LANES] = from_fn(|lane| start as f32 + lane as f32 / 16.0);
+            for (x, ours) in x.into_iter().zip(exp(x)) {
+                assert!((ours / x.exp() - 1.0).abs() < 5e-7, "exp({x}) is {ours} on {isa}");
+            }
+        }
+        assert_eq!(exp([f32::NEG_INFINITY; LANES]), [0.0; LANES]);
+    }
+}

@@ -1,0 +1,83 @@
+//! Engines on one or more CPU workers, for tests of the engine and the executor.
+
+use std::{num::NonZero, path::Path, sync::Arc};
+
+use offload::{
+    checkpoint::Checkpoint,
+    engine::{Engine, Input, Logits, SequenceId},
+    family::Network,
+};
+use offload_backends::{
+    Backend,
+    cpu::{CpuBackend, Processor},
+};
+use offload_kernels::Phase;
+use offload_placement::{DeviceId, Hardware, Limits, Node, Plan};
+
+/// A row of logits for each token, as bits, so that equal means identical.
+pub type Bits = Vec<Vec<u32>>;
+
+pub struct Rig {
+    pub network: Network,
+    pub limits: Limits,
+    pub processor: Processor,
+}
+
+impl Rig {
+    pub fn new(fixture: &str) -> Rig {
+        let checkpoint =
+            Checkpoint::open(&Path::new(env!("CARGO_MANIFEST_DIR")).join("fixtures").join(fixture)).unwrap();
+        let limits = Limits { logit_rows: 512, ..Limits::new(700) };
+        Rig {
+            network: Network::build(&checkpoint).unwrap(),
+            limits,
+            processor: Processor::detect(NonZero::new(1), None),
+        }
+    }
+
+    /// Arbitrary tokens, the same for the same seed.
+    pub fn tokens(&self, count: usize, seed: u64) -> Vec<u32> {
+        let (graph, mut rng) = (&self.network.graph, fastrand::Rng::with_seed(seed));
+        (0..count).map(|_| rng.u32(..graph[graph.logits()].width as u32)).collect()
+    }
+
+    pub fn engine(&self) -> Engine {
+        self.engine_on(1, |_| 0, |_, backend| Box::new(backend))
+    }
+
+    /// An engine on `workers` CPU devices, named `worker 0` and so on, with each node where `home` says.
+    pub fn engine_on(
+        &self,
+        workers: usize,
+        home: impl FnMut(&Node) -> usize,
+        wrap: impl Fn(usize, CpuBackend) -> Box<dyn Backend>,
+    ) -> Engine {
+        let mut devices = vec![self.processor.profile(u64::MAX); workers];
+        devices.iter_mut().enumerate().for_each(|(index, device)| device.name = format!("worker {index}"));
+        let (graph, weights) = (&self.network.graph, self.network.weights.as_ref().unwrap());
+        let homes = graph.nodes.iter().map(home).map(DeviceId).collect();
+        let plan = Arc::new(Plan::with_homes(graph.clone(), Hardware { devices }, self.limits.clone(), homes).unwrap());
+        let load = |id| CpuBackend::load(&self.processor, Arc::clone(&plan), id, weights).unwrap();
+        let backends = plan.devices().map(|id| wrap(id.0, load(id))).collect();
+        Engine::new(plan, backends)
+    }
+}
+
+/// Appends `tokens` in steps of `chunk`, and returns every row of logits.
+pub fn append(engine: &mut Engine, sequence: SequenceId, tokens: &[u32], phase: Phase, chunk: usize) -> Bits {
+    let mut rows = Bits::new();
+    for tokens in tokens.chunks(chunk) {
+        let input = Input { sequence, tokens, phase, logits: Logits::All };
+        engine.step(&[input], |row| rows.push(bytemuck::cast_slice(row.values).to_vec())).unwrap();
+    }
+    rows
+}
+
+/// The logits of `tokens` in a sequence of their own.
+pub fn logits(engine: &mut Engine, tokens: &[u32], phase: Phase, chunk: usize) -> Bits {
+    let sequence = engine.create_sequence();
+    let rows = append(engine, sequence, tokens, phase, chunk);
+    engine.release(sequence).unwrap();
+    assert_eq!(rows.len(), tokens.len());
+    rows
+}

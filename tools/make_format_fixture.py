@@ -1,0 +1,37 @@
+#!/usr/bin/env python3
+"""Save random blocks of every weight format, with the values that the gguf package unpacks them to."""
+
+from pathlib import Path
+
+import gguf
+import numpy as np
+from safetensors.numpy import save_file
+
+OUT = Path(__file__).parent.parent / "tests/fixtures/formats.safetensors"
+FORMATS = "F32 F16 BF16 Q8_0 Q4_0 Q4_1 Q5_0 Q5_1 Q2_K Q3_K Q4_K Q5_K Q6_K IQ4_NL IQ4_XS".split()
+COLUMNS = 768
+
+
+def tame_blocks(rng: np.random.Generator, kind: gguf.GGMLQuantizationType) -> np.ndarray:
+    """Random bytes, less the blocks whose scales are so large that they would hide errors in the others."""
+    weights, size = gguf.GGML_QUANT_SIZES[kind]
+    blocks = rng.integers(0, 256, (64 * COLUMNS // weights, size), dtype=np.uint8)
+    with np.errstate(all="ignore"):
+        largest = np.abs(gguf.dequantize(blocks, kind)).max(axis=1)
+    return blocks[(largest > 1e-2) & (largest < 1e2)][: COLUMNS // weights].reshape(-1)
+
+
+def main() -> None:
+    rng = np.random.default_rng(0)
+    tensors = {}
+    for name in FORMATS:
+        kind = gguf.GGMLQuantizationType[name]
+        blocks = tame_blocks(rng, kind)
+        tensors[f"{name}.blocks"] = blocks
+        tensors[f"{name}.values"] = gguf.dequantize(blocks, kind).astype(np.float32)
+        assert len(tensors[f"{name}.values"]) == COLUMNS
+    save_file(tensors, OUT)
+
+
+if __name__ == "__main__":
+    main()
