@@ -1,8 +1,25 @@
 //! Runs language models that do not fit one device.
+//!
+//! Open a [`Model`] and load a [`Generator`] to turn prompts into text. For logits, or several sequences at once,
+//! [`Model::load`] gives the [`engine::Engine`] underneath. `examples/generate.rs` is a whole program.
 
 pub mod checkpoint;
 pub mod engine;
+mod error;
 pub mod family;
+mod generate;
 pub mod hub;
+mod locate;
 pub mod machine;
+mod model;
 pub mod text;
+mod text_source;
+
+pub use error::Error;
+pub use generate::{FinishReason, Generation, Generator, Options, Prompt, Request, Timing};
+pub use locate::locate;
+pub use machine::{DeviceOptions, GpuChoice, Machine, MachineError};
+pub use model::{Model, PlanOptions};
+pub use offload_kernels::{KvFormat, Phase};
+pub use offload_placement as placement;
+pub use text_source::{TextOptions, TextSource};

@@ -1,6 +1,79 @@
 //! The offload command.
 
+mod bench;
+mod devices;
+mod eval;
+mod flags;
+mod input;
+mod npy;
+mod output;
+mod plan;
+mod run;
+mod timing;
+mod tokenize;
+
+use std::{io, process::ExitCode};
+
+use clap::{Parser, Subcommand};
+
+/// Runs language models that do not fit one device
+#[derive(Parser)]
+#[command(name = "offload", bin_name = "offload", version, next_line_help = true)]
+struct Call {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Answer a prompt
+    Run(run::Run),
+    /// Show where each tensor would go, and predict the speed
+    Plan(plan::ShowPlan),
+    /// Measure the speed of prompts and of generation
+    Bench(bench::Bench),
+    /// Measure perplexity, and save logits
+    Eval(eval::Eval),
+    /// Print the token ids of a text
+    Tokenize(tokenize::Tokenize),
+    /// List this machine's devices
+    Devices(devices::Devices),
+}
+
+/// A mistake in the call that its parser cannot see.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+struct WrongCall(String);
+
 /// Runs the command that the process's arguments name.
-pub fn main() -> std::process::ExitCode {
-    std::process::ExitCode::FAILURE
+pub fn main() -> ExitCode {
+    let outcome = match Call::parse().command {
+        Command::Run(command) => command.execute(),
+        Command::Plan(command) => command.execute(),
+        Command::Bench(command) => command.execute(),
+        Command::Eval(command) => command.execute(),
+        Command::Tokenize(command) => command.execute(),
+        Command::Devices(command) => command.execute(),
+    };
+    let Err(error) = outcome else { return ExitCode::SUCCESS };
+    // The reader has what it wanted, as with `| head`.
+    if error.downcast_ref::<io::Error>().is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe) {
+        return ExitCode::SUCCESS;
+    }
+    output::tell(format_args!("error: {error}"));
+    if let Some(hint) = error.downcast_ref().and_then(hint) {
+        output::tell(format_args!("hint: {hint}"));
+    }
+    ExitCode::from(if error.is::<WrongCall>() { 2 } else { 1 })
+}
+
+/// The flags that help, which the library does not know of.
+fn hint(error: &offload::Error) -> Option<&'static str> {
+    match error {
+        offload::Error::PromptTooLong { .. } => Some("shorten the prompt, or raise --context"),
+        offload::Error::Plan(offload::placement::PlanError::OverBudget { .. }) => {
+            Some("--ram and --vram set the budgets; --context and --kv q8 shrink the KV cache")
+        }
+        _ => None,
+    }
 }

@@ -1,6 +1,11 @@
 //! Opens the files of a model.
 
-use std::{fs, path::Path, sync::Arc};
+use std::{
+    fs::File,
+    io::{self, Read},
+    path::Path,
+    sync::Arc,
+};
 
 use offload_backends::MappedFile;
 
@@ -23,9 +28,17 @@ pub(super) fn map_part(path: &Path) -> Result<Arc<MappedFile>, CheckpointError> 
 
 /// Reads a UTF-8 file, less its byte-order mark.
 pub fn read_text(path: &Path) -> Result<String, CheckpointError> {
-    let text = fs::read_to_string(path).map_err(|error| Problem::Io(error).at(path))?;
+    read_text_from(File::open(path).map_err(|error| Problem::Io(error).at(path))?, path)
+}
+
+/// Reads UTF-8 to its end, less its byte-order mark. Errors call the source `name`.
+pub fn read_text_from(source: impl Read, name: &Path) -> Result<String, CheckpointError> {
+    let text = io::read_to_string(source).map_err(|error| match error.kind() {
+        io::ErrorKind::InvalidData => Problem::Invalid("this is not UTF-8 text; save it as UTF-8".into()).at(name),
+        _ => Problem::Io(error).at(name),
+    })?;
     if text.starts_with(LFS_POINTER) {
-        return Err(Problem::LfsPointer.at(path));
+        return Err(Problem::LfsPointer.at(name));
     }
     Ok(text.strip_prefix('\u{feff}').map(str::to_owned).unwrap_or(text))
 }

@@ -11,7 +11,7 @@ use std::path::{Path, PathBuf};
 
 pub use config::Config;
 pub use error::{CheckpointError, Problem};
-pub use file::read_text;
+pub use file::{read_text, read_text_from};
 use gguf::{Gguf, Metadata};
 pub use tensors::{StoredTensor, StoredTensors};
 

@@ -1,0 +1,55 @@
+//! Everything that can go wrong between a model's name and its answer.
+
+use std::path::PathBuf;
+
+use offload_placement::PlanError;
+
+use crate::{MachineError, checkpoint::CheckpointError, engine::EngineError, hub::HubError, text::TextError};
+
+/// An error of a [`Model`](crate::Model) or a [`Generator`](crate::Generator).
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    /// A model's name is neither a path nor a hub id.
+    #[error("{}: there is no such file or folder (a hub id reads `org/name` or `org/name:Q4_K_M`)", .0.display())]
+    NotFound(PathBuf),
+    /// A model's name is not a path, and the hub did not yield it.
+    #[error("{} is not a local path, and could not be downloaded: {cause}", name.display())]
+    Download {
+        /// The name.
+        name: PathBuf,
+        /// Why not.
+        cause: HubError,
+    },
+    /// A model was opened from its configuration alone.
+    #[error("{}: there are no weights here, so the model can only be planned; offload reads safetensors and GGUF", .0.display())]
+    NoWeights(PathBuf),
+    /// The context asked for is out of range.
+    #[error("a context of {0} tokens is out of range; it must be from 1 to {max}", max = crate::model::MAX_CONTEXT)]
+    ContextRange(usize),
+    /// The prompt has no tokens.
+    #[error("the prompt is empty")]
+    EmptyPrompt,
+    /// The prompt leaves no room for an answer.
+    #[error("the prompt has {tokens} tokens, but the context holds {context}, the answer included")]
+    PromptTooLong {
+        /// The prompt's length.
+        tokens: usize,
+        /// The plan's context.
+        context: usize,
+    },
+    /// A model's files were refused.
+    #[error(transparent)]
+    Checkpoint(#[from] CheckpointError),
+    /// A device that was asked for cannot be used.
+    #[error(transparent)]
+    Machine(#[from] MachineError),
+    /// The model does not fit.
+    #[error(transparent)]
+    Plan(#[from] PlanError),
+    /// A step was refused, or a device failed.
+    #[error(transparent)]
+    Engine(#[from] EngineError),
+    /// The tokenizer, the chat template or the sampler failed.
+    #[error(transparent)]
+    Text(#[from] TextError),
+}

@@ -1,0 +1,61 @@
+//! Where a model's tokenizer, chat template and sampling defaults come from.
+
+use std::path::{Path, PathBuf};
+
+use crate::{
+    checkpoint::{Checkpoint, Config, Settings},
+    text::{ChatTemplate, Sampling, TextError, Tokenizer},
+};
+
+/// Files that stand in for the model's own.
+#[derive(Clone, Debug, Default)]
+pub struct TextOptions {
+    /// A `tokenizer.json`, or a folder that holds one.
+    pub tokenizer: Option<PathBuf>,
+    /// A Jinja chat template.
+    pub chat_template: Option<PathBuf>,
+}
+
+/// Reads the parts of a checkpoint that deal in text, each only when asked.
+#[derive(Clone, Debug)]
+pub struct TextSource {
+    settings: Settings,
+    options: TextOptions,
+}
+
+fn folder_of(config: &Config) -> &Path {
+    config.path().parent().expect("a file is in a folder")
+}
+
+impl TextSource {
+    /// Reads nothing yet.
+    pub fn new(checkpoint: &Checkpoint, options: &TextOptions) -> Self {
+        TextSource { settings: checkpoint.settings.clone(), options: options.clone() }
+    }
+
+    /// Loads the tokenizer.
+    pub fn tokenizer(&self) -> Result<Tokenizer, TextError> {
+        match (&self.options.tokenizer, &self.settings) {
+            (Some(path), _) => Tokenizer::from_file(path),
+            (None, Settings::Gguf(metadata)) => Tokenizer::from_gguf(metadata),
+            (None, Settings::Config(config)) => Tokenizer::from_folder(folder_of(config)),
+        }
+    }
+
+    /// Loads the chat template.
+    pub fn chat_template(&self) -> Result<ChatTemplate, TextError> {
+        match (&self.options.chat_template, &self.settings) {
+            (Some(path), _) => ChatTemplate::from_file(path),
+            (None, Settings::Gguf(metadata)) => ChatTemplate::from_gguf(metadata),
+            (None, Settings::Config(config)) => ChatTemplate::from_folder(folder_of(config)),
+        }
+    }
+
+    /// Reads the sampling settings that the model's makers recommend.
+    pub fn sampling(&self) -> Result<Sampling, TextError> {
+        match &self.settings {
+            Settings::Gguf(metadata) => Sampling::from_gguf(metadata),
+            Settings::Config(config) => Sampling::from_folder(folder_of(config)),
+        }
+    }
+}

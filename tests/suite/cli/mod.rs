@@ -1,0 +1,5 @@
+//! The commands, through the binary.
+
+mod measure;
+mod plan;
+mod run;

@@ -1,0 +1,75 @@
+//! `plan` and `devices`.
+
+use std::fs;
+
+use serde_json::{Value, json};
+
+use crate::support::{
+    command::{assert_mentions, assert_refused, ending_with, json_of, offload},
+    fixtures::path,
+};
+
+#[test]
+fn a_published_shape_is_planned_without_its_weights() {
+    // Mixtral 8x7B, whose 46,702,792,704 parameters the Hugging Face hub lists.
+    let config = json!({
+        "model_type": "mixtral", "hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32,
+        "num_attention_heads": 32, "num_key_value_heads": 8, "num_local_experts": 8, "num_experts_per_tok": 2,
+        "max_position_embeddings": 32768, "vocab_size": 32000, "torch_dtype": "bfloat16",
+    });
+    let file = tempfile::NamedTempFile::new().unwrap();
+    fs::write(&file, config.to_string()).unwrap();
+    let plan = json_of(&mut offload("plan", file.path(), "--gpu off --ram 128GiB"));
+    assert_eq!(plan["parameters"], 46_702_792_704_u64);
+    let tensors = plan["tensors"].as_array().unwrap();
+    assert_eq!(tensors.iter().map(|tensor| tensor["bytes"].as_u64().unwrap()).sum::<u64>(), 2 * 46_702_792_704);
+    let expert = json!({
+        "name": "blk.3.ffn_up_exps.weight", "role": "expert", "tier": "cpu", "format": "BF16",
+        "bytes": 2 * 8 * 14336 * 4096,
+    });
+    assert!(tensors.contains(&expert));
+    // Keys and values of two bytes, for 32 layers of 8 heads of 128.
+    assert_eq!(plan["tiers"][0]["kv_bytes"], 2 * 2 * 32 * 8 * 128 * 32768_u64);
+    assert_eq!(plan["tiers"][0]["budget_bytes"], 128_u64 << 30);
+
+    let deep = json_of(&mut offload("plan", file.path(), "--gpu off --ram 128GiB -d 30000"));
+    for key in ["prefill_tokens_per_s", "decode_tokens_per_s"] {
+        assert!(deep["predicted"][key].as_f64().unwrap() < plan["predicted"][key].as_f64().unwrap());
+    }
+}
+
+#[test]
+fn the_default_context_shrinks_to_the_budget_but_a_chosen_one_does_not() {
+    let plan = |flags: &str| offload("plan", path("mixtral"), &format!("--gpu off -t 1 {flags}"));
+    let used = json_of(&mut plan("-c 128"))["tiers"][0]["used_bytes"].as_u64().unwrap();
+    let (stdout, stderr) = ending_with(0, plan(&format!("--ram {used} --json")).output().unwrap());
+    assert_eq!(serde_json::from_str::<Value>(&stdout).unwrap()["context"], 128);
+    assert_mentions(&stderr, &["128 tokens", "256 do not fit"]);
+    assert_refused(&mut plan(&format!("--ram {used} -c 192")), 1, &["budget"]);
+}
+
+#[test]
+fn pins_are_checked() {
+    let place = |pin: &str| offload("plan", path("mixtral"), &format!("--gpu off --place {pin}"));
+    assert_eq!(json_of(&mut place("blk.*.ffn_*_exps.weight=cpu"))["family"], "mixtral");
+    assert_refused(&mut place("*.experts.*=cpu"), 1, &["*.experts.*"]);
+    assert_refused(&mut place("*=gpu"), 1, &["gpu"]);
+}
+
+#[test]
+fn tables_fit_80_columns() {
+    for (flags, part) in [("", "expert"), ("--tensors", "blk.1.ffn_down_exps.weight")] {
+        let mut command = offload("plan", path("qwen3_moe.gguf"), &format!("--gpu off {flags}"));
+        let (stdout, _) = ending_with(0, command.output().unwrap());
+        assert_mentions(&stdout, &["qwen3_moe", part, "budget", "predicted"]);
+        assert!(stdout.lines().all(|line| line.len() <= 80), "{stdout}");
+    }
+}
+
+#[test]
+fn devices_lists_the_cpu() {
+    let cpu = &json_of(&mut offload("devices", "--gpu", "off"))["devices"][0];
+    assert!(cpu["tier"] == "cpu" && cpu["unused_because"].is_null());
+    let (stdout, _) = ending_with(0, offload("devices", "--gpu", "off").output().unwrap());
+    assert_mentions(&stdout, &[cpu["name"].as_str().unwrap()]);
+}

@@ -1,0 +1,211 @@
+//! Files that are missing, cut, foreign or unsupported get an error that names the cause.
+
+use std::{fs, path::Path};
+
+use offload::{Model, checkpoint::gguf::Gguf};
+use serde_json::json;
+
+use crate::support::{
+    command::assert_mentions,
+    fixtures::{self, Fixture, copy, edit_json},
+};
+
+#[track_caller]
+fn assert_refused(path: &Path, parts: &[&str]) {
+    assert_mentions(&Model::open(path).expect_err("it should be refused").to_string(), parts);
+}
+
+fn edit_bytes(path: &Path, edit: impl FnOnce(&mut Vec<u8>)) {
+    let mut bytes = fs::read(path).unwrap();
+    edit(&mut bytes);
+    fs::write(path, bytes).unwrap();
+}
+
+/// Overwrites what starts `skip` bytes after the start of `mark`.
+fn overwrite(bytes: &mut [u8], mark: &str, skip: usize, new: &[u8]) {
+    let start = bytes.windows(mark.len()).position(|window| window == mark.as_bytes()).unwrap();
+    bytes[start + skip..][..new.len()].copy_from_slice(new);
+}
+
+#[test]
+fn a_cut_download_is_refused_with_both_sizes() {
+    for (fixture, file) in [("llama.gguf", "llama.gguf"), ("mixtral", "model-00002-of-00003.safetensors")] {
+        let folder = copy(fixture);
+        let path = folder.path().join(file);
+        let whole = fs::metadata(&path).unwrap().len();
+        edit_bytes(&path, |bytes| bytes.truncate(bytes.len() - 1000));
+        let opened = if fixture == file { &path } else { folder.path() };
+        assert_refused(opened, &[file, "cut short", &whole.to_string(), &(whole - 1000).to_string()]);
+    }
+}
+
+#[test]
+fn a_header_cut_anywhere_is_refused() {
+    let folder = copy("granitemoe.gguf");
+    let path = folder.path().join("granitemoe.gguf");
+    for length in (4..3000).rev().step_by(7) {
+        edit_bytes(&path, |bytes| bytes.truncate(length));
+        assert_refused(&path, &["cut short", &format!("has {length} bytes")]);
+    }
+}
+
+#[test]
+fn a_damaged_header_never_panics() {
+    let mut random = fastrand::Rng::with_seed(1);
+    for (fixture, file) in [("qwen3_moe.gguf", "qwen3_moe.gguf"), ("granitemoe", "model.safetensors")] {
+        let folder = copy(fixture);
+        let path = folder.path().join(file);
+        let whole = fs::read(&path).unwrap();
+        let refusals = (0..400).filter(|_| {
+            let mut bytes = whole.clone();
+            bytes[random.usize(..2200)] = random.u8(..);
+            fs::write(&path, bytes).unwrap();
+            let Ok(model) = Model::open(if fixture == file { &path } else { folder.path() }) else { return true };
+            let (graph, weights) = (&model.network().graph, model.weights().unwrap());
+            for (tensor, extents) in graph.tensors.iter().zip(&weights.0) {
+                let ends_inside = |start: &offload_backends::Extent| {
+                    start.offset + tensor.matrix_bytes() as usize <= start.file.bytes().len()
+                };
+                assert!(extents.len() == tensor.matrices && extents.iter().all(ends_inside));
+            }
+            false
+        });
+        assert!(refusals.count() > 200);
+    }
+}
+
+#[test]
+fn a_missing_part_is_named() {
+    let split = copy("mixtral-00001-of-00002.gguf");
+    let first = split.path().join("mixtral-00001-of-00002.gguf");
+    assert_refused(&first, &["mixtral-00002-of-00002.gguf", "missing"]);
+    fs::rename(&first, split.path().join("renamed.gguf")).unwrap();
+    assert_refused(&split.path().join("renamed.gguf"), &["2 parts", "-00001-of-00002.gguf"]);
+
+    let sharded = copy("mixtral");
+    fs::remove_file(sharded.path().join("model-00003-of-00003.safetensors")).unwrap();
+    assert_refused(sharded.path(), &["model-00003-of-00003.safetensors", "missing"]);
+}
+
+#[test]
+fn any_part_opens_a_split_model() {
+    let model = Model::open(fixtures::path("mixtral-00002-of-00002.gguf")).unwrap();
+    assert_eq!(model.network().graph, Fixture::named("mixtral-00001-of-00002.gguf").network().graph);
+}
+
+#[test]
+fn an_index_stays_in_its_folder() {
+    let folder = copy("mixtral");
+    let outside = folder.path().join("model-00001-of-00003.safetensors");
+    for name in ["../model.safetensors", outside.to_str().unwrap()] {
+        edit_json(&folder.path().join("model.safetensors.index.json"), &json!({ "weight_map": { "a": name } }));
+        assert_refused(folder.path(), &[name, "outside"]);
+    }
+}
+
+#[test]
+fn other_files_are_told_apart() {
+    let folder = copy("granite");
+    let pointer = "version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 1000\n";
+    assert_refused(&folder.path().join("model.safetensors"), &["name the folder"]);
+    for (name, contents, cause) in [
+        ("pointer.gguf", pointer, "git lfs pull"),
+        ("page.gguf", "<!DOCTYPE html>", "not a GGUF file"),
+        ("empty.gguf", "", "empty"),
+        ("old.gguf", "GGUF\x01\0\0\0", "GGUF version 1"),
+        ("swapped.gguf", "GGUF\0\0\0\x03", "big-endian"),
+        ("other.json", "{}", "`model_type` is missing"),
+        ("broken.json", "{\"a\": 1,\n}", "line 2"),
+    ] {
+        fs::write(folder.path().join(name), contents).unwrap();
+        assert_refused(&folder.path().join(name), &[name, cause]);
+    }
+    assert_refused(&folder.path().join("absent.gguf"), &["absent.gguf", "no such file"]);
+    fs::write(folder.path().join("model.safetensors"), pointer).unwrap();
+    assert_refused(folder.path(), &["model.safetensors", "git lfs pull"]);
+    fs::remove_file(folder.path().join("config.json")).unwrap();
+    assert_refused(folder.path(), &["no config.json", "empty.gguf"]);
+}
+
+#[test]
+fn unsupported_settings_are_refused_by_name() {
+    let rope = |kind: &str| json!({ "rope_parameters": { "rope_type": kind, "factor": 2.0 } });
+    for (changes, cause) in [
+        (json!({ "model_type": "gemma3" }), "`gemma3` is not supported"),
+        (json!({ "hidden_act": "gelu" }), "`gelu`"),
+        (rope("dynamic"), "`dynamic`"),
+        (rope("llama3"), "`low_freq_factor` is missing"),
+        (json!({ "rope_scaling": { "type": "longrope" } }), "`longrope`"),
+        (json!({ "rope_scaling": { "type": "linear", "factor": 0 } }), "RoPE"),
+        (json!({ "partial_rotary_factor": 0.5 }), "partial_rotary_factor"),
+        (json!({ "mlp_bias": true }), "mlp_bias"),
+        (json!({ "quantization_config": { "quant_method": "awq" } }), "awq"),
+        (json!({ "shared_expert_intermediate_size": 64 }), "shared_expert_intermediate_size"),
+        (json!({ "layer_types": ["full_attention", "linear_attention"] }), "`linear_attention`"),
+        (json!({ "head_dim": 15 }), "odd head_dim"),
+        (json!({ "head_dim": 512 }), "head_dim of 512"),
+        (json!({ "num_key_value_heads": 3 }), "4 heads cannot share 3"),
+        (json!({ "num_attention_heads": 0 }), "head count is 0"),
+        (json!({ "num_experts_per_tok": 9 }), "experts per token of 9"),
+        (json!({ "num_hidden_layers": 1_000_000_000_000_u64 }), "layer count"),
+        (json!({ "hidden_size": "32" }), "`hidden_size`"),
+        (json!({ "moe_intermediate_size": 21 }), "[20, 32], but the settings call for [21, 32]"),
+        (json!({ "num_hidden_layers": 3 }), "`model.layers.2.input_layernorm.weight` is missing"),
+        (json!({ "num_hidden_layers": 1 }), "`model.layers.1."),
+        (json!({ "attention_bias": true }), "q_proj.bias` is missing"),
+    ] {
+        let folder = copy("qwen3_moe");
+        edit_json(&folder.path().join("config.json"), &changes);
+        assert_refused(folder.path(), &[cause]);
+    }
+}
+
+#[test]
+fn a_stored_tensor_is_never_ignored() {
+    let folder = copy("llama-linear");
+    edit_json(&folder.path().join("config.json"), &json!({ "attention_bias": false }));
+    assert_refused(folder.path(), &["model.layers.0.self_attn.k_proj.bias", "not supported"]);
+}
+
+#[test]
+fn unsupported_gguf_contents_are_refused_by_name() {
+    // A value follows its key and a 4-byte type. A matrix's type follows its name, a count and two 8-byte sides.
+    let (rotated, query) = ("llama.rope.dimension_count", "blk.0.attn_q.weight");
+    for (mark, skip, new, cause) in [
+        ("general.architecture", 32, &b"gemma"[..], "`gemma` is not supported"),
+        (rotated, rotated.len() + 4, &[8], "`llama.rope.dimension_count` = 8"),
+        (query, query.len() + 20, &[16], "type IQ2_XXS of tensor `blk.0.attn_q.weight`"),
+        (query, query.len() + 20, &[200], "type number 200"),
+        (query, query.len() + 20, &[12], "not whole Q4_K blocks"),
+    ] {
+        let folder = copy("llama.gguf");
+        let path = folder.path().join("llama.gguf");
+        edit_bytes(&path, |bytes| overwrite(bytes, mark, skip, new));
+        assert_refused(&path, &[cause]);
+    }
+}
+
+#[test]
+fn gguf_version_2_and_any_alignment_are_read() {
+    let string = |text: &str| [&(text.len() as u64).to_le_bytes(), text.as_bytes()].concat();
+    let [two, four, wide] = [2, 4, 256].map(u32::to_le_bytes);
+    let [one_u64, zero_u64] = [1, 0].map(u64::to_le_bytes);
+    let header = [&b"GGUF"[..], &two, &one_u64, &one_u64, &string("general.alignment"), &four, &wide];
+    let entry = [&string("a")[..], &1_u32.to_le_bytes(), &one_u64, &[0; 4], &zero_u64];
+    let mut bytes = [header.concat(), entry.concat()].concat();
+    bytes.resize(256 + 4, 0);
+    let file = tempfile::NamedTempFile::new().unwrap();
+    fs::write(&file, bytes).unwrap();
+    assert_eq!(Gguf::open(file.path()).unwrap().tensors["a"].start.offset, 256);
+}
+
+#[test]
+fn a_config_may_have_any_name_a_byte_order_mark_and_crlf() {
+    let folder = copy("mixtral");
+    let saved = folder.path().join("my model.txt");
+    let text = fs::read_to_string(folder.path().join("config.json")).unwrap();
+    fs::write(&saved, format!("\u{feff}{}", text.replace('\n', "\r\n"))).unwrap();
+    let model = Model::open(&saved).unwrap();
+    assert_eq!(model.network().graph, Fixture::named("mixtral").network().graph);
+    assert_mentions(&model.weights().unwrap_err().to_string(), &["my model.txt", "no weights"]);
+}

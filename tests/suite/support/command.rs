@@ -1,0 +1,45 @@
+//! Runs the `offload` command as a user would.
+
+use std::{
+    ffi::OsStr,
+    process::{Command, Output},
+};
+
+use serde_json::Value;
+
+/// `offload SUBCOMMAND MODEL FLAGS...`, kept off the network. `flags` is split at spaces.
+pub fn offload(subcommand: &str, model: impl AsRef<OsStr>, flags: &str) -> Command {
+    let mut command = Command::new(env!("CARGO_BIN_EXE_offload-under-test"));
+    command.arg(subcommand).arg(model).args(flags.split_whitespace()).env("HF_HUB_OFFLINE", "1");
+    command
+}
+
+/// The standard output and standard error of a command that must end with `status`.
+#[track_caller]
+pub fn ending_with(status: i32, output: Output) -> (String, String) {
+    let [stdout, stderr] = [output.stdout, output.stderr].map(|bytes| String::from_utf8(bytes).unwrap());
+    assert_eq!(output.status.code(), Some(status), "{stderr}");
+    (stdout, stderr)
+}
+
+/// The one JSON object that a command prints with `--json`.
+#[track_caller]
+pub fn json_of(command: &mut Command) -> Value {
+    serde_json::from_str(&ending_with(0, command.arg("--json").output().unwrap()).0).unwrap()
+}
+
+/// Fails unless `text` has every one of `parts`.
+#[track_caller]
+pub fn assert_mentions(text: &str, parts: &[&str]) {
+    for part in parts {
+        assert!(text.contains(part), "`{part}` is not in: {text}");
+    }
+}
+
+/// Fails unless the command ends with `status`, no result and a message that has every one of `parts`.
+#[track_caller]
+pub fn assert_refused(command: &mut Command, status: i32, parts: &[&str]) {
+    let (stdout, stderr) = ending_with(status, command.output().unwrap());
+    assert_eq!(stdout, "");
+    assert_mentions(&stderr, parts);
+}

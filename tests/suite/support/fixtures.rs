@@ -1,0 +1,163 @@
+//! The small models that `tools/make_fixtures.py` writes, and their logits from transformers.
+
+use std::{
+    fs,
+    path::{Path, PathBuf},
+};
+
+use offload::{
+    DeviceOptions, KvFormat, Machine, Phase,
+    checkpoint::Checkpoint,
+    engine::{Engine, Input, Logits},
+    family::Network,
+    placement::{Limits, plan},
+};
+use safetensors::SafeTensors;
+use tempfile::TempDir;
+
+/// The bar where the arithmetic is in `f32`, as a share of the range of the logits.
+pub const EXACT: f32 = 1e-4;
+/// Kernels may round the activations to the weights' eight significant bits.
+const BF16: f32 = 2e-2;
+/// Weights and activations are both rounded to 8 bits, and the reference has neither rounded.
+const Q8_0: f32 = 4e-2;
+
+#[derive(Clone, Copy, Debug)]
+pub struct Fixture {
+    /// A folder or a GGUF file in `tests/fixtures`.
+    pub name: &'static str,
+    /// The folder that transformers ran.
+    source: &'static str,
+    /// The largest error allowed, as a share of the range of the logits.
+    pub bar: f32,
+}
+
+const fn folder(name: &'static str) -> Fixture {
+    twin(name, name)
+}
+
+const fn twin(name: &'static str, source: &'static str) -> Fixture {
+    Fixture { name, source, bar: EXACT }
+}
+
+pub const FIXTURES: &[Fixture] = &[
+    folder("llama"),
+    twin("llama.gguf", "llama"),
+    Fixture { bar: Q8_0, ..twin("llama-q8_0.gguf", "llama") },
+    folder("llama-linear"),
+    twin("llama-linear.gguf", "llama-linear"),
+    Fixture { bar: BF16, ..folder("llama-bf16") },
+    Fixture { bar: BF16, ..twin("llama-bf16.gguf", "llama-bf16") },
+    folder("mistral"),
+    folder("mixtral"),
+    twin("mixtral-00001-of-00002.gguf", "mixtral"),
+    folder("granite"),
+    twin("granite.gguf", "granite"),
+    folder("granitemoe"),
+    twin("granitemoe.gguf", "granitemoe"),
+    folder("qwen2-window"),
+    folder("qwen2-yarn"),
+    twin("qwen2-yarn.gguf", "qwen2-yarn"),
+    folder("qwen3"),
+    twin("qwen3.gguf", "qwen3"),
+    folder("qwen3-f16"),
+    folder("qwen3_moe"),
+    twin("qwen3_moe.gguf", "qwen3_moe"),
+    folder("qwen3_moe-mixed"),
+];
+
+/// The path of something in `tests/fixtures`, whether Cargo runs the tests or they run from the repository's root.
+pub fn path(name: &str) -> PathBuf {
+    Path::new(if Path::new("fixtures").is_dir() { "fixtures" } else { "tests/fixtures" }).join(name)
+}
+
+/// A temporary folder with a copy of the fixture file `name`, or of the files of the fixture folder `name`.
+pub fn copy(name: &str) -> TempDir {
+    let (source, copy) = (path(name), tempfile::Builder::new().prefix("a model ").tempdir().unwrap());
+    let listed = fs::read_dir(&source).map(|entries| entries.map(|entry| entry.unwrap().path()).collect());
+    for file in listed.unwrap_or(vec![source]) {
+        fs::copy(&file, copy.path().join(file.file_name().unwrap())).unwrap();
+    }
+    copy
+}
+
+/// Sets the keys of `changes` in a JSON file.
+pub fn edit_json(path: &Path, changes: &serde_json::Value) {
+    let mut fields: serde_json::Map<_, _> = serde_json::from_slice(&fs::read(path).unwrap()).unwrap();
+    fields.extend(changes.as_object().unwrap().clone());
+    fs::write(path, serde_json::to_vec(&fields).unwrap()).unwrap();
+}
+
+/// Tokens, and the logits that transformers gives after each.
+pub struct Reference {
+    pub tokens: Vec<u32>,
+    pub logits: Vec<f32>,
+}
+
+impl Reference {
+    /// The largest difference from the reference, as a share of the range of its logits.
+    pub fn distance(&self, logits: &[f32]) -> f32 {
+        assert_eq!(logits.len(), self.logits.len());
+        let largest = |values: &mut dyn Iterator<Item = f32>| values.max_by(f32::total_cmp).unwrap();
+        let range = largest(&mut self.logits.iter().copied()) + largest(&mut self.logits.iter().map(|logit| -logit));
+        largest(&mut logits.iter().zip(&self.logits).map(|(ours, theirs)| (ours - theirs).abs())) / range
+    }
+
+    /// The engine's logits for the tokens: in one step as a prompt, or a step for each as if generated.
+    pub fn run(&self, engine: &mut Engine, phase: Phase) -> Vec<f32> {
+        let (sequence, mut logits) = (engine.create_sequence(), Vec::new());
+        for tokens in self.tokens.chunks(if phase == Phase::Decode { 1 } else { self.tokens.len() }) {
+            let input = Input { sequence, tokens, phase, logits: Logits::All };
+            engine.step(&[input], |row| logits.extend_from_slice(row.values)).unwrap();
+        }
+        engine.release(sequence).unwrap();
+        logits
+    }
+}
+
+impl Fixture {
+    pub fn named(name: &str) -> Fixture {
+        *FIXTURES.iter().find(|fixture| fixture.name == name).unwrap()
+    }
+
+    pub fn network(&self) -> Network {
+        Network::build(&Checkpoint::open(&path(self.name)).unwrap()).unwrap()
+    }
+
+    pub fn reference(&self) -> Reference {
+        let bytes = fs::read(path(&format!("{}.logits.safetensors", self.source))).unwrap();
+        let file = SafeTensors::deserialize(&bytes).unwrap();
+        let [tokens, logits] = ["tokens", "logits"].map(|name| file.tensor(name).unwrap().data());
+        Reference { tokens: bytemuck::pod_collect_to_vec(tokens), logits: bytemuck::pod_collect_to_vec(logits) }
+    }
+
+    /// Fails unless `engine`, loaded with this model, matches transformers in both phases.
+    pub fn check_engine(&self, engine: &mut Engine) {
+        let reference = self.reference();
+        for phase in [Phase::Prefill, Phase::Decode] {
+            let distance = reference.distance(&reference.run(engine, phase));
+            assert!(distance <= self.bar, "{} in {phase:?} is off by {distance} of the range", self.name);
+        }
+    }
+
+    /// Fails unless this model matches transformers on the devices that `devices` chooses.
+    pub fn check(&self, devices: &DeviceOptions) {
+        self.check_engine(&mut load(&self.network(), devices, &limits()));
+    }
+}
+
+/// Room for a reference's tokens, in batches that do not divide them, with an exact KV cache.
+pub fn limits() -> Limits {
+    Limits { kv_format: KvFormat::F32, batch_rows: 50, logit_rows: 50, ..Limits::new(128) }
+}
+
+/// The CPU alone.
+pub fn cpu() -> DeviceOptions {
+    DeviceOptions { gpu: "off".parse().unwrap(), threads: Some(2), ..DeviceOptions::default() }
+}
+
+pub fn load(network: &Network, devices: &DeviceOptions, limits: &Limits) -> Engine {
+    let machine = Machine::detect(devices).unwrap();
+    let plan = plan(&network.graph, machine.hardware(), limits).unwrap();
+    machine.load(plan, network.weights.as_ref().unwrap()).unwrap()
+}

@@ -1,0 +1,4 @@
+//! What the tests of several areas share.
+
+pub mod command;
+pub mod fixtures;

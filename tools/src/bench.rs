@@ -1,0 +1,126 @@
+//! `offload bench`: the speed of prompts and of generation, measured as llama-bench does.
+
+use std::{num::NonZeroUsize, time::Instant};
+
+use anyhow::Result;
+use clap::Args;
+use offload::{
+    Phase,
+    engine::{Engine, Input, Logits, SequenceId, TierTotals},
+    hub::Want,
+    placement::Prediction,
+};
+use serde_json::json;
+
+use crate::{
+    WrongCall,
+    flags::{ModelFlags, PlacementFlags},
+    output, timing,
+};
+
+#[derive(Args)]
+pub struct Bench {
+    #[command(flatten)]
+    model: ModelFlags,
+    /// Tokens in the prompt test; 0 skips it
+    #[arg(short, long, value_name = "N", default_value_t = Prediction::PROMPT_TOKENS)]
+    prompt: usize,
+    /// Tokens in the generation test; 0 skips it
+    #[arg(short = 'n', long, value_name = "N", default_value_t = Prediction::GENERATED_TOKENS)]
+    generate: usize,
+    /// Tokens already in the context when each test starts
+    #[arg(short, long, value_name = "N", default_value_t = 0)]
+    depth: usize,
+    /// Runs of each test
+    #[arg(short, long, value_name = "N", default_value = "3")]
+    repeats: NonZeroUsize,
+    /// Show where each test's time went
+    #[arg(long)]
+    report: bool,
+    /// Print one JSON object
+    #[arg(long)]
+    json: bool,
+    #[command(flatten)]
+    placement: PlacementFlags,
+}
+
+/// The runs of one test, in tokens per second. All is zero or empty if it was skipped.
+#[derive(Default)]
+struct Speed {
+    mean: f64,
+    deviation: f64,
+    tiers: Vec<TierTotals>,
+}
+
+/// Feeds random tokens to one sequence, so that routing varies as it does on text.
+struct Runner {
+    engine: Engine,
+    sequence: SequenceId,
+    random: fastrand::Rng,
+}
+
+impl Runner {
+    /// The seconds that `count` tokens take after the first `depth`, which stay.
+    fn time(&mut self, phase: Phase, count: usize, depth: usize) -> Result<f64> {
+        self.engine.truncate(self.sequence, depth)?;
+        let vocabulary = self.engine.vocabulary() as u32;
+        let tokens: Vec<u32> = (0..count).map(|_| self.random.u32(..vocabulary)).collect();
+        let start = Instant::now();
+        for tokens in tokens.chunks(if phase == Phase::Decode { 1 } else { usize::MAX }) {
+            self.engine.step(&[Input { sequence: self.sequence, tokens, phase, logits: Logits::Last }], |_| {})?;
+        }
+        Ok(start.elapsed().as_secs_f64())
+    }
+
+    fn measure(&mut self, phase: Phase, count: usize, bench: &Bench) -> Result<Speed> {
+        if count == 0 {
+            return Ok(Speed::default());
+        }
+        self.engine.reset_timings();
+        let runs = (0..bench.repeats.get()).map(|_| Ok(count as f64 / self.time(phase, count, bench.depth)?));
+        let rates = runs.collect::<Result<Vec<f64>>>()?;
+        let mean = rates.iter().sum::<f64>() / rates.len() as f64;
+        let squares: f64 = rates.iter().map(|rate| (rate - mean).powi(2)).sum();
+        let deviation = (squares / (rates.len() - 1).max(1) as f64).sqrt();
+        Ok(Speed { mean, deviation, tiers: self.engine.timings().tiers().to_vec() })
+    }
+}
+
+impl Bench {
+    pub fn execute(&self) -> Result<()> {
+        if self.prompt == 0 && self.generate == 0 {
+            return Err(WrongCall("with -p 0 and -n 0 there is nothing to measure".into()).into());
+        }
+        let options = self.placement.options_for(self.depth.saturating_add(self.prompt.max(self.generate)))?;
+        let mut engine = self.model.open(Want::Everything)?.load(&self.placement.devices.detect()?, &options)?;
+        let mut runner = Runner { sequence: engine.create_sequence(), engine, random: fastrand::Rng::with_seed(0) };
+
+        // One warm-up, and then the tokens that both tests start from.
+        runner.time(Phase::Prefill, self.prompt, 0)?;
+        runner.time(Phase::Decode, self.generate.min(1), 0)?;
+        runner.time(Phase::Prefill, self.depth, 0)?;
+        let prefill = runner.measure(Phase::Prefill, self.prompt, self)?;
+        let decode = runner.measure(Phase::Decode, self.generate, self)?;
+
+        let tests = [("prefill", self.prompt, &prefill), ("decode", self.generate, &decode)];
+        let tests = tests.into_iter().filter(|(_, tokens, _)| *tokens > 0);
+        for (name, _, speed) in tests.clone().filter(|_| self.report) {
+            output::tell(format_args!("{name}, all runs:\n{}\n", timing::table(&speed.tiers)));
+        }
+        if self.json {
+            return output::print(json!({
+                "prefill_tokens_per_s": prefill.mean,
+                "decode_tokens_per_s": decode.mean,
+                "prefill_deviation": prefill.deviation,
+                "decode_deviation": decode.deviation,
+                "prefill_tiers": timing::json(&prefill.tiers),
+                "decode_tiers": timing::json(&decode.tiers),
+            }));
+        }
+        let rows = tests.map(|(name, tokens, speed)| {
+            let [mean, deviation] = [speed.mean, speed.deviation].map(|rate| format!("{rate:.1}"));
+            [name.to_owned(), tokens.to_string(), self.depth.to_string(), mean, deviation]
+        });
+        output::print(output::table(["test", "tokens", "depth", "tok/s", "deviation"], 1, rows))
+    }
+}

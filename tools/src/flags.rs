@@ -1,0 +1,132 @@
+//! The flags that several commands share.
+
+use std::{num::NonZeroUsize, path::PathBuf};
+
+use anyhow::Result;
+use bytesize::ByteSize;
+use clap::Args;
+use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+use offload::{
+    DeviceOptions, GpuChoice, KvFormat, Machine, Model, PlanOptions, TextOptions,
+    checkpoint::Checkpoint,
+    hub::{Progress, Want},
+    placement::{Pin, Plan},
+};
+
+use crate::output;
+
+#[derive(Args)]
+pub struct ModelFlags {
+    /// A hub id (org/name, org/name:Q4_K_M), a folder or a GGUF file
+    model: PathBuf,
+    /// Use this tokenizer.json instead of the model's
+    #[arg(long, value_name = "FILE", help_heading = "Text")]
+    tokenizer: Option<PathBuf>,
+    /// Use this Jinja template instead of the model's
+    #[arg(long, value_name = "FILE", help_heading = "Text")]
+    chat_template: Option<PathBuf>,
+}
+
+impl ModelFlags {
+    /// Opens the model's files, with a progress bar if they must be downloaded.
+    pub fn checkpoint(&self, want: Want) -> Result<Checkpoint> {
+        let mut bar = None;
+        let mut show = |progress: Progress<'_>| {
+            let bar = bar.get_or_insert_with(|| {
+                output::tell(format_args!("downloading {} ({})", self.model.display(), ByteSize(progress.total)));
+                let style =
+                    ProgressStyle::with_template("{msg:22!} {wide_bar} {bytes:>10} {bytes_per_sec:>13} {eta:>4}");
+                let bar = ProgressBar::new(progress.total).with_style(style.expect("the template is valid"));
+                bar.with_position(progress.done).with_finish(ProgressFinish::AndClear)
+            });
+            if bar.message() != progress.file {
+                bar.set_message(progress.file.to_owned());
+            }
+            bar.set_position(progress.done);
+        };
+        Ok(offload::locate(&self.model, want, &mut show)?)
+    }
+
+    pub fn open(&self, want: Want) -> Result<Model> {
+        Ok(Model::new(self.checkpoint(want)?)?)
+    }
+
+    pub fn text_options(&self) -> TextOptions {
+        TextOptions { tokenizer: self.tokenizer.clone(), chat_template: self.chat_template.clone() }
+    }
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Devices")]
+pub struct DeviceFlags {
+    /// CPU threads [default: one for each core that may be used]
+    #[arg(short, long, value_name = "N")]
+    threads: Option<NonZeroUsize>,
+    /// The budget of RAM, such as 8GiB [default: what is free, less a margin]
+    #[arg(long, value_name = "SIZE")]
+    ram: Option<ByteSize>,
+    /// The budget of GPU memory [default: what is free, less a margin]
+    #[arg(long, value_name = "SIZE")]
+    vram: Option<ByteSize>,
+    /// auto, cuda, wgpu or off. One asked for by name must work
+    #[arg(long, value_name = "API", default_value = "auto")]
+    gpu: GpuChoice,
+    /// This version uses no NPU under either setting
+    #[arg(long = "npu", value_name = "CHOICE", value_parser = ["auto", "off"])]
+    _npu: Option<String>,
+}
+
+impl DeviceFlags {
+    pub fn options(&self) -> DeviceOptions {
+        DeviceOptions {
+            threads: self.threads.map(NonZeroUsize::get),
+            ram: self.ram.map(|size| size.0),
+            vram: self.vram.map(|size| size.0),
+            gpu: self.gpu,
+        }
+    }
+
+    pub fn detect(&self) -> Result<Machine> {
+        Ok(Machine::detect(&self.options())?)
+    }
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Placement")]
+pub struct PlacementFlags {
+    /// Tokens in the context, the prompt and the answer together
+    #[arg(short, long, value_name = "N")]
+    context: Option<NonZeroUsize>,
+    /// The KV cache's format: f16, f32 or q8
+    #[arg(long, value_name = "FORMAT", default_value_t)]
+    kv: KvFormat,
+    /// Put tensors on a tier, as in '*_exps.*=cpu'. The last match wins
+    #[arg(long, value_name = "GLOB=TIER")]
+    place: Vec<Pin>,
+    #[command(flatten)]
+    pub devices: DeviceFlags,
+}
+
+impl PlacementFlags {
+    pub fn options(&self) -> PlanOptions {
+        let context = self.context.map(NonZeroUsize::get);
+        PlanOptions { context, kv_format: self.kv, pins: self.place.clone(), ..PlanOptions::default() }
+    }
+
+    /// The options for a job of `tokens` positions, which is its context unless the user chose one.
+    pub fn options_for(&self, tokens: usize) -> Result<PlanOptions> {
+        let context = self.context.map_or(tokens, NonZeroUsize::get);
+        anyhow::ensure!(tokens <= context, "{tokens} tokens do not fit the context of {context}");
+        Ok(PlanOptions { context: Some(context), ..self.options() })
+    }
+
+    /// Says so if the plan's context is shorter than the model could have had, or longer than it knows.
+    pub fn remark_on_context(&self, model: &Model, plan: &Plan) {
+        let (context, usual, trained) = (plan.limits.context, model.default_context(), model.network().trained_context);
+        if self.context.is_none() && context < usual {
+            output::tell(format_args!("note: the context is {context} tokens, since {usual} do not fit the budget"));
+        } else if context > trained {
+            output::tell(format_args!("note: the model was trained for {trained} tokens of context, not {context}"));
+        }
+    }
+}

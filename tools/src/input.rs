@@ -1,0 +1,68 @@
+//! The text that a command works on: an argument, a file or standard input.
+
+use std::{
+    io::{self, IsTerminal},
+    path::{Path, PathBuf},
+};
+
+use anyhow::Result;
+use clap::Args;
+use offload::{
+    checkpoint::{read_text, read_text_from},
+    text::{Chat, Message},
+};
+
+use crate::{WrongCall, output};
+
+#[derive(Args)]
+pub struct PromptFlags {
+    /// The text [default: standard input]
+    prompt: Option<String>,
+    /// Read the text from a file
+    #[arg(short, long, conflicts_with = "prompt")]
+    file: Option<PathBuf>,
+    /// A system message to go before it
+    #[arg(long, value_name = "TEXT", conflicts_with = "raw")]
+    system: Option<String>,
+    /// Use no chat template
+    #[arg(long)]
+    pub raw: bool,
+}
+
+/// Models are trained on text whose lines end in LF, however the user's editor ends them.
+pub fn with_plain_line_ends(text: &str) -> String {
+    text.replace("\r\n", "\n")
+}
+
+impl PromptFlags {
+    /// The text as it is stored, less any byte-order mark.
+    pub fn read(&self) -> Result<String> {
+        match (&self.prompt, &self.file) {
+            (Some(text), _) => Ok(text.clone()),
+            (None, Some(path)) if path != Path::new("-") => Ok(read_text(path)?),
+            (None, None) if io::stdin().is_terminal() => {
+                Err(WrongCall("give the text as an argument, with -f FILE or through a pipe".into()).into())
+            }
+            (None, _) => Ok(read_text_from(io::stdin(), Path::new("standard input"))?),
+        }
+    }
+
+    /// Encodes `text` as the user's message in a chat. `None` means that it is to be taken raw.
+    pub fn encode_chat<T>(
+        &self,
+        text: &str,
+        encode: impl FnOnce(&Chat) -> Result<T, offload::Error>,
+    ) -> Result<Option<T>> {
+        if self.raw {
+            return Ok(None);
+        }
+        let messages = self.system.iter().map(Message::system).chain([Message::user(text)]);
+        match encode(&Chat::new(messages.collect())) {
+            Err(offload::Error::Text(offload::text::TextError::NoTemplate)) if self.system.is_none() => {
+                output::tell("note: the model has no chat template, so the text is taken as it is");
+                Ok(None)
+            }
+            outcome => Ok(Some(outcome?)),
+        }
+    }
+}

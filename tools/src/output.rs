@@ -1,0 +1,35 @@
+//! Results go to standard output, and everything else to standard error.
+
+use std::{
+    fmt::Display,
+    io::{self, Write},
+};
+
+use anyhow::Result;
+use bytesize::ByteSize;
+use comfy_table::{CellAlignment, Table, presets};
+
+/// Prints a result and a newline. Unlike `println!`, it does not panic on a closed pipe.
+pub fn print(result: impl Display) -> Result<()> {
+    Ok(writeln!(io::stdout(), "{result}")?)
+}
+
+/// Prints a remark. If nobody reads those, there is nobody to tell.
+pub fn tell(remark: impl Display) {
+    let _ = writeln!(io::stderr(), "{remark}");
+}
+
+pub fn size(bytes: u64) -> String {
+    ByteSize(bytes).to_string()
+}
+
+/// Aligned columns: the first `words` to the left, and the figures after them to the right.
+pub fn table<const N: usize>(header: [&str; N], words: usize, rows: impl IntoIterator<Item = [String; N]>) -> String {
+    let mut table = Table::new();
+    table.load_style(presets::NOTHING).set_header(header).add_rows(rows);
+    for (index, column) in table.column_iter_mut().enumerate() {
+        column.set_padding((0, 2));
+        column.set_cell_alignment(if index < words { CellAlignment::Left } else { CellAlignment::Right });
+    }
+    table.trim_fmt()
+}

@@ -1,0 +1,44 @@
+//! `offload tokenize`: the ids that a prompt turns into.
+
+use anyhow::Result;
+use clap::Args;
+use offload::{TextSource, hub::Want};
+use serde_json::json;
+
+use crate::{
+    flags::ModelFlags,
+    input::{self, PromptFlags},
+    output,
+};
+
+#[derive(Args)]
+#[command(mut_arg("raw", |raw| raw.help("Use no chat template, add no tokens and keep line ends as they are")))]
+pub struct Tokenize {
+    #[command(flatten)]
+    model: ModelFlags,
+    #[command(flatten)]
+    prompt: PromptFlags,
+    /// Print one JSON object
+    #[arg(long)]
+    json: bool,
+}
+
+impl Tokenize {
+    pub fn execute(&self) -> Result<()> {
+        let text = self.prompt.read()?;
+        let source = TextSource::new(&self.model.checkpoint(Want::SmallFiles)?, &self.model.text_options());
+        let tokenizer = source.tokenizer()?;
+        let token_ids = if self.prompt.raw {
+            tokenizer.encode_bare(&text)?
+        } else {
+            let text = input::with_plain_line_ends(&text);
+            let chat =
+                self.prompt.encode_chat(&text, |chat| Ok(source.chat_template()?.encode(&tokenizer, chat)?))?;
+            chat.map_or_else(|| tokenizer.encode(&text), Ok)?
+        };
+        if self.json {
+            return output::print(json!({ "token_ids": token_ids }));
+        }
+        output::print(token_ids.iter().map(u32::to_string).collect::<Vec<_>>().join(" "))
+    }
+}
