@@ -3,10 +3,12 @@
 mod allocation;
 mod cli;
 mod cpu_kernels;
+mod cuda_simulator;
 mod engine;
 mod executor;
 mod families;
 mod files;
+mod gpus;
 mod rig;
 mod seeded;
 mod support;

@@ -1,0 +1,143 @@
+// What `hardware.cuh` asks of a card, in plain C++. All that involves another thread is left to the driver's side.
+//
+// It includes nothing, so that a module compiles quickly.
+#pragma once
+
+#define EXPORT extern "C" __attribute__((visibility("default")))
+
+namespace simulator {
+
+// These four mirror `src/driver/abi.rs`.
+enum class Stop : u32 { Exit, SyncBlock, SyncWarp, Shuffle, MmaS8, MmaF16, MmaBf16 };
+
+struct Lane {
+    u32 thread, block[3], blocks_x;
+    u32 operands[3], results[4];
+};
+
+struct Host {
+    Lane* (*lane)();
+    void (*stop)(Lane*, Stop);
+    void (*fault)(const char* what, const char* file, u32 line);
+    u16 (*float_to_half)(float);
+    const float* halves;
+};
+
+struct Entry {
+    void (*run)(const void*);
+    u32 max_threads, argument_bytes;
+};
+
+static const Host* host;
+
+// Calls can be merged, since the answer never changes while a thread runs.
+__attribute__((const, noinline)) static Lane* lane() { return host->lane(); }
+
+template <typename T> static inline void mma(Stop stop, T (&sums)[4], u32 a0, u32 a1, u32 b) {
+    Lane* self = lane();
+    self->operands[0] = a0, self->operands[1] = a1, self->operands[2] = b;
+    __builtin_memcpy(self->results, sums, sizeof sums);
+    host->stop(self, stop);
+    __builtin_memcpy(sums, self->results, sizeof sums);
+}
+
+// How the compiler's checks say where they failed.
+struct Location {
+    const char* file;
+    u32 line;
+};
+
+}  // namespace simulator
+
+EXPORT void connect_host(const simulator::Host* host) { simulator::host = host; }
+
+// Shared memory is all the thread-local storage that a module has. This is an address within it.
+EXPORT char* shared_memory() {
+    static thread_local char anchor;
+    return &anchor;
+}
+
+extern "C" void __ubsan_handle_type_mismatch_v1_abort(void* at, void*) {
+    auto place = static_cast<simulator::Location*>(at);
+    simulator::host->fault("a misaligned access", place->file, place->line);
+    __builtin_unreachable();
+}
+
+extern "C" void __ubsan_handle_out_of_bounds_abort(void* at, void*) {
+    auto place = static_cast<simulator::Location*>(at);
+    simulator::host->fault("an index outside its array", place->file, place->line);
+    __builtin_unreachable();
+}
+
+// Two steps, so that a name made by a macro is expanded before it is pasted.
+#define KERNEL(name, threads, Args) NAMED_KERNEL(name, threads, Args)
+#define NAMED_KERNEL(name, threads, Args)                                                          \
+    static void run_##name(const Args& args);                                                      \
+    EXPORT const simulator::Entry entry_##name = {                                                 \
+        [](const void* args) { run_##name(*static_cast<const Args*>(args)); }, threads, sizeof(Args)}; \
+    static void run_##name(const Args& args)
+#define DEVICE inline
+#define SHARED static thread_local
+#define UNROLL
+#define NO_UNROLL
+
+DEVICE u32 thread_index() { return simulator::lane()->thread; }
+DEVICE u32 block_x() { return simulator::lane()->block[0]; }
+DEVICE u32 block_y() { return simulator::lane()->block[1]; }
+DEVICE u32 block_z() { return simulator::lane()->block[2]; }
+DEVICE u32 blocks_x() { return simulator::lane()->blocks_x; }
+
+DEVICE void sync_block() { simulator::host->stop(simulator::lane(), simulator::Stop::SyncBlock); }
+DEVICE void sync_warp() { simulator::host->stop(simulator::lane(), simulator::Stop::SyncWarp); }
+
+template <typename T> DEVICE T shuffle(T value, u32 lane) {
+    simulator::Lane* self = simulator::lane();
+    self->operands[0] = __builtin_bit_cast(u32, value), self->operands[1] = lane;
+    simulator::host->stop(self, simulator::Stop::Shuffle);
+    return __builtin_bit_cast(T, self->results[0]);
+}
+
+template <typename T> DEVICE T shuffle_xor(T value, u32 mask) { return shuffle(value, thread_index() ^ mask); }
+DEVICE u32 atomic_add(u32* place, u32 amount) { return __atomic_fetch_add(place, amount, __ATOMIC_RELAXED); }
+
+DEVICE float as_float(u32 bits) { return __builtin_bit_cast(float, bits); }
+DEVICE u32 as_bits(float value) { return __builtin_bit_cast(u32, value); }
+
+DEVICE int round_to_int(float value) {
+    if (value != value) return 0;
+    if (value >= 0x1p31f) return 0x7fffffff;
+    return value <= -0x1p31f ? -0x7fffffff - 1 : (int)__builtin_rintf(value);
+}
+
+DEVICE float exponential(float value) { return __builtin_expf(value); }
+DEVICE float inverse_sqrt(float value) { return 1.0f / __builtin_sqrtf(value); }
+DEVICE float larger(float a, float b) { return a > b || b != b ? a : b; }
+DEVICE float magnitude(float value) { return __builtin_fabsf(value); }
+DEVICE float half_to_float(u16 bits) { return simulator::host->halves[bits]; }
+DEVICE u16 float_to_half(float value) { return simulator::host->float_to_half(value); }
+
+DEVICE int dp4a(u32 a, u32 b, int sum) {
+    for (u32 shift = 0; shift < 32; shift += 8) sum += (signed char)(a >> shift) * (signed char)(b >> shift);
+    return sum;
+}
+
+DEVICE u32 pick_bytes(u32 low, u32 high, u32 picks) {
+    u64 both = (u64)high << 32 | low;
+    u32 picked = 0;
+    for (u32 i = 0; i < 4; i++) picked |= (u32)(u8)(both >> 8 * (picks >> 4 * i & 7)) << 8 * i;
+    return picked;
+}
+
+// The architecture is that of the PTX which the product chose.
+constexpr bool HAS_BF16_MMA = ARCHITECTURE >= 80;
+
+DEVICE void mma_s8(int (&sums)[4], u32 a0, u32 a1, u32 b) { simulator::mma(simulator::Stop::MmaS8, sums, a0, a1, b); }
+
+DEVICE void mma_f16(float (&sums)[4], u32 a0, u32 a1, u32 b) {
+    simulator::mma(simulator::Stop::MmaF16, sums, a0, a1, b);
+}
+
+DEVICE void mma_bf16(float (&sums)[4], u32 a0, u32 a1, u32 b) {
+    if (!HAS_BF16_MMA) simulator::host->fault("an instruction that needs sm_80", __FILE__, __LINE__);
+    simulator::mma(simulator::Stop::MmaBf16, sums, a0, a1, b);
+}

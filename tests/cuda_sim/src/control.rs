@@ -1,0 +1,112 @@
+//! A test's side of the simulator: it loads the shared library, inserts cards, breaks them and reads their counters.
+
+use std::path::PathBuf;
+use std::sync::LazyLock;
+
+use libloading::{Library, Symbol};
+
+/// What kind of card to simulate.
+#[derive(Clone, Copy, Debug)]
+#[repr(C)]
+pub struct Model {
+    /// Its memory.
+    pub bytes: usize,
+    /// Its compute capability, such as 86 for 8.6.
+    pub capability: u32,
+}
+
+impl Default for Model {
+    fn default() -> Model {
+        Model { bytes: 8 << 30, capability: 86 }
+    }
+}
+
+/// Something that goes wrong with a card.
+#[derive(Clone, Copy, Debug)]
+#[repr(C)]
+pub enum Fault {
+    /// The card falls off the bus.
+    Lost {
+        /// How many more calls on its context succeed.
+        after_calls: usize,
+    },
+    /// Another program takes memory, as the next allocation is asked for.
+    MemoryTaken {
+        /// What it leaves free.
+        leaving: usize,
+    },
+}
+
+/// What a card has been asked to do.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[repr(C)]
+pub struct Counters {
+    /// Calls on its context.
+    pub calls: usize,
+    /// Calls and kernels that broke a rule. Each is explained on standard error.
+    pub violations: usize,
+    /// Allocations of device memory and of pinned memory.
+    pub allocations: usize,
+    /// Device memory in use now.
+    pub bytes: usize,
+    /// The most that it has been.
+    pub peak_bytes: usize,
+    /// Stream captures begun.
+    pub captures: usize,
+    /// Graphs launched.
+    pub graph_launches: usize,
+    /// Kernels launched outside a graph.
+    pub kernel_launches: usize,
+    /// Bytes copied to the card. What kernels read from mapped memory is not counted.
+    pub bytes_in: usize,
+    /// Likewise, from the card.
+    pub bytes_out: usize,
+}
+
+/// The shared library, which Cargo builds beside the running test binary.
+pub fn library_path() -> PathBuf {
+    std::env::current_exe().expect("a test knows its own path").with_file_name("libcuda_sim.so")
+}
+
+static LIBRARY: LazyLock<Result<Library, String>> = LazyLock::new(|| {
+    if !cfg!(target_os = "linux") {
+        return Err("the CUDA simulator runs only on Linux".into());
+    }
+    if let Err(error) = crate::compiler().arg("--version").output() {
+        return Err(format!("the CUDA simulator needs a C++ compiler, as `c++` or in CXX: {error}"));
+    }
+    // SAFETY: it is this crate, which runs nothing when it is loaded.
+    unsafe { Library::new(library_path()) }.map_err(|error| format!("the CUDA simulator does not load: {error:?}"))
+});
+
+/// A simulated card.
+#[derive(Debug)]
+pub struct Card {
+    library: &'static Library,
+    number: usize,
+}
+
+impl Card {
+    /// Makes a new card the only one that the calling thread finds, so that tests running side by side have one each.
+    /// Threads that never call this share a card of the default model. The error says why there can be no simulator.
+    pub fn insert(model: Model) -> Result<Card, String> {
+        let mut card = Card { library: LIBRARY.as_ref()?, number: 0 };
+        card.number = card.function::<extern "C" fn(Model) -> usize>("simulator_insert")(model);
+        Ok(card)
+    }
+
+    /// Arranges for something to go wrong.
+    pub fn inject(&self, fault: Fault) {
+        self.function::<extern "C" fn(usize, Fault)>("simulator_inject")(self.number, fault);
+    }
+
+    /// Its counters so far.
+    pub fn counters(&self) -> Counters {
+        self.function::<extern "C" fn(usize) -> Counters>("simulator_counters")(self.number)
+    }
+
+    fn function<F>(&self, name: &str) -> Symbol<'static, F> {
+        // SAFETY: the three callers give the types that `driver` defines these functions with.
+        unsafe { self.library.get(name) }.expect("the library is built from this crate")
+    }
+}

@@ -1,0 +1,241 @@
+//! The driver's symbols. Handles and device addresses are word-sized, and results are written through references.
+
+use std::cell::Cell;
+use std::ffi::{CStr, CString, c_char, c_int, c_uint, c_void};
+use std::mem::MaybeUninit;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use cudarc::driver::sys::CUdevice_attribute::{self, *};
+use cudarc::driver::sys::CUresult::{self, *};
+use cudarc::driver::sys::{CUevent_flags, CUstreamCaptureMode};
+
+use super::card::Card;
+use super::memory::Space;
+use super::module::{DRIVER_VERSION, Launch, Module};
+use super::stream::{Event, Mark, Stream, Work};
+use super::{Result, VISIBLE, require, violation, with_card};
+
+const NAME: &CStr = c"CUDA simulator";
+/// Few, so that kernels which size their grids by it stay quick.
+const MULTIPROCESSORS: u32 = 4;
+
+static INITIALISED: AtomicBool = AtomicBool::new(false);
+
+thread_local! {
+    /// The current context's handle: its card's number plus one, or zero.
+    static CURRENT: Cell<usize> = const { Cell::new(0) };
+}
+
+type Out<'a, T> = &'a mut MaybeUninit<T>;
+
+fn initialised() -> Result {
+    require(INITIALISED.load(Ordering::Relaxed), CUDA_ERROR_NOT_INITIALIZED, "cuInit comes first")
+}
+
+fn on_device<T>(device: c_int, action: impl FnOnce(&mut Card) -> Result<T>) -> Result<T> {
+    initialised()?;
+    with_card(device as usize, action).unwrap_or_else(|| Err(violation(CUDA_ERROR_INVALID_DEVICE, "no such device")))
+}
+
+fn in_context<T>(action: impl FnOnce(&mut Card) -> Result<T>) -> Result<T> {
+    require(CURRENT.get() > 0, CUDA_ERROR_INVALID_CONTEXT, "this thread has no current context")?;
+    on_device(CURRENT.get() as c_int - 1, |card| card.enter().and_then(|()| action(card)))
+}
+
+/// Violations are counted and printed, since a caller may ignore a result.
+fn report(function: &str, outcome: Result) -> CUresult {
+    let Err(error) = outcome else { return CUDA_SUCCESS };
+    if let Some(rule) = error.violation {
+        eprintln!("CUDA simulator: {function}: {rule}");
+        with_card(CURRENT.get().checked_sub(1).unwrap_or(VISIBLE.get()), |card| card.counters.violations += 1);
+    }
+    error.code
+}
+
+/// Defines exported functions. A body may use `?`. One that names a card runs in the current context.
+macro_rules! export {
+    ($(fn $name:ident($($parameter:ident: $type:ty),* $(,)?) $(on $card:ident)? $body:block)*) => {$(
+        #[unsafe(no_mangle)]
+        #[allow(clippy::redundant_closure_call, reason = "the closure is what `?` leaves")]
+        unsafe extern "C" fn $name($($parameter: $type),*) -> CUresult {
+            report(stringify!($name), export!(@run $($card)? $body))
+        }
+    )*};
+    (@run $card:ident $body:block) => { in_context(|$card| { $body; Ok(()) }) };
+    (@run $body:block) => { (|| { $body; Ok(()) })() };
+}
+
+export! {
+    fn cuInit(flags: c_uint) {
+        require(flags == 0, CUDA_ERROR_INVALID_VALUE, "the flags must be zero")?;
+        INITIALISED.store(true, Ordering::Relaxed);
+    }
+    fn cuDriverGetVersion(version: Out<c_int>) {
+        version.write(DRIVER_VERSION);
+    }
+    fn cuGetErrorName(error: CUresult, name: Out<*const c_char>) {
+        name.write(CString::new(format!("{error:?}")).unwrap().into_raw());
+    }
+    fn cuGetErrorString(_error: CUresult, text: Out<*const c_char>) {
+        text.write(c"reported by the simulator".as_ptr());
+    }
+
+    fn cuDeviceGetCount(count: Out<c_int>) {
+        initialised()?;
+        count.write(1);
+    }
+    fn cuDeviceGet(device: Out<c_int>, ordinal: c_int) {
+        initialised()?;
+        require(ordinal == 0, CUDA_ERROR_INVALID_DEVICE, "there is one device")?;
+        device.write(VISIBLE.get() as c_int);
+    }
+    fn cuDeviceGetName(name: *mut c_char, length: c_int, device: c_int) {
+        on_device(device, |_| require(length > NAME.count_bytes() as c_int, CUDA_ERROR_INVALID_VALUE, "no room"))?;
+        // SAFETY: the caller has room for `length`.
+        unsafe { name.copy_from_nonoverlapping(NAME.as_ptr(), NAME.count_bytes() + 1) };
+    }
+    fn cuDeviceGetAttribute(value: Out<u32>, attribute: CUdevice_attribute, device: c_int) {
+        value.write(on_device(device, |card| match attribute {
+            CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR => Ok(card.model.capability / 10),
+            CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR => Ok(card.model.capability % 10),
+            CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT => Ok(MULTIPROCESSORS),
+            CU_DEVICE_ATTRIBUTE_INTEGRATED => Ok(0),
+            _ => Err(violation(CUDA_ERROR_NOT_SUPPORTED, format!("{attribute:?} is not modelled"))),
+        })?);
+    }
+    fn cuDeviceTotalMem_v2(bytes: Out<usize>, device: c_int) {
+        bytes.write(on_device(device, |card| Ok(card.model.bytes))?);
+    }
+
+    fn cuDevicePrimaryCtxRetain(context: Out<usize>, device: c_int) {
+        on_device(device, Card::retain)?;
+        context.write(device as usize + 1);
+    }
+    fn cuDevicePrimaryCtxRelease_v2(device: c_int) {
+        on_device(device, Card::release)?;
+    }
+    fn cuCtxSetCurrent(context: usize) {
+        initialised()?;
+        CURRENT.set(context);
+    }
+
+    fn cuMemGetInfo_v2(free: Out<usize>, total: Out<usize>) on card {
+        free.write(card.free_bytes());
+        total.write(card.model.bytes);
+    }
+    fn cuMemAlloc_v2(address: Out<usize>, bytes: usize) on card {
+        address.write(card.allocate(Space::Device, bytes)?);
+    }
+    fn cuMemFree_v2(address: usize) on card {
+        card.free(Space::Device, address)?;
+    }
+    fn cuMemHostAlloc(address: Out<usize>, bytes: usize, _flags: c_uint) on card {
+        address.write(card.allocate(Space::Pinned, bytes)?);
+    }
+    fn cuMemHostGetDevicePointer_v2(mapped: Out<usize>, address: usize, flags: c_uint) on card {
+        require(flags == 0, CUDA_ERROR_INVALID_VALUE, "the flags must be zero")?;
+        card.context.memory.check(Space::Pinned, address, 1)?;
+        mapped.write(address);
+    }
+    fn cuMemFreeHost(address: usize) on card {
+        card.free(Space::Pinned, address)?;
+    }
+    fn cuMemcpyHtoDAsync_v2(to: usize, from: usize, bytes: usize, stream: usize) on card {
+        card.enqueue(stream, Work::Copy { to: (Space::Device, to), from: (Space::Pinned, from), bytes })?;
+    }
+    fn cuMemcpyDtoHAsync_v2(to: usize, from: usize, bytes: usize, stream: usize) on card {
+        card.enqueue(stream, Work::Copy { to: (Space::Pinned, to), from: (Space::Device, from), bytes })?;
+    }
+
+    fn cuStreamCreate(stream: Out<usize>, _flags: c_uint) on card {
+        stream.write(card.context.streams.insert(Stream::default()));
+    }
+    fn cuStreamSynchronize(stream: usize) on card {
+        card.wait_for_stream(stream)?;
+    }
+    fn cuStreamDestroy_v2(stream: usize) on card {
+        // Its work still happens.
+        card.run_until(stream, &Mark::default())?;
+        card.context.streams.remove(stream)?;
+    }
+
+    fn cuEventCreate(event: Out<usize>, flags: c_uint) on card {
+        let timed = flags & CUevent_flags::CU_EVENT_DISABLE_TIMING as c_uint == 0;
+        event.write(card.context.events.insert(Event { timed, latest: None }));
+    }
+    fn cuEventRecord(event: usize, stream: usize) on card {
+        card.record(event, stream)?;
+    }
+    fn cuEventQuery(event: usize) on card {
+        card.wait_for_event(event, true)?;
+    }
+    fn cuEventSynchronize(event: usize) on card {
+        card.wait_for_event(event, false)?;
+    }
+    fn cuEventElapsedTime(milliseconds: Out<f32>, start: usize, end: usize) on card {
+        milliseconds.write((card.time_of(end)? - card.time_of(start)?).as_secs_f32() * 1e3);
+    }
+    fn cuEventDestroy_v2(event: usize) on card {
+        card.context.events.remove(event)?;
+    }
+
+    fn cuModuleLoadData(module: Out<usize>, image: *const c_char) on card {
+        card.context.streams.forbid_captures()?;
+        // SAFETY: PTX is passed as a C string.
+        let image = unsafe { CStr::from_ptr(image) }.to_string_lossy();
+        module.write(card.context.modules.insert(Module::load(&image, card.model.capability)?));
+    }
+    fn cuModuleGetFunction(function: Out<usize>, module: usize, name: *const c_char) on card {
+        // SAFETY: the name is a C string.
+        let name = unsafe { CStr::from_ptr(name) }.to_string_lossy();
+        function.write(card.context.functions.insert(card.context.modules.get(module)?.function(module, &name)?));
+    }
+    fn cuModuleUnload(module: usize) on card {
+        card.context.streams.forbid_captures()?;
+        card.context.modules.remove(module)?;
+    }
+    fn cuLaunchKernel(
+        function: usize,
+        grid_x: c_uint, grid_y: c_uint, grid_z: c_uint,
+        block_x: c_uint, block_y: c_uint, block_z: c_uint,
+        shared_bytes: c_uint,
+        stream: usize,
+        parameters: Option<&*const u8>,
+        extra: *const c_void,
+    ) on card {
+        let Some(&arguments) = parameters.filter(|_| shared_bytes == 0 && extra.is_null()) else {
+            return Err(violation(CUDA_ERROR_NOT_SUPPORTED, "dynamic shared memory and `extra` are not modelled"));
+        };
+        let function = card.context.functions.get(function)?.clone();
+        // SAFETY: the caller passes the kernel's parameters.
+        let launch = unsafe { Launch::new(function, [grid_x, grid_y, grid_z], [block_x, block_y, block_z], arguments) };
+        card.enqueue(stream, Work::Kernel(launch?))?;
+    }
+
+    fn cuStreamBeginCapture_v2(stream: usize, mode: CUstreamCaptureMode) on card {
+        card.context.streams.get(stream)?.begin_capture(mode)?;
+        card.counters.captures += 1;
+    }
+    fn cuStreamEndCapture(stream: usize, graph: Out<usize>) on card {
+        graph.write(0);
+        graph.write(card.context.graphs.insert(card.context.streams.get(stream)?.end_capture()?));
+    }
+    fn cuGraphInstantiateWithFlags(executable: Out<usize>, graph: usize, flags: u64) on card {
+        require(flags == 0, CUDA_ERROR_NOT_SUPPORTED, "no flag is modelled")?;
+        executable.write(card.context.executables.insert(card.context.graphs.get(graph)?.clone()));
+    }
+    fn cuGraphUpload(executable: usize, stream: usize) on card {
+        card.context.executables.get(executable)?;
+        card.context.streams.get(stream)?.forbid_capture()?;
+    }
+    fn cuGraphLaunch(executable: usize, stream: usize) on card {
+        let graph = card.context.executables.get(executable)?.clone();
+        card.enqueue(stream, Work::Graph(graph))?;
+    }
+    fn cuGraphDestroy(graph: usize) on card {
+        card.context.graphs.remove(graph)?;
+    }
+    fn cuGraphExecDestroy(executable: usize) on card {
+        card.context.executables.remove(executable)?;
+    }
+}

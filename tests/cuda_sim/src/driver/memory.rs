@@ -1,0 +1,100 @@
+//! Device memory and pinned memory. An address on the card is an address in this process.
+
+use std::collections::BTreeMap;
+use std::num::NonZeroUsize;
+use std::ptr::NonNull;
+
+use cudarc::driver::sys::CUresult::*;
+use nix::sys::mman::{MapFlags, ProtFlags, mmap_anonymous, mprotect};
+
+use super::{POISON, Result, poison, violation};
+
+/// What the driver aligns an allocation to.
+const ALIGNMENT: usize = 256;
+/// A whole number of pages on any system.
+const PAGE: usize = 64 << 10;
+const GUARD: usize = 16 * PAGE;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Space {
+    Device,
+    Pinned,
+}
+
+/// It ends as near to the guard pages after it as its alignment allows.
+struct Allocation {
+    space: Space,
+    start: usize,
+    bytes: usize,
+    pages: std::ops::Range<usize>,
+}
+
+fn reserve(address: Option<usize>, bytes: usize) -> nix::Result<usize> {
+    let fixed = if address.is_some() { MapFlags::MAP_FIXED } else { MapFlags::empty() };
+    let (address, bytes) = (address.and_then(NonZeroUsize::new), NonZeroUsize::new(bytes).unwrap());
+    // SAFETY: the only address ever given is that of an allocation which is being freed.
+    let start = unsafe { mmap_anonymous(address, bytes, ProtFlags::PROT_NONE, MapFlags::MAP_PRIVATE | fixed) }?;
+    Ok(start.as_ptr() as usize)
+}
+
+impl Allocation {
+    fn new(space: Space, bytes: usize) -> nix::Result<Allocation> {
+        let length = bytes.next_multiple_of(PAGE);
+        let first = reserve(None, GUARD + length + GUARD)? + GUARD;
+        let start = first + length - bytes.next_multiple_of(ALIGNMENT);
+        // SAFETY: these pages were just reserved.
+        unsafe {
+            mprotect(NonNull::new(first as *mut _).unwrap(), length, ProtFlags::PROT_READ | ProtFlags::PROT_WRITE)?;
+            poison(std::slice::from_raw_parts_mut(first as *mut u8, length));
+        }
+        Ok(Allocation { space, start, bytes, pages: first..first + length })
+    }
+
+    /// Whether the bytes that the guard pages cannot cover, just before it and after it, are untouched.
+    fn is_intact(&self) -> bool {
+        let before = (self.start - ALIGNMENT).max(self.pages.start)..self.start;
+        // SAFETY: both ranges lie in its pages.
+        before.chain(self.start + self.bytes..self.pages.end).all(|at| unsafe { *(at as *const u8) } == POISON[at % 2])
+    }
+}
+
+impl Drop for Allocation {
+    /// The addresses stay reserved, so that any later use of them faults.
+    fn drop(&mut self) {
+        reserve(Some(self.pages.start), self.pages.len()).unwrap();
+    }
+}
+
+#[derive(Default)]
+pub struct Memory(BTreeMap<usize, Allocation>);
+
+impl Memory {
+    pub fn allocate(&mut self, space: Space, bytes: usize) -> Result<usize> {
+        let allocation = Allocation::new(space, bytes).map_err(|_| CUDA_ERROR_OUT_OF_MEMORY)?;
+        Ok(self.0.entry(allocation.start).or_insert(allocation).start)
+    }
+
+    /// Returns how large it was.
+    pub fn free(&mut self, space: Space, start: usize) -> Result<usize> {
+        self.check(space, start, 0)?;
+        let freed = self.0.remove(&start).map(|allocation| allocation.bytes);
+        freed.ok_or_else(|| violation(CUDA_ERROR_INVALID_VALUE, "only a whole allocation can be freed"))
+    }
+
+    /// Requires the range to lie within one allocation.
+    pub fn check(&self, space: Space, start: usize, bytes: usize) -> Result {
+        match self.0.range(..=start).next_back() {
+            Some((first, found)) if found.space == space && start + bytes <= first + found.bytes => Ok(()),
+            _ => Err(violation(
+                CUDA_ERROR_INVALID_VALUE,
+                format!("{bytes} bytes at {start:#x} are not {space:?} memory"),
+            )),
+        }
+    }
+
+    pub fn check_margins(&self) -> Result {
+        self.0.values().find(|allocation| !allocation.is_intact()).map_or(Ok(()), |Allocation { bytes, .. }| {
+            Err(violation(CUDA_ERROR_ILLEGAL_ADDRESS, format!("a kernel wrote just outside a buffer of {bytes} bytes")))
+        })
+    }
+}

@@ -1,0 +1,113 @@
+//! The shared library's side: the cards of this process, and what every call has in common.
+
+mod abi;
+mod block;
+mod card;
+mod exports;
+mod memory;
+mod module;
+mod stream;
+mod warp;
+
+use std::cell::Cell;
+use std::collections::HashMap;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Arc, LazyLock, Mutex};
+
+use cudarc::driver::sys::CUresult;
+
+use crate::{Counters, Fault, Model};
+use card::Card;
+
+/// As a float of any width it is NaN, and as an index it is far outside every buffer.
+const POISON: [u8; 2] = [0xff, 0x7f];
+
+fn poison(bytes: &mut [u8]) {
+    bytes.as_chunks_mut().0.fill(POISON);
+}
+
+/// Why a call fails.
+struct Error {
+    code: CUresult,
+    /// The rule that the caller broke, unless this can happen to a correct program.
+    violation: Option<String>,
+}
+
+impl From<CUresult> for Error {
+    fn from(code: CUresult) -> Error {
+        Error { code, violation: None }
+    }
+}
+
+type Result<T = ()> = std::result::Result<T, Error>;
+
+fn violation(code: CUresult, rule: impl Into<String>) -> Error {
+    Error { code, violation: Some(rule.into()) }
+}
+
+fn require(holds: bool, code: CUresult, rule: &str) -> Result {
+    if holds { Ok(()) } else { Err(violation(code, rule)) }
+}
+
+/// Objects of one kind, by handle. No handle is ever given out twice, so a stale or foreign one is always caught.
+struct Handles<T>(HashMap<usize, T>);
+
+impl<T> Default for Handles<T> {
+    fn default() -> Self {
+        Handles(HashMap::new())
+    }
+}
+
+impl<T> Handles<T> {
+    fn insert(&mut self, object: T) -> usize {
+        // Lower numbers name the default streams.
+        static NEXT: AtomicUsize = AtomicUsize::new(16);
+        let handle = NEXT.fetch_add(1, Ordering::Relaxed);
+        self.0.insert(handle, object);
+        handle
+    }
+
+    fn get(&mut self, handle: usize) -> Result<&mut T> {
+        self.0.get_mut(&handle).ok_or_else(Self::unknown)
+    }
+
+    fn remove(&mut self, handle: usize) -> Result<T> {
+        self.0.remove(&handle).ok_or_else(Self::unknown)
+    }
+
+    fn unknown() -> Error {
+        let kind = std::any::type_name::<T>();
+        violation(CUresult::CUDA_ERROR_INVALID_HANDLE, format!("the current context has no such {kind}"))
+    }
+}
+
+static CARDS: LazyLock<Mutex<Vec<Arc<Mutex<Card>>>>> =
+    LazyLock::new(|| Mutex::new(vec![Arc::new(Mutex::new(Card::new(Model::default())))]));
+
+thread_local! {
+    /// The card that this thread finds as its device 0.
+    static VISIBLE: Cell<usize> = const { Cell::new(0) };
+}
+
+fn with_card<T>(number: usize, action: impl FnOnce(&mut Card) -> T) -> Option<T> {
+    let card = CARDS.lock().unwrap().get(number).cloned()?;
+    Some(action(&mut card.lock().unwrap()))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn simulator_insert(model: Model) -> usize {
+    let mut cards = CARDS.lock().unwrap();
+    VISIBLE.set(cards.len());
+    cards.push(Arc::new(Mutex::new(Card::new(model))));
+    VISIBLE.get()
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn simulator_inject(number: usize, fault: Fault) {
+    with_card(number, |card| card.inject(fault));
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn simulator_counters(number: usize) -> Counters {
+    with_card(number, |card| card.counters).unwrap_or_default()
+}
