@@ -5,6 +5,7 @@
 use std::io::Write;
 
 use cuda_sim::{Card, Model};
+use offload_backends::gpu::{Adapter, Api, Kind};
 
 fn wants_real() -> bool {
     std::env::var_os("OFFLOAD_TEST_GPU").is_some_and(|wanted| wanted == "real")
@@ -27,4 +28,17 @@ pub fn simulator(model: Model) -> Option<Card> {
         return skip("the simulator would hide the real driver");
     }
     Card::insert(model).map_or_else(|why| missing(&why), Some)
+}
+
+/// The test device among an API's adapters, as `pick(Api::Cuda, cuda::adapters)`.
+pub fn pick(api: Api, adapters: fn() -> Result<Vec<Adapter>, String>) -> Option<Adapter> {
+    if api == Api::Cuda && !wants_real() {
+        simulator(Model::default())?;
+    }
+    let wanted = |adapter: &Adapter| adapter.unusable.is_none() && (adapter.kind == Kind::Software) != wants_real();
+    let found = adapters().and_then(|adapters| {
+        let best = adapters.iter().filter(|adapter| wanted(adapter)).min_by_key(|adapter| adapter.kind);
+        best.cloned().ok_or_else(|| format!("none of {adapters:?} is a test device"))
+    });
+    found.map_or_else(|why| missing(&format!("{api}: {why}")), Some)
 }
