@@ -132,6 +132,7 @@ fn unsupported_settings_are_refused_by_name() {
     let rope = |kind: &str| json!({ "rope_parameters": { "rope_type": kind, "factor": 2.0 } });
     for (changes, cause) in [
         (json!({ "model_type": "gemma3" }), "`gemma3` is not supported"),
+        (json!({ "model_type": null, "architectures": ["NovelForCausalLM"] }), "`NovelForCausalLM` is not supported"),
         (json!({ "hidden_act": "gelu" }), "`gelu`"),
         (rope("dynamic"), "`dynamic`"),
         (rope("llama3"), "`low_freq_factor` is missing"),

@@ -4,7 +4,7 @@ use std::{num::NonZeroUsize, path::PathBuf};
 
 use anyhow::Result;
 use bytesize::ByteSize;
-use clap::Args;
+use clap::{Args, builder::RangedU64ValueParser};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use offload::{
     DeviceOptions, GpuChoice, KvFormat, Machine, Model, PlanOptions, TextOptions,
@@ -61,17 +61,18 @@ impl ModelFlags {
 pub struct DeviceFlags {
     /// CPU threads [default: one for each core that may be used]
     #[arg(short, long, value_name = "N")]
-    threads: Option<NonZeroUsize>,
-    /// The budget of RAM, such as 8GiB [default: what is free, less a margin]
+    #[arg(value_parser = RangedU64ValueParser::<usize>::new().range(1..=DeviceOptions::MAX_THREADS as u64))]
+    threads: Option<usize>,
+    /// The budget of RAM, such as 8GiB [default: most of what is free]
     #[arg(long, value_name = "SIZE")]
     ram: Option<ByteSize>,
-    /// The budget of GPU memory [default: what is free, less a margin]
+    /// The budget of GPU memory [default: most of what is free]
     #[arg(long, value_name = "SIZE")]
     vram: Option<ByteSize>,
-    /// auto, cuda, wgpu or off. One asked for by name must work
+    /// auto, cuda, wgpu or off. A named one must work
     #[arg(long, value_name = "API", default_value = "auto")]
     gpu: GpuChoice,
-    /// This version uses no NPU under either setting
+    /// No NPU is used either way
     #[arg(long = "npu", value_name = "CHOICE", value_parser = ["auto", "off"])]
     _npu: Option<String>,
 }
@@ -79,7 +80,7 @@ pub struct DeviceFlags {
 impl DeviceFlags {
     pub fn options(&self) -> DeviceOptions {
         DeviceOptions {
-            threads: self.threads.map(NonZeroUsize::get),
+            threads: self.threads,
             ram: self.ram.map(|size| size.0),
             vram: self.vram.map(|size| size.0),
             gpu: self.gpu,

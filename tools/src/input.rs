@@ -22,7 +22,7 @@ pub struct PromptFlags {
     #[arg(short, long, conflicts_with = "prompt")]
     file: Option<PathBuf>,
     /// A system message to go before it
-    #[arg(long, value_name = "TEXT", conflicts_with = "raw")]
+    #[arg(long, value_name = "TEXT", conflicts_with = "raw", allow_hyphen_values = true)]
     system: Option<String>,
     /// Use no chat template
     #[arg(long)]

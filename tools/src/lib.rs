@@ -15,10 +15,11 @@ mod tokenize;
 use std::{io, process::ExitCode};
 
 use clap::{Parser, Subcommand};
+use offload::placement::PlanError;
 
 /// Runs language models that do not fit one device
 #[derive(Parser)]
-#[command(name = "offload", bin_name = "offload", version, next_line_help = true)]
+#[command(name = "offload", bin_name = "offload", version, mut_subcommands = |each: clap::Command| each.next_line_help(true))]
 struct Call {
     #[command(subcommand)]
     command: Command,
@@ -71,8 +72,12 @@ pub fn main() -> ExitCode {
 fn hint(error: &offload::Error) -> Option<&'static str> {
     match error {
         offload::Error::PromptTooLong { .. } => Some("shorten the prompt, or raise --context"),
-        offload::Error::Plan(offload::placement::PlanError::OverBudget { .. }) => {
-            Some("--ram and --vram set the budgets; --context and --kv q8 shrink the KV cache")
+        offload::Error::Plan(PlanError::OverBudget { needed, budget_bytes, .. }) => {
+            Some(if needed.weight_bytes > *budget_bytes {
+                "--ram and --vram set the budgets; a GGUF file with fewer bits needs less"
+            } else {
+                "--ram and --vram set the budgets; --context and --kv q8 shrink the cache"
+            })
         }
         _ => None,
     }

@@ -32,7 +32,7 @@ pub struct Run {
     /// Go on past the model's end tokens
     #[arg(long)]
     ignore_eos: bool,
-    /// This version drafts no tokens under either setting
+    /// No tokens are drafted either way
     #[arg(long = "speculate", value_name = "CHOICE", value_parser = ["auto", "off"])]
     _speculate: Option<String>,
     /// Show in more detail where the time went

@@ -27,7 +27,10 @@ const REFUSED: &[&str] = &[
 
 pub(super) fn spec(config: &Config) -> Result<Spec> {
     let here = |problem: Problem| problem.at(config.path());
-    let family = Family::with_model_type(&config.require::<String>("model_type")?).map_err(here)?;
+    // Some models name only their class, which is then what the refusal names.
+    let class = config.get::<Vec<String>>("architectures")?.into_iter().flatten().next();
+    let name = config.get("model_type")?.or(class).map_or_else(|| config.require("model_type"), Ok)?;
+    let family = Family::with_model_type(&name).map_err(here)?;
     refuse_unsupported(config)?;
 
     let count = config.require("num_hidden_layers")?;

@@ -73,3 +73,11 @@ fn devices_lists_the_cpu() {
     let (stdout, _) = ending_with(0, offload("devices", "--gpu", "off").output().unwrap());
     assert_mentions(&stdout, &[cpu["name"].as_str().unwrap()]);
 }
+
+#[test]
+fn help_fits_80_columns() {
+    for command in ["run", "plan", "bench", "eval", "tokenize", "devices"] {
+        let (stdout, _) = ending_with(0, offload(command, "--help", "").output().unwrap());
+        assert!(stdout.lines().all(|line| line.len() <= 80), "{stdout}");
+    }
+}

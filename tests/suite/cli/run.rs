@@ -128,7 +128,7 @@ fn failures_and_wrong_calls_have_their_own_status() {
     assert_refused(&mut ask(&model.join("config.json"), ""), 1, &["no weights"]);
     assert_refused(&mut ask(Path::new("models/absent.gguf"), ""), 1, &["absent.gguf", "no such file"]);
     assert_refused(&mut ask(Path::new("nobody/nothing"), ""), 1, &["not a local path", "HF_HUB_OFFLINE"]);
-    for flags in ["--top-p 2", "--ram lots", "-t 0", "-c 0", "--place everything", "--stop=", "--unknown"] {
+    for flags in ["--top-p 2", "--ram lots", "-t 0", "-t 5000", "-c 0", "--place everything", "--stop=", "--unknown"] {
         assert_refused(&mut ask(&model, flags), 2, &["error"]);
     }
 }
