@@ -56,6 +56,8 @@ impl PromptFlags {
         if self.raw {
             return Ok(None);
         }
+        // Editors and `echo` end a text with a newline that its writer never meant.
+        let text = if self.prompt.is_some() { text } else { text.trim_end_matches('\n') };
         let messages = self.system.iter().map(Message::system).chain([Message::user(text)]);
         match encode(&Chat::new(messages.collect())) {
             Err(offload::Error::Text(offload::text::TextError::NoTemplate)) if self.system.is_none() => {

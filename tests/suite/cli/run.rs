@@ -100,7 +100,7 @@ fn a_seed_repeats_an_answer() {
 #[test]
 fn a_prompt_reads_the_same_from_an_argument_a_file_and_a_pipe() {
     let file = tempfile::NamedTempFile::with_prefix("a prompt ").unwrap();
-    fs::write(&file, "\u{feff}one\r\ntwo").unwrap();
+    fs::write(&file, "\u{feff}one\r\ntwo\r\n").unwrap();
     let run = || offload("run", path("llama"), "--gpu off -n 1");
     let expected = &json_of(run().arg("one\ntwo"))["prompt_token_ids"];
     assert_eq!(&json_of(run().arg("-f").arg(file.path()))["prompt_token_ids"], expected);
