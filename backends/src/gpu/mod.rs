@@ -1,5 +1,6 @@
 //! The GPU tier: one backend over a thin device trait, which CUDA and wgpu implement.
 
 mod device;
+pub mod wgpu;
 
 pub use device::{Adapter, Api, Command, Device, Kind, Recording, Staging, Ticket, Uploader};

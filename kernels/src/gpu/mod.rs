@@ -13,6 +13,7 @@
 
 mod contract;
 mod memory;
+pub mod wgsl;
 
 pub use contract::{
     Attend, Claim, Embed, Gather, Group, Kernel, KvCache, Matrix, Mix, Multiply, Normalize, Prepare, Product, Rotate,

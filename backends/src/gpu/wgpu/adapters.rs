@@ -1,0 +1,78 @@
+//! Lists the adapters, and opens one.
+
+use std::sync::LazyLock;
+
+use offload_kernels::gpu::{
+    SLICE_ALIGNMENT,
+    wgsl::{MAX_ARGUMENT_BYTES, MAX_BINDINGS, MAX_THREADS, WORKGROUP_BYTES},
+};
+use wgpu::{Backend, Backends, DeviceType};
+
+use super::{context::Context, device::WgpuDevice, memory};
+use crate::{
+    BackendError,
+    gpu::{Adapter, Api, Device, Kind},
+};
+
+/// Found once, so that an index keeps its meaning.
+static FOUND: LazyLock<Vec<wgpu::Adapter>> = LazyLock::new(|| {
+    let flags = wgpu::InstanceFlags::empty();
+    let descriptor = wgpu::InstanceDescriptor { flags, ..wgpu::InstanceDescriptor::new_without_display_handle() };
+    let instance = wgpu::Instance::new(descriptor.with_env());
+    let all = pollster::block_on(instance.enumerate_adapters(Backends::PRIMARY));
+    // Windows lists most cards twice.
+    let twins = |a: &wgpu::AdapterInfo, b: &wgpu::AdapterInfo| {
+        (a.backend, b.backend) == (Backend::Dx12, Backend::Vulkan) && (a.vendor, a.device) == (b.vendor, b.device)
+    };
+    let is_spare = |adapter: &wgpu::Adapter| {
+        all.iter().any(|other| twins(&adapter.get_info(), &other.get_info()) && shortfall(other).is_none())
+    };
+    all.iter().filter(|adapter| !is_spare(adapter)).cloned().collect()
+});
+
+/// Every adapter, usable or not.
+pub fn adapters() -> Result<Vec<Adapter>, String> {
+    if FOUND.is_empty() {
+        return Err("no Vulkan, Metal or Direct3D 12 driver offers a device".into());
+    }
+    let describe = |(index, adapter): (usize, &wgpu::Adapter)| {
+        let info = adapter.get_info();
+        let kind = match info.device_type {
+            DeviceType::DiscreteGpu => Kind::Discrete,
+            DeviceType::IntegratedGpu | DeviceType::VirtualGpu | DeviceType::Other => Kind::Integrated,
+            DeviceType::Cpu => Kind::Software,
+        };
+        let total_bytes = memory::of(adapter).map(|memory| memory.total_bytes);
+        Adapter { api: Api::Wgpu, index, name: info.name, kind, total_bytes, unusable: shortfall(adapter) }
+    };
+    Ok(FOUND.iter().enumerate().map(describe).collect())
+}
+
+/// Opens an adapter of [`adapters`], with its own limits.
+pub fn open(adapter: &Adapter) -> Result<Box<dyn Device>, BackendError> {
+    Ok(Box::new(WgpuDevice::new(connect(adapter)?)))
+}
+
+pub(super) fn connect(adapter: &Adapter) -> Result<Context, BackendError> {
+    let refuse = |reason: String| BackendError::Failed(format!("cannot open {}: {reason}", adapter.name));
+    let found = FOUND.get(adapter.index).ok_or_else(|| refuse("wgpu does not list it".into()))?;
+    shortfall(found).map_or_else(|| Context::open(found), Err).map_err(refuse)
+}
+
+/// What the kernels need and the adapter lacks.
+fn shortfall(adapter: &wgpu::Adapter) -> Option<String> {
+    let limits = adapter.limits();
+    let threads = limits.max_compute_invocations_per_workgroup.min(limits.max_compute_workgroup_size_x);
+    let needs = [
+        ("threads in a workgroup", threads, MAX_THREADS),
+        ("bytes of workgroup memory", limits.max_compute_workgroup_storage_size, WORKGROUP_BYTES),
+        ("storage buffers in a shader", limits.max_storage_buffers_per_shader_stage, MAX_BINDINGS),
+        ("bytes of immediate data", limits.max_immediate_size, MAX_ARGUMENT_BYTES),
+    ];
+    if let Some((what, has, needed)) = needs.into_iter().find(|&(_, has, needed)| (has as usize) < needed) {
+        return Some(format!("it allows {has} {what}, and the kernels need {needed}"));
+    }
+    let alignment = limits.min_storage_buffer_offset_alignment as usize;
+    (alignment > SLICE_ALIGNMENT)
+        .then(|| format!("it binds buffers at multiples of {alignment} bytes, and the kernels need {SLICE_ALIGNMENT}"))
+}

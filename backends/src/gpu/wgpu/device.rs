@@ -1,0 +1,126 @@
+//! The queue's owner.
+
+use std::sync::Arc;
+
+use offload_kernels::gpu::{Buffer, SLICE_ALIGNMENT, Slice, wgsl::READ_AHEAD};
+use wgpu::BufferUsages;
+
+use super::{
+    context::{Context, unknown},
+    mapped::Mapped,
+    memory,
+    program::{Pipelines, Program},
+    uploader::WgpuUploader,
+};
+use crate::{
+    BackendError,
+    gpu::{Command, Device, Recording, Staging, Ticket, Uploader},
+};
+
+/// Shaders count bytes in 32 bits, and some drivers count them with a sign.
+const ADDRESSABLE_BYTES: u64 = i32::MAX as u64;
+
+pub(super) struct WgpuDevice {
+    context: Arc<Context>,
+    pipelines: Pipelines,
+    staging: Vec<Mapped>,
+    /// A command buffer runs only once. So each recording keeps its next one, made while the last one ran.
+    recordings: Vec<(Program, wgpu::CommandBuffer)>,
+}
+
+impl WgpuDevice {
+    pub fn new(context: Context) -> Self {
+        let (pipelines, staging, recordings) = Default::default();
+        WgpuDevice { context: Arc::new(context), pipelines, staging, recordings }
+    }
+
+    fn keep(&mut self, mapped: Mapped) -> Staging {
+        self.staging.push(mapped);
+        Staging(self.staging.len() - 1)
+    }
+
+    fn prepare(&mut self, commands: &[Command]) -> Result<(Program, wgpu::CommandBuffer), BackendError> {
+        let program = Program::new(&self.context, &mut self.pipelines, &self.staging, commands)?;
+        let encoded = program.encode(&self.context)?;
+        Ok((program, encoded))
+    }
+}
+
+impl Device for WgpuDevice {
+    fn max_buffer_bytes(&self) -> usize {
+        let limits = self.context.device.limits();
+        let bytes = limits.max_buffer_size.min(limits.max_storage_buffer_binding_size).min(ADDRESSABLE_BYTES);
+        (bytes as usize - READ_AHEAD) / SLICE_ALIGNMENT * SLICE_ALIGNMENT
+    }
+
+    fn free_bytes(&self) -> Option<u64> {
+        memory::of(&self.context.adapter)?.free_bytes
+    }
+
+    fn allocate(&mut self, bytes: usize) -> Result<Slice, BackendError> {
+        let largest = self.max_buffer_bytes();
+        if bytes > largest {
+            return Err(BackendError::OutOfMemory(format!(
+                "{bytes} bytes in one buffer, where the limit is {largest}"
+            )));
+        }
+        let usage = BufferUsages::STORAGE | BufferUsages::COPY_SRC | BufferUsages::COPY_DST;
+        let size = (bytes + READ_AHEAD) as u64;
+        let descriptor = wgpu::BufferDescriptor { label: None, size, usage, mapped_at_creation: false };
+        let create = || Ok(self.context.device.create_buffer(&descriptor));
+        let buffer = self.context.attempt(&format!("allocate {bytes} bytes"), create)?;
+        let mut buffers = self.context.buffers();
+        buffers.push(buffer);
+        Ok(Slice { buffer: Buffer(buffers.len() as u64 - 1), offset: 0, bytes })
+    }
+
+    fn allocate_inbound(&mut self, bytes: usize) -> Result<Staging, BackendError> {
+        Mapped::inbound(&self.context, bytes).map(|mapped| self.keep(mapped))
+    }
+
+    fn allocate_outbound(&mut self, bytes: usize) -> Result<Staging, BackendError> {
+        Mapped::outbound(&self.context, bytes).map(|mapped| self.keep(mapped))
+    }
+
+    fn write(&mut self, to: Staging, offset: usize, bytes: &[u8]) -> Result<(), BackendError> {
+        self.staging.get_mut(to.0).ok_or_else(|| unknown(to))?.write(offset, bytes)
+    }
+
+    fn read(&mut self, from: Staging, offset: usize, bytes: &mut [u8]) -> Result<(), BackendError> {
+        self.staging.get(from.0).ok_or_else(|| unknown(from))?.read(offset, bytes)
+    }
+
+    fn submit(&mut self, commands: &[Command]) -> Result<Ticket, BackendError> {
+        let (_, encoded) = self.prepare(commands)?;
+        self.context.submit(&encoded)
+    }
+
+    fn record(&mut self, commands: &[Command]) -> Result<Recording, BackendError> {
+        let prepared = self.prepare(commands)?;
+        self.recordings.push(prepared);
+        Ok(Recording(self.recordings.len() - 1))
+    }
+
+    fn replay(&mut self, recording: Recording) -> Result<Ticket, BackendError> {
+        let (program, next) = self.recordings.get_mut(recording.0).ok_or_else(|| unknown(recording))?;
+        let ticket = self.context.submit(next)?;
+        *next = program.encode(&self.context)?;
+        Ok(ticket)
+    }
+
+    fn wait(&mut self, ticket: Ticket) -> Result<(), BackendError> {
+        self.context.wait(Some(ticket))
+    }
+
+    fn uploader(&mut self) -> Result<Box<dyn Uploader>, BackendError> {
+        Ok(Box::new(WgpuUploader::new(Arc::clone(&self.context))?))
+    }
+
+    fn clear(&mut self) -> Result<(), BackendError> {
+        let waited = self.context.wait(None);
+        self.recordings.clear();
+        self.staging.clear();
+        self.context.buffers().clear();
+        waited
+    }
+}

@@ -1,0 +1,81 @@
+//! Uploads through a ring of staging buffers. wgpu has one queue, so they are small enough not to hold it up.
+
+use std::{collections::VecDeque, sync::Arc};
+
+use offload_kernels::gpu::Slice;
+
+use super::{context::Context, mapped::Mapped};
+use crate::{
+    BackendError,
+    gpu::{Ticket, Uploader},
+};
+
+const STAGES: usize = 3;
+const STAGE_BYTES: usize = 4 << 20;
+
+pub(super) struct WgpuUploader {
+    context: Arc<Context>,
+    /// Each stage, with the last submission that reads it. The first is being filled.
+    stages: VecDeque<(Mapped, Option<Ticket>)>,
+    /// Where the first stage's bytes go, in order: a buffer, an offset and a length.
+    copies: Vec<(wgpu::Buffer, usize, usize)>,
+    filled: usize,
+}
+
+impl WgpuUploader {
+    pub fn new(context: Arc<Context>) -> Result<Self, BackendError> {
+        let stage = |_| Mapped::inbound(&context, STAGE_BYTES).map(|mapped| (mapped, None));
+        let stages = (0..STAGES).map(stage).collect::<Result<_, _>>()?;
+        Ok(WgpuUploader { context, stages, copies: Vec::new(), filled: 0 })
+    }
+
+    /// Submits the first stage, and turns to the next.
+    fn send(&mut self) -> Result<(), BackendError> {
+        self.filled = 0;
+        let (stage, ticket) = &mut self.stages[0];
+        let commands = self.context.encode(|encoder| {
+            let mut start = 0;
+            for (buffer, offset, bytes) in self.copies.drain(..) {
+                encoder.copy_buffer_to_buffer(&stage.buffer, start, &buffer, offset as u64, bytes as u64);
+                start += bytes as u64;
+            }
+        })?;
+        *ticket = Some(self.context.submit(&commands)?);
+        self.stages.rotate_left(1);
+        Ok(())
+    }
+
+    fn wait_for(&mut self, stage: usize) -> Result<(), BackendError> {
+        self.stages[stage].1.take().map_or(Ok(()), |ticket| self.context.wait(Some(ticket)))
+    }
+}
+
+impl Uploader for WgpuUploader {
+    fn write(&mut self, to: Slice, bytes: &[u8]) -> Result<(), BackendError> {
+        if bytes.len() > to.bytes {
+            return Err(BackendError::Failed(format!("{} bytes do not fit {to:?}", bytes.len())));
+        }
+        let buffer = self.context.buffer(to)?;
+        let mut done = 0;
+        while done < bytes.len() {
+            self.wait_for(0)?;
+            let part = &bytes[done..bytes.len().min(done + STAGE_BYTES - self.filled)];
+            self.stages[0].0.write(self.filled, part)?;
+            let whole_words = part.len().next_multiple_of(4);
+            self.copies.push((buffer.clone(), to.offset + done, whole_words));
+            self.filled += whole_words;
+            done += part.len();
+            if self.filled == STAGE_BYTES {
+                self.send()?;
+            }
+        }
+        Ok(())
+    }
+
+    fn flush(&mut self) -> Result<(), BackendError> {
+        if self.filled > 0 {
+            self.send()?;
+        }
+        self.wait_for(STAGES - 1)
+    }
+}

@@ -1,0 +1,24 @@
+// The layout of the KV cache. A head is cut into chunks of eight values, and a team has a thread for each chunk.
+//
+// Keys lie chunk by chunk and values position by position: in both cases, as neighbouring threads read them.
+// In eight bits, the scales follow all chunks of a plane.
+
+alias Chunk = mat2x4f;
+
+const CHUNK_WORDS = KV_BITS / 4u;
+const CHUNKS_PER_SCALE = 4u;
+const TEAMS = THREADS / LANES;
+
+// The first word of the plane that holds a position.
+fn plane_of(pages: u32, position: u32, kv_head: u32) -> u32 {
+    return (page_table[pages + position / PAGE_TOKENS] * args.kv_heads + kv_head) * PLANE_WORDS;
+}
+
+fn chunk_word(is_key: bool, position: u32, chunk: u32) -> u32 {
+    let token = position % PAGE_TOKENS;
+    return CHUNK_WORDS * select(token * CHUNKS + chunk, chunk * PAGE_TOKENS + token, is_key);
+}
+
+fn scale_word(position: u32, chunk: u32) -> u32 {
+    return PAGE_TOKENS * (CHUNKS * CHUNK_WORDS + chunk / CHUNKS_PER_SCALE) + position % PAGE_TOKENS;
+}

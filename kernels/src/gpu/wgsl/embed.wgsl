@@ -1,0 +1,16 @@
+// A thread for each weight of each row's token.
+
+fn run(block: u32, thread: u32) {
+    let index = block * THREADS + thread;
+    if index >= args.items {
+        return;
+    }
+    let column = index % args.columns;
+    // A token below the first wraps around, past the last.
+    let row = row_table[index / args.columns].token - args.first_token;
+    if row < args.matrix_rows {
+        let piece = column / PIECE_WEIGHTS;
+        let unpacked = weight_piece(row * args.row_bytes, piece / RUN, piece % RUN);
+        out[index] = args.scale * weight_of(unpacked, column % PIECE_WEIGHTS);
+    }
+}

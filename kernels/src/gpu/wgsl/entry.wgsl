@@ -1,0 +1,32 @@
+// The entry point of every shader. `Launch` declares the constants, `args` and the buffers; the shader defines `run`.
+
+@compute @workgroup_size(THREADS)
+fn main(@builtin(workgroup_id) id: vec3u, @builtin(local_invocation_index) thread: u32) {
+    let block = id.y * GRID_WIDTH + id.x;
+    if block < args.blocks {
+        run(block, thread);
+    }
+}
+
+const ELSEWHERE = 0xffffffffu;
+const ABSENT = 0xffffffffu;
+
+struct RowEntry { token: u32, position: u32, pages: u32 }
+struct Choice { expert: u32, weight: f32 }
+
+fn div_ceil(a: u32, b: u32) -> u32 {
+    return (a + b - 1u) / b;
+}
+
+fn largest(values: vec4f) -> f32 {
+    return max(max(values.x, values.y), max(values.z, values.w));
+}
+
+fn halves(low: u32, high: u32) -> vec4f {
+    return vec4f(unpack2x16float(low), unpack2x16float(high));
+}
+
+// Four values as signed bytes, in steps of `scale`.
+fn to_bytes(values: vec4f, scale: f32) -> u32 {
+    return pack4xI8(vec4i(round(values * select(0.0, 1.0 / scale, scale > 1e-37))));
+}

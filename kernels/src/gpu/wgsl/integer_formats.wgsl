@@ -1,0 +1,174 @@
+// Each integer format, as ggml lays it out: its traits, and how to unpack 32 weights of the block at byte `at`.
+
+// Whether each sixteen weights have their own scale, and whether a minimum is taken off.
+const PLAIN = 0u;
+const HALF_SCALES = 1u;
+const MINIMUM = 2u;
+
+// The bits of a group's number within a block of 256 weights.
+struct Place { half: u32, pair: u32, odd: u32 }
+
+const ONES = 0x01010101u;
+
+// A field of `bits` bits from each byte.
+fn field(bytes: vec4u, shift: u32, bits: u32) -> vec4u {
+    return (bytes >> vec4u(shift)) & vec4u(ONES * ((1u << bits) - 1u));
+}
+
+fn join(low: vec4u, high: vec4u, low_bits: u32) -> vec4u {
+    return low | (high << vec4u(low_bits));
+}
+
+// Sixteen bits, one to a byte.
+fn spread(bits: u32) -> vec4u {
+    return (((vec4u(bits) >> vec4u(0u, 4u, 8u, 12u)) & vec4u(15u)) * 0x00204081u) & vec4u(ONES);
+}
+
+fn byte_of(word: u32, index: u32) -> u32 {
+    return (word >> (8u * index)) & 255u;
+}
+
+fn two_bytes(word: u32, pair: u32) -> vec2u {
+    return vec2u(byte_of(word, 2u * pair), byte_of(word, 2u * pair + 1u));
+}
+
+fn scaled(low: vec4u, high: vec4u, scale: f32, minimum: f32) -> Piece {
+    return Piece(low, high, vec4f(scale, scale, minimum, minimum));
+}
+
+// Codes whose middle stands for zero. At the top of a byte, one flipped bit makes them signed.
+fn centred(low: vec4u, high: vec4u, bits: u32, scales: vec2f) -> Piece {
+    let shift = vec4u(8u - bits);
+    let sign = vec4u(ONES * 128u);
+    return Piece((low << shift) ^ sign, (high << shift) ^ sign, vec4f(scales * (f32(1u << bits) / 256.0), 0.0, 0.0));
+}
+
+const TRAITS_Q8_0 = PLAIN;
+fn unpack_Q8_0(at: u32, place: Place) -> Piece {
+    return scaled(sixteen(at + 2u, 0u), sixteen(at + 2u, 1u), half_at(at), 0.0);
+}
+
+const TRAITS_Q4_0 = PLAIN;
+fn unpack_Q4_0(at: u32, place: Place) -> Piece {
+    let codes = sixteen(at + 2u, 0u);
+    return centred(field(codes, 0u, 4u), field(codes, 4u, 4u), 4u, vec2f(half_at(at)));
+}
+
+const TRAITS_Q4_1 = MINIMUM;
+fn unpack_Q4_1(at: u32, place: Place) -> Piece {
+    let factors = unpack2x16float(word_at(at));
+    let codes = sixteen(at + 4u, 0u);
+    return scaled(field(codes, 0u, 4u), field(codes, 4u, 4u), factors.x, -factors.y);
+}
+
+// Half of the codes of Q5_0 or Q5_1, whose fifth bits lie at `at`, before the other four.
+fn five_bits(at: u32, half: u32) -> vec4u {
+    return join(field(sixteen(at + 4u, 0u), 4u * half, 4u), spread(word_at(at) >> (16u * half)), 4u);
+}
+
+const TRAITS_Q5_0 = PLAIN;
+fn unpack_Q5_0(at: u32, place: Place) -> Piece {
+    return centred(five_bits(at + 2u, 0u), five_bits(at + 2u, 1u), 5u, vec2f(half_at(at)));
+}
+
+const TRAITS_Q5_1 = MINIMUM;
+fn unpack_Q5_1(at: u32, place: Place) -> Piece {
+    let factors = unpack2x16float(word_at(at));
+    return scaled(five_bits(at + 4u, 0u), five_bits(at + 4u, 1u), factors.x, -factors.y);
+}
+
+// Half of a group's two-bit codes, from a run of 64 bytes.
+fn two_bits(at: u32, place: Place, half: u32) -> vec4u {
+    return field(sixteen(at + 32u * place.half, half), 4u * place.pair + 2u * place.odd, 2u);
+}
+
+// Half of a group's top bits, from a run of 32 bytes.
+fn one_bit(at: u32, place: Place, half: u32) -> vec4u {
+    return field(sixteen(at, half), 4u * place.half + 2u * place.pair + place.odd, 1u);
+}
+
+const TRAITS_Q2_K = HALF_SCALES | MINIMUM;
+fn unpack_Q2_K(at: u32, place: Place) -> Piece {
+    let codes = two_bytes(word_at(at + 8u * place.half + 4u * place.pair), place.odd);
+    let steps = unpack2x16float(word_at(at + 80u));
+    let factors = vec4f(steps.x * vec2f(codes & vec2u(15u)), steps.y * vec2f(codes >> vec2u(4u)));
+    return Piece(two_bits(at + 16u, place, 0u), two_bits(at + 16u, place, 1u), factors);
+}
+
+const TRAITS_Q3_K = HALF_SCALES;
+fn unpack_Q3_K(at: u32, place: Place) -> Piece {
+    let low_bits = (word_at(at + 96u + 4u * place.pair) >> (4u * place.half)) & (ONES * 15u);
+    let high_bits = (word_at(at + 104u) >> (4u * place.half + 2u * place.pair)) & (ONES * 3u);
+    let scales = half_at(at + 108u) * (vec2f(two_bytes(low_bits | (high_bits << 4u), place.odd)) - 32.0);
+    let low = join(two_bits(at + 32u, place, 0u), one_bit(at, place, 0u), 2u);
+    let high = join(two_bits(at + 32u, place, 1u), one_bit(at, place, 1u), 2u);
+    return centred(low, high, 3u, scales);
+}
+
+// Q4_K and Q5_K start with two steps, then eight scales and eight minimums of six bits.
+fn with_six_bit_scales(at: u32, place: Place, low: vec4u, high: vec4u) -> Piece {
+    let header = sixteen(at, 0u);
+    let first_four = header.yz & vec2u(ONES * 63u);
+    let low_bits = vec2u(header.w, header.w >> 4u) & vec2u(ONES * 15u);
+    let last_four = low_bits | ((header.yz >> vec2u(2u)) & vec2u(ONES * 48u));
+    let codes = select(first_four, last_four, place.half == 1u) >> vec2u(16u * place.pair + 8u * place.odd);
+    let factors = unpack2x16float(header.x) * vec2f(codes & vec2u(255u));
+    return scaled(low, high, factors.x, factors.y);
+}
+
+// Half of a group's four-bit codes in Q4_K and Q5_K.
+fn four_bits(at: u32, place: Place, half: u32) -> vec4u {
+    return field(sixteen(at + 64u * place.half + 32u * place.pair, half), 4u * place.odd, 4u);
+}
+
+const TRAITS_Q4_K = MINIMUM;
+fn unpack_Q4_K(at: u32, place: Place) -> Piece {
+    return with_six_bit_scales(at, place, four_bits(at + 16u, place, 0u), four_bits(at + 16u, place, 1u));
+}
+
+const TRAITS_Q5_K = MINIMUM;
+fn unpack_Q5_K(at: u32, place: Place) -> Piece {
+    let low = join(four_bits(at + 48u, place, 0u), one_bit(at + 16u, place, 0u), 4u);
+    let high = join(four_bits(at + 48u, place, 1u), one_bit(at + 16u, place, 1u), 4u);
+    return with_six_bit_scales(at, place, low, high);
+}
+
+fn six_bits(at: u32, place: Place, half: u32) -> vec4u {
+    let low = field(sixteen(at + 64u * place.half, 2u * place.odd + half), 4u * place.pair, 4u);
+    return join(low, two_bits(at + 128u, place, half), 4u);
+}
+
+const TRAITS_Q6_K = HALF_SCALES;
+fn unpack_Q6_K(at: u32, place: Place) -> Piece {
+    let codes = vec4f(unpack4xI8(word_at(at + 192u + 8u * place.half + 4u * place.pair)));
+    let scales = half_at(at + 208u) * select(codes.xy, codes.zw, place.odd == 1u);
+    return centred(six_bits(at, place, 0u), six_bits(at, place, 1u), 6u, scales);
+}
+
+// What the four-bit code at `shift` of each word stands for, as a byte.
+fn iq4_byte(words: vec4u, shift: u32) -> vec4u {
+    let codes = words >> vec4u(shift);
+    let second = (codes & vec4u(4u)) != vec4u(0u);
+    let below = select(vec4u(IQ4_VALUES.x), vec4u(IQ4_VALUES.y), second);
+    let above = select(vec4u(IQ4_VALUES.z), vec4u(IQ4_VALUES.w), second);
+    return (select(below, above, (codes & vec4u(8u)) != vec4u(0u)) >> ((codes & vec4u(3u)) * 8u)) & vec4u(255u);
+}
+
+fn iq4_values(words: vec4u, shift: u32) -> vec4u {
+    let low = join(iq4_byte(words, shift), iq4_byte(words, shift + 8u), 8u);
+    return join(low, join(iq4_byte(words, shift + 16u), iq4_byte(words, shift + 24u), 8u), 16u);
+}
+
+const TRAITS_IQ4_NL = PLAIN;
+fn unpack_IQ4_NL(at: u32, place: Place) -> Piece {
+    let codes = sixteen(at + 2u, 0u);
+    return scaled(iq4_values(codes, 0u), iq4_values(codes, 4u), half_at(at), 0.0);
+}
+
+const TRAITS_IQ4_XS = PLAIN;
+fn unpack_IQ4_XS(at: u32, place: Place) -> Piece {
+    let group = 4u * place.half + 2u * place.pair + place.odd;
+    let code = ((word_at(at + 4u) >> (4u * group)) & 15u) | (((word_at(at) >> (16u + 2u * group)) & 3u) << 4u);
+    let codes = sixteen(at + 8u, group);
+    return scaled(iq4_values(codes, 0u), iq4_values(codes, 4u), half_at(at) * (f32(code) - 32.0), 0.0);
+}

@@ -1,0 +1,23 @@
+// An integer format's row, in pieces of 32 signed bytes.
+
+// A weight's factors are each half's scale, then each half's minimum.
+// An input's are its scale, its sum, and each half's sum.
+struct Piece { low: vec4u, high: vec4u, factors: vec4f }
+
+fn bits_of(number: u32) -> vec3u {
+    return (vec3u(number) >> vec3u(2u, 1u, 0u)) & vec3u(1u);
+}
+
+// Piece `run * RUN + part` of the row at byte `row`. A run lies within one block.
+// Kept apart, the two numbers let the compiler see which loads a run's pieces share.
+fn weight_piece(row: u32, run: u32, part: u32) -> Piece {
+    let bits = select(bits_of(run * RUN), bits_of(part), vec3u(4u, 2u, 1u) < vec3u(RUN));
+    return unpack(row + run * RUN / BLOCK_PIECES * BLOCK_BYTES, Place(bits.x, bits.y, bits.z));
+}
+
+fn weight_of(piece: Piece, index: u32) -> f32 {
+    let high = index >= 16u;
+    let code = unpack4xI8(select(piece.low, piece.high, high)[(index >> 2u) & 3u])[index & 3u];
+    let factors = select(piece.factors.xz, piece.factors.yw, high);
+    return factors.x * f32(code) - factors.y;
+}

@@ -1,0 +1,150 @@
+//! One dispatch of one shader.
+
+use std::fmt::{self, Display, Write};
+
+use crate::gpu::Slice;
+
+/// Shaders load whole vectors, so they may read this far past a slice. They make no use of what they find there.
+pub const READ_AHEAD: usize = 64;
+/// The most threads in a workgroup.
+pub const MAX_THREADS: usize = 256;
+/// The most memory that a workgroup shares.
+pub const WORKGROUP_BYTES: usize = 32 << 10;
+/// The most buffers of one launch.
+pub const MAX_BINDINGS: usize = 12;
+/// The most immediate data of one launch.
+pub const MAX_ARGUMENT_BYTES: usize = 128;
+
+/// Workgroups are numbered along rows of this length, since no axis may be longer than 65,535.
+const GRID_WIDTH: usize = 1 << 15;
+
+/// A storage buffer of a launch.
+#[derive(Clone, Copy, Debug)]
+pub struct Binding {
+    /// What is bound.
+    pub slice: Slice,
+    /// Whether it is bound for reading only, which its whole buffer must then be.
+    pub read_only: bool,
+}
+
+/// A shader with its buffers, arguments and size.
+#[derive(Clone, Debug)]
+pub struct Launch {
+    name: &'static str,
+    files: Vec<&'static str>,
+    declarations: String,
+    fields: String,
+    bindings: Vec<Binding>,
+    arguments: Vec<u32>,
+    threads: usize,
+    blocks: usize,
+}
+
+/// Starts a [`Launch`] of the shader in `NAME.wgsl`, with workgroups of so many threads.
+macro_rules! launch {
+    ($name:literal, $threads:expr) => {
+        Launch::new($name, include_str!(concat!($name, ".wgsl")), $threads)
+    };
+}
+pub(super) use launch;
+
+impl Launch {
+    /// The shader's name.
+    pub fn name(&self) -> &'static str {
+        self.name
+    }
+
+    /// Equal for launches that can share a pipeline, and much shorter than their source.
+    pub fn key(&self) -> String {
+        format!("// {}\n{}struct Args {{ {}}}\n", self.name, self.declarations, self.fields)
+    }
+
+    /// The whole shader. Its entry point is `main`.
+    pub fn source(&self) -> String {
+        self.key() + "var<immediate> args: Args;\n" + &self.files.concat()
+    }
+
+    /// The buffers of bind group 0, in order.
+    pub fn bindings(&self) -> &[Binding] {
+        &self.bindings
+    }
+
+    /// The immediate data.
+    pub fn arguments(&self) -> &[u8] {
+        bytemuck::cast_slice(&self.arguments)
+    }
+
+    /// Workgroups along x and y.
+    pub fn grid(&self) -> [u32; 2] {
+        [self.blocks.min(GRID_WIDTH) as u32, self.blocks.div_ceil(GRID_WIDTH) as u32]
+    }
+
+    pub(super) fn new(name: &'static str, file: &'static str, threads: usize) -> Self {
+        let (declarations, fields, bindings, arguments) = Default::default();
+        let files = vec![include_str!("entry.wgsl"), file];
+        let launch = Launch { name, files, declarations, fields, bindings, arguments, threads, blocks: 0 };
+        launch.constant("THREADS", threads).constant("GRID_WIDTH", GRID_WIDTH)
+    }
+
+    /// Adds a file to the shader. The declarations must tell apart launches whose files differ.
+    pub(super) fn file(mut self, file: &'static str) -> Self {
+        self.files.push(file);
+        self
+    }
+
+    pub(super) fn declare(mut self, line: fmt::Arguments<'_>) -> Self {
+        writeln!(self.declarations, "{line}").expect("a string takes any text");
+        self
+    }
+
+    pub(super) fn constant(self, name: &str, value: usize) -> Self {
+        self.declare(format_args!("const {name} = {value}u;"))
+    }
+
+    pub(super) fn flag(self, name: &str, value: bool) -> Self {
+        self.declare(format_args!("const {name} = {value};"))
+    }
+
+    /// Binds an array that no kernel writes.
+    pub(super) fn weights(self, name: &str, element: &str, slice: Slice) -> Self {
+        self.bind(name, element, Binding { slice, read_only: true })
+    }
+
+    /// Binds any other array.
+    pub(super) fn buffer(self, name: &str, element: &str, slice: Slice) -> Self {
+        self.bind(name, element, Binding { slice, read_only: false })
+    }
+
+    fn bind(mut self, name: &str, element: &str, binding: Binding) -> Self {
+        let (index, access) = (self.bindings.len(), if binding.read_only { "read" } else { "read_write" });
+        self.bindings.push(binding);
+        self.declare(format_args!("@group(0) @binding({index}) var<storage, {access}> {name}: array<{element}>;"))
+    }
+
+    /// Adds a `u32` to `args`.
+    pub(super) fn number(self, name: impl Display, value: usize) -> Self {
+        self.argument(name, "u32", value as u32)
+    }
+
+    /// Adds an `f32` to `args`.
+    pub(super) fn float(self, name: &str, value: f32) -> Self {
+        self.argument(name, "f32", value.to_bits())
+    }
+
+    fn argument(mut self, name: impl Display, kind: &str, bits: u32) -> Self {
+        write!(self.fields, "{name}: {kind}, ").expect("a string takes any text");
+        self.arguments.push(bits);
+        self
+    }
+
+    /// Sets the number of workgroups.
+    pub(super) fn blocks(self, blocks: usize) -> Self {
+        Launch { blocks, ..self }.number("blocks", blocks)
+    }
+
+    /// Provides a thread for each of `args.items`.
+    pub(super) fn items(self, items: usize) -> Self {
+        let blocks = items.div_ceil(self.threads);
+        self.number("items", items).blocks(blocks)
+    }
+}

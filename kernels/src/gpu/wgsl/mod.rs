@@ -1,0 +1,30 @@
+//! The kernels in WGSL, and the launches that make up each of them.
+//!
+//! A shader is a few of the files here, after declarations that [`Launch`] writes: its constants, its `args` and its
+//! buffers. So each name is given once, beside its value. No shader uses subgroups, whose width differs between cards.
+
+mod attention;
+mod launch;
+mod matrix;
+mod rows;
+
+pub use launch::{Binding, Launch, MAX_ARGUMENT_BYTES, MAX_BINDINGS, MAX_THREADS, READ_AHEAD, WORKGROUP_BYTES};
+
+use super::Kernel;
+
+/// The launches that run `kernel`, in order.
+pub fn launches(kernel: &Kernel) -> Vec<Launch> {
+    match kernel {
+        Kernel::Embed(embed) => vec![matrix::embed(embed)],
+        Kernel::Prepare(prepare) => vec![rows::prepare(prepare)],
+        Kernel::Multiply(multiply) => matrix::multiply(multiply),
+        Kernel::Rotate(rotate) => vec![attention::rotate(rotate)],
+        Kernel::Attend(attend) => attention::attend(attend),
+        Kernel::Route(route) => vec![rows::route(route)],
+        Kernel::Claim(claim) => vec![rows::claim(claim)],
+        Kernel::Group(group) => vec![rows::group(group)],
+        Kernel::Mix(mix) => vec![rows::mix(mix)],
+        Kernel::Gather(gather) => vec![rows::gather(gather)],
+        Kernel::CopyPage { cache, from, to } => vec![attention::copy_page(cache, *from, *to)],
+    }
+}
