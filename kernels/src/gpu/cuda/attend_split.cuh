@@ -1,0 +1,153 @@
+// Attention for a few rows, in exact arithmetic. Contexts are split between blocks, and `combine` joins the parts.
+//
+// A block takes four query heads of one KV head. A team of lanes takes a position, with eight values for each lane.
+#pragma once
+#include "cache.cuh"
+
+constexpr u32 SPLIT_THREADS = 128, SPLIT_HEADS = 4;
+
+// The positions in each part of a context. Short contexts leave the later parts empty.
+DEVICE u32 split_length(u32 visible, u32 splits) { return ((visible + splits - 1) / splits + 31) / 32 * 32; }
+
+// What each team of a block has summed.
+struct TeamSums {
+    Quad<float> values[SPLIT_HEADS][2 * SPLIT_THREADS];
+    float peaks[SPLIT_HEADS][SPLIT_THREADS / 8], totals[SPLIT_HEADS][SPLIT_THREADS / 8];
+};
+
+template <u32 STORED, u32 LANES> DEVICE void attend_part(const AttendArgs& args, TeamSums& shared) {
+    constexpr u32 TEAMS = SPLIT_THREADS / LANES, AHEAD = 4;
+    const Cache& cache = args.cache;
+    const u32 row = block_z(), split = block_y(), shared_heads = cache.heads / cache.kv_heads;
+    const u32 blocks_per_kv = (shared_heads + SPLIT_HEADS - 1) / SPLIT_HEADS, kv_head = block_x() / blocks_per_kv;
+    const u32 first_head = kv_head * shared_heads + block_x() % blocks_per_kv * SPLIT_HEADS;
+    const u32 heads = least(SPLIT_HEADS, (kv_head + 1) * shared_heads - first_head);
+    const u32 team = thread_index() / LANES, dim = 8 * (thread_index() % LANES);
+
+    float q[SPLIT_HEADS][8];
+    UNROLL for (u32 h = 0; h < SPLIT_HEADS; h++) UNROLL for (u32 i = 0; i < 8; i += 4) {
+        const float* from = args.queries + ((u64)row * cache.heads + first_head + least(h, heads - 1)) * cache.head_dim;
+        const Quad<float> four = load_four(from, dim + i, cache.head_dim);
+        UNROLL for (u32 j = 0; j < 4; j++) q[h][i + j] = four.at[j] * cache.scale;
+    }
+    const RowEntry entry = cache.rows[row];
+    const u32 first = cache.first_visible(entry.position), length = split_length(entry.position + 1 - first, args.splits);
+    const u32 begin = first + split * length, end = least(begin + length, entry.position + 1);
+    if (begin >= end) return;
+
+    float sums[SPLIT_HEADS][8] = {}, totals[SPLIT_HEADS] = {}, peaks[SPLIT_HEADS];
+    UNROLL for (u32 h = 0; h < SPLIT_HEADS; h++) peaks[h] = LOWEST;
+    NO_UNROLL for (u32 start = begin; start < end; start += AHEAD * TEAMS) {
+        Eight<STORED> keys[AHEAD], values[AHEAD];
+        UNROLL for (u32 p = 0; p < AHEAD; p++) {
+            // Lanes past either end read something real, which then counts for nothing.
+            const u32 position = least(start + p * TEAMS + team, end - 1), stored = least(dim, cache.padded_dim - 8);
+            const u64 plane = cache.plane(entry, position, kv_head);
+            keys[p] = Eight<STORED>::load(cache, cache.keys + plane, position, stored);
+            values[p] = Eight<STORED>::load(cache, cache.values + plane, position, stored);
+        }
+        UNROLL for (u32 h = 0; h < SPLIT_HEADS; h++) {
+            float scores[AHEAD], peak = peaks[h];
+            UNROLL for (u32 p = 0; p < AHEAD; p++) {
+                float dot = 0;
+                UNROLL for (u32 i = 0; i < 8; i++) dot += q[h][i] * keys[p].at(i);
+                scores[p] = lanes_sum<LANES>(dot);
+                peak = larger(peak, scores[p]);
+            }
+            const float fade = exponential(peaks[h] - peak);
+            peaks[h] = peak, totals[h] *= fade;
+            UNROLL for (u32 i = 0; i < 8; i++) sums[h][i] *= fade;
+            UNROLL for (u32 p = 0; p < AHEAD; p++) {
+                const float weight = start + p * TEAMS + team < end ? exponential(scores[p] - peak) : 0.0f;
+                totals[h] += weight;
+                UNROLL for (u32 i = 0; i < 8; i++) sums[h][i] += weight * values[p].at(i);
+            }
+        }
+    }
+
+    UNROLL for (u32 h = 0; h < SPLIT_HEADS; h++) {
+        UNROLL for (u32 i = 0; i < 8; i++) shared.values[h][2 * thread_index() + i / 4].at[i % 4] = sums[h][i];
+        if (dim == 0) shared.peaks[h][team] = peaks[h], shared.totals[h][team] = totals[h];
+    }
+    sync_block();
+    const u32 h = thread_index() / WARP;
+    if (h >= heads) return;
+    float peak = LOWEST, total = 0, fades[TEAMS];
+    UNROLL for (u32 other = 0; other < TEAMS; other++) peak = larger(peak, shared.peaks[h][other]);
+    UNROLL for (u32 other = 0; other < TEAMS; other++) {
+        fades[other] = exponential(shared.peaks[h][other] - peak);
+        total += fades[other] * shared.totals[h][other];
+    }
+    const u64 unit = (u64)row * cache.heads + first_head + h;
+    float* out = args.splits == 1 ? args.out + unit * cache.head_dim
+                                  : args.partials + (unit * args.splits + split) * (cache.head_dim + 2);
+    for (u32 own = thread_index() % WARP; own < cache.head_dim; own += WARP) {
+        float sum = 0;
+        UNROLL for (u32 other = 0; other < TEAMS; other++) {
+            sum += fades[other] * ((const float*)shared.values[h])[8 * LANES * other + own];
+        }
+        out[own] = args.splits == 1 ? sum / total : sum;
+    }
+    if (args.splits > 1 && thread_index() % WARP == 0) out[cache.head_dim] = peak, out[cache.head_dim + 1] = total;
+}
+
+#define ATTEND_SPLIT(name, format, head_dim)      \
+    KERNEL(name, SPLIT_THREADS, AttendArgs) {     \
+        SHARED TeamSums shared;                   \
+        attend_part<format, head_dim / 8>(args, shared); \
+    }
+
+ATTEND_SPLIT(attend_split_f32_64, KV_F32, 64)
+ATTEND_SPLIT(attend_split_f32_128, KV_F32, 128)
+ATTEND_SPLIT(attend_split_f32_256, KV_F32, 256)
+ATTEND_SPLIT(attend_split_f16_64, KV_F16, 64)
+ATTEND_SPLIT(attend_split_f16_128, KV_F16, 128)
+ATTEND_SPLIT(attend_split_f16_256, KV_F16, 256)
+ATTEND_SPLIT(attend_split_q8_64, KV_Q8, 64)
+ATTEND_SPLIT(attend_split_q8_128, KV_Q8, 128)
+ATTEND_SPLIT(attend_split_q8_256, KV_Q8, 256)
+
+constexpr u32 COMBINE_THREADS = 256, MAX_SPLITS = 64;
+
+// A block takes 32 values of one head, and each of its warps an eighth of the parts.
+KERNEL(combine, COMBINE_THREADS, AttendArgs) {
+    constexpr u32 WARPS = COMBINE_THREADS / WARP, HELD = MAX_SPLITS / WARPS;
+    SHARED float sums[WARPS][WARP], peaks[WARPS], totals[WARPS];
+    const Cache& cache = args.cache;
+    const u32 lane = thread_index() % WARP, warp = thread_index() / WARP, dim = cache.head_dim;
+    const u32 position = cache.rows[block_z()].position, visible = position + 1 - cache.first_visible(position);
+    const u32 length = split_length(visible, args.splits);
+    const u64 unit = (u64)block_z() * cache.heads + block_y();
+
+    float values[HELD] = {}, part_peaks[HELD], part_totals[HELD] = {}, peak = LOWEST, sum = 0, total = 0;
+    UNROLL for (u32 i = 0; i < HELD; i++) {
+        const u32 split = warp + i * WARPS;
+        const float* part = args.partials + (unit * args.splits + split) * (dim + 2);
+        part_peaks[i] = LOWEST;
+        if (split * length < visible) {
+            values[i] = part[least(block_x() * WARP + lane, dim - 1)], part_peaks[i] = part[dim], part_totals[i] = part[dim + 1];
+        }
+    }
+    UNROLL for (u32 i = 0; i < HELD; i++) peak = larger(peak, part_peaks[i]);
+    UNROLL for (u32 i = 0; i < HELD; i++) {
+        const float fade = exponential(part_peaks[i] - peak);
+        sum += fade * values[i], total += fade * part_totals[i];
+    }
+    sums[warp][lane] = sum;
+    if (lane == 0) peaks[warp] = peak, totals[warp] = total;
+    sync_block();
+    if (warp > 0) return;
+
+    Quad<float> four = {};
+    total = 0;
+    UNROLL for (u32 other = 0; other < WARPS; other++) peak = larger(peak, peaks[other]);
+    UNROLL for (u32 other = 0; other < WARPS; other++) {
+        const float fade = exponential(peaks[other] - peak);
+        total += fade * totals[other];
+        UNROLL for (u32 i = 0; i < 4; i++) four.at[i] += fade * sums[other][4 * (lane % 8) + i];
+    }
+    UNROLL for (u32 i = 0; i < 4; i++) four.at[i] /= total;
+    const u32 column = lane < 8 ? block_x() * WARP + 4 * lane : MAX_HEAD_DIM;
+    store_four(args.out + unit * dim, column, dim, four);
+    if (args.quantized) store_quantized(args.quantized + unit * dim / GROUP, column, dim, four);
+}

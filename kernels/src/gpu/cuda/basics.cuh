@@ -1,0 +1,87 @@
+// What several kernels share: the contract's tables, reductions, and rounding to eight bits.
+#pragma once
+#include "hardware.cuh"
+
+constexpr u32 ABSENT = 0xffffffff;
+constexpr u32 ELSEWHERE = 0xffffffff;
+constexpr u32 GROUP = 32;
+// Below every score, yet finite, so that the difference of two is never NaN.
+constexpr float LOWEST = -3.0e38f;
+
+struct RowEntry {
+    u32 token, position, pages;
+};
+
+struct Choice {
+    u32 expert;
+    float weight;
+};
+
+// A group of activations: value `i` is `scale * q[i]`. `sum` adds up the values of each half.
+struct alignas(16) Quantized {
+    u32 q[8];
+    float scale, sum[2], total;
+};
+
+DEVICE u32 least(u32 a, u32 b) { return a < b ? a : b; }
+DEVICE u32 most(u32 a, u32 b) { return a < b ? b : a; }
+DEVICE u32 pack_halves(float low, float high) { return float_to_half(low) | (u32)float_to_half(high) << 16; }
+DEVICE int signed_byte(u32 word, u32 index) { return (signed char)(word >> 8 * index); }
+
+// Over each aligned run of `LANES` lanes.
+template <u32 LANES, typename T> DEVICE T lanes_sum(T value) {
+    UNROLL for (u32 mask = LANES / 2; mask > 0; mask /= 2) value += shuffle_xor(value, mask);
+    return value;
+}
+
+template <u32 LANES> DEVICE float lanes_max(float value) {
+    UNROLL for (u32 mask = LANES / 2; mask > 0; mask /= 2) value = larger(value, shuffle_xor(value, mask));
+    return value;
+}
+
+// `scratch` holds a float per warp, and must not be in use.
+template <u32 THREADS> DEVICE float block_sum(float value, float* scratch) {
+    value = lanes_sum<WARP>(value);
+    if (thread_index() % WARP == 0) scratch[thread_index() / WARP] = value;
+    sync_block();
+    float sum = 0;
+    UNROLL for (u32 warp = 0; warp < THREADS / WARP; warp++) sum += scratch[warp];
+    return sum;
+}
+
+// Four values of a row of `width`, from a column that is a multiple of four. Past the end they are zero.
+DEVICE Quad<float> load_four(const float* row, u32 column, u32 width) {
+    Quad<float> four = {};
+    if (width % 4 == 0) {
+        if (column < width) four = *(const Quad<float>*)(row + column);
+    } else {
+        UNROLL for (u32 i = 0; i < 4; i++) if (column + i < width) four.at[i] = row[column + i];
+    }
+    return four;
+}
+
+DEVICE void store_four(float* row, u32 column, u32 width, Quad<float> four) {
+    if (width % 4 == 0) {
+        if (column < width) *(Quad<float>*)(row + column) = four;
+    } else {
+        UNROLL for (u32 i = 0; i < 4; i++) if (column + i < width) row[column + i] = four.at[i];
+    }
+}
+
+// Eight neighbouring lanes hold a group. The whole warp calls this.
+DEVICE void store_quantized(Quantized* row, u32 column, u32 width, Quad<float> four) {
+    float peak = 0;
+    UNROLL for (u32 i = 0; i < 4; i++) peak = larger(peak, magnitude(four.at[i]));
+    const float scale = lanes_max<8>(peak) / 127.0f;
+    const float inverse = scale > 1.0e-37f ? 1.0f / scale : 0.0f;
+    u32 word = 0;
+    UNROLL for (u32 i = 0; i < 4; i++) word |= (u32)(round_to_int(four.at[i] * inverse) & 0xff) << 8 * i;
+    const int half = lanes_sum<4>(dp4a(word, 0x01010101, 0));
+    const int other = shuffle_xor(half, 4);
+    if (column >= width) return;
+    Quantized& group = row[column / GROUP];
+    group.q[column % GROUP / 4] = word;
+    if (column % GROUP == 0) {
+        *(Quad<float>*)&group.scale = {{scale, scale * half, scale * other, scale * (half + other)}};
+    }
+}

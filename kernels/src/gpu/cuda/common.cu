@@ -1,0 +1,6 @@
+// The kernels that no weight format affects.
+#include "attend_split.cuh"
+#include "attend_tiled.cuh"
+#include "rotate.cuh"
+#include "routing.cuh"
+#include "rows.cuh"

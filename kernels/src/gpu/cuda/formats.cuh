@@ -1,0 +1,243 @@
+// Each weight format, described once: how to unpack a piece of a row.
+#pragma once
+#include "basics.cuh"
+
+// 32 weights of an integer format. Weight `i` is `scale[i / 16] * q[i] - min[i / 16]`, with `q` as signed bytes.
+struct alignas(16) Unpacked {
+    u32 q[8];
+    float scale[2], min[2];
+};
+
+// `N` words from an address that is a multiple of `ALIGN`.
+template <u32 ALIGN, u32 N> DEVICE void load_words(const u8* from, u32 (&words)[N]) {
+    if constexpr (ALIGN == 16) {
+        UNROLL for (u32 i = 0; i < N / 4; i++) {
+            const Quad<u32> quad = ((const Quad<u32>*)from)[i];
+            UNROLL for (u32 j = 0; j < 4; j++) words[4 * i + j] = quad.at[j];
+        }
+    } else if constexpr (ALIGN == 4) {
+        UNROLL for (u32 i = 0; i < N; i++) words[i] = ((const u32*)from)[i];
+    } else {
+        const u32 skew = (u64)from & 2;
+        const u32* aligned = (const u32*)(from - skew);
+        u32 raw[N + 1];
+        UNROLL for (u32 i = 0; i < N; i++) raw[i] = aligned[i];
+        raw[N] = aligned[skew ? N : N - 1];
+        UNROLL for (u32 i = 0; i < N; i++) words[i] = pick_bytes(raw[i], raw[i + 1], skew ? 0x5432 : 0x3210);
+    }
+}
+
+DEVICE float half_at(const u8* from) { return half_to_float(*(const u16*)from); }
+
+DEVICE void set_scales(Unpacked& out, float scale, float min) {
+    out.scale[0] = out.scale[1] = scale;
+    out.min[0] = out.min[1] = min;
+}
+
+// Sixteen bytes whose low nibbles are the first half of the group, and whose high nibbles are the second.
+template <u32 ALIGN> DEVICE void split_nibbles(const u8* from, Unpacked& out) {
+    u32 words[4];
+    load_words<ALIGN>(from, words);
+    UNROLL for (u32 i = 0; i < 4; i++) {
+        out.q[i] = words[i] & 0x0f0f0f0f;
+        out.q[i + 4] = words[i] >> 4 & 0x0f0f0f0f;
+    }
+}
+
+// Adds `BITS` bits of each of 32 bytes, from bit `shift`, to the weights at bit `PLACE`.
+template <u32 ALIGN, u32 BITS, u32 PLACE> DEVICE void add_bit_field(const u8* from, u32 shift, Unpacked& out) {
+    u32 words[8];
+    load_words<ALIGN>(from, words);
+    UNROLL for (u32 i = 0; i < 8; i++) out.q[i] |= (words[i] >> shift & ((1 << BITS) - 1) * 0x01010101) << PLACE;
+}
+
+// Bit `i` of the word at `from` is the fifth bit of weight `i`.
+template <u32 ALIGN> DEVICE void add_fifth_bits(const u8* from, Unpacked& out) {
+    u32 bits[1];
+    load_words<ALIGN>(from, bits);
+    UNROLL for (u32 i = 0; i < 8; i++) out.q[i] |= (bits[0] >> 4 * i & 15) * 0x02040810 & 0x10101010;
+}
+
+// Replaces each four-bit code by its entry in `Format::IQ4_VALUES`.
+DEVICE void look_up_iq4(Unpacked& out) {
+    UNROLL for (u32 i = 0; i < 8; i++) {
+        const u32 nibbles = pick_bytes(out.q[i] | out.q[i] >> 4, 0, 0x4420);
+        const u32 low = pick_bytes(0xbfad9881, 0xf6eaddcf, nibbles & 0x7777);
+        const u32 high = pick_bytes(0x26190d01, 0x71594535, nibbles & 0x7777);
+        out.q[i] = pick_bytes(low, high, 0x3210 | (nibbles & 0x8888) >> 1);
+    }
+}
+
+// The head of a Q4_K or Q5_K block: two halves, then eight six-bit scales and minimums in twelve bytes.
+DEVICE void set_k_scales(const u8* block, u32 group, Unpacked& out) {
+    u32 head[4];
+    load_words<16>(block, head);
+    const u32 scales = group < 4 ? head[1] : (head[3] & 0x0f0f0f0f) | (head[1] >> 2 & 0x30303030);
+    const u32 mins = group < 4 ? head[2] : (head[3] >> 4 & 0x0f0f0f0f) | (head[2] >> 2 & 0x30303030);
+    const u32 shift = 8 * (group % 4);
+    set_scales(out, half_to_float(head[0]) * (scales >> shift & 63), half_to_float(head[0] >> 16) * (mins >> shift & 63));
+}
+
+// A block of `GROUPS` groups in `BYTES`. `HALVES` says that the halves of a group differ in scale.
+template <u32 GROUPS_, u32 BYTES_, bool HALVES_, bool HAS_MIN_> struct Integers {
+    static constexpr bool INTEGER = true, HALVES = HALVES_, HAS_MIN = HAS_MIN_;
+    static constexpr u32 GROUPS = GROUPS_, BYTES = BYTES_;
+};
+
+struct Q8_0 : Integers<1, 34, false, false> {
+    static DEVICE void unpack(const u8* block, u32, Unpacked& out) {
+        load_words<2>(block + 2, out.q);
+        set_scales(out, half_at(block), 0);
+    }
+};
+
+struct Q4_0 : Integers<1, 18, false, true> {
+    static DEVICE void unpack(const u8* block, u32, Unpacked& out) {
+        split_nibbles<2>(block + 2, out);
+        set_scales(out, half_at(block), 8 * half_at(block));
+    }
+};
+
+struct Q4_1 : Integers<1, 20, false, true> {
+    static DEVICE void unpack(const u8* block, u32, Unpacked& out) {
+        split_nibbles<4>(block + 4, out);
+        set_scales(out, half_at(block), -half_at(block + 2));
+    }
+};
+
+struct Q5_0 : Integers<1, 22, false, true> {
+    static DEVICE void unpack(const u8* block, u32, Unpacked& out) {
+        split_nibbles<2>(block + 6, out);
+        add_fifth_bits<2>(block + 2, out);
+        set_scales(out, half_at(block), 16 * half_at(block));
+    }
+};
+
+struct Q5_1 : Integers<1, 24, false, true> {
+    static DEVICE void unpack(const u8* block, u32, Unpacked& out) {
+        split_nibbles<4>(block + 8, out);
+        add_fifth_bits<4>(block + 4, out);
+        set_scales(out, half_at(block), -half_at(block + 2));
+    }
+};
+
+struct Q2_K : Integers<8, 84, true, true> {
+    static DEVICE void unpack(const u8* block, u32 group, Unpacked& out) {
+        add_bit_field<4, 2, 0>(block + 16 + 32 * (group / 4), 2 * (group % 4), out);
+        const u32 both = ((const u16*)block)[group];
+        UNROLL for (u32 half = 0; half < 2; half++) {
+            out.scale[half] = half_at(block + 80) * (both >> 8 * half & 15);
+            out.min[half] = half_at(block + 82) * (both >> (8 * half + 4) & 15);
+        }
+    }
+};
+
+struct Q3_K : Integers<8, 110, true, true> {
+    static DEVICE void unpack(const u8* block, u32 group, Unpacked& out) {
+        add_bit_field<2, 2, 0>(block + 32 + 32 * (group / 4), 2 * (group % 4), out);
+        add_bit_field<2, 1, 2>(block, group, out);
+        const u32 low = ((const u16*)(block + 96))[group % 4] >> 4 * (group / 4);
+        const u32 high = ((const u16*)(block + 104))[group % 2] >> 2 * (group / 2);
+        UNROLL for (u32 half = 0; half < 2; half++) {
+            const int code = (low >> 8 * half & 15) | (high >> 8 * half & 3) << 4;
+            out.scale[half] = half_at(block + 108) * (code - 32);
+            out.min[half] = 4 * out.scale[half];
+        }
+    }
+};
+
+struct Q4_K : Integers<8, 144, false, true> {
+    static DEVICE void unpack(const u8* block, u32 group, Unpacked& out) {
+        add_bit_field<16, 4, 0>(block + 16 + 32 * (group / 2), 4 * (group % 2), out);
+        set_k_scales(block, group, out);
+    }
+};
+
+struct Q5_K : Integers<8, 176, false, true> {
+    static DEVICE void unpack(const u8* block, u32 group, Unpacked& out) {
+        add_bit_field<16, 4, 0>(block + 48 + 32 * (group / 2), 4 * (group % 2), out);
+        add_bit_field<16, 1, 4>(block + 16, group, out);
+        set_k_scales(block, group, out);
+    }
+};
+
+struct Q6_K : Integers<8, 210, true, true> {
+    static DEVICE void unpack(const u8* block, u32 group, Unpacked& out) {
+        add_bit_field<2, 4, 0>(block + 64 * (group / 4) + 32 * (group % 2), 2 * (group & 2), out);
+        add_bit_field<2, 2, 4>(block + 128 + 32 * (group / 4), 2 * (group % 4), out);
+        const u32 both = ((const u16*)(block + 192))[group];
+        UNROLL for (u32 half = 0; half < 2; half++) {
+            out.scale[half] = half_at(block + 208) * signed_byte(both, half);
+            out.min[half] = 32 * out.scale[half];
+        }
+    }
+};
+
+struct IQ4_NL : Integers<1, 18, false, false> {
+    static DEVICE void unpack(const u8* block, u32, Unpacked& out) {
+        split_nibbles<2>(block + 2, out);
+        look_up_iq4(out);
+        set_scales(out, half_at(block), 0);
+    }
+};
+
+struct IQ4_XS : Integers<8, 136, false, false> {
+    static DEVICE void unpack(const u8* block, u32 group, Unpacked& out) {
+        split_nibbles<4>(block + 8 + 16 * group, out);
+        look_up_iq4(out);
+        const u32 head = ((const u32*)block)[0], lows = ((const u32*)block)[1];
+        const int code = (lows >> 4 * group & 15) | (head >> (16 + 2 * group) & 3) << 4;
+        set_scales(out, half_to_float(head) * (code - 32), 0);
+    }
+};
+
+template <typename F> DEVICE Unpacked unpack_group(const u8* row, u32 group) {
+    Unpacked out = {};
+    F::unpack(row + group / F::GROUPS * F::BYTES, group % F::GROUPS, out);
+    return out;
+}
+
+// A float format widens one weight. One that has `MMA` also narrows activations and multiplies on tensor cores.
+struct F32 {
+    typedef u32 Bits;
+    static constexpr bool INTEGER = false, MMA = false;
+    static DEVICE float widen(u32 bits) { return as_float(bits); }
+};
+
+struct F16 {
+    typedef u16 Bits;
+    static constexpr bool INTEGER = false, MMA = true;
+    static DEVICE float widen(u16 bits) { return half_to_float(bits); }
+    static DEVICE u32 narrow(float value) { return float_to_half(value); }
+    static DEVICE void mma(float (&sums)[4], u32 a0, u32 a1, u32 b) { mma_f16(sums, a0, a1, b); }
+};
+
+struct BF16 {
+    typedef u16 Bits;
+    static constexpr bool INTEGER = false, MMA = HAS_BF16_MMA;
+    static DEVICE float widen(u16 bits) { return as_float((u32)bits << 16); }
+    static DEVICE u32 narrow(float value) { return (as_bits(value) + 0x7fff + (as_bits(value) >> 16 & 1)) >> 16; }
+    static DEVICE void mma(float (&sums)[4], u32 a0, u32 a1, u32 b) { mma_bf16(sums, a0, a1, b); }
+};
+
+// Sixteen bytes of a row of floats, as stored.
+template <typename F> struct Stored {
+    static constexpr u32 COUNT = 16 / sizeof(typename F::Bits), PER_WORD = COUNT / 4;
+    Quad<u32> words;
+
+    // From a column that is a multiple of `COUNT`. Past the end they are zero.
+    static DEVICE Stored load(const u8* row, u32 column, u32 columns) {
+        const typename F::Bits* from = (const typename F::Bits*)row + column;
+        Stored out = {};
+        if (columns % COUNT == 0) {
+            if (column < columns) out.words = *(const Quad<u32>*)from;
+        } else {
+            UNROLL for (u32 i = 0; i < COUNT; i++) {
+                if (column + i < columns) out.words.at[i / PER_WORD] |= (u32)from[i] << 16 * (i % PER_WORD);
+            }
+        }
+        return out;
+    }
+
+    DEVICE float at(u32 i) const { return F::widen(words.at[i / PER_WORD] >> 16 * (i % PER_WORD)); }
+};
