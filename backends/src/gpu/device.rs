@@ -4,7 +4,7 @@
 //! and `open(&Adapter) -> Result<Box<dyn Device>, BackendError>`. Nothing here panics on a device's failure:
 //! exhausted memory is [`BackendError::OutOfMemory`], and all else, a lost device included, [`BackendError::Failed`].
 
-use std::fmt;
+use std::{fmt, time::Duration};
 
 use offload_kernels::gpu::{Kernel, Slice};
 
@@ -114,6 +114,12 @@ pub trait Device: Send {
 
     /// Returns when that submission and all before it have ended.
     fn wait(&mut self, ticket: Ticket) -> Result<(), BackendError>;
+
+    /// How long after the submission before it this one ended, by the device's clock, if the API tells.
+    /// It must have been waited for.
+    fn duration(&mut self, _ticket: Ticket) -> Option<Duration> {
+        None
+    }
 
     /// A way to upload beside the queue, for another thread. There may be several.
     fn uploader(&mut self) -> Result<Box<dyn Uploader>, BackendError>;

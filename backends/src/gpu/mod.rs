@@ -1,5 +1,6 @@
 //! The GPU tier: one backend over a thin device trait, which CUDA and wgpu implement.
 
+pub mod cuda;
 mod device;
 pub mod wgpu;
 

@@ -23,3 +23,8 @@ pub use memory::{
     ABSENT, Buffer, MAX_EXPERTS, QUANTIZED_GROUP, SLICE_ALIGNMENT, Slice, attention_splits, groups_bytes,
     matrix_stride, partials_bytes, quantized_bytes,
 };
+
+/// The CUDA kernels for Turing: gzipped PTX modules, each after a line `//// NAME`.
+pub static PTX_SM_75: &[u8] = include_bytes!("cuda/ptx/sm_75.ptx.gz");
+/// Likewise, for Ampere and everything later.
+pub static PTX_SM_80: &[u8] = include_bytes!("cuda/ptx/sm_80.ptx.gz");

@@ -64,7 +64,11 @@ DEVICE u16 float_to_half(float value) {
 }
 
 // `sum` plus the products of four signed bytes.
-DEVICE int dp4a(u32 a, u32 b, int sum) { return __dp4a((int)a, (int)b, sum); }
+DEVICE int dp4a(u32 a, u32 b, int sum) {
+    asm("dp4a.s32.s32 %0, %1, %2, %0;" : "+r"(sum) : "r"(a), "r"(b));
+    return sum;
+}
+
 // Byte `i` of the result is the byte of `high:low` that the low three bits of nibble `i` of `picks` name.
 DEVICE u32 pick_bytes(u32 low, u32 high, u32 picks) { return __byte_perm(low, high, picks); }
 

@@ -1,0 +1,43 @@
+//! The embedded PTX. The driver compiles a module when it is first needed, and keeps the result on disk.
+
+use std::{collections::HashMap, ffi::CString, io::Read, sync::Arc};
+
+use cudarc::driver::sys;
+use flate2::read::GzDecoder;
+use offload_kernels::gpu::{PTX_SM_75, PTX_SM_80};
+
+use super::driver::{Context, Owned, call, get};
+use crate::BackendError;
+
+/// Starts the line that names each module.
+const MARK: &str = "//// ";
+
+pub(super) struct Modules {
+    context: Arc<Context>,
+    ptx: String,
+    loaded: HashMap<&'static str, Owned<sys::CUmodule>>,
+}
+
+impl Modules {
+    pub fn new(context: &Arc<Context>, capability: i32) -> Self {
+        let mut ptx = String::new();
+        let compressed = if capability >= 80 { PTX_SM_80 } else { PTX_SM_75 };
+        GzDecoder::new(compressed).read_to_string(&mut ptx).expect("the embedded PTX is gzipped text");
+        Modules { context: Arc::clone(context), ptx, loaded: HashMap::new() }
+    }
+
+    pub fn function(&mut self, module: &'static str, name: &str) -> Result<sys::CUfunction, BackendError> {
+        let c_string = |text: &str| CString::new(text).expect("PTX holds no zero byte");
+        if !self.loaded.contains_key(module) {
+            let source = self.ptx.split(MARK).find_map(|part| part.strip_prefix(module)?.strip_prefix('\n'));
+            let source = c_string(source.expect("every format has a module"));
+            // SAFETY: the text ends in a zero, and the two calls are a pair.
+            let loaded = unsafe {
+                Owned::new(&self.context, get!(cuModuleLoadData(source.as_ptr().cast()))?, sys::cuModuleUnload)
+            };
+            self.loaded.insert(module, loaded);
+        }
+        // SAFETY: the module is loaded, and the name ends in a zero.
+        unsafe { get!(cuModuleGetFunction(self.loaded[module].raw, c_string(name).as_ptr())) }
+    }
+}

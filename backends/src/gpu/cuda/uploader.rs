@@ -1,0 +1,62 @@
+//! Uploads on a stream of their own. One pinned buffer is filled while the other is on the bus.
+
+use std::sync::Arc;
+
+use offload_kernels::gpu::Slice;
+
+use super::{
+    arguments::address,
+    driver::{Context, Event, Pinned, Stream, Waiting, call},
+};
+use crate::{BackendError, gpu::Uploader};
+
+/// Large enough to fill the bus, and small enough to stay in the processor's cache.
+const CHUNK_BYTES: usize = 1 << 20;
+
+pub(super) struct CudaUploader {
+    context: Arc<Context>,
+    stream: Stream,
+    /// Each with the end of its last copy. The first is the next to be filled.
+    buffers: [(Pinned, Event); 2],
+}
+
+impl CudaUploader {
+    pub fn new(context: &Arc<Context>) -> Result<Self, BackendError> {
+        let buffer = || Ok((Pinned::create(context, CHUNK_BYTES)?, Event::create(context, Waiting::Sleep)?));
+        Ok(CudaUploader {
+            context: Arc::clone(context),
+            stream: Stream::create(context)?,
+            buffers: [buffer()?, buffer()?],
+        })
+    }
+}
+
+impl Uploader for CudaUploader {
+    fn write(&mut self, to: Slice, bytes: &[u8]) -> Result<(), BackendError> {
+        assert!(bytes.len() <= to.bytes, "{} bytes do not fit {to:?}", bytes.len());
+        self.context.enter()?;
+        for (index, chunk) in bytes.chunks(CHUNK_BYTES).enumerate() {
+            let (pinned, copied) = &mut self.buffers[0];
+            copied.wait()?;
+            pinned.write(0, chunk);
+            let target = address(to) + (index * CHUNK_BYTES) as u64;
+            // SAFETY: both ranges were checked, and the buffer is neither refilled nor freed before `copied`.
+            unsafe { call!(cuMemcpyHtoDAsync_v2(target, pinned.at(0, chunk.len()), chunk.len(), self.stream.raw)) }?;
+            copied.record(&self.stream)?;
+            self.buffers.swap(0, 1);
+        }
+        Ok(())
+    }
+
+    fn flush(&mut self) -> Result<(), BackendError> {
+        self.context.enter()?;
+        self.buffers[1].1.wait()
+    }
+}
+
+impl Drop for CudaUploader {
+    fn drop(&mut self) {
+        // If this fails the device is lost, and reads nothing more.
+        let _ = self.stream.wait();
+    }
+}
