@@ -55,6 +55,11 @@ fn read<T: Pod>(bytes: &[u8], offset: usize) -> T {
     pod_read_unaligned(&bytes[offset..offset + size_of::<T>()])
 }
 
+#[inline(always)]
+fn at<const BYTES: usize>(bytes: &[u8], offset: usize) -> &[u8; BYTES] {
+    bytes[offset..].first_chunk().expect("the bytes lie in the span")
+}
+
 macro_rules! float_formats {
     ($($name:ident: $widen:ident;)*) => {$(
         pub(crate) struct $name;
@@ -101,7 +106,7 @@ macro_rules! integer_formats {
 integer_formats! {
     Q8_0, groups of 32, codes to SIGNED {
         header(s, span, _) { centred(s, block_scales(s, span, 34, 0), S::SIGNED_BIAS) }
-        codes(run) { s.signed_codes(s.halves(read(span, 68 * run + 2), read(span, 68 * run + 36))) }
+        codes(run) { s.signed_codes(s.halves(at(span, 68 * run + 2), at(span, 68 * run + 36))) }
     }
     Q4_0, groups of 32, codes to 15 {
         header(s, span, _) { centred(s, block_scales(s, span, 18, 0), 8.0) }
@@ -162,7 +167,7 @@ integer_formats! {
     Q6_K, groups of 16, codes to 63 {
         header(s, span, part) { centred(s, sub_scales(s, read(span, 192 + 8 * part), read(span, 208)), 32.0) }
         codes(run) {
-            let low = s.halves(read(span, 64 * (run / 2)), read(span, 64 * (run / 2) + 32));
+            let low = s.halves(at(span, 64 * (run / 2)), at(span, 64 * (run / 2) + 32));
             s.or(s.field(low, [4 * (run as i32 % 2); 4], 0, 4), two_bits(s, &span[128..], run, 4))
         }
     }
@@ -216,7 +221,7 @@ fn six_bit_header<S: Simd>(s: S, span: &[u8]) -> S::Floats {
 /// Two blocks of 32 codes, each in 16 bytes: the low nibbles, then the high ones.
 #[inline(always)]
 fn block_nibbles<S: Simd>(s: S, first: &[u8], block_bytes: usize, run: usize) -> S::Bytes {
-    let blocks = s.doubled(read(first, 2 * run * block_bytes), read(first, (2 * run + 1) * block_bytes));
+    let blocks = s.doubled(at(first, 2 * run * block_bytes), at(first, (2 * run + 1) * block_bytes));
     s.field(blocks, [0, 4, 0, 4], 0, 4)
 }
 
@@ -229,24 +234,24 @@ fn block_five_bits<S: Simd>(s: S, first: &[u8], block_bytes: usize, run: usize) 
 
 /// One field of each of 32 bytes, then the next field of each, moved to bit `to`.
 #[inline(always)]
-fn field_pair<S: Simd>(s: S, bytes: [u8; 32], pair: usize, width: i32, to: i32) -> S::Bytes {
+fn field_pair<S: Simd>(s: S, bytes: &[u8; 32], pair: usize, width: i32, to: i32) -> S::Bytes {
     let from = 2 * pair as i32 * width;
     s.field(s.halves(bytes, bytes), [from, from, from + width, from + width], to, width)
 }
 
 #[inline(always)]
 fn wide_nibbles<S: Simd>(s: S, first: &[u8], run: usize) -> S::Bytes {
-    field_pair(s, read(first, 32 * run), 0, 4, 0)
+    field_pair(s, at(first, 32 * run), 0, 4, 0)
 }
 
 #[inline(always)]
 fn two_bits<S: Simd>(s: S, first: &[u8], run: usize, to: i32) -> S::Bytes {
-    field_pair(s, read(first, 32 * (run / 2)), run % 2, 2, to)
+    field_pair(s, at(first, 32 * (run / 2)), run % 2, 2, to)
 }
 
 #[inline(always)]
 fn bit_planes<S: Simd>(s: S, first: &[u8], run: usize, to: i32) -> S::Bytes {
-    field_pair(s, read(first, 0), run, 1, to)
+    field_pair(s, at(first, 0), run, 1, to)
 }
 
 /// Room for the end of a matrix, padded with zeros to a whole span or vector.

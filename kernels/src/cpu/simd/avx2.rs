@@ -47,6 +47,17 @@ macro_rules! primitives {
 }
 pub(super) use primitives;
 
+/// Reads a register's worth of bytes.
+///
+/// # Safety
+/// Any bits must make a `V`.
+#[inline(always)]
+pub(super) unsafe fn load<V, const BYTES: usize>(bytes: &[u8; BYTES]) -> V {
+    const { assert!(size_of::<V>() == BYTES) };
+    // SAFETY: the sizes are equal, and the caller vouches for the rest.
+    unsafe { bytes.as_ptr().cast::<V>().read_unaligned() }
+}
+
 /// Evaluates an expression for each of a vector's two registers.
 macro_rules! both {
     ($half:ident => $value:expr) => {
@@ -170,9 +181,9 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
             both!(H => _mm256_permutevar8x32_ps(x[0], transmute([[lanes[2 * H]; 4], [lanes[2 * H + 1]; 4]])))
         }
 
-        fn halves(low: [u8; 32], high: [u8; 32]) -> Bytes { [transmute(low), transmute(high)] }
-        fn doubled(low: [u8; 16], high: [u8; 16]) -> Bytes {
-            [_mm256_broadcastsi128_si256(transmute(low)), _mm256_broadcastsi128_si256(transmute(high))]
+        fn halves(low: &[u8; 32], high: &[u8; 32]) -> Bytes { [load(low), load(high)] }
+        fn doubled(low: &[u8; 16], high: &[u8; 16]) -> Bytes {
+            [_mm256_broadcastsi128_si256(load(low)), _mm256_broadcastsi128_si256(load(high))]
         }
         fn splat_quad(quad: u32) -> Bytes { [_mm256_set1_epi32(quad as i32); 2] }
         fn as_floats(x: Bytes) -> Floats { transmute(x) }

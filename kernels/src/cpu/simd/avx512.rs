@@ -2,7 +2,7 @@
 
 use std::{arch::x86_64::*, mem::transmute};
 
-use super::{LANES, Line, Simd, avx2::primitives};
+use super::{LANES, Line, Simd, avx2::{load, primitives}};
 
 #[derive(Clone, Copy)]
 pub(crate) struct Avx512<const BF16: bool>(());
@@ -104,11 +104,11 @@ impl<const BF16: bool> Simd for Avx512<BF16> {
             _mm512_permutexvar_ps(transmute([[lanes[0]; 4], [lanes[1]; 4], [lanes[2]; 4], [lanes[3]; 4]]), x)
         }
 
-        fn halves(low: [u8; 32], high: [u8; 32]) -> __m512i {
-            _mm512_inserti64x4::<1>(_mm512_castsi256_si512(transmute(low)), transmute(high))
+        fn halves(low: &[u8; 32], high: &[u8; 32]) -> __m512i {
+            _mm512_inserti64x4::<1>(_mm512_castsi256_si512(load(low)), load(high))
         }
-        fn doubled(low: [u8; 16], high: [u8; 16]) -> __m512i {
-            _mm512_mask_broadcast_i32x4(_mm512_broadcast_i32x4(transmute(low)), 0xFF00, transmute(high))
+        fn doubled(low: &[u8; 16], high: &[u8; 16]) -> __m512i {
+            _mm512_mask_broadcast_i32x4(_mm512_broadcast_i32x4(load(low)), 0xFF00, load(high))
         }
         fn splat_quad(quad: u32) -> __m512i { _mm512_set1_epi32(quad as i32) }
         fn as_floats(x: __m512i) -> __m512 { _mm512_castsi512_ps(x) }

@@ -73,9 +73,10 @@ pub(crate) trait Simd: Copy {
     /// Turns sixteen lines, `stride` lines apart, into the sixteen lines of their transpose.
     fn transpose(self, from: &[Line], stride: usize, to: &mut [Line; LANES]);
 
-    fn halves(self, low: [u8; 32], high: [u8; 32]) -> Self::Bytes;
+    /// By reference, because the optimiser takes arrays of bytes apart when they are passed by value.
+    fn halves(self, low: &[u8; 32], high: &[u8; 32]) -> Self::Bytes;
     /// The quarters `low, low, high, high`.
-    fn doubled(self, low: [u8; 16], high: [u8; 16]) -> Self::Bytes;
+    fn doubled(self, low: &[u8; 16], high: &[u8; 16]) -> Self::Bytes;
     fn splat_quad(self, quad: u32) -> Self::Bytes;
     fn as_floats(self, x: Self::Bytes) -> Self::Floats;
     fn as_bytes(self, x: Self::Floats) -> Self::Bytes;

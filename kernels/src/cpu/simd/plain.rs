@@ -127,12 +127,12 @@ impl Simd for Plain {
         }
     }
 
-    fn halves(self, low: [u8; 32], high: [u8; 32]) -> Bytes {
-        cast([low, high])
+    fn halves(self, low: &[u8; 32], high: &[u8; 32]) -> Bytes {
+        cast([*low, *high])
     }
 
-    fn doubled(self, low: [u8; 16], high: [u8; 16]) -> Bytes {
-        cast([low, low, high, high])
+    fn doubled(self, low: &[u8; 16], high: &[u8; 16]) -> Bytes {
+        cast([*low, *low, *high, *high])
     }
 
     fn splat_quad(self, quad: u32) -> Bytes {

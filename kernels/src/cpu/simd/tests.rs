@@ -21,7 +21,7 @@ fn exercise<S: Simd>(s: S, seed: u64) -> Results {
     let [a, b, c] = [(); 3].map(|()| s.floats(from_fn(|_| f32::from(rng.i16(-500..500) | 1) / 4.0)));
     let raw: [[u8; 32]; 2] = from_fn(|_| from_fn(|_| rng.u8(..)));
     let finite: [u16; LANES] = from_fn(|_| rng.u16(..) & !0x4000);
-    let (bytes, table) = (s.halves(raw[0], raw[1]), from_fn(|_| rng.i8(..)));
+    let (bytes, table) = (s.halves(&raw[0], &raw[1]), from_fn(|_| rng.i8(..)));
     let nibbles = s.field(bytes, [0; 4], 0, 4);
     let third = s.div(a, s.splat(3.0));
 
@@ -46,7 +46,7 @@ fn exercise<S: Simd>(s: S, seed: u64) -> Results {
     ];
     let integers = [
         ("halves", bytes),
-        ("doubled", s.doubled(cast(table), cast::<_, [[u8; 16]; 2]>(raw[0])[0])),
+        ("doubled", s.doubled(&cast(table), raw[0].first_chunk().unwrap())),
         ("splat_quad", s.splat_quad(rng.u32(..))),
         ("or", s.or(bytes, s.as_bytes(third))),
         ("field down", s.field(bytes, [0, 4, 0, 4], 0, 4)),
