@@ -5,7 +5,7 @@
 use std::io::Write;
 
 use cuda_sim::{Card, Model};
-use offload_backends::gpu::{Adapter, Api, Kind};
+use offload_backends::gpu::{Adapter, Api, Device, Kind, cuda, wgpu};
 
 fn wants_real() -> bool {
     std::env::var_os("OFFLOAD_TEST_GPU").is_some_and(|wanted| wanted == "real")
@@ -30,15 +30,40 @@ pub fn simulator(model: Model) -> Option<Card> {
     Card::insert(model).map_or_else(|why| missing(&why), Some)
 }
 
-/// The test device among an API's adapters, as `pick(Api::Cuda, cuda::adapters)`.
-pub fn pick(api: Api, adapters: fn() -> Result<Vec<Adapter>, String>) -> Option<Adapter> {
+/// An API's test device. For CUDA that is a new simulated card, to be opened on this thread.
+pub fn adapter(api: Api) -> Option<Adapter> {
     if api == Api::Cuda && !wants_real() {
         simulator(Model::default())?;
     }
-    let wanted = |adapter: &Adapter| adapter.unusable.is_none() && (adapter.kind == Kind::Software) != wants_real();
-    let found = adapters().and_then(|adapters| {
-        let best = adapters.iter().filter(|adapter| wanted(adapter)).min_by_key(|adapter| adapter.kind);
+    let adapters = if api == Api::Cuda { cuda::adapters() } else { wgpu::adapters() };
+    let wanted = |adapter: &&Adapter| adapter.unusable.is_none() && (adapter.kind == Kind::Software) != wants_real();
+    let found = adapters.and_then(|adapters| {
+        let best = adapters.iter().filter(wanted).min_by_key(|adapter| adapter.kind);
         best.cloned().ok_or_else(|| format!("none of {adapters:?} is a test device"))
     });
     found.map_or_else(|why| missing(&format!("{api}: {why}")), Some)
 }
+
+/// Opens an API's test device.
+pub fn open(api: Api) -> Option<Box<dyn Device>> {
+    let open = if api == Api::Cuda { cuda::open } else { wgpu::open };
+    Some(open(&adapter(api)?).unwrap())
+}
+
+/// Makes the tests `NAME::cuda` and `NAME::wgpu` of each `fn NAME(api: Api) -> Option<()>`, which skips with `None`.
+macro_rules! on_both_apis {
+    ($($name:ident),* $(,)?) => {$(
+        mod $name {
+            #[test]
+            fn cuda() {
+                super::$name(offload_backends::gpu::Api::Cuda);
+            }
+
+            #[test]
+            fn wgpu() {
+                super::$name(offload_backends::gpu::Api::Wgpu);
+            }
+        }
+    )*};
+}
+pub(crate) use on_both_apis;

@@ -8,6 +8,7 @@ mod engine;
 mod executor;
 mod families;
 mod files;
+mod gpu_device;
 mod gpus;
 mod rig;
 mod seeded;
