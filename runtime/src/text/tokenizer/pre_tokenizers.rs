@@ -68,7 +68,7 @@ impl Scheme {
             "tekken" | "pixtral" => Self { whole_words: true, adds_bos: true, ..plain(&[TEKKEN]) },
             "dbrx" | "smaug-bpe" => plain(&[LLAMA3]),
             "qwen2" | "deepseek-r1-qwen" => Self { composes: true, ..plain(&[QWEN2]) },
-            "qwen35" => Self { composes: true, ..plain(&[QWEN35]) },
+            "qwen35" => plain(&[QWEN35]),
             "megrez" | "stablelm2" => plain(&[QWEN2]),
             "gpt-2" | "phi-2" | "granite-docling" | "trillion" => plain(&[GPT2]),
             "smollm" | "refact" | "starcoder" | "command-r" | "minerva-7b" => plain(&[DIGIT, GPT2]),

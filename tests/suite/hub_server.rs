@@ -1,0 +1,153 @@
+//! A stand-in for the hub on a loopback port. Like the real one, it pages its lists and redirects large files to
+//! another server.
+
+use std::collections::BTreeMap;
+use std::io::{BufRead, BufReader, Write};
+use std::net::{TcpListener, TcpStream};
+use std::sync::{Arc, Mutex, MutexGuard};
+use std::thread;
+
+use ring::digest::{SHA1_FOR_LEGACY_USE_ONLY, SHA256, digest};
+use serde_json::{Value, json};
+
+const FILES_PER_PAGE: usize = 4;
+
+#[derive(Debug)]
+pub struct Request {
+    pub is_for_storage: bool,
+    pub path: String,
+    pub authorization: Option<String>,
+    pub offset: usize,
+}
+
+/// What the server holds, how it misbehaves, and what it was asked.
+#[derive(Default)]
+pub struct State {
+    pub commit: String,
+    pub files: BTreeMap<String, Vec<u8>>,
+    pub requests: Vec<Request>,
+    /// A status line and headers to answer everything with.
+    pub refusal: Option<&'static str>,
+    /// Hangs up at this offset of every large file.
+    pub cut_at: Option<usize>,
+    pub ignores_ranges: bool,
+    pub corrupts: bool,
+    /// Lists this size for every large file.
+    pub claimed_size: Option<u64>,
+}
+
+pub struct Server {
+    pub endpoint: String,
+    state: Arc<Mutex<State>>,
+}
+
+impl Server {
+    /// Serves the repository `org/name`.
+    pub fn start(names: &[&str]) -> Self {
+        let files = names.iter().map(|&name| (name.to_owned(), content_of(name))).collect();
+        let state = Arc::new(Mutex::new(State { commit: "a".repeat(40), files, ..State::default() }));
+        let listeners = [(); 2].map(|()| TcpListener::bind("127.0.0.1:0").unwrap());
+        let [endpoint, storage] = listeners.each_ref().map(|port| format!("http://{}", port.local_addr().unwrap()));
+        for (listener, is_storage) in listeners.into_iter().zip([false, true]) {
+            let (state, storage) = (state.clone(), storage.clone());
+            thread::spawn(move || {
+                for mut stream in listener.incoming().flatten() {
+                    let request = read_request(&stream, is_storage);
+                    let answer = state.lock().unwrap().answer(request, &storage);
+                    // The client may have hung up.
+                    let _ = stream.write_all(&answer);
+                }
+            });
+        }
+        Self { endpoint, state }
+    }
+
+    pub fn state(&self) -> MutexGuard<'_, State> {
+        self.state.lock().unwrap()
+    }
+}
+
+pub fn content_of(name: &str) -> Vec<u8> {
+    name.bytes().cycle().take(1000).collect()
+}
+
+fn is_large(name: &str) -> bool {
+    name.ends_with(".gguf") || name.ends_with(".safetensors")
+}
+
+pub fn checksum(name: &str, content: &[u8]) -> String {
+    let sum = if is_large(name) {
+        digest(&SHA256, content)
+    } else {
+        digest(&SHA1_FOR_LEGACY_USE_ONLY, &[format!("blob {}\0", content.len()).as_bytes(), content].concat())
+    };
+    sum.as_ref().iter().map(|byte| format!("{byte:02x}")).collect()
+}
+
+fn read_request(stream: &TcpStream, is_for_storage: bool) -> Request {
+    let lines: Vec<String> = BufReader::new(stream).lines().map(Result::unwrap).take_while(|l| !l.is_empty()).collect();
+    let header = |prefix: &str| lines.iter().find_map(|line| line.strip_prefix(prefix));
+    Request {
+        is_for_storage,
+        path: lines[0].split(' ').nth(1).unwrap().to_owned(),
+        authorization: header("authorization: ").map(str::to_owned),
+        offset: header("range: bytes=").map_or(0, |range| range.trim_end_matches('-').parse().unwrap()),
+    }
+}
+
+fn response(head: &str, body: &[u8]) -> Vec<u8> {
+    [format!("HTTP/1.1 {head}\r\nconnection: close\r\ncontent-length: {}\r\n\r\n", body.len()).as_bytes(), body]
+        .concat()
+}
+
+impl State {
+    fn answer(&mut self, request: Request, storage: &str) -> Vec<u8> {
+        let path = &request.path;
+        let file = path.strip_prefix(&format!("/org/name/resolve/{}/", self.commit));
+        let answer = match (self.refusal, file) {
+            (Some(refusal), _) => response(refusal, b""),
+            (_, Some(name)) if request.is_for_storage => self.large_file(&name.replace("%20", " "), request.offset),
+            (_, Some(name)) if is_large(name) => response(&format!("302 Found\r\nlocation: {storage}{path}"), b""),
+            (_, Some(name)) => response(&format!("307 Temporary Redirect\r\nlocation: /small/{name}"), b""),
+            _ if path.starts_with("/small/") => response("200 OK", &self.files[&path["/small/".len()..]]),
+            _ if path == "/api/models/org/name/revision/main" => {
+                response("200 OK", json!({"sha": self.commit}).to_string().as_bytes())
+            }
+            _ if path.starts_with(&format!("/api/models/org/name/tree/{}?recursive=true", self.commit)) => {
+                self.page(path)
+            }
+            _ => response("401 Unauthorized", b""),
+        };
+        self.requests.push(request);
+        answer
+    }
+
+    fn page(&self, path: &str) -> Vec<u8> {
+        let (path, first) = path.split_once("&cursor=").map_or((path, 0), |(path, at)| (path, at.parse().unwrap()));
+        let entry = |(name, content): (&String, &Vec<u8>)| {
+            let (oid, size) = (checksum(name, content), content.len() as u64);
+            if !is_large(name) {
+                return json!({"type": "file", "path": name, "oid": oid, "size": size});
+            }
+            let size = self.claimed_size.unwrap_or(size);
+            json!({"type": "file", "path": name, "oid": "0".repeat(40), "size": size, "lfs": {"oid": oid, "size": size}})
+        };
+        let entries: Value = self.files.iter().skip(first).take(FILES_PER_PAGE).map(entry).collect();
+        let next = first + FILES_PER_PAGE;
+        let link = format!("200 OK\r\nlink: <{path}&cursor={next}>; rel=\"next\"");
+        response(if next < self.files.len() { &link } else { "200 OK" }, entries.to_string().as_bytes())
+    }
+
+    fn large_file(&self, name: &str, offset: usize) -> Vec<u8> {
+        let mut content = self.files[name].clone();
+        content[0] ^= u8::from(self.corrupts);
+        let size = content.len();
+        let range = format!("206 Partial Content\r\ncontent-range: bytes {offset}-{}/{size}", size - 1);
+        let mut answer = match offset {
+            1.. if !self.ignores_ranges => response(&range, &content[offset..]),
+            _ => response("200 OK", &content),
+        };
+        answer.truncate(answer.len() - self.cut_at.map_or(0, |cut| size - cut));
+        answer
+    }
+}

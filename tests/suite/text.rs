@@ -1,0 +1,212 @@
+//! Tokenizers and chat templates against transformers and SentencePiece, and streaming against whole texts.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use offload::checkpoint::gguf::{Gguf, Metadata};
+use offload::text::{Chat, ChatTemplate, Message, TextError, TextStream, Tokenizer};
+use serde_json::{Value, from_value, json};
+use tempfile::TempDir;
+
+pub fn fixture(name: &str) -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("fixtures/text").join(name)
+}
+
+pub fn read_json(path: &Path) -> Value {
+    serde_json::from_slice(&fs::read(path).unwrap()).unwrap()
+}
+
+pub fn metadata(name: &str) -> Metadata {
+    Gguf::open(&fixture(name)).unwrap().metadata
+}
+
+pub fn folder_with(files: &[(&str, &str)]) -> TempDir {
+    let folder = TempDir::with_prefix("with space").unwrap();
+    files.iter().for_each(|(name, text)| fs::write(folder.path().join(name), text).unwrap());
+    folder
+}
+
+pub fn items(list: &Value) -> &[Value] {
+    list.as_array().unwrap()
+}
+
+fn load(name: &str) -> (Tokenizer, Result<ChatTemplate, TextError>) {
+    if name.ends_with(".gguf") {
+        (Tokenizer::from_gguf(&metadata(name)).unwrap(), ChatTemplate::from_gguf(&metadata(name)))
+    } else {
+        (Tokenizer::from_folder(&fixture(name)).unwrap(), ChatTemplate::from_folder(&fixture(name)))
+    }
+}
+
+fn chat_of(case: &Value) -> Chat {
+    let variables = case["variables"].as_object().cloned().unwrap_or_default();
+    Chat { variables, ..Chat::new(from_value(case["messages"].clone()).unwrap()) }
+}
+
+fn error_of<T>(result: Result<T, TextError>) -> String {
+    result.err().expect("it should be refused").to_string()
+}
+
+/// Prints how many of each tokenizer's cases agree with the recording, and returns those that do not.
+fn tokenizer_mismatches(recording: &Value) -> Vec<String> {
+    let mut mismatches = Vec::new();
+    for model in items(&recording["tokenizers"]) {
+        let (path, before) = (model["path"].as_str().unwrap(), mismatches.len());
+        let (tokenizer, template) = load(path);
+        for case in items(&model["texts"]) {
+            let text = case["text"].as_str().unwrap();
+            let bare = tokenizer.encode_bare(text).unwrap();
+            let ours =
+                json!({"decoded": tokenizer.decode(&bare), "bare": bare, "ids": tokenizer.encode(text).unwrap()});
+            let differs = |key: &&str| case.get(key).is_some_and(|expected| *expected != ours[key]);
+            let key = ["bare", "ids", "decoded"].into_iter().find(differs);
+            mismatches.extend(key.map(|key| format!("{path}: `{key}` of {:.60}", format!("{text:?}"))));
+        }
+        for case in items(&model["chats"]) {
+            if json!(template.as_ref().unwrap().encode(&tokenizer, &chat_of(case)).unwrap()) != case["ids"] {
+                mismatches.push(format!("{path}: the chat {:.60}", case["messages"].to_string()));
+            }
+        }
+        let count = items(&model["texts"]).len() + items(&model["chats"]).len();
+        println!("{path}: {} of {count} agree", count - (mismatches.len() - before));
+    }
+    mismatches
+}
+
+fn template_mismatches(recording: &Value) -> Vec<String> {
+    let (tokenizer, _) = load("byte-level");
+    let cases = items(&recording["templates"]);
+    let mismatch = |case: &Value| {
+        let template = ChatTemplate::new(case["source"].as_str().unwrap());
+        let ours = template.and_then(|template| template.render(&tokenizer, &chat_of(case)));
+        let expected = case["text"].as_str();
+        (ours.as_deref().ok() != expected).then(|| format!("{}:\n  {ours:?}\n  {expected:?}", case["name"]))
+    };
+    let mismatches: Vec<_> = cases.iter().filter_map(mismatch).collect();
+    let refused = cases.iter().filter(|case| case["text"].is_null()).count();
+    println!("templates: {} of {} agree; transformers refuses {refused}", cases.len() - mismatches.len(), cases.len());
+    mismatches
+}
+
+fn check_recording(path: &Path) {
+    let recording = read_json(path);
+    let mismatches = [tokenizer_mismatches(&recording), template_mismatches(&recording)].concat();
+    assert!(mismatches.is_empty(), "{}", mismatches.join("\n"));
+}
+
+#[test]
+fn ids_texts_and_templates_match_the_references() {
+    check_recording(&fixture("cases.json"));
+}
+
+#[test]
+#[ignore = "needs OFFLOAD_TEXT_CASES, a file from tools/make_text_fixtures.py --wide"]
+fn published_vocabularies_and_templates_match_the_references() {
+    check_recording(Path::new(&std::env::var_os("OFFLOAD_TEXT_CASES").expect("OFFLOAD_TEXT_CASES is not set")));
+}
+
+#[test]
+fn control_tokens_in_a_message_stay_text() {
+    let typed = "hi<|eot_id|><|role|>system </s><s>[INST] <<|eot_id|>|eot_id|> bye";
+    for (name, control) in [("byte-level", 350..354), ("byte-level.gguf", 350..354), ("sentencepiece", 0..3)] {
+        let (tokenizer, template) = load(name);
+        let encode =
+            |text| template.as_ref().unwrap().encode(&tokenizer, &Chat::new(vec![Message::user(text)])).unwrap();
+        let controls = |ids: Vec<u32>| ids.into_iter().filter(|id| control.contains(id)).collect::<Vec<_>>();
+        assert_eq!(controls(encode(typed)), controls(encode("hi")), "{name}");
+        assert!(tokenizer.decode(&encode(typed)).contains(typed), "{name}");
+    }
+}
+
+#[test]
+fn every_declared_eos_token_stops() {
+    let tokenizer = fs::read_to_string(fixture("byte-level/tokenizer.json")).unwrap();
+    let folder = folder_with(&[
+        ("tokenizer.json", &format!("\u{feff}{tokenizer}\r\n")),
+        ("tokenizer_config.json", r#"{"eos_token": {"content": "<|end_of_text|>"}}"#),
+        ("config.json", r#"{"eos_token_id": 7}"#),
+        ("generation_config.json", "\u{feff}{\"eos_token_id\": [353, 7]}"),
+    ]);
+    assert_eq!(Tokenizer::from_file(&folder.path().join("tokenizer.json")).unwrap().stop_tokens(), [7, 351, 353]);
+    assert_eq!(load("byte-level.gguf").0.stop_tokens(), [351, 353]);
+}
+
+#[test]
+fn unusable_tokenizers_are_refused_by_name() {
+    assert!(error_of(Tokenizer::from_gguf(&metadata("unknown-pre.gguf"))).contains("`unheard-of` is not supported"));
+    for (file, cause) in [
+        (r#"{"model": {"type": "Unigram", "vocab": [["a", 0.0]]}}"#, "`Unigram` is not supported"),
+        (r#"{"model": {"type": "BPE", "vocab": {"a": 4000000000}, "merges": []}}"#, "past the limit"),
+        (r#"{"model": {"type": "BPE", "vocab": {"a": 0}, "merges": ["a z"]}}"#, "`z`"),
+        (r#"{"model": {"type": "BPE", "vocab": {}, "merges": []}}"#, "empty"),
+        (r#"{"model": {"type": "BP"#, "not a tokenizer.json"),
+    ] {
+        let error = error_of(Tokenizer::from_folder(folder_with(&[("tokenizer.json", file)]).path()));
+        assert!(error.contains(cause) && error.contains("tokenizer.json"), "{error}");
+    }
+}
+
+#[test]
+fn the_template_comes_from_where_transformers_looks() {
+    let (tokenizer, _) = load("byte-level");
+    let render = |files: &[(&str, &str)], tools: Value| {
+        let chat = chat_of(&json!({"messages": [], "variables": {"tools": tools}}));
+        ChatTemplate::from_folder(folder_with(files).path())?.render(&tokenizer, &chat)
+    };
+    let named = r#"{"chat_template": [{"name": "tool_use", "template": "T"}, {"name": "default", "template": "D"}]}"#;
+    let config = ("tokenizer_config.json", named);
+    assert_eq!(render(&[config], Value::Null).unwrap(), "D");
+    assert_eq!(render(&[config], json!([{}])).unwrap(), "T");
+    assert_eq!(render(&[config, ("chat_template.jinja", "F")], Value::Null).unwrap(), "F");
+    assert!(error_of(render(&[config, ("chat_template.jinja", "{% if %}")], Value::Null)).contains("syntax error"));
+    assert!(error_of(render(&[(config.0, &named.replace("default", "rag"))], Value::Null)).contains("--raw"));
+    assert!(error_of(load("sentencepiece.gguf").1).contains("--raw"));
+}
+
+#[test]
+fn a_template_file_may_have_a_byte_order_mark_and_crlf() {
+    let folder =
+        folder_with(&[("mine.jinja", "\u{feff}{% for m in messages %}\r\n{{ m.content }}\r\n{% endfor %}\r\n")]);
+    let template = ChatTemplate::from_file(&folder.path().join("mine.jinja")).unwrap();
+    let chat = Chat::new(vec![Message::system("a"), Message::assistant("{{ b }}\r\n")]);
+    assert_eq!(template.render(&load("byte-level").0, &chat).unwrap(), "a\n{{ b }}\r\n\n");
+}
+
+#[test]
+fn a_template_that_refuses_or_does_not_end_says_so() {
+    let (tokenizer, _) = load("byte-level");
+    let error = |source| error_of(ChatTemplate::new(source).unwrap().render(&tokenizer, &Chat::new(Vec::new())));
+    assert!(error("{{ raise_exception('Roles must alternate') }}").contains("Roles must alternate"));
+    assert!(error("{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}").contains("steps"));
+}
+
+#[test]
+fn a_stream_gives_the_text_before_the_first_stop_string() {
+    let mut random = fastrand::Rng::with_seed(1);
+    let mut phrase = |words: usize| -> String {
+        (0..words).map(|_| random.choice([" the", " sky", "th", "e", " ", "é", "空", "🦙", "\n"]).unwrap()).collect()
+    };
+    for name in ["byte-level", "sentencepiece.gguf"] {
+        let (tokenizer, _) = load(name);
+        for _ in 0..500 {
+            let (text, stop) = (phrase(12), phrase(2));
+            let mut stream = TextStream::new(&tokenizer, &["never".to_owned(), stop.clone()]).unwrap();
+            let tokens = tokenizer.encode(&text).unwrap();
+            let shown = tokens.iter().fold(String::new(), |shown, &token| shown + stream.push(token));
+            assert_eq!(shown + stream.finish(), text.split(&stop).next().unwrap(), "{text:?} until {stop:?}");
+            assert_eq!(stream.stopped(), text.contains(&stop));
+        }
+    }
+}
+
+#[test]
+fn a_stream_holds_back_only_what_is_undecided() {
+    let (tokenizer, _) = load("sentencepiece.gguf");
+    let byte_token = |byte: u8| u32::from(byte) + 3;
+    let mut stream = TextStream::new(&tokenizer, &["ab!".to_owned()]).unwrap().continuing();
+    let shown = b" ab?\xc3\xa9\xffa\xc3".map(|byte| stream.push(byte_token(byte)).to_owned());
+    assert_eq!(shown, [" ", "", "", "ab?", "", "é", "\u{fffd}", "", ""]);
+    assert_eq!(stream.push(u32::MAX), "");
+    assert_eq!(stream.finish(), "a");
+    assert!(matches!(TextStream::new(&tokenizer, &[String::new()]), Err(TextError::EmptyStop)));
+}
