@@ -19,7 +19,7 @@ use tempfile::TempDir;
 pub const EXACT: f32 = 1e-4;
 /// Kernels may round the activations to the weights' eight significant bits.
 const BF16: f32 = 2e-2;
-/// Weights and activations are both rounded to 8 bits, and the reference has neither rounded.
+/// The reference is not rounded. Rounding weights and activations to 8 bits moves transformers itself by 3.6e-2.
 const Q8_0: f32 = 4e-2;
 
 #[derive(Clone, Copy, Debug)]
