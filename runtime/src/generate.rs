@@ -96,6 +96,7 @@ pub struct Generator {
     sequence: SequenceId,
     source: TextSource,
     tokenizer: Tokenizer,
+    end_tokens: Vec<u32>,
     sampling: Sampling,
     load_s: f64,
 }
@@ -112,8 +113,16 @@ impl Generator {
             (engine, tokenizer.join().unwrap_or_else(|payload| panic::resume_unwind(payload)))
         });
         let (mut engine, tokenizer) = (engine??, tokenizer?);
-        let sequence = engine.create_sequence();
-        Ok(Generator { engine, sequence, source, tokenizer, sampling, load_s: start.elapsed().as_secs_f64() })
+        let (sequence, end_tokens) = (engine.create_sequence(), source.end_tokens(&tokenizer)?);
+        Ok(Generator {
+            engine,
+            sequence,
+            source,
+            tokenizer,
+            end_tokens,
+            sampling,
+            load_s: start.elapsed().as_secs_f64(),
+        })
     }
 
     /// The engine, with its plan and its timings.
@@ -160,7 +169,7 @@ impl Generator {
                 token = self.choose_after(&[token], Phase::Decode, &mut sampler)?;
             }
             token_ids.push(token);
-            let is_end = !request.ignore_eos && self.tokenizer.stop_tokens().contains(&token);
+            let is_end = !request.ignore_eos && self.end_tokens.contains(&token);
             is_heard = is_end || emit(stream.push(token)).is_continue();
             if is_end || !is_heard || stream.stopped() {
                 finish_reason = FinishReason::Stop;

@@ -1,6 +1,9 @@
 //! Where a model's tokenizer, chat template and sampling defaults come from.
 
-use std::path::{Path, PathBuf};
+use std::{
+    path::{Path, PathBuf},
+    slice,
+};
 
 use crate::{
     checkpoint::{Checkpoint, Config, Settings},
@@ -40,6 +43,28 @@ impl TextSource {
             (None, Settings::Gguf(metadata)) => Tokenizer::from_gguf(metadata),
             (None, Settings::Config(config)) => Tokenizer::from_folder(folder_of(config)),
         }
+    }
+
+    /// The tokens that end an answer: those that `tokenizer` knows of, and the model's own if it is a stand-in.
+    pub fn end_tokens(&self, tokenizer: &Tokenizer) -> Result<Vec<u32>, TextError> {
+        let mut tokens = tokenizer.stop_tokens().to_vec();
+        match (&self.options.tokenizer, &self.settings) {
+            (None, _) => {}
+            (Some(_), Settings::Gguf(metadata)) => {
+                for role in ["eos", "eot", "eom"] {
+                    tokens.extend(metadata.get::<u32>(&format!("tokenizer.ggml.{role}_token_id"))?);
+                }
+            }
+            (Some(_), Settings::Config(config)) => {
+                let path = folder_of(config).join("generation_config.json");
+                let generation = path.exists().then(|| Config::read(&path)).transpose()?;
+                for ids in generation.iter().chain([config]).filter_map(|file| file.value("eos_token_id")) {
+                    let ids = ids.as_array().map_or(slice::from_ref(ids), Vec::as_slice);
+                    tokens.extend(ids.iter().filter_map(|id| u32::try_from(id.as_u64()?).ok()));
+                }
+            }
+        }
+        Ok(tokens)
     }
 
     /// Loads the chat template.

@@ -2,7 +2,10 @@
 
 use std::{arch::x86_64::*, mem::transmute};
 
-use super::{LANES, Line, Simd, avx2::{load, primitives}};
+use super::{
+    LANES, Line, Simd,
+    avx2::{load, primitives},
+};
 
 #[derive(Clone, Copy)]
 pub(crate) struct Avx512<const BF16: bool>(());
