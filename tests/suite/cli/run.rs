@@ -73,7 +73,7 @@ fn any_end_token_of_the_generation_config_stops() {
     assert_eq!((&answer["token_ids"], &answer["finish_reason"]), (&first_ids(5), &json!("stop")));
     assert_eq!(json_of(&mut ask(folder.path(), "-n 24 --ignore-eos"))["token_ids"], first_ids(24));
     // They are the model's, whichever tokenizer is used.
-    assert_eq!(json_of(ask(folder.path(), "-n 24 --tokenizer").arg(path("llama")))["token_ids"], first_ids(5));
+    assert_eq!(json_of(ask(folder.path(), "-n 24").arg("--tokenizer").arg(path("llama")))["token_ids"], first_ids(5));
 }
 
 #[test]
