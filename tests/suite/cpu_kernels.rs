@@ -1,8 +1,6 @@
 //! Every format on every instruction set of this processor, beside naive arithmetic.
 
-use std::{collections::BTreeMap, sync::LazyLock};
-
-use bytemuck::{Zeroable, cast_slice_mut, pod_collect_to_vec};
+use bytemuck::{Zeroable, cast_slice_mut};
 use fastrand::Rng;
 use offload_kernels::{
     Format, KvFormat, KvShape, PAGE_TOKENS, Phase, Weight,
@@ -10,24 +8,10 @@ use offload_kernels::{
 };
 use proptest::prelude::*;
 
-use crate::seeded::seeded;
-
-/// For each format, random blocks and what the gguf Python package unpacks them to.
-static BLOCKS: LazyLock<BTreeMap<Format, (Vec<u8>, Vec<f32>)>> = LazyLock::new(|| {
-    let file = safetensors::SafeTensors::deserialize(include_bytes!("../fixtures/formats.safetensors")).unwrap();
-    let data = |format: Format, part: &str| file.tensor(&format!("{format}.{part}")).unwrap().data();
-    let entry = |&format| (format, (data(format, "blocks").to_vec(), pod_collect_to_vec(data(format, "values"))));
-    Format::ALL.iter().map(entry).collect()
-});
-
-/// `count` weights made of the reference blocks in a random order, and their values.
-fn random_weights(format: Format, count: usize, rng: &mut Rng) -> (Vec<u8>, Vec<f32>) {
-    let (bytes, values) = &BLOCKS[&format];
-    let blocks: Vec<_> = bytes.chunks(format.block_bytes()).zip(values.chunks(format.block_weights())).collect();
-    let (bytes, values): (Vec<_>, Vec<_>) =
-        (0..count / format.block_weights()).map(|_| blocks[rng.usize(..blocks.len())]).unzip();
-    (bytes.concat(), values.concat())
-}
+use crate::{
+    seeded::seeded,
+    support::numbers::{BLOCKS, dot, exact_activations, random_weights},
+};
 
 /// Zeros that start on a cache line.
 fn aligned(bytes: usize) -> Vec<Strip> {
@@ -50,21 +34,6 @@ fn product(isa: Isa, phase: Phase, weight: Weight<'_>, x: &[&[f32]]) -> Vec<Vec<
         out.iter_mut().zip(&strips).for_each(|(out, strip)| out.extend(strip.0.iter().take(weight.rows() - first)));
     }
     out
-}
-
-fn dot(a: &[f32], b: &[f32]) -> f64 {
-    a.iter().zip(b).map(|(&a, &b)| f64::from(a) * f64::from(b)).sum()
-}
-
-/// Activations that no encoding rounds: in each group of 32, integers up to 127 times a power of two.
-fn exact_activations(columns: usize, rng: &mut Rng) -> Vec<f32> {
-    let mut x: Vec<f32> = (0..columns).map(|_| f32::from(rng.i8(-127..=127))).collect();
-    for group in x.chunks_mut(32) {
-        group[rng.usize(..group.len())] = -127.0;
-        let scale = [0.0, 0.25, 1.0, 2.0][rng.usize(..4)];
-        group.iter_mut().for_each(|value| *value *= scale);
-    }
-    x
 }
 
 #[test]

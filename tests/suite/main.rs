@@ -12,6 +12,7 @@ mod gpu_device;
 mod gpus;
 mod hub;
 mod hub_server;
+mod ops;
 mod rig;
 mod seeded;
 mod support;

@@ -1,0 +1,313 @@
+//! The promises of the GPU kernels that a graph cannot show: split tensors, expert slots, and memory left alone.
+
+use fastrand::Rng;
+use offload_backends::gpu::Api;
+use offload_kernels::{
+    Attention, Choice, Format, KvFormat, PAGE_TOKENS, Pairing, Phase, Routing,
+    gpu::{
+        ABSENT, Attend, Claim, Embed, Gather, Group, Kernel, KvCache, MAX_EXPERTS, Matrix, Mix, Multiply, Normalize,
+        Prepare, Product, Rotate, Route, Routed, RowEntry, Slice, Sum, groups_bytes, matrix_stride, partials_bytes,
+        quantized_bytes,
+    },
+};
+
+use super::{
+    bench::{Bench, is_blank},
+    naive::{self, EXACT, assert_close, assert_same_choices, cache_bar, uniform},
+};
+use crate::{
+    gpus::on_both_apis,
+    support::numbers::{exact_activations, random_weights},
+};
+
+on_both_apis! {
+    a_part_of_an_embedding_fills_only_its_own_tokens,
+    prepare_adds_then_norms,
+    a_product_fills_only_its_own_columns,
+    experts_run_only_where_they_have_a_slot,
+    attention_reads_only_what_was_cached,
+    routing_survives_ties_and_nan,
+    claimed_choices_are_grouped_and_mixed,
+    a_launch_may_outgrow_one_axis,
+}
+
+const FORMATS: &[Format] = Format::ALL;
+const PHASES: [Phase; 2] = [Phase::Decode, Phase::Prefill];
+
+/// A stack of random matrices, and the values of each.
+fn stack(
+    bench: &mut Bench,
+    format: Format,
+    [count, rows, columns]: [usize; 3],
+    rng: &mut Rng,
+) -> (Matrix, Vec<Vec<f32>>) {
+    let (mut bytes, mut values) = (Vec::new(), Vec::new());
+    for _ in 0..count {
+        bytes.resize(matrix_stride(bytes.len()), 0xFF);
+        let (stored, unpacked) = random_weights(format, rows * columns, rng);
+        bytes.extend(stored);
+        values.push(unpacked);
+    }
+    (Matrix { data: bench.weights(&bytes), format, rows, columns }, values)
+}
+
+/// Puts rows on the device as a matrix wants them, and returns the values and a product that lacks its matrices.
+fn multiplying(
+    bench: &mut Bench,
+    phase: Phase,
+    matrix: &Matrix,
+    rows: usize,
+    rng: &mut Rng,
+) -> (Vec<Vec<f32>>, Multiply) {
+    let x: Vec<_> = (0..rows).map(|_| exact_activations(matrix.columns, rng)).collect();
+    let (input, width) = (bench.put(&x.concat()), matrix.columns);
+    let quantized = matrix.format.is_integer().then(|| bench.blank(quantized_bytes(rows, width)));
+    if quantized.is_some() {
+        bench.run([Kernel::Prepare(Prepare { input, rows, width, sum: None, norm: None, quantized })]);
+    }
+    (x, Multiply { phase, rows, input, quantized, products: Vec::new(), routed: None })
+}
+
+fn whole(matrix: Matrix, out: Slice) -> Product {
+    Product { matrix, scale: 1.0, bias: None, gated: false, out, width: matrix.rows, first: 0 }
+}
+
+fn a_part_of_an_embedding_fills_only_its_own_tokens(api: Api) -> Option<()> {
+    let (bench, rng) = (&mut Bench::open(api)?, &mut Rng::with_seed(1));
+    for &format in FORMATS {
+        bench.reset();
+        let columns = 515usize.next_multiple_of(format.block_weights());
+        let (table, values) = stack(bench, format, [1, 5, columns], rng);
+        let tokens = [14, 9, 10, 15, 11];
+        let row_table = bench.put(&tokens.map(|token| RowEntry { token, position: 0, pages: 0 }));
+        let (rows, out) = (tokens.len(), bench.blank(4 * tokens.len() * columns));
+        bench.run([Kernel::Embed(Embed { table, first_token: 10, scale: 1.0, row_table, rows, out })]);
+        for (ours, token) in bench.get(out).chunks(columns).zip(tokens) {
+            match values[0].chunks(columns).nth((token as usize).wrapping_sub(10)) {
+                Some(expected) => assert_close(ours, expected, EXACT, &format!("token {token} of {format}")),
+                None => assert!(is_blank(ours), "token {token} of {format}"),
+            }
+        }
+    }
+    Some(())
+}
+
+fn prepare_adds_then_norms(api: Api) -> Option<()> {
+    let (bench, rng) = (&mut Bench::open(api)?, &mut Rng::with_seed(1));
+    for width in [3, 2051, 172, 9216] {
+        bench.reset();
+        let (rows, weight) = (3, uniform(width, rng));
+        let [x, a, b] = [(); 3].map(|()| uniform(rows * width, rng));
+        let sum = Sum { addend: bench.put(&a), second: Some(bench.put(&b)), scale: 0.3, out: bench.blank(4 * x.len()) };
+        let norm = Normalize { weight: bench.weights(&weight), eps: 0.01, out: bench.blank(4 * x.len()) };
+        let input = bench.put(&x);
+        bench.run([Kernel::Prepare(Prepare { input, rows, width, sum: Some(sum), norm: Some(norm), quantized: None })]);
+        let added = naive::add(&x, sum.scale, &naive::add(&a, 1.0, &b));
+        let normed: Vec<_> = added.chunks(width).flat_map(|row| naive::norm(row, &weight, norm.eps)).collect();
+        assert_close(&bench.get(sum.out), &added, EXACT, &format!("the sum of {width}"));
+        assert_close(&bench.get(norm.out), &normed, EXACT, &format!("the norm of {width}"));
+    }
+    Some(())
+}
+
+fn a_product_fills_only_its_own_columns(api: Api) -> Option<()> {
+    let (bench, rng) = (&mut Bench::open(api)?, &mut Rng::with_seed(1));
+    for (&format, phase) in FORMATS.iter().flat_map(|format| PHASES.map(|phase| (format, phase))) {
+        bench.reset();
+        let (columns, rows) =
+            (601usize.next_multiple_of(format.block_weights()), if phase == Phase::Decode { 3 } else { 67 });
+        let parts = [(3, 131), (134, 6)].map(|(first, rows)| (first, stack(bench, format, [1, rows, columns], rng)));
+        let (x, multiply) = multiplying(bench, phase, &parts[0].1.0, rows, rng);
+        let (width, bias) = (141, uniform(141, rng));
+        let (out, biased) = (bench.blank(4 * rows * width), Some(bench.weights(&bias)));
+        let product = |(first, (matrix, _)): &(usize, (Matrix, _))| Product {
+            scale: 1e-3,
+            bias: biased,
+            width,
+            first: *first,
+            ..whole(*matrix, out)
+        };
+        bench.run([Kernel::Multiply(Multiply { products: parts.iter().map(product).collect(), ..multiply })]);
+        let matrix = [&parts[0].1.1[0][..], &parts[1].1.1[0]].concat();
+        for (row, (ours, x)) in bench.get(out).chunks(width).zip(&x).enumerate() {
+            let what = format!("row {row} of {format} in {phase:?}");
+            assert_close(&ours[3..140], &naive::add(&bias[3..], 1.0, &naive::product(&matrix, 1e-3, x)), EXACT, &what);
+            assert!(is_blank(&ours[..3]) && is_blank(&ours[140..]), "{what}");
+        }
+    }
+    Some(())
+}
+
+fn experts_run_only_where_they_have_a_slot(api: Api) -> Option<()> {
+    let (bench, rng) = (&mut Bench::open(api)?, &mut Rng::with_seed(1));
+    let (slot_of, used, outputs) = ([2, ABSENT, 0, 3, 1], 3, 37);
+    for (&format, phase) in FORMATS.iter().flat_map(|format| PHASES.map(|phase| (format, phase))) {
+        for input_per_choice in [false, true] {
+            bench.reset();
+            let (columns, rows) =
+                (96usize.next_multiple_of(format.block_weights()), if phase == Phase::Decode { 4 } else { 70 });
+            let [(gate, gates), (up, ups)] = [(); 2].map(|()| stack(bench, format, [4, outputs, columns], rng));
+            // Expert 4 fills more than a tile, and expert 3 is never chosen.
+            let experts = (0..rows).flat_map(|row| [4, row % 2, if row % 3 == 0 { Choice::ELSEWHERE } else { 2 }]);
+            let chosen: Vec<_> = experts.map(|expert| Choice { expert, weight: f32::NAN }).collect();
+            let (choices, slots, count, rows) = (bench.put(&chosen), bench.put(&slot_of), chosen.len(), rows as usize);
+            let (x, multiply) = multiplying(bench, phase, &gate, if input_per_choice { count } else { rows }, rng);
+            let (experts, out) = (slot_of.len(), bench.blank(4 * count * outputs));
+            let groups = (phase == Phase::Prefill).then(|| bench.blank(groups_bytes(rows, experts, used)));
+            let routed = Some(Routed { choices, experts, used, slots, groups, input_per_choice });
+            let products = vec![Product { scale: 1e-3, ..whole(gate, out) }, Product { gated: true, ..whole(up, out) }];
+            let group = groups.map(|groups| Kernel::Group(Group { choices, count, experts, groups }));
+            bench.run(group.into_iter().chain([Kernel::Multiply(Multiply { rows, products, routed, ..multiply })]));
+            for (index, (ours, choice)) in bench.get(out).chunks(outputs).zip(&chosen).enumerate() {
+                let what = format!("choice {index} of {format} in {phase:?}");
+                let x = &x[if input_per_choice { index } else { index / used }];
+                match slot_of.get(choice.expert as usize).filter(|&&slot| slot != ABSENT).map(|&slot| slot as usize) {
+                    Some(slot) => {
+                        let expected =
+                            naive::gate(&naive::product(&gates[slot], 1e-3, x), &naive::product(&ups[slot], 1.0, x));
+                        // A few open gates make up the row, so the cancellation in their sums does not average out.
+                        assert_close(ours, &expected, 100.0 * EXACT, &what);
+                    }
+                    None => assert!(is_blank(ours), "{what}"),
+                }
+            }
+        }
+    }
+    Some(())
+}
+
+/// The last page is copied before the last row is cached in it, as when a sequence has been forked.
+fn attention_reads_only_what_was_cached(api: Api) -> Option<()> {
+    let (bench, rng) = (&mut Bench::open(api)?, &mut Rng::with_seed(1));
+    for (format, head_dim, window) in [
+        (KvFormat::F32, 6, None),
+        (KvFormat::F16, 128, Some(140)),
+        (KvFormat::Q8, 40, None),
+        (KvFormat::F16, 64, None),
+        (KvFormat::F32, 256, Some(9)),
+    ] {
+        bench.reset();
+        let shape = Attention { heads: 2, kv_heads: 1, head_dim, scale: (head_dim as f32).powf(-0.5), window };
+        let (positions, rope) = (4 * PAGE_TOKENS + 5, naive::rope(head_dim, Pairing::Halves));
+        let [keys, values] = [(); 2].map(|()| bench.blank(7 * shape.kv_shape(format).plane_bytes()));
+        let (cache, partials) = (KvCache { keys, values, format, shape }, bench.blank(partials_bytes(&shape)));
+        let [q, k, v] =
+            [2, 1, 1].map(|heads| (0..positions).map(|_| uniform(heads * head_dim, rng)).collect::<Vec<_>>());
+        let rotated: Vec<_> = (0..positions).map(|at| naive::rotate(&k[at], None, &rope, at)).collect();
+        let context: Vec<_> = (0..positions).map(|at| [&rotated[at][..], &v[at]]).collect();
+
+        for (phase, span, last_page) in
+            [(Phase::Prefill, 0..positions - 1, 1u32), (Phase::Decode, positions - 1..positions, 4)]
+        {
+            let entries = span.clone().map(|at| RowEntry { token: 0, position: at as u32, pages: 1 });
+            let (row_table, page_table) =
+                (bench.put(&entries.collect::<Vec<_>>()), bench.put(&[6, 5, 0, 3, 2, last_page]));
+            let (rows, mut angles) = (span.len(), vec![0.0; span.len() * head_dim]);
+            angles.chunks_mut(head_dim).zip(span.clone()).for_each(|(angles, at)| rope.angles(at as u32, angles));
+            let [queries, out] = [(); 2].map(|()| bench.blank(4 * rows * shape.heads * head_dim));
+            let given = [&q, &k, &v].map(|all| bench.put(&all[span.clone()].concat()));
+            let (angles, pairing) = (bench.put(&angles), rope.pairing);
+            let rotate = Rotate {
+                q: given[0],
+                k: given[1],
+                v: given[2],
+                head_norms: None,
+                angles,
+                pairing,
+                row_table,
+                page_table,
+                rows,
+                cache,
+                queries,
+            };
+            let attend = Attend { phase, queries, row_table, page_table, rows, cache, partials, out };
+            bench.run([Kernel::Rotate(rotate), Kernel::Attend(attend), Kernel::CopyPage { cache, from: 1, to: 4 }]);
+            for (ours, at) in bench.get(out).chunks(shape.heads * head_dim).zip(span).rev().step_by(7) {
+                let expected = naive::attend(&shape, &naive::rotate(&q[at], None, &rope, at), &context[..=at]);
+                assert_close(ours, &expected, cache_bar(format), &format!("position {at} of {format} in {phase:?}"));
+            }
+        }
+    }
+    Some(())
+}
+
+fn routing_survives_ties_and_nan(api: Api) -> Option<()> {
+    let (bench, rng) = (&mut Bench::open(api)?, &mut Rng::with_seed(1));
+    for (experts, used, normalize) in [(5, 5, false), (MAX_EXPERTS, 40, true)] {
+        let routing = Routing { experts, used, normalize };
+        let mut drawn = |from: &[f32]| (0..experts).map(|_| from[rng.usize(..from.len())]).collect::<Vec<_>>();
+        let rows = [
+            drawn(&[0.0, -0.0]),
+            drawn(&[-300.0, 200.0, 199.0]),
+            drawn(&[f32::NAN]),
+            drawn(&[f32::NAN, f32::INFINITY, f32::NEG_INFINITY, 1.0]),
+        ];
+        let (scores, choices) = (bench.put(&rows.concat()), bench.blank(8 * rows.len() * used));
+        bench.run([Kernel::Route(Route { scores, rows: rows.len(), routing, choices })]);
+        for (ours, scores) in bench.get::<Choice>(choices).chunks(used).zip(&rows) {
+            if scores.iter().all(|score| score.is_finite()) {
+                assert_same_choices(ours, &naive::route(scores, routing), &format!("{routing:?}"));
+            }
+            assert!(ours.iter().all(|choice| (choice.expert as usize) < experts), "{ours:?}");
+        }
+    }
+    Some(())
+}
+
+fn claimed_choices_are_grouped_and_mixed(api: Api) -> Option<()> {
+    let (bench, rng) = (&mut Bench::open(api)?, &mut Rng::with_seed(1));
+    let (rows, used, experts, width) = (150, 4, 300, 7);
+    let chosen: Vec<_> =
+        (0..rows * used).map(|_| Choice { expert: rng.u32(..experts as u32), weight: rng.f32() }).collect();
+    let slot_of: Vec<_> = (0..experts as u32).map(|expert| if rng.bool() { expert } else { ABSENT }).collect();
+    let has_slot = |choice: &Choice| slot_of[choice.expert as usize] != ABSENT;
+    let values: Vec<_> = chosen
+        .iter()
+        .map(|choice| if has_slot(choice) { uniform(width, rng) } else { vec![f32::NAN; width] })
+        .collect();
+    let (choices, slots, parts, count) =
+        (bench.put(&chosen), bench.put(&slot_of), bench.put(&values.concat()), chosen.len());
+    let [taken, left, groups, out] =
+        [8 * count, 8 * count, groups_bytes(rows, experts, used), 4 * rows * width].map(|bytes| bench.blank(bytes));
+    bench.run([
+        Kernel::Claim(Claim { choices, count, slots, taken, left }),
+        Kernel::Group(Group { choices: taken, count, experts, groups }),
+        Kernel::Mix(Mix { parts, choices: taken, rows, used, width, out }),
+    ]);
+
+    for (slice, gets) in [(taken, true), (left, false)] {
+        let share = |&choice: &Choice| {
+            if has_slot(&choice) == gets { choice } else { Choice { expert: Choice::ELSEWHERE, ..choice } }
+        };
+        assert_eq!(bench.get::<Choice>(slice), chosen.iter().map(share).collect::<Vec<_>>());
+    }
+    let mut groups = bench.get::<u32>(groups);
+    let (starts, list) = groups.split_at_mut(experts + 1);
+    for (expert, bounds) in (0..).zip(starts.windows(2)) {
+        let members = &mut list[bounds[0] as usize..bounds[1] as usize];
+        members.sort_unstable();
+        let expected = (0..).zip(&chosen).filter(|(_, choice)| choice.expert == expert && has_slot(choice));
+        assert_eq!(members, expected.map(|(index, _)| index).collect::<Vec<u32>>());
+    }
+    let mixed = (0..rows).flat_map(|row| {
+        let here = (row * used..(row + 1) * used).filter(|&index| has_slot(&chosen[index]));
+        here.fold(vec![0.0; width], |sum, index| naive::add(&sum, chosen[index].weight, &values[index]))
+    });
+    assert_close(&bench.get(out), &mixed.collect::<Vec<_>>(), EXACT, "the mixture");
+    Some(())
+}
+
+/// An output head has more rows than an axis of a launch has blocks.
+fn a_launch_may_outgrow_one_axis(api: Api) -> Option<()> {
+    let (bench, rng) = (&mut Bench::open(api)?, &mut Rng::with_seed(1));
+    let (matrix, values) = stack(bench, Format::F16, [1, 300_001, 8], rng);
+    let (x, multiply) = multiplying(bench, Phase::Decode, &matrix, 8, rng);
+    let [logits, out] = [8, 1].map(|rows| bench.blank(4 * rows * matrix.rows));
+    let gather = Gather { input: logits, indices: bench.put(&[7u32]), rows: 1, width: matrix.rows, out };
+    bench.run([
+        Kernel::Multiply(Multiply { products: vec![whole(matrix, logits)], ..multiply }),
+        Kernel::Gather(gather),
+    ]);
+    assert_close(&bench.get(out), &naive::product(&values[0], 1.0, &x[7]), EXACT, "the last row");
+    Some(())
+}

@@ -1,0 +1,5 @@
+//! Every operation beside naive arithmetic.
+
+mod bench;
+mod contract;
+mod naive;

@@ -1,0 +1,39 @@
+//! Random operands whose products are known exactly.
+
+use std::{collections::BTreeMap, sync::LazyLock};
+
+use bytemuck::pod_collect_to_vec;
+use fastrand::Rng;
+use offload_kernels::Format;
+
+/// For each format, random blocks and what the gguf Python package unpacks them to.
+pub static BLOCKS: LazyLock<BTreeMap<Format, (Vec<u8>, Vec<f32>)>> = LazyLock::new(|| {
+    let file = safetensors::SafeTensors::deserialize(include_bytes!("../../fixtures/formats.safetensors")).unwrap();
+    let data = |format: Format, part: &str| file.tensor(&format!("{format}.{part}")).unwrap().data();
+    let entry = |&format| (format, (data(format, "blocks").to_vec(), pod_collect_to_vec(data(format, "values"))));
+    Format::ALL.iter().map(entry).collect()
+});
+
+/// `count` weights made of the reference blocks in a random order, and their values.
+pub fn random_weights(format: Format, count: usize, rng: &mut Rng) -> (Vec<u8>, Vec<f32>) {
+    let (bytes, values) = &BLOCKS[&format];
+    let blocks: Vec<_> = bytes.chunks(format.block_bytes()).zip(values.chunks(format.block_weights())).collect();
+    let (bytes, values): (Vec<_>, Vec<_>) =
+        (0..count / format.block_weights()).map(|_| blocks[rng.usize(..blocks.len())]).unzip();
+    (bytes.concat(), values.concat())
+}
+
+pub fn dot(a: &[f32], b: &[f32]) -> f64 {
+    a.iter().zip(b).map(|(&a, &b)| f64::from(a) * f64::from(b)).sum()
+}
+
+/// Activations that no encoding rounds: in each group of 32, integers up to 127 times a power of two.
+pub fn exact_activations(columns: usize, rng: &mut Rng) -> Vec<f32> {
+    let mut x: Vec<f32> = (0..columns).map(|_| f32::from(rng.i8(-127..=127))).collect();
+    for group in x.chunks_mut(32) {
+        group[rng.usize(..group.len())] = -127.0;
+        let scale = [0.0, 0.25, 1.0, 2.0][rng.usize(..4)];
+        group.iter_mut().for_each(|value| *value *= scale);
+    }
+    x
+}
