@@ -205,7 +205,9 @@ def template_case(name: str, source: str, messages: list[Json], variables: Json)
     """`text` is null where transformers fails. The named tokens are those of the byte-level fixture."""
     tokens = {"bos_token": "<|begin|>", "eos_token": "<|end_of_text|>"}
     try:
-        text = render_jinja_template([messages], chat_template=source, add_generation_prompt=True, **tokens, **variables)
+        text = render_jinja_template(
+            [messages], chat_template=source, add_generation_prompt=True, **tokens, **variables
+        )
     except Exception:  # noqa: BLE001 - a template may raise anything
         text = ([None],)
     return {"name": name, "source": source, "messages": messages, "variables": variables, "text": text[0][0]}
@@ -223,7 +225,9 @@ def sampling_cases() -> Json:
     }
     cases = []
     for settings in SAMPLING:
-        steps = transformers.LogitsProcessorList(make(settings[key]) for key, make in warpers.items() if key in settings)
+        steps = transformers.LogitsProcessorList(
+            make(settings[key]) for key, make in warpers.items() if key in settings
+        )
         probabilities = steps(seen, logits.clone()).softmax(-1)[0].tolist()
         cases.append({**settings, "probabilities": [float(f"{share:.4g}") for share in probabilities]})
     return {"logits": [round(logit, 3) for logit in logits[0].tolist()], "seen": seen[0].tolist(), "cases": cases}

@@ -3,8 +3,9 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
+use offload::checkpoint::Checkpoint;
 use offload::checkpoint::gguf::{Gguf, Metadata};
-use offload::text::{Chat, ChatTemplate, Message, TextError, TextStream, Tokenizer};
+use offload::text::{Chat, ChatTemplate, Message, TextError, TextStream, Tokenizer, declared_stop_tokens};
 use serde_json::{Value, from_value, json};
 use tempfile::TempDir;
 
@@ -129,6 +130,10 @@ fn every_declared_eos_token_stops() {
     ]);
     assert_eq!(Tokenizer::from_file(&folder.path().join("tokenizer.json")).unwrap().stop_tokens(), [7, 351, 353]);
     assert_eq!(load("byte-level.gguf").0.stop_tokens(), [351, 353]);
+
+    let declared = |path: &Path| declared_stop_tokens(&Checkpoint::open(path).unwrap().settings).unwrap();
+    assert_eq!(declared(folder.path()), [7, 353, 7]);
+    assert_eq!(declared(&fixture("byte-level.gguf")), [351]);
 }
 
 #[test]

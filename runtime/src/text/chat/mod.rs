@@ -8,8 +8,7 @@ use std::path::Path;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 
-use super::json_file::read_optional_json;
-use super::{TextError, Tokenizer};
+use super::{TextError, Tokenizer, configs};
 use crate::checkpoint::gguf::Metadata;
 use crate::checkpoint::{Problem, read_text};
 use jinja::Jinja;
@@ -73,12 +72,7 @@ pub struct ChatTemplate {
 }
 
 #[derive(Deserialize)]
-struct TokenizerConfig {
-    chat_template: Option<ConfigTemplates>,
-}
-
-#[derive(Deserialize)]
-#[serde(untagged, expecting = "`chat_template` must be a string, or a list of names and templates")]
+#[serde(untagged, expecting = "expected a template, or a list of names and templates")]
 enum ConfigTemplates {
     One(String),
     Named(Vec<NamedTemplate>),
@@ -115,8 +109,8 @@ impl ChatTemplate {
         if let Some(default) = file("additional_chat_templates/default.jinja")?.or(file("chat_template.jinja")?) {
             return Self::from_sources(Some(&default), file("additional_chat_templates/tool_use.jinja")?.as_deref());
         }
-        let config: Option<TokenizerConfig> = read_optional_json(folder, "tokenizer_config.json")?;
-        match config.and_then(|config| config.chat_template) {
+        let config = configs::read(folder, configs::TOKENIZER)?.ok_or(TextError::NoTemplate)?;
+        match config.get("chat_template")? {
             None => Err(TextError::NoTemplate),
             Some(ConfigTemplates::One(source)) => Self::from_sources(Some(&source), None),
             Some(ConfigTemplates::Named(list)) => {

@@ -4,12 +4,9 @@ mod sampler;
 
 use std::path::Path;
 
-use serde::Deserialize;
-
 pub use sampler::Sampler;
 
-use super::TextError;
-use super::json_file::read_optional_json;
+use super::{TextError, configs};
 use crate::checkpoint::gguf::Metadata;
 
 /// Sampling settings. One that is `None` is left to the model, and has no effect if the model leaves it too.
@@ -37,39 +34,22 @@ const TRANSFORMERS: Sampling = Sampling { temperature: Some(1.0), top_k: Some(50
 const FALLBACK: Sampling =
     Sampling { temperature: Some(0.8), top_k: Some(40), top_p: Some(0.95), min_p: Some(0.05), ..UNSET };
 
-#[derive(Deserialize)]
-struct GenerationConfig {
-    do_sample: Option<bool>,
-    temperature: Option<f32>,
-    /// An explicit `null` turns top-k off.
-    #[serde(default = "default_top_k")]
-    top_k: Option<i64>,
-    top_p: Option<f32>,
-    min_p: Option<f32>,
-    repetition_penalty: Option<f32>,
-}
-
-fn default_top_k() -> Option<i64> {
-    TRANSFORMERS.top_k.map(|count| count as i64)
-}
-
 /// Files write "off" as 0 or as -1.
-fn top_k(count: i64) -> usize {
+fn top_k(count: i32) -> usize {
     count.try_into().unwrap_or(0)
 }
 
 impl Sampling {
     /// The defaults in a folder's `generation_config.json`, which as in transformers are greedy without `do_sample`.
     pub fn from_folder(folder: &Path) -> Result<Self, TextError> {
-        let Some(config) = read_optional_json::<GenerationConfig>(folder, "generation_config.json")? else {
-            return Ok(FALLBACK);
-        };
+        let Some(config) = configs::read(folder, configs::GENERATION)? else { return Ok(FALLBACK) };
         let stated = Self {
-            temperature: if config.do_sample == Some(true) { config.temperature } else { Some(0.0) },
-            top_k: Some(config.top_k.map_or(0, top_k)),
-            top_p: config.top_p,
-            min_p: config.min_p,
-            repeat_penalty: config.repetition_penalty,
+            temperature: if config.get("do_sample")? == Some(true) { config.get("temperature")? } else { Some(0.0) },
+            // An explicit `null` turns top-k off.
+            top_k: config.get("top_k")?.map(top_k).or(config.value("top_k").map(|_| 0)),
+            top_p: config.get("top_p")?,
+            min_p: config.get("min_p")?,
+            repeat_penalty: config.get("repetition_penalty")?,
             seed: None,
         };
         Ok(stated.or(TRANSFORMERS))
@@ -79,7 +59,7 @@ impl Sampling {
     pub fn from_gguf(metadata: &Metadata) -> Result<Self, TextError> {
         let stated = Self {
             temperature: metadata.get("general.sampling.temp")?,
-            top_k: metadata.get::<i32>("general.sampling.top_k")?.map(|count| top_k(count.into())),
+            top_k: metadata.get("general.sampling.top_k")?.map(top_k),
             top_p: metadata.get("general.sampling.top_p")?,
             min_p: metadata.get("general.sampling.min_p")?,
             repeat_penalty: metadata.get("general.sampling.penalty_repeat")?,

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::fmt;
 use std::path::Path;
 
-use serde::de::{self, IgnoredAny, SeqAccess, Visitor};
+use serde::de::{self, SeqAccess, Visitor};
 use serde::{Deserialize, Deserializer};
 use serde_json::{Map, Value, json};
 use tokenizers::models::bpe::{BpeConfig, Vocab};
@@ -13,8 +13,8 @@ use tokenizers::pipeline::{Model, Normalizer, PieceNormalizer, Token};
 use tokenizers::vocab::AddedToken;
 
 use super::{Conventions, METASPACE, Recipe, invalid_at};
-use crate::checkpoint::{CheckpointError, Problem, read_text};
-use crate::text::json_file::read_optional_json;
+use crate::checkpoint::{CheckpointError, Config, Problem, read_text};
+use crate::text::{configs, stop_tokens};
 
 type Object = Map<String, Value>;
 
@@ -93,20 +93,19 @@ pub(super) fn read(path: &Path) -> Result<Recipe, CheckpointError> {
     let mut recipe = recipe(file).map_err(invalid_at(path))?;
 
     let folder = path.parent().unwrap_or(path);
-    let config: Object = read_optional_json(folder, "tokenizer_config.json")?.unwrap_or_default();
-    let special_tokens: Object = read_optional_json(folder, "special_tokens_map.json")?.unwrap_or_default();
-    modernize_llama(&mut recipe, &config);
+    let config = configs::read(folder, configs::TOKENIZER)?;
+    if let Some(config) = &config {
+        modernize_llama(&mut recipe, config);
+    }
     recipe.conventions.prefixes_space = prefixes_space(&recipe);
-    recipe.conventions.named_tokens = named_tokens(special_tokens.iter().chain(&config));
+    recipe.conventions.named_tokens = named_tokens([config, configs::read(folder, "special_tokens_map.json")?]);
 
     let eos = recipe.conventions.named_tokens.get("eos_token").and_then(|spelling| {
         let added = recipe.added.iter().find(|(_, token)| token.content == *spelling);
         added.map(|(id, _)| id).or(recipe.bpe.vocab.get(spelling))
     });
     recipe.conventions.stop_tokens.extend(eos);
-    for name in ["config.json", "generation_config.json"] {
-        recipe.conventions.stop_tokens.extend(listed_stop_tokens(folder, name)?);
-    }
+    recipe.conventions.stop_tokens.extend(stop_tokens::beside(path)?);
     Ok(recipe)
 }
 
@@ -174,12 +173,12 @@ fn copy_normalizer(normalizer: &Normalizer) -> tokenizers::Result<Normalizer> {
 }
 
 /// Llama 2's file puts a space after every control token. transformers replaces that stage as the configuration says.
-fn modernize_llama(recipe: &mut Recipe, config: &Object) {
-    let class = config.get("tokenizer_class").and_then(Value::as_str).unwrap_or_default();
+fn modernize_llama(recipe: &mut Recipe, config: &Config) {
+    let class = config.value("tokenizer_class").and_then(Value::as_str).unwrap_or_default();
     if !class.starts_with("LlamaTokenizer") || !matches!(recipe.normalizers[..], [Normalizer::Prepend(_), ..]) {
         return;
     }
-    let flag = |name: &str| config.get(name).and_then(Value::as_bool);
+    let flag = |name: &str| config.value(name).and_then(Value::as_bool);
     let scheme = match (flag("add_prefix_space"), flag("legacy")) {
         (Some(false), _) => PrependScheme::Never,
         (_, Some(true)) => PrependScheme::Always,
@@ -197,30 +196,12 @@ fn prefixes_space(recipe: &Recipe) -> bool {
     }
 }
 
-/// A token is given as its spelling, or as an object with that as its `content`. Later entries win.
-fn named_tokens<'a>(entries: impl Iterator<Item = (&'a String, &'a Value)>) -> BTreeMap<String, String> {
-    entries
-        .filter(|(name, _)| name.ends_with("_token"))
-        .filter_map(|(name, token)| Some((name.clone(), token.get("content").unwrap_or(token).as_str()?.to_owned())))
-        .collect()
-}
-
-fn listed_stop_tokens(folder: &Path, name: &str) -> Result<Vec<u32>, CheckpointError> {
-    #[derive(Deserialize)]
-    #[serde(untagged)]
-    enum Ids {
-        One(u32),
-        Many(Vec<u32>),
-        /// Some files write -1 for none.
-        None(IgnoredAny),
-    }
-    #[derive(Deserialize)]
-    struct Config {
-        eos_token_id: Option<Ids>,
-    }
-    Ok(match read_optional_json(folder, name)?.and_then(|config: Config| config.eos_token_id) {
-        Some(Ids::One(id)) => vec![id],
-        Some(Ids::Many(ids)) => ids,
-        Some(Ids::None(_)) | None => Vec::new(),
-    })
+/// A token is given as its spelling, or as an object with that as its `content`. The first file to name one wins.
+fn named_tokens(files: [Option<Config>; 2]) -> BTreeMap<String, String> {
+    let named = |role: &str| {
+        let name = format!("{role}_token");
+        let token = files.iter().flatten().find_map(|file| file.value(&name))?;
+        Some((name, token.get("content").unwrap_or(token).as_str()?.to_owned()))
+    };
+    ["bos", "eos", "unk", "sep", "pad", "cls", "mask"].into_iter().filter_map(named).collect()
 }

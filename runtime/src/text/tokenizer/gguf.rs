@@ -11,6 +11,7 @@ use super::pre_tokenizers::Scheme;
 use super::{Conventions, METASPACE, Recipe, invalid_at};
 use crate::checkpoint::gguf::{FromValue, Metadata};
 use crate::checkpoint::{CheckpointError, Problem};
+use crate::text::stop_tokens;
 
 // The values of `token_type`.
 const NORMAL: i32 = 1;
@@ -154,7 +155,7 @@ impl<'a> Vocabulary<'a> {
         let adds_eos = self.metadata.get("tokenizer.ggml.add_eos_token")?.unwrap_or(false);
 
         let ends_turn = self.tokens().filter(|(_, spelling, kind)| *kind != NORMAL && END_OF_TURN.contains(spelling));
-        let declared_stops = [eos, id("eot", None)?, id("eom", None)?];
+        let declared_stops = stop_tokens::in_gguf(self.metadata)?;
         let named = [("bos", bos), ("eos", eos), ("unk", id("unknown", None)?), ("pad", id("padding", None)?)];
         let spell =
             |(name, id): (&str, Option<u32>)| Some((format!("{name}_token"), self.spellings[id? as usize].into()));
@@ -162,7 +163,7 @@ impl<'a> Vocabulary<'a> {
             prefix: bos.filter(|_| adds_bos).into_iter().collect(),
             suffix: eos.filter(|_| adds_eos).into_iter().collect(),
             prefixes_space: false,
-            stop_tokens: ends_turn.map(|(id, ..)| id).chain(declared_stops.into_iter().flatten()).collect(),
+            stop_tokens: ends_turn.map(|(id, ..)| id).chain(declared_stops).chain(eos).collect(),
             named_tokens: named.into_iter().filter_map(spell).collect(),
         })
     }

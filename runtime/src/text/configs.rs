@@ -1,0 +1,14 @@
+//! The configuration files that lie beside a model's weights.
+
+use std::path::Path;
+
+use crate::checkpoint::{CheckpointError, Config};
+
+pub(super) const GENERATION: &str = "generation_config.json";
+pub(super) const TOKENIZER: &str = "tokenizer_config.json";
+
+/// `None` if the folder has no such file.
+pub(super) fn read(folder: &Path, name: &str) -> Result<Option<Config>, CheckpointError> {
+    let path = folder.join(name);
+    path.exists().then(|| Config::read(&path)).transpose()
+}

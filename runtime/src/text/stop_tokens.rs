@@ -1,0 +1,45 @@
+//! The tokens that a model declares to end an answer.
+
+use std::path::Path;
+
+use serde::Deserialize;
+
+use super::{TextError, configs};
+use crate::checkpoint::gguf::Metadata;
+use crate::checkpoint::{CheckpointError, Settings};
+
+#[derive(Deserialize)]
+#[serde(untagged, expecting = "expected a token id, or a list of them")]
+enum Ids {
+    One(i64),
+    Many(Vec<i64>),
+}
+
+/// The ids that the model's own files list. [`Tokenizer::stop_tokens`](super::Tokenizer::stop_tokens) includes them,
+/// unless the tokenizer comes from elsewhere.
+pub fn declared_stop_tokens(settings: &Settings) -> Result<Vec<u32>, TextError> {
+    Ok(match settings {
+        Settings::Gguf(metadata) => in_gguf(metadata)?,
+        Settings::Config(config) => beside(config.path())?,
+    })
+}
+
+pub(super) fn in_gguf(metadata: &Metadata) -> Result<Vec<u32>, CheckpointError> {
+    let id = |role| metadata.get(&format!("tokenizer.ggml.{role}_token_id")).transpose();
+    ["eos", "eot", "eom"].into_iter().filter_map(id).collect()
+}
+
+/// Those of the folder that holds `file`.
+pub(super) fn beside(file: &Path) -> Result<Vec<u32>, CheckpointError> {
+    let mut listed = Vec::new();
+    for name in ["config.json", configs::GENERATION] {
+        let Some(config) = configs::read(file.parent().unwrap_or(file), name)? else { continue };
+        match config.get("eos_token_id")? {
+            Some(Ids::One(id)) => listed.push(id),
+            Some(Ids::Many(ids)) => listed.extend(ids),
+            None => {}
+        }
+    }
+    // Some files write -1 for none.
+    Ok(listed.into_iter().filter_map(|id| id.try_into().ok()).collect())
+}
