@@ -1,13 +1,10 @@
 //! Where a model's tokenizer, chat template and sampling defaults come from.
 
-use std::{
-    path::{Path, PathBuf},
-    slice,
-};
+use std::path::{Path, PathBuf};
 
 use crate::{
     checkpoint::{Checkpoint, Config, Settings},
-    text::{ChatTemplate, Sampling, TextError, Tokenizer},
+    text::{ChatTemplate, Sampling, TextError, Tokenizer, declared_stop_tokens},
 };
 
 /// Files that stand in for the model's own.
@@ -45,26 +42,9 @@ impl TextSource {
         }
     }
 
-    /// The tokens that end an answer: those that `tokenizer` knows of, and the model's own if it is a stand-in.
+    /// The tokens that end an answer: those that `tokenizer` knows of, and those that the model lists.
     pub fn end_tokens(&self, tokenizer: &Tokenizer) -> Result<Vec<u32>, TextError> {
-        let mut tokens = tokenizer.stop_tokens().to_vec();
-        match (&self.options.tokenizer, &self.settings) {
-            (None, _) => {}
-            (Some(_), Settings::Gguf(metadata)) => {
-                for role in ["eos", "eot", "eom"] {
-                    tokens.extend(metadata.get::<u32>(&format!("tokenizer.ggml.{role}_token_id"))?);
-                }
-            }
-            (Some(_), Settings::Config(config)) => {
-                let path = folder_of(config).join("generation_config.json");
-                let generation = path.exists().then(|| Config::read(&path)).transpose()?;
-                for ids in generation.iter().chain([config]).filter_map(|file| file.value("eos_token_id")) {
-                    let ids = ids.as_array().map_or(slice::from_ref(ids), Vec::as_slice);
-                    tokens.extend(ids.iter().filter_map(|id| u32::try_from(id.as_u64()?).ok()));
-                }
-            }
-        }
-        Ok(tokens)
+        Ok([tokenizer.stop_tokens(), &declared_stop_tokens(&self.settings)?].concat())
     }
 
     /// Loads the chat template.
