@@ -1,6 +1,9 @@
 //! What the executor asks of every device.
 
-use std::sync::{PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard};
+use std::{
+    sync::{PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard},
+    time::Duration,
+};
 
 use offload_placement::Schedule;
 
@@ -35,11 +38,20 @@ pub struct Job<'a> {
 pub struct SegmentStats {
     /// Bytes of weights and KV cache that it read.
     pub bytes_read: u64,
+    /// The part of those that came over the bus first.
+    pub streamed_bytes: u64,
+    /// Experts that generated rows chose, in blocks that it has a cache for.
+    pub expert_choices: u64,
+    /// Those that the cache held.
+    pub cache_hits: u64,
 }
 
 impl std::ops::AddAssign for SegmentStats {
     fn add_assign(&mut self, other: Self) {
         self.bytes_read += other.bytes_read;
+        self.streamed_bytes += other.streamed_bytes;
+        self.expert_choices += other.expert_choices;
+        self.cache_hits += other.cache_hits;
     }
 }
 
@@ -52,6 +64,20 @@ pub trait Backend: Send {
     ///
     /// An attention node first applies the batch's page copies to its cache.
     fn run(&mut self, job: Job<'_>) -> Result<SegmentStats, BackendError>;
+
+    /// The device's queue, if it can work while its caller does something else.
+    fn queue(&mut self) -> Option<&mut dyn Queue> {
+        None
+    }
+}
+
+/// Lets one thread keep a device and the host busy at once.
+pub trait Queue {
+    /// Receives a segment's values and queues it. [`Backend::run`] must follow for each, in order, to end it.
+    fn start(&mut self, job: Job<'_>) -> Result<(), BackendError>;
+
+    /// How long after the one before it the segment that was run last ended, if the device has a clock.
+    fn last_duration(&mut self) -> Option<Duration>;
 }
 
 /// The host buffers in which one lane's values cross between devices, as dense rows.

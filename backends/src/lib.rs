@@ -4,10 +4,12 @@
 
 mod backend;
 mod batch;
+mod cache_policy;
 pub mod cpu;
 pub mod gpu;
 mod weights;
 
-pub use backend::{Backend, BackendError, Job, Mailboxes, SegmentStats};
+pub use backend::{Backend, BackendError, Job, Mailboxes, Queue, SegmentStats};
 pub use batch::{Batch, Row};
+pub use cache_policy::{CachePolicy, Refill};
 pub use weights::{Extent, MappedFile, Weights};

@@ -2,7 +2,7 @@
 
 use offload_kernels::Phase;
 
-use crate::{Device, Node, Op, Plan, Rows, Segment, TensorId, ValueId};
+use crate::{Device, DeviceId, Gated, Node, Op, Plan, Rows, Segment, TensorId, Tier, ValueId, slot_bytes};
 
 /// What one batch asks of the model.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -48,12 +48,15 @@ struct Work {
     bytes: f64,
     integer_ops: f64,
     float_ops: f64,
+    /// Weights that come over the bus.
+    streamed_bytes: f64,
 }
 
 impl Work {
     fn seconds(&self, device: &Device) -> f64 {
         let computing = self.integer_ops / device.integer_ops_per_s + self.float_ops / device.float_ops_per_s;
-        device.launch_s + computing.max(self.bytes / device.read_bytes_per_s)
+        let streaming = device.link.map_or(0.0, |link| self.streamed_bytes / link.bytes_per_s);
+        device.launch_s + computing.max(self.bytes / device.read_bytes_per_s).max(streaming)
     }
 }
 
@@ -84,7 +87,7 @@ impl Plan {
     pub fn segment_seconds(&self, segment: &Segment, load: &Load) -> f64 {
         let device = &self.hardware[segment.device];
         let nodes = segment.nodes.iter().map(|&node| &self.graph[node]);
-        let computing: f64 = nodes.map(|node| self.work(node, load).seconds(device)).sum();
+        let computing: f64 = nodes.map(|node| self.work(node, segment.device, load).seconds(device)).sum();
         let crossing = device.link.map_or(0.0, |link| {
             let transfers = segment.receives.iter().chain(&segment.sends);
             let bytes: f64 = transfers.map(|transfer| self.value_bytes(transfer.value, load)).sum();
@@ -97,7 +100,30 @@ impl Plan {
         4.0 * self.graph[value].width as f64 * load.rows_of(self.graph[value].rows)
     }
 
-    fn work(&self, node: &Node, load: &Load) -> Work {
+    /// The share of a block's choices that the GPU has cached, and the share that it streams.
+    fn gpu_shares(&self, gated: Gated, load: &Load, rows: f64, used: f64) -> Option<[f64; 2]> {
+        let room = self.cache.slots_of(gated)? as f64 / self.graph[gated.gate].matrices as f64;
+        if load.phase == Phase::Decode {
+            // Text favours some experts: room for a quarter of them serves about half of the choices.
+            return Some([room.sqrt(), 0.0]);
+        }
+        let gpu = self.devices().find(|&id| self.hardware[id].tier == Tier::Gpu)?;
+        Some([room, (1.0 - room) * self.streamed_share(gated, gpu, rows, used)])
+    }
+
+    /// The bytes of weights and KV cache that a segment is expected to read, apart from blocks of cached experts.
+    pub fn segment_bytes(&self, segment: &Segment, load: &Load) -> f64 {
+        let nodes = segment.nodes.iter().map(|&node| &self.graph[node]);
+        let reads =
+            |op: &Op| !matches!(op, Op::Embed { .. } | Op::Norm(_) | Op::Claim(_) | Op::Add { .. } | Op::KeepWanted);
+        let counted = |op: &Op| !matches!(*op, Op::Experts(gated) if self.cache.slots_of(gated).is_some());
+        nodes
+            .filter(|node| reads(&node.op) && counted(&node.op))
+            .map(|node| self.work(node, segment.device, load).bytes)
+            .sum()
+    }
+
+    fn work(&self, node: &Node, device: DeviceId, load: &Load) -> Work {
         let rows = load.rows_of(self.graph[node.outputs[0]].rows);
         let mut work = Work::default();
         if rows == 0.0 {
@@ -117,7 +143,13 @@ impl Plan {
                 let (experts, used) = (self.graph[gated.gate].matrices as f64, self.graph.experts_used(node) as f64);
                 // The expected number of experts that at least one row chooses.
                 let woken = experts * (1.0 - (1.0 - used / experts).powf(rows));
-                gated.tensors().into_iter().for_each(|tensor| multiply(tensor, woken, rows * used));
+                let (share, streamed) = match self.gpu_shares(*gated, load, rows, used) {
+                    None => (1.0, 0.0),
+                    Some([cached, streamed]) if device == DeviceId::HOST => (1.0 - cached - streamed, 0.0),
+                    Some([cached, streamed]) => (cached + streamed, streamed),
+                };
+                gated.tensors().into_iter().for_each(|tensor| multiply(tensor, share * woken, share * rows * used));
+                work.streamed_bytes = streamed * woken * slot_bytes(&self.graph, *gated) as f64;
             }
             Op::Attention { shape, .. } => {
                 let seen = (load.position + 1.0).min(shape.window.map_or(f64::MAX, |window| window as f64));

@@ -1,6 +1,7 @@
 //! Why no plan exists.
 
 use bytesize::ByteSize;
+use offload_kernels::gpu::MAX_EXPERTS;
 
 use crate::{Memory, Tier};
 
@@ -21,6 +22,17 @@ pub enum PlanError {
         /// What it may use.
         budget_bytes: u64,
     },
+    /// Something that cannot be split is too large for a GPU's API.
+    #[error("the gpu tier needs a buffer of {}, but takes none above {}", ByteSize(*bytes), ByteSize(*limit_bytes))]
+    OversizedBuffer {
+        /// The size needed.
+        bytes: u64,
+        /// The API's limit.
+        limit_bytes: u64,
+    },
+    /// A router that is pinned to a GPU has more experts than the kernels take.
+    #[error("the gpu tier routes to at most {MAX_EXPERTS} experts, not {0}")]
+    TooManyExperts(usize),
     /// A pin's pattern matches nothing.
     #[error("no tensor's name matches `{0}`")]
     UnmatchedPin(String),

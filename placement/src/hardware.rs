@@ -2,6 +2,8 @@
 
 use std::{fmt, str::FromStr};
 
+use offload_kernels::Format;
+
 /// A kind of device.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub enum Tier {
@@ -45,13 +47,15 @@ impl DeviceId {
     pub const HOST: DeviceId = DeviceId(0);
 }
 
-/// The cost of moving data between a device and the host.
+/// How the host reaches a device.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Link {
     /// Sustained speed.
     pub bytes_per_s: f64,
     /// The fixed cost of handing work over, or getting it back.
     pub latency_s: f64,
+    /// The largest buffer that the device's API can allocate and bind.
+    pub max_buffer_bytes: u64,
 }
 
 /// One device, with the rates that our kernels reach on it.
@@ -75,6 +79,15 @@ pub struct Device {
     pub link: Option<Link>,
     /// Whether the user asked for it, so that it is used even where the host would be faster.
     pub required: bool,
+    /// Whether it is a software driver or a simulator, whose times say nothing about real hardware.
+    pub software: bool,
+}
+
+impl Device {
+    /// Multiplications and additions on weights of `format`.
+    pub fn ops_per_s(&self, format: Format) -> f64 {
+        if format.is_integer() { self.integer_ops_per_s } else { self.float_ops_per_s }
+    }
 }
 
 /// The devices that a plan may use.

@@ -5,6 +5,9 @@
 mod cost;
 mod cpu_workspace;
 mod error;
+mod expert_cache;
+mod gpu_regions;
+mod gpu_search;
 mod graph;
 mod hardware;
 mod layout;
@@ -13,10 +16,13 @@ mod memory;
 mod plan;
 mod schedule;
 mod search;
+mod streaming;
 
 pub use cost::{Load, Prediction};
 pub use cpu_workspace::CpuWorkspace;
 pub use error::PlanError;
+pub use expert_cache::{ExpertCache, slot_bytes};
+pub use gpu_regions::{Region, gpu_regions, table_stride};
 pub use graph::{
     Gated, Graph, Node, NodeId, Norm, Op, Projection, Role, RopeId, Rows, Tensor, TensorId, Value, ValueId,
 };

@@ -25,13 +25,16 @@ pub struct Limits {
 }
 
 impl Limits {
+    /// The default [`Limits::batch_rows`]. The planner may raise this one to stream experts, and keeps any other.
+    pub const USUAL_BATCH_ROWS: usize = 512;
+
     /// The defaults for one sequence of `context` positions.
     pub fn new(context: usize) -> Self {
         Limits {
             context,
             sequences: 1,
             kv_format: KvFormat::default(),
-            batch_rows: 512,
+            batch_rows: Limits::USUAL_BATCH_ROWS,
             logit_rows: 16,
             pins: Vec::new(),
         }

@@ -1,12 +1,14 @@
 //! What a plan takes of each device's memory. Backends allocate from the same functions.
 
-use crate::{CpuWorkspace, DeviceId, Op, Plan, Tier};
+use crate::{CpuWorkspace, DeviceId, Op, Plan, Region, Tier, gpu_regions};
 
 /// Bytes of one device, by use.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Memory {
     /// Tensors that live there.
     pub weight_bytes: u64,
+    /// Copies of experts that live on the host.
+    pub expert_cache_bytes: u64,
     /// The KV cache when full.
     pub kv_bytes: u64,
     /// Intermediate values and the kernels' working space.
@@ -15,25 +17,44 @@ pub struct Memory {
 
 impl Memory {
     pub(crate) fn of(plan: &Plan, device: DeviceId) -> Memory {
+        match plan.hardware[device].tier {
+            Tier::Cpu => Memory::of_cpu(plan, device),
+            Tier::Gpu => Memory::of_gpu(plan, device),
+        }
+    }
+
+    fn of_cpu(plan: &Plan, device: DeviceId) -> Memory {
         let page_bytes = plan.nodes_on(device).map(|(_, node)| match node.op {
             Op::Attention { shape, .. } => shape.kv_shape(plan.limits.kv_format).page_bytes() as u64,
             _ => 0,
         });
         let schedule = &plan.schedule;
         let mailboxes = if device == DeviceId::HOST { schedule.mailbox_bytes.iter().sum() } else { 0 };
-        let workspace = match plan.hardware[device].tier {
-            Tier::Cpu => CpuWorkspace::of(plan, device).bytes(),
-            Tier::Gpu => 0,
-        };
+        let workspace = CpuWorkspace::of(plan, device).bytes();
         Memory {
             weight_bytes: plan.tensors_on(device).iter().map(|&tensor| plan.graph[tensor].bytes()).sum(),
+            expert_cache_bytes: 0,
             kv_bytes: page_bytes.sum::<u64>().saturating_mul(plan.limits.kv_pages() as u64),
             scratch_bytes: (schedule.lanes * (schedule.arenas[device.0].bytes + mailboxes) + workspace) as u64,
         }
     }
 
+    fn of_gpu(plan: &Plan, device: DeviceId) -> Memory {
+        let mut memory = Memory::default();
+        for (region, bytes) in gpu_regions(plan, device) {
+            let sum = match region {
+                Region::Matrix(_) | Region::Vector(_) | Region::Experts(_) => &mut memory.weight_bytes,
+                Region::Slots(_) => &mut memory.expert_cache_bytes,
+                Region::Keys(_) | Region::Values(_) => &mut memory.kv_bytes,
+                _ => &mut memory.scratch_bytes,
+            };
+            *sum = sum.saturating_add(bytes as u64);
+        }
+        memory
+    }
+
     /// All uses together.
     pub fn total_bytes(&self) -> u64 {
-        self.kv_bytes.saturating_add(self.weight_bytes + self.scratch_bytes)
+        self.kv_bytes.saturating_add(self.weight_bytes + self.expert_cache_bytes + self.scratch_bytes)
     }
 }

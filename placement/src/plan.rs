@@ -2,7 +2,12 @@
 
 use std::collections::BTreeSet;
 
-use crate::{DeviceId, Graph, Hardware, Limits, Memory, Node, NodeId, PlanError, Schedule, TensorId};
+use offload_kernels::gpu::MAX_EXPERTS;
+
+use crate::{
+    DeviceId, ExpertCache, Graph, Hardware, Limits, Memory, Node, NodeId, Op, PlanError, Region, Role, Schedule,
+    TensorId, Tier, gpu_regions,
+};
 
 /// Where everything lives and runs. A plan moves tensors and never changes them.
 #[derive(Clone, Debug)]
@@ -17,6 +22,8 @@ pub struct Plan {
     pub homes: Vec<DeviceId>,
     /// The segments, and the layout of their values.
     pub schedule: Schedule,
+    /// The GPU's room for experts that live on the host.
+    pub cache: ExpertCache,
 }
 
 impl Plan {
@@ -27,16 +34,42 @@ impl Plan {
         limits: Limits,
         homes: Vec<DeviceId>,
     ) -> Result<Plan, PlanError> {
+        Plan::unchecked(graph, hardware, limits, homes, ExpertCache::default()).checked()
+    }
+
+    pub(crate) fn unchecked(
+        graph: Graph,
+        hardware: Hardware,
+        limits: Limits,
+        homes: Vec<DeviceId>,
+        cache: ExpertCache,
+    ) -> Plan {
         assert_eq!(homes.len(), graph.nodes.len(), "every node needs a home");
         let schedule = Schedule::new(&graph, &homes, hardware.devices.len(), &limits);
-        let plan = Plan { graph, hardware, limits, homes, schedule };
-        for id in plan.devices() {
-            let (device, needed) = (&plan.hardware[id], plan.memory(id));
-            if needed.total_bytes() > device.budget_bytes {
-                return Err(PlanError::OverBudget { tier: device.tier, needed, budget_bytes: device.budget_bytes });
+        Plan { graph, hardware, limits, homes, schedule, cache }
+    }
+
+    pub(crate) fn checked(self) -> Result<Plan, PlanError> {
+        self.devices().try_for_each(|id| self.check(id)).map(|()| self)
+    }
+
+    /// Whether a device can hold its part.
+    pub(crate) fn check(&self, id: DeviceId) -> Result<(), PlanError> {
+        let (device, needed) = (&self.hardware[id], self.memory(id));
+        if needed.total_bytes() > device.budget_bytes {
+            return Err(PlanError::OverBudget { tier: device.tier, needed, budget_bytes: device.budget_bytes });
+        }
+        let (Tier::Gpu, Some(link)) = (device.tier, device.link) else { return Ok(()) };
+        for (region, bytes) in gpu_regions(self, id) {
+            if bytes as u64 > link.max_buffer_bytes && !matches!(region, Region::Matrix(_)) {
+                return Err(PlanError::OversizedBuffer { bytes: bytes as u64, limit_bytes: link.max_buffer_bytes });
             }
         }
-        Ok(plan)
+        let mut tensors = self.nodes_on(id).flat_map(|(_, node)| node.op.tensors()).map(|tensor| &self.graph[tensor]);
+        let too_wide = tensors.find_map(|tensor| {
+            Some(if tensor.role == Role::Router { tensor.rows } else { tensor.matrices }).filter(|&n| n > MAX_EXPERTS)
+        });
+        too_wide.map_or(Ok(()), |experts| Err(PlanError::TooManyExperts(experts)))
     }
 
     /// Every device, used or not.
@@ -52,7 +85,9 @@ impl Plan {
 
     /// The tensors that `device` holds whole. A tied embedding is listed once.
     pub fn tensors_on(&self, device: DeviceId) -> BTreeSet<TensorId> {
-        self.nodes_on(device).flat_map(|(_, node)| node.op.tensors()).collect()
+        let cached = |op: &Op| matches!(*op, Op::Experts(gated) if self.cache.slots_of(gated).is_some());
+        let holders = self.nodes_on(device).filter(|(_, node)| device == DeviceId::HOST || !cached(&node.op));
+        holders.flat_map(|(_, node)| node.op.tensors()).collect()
     }
 
     /// What the plan takes of a device's memory.

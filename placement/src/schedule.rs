@@ -7,6 +7,9 @@ use crate::{
     layout::{Lifetime, pack},
 };
 
+/// A GPU may run this many neighbouring nodes as one kernel, so their values must not share memory.
+const FUSED_NODES: usize = 3;
+
 /// A value on its way between devices, and the host buffer that carries it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Transfer {
@@ -159,13 +162,14 @@ fn lay_out(graph: &Graph, segments: &[Segment], device: DeviceId, limits: &Limit
     });
     let mut lifetimes: Vec<Lifetime> = Vec::new();
     let mut places = BTreeMap::new();
+    let lingering = if device == DeviceId::HOST { 0 } else { FUSED_NODES - 1 };
     for (step, touched) in steps.enumerate() {
         for value in touched {
             let place = *places.entry(value).or_insert_with(|| {
                 lifetimes.push(Lifetime { bytes: limits.value_bytes(graph[value]), steps: step..step });
                 lifetimes.len() - 1
             });
-            lifetimes[place].steps.end = step + 1;
+            lifetimes[place].steps.end = step + 1 + lingering;
         }
     }
     let (offsets, bytes) = pack(&lifetimes);

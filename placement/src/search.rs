@@ -1,12 +1,28 @@
 //! Chooses a home for every node.
 
-use crate::{DeviceId, Graph, Hardware, Limits, Plan, PlanError};
+use crate::{DeviceId, Graph, Hardware, Limits, Plan, PlanError, Prediction, Tier, gpu_search::Filling};
+
+/// Plans are compared by the time for the predicted prompt and an answer of this many tokens.
+const TYPICAL_ANSWER: f64 = 256.0;
 
 /// Places `graph` on `hardware`, within every device's budget.
 pub fn plan(graph: &Graph, hardware: &Hardware, limits: &Limits) -> Result<Plan, PlanError> {
     let pinned = pinned_homes(graph, hardware, limits)?;
-    let homes = pinned.iter().map(|home| home.unwrap_or(DeviceId::HOST)).collect();
-    Plan::with_homes(graph.clone(), hardware.clone(), limits.clone(), homes)
+    let Some(gpu) = hardware.devices.iter().position(|device| device.tier == Tier::Gpu).map(DeviceId) else {
+        return Plan::with_homes(graph.clone(), hardware.clone(), limits.clone(), vec![DeviceId::HOST; pinned.len()]);
+    };
+    let mut stages = Filling::new(graph, hardware, limits, &pinned, gpu).stages().into_iter().rev().map(Plan::checked);
+    // The fullest GPU leaves the host the least, so its error is the one to report.
+    let fullest = stages.next().expect("there is always a first stage");
+    if fullest.is_ok() && hardware[gpu].required {
+        return fullest;
+    }
+    let seconds = |plan: &Plan| {
+        let speeds = plan.predict(0);
+        Prediction::PROMPT_TOKENS as f64 / speeds.prefill_tokens_per_s + TYPICAL_ANSWER / speeds.decode_tokens_per_s
+    };
+    let timed = fullest.iter().cloned().chain(stages.flatten()).map(|plan| (seconds(&plan), plan));
+    timed.min_by(|(a, _), (b, _)| a.total_cmp(b)).map_or(fullest, |(_, plan)| Ok(plan))
 }
 
 /// The device that the user's pins give each node, if any.

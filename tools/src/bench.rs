@@ -93,6 +93,9 @@ impl Bench {
         }
         let options = self.placement.options_for(self.depth.saturating_add(self.prompt.max(self.generate)))?;
         let mut engine = self.model.open(Want::Everything)?.load(&self.placement.devices.detect()?, &options)?;
+        for device in engine.plan().hardware.devices.iter().filter(|device| device.software) {
+            output::tell(format_args!("note: {} is software, so these are not a card's speeds", device.name));
+        }
         let mut runner = Runner { sequence: engine.create_sequence(), engine, random: fastrand::Rng::with_seed(0) };
 
         // One warm-up, and then the tokens that both tests start from.

@@ -17,9 +17,9 @@ pub struct Devices {
 
 impl Devices {
     pub fn execute(&self) -> Result<()> {
-        let machine = self.devices.detect()?;
+        let listing = self.devices.detect()?.listing();
         if self.json {
-            let devices = machine.listing().iter().map(|device| {
+            let devices = listing.iter().map(|device| {
                 json!({
                     "tier": device.tier.name(),
                     "name": device.name,
@@ -29,7 +29,7 @@ impl Devices {
             });
             return output::print(json!({ "devices": devices.collect::<Value>() }));
         }
-        for device in machine.listing() {
+        for device in listing {
             output::print(format_args!("{:5}{}", device.tier, device.name))?;
             let reason = device.unused_because.as_ref().map(|reason| format!("unused: {reason}"));
             for line in device.detail.lines().chain(reason.as_deref()) {

@@ -13,7 +13,7 @@ use offload::{
     placement::{Pin, Plan},
 };
 
-use crate::output;
+use crate::{gpu_notes, output};
 
 #[derive(Args)]
 pub struct ModelFlags {
@@ -69,12 +69,20 @@ pub struct DeviceFlags {
     /// The budget of GPU memory [default: most of what is free]
     #[arg(long, value_name = "SIZE")]
     vram: Option<ByteSize>,
-    /// auto, cuda, wgpu or off. A named one must work
-    #[arg(long, value_name = "API", default_value = "auto")]
-    gpu: GpuChoice,
+    /// auto, cuda, wgpu or off, or one device, as in cuda:1. A named one must work
+    #[arg(long, value_name = "API", default_value = "auto", value_parser = parse_gpu)]
+    gpu: (GpuChoice, Option<usize>),
     /// No NPU is used either way
     #[arg(long = "npu", value_name = "CHOICE", value_parser = ["auto", "off"])]
     _npu: Option<String>,
+}
+
+fn parse_gpu(text: &str) -> Result<(GpuChoice, Option<usize>), String> {
+    let Some((api, index)) = text.split_once(':') else { return Ok((text.parse()?, None)) };
+    match (api.parse()?, index.parse()) {
+        (api @ (GpuChoice::Cuda | GpuChoice::Wgpu), Ok(index)) => Ok((api, Some(index))),
+        _ => Err("name a device as `offload devices` does, such as cuda:0 or wgpu:1".into()),
+    }
 }
 
 impl DeviceFlags {
@@ -83,7 +91,8 @@ impl DeviceFlags {
             threads: self.threads,
             ram: self.ram.map(|size| size.0),
             vram: self.vram.map(|size| size.0),
-            gpu: self.gpu,
+            gpu: self.gpu.0,
+            gpu_index: self.gpu.1,
         }
     }
 
@@ -121,13 +130,17 @@ impl PlacementFlags {
         Ok(PlanOptions { context: Some(context), ..self.options() })
     }
 
-    /// Says so if the plan's context is shorter than the model could have had, or longer than it knows.
+    /// Says so if the plan's context is shorter than the model could have had, or longer than it knows,
+    /// or keeps attention off the GPU.
     pub fn remark_on_context(&self, model: &Model, plan: &Plan) {
         let (context, usual, trained) = (plan.limits.context, model.default_context(), model.network().trained_context);
         if self.context.is_none() && context < usual {
             output::tell(format_args!("note: the context is {context} tokens, since {usual} do not fit the budget"));
         } else if context > trained {
             output::tell(format_args!("note: the model was trained for {trained} tokens of context, not {context}"));
+        }
+        if let Some(note) = gpu_notes::attention_left_out(plan) {
+            output::tell(format_args!("note: {note}"));
         }
     }
 }

@@ -4,6 +4,7 @@ mod bench;
 mod devices;
 mod eval;
 mod flags;
+mod gpu_notes;
 mod input;
 mod npy;
 mod output;

@@ -13,6 +13,7 @@ use serde_json::{Value, json};
 
 use crate::{
     flags::{ModelFlags, PlacementFlags},
+    gpu_notes,
     output::{self, size},
 };
 
@@ -51,6 +52,7 @@ impl ShowPlan {
         output::print(format_args!("{family}, {parameters} parameters, context {context}, {kv_format} KV cache\n"))?;
         output::print(if self.tensors { tensor_table(&plan) } else { role_table(&plan) })?;
         output::print(format_args!("\n{}\n", memory_table(&plan)))?;
+        gpu_notes::description(&plan).into_iter().try_for_each(output::print)?;
         output::print(format_args!(
             "predicted at depth {depth}: prompt {:.1} tok/s, answer {:.1} tok/s",
             predicted.prefill_tokens_per_s, predicted.decode_tokens_per_s
@@ -96,9 +98,10 @@ fn memory_table(plan: &Plan) -> String {
     let rows = plan.devices().map(|id| {
         let (device, memory) = (&plan.hardware[id], plan.memory(id));
         let [weights, kv, scratch] = [memory.weight_bytes, memory.kv_bytes, memory.scratch_bytes].map(size);
-        [device.tier.to_string(), weights, kv, scratch, size(memory.total_bytes()), size(device.budget_bytes)]
+        let [cache, used] = [memory.expert_cache_bytes, memory.total_bytes()].map(size);
+        [device.tier.to_string(), weights, cache, kv, scratch, used, size(device.budget_bytes)]
     });
-    output::table(["tier", "weights", "KV cache", "scratch", "used", "budget"], 1, rows)
+    output::table(["tier", "weights", "expert cache", "KV cache", "scratch", "used", "budget"], 1, rows)
 }
 
 fn to_json(model: &Model, plan: &Plan, predicted: Prediction) -> Value {
@@ -116,9 +119,11 @@ fn to_json(model: &Model, plan: &Plan, predicted: Prediction) -> Value {
         json!({
             "tier": device.tier.name(),
             "device": device.name,
+            "software": device.software,
             "budget_bytes": device.budget_bytes,
             "used_bytes": memory.total_bytes(),
             "weight_bytes": memory.weight_bytes,
+            "expert_cache_bytes": memory.expert_cache_bytes,
             "kv_bytes": memory.kv_bytes,
             "scratch_bytes": memory.scratch_bytes,
         })
@@ -127,6 +132,9 @@ fn to_json(model: &Model, plan: &Plan, predicted: Prediction) -> Value {
         "family": model.network().family,
         "parameters": plan.graph.parameters(),
         "context": plan.limits.context,
+        "batch_rows": plan.limits.batch_rows,
+        "cached_expert_share": gpu_notes::cached_share(plan),
+        "streams_experts": plan.cache.wave_bytes > 0,
         "tensors": tensors.collect::<Value>(),
         "tiers": tiers.collect::<Value>(),
         "predicted": {

@@ -5,6 +5,15 @@ use serde_json::{Value, json};
 
 use crate::output;
 
+fn hit_rate(totals: &TierTotals) -> Option<f64> {
+    let stats = totals.stats;
+    (stats.expert_choices > 0).then(|| stats.cache_hits as f64 / stats.expert_choices as f64)
+}
+
+fn label(totals: &TierTotals) -> String {
+    format!("{}{}", totals.tier, if totals.software { " (software)" } else { "" })
+}
+
 pub fn json(tiers: &[TierTotals]) -> Value {
     let each = tiers.iter().map(|totals| {
         json!({
@@ -13,6 +22,9 @@ pub fn json(tiers: &[TierTotals]) -> Value {
             "wait_s": totals.wait_s,
             "predicted_s": totals.predicted_s,
             "bytes_read": totals.stats.bytes_read,
+            "bytes_streamed": totals.stats.streamed_bytes,
+            "cache_hit_rate": hit_rate(totals),
+            "software": totals.software,
         })
     });
     each.collect()
@@ -20,7 +32,9 @@ pub fn json(tiers: &[TierTotals]) -> Value {
 
 /// How long each tier was busy, to end a line with.
 pub fn summary(tiers: &[TierTotals]) -> String {
-    tiers.iter().map(|totals| format!("{} {:.2} s", totals.tier, totals.busy_s)).collect::<Vec<_>>().join(", ")
+    let busy = tiers.iter().map(|totals| format!("{} {:.2} s", label(totals), totals.busy_s));
+    let hits = tiers.iter().filter_map(hit_rate).map(|rate| format!("expert cache {:.0}% hits", 100.0 * rate));
+    busy.chain(hits).collect::<Vec<_>>().join(", ")
 }
 
 pub fn table(tiers: &[TierTotals]) -> String {
@@ -29,7 +43,16 @@ pub fn table(tiers: &[TierTotals]) -> String {
             [totals.busy_s, totals.wait_s, totals.predicted_s].map(|time| format!("{time:.3} s"));
         let bytes = totals.stats.bytes_read;
         let rate = output::size((bytes as f64 / totals.busy_s) as u64) + "/s";
-        [totals.tier.to_string(), busy, waiting, predicted, output::size(bytes), rate]
+        [label(totals), busy, waiting, predicted, output::size(bytes), rate]
     });
-    output::table(["tier", "busy", "waiting", "predicted", "read", "while busy"], 1, rows)
+    let mut text = output::table(["tier", "busy", "waiting", "predicted", "read", "while busy"], 1, rows);
+    for totals in tiers {
+        text.extend(
+            hit_rate(totals).map(|rate| format!("\nthe expert cache served {:.1}% of the choices", 100.0 * rate)),
+        );
+        if totals.stats.streamed_bytes > 0 {
+            text += &format!("\n{} of experts were streamed", output::size(totals.stats.streamed_bytes));
+        }
+    }
+    text
 }

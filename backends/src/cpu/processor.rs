@@ -69,6 +69,7 @@ impl Processor {
             launch_s: 2e-6,
             link: None,
             required: false,
+            software: false,
         }
     }
 }

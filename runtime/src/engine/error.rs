@@ -1,5 +1,7 @@
 //! Why a step was refused, or failed.
 
+use std::panic::{AssertUnwindSafe, catch_unwind};
+
 use offload_backends::BackendError;
 use offload_placement::{Device, Tier};
 
@@ -53,4 +55,9 @@ impl EngineError {
     pub(crate) fn tier(device: &Device, cause: BackendError) -> Self {
         EngineError::Tier { tier: device.tier, device: device.name.clone(), cause }
     }
+}
+
+/// Turns a backend's panic into its failure, so that the other tiers are not left waiting.
+pub(super) fn caught<T>(call: impl FnOnce() -> Result<T, BackendError>) -> Result<T, BackendError> {
+    catch_unwind(AssertUnwindSafe(call)).unwrap_or_else(|_| Err(BackendError::Failed("its worker panicked".into())))
 }

@@ -1,10 +1,10 @@
 //! The dataflow executor: a worker per device, each fed by a bounded channel.
 //!
 //! Whoever ends a segment hands on the segments that it was the last to hold up. The calling
-//! thread is the host's worker, so a plan on the host alone involves no other thread.
+//! thread is the host's worker, so a plan on the host alone involves no other thread. Nor does a
+//! generated batch on the host and a GPU, which runs in [`lockstep`].
 
 use std::{
-    panic::{AssertUnwindSafe, catch_unwind},
     sync::{
         Arc, Mutex, PoisonError, RwLock,
         atomic::{AtomicUsize, Ordering},
@@ -15,9 +15,14 @@ use std::{
 
 use crossbeam::channel::{Receiver, Sender, bounded};
 use offload_backends::{Backend, BackendError, Batch, Job, Mailboxes};
+use offload_kernels::Phase;
 use offload_placement::{DeviceId, Plan};
 
-use super::{EngineError, Record, Timings};
+use super::{
+    EngineError, Record, Timings,
+    error::caught,
+    lockstep::{self, Ended},
+};
 
 enum Message {
     /// A segment's inputs have arrived.
@@ -70,21 +75,27 @@ impl Shared {
         }
     }
 
+    fn failure(&self, segment: usize, cause: BackendError) -> EngineError {
+        EngineError::tier(&self.plan.hardware[self.plan.schedule.segments[segment].device], cause)
+    }
+
+    fn record(&self, batch: &Batch, Ended { segment, start, end, stats }: Ended) -> Record {
+        let scheduled = &self.plan.schedule.segments[segment];
+        let predicted_s = self.plan.segment_seconds(scheduled, &batch.load());
+        Record { device: scheduled.device, segment, phase: batch.phase, start, end, predicted_s, stats }
+    }
+
     fn run(&self, backend: &mut dyn Backend, lane: usize, segment: usize) -> Result<(), EngineError> {
-        let (state, scheduled) = (&self.lanes[lane], &self.plan.schedule.segments[segment]);
+        let state = &self.lanes[lane];
         let batch = state.batch.read().unwrap_or_else(PoisonError::into_inner);
         let job = Job { segment, lane, batch: &batch, mailboxes: &state.mailboxes };
         let start = Instant::now();
-        let outcome = catch_unwind(AssertUnwindSafe(|| backend.run(job)));
+        let stats = caught(|| backend.run(job)).map_err(|cause| self.failure(segment, cause))?;
         let end = Instant::now();
-        let stats = outcome
-            .unwrap_or_else(|_| Err(BackendError::Failed("its worker panicked".into())))
-            .map_err(|cause| EngineError::tier(&self.plan.hardware[scheduled.device], cause))?;
 
         self.followers[segment].iter().for_each(|&follower| self.signal(lane, follower));
         self.signal((lane + 1) % self.lanes.len(), segment);
-        let predicted_s = self.plan.segment_seconds(scheduled, &batch.load());
-        let record = Record { device: scheduled.device, segment, phase: batch.phase, start, end, predicted_s, stats };
+        let record = self.record(&batch, Ended { segment, start, end, stats });
         state.records.lock().unwrap_or_else(PoisonError::into_inner).push(record);
         drop(batch);
         if state.unfinished.fetch_sub(1, Ordering::AcqRel) == 1 {
@@ -93,8 +104,9 @@ impl Shared {
         Ok(())
     }
 
-    fn serve(&self, mut backend: Box<dyn Backend>, inbox: &Receiver<Message>) {
+    fn serve(&self, backend: &Mutex<Box<dyn Backend>>, inbox: &Receiver<Message>) {
         while let Ok(Message::Run { lane, segment }) = inbox.recv() {
+            let mut backend = backend.lock().unwrap_or_else(PoisonError::into_inner);
             if let Err(error) = self.run(backend.as_mut(), lane, segment) {
                 return self.post(DeviceId::HOST, Message::Failed(error));
             }
@@ -107,6 +119,10 @@ pub(super) struct Executor {
     host: Box<dyn Backend>,
     inbox: Receiver<Message>,
     workers: Vec<JoinHandle<()>>,
+    /// The only other device, if it has a queue. Its worker shares it.
+    partner: Option<Arc<Mutex<Box<dyn Backend>>>>,
+    /// For each segment, when lockstep queued it.
+    starts: Vec<Instant>,
     /// Counts of batches. A batch's lane is its number modulo the lanes.
     submitted: usize,
     collected: usize,
@@ -140,12 +156,16 @@ impl Executor {
 
         let mut devices = backends.into_iter().zip(receivers);
         let (host, inbox) = devices.next().expect("every machine has a host");
-        let workers = devices.map(|(backend, inbox)| {
-            let shared = Arc::clone(&shared);
-            thread::spawn(move || shared.serve(backend, &inbox))
+        let (alone, mut partner) = (devices.len() == 1, None);
+        let workers = devices.map(|(mut backend, inbox)| {
+            let queued = backend.queue().is_some();
+            let (shared, backend) = (Arc::clone(&shared), Arc::new(Mutex::new(backend)));
+            partner = (alone && queued).then(|| Arc::clone(&backend));
+            thread::spawn(move || shared.serve(&backend, &inbox))
         });
         let (workers, ended) = (workers.collect(), vec![false; shared.lanes.len()]);
-        Executor { shared, host, inbox, workers, submitted: 0, collected: 0, ended }
+        let starts = vec![Instant::now(); shared.followers.len()];
+        Executor { shared, host, inbox, workers, partner, starts, submitted: 0, collected: 0, ended }
     }
 
     pub fn in_flight(&self) -> usize {
@@ -162,14 +182,42 @@ impl Executor {
         let lane = self.submitted % self.shared.lanes.len();
         let state = &self.shared.lanes[lane];
         fill(lane, &mut state.batch.write().unwrap_or_else(PoisonError::into_inner));
-        state.unfinished.store(state.waiting.len(), Ordering::Release);
-        (0..state.waiting.len()).rev().for_each(|segment| self.shared.signal(lane, segment));
+        if !self.in_lockstep(lane) {
+            state.unfinished.store(state.waiting.len(), Ordering::Release);
+            (0..state.waiting.len()).rev().for_each(|segment| self.shared.signal(lane, segment));
+        }
         self.submitted += 1;
+    }
+
+    fn in_lockstep(&self, lane: usize) -> bool {
+        let phase = self.shared.lanes[lane].batch.read().unwrap_or_else(PoisonError::into_inner).phase;
+        self.partner.is_some() && phase == Phase::Decode
+    }
+
+    /// Runs a whole batch. All earlier ones have ended, and later ones wait for it.
+    fn run_in_lockstep(&mut self, lane: usize, timings: &mut Timings) -> Result<(), EngineError> {
+        let (shared, Some(partner)) = (&*self.shared, &self.partner) else { return Ok(()) };
+        let (state, segments) = (&shared.lanes[lane], &shared.plan.schedule.segments);
+        let batch = state.batch.read().unwrap_or_else(PoisonError::into_inner);
+        let mut partner = partner.lock().unwrap_or_else(PoisonError::into_inner);
+        let job = Job { segment: 0, lane, batch: &batch, mailboxes: &state.mailboxes };
+        let report = |ended| timings.add_record(shared.record(&batch, ended));
+        lockstep::run(segments, [self.host.as_mut(), partner.as_mut()], job, &mut self.starts, report)
+            .map_err(|(segment, cause)| shared.failure(segment, cause))?;
+        for (segment, waiting) in state.waiting.iter().enumerate() {
+            waiting.store(Shared::events_before(&shared.plan, segment), Ordering::Release);
+            shared.signal((lane + 1) % shared.lanes.len(), segment);
+        }
+        self.ended[lane] = true;
+        Ok(())
     }
 
     /// Runs the host's segments until the oldest batch has ended, and gives its lane and logits to `take`.
     pub fn collect(&mut self, timings: &mut Timings, take: impl FnOnce(usize, &[f32])) -> Result<(), EngineError> {
         let oldest = self.collected % self.shared.lanes.len();
+        if self.in_lockstep(oldest) {
+            self.run_in_lockstep(oldest, timings)?;
+        }
         let state = &self.shared.lanes[oldest];
         while !self.ended[oldest] {
             match self.inbox.recv() {

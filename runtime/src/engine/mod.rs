@@ -4,6 +4,7 @@
 
 mod error;
 mod executor;
+mod lockstep;
 mod sequences;
 mod step;
 mod timing;

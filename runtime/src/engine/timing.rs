@@ -30,6 +30,8 @@ pub struct Record {
 pub struct TierTotals {
     /// The device's tier.
     pub tier: Tier,
+    /// Whether the device is a software driver or a simulator.
+    pub software: bool,
     /// Time in its segments.
     pub busy_s: f64,
     /// The rest of the time in steps.
@@ -51,6 +53,7 @@ impl Timings {
     pub(super) fn new(plan: &Plan) -> Self {
         let totals = plan.hardware.devices.iter().map(|device| TierTotals {
             tier: device.tier,
+            software: device.software,
             busy_s: 0.0,
             wait_s: 0.0,
             predicted_s: 0.0,

@@ -1,14 +1,18 @@
 //! Finds the machine's devices, and loads a plan onto them.
 
+mod gpus;
+
 use std::{num::NonZero, str::FromStr, sync::Arc};
 
 use bytesize::ByteSize;
 use offload_backends::{
-    Backend, Weights,
+    Backend, BackendError, Weights,
     cpu::{CpuBackend, Processor},
+    gpu::{Api, Counters, GpuBackend},
 };
 use offload_placement::{DeviceId, Hardware, Plan, Tier};
 
+use self::gpus::Gpus;
 use crate::engine::{Engine, EngineError};
 
 /// The variable that caps the CPU's instruction set.
@@ -26,6 +30,16 @@ pub enum GpuChoice {
     Wgpu,
     /// None.
     Off,
+}
+
+impl GpuChoice {
+    fn api(self) -> Option<Api> {
+        match self {
+            GpuChoice::Cuda => Some(Api::Cuda),
+            GpuChoice::Wgpu => Some(Api::Wgpu),
+            GpuChoice::Auto | GpuChoice::Off => None,
+        }
+    }
 }
 
 impl FromStr for GpuChoice {
@@ -49,10 +63,12 @@ pub struct DeviceOptions {
     pub threads: Option<usize>,
     /// The budget of main memory, in bytes.
     pub ram: Option<u64>,
-    /// The budget of GPU memory, in bytes.
+    /// The budget of GPU memory, in bytes. It is never more than is free.
     pub vram: Option<u64>,
     /// Which GPU interface to use.
     pub gpu: GpuChoice,
+    /// Which of a named interface's devices to use, counted from 0. By default its best.
+    pub gpu_index: Option<usize>,
 }
 
 impl DeviceOptions {
@@ -90,25 +106,19 @@ pub struct DeviceListing {
 /// The devices of this machine.
 pub struct Machine {
     processor: Processor,
+    gpus: Gpus,
     hardware: Hardware,
-    listing: Vec<DeviceListing>,
+    counters: Arc<Counters>,
 }
 
 impl Machine {
     /// Looks for devices, and checks those that will be used.
     pub fn detect(options: &DeviceOptions) -> Result<Machine, MachineError> {
-        if matches!(options.gpu, GpuChoice::Cuda | GpuChoice::Wgpu) {
-            return Err(MachineError::NoGpu("this version has the CPU tier only".into()));
-        }
         let processor = detect_processor(options)?;
-        let budget = options.ram.unwrap_or(processor.free_bytes);
-        let mut detail = format!("{}, {} threads, {} of memory", processor.isa, processor.threads, ByteSize(budget));
-        for isa in &processor.rejected {
-            detail += &format!("; {isa} failed its check");
-        }
-        let listing =
-            vec![DeviceListing { tier: Tier::Cpu, name: processor.name.clone(), detail, unused_because: None }];
-        Ok(Machine { hardware: Hardware { devices: vec![processor.profile(budget)] }, processor, listing })
+        let gpus = Gpus::detect(options, processor.free_bytes)?;
+        let mut devices = vec![processor.profile(options.ram.unwrap_or(processor.free_bytes))];
+        devices.extend(gpus.chosen.iter().map(|gpu| gpu.card.profile(gpu.budget_bytes, options.gpu.api().is_some())));
+        Ok(Machine { hardware: Hardware { devices }, processor, gpus, counters: Arc::default() })
     }
 
     /// The devices that plans may use.
@@ -116,18 +126,35 @@ impl Machine {
         &self.hardware
     }
 
-    /// Every device found, used or not.
-    pub fn listing(&self) -> &[DeviceListing] {
-        &self.listing
+    /// Every device, used or not.
+    pub fn listing(&self) -> Vec<DeviceListing> {
+        let (processor, budget) = (&self.processor, ByteSize(self.hardware[DeviceId::HOST].budget_bytes));
+        let mut detail = format!("{}, {} threads, {budget} of memory", processor.isa, processor.threads);
+        for isa in &processor.rejected {
+            detail += &format!("; {isa} failed its check");
+        }
+        let host = DeviceListing { tier: Tier::Cpu, name: processor.name.clone(), detail, unused_because: None };
+        [host].into_iter().chain(self.gpus.listing()).collect()
+    }
+
+    /// What the engines loaded here have asked of the GPU.
+    pub fn gpu_counters(&self) -> &Counters {
+        &self.counters
     }
 
     /// Loads a plan that was made for [`Machine::hardware`].
     pub fn load(&self, plan: Plan, weights: &Weights) -> Result<Engine, EngineError> {
         let plan = Arc::new(plan);
-        let host = CpuBackend::load(&self.processor, Arc::clone(&plan), DeviceId::HOST, weights)
-            .map_err(|cause| EngineError::tier(&plan.hardware[DeviceId::HOST], cause))?;
-        let backends: Vec<Box<dyn Backend>> = vec![Box::new(host)];
-        Ok(Engine::new(plan, backends))
+        let load = |id: DeviceId| -> Result<Box<dyn Backend>, _> {
+            if plan.hardware[id].tier == Tier::Cpu {
+                return Ok(Box::new(CpuBackend::load(&self.processor, Arc::clone(&plan), id, weights)?));
+            }
+            let gpu = self.gpus.chosen.as_ref().ok_or(BackendError::Failed("this machine uses no GPU".into()))?;
+            let (counters, part) = (Arc::clone(&self.counters), (Arc::clone(&plan), id));
+            Ok(Box::new(GpuBackend::load(gpu.open()?, counters, part, weights, self.processor.threads)?))
+        };
+        let backends = plan.devices().map(|id| load(id).map_err(|cause| EngineError::tier(&plan.hardware[id], cause)));
+        Ok(Engine::new(Arc::clone(&plan), backends.collect::<Result<_, _>>()?))
     }
 }
 

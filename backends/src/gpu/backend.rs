@@ -1,0 +1,251 @@
+//! A GPU, loaded with its part of a plan.
+
+use std::{
+    collections::{HashMap, VecDeque},
+    sync::Arc,
+    time::Duration,
+};
+
+use bytemuck::{Zeroable, cast_slice, cast_slice_mut};
+use offload_kernels::{
+    Choice, Phase,
+    gpu::{MAX_EXPERTS, RowEntry},
+};
+use offload_placement::{DeviceId, ExpertCache, Op, Plan, Region, Transfer};
+
+use super::{
+    Command, Counters, Device, Ticket,
+    compiler::{Compiler, Shape},
+    counters::{Counted, Recorded},
+    expert_cache::CachedExperts,
+    storage::Storage,
+    streaming::Streaming,
+    uploads::Uploads,
+};
+use crate::{Backend, BackendError, Batch, Job, Queue, SegmentStats, Weights};
+
+/// Decode batches of up to this many rows are recorded. In longer ones the launches hardly count.
+const RECORDED_ROWS: usize = 8;
+/// One thread stages about a sixth of what the fastest bus carries.
+const MAX_UPLOAD_THREADS: usize = 8;
+
+/// A segment on the device's queue.
+struct Started {
+    shape: Shape,
+    /// None if it had no rows to work on.
+    ticket: Option<Ticket>,
+    streamed_bytes: usize,
+}
+
+/// A GPU, loaded with its part of a plan.
+pub struct GpuBackend {
+    // Threads that upload end before the device's memory is freed.
+    cache: Option<CachedExperts>,
+    streams: Option<Uploads>,
+    card: Counted,
+    plan: Arc<Plan>,
+    storage: Storage,
+    /// The device's first and last segment.
+    span: [usize; 2],
+    recordings: HashMap<Shape, Option<Recorded>>,
+    started: VecDeque<Started>,
+    last_ticket: Option<Ticket>,
+    open_batches: usize,
+    /// For each lane, the experts that are to be streamed.
+    claimed: Vec<Vec<usize>>,
+    entries: Vec<RowEntry>,
+    angles: Vec<f32>,
+    choices: Vec<Choice>,
+}
+
+impl GpuBackend {
+    /// Allocates all that the nodes on `id` need, uploads their weights with the help of some of the host's
+    /// `threads`, and records a decode step.
+    pub fn load(
+        device: Box<dyn Device>,
+        counters: Arc<Counters>,
+        (plan, id): (Arc<Plan>, DeviceId),
+        weights: &Weights,
+        threads: usize,
+    ) -> Result<Self, BackendError> {
+        let mut card = Counted { device, counters };
+        let storage = Storage::allocate(&mut card, &plan, id)?;
+        let (model, all) = ((&plan, &Arc::new(weights.clone())), storage.uploads(&plan, id));
+        let size = [threads.div_ceil(2).min(MAX_UPLOAD_THREADS), all.len().max(ExpertCache::WAVES * MAX_EXPERTS)];
+        let mut uploads = Uploads::new(card.device.as_mut(), model, size, || {})?;
+        all.into_iter().for_each(|upload| uploads.start(0, upload));
+        if let Some(to) = storage.get(Region::EverySlot) {
+            let (from, slots) = (storage.tables[&Region::EverySlot], Vec::from_iter(0..to.bytes as u32 / 4));
+            card.device.write(from, 0, cast_slice(&slots))?;
+            card.run(&[Command::Receive { from, offset: 0, to }])?;
+        }
+        while uploads.wait()?.is_some() {}
+
+        let (graph, limits, segments) = (&plan.graph, &plan.limits, &plan.schedule.segments);
+        let own: Vec<usize> = (0..segments.len()).filter(|&index| segments[index].device == id).collect();
+        let routers = graph.nodes.iter().filter(|node| matches!(node.op, Op::Claim(_)));
+        let used = routers.map(|node| graph[node.inputs[0]].width / 2).fold(0, usize::max);
+        let head_dim = graph.ropes.iter().map(|rope| 2 * rope.frequencies.len()).fold(0, usize::max);
+        let mut backend = GpuBackend {
+            cache: CachedExperts::new(&mut card, model, id)?,
+            streams: (plan.cache.wave_bytes > 0).then_some(uploads),
+            card,
+            plan: Arc::clone(&plan),
+            storage,
+            span: [own.first(), own.last()].map(|index| index.copied().unwrap_or_default()),
+            recordings: HashMap::new(),
+            started: VecDeque::with_capacity(own.len()),
+            last_ticket: None,
+            open_batches: 0,
+            claimed: vec![Vec::new(); plan.schedule.lanes],
+            entries: Vec::with_capacity(limits.batch_rows),
+            angles: vec![0.0; limits.batch_rows * head_dim],
+            choices: vec![Choice::zeroed(); limits.batch_rows * used],
+        };
+        for (lane, &segment) in (0..plan.schedule.lanes).flat_map(|lane| own.iter().map(move |own| (lane, own))) {
+            backend.recording(Shape { segment, lane, phase: Phase::Decode, rows: 1, wanted: 1 })?;
+        }
+        Ok(backend)
+    }
+
+    fn recording(&mut self, shape: Shape) -> Result<Option<Recorded>, BackendError> {
+        if let Some(&known) = self.recordings.get(&shape) {
+            return Ok(known);
+        }
+        let mut compiler = Compiler::new(&self.plan, &self.storage, shape, &[]);
+        compiler.nodes(&self.plan.schedule.segments[shape.segment].nodes);
+        let commands = Some(compiler.finish()).filter(|commands| !commands.is_empty());
+        let recorded = commands.map(|commands| self.card.record(&commands)).transpose()?;
+        self.recordings.insert(shape, recorded);
+        Ok(recorded)
+    }
+
+    fn open_batch(&mut self, batch: &Batch, lane: usize) -> Result<(), BackendError> {
+        if let Some(cache) = self.cache.as_mut().filter(|_| self.open_batches == 0) {
+            cache.update(&mut self.card, &self.storage)?;
+        }
+        self.open_batches += 1;
+        for (&region, &staging) in &self.storage.tables {
+            let bytes: &[u8] = match region {
+                Region::Wanted(own) if own == lane => cast_slice(&batch.wanted),
+                Region::PageTable(own) if own == lane => cast_slice(&batch.page_table),
+                Region::RowTable(own) if own == lane => {
+                    self.entries.clear();
+                    let entries = batch.rows.iter().map(|row| RowEntry {
+                        token: row.token,
+                        position: row.position,
+                        pages: row.pages,
+                    });
+                    self.entries.extend(entries);
+                    cast_slice(&self.entries)
+                }
+                Region::Angles(own, rope) if own == lane => {
+                    // A GPU's sine loses accuracy at large positions, so these come from the host.
+                    let (rope, rows) = (&self.plan.graph[rope], &batch.rows);
+                    let angles = &mut self.angles[..rows.len() * 2 * rope.frequencies.len()];
+                    let each = angles.chunks_mut(2 * rope.frequencies.len());
+                    each.zip(rows).for_each(|(angles, row)| rope.angles(row.position, angles));
+                    cast_slice(angles)
+                }
+                _ => &[],
+            };
+            if !bytes.is_empty() {
+                self.card.device.write(staging, 0, bytes)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// The transfers that carry anything, each with its number of words.
+    fn carried<'a>(
+        plan: &'a Plan,
+        transfers: &'a [Transfer],
+        batch: &'a Batch,
+    ) -> impl Iterator<Item = (usize, usize)> {
+        let words =
+            |transfer: &Transfer| plan.graph[transfer.value].width * batch.count(plan.graph[transfer.value].rows);
+        transfers.iter().map(move |transfer| (transfer.mailbox, words(transfer))).filter(|&(_, words)| words > 0)
+    }
+
+    fn submit(&mut self, shape: Shape, page_copies: &[(u32, u32)]) -> Result<Started, BackendError> {
+        if shape.phase == Phase::Decode && shape.rows <= RECORDED_ROWS && page_copies.is_empty() {
+            let ticket = self.recording(shape)?.map(|recorded| self.card.replay(recorded)).transpose()?;
+            return Ok(Started { shape, ticket, streamed_bytes: 0 });
+        }
+        let (plan, storage, card) = (&*self.plan, &self.storage, &mut self.card);
+        let mut compiler = Compiler::new(plan, storage, shape, page_copies);
+        let mut streamed_bytes = 0;
+        if let (Phase::Prefill, Some(cache), Some(uploads)) = (shape.phase, &self.cache, &mut self.streams) {
+            let mut streaming =
+                Streaming { plan, storage, card, cache, uploads, claimed: &mut self.claimed[shape.lane] };
+            streamed_bytes = streaming.nodes(&mut compiler, shape)?;
+        } else {
+            compiler.nodes(&plan.schedule.segments[shape.segment].nodes);
+        }
+        let commands = Some(compiler.finish()).filter(|commands| !commands.is_empty());
+        Ok(Started { shape, ticket: commands.map(|commands| card.submit(&commands)).transpose()?, streamed_bytes })
+    }
+
+    /// Shows the cache the choices that the segment's claim, if it has one, was about.
+    fn learn_routing(&mut self, job: Job<'_>) -> Result<SegmentStats, BackendError> {
+        let (graph, staging) = (&self.plan.graph, self.storage.ports[job.lane].routing);
+        let mut nodes = self.plan.schedule.segments[job.segment].nodes.iter().map(|&id| &graph[id]);
+        let claim = nodes
+            .find_map(|node| if let Op::Claim(gated) = node.op { Some((gated, graph[node.inputs[0]])) } else { None });
+        let claim = claim.filter(|(_, value)| job.batch.count(value.rows) > 0);
+        let (Some((gated, value)), Some(cache), Some(staging)) = (claim, &mut self.cache, staging) else {
+            return Ok(SegmentStats::default());
+        };
+        let choices = &mut self.choices[..job.batch.count(value.rows) * value.width / 2];
+        self.card.device.read(staging, 0, cast_slice_mut(choices))?;
+        let stats = cache.observe(gated, choices, value.width / 2);
+        let generated = job.batch.phase == Phase::Decode;
+        Ok(if generated { stats } else { SegmentStats { expert_choices: 0, cache_hits: 0, ..stats } })
+    }
+}
+
+impl Queue for GpuBackend {
+    fn start(&mut self, job: Job<'_>) -> Result<(), BackendError> {
+        if job.segment == self.span[0] {
+            self.open_batch(job.batch, job.lane)?;
+        }
+        for (mailbox, words) in Self::carried(&self.plan, &self.plan.schedule.segments[job.segment].receives, job.batch)
+        {
+            let staging = self.storage.ports[job.lane].inbound[&mailbox];
+            self.card.device.write(staging, 0, cast_slice(&job.mailboxes.read(mailbox)[..words]))?;
+        }
+        let started = self.submit(Shape::of(job), &job.batch.page_copies)?;
+        self.started.push_back(started);
+        Ok(())
+    }
+
+    fn last_duration(&mut self) -> Option<Duration> {
+        self.card.device.duration(self.last_ticket?)
+    }
+}
+
+impl Backend for GpuBackend {
+    fn run(&mut self, job: Job<'_>) -> Result<SegmentStats, BackendError> {
+        if self.started.is_empty() {
+            self.start(job)?;
+        }
+        let started = self.started.pop_front().filter(|started| started.shape == Shape::of(job));
+        let Started { ticket, streamed_bytes, .. } = started.expect("segments end in the order in which they start");
+        self.last_ticket = ticket;
+        ticket.map_or(Ok(()), |ticket| self.card.device.wait(ticket))?;
+        let segment = &self.plan.schedule.segments[job.segment];
+        for (mailbox, words) in Self::carried(&self.plan, &segment.sends, job.batch) {
+            let staging = self.storage.ports[job.lane].outbound[&mailbox];
+            self.card.device.read(staging, 0, cast_slice_mut(&mut job.mailboxes.write(mailbox)[..words]))?;
+        }
+        self.open_batches -= usize::from(job.segment == self.span[1]);
+        let bytes_read = self.plan.segment_bytes(segment, &job.batch.load()) as u64 + streamed_bytes as u64;
+        let mut stats = SegmentStats { bytes_read, streamed_bytes: streamed_bytes as u64, ..SegmentStats::default() };
+        stats += self.learn_routing(job)?;
+        Ok(stats)
+    }
+
+    fn queue(&mut self) -> Option<&mut dyn Queue> {
+        Some(self)
+    }
+}

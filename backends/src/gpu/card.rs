@@ -1,0 +1,79 @@
+//! Finds the GPUs of both APIs, and readies one for planning.
+
+use offload_placement::{self as placement, Link, Tier};
+
+use super::{
+    Adapter, Api, Device, Kind, cuda,
+    trial::{self, Speeds},
+    wgpu,
+};
+use crate::BackendError;
+
+/// Left free for the driver's kernels and recordings, and for the desktop.
+const MARGIN_BYTES: u64 = 384 << 20;
+/// Between two kernels of a recording.
+const LAUNCH_S: f64 = 4e-6;
+
+impl Api {
+    /// Its adapters, or why it is absent.
+    pub fn adapters(self) -> Result<Vec<Adapter>, String> {
+        match self {
+            Api::Cuda => cuda::adapters(),
+            Api::Wgpu => wgpu::adapters(),
+        }
+    }
+}
+
+impl Adapter {
+    /// Opens it, unchecked.
+    pub fn open(&self) -> Result<Box<dyn Device>, BackendError> {
+        match self.api {
+            Api::Cuda => cuda::open(self),
+            Api::Wgpu => wgpu::open(self),
+        }
+    }
+}
+
+/// A GPU that has passed its check.
+#[derive(Clone, Debug)]
+pub struct Card {
+    /// How it was listed.
+    pub adapter: Adapter,
+    /// What is free, less a margin, if its API tells.
+    pub free_bytes: Option<u64>,
+    /// As measured. A software device is not timed, and gets those of a slow processor.
+    pub speeds: Speeds,
+}
+
+impl Card {
+    /// Opens, checks and times an adapter. The open device is handed back, since opening is slow.
+    pub fn try_out(adapter: &Adapter) -> Result<(Card, Box<dyn Device>), BackendError> {
+        let mut device = adapter.open()?;
+        trial::check(device.as_mut())?;
+        let speeds = if adapter.kind == Kind::Software {
+            let link = Link { bytes_per_s: 1e10, latency_s: 1e-4, max_buffer_bytes: device.max_buffer_bytes() as u64 };
+            Speeds { read_bytes_per_s: 1e9, ops_per_s: 1e10, link }
+        } else {
+            trial::measure(device.as_mut())?
+        };
+        let margin = if adapter.kind == Kind::Software { 0 } else { MARGIN_BYTES };
+        let free_bytes = device.free_bytes().map(|free| free.saturating_sub(margin));
+        Ok((Card { adapter: adapter.clone(), free_bytes, speeds }, device))
+    }
+
+    /// The card as the planner sees it.
+    pub fn profile(&self, budget_bytes: u64, required: bool) -> placement::Device {
+        placement::Device {
+            name: format!("{} ({})", self.adapter.name, self.adapter.api),
+            tier: Tier::Gpu,
+            budget_bytes,
+            read_bytes_per_s: self.speeds.read_bytes_per_s,
+            integer_ops_per_s: self.speeds.ops_per_s,
+            float_ops_per_s: self.speeds.ops_per_s,
+            launch_s: LAUNCH_S,
+            link: Some(self.speeds.link),
+            required,
+            software: self.adapter.kind == Kind::Software,
+        }
+    }
+}

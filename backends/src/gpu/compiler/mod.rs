@@ -1,0 +1,186 @@
+//! Turns a segment's nodes into commands.
+
+mod experts;
+mod products;
+
+use offload_kernels::{
+    Phase,
+    gpu::{Attend, Embed, Gather, Kernel, KvCache, Rotate, Route, RowEntry, Slice},
+};
+use offload_placement::{Gated, Graph, Node, NodeId, Op, Plan, Region, Rows, Segment, ValueId};
+
+use super::{Command, storage::Storage};
+use crate::Job;
+
+/// All that a segment's commands depend on, page copies apart.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(super) struct Shape {
+    pub segment: usize,
+    pub lane: usize,
+    pub phase: Phase,
+    pub rows: usize,
+    pub wanted: usize,
+}
+
+impl Shape {
+    pub fn of(job: Job<'_>) -> Shape {
+        let (batch, segment, lane) = (job.batch, job.segment, job.lane);
+        Shape { segment, lane, phase: batch.phase, rows: batch.rows.len(), wanted: batch.wanted.len() }
+    }
+
+    pub fn count(&self, rows: Rows) -> usize {
+        if rows == Rows::All { self.rows } else { self.wanted }
+    }
+}
+
+pub(super) struct Compiler<'a> {
+    plan: &'a Plan,
+    graph: &'a Graph,
+    storage: &'a Storage,
+    segment: &'a Segment,
+    shape: Shape,
+    page_copies: &'a [(u32, u32)],
+    /// The value that [`Region::Quantized`] holds.
+    quantized: Option<ValueId>,
+    /// Those not yet taken to be run.
+    pub commands: Vec<Command>,
+}
+
+impl<'a> Compiler<'a> {
+    /// Starts with what the segment receives. A batch's first segment also gets its tables.
+    pub fn new(plan: &'a Plan, storage: &'a Storage, shape: Shape, page_copies: &'a [(u32, u32)]) -> Self {
+        let (graph, segments) = (&plan.graph, &plan.schedule.segments);
+        let segment = &segments[shape.segment];
+        let mut compiler =
+            Compiler { plan, graph, storage, segment, shape, page_copies, quantized: None, commands: Vec::new() };
+        if segments[..shape.segment].iter().all(|earlier| earlier.device != segment.device) {
+            compiler.receive_tables();
+        }
+        for transfer in &segment.receives {
+            if compiler.rows(transfer.value) > 0 {
+                let (from, to) = (storage.ports[shape.lane].inbound[&transfer.mailbox], compiler.value(transfer.value));
+                compiler.commands.push(Command::Receive { from, offset: 0, to });
+            }
+        }
+        compiler
+    }
+
+    /// Ends with what the segment sends.
+    pub fn finish(mut self) -> Vec<Command> {
+        for transfer in &self.segment.sends {
+            if self.rows(transfer.value) > 0 {
+                let to = self.storage.ports[self.shape.lane].outbound[&transfer.mailbox];
+                self.commands.push(Command::Send { from: self.value(transfer.value), to, offset: 0 });
+            }
+        }
+        self.commands
+    }
+
+    fn receive_tables(&mut self) {
+        let Shape { lane, rows, wanted, .. } = self.shape;
+        for &region in self.storage.tables.keys() {
+            let bytes = match region {
+                Region::RowTable(own) if own == lane => rows * size_of::<RowEntry>(),
+                Region::Wanted(own) if own == lane => 4 * wanted,
+                Region::Angles(own, rope) if own == lane => 8 * rows * self.graph[rope].frequencies.len(),
+                Region::PageTable(own) if own == lane => 4 * self.plan.limits.kv_pages(),
+                Region::SlotTables => self.storage[region].bytes,
+                _ => 0,
+            };
+            self.receive_table(region, bytes);
+        }
+    }
+
+    /// Brings the start of a table from its staging.
+    pub fn receive_table(&mut self, region: Region, bytes: usize) {
+        if bytes > 0 {
+            let (from, to) = (self.storage.tables[&region], self.storage[region].part(0, bytes));
+            self.commands.push(Command::Receive { from, offset: 0, to });
+        }
+    }
+
+    pub fn rows(&self, value: ValueId) -> usize {
+        self.shape.count(self.graph[value].rows)
+    }
+
+    fn value(&self, value: ValueId) -> Slice {
+        let offset = self.plan.schedule.arenas[self.segment.device.0].offsets[&value];
+        self.storage[Region::Arena(self.shape.lane)].part(offset, 4 * self.rows(value) * self.graph[value].width)
+    }
+
+    fn run(&mut self, kernel: Kernel) {
+        self.commands.push(Command::Run(kernel));
+    }
+
+    /// Compiles some of the segment's nodes, in order.
+    pub fn nodes(&mut self, mut ids: &[NodeId]) {
+        while let [id, ..] = *ids {
+            let node = &self.graph[id];
+            let taken = match node.op {
+                _ if self.rows(node.outputs[0]) == 0 => 1,
+                Op::Add { .. } | Op::Norm(_) => self.sum_and_norm(ids),
+                _ => {
+                    self.node(id, node);
+                    1
+                }
+            };
+            ids = &ids[taken..];
+        }
+    }
+
+    fn node(&mut self, id: NodeId, node: &Node) {
+        let (storage, lane) = (self.storage, self.shape.lane);
+        let (rows, out) = (self.rows(node.outputs[0]), self.value(node.outputs[0]));
+        match node.op {
+            Op::Embed { table, scale } => {
+                for (first_token, table) in storage.matrix(self.graph, table) {
+                    let row_table = storage[Region::RowTable(lane)];
+                    self.run(Kernel::Embed(Embed { table, first_token, scale, row_table, rows, out }));
+                }
+            }
+            Op::Linear { ref projections, scale } => self.linear(node, projections, scale),
+            Op::Attention { shape, rope, head_norms } => {
+                let (keys, values) = (storage[Region::Keys(id)], storage[Region::Values(id)]);
+                let cache = KvCache { keys, values, format: self.plan.limits.kv_format, shape };
+                self.page_copies.iter().for_each(|&(from, to)| self.run(Kernel::CopyPage { cache, from, to }));
+                let [q, k, v] = [0, 1, 2].map(|input| self.value(node.inputs[input]));
+                let (row_table, page_table) = (storage[Region::RowTable(lane)], storage[Region::PageTable(lane)]);
+                let (queries, partials) = (storage[Region::Hidden], storage[Region::Parts]);
+                let (angles, pairing) = (storage[Region::Angles(lane, rope)], self.graph[rope].pairing);
+                let head_norms =
+                    head_norms.map(|norms| norms.map(|norm| (storage[Region::Vector(norm.weight)], norm.eps)));
+                let rotate =
+                    Rotate { q, k, v, head_norms, angles, pairing, row_table, page_table, rows, cache, queries };
+                self.run(Kernel::Rotate(rotate));
+                let phase = self.shape.phase;
+                self.run(Kernel::Attend(Attend { phase, queries, row_table, page_table, rows, cache, partials, out }));
+            }
+            Op::Ffn(Gated { gate, up, down }) => {
+                let hidden = storage[Region::Hidden];
+                self.gated(
+                    node,
+                    [self.products(gate, hidden), self.products(up, hidden), self.products(down, out)],
+                    None,
+                );
+            }
+            Op::Route { router, routing } => {
+                let scores = storage[Region::Hidden];
+                self.multiply(node, self.products(router, scores), None);
+                self.run(Kernel::Route(Route { scores, rows, routing, choices: out }));
+            }
+            Op::Claim(gated) => {
+                self.claim(node, self.slot_table(gated));
+                self.send_choices(node);
+            }
+            Op::Experts(gated) => {
+                self.held_experts(node, gated);
+                self.mix(node);
+            }
+            Op::KeepWanted => {
+                let (input, width) = (self.value(node.inputs[0]), self.graph[node.inputs[0]].width);
+                self.run(Kernel::Gather(Gather { input, indices: storage[Region::Wanted(lane)], rows, width, out }));
+            }
+            Op::Norm(_) | Op::Add { .. } => unreachable!("`sum_and_norm` takes these"),
+        }
+    }
+}

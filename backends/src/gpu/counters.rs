@@ -1,0 +1,105 @@
+//! Counts what is asked of a device, whatever its API.
+
+use std::sync::{
+    Arc,
+    atomic::{AtomicU64, Ordering},
+};
+
+use offload_kernels::gpu::Slice;
+
+use super::{Command, Device, Recording, Ticket};
+use crate::BackendError;
+
+/// A number that only grows.
+#[derive(Debug, Default)]
+pub struct Counter(AtomicU64);
+
+impl Counter {
+    /// Its value now.
+    pub fn get(&self) -> u64 {
+        self.0.load(Ordering::Acquire)
+    }
+
+    pub(super) fn add(&self, amount: usize) {
+        self.0.fetch_add(amount as u64, Ordering::Release);
+    }
+}
+
+/// What the GPU tier has done so far.
+#[derive(Debug, Default)]
+pub struct Counters {
+    /// Submissions to the queue, recorded or not.
+    pub submissions: Counter,
+    /// Recordings made.
+    pub captures: Counter,
+    /// Buffers allocated on the device.
+    pub allocations: Counter,
+    /// Their sizes.
+    pub allocated_bytes: Counter,
+    /// Values and tables that went to the device.
+    pub received_bytes: Counter,
+    /// Values that came from the device.
+    pub sent_bytes: Counter,
+    /// Experts streamed for prompts.
+    pub streamed_bytes: Counter,
+    /// Experts that the cache has asked for.
+    pub refills_started: Counter,
+    /// Those that have arrived. Each is used from the next step that starts.
+    pub refills_ended: Counter,
+    /// Their sizes.
+    pub refill_bytes: Counter,
+}
+
+/// A recording, and the bytes that each run of it receives and sends.
+#[derive(Clone, Copy)]
+pub(super) struct Recorded(Recording, [usize; 2]);
+
+/// A device, with the calls that are counted.
+pub(super) struct Counted {
+    pub device: Box<dyn Device>,
+    pub counters: Arc<Counters>,
+}
+
+fn traffic(commands: &[Command]) -> [usize; 2] {
+    commands.iter().fold([0, 0], |[received, sent], command| match command {
+        Command::Run(_) => [received, sent],
+        Command::Receive { to, .. } => [received + to.bytes, sent],
+        Command::Send { from, .. } => [received, sent + from.bytes],
+    })
+}
+
+impl Counted {
+    fn count_submission(&self, [received, sent]: [usize; 2]) {
+        self.counters.submissions.add(1);
+        self.counters.received_bytes.add(received);
+        self.counters.sent_bytes.add(sent);
+    }
+
+    pub fn allocate(&mut self, bytes: usize) -> Result<Slice, BackendError> {
+        let buffer = self.device.allocate(bytes)?;
+        self.counters.allocations.add(1);
+        self.counters.allocated_bytes.add(bytes);
+        Ok(buffer)
+    }
+
+    pub fn submit(&mut self, commands: &[Command]) -> Result<Ticket, BackendError> {
+        self.count_submission(traffic(commands));
+        self.device.submit(commands)
+    }
+
+    /// Submits and waits.
+    pub fn run(&mut self, commands: &[Command]) -> Result<(), BackendError> {
+        let ticket = self.submit(commands)?;
+        self.device.wait(ticket)
+    }
+
+    pub fn record(&mut self, commands: &[Command]) -> Result<Recorded, BackendError> {
+        self.counters.captures.add(1);
+        Ok(Recorded(self.device.record(commands)?, traffic(commands)))
+    }
+
+    pub fn replay(&mut self, Recorded(recording, traffic): Recorded) -> Result<Ticket, BackendError> {
+        self.count_submission(traffic);
+        self.device.replay(recording)
+    }
+}

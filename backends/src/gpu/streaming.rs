@@ -1,0 +1,151 @@
+//! Streams a prompt's busiest missing experts to the GPU, in waves, while the host runs the others.
+
+use std::mem::take;
+
+use bytemuck::{Zeroable, cast_slice, cast_slice_mut};
+use offload_kernels::{
+    Choice,
+    gpu::{ABSENT, Slice, matrix_stride},
+};
+use offload_placement::{DeviceId, ExpertCache, Gated, Node, Op, Plan, Region, slot_bytes, table_stride};
+
+use super::{
+    Ticket,
+    compiler::{Compiler, Shape},
+    counters::Counted,
+    expert_cache::CachedExperts,
+    storage::Storage,
+    uploads::{Upload, Uploads},
+};
+use crate::BackendError;
+
+/// What streaming works with during one segment.
+pub(super) struct Streaming<'a> {
+    pub plan: &'a Plan,
+    pub storage: &'a Storage,
+    pub card: &'a mut Counted,
+    pub cache: &'a CachedExperts,
+    pub uploads: &'a mut Uploads,
+    /// The experts that this lane's last claim took beyond the cache.
+    pub claimed: &'a mut Vec<usize>,
+}
+
+impl Streaming<'_> {
+    /// Compiles the segment's nodes, and runs them as far as streaming needs. Returns the bytes streamed.
+    pub fn nodes(&mut self, compiler: &mut Compiler<'_>, shape: Shape) -> Result<usize, BackendError> {
+        let (plan, segment) = (self.plan, &self.plan.schedule.segments[shape.segment]);
+        let (mut start, mut bytes) = (0, 0);
+        for (index, &id) in segment.nodes.iter().enumerate() {
+            let node = &plan.graph[id];
+            let (Op::Claim(gated) | Op::Experts(gated)) = node.op else { continue };
+            let cached = plan.cache.slots_of(gated).is_some();
+            if !cached || compiler.rows(node.outputs[0]) == 0 {
+                continue;
+            }
+            compiler.nodes(&segment.nodes[std::mem::replace(&mut start, index + 1)..index]);
+            if matches!(node.op, Op::Claim(_)) {
+                self.claim(compiler, node, gated, segment.device, shape.lane)?;
+            } else {
+                bytes += self.claimed.len() * slot_bytes(&plan.graph, gated);
+                self.experts(compiler, node, gated)?;
+            }
+        }
+        compiler.nodes(&segment.nodes[start..]);
+        self.card.counters.streamed_bytes.add(bytes);
+        Ok(bytes)
+    }
+
+    /// No unfinished submission may be receiving the tables before these.
+    fn set_tables(&mut self, compiler: &mut Compiler<'_>, tables: &[u32]) -> Result<(), BackendError> {
+        self.card.device.write(self.storage.tables[&Region::StreamTables], 0, cast_slice(tables))?;
+        compiler.receive_table(Region::StreamTables, 4 * tables.len());
+        Ok(())
+    }
+
+    fn claim(
+        &mut self,
+        compiler: &mut Compiler<'_>,
+        node: &Node,
+        gated: Gated,
+        device: DeviceId,
+        lane: usize,
+    ) -> Result<(), BackendError> {
+        let graph = &self.plan.graph;
+        compiler.send_choices(node);
+        self.card.run(&take(&mut compiler.commands))?;
+        let mut choices = vec![Choice::zeroed(); compiler.rows(node.inputs[0]) * graph[node.inputs[0]].width / 2];
+        let staging = self.storage.ports[lane].routing.expect("a plan with claims has this staging");
+        self.card.device.read(staging, 0, cast_slice_mut(&mut choices))?;
+
+        let mut rows = vec![0.0_f64; graph[gated.gate].matrices];
+        choices.iter().for_each(|choice| rows[choice.expert as usize] += 1.0);
+        let mut table: Vec<u32> =
+            (0..rows.len()).map(|expert| if self.cache.holds(gated, expert) { 0 } else { ABSENT }).collect();
+        let mut missing: Vec<usize> =
+            (0..rows.len()).filter(|&expert| table[expert] == ABSENT && rows[expert] > 0.0).collect();
+        missing.sort_by(|&a, &b| rows[b].total_cmp(&rows[a]));
+        let busy: Vec<f64> = missing.iter().map(|&expert| rows[expert]).collect();
+        missing.truncate(self.plan.experts_to_stream(gated, device, &busy));
+        missing.iter().for_each(|&expert| table[expert] = 0);
+        *self.claimed = missing;
+        self.set_tables(compiler, &table)?;
+        compiler.claim(node, self.storage[Region::StreamTables]);
+        Ok(())
+    }
+
+    /// A wave's buffer, as stacks of gate, up and down.
+    fn stacks(&self, gated: Gated, wave: usize, slots: usize) -> [Slice; 3] {
+        let (buffer, mut offset) = (self.storage[Region::Wave(wave % ExpertCache::WAVES)], 0);
+        gated.tensors().map(|tensor| {
+            let bytes = slots * matrix_stride(self.plan.graph[tensor].matrix_bytes() as usize);
+            offset += bytes;
+            buffer.part(offset - bytes, bytes)
+        })
+    }
+
+    fn experts(&mut self, compiler: &mut Compiler<'_>, node: &Node, gated: Gated) -> Result<(), BackendError> {
+        let (claimed, stride) = (take(self.claimed), table_stride(self.plan));
+        let slots = self.plan.cache.wave_slots(&self.plan.graph, gated).max(1);
+        let waves: Vec<&[usize]> = claimed.chunks(slots).collect();
+        if !waves.is_empty() && !compiler.commands.is_empty() {
+            // They may still read the table of the claim.
+            self.card.run(&take(&mut compiler.commands))?;
+        }
+        let mut tables = vec![ABSENT; waves.len() * stride / 4];
+        for (table, wave) in tables.chunks_mut(stride / 4).zip(&waves) {
+            wave.iter().zip(0..).for_each(|(&expert, slot)| table[expert] = slot);
+        }
+        if !waves.is_empty() {
+            self.set_tables(compiler, &tables)?;
+        }
+        compiler.held_experts(node, gated);
+
+        let mut arriving: Vec<usize> = waves.iter().map(|wave| wave.len()).collect();
+        let mut tickets: Vec<Ticket> = Vec::new();
+        let mut started = 0;
+        for wave in 0..waves.len() {
+            // The next wave is on its way before this one has arrived, so that the bus never idles.
+            while started < waves.len().min(wave + ExpertCache::WAVES - 1) {
+                if let Some(earlier) = started.checked_sub(ExpertCache::WAVES) {
+                    self.card.device.wait(tickets[earlier])?;
+                }
+                let stacks = self.stacks(gated, started, slots);
+                for (slot, &expert) in waves[started].iter().enumerate() {
+                    self.uploads.start(started, Upload::Expert { gated, expert, stacks, slot });
+                }
+                started += 1;
+            }
+            if wave == 0 {
+                self.card.submit(&take(&mut compiler.commands))?;
+            }
+            while arriving[wave] > 0 {
+                arriving[self.uploads.wait()?.expect("some of this wave are on their way")] -= 1;
+            }
+            let table = self.storage[Region::StreamTables].part(wave * stride, stride);
+            compiler.experts(node, gated, self.stacks(gated, wave, slots), table);
+            tickets.push(self.card.submit(&take(&mut compiler.commands))?);
+        }
+        compiler.mix(node);
+        Ok(())
+    }
+}

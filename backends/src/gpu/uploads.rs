@@ -1,0 +1,124 @@
+//! Threads that bring weights from their files to the device, beside its queue.
+
+use std::{
+    ops::Range,
+    panic::{AssertUnwindSafe, catch_unwind},
+    sync::Arc,
+    thread::{self, JoinHandle},
+};
+
+use crossbeam::channel::{Receiver, Sender, bounded};
+use offload_kernels::{
+    cpu::dequantize,
+    gpu::{Slice, matrix_stride},
+};
+use offload_placement::{Gated, Graph, Plan, TensorId};
+
+use super::{Device, Uploader};
+use crate::{BackendError, Weights};
+
+/// Something to upload, and where it goes.
+#[derive(Clone, Debug)]
+pub(super) enum Upload {
+    /// Some rows of a matrix.
+    Rows { tensor: TensorId, rows: Range<usize>, to: Slice },
+    /// A vector, as `f32`.
+    Vector { tensor: TensorId, to: Slice },
+    /// An expert, into one slot of the stacks of gate, up and down.
+    Expert { gated: Gated, expert: usize, stacks: [Slice; 3], slot: usize },
+}
+
+impl Upload {
+    fn run(&self, uploader: &mut dyn Uploader, graph: &Graph, weights: &Weights) -> Result<(), BackendError> {
+        match *self {
+            Upload::Rows { tensor, ref rows, to } => {
+                uploader.write(to, weights.matrix(graph, tensor, 0).slice(rows.clone()).bytes())?;
+            }
+            Upload::Vector { tensor, to } => {
+                let mut values = vec![0.0; graph[tensor].columns];
+                dequantize(weights.matrix(graph, tensor, 0), 0, &mut values);
+                uploader.write(to, bytemuck::cast_slice(&values))?;
+            }
+            Upload::Expert { gated, expert, stacks, slot } => {
+                for (tensor, stack) in gated.tensors().into_iter().zip(stacks) {
+                    let bytes = weights.matrix(graph, tensor, expert).bytes();
+                    uploader.write(stack.part(slot * matrix_stride(bytes.len()), bytes.len()), bytes)?;
+                }
+            }
+        }
+        uploader.flush()
+    }
+}
+
+/// Each upload comes back as the tag that it was given, once it is on the device.
+pub(super) struct Uploads {
+    queue: Option<Sender<(usize, Upload)>>,
+    /// The far end of the queue, to empty it.
+    waiting: Receiver<(usize, Upload)>,
+    ended: Receiver<Result<usize, BackendError>>,
+    threads: Vec<JoinHandle<()>>,
+    unreported: usize,
+    room: usize,
+}
+
+impl Uploads {
+    /// `room` is the most uploads that may be started and not yet reported. `on_end` runs after each.
+    pub fn new(
+        device: &mut dyn Device,
+        (plan, weights): (&Arc<Plan>, &Arc<Weights>),
+        [threads, room]: [usize; 2],
+        on_end: impl Fn() + Clone + Send + 'static,
+    ) -> Result<Self, BackendError> {
+        let ((queue, waiting), (report, ended)) = (bounded::<(usize, Upload)>(room), bounded(room));
+        let start = |index| {
+            let (plan, weights, on_end) = (Arc::clone(plan), Arc::clone(weights), on_end.clone());
+            let (mut uploader, waiting, report) = (device.uploader()?, waiting.clone(), report.clone());
+            let serve = move || {
+                for (tag, upload) in waiting {
+                    let run = AssertUnwindSafe(|| upload.run(uploader.as_mut(), &plan.graph, &weights));
+                    let outcome = catch_unwind(run).unwrap_or(Err(BackendError::Failed("an upload panicked".into())));
+                    // The channel has room, and outlives this thread.
+                    let _ = report.send(outcome.map(|()| tag));
+                    on_end();
+                }
+            };
+            let spawned = thread::Builder::new().name(format!("offload-upload-{index}")).spawn(serve);
+            spawned.map_err(|error| BackendError::Failed(format!("a thread could not be started: {error}")))
+        };
+        let threads = (0..threads).map(start).collect::<Result<_, _>>()?;
+        Ok(Uploads { queue: Some(queue), waiting, ended, threads, unreported: 0, room })
+    }
+
+    pub fn has_room(&self) -> bool {
+        self.unreported < self.room
+    }
+
+    pub fn start(&mut self, tag: usize, upload: Upload) {
+        assert!(self.has_room(), "too many uploads at once");
+        self.unreported += 1;
+        self.queue.iter().for_each(|queue| queue.send((tag, upload.clone())).expect("`waiting` keeps it open"));
+    }
+
+    /// An upload that has ended, if there is one.
+    pub fn poll(&mut self) -> Result<Option<usize>, BackendError> {
+        self.ended.try_recv().ok().inspect(|_| self.unreported -= 1).transpose()
+    }
+
+    /// The next upload to end, unless all have been reported.
+    pub fn wait(&mut self) -> Result<Option<usize>, BackendError> {
+        let Some(left) = self.unreported.checked_sub(1) else { return Ok(None) };
+        self.unreported = left;
+        self.ended.recv().expect("the threads live until the queue is closed").map(Some)
+    }
+}
+
+impl Drop for Uploads {
+    fn drop(&mut self) {
+        self.queue = None;
+        self.waiting.try_iter().for_each(drop);
+        for thread in self.threads.drain(..) {
+            // Their panics were caught and reported.
+            let _ = thread.join();
+        }
+    }
+}

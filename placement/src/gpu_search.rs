@@ -1,0 +1,175 @@
+//! Fills a GPU: attention and its KV cache block by block, then dense feed-forward blocks, the head, and experts.
+
+use offload_kernels::gpu::MAX_EXPERTS;
+
+use crate::{DeviceId, ExpertCache, Gated, Graph, Hardware, Limits, NodeId, Op, Plan, slot_bytes};
+
+/// A streaming buffer holds about this much: enough to hide the cost of its launches.
+const WAVE_BYTES: usize = 24 << 20;
+/// Streaming costs the same for any number of rows, so it makes longer batches worth their memory.
+const STREAMED_BATCH_ROWS: [usize; 2] = [2048, 1024];
+
+/// In the order in which they get a GPU's memory.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Kind {
+    Attention,
+    Dense,
+    Head,
+    Experts,
+    Embedding,
+}
+
+/// Nodes that are placed together.
+struct Block {
+    kind: Kind,
+    nodes: Vec<NodeId>,
+}
+
+/// Cuts the graph after each residual addition. Routing stays with the block before it, and experts stand alone.
+fn blocks(graph: &Graph) -> Vec<Block> {
+    let ids: Vec<NodeId> = (0..graph.nodes.len()).map(NodeId).collect();
+    let mut blocks: Vec<Block> = Vec::new();
+    for run in ids.split_inclusive(|&id| matches!(graph[id].op, Op::Add { .. } | Op::Embed { .. })) {
+        let (experts, nodes): (Vec<NodeId>, _) = run.iter().partition(|&&id| matches!(graph[id].op, Op::Experts(_)));
+        let kind = nodes.iter().find_map(|&id| match graph[id].op {
+            Op::Embed { .. } => Some(Kind::Embedding),
+            Op::Attention { .. } => Some(Kind::Attention),
+            Op::Ffn(_) => Some(Kind::Dense),
+            _ => None,
+        });
+        match blocks.last_mut() {
+            Some(before) if kind.is_none() && !experts.is_empty() => before.nodes.extend(nodes),
+            _ => blocks.push(Block { kind: kind.unwrap_or(Kind::Head), nodes }),
+        }
+        blocks.extend(experts.into_iter().map(|id| Block { kind: Kind::Experts, nodes: vec![id] }));
+    }
+    blocks
+}
+
+/// The largest count up to `most` that passes, given that larger ones need more. Zero if none does.
+fn largest(most: usize, passes: impl Fn(usize) -> bool) -> usize {
+    let counts: Vec<usize> = (1..most).collect();
+    if most == 0 || passes(most) { most } else { counts.partition_point(|&count| passes(count)) }
+}
+
+/// A placement under construction.
+#[derive(Clone)]
+pub(crate) struct Filling<'a> {
+    graph: &'a Graph,
+    hardware: &'a Hardware,
+    pinned: &'a [Option<DeviceId>],
+    gpu: DeviceId,
+    limits: Limits,
+    homes: Vec<DeviceId>,
+    cache: ExpertCache,
+}
+
+impl<'a> Filling<'a> {
+    /// Everything on the host, but for what is pinned.
+    pub fn new(
+        graph: &'a Graph,
+        hardware: &'a Hardware,
+        limits: &Limits,
+        pinned: &'a [Option<DeviceId>],
+        gpu: DeviceId,
+    ) -> Self {
+        let homes = pinned.iter().map(|home| home.unwrap_or(DeviceId::HOST)).collect();
+        Filling { graph, hardware, pinned, gpu, limits: limits.clone(), homes, cache: ExpertCache::default() }
+    }
+
+    /// A plan for each stage of the filling, from the emptiest GPU to the fullest. None has been checked.
+    pub fn stages(mut self) -> Vec<Plan> {
+        let blocks = blocks(self.graph);
+        let of_kind = |kind| blocks.iter().filter(|block| block.kind == kind).collect::<Vec<_>>();
+        let mut stages = vec![self.plan()];
+        for kind in [Kind::Attention, Kind::Dense, Kind::Head] {
+            let blocks = of_kind(kind);
+            self = self.with(&blocks[..largest(blocks.len(), |count| self.with(&blocks[..count]).fits())]);
+            stages.push(self.plan());
+        }
+        let resident = self.with(&of_kind(Kind::Experts));
+        self = if resident.fits() { resident } else { self.with_cache() };
+        stages.push(self.plan());
+
+        // A lookup reads one row, so the table is worth no memory that anything else could use.
+        let whole = self.with(&of_kind(Kind::Embedding));
+        let free = whole.plan().memory(self.gpu).weight_bytes == self.plan().memory(self.gpu).weight_bytes;
+        if (free || whole.homes.iter().all(|&home| home == self.gpu)) && whole.fits() {
+            stages.push(whole.plan());
+        }
+        stages
+    }
+
+    fn plan(&self) -> Plan {
+        let (graph, homes) = self.cache.lower(self.graph, &self.homes, self.gpu);
+        Plan::unchecked(graph, self.hardware.clone(), self.limits.clone(), homes, self.cache.clone())
+    }
+
+    fn fits(&self) -> bool {
+        self.plan().check(self.gpu).is_ok()
+    }
+
+    /// With these blocks on the GPU too.
+    fn with(&self, blocks: &[&Block]) -> Self {
+        let mut more = self.clone();
+        for &id in blocks.iter().flat_map(|block| &block.nodes) {
+            let too_wide = matches!(self.graph[id].op, Op::Route { routing, .. } if routing.experts > MAX_EXPERTS);
+            more.homes[id.0] = self.pinned[id.0].unwrap_or(if too_wide { DeviceId::HOST } else { self.gpu });
+        }
+        more
+    }
+
+    /// The blocks of experts that are free to move, and whose router is on the GPU.
+    fn cacheable(&self) -> Vec<(NodeId, Gated)> {
+        let mut on_gpu = vec![false; self.graph.values.len()];
+        let mut found = Vec::new();
+        for (index, node) in self.graph.nodes.iter().enumerate() {
+            node.outputs.iter().for_each(|output| on_gpu[output.0] = self.homes[index] == self.gpu);
+            match node.op {
+                Op::Experts(gated) if self.pinned[index].is_none() && on_gpu[node.inputs[1].0] => {
+                    found.push((NodeId(index), gated));
+                }
+                _ => {}
+            }
+        }
+        found
+    }
+
+    /// With `total` slots dealt evenly to the blocks. One that gets a slot for every expert holds them for good.
+    fn with_slots(&self, blocks: &[(NodeId, Gated)], total: usize) -> Self {
+        let mut more = self.clone();
+        for (index, &(id, gated)) in blocks.iter().enumerate() {
+            match (total + blocks.len() - 1 - index) / blocks.len() {
+                0 => {}
+                slots if slots >= self.graph[gated.gate].matrices => more.homes[id.0] = self.gpu,
+                slots => _ = more.cache.slots.insert(gated.gate, slots),
+            }
+        }
+        more
+    }
+
+    fn with_cache(mut self) -> Self {
+        let blocks = self.cacheable();
+        let Some(&(_, first)) = blocks.first() else { return self };
+        let spare = self.hardware[self.gpu].budget_bytes.saturating_sub(self.plan().memory(self.gpu).total_bytes());
+        let expert = blocks.iter().map(|&(_, gated)| slot_bytes(self.graph, gated)).fold(1, usize::max);
+        let experts = blocks.iter().map(|&(_, gated)| self.graph[gated.gate].matrices).fold(1, usize::max);
+        // The buffers may take a quarter of what is spare.
+        let affordable = (spare / (4 * ExpertCache::WAVES * expert) as u64) as usize;
+        self.cache.wave_bytes = expert * (WAVE_BYTES / expert).clamp(1, experts).min(affordable);
+
+        let scratch = |filling: &Self| filling.with_slots(&blocks, blocks.len()).plan().memory(self.gpu).scratch_bytes;
+        let longer = STREAMED_BATCH_ROWS.into_iter().filter(|_| self.limits.batch_rows == Limits::USUAL_BATCH_ROWS);
+        let longer = longer.map(|rows| {
+            let batch_rows = rows.min(self.limits.context).max(self.limits.batch_rows);
+            Filling { limits: Limits { batch_rows, ..self.limits.clone() }, ..self.clone() }
+        });
+        let longer = longer.filter(|longer| scratch(longer).saturating_sub(scratch(&self)) <= spare / 8);
+        let pays = |filling: &Self| filling.with_slots(&blocks, blocks.len()).plan().streams(first, self.gpu);
+        let streaming = longer.chain([self.clone()]).find(pays);
+        let plain = Filling { cache: ExpertCache::default(), ..self };
+        let base = streaming.unwrap_or(plain.clone());
+        let total = largest(blocks.len() * experts, |total| base.with_slots(&blocks, total).fits());
+        if total > 0 { base.with_slots(&blocks, total) } else { plain }
+    }
+}

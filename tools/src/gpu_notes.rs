@@ -1,0 +1,47 @@
+//! What a plan does with the GPU, in words.
+
+use offload::placement::{DeviceId, Op, Plan, Tier};
+
+use crate::output::size;
+
+fn gpu(plan: &Plan) -> Option<DeviceId> {
+    plan.devices().find(|&id| plan.hardware[id].tier == Tier::Gpu)
+}
+
+/// The share of the cached blocks' experts that the GPU has room for.
+pub fn cached_share(plan: &Plan) -> Option<f64> {
+    let experts: usize = plan.cache.slots.keys().map(|&gate| plan.graph[gate].matrices).sum();
+    (experts > 0).then(|| plan.cache.slots.values().sum::<usize>() as f64 / experts as f64)
+}
+
+/// The device, its expert cache, and whether prompts are streamed.
+pub fn description(plan: &Plan) -> Vec<String> {
+    let Some(device) = gpu(plan).map(|id| &plan.hardware[id]) else { return Vec::new() };
+    let label = if device.software { ", software, so its speeds are nominal" } else { "" };
+    let mut lines = vec![format!("gpu: {}{label}", device.name)];
+    lines.extend(cached_share(plan).map(|share| {
+        let (slots, blocks) = (plan.cache.slots.values().sum::<usize>(), plan.cache.slots.len());
+        format!("it caches {slots} experts, {:.0}% of those in {blocks} blocks", 100.0 * share)
+    }));
+    if plan.cache.wave_bytes > 0 {
+        lines.push(format!("it streams more of them for prompts, in batches of {} tokens", plan.limits.batch_rows));
+    }
+    lines
+}
+
+/// Why attention is not all on the GPU, unless the user placed tensors.
+pub fn attention_left_out(plan: &Plan) -> Option<String> {
+    let (id, limits) = (gpu(plan).filter(|_| plan.limits.pins.is_empty())?, &plan.limits);
+    let count = |device| plan.nodes_on(device).filter(|(_, node)| matches!(node.op, Op::Attention { .. })).count();
+    let (placed, left) = (count(id), count(DeviceId::HOST));
+    let kv_bytes = plan.memory(DeviceId::HOST).kv_bytes.checked_div(left as u64)?;
+    let slower = if placed == 0 && !plan.hardware[id].required { ", or would be slower than the CPU" } else { "" };
+    Some(format!(
+        "the GPU runs {placed} of {} attention blocks: its budget of {} has no room for more{slower}. \
+         Each needs {} of KV cache for a context of {}; a smaller --context or --kv takes less",
+        placed + left,
+        size(plan.hardware[id].budget_bytes),
+        size(kv_bytes),
+        limits.context
+    ))
+}
