@@ -10,6 +10,7 @@ pub struct Weight<'a> {
     format: Format,
     rows: usize,
     columns: usize,
+    row_bytes: usize,
     bytes: &'a [u8],
 }
 
@@ -20,7 +21,8 @@ impl<'a> Weight<'a> {
     /// If a row is not whole blocks, or `bytes` is too short.
     pub fn new(format: Format, rows: usize, columns: usize, bytes: &'a [u8]) -> Self {
         assert!(columns.is_multiple_of(format.block_weights()), "{columns} is not whole {format} blocks");
-        Weight { format, rows, columns, bytes: &bytes[..rows * format.row_bytes(columns)] }
+        let row_bytes = format.row_bytes(columns);
+        Weight { format, rows, columns, row_bytes, bytes: &bytes[..rows * row_bytes] }
     }
 
     /// How the weights are stored.
@@ -40,7 +42,7 @@ impl<'a> Weight<'a> {
 
     /// The size of one row.
     pub fn row_bytes(&self) -> usize {
-        self.format.row_bytes(self.columns)
+        self.row_bytes
     }
 
     /// All rows, as stored.

@@ -4,7 +4,9 @@ use bytemuck::{Zeroable, cast_slice_mut};
 use fastrand::Rng;
 use offload_kernels::{
     Format, KvFormat, KvShape, PAGE_TOKENS, Phase, Weight,
-    cpu::{Activations, Isa, KvPages, Query, STRIP_ROWS, Strip, agrees_with_plain, attend, dequantize, multiply},
+    cpu::{
+        Activations, Isa, KvPages, Query, STRIP_ROWS, Strip, StripOf, agrees_with_plain, attend, dequantize, multiply,
+    },
 };
 use proptest::prelude::*;
 
@@ -28,12 +30,10 @@ fn product(isa: Isa, phase: Phase, weight: Weight<'_>, x: &[&[f32]]) -> Vec<Vec<
     // SAFETY: no other thread has the activations.
     x.iter().enumerate().for_each(|(row, values)| unsafe { input.write(row, 0, values) });
     let (rows, mut panel): (Vec<u32>, _) = ((0..x.len() as u32).collect(), bytemuck::zeroed_box());
-    let (mut out, mut strips) = (vec![Vec::new(); x.len()], vec![Strip::zeroed(); x.len()]);
-    for first in (0..weight.rows()).step_by(STRIP_ROWS) {
-        multiply(weight, first, &input, &rows, &mut strips, &mut panel);
-        out.iter_mut().zip(&strips).for_each(|(out, strip)| out.extend(strip.0.iter().take(weight.rows() - first)));
-    }
-    out
+    let mut strips = vec![vec![Strip::zeroed(); x.len()]; weight.rows().div_ceil(STRIP_ROWS)];
+    let parts = strips.iter_mut().enumerate().map(|(strip, out)| StripOf { weight, first: strip * STRIP_ROWS, out });
+    multiply(parts, &input, &rows, &mut panel);
+    (0..x.len()).map(|row| strips.iter().flat_map(|strip| strip[row].0).take(weight.rows()).collect()).collect()
 }
 
 #[test]
@@ -59,7 +59,7 @@ proptest! {
     #![proptest_config(seeded(12))]
 
     #[test]
-    fn products_match_a_naive_product(outputs in 1..70usize, width in 1..1400usize, rows in 1..16usize, seed: u64) {
+    fn products_match_a_naive_product(outputs in 1..110usize, width in 1..1400usize, rows in 1..16usize, seed: u64) {
         let mut rng = Rng::with_seed(seed);
         for &format in Format::ALL {
             let columns = width.next_multiple_of(format.block_weights());

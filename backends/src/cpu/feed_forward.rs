@@ -3,7 +3,7 @@
 use bytemuck::{cast_slice, cast_slice_mut};
 use offload_kernels::{
     Choice,
-    cpu::{Activations, STRIP_ROWS, Strip, apply_gate, multiply},
+    cpu::{Activations, STRIP_ROWS, Strip, StripOf, apply_gate, multiply},
 };
 use offload_placement::Gated;
 
@@ -55,12 +55,18 @@ pub(super) fn routed(
         let hidden = activate(workers, gated, x, groups, [&mut space.input, &mut space.hidden]);
         let (table, graph, files, counting) =
             (Table::new(results, strips, places), workers.graph, &workers.tensors.files, workers.counting);
-        workers.team.run(groups.groups.len() * strips, |piece, scratch| {
-            let (group, strip) = (&groups.groups[piece / strips], piece % strips);
-            // SAFETY: each group and strip is one piece's.
-            let products = unsafe { table.cells(strip, group.places.clone()) };
-            let down = files.matrix(graph, gated.down, group.expert);
-            multiply(down, strip * STRIP_ROWS, &hidden, &counting[group.places.clone()], products, &mut scratch.panel);
+        let sharing = workers.sharing(groups.groups.len() * strips);
+        let pieces = sharing.pieces(strips);
+        workers.team.run(groups.groups.len() * pieces, |piece, scratch| {
+            let group = &groups.groups[piece / pieces];
+            let weight = files.matrix(graph, gated.down, group.expert);
+            let parts = sharing.strips(piece % pieces, strips).map(|strip| StripOf {
+                weight,
+                first: strip * STRIP_ROWS,
+                // SAFETY: each group and strip is one piece's.
+                out: unsafe { table.cells(strip, group.places.clone()) },
+            });
+            multiply(parts, &hidden, &counting[group.places.clone()], &mut scratch.panel);
         });
     }
 
@@ -103,16 +109,12 @@ fn activate<'b>(
         let (group, columns) = (&groups.groups[piece / strips], block(piece % strips, STRIP_ROWS, width));
         let rows = &groups.rows[group.places.clone()];
         let [gate, up] = scratch.strips.each_mut().map(|strips| &mut strips[..rows.len()]);
-        for (tensor, products) in [(gated.gate, &mut *gate), (gated.up, &mut *up)] {
-            multiply(
-                files.matrix(graph, tensor, group.expert),
-                columns.start,
-                &input,
-                rows,
-                products,
-                &mut scratch.panel,
-            );
-        }
+        let parts = [(gated.gate, &mut *gate), (gated.up, &mut *up)].map(|(tensor, out)| StripOf {
+            weight: files.matrix(graph, tensor, group.expert),
+            first: columns.start,
+            out,
+        });
+        multiply(parts, &input, rows, &mut scratch.panel);
         apply_gate(isa, gate, up);
         for (place, strip) in group.places.clone().zip(gate) {
             // SAFETY: each group and strip is one piece's, and nothing multiplies `hidden` yet.

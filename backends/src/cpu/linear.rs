@@ -2,7 +2,7 @@
 
 use offload_kernels::{
     Weight,
-    cpu::{Activations, STRIP_ROWS, multiply},
+    cpu::{Activations, STRIP_ROWS, StripOf, multiply},
 };
 
 use super::{
@@ -34,22 +34,30 @@ pub(super) fn project<'a>(
     while targets.peek().is_some() {
         let together: [_; MOST_TOGETHER] = std::array::from_fn(|_| targets.next());
         let strips_of = |target: &Target<'_>| target.weight.rows().div_ceil(STRIP_ROWS);
-        let strips: usize = together.iter().flatten().map(strips_of).sum();
+        let sharing = workers.sharing(together.iter().flatten().map(strips_of).sum());
+        let pieces_of = |target: &Target<'_>| sharing.pieces(strips_of(target));
+        let pieces: usize = together.iter().flatten().map(pieces_of).sum();
         bytes += together.iter().flatten().map(|target| target.weight.bytes().len() as u64).sum::<u64>();
-        workers.team.run(rows.div_ceil(BLOCK_ROWS) * strips, |piece, scratch| {
-            let (rows, mut strip) = (block(piece / strips, BLOCK_ROWS, rows), piece % strips);
+        workers.team.run(rows.div_ceil(BLOCK_ROWS) * pieces, |piece, scratch| {
+            let (rows, mut piece) = (block(piece / pieces, BLOCK_ROWS, rows), piece % pieces);
             let mut candidates = together.iter().flatten();
             let target =
-                candidates.find(|target| strip.checked_sub(strips_of(target)).map(|rest| strip = rest).is_none());
-            let Target { weight, scale, bias, out } = *target.expect("a strip belongs to a target");
-            let (columns, products) = (block(strip, STRIP_ROWS, weight.rows()), &mut scratch.strips[0][..rows.len()]);
-            multiply(weight, columns.start, input, &counting[rows.clone()], products, &mut scratch.panel);
-            for (row, product) in rows.zip(products) {
-                // SAFETY: each block of rows and strip of columns is one piece's.
-                let out = unsafe { out.cells(row, columns.clone()) };
-                out.iter_mut().zip(&product.0).for_each(|(out, product)| *out = scale * product);
-                if let Some(bias) = bias {
-                    out.iter_mut().zip(&bias[columns.clone()]).for_each(|(out, bias)| *out += bias);
+                candidates.find(|target| piece.checked_sub(pieces_of(target)).map(|rest| piece = rest).is_none());
+            let target @ &Target { weight, scale, bias, out } = target.expect("a piece belongs to a target");
+            let strips = sharing.strips(piece, strips_of(target));
+            let parts = strips.clone().zip(&mut scratch.strips);
+            let parts =
+                parts.map(|(strip, out)| StripOf { weight, first: strip * STRIP_ROWS, out: &mut out[..rows.len()] });
+            multiply(parts, input, &counting[rows.clone()], &mut scratch.panel);
+            for (strip, products) in strips.zip(&scratch.strips) {
+                let columns = block(strip, STRIP_ROWS, weight.rows());
+                for (row, product) in rows.clone().zip(products) {
+                    // SAFETY: each block of rows and strip of columns is one piece's.
+                    let out = unsafe { out.cells(row, columns.clone()) };
+                    out.iter_mut().zip(&product.0).for_each(|(out, product)| *out = scale * product);
+                    if let Some(bias) = bias {
+                        out.iter_mut().zip(&bias[columns.clone()]).for_each(|(out, bias)| *out += bias);
+                    }
                 }
             }
         });

@@ -142,6 +142,10 @@ impl<S: Zeroable> Team<S> {
         Team { shared, scratch: bytemuck::zeroed_box(), pieces_so_far: 0, _pool: pool }
     }
 
+    pub fn threads(&self) -> usize {
+        self.shared.runs.len()
+    }
+
     /// Calls `work` once for each piece, and returns when all have ended.
     pub fn run(&mut self, pieces: usize, work: impl Fn(usize, &mut S) + Sync) {
         let (shared, threads) = (&*self.shared, self.shared.runs.len());

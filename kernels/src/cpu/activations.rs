@@ -6,52 +6,78 @@ use super::{
     Isa,
     isa::{compiled_for, with_simd},
     simd::{LANES, Line, Simd},
-    unpack::SPAN,
+    unpack::{SPAN, quarter_of},
 };
 use crate::{Format, Phase};
 
 /// Values that are encoded together. As 8-bit integers they share a scale.
 pub const GROUP: usize = 32;
 
-/// A span of activations as 8-bit integers.
+/// A span of activations as 8-bit integers, in the order of the weights' codes.
 ///
 /// A header holds eight groups' scales and then their sums, so that its product with a weight
 /// header yields the factor of each integer sum and the term of each offset.
 #[repr(C)]
 pub(crate) struct IntegerSpan {
     pub codes: [Line; 4],
-    /// For weights in groups of 32, then both parts for weights in groups of 16.
+    /// With the sums of whole groups, of their first halves, and of their second halves.
     headers: [Line; 3],
 }
 
 impl IntegerSpan {
+    /// The header to go with one of the weights' `headers`.
     #[inline(always)]
-    pub fn header(&self, weight_group: usize, part: usize) -> &[f32; LANES] {
-        &self.headers[if weight_group == GROUP { 0 } else { 1 + part }].0
+    pub fn header(&self, headers: usize, half: usize) -> &[f32; LANES] {
+        &self.headers[headers - 1 + half].0
+    }
+}
+
+/// A group of activations as 8-bit integers, with all that a tile needs of it side by side.
+#[repr(C)]
+pub(crate) struct IntegerGroup {
+    pub quads: [u32; GROUP / 4],
+    pub scale: f32,
+    /// Of the whole group, of its first half, and of its second half.
+    pub sums: [f32; 3],
+}
+
+impl IntegerGroup {
+    #[inline(always)]
+    fn new<S: Simd>(s: S, values: &[f32; GROUP]) -> Self {
+        let (scale, codes) = quantize(s, values);
+        let [first, second] = [s.sum(s.widen_i8(codes[0])), s.sum(s.widen_i8(codes[1]))];
+        IntegerGroup {
+            quads: bytemuck::cast(codes),
+            scale,
+            sums: [scale * (first + second), scale * first, scale * second],
+        }
     }
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Encoding {
-    Integer,
+    Spans,
+    Groups,
     Float,
     Bf16,
 }
 
 impl Encoding {
-    const ALL: [Encoding; 3] = [Encoding::Integer, Encoding::Float, Encoding::Bf16];
+    const ALL: [Encoding; 4] = [Encoding::Spans, Encoding::Groups, Encoding::Float, Encoding::Bf16];
 
-    fn of(format: Format, rounds_to_bf16: bool) -> Encoding {
-        match format {
-            Format::BF16 if rounds_to_bf16 => Encoding::Bf16,
-            _ if format.is_integer() => Encoding::Integer,
+    fn of(format: Format, phase: Phase, multiplies_bf16: bool) -> Encoding {
+        match phase {
+            Phase::Decode if format.is_integer() => Encoding::Spans,
+            Phase::Prefill if format.is_integer() => Encoding::Groups,
+            Phase::Prefill if format == Format::BF16 && multiplies_bf16 => Encoding::Bf16,
             _ => Encoding::Float,
         }
     }
 
     fn row_bytes(self, columns: usize) -> usize {
         match self {
-            Encoding::Integer => columns.div_ceil(SPAN) * size_of::<IntegerSpan>(),
+            Encoding::Spans => columns.div_ceil(SPAN) * size_of::<IntegerSpan>(),
+            Encoding::Groups => columns.div_ceil(GROUP) * size_of::<IntegerGroup>(),
             Encoding::Float => 4 * columns.next_multiple_of(GROUP),
             Encoding::Bf16 => 2 * columns.next_multiple_of(GROUP),
         }
@@ -66,12 +92,12 @@ struct RowLayout {
 }
 
 impl RowLayout {
-    fn new(columns: usize, formats: impl IntoIterator<Item = Format>, rounds_to_bf16: bool) -> Self {
+    fn new(columns: usize, formats: impl IntoIterator<Item = Format>, phase: Phase, multiplies_bf16: bool) -> Self {
         let mut layout = RowLayout { offsets: [None; _], bytes: 0 };
-        for encoding in formats.into_iter().map(|format| Encoding::of(format, rounds_to_bf16)) {
+        for encoding in formats.into_iter().map(|format| Encoding::of(format, phase, multiplies_bf16)) {
             if layout.offsets[encoding as usize].is_none() {
                 layout.offsets[encoding as usize] = Some(layout.bytes);
-                layout.bytes += encoding.row_bytes(columns);
+                layout.bytes += encoding.row_bytes(columns).next_multiple_of(size_of::<Line>());
             }
         }
         // An odd number of lines keeps the rows of a tile in different cache sets.
@@ -97,7 +123,9 @@ unsafe impl Sync for Activations<'_> {}
 impl<'a> Activations<'a> {
     /// The buffer that one row needs, on any instruction set, to meet weights in these formats.
     pub fn row_bytes(columns: usize, formats: impl IntoIterator<Item = Format> + Clone) -> usize {
-        RowLayout::new(columns, formats.clone(), false).bytes.max(RowLayout::new(columns, formats, true).bytes)
+        let bytes = |phase| RowLayout::new(columns, formats.clone(), phase, true).bytes;
+        // Without bf16, a prompt row takes no more than a generated one.
+        bytes(Phase::Prefill).max(bytes(Phase::Decode))
     }
 
     /// Lays out `rows` rows for weights in these formats. Each must be written before it is multiplied.
@@ -111,13 +139,13 @@ impl<'a> Activations<'a> {
         [rows, columns]: [usize; 2],
         formats: impl IntoIterator<Item = Format>,
     ) -> Self {
-        let layout = RowLayout::new(columns, formats, rounds_to_bf16(isa, phase));
+        let layout = RowLayout::new(columns, formats, phase, isa.multiplies_bf16());
         assert!(rows * layout.bytes <= buffer.len() && buffer.as_ptr().cast::<Line>().is_aligned());
         Activations { isa, phase, rows, columns, layout, start: buffer.as_mut_ptr(), buffer: PhantomData }
     }
 
     pub(crate) fn encoding_for(&self, format: Format) -> Encoding {
-        Encoding::of(format, rounds_to_bf16(self.isa, self.phase))
+        Encoding::of(format, self.phase, self.isa.multiplies_bf16())
     }
 
     #[inline(always)]
@@ -134,8 +162,13 @@ impl<'a> Activations<'a> {
     }
 
     #[inline(always)]
-    pub(crate) fn integers(&self, row: u32) -> &[IntegerSpan] {
-        self.view(row, Encoding::Integer)
+    pub(crate) fn spans(&self, row: u32) -> &[IntegerSpan] {
+        self.view(row, Encoding::Spans)
+    }
+
+    #[inline(always)]
+    pub(crate) fn groups(&self, row: u32) -> &[IntegerGroup] {
+        self.view(row, Encoding::Groups)
     }
 
     /// A row in a float encoding. In bf16, each lane holds two values.
@@ -160,7 +193,7 @@ impl<'a> Activations<'a> {
         last[..rest.len()].copy_from_slice(rest);
         for encoding in Encoding::ALL {
             let Some(start) = self.encoded(row, encoding) else { continue };
-            let count = if encoding == Encoding::Integer { padded_end - first } else { values.len() }.div_ceil(GROUP);
+            let count = if encoding == Encoding::Spans { padded_end - first } else { values.len() }.div_ceil(GROUP);
             with_simd!(floats self.isa, s => compiled_for!(s, {
                 for index in 0..count {
                     let group = groups.get(index).unwrap_or(if index == groups.len() { &last } else { &[0.0; GROUP] });
@@ -170,10 +203,6 @@ impl<'a> Activations<'a> {
             }));
         }
     }
-}
-
-fn rounds_to_bf16(isa: Isa, phase: Phase) -> bool {
-    phase == Phase::Prefill && isa.multiplies_bf16()
 }
 
 /// # Safety
@@ -189,20 +218,19 @@ unsafe fn write_group<S: Simd>(s: S, encoding: Encoding, row: *mut u8, index: us
                     row.cast::<half::bf16>().add(index * GROUP + offset).write(half::bf16::from_f32(value));
                 }
             }
-            Encoding::Integer => {
-                let (scale, codes) = quantize(s, values);
-                let mut sums = [0.0; 2];
-                for half in 0..2 {
-                    sums[half] = scale * s.sum(s.widen_i8(codes[half]));
-                }
+            Encoding::Groups => row.cast::<IntegerGroup>().add(index).write(IntegerGroup::new(s, values)),
+            Encoding::Spans => {
+                let IntegerGroup { quads, scale, sums } = IntegerGroup::new(s, values);
+                let codes: [[i8; LANES]; 2] = bytemuck::cast(quads);
                 let (span, group) = (row.cast::<IntegerSpan>().add(index / 8), index % 8);
-                (&raw mut (*span).codes).cast::<[[i8; LANES]; 2]>().add(group).write(codes);
-                let headers = (&raw mut (*span).headers).cast::<f32>();
-                headers.add(group).write(scale);
-                headers.add(8 + group).write(sums[0] + sums[1]);
-                let fine = headers.add(LANES * (1 + group / 4) + 2 * (group % 4));
-                fine.cast::<[f32; 2]>().write([scale; 2]);
-                fine.add(8).cast::<[f32; 2]>().write(sums);
+                for half in 0..2 {
+                    (&raw mut (*span).codes).cast::<[i8; LANES]>().add(quarter_of(group, half)).write(codes[half]);
+                }
+                for (header, sum) in sums.into_iter().enumerate() {
+                    let lane = (&raw mut (*span).headers[header]).cast::<f32>().add(group);
+                    lane.write(scale);
+                    lane.add(8).write(sum);
+                }
             }
         }
     }

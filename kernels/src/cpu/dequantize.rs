@@ -2,7 +2,7 @@
 
 use super::{
     simd::{LANES, Plain, SIGNED},
-    unpack::{FloatFormat, IntegerFormat, Padding, SPAN, with_format},
+    unpack::{FloatFormat, IntegerFormat, Padding, SPAN, quarter_of, with_format},
 };
 use crate::Weight;
 
@@ -20,15 +20,13 @@ fn integers<F: IntegerFormat>(bytes: &[u8], out: &mut [f32]) {
     let mut padding = Padding::new();
     for (span, out) in bytes.chunks(F::SPAN_BYTES).zip(out.chunks_mut(SPAN)) {
         let span = padding.extend(span, F::SPAN_BYTES);
-        let codes = [0, 1, 2, 3].map(|run| F::codes(Plain, span, run));
-        let parts = out.chunks_mut(8 * F::GROUP).zip(codes.as_flattened().chunks(8 * F::GROUP));
-        for (part, (out, codes)) in parts.enumerate() {
-            let header = F::header(Plain, span, part);
-            for (group, (out, codes)) in out.chunks_mut(F::GROUP).zip(codes.chunks(F::GROUP)).enumerate() {
-                for (value, &code) in out.iter_mut().zip(codes) {
-                    let code = if F::MAX_CODE == SIGNED { f32::from(code as i8) } else { f32::from(code) };
-                    *value = header[group] * code + header[8 + group];
-                }
+        let codes = [(0, 0), (0, 1), (1, 0), (1, 1)].map(|(run, half)| F::codes(Plain, span, run, half));
+        let headers = [0, 1].map(|half| F::header(Plain, span, half));
+        for (index, out) in out.chunks_mut(16).enumerate() {
+            let (group, half) = (index / 2, index % 2);
+            let (scale, offset) = (headers[half][group] * F::UNITS[0], headers[half][8 + group] * F::UNITS[1]);
+            for (value, &code) in out.iter_mut().zip(&codes.as_flattened()[16 * quarter_of(group, half)..]) {
+                *value = scale * if F::MAX_CODE == SIGNED { f32::from(code as i8) } else { f32::from(code) } + offset;
             }
         }
     }

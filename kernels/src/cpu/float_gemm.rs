@@ -6,7 +6,6 @@ use super::{
     Panel, STRIP_ROWS, Strip,
     activations::Encoding,
     float_tile::{Matrix, add_products},
-    integer_gemm::transpose,
     isa::compiled_for,
     multiply::{Lookahead, Product},
     simd::{LANES, Line, Simd, for_tiles},
@@ -64,8 +63,10 @@ fn pack<S: Simd, F: FloatFormat>(
                     line.0 = s.to_array(F::values(s, &bytes[vector * F::VECTOR_BYTES..]));
                 }
             }
+            for (column, to) in to.iter_mut().enumerate() {
+                s.transpose(&staged.as_flattened()[column..], STRIDE, to, std::array::from_fn(|lane| lane));
+            }
         });
-        transpose(s, staged.as_flattened(), STRIDE, to);
     }
 }
 

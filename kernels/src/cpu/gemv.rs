@@ -5,131 +5,170 @@ use super::{
     activations::{Encoding, IntegerSpan},
     isa::compiled_for,
     multiply::Product,
-    simd::{LANES, Line, SIGNED, Simd, for_tiles, unroll},
+    simd::{LANES, Line, Simd, for_tiles, unroll},
     unpack::{FloatFormat, IntegerFormat, Padding, SPAN},
 };
 
 /// How far ahead weights are fetched. The processor's own prefetcher stops at every page.
-const PREFETCH_BYTES: usize = 4096;
+const PREFETCH_BYTES: usize = 2048;
 
-pub(crate) fn integers<S: Simd, F: IntegerFormat>(s: S, product: &Product<'_>, out: &mut [Strip]) {
-    for_tiles!((start, ROWS) in out.len(), sizes [2, 1] {
-        let inputs = std::array::from_fn(|row| product.input.integers(product.rows[start + row]));
-        compiled_for!(s, integer_strip::<S, F, ROWS>(s, product, inputs, &mut out[start..]));
-    });
+/// Covers one or two equally shaped products with tiles of `STRIPS` strips by `ROWS` rows.
+///
+/// A single row meets two strips at once, since a core reads two runs of memory faster than one.
+macro_rules! tiles {
+    ($kernel:ident, $s:ident, $products:ident, $out:ident, |$row:ident| $input:expr) => {
+        if let ([first, second], [[one], [other]]) = ($products, &mut *$out) {
+            let $row = first.rows[0];
+            let input = $input;
+            compiled_for!($s, $kernel::<S, F, 2, 1>($s, [first, second], [input], [[one], [other]]));
+        } else {
+            for (product, out) in $products.iter().zip($out) {
+                for_tiles!((start, ROWS) in out.len(), sizes [2, 1] {
+                    let inputs = std::array::from_fn(|index| { let $row = product.rows[start + index]; $input });
+                    let out = out[start..].first_chunk_mut().expect("the tile fits").each_mut();
+                    compiled_for!($s, $kernel::<S, F, 1, ROWS>($s, [product], inputs, [out]));
+                });
+            }
+        }
+    };
+}
+
+pub(crate) fn integers<S: Simd, F: IntegerFormat>(s: S, products: &[Product<'_>], out: &mut [&mut [Strip]]) {
+    tiles!(integer_tile, s, products, out, |row| products[0].input.spans(row));
+}
+
+pub(crate) fn floats<S: Simd, F: FloatFormat>(s: S, products: &[Product<'_>], out: &mut [&mut [Strip]]) {
+    tiles!(float_tile, s, products, out, |row| products[0].input.lines(row, Encoding::Float));
 }
 
 /// The sums of one row of weights with one row of activations.
 #[derive(Clone, Copy)]
 struct Sums<S: Simd> {
-    /// Two, so that one addition need not wait for the last.
-    products: [S::Floats; 2],
+    products: S::Floats,
     /// Only the upper half counts.
     offsets: S::Floats,
 }
 
 #[inline(always)]
-fn integer_strip<S: Simd, F: IntegerFormat, const ROWS: usize>(
+fn integer_tile<S: Simd, F: IntegerFormat, const STRIPS: usize, const ROWS: usize>(
     s: S,
-    product: &Product<'_>,
-    inputs: [&[IntegerSpan]; ROWS],
-    out: &mut [Strip],
+    products: [&Product<'_>; STRIPS],
+    mut inputs: [&[IntegerSpan]; ROWS],
+    out: [[&mut Strip; ROWS]; STRIPS],
 ) {
-    let (whole_spans, rest) = (product.weight.columns() / SPAN, product.weight.columns() % SPAN);
-    let mut padding = Padding::new();
-    for row in 0..product.height() {
-        let bytes = product.bytes_from(row);
-        let mut sums = [Sums::<S> { products: [s.zeros(); 2], offsets: s.zeros() }; ROWS];
-        for (index, span) in bytes[..whole_spans * F::SPAN_BYTES].chunks_exact(F::SPAN_BYTES).enumerate() {
-            add_span::<S, F, ROWS>(s, span, SPAN, inputs, index, &mut sums);
+    let (columns, row_bytes) = (products[0].weight.columns(), products[0].weight.row_bytes());
+    let (whole_spans, rest) = (columns / SPAN, columns % SPAN);
+    let (mut lasts, mut padding) = ([&inputs[0][0]; ROWS], Padding::new());
+    for input in 0..ROWS {
+        lasts[input] = inputs[input].last().expect("a row has a span");
+        inputs[input] = &inputs[input][..whole_spans];
+    }
+    let (height, strips) = (products[0].height(), products.map(|product| product.bytes_from(0)));
+    assert!(whole_spans * F::SPAN_BYTES <= row_bytes && strips.iter().all(|bytes| bytes.len() >= height * row_bytes));
+    for row in 0..height {
+        let mut sums = [[Sums::<S> { products: s.zeros(), offsets: s.zeros() }; ROWS]; STRIPS];
+        let mut offset = row * row_bytes;
+        for index in 0..whole_spans {
+            let mut spans = lasts;
+            for input in 0..ROWS {
+                spans[input] = &inputs[input][index];
+            }
+            unroll!(for STRIP in [0, 1] {
+                if let (Some(bytes), Some(sums)) = (strips.get(STRIP), sums.get_mut(STRIP)) {
+                    // SAFETY: the span lies in the row, and the row in the strip, as checked above.
+                    add_span::<S, F, ROWS>(
+                        s,
+                        unsafe { bytes.get_unchecked(offset..offset + F::SPAN_BYTES) },
+                        SPAN,
+                        spans,
+                        sums,
+                    );
+                }
+            });
+            offset += F::SPAN_BYTES;
         }
-        if F::FORMAT.block_weights() < SPAN && rest > 0 {
-            // This reads on into the next row, where the activations are zero.
-            let span = padding.extend(&bytes[whole_spans * F::SPAN_BYTES..], F::SPAN_BYTES);
-            add_span::<S, F, ROWS>(s, span, rest, inputs, whole_spans, &mut sums);
-        }
-        for input in 0..ROWS {
-            let Sums { products, offsets } = sums[input];
-            out[input].0[row] = s.sum(s.add(s.add(products[0], products[1]), s.upper_half(offsets)));
-        }
+        unroll!(for STRIP in [0, 1] {
+            if let (Some(bytes), Some(sums)) = (strips.get(STRIP), sums.get_mut(STRIP)) {
+                if F::FORMAT.block_weights() < SPAN && rest > 0 {
+                    // This reads on into the next row, where the activations are zero.
+                    add_span::<S, F, ROWS>(s, padding.extend(&bytes[offset..], F::SPAN_BYTES), rest, lasts, sums);
+                }
+                for input in 0..ROWS {
+                    out[STRIP % STRIPS][input].0[row] =
+                        s.weighted_sum(sums[input].products, sums[input].offsets, F::units::<S>());
+                }
+            }
+        });
     }
 }
 
+/// Adds at least the first `weights` of a span.
 #[inline(always)]
 fn add_span<S: Simd, F: IntegerFormat, const ROWS: usize>(
     s: S,
     span: &[u8],
     weights: usize,
-    inputs: [&[IntegerSpan]; ROWS],
-    index: usize,
+    inputs: [&IntegerSpan; ROWS],
     sums: &mut [Sums<S>; ROWS],
 ) {
     for line in 0..F::SPAN_BYTES.div_ceil(size_of::<Line>()) {
         s.prefetch(span.as_ptr().wrapping_add(PREFETCH_BYTES + line * size_of::<Line>()));
     }
-    let runs_per_header = F::GROUP / 8;
-    let mut factors = [s.zeros(); ROWS];
-    unroll!(for RUN in [0, 1, 2, 3] {
-        if 64 * RUN < weights {
-            let (part, run_in_part) = (RUN / runs_per_header, RUN % runs_per_header);
-            if run_in_part == 0 {
-                let header = F::header(s, span, part);
-                for input in 0..ROWS {
-                    factors[input] = s.mul(header, s.floats(*inputs[input][index].header(F::GROUP, part)));
-                    sums[input].offsets = s.add(sums[input].offsets, factors[input]);
+    unroll!(for HEADER in [0, 1] {
+        if HEADER < F::HEADERS {
+            let mut runs = [[s.splat_quad(0); 2]; ROWS];
+            unroll!(for RUN in [0, 1] {
+                unroll!(for HALF in [0, 1] {
+                    if 64 * RUN < weights && HALF % F::HEADERS == HEADER {
+                        let codes = F::codes(s, span, RUN, HALF);
+                        for input in 0..ROWS {
+                            let activations = s.as_bytes(s.floats(inputs[input].codes[2 * RUN + HALF].0));
+                            runs[input][RUN] = s.dot(F::MAX_CODE, runs[input][RUN], codes, activations);
+                        }
+                    }
+                });
+            });
+            let header = F::header(s, span, HEADER);
+            for input in 0..ROWS {
+                let (theirs, sums) = (s.floats(*inputs[input].header(F::HEADERS, HEADER)), &mut sums[input]);
+                sums.products =
+                    s.add_groups(F::MAX_CODE, 2 / F::HEADERS, runs[input], s.mul(header, theirs), sums.products);
+                if F::units::<S>()[1] != 0.0 {
+                    sums.offsets = s.mul_add(header, theirs, sums.offsets);
                 }
             }
-            let codes = F::codes(s, span, RUN);
-            let (weight, group) = (64 * run_in_part as i32, F::GROUP as i32);
-            let groups = [weight / group, (weight + 16) / group, (weight + 32) / group, (weight + 48) / group];
-            for input in 0..ROWS {
-                let activations = s.as_bytes(s.floats(inputs[input][index].codes[RUN].0));
-                let dots = if F::MAX_CODE == SIGNED {
-                    dots::<S, SIGNED>(s, codes, activations)
-                } else {
-                    dots::<S, 63>(s, codes, activations)
-                };
-                let sum = &mut sums[input].products[RUN % 2];
-                *sum = s.mul_add(dots, s.spread(factors[input], groups), *sum);
+        }
+    });
+}
+
+#[inline(always)]
+fn float_tile<S: Simd, F: FloatFormat, const STRIPS: usize, const ROWS: usize>(
+    s: S,
+    products: [&Product<'_>; STRIPS],
+    inputs: [&[Line]; ROWS],
+    out: [[&mut Strip; ROWS]; STRIPS],
+) {
+    let (row_bytes, pair_bytes, mut padding) = (products[0].weight.row_bytes(), 2 * F::VECTOR_BYTES, Padding::new());
+    let whole_pairs = products[0].weight.columns() / (2 * LANES);
+    for row in 0..products[0].height() {
+        let mut sums = [[[s.zeros(); 2]; ROWS]; STRIPS];
+        let rows = products.map(|product| &product.bytes_from(row)[..row_bytes]);
+        assert!(whole_pairs * pair_bytes <= row_bytes);
+        for index in 0..whole_pairs {
+            for strip in 0..STRIPS {
+                // SAFETY: the pair lies in the row, as checked above.
+                let pair = unsafe { rows[strip].get_unchecked(index * pair_bytes..(index + 1) * pair_bytes) };
+                add_pair::<S, F, ROWS>(s, pair, inputs, index, &mut sums[strip]);
             }
         }
-    });
-}
-
-#[inline(always)]
-fn dots<S: Simd, const MAX_CODE: u8>(s: S, codes: S::Bytes, activations: S::Bytes) -> S::Floats {
-    let zero = s.splat_quad(0);
-    s.integers_to_floats(s.settle::<MAX_CODE>(zero, s.dot::<MAX_CODE>(zero, codes, activations)))
-}
-
-pub(crate) fn floats<S: Simd, F: FloatFormat>(s: S, product: &Product<'_>, out: &mut [Strip]) {
-    for_tiles!((start, ROWS) in out.len(), sizes [2, 1] {
-        let inputs = std::array::from_fn(|row| product.input.lines(product.rows[start + row], Encoding::Float));
-        compiled_for!(s, float_strip::<S, F, ROWS>(s, product, inputs, &mut out[start..]));
-    });
-}
-
-#[inline(always)]
-fn float_strip<S: Simd, F: FloatFormat, const ROWS: usize>(
-    s: S,
-    product: &Product<'_>,
-    inputs: [&[Line]; ROWS],
-    out: &mut [Strip],
-) {
-    let (pair_bytes, mut padding) = (2 * F::VECTOR_BYTES, Padding::new());
-    for row in 0..product.height() {
-        let bytes = &product.bytes_from(row)[..product.weight.row_bytes()];
-        let mut sums = [[s.zeros(); 2]; ROWS];
-        let mut pairs = bytes.chunks_exact(pair_bytes);
-        for (index, pair) in pairs.by_ref().enumerate() {
-            add_pair::<S, F, ROWS>(s, pair, inputs, index, &mut sums);
-        }
-        if !pairs.remainder().is_empty() {
-            let index = product.weight.columns() / (2 * LANES);
-            add_pair::<S, F, ROWS>(s, padding.extend(pairs.remainder(), pair_bytes), inputs, index, &mut sums);
-        }
-        for input in 0..ROWS {
-            out[input].0[row] = s.sum(s.add(sums[input][0], sums[input][1]));
+        for strip in 0..STRIPS {
+            let rest = &rows[strip][whole_pairs * pair_bytes..];
+            if !rest.is_empty() {
+                add_pair::<S, F, ROWS>(s, padding.extend(rest, pair_bytes), inputs, whole_pairs, &mut sums[strip]);
+            }
+            for input in 0..ROWS {
+                out[strip][input].0[row] = s.sum(s.add(sums[strip][input][0], sums[strip][input][1]));
+            }
         }
     }
 }

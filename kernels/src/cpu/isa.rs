@@ -115,15 +115,12 @@ impl fmt::Debug for Isa {
 /// extensions that such kernels do not use, so that they are compiled fewer times.
 macro_rules! with_simd {
     (floats $isa:expr, $s:ident => $body:expr) => {
-        $crate::cpu::isa::with_simd!(@match $isa, $s, $s.without_vnni(), $s.without_bf16(), $body)
+        $crate::cpu::isa::with_simd!(@match $isa, $s, $s.without_vnni(), $body)
     };
     (integers $isa:expr, $s:ident => $body:expr) => {
-        $crate::cpu::isa::with_simd!(@match $isa, $s, $s, $s.without_bf16(), $body)
+        $crate::cpu::isa::with_simd!(@match $isa, $s, $s, $body)
     };
-    (all $isa:expr, $s:ident => $body:expr) => {
-        $crate::cpu::isa::with_simd!(@match $isa, $s, $s, $s, $body)
-    };
-    (@match $isa:expr, $s:ident, $vnni:expr, $bf16:expr, $body:expr) => {{
+    (@match $isa:expr, $s:ident, $vnni:expr, $body:expr) => {{
         use $crate::cpu::isa::Token;
         #[allow(clippy::redundant_locals)]
         match $isa.0 {
@@ -135,7 +132,7 @@ macro_rules! with_simd {
             #[cfg(target_arch = "x86_64")]
             Token::Avx512($s) => $body,
             #[cfg(target_arch = "x86_64")]
-            Token::Avx512Bf16($s) => { let $s = $bf16; $body }
+            Token::Avx512Bf16($s) => { let $s = $s.without_bf16(); $body }
         }
     }};
 }

@@ -26,6 +26,6 @@ pub use attention::{Query, attend};
 pub use dequantize::dequantize;
 pub use isa::{Isa, IsaLevel};
 pub use kv_pages::KvPages;
-pub use multiply::{Panel, STRIP_ROWS, Strip, multiply};
+pub use multiply::{Panel, STRIP_ROWS, Strip, StripOf, multiply};
 pub use rowwise::{add_scaled, apply_gate, rms_norm, rotate, route};
 pub use self_check::agrees_with_plain;

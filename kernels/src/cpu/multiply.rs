@@ -1,9 +1,7 @@
 //! Matrix products, a strip of weight rows at a time.
 
 use super::{
-    Activations, GROUP,
-    activations::Encoding,
-    float_gemm, gemv, integer_gemm,
+    Activations, GROUP, float_gemm, gemv, integer_gemm,
     isa::with_simd,
     simd::{LANES, Line, Simd},
     unpack::with_format,
@@ -78,39 +76,64 @@ impl Lookahead {
     }
 }
 
-/// Multiplies the `rows` of `input` by the strip of `weight` that starts at row `first`.
+/// A strip of a matrix, and room for its products.
+pub struct StripOf<'a> {
+    /// The matrix.
+    pub weight: Weight<'a>,
+    /// The strip's first row.
+    pub first: usize,
+    /// One for each row of activations. Outputs past the matrix's last row mean nothing.
+    pub out: &'a mut [Strip],
+}
+
+/// Multiplies the `rows` of `input` by each of the `strips`.
 ///
-/// A row's result depends on its phase and the instruction set, never on the other rows.
-/// Outputs past the matrix's last row mean nothing.
+/// A row's result depends on its phase and the instruction set, never on the other rows or strips.
+/// Generated rows are fastest with two strips, each of which continues where the last call's ended.
 ///
 /// # Panics
-/// If the shapes differ, or `input` was not laid out for this format.
-pub fn multiply(
-    weight: Weight<'_>,
-    first: usize,
+/// If the shapes differ, or `input` was not laid out for a strip's format.
+pub fn multiply<'a>(
+    strips: impl IntoIterator<Item = StripOf<'a>>,
     input: &Activations<'_>,
     rows: &[u32],
-    out: &mut [Strip],
     panel: &mut Panel,
 ) {
-    assert!(weight.columns() == input.columns && first < weight.rows() && rows.len() == out.len());
-    if rows.is_empty() {
-        return;
+    let strips = strips.into_iter().map(|StripOf { weight, first, out }| {
+        assert!(weight.columns() == input.columns && first < weight.rows() && rows.len() == out.len());
+        (Product { weight, first, input, rows }, out)
+    });
+    let mut strips = strips.filter(|_| !rows.is_empty()).peekable();
+    while let Some((product, out)) = strips.next() {
+        let kind = |product: &Product<'_>| (product.weight.format(), product.height());
+        if input.phase == Phase::Prefill {
+            multiply_prompt(&product, out, panel);
+        } else if let Some((other, other_out)) = strips.next_if(|(other, _)| kind(other) == kind(&product)) {
+            multiply_generated(&[product, other], &mut [out, other_out]);
+        } else {
+            multiply_generated(&[product], &mut [out]);
+        }
     }
-    let (isa, product) = (input.isa, &Product { weight, first, input, rows });
-    match input.phase {
-        Phase::Decode => with_format!(weight.format(), F => {
-            integer: with_simd!(integers isa, s => gemv::integers::<_, F>(s, product, out)),
-            float: with_simd!(floats isa, s => gemv::floats::<_, F>(s, product, out)),
-        }),
-        Phase::Prefill if input.encoding_for(weight.format()) == Encoding::Bf16 => match isa.0 {
-            #[cfg(target_arch = "x86_64")]
-            super::isa::Token::Avx512Bf16(s) => float_gemm::bf16_pairs(s, product, out, panel),
-            _ => float_gemm::bf16_pairs(super::simd::Plain, product, out, panel),
-        },
-        Phase::Prefill => with_format!(weight.format(), F => {
-            integer: with_simd!(integers isa, s => integer_gemm::multiply::<_, F>(s, product, out, panel)),
-            float: with_simd!(floats isa, s => float_gemm::multiply::<_, F>(s, product, out, panel)),
-        }),
+}
+
+fn multiply_generated(products: &[Product<'_>], out: &mut [&mut [Strip]]) {
+    let isa = products[0].input.isa;
+    with_format!(products[0].weight.format(), F => {
+        integer: with_simd!(integers isa, s => gemv::integers::<_, F>(s, products, out)),
+        float: with_simd!(floats isa, s => gemv::floats::<_, F>(s, products, out)),
+    })
+}
+
+fn multiply_prompt(product: &Product<'_>, out: &mut [Strip], panel: &mut Panel) {
+    let (isa, format) = (product.input.isa, product.weight.format());
+    #[cfg(target_arch = "x86_64")]
+    if let (super::isa::Token::Avx512Bf16(s), super::activations::Encoding::Bf16) =
+        (isa.0, product.input.encoding_for(format))
+    {
+        return float_gemm::bf16_pairs(s, product, out, panel);
     }
+    with_format!(format, F => {
+        integer: with_simd!(integers isa, s => integer_gemm::multiply::<_, F>(s, product, out, panel)),
+        float: with_simd!(floats isa, s => float_gemm::multiply::<_, F>(s, product, out, panel)),
+    })
 }

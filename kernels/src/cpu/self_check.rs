@@ -2,7 +2,7 @@
 
 use bytemuck::{Zeroable, cast_slice_mut};
 
-use super::{Activations, Isa, Panel, STRIP_ROWS, Strip, multiply, simd::Line, unpack::SPAN};
+use super::{Activations, Isa, Panel, STRIP_ROWS, Strip, StripOf, multiply, simd::Line, unpack::SPAN};
 use crate::{Format, Phase, Weight};
 
 /// Whether `isa` multiplies a few small matrices as plain Rust does, in both phases.
@@ -29,6 +29,6 @@ fn product(isa: Isa, phase: Phase, weight: Weight<'_>, panel: &mut Panel) -> Str
     // SAFETY: no other thread has the activations.
     unsafe { input.write(0, 0, &x) };
     let mut out = [Strip::zeroed()];
-    multiply(weight, 0, &input, &[0], &mut out, panel);
+    multiply([StripOf { weight, first: 0, out: &mut out }], &input, &[0], panel);
     out[0]
 }

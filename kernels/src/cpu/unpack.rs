@@ -1,28 +1,52 @@
 //! How each format's blocks become vectors. This is all that the kernels know of a format.
 //!
-//! An integer format is read a span of 256 weights at a time. Each weight is `scale * code + offset`,
-//! with one scale and offset for every group of 16 or 32.
+//! An integer format is read a span of 256 weights at a time: eight groups of 32, each in two halves.
+//! A weight is `scale * code + offset`, with a scale and an offset for each group or for each half.
+//!
+//! A span's codes come as two runs of two vectors. A run covers four groups, one in each quarter:
+//! one vector has their first halves and the other their second. So a group's products meet in one
+//! quarter, and one multiplication scales four groups. [`GROUPS`] gives their order.
 
 use bytemuck::{Pod, cast, pod_read_unaligned};
 
-use super::simd::{LANES, SIGNED, Simd};
+use super::simd::{GROUPS, LANES, SIGNED, Simd};
 use crate::Format;
 
 /// Weights in a span: one block of a K format, or eight of the older ones.
 pub(crate) const SPAN: usize = 256;
 
+/// Where half of a group lies among a span's sixteen quarters.
+#[inline(always)]
+pub(crate) const fn quarter_of(group: usize, half: usize) -> usize {
+    (group & 2) * 4 + half * 4 + (group & 1) * 2 + (group & 4) / 4
+}
+
 pub(crate) trait IntegerFormat {
     const FORMAT: Format;
-    /// Weights that share a scale and an offset.
-    const GROUP: usize;
+    /// How many headers a span has: one, or one for each half of its groups.
+    const HEADERS: usize;
     /// A bound on the codes: 15, 31, 63 or [`SIGNED`].
     const MAX_CODE: u8;
+    /// What the halves of a header must be multiplied by to give scales and offsets. That can wait for a row's end.
+    const UNITS: [f32; 2];
     const SPAN_BYTES: usize = Self::FORMAT.row_bytes(SPAN);
 
-    /// Eight groups' scales, then their offsets. Groups of 16 have a second `part`.
-    fn header<S: Simd>(s: S, span: &[u8], part: usize) -> S::Floats;
-    /// The codes of one of the span's four runs of 64 weights.
-    fn codes<S: Simd>(s: S, span: &[u8], run: usize) -> S::Bytes;
+    /// The eight groups' scales and then their offsets, in [`IntegerFormat::UNITS`].
+    fn header<S: Simd>(s: S, span: &[u8], half: usize) -> S::Floats;
+    fn stored_codes<S: Simd>(s: S, span: &[u8], run: usize, half: usize) -> S::Bytes;
+
+    /// The codes in the form that [`Simd::dot`] takes.
+    #[inline(always)]
+    fn codes<S: Simd>(s: S, span: &[u8], run: usize, half: usize) -> S::Bytes {
+        let codes = Self::stored_codes(s, span, run, half);
+        if Self::MAX_CODE == SIGNED { s.signed_codes(codes) } else { codes }
+    }
+
+    /// The units that go with [`IntegerFormat::codes`].
+    #[inline(always)]
+    fn units<S: Simd>() -> [f32; 2] {
+        if Self::MAX_CODE == SIGNED { [Self::UNITS[0], -S::SIGNED_BIAS * Self::UNITS[0]] } else { Self::UNITS }
+    }
 }
 
 pub(crate) trait FloatFormat {
@@ -55,11 +79,6 @@ fn read<T: Pod>(bytes: &[u8], offset: usize) -> T {
     pod_read_unaligned(&bytes[offset..offset + size_of::<T>()])
 }
 
-#[inline(always)]
-fn at<const BYTES: usize>(bytes: &[u8], offset: usize) -> &[u8; BYTES] {
-    bytes[offset..].first_chunk().expect("the bytes lie in the span")
-}
-
 macro_rules! float_formats {
     ($($name:ident: $widen:ident;)*) => {$(
         pub(crate) struct $name;
@@ -82,176 +101,229 @@ float_formats! {
 }
 
 macro_rules! integer_formats {
-    ($($name:ident, groups of $group:literal, codes to $max_code:tt {
-        header($s:ident, $span:ident, $part:pat) $header:block
-        codes($run:ident) $codes:block
+    ($($name:ident { headers: $headers:literal, max_code: $max_code:tt, units: $units:expr,
+        header($s:ident, $span:ident, $header_half:pat) $header:block
+        codes($run:ident, $half:ident) $codes:block
     })*) => {$(
         #[allow(non_camel_case_types)]
         pub(crate) struct $name;
 
         impl IntegerFormat for $name {
             const FORMAT: Format = Format::$name;
-            const GROUP: usize = $group;
+            const HEADERS: usize = $headers;
             const MAX_CODE: u8 = $max_code;
+            const UNITS: [f32; 2] = $units;
 
             #[inline(always)]
-            fn header<S: Simd>($s: S, $span: &[u8], $part: usize) -> S::Floats $header
+            fn header<S: Simd>($s: S, $span: &[u8], $header_half: usize) -> S::Floats $header
 
             #[inline(always)]
-            fn codes<S: Simd>($s: S, $span: &[u8], $run: usize) -> S::Bytes $codes
+            fn stored_codes<S: Simd>($s: S, $span: &[u8], $run: usize, $half: usize) -> S::Bytes $codes
         }
     )*};
 }
 
+/// An array with `$value` for the group in each quarter of a run.
+macro_rules! per_quarter {
+    ($group:ident in $run:expr => $value:expr) => {{
+        let [a, b, c, d] = GROUPS[$run];
+        [
+            {
+                let $group = a;
+                $value
+            },
+            {
+                let $group = b;
+                $value
+            },
+            {
+                let $group = c;
+                $value
+            },
+            {
+                let $group = d;
+                $value
+            },
+        ]
+    }};
+}
+
 integer_formats! {
-    Q8_0, groups of 32, codes to SIGNED {
-        header(s, span, _) { centred(s, block_scales(s, span, 34, 0), S::SIGNED_BIAS) }
-        codes(run) { s.signed_codes(s.halves(at(span, 68 * run + 2), at(span, 68 * run + 36))) }
+    Q8_0 { headers: 1, max_code: SIGNED, units: [1.0, 0.0],
+        header(s, span, _) { block_scales(s, span, 34, 0) }
+        codes(run, half) { s.quarters(per_quarter!(group in run => at(span, 34 * group + 2 + 16 * half))) }
     }
-    Q4_0, groups of 32, codes to 15 {
-        header(s, span, _) { centred(s, block_scales(s, span, 18, 0), 8.0) }
-        codes(run) { block_nibbles(s, &span[2..], 18, run) }
+    Q4_0 { headers: 1, max_code: 15, units: [1.0, -8.0],
+        header(s, span, _) { block_scales(s, span, 18, 0) }
+        codes(run, half) { block_nibbles(s, &span[2..], 18, run, half) }
     }
-    Q4_1, groups of 32, codes to 15 {
+    Q4_1 { headers: 1, max_code: 15, units: [1.0, 1.0],
         header(s, span, _) { block_scales(s, span, 20, 2) }
-        codes(run) { block_nibbles(s, &span[4..], 20, run) }
+        codes(run, half) { block_nibbles(s, &span[4..], 20, run, half) }
     }
-    Q5_0, groups of 32, codes to 31 {
-        header(s, span, _) { centred(s, block_scales(s, span, 22, 0), 16.0) }
-        codes(run) { block_five_bits(s, &span[2..], 22, run) }
+    Q5_0 { headers: 1, max_code: 31, units: [1.0, -16.0],
+        header(s, span, _) { block_scales(s, span, 22, 0) }
+        codes(run, half) { block_five_bits(s, &span[2..], 22, run, half) }
     }
-    Q5_1, groups of 32, codes to 31 {
+    Q5_1 { headers: 1, max_code: 31, units: [1.0, 1.0],
         header(s, span, _) { block_scales(s, span, 24, 2) }
-        codes(run) { block_five_bits(s, &span[4..], 24, run) }
+        codes(run, half) { block_five_bits(s, &span[4..], 24, run, half) }
     }
-    IQ4_NL, groups of 32, codes to SIGNED {
-        header(s, span, _) { centred(s, block_scales(s, span, 18, 0), S::SIGNED_BIAS) }
-        codes(run) { s.signed_codes(s.lookup(Format::IQ4_VALUES, block_nibbles(s, &span[2..], 18, run))) }
+    IQ4_NL { headers: 1, max_code: SIGNED, units: [1.0, 0.0],
+        header(s, span, _) { block_scales(s, span, 18, 0) }
+        codes(run, half) { iq4_values(s, block_nibbles(s, &span[2..], 18, run, half)) }
     }
-    IQ4_XS, groups of 32, codes to SIGNED {
+    IQ4_XS { headers: 1, max_code: SIGNED, units: [1.0, 0.0],
         header(s, span, _) {
-            let (high, low): (u16, u32) = (read(span, 2), read(span, 4));
-            let mut scales = [0i8; 8];
-            for (group, scale) in scales.iter_mut().enumerate() {
-                *scale = (low >> (4 * group) & 15) as i8 + 16 * (high >> (2 * group) & 3) as i8 - 32;
+            // A group's scale is a nibble of the second word, under two bits of the first word's upper half.
+            let [high, low] = [u32::from(read::<u16>(span, 2)), read(span, 4)];
+            let mut scales = [0; LANES];
+            for lane in 0..LANES {
+                scales[lane] = low >> (lane % 8 * 4) & 15 | (high >> (lane % 8 * 2) & 3) << 4;
             }
-            centred(s, sub_scales(s, cast(scales), read(span, 0)), S::SIGNED_BIAS)
+            s.mul(s.sub(s.integers_to_floats(s.words(scales)), s.splat(32.0)), factors(s, span, [0, 0]))
         }
-        codes(run) { s.signed_codes(s.lookup(Format::IQ4_VALUES, block_nibbles(s, &span[8..], 16, run))) }
+        codes(run, half) { iq4_values(s, block_nibbles(s, &span[8..], 16, run, half)) }
     }
-    Q2_K, groups of 16, codes to 15 {
-        header(s, span, part) {
-            let both: u64 = read(span, 8 * part);
-            scales_and_minimums(s, [both & bytes_of(15), both >> 4 & bytes_of(15)], read(span, 80))
+    Q2_K { headers: 2, max_code: 15, units: [1.0, -1.0],
+        header(s, span, half) {
+            let numbers = s.field(header_bytes(s, span, 0, alternate(half, 16)), [0, 0, 4, 4], 0, 4);
+            s.mul(s.integers_to_floats(numbers), factors(s, span, [80, 82]))
         }
-        codes(run) { two_bits(s, &span[16..], run, 0) }
+        codes(run, half) { bit_fields::<S, 2>(s, &span[16..], run, half, 0) }
     }
-    Q3_K, groups of 16, codes to 15 {
-        header(s, span, part) {
-            let (low, high) = (read::<u64>(span, 96) >> (4 * part), u64::from(read::<u32>(span, 104) >> (4 * part)));
-            let biased = low & bytes_of(15) | ((high | high >> 2 << 32) & bytes_of(3)) << 4;
-            // Subtracts 32 from each byte, with the top bit set meanwhile so that none borrows.
-            let scales = ((biased | bytes_of(128)) - bytes_of(32)) ^ bytes_of(128);
-            centred(s, sub_scales(s, scales, read(span, 108)), 4.0)
+    Q3_K { headers: 2, max_code: 15, units: [0.25, -1.0],
+        header(s, span, half) {
+            // Scale `i` is nibble `i / 8` of byte `i % 8`, under the two bits at `i / 4 * 2` of byte `8 + i % 4`.
+            let low = s.field(header_bytes(s, span, 94, alternate(2 + half, 8)), [0, 4, 0, 4], 2, 4);
+            let masks = s.words(cast([[3, 3, 12, 12, 48, 48, 192, 192]; 2]));
+            let high = s.and(header_bytes(s, span, 94, alternate(10 + half, 4)), masks);
+            let high = s.combine_bytes(high, s.words(cast([[64, 64, 16, 16, 4, 4, 1, 1]; 2])));
+            s.mul(s.sub(s.integers_to_floats(s.or(low, high)), s.splat(4.0 * 32.0)), factors(s, span, [108, 108]))
         }
-        codes(run) { s.or(two_bits(s, &span[32..], run, 0), bit_planes(s, span, run, 2)) }
+        codes(run, half) {
+            s.or(bit_fields::<S, 2>(s, &span[32..], run, half, 0), bit_fields::<S, 1>(s, span, run, half, 2))
+        }
     }
-    Q4_K, groups of 32, codes to 15 {
+    Q4_K { headers: 1, max_code: 15, units: [1.0 / 16.0, -1.0 / 16.0],
         header(s, span, _) { six_bit_header(s, span) }
-        codes(run) { wide_nibbles(s, &span[16..], run) }
+        codes(run, half) { bit_fields::<S, 4>(s, &span[16..], run, half, 0) }
     }
-    Q5_K, groups of 32, codes to 31 {
+    Q5_K { headers: 1, max_code: 31, units: [1.0 / 16.0, -1.0 / 16.0],
         header(s, span, _) { six_bit_header(s, span) }
-        codes(run) { s.or(wide_nibbles(s, &span[48..], run), bit_planes(s, &span[16..], run, 4)) }
+        codes(run, half) {
+            s.or(bit_fields::<S, 4>(s, &span[48..], run, half, 0), bit_fields::<S, 1>(s, &span[16..], run, half, 4))
+        }
     }
-    Q6_K, groups of 16, codes to 63 {
-        header(s, span, part) { centred(s, sub_scales(s, read(span, 192 + 8 * part), read(span, 208)), 32.0) }
-        codes(run) {
-            let low = s.halves(at(span, 64 * (run / 2)), at(span, 64 * (run / 2) + 32));
-            s.or(s.field(low, [4 * (run as i32 % 2); 4], 0, 4), two_bits(s, &span[128..], run, 4))
+    Q6_K { headers: 2, max_code: 63, units: [1.0 / TOP_BYTE, -32.0 / TOP_BYTE],
+        header(s, span, half) {
+            // A signed byte keeps its sign at the top of a lane.
+            let mut indices = alternate(half, 16);
+            for index in &mut indices {
+                *index = index.rotate_right(8);
+            }
+            let scales = s.integers_to_floats(header_bytes(s, span, 192, indices));
+            s.mul(scales, factors(s, span, [208, 208]))
+        }
+        codes(run, half) {
+            let low = s.quarters(per_quarter!(group in run => at(span, group / 4 * 64 + group % 2 * 32 + 16 * half)));
+            s.or(s.field(low, [4 * run as i32; 4], 0, 4), bit_fields::<S, 2>(s, &span[128..], run, half, 4))
         }
     }
 }
 
-const fn bytes_of(byte: u8) -> u64 {
-    u64::from_le_bytes([byte; 8])
-}
+/// The worth of a lane's highest byte.
+const TOP_BYTE: f32 = (1 << 24) as f32;
 
-/// Turns scales, held in both halves, into the header of codes that stand for `code - zero`.
 #[inline(always)]
-fn centred<S: Simd>(s: S, scales: S::Floats, zero: f32) -> S::Floats {
-    s.mul(scales, s.floats(cast([[1.0; 8], [-zero; 8]])))
+fn at(bytes: &[u8], offset: usize) -> &[u8; 16] {
+    bytes[offset..].first_chunk().expect("the bytes lie in the span")
 }
 
 /// The f16 at the start of each of eight blocks, then the f16 at `second` in each.
 #[inline(always)]
 fn block_scales<S: Simd>(s: S, span: &[u8], block_bytes: usize, second: usize) -> S::Floats {
-    let mut bits = [0; LANES];
+    let mut bits = [[0; 8]; 2];
     for block in 0..8 {
-        bits[block] = read(span, block * block_bytes);
-        bits[8 + block] = read(span, block * block_bytes + second);
+        bits[0][block] = read(span, block * block_bytes);
+        bits[1][block] = read(span, block * block_bytes + second);
     }
-    s.widen_f16(bits)
+    s.widen_gathered_f16(bits)
 }
 
-/// Eight signed bytes times an f16, in both halves.
+/// The f16 at each of two offsets, in one half each.
 #[inline(always)]
-fn sub_scales<S: Simd>(s: S, bytes: u64, factor: u16) -> S::Floats {
-    s.mul(s.widen_i8(cast([bytes; 2])), s.widen_f16([factor; LANES]))
+fn factors<S: Simd>(s: S, span: &[u8], offsets: [usize; 2]) -> S::Floats {
+    s.widen_f16(cast([[read::<u16>(span, offsets[0]); 8], [read(span, offsets[1]); 8]]))
 }
 
-/// Eight scales and eight minimums, each kind with its f16 factor. Minimums are subtracted.
+/// With this above it, an index for [`Simd::lookup`] fills the lowest byte of a lane and clears the rest.
+const ALONE: u32 = 0x8080_8000;
+
+/// Indices for each half's lanes: every other byte from `first`, starting over after `period` bytes.
 #[inline(always)]
-fn scales_and_minimums<S: Simd>(s: S, bytes: [u64; 2], factors: [u16; 2]) -> S::Floats {
-    s.mul(s.widen_i8(cast(bytes)), s.widen_f16(cast([[factors[0]; 8], [factors[1] ^ 0x8000; 8]])))
+const fn alternate(first: usize, period: usize) -> [u32; LANES] {
+    let (mut indices, mut lane) = ([0; LANES], 0);
+    while lane < LANES {
+        indices[lane] = ALONE | (first + 2 * lane % period) as u32;
+        lane += 1;
+    }
+    indices
 }
 
-/// Twelve bytes hold sixteen 6-bit numbers: four scales and four minimums whole, and the others as
-/// a nibble in the last word plus the spare top bits of the first two.
+/// Each lane's pick from the sixteen bytes at `offset`.
+#[inline(always)]
+fn header_bytes<S: Simd>(s: S, span: &[u8], offset: usize, indices: [u32; LANES]) -> S::Bytes {
+    s.lookup(s.quarters([at(span, offset); 4]), s.words(indices))
+}
+
+/// After two f16 factors, twelve bytes hold sixteen 6-bit numbers: four scales and four minimums
+/// whole, and the others as a nibble in the last word under the spare top bits of the first two.
+/// Each comes out times 16, since multiplying its pieces up takes fewer steps than shifting them down.
 #[inline(always)]
 fn six_bit_header<S: Simd>(s: S, span: &[u8]) -> S::Floats {
-    let (whole, nibbles): (u64, u64) = (read(span, 4), read::<u32>(span, 12).into());
-    let first = whole & bytes_of(63);
-    let second = (nibbles | nibbles >> 4 << 32) & bytes_of(15) | whole >> 2 & bytes_of(48);
-    let scales = first & 0xFFFF_FFFF | second << 32;
-    let minimums = first >> 32 | second & !0xFFFF_FFFF;
-    scales_and_minimums(s, [scales, minimums], read(span, 0))
+    // For each quarter, the first byte of its low and its high pieces, their masks, and their factors.
+    const PIECES: [[[u8; 2]; 3]; 4] = [
+        [[4, 4], [0x3F, 0], [16, 0]],
+        [[12, 4], [0x0F, 0xC0], [16, 4]],
+        [[8, 8], [0x3F, 0], [16, 0]],
+        [[12, 8], [0xF0, 0xC0], [1, 4]],
+    ];
+    const fn column(column: usize, step: u32) -> [u32; LANES] {
+        let (mut lanes, mut lane) = ([0; LANES], 0);
+        while lane < LANES {
+            lanes[lane] = u16::from_le_bytes(PIECES[lane / 4][column]) as u32 + lane as u32 % 4 * step;
+            lane += 1;
+        }
+        lanes
+    }
+    let pieces = s.and(header_bytes(s, span, 0, const { column(0, 0x0101) }), s.words(const { column(1, 0) }));
+    s.mul(s.integers_to_floats(s.combine_bytes(pieces, s.words(const { column(2, 0) }))), factors(s, span, [0, 2]))
 }
 
-/// Two blocks of 32 codes, each in 16 bytes: the low nibbles, then the high ones.
+/// Blocks of one group each, whose sixteen bytes have its first half in their low nibbles.
 #[inline(always)]
-fn block_nibbles<S: Simd>(s: S, first: &[u8], block_bytes: usize, run: usize) -> S::Bytes {
-    let blocks = s.doubled(at(first, 2 * run * block_bytes), at(first, (2 * run + 1) * block_bytes));
-    s.field(blocks, [0, 4, 0, 4], 0, 4)
+fn block_nibbles<S: Simd>(s: S, first: &[u8], block_bytes: usize, run: usize, half: usize) -> S::Bytes {
+    s.field(s.quarters(per_quarter!(group in run => at(first, group * block_bytes))), [4 * half as i32; 4], 0, 4)
 }
 
-/// Two blocks, each a word of fifth bits followed by nibbles.
+/// Blocks with a word of fifth bits before their nibbles.
 #[inline(always)]
-fn block_five_bits<S: Simd>(s: S, first: &[u8], block_bytes: usize, run: usize) -> S::Bytes {
-    let fifth_bits = [read(first, 2 * run * block_bytes), read(first, (2 * run + 1) * block_bytes)];
-    s.or(block_nibbles(s, &first[4..], block_bytes, run), s.expand_bits(fifth_bits, 16))
-}
-
-/// One field of each of 32 bytes, then the next field of each, moved to bit `to`.
-#[inline(always)]
-fn field_pair<S: Simd>(s: S, bytes: &[u8; 32], pair: usize, width: i32, to: i32) -> S::Bytes {
-    let from = 2 * pair as i32 * width;
-    s.field(s.halves(bytes, bytes), [from, from, from + width, from + width], to, width)
-}
-
-#[inline(always)]
-fn wide_nibbles<S: Simd>(s: S, first: &[u8], run: usize) -> S::Bytes {
-    field_pair(s, at(first, 32 * run), 0, 4, 0)
-}
-
-#[inline(always)]
-fn two_bits<S: Simd>(s: S, first: &[u8], run: usize, to: i32) -> S::Bytes {
-    field_pair(s, at(first, 32 * (run / 2)), run % 2, 2, to)
+fn block_five_bits<S: Simd>(s: S, first: &[u8], block_bytes: usize, run: usize, half: usize) -> S::Bytes {
+    let fifth_bits = per_quarter!(group in run => read(first, group * block_bytes + 2 * half));
+    s.or(block_nibbles(s, &first[4..], block_bytes, run, half), s.expand_bits(fifth_bits, 16))
 }
 
 #[inline(always)]
-fn bit_planes<S: Simd>(s: S, first: &[u8], run: usize, to: i32) -> S::Bytes {
-    field_pair(s, at(first, 0), run, 1, to)
+fn iq4_values<S: Simd>(s: S, indices: S::Bytes) -> S::Bytes {
+    s.lookup(s.words(cast([Format::IQ4_VALUES; 4])), indices)
+}
+
+/// Rows of 32 bytes, in which one group after another takes the next `WIDTH` bits. They move to bit `to`.
+#[inline(always)]
+fn bit_fields<S: Simd, const WIDTH: usize>(s: S, first: &[u8], run: usize, half: usize, to: i32) -> S::Bytes {
+    let bytes = s.quarters(per_quarter!(group in run => at(first, group * WIDTH / 8 * 32 + 16 * half)));
+    s.field(bytes, per_quarter!(group in run => (group * WIDTH % 8) as i32), to, WIDTH as i32)
 }
 
 /// Room for the end of a matrix, padded with zeros to a whole span or vector.

@@ -2,7 +2,7 @@
 
 use std::{arch::x86_64::*, mem::transmute};
 
-use super::{LANES, Line, SIGNED, Simd};
+use super::{LANES, Line, SIGNED, Simd, unroll};
 
 #[derive(Clone, Copy)]
 pub(crate) struct Avx2<const VNNI: bool>(());
@@ -36,10 +36,10 @@ fn enter_vnni<R>(kernel: impl FnOnce() -> R) -> R {
 
 /// Defines primitives whose bodies are intrinsics and casts between vectors and arrays.
 macro_rules! primitives {
-    ($(fn $name:ident $(<const $constant:ident: u8>)? ($($argument:ident: $type:ty),*) -> $result:ty $body:block)*) => {$(
+    ($(fn $name:ident ($($argument:ident: $type:ty),*) -> $result:ty $body:block)*) => {$(
         #[inline(always)]
         #[allow(unused_unsafe, clippy::missing_transmute_annotations)]
-        fn $name $(<const $constant: u8>)? (self, $($argument: $type),*) -> $result {
+        fn $name(self, $($argument: $type),*) -> $result {
             // SAFETY: `self` proves that the processor has the instructions, and any bits make a vector.
             unsafe { $body }
         }
@@ -47,15 +47,22 @@ macro_rules! primitives {
 }
 pub(super) use primitives;
 
-/// Reads a register's worth of bytes.
-///
-/// # Safety
-/// Any bits must make a `V`.
-#[inline(always)]
-pub(super) unsafe fn load<V, const BYTES: usize>(bytes: &[u8; BYTES]) -> V {
-    const { assert!(size_of::<V>() == BYTES) };
-    // SAFETY: the sizes are equal, and the caller vouches for the rest.
-    unsafe { bytes.as_ptr().cast::<V>().read_unaligned() }
+/// Sixteen bytes, then sixteen more.
+#[inline]
+#[target_feature(enable = "avx2")]
+pub(super) fn load_pair(low: &[u8; 16], high: &[u8; 16]) -> __m256i {
+    // SAFETY: each reference covers its load.
+    unsafe { _mm256_loadu2_m128i(high.as_ptr().cast(), low.as_ptr().cast()) }
+}
+
+/// Eight words in a register. The optimiser takes twice the instructions if it sees that they are halves.
+#[inline]
+#[target_feature(enable = "avx2")]
+pub(super) fn gather_words(words: [u16; 8]) -> __m128i {
+    let mut register: __m128i = bytemuck::cast(words);
+    // SAFETY: the template is only a comment.
+    unsafe { std::arch::asm!("/* {} */", inout(xmm_reg) register, options(pure, nomem, nostack, preserves_flags)) };
+    register
 }
 
 /// Evaluates an expression for each of a vector's two registers.
@@ -93,6 +100,13 @@ fn in_order(mut sum: __m256i) -> __m256i {
     sum
 }
 
+/// Adds each two 16-bit lanes into one of 32 bits.
+#[inline]
+#[target_feature(enable = "avx2")]
+fn widen_pairs(x: __m256i) -> __m256i {
+    _mm256_madd_epi16(x, _mm256_set1_epi16(1))
+}
+
 type Floats = [__m256; 2];
 type Bytes = [__m256i; 2];
 
@@ -116,28 +130,32 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
     }
 
     #[inline(always)]
-    fn transpose(self, from: &[Line], stride: usize, to: &mut [Line; LANES]) {
+    fn transpose(self, from: &[Line], stride: usize, to: &mut [Line], places: [usize; LANES]) {
         assert!(from.len() > (LANES - 1) * stride);
-        let (from, to) = (from.as_ptr().cast::<__m128>(), to.as_mut_ptr().cast::<__m256>());
-        for quarter in 0..4 {
+        let from = from.as_ptr().cast::<__m128>();
+        unroll!(for QUARTER in [0, 1, 2, 3] {
             for half in 0..2 {
-                // SAFETY: `self` proves the instructions; the reads were checked above and the writes stay in `to`.
+                // SAFETY: `self` proves the instructions, and the reads were checked above.
                 unsafe {
                     let mut rows = [_mm256_setzero_ps(); 4];
                     for (row, value) in rows.iter_mut().enumerate() {
-                        let first = from.add(4 * (8 * half + row) * stride + quarter);
+                        let first = from.add(4 * (8 * half + row) * stride + QUARTER);
                         *value = _mm256_set_m128(*first.add(16 * stride), *first);
                     }
                     let low = [_mm256_unpacklo_ps(rows[0], rows[1]), _mm256_unpacklo_ps(rows[2], rows[3])];
                     let high = [_mm256_unpackhi_ps(rows[0], rows[1]), _mm256_unpackhi_ps(rows[2], rows[3])];
-                    let first = to.add(8 * quarter + half);
-                    *first = _mm256_shuffle_ps::<0x44>(low[0], low[1]);
-                    *first.add(2) = _mm256_shuffle_ps::<0xEE>(low[0], low[1]);
-                    *first.add(4) = _mm256_shuffle_ps::<0x44>(high[0], high[1]);
-                    *first.add(6) = _mm256_shuffle_ps::<0xEE>(high[0], high[1]);
+                    let columns = [
+                        _mm256_shuffle_ps::<0x44>(low[0], low[1]),
+                        _mm256_shuffle_ps::<0xEE>(low[0], low[1]),
+                        _mm256_shuffle_ps::<0x44>(high[0], high[1]),
+                        _mm256_shuffle_ps::<0xEE>(high[0], high[1]),
+                    ];
+                    for (column, values) in columns.into_iter().enumerate() {
+                        _mm256_store_ps(to[places[4 * QUARTER + column]].0[8 * half..].as_mut_ptr(), values);
+                    }
                 }
             }
-        }
+        });
     }
 
     primitives! {
@@ -148,6 +166,7 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
             let bits: [__m128i; 2] = transmute(bits);
             both!(H => _mm256_cvtph_ps(bits[H]))
         }
+        fn widen_gathered_f16(bits: [[u16; 8]; 2]) -> Floats { both!(H => _mm256_cvtph_ps(gather_words(bits[H]))) }
         fn widen_bf16(bits: [u16; LANES]) -> Floats {
             let bits: [__m128i; 2] = transmute(bits);
             both!(H => _mm256_castsi256_ps(_mm256_slli_epi32::<16>(_mm256_cvtepu16_epi32(bits[H]))))
@@ -176,29 +195,28 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
         }
         fn sum(x: Floats) -> f32 { reduce!(x, _mm256_add_ps, _mm_add_ps) }
         fn largest(x: Floats) -> f32 { reduce!(x, _mm256_max_ps, _mm_max_ps) }
-        fn upper_half(x: Floats) -> Floats { [_mm256_setzero_ps(), x[1]] }
-        fn spread(x: Floats, lanes: [i32; 4]) -> Floats {
-            both!(H => _mm256_permutevar8x32_ps(x[0], transmute([[lanes[2 * H]; 4], [lanes[2 * H + 1]; 4]])))
+        fn weighted_sum(a: Floats, b: Floats, factors: [f32; 2]) -> f32 {
+            let first = _mm256_mul_ps(_mm256_add_ps(a[0], a[1]), _mm256_set1_ps(factors[0]));
+            reduce!([first, _mm256_mul_ps(b[1], _mm256_set1_ps(factors[1]))], _mm256_add_ps, _mm_add_ps)
         }
 
-        fn halves(low: &[u8; 32], high: &[u8; 32]) -> Bytes { [load(low), load(high)] }
-        fn doubled(low: &[u8; 16], high: &[u8; 16]) -> Bytes {
-            [_mm256_broadcastsi128_si256(load(low)), _mm256_broadcastsi128_si256(load(high))]
-        }
+        fn quarters(quarters: [&[u8; 16]; 4]) -> Bytes { both!(H => load_pair(quarters[2 * H], quarters[2 * H + 1])) }
         fn splat_quad(quad: u32) -> Bytes { [_mm256_set1_epi32(quad as i32); 2] }
         fn as_floats(x: Bytes) -> Floats { transmute(x) }
         fn as_bytes(x: Floats) -> Bytes { transmute(x) }
+        fn and(a: Bytes, b: Bytes) -> Bytes { both!(H => _mm256_and_si256(a[H], b[H])) }
         fn or(a: Bytes, b: Bytes) -> Bytes { both!(H => _mm256_or_si256(a[H], b[H])) }
         fn field(x: Bytes, from: [i32; 4], to: i32, width: i32) -> Bytes {
             both!(H => {
-                let down = [from[2 * H] - to, from[2 * H + 1] - to];
-                let counts = transmute([[down[0].abs(); 4], [down[1].abs(); 4]]);
-                let upwards = down[0] + down[1] < 0;
-                let moved = if upwards { _mm256_sllv_epi32(x[H], counts) } else { _mm256_srlv_epi32(x[H], counts) };
+                // Where the two quarters move the same way, one of the shifts is by zero and costs nothing.
+                let [low, high] = [from[2 * H] - to, from[2 * H + 1] - to];
+                let lowered = _mm256_srlv_epi32(x[H], transmute([[low.max(0); 4], [high.max(0); 4]]));
+                let moved = _mm256_sllv_epi32(lowered, transmute([[(-low).max(0); 4], [(-high).max(0); 4]]));
                 _mm256_and_si256(moved, _mm256_set1_epi8((((1 << width) - 1) << to) as i8))
             })
         }
-        fn expand_bits(bits: [u32; 2], value: u8) -> Bytes {
+        fn expand_bits(bits: [u16; 4], value: u8) -> Bytes {
+            let bits: [u32; 2] = transmute(bits);
             let sources = transmute([[0u8; 8], [1; 8], [2; 8], [3; 8]]);
             let selectors = transmute([[1u8, 2, 4, 8, 16, 32, 64, 128]; 4]);
             both!(H => {
@@ -206,28 +224,44 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
                 _mm256_and_si256(_mm256_cmpeq_epi8(selected, selectors), _mm256_set1_epi8(value as i8))
             })
         }
-        fn lookup(table: [i8; 16], indices: Bytes) -> Bytes {
-            both!(H => _mm256_shuffle_epi8(transmute([table; 2]), indices[H]))
+        fn lookup(table: Bytes, indices: Bytes) -> Bytes {
+            both!(H => _mm256_shuffle_epi8(table[H], indices[H]))
         }
         fn signed_codes(codes: Bytes) -> Bytes {
             if VNNI { both!(H => _mm256_xor_si256(codes[H], _mm256_set1_epi8(i8::MIN))) } else { codes }
         }
 
-        fn dot<const MAX_CODE: u8>(partial: Bytes, codes: Bytes, activations: Bytes) -> Bytes {
+        fn dot( max_code: u8, partial: Bytes, codes: Bytes, activations: Bytes) -> Bytes {
             both!(H => if VNNI {
                 _mm256_dpbusd_avx_epi32(partial[H], codes[H], activations[H])
-            } else if MAX_CODE == SIGNED {
+            } else if max_code == SIGNED {
                 // Two full bytes times two would overflow 16 bits, so the sign moves to the activation.
                 let pairs = _mm256_maddubs_epi16(_mm256_abs_epi8(codes[H]), _mm256_sign_epi8(activations[H], codes[H]));
-                in_order(_mm256_add_epi32(partial[H], _mm256_madd_epi16(pairs, _mm256_set1_epi16(1))))
+                in_order(_mm256_add_epi32(partial[H], widen_pairs(pairs)))
             } else {
                 in_order(_mm256_add_epi16(partial[H], _mm256_maddubs_epi16(codes[H], activations[H])))
             })
         }
-        fn settle<const MAX_CODE: u8>(sums: Bytes, partial: Bytes) -> Bytes {
-            let wide = VNNI || MAX_CODE == SIGNED;
-            both!(H => _mm256_add_epi32(sums[H], if wide { partial[H] } else { _mm256_madd_epi16(partial[H], _mm256_set1_epi16(1)) }))
+        fn settle( max_code: u8, sums: Bytes, partial: Bytes) -> Bytes {
+            let wide = VNNI || max_code == SIGNED;
+            both!(H => _mm256_add_epi32(sums[H], if wide { partial[H] } else { widen_pairs(partial[H]) }))
         }
+        fn add_groups(max_code: u8, dots: usize, runs: [Bytes; 2], scales: Floats, total: Floats) -> Floats {
+            // Two rounds of transposing and adding leave each group in one lane. Each stays in 16 bits if it can.
+            let (narrow, room) = (!VNNI && max_code != SIGNED, Self::dots_per_partial(max_code) / dots);
+            let pairs = both!(R => {
+                let (low, high) = (_mm256_unpacklo_epi32(runs[R][0], runs[R][1]), _mm256_unpackhi_epi32(runs[R][0], runs[R][1]));
+                match (narrow, room) {
+                    (false, _) => _mm256_add_epi32(low, high),
+                    (true, 4..) => _mm256_add_epi16(low, high),
+                    (true, _) => widen_pairs(_mm256_add_epi16(low, high)),
+                }
+            });
+            let (low, high) = (_mm256_unpacklo_epi64(pairs[0], pairs[1]), _mm256_unpackhi_epi64(pairs[0], pairs[1]));
+            let sums = if narrow && room >= 4 { widen_pairs(_mm256_add_epi16(low, high)) } else { _mm256_add_epi32(low, high) };
+            [_mm256_fmadd_ps(_mm256_cvtepi32_ps(sums), scales[0], total[0]), total[1]]
+        }
+        fn combine_bytes(bytes: Bytes, factors: Bytes) -> Bytes { both!(H => _mm256_maddubs_epi16(bytes[H], factors[H])) }
         fn integers_to_floats(sums: Bytes) -> Floats { both!(H => _mm256_cvtepi32_ps(sums[H])) }
     }
 }

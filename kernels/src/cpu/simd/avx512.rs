@@ -3,8 +3,8 @@
 use std::{arch::x86_64::*, mem::transmute};
 
 use super::{
-    LANES, Line, Simd,
-    avx2::{load, primitives},
+    GROUPS, LANES, Line, Simd,
+    avx2::{gather_words, load_pair, primitives},
 };
 
 #[derive(Clone, Copy)]
@@ -58,7 +58,7 @@ impl<const BF16: bool> Simd for Avx512<BF16> {
     }
 
     #[inline(always)]
-    fn transpose(self, from: &[Line], stride: usize, to: &mut [Line; LANES]) {
+    fn transpose(self, from: &[Line], stride: usize, to: &mut [Line], places: [usize; LANES]) {
         // Interleaving row `i` with row `i + 8`, four times over, is a transposition.
         let low = self.as_bytes(self.floats(bytemuck::cast([0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23])));
         let mut rows = [self.zeros(); LANES];
@@ -77,7 +77,7 @@ impl<const BF16: bool> Simd for Avx512<BF16> {
             }
         }
         for index in 0..LANES {
-            to[index].0 = self.to_array(rows[index]);
+            to[places[index]].0 = self.to_array(rows[index]);
         }
     }
 
@@ -86,6 +86,9 @@ impl<const BF16: bool> Simd for Avx512<BF16> {
         fn floats(values: [f32; LANES]) -> __m512 { transmute(values) }
         fn to_array(x: __m512) -> [f32; LANES] { transmute(x) }
         fn widen_f16(bits: [u16; LANES]) -> __m512 { _mm512_cvtph_ps(transmute(bits)) }
+        fn widen_gathered_f16(bits: [[u16; 8]; 2]) -> __m512 {
+            _mm512_cvtph_ps(_mm256_set_m128i(gather_words(bits[1]), gather_words(bits[0])))
+        }
         fn widen_bf16(bits: [u16; LANES]) -> __m512 {
             _mm512_castsi512_ps(_mm512_slli_epi32::<16>(_mm512_cvtepu16_epi32(transmute(bits))))
         }
@@ -102,33 +105,41 @@ impl<const BF16: bool> Simd for Avx512<BF16> {
         fn bits_to_exponent(x: __m512) -> __m512 { _mm512_castsi512_ps(_mm512_slli_epi32::<23>(_mm512_castps_si512(x))) }
         fn sum(x: __m512) -> f32 { _mm512_reduce_add_ps(x) }
         fn largest(x: __m512) -> f32 { _mm512_reduce_max_ps(x) }
-        fn upper_half(x: __m512) -> __m512 { _mm512_maskz_mov_ps(0xFF00, x) }
-        fn spread(x: __m512, lanes: [i32; 4]) -> __m512 {
-            _mm512_permutexvar_ps(transmute([[lanes[0]; 4], [lanes[1]; 4], [lanes[2]; 4], [lanes[3]; 4]]), x)
+        fn weighted_sum(a: __m512, b: __m512, factors: [f32; 2]) -> f32 {
+            let first = _mm512_mul_ps(a, _mm512_set1_ps(factors[0]));
+            _mm512_reduce_add_ps(_mm512_mask3_fmadd_ps(b, _mm512_set1_ps(factors[1]), first, 0xFF00))
         }
 
-        fn halves(low: &[u8; 32], high: &[u8; 32]) -> __m512i {
-            _mm512_inserti64x4::<1>(_mm512_castsi256_si512(load(low)), load(high))
-        }
-        fn doubled(low: &[u8; 16], high: &[u8; 16]) -> __m512i {
-            _mm512_mask_broadcast_i32x4(_mm512_broadcast_i32x4(load(low)), 0xFF00, load(high))
+        fn quarters(quarters: [&[u8; 16]; 4]) -> __m512i {
+            let (low, high) = (load_pair(quarters[0], quarters[1]), load_pair(quarters[2], quarters[3]));
+            _mm512_inserti64x4::<1>(_mm512_castsi256_si512(low), high)
         }
         fn splat_quad(quad: u32) -> __m512i { _mm512_set1_epi32(quad as i32) }
         fn as_floats(x: __m512i) -> __m512 { _mm512_castsi512_ps(x) }
         fn as_bytes(x: __m512) -> __m512i { _mm512_castps_si512(x) }
+        fn and(a: __m512i, b: __m512i) -> __m512i { _mm512_and_si512(a, b) }
         fn or(a: __m512i, b: __m512i) -> __m512i { _mm512_or_si512(a, b) }
         fn field(x: __m512i, from: [i32; 4], to: i32, width: i32) -> __m512i {
             let counts = transmute([[from[0] - to; 4], [from[1] - to; 4], [from[2] - to; 4], [from[3] - to; 4]]);
             _mm512_and_si512(_mm512_rorv_epi32(x, counts), _mm512_set1_epi8((((1 << width) - 1) << to) as i8))
         }
-        fn expand_bits(bits: [u32; 2], value: u8) -> __m512i { _mm512_maskz_set1_epi8(transmute(bits), value as i8) }
-        fn lookup(table: [i8; 16], indices: __m512i) -> __m512i { _mm512_shuffle_epi8(transmute([table; 4]), indices) }
+        fn expand_bits(bits: [u16; 4], value: u8) -> __m512i { _mm512_maskz_set1_epi8(transmute(bits), value as i8) }
+        fn lookup(table: __m512i, indices: __m512i) -> __m512i { _mm512_shuffle_epi8(table, indices) }
         fn signed_codes(codes: __m512i) -> __m512i { _mm512_xor_si512(codes, _mm512_set1_epi8(i8::MIN)) }
 
-        fn dot<const MAX_CODE: u8>(partial: __m512i, codes: __m512i, activations: __m512i) -> __m512i {
+        fn dot(_max_code: u8, partial: __m512i, codes: __m512i, activations: __m512i) -> __m512i {
             _mm512_dpbusd_epi32(partial, codes, activations)
         }
-        fn settle<const MAX_CODE: u8>(sums: __m512i, partial: __m512i) -> __m512i { _mm512_add_epi32(sums, partial) }
+        fn settle(_max_code: u8, sums: __m512i, partial: __m512i) -> __m512i { _mm512_add_epi32(sums, partial) }
+        fn add_groups(_max_code: u8, _dots: usize, runs: [__m512i; 2], scales: __m512, total: __m512) -> __m512 {
+            let mut total = total;
+            for (run, [a, b, c, d]) in runs.into_iter().zip(GROUPS) {
+                let lanes = transmute([[a as i32; 4], [b as i32; 4], [c as i32; 4], [d as i32; 4]]);
+                total = _mm512_fmadd_ps(_mm512_cvtepi32_ps(run), _mm512_permutexvar_ps(lanes, scales), total);
+            }
+            total
+        }
+        fn combine_bytes(bytes: __m512i, factors: __m512i) -> __m512i { _mm512_maddubs_epi16(bytes, factors) }
         fn integers_to_floats(sums: __m512i) -> __m512 { _mm512_cvtepi32_ps(sums) }
         fn dot_bf16(a: __m512, b: __m512, sums: __m512) -> __m512 {
             assert!(BF16, "this processor was not checked for BF16");

@@ -23,6 +23,10 @@ pub(crate) const LANES: usize = 16;
 #[repr(C, align(64))]
 pub(crate) struct Line(pub [f32; LANES]);
 
+/// The group in each quarter of two runs' vectors. In this order an AVX2 register holds groups `i` and `i + 4`,
+/// which then meet their scales without crossing its middle.
+pub(crate) const GROUPS: [[usize; 4]; 2] = [[0, 4, 1, 5], [2, 6, 3, 7]];
+
 /// Stands for the largest code of a format whose codes are signed bytes.
 pub(crate) const SIGNED: u8 = u8::MAX;
 
@@ -48,6 +52,8 @@ pub(crate) trait Simd: Copy {
     fn floats(self, values: [f32; LANES]) -> Self::Floats;
     fn to_array(self, x: Self::Floats) -> [f32; LANES];
     fn widen_f16(self, bits: [u16; LANES]) -> Self::Floats;
+    /// As [`Simd::widen_f16`], for values that were gathered one by one.
+    fn widen_gathered_f16(self, bits: [[u16; 8]; 2]) -> Self::Floats;
     fn widen_bf16(self, bits: [u16; LANES]) -> Self::Floats;
     fn widen_i8(self, values: [i8; LANES]) -> Self::Floats;
     /// Rounds to the nearest, and ties to even.
@@ -66,38 +72,45 @@ pub(crate) trait Simd: Copy {
     fn bits_to_exponent(self, x: Self::Floats) -> Self::Floats;
     fn sum(self, x: Self::Floats) -> f32;
     fn largest(self, x: Self::Floats) -> f32;
-    /// The last eight lanes, and zeros before them.
-    fn upper_half(self, x: Self::Floats) -> Self::Floats;
-    /// Fills each quarter with the lane that `lanes` names, one of the first eight.
-    fn spread(self, x: Self::Floats, lanes: [i32; 4]) -> Self::Floats;
-    /// Turns sixteen lines, `stride` lines apart, into the sixteen lines of their transpose.
-    fn transpose(self, from: &[Line], stride: usize, to: &mut [Line; LANES]);
+    /// `factors[0]` times all lanes of `a`, plus `factors[1]` times the last eight of `b`.
+    fn weighted_sum(self, a: Self::Floats, b: Self::Floats, factors: [f32; 2]) -> f32;
+    /// Turns sixteen lines, `stride` lines apart, into the sixteen lines of their transpose, at `places`.
+    fn transpose(self, from: &[Line], stride: usize, to: &mut [Line], places: [usize; LANES]);
 
     /// By reference, because the optimiser takes arrays of bytes apart when they are passed by value.
-    fn halves(self, low: &[u8; 32], high: &[u8; 32]) -> Self::Bytes;
-    /// The quarters `low, low, high, high`.
-    fn doubled(self, low: &[u8; 16], high: &[u8; 16]) -> Self::Bytes;
+    fn quarters(self, quarters: [&[u8; 16]; 4]) -> Self::Bytes;
     fn splat_quad(self, quad: u32) -> Self::Bytes;
     fn as_floats(self, x: Self::Bytes) -> Self::Floats;
     fn as_bytes(self, x: Self::Floats) -> Self::Bytes;
+    fn and(self, a: Self::Bytes, b: Self::Bytes) -> Self::Bytes;
     fn or(self, a: Self::Bytes, b: Self::Bytes) -> Self::Bytes;
     /// Moves `width` bits of each byte from bit `from[quarter]` to bit `to`, and clears the rest.
-    /// The two quarters of a half must not move in opposite directions.
     fn field(self, x: Self::Bytes, from: [i32; 4], to: i32, width: i32) -> Self::Bytes;
     /// `value` in each byte whose bit is set, and zero elsewhere.
-    fn expand_bits(self, bits: [u32; 2], value: u8) -> Self::Bytes;
-    /// Looks up bytes below sixteen.
-    fn lookup(self, table: [i8; 16], indices: Self::Bytes) -> Self::Bytes;
+    fn expand_bits(self, bits: [u16; 4], value: u8) -> Self::Bytes;
+    /// Looks up each index in its own quarter of `table`. An index is below 16, or else 128 for zero.
+    fn lookup(self, table: Self::Bytes, indices: Self::Bytes) -> Self::Bytes;
     /// Signed codes, in the form that [`Simd::dot`] takes.
     fn signed_codes(self, codes: Self::Bytes) -> Self::Bytes;
 
     /// How many calls of [`Simd::dot`] one partial sum can take, for codes up to `max_code`.
     fn dots_per_partial(max_code: u8) -> usize;
     /// Adds to each 32-bit lane the products of its four codes and four activations in `-127..=127`.
-    fn dot<const MAX_CODE: u8>(self, partial: Self::Bytes, codes: Self::Bytes, activations: Self::Bytes)
-    -> Self::Bytes;
+    fn dot(self, max_code: u8, partial: Self::Bytes, codes: Self::Bytes, activations: Self::Bytes) -> Self::Bytes;
     /// Adds a partial sum to 32-bit `sums`.
-    fn settle<const MAX_CODE: u8>(self, sums: Self::Bytes, partial: Self::Bytes) -> Self::Bytes;
+    fn settle(self, max_code: u8, sums: Self::Bytes, partial: Self::Bytes) -> Self::Bytes;
+    /// Adds eight groups' sums, each times its lane of `scales`, somewhere among the lanes of `total`.
+    /// Each quarter of the two `runs` is a partial sum of `dots` steps, for the group that `GROUPS` names.
+    fn add_groups(
+        self,
+        max_code: u8,
+        dots: usize,
+        runs: [Self::Bytes; 2],
+        scales: Self::Floats,
+        total: Self::Floats,
+    ) -> Self::Floats;
+    /// Each lane's two lowest bytes times their signed `factors`. Its other bytes must be zero, and the sum below 2^15.
+    fn combine_bytes(self, bytes: Self::Bytes, factors: Self::Bytes) -> Self::Bytes;
     fn integers_to_floats(self, sums: Self::Bytes) -> Self::Floats;
 
     /// Adds to each lane of `sums` the products of the two bf16 values in that lane of `a` and `b`.
@@ -118,6 +131,11 @@ pub(crate) trait Simd: Copy {
             std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(address.cast());
         }
         let _ = address;
+    }
+
+    #[inline(always)]
+    fn words(self, words: [u32; LANES]) -> Self::Bytes {
+        self.as_bytes(self.floats(bytemuck::cast(words)))
     }
 
     #[inline(always)]

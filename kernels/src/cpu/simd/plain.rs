@@ -5,7 +5,7 @@ use std::array::from_fn;
 use bytemuck::cast;
 use half::f16;
 
-use super::{LANES, Line, SIGNED, Simd};
+use super::{GROUPS, LANES, Line, SIGNED, Simd};
 
 #[derive(Clone, Copy)]
 pub(crate) struct Plain;
@@ -57,6 +57,10 @@ impl Simd for Plain {
         let mut values = [0.0; LANES];
         half::slice::HalfFloatSliceExt::convert_to_f32_slice(&bits.map(f16::from_bits)[..], &mut values);
         values
+    }
+
+    fn widen_gathered_f16(self, bits: [[u16; 8]; 2]) -> Floats {
+        self.widen_f16(cast(bits))
     }
 
     fn widen_bf16(self, bits: [u16; LANES]) -> Floats {
@@ -112,27 +116,18 @@ impl Simd for Plain {
         reduce(x, |a, b| if a > b { a } else { b })
     }
 
-    fn upper_half(self, x: Floats) -> Floats {
-        from_fn(|lane| if lane < LANES / 2 { 0.0 } else { x[lane] })
+    fn weighted_sum(self, a: Floats, b: Floats, factors: [f32; 2]) -> f32 {
+        factors[0] * self.sum(a) + factors[1] * b[LANES / 2..].iter().sum::<f32>()
     }
 
-    #[inline]
-    fn spread(self, x: Floats, lanes: [i32; 4]) -> Floats {
-        from_fn(|lane| x[lanes[lane / 4] as usize])
-    }
-
-    fn transpose(self, from: &[Line], stride: usize, to: &mut [Line; LANES]) {
-        for (lane, line) in to.iter_mut().enumerate() {
-            line.0 = from_fn(|row| from[row * stride].0[lane]);
+    fn transpose(self, from: &[Line], stride: usize, to: &mut [Line], places: [usize; LANES]) {
+        for (lane, place) in places.into_iter().enumerate() {
+            to[place].0 = from_fn(|row| from[row * stride].0[lane]);
         }
     }
 
-    fn halves(self, low: &[u8; 32], high: &[u8; 32]) -> Bytes {
-        cast([*low, *high])
-    }
-
-    fn doubled(self, low: &[u8; 16], high: &[u8; 16]) -> Bytes {
-        cast([*low, *low, *high, *high])
+    fn quarters(self, quarters: [&[u8; 16]; 4]) -> Bytes {
+        cast(quarters.map(|quarter| *quarter))
     }
 
     fn splat_quad(self, quad: u32) -> Bytes {
@@ -145,6 +140,10 @@ impl Simd for Plain {
 
     fn as_bytes(self, x: Floats) -> Bytes {
         cast(x)
+    }
+
+    fn and(self, a: Bytes, b: Bytes) -> Bytes {
+        from_fn(|index| a[index] & b[index])
     }
 
     fn or(self, a: Bytes, b: Bytes) -> Bytes {
@@ -160,12 +159,13 @@ impl Simd for Plain {
         cast(quarters)
     }
 
-    fn expand_bits(self, bits: [u32; 2], value: u8) -> Bytes {
-        from_fn(|index| (bits[index / 32] >> (index % 32) & 1) as u8 * value)
+    fn expand_bits(self, bits: [u16; 4], value: u8) -> Bytes {
+        from_fn(|index| (bits[index / 16] >> (index % 16) & 1) as u8 * value)
     }
 
-    fn lookup(self, table: [i8; 16], indices: Bytes) -> Bytes {
-        indices.map(|index| table[usize::from(index & 15)] as u8)
+    #[inline]
+    fn lookup(self, table: Bytes, indices: Bytes) -> Bytes {
+        from_fn(|index| if indices[index] < 16 { table[index / 16 * 16 + usize::from(indices[index])] } else { 0 })
     }
 
     fn signed_codes(self, codes: Bytes) -> Bytes {
@@ -176,18 +176,30 @@ impl Simd for Plain {
         usize::MAX
     }
 
-    fn dot<const MAX_CODE: u8>(self, partial: Bytes, codes: Bytes, activations: Bytes) -> Bytes {
+    #[inline]
+    fn dot(self, max_code: u8, partial: Bytes, codes: Bytes, activations: Bytes) -> Bytes {
         let products: [i16; 64] = from_fn(|index| {
-            let code = if MAX_CODE == SIGNED { i16::from(codes[index] as i8) } else { i16::from(codes[index]) };
+            let code = if max_code == SIGNED { i16::from(codes[index] as i8) } else { i16::from(codes[index]) };
             code * i16::from(activations[index] as i8)
         });
         let (partial, quads): ([i32; LANES], [[i16; 4]; LANES]) = (cast(partial), cast(products));
         cast::<[i32; LANES], _>(from_fn(|lane| partial[lane] + quads[lane].map(i32::from).iter().sum::<i32>()))
     }
 
-    fn settle<const MAX_CODE: u8>(self, sums: Bytes, partial: Bytes) -> Bytes {
+    fn settle(self, _max_code: u8, sums: Bytes, partial: Bytes) -> Bytes {
         let [sums, partial]: [[i32; LANES]; 2] = cast([sums, partial]);
         cast::<[i32; LANES], _>(from_fn(|lane| sums[lane] + partial[lane]))
+    }
+
+    #[inline]
+    fn add_groups(self, _max_code: u8, _dots: usize, runs: [Bytes; 2], scales: Floats, total: Floats) -> Floats {
+        runs.into_iter().zip(GROUPS).fold(total, |total, (run, groups)| {
+            self.mul_add(self.integers_to_floats(run), from_fn(|lane| scales[groups[lane / 4]]), total)
+        })
+    }
+
+    fn combine_bytes(self, bytes: Bytes, factors: Bytes) -> Bytes {
+        self.dot(0, [0; 64], bytes, factors)
     }
 
     fn integers_to_floats(self, sums: Bytes) -> Floats {

@@ -19,16 +19,17 @@ type Results = Vec<(&'static str, [u32; LANES])>;
 fn exercise<S: Simd>(s: S, seed: u64) -> Results {
     let mut rng = Rng::with_seed(seed);
     let [a, b, c] = [(); 3].map(|()| s.floats(from_fn(|_| f32::from(rng.i16(-500..500) | 1) / 4.0)));
-    let raw: [[u8; 32]; 2] = from_fn(|_| from_fn(|_| rng.u8(..)));
+    let raw: [[u8; 16]; 4] = from_fn(|_| from_fn(|_| rng.u8(..)));
     let finite: [u16; LANES] = from_fn(|_| rng.u16(..) & !0x4000);
-    let (bytes, table) = (s.halves(&raw[0], &raw[1]), from_fn(|_| rng.i8(..)));
-    let nibbles = s.field(bytes, [0; 4], 0, 4);
+    let (bytes, signed) = (s.quarters(raw.each_ref()), from_fn(|_| rng.i8(..)));
+    let indices = s.words(cast([(); 64].map(|()| if rng.bool() { 128 } else { rng.u8(..16) })));
     let third = s.div(a, s.splat(3.0));
 
     let floats = [
         ("widen_f16", s.widen_f16(finite)),
+        ("widen_gathered_f16", s.widen_gathered_f16(cast(finite))),
         ("widen_bf16", s.widen_bf16(finite)),
-        ("widen_i8", s.widen_i8(table)),
+        ("widen_i8", s.widen_i8(signed)),
         ("narrow_f16", s.widen_f16(s.narrow_f16(third))),
         ("narrow_i8", s.widen_i8(s.narrow_i8(s.sub(a, s.splat(0.25))))),
         ("add", s.add(a, b)),
@@ -41,20 +42,23 @@ fn exercise<S: Simd>(s: S, seed: u64) -> Results {
         ("bits_to_exponent", s.bits_to_exponent(third)),
         ("sum", s.splat(s.sum(a))),
         ("largest", s.splat(s.largest(a))),
-        ("upper_half", s.upper_half(a)),
-        ("spread", s.spread(a, from_fn(|_| rng.i32(0..8)))),
+        ("weighted_sum", s.splat(s.weighted_sum(a, b, [0.25, -8.0]))),
     ];
     let integers = [
-        ("halves", bytes),
-        ("doubled", s.doubled(&cast(table), raw[0].first_chunk().unwrap())),
+        ("quarters", bytes),
         ("splat_quad", s.splat_quad(rng.u32(..))),
+        ("and", s.and(bytes, s.as_bytes(third))),
+        ("combine_bytes", s.combine_bytes(s.and(bytes, s.splat_quad(0xFFFF)), s.splat_quad(0x0410))),
         ("or", s.or(bytes, s.as_bytes(third))),
         ("field down", s.field(bytes, [0, 4, 0, 4], 0, 4)),
-        ("field both ways", s.field(bytes, [0, 0, 6, 6], 4, 2)),
-        ("expand_bits", s.expand_bits([rng.u32(..), rng.u32(..)], 16)),
-        ("lookup", s.lookup(table, nibbles)),
+        ("field both ways", s.field(bytes, [0, 6, 2, 4], 4, 2)),
+        ("expand_bits", s.expand_bits(from_fn(|_| rng.u16(..)), 16)),
+        ("lookup", s.lookup(bytes, indices)),
     ];
     let dots = [
+        ("groups to 15", scaled_groups(s, 15, 2, &mut rng)),
+        ("groups to 31", scaled_groups(s, 31, 2, &mut rng)),
+        ("groups to 63", scaled_groups(s, 63, 1, &mut rng)),
         ("dot to 15", longest_dot::<S, 15>(s, &mut rng)),
         ("dot to 31", longest_dot::<S, 31>(s, &mut rng)),
         ("dot to 63", longest_dot::<S, 63>(s, &mut rng)),
@@ -63,7 +67,7 @@ fn exercise<S: Simd>(s: S, seed: u64) -> Results {
 
     let lines: [Line; 2 * LANES] = from_fn(|_| Line(from_fn(|_| rng.f32())));
     let mut transposed = [lines[0]; LANES];
-    s.transpose(&lines[1..], 2, &mut transposed);
+    s.transpose(&lines[1..], 2, &mut transposed, from_fn(|lane| lane * 5 % LANES));
 
     let vectors = floats.into_iter().chain(dots).chain(integers.map(|(name, bytes)| (name, s.as_floats(bytes))));
     let arrays = vectors.map(|(name, vector)| (name, cast(s.to_array(vector))));
@@ -86,12 +90,25 @@ fn longest_dot<S: Simd, const MAX_CODE: u8>(s: S, rng: &mut Rng) -> S::Floats {
                 bias[index / 4] += S::SIGNED_BIAS * f32::from(activation);
             }
         }
-        partial = s.dot::<MAX_CODE>(partial, codes, s.as_bytes(s.floats(cast(activations))));
+        partial = s.dot(MAX_CODE, partial, codes, s.as_bytes(s.floats(cast(activations))));
         if step == 8 || step.is_multiple_of(S::dots_per_partial(MAX_CODE)) {
-            (sums, partial) = (s.settle::<MAX_CODE>(sums, partial), s.splat_quad(0));
+            (sums, partial) = (s.settle(MAX_CODE, sums, partial), s.splat_quad(0));
         }
     }
     s.sub(s.integers_to_floats(sums), s.floats(bias))
+}
+
+/// The sum of all lanes, since instruction sets differ in which lanes they use.
+#[inline(always)]
+fn scaled_groups<S: Simd>(s: S, max_code: u8, dots: usize, rng: &mut Rng) -> S::Floats {
+    let (extreme, mut runs) = (rng.bool(), [s.splat_quad(0); 2]);
+    for step in 0..2 * dots {
+        let codes: [u8; 64] = from_fn(|_| if extreme { max_code } else { rng.u8(..=max_code) });
+        let activations: [i8; 64] = from_fn(|_| if extreme { -127 } else { rng.i8(-127..=127) });
+        runs[step % 2] = s.dot(max_code, runs[step % 2], s.words(cast(codes)), s.words(cast(activations)));
+    }
+    let scales = s.floats(from_fn(|_| f32::from(rng.i8(-7..8))));
+    s.splat(s.sum(s.add_groups(max_code, dots, runs, scales, s.splat(1.0))))
 }
 
 #[test]
