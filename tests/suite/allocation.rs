@@ -44,6 +44,8 @@ fn decoding_allocates_nothing() {
         let report = String::from_utf8_lossy(&output.stdout);
         return assert!(report.contains("ok. 1 passed"), "{report}");
     }
+    // Threads allocate as they end, so no engine is dropped before the last has been counted.
+    let mut engines = Vec::new();
     for (fixture, workers) in [("qwen3_moe-mixed", 1), ("llama-q8_0.gguf", 1), ("granitemoe", 2)] {
         let mut rig = Rig::new(fixture);
         rig.processor.threads = 2;
@@ -64,5 +66,6 @@ fn decoding_allocates_nothing() {
         let before = ALLOCATIONS.load(Ordering::Relaxed);
         decode(rest);
         assert_eq!(ALLOCATIONS.load(Ordering::Relaxed), before, "{fixture}");
+        engines.push(engine);
     }
 }

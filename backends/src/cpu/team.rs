@@ -73,7 +73,8 @@ struct Shared<S: 'static> {
     /// Pieces so far.
     ended: CachePadded<Counter>,
     panicked: AtomicBool,
-    stopped: AtomicBool,
+    /// One, once the team has been dropped.
+    stopped: Counter,
     spin: Duration,
 }
 
@@ -115,7 +116,7 @@ pub(super) struct Team<S: 'static> {
 }
 
 impl<S: Zeroable> Team<S> {
-    /// Takes over `pool`. The caller of [`Team::run`] works in the place of its thread 0.
+    /// Takes over `pool`. The caller of [`Team::run`] works in the place of its thread 0, which sleeps.
     ///
     /// Helpers stay awake for `expected_gap` longer than usual between operations.
     pub fn new(pool: ThreadPool, expected_gap: Duration) -> Self {
@@ -125,7 +126,7 @@ impl<S: Zeroable> Team<S> {
             started: CachePadded::default(),
             ended: CachePadded::default(),
             panicked: AtomicBool::new(false),
-            stopped: AtomicBool::new(false),
+            stopped: Counter::default(),
             spin: SPIN + expected_gap,
         });
         let (team, (ready, all_ready)) = (Arc::clone(&shared), crossbeam::channel::unbounded());
@@ -133,7 +134,10 @@ impl<S: Zeroable> Team<S> {
             let (mut scratch, mut seen) = (bytemuck::zeroed_box::<S>(), 0);
             // The receiver waits for every thread.
             let _ = ready.send(());
-            while context.index() > 0 && !team.stopped.load(Ordering::SeqCst) {
+            if context.index() == 0 {
+                team.stopped.wait_for(1, Duration::ZERO);
+            }
+            while team.stopped.value.load(Ordering::SeqCst) == 0 {
                 seen = team.started.wait_for(seen + 1, team.spin);
                 team.work_as(context.index(), &mut *scratch);
             }
@@ -169,7 +173,7 @@ impl<S: Zeroable> Team<S> {
 
 impl<S> Drop for Team<S> {
     fn drop(&mut self) {
-        self.shared.stopped.store(true, Ordering::SeqCst);
+        self.shared.stopped.add(1);
         self.shared.started.add(1);
     }
 }
