@@ -51,7 +51,8 @@ fn run(block: u32, thread: u32) {
     if share.count == 0u {
         return;
     }
-    let first_output = block / args.row_tiles * TILE_OUTPUTS;
+    let product = product_of(block / args.row_tiles);
+    let first_output = (block / args.row_tiles - product.first_block) * TILE_OUTPUTS;
     let swept = thread / DEPTH;
     var input_rows: array<u32, INPUT_SWEEPS>;
     for (var sweep = 0u; sweep < INPUT_SWEEPS; sweep++) {
@@ -61,11 +62,11 @@ fn run(block: u32, thread: u32) {
     let own_row = thread / ACROSS * THREAD_ROWS;
 
     var sums = array<array<f32, THREAD_ROWS>, THREAD_OUTPUTS>();
-    for (var start = 0u; start < args.pieces; start += DEPTH) {
+    for (var start = 0u; ; start += DEPTH) {
         let piece = min(start + thread % DEPTH, args.pieces - 1u);
         for (var sweep = 0u; sweep < WEIGHT_SWEEPS; sweep++) {
             let index = swept + sweep * SWEEP;
-            let at = share.matrix + min(first_output + index, args.matrix_rows - 1u) * args.row_bytes;
+            let at = product.matrix + share.matrix + min(first_output + index, product.outputs - 1u) * args.row_bytes;
             weight_tile[thread % DEPTH][index] = weight_piece(at, piece / RUN, piece % RUN);
         }
         for (var sweep = 0u; sweep < INPUT_SWEEPS; sweep++) {
@@ -74,28 +75,35 @@ fn run(block: u32, thread: u32) {
             }
         }
         workgroupBarrier();
-        let depth = select(0u, min(DEPTH, args.pieces - start), own_row < share.count);
-        for (var k = 0u; k < depth; k++) {
-            var x: array<Piece, THREAD_ROWS>;
-            for (var j = 0u; j < THREAD_ROWS; j++) {
-                x[j] = input_tile[k][own_row + j];
-            }
-            for (var i = 0u; i < THREAD_OUTPUTS; i++) {
-                let weight = weight_tile[k][own_output + i * ACROSS];
+        if own_row < share.count {
+            for (var k = 0u; ; k++) {
+                var x: array<Piece, THREAD_ROWS>;
                 for (var j = 0u; j < THREAD_ROWS; j++) {
-                    sums[i][j] = accumulate(sums[i][j], weight, x[j]);
+                    x[j] = input_tile[k][own_row + j];
+                }
+                for (var i = 0u; i < THREAD_OUTPUTS; i++) {
+                    let weight = weight_tile[k][own_output + i * ACROSS];
+                    for (var j = 0u; j < THREAD_ROWS; j++) {
+                        sums[i][j] = accumulate(sums[i][j], weight, x[j]);
+                    }
+                }
+                if k + 1u == min(DEPTH, args.pieces - start) {
+                    break;
                 }
             }
         }
         workgroupBarrier();
+        if start + DEPTH >= args.pieces {
+            break;
+        }
     }
 
     for (var j = 0u; j < THREAD_ROWS; j++) {
         let row = output_row(share, own_row + j);
         for (var i = 0u; i < THREAD_OUTPUTS; i++) {
             let output = first_output + own_output + i * ACROSS;
-            if own_row + j < share.count && output < args.matrix_rows {
-                store(row, output, sums[i][j]);
+            if own_row + j < share.count && output < product.outputs {
+                store(product, row, output, sums[i][j]);
             }
         }
     }

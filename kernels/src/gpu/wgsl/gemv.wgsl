@@ -1,13 +1,23 @@
 // Decode. A team of `args.lanes` threads multiplies one input row by ROWS matrix rows, a run of pieces per thread and turn.
+// If `args.paired`, every other one of those rows is from a second matrix, which the first one gates.
 
 // The threads of a team that add up the others' sums. No team is smaller.
 const ADDERS = 8u;
 
 var<workgroup> partial_sums: array<array<f32, THREADS>, ROWS>;
 
+fn team_sum(row: u32, first_thread: u32) -> f32 {
+    var sum = 0.0;
+    for (var adder = 0u; adder < ADDERS; adder++) {
+        sum += partial_sums[row][first_thread + adder];
+    }
+    return sum;
+}
+
 fn run(block: u32, thread: u32) {
     // Neighbouring blocks read the same weights, which the cache then holds.
     let row = block % args.rows;
+    let product = product_of(block / args.rows);
     var matrix = 0u;
     if args.routed != 0u {
         let expert = choices[row].expert;
@@ -19,23 +29,32 @@ fn run(block: u32, thread: u32) {
     let input_row = row / args.rows_per_input;
     let lanes = 1u << args.lane_bits;
     let lane = thread & (lanes - 1u);
-    let first_row = ((block / args.rows * THREADS + thread) >> args.lane_bits) * ROWS;
+    let team = ((block / args.rows - product.first_block) * THREADS + thread) >> args.lane_bits;
+    var starts: array<u32, ROWS>;
+    for (var i = 0u; i < ROWS; i++) {
+        let output = min((team * ROWS + i) >> args.paired, product.outputs - 1u);
+        starts[i] = matrix + select(product.matrix, args.second_matrix, (i & args.paired) != 0u) + output * args.row_bytes;
+    }
 
     var sums = array<f32, ROWS>();
-    for (var run = lane; run < args.pieces / RUN; run += lanes) {
+    let runs = args.pieces / RUN;
+    for (var run = min(lane, runs - 1u); ; run += lanes) {
         var x: array<Piece, RUN>;
         for (var part = 0u; part < RUN; part++) {
             x[part] = input_piece(input_row, run * RUN + part);
         }
         for (var i = 0u; i < ROWS; i++) {
-            let at = matrix + min(first_row + i, args.matrix_rows - 1u) * args.row_bytes;
             for (var part = 0u; part < RUN; part++) {
-                sums[i] = accumulate(sums[i], weight_piece(at, run, part), x[part]);
+                sums[i] = accumulate(sums[i], weight_piece(starts[i], run, part), x[part]);
             }
+        }
+        if run + lanes >= runs {
+            break;
         }
     }
 
     for (var i = 0u; i < ROWS; i++) {
+        sums[i] = select(0.0, sums[i], lane < runs);
         partial_sums[i][thread] = sums[i];
     }
     workgroupBarrier();
@@ -50,11 +69,12 @@ fn run(block: u32, thread: u32) {
         }
     }
     workgroupBarrier();
-    if lane < ROWS && first_row + lane < args.matrix_rows {
-        var sum = 0.0;
-        for (var adder = 0u; adder < ADDERS; adder++) {
-            sum += partial_sums[lane][thread - lane + adder];
+    let output = (team * ROWS + lane) >> args.paired;
+    if lane < ROWS && (lane & args.paired) == 0u && output < product.outputs {
+        var sum = team_sum(lane, thread - lane);
+        if args.paired != 0u {
+            sum = silu(args.scale * sum) * team_sum(lane + 1u, thread - lane);
         }
-        store(row, first_row + lane, sum);
+        store(product, row, output, sum);
     }
 }

@@ -33,14 +33,15 @@ fn two_bytes(word: u32, pair: u32) -> vec2u {
 }
 
 fn scaled(low: vec4u, high: vec4u, scale: f32, minimum: f32) -> Piece {
-    return Piece(low, high, vec4f(scale, scale, minimum, minimum));
+    return Piece(low, high, vec4f(scale, minimum, scale, minimum));
 }
 
 // Codes whose middle stands for zero. At the top of a byte, one flipped bit makes them signed.
 fn centred(low: vec4u, high: vec4u, bits: u32, scales: vec2f) -> Piece {
     let shift = vec4u(8u - bits);
     let sign = vec4u(ONES * 128u);
-    return Piece((low << shift) ^ sign, (high << shift) ^ sign, vec4f(scales * (f32(1u << bits) / 256.0), 0.0, 0.0));
+    let steps = scales * (f32(1u << bits) / 256.0);
+    return Piece((low << shift) ^ sign, (high << shift) ^ sign, vec4f(steps.x, 0.0, steps.y, 0.0));
 }
 
 const TRAITS_Q8_0 = PLAIN;
@@ -92,7 +93,7 @@ fn unpack_Q2_K(at: u32, place: Place) -> Piece {
     let codes = two_bytes(word_at(at + 8u * place.half + 4u * place.pair), place.odd);
     let steps = unpack2x16float(word_at(at + 80u));
     let factors = vec4f(steps.x * vec2f(codes & vec2u(15u)), steps.y * vec2f(codes >> vec2u(4u)));
-    return Piece(two_bits(at + 16u, place, 0u), two_bits(at + 16u, place, 1u), factors);
+    return Piece(two_bits(at + 16u, place, 0u), two_bits(at + 16u, place, 1u), factors.xzyw);
 }
 
 const TRAITS_Q3_K = HALF_SCALES;

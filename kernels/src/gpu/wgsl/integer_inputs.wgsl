@@ -9,14 +9,14 @@ fn accumulate(sum: f32, weight: Piece, x: Piece) -> f32 {
     var total = sum;
     if (TRAITS & HALF_SCALES) != 0u {
         let high = dot_sixteen(0, weight.high, x.high);
-        total += x.factors.x * (weight.factors.x * f32(low) + weight.factors.y * f32(high));
+        total += x.factors.x * (weight.factors.x * f32(low) + weight.factors.z * f32(high));
     } else {
         total += x.factors.x * weight.factors.x * f32(dot_sixteen(low, weight.high, x.high));
     }
     if TRAITS == (HALF_SCALES | MINIMUM) {
-        total -= dot(weight.factors.zw, x.factors.zw);
+        total -= dot(weight.factors.yw, x.factors.zw);
     } else if TRAITS == MINIMUM {
-        total -= weight.factors.z * x.factors.y;
+        total -= weight.factors.y * x.factors.y;
     }
     return total;
 }

@@ -1,6 +1,6 @@
 // An integer format's row, in pieces of 32 signed bytes.
 
-// A weight's factors are each half's scale, then each half's minimum.
+// A weight's factors are the first half's scale and minimum, then the second's.
 // An input's are its scale, its sum, and each half's sum.
 struct Piece { low: vec4u, high: vec4u, factors: vec4f }
 
@@ -18,6 +18,6 @@ fn weight_piece(row: u32, run: u32, part: u32) -> Piece {
 fn weight_of(piece: Piece, index: u32) -> f32 {
     let high = index >= 16u;
     let code = unpack4xI8(select(piece.low, piece.high, high)[(index >> 2u) & 3u])[index & 3u];
-    let factors = select(piece.factors.xz, piece.factors.yw, high);
+    let factors = select(piece.factors.xy, piece.factors.zw, high);
     return factors.x * f32(code) - factors.y;
 }

@@ -6,6 +6,7 @@
 mod attention;
 mod launch;
 mod matrix;
+mod multiply;
 mod rows;
 
 pub use launch::{Binding, Launch, MAX_ARGUMENT_BYTES, MAX_BINDINGS, MAX_THREADS, READ_AHEAD, WORKGROUP_BYTES};
@@ -17,7 +18,7 @@ pub fn launches(kernel: &Kernel) -> Vec<Launch> {
     match kernel {
         Kernel::Embed(embed) => vec![matrix::embed(embed)],
         Kernel::Prepare(prepare) => vec![rows::prepare(prepare)],
-        Kernel::Multiply(multiply) => matrix::multiply(multiply),
+        Kernel::Multiply(multiply) => multiply::multiply(multiply),
         Kernel::Rotate(rotate) => vec![attention::rotate(rotate)],
         Kernel::Attend(attend) => attention::attend(attend),
         Kernel::Route(route) => vec![rows::route(route)],

@@ -1,0 +1,163 @@
+//! The launches of matrix products. The device drains between two launches, so products share one where they can.
+
+use super::{
+    launch::{Launch, launch},
+    matrix::runs,
+};
+use crate::{
+    Phase,
+    gpu::{ABSENT, Matrix, Multiply, Product, Slice, matrix_stride},
+};
+
+/// The most products of one launch: queries, keys and values.
+const TOGETHER: usize = 3;
+
+const GEMV_THREADS: usize = 128;
+/// Matrix rows that share each load of the input in decode.
+const GEMV_ROWS: usize = 4;
+/// A team of threads grows until each has about this many runs of a row.
+const GEMV_TURNS: usize = 1;
+
+/// The input rows of a block in prefill.
+const TILE_ROWS: usize = 64;
+/// Its matrix rows.
+const TILE_OUTPUTS: usize = 128;
+/// The input rows of one thread.
+const THREAD_ROWS: usize = 4;
+/// Its matrix rows.
+const THREAD_OUTPUTS: usize = 8;
+/// Pieces of each row that a tile holds, for integer formats.
+const INTEGER_DEPTH: usize = 2;
+/// The same for float formats.
+const FLOAT_DEPTH: usize = 8;
+
+pub(super) fn multiply(multiply: &Multiply) -> Vec<Launch> {
+    let (mut launches, mut rest) = (Vec::new(), &multiply.products[..]);
+    while let [first, others @ ..] = rest {
+        let is_pair = multiply.phase == Phase::Decode && others.first().is_some_and(|up| gates(first, up));
+        let joins = |other: &&Product| {
+            let has_same_stride = multiply.routed.is_none() || other.matrix.rows == first.matrix.rows;
+            are_alike(first, other) && has_same_stride && !first.gated && !other.gated
+        };
+        let count = if is_pair { 2 } else { 1 + others.iter().take(TOGETHER - 1).take_while(joins).count() };
+        let products;
+        (products, rest) = rest.split_at(count);
+        launches.push(match multiply.phase {
+            Phase::Decode => gemv(multiply, products, is_pair),
+            Phase::Prefill => gemm(multiply, products),
+        });
+    }
+    launches
+}
+
+/// Whether one shader, with one set of bindings, can make both.
+fn are_alike(a: &Product, b: &Product) -> bool {
+    let key = |product: &Product| {
+        let buffers = (product.matrix.data.buffer, product.out.buffer, product.bias.map(|bias| bias.buffer));
+        (product.matrix.format, product.scale, buffers)
+    };
+    key(a) == key(b)
+}
+
+/// Whether `gate` makes just what gates `up`, so that it need not be stored.
+fn gates(gate: &Product, up: &Product) -> bool {
+    let place = |product: &Product| (product.out, product.width, product.first, product.matrix.rows);
+    are_alike(gate, up) && place(gate) == place(up) && !gate.gated && up.gated && gate.bias.is_none()
+}
+
+/// The least slice that holds all of these, which share a buffer.
+fn span(slices: impl Iterator<Item = Slice>) -> Option<Slice> {
+    slices.reduce(|a, b| {
+        let (offset, end) = (a.offset.min(b.offset), (a.offset + a.bytes).max(b.offset + b.bytes));
+        Slice { offset, bytes: end - offset, ..a }
+    })
+}
+
+fn all_weights(products: &[Product]) -> Slice {
+    span(products.iter().map(|product| product.matrix.data)).expect("a launch has a product")
+}
+
+fn output_rows(multiply: &Multiply) -> usize {
+    multiply.rows * multiply.routed.map_or(1, |routed| routed.used)
+}
+
+impl Launch {
+    /// What `product.wgsl` needs, with `input_piece` and `accumulate`. The matrices lie within `weights`.
+    /// A block takes `block_outputs` of their rows, and as many blocks as `repeats` take the same ones.
+    fn products(
+        self,
+        multiply: &Multiply,
+        products: &[Product],
+        weights: Slice,
+        [block_outputs, repeats]: [usize; 2],
+    ) -> Launch {
+        let (first, routed) = (&products[0], multiply.routed);
+        let matrix = Matrix { data: weights, ..first.matrix };
+        let (inputs, input) = if matrix.format.is_integer() {
+            (include_str!("integer_inputs.wgsl"), multiply.quantized.expect("integer formats get a quantized input"))
+        } else {
+            (include_str!("float_inputs.wgsl"), multiply.input)
+        };
+        let out = span(products.iter().map(|product| product.out)).unwrap_or(first.out);
+        // What is absent still needs its name bound, and is never touched.
+        let bias = span(products.iter().filter_map(|product| product.bias)).unwrap_or(weights);
+        let mut launch = self
+            .matrix(&matrix)
+            .file(inputs)
+            .file(include_str!("product.wgsl"))
+            .buffer("input", "vec4u", input)
+            .buffer("out", "f32", out)
+            .buffer("slots", "u32", routed.map_or(input, |routed| routed.slots))
+            .weights("bias", "f32", bias)
+            .number("rows", output_rows(multiply))
+            .number("rows_per_input", routed.filter(|routed| !routed.input_per_choice).map_or(1, |routed| routed.used))
+            .number("routed", usize::from(routed.is_some()))
+            .number("matrix_stride", matrix_stride(matrix.rows * matrix.format.row_bytes(matrix.columns)))
+            .number("gated", usize::from(first.gated))
+            .float("scale", first.scale);
+        let mut blocks = 0;
+        for index in 0..TOGETHER {
+            // A spare place starts after the last block.
+            let product = products.get(index).unwrap_or(first);
+            let word = |part: Slice, whole: Slice| (part.offset - whole.offset) / 4 + product.first;
+            launch = launch
+                .number(format_args!("matrix{index}"), product.matrix.data.offset - weights.offset)
+                .number(format_args!("outputs{index}"), product.matrix.rows)
+                .number(format_args!("out_at{index}"), word(product.out, out))
+                .number(format_args!("width{index}"), product.width)
+                .number(format_args!("bias_at{index}"), product.bias.map_or(ABSENT as usize, |own| word(own, bias)))
+                .number(format_args!("first_block{index}"), blocks);
+            blocks += products.get(index).map_or(0, |product| product.matrix.rows.div_ceil(block_outputs));
+        }
+        launch.blocks(blocks * repeats)
+    }
+}
+
+fn gemv(multiply: &Multiply, products: &[Product], is_pair: bool) -> Launch {
+    let (first, weights, paired) = (&products[0], all_weights(products), usize::from(is_pair));
+    let lanes = (runs(&first.matrix) / GEMV_TURNS).next_power_of_two().clamp(8, GEMV_THREADS);
+    let block_outputs = (GEMV_THREADS / lanes * GEMV_ROWS) >> paired;
+    launch!("gemv", GEMV_THREADS)
+        .products(multiply, &products[..products.len() - paired], weights, [block_outputs, output_rows(multiply)])
+        .constant("ROWS", GEMV_ROWS)
+        .buffer("choices", "Choice", multiply.routed.map_or(first.out, |routed| routed.choices))
+        .number("lane_bits", lanes.ilog2() as usize)
+        .number("paired", paired)
+        .number("second_matrix", products[paired].matrix.data.offset - weights.offset)
+}
+
+fn gemm(multiply: &Multiply, products: &[Product]) -> Launch {
+    let (first, rows) = (&products[0], output_rows(multiply));
+    let experts = multiply.routed.map(|routed| routed.experts);
+    let row_tiles = experts.map_or(rows.div_ceil(TILE_ROWS), |experts| rows / TILE_ROWS + experts);
+    launch!("gemm", TILE_ROWS / THREAD_ROWS * TILE_OUTPUTS / THREAD_OUTPUTS)
+        .products(multiply, products, all_weights(products), [TILE_OUTPUTS, row_tiles])
+        .constant("TILE_ROWS", TILE_ROWS)
+        .constant("TILE_OUTPUTS", TILE_OUTPUTS)
+        .constant("THREAD_ROWS", THREAD_ROWS)
+        .constant("THREAD_OUTPUTS", THREAD_OUTPUTS)
+        .constant("DEPTH", if first.matrix.format.is_integer() { INTEGER_DEPTH } else { FLOAT_DEPTH })
+        .buffer("groups", "u32", multiply.routed.and_then(|routed| routed.groups).unwrap_or(first.out))
+        .number("experts", experts.unwrap_or(0))
+        .number("row_tiles", row_tiles)
+}
