@@ -124,3 +124,42 @@ impl Device for WgpuDevice {
         waited
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::gpu::{
+        Kind,
+        wgpu::adapters::{adapters, connect},
+    };
+
+    /// Only here can a device be lost on purpose.
+    #[test]
+    fn a_lost_device_fails_every_call_and_never_panics() {
+        let software = adapters().unwrap_or_default().into_iter().find(|adapter| adapter.kind == Kind::Software);
+        let Some(adapter) = software else {
+            assert!(std::env::var_os("CI").is_none_or(|ci| ci != "true"), "wgpu has no software device");
+            return eprintln!("skipped: wgpu has no software device");
+        };
+        let mut device = WgpuDevice::new(connect(&adapter).unwrap());
+        let (to, from) = (device.allocate(256).unwrap(), device.allocate_inbound(256).unwrap());
+        let commands = [Command::Receive { from, offset: 0, to }];
+        let (recording, mut uploader) = (device.record(&commands).unwrap(), device.uploader().unwrap());
+        let ticket = device.replay(recording).unwrap();
+
+        device.context.device.destroy();
+        let results = [
+            device.wait(ticket),
+            device.write(from, 0, &[0; 256]),
+            device.replay(recording).map(drop),
+            device.submit(&commands).map(drop),
+            device.allocate(256).map(drop),
+            device.allocate_inbound(256).map(drop),
+            uploader.write(to, &[0; 256]).and_then(|()| uploader.flush()),
+            device.clear(),
+        ];
+        for result in results {
+            assert!(matches!(&result, Err(BackendError::Failed(why)) if why.contains("was lost")), "{result:?}");
+        }
+    }
+}
