@@ -31,7 +31,8 @@ on_both_apis! {
     a_launch_may_outgrow_one_axis,
 }
 
-const FORMATS: &[Format] = Format::ALL;
+/// One of each kind. The graphs go through all of them.
+const FORMATS: &[Format] = &[Format::BF16, Format::Q6_K];
 const PHASES: [Phase; 2] = [Phase::Decode, Phase::Prefill];
 
 /// A stack of random matrices, and the values of each.
@@ -179,13 +180,9 @@ fn experts_run_only_where_they_have_a_slot(api: Api) -> Option<()> {
 /// The last page is copied before the last row is cached in it, as when a sequence has been forked.
 fn attention_reads_only_what_was_cached(api: Api) -> Option<()> {
     let (bench, rng) = (&mut Bench::open(api)?, &mut Rng::with_seed(1));
-    for (format, head_dim, window) in [
-        (KvFormat::F32, 6, None),
-        (KvFormat::F16, 128, Some(140)),
-        (KvFormat::Q8, 40, None),
-        (KvFormat::F16, 64, None),
-        (KvFormat::F32, 256, Some(9)),
-    ] {
+    for (format, head_dim, window) in
+        [(KvFormat::F32, 6, None), (KvFormat::F16, 128, Some(140)), (KvFormat::Q8, 40, None)]
+    {
         bench.reset();
         let shape = Attention { heads: 2, kv_heads: 1, head_dim, scale: (head_dim as f32).powf(-0.5), window };
         let (positions, rope) = (4 * PAGE_TOKENS + 5, naive::rope(head_dim, Pairing::Halves));

@@ -1,7 +1,7 @@
 //! Each operation as its definition reads, with sums in double precision.
 
 use fastrand::Rng;
-use offload_kernels::{Attention, Choice, KvFormat, Pairing, Rope, Routing};
+use offload_kernels::{Attention, Choice, Format, KvFormat, Pairing, Rope, Routing};
 
 use crate::support::numbers::dot;
 
@@ -11,6 +11,16 @@ pub const EXACT: f64 = 1e-10;
 /// Rounding to `bits` bits of the largest value gives about `4^-bits`. The bar is a few times that.
 fn rounded_to(bits: i32) -> f64 {
     8.0 * 0.25f64.powi(bits)
+}
+
+/// The bar where a device may round activations to suit weights of this format.
+pub fn activation_bar(format: Format) -> f64 {
+    match format {
+        Format::F32 => EXACT,
+        Format::F16 => rounded_to(11),
+        Format::BF16 => rounded_to(8),
+        _ => rounded_to(7),
+    }
 }
 
 /// The bar of attention over a cache of this format.

@@ -1,0 +1,153 @@
+//! A tiny graph with random weights, and the means to run it on any backend.
+
+use std::{io::Write, num::NonZero, ops::Range, sync::Arc};
+
+use fastrand::Rng;
+use offload_backends::{
+    Backend, Batch, Extent, Job, Mailboxes, MappedFile, Row, Weights,
+    cpu::{CpuBackend, Processor},
+    gpu::{Api, GpuBackend},
+};
+use offload_kernels::{Format, KvFormat, Phase};
+use offload_placement::{
+    Device, DeviceId, Graph, Hardware, Limits, Link, Op, Plan, Role, Tensor, TensorId, Tier, ValueId,
+};
+
+use crate::{gpus, support::numbers::random_weights};
+
+/// What runs a case.
+#[derive(Clone, Copy)]
+pub enum Subject {
+    Cpu,
+    Gpu(Api),
+}
+
+/// Positions in each of a case's two sequences.
+pub const CONTEXT: usize = 640;
+
+pub struct Case {
+    pub graph: Graph,
+    pub rng: Rng,
+    pub kv_format: KvFormat,
+    file: Vec<u8>,
+    /// Where each tensor's matrices lie in the file.
+    offsets: Vec<Vec<usize>>,
+    values: Vec<Vec<Vec<f32>>>,
+}
+
+impl Case {
+    pub fn new() -> Case {
+        let (graph, kv_format, file, offsets, values) = Default::default();
+        Case { graph, rng: Rng::with_seed(1), kv_format, file, offsets, values }
+    }
+
+    fn store(&mut self, role: Role, format: Format, rows: usize, matrices: Vec<(Vec<u8>, Vec<f32>)>) -> TensorId {
+        let (stored, values): (Vec<_>, Vec<_>) = matrices.into_iter().unzip();
+        let (name, columns) = (format!("tensor {}", self.values.len()), values[0].len() / rows);
+        let append = |bytes: Vec<u8>| {
+            self.file.extend(&bytes);
+            self.file.len() - bytes.len()
+        };
+        self.offsets.push(stored.into_iter().map(append).collect());
+        let tensor = Tensor { name, role, format, matrices: values.len(), rows, columns };
+        self.values.push(values);
+        self.graph.add_tensor(tensor)
+    }
+
+    /// A stack of random matrices.
+    pub fn random(&mut self, role: Role, format: Format, [count, rows, columns]: [usize; 3]) -> TensorId {
+        let matrices = (0..count).map(|_| random_weights(format, rows * columns, &mut self.rng)).collect();
+        self.store(role, format, rows, matrices)
+    }
+
+    /// A matrix of `count` rows that `draw` makes.
+    pub fn drawn(&mut self, role: Role, count: usize, draw: impl Fn(&mut Rng) -> Vec<f32>) -> TensorId {
+        let values: Vec<f32> = (0..count).flat_map(|_| draw(&mut self.rng)).collect();
+        self.store(role, Format::F32, count, vec![(bytemuck::cast_slice(&values).to_vec(), values)])
+    }
+
+    /// A value that holds, for each of `tokens`, a row that `draw` makes.
+    pub fn input(&mut self, tokens: usize, draw: impl Fn(&mut Rng) -> Vec<f32>) -> (ValueId, Vec<Vec<f32>>) {
+        let table = self.drawn(Role::Embedding, tokens, draw);
+        let rows = self.matrix(table, 0).chunks(self.graph[table].columns).map(<[f32]>::to_vec).collect();
+        (self.push(Op::Embed { table, scale: 1.0 }, &[]), rows)
+    }
+
+    pub fn push(&mut self, op: Op, inputs: &[ValueId]) -> ValueId {
+        let [output] = self.graph.push(op, inputs);
+        output
+    }
+
+    /// The weights of one matrix, as the reference unpacks them.
+    pub fn matrix(&self, tensor: TensorId, index: usize) -> &[f32] {
+        &self.values[tensor.0][index]
+    }
+
+    /// Runs batches in order, and returns `result` for each of their wanted rows. `None` if the device is missing.
+    pub fn run(&self, subject: Subject, result: ValueId, batches: &[Batch]) -> Option<Vec<Vec<f32>>> {
+        let mut file = tempfile::NamedTempFile::new().unwrap();
+        file.write_all(&self.file).unwrap();
+        let mapped = Arc::new(MappedFile::open(file.path()).unwrap());
+        let extent = |&offset: &usize| Extent { file: Arc::clone(&mapped), offset };
+        let weights = Weights(self.offsets.iter().map(|offsets| offsets.iter().map(extent).collect()).collect());
+
+        let mut graph = self.graph.clone();
+        let [_] = graph.push(Op::KeepWanted, &[result]);
+        let rows = batches.iter().map(|batch| batch.rows.len()).max().unwrap();
+        let kv_format = self.kv_format;
+        let limits = Limits { sequences: 2, kv_format, batch_rows: rows, logit_rows: rows, ..Limits::new(CONTEXT) };
+        let (plan, mut backend) = load(subject, graph, limits, &weights)?;
+
+        let (mailboxes, width) = (Mailboxes::new(&plan.schedule), self.graph[result].width);
+        let mut results = Vec::new();
+        for batch in batches {
+            backend.run(Job { segment: 0, lane: 0, batch, mailboxes: &mailboxes }).unwrap();
+            let logits = mailboxes.read(plan.schedule.logits_mailbox());
+            results.extend(logits.chunks(width).take(batch.wanted.len()).map(<[f32]>::to_vec));
+        }
+        Some(results)
+    }
+}
+
+fn load(subject: Subject, graph: Graph, limits: Limits, weights: &Weights) -> Option<(Arc<Plan>, Box<dyn Backend>)> {
+    let processor = Processor::detect(NonZero::new(2), None);
+    let host = processor.profile(u64::MAX);
+    // Every node runs on the last device.
+    let plan = |devices: Vec<Device>| {
+        let homes = vec![DeviceId(devices.len() - 1); graph.nodes.len()];
+        Arc::new(Plan::with_homes(graph, Hardware { devices }, limits, homes).unwrap())
+    };
+    let Subject::Gpu(api) = subject else {
+        let plan = plan(vec![host]);
+        return Some((
+            Arc::clone(&plan),
+            Box::new(CpuBackend::load(&processor, plan, DeviceId::HOST, weights).unwrap()),
+        ));
+    };
+    let device = gpus::open(api)?;
+    let link = Link { bytes_per_s: 1e10, latency_s: 1e-5, max_buffer_bytes: device.max_buffer_bytes() as u64 };
+    let plan = plan(vec![host.clone(), Device { tier: Tier::Gpu, link: Some(link), ..host }]);
+    let backend = GpuBackend::load(device, Arc::default(), (Arc::clone(&plan), DeviceId(1)), weights, 1).unwrap();
+    Some((plan, Box::new(backend)))
+}
+
+/// A run of one sequence's rows. The token at a position is `first_token + position`.
+pub struct Run<'a> {
+    pub positions: Range<usize>,
+    pub first_token: usize,
+    pub pages: &'a [u32],
+}
+
+/// A batch in which every row is wanted.
+pub fn batch(phase: Phase, runs: &[Run<'_>]) -> Batch {
+    let mut batch = Batch::new(&Limits::new(CONTEXT));
+    batch.reset(phase);
+    for run in runs {
+        let pages = batch.page_table.len() as u32;
+        let row = |at: usize| Row { token: (run.first_token + at) as u32, position: at as u32, pages };
+        batch.rows.extend(run.positions.clone().map(row));
+        batch.page_table.extend(run.pages);
+    }
+    batch.wanted.extend(0..batch.rows.len() as u32);
+    batch
+}
