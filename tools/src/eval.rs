@@ -18,7 +18,7 @@ use serde_json::json;
 
 use crate::{
     flags::{ModelFlags, PlacementFlags},
-    input, npy, output,
+    input, npy, output, timing,
 };
 
 /// Enough rows of logits at once to keep the matrix kernels busy.
@@ -44,6 +44,9 @@ pub struct Eval {
     /// Score runs of this many tokens, each from an empty context
     #[arg(long, value_name = "N")]
     window: Option<NonZeroUsize>,
+    /// Show where the time went
+    #[arg(long)]
+    report: bool,
     /// Print one JSON object
     #[arg(long)]
     json: bool,
@@ -95,6 +98,9 @@ impl Eval {
             engine.release(sequence)?;
         }
 
+        if self.report {
+            output::tell(timing::table(engine.timings().tiers()));
+        }
         let perplexity = (scored > 0).then(|| (surprise / f64::from(scored)).exp());
         match perplexity {
             _ if self.json => output::print(json!({ "perplexity": perplexity, "scored_tokens": scored })),
