@@ -5,8 +5,8 @@ use std::{
     time::Duration,
 };
 
-use offload::engine::{EngineError, Input, Logits};
-use offload_backends::{Backend, BackendError, Job, SegmentStats, cpu::CpuBackend};
+use offload::engine::{EngineError, Input, Logits, Record};
+use offload_backends::{Backend, BackendError, Job, SegmentStats};
 use offload_kernels::Phase;
 use offload_placement::{DeviceId, Node, Op};
 use proptest::prelude::*;
@@ -17,13 +17,35 @@ use crate::{
 };
 
 /// A backend that calls a hook before each segment.
-struct Hooked<H>(CpuBackend, H);
+pub struct Hooked<B, H>(pub B, pub H);
 
-impl<H: FnMut(&Job<'_>) -> Result<(), BackendError> + Send> Backend for Hooked<H> {
+impl<B: Backend, H: FnMut(&Job<'_>) -> Result<(), BackendError> + Send> Backend for Hooked<B, H> {
     fn run(&mut self, job: Job<'_>) -> Result<SegmentStats, BackendError> {
         self.1(&job)?;
         self.0.run(job)
     }
+}
+
+/// A hook at which the first batch's second segment and the second batch's first wait for each other.
+/// So a step ends only if both can be under way at once.
+pub fn meeting() -> impl FnMut(&Job<'_>) -> Result<(), BackendError> + Clone + Send {
+    let meeting = Arc::new((Mutex::new(0), Condvar::new()));
+    move |job| {
+        if let (0, 1) | (1, 0) = (job.lane, job.segment) {
+            let (arrivals, arrived) = &*meeting;
+            *arrivals.lock().unwrap() += 1;
+            arrived.notify_all();
+            let wait =
+                arrived.wait_timeout_while(arrivals.lock().unwrap(), Duration::from_secs(60), |count| *count < 2);
+            assert!(!wait.unwrap().1.timed_out(), "the other worker never started");
+        }
+        Ok(())
+    }
+}
+
+pub fn tiers_overlap(records: &[Record]) -> bool {
+    let on = |device| records.iter().filter(move |record| record.device == DeviceId(device));
+    on(0).any(|host| on(1).any(|other| host.start < other.end && other.start < host.end))
 }
 
 fn experts_apart(node: &Node) -> usize {
@@ -69,26 +91,11 @@ fn a_token_reads_only_the_experts_that_it_chooses() {
 fn one_chunks_attention_overlaps_the_last_ones_experts() {
     let mut rig = Rig::new("granitemoe");
     rig.limits.batch_rows = 8;
-    // The two segments wait for each other, so the step ends only if both can be under way at once.
-    let meeting = Arc::new((Mutex::new(0), Condvar::new()));
-    let mut engine = rig.engine_on(2, experts_apart, |_, backend| {
-        let meeting = Arc::clone(&meeting);
-        Box::new(Hooked(backend, move |job: &Job<'_>| {
-            if let (0, 1) | (1, 0) = (job.lane, job.segment) {
-                let (arrivals, arrived) = &*meeting;
-                *arrivals.lock().unwrap() += 1;
-                arrived.notify_all();
-                let wait =
-                    arrived.wait_timeout_while(arrivals.lock().unwrap(), Duration::from_secs(60), |count| *count < 2);
-                assert!(!wait.unwrap().1.timed_out(), "the other worker never started");
-            }
-            Ok(())
-        }))
-    });
+    let meet = meeting();
+    let mut engine = rig.engine_on(2, experts_apart, |_, backend| Box::new(Hooked(backend, meet.clone())));
     engine.keep_records();
     logits(&mut engine, &rig.tokens(16, 0), Phase::Prefill, 16);
-    let on = |device| engine.timings().records().iter().filter(move |record| record.device == DeviceId(device));
-    assert!(on(0).any(|host| on(1).any(|other| host.start < other.end && other.start < host.end)));
+    assert!(tiers_overlap(engine.timings().records()));
 }
 
 #[test]

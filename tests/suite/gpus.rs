@@ -5,7 +5,7 @@
 use std::io::Write;
 
 use cuda_sim::{Card, Model};
-use offload_backends::gpu::{Adapter, Api, Device, Kind, cuda, wgpu};
+use offload_backends::gpu::{Adapter, Api, Device, Kind};
 
 fn wants_real() -> bool {
     std::env::var_os("OFFLOAD_TEST_GPU").is_some_and(|wanted| wanted == "real")
@@ -35,9 +35,8 @@ pub fn adapter(api: Api) -> Option<Adapter> {
     if api == Api::Cuda && !wants_real() {
         simulator(Model::default())?;
     }
-    let adapters = if api == Api::Cuda { cuda::adapters() } else { wgpu::adapters() };
     let wanted = |adapter: &&Adapter| adapter.unusable.is_none() && (adapter.kind == Kind::Software) != wants_real();
-    let found = adapters.and_then(|adapters| {
+    let found = api.adapters().and_then(|adapters| {
         let best = adapters.iter().filter(wanted).min_by_key(|adapter| adapter.kind);
         best.cloned().ok_or_else(|| format!("none of {adapters:?} is a test device"))
     });
@@ -46,8 +45,7 @@ pub fn adapter(api: Api) -> Option<Adapter> {
 
 /// Opens an API's test device.
 pub fn open(api: Api) -> Option<Box<dyn Device>> {
-    let open = if api == Api::Cuda { cuda::open } else { wgpu::open };
-    Some(open(&adapter(api)?).unwrap())
+    Some(adapter(api)?.open().unwrap())
 }
 
 /// Makes the tests `NAME::cuda` and `NAME::wgpu` of each `fn NAME(api: Api) -> Option<()>`, which skips with `None`.

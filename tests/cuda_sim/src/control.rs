@@ -35,6 +35,8 @@ pub enum Fault {
         /// What it leaves free.
         leaving: usize,
     },
+    /// Copies stop, and whoever waits for one with them, until this is injected again with `false`.
+    CopiesStall(bool),
 }
 
 /// What a card has been asked to do.

@@ -22,6 +22,7 @@ pub struct Card {
     /// What another program is about to leave free.
     leaving: Option<usize>,
     taken_bytes: usize,
+    copies_stall: bool,
     /// Turns with each kernel, so that no order of threads can be relied on.
     backwards: bool,
 }
@@ -47,6 +48,7 @@ impl Card {
         match fault {
             Fault::Lost { after_calls } => self.last_good_call = Some(self.counters.calls + after_calls),
             Fault::MemoryTaken { leaving } => self.leaving = Some(leaving),
+            Fault::CopiesStall(stall) => self.copies_stall = stall,
         }
     }
 
@@ -152,11 +154,15 @@ impl Card {
         Ok(*record.mark.get().ok_or(CUDA_ERROR_NOT_READY)?)
     }
 
-    /// Runs a stream's work up to the mark, or all of it. A failure loses the card.
+    /// Runs a stream's work up to the mark, or all of it, unless it is stalled. A failure loses the card.
     pub fn run_until(&mut self, stream: usize, mark: &Mark) -> Result {
         let mut outcome = Ok(());
         while outcome.is_ok() && mark.get().is_none() {
-            let Some(work) = self.context.streams.get(stream)?.queue.pop_front() else { break };
+            let queue = &mut self.context.streams.get(stream)?.queue;
+            if self.copies_stall && matches!(queue.front(), Some(Work::Copy { .. })) {
+                return Err(CUDA_ERROR_NOT_READY.into());
+            }
+            let Some(work) = queue.pop_front() else { break };
             outcome = self.run(&work);
         }
         outcome.and_then(|()| self.context.memory.check_margins()).inspect_err(|error| self.lost = Some(error.code))

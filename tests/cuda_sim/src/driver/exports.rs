@@ -4,6 +4,7 @@ use std::cell::Cell;
 use std::ffi::{CStr, CString, c_char, c_int, c_uint, c_void};
 use std::mem::MaybeUninit;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
 
 use cudarc::driver::sys::CUdevice_attribute::{self, *};
 use cudarc::driver::sys::CUresult::{self, *};
@@ -40,6 +41,16 @@ fn on_device<T>(device: c_int, action: impl FnOnce(&mut Card) -> Result<T>) -> R
 fn in_context<T>(action: impl FnOnce(&mut Card) -> Result<T>) -> Result<T> {
     require(CURRENT.get() > 0, CUDA_ERROR_INVALID_CONTEXT, "this thread has no current context")?;
     on_device(CURRENT.get() as c_int - 1, |card| card.enter().and_then(|()| action(card)))
+}
+
+/// Repeats a wait while the work is stalled, leaving the card to other threads in between.
+fn blocking(wait: impl Fn(&mut Card) -> Result) -> Result {
+    loop {
+        match in_context(&wait) {
+            Err(error) if error.code == CUDA_ERROR_NOT_READY => std::thread::sleep(Duration::from_millis(1)),
+            outcome => return outcome,
+        }
+    }
 }
 
 /// Violations are counted and printed, since a caller may ignore a result.
@@ -150,8 +161,8 @@ export! {
     fn cuStreamCreate(stream: Out<usize>, _flags: c_uint) on card {
         stream.write(card.context.streams.insert(Stream::default()));
     }
-    fn cuStreamSynchronize(stream: usize) on card {
-        card.wait_for_stream(stream)?;
+    fn cuStreamSynchronize(stream: usize) {
+        blocking(|card| card.wait_for_stream(stream))?;
     }
     fn cuStreamDestroy_v2(stream: usize) on card {
         // Its work still happens.
@@ -169,8 +180,8 @@ export! {
     fn cuEventQuery(event: usize) on card {
         card.wait_for_event(event, true)?;
     }
-    fn cuEventSynchronize(event: usize) on card {
-        card.wait_for_event(event, false)?;
+    fn cuEventSynchronize(event: usize) {
+        blocking(|card| card.wait_for_event(event, false))?;
     }
     fn cuEventElapsedTime(milliseconds: Out<f32>, start: usize, end: usize) on card {
         milliseconds.write((card.time_of(end)? - card.time_of(start)?).as_secs_f32() * 1e3);

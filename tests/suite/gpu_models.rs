@@ -1,0 +1,167 @@
+//! Every small model on a GPU, whole or split with the CPU, against transformers.
+
+use std::ops::Range;
+
+use cuda_sim::Model;
+use offload::{
+    KvFormat, Phase,
+    engine::{Engine, Input, Logits, SequenceId},
+    family::Network,
+    placement::{Limits, Op},
+};
+use offload_backends::gpu::Api;
+use offload_kernels::Format;
+
+use crate::{
+    gpu_rig::{GPU, GpuRig, Split, short_batches},
+    gpus::on_both_apis,
+    support::fixtures::{EXACT, FIXTURES, Fixture, Reference, limits},
+};
+
+on_both_apis!(
+    every_model_matches_when_resident,
+    every_model_matches_with_almost_no_vram,
+    every_mixture_matches_with_a_small_cache,
+    every_mixture_matches_with_streamed_prompts,
+    every_budget_holds_and_matches,
+    rounded_kv_caches_stay_close,
+    forks_truncations_and_mixed_steps_match,
+);
+
+/// They round a prompt's activations to eleven significant bits. This is two steps of such a number.
+const F16_TENSOR_CORES: f32 = 1e-3;
+
+fn has_experts(network: &Network) -> bool {
+    network.graph.nodes.iter().any(|node| matches!(node.op, Op::Experts(_)))
+}
+
+fn check_every_model(api: Api, split: Split) -> Option<()> {
+    let rig = GpuRig::new(api)?;
+    for mut fixture in FIXTURES.iter().copied() {
+        let network = fixture.network();
+        let cached = matches!(split, Split::Cached | Split::Streamed);
+        if cached && !has_experts(&network) {
+            continue;
+        }
+        if api == Api::Cuda && network.graph.tensors.iter().any(|tensor| tensor.format == Format::F16) {
+            fixture.bar = fixture.bar.max(F16_TENSOR_CORES);
+        }
+        let mut engine = rig.engine(&network, &if cached { short_batches() } else { limits() }, split);
+        let allocations = rig.machine.gpu_counters().allocations.get();
+        fixture.check_engine(&mut engine);
+        assert_eq!(rig.machine.gpu_counters().allocations.get(), allocations, "{}", fixture.name);
+
+        // Each tier did the part that the split means it to.
+        let [host, gpu] = [0, GPU.0].map(|device| engine.timings().tiers()[device].stats);
+        assert_eq!([host.bytes_read > 0, gpu.bytes_read > 0], [split != Split::Resident, true], "{}", fixture.name);
+        assert_eq!((1..gpu.expert_choices).contains(&gpu.cache_hits), cached, "{}: {gpu:?}", fixture.name);
+        assert_eq!(gpu.streamed_bytes > 0, split == Split::Streamed, "{}", fixture.name);
+    }
+    Some(())
+}
+
+fn every_model_matches_when_resident(api: Api) -> Option<()> {
+    check_every_model(api, Split::Resident)
+}
+
+fn every_model_matches_with_almost_no_vram(api: Api) -> Option<()> {
+    check_every_model(api, Split::AlmostNone)
+}
+
+fn every_mixture_matches_with_a_small_cache(api: Api) -> Option<()> {
+    check_every_model(api, Split::Cached)
+}
+
+fn every_mixture_matches_with_streamed_prompts(api: Api) -> Option<()> {
+    check_every_model(api, Split::Streamed)
+}
+
+/// The model has dense blocks and blocks of experts, so these budgets cut it in every kind of place.
+fn every_budget_holds_and_matches(api: Api) -> Option<()> {
+    let (rig, fixture) = (GpuRig::new(api)?, Fixture::named("qwen3_moe-mixed"));
+    let (network, reference) = (fixture.network(), fixture.reference());
+    let limits = Limits { batch_rows: 7, ..limits() };
+    let whole = rig.plan(&network, &limits, Split::Resident).memory(GPU).total_bytes();
+    let mut seen = Vec::new();
+    for step in 0..=60 {
+        let plan = rig.plan_within(&network, &limits, whole * step / 60, true);
+        let shape = (plan.homes.clone(), plan.cache.slots.len(), plan.cache.wave_bytes);
+        if !seen.contains(&shape) {
+            seen.push(shape);
+            let mut engine = rig.load(&network, plan);
+            let sequence = engine.create_sequence();
+            check_step(&mut engine, &reference, &[(sequence, 0..18, Phase::Prefill)]);
+            check_step(&mut engine, &reference, &[(sequence, 18..19, Phase::Decode)]);
+        }
+    }
+    assert!(seen.len() >= 10, "only {} different plans", seen.len());
+    Some(())
+}
+
+fn rounded_kv_caches_stay_close(api: Api) -> Option<()> {
+    let (rig, mut fixture) = (GpuRig::new(api)?, Fixture::named("qwen3"));
+    // The CPU's bars for these formats.
+    for (kv_format, bar) in [(KvFormat::F16, 2e-3), (KvFormat::Q8, 3e-2)] {
+        let limits = Limits { kv_format, ..limits() };
+        fixture.bar = bar;
+        fixture.check_engine(&mut rig.engine(&fixture.network(), &limits, Split::Resident));
+    }
+    Some(())
+}
+
+#[test]
+fn the_oldest_supported_card_matches_without_bf16_tensor_cores() {
+    let Some(rig) = GpuRig::simulated(Model { capability: 75, ..Model::default() }) else { return };
+    let fixture = Fixture::named("llama-bf16");
+    fixture.check_engine(&mut rig.engine(&fixture.network(), &limits(), Split::Resident));
+}
+
+/// Appends runs of the reference's tokens to sequences in one step, and fails unless each gives the reference's logits.
+#[track_caller]
+pub fn check_step(engine: &mut Engine, reference: &Reference, runs: &[(SequenceId, Range<usize>, Phase)]) {
+    let input = |(sequence, run, phase): &(_, Range<usize>, _)| Input {
+        sequence: *sequence,
+        tokens: &reference.tokens[run.clone()],
+        phase: *phase,
+        logits: Logits::All,
+    };
+    let (inputs, mut logits): (Vec<_>, _) = (runs.iter().map(input).collect(), Vec::new());
+    engine.step(&inputs, |row| logits.extend_from_slice(row.values)).unwrap();
+    let rows: Vec<&[f32]> = reference.logits.chunks(engine.vocabulary()).collect();
+    let expected = runs.iter().flat_map(|(_, run, _)| rows[run.clone()].concat()).collect();
+    let distance = Reference { tokens: Vec::new(), logits: expected }.distance(&logits);
+    assert!(distance <= EXACT, "{runs:?} is off by {distance} of the range");
+}
+
+fn forks_truncations_and_mixed_steps_match(api: Api) -> Option<()> {
+    use Phase::{Decode, Prefill};
+    let (rig, fixture) = (GpuRig::new(api)?, Fixture::named("qwen3_moe"));
+    let (network, reference) = (fixture.network(), fixture.reference());
+    for split in [Split::Resident, Split::Streamed, Split::AlmostNone] {
+        let engine = &mut rig.engine(&network, &Limits { sequences: 4, ..limits() }, split);
+        let parent = engine.create_sequence();
+        check_step(engine, &reference, &[(parent, 0..70, Prefill)]);
+
+        // Two forks write other tokens over the parent's, in mid-page and from a page's edge, and take them back.
+        let [mid_page, at_edge] = [(66, Decode), (64, Prefill)].map(|(kept, phase)| {
+            let sequence = engine.fork(parent).unwrap();
+            engine.truncate(sequence, kept).unwrap();
+            engine.step(&[Input { sequence, tokens: &[9, 8, 7], phase, logits: Logits::None }], |_| {}).unwrap();
+            engine.truncate(sequence, kept).unwrap();
+            sequence
+        });
+        let (early, fresh) = (engine.fork(parent).unwrap(), engine.create_sequence());
+        engine.truncate(early, 20).unwrap();
+        let mixed = [
+            (parent, 70..71, Decode),
+            (mid_page, 66..67, Decode),
+            (early, 20..57, Prefill),
+            (fresh, 0..30, Prefill),
+            (at_edge, 64..75, Decode),
+        ];
+        check_step(engine, &reference, &mixed);
+        check_step(engine, &reference, &[(fresh, 30..31, Decode), (early, 57..59, Decode), (parent, 71..72, Decode)]);
+        check_step(engine, &reference, &[(mid_page, 67..80, Prefill), (parent, 72..80, Prefill)]);
+    }
+    Some(())
+}
