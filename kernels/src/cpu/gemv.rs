@@ -1,7 +1,9 @@
 //! Products for generated rows: weights stream from memory through registers, once.
 
+use std::sync::atomic::{Ordering, compiler_fence};
+
 use super::{
-    Strip,
+    Panel, STRIP_ROWS, Strip,
     activations::{Encoding, IntegerSpan},
     isa::compiled_for,
     multiply::Product,
@@ -12,33 +14,58 @@ use super::{
 /// How far ahead weights are fetched. The processor's own prefetcher stops at every page.
 const PREFETCH_BYTES: usize = 2048;
 
-/// Covers one or two equally shaped products with tiles of `STRIPS` strips by `ROWS` rows.
+/// A strip's outputs, each still spread over a vector. Summing one at a time would stall each row's end.
+type Spread = [Line; STRIP_ROWS];
+
+/// Covers one or two equally shaped products with tiles of strips by rows, two outputs at a time.
 ///
 /// A single row meets two strips at once, since a core reads two runs of memory faster than one.
 macro_rules! tiles {
-    ($kernel:ident, $s:ident, $products:ident, $out:ident, |$row:ident| $input:expr) => {
+    ($kernel:ident, $s:ident, $products:ident, $out:ident, $panel:ident, $unit:expr, |$row:ident| $input:expr) => {
+        let spread: &mut [Spread; 2] = $panel.0.as_chunks_mut().0.first_chunk_mut().expect("a panel is larger");
         if let ([first, second], [[one], [other]]) = ($products, &mut *$out) {
             let $row = first.rows[0];
             let input = $input;
-            compiled_for!($s, $kernel::<S, F, 2, 1>($s, [first, second], [input], [[one], [other]]));
+            compiled_for!($s, $kernel::<S, F, 2, 1>($s, [first, second], [input], spread));
+            gather($s, spread, $unit, [one, other]);
         } else {
             for (product, out) in $products.iter().zip($out) {
                 for_tiles!((start, ROWS) in out.len(), sizes [2, 1] {
                     let inputs = std::array::from_fn(|index| { let $row = product.rows[start + index]; $input });
-                    let out = out[start..].first_chunk_mut().expect("the tile fits").each_mut();
-                    compiled_for!($s, $kernel::<S, F, 1, ROWS>($s, [product], inputs, [out]));
+                    compiled_for!($s, $kernel::<S, F, 1, ROWS>($s, [product], inputs, spread));
+                    gather::<S, ROWS>($s, spread, $unit, out[start..].first_chunk_mut().expect("the tile fits").each_mut());
                 });
             }
         }
     };
 }
 
-pub(crate) fn integers<S: Simd, F: IntegerFormat>(s: S, products: &[Product<'_>], out: &mut [&mut [Strip]]) {
-    tiles!(integer_tile, s, products, out, |row| products[0].input.spans(row));
+pub(crate) fn integers<S: Simd, F: IntegerFormat>(
+    s: S,
+    products: &[Product<'_>],
+    out: &mut [&mut [Strip]],
+    panel: &mut Panel,
+) {
+    tiles!(integer_tile, s, products, out, panel, F::UNITS[0], |row| products[0].input.spans(row));
 }
 
-pub(crate) fn floats<S: Simd, F: FloatFormat>(s: S, products: &[Product<'_>], out: &mut [&mut [Strip]]) {
-    tiles!(float_tile, s, products, out, |row| products[0].input.lines(row, Encoding::Float));
+pub(crate) fn floats<S: Simd, F: FloatFormat>(
+    s: S,
+    products: &[Product<'_>],
+    out: &mut [&mut [Strip]],
+    panel: &mut Panel,
+) {
+    tiles!(float_tile, s, products, out, panel, 1.0, |row| products[0].input.lines(row, Encoding::Float));
+}
+
+fn gather<S: Simd, const COUNT: usize>(s: S, spread: &[Spread; 2], unit: f32, out: [&mut Strip; COUNT]) {
+    compiled_for!(s, {
+        for (strip, lines) in out.into_iter().zip(spread) {
+            for (vector, lines) in strip.vectors().iter_mut().zip(lines.as_chunks().0) {
+                *vector = s.to_array(s.mul(s.sum_each(lines), s.splat(unit)));
+            }
+        }
+    });
 }
 
 /// The sums of one row of weights with one row of activations.
@@ -54,7 +81,7 @@ fn integer_tile<S: Simd, F: IntegerFormat, const STRIPS: usize, const ROWS: usiz
     s: S,
     products: [&Product<'_>; STRIPS],
     mut inputs: [&[IntegerSpan]; ROWS],
-    out: [[&mut Strip; ROWS]; STRIPS],
+    out: &mut [Spread; 2],
 ) {
     let (columns, row_bytes) = (products[0].weight.columns(), products[0].weight.row_bytes());
     let (whole_spans, rest) = (columns / SPAN, columns % SPAN);
@@ -94,8 +121,9 @@ fn integer_tile<S: Simd, F: IntegerFormat, const STRIPS: usize, const ROWS: usiz
                     add_span::<S, F, ROWS>(s, padding.extend(&bytes[offset..], F::SPAN_BYTES), rest, lasts, sums);
                 }
                 for input in 0..ROWS {
-                    out[STRIP % STRIPS][input].0[row] =
-                        s.weighted_sum(sums[input].products, sums[input].offsets, F::units::<S>());
+                    let ([scale_unit, offset_unit], Sums { products, offsets }) = (F::units::<S>(), sums[input]);
+                    let total = s.add_upper_half(products, offsets, offset_unit / scale_unit);
+                    out[STRIP + input][row] = Line(s.to_array(total));
                 }
             }
         });
@@ -116,6 +144,17 @@ fn add_span<S: Simd, F: IntegerFormat, const ROWS: usize>(
     }
     unroll!(for HEADER in [0, 1] {
         if HEADER < F::HEADERS {
+            // Scales come first, because theirs is the longest chain of steps.
+            let (header, mut scales) = (F::header(s, span, HEADER), [s.zeros(); ROWS]);
+            for input in 0..ROWS {
+                let theirs = s.floats(*inputs[input].header(F::HEADERS, HEADER));
+                scales[input] = s.mul(header, theirs);
+                if F::units::<S>()[1] != 0.0 {
+                    sums[input].offsets = s.mul_add(header, theirs, sums[input].offsets);
+                }
+            }
+            // Left alone, the optimiser shares loaded activations between strips, and spills to hold them.
+            compiler_fence(Ordering::SeqCst);
             let mut runs = [[s.splat_quad(0); 2]; ROWS];
             unroll!(for RUN in [0, 1] {
                 unroll!(for HALF in [0, 1] {
@@ -128,14 +167,9 @@ fn add_span<S: Simd, F: IntegerFormat, const ROWS: usize>(
                     }
                 });
             });
-            let header = F::header(s, span, HEADER);
             for input in 0..ROWS {
-                let (theirs, sums) = (s.floats(*inputs[input].header(F::HEADERS, HEADER)), &mut sums[input]);
-                sums.products =
-                    s.add_groups(F::MAX_CODE, 2 / F::HEADERS, runs[input], s.mul(header, theirs), sums.products);
-                if F::units::<S>()[1] != 0.0 {
-                    sums.offsets = s.mul_add(header, theirs, sums.offsets);
-                }
+                sums[input].products =
+                    s.add_groups(F::MAX_CODE, 2 / F::HEADERS, runs[input], scales[input], sums[input].products);
             }
         }
     });
@@ -146,7 +180,7 @@ fn float_tile<S: Simd, F: FloatFormat, const STRIPS: usize, const ROWS: usize>(
     s: S,
     products: [&Product<'_>; STRIPS],
     inputs: [&[Line]; ROWS],
-    out: [[&mut Strip; ROWS]; STRIPS],
+    out: &mut [Spread; 2],
 ) {
     let (row_bytes, pair_bytes, mut padding) = (products[0].weight.row_bytes(), 2 * F::VECTOR_BYTES, Padding::new());
     let whole_pairs = products[0].weight.columns() / (2 * LANES);
@@ -167,7 +201,7 @@ fn float_tile<S: Simd, F: FloatFormat, const STRIPS: usize, const ROWS: usize>(
                 add_pair::<S, F, ROWS>(s, padding.extend(rest, pair_bytes), inputs, whole_pairs, &mut sums[strip]);
             }
             for input in 0..ROWS {
-                out[strip][input].0[row] = s.sum(s.add(sums[strip][input][0], sums[strip][input][1]));
+                out[strip + input][row] = Line(s.to_array(s.add(sums[strip][input][0], sums[strip][input][1])));
             }
         }
     }

@@ -109,18 +109,18 @@ pub fn multiply<'a>(
         if input.phase == Phase::Prefill {
             multiply_prompt(&product, out, panel);
         } else if let Some((other, other_out)) = strips.next_if(|(other, _)| kind(other) == kind(&product)) {
-            multiply_generated(&[product, other], &mut [out, other_out]);
+            multiply_generated(&[product, other], &mut [out, other_out], panel);
         } else {
-            multiply_generated(&[product], &mut [out]);
+            multiply_generated(&[product], &mut [out], panel);
         }
     }
 }
 
-fn multiply_generated(products: &[Product<'_>], out: &mut [&mut [Strip]]) {
+fn multiply_generated(products: &[Product<'_>], out: &mut [&mut [Strip]], panel: &mut Panel) {
     let isa = products[0].input.isa;
     with_format!(products[0].weight.format(), F => {
-        integer: with_simd!(integers isa, s => gemv::integers::<_, F>(s, products, out)),
-        float: with_simd!(floats isa, s => gemv::floats::<_, F>(s, products, out)),
+        integer: with_simd!(integers isa, s => gemv::integers::<_, F>(s, products, out, panel)),
+        float: with_simd!(floats isa, s => gemv::floats::<_, F>(s, products, out, panel)),
     })
 }
 

@@ -107,6 +107,26 @@ fn widen_pairs(x: __m256i) -> __m256i {
     _mm256_madd_epi16(x, _mm256_set1_epi16(1))
 }
 
+/// The sum of each of eight lines, by rounds of transposing and adding.
+#[inline]
+#[target_feature(enable = "avx2")]
+pub(super) fn sum_eight(lines: &[Line; 8]) -> __m256 {
+    let one = |line: usize| {
+        let [low, high] = bytemuck::cast(lines[line]);
+        _mm256_add_ps(low, high)
+    };
+    let two = |line: usize| {
+        let (a, b) = (one(line), one(line + 1));
+        _mm256_add_ps(_mm256_unpacklo_ps(a, b), _mm256_unpackhi_ps(a, b))
+    };
+    let four = |line: usize| {
+        let (a, b) = (two(line), two(line + 2));
+        _mm256_add_ps(_mm256_shuffle_ps::<0x44>(a, b), _mm256_shuffle_ps::<0xEE>(a, b))
+    };
+    let (a, b) = (four(0), four(4));
+    _mm256_add_ps(_mm256_blend_ps::<0xF0>(a, b), _mm256_permute2f128_ps::<0x21>(a, b))
+}
+
 type Floats = [__m256; 2];
 type Bytes = [__m256i; 2];
 
@@ -195,9 +215,9 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
         }
         fn sum(x: Floats) -> f32 { reduce!(x, _mm256_add_ps, _mm_add_ps) }
         fn largest(x: Floats) -> f32 { reduce!(x, _mm256_max_ps, _mm_max_ps) }
-        fn weighted_sum(a: Floats, b: Floats, factors: [f32; 2]) -> f32 {
-            let first = _mm256_mul_ps(_mm256_add_ps(a[0], a[1]), _mm256_set1_ps(factors[0]));
-            reduce!([first, _mm256_mul_ps(b[1], _mm256_set1_ps(factors[1]))], _mm256_add_ps, _mm_add_ps)
+        fn sum_each(lines: &[Line; LANES]) -> Floats { both!(H => sum_eight(&lines.as_chunks().0[H])) }
+        fn add_upper_half(a: Floats, b: Floats, factor: f32) -> Floats {
+            [a[0], _mm256_fmadd_ps(b[1], _mm256_set1_ps(factor), a[1])]
         }
 
         fn quarters(quarters: [&[u8; 16]; 4]) -> Bytes { both!(H => load_pair(quarters[2 * H], quarters[2 * H + 1])) }

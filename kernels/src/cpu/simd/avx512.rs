@@ -4,7 +4,7 @@ use std::{arch::x86_64::*, mem::transmute};
 
 use super::{
     GROUPS, LANES, Line, Simd,
-    avx2::{gather_words, load_pair, primitives},
+    avx2::{gather_words, load_pair, primitives, sum_eight},
 };
 
 #[derive(Clone, Copy)]
@@ -105,9 +105,12 @@ impl<const BF16: bool> Simd for Avx512<BF16> {
         fn bits_to_exponent(x: __m512) -> __m512 { _mm512_castsi512_ps(_mm512_slli_epi32::<23>(_mm512_castps_si512(x))) }
         fn sum(x: __m512) -> f32 { _mm512_reduce_add_ps(x) }
         fn largest(x: __m512) -> f32 { _mm512_reduce_max_ps(x) }
-        fn weighted_sum(a: __m512, b: __m512, factors: [f32; 2]) -> f32 {
-            let first = _mm512_mul_ps(a, _mm512_set1_ps(factors[0]));
-            _mm512_reduce_add_ps(_mm512_mask3_fmadd_ps(b, _mm512_set1_ps(factors[1]), first, 0xFF00))
+        fn sum_each(lines: &[Line; LANES]) -> __m512 {
+            let halves = lines.as_chunks().0;
+            _mm512_insertf32x8::<1>(_mm512_castps256_ps512(sum_eight(&halves[0])), sum_eight(&halves[1]))
+        }
+        fn add_upper_half(a: __m512, b: __m512, factor: f32) -> __m512 {
+            _mm512_mask3_fmadd_ps(b, _mm512_set1_ps(factor), a, 0xFF00)
         }
 
         fn quarters(quarters: [&[u8; 16]; 4]) -> __m512i {

@@ -72,8 +72,10 @@ pub(crate) trait Simd: Copy {
     fn bits_to_exponent(self, x: Self::Floats) -> Self::Floats;
     fn sum(self, x: Self::Floats) -> f32;
     fn largest(self, x: Self::Floats) -> f32;
-    /// `factors[0]` times all lanes of `a`, plus `factors[1]` times the last eight of `b`.
-    fn weighted_sum(self, a: Self::Floats, b: Self::Floats, factors: [f32; 2]) -> f32;
+    /// The sum of each line.
+    fn sum_each(self, lines: &[Line; LANES]) -> Self::Floats;
+    /// `a`, with `factor` times the last eight lanes of `b` added to its own.
+    fn add_upper_half(self, a: Self::Floats, b: Self::Floats, factor: f32) -> Self::Floats;
     /// Turns sixteen lines, `stride` lines apart, into the sixteen lines of their transpose, at `places`.
     fn transpose(self, from: &[Line], stride: usize, to: &mut [Line], places: [usize; LANES]);
 

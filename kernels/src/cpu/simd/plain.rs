@@ -116,8 +116,12 @@ impl Simd for Plain {
         reduce(x, |a, b| if a > b { a } else { b })
     }
 
-    fn weighted_sum(self, a: Floats, b: Floats, factors: [f32; 2]) -> f32 {
-        factors[0] * self.sum(a) + factors[1] * b[LANES / 2..].iter().sum::<f32>()
+    fn sum_each(self, lines: &[Line; LANES]) -> Floats {
+        lines.map(|line| self.sum(line.0))
+    }
+
+    fn add_upper_half(self, a: Floats, b: Floats, factor: f32) -> Floats {
+        from_fn(|lane| if lane < LANES / 2 { a[lane] } else { a[lane] + factor * b[lane] })
     }
 
     fn transpose(self, from: &[Line], stride: usize, to: &mut [Line], places: [usize; LANES]) {

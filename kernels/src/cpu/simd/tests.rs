@@ -42,7 +42,8 @@ fn exercise<S: Simd>(s: S, seed: u64) -> Results {
         ("bits_to_exponent", s.bits_to_exponent(third)),
         ("sum", s.splat(s.sum(a))),
         ("largest", s.splat(s.largest(a))),
-        ("weighted_sum", s.splat(s.weighted_sum(a, b, [0.25, -8.0]))),
+        ("sum_each", s.sum_each(&from_fn(|_| Line(from_fn(|_| f32::from(rng.i16(..))))))),
+        ("add_upper_half", s.add_upper_half(a, b, -8.0)),
     ];
     let integers = [
         ("quarters", bytes),
