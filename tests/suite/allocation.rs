@@ -4,13 +4,17 @@ use std::{
     alloc::{GlobalAlloc, Layout, System},
     process::Command,
     sync::atomic::{AtomicUsize, Ordering},
+    time::Duration,
 };
 
 use offload::engine::{Input, Logits};
+use offload_backends::{Backend, Job};
 use offload_kernels::Phase;
-use offload_placement::Op;
 
-use crate::rig::Rig;
+use crate::{
+    executor::{Hooked, experts_apart},
+    rig::Rig,
+};
 
 static ALLOCATIONS: AtomicUsize = AtomicUsize::new(0);
 
@@ -49,19 +53,22 @@ fn decoding_allocates_nothing() {
     for (fixture, workers) in [("qwen3_moe-mixed", 1), ("llama-q8_0.gguf", 1), ("granitemoe", 2)] {
         let mut rig = Rig::new(fixture);
         rig.processor.threads = 2;
-        let mut engine = rig.engine_on(
-            workers,
-            |node| usize::from(matches!(node.op, Op::Experts(_))) % workers,
-            |_, backend| Box::new(backend),
-        );
+        // A channel allocates once, when a thread first sleeps on it. So each worker's first segments are slow.
+        let slow_at_first = |_, backend| -> Box<dyn Backend> {
+            let mut delays = [Duration::from_millis(200); 2].into_iter();
+            Box::new(Hooked(backend, move |_: &Job<'_>| {
+                std::thread::sleep(delays.next().unwrap_or_default());
+                Ok(())
+            }))
+        };
+        let mut engine = rig.engine_on(workers, |node| experts_apart(node) % workers, slow_at_first);
         let (tokens, sequence) = (rig.tokens(400, 0), engine.create_sequence());
         let mut decode = |tokens: &[u32]| {
             for tokens in tokens.chunks(1) {
                 engine.step(&[Input { sequence, tokens, phase: Phase::Decode, logits: Logits::Last }], |_| {}).unwrap();
             }
         };
-        // A channel allocates once, when a thread first sleeps on it.
-        let (first, rest) = tokens.split_at(50 * (workers - 1));
+        let (first, rest) = tokens.split_at(workers - 1);
         decode(first);
         let before = ALLOCATIONS.load(Ordering::Relaxed);
         decode(rest);

@@ -48,7 +48,7 @@ pub fn tiers_overlap(records: &[Record]) -> bool {
     on(0).any(|host| on(1).any(|other| host.start < other.end && other.start < host.end))
 }
 
-fn experts_apart(node: &Node) -> usize {
+pub fn experts_apart(node: &Node) -> usize {
     matches!(node.op, Op::Experts(_)).into()
 }
 

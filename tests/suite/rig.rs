@@ -1,6 +1,6 @@
 //! Engines on one or more CPU workers, for tests of the engine and the executor.
 
-use std::{num::NonZero, path::Path, sync::Arc};
+use std::{num::NonZero, sync::Arc};
 
 use offload::{
     checkpoint::Checkpoint,
@@ -14,6 +14,8 @@ use offload_backends::{
 use offload_kernels::Phase;
 use offload_placement::{DeviceId, Hardware, Limits, Node, Plan};
 
+use crate::support::fixtures;
+
 /// A row of logits for each token, as bits, so that equal means identical.
 pub type Bits = Vec<Vec<u32>>;
 
@@ -25,8 +27,7 @@ pub struct Rig {
 
 impl Rig {
     pub fn new(fixture: &str) -> Rig {
-        let checkpoint =
-            Checkpoint::open(&Path::new(env!("CARGO_MANIFEST_DIR")).join("fixtures").join(fixture)).unwrap();
+        let checkpoint = Checkpoint::open(&fixtures::path(fixture)).unwrap();
         let limits = Limits { logit_rows: 512, ..Limits::new(700) };
         Rig {
             network: Network::build(&checkpoint).unwrap(),
