@@ -6,8 +6,11 @@ use bytemuck::pod_collect_to_vec;
 use fastrand::Rng;
 use offload_kernels::Format;
 
+/// Weights as stored, and their values.
+type Sample = (Vec<u8>, Vec<f32>);
+
 /// For each format, random blocks and what the gguf Python package unpacks them to.
-pub static BLOCKS: LazyLock<BTreeMap<Format, (Vec<u8>, Vec<f32>)>> = LazyLock::new(|| {
+pub static BLOCKS: LazyLock<BTreeMap<Format, Sample>> = LazyLock::new(|| {
     let file = safetensors::SafeTensors::deserialize(include_bytes!("../../fixtures/formats.safetensors")).unwrap();
     let data = |format: Format, part: &str| file.tensor(&format!("{format}.{part}")).unwrap().data();
     let entry = |&format| (format, (data(format, "blocks").to_vec(), pod_collect_to_vec(data(format, "values"))));
@@ -15,7 +18,7 @@ pub static BLOCKS: LazyLock<BTreeMap<Format, (Vec<u8>, Vec<f32>)>> = LazyLock::n
 });
 
 /// `count` weights made of the reference blocks in a random order, and their values.
-pub fn random_weights(format: Format, count: usize, rng: &mut Rng) -> (Vec<u8>, Vec<f32>) {
+pub fn random_weights(format: Format, count: usize, rng: &mut Rng) -> Sample {
     let (bytes, values) = &BLOCKS[&format];
     let blocks: Vec<_> = bytes.chunks(format.block_bytes()).zip(values.chunks(format.block_weights())).collect();
     let (bytes, values): (Vec<_>, Vec<_>) =

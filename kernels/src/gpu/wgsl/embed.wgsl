@@ -1,6 +1,7 @@
 // A thread for each weight of each row's token.
 
 fn run(block: u32, thread: u32) {
+    fill_tables(thread);
     let index = block * THREADS + thread;
     if index >= args.items {
         return;

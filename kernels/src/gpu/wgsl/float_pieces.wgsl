@@ -4,6 +4,8 @@ alias Piece = vec4f;
 
 const WHOLE_VECTORS = ALIGNMENT == 16u;
 
+fn fill_tables(thread: u32) {}
+
 // Each format turns the words that hold four weights into floats.
 fn unpack_F32(words: vec4u) -> vec4f {
     return bitcast<vec4f>(words);

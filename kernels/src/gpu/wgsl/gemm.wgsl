@@ -47,6 +47,7 @@ const WEIGHT_SWEEPS = TILE_OUTPUTS / SWEEP;
 const INPUT_SWEEPS = (TILE_ROWS + SWEEP - 1u) / SWEEP;
 
 fn run(block: u32, thread: u32) {
+    fill_tables(thread);
     let share = share_of(block % args.row_tiles);
     if share.count == 0u {
         return;

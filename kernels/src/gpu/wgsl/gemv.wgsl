@@ -15,6 +15,7 @@ fn team_sum(row: u32, first_thread: u32) -> f32 {
 }
 
 fn run(block: u32, thread: u32) {
+    fill_tables(thread);
     // Neighbouring blocks read the same weights, which the cache then holds.
     let row = block % args.rows;
     let product = product_of(block / args.rows);

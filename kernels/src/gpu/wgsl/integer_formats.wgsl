@@ -1,9 +1,10 @@
 // Each integer format, as ggml lays it out: its traits, and how to unpack 32 weights of the block at byte `at`.
 
-// Whether each sixteen weights have their own scale, and whether a minimum is taken off.
+// Whether each sixteen weights have their own scale, whether a minimum is taken off, and whether codes are looked up.
 const PLAIN = 0u;
 const HALF_SCALES = 1u;
 const MINIMUM = 2u;
+const TABLE = 4u;
 
 // The bits of a group's number within a block of 256 weights.
 struct Place { half: u32, pair: u32, odd: u32 }
@@ -146,27 +147,37 @@ fn unpack_Q6_K(at: u32, place: Place) -> Piece {
     return centred(six_bits(at, place, 0u), six_bits(at, place, 1u), 6u, scales);
 }
 
-// What the four-bit code at `shift` of each word stands for, as a byte.
-fn iq4_byte(words: vec4u, shift: u32) -> vec4u {
-    let codes = words >> vec4u(shift);
-    let second = (codes & vec4u(4u)) != vec4u(0u);
-    let below = select(vec4u(IQ4_VALUES.x), vec4u(IQ4_VALUES.y), second);
-    let above = select(vec4u(IQ4_VALUES.z), vec4u(IQ4_VALUES.w), second);
-    return (select(below, above, (codes & vec4u(8u)) != vec4u(0u)) >> ((codes & vec4u(3u)) * 8u)) & vec4u(255u);
+// WGSL has no byte shuffle, and choosing among constants takes twice the instructions of a table.
+var<workgroup> iq4_table: array<u32, 16>;
+
+// Every thread of a block must call this before it unpacks weights.
+fn fill_tables(thread: u32) {
+    if TRAITS == TABLE {
+        if thread < 16u {
+            iq4_table[thread] = byte_of(IQ4_VALUES[thread / 4u], thread % 4u);
+        }
+        workgroupBarrier();
+    }
 }
 
-fn iq4_values(words: vec4u, shift: u32) -> vec4u {
-    let low = join(iq4_byte(words, shift), iq4_byte(words, shift + 8u), 8u);
-    return join(low, join(iq4_byte(words, shift + 16u), iq4_byte(words, shift + 24u), 8u), 16u);
+fn iq4_word(codes: u32) -> u32 {
+    let each = (vec4u(codes) >> vec4u(0u, 8u, 16u, 24u)) & vec4u(15u);
+    return iq4_table[each.x] | (iq4_table[each.y] << 8u) | (iq4_table[each.z] << 16u) | (iq4_table[each.w] << 24u);
 }
 
-const TRAITS_IQ4_NL = PLAIN;
+// What the four-bit code at `shift` of each byte stands for.
+fn iq4_values(bytes: vec4u, shift: u32) -> vec4u {
+    let codes = bytes >> vec4u(shift);
+    return vec4u(iq4_word(codes.x), iq4_word(codes.y), iq4_word(codes.z), iq4_word(codes.w));
+}
+
+const TRAITS_IQ4_NL = TABLE;
 fn unpack_IQ4_NL(at: u32, place: Place) -> Piece {
     let codes = sixteen(at + 2u, 0u);
     return scaled(iq4_values(codes, 0u), iq4_values(codes, 4u), half_at(at), 0.0);
 }
 
-const TRAITS_IQ4_XS = PLAIN;
+const TRAITS_IQ4_XS = TABLE;
 fn unpack_IQ4_XS(at: u32, place: Place) -> Piece {
     let group = 4u * place.half + 2u * place.pair + place.odd;
     let code = ((word_at(at + 4u) >> (4u * group)) & 15u) | (((word_at(at) >> (16u + 2u * group)) & 3u) << 4u);

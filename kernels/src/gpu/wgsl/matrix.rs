@@ -47,7 +47,7 @@ pub(super) fn runs(matrix: &Matrix) -> usize {
 }
 
 impl Launch {
-    /// Defines `Piece`, `weight_piece` and `weight_of` for a matrix.
+    /// Defines `Piece`, `fill_tables`, `weight_piece` and `weight_of` for a matrix.
     pub(super) fn matrix(self, matrix: &Matrix) -> Launch {
         let (format, cut) = (matrix.format, Cut::of(matrix));
         let launch = self

@@ -15,8 +15,8 @@ const TOGETHER: usize = 3;
 const GEMV_THREADS: usize = 128;
 /// Matrix rows that share each load of the input in decode.
 const GEMV_ROWS: usize = 4;
-/// A team of threads grows until each has about this many runs of a row.
-const GEMV_TURNS: usize = 1;
+/// Threads that keep a large card's memory busy. Beyond this many, small teams spend less time adding up their sums.
+const GEMV_FILL: usize = 65536;
 
 /// The input rows of a block in prefill.
 const TILE_ROWS: usize = 64;
@@ -135,7 +135,10 @@ impl Launch {
 
 fn gemv(multiply: &Multiply, products: &[Product], is_pair: bool) -> Launch {
     let (first, weights, paired) = (&products[0], all_weights(products), usize::from(is_pair));
-    let lanes = (runs(&first.matrix) / GEMV_TURNS).next_power_of_two().clamp(8, GEMV_THREADS);
+    let teams =
+        (output_rows(multiply) * products.iter().map(|product| product.matrix.rows).sum::<usize>()).div_ceil(GEMV_ROWS);
+    // No team is so small that its loads are scattered, or larger than a row has work for.
+    let lanes = (GEMV_FILL / teams).max(32).min(runs(&first.matrix)).next_power_of_two().clamp(8, GEMV_THREADS);
     let block_outputs = (GEMV_THREADS / lanes * GEMV_ROWS) >> paired;
     launch!("gemv", GEMV_THREADS)
         .products(multiply, &products[..products.len() - paired], weights, [block_outputs, output_rows(multiply)])

@@ -7,13 +7,23 @@ const QUERY = 0u;
 const KEY = 1u;
 const VALUE = 2u;
 
-fn given(kind: u32, at: u32) -> f32 {
+// One branch for all eight, so that their loads are in flight together.
+fn given(kind: u32, at: array<vec2u, 8>) -> array<vec2f, 8> {
+    var pairs: array<vec2f, 8>;
     if kind == QUERY {
-        return q[at];
+        for (var i = 0u; i < 8u; i++) { pairs[i] = vec2f(q[at[i].x], q[at[i].y]); }
     } else if kind == KEY {
-        return k[at];
+        for (var i = 0u; i < 8u; i++) { pairs[i] = vec2f(k[at[i].x], k[at[i].y]); }
+    } else {
+        for (var i = 0u; i < 8u; i++) { pairs[i] = vec2f(v[at[i].x]); }
     }
-    return v[at];
+    return pairs;
+}
+
+// A value's place in its head, and the place of the one with which it rotates.
+fn pair_of(lane: u32, i: u32) -> vec2u {
+    let index = min(8u * lane + i, HEAD_DIM - 1u);
+    return vec2u(index, select((index + HEAD_DIM / 2u) % HEAD_DIM, index ^ 1u, args.neighbours != 0u));
 }
 
 fn norm_weight(kind: u32, index: u32) -> f32 {
@@ -48,19 +58,22 @@ fn run(block: u32, thread: u32) {
     let head = select((slot - args.heads) % args.kv_heads, slot, kind == QUERY);
     let start = (row * select(args.kv_heads, args.heads, kind == QUERY) + head) * HEAD_DIM;
 
+    var places: array<vec2u, 8>;
+    for (var i = 0u; i < 8u; i++) {
+        places[i] = start + pair_of(lane, i);
+    }
+    let pairs = given(kind, places);
+
     // The norm's factor is the same for the whole head, so it can be applied after the rotation.
     var x: array<f32, 8>;
     var square = 0.0;
     var peak = 0.0;
     for (var i = 0u; i < 8u; i++) {
-        let index = min(8u * lane + i, HEAD_DIM - 1u);
-        let half = HEAD_DIM / 2u;
-        let pair = select(index % half, index / 2u, args.neighbours != 0u);
-        let partner = select((index + half) % HEAD_DIM, index ^ 1u, args.neighbours != 0u);
-        let own = given(kind, start + index);
-        let other = given(kind, start + partner) * norm_weight(kind, partner);
-        let sine = angles[row * HEAD_DIM + half + pair] * select(1.0, -1.0, index < partner);
-        let rotated = own * norm_weight(kind, index) * angles[row * HEAD_DIM + pair] + other * sine;
+        let pair = pair_of(lane, i);
+        let angle = row * HEAD_DIM + select(min(pair.x, pair.y), pair.x / 2u, args.neighbours != 0u);
+        let turn = vec2f(angles[angle], angles[angle + HEAD_DIM / 2u] * select(1.0, -1.0, pair.x < pair.y));
+        let rotated = dot(pairs[i] * vec2f(norm_weight(kind, pair.x), norm_weight(kind, pair.y)), turn);
+        let own = pairs[i].x;
         let is_real = 8u * lane + i < HEAD_DIM;
         x[i] = select(0.0, select(rotated, own, kind == VALUE), is_real);
         square += select(0.0, own * own, is_real);
