@@ -7,13 +7,16 @@ use std::{
     time::Duration,
 };
 
-use offload::engine::{Input, Logits};
-use offload_backends::{Backend, Job};
+use offload::engine::{Engine, Input, Logits};
+use offload_backends::{Backend, Job, gpu::Api};
 use offload_kernels::Phase;
 
 use crate::{
     executor::{Hooked, experts_apart},
+    gpu_rig::{GpuRig, Split},
+    gpus,
     rig::Rig,
+    support::fixtures::{Fixture, limits},
 };
 
 static ALLOCATIONS: AtomicUsize = AtomicUsize::new(0);
@@ -37,16 +40,36 @@ unsafe impl GlobalAlloc for Counting {
 #[global_allocator]
 static ALLOCATOR: Counting = Counting;
 
+/// Other tests allocate beside a test, so it runs again in a process of its own. Returns whether this is that one.
+fn is_alone(test: &str) -> bool {
+    const ALONE: &str = "OFFLOAD_TEST_ALONE";
+    let alone = std::env::var_os(ALONE).is_some();
+    if !alone {
+        let mut again = Command::new(std::env::current_exe().unwrap());
+        let output = again.args(["--exact", &format!("allocation::{test}")]).env(ALONE, "1").output().unwrap();
+        let report = String::from_utf8_lossy(&output.stdout);
+        assert!(report.contains("ok. 1 passed"), "{report}");
+    }
+    alone
+}
+
+/// How often generating `tokens` allocates, after the first `warm_up` of them.
+fn allocations(engine: &mut Engine, tokens: &[u32], warm_up: usize) -> usize {
+    let sequence = engine.create_sequence();
+    let mut decode = |tokens: &[u32]| {
+        for tokens in tokens.chunks(1) {
+            engine.step(&[Input { sequence, tokens, phase: Phase::Decode, logits: Logits::Last }], |_| {}).unwrap();
+        }
+        ALLOCATIONS.load(Ordering::Relaxed)
+    };
+    let before = decode(&tokens[..warm_up]);
+    decode(&tokens[warm_up..]) - before
+}
+
 #[test]
 fn decoding_allocates_nothing() {
-    // Other tests allocate beside this one, so it runs again in a process of its own.
-    const ALONE: &str = "OFFLOAD_TEST_ALONE";
-    if std::env::var_os(ALONE).is_none() {
-        let mut again = Command::new(std::env::current_exe().unwrap());
-        let output =
-            again.args(["--exact", "allocation::decoding_allocates_nothing"]).env(ALONE, "1").output().unwrap();
-        let report = String::from_utf8_lossy(&output.stdout);
-        return assert!(report.contains("ok. 1 passed"), "{report}");
+    if !is_alone("decoding_allocates_nothing") {
+        return;
     }
     // Threads allocate as they end, so no engine is dropped before the last has been counted.
     let mut engines = Vec::new();
@@ -62,17 +85,21 @@ fn decoding_allocates_nothing() {
             }))
         };
         let mut engine = rig.engine_on(workers, |node| experts_apart(node) % workers, slow_at_first);
-        let (tokens, sequence) = (rig.tokens(400, 0), engine.create_sequence());
-        let mut decode = |tokens: &[u32]| {
-            for tokens in tokens.chunks(1) {
-                engine.step(&[Input { sequence, tokens, phase: Phase::Decode, logits: Logits::Last }], |_| {}).unwrap();
-            }
-        };
-        let (first, rest) = tokens.split_at(workers - 1);
-        decode(first);
-        let before = ALLOCATIONS.load(Ordering::Relaxed);
-        decode(rest);
-        assert_eq!(ALLOCATIONS.load(Ordering::Relaxed), before, "{fixture}");
+        assert_eq!(allocations(&mut engine, &rig.tokens(400, 0), workers - 1), 0, "{fixture}");
         engines.push(engine);
     }
+}
+
+/// The driver has an allocator of its own. Inside wgpu, each submission allocates.
+#[test]
+fn decoding_on_cuda_allocates_nothing() {
+    if gpus::adapter(Api::Cuda).is_none() || !is_alone("decoding_on_cuda_allocates_nothing") {
+        return;
+    }
+    let fixture = Fixture::named("qwen3_moe");
+    let _kept = [Split::Resident, Split::Cached].map(|split| {
+        let mut engine = GpuRig::new(Api::Cuda).unwrap().engine(&fixture.network(), &limits(), split);
+        assert_eq!(allocations(&mut engine, &fixture.reference().tokens, 30), 0, "{split:?}");
+        engine
+    });
 }

@@ -35,6 +35,20 @@ fn has_experts(network: &Network) -> bool {
     network.graph.nodes.iter().any(|node| matches!(node.op, Op::Experts(_)))
 }
 
+/// As `Fixture::check_engine`, but most generated tokens go eight at a time, which a software GPU does far sooner.
+fn check_model(engine: &mut Engine, fixture: &Fixture) {
+    let reference = fixture.reference();
+    let (most, last) = reference.tokens.split_at(reference.tokens.len() - 8);
+    let (sequence, mut generated) = (engine.create_sequence(), Vec::new());
+    for tokens in most.chunks(8).chain(last.chunks(1)) {
+        let input = Input { sequence, tokens, phase: Phase::Decode, logits: Logits::All };
+        engine.step(&[input], |row| generated.extend_from_slice(row.values)).unwrap();
+    }
+    engine.release(sequence).unwrap();
+    let distances = [generated, reference.run(engine, Phase::Prefill)].map(|logits| reference.distance(&logits));
+    assert!(distances.iter().all(|&distance| distance <= fixture.bar), "{} is off by {distances:?}", fixture.name);
+}
+
 fn check_every_model(api: Api, split: Split) -> Option<()> {
     let rig = GpuRig::new(api)?;
     for mut fixture in FIXTURES.iter().copied() {
@@ -48,7 +62,7 @@ fn check_every_model(api: Api, split: Split) -> Option<()> {
         }
         let mut engine = rig.engine(&network, &if cached { short_batches() } else { limits() }, split);
         let allocations = rig.machine.gpu_counters().allocations.get();
-        fixture.check_engine(&mut engine);
+        check_model(&mut engine, &fixture);
         assert_eq!(rig.machine.gpu_counters().allocations.get(), allocations, "{}", fixture.name);
 
         // Each tier did the part that the split means it to.
@@ -104,7 +118,7 @@ fn rounded_kv_caches_stay_close(api: Api) -> Option<()> {
     for (kv_format, bar) in [(KvFormat::F16, 2e-3), (KvFormat::Q8, 3e-2)] {
         let limits = Limits { kv_format, ..limits() };
         fixture.bar = bar;
-        fixture.check_engine(&mut rig.engine(&fixture.network(), &limits, Split::Resident));
+        check_model(&mut rig.engine(&fixture.network(), &limits, Split::Resident), &fixture);
     }
     Some(())
 }
@@ -113,7 +127,7 @@ fn rounded_kv_caches_stay_close(api: Api) -> Option<()> {
 fn the_oldest_supported_card_matches_without_bf16_tensor_cores() {
     let Some(rig) = GpuRig::simulated(Model { capability: 75, ..Model::default() }) else { return };
     let fixture = Fixture::named("llama-bf16");
-    fixture.check_engine(&mut rig.engine(&fixture.network(), &limits(), Split::Resident));
+    check_model(&mut rig.engine(&fixture.network(), &limits(), Split::Resident), &fixture);
 }
 
 /// Appends runs of the reference's tokens to sequences in one step, and fails unless each gives the reference's logits.

@@ -12,6 +12,7 @@ mod gpu_decode;
 mod gpu_device;
 mod gpu_failures;
 mod gpu_models;
+mod gpu_plans;
 mod gpu_rig;
 mod gpus;
 mod hub;

@@ -76,7 +76,8 @@ impl Uploads {
             let serve = move || {
                 for (tag, upload) in waiting {
                     let run = AssertUnwindSafe(|| upload.run(uploader.as_mut(), &plan.graph, &weights));
-                    let outcome = catch_unwind(run).unwrap_or(Err(BackendError::Failed("an upload panicked".into())));
+                    let outcome =
+                        catch_unwind(run).unwrap_or_else(|_| Err(BackendError::Failed("an upload panicked".into())));
                     // The channel has room, and outlives this thread.
                     let _ = report.send(outcome.map(|()| tag));
                     on_end();

@@ -1,5 +1,6 @@
 //! The commands, through the binary.
 
+mod gpu;
 mod measure;
 mod plan;
 mod run;

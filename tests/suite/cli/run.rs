@@ -16,11 +16,11 @@ use crate::support::{
 
 const GREEDY: &str = "--gpu off --npu off --speculate off --kv f32 --temperature 0";
 
-fn chat() -> Value {
+pub fn chat() -> Value {
     serde_json::from_slice(&fs::read(path("llama.chat.json")).unwrap()).unwrap()
 }
 
-fn word(key: &str) -> String {
+pub fn word(key: &str) -> String {
     chat()[key].as_str().unwrap().to_owned()
 }
 

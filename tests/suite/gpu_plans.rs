@@ -1,0 +1,129 @@
+//! Plans for a mixture with the blocks of Qwen3-30B-A3B, on an imagined desktop. No device is needed.
+
+use std::sync::LazyLock;
+
+use offload::{
+    checkpoint::Checkpoint,
+    family::Network,
+    placement::{Device, DeviceId, Graph, Hardware, Limits, Link, Op, Plan, PlanError, Role, Tier, plan},
+};
+use proptest::prelude::*;
+use serde_json::json;
+
+use crate::{gpu_rig::GPU, seeded::seeded};
+
+const LAYERS: usize = 6;
+const GIB: u64 = 1 << 30;
+
+static GRAPH: LazyLock<Graph> = LazyLock::new(|| {
+    let config = json!({
+        "model_type": "qwen3_moe", "hidden_size": 2048, "intermediate_size": 6144, "moe_intermediate_size": 768,
+        "num_hidden_layers": LAYERS, "num_attention_heads": 32, "num_key_value_heads": 4, "head_dim": 128,
+        "num_experts": 128, "num_experts_per_tok": 8, "max_position_embeddings": 40960, "vocab_size": 151936,
+        "tie_word_embeddings": false, "torch_dtype": "bfloat16",
+    });
+    let file = tempfile::NamedTempFile::new().unwrap();
+    std::fs::write(&file, config.to_string()).unwrap();
+    Network::build(&Checkpoint::open(file.path()).unwrap()).unwrap().graph
+});
+
+/// A processor, and a card that was asked for by name.
+fn desktop(vram: u64) -> Hardware {
+    let device = |tier: Tier, budget_bytes, read_bytes_per_s, ops_per_s, link| Device {
+        name: tier.to_string(),
+        tier,
+        budget_bytes,
+        read_bytes_per_s,
+        integer_ops_per_s: ops_per_s,
+        float_ops_per_s: ops_per_s,
+        launch_s: 4e-6,
+        link,
+        required: true,
+        software: false,
+    };
+    let link = Link { bytes_per_s: 2e10, latency_s: 2e-5, max_buffer_bytes: u64::MAX };
+    Hardware {
+        devices: vec![device(Tier::Cpu, 64 * GIB, 5e10, 5e11, None), device(Tier::Gpu, vram, 4e11, 3e13, Some(link))],
+    }
+}
+
+fn plan_on(hardware: &Hardware, pins: &[&str]) -> Result<Plan, PlanError> {
+    plan(&GRAPH, hardware, &Limits { pins: pins.iter().map(|pin| pin.parse().unwrap()).collect(), ..Limits::new(8192) })
+}
+
+fn attention_on(plan: &Plan, device: DeviceId) -> usize {
+    plan.nodes_on(device).filter(|(_, node)| matches!(node.op, Op::Attention { .. })).count()
+}
+
+fn holds(plan: &Plan, device: DeviceId, role: Role) -> bool {
+    plan.tensors_on(device).iter().any(|&tensor| plan.graph[tensor].role == role)
+}
+
+proptest! {
+    #![proptest_config(seeded(32))]
+
+    #[test]
+    fn any_budget_holds_and_goes_to_attention_first(log_bytes in 25.0..33.5f64) {
+        let vram = log_bytes.exp2() as u64;
+        let plan = plan_on(&desktop(vram), &[]).unwrap();
+        let (on_gpu, on_host) = (plan.memory(GPU), plan.memory(DeviceId::HOST));
+        prop_assert!(on_gpu.total_bytes() <= vram);
+        // Keys and values of two bytes, for 4 heads of 128, lie where their block runs.
+        let block_kv = 2 * 2 * 4 * 128 * 8192;
+        let blocks = [GPU, DeviceId::HOST].map(|device| attention_on(&plan, device) as u64);
+        prop_assert_eq!([on_gpu.kv_bytes, on_host.kv_bytes], blocks.map(|count| count * block_kv));
+        // Nothing else takes room that attention could have had.
+        let bare = plan_on(&desktop(vram), &["*_exps.weight=cpu", "output.weight=cpu"]).unwrap();
+        prop_assert_eq!(attention_on(&plan, GPU), attention_on(&bare, GPU));
+        // A block's weights take 36.5 MiB, and the first block's scratch under 128 MiB.
+        let room = vram.saturating_sub(128 << 20) / (block_kv + (37 << 20));
+        prop_assert!(blocks[0] >= room.min(LAYERS as u64), "{on_gpu:?}");
+        if plan.cache.slots.len() == LAYERS {
+            // Less than one more expert is left over.
+            prop_assert!(vram - on_gpu.total_bytes() < 2 * 3 * 2048 * 768, "{on_gpu:?}");
+            let submissions = plan.schedule.segments.iter().filter(|segment| segment.device == GPU).count();
+            prop_assert!(submissions <= 2 * LAYERS, "{submissions}");
+        }
+    }
+}
+
+#[test]
+fn the_extremes_leave_one_tier_empty() {
+    for (vram, empty) in [(0, GPU), (1, GPU), (16 * GIB, DeviceId::HOST)] {
+        let plan = plan_on(&desktop(vram), &[]).unwrap();
+        assert_eq!((plan.nodes_on(empty).count(), plan.schedule.segments.len()), (0, 1), "{vram}");
+    }
+}
+
+#[test]
+fn prompts_are_streamed_only_over_a_bus_that_makes_it_pay() {
+    for (bytes_per_s, streams) in [(2e10, true), (2e7, false)] {
+        let mut hardware = desktop(3 * GIB);
+        hardware.devices[GPU.0].link.as_mut().unwrap().bytes_per_s = bytes_per_s;
+        let cache = plan_on(&hardware, &[]).unwrap().cache;
+        assert_eq!((cache.slots.len(), cache.wave_bytes > 0), (LAYERS, streams));
+    }
+}
+
+#[test]
+fn a_gpu_is_used_unasked_only_if_it_is_faster() {
+    for (speed, required, used) in [(4.0, false, true), (0.5, false, false), (0.5, true, true)] {
+        let mut hardware = desktop(16 * GIB);
+        let [host, gpu] = &mut hardware.devices[..] else { unreachable!() };
+        (gpu.read_bytes_per_s, gpu.float_ops_per_s) = (speed * host.read_bytes_per_s, speed * host.float_ops_per_s);
+        gpu.required = required;
+        assert_eq!(plan_on(&hardware, &[]).unwrap().nodes_on(GPU).count() > 0, used, "{speed}, {required}");
+    }
+}
+
+#[test]
+fn pins_overrule_the_planner_but_not_the_budget() {
+    let kept_off = plan_on(&desktop(16 * GIB), &["*_exps.weight=cpu"]).unwrap();
+    assert!(!holds(&kept_off, GPU, Role::Expert) && kept_off.cache.slots.is_empty());
+    assert_eq!(attention_on(&kept_off, GPU), LAYERS);
+
+    let pin = ["blk.3.*_exps.weight=gpu"];
+    let forced = plan_on(&desktop(2 * GIB), &pin).unwrap();
+    assert!(forced.tensors_on(GPU).iter().any(|&tensor| forced.graph[tensor].name == "blk.3.ffn_up_exps.weight"));
+    assert!(matches!(plan_on(&desktop(GIB), &pin), Err(PlanError::OverBudget { tier: Tier::Gpu, .. })));
+}
