@@ -1,4 +1,4 @@
-// A block takes one head of neighbouring rows, four to a team, and goes through the context of each sequence among them.
+// A block takes one head of neighbouring rows, four to a team, through the context of each sequence among them.
 
 const QUERY_SETS = TEAMS;
 

@@ -30,11 +30,7 @@ fn sixteen(at: u32, index: u32) -> vec4u {
     if ALIGNMENT >= 16u {
         return first;
     }
-    if !WIDE {
-        let w = (at >> 2u) + 4u * index;
-        let starts = vec4u(word(w), word(w + 1u), word(w + 2u), word(w + 3u));
-        return realign(starts, vec4u(starts.yzw, word(w + 4u)), at);
-    }
+    // Two whole vectors are fewer loads than five words.
     let second = weights[(at >> 4u) + index + 1u];
     let skip_two = (at & 8u) != 0u;
     let head = select(first, vec4u(first.zw, second.xy), skip_two);

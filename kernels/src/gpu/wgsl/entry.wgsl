@@ -1,6 +1,6 @@
 // The entry point of every shader. `Launch` declares the constants, `args` and the buffers; the shader defines `run`.
 //
-// Heavy loops test their condition at the end, because lavapipe runs a loop's body once more after a test at the start.
+// The products' loops test their condition at the end. After a test at the start, lavapipe runs the body once more.
 
 @compute @workgroup_size(THREADS)
 fn main(@builtin(workgroup_id) id: vec3u, @builtin(local_invocation_index) thread: u32) {

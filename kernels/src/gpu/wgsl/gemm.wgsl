@@ -1,4 +1,4 @@
-// Prefill. A block multiplies TILE_ROWS input rows by TILE_OUTPUTS matrix rows, unpacking DEPTH pieces of each at a time.
+// Prefill. A block multiplies TILE_ROWS input rows by TILE_OUTPUTS matrix rows, DEPTH pieces at a time.
 // A thread keeps THREAD_ROWS by THREAD_OUTPUTS sums.
 
 const ACROSS = TILE_OUTPUTS / THREAD_OUTPUTS;

@@ -1,4 +1,4 @@
-// Decode. A team of `args.lanes` threads multiplies one input row by ROWS matrix rows, a run of pieces per thread and turn.
+// Decode. A team of `args.lanes` threads multiplies one input row by ROWS matrix rows, a run per thread and turn.
 // If `args.paired`, every other one of those rows is from a second matrix, which the first one gates.
 
 // The threads of a team that add up the others' sums. No team is smaller.
@@ -34,7 +34,8 @@ fn run(block: u32, thread: u32) {
     var starts: array<u32, ROWS>;
     for (var i = 0u; i < ROWS; i++) {
         let output = min((team * ROWS + i) >> args.paired, product.outputs - 1u);
-        starts[i] = matrix + select(product.matrix, args.second_matrix, (i & args.paired) != 0u) + output * args.row_bytes;
+        let stack = select(product.matrix, args.second_matrix, (i & args.paired) != 0u);
+        starts[i] = stack + matrix + output * args.row_bytes;
     }
 
     var sums = array<f32, ROWS>();

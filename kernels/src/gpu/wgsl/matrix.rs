@@ -6,9 +6,6 @@ use crate::{
     gpu::{Embed, Matrix, QUANTIZED_GROUP},
 };
 
-const WIDE: usize = 1;
-const K_RUN: usize = 4;
-
 /// How a matrix's rows are cut up.
 struct Cut {
     /// Weights that are unpacked together.
@@ -26,7 +23,7 @@ impl Cut {
         let format = matrix.format;
         let (piece_weights, run, alignment) = if format.is_integer() {
             let run = match format {
-                Format::Q2_K | Format::Q3_K | Format::Q6_K => K_RUN,
+                Format::Q2_K | Format::Q3_K | Format::Q6_K => 4,
                 Format::Q4_K | Format::Q5_K | Format::IQ4_XS => 2,
                 _ => 1,
             };
@@ -52,7 +49,6 @@ impl Launch {
         let (format, cut) = (matrix.format, Cut::of(matrix));
         let launch = self
             .file(include_str!("bytes.wgsl"))
-            .flag("WIDE", WIDE == 1)
             .constant("ALIGNMENT", cut.alignment)
             .constant("BLOCK_BYTES", format.block_bytes())
             .constant("PIECE_WEIGHTS", cut.piece_weights)
