@@ -26,6 +26,7 @@ on_both_apis!(
     every_budget_holds_and_matches,
     rounded_kv_caches_stay_close,
     forks_truncations_and_mixed_steps_match,
+    rows_that_all_choose_the_same_experts_match,
 );
 
 /// They round a prompt's activations to eleven significant bits. This is two steps of such a number.
@@ -177,5 +178,17 @@ fn forks_truncations_and_mixed_steps_match(api: Api) -> Option<()> {
         check_step(engine, &reference, &[(fresh, 30..31, Decode), (early, 57..59, Decode), (parent, 71..72, Decode)]);
         check_step(engine, &reference, &[(mid_page, 67..80, Prefill), (parent, 72..80, Prefill)]);
     }
+    Some(())
+}
+
+/// Launches are sized for rows that spread over the experts. Here each expert that is chosen gets all of them.
+fn rows_that_all_choose_the_same_experts_match(api: Api) -> Option<()> {
+    const ROWS: usize = 300;
+    let (rig, fixture) = (GpuRig::new(api)?, Fixture::named("qwen3_moe"));
+    let limits = Limits { sequences: ROWS, context: 1, batch_rows: ROWS, logit_rows: ROWS, ..limits() };
+    let network = fixture.network();
+    let mut engine = rig.load(&network, rig.plan_within(&network, &limits, 1 << 30, false));
+    let runs = [(); ROWS].map(|()| (engine.create_sequence(), 0..1, Phase::Prefill));
+    check_step(&mut engine, &fixture.reference(), &runs);
     Some(())
 }

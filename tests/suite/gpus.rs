@@ -34,6 +34,9 @@ pub fn simulator(model: Model) -> Option<Card> {
 pub fn adapter(api: Api) -> Option<Adapter> {
     if api == Api::Cuda && !wants_real() {
         simulator(Model::default())?;
+    } else if !wants_real() {
+        // A test may look for every GPU, and a process keeps whichever driver it loads first.
+        Card::insert(Model::default()).ok();
     }
     let wanted = |adapter: &&Adapter| adapter.unusable.is_none() && (adapter.kind == Kind::Software) != wants_real();
     let found = api.adapters().and_then(|adapters| {
