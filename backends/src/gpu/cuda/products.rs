@@ -14,6 +14,8 @@ use super::{
 const FEW_ROWS: usize = 4;
 /// Rows of weights, and of input, in a block of `gemm`.
 const GEMM_TILE: [usize; 2] = [128, 64];
+/// About as many warps as a large card holds at once.
+const BUSY_WARPS: usize = 2048;
 /// The most tiles of `gemv` along the grid's second axis.
 const GEMV_AXIS: usize = 32768;
 
@@ -97,9 +99,11 @@ fn gemm_grid(arguments: &mut MultiplyArgs, products: &[Product]) -> [usize; 3] {
 
 fn gemv_grid(arguments: &mut MultiplyArgs, products: &[Product], paired: bool) -> [usize; 3] {
     let matrix = products[0].matrix;
-    // The most warps that still leaves each lane something to load.
+    // Warps share a row only to fill the device, and only while each lane still has something to load.
     let loads = matrix.columns / if matrix.format.is_integer() { 32 } else { 16 };
-    arguments.team_shift = (loads / 32).clamp(1, 4).ilog2();
+    let rows = arguments.items as usize * products.iter().map(|product| product.matrix.rows).sum::<usize>();
+    let wanted = BUSY_WARPS.div_ceil(rows.div_ceil(4)).next_power_of_two();
+    arguments.team_shift = wanted.min(loads / 32).clamp(1, 4).ilog2();
     arguments.paired = paired.into();
     let teams = 4 >> arguments.team_shift;
     let tiles = match paired {

@@ -24,14 +24,18 @@ template <u32 STORED, u32 LANES> DEVICE void attend_part(const AttendArgs& args,
     const u32 heads = least(SPLIT_HEADS, (kv_head + 1) * shared_heads - first_head);
     const u32 team = thread_index() / LANES, dim = 8 * (thread_index() % LANES);
 
+    // A head's length is even, so its values can be loaded in pairs.
     float q[SPLIT_HEADS][8];
-    UNROLL for (u32 h = 0; h < SPLIT_HEADS; h++) UNROLL for (u32 i = 0; i < 8; i += 4) {
-        const float* from = args.queries + ((u64)row * cache.heads + first_head + least(h, heads - 1)) * cache.head_dim;
-        const Quad<float> four = load_four(from, dim + i, cache.head_dim);
-        UNROLL for (u32 j = 0; j < 4; j++) q[h][i + j] = four.at[j] * cache.scale;
-    }
+    UNROLL for (u32 h = 0; h < SPLIT_HEADS; h++)
+        UNROLL for (u32 i = 0; i < 8; i += 2) {
+            const float* from =
+                args.queries + ((u64)row * cache.heads + first_head + least(h, heads - 1)) * cache.head_dim;
+            const u64 pair = dim + i < cache.head_dim ? *(const u64*)(from + dim + i) : 0;
+            q[h][i] = as_float(pair), q[h][i + 1] = as_float(pair >> 32);
+        }
     const RowEntry entry = cache.rows[row];
-    const u32 first = cache.first_visible(entry.position), length = split_length(entry.position + 1 - first, args.splits);
+    const u32 first = cache.first_visible(entry.position),
+              length = split_length(entry.position + 1 - first, args.splits);
     const u32 begin = first + split * length, end = least(begin + length, entry.position + 1);
     if (begin >= end) return;
 
@@ -51,7 +55,7 @@ template <u32 STORED, u32 LANES> DEVICE void attend_part(const AttendArgs& args,
             UNROLL for (u32 p = 0; p < AHEAD; p++) {
                 float dot = 0;
                 UNROLL for (u32 i = 0; i < 8; i++) dot += q[h][i] * keys[p].at(i);
-                scores[p] = lanes_sum<LANES>(dot);
+                scores[p] = lanes_sum<LANES>(dot) * cache.scale;
                 peak = larger(peak, scores[p]);
             }
             const float fade = exponential(peaks[h] - peak);
@@ -91,9 +95,9 @@ template <u32 STORED, u32 LANES> DEVICE void attend_part(const AttendArgs& args,
     if (args.splits > 1 && thread_index() % WARP == 0) out[cache.head_dim] = peak, out[cache.head_dim + 1] = total;
 }
 
-#define ATTEND_SPLIT(name, format, head_dim)      \
-    KERNEL(name, SPLIT_THREADS, AttendArgs) {     \
-        SHARED TeamSums shared;                   \
+#define ATTEND_SPLIT(name, format, head_dim)             \
+    CROWDED_KERNEL(name, SPLIT_THREADS, 3, AttendArgs) { \
+        SHARED TeamSums shared;                          \
         attend_part<format, head_dim / 8>(args, shared); \
     }
 
@@ -125,7 +129,8 @@ KERNEL(combine, COMBINE_THREADS, AttendArgs) {
         const float* part = args.partials + (unit * args.splits + split) * (dim + 2);
         part_peaks[i] = LOWEST;
         if (split * length < visible) {
-            values[i] = part[least(block_x() * WARP + lane, dim - 1)], part_peaks[i] = part[dim], part_totals[i] = part[dim + 1];
+            values[i] = part[least(block_x() * WARP + lane, dim - 1)], part_peaks[i] = part[dim],
+            part_totals[i] = part[dim + 1];
         }
     }
     UNROLL for (u32 i = 0; i < HELD; i++) peak = larger(peak, part_peaks[i]);

@@ -22,10 +22,12 @@ template <u32 DIM> struct KvTile {
                 value[i] = Eight<STORED>::load(cache, cache.values + plane, position, dim);
             }
             UNROLL for (u32 i = 0; i < 2; i++) {
-                keys[2 * pair + i][dim / 8] = {{key[i].halves(0), key[i].halves(1), key[i].halves(2), key[i].halves(3)}};
+                keys[2 * pair + i][dim / 8] = {
+                    {key[i].halves(0), key[i].halves(1), key[i].halves(2), key[i].halves(3)}};
             }
             UNROLL for (u32 i = 0; i < 8; i++) {
-                values[dim + i][pair] = pick_bytes(value[0].halves(i / 2), value[1].halves(i / 2), i % 2 ? 0x7632 : 0x5410);
+                values[dim + i][pair] =
+                    pick_bytes(value[0].halves(i / 2), value[1].halves(i / 2), i % 2 ? 0x7632 : 0x5410);
             }
         }
     }
@@ -43,7 +45,8 @@ template <u32 DIM> DEVICE void attend_tiled(const AttendArgs& args) {
 
     u32 q[DIM / 8][2];
     UNROLL for (u32 r = 0; r < 2; r++) {
-        const float* from = args.queries + ((u64)(first_row + least(own[r], rows - 1)) * cache.heads + head) * cache.head_dim;
+        const float* from =
+            args.queries + ((u64)(first_row + least(own[r], rows - 1)) * cache.heads + head) * cache.head_dim;
         UNROLL for (u32 k = 0; k < DIM / 8; k++) {
             const u32 dim = 8 * k + 2 * t;
             q[k][r] = dim < cache.head_dim ? pack_halves(from[dim], from[dim + 1]) : 0;
@@ -71,18 +74,20 @@ template <u32 DIM> DEVICE void attend_tiled(const AttendArgs& args) {
             sync_block();
 
             float scores[TILED_POSITIONS / 8][4] = {};
-            UNROLL for (u32 k = 0; k < DIM / 8; k++) UNROLL for (u32 n = 0; n < TILED_POSITIONS / 8; n++) {
-                mma_f16(scores[n], q[k][0], q[k][1], tile.keys[8 * n + g][k].at[t]);
-            }
+            UNROLL for (u32 k = 0; k < DIM / 8; k++)
+                UNROLL for (u32 n = 0; n < TILED_POSITIONS / 8; n++) {
+                    mma_f16(scores[n], q[k][0], q[k][1], tile.keys[8 * n + g][k].at[t]);
+                }
             u32 weights[TILED_POSITIONS / 8][2];
             UNROLL for (u32 r = 0; r < 2; r++) {
                 float peak = peaks[r];
-                UNROLL for (u32 n = 0; n < TILED_POSITIONS / 8; n++) UNROLL for (u32 i = 0; i < 2; i++) {
-                    const u32 position = start + 8 * n + 2 * t + i;
-                    float& score = scores[n][2 * r + i];
-                    score = position >= from[r] && position < to[r] ? score * cache.scale : LOWEST;
-                    peak = larger(peak, score);
-                }
+                UNROLL for (u32 n = 0; n < TILED_POSITIONS / 8; n++)
+                    UNROLL for (u32 i = 0; i < 2; i++) {
+                        const u32 position = start + 8 * n + 2 * t + i;
+                        float& score = scores[n][2 * r + i];
+                        score = position >= from[r] && position < to[r] ? score * cache.scale : LOWEST;
+                        peak = larger(peak, score);
+                    }
                 peak = lanes_max<4>(peak);
                 const float fade = exponential(peaks[r] - peak);
                 peaks[r] = peak, totals[r] *= fade;
@@ -96,9 +101,10 @@ template <u32 DIM> DEVICE void attend_tiled(const AttendArgs& args) {
                     weights[n][r] = pack_halves(pair[0], pair[1]);
                 }
             }
-            UNROLL for (u32 n = 0; n < TILED_POSITIONS / 8; n++) UNROLL for (u32 k = 0; k < DIM / 8; k++) {
-                mma_f16(sums[k], weights[n][0], weights[n][1], tile.values[8 * k + g][4 * n + t]);
-            }
+            UNROLL for (u32 n = 0; n < TILED_POSITIONS / 8; n++)
+                UNROLL for (u32 k = 0; k < DIM / 8; k++) {
+                    mma_f16(sums[k], weights[n][0], weights[n][1], tile.values[8 * k + g][4 * n + t]);
+                }
         }
     }
 
@@ -113,6 +119,6 @@ template <u32 DIM> DEVICE void attend_tiled(const AttendArgs& args) {
     }
 }
 
-KERNEL(attend_tiled_64, TILED_THREADS, AttendArgs) { attend_tiled<64>(args); }
-KERNEL(attend_tiled_128, TILED_THREADS, AttendArgs) { attend_tiled<128>(args); }
+CROWDED_KERNEL(attend_tiled_64, TILED_THREADS, 4, AttendArgs) { attend_tiled<64>(args); }
+CROWDED_KERNEL(attend_tiled_128, TILED_THREADS, 3, AttendArgs) { attend_tiled<128>(args); }
 KERNEL(attend_tiled_256, TILED_THREADS, AttendArgs) { attend_tiled<256>(args); }

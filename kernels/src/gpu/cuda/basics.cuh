@@ -50,12 +50,16 @@ template <u32 THREADS> DEVICE float block_sum(float value, float* scratch) {
 }
 
 // Four values of a row of `width`, from a column that is a multiple of four. Past the end they are zero.
-DEVICE Quad<float> load_four(const float* row, u32 column, u32 width) {
+//
+// `WHOLE` promises that the width is a multiple of four. Callers test that once for all their loads, since a
+// branch around each would keep them from being in flight together.
+template <bool WHOLE> DEVICE Quad<float> load_four(const float* row, u32 column, u32 width) {
     Quad<float> four = {};
-    if (width % 4 == 0) {
+    if constexpr (WHOLE) {
         if (column < width) four = *(const Quad<float>*)(row + column);
     } else {
-        UNROLL for (u32 i = 0; i < 4; i++) if (column + i < width) four.at[i] = row[column + i];
+        UNROLL for (u32 i = 0; i < 4; i++)
+            if (column + i < width) four.at[i] = row[column + i];
     }
     return four;
 }
@@ -64,7 +68,8 @@ DEVICE void store_four(float* row, u32 column, u32 width, Quad<float> four) {
     if (width % 4 == 0) {
         if (column < width) *(Quad<float>*)(row + column) = four;
     } else {
-        UNROLL for (u32 i = 0; i < 4; i++) if (column + i < width) row[column + i] = four.at[i];
+        UNROLL for (u32 i = 0; i < 4; i++)
+            if (column + i < width) row[column + i] = four.at[i];
     }
 }
 

@@ -75,7 +75,8 @@ DEVICE void set_k_scales(const u8* block, u32 group, Unpacked& out) {
     const u32 scales = group < 4 ? head[1] : (head[3] & 0x0f0f0f0f) | (head[1] >> 2 & 0x30303030);
     const u32 mins = group < 4 ? head[2] : (head[3] >> 4 & 0x0f0f0f0f) | (head[2] >> 2 & 0x30303030);
     const u32 shift = 8 * (group % 4);
-    set_scales(out, half_to_float(head[0]) * (scales >> shift & 63), half_to_float(head[0] >> 16) * (mins >> shift & 63));
+    set_scales(out, half_to_float(head[0]) * (scales >> shift & 63),
+               half_to_float(head[0] >> 16) * (mins >> shift & 63));
 }
 
 // A block of `GROUPS` groups in `BYTES`. `HALVES` says that the halves of a group differ in scale.
@@ -225,11 +226,11 @@ template <typename F> struct Stored {
     static constexpr u32 COUNT = 16 / sizeof(typename F::Bits), PER_WORD = COUNT / 4;
     Quad<u32> words;
 
-    // From a column that is a multiple of `COUNT`. Past the end they are zero.
-    static DEVICE Stored load(const u8* row, u32 column, u32 columns) {
+    // From a column that is a multiple of `COUNT`. Past the end they are zero. `WHOLE` is as for `load_four`.
+    template <bool WHOLE> static DEVICE Stored load(const u8* row, u32 column, u32 columns) {
         const typename F::Bits* from = (const typename F::Bits*)row + column;
         Stored out = {};
-        if (columns % COUNT == 0) {
+        if constexpr (WHOLE) {
             if (column < columns) out.words = *(const Quad<u32>*)from;
         } else {
             UNROLL for (u32 i = 0; i < COUNT; i++) {

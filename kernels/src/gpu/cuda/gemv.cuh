@@ -9,7 +9,8 @@ constexpr u32 GEMV_THREADS = 128, TEAM_ROWS = 4;
 
 template <typename F> DEVICE float dot_group(const Unpacked& w, const Quantized& x) {
     int halves[2] = {};
-    UNROLL for (u32 i = 0; i < 8; i++) halves[F::HALVES ? i / 4 : 0] = dp4a(w.q[i], x.q[i], halves[F::HALVES ? i / 4 : 0]);
+    UNROLL for (u32 i = 0; i < 8; i++)
+        halves[F::HALVES ? i / 4 : 0] = dp4a(w.q[i], x.q[i], halves[F::HALVES ? i / 4 : 0]);
     if constexpr (F::HALVES) {
         return x.scale * (w.scale[0] * halves[0] + w.scale[1] * halves[1]) - w.min[0] * x.sum[0] - w.min[1] * x.sum[1];
     } else {
@@ -18,9 +19,9 @@ template <typename F> DEVICE float dot_group(const Unpacked& w, const Quantized&
 }
 
 // Adds this thread's share of each row's dot product to `sums`.
-template <typename F>
-DEVICE void dot_rows(const MultiplyArgs& args, const u8* (&rows)[TEAM_ROWS], u32 input_row, u32 member, u32 members,
-                     float (&sums)[TEAM_ROWS]) {
+template <typename F, bool WHOLE> DEVICE void dot_rows(const MultiplyArgs& args, const u8* (&rows)[TEAM_ROWS],
+                                                       u32 input_row, u32 member, u32 members,
+                                                       float (&sums)[TEAM_ROWS]) {
     const u32 columns = args.columns;
     if constexpr (F::INTEGER) {
         const Quantized* input = args.quantized + (u64)input_row * (columns / GROUP);
@@ -37,14 +38,16 @@ DEVICE void dot_rows(const MultiplyArgs& args, const u8* (&rows)[TEAM_ROWS], u32
             Stored<F> w[AHEAD][TEAM_ROWS];
             UNROLL for (u32 step = 0; step < AHEAD; step++) {
                 const u32 at = column + step * members * COUNT;
-                UNROLL for (u32 r = 0; r < TEAM_ROWS; r++) w[step][r] = Stored<F>::load(rows[r], at, columns);
+                UNROLL for (u32 r = 0; r < TEAM_ROWS; r++)
+                    w[step][r] = Stored<F>::template load<WHOLE>(rows[r], at, columns);
             }
-            UNROLL for (u32 step = 0; step < AHEAD; step++) UNROLL for (u32 i = 0; i < COUNT; i += 4) {
-                const Quad<float> x = load_four(input, column + step * members * COUNT + i, columns);
-                UNROLL for (u32 r = 0; r < TEAM_ROWS; r++) {
-                    UNROLL for (u32 j = 0; j < 4; j++) sums[r] += w[step][r].at(i + j) * x.at[j];
+            UNROLL for (u32 step = 0; step < AHEAD; step++)
+                UNROLL for (u32 i = 0; i < COUNT; i += 4) {
+                    const Quad<float> x = load_four<WHOLE>(input, column + step * members * COUNT + i, columns);
+                    UNROLL for (u32 r = 0; r < TEAM_ROWS; r++) {
+                        UNROLL for (u32 j = 0; j < 4; j++) sums[r] += w[step][r].at(i + j) * x.at[j];
+                    }
                 }
-            }
         }
     }
 }
@@ -81,7 +84,9 @@ template <typename F> DEVICE void gemv(const MultiplyArgs& args) {
         rows[r] = weights + slot * product.slot_bytes + (u64)row * args.row_bytes;
     }
     float sums[TEAM_ROWS] = {};
-    dot_rows<F>(args, rows, args.items_per_input == 1 ? item : item / args.items_per_input, member, members, sums);
+    const u32 input_row = args.items_per_input == 1 ? item : item / args.items_per_input;
+    if (F::INTEGER || args.columns % 8 == 0) dot_rows<F, true>(args, rows, input_row, member, members, sums);
+    else dot_rows<F, false>(args, rows, input_row, member, members, sums);
     const float sum = sum_rows(sums, lane);
     if (lane % 8 == 0) partial[warp][lane / 8] = sum;
     sync_block();
@@ -89,7 +94,7 @@ template <typename F> DEVICE void gemv(const MultiplyArgs& args) {
     const u32 row = first + member;
     if (member >= outputs || row >= product.rows) return;
     float total = 0, gated = 0;
-    for (u32 other = warp; other < warp + (1 << args.team_shift); other++) {
+    NO_UNROLL for (u32 other = warp; other < warp + (1 << args.team_shift); other++) {
         total += partial[other][member];
         gated += partial[other][member | 2];
     }

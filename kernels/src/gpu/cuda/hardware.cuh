@@ -17,11 +17,14 @@ template <typename T> struct alignas(16) Quad {
 
 #ifndef __CUDACC__
 #include "simulated_hardware.h"
+#define CROWDED_KERNEL(name, threads, blocks, Args) KERNEL(name, threads, Args)
 #else
 
-// Starts a kernel's definition. Its one parameter is `args`.
-#define KERNEL(name, threads, Args) \
-    extern "C" __global__ void __launch_bounds__(threads) name(const __grid_constant__ Args args)
+// Starts the definition of a kernel of which a multiprocessor must hold `blocks`. Its one parameter is `args`.
+#define CROWDED_KERNEL(name, threads, blocks, Args) \
+    extern "C" __global__ void __launch_bounds__(threads, blocks) name(const __grid_constant__ Args args)
+// With no number of blocks at all, the assembler saves registers by putting off loads.
+#define KERNEL(name, threads, Args) CROWDED_KERNEL(name, threads, 1, Args)
 #define DEVICE __device__ __forceinline__
 #define SHARED __shared__
 #define UNROLL _Pragma("unroll")

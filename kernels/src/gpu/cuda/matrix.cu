@@ -40,5 +40,5 @@ template <typename F> DEVICE void embed(const EmbedArgs& args) {
 #define NAMED(kernel, format) JOIN(kernel, format)
 
 KERNEL(NAMED(embed, FORMAT), EMBED_THREADS, EmbedArgs) { embed<FORMAT>(args); }
-KERNEL(NAMED(gemv, FORMAT), GEMV_THREADS, MultiplyArgs) { gemv<FORMAT>(args); }
-KERNEL(NAMED(gemm, FORMAT), GEMM_THREADS, MultiplyArgs) { gemm<FORMAT>(args); }
+CROWDED_KERNEL(NAMED(gemv, FORMAT), GEMV_THREADS, 5, MultiplyArgs) { gemv<FORMAT>(args); }
+CROWDED_KERNEL(NAMED(gemm, FORMAT), GEMM_THREADS, 2, MultiplyArgs) { gemm<FORMAT>(args); }

@@ -29,19 +29,28 @@ KERNEL(rotate, ROTATE_THREADS, RotateArgs) {
     const float* angles = args.angles + (u64)row * dim;
     const RowEntry entry = cache.rows[row];
 
-    // The norm's common factor can wait until after the rotation.
-    float x[HELD] = {}, squares = 0;
+    // All loads come first, so that they are in flight together. Lanes past the head's end repeat its last value.
+    float values[HELD][2], weights[HELD][2], turns[HELD][2];
+    bool is_second[HELD];
     UNROLL for (u32 i = 0; i < HELD; i++) {
-        const u32 own = lane + i * WARP;
-        if (own >= dim) continue;
-        const bool second = args.neighbours ? own % 2 : own >= pairs;
-        const u32 other = args.neighbours ? own ^ 1 : second ? own - pairs : own + pairs;
+        const u32 own = least(lane + i * WARP, dim - 1);
+        is_second[i] = args.neighbours ? own % 2 : own >= pairs;
+        const u32 other = args.neighbours ? own ^ 1 : is_second[i] ? own - pairs : own + pairs;
         const u32 pair = args.neighbours ? own / 2 : least(own, other);
-        const float a = from[own] * (norm ? norm[own] : 1.0f), b = from[other] * (norm ? norm[other] : 1.0f);
-        x[i] = is_value ? a : a * angles[pair] + (second ? b : -b) * angles[pairs + pair];
-        squares += from[own] * from[own];
+        values[i][0] = from[own], values[i][1] = from[other];
+        weights[i][0] = norm ? norm[own] : 1.0f, weights[i][1] = norm ? norm[other] : 1.0f;
+        turns[i][0] = angles[pair], turns[i][1] = angles[pairs + pair];
     }
     u8* plane = (is_value ? cache.values : cache.keys) + cache.plane(entry, entry.position, is_query ? 0 : head);
+
+    // The norm's common factor can wait until after the rotation.
+    float x[HELD], squares = 0;
+    UNROLL for (u32 i = 0; i < HELD; i++) {
+        const float real = lane + i * WARP < dim ? values[i][0] : 0.0f;
+        const float a = real * weights[i][0], b = lane + i * WARP < dim ? values[i][1] * weights[i][1] : 0.0f;
+        x[i] = is_value ? a : a * turns[i][0] + (is_second[i] ? b : -b) * turns[i][1];
+        squares += real * real;
+    }
     const float factor = norm ? inverse_sqrt(lanes_sum<WARP>(squares) / dim + args.eps[!is_query]) : 1.0f;
 
     UNROLL for (u32 i = 0; i < HELD; i++) {

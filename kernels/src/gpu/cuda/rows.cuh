@@ -17,35 +17,54 @@ struct PrepareArgs {
     u32 padding;
 };
 
-DEVICE Quad<float> load_summed(const PrepareArgs& args, u64 start, u32 column) {
-    Quad<float> x = load_four(args.input + start, column, args.width), addend = {}, second = {};
-    if (args.addend) addend = load_four(args.addend + start, column, args.width);
-    if (args.second) second = load_four(args.second + start, column, args.width);
-    UNROLL for (u32 i = 0; i < 4; i++) x.at[i] += args.scale * (addend.at[i] + second.at[i]);
-    return x;
-}
+// Four columns of each input. An absent one has no width, and so reads as zero.
+template <bool WHOLE> struct Terms {
+    Quad<float> input, addend, second;
+
+    static DEVICE Terms load(const PrepareArgs& args, u64 start, u32 column) {
+        const auto term = [&](const float* rows) {
+            return load_four<WHOLE>((rows ? rows : args.input) + start, column, rows ? args.width : 0);
+        };
+        return {term(args.input), term(args.addend), term(args.second)};
+    }
+
+    DEVICE float sum(float scale, u32 i) const { return input.at[i] + scale * (addend.at[i] + second.at[i]); }
+};
 
 // Each block of a row finds the whole row's norm itself, which is quicker than a second launch.
-KERNEL(prepare, ROW_THREADS, PrepareArgs) {
-    SHARED float scratch[ROW_THREADS / WARP];
+template <bool WHOLE> DEVICE void prepare_span(const PrepareArgs& args, float* scratch) {
     const u64 start = (u64)block_x() * args.width;
     const u32 column = own_column();
-    const Quad<float> summed = load_summed(args, start, column);
-    Quad<float> x = summed;
+    const Terms<WHOLE> own = Terms<WHOLE>::load(args, start, column);
+    Quad<float> summed, weight = {{1, 1, 1, 1}};
+    float factor = 1;
     if (args.weight) {
-        const Quad<float> weight = load_four(args.weight, column, args.width);
+        weight = load_four<WHOLE>(args.weight, column, args.width);
         float squares = 0;
         NO_UNROLL for (u32 first = 4 * thread_index(); first < args.width; first += 4 * SPAN) {
-            Quad<float> parts[4];
-            UNROLL for (u32 i = 0; i < 4; i++) parts[i] = load_summed(args, start, first + i * SPAN);
-            UNROLL for (u32 i = 0; i < 16; i++) squares += parts[i / 4].at[i % 4] * parts[i / 4].at[i % 4];
+            Terms<WHOLE> parts[4];
+            UNROLL for (u32 i = 0; i < 4; i++) parts[i] = Terms<WHOLE>::load(args, start, first + i * SPAN);
+            UNROLL for (u32 i = 0; i < 16; i++) {
+                const float value = parts[i / 4].sum(args.scale, i % 4);
+                squares += value * value;
+            }
         }
-        const float factor = inverse_sqrt(block_sum<ROW_THREADS>(squares, scratch) / args.width + args.eps);
-        UNROLL for (u32 i = 0; i < 4; i++) x.at[i] = x.at[i] * factor * weight.at[i];
-        store_four(args.normed + start, column, args.width, x);
+        factor = inverse_sqrt(block_sum<ROW_THREADS>(squares, scratch) / args.width + args.eps);
+    }
+    Quad<float> x;
+    UNROLL for (u32 i = 0; i < 4; i++) {
+        summed.at[i] = own.sum(args.scale, i);
+        x.at[i] = summed.at[i] * factor * weight.at[i];
     }
     if (args.sum) store_four(args.sum + start, column, args.width, summed);
+    if (args.normed) store_four(args.normed + start, column, args.width, x);
     if (args.quantized) store_quantized(args.quantized + start / GROUP, column, args.width, x);
+}
+
+CROWDED_KERNEL(prepare, ROW_THREADS, 3, PrepareArgs) {
+    SHARED float scratch[ROW_THREADS / WARP];
+    if (args.width % 4 == 0) prepare_span<true>(args, scratch);
+    else prepare_span<false>(args, scratch);
 }
 
 struct MixArgs {
@@ -55,20 +74,28 @@ struct MixArgs {
     u32 used, width;
 };
 
-KERNEL(mix, ROW_THREADS, MixArgs) {
+template <bool WHOLE> DEVICE void mix_span(const MixArgs& args) {
     Quad<float> sum = {};
     NO_UNROLL for (u32 first = 0; first < args.used; first += 8) {
         Choice choices[8];
-        Quad<float> parts[8] = {};
-        const u64 item = (u64)block_x() * args.used + first;
-        UNROLL for (u32 k = 0; k < 8; k++) choices[k] = first + k < args.used ? args.choices[item + k] : Choice{ELSEWHERE, 0};
+        Quad<float> parts[8];
+        const u32 item = block_x() * args.used + first, last = (block_x() + 1) * args.used - 1;
+        UNROLL for (u32 k = 0; k < 8; k++)
+            choices[k] = first + k < args.used ? args.choices[item + k] : Choice{ELSEWHERE, 0};
         UNROLL for (u32 k = 0; k < 8; k++) {
-            if (choices[k].expert == ELSEWHERE) choices[k].weight = 0;
-            else parts[k] = load_four(args.parts + (item + k) * args.width, own_column(), args.width);
+            const u32 width = choices[k].expert == ELSEWHERE ? 0 : args.width;
+            if (width == 0) choices[k].weight = 0;
+            parts[k] = load_four<WHOLE>(args.parts + (u64)least(item + k, last) * args.width, own_column(), width);
         }
-        UNROLL for (u32 k = 0; k < 8; k++) UNROLL for (u32 i = 0; i < 4; i++) sum.at[i] += choices[k].weight * parts[k].at[i];
+        UNROLL for (u32 k = 0; k < 8; k++)
+            UNROLL for (u32 i = 0; i < 4; i++) sum.at[i] += choices[k].weight * parts[k].at[i];
     }
     store_four(args.out + (u64)block_x() * args.width, own_column(), args.width, sum);
+}
+
+CROWDED_KERNEL(mix, ROW_THREADS, 3, MixArgs) {
+    if (args.width % 4 == 0) mix_span<true>(args);
+    else mix_span<false>(args);
 }
 
 struct GatherArgs {
@@ -79,8 +106,9 @@ struct GatherArgs {
 };
 
 KERNEL(gather, ROW_THREADS, GatherArgs) {
-    const Quad<float> four = load_four(args.input + (u64)args.indices[block_x()] * args.width, own_column(), args.width);
-    store_four(args.out + (u64)block_x() * args.width, own_column(), args.width, four);
+    const float* from = args.input + (u64)args.indices[block_x()] * args.width;
+    store_four(args.out + (u64)block_x() * args.width, own_column(), args.width,
+               load_four<false>(from, own_column(), args.width));
 }
 
 struct TransferArgs {
@@ -96,5 +124,6 @@ KERNEL(transfer, ROW_THREADS, TransferArgs) {
     const auto& piece = args.pieces[block_x()];
     const u32 word = own_column();
     if (word + 4 <= piece.words) *(Quad<u32>*)(piece.to + word) = *(const Quad<u32>*)(piece.from + word);
-    else for (u32 last = word; last < piece.words; last++) piece.to[last] = piece.from[last];
+    else
+        for (u32 last = word; last < piece.words; last++) piece.to[last] = piece.from[last];
 }
