@@ -62,7 +62,7 @@ def run_tests(apis: list[str]) -> Result:
     skipped = [f"--skip={api}" for api in APIS if api not in apis]
     environment = os.environ | {"OFFLOAD_TEST_GPU": "real", "CI": "true"}
     command = [str(HERE / "suite"), "--quiet", "--test-threads=4", *TESTS, *skipped]
-    ended = subprocess.run(command, cwd=HERE, env=environment, stdout=subprocess.PIPE, text=True)
+    ended = subprocess.run(command, check=False, cwd=HERE, env=environment, stdout=subprocess.PIPE, text=True)
     print(ended.stdout, flush=True)
     summary = ended.stdout.rpartition("test result: ")[2].strip() if "test result: " in ended.stdout else "crashed"
     return Result("tests", summary, ended.returncode == 0)

@@ -79,7 +79,9 @@ def tensors(model: Model) -> Iterator[Tensor]:
         yield from (Tensor(f"{block}.attn_{name}", sides, model.body) for name, sides in attention.items())
         if model.experts:
             yield Tensor(f"{block}.ffn_gate_inp", (width, model.experts), F32)
-            yield from (Tensor(f"{block}.ffn_{n}_exps", (*sides, model.experts), model.body) for n, sides in ffn.items())
+            yield from (
+                Tensor(f"{block}.ffn_{n}_exps", (*sides, model.experts), model.body) for n, sides in ffn.items()
+            )
         else:
             yield from (Tensor(f"{block}.ffn_{name}", sides, model.body) for name, sides in ffn.items())
 

@@ -26,7 +26,7 @@ use crate::{Backend, BackendError, Batch, Job, Queue, SegmentStats, Weights};
 
 /// Decode batches of up to this many rows are recorded. In longer ones the launches hardly count.
 const RECORDED_ROWS: usize = 8;
-/// One thread stages about a sixth of what the fastest bus carries.
+/// Enough to stage what the fastest bus carries.
 const MAX_UPLOAD_THREADS: usize = 8;
 
 /// A segment on the device's queue.

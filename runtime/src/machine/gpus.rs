@@ -2,6 +2,7 @@
 
 use std::{
     cmp::Reverse,
+    path::Path,
     sync::{Mutex, PoisonError},
 };
 
@@ -85,7 +86,9 @@ impl Gpus {
         let cuda = self.ask(Api::Cuda).unwrap_or_default().into_iter();
         let (cards, mut others): (Vec<_>, Vec<_>) = cuda.partition(|adapter| adapter.kind == Kind::Discrete);
         self.try_out(cards).or_else(|| {
-            others.extend(self.ask(Api::Wgpu).unwrap_or_default());
+            if may_have_a_gpu() {
+                others.extend(self.ask(Api::Wgpu).unwrap_or_default());
+            }
             others.retain(|adapter| adapter.kind != Kind::Software);
             self.try_out(others)
         })
@@ -118,6 +121,9 @@ impl Gpus {
             _ if self.choice == GpuChoice::Off => "--gpu is off".into(),
             (.., Some(chosen)) if adapter.kind != Kind::Software => {
                 format!("{} is used instead; `--gpu {}` picks this one", flag(&chosen.card.adapter), flag(adapter))
+            }
+            _ if adapter.kind != Kind::Software => {
+                format!("it has no device file that is looked for; `--gpu {}` picks it", flag(adapter))
             }
             _ => format!("it is software that runs on the CPU; `--gpu {}` picks it anyway", flag(adapter)),
         }
@@ -171,6 +177,12 @@ impl Gpus {
         };
         [Api::Cuda, Api::Wgpu].into_iter().flat_map(of_api).collect()
     }
+}
+
+/// Asking Vulkan loads any software driver for good, which costs a machine with no GPU some 60 MB.
+fn may_have_a_gpu() -> bool {
+    let nodes = ["/dev/dri", "/dev/nvidiactl", "/dev/dxg", "/dev/mali0"];
+    !cfg!(target_os = "linux") || nodes.iter().any(|node| Path::new(node).exists())
 }
 
 /// What `--gpu` takes to pick this adapter.

@@ -17,6 +17,9 @@ use crate::engine::{Engine, EngineError};
 
 /// The variable that caps the CPU's instruction set.
 const ISA_VARIABLE: &str = "OFFLOAD_ISA";
+/// From this many threads on, one is left to refill an expert cache. Memory limits so large a team anyway,
+/// and a refill that displaced one of its members would hold up the token.
+const THREADS_TO_SPARE_ONE: usize = 8;
 
 /// Which GPU interface to use.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -145,9 +148,11 @@ impl Machine {
     /// Loads a plan that was made for [`Machine::hardware`].
     pub fn load(&self, plan: Plan, weights: &Weights) -> Result<Engine, EngineError> {
         let plan = Arc::new(plan);
+        let spare_one = !plan.cache.slots.is_empty() && self.processor.threads >= THREADS_TO_SPARE_ONE;
+        let team = Processor { threads: self.processor.threads - usize::from(spare_one), ..self.processor.clone() };
         let load = |id: DeviceId| -> Result<Box<dyn Backend>, _> {
             if plan.hardware[id].tier == Tier::Cpu {
-                return Ok(Box::new(CpuBackend::load(&self.processor, Arc::clone(&plan), id, weights)?));
+                return Ok(Box::new(CpuBackend::load(&team, Arc::clone(&plan), id, weights)?));
             }
             let gpu = self.gpus.chosen.as_ref().ok_or(BackendError::Failed("this machine uses no GPU".into()))?;
             let (counters, part) = (Arc::clone(&self.counters), (Arc::clone(&plan), id));
