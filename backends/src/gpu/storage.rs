@@ -53,7 +53,8 @@ fn aligned_rows(graph: &Graph, tensor: TensorId, bytes: usize) -> usize {
 
 impl Storage {
     pub fn allocate(card: &mut Counted, plan: &Plan, device: DeviceId) -> Result<Storage, BackendError> {
-        let max_buffer_bytes = card.device.max_buffer_bytes();
+        let planned = plan.hardware[device].link.map_or(u64::MAX, |link| link.max_buffer_bytes);
+        let max_buffer_bytes = planned.min(card.device.max_buffer_bytes() as u64) as usize;
         let mut storage =
             Storage { regions: BTreeMap::new(), tables: BTreeMap::new(), ports: Vec::new(), max_buffer_bytes };
         let free = card.device.free_bytes();

@@ -29,6 +29,8 @@ pub struct Case {
     pub graph: Graph,
     pub rng: Rng,
     pub kv_format: KvFormat,
+    /// The largest buffer that a GPU is allowed.
+    pub max_buffer_bytes: u64,
     file: Vec<u8>,
     /// Where each tensor's matrices lie in the file.
     offsets: Vec<Vec<usize>>,
@@ -38,7 +40,7 @@ pub struct Case {
 impl Case {
     pub fn new() -> Case {
         let (graph, kv_format, file, offsets, values) = Default::default();
-        Case { graph, rng: Rng::with_seed(1), kv_format, file, offsets, values }
+        Case { graph, rng: Rng::with_seed(1), kv_format, max_buffer_bytes: u64::MAX, file, offsets, values }
     }
 
     fn store(&mut self, role: Role, format: Format, rows: usize, matrices: Vec<(Vec<u8>, Vec<f32>)>) -> TensorId {
@@ -96,7 +98,7 @@ impl Case {
         let rows = batches.iter().map(|batch| batch.rows.len()).max().unwrap();
         let kv_format = self.kv_format;
         let limits = Limits { sequences: 2, kv_format, batch_rows: rows, logit_rows: rows, ..Limits::new(CONTEXT) };
-        let (plan, mut backend) = load(subject, graph, limits, &weights)?;
+        let (plan, mut backend) = load(subject, graph, limits, &weights, self.max_buffer_bytes)?;
 
         let (mailboxes, width) = (Mailboxes::new(&plan.schedule), self.graph[result].width);
         let mut results = Vec::new();
@@ -109,7 +111,13 @@ impl Case {
     }
 }
 
-fn load(subject: Subject, graph: Graph, limits: Limits, weights: &Weights) -> Option<(Arc<Plan>, Box<dyn Backend>)> {
+fn load(
+    subject: Subject,
+    graph: Graph,
+    limits: Limits,
+    weights: &Weights,
+    max_buffer_bytes: u64,
+) -> Option<(Arc<Plan>, Box<dyn Backend>)> {
     let processor = Processor::detect(NonZero::new(2), None);
     let host = processor.profile(u64::MAX);
     // Every node runs on the last device.
@@ -125,7 +133,7 @@ fn load(subject: Subject, graph: Graph, limits: Limits, weights: &Weights) -> Op
         ));
     };
     let device = gpus::open(api)?;
-    let link = Link { bytes_per_s: 1e10, latency_s: 1e-5, max_buffer_bytes: device.max_buffer_bytes() as u64 };
+    let link = Link { bytes_per_s: 1e10, latency_s: 1e-5, max_buffer_bytes };
     let plan = plan(vec![host.clone(), Device { tier: Tier::Gpu, link: Some(link), ..host }]);
     let backend = GpuBackend::load(device, Arc::default(), (Arc::clone(&plan), DeviceId(1)), weights, 1).unwrap();
     Some((plan, Box::new(backend)))

@@ -36,7 +36,7 @@ macro_rules! on_every_backend {
     )*};
 }
 
-on_every_backend!(embed, keep_wanted, add_and_norm, linear, ffn, route, experts, attention);
+on_every_backend!(embed, keep_wanted, add_and_norm, linear, oversized_matrices, ffn, route, experts, attention);
 
 /// The tokens of [`steps`].
 const TOKENS: usize = 77;
@@ -79,6 +79,26 @@ fn embed(subject: Subject) -> Option<()> {
         let expected =
             |token: usize| case.matrix(table, 0)[token * width..][..width].iter().map(|x| 12.0 * x).collect();
         check(subject, &case, result, EXACT, format.name(), expected)?;
+    }
+    Some(())
+}
+
+/// Each matrix is 1.2 MB, so a GPU cuts it into parts of 128 rows.
+fn oversized_matrices(subject: Subject) -> Option<()> {
+    let (mut case, rows, width, first_token) = (Case::new(), 300, 1000, 120);
+    case.max_buffer_bytes = 600_000;
+    let (input, x) = case.input(rows, |rng| uniform(width, rng));
+    let weight = case.random(Role::Output, Format::F32, [1, rows, width]);
+    let bias = case.random(Role::Output, Format::F32, [1, 1, rows]);
+    let projections = vec![Projection { weight, bias: Some(bias) }];
+    let result = case.push(Op::Linear { projections, scale: 1.0 }, &[input]);
+    let steps = [(Phase::Prefill, 0..20), (Phase::Decode, 20..21)]
+        .map(|(phase, positions)| batch(phase, &[Run { positions, first_token, pages: &[0] }]));
+    let results = case.run(subject, result, &steps)?;
+    assert_eq!(results.len(), 21);
+    for (ours, x) in results.iter().zip(&x[first_token..]) {
+        let products: Vec<f32> = case.matrix(weight, 0).chunks(width).map(|row| dot(row, x) as f32).collect();
+        assert_close(ours, &naive::add(&products, 1.0, case.matrix(bias, 0)), EXACT, "a matrix in parts");
     }
     Some(())
 }
