@@ -1,6 +1,6 @@
 //! Chooses a home for every node.
 
-use crate::{DeviceId, Graph, Hardware, Limits, Plan, PlanError, Prediction, Tier, gpu_search::Filling};
+use crate::{DeviceId, Graph, Hardware, Limits, Node, Op, Plan, PlanError, Prediction, Tier, gpu_search::Filling};
 
 /// Plans are compared by the time for the predicted prompt and an answer of this many tokens.
 const TYPICAL_ANSWER: f64 = 256.0;
@@ -39,14 +39,26 @@ fn pinned_homes(graph: &Graph, hardware: &Hardware, limits: &Limits) -> Result<V
             return Err(PlanError::UnmatchedPin(pattern));
         }
     }
+    let mut value_homes = vec![None; graph.values.len()];
     let node_homes = graph.nodes.iter().map(|node| {
-        let tensors = node.op.tensors().into_iter();
-        let mut pinned = tensors.filter_map(|tensor| Some((&graph[tensor].name, tensor_homes[tensor.0]?)));
-        let Some((first, home)) = pinned.next() else { return Ok(None) };
-        match pinned.find(|(_, other)| *other != home) {
-            Some((second, _)) => Err(PlanError::SplitNode(first.clone(), second.clone())),
-            None => Ok(Some(home)),
-        }
+        let home = match pin_of_tensors(graph, node, &tensor_homes)? {
+            // Users name tensors, so attention with its cache, and a sum, go where all their inputs were sent.
+            None if matches!(node.op, Op::Attention { .. }) || node.op.tensors().is_empty() => {
+                node.inputs.iter().map(|input| value_homes[input.0]).reduce(|a, b| a.filter(|_| a == b)).flatten()
+            }
+            home => home,
+        };
+        node.outputs.iter().for_each(|output| value_homes[output.0] = home);
+        Ok(home)
     });
     node_homes.collect()
+}
+
+fn pin_of_tensors(graph: &Graph, node: &Node, homes: &[Option<DeviceId>]) -> Result<Option<DeviceId>, PlanError> {
+    let mut pinned = node.op.tensors().into_iter().filter_map(|tensor| Some((&graph[tensor].name, homes[tensor.0]?)));
+    let Some((first, home)) = pinned.next() else { return Ok(None) };
+    match pinned.find(|(_, other)| *other != home) {
+        Some((second, _)) => Err(PlanError::SplitNode(first.clone(), second.clone())),
+        None => Ok(Some(home)),
+    }
 }

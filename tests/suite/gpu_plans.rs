@@ -127,3 +127,9 @@ fn pins_overrule_the_planner_but_not_the_budget() {
     assert!(forced.tensors_on(GPU).iter().any(|&tensor| forced.graph[tensor].name == "blk.3.ffn_up_exps.weight"));
     assert!(matches!(plan_on(&desktop(GIB), &pin), Err(PlanError::OverBudget { tier: Tier::Gpu, .. })));
 }
+
+#[test]
+fn nodes_without_tensors_follow_the_pins_of_their_inputs() {
+    assert_eq!(plan_on(&desktop(16 * GIB), &["*=cpu"]).unwrap().memory(GPU).total_bytes(), 0);
+    assert_eq!(plan_on(&desktop(16 * GIB), &["*.attn_?.weight=cpu"]).unwrap().memory(GPU).kv_bytes, 0);
+}
