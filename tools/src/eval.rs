@@ -1,17 +1,13 @@
 //! `offload eval`: the perplexity of a text, and the logits behind it.
 
-use std::{
-    io::{self, Write},
-    num::NonZeroUsize,
-    path::PathBuf,
-};
+use std::{num::NonZeroUsize, path::PathBuf};
 
 use anyhow::{Result, anyhow, ensure};
 use clap::{ArgGroup, Args};
 use offload::{
     Model, Phase, PlanOptions, TextSource,
     checkpoint::read_text,
-    engine::{Engine, EngineError, Input, Logits},
+    engine::{Engine, Input, Logits},
     hub::Want,
 };
 use serde_json::json;
@@ -70,33 +66,27 @@ impl Eval {
         ensure!(window > 1 || self.logits.is_some(), "perplexity needs at least 2 tokens in a row");
 
         let mut engine = self.load(&model, window)?;
-        // Checked here, before an earlier file of logits is replaced.
-        let vocabulary = engine.vocabulary();
-        if let Some(&token) = tokens.iter().find(|&&token| token as usize >= vocabulary) {
-            return Err(EngineError::UnknownToken { token, vocabulary }.into());
-        }
         let unwritable = |error| anyhow!("{}: {error}", self.logits.clone().unwrap_or_default().display());
-        let mut logits: Box<dyn Write> = match &self.logits {
-            Some(path) => Box::new(npy::create(path, tokens.len(), vocabulary).map_err(unwritable)?),
-            None => Box::new(io::sink()),
-        };
+        let logits = self.logits.as_ref().map(|path| npy::Writer::create(path, tokens.len(), engine.vocabulary()));
+        let mut logits = logits.transpose().map_err(unwritable)?;
 
         let phase = if self.batch == Some(NonZeroUsize::MIN) { Phase::Decode } else { Phase::Prefill };
         let (mut surprise, mut scored) = (0.0, 0);
         for tokens in tokens.chunks(window) {
             let (sequence, mut written) = (engine.create_sequence(), Ok(()));
             engine.step(&[Input { sequence, tokens, phase, logits: Logits::All }], |row| {
-                if written.is_ok() {
-                    written = logits.write_all(bytemuck::cast_slice(row.values));
+                if let (Some(logits), Ok(())) = (&mut logits, &written) {
+                    written = logits.write_row(row.values);
                 }
                 if let Some(&next) = tokens.get(row.token + 1) {
                     surprise += negative_log_probability(row.values, next);
                     scored += 1;
                 }
             })?;
-            written.and_then(|()| logits.flush()).map_err(unwritable)?;
+            written.map_err(unwritable)?;
             engine.release(sequence)?;
         }
+        logits.map_or(Ok(()), npy::Writer::finish).map_err(unwritable)?;
 
         if self.report {
             output::tell(timing::table(engine.timings().tiers()));

@@ -66,13 +66,21 @@ fn eval_scores_a_text_as_it_does_its_tokens() {
 #[test]
 fn bad_tokens_leave_earlier_logits_alone() {
     let folder = TempDir::new().unwrap();
-    fs::write(folder.path().join("logits.npy"), "earlier").unwrap();
+    fs::write(folder.path().join("logits.npy"), b"\x93NUMPY earlier").unwrap();
     for (tokens, cause) in
         [("[]", "no tokens"), ("[1, 101]", "token 101"), ("[1, -1]", "-1"), ("[[1]]", "one JSON array")]
     {
         assert_refused(&mut eval(&folder, "qwen3", tokens, ""), 1, &[cause]);
     }
-    assert_eq!(fs::read(folder.path().join("logits.npy")).unwrap(), b"earlier");
+    assert_eq!(fs::read(folder.path().join("logits.npy")).unwrap(), b"\x93NUMPY earlier");
+}
+
+#[test]
+fn logits_never_replace_another_kind_of_file() {
+    let folder = TempDir::new().unwrap();
+    fs::write(folder.path().join("logits.npy"), "GGUF").unwrap();
+    assert_refused(&mut eval(&folder, "qwen3", "[1, 2]", ""), 1, &["logits.npy", "not a .npy file"]);
+    assert_eq!(fs::read(folder.path().join("logits.npy")).unwrap(), b"GGUF");
 }
 
 #[test]
