@@ -249,3 +249,14 @@ fn variables_place_the_cache() {
         assert!(path.starts_with(elsewhere.join(cache).join("models--org--name")), "{path:?}");
     }
 }
+
+#[test]
+fn an_edited_config_stays_as_it_is() {
+    let setup = Setup::new(&FOLDER);
+    let config = setup.fetch("org/name").unwrap().join("config.json");
+    fs::write(&config, "edited").unwrap();
+    setup.fetch_with("org/name", &[OFFLINE]).unwrap();
+    fs::remove_file(setup.in_cache("refs/main")).unwrap();
+    setup.fetch("org/name").unwrap();
+    assert_eq!(fs::read(config).unwrap(), b"edited");
+}

@@ -76,9 +76,9 @@ impl Repository {
         self.folder.join("snapshots").join(&listing.commit)
     }
 
-    /// Whether the snapshot has the listed file `name`, at its full size.
+    /// Whether the snapshot has the listed file `name`.
     pub fn holds(&self, listing: &Listing, name: &str) -> bool {
-        size_of(&self.snapshot(listing).join(name)) == Some(listing.files[name].size)
+        is_whole(&self.snapshot(listing).join(name), &listing.files[name])
     }
 
     pub fn blob(&self, entry: &Entry) -> PathBuf {
@@ -91,7 +91,7 @@ impl Repository {
     }
 
     pub fn has_blob(&self, entry: &Entry) -> bool {
-        size_of(&self.blob(entry)) == Some(entry.size)
+        is_whole(&self.blob(entry), entry)
     }
 
     pub fn bytes_on_disk(&self, entry: &Entry) -> u64 {
@@ -154,6 +154,11 @@ impl Repository {
         replace(&self.tree_path(&listing.commit), &tree.to_string())?;
         replace(&self.folder.join("refs/main"), &listing.commit)
     }
+}
+
+/// A small file of another size has been edited, as users do to turn on YaRN, and must not be fetched over.
+fn is_whole(path: &Path, entry: &Entry) -> bool {
+    size_of(path).is_some_and(|size| size == entry.size || entry.lfs_sha256.is_none())
 }
 
 fn size_of(path: &Path) -> Option<u64> {
