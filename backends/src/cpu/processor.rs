@@ -54,7 +54,7 @@ impl Processor {
     pub fn profile(&self, budget_bytes: u64) -> Device {
         let (integer_gops, float_gops, read_gb) = match self.isa.level() {
             IsaLevel::Avx512 => (400.0, 150.0, 20.0),
-            IsaLevel::Avx2 => (200.0, 75.0, 15.0),
+            IsaLevel::Avx2 => (160.0, 75.0, 14.0),
             IsaLevel::Neon | IsaLevel::Scalar => (12.0, 12.0, 2.0),
         };
         let threads = self.threads as f64;

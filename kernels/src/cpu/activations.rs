@@ -144,10 +144,6 @@ impl<'a> Activations<'a> {
         Activations { isa, phase, rows, columns, layout, start: buffer.as_mut_ptr(), buffer: PhantomData }
     }
 
-    pub(crate) fn encoding_for(&self, format: Format) -> Encoding {
-        Encoding::of(format, self.phase, self.isa.multiplies_bf16())
-    }
-
     #[inline(always)]
     fn encoded(&self, row: usize, encoding: Encoding) -> Option<*mut u8> {
         assert!(row < self.rows);

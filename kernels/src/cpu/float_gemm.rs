@@ -9,7 +9,7 @@ use super::{
     isa::compiled_for,
     multiply::{Lookahead, Product},
     simd::{LANES, Line, Simd, for_tiles},
-    unpack::{F32, FloatFormat, Padding},
+    unpack::{FloatFormat, Padding},
 };
 
 /// Lines in a panel for each sixteen rows of weights.
@@ -40,8 +40,9 @@ pub(crate) fn multiply<S: Simd, F: FloatFormat>(s: S, product: &Product<'_>, out
 }
 
 /// Multiplies BF16 weights as they are: a pair of them moves through the panel as one float would.
+#[cfg(target_arch = "x86_64")]
 pub(crate) fn bf16_pairs<S: Simd>(s: S, product: &Product<'_>, out: &mut [Strip], panel: &mut Panel) {
-    sweep::<S, true>(s, pack::<S, F32>, product, out, panel);
+    sweep::<S, true>(s, pack::<S, super::unpack::F32>, product, out, panel);
 }
 
 fn pack<S: Simd, F: FloatFormat>(

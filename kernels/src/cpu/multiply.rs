@@ -127,9 +127,7 @@ fn multiply_generated(products: &[Product<'_>], out: &mut [&mut [Strip]], panel:
 fn multiply_prompt(product: &Product<'_>, out: &mut [Strip], panel: &mut Panel) {
     let (isa, format) = (product.input.isa, product.weight.format());
     #[cfg(target_arch = "x86_64")]
-    if let (super::isa::Token::Avx512Bf16(s), super::activations::Encoding::Bf16) =
-        (isa.0, product.input.encoding_for(format))
-    {
+    if let (super::isa::Token::Avx512Bf16(s), crate::Format::BF16) = (isa.0, format) {
         return float_gemm::bf16_pairs(s, product, out, panel);
     }
     with_format!(format, F => {

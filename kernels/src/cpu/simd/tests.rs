@@ -137,3 +137,15 @@ fn exp_matches_the_standard_library() {
         assert_eq!(exp([f32::NEG_INFINITY; LANES]), [0.0; LANES]);
     }
 }
+
+#[cfg(target_arch = "x86_64")]
+#[test]
+fn the_bf16_product_matches_its_plain_twin() {
+    let Some(s) = super::Avx512::<true>::detect() else {
+        return eprintln!("skipped: this processor lacks AVX-512 BF16");
+    };
+    let mut rng = Rng::with_seed(0);
+    let [a, b] = [(); 2].map(|()| cast([(); 2 * LANES].map(|()| half::bf16::from(rng.i8(..)))));
+    let ours = compiled_for!(s, s.to_array(s.dot_bf16(s.floats(a), s.floats(b), s.splat(3.0))));
+    assert_eq!(ours, Plain.dot_bf16(a, b, [3.0; LANES]));
+}
