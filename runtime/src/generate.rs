@@ -92,6 +92,7 @@ pub struct Generation {
 
 /// A model on its devices, ready to answer.
 pub struct Generator {
+    machine: Machine,
     engine: Engine,
     sequence: SequenceId,
     source: TextSource,
@@ -107,14 +108,17 @@ impl Generator {
         let start = Instant::now();
         let source = TextSource::new(model.checkpoint(), &options.text);
         let sampling = source.sampling()?;
-        let (engine, tokenizer) = thread::scope(|scope| {
+        let (loaded, tokenizer) = thread::scope(|scope| {
             let tokenizer = scope.spawn(|| source.tokenizer());
-            let engine = Machine::detect(&options.devices).map(|machine| model.load(&machine, &options.plan));
-            (engine, tokenizer.join().unwrap_or_else(|payload| panic::resume_unwind(payload)))
+            let loaded =
+                Machine::detect(&options.devices).map(|machine| (model.load(&machine, &options.plan), machine));
+            (loaded, tokenizer.join().unwrap_or_else(|payload| panic::resume_unwind(payload)))
         });
-        let (mut engine, tokenizer) = (engine??, tokenizer?);
+        let (engine, machine) = loaded?;
+        let (mut engine, tokenizer) = (engine?, tokenizer?);
         let (sequence, end_tokens) = (engine.create_sequence(), source.end_tokens(&tokenizer)?);
         Ok(Generator {
+            machine,
             engine,
             sequence,
             source,
@@ -123,6 +127,11 @@ impl Generator {
             sampling,
             load_s: start.elapsed().as_secs_f64(),
         })
+    }
+
+    /// The devices that were found.
+    pub fn machine(&self) -> &Machine {
+        &self.machine
     }
 
     /// The engine, with its plan and its timings.

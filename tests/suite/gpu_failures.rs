@@ -35,6 +35,13 @@ fn software_is_never_chosen_unasked(api: Api) -> Option<()> {
 }
 
 #[test]
+fn a_card_that_is_passed_over_unasked_is_reported() {
+    let Some(_card) = gpus::simulator(Model { capability: 61, ..Model::default() }) else { return };
+    let machine = Machine::detect(&DeviceOptions { gpu: GpuChoice::Auto, ..fixtures::cpu() }).unwrap();
+    assert_mentions(&machine.rejected_gpus().remove(0).unused_because.unwrap(), &["compute capability is 6.1"]);
+}
+
+#[test]
 fn a_card_that_is_too_old_or_fails_its_check_is_refused_with_the_reason() {
     let cases = [(61, usize::MAX / 2, "compute capability is 6.1"), (86, 80, "failed its check")];
     for (capability, after_calls, reason) in cases {

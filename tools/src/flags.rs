@@ -97,7 +97,7 @@ impl DeviceFlags {
     }
 
     pub fn detect(&self) -> Result<Machine> {
-        Ok(Machine::detect(&self.options())?)
+        Ok(Machine::detect(&self.options()).inspect(gpu_notes::tell_rejected)?)
     }
 }
 

@@ -1,11 +1,26 @@
 //! What a plan does with the GPU, in words.
 
-use offload::placement::{DeviceId, Op, Plan, Tier};
+use offload::{
+    Machine,
+    placement::{DeviceId, Op, Plan, Tier},
+};
 
-use crate::output::size;
+use crate::output::{self, size};
 
 fn gpu(plan: &Plan) -> Option<DeviceId> {
     plan.devices().find(|&id| plan.hardware[id].tier == Tier::Gpu)
+}
+
+/// Says why a card is left out, since the run would otherwise just be slow.
+pub fn tell_rejected(machine: &Machine) {
+    for gpu in machine.rejected_gpus() {
+        output::tell(format_args!(
+            "note: {} ({}) is unused: {}",
+            gpu.name,
+            gpu.detail,
+            gpu.unused_because.unwrap_or_default()
+        ));
+    }
 }
 
 /// The share of the cached blocks' experts that the GPU has room for.

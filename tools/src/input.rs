@@ -58,7 +58,8 @@ impl PromptFlags {
         }
         // Editors and `echo` end a text with a newline that its writer never meant.
         let text = if self.prompt.is_some() { text } else { text.trim_end_matches('\n') };
-        let messages = self.system.iter().map(Message::system).chain([Message::user(text)]);
+        let messages =
+            self.system.iter().map(|system| Message::system(with_plain_line_ends(system))).chain([Message::user(text)]);
         match encode(&Chat::new(messages.collect())) {
             Err(offload::Error::Text(offload::text::TextError::NoTemplate)) if self.system.is_none() => {
                 output::tell("note: the model has no chat template, so the text is taken as it is");

@@ -100,6 +100,7 @@ impl Run {
             text: self.model.text_options(),
         };
         let mut generator = Generator::load(&model, &options)?;
+        crate::gpu_notes::tell_rejected(generator.machine());
         self.placement.remark_on_context(&model, generator.engine().plan());
         let chat = self.prompt.encode_chat(&text, |chat| generator.chat_prompt(chat))?;
         let prompt = chat.map_or_else(|| generator.raw_prompt(&text), Ok)?;

@@ -61,7 +61,8 @@ impl Gpus {
                 }
                 Kind::Integrated | Kind::Software => own.map_or(shared, |own| own.min(shared)),
             };
-            let budget_bytes = options.vram.map_or(usual, |asked| asked.min(own.unwrap_or(u64::MAX)));
+            let most = own.or(card.adapter.total_bytes.filter(|_| card.adapter.kind == Kind::Discrete));
+            let budget_bytes = options.vram.map_or(usual, |asked| asked.min(most.unwrap_or(asked)));
             Chosen { card, budget_bytes, open: Mutex::new(Some(device)) }
         });
         Ok(gpus)
@@ -156,6 +157,16 @@ impl Gpus {
         }
         let unused_because = chosen.is_none().then(|| self.why_unused(adapter));
         DeviceListing { tier: Tier::Gpu, name: adapter.name.clone(), detail, unused_because }
+    }
+
+    /// The adapters that `auto` found and could not use.
+    pub fn rejected(&self) -> Vec<DeviceListing> {
+        let found = self.asked.iter().filter(|_| self.choice == GpuChoice::Auto).flat_map(|(_, found)| found).flatten();
+        let has_failed = |adapter: &Adapter| self.failed.iter().any(|(failed, _)| failed == adapter);
+        found
+            .filter(|adapter| adapter.unusable.is_some() || has_failed(adapter))
+            .map(|adapter| self.describe(adapter))
+            .collect()
     }
 
     /// Every adapter of both APIs, and each API that has none.

@@ -140,6 +140,11 @@ impl Machine {
         [host].into_iter().chain(self.gpus.listing()).collect()
     }
 
+    /// The GPUs that were passed over because they do not work, which a user would want to hear of.
+    pub fn rejected_gpus(&self) -> Vec<DeviceListing> {
+        self.gpus.rejected()
+    }
+
     /// What the engines loaded here have asked of the GPU.
     pub fn gpu_counters(&self) -> &Counters {
         &self.counters

@@ -83,6 +83,9 @@ impl<'de> Visitor<'de> for MergeVisitor {
 }
 
 pub(super) fn read(path: &Path) -> Result<Recipe, CheckpointError> {
+    if path.extension().is_some_and(|extension| extension == "gguf" || extension == "model") {
+        return Err(Problem::Invalid("this is not a tokenizer.json".into()).at(path));
+    }
     let text = read_text(path)?;
     let file = serde_json::from_str(&text).map_err(|error| match serde_json::from_str(&text) {
         Ok(TokenizerFile::<ModelKind> { model, .. }) if model.r#type != "BPE" => {
