@@ -8,7 +8,8 @@ import numpy as np
 from safetensors.numpy import save_file
 
 OUT = Path(__file__).parent.parent / "tests/fixtures/formats.safetensors"
-FORMATS = "F32 F16 BF16 Q8_0 Q4_0 Q4_1 Q5_0 Q5_1 Q2_K Q3_K Q4_K Q5_K Q6_K IQ4_NL IQ4_XS".split()
+FORMATS = ["F32", "F16", "BF16", "Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q5_1"]
+FORMATS += ["Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K", "IQ4_NL", "IQ4_XS"]
 COLUMNS = 768
 
 
