@@ -3,11 +3,12 @@
 use std::{
     fs::File,
     io,
+    ops::Range,
     path::{Path, PathBuf},
     sync::Arc,
 };
 
-use memmap2::Mmap;
+use memmap2::{Mmap, MmapMut};
 use offload_kernels::Weight;
 use offload_placement::{Graph, TensorId};
 
@@ -16,6 +17,7 @@ use offload_placement::{Graph, TensorId};
 pub struct MappedFile {
     path: PathBuf,
     map: Mmap,
+    on_disk: bool,
 }
 
 impl MappedFile {
@@ -24,7 +26,37 @@ impl MappedFile {
         let file = File::open(path)?;
         // SAFETY: the mapping is private to reading, and model files are not rewritten while in use.
         let map = unsafe { Mmap::map(&file) }?;
-        Ok(MappedFile { path: path.to_owned(), map })
+        Ok(MappedFile { path: path.to_owned(), map, on_disk: true })
+    }
+
+    /// Holds weights that `fill` makes at load. `name` stands for the path.
+    pub fn in_memory(name: &Path, bytes: usize, fill: impl FnOnce(&mut [u8])) -> io::Result<Self> {
+        let mut map = MmapMut::map_anon(bytes)?;
+        fill(&mut map);
+        Ok(MappedFile { path: name.to_owned(), map: map.make_read_only()?, on_disk: false })
+    }
+
+    /// Whether its path leads to its bytes.
+    pub fn is_on_disk(&self) -> bool {
+        self.on_disk
+    }
+
+    /// Gives back the memory of the whole pages in `range`.
+    ///
+    /// # Safety
+    /// Unless the file is on disk, they turn to zeros, so nothing may refer to them meanwhile.
+    pub unsafe fn release(&self, range: Range<usize>) {
+        // A multiple of every usual page size.
+        const PAGE: usize = 64 << 10;
+        let address = self.map.as_ptr().addr();
+        let [start, end] = [(address + range.start).next_multiple_of(PAGE), (address + range.end) / PAGE * PAGE];
+        #[cfg(unix)]
+        if start < end {
+            // SAFETY: the caller vouches for the readers. A refusal only leaves the pages where they are.
+            let _ = unsafe {
+                self.map.unchecked_advise_range(memmap2::UncheckedAdvice::DontNeed, start - address, end - start)
+            };
+        }
     }
 
     /// The path that it was opened by.
@@ -45,6 +77,15 @@ pub struct Extent {
     pub file: Arc<MappedFile>,
     /// Its first byte.
     pub offset: usize,
+    /// The file and first byte of its scales, if its tensor has a `scale_tile`.
+    pub scales: Option<(Arc<MappedFile>, usize)>,
+}
+
+impl Extent {
+    /// The start of a matrix that has no scales apart from it.
+    pub fn new(file: &Arc<MappedFile>, offset: usize) -> Self {
+        Extent { file: Arc::clone(file), offset, scales: None }
+    }
 }
 
 /// The place of every matrix of every tensor of a graph, in the graph's order.
@@ -60,6 +101,10 @@ impl Weights {
     /// If it runs past the end of its file, which a reader must check when it opens the file.
     pub fn matrix(&self, graph: &Graph, tensor: TensorId, index: usize) -> Weight<'_> {
         let (shape, extent) = (&graph[tensor], &self.0[tensor.0][index]);
-        Weight::new(shape.format, shape.rows, shape.columns, &extent.file.bytes()[extent.offset..])
+        let weight = Weight::new(shape.format, shape.rows, shape.columns, &extent.file.bytes()[extent.offset..]);
+        match shape.scale_tile.zip(extent.scales.as_ref()) {
+            Some((tile, (file, offset))) => weight.with_scales(tile, &file.bytes()[*offset..]),
+            None => weight,
+        }
     }
 }

@@ -80,6 +80,8 @@ pub struct Tensor {
     pub rows: usize,
     /// Inputs of each matrix.
     pub columns: usize,
+    /// The rows and columns that share an `f32` scale, if such scales are stored beside the weights.
+    pub scale_tile: Option<[usize; 2]>,
 }
 
 impl Tensor {

@@ -7,6 +7,7 @@ use offload_kernels::{
     cpu::{
         Activations, Isa, KvPages, Query, STRIP_ROWS, Strip, StripOf, agrees_with_plain, attend, dequantize, multiply,
     },
+    rotation::{block, flips, rotate, unrotate},
 };
 use proptest::prelude::*;
 
@@ -20,6 +21,10 @@ fn aligned(bytes: usize) -> Vec<Strip> {
     vec![Strip::zeroed(); bytes.div_ceil(size_of::<Strip>())]
 }
 
+fn every_path() -> impl Iterator<Item = (Isa, Phase)> {
+    Isa::available().into_iter().flat_map(|isa| [(isa, Phase::Prefill), (isa, Phase::Decode)])
+}
+
 /// Each row of `x` times `weight`.
 fn product(isa: Isa, phase: Phase, weight: Weight<'_>, x: &[&[f32]]) -> Vec<Vec<f32>> {
     let (columns, formats) = (weight.columns(), [weight.format()]);
@@ -28,7 +33,7 @@ fn product(isa: Isa, phase: Phase, weight: Weight<'_>, x: &[&[f32]]) -> Vec<Vec<
     buffer.fill(Strip([f32::NAN; STRIP_ROWS]));
     let input = Activations::new(cast_slice_mut(&mut buffer), isa, phase, [x.len(), columns], formats);
     // SAFETY: no other thread has the activations.
-    x.iter().enumerate().for_each(|(row, values)| unsafe { input.write(row, 0, values) });
+    x.iter().enumerate().for_each(|(row, values)| unsafe { input.write(row, values) });
     let (rows, mut panel): (Vec<u32>, _) = ((0..x.len() as u32).collect(), bytemuck::zeroed_box());
     let mut strips = vec![vec![Strip::zeroed(); x.len()]; weight.rows().div_ceil(STRIP_ROWS)];
     let parts = strips.iter_mut().enumerate().map(|(strip, out)| StripOf { weight, first: strip * STRIP_ROWS, out });
@@ -61,7 +66,7 @@ proptest! {
     #[test]
     fn products_match_a_naive_product(outputs in 1..110usize, width in 1..1400usize, rows in 1..16usize, seed: u64) {
         let mut rng = Rng::with_seed(seed);
-        for &format in Format::ALL {
+        for &format in BLOCKS.keys() {
             let columns = width.next_multiple_of(format.block_weights());
             let (bytes, values) = random_weights(format, outputs * columns, &mut rng);
             // Files promise no alignment.
@@ -73,7 +78,7 @@ proptest! {
                 values.chunks(columns).map(|row| (dot(row, x), 2e-5 * (dot(row, row) * dot(x, x)).sqrt())).collect()
             };
             let expected: Vec<_> = x.iter().map(|x| naive(x)).collect();
-            for (isa, phase) in Isa::available().into_iter().flat_map(|isa| [(isa, Phase::Prefill), (isa, Phase::Decode)]) {
+            for (isa, phase) in every_path() {
                 let ours = product(isa, phase, weight, &x);
                 for (&ours, (expected, bound)) in ours.iter().flatten().zip(expected.iter().flatten()) {
                     prop_assert!((f64::from(ours) - expected).abs() <= *bound, "{format} {phase:?} on {isa}: {ours} is not {expected}");
@@ -82,6 +87,81 @@ proptest! {
                 prop_assert_eq!(&product(isa, phase, weight, &x[alone..=alone])[0], &ours[alone], "{} {:?} on {}", format, phase, isa);
             }
         }
+    }
+
+    #[test]
+    fn side_scales_multiply_their_tiles(outputs in 1..80usize, width in 1..12usize, tile_rows in 1..50usize, seed: u64) {
+        let mut rng = Rng::with_seed(seed);
+        for (format, columns, tile_columns) in [(Format::F8_E4M3, 37 * width, 128), (Format::F8_E4M3, 5 * width, 64), (Format::NVFP4, 64 * width, usize::MAX)] {
+            let (bytes, mut values) = random_weights(format, outputs * columns, &mut rng);
+            let across = columns.div_ceil(tile_columns);
+            let scales: Vec<f32> = (0..outputs.div_ceil(tile_rows) * across).map(|_| 0.5 + rng.f32()).collect();
+            for (index, value) in values.iter_mut().enumerate() {
+                *value *= scales[index / columns / tile_rows * across + index % columns / tile_columns];
+            }
+            let weight = Weight::new(format, outputs, columns, &bytes).with_scales([tile_rows, tile_columns], bytemuck::cast_slice(&scales));
+            let (skipped, x) = (rng.usize(..outputs), exact_activations(columns, &mut rng));
+            let (weight, values, mut unpacked) = (weight.slice(skipped..outputs), &values[skipped * columns..], vec![0.0; columns]);
+            dequantize(weight, 0, &mut unpacked);
+            prop_assert_eq!(&unpacked[..], &values[..columns]);
+            for (isa, phase) in every_path() {
+                for (&ours, row) in product(isa, phase, weight, &[&x])[0].iter().zip(values.chunks(columns)) {
+                    prop_assert!((f64::from(ours) - dot(row, &x)).abs() <= 2e-5 * (dot(row, row) * dot(&x, &x)).sqrt(), "{format} {phase:?} on {isa}");
+                }
+            }
+        }
+    }
+
+    #[test]
+    fn formats_with_a_row_scale_give_exact_sums(outputs in 1..80usize, groups in 1..90usize, rows in 1..12usize, extreme: bool, seed: u64) {
+        let (mut rng, columns) = (Rng::with_seed(seed), 32 * groups);
+        for &format in Format::ALL.iter().filter(|format| format.has_row_scale()) {
+            let lowest = if format.block_bytes() == 16 { -8 } else { i8::MIN };
+            let codes: Vec<Vec<i8>> = (0..outputs).map(|_| (0..columns).map(|_| if extreme { lowest } else { rng.i8(lowest..=!lowest) }).collect()).collect();
+            let scales: Vec<f32> = (0..outputs).map(|_| rng.f32() - 0.5).collect();
+            let stored = |codes: &[i8]| -> Vec<u8> {
+                let pack = |pair: &[i8]| pair[0] as u8 & 15 | (pair[1] as u8) << 4;
+                if lowest == -8 { codes.chunks(2).map(pack).collect() } else { codes.iter().map(|&code| code as u8).collect() }
+            };
+            let bytes: Vec<u8> = codes.iter().zip(&scales).flat_map(|(codes, scale)| [&scale.to_le_bytes()[..], &stored(codes)].concat()).collect();
+            let weight = Weight::new(format, outputs, columns, &bytes);
+            let x: Vec<Vec<f32>> = (0..rows).map(|_| (0..columns).map(|_| if extreme { 3.0 } else { rng.f32() - 0.5 }).collect()).collect();
+            let expected: Vec<Vec<f32>> = x.iter().cloned().map(|mut x| {
+                if format.is_rotated() {
+                    rotate(&mut x);
+                }
+                let step = x.iter().fold(0.0, |largest, value| value.abs().max(largest)) / 127.0;
+                let x: Vec<i32> = x.iter().map(|value| (value * (1.0 / step)).round_ties_even() as i32).collect();
+                let sum = |codes: &[i8]| codes.iter().zip(&x).map(|(&code, x)| i32::from(code) * x).sum::<i32>();
+                codes.iter().zip(&scales).map(|(codes, scale)| sum(codes) as f32 * step * scale).collect()
+            }).collect();
+            for (isa, phase) in every_path() {
+                let ours = product(isa, phase, weight, &x.iter().map(Vec::as_slice).collect::<Vec<_>>());
+                prop_assert!(ours == expected, "{format} {phase:?} on {isa}");
+            }
+            let mut unpacked = vec![0.0; columns];
+            dequantize(weight, outputs - 1, &mut unpacked);
+            if format.is_rotated() {
+                rotate(&mut unpacked);
+            }
+            prop_assert!(unpacked.iter().zip(&codes[outputs - 1]).all(|(value, &code)| (value - f32::from(code) * scales[outputs - 1]).abs() < 1e-3));
+        }
+    }
+
+    #[test]
+    fn the_rotation_is_a_hadamard_matrix_with_flipped_columns(power in 5..12u32, odd in 0..2usize, seed: u64) {
+        let (mut rng, columns) = (Rng::with_seed(seed), (2 * odd + 1) << power);
+        let (x, size): (Vec<f32>, _) = ((0..columns).map(|_| rng.f32() - 0.5).collect(), 1 << power.min(10));
+        prop_assert_eq!(block(columns), size);
+        let mut rotated = x.clone();
+        rotate(&mut rotated);
+        for row in (0..20).map(|_| rng.usize(..columns)) {
+            let negates = |column: usize| ((row & column) % size).count_ones() % 2 != u32::from(flips(column));
+            let sum: f32 = (row / size * size..).take(size).map(|column| if negates(column) { -x[column] } else { x[column] }).sum();
+            prop_assert!((rotated[row] - sum / (size as f32).sqrt()).abs() < 1e-5);
+        }
+        unrotate(&mut rotated);
+        prop_assert!(rotated.iter().zip(x).all(|(back, x)| (back - x).abs() < 1e-5));
     }
 
     #[test]

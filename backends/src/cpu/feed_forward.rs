@@ -118,8 +118,12 @@ fn activate<'b>(
         apply_gate(isa, gate, up);
         for (place, strip) in group.places.clone().zip(gate) {
             // SAFETY: each group and strip is one piece's, and nothing multiplies `hidden` yet.
-            unsafe { hidden.write(place, columns.start, &strip.0[..columns.len()]) };
+            unsafe { hidden.write_part(place, columns.start, &strip.0[..columns.len()]) };
         }
     });
+    if hidden.needs_finishing() {
+        // SAFETY: each row goes to one thread, and nothing multiplies `hidden` yet.
+        workers.for_rows(groups.rows.len(), |place| unsafe { hidden.finish(place) });
+    }
     hidden
 }

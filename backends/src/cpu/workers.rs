@@ -101,7 +101,7 @@ impl<'a> Workers<'a> {
     ) -> Activations<'b> {
         let encoded = self.activations(buffer, x.rows(), readers);
         // SAFETY: each row goes to one thread, and nothing multiplies meanwhile.
-        self.for_rows(x.rows(), |row| unsafe { encoded.write(row, 0, x.row(row)) });
+        self.for_rows(x.rows(), |row| unsafe { encoded.write(row, x.row(row)) });
         encoded
     }
 }

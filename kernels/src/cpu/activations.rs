@@ -4,90 +4,16 @@ use std::marker::PhantomData;
 
 use super::{
     Isa,
+    encoding::{Encoding, GROUP, IntegerGroup, IntegerSpan, Totals, encode_whole, whole_lines, write_group},
     isa::{compiled_for, with_simd},
-    simd::{LANES, Line, Simd},
-    unpack::{SPAN, quarter_of},
+    simd::Line,
 };
 use crate::{Format, Phase};
-
-/// Values that are encoded together. As 8-bit integers they share a scale.
-pub const GROUP: usize = 32;
-
-/// A span of activations as 8-bit integers, in the order of the weights' codes.
-///
-/// A header holds eight groups' scales and then their sums, so that its product with a weight
-/// header yields the factor of each integer sum and the term of each offset.
-#[repr(C)]
-pub(crate) struct IntegerSpan {
-    pub codes: [Line; 4],
-    /// With the sums of whole groups, of their first halves, and of their second halves.
-    headers: [Line; 3],
-}
-
-impl IntegerSpan {
-    /// The header to go with one of the weights' `headers`.
-    #[inline(always)]
-    pub fn header(&self, headers: usize, half: usize) -> &[f32; LANES] {
-        &self.headers[headers - 1 + half].0
-    }
-}
-
-/// A group of activations as 8-bit integers, with all that a tile needs of it side by side.
-#[repr(C)]
-pub(crate) struct IntegerGroup {
-    pub quads: [u32; GROUP / 4],
-    pub scale: f32,
-    /// Of the whole group, of its first half, and of its second half.
-    pub sums: [f32; 3],
-}
-
-impl IntegerGroup {
-    #[inline(always)]
-    fn new<S: Simd>(s: S, values: &[f32; GROUP]) -> Self {
-        let (scale, codes) = quantize(s, values);
-        let [first, second] = [s.sum(s.widen_i8(codes[0])), s.sum(s.widen_i8(codes[1]))];
-        IntegerGroup {
-            quads: bytemuck::cast(codes),
-            scale,
-            sums: [scale * (first + second), scale * first, scale * second],
-        }
-    }
-}
-
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Encoding {
-    Spans,
-    Groups,
-    Float,
-    Bf16,
-}
-
-impl Encoding {
-    const ALL: [Encoding; 4] = [Encoding::Spans, Encoding::Groups, Encoding::Float, Encoding::Bf16];
-
-    fn of(format: Format, phase: Phase, multiplies_bf16: bool) -> Encoding {
-        match phase {
-            Phase::Decode if format.is_integer() => Encoding::Spans,
-            Phase::Prefill if format.is_integer() => Encoding::Groups,
-            Phase::Prefill if format == Format::BF16 && multiplies_bf16 => Encoding::Bf16,
-            _ => Encoding::Float,
-        }
-    }
-
-    fn row_bytes(self, columns: usize) -> usize {
-        match self {
-            Encoding::Spans => columns.div_ceil(SPAN) * size_of::<IntegerSpan>(),
-            Encoding::Groups => columns.div_ceil(GROUP) * size_of::<IntegerGroup>(),
-            Encoding::Float => 4 * columns.next_multiple_of(GROUP),
-            Encoding::Bf16 => 2 * columns.next_multiple_of(GROUP),
-        }
-    }
-}
 
 /// Where a row keeps each of its encodings.
 #[derive(Clone, Copy)]
 struct RowLayout {
-    offsets: [Option<usize>; Encoding::ALL.len()],
+    offsets: [Option<(Encoding, usize)>; Encoding::COUNT],
     bytes: usize,
 }
 
@@ -95,8 +21,8 @@ impl RowLayout {
     fn new(columns: usize, formats: impl IntoIterator<Item = Format>, phase: Phase, multiplies_bf16: bool) -> Self {
         let mut layout = RowLayout { offsets: [None; _], bytes: 0 };
         for encoding in formats.into_iter().map(|format| Encoding::of(format, phase, multiplies_bf16)) {
-            if layout.offsets[encoding as usize].is_none() {
-                layout.offsets[encoding as usize] = Some(layout.bytes);
+            if layout.offsets[encoding.index()].is_none() {
+                layout.offsets[encoding.index()] = Some((encoding, layout.bytes));
                 layout.bytes += encoding.row_bytes(columns).next_multiple_of(size_of::<Line>());
             }
         }
@@ -117,7 +43,7 @@ pub struct Activations<'a> {
     buffer: PhantomData<&'a mut [u8]>,
 }
 
-// SAFETY: the only method that writes is unsafe, and leaves it to its caller to keep threads apart.
+// SAFETY: the methods that write are unsafe, and leave it to their callers to keep threads apart.
 unsafe impl Sync for Activations<'_> {}
 
 impl<'a> Activations<'a> {
@@ -145,14 +71,15 @@ impl<'a> Activations<'a> {
     }
 
     #[inline(always)]
-    fn encoded(&self, row: usize, encoding: Encoding) -> Option<*mut u8> {
+    fn row_start(&self, row: usize) -> *mut u8 {
         assert!(row < self.rows);
-        self.layout.offsets[encoding as usize].map(|offset| self.start.wrapping_add(row * self.layout.bytes + offset))
+        self.start.wrapping_add(row * self.layout.bytes)
     }
 
     #[inline(always)]
     fn view<T>(&self, row: u32, encoding: Encoding) -> &[T] {
-        let start = self.encoded(row as usize, encoding).expect("the activations were laid out for this format");
+        let (_, offset) = self.layout.offsets[encoding.index()].expect("the activations were laid out for this format");
+        let start = self.row_start(row as usize).wrapping_add(offset);
         // SAFETY: the row lies in the buffer, on a line; any bits make a `T`; and writers keep away meanwhile.
         unsafe { std::slice::from_raw_parts(start.cast(), encoding.row_bytes(self.columns) / size_of::<T>()) }
     }
@@ -167,77 +94,73 @@ impl<'a> Activations<'a> {
         self.view(row, Encoding::Groups)
     }
 
-    /// A row in a float encoding. In bf16, each lane holds two values.
+    /// A row in any other encoding. In bf16, each lane holds two values.
     #[inline(always)]
     pub(crate) fn lines(&self, row: u32, encoding: Encoding) -> &[Line] {
         self.view(row, encoding)
+    }
+
+    #[inline(always)]
+    pub(crate) fn totals(&self, row: u32, encoding: Encoding) -> Totals {
+        let Encoding::Whole { planes, .. } = encoding else { unreachable!("only rows with one scale have totals") };
+        self.view::<Totals>(row, encoding)[whole_lines(self.columns, planes) * size_of::<Line>() / size_of::<Totals>()]
+    }
+
+    /// Encodes a whole row.
+    ///
+    /// # Safety
+    /// Meanwhile no other thread may write or multiply this row.
+    pub unsafe fn write(&self, row: usize, values: &[f32]) {
+        assert_eq!(values.len(), self.columns);
+        // SAFETY: the caller keeps other threads from the row.
+        unsafe {
+            self.write_part(row, 0, values);
+            self.finish(row);
+        }
     }
 
     /// Encodes `values` into `row` from column `first`. They must be whole [`GROUP`]s, or reach the row's end.
     ///
     /// # Safety
     /// Meanwhile no other thread may write these columns of this row, or multiply this row.
-    pub unsafe fn write(&self, row: usize, first: usize, values: &[f32]) {
+    pub unsafe fn write_part(&self, row: usize, first: usize, values: &[f32]) {
         let end = first + values.len();
         assert!(
             first.is_multiple_of(GROUP) && (end == self.columns || end < self.columns && end.is_multiple_of(GROUP))
         );
-        // Zeros fill the last span, so that kernels may read past the end of a row of weights.
-        let padded_end = if end == self.columns { end.next_multiple_of(SPAN) } else { end };
         let (groups, rest) = values.as_chunks::<GROUP>();
         let mut last = [0.0; GROUP];
         last[..rest.len()].copy_from_slice(rest);
-        for encoding in Encoding::ALL {
-            let Some(start) = self.encoded(row, encoding) else { continue };
-            let count = if encoding == Encoding::Spans { padded_end - first } else { values.len() }.div_ceil(GROUP);
+        for &(encoding, offset) in self.layout.offsets.iter().flatten() {
+            let start = self.row_start(row).wrapping_add(offset);
+            let padded_end = if end == self.columns { end.next_multiple_of(encoding.padding()) } else { end };
             with_simd!(floats self.isa, s => compiled_for!(s, {
-                for index in 0..count {
+                for index in 0..(padded_end - first) / GROUP {
                     let group = groups.get(index).unwrap_or(if index == groups.len() { &last } else { &[0.0; GROUP] });
                     // SAFETY: the row has room for the group, and the caller keeps other threads from it.
-                    unsafe { write_group(s, encoding, start, first / GROUP + index, group) }
+                    unsafe { write_group(s, encoding, start, [first / GROUP + index, self.columns], group) }
                 }
             }));
         }
     }
-}
 
-/// # Safety
-/// `row` must be a row in `encoding` whose group `index` is this thread's alone.
-#[inline(always)]
-unsafe fn write_group<S: Simd>(s: S, encoding: Encoding, row: *mut u8, index: usize, values: &[f32; GROUP]) {
-    // SAFETY: only the bytes of this group are written, through raw pointers.
-    unsafe {
-        match encoding {
-            Encoding::Float => row.cast::<[f32; GROUP]>().add(index).write(*values),
-            Encoding::Bf16 => {
-                for (offset, &value) in values.iter().enumerate() {
-                    row.cast::<half::bf16>().add(index * GROUP + offset).write(half::bf16::from_f32(value));
-                }
-            }
-            Encoding::Groups => row.cast::<IntegerGroup>().add(index).write(IntegerGroup::new(s, values)),
-            Encoding::Spans => {
-                let IntegerGroup { quads, scale, sums } = IntegerGroup::new(s, values);
-                let codes: [[i8; LANES]; 2] = bytemuck::cast(quads);
-                let (span, group) = (row.cast::<IntegerSpan>().add(index / 8), index % 8);
-                for half in 0..2 {
-                    (&raw mut (*span).codes).cast::<[i8; LANES]>().add(quarter_of(group, half)).write(codes[half]);
-                }
-                for (header, sum) in sums.into_iter().enumerate() {
-                    let lane = (&raw mut (*span).headers[header]).cast::<f32>().add(group);
-                    lane.write(scale);
-                    lane.add(8).write(sum);
-                }
+    /// Whether a row that was written in parts must be finished, because a format needs all of it at once.
+    pub fn needs_finishing(&self) -> bool {
+        self.layout.offsets.iter().any(|entry| matches!(entry, Some((Encoding::Whole { .. }, _))))
+    }
+
+    /// Completes a row, once, after all its parts have been written.
+    ///
+    /// # Safety
+    /// Meanwhile no other thread may write or multiply this row.
+    pub unsafe fn finish(&self, row: usize) {
+        for &(encoding, offset) in self.layout.offsets.iter().flatten() {
+            if let Encoding::Whole { planes, rotated } = encoding {
+                let (start, bytes) = (self.row_start(row).wrapping_add(offset), encoding.row_bytes(self.columns));
+                // SAFETY: the encoding lies in the row, on a line, and the caller keeps other threads from it.
+                let lines = unsafe { std::slice::from_raw_parts_mut(start.cast(), bytes / size_of::<Line>()) };
+                encode_whole(self.isa, lines, self.columns, planes, rotated);
             }
         }
     }
-}
-
-/// A scale, and the multiples of it in `-127..=127` that are nearest to `values`.
-#[inline(always)]
-pub(crate) fn quantize<S: Simd>(s: S, values: &[f32; GROUP]) -> (f32, [[i8; LANES]; 2]) {
-    let [low, high]: [[f32; LANES]; 2] = bytemuck::cast(*values);
-    let (low, high) = (s.floats(low), s.floats(high));
-    let scale = s.largest(s.max(s.abs(low), s.abs(high))) / 127.0;
-    let inverse = s.splat(if scale >= f32::MIN_POSITIVE { 1.0 / scale } else { 0.0 });
-    (scale, [s.narrow_i8(s.mul(low, inverse)), s.narrow_i8(s.mul(high, inverse))])
 }

@@ -1,19 +1,34 @@
 //! Weights as floats.
 
+use bytemuck::pod_read_unaligned;
+
 use super::{
     simd::{LANES, Plain, SIGNED},
     unpack::{FloatFormat, IntegerFormat, Padding, SPAN, quarter_of, with_format},
 };
-use crate::Weight;
+use crate::{Format, Weight, rotation::unrotate};
 
-/// Writes the values of one row of `weight`.
+/// Writes the values of one row of `weight`, with its scales applied and any rotation undone.
 ///
 /// # Panics
 /// If `out` is not as long as a row.
 pub fn dequantize(weight: Weight<'_>, row: usize, out: &mut [f32]) {
     assert_eq!(out.len(), weight.columns());
     let bytes = weight.slice(row..row + 1).bytes();
-    with_format!(weight.format(), F => { integer: integers::<F>(bytes, out), float: floats::<F>(bytes, out) })
+    with_format!(weight.format(), F => {
+        integer: integers::<F>(bytes, out),
+        float: floats::<F>(bytes, out),
+        row_scaled: row_scaled(F, bytes, out),
+    });
+    if weight.format().is_rotated() {
+        unrotate(out);
+    }
+    if let Some([_, tile_columns]) = weight.scale_tile() {
+        for (tile, values) in out.chunks_mut(tile_columns).enumerate() {
+            let scale = weight.tile_scale(row, tile);
+            values.iter_mut().for_each(|value| *value *= scale);
+        }
+    }
 }
 
 fn integers<F: IntegerFormat>(bytes: &[u8], out: &mut [f32]) {
@@ -35,6 +50,17 @@ fn integers<F: IntegerFormat>(bytes: &[u8], out: &mut [f32]) {
 fn floats<F: FloatFormat>(bytes: &[u8], out: &mut [f32]) {
     let mut padding = Padding::new();
     for (vector, out) in bytes.chunks(F::VECTOR_BYTES).zip(out.chunks_mut(LANES)) {
-        out.copy_from_slice(&F::values(Plain, padding.extend(vector, F::VECTOR_BYTES))[..out.len()]);
+        let values = F::values(Plain, padding.extend(vector, F::VECTOR_BYTES));
+        out.iter_mut().zip(values).for_each(|(out, value)| *out = F::UNIT * value);
+    }
+}
+
+fn row_scaled(planes: usize, bytes: &[u8], out: &mut [f32]) {
+    let (scale, codes) = bytes.split_at(Format::ROW_SCALE_BYTES);
+    let (scale, bits): (f32, _) = (pod_read_unaligned(scale), 8 / planes);
+    for (out, &byte) in out.chunks_mut(planes).zip(codes) {
+        for (plane, value) in out.iter_mut().enumerate() {
+            *value = scale * f32::from((byte << (8 - bits * (plane + 1))) as i8 >> (8 - bits));
+        }
     }
 }

@@ -4,7 +4,7 @@ use bytemuck::{Zeroable, cast_slice};
 
 use super::{
     Panel, STRIP_ROWS, Strip,
-    activations::Encoding,
+    encoding::Encoding,
     float_tile::{Matrix, add_products},
     isa::compiled_for,
     multiply::{Lookahead, Product},
@@ -60,8 +60,11 @@ fn pack<S: Simd, F: FloatFormat>(
                 let bytes = &product.bytes_from(first_row + row)[..product.weight.row_bytes()];
                 let from = (first_vector + index * STRIDE) * F::VECTOR_BYTES;
                 let bytes = padding.extend(&bytes[from..], STRIDE * F::VECTOR_BYTES);
+                let tile = product.tile_columns::<F>().map_or(0, |columns| from / F::VECTOR_BYTES * LANES / columns);
+                let scale = F::UNIT * f32::from_le_bytes(product.tile_scales::<F>(first_row + row)[tile]);
                 for (vector, line) in lines.iter_mut().enumerate() {
-                    line.0 = s.to_array(F::values(s, &bytes[vector * F::VECTOR_BYTES..]));
+                    let values = F::values(s, &bytes[vector * F::VECTOR_BYTES..]);
+                    line.0 = s.to_array(if F::UNIT == 1.0 { values } else { s.mul(values, s.splat(scale)) });
                 }
             }
             for (column, to) in to.iter_mut().enumerate() {

@@ -4,7 +4,7 @@ use std::sync::atomic::{Ordering, compiler_fence};
 
 use super::{
     Panel, STRIP_ROWS, Strip,
-    activations::{Encoding, IntegerSpan},
+    encoding::{Encoding, IntegerSpan},
     isa::compiled_for,
     multiply::Product,
     simd::{LANES, Line, Simd, for_tiles, unroll},
@@ -12,18 +12,24 @@ use super::{
 };
 
 /// How far ahead weights are fetched. The processor's own prefetcher stops at every page.
-const PREFETCH_BYTES: usize = 2048;
+pub(crate) const PREFETCH_BYTES: usize = 2048;
 
 /// A strip's outputs, each still spread over a vector. Summing one at a time would stall each row's end.
-type Spread = [Line; STRIP_ROWS];
+pub(crate) type Spread = [Line; STRIP_ROWS];
+
+impl Panel {
+    pub(crate) fn spread(&mut self) -> &mut [Spread; 2] {
+        self.0.as_chunks_mut().0.first_chunk_mut().expect("a panel is larger")
+    }
+}
 
 /// Covers one or two equally shaped products with tiles of strips by rows, two outputs at a time.
 ///
 /// A single row meets two strips at once, since a core reads two runs of memory faster than one.
 macro_rules! tiles {
-    ($kernel:ident, $s:ident, $products:ident, $out:ident, $panel:ident, $unit:expr, |$row:ident| $input:expr) => {
-        let spread: &mut [Spread; 2] = $panel.0.as_chunks_mut().0.first_chunk_mut().expect("a panel is larger");
-        if let ([first, second], [[one], [other]]) = ($products, &mut *$out) {
+    ($kernel:ident, $s:ident, $products:ident, $out:ident, $panel:ident, $unit:expr, $paired:expr, |$row:ident| $input:expr) => {
+        let spread = $panel.spread();
+        if $paired && let ([first, second], [[one], [other]]) = ($products, &mut *$out) {
             let $row = first.rows[0];
             let input = $input;
             compiled_for!($s, $kernel::<S, F, 2, 1>($s, [first, second], [input], spread));
@@ -46,7 +52,7 @@ pub(crate) fn integers<S: Simd, F: IntegerFormat>(
     out: &mut [&mut [Strip]],
     panel: &mut Panel,
 ) {
-    tiles!(integer_tile, s, products, out, panel, F::UNITS[0], |row| products[0].input.spans(row));
+    tiles!(integer_tile, s, products, out, panel, F::UNITS[0], F::MEMORY_BOUND, |row| products[0].input.spans(row));
 }
 
 pub(crate) fn floats<S: Simd, F: FloatFormat>(
@@ -55,10 +61,10 @@ pub(crate) fn floats<S: Simd, F: FloatFormat>(
     out: &mut [&mut [Strip]],
     panel: &mut Panel,
 ) {
-    tiles!(float_tile, s, products, out, panel, 1.0, |row| products[0].input.lines(row, Encoding::Float));
+    tiles!(float_tile, s, products, out, panel, F::UNIT, true, |row| products[0].input.lines(row, Encoding::Float));
 }
 
-fn gather<S: Simd, const COUNT: usize>(s: S, spread: &[Spread; 2], unit: f32, out: [&mut Strip; COUNT]) {
+pub(crate) fn gather<S: Simd, const COUNT: usize>(s: S, spread: &[Spread; 2], unit: f32, out: [&mut Strip; COUNT]) {
     compiled_for!(s, {
         for (strip, lines) in out.into_iter().zip(spread) {
             for (vector, lines) in strip.vectors().iter_mut().zip(lines.as_chunks().0) {
@@ -183,25 +189,38 @@ fn float_tile<S: Simd, F: FloatFormat, const STRIPS: usize, const ROWS: usize>(
     out: &mut [Spread; 2],
 ) {
     let (row_bytes, pair_bytes, mut padding) = (products[0].weight.row_bytes(), 2 * F::VECTOR_BYTES, Padding::new());
-    let whole_pairs = products[0].weight.columns() / (2 * LANES);
+    let columns = products[0].weight.columns();
+    let whole_pairs = columns / (2 * LANES);
+    let tile_pairs = products[0].tile_columns::<F>().map_or(usize::MAX, |columns| columns / (2 * LANES));
     for row in 0..products[0].height() {
-        let mut sums = [[[s.zeros(); 2]; ROWS]; STRIPS];
+        let mut totals = [[s.zeros(); ROWS]; STRIPS];
         let rows = products.map(|product| &product.bytes_from(row)[..row_bytes]);
+        let scales = products.map(|product| product.tile_scales::<F>(row));
         assert!(whole_pairs * pair_bytes <= row_bytes);
-        for index in 0..whole_pairs {
+        for tile in 0..scales[0].len() {
+            let mut sums = [[[s.zeros(); 2]; ROWS]; STRIPS];
+            for index in tile * tile_pairs..whole_pairs.min((tile + 1) * tile_pairs) {
+                for strip in 0..STRIPS {
+                    // SAFETY: the pair lies in the row, as checked above.
+                    let pair = unsafe { rows[strip].get_unchecked(index * pair_bytes..(index + 1) * pair_bytes) };
+                    add_pair::<S, F, ROWS>(s, pair, inputs, index, &mut sums[strip]);
+                }
+            }
             for strip in 0..STRIPS {
-                // SAFETY: the pair lies in the row, as checked above.
-                let pair = unsafe { rows[strip].get_unchecked(index * pair_bytes..(index + 1) * pair_bytes) };
-                add_pair::<S, F, ROWS>(s, pair, inputs, index, &mut sums[strip]);
+                let rest = &rows[strip][whole_pairs * pair_bytes..];
+                if tile + 1 == scales[0].len() && !rest.is_empty() {
+                    add_pair::<S, F, ROWS>(s, padding.extend(rest, pair_bytes), inputs, whole_pairs, &mut sums[strip]);
+                }
+                for input in 0..ROWS {
+                    let sum = s.add(sums[strip][input][0], sums[strip][input][1]);
+                    let scale = s.splat(f32::from_le_bytes(scales[strip][tile]));
+                    totals[strip][input] = s.mul_add(sum, scale, totals[strip][input]);
+                }
             }
         }
         for strip in 0..STRIPS {
-            let rest = &rows[strip][whole_pairs * pair_bytes..];
-            if !rest.is_empty() {
-                add_pair::<S, F, ROWS>(s, padding.extend(rest, pair_bytes), inputs, whole_pairs, &mut sums[strip]);
-            }
             for input in 0..ROWS {
-                out[strip + input][row] = Line(s.to_array(s.add(sums[strip][input][0], sums[strip][input][1])));
+                out[strip + input][row] = Line(s.to_array(totals[strip][input]));
             }
         }
     }
@@ -215,7 +234,7 @@ fn add_pair<S: Simd, F: FloatFormat, const ROWS: usize>(
     index: usize,
     sums: &mut [[S::Floats; 2]; ROWS],
 ) {
-    for line in 0..pair.len() / size_of::<Line>() {
+    for line in 0..pair.len().div_ceil(size_of::<Line>()) {
         s.prefetch(pair.as_ptr().wrapping_add(PREFETCH_BYTES + line * size_of::<Line>()));
     }
     for half in 0..2 {

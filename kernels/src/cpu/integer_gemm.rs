@@ -11,7 +11,7 @@ use std::{
 
 use super::{
     GROUP, Panel, STRIP_ROWS, Strip,
-    activations::IntegerGroup,
+    encoding::IntegerGroup,
     isa::compiled_for,
     multiply::{Lookahead, Product},
     simd::{GROUPS, LANES, Line, SIGNED, Simd, for_tiles, unroll},
@@ -35,9 +35,11 @@ pub(crate) fn multiply<S: Simd, F: IntegerFormat>(s: S, product: &Product<'_>, o
     let pack: Pack<S> = pack::<S, F>;
     match (F::HEADERS, F::MAX_CODE) {
         (2, 15) => sweep::<S, 2, 15>(s, pack, product, out, panel),
+        (2, SIGNED) => sweep::<S, 2, SIGNED>(s, pack, product, out, panel),
         (2, _) => sweep::<S, 2, 63>(s, pack, product, out, panel),
         (_, 15) => sweep::<S, 1, 15>(s, pack, product, out, panel),
         (_, 31) => sweep::<S, 1, 31>(s, pack, product, out, panel),
+        (_, 63) => sweep::<S, 1, 63>(s, pack, product, out, panel),
         _ => sweep::<S, 1, SIGNED>(s, pack, product, out, panel),
     }
 }

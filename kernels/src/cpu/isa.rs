@@ -2,6 +2,8 @@
 
 use std::{fmt, str::FromStr};
 
+#[cfg(target_arch = "aarch64")]
+use super::simd::Neon;
 use super::simd::Plain;
 #[cfg(target_arch = "x86_64")]
 use super::simd::{Avx2, Avx512};
@@ -9,6 +11,8 @@ use super::simd::{Avx2, Avx512};
 #[derive(Clone, Copy)]
 pub(crate) enum Token {
     Plain(Plain),
+    #[cfg(target_arch = "aarch64")]
+    Neon(Neon),
     #[cfg(target_arch = "x86_64")]
     Avx2(Avx2<false>),
     #[cfg(target_arch = "x86_64")]
@@ -65,6 +69,8 @@ impl Isa {
             Avx2::detect().map(Token::Avx2Vnni),
             #[cfg(target_arch = "x86_64")]
             Avx2::detect().map(Token::Avx2),
+            #[cfg(target_arch = "aarch64")]
+            Neon::detect().map(Token::Neon),
             Some(Token::Plain(Plain)),
         ];
         tokens.into_iter().flatten().map(Isa).collect()
@@ -73,6 +79,8 @@ impl Isa {
     fn describe(self) -> (IsaLevel, &'static str) {
         match self.0 {
             Token::Plain(_) => (IsaLevel::Scalar, "plain Rust"),
+            #[cfg(target_arch = "aarch64")]
+            Token::Neon(_) => (IsaLevel::Neon, "NEON with dot products"),
             #[cfg(target_arch = "x86_64")]
             Token::Avx2(_) => (IsaLevel::Avx2, "AVX2"),
             #[cfg(target_arch = "x86_64")]
@@ -125,6 +133,8 @@ macro_rules! with_simd {
         #[allow(clippy::redundant_locals)]
         match $isa.0 {
             Token::Plain($s) => $body,
+            #[cfg(target_arch = "aarch64")]
+            Token::Neon($s) => $body,
             #[cfg(target_arch = "x86_64")]
             Token::Avx2($s) => $body,
             #[cfg(target_arch = "x86_64")]

@@ -9,7 +9,7 @@ use std::marker::PhantomData;
 
 use super::{
     GROUP, Isa,
-    activations::quantize,
+    encoding::quantize,
     float_tile::Matrix,
     isa::{compiled_for, with_simd},
     simd::{LANES, Line, Simd},

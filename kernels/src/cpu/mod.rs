@@ -3,12 +3,10 @@
 //! A format says how to unpack a block, an instruction set supplies a few vector primitives, and
 //! each loop is written once over both.
 
-// Tiles index several small arrays by one constant-bounded counter, which the compiler unrolls.
-#![allow(clippy::needless_range_loop)]
-
 mod activations;
 mod attention;
 mod dequantize;
+mod encoding;
 mod float_gemm;
 mod float_tile;
 mod gemv;
@@ -16,14 +14,17 @@ mod integer_gemm;
 mod isa;
 mod kv_pages;
 mod multiply;
+mod planes;
+mod row_scaled;
 mod rowwise;
 mod self_check;
 mod simd;
 mod unpack;
 
-pub use activations::{Activations, GROUP};
+pub use activations::Activations;
 pub use attention::{Query, attend};
 pub use dequantize::dequantize;
+pub use encoding::{GROUP, quantize_row};
 pub use isa::{Isa, IsaLevel};
 pub use kv_pages::KvPages;
 pub use multiply::{Panel, STRIP_ROWS, Strip, StripOf, multiply};

@@ -3,10 +3,11 @@
 use super::{
     Activations, GROUP, float_gemm, gemv, integer_gemm,
     isa::with_simd,
+    planes, row_scaled,
     simd::{LANES, Line, Simd},
-    unpack::with_format,
+    unpack::{FloatFormat, IntegerFormat, with_format},
 };
-use crate::{Phase, Weight};
+use crate::{Format, Phase, Weight};
 
 /// Weight rows in a strip. A strip's outputs are one group of the next product's input.
 pub const STRIP_ROWS: usize = GROUP;
@@ -49,6 +50,33 @@ impl<'a> Product<'a> {
     #[inline(always)]
     pub fn bytes_from(&self, row: usize) -> &'a [u8] {
         &self.weight.bytes()[(self.first + row).min(self.weight.rows() - 1) * self.weight.row_bytes()..]
+    }
+
+    /// The columns that share a scale, if a row has several. Kernels apply those, and only those.
+    #[inline(always)]
+    pub fn tile_columns<F: FloatFormat>(&self) -> Option<usize> {
+        let columns = self.weight.scale_tile().filter(|_| F::FORMAT == Format::F8_E4M3)?[1];
+        (columns < self.weight.columns()).then_some(columns)
+    }
+
+    /// The scales that kernels apply along one of the strip's rows.
+    #[inline(always)]
+    pub fn tile_scales<F: FloatFormat>(&self, row: usize) -> &'a [[u8; 4]] {
+        match self.tile_columns::<F>() {
+            Some(_) => self.weight.row_scales((self.first + row).min(self.weight.rows() - 1)),
+            None => const { &[1f32.to_le_bytes()] },
+        }
+    }
+
+    /// Applies the scales of tiles that are as wide as the matrix.
+    #[inline]
+    fn scale_rows(&self, out: &mut [Strip]) {
+        if self.weight.scale_tile().is_some_and(|[_, columns]| columns == self.weight.columns()) {
+            for row in 0..self.height() {
+                let scale = self.weight.tile_scale(self.first + row, 0);
+                out.iter_mut().for_each(|strip| strip.0[row] *= scale);
+            }
+        }
     }
 }
 
@@ -105,33 +133,41 @@ pub fn multiply<'a>(
     });
     let mut strips = strips.filter(|_| !rows.is_empty()).peekable();
     while let Some((product, out)) = strips.next() {
-        let kind = |product: &Product<'_>| (product.weight.format(), product.height());
+        let kind = |product: &Product<'_>| (product.weight.format(), product.height(), product.weight.scale_tile());
         if input.phase == Phase::Prefill {
             multiply_prompt(&product, out, panel);
         } else if let Some((other, other_out)) = strips.next_if(|(other, _)| kind(other) == kind(&product)) {
             multiply_generated(&[product, other], &mut [out, other_out], panel);
+            other.scale_rows(other_out);
         } else {
             multiply_generated(&[product], &mut [out], panel);
         }
+        product.scale_rows(out);
     }
 }
 
 fn multiply_generated(products: &[Product<'_>], out: &mut [&mut [Strip]], panel: &mut Panel) {
     let isa = products[0].input.isa;
     with_format!(products[0].weight.format(), F => {
-        integer: with_simd!(integers isa, s => gemv::integers::<_, F>(s, products, out, panel)),
+        integer: with_simd!(integers isa, s => match const { F::FORMAT } {
+            Format::Q1_0 => planes::generated::<_, 8>(s, products, out, panel),
+            Format::Q2_0 => planes::generated::<_, 4>(s, products, out, panel),
+            _ => gemv::integers::<_, F>(s, products, out, panel),
+        }),
         float: with_simd!(floats isa, s => gemv::floats::<_, F>(s, products, out, panel)),
+        row_scaled: with_simd!(integers isa, s => row_scaled::generated::<_, F>(s, products, out, panel)),
     })
 }
 
 fn multiply_prompt(product: &Product<'_>, out: &mut [Strip], panel: &mut Panel) {
     let (isa, format) = (product.input.isa, product.weight.format());
     #[cfg(target_arch = "x86_64")]
-    if let (super::isa::Token::Avx512Bf16(s), crate::Format::BF16) = (isa.0, format) {
+    if let (super::isa::Token::Avx512Bf16(s), Format::BF16) = (isa.0, format) {
         return float_gemm::bf16_pairs(s, product, out, panel);
     }
     with_format!(format, F => {
         integer: with_simd!(integers isa, s => integer_gemm::multiply::<_, F>(s, product, out, panel)),
         float: with_simd!(floats isa, s => float_gemm::multiply::<_, F>(s, product, out, panel)),
+        row_scaled: with_simd!(integers isa, s => row_scaled::prompt::<_, F>(s, product, out, panel)),
     })
 }

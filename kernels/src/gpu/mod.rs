@@ -24,6 +24,11 @@ pub use memory::{
     matrix_stride, partials_bytes, quantized_bytes,
 };
 
+/// Whether the GPU kernels read weights in this format.
+pub fn multiplies(format: crate::Format) -> bool {
+    format <= crate::Format::IQ4_XS
+}
+
 /// The CUDA kernels for Turing: gzipped PTX modules, each after a line `//// NAME`.
 pub static PTX_SM_75: &[u8] = include_bytes!("cuda/ptx/sm_75.ptx.gz");
 /// Likewise, for Ampere and everything later.

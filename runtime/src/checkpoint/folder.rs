@@ -91,7 +91,7 @@ fn read_shard(file: &Arc<MappedFile>, tensors: &mut StoredTensors) -> Result<(),
             Dtype::BF16 => Ok(Format::BF16),
             other => Err(other.to_string()),
         };
-        let start = Extent { file: Arc::clone(file), offset: data + info.data_offsets.0 };
+        let start = Extent::new(file, data + info.data_offsets.0);
         tensors::insert(tensors, &name, StoredTensor { shape: info.shape.clone(), format, start })?;
     }
     Ok(())

@@ -94,7 +94,7 @@ impl<'a> Binder<'a> {
         };
         let (rows, columns) = wanted.inputs.map_or((1, wanted.outputs), |inputs| (wanted.outputs, inputs));
         let (name, matrices) = (wanted.name("blk.", "{stem}.{kind}", 0), wanted.experts.unwrap_or(1));
-        Ok(self.graph.add_tensor(Tensor { name, role: wanted.role, format, matrices, rows, columns }))
+        Ok(self.graph.add_tensor(Tensor { name, role: wanted.role, format, matrices, rows, columns, scale_tile: None }))
     }
 
     fn locate(&mut self, stored: &'a StoredTensors, wanted: &Wanted) -> Result<(Format, Vec<Extent>), Problem> {

@@ -51,7 +51,7 @@ impl Case {
             self.file.len() - bytes.len()
         };
         self.offsets.push(stored.into_iter().map(append).collect());
-        let tensor = Tensor { name, role, format, matrices: values.len(), rows, columns };
+        let tensor = Tensor { name, role, format, matrices: values.len(), rows, columns, scale_tile: None };
         self.values.push(values);
         self.graph.add_tensor(tensor)
     }
@@ -90,7 +90,7 @@ impl Case {
         let mut file = tempfile::NamedTempFile::new().unwrap();
         file.write_all(&self.file).unwrap();
         let mapped = Arc::new(MappedFile::open(file.path()).unwrap());
-        let extent = |&offset: &usize| Extent { file: Arc::clone(&mapped), offset };
+        let extent = |&offset: &usize| Extent::new(&mapped, offset);
         let weights = Weights(self.offsets.iter().map(|offsets| offsets.iter().map(extent).collect()).collect());
 
         let mut graph = self.graph.clone();

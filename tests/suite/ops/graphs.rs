@@ -67,7 +67,11 @@ fn check(
 
 /// Every format with a width that fills no tile or team. Float formats also get one that is not whole vectors.
 fn formats_and_widths() -> impl Iterator<Item = (Format, usize)> {
-    let whole = Format::ALL.iter().map(|&format| (format, 600usize.next_multiple_of(format.block_weights())));
+    let whole = Format::ALL
+        .iter()
+        .copied()
+        .filter(|&format| offload_kernels::gpu::multiplies(format))
+        .map(|format| (format, 600usize.next_multiple_of(format.block_weights())));
     whole.chain([(Format::F32, 171), (Format::F16, 172), (Format::BF16, 3)])
 }
 

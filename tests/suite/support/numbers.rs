@@ -9,12 +9,12 @@ use offload_kernels::Format;
 /// Weights as stored, and their values.
 type Sample = (Vec<u8>, Vec<f32>);
 
-/// For each format, random blocks and what the gguf Python package unpacks them to.
+/// For each format of GGUF, random blocks and what the gguf Python package unpacks them to.
 pub static BLOCKS: LazyLock<BTreeMap<Format, Sample>> = LazyLock::new(|| {
     let file = safetensors::SafeTensors::deserialize(include_bytes!("../../fixtures/formats.safetensors")).unwrap();
     let data = |format: Format, part: &str| file.tensor(&format!("{format}.{part}")).unwrap().data();
     let entry = |&format| (format, (data(format, "blocks").to_vec(), pod_collect_to_vec(data(format, "values"))));
-    Format::ALL.iter().map(entry).collect()
+    Format::ALL.iter().filter(|format| !format.has_row_scale()).map(entry).collect()
 });
 
 /// `count` weights made of the reference blocks in a random order, and their values.

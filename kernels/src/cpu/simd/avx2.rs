@@ -2,7 +2,7 @@
 
 use std::{arch::x86_64::*, mem::transmute};
 
-use super::{LANES, Line, SIGNED, Simd, unroll};
+use super::{LANES, Line, SIGNED, Simd, primitives, unroll};
 
 #[derive(Clone, Copy)]
 pub(crate) struct Avx2<const VNNI: bool>(());
@@ -34,19 +34,6 @@ fn enter_vnni<R>(kernel: impl FnOnce() -> R) -> R {
     kernel()
 }
 
-/// Defines primitives whose bodies are intrinsics and casts between vectors and arrays.
-macro_rules! primitives {
-    ($(fn $name:ident ($($argument:ident: $type:ty),*) -> $result:ty $body:block)*) => {$(
-        #[inline(always)]
-        #[allow(unused_unsafe, clippy::missing_transmute_annotations)]
-        fn $name(self, $($argument: $type),*) -> $result {
-            // SAFETY: `self` proves that the processor has the instructions, and any bits make a vector.
-            unsafe { $body }
-        }
-    )*};
-}
-pub(super) use primitives;
-
 /// Sixteen bytes, then sixteen more.
 #[inline]
 #[target_feature(enable = "avx2")]
@@ -63,6 +50,12 @@ pub(super) fn gather_words(words: [u16; 8]) -> __m128i {
     // SAFETY: the template is only a comment.
     unsafe { std::arch::asm!("/* {} */", inout(xmm_reg) register, options(pure, nomem, nostack, preserves_flags)) };
     register
+}
+
+#[inline]
+#[target_feature(enable = "avx2")]
+pub(super) fn e4m3_as_halves(bytes: __m128i) -> __m256i {
+    _mm256_and_si256(_mm256_slli_epi16::<7>(_mm256_cvtepi8_epi16(bytes)), _mm256_set1_epi16(!0x4000))
 }
 
 /// Evaluates an expression for each of a vector's two registers.
@@ -191,9 +184,13 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
             let bits: [__m128i; 2] = transmute(bits);
             both!(H => _mm256_castsi256_ps(_mm256_slli_epi32::<16>(_mm256_cvtepu16_epi32(bits[H]))))
         }
-        fn widen_i8(values: [i8; LANES]) -> Floats {
+        fn widen_e4m3(bytes: [u8; LANES]) -> Floats {
+            let bits: [__m128i; 2] = transmute(e4m3_as_halves(transmute(bytes)));
+            both!(H => _mm256_cvtph_ps(bits[H]))
+        }
+        fn widen_bytes(values: [i8; LANES]) -> Bytes {
             let values: [i64; 2] = transmute(values);
-            both!(H => _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_cvtsi64_si128(values[H]))))
+            both!(H => _mm256_cvtepi8_epi32(_mm_cvtsi64_si128(values[H])))
         }
         fn narrow_f16(x: Floats) -> [u16; LANES] {
             transmute(both!(H => _mm256_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(x[H])))
@@ -226,6 +223,7 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
         fn as_bytes(x: Floats) -> Bytes { transmute(x) }
         fn and(a: Bytes, b: Bytes) -> Bytes { both!(H => _mm256_and_si256(a[H], b[H])) }
         fn or(a: Bytes, b: Bytes) -> Bytes { both!(H => _mm256_or_si256(a[H], b[H])) }
+        fn xor(a: Bytes, b: Bytes) -> Bytes { both!(H => _mm256_xor_si256(a[H], b[H])) }
         fn field(x: Bytes, from: [i32; 4], to: i32, width: i32) -> Bytes {
             both!(H => {
                 // Where the two quarters move the same way, one of the shifts is by zero and costs nothing.
@@ -247,11 +245,8 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
         fn lookup(table: Bytes, indices: Bytes) -> Bytes {
             both!(H => _mm256_shuffle_epi8(table[H], indices[H]))
         }
-        fn signed_codes(codes: Bytes) -> Bytes {
-            if VNNI { both!(H => _mm256_xor_si256(codes[H], _mm256_set1_epi8(i8::MIN))) } else { codes }
-        }
 
-        fn dot( max_code: u8, partial: Bytes, codes: Bytes, activations: Bytes) -> Bytes {
+        fn dot(max_code: u8, partial: Bytes, codes: Bytes, activations: Bytes) -> Bytes {
             both!(H => if VNNI {
                 _mm256_dpbusd_avx_epi32(partial[H], codes[H], activations[H])
             } else if max_code == SIGNED {
@@ -262,7 +257,7 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
                 in_order(_mm256_add_epi16(partial[H], _mm256_maddubs_epi16(codes[H], activations[H])))
             })
         }
-        fn settle( max_code: u8, sums: Bytes, partial: Bytes) -> Bytes {
+        fn settle(max_code: u8, sums: Bytes, partial: Bytes) -> Bytes {
             let wide = VNNI || max_code == SIGNED;
             both!(H => _mm256_add_epi32(sums[H], if wide { partial[H] } else { widen_pairs(partial[H]) }))
         }

@@ -4,7 +4,8 @@ use std::{arch::x86_64::*, mem::transmute};
 
 use super::{
     GROUPS, LANES, Line, Simd,
-    avx2::{gather_words, load_pair, primitives, sum_eight},
+    avx2::{e4m3_as_halves, gather_words, load_pair, sum_eight},
+    primitives,
 };
 
 #[derive(Clone, Copy)]
@@ -92,7 +93,8 @@ impl<const BF16: bool> Simd for Avx512<BF16> {
         fn widen_bf16(bits: [u16; LANES]) -> __m512 {
             _mm512_castsi512_ps(_mm512_slli_epi32::<16>(_mm512_cvtepu16_epi32(transmute(bits))))
         }
-        fn widen_i8(values: [i8; LANES]) -> __m512 { _mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(transmute(values))) }
+        fn widen_e4m3(bytes: [u8; LANES]) -> __m512 { _mm512_cvtph_ps(e4m3_as_halves(transmute(bytes))) }
+        fn widen_bytes(values: [i8; LANES]) -> __m512i { _mm512_cvtepi8_epi32(transmute(values)) }
         fn narrow_f16(x: __m512) -> [u16; LANES] { transmute(_mm512_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(x)) }
         fn narrow_i8(x: __m512) -> [i8; LANES] { transmute(_mm512_cvtsepi32_epi8(_mm512_cvtps_epi32(x))) }
 
@@ -122,13 +124,13 @@ impl<const BF16: bool> Simd for Avx512<BF16> {
         fn as_bytes(x: __m512) -> __m512i { _mm512_castps_si512(x) }
         fn and(a: __m512i, b: __m512i) -> __m512i { _mm512_and_si512(a, b) }
         fn or(a: __m512i, b: __m512i) -> __m512i { _mm512_or_si512(a, b) }
+        fn xor(a: __m512i, b: __m512i) -> __m512i { _mm512_xor_si512(a, b) }
         fn field(x: __m512i, from: [i32; 4], to: i32, width: i32) -> __m512i {
             let counts = transmute([[from[0] - to; 4], [from[1] - to; 4], [from[2] - to; 4], [from[3] - to; 4]]);
             _mm512_and_si512(_mm512_rorv_epi32(x, counts), _mm512_set1_epi8((((1 << width) - 1) << to) as i8))
         }
         fn expand_bits(bits: [u16; 4], value: u8) -> __m512i { _mm512_maskz_set1_epi8(transmute(bits), value as i8) }
         fn lookup(table: __m512i, indices: __m512i) -> __m512i { _mm512_shuffle_epi8(table, indices) }
-        fn signed_codes(codes: __m512i) -> __m512i { _mm512_xor_si512(codes, _mm512_set1_epi8(i8::MIN)) }
 
         fn dot(_max_code: u8, partial: __m512i, codes: __m512i, activations: __m512i) -> __m512i {
             _mm512_dpbusd_epi32(partial, codes, activations)

@@ -1,16 +1,20 @@
 //! The few vector primitives that the kernels are written in.
 //!
-//! Every instruction set presents vectors of 64 bytes, in one register or in two. So each loop is
+//! Every instruction set presents vectors of 64 bytes, in one, two or four registers. So each loop is
 //! written once, and plain Rust runs it at the same shapes as AVX-512.
 
 #[cfg(target_arch = "x86_64")]
 mod avx2;
 #[cfg(target_arch = "x86_64")]
 mod avx512;
+#[cfg(target_arch = "aarch64")]
+mod neon;
 mod plain;
 #[cfg(test)]
 mod tests;
 
+#[cfg(target_arch = "aarch64")]
+pub(crate) use neon::Neon;
 pub(crate) use plain::Plain;
 #[cfg(target_arch = "x86_64")]
 pub(crate) use {avx2::Avx2, avx512::Avx512};
@@ -55,7 +59,10 @@ pub(crate) trait Simd: Copy {
     /// As [`Simd::widen_f16`], for values that were gathered one by one.
     fn widen_gathered_f16(self, bits: [[u16; 8]; 2]) -> Self::Floats;
     fn widen_bf16(self, bits: [u16; LANES]) -> Self::Floats;
-    fn widen_i8(self, values: [i8; LANES]) -> Self::Floats;
+    /// A 256th of each E4M3 value: its bits in the places of an f16's. The code for NaN gives 480.
+    fn widen_e4m3(self, bytes: [u8; LANES]) -> Self::Floats;
+    /// Each as a 32-bit integer.
+    fn widen_bytes(self, values: [i8; LANES]) -> Self::Bytes;
     /// Rounds to the nearest, and ties to even.
     fn narrow_f16(self, x: Self::Floats) -> [u16; LANES];
     /// Rounds to the nearest, and ties to even. The values must fit.
@@ -86,14 +93,13 @@ pub(crate) trait Simd: Copy {
     fn as_bytes(self, x: Self::Floats) -> Self::Bytes;
     fn and(self, a: Self::Bytes, b: Self::Bytes) -> Self::Bytes;
     fn or(self, a: Self::Bytes, b: Self::Bytes) -> Self::Bytes;
+    fn xor(self, a: Self::Bytes, b: Self::Bytes) -> Self::Bytes;
     /// Moves `width` bits of each byte from bit `from[quarter]` to bit `to`, and clears the rest.
     fn field(self, x: Self::Bytes, from: [i32; 4], to: i32, width: i32) -> Self::Bytes;
     /// `value` in each byte whose bit is set, and zero elsewhere.
     fn expand_bits(self, bits: [u16; 4], value: u8) -> Self::Bytes;
     /// Looks up each index in its own quarter of `table`. An index is below 16, or else 128 for zero.
     fn lookup(self, table: Self::Bytes, indices: Self::Bytes) -> Self::Bytes;
-    /// Signed codes, in the form that [`Simd::dot`] takes.
-    fn signed_codes(self, codes: Self::Bytes) -> Self::Bytes;
 
     /// How many calls of [`Simd::dot`] one partial sum can take, for codes up to `max_code`.
     fn dots_per_partial(max_code: u8) -> usize;
@@ -115,6 +121,23 @@ pub(crate) trait Simd: Copy {
     fn combine_bytes(self, bytes: Self::Bytes, factors: Self::Bytes) -> Self::Bytes;
     fn integers_to_floats(self, sums: Self::Bytes) -> Self::Floats;
 
+    /// Signed codes, in the form that [`Simd::dot`] takes.
+    #[inline(always)]
+    fn signed_codes(self, codes: Self::Bytes) -> Self::Bytes {
+        if Self::SIGNED_BIAS == 0.0 { codes } else { self.xor(codes, self.splat_quad(0x8080_8080)) }
+    }
+
+    /// Adds 32-bit lanes, wrapping.
+    #[inline(always)]
+    fn add_integers(self, a: Self::Bytes, b: Self::Bytes) -> Self::Bytes {
+        self.settle(SIGNED, a, b)
+    }
+
+    #[inline(always)]
+    fn widen_i8(self, values: [i8; LANES]) -> Self::Floats {
+        self.integers_to_floats(self.widen_bytes(values))
+    }
+
     /// Adds to each lane of `sums` the products of the two bf16 values in that lane of `a` and `b`.
     #[inline(always)]
     fn dot_bf16(self, a: Self::Floats, b: Self::Floats, sums: Self::Floats) -> Self::Floats {
@@ -131,6 +154,11 @@ pub(crate) trait Simd: Copy {
         // SAFETY: a prefetch never faults, and every x86-64 processor has it.
         unsafe {
             std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(address.cast());
+        }
+        #[cfg(target_arch = "aarch64")]
+        // SAFETY: a prefetch never faults.
+        unsafe {
+            std::arch::asm!("prfm pldl1keep, [{}]", in(reg) address, options(readonly, nostack, preserves_flags));
         }
         let _ = address;
     }
@@ -169,6 +197,21 @@ pub(crate) trait Simd: Copy {
         self.mul(series, self.bits_to_exponent(shifted))
     }
 }
+
+/// Defines primitives whose bodies are intrinsics and casts between vectors and arrays.
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
+macro_rules! primitives {
+    ($(fn $name:ident ($($argument:ident: $type:ty),*) -> $result:ty $body:block)*) => {$(
+        #[inline(always)]
+        #[allow(unused_unsafe, clippy::unused_unit, clippy::missing_transmute_annotations)]
+        fn $name(self, $($argument: $type),*) -> $result {
+            // SAFETY: `self` proves that the processor has the instructions, and any bits make a vector.
+            unsafe { $body }
+        }
+    )*};
+}
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
+use primitives;
 
 /// Repeats `$body` with each value as a constant, where a loop would be left to the compiler's whim.
 macro_rules! unroll {

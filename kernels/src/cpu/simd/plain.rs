@@ -67,8 +67,12 @@ impl Simd for Plain {
         bits.map(|bits| f32::from_bits(u32::from(bits) << 16))
     }
 
-    fn widen_i8(self, values: [i8; LANES]) -> Floats {
-        values.map(f32::from)
+    fn widen_e4m3(self, bytes: [u8; LANES]) -> Floats {
+        self.widen_f16(bytes.map(|byte| u16::from(byte & 0x80) << 8 | u16::from(byte & 0x7F) << 7))
+    }
+
+    fn widen_bytes(self, values: [i8; LANES]) -> Bytes {
+        cast(values.map(i32::from))
     }
 
     fn narrow_f16(self, x: Floats) -> [u16; LANES] {
@@ -154,6 +158,10 @@ impl Simd for Plain {
         from_fn(|index| a[index] | b[index])
     }
 
+    fn xor(self, a: Bytes, b: Bytes) -> Bytes {
+        from_fn(|index| a[index] ^ b[index])
+    }
+
     #[inline]
     fn field(self, x: Bytes, from: [i32; 4], to: i32, width: i32) -> Bytes {
         let mut quarters: [[u8; 16]; 4] = cast(x);
@@ -172,10 +180,6 @@ impl Simd for Plain {
         from_fn(|index| if indices[index] < 16 { table[index / 16 * 16 + usize::from(indices[index])] } else { 0 })
     }
 
-    fn signed_codes(self, codes: Bytes) -> Bytes {
-        codes
-    }
-
     fn dots_per_partial(_: u8) -> usize {
         usize::MAX
     }
@@ -192,7 +196,7 @@ impl Simd for Plain {
 
     fn settle(self, _max_code: u8, sums: Bytes, partial: Bytes) -> Bytes {
         let [sums, partial]: [[i32; LANES]; 2] = cast([sums, partial]);
-        cast::<[i32; LANES], _>(from_fn(|lane| sums[lane] + partial[lane]))
+        cast::<[i32; LANES], _>(from_fn(|lane| sums[lane].wrapping_add(partial[lane])))
     }
 
     #[inline]

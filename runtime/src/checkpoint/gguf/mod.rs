@@ -124,8 +124,7 @@ impl<'a> Entry<'a> {
             let name = self.name;
             return Err(Problem::Invalid(format!("tensor `{name}` has rows of {columns}, not whole {format} blocks")));
         }
-        let factors = [columns / format.block_weights(), format.block_bytes()];
-        Ok(outer.iter().chain(&factors).fold(1, |bytes: u64, &factor| bytes.saturating_mul(factor as u64)))
+        Ok(outer.iter().fold(format.row_bytes(columns) as u64, |bytes, &factor| bytes.saturating_mul(factor as u64)))
     }
 }
 
@@ -146,7 +145,7 @@ fn read_tensors(
         reader.expect(end)?;
     }
     for Entry { name, shape, format, offset } in entries {
-        let start = Extent { file: Arc::clone(file), offset: reader.position + offset as usize };
+        let start = Extent::new(file, reader.position + offset as usize);
         tensors::insert(tensors, name, StoredTensor { shape, format, start })?;
     }
     Ok(())

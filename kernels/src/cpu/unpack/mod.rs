@@ -7,7 +7,11 @@
 //! one vector has their first halves and the other their second. So a group's products meet in one
 //! quarter, and one multiplication scales four groups. [`GROUPS`] gives their order.
 
+mod codebook;
+mod low_bit;
+
 use bytemuck::{Pod, cast, pod_read_unaligned};
+pub(crate) use {codebook::*, low_bit::*};
 
 use super::simd::{GROUPS, LANES, SIGNED, Simd};
 use crate::Format;
@@ -29,6 +33,8 @@ pub(crate) trait IntegerFormat {
     const MAX_CODE: u8;
     /// What the halves of a header must be multiplied by to give scales and offsets. That can wait for a row's end.
     const UNITS: [f32; 2];
+    /// Whether it unpacks about as fast as memory supplies it. Only then does reading two strips at once pay.
+    const MEMORY_BOUND: bool;
     const SPAN_BYTES: usize = Self::FORMAT.row_bytes(SPAN);
 
     /// The eight groups' scales and then their offsets, in [`IntegerFormat::UNITS`].
@@ -51,40 +57,54 @@ pub(crate) trait IntegerFormat {
 
 pub(crate) trait FloatFormat {
     const FORMAT: Format;
+    /// What [`FloatFormat::values`] must be multiplied by.
+    const UNIT: f32;
     const VECTOR_BYTES: usize = Self::FORMAT.row_bytes(LANES);
 
     /// The first sixteen weights.
     fn values<S: Simd>(s: S, bytes: &[u8]) -> S::Floats;
 }
 
-/// Evaluates one of two expressions with `$F` as the type that unpacks `$format`.
+/// Evaluates one of three expressions. `$F` is the type that unpacks `$format`, or for a `W` format, its codes per byte.
 macro_rules! with_format {
-    ($format:expr, $F:ident => { integer: $integer:expr, float: $float:expr $(,)? }) => {
-        $crate::cpu::unpack::with_format!(@match $format, $F,
-            [Q8_0 Q4_0 Q4_1 Q5_0 Q5_1 Q2_K Q3_K Q4_K Q5_K Q6_K IQ4_NL IQ4_XS] $integer, [F32 F16 BF16] $float)
+    ($format:expr, $F:ident => { integer: $integer:expr, float: $float:expr, row_scaled: $row_scaled:expr $(,)? }) => {
+        $crate::cpu::unpack::with_format!(@match $format, $F, $row_scaled,
+            [Q8_0 Q4_0 Q4_1 Q5_0 Q5_1 Q2_K Q3_K Q4_K Q5_K Q6_K IQ4_NL IQ4_XS IQ1_S IQ1_M IQ2_XXS IQ2_XS IQ2_S IQ3_XXS
+                IQ3_S Q1_0 Q2_0 TQ1_0 TQ2_0 MXFP4 NVFP4] $integer,
+            [F32 F16 BF16 F8_E4M3] $float)
     };
-    (@match $format:expr, $F:ident, $([$($name:ident)*] $body:expr),*) => {
+    (@match $format:expr, $F:ident, $row_scaled:expr, $([$($name:ident)*] $body:expr),*) => {
         match $format {
             $($($crate::Format::$name => {
                 type $F = $crate::cpu::unpack::$name;
                 $body
             })*)*
+            $crate::Format::W4 | $crate::Format::W4Plain => {
+                const $F: usize = 2;
+                $row_scaled
+            }
+            $crate::Format::W8 | $crate::Format::W8Plain => {
+                const $F: usize = 1;
+                $row_scaled
+            }
         }
     };
 }
 pub(crate) use with_format;
 
 #[inline(always)]
-fn read<T: Pod>(bytes: &[u8], offset: usize) -> T {
+pub(crate) fn read<T: Pod>(bytes: &[u8], offset: usize) -> T {
     pod_read_unaligned(&bytes[offset..offset + size_of::<T>()])
 }
 
 macro_rules! float_formats {
-    ($($name:ident: $widen:ident;)*) => {$(
+    ($($name:ident: $widen:ident times $unit:literal;)*) => {$(
+        #[allow(non_camel_case_types)]
         pub(crate) struct $name;
 
         impl FloatFormat for $name {
             const FORMAT: Format = Format::$name;
+            const UNIT: f32 = $unit;
 
             #[inline(always)]
             fn values<S: Simd>(s: S, bytes: &[u8]) -> S::Floats {
@@ -95,13 +115,14 @@ macro_rules! float_formats {
 }
 
 float_formats! {
-    F32: floats;
-    F16: widen_f16;
-    BF16: widen_bf16;
+    F32: floats times 1.0;
+    F16: widen_f16 times 1.0;
+    BF16: widen_bf16 times 1.0;
+    F8_E4M3: widen_e4m3 times 256.0;
 }
 
 macro_rules! integer_formats {
-    ($($name:ident { headers: $headers:literal, max_code: $max_code:tt, units: $units:expr,
+    ($($name:ident { headers: $headers:literal, max_code: $max_code:tt, units: $units:expr, memory_bound: $memory_bound:literal,
         header($s:ident, $span:ident, $header_half:pat) $header:block
         codes($run:ident, $half:ident) $codes:block
     })*) => {$(
@@ -113,6 +134,7 @@ macro_rules! integer_formats {
             const HEADERS: usize = $headers;
             const MAX_CODE: u8 = $max_code;
             const UNITS: [f32; 2] = $units;
+            const MEMORY_BOUND: bool = $memory_bound;
 
             #[inline(always)]
             fn header<S: Simd>($s: S, $span: &[u8], $header_half: usize) -> S::Floats $header
@@ -122,6 +144,7 @@ macro_rules! integer_formats {
         }
     )*};
 }
+use integer_formats;
 
 /// An array with `$value` for the group in each quarter of a run.
 macro_rules! per_quarter {
@@ -147,33 +170,34 @@ macro_rules! per_quarter {
         ]
     }};
 }
+use per_quarter;
 
 integer_formats! {
-    Q8_0 { headers: 1, max_code: SIGNED, units: [1.0, 0.0],
+    Q8_0 { headers: 1, max_code: SIGNED, units: [1.0, 0.0], memory_bound: true,
         header(s, span, _) { block_scales(s, span, 34, 0) }
         codes(run, half) { s.quarters(per_quarter!(group in run => at(span, 34 * group + 2 + 16 * half))) }
     }
-    Q4_0 { headers: 1, max_code: 15, units: [1.0, -8.0],
+    Q4_0 { headers: 1, max_code: 15, units: [1.0, -8.0], memory_bound: true,
         header(s, span, _) { block_scales(s, span, 18, 0) }
         codes(run, half) { block_nibbles(s, &span[2..], 18, run, half) }
     }
-    Q4_1 { headers: 1, max_code: 15, units: [1.0, 1.0],
+    Q4_1 { headers: 1, max_code: 15, units: [1.0, 1.0], memory_bound: true,
         header(s, span, _) { block_scales(s, span, 20, 2) }
         codes(run, half) { block_nibbles(s, &span[4..], 20, run, half) }
     }
-    Q5_0 { headers: 1, max_code: 31, units: [1.0, -16.0],
+    Q5_0 { headers: 1, max_code: 31, units: [1.0, -16.0], memory_bound: false,
         header(s, span, _) { block_scales(s, span, 22, 0) }
         codes(run, half) { block_five_bits(s, &span[2..], 22, run, half) }
     }
-    Q5_1 { headers: 1, max_code: 31, units: [1.0, 1.0],
+    Q5_1 { headers: 1, max_code: 31, units: [1.0, 1.0], memory_bound: false,
         header(s, span, _) { block_scales(s, span, 24, 2) }
         codes(run, half) { block_five_bits(s, &span[4..], 24, run, half) }
     }
-    IQ4_NL { headers: 1, max_code: SIGNED, units: [1.0, 0.0],
+    IQ4_NL { headers: 1, max_code: SIGNED, units: [1.0, 0.0], memory_bound: true,
         header(s, span, _) { block_scales(s, span, 18, 0) }
         codes(run, half) { iq4_values(s, block_nibbles(s, &span[2..], 18, run, half)) }
     }
-    IQ4_XS { headers: 1, max_code: SIGNED, units: [1.0, 0.0],
+    IQ4_XS { headers: 1, max_code: SIGNED, units: [1.0, 0.0], memory_bound: true,
         header(s, span, _) {
             // A group's scale is a nibble of the second word, under two bits of the first word's upper half.
             let [high, low] = [u32::from(read::<u16>(span, 2)), read(span, 4)];
@@ -185,14 +209,14 @@ integer_formats! {
         }
         codes(run, half) { iq4_values(s, block_nibbles(s, &span[8..], 16, run, half)) }
     }
-    Q2_K { headers: 2, max_code: 15, units: [1.0, -1.0],
+    Q2_K { headers: 2, max_code: 15, units: [1.0, -1.0], memory_bound: false,
         header(s, span, half) {
             let numbers = s.field(header_bytes(s, span, 0, alternate(half, 16)), [0, 0, 4, 4], 0, 4);
             s.mul(s.integers_to_floats(numbers), factors(s, span, [80, 82]))
         }
         codes(run, half) { bit_fields::<S, 2>(s, &span[16..], run, half, 0) }
     }
-    Q3_K { headers: 2, max_code: 15, units: [0.25, -1.0],
+    Q3_K { headers: 2, max_code: 15, units: [0.25, -1.0], memory_bound: false,
         header(s, span, half) {
             // Scale `i` is nibble `i / 8` of byte `i % 8`, under the two bits at `i / 4 * 2` of byte `8 + i % 4`.
             let low = s.field(header_bytes(s, span, 94, alternate(2 + half, 8)), [0, 4, 0, 4], 2, 4);
@@ -205,17 +229,17 @@ integer_formats! {
             s.or(bit_fields::<S, 2>(s, &span[32..], run, half, 0), bit_fields::<S, 1>(s, span, run, half, 2))
         }
     }
-    Q4_K { headers: 1, max_code: 15, units: [1.0 / 16.0, -1.0 / 16.0],
+    Q4_K { headers: 1, max_code: 15, units: [1.0 / 16.0, -1.0 / 16.0], memory_bound: true,
         header(s, span, _) { six_bit_header(s, span) }
         codes(run, half) { bit_fields::<S, 4>(s, &span[16..], run, half, 0) }
     }
-    Q5_K { headers: 1, max_code: 31, units: [1.0 / 16.0, -1.0 / 16.0],
+    Q5_K { headers: 1, max_code: 31, units: [1.0 / 16.0, -1.0 / 16.0], memory_bound: true,
         header(s, span, _) { six_bit_header(s, span) }
         codes(run, half) {
             s.or(bit_fields::<S, 4>(s, &span[48..], run, half, 0), bit_fields::<S, 1>(s, &span[16..], run, half, 4))
         }
     }
-    Q6_K { headers: 2, max_code: 63, units: [1.0 / TOP_BYTE, -32.0 / TOP_BYTE],
+    Q6_K { headers: 2, max_code: 63, units: [1.0 / TOP_BYTE, -32.0 / TOP_BYTE], memory_bound: true,
         header(s, span, half) {
             // A signed byte keeps its sign at the top of a lane.
             let mut indices = alternate(half, 16);
@@ -236,8 +260,14 @@ integer_formats! {
 const TOP_BYTE: f32 = (1 << 24) as f32;
 
 #[inline(always)]
-fn at(bytes: &[u8], offset: usize) -> &[u8; 16] {
+pub(crate) fn at(bytes: &[u8], offset: usize) -> &[u8; 16] {
     bytes[offset..].first_chunk().expect("the bytes lie in the span")
+}
+
+/// The first 64 of `bytes`.
+#[inline(always)]
+pub(crate) fn line_at<S: Simd>(s: S, bytes: &[u8]) -> S::Bytes {
+    s.as_bytes(s.floats(read(bytes, 0)))
 }
 
 /// The f16 at the start of each of eight blocks, then the f16 at `second` in each.

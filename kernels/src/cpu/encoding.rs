@@ -1,0 +1,262 @@
+//! The forms that a row of activations takes, one for each kind of kernel.
+
+use bytemuck::{Pod, Zeroable, cast};
+
+use super::{
+    Isa,
+    isa::{compiled_for, with_simd},
+    simd::{LANES, Line, Simd},
+    unpack::{SPAN, quarter_of},
+};
+use crate::{Format, Phase, rotation::rotate};
+
+/// Values that are encoded together. As 8-bit integers they share a scale.
+pub const GROUP: usize = 32;
+const LINE: usize = size_of::<Line>();
+
+/// A span of activations as 8-bit integers, in the order of the weights' codes.
+///
+/// A header holds eight groups' scales and then their sums, so that its product with a weight
+/// header yields the factor of each integer sum and the term of each offset.
+#[repr(C)]
+pub(crate) struct IntegerSpan {
+    pub codes: [Line; 4],
+    /// With the sums of whole groups, of their first halves, and of their second halves.
+    headers: [Line; 3],
+}
+
+impl IntegerSpan {
+    /// The header to go with one of the weights' `headers`.
+    #[inline(always)]
+    pub fn header(&self, headers: usize, half: usize) -> &[f32; LANES] {
+        &self.headers[headers - 1 + half].0
+    }
+}
+
+/// A group of activations as 8-bit integers, with all that a tile needs of it side by side.
+#[repr(C)]
+pub(crate) struct IntegerGroup {
+    pub quads: [u32; GROUP / 4],
+    pub scale: f32,
+    /// Of the whole group, of its first half, and of its second half.
+    pub sums: [f32; 3],
+}
+
+impl IntegerGroup {
+    #[inline(always)]
+    fn new<S: Simd>(s: S, values: &[f32; GROUP]) -> Self {
+        let (scale, codes) = quantize(s, values);
+        let [first, second] = [s.sum(s.widen_i8(codes[0])), s.sum(s.widen_i8(codes[1]))];
+        IntegerGroup {
+            quads: bytemuck::cast(codes),
+            scale,
+            sums: [scale * (first + second), scale * first, scale * second],
+        }
+    }
+}
+
+/// What goes with the codes of a row that has one scale.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub(crate) struct Totals {
+    pub scale: f32,
+    pub sum: i32,
+}
+
+/// Where a byte of weights holds several planes of codes, the activations for a line of weights are a line for each.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Encoding {
+    Spans,
+    Groups,
+    Float,
+    Bf16,
+    /// For each line of weights: its planes, each lane's factor, and each lane's term.
+    Planes(usize),
+    /// The codes of a row with one scale, a line for its [`Totals`], and the floats that they are made from.
+    Whole {
+        planes: usize,
+        rotated: bool,
+    },
+}
+
+/// The lines of codes in an [`Encoding::Whole`].
+pub(crate) const fn whole_lines(columns: usize, planes: usize) -> usize {
+    columns.div_ceil(LINE * planes) * planes
+}
+
+impl Encoding {
+    pub const COUNT: usize = 10;
+
+    /// A number below [`Encoding::COUNT`] that is its alone.
+    #[inline(always)]
+    pub fn index(self) -> usize {
+        match self {
+            Encoding::Spans => 0,
+            Encoding::Groups => 1,
+            Encoding::Float => 2,
+            Encoding::Bf16 => 3,
+            Encoding::Planes(planes) => 3 + planes / 4,
+            Encoding::Whole { planes, rotated } => 5 + planes + 2 * usize::from(rotated),
+        }
+    }
+
+    pub fn of(format: Format, phase: Phase, multiplies_bf16: bool) -> Encoding {
+        match (phase, format) {
+            _ if format.has_row_scale() => Encoding::whole(format),
+            (Phase::Decode, Format::Q1_0) => Encoding::Planes(8),
+            (Phase::Decode, Format::Q2_0) => Encoding::Planes(4),
+            (Phase::Decode, _) if format.is_integer() => Encoding::Spans,
+            (Phase::Prefill, _) if format.is_integer() => Encoding::Groups,
+            (Phase::Prefill, Format::BF16) if multiplies_bf16 => Encoding::Bf16,
+            _ => Encoding::Float,
+        }
+    }
+
+    /// The encoding for a `W` format.
+    #[inline(always)]
+    pub fn whole(format: Format) -> Encoding {
+        let planes = if matches!(format, Format::W4 | Format::W4Plain) { 2 } else { 1 };
+        Encoding::Whole { planes, rotated: format.is_rotated() }
+    }
+
+    /// What zeros fill a row up to a multiple of, so that kernels may read past the end of a row of weights.
+    pub fn padding(self) -> usize {
+        match self {
+            Encoding::Spans => SPAN,
+            Encoding::Planes(planes) => LINE * planes,
+            _ => GROUP,
+        }
+    }
+
+    #[inline(always)]
+    pub fn row_bytes(self, columns: usize) -> usize {
+        match self {
+            Encoding::Spans => columns.div_ceil(SPAN) * size_of::<IntegerSpan>(),
+            Encoding::Groups => columns.div_ceil(GROUP) * size_of::<IntegerGroup>(),
+            Encoding::Float => 4 * columns.next_multiple_of(GROUP),
+            Encoding::Bf16 => 2 * columns.next_multiple_of(GROUP),
+            Encoding::Planes(planes) => columns.div_ceil(LINE * planes) * (planes + 2) * LINE,
+            Encoding::Whole { planes, .. } => (whole_lines(columns, planes) + 1) * LINE + 4 * columns,
+        }
+    }
+}
+
+/// # Safety
+/// `row` must be a row in `encoding` whose group `index` is this thread's alone.
+#[inline(always)]
+pub(crate) unsafe fn write_group<S: Simd>(
+    s: S,
+    encoding: Encoding,
+    row: *mut u8,
+    [index, columns]: [usize; 2],
+    values: &[f32; GROUP],
+) {
+    // SAFETY: only the bytes of this group are written, through raw pointers.
+    unsafe {
+        match encoding {
+            Encoding::Float => row.cast::<[f32; GROUP]>().add(index).write(*values),
+            Encoding::Whole { planes, .. } => {
+                row.add((whole_lines(columns, planes) + 1) * LINE).cast::<[f32; GROUP]>().add(index).write(*values);
+            }
+            Encoding::Planes(8) => write_planes::<8>(row.cast(), index, IntegerGroup::new(s, values)),
+            Encoding::Planes(_) => write_planes::<4>(row.cast(), index, IntegerGroup::new(s, values)),
+            Encoding::Bf16 => {
+                for (offset, &value) in values.iter().enumerate() {
+                    row.cast::<half::bf16>().add(index * GROUP + offset).write(half::bf16::from_f32(value));
+                }
+            }
+            Encoding::Groups => row.cast::<IntegerGroup>().add(index).write(IntegerGroup::new(s, values)),
+            Encoding::Spans => {
+                let IntegerGroup { quads, scale, sums } = IntegerGroup::new(s, values);
+                let codes: [[i8; LANES]; 2] = bytemuck::cast(quads);
+                let (span, group) = (row.cast::<IntegerSpan>().add(index / 8), index % 8);
+                for half in 0..2 {
+                    (&raw mut (*span).codes).cast::<[i8; LANES]>().add(quarter_of(group, half)).write(codes[half]);
+                }
+                for (header, sum) in sums.into_iter().enumerate() {
+                    let lane = (&raw mut (*span).headers[header]).cast::<f32>().add(group);
+                    lane.write(scale);
+                    lane.add(8).write(sum);
+                }
+            }
+        }
+    }
+}
+
+/// # Safety
+/// As for [`write_group`].
+#[inline(always)]
+unsafe fn write_planes<const PLANES: usize>(row: *mut [u32; LANES], index: usize, group: IntegerGroup) {
+    // A weight is twice its bit less one, or its two bits less one. A group takes one lane, or one for each half.
+    let (codes, lanes): ([u8; GROUP], _) = (cast(group.quads), 8 / PLANES);
+    for part in 0..lanes {
+        let (span, lane) = ((index * lanes + part) / LANES, (index * lanes + part) % LANES);
+        // SAFETY: this lane of the span's lines is the group's own.
+        let write =
+            |line: usize, word| unsafe { row.add(span * (PLANES + 2) + line).cast::<u32>().add(lane).write(word) };
+        for plane in 0..PLANES {
+            write(plane, cast([0, 1, 2, 3].map(|byte| codes[(4 * part + byte) * PLANES + plane])));
+        }
+        write(PLANES, cast(group.scale * (PLANES / 4) as f32));
+        write(PLANES + 1, cast(-group.sums[lanes - 1 + part]));
+    }
+}
+
+/// The scale that takes the largest magnitude to 127, and its inverse.
+#[inline(always)]
+fn scale_of<S: Simd>(s: S, values: &[[f32; LANES]]) -> (f32, S::Floats) {
+    let mut largest = s.abs(s.floats(values[0]));
+    for &values in &values[1..] {
+        largest = s.max(largest, s.abs(s.floats(values)));
+    }
+    let scale = s.largest(largest) / 127.0;
+    (scale, s.splat(if scale >= f32::MIN_POSITIVE { 1.0 / scale } else { 0.0 }))
+}
+
+/// A scale, and the multiples of it in `-127..=127` that are nearest to `values`.
+#[inline(always)]
+pub(crate) fn quantize<S: Simd>(s: S, values: &[f32; GROUP]) -> (f32, [[i8; LANES]; 2]) {
+    let halves: [[f32; LANES]; 2] = cast(*values);
+    let (scale, inverse) = scale_of(s, &halves);
+    (scale, [s.narrow_i8(s.mul(s.floats(halves[0]), inverse)), s.narrow_i8(s.mul(s.floats(halves[1]), inverse))])
+}
+
+/// Quantizes a row for the `W` formats. Returns its one scale, which is its largest magnitude over 127.
+///
+/// # Panics
+/// If the lengths differ, or are not whole [`GROUP`]s.
+pub fn quantize_row(isa: Isa, values: &[f32], codes: &mut [i8]) -> f32 {
+    assert!(values.len() == codes.len() && values.len().is_multiple_of(GROUP));
+    let (values, codes) = (values.as_chunks().0, codes.as_chunks_mut().0);
+    with_simd!(floats isa, s => compiled_for!(s, {
+        let (scale, inverse) = scale_of(s, values);
+        for (codes, &values) in codes.iter_mut().zip(values) {
+            *codes = s.narrow_i8(s.mul(s.floats(values), inverse));
+        }
+        scale
+    }))
+}
+
+/// Makes a row's [`Encoding::Whole`] from the floats at its end, which it uses up.
+pub(crate) fn encode_whole(isa: Isa, row: &mut [Line], columns: usize, planes: usize, rotated: bool) {
+    let (codes, rest) = row.split_at_mut(whole_lines(columns, planes));
+    let (totals, staged) = rest.split_first_mut().expect("the row has totals");
+    let (codes, staged): (&mut [i8], &mut [f32]) = (bytemuck::cast_slice_mut(codes), bytemuck::cast_slice_mut(staged));
+    if rotated {
+        with_simd!(floats isa, s => compiled_for!(s, rotate(&mut staged[..columns])));
+    }
+    let scale = quantize_row(isa, &staged[..columns], &mut codes[..columns]);
+    codes[columns..].fill(0);
+    let sum = with_simd!(floats isa, s => compiled_for!(s, {
+        if planes == 2 {
+            for lines in codes.as_chunks_mut::<{ 2 * LINE }>().0 {
+                let pairs: [[i8; 2]; LINE] = cast(*lines);
+                for index in 0..LINE {
+                    [lines[index], lines[LINE + index]] = pairs[index];
+                }
+            }
+        }
+        codes.iter().map(|&code| i32::from(code)).sum()
+    }));
+    totals.0[..2].copy_from_slice(&cast::<_, [f32; 2]>(Totals { scale, sum }));
+}

@@ -1,0 +1,224 @@
+//! Products of the `W` formats, which have one scale for a row of weights and one for a row of inputs.
+//!
+//! Their sums are exact integers. So both phases, every instruction set and the NPU give the same bits.
+
+use std::array::from_fn;
+
+use bytemuck::{Zeroable, cast, pod_read_unaligned};
+
+use super::{
+    Panel, STRIP_ROWS, Strip,
+    encoding::Encoding,
+    gemv::{PREFETCH_BYTES, Spread},
+    isa::compiled_for,
+    multiply::{Lookahead, Product},
+    simd::{LANES, Line, SIGNED, Simd, for_tiles, unroll},
+    unpack::{Padding, line_at},
+};
+use crate::Format;
+
+const LINE: usize = size_of::<Line>();
+
+/// The bound on the codes of a format with `planes` weights in a byte.
+const fn max_code(planes: usize) -> u8 {
+    if planes == 2 { 15 } else { SIGNED }
+}
+
+/// The codes in 64 stored bytes, as [`Simd::dot`] takes them: all, or the even ones and then the odd ones.
+#[inline(always)]
+fn codes<S: Simd, const PLANES: usize>(s: S, bytes: &[u8]) -> [S::Bytes; PLANES] {
+    let stored = line_at(s, bytes);
+    let mut codes = [s.signed_codes(stored); PLANES];
+    if PLANES == 2 {
+        let raised = s.xor(stored, s.splat_quad(0x8888_8888));
+        for plane in 0..PLANES {
+            codes[plane] = s.field(raised, [4 * plane as i32; 4], 0, 4);
+        }
+    }
+    codes
+}
+
+/// Turns the integer sums of raised codes in `out` into products.
+fn scale<S: Simd, const PLANES: usize>(s: S, product: &Product<'_>, out: &mut [Strip]) {
+    let mut row_scales = Strip(from_fn(|row| pod_read_unaligned(&product.bytes_from(row)[..Format::ROW_SCALE_BYTES])));
+    let raise = if PLANES == 2 { 8 } else { S::SIGNED_BIAS as i32 };
+    compiled_for!(s, {
+        for (strip, &row) in out.iter_mut().zip(product.rows) {
+            let totals = product.input.totals(row, Encoding::whole(product.weight.format()));
+            let excess = s.splat_quad(totals.sum.wrapping_mul(-raise) as u32);
+            for (vector, row_scales) in strip.vectors().iter_mut().zip(row_scales.vectors()) {
+                let sums = s.integers_to_floats(s.add_integers(s.as_bytes(s.floats(*vector)), excess));
+                *vector = s.to_array(s.mul(s.mul(sums, s.splat(totals.scale)), s.floats(*row_scales)));
+            }
+        }
+    });
+}
+
+/// For generated rows. A single row meets two strips at once, as in `gemv`.
+pub(crate) fn generated<S: Simd, const PLANES: usize>(
+    s: S,
+    products: &[Product<'_>],
+    out: &mut [&mut [Strip]],
+    panel: &mut Panel,
+) {
+    let (spread, encoding) = (panel.spread(), Encoding::whole(products[0].weight.format()));
+    if let ([first, second], [[one], [other]]) = (products, &mut *out) {
+        let input = first.input.lines(first.rows[0], encoding);
+        compiled_for!(s, stream::<S, PLANES, 2, 1>(s, [first, second], [input], spread));
+        gather(s, spread, [one, other]);
+    } else {
+        for (product, out) in products.iter().zip(&mut *out) {
+            for_tiles!((start, ROWS) in out.len(), sizes [2, 1] {
+                let inputs = from_fn(|row| product.input.lines(product.rows[start + row], encoding));
+                compiled_for!(s, stream::<S, PLANES, 1, ROWS>(s, [product], inputs, spread));
+                gather::<S, ROWS>(s, spread, out[start..].first_chunk_mut().expect("the tile fits").each_mut());
+            });
+        }
+    }
+    products.iter().zip(out).for_each(|(product, out)| scale::<S, PLANES>(s, product, out));
+}
+
+#[inline(always)]
+fn stream<S: Simd, const PLANES: usize, const STRIPS: usize, const ROWS: usize>(
+    s: S,
+    products: [&Product<'_>; STRIPS],
+    inputs: [&[Line]; ROWS],
+    out: &mut [Spread; 2],
+) {
+    let lines = products[0].weight.columns().div_ceil(LINE * PLANES);
+    let mut padding = [Padding::new(), Padding::new()];
+    let inputs = inputs.map(|input| &input.as_chunks::<PLANES>().0[..lines]);
+    for row in 0..products[0].height() {
+        let mut sums = [[s.splat_quad(0); ROWS]; STRIPS];
+        let rows = products.map(|product| &product.bytes_from(row)[Format::ROW_SCALE_BYTES..]);
+        // The last line may run on into the next row, where the activations are zero.
+        for line in 0..lines {
+            for strip in 0..STRIPS {
+                let bytes = padding[strip].extend(&rows[strip][line * LINE..], LINE);
+                s.prefetch(bytes.as_ptr().wrapping_add(PREFETCH_BYTES));
+                let codes = codes::<S, PLANES>(s, bytes);
+                for input in 0..ROWS {
+                    let mut partial = s.splat_quad(0);
+                    for plane in 0..PLANES {
+                        let activations = s.as_bytes(s.floats(inputs[input][line][plane].0));
+                        partial = s.dot(max_code(PLANES), partial, codes[plane], activations);
+                    }
+                    sums[strip][input] = s.settle(max_code(PLANES), sums[strip][input], partial);
+                }
+            }
+        }
+        for strip in 0..STRIPS {
+            for input in 0..ROWS {
+                out[strip + input][row] = Line(s.to_array(s.as_floats(sums[strip][input])));
+            }
+        }
+    }
+}
+
+fn gather<S: Simd, const COUNT: usize>(s: S, spread: &[Spread; 2], out: [&mut Strip; COUNT]) {
+    compiled_for!(s, {
+        for (strip, lines) in out.into_iter().zip(spread) {
+            for (vector, lines) in strip.vectors().iter_mut().zip(lines.chunks_exact(LANES)) {
+                let (mut columns, mut sums) = ([Line::zeroed(); LANES], s.splat_quad(0));
+                s.transpose(lines, 1, &mut columns, from_fn(|lane| lane));
+                for column in columns {
+                    sums = s.add_integers(sums, s.as_bytes(s.floats(column.0)));
+                }
+                *vector = s.to_array(s.as_floats(sums));
+            }
+        }
+    });
+}
+
+/// Lines in a panel for each sixteen rows of weights. Each has four codes of every row.
+const DEPTH: usize = 256;
+
+/// For prompt rows, through a transposed panel as in `integer_gemm`.
+pub(crate) fn prompt<S: Simd, const PLANES: usize>(s: S, product: &Product<'_>, out: &mut [Strip], panel: &mut Panel) {
+    let (vectors, tile_rows) = if S::MANY_REGISTERS { (2, 8) } else { (1, 4) };
+    let quads = product.weight.columns().next_multiple_of(LINE * PLANES) / 4;
+    let encoding = Encoding::whole(product.weight.format());
+    out.fill(Strip::zeroed());
+    for first_row in (0..product.height()).step_by(vectors * LANES) {
+        let tiles = quads.div_ceil(DEPTH) * out.len().div_ceil(tile_rows);
+        let mut lookahead = Lookahead::new(product, first_row..first_row + vectors * LANES, tiles);
+        for first in (0..quads).step_by(DEPTH) {
+            let depth = DEPTH.min(quads - first);
+            for (vector, to) in panel.0.chunks_mut(DEPTH).take(vectors).enumerate() {
+                pack::<S, PLANES>(s, product, first_row + vector * LANES, 4 * first / PLANES, &mut to[..depth]);
+            }
+            macro_rules! tiles {
+                ($vectors:literal, $sizes:tt) => {
+                    for_tiles!((start, ROWS) in out.len(), sizes $sizes {
+                        lookahead.advance(s);
+                        let inputs = from_fn(|row| &product.input.lines(product.rows[start + row], encoding)[first / LANES..][..depth / LANES]);
+                        let strips: &mut [Strip; ROWS] = out[start..].first_chunk_mut().expect("the tile fits");
+                        compiled_for!(s, tile::<S, PLANES, $vectors, ROWS>(s, panel, inputs, strips, first_row / LANES));
+                    })
+                };
+            }
+            if S::MANY_REGISTERS { tiles!(2, [8, 4, 2, 1]) } else { tiles!(1, [4, 2, 1]) }
+        }
+    }
+    scale::<S, PLANES>(s, product, out);
+}
+
+/// Fills `to` from sixteen rows of the strip, from byte `first` of their codes on.
+fn pack<S: Simd, const PLANES: usize>(s: S, product: &Product<'_>, first_row: usize, first: usize, to: &mut [Line]) {
+    let (mut staged, mut padding) = ([[Line::zeroed(); PLANES]; LANES], Padding::new());
+    compiled_for!(s, {
+        for (line, to) in to.chunks_exact_mut(PLANES * LANES).enumerate() {
+            for (row, staged) in staged.iter_mut().enumerate() {
+                let bytes = &product.bytes_from(first_row + row)[Format::ROW_SCALE_BYTES + first + line * LINE..];
+                let codes = codes::<S, PLANES>(s, padding.extend(bytes, LINE));
+                for plane in 0..PLANES {
+                    staged[plane] = Line(s.to_array(s.as_floats(codes[plane])));
+                }
+            }
+            for (plane, to) in to.chunks_exact_mut(LANES).enumerate() {
+                s.transpose(&staged.as_flattened()[plane..], PLANES, to, from_fn(|lane| lane));
+            }
+        }
+    });
+}
+
+#[inline(always)]
+fn tile<S: Simd, const PLANES: usize, const VECTORS: usize, const ROWS: usize>(
+    s: S,
+    panel: &Panel,
+    inputs: [&[Line]; ROWS],
+    out: &mut [Strip; ROWS],
+    first_vector: usize,
+) {
+    let (max_code, lines) = (max_code(PLANES), inputs[0].len());
+    assert!(first_vector <= STRIP_ROWS / LANES - VECTORS);
+    assert!(lines <= DEPTH / LANES && inputs.iter().all(|input| input.len() == lines));
+    let mut partials = [[s.splat_quad(0); VECTORS]; ROWS];
+    for eight in 0..2 * lines {
+        unroll!(for QUAD in [0, 1, 2, 3, 4, 5, 6, 7] {
+            let mut codes = [s.splat_quad(0); VECTORS];
+            for vector in 0..VECTORS {
+                codes[vector] = s.as_bytes(s.floats(panel.0[vector * DEPTH + 8 * eight + QUAD].0));
+            }
+            for row in 0..ROWS {
+                // SAFETY: every row has these lines, as checked above.
+                let quad = unsafe { *inputs[row].as_ptr().cast::<f32>().add(8 * eight + QUAD) };
+                for vector in 0..VECTORS {
+                    partials[row][vector] =
+                        s.dot(max_code, partials[row][vector], codes[vector], s.splat_quad(cast(quad)));
+                }
+            }
+        });
+        if S::dots_per_partial(max_code) < DEPTH || eight + 1 == 2 * lines {
+            for row in 0..ROWS {
+                for vector in 0..VECTORS {
+                    let stored = &mut out[row].vectors()[first_vector + vector];
+                    let partial = std::mem::replace(&mut partials[row][vector], s.splat_quad(0));
+                    *stored = s.to_array(s.as_floats(s.settle(max_code, s.as_bytes(s.floats(*stored)), partial)));
+                    // Left alone, the optimiser keeps the sums in registers and spills the partial ones.
+                    std::sync::atomic::compiler_fence(std::sync::atomic::Ordering::SeqCst);
+                }
+            }
+        }
+    }
+}

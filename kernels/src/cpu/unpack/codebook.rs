@@ -1,0 +1,156 @@
+//! The IQ1, IQ2 and IQ3 formats, whose codes name runs of four or eight weights in a codebook.
+//!
+//! The codebooks are those that ggml defines in `ggml-common.h`. Their files give each entry as digits, one for
+//! each weight, which count that format's levels from the lowest.
+
+use bytemuck::cast;
+
+use super::{IntegerFormat, factors, integer_formats, read};
+use crate::{
+    Format,
+    cpu::simd::{GROUPS, LANES, SIGNED, Simd},
+};
+
+const fn parse<const ENTRIES: usize, const WEIGHTS: usize>(text: &[u8]) -> [[u8; WEIGHTS]; ENTRIES] {
+    assert!(text.len() == ENTRIES * (WEIGHTS + 1));
+    let (mut entries, mut digit) = ([[0; WEIGHTS]; ENTRIES], 0);
+    while digit < ENTRIES * WEIGHTS {
+        entries[digit / WEIGHTS][digit % WEIGHTS] = text[digit + digit / WEIGHTS] - b'0';
+        digit += 1;
+    }
+    entries
+}
+
+static IQ1_BOOK: [[u8; 8]; 2048] = parse(include_bytes!("codebooks/iq1.txt"));
+static IQ2_XXS_BOOK: [[u8; 8]; 256] = parse(include_bytes!("codebooks/iq2_xxs.txt"));
+static IQ2_XS_BOOK: [[u8; 8]; 512] = parse(include_bytes!("codebooks/iq2_xs.txt"));
+static IQ2_S_BOOK: [[u8; 8]; 1024] = parse(include_bytes!("codebooks/iq2_s.txt"));
+static IQ3_XXS_BOOK: [[u8; 4]; 256] = parse(include_bytes!("codebooks/iq3_xxs.txt"));
+static IQ3_S_BOOK: [[u8; 4]; 512] = parse(include_bytes!("codebooks/iq3_s.txt"));
+
+// The code for each level, and then for each level whose sign bit is set.
+/// Eight times -1, 0 and 1, shifted up or down by an eighth, and raised by 9.
+const IQ1_CODES: [[i8; 8]; 2] = [[2, 10, 18, 0, 0, 0, 0, 0], [0, 8, 16, 0, 0, 0, 0, 0]];
+const IQ2_CODES: [[i8; 8]; 2] = [[8, 25, 43, 0, 0, 0, 0, 0], [-8, -25, -43, 0, 0, 0, 0, 0]];
+/// The levels are 4, 12, 20, 28, 36, 44, 52 and 62. They are halved, and raised by 31.
+const IQ3_XXS_CODES: [[i8; 8]; 2] = [[33, 37, 41, 45, 49, 53, 57, 62], [29, 25, 21, 17, 13, 9, 5, 0]];
+/// The levels are the odd numbers to 15. They are raised by 15, and halved.
+const IQ3_S_CODES: [[i8; 8]; 2] = [[8, 9, 10, 11, 12, 13, 14, 15], [7, 6, 5, 4, 3, 2, 1, 0]];
+
+/// A vector of codes. `$levels` and `$signs` are those of the eight weights that are number `$eighth` in their span.
+macro_rules! signed_levels {
+    ($s:ident, $run:ident, $half:ident, $codes:ident, |$eighth:ident| $levels:expr, $signs:expr) => {{
+        let (mut levels, mut signs) = ([[0u8; 8]; 8], [0u8; 8]);
+        crate::cpu::simd::unroll!(for PLACE in [0, 1, 2, 3, 4, 5, 6, 7] {
+            let $eighth = 4 * GROUPS[$run][PLACE / 2] + 2 * $half + PLACE % 2;
+            (levels[PLACE], signs[PLACE]) = ($levels, $signs);
+        });
+        $s.lookup($s.words(cast([$codes; 4])), $s.or($s.words(cast(levels)), $s.expand_bits(cast(signs), 8)))
+    }};
+}
+
+/// A header: the f16 `$factor` times one more than twice each group's `$number`.
+macro_rules! odd_multiples {
+    ($s:ident, $factor:expr, |$group:ident| $number:expr) => {{
+        let mut numbers = [0u32; LANES];
+        for $group in 0..8 {
+            numbers[$group] = 2 * $number + 1;
+            numbers[8 + $group] = numbers[$group];
+        }
+        $s.mul($s.integers_to_floats($s.words(numbers)), $factor)
+    }};
+}
+
+integer_formats! {
+    IQ1_S { headers: 1, max_code: 31, units: [0.125, -1.125], memory_bound: false,
+        header(s, span, _) {
+            odd_multiples!(s, factors(s, span, [0, 0]), |group| u32::from(read::<u16>(span, 34 + 2 * group)) >> 12 & 7)
+        }
+        codes(run, half) {
+            signed_levels!(s, run, half, IQ1_CODES,
+                |eighth| IQ1_BOOK[index(span[2 + eighth], read::<u16>(span, 34 + eighth / 4 * 2) >> (eighth % 4 * 3) & 7)],
+                (span[35 + eighth / 4 * 2] as i8 >> 7) as u8)
+        }
+    }
+    IQ1_M { headers: 2, max_code: 31, units: [0.125, -1.125], memory_bound: false,
+        header(s, span, half) {
+            // Four words hold four 3-bit scales each, under a nibble of the block's f16.
+            let words: [u16; 4] = read(span, 48);
+            let factor = words[0] >> 12 | words[1] >> 12 << 4 | words[2] >> 12 << 8 | words[3] >> 12 << 12;
+            odd_multiples!(s, s.widen_f16([factor; LANES]), |group| u32::from(words[group / 2]) >> (group % 2 * 6 + 3 * half) & 7)
+        }
+        codes(run, half) {
+            signed_levels!(s, run, half, IQ1_CODES,
+                |eighth| IQ1_BOOK[index(span[eighth], u16::from(span[32 + eighth / 2]) >> (eighth % 2 * 4) & 7)],
+                ((span[32 + eighth / 2] << (4 - eighth % 2 * 4)) as i8 >> 7) as u8)
+        }
+    }
+    IQ2_XXS { headers: 1, max_code: SIGNED, units: [0.125, 0.0], memory_bound: false,
+        header(s, span, _) { odd_multiples!(s, factors(s, span, [0, 0]), |group| read::<u32>(span, 6 + 8 * group) >> 28) }
+        codes(run, half) {
+            signed_levels!(s, run, half, IQ2_CODES,
+                |eighth| IQ2_XXS_BOOK[usize::from(span[2 + eighth / 4 * 8 + eighth % 4])],
+                even_signs(read::<u32>(span, 6 + eighth / 4 * 8) >> (eighth % 4 * 7)))
+        }
+    }
+    IQ2_XS { headers: 2, max_code: SIGNED, units: [0.125, 0.0], memory_bound: false,
+        header(s, span, half) {
+            odd_multiples!(s, factors(s, span, [0, 0]), |group| u32::from(span[66 + group]) >> (4 * half) & 15)
+        }
+        codes(run, half) {
+            signed_levels!(s, run, half, IQ2_CODES,
+                |eighth| IQ2_XS_BOOK[usize::from(read::<u16>(span, 2 + 2 * eighth) & 511)],
+                even_signs(u32::from(span[3 + 2 * eighth] >> 1)))
+        }
+    }
+    IQ2_S { headers: 2, max_code: SIGNED, units: [0.125, 0.0], memory_bound: false,
+        header(s, span, half) {
+            odd_multiples!(s, factors(s, span, [0, 0]), |group| u32::from(span[74 + group]) >> (4 * half) & 15)
+        }
+        codes(run, half) {
+            signed_levels!(s, run, half, IQ2_CODES,
+                |eighth| IQ2_S_BOOK[index(span[2 + eighth], u16::from(span[66 + eighth / 4]) >> (eighth % 4 * 2) & 3)],
+                span[34 + eighth])
+        }
+    }
+    IQ3_XXS { headers: 1, max_code: 63, units: [0.5, -15.5], memory_bound: false,
+        header(s, span, _) { odd_multiples!(s, factors(s, span, [0, 0]), |group| read::<u32>(span, 66 + 4 * group) >> 28) }
+        codes(run, half) {
+            signed_levels!(s, run, half, IQ3_XXS_CODES,
+                |eighth| cast([IQ3_XXS_BOOK[usize::from(span[2 + 2 * eighth])], IQ3_XXS_BOOK[usize::from(span[3 + 2 * eighth])]]),
+                even_signs(read::<u32>(span, 66 + eighth / 4 * 4) >> (eighth % 4 * 7)))
+        }
+    }
+    IQ3_S { headers: 1, max_code: 15, units: [2.0, -15.0], memory_bound: false,
+        header(s, span, _) { odd_multiples!(s, factors(s, span, [0, 0]), |group| read::<u32>(span, 106) >> (4 * group) & 15) }
+        codes(run, half) {
+            signed_levels!(s, run, half, IQ3_S_CODES,
+                |eighth| cast([iq3_s_entry(span, 2 * eighth), iq3_s_entry(span, 2 * eighth + 1)]),
+                span[74 + eighth])
+        }
+    }
+}
+
+#[inline(always)]
+fn index(low: u8, high: u16) -> usize {
+    usize::from(low) | usize::from(high) << 8
+}
+
+#[inline(always)]
+fn iq3_s_entry(span: &[u8], entry: usize) -> [u8; 4] {
+    IQ3_S_BOOK[index(span[2 + entry], u16::from(span[66 + entry / 8]) >> (entry % 8) & 1)]
+}
+
+/// The lowest seven bits, under an eighth that makes their count even.
+#[inline(always)]
+fn even_signs(bits: u32) -> u8 {
+    static COMPLETED: [u8; 128] = {
+        let (mut completed, mut bits) = ([0; 128], 0);
+        while bits < 128 {
+            completed[bits] = (bits as u32 | bits.count_ones() << 7) as u8;
+            bits += 1;
+        }
+        completed
+    };
+    COMPLETED[bits as usize % 128]
+}

@@ -1,0 +1,12 @@
+//! The suite's tests of the CPU kernels alone, which build for another processor without the rest of the workspace.
+
+#[path = "../../tests/suite/cpu_kernels.rs"]
+mod cpu_kernels;
+#[path = "../../tests/suite/support/numbers.rs"]
+mod numbers;
+#[path = "../../tests/suite/seeded.rs"]
+mod seeded;
+
+mod support {
+    pub(crate) use super::numbers;
+}
