@@ -62,7 +62,8 @@ impl std::ops::AddAssign for SegmentStats {
 pub trait Backend: Send {
     /// Runs a segment to its end, so that what it sends is in the mailboxes.
     ///
-    /// An attention node first applies the batch's page copies to its cache.
+    /// An attention node first applies the batch's page copies to its cache. A delta attention node reads and writes
+    /// the state slots that the batch's runs name. The engine builds forks and saved states from these two alone.
     fn run(&mut self, job: Job<'_>) -> Result<SegmentStats, BackendError>;
 
     /// The device's queue, if it can work while its caller does something else.

@@ -1,6 +1,6 @@
 //! The rows that go through the graph together.
 
-use offload_kernels::{PAGE_TOKENS, Phase};
+use offload_kernels::{PAGE_TOKENS, Phase, Run};
 use offload_placement::{Limits, Load, Rows};
 
 /// One token of one sequence.
@@ -27,6 +27,8 @@ pub struct Batch {
     pub page_table: Vec<u32>,
     /// `(from, to)`: pages to copy first, because a sequence is about to write to one that it shared.
     pub page_copies: Vec<(u32, u32)>,
+    /// Each sequence's rows and state slots, in order. Empty if the model has no recurrent state.
+    pub runs: Vec<Run>,
 }
 
 impl Batch {
@@ -38,6 +40,7 @@ impl Batch {
             wanted: Vec::with_capacity(limits.max_rows(Rows::Wanted)),
             page_table: Vec::with_capacity(limits.kv_pages()),
             page_copies: Vec::with_capacity(limits.batch_rows),
+            runs: Vec::with_capacity(limits.batch_rows),
         }
     }
 
@@ -48,6 +51,7 @@ impl Batch {
         self.wanted.clear();
         self.page_table.clear();
         self.page_copies.clear();
+        self.runs.clear();
     }
 
     /// How many rows of this kind it has.

@@ -57,6 +57,8 @@ pub struct KvShape {
     pub heads: usize,
     /// Values per head.
     pub head_dim: usize,
+    /// Two, for keys and values. One where the values are a part of the keys.
+    pub planes: usize,
 }
 
 impl KvShape {
@@ -78,6 +80,6 @@ impl KvShape {
 
     /// The size of one page: the keys and values of all heads.
     pub const fn page_bytes(&self) -> usize {
-        2 * self.heads * self.plane_bytes()
+        self.planes * self.heads * self.plane_bytes()
     }
 }

@@ -6,14 +6,18 @@
 #![allow(clippy::needless_range_loop)]
 
 pub mod cpu;
+mod delta;
 mod format;
 pub mod gpu;
 mod kv;
 mod ops;
 pub mod rotation;
+mod routing;
 mod weight;
 
+pub use delta::{Delta, Run};
 pub use format::Format;
 pub use kv::{KvFormat, KvShape, PAGE_TOKENS};
-pub use ops::{Attention, Choice, Pairing, Phase, Rope, Routing};
+pub use ops::{Activation, Attention, Latent, Pairing, Phase, Rope};
+pub use routing::{Choice, ExpertGroups, Routing, Scoring};
 pub use weight::Weight;

@@ -1,7 +1,5 @@
 //! The parameters of each operation, the same for every device.
 
-use bytemuck::{Pod, Zeroable};
-
 use crate::{KvFormat, KvShape};
 
 /// Where a row comes from. This picks its kernels, so its result never depends on its batch.
@@ -16,7 +14,7 @@ pub enum Phase {
 /// Which two values of a head rotate together.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Pairing {
-    /// `(i, i + head_dim / 2)`, as in Hugging Face checkpoints.
+    /// `(i, i + width / 2)`, as in Hugging Face checkpoints.
     Halves,
     /// `(2i, 2i + 1)`, as in GGUF files whose Q and K rows were permuted.
     Neighbours,
@@ -27,13 +25,18 @@ pub enum Pairing {
 pub struct Rope {
     /// Which values rotate together.
     pub pairing: Pairing,
-    /// Radians per position, for each of a head's `head_dim / 2` pairs.
+    /// Radians per position, for each pair.
     pub frequencies: Vec<f32>,
     /// Multiplies the cosine and the sine; YaRN's attention factor.
     pub magnitude: f32,
 }
 
 impl Rope {
+    /// How many values it turns: the first of each head, which may have more.
+    pub fn width(&self) -> usize {
+        2 * self.frequencies.len()
+    }
+
     /// Writes each pair's scaled cosine at `position`, then each pair's scaled sine.
     pub fn angles(&self, position: u32, out: &mut [f32]) {
         let (cosines, sines) = out.split_at_mut(self.frequencies.len());
@@ -65,7 +68,7 @@ impl Attention {
 
     /// The shape of this block's cache.
     pub fn kv_shape(&self, format: KvFormat) -> KvShape {
-        KvShape { format, heads: self.kv_heads, head_dim: self.head_dim }
+        KvShape { format, heads: self.kv_heads, head_dim: self.head_dim, planes: 2 }
     }
 
     /// The first position that a row at `position` sees.
@@ -74,28 +77,54 @@ impl Attention {
     }
 }
 
-/// A softmax over all experts, of which the most probable are used. Ties go to the lower index.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Routing {
-    /// Experts to choose from.
-    pub experts: usize,
-    /// Experts chosen per row.
-    pub used: usize,
-    /// Whether the chosen weights are rescaled to add up to one.
-    pub normalize: bool,
+/// Causal attention over one compressed vector per position, which all heads share.
+///
+/// A key is a latent followed by a rotated part, and its value is the latent alone.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Latent {
+    /// Query heads.
+    pub heads: usize,
+    /// Values in a latent, at most [`Latent::MAX_RANK`].
+    pub rank: usize,
+    /// Values in the rotated part; even, and at most [`Latent::MAX_ROTARY`].
+    pub rotary: usize,
+    /// Multiplies each score.
+    pub scale: f32,
 }
 
-/// One expert chosen for one row. A row of routing holds `used` of these, most probable first.
-#[derive(Clone, Copy, Debug, PartialEq, Pod, Zeroable)]
-#[repr(C)]
-pub struct Choice {
-    /// The expert's index, or [`Choice::ELSEWHERE`].
-    pub expert: u32,
-    /// Multiplies the expert's output.
-    pub weight: f32,
+impl Latent {
+    /// The largest latent that the kernels take.
+    pub const MAX_RANK: usize = 512;
+    /// The largest rotated part that the kernels take.
+    pub const MAX_ROTARY: usize = 64;
+
+    /// Whether the kernels take this shape.
+    pub fn is_valid(&self) -> bool {
+        let rotary_fits = (2..=Latent::MAX_ROTARY).contains(&self.rotary) && self.rotary.is_multiple_of(2);
+        self.heads > 0 && (1..=Latent::MAX_RANK).contains(&self.rank) && rotary_fits
+    }
+
+    /// The shape of this block's cache.
+    pub fn kv_shape(&self, format: KvFormat) -> KvShape {
+        KvShape { format, heads: 1, head_dim: self.rank + self.rotary, planes: 1 }
+    }
 }
 
-impl Choice {
-    /// Stands for an expert that another device runs.
-    pub const ELSEWHERE: u32 = u32::MAX;
+/// What a feed-forward block makes of its two products. With `g = min(gate, gate_limit)`, it is
+/// `min(g * sigmoid(sharpness * g), limit) * (clamp(up, -limit, limit) + up_offset)`.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Activation {
+    /// Multiplies the sigmoid's argument.
+    pub sharpness: f32,
+    /// Caps the gate before the sigmoid.
+    pub gate_limit: f32,
+    /// Caps the gate after the sigmoid, and the magnitude of `up`.
+    pub limit: f32,
+    /// Added to `up`.
+    pub up_offset: f32,
+}
+
+impl Activation {
+    /// `silu(gate) * up`.
+    pub const SILU: Activation = Activation { sharpness: 1.0, gate_limit: f32::MAX, limit: f32::MAX, up_offset: 0.0 };
 }

@@ -1,6 +1,6 @@
 //! The cost model: how long a plan's segments should take.
 
-use offload_kernels::Phase;
+use offload_kernels::{KvShape, PAGE_TOKENS, Phase};
 
 use crate::{Device, DeviceId, Gated, Node, Op, Plan, Rows, Segment, TensorId, Tier, ValueId, slot_bytes};
 
@@ -53,6 +53,16 @@ struct Work {
 }
 
 impl Work {
+    /// Attention in which each row makes `products` multiplications for each position that it sees.
+    fn attention(load: &Load, cache: KvShape, window: Option<usize>, products: usize) -> Work {
+        let (rows, seen) =
+            (load.rows as f64, (load.position + 1.0).min(window.map_or(f64::MAX, |window| window as f64)));
+        // Prompt rows share their reads of the cache.
+        let passes = if load.phase == Phase::Decode { rows } else { 1.0 };
+        let bytes = passes * seen * cache.page_bytes() as f64 / PAGE_TOKENS as f64;
+        Work { bytes, float_ops: 2.0 * rows * seen * products as f64, ..Work::default() }
+    }
+
     fn seconds(&self, device: &Device) -> f64 {
         let computing = self.integer_ops / device.integer_ops_per_s + self.float_ops / device.float_ops_per_s;
         let streaming = device.link.map_or(0.0, |link| self.streamed_bytes / link.bytes_per_s);
@@ -114,8 +124,18 @@ impl Plan {
     /// The bytes of weights and KV cache that a segment is expected to read, apart from blocks of cached experts.
     pub fn segment_bytes(&self, segment: &Segment, load: &Load) -> f64 {
         let nodes = segment.nodes.iter().map(|&node| &self.graph[node]);
-        let reads =
-            |op: &Op| !matches!(op, Op::Embed { .. } | Op::Norm(_) | Op::Claim(_) | Op::Add { .. } | Op::KeepWanted);
+        let reads = |op: &Op| {
+            !matches!(
+                op,
+                Op::Embed { .. }
+                    | Op::Norm(_)
+                    | Op::Split { .. }
+                    | Op::Gate
+                    | Op::Claim(_)
+                    | Op::Add { .. }
+                    | Op::KeepWanted
+            )
+        };
         let counted = |op: &Op| !matches!(*op, Op::Experts(gated) if self.cache.slots_of(gated).is_some());
         nodes
             .filter(|node| reads(&node.op) && counted(&node.op))
@@ -137,10 +157,14 @@ impl Plan {
         };
         match &node.op {
             Op::Linear { projections, .. } => projections.iter().for_each(|each| multiply(each.weight, 1.0, rows)),
+            &Op::HeadLinear { weight, .. } => {
+                let heads = self.graph[weight].matrices as f64;
+                multiply(weight, heads, heads * rows);
+            }
             Op::Route { router, .. } => multiply(*router, 1.0, rows),
             Op::Ffn(gated) => gated.tensors().into_iter().for_each(|tensor| multiply(tensor, 1.0, rows)),
             Op::Experts(gated) => {
-                let (experts, used) = (self.graph[gated.gate].matrices as f64, self.graph.experts_used(node) as f64);
+                let (experts, used) = (self.graph[gated.gate].matrices as f64, self.graph.experts_multiplied(node));
                 // The expected number of experts that at least one row chooses.
                 let woken = experts * (1.0 - (1.0 - used / experts).powf(rows));
                 let (share, streamed) = match self.gpu_shares(*gated, load, rows, used) {
@@ -152,14 +176,33 @@ impl Plan {
                 work.streamed_bytes = streamed * woken * slot_bytes(&self.graph, *gated) as f64;
             }
             Op::Attention { shape, .. } => {
-                let seen = (load.position + 1.0).min(shape.window.map_or(f64::MAX, |window| window as f64));
-                let page_bytes = shape.kv_shape(self.limits.kv_format).page_bytes() as f64;
-                // Prompt rows share their reads of the cache.
-                let passes = if load.phase == Phase::Decode { rows } else { 1.0 };
-                work.bytes = passes * seen * page_bytes / offload_kernels::PAGE_TOKENS as f64;
-                work.float_ops = 4.0 * rows * seen * (shape.heads * shape.head_dim) as f64;
+                work = Work::attention(
+                    load,
+                    shape.kv_shape(self.limits.kv_format),
+                    shape.window,
+                    2 * shape.heads * shape.head_dim,
+                );
             }
-            Op::Embed { .. } | Op::Norm(_) | Op::Claim(_) | Op::Add { .. } | Op::KeepWanted => {
+            Op::LatentAttention { shape, .. } => {
+                work = Work::attention(
+                    load,
+                    shape.kv_shape(self.limits.kv_format),
+                    None,
+                    shape.heads * (2 * shape.rank + shape.rotary),
+                );
+            }
+            Op::DeltaAttention { shape, .. } => {
+                work.bytes = if load.phase == Phase::Decode { rows } else { 1.0 } * shape.state_bytes() as f64;
+                // Each value of the state is decayed, recalled, corrected and read.
+                work.float_ops = 8.0 * rows * (shape.heads * shape.head_floats()) as f64;
+            }
+            Op::Embed { .. }
+            | Op::Norm(_)
+            | Op::Split { .. }
+            | Op::Gate
+            | Op::Claim(_)
+            | Op::Add { .. }
+            | Op::KeepWanted => {
                 work.bytes = node.inputs.iter().chain(&node.outputs).map(|&value| self.value_bytes(value, load)).sum();
             }
         }

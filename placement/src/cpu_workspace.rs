@@ -1,6 +1,9 @@
 //! The working space that the CPU's operations share.
 
-use offload_kernels::cpu::{Activations, STRIP_ROWS};
+use offload_kernels::{
+    Attention, Latent,
+    cpu::{Activations, STRIP_ROWS},
+};
 
 use crate::{DeviceId, Gated, Op, Plan, TensorId};
 
@@ -38,11 +41,11 @@ impl CpuWorkspace {
                     let weights: Vec<_> = projections.iter().map(|projection| projection.weight).collect();
                     raise(&mut most.input_bytes, rows * encoded(&weights));
                 }
-                Op::Route { router, routing } => {
+                Op::Route { router, routing, .. } => {
                     raise(&mut most.input_bytes, rows * encoded(&[*router]));
                     raise(&mut most.partial_bytes, 4 * rows * routing.experts);
                 }
-                &Op::Ffn(Gated { gate, up, down }) | &Op::Experts(Gated { gate, up, down }) => {
+                &Op::Ffn(Gated { gate, up, down, .. }) | &Op::Experts(Gated { gate, up, down, .. }) => {
                     let routed = matches!(node.op, Op::Experts(_));
                     let choices = rows * if routed { graph.experts_used(node) } else { 1 };
                     raise(&mut most.input_bytes, rows * encoded(&[gate, up]));
@@ -51,12 +54,22 @@ impl CpuWorkspace {
                         raise(&mut most.partial_bytes, 4 * choices * graph[down].rows.next_multiple_of(STRIP_ROWS));
                     }
                 }
-                Op::Attention { shape, .. } => {
-                    let parts = Self::ATTENTION_ROWS * Self::ATTENTION_PARTS * shape.heads;
-                    raise(&mut most.partial_bytes, 4 * parts * (shape.head_dim + 1));
-                    raise(&mut most.angle_bytes, 4 * rows * shape.head_dim);
+                &Op::Attention { rope, shape: Attention { heads, .. }, .. }
+                | &Op::LatentAttention { rope, shape: Latent { heads, .. } } => {
+                    // Each part holds a result and the logarithm of its weight.
+                    let part = graph[node.outputs[0]].width + heads;
+                    raise(&mut most.partial_bytes, 4 * Self::ATTENTION_ROWS * Self::ATTENTION_PARTS * part);
+                    raise(&mut most.angle_bytes, 4 * rows * graph[rope].width());
                 }
-                Op::Embed { .. } | Op::Norm(_) | Op::Claim(_) | Op::Add { .. } | Op::KeepWanted => {}
+                // These work in each thread's own memory.
+                Op::HeadLinear { .. } | Op::DeltaAttention { .. } => {}
+                Op::Embed { .. }
+                | Op::Norm(_)
+                | Op::Split { .. }
+                | Op::Gate
+                | Op::Claim(_)
+                | Op::Add { .. }
+                | Op::KeepWanted => {}
             }
         }
         most

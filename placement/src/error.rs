@@ -33,6 +33,9 @@ pub enum PlanError {
     /// A router that is pinned to a GPU has more experts than the kernels take.
     #[error("the gpu tier routes to at most {MAX_EXPERTS} experts, not {0}")]
     TooManyExperts(usize),
+    /// A pin sends a node to a GPU that cannot run it.
+    #[error("the gpu tier has no kernel for an operation that is pinned to it")]
+    NoGpuKernel,
     /// A pin's pattern matches nothing.
     #[error("no tensor's name matches `{0}`")]
     UnmatchedPin(String),

@@ -128,7 +128,7 @@ impl Regions<'_> {
                     projection.bias.into_iter().for_each(|bias| self.need_vector(bias));
                 }
             }
-            Op::Attention { shape, rope, head_norms } => {
+            Op::Attention { shape, rope, head_norms, .. } => {
                 head_norms.iter().flatten().for_each(|norm| self.need_vector(norm.weight));
                 let bytes = limits.kv_pages().saturating_mul(shape.kv_shape(limits.kv_format).page_bytes() / 2);
                 self.need(Region::Keys(id), bytes);
@@ -143,7 +143,7 @@ impl Regions<'_> {
                 gated.tensors().into_iter().for_each(|tensor| self.need_matrix(tensor));
                 self.need_gated_space(gated, rows, rows);
             }
-            Op::Route { router, routing } => {
+            Op::Route { router, routing, .. } => {
                 self.need_matrix(router);
                 self.need_input(Region::Quantized, router, rows);
                 self.need(Region::Hidden, 4 * rows * routing.experts);
@@ -151,6 +151,12 @@ impl Regions<'_> {
             Op::Experts(gated) => self.add_experts(gated, rows, graph.experts_used(node)),
             Op::KeepWanted => self.need_per_lane(Region::Wanted, 4 * limits.max_rows(Rows::Wanted)),
             Op::Claim(_) | Op::Add { .. } => {}
+            // `gpu_runs` keeps these on the host.
+            Op::Split { .. }
+            | Op::Gate
+            | Op::HeadLinear { .. }
+            | Op::LatentAttention { .. }
+            | Op::DeltaAttention { .. } => {}
         }
     }
 

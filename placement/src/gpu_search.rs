@@ -2,7 +2,7 @@
 
 use offload_kernels::gpu::MAX_EXPERTS;
 
-use crate::{DeviceId, ExpertCache, Gated, Graph, Hardware, Limits, NodeId, Op, Plan, slot_bytes};
+use crate::{DeviceId, ExpertCache, Gated, Graph, Hardware, Limits, NodeId, Op, Plan, gpu_runs, slot_bytes};
 
 /// A streaming buffer holds about this much: enough to hide the cost of its launches.
 const WAVE_BYTES: usize = 24 << 20;
@@ -33,7 +33,7 @@ fn blocks(graph: &Graph) -> Vec<Block> {
         let (experts, nodes): (Vec<NodeId>, _) = run.iter().partition(|&&id| matches!(graph[id].op, Op::Experts(_)));
         let kind = nodes.iter().find_map(|&id| match graph[id].op {
             Op::Embed { .. } => Some(Kind::Embedding),
-            Op::Attention { .. } => Some(Kind::Attention),
+            ref op if op.attends() => Some(Kind::Attention),
             Op::Ffn(_) => Some(Kind::Dense),
             _ => None,
         });
@@ -114,7 +114,11 @@ impl<'a> Filling<'a> {
         let mut more = self.clone();
         for &id in blocks.iter().flat_map(|block| &block.nodes) {
             let too_wide = matches!(self.graph[id].op, Op::Route { routing, .. } if routing.experts > MAX_EXPERTS);
-            more.homes[id.0] = self.pinned[id.0].unwrap_or(if too_wide { DeviceId::HOST } else { self.gpu });
+            more.homes[id.0] = self.pinned[id.0].unwrap_or(if too_wide || !gpu_runs(self.graph, &self.graph[id]) {
+                DeviceId::HOST
+            } else {
+                self.gpu
+            });
         }
         more
     }
@@ -126,7 +130,9 @@ impl<'a> Filling<'a> {
         for (index, node) in self.graph.nodes.iter().enumerate() {
             node.outputs.iter().for_each(|output| on_gpu[output.0] = self.homes[index] == self.gpu);
             match node.op {
-                Op::Experts(gated) if self.pinned[index].is_none() && on_gpu[node.inputs[1].0] => {
+                Op::Experts(gated)
+                    if self.pinned[index].is_none() && on_gpu[node.inputs[1].0] && gpu_runs(self.graph, node) =>
+                {
                     found.push((NodeId(index), gated));
                 }
                 _ => {}

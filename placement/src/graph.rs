@@ -2,7 +2,9 @@
 
 use std::ops::Index;
 
-use offload_kernels::{Attention, Format, Rope, Routing};
+use offload_kernels::{Delta, Format, Rope};
+
+use crate::Op;
 
 macro_rules! ids {
     ($($(#[$doc:meta])* $id:ident indexes $field:ident: $item:ty;)*) => {$(
@@ -74,7 +76,7 @@ pub struct Tensor {
     pub role: Role,
     /// How it is stored.
     pub format: Format,
-    /// One for each expert, or else one.
+    /// One for each expert or head, or else one.
     pub matrices: usize,
     /// Outputs of each matrix.
     pub rows: usize,
@@ -117,111 +119,6 @@ pub struct Value {
     pub width: usize,
     /// Which rows it has.
     pub rows: Rows,
-}
-
-/// An RMS norm.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Norm {
-    /// One weight for each value normed together.
-    pub weight: TensorId,
-    /// Added to the mean square.
-    pub eps: f32,
-}
-
-/// One matrix product of a [`Op::Linear`].
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Projection {
-    /// The matrix.
-    pub weight: TensorId,
-    /// Added to the product.
-    pub bias: Option<TensorId>,
-}
-
-/// The matrices of `down(silu(gate(x)) * up(x))`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Gated {
-    /// Feeds the activation.
-    pub gate: TensorId,
-    /// Multiplies the activation.
-    pub up: TensorId,
-    /// Returns to the model's width.
-    pub down: TensorId,
-}
-
-impl Gated {
-    /// Gate, up and down.
-    pub fn tensors(&self) -> [TensorId; 3] {
-        [self.gate, self.up, self.down]
-    }
-}
-
-/// What a node computes. Each has one output unless it says otherwise.
-#[derive(Clone, Debug, PartialEq)]
-pub enum Op {
-    /// No input. Each token's row of `table`, times `scale`.
-    Embed {
-        /// A row per token.
-        table: TensorId,
-        /// Multiplies the row.
-        scale: f32,
-    },
-    /// `[x]`, normed.
-    Norm(Norm),
-    /// `[x]`. An output per projection: `scale * (weight x) + bias`.
-    Linear {
-        /// The matrices that read `x`.
-        projections: Vec<Projection>,
-        /// Multiplies each product.
-        scale: f32,
-    },
-    /// `[q, k, v]`. Norms and rotates each head of `q` and `k`, caches `k` and `v`, and attends.
-    Attention {
-        /// Heads, scale and window.
-        shape: Attention,
-        /// The rotation.
-        rope: RopeId,
-        /// The norms of each query head and each key head.
-        head_norms: Option<[Norm; 2]>,
-    },
-    /// `[x]`, through a dense feed-forward block.
-    Ffn(Gated),
-    /// `[x]`. Each row's [`offload_kernels::Choice`]s, two words each.
-    Route {
-        /// A row per expert.
-        router: TensorId,
-        /// How experts are chosen.
-        routing: Routing,
-    },
-    /// `[x, choices]`. The weighted sum of the chosen experts, less those that run elsewhere.
-    Experts(Gated),
-    /// `[choices]`. Two outputs: the choices that this device takes, and those that it leaves.
-    ///
-    /// Only the planner adds this, in front of experts that a device caches or streams. Each
-    /// output has [`offload_kernels::Choice::ELSEWHERE`] in the places of the other.
-    Claim(Gated),
-    /// `[a, b]`. `a + scale * b`.
-    Add {
-        /// Multiplies `b`.
-        scale: f32,
-    },
-    /// `[x]`. The rows that want logits.
-    KeepWanted,
-}
-
-impl Op {
-    /// The tensors that the operation reads.
-    pub fn tensors(&self) -> Vec<TensorId> {
-        match self {
-            Op::Embed { table: tensor, .. } | Op::Route { router: tensor, .. } => vec![*tensor],
-            Op::Norm(norm) => vec![norm.weight],
-            Op::Linear { projections, .. } => {
-                projections.iter().flat_map(|each| [Some(each.weight), each.bias]).flatten().collect()
-            }
-            Op::Attention { head_norms, .. } => head_norms.iter().flatten().map(|norm| norm.weight).collect(),
-            Op::Ffn(gated) | Op::Experts(gated) => gated.tensors().to_vec(),
-            Op::Claim(_) | Op::Add { .. } | Op::KeepWanted => Vec::new(),
-        }
-    }
 }
 
 /// An operation with its inputs and outputs.
@@ -289,22 +186,53 @@ impl Graph {
 
     fn output_widths(&self, op: &Op, inputs: &[usize]) -> Option<Vec<usize>> {
         let reads = |tensor: TensorId, width: usize| self[tensor].columns == width;
+        let holds = |vector: Option<TensorId>, width: usize| vector.is_none_or(|vector| reads(vector, width));
         match (op, inputs) {
             (Op::Embed { table, .. }, []) => Some(vec![self[*table].columns]),
             (Op::Norm(norm), &[x]) => reads(norm.weight, x).then(|| vec![x]),
             (Op::Linear { projections, .. }, &[x]) => {
                 projections.iter().map(|each| reads(each.weight, x).then(|| self[each.weight].rows)).collect()
             }
-            (Op::Attention { shape, .. }, &[q, k, v]) => {
+            (&Op::HeadLinear { weight, .. }, &[x]) => {
+                let stack = &self[weight];
+                (x == stack.matrices * stack.columns).then(|| vec![stack.matrices * stack.rows])
+            }
+            (&Op::Split { parts, first }, &[x]) => (x.is_multiple_of(parts) && (1..x).contains(&(parts * first)))
+                .then(|| vec![parts * first, x - parts * first]),
+            (Op::Gate, &[x, gates]) => x.is_multiple_of(gates).then(|| vec![x]),
+            (&Op::Attention { shape, rope, sinks, .. }, &[q, k, v]) => {
                 let kv = shape.kv_heads * shape.head_dim;
-                ([q, k, v] == [shape.heads * shape.head_dim, kv, kv]).then(|| vec![q])
+                let fits = [q, k, v] == [shape.heads * shape.head_dim, kv, kv] && self[rope].width() <= shape.head_dim;
+                (fits && holds(sinks, shape.heads)).then(|| vec![q])
+            }
+            (&Op::LatentAttention { shape, rope }, _) => {
+                let widths = [shape.heads * shape.rank, shape.heads * shape.rotary, shape.rank, shape.rotary];
+                (shape.is_valid() && inputs == widths && self[rope].width() == shape.rotary).then(|| vec![widths[0]])
+            }
+            (Op::DeltaAttention { shape, weights }, _) => {
+                let ([q, k, v], decays) = (shape.widths(), shape.heads * shape.decays());
+                let convolves = weights
+                    .convolutions
+                    .into_iter()
+                    .zip([q, k, v])
+                    .all(|(taps, width)| reads(taps, Delta::TAPS * width));
+                let vectors_fit = reads(weights.rates, shape.heads)
+                    && reads(weights.decay_bias, decays)
+                    && reads(weights.norm.weight, shape.value_dim);
+                (shape.is_valid() && inputs == [q, k, v, decays, shape.heads, v] && convolves && vectors_fit)
+                    .then(|| vec![v])
             }
             (Op::Ffn(gated), &[x]) | (Op::Experts(gated), &[x, _]) => {
-                let [gate, up, down] = gated.tensors().map(|tensor| &self[tensor]);
+                let stacks @ [gate, up, down] = gated.tensors().map(|tensor| &self[tensor]);
                 let fits = [gate.columns, up.columns, down.rows] == [x; 3] && [gate.rows, up.rows] == [down.columns; 2];
-                fits.then(|| vec![x])
+                let mut biases = gated.biases.into_iter().flatten().zip(stacks);
+                (fits && biases.all(|(bias, stack)| reads(bias, stack.matrices * stack.rows))).then(|| vec![x])
             }
-            (Op::Route { router, routing }, &[x]) => reads(*router, x).then(|| vec![2 * routing.used]),
+            (&Op::Route { router, bias, selection_bias, routing }, &[x]) => {
+                let fits = reads(router, x) && holds(bias, routing.experts) && holds(selection_bias, routing.experts);
+                let identities = (routing.identities > 0).then_some(x);
+                (fits && routing.is_valid()).then(|| [2 * routing.used].into_iter().chain(identities).collect())
+            }
             (Op::Claim(_), &[choices]) => Some(vec![choices; 2]),
             (Op::Add { .. }, &[a, b]) => (a == b).then(|| vec![a]),
             (Op::KeepWanted, &[x]) => Some(vec![x]),
@@ -320,6 +248,26 @@ impl Graph {
     /// The number of weights in the model.
     pub fn parameters(&self) -> u64 {
         self.tensors.iter().map(|tensor| tensor.matrices as u64 * tensor.matrix_parameters()).sum()
+    }
+
+    /// The size of one sequence's recurrent state, in all nodes together.
+    pub fn state_bytes(&self) -> usize {
+        self.nodes.iter().map(|node| node.op.state_bytes()).sum()
+    }
+
+    /// How many of a row's choices an [`Op::Experts`] node multiplies, on average: identities take their share.
+    pub fn experts_multiplied(&self, node: &Node) -> f64 {
+        let (mut choices, mut share) = (node.inputs[1], 1.0);
+        for maker in self.nodes.iter().rev() {
+            match maker.op {
+                Op::Claim(_) if maker.outputs.contains(&choices) => choices = maker.inputs[0],
+                Op::Route { routing, .. } if maker.outputs[0] == choices => {
+                    share = routing.stored_experts() as f64 / routing.experts as f64
+                }
+                _ => {}
+            }
+        }
+        share * self.experts_used(node) as f64
     }
 
     /// How many experts each row of an [`Op::Experts`] node chooses.

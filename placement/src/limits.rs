@@ -5,7 +5,7 @@ use std::str::FromStr;
 use globset::{Glob, GlobMatcher};
 use offload_kernels::{KvFormat, PAGE_TOKENS};
 
-use crate::{Rows, Tier, Value};
+use crate::{Op, Rows, Tier, Value};
 
 /// The sizes that a plan must provide for.
 #[derive(Clone, Debug)]
@@ -14,6 +14,8 @@ pub struct Limits {
     pub context: usize,
     /// How many sequences of full length the KV cache holds.
     pub sequences: usize,
+    /// How many recurrent states can be kept to go back to. The planner lowers this where memory is short.
+    pub saved_states: usize,
     /// How the KV cache is stored.
     pub kv_format: KvFormat,
     /// Rows in one batch. Longer steps are cut into batches.
@@ -33,6 +35,7 @@ impl Limits {
         Limits {
             context,
             sequences: 1,
+            saved_states: 8,
             kv_format: KvFormat::default(),
             batch_rows: Limits::USUAL_BATCH_ROWS,
             logit_rows: 16,
@@ -48,6 +51,19 @@ impl Limits {
     /// Pages in the cache of each attention block.
     pub fn kv_pages(&self) -> usize {
         self.sequences * self.sequence_pages()
+    }
+
+    /// Slots for recurrent states in each delta attention block.
+    pub fn state_slots(&self) -> usize {
+        self.sequences + self.saved_states
+    }
+
+    /// What a node keeps between steps: its KV cache, or its states.
+    pub fn cache_bytes(&self, op: &Op) -> usize {
+        match op.kv_shape(self.kv_format) {
+            Some(shape) => self.kv_pages().saturating_mul(shape.page_bytes()),
+            None => self.state_slots().saturating_mul(op.state_bytes()),
+        }
     }
 
     /// The most rows of this kind in a batch.

@@ -1,6 +1,6 @@
 //! What a plan takes of each device's memory. Backends allocate from the same functions.
 
-use crate::{CpuWorkspace, DeviceId, Op, Plan, Region, Tier, gpu_regions};
+use crate::{CpuWorkspace, DeviceId, Plan, Region, Tier, gpu_regions};
 
 /// Bytes of one device, by use.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -9,7 +9,7 @@ pub struct Memory {
     pub weight_bytes: u64,
     /// Copies of experts that live on the host.
     pub expert_cache_bytes: u64,
-    /// The KV cache when full.
+    /// The KV cache when full, and recurrent states.
     pub kv_bytes: u64,
     /// Intermediate values and the kernels' working space.
     pub scratch_bytes: u64,
@@ -24,17 +24,14 @@ impl Memory {
     }
 
     fn of_cpu(plan: &Plan, device: DeviceId) -> Memory {
-        let page_bytes = plan.nodes_on(device).map(|(_, node)| match node.op {
-            Op::Attention { shape, .. } => shape.kv_shape(plan.limits.kv_format).page_bytes() as u64,
-            _ => 0,
-        });
+        let caches = plan.nodes_on(device).map(|(_, node)| plan.limits.cache_bytes(&node.op) as u64);
         let schedule = &plan.schedule;
         let mailboxes = if device == DeviceId::HOST { schedule.mailbox_bytes.iter().sum() } else { 0 };
         let workspace = CpuWorkspace::of(plan, device).bytes();
         Memory {
             weight_bytes: plan.tensors_on(device).iter().map(|&tensor| plan.graph[tensor].bytes()).sum(),
             expert_cache_bytes: 0,
-            kv_bytes: page_bytes.sum::<u64>().saturating_mul(plan.limits.kv_pages() as u64),
+            kv_bytes: caches.fold(0, u64::saturating_add),
             scratch_bytes: (schedule.lanes * (schedule.arenas[device.0].bytes + mailboxes) + workspace) as u64,
         }
     }

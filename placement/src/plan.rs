@@ -6,7 +6,7 @@ use offload_kernels::gpu::MAX_EXPERTS;
 
 use crate::{
     DeviceId, ExpertCache, Graph, Hardware, Limits, Memory, Node, NodeId, Op, PlanError, Region, Role, Schedule,
-    TensorId, Tier, gpu_regions,
+    TensorId, Tier, gpu_regions, gpu_runs,
 };
 
 /// Where everything lives and runs. A plan moves tensors and never changes them.
@@ -60,6 +60,9 @@ impl Plan {
             return Err(PlanError::OverBudget { tier: device.tier, needed, budget_bytes: device.budget_bytes });
         }
         let (Tier::Gpu, Some(link)) = (device.tier, device.link) else { return Ok(()) };
+        if !self.nodes_on(id).all(|(_, node)| gpu_runs(&self.graph, node)) {
+            return Err(PlanError::NoGpuKernel);
+        }
         for (region, bytes) in gpu_regions(self, id) {
             if bytes as u64 > link.max_buffer_bytes && !matches!(region, Region::Matrix(_)) {
                 return Err(PlanError::OversizedBuffer { bytes: bytes as u64, limit_bytes: link.max_buffer_bytes });

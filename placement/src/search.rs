@@ -1,12 +1,13 @@
 //! Chooses a home for every node.
 
-use crate::{DeviceId, Graph, Hardware, Limits, Node, Op, Plan, PlanError, Prediction, Tier, gpu_search::Filling};
+use crate::{DeviceId, Graph, Hardware, Limits, Node, Plan, PlanError, Prediction, Tier, gpu_search::Filling};
 
 /// Plans are compared by the time for the predicted prompt and an answer of this many tokens.
 const TYPICAL_ANSWER: f64 = 256.0;
 
 /// Places `graph` on `hardware`, within every device's budget.
 pub fn plan(graph: &Graph, hardware: &Hardware, limits: &Limits) -> Result<Plan, PlanError> {
+    let limits = &with_affordable_states(graph, hardware, limits);
     let pinned = pinned_homes(graph, hardware, limits)?;
     let Some(gpu) = hardware.devices.iter().position(|device| device.tier == Tier::Gpu).map(DeviceId) else {
         return Plan::with_homes(graph.clone(), hardware.clone(), limits.clone(), vec![DeviceId::HOST; pinned.len()]);
@@ -23,6 +24,14 @@ pub fn plan(graph: &Graph, hardware: &Hardware, limits: &Limits) -> Result<Plan,
     };
     let timed = fullest.iter().cloned().chain(stages.flatten()).map(|plan| (seconds(&plan), plan));
     timed.min_by(|(a, _), (b, _)| a.total_cmp(b)).map_or(fullest, |(_, plan)| Ok(plan))
+}
+
+/// Saved states only spare work, so they get a small share of the memory that holds them.
+fn with_affordable_states(graph: &Graph, hardware: &Hardware, limits: &Limits) -> Limits {
+    let holders = hardware.devices.iter().filter(|device| [Tier::Cpu, Tier::Gpu].contains(&device.tier));
+    let room = holders.map(|device| device.budget_bytes / 32).min().unwrap_or(0);
+    let affordable = room.checked_div(graph.state_bytes() as u64).unwrap_or(0);
+    Limits { saved_states: (limits.saved_states as u64).min(affordable) as usize, ..limits.clone() }
 }
 
 /// The device that the user's pins give each node, if any.
@@ -43,7 +52,7 @@ fn pinned_homes(graph: &Graph, hardware: &Hardware, limits: &Limits) -> Result<V
     let node_homes = graph.nodes.iter().map(|node| {
         let home = match pin_of_tensors(graph, node, &tensor_homes)? {
             // Users name tensors, so attention with its cache, and a sum, go where all their inputs were sent.
-            None if matches!(node.op, Op::Attention { .. }) || node.op.tensors().is_empty() => {
+            None if node.op.attends() || node.op.tensors().is_empty() => {
                 node.inputs.iter().map(|input| value_homes[input.0]).reduce(|a, b| a.filter(|_| a == b)).flatten()
             }
             home => home,

@@ -47,7 +47,7 @@ impl Plan {
         self.nodes_on(gpu).any(|(_, node)| {
             let rows = self.limits.max_rows(Rows::All) as f64;
             node.op == Op::Experts(gated)
-                && self.streamed_share(gated, gpu, rows, self.graph.experts_used(node) as f64) > 0.0
+                && self.streamed_share(gated, gpu, rows, self.graph.experts_multiplied(node)) > 0.0
         })
     }
 }

@@ -186,12 +186,12 @@ proptest! {
         let pages: Vec<u32> = (0..positions.div_ceil(PAGE_TOKENS) as u32).rev().collect();
         for (format, bound) in [(KvFormat::F32, 1e-6), (KvFormat::F16, 5e-4), (KvFormat::Q8, 5e-3)] {
             for isa in Isa::available() {
-                let shape = KvShape { format, heads: 2, head_dim };
+                let shape = KvShape { format, heads: 2, head_dim, planes: 2 };
                 let mut buffer = aligned(pages.len() * shape.page_bytes());
                 let cache = KvPages::new(shape, cast_slice_mut(&mut buffer));
                 for position in 0..positions {
                     // SAFETY: no other thread has the cache.
-                    unsafe { cache.store(isa, pages[position / PAGE_TOKENS], position, 1, [&keys[position], &values[position]]) };
+                    unsafe { cache.store(isa, pages[position / PAGE_TOKENS], position, 1, &[&keys[position], &values[position]]) };
                 }
                 let mut queries = vec![Query::zeroed(); count];
                 for (index, query) in queries.iter_mut().enumerate() {

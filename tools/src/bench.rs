@@ -62,7 +62,15 @@ struct Runner {
 impl Runner {
     /// The seconds that `count` tokens take after the first `depth`, which stay.
     fn time(&mut self, phase: Phase, count: usize, depth: usize) -> Result<f64> {
-        self.engine.truncate(self.sequence, depth)?;
+        // Without room to save it, a recurrent state is made again.
+        let kept = self.engine.truncate(self.sequence, depth)?;
+        self.append(Phase::Prefill, depth - kept)?;
+        self.engine.save_state(self.sequence)?;
+        self.append(phase, count)
+    }
+
+    /// The seconds that `count` more tokens take.
+    fn append(&mut self, phase: Phase, count: usize) -> Result<f64> {
         let vocabulary = self.engine.vocabulary() as u32;
         let tokens: Vec<u32> = (0..count).map(|_| self.random.u32(..vocabulary)).collect();
         let start = Instant::now();

@@ -2,7 +2,7 @@
 
 use offload::{
     Machine,
-    placement::{DeviceId, Op, Plan, Tier},
+    placement::{DeviceId, Plan, Tier},
 };
 
 use crate::output::{self, size};
@@ -47,7 +47,7 @@ pub fn description(plan: &Plan) -> Vec<String> {
 /// Why attention is not all on the GPU, unless the user placed tensors.
 pub fn attention_left_out(plan: &Plan) -> Option<String> {
     let (id, limits) = (gpu(plan).filter(|_| plan.limits.pins.is_empty())?, &plan.limits);
-    let count = |device| plan.nodes_on(device).filter(|(_, node)| matches!(node.op, Op::Attention { .. })).count();
+    let count = |device| plan.nodes_on(device).filter(|(_, node)| node.op.attends()).count();
     let (placed, left) = (count(id), count(DeviceId::HOST));
     let kv_bytes = plan.memory(DeviceId::HOST).kv_bytes.checked_div(left as u64)?;
     let slower = if placed == 0 && !plan.hardware[id].required { ", or would be slower than the CPU" } else { "" };

@@ -5,38 +5,51 @@ use std::ops::Range;
 use bytemuck::cast_slice_mut;
 use offload_kernels::{
     Attention, PAGE_TOKENS, Pairing, Phase,
-    cpu::{Isa, KvPages, Query, add_scaled, attend, rms_norm, rotate},
+    cpu::{Isa, KvPages, Query, add_scaled, attend, attend_latent, rms_norm, rotate},
 };
 use offload_placement::CpuWorkspace;
 
 use super::{
     memory::{Input, Table, block},
-    workers::{BLOCK_QUERIES, Workers},
+    workers::{BLOCK_QUERIES, Scratch, Workers},
 };
 use crate::Batch;
 
 /// The fewest pages that are worth a piece of their own.
 const LEAST_PART_PAGES: usize = 4;
 
+/// Query heads that are worth a piece of their own, where very many read one KV head.
+const LEAST_PIECE_HEADS: usize = 12;
+
+/// What queries, keys and values are made of. Each pair is for the queries, then for the keys.
+pub(super) enum Operands<'a> {
+    Heads {
+        inputs: [Input<'a>; 2],
+        /// The weights and the epsilon.
+        norms: Option<[(&'a [f32], f32); 2]>,
+        values: Input<'a>,
+    },
+    /// One key head. The latent is its value too.
+    Latent { latents: [Input<'a>; 2], rotary: [Input<'a>; 2] },
+}
+
 /// One node's operands.
 pub(super) struct Block<'a> {
     pub isa: Isa,
+    /// Its `head_dim` is that of the queries and keys.
     pub shape: Attention,
     pub pairing: Pairing,
-    /// For queries and for keys: the weights and the epsilon.
-    pub head_norms: Option<[(&'a [f32], f32); 2]>,
     /// Each row's cosines and sines.
     pub angles: Input<'a>,
+    pub sinks: Option<&'a [f32]>,
     pub batch: &'a Batch,
     pub cache: KvPages<'a>,
-    /// Queries, keys and values.
-    pub inputs: [Input<'a>; 3],
+    pub operands: Operands<'a>,
     pub out: Table<'a, f32>,
 }
 
 const QUERIES: usize = 0;
 const KEYS: usize = 1;
-const VALUES: usize = 2;
 
 impl Block<'_> {
     /// Returns the bytes of cache read.
@@ -64,8 +77,13 @@ impl Block<'_> {
         (positions_read * self.cache.shape().page_bytes() / PAGE_TOKENS) as u64
     }
 
+    fn value_dim(&self) -> usize {
+        self.out.width / self.shape.heads
+    }
+
+    /// A head's place in a row of values or results.
     fn head(&self, head: usize) -> Range<usize> {
-        head * self.shape.head_dim..(head + 1) * self.shape.head_dim
+        block(head, self.value_dim(), usize::MAX)
     }
 
     fn heads_per_kv(&self) -> usize {
@@ -87,62 +105,88 @@ impl Block<'_> {
 
     /// Norms and rotates one head of the queries or the keys.
     fn prepare(&self, input: usize, row: usize, head: usize, out: &mut [f32]) {
-        let values = &self.inputs[input].row(row)[self.head(head)];
-        match self.head_norms {
-            Some(norms) => rms_norm(self.isa, values, norms[input].0, norms[input].1, out),
-            None => out.copy_from_slice(values),
-        }
-        rotate(self.isa, out, self.pairing, self.angles.row(row));
+        let rotated = match &self.operands {
+            Operands::Heads { inputs, norms, .. } => {
+                let values = &inputs[input].row(row)[self.head(head)];
+                match norms {
+                    Some(norms) => rms_norm(self.isa, values, norms[input].0, norms[input].1, out),
+                    None => out.copy_from_slice(values),
+                }
+                out
+            }
+            Operands::Latent { latents, rotary } => {
+                let (latent, rest) = out.split_at_mut(self.value_dim());
+                latent.copy_from_slice(&latents[input].row(row)[self.head(head)]);
+                rest.copy_from_slice(&rotary[input].row(row)[block(head, rest.len(), usize::MAX)]);
+                rest
+            }
+        };
+        rotate(self.isa, rotated, self.pairing, self.angles.row(row));
     }
 
     fn store(&self, workers: &mut Workers<'_>) {
         // Neighbouring positions share cache lines, so a piece takes a page's worth of them.
         let (rows, blocks) = (self.batch.rows.len(), self.batch.rows.len().div_ceil(PAGE_TOKENS));
         workers.team.run(self.shape.kv_heads * blocks, |piece, _| {
-            let (head, key) = (piece / blocks, &mut [0.0; Attention::MAX_HEAD_DIM][..self.shape.head_dim]);
+            let (head, key) = (piece / blocks, &mut [0.0; Query::MAX_DIM][..self.shape.head_dim]);
             for index in block(piece % blocks, PAGE_TOKENS, rows) {
-                let (row, value) = (&self.batch.rows[index], &self.inputs[VALUES].row(index)[self.head(head)]);
+                let row = &self.batch.rows[index];
                 let page = *self.batch.pages_of(row).last().expect("a row lies in a page");
                 self.prepare(KEYS, index, head, key);
+                let vectors: &[&[f32]] = match &self.operands {
+                    Operands::Heads { values, .. } => &[key, &values.row(index)[self.head(head)]],
+                    Operands::Latent { .. } => &[key],
+                };
                 // SAFETY: each row has a position of its own, each head and row is one piece's, and nothing attends yet.
-                unsafe { self.cache.store(self.isa, page, row.position as usize, head, [key, value]) };
+                unsafe { self.cache.store(self.isa, page, row.position as usize, head, vectors) };
             }
         });
     }
 
-    /// Runs every query head of `rows` that reads `kv_head`, and gives each to `finish` with its row and head.
+    /// Runs some query `heads` of `rows`, which read one KV head, and gives each to `finish` with its row and head.
     fn attend_rows(
         &self,
-        rows: Range<usize>,
-        kv_head: usize,
-        positions: Range<usize>,
-        queries: &mut [Query; BLOCK_QUERIES],
+        [rows, heads, positions]: [Range<usize>; 3],
+        scratch: &mut Scratch,
         finish: impl Fn(usize, usize, &Query),
     ) {
-        let (group, pages) = (self.heads_per_kv(), self.batch.pages_of(&self.batch.rows[rows.end - 1]));
-        let name = |index: usize| (rows.start + index / group, kv_head * group + index % group);
-        for turn in 0..(rows.len() * group).div_ceil(BLOCK_QUERIES) {
-            let names = block(turn, BLOCK_QUERIES, rows.len() * group).map(name);
-            let queries = &mut queries[..names.len()];
+        let (count, pages) = (rows.len() * heads.len(), self.batch.pages_of(&self.batch.rows[rows.end - 1]));
+        let name = |index: usize| (rows.start + index / heads.len(), heads.start + index % heads.len());
+        for turn in 0..count.div_ceil(BLOCK_QUERIES) {
+            let names = block(turn, BLOCK_QUERIES, count).map(name);
+            let queries = &mut scratch.queries[..names.len()];
             for (query, (row, head)) in queries.iter_mut().zip(names.clone()) {
                 let visible = self.visible(row);
                 let vector = query
                     .start(self.shape.head_dim, visible.start.max(positions.start)..visible.end.min(positions.end));
                 self.prepare(QUERIES, row, head, vector);
                 vector.iter_mut().for_each(|value| *value *= self.shape.scale);
+                if let Some(sinks) = self.sinks.filter(|_| positions.contains(&visible.start)) {
+                    query.add_sink(sinks[head]);
+                }
             }
-            attend(self.isa, &self.cache, pages, kv_head, queries);
+            match self.operands {
+                Operands::Heads { .. } => {
+                    attend(self.isa, &self.cache, pages, heads.start / self.heads_per_kv(), queries)
+                }
+                Operands::Latent { .. } => {
+                    attend_latent(self.isa, &self.cache, pages, self.value_dim(), queries, &mut scratch.room)
+                }
+            }
             queries.iter().zip(names).for_each(|(query, (row, head))| finish(row, head, query));
         }
     }
 
     fn attend_prompt(&self, workers: &mut Workers<'_>) {
-        let (rows, block_rows) = (self.batch.rows.len(), (BLOCK_QUERIES / self.heads_per_kv()).max(1));
+        let (rows, group) = (self.batch.rows.len(), self.heads_per_kv());
+        // Three rows of 32, 64 or 128 heads make whole turns.
+        let block_rows = if 2 * group > BLOCK_QUERIES { 3 } else { BLOCK_QUERIES / group };
         let blocks = rows.div_ceil(block_rows);
         workers.team.run(self.shape.kv_heads * blocks, |piece, scratch| {
             // Later rows see more, so they go first and the short pieces even out the end.
             for rows in self.sequences(block(blocks - 1 - piece % blocks, block_rows, rows)) {
-                self.attend_rows(rows, piece / blocks, 0..usize::MAX, &mut scratch.queries, |row, head, query| {
+                let heads = block(piece / blocks, group, usize::MAX);
+                self.attend_rows([rows, heads, 0..usize::MAX], scratch, |row, head, query| {
                     // SAFETY: each row and head is one piece's.
                     query.finish(unsafe { self.out.cells(row, self.head(head)) });
                 });
@@ -159,25 +203,32 @@ impl Block<'_> {
     }
 
     fn attend_generated(&self, workers: &mut Workers<'_>, rows: Range<usize>, partial: &mut [f32]) {
-        let Attention { heads, kv_heads, head_dim, .. } = self.shape;
+        let (Attention { heads, kv_heads, .. }, head_dim, group) = (self.shape, self.value_dim(), self.heads_per_kv());
         let most_parts = rows.clone().map(|row| self.parts(row).len()).max().unwrap_or(0);
         // For each row and head, each part's result and then the logarithm of its weight.
         let results = Table::new(partial, rows.len() * heads, most_parts * (head_dim + 1));
         let results_row = |row: usize, head: usize| (row - rows.start) * heads + head;
-        workers.team.run(rows.len() * kv_heads * most_parts, |piece, scratch| {
+        // The heads of a KV head share their reading of it, so they are cut apart only to occupy every thread.
+        let slices = workers.team.threads().div_ceil(rows.len() * kv_heads * most_parts);
+        let slice_heads = group.div_ceil(slices.min(group / LEAST_PIECE_HEADS).max(1));
+        let slices = group.div_ceil(slice_heads);
+        workers.team.run(rows.len() * kv_heads * most_parts * slices, |piece, scratch| {
+            let (piece, slice) = (piece / slices, block(piece % slices, slice_heads, group));
             let (row, kv_head, part) =
                 (rows.start + piece / most_parts / kv_heads, piece / most_parts % kv_heads, piece % most_parts);
             let Some(positions) = self.parts(row).nth(part) else { return };
-            self.attend_rows(row..row + 1, kv_head, positions, &mut scratch.queries, |row, head, query| {
+            let heads = kv_head * group + slice.start..kv_head * group + slice.end;
+            self.attend_rows([row..row + 1, heads, positions], scratch, |row, head, query| {
                 // SAFETY: each row, head and part is one piece's.
                 let result = unsafe { results.cells(results_row(row, head), block(part, head_dim + 1, usize::MAX)) };
                 result[head_dim] = query.finish(&mut result[..head_dim]);
             });
         });
-        let pieces = if most_parts == 1 { 1 } else { kv_heads };
+        let piece_heads = if most_parts == 1 { heads } else { group.min(LEAST_PIECE_HEADS) };
+        let pieces = heads.div_ceil(piece_heads);
         workers.team.run(rows.len() * pieces, |piece, _| {
             let row = rows.start + piece / pieces;
-            for head in block(piece % pieces, heads / pieces, heads) {
+            for head in block(piece % pieces, piece_heads, heads) {
                 // SAFETY: each row and head is one piece's.
                 let (parts, out) =
                     unsafe { (results.row(results_row(row, head)), self.out.cells(row, self.head(head))) };

@@ -22,6 +22,15 @@ fn expert_bytes(workers: &Workers<'_>, gated: Gated) -> u64 {
     gated.tensors().map(|tensor| workers.graph[tensor].matrix_bytes()).iter().sum()
 }
 
+/// The biases of gate, up and down.
+fn biases<'a>(workers: &Workers<'a>, gated: Gated) -> Option<[&'a [f32]; 3]> {
+    gated.biases.map(|biases| biases.map(|bias| workers.vector(bias)))
+}
+
+fn add_bias(strip: &mut Strip, bias: &[f32]) {
+    strip.0.iter_mut().zip(bias).for_each(|(value, bias)| *value += bias);
+}
+
 /// Returns the bytes of weights read.
 pub(super) fn dense(
     workers: &mut Workers<'_>,
@@ -32,7 +41,12 @@ pub(super) fn dense(
 ) -> u64 {
     space.groups.all_to_one(x.rows());
     let hidden = activate(workers, gated, x, &space.groups, [&mut space.input, &mut space.hidden]);
-    let target = Target { weight: workers.matrix(gated.down, 0), scale: 1.0, bias: None, out };
+    let target = Target {
+        weight: workers.matrix(gated.down, 0),
+        scale: 1.0,
+        bias: biases(workers, gated).map(|[_, _, down]| down),
+        out,
+    };
     project(workers, &hidden, x.rows(), [target]);
     expert_bytes(workers, gated)
 }
@@ -71,6 +85,7 @@ pub(super) fn routed(
     }
 
     let (results, strips_per_piece) = (&*results, SUMS_PER_PIECE.div_ceil(x.rows()));
+    let bias = biases(workers, gated).map(|[_, _, down]| down);
     workers.team.run(strips.div_ceil(strips_per_piece), |piece, _| {
         for strip in block(piece, strips_per_piece, strips) {
             let (results, columns) = (&results[strip * places..], block(strip, STRIP_ROWS, out.width));
@@ -80,9 +95,11 @@ pub(super) fn routed(
                 for (choice, &place) in
                     choices.iter().zip(places).filter(|(choice, _)| choice.expert != Choice::ELSEWHERE)
                 {
-                    sum.iter_mut()
-                        .zip(&results[place as usize].0)
-                        .for_each(|(sum, value)| *sum += choice.weight * value);
+                    let mut result = results[place as usize];
+                    if let Some(bias) = bias {
+                        add_bias(&mut result, &bias[choice.expert as usize * out.width..][columns.clone()]);
+                    }
+                    sum.iter_mut().zip(&result.0).for_each(|(sum, value)| *sum += choice.weight * value);
                 }
                 // SAFETY: each strip of columns is one piece's.
                 unsafe { out.cells(row, columns.clone()) }.copy_from_slice(&sum[..columns.len()]);
@@ -92,7 +109,7 @@ pub(super) fn routed(
     woken as u64 * expert_bytes(workers, gated)
 }
 
-/// `silu(gate x) * (up x)` for each place of the groups, encoded for `down` as it is made.
+/// `activation(gate x, up x)` for each place of the groups, encoded for `down` as it is made.
 fn activate<'b>(
     workers: &mut Workers<'_>,
     gated: Gated,
@@ -103,7 +120,7 @@ fn activate<'b>(
     let input = workers.encode(x, input_buffer, [gated.gate, gated.up].into_iter());
     let hidden = workers.activations(hidden_buffer, groups.rows.len(), [gated.down].into_iter());
     let (isa, graph, files) = (workers.isa, workers.graph, &workers.tensors.files);
-    let width = graph[gated.gate].rows;
+    let (width, biases) = (graph[gated.gate].rows, biases(workers, gated));
     let strips = width.div_ceil(STRIP_ROWS);
     workers.team.run(groups.groups.len() * strips, |piece, scratch| {
         let (group, columns) = (&groups.groups[piece / strips], block(piece % strips, STRIP_ROWS, width));
@@ -115,7 +132,10 @@ fn activate<'b>(
             out,
         });
         multiply(parts, &input, rows, &mut scratch.panel);
-        apply_gate(isa, gate, up);
+        for (strips, bias) in [&mut *gate, &mut *up].into_iter().zip(biases.into_iter().flatten()) {
+            strips.iter_mut().for_each(|strip| add_bias(strip, &bias[group.expert * width..][columns.clone()]));
+        }
+        apply_gate(isa, gated.activation, gate, up);
         for (place, strip) in group.places.clone().zip(gate) {
             // SAFETY: each group and strip is one piece's, and nothing multiplies `hidden` yet.
             unsafe { hidden.write_part(place, columns.start, &strip.0[..columns.len()]) };

@@ -41,9 +41,22 @@ impl<'a, T> Table<'a, T> {
     /// # Safety
     /// No other reference to them may be alive meanwhile.
     pub unsafe fn cells(&self, row: usize, columns: Range<usize>) -> &'a mut [T] {
-        assert!(row < self.rows && columns.start <= columns.end && columns.end <= self.width);
         // SAFETY: the cells are within the table, and the caller has them alone.
-        unsafe { std::slice::from_raw_parts_mut(self.start.add(row * self.width + columns.start), columns.len()) }
+        unsafe { &mut *self.place(row, columns) }
+    }
+
+    /// Some cells of a row, which several threads may read.
+    ///
+    /// # Safety
+    /// Nothing may write them meanwhile.
+    pub unsafe fn read(&self, row: usize, columns: Range<usize>) -> &'a [T] {
+        // SAFETY: the cells are within the table, and the caller keeps writers away.
+        unsafe { &*self.place(row, columns) }
+    }
+
+    fn place(&self, row: usize, columns: Range<usize>) -> *mut [T] {
+        assert!(row < self.rows && columns.start <= columns.end && columns.end <= self.width);
+        std::ptr::slice_from_raw_parts_mut(self.start.wrapping_add(row * self.width + columns.start), columns.len())
     }
 
     /// A whole row.

@@ -2,8 +2,10 @@
 
 mod arena;
 mod attention;
+mod delta;
 mod feed_forward;
 mod groups;
+mod head_linear;
 mod linear;
 mod memory;
 mod nodes;
@@ -70,9 +72,7 @@ impl CpuBackend {
         let (mut experts, mut used) = (1, 1);
         for (id, node) in plan.nodes_on(device) {
             match node.op {
-                Op::Attention { shape, .. } => {
-                    caches.insert(id, reserve(limits.kv_pages() * shape.kv_shape(limits.kv_format).page_bytes())?);
-                }
+                ref op if op.attends() => _ = caches.insert(id, reserve(limits.cache_bytes(op))?),
                 Op::Experts(gated) => {
                     (experts, used) = (graph[gated.gate].matrices.max(experts), graph.experts_used(node).max(used))
                 }

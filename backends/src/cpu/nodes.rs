@@ -3,16 +3,18 @@
 use bytemuck::{cast_slice, cast_slice_mut};
 use memmap2::MmapMut;
 use offload_kernels::{
-    KvFormat,
-    cpu::{KvPages, add_scaled, dequantize, rms_norm, route},
+    Attention, Choice, KvFormat,
+    cpu::{KvPages, add_scaled, apply_sigmoid_gates, dequantize, rms_norm, route},
 };
 use offload_placement::{Node, Op, RopeId};
 
 use super::{
     Workspace,
     arena::Values,
-    attention::Block,
+    attention::{Block, Operands},
+    delta::{DeltaBlock, Slots},
     feed_forward,
+    head_linear::project_heads,
     linear::{Target, project},
     memory::{Input, Table},
     workers::Workers,
@@ -62,6 +64,25 @@ impl SegmentRun<'_> {
                 });
                 0
             }
+            &Op::Split { parts, first } => {
+                let (x, others) = (input(0), values.output(node.outputs[1]));
+                fill_rows(workers, out, rows, |row, out| {
+                    // SAFETY: each row goes to one thread.
+                    let others = unsafe { others.row(row) }.chunks_mut(others.width / parts);
+                    for ((part, start), rest) in
+                        x.row(row).chunks(x.width / parts).zip(out.chunks_mut(first)).zip(others)
+                    {
+                        start.copy_from_slice(&part[..first]);
+                        rest.copy_from_slice(&part[first..]);
+                    }
+                });
+                0
+            }
+            Op::Gate => {
+                let (x, gates) = (input(0), input(1));
+                fill_rows(workers, out, rows, |row, out| apply_sigmoid_gates(isa, x.row(row), gates.row(row), out));
+                0
+            }
             Op::KeepWanted => {
                 let x = input(0);
                 fill_rows(workers, out, rows, |row, out| out.copy_from_slice(x.row(batch.wanted[row] as usize)));
@@ -78,42 +99,97 @@ impl SegmentRun<'_> {
                 });
                 project(workers, &x, rows, targets)
             }
-            &Op::Route { router, routing } => {
+            &Op::HeadLinear { weight, scale } => project_heads(workers, weight, scale, input(0), out),
+            &Op::Route { router, bias, selection_bias, routing } => {
+                let [bias, selection_bias] = [bias, selection_bias].map(|bias| bias.map(|bias| workers.vector(bias)));
                 let x = workers.encode(input(0), &mut space.input, [router].into_iter());
                 let logits = Table::new(cast_slice_mut(&mut space.partial), rows, routing.experts);
-                let target = Target { weight: workers.matrix(router, 0), scale: 1.0, bias: None, out: logits };
+                let target = Target { weight: workers.matrix(router, 0), scale: 1.0, bias, out: logits };
                 let bytes = project(workers, &x, rows, [target]);
-                let logits = Input { values: cast_slice(&space.partial), width: routing.experts };
-                fill_rows(workers, out, rows, |row, out| route(routing, logits.row(row), cast_slice_mut(out)));
+                let (x, identities) = (input(0), node.outputs.get(1).map(|&value| values.output(value)));
+                fill_rows(workers, out, rows, |row, out| {
+                    let choices: &mut [Choice] = cast_slice_mut(out);
+                    // SAFETY: each row goes to one thread.
+                    let (logits, identities) = unsafe { (logits.row(row), identities.map(|table| table.row(row))) };
+                    route(isa, routing, logits, selection_bias, choices);
+                    if let Some(identities) = identities {
+                        let chosen = choices.iter().filter(|choice| choice.expert == Choice::ELSEWHERE);
+                        let weight: f32 = chosen.map(|choice| choice.weight).sum();
+                        identities.iter_mut().zip(x.row(row)).for_each(|(out, x)| *out = weight * x);
+                    }
+                });
                 bytes
             }
             &Op::Ffn(gated) => feed_forward::dense(workers, space, gated, input(0), out),
             &Op::Experts(gated) => feed_forward::routed(workers, space, gated, [input(0), input(1)], out),
-            &Op::Attention { shape, rope, head_norms } => {
-                if self.angles_of.replace(rope) != Some(rope) {
-                    let angles = Table::new(cast_slice_mut(&mut space.angles), rows, shape.head_dim);
-                    fill_rows(workers, angles, rows, |row, out| graph[rope].angles(batch.rows[row].position, out));
-                }
-                let (cache, kv_shape) = (cache.expect("attention has a cache"), shape.kv_shape(self.kv_format));
-                for &(from, to) in &batch.page_copies {
-                    let [from, to] = [from, to].map(|page| page as usize * kv_shape.page_bytes());
-                    cache.copy_within(from..from + kv_shape.page_bytes(), to);
-                }
-                let block = Block {
+            &Op::Attention { rope, .. } | &Op::LatentAttention { rope, .. } => {
+                self.attend(node, rope, cache.expect("attention has a cache"))
+            }
+            &Op::DeltaAttention { shape, weights } => {
+                let block = DeltaBlock {
                     isa,
                     shape,
-                    pairing: graph[rope].pairing,
-                    head_norms: head_norms.map(|norms| norms.map(|norm| (workers.vector(norm.weight), norm.eps))),
-                    angles: Input { values: cast_slice(&space.angles), width: shape.head_dim },
-                    batch,
-                    cache: KvPages::new(kv_shape, cache),
+                    convolutions: weights.convolutions.map(|taps| workers.vector(taps)),
+                    rates: workers.vector(weights.rates),
+                    decay_bias: workers.vector(weights.decay_bias),
+                    norm: (workers.vector(weights.norm.weight), weights.norm.eps),
+                    runs: &batch.runs,
+                    slots: Slots::new(shape, cache.expect("delta attention has states")),
                     inputs: [0, 1, 2].map(input),
+                    decay: input(3),
+                    beta: input(4),
+                    gate: input(5),
                     out,
                 };
-                block.run(workers, &mut space.partial)
+                block.run(workers)
             }
             Op::Claim(_) => unreachable!("only a device that caches experts claims them"),
         }
+    }
+
+    /// Runs a node that has a KV cache.
+    fn attend(&mut self, node: &Node, rope: RopeId, cache: &mut MmapMut) -> u64 {
+        let Self { workers, space, values, batch, .. } = self;
+        let (rotation, rows) = (&workers.graph[rope], batch.rows.len());
+        if self.angles_of.replace(rope) != Some(rope) {
+            let angles = Table::new(cast_slice_mut(&mut space.angles), rows, rotation.width());
+            fill_rows(workers, angles, rows, |row, out| rotation.angles(batch.rows[row].position, out));
+        }
+        let input = |index: usize| values.input(node.inputs[index]);
+        let (shape, kv_shape, sinks, operands) = match node.op {
+            Op::Attention { shape, head_norms, sinks, .. } => {
+                let norms = head_norms.map(|norms| norms.map(|norm| (workers.vector(norm.weight), norm.eps)));
+                let operands = Operands::Heads { inputs: [0, 1].map(input), norms, values: input(2) };
+                (shape, shape.kv_shape(self.kv_format), sinks, operands)
+            }
+            Op::LatentAttention { shape, .. } => {
+                let (heads, head_dim, scale) = (shape.heads, shape.rank + shape.rotary, shape.scale);
+                let operands = Operands::Latent { latents: [0, 2].map(input), rotary: [1, 3].map(input) };
+                (
+                    Attention { heads, kv_heads: 1, head_dim, scale, window: None },
+                    shape.kv_shape(self.kv_format),
+                    None,
+                    operands,
+                )
+            }
+            _ => unreachable!("no other node has a KV cache"),
+        };
+        for &(from, to) in &batch.page_copies {
+            let [from, to] = [from, to].map(|page| page as usize * kv_shape.page_bytes());
+            cache.copy_within(from..from + kv_shape.page_bytes(), to);
+        }
+        let block = Block {
+            isa: workers.isa,
+            shape,
+            pairing: rotation.pairing,
+            angles: Input { values: cast_slice(&space.angles), width: rotation.width() },
+            sinks: sinks.map(|sinks| workers.vector(sinks)),
+            batch,
+            cache: KvPages::new(kv_shape, cache),
+            operands,
+            out: values.output(node.outputs[0]),
+        };
+        block.run(workers, &mut space.partial)
     }
 }
 

@@ -3,7 +3,7 @@
 use bytemuck::Zeroable;
 use offload_kernels::{
     Phase, Weight,
-    cpu::{Activations, Isa, Panel, Query, Strip},
+    cpu::{Activations, DeltaHead, Isa, Panel, Query, Strip},
 };
 use offload_placement::{Graph, TensorId};
 
@@ -20,12 +20,17 @@ pub(super) const BLOCK_QUERIES: usize = 48;
 /// Rows in a piece of an operation that does little per row.
 const LIGHT_ROWS: usize = 8;
 
+/// Holds a page of latents as floats, or rows of one head, and should stay in the second-level cache.
+pub(super) type Room = [Strip; 2048];
+
 /// One thread's own memory.
 #[derive(Zeroable)]
 pub(super) struct Scratch {
     pub panel: Panel,
     pub strips: [[Strip; BLOCK_ROWS]; 2],
     pub queries: [Query; BLOCK_QUERIES],
+    pub room: Room,
+    pub delta: DeltaHead,
 }
 
 /// The weights of the nodes that run here.

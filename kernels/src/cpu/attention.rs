@@ -8,23 +8,25 @@ use std::ops::Range;
 use bytemuck::{Pod, Zeroable};
 
 use super::{
-    Isa, KvPages,
+    Isa, KvPages, Strip,
     float_tile::{Matrix, add_products},
     isa::{compiled_for, with_simd},
     kv_pages::Plane,
-    simd::{LANES, Simd, for_tiles},
+    rowwise::flushed,
+    simd::{LANES, Line, Simd, for_tiles},
 };
-use crate::{Attention, KvFormat, PAGE_TOKENS};
+use crate::{Attention, KvFormat, Latent, PAGE_TOKENS};
 
 const PAGE_VECTORS: usize = PAGE_TOKENS / LANES;
+const _: () = assert!(Attention::MAX_HEAD_DIM <= Latent::MAX_RANK);
 
 /// One head of one row, part way through its positions.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C, align(64))]
 pub struct Query {
-    vector: [f32; Attention::MAX_HEAD_DIM],
+    vector: [f32; Query::MAX_DIM],
     /// The values so far, each weighted by `exp(score - largest)`.
-    weighted: [[f32; LANES]; Attention::MAX_HEAD_DIM / LANES],
+    weighted: [[f32; LANES]; Latent::MAX_RANK / LANES],
     /// The sum of those weights, still spread over lanes.
     weights: [f32; LANES],
     largest: f32,
@@ -34,12 +36,20 @@ pub struct Query {
 }
 
 impl Query {
+    /// The most values in a query or a key.
+    pub const MAX_DIM: usize = Latent::MAX_RANK + Latent::MAX_ROTARY;
+
     /// Starts afresh, to see the `visible` positions. Returns the vector, for the caller to fill and scale.
     pub fn start(&mut self, head_dim: usize, visible: Range<usize>) -> &mut [f32] {
-        self.weighted[..head_dim.div_ceil(LANES)].fill([0.0; LANES]);
+        self.weighted[..head_dim.min(Latent::MAX_RANK).div_ceil(LANES)].fill([0.0; LANES]);
         (self.weights, self.largest) = ([0.0; LANES], f32::MIN);
         (self.first_visible, self.end_visible) = (visible.start as u32, visible.end as u32);
         &mut self.vector[..head_dim]
+    }
+
+    /// Gives a query that has just started a score with no value.
+    pub fn add_sink(&mut self, score: f32) {
+        (self.weights[0], self.largest) = (1.0, score.max(f32::MIN));
     }
 
     /// Writes the result over the positions seen. Returns the logarithm of their softmax's denominator.
@@ -60,13 +70,53 @@ pub fn attend(isa: Isa, cache: &KvPages<'_>, pages: &[u32], head: usize, queries
     })
 }
 
+/// As [`attend`], over latents whose first `rank` values are their values. `room` takes a page of them as floats.
+pub fn attend_latent(
+    isa: Isa,
+    cache: &KvPages<'_>,
+    pages: &[u32],
+    rank: usize,
+    queries: &mut [Query],
+    room: &mut [Strip],
+) {
+    let room = &mut bytemuck::cast_slice_mut(room)[..PAGE_VECTORS * cache.shape().padded_dim()];
+    with_simd!(floats isa, s => match cache.shape().format {
+        KvFormat::F32 => attend_latent_pages::<_, 4>(s, cache, pages, rank, queries, room),
+        KvFormat::F16 => attend_latent_pages::<_, 2>(s, cache, pages, rank, queries, room),
+        KvFormat::Q8 => attend_latent_pages::<_, 1>(s, cache, pages, rank, queries, room),
+    })
+}
+
 /// One head's planes in one page.
 #[derive(Clone, Copy)]
-struct Page<const BYTES: usize> {
-    keys: Plane<BYTES, true>,
+struct Page<Keys, const BYTES: usize> {
+    keys: Keys,
     values: Plane<BYTES, false>,
-    head_dim: usize,
+    key_dim: usize,
+    value_dim: usize,
     first_position: usize,
+}
+
+/// The positions that any of the queries sees.
+fn seen(queries: &[Query]) -> Range<usize> {
+    let first = queries.iter().map(|query| query.first_visible as usize).min().unwrap_or(0);
+    first..queries.iter().map(|query| query.end_visible as usize).max().unwrap_or(0)
+}
+
+/// For each page of `positions`: its first position, the start of a head's planes, and their start in the next page.
+fn walk(
+    cache: &KvPages<'_>,
+    pages: &[u32],
+    head: usize,
+    positions: Range<usize>,
+) -> impl Iterator<Item = (usize, [*const u8; 2])> {
+    let end = positions.end.div_ceil(PAGE_TOKENS);
+    (positions.start / PAGE_TOKENS..end).map(move |index| {
+        (
+            index * PAGE_TOKENS,
+            [index, (index + 1).min(end - 1)].map(|index| cache.planes(pages[index], head).cast_const()),
+        )
+    })
 }
 
 fn attend_pages<S: Simd, const BYTES: usize>(
@@ -76,27 +126,74 @@ fn attend_pages<S: Simd, const BYTES: usize>(
     head: usize,
     queries: &mut [Query],
 ) {
-    let first = queries.iter().map(|query| query.first_visible as usize).min().unwrap_or(0);
-    let end = queries.iter().map(|query| query.end_visible as usize).max().unwrap_or(0).div_ceil(PAGE_TOKENS);
-    let (padded_dim, plane_bytes) = (cache.shape().padded_dim(), cache.shape().plane_bytes());
-    for index in first / PAGE_TOKENS..end {
-        let start = cache.keys(pages[index], head).cast_const();
-        let next = cache.keys(pages[(index + 1).min(end - 1)], head).cast_const();
-        let page = Page::<BYTES> {
-            keys: Plane { start, next, padded_dim },
-            values: Plane { start: start.wrapping_add(plane_bytes), next: next.wrapping_add(plane_bytes), padded_dim },
-            head_dim: cache.shape().head_dim,
-            first_position: index * PAGE_TOKENS,
-        };
-        for_tiles!((start, ROWS) in queries.len(), sizes [6, 4, 3, 2, 1] {
-            let tile = queries[start..].first_chunk_mut().expect("the tile fits");
-            compiled_for!(s, attend_page::<S, BYTES, ROWS>(s, page, tile));
-        });
+    let (padded_dim, plane_bytes, dim) =
+        (cache.shape().padded_dim(), cache.shape().plane_bytes(), cache.shape().head_dim);
+    for (first_position, [start, next]) in walk(cache, pages, head, seen(queries)) {
+        let keys = Plane::<BYTES, true> { start, next, padded_dim };
+        let values = Plane { start: start.wrapping_add(plane_bytes), next: next.wrapping_add(plane_bytes), padded_dim };
+        attend_in_tiles(s, Page::<_, BYTES> { keys, values, key_dim: dim, value_dim: dim, first_position }, queries);
     }
 }
 
+/// A page of latents as keys: `[sixteen slots][dimension]`.
+#[derive(Clone, Copy)]
+struct Transposed<'a> {
+    lines: &'a [Line],
+    padded_dim: usize,
+}
+
+impl Matrix for Transposed<'_> {
+    #[inline(always)]
+    unsafe fn load<S: Simd>(self, s: S, row: usize, vector: usize) -> S::Floats {
+        // SAFETY: the caller stays within the page.
+        s.floats(unsafe { self.lines.get_unchecked(vector * self.padded_dim + row) }.0)
+    }
+}
+
+/// All heads read the same latents, so turning a page into keys costs each of them little.
+fn attend_latent_pages<S: Simd, const BYTES: usize>(
+    s: S,
+    cache: &KvPages<'_>,
+    pages: &[u32],
+    rank: usize,
+    queries: &mut [Query],
+    room: &mut [Line],
+) {
+    let (padded_dim, key_dim, positions) = (cache.shape().padded_dim(), cache.shape().head_dim, seen(queries));
+    assert!(cache.shape().planes == 1 && rank <= key_dim);
+    for (first_position, [start, next]) in walk(cache, pages, 0, positions.clone()) {
+        let values = Plane::<BYTES, false> { start, next, padded_dim };
+        let vectors = (positions.end - first_position).div_ceil(LANES);
+        compiled_for!(s, {
+            let mut square = [Line::zeroed(); LANES];
+            for (vector, keys) in room.chunks_mut(padded_dim).enumerate().take(vectors) {
+                for (column, to) in keys.chunks_mut(LANES).enumerate() {
+                    for (slot, line) in square.iter_mut().enumerate() {
+                        // SAFETY: the plane has a row for each slot, padded to whole vectors.
+                        line.0 = s.to_array(unsafe { values.load(s, vector * LANES + slot, column) });
+                    }
+                    s.transpose(&square, 1, to, std::array::from_fn(|lane| lane));
+                }
+            }
+        });
+        let keys = Transposed { lines: room, padded_dim };
+        attend_in_tiles(s, Page { keys, values, key_dim, value_dim: rank, first_position }, queries);
+    }
+}
+
+fn attend_in_tiles<S: Simd, Keys: Matrix, const BYTES: usize>(s: S, page: Page<Keys, BYTES>, queries: &mut [Query]) {
+    for_tiles!((start, ROWS) in queries.len(), sizes [6, 4, 3, 2, 1] {
+        let tile = queries[start..].first_chunk_mut().expect("the tile fits");
+        compiled_for!(s, attend_page::<S, Keys, BYTES, ROWS>(s, page, tile));
+    });
+}
+
 #[inline(always)]
-fn attend_page<S: Simd, const BYTES: usize, const ROWS: usize>(s: S, page: Page<BYTES>, queries: &mut [Query; ROWS]) {
+fn attend_page<S: Simd, Keys: Matrix, const BYTES: usize, const ROWS: usize>(
+    s: S,
+    page: Page<Keys, BYTES>,
+    queries: &mut [Query; ROWS],
+) {
     let slot = |position: u32| (position as usize).saturating_sub(page.first_position).min(PAGE_TOKENS);
     let visible = queries.each_ref().map(|query| slot(query.first_visible)..slot(query.end_visible));
     let Some(slots) = visible.iter().filter(|slots| !slots.is_empty()).map(|slots| slots.end).max() else { return };
@@ -105,9 +202,9 @@ fn attend_page<S: Simd, const BYTES: usize, const ROWS: usize>(s: S, page: Page<
     let (vectors, mut out) =
         (queries.each_ref().map(|query| &query.vector[..]), scores.each_mut().map(|row| &mut row[..]));
     // SAFETY: a plane of keys has a row for each dimension, and a lane for each slot.
-    unsafe { add_all_products(s, vectors, page.head_dim, page.keys, slots.div_ceil(LANES), &mut out) };
+    unsafe { add_all_products(s, vectors, page.key_dim, page.keys, slots.div_ceil(LANES), &mut out) };
 
-    let value_vectors = page.head_dim.div_ceil(LANES);
+    let value_vectors = page.value_dim.div_ceil(LANES);
     for row in 0..ROWS {
         if visible[row].len() < PAGE_TOKENS {
             scores[row].as_flattened_mut()[..visible[row].start].fill(f32::NEG_INFINITY);
@@ -139,17 +236,12 @@ fn fold_in_scores<S: Simd>(s: S, query: &mut Query, scores: &mut [[f32; LANES]; 
         query.largest = largest;
     }
     for vector in scores {
-        // Far smaller weights would make subnormal products, which some processors take very long over.
-        let weight = s.exp(s.sub(s.floats(*vector), s.splat(largest)));
-        let weight = s.sub(s.add(weight, s.splat(NEGLIGIBLE)), s.splat(NEGLIGIBLE));
+        let weight = flushed(s, s.exp(s.sub(s.floats(*vector), s.splat(largest))));
         weights = s.add(weights, weight);
         *vector = s.to_array(weight);
     }
     query.weights = s.to_array(weights);
 }
-
-/// Adding and subtracting this rounds weights below 1e-27 to zero.
-const NEGLIGIBLE: f32 = 1e-20;
 
 /// Covers `vectors` vectors with the widest tiles that the registers hold.
 ///

@@ -3,7 +3,7 @@
 //! A page holds, for each head, a plane of keys and a plane of values. Keys are stored as
 //! `[dimension][position]` and values as `[position][dimension]`, so that both of attention's
 //! products run down the rows of a plane with no sums across lanes. In `q8` the scales follow the
-//! codes of each plane, as `[group][position]`.
+//! codes of each plane, as `[group][position]`. Latents are stored once, as a plane of values.
 
 use std::marker::PhantomData;
 
@@ -44,24 +44,25 @@ impl<'a> KvPages<'a> {
         self.shape
     }
 
-    /// The start of a head's keys in a page. Its values follow them.
+    /// The start of a head's first plane in a page.
     #[inline(always)]
-    pub(crate) fn keys(&self, page: u32, head: usize) -> *mut u8 {
+    pub(crate) fn planes(&self, page: u32, head: usize) -> *mut u8 {
         assert!((page as usize) < self.pages && head < self.shape.heads);
-        self.start.wrapping_add((page as usize * self.shape.heads + head) * 2 * self.shape.plane_bytes())
+        self.start
+            .wrapping_add((page as usize * self.shape.heads + head) * self.shape.planes * self.shape.plane_bytes())
     }
 
-    /// Stores one head's key and value for `position`, which lies in `page`.
+    /// Stores one head's key and value, or its latent, for `position`, which lies in `page`.
     ///
     /// # Safety
     /// Meanwhile no other thread may store to this position of this head, or attend to the page.
-    pub unsafe fn store(&self, isa: Isa, page: u32, position: usize, head: usize, [key, value]: [&[f32]; 2]) {
-        assert!(key.len() == self.shape.head_dim && value.len() == self.shape.head_dim);
-        let (keys, slot, dims) = (self.keys(page, head), position % PAGE_TOKENS, self.shape.padded_dim());
-        let planes =
-            [(keys, key, slot, PAGE_TOKENS), (keys.wrapping_add(self.shape.plane_bytes()), value, slot * dims, 1)];
+    pub unsafe fn store(&self, isa: Isa, page: u32, position: usize, head: usize, vectors: &[&[f32]]) {
+        assert!(vectors.len() == self.shape.planes && vectors.iter().all(|vector| vector.len() == self.shape.head_dim));
+        let (start, slot, dims) = (self.planes(page, head), position % PAGE_TOKENS, self.shape.padded_dim());
         with_simd!(floats isa, s => compiled_for!(s, {
-            for (plane, vector, first, stride) in planes {
+            for (index, vector) in vectors.iter().enumerate() {
+                let plane = start.wrapping_add(index * self.shape.plane_bytes());
+                let (first, stride) = if index + 1 == vectors.len() { (slot * dims, 1) } else { (slot, PAGE_TOKENS) };
                 for (group, values) in vector.chunks(GROUP).enumerate() {
                     let mut padded = [0.0; GROUP];
                     padded[..values.len()].copy_from_slice(values);

@@ -5,6 +5,7 @@
 
 mod activations;
 mod attention;
+mod delta;
 mod dequantize;
 mod encoding;
 mod float_gemm;
@@ -15,6 +16,7 @@ mod isa;
 mod kv_pages;
 mod multiply;
 mod planes;
+mod routing;
 mod row_scaled;
 mod rowwise;
 mod self_check;
@@ -22,11 +24,13 @@ mod simd;
 mod unpack;
 
 pub use activations::Activations;
-pub use attention::{Query, attend};
+pub use attention::{Query, attend, attend_latent};
+pub use delta::{DeltaHead, DeltaRow, STATE_COLUMNS};
 pub use dequantize::dequantize;
 pub use encoding::{GROUP, quantize_row};
 pub use isa::{Isa, IsaLevel};
 pub use kv_pages::KvPages;
 pub use multiply::{Panel, STRIP_ROWS, Strip, StripOf, multiply};
-pub use rowwise::{add_scaled, apply_gate, rms_norm, rotate, route};
+pub use routing::route;
+pub use rowwise::{add_scaled, apply_gate, apply_sigmoid_gates, rms_norm, rotate};
 pub use self_check::agrees_with_plain;

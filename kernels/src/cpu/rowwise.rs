@@ -5,17 +5,65 @@ use super::{
     isa::{compiled_for, with_simd},
     simd::{LANES, Simd},
 };
-use crate::{Choice, Pairing, Routing};
+use crate::{Activation, Pairing};
+
+/// Replaces each vector `$x` of a slice of any length with `$body`.
+macro_rules! map_vectors {
+    ($s:ident, $values:expr, $x:ident => $body:expr) => {{
+        let (vectors, rest) = $values.as_chunks_mut();
+        let mut last = [0.0; $crate::cpu::simd::LANES];
+        last[..rest.len()].copy_from_slice(rest);
+        for vector in vectors.iter_mut().chain((!rest.is_empty()).then_some(&mut last)) {
+            let $x = $s.floats(*vector);
+            *vector = $s.to_array($body);
+        }
+        rest.copy_from_slice(&last[..rest.len()]);
+    }};
+}
+pub(super) use map_vectors;
+
+#[inline(always)]
+pub(super) fn sum_of_squares<S: Simd>(s: S, x: &[f32]) -> f32 {
+    let (vectors, rest) = x.as_chunks::<LANES>();
+    let mut squares = s.zeros();
+    for &vector in vectors {
+        squares = s.mul_add(s.floats(vector), s.floats(vector), squares);
+    }
+    s.sum(squares) + rest.iter().map(|value| value * value).sum::<f32>()
+}
+
+/// `factor * sigmoid(x)`.
+#[inline(always)]
+fn times_sigmoid<S: Simd>(s: S, factor: S::Floats, x: S::Floats) -> S::Floats {
+    s.div(factor, s.add(s.splat(1.0), s.exp(s.sub(s.zeros(), s.max(s.splat(-88.0), x)))))
+}
+
+#[inline(always)]
+pub(super) fn sigmoid<S: Simd>(s: S, x: S::Floats) -> S::Floats {
+    times_sigmoid(s, s.splat(1.0), x)
+}
+
+#[inline(always)]
+pub(super) fn silu<S: Simd>(s: S, x: S::Floats) -> S::Floats {
+    times_sigmoid(s, x, x)
+}
+
+/// Rounds factors below 1e-27 to zero. They would make subnormal products, which some processors take very long over.
+#[inline(always)]
+pub(super) fn flushed<S: Simd>(s: S, factors: S::Floats) -> S::Floats {
+    s.sub(s.add(factors, s.splat(1e-20)), s.splat(1e-20))
+}
+
+/// NaN stays NaN.
+#[inline(always)]
+fn at_most<S: Simd>(s: S, x: S::Floats, limit: f32) -> S::Floats {
+    s.sub(s.zeros(), s.max(s.splat(-limit), s.sub(s.zeros(), x)))
+}
 
 /// `out = x / sqrt(mean(x²) + eps) * weight`.
 pub fn rms_norm(isa: Isa, x: &[f32], weight: &[f32], eps: f32, out: &mut [f32]) {
     with_simd!(floats isa, s => compiled_for!(s, {
-        let (vectors, rest) = x.as_chunks::<LANES>();
-        let mut squares = s.zeros();
-        for &vector in vectors {
-            squares = s.mul_add(s.floats(vector), s.floats(vector), squares);
-        }
-        let total = s.sum(squares) + rest.iter().map(|value| value * value).sum::<f32>();
+        let total = sum_of_squares(s, x);
         let factor = 1.0 / (total / x.len() as f32 + eps).sqrt();
         for ((out, x), weight) in out.iter_mut().zip(x).zip(weight) {
             *out = x * factor * weight;
@@ -32,22 +80,39 @@ pub fn add_scaled(isa: Isa, sum: &mut [f32], x: &[f32], scale: f32) {
     }))
 }
 
-/// `gate = silu(gate) * up`.
-pub fn apply_gate(isa: Isa, gate: &mut [Strip], up: &mut [Strip]) {
+/// `gate = activation(gate, up)`.
+pub fn apply_gate(isa: Isa, activation: Activation, gate: &mut [Strip], up: &mut [Strip]) {
+    let Activation { sharpness, gate_limit, limit, up_offset } = activation;
     with_simd!(floats isa, s => compiled_for!(s, {
         for (gate, up) in gate.iter_mut().zip(up) {
             for (gate, up) in gate.vectors().iter_mut().zip(up.vectors()) {
-                let x = s.floats(*gate);
-                let decay = s.exp(s.sub(s.zeros(), s.max(s.splat(-88.0), x)));
-                *gate = s.to_array(s.mul(s.div(x, s.add(s.splat(1.0), decay)), s.floats(*up)));
+                let x = at_most(s, s.floats(*gate), gate_limit);
+                let opened = at_most(s, times_sigmoid(s, x, s.mul(s.splat(sharpness), x)), limit);
+                let clamped = at_most(s, s.max(s.splat(-limit), s.floats(*up)), limit);
+                *gate = s.to_array(s.mul(opened, s.add(clamped, s.splat(up_offset))));
             }
         }
     }))
 }
 
-/// Rotates one head by the angles from [`Rope::angles`](crate::Rope::angles).
+/// `out = x * sigmoid(gates)`, where each gate covers an equal run of values.
+pub fn apply_sigmoid_gates(isa: Isa, x: &[f32], gates: &[f32], out: &mut [f32]) {
+    if gates.len() == out.len() {
+        out.copy_from_slice(gates);
+    } else {
+        out.chunks_mut(x.len() / gates.len()).zip(gates).for_each(|(run, &gate)| run.fill(gate));
+    }
+    with_simd!(floats isa, s => compiled_for!(s, {
+        map_vectors!(s, out, gate => sigmoid(s, gate));
+        for (out, x) in out.iter_mut().zip(x) {
+            *out *= x;
+        }
+    }))
+}
+
+/// Rotates the start of one head by the angles from [`Rope::angles`](crate::Rope::angles).
 pub fn rotate(isa: Isa, head: &mut [f32], pairing: Pairing, angles: &[f32]) {
-    let (cosines, sines) = angles.split_at(head.len() / 2);
+    let (cosines, sines) = angles.split_at(angles.len() / 2);
     let turn = |a: &mut f32, b: &mut f32, cos: f32, sin: f32| (*a, *b) = (*a * cos - *b * sin, *a * sin + *b * cos);
     with_simd!(floats isa, s => compiled_for!(s, match pairing {
         Pairing::Halves => {
@@ -62,29 +127,4 @@ pub fn rotate(isa: Isa, head: &mut [f32], pairing: Pairing, angles: &[f32]) {
             }
         }
     }))
-}
-
-/// Chooses `routing.used` experts from the router's `logits`.
-pub fn route(routing: Routing, logits: &[f32], choices: &mut [Choice]) {
-    // An insertion sort of the best so far, with each logit in the place of its weight.
-    for (expert, &logit) in logits.iter().enumerate() {
-        let mut place = expert.min(choices.len());
-        while place > 0 && logit > choices[place - 1].weight {
-            if place < choices.len() {
-                choices[place] = choices[place - 1];
-            }
-            place -= 1;
-        }
-        if let Some(choice) = choices.get_mut(place) {
-            *choice = Choice { expert: expert as u32, weight: logit };
-        }
-    }
-    let largest = choices[0].weight;
-    choices.iter_mut().for_each(|choice| choice.weight = (choice.weight - largest).exp());
-    let total: f32 = if routing.normalize {
-        choices.iter().map(|choice| choice.weight).sum()
-    } else {
-        logits.iter().map(|logit| (logit - largest).exp()).sum()
-    };
-    choices.iter_mut().for_each(|choice| choice.weight /= total);
 }

@@ -34,6 +34,14 @@ pub enum EngineError {
         /// Pages that no sequence holds.
         free: usize,
     },
+    /// More sequences would have a recurrent state than the plan has room for.
+    #[error("too many sequences: the step needs {needed} more recurrent states, and there is room for {free}")]
+    StatesFull {
+        /// States that the step needs.
+        needed: usize,
+        /// Slots that no sequence continues from.
+        free: usize,
+    },
     /// A token id is out of range.
     #[error("token {token} is outside the vocabulary of {vocabulary}")]
     UnknownToken {

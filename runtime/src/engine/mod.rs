@@ -1,4 +1,4 @@
-//! Runs a plan: sequences and their KV pages, batches, the executor and its timing records.
+//! Runs a plan: sequences with their KV pages and states, batches, the executor and its timing records.
 //!
 //! The engine deals in token ids and logits. It knows nothing of files or text.
 
@@ -6,6 +6,7 @@ mod error;
 mod executor;
 mod lockstep;
 mod sequences;
+mod states;
 mod step;
 mod timing;
 

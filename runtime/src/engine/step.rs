@@ -6,7 +6,10 @@ use offload_backends::{Backend, Batch, Row};
 use offload_kernels::{PAGE_TOKENS, Phase};
 use offload_placement::{Limits, Plan, Rows};
 
-use super::{EngineError, SequenceId, Timings, executor::Executor, sequences::Sequences};
+use super::{EngineError, SequenceId, Timings, executor::Executor, sequences::Sequences, states::States};
+
+/// A prompt's recurrent state is saved at each multiple of this many tokens.
+const SAVE_INTERVAL: usize = 2048;
 
 /// Which of an input's tokens want logits.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -48,6 +51,8 @@ pub struct Engine {
     plan: Arc<Plan>,
     executor: Executor,
     sequences: Sequences,
+    /// If the model has recurrent states.
+    states: Option<States>,
     timings: Timings,
     /// For each lane, the input and token of each row that wants logits.
     askers: Vec<Vec<(usize, usize)>>,
@@ -61,6 +66,7 @@ impl Engine {
         Engine {
             executor: Executor::new(Arc::clone(&plan), backends),
             sequences: Sequences::new(&plan.limits),
+            states: (plan.graph.state_bytes() > 0).then(|| States::new(plan.limits.state_slots())),
             timings: Timings::new(&plan),
             askers: (0..plan.schedule.lanes).map(|_| Vec::with_capacity(wanted)).collect(),
             failure: None,
@@ -80,22 +86,42 @@ impl Engine {
 
     /// Starts an empty sequence.
     pub fn create_sequence(&mut self) -> SequenceId {
-        self.sequences.create()
+        let sequence = self.sequences.create();
+        self.states.iter_mut().for_each(|states| states.open(sequence, None));
+        sequence
     }
 
     /// Starts a sequence with the same tokens. The two share their cache until one of them grows.
     pub fn fork(&mut self, sequence: SequenceId) -> Result<SequenceId, EngineError> {
-        self.sequences.fork(sequence)
+        let fork = self.sequences.fork(sequence)?;
+        self.states.iter_mut().for_each(|states| states.open(fork, Some(sequence)));
+        Ok(fork)
     }
 
-    /// Keeps at most the first `tokens` of a sequence.
-    pub fn truncate(&mut self, sequence: SequenceId, tokens: usize) -> Result<(), EngineError> {
-        self.sequences.truncate(sequence, tokens)
+    /// Keeps at most the first `tokens` of a sequence, and returns how many remain.
+    ///
+    /// A recurrent state cannot be rewound. A model that has one goes back to the longest state that is still saved,
+    /// or to the start, and the caller appends the missing tokens again.
+    pub fn truncate(&mut self, sequence: SequenceId, tokens: usize) -> Result<usize, EngineError> {
+        let tokens = tokens.min(self.sequences.len(sequence)?);
+        let kept = self.states.as_mut().map_or(tokens, |states| states.rewind(sequence, tokens));
+        self.sequences.truncate(sequence, kept).map(|()| kept)
+    }
+
+    /// Marks the sequence's end as a place that [`Engine::truncate`] should be able to return to.
+    ///
+    /// A prompt also gets a mark every 2,048 tokens. Saved states give way when [`Limits::state_slots`] run out.
+    pub fn save_state(&mut self, sequence: SequenceId) -> Result<(), EngineError> {
+        self.sequences.len(sequence)?;
+        self.states.iter_mut().for_each(|states| states.save(sequence));
+        Ok(())
     }
 
     /// Ends a sequence and frees its cache.
     pub fn release(&mut self, sequence: SequenceId) -> Result<(), EngineError> {
-        self.sequences.release(sequence)
+        self.sequences.release(sequence)?;
+        self.states.iter_mut().for_each(|states| states.close(sequence));
+        Ok(())
     }
 
     /// The number of tokens in a sequence.
@@ -151,6 +177,13 @@ impl Engine {
         if needed > free {
             return Err(EngineError::CacheFull { needed, free });
         }
+        if let Some(states) = &self.states {
+            let growing = inputs.iter().filter(|input| !input.tokens.is_empty()).map(|input| input.sequence);
+            let (needed, free) = (states.slots_needed(growing), states.spare_slots());
+            if needed > free {
+                return Err(EngineError::StatesFull { needed, free });
+            }
+        }
         Ok(())
     }
 
@@ -161,7 +194,13 @@ impl Engine {
             while let Some(next) = cursor.current().filter(|_| self.executor.has_free_lane()) {
                 self.executor.submit(|lane, batch| {
                     batch.reset(next.phase);
-                    cursor.fill(batch, &mut self.askers[lane], &mut self.sequences, &self.plan.limits);
+                    cursor.fill(
+                        batch,
+                        &mut self.askers[lane],
+                        &mut self.sequences,
+                        self.states.as_mut(),
+                        &self.plan.limits,
+                    );
                 });
             }
             if self.executor.in_flight() == 0 {
@@ -197,6 +236,7 @@ impl<'a> Cursor<'a> {
         batch: &mut Batch,
         askers: &mut Vec<(usize, usize)>,
         sequences: &mut Sequences,
+        mut states: Option<&mut States>,
         limits: &Limits,
     ) {
         while let Some(input) = self.current().filter(|input| input.phase == batch.phase) {
@@ -207,11 +247,20 @@ impl<'a> Cursor<'a> {
                 Logits::Last if logit_room == 0 => 0,
                 Logits::Last | Logits::None => left.len(),
             };
-            let count = left.len().min(limits.batch_rows - batch.rows.len()).min(within_logit_room);
             let first = sequences.len(input.sequence).expect("a step checks its sequences");
+            let saves = states.is_some() && batch.phase == Phase::Prefill;
+            let until_save = if saves { SAVE_INTERVAL - first % SAVE_INTERVAL } else { usize::MAX };
+            let count = left.len().min(limits.batch_rows - batch.rows.len()).min(within_logit_room).min(until_save);
             // Forks list the pages that they share again, so the table can fill up before the cache does.
             if count == 0 || batch.page_table.len() + (first + count).div_ceil(PAGE_TOKENS) > limits.kv_pages() {
                 return;
+            }
+            if let Some(states) = &mut states {
+                let Some(run) = states.grow(input.sequence, count, &batch.runs) else { return };
+                batch.runs.push(run);
+                if count == until_save {
+                    states.save(input.sequence);
+                }
             }
 
             let (pages, copy) = sequences.grow(input.sequence, count);

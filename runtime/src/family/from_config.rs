@@ -103,7 +103,7 @@ fn multipliers(config: &Config) -> Result<Multipliers> {
 fn layer(config: &Config, family: &Family, index: usize, count: usize) -> Result<Layer> {
     let routing = |normalize| {
         let experts = config.get("num_experts")?.map_or_else(|| config.require("num_local_experts"), Ok)?;
-        Ok(Routing { experts, used: config.require("num_experts_per_tok")?, normalize })
+        Ok(Routing::softmax(experts, config.require("num_experts_per_tok")?, normalize))
     };
     let (width_key, routing) = match family.experts {
         Experts::None => ("intermediate_size", None),

@@ -106,7 +106,7 @@ pub(super) fn spec(metadata: &Metadata, tensors: &StoredTensors) -> Result<Spec>
             window: keys.get("attention.sliding_window")?.filter(|&size| size > 0),
             ffn_width: own_width.map_or_else(|| keys.required_size("feed_forward_length"), Ok)?,
             routing: if routed {
-                Some(Routing { experts, used: keys.require("expert_used_count")?, normalize })
+                Some(Routing::softmax(experts, keys.require("expert_used_count")?, normalize))
             } else {
                 None
             },

@@ -81,7 +81,7 @@ impl Blocks<'_> {
         let mut head_norm = |stem| self.norm(Some(layer), stem, spec.head_dim);
         let head_norms =
             if spec.family.head_norms { Some([head_norm("attn_q_norm")?, head_norm("attn_k_norm")?]) } else { None };
-        Ok(self.node(Op::Attention { shape, rope: self.rope, head_norms }, &qkv))
+        Ok(self.node(Op::Attention { shape, rope: self.rope, head_norms, sinks: None }, &qkv))
     }
 
     fn add_attention_output(&mut self, layer: usize, hidden: ValueId, attended: ValueId) -> Result<ValueId, Problem> {
@@ -102,7 +102,7 @@ impl Blocks<'_> {
             Some(routing) => {
                 let shape = [routing.experts, self.spec.width];
                 let router = self.binder.bind(Wanted::matrix(Some(layer), "ffn_gate_inp", Role::Router, shape))?;
-                let choices = self.node(Op::Route { router, routing }, &[normed]);
+                let choices = self.node(Op::Route { router, bias: None, selection_bias: None, routing }, &[normed]);
                 let stems = ["ffn_gate_exps", "ffn_up_exps", "ffn_down_exps"];
                 let gated = self.gated(layer, stems, Role::Expert, Some(routing.experts))?;
                 self.node(Op::Experts(gated), &[normed, choices])
@@ -122,10 +122,10 @@ impl Blocks<'_> {
         let mut bind = |stem, shape, neighbours| {
             self.binder.bind(Wanted { experts, neighbours, ..Wanted::matrix(Some(layer), stem, role, shape) })
         };
-        Ok(Gated {
-            gate: bind(gate, [inner, width], [0, inner])?,
-            up: bind(up, [inner, width], [inner, 0])?,
-            down: bind(down, [width, inner], [0, 0])?,
-        })
+        Ok(Gated::plain(
+            bind(gate, [inner, width], [0, inner])?,
+            bind(up, [inner, width], [inner, 0])?,
+            bind(down, [width, inner], [0, 0])?,
+        ))
     }
 }

@@ -10,7 +10,7 @@ use offload_backends::{
 };
 use offload_kernels::{Format, KvFormat, Phase};
 use offload_placement::{
-    Device, DeviceId, Graph, Hardware, Limits, Link, Op, Plan, Role, Tensor, TensorId, Tier, ValueId,
+    Device, DeviceId, Graph, Hardware, Limits, Link, Op, Plan, Role, Tensor, TensorId, Tier, ValueId, gpu_runs,
 };
 
 use crate::{gpus, support::numbers::random_weights};
@@ -85,14 +85,19 @@ impl Case {
         &self.values[tensor.0][index]
     }
 
-    /// Runs batches in order, and returns `result` for each of their wanted rows. `None` if the device is missing.
-    pub fn run(&self, subject: Subject, result: ValueId, batches: &[Batch]) -> Option<Vec<Vec<f32>>> {
+    /// Where every tensor lies, in a file that is mapped.
+    pub fn weights(&self) -> Weights {
         let mut file = tempfile::NamedTempFile::new().unwrap();
         file.write_all(&self.file).unwrap();
         let mapped = Arc::new(MappedFile::open(file.path()).unwrap());
         let extent = |&offset: &usize| Extent::new(&mapped, offset);
-        let weights = Weights(self.offsets.iter().map(|offsets| offsets.iter().map(extent).collect()).collect());
+        Weights(self.offsets.iter().map(|offsets| offsets.iter().map(extent).collect()).collect())
+    }
 
+    /// Runs batches in order, and returns `result` for each of their wanted rows.
+    /// `None` if the device is missing, or has no kernel for a node.
+    pub fn run(&self, subject: Subject, result: ValueId, batches: &[Batch]) -> Option<Vec<Vec<f32>>> {
+        let weights = self.weights();
         let mut graph = self.graph.clone();
         let [_] = graph.push(Op::KeepWanted, &[result]);
         let rows = batches.iter().map(|batch| batch.rows.len()).max().unwrap();
@@ -120,6 +125,7 @@ fn load(
 ) -> Option<(Arc<Plan>, Box<dyn Backend>)> {
     let processor = Processor::detect(NonZero::new(2), None);
     let host = processor.profile(u64::MAX);
+    let has_kernels = graph.nodes.iter().all(|node| gpu_runs(&graph, node));
     // Every node runs on the last device.
     let plan = |devices: Vec<Device>| {
         let homes = vec![DeviceId(devices.len() - 1); graph.nodes.len()];
@@ -132,7 +138,7 @@ fn load(
             Box::new(CpuBackend::load(&processor, plan, DeviceId::HOST, weights).unwrap()),
         ));
     };
-    let device = gpus::open(api)?;
+    let device = gpus::open(api).filter(|_| has_kernels)?;
     let link = Link { bytes_per_s: 1e10, latency_s: 1e-5, max_buffer_bytes };
     let plan = plan(vec![host.clone(), Device { tier: Tier::Gpu, link: Some(link), ..host }]);
     let backend = GpuBackend::load(device, Arc::default(), (Arc::clone(&plan), DeviceId(1)), weights, 1).unwrap();

@@ -231,7 +231,7 @@ fn attention_reads_only_what_was_cached(api: Api) -> Option<()> {
 fn routing_survives_ties_and_nan(api: Api) -> Option<()> {
     let (bench, rng) = (&mut Bench::open(api)?, &mut Rng::with_seed(1));
     for (experts, used, normalize) in [(5, 5, false), (MAX_EXPERTS, 40, true)] {
-        let routing = Routing { experts, used, normalize };
+        let routing = Routing::softmax(experts, used, normalize);
         let mut drawn = |from: &[f32]| (0..experts).map(|_| from[rng.usize(..from.len())]).collect::<Vec<_>>();
         let rows = [
             drawn(&[0.0, -0.0]),

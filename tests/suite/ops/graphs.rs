@@ -1,42 +1,17 @@
 //! Each operation as a tiny graph, in every format and both phases, on the CPU and both GPU interfaces.
 
 use offload_backends::Batch;
-use offload_kernels::{Attention, Choice, Format, KvFormat, Pairing, Phase, Routing};
-use offload_placement::{Gated, Norm, Op, Projection, Role, ValueId};
+use offload_kernels::{Activation, Choice, ExpertGroups, Format, Phase, Routing, Scoring};
+use offload_placement::{Gated, Norm, Op, Projection, Role, Tensor, TensorId, ValueId};
 
 use super::{
-    case::{CONTEXT, Case, Run, Subject, batch},
-    naive::{self, EXACT, activation_bar, assert_close, assert_same_choices, cache_bar, uniform},
+    case::{Case, Run, Subject, batch},
+    naive::{self, EXACT, activation_bar, assert_close, assert_same_choices, uniform},
 };
 use crate::support::numbers::{dot, exact_activations};
 
-/// Makes the tests `NAME::cpu`, `NAME::cuda` and `NAME::wgpu`. A function skips with `None`.
-macro_rules! on_every_backend {
-    ($($name:ident),* $(,)?) => {$(
-        mod $name {
-            use offload_backends::gpu::Api;
-
-            use super::Subject;
-
-            #[test]
-            fn cpu() {
-                super::$name(Subject::Cpu).unwrap();
-            }
-
-            #[test]
-            fn cuda() {
-                super::$name(Subject::Gpu(Api::Cuda));
-            }
-
-            #[test]
-            fn wgpu() {
-                super::$name(Subject::Gpu(Api::Wgpu));
-            }
-        }
-    )*};
-}
-
-on_every_backend!(embed, keep_wanted, add_and_norm, linear, oversized_matrices, ffn, route, experts, attention);
+on_every_backend!(embed, keep_wanted, add_and_norm, split, gate, linear, head_linear, oversized_matrices);
+on_every_backend!(ffn, limited_ffn, route, route_variants, experts, biased_experts, identity_experts);
 
 /// The tokens of [`steps`].
 const TOKENS: usize = 77;
@@ -136,6 +111,58 @@ fn add_and_norm(subject: Subject) -> Option<()> {
     Some(())
 }
 
+fn split(subject: Subject) -> Option<()> {
+    for (parts, first, rest) in [(1, 512, 64), (5, 3, 70), (16, 128, 128)] {
+        for kept in 0..2 {
+            let mut case = Case::new();
+            let (input, x) = case.input(TOKENS, |rng| uniform(parts * (first + rest), rng));
+            let outputs: [_; 2] = case.graph.push(Op::Split { parts, first }, &[input]);
+            check(subject, &case, outputs[kept], 0.0, &format!("output {kept} of {parts} parts"), |token| {
+                x[token].chunks(first + rest).flat_map(|part| [&part[..first], &part[first..]][kept].to_vec()).collect()
+            })?;
+        }
+    }
+    Some(())
+}
+
+fn gate(subject: Subject) -> Option<()> {
+    for (width, count) in [(171, 171), (171, 1), (640, 5)] {
+        let mut case = Case::new();
+        let (input, x) = case.input(TOKENS, |rng| uniform(width, rng));
+        let (gate, gates) = case.input(TOKENS, |rng| uniform(count, rng).iter().map(|gate| 9.0 * gate).collect());
+        let result = case.push(Op::Gate, &[input, gate]);
+        check(subject, &case, result, EXACT, &format!("{count} gates"), |token| {
+            (0..width)
+                .map(|index| x[token][index] * naive::sigmoid(gates[token][index * count / width]) as f32)
+                .collect()
+        })?;
+    }
+    Some(())
+}
+
+fn head_linear(subject: Subject) -> Option<()> {
+    let shapes = [
+        (Format::F32, [5, 24, 12]),
+        (Format::BF16, [2, 70, 512]),
+        (Format::Q5_0, [3, 97, 128]),
+        (Format::Q4_K, [2, 32, 256]),
+    ];
+    for (format, shape @ [heads, _, width]) in shapes {
+        let (mut case, scale) = (Case::new(), 1e-3);
+        let (input, x) = case.input(TOKENS, |rng| (0..heads).flat_map(|_| exact_activations(width, rng)).collect());
+        let weight = case.random(Role::Attention, format, shape);
+        let result = case.push(Op::HeadLinear { weight, scale }, &[input]);
+        check(subject, &case, result, EXACT, &format!("{format} by {shape:?}"), |token| {
+            x[token]
+                .chunks(width)
+                .enumerate()
+                .flat_map(|(head, x)| naive::product(case.matrix(weight, head), scale, x))
+                .collect()
+        })?;
+    }
+    Some(())
+}
+
 /// The activations lose nothing in any encoding, so every format is held to `f32` arithmetic.
 fn linear(subject: Subject) -> Option<()> {
     for (format, width) in formats_and_widths() {
@@ -179,15 +206,42 @@ impl Blocks {
         // A power of two, so that the rows stay exact.
         let scale = (64.0 * (dot(gates, gates) / hidden as f64).sqrt()).log2().round().exp2() as f32;
         let (input, x) = case.input(TOKENS, |rng| exact_activations(width, rng).iter().map(|x| x / scale).collect());
-        Blocks { gated: Gated { gate, up, down }, input, x, bar: activation_bar(formats[2]) }
+        Blocks { gated: Gated::plain(gate, up, down), input, x, bar: activation_bar(formats[2]) }
+    }
+
+    fn with_biases(mut self, case: &mut Case, activation: Activation) -> Blocks {
+        let bias = |matrix: TensorId| {
+            let Tensor { role, matrices, rows, .. } = case.graph[matrix];
+            case.drawn(role, 1, |rng| uniform(matrices * rows, rng))
+        };
+        self.gated = Gated { biases: Some(self.gated.tensors().map(bias)), activation, ..self.gated };
+        self
     }
 
     fn result(&self, case: &Case, index: usize, token: usize) -> Vec<f32> {
-        let [gate, up, down] = self.gated.tensors().map(|tensor| case.matrix(tensor, index));
-        let [gate, up] = [gate, up].map(|matrix| naive::product(matrix, 1.0, &self.x[token]));
-        naive::product(down, 1.0, &naive::gate(&gate, &up))
+        let project = |which: usize, x: &[f32]| {
+            let product = naive::product(case.matrix(self.gated.tensors()[which], index), 1.0, x);
+            let Some(biases) = self.gated.biases else { return product };
+            naive::add(&product, 1.0, &case.matrix(biases[which], 0)[index * product.len()..])
+        };
+        let x = &self.x[token];
+        project(2, &naive::activate(self.gated.activation, &project(0, x), &project(1, x)))
+    }
+
+    /// The sum of the chosen experts' results.
+    fn mixed(&self, case: &Case, choices: &[Choice], token: usize) -> Vec<f32> {
+        let stored = choices.iter().filter(|choice| choice.expert != Choice::ELSEWHERE);
+        stored.fold(vec![0.0; self.x[token].len()], |sum, choice| {
+            naive::add(&sum, choice.weight, &self.result(case, choice.expert as usize, token))
+        })
     }
 }
+
+/// Of gpt-oss's kind and of Ling's, with limits that many values pass.
+const LIMITED: [Activation; 2] = [
+    Activation { sharpness: 1.702, gate_limit: 0.7, limit: 0.7, up_offset: 1.0 },
+    Activation { limit: 0.5, ..Activation::SILU },
+];
 
 fn ffn(subject: Subject) -> Option<()> {
     for shape in BLOCKS {
@@ -199,23 +253,83 @@ fn ffn(subject: Subject) -> Option<()> {
     Some(())
 }
 
-/// Choices, and what each token's should be. Scores are sums of a few eighths: exact on any device, and often tied.
-fn router(case: &mut Case, routing: Routing) -> (ValueId, Vec<Vec<Choice>>) {
-    let eighths = |rng: &mut fastrand::Rng| (0..12).map(|_| f32::from(rng.i8(-8..=8)) / 8.0).collect();
-    let ((input, x), router) = (case.input(TOKENS, eighths), case.drawn(Role::Router, routing.experts, eighths));
-    let chosen = x.iter().map(|x| naive::route(&naive::product(case.matrix(router, 0), 1.0, x), routing)).collect();
-    (case.push(Op::Route { router, routing }, &[input]), chosen)
+fn limited_ffn(subject: Subject) -> Option<()> {
+    for activation in LIMITED {
+        let mut case = Case::new();
+        let blocks = Blocks::new(&mut case, Role::Ffn, 1, BLOCKS[0]).with_biases(&mut case, activation);
+        let result = case.push(Op::Ffn(blocks.gated), &[blocks.input]);
+        check(subject, &case, result, blocks.bar, &format!("{activation:?}"), |token| blocks.result(&case, 0, token))?;
+    }
+    Some(())
+}
+
+/// A router, and what each token should choose. Logits are sums of a few eighths: exact on any device, and often tied.
+struct Router {
+    choices: ValueId,
+    /// The result of the identities, if it has any.
+    identities: Option<ValueId>,
+    x: Vec<Vec<f32>>,
+    chosen: Vec<Vec<Choice>>,
+}
+
+impl Router {
+    fn new(case: &mut Case, routing: Routing, is_biased: bool, width: usize) -> Router {
+        let eighths = |count, rng: &mut fastrand::Rng| (0..count).map(|_| f32::from(rng.i8(-8..=8)) / 8.0).collect();
+        let (input, x) = case.input(TOKENS, |rng| eighths(width, rng));
+        let router = case.drawn(Role::Router, routing.experts, |rng| eighths(width, rng));
+        let bias = is_biased.then(|| case.drawn(Role::Router, 1, |rng| eighths(routing.experts, rng)));
+        let slight = |rng: &mut fastrand::Rng| uniform(routing.experts, rng).iter().map(|bias| bias / 8.0).collect();
+        let selection_bias = is_biased.then(|| case.drawn(Role::Router, 1, slight));
+
+        let zeros = vec![0.0; routing.experts];
+        let vector = |tensor: Option<TensorId>| tensor.map_or(&zeros[..], |tensor| case.matrix(tensor, 0));
+        let logits = x.iter().map(|x| naive::add(&naive::product(case.matrix(router, 0), 1.0, x), 1.0, vector(bias)));
+        let chosen = logits.map(|logits| naive::route_with_bias(&logits, vector(selection_bias), routing)).collect();
+        let op = Op::Route { router, bias, selection_bias, routing };
+        if routing.identities == 0 {
+            return Router { choices: case.push(op, &[input]), identities: None, x, chosen };
+        }
+        let [choices, identities] = case.graph.push(op, &[input]);
+        Router { choices, identities: Some(identities), x, chosen }
+    }
+}
+
+fn check_routing(subject: Subject, routing: Routing, is_biased: bool) -> Option<()> {
+    let mut case = Case::new();
+    let router = Router::new(&mut case, routing, is_biased, 12);
+    for (ours, expected) in case.run(subject, router.choices, &steps())?.iter().zip(router.chosen) {
+        assert_same_choices(bytemuck::cast_slice(ours), &expected, &format!("{routing:?}"));
+    }
+    Some(())
 }
 
 fn route(subject: Subject) -> Option<()> {
-    for (experts, used, normalize) in [(3, 1, false), (7, 7, true), (128, 8, true), (300, 10, false)] {
-        let (mut case, routing) = (Case::new(), Routing { experts, used, normalize });
-        let (choices, expected) = router(&mut case, routing);
-        for (ours, expected) in case.run(subject, choices, &steps())?.iter().zip(expected) {
-            assert_same_choices(bytemuck::cast_slice(ours), &expected, &format!("{routing:?}"));
-        }
-    }
-    Some(())
+    let shapes = [(3, 1, false), (7, 7, true), (128, 8, true), (300, 10, false)];
+    shapes.into_iter().try_for_each(|(experts, used, normalize)| {
+        check_routing(subject, Routing::softmax(experts, used, normalize), false)
+    })
+}
+
+fn route_variants(subject: Subject) -> Option<()> {
+    let groups = |count, used, ranked_by| Some(ExpertGroups { count, used, ranked_by });
+    let sigmoid =
+        |experts, used| Routing { scoring: Scoring::Sigmoid, scale: 2.5, ..Routing::softmax(experts, used, true) };
+    let variants = [
+        (Routing { groups: groups(8, 3, 1), scale: 16.0, ..Routing::softmax(160, 6, false) }, false),
+        (Routing { groups: groups(8, 4, 2), ..sigmoid(256, 8) }, true),
+        (Routing { groups: groups(3, 2, 2), ..sigmoid(6, 4) }, true),
+        (sigmoid(37, 5), false),
+        (Routing { identities: 256, scale: 6.0, ..Routing::softmax(768, 12, false) }, true),
+    ];
+    variants.into_iter().try_for_each(|(routing, is_biased)| check_routing(subject, routing, is_biased))
+}
+
+fn check_experts(subject: Subject, mut case: Case, blocks: &Blocks, routing: Routing) -> Option<()> {
+    let router = Router::new(&mut case, routing, false, 12);
+    let result = case.push(Op::Experts(blocks.gated), &[blocks.input, router.choices]);
+    check(subject, &case, result, blocks.bar, &format!("{routing:?}"), |token| {
+        blocks.mixed(&case, &router.chosen[token], token)
+    })
 }
 
 fn experts(subject: Subject) -> Option<()> {
@@ -223,78 +337,31 @@ fn experts(subject: Subject) -> Option<()> {
     for (shape, (experts, used)) in BLOCKS.into_iter().zip([(70, 1), (5, 2), (3, 3)]) {
         let mut case = Case::new();
         let blocks = Blocks::new(&mut case, Role::Expert, experts, shape);
-        let (choices, chosen) = router(&mut case, Routing { experts, used, normalize: true });
-        let result = case.push(Op::Experts(blocks.gated), &[blocks.input, choices]);
-        check(subject, &case, result, blocks.bar, &format!("{shape:?}"), |token| {
-            chosen[token].iter().fold(vec![0.0; shape.1], |sum, choice| {
-                naive::add(&sum, choice.weight, &blocks.result(&case, choice.expert as usize, token))
-            })
-        })?;
+        check_experts(subject, case, &blocks, Routing::softmax(experts, used, true))?;
     }
     Some(())
 }
 
-/// A sequence on scattered pages is forked in mid-page. Then both go on, sharing batches in both phases.
-fn forking_steps() -> Vec<Batch> {
-    let (pages, forked_pages) = ([9, 2, 17, 0, 5, 11], [9, 2, 17, 0, 19, 4]);
-    let first = |positions| Run { positions, first_token: 0, pages: &pages };
-    let forked = |positions| Run { positions, first_token: CONTEXT, pages: &forked_pages };
-    let mut steps = vec![
-        batch(Phase::Decode, &[first(0..1)]),
-        batch(Phase::Prefill, &[first(1..150)]),
-        batch(Phase::Prefill, &[first(150..FORK)]),
-        batch(Phase::Prefill, &[forked(FORK..FORK + 3), first(FORK..319)]),
-        batch(Phase::Decode, &[first(319..322), forked(FORK + 3..FORK + 4)]),
-        batch(Phase::Decode, &[first(322..323)]),
-    ];
-    steps[3].page_copies.push((5, 19));
-    // The reference is slow, so long prompts are sampled.
-    steps[1..3].iter_mut().for_each(|step| step.wanted.retain(|row| row % 9 == 0));
-    steps
-}
-
-const FORK: usize = 281;
-
-fn attention(subject: Subject) -> Option<()> {
-    let cases = [
-        (KvFormat::F32, [3, 3, 6], None, Pairing::Neighbours, true),
-        (KvFormat::F32, [1, 1, 256], Some(70), Pairing::Halves, false),
-        (KvFormat::F16, [4, 2, 64], None, Pairing::Neighbours, false),
-        (KvFormat::F16, [5, 1, 128], None, Pairing::Halves, true),
-        (KvFormat::F16, [2, 1, 80], Some(1), Pairing::Halves, false),
-        (KvFormat::Q8, [9, 1, 40], Some(200), Pairing::Neighbours, false),
-        (KvFormat::Q8, [2, 2, 128], None, Pairing::Halves, true),
-    ];
-    for (kv_format, [heads, kv_heads, head_dim], window, pairing, is_normed) in cases {
-        let (mut case, rope) = (Case::new(), naive::rope(head_dim, pairing));
-        case.kv_format = kv_format;
-        let shape = Attention { heads, kv_heads, head_dim, scale: 2.0 / (head_dim as f32).sqrt(), window };
-        let [(qs, q), (ks, k), (vs, v)] =
-            [heads, kv_heads, kv_heads].map(|heads| case.input(2 * CONTEXT, |rng| uniform(heads * head_dim, rng)));
-        let mut norm = |eps| Norm { weight: case.drawn(Role::Norm, 1, |rng| uniform(head_dim, rng)), eps };
-        let head_norms = is_normed.then(|| [norm(0.01), norm(0.1)]);
-        let op = Op::Attention { shape, rope: case.graph.add_rope(rope.clone()), head_norms };
-        let result = case.push(op, &[qs, ks, vs]);
-
-        let rotated = |rows: &[Vec<f32>], which: usize, token: usize| {
-            let norm = head_norms.map(|norms| (case.matrix(norms[which].weight, 0), norms[which].eps));
-            naive::rotate(&rows[token], norm, &rope, token % CONTEXT)
-        };
-        let keys: Vec<_> = (0..k.len()).map(|token| rotated(&k, 1, token)).collect();
-        let steps = forking_steps();
-        let wanted = steps.iter().flat_map(|step| step.wanted.iter().map(|&row| (step.phase, step.rows[row as usize])));
-        for (ours, (phase, row)) in case.run(subject, result, &steps)?.iter().zip(wanted) {
-            let (token, position) = (row.token as usize, row.position as usize);
-            let earlier = (0..=position).map(|at| if at < FORK { at } else { token - position + at });
-            let context: Vec<_> = earlier.map(|token| [&keys[token][..], &v[token]]).collect();
-            let expected = naive::attend(&shape, &rotated(&q, 0, token), &context);
-            assert_close(
-                ours,
-                &expected,
-                cache_bar(kv_format),
-                &format!("{row:?} in {phase:?}, {kv_format}, {shape:?}"),
-            );
-        }
+fn biased_experts(subject: Subject) -> Option<()> {
+    for (shape, activation) in BLOCKS.into_iter().zip([LIMITED[0], LIMITED[1], Activation::SILU]) {
+        let mut case = Case::new();
+        let blocks = Blocks::new(&mut case, Role::Expert, 4, shape).with_biases(&mut case, activation);
+        check_experts(subject, case, &blocks, Routing::softmax(4, 2, true))?;
     }
     Some(())
+}
+
+/// Some rows choose identities alone, and some none.
+fn identity_experts(subject: Subject) -> Option<()> {
+    let mut case = Case::new();
+    let blocks = Blocks::new(&mut case, Role::Expert, 4, BLOCKS[0]);
+    let routing = Routing { identities: 3, scale: 6.0, ..Routing::softmax(7, 2, false) };
+    let router = Router::new(&mut case, routing, true, BLOCKS[0].1);
+    let stored = case.push(Op::Experts(blocks.gated), &[blocks.input, router.choices]);
+    let result = case.push(Op::Add { scale: 1.0 }, &[stored, router.identities.unwrap()]);
+    check(subject, &case, result, blocks.bar, "identities", |token| {
+        let identities = router.chosen[token].iter().filter(|choice| choice.expert == Choice::ELSEWHERE);
+        let weight = identities.map(|choice| choice.weight).sum();
+        naive::add(&blocks.mixed(&case, &router.chosen[token], token), weight, &router.x[token])
+    })
 }

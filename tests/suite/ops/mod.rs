@@ -1,9 +1,37 @@
 //! Every operation beside naive arithmetic.
 //!
-//! `graphs` holds the CPU and both GPU interfaces to the same cases. `contract` adds what only a GPU's kernels promise.
+//! `graphs` and `attention` hold the CPU and both GPU interfaces to the same cases. `contract` adds what only a GPU's kernels promise.
 
+/// Makes the tests `NAME::cpu`, `NAME::cuda` and `NAME::wgpu`. A function skips with `None`.
+macro_rules! on_every_backend {
+    ($($name:ident),* $(,)?) => {$(
+        mod $name {
+            use offload_backends::gpu::Api;
+
+            use super::Subject;
+
+            #[test]
+            fn cpu() {
+                super::$name(Subject::Cpu).unwrap();
+            }
+
+            #[test]
+            fn cuda() {
+                super::$name(Subject::Gpu(Api::Cuda));
+            }
+
+            #[test]
+            fn wgpu() {
+                super::$name(Subject::Gpu(Api::Wgpu));
+            }
+        }
+    )*};
+}
+
+mod attention;
 mod bench;
 mod case;
 mod contract;
 mod graphs;
 mod naive;
+mod states;

@@ -1,7 +1,7 @@
 //! Each operation as its definition reads, with sums in double precision.
 
 use fastrand::Rng;
-use offload_kernels::{Attention, Choice, Format, KvFormat, Pairing, Rope, Routing};
+use offload_kernels::{Activation, Attention, Choice, Delta, Format, KvFormat, Pairing, Rope, Routing, Scoring};
 
 use crate::support::numbers::dot;
 
@@ -66,7 +66,17 @@ pub fn product(matrix: &[f32], scale: f32, x: &[f32]) -> Vec<f32> {
 }
 
 pub fn gate(gate: &[f32], up: &[f32]) -> Vec<f32> {
-    gate.iter().zip(up).map(|(gate, up)| gate / (1.0 + (-gate).exp()) * up).collect()
+    activate(Activation::SILU, gate, up)
+}
+
+pub fn sigmoid(x: f32) -> f64 {
+    1.0 / (1.0 + (-f64::from(x)).exp())
+}
+
+pub fn activate(activation: Activation, gate: &[f32], up: &[f32]) -> Vec<f32> {
+    let Activation { sharpness, gate_limit, limit, up_offset } = activation;
+    let opened = gate.iter().map(|gate| gate.min(gate_limit)).map(|gate| gate * sigmoid(sharpness * gate) as f32);
+    opened.zip(up).map(|(gate, up)| gate.min(limit) * (up.clamp(-limit, limit) + up_offset)).collect()
 }
 
 fn softmax(scores: &[f64]) -> Vec<f64> {
@@ -75,16 +85,35 @@ fn softmax(scores: &[f64]) -> Vec<f64> {
     scores.iter().map(|score| (score - highest).exp() / total).collect()
 }
 
-pub fn route(scores: &[f32], routing: Routing) -> Vec<Choice> {
-    let shares = softmax(&scores.iter().copied().map(f64::from).collect::<Vec<_>>());
-    let mut experts: Vec<usize> = (0..routing.experts).collect();
-    experts.sort_by(|&a, &b| scores[b].partial_cmp(&scores[a]).unwrap());
+pub fn route(logits: &[f32], routing: Routing) -> Vec<Choice> {
+    route_with_bias(logits, &vec![0.0; routing.experts], routing)
+}
+
+pub fn route_with_bias(logits: &[f32], selection_bias: &[f32], routing: Routing) -> Vec<Choice> {
+    let scores = match routing.scoring {
+        Scoring::Softmax => softmax(&logits.iter().copied().map(f64::from).collect::<Vec<_>>()),
+        Scoring::Sigmoid => logits.iter().copied().map(sigmoid).collect(),
+    };
+    let best_first = |ranks: &[f64]| {
+        let mut order: Vec<usize> = (0..ranks.len()).collect();
+        order.sort_by(|&a, &b| ranks[b].partial_cmp(&ranks[a]).unwrap());
+        order
+    };
+    let ranks: Vec<f64> = scores.iter().zip(selection_bias).map(|(score, &bias)| score + f64::from(bias)).collect();
+    let mut experts = best_first(&ranks);
+    if let Some(groups) = routing.groups {
+        let size = routing.experts / groups.count;
+        let rank = |group: &[f64]| best_first(group)[..groups.ranked_by].iter().map(|&member| group[member]).sum();
+        let order = best_first(&ranks.chunks(size).map(rank).collect::<Vec<_>>());
+        experts.retain(|expert| order[..groups.used].contains(&(expert / size)));
+    }
     experts.truncate(routing.used);
-    let total = if routing.normalize { experts.iter().map(|&expert| shares[expert]).sum() } else { 1.0 };
-    experts
-        .into_iter()
-        .map(|expert| Choice { expert: expert as u32, weight: (shares[expert] / total) as f32 })
-        .collect()
+    let total = if routing.normalize { experts.iter().map(|&expert| scores[expert]).sum() } else { 1.0 };
+    let choice = |expert: usize| Choice {
+        expert: if expert + routing.identities < routing.experts { expert as u32 } else { Choice::ELSEWHERE },
+        weight: routing.scale * (scores[expert] / total) as f32,
+    };
+    experts.into_iter().map(choice).collect()
 }
 
 #[track_caller]
@@ -102,6 +131,17 @@ pub fn rope(head_dim: usize, pairing: Pairing) -> Rope {
 
 /// Norms and rotates each head of a row.
 pub fn rotate(heads: &[f32], head_norm: Option<(&[f32], f32)>, rope: &Rope, position: usize) -> Vec<f32> {
+    rotate_starts(heads, rope.width(), head_norm, rope, position)
+}
+
+/// As [`rotate`], for heads that may be wider than the rotation.
+pub fn rotate_starts(
+    heads: &[f32],
+    head_dim: usize,
+    head_norm: Option<(&[f32], f32)>,
+    rope: &Rope,
+    position: usize,
+) -> Vec<f32> {
     let pairs = rope.frequencies.len();
     let rotate_head = |head: &[f32]| {
         let mut head = head_norm.map_or_else(|| head.to_vec(), |(weight, eps)| norm(head, weight, eps));
@@ -113,19 +153,63 @@ pub fn rotate(heads: &[f32], head_norm: Option<(&[f32], f32)>, rope: &Rope, posi
         }
         head
     };
-    heads.chunks(2 * pairs).flat_map(rotate_head).collect()
+    heads.chunks(head_dim).flat_map(rotate_head).collect()
 }
 
 /// `context` holds the keys and values of each position, up to the query's own.
 pub fn attend(shape: &Attention, queries: &[f32], context: &[[&[f32]; 2]]) -> Vec<f32> {
+    attend_with_sinks(shape, None, queries, context)
+}
+
+pub fn attend_with_sinks(
+    shape: &Attention,
+    sinks: Option<&[f32]>,
+    queries: &[f32],
+    context: &[[&[f32]; 2]],
+) -> Vec<f32> {
     let visible = &context[context.len().saturating_sub(shape.window.unwrap_or(usize::MAX))..];
     let attend_head = |(head, query): (usize, &[f32])| {
         let start = head / (shape.heads / shape.kv_heads) * shape.head_dim;
         let scores = visible.iter().map(|[keys, _]| f64::from(shape.scale) * dot(query, &keys[start..]));
-        let shares = softmax(&scores.collect::<Vec<_>>());
+        let shares = softmax(&scores.chain(sinks.map(|sinks| f64::from(sinks[head]))).collect::<Vec<_>>());
         (start..start + shape.head_dim).map(move |index| {
             visible.iter().zip(&shares).map(|([_, values], share)| share * f64::from(values[index])).sum::<f64>() as f32
         })
     };
     queries.chunks(shape.head_dim).enumerate().flat_map(attend_head).collect()
+}
+
+/// The last row of a depthwise causal convolution, after SiLU.
+pub fn convolve(taps: &[f32], rows: &[&[f32]]) -> Vec<f32> {
+    let channel = |(channel, taps): (usize, &[f32])| {
+        let sum: f32 = taps.iter().rev().zip(rows.iter().rev()).map(|(tap, row)| tap * row[channel]).sum();
+        sum * sigmoid(sum) as f32
+    };
+    taps.chunks(Delta::TAPS).enumerate().map(channel).collect()
+}
+
+/// Takes one head's `state`, a row for each key channel, through one token. `decay` has its bias already.
+pub fn delta_rule(shape: &Delta, state: &mut [f64], [q, k, v, decay]: [&[f32]; 4], [rate, beta]: [f32; 2]) -> Vec<f32> {
+    let unit = |x: &[f32]| -> Vec<f64> {
+        let length = (dot(x, x) + 1e-6).sqrt();
+        x.iter().map(|&x| f64::from(x) / length).collect()
+    };
+    let read = |state: &[f64], by: &[f64]| -> Vec<f64> {
+        (0..v.len()).map(|column| (0..by.len()).map(|row| by[row] * state[row * v.len() + column]).sum()).collect()
+    };
+    for (row, &decay) in state.chunks_mut(v.len()).zip(decay.iter().cycle()) {
+        let logarithm = match shape.decay_floor {
+            Some(floor) => f64::from(floor) * sigmoid(rate * decay),
+            None => -f64::from(rate) * f64::from(decay).exp().ln_1p(),
+        };
+        let factor = logarithm.exp();
+        row.iter_mut().for_each(|value| *value *= factor);
+    }
+    let (k, beta) = (unit(k), sigmoid(beta));
+    let changes: Vec<f64> =
+        read(state, &k).iter().zip(v).map(|(recalled, &v)| beta * (f64::from(v) - recalled)).collect();
+    for (row, k) in state.chunks_mut(v.len()).zip(k) {
+        row.iter_mut().zip(&changes).for_each(|(value, change)| *value += k * change);
+    }
+    read(state, &unit(q)).iter().map(|out| (out / (q.len() as f64).sqrt()) as f32).collect()
 }

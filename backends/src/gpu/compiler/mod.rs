@@ -139,7 +139,7 @@ impl<'a> Compiler<'a> {
                 }
             }
             Op::Linear { ref projections, scale } => self.linear(node, projections, scale),
-            Op::Attention { shape, rope, head_norms } => {
+            Op::Attention { shape, rope, head_norms, .. } => {
                 let (keys, values) = (storage[Region::Keys(id)], storage[Region::Values(id)]);
                 let cache = KvCache { keys, values, format: self.plan.limits.kv_format, shape };
                 self.page_copies.iter().for_each(|&(from, to)| self.run(Kernel::CopyPage { cache, from, to }));
@@ -155,7 +155,7 @@ impl<'a> Compiler<'a> {
                 let phase = self.shape.phase;
                 self.run(Kernel::Attend(Attend { phase, queries, row_table, page_table, rows, cache, partials, out }));
             }
-            Op::Ffn(Gated { gate, up, down }) => {
+            Op::Ffn(Gated { gate, up, down, .. }) => {
                 let hidden = storage[Region::Hidden];
                 self.gated(
                     node,
@@ -163,7 +163,7 @@ impl<'a> Compiler<'a> {
                     None,
                 );
             }
-            Op::Route { router, routing } => {
+            Op::Route { router, routing, .. } => {
                 let scores = storage[Region::Hidden];
                 self.multiply(node, self.products(router, scores), None);
                 self.run(Kernel::Route(Route { scores, rows, routing, choices: out }));
@@ -181,6 +181,11 @@ impl<'a> Compiler<'a> {
                 self.run(Kernel::Gather(Gather { input, indices: storage[Region::Wanted(lane)], rows, width, out }));
             }
             Op::Norm(_) | Op::Add { .. } => unreachable!("`sum_and_norm` takes these"),
+            Op::Split { .. }
+            | Op::Gate
+            | Op::HeadLinear { .. }
+            | Op::LatentAttention { .. }
+            | Op::DeltaAttention { .. } => unreachable!("the planner keeps these on the host"),
         }
     }
 }

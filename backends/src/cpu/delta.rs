@@ -1,0 +1,197 @@
+//! A delta attention node: each sequence's rows go through its state, shared between threads by heads and columns.
+
+use std::ops::Range;
+
+use bytemuck::cast_slice_mut;
+use offload_kernels::{
+    Delta, Run,
+    cpu::{DeltaHead, DeltaRow, Isa, STATE_COLUMNS, apply_sigmoid_gates, rms_norm},
+};
+
+use super::{
+    memory::{Input, Table, block},
+    workers::Workers,
+};
+
+/// Earlier rows that the convolution sees.
+const EARLIER: usize = Delta::TAPS - 1;
+/// Rows in a piece of the gated norm.
+const NORM_ROWS: usize = 4;
+static ZEROS: [f32; Delta::MAX_DIM] = [0.0; _];
+
+/// One node's operands.
+pub(super) struct DeltaBlock<'a> {
+    pub isa: Isa,
+    pub shape: Delta,
+    pub convolutions: [&'a [f32]; 3],
+    pub rates: &'a [f32],
+    pub decay_bias: &'a [f32],
+    /// The weights and the epsilon.
+    pub norm: (&'a [f32], f32),
+    pub runs: &'a [Run],
+    pub slots: Slots<'a>,
+    /// Queries, keys and values.
+    pub inputs: [Input<'a>; 3],
+    pub decay: Input<'a>,
+    pub beta: Input<'a>,
+    pub gate: Input<'a>,
+    pub out: Table<'a, f32>,
+}
+
+/// A slot holds the states as `[head][strip][key channel][column]`, then the earlier inputs of the queries, the keys
+/// and the values, each as `[row][channel]`.
+pub(super) struct Slots<'a> {
+    shape: Delta,
+    table: Table<'a, f32>,
+}
+
+impl<'a> Slots<'a> {
+    pub fn new(shape: Delta, memory: &'a mut [u8]) -> Self {
+        let (slots, floats) = (memory.len() / shape.state_bytes(), shape.state_bytes() / 4);
+        Slots { shape, table: Table::new(cast_slice_mut(memory), slots, floats) }
+    }
+
+    fn strip(&self, head: usize, strip: usize) -> Range<usize> {
+        let size = self.shape.key_dim * STATE_COLUMNS;
+        let start = head * self.shape.head_floats() + strip * size;
+        start..start + size
+    }
+
+    fn earlier_input(&self, part: usize, row: usize, channels: Range<usize>) -> Range<usize> {
+        let widths = self.shape.widths();
+        let before = self.shape.heads * self.shape.head_floats() + EARLIER * widths[..part].iter().sum::<usize>();
+        let start = before + row * widths[part];
+        start + channels.start..start + channels.end
+    }
+
+    /// Copies cells of `run.from` to `run.to`.
+    ///
+    /// # Safety
+    /// Meanwhile no other thread may write `from`, or touch `to`.
+    unsafe fn carry(&self, run: Run, from: Range<usize>, to: Range<usize>) {
+        // SAFETY: the caller keeps other threads away, and ranges of one slot are either equal or apart.
+        unsafe {
+            if run.from == Run::FRESH {
+                self.table.cells(run.to as usize, to).fill(0.0);
+            } else if (run.from, &from) != (run.to, &to) {
+                self.table.cells(run.to as usize, to).copy_from_slice(self.table.read(run.from as usize, from));
+            }
+        }
+    }
+}
+
+impl DeltaBlock<'_> {
+    /// Returns the bytes of state read.
+    pub fn run(&self, workers: &mut Workers<'_>) -> u64 {
+        let (heads, strips) = (self.shape.heads, self.shape.value_dim.div_ceil(STATE_COLUMNS));
+        // Each part of a head prepares its queries and keys again, so heads are only cut to occupy every thread.
+        let strips_per_part = strips.div_ceil((2 * workers.team.threads()).div_ceil(self.runs.len() * heads));
+        let parts = strips.div_ceil(strips_per_part);
+        workers.team.run(self.runs.len() * heads * parts, |piece, scratch| {
+            let strips = block(piece % parts, strips_per_part, strips);
+            self.recur(self.runs[piece / parts / heads], piece / parts % heads, strips, &mut scratch.delta);
+        });
+
+        let rows = self.gate.rows();
+        let norm_pieces = rows.div_ceil(NORM_ROWS);
+        workers.team.run(norm_pieces + self.runs.len(), |piece, _| match piece.checked_sub(norm_pieces) {
+            None => block(piece, NORM_ROWS, rows).for_each(|row| self.norm_and_gate(row)),
+            Some(run) => self.keep_last_inputs(self.runs[run]),
+        });
+        (self.runs.len() * self.shape.state_bytes()) as u64
+    }
+
+    /// Some channels of an input. Rows count from the earliest that the run's first row sees.
+    fn input(&self, run: Run, part: usize, row: usize, channels: Range<usize>) -> &[f32] {
+        match row.checked_sub(EARLIER) {
+            Some(row) => &self.inputs[part].row(run.first as usize + row)[channels],
+            None if run.from == Run::FRESH => &ZEROS[..channels.len()],
+            // SAFETY: earlier inputs are written only after every head has run.
+            None => unsafe { self.slots.table.read(run.from as usize, self.slots.earlier_input(part, row, channels)) },
+        }
+    }
+
+    fn recur(&self, run: Run, head: usize, strips: Range<usize>, room: &mut DeltaHead) {
+        let Delta { key_dim, value_dim, .. } = self.shape;
+        let columns = |strips: Range<usize>| {
+            let [start, end] = [strips.start, strips.end].map(|strip| value_dim.min(strip * STATE_COLUMNS));
+            head * value_dim + start..head * value_dim + end
+        };
+        let keys = block(self.shape.key_head(head), key_dim, usize::MAX);
+        let (channels, decays) =
+            ([keys.clone(), keys, columns(strips.clone())], block(head, self.shape.decays(), usize::MAX));
+        room.start([0, 1, 2].map(|part| {
+            &self.convolutions[part][Delta::TAPS * channels[part].start..Delta::TAPS * channels[part].end]
+        }));
+
+        for turn in 0..(run.rows as usize).div_ceil(DeltaHead::ROWS) {
+            let rows = block(turn, DeltaHead::ROWS, run.rows as usize);
+            for (index, row) in rows.clone().enumerate() {
+                let taps =
+                    |part: usize| std::array::from_fn(|tap| self.input(run, part, row + tap, channels[part].clone()));
+                let operands = DeltaRow {
+                    inputs: [0, 1, 2].map(taps),
+                    decay: &self.decay.row(run.first as usize + row)[decays.clone()],
+                    decay_bias: &self.decay_bias[decays.clone()],
+                    rate: self.rates[head],
+                    beta: self.beta.row(run.first as usize + row)[head],
+                };
+                room.prepare(self.isa, &self.shape, index, &operands);
+            }
+            for (index, strip) in strips.clone().enumerate() {
+                let (cells, columns) = (self.slots.strip(head, strip), columns(strip..strip + 1));
+                let results = &mut [[0.0; STATE_COLUMNS]; DeltaHead::ROWS][..rows.len()];
+                // SAFETY: each run, head and strip is one piece's, and no run writes a slot that another touches.
+                unsafe {
+                    if turn == 0 {
+                        self.slots.carry(run, cells.clone(), cells.clone());
+                    }
+                    room.advance(
+                        self.isa,
+                        index,
+                        self.slots.table.cells(run.to as usize, cells).as_chunks_mut().0,
+                        results,
+                    );
+                    for (row, result) in rows.clone().zip(results) {
+                        self.out
+                            .cells(run.first as usize + row, columns.clone())
+                            .copy_from_slice(&result[..columns.len()]);
+                    }
+                }
+            }
+        }
+    }
+
+    fn norm_and_gate(&self, row: usize) {
+        let (value_dim, normed) = (self.shape.value_dim, &mut [0.0; Delta::MAX_DIM][..self.shape.value_dim]);
+        // SAFETY: each row is one piece's.
+        for (out, gate) in unsafe { self.out.row(row) }.chunks_mut(value_dim).zip(self.gate.row(row).chunks(value_dim))
+        {
+            rms_norm(self.isa, out, self.norm.0, self.norm.1, normed);
+            if self.shape.silu_gate {
+                normed.iter_mut().zip(gate).for_each(|(normed, gate)| *normed *= gate);
+            }
+            apply_sigmoid_gates(self.isa, normed, gate, out);
+        }
+    }
+
+    fn keep_last_inputs(&self, run: Run) {
+        for (part, input) in self.inputs.iter().enumerate() {
+            let cells = |row| self.slots.earlier_input(part, row, 0..input.width);
+            for row in 0..EARLIER {
+                let source = row + run.rows as usize;
+                // SAFETY: each run is one piece's, and no run writes a slot that another touches.
+                unsafe {
+                    match source.checked_sub(EARLIER) {
+                        Some(own) => self
+                            .slots
+                            .table
+                            .cells(run.to as usize, cells(row))
+                            .copy_from_slice(input.row(run.first as usize + own)),
+                        None => self.slots.carry(run, cells(source), cells(row)),
+                    }
+                }
+            }
+        }
+    }
+}

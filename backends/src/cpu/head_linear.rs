@@ -1,0 +1,51 @@
+//! Products of each head of a row with a matrix of its own.
+
+use bytemuck::cast_slice_mut;
+use offload_kernels::cpu::{Activations, STRIP_ROWS, StripOf, multiply};
+use offload_placement::TensorId;
+
+use super::{
+    memory::{Input, Table, block},
+    workers::{BLOCK_ROWS, Room, Workers},
+};
+
+/// The matrices are small, so a piece encodes its own rows of one head. Returns the bytes of weights read.
+pub(super) fn project_heads(
+    workers: &mut Workers<'_>,
+    stack: TensorId,
+    scale: f32,
+    x: Input<'_>,
+    out: Table<'_, f32>,
+) -> u64 {
+    let Workers { isa, phase, graph, tensors, counting, .. } = *workers;
+    let (tensor, rows) = (&graph[stack], x.rows());
+    let most_rows = BLOCK_ROWS.min(size_of::<Room>() / Activations::row_bytes(tensor.columns, [tensor.format]));
+    let (blocks, strips) = (rows.div_ceil(most_rows), tensor.rows.div_ceil(STRIP_ROWS));
+    workers.team.run(tensor.matrices * blocks, |piece, scratch| {
+        let (head, rows) = (piece / blocks, block(piece % blocks, rows.div_ceil(blocks), rows));
+        let size = [rows.len(), tensor.columns];
+        let input = Activations::new(cast_slice_mut(&mut scratch.room), isa, phase, size, [tensor.format]);
+        for (index, row) in rows.clone().enumerate() {
+            // SAFETY: the room is this thread's.
+            unsafe { input.write(index, &x.row(row)[block(head, tensor.columns, x.width)]) };
+        }
+        let weight = tensors.files.matrix(graph, stack, head);
+        // One strip from each half, so that both continue where they ended.
+        for first in 0..strips.div_ceil(2) {
+            let pair = (first..strips).step_by(strips.div_ceil(2));
+            let parts = pair.clone().zip(&mut scratch.strips);
+            let parts =
+                parts.map(|(strip, out)| StripOf { weight, first: strip * STRIP_ROWS, out: &mut out[..rows.len()] });
+            multiply(parts, &input, &counting[..rows.len()], &mut scratch.panel);
+            for (strip, products) in pair.zip(&scratch.strips) {
+                let (start, columns) = (head * tensor.rows, block(strip, STRIP_ROWS, tensor.rows));
+                for (row, product) in rows.clone().zip(products) {
+                    // SAFETY: each head and block of rows is one piece's.
+                    let out = unsafe { out.cells(row, start + columns.start..start + columns.end) };
+                    out.iter_mut().zip(&product.0).for_each(|(out, product)| *out = scale * product);
+                }
+            }
+        }
+    });
+    tensor.bytes()
+}

@@ -1,0 +1,140 @@
+//! The slots that hold sequences' recurrent states.
+//!
+//! A state cannot be rewound, so a sequence goes back only to one that was saved. Forks and saved states share a slot
+//! until a sequence grows: its next run then reads that slot and writes another, so nothing is ever copied.
+
+use std::collections::HashMap;
+
+use offload_kernels::Run;
+
+use super::SequenceId;
+
+/// The state after some tokens.
+#[derive(Clone, Copy)]
+struct Saved {
+    tokens: usize,
+    slot: u32,
+}
+
+struct History {
+    /// An empty sequence has none.
+    current: Option<Saved>,
+    /// In order of length.
+    saved: Vec<Saved>,
+}
+
+/// Who holds a slot.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+struct Holders {
+    /// Sequences that continue from it.
+    current: usize,
+    /// Sequences that can go back to it.
+    saved: usize,
+}
+
+pub(super) struct States {
+    histories: HashMap<SequenceId, History>,
+    slots: Vec<Holders>,
+}
+
+impl States {
+    pub fn new(slots: usize) -> Self {
+        States { histories: HashMap::new(), slots: vec![Holders::default(); slots] }
+    }
+
+    /// Starts a sequence, with the history of `parent` if it is a fork.
+    pub fn open(&mut self, id: SequenceId, parent: Option<SequenceId>) {
+        // Saving later must not allocate.
+        let mut history = History { current: None, saved: Vec::with_capacity(self.slots.len()) };
+        if let Some(parent) = parent.map(|parent| &self.histories[&parent]) {
+            history.current = parent.current;
+            history.saved.extend(&parent.saved);
+        }
+        history.current.iter().for_each(|state| self.slots[state.slot as usize].current += 1);
+        history.saved.iter().for_each(|state| self.slots[state.slot as usize].saved += 1);
+        self.histories.insert(id, history);
+    }
+
+    pub fn close(&mut self, id: SequenceId) {
+        self.rewind(id, 0);
+        self.histories.remove(&id);
+    }
+
+    pub fn save(&mut self, id: SequenceId) {
+        let History { current, saved } = self.histories.get_mut(&id).expect("the engine checks its sequences");
+        if let Some(state) = current.filter(|state| saved.last().is_none_or(|last| last.slot != state.slot)) {
+            self.slots[state.slot as usize].saved += 1;
+            saved.push(state);
+        }
+    }
+
+    /// Goes back to the longest state of at most `tokens`. Returns its length.
+    pub fn rewind(&mut self, id: SequenceId, tokens: usize) -> usize {
+        let History { current, saved } = self.histories.get_mut(&id).expect("the engine checks its sequences");
+        if let Some(dropped) = current.take_if(|state| state.tokens > tokens) {
+            self.slots[dropped.slot as usize].current -= 1;
+            while let Some(later) = saved.pop_if(|state| state.tokens > tokens) {
+                self.slots[later.slot as usize].saved -= 1;
+            }
+            *current = saved.last().copied().inspect(|state| self.slots[state.slot as usize].current += 1);
+        }
+        current.map_or(0, |state| state.tokens)
+    }
+
+    /// The slots that no sequence continues from.
+    pub fn spare_slots(&self) -> usize {
+        self.slots.iter().filter(|holders| holders.current == 0).count()
+    }
+
+    /// The spare slots that it takes to grow these sequences.
+    pub fn slots_needed(&self, growing: impl Iterator<Item = SequenceId> + Clone) -> usize {
+        let slots = growing.map(|id| self.histories[&id].current.map(|state| state.slot));
+        // The last sequence to leave a shared slot keeps it.
+        let keeps = |index: usize, slot: u32| {
+            let left = slots.clone().take(index).filter(|&other| other == Some(slot)).count();
+            left + 1 == self.slots[slot as usize].current
+        };
+        slots.clone().enumerate().filter(|&(index, slot)| !slot.is_some_and(|slot| keeps(index, slot))).count()
+    }
+
+    /// The run that grows a sequence by `rows`, unless it must wait for a later batch than the one of `runs`.
+    pub fn grow(&mut self, id: SequenceId, rows: usize, runs: &[Run]) -> Option<Run> {
+        let before = self.histories[&id].current;
+        let (from, to) = (before.map_or(Run::FRESH, |state| state.slot), self.slot_after(before));
+        if runs.iter().any(|run| run.to == from || run.to == to || run.from == to) {
+            return None;
+        }
+        before.iter().for_each(|state| self.slots[state.slot as usize].current -= 1);
+        self.slots[to as usize].current += 1;
+        let after = Saved { tokens: before.map_or(0, |state| state.tokens) + rows, slot: to };
+        self.histories.entry(id).and_modify(|history| history.current = Some(after));
+        Some(Run { first: runs.last().map_or(0, |run| run.first + run.rows), rows: rows as u32, from, to })
+    }
+
+    /// A slot that may be overwritten with the state that follows `before`. A saved state gives way if none is free.
+    fn slot_after(&mut self, before: Option<Saved>) -> u32 {
+        let own = before.map(|state| state.slot).filter(|&slot| self.slots[slot as usize].current == 1);
+        let unsaved = own.filter(|&slot| self.slots[slot as usize].saved == 0);
+        let free = || self.slots.iter().position(|&holders| holders == Holders::default()).map(|slot| slot as u32);
+        unsaved.or_else(free).unwrap_or_else(|| {
+            let slot = self.least_missed().or(own).expect("a step checks that it has its slots");
+            self.histories.values_mut().for_each(|history| history.saved.retain(|state| state.slot != slot));
+            self.slots[slot as usize].saved = 0;
+            slot
+        })
+    }
+
+    /// The saved state that leaves the smallest gap for its distance from its sequence's end.
+    /// So states thin out towards the start, where a sequence is less often rewritten.
+    fn least_missed(&self) -> Option<u32> {
+        let losses = self.histories.values().flat_map(|History { current, saved }| {
+            let end = current.map_or(0, |state| state.tokens);
+            saved.iter().enumerate().map(move |(index, state)| {
+                let before = saved[..index].last().map_or(0, |state| state.tokens);
+                let after = saved.get(index + 1).map_or(end, |state| state.tokens);
+                (((after - before) << 16) / (end - before), state.slot)
+            })
+        });
+        losses.filter(|&(_, slot)| self.slots[slot as usize].current == 0).min().map(|(_, slot)| slot)
+    }
+}

@@ -1,0 +1,231 @@
+//! The operations that look at earlier rows, on a sequence and its fork.
+
+use offload_backends::Batch;
+use offload_kernels::{self as kernels, Attention, Delta, KvFormat, Latent, Pairing, Phase};
+use offload_placement::{DeltaWeights, Norm, Op, Role, ValueId};
+
+use super::{
+    case::{CONTEXT, Case, Run, Subject, batch},
+    naive::{self, EXACT, assert_close, cache_bar, uniform},
+};
+
+on_every_backend!(attention, sinks_and_partial_rotation, latent, delta);
+
+/// The position at which the fork leaves, and the one at which the longer of the two ends.
+const FORK: usize = 281;
+const END: usize = 323;
+
+/// A sequence on scattered pages is forked in mid-page. Then both go on, sharing batches in both phases.
+fn forking_steps() -> Vec<Batch> {
+    let (pages, forked_pages) = ([9, 2, 17, 0, 5, 11], [9, 2, 17, 0, 19, 4]);
+    let first = |positions| Run { positions, first_token: 0, pages: &pages };
+    let forked = |positions| Run { positions, first_token: CONTEXT, pages: &forked_pages };
+    let step = |phase, runs: &[Run<'_>], slots: &[(u32, u32)]| {
+        let mut step = batch(phase, runs);
+        for (run, &(from, to)) in runs.iter().zip(slots) {
+            let first = step.runs.iter().map(|run| run.rows).sum();
+            step.runs.push(kernels::Run { first, rows: run.positions.len() as u32, from, to });
+        }
+        step
+    };
+    let mut steps = vec![
+        // This leaves something in the page and the slot that the sequence starts in.
+        step(Phase::Prefill, &[forked(0..5)], &[(kernels::Run::FRESH, 3)]),
+        step(Phase::Decode, &[first(0..1)], &[(kernels::Run::FRESH, 3)]),
+        step(Phase::Prefill, &[first(1..150)], &[(3, 3)]),
+        step(Phase::Prefill, &[first(150..FORK)], &[(3, 1)]),
+        step(Phase::Prefill, &[forked(FORK..FORK + 2), first(FORK..319)], &[(1, 0), (1, 3)]),
+        step(Phase::Decode, &[first(319..322), forked(FORK + 2..FORK + 4)], &[(3, 3), (0, 0)]),
+        step(Phase::Decode, &[forked(FORK + 4..FORK + 5), first(322..END)], &[(0, 2), (3, 3)]),
+    ];
+    steps[0].wanted.clear();
+    steps[4].page_copies.push((5, 19));
+    // The reference is slow, so long prompts are sampled.
+    steps[2..4].iter_mut().for_each(|step| step.wanted.retain(|row| row % 9 == 0));
+    steps
+}
+
+/// The tokens of a sequence, up to `token`.
+fn history(token: usize) -> Vec<usize> {
+    let position = token % CONTEXT;
+    (0..=position).map(|at| if at < FORK { at } else { token - position + at }).collect()
+}
+
+/// Runs [`forking_steps`], and holds each wanted token's result to `expected`.
+fn check(
+    subject: Subject,
+    case: &Case,
+    result: ValueId,
+    bar: f64,
+    what: &str,
+    expected: impl Fn(usize) -> Vec<f32>,
+) -> Option<()> {
+    let steps = forking_steps();
+    let wanted = steps.iter().flat_map(|step| step.wanted.iter().map(|&row| (step.phase, step.rows[row as usize])));
+    for (ours, (phase, row)) in case.run(subject, result, &steps)?.iter().zip(wanted) {
+        assert_close(ours, &expected(row.token as usize), bar, &format!("{row:?} in {phase:?}, {what}"));
+    }
+    Some(())
+}
+
+fn input(case: &mut Case, width: usize) -> (ValueId, Vec<Vec<f32>>) {
+    case.input(CONTEXT + END, |rng| uniform(width, rng))
+}
+
+/// The cache's format; heads, KV heads and their size; the window; the pairing; and whether heads are normed.
+type Setting = (KvFormat, [usize; 3], Option<usize>, Pairing, bool);
+
+fn check_attention(subject: Subject, setting: Setting, rotary: usize, has_sinks: bool) -> Option<()> {
+    let (kv_format, [heads, kv_heads, head_dim], window, pairing, is_normed) = setting;
+    let (mut case, rope) = (Case::new(), naive::rope(rotary, pairing));
+    case.kv_format = kv_format;
+    let shape = Attention { heads, kv_heads, head_dim, scale: 2.0 / (head_dim as f32).sqrt(), window };
+    let [(qs, q), (ks, k), (vs, v)] = [heads, kv_heads, kv_heads].map(|heads| input(&mut case, heads * head_dim));
+    let mut norm = |eps| Norm { weight: case.drawn(Role::Norm, 1, |rng| uniform(head_dim, rng)), eps };
+    let head_norms = is_normed.then(|| [norm(0.01), norm(0.1)]);
+    let scores = |rng: &mut fastrand::Rng| uniform(heads, rng).iter().map(|sink| 6.0 * sink).collect();
+    let sinks = has_sinks.then(|| case.drawn(Role::Attention, 1, scores));
+    let op = Op::Attention { shape, rope: case.graph.add_rope(rope.clone()), head_norms, sinks };
+    let result = case.push(op, &[qs, ks, vs]);
+
+    let rotated = |rows: &[Vec<f32>], which: usize, token: usize| {
+        let norm = head_norms.map(|norms| (case.matrix(norms[which].weight, 0), norms[which].eps));
+        naive::rotate_starts(&rows[token], head_dim, norm, &rope, token % CONTEXT)
+    };
+    let keys: Vec<_> = (0..k.len()).map(|token| rotated(&k, 1, token)).collect();
+    check(subject, &case, result, cache_bar(kv_format), &format!("{setting:?}"), |token| {
+        let context: Vec<_> = history(token).into_iter().map(|token| [&keys[token][..], &v[token]]).collect();
+        naive::attend_with_sinks(&shape, sinks.map(|sinks| case.matrix(sinks, 0)), &rotated(&q, 0, token), &context)
+    })
+}
+
+fn attention(subject: Subject) -> Option<()> {
+    let settings = [
+        (KvFormat::F32, [3, 3, 6], None, Pairing::Neighbours, true),
+        (KvFormat::F32, [1, 1, 256], Some(70), Pairing::Halves, false),
+        (KvFormat::F16, [4, 2, 64], None, Pairing::Neighbours, false),
+        (KvFormat::F16, [5, 1, 128], None, Pairing::Halves, true),
+        (KvFormat::F16, [2, 1, 80], Some(1), Pairing::Halves, false),
+        (KvFormat::Q8, [9, 1, 40], Some(200), Pairing::Neighbours, false),
+        (KvFormat::Q8, [2, 2, 128], None, Pairing::Halves, true),
+    ];
+    settings.into_iter().try_for_each(|setting| check_attention(subject, setting, setting.1[2], false))
+}
+
+fn sinks_and_partial_rotation(subject: Subject) -> Option<()> {
+    check_attention(subject, (KvFormat::F32, [6, 2, 16], None, Pairing::Neighbours, false), 6, true)?;
+    check_attention(subject, (KvFormat::F16, [4, 1, 64], Some(128), Pairing::Halves, false), 64, true)?;
+    check_attention(subject, (KvFormat::F16, [2, 1, 256], None, Pairing::Halves, true), 64, false)
+}
+
+fn latent(subject: Subject) -> Option<()> {
+    let settings = [
+        (KvFormat::F32, [50, 12, 2], Pairing::Halves),
+        (KvFormat::F16, [2, 512, 64], Pairing::Neighbours),
+        (KvFormat::Q8, [7, 40, 8], Pairing::Neighbours),
+    ];
+    for setting @ (kv_format, [heads, rank, rotary], pairing) in settings {
+        let (mut case, rope, head_dim) = (Case::new(), naive::rope(rotary, pairing), rank + rotary);
+        case.kv_format = kv_format;
+        let shape = Latent { heads, rank, rotary, scale: 2.0 / (head_dim as f32).sqrt() };
+        let inputs = [heads * rank, heads * rotary, rank, rotary].map(|width| input(&mut case, width));
+        let op = Op::LatentAttention { shape, rope: case.graph.add_rope(rope.clone()) };
+        let result = case.push(op, &inputs.each_ref().map(|input| input.0));
+
+        let joined = |first: usize, token: usize| -> Vec<f32> {
+            let rotated = naive::rotate(&inputs[first + 1].1[token], None, &rope, token % CONTEXT);
+            let parts = inputs[first].1[token].chunks(rank).zip(rotated.chunks(rotary));
+            parts.flat_map(|(latent, rotated)| [latent, rotated].concat()).collect()
+        };
+        let keys: Vec<_> = (0..CONTEXT + END).map(|token| joined(2, token)).collect();
+        let plain = Attention { heads, kv_heads: 1, head_dim, scale: shape.scale, window: None };
+        check(subject, &case, result, cache_bar(kv_format), &format!("{setting:?}"), |token| {
+            let context: Vec<_> = history(token).into_iter().map(|token| [&keys[token][..]; 2]).collect();
+            naive::attend(&plain, &joined(0, token), &context)
+                .chunks(head_dim)
+                .flat_map(|head| head[..rank].to_vec())
+                .collect()
+        })?;
+    }
+    Some(())
+}
+
+/// A delta attention node's vectors. Some heads forget at once, and some remember the whole sequence.
+pub fn delta_weights(case: &mut Case, shape: &Delta) -> DeltaWeights {
+    let mut vector = |width| case.drawn(Role::Attention, 1, |rng| uniform(width, rng));
+    let convolutions = shape.widths().map(|width| vector(Delta::TAPS * width));
+    let norm = Norm { weight: vector(shape.value_dim), eps: 1e-5 };
+    let rates = case.drawn(Role::Attention, 1, |_| (0..shape.heads).map(|head| [1.5, 0.01, 16.0][head % 3]).collect());
+    let biases = |rng: &mut fastrand::Rng| {
+        uniform(shape.heads * shape.decays(), rng).iter().map(|bias| 4.0 * bias - 2.0).collect()
+    };
+    DeltaWeights { convolutions, rates, decay_bias: case.drawn(Role::Attention, 1, biases), norm }
+}
+
+/// Gated DeltaNet, at a size that fills no vector.
+pub const SMALL_DELTA: Delta = Delta {
+    heads: 6,
+    key_heads: 2,
+    key_dim: 12,
+    value_dim: 21,
+    tiled: false,
+    channel_decay: false,
+    decay_floor: None,
+    silu_gate: true,
+};
+
+fn delta(subject: Subject) -> Option<()> {
+    let kimi = Delta { channel_decay: true, silu_gate: false, ..SMALL_DELTA };
+    let shapes = [
+        SMALL_DELTA,
+        Delta { heads: 4, key_dim: 32, value_dim: 16, tiled: true, ..SMALL_DELTA },
+        Delta { heads: 3, key_heads: 3, key_dim: 20, ..kimi },
+        Delta { heads: 1, key_heads: 1, key_dim: 128, value_dim: 128, decay_floor: Some(-5.0), ..kimi },
+    ];
+    for shape in shapes {
+        let (mut case, [q, k, v]) = (Case::new(), shape.widths());
+        let inputs = [q, k, v, shape.heads * shape.decays(), shape.heads, v].map(|width| input(&mut case, width));
+        let weights = delta_weights(&mut case, &shape);
+        let result = case.push(Op::DeltaAttention { shape, weights }, &inputs.each_ref().map(|input| input.0));
+
+        let inputs = inputs.map(|input| input.1);
+        let (mut states, mut at_fork) = (vec![vec![0.0; shape.key_dim * shape.value_dim]; shape.heads], Vec::new());
+        let mut expected = vec![Vec::new(); CONTEXT + END];
+        for token in (0..END).chain(CONTEXT + FORK..CONTEXT + FORK + 5) {
+            if token == FORK {
+                at_fork = states.clone();
+            } else if token == CONTEXT + FORK {
+                states = at_fork.clone();
+            }
+            expected[token] = delta_row(&case, (&shape, weights), &inputs, token, &mut states);
+        }
+        check(subject, &case, result, EXACT, &format!("{shape:?}"), |token| expected[token].clone())?;
+    }
+    Some(())
+}
+
+fn delta_row(
+    case: &Case,
+    (shape, weights): (&Delta, DeltaWeights),
+    inputs: &[Vec<Vec<f32>>; 6],
+    token: usize,
+    states: &mut [Vec<f64>],
+) -> Vec<f32> {
+    let vector = |tensor| case.matrix(tensor, 0);
+    let [q, k, v] = [0, 1, 2].map(|part| {
+        let rows: Vec<_> = history(token).into_iter().map(|token| &inputs[part][token][..]).collect();
+        naive::convolve(vector(weights.convolutions[part]), &rows)
+    });
+    let decay = naive::add(&inputs[3][token], 1.0, vector(weights.decay_bias));
+    let head_of = |row: &[f32], head: usize, width: usize| row[head * width..][..width].to_vec();
+    let heads = states.iter_mut().enumerate().flat_map(|(head, state)| {
+        let key_head = if shape.tiled { head % shape.key_heads } else { head * shape.key_heads / shape.heads };
+        let [q, k] = [&q, &k].map(|row| head_of(row, key_head, shape.key_dim));
+        let operands = [&q[..], &k, &head_of(&v, head, shape.value_dim), &head_of(&decay, head, shape.decays())];
+        let out = naive::delta_rule(shape, state, operands, [vector(weights.rates)[head], inputs[4][token][head]]);
+        naive::norm(&out, vector(weights.norm.weight), weights.norm.eps)
+    });
+    let gated =
+        |(out, &gate): (f32, &f32)| out * naive::sigmoid(gate) as f32 * if shape.silu_gate { gate } else { 1.0 };
+    heads.zip(&inputs[5][token]).map(gated).collect()
+}
