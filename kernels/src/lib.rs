@@ -7,6 +7,7 @@
 
 pub mod cpu;
 mod delta;
+pub mod encode;
 mod format;
 pub mod gpu;
 mod kv;

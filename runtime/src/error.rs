@@ -4,7 +4,10 @@ use std::path::PathBuf;
 
 use offload_placement::PlanError;
 
-use crate::{MachineError, checkpoint::CheckpointError, engine::EngineError, hub::HubError, text::TextError};
+use crate::{
+    MachineError, checkpoint::CheckpointError, engine::EngineError, hub::HubError, quantize::QuantizeError,
+    text::TextError,
+};
 
 /// An error of a [`Model`](crate::Model) or a [`Generator`](crate::Generator).
 #[derive(Debug, thiserror::Error)]
@@ -40,6 +43,9 @@ pub enum Error {
     /// A model's files were refused.
     #[error(transparent)]
     Checkpoint(#[from] CheckpointError),
+    /// Weights could not be converted.
+    #[error(transparent)]
+    Quantize(#[from] QuantizeError),
     /// A device that was asked for cannot be used.
     #[error(transparent)]
     Machine(#[from] MachineError),

@@ -12,8 +12,10 @@ pub mod hub;
 mod locate;
 pub mod machine;
 mod model;
+pub mod quantize;
 pub mod text;
 mod text_source;
+mod weight_sources;
 
 pub use error::Error;
 pub use generate::{FinishReason, Generation, Generator, Options, Prompt, Request, Timing};

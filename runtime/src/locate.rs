@@ -9,17 +9,22 @@ use crate::{
 };
 
 /// Names with these endings are files, although `models/small.gguf` reads like a hub id too.
-const FILE_ENDINGS: [&str; 4] = [".gguf", ".json", ".safetensors", ".bin"];
+const FILE_ENDINGS: [&str; 5] = [".gguf", ".offload", ".json", ".safetensors", ".bin"];
 
-/// Opens a local file or folder, or else a hub id, of which it downloads what the cache lacks.
-pub fn locate(name: &Path, want: Want, progress: &mut dyn FnMut(Progress<'_>)) -> Result<Checkpoint, Error> {
+/// The hub id that `name` is, unless it is a local path.
+pub(crate) fn hub_id(name: &Path) -> Result<Option<ModelId>, Error> {
     // Opening gives the reason if the path cannot even be looked at.
     if name.try_exists().unwrap_or(true) {
-        return Ok(Checkpoint::open(name)?);
+        return Ok(None);
     }
     let is_file = |text: &&str| !text.contains(':') && FILE_ENDINGS.iter().any(|ending| text.ends_with(ending));
     let id = name.to_str().filter(|text| !is_file(text)).and_then(|text| text.parse::<ModelId>().ok());
-    let id = id.ok_or_else(|| Error::NotFound(name.to_owned()))?;
+    id.map(Some).ok_or_else(|| Error::NotFound(name.to_owned()))
+}
+
+/// Opens a local file or folder, or else a hub id, of which it downloads what the cache lacks.
+pub fn locate(name: &Path, want: Want, progress: &mut dyn FnMut(Progress<'_>)) -> Result<Checkpoint, Error> {
+    let Some(id) = hub_id(name)? else { return Ok(Checkpoint::open(name)?) };
     let fetched = Hub::from_env().and_then(|hub| hub.fetch(&id, want, progress));
     let mut path = fetched.map_err(|cause| Error::Download { name: name.to_owned(), cause })?;
     if want == Want::SmallFiles && path.is_dir() {

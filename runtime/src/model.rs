@@ -6,7 +6,16 @@ use offload_backends::Weights;
 use offload_kernels::{KvFormat, PAGE_TOKENS};
 use offload_placement::{Hardware, Limits, Pin, Plan, PlanError};
 
-use crate::{Error, Machine, checkpoint::Checkpoint, engine::Engine, family::Network, hub::Want, locate};
+use crate::{
+    Error, Machine,
+    checkpoint::Checkpoint,
+    engine::Engine,
+    family::Network,
+    hub::Want,
+    locate,
+    quantize::{Planes, Quantization, QuantizeError, Recipe, matrices},
+    weight_sources::WeightSources,
+};
 
 /// The longest context that a model gets unasked.
 const DEFAULT_CONTEXT: usize = 32_768;
@@ -45,18 +54,55 @@ impl PlanOptions {
 #[derive(Debug)]
 pub struct Model {
     checkpoint: Checkpoint,
+    /// With the formats that the weights will have.
     network: Network,
+    /// None for a configuration alone.
+    sources: Option<WeightSources>,
+    is_changed: bool,
 }
 
 impl Model {
-    /// Opens a GGUF file, a Hugging Face folder or a hub id. To follow a download, use [`locate`] and [`Model::new`].
+    /// Opens a model's file or folder, or a hub id. To follow a download, use [`locate`] and [`Model::new`].
     pub fn open(name: impl AsRef<Path>) -> Result<Model, Error> {
         Model::new(locate(name.as_ref(), Want::Everything, &mut |_| {})?)
     }
 
     /// Builds the graph of a checkpoint.
     pub fn new(checkpoint: Checkpoint) -> Result<Model, Error> {
-        Ok(Model { network: Network::build(&checkpoint)?, checkpoint })
+        let (mut network, rewrites) = Network::outline(&checkpoint)?;
+        let sources = network.weights.take().map(|stored| WeightSources::new(stored, rewrites));
+        Ok(Model { checkpoint, network, sources, is_changed: false })
+    }
+
+    /// Gives its matrices new formats, into which they are converted as it loads. Returns what a user would not expect.
+    pub fn quantize(&mut self, quantization: Quantization) -> Result<Vec<String>, Error> {
+        let recipe = Recipe::new(&self.network.graph, quantization)?;
+        if std::mem::replace(&mut self.is_changed, true) {
+            return Err(QuantizeError::AlreadyChanged.into());
+        }
+        let notes = recipe.notes.clone();
+        self.network.graph.tensors.clone_from(&recipe.tensors);
+        if let Some(sources) = &mut self.sources {
+            sources.recipe = Some(recipe);
+        }
+        Ok(notes)
+    }
+
+    /// Replaces the matrix, or the stack of matrices, that `plan --tensors` calls `name`.
+    pub fn set_planes(&mut self, name: &str, planes: Planes<'_>) -> Result<(), Error> {
+        let (graph, refused) =
+            (&mut self.network.graph, |problem| QuantizeError::Planes { tensor: name.to_owned(), problem });
+        let sources = self.sources.as_mut().ok_or_else(|| Error::NoWeights(self.checkpoint.path.clone()))?;
+        let id = matrices(graph).into_iter().find(|&id| graph[id].name == name);
+        let id = id.ok_or_else(|| refused("the model has no matrix of that name"))?;
+        let tensor = &mut graph.tensors[id.0];
+        if [planes.scales.len(), planes.columns] != [tensor.matrices * tensor.rows, tensor.columns] {
+            return Err(refused("they have another shape").into());
+        }
+        let (format, bytes) = planes.repack().map_err(refused)?;
+        (tensor.format, tensor.scale_tile, self.is_changed) = (format, None, true);
+        sources.given.insert(id, bytes);
+        Ok(())
     }
 
     /// Its files.
@@ -64,14 +110,20 @@ impl Model {
         &self.checkpoint
     }
 
-    /// Its family, graph and weights.
+    /// Its family and graph. [`Model::weights`] gives its weights.
     pub fn network(&self) -> &Network {
         &self.network
     }
 
+    fn sources(&self) -> Result<&WeightSources, Error> {
+        self.sources.as_ref().ok_or_else(|| Error::NoWeights(self.checkpoint.path.clone()))
+    }
+
     /// Its weights, which a model opened from a configuration alone does not have.
-    pub fn weights(&self) -> Result<&Weights, Error> {
-        self.network.weights.as_ref().ok_or_else(|| Error::NoWeights(self.checkpoint.path.clone()))
+    ///
+    /// Those that are not read in place are made anew for each call, so a device may use them up.
+    pub fn weights(&self) -> Result<Weights, Error> {
+        self.sources()?.make(&self.network.graph, &self.checkpoint.path)
     }
 
     /// The context that it was trained for, up to 32,768.
@@ -99,7 +151,8 @@ impl Model {
 
     /// Plans it for `machine` and loads it there. The engine deals in token ids and needs no tokenizer.
     pub fn load(&self, machine: &Machine, options: &PlanOptions) -> Result<Engine, Error> {
-        let weights = self.weights()?;
-        Ok(machine.load(self.plan(machine.hardware(), options)?, weights)?)
+        let (sources, plan) = (self.sources()?, self.plan(machine.hardware(), options)?);
+        sources.check_room(&plan)?;
+        Ok(machine.load(plan, &self.weights()?)?)
     }
 }

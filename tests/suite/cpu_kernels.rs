@@ -26,7 +26,7 @@ fn every_path() -> impl Iterator<Item = (Isa, Phase)> {
 }
 
 /// Each row of `x` times `weight`.
-fn product(isa: Isa, phase: Phase, weight: Weight<'_>, x: &[&[f32]]) -> Vec<Vec<f32>> {
+pub fn product(isa: Isa, phase: Phase, weight: Weight<'_>, x: &[&[f32]]) -> Vec<Vec<f32>> {
     let (columns, formats) = (weight.columns(), [weight.format()]);
     let mut buffer = aligned(x.len() * Activations::row_bytes(columns, formats));
     // Whatever an earlier operation left behind must not matter.

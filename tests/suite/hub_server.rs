@@ -34,6 +34,8 @@ pub struct State {
     pub corrupts: bool,
     /// Lists this size for every large file.
     pub claimed_size: Option<u64>,
+    /// Called before each answer.
+    pub watch: Option<Box<dyn Fn() + Send>>,
 }
 
 pub struct Server {
@@ -102,6 +104,7 @@ fn response(head: &str, body: &[u8]) -> Vec<u8> {
 
 impl State {
     fn answer(&mut self, request: Request, storage: &str) -> Vec<u8> {
+        self.watch.iter().for_each(|watch| watch());
         let path = &request.path;
         let file = path.strip_prefix(&format!("/org/name/resolve/{}/", self.commit));
         let answer = match (self.refusal, file) {

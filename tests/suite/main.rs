@@ -18,6 +18,7 @@ mod gpus;
 mod hub;
 mod hub_server;
 mod ops;
+mod quantize;
 mod rig;
 mod seeded;
 mod support;

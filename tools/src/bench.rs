@@ -100,7 +100,8 @@ impl Bench {
             return Err(WrongCall("with -p 0 and -n 0 there is nothing to measure".into()).into());
         }
         let options = self.placement.options_for(self.depth.saturating_add(self.prompt.max(self.generate)))?;
-        let mut engine = self.model.open(Want::Everything)?.load(&self.placement.devices.detect()?, &options)?;
+        let mut engine =
+            self.model.open(Want::Everything, &self.placement)?.load(&self.placement.devices.detect()?, &options)?;
         for device in engine.plan().hardware.devices.iter().filter(|device| device.software) {
             output::tell(format_args!("note: {} is software, so these are not a card's speeds", device.name));
         }

@@ -54,7 +54,7 @@ impl Eval {
     pub fn execute(&self) -> Result<()> {
         let path = self.file.as_ref().or(self.tokens.as_ref()).expect("the parser requires one of them");
         let text = input::with_plain_line_ends(&read_text(path)?);
-        let model = self.model.open(Want::Everything)?;
+        let model = self.model.open(Want::Everything, &self.placement)?;
         let tokens: Vec<u32> = if self.file.is_some() {
             TextSource::new(model.checkpoint(), &self.model.text_options()).tokenizer()?.encode(&text)?
         } else {

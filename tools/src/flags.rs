@@ -5,12 +5,12 @@ use std::{num::NonZeroUsize, path::PathBuf};
 use anyhow::Result;
 use bytesize::ByteSize;
 use clap::{Args, builder::RangedU64ValueParser};
-use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use offload::{
     DeviceOptions, GpuChoice, KvFormat, Machine, Model, PlanOptions, TextOptions,
     checkpoint::Checkpoint,
     hub::{Progress, Want},
     placement::{Pin, Plan},
+    quantize::Quantization,
 };
 
 use crate::{gpu_notes, output};
@@ -34,21 +34,18 @@ impl ModelFlags {
         let mut show = |progress: Progress<'_>| {
             let bar = bar.get_or_insert_with(|| {
                 output::tell(format_args!("downloading {} ({})", self.model.display(), ByteSize(progress.total)));
-                let style =
-                    ProgressStyle::with_template("{msg:22!} {wide_bar} {bytes:>10} {bytes_per_sec:>13} {eta:>4}");
-                let bar = ProgressBar::new(progress.total).with_style(style.expect("the template is valid"));
-                bar.with_position(progress.done).with_finish(ProgressFinish::AndClear)
+                output::progress_bar(progress.total).with_position(progress.done)
             });
-            if bar.message() != progress.file {
-                bar.set_message(progress.file.to_owned());
-            }
-            bar.set_position(progress.done);
+            output::advance(bar, progress);
         };
         Ok(offload::locate(&self.model, want, &mut show)?)
     }
 
-    pub fn open(&self, want: Want) -> Result<Model> {
-        Ok(Model::new(self.checkpoint(want)?)?)
+    pub fn open(&self, want: Want, placement: &PlacementFlags) -> Result<Model> {
+        let mut model = Model::new(self.checkpoint(want)?)?;
+        let notes = placement.quantize.map(|quantization| model.quantize(quantization)).transpose()?;
+        notes.iter().flatten().for_each(|note| output::tell(format_args!("note: {note}")));
+        Ok(model)
     }
 
     pub fn text_options(&self) -> TextOptions {
@@ -69,7 +66,7 @@ pub struct DeviceFlags {
     /// The budget of GPU memory [default: most of what is free]
     #[arg(long, value_name = "SIZE")]
     vram: Option<ByteSize>,
-    /// auto, cuda, wgpu or off, or one device, as in cuda:1. A named one must work
+    /// auto, cuda, wgpu, off, or one device, as in cuda:1
     #[arg(long, value_name = "API", default_value = "auto", value_parser = parse_gpu)]
     gpu: (GpuChoice, Option<usize>),
     /// No NPU is used either way
@@ -107,6 +104,9 @@ pub struct PlacementFlags {
     /// Tokens in the context, the prompt and the answer together
     #[arg(short, long, value_name = "N")]
     context: Option<NonZeroUsize>,
+    /// Convert the weights at load: w4, w8, q8_0, q4_0 or unary:PLANES
+    #[arg(long, value_name = "TYPE")]
+    quantize: Option<Quantization>,
     /// The KV cache's format: f16, f32 or q8
     #[arg(long, value_name = "FORMAT", default_value_t)]
     kv: KvFormat,

@@ -9,6 +9,7 @@ mod input;
 mod npy;
 mod output;
 mod plan;
+mod quantize;
 mod run;
 mod timing;
 mod tokenize;
@@ -16,7 +17,7 @@ mod tokenize;
 use std::{io, process::ExitCode};
 
 use clap::{Parser, Subcommand};
-use offload::placement::PlanError;
+use offload::{placement::PlanError, quantize::QuantizeError};
 
 /// Runs language models that do not fit one device
 #[derive(Parser)]
@@ -36,6 +37,8 @@ enum Command {
     Bench(bench::Bench),
     /// Measure perplexity, and save logits
     Eval(eval::Eval),
+    /// Convert a model into one file with fewer bits
+    Quantize(quantize::Quantize),
     /// Print the token ids of a text
     Tokenize(tokenize::Tokenize),
     /// List this machine's devices
@@ -54,6 +57,7 @@ pub fn main() -> ExitCode {
         Command::Plan(command) => command.execute(),
         Command::Bench(command) => command.execute(),
         Command::Eval(command) => command.execute(),
+        Command::Quantize(command) => command.execute(),
         Command::Tokenize(command) => command.execute(),
         Command::Devices(command) => command.execute(),
     };
@@ -79,6 +83,9 @@ fn hint(error: &offload::Error) -> Option<&'static str> {
             } else {
                 "--ram and --vram set the budgets; --context and --kv q8 shrink the cache"
             })
+        }
+        offload::Error::Quantize(QuantizeError::TooLargeForRam { .. }) => {
+            Some("`offload quantize MODEL OUT --type TYPE` writes a file, which can be read from disk as needed")
         }
         _ => None,
     }

@@ -8,6 +8,8 @@ use std::{
 use anyhow::Result;
 use bytesize::ByteSize;
 use comfy_table::{CellAlignment, Table, presets};
+use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+use offload::hub::Progress;
 
 /// Prints a result and a newline. Unlike `println!`, it does not panic on a closed pipe.
 pub fn print(result: impl Display) -> Result<()> {
@@ -17,6 +19,19 @@ pub fn print(result: impl Display) -> Result<()> {
 /// Prints a remark. If nobody reads those, there is nobody to tell.
 pub fn tell(remark: impl Display) {
     let _ = writeln!(io::stderr(), "{remark}");
+}
+
+/// A bar for so many bytes, which a terminal shows until it is dropped.
+pub fn progress_bar(total: u64) -> ProgressBar {
+    let style = ProgressStyle::with_template("{msg:22!} {wide_bar} {bytes:>10} {bytes_per_sec:>13} {eta:>4}");
+    ProgressBar::new(total).with_style(style.expect("the template is valid")).with_finish(ProgressFinish::AndClear)
+}
+
+pub fn advance(bar: &ProgressBar, progress: Progress<'_>) {
+    if bar.message() != progress.file {
+        bar.set_message(progress.file.to_owned());
+    }
+    bar.set_position(progress.done);
 }
 
 pub fn size(bytes: u64) -> String {

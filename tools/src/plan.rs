@@ -37,7 +37,7 @@ pub struct ShowPlan {
 
 impl ShowPlan {
     pub fn execute(&self) -> Result<()> {
-        let model = self.model.open(Want::SmallFiles)?;
+        let model = self.model.open(Want::SmallFiles, &self.placement)?;
         let plan = model.plan(self.placement.devices.detect()?.hardware(), &self.placement.options())?;
         self.placement.remark_on_context(&model, &plan);
         let (depth, context) = (self.depth, plan.limits.context);

@@ -93,7 +93,7 @@ impl Run {
             return Err(offload::Error::EmptyPrompt.into());
         }
 
-        let model = self.model.open(Want::Everything)?;
+        let model = self.model.open(Want::Everything, &self.placement)?;
         let options = Options {
             devices: self.placement.devices.options(),
             plan: self.placement.options(),

@@ -1,7 +1,7 @@
 //! Opens the files of a model.
 
 use std::{
-    fs::File,
+    fs,
     io::{self, Read},
     path::Path,
     sync::Arc,
@@ -9,7 +9,7 @@ use std::{
 
 use offload_backends::MappedFile;
 
-use super::{CheckpointError, Problem};
+use super::{CheckpointError, Problem, converted};
 
 const LFS_POINTER: &str = "version https://git-lfs";
 
@@ -26,9 +26,19 @@ pub(super) fn map_part(path: &Path) -> Result<Arc<MappedFile>, CheckpointError> 
     if path.exists() { map(path) } else { Err(Problem::MissingPart.at(path)) }
 }
 
+/// Whether there is such a file, or such a document in a file that `offload quantize` wrote.
+pub(crate) fn exists(path: &Path) -> bool {
+    path.exists() || converted::document(path).is_some()
+}
+
+/// Reads a file, or a document in a file that `offload quantize` wrote.
+pub(crate) fn read_bytes(path: &Path) -> Result<Vec<u8>, CheckpointError> {
+    fs::read(path).or_else(|error| converted::document(path).ok_or_else(|| Problem::Io(error).at(path)))
+}
+
 /// Reads a UTF-8 file, less its byte-order mark.
 pub fn read_text(path: &Path) -> Result<String, CheckpointError> {
-    read_text_from(File::open(path).map_err(|error| Problem::Io(error).at(path))?, path)
+    read_text_from(&read_bytes(path)?[..], path)
 }
 
 /// Reads UTF-8 to its end, less its byte-order mark. Errors call the source `name`.

@@ -1,6 +1,7 @@
 //! Reads model files in place: GGUF files and Hugging Face folders.
 
 mod config;
+pub(crate) mod converted;
 mod error;
 mod file;
 mod folder;
@@ -10,7 +11,9 @@ mod tensors;
 use std::path::{Path, PathBuf};
 
 pub use config::Config;
+pub use converted::Converted;
 pub use error::{CheckpointError, Problem};
+pub(crate) use file::{exists, read_bytes};
 pub use file::{read_text, read_text_from};
 use gguf::{Gguf, Metadata};
 pub use tensors::{StoredTensor, StoredTensors};
@@ -33,6 +36,8 @@ pub struct Checkpoint {
     pub settings: Settings,
     /// Its tensors, unless it is a configuration alone.
     pub tensors: Option<StoredTensors>,
+    /// The graph's own tensors, if `offload quantize` wrote it. `tensors` then has only the original's names and shapes.
+    pub converted: Option<Converted>,
 }
 
 impl Checkpoint {
@@ -42,7 +47,9 @@ impl Checkpoint {
             (Settings::Config(folder::config(path)?), folder::tensors(path)?)
         } else {
             let file = file::map(path)?;
-            if file.bytes().starts_with(gguf::MAGIC) {
+            if file.bytes().starts_with(converted::MAGIC) {
+                return converted::open(&file);
+            } else if file.bytes().starts_with(gguf::MAGIC) {
                 let gguf = Gguf::open(path)?;
                 (Settings::Gguf(gguf.metadata), Some(gguf.tensors))
             } else if Config::could_be(file.bytes()) {
@@ -51,7 +58,7 @@ impl Checkpoint {
                 return Err(Problem::Invalid(describe_foreign(path, file.bytes()).into()).at(path));
             }
         };
-        Ok(Checkpoint { path: path.to_owned(), settings, tensors })
+        Ok(Checkpoint { path: path.to_owned(), settings, tensors, converted: None })
     }
 }
 

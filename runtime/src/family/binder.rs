@@ -1,13 +1,23 @@
 //! Lists a graph's tensors, finding each one in the checkpoint and checking its shape.
 
-use std::{collections::HashSet, ops::Range};
+use std::{collections::HashSet, ops::Range, sync::Arc};
 
-use offload_backends::{Extent, Weights};
+use offload_backends::{Extent, MappedFile, Weights};
 use offload_kernels::Format;
 use offload_placement::{Graph, Role, Tensor, TensorId};
 
 use super::names::{Names, Stored};
-use crate::checkpoint::{Problem, StoredTensors};
+use crate::checkpoint::{Converted, Problem, StoredTensors};
+
+/// A tensor whose stored bytes must be rewritten before a kernel can read them.
+pub struct Rewrite {
+    /// The tensor, which has no extents until then.
+    pub tensor: TensorId,
+    /// The files that `make` reads.
+    pub sources: Vec<Arc<MappedFile>>,
+    /// Writes its matrices into memory.
+    pub make: Box<dyn Fn() -> Result<Vec<Extent>, Problem> + Send + Sync>,
+}
 
 /// Where a graph's tensors come from.
 #[derive(Clone, Copy)]
@@ -58,6 +68,8 @@ impl Wanted {
 
 pub(super) struct Binder<'a> {
     pub graph: Graph,
+    /// Tensors in the graph's own layout, which stand in for the source's.
+    pub converted: Option<&'a Converted>,
     names: &'static Names,
     source: Source<'a>,
     weights: Weights,
@@ -66,7 +78,14 @@ pub(super) struct Binder<'a> {
 
 impl<'a> Binder<'a> {
     pub fn new(names: &'static Names, source: Source<'a>) -> Self {
-        Binder { graph: Graph::default(), names, source, weights: Weights::default(), used: HashSet::new() }
+        Binder {
+            graph: Graph::default(),
+            converted: None,
+            names,
+            source,
+            weights: Weights::default(),
+            used: HashSet::new(),
+        }
     }
 
     /// Each way in which `wanted` may be stored, with the name of its first stored tensor.
@@ -84,16 +103,19 @@ impl<'a> Binder<'a> {
     }
 
     pub fn bind(&mut self, wanted: Wanted) -> Result<TensorId, Problem> {
+        let (rows, columns) = wanted.inputs.map_or((1, wanted.outputs), |inputs| (wanted.outputs, inputs));
+        let (name, matrices) = (wanted.name("blk.", "{stem}.{kind}", 0), wanted.experts.unwrap_or(1));
         let format = match self.source {
             Source::Shapes(format) => format,
             Source::Files(stored) => {
-                let (format, extents) = self.locate(stored, &wanted)?;
+                let (format, extents) = match self.converted {
+                    Some(converted) => converted.find(&name, [matrices, rows, columns])?,
+                    None => self.locate(stored, &wanted)?,
+                };
                 self.weights.0.push(extents);
                 format
             }
         };
-        let (rows, columns) = wanted.inputs.map_or((1, wanted.outputs), |inputs| (wanted.outputs, inputs));
-        let (name, matrices) = (wanted.name("blk.", "{stem}.{kind}", 0), wanted.experts.unwrap_or(1));
         Ok(self.graph.add_tensor(Tensor { name, role: wanted.role, format, matrices, rows, columns, scale_tile: None }))
     }
 
@@ -163,7 +185,7 @@ impl<'a> Binder<'a> {
             let is_skipped = layer_of(name).is_some_and(|layer: usize| skipped_layers.contains(&layer));
             !(self.used.contains(name.as_str()) || is_skipped || name.ends_with(self.names.rope_suffix))
         });
-        match unused {
+        match unused.filter(|_| self.converted.is_none()) {
             Some(name) => Err(Problem::Unsupported(format!("a model with the tensor `{name}`"))),
             None => Ok((self.graph, Some(self.weights))),
         }

@@ -12,6 +12,7 @@ mod spec;
 mod table;
 mod transformer;
 
+pub use binder::Rewrite;
 use binder::{Binder, Source};
 use offload_backends::Weights;
 use offload_placement::Graph;
@@ -32,9 +33,14 @@ pub struct Network {
 }
 
 impl Network {
+    /// As [`Network::build`], with the tensors that must be rewritten left for later. It reads no weight.
+    pub fn outline(checkpoint: &Checkpoint) -> Result<(Network, Vec<Rewrite>), CheckpointError> {
+        Ok((Network::build(checkpoint)?, Vec::new()))
+    }
+
     /// Builds the graph of a checkpoint, or names what is unsupported or wrong in it.
     pub fn build(checkpoint: &Checkpoint) -> Result<Network, CheckpointError> {
-        let (spec, binder) = match (&checkpoint.settings, &checkpoint.tensors) {
+        let (spec, mut binder) = match (&checkpoint.settings, &checkpoint.tensors) {
             (Settings::Gguf(metadata), Some(stored)) if !stored.is_empty() => {
                 (from_gguf::spec(metadata, stored)?, Binder::new(&names::GGUF, Source::Files(stored)))
             }
@@ -50,6 +56,7 @@ impl Network {
                 (spec, Binder::new(&names::SAFETENSORS, source))
             }
         };
+        binder.converted = checkpoint.converted.as_ref();
         let built = spec.check().and_then(|()| transformer::build(&spec, binder));
         let (graph, weights) = built.map_err(|problem| problem.at(&checkpoint.path))?;
         Ok(Network { family: spec.family.model_type, trained_context: spec.context, graph, weights })

@@ -122,6 +122,15 @@ impl Repository {
         Ok(file)
     }
 
+    /// An empty folder beside the blobs, and the lock that keeps it the caller's.
+    pub fn scratch(&self) -> Result<(PathBuf, File), HubError> {
+        let (folder, lock) = (self.folder.join("converting"), self.lock_named("converting")?);
+        if folder.exists() {
+            fs::remove_dir_all(&folder).map_err(HubError::at(&folder))?;
+        }
+        Ok((folder, lock))
+    }
+
     /// Makes the listed file `name` appear in the snapshot. The caller holds its blob's lock.
     pub fn link(&self, listing: &Listing, name: &str) -> Result<(), HubError> {
         if self.holds(listing, name) {
@@ -165,7 +174,7 @@ fn size_of(path: &Path) -> Option<u64> {
     fs::metadata(path).ok().map(|metadata| metadata.len())
 }
 
-fn create_parent(path: &Path) -> Result<(), HubError> {
+pub(super) fn create_parent(path: &Path) -> Result<(), HubError> {
     path.parent().map_or(Ok(()), |parent| fs::create_dir_all(parent).map_err(HubError::at(parent)))
 }
 

@@ -7,6 +7,7 @@ mod id;
 mod listing;
 mod select;
 mod settings;
+mod shards;
 mod transfer;
 
 use std::ffi::OsString;
@@ -14,6 +15,8 @@ use std::path::PathBuf;
 
 pub use error::HubError;
 pub use id::ModelId;
+pub(crate) use select::SMALL_FILES;
+pub(crate) use shards::Shards;
 
 use cache::Repository;
 use client::Client;
@@ -62,23 +65,43 @@ impl Hub {
     /// When it lacks nothing, the network is not touched and `progress` is not called.
     pub fn fetch(&self, id: &ModelId, want: Want, progress: &mut dyn FnMut(Progress)) -> Result<PathBuf, HubError> {
         let repository = Repository::new(&self.settings.cache, id);
-        let lacking = match cached(&repository, id, want) {
+        let (client, listing, selection) = match cached(&repository, id, want) {
             Ok(path) => return Ok(path),
-            Err(lacking) => lacking,
+            Err(lacking) => self.select(&repository, id, want, lacking)?,
         };
-        if self.settings.offline {
-            return Err(HubError::Offline { id: id.to_string(), lacking });
-        }
-
-        let client = Client::new(&self.settings, id)?;
-        let listing = client.list()?;
-        let selection = Selection::new(&listing, id, want, |index| {
-            download(&client, &repository, &listing, &[index.to_owned()], &mut |_| ())?;
-            Ok(repository.snapshot(&listing).join(index))
-        })?;
         download(&client, &repository, &listing, &selection.files, progress)?;
         repository.publish(&listing)?;
         Ok(selection.path_in(repository.snapshot(&listing)))
+    }
+
+    /// The model as the cache has it, or else with weight files that are fetched only when asked for.
+    pub(crate) fn shards<'a>(&'a self, id: &'a ModelId) -> Result<Shards<'a>, HubError> {
+        let repository = Repository::new(&self.settings.cache, id);
+        let (client, listing, selection) = match cached(&repository, id, Want::Everything) {
+            Ok(path) => return Ok(Shards::at_hand(path)),
+            Err(lacking) => self.select(&repository, id, Want::Everything, lacking)?,
+        };
+        Shards::start(client, repository, listing, &selection)
+    }
+
+    /// Asks the hub which files make up a model that the cache is `lacking` some of.
+    fn select<'a>(
+        &'a self,
+        repository: &Repository,
+        id: &'a ModelId,
+        want: Want,
+        lacking: String,
+    ) -> Result<(Client<'a>, Listing, Selection), HubError> {
+        if self.settings.offline {
+            return Err(HubError::Offline { id: id.to_string(), lacking });
+        }
+        let client = Client::new(&self.settings, id)?;
+        let listing = client.list()?;
+        let selection = Selection::new(&listing, id, want, |index| {
+            download(&client, repository, &listing, &[index.to_owned()], &mut |_| ())?;
+            Ok(repository.snapshot(&listing).join(index))
+        })?;
+        Ok((client, listing, selection))
     }
 }
 

@@ -12,7 +12,8 @@ use super::{HubError, ModelId, Want};
 pub(super) const CONFIG: &str = "config.json";
 const WEIGHTS: &str = "model.safetensors";
 const INDEX: &str = "model.safetensors.index.json";
-const SMALL_FILES: [&str; 8] = [
+/// What a model's folder has besides its weights.
+pub(crate) const SMALL_FILES: [&str; 8] = [
     CONFIG,
     "generation_config.json",
     "tokenizer.json",
@@ -60,6 +61,10 @@ impl Selection {
     pub fn path_in(&self, snapshot: PathBuf) -> PathBuf {
         if self.is_gguf { snapshot.join(&self.files[0]) } else { snapshot }
     }
+}
+
+pub(super) fn is_weights(name: &str) -> bool {
+    name != INDEX && !SMALL_FILES.contains(&name)
 }
 
 fn shards(index: PathBuf) -> Result<BTreeSet<String>, HubError> {

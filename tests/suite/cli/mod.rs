@@ -3,4 +3,5 @@
 mod gpu;
 mod measure;
 mod plan;
+mod quantize;
 mod run;

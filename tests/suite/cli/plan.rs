@@ -76,7 +76,7 @@ fn devices_lists_the_cpu() {
 
 #[test]
 fn help_fits_80_columns() {
-    for command in ["run", "plan", "bench", "eval", "tokenize", "devices"] {
+    for command in ["run", "plan", "bench", "eval", "quantize", "tokenize", "devices"] {
         let (stdout, _) = ending_with(0, offload(command, "--help", "").output().unwrap());
         assert!(stdout.lines().all(|line| line.len() <= 80), "{stdout}");
     }

@@ -1,6 +1,6 @@
 //! The keys and values of a GGUF header, borrowed from the mapped file.
 
-use std::{collections::BTreeMap, path::Path, sync::Arc};
+use std::{collections::BTreeMap, ops::Range, path::Path, sync::Arc};
 
 use offload_backends::MappedFile;
 
@@ -78,13 +78,15 @@ impl<'a, T: FromValue<'a>> FromValue<'a> for Vec<T> {
 #[derive(Clone, Debug)]
 pub struct Metadata {
     file: Arc<MappedFile>,
+    /// Where all keys and values are.
+    span: Range<usize>,
     /// Where each value's type tag is.
     positions: Arc<BTreeMap<String, usize>>,
 }
 
 impl Metadata {
     pub(super) fn read(file: &Arc<MappedFile>, reader: &mut Reader<'_>, count: u64) -> Result<Self, Problem> {
-        let mut positions = BTreeMap::new();
+        let (start, mut positions) = (reader.position, BTreeMap::new());
         for _ in 0..count {
             let key = reader.name()?;
             if positions.insert(key.to_owned(), reader.position).is_some() {
@@ -92,7 +94,19 @@ impl Metadata {
             }
             reader.tagged_value()?;
         }
-        Ok(Metadata { file: Arc::clone(file), positions: Arc::new(positions) })
+        Ok(Metadata { file: Arc::clone(file), span: start..reader.position, positions: Arc::new(positions) })
+    }
+
+    /// Reads what [`Metadata::to_embedded`] wrote into another file.
+    pub(in crate::checkpoint) fn embedded(file: &Arc<MappedFile>, position: usize) -> Result<Self, Problem> {
+        let mut reader = Reader { bytes: file.bytes(), position };
+        let count = reader.u64()?;
+        Metadata::read(file, &mut reader, count)
+    }
+
+    /// The number of keys, and then the keys and values as GGUF stores them.
+    pub(crate) fn to_embedded(&self) -> Vec<u8> {
+        [&(self.positions.len() as u64).to_le_bytes(), &self.file.bytes()[self.span.clone()]].concat()
     }
 
     /// The file that it is in.

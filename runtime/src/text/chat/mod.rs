@@ -10,7 +10,7 @@ use serde_json::{Map, Value, json};
 
 use super::{TextError, Tokenizer, configs};
 use crate::checkpoint::gguf::Metadata;
-use crate::checkpoint::{Problem, read_text};
+use crate::checkpoint::{Problem, exists, read_text};
 use jinja::Jinja;
 
 /// One turn of a conversation.
@@ -104,7 +104,7 @@ impl ChatTemplate {
     pub fn from_folder(folder: &Path) -> Result<Self, TextError> {
         let file = |name: &str| {
             let path = folder.join(name);
-            path.exists().then(|| read_text(&path)).transpose()
+            exists(&path).then(|| read_text(&path)).transpose()
         };
         if let Some(default) = file("additional_chat_templates/default.jinja")?.or(file("chat_template.jinja")?) {
             return Self::from_sources(Some(&default), file("additional_chat_templates/tool_use.jinja")?.as_deref());

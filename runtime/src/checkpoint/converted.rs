@@ -1,0 +1,145 @@
+//! The file that `offload quantize` writes.
+//!
+//! It holds a graph's tensors under the graph's names, and as documents whatever else the original had. It reads like a
+//! folder of those: `model.offload/tokenizer.json` is a path that [`read_text`](super::read_text) takes.
+
+use std::{collections::BTreeMap, ops::Range, path::Path, sync::Arc};
+
+use offload_backends::{Extent, MappedFile};
+use offload_kernels::Format;
+use serde::{Deserialize, Serialize, de::DeserializeOwned};
+
+use super::{Checkpoint, CheckpointError, Config, Problem, Settings, StoredTensor, gguf::Metadata};
+
+pub(crate) const MAGIC: &[u8; 8] = b"OFFLOAD\0";
+/// Raised whenever an earlier release would misread a file.
+const VERSION: u32 = 1;
+/// The magic, the version, and the offset and length of the list of documents.
+pub(crate) const HEAD_BYTES: usize = 28;
+
+/// The document that is a [`Contents`].
+pub(crate) const CONTENTS: &str = "tensors.json";
+/// The document that holds a GGUF original's keys and values.
+pub(crate) const GGUF_METADATA: &str = "metadata.gguf";
+pub(crate) const CONFIG: &str = "config.json";
+
+/// Where each document lies in the file.
+pub(crate) type Documents = BTreeMap<String, Range<usize>>;
+
+#[derive(Debug, Deserialize, Serialize)]
+pub(crate) struct Contents {
+    /// The graph's tensors.
+    pub tensors: BTreeMap<String, Entry>,
+    /// The shapes of the original's tensors, from which a family tells its variants apart.
+    pub original: BTreeMap<String, Vec<usize>>,
+    /// Those of the original's tensors that are settings, as they were.
+    pub settings: BTreeMap<String, Entry>,
+}
+
+/// Matrices that follow each other.
+#[derive(Clone, Copy, Debug, Deserialize, Serialize)]
+pub(crate) struct Entry {
+    /// As GGUF numbers them.
+    pub format: u32,
+    /// Matrices, rows and columns.
+    pub shape: [usize; 3],
+    pub offset: usize,
+}
+
+pub(crate) fn head(documents: Range<usize>) -> Vec<u8> {
+    let [offset, length] = [documents.start, documents.len()].map(|number| (number as u64).to_le_bytes());
+    [&MAGIC[..], &VERSION.to_le_bytes(), &offset, &length].concat()
+}
+
+fn damaged(what: impl std::fmt::Display) -> Problem {
+    Problem::Invalid(format!("the file is damaged ({what}); quantize the model again"))
+}
+
+fn bytes_at(file: &MappedFile, range: Range<usize>) -> Result<&[u8], Problem> {
+    let (actual, needed) = (file.bytes().len() as u64, range.end as u64);
+    file.bytes().get(range).ok_or(Problem::Truncated { actual, needed })
+}
+
+fn parse<T: DeserializeOwned>(file: &MappedFile, range: Range<usize>) -> Result<T, Problem> {
+    serde_json::from_slice(bytes_at(file, range)?).map_err(damaged)
+}
+
+fn documents(file: &MappedFile) -> Result<Documents, Problem> {
+    let head = &bytes_at(file, 0..HEAD_BYTES)?[MAGIC.len()..];
+    let (version, place) = head.split_first_chunk().expect("the length was checked");
+    match u32::from_le_bytes(*version) {
+        VERSION => {}
+        0 => return Err(damaged("its version is 0")),
+        newer => {
+            return Err(Problem::Invalid(format!(
+                "the file has version {newer}, and this offload reads up to version {VERSION}; update offload"
+            )));
+        }
+    }
+    let [offset, length] = [0, 1].map(|index| u64::from_le_bytes(place.as_chunks().0[index]) as usize);
+    parse(file, offset..offset.saturating_add(length))
+}
+
+/// The document that `path` names, if it leads into a converted file that has one.
+pub(super) fn document(path: &Path) -> Option<Vec<u8>> {
+    let holder = path.ancestors().skip(1).find(|ancestor| ancestor.is_file())?;
+    let file = MappedFile::open(holder).ok().filter(|file| file.bytes().starts_with(MAGIC))?;
+    let name = path.strip_prefix(holder).ok()?;
+    let (_, range) = documents(&file).ok()?.into_iter().find(|(document, _)| Path::new(document) == name)?;
+    file.bytes().get(range).map(<[u8]>::to_vec)
+}
+
+/// The graph's tensors in a file that `offload quantize` wrote.
+#[derive(Debug)]
+pub struct Converted {
+    file: Arc<MappedFile>,
+    tensors: BTreeMap<String, Entry>,
+}
+
+impl Converted {
+    /// The format of the graph's tensor `name`, and where each of its matrices starts.
+    pub(crate) fn find(&self, name: &str, shape: [usize; 3]) -> Result<(Format, Vec<Extent>), Problem> {
+        let entry = self.tensors.get(name).filter(|entry| entry.shape == shape);
+        self.locate(entry.ok_or_else(|| damaged(format_args!("it has no tensor `{name}` of the shape {shape:?}")))?)
+    }
+
+    fn locate(&self, entry: &Entry) -> Result<(Format, Vec<Extent>), Problem> {
+        let Entry { format, shape: [matrices, rows, columns], offset } = *entry;
+        let format = Format::from_gguf_id(format).ok_or_else(|| Problem::Unsupported(format!("the type {format}")))?;
+        if entry.shape.iter().any(|&side| side == 0 || side > u32::MAX as usize) || columns % format.block_weights() > 0
+        {
+            return Err(damaged(format_args!("{:?} is no shape of {format}", entry.shape)));
+        }
+        let matrix_bytes = rows.saturating_mul(format.row_bytes(columns));
+        bytes_at(&self.file, offset..matrices.saturating_mul(matrix_bytes).saturating_add(offset))?;
+        Ok((format, (0..matrices).map(|matrix| self.extent(offset + matrix * matrix_bytes)).collect()))
+    }
+
+    fn extent(&self, offset: usize) -> Extent {
+        Extent::new(&self.file, offset)
+    }
+}
+
+pub(super) fn open(file: &Arc<MappedFile>) -> Result<Checkpoint, CheckpointError> {
+    let (path, here) = (file.path(), |problem: Problem| problem.at(file.path()));
+    let documents = documents(file).map_err(here)?;
+    documents.values().try_for_each(|range| bytes_at(file, range.clone()).map(drop)).map_err(here)?;
+    let settings = match documents.get(GGUF_METADATA) {
+        Some(range) => Settings::Gguf(Metadata::embedded(file, range.start).map_err(here)?),
+        None => Settings::Config(Config::read(&path.join(CONFIG))?),
+    };
+    let contents = documents.get(CONTENTS).ok_or_else(|| here(damaged("it lists no tensors")))?;
+    let contents: Contents = parse(file, contents.clone()).map_err(here)?;
+    let converted = Converted { file: Arc::clone(file), tensors: contents.tensors };
+    let original = contents.original.into_iter().map(|(name, shape)| {
+        let (format, start) = match contents.settings.get(&name) {
+            Some(entry) if shape == entry.shape[2..] => {
+                converted.locate(entry).map(|(format, extents)| (Ok(format), extents[0].clone()))?
+            }
+            _ => (Err("absent".to_owned()), converted.extent(0)),
+        };
+        Ok((name, StoredTensor { shape, format, start }))
+    });
+    let tensors = Some(original.collect::<Result<_, Problem>>().map_err(here)?);
+    Ok(Checkpoint { path: path.to_owned(), settings, tensors, converted: Some(converted) })
+}

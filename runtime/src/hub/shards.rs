@@ -1,0 +1,144 @@
+//! A model whose weight files come and go, so that it never has to be on disk whole.
+//!
+//! It lies in a scratch folder of the cache. There a weight file that is not held has its header, and then a hole.
+
+use std::collections::BTreeSet;
+use std::fs::{self, File};
+use std::io::{self, Read, Write};
+use std::path::{Path, PathBuf};
+
+use super::cache::{Repository, create_parent};
+use super::client::Client;
+use super::listing::Listing;
+use super::select::{Selection, is_weights};
+use super::{HubError, Progress, download, transfer};
+
+/// A GGUF header does not say how long it is. With the largest vocabularies it has about 15 MB.
+const GGUF_HEAD_BYTES: u64 = 64 << 20;
+
+pub(crate) struct Shards<'a> {
+    path: PathBuf,
+    /// None if every file is there.
+    remote: Option<Remote<'a>>,
+}
+
+struct Remote<'a> {
+    client: Client<'a>,
+    repository: Repository,
+    listing: Listing,
+    folder: PathBuf,
+    /// The weight files that are a header and a hole, and those that are whole.
+    hollow: BTreeSet<String>,
+    held: BTreeSet<String>,
+    _lock: File,
+}
+
+impl<'a> Shards<'a> {
+    /// A model that is all on disk.
+    pub fn at_hand(path: PathBuf) -> Self {
+        Shards { path, remote: None }
+    }
+
+    /// Fetches the small files, and the header of each of the others.
+    pub(super) fn start(
+        client: Client<'a>,
+        repository: Repository,
+        listing: Listing,
+        selection: &Selection,
+    ) -> Result<Self, HubError> {
+        let (weights, small): (Vec<_>, Vec<_>) = selection.files.iter().cloned().partition(|name| is_weights(name));
+        download(&client, &repository, &listing, &small, &mut |_| ())?;
+        let (folder, _lock) = repository.scratch()?;
+        let (hollow, held) = (weights.into_iter().collect(), BTreeSet::new());
+        let remote = Remote { client, repository, listing, folder, hollow, held, _lock };
+        for name in &selection.files {
+            let path = remote.folder.join(name);
+            create_parent(&path)?;
+            if is_weights(name) {
+                remote.fetch_head(name, &path)?;
+            } else {
+                fs::copy(remote.repository.snapshot(&remote.listing).join(name), &path).map_err(HubError::at(&path))?;
+            }
+        }
+        Ok(Shards { path: selection.path_in(remote.folder.clone()), remote: Some(remote) })
+    }
+
+    /// The model's folder, or its first GGUF file.
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
+    /// Whether the weights in `file` can be read.
+    pub fn has(&self, file: &Path) -> bool {
+        self.remote.as_ref().is_none_or(|remote| remote.name_of(file).is_none_or(|name| !remote.hollow.contains(&name)))
+    }
+
+    /// Makes exactly these weight files whole. The others go first, and nothing may have them mapped.
+    pub fn hold(&mut self, files: &BTreeSet<PathBuf>, progress: &mut dyn FnMut(Progress)) -> Result<(), HubError> {
+        let Some(remote) = &mut self.remote else { return Ok(()) };
+        let names: BTreeSet<String> = files.iter().filter_map(|file| remote.name_of(file)).collect();
+        for name in &remote.held - &names {
+            let path = remote.folder.join(&name);
+            fs::rename(head_of(&path), &path).map_err(HubError::at(&path))?;
+            remote.held.remove(&name);
+            remote.hollow.insert(name);
+        }
+        for name in &remote.hollow & &names {
+            remote.fetch_whole(&name, progress)?;
+            remote.hollow.remove(&name);
+            remote.held.insert(name);
+        }
+        Ok(())
+    }
+}
+
+/// Where a file's hollow form waits while it is held.
+fn head_of(path: &Path) -> PathBuf {
+    path.with_added_extension("head")
+}
+
+impl Remote<'_> {
+    fn name_of(&self, file: &Path) -> Option<String> {
+        Some(file.strip_prefix(&self.folder).ok()?.to_str()?.replace('\\', "/"))
+    }
+
+    fn fetch_head(&self, name: &str, path: &Path) -> Result<(), HubError> {
+        let size = self.listing.files[name].size;
+        let mut body = self.client.open(&self.listing.commit, name, 0)?.0.into_reader().take(size);
+        let mut head = Vec::new();
+        let mut read = || -> io::Result<()> {
+            (&mut body).take(8).read_to_end(&mut head)?;
+            // A safetensors file starts with the length of its header.
+            let stated =
+                head.first_chunk().filter(|_| !name.ends_with(".gguf")).map(|bytes| u64::from_le_bytes(*bytes));
+            let rest = stated.unwrap_or(u64::MAX).min(GGUF_HEAD_BYTES).min(body.limit());
+            let count = (&mut body).take(rest).read_to_end(&mut head)?;
+            if count as u64 == rest { Ok(()) } else { Err(io::ErrorKind::UnexpectedEof.into()) }
+        };
+        read().map_err(|cause| HubError::bad_answer(name, format_args!("its header broke off ({cause})")))?;
+        let write = |mut file: File| file.write_all(&head).and_then(|()| file.set_len(size));
+        File::create(path).and_then(write).map_err(HubError::at(path))
+    }
+
+    /// A file that the cache had stays there.
+    fn fetch_whole(&self, name: &str, progress: &mut dyn FnMut(Progress)) -> Result<(), HubError> {
+        let (repository, entry, path) = (&self.repository, &self.listing.files[name], self.folder.join(name));
+        let _lock = repository.lock(entry)?;
+        let was_cached = repository.has_blob(entry);
+        if !was_cached {
+            repository.check_room([entry].into_iter())?;
+            let mut report = |done| progress(Progress { file: name, done, total: entry.size });
+            transfer::fetch_blob(&self.client, repository, &self.listing.commit, name, entry, &mut report)?;
+        }
+        let blob = repository.blob(entry);
+        let bring = |()| if was_cached { fs::hard_link(&blob, &path) } else { fs::rename(&blob, &path) };
+        fs::rename(&path, head_of(&path)).and_then(bring).map_err(HubError::at(&path))
+    }
+}
+
+impl Drop for Remote<'_> {
+    fn drop(&mut self) {
+        // What stays is cleared by the next conversion.
+        let _ = fs::remove_dir_all(&self.folder);
+    }
+}

@@ -1,0 +1,74 @@
+//! Converts a model's weights to fewer bits: in memory as it loads, or into a file.
+//!
+//! Both work on the graph's tensors, so they know no family, and both write the same bytes.
+
+mod draft;
+mod recipe;
+mod save;
+
+use std::{fmt, io, path::PathBuf, str::FromStr};
+
+use bytesize::ByteSize;
+pub use offload_kernels::encode::Planes;
+pub(crate) use recipe::{Recipe, in_memory, matrices};
+pub use save::{Saved, Step, save};
+
+/// What a model's matrices become. Routers, norms and biases always stay as they are.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Quantization {
+    /// 4 bits with a scale per row in feed-forward blocks and experts, and `w8` elsewhere.
+    W4,
+    /// 8 bits with a scale per row.
+    W8,
+    /// GGUF's Q8_0.
+    Q8_0,
+    /// GGUF's Q4_0, with the embedding and the head in Q8_0.
+    Q4_0,
+    /// A sign and this many planes of magnitude, within [`Planes::COUNTS`]. The embedding and the head stay.
+    Unary(u8),
+}
+
+impl fmt::Display for Quantization {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Quantization::W4 => formatter.write_str("w4"),
+            Quantization::W8 => formatter.write_str("w8"),
+            Quantization::Q8_0 => formatter.write_str("q8_0"),
+            Quantization::Q4_0 => formatter.write_str("q4_0"),
+            Quantization::Unary(planes) => write!(formatter, "unary:{planes}"),
+        }
+    }
+}
+
+impl FromStr for Quantization {
+    type Err = QuantizeError;
+
+    fn from_str(text: &str) -> Result<Self, QuantizeError> {
+        let fixed = [Quantization::W4, Quantization::W8, Quantization::Q8_0, Quantization::Q4_0];
+        let mut all = fixed.into_iter().chain(Planes::COUNTS.map(Quantization::Unary));
+        all.find(|each| each.to_string().eq_ignore_ascii_case(text)).ok_or_else(|| QuantizeError::Type(text.to_owned()))
+    }
+}
+
+/// Why weights could not be converted.
+#[derive(Debug, thiserror::Error)]
+#[allow(missing_docs, reason = "each message says what its fields are")]
+pub enum QuantizeError {
+    #[error("`{0}` is not one of w4, w8, q8_0, q4_0 and unary:PLANES, with 1 to 127 planes")]
+    Type(String),
+    #[error("tensor `{0}` has a weight that is not a number, or is too large to quantize")]
+    NotFinite(String),
+    #[error("a model can be quantized once, before any planes are set")]
+    AlreadyChanged,
+    #[error("the planes for `{tensor}` were refused: {problem}")]
+    Planes { tensor: String, problem: &'static str },
+    #[error(
+        "weights that are converted at load stay in RAM, and {} of them do not fit the budget of {} beside the rest",
+        ByteSize(*bytes), ByteSize(*budget_bytes)
+    )]
+    TooLargeForRam { bytes: u64, budget_bytes: u64 },
+    #[error("the memory for the converted weights could not be had: {0}")]
+    Memory(io::Error),
+    #[error("{}: {cause}", path.display())]
+    Output { path: PathBuf, cause: io::Error },
+}

@@ -1,0 +1,164 @@
+//! Which tensor gets which format, from shapes alone, and the conversion of their rows.
+
+use std::{collections::BTreeSet, ops::Range, sync::Arc};
+
+use offload_backends::{Extent, MappedFile, Weights};
+use offload_kernels::{Weight, encode::Encoding};
+use offload_placement::{Graph, Op, Role, Tensor, TensorId};
+use rayon::prelude::*;
+
+use super::{Quantization, QuantizeError};
+
+/// About this many weights are one thread's piece of work.
+const PIECE_WEIGHTS: usize = 1 << 19;
+
+/// What becomes of each tensor of a graph.
+#[derive(Clone, Debug)]
+pub(crate) struct Recipe {
+    /// The graph before.
+    original: Graph,
+    /// The graph's tensors afterwards.
+    pub tensors: Vec<Tensor>,
+    /// None for a tensor that stays as it is.
+    encodings: Vec<Option<Encoding>>,
+    /// What a user would not expect.
+    pub notes: Vec<String>,
+}
+
+/// The tensors that may have any format: those that are only multiplied, or looked up.
+pub(crate) fn matrices(graph: &Graph) -> BTreeSet<TensorId> {
+    let of_nodes = graph.nodes.iter().map(|node| match &node.op {
+        Op::Embed { table: matrix, .. } | Op::HeadLinear { weight: matrix, .. } => vec![*matrix],
+        Op::Linear { projections, .. } => projections.iter().map(|projection| projection.weight).collect(),
+        Op::Ffn(gated) | Op::Experts(gated) => gated.tensors().to_vec(),
+        _ => Vec::new(),
+    });
+    // A lone row is a gate, which is as small and as delicate as a router.
+    let is_worth_it = |ids: &Vec<TensorId>| ids.iter().any(|&id| graph[id].rows > 1 && graph[id].role != Role::Router);
+    of_nodes.filter(is_worth_it).flatten().collect()
+}
+
+fn encoding_of(quantization: Quantization, role: Role) -> Option<Encoding> {
+    let is_vocabulary = matches!(role, Role::Embedding | Role::Output);
+    match quantization {
+        Quantization::W4 if is_vocabulary || role == Role::Attention => Some(Encoding::W8),
+        Quantization::W4 => Some(Encoding::W4),
+        Quantization::W8 => Some(Encoding::W8),
+        Quantization::Q4_0 if !is_vocabulary => Some(Encoding::Q4_0),
+        Quantization::Q8_0 | Quantization::Q4_0 => Some(Encoding::Q8_0),
+        Quantization::Unary(planes) => (!is_vocabulary).then_some(Encoding::Unary(planes)),
+    }
+}
+
+impl Recipe {
+    pub fn new(graph: &Graph, quantization: Quantization) -> Result<Recipe, QuantizeError> {
+        // A count of planes may be out of range.
+        quantization.to_string().parse::<Quantization>()?;
+        let (mut encodings, mut uneven, mut again) = (vec![None; graph.tensors.len()], Vec::new(), Vec::new());
+        for id in matrices(graph) {
+            let tensor = &graph[id];
+            match encoding_of(quantization, tensor.role) {
+                Some(encoding) if !encoding.takes(tensor.columns) => uneven.push(tensor),
+                Some(encoding) if encoding.format() != tensor.format || matches!(encoding, Encoding::Unary(_)) => {
+                    again.extend(tensor.format.is_integer().then_some(tensor));
+                    encodings[id.0] = Some(encoding);
+                }
+                _ => {}
+            }
+        }
+        let mut tensors = graph.tensors.clone();
+        for (tensor, encoding) in tensors.iter_mut().zip(&mut encodings) {
+            // A converted file has no place for scales that lie beside a matrix.
+            *encoding = encoding.or(tensor.scale_tile.take().map(|_| Encoding::F32));
+            tensor.format = encoding.map_or(tensor.format, Encoding::format);
+        }
+
+        let uneven = uneven.first().map(|Tensor { name, columns, .. }| {
+            format!(
+                "{} of the tensors stay in a wider format, since 32 does not divide their rows: `{name}` has {columns}",
+                uneven.len()
+            )
+        });
+        let again = again.first().map(|Tensor { name, format, .. }| {
+            format!(
+                "{} of the tensors are quantized already (`{name}` is {format}); starting from floats loses less",
+                again.len()
+            )
+        });
+        Ok(Recipe { original: graph.clone(), tensors, encodings, notes: uneven.into_iter().chain(again).collect() })
+    }
+
+    pub(super) fn is_for(&self, graph: &Graph) -> bool {
+        self.original.tensors == graph.tensors
+    }
+
+    /// The runs of rows into which a matrix of `tensor` is cut for the threads.
+    pub(super) fn pieces(&self, tensor: TensorId) -> impl IndexedParallelIterator<Item = Range<usize>> + use<> {
+        let (rows, step) = (self.tensors[tensor.0].rows, self.piece_rows(tensor));
+        (0..rows).into_par_iter().step_by(step).map(move |first| first..rows.min(first + step))
+    }
+
+    fn piece_rows(&self, tensor: TensorId) -> usize {
+        PIECE_WEIGHTS.div_ceil(self.tensors[tensor.0].columns)
+    }
+
+    pub(super) fn row_bytes(&self, tensor: TensorId) -> usize {
+        self.tensors[tensor.0].format.row_bytes(self.tensors[tensor.0].columns)
+    }
+
+    pub(super) fn source<'a>(&self, weights: &'a Weights, tensor: TensorId, matrix: usize) -> Weight<'a> {
+        weights.matrix(&self.original, tensor, matrix)
+    }
+
+    /// Fills `out` with what the rows of `source`, a matrix of `tensor`, become from `first` on.
+    pub(super) fn convert(
+        &self,
+        tensor: TensorId,
+        source: Weight<'_>,
+        first: usize,
+        out: &mut [u8],
+    ) -> Result<(), QuantizeError> {
+        let Some(encoding) = self.encodings[tensor.0] else {
+            out.copy_from_slice(&source.bytes()[first * source.row_bytes()..][..out.len()]);
+            return Ok(());
+        };
+        encoding.encode(source, first, out).map_err(|_| QuantizeError::NotFinite(self.tensors[tensor.0].name.clone()))
+    }
+
+    /// Lets the original's pages of a matrix leave RAM.
+    pub(super) fn release(&self, weights: &Weights, tensor: TensorId, matrix: usize) {
+        let Extent { file, offset, .. } = &weights.0[tensor.0][matrix];
+        if file.is_on_disk() {
+            // SAFETY: a file on disk keeps its bytes.
+            unsafe { file.release(*offset..offset + self.original[tensor].matrix_bytes() as usize) };
+        }
+    }
+
+    pub fn converts(&self, tensor: TensorId) -> bool {
+        self.encodings[tensor.0].is_some()
+    }
+
+    /// What `tensor` of the original's `weights` becomes, in memory.
+    pub fn convert_in_memory(&self, weights: &Weights, id: TensorId) -> Result<Vec<Extent>, QuantizeError> {
+        let (tensor, mut outcome) = (&self.tensors[id.0], Ok(()));
+        let extents = in_memory(tensor, |bytes| {
+            outcome = bytes.par_chunks_mut(tensor.matrix_bytes() as usize).enumerate().try_for_each(|(matrix, out)| {
+                let source = self.source(weights, id, matrix);
+                let pieces = self.pieces(id).zip(out.par_chunks_mut(self.piece_rows(id) * self.row_bytes(id)));
+                pieces.try_for_each(|(rows, out)| self.convert(id, source, rows.start, out))?;
+                self.release(weights, id, matrix);
+                Ok(())
+            });
+        });
+        outcome.and(extents)
+    }
+}
+
+/// The matrices of `tensor`, one after the other in memory that `fill` writes.
+pub(crate) fn in_memory(tensor: &Tensor, fill: impl FnOnce(&mut [u8])) -> Result<Vec<Extent>, QuantizeError> {
+    let file =
+        MappedFile::in_memory(tensor.name.as_ref(), tensor.bytes() as usize, fill).map_err(QuantizeError::Memory)?;
+    let (file, matrix_bytes) = (Arc::new(file), tensor.matrix_bytes() as usize);
+    let extent = |matrix| Extent::new(&file, matrix * matrix_bytes);
+    Ok((0..tensor.matrices).map(extent).collect())
+}

@@ -1,0 +1,221 @@
+//! Writes a converted file, with only a few rows in memory and a few shards on disk at a time.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    path::{Path, PathBuf},
+};
+
+use offload_backends::Weights;
+use offload_placement::TensorId;
+use rayon::prelude::*;
+
+use super::{Quantization, QuantizeError, Recipe, draft::Draft};
+use crate::{
+    Error,
+    checkpoint::{
+        self, Checkpoint, Problem, Settings, StoredTensor,
+        converted::{self, Contents, Documents, Entry},
+    },
+    family::Network,
+    hub::{Hub, Progress, SMALL_FILES, Shards},
+    locate::hub_id,
+};
+
+/// Every tensor starts on a cache line.
+const ALIGNMENT: usize = 64;
+
+/// What [`save`] is doing.
+#[derive(Clone, Copy, Debug)]
+pub enum Step<'a> {
+    /// It fetches one file of a hub model.
+    Downloading(Progress<'a>),
+    /// It has written `done` of the `total` bytes of tensors. `file` is the tensor that it has come to.
+    Converting(Progress<'a>),
+}
+
+/// What [`save`] wrote.
+#[derive(Clone, Debug)]
+pub struct Saved {
+    /// The size of the file.
+    pub bytes: u64,
+    /// The weights in it.
+    pub parameters: u64,
+    /// What a user would not expect.
+    pub notes: Vec<String>,
+}
+
+/// Converts the model `name` into the file `out`, which then holds all that it takes to run it.
+///
+/// A hub model that the cache lacks is fetched a shard at a time, and each is deleted once it has been converted.
+pub fn save(
+    name: &Path,
+    out: &Path,
+    quantization: Quantization,
+    progress: &mut dyn FnMut(Step<'_>),
+) -> Result<Saved, Error> {
+    let draft = Draft::create(out, name)?;
+    let failed = |cause| Error::Download { name: name.to_owned(), cause };
+    let id = hub_id(name)?;
+    let hub = id.as_ref().map(|_| Hub::from_env()).transpose().map_err(failed)?;
+    let mut shards = match hub.as_ref().zip(id.as_ref()) {
+        Some((hub, id)) => hub.shards(id).map_err(failed)?,
+        None => Shards::at_hand(name.to_owned()),
+    };
+    let settings = setting_tensors(&Checkpoint::open(shards.path())?).map(|(_, tensor)| file_of(tensor)).collect();
+    shards.hold(&settings, &mut |step| progress(Step::Downloading(step))).map_err(failed)?;
+
+    let mut writer = Writer::start(draft, &Checkpoint::open(shards.path())?, quantization)?;
+    loop {
+        let lacking = writer.write_what_is_at_hand(&shards, progress)?;
+        // First comes what lets a shard go: a matrix may have its scales in the next one.
+        let (begun, others): (Vec<_>, _) = lacking
+            .into_iter()
+            .partition(|files| files.iter().any(|file| shards.has(file) && !settings.contains(file)));
+        let Some(next) = begun.first().or(others.iter().min()) else { return Ok(writer.finish()?) };
+        let kept = begun.iter().flatten().filter(|file| shards.has(file));
+        let wanted = kept.chain(next).chain(&settings).cloned().collect();
+        shards.hold(&wanted, &mut |step| progress(Step::Downloading(step))).map_err(failed)?;
+    }
+}
+
+fn file_of(tensor: &StoredTensor) -> PathBuf {
+    tensor.start.file.path().to_owned()
+}
+
+/// GGUF keeps some of RoPE's settings as tensors, which are read when the graph is built.
+fn setting_tensors(checkpoint: &Checkpoint) -> impl Iterator<Item = (&String, &StoredTensor)> {
+    checkpoint.tensors.iter().flatten().filter(|(name, tensor)| name.starts_with("rope_") && tensor.shape.len() == 1)
+}
+
+struct Writer {
+    draft: Draft,
+    recipe: Recipe,
+    /// Where each tensor starts.
+    offsets: Vec<usize>,
+    /// For each tensor, the matrices that are not written yet.
+    unwritten: Vec<Vec<usize>>,
+    written_bytes: u64,
+    documents: Documents,
+    /// The first byte that nothing has been given.
+    end: usize,
+}
+
+impl Writer {
+    /// Lays the file out, and writes all but the graph's tensors.
+    fn start(draft: Draft, checkpoint: &Checkpoint, quantization: Quantization) -> Result<Writer, Error> {
+        let stored = checkpoint.tensors.as_ref().ok_or_else(|| Error::NoWeights(checkpoint.path.clone()))?;
+        let recipe = Recipe::new(&Network::outline(checkpoint)?.0.graph, quantization)?;
+        let (mut end, mut offsets, mut tensors) = (converted::HEAD_BYTES, Vec::new(), BTreeMap::new());
+        for tensor in &recipe.tensors {
+            let (offset, shape) = (end.next_multiple_of(ALIGNMENT), [tensor.matrices, tensor.rows, tensor.columns]);
+            tensors.insert(tensor.name.clone(), Entry { format: tensor.format.gguf_id(), shape, offset });
+            offsets.push(offset);
+            end = offset + tensor.bytes() as usize;
+        }
+        draft.check_room(end as u64)?;
+        let unwritten = recipe.tensors.iter().map(|tensor| (0..tensor.matrices).collect()).collect();
+        let mut writer =
+            Writer { draft, recipe, offsets, unwritten, written_bytes: 0, documents: Documents::new(), end };
+
+        let mut settings = BTreeMap::new();
+        for (name, StoredTensor { shape, format, start }) in setting_tensors(checkpoint) {
+            let Ok(format) = format else { continue };
+            let offset = writer.append(&start.file.bytes()[start.offset..][..format.row_bytes(shape[0])])?.start;
+            settings.insert(name.clone(), Entry { format: format.gguf_id(), shape: [1, 1, shape[0]], offset });
+        }
+        let original = stored.iter().map(|(name, tensor)| (name.clone(), tensor.shape.clone())).collect();
+        writer.add_document(converted::CONTENTS, &to_json(&Contents { tensors, original, settings }))?;
+        match &checkpoint.settings {
+            Settings::Gguf(metadata) => writer.add_document(converted::GGUF_METADATA, &metadata.to_embedded())?,
+            Settings::Config(config) => {
+                for name in SMALL_FILES {
+                    let path = config.path().with_file_name(name);
+                    if checkpoint::exists(&path) {
+                        writer.add_document(name, &checkpoint::read_bytes(&path)?)?;
+                    }
+                }
+            }
+        }
+        Ok(writer)
+    }
+
+    fn append(&mut self, bytes: &[u8]) -> Result<std::ops::Range<usize>, QuantizeError> {
+        self.draft.write_at(self.end, bytes)?;
+        self.end += bytes.len();
+        Ok(self.end - bytes.len()..self.end)
+    }
+
+    fn add_document(&mut self, name: &str, bytes: &[u8]) -> Result<(), QuantizeError> {
+        let range = self.append(bytes)?;
+        self.documents.insert(name.to_owned(), range);
+        Ok(())
+    }
+
+    /// Writes every matrix whose files are there. Returns the sets of files that the others need.
+    fn write_what_is_at_hand(
+        &mut self,
+        shards: &Shards<'_>,
+        progress: &mut dyn FnMut(Step<'_>),
+    ) -> Result<BTreeSet<BTreeSet<PathBuf>>, Error> {
+        let checkpoint = Checkpoint::open(shards.path())?;
+        let (network, rewrites) = Network::outline(&checkpoint)?;
+        let weights = network.weights.filter(|_| self.recipe.is_for(&network.graph));
+        let changed = || Problem::Invalid("the model changed while it was converted".into()).at(&checkpoint.path);
+        let mut weights = weights.ok_or_else(changed)?;
+        let (mut lacking, total) = (BTreeSet::new(), self.recipe.tensors.iter().map(|tensor| tensor.bytes()).sum());
+        for id in (0..self.offsets.len()).map(TensorId) {
+            let rewrite = rewrites.iter().find(|rewrite| rewrite.tensor == id);
+            let (ready, waiting): (Vec<usize>, _) = self.unwritten[id.0].iter().partition(|&&matrix| {
+                let files = match rewrite {
+                    Some(rewrite) => rewrite.sources.iter().collect(),
+                    None => {
+                        let extent = &weights.0[id.0][matrix];
+                        Vec::from_iter(extent.scales.iter().map(|(file, _)| file).chain([&extent.file]))
+                    }
+                };
+                let is_ready = files.iter().all(|file| shards.has(file.path()));
+                lacking.extend((!is_ready).then(|| files.iter().map(|file| file.path().to_owned()).collect()));
+                is_ready
+            });
+            if ready.is_empty() {
+                continue;
+            }
+            let tensor = &self.recipe.tensors[id.0];
+            progress(Step::Converting(Progress { file: &tensor.name, done: self.written_bytes, total }));
+            if let Some(rewrite) = rewrite {
+                weights.0[id.0] = (rewrite.make)().map_err(|problem| problem.at(&checkpoint.path))?;
+            }
+            ready.par_iter().try_for_each(|&matrix| self.write_matrix(&weights, id, matrix))?;
+            // This frees what was rewritten.
+            weights.0[id.0].clear();
+            self.written_bytes += ready.len() as u64 * tensor.matrix_bytes();
+            self.unwritten[id.0] = waiting;
+        }
+        Ok(lacking)
+    }
+
+    fn write_matrix(&self, weights: &Weights, id: TensorId, matrix: usize) -> Result<(), QuantizeError> {
+        let (recipe, row_bytes) = (&self.recipe, self.recipe.row_bytes(id));
+        let start = self.offsets[id.0] + matrix * recipe.tensors[id.0].matrix_bytes() as usize;
+        recipe.pieces(id).try_for_each(|rows| {
+            let mut bytes = vec![0; rows.len() * row_bytes];
+            recipe.convert(id, recipe.source(weights, id, matrix), rows.start, &mut bytes)?;
+            self.draft.write_at(start + rows.start * row_bytes, &bytes)
+        })?;
+        recipe.release(weights, id, matrix);
+        Ok(())
+    }
+
+    /// The head comes last, so that an unfinished file is never taken for a model.
+    fn finish(mut self) -> Result<Saved, QuantizeError> {
+        let documents = self.append(&to_json(&self.documents))?;
+        self.draft.write_at(0, &converted::head(documents))?;
+        self.draft.finish()?;
+        let parameters = self.recipe.tensors.iter().map(|tensor| tensor.matrices as u64 * tensor.matrix_parameters());
+        Ok(Saved { bytes: self.end as u64, parameters: parameters.sum(), notes: self.recipe.notes })
+    }
+}
+
+fn to_json(value: &impl serde::Serialize) -> Vec<u8> {
+    serde_json::to_vec(value).expect("maps with strings for keys are JSON")
+}

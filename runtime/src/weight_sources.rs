@@ -1,0 +1,70 @@
+//! Where a model's weights come from: its files as they are, or memory that is written as it loads.
+
+use std::{collections::BTreeMap, fmt, path::Path};
+
+use offload_backends::Weights;
+use offload_placement::{DeviceId, Graph, Plan, TensorId};
+
+use crate::{
+    Error,
+    family::Rewrite,
+    quantize::{QuantizeError, Recipe, in_memory},
+};
+
+pub(crate) struct WeightSources {
+    stored: Weights,
+    /// What the family must lay out differently.
+    rewrites: BTreeMap<TensorId, Rewrite>,
+    /// What is quantized after that.
+    pub recipe: Option<Recipe>,
+    /// What the caller has replaced.
+    pub given: BTreeMap<TensorId, Vec<u8>>,
+}
+
+impl fmt::Debug for WeightSources {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.debug_struct("WeightSources").finish_non_exhaustive()
+    }
+}
+
+impl WeightSources {
+    pub fn new(stored: Weights, rewrites: Vec<Rewrite>) -> Self {
+        let rewrites = rewrites.into_iter().map(|rewrite| (rewrite.tensor, rewrite)).collect();
+        WeightSources { stored, rewrites, recipe: None, given: BTreeMap::new() }
+    }
+
+    fn recipe_for(&self, tensor: TensorId) -> Option<&Recipe> {
+        self.recipe.as_ref().filter(|recipe| recipe.converts(tensor))
+    }
+
+    fn is_made(&self, tensor: TensorId) -> bool {
+        self.given.contains_key(&tensor) || self.rewrites.contains_key(&tensor) || self.recipe_for(tensor).is_some()
+    }
+
+    /// Fails unless RAM can hold all that is made, wherever it goes afterwards.
+    pub fn check_room(&self, plan: &Plan) -> Result<(), QuantizeError> {
+        let made = (0..plan.graph.tensors.len()).map(TensorId).filter(|&tensor| self.is_made(tensor));
+        let bytes = made.map(|tensor| plan.graph[tensor].bytes()).sum();
+        let budget_bytes = plan.hardware[DeviceId::HOST].budget_bytes;
+        if bytes > budget_bytes { Err(QuantizeError::TooLargeForRam { bytes, budget_bytes }) } else { Ok(()) }
+    }
+
+    /// The weights of `graph`, which is that of the model at `path`.
+    pub fn make(&self, graph: &Graph, path: &Path) -> Result<Weights, Error> {
+        let mut weights = self.stored.clone();
+        // One after the other, so that only one tensor is ever in memory both rewritten and quantized.
+        for id in (0..graph.tensors.len()).map(TensorId) {
+            if let Some(bytes) = self.given.get(&id) {
+                weights.0[id.0] = in_memory(&graph[id], |out| out.copy_from_slice(bytes))?;
+                continue;
+            }
+            if let Some(rewrite) = self.rewrites.get(&id) {
+                weights.0[id.0] = (rewrite.make)().map_err(|problem| problem.at(path))?;
+            }
+            if let Some(recipe) = self.recipe_for(id) {
+                weights.0[id.0] = recipe.convert_in_memory(&weights, id)?;
+            }
+        }
+        Ok(weights)
+    }
+}
