@@ -58,6 +58,14 @@ impl<'a> Weight<'a> {
         self.scales.map(|scales| scales.tile.map(|size| size as usize))
     }
 
+    /// The scales of every tile that its rows cross, as stored, if it has such scales.
+    pub fn scale_bytes(&self) -> Option<&'a [u8]> {
+        let Scales { values, tile, rows_before } = self.scales?;
+        let across = self.columns.div_ceil(tile[1] as usize);
+        let [first, end] = [rows_before / tile[0], (rows_before + self.rows as u32).div_ceil(tile[0])];
+        Some(values[first as usize * across..end as usize * across].as_flattened())
+    }
+
     /// The scale of each tile that `row` crosses, as stored.
     #[inline]
     pub(crate) fn row_scales(&self, row: usize) -> &'a [[u8; 4]] {

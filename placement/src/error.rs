@@ -1,7 +1,7 @@
 //! Why no plan exists.
 
 use bytesize::ByteSize;
-use offload_kernels::gpu::MAX_EXPERTS;
+use offload_kernels::{Format, gpu::MAX_EXPERTS};
 
 use crate::{Memory, Tier};
 
@@ -33,9 +33,14 @@ pub enum PlanError {
     /// A router that is pinned to a GPU has more experts than the kernels take.
     #[error("the gpu tier routes to at most {MAX_EXPERTS} experts, not {0}")]
     TooManyExperts(usize),
-    /// A pin sends a node to a GPU that cannot run it.
-    #[error("the gpu tier has no kernel for an operation that is pinned to it")]
-    NoGpuKernel,
+    /// A pin sends a tensor to a GPU that has no kernels for its format.
+    #[error("`{tensor}` is placed on the gpu tier, but only the CPU multiplies {format}")]
+    CpuOnlyFormat {
+        /// The tensor's name.
+        tensor: String,
+        /// Its format.
+        format: Format,
+    },
     /// A pin's pattern matches nothing.
     #[error("no tensor's name matches `{0}`")]
     UnmatchedPin(String),

@@ -2,9 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use offload_kernels::gpu::matrix_stride;
-
-use crate::{DeviceId, Gated, Graph, Node, Op, Rows, TensorId, ValueId};
+use crate::{DeviceId, Gated, Graph, Node, Op, TensorId, ValueId, gpu_order::overlapped};
 
 /// What a GPU keeps for experts that it does not hold whole.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -52,25 +50,18 @@ impl ExpertCache {
                 inputs: inputs.to_vec(),
                 outputs: outputs.to_vec(),
             };
-            // The host's node ends the GPU's segment, so that what follows runs beside it.
-            let mut halves = [
-                (new(Op::Experts(gated), &[x, left], &[misses]), DeviceId::HOST),
-                (new(Op::Experts(gated), &[x, taken], &[hits]), gpu),
-            ];
-            // The last block gives that up, which keeps a token at two submissions for each layer.
-            if graph[x].rows == Rows::Wanted {
-                halves.reverse();
-            }
             placed.push((new(Op::Claim(gated), &[choices], &[taken, left]), gpu));
-            placed.extend(halves);
+            // The host's node ends the GPU's segment, so that what follows runs beside it.
+            placed.push((new(Op::Experts(gated), &[x, left], &[misses]), DeviceId::HOST));
+            placed.push((new(Op::Experts(gated), &[x, taken], &[hits]), gpu));
             placed.push((new(Op::Add { scale: 1.0 }, &[hits, misses], &node.outputs), gpu));
         }
-        let (nodes, homes) = placed.into_iter().unzip();
+        let (nodes, homes) = overlapped(placed, &values, gpu).into_iter().unzip();
         (Graph { tensors: graph.tensors.clone(), values, nodes, ropes: graph.ropes.clone() }, homes)
     }
 }
 
 /// What one expert takes of a GPU's memory.
 pub fn slot_bytes(graph: &Graph, gated: Gated) -> usize {
-    gated.tensors().iter().map(|&tensor| matrix_stride(graph[tensor].matrix_bytes() as usize)).sum()
+    gated.tensors().iter().map(|&tensor| graph[tensor].gpu_bytes(graph[tensor].rows)).sum()
 }

@@ -1,28 +1,39 @@
 //! Everything that a plan keeps in a GPU's memory. The backend allocates this list and nothing else.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, ops::Range};
 
-use offload_kernels::gpu::{RowEntry, groups_bytes, matrix_stride, partials_bytes, quantized_bytes};
+use offload_kernels::{
+    Choice, KvShape, Run,
+    gpu::{
+        Rounding, RowEntry, groups_bytes, latent_partials_bytes, partials_bytes, quantized_bytes, recur_bytes,
+        stored_bytes,
+    },
+};
 
-use crate::{ALIGNMENT, DeviceId, ExpertCache, Gated, Node, NodeId, Op, Plan, RopeId, Rows, TensorId};
+use crate::{ALIGNMENT, DeviceId, ExpertCache, Gated, Node, NodeId, Op, Plan, RopeId, Rows, Tensor, TensorId};
+
+/// A matrix is cut between buffers at multiples of this many rows, or else of its tiles of scales.
+const PART_ROWS: usize = 128;
 
 /// One use of a GPU's memory. A number is a lane, unless it says otherwise.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Region {
-    /// One matrix, as stored. It may be split by rows between buffers.
+    /// One matrix, as stored. It may be cut into [`matrix_parts`].
     Matrix(TensorId),
     /// Norm weights or a bias, as `f32`.
     Vector(TensorId),
-    /// Every expert's matrix.
-    Experts(TensorId),
+    /// A whole stack: the matrix of every expert, or of every head.
+    Stack(TensorId),
     /// The matrices of the experts that are cached.
     Slots(TensorId),
     /// One of the buffers for streamed experts.
     Wave(usize),
-    /// An attention block's keys.
+    /// An attention block's keys, or its latents.
     Keys(NodeId),
     /// An attention block's values.
     Values(NodeId),
+    /// The slots of a delta attention block's recurrent state.
+    States(NodeId),
     /// A batch's values.
     Arena(usize),
     /// A batch's rows.
@@ -31,16 +42,22 @@ pub enum Region {
     Wanted(usize),
     /// A batch's KV pages.
     PageTable(usize),
+    /// A batch's runs of rows, with their slots of recurrent state.
+    RunTable(usize),
     /// The rotation of each row.
     Angles(usize, RopeId),
     /// The slot table that puts every expert in its own slot.
     EverySlot,
+    /// Choices by which each row picks every one of this many heads, in order.
+    EveryHead(usize),
     /// The slot table of each cached block, [`table_stride`] apart.
     SlotTables,
     /// While streaming, the table of the experts claimed, or those of the waves.
     StreamTables,
     /// A node's input in eight bits.
     Quantized,
+    /// An input of `w4` or `w8` on its way to eight bits.
+    Rotated,
     /// What a node's first kernels pass on: queries, a router's scores, or gated activations.
     Hidden,
     /// Gated activations in eight bits.
@@ -54,8 +71,32 @@ pub enum Region {
 impl Region {
     /// Whether it holds weights, which kernels only read.
     pub fn is_weights(self) -> bool {
-        matches!(self, Region::Matrix(_) | Region::Vector(_) | Region::Experts(_) | Region::Slots(_) | Region::Wave(_))
+        matches!(self, Region::Matrix(_) | Region::Vector(_) | Region::Stack(_) | Region::Slots(_) | Region::Wave(_))
     }
+
+    /// Whether it is a table that the host fills.
+    pub fn is_table(self) -> bool {
+        use Region::{Angles, EveryHead, EverySlot, PageTable, RowTable, RunTable, SlotTables, StreamTables, Wanted};
+        matches!(self, RowTable(_) | Wanted(_) | PageTable(_) | RunTable(_) | Angles(..))
+            || matches!(self, EverySlot | EveryHead(_) | SlotTables | StreamTables)
+    }
+}
+
+impl Tensor {
+    /// What this many rows of one matrix take of a GPU's memory, with their side scales.
+    pub fn gpu_bytes(&self, rows: usize) -> usize {
+        stored_bytes(self.format, [rows, self.columns], self.scale_tile)
+    }
+}
+
+/// The runs of a matrix's rows that each lie in one of `device`'s buffers.
+pub fn matrix_parts(plan: &Plan, device: DeviceId, tensor: TensorId) -> impl Iterator<Item = Range<usize>> + use<> {
+    let (tensor, link) = (&plan.graph[tensor], plan.hardware[device].link);
+    let (rows, limit) = (tensor.rows, link.map_or(u64::MAX, |link| link.max_buffer_bytes));
+    let unit = tensor.scale_tile.map(|[tile_rows, _]| tile_rows).filter(|&tile| tile < rows).unwrap_or(PART_ROWS);
+    let is_whole = tensor.gpu_bytes(rows) as u64 <= limit;
+    let step = if is_whole { rows } else { (limit as usize / tensor.gpu_bytes(unit)).max(1) * unit };
+    (0..rows).step_by(step).map(move |first| first..rows.min(first + step))
 }
 
 /// The distance between slot tables.
@@ -66,7 +107,7 @@ pub fn table_stride(plan: &Plan) -> usize {
 
 /// The size of each region on `device`, a multiple of [`ALIGNMENT`].
 pub fn gpu_regions(plan: &Plan, device: DeviceId) -> BTreeMap<Region, usize> {
-    let mut regions = Regions { plan, sizes: BTreeMap::new() };
+    let mut regions = Regions { plan, device, sizes: BTreeMap::new() };
     plan.nodes_on(device).for_each(|(id, node)| regions.add_node(id, node));
     regions.need_per_lane(Region::Arena, plan.schedule.arenas[device.0].bytes);
     regions.sizes
@@ -74,6 +115,7 @@ pub fn gpu_regions(plan: &Plan, device: DeviceId) -> BTreeMap<Region, usize> {
 
 struct Regions<'a> {
     plan: &'a Plan,
+    device: DeviceId,
     sizes: BTreeMap<Region, usize>,
 }
 
@@ -89,27 +131,46 @@ impl Regions<'_> {
         (0..self.plan.schedule.lanes).for_each(|lane| self.need(region(lane), bytes));
     }
 
-    fn need_vector(&mut self, tensor: TensorId) {
-        self.need(Region::Vector(tensor), 4 * self.plan.graph[tensor].columns);
+    fn need_vectors(&mut self, tensors: impl IntoIterator<Item = TensorId>) {
+        tensors.into_iter().for_each(|tensor| self.need(Region::Vector(tensor), 4 * self.plan.graph[tensor].columns));
     }
 
     /// Room for `rows` inputs of `tensor` in eight bits, if it multiplies those.
     fn need_input(&mut self, region: Region, tensor: TensorId, rows: usize) {
         let tensor = &self.plan.graph[tensor];
-        if tensor.format.is_integer() {
-            self.need(region, quantized_bytes(rows, tensor.columns));
+        let Some(rounding) = Rounding::of(tensor.format) else { return };
+        self.need(region, quantized_bytes(rows, tensor.columns));
+        if rounding == Rounding::RotatedRows {
+            self.need(Region::Rotated, 4 * rows * tensor.columns);
         }
     }
 
     fn need_matrix(&mut self, tensor: TensorId) {
-        self.need(Region::Matrix(tensor), self.plan.graph[tensor].bytes() as usize);
+        let parts = matrix_parts(self.plan, self.device, tensor);
+        self.need(Region::Matrix(tensor), parts.map(|rows| self.plan.graph[tensor].gpu_bytes(rows.len())).sum());
+    }
+
+    fn need_stack(&mut self, tensor: TensorId) {
+        let shape = &self.plan.graph[tensor];
+        self.need(Region::Stack(tensor), shape.matrices * shape.gpu_bytes(shape.rows));
+        self.need(Region::EverySlot, 4 * shape.matrices);
     }
 
     fn need_gated_space(&mut self, gated: Gated, rows: usize, choices: usize) {
+        self.need_vectors(gated.biases.into_iter().flatten());
         self.need_input(Region::Quantized, gated.gate, rows);
         self.need_input(Region::Quantized, gated.up, rows);
         self.need(Region::Hidden, 4 * choices * self.plan.graph[gated.gate].rows);
         self.need_input(Region::HiddenQuantized, gated.down, choices);
+    }
+
+    /// A KV cache in these regions, and the tables by which `rows` rows find their places in it.
+    fn need_cache(&mut self, regions: &[Region], shape: KvShape, rope: RopeId, rows: usize) {
+        let pages = self.plan.limits.kv_pages();
+        regions.iter().for_each(|&region| self.need(region, pages.saturating_mul(shape.heads * shape.plane_bytes())));
+        self.need_per_lane(Region::RowTable, rows * size_of::<RowEntry>());
+        self.need_per_lane(Region::PageTable, 4 * pages);
+        self.need_per_lane(|lane| Region::Angles(lane, rope), 4 * rows * self.plan.graph[rope].width());
     }
 
     fn add_node(&mut self, id: NodeId, node: &Node) {
@@ -120,43 +181,51 @@ impl Regions<'_> {
                 self.need_matrix(table);
                 self.need_per_lane(Region::RowTable, rows * size_of::<RowEntry>());
             }
-            Op::Norm(norm) => self.need_vector(norm.weight),
+            Op::Norm(norm) => self.need_vectors([norm.weight]),
             Op::Linear { ref projections, .. } => {
                 for projection in projections {
                     self.need_matrix(projection.weight);
                     self.need_input(Region::Quantized, projection.weight, rows);
-                    projection.bias.into_iter().for_each(|bias| self.need_vector(bias));
+                    self.need_vectors(projection.bias);
                 }
             }
-            Op::Attention { shape, rope, head_norms, .. } => {
-                head_norms.iter().flatten().for_each(|norm| self.need_vector(norm.weight));
-                let bytes = limits.kv_pages().saturating_mul(shape.kv_shape(limits.kv_format).page_bytes() / 2);
-                self.need(Region::Keys(id), bytes);
-                self.need(Region::Values(id), bytes);
-                self.need_per_lane(Region::RowTable, rows * size_of::<RowEntry>());
-                self.need_per_lane(Region::PageTable, 4 * limits.kv_pages());
-                self.need_per_lane(|lane| Region::Angles(lane, rope), 4 * rows * shape.head_dim);
+            Op::HeadLinear { weight, .. } => {
+                let heads = graph[weight].matrices;
+                self.need_stack(weight);
+                self.need_input(Region::Quantized, weight, rows * heads);
+                self.need(Region::EveryHead(heads), rows * heads * size_of::<Choice>());
+                self.need(Region::Groups, groups_bytes(rows, heads, heads));
+            }
+            Op::Attention { shape, rope, .. } => {
+                self.need_vectors(node.op.tensors());
+                self.need_cache(&[Region::Keys(id), Region::Values(id)], shape.kv_shape(limits.kv_format), rope, rows);
                 self.need(Region::Hidden, 4 * rows * shape.heads * shape.head_dim);
                 self.need(Region::Parts, partials_bytes(&shape));
+            }
+            Op::LatentAttention { shape, rope } => {
+                self.need_cache(&[Region::Keys(id)], shape.kv_shape(limits.kv_format), rope, rows);
+                self.need(Region::Hidden, 4 * rows * shape.heads * shape.rotary);
+                self.need(Region::Parts, latent_partials_bytes(&shape));
+            }
+            Op::DeltaAttention { shape, .. } => {
+                self.need_vectors(node.op.tensors());
+                self.need(Region::States(id), limits.cache_bytes(&node.op));
+                self.need_per_lane(Region::RunTable, rows * size_of::<Run>());
+                self.need(Region::Hidden, recur_bytes(&shape, rows));
             }
             Op::Ffn(gated) => {
                 gated.tensors().into_iter().for_each(|tensor| self.need_matrix(tensor));
                 self.need_gated_space(gated, rows, rows);
             }
-            Op::Route { router, routing, .. } => {
+            Op::Route { router, bias, selection_bias, routing } => {
                 self.need_matrix(router);
+                self.need_vectors(bias.into_iter().chain(selection_bias));
                 self.need_input(Region::Quantized, router, rows);
                 self.need(Region::Hidden, 4 * rows * routing.experts);
             }
             Op::Experts(gated) => self.add_experts(gated, rows, graph.experts_used(node)),
             Op::KeepWanted => self.need_per_lane(Region::Wanted, 4 * limits.max_rows(Rows::Wanted)),
-            Op::Claim(_) | Op::Add { .. } => {}
-            // `gpu_runs` keeps these on the host.
-            Op::Split { .. }
-            | Op::Gate
-            | Op::HeadLinear { .. }
-            | Op::LatentAttention { .. }
-            | Op::DeltaAttention { .. } => {}
+            Op::Claim(_) | Op::Add { .. } | Op::Split { .. } | Op::Gate => {}
         }
     }
 
@@ -166,12 +235,9 @@ impl Regions<'_> {
         self.need_gated_space(gated, rows, rows * used);
         self.need(Region::Parts, 4 * rows * used * graph[gated.down].rows);
         self.need(Region::Groups, groups_bytes(rows, experts, used));
+        let Some(slots) = slots else { return gated.tensors().into_iter().for_each(|tensor| self.need_stack(tensor)) };
         for tensor in gated.tensors() {
-            let region = if slots.is_some() { Region::Slots(tensor) } else { Region::Experts(tensor) };
-            self.need(region, slots.unwrap_or(experts) * matrix_stride(graph[tensor].matrix_bytes() as usize));
-        }
-        if slots.is_none() {
-            return self.need(Region::EverySlot, 4 * experts);
+            self.need(Region::Slots(tensor), slots * graph[tensor].gpu_bytes(graph[tensor].rows));
         }
         self.need(Region::SlotTables, plan.cache.slots.len() * table_stride(plan));
         let wave_slots = plan.cache.wave_slots(graph, gated);

@@ -1,8 +1,8 @@
 //! Fills a GPU: attention and its KV cache block by block, then dense feed-forward blocks, the head, and experts.
 
-use offload_kernels::gpu::MAX_EXPERTS;
-
-use crate::{DeviceId, ExpertCache, Gated, Graph, Hardware, Limits, NodeId, Op, Plan, gpu_runs, slot_bytes};
+use crate::{
+    DeviceId, ExpertCache, Gated, Graph, Hardware, Limits, NodeId, Op, Plan, gpu_support::gpu_runs, slot_bytes,
+};
 
 /// A streaming buffer holds about this much: enough to hide the cost of its launches.
 const WAVE_BYTES: usize = 24 << 20;
@@ -25,24 +25,35 @@ struct Block {
     nodes: Vec<NodeId>,
 }
 
-/// Cuts the graph after each residual addition. Routing stays with the block before it, and experts stand alone.
+/// Cuts the graph where the residual stream is complete: after the embedding, and after the last of a block's
+/// additions. Routing stays with the block before it, and experts stand alone.
 fn blocks(graph: &Graph) -> Vec<Block> {
     let ids: Vec<NodeId> = (0..graph.nodes.len()).map(NodeId).collect();
+    let ends = |last: &Op, next: &Op| {
+        matches!((last, next), (Op::Embed { .. }, _) | (Op::Add { .. }, Op::Norm(_) | Op::KeepWanted))
+    };
     let mut blocks: Vec<Block> = Vec::new();
-    for run in ids.split_inclusive(|&id| matches!(graph[id].op, Op::Add { .. } | Op::Embed { .. })) {
-        let (experts, nodes): (Vec<NodeId>, _) = run.iter().partition(|&&id| matches!(graph[id].op, Op::Experts(_)));
+    for run in ids.chunk_by(|&last, &next| !ends(&graph[last].op, &graph[next].op)) {
+        let (experts, mut nodes): (Vec<NodeId>, _) =
+            run.iter().partition(|&&id| matches!(graph[id].op, Op::Experts(_)));
         let kind = nodes.iter().find_map(|&id| match graph[id].op {
             Op::Embed { .. } => Some(Kind::Embedding),
             ref op if op.attends() => Some(Kind::Attention),
             Op::Ffn(_) => Some(Kind::Dense),
             _ => None,
         });
-        match blocks.last_mut() {
-            Some(before) if kind.is_none() && !experts.is_empty() => before.nodes.extend(nodes),
-            _ => blocks.push(Block { kind: kind.unwrap_or(Kind::Head), nodes }),
+        let route = nodes.iter().position(|&id| matches!(graph[id].op, Op::Route { .. }));
+        if let Some((route, before)) = route.zip(blocks.last_mut()) {
+            before.nodes.extend(nodes.drain(..if kind.is_some() { route + 1 } else { nodes.len() }));
+        }
+        if !nodes.is_empty() {
+            blocks.push(Block { kind: kind.unwrap_or(Kind::Head), nodes });
         }
         blocks.extend(experts.into_iter().map(|id| Block { kind: Kind::Experts, nodes: vec![id] }));
     }
+    // A block that the GPU cannot run whole would cross the bus for little. A router alone may stay behind.
+    let may_move = |id: &NodeId| matches!(graph[*id].op, Op::Route { .. }) || gpu_runs(graph, &graph[*id]).is_ok();
+    blocks.retain(|block| block.nodes.iter().all(may_move));
     blocks
 }
 
@@ -113,12 +124,8 @@ impl<'a> Filling<'a> {
     fn with(&self, blocks: &[&Block]) -> Self {
         let mut more = self.clone();
         for &id in blocks.iter().flat_map(|block| &block.nodes) {
-            let too_wide = matches!(self.graph[id].op, Op::Route { routing, .. } if routing.experts > MAX_EXPERTS);
-            more.homes[id.0] = self.pinned[id.0].unwrap_or(if too_wide || !gpu_runs(self.graph, &self.graph[id]) {
-                DeviceId::HOST
-            } else {
-                self.gpu
-            });
+            let runs = gpu_runs(self.graph, &self.graph[id]).is_ok();
+            more.homes[id.0] = self.pinned[id.0].unwrap_or(if runs { self.gpu } else { DeviceId::HOST });
         }
         more
     }
@@ -129,13 +136,9 @@ impl<'a> Filling<'a> {
         let mut found = Vec::new();
         for (index, node) in self.graph.nodes.iter().enumerate() {
             node.outputs.iter().for_each(|output| on_gpu[output.0] = self.homes[index] == self.gpu);
-            match node.op {
-                Op::Experts(gated)
-                    if self.pinned[index].is_none() && on_gpu[node.inputs[1].0] && gpu_runs(self.graph, node) =>
-                {
-                    found.push((NodeId(index), gated));
-                }
-                _ => {}
+            let Op::Experts(gated) = node.op else { continue };
+            if self.pinned[index].is_none() && on_gpu[node.inputs[1].0] && gpu_runs(self.graph, node).is_ok() {
+                found.push((NodeId(index), gated));
             }
         }
         found

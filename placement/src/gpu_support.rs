@@ -1,23 +1,19 @@
-//! Which nodes the GPU kernels can run.
+//! Which nodes a GPU can run.
 
-use offload_kernels::{Activation, Routing};
+use offload_kernels::gpu::{MAX_EXPERTS, multiplies};
 
-use crate::{Graph, Node, Op};
+use crate::{Graph, Node, PlanError, Role};
 
-/// Whether a GPU has kernels for `node`. The planner keeps any other on the host.
-pub fn gpu_runs(graph: &Graph, node: &Node) -> bool {
-    match node.op {
-        Op::Embed { .. } | Op::Norm(_) | Op::Linear { .. } | Op::Claim(_) | Op::Add { .. } | Op::KeepWanted => true,
-        Op::Attention { shape, rope, sinks, .. } => sinks.is_none() && graph[rope].width() == shape.head_dim,
-        Op::Ffn(gated) | Op::Experts(gated) => gated.biases.is_none() && gated.activation == Activation::SILU,
-        Op::Route { bias, selection_bias, routing, .. } => {
-            bias.or(selection_bias).is_none()
-                && routing == Routing::softmax(routing.experts, routing.used, routing.normalize)
+/// Says why the GPU kernels cannot run `node`, if so.
+pub(crate) fn gpu_runs(graph: &Graph, node: &Node) -> Result<(), PlanError> {
+    node.op.tensors().into_iter().map(|tensor| &graph[tensor]).try_for_each(|tensor| {
+        let choices = if tensor.role == Role::Router { tensor.rows } else { tensor.matrices };
+        if !multiplies(tensor.format) {
+            Err(PlanError::CpuOnlyFormat { tensor: tensor.name.clone(), format: tensor.format })
+        } else if choices > MAX_EXPERTS {
+            Err(PlanError::TooManyExperts(choices))
+        } else {
+            Ok(())
         }
-        Op::Split { .. }
-        | Op::Gate
-        | Op::HeadLinear { .. }
-        | Op::LatentAttention { .. }
-        | Op::DeltaAttention { .. } => false,
-    }
+    })
 }

@@ -40,9 +40,9 @@ impl Memory {
         let mut memory = Memory::default();
         for (region, bytes) in gpu_regions(plan, device) {
             let sum = match region {
-                Region::Matrix(_) | Region::Vector(_) | Region::Experts(_) => &mut memory.weight_bytes,
+                Region::Matrix(_) | Region::Vector(_) | Region::Stack(_) => &mut memory.weight_bytes,
                 Region::Slots(_) => &mut memory.expert_cache_bytes,
-                Region::Keys(_) | Region::Values(_) => &mut memory.kv_bytes,
+                Region::Keys(_) | Region::Values(_) | Region::States(_) => &mut memory.kv_bytes,
                 _ => &mut memory.scratch_bytes,
             };
             *sum = sum.saturating_add(bytes as u64);

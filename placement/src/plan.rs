@@ -2,11 +2,9 @@
 
 use std::collections::BTreeSet;
 
-use offload_kernels::gpu::MAX_EXPERTS;
-
 use crate::{
-    DeviceId, ExpertCache, Graph, Hardware, Limits, Memory, Node, NodeId, Op, PlanError, Region, Role, Schedule,
-    TensorId, Tier, gpu_regions, gpu_runs,
+    DeviceId, ExpertCache, Graph, Hardware, Limits, Memory, Node, NodeId, Op, PlanError, Region, Schedule, TensorId,
+    Tier, gpu_regions, gpu_support::gpu_runs,
 };
 
 /// Where everything lives and runs. A plan moves tensors and never changes them.
@@ -60,19 +58,12 @@ impl Plan {
             return Err(PlanError::OverBudget { tier: device.tier, needed, budget_bytes: device.budget_bytes });
         }
         let (Tier::Gpu, Some(link)) = (device.tier, device.link) else { return Ok(()) };
-        if !self.nodes_on(id).all(|(_, node)| gpu_runs(&self.graph, node)) {
-            return Err(PlanError::NoGpuKernel);
-        }
         for (region, bytes) in gpu_regions(self, id) {
             if bytes as u64 > link.max_buffer_bytes && !matches!(region, Region::Matrix(_)) {
                 return Err(PlanError::OversizedBuffer { bytes: bytes as u64, limit_bytes: link.max_buffer_bytes });
             }
         }
-        let mut tensors = self.nodes_on(id).flat_map(|(_, node)| node.op.tensors()).map(|tensor| &self.graph[tensor]);
-        let too_wide = tensors.find_map(|tensor| {
-            Some(if tensor.role == Role::Router { tensor.rows } else { tensor.matrices }).filter(|&n| n > MAX_EXPERTS)
-        });
-        too_wide.map_or(Ok(()), |experts| Err(PlanError::TooManyExperts(experts)))
+        self.nodes_on(id).try_for_each(|(_, node)| gpu_runs(&self.graph, node))
     }
 
     /// Every device, used or not.

@@ -8,7 +8,7 @@ use std::{
 
 use bytemuck::{Zeroable, cast_slice, cast_slice_mut};
 use offload_kernels::{
-    Choice, Phase,
+    Choice, Phase, Rope,
     gpu::{MAX_EXPERTS, RowEntry},
 };
 use offload_placement::{DeviceId, ExpertCache, Op, Plan, Region, Transfer};
@@ -74,9 +74,15 @@ impl GpuBackend {
         let size = [threads.div_ceil(2).min(MAX_UPLOAD_THREADS), all.len().max(ExpertCache::WAVES * MAX_EXPERTS)];
         let mut uploads = Uploads::new(card.device.as_mut(), model, size, || {})?;
         all.into_iter().for_each(|upload| uploads.start(0, upload));
-        if let Some(to) = storage.get(Region::EverySlot) {
-            let (from, slots) = (storage.tables[&Region::EverySlot], Vec::from_iter(0..to.bytes as u32 / 4));
-            card.device.write(from, 0, cast_slice(&slots))?;
+        for (&region, &from) in &storage.tables {
+            let (to, words) = (storage[region], 0..storage[region].bytes as u32 / 4);
+            let table: Vec<u32> = match region {
+                Region::EverySlot => words.collect(),
+                // Both words of a choice get its head, since its weight is never read.
+                Region::EveryHead(heads) => words.map(|word| word / 2 % heads as u32).collect(),
+                _ => continue,
+            };
+            card.device.write(from, 0, cast_slice(&table))?;
             card.run(&[Command::Receive { from, offset: 0, to }])?;
         }
         while uploads.wait()?.is_some() {}
@@ -85,7 +91,8 @@ impl GpuBackend {
         let own: Vec<usize> = (0..segments.len()).filter(|&index| segments[index].device == id).collect();
         let routers = graph.nodes.iter().filter(|node| matches!(node.op, Op::Claim(_)));
         let used = routers.map(|node| graph[node.inputs[0]].width / 2).fold(0, usize::max);
-        let head_dim = graph.ropes.iter().map(|rope| 2 * rope.frequencies.len()).fold(0, usize::max);
+        let rotary = graph.ropes.iter().map(Rope::width).fold(0, usize::max);
+        let runs = usize::from(storage.is_recurrent());
         let mut backend = GpuBackend {
             cache: CachedExperts::new(&mut card, model, id)?,
             streams: (plan.cache.wave_bytes > 0).then_some(uploads),
@@ -99,11 +106,11 @@ impl GpuBackend {
             open_batches: 0,
             claimed: vec![Vec::new(); plan.schedule.lanes],
             entries: Vec::with_capacity(limits.batch_rows),
-            angles: vec![0.0; limits.batch_rows * head_dim],
+            angles: vec![0.0; limits.batch_rows * rotary],
             choices: vec![Choice::zeroed(); limits.batch_rows * used],
         };
         for (lane, &segment) in (0..plan.schedule.lanes).flat_map(|lane| own.iter().map(move |own| (lane, own))) {
-            backend.recording(Shape { segment, lane, phase: Phase::Decode, rows: 1, wanted: 1 })?;
+            backend.recording(Shape { segment, lane, phase: Phase::Decode, rows: 1, wanted: 1, runs })?;
         }
         Ok(backend)
     }
@@ -129,6 +136,7 @@ impl GpuBackend {
             let bytes: &[u8] = match region {
                 Region::Wanted(own) if own == lane => cast_slice(&batch.wanted),
                 Region::PageTable(own) if own == lane => cast_slice(&batch.page_table),
+                Region::RunTable(own) if own == lane => cast_slice(&batch.runs),
                 Region::RowTable(own) if own == lane => {
                     self.entries.clear();
                     let entries = batch.rows.iter().map(|row| RowEntry {
@@ -142,8 +150,8 @@ impl GpuBackend {
                 Region::Angles(own, rope) if own == lane => {
                     // A GPU's sine loses accuracy at large positions, so these come from the host.
                     let (rope, rows) = (&self.plan.graph[rope], &batch.rows);
-                    let angles = &mut self.angles[..rows.len() * 2 * rope.frequencies.len()];
-                    let each = angles.chunks_mut(2 * rope.frequencies.len());
+                    let angles = &mut self.angles[..rows.len() * rope.width()];
+                    let each = angles.chunks_mut(rope.width());
                     each.zip(rows).for_each(|(angles, row)| rope.angles(row.position, angles));
                     cast_slice(angles)
                 }
@@ -214,7 +222,7 @@ impl Queue for GpuBackend {
             let staging = self.storage.ports[job.lane].inbound[&mailbox];
             self.card.device.write(staging, 0, cast_slice(&job.mailboxes.read(mailbox)[..words]))?;
         }
-        let started = self.submit(Shape::of(job), &job.batch.page_copies)?;
+        let started = self.submit(Shape::of(job, &self.storage), &job.batch.page_copies)?;
         self.started.push_back(started);
         Ok(())
     }
@@ -229,7 +237,7 @@ impl Backend for GpuBackend {
         if self.started.is_empty() {
             self.start(job)?;
         }
-        let started = self.started.pop_front().filter(|started| started.shape == Shape::of(job));
+        let started = self.started.pop_front().filter(|started| started.shape == Shape::of(job, &self.storage));
         let Started { ticket, streamed_bytes, .. } = started.expect("segments end in the order in which they start");
         self.last_ticket = ticket;
         ticket.map_or(Ok(()), |ticket| self.card.device.wait(ticket))?;

@@ -22,6 +22,11 @@ use crate::{BackendError, CachePolicy, SegmentStats, Weights};
 /// Refills under way at once. Their slots serve nobody meanwhile.
 const REFILLS: usize = 32;
 
+/// The experts that a router chose, less those that compute nothing.
+pub(super) fn real_experts(choices: &[Choice]) -> impl Iterator<Item = usize> + Clone {
+    choices.iter().filter(|choice| choice.expert != Choice::ELSEWHERE).map(|choice| choice.expert as usize)
+}
+
 struct Block {
     gated: Gated,
     policy: CachePolicy,
@@ -81,10 +86,11 @@ impl CachedExperts {
     pub fn observe(&mut self, gated: Gated, choices: &[Choice], used: usize) -> SegmentStats {
         let index = self.index(gated);
         let block = &mut self.blocks[index];
-        let mut stats = SegmentStats { expert_choices: choices.len() as u64, ..SegmentStats::default() };
+        let mut stats =
+            SegmentStats { expert_choices: real_experts(choices).count() as u64, ..SegmentStats::default() };
         self.chosen.fill(false);
         for row in choices.chunks(used) {
-            let experts = row.iter().map(|choice| choice.expert as usize);
+            let experts = real_experts(row);
             for expert in experts.clone().filter(|&expert| block.policy.slot(expert).is_some()) {
                 stats.cache_hits += 1;
                 if !std::mem::replace(&mut self.chosen[expert], true) {

@@ -7,7 +7,9 @@ use std::{
 
 use bytesize::ByteSize;
 use offload_kernels::gpu::{Matrix, SLICE_ALIGNMENT, Slice};
-use offload_placement::{DeviceId, Gated, Graph, Op, Plan, Region, Segment, TensorId, Transfer, gpu_regions};
+use offload_placement::{
+    DeviceId, Gated, Op, Plan, Region, Segment, Tensor, TensorId, Transfer, gpu_regions, matrix_parts,
+};
 
 use super::{Staging, counters::Counted, uploads::Upload};
 use crate::BackendError;
@@ -16,8 +18,6 @@ use crate::BackendError;
 const BUFFER_BYTES: usize = 1 << 30;
 /// A matrix is uploaded in runs of about this size, so that threads can share it.
 const RUN_BYTES: usize = 16 << 20;
-/// This many rows of any matrix fill whole alignments, since a row's size is even.
-const ALIGNED_ROWS: usize = SLICE_ALIGNMENT / 2;
 
 /// One lane's staging for values, by mailbox.
 #[derive(Default)]
@@ -34,7 +34,7 @@ pub(super) struct Storage {
     /// The staging of each region that the host fills.
     pub tables: BTreeMap<Region, Staging>,
     pub ports: Vec<Ports>,
-    max_buffer_bytes: usize,
+    device: DeviceId,
 }
 
 impl Index<Region> for Storage {
@@ -45,18 +45,14 @@ impl Index<Region> for Storage {
     }
 }
 
-/// The most rows of a matrix in `bytes` that end on an alignment.
-fn aligned_rows(graph: &Graph, tensor: TensorId, bytes: usize) -> usize {
-    let row_bytes = graph[tensor].format.row_bytes(graph[tensor].columns);
-    (bytes / row_bytes / ALIGNED_ROWS).max(1) * ALIGNED_ROWS
+/// A tensor's matrix, or its stack, at `data`.
+pub(super) fn matrix_at(tensor: &Tensor, data: Slice) -> Matrix {
+    Matrix { data, format: tensor.format, rows: tensor.rows, columns: tensor.columns, scale_tile: tensor.scale_tile }
 }
 
 impl Storage {
     pub fn allocate(card: &mut Counted, plan: &Plan, device: DeviceId) -> Result<Storage, BackendError> {
-        let planned = plan.hardware[device].link.map_or(u64::MAX, |link| link.max_buffer_bytes);
-        let max_buffer_bytes = planned.min(card.device.max_buffer_bytes() as u64) as usize;
-        let mut storage =
-            Storage { regions: BTreeMap::new(), tables: BTreeMap::new(), ports: Vec::new(), max_buffer_bytes };
+        let mut storage = Storage { regions: BTreeMap::new(), tables: BTreeMap::new(), ports: Vec::new(), device };
         let free = card.device.free_bytes();
         storage.place_regions(card, plan, device).map_err(|error| match error {
             BackendError::OutOfMemory(cause) => {
@@ -69,14 +65,8 @@ impl Storage {
             }
             other => other,
         })?;
-        for (&region, parts) in &storage.regions {
-            use Region::{Angles, EverySlot, PageTable, RowTable, SlotTables, StreamTables, Wanted};
-            if matches!(
-                region,
-                RowTable(_) | Wanted(_) | PageTable(_) | Angles(..) | EverySlot | SlotTables | StreamTables
-            ) {
-                storage.tables.insert(region, card.device.allocate_inbound(parts[0].bytes)?);
-            }
+        for (&region, parts) in storage.regions.iter().filter(|(region, _)| region.is_table()) {
+            storage.tables.insert(region, card.device.allocate_inbound(parts[0].bytes)?);
         }
         storage.ports = (0..plan.schedule.lanes).map(|_| ports(card, plan, device)).collect::<Result<_, _>>()?;
         Ok(storage)
@@ -85,17 +75,15 @@ impl Storage {
     fn place_regions(&mut self, card: &mut Counted, plan: &Plan, device: DeviceId) -> Result<(), BackendError> {
         let mut parts: Vec<(Region, usize)> = Vec::new();
         for (region, bytes) in gpu_regions(plan, device) {
-            let step = match region {
-                Region::Matrix(tensor) => {
-                    self.part_rows(&plan.graph, tensor)
-                        * plan.graph[tensor].format.row_bytes(plan.graph[tensor].columns)
-                }
-                _ => bytes,
-            };
-            let step = step.next_multiple_of(SLICE_ALIGNMENT);
-            parts.extend((0..bytes).step_by(step).map(|start| (region, step.min(bytes - start))));
+            match region {
+                Region::Matrix(tensor) => parts.extend(
+                    matrix_parts(plan, device, tensor).map(|rows| (region, plan.graph[tensor].gpu_bytes(rows.len()))),
+                ),
+                _ => parts.push((region, bytes)),
+            }
         }
-        let limit = self.max_buffer_bytes.min(BUFFER_BYTES);
+        let planned = plan.hardware[device].link.map_or(u64::MAX, |link| link.max_buffer_bytes);
+        let limit = planned.min(card.device.max_buffer_bytes().min(BUFFER_BYTES) as u64) as usize;
         let mut rest = &parts[..];
         while let [(first, first_bytes), others @ ..] = rest {
             let mut total = *first_bytes;
@@ -114,10 +102,9 @@ impl Storage {
         Ok(())
     }
 
-    /// The rows in each part of a matrix but the last.
-    fn part_rows(&self, graph: &Graph, tensor: TensorId) -> usize {
-        let whole = (graph[tensor].bytes() as usize).next_multiple_of(SLICE_ALIGNMENT) <= self.max_buffer_bytes;
-        if whole { graph[tensor].rows } else { aligned_rows(graph, tensor, self.max_buffer_bytes) }
+    /// Whether the device keeps any recurrent state.
+    pub fn is_recurrent(&self) -> bool {
+        self.tables.contains_key(&Region::RunTable(0))
     }
 
     pub fn get(&self, region: Region) -> Option<Slice> {
@@ -125,16 +112,15 @@ impl Storage {
     }
 
     /// Each part of a matrix, with the number of its first row.
-    pub fn matrix(&self, graph: &Graph, tensor: TensorId) -> impl Iterator<Item = (usize, Matrix)> {
-        let (shape, step) = (&graph[tensor], self.part_rows(graph, tensor));
-        let parts = (0..).step_by(step).zip(&self.regions[&Region::Matrix(tensor)]);
-        let (format, rows, columns) = (shape.format, shape.rows, shape.columns);
-        parts.map(move |(first, &data)| (first, Matrix { data, format, rows: step.min(rows - first), columns }))
+    pub fn matrix(&self, plan: &Plan, tensor: TensorId) -> impl Iterator<Item = (usize, Matrix)> {
+        let parts = matrix_parts(plan, self.device, tensor).zip(&self.regions[&Region::Matrix(tensor)]);
+        parts
+            .map(move |(rows, &data)| (rows.start, Matrix { rows: rows.len(), ..matrix_at(&plan.graph[tensor], data) }))
     }
 
     /// The stacks of gate, up and down in which a block's experts are resident or cached.
     pub fn stacks(&self, gated: Gated) -> [Slice; 3] {
-        gated.tensors().map(|tensor| self.get(Region::Slots(tensor)).unwrap_or_else(|| self[Region::Experts(tensor)]))
+        gated.tensors().map(|tensor| self.get(Region::Slots(tensor)).unwrap_or_else(|| self[Region::Stack(tensor)]))
     }
 
     /// What fills every region of weights. Each cache starts with its block's first experts.
@@ -144,24 +130,27 @@ impl Storage {
             match region {
                 Region::Vector(tensor) => uploads.push(Upload::Vector { tensor, to: parts[0] }),
                 Region::Matrix(tensor) => {
-                    let step = aligned_rows(graph, tensor, RUN_BYTES);
-                    for (first, part) in self.matrix(graph, tensor) {
+                    for (first, part) in self.matrix(plan, tensor) {
+                        // So many rows fill whole alignments, whatever their size.
                         let row_bytes = part.format.row_bytes(part.columns);
-                        uploads.extend((0..part.rows).step_by(step).map(|start| {
-                            let rows = step.min(part.rows - start);
-                            let to = part.data.part(start * row_bytes, rows * row_bytes);
-                            Upload::Rows { tensor, rows: first + start..first + start + rows, to }
-                        }));
+                        let step = (RUN_BYTES / row_bytes).max(1).next_multiple_of(SLICE_ALIGNMENT);
+                        let runs = (0..part.rows).step_by(step).map(|start| start..part.rows.min(start + step));
+                        uploads.extend(runs.map(|rows| Upload::Rows { tensor, index: 0, first, rows, to: part }));
                     }
+                }
+                Region::Stack(tensor) => {
+                    let stack = matrix_at(&graph[tensor], parts[0]);
+                    uploads.extend(
+                        (0..graph[tensor].matrices).map(|index| Upload::whole(tensor, index, stack.slot(index))),
+                    );
                 }
                 _ => {}
             }
         }
         for (_, node) in plan.nodes_on(device) {
             if let Op::Experts(gated) = node.op {
-                let (stacks, slots) = (self.stacks(gated), plan.cache.slots_of(gated));
-                let slots = 0..slots.unwrap_or(graph[gated.gate].matrices);
-                uploads.extend(slots.map(|slot| Upload::Expert { gated, expert: slot, stacks, slot }));
+                let (stacks, slots) = (self.stacks(gated), plan.cache.slots_of(gated).unwrap_or(0));
+                uploads.extend((0..slots).map(|slot| Upload::Expert { gated, expert: slot, stacks, slot }));
             }
         }
         uploads

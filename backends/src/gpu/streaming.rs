@@ -5,7 +5,7 @@ use std::mem::take;
 use bytemuck::{Zeroable, cast_slice, cast_slice_mut};
 use offload_kernels::{
     Choice,
-    gpu::{ABSENT, Slice, matrix_stride},
+    gpu::{ABSENT, Slice},
 };
 use offload_placement::{DeviceId, ExpertCache, Gated, Node, Op, Plan, Region, slot_bytes, table_stride};
 
@@ -13,7 +13,7 @@ use super::{
     Ticket,
     compiler::{Compiler, Shape},
     counters::Counted,
-    expert_cache::CachedExperts,
+    expert_cache::{CachedExperts, real_experts},
     storage::Storage,
     uploads::{Upload, Uploads},
 };
@@ -78,7 +78,7 @@ impl Streaming<'_> {
         self.card.device.read(staging, 0, cast_slice_mut(&mut choices))?;
 
         let mut rows = vec![0.0_f64; graph[gated.gate].matrices];
-        choices.iter().for_each(|choice| rows[choice.expert as usize] += 1.0);
+        real_experts(&choices).for_each(|expert| rows[expert] += 1.0);
         let mut table: Vec<u32> =
             (0..rows.len()).map(|expert| if self.cache.holds(gated, expert) { 0 } else { ABSENT }).collect();
         let mut missing: Vec<usize> =
@@ -97,7 +97,7 @@ impl Streaming<'_> {
     fn stacks(&self, gated: Gated, wave: usize, slots: usize) -> [Slice; 3] {
         let (buffer, mut offset) = (self.storage[Region::Wave(wave % ExpertCache::WAVES)], 0);
         gated.tensors().map(|tensor| {
-            let bytes = slots * matrix_stride(self.plan.graph[tensor].matrix_bytes() as usize);
+            let bytes = slots * self.plan.graph[tensor].gpu_bytes(self.plan.graph[tensor].rows);
             offset += bytes;
             buffer.part(offset - bytes, bytes)
         })

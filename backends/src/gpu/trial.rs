@@ -88,8 +88,7 @@ impl Trial<'_> {
     /// Rounds `input`, and multiplies it by `matrix`.
     fn product(phase: Phase, rows: usize, matrix: Matrix, [input, quantized, out]: [Slice; 3]) -> [Kernel; 2] {
         let quantized = Some(quantized);
-        let products =
-            vec![Product { matrix, scale: 1.0, bias: None, gated: false, out, width: matrix.rows, first: 0 }];
+        let products = vec![Product::plain(matrix, out)];
         [
             Kernel::Prepare(Prepare { input, rows, width: matrix.columns, sum: None, norm: None, quantized }),
             Kernel::Multiply(Multiply { phase, rows, input, quantized, products, routed: None }),
@@ -108,7 +107,7 @@ impl Trial<'_> {
         }
         let expected = x.chunks(columns).flat_map(|x| weights.chunks(columns).map(move |row| dot(row, x)));
         let expected: Vec<f32> = expected.collect();
-        let matrix = Matrix { data: self.filled(&bytes)?, format: FORMAT, rows: outputs, columns };
+        let matrix = Matrix { data: self.filled(&bytes)?, format: FORMAT, rows: outputs, columns, scale_tile: None };
         let (input, quantized) = (self.filled(&x)?, self.0.allocate(quantized_bytes(rows, columns))?);
         PHASES.into_iter().try_for_each(|phase| {
             self.expect("matrix products", &expected, |out| Self::product(phase, rows, matrix, [input, quantized, out]))
@@ -135,9 +134,23 @@ impl Trial<'_> {
             KvCache { keys: self.0.allocate(plane)?, values: self.0.allocate(plane)?, format: KvFormat::F16, shape };
         let (queries, partials) = (self.0.allocate(q.bytes)?, self.0.allocate(partials_bytes(&shape))?);
         let (pairing, head_norms) = (Pairing::Halves, None);
-        let rotate = Rotate { q, k: q, v: q, head_norms, angles, pairing, row_table, page_table, rows, cache, queries };
+        let rotate = Rotate {
+            q,
+            k: q,
+            v: q,
+            head_norms,
+            rotary: dim,
+            angles,
+            pairing,
+            row_table,
+            page_table,
+            rows,
+            cache,
+            queries,
+        };
         PHASES.into_iter().try_for_each(|phase| {
-            let attend = |out| Attend { phase, queries, row_table, page_table, rows, cache, partials, out };
+            let attend =
+                |out| Attend { phase, queries, row_table, page_table, rows, cache, sinks: None, partials, out };
             self.expect("results of attention", &expected, |out| {
                 [Kernel::Rotate(rotate.clone()), Kernel::Attend(attend(out))]
             })
@@ -166,7 +179,7 @@ impl Trial<'_> {
         let mut beyond_latency =
             |commands: &[Command]| self.seconds(commands).map(|all| (all - latency_s).max(all / 2.0));
         let mut product = |phase, rows, outputs| {
-            let matrix = Matrix { data, format: FORMAT, rows: outputs, columns };
+            let matrix = Matrix { data, format: FORMAT, rows: outputs, columns, scale_tile: None };
             beyond_latency(&Self::product(phase, rows, matrix, [input, quantized, out]).map(Command::Run))
         };
         let read_bytes_per_s = data.bytes as f64 / product(Phase::Decode, 1, outputs)?;

@@ -10,18 +10,18 @@ use std::{
 use crossbeam::channel::{Receiver, Sender, bounded};
 use offload_kernels::{
     cpu::dequantize,
-    gpu::{Slice, matrix_stride},
+    gpu::{Matrix, Slice},
 };
 use offload_placement::{Gated, Graph, Plan, TensorId};
 
-use super::{Device, Uploader};
+use super::{Device, Uploader, storage::matrix_at};
 use crate::{BackendError, Weights};
 
 /// Something to upload, and where it goes.
 #[derive(Clone, Debug)]
 pub(super) enum Upload {
-    /// Some rows of a matrix.
-    Rows { tensor: TensorId, rows: Range<usize>, to: Slice },
+    /// Some rows of `to`, which holds a tensor's matrix `index` from row `first` on. Its scales go with its first rows.
+    Rows { tensor: TensorId, index: usize, first: usize, rows: Range<usize>, to: Matrix },
     /// A vector, as `f32`.
     Vector { tensor: TensorId, to: Slice },
     /// An expert, into one slot of the stacks of gate, up and down.
@@ -29,10 +29,19 @@ pub(super) enum Upload {
 }
 
 impl Upload {
-    fn run(&self, uploader: &mut dyn Uploader, graph: &Graph, weights: &Weights) -> Result<(), BackendError> {
+    pub fn whole(tensor: TensorId, index: usize, to: Matrix) -> Upload {
+        Upload::Rows { tensor, index, first: 0, rows: 0..to.rows, to }
+    }
+
+    fn write(&self, uploader: &mut dyn Uploader, graph: &Graph, weights: &Weights) -> Result<(), BackendError> {
         match *self {
-            Upload::Rows { tensor, ref rows, to } => {
-                uploader.write(to, weights.matrix(graph, tensor, 0).slice(rows.clone()).bytes())?;
+            Upload::Rows { tensor, index, first, ref rows, to } => {
+                let part = weights.matrix(graph, tensor, index).slice(first..first + to.rows);
+                let bytes = part.slice(rows.clone()).bytes();
+                uploader.write(to.data.part(rows.start * part.row_bytes(), bytes.len()), bytes)?;
+                if let Some(scales) = part.scale_bytes().filter(|_| rows.start == 0) {
+                    uploader.write(to.data.part(to.scales_offset(), scales.len()), scales)?;
+                }
             }
             Upload::Vector { tensor, to } => {
                 let mut values = vec![0.0; graph[tensor].columns];
@@ -41,12 +50,12 @@ impl Upload {
             }
             Upload::Expert { gated, expert, stacks, slot } => {
                 for (tensor, stack) in gated.tensors().into_iter().zip(stacks) {
-                    let bytes = weights.matrix(graph, tensor, expert).bytes();
-                    uploader.write(stack.part(slot * matrix_stride(bytes.len()), bytes.len()), bytes)?;
+                    let to = matrix_at(&graph[tensor], stack).slot(slot);
+                    Upload::whole(tensor, expert, to).write(uploader, graph, weights)?;
                 }
             }
         }
-        uploader.flush()
+        Ok(())
     }
 }
 
@@ -75,7 +84,9 @@ impl Uploads {
             let (mut uploader, waiting, report) = (device.uploader()?, waiting.clone(), report.clone());
             let serve = move || {
                 for (tag, upload) in waiting {
-                    let run = AssertUnwindSafe(|| upload.run(uploader.as_mut(), &plan.graph, &weights));
+                    let run = AssertUnwindSafe(|| {
+                        upload.write(uploader.as_mut(), &plan.graph, &weights).and_then(|()| uploader.flush())
+                    });
                     let outcome =
                         catch_unwind(run).unwrap_or_else(|_| Err(BackendError::Failed("an upload panicked".into())));
                     // The channel has room, and outlives this thread.

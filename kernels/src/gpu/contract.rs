@@ -2,8 +2,8 @@
 
 use bytemuck::{Pod, Zeroable};
 
-use super::Slice;
-use crate::{Attention, Format, KvFormat, Pairing, Phase, Routing};
+use super::{Matrix, Slice};
+use crate::{Activation, Attention, Delta, KvFormat, Latent, Pairing, Phase, Routing};
 
 /// One step of work on a device. Each sees all that earlier steps wrote. Row counts are never zero.
 #[derive(Clone, Debug, PartialEq)]
@@ -11,17 +11,23 @@ use crate::{Attention, Format, KvFormat, Pairing, Phase, Routing};
 pub enum Kernel {
     Embed(Embed),
     Prepare(Prepare),
+    RoundRows(RoundRows),
     Multiply(Multiply),
     Rotate(Rotate),
     Attend(Attend),
+    AttendLatent(AttendLatent),
+    Recur(Recur),
     Route(Route),
     Claim(Claim),
     Group(Group),
     Mix(Mix),
     Gather(Gather),
-    /// Copies one KV page onto another, keys and values.
+    Split(Split),
+    Gate(Gate),
+    /// Copies one page of a cache's keys, values or latents onto another. `page_bytes` is a multiple of 16.
     CopyPage {
-        cache: KvCache,
+        pages: Slice,
+        page_bytes: usize,
         from: u32,
         to: u32,
     },
@@ -39,20 +45,9 @@ pub struct RowEntry {
     pub pages: u32,
 }
 
-/// A row-major matrix in its stored format, or a stack of them, [`matrix_stride`](super::matrix_stride) apart.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Matrix {
-    /// The weights.
-    pub data: Slice,
-    /// How they are stored.
-    pub format: Format,
-    /// Outputs. Any number, so more than one axis of a launch may hold.
-    pub rows: usize,
-    /// Inputs: whole blocks, which for float formats is any number.
-    pub columns: usize,
-}
-
 /// `out[r] = scale * table[token(r) - first_token]`. Rows whose token lies outside `table` are left alone.
+///
+/// The row of a rotated format goes through [`unrotate`](crate::rotation::unrotate).
 #[derive(Clone, Debug, PartialEq)]
 pub struct Embed {
     /// The embedding, or a run of its rows.
@@ -111,6 +106,21 @@ pub struct Normalize {
     pub out: Slice,
 }
 
+/// Rounds each row to the nearest multiples of its largest magnitude over 127, for formats with a scale per row.
+#[derive(Clone, Debug, PartialEq)]
+pub struct RoundRows {
+    /// `rows` by `width`.
+    pub input: Slice,
+    /// How many rows.
+    pub rows: usize,
+    /// Values per row: whole groups.
+    pub width: usize,
+    /// Scratch shaped like `input`, if each row first goes through [`rotate`](crate::rotation::rotate).
+    pub rotated: Option<Slice>,
+    /// The result. See [`quantized_bytes`](super::quantized_bytes).
+    pub quantized: Slice,
+}
+
 /// Matrix products of one input. The result is as if they ran one after another.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Multiply {
@@ -120,7 +130,7 @@ pub struct Multiply {
     pub rows: usize,
     /// What float formats multiply: rows of `matrix.columns`.
     pub input: Slice,
-    /// What integer formats multiply: the same rows, from [`Prepare::quantized`]. Given if any product needs it.
+    /// What integer formats multiply: the same rows, with the [`Rounding`](super::Rounding) that they all share.
     pub quantized: Option<Slice>,
     /// One or more, with equal columns and any formats.
     pub products: Vec<Product>,
@@ -136,16 +146,23 @@ pub struct Product {
     pub matrix: Matrix,
     /// Multiplies the dot product.
     pub scale: f32,
-    /// `width` times `f32`.
+    /// `width` times `f32`. If routed, that for every expert, by its number and not by its slot.
     pub bias: Option<Slice>,
-    /// Whether `silu(old) * y` is stored in place of `y`, where `old` is what `out` held there.
-    pub gated: bool,
+    /// If given, its result is stored in place of `y`. What `out` held there is the gate, and `y` is up.
+    pub gated: Option<Activation>,
     /// The result.
     pub out: Slice,
     /// Values per row of `out`.
     pub width: usize,
     /// The column of `out` that the matrix's first row makes.
     pub first: usize,
+}
+
+impl Product {
+    /// The bare product of a whole matrix.
+    pub fn plain(matrix: Matrix, out: Slice) -> Product {
+        Product { matrix, scale: 1.0, bias: None, gated: None, out, width: matrix.rows, first: 0 }
+    }
 }
 
 /// Gives a [`Multiply`] an output row for each choice: choice `c` is number `c % used` of row `c / used`.
@@ -194,7 +211,9 @@ pub struct Rotate {
     pub v: Slice,
     /// The RMS norm of each query head, then of each key head: `head_dim` times `f32`, and its epsilon.
     pub head_norms: Option<[(Slice, f32); 2]>,
-    /// For each row, the `head_dim` floats of [`Rope::angles`](crate::Rope::angles).
+    /// How many values at the start of each head rotate: an even number, up to `head_dim`.
+    pub rotary: usize,
+    /// For each row, the `rotary` floats of [`Rope::angles`](crate::Rope::angles).
     pub angles: Slice,
     /// Which values rotate together.
     pub pairing: Pairing,
@@ -225,6 +244,8 @@ pub struct Attend {
     pub rows: usize,
     /// It holds these rows already.
     pub cache: KvCache,
+    /// An `f32` score for each query head. It joins the softmax unscaled, and has no value.
+    pub sinks: Option<Slice>,
     /// Scratch of [`partials_bytes`](super::partials_bytes), for up to
     /// [`attention_splits`](super::attention_splits) parts of each context.
     pub partials: Slice,
@@ -232,20 +253,109 @@ pub struct Attend {
     pub out: Slice,
 }
 
-/// Chooses experts as [`Routing`] says. Whatever the scores, NaN included, every choice names a real expert.
+/// Caches each row's latent and rotated key. Then each row attends to its sequence, as [`Latent`] says.
+#[derive(Clone, Debug, PartialEq)]
+pub struct AttendLatent {
+    /// In prefill, neighbouring rows mostly share a sequence, but need not.
+    pub phase: Phase,
+    /// The heads, their sizes and the scale.
+    pub shape: Latent,
+    /// `rows` by `heads * rank`.
+    pub q: Slice,
+    /// `rows` by `heads * rotary`, not yet rotated.
+    pub q_rot: Slice,
+    /// `rows` by `rank`.
+    pub latent: Slice,
+    /// `rows` by `rotary`, not yet rotated.
+    pub k_rot: Slice,
+    /// For each row, the `rotary` floats of [`Rope::angles`](crate::Rope::angles).
+    pub angles: Slice,
+    /// Which values rotate together.
+    pub pairing: Pairing,
+    /// A [`RowEntry`] per row.
+    pub row_table: Slice,
+    /// Page numbers.
+    pub page_table: Slice,
+    /// How many rows.
+    pub rows: usize,
+    /// For each page, a plane of [`KvShape::plane_bytes`](crate::KvShape::plane_bytes), laid out as each API likes.
+    pub cache: Slice,
+    /// How the cache is stored.
+    pub format: KvFormat,
+    /// Scratch shaped like `q_rot`.
+    pub rotated: Slice,
+    /// Scratch of [`latent_partials_bytes`](super::latent_partials_bytes), used like [`Attend::partials`].
+    pub partials: Slice,
+    /// Shaped like `q`.
+    pub out: Slice,
+}
+
+/// Delta attention, as [`Delta`] says: takes each run's rows through its sequence's recurrent state.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Recur {
+    /// The heads, their sizes and the kind of decay and gate.
+    pub shape: Delta,
+    /// Queries, keys and values, before their convolution.
+    pub inputs: [Slice; 3],
+    /// For each channel of each of those, [`Delta::TAPS`] times `f32`, oldest first.
+    pub convolutions: [Slice; 3],
+    /// For each row, a value per head, or per head and key channel.
+    pub decay: Slice,
+    /// An `f32` for each value of a row of `decay`.
+    pub decay_bias: Slice,
+    /// An `f32` per head.
+    pub rates: Slice,
+    /// `rows` by `heads`, before the sigmoid.
+    pub beta: Slice,
+    /// The RMS norm of each head's output: `value_dim` times `f32`, and its epsilon.
+    pub norm: (Slice, f32),
+    /// Shaped like `out`, before its activation.
+    pub gate: Slice,
+    /// How many rows.
+    pub rows: usize,
+    /// `runs` of [`Run`](crate::Run), which cover the rows in order. None is empty.
+    pub run_table: Slice,
+    /// How many runs.
+    pub runs: usize,
+    /// Slots of [`Delta::state_bytes`], laid out as each API likes. One that no run has written holds anything.
+    pub states: Slice,
+    /// Scratch of [`recur_bytes`](super::recur_bytes).
+    pub scratch: Slice,
+    /// `rows` by `heads * value_dim`.
+    pub out: Slice,
+}
+
+/// Chooses experts as [`Routing`] says. Whatever the scores, NaN included, every choice names a real expert,
+/// except that the choice of a zero-computation expert is `Choice::ELSEWHERE`.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Route {
-    /// `rows` by `routing.experts`, before the softmax.
+    /// `rows` by `routing.experts`, before the softmax or sigmoid.
     pub scores: Slice,
+    /// An `f32` per expert, which counts for its rank but not for its weight.
+    pub selection_bias: Option<Slice>,
     /// How many rows.
     pub rows: usize,
     /// At most [`MAX_EXPERTS`](super::MAX_EXPERTS).
     pub routing: Routing,
     /// `rows * routing.used` of [`Choice`](crate::Choice).
     pub choices: Slice,
+    /// Given if the routing has zero-computation experts.
+    pub identity: Option<Identity>,
+}
+
+/// `out[r]` is `input[r]` times the summed weights of the zero-computation experts that row `r` chose.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Identity {
+    /// Rows of `width`.
+    pub input: Slice,
+    /// Values per row.
+    pub width: usize,
+    /// Shaped like `input`.
+    pub out: Slice,
 }
 
 /// Copies each choice to both outputs, with `Choice::ELSEWHERE` for its expert in the one that does not get it.
+/// Neither gets a choice that is `Choice::ELSEWHERE` already.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Claim {
     /// From [`Route`].
@@ -305,5 +415,33 @@ pub struct Gather {
     /// Values per row.
     pub width: usize,
     /// `rows` by `width`.
+    pub out: Slice,
+}
+
+/// Cuts each part of `input` in two.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Split {
+    /// `parts` by `widths[0] + widths[1]`.
+    pub input: Slice,
+    /// Rows times parts per row.
+    pub parts: usize,
+    /// The values of a part that each output gets. Neither is zero.
+    pub widths: [usize; 2],
+    /// `parts` by `widths[0]`, and `parts` by `widths[1]`.
+    pub outs: [Slice; 2],
+}
+
+/// `out[i] = input[i] * sigmoid(gates[i / span])`.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Gate {
+    /// `count` values.
+    pub input: Slice,
+    /// `count / span` values.
+    pub gates: Slice,
+    /// Rows times values per row.
+    pub count: usize,
+    /// Neighbouring values that share a gate.
+    pub span: usize,
+    /// Shaped like `input`.
     pub out: Slice,
 }

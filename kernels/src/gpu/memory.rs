@@ -1,6 +1,6 @@
 //! Places in a device's memory, and the sizes of the kernels' working space.
 
-use crate::{Attention, Phase};
+use crate::{Attention, Delta, Latent, Phase};
 
 /// Every [`Slice`] starts on a multiple of this.
 pub const SLICE_ALIGNMENT: usize = 256;
@@ -38,11 +38,6 @@ impl Slice {
     }
 }
 
-/// The distance between the slots of a stack of matrices.
-pub const fn matrix_stride(matrix_bytes: usize) -> usize {
-    matrix_bytes.next_multiple_of(SLICE_ALIGNMENT)
-}
-
 /// Room for activations in eight bits: 48 bytes for each group, laid out as each API likes.
 ///
 /// That holds a group's 32 integers, its scale, and the scaled sum of each half, which formats with a minimum need.
@@ -69,4 +64,15 @@ pub const fn attention_splits(phase: Phase, rows: usize) -> usize {
 /// Room for [`Attend::partials`](super::Attend::partials): `head_dim + 2` floats per row, head and split.
 pub const fn partials_bytes(shape: &Attention) -> usize {
     4 * SPLIT_ROWS * shape.heads * (shape.head_dim + 2)
+}
+
+/// Room for [`AttendLatent::partials`](super::AttendLatent::partials): `rank + 2` floats per row, head and split.
+pub const fn latent_partials_bytes(shape: &Latent) -> usize {
+    4 * SPLIT_ROWS * shape.heads * (shape.rank + 2)
+}
+
+/// Room for [`Recur::scratch`](super::Recur::scratch): a copy of the queries, keys, values, decays and betas.
+pub const fn recur_bytes(shape: &Delta, rows: usize) -> usize {
+    let [q, k, v] = shape.widths();
+    4 * rows * (q + k + v + shape.heads * (shape.decays() + 1))
 }

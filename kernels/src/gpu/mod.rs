@@ -4,7 +4,7 @@
 //! geometry, is each API's own business. These rules hold for all of them:
 //!
 //! - Values are dense rows of `f32`; tables are `u32`.
-//! - Weights lie exactly as in their file. So a row of a matrix may start on any even byte.
+//! - Weights lie exactly as in their file. So a row of a matrix may start on any byte.
 //! - Every number in a kernel is fixed when it is recorded. What changes from token to token is in a table.
 //! - A slice that a kernel writes overlaps none of its other slices, but may share their buffer. Only weights,
 //!   biases and norm weights are sure to lie in buffers that no kernel writes.
@@ -12,22 +12,19 @@
 //! - A row's result depends on its phase and its own inputs, never on the other rows, apart from rounding.
 
 mod contract;
+mod matrix;
 mod memory;
 pub mod wgsl;
 
 pub use contract::{
-    Attend, Claim, Embed, Gather, Group, Kernel, KvCache, Matrix, Mix, Multiply, Normalize, Prepare, Product, Rotate,
-    Route, Routed, RowEntry, Sum,
+    Attend, AttendLatent, Claim, Embed, Gate, Gather, Group, Identity, Kernel, KvCache, Mix, Multiply, Normalize,
+    Prepare, Product, Recur, Rotate, RoundRows, Route, Routed, RowEntry, Split, Sum,
 };
+pub use matrix::{Matrix, Rounding, multiplies, stored_bytes};
 pub use memory::{
     ABSENT, Buffer, MAX_EXPERTS, QUANTIZED_GROUP, SLICE_ALIGNMENT, Slice, attention_splits, groups_bytes,
-    matrix_stride, partials_bytes, quantized_bytes,
+    latent_partials_bytes, partials_bytes, quantized_bytes, recur_bytes,
 };
-
-/// Whether the GPU kernels read weights in this format.
-pub fn multiplies(format: crate::Format) -> bool {
-    format <= crate::Format::IQ4_XS
-}
 
 /// The CUDA kernels for Turing: gzipped PTX modules, each after a line `//// NAME`.
 pub static PTX_SM_75: &[u8] = include_bytes!("cuda/ptx/sm_75.ptx.gz");

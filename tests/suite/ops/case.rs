@@ -1,6 +1,6 @@
 //! A tiny graph with random weights, and the means to run it on any backend.
 
-use std::{io::Write, num::NonZero, ops::Range, sync::Arc};
+use std::{collections::HashMap, io::Write, num::NonZero, ops::Range, sync::Arc};
 
 use fastrand::Rng;
 use offload_backends::{
@@ -10,10 +10,10 @@ use offload_backends::{
 };
 use offload_kernels::{Format, KvFormat, Phase};
 use offload_placement::{
-    Device, DeviceId, Graph, Hardware, Limits, Link, Op, Plan, Role, Tensor, TensorId, Tier, ValueId, gpu_runs,
+    Device, DeviceId, Graph, Hardware, Limits, Link, Op, Plan, Role, Tensor, TensorId, Tier, ValueId,
 };
 
-use crate::{gpus, support::numbers::random_weights};
+use crate::{gpus, support::numbers::random_matrix};
 
 /// What runs a case.
 #[derive(Clone, Copy)]
@@ -35,12 +35,14 @@ pub struct Case {
     /// Where each tensor's matrices lie in the file.
     offsets: Vec<Vec<usize>>,
     values: Vec<Vec<Vec<f32>>>,
+    /// Where the side scales of a matrix lie, by its own offset.
+    scales: HashMap<usize, usize>,
 }
 
 impl Case {
     pub fn new() -> Case {
-        let (graph, kv_format, file, offsets, values) = Default::default();
-        Case { graph, rng: Rng::with_seed(1), kv_format, max_buffer_bytes: u64::MAX, file, offsets, values }
+        let (graph, kv_format, file, offsets, values, scales) = Default::default();
+        Case { graph, rng: Rng::with_seed(1), kv_format, max_buffer_bytes: u64::MAX, file, offsets, values, scales }
     }
 
     fn store(&mut self, role: Role, format: Format, rows: usize, matrices: Vec<(Vec<u8>, Vec<f32>)>) -> TensorId {
@@ -58,8 +60,23 @@ impl Case {
 
     /// A stack of random matrices.
     pub fn random(&mut self, role: Role, format: Format, [count, rows, columns]: [usize; 3]) -> TensorId {
-        let matrices = (0..count).map(|_| random_weights(format, rows * columns, &mut self.rng)).collect();
+        let matrices = (0..count).map(|_| random_matrix(format, [rows, columns], &mut self.rng)).collect();
         self.store(role, format, rows, matrices)
+    }
+
+    /// Gives each of a tensor's matrices random side scales.
+    pub fn scale(&mut self, tensor: TensorId, tile: [usize; 2]) {
+        let Tensor { rows, columns, .. } = self.graph[tensor];
+        let across = columns.div_ceil(tile[1]);
+        self.graph.tensors[tensor.0].scale_tile = Some(tile);
+        for (&offset, values) in self.offsets[tensor.0].iter().zip(&mut self.values[tensor.0]) {
+            let scales: Vec<f32> = (0..rows.div_ceil(tile[0]) * across).map(|_| 0.5 + self.rng.f32()).collect();
+            for (index, value) in values.iter_mut().enumerate() {
+                *value *= scales[index / columns / tile[0] * across + index % columns / tile[1]];
+            }
+            self.scales.insert(offset, self.file.len());
+            self.file.extend(bytemuck::cast_slice::<_, u8>(&scales));
+        }
     }
 
     /// A matrix of `count` rows that `draw` makes.
@@ -90,12 +107,15 @@ impl Case {
         let mut file = tempfile::NamedTempFile::new().unwrap();
         file.write_all(&self.file).unwrap();
         let mapped = Arc::new(MappedFile::open(file.path()).unwrap());
-        let extent = |&offset: &usize| Extent::new(&mapped, offset);
+        let extent = |offset: &usize| Extent {
+            scales: self.scales.get(offset).map(|&scales| (Arc::clone(&mapped), scales)),
+            ..Extent::new(&mapped, *offset)
+        };
         Weights(self.offsets.iter().map(|offsets| offsets.iter().map(extent).collect()).collect())
     }
 
     /// Runs batches in order, and returns `result` for each of their wanted rows.
-    /// `None` if the device is missing, or has no kernel for a node.
+    /// `None` if the device is missing.
     pub fn run(&self, subject: Subject, result: ValueId, batches: &[Batch]) -> Option<Vec<Vec<f32>>> {
         let weights = self.weights();
         let mut graph = self.graph.clone();
@@ -125,7 +145,6 @@ fn load(
 ) -> Option<(Arc<Plan>, Box<dyn Backend>)> {
     let processor = Processor::detect(NonZero::new(2), None);
     let host = processor.profile(u64::MAX);
-    let has_kernels = graph.nodes.iter().all(|node| gpu_runs(&graph, node));
     // Every node runs on the last device.
     let plan = |devices: Vec<Device>| {
         let homes = vec![DeviceId(devices.len() - 1); graph.nodes.len()];
@@ -138,7 +157,7 @@ fn load(
             Box::new(CpuBackend::load(&processor, plan, DeviceId::HOST, weights).unwrap()),
         ));
     };
-    let device = gpus::open(api).filter(|_| has_kernels)?;
+    let device = gpus::open(api)?;
     let link = Link { bytes_per_s: 1e10, latency_s: 1e-5, max_buffer_bytes };
     let plan = plan(vec![host.clone(), Device { tier: Tier::Gpu, link: Some(link), ..host }]);
     let backend = GpuBackend::load(device, Arc::default(), (Arc::clone(&plan), DeviceId(1)), weights, 1).unwrap();

@@ -3,10 +3,10 @@
 use fastrand::Rng;
 use offload_backends::gpu::Api;
 use offload_kernels::{
-    Attention, Choice, Format, KvFormat, PAGE_TOKENS, Pairing, Phase, Routing,
+    Activation, Attention, Choice, Format, KvFormat, PAGE_TOKENS, Pairing, Phase, Routing,
     gpu::{
         ABSENT, Attend, Claim, Embed, Gather, Group, Kernel, KvCache, MAX_EXPERTS, Matrix, Mix, Multiply, Normalize,
-        Prepare, Product, Rotate, Route, Routed, RowEntry, Slice, Sum, groups_bytes, matrix_stride, partials_bytes,
+        Prepare, Product, Rotate, Route, Routed, RowEntry, SLICE_ALIGNMENT, Sum, groups_bytes, partials_bytes,
         quantized_bytes,
     },
 };
@@ -44,12 +44,12 @@ fn stack(
 ) -> (Matrix, Vec<Vec<f32>>) {
     let (mut bytes, mut values) = (Vec::new(), Vec::new());
     for _ in 0..count {
-        bytes.resize(matrix_stride(bytes.len()), 0xFF);
+        bytes.resize(bytes.len().next_multiple_of(SLICE_ALIGNMENT), 0xFF);
         let (stored, unpacked) = random_weights(format, rows * columns, rng);
         bytes.extend(stored);
         values.push(unpacked);
     }
-    (Matrix { data: bench.weights(&bytes), format, rows, columns }, values)
+    (Matrix { data: bench.weights(&bytes), format, rows, columns, scale_tile: None }, values)
 }
 
 /// Puts rows on the device as a matrix wants them, and returns the values and a product that lacks its matrices.
@@ -67,10 +67,6 @@ fn multiplying(
         bench.run([Kernel::Prepare(Prepare { input, rows, width, sum: None, norm: None, quantized })]);
     }
     (x, Multiply { phase, rows, input, quantized, products: Vec::new(), routed: None })
-}
-
-fn whole(matrix: Matrix, out: Slice) -> Product {
-    Product { matrix, scale: 1.0, bias: None, gated: false, out, width: matrix.rows, first: 0 }
 }
 
 fn a_part_of_an_embedding_fills_only_its_own_tokens(api: Api) -> Option<()> {
@@ -126,7 +122,7 @@ fn a_product_fills_only_its_own_columns(api: Api) -> Option<()> {
             bias: biased,
             width,
             first: *first,
-            ..whole(*matrix, out)
+            ..Product::plain(*matrix, out)
         };
         bench.run([Kernel::Multiply(Multiply { products: parts.iter().map(product).collect(), ..multiply })]);
         let matrix = [&parts[0].1.1[0][..], &parts[1].1.1[0]].concat();
@@ -156,7 +152,10 @@ fn experts_run_only_where_they_have_a_slot(api: Api) -> Option<()> {
             let (experts, out) = (slot_of.len(), bench.blank(4 * count * outputs));
             let groups = (phase == Phase::Prefill).then(|| bench.blank(groups_bytes(rows, experts, used)));
             let routed = Some(Routed { choices, experts, used, slots, groups, input_per_choice });
-            let products = vec![Product { scale: 1e-3, ..whole(gate, out) }, Product { gated: true, ..whole(up, out) }];
+            let products = vec![
+                Product { scale: 1e-3, ..Product::plain(gate, out) },
+                Product { gated: Some(Activation::SILU), ..Product::plain(up, out) },
+            ];
             let group = groups.map(|groups| Kernel::Group(Group { choices, count, experts, groups }));
             bench.run(group.into_iter().chain([Kernel::Multiply(Multiply { rows, products, routed, ..multiply })]));
             for (index, (ours, choice)) in bench.get(out).chunks(outputs).zip(&chosen).enumerate() {
@@ -209,6 +208,7 @@ fn attention_reads_only_what_was_cached(api: Api) -> Option<()> {
                 k: given[1],
                 v: given[2],
                 head_norms: None,
+                rotary: head_dim,
                 angles,
                 pairing,
                 row_table,
@@ -217,8 +217,10 @@ fn attention_reads_only_what_was_cached(api: Api) -> Option<()> {
                 cache,
                 queries,
             };
-            let attend = Attend { phase, queries, row_table, page_table, rows, cache, partials, out };
-            bench.run([Kernel::Rotate(rotate), Kernel::Attend(attend), Kernel::CopyPage { cache, from: 1, to: 4 }]);
+            let attend = Attend { phase, queries, row_table, page_table, rows, cache, sinks: None, partials, out };
+            let copies =
+                [keys, values].map(|pages| Kernel::CopyPage { pages, page_bytes: pages.bytes / 7, from: 1, to: 4 });
+            bench.run([Kernel::Rotate(rotate), Kernel::Attend(attend)].into_iter().chain(copies));
             for (ours, at) in bench.get(out).chunks(shape.heads * head_dim).zip(span).rev().step_by(7) {
                 let expected = naive::attend(&shape, &naive::rotate(&q[at], None, &rope, at), &context[..=at]);
                 assert_close(ours, &expected, cache_bar(format), &format!("position {at} of {format} in {phase:?}"));
@@ -240,7 +242,14 @@ fn routing_survives_ties_and_nan(api: Api) -> Option<()> {
             drawn(&[f32::NAN, f32::INFINITY, f32::NEG_INFINITY, 1.0]),
         ];
         let (scores, choices) = (bench.put(&rows.concat()), bench.blank(8 * rows.len() * used));
-        bench.run([Kernel::Route(Route { scores, rows: rows.len(), routing, choices })]);
+        bench.run([Kernel::Route(Route {
+            scores,
+            selection_bias: None,
+            rows: rows.len(),
+            routing,
+            choices,
+            identity: None,
+        })]);
         for (ours, scores) in bench.get::<Choice>(choices).chunks(used).zip(&rows) {
             if scores.iter().all(|score| score.is_finite()) {
                 assert_same_choices(ours, &naive::route(scores, routing), &format!("{routing:?}"));
@@ -302,7 +311,7 @@ fn a_launch_may_outgrow_one_axis(api: Api) -> Option<()> {
     let [logits, out] = [8, 1].map(|rows| bench.blank(4 * rows * matrix.rows));
     let gather = Gather { input: logits, indices: bench.put(&[7u32]), rows: 1, width: matrix.rows, out };
     bench.run([
-        Kernel::Multiply(Multiply { products: vec![whole(matrix, logits)], ..multiply }),
+        Kernel::Multiply(Multiply { products: vec![Product::plain(matrix, logits)], ..multiply }),
         Kernel::Gather(gather),
     ]);
     assert_close(&bench.get(out), &naive::product(&values[0], 1.0, &x[7]), EXACT, "the last row");

@@ -8,13 +8,13 @@ use super::{
     case::{Case, Run, Subject, batch},
     naive::{self, EXACT, activation_bar, assert_close, assert_same_choices, uniform},
 };
-use crate::support::numbers::{dot, exact_activations};
+use crate::support::numbers::{dot, exact_input};
 
 on_every_backend!(embed, keep_wanted, add_and_norm, split, gate, linear, head_linear, oversized_matrices);
 on_every_backend!(ffn, limited_ffn, route, route_variants, experts, biased_experts, identity_experts);
 
 /// The tokens of [`steps`].
-const TOKENS: usize = 77;
+pub const TOKENS: usize = 77;
 
 /// Every token in turn: a prompt that ends inside a tile, a prompt of one row, then decode of one row and of several.
 fn steps() -> Vec<Batch> {
@@ -24,7 +24,7 @@ fn steps() -> Vec<Batch> {
 }
 
 /// Runs [`steps`], and holds each token's result to `expected`.
-fn check(
+pub fn check(
     subject: Subject,
     case: &Case,
     result: ValueId,
@@ -40,14 +40,13 @@ fn check(
     Some(())
 }
 
-/// Every format with a width that fills no tile or team. Float formats also get one that is not whole vectors.
+/// Every format with a width that fills no tile or team. Float formats also get one that is not whole vectors,
+/// and rotated ones get several sizes of block.
 fn formats_and_widths() -> impl Iterator<Item = (Format, usize)> {
-    let whole = Format::ALL
-        .iter()
-        .copied()
-        .filter(|&format| offload_kernels::gpu::multiplies(format))
-        .map(|format| (format, 600usize.next_multiple_of(format.block_weights())));
-    whole.chain([(Format::F32, 171), (Format::F16, 172), (Format::BF16, 3)])
+    let multiplied = Format::ALL.iter().copied().filter(|&format| offload_kernels::gpu::multiplies(format));
+    let whole = multiplied.map(|format| (format, 600usize.next_multiple_of(format.block_weights())));
+    let ragged = [(Format::F32, 171), (Format::F16, 172), (Format::BF16, 3), (Format::F8_E4M3, 171)];
+    whole.chain(ragged).chain([(Format::F8_E4M3, 176), (Format::W4, 3072), (Format::W8, 640)])
 }
 
 fn embed(subject: Subject) -> Option<()> {
@@ -146,10 +145,11 @@ fn head_linear(subject: Subject) -> Option<()> {
         (Format::BF16, [2, 70, 512]),
         (Format::Q5_0, [3, 97, 128]),
         (Format::Q4_K, [2, 32, 256]),
+        (Format::W8, [3, 40, 128]),
     ];
     for (format, shape @ [heads, _, width]) in shapes {
         let (mut case, scale) = (Case::new(), 1e-3);
-        let (input, x) = case.input(TOKENS, |rng| (0..heads).flat_map(|_| exact_activations(width, rng)).collect());
+        let (input, x) = case.input(TOKENS, |rng| (0..heads).flat_map(|_| exact_input(format, width, rng)).collect());
         let weight = case.random(Role::Attention, format, shape);
         let result = case.push(Op::HeadLinear { weight, scale }, &[input]);
         check(subject, &case, result, EXACT, &format!("{format} by {shape:?}"), |token| {
@@ -167,7 +167,7 @@ fn head_linear(subject: Subject) -> Option<()> {
 fn linear(subject: Subject) -> Option<()> {
     for (format, width) in formats_and_widths() {
         let (mut case, outputs, scale) = (Case::new(), 139, 1e-3);
-        let (input, x) = case.input(TOKENS, |rng| exact_activations(width, rng));
+        let (input, x) = case.input(TOKENS, |rng| exact_input(format, width, rng));
         let [plain, biased] = [(); 2].map(|()| case.random(Role::Attention, format, [1, outputs, width]));
         let bias = case.drawn(Role::Attention, 1, |rng| uniform(outputs, rng));
         let projections =
@@ -191,25 +191,31 @@ const BLOCKS: [([Format; 3], usize, usize); 3] = [
 ];
 
 /// A stack of feed-forward blocks, with an input that keeps their gates near one.
-struct Blocks {
-    gated: Gated,
-    input: ValueId,
+pub struct Blocks {
+    pub gated: Gated,
+    pub input: ValueId,
     x: Vec<Vec<f32>>,
-    bar: f64,
+    pub bar: f64,
 }
 
 impl Blocks {
-    fn new(case: &mut Case, role: Role, count: usize, (formats, width, hidden): ([Format; 3], usize, usize)) -> Blocks {
+    pub fn new(
+        case: &mut Case,
+        role: Role,
+        count: usize,
+        (formats, width, hidden): ([Format; 3], usize, usize),
+    ) -> Blocks {
         let [gate, up] = [0, 1].map(|index| case.random(role, formats[index], [count, hidden, width]));
         let down = case.random(role, formats[2], [count, width, hidden]);
         let gates = case.matrix(gate, 0);
         // A power of two, so that the rows stay exact.
         let scale = (64.0 * (dot(gates, gates) / hidden as f64).sqrt()).log2().round().exp2() as f32;
-        let (input, x) = case.input(TOKENS, |rng| exact_activations(width, rng).iter().map(|x| x / scale).collect());
+        let (input, x) =
+            case.input(TOKENS, |rng| exact_input(formats[0], width, rng).iter().map(|x| x / scale).collect());
         Blocks { gated: Gated::plain(gate, up, down), input, x, bar: activation_bar(formats[2]) }
     }
 
-    fn with_biases(mut self, case: &mut Case, activation: Activation) -> Blocks {
+    pub fn with_biases(mut self, case: &mut Case, activation: Activation) -> Blocks {
         let bias = |matrix: TensorId| {
             let Tensor { role, matrices, rows, .. } = case.graph[matrix];
             case.drawn(role, 1, |rng| uniform(matrices * rows, rng))
@@ -229,7 +235,7 @@ impl Blocks {
     }
 
     /// The sum of the chosen experts' results.
-    fn mixed(&self, case: &Case, choices: &[Choice], token: usize) -> Vec<f32> {
+    pub fn mixed(&self, case: &Case, choices: &[Choice], token: usize) -> Vec<f32> {
         let stored = choices.iter().filter(|choice| choice.expert != Choice::ELSEWHERE);
         stored.fold(vec![0.0; self.x[token].len()], |sum, choice| {
             naive::add(&sum, choice.weight, &self.result(case, choice.expert as usize, token))
@@ -264,16 +270,16 @@ fn limited_ffn(subject: Subject) -> Option<()> {
 }
 
 /// A router, and what each token should choose. Logits are sums of a few eighths: exact on any device, and often tied.
-struct Router {
-    choices: ValueId,
+pub struct Router {
+    pub choices: ValueId,
     /// The result of the identities, if it has any.
     identities: Option<ValueId>,
     x: Vec<Vec<f32>>,
-    chosen: Vec<Vec<Choice>>,
+    pub chosen: Vec<Vec<Choice>>,
 }
 
 impl Router {
-    fn new(case: &mut Case, routing: Routing, is_biased: bool, width: usize) -> Router {
+    pub fn new(case: &mut Case, routing: Routing, is_biased: bool, width: usize) -> Router {
         let eighths = |count, rng: &mut fastrand::Rng| (0..count).map(|_| f32::from(rng.i8(-8..=8)) / 8.0).collect();
         let (input, x) = case.input(TOKENS, |rng| eighths(width, rng));
         let router = case.drawn(Role::Router, routing.experts, |rng| eighths(width, rng));

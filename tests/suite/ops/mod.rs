@@ -1,6 +1,7 @@
 //! Every operation beside naive arithmetic.
 //!
-//! `graphs` and `attention` hold the CPU and both GPU interfaces to the same cases. `contract` adds what only a GPU's kernels promise.
+//! `graphs`, `attention` and `formats` hold the CPU and both GPU interfaces to the same cases.
+//! `contract` adds what only a GPU's kernels promise.
 
 /// Makes the tests `NAME::cpu`, `NAME::cuda` and `NAME::wgpu`. A function skips with `None`.
 macro_rules! on_every_backend {
@@ -32,6 +33,7 @@ mod attention;
 mod bench;
 mod case;
 mod contract;
+mod formats;
 mod graphs;
 mod naive;
 mod states;

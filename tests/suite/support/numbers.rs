@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, sync::LazyLock};
 
 use bytemuck::pod_collect_to_vec;
 use fastrand::Rng;
-use offload_kernels::Format;
+use offload_kernels::{Format, rotation::unrotate};
 
 /// Weights as stored, and their values.
 type Sample = (Vec<u8>, Vec<f32>);
@@ -26,6 +26,31 @@ pub fn random_weights(format: Format, count: usize, rng: &mut Rng) -> Sample {
     (bytes.concat(), values.concat())
 }
 
+/// A random matrix of any format, and the values by which it multiplies.
+pub fn random_matrix(format: Format, [rows, columns]: [usize; 2], rng: &mut Rng) -> Sample {
+    if !format.has_row_scale() {
+        return random_weights(format, rows * columns, rng);
+    }
+    let (mut bytes, mut values) = (Vec::new(), Vec::new());
+    for _ in 0..rows {
+        let scale = rng.f32() - 0.5;
+        let stored: Vec<u8> = (Format::ROW_SCALE_BYTES..format.row_bytes(columns)).map(|_| rng.u8(..)).collect();
+        let nibbles = |&byte: &u8| [(byte << 4) as i8 >> 4, byte as i8 >> 4];
+        let codes: Vec<i8> = if stored.len() < columns {
+            stored.iter().flat_map(nibbles).collect()
+        } else {
+            pod_collect_to_vec(&stored)
+        };
+        let mut row: Vec<f32> = codes.into_iter().map(|code| scale * f32::from(code)).collect();
+        if format.is_rotated() {
+            unrotate(&mut row);
+        }
+        bytes.extend(scale.to_le_bytes().into_iter().chain(stored));
+        values.extend(row);
+    }
+    (bytes, values)
+}
+
 pub fn dot(a: &[f32], b: &[f32]) -> f64 {
     a.iter().zip(b).map(|(&a, &b)| f64::from(a) * f64::from(b)).sum()
 }
@@ -37,6 +62,21 @@ pub fn exact_activations(columns: usize, rng: &mut Rng) -> Vec<f32> {
         group[rng.usize(..group.len())] = -127.0;
         let scale = [0.0, 0.25, 1.0, 2.0][rng.usize(..4)];
         group.iter_mut().for_each(|value| *value *= scale);
+    }
+    x
+}
+
+/// An input that loses nothing when it is rounded for weights of this format.
+pub fn exact_input(format: Format, columns: usize, rng: &mut Rng) -> Vec<f32> {
+    if !format.has_row_scale() {
+        return exact_activations(columns, rng);
+    }
+    // Only one group reaches the row's largest magnitude, so a scale for each group would not be exact.
+    let scale = [0.25, 1.0, 2.0][rng.usize(..3)];
+    let mut x: Vec<f32> = (0..columns).map(|_| scale * f32::from(rng.i8(-100..=100))).collect();
+    x[rng.usize(..columns)] = -127.0 * scale;
+    if format.is_rotated() {
+        unrotate(&mut x);
     }
     x
 }

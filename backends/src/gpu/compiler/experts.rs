@@ -1,13 +1,13 @@
-//! Claims and routed experts, in the steps between which streaming does its own work.
+//! Products with a stack of matrices. Routed experts come in the steps between which streaming does its own work.
 
 use offload_kernels::{
     Phase,
-    gpu::{Claim, Group, Kernel, Matrix, Mix, Product, Routed, Slice},
+    gpu::{Claim, Group, Kernel, Mix, Product, Routed, Slice},
 };
-use offload_placement::{Gated, Node, Region, table_stride};
+use offload_placement::{Gated, Node, Region, TensorId, table_stride};
 
-use super::Compiler;
-use crate::gpu::Command;
+use super::{Compiler, products::Input};
+use crate::gpu::{Command, storage::matrix_at};
 
 impl Compiler<'_> {
     pub(super) fn slot_table(&self, gated: Gated) -> Slice {
@@ -31,17 +31,33 @@ impl Compiler<'_> {
         self.commands.push(Command::Send { from: self.value(claim.inputs[0]), to, offset: 0 });
     }
 
+    /// Where a prompt's choices are sorted by expert. Generated rows need no such list.
+    fn groups(&self) -> Option<Slice> {
+        (self.shape.phase == Phase::Prefill).then(|| self.storage[Region::Groups])
+    }
+
+    fn group(&mut self, choices: Slice, experts: usize) {
+        if let Some(groups) = self.groups() {
+            self.run(Kernel::Group(Group { choices, count: choices.bytes / 8, experts, groups }));
+        }
+    }
+
+    /// Each head is an expert that every row chooses, with an input of its own.
+    pub(super) fn head_linear(&mut self, node: &Node, weight: TensorId, scale: f32) {
+        let (x, heads, storage) = (node.inputs[0], self.graph[weight].matrices, self.storage);
+        let input = Input { values: self.value(x), rows: self.rows(x), rounded: Region::Quantized, name: None };
+        let choices = storage[Region::EveryHead(heads)].part(0, 8 * input.rows * heads);
+        self.group(choices, heads);
+        let (slots, groups) = (storage[Region::EverySlot], self.groups());
+        let routed = Routed { choices, experts: heads, used: heads, slots, groups, input_per_choice: true };
+        let stack = matrix_at(&self.graph[weight], storage[Region::Stack(weight)]);
+        let product = Product { scale, ..Product::plain(stack, self.value(node.outputs[0])) };
+        self.multiply_input(input, &[product], Some(routed));
+    }
+
     /// The first step of an experts node: those that are resident or cached.
     pub fn held_experts(&mut self, node: &Node, gated: Gated) {
-        if self.shape.phase == Phase::Prefill {
-            let (choices, experts) = (self.value(node.inputs[1]), self.graph[gated.gate].matrices);
-            self.run(Kernel::Group(Group {
-                choices,
-                count: choices.bytes / 8,
-                experts,
-                groups: self.storage[Region::Groups],
-            }));
-        }
+        self.group(self.value(node.inputs[1]), self.graph[gated.gate].matrices);
         self.experts(node, gated, self.storage.stacks(gated), self.slot_table(gated));
     }
 
@@ -52,17 +68,15 @@ impl Compiler<'_> {
             experts: self.graph[gated.gate].matrices,
             used: self.graph.experts_used(node),
             slots,
-            groups: (self.shape.phase == Phase::Prefill).then(|| self.storage[Region::Groups]),
+            groups: self.groups(),
             input_per_choice: false,
         };
-        let products = [Region::Hidden, Region::Hidden, Region::Parts];
+        let outs = [Region::Hidden, Region::Hidden, Region::Parts];
         let products = std::array::from_fn(|index| {
-            let (tensor, out) = (&self.graph[gated.tensors()[index]], self.storage[products[index]]);
-            let matrix =
-                Matrix { data: stacks[index], format: tensor.format, rows: tensor.rows, columns: tensor.columns };
-            vec![Product { matrix, scale: 1.0, bias: None, gated: false, out, width: tensor.rows, first: 0 }]
+            let stack = matrix_at(&self.graph[gated.tensors()[index]], stacks[index]);
+            vec![Product::plain(stack, self.storage[outs[index]])]
         });
-        self.gated(node, products, Some(routed));
+        self.gated(node, gated, products, Some(routed));
     }
 
     /// The last step of an experts node.

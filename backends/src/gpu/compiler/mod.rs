@@ -1,13 +1,14 @@
 //! Turns a segment's nodes into commands.
 
+mod attention;
 mod experts;
 mod products;
 
 use offload_kernels::{
-    Phase,
-    gpu::{Attend, Embed, Gather, Kernel, KvCache, Rotate, Route, RowEntry, Slice},
+    Phase, Run,
+    gpu::{Embed, Gate, Gather, Identity, Kernel, Product, Rounding, Route, RowEntry, Slice, Split},
 };
-use offload_placement::{Gated, Graph, Node, NodeId, Op, Plan, Region, Rows, Segment, ValueId};
+use offload_placement::{Graph, Node, NodeId, Op, Plan, Region, Rows, Segment, TensorId, ValueId};
 
 use super::{Command, storage::Storage};
 use crate::Job;
@@ -20,12 +21,15 @@ pub(super) struct Shape {
     pub phase: Phase,
     pub rows: usize,
     pub wanted: usize,
+    /// Sequences, if the device keeps recurrent state. Otherwise their number makes no difference.
+    pub runs: usize,
 }
 
 impl Shape {
-    pub fn of(job: Job<'_>) -> Shape {
+    pub fn of(job: Job<'_>, storage: &Storage) -> Shape {
         let (batch, segment, lane) = (job.batch, job.segment, job.lane);
-        Shape { segment, lane, phase: batch.phase, rows: batch.rows.len(), wanted: batch.wanted.len() }
+        let runs = if storage.is_recurrent() { batch.runs.len() } else { 0 };
+        Shape { segment, lane, phase: batch.phase, rows: batch.rows.len(), wanted: batch.wanted.len(), runs }
     }
 
     pub fn count(&self, rows: Rows) -> usize {
@@ -40,8 +44,8 @@ pub(super) struct Compiler<'a> {
     segment: &'a Segment,
     shape: Shape,
     page_copies: &'a [(u32, u32)],
-    /// The value that [`Region::Quantized`] holds.
-    quantized: Option<ValueId>,
+    /// The value that [`Region::Quantized`] holds, and how it was rounded.
+    quantized: Option<(ValueId, Rounding)>,
     /// Those not yet taken to be run.
     pub commands: Vec<Command>,
 }
@@ -77,12 +81,13 @@ impl<'a> Compiler<'a> {
     }
 
     fn receive_tables(&mut self) {
-        let Shape { lane, rows, wanted, .. } = self.shape;
+        let Shape { lane, rows, wanted, runs, .. } = self.shape;
         for &region in self.storage.tables.keys() {
             let bytes = match region {
                 Region::RowTable(own) if own == lane => rows * size_of::<RowEntry>(),
                 Region::Wanted(own) if own == lane => 4 * wanted,
-                Region::Angles(own, rope) if own == lane => 8 * rows * self.graph[rope].frequencies.len(),
+                Region::Angles(own, rope) if own == lane => 4 * rows * self.graph[rope].width(),
+                Region::RunTable(own) if own == lane => runs * size_of::<Run>(),
                 Region::PageTable(own) if own == lane => 4 * self.plan.limits.kv_pages(),
                 Region::SlotTables => self.storage[region].bytes,
                 _ => 0,
@@ -106,6 +111,10 @@ impl<'a> Compiler<'a> {
     fn value(&self, value: ValueId) -> Slice {
         let offset = self.plan.schedule.arenas[self.segment.device.0].offsets[&value];
         self.storage[Region::Arena(self.shape.lane)].part(offset, 4 * self.rows(value) * self.graph[value].width)
+    }
+
+    fn vector(&self, tensor: TensorId) -> Slice {
+        self.storage[Region::Vector(tensor)]
     }
 
     fn run(&mut self, kernel: Kernel) {
@@ -133,40 +142,29 @@ impl<'a> Compiler<'a> {
         let (rows, out) = (self.rows(node.outputs[0]), self.value(node.outputs[0]));
         match node.op {
             Op::Embed { table, scale } => {
-                for (first_token, table) in storage.matrix(self.graph, table) {
+                for (first_token, table) in storage.matrix(self.plan, table) {
                     let row_table = storage[Region::RowTable(lane)];
                     self.run(Kernel::Embed(Embed { table, first_token, scale, row_table, rows, out }));
                 }
             }
             Op::Linear { ref projections, scale } => self.linear(node, projections, scale),
-            Op::Attention { shape, rope, head_norms, .. } => {
-                let (keys, values) = (storage[Region::Keys(id)], storage[Region::Values(id)]);
-                let cache = KvCache { keys, values, format: self.plan.limits.kv_format, shape };
-                self.page_copies.iter().for_each(|&(from, to)| self.run(Kernel::CopyPage { cache, from, to }));
-                let [q, k, v] = [0, 1, 2].map(|input| self.value(node.inputs[input]));
-                let (row_table, page_table) = (storage[Region::RowTable(lane)], storage[Region::PageTable(lane)]);
-                let (queries, partials) = (storage[Region::Hidden], storage[Region::Parts]);
-                let (angles, pairing) = (storage[Region::Angles(lane, rope)], self.graph[rope].pairing);
-                let head_norms =
-                    head_norms.map(|norms| norms.map(|norm| (storage[Region::Vector(norm.weight)], norm.eps)));
-                let rotate =
-                    Rotate { q, k, v, head_norms, angles, pairing, row_table, page_table, rows, cache, queries };
-                self.run(Kernel::Rotate(rotate));
-                let phase = self.shape.phase;
-                self.run(Kernel::Attend(Attend { phase, queries, row_table, page_table, rows, cache, partials, out }));
+            Op::HeadLinear { weight, scale } => self.head_linear(node, weight, scale),
+            Op::Attention { shape, rope, head_norms, sinks } => self.attention(id, shape, rope, head_norms, sinks),
+            Op::LatentAttention { shape, rope } => self.latent_attention(id, shape, rope),
+            Op::DeltaAttention { shape, weights } => self.delta_attention(id, shape, weights),
+            Op::Ffn(gated) => {
+                let (hidden, [gate, up, down]) = (storage[Region::Hidden], gated.tensors());
+                let products = [self.products(gate, hidden), self.products(up, hidden), self.products(down, out)];
+                self.gated(node, gated, products, None);
             }
-            Op::Ffn(Gated { gate, up, down, .. }) => {
-                let hidden = storage[Region::Hidden];
-                self.gated(
-                    node,
-                    [self.products(gate, hidden), self.products(up, hidden), self.products(down, out)],
-                    None,
-                );
-            }
-            Op::Route { router, routing, .. } => {
-                let scores = storage[Region::Hidden];
-                self.multiply(node, self.products(router, scores), None);
-                self.run(Kernel::Route(Route { scores, rows, routing, choices: out }));
+            Op::Route { router, bias, selection_bias, routing } => {
+                let (scores, x) = (storage[Region::Hidden], node.inputs[0]);
+                let [bias, selection_bias] = [bias, selection_bias].map(|bias| bias.map(|bias| self.vector(bias)));
+                let products = self.products(router, scores).into_iter().map(|part| Product { bias, ..part });
+                self.multiply(node, products.collect(), None);
+                let (input, width) = (self.value(x), self.graph[x].width);
+                let identity = node.outputs.get(1).map(|&out| Identity { input, width, out: self.value(out) });
+                self.run(Kernel::Route(Route { scores, selection_bias, rows, routing, choices: out, identity }));
             }
             Op::Claim(gated) => {
                 self.claim(node, self.slot_table(gated));
@@ -180,12 +178,16 @@ impl<'a> Compiler<'a> {
                 let (input, width) = (self.value(node.inputs[0]), self.graph[node.inputs[0]].width);
                 self.run(Kernel::Gather(Gather { input, indices: storage[Region::Wanted(lane)], rows, width, out }));
             }
+            Op::Split { parts, .. } => {
+                let [input, starts, ends] = [node.inputs[0], node.outputs[0], node.outputs[1]];
+                let (widths, outs) = ([starts, ends].map(|out| self.graph[out].width / parts), [out, self.value(ends)]);
+                self.run(Kernel::Split(Split { input: self.value(input), parts: rows * parts, widths, outs }));
+            }
+            Op::Gate => {
+                let [input, gates] = [0, 1].map(|input| self.value(node.inputs[input]));
+                self.run(Kernel::Gate(Gate { input, gates, count: out.bytes / 4, span: out.bytes / gates.bytes, out }));
+            }
             Op::Norm(_) | Op::Add { .. } => unreachable!("`sum_and_norm` takes these"),
-            Op::Split { .. }
-            | Op::Gate
-            | Op::HeadLinear { .. }
-            | Op::LatentAttention { .. }
-            | Op::DeltaAttention { .. } => unreachable!("the planner keeps these on the host"),
         }
     }
 }

@@ -1,9 +1,21 @@
 //! Matrix products, and the one kernel that adds, norms and rounds their input.
 
-use offload_kernels::gpu::{Kernel, Multiply, Normalize, Prepare, Product, Routed, Slice, Sum};
-use offload_placement::{Node, NodeId, Op, Projection, Region, TensorId};
+use offload_kernels::gpu::{Kernel, Multiply, Normalize, Prepare, Product, RoundRows, Rounding, Routed, Slice, Sum};
+use offload_placement::{Gated, Node, NodeId, Op, Projection, Region, TensorId, ValueId};
 
 use super::Compiler;
+
+/// What products multiply.
+#[derive(Clone, Copy)]
+pub(super) struct Input {
+    pub values: Slice,
+    /// Rows of the batch.
+    pub rows: usize,
+    /// Where its eight bits go.
+    pub rounded: Region,
+    /// The graph's name for it, if later nodes could use the same eight bits.
+    pub name: Option<ValueId>,
+}
 
 impl Compiler<'_> {
     /// Makes one kernel of up to two additions, a norm and the rounding that its reader needs. Counts the nodes.
@@ -30,88 +42,92 @@ impl Compiler<'_> {
             Some(Node { op: Op::Norm(norm), inputs, outputs }) if inputs[0] == result => {
                 result = outputs[0];
                 nodes.next();
-                Some(Normalize {
-                    weight: self.storage[Region::Vector(norm.weight)],
-                    eps: norm.eps,
-                    out: self.value(result),
-                })
+                Some(Normalize { weight: self.vector(norm.weight), eps: norm.eps, out: self.value(result) })
             }
             _ => None,
         };
         let taken = ids.len() - nodes.len();
-        let rounded =
-            nodes.any(|reader| reader.inputs.first() == Some(&result) && self.multiplies_integers(&reader.op));
+        let mut readers = nodes.filter(|reader| reader.inputs.first() == Some(&result));
+        let rounded = readers.find_map(|reader| self.first_rounding(&reader.op)) == Some(Rounding::Groups);
         let quantized = rounded.then(|| self.storage[Region::Quantized]);
-        self.quantized = if rounded { Some(result) } else { self.quantized };
+        self.quantized = if rounded { Some((result, Rounding::Groups)) } else { self.quantized };
         let (rows, width) = (self.rows(input), graph[input].width);
         self.run(Kernel::Prepare(Prepare { input: self.value(input), rows, width, sum, norm, quantized }));
         taken
     }
 
-    fn multiplies_integers(&self, op: &Op) -> bool {
-        let is_integer = |tensor: TensorId| self.graph[tensor].format.is_integer();
+    /// How an operation first needs its whole input rounded, if at all.
+    fn first_rounding(&self, op: &Op) -> Option<Rounding> {
+        let rounding = |tensor: TensorId| Rounding::of(self.graph[tensor].format);
         match *op {
-            Op::Linear { ref projections, .. } => projections.iter().any(|projection| is_integer(projection.weight)),
-            Op::Route { router, .. } => is_integer(router),
-            Op::Ffn(gated) | Op::Experts(gated) => is_integer(gated.gate) || is_integer(gated.up),
-            _ => false,
+            Op::Linear { ref projections, .. } => projections.iter().find_map(|projection| rounding(projection.weight)),
+            Op::Route { router, .. } => rounding(router),
+            Op::Ffn(gated) | Op::Experts(gated) => rounding(gated.gate).or(rounding(gated.up)),
+            _ => None,
         }
     }
 
-    fn quantize(&mut self, input: Slice, [rows, width]: [usize; 2], to: Region) -> Slice {
-        let quantized = self.storage[to];
-        self.run(Kernel::Prepare(Prepare { input, rows, width, sum: None, norm: None, quantized: Some(quantized) }));
-        quantized
+    fn round(&mut self, input: Slice, [rows, width]: [usize; 2], rounding: Rounding, quantized: Slice) {
+        let rotated = (rounding == Rounding::RotatedRows).then(|| self.storage[Region::Rotated]);
+        self.run(if rounding == Rounding::Groups {
+            Kernel::Prepare(Prepare { input, rows, width, sum: None, norm: None, quantized: Some(quantized) })
+        } else {
+            Kernel::RoundRows(RoundRows { input, rows, width, rotated, quantized })
+        });
+    }
+
+    /// Makes one kernel of each run of products that take the same rounding, after rounding the input for them.
+    pub(super) fn multiply_input(&mut self, given: Input, products: &[Product], routed: Option<Routed>) {
+        let (Input { values: input, rows, .. }, phase) = (given, self.shape.phase);
+        let inputs = rows * routed.filter(|routed| routed.input_per_choice).map_or(1, |routed| routed.used);
+        let rounding_of = |product: &Product| Rounding::of(product.matrix.format);
+        for alike in products.chunk_by(|a, b| rounding_of(a) == rounding_of(b)) {
+            let quantized = rounding_of(&alike[0]).map(|rounding| {
+                let (quantized, wanted) = (self.storage[given.rounded], given.name.map(|name| (name, rounding)));
+                if wanted.is_none() || wanted != self.quantized {
+                    self.round(input, [inputs, alike[0].matrix.columns], rounding, quantized);
+                }
+                if given.rounded == Region::Quantized {
+                    self.quantized = wanted;
+                }
+                quantized
+            });
+            self.run(Kernel::Multiply(Multiply { phase, rows, input, quantized, products: alike.to_vec(), routed }));
+        }
     }
 
     /// Multiplies a node's first input.
     pub(super) fn multiply(&mut self, node: &Node, products: Vec<Product>, routed: Option<Routed>) {
         let x = node.inputs[0];
-        let (input, rows) = (self.value(x), self.rows(x));
-        let integers = self.multiplies_integers(&node.op);
-        if integers && self.quantized.replace(x) != Some(x) {
-            self.quantize(input, [rows, self.graph[x].width], Region::Quantized);
-        }
-        let quantized = integers.then(|| self.storage[Region::Quantized]);
-        self.run(Kernel::Multiply(Multiply { phase: self.shape.phase, rows, input, quantized, products, routed }));
+        let input = Input { values: self.value(x), rows: self.rows(x), rounded: Region::Quantized, name: Some(x) };
+        self.multiply_input(input, &products, routed);
     }
 
     /// A product for each part of a matrix.
     pub(super) fn products(&self, tensor: TensorId, out: Slice) -> Vec<Product> {
-        let width = self.graph[tensor].rows;
-        let parts = self.storage.matrix(self.graph, tensor);
-        parts
-            .map(|(first, matrix)| Product { matrix, scale: 1.0, bias: None, gated: false, out, width, first })
-            .collect()
+        let (width, parts) = (self.graph[tensor].rows, self.storage.matrix(self.plan, tensor));
+        parts.map(|(first, matrix)| Product { width, first, ..Product::plain(matrix, out) }).collect()
     }
 
     pub(super) fn linear(&mut self, node: &Node, projections: &[Projection], scale: f32) {
         let products = projections.iter().zip(&node.outputs).flat_map(|(projection, &out)| {
-            let bias = projection.bias.map(|bias| self.storage[Region::Vector(bias)]);
-            self.products(projection.weight, self.value(out)).into_iter().map(move |part| Product {
-                scale,
-                bias,
-                ..part
-            })
+            let bias = projection.bias.map(|bias| self.vector(bias));
+            let parts = self.products(projection.weight, self.value(out)).into_iter();
+            parts.map(move |part| Product { scale, bias, ..part })
         });
         self.multiply(node, products.collect(), None);
     }
 
     /// Gate and up write [`Region::Hidden`], which down reads.
-    pub(super) fn gated(&mut self, node: &Node, [gate, up, down]: [Vec<Product>; 3], routed: Option<Routed>) {
-        let up = up.into_iter().map(|product| Product { gated: true, ..product });
+    pub(super) fn gated(&mut self, node: &Node, gated: Gated, mut products: [Vec<Product>; 3], routed: Option<Routed>) {
+        for (parts, &bias) in products.iter_mut().zip(gated.biases.iter().flatten()) {
+            parts.iter_mut().for_each(|part| part.bias = Some(self.vector(bias)));
+        }
+        let [gate, up, down] = products;
+        let up = up.into_iter().map(|product| Product { gated: Some(gated.activation), ..product });
         self.multiply(node, gate.into_iter().chain(up).collect(), routed);
-        let (rows, input, matrix) = (self.rows(node.inputs[0]), self.storage[Region::Hidden], down[0].matrix);
-        let size = [rows * routed.map_or(1, |routed| routed.used), matrix.columns];
-        let quantized = matrix.format.is_integer().then(|| self.quantize(input, size, Region::HiddenQuantized));
-        let routed = routed.map(|routed| Routed { input_per_choice: true, ..routed });
-        self.run(Kernel::Multiply(Multiply {
-            phase: self.shape.phase,
-            rows,
-            input,
-            quantized,
-            products: down,
-            routed,
-        }));
+        let (values, rows) = (self.storage[Region::Hidden], self.rows(node.inputs[0]));
+        let hidden = Input { values, rows, rounded: Region::HiddenQuantized, name: None };
+        self.multiply_input(hidden, &down, routed.map(|routed| Routed { input_per_choice: true, ..routed }));
     }
 }

@@ -181,14 +181,12 @@ impl Steps {
                 let arguments = GatherArgs { input, indices, out, width: gather.width as u32, padding: 0 };
                 self.by_rows("gather", gather.rows, gather.width, arguments);
             }
-            Kernel::CopyPage { cache, from, to } => {
-                let bytes = cache.shape.kv_shape(cache.format).page_bytes() / 2;
-                for start in [cache.keys, cache.values].map(address) {
-                    let [from, to] = [from, to].map(|&page| start + u64::from(page) * bytes as u64);
-                    self.pieces.push(piece(from, to, bytes));
-                }
+            &Kernel::CopyPage { pages, page_bytes, from, to } => {
+                let [from, to] = [from, to].map(|page| address(pages) + u64::from(page) * page_bytes as u64);
+                self.pieces.push(piece(from, to, page_bytes));
                 self.flush();
             }
+            other => unimplemented!("CUDA has no kernel for {other:?}"),
         }
     }
 

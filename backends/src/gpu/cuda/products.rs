@@ -2,7 +2,7 @@
 
 use offload_kernels::{
     Phase,
-    gpu::{Multiply, Product, matrix_stride},
+    gpu::{Multiply, Product},
 };
 
 use super::{
@@ -25,7 +25,9 @@ pub(super) fn multiply(multiply: &Multiply, steps: &mut Vec<Step>) {
     while let [first, others @ ..] = rest {
         let paired = !tiled && others.first().is_some_and(|second| is_gate_of(first, second));
         // A gated product reads what an earlier one wrote, so it cannot run beside it.
-        let beside = |other: &&Product| !first.gated && !other.gated && other.matrix.format == first.matrix.format;
+        let beside = |other: &&Product| {
+            first.gated.is_none() && other.gated.is_none() && other.matrix.format == first.matrix.format
+        };
         let count = if paired { 2 } else { 1 + others.iter().take(2).take_while(beside).count() };
         let together;
         (together, rest) = rest.split_at(count);
@@ -42,7 +44,7 @@ pub(super) fn multiply(multiply: &Multiply, steps: &mut Vec<Step>) {
 
 fn is_gate_of(gate: &Product, up: &Product) -> bool {
     let place = |product: &Product| (product.out, product.width, product.first, product.matrix.rows);
-    !gate.gated && up.gated && gate.matrix.format == up.matrix.format && place(gate) == place(up)
+    gate.gated.is_none() && up.gated.is_some() && gate.matrix.format == up.matrix.format && place(gate) == place(up)
 }
 
 fn shared_arguments(multiply: &Multiply, products: &[Product]) -> MultiplyArgs {
@@ -68,10 +70,10 @@ fn shared_arguments(multiply: &Multiply, products: &[Product]) -> MultiplyArgs {
             weights: address(product.matrix.data),
             bias: product.bias.map_or(0, first_column),
             out: first_column(product.out),
-            slot_bytes: matrix_stride(product.matrix.rows * row_bytes) as u64,
+            slot_bytes: product.matrix.stride() as u64,
             rows: product.matrix.rows as u32,
             width: product.width as u32,
-            gated: product.gated.into(),
+            gated: product.gated.is_some().into(),
             scale: product.scale,
         };
     }

@@ -52,15 +52,8 @@ fn run(block: u32, thread: u32) {
             value += team_values[index % 8u][team * LANES + index / 8u];
         }
         for (var j = 0u; j < 4u; j++) {
-            if members[j] < group && splits.count == 1u {
-                out[row_heads[j] * HEAD_DIM + index] = value[j] / sum[j];
-            } else if members[j] < group {
-                let at = partial_at(row_heads[j], split);
-                partials[at + index] = value[j];
-                if index == 0u {
-                    partials[at + HEAD_DIM] = highest[j];
-                    partials[at + HEAD_DIM + 1u] = sum[j];
-                }
+            if members[j] < group {
+                store_split(row_heads[j], index, split, splits.count, value[j], highest[j], sum[j]);
             }
         }
     }

@@ -11,7 +11,7 @@ fn run(block: u32, thread: u32) {
     if count == 1u {
         return;
     }
-    let own = partial_at(row_head, min(thread, count - 1u)) + HEAD_DIM;
+    let own = partial_at(row_head, min(thread, count - 1u)) + VALUE_DIM;
     split_peaks[thread] = select(LOWEST, partials[own], thread < count);
     split_totals[thread] = partials[own + 1u];
     workgroupBarrier();
@@ -20,7 +20,7 @@ fn run(block: u32, thread: u32) {
         highest = max(highest, split_peaks[split]);
     }
     let index = block % args.head_blocks * THREADS + thread;
-    if index >= HEAD_DIM {
+    if index >= VALUE_DIM {
         return;
     }
     var total = 0.0;
@@ -32,5 +32,5 @@ fn run(block: u32, thread: u32) {
             value += fade * partials[partial_at(row_head, min(first + i, count - 1u)) + index];
         }
     }
-    out[row_head * HEAD_DIM + index] = value / total;
+    out[row_head * VALUE_DIM + index] = value / with_sink(total, highest, row_head);
 }

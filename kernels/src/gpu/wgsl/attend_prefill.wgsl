@@ -37,9 +37,10 @@ fn run(block: u32, thread: u32) {
             absorb(view, start, thread);
         }
         for (var j = 0u; j < 4u; j++) {
+            let denominator = with_sink(total[j], peak[j], head);
             for (var i = 0u; i < 8u; i++) {
                 if nearest[j] == rows[j] && 8u * lane + i < HEAD_DIM {
-                    out[starts[j] + 8u * lane + i] = mixed[i][j] / total[j];
+                    out[starts[j] + 8u * lane + i] = mixed[i][j] / denominator;
                 }
             }
         }

@@ -34,33 +34,6 @@ fn load_queries(query_set: u32, starts: vec4u, thread: u32, threads: u32) {
     workgroupBarrier();
 }
 
-fn cached_vector(is_key: bool, index: u32) -> vec4u {
-    if is_key {
-        return keys[index];
-    }
-    return values[index];
-}
-
-fn cached_word(is_key: bool, index: u32) -> u32 {
-    if is_key {
-        return keys[index >> 2u][index & 3u];
-    }
-    return values[index >> 2u][index & 3u];
-}
-
-fn cached(is_key: bool, plane: u32, position: u32, chunk: u32) -> Chunk {
-    let at = plane / 4u + chunk_word(is_key, position, chunk) / 4u;
-    let words = cached_vector(is_key, at);
-    if KV_BITS == 32u {
-        return Chunk(bitcast<vec4f>(words), bitcast<vec4f>(cached_vector(is_key, at + 1u)));
-    } else if KV_BITS == 16u {
-        return Chunk(halves(words.x, words.y), halves(words.z, words.w));
-    }
-    let bytes = select(words.xy, words.zw, (chunk_word(is_key, position, chunk) & 2u) != 0u);
-    let scale = bitcast<f32>(cached_word(is_key, plane + scale_word(position, chunk)));
-    return Chunk(scale * vec4f(unpack4xI8(bytes.x)), scale * vec4f(unpack4xI8(bytes.y)));
-}
-
 fn sees(view: View, position: u32) -> vec4<bool> {
     return (view.first <= vec4u(position)) & (vec4u(position) <= view.last);
 }

@@ -1,9 +1,14 @@
-// Reads `weights` at even bytes. Blocks, or a float format's rows, start on multiples of ALIGNMENT.
+// Reads `weights` at any byte. Blocks, or a float format's rows, start on multiples of ALIGNMENT.
 
 fn word(index: u32) -> u32 {
     return weights[index >> 2u][index & 3u];
 }
 
+fn byte_at(at: u32) -> u32 {
+    return (word(at >> 2u) >> (8u * (at & 3u))) & 0xffu;
+}
+
+// `at` is even.
 fn short_at(at: u32) -> u32 {
     return (word(at >> 2u) >> (8u * (at & 2u))) & 0xffffu;
 }
@@ -16,6 +21,10 @@ fn half_at(at: u32) -> f32 {
 fn realign(starts: vec4u, ends: vec4u, at: u32) -> vec4u {
     if ALIGNMENT >= 4u {
         return starts;
+    } else if ALIGNMENT == 1u {
+        // In two steps, since a shift by 32 does nothing.
+        let shift = vec4u(8u * (at & 3u));
+        return (starts >> shift) | ((ends << (31u - shift)) << vec4u(1u));
     }
     return select(starts, (starts >> vec4u(16u)) | (ends << vec4u(16u)), (at & 2u) != 0u);
 }

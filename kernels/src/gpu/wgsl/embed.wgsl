@@ -11,7 +11,7 @@ fn run(block: u32, thread: u32) {
     let row = row_table[index / args.columns].token - args.first_token;
     if row < args.matrix_rows {
         let piece = column / PIECE_WEIGHTS;
-        let unpacked = weight_piece(row * args.row_bytes, piece / RUN, piece % RUN);
+        let unpacked = weight_piece(row_of(0u, args.matrix_rows, row), piece / RUN, piece % RUN);
         out[index] = args.scale * weight_of(unpacked, column % PIECE_WEIGHTS);
     }
 }

@@ -12,6 +12,8 @@ fn main(@builtin(workgroup_id) id: vec3u, @builtin(local_invocation_index) threa
 
 const ELSEWHERE = 0xffffffffu;
 const ABSENT = 0xffffffffu;
+// Below any score. Some drivers assume that there are no infinities.
+const LOWEST = -1e30;
 
 struct RowEntry { token: u32, position: u32, pages: u32 }
 struct Choice { expert: u32, weight: f32 }
@@ -22,6 +24,11 @@ fn div_ceil(a: u32, b: u32) -> u32 {
 
 fn largest(values: vec4f) -> f32 {
     return max(max(values.x, values.y), max(values.z, values.w));
+}
+
+fn sigmoid(x: f32) -> f32 {
+    // The limit keeps the exponential finite.
+    return 1.0 / (1.0 + exp(min(-x, 80.0)));
 }
 
 fn halves(low: u32, high: u32) -> vec4f {

@@ -7,8 +7,8 @@ const ACROSS = TILE_OUTPUTS / THREAD_OUTPUTS;
 var<workgroup> weight_tile: array<array<Piece, TILE_OUTPUTS + 1u>, DEPTH>;
 var<workgroup> input_tile: array<array<Piece, TILE_ROWS + 1u>, DEPTH>;
 
-// The rows that a block takes, which for experts are places in the list of choices, and their matrix's first byte.
-struct Share { first: u32, count: u32, matrix: u32 }
+// The rows that a block takes, which for experts are places in the list of choices, their expert and its first byte.
+struct Share { first: u32, count: u32, expert: u32, matrix: u32 }
 
 // Numbered like this, each expert has enough tiles, and a search finds a tile's owner.
 fn first_tile(expert: u32) -> u32 {
@@ -17,7 +17,7 @@ fn first_tile(expert: u32) -> u32 {
 
 fn share_of(tile: u32) -> Share {
     if args.routed == 0u {
-        return Share(tile * TILE_ROWS, min(TILE_ROWS, args.rows - tile * TILE_ROWS), 0u);
+        return Share(tile * TILE_ROWS, min(TILE_ROWS, args.rows - tile * TILE_ROWS), 0u, 0u);
     }
     var expert = 0u;
     for (var step = 1u << firstLeadingBit(args.experts); step > 0u; step >>= 1u) {
@@ -30,7 +30,7 @@ fn share_of(tile: u32) -> Share {
     if first >= end || slots[expert] == ABSENT {
         return Share();
     }
-    return Share(first, min(TILE_ROWS, end - first), slots[expert] * args.matrix_stride);
+    return Share(first, min(TILE_ROWS, end - first), expert, slots[expert] * args.matrix_stride);
 }
 
 fn output_row(share: Share, index: u32) -> u32 {
@@ -59,6 +59,11 @@ fn run(block: u32, thread: u32) {
     for (var sweep = 0u; sweep < INPUT_SWEEPS; sweep++) {
         input_rows[sweep] = output_row(share, swept + sweep * SWEEP) / args.rows_per_input;
     }
+    var weight_rows: array<Row, WEIGHT_SWEEPS>;
+    for (var sweep = 0u; sweep < WEIGHT_SWEEPS; sweep++) {
+        let output = min(first_output + swept + sweep * SWEEP, product.outputs - 1u);
+        weight_rows[sweep] = row_of(product.matrix + share.matrix, product.outputs, output);
+    }
     let own_output = thread % ACROSS;
     let own_row = thread / ACROSS * THREAD_ROWS;
 
@@ -67,8 +72,7 @@ fn run(block: u32, thread: u32) {
         let piece = min(start + thread % DEPTH, args.pieces - 1u);
         for (var sweep = 0u; sweep < WEIGHT_SWEEPS; sweep++) {
             let index = swept + sweep * SWEEP;
-            let at = product.matrix + share.matrix + min(first_output + index, product.outputs - 1u) * args.row_bytes;
-            weight_tile[thread % DEPTH][index] = weight_piece(at, piece / RUN, piece % RUN);
+            weight_tile[thread % DEPTH][index] = weight_piece(weight_rows[sweep], piece / RUN, piece % RUN);
         }
         for (var sweep = 0u; sweep < INPUT_SWEEPS; sweep++) {
             if swept + sweep * SWEEP < TILE_ROWS {
@@ -104,7 +108,7 @@ fn run(block: u32, thread: u32) {
         for (var i = 0u; i < THREAD_OUTPUTS; i++) {
             let output = first_output + own_output + i * ACROSS;
             if own_row + j < share.count && output < product.outputs {
-                store(product, row, output, sums[i][j]);
+                store(product, row, output, biased(product, share.expert, output, sums[i][j]));
             }
         }
     }

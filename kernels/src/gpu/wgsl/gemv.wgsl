@@ -1,5 +1,5 @@
 // Decode. A team of `args.lanes` threads multiplies one input row by ROWS matrix rows, a run per thread and turn.
-// If `args.paired`, every other one of those rows is from a second matrix, which the first one gates.
+// If `args.paired`, every other one of those rows is from the second product, which the first one gates.
 
 // The threads of a team that add up the others' sums. No team is smaller.
 const ADDERS = 8u;
@@ -20,8 +20,9 @@ fn run(block: u32, thread: u32) {
     let row = block % args.rows;
     let product = product_of(block / args.rows);
     var matrix = 0u;
+    var expert = 0u;
     if args.routed != 0u {
-        let expert = choices[row].expert;
+        expert = choices[row].expert;
         if expert == ELSEWHERE || slots[expert] == ABSENT {
             return;
         }
@@ -31,11 +32,11 @@ fn run(block: u32, thread: u32) {
     let lanes = 1u << args.lane_bits;
     let lane = thread & (lanes - 1u);
     let team = ((block / args.rows - product.first_block) * THREADS + thread) >> args.lane_bits;
-    var starts: array<u32, ROWS>;
+    var weight_rows: array<Row, ROWS>;
     for (var i = 0u; i < ROWS; i++) {
         let output = min((team * ROWS + i) >> args.paired, product.outputs - 1u);
-        let stack = select(product.matrix, args.second_matrix, (i & args.paired) != 0u);
-        starts[i] = stack + matrix + output * args.row_bytes;
+        let stack = select(product.matrix, args.matrix1, (i & args.paired) != 0u);
+        weight_rows[i] = row_of(stack + matrix, product.outputs, output);
     }
 
     var sums = array<f32, ROWS>();
@@ -47,7 +48,7 @@ fn run(block: u32, thread: u32) {
         }
         for (var i = 0u; i < ROWS; i++) {
             for (var part = 0u; part < RUN; part++) {
-                sums[i] = accumulate(sums[i], weight_piece(starts[i], run, part), x[part]);
+                sums[i] = accumulate(sums[i], weight_piece(weight_rows[i], run, part), x[part]);
             }
         }
         if run + lanes >= runs {
@@ -73,10 +74,10 @@ fn run(block: u32, thread: u32) {
     workgroupBarrier();
     let output = (team * ROWS + lane) >> args.paired;
     if lane < ROWS && (lane & args.paired) == 0u && output < product.outputs {
-        var sum = team_sum(lane, thread - lane);
+        var y = biased(product, expert, output, team_sum(lane, thread - lane));
         if args.paired != 0u {
-            sum = silu(args.scale * sum) * team_sum(lane + 1u, thread - lane);
+            y = activated(y, biased(second_product(), expert, output, team_sum(lane + 1u, thread - lane)));
         }
-        store(product, row, output, sum);
+        store(product, row, output, y);
     }
 }

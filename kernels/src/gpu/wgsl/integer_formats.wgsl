@@ -1,10 +1,12 @@
-// Each integer format, as ggml lays it out: its traits, and how to unpack 32 weights of the block at byte `at`.
+// Each integer format, as its file lays it out: its traits, and how to unpack 32 weights of the block at byte `at`.
 
-// Whether each sixteen weights have their own scale, whether a minimum is taken off, and whether codes are looked up.
+// Whether each sixteen weights have their own scale, whether a minimum is taken off, whether codes are looked up,
+// and whether a piece holds its even columns before its odd ones.
 const PLAIN = 0u;
 const HALF_SCALES = 1u;
 const MINIMUM = 2u;
 const TABLE = 4u;
+const EVEN_FIRST = 8u;
 
 // The bits of a group's number within a block of 256 weights.
 struct Place { half: u32, pair: u32, odd: u32 }
@@ -148,33 +150,34 @@ fn unpack_Q6_K(at: u32, place: Place) -> Piece {
 }
 
 // WGSL has no byte shuffle, and choosing among constants takes twice the instructions of a table.
-var<workgroup> iq4_table: array<u32, 16>;
+var<workgroup> code_table: array<u32, 16>;
 
 // Every thread of a block must call this before it unpacks weights.
 fn fill_tables(thread: u32) {
-    if TRAITS == TABLE {
+    if (TRAITS & TABLE) != 0u {
         if thread < 16u {
-            iq4_table[thread] = byte_of(IQ4_VALUES[thread / 4u], thread % 4u);
+            code_table[thread] = byte_of(CODE_VALUES[thread / 4u], thread % 4u);
         }
         workgroupBarrier();
     }
 }
 
-fn iq4_word(codes: u32) -> u32 {
+fn looked_up_word(codes: u32) -> u32 {
     let each = (vec4u(codes) >> vec4u(0u, 8u, 16u, 24u)) & vec4u(15u);
-    return iq4_table[each.x] | (iq4_table[each.y] << 8u) | (iq4_table[each.z] << 16u) | (iq4_table[each.w] << 24u);
+    let low = code_table[each.x] | (code_table[each.y] << 8u);
+    return low | (code_table[each.z] << 16u) | (code_table[each.w] << 24u);
 }
 
 // What the four-bit code at `shift` of each byte stands for.
-fn iq4_values(bytes: vec4u, shift: u32) -> vec4u {
+fn looked_up(bytes: vec4u, shift: u32) -> vec4u {
     let codes = bytes >> vec4u(shift);
-    return vec4u(iq4_word(codes.x), iq4_word(codes.y), iq4_word(codes.z), iq4_word(codes.w));
+    return vec4u(looked_up_word(codes.x), looked_up_word(codes.y), looked_up_word(codes.z), looked_up_word(codes.w));
 }
 
 const TRAITS_IQ4_NL = TABLE;
 fn unpack_IQ4_NL(at: u32, place: Place) -> Piece {
     let codes = sixteen(at + 2u, 0u);
-    return scaled(iq4_values(codes, 0u), iq4_values(codes, 4u), half_at(at), 0.0);
+    return scaled(looked_up(codes, 0u), looked_up(codes, 4u), half_at(at), 0.0);
 }
 
 const TRAITS_IQ4_XS = TABLE;
@@ -182,5 +185,63 @@ fn unpack_IQ4_XS(at: u32, place: Place) -> Piece {
     let group = 4u * place.half + 2u * place.pair + place.odd;
     let code = ((word_at(at + 4u) >> (4u * group)) & 15u) | (((word_at(at) >> (16u + 2u * group)) & 3u) << 4u);
     let codes = sixteen(at + 8u, group);
-    return scaled(iq4_values(codes, 0u), iq4_values(codes, 4u), half_at(at) * (f32(code) - 32.0), 0.0);
+    return scaled(looked_up(codes, 0u), looked_up(codes, 4u), half_at(at) * (f32(code) - 32.0), 0.0);
+}
+
+// The table holds twice each FP4 value, so both kinds of scale are halved.
+const TRAITS_MXFP4 = TABLE;
+fn unpack_MXFP4(at: u32, place: Place) -> Piece {
+    let exponent = byte_at(at);
+    let scale = bitcast<f32>(select((exponent - 1u) << 23u, 0x00200000u << exponent, exponent < 2u));
+    let codes = sixteen(at + 1u, 0u);
+    return scaled(looked_up(codes, 0u), looked_up(codes, 4u), scale, 0.0);
+}
+
+const TRAITS_NVFP4 = HALF_SCALES | TABLE;
+fn unpack_NVFP4(at: u32, place: Place) -> Piece {
+    let bytes = two_bytes(word_at(at), place.odd);
+    let bits = select((bytes & vec2u(127u)) << vec2u(7u), vec2u(), bytes == vec2u(127u));
+    let scales = 128.0 * unpack2x16float(bits.x | (bits.y << 16u));
+    let codes = sixteen(at + 4u, place.odd);
+    let low = looked_up(codes, 0u);
+    let high = looked_up(codes, 4u);
+    return Piece(vec4u(low.xy, high.xy), vec4u(low.zw, high.zw), vec4f(scales.x, 0.0, scales.y, 0.0));
+}
+
+const TRAITS_Q1_0 = MINIMUM;
+fn unpack_Q1_0(at: u32, place: Place) -> Piece {
+    let signs = sixteen(at + 2u, 0u)[2u * place.pair + place.odd];
+    return scaled(spread(signs), spread(signs >> 16u), 2.0 * half_at(at), half_at(at));
+}
+
+// Sixteen codes of two bits, one to a byte.
+fn spread_pairs(bits: u32) -> vec4u {
+    let bytes = (vec4u(bits) >> vec4u(0u, 8u, 16u, 24u)) & vec4u(255u);
+    let twice = bytes | (bytes << vec4u(12u));
+    return (twice | (twice << vec4u(6u))) & vec4u(ONES * 3u);
+}
+
+const TRAITS_Q2_0 = MINIMUM;
+fn unpack_Q2_0(at: u32, place: Place) -> Piece {
+    let block = sixteen(at + 2u, 0u);
+    let codes = select(block.xy, block.zw, place.odd == 1u);
+    return scaled(spread_pairs(codes.x), spread_pairs(codes.y), half_at(at), half_at(at));
+}
+
+const TRAITS_TQ2_0 = MINIMUM;
+fn unpack_TQ2_0(at: u32, place: Place) -> Piece {
+    return scaled(two_bits(at, place, 0u), two_bits(at, place, 1u), half_at(at + 64u), half_at(at + 64u));
+}
+
+// At the top of its byte, a code is sixteen times its value.
+const TRAITS_W4 = EVEN_FIRST;
+fn unpack_W4(at: u32, place: Place) -> Piece {
+    let codes = sixteen(at, 0u);
+    let tops = vec4u(ONES * 0xf0u);
+    return scaled((codes << vec4u(4u)) & tops, codes & tops, 1.0 / 16.0, 0.0);
+}
+
+const TRAITS_W8 = PLAIN;
+fn unpack_W8(at: u32, place: Place) -> Piece {
+    return scaled(sixteen(at, 0u), sixteen(at, 1u), 1.0, 0.0);
 }

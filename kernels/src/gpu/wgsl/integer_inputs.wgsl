@@ -21,8 +21,20 @@ fn accumulate(sum: f32, weight: Piece, x: Piece) -> f32 {
     return total;
 }
 
-// As prepare.wgsl stores it.
+// Every other byte of sixteen, from byte `first`.
+fn alternate_bytes(words: vec4u, first: u32) -> vec2u {
+    let spaced = (words >> vec4u(8u * first)) & vec4u(0x00ff00ffu);
+    let pairs = spaced | (spaced >> vec4u(8u));
+    return (pairs.xz & vec2u(0xffffu)) | (pairs.yw << vec2u(16u));
+}
+
+// As prepare.wgsl stores it. Many weights meet one input, so it is the input that is put in their order.
 fn input_piece(row: u32, index: u32) -> Piece {
     let at = 3u * row * args.pieces + index;
-    return Piece(input[at], input[at + args.pieces], bitcast<vec4f>(input[at + 2u * args.pieces]));
+    let x = Piece(input[at], input[at + args.pieces], bitcast<vec4f>(input[at + 2u * args.pieces]));
+    if (TRAITS & EVEN_FIRST) == 0u {
+        return x;
+    }
+    let even = vec4u(alternate_bytes(x.low, 0u), alternate_bytes(x.high, 0u));
+    return Piece(even, vec4u(alternate_bytes(x.low, 1u), alternate_bytes(x.high, 1u)), x.factors);
 }

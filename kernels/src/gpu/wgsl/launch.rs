@@ -105,6 +105,20 @@ impl Launch {
         self.declare(format_args!("const {name} = {value};"))
     }
 
+    /// Declares an `f32`. One that stands for no limit is lowered, since a shader cannot spell infinity.
+    pub(super) fn factor(self, name: &str, value: f32) -> Self {
+        self.declare(format_args!("const {name}: f32 = {:e};", value.clamp(-1e38, 1e38)))
+    }
+
+    /// Binds a vector of weights if it is given, and sets the flag `HAS_name`.
+    pub(super) fn optional_weights(self, name: &str, slice: Option<Slice>) -> Self {
+        let launch = self.flag(&format!("HAS_{}", name.to_uppercase()), slice.is_some());
+        match slice {
+            Some(slice) => launch.weights(name, "f32", slice),
+            None => launch.declare(format_args!("var<private> {name}: array<f32, 1>;")),
+        }
+    }
+
     /// Binds an array that no kernel writes.
     pub(super) fn weights(self, name: &str, element: &str, slice: Slice) -> Self {
         self.bind(name, element, Binding { slice, read_only: true })

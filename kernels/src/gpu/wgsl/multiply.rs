@@ -2,11 +2,11 @@
 
 use super::{
     launch::{Launch, launch},
-    matrix::runs,
+    matrix::{runs, scale_tile},
 };
 use crate::{
-    Phase,
-    gpu::{ABSENT, Matrix, Multiply, Product, Slice, matrix_stride},
+    Activation, Phase,
+    gpu::{ABSENT, Matrix, Multiply, Product, Slice},
 };
 
 /// The most products of one launch: queries, keys and values.
@@ -37,7 +37,7 @@ pub(super) fn multiply(multiply: &Multiply) -> Vec<Launch> {
         let is_pair = multiply.phase == Phase::Decode && others.first().is_some_and(|up| gates(first, up));
         let joins = |other: &&Product| {
             let has_same_stride = multiply.routed.is_none() || other.matrix.rows == first.matrix.rows;
-            are_alike(first, other) && has_same_stride && !first.gated && !other.gated
+            are_alike(first, other) && has_same_stride && first.gated.is_none() && other.gated.is_none()
         };
         let count = if is_pair { 2 } else { 1 + others.iter().take(TOGETHER - 1).take_while(joins).count() };
         let products;
@@ -54,7 +54,7 @@ pub(super) fn multiply(multiply: &Multiply) -> Vec<Launch> {
 fn are_alike(a: &Product, b: &Product) -> bool {
     let key = |product: &Product| {
         let buffers = (product.matrix.data.buffer, product.out.buffer, product.bias.map(|bias| bias.buffer));
-        (product.matrix.format, product.scale, buffers)
+        (product.matrix.format, scale_tile(&product.matrix), product.scale, buffers)
     };
     key(a) == key(b)
 }
@@ -62,7 +62,7 @@ fn are_alike(a: &Product, b: &Product) -> bool {
 /// Whether `gate` makes just what gates `up`, so that it need not be stored.
 fn gates(gate: &Product, up: &Product) -> bool {
     let place = |product: &Product| (product.out, product.width, product.first, product.matrix.rows);
-    are_alike(gate, up) && place(gate) == place(up) && !gate.gated && up.gated && gate.bias.is_none()
+    are_alike(gate, up) && place(gate) == place(up) && gate.gated.is_none() && up.gated.is_some()
 }
 
 /// The least slice that holds all of these, which share a buffer.
@@ -73,25 +73,22 @@ fn span(slices: impl Iterator<Item = Slice>) -> Option<Slice> {
     })
 }
 
-fn all_weights(products: &[Product]) -> Slice {
-    span(products.iter().map(|product| product.matrix.data)).expect("a launch has a product")
-}
-
 fn output_rows(multiply: &Multiply) -> usize {
     multiply.rows * multiply.routed.map_or(1, |routed| routed.used)
 }
 
 impl Launch {
-    /// What `product.wgsl` needs, with `input_piece` and `accumulate`. The matrices lie within `weights`.
+    /// What `product.wgsl` needs, with `input_piece` and `accumulate`. The first `alone` products get blocks.
     /// A block takes `block_outputs` of their rows, and as many blocks as `repeats` take the same ones.
     fn products(
         self,
         multiply: &Multiply,
         products: &[Product],
-        weights: Slice,
-        [block_outputs, repeats]: [usize; 2],
+        [alone, block_outputs, repeats]: [usize; 3],
     ) -> Launch {
         let (first, routed) = (&products[0], multiply.routed);
+        let weights = span(products.iter().map(|product| product.matrix.data)).unwrap_or(first.matrix.data);
+        let activation = products.iter().find_map(|product| product.gated).unwrap_or(Activation::SILU);
         let matrix = Matrix { data: weights, ..first.matrix };
         let (inputs, input) = if matrix.format.is_integer() {
             (include_str!("integer_inputs.wgsl"), multiply.quantized.expect("integer formats get a quantized input"))
@@ -105,6 +102,10 @@ impl Launch {
             .matrix(&matrix)
             .file(inputs)
             .file(include_str!("product.wgsl"))
+            .factor("SHARPNESS", activation.sharpness)
+            .factor("GATE_LIMIT", activation.gate_limit)
+            .factor("LIMIT", activation.limit)
+            .factor("UP_OFFSET", activation.up_offset)
             .buffer("input", "vec4u", input)
             .buffer("out", "f32", out)
             .buffer("slots", "u32", routed.map_or(input, |routed| routed.slots))
@@ -112,8 +113,8 @@ impl Launch {
             .number("rows", output_rows(multiply))
             .number("rows_per_input", routed.filter(|routed| !routed.input_per_choice).map_or(1, |routed| routed.used))
             .number("routed", usize::from(routed.is_some()))
-            .number("matrix_stride", matrix_stride(matrix.rows * matrix.format.row_bytes(matrix.columns)))
-            .number("gated", usize::from(first.gated))
+            .number("matrix_stride", matrix.stride())
+            .number("gated", usize::from(first.gated.is_some()))
             .float("scale", first.scale);
         let mut blocks = 0;
         for index in 0..TOGETHER {
@@ -127,26 +128,25 @@ impl Launch {
                 .number(format_args!("width{index}"), product.width)
                 .number(format_args!("bias_at{index}"), product.bias.map_or(ABSENT as usize, |own| word(own, bias)))
                 .number(format_args!("first_block{index}"), blocks);
-            blocks += products.get(index).map_or(0, |product| product.matrix.rows.div_ceil(block_outputs));
+            blocks += products[..alone].get(index).map_or(0, |product| product.matrix.rows.div_ceil(block_outputs));
         }
         launch.blocks(blocks * repeats)
     }
 }
 
 fn gemv(multiply: &Multiply, products: &[Product], is_pair: bool) -> Launch {
-    let (first, weights, paired) = (&products[0], all_weights(products), usize::from(is_pair));
+    let (first, paired) = (&products[0], usize::from(is_pair));
     let teams =
         (output_rows(multiply) * products.iter().map(|product| product.matrix.rows).sum::<usize>()).div_ceil(GEMV_ROWS);
     // No team is so small that its loads are scattered, or larger than a row has work for.
     let lanes = (GEMV_FILL / teams).max(32).min(runs(&first.matrix)).next_power_of_two().clamp(8, GEMV_THREADS);
     let block_outputs = (GEMV_THREADS / lanes * GEMV_ROWS) >> paired;
     launch!("gemv", GEMV_THREADS)
-        .products(multiply, &products[..products.len() - paired], weights, [block_outputs, output_rows(multiply)])
+        .products(multiply, products, [products.len() - paired, block_outputs, output_rows(multiply)])
         .constant("ROWS", GEMV_ROWS)
         .buffer("choices", "Choice", multiply.routed.map_or(first.out, |routed| routed.choices))
         .number("lane_bits", lanes.ilog2() as usize)
         .number("paired", paired)
-        .number("second_matrix", products[paired].matrix.data.offset - weights.offset)
 }
 
 fn gemm(multiply: &Multiply, products: &[Product]) -> Launch {
@@ -154,7 +154,7 @@ fn gemm(multiply: &Multiply, products: &[Product]) -> Launch {
     let experts = multiply.routed.map(|routed| routed.experts);
     let row_tiles = experts.map_or(rows.div_ceil(TILE_ROWS), |experts| rows / TILE_ROWS + experts);
     launch!("gemm", TILE_ROWS / THREAD_ROWS * TILE_OUTPUTS / THREAD_OUTPUTS)
-        .products(multiply, products, all_weights(products), [TILE_OUTPUTS, row_tiles])
+        .products(multiply, products, [products.len(), TILE_OUTPUTS, row_tiles])
         .constant("TILE_ROWS", TILE_ROWS)
         .constant("TILE_OUTPUTS", TILE_OUTPUTS)
         .constant("THREAD_ROWS", THREAD_ROWS)

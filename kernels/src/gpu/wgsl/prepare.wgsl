@@ -1,9 +1,6 @@
 // A thread takes eight `Values` of a row. Where those are vectors, that is one group to quantize.
 
 const SPAN = 8u;
-const ADDERS = 16u;
-
-var<workgroup> squares: array<f32, THREADS>;
 
 fn summed(at: u32) -> Values {
     if !SUM {
@@ -26,21 +23,17 @@ fn inverse_root_mean_square(start: u32, thread: u32) -> f32 {
             sum += select(vec4f(), x * x, index < args.width);
         }
     }
-    var total = dot(sum, vec4f(0.25));
-    squares[thread] = total;
-    workgroupBarrier();
-    if thread < ADDERS {
-        for (var other = ADDERS; other < THREADS; other += ADDERS) {
-            total += squares[thread + other];
+    return inverseSqrt(block_sum(dot(sum, vec4f(0.25)), thread) / f32(args.width) + args.eps);
+}
+
+fn row_peak(start: u32, thread: u32) -> f32 {
+    var peaks = vec4f();
+    for (var first = thread; first < args.width; first += THREADS * SPAN) {
+        for (var i = 0u; i < SPAN; i++) {
+            peaks = max(peaks, abs(vec4f(input[start + min(first + i * THREADS, args.width - 1u)])));
         }
-        squares[thread] = total;
     }
-    workgroupBarrier();
-    total = 0.0;
-    for (var adder = 0u; adder < ADDERS; adder++) {
-        total += squares[adder];
-    }
-    return inverseSqrt(total / f32(args.width) + args.eps);
+    return block_max(largest(peaks), thread);
 }
 
 fn byte_sum(words: vec4u) -> f32 {
@@ -56,6 +49,10 @@ fn run(block: u32, thread: u32) {
     if NORM {
         factor = inverse_root_mean_square(start, thread);
     }
+    var peak = 0.0;
+    if ONE_SCALE {
+        peak = row_peak(start, thread);
+    }
     let group = block % args.row_blocks * THREADS + thread;
     if group * SPAN >= args.width {
         return;
@@ -64,7 +61,6 @@ fn run(block: u32, thread: u32) {
     // All loads come before all stores, so that they are in flight together.
     var sums: array<Values, SPAN>;
     var results: array<Values, SPAN>;
-    var peak = 0.0;
     for (var i = 0u; i < SPAN; i++) {
         let index = min(group * SPAN + i, args.width - 1u);
         sums[i] = summed(start + index);

@@ -1,9 +1,42 @@
 //! The launches that work row by row, or on a router's choices.
 
 use super::launch::{Launch, MAX_THREADS, launch};
-use crate::gpu::{Claim, Gather, Group, MAX_EXPERTS, Mix, Prepare, Route};
+use crate::{
+    ExpertGroups, Routing, Scoring,
+    gpu::{Claim, Gate, Gather, Group, MAX_EXPERTS, Mix, Prepare, RoundRows, Route, Split},
+    rotation,
+};
 
-pub(super) fn prepare(prepare: &Prepare) -> Launch {
+/// A thread holds four values, and a workgroup the longest block of the rotation.
+pub(super) const HADAMARD_THREADS: usize = rotation::MAX_BLOCK / 4;
+
+impl Launch {
+    /// What `hadamard.wgsl` needs for rows of `columns`.
+    pub(super) fn hadamard(self, columns: usize) -> Launch {
+        let span = rotation::block(columns);
+        self.file(include_str!("hadamard.wgsl")).number("span", span).float("normalizer", (span as f32).sqrt().recip())
+    }
+}
+
+pub(super) fn round_rows(round: &RoundRows) -> Vec<Launch> {
+    let RoundRows { input, rows, width, rotated, quantized } = *round;
+    let rotate = rotated.map(|out| {
+        launch!("rotate_rows", HADAMARD_THREADS)
+            .hadamard(width)
+            .buffer("input", "vec4f", input)
+            .buffer("out", "vec4f", out)
+            .number("columns", width)
+            .items(rows * width / 4)
+    });
+    let (input, quantized) = (rotated.unwrap_or(input), Some(quantized));
+    rotate
+        .into_iter()
+        .chain([prepare(&Prepare { input, rows, width, sum: None, norm: None, quantized }, true)])
+        .collect()
+}
+
+/// With `one_scale`, the rounding is [`RoundRows`]'s and the only stage.
+pub(super) fn prepare(prepare: &Prepare, one_scale: bool) -> Launch {
     let Prepare { input, rows, sum, norm, quantized, .. } = *prepare;
     let (values, width) =
         if prepare.width.is_multiple_of(4) { ("vec4f", prepare.width / 4) } else { ("f32", prepare.width) };
@@ -12,11 +45,13 @@ pub(super) fn prepare(prepare: &Prepare) -> Launch {
     let second = sum.and_then(|sum| sum.second);
     // A stage that is left out still needs its names bound, and never touches them.
     let launch = launch!("prepare", threads)
+        .file(include_str!("reduce.wgsl"))
         .declare(format_args!("alias Values = {values};"))
         .flag("SUM", sum.is_some())
         .flag("SECOND", second.is_some())
         .flag("NORM", norm.is_some())
         .flag("QUANTIZE", quantized.is_some())
+        .flag("ONE_SCALE", one_scale)
         .buffer("input", "Values", input)
         .buffer("addend", "Values", sum.map_or(input, |sum| sum.addend))
         .buffer("second", "Values", second.unwrap_or(input))
@@ -35,14 +70,30 @@ pub(super) fn prepare(prepare: &Prepare) -> Launch {
 }
 
 pub(super) fn route(route: &Route) -> Launch {
-    let routing = route.routing;
-    launch!("route", routing.experts.next_power_of_two().clamp(32, MAX_THREADS))
+    let (routing, identity) = (route.routing, route.identity);
+    let [groups, groups_used, ranked_by] =
+        routing.groups.map_or([0; 3], |each| [each.count, each.used, each.ranked_by]);
+    let widest = routing.experts.max(identity.map_or(0, |identity| identity.width));
+    launch!("route", widest.next_power_of_two().clamp(32, MAX_THREADS))
+        .file(include_str!("reduce.wgsl"))
         .constant("MAX_EXPERTS", MAX_EXPERTS)
+        .constant("MAX_GROUPS", ExpertGroups::MAX_COUNT)
+        .factor("LEAST_SUM", Routing::LEAST_SUM)
         .buffer("scores", "u32", route.scores)
+        .optional_weights("selection_bias", route.selection_bias)
         .buffer("choices", "Choice", route.choices)
+        .buffer("input", "f32", identity.map_or(route.scores, |identity| identity.input))
+        .buffer("out", "f32", identity.map_or(route.scores, |identity| identity.out))
+        .number("width", identity.map_or(0, |identity| identity.width))
         .number("experts", routing.experts)
+        .number("real_experts", routing.stored_experts())
         .number("used", routing.used)
-        .number("counted", if routing.normalize { routing.used } else { routing.experts })
+        .number("softmax", usize::from(routing.scoring == Scoring::Softmax))
+        .number("normalize", usize::from(routing.normalize))
+        .number("groups", groups)
+        .number("groups_used", groups_used)
+        .number("ranked_by", ranked_by)
+        .float("scale", routing.scale)
         .blocks(route.rows)
 }
 
@@ -82,4 +133,24 @@ pub(super) fn gather(gather: &Gather) -> Launch {
         .buffer("out", "u32", gather.out)
         .number("width", gather.width)
         .items(gather.rows * gather.width)
+}
+
+pub(super) fn split(split: &Split) -> Launch {
+    let width = split.widths[0] + split.widths[1];
+    launch!("split", 128)
+        .buffer("input", "u32", split.input)
+        .buffer("starts", "u32", split.outs[0])
+        .buffer("ends", "u32", split.outs[1])
+        .number("width", width)
+        .number("first", split.widths[0])
+        .items(split.parts * width)
+}
+
+pub(super) fn gate(gate: &Gate) -> Launch {
+    launch!("gate", 128)
+        .buffer("input", "f32", gate.input)
+        .buffer("gates", "f32", gate.gates)
+        .buffer("out", "f32", gate.out)
+        .number("span", gate.span)
+        .items(gate.count)
 }

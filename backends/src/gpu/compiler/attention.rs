@@ -1,0 +1,100 @@
+//! The three kinds of attention: the nodes that keep something of each sequence.
+
+use offload_kernels::{
+    Attention, Delta, KvShape, Latent,
+    gpu::{Attend, AttendLatent, Kernel, KvCache, Recur, Rotate, Slice},
+};
+use offload_placement::{DeltaWeights, NodeId, Norm, Region, RopeId, TensorId};
+
+use super::Compiler;
+
+impl Compiler<'_> {
+    /// A node's inputs, its output, and their rows.
+    fn operands<const N: usize>(&self, id: NodeId) -> ([Slice; N], Slice, usize) {
+        let node = &self.graph[id];
+        let out = node.outputs[0];
+        (std::array::from_fn(|input| self.value(node.inputs[input])), self.value(out), self.rows(out))
+    }
+
+    /// The batch's rows, its pages, and its angles.
+    fn row_tables(&self, rope: RopeId) -> [Slice; 3] {
+        let lane = self.shape.lane;
+        [Region::RowTable(lane), Region::PageTable(lane), Region::Angles(lane, rope)].map(|table| self.storage[table])
+    }
+
+    /// One region of a cache, once the batch's page copies have been made in it.
+    fn pages(&mut self, region: Region, shape: KvShape) -> Slice {
+        let (pages, page_bytes) = (self.storage[region], shape.heads * shape.plane_bytes());
+        self.page_copies.iter().for_each(|&(from, to)| self.run(Kernel::CopyPage { pages, page_bytes, from, to }));
+        pages
+    }
+
+    pub(super) fn attention(
+        &mut self,
+        id: NodeId,
+        shape: Attention,
+        rope: RopeId,
+        head_norms: Option<[Norm; 2]>,
+        sinks: Option<TensorId>,
+    ) {
+        let (format, phase) = (self.plan.limits.kv_format, self.shape.phase);
+        let [keys, values] =
+            [Region::Keys(id), Region::Values(id)].map(|half| self.pages(half, shape.kv_shape(format)));
+        let cache = KvCache { keys, values, format, shape };
+        let (([q, k, v], out, rows), [row_table, page_table, angles]) = (self.operands(id), self.row_tables(rope));
+        let (queries, partials) = (self.storage[Region::Hidden], self.storage[Region::Parts]);
+        let (rotary, pairing) = (self.graph[rope].width(), self.graph[rope].pairing);
+        let head_norms = head_norms.map(|norms| norms.map(|norm| (self.vector(norm.weight), norm.eps)));
+        let rotate =
+            Rotate { q, k, v, head_norms, rotary, angles, pairing, row_table, page_table, rows, cache, queries };
+        self.run(Kernel::Rotate(rotate));
+        let sinks = sinks.map(|sinks| self.vector(sinks));
+        self.run(Kernel::Attend(Attend { phase, queries, row_table, page_table, rows, cache, sinks, partials, out }));
+    }
+
+    pub(super) fn latent_attention(&mut self, id: NodeId, shape: Latent, rope: RopeId) {
+        let format = self.plan.limits.kv_format;
+        let cache = self.pages(Region::Keys(id), shape.kv_shape(format));
+        let ([q, q_rot, latent, k_rot], out, rows) = self.operands(id);
+        let [row_table, page_table, angles] = self.row_tables(rope);
+        self.run(Kernel::AttendLatent(AttendLatent {
+            phase: self.shape.phase,
+            shape,
+            q,
+            q_rot,
+            latent,
+            k_rot,
+            angles,
+            pairing: self.graph[rope].pairing,
+            row_table,
+            page_table,
+            rows,
+            cache,
+            format,
+            rotated: self.storage[Region::Hidden],
+            partials: self.storage[Region::Parts],
+            out,
+        }));
+    }
+
+    pub(super) fn delta_attention(&mut self, id: NodeId, shape: Delta, weights: DeltaWeights) {
+        let ([q, k, v, decay, beta, gate], out, rows) = self.operands(id);
+        self.run(Kernel::Recur(Recur {
+            shape,
+            inputs: [q, k, v],
+            convolutions: weights.convolutions.map(|taps| self.vector(taps)),
+            decay,
+            decay_bias: self.vector(weights.decay_bias),
+            rates: self.vector(weights.rates),
+            beta,
+            norm: (self.vector(weights.norm.weight), weights.norm.eps),
+            gate,
+            rows,
+            run_table: self.storage[Region::RunTable(self.shape.lane)],
+            runs: self.shape.runs,
+            states: self.storage[Region::States(id)],
+            scratch: self.storage[Region::Hidden],
+            out,
+        }));
+    }
+}

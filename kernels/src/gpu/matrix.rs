@@ -1,0 +1,73 @@
+//! Which matrices the kernels multiply, how those lie on a device, and what input they take.
+
+use super::{SLICE_ALIGNMENT, Slice};
+use crate::Format;
+
+/// A row-major matrix in its stored format, or a stack of them, [`Matrix::stride`] apart.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Matrix {
+    /// The weights, and any scales.
+    pub data: Slice,
+    /// How they are stored.
+    pub format: Format,
+    /// Outputs. Any number, so more than one axis of a launch may hold.
+    pub rows: usize,
+    /// Inputs: whole blocks, which for float formats is any number.
+    pub columns: usize,
+    /// The rows and columns of weights that one side scale multiplies, within
+    /// [`Weight::takes_scales`](crate::Weight::takes_scales).
+    ///
+    /// The scales are rows of `f32`, whose counts round up, at [`Matrix::scales_offset`] within each matrix.
+    pub scale_tile: Option<[usize; 2]>,
+}
+
+impl Matrix {
+    /// The first byte of a matrix's side scales.
+    pub fn scales_offset(&self) -> usize {
+        stored_bytes(self.format, [self.rows, self.columns], None)
+    }
+
+    /// The distance between the slots of a stack.
+    pub fn stride(&self) -> usize {
+        stored_bytes(self.format, [self.rows, self.columns], self.scale_tile)
+    }
+
+    /// One matrix of a stack.
+    pub fn slot(&self, slot: usize) -> Matrix {
+        Matrix { data: self.data.part(slot * self.stride(), self.stride()), ..*self }
+    }
+}
+
+/// What one matrix and its side scales take of a device's memory.
+pub fn stored_bytes(format: Format, [rows, columns]: [usize; 2], scale_tile: Option<[usize; 2]>) -> usize {
+    let scales = scale_tile.map_or(0, |tile| rows.div_ceil(tile[0]) * columns.div_ceil(tile[1]));
+    [rows * format.row_bytes(columns), 4 * scales].iter().map(|bytes| bytes.next_multiple_of(SLICE_ALIGNMENT)).sum()
+}
+
+/// Whether the kernels read weights in this format. Those left to the CPU have large codebooks, or digits in base 3.
+pub fn multiplies(format: Format) -> bool {
+    use Format::{IQ1_M, IQ1_S, IQ2_S, IQ2_XS, IQ2_XXS, IQ3_S, IQ3_XXS, TQ1_0};
+    !matches!(format, IQ1_S | IQ1_M | IQ2_XXS | IQ2_XS | IQ2_S | IQ3_XXS | IQ3_S | TQ1_0)
+}
+
+/// How the input of an integer format is rounded to eight bits.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Rounding {
+    /// Group by group, by [`Prepare`](super::Prepare).
+    Groups,
+    /// Row by row, by [`RoundRows`](super::RoundRows).
+    Rows,
+    /// Likewise, after the rotation.
+    RotatedRows,
+}
+
+impl Rounding {
+    /// `None` for a float format, which takes its input as it is.
+    pub fn of(format: Format) -> Option<Rounding> {
+        format.is_integer().then(|| match (format.has_row_scale(), format.is_rotated()) {
+            (false, _) => Rounding::Groups,
+            (true, false) => Rounding::Rows,
+            (true, true) => Rounding::RotatedRows,
+        })
+    }
+}

@@ -1,0 +1,42 @@
+// Writes a chunk of the cache, in any of its formats.
+
+// Each thread's largest magnitude. In eight bits, the block fills this and meets a barrier before it writes.
+var<workgroup> peaks: array<f32, THREADS>;
+
+// Drivers may convert by cutting bits off, so the rounding is done here.
+fn to_halves(values: vec2f) -> u32 {
+    let bits = bitcast<vec2u>(values);
+    let rounded = bitcast<vec2f>((bits + 0xfffu + ((bits >> vec2u(13u)) & vec2u(1u))) & vec2u(0xffffe000u));
+    return pack2x16float(clamp(rounded, vec2f(-65504.0), vec2f(65504.0)));
+}
+
+fn cache_word(is_key: bool, at: u32, word: u32) {
+    if is_key {
+        keys[at] = word;
+    } else {
+        values[at] = word;
+    }
+}
+
+// Stores `factor * x` as this thread's chunk of its team's head.
+fn cache_chunk(is_key: bool, entry: RowEntry, head: u32, thread: u32, factor: f32, x: array<f32, 8>) {
+    let plane = plane_of(entry.pages, entry.position, head);
+    let at = plane + chunk_word(is_key, entry.position, thread % LANES);
+    if KV_BITS == 32u {
+        for (var i = 0u; i < 8u; i++) {
+            cache_word(is_key, at + i, bitcast<u32>(factor * x[i]));
+        }
+    } else if KV_BITS == 16u {
+        for (var i = 0u; i < 4u; i++) {
+            cache_word(is_key, at + i, to_halves(factor * vec2f(x[2u * i], x[2u * i + 1u])));
+        }
+    } else {
+        let first = thread - thread % CHUNKS_PER_SCALE;
+        let scale = largest(vec4f(peaks[first], peaks[first + 1u], peaks[first + 2u], peaks[first + 3u])) / 127.0;
+        cache_word(is_key, at, to_bytes(vec4f(x[0], x[1], x[2], x[3]), scale));
+        cache_word(is_key, at + 1u, to_bytes(vec4f(x[4], x[5], x[6], x[7]), scale));
+        if thread == first {
+            cache_word(is_key, plane + scale_word(entry.position, thread % LANES), bitcast<u32>(factor * scale));
+        }
+    }
+}

@@ -1,0 +1,116 @@
+//! Side scales, inputs that need several roundings, and both of those in experts that a GPU caches and streams.
+
+use offload::{
+    engine::{Input, Logits, LogitsRow},
+    family::Network,
+};
+use offload_backends::gpu::Api;
+use offload_kernels::{Activation, Format, Phase, Routing};
+use offload_placement::{Limits, Op, Projection, Role, TensorId, ValueId};
+
+use super::{
+    case::{Case, Run, Subject, batch},
+    graphs::{Blocks, Router, TOKENS, check},
+    naive::{self, EXACT, activation_bar, assert_close, uniform},
+};
+use crate::{
+    gpu_rig::{GPU, GpuRig, Split},
+    gpus::on_both_apis,
+    support::numbers::exact_input,
+};
+
+on_every_backend!(side_scales, side_scales_of_an_oversized_matrix, one_input_in_every_rounding);
+on_both_apis!(cached_and_streamed_experts_keep_their_scales_and_biases);
+
+fn product(case: &mut Case, weight: TensorId, input: ValueId) -> ValueId {
+    case.push(Op::Linear { projections: vec![Projection { weight, bias: None }], scale: 1.0 }, &[input])
+}
+
+fn side_scales(subject: Subject) -> Option<()> {
+    for (format, width, tile) in [(Format::F8_E4M3, 331, [24, 64]), (Format::NVFP4, 128, [usize::MAX; 2])] {
+        let (mut case, what) = (Case::new(), format!("{format} in tiles of {tile:?}"));
+        let table = case.random(Role::Embedding, format, [1, 139, width]);
+        case.scale(table, tile);
+        let rows = case.push(Op::Embed { table, scale: 1.0 }, &[]);
+        check(subject, &case, rows, EXACT, &what, |token| case.matrix(table, 0)[token * width..][..width].into())?;
+        let (input, x) = case.input(TOKENS, |rng| exact_input(format, width, rng));
+        let result = product(&mut case, table, input);
+        check(subject, &case, result, EXACT, &what, |token| naive::product(case.matrix(table, 0), 1.0, &x[token]))?;
+    }
+    Some(())
+}
+
+/// A GPU cuts this tied embedding after 144 and 288 rows, between rows of tiles. The tokens lie across the first cut.
+fn side_scales_of_an_oversized_matrix(subject: Subject) -> Option<()> {
+    let (mut case, width, first_token) = (Case::new(), 1008, 142);
+    case.max_buffer_bytes = 150_000;
+    let table = case.random(Role::Embedding, Format::F8_E4M3, [1, 300, width]);
+    case.scale(table, [48, 128]);
+    let rows = case.push(Op::Embed { table, scale: 1.0 }, &[]);
+    let result = product(&mut case, table, rows);
+    let results =
+        case.run(subject, result, &[batch(Phase::Decode, &[Run { positions: 0..4, first_token, pages: &[0] }])])?;
+    assert_eq!(results.len(), 4);
+    for (ours, x) in results.iter().zip(case.matrix(table, 0).chunks(width).skip(first_token)) {
+        assert_close(ours, &naive::product(case.matrix(table, 0), 1.0, x), EXACT, "a scaled matrix in parts");
+    }
+    Some(())
+}
+
+/// Each product is looked at alone, since one that got another's rounding could hide in a sum.
+fn one_input_in_every_rounding(subject: Subject) -> Option<()> {
+    let formats = [Format::W8, Format::Q8_0, Format::W4Plain, Format::W4];
+    for (index, format) in formats.into_iter().enumerate() {
+        let (mut case, width) = (Case::new(), 96);
+        let (input, x) = case.input(TOKENS, |rng| uniform(width, rng));
+        let weights = formats.map(|format| case.random(Role::Attention, format, [1, 50, width]));
+        let projections = weights.map(|weight| Projection { weight, bias: None }).into();
+        let outputs: [_; 4] = case.graph.push(Op::Linear { projections, scale: 1.0 }, &[input]);
+        check(subject, &case, outputs[index], activation_bar(format), format.name(), |token| {
+            naive::product(case.matrix(weights[index], 0), 1.0, &x[token])
+        })?;
+    }
+    Some(())
+}
+
+fn cached_and_streamed_experts_keep_their_scales_and_biases(api: Api) -> Option<()> {
+    let rig = GpuRig::new(api)?;
+    let cases = [
+        ([Format::F8_E4M3; 3], Some([24, 64])),
+        ([Format::MXFP4, Format::NVFP4, Format::Q1_0], Some([usize::MAX; 2])),
+        ([Format::W4, Format::W4, Format::W8], None),
+    ];
+    for (formats, tile) in cases {
+        let (mut case, experts) = (Case::new(), 12);
+        let blocks = Blocks::new(&mut case, Role::Expert, experts, (formats, 192, 128));
+        let blocks = blocks.with_biases(&mut case, Activation::SILU);
+        tile.into_iter()
+            .for_each(|tile| blocks.gated.tensors().into_iter().for_each(|tensor| case.scale(tensor, tile)));
+        let routing = Routing { identities: 2, ..Routing::softmax(experts + 2, 3, true) };
+        let router = Router::new(&mut case, routing, false, 12);
+        let mixed = case.push(Op::Experts(blocks.gated), &[blocks.input, router.choices]);
+        case.push(Op::KeepWanted, &[mixed]);
+
+        let others = case.graph.tensors.iter().filter(|tensor| tensor.role != Role::Expert);
+        let pins = others.map(|tensor| format!("{}=gpu", tensor.name).parse().unwrap()).collect();
+        let limits = Limits { batch_rows: 11, pins, ..Limits::new(TOKENS) };
+        let (weights, graph) = (Some(case.weights()), case.graph.clone());
+        let network = Network { family: "experts", trained_context: TOKENS, weights, graph };
+        let mut engine = rig.engine(&network, &limits, Split::Streamed);
+        let (sequence, tokens) = (engine.create_sequence(), Vec::from_iter(0..TOKENS as u32));
+        for (phase, tokens) in [Phase::Prefill, Phase::Decode].into_iter().zip(tokens.chunks(55)) {
+            let mut next = tokens.iter().map(|&token| token as usize);
+            let check_row = |row: LogitsRow<'_>| {
+                let token = next.next().unwrap();
+                let expected = blocks.mixed(&case, &router.chosen[token], token);
+                assert_close(row.values, &expected, blocks.bar, &format!("token {token} of {formats:?}"));
+            };
+            engine.step(&[Input { sequence, tokens, phase, logits: Logits::All }], check_row).unwrap();
+            assert_eq!(next.next(), None);
+            rig.settle();
+        }
+        let stats = engine.timings().tiers()[GPU.0].stats;
+        assert!(stats.streamed_bytes > 0 && (1..stats.expert_choices).contains(&stats.cache_hits), "{stats:?}");
+    }
+    Some(())
+}
