@@ -22,6 +22,7 @@ SOURCES = ROOT / "kernels/src/gpu/cuda"
 REQUIREMENTS = ROOT / "tools/ptx-requirements.txt"
 # Each architecture that PTX is made for, and cards that load it.
 CARDS = {75: [75], 80: [86, 90]}
+UNITS = ["common", "latent", "delta"]
 # In a bundle, a line of this and the module's name comes before each module.
 MARK = "//// "
 USAGE = re.compile(r"entry function '(\w+)'.*?(\d+) bytes stack.*?Used (.*?)\n", re.DOTALL)
@@ -70,15 +71,15 @@ def strings(texts: list[str]) -> ctypes.Array[ctypes.c_char_p]:
 
 
 def module_names() -> list[str]:
-    """`common`, then a module for each weight format."""
-    table = (ROOT / "kernels/src/format.rs").read_text(encoding="utf-8")
-    return ["common", *re.findall(r"^\s*(\w+) = \d+, \d+ weights in", table, re.MULTILINE)]
+    """The units that no format affects, then a module for each weight format."""
+    formats = (SOURCES / "formats.cuh").read_text(encoding="utf-8")
+    return [*UNITS, *re.findall(r"^struct (\w+) : (?:Integers|Floats)<", formats, re.MULTILINE)]
 
 
 def compile_module(name: str, architecture: int) -> str:
     # The files are handed over by name, so that no path of this machine reaches the PTX.
     files = {path.name: path.read_text(encoding="utf-8-sig") for path in sorted(SOURCES.glob("*.cu*"))}
-    unit, defines = ("common.cu", []) if name == "common" else ("matrix.cu", [f"-DFORMAT={name}"])
+    unit, defines = (f"{name}.cu", []) if name in UNITS else ("matrix.cu", [f"-DFORMAT={name}"])
     source = files.pop(unit)
     options = [f"--gpu-architecture=compute_{architecture}", "--std=c++17", *defines]
     program = ctypes.c_void_p()
@@ -139,6 +140,9 @@ def check(pool: ProcessPoolExecutor) -> None:
 
 def assemble_module(name: str, ptx: str, card: int) -> str:
     """Returns what ptxas reports of each kernel's registers, shared memory and spills."""
+    if card >= 90:
+        # As the backend does when it loads a module.
+        ptx = ptx.replace(".target sm_80", ".target sm_90").replace("//sm_90 ", "")
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "module.ptx").write_text(ptx, encoding="utf-8")
         command = [packaged_file("nvidia-cuda-nvcc-cu12", "ptxas"), "--verbose", f"--gpu-name=sm_{card}", "module.ptx"]

@@ -11,7 +11,7 @@ namespace simulator {
 enum class Stop : u32 { Exit, SyncBlock, SyncWarp, Shuffle, MmaS8, MmaF16, MmaBf16 };
 
 struct Lane {
-    u32 thread, block[3], blocks_x;
+    u32 thread, block[3], blocks_x, block_threads;
     u32 operands[3], results[4];
 };
 
@@ -69,12 +69,14 @@ extern "C" void __ubsan_handle_out_of_bounds_abort(void* at, void*) {
     __builtin_unreachable();
 }
 
-// Two steps, so that a name made by a macro is expanded before it is pasted.
-#define KERNEL(name, threads, Args) NAMED_KERNEL(name, threads, Args)
-#define NAMED_KERNEL(name, threads, Args)                                                          \
-    static void run_##name(const Args& args);                                                      \
-    EXPORT const simulator::Entry entry_##name = {                                                 \
-        [](const void* args) { run_##name(*static_cast<const Args*>(args)); }, threads, sizeof(Args)}; \
+#define NAMED_KERNEL(name, threads, blocks, Args, early)                                \
+    static void run_##name(const Args& args);                                           \
+    static void start_##name(const void* arguments) {                                   \
+        const Args& args = *static_cast<const Args*>(arguments);                        \
+        early;                                                                          \
+        run_##name(args);                                                               \
+    }                                                                                   \
+    EXPORT const simulator::Entry entry_##name = {start_##name, threads, sizeof(Args)}; \
     static void run_##name(const Args& args)
 #define DEVICE inline
 #define SHARED static thread_local
@@ -82,6 +84,7 @@ extern "C" void __ubsan_handle_out_of_bounds_abort(void* at, void*) {
 #define NO_UNROLL
 
 DEVICE u32 thread_index() { return simulator::lane()->thread; }
+DEVICE u32 block_threads() { return simulator::lane()->block_threads; }
 DEVICE u32 block_x() { return simulator::lane()->block[0]; }
 DEVICE u32 block_y() { return simulator::lane()->block[1]; }
 DEVICE u32 block_z() { return simulator::lane()->block[2]; }
@@ -100,6 +103,12 @@ template <typename T> DEVICE T shuffle(T value, u32 lane) {
 template <typename T> DEVICE T shuffle_xor(T value, u32 mask) { return shuffle(value, thread_index() ^ mask); }
 DEVICE u32 atomic_add(u32* place, u32 amount) { return __atomic_fetch_add(place, amount, __ATOMIC_RELAXED); }
 
+DEVICE void prefetch(const u8* from, u32 bytes) {
+    if (((u64)from | bytes) % 16) simulator::host->fault("a misaligned prefetch", __FILE__, __LINE__);
+    // Both ends must lie in an allocation.
+    (void)(((const volatile u8*)from)[0] + ((const volatile u8*)from)[bytes - 1]);
+}
+
 DEVICE float as_float(u32 bits) { return __builtin_bit_cast(float, bits); }
 DEVICE u32 as_bits(float value) { return __builtin_bit_cast(u32, value); }
 
@@ -109,9 +118,12 @@ DEVICE int round_to_int(float value) {
     return value <= -0x1p31f ? -0x7fffffff - 1 : (int)__builtin_rintf(value);
 }
 
+DEVICE float multiply_add(float a, float b, float c) { return (double)a * b + c; }
+DEVICE float log_one_plus(float value) { return __builtin_log1pf(value); }
 DEVICE float exponential(float value) { return __builtin_expf(value); }
 DEVICE float inverse_sqrt(float value) { return 1.0f / __builtin_sqrtf(value); }
 DEVICE float larger(float a, float b) { return a > b || b != b ? a : b; }
+DEVICE float smaller(float a, float b) { return a < b || b != b ? a : b; }
 DEVICE float magnitude(float value) { return __builtin_fabsf(value); }
 DEVICE float half_to_float(u16 bits) { return simulator::host->halves[bits]; }
 DEVICE u16 float_to_half(float value) { return simulator::host->float_to_half(value); }
@@ -135,6 +147,11 @@ DEVICE void mma_s8(int (&sums)[4], u32 a0, u32 a1, u32 b) { simulator::mma(simul
 
 DEVICE void mma_f16(float (&sums)[4], u32 a0, u32 a1, u32 b) {
     simulator::mma(simulator::Stop::MmaF16, sums, a0, a1, b);
+}
+
+DEVICE u32 pack_bfloats(float low, float high) {
+    const auto narrow = [](u32 bits) { return (bits + 0x7fff + (bits >> 16 & 1)) >> 16; };
+    return narrow(as_bits(low)) | narrow(as_bits(high)) << 16;
 }
 
 DEVICE void mma_bf16(float (&sums)[4], u32 a0, u32 a1, u32 b) {

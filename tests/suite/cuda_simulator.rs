@@ -74,7 +74,19 @@ impl Bench {
         let function = made!(cuModuleGetFunction(self.module, name.as_ptr()));
         let mut arguments = [self.buffer, number];
         let mut list = [arguments.as_mut_ptr().cast()];
-        cu!(cuLaunchKernel(function, 1, grid_y, 1, threads, 1, 1, 0, self.stream, list.as_mut_ptr(), null_mut()))
+        let config = sys::CUlaunchConfig {
+            gridDimX: 1,
+            gridDimY: grid_y,
+            gridDimZ: 1,
+            blockDimX: threads,
+            blockDimY: 1,
+            blockDimZ: 1,
+            sharedMemBytes: 0,
+            hStream: self.stream,
+            attrs: null_mut(),
+            numAttrs: 0,
+        };
+        cu!(cuLaunchKernelEx(&config, function, list.as_mut_ptr(), null_mut()))
     }
 
     fn launch(&self, kernel: &str, number: u64) {

@@ -23,34 +23,64 @@ macro_rules! structs {
 }
 
 structs! {
-    EmbedArgs { table, rows, out: Address; first_token, tokens, columns, row_bytes: u32; scale: f32; padding: u32; }
-    Product { weights, bias, out: Address; slot_bytes: u64; rows, width, gated: u32; scale: f32; }
+    Matrix {
+        data: Address;
+        slot_bytes, scales_offset: u64;
+        rows, row_bytes, tile_rows, tile_columns, scales_per_row, padding: u32;
+    }
+    EmbedArgs { table: Matrix; rows, out: Address; first_token, columns, rotated: u32; scale: f32; }
+    Activation { sharpness, gate_limit, limit, up_offset: f32; }
+    Product { matrix: Matrix; bias, out: Address; activation: Activation; width, gated: u32; scale: f32; padding: u32; }
     MultiplyArgs {
         products: [Product; 3];
         input, quantized, choices, slots, groups: Address;
         starts: [u32; 2];
-        columns, row_bytes, items, items_per_input, experts, team_shift, paired, padding: u32;
+        columns, items, items_per_input, experts, team_shift, paired: u32;
     }
+    RoundRowsArgs { input, rotated, quantized: Address; width, padding: u32; }
     PrepareArgs { input, addend, second, sum, weight, normed, quantized: Address; width: u32; scale, eps: f32; padding: u32; }
     MixArgs { parts, choices, out: Address; used, width: u32; }
     GatherArgs { input, indices, out: Address; width, padding: u32; }
+    SplitArgs { input: Address; outs: [Address; 2]; widths: [u32; 2]; parts, padding: u32; }
+    GateArgs { input, gates, out: Address; count, span: u32; }
     Piece { from, to: Address; words: u64; }
     TransferArgs { pieces: [Piece; 8]; }
     ClaimArgs { choices, slots, taken, left: Address; count, padding: u32; }
-    RouteArgs { scores: Address; claim: ClaimArgs; experts, used, normalize, padding: u32; }
+    RouteArgs {
+        logits, selection_bias: Address;
+        claim: ClaimArgs;
+        identity_input, identity_out: Address;
+        width, experts, stored_experts, used, normalize, sigmoid, groups, groups_used, ranked_by: u32;
+        scale: f32;
+    }
     GroupArgs { choices, groups: Address; count, experts: u32; }
     Cache {
         keys, values, rows, page_table: Address;
         format, plane_bytes, heads, kv_heads, head_dim, padded_dim, window: u32;
         scale: f32;
     }
-    AttendArgs { cache: Cache; queries, partials, out, quantized: Address; rows, splits: u32; }
+    AttendArgs { cache: Cache; queries, sinks, partials, out, quantized: Address; rows, splits: u32; }
     RotateArgs {
         cache: Cache;
         q, k, v, angles: Address;
         norms: [Address; 2];
         queries: Address;
         eps: [f32; 2];
-        neighbours, padding: u32;
+        neighbours, rotary: u32;
+    }
+    LatentArgs {
+        cache: Cache;
+        q, q_rot, latent, k_rot, angles, rotated, partials, out: Address;
+        rank, rotary, neighbours, splits: u32;
+    }
+    DeltaArgs {
+        inputs, convolutions: [Address; 3];
+        decay, decay_bias, rates, beta, norm, gate, runs, states: Address;
+        convolved: [Address; 3];
+        fades, strengths, out: Address;
+        slot_floats: u64;
+        run_count, heads, key_heads, key_dim, value_dim, decays, tiled, silu_gate, has_floor: u32;
+        decay_floor, eps: f32;
+        padding: u32;
     }
 }

@@ -126,6 +126,40 @@ impl Stream {
         unsafe { call!(cuStreamSynchronize(self.raw)) }
     }
 
+    /// Starts a kernel. If `early`, it may start while the one before it runs.
+    ///
+    /// # Safety
+    /// `arguments` is the kernel's parameter, whose memory outlives the run. An early kernel must wait by itself.
+    pub unsafe fn launch(
+        &self,
+        function: sys::CUfunction,
+        [x, y, z]: [u32; 3],
+        threads: u32,
+        arguments: &mut [u64],
+        early: bool,
+    ) -> Result<(), BackendError> {
+        let mut overlap = sys::CUlaunchAttribute {
+            id: sys::CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION,
+            pad: [0; 4],
+            value: sys::CUlaunchAttributeValue { programmaticStreamSerializationAllowed: 1 },
+        };
+        let config = sys::CUlaunchConfig {
+            gridDimX: x,
+            gridDimY: y,
+            gridDimZ: z,
+            blockDimX: threads,
+            blockDimY: 1,
+            blockDimZ: 1,
+            sharedMemBytes: 0,
+            hStream: self.raw,
+            attrs: &raw mut overlap,
+            numAttrs: early.into(),
+        };
+        let mut list = [arguments.as_mut_ptr().cast()];
+        // SAFETY: the driver copies all of this before it returns, and the caller vouches for the rest.
+        unsafe { call!(cuLaunchKernelEx(&config, function, list.as_mut_ptr(), std::ptr::null_mut())) }
+    }
+
     /// Makes a graph of what `enqueue` puts on this stream, and brings it to the device.
     pub fn capture(&self, enqueue: impl FnOnce() -> Result<(), BackendError>) -> Result<Graph, BackendError> {
         let mode = sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL;

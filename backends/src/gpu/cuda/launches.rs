@@ -4,42 +4,36 @@ use std::ffi::c_void;
 
 use bytemuck::Pod;
 use offload_kernels::{
-    KvFormat, Pairing, Phase,
-    gpu::{self, Kernel, KvCache, Prepare, QUANTIZED_GROUP, Slice, attention_splits},
+    Scoring,
+    gpu::{self, Kernel, Prepare, QUANTIZED_GROUP, Slice, attention_splits},
 };
 
 use super::{
     arguments::{
-        Address, AttendArgs, Cache, ClaimArgs, EmbedArgs, GatherArgs, GroupArgs, MixArgs, Piece, PrepareArgs,
-        RotateArgs, RouteArgs, TransferArgs, address, optional,
+        Address, ClaimArgs, GateArgs, GatherArgs, GroupArgs, MixArgs, Piece, PrepareArgs, RoundRowsArgs, RouteArgs,
+        SplitArgs, TransferArgs, address, optional,
     },
     driver::Pinned,
-    products::multiply,
 };
 use crate::gpu::Command;
 
 /// Words of a row that a block of the row kernels takes.
-const SPAN: usize = 1024;
-const ROW_THREADS: u32 = 256;
+pub(super) const SPAN: usize = 1024;
+pub(super) const ROW_THREADS: u32 = 256;
 const ROUTING_THREADS: u32 = 256;
+const MAX_ROUND_THREADS: usize = 1024;
 /// Above this, a copy engine is quicker than the `transfer` kernel.
 const SMALL_TRANSFER_BYTES: usize = 64 << 10;
 
 /// One call to the driver.
 pub(super) enum Step {
-    Launch { module: &'static str, name: String, grid: [usize; 3], threads: u32, arguments: Vec<u64> },
+    Launch { module: String, name: String, grid: [usize; 3], threads: u32, arguments: Vec<u64> },
     ToDevice { from: *mut c_void, to: Slice },
     ToHost { from: Slice, to: *mut c_void },
 }
 
-impl Step {
-    pub fn launch(module: &'static str, name: String, grid: [usize; 3], threads: u32, arguments: impl Pod) -> Step {
-        Step::Launch { module, name, grid, threads, arguments: bytemuck::pod_collect_to_vec(&[arguments]) }
-    }
-}
-
 #[derive(Default)]
-struct Steps {
+pub(super) struct Steps {
     steps: Vec<Step>,
     /// Small copies that wait to share a launch.
     pieces: Vec<Piece>,
@@ -95,36 +89,23 @@ fn piece(from: Address, to: Address, bytes: usize) -> Piece {
     Piece { from, to, words: bytes as u64 / 4 }
 }
 
-fn cache(cache: &KvCache, row_table: Slice, page_table: Slice) -> Cache {
-    let (shape, stored) = (cache.shape, cache.shape.kv_shape(cache.format));
-    Cache {
-        keys: address(cache.keys),
-        values: address(cache.values),
-        rows: address(row_table),
-        page_table: address(page_table),
-        format: match cache.format {
-            KvFormat::F32 => 0,
-            KvFormat::F16 => 1,
-            KvFormat::Q8 => 2,
-        },
-        plane_bytes: stored.plane_bytes() as u32,
-        heads: shape.heads as u32,
-        kv_heads: shape.kv_heads as u32,
-        head_dim: shape.head_dim as u32,
-        padded_dim: stored.padded_dim() as u32,
-        window: shape.window.and_then(|window| window.try_into().ok()).unwrap_or(u32::MAX),
-        scale: shape.scale,
-    }
-}
-
 fn claim_arguments(claim: &gpu::Claim) -> ClaimArgs {
     let [choices, slots, taken, left] = [claim.choices, claim.slots, claim.taken, claim.left].map(address);
     ClaimArgs { choices, slots, taken, left, count: claim.count as u32, padding: 0 }
 }
 
 impl Steps {
-    fn common(&mut self, name: impl Into<String>, grid: [usize; 3], threads: u32, arguments: impl Pod) {
-        self.steps.push(Step::launch("common", name.into(), grid, threads, arguments));
+    pub fn launch(&mut self, [module, name]: [&str; 2], grid: [usize; 3], threads: u32, arguments: impl Pod) {
+        let arguments = bytemuck::pod_collect_to_vec(&[arguments]);
+        self.steps.push(Step::Launch { module: module.into(), name: name.into(), grid, threads, arguments });
+    }
+
+    pub fn common(&mut self, name: &str, grid: [usize; 3], threads: u32, arguments: impl Pod) {
+        self.launch(["common", name], grid, threads, arguments);
+    }
+
+    fn by_values(&mut self, name: &str, count: usize, arguments: impl Pod) {
+        self.common(name, [count.div_ceil(ROW_THREADS as usize), 1, 1], ROW_THREADS, arguments);
     }
 
     fn by_rows(&mut self, name: &str, rows: usize, width: usize, arguments: impl Pod) {
@@ -152,12 +133,21 @@ impl Steps {
         match kernel {
             Kernel::Embed(embed) => self.embed(embed),
             Kernel::Prepare(prepare) => self.prepare(prepare),
-            Kernel::Multiply(products) => multiply(products, &mut self.steps),
+            Kernel::RoundRows(round) => {
+                let ([input, quantized], rotated) =
+                    ([round.input, round.quantized].map(address), optional(round.rotated));
+                let arguments = RoundRowsArgs { input, rotated, quantized, width: round.width as u32, padding: 0 };
+                let threads = (round.width / 4).next_multiple_of(32).min(MAX_ROUND_THREADS);
+                self.common("round_rows", [round.rows, 1, 1], threads as u32, arguments);
+            }
+            Kernel::Multiply(multiply) => self.multiply(multiply),
             Kernel::Rotate(rotate) => self.rotate(rotate),
             Kernel::Attend(attend) => match joined {
                 Some(Command::Run(Kernel::Prepare(next))) => self.attend(attend, next.quantized),
                 _ => self.attend(attend, None),
             },
+            Kernel::AttendLatent(attend) => self.attend_latent(attend),
+            Kernel::Recur(recur) => self.recur(recur),
             Kernel::Route(route) => match joined {
                 Some(Command::Run(Kernel::Claim(claim))) => self.route(route, claim_arguments(claim)),
                 _ => self.route(route, ClaimArgs { choices: address(route.choices), ..ClaimArgs::default() }),
@@ -181,29 +171,23 @@ impl Steps {
                 let arguments = GatherArgs { input, indices, out, width: gather.width as u32, padding: 0 };
                 self.by_rows("gather", gather.rows, gather.width, arguments);
             }
+            Kernel::Split(split) => {
+                let (input, outs, widths) =
+                    (address(split.input), split.outs.map(address), split.widths.map(|width| width as u32));
+                let arguments = SplitArgs { input, outs, widths, parts: split.parts as u32, padding: 0 };
+                self.by_values("split", split.parts * (split.widths[0] + split.widths[1]), arguments);
+            }
+            Kernel::Gate(gate) => {
+                let [input, gates, out] = [gate.input, gate.gates, gate.out].map(address);
+                let arguments = GateArgs { input, gates, out, count: gate.count as u32, span: gate.span as u32 };
+                self.by_values("gate", gate.count, arguments);
+            }
             &Kernel::CopyPage { pages, page_bytes, from, to } => {
                 let [from, to] = [from, to].map(|page| address(pages) + u64::from(page) * page_bytes as u64);
                 self.pieces.push(piece(from, to, page_bytes));
                 self.flush();
             }
-            other => unimplemented!("CUDA has no kernel for {other:?}"),
         }
-    }
-
-    fn embed(&mut self, embed: &gpu::Embed) {
-        let (table, format) = (embed.table, embed.table.format);
-        let arguments = EmbedArgs {
-            table: address(table.data),
-            rows: address(embed.row_table),
-            out: address(embed.out),
-            first_token: embed.first_token as u32,
-            tokens: table.rows as u32,
-            columns: table.columns as u32,
-            row_bytes: format.row_bytes(table.columns) as u32,
-            scale: embed.scale,
-            padding: 0,
-        };
-        self.steps.push(Step::launch(format.name(), format!("embed_{format}"), [embed.rows, 1, 1], 128, arguments));
     }
 
     fn prepare(&mut self, prepare: &Prepare) {
@@ -224,56 +208,26 @@ impl Steps {
         self.by_rows("prepare", prepare.rows, prepare.width, arguments);
     }
 
-    fn rotate(&mut self, rotate: &gpu::Rotate) {
-        let [q, k, v, angles, queries] = [rotate.q, rotate.k, rotate.v, rotate.angles, rotate.queries].map(address);
-        let arguments = RotateArgs {
-            cache: cache(&rotate.cache, rotate.row_table, rotate.page_table),
-            q,
-            k,
-            v,
-            angles,
-            norms: rotate.head_norms.map_or([0; 2], |norms| norms.map(|(weight, _)| address(weight))),
-            queries,
-            eps: rotate.head_norms.map_or([0.0; 2], |norms| norms.map(|(_, eps)| eps)),
-            neighbours: (rotate.pairing == Pairing::Neighbours).into(),
-            padding: 0,
-        };
-        let heads = rotate.cache.shape.heads + 2 * rotate.cache.shape.kv_heads;
-        self.common("rotate", [rotate.rows, heads.div_ceil(4), 1], 128, arguments);
-    }
-
-    fn attend(&mut self, attend: &gpu::Attend, quantized: Option<Slice>) {
-        let (shape, format, rows) = (attend.cache.shape, attend.cache.format, attend.rows);
-        let splits = attention_splits(attend.phase, rows);
-        let arguments = AttendArgs {
-            cache: cache(&attend.cache, attend.row_table, attend.page_table),
-            queries: address(attend.queries),
-            partials: address(attend.partials),
-            out: address(attend.out),
-            quantized: optional(quantized),
-            rows: rows as u32,
-            splits: splits as u32,
-        };
-        let dim = shape.head_dim.next_power_of_two().max(64);
-        // Tensor cores would round an exact cache to halves.
-        if attend.phase == Phase::Prefill && format != KvFormat::F32 {
-            return self.common(format!("attend_tiled_{dim}"), [shape.heads, rows.div_ceil(64), 1], 128, arguments);
-        }
-        let head_blocks = shape.kv_heads * (shape.heads / shape.kv_heads).div_ceil(4);
-        self.common(format!("attend_split_{format}_{dim}"), [head_blocks, splits, rows], 128, arguments);
-        if splits > 1 {
-            self.common("combine", [shape.head_dim.div_ceil(32), shape.heads, rows], 256, arguments);
-        }
-    }
-
     fn route(&mut self, route: &gpu::Route, claim: ClaimArgs) {
+        let (routing, identity) = (route.routing, route.identity);
+        let groups = routing.groups.map_or([0; 3], |groups| [groups.count, groups.used, groups.ranked_by]);
+        let [groups, groups_used, ranked_by] = groups.map(|count| count as u32);
         let arguments = RouteArgs {
-            scores: address(route.scores),
+            logits: address(route.scores),
+            selection_bias: optional(route.selection_bias),
             claim,
-            experts: route.routing.experts as u32,
-            used: route.routing.used as u32,
-            normalize: route.routing.normalize.into(),
-            padding: 0,
+            identity_input: optional(identity.map(|identity| identity.input)),
+            identity_out: optional(identity.map(|identity| identity.out)),
+            width: identity.map_or(0, |identity| identity.width as u32),
+            experts: routing.experts as u32,
+            stored_experts: routing.stored_experts() as u32,
+            used: routing.used as u32,
+            normalize: routing.normalize.into(),
+            sigmoid: (routing.scoring == Scoring::Sigmoid).into(),
+            groups,
+            groups_used,
+            ranked_by,
+            scale: routing.scale,
         };
         self.common("route", [route.rows, 1, 1], ROUTING_THREADS, arguments);
     }

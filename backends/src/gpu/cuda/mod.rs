@@ -1,6 +1,7 @@
 //! NVIDIA cards through the driver alone, which compiles the embedded PTX.
 
 mod arguments;
+mod attention;
 mod driver;
 mod launches;
 mod modules;
@@ -29,6 +30,8 @@ use crate::BackendError;
 const OLDEST_DRIVER: i32 = 12020;
 /// Turing, the first with integer tensor cores.
 const OLDEST_CAPABILITY: i32 = 75;
+/// From this capability and this driver, a kernel may start before the one before it has ended, in a graph too.
+const OVERLAP_FROM: [i32; 2] = [90, 12030];
 /// Submissions that can be told apart. Waiting for an older one waits for a newer.
 const TICKETS: usize = 16;
 
@@ -79,8 +82,8 @@ fn describe(index: i32, driver_version: i32) -> Result<Adapter, BackendError> {
 /// Opens one of the [`adapters`].
 pub fn open(adapter: &Adapter) -> Result<Box<dyn Device>, BackendError> {
     // SAFETY: the driver checks the index.
-    let device = unsafe { get!(cuDeviceGet(adapter.index as i32)) }?;
-    let context = Context::new(device)?;
+    let (device, version) = unsafe { (get!(cuDeviceGet(adapter.index as i32))?, get!(cuDriverGetVersion())?) };
+    let (context, capability) = (Context::new(device)?, capability(device)?);
     let end = |_| {
         let [spinning, sleeping] = [Waiting::Spin, Waiting::Sleep].map(|waiting| Event::create(&context, waiting));
         Ok(End { spinning: spinning?, sleeping: sleeping?, waiting: Waiting::Sleep })
@@ -91,7 +94,8 @@ pub fn open(adapter: &Adapter) -> Result<Box<dyn Device>, BackendError> {
         staging: Vec::new(),
         ends: (0..TICKETS).map(end).collect::<Result<_, BackendError>>()?,
         submitted: 0,
-        modules: Modules::new(&context, capability(device)?),
+        modules: Modules::new(&context, capability),
+        overlaps: capability >= OVERLAP_FROM[0] && version >= OVERLAP_FROM[1],
         stream: Stream::create(&context)?,
         context,
     }))
@@ -118,6 +122,7 @@ struct CudaDevice {
     ends: Vec<End>,
     submitted: u64,
     modules: Modules,
+    overlaps: bool,
     stream: Stream,
     context: Arc<Context>,
 }
@@ -127,21 +132,21 @@ impl CudaDevice {
     fn prepare(&mut self, commands: &[Command]) -> Result<Vec<(Step, sys::CUfunction)>, BackendError> {
         self.context.enter()?;
         let with_function = |step| match step {
-            Step::Launch { module, ref name, .. } => self.modules.function(module, name).map(|found| (step, found)),
+            Step::Launch { ref module, ref name, .. } => self.modules.function(module, name).map(|found| (step, found)),
             _ => Ok((step, null_mut())),
         };
         launches::steps(commands, &self.staging).into_iter().map(with_function).collect()
     }
 
     fn enqueue(&self, steps: Vec<(Step, sys::CUfunction)>) -> Result<(), BackendError> {
-        let stream = self.stream.raw;
+        let (stream, mut follows_kernel) = (self.stream.raw, false);
         // SAFETY: each kernel gets the struct that it declares, the staging ranges were checked, and no
         // memory is freed before the stream has been waited for.
         steps.into_iter().try_for_each(|(step, function)| unsafe {
+            let early = std::mem::replace(&mut follows_kernel, matches!(step, Step::Launch { .. })) && self.overlaps;
             match step {
                 Step::Launch { grid, threads, mut arguments, .. } => {
-                    let ([x, y, z], mut list) = (grid.map(|blocks| blocks as u32), [arguments.as_mut_ptr().cast()]);
-                    call!(cuLaunchKernel(function, x, y, z, threads, 1, 1, 0, stream, list.as_mut_ptr(), null_mut()))
+                    self.stream.launch(function, grid.map(|blocks| blocks as u32), threads, &mut arguments, early)
                 }
                 Step::ToDevice { from, to } => call!(cuMemcpyHtoDAsync_v2(address(to), from, to.bytes, stream)),
                 Step::ToHost { from, to } => call!(cuMemcpyDtoHAsync_v2(to, address(from), from.bytes, stream)),

@@ -12,10 +12,13 @@ use crate::BackendError;
 /// Starts the line that names each module.
 const MARK: &str = "//// ";
 
+/// Hides a line of PTX from older cards, as a comment.
+const FROM_SM_90: &str = "//sm_90 ";
+
 pub(super) struct Modules {
     context: Arc<Context>,
     ptx: String,
-    loaded: HashMap<&'static str, Owned<sys::CUmodule>>,
+    loaded: HashMap<String, Owned<sys::CUmodule>>,
 }
 
 impl Modules {
@@ -23,10 +26,13 @@ impl Modules {
         let mut ptx = String::new();
         let compressed = if capability >= 80 { PTX_SM_80 } else { PTX_SM_75 };
         GzDecoder::new(compressed).read_to_string(&mut ptx).expect("the embedded PTX is gzipped text");
+        if capability >= 90 {
+            ptx = ptx.replace(".target sm_80", ".target sm_90").replace(FROM_SM_90, "");
+        }
         Modules { context: Arc::clone(context), ptx, loaded: HashMap::new() }
     }
 
-    pub fn function(&mut self, module: &'static str, name: &str) -> Result<sys::CUfunction, BackendError> {
+    pub fn function(&mut self, module: &str, name: &str) -> Result<sys::CUfunction, BackendError> {
         let c_string = |text: &str| CString::new(text).expect("PTX holds no zero byte");
         if !self.loaded.contains_key(module) {
             let source = self.ptx.split(MARK).find_map(|part| part.strip_prefix(module)?.strip_prefix('\n'));
@@ -35,7 +41,7 @@ impl Modules {
             let loaded = unsafe {
                 Owned::new(&self.context, get!(cuModuleLoadData(source.as_ptr().cast()))?, sys::cuModuleUnload)
             };
-            self.loaded.insert(module, loaded);
+            self.loaded.insert(module.into(), loaded);
         }
         // SAFETY: the module is loaded, and the name ends in a zero.
         unsafe { get!(cuModuleGetFunction(self.loaded[module].raw, c_string(name).as_ptr())) }

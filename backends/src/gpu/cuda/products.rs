@@ -1,13 +1,13 @@
-//! The launches of a matrix product.
+//! The launches that read weights.
 
 use offload_kernels::{
-    Phase,
-    gpu::{Multiply, Product},
+    Format, Phase,
+    gpu::{Embed, Matrix, Multiply, Product},
 };
 
 use super::{
-    arguments::{self, MultiplyArgs, address, optional},
-    launches::Step,
+    arguments::{self, Activation, EmbedArgs, MultiplyArgs, address, optional},
+    launches::{ROW_THREADS, SPAN, Steps},
 };
 
 /// A prompt of this few rows would leave a tile nearly empty.
@@ -19,26 +19,50 @@ const BUSY_WARPS: usize = 2048;
 /// The most tiles of `gemv` along the grid's second axis.
 const GEMV_AXIS: usize = 32768;
 
-pub(super) fn multiply(multiply: &Multiply, steps: &mut Vec<Step>) {
-    let tiled = multiply.phase == Phase::Prefill && multiply.rows > FEW_ROWS;
-    let mut rest = &multiply.products[..];
-    while let [first, others @ ..] = rest {
-        let paired = !tiled && others.first().is_some_and(|second| is_gate_of(first, second));
-        // A gated product reads what an earlier one wrote, so it cannot run beside it.
-        let beside = |other: &&Product| {
-            first.gated.is_none() && other.gated.is_none() && other.matrix.format == first.matrix.format
+impl Steps {
+    pub fn embed(&mut self, embed: &Embed) {
+        let arguments = EmbedArgs {
+            table: matrix_arguments(&embed.table),
+            rows: address(embed.row_table),
+            out: address(embed.out),
+            first_token: embed.first_token as u32,
+            columns: embed.table.columns as u32,
+            rotated: embed.table.format.is_rotated().into(),
+            scale: embed.scale,
         };
-        let count = if paired { 2 } else { 1 + others.iter().take(2).take_while(beside).count() };
-        let together;
-        (together, rest) = rest.split_at(count);
-        let mut arguments = shared_arguments(multiply, together);
-        let (name, grid, threads) = if tiled {
-            ("gemm", gemm_grid(&mut arguments, together), 256)
-        } else {
-            ("gemv", gemv_grid(&mut arguments, together, paired), 128)
-        };
-        let format = first.matrix.format;
-        steps.push(Step::launch(format.name(), format!("{name}_{format}"), grid, threads, arguments));
+        let (module, grid) = (module(embed.table.format), [embed.rows, embed.table.columns.div_ceil(SPAN), 1]);
+        self.launch([module, &format!("embed_{module}")], grid, ROW_THREADS, arguments);
+    }
+
+    pub fn multiply(&mut self, multiply: &Multiply) {
+        let tiled = multiply.phase == Phase::Prefill && multiply.rows > FEW_ROWS;
+        let mut rest = &multiply.products[..];
+        while let [first, others @ ..] = rest {
+            let paired = !tiled && others.first().is_some_and(|second| is_gate_of(first, second));
+            // A gated product reads what an earlier one wrote, so it cannot run beside it.
+            let beside =
+                |other: &&Product| first.gated.or(other.gated).is_none() && other.matrix.format == first.matrix.format;
+            let count = if paired { 2 } else { 1 + others.iter().take(2).take_while(beside).count() };
+            let together;
+            (together, rest) = rest.split_at(count);
+            let mut arguments = shared_arguments(multiply, together);
+            let (name, grid, threads) = if tiled {
+                ("gemm", gemm_grid(&mut arguments, together), 256)
+            } else {
+                ("gemv", gemv_grid(&mut arguments, together, paired), 128)
+            };
+            let module = module(first.matrix.format);
+            self.launch([module, &format!("{name}_{module}")], grid, threads, arguments);
+        }
+    }
+}
+
+/// A product cannot tell whether its rows are rotated.
+fn module(format: Format) -> &'static str {
+    match format {
+        Format::W4Plain => Format::W4.name(),
+        Format::W8Plain => Format::W8.name(),
+        _ => format.name(),
     }
 }
 
@@ -47,9 +71,23 @@ fn is_gate_of(gate: &Product, up: &Product) -> bool {
     gate.gated.is_none() && up.gated.is_some() && gate.matrix.format == up.matrix.format && place(gate) == place(up)
 }
 
+fn matrix_arguments(matrix: &Matrix) -> arguments::Matrix {
+    let [tile_rows, tile_columns] = matrix.scale_tile.unwrap_or([usize::MAX; 2]);
+    arguments::Matrix {
+        data: address(matrix.data),
+        slot_bytes: matrix.stride() as u64,
+        scales_offset: matrix.scale_tile.map_or(0, |_| matrix.scales_offset() as u64),
+        rows: matrix.rows as u32,
+        row_bytes: matrix.format.row_bytes(matrix.columns) as u32,
+        tile_rows: tile_rows.min(matrix.rows) as u32,
+        tile_columns: tile_columns.min(matrix.columns) as u32,
+        scales_per_row: matrix.columns.div_ceil(tile_columns) as u32,
+        padding: 0,
+    }
+}
+
 fn shared_arguments(multiply: &Multiply, products: &[Product]) -> MultiplyArgs {
     let (matrix, routed) = (products[0].matrix, multiply.routed);
-    let row_bytes = matrix.format.row_bytes(matrix.columns);
     let mut arguments = MultiplyArgs {
         input: address(multiply.input),
         quantized: optional(multiply.quantized),
@@ -58,7 +96,6 @@ fn shared_arguments(multiply: &Multiply, products: &[Product]) -> MultiplyArgs {
         groups: optional(routed.and_then(|routed| routed.groups)),
         starts: [u32::MAX; 2],
         columns: matrix.columns as u32,
-        row_bytes: row_bytes as u32,
         items: (multiply.rows * routed.map_or(1, |routed| routed.used)) as u32,
         items_per_input: routed.filter(|routed| !routed.input_per_choice).map_or(1, |routed| routed.used as u32),
         experts: routed.map_or(1, |routed| routed.experts as u32),
@@ -67,14 +104,19 @@ fn shared_arguments(multiply: &Multiply, products: &[Product]) -> MultiplyArgs {
     for (slot, product) in arguments.products.iter_mut().zip(products) {
         let first_column = |slice| address(slice) + 4 * product.first as u64;
         *slot = arguments::Product {
-            weights: address(product.matrix.data),
+            matrix: matrix_arguments(&product.matrix),
             bias: product.bias.map_or(0, first_column),
             out: first_column(product.out),
-            slot_bytes: product.matrix.stride() as u64,
-            rows: product.matrix.rows as u32,
+            activation: product.gated.map_or_else(Activation::default, |activation| Activation {
+                sharpness: activation.sharpness,
+                gate_limit: activation.gate_limit,
+                limit: activation.limit,
+                up_offset: activation.up_offset,
+            }),
             width: product.width as u32,
             gated: product.gated.is_some().into(),
             scale: product.scale,
+            padding: 0,
         };
     }
     arguments

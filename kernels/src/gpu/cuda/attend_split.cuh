@@ -6,9 +6,6 @@
 
 constexpr u32 SPLIT_THREADS = 128, SPLIT_HEADS = 4;
 
-// The positions in each part of a context. Short contexts leave the later parts empty.
-DEVICE u32 split_length(u32 visible, u32 splits) { return ((visible + splits - 1) / splits + 31) / 32 * 32; }
-
 // What each team of a block has summed.
 struct TeamSums {
     Quad<float> values[SPLIT_HEADS][2 * SPLIT_THREADS];
@@ -39,8 +36,13 @@ template <u32 STORED, u32 LANES> DEVICE void attend_part(const AttendArgs& args,
     const u32 begin = first + split * length, end = least(begin + length, entry.position + 1);
     if (begin >= end) return;
 
-    float sums[SPLIT_HEADS][8] = {}, totals[SPLIT_HEADS] = {}, peaks[SPLIT_HEADS];
-    UNROLL for (u32 h = 0; h < SPLIT_HEADS; h++) peaks[h] = LOWEST;
+    float sums[SPLIT_HEADS][8] = {}, totals[SPLIT_HEADS], peaks[SPLIT_HEADS];
+    // A sink is the first score of the first team.
+    const bool has_sink = args.sinks && split == 0 && team == 0;
+    UNROLL for (u32 h = 0; h < SPLIT_HEADS; h++) {
+        peaks[h] = has_sink ? larger(args.sinks[first_head + least(h, heads - 1)], LOWEST) : LOWEST;
+        totals[h] = has_sink;
+    }
     NO_UNROLL for (u32 start = begin; start < end; start += AHEAD * TEAMS) {
         Eight<STORED> keys[AHEAD], values[AHEAD];
         UNROLL for (u32 p = 0; p < AHEAD; p++) {
@@ -152,7 +154,7 @@ KERNEL(combine, COMBINE_THREADS, AttendArgs) {
         UNROLL for (u32 i = 0; i < 4; i++) four.at[i] += fade * sums[other][4 * (lane % 8) + i];
     }
     UNROLL for (u32 i = 0; i < 4; i++) four.at[i] /= total;
-    const u32 column = lane < 8 ? block_x() * WARP + 4 * lane : MAX_HEAD_DIM;
+    const u32 column = lane < 8 ? block_x() * WARP + 4 * lane : dim + 3 & ~3;
     store_four(args.out + unit * dim, column, dim, four);
     if (args.quantized) store_quantized(args.quantized + unit * dim / GROUP, column, dim, four);
 }

@@ -54,7 +54,9 @@ template <u32 DIM> DEVICE void attend_tiled(const AttendArgs& args) {
     }
     sync_block();
 
-    float sums[DIM / 8][4] = {}, peaks[2] = {LOWEST, LOWEST}, totals[2] = {};
+    // A sink is the first score of the first lane of a row.
+    const float sink = args.sinks ? larger(args.sinks[head], LOWEST) : LOWEST, sunk = args.sinks && t == 0;
+    float sums[DIM / 8][4] = {}, peaks[2] = {sink, sink}, totals[2] = {sunk, sunk};
     // Each sequence's run of rows in turn. The other rows see nothing meanwhile.
     for (u32 run = 0, run_end = 0; run < rows; run = run_end) {
         const RowEntry entry = entries[run];
@@ -74,11 +76,12 @@ template <u32 DIM> DEVICE void attend_tiled(const AttendArgs& args) {
             sync_block();
 
             float scores[TILED_POSITIONS / 8][4] = {};
-            UNROLL for (u32 k = 0; k < DIM / 8; k++)
+            UNROLL for (u32 k = 0; k < DIM / 8; k += 2)
                 UNROLL for (u32 n = 0; n < TILED_POSITIONS / 8; n++) {
-                    mma_f16(scores[n], q[k][0], q[k][1], tile.keys[8 * n + g][k].at[t]);
+                    const Quad<u32>* key = tile.keys[8 * n + g] + k;
+                    mma_f16(scores[n], {q[k][0], q[k + 1][0]}, {q[k][1], q[k + 1][1]}, {key[0].at[t], key[1].at[t]});
                 }
-            u32 weights[TILED_POSITIONS / 8][2];
+            TwoWords weights[TILED_POSITIONS / 16][2];
             UNROLL for (u32 r = 0; r < 2; r++) {
                 float peak = peaks[r];
                 UNROLL for (u32 n = 0; n < TILED_POSITIONS / 8; n++)
@@ -98,12 +101,13 @@ template <u32 DIM> DEVICE void attend_tiled(const AttendArgs& args) {
                         pair[i] = scores[n][2 * r + i] > LOWEST ? exponential(scores[n][2 * r + i] - peak) : 0.0f;
                     }
                     totals[r] += pair[0] + pair[1];
-                    weights[n][r] = pack_halves(pair[0], pair[1]);
+                    (n % 2 ? weights[n / 2][r].second : weights[n / 2][r].first) = pack_halves(pair[0], pair[1]);
                 }
             }
-            UNROLL for (u32 n = 0; n < TILED_POSITIONS / 8; n++)
+            UNROLL for (u32 n = 0; n < TILED_POSITIONS / 8; n += 2)
                 UNROLL for (u32 k = 0; k < DIM / 8; k++) {
-                    mma_f16(sums[k], weights[n][0], weights[n][1], tile.values[8 * k + g][4 * n + t]);
+                    const u32* value = tile.values[8 * k + g] + 4 * n + t;
+                    mma_f16(sums[k], weights[n / 2][0], weights[n / 2][1], {value[0], value[4]});
                 }
         }
     }

@@ -25,6 +25,8 @@ struct alignas(16) Quantized {
 
 DEVICE u32 least(u32 a, u32 b) { return a < b ? a : b; }
 DEVICE u32 most(u32 a, u32 b) { return a < b ? b : a; }
+DEVICE float sigmoid(float value) { return 1.0f / (1.0f + exponential(-value)); }
+DEVICE float silu(float value) { return value * sigmoid(value); }
 DEVICE u32 pack_halves(float low, float high) { return float_to_half(low) | (u32)float_to_half(high) << 16; }
 DEVICE int signed_byte(u32 word, u32 index) { return (signed char)(word >> 8 * index); }
 
@@ -47,6 +49,14 @@ template <u32 THREADS> DEVICE float block_sum(float value, float* scratch) {
     float sum = 0;
     UNROLL for (u32 warp = 0; warp < THREADS / WARP; warp++) sum += scratch[warp];
     return sum;
+}
+
+template <u32 THREADS> DEVICE float block_max(float value, float* scratch) {
+    value = lanes_max<WARP>(value);
+    if (thread_index() % WARP == 0) scratch[thread_index() / WARP] = value;
+    sync_block();
+    UNROLL for (u32 warp = 0; warp < THREADS / WARP; warp++) value = larger(value, scratch[warp]);
+    return value;
 }
 
 // Four values of a row of `width`, from a column that is a multiple of four. Past the end they are zero.
@@ -73,11 +83,15 @@ DEVICE void store_four(float* row, u32 column, u32 width, Quad<float> four) {
     }
 }
 
-// Eight neighbouring lanes hold a group. The whole warp calls this.
-DEVICE void store_quantized(Quantized* row, u32 column, u32 width, Quad<float> four) {
+DEVICE float peak_of(Quad<float> four) {
     float peak = 0;
     UNROLL for (u32 i = 0; i < 4; i++) peak = larger(peak, magnitude(four.at[i]));
-    const float scale = lanes_max<8>(peak) / 127.0f;
+    return peak;
+}
+
+// Eight neighbouring lanes hold a group, and `peak` becomes 127. The whole warp calls this.
+DEVICE void store_quantized(Quantized* row, u32 column, u32 width, Quad<float> four, float peak) {
+    const float scale = peak / 127.0f;
     const float inverse = scale > 1.0e-37f ? 1.0f / scale : 0.0f;
     u32 word = 0;
     UNROLL for (u32 i = 0; i < 4; i++) word |= (u32)(round_to_int(four.at[i] * inverse) & 0xff) << 8 * i;
@@ -89,4 +103,8 @@ DEVICE void store_quantized(Quantized* row, u32 column, u32 width, Quad<float> f
     if (column % GROUP == 0) {
         *(Quad<float>*)&group.scale = {{scale, scale * half, scale * other, scale * (half + other)}};
     }
+}
+
+DEVICE void store_quantized(Quantized* row, u32 column, u32 width, Quad<float> four) {
+    store_quantized(row, column, width, four, lanes_max<8>(peak_of(four)));
 }

@@ -24,6 +24,19 @@ struct Cache {
         return PAGE_TOKENS * padded_dim + 4 * (position % PAGE_TOKENS * groups + dim / GROUP);
     }
 
+    // A warp stores 32 neighbouring values of a head, from a multiple of 32.
+    DEVICE void store(u8* plane, u32 position, u32 dim, float value) const {
+        const u32 index = position % PAGE_TOKENS * padded_dim + dim;
+        if (format == KV_Q8) {
+            const float step = lanes_max<WARP>(magnitude(value)) / 127.0f;
+            if (dim < padded_dim) plane[index] = (u8)(step > 0 ? round_to_int(value / step) : 0);
+            if (dim % WARP == 0) *(float*)(plane + scale_offset(position, dim)) = step;
+        } else if (dim < padded_dim) {
+            if (format == KV_F16) ((u16*)plane)[index] = float_to_half(value);
+            else ((float*)plane)[index] = value;
+        }
+    }
+
     DEVICE u32 first_visible(u32 position) const { return position < window ? 0 : position + 1 - window; }
 };
 
@@ -57,9 +70,28 @@ template <u32 STORED> struct Eight {
     DEVICE u32 halves(u32 i) const { return STORED == KV_F16 ? words[i] : pack_halves(at(2 * i), at(2 * i + 1)); }
 };
 
+// The positions in each part of a context. Short contexts leave the later parts empty.
+DEVICE u32 split_length(u32 visible, u32 splits) { return ((visible + splits - 1) / splits + 31) / 32 * 32; }
+
+// How a value of a head turns: it is multiplied by a cosine, and its `partner` by a sine.
+struct Turn {
+    u32 partner;
+    float cosine, sine;
+
+    static DEVICE Turn of(u32 own, u32 rotary, bool neighbours, const float* angles) {
+        const u32 pairs = rotary / 2, inside = least(own, rotary - 1);
+        const bool is_second = neighbours ? inside % 2 : inside >= pairs, turns = own < rotary;
+        const u32 partner = neighbours ? inside ^ 1 : is_second ? inside - pairs : inside + pairs;
+        const u32 pair = neighbours ? inside / 2 : least(inside, partner);
+        const float cosine = angles[pair], sine = angles[pairs + pair];
+        return {partner, turns ? cosine : 1.0f, !turns ? 0.0f : is_second ? sine : -sine};
+    }
+};
+
 struct AttendArgs {
     Cache cache;
-    const float* queries;
+    // There may be no sinks.
+    const float *queries, *sinks;
     float *partials, *out;
     // If given, `combine` rounds its result to eight bits too.
     Quantized* quantized;

@@ -18,12 +18,12 @@ template <u32 ALIGN, u32 N> DEVICE void load_words(const u8* from, u32 (&words)[
     } else if constexpr (ALIGN == 4) {
         UNROLL for (u32 i = 0; i < N; i++) words[i] = ((const u32*)from)[i];
     } else {
-        const u32 skew = (u64)from & 2;
+        const u32 skew = (u64)from & (4 - ALIGN);
         const u32* aligned = (const u32*)(from - skew);
         u32 raw[N + 1];
         UNROLL for (u32 i = 0; i < N; i++) raw[i] = aligned[i];
         raw[N] = aligned[skew ? N : N - 1];
-        UNROLL for (u32 i = 0; i < N; i++) words[i] = pick_bytes(raw[i], raw[i + 1], skew ? 0x5432 : 0x3210);
+        UNROLL for (u32 i = 0; i < N; i++) words[i] = pick_bytes(raw[i], raw[i + 1], 0x3210 + 0x1111 * skew);
     }
 }
 
@@ -51,22 +51,30 @@ template <u32 ALIGN, u32 BITS, u32 PLACE> DEVICE void add_bit_field(const u8* fr
     UNROLL for (u32 i = 0; i < 8; i++) out.q[i] |= (words[i] >> shift & ((1 << BITS) - 1) * 0x01010101) << PLACE;
 }
 
-// Bit `i` of the word at `from` is the fifth bit of weight `i`.
-template <u32 ALIGN> DEVICE void add_fifth_bits(const u8* from, Unpacked& out) {
+// Adds bit `i` of the word at `from` to weight `i`, at bit `PLACE`.
+template <u32 ALIGN, u32 PLACE> DEVICE void add_one_bit(const u8* from, Unpacked& out) {
     u32 bits[1];
     load_words<ALIGN>(from, bits);
-    UNROLL for (u32 i = 0; i < 8; i++) out.q[i] |= (bits[0] >> 4 * i & 15) * 0x02040810 & 0x10101010;
+    UNROLL for (u32 i = 0; i < 8; i++)
+        out.q[i] |= (bits[0] >> 4 * i & 15) * (0x00204081 << PLACE) & 0x01010101 << PLACE;
 }
 
-// Replaces each four-bit code by its entry in `Format::IQ4_VALUES`.
-DEVICE void look_up_iq4(Unpacked& out) {
+// Replaces each four-bit code by its byte of a table of sixteen.
+DEVICE void look_up(Quad<u32> table, Unpacked& out) {
     UNROLL for (u32 i = 0; i < 8; i++) {
         const u32 nibbles = pick_bytes(out.q[i] | out.q[i] >> 4, 0, 0x4420);
-        const u32 low = pick_bytes(0xbfad9881, 0xf6eaddcf, nibbles & 0x7777);
-        const u32 high = pick_bytes(0x26190d01, 0x71594535, nibbles & 0x7777);
+        const u32 low = pick_bytes(table.at[0], table.at[1], nibbles & 0x7777);
+        const u32 high = pick_bytes(table.at[2], table.at[3], nibbles & 0x7777);
         out.q[i] = pick_bytes(low, high, 0x3210 | (nibbles & 0x8888) >> 1);
     }
 }
+
+// `Format::IQ4_VALUES` and `Format::DOUBLED_E2M1`.
+DEVICE void look_up_iq4(Unpacked& out) { look_up({{0xbfad9881, 0xf6eaddcf, 0x26190d01, 0x71594535}}, out); }
+DEVICE void look_up_e2m1(Unpacked& out) { look_up({{0x03020100, 0x0c080604, 0xfdfeff00, 0xf4f8fafc}}, out); }
+
+// An E4M3 number, moved into a half, is this many times too small.
+constexpr float E4M3_UNIT = 256.0f;
 
 // The head of a Q4_K or Q5_K block: two halves, then eight six-bit scales and minimums in twelve bytes.
 DEVICE void set_k_scales(const u8* block, u32 group, Unpacked& out) {
@@ -80,8 +88,9 @@ DEVICE void set_k_scales(const u8* block, u32 group, Unpacked& out) {
 }
 
 // A block of `GROUPS` groups in `BYTES`. `HALVES` says that the halves of a group differ in scale.
-template <u32 GROUPS_, u32 BYTES_, bool HALVES_, bool HAS_MIN_> struct Integers {
-    static constexpr bool INTEGER = true, HALVES = HALVES_, HAS_MIN = HAS_MIN_;
+// `ROW_SCALE` says that a float starts the row, and that the scale of every group is `STEP`.
+template <u32 GROUPS_, u32 BYTES_, bool HALVES_, bool HAS_MIN_, bool ROW_SCALE_ = false> struct Integers {
+    static constexpr bool INTEGER = true, HALVES = HALVES_, HAS_MIN = HAS_MIN_, ROW_SCALE = ROW_SCALE_, TILED = false;
     static constexpr u32 GROUPS = GROUPS_, BYTES = BYTES_;
 };
 
@@ -109,7 +118,7 @@ struct Q4_1 : Integers<1, 20, false, true> {
 struct Q5_0 : Integers<1, 22, false, true> {
     static DEVICE void unpack(const u8* block, u32, Unpacked& out) {
         split_nibbles<2>(block + 6, out);
-        add_fifth_bits<2>(block + 2, out);
+        add_one_bit<2, 4>(block + 2, out);
         set_scales(out, half_at(block), 16 * half_at(block));
     }
 };
@@ -117,7 +126,7 @@ struct Q5_0 : Integers<1, 22, false, true> {
 struct Q5_1 : Integers<1, 24, false, true> {
     static DEVICE void unpack(const u8* block, u32, Unpacked& out) {
         split_nibbles<4>(block + 8, out);
-        add_fifth_bits<4>(block + 4, out);
+        add_one_bit<4, 4>(block + 4, out);
         set_scales(out, half_at(block), -half_at(block + 2));
     }
 };
@@ -192,53 +201,114 @@ struct IQ4_XS : Integers<8, 136, false, false> {
     }
 };
 
+struct Q1_0 : Integers<4, 18, false, true> {
+    static DEVICE void unpack(const u8* block, u32 group, Unpacked& out) {
+        add_one_bit<2, 0>(block + 2 + 4 * group, out);
+        set_scales(out, 2 * half_at(block), half_at(block));
+    }
+};
+
+struct Q2_0 : Integers<2, 18, false, true> {
+    static DEVICE void unpack(const u8* block, u32 group, Unpacked& out) {
+        u32 words[2];
+        load_words<2>(block + 2 + 8 * group, words);
+        UNROLL for (u32 i = 0; i < 8; i++) {
+            // A byte's first two codes go to the low half of a word, and its last two to the high half.
+            const u32 nibbles = pick_bytes(words[i / 4], words[i / 4] >> 4, 0x0400 + 0x0101 * (i % 4)) & 0x000f000f;
+            out.q[i] = nibbles * 0x41 & 0x03030303;
+        }
+        set_scales(out, half_at(block), half_at(block));
+    }
+};
+
+struct TQ2_0 : Integers<8, 66, false, true> {
+    static DEVICE void unpack(const u8* block, u32 group, Unpacked& out) {
+        add_bit_field<2, 2, 0>(block + 32 * (group / 4), 2 * (group % 4), out);
+        set_scales(out, half_at(block + 64), half_at(block + 64));
+    }
+};
+
+struct MXFP4 : Integers<1, 17, false, false> {
+    static DEVICE void unpack(const u8* block, u32, Unpacked& out) {
+        split_nibbles<1>(block + 1, out);
+        look_up_e2m1(out);
+        // Half of two to the power of the byte less 127. The lowest two are subnormal.
+        set_scales(out, as_float(block[0] < 2 ? 0x00200000 << block[0] : (block[0] - 1) << 23), 0);
+    }
+};
+
+struct NVFP4 : Integers<2, 36, true, false> {
+    static DEVICE void unpack(const u8* block, u32 group, Unpacked& out) {
+        u32 words[4];
+        load_words<4>(block + 4 + 16 * group, words);
+        UNROLL for (u32 i = 0; i < 8; i++) out.q[i] = words[i / 4 * 2 + i % 2] >> 2 * (i & 2) & 0x0f0f0f0f;
+        look_up_e2m1(out);
+        const u32 both = ((const u16*)block)[group];
+        UNROLL for (u32 half = 0; half < 2; half++) {
+            // ggml reads the code of NaN as zero.
+            const u32 code = both >> 8 * half & 0xff;
+            out.scale[half] = code == 0x7f ? 0.0f : E4M3_UNIT / 2 * half_to_float((code & 0x7f) << 7);
+        }
+    }
+};
+
+// The plain formats share these two.
+struct W4 : Integers<1, 16, false, false, true> {
+    static constexpr float STEP = 1.0f / 16;
+
+    static DEVICE void unpack(const u8* block, u32, Unpacked& out) {
+        u32 words[4];
+        load_words<4>(block, words);
+        // A code in the high half of a byte keeps its sign.
+        UNROLL for (u32 i = 0; i < 8; i++)
+            out.q[i] = pick_bytes(words[i / 2] << 4, words[i / 2], i % 2 ? 0x7362 : 0x5140) & 0xf0f0f0f0;
+        set_scales(out, STEP, 0);
+    }
+};
+
+struct W8 : Integers<1, 32, false, false, true> {
+    static constexpr float STEP = 1;
+
+    static DEVICE void unpack(const u8* block, u32, Unpacked& out) {
+        load_words<4>(block, out.q);
+        set_scales(out, STEP, 0);
+    }
+};
+
+// A row's own scale is left out.
 template <typename F> DEVICE Unpacked unpack_group(const u8* row, u32 group) {
     Unpacked out = {};
-    F::unpack(row + group / F::GROUPS * F::BYTES, group % F::GROUPS, out);
+    F::unpack(row + (F::ROW_SCALE ? 4 : 0) + group / F::GROUPS * F::BYTES, group % F::GROUPS, out);
     return out;
 }
 
-// A float format widens one weight. One that has `MMA` also narrows activations and multiplies on tensor cores.
-struct F32 {
-    typedef u32 Bits;
-    static constexpr bool INTEGER = false, MMA = false;
-    static DEVICE float widen(u32 bits) { return as_float(bits); }
+// A float format widens weight `i` of a word. One that has `MMA` also narrows floats and multiplies on tensor cores.
+// `TILED` says that its side scales may change along a row.
+template <typename Bits_, bool MMA_, bool TILED_ = false> struct Floats {
+    typedef Bits_ Bits;
+    static constexpr bool INTEGER = false, ROW_SCALE = false, MMA = MMA_, TILED = TILED_;
 };
 
-struct F16 {
-    typedef u16 Bits;
-    static constexpr bool INTEGER = false, MMA = true;
-    static DEVICE float widen(u16 bits) { return half_to_float(bits); }
-    static DEVICE u32 narrow(float value) { return float_to_half(value); }
-    static DEVICE void mma(float (&sums)[4], u32 a0, u32 a1, u32 b) { mma_f16(sums, a0, a1, b); }
+struct F32 : Floats<u32, false> {
+    static DEVICE float widen(u32 word, u32) { return as_float(word); }
 };
 
-struct BF16 {
-    typedef u16 Bits;
-    static constexpr bool INTEGER = false, MMA = HAS_BF16_MMA;
-    static DEVICE float widen(u16 bits) { return as_float((u32)bits << 16); }
-    static DEVICE u32 narrow(float value) { return (as_bits(value) + 0x7fff + (as_bits(value) >> 16 & 1)) >> 16; }
-    static DEVICE void mma(float (&sums)[4], u32 a0, u32 a1, u32 b) { mma_bf16(sums, a0, a1, b); }
+struct F16 : Floats<u16, true> {
+    static DEVICE float widen(u32 word, u32 i) { return half_to_float(word >> 16 * i); }
+    static DEVICE u32 narrow(float low, float high) { return pack_halves(low, high); }
+    static DEVICE void mma(float (&sums)[4], TwoWords a0, TwoWords a1, TwoWords b) { mma_f16(sums, a0, a1, b); }
 };
 
-// Sixteen bytes of a row of floats, as stored.
-template <typename F> struct Stored {
-    static constexpr u32 COUNT = 16 / sizeof(typename F::Bits), PER_WORD = COUNT / 4;
-    Quad<u32> words;
+struct BF16 : Floats<u16, HAS_BF16_MMA> {
+    static DEVICE float widen(u32 word, u32 i) { return as_float(i ? word & 0xffff0000 : word << 16); }
+    static DEVICE u32 narrow(float low, float high) { return pack_bfloats(low, high); }
+    static DEVICE void mma(float (&sums)[4], TwoWords a0, TwoWords a1, TwoWords b) { mma_bf16(sums, a0, a1, b); }
+};
 
-    // From a column that is a multiple of `COUNT`. Past the end they are zero. `WHOLE` is as for `load_four`.
-    template <bool WHOLE> static DEVICE Stored load(const u8* row, u32 column, u32 columns) {
-        const typename F::Bits* from = (const typename F::Bits*)row + column;
-        Stored out = {};
-        if constexpr (WHOLE) {
-            if (column < columns) out.words = *(const Quad<u32>*)from;
-        } else {
-            UNROLL for (u32 i = 0; i < COUNT; i++) {
-                if (column + i < columns) out.words.at[i / PER_WORD] |= (u32)from[i] << 16 * (i % PER_WORD);
-            }
-        }
-        return out;
+// `E4M3_UNIT` is left to the side scale.
+struct F8_E4M3 : Floats<u8, false, true> {
+    static DEVICE float widen(u32 word, u32 i) {
+        const u32 two = i % 2 ? word : word << 8;
+        return F16::widen((two & 0x80008000) | (two >> 1 & 0x3f803f80), i / 2);
     }
-
-    DEVICE float at(u32 i) const { return F::widen(words.at[i / PER_WORD] >> 16 * (i % PER_WORD)); }
 };

@@ -11,7 +11,9 @@ template <typename F> DEVICE float dot_group(const Unpacked& w, const Quantized&
     int halves[2] = {};
     UNROLL for (u32 i = 0; i < 8; i++)
         halves[F::HALVES ? i / 4 : 0] = dp4a(w.q[i], x.q[i], halves[F::HALVES ? i / 4 : 0]);
-    if constexpr (F::HALVES) {
+    if constexpr (F::HALVES && !F::HAS_MIN) {
+        return x.scale * (w.scale[0] * halves[0] + w.scale[1] * halves[1]);
+    } else if constexpr (F::HALVES) {
         return x.scale * (w.scale[0] * halves[0] + w.scale[1] * halves[1]) - w.min[0] * x.sum[0] - w.min[1] * x.sum[1];
     } else {
         return x.scale * w.scale[0] * halves[0] - (F::HAS_MIN ? w.min[0] * x.total : 0.0f);
@@ -19,7 +21,7 @@ template <typename F> DEVICE float dot_group(const Unpacked& w, const Quantized&
 }
 
 // Adds this thread's share of each row's dot product to `sums`.
-template <typename F, bool WHOLE> DEVICE void dot_rows(const MultiplyArgs& args, const u8* (&rows)[TEAM_ROWS],
+template <typename F, bool WHOLE> DEVICE void dot_rows(const MultiplyArgs& args, const Row (&rows)[TEAM_ROWS],
                                                        u32 input_row, u32 member, u32 members,
                                                        float (&sums)[TEAM_ROWS]) {
     const u32 columns = args.columns;
@@ -27,12 +29,12 @@ template <typename F, bool WHOLE> DEVICE void dot_rows(const MultiplyArgs& args,
         const Quantized* input = args.quantized + (u64)input_row * (columns / GROUP);
         NO_UNROLL for (u32 group = member; group < columns / GROUP; group += members) {
             Unpacked w[TEAM_ROWS];
-            UNROLL for (u32 r = 0; r < TEAM_ROWS; r++) w[r] = unpack_group<F>(rows[r], group);
+            UNROLL for (u32 r = 0; r < TEAM_ROWS; r++) w[r] = unpack_group<F>(rows[r].bytes, group);
             const Quantized x = input[group];
             UNROLL for (u32 r = 0; r < TEAM_ROWS; r++) sums[r] += dot_group<F>(w[r], x);
         }
     } else {
-        constexpr u32 COUNT = Stored<F>::COUNT, AHEAD = 2;
+        constexpr u32 COUNT = Stored<F>::COUNT, AHEAD = 32 / sizeof(Stored<F>::words);
         const float* input = args.input + (u64)input_row * columns;
         NO_UNROLL for (u32 column = member * COUNT; column < columns; column += AHEAD * members * COUNT) {
             Stored<F> w[AHEAD][TEAM_ROWS];
@@ -60,14 +62,25 @@ DEVICE float sum_rows(const float (&sums)[TEAM_ROWS], u32 lane) {
     return lanes_sum<8>((odd ? second : first) + shuffle_xor(odd ? first : second, 8));
 }
 
+// Starts the block's rows on their way, so that memory is not idle while small kernels run. Experts are not yet known.
+DEVICE void prefetch_rows(const MultiplyArgs& args) {
+    constexpr u32 MOST_BYTES = 32 << 10;
+    if (thread_index() > args.paired || args.choices || block_x() > 0) return;
+    u32 tile = block_y() + block_z() * 32768;
+    const Matrix& matrix = (args.paired ? args.products[thread_index()] : find_product(args, tile)).matrix;
+    const u32 rows = GEMV_THREADS / WARP * TEAM_ROWS >> (args.team_shift + args.paired), first = tile * rows;
+    const u32 bytes = least(least(rows, matrix.rows - first) * matrix.row_bytes, MOST_BYTES >> args.paired) / 16 * 16;
+    if (bytes > 0) prefetch(matrix.data + (u64)first * matrix.row_bytes / 16 * 16, bytes);
+}
+
 // Blocks that read the same weights are neighbours, so that the cache serves all but the first.
 template <typename F> DEVICE void gemv(const MultiplyArgs& args) {
     SHARED float partial[GEMV_THREADS / WARP][TEAM_ROWS];
     const u32 item = block_x();
     u32 tile = block_y() + block_z() * 32768;
-    u32 slot = 0;
+    u32 expert = 0, slot = 0;
     if (args.choices) {
-        const u32 expert = args.choices[item].expert;
+        expert = args.choices[item].expert;
         if (expert == ELSEWHERE || (slot = args.slots[expert]) == ABSENT) return;
     }
     const Product& product = find_product(args, tile);
@@ -77,11 +90,10 @@ template <typename F> DEVICE void gemv(const MultiplyArgs& args) {
     const u32 team = (tile * (GEMV_THREADS / WARP) + warp) >> args.team_shift;
     const u32 outputs = args.paired ? TEAM_ROWS / 2 : TEAM_ROWS, first = team * outputs;
 
-    const u8* rows[TEAM_ROWS];
+    const u32 last = product.matrix.rows - 1;
+    Row rows[TEAM_ROWS];
     UNROLL for (u32 r = 0; r < TEAM_ROWS; r++) {
-        const u32 row = least(first + (r & (outputs - 1)), product.rows - 1);
-        const u8* weights = r < TEAM_ROWS / 2 ? product.weights : second.weights;
-        rows[r] = weights + slot * product.slot_bytes + (u64)row * args.row_bytes;
+        rows[r] = (r < TEAM_ROWS / 2 ? product : second).matrix.row(slot, least(first + (r & (outputs - 1)), last));
     }
     float sums[TEAM_ROWS] = {};
     const u32 input_row = args.items_per_input == 1 ? item : item / args.items_per_input;
@@ -92,15 +104,14 @@ template <typename F> DEVICE void gemv(const MultiplyArgs& args) {
     sync_block();
 
     const u32 row = first + member;
-    if (member >= outputs || row >= product.rows) return;
+    if (member >= outputs || row > last) return;
+    const Finish finish = Finish::of<F>(product, expert, slot, row), up = Finish::of<F>(second, expert, slot, row);
     float total = 0, gated = 0;
     NO_UNROLL for (u32 other = warp; other < warp + (1 << args.team_shift); other++) {
         total += partial[other][member];
         gated += partial[other][member | 2];
     }
-    if (args.paired) {
-        product.out[(u64)item * product.width + row] = silu(scaled(product, row, total)) * scaled(second, row, gated);
-    } else {
-        store_product(product, item, row, total);
-    }
+    float& out = product.out[(u64)item * product.width + row];
+    if (second.gated) out = second.activation(args.paired ? finish(total) : out, up(args.paired ? gated : total));
+    else out = finish(total);
 }

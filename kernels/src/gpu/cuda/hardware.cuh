@@ -15,22 +15,38 @@ template <typename T> struct alignas(16) Quad {
     T at[4];
 };
 
-#ifndef __CUDACC__
-#include "simulated_hardware.h"
-#define CROWDED_KERNEL(name, threads, blocks, Args) KERNEL(name, threads, Args)
-#else
-
 // Starts the definition of a kernel of which a multiprocessor must hold `blocks`. Its one parameter is `args`.
-#define CROWDED_KERNEL(name, threads, blocks, Args) \
-    extern "C" __global__ void __launch_bounds__(threads, blocks) name(const __grid_constant__ Args args)
+//
+// From sm_90 a kernel starts while those before it still run. It does `early`, which may read only the arguments, and
+// then waits for them to end.
+#define EAGER_KERNEL(name, threads, blocks, Args, early) NAMED_KERNEL(name, threads, blocks, Args, early)
+#define CROWDED_KERNEL(name, threads, blocks, Args) EAGER_KERNEL(name, threads, blocks, Args, )
 // With no number of blocks at all, the assembler saves registers by putting off loads.
 #define KERNEL(name, threads, Args) CROWDED_KERNEL(name, threads, 1, Args)
+
+#ifndef __CUDACC__
+#include "simulated_hardware.h"
+#else
+
+// Starts a line of PTX that is a comment until the module is loaded on such a card. That spares a third bundle.
+#define FROM_SM_90 "//sm_90 "
+
+#define NAMED_KERNEL(name, threads, blocks, Args, early)                                                    \
+    DEVICE void run_##name(const Args& args);                                                               \
+    extern "C" __global__ void __launch_bounds__(threads, blocks) name(const __grid_constant__ Args args) { \
+        asm volatile(FROM_SM_90 "griddepcontrol.launch_dependents;");                                       \
+        early;                                                                                              \
+        asm volatile(FROM_SM_90 "griddepcontrol.wait;" ::: "memory");                                       \
+        run_##name(args);                                                                                   \
+    }                                                                                                       \
+    DEVICE void run_##name(const Args& args)
 #define DEVICE __device__ __forceinline__
 #define SHARED __shared__
 #define UNROLL _Pragma("unroll")
 #define NO_UNROLL _Pragma("unroll 1")
 
 DEVICE u32 thread_index() { return threadIdx.x; }
+DEVICE u32 block_threads() { return blockDim.x; }
 DEVICE u32 block_x() { return blockIdx.x; }
 DEVICE u32 block_y() { return blockIdx.y; }
 DEVICE u32 block_z() { return blockIdx.z; }
@@ -44,14 +60,24 @@ template <typename T> DEVICE T shuffle_xor(T value, u32 mask) { return __shfl_xo
 // On shared or global memory. Returns the old value.
 DEVICE u32 atomic_add(u32* place, u32 amount) { return atomicAdd(place, amount); }
 
+// A hint to bring these bytes into the cache. Both numbers are multiples of 16.
+DEVICE void prefetch(const u8* from, u32 bytes) {
+    const u64 address = __cvta_generic_to_global(from);
+    asm volatile(FROM_SM_90 "cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(address), "r"(bytes));
+}
+
 DEVICE float as_float(u32 bits) { return __uint_as_float(bits); }
 DEVICE u32 as_bits(float value) { return __float_as_uint(value); }
 // Ties go to even, and NaN to zero.
 DEVICE int round_to_int(float value) { return __float2int_rn(value); }
+// With one rounding.
+DEVICE float multiply_add(float a, float b, float c) { return __fmaf_rn(a, b, c); }
 DEVICE float exponential(float value) { return __expf(value); }
+DEVICE float log_one_plus(float value) { return log1pf(value); }
 DEVICE float inverse_sqrt(float value) { return rsqrtf(value); }
 // If one is NaN, the other.
 DEVICE float larger(float a, float b) { return fmaxf(a, b); }
+DEVICE float smaller(float a, float b) { return fminf(a, b); }
 DEVICE float magnitude(float value) { return fabsf(value); }
 
 DEVICE float half_to_float(u16 bits) {
@@ -105,6 +131,15 @@ DEVICE void mma_f16(float (&sums)[4], u32 a0, u32 a1, u32 b) {
 // Before sm_80 there is no `mma_bf16`.
 constexpr bool HAS_BF16_MMA = __CUDA_ARCH__ >= 800;
 
+// Rounds to the nearest. Like `mma_bf16`, it needs sm_80.
+DEVICE u32 pack_bfloats(float low, float high) {
+    u32 both = 0;
+#if __CUDA_ARCH__ >= 800
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(both) : "f"(high), "f"(low));
+#endif
+    return both;
+}
+
 // K is 8 bfloats.
 DEVICE void mma_bf16(float (&sums)[4], u32 a0, u32 a1, u32 b) {
 #if __CUDA_ARCH__ >= 800
@@ -115,3 +150,26 @@ DEVICE void mma_bf16(float (&sums)[4], u32 a0, u32 a1, u32 b) {
 }
 
 #endif
+
+struct TwoWords {
+    u32 first, second;
+};
+
+// Each of these is two of the above along K, which from sm_80 is one instruction.
+#if __CUDA_ARCH__ >= 800
+#define MMA_TWICE(name, Sum, shape_and_types, kind)                                                       \
+    DEVICE void name(Sum (&sums)[4], TwoWords a0, TwoWords a1, TwoWords b) {                              \
+        asm("mma.sync.aligned." shape_and_types " {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"  \
+            : kind(sums[0]), kind(sums[1]), kind(sums[2]), kind(sums[3])                                  \
+            : "r"(a0.first), "r"(a1.first), "r"(a0.second), "r"(a1.second), "r"(b.first), "r"(b.second)); \
+    }
+#else
+#define MMA_TWICE(name, Sum, shape_and_types, kind)                          \
+    DEVICE void name(Sum (&sums)[4], TwoWords a0, TwoWords a1, TwoWords b) { \
+        name(sums, a0.first, a1.first, b.first);                             \
+        name(sums, a0.second, a1.second, b.second);                          \
+    }
+#endif
+MMA_TWICE(mma_s8, int, "m16n8k32.row.col.s32.s8.s8.s32", "+r")
+MMA_TWICE(mma_f16, float, "m16n8k16.row.col.f32.f16.f16.f32", "+f")
+MMA_TWICE(mma_bf16, float, "m16n8k16.row.col.f32.bf16.bf16.f32", "+f")

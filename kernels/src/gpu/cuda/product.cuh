@@ -1,15 +1,25 @@
 // The arguments of both matrix products, and what they do with a finished sum.
 #pragma once
-#include "formats.cuh"
+#include "weights.cuh"
+
+struct Activation {
+    float sharpness, gate_limit, limit, up_offset;
+
+    DEVICE float operator()(float gate, float up) const {
+        gate = smaller(gate, gate_limit);
+        return smaller(gate * sigmoid(sharpness * gate), limit) * (smaller(larger(up, -limit), limit) + up_offset);
+    }
+};
 
 struct Product {
-    const u8* weights;
+    Matrix matrix;
     // Both start at the product's first column.
     const float* bias;
     float* out;
-    u64 slot_bytes;
-    u32 rows, width, gated;
+    Activation activation;
+    u32 width, gated;
     float scale;
+    u32 padding;
 };
 
 constexpr u32 MAX_PRODUCTS = 3;
@@ -24,7 +34,7 @@ struct MultiplyArgs {
     const u32* groups;
     // The tile of weight rows at which the second and the third product start.
     u32 starts[MAX_PRODUCTS - 1];
-    u32 columns, row_bytes;
+    u32 columns;
     // Rows of the output, and how many in a run share a row of the input.
     u32 items, items_per_input;
     u32 experts;
@@ -32,7 +42,6 @@ struct MultiplyArgs {
     u32 team_shift;
     // For `gemv`: whether the two products are a gate and the matrix that it gates, to be run as one.
     u32 paired;
-    u32 padding;
 };
 
 // The product that `tile` belongs to. `tile` then counts from that product's start.
@@ -42,14 +51,14 @@ DEVICE const Product& find_product(const MultiplyArgs& args, u32& tile) {
     return args.products[index];
 }
 
-DEVICE float silu(float value) { return value / (1.0f + exponential(-value)); }
+// Turns the sums of one row of weights into its results.
+struct Finish {
+    float factor, bias;
 
-DEVICE float scaled(const Product& product, u32 row, float sum) {
-    return product.scale * sum + (product.bias ? product.bias[row] : 0.0f);
-}
+    template <typename F> static DEVICE Finish of(const Product& product, u32 expert, u32 slot, u32 row) {
+        return {product.scale * product.matrix.row(slot, row).factor<F>(),
+                product.bias ? product.bias[(u64)expert * product.width + row] : 0.0f};
+    }
 
-DEVICE void store_product(const Product& product, u32 item, u32 row, float sum) {
-    float& out = product.out[(u64)item * product.width + row];
-    const float value = scaled(product, row, sum);
-    out = product.gated ? silu(out) * value : value;
-}
+    DEVICE float operator()(float sum) const { return factor * sum + bias; }
+};

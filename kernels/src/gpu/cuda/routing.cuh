@@ -2,7 +2,8 @@
 #pragma once
 #include "basics.cuh"
 
-constexpr u32 MAX_EXPERTS = 1024, ROUTING_THREADS = 256;
+constexpr u32 MAX_EXPERTS = 1024, MAX_GROUPS = 64, ROUTING_THREADS = 256;
+constexpr float LEAST_SUM = 1.0e-20f;
 
 struct ClaimArgs {
     Choice* choices;
@@ -24,46 +25,106 @@ KERNEL(claim, ROUTING_THREADS, ClaimArgs) {
 }
 
 struct RouteArgs {
-    const float* scores;
+    const float *logits, *selection_bias;
     // The choices go here. If there are slots, they are claimed too.
     ClaimArgs claim;
-    u32 experts, used, normalize, padding;
+    // Null unless some experts return their input, which is `width` wide.
+    const float* identity_input;
+    float* identity_out;
+    u32 width, experts, stored_experts, used, normalize, sigmoid;
+    // There may be no groups.
+    u32 groups, groups_used, ranked_by;
+    float scale;
 };
+
+// Below `LOWEST`, and so below every expert that may be chosen.
+constexpr float BARRED = -3.4e38f;
+
+// How many of `count` keys beat number `own`. Those after them, up to a multiple of four, must be `BARRED`.
+DEVICE u32 place_of(const Quad<float>* keys, u32 count, u32 own) {
+    const float key = keys[own / 4].at[own % 4];
+    u32 place = 0;
+    for (u32 other = 0; other < count; other += 4) {
+        const Quad<float> four = keys[other / 4];
+        UNROLL for (u32 i = 0; i < 4; i++) place += other + i < own ? four.at[i] >= key : four.at[i] > key;
+    }
+    return place;
+}
+
+DEVICE void bar_worse_groups(const RouteArgs& args, float* keys) {
+    SHARED Quad<float> ranks[MAX_GROUPS / 4];
+    SHARED bool barred[MAX_GROUPS];
+    const u32 group = thread_index(), size = args.experts / args.groups;
+    float best = LOWEST, second = LOWEST;
+    NO_UNROLL for (u32 i = 0; i < size && group < args.groups; i++) {
+        second = larger(second, smaller(best, keys[group * size + i]));
+        best = larger(best, keys[group * size + i]);
+    }
+    const float rank = larger(best + (args.ranked_by == 2 ? second : 0.0f), LOWEST);
+    if (group < MAX_GROUPS) ranks[group / 4].at[group % 4] = group < args.groups ? rank : BARRED;
+    sync_block();
+    if (group < args.groups) barred[group] = place_of(ranks, args.groups, group) >= args.groups_used;
+    sync_block();
+    NO_UNROLL for (u32 expert = thread_index(); expert < args.experts; expert += ROUTING_THREADS) {
+        if (barred[expert / size]) keys[expert] = BARRED;
+    }
+    sync_block();
+}
 
 // A block per row. Each expert counts those that beat it, which takes no round per choice.
 KERNEL(route, ROUTING_THREADS, RouteArgs) {
-    SHARED Quad<float> quads[MAX_EXPERTS / 4];
-    SHARED u32 ranked[MAX_EXPERTS];
-    SHARED bool present[MAX_EXPERTS];
-    SHARED float scratch[ROUTING_THREADS / WARP];
-    float* scores = (float*)quads;
-    const u32 padded = (args.experts + 3) / 4 * 4;
-    for (u32 expert = thread_index(); expert < padded; expert += ROUTING_THREADS) {
+    constexpr u32 HELD = MAX_EXPERTS / ROUTING_THREADS;
+    SHARED Quad<float> keys[MAX_EXPERTS / 4];
+    SHARED float scratch[4][ROUTING_THREADS / WARP];
+    const u32 row = block_x();
+    float logits[HELD], scores[HELD], biases[HELD], peak = LOWEST, sum = 0;
+    bool present[HELD];
+    UNROLL for (u32 i = 0; i < HELD; i++) {
+        const u32 expert = thread_index() + i * ROUTING_THREADS;
         const bool real = expert < args.experts;
-        present[expert] = real && args.claim.slots && args.claim.slots[expert] != ABSENT;
-        scores[expert] = real ? larger(args.scores[(u64)block_x() * args.experts + expert], LOWEST) : LOWEST;
+        logits[i] = real ? larger(args.logits[(u64)row * args.experts + expert], LOWEST) : BARRED;
+        biases[i] = real && args.selection_bias ? args.selection_bias[expert] : 0.0f;
+        present[i] = expert < args.stored_experts && args.claim.slots && args.claim.slots[expert] != ABSENT;
+    }
+    UNROLL for (u32 i = 0; i < HELD; i++) peak = larger(peak, logits[i]);
+    peak = block_max<ROUTING_THREADS>(peak, scratch[0]);
+    UNROLL for (u32 i = 0; i < HELD; i++) {
+        sum += scores[i] = args.sigmoid ? sigmoid(logits[i]) : exponential(logits[i] - peak);
+    }
+    const float share = args.sigmoid ? 1.0f : 1.0f / block_sum<ROUTING_THREADS>(sum, scratch[1]);
+    UNROLL for (u32 i = 0; i < HELD; i++) {
+        const u32 expert = thread_index() + i * ROUTING_THREADS;
+        scores[i] *= share;
+        // Logits tell experts apart even where their scores round alike.
+        const bool by_score = (args.selection_bias || args.groups) && expert < args.experts;
+        keys[expert / 4].at[expert % 4] = by_score ? larger(scores[i] + biases[i], LOWEST) : logits[i];
     }
     sync_block();
-    for (u32 expert = thread_index(); expert < args.experts; expert += ROUTING_THREADS) {
-        const float own = scores[expert];
-        u32 rank = 0;
-        for (u32 other = 0; other < padded; other += 4) {
-            const Quad<float> four = quads[other / 4];
-            UNROLL for (u32 i = 0; i < 4; i++) rank += other + i < expert ? four.at[i] >= own : four.at[i] > own;
-        }
-        ranked[rank] = expert;
+    if (args.groups) bar_worse_groups(args, (float*)keys);
+
+    u32 places[HELD];
+    float chosen = 0, returned = 0;
+    UNROLL for (u32 i = 0; i < HELD; i++) {
+        const u32 expert = thread_index() + i * ROUTING_THREADS;
+        places[i] = expert < args.experts ? place_of(keys, args.experts, expert) : args.used;
+        if (places[i] < args.used) chosen += scores[i], returned += expert < args.stored_experts ? 0.0f : scores[i];
     }
-    sync_block();
-    const float best = scores[ranked[0]];
-    float sum = 0;
-    for (u32 rank = thread_index(); rank < (args.normalize ? args.used : args.experts); rank += ROUTING_THREADS) {
-        sum += exponential(scores[ranked[rank]] - best);
+    const float factor =
+        args.normalize ? args.scale / (block_sum<ROUTING_THREADS>(chosen, scratch[2]) + LEAST_SUM) : args.scale;
+    UNROLL for (u32 i = 0; i < HELD; i++) {
+        if (places[i] >= args.used) continue;
+        const u32 expert = thread_index() + i * ROUTING_THREADS, index = row * args.used + places[i];
+        const Choice choice = {expert < args.stored_experts ? expert : ELSEWHERE, scores[i] * factor};
+        args.claim.choices[index] = choice;
+        if (args.claim.slots) store_claimed(args.claim, index, choice, present[i]);
     }
-    sum = block_sum<ROUTING_THREADS>(sum, scratch);
-    for (u32 rank = thread_index(); rank < args.used; rank += ROUTING_THREADS) {
-        const Choice choice = {ranked[rank], exponential(scores[ranked[rank]] - best) / sum};
-        args.claim.choices[block_x() * args.used + rank] = choice;
-        if (args.claim.slots) store_claimed(args.claim, block_x() * args.used + rank, choice, present[choice.expert]);
+    if (!args.identity_out) return;
+    returned = factor * block_sum<ROUTING_THREADS>(returned, scratch[3]);
+    const u64 start = (u64)row * args.width;
+    NO_UNROLL for (u32 column = 4 * thread_index(); column < args.width; column += 4 * ROUTING_THREADS) {
+        Quad<float> four = load_four<false>(args.identity_input + start, column, args.width);
+        UNROLL for (u32 i = 0; i < 4; i++) four.at[i] *= returned;
+        store_four(args.identity_out + start, column, args.width, four);
     }
 }
 

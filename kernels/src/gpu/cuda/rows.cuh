@@ -111,6 +111,31 @@ KERNEL(gather, ROW_THREADS, GatherArgs) {
                load_four<false>(from, own_column(), args.width));
 }
 
+struct SplitArgs {
+    const float* input;
+    float* outs[2];
+    u32 widths[2], parts, padding;
+};
+
+// This and `gate` give each thread one value.
+KERNEL(split, ROW_THREADS, SplitArgs) {
+    const u32 index = block_x() * ROW_THREADS + thread_index(), width = args.widths[0] + args.widths[1];
+    const u32 part = index / width, column = index % width, which = column >= args.widths[0];
+    if (part >= args.parts) return;
+    args.outs[which][part * args.widths[which] + column - which * args.widths[0]] = args.input[index];
+}
+
+struct GateArgs {
+    const float *input, *gates;
+    float* out;
+    u32 count, span;
+};
+
+KERNEL(gate, ROW_THREADS, GateArgs) {
+    const u32 index = block_x() * ROW_THREADS + thread_index();
+    if (index < args.count) args.out[index] = args.input[index] * sigmoid(args.gates[index / args.span]);
+}
+
 struct TransferArgs {
     struct {
         const u32* from;

@@ -26,6 +26,7 @@ pub struct Lane {
     pub thread: u32,
     pub block: [u32; 3],
     pub blocks_x: u32,
+    pub block_threads: u32,
     pub operands: [u32; 3],
     pub results: [u32; 4],
     // The kernels see no further.

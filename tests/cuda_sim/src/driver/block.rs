@@ -164,7 +164,7 @@ pub unsafe fn run(job: Job, grid: [u32; 3], threads: u32, shared: *mut [u8], bac
     for index in ordered(across * down * deep, backwards) {
         let block = [index % across, index / across % down, index / across / down].map(|at| at as u32);
         for (lane, thread) in pool[..used].iter_mut().flat_map(|warp| warp.lanes.iter_mut()).zip(0..) {
-            (lane.thread, lane.block, lane.blocks_x) = (thread, block, grid[0]);
+            (lane.thread, lane.block, lane.blocks_x, lane.block_threads) = (thread, block, grid[0], threads);
         }
         // SAFETY: no thread of the block has started.
         super::poison(unsafe { &mut *shared });

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use cudarc::driver::sys::CUdevice_attribute::{self, *};
 use cudarc::driver::sys::CUresult::{self, *};
-use cudarc::driver::sys::{CUevent_flags, CUstreamCaptureMode};
+use cudarc::driver::sys::{CUevent_flags, CUlaunchConfig, CUstreamCaptureMode};
 
 use super::card::Card;
 use super::memory::Space;
@@ -205,22 +205,17 @@ export! {
         card.context.streams.forbid_captures()?;
         card.context.modules.remove(module)?;
     }
-    fn cuLaunchKernel(
-        function: usize,
-        grid_x: c_uint, grid_y: c_uint, grid_z: c_uint,
-        block_x: c_uint, block_y: c_uint, block_z: c_uint,
-        shared_bytes: c_uint,
-        stream: usize,
-        parameters: Option<&*const u8>,
-        extra: *const c_void,
-    ) on card {
-        let Some(&arguments) = parameters.filter(|_| shared_bytes == 0 && extra.is_null()) else {
+    fn cuLaunchKernelEx(config: &CUlaunchConfig, function: usize, parameters: Option<&*const u8>, extra: *const c_void) on card {
+        let Some(&arguments) = parameters.filter(|_| config.sharedMemBytes == 0 && extra.is_null()) else {
             return Err(violation(CUDA_ERROR_NOT_SUPPORTED, "dynamic shared memory and `extra` are not modelled"));
         };
+        require(config.numAttrs == 0, CUDA_ERROR_NOT_SUPPORTED, "no attribute of a launch is modelled")?;
+        let grid = [config.gridDimX, config.gridDimY, config.gridDimZ];
+        let block = [config.blockDimX, config.blockDimY, config.blockDimZ];
         let function = card.context.functions.get(function)?.clone();
         // SAFETY: the caller passes the kernel's parameters.
-        let launch = unsafe { Launch::new(function, [grid_x, grid_y, grid_z], [block_x, block_y, block_z], arguments) };
-        card.enqueue(stream, Work::Kernel(launch?))?;
+        let launch = unsafe { Launch::new(function, grid, block, arguments) };
+        card.enqueue(config.hStream as usize, Work::Kernel(launch?))?;
     }
 
     fn cuStreamBeginCapture_v2(stream: usize, mode: CUstreamCaptureMode) on card {

@@ -54,7 +54,10 @@ impl Module {
         let is_for = |format: &&Format| declared.keys().all(|name| name.ends_with(&format!("_{format}")));
         let source = match Format::ALL.iter().find(is_for) {
             Some(format) => format!("#define FORMAT {format}\n#include \"matrix.cu\""),
-            None => "#include \"common.cu\"".into(),
+            None => {
+                let is_unit = |unit: &&str| declared.keys().all(|name| name.starts_with(unit));
+                format!("#include \"{}.cu\"", ["latent", "delta"].into_iter().find(is_unit).unwrap_or("common"))
+            }
         };
         Ok(Module { library: open(&source, target)?, declared: Some(declared) })
     }

@@ -1,0 +1,183 @@
+//! The launches of the three kinds of attention.
+
+use offload_kernels::{
+    KvFormat, KvShape, Pairing, Phase,
+    gpu::{Attend, AttendLatent, KvCache, Recur, Rotate, Slice, attention_splits},
+};
+
+use super::{
+    arguments::{AttendArgs, Cache, DeltaArgs, LatentArgs, RotateArgs, address, optional},
+    launches::Steps,
+};
+
+/// In a block of every kernel here but `combine`.
+const THREADS: u32 = 128;
+const WARPS: usize = 4;
+
+/// A cache with no window, whose values are its keys.
+fn cache(stored: KvShape, [keys, row_table, page_table]: [Slice; 3], heads: usize, scale: f32) -> Cache {
+    Cache {
+        keys: address(keys),
+        values: address(keys),
+        rows: address(row_table),
+        page_table: address(page_table),
+        format: match stored.format {
+            KvFormat::F32 => 0,
+            KvFormat::F16 => 1,
+            KvFormat::Q8 => 2,
+        },
+        plane_bytes: stored.plane_bytes() as u32,
+        heads: heads as u32,
+        kv_heads: stored.heads as u32,
+        head_dim: stored.head_dim as u32,
+        padded_dim: stored.padded_dim() as u32,
+        window: u32::MAX,
+        scale,
+    }
+}
+
+fn kv_cache(&KvCache { keys, values, format, shape }: &KvCache, row_table: Slice, page_table: Slice) -> Cache {
+    Cache {
+        values: address(values),
+        window: shape.window.and_then(|window| window.try_into().ok()).unwrap_or(u32::MAX),
+        ..cache(shape.kv_shape(format), [keys, row_table, page_table], shape.heads, shape.scale)
+    }
+}
+
+impl Steps {
+    pub fn rotate(&mut self, rotate: &Rotate) {
+        let [q, k, v, angles, queries] = [rotate.q, rotate.k, rotate.v, rotate.angles, rotate.queries].map(address);
+        let arguments = RotateArgs {
+            cache: kv_cache(&rotate.cache, rotate.row_table, rotate.page_table),
+            q,
+            k,
+            v,
+            angles,
+            norms: rotate.head_norms.map_or([0; 2], |norms| norms.map(|(weight, _)| address(weight))),
+            queries,
+            eps: rotate.head_norms.map_or([0.0; 2], |norms| norms.map(|(_, eps)| eps)),
+            neighbours: (rotate.pairing == Pairing::Neighbours).into(),
+            rotary: rotate.rotary as u32,
+        };
+        let heads = rotate.cache.shape.heads + 2 * rotate.cache.shape.kv_heads;
+        self.common("rotate", [rotate.rows, heads.div_ceil(WARPS), 1], THREADS, arguments);
+    }
+
+    pub fn attend(&mut self, attend: &Attend, quantized: Option<Slice>) {
+        let (shape, format, rows) = (attend.cache.shape, attend.cache.format, attend.rows);
+        let splits = attention_splits(attend.phase, rows);
+        let arguments = AttendArgs {
+            cache: kv_cache(&attend.cache, attend.row_table, attend.page_table),
+            queries: address(attend.queries),
+            sinks: optional(attend.sinks),
+            partials: address(attend.partials),
+            out: address(attend.out),
+            quantized: optional(quantized),
+            rows: rows as u32,
+            splits: splits as u32,
+        };
+        let dim = shape.head_dim.next_power_of_two().max(64);
+        // Tensor cores would round an exact cache to halves.
+        if attend.phase == Phase::Prefill && format != KvFormat::F32 {
+            return self.common(
+                &format!("attend_tiled_{dim}"),
+                [shape.heads, rows.div_ceil(64), 1],
+                THREADS,
+                arguments,
+            );
+        }
+        let head_blocks = shape.kv_heads * (shape.heads / shape.kv_heads).div_ceil(4);
+        self.common(&format!("attend_split_{format}_{dim}"), [head_blocks, splits, rows], THREADS, arguments);
+        self.combine(arguments);
+    }
+
+    fn combine(&mut self, arguments: AttendArgs) {
+        if arguments.splits > 1 {
+            let grid = [arguments.cache.head_dim.div_ceil(32), arguments.cache.heads, arguments.rows];
+            self.common("combine", grid.map(|blocks| blocks as usize), 256, arguments);
+        }
+    }
+
+    pub fn attend_latent(&mut self, attend: &AttendLatent) {
+        let (shape, rows, splits) = (attend.shape, attend.rows, attention_splits(attend.phase, attend.rows));
+        let stored = shape.kv_shape(attend.format);
+        let cache = cache(stored, [attend.cache, attend.row_table, attend.page_table], shape.heads, shape.scale);
+        let arguments = LatentArgs {
+            cache,
+            q: address(attend.q),
+            q_rot: address(attend.q_rot),
+            latent: address(attend.latent),
+            k_rot: address(attend.k_rot),
+            angles: address(attend.angles),
+            rotated: address(attend.rotated),
+            partials: address(attend.partials),
+            out: address(attend.out),
+            rank: shape.rank as u32,
+            rotary: shape.rotary as u32,
+            neighbours: (attend.pairing == Pairing::Neighbours).into(),
+            splits: splits as u32,
+        };
+        let values = stored.padded_dim().next_multiple_of(32) + shape.heads * shape.rotary;
+        self.launch(["latent", "latent_cache"], [rows, values.div_ceil(THREADS as usize), 1], THREADS, arguments);
+        let (name, heads) = if attend.format == KvFormat::F32 { ("latent_exact", WARPS) } else { ("latent_tiled", 16) };
+        self.launch(["latent", name], [shape.heads.div_ceil(heads), splits, rows], THREADS, arguments);
+        self.combine(AttendArgs {
+            cache: Cache { head_dim: arguments.rank, ..cache },
+            partials: arguments.partials,
+            out: arguments.out,
+            rows: rows as u32,
+            splits: arguments.splits,
+            ..AttendArgs::default()
+        });
+    }
+
+    pub fn recur(&mut self, recur: &Recur) {
+        let (shape, rows) = (recur.shape, recur.rows);
+        let mut end = address(recur.scratch);
+        let mut scratch = |width: usize| {
+            let bytes = (4 * rows * width) as u64;
+            end += bytes;
+            end - bytes
+        };
+        // What is loaded in fours comes first, and so stays aligned.
+        let [q, k, v] = shape.widths();
+        let [q, k, fades, v, strengths] = [q, k, shape.heads * shape.decays(), v, shape.heads].map(&mut scratch);
+        let arguments = DeltaArgs {
+            inputs: recur.inputs.map(address),
+            convolutions: recur.convolutions.map(address),
+            decay: address(recur.decay),
+            decay_bias: address(recur.decay_bias),
+            rates: address(recur.rates),
+            beta: address(recur.beta),
+            norm: address(recur.norm.0),
+            gate: address(recur.gate),
+            runs: address(recur.run_table),
+            states: address(recur.states),
+            convolved: [q, k, v],
+            fades,
+            strengths,
+            out: address(recur.out),
+            slot_floats: shape.state_bytes() as u64 / 4,
+            run_count: recur.runs as u32,
+            heads: shape.heads as u32,
+            key_heads: shape.key_heads as u32,
+            key_dim: shape.key_dim as u32,
+            value_dim: shape.value_dim as u32,
+            decays: shape.decays() as u32,
+            tiled: shape.tiled.into(),
+            silu_gate: shape.silu_gate.into(),
+            has_floor: shape.decay_floor.is_some().into(),
+            decay_floor: shape.decay_floor.unwrap_or_default(),
+            eps: recur.norm.1,
+            padding: 0,
+        };
+        let scan = if shape.key_dim <= 128 { "delta_scan_128" } else { "delta_scan_256" };
+        for (name, grid) in [
+            ("delta_prepare", [rows, (2 * (shape.key_heads + shape.heads)).div_ceil(WARPS), 1]),
+            (scan, [shape.value_dim.div_ceil(16), shape.heads, recur.runs]),
+            ("delta_finish", [rows, shape.heads.div_ceil(WARPS), 1]),
+        ] {
+            self.launch(["delta", name], grid, THREADS, arguments);
+        }
+    }
+}
