@@ -3,14 +3,14 @@
 use std::path::{Path, PathBuf};
 
 use crate::{
-    checkpoint::{Checkpoint, Config, Settings},
+    checkpoint::{Checkpoint, Config, Settings, exists},
     text::{ChatTemplate, Sampling, TextError, Tokenizer, declared_stop_tokens},
 };
 
 /// Files that stand in for the model's own.
 #[derive(Clone, Debug, Default)]
 pub struct TextOptions {
-    /// A `tokenizer.json`, or a folder that holds one.
+    /// What [`Tokenizer::from_file`] reads.
     pub tokenizer: Option<PathBuf>,
     /// A Jinja chat template.
     pub chat_template: Option<PathBuf>,
@@ -39,6 +39,10 @@ impl TextSource {
             (Some(path), _) => Tokenizer::from_file(path),
             (None, Settings::Gguf(metadata)) => Tokenizer::from_gguf(metadata),
             (None, Settings::Config(config)) => Tokenizer::from_folder(folder_of(config)),
+            (None, Settings::Llama2c(config)) => match folder_of(config).join("tokenizer.bin") {
+                path if exists(&path) => Tokenizer::from_file(&path),
+                _ => Err(TextError::NoTokenizer),
+            },
         }
     }
 
@@ -53,6 +57,7 @@ impl TextSource {
             (Some(path), _) => ChatTemplate::from_file(path),
             (None, Settings::Gguf(metadata)) => ChatTemplate::from_gguf(metadata),
             (None, Settings::Config(config)) => ChatTemplate::from_folder(folder_of(config)),
+            (None, Settings::Llama2c(_)) => Err(TextError::NoTemplate),
         }
     }
 
@@ -60,7 +65,7 @@ impl TextSource {
     pub fn sampling(&self) -> Result<Sampling, TextError> {
         match &self.settings {
             Settings::Gguf(metadata) => Sampling::from_gguf(metadata),
-            Settings::Config(config) => Sampling::from_folder(folder_of(config)),
+            Settings::Config(config) | Settings::Llama2c(config) => Sampling::from_folder(folder_of(config)),
         }
     }
 }

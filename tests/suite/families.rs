@@ -81,7 +81,7 @@ fn a_window_one_too_long_is_caught() {
 
 #[test]
 fn a_config_alone_gives_the_same_graph() {
-    for fixture in FIXTURES.iter().filter(|fixture| !fixture.name.ends_with(".gguf")) {
+    for fixture in FIXTURES.iter().filter(|fixture| fixtures::path(fixture.name).is_dir()) {
         let config = fixtures::path(fixture.name).join("config.json");
         let bare = Network::build(&Checkpoint::open(&config).unwrap()).unwrap();
         assert!(bare.weights.is_none());

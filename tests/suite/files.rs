@@ -175,7 +175,10 @@ fn unsupported_gguf_contents_are_refused_by_name() {
     for (mark, skip, new, cause) in [
         ("general.architecture", 32, &b"gemma"[..], "`gemma` is not supported"),
         (rotated, rotated.len() + 4, &[8], "`llama.rope.dimension_count` = 8"),
-        (query, query.len() + 20, &[16], "type IQ2_XXS of tensor `blk.0.attn_q.weight`"),
+        (query, query.len() + 20, &[15], "type Q8_K of tensor `blk.0.attn_q.weight`"),
+        (query, query.len() + 20, &[142], "PQ2_0 (private to PrismML"),
+        (query, query.len() + 20, &[144], "private to ik_llama.cpp"),
+        (query, query.len() + 20, &[43], "number 43, private to OxiBonsai"),
         (query, query.len() + 20, &[200], "type number 200"),
         (query, query.len() + 20, &[12], "not whole Q4_K blocks"),
     ] {

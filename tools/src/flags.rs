@@ -17,9 +17,9 @@ use crate::{gpu_notes, output};
 
 #[derive(Args)]
 pub struct ModelFlags {
-    /// A hub id (org/name, org/name:Q4_K_M), a folder or a GGUF file
+    /// A hub id (org/name, org/name:Q4_K_M), a folder, a GGUF file or a llama2.c checkpoint
     model: PathBuf,
-    /// Use this tokenizer.json instead of the model's
+    /// Use this tokenizer.json or tokenizer.bin instead of the model's
     #[arg(long, value_name = "FILE", help_heading = "Text")]
     tokenizer: Option<PathBuf>,
     /// Use this Jinja template instead of the model's

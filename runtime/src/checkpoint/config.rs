@@ -15,6 +15,11 @@ pub struct Config {
 }
 
 impl Config {
+    /// Settings that stand for those of the file at `path`.
+    pub(super) fn new(path: &Path, fields: Map<String, Value>) -> Config {
+        Config { path: path.to_owned(), fields }
+    }
+
     /// Reads a file that holds one object.
     pub fn read(path: &Path) -> Result<Config, CheckpointError> {
         match serde_json::from_str(&read_text(path)?) {
@@ -54,5 +59,12 @@ impl Config {
     pub fn section(&self, key: &str) -> Result<Option<Config>, CheckpointError> {
         let fields = self.get::<Map<String, Value>>(key)?.filter(|fields| !fields.is_empty());
         Ok(fields.map(|fields| Config { path: self.path.clone(), fields }))
+    }
+
+    /// These settings, with those of the object under `key` in their place where it has any.
+    pub(crate) fn overlaid_by(&self, key: &str) -> Result<Config, CheckpointError> {
+        let mut overlaid = self.clone();
+        overlaid.fields.extend(self.section(key)?.into_iter().flat_map(|section| section.fields));
+        Ok(overlaid)
     }
 }

@@ -89,6 +89,7 @@ fn read_shard(file: &Arc<MappedFile>, tensors: &mut StoredTensors) -> Result<(),
             Dtype::F32 => Ok(Format::F32),
             Dtype::F16 => Ok(Format::F16),
             Dtype::BF16 => Ok(Format::BF16),
+            Dtype::F8_E4M3 => Ok(Format::F8_E4M3),
             other => Err(other.to_string()),
         };
         let start = Extent::new(file, data + info.data_offsets.0);

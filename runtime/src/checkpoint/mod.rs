@@ -1,4 +1,4 @@
-//! Reads model files in place: GGUF files and Hugging Face folders.
+//! Reads model files in place: GGUF files, Hugging Face folders and llama2.c checkpoints.
 
 mod config;
 pub(crate) mod converted;
@@ -6,6 +6,7 @@ mod error;
 mod file;
 mod folder;
 pub mod gguf;
+pub(crate) mod llama2c;
 mod tensors;
 
 use std::path::{Path, PathBuf};
@@ -25,6 +26,8 @@ pub enum Settings {
     Gguf(Metadata),
     /// A Hugging Face `config.json`.
     Config(Config),
+    /// A llama2.c header, as the `config.json` that says the same.
+    Llama2c(Config),
 }
 
 /// A model's files, mapped. Only their headers have been read.
@@ -41,7 +44,7 @@ pub struct Checkpoint {
 }
 
 impl Checkpoint {
-    /// Opens a Hugging Face folder, a GGUF file, or a `config.json` under any name.
+    /// Opens a Hugging Face folder, a GGUF file, a llama2.c checkpoint, or a `config.json` under any name.
     pub fn open(path: &Path) -> Result<Checkpoint, CheckpointError> {
         let (settings, tensors) = if path.is_dir() {
             (Settings::Config(folder::config(path)?), folder::tensors(path)?)
@@ -54,6 +57,8 @@ impl Checkpoint {
                 (Settings::Gguf(gguf.metadata), Some(gguf.tensors))
             } else if Config::could_be(file.bytes()) {
                 (Settings::Config(Config::read(path)?), None)
+            } else if let Some((config, tensors)) = llama2c::read(&file).map_err(|problem| problem.at(path))? {
+                (Settings::Llama2c(config), Some(tensors))
             } else {
                 return Err(Problem::Invalid(describe_foreign(path, file.bytes()).into()).at(path));
             }
@@ -68,6 +73,6 @@ fn describe_foreign(path: &Path, bytes: &[u8]) -> &'static str {
     } else if path.extension().is_some_and(|extension| extension == folder::EXTENSION) {
         "a safetensors file does not describe its model; name the folder that holds it and its config.json"
     } else {
-        "this is not a GGUF file, a Hugging Face folder or a config.json in UTF-8"
+        "this is not a GGUF file, a Hugging Face folder, a llama2.c checkpoint or a config.json in UTF-8"
     }
 }

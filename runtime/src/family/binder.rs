@@ -1,13 +1,17 @@
-//! Lists a graph's tensors, finding each one in the checkpoint and checking its shape.
+//! Lists a graph's tensors, finding each one among the ways that its container may store it.
 
-use std::{collections::HashSet, ops::Range, sync::Arc};
+use std::{ops::Range, sync::Arc};
 
 use offload_backends::{Extent, MappedFile, Weights};
-use offload_kernels::Format;
 use offload_placement::{Graph, Role, Tensor, TensorId};
 
-use super::names::{Names, Stored};
-use crate::checkpoint::{Converted, Problem, StoredTensors};
+use super::{
+    names::{Layout, ROOTS, Way},
+    source::{Quantization, Shape, Source},
+    stack::{Form, Place, Stack},
+    table::Family,
+};
+use crate::checkpoint::{Converted, Problem};
 
 /// A tensor whose stored bytes must be rewritten before a kernel can read them.
 pub struct Rewrite {
@@ -19,175 +23,227 @@ pub struct Rewrite {
     pub make: Box<dyn Fn() -> Result<Vec<Extent>, Problem> + Send + Sync>,
 }
 
-/// Where a graph's tensors come from.
-#[derive(Clone, Copy)]
-pub(super) enum Source<'a> {
-    Files(&'a StoredTensors),
-    /// Nowhere: they are taken to have this format.
-    Shapes(Format),
-}
-
 /// A tensor that a graph needs.
 #[derive(Clone, Copy)]
-pub(super) struct Wanted {
-    pub layer: Option<usize>,
+pub(super) struct Wanted<'a> {
+    pub block: Option<usize>,
     pub stem: &'static str,
     pub kind: &'static str,
     pub role: Role,
-    pub experts: Option<usize>,
+    /// One for each expert or head, or else one.
+    pub matrices: usize,
     pub outputs: usize,
-    /// None for a vector.
-    pub inputs: Option<usize>,
-    /// The outputs before and after its own, in a container that fuses it with its siblings.
-    pub neighbours: [usize; 2],
+    /// One for a vector.
+    pub inputs: usize,
+    /// Whether the graph takes all of it as one row.
+    pub flat: bool,
+    /// The stems and outputs of the tensors that a container may fuse it with.
+    pub siblings: &'a [(&'static str, usize)],
 }
 
-impl Wanted {
-    pub fn vector(layer: Option<usize>, stem: &'static str, role: Role, outputs: usize) -> Wanted {
-        Wanted { layer, stem, kind: "weight", role, experts: None, outputs, inputs: None, neighbours: [0; 2] }
+impl Wanted<'_> {
+    pub fn matrix(block: Option<usize>, stem: &'static str, role: Role, [outputs, inputs]: [usize; 2]) -> Self {
+        Wanted { block, stem, kind: "weight", role, matrices: 1, outputs, inputs, flat: false, siblings: &[] }
     }
 
-    pub fn matrix(layer: Option<usize>, stem: &'static str, role: Role, [outputs, inputs]: [usize; 2]) -> Wanted {
-        Wanted { inputs: Some(inputs), ..Wanted::vector(layer, stem, role, outputs) }
+    fn length(&self) -> usize {
+        self.outputs * self.inputs
     }
 
-    /// The bias of this matrix.
-    pub fn bias(self) -> Wanted {
-        Wanted { kind: "bias", inputs: None, ..self }
+    /// The bias of this matrix, or of each one of this stack.
+    pub fn bias(self) -> Self {
+        let [outputs, inputs] = if self.matrices > 1 { [self.matrices, self.outputs] } else { [self.outputs, 1] };
+        Wanted { kind: "bias", matrices: 1, outputs, inputs, flat: true, ..self }
     }
 
-    fn name(&self, layer_prefix: &str, pattern: &str, expert: usize) -> String {
-        let prefix = self.layer.map(|layer| format!("{layer_prefix}{layer}.")).unwrap_or_default();
-        prefix
-            + &pattern
-                .replace("{stem}", self.stem)
-                .replace("{kind}", self.kind)
-                .replace("{expert}", &expert.to_string())
+    /// The outputs of each tensor that `way` holds, if this is one of them and the others are its siblings.
+    fn parts(&self, way: &Way) -> Option<Vec<usize>> {
+        let outputs = |stem: &&str| match self.siblings.iter().find(|(sibling, _)| sibling == stem) {
+            Some(&(_, outputs)) => Some(outputs),
+            None => (*stem == self.stem).then_some(self.outputs),
+        };
+        let fits_kind = (self.kind == "bias") == way.pattern.ends_with("bias") || way.pattern.ends_with("{kind}");
+        (fits_kind && way.stems.contains(&self.stem)).then(|| way.stems.iter().map(outputs).collect())?
     }
+}
+
+/// A way in which a wanted tensor may be stored.
+struct Candidate {
+    name: String,
+    layout: Layout,
+    /// The outputs of each tensor that is stored there.
+    parts: Vec<usize>,
+    /// Which of them is wanted.
+    part: usize,
 }
 
 pub(super) struct Binder<'a> {
     pub graph: Graph,
-    /// Tensors in the graph's own layout, which stand in for the source's.
-    pub converted: Option<&'a Converted>,
-    names: &'static Names,
+    family: &'static Family,
     source: Source<'a>,
+    /// Tensors in the graph's own layout, which stand in for the source's.
+    converted: Option<&'a Converted>,
+    root: &'static str,
     weights: Weights,
-    used: HashSet<&'a str>,
+    rewrites: Vec<Rewrite>,
 }
 
 impl<'a> Binder<'a> {
-    pub fn new(names: &'static Names, source: Source<'a>) -> Self {
+    pub fn new(family: &'static Family, source: Source<'a>, converted: Option<&'a Converted>) -> Self {
+        let root = ROOTS.into_iter().find(|root| source.has(&format!("{root}norm.weight"))).unwrap_or(ROOTS[0]);
         Binder {
             graph: Graph::default(),
-            converted: None,
-            names,
+            family,
             source,
+            converted,
+            root,
             weights: Weights::default(),
-            used: HashSet::new(),
+            rewrites: Vec::new(),
         }
     }
 
-    /// Each way in which `wanted` may be stored, with the name of its first stored tensor.
-    fn ways(&self, wanted: &Wanted) -> impl Iterator<Item = (Stored, String)> {
-        let own = self.names.tensors.iter().filter(|(stem, _)| *stem == wanted.stem).flat_map(|(_, ways)| *ways);
-        self.names.any.iter().chain(own).map(|&way| {
-            let (Stored::Whole(pattern) | Stored::Fused(pattern) | Stored::Apart(pattern)) = way;
-            (way, wanted.name(self.names.layer_prefix, pattern, 0))
-        })
+    fn layer_prefix(&self) -> String {
+        self.source.container.layer_prefix.replace("{root}", self.root)
+    }
+
+    /// Each way in which `wanted` may be stored, the likeliest first.
+    fn candidates(&self, wanted: &Wanted<'_>) -> Vec<Candidate> {
+        let (container, blocks) = (self.source.container, self.family.blocks_per_layer);
+        let prefix =
+            wanted.block.map(|block| format!("{}{}.", self.layer_prefix(), block / blocks)).unwrap_or_default();
+        let name = |pattern: &str, attention: &str| {
+            let block = (wanted.block.unwrap_or(0) % blocks).to_string();
+            let fields = [
+                ("{attention}", attention),
+                ("{root}", self.root),
+                ("{block}", &block),
+                ("{stem}", wanted.stem),
+                ("{kind}", wanted.kind),
+            ];
+            fields.into_iter().fold(format!("{prefix}{pattern}"), |name, (field, value)| name.replace(field, value))
+        };
+        let own = if container.any.is_some() { self.family.gguf_ways } else { self.family.safetensors_ways };
+        let alone =
+            |any| Candidate { name: name(any, ""), layout: Layout::Plain, parts: vec![wanted.outputs], part: 0 };
+        let mut candidates: Vec<Candidate> = container.any.map(alone).into_iter().collect();
+        for way in own.iter().chain(container.ways) {
+            let Some(parts) = wanted.parts(way) else { continue };
+            let part = way.stems.iter().take_while(|&&stem| stem != wanted.stem).count();
+            let names = self.family.attention_modules.iter().map(|module| name(way.pattern, module));
+            candidates.extend(names.map(|name| Candidate { name, layout: way.layout, parts: parts.clone(), part }));
+        }
+        candidates
+    }
+
+    fn is_there(&self, Candidate { name, layout, .. }: &Candidate) -> bool {
+        match layout {
+            Layout::Packed if self.source.stored.is_none() => {
+                self.source.storage.quantization == Some(Quantization::Mxfp4)
+            }
+            Layout::Packed => self.source.has(&format!("{name}_blocks")),
+            _ => self.source.has(&name.replace("{expert}", "0")),
+        }
     }
 
     /// Whether the checkpoint's files hold it.
-    pub fn is_stored(&self, wanted: &Wanted) -> bool {
-        matches!(self.source, Source::Files(stored) if self.ways(wanted).any(|(_, name)| stored.contains_key(&name)))
+    pub fn is_stored(&self, wanted: &Wanted<'_>) -> bool {
+        self.candidates(wanted).iter().any(|candidate| self.is_there(candidate))
     }
 
-    pub fn bind(&mut self, wanted: Wanted) -> Result<TensorId, Problem> {
-        let (rows, columns) = wanted.inputs.map_or((1, wanted.outputs), |inputs| (wanted.outputs, inputs));
-        let (name, matrices) = (wanted.name("blk.", "{stem}.{kind}", 0), wanted.experts.unwrap_or(1));
-        let format = match self.source {
-            Source::Shapes(format) => format,
-            Source::Files(stored) => {
-                let (format, extents) = match self.converted {
-                    Some(converted) => converted.find(&name, [matrices, rows, columns])?,
-                    None => self.locate(stored, &wanted)?,
-                };
-                self.weights.0.push(extents);
-                format
+    pub fn bind(&mut self, wanted: Wanted<'_>) -> Result<TensorId, Problem> {
+        let prefix = wanted.block.map(|block| format!("blk.{block}.")).unwrap_or_default();
+        let name = format!("{prefix}{}.{}", wanted.stem, wanted.kind);
+        let stack = match self.converted {
+            Some(converted) => {
+                let [rows, columns] = if wanted.flat { [1, wanted.length()] } else { [wanted.outputs, wanted.inputs] };
+                let (format, extents) = converted.find(&name, [wanted.matrices, rows, columns])?;
+                Stack { form: Form { format, rows, columns, scale_tile: None }, place: Place::Stored(extents) }
+            }
+            None => {
+                // With none there, reading the likeliest says that it is missing.
+                let found = self.candidates(&wanted).into_iter().min_by_key(|candidate| !self.is_there(candidate));
+                let found = found.ok_or_else(|| Problem::Unsupported(format!("a model with the tensor `{name}`")))?;
+                let stack = self.read(&found, &wanted)?;
+                if wanted.flat { stack.reshaped(wanted.length()) } else { stack }
             }
         };
-        Ok(self.graph.add_tensor(Tensor { name, role: wanted.role, format, matrices, rows, columns, scale_tile: None }))
-    }
-
-    fn locate(&mut self, stored: &'a StoredTensors, wanted: &Wanted) -> Result<(Format, Vec<Extent>), Problem> {
-        // With none there, reading the usual one says that it is missing.
-        let (way, name) =
-            self.ways(wanted).min_by_key(|(_, name)| !stored.contains_key(name)).expect("every stem is in the table");
-        let alone = Wanted { neighbours: [0; 2], ..*wanted };
-        match way {
-            Stored::Whole(_) => self.read(stored, &name, &alone),
-            Stored::Fused(_) => self.read(stored, &name, wanted),
-            Stored::Apart(pattern) => {
-                let one = Wanted { experts: None, ..alone };
-                let (format, mut extents) = self.read(stored, &name, &one)?;
-                for expert in 1..wanted.experts.unwrap_or(1) {
-                    let sibling = wanted.name(self.names.layer_prefix, pattern, expert);
-                    let (own_format, extent) = self.read(stored, &sibling, &one)?;
-                    if own_format != format {
-                        return Err(Problem::Unsupported(format!("storing `{name}` and `{sibling}` in two formats")));
-                    }
-                    extents.extend(extent);
-                }
-                Ok((format, extents))
+        let (Form { format, rows, columns, scale_tile }, Wanted { role, matrices, .. }) = (stack.form, wanted);
+        let tensor = self.graph.add_tensor(Tensor { name, role, format, matrices, rows, columns, scale_tile });
+        match stack.place {
+            Place::Stored(extents) => self.weights.0.push(extents),
+            Place::Made { sources, make } => {
+                self.weights.0.push(Vec::new());
+                self.rewrites.push(Rewrite { tensor, sources, make: Box::new(move || make()) });
             }
         }
+        Ok(tensor)
     }
 
-    /// The format of one stored tensor, and where each of the wanted matrices starts in it.
-    fn read(
-        &mut self,
-        stored: &'a StoredTensors,
-        name: &str,
-        wanted: &Wanted,
-    ) -> Result<(Format, Vec<Extent>), Problem> {
-        let (name, tensor) =
-            stored.get_key_value(name).ok_or_else(|| Problem::Invalid(format!("tensor `{name}` is missing")))?;
-        self.used.insert(name);
-        let unsupported = |kind: &str| Problem::Unsupported(format!("the type {kind} of tensor `{name}`"));
-        let format = *tensor.format.as_ref().map_err(|kind| unsupported(kind))?;
-        if wanted.inputs.is_none() && format.is_integer() {
-            return Err(unsupported(format.name()));
-        }
-        let [before, after] = wanted.neighbours;
-        let outputs = before + wanted.outputs + after;
-        let expected: Vec<usize> = [wanted.experts, Some(outputs), wanted.inputs].into_iter().flatten().collect();
-        // GGUF leaves out outer dimensions of one.
-        let significant = |shape: &[usize]| shape.iter().copied().skip_while(|&size| size == 1).collect::<Vec<_>>();
-        if significant(&tensor.shape) != significant(&expected) {
-            let found = &tensor.shape;
-            return Err(Problem::Invalid(format!(
-                "tensor `{name}` has the shape {found:?}, but the settings call for {expected:?}"
-            )));
-        }
-        let output_bytes = format.row_bytes(wanted.inputs.unwrap_or(1));
-        let extents = (0..wanted.experts.unwrap_or(1)).map(|matrix| Extent {
-            offset: tensor.start.offset + (matrix * outputs + before) * output_bytes,
-            ..tensor.start.clone()
-        });
-        Ok((format, extents.collect()))
+    fn read(&mut self, candidate: &Candidate, wanted: &Wanted<'_>) -> Result<Stack, Problem> {
+        let (&Candidate { ref name, layout, ref parts, part }, &Wanted { matrices, outputs, inputs, .. }) =
+            (candidate, wanted);
+        let (first, all): (usize, usize) = (parts[..part].iter().sum(), parts.iter().sum());
+        let is_quantized = !wanted.flat && matches!(wanted.role, Role::Attention | Role::Ffn | Role::Expert);
+        let mut read = |name: &str, [matrices, rows, columns]: [usize; 3]| {
+            self.source.read(name, Shape { matrices, rows, columns }, is_quantized)
+        };
+        Ok(match layout {
+            Layout::Plain if parts.len() == 1 => read(name, [matrices, outputs, inputs])?,
+            Layout::Plain => read(name, [matrices, all, inputs])?.rows(first..first + parts[part]),
+            Layout::Apart => {
+                let names: Vec<_> = (0..matrices).map(|index| name.replace("{expert}", &index.to_string())).collect();
+                let stacks =
+                    names.iter().map(|name| read(name, [1, outputs, inputs])).collect::<Result<Vec<_>, _>>()?;
+                let form = stacks[0].form;
+                if let Some(odd) = stacks.iter().position(|stack| stack.form != form) {
+                    return Err(Problem::Unsupported(format!(
+                        "storing `{}` and `{}` in two formats",
+                        names[0], names[odd]
+                    )));
+                }
+                Stack {
+                    form,
+                    place: Place::arranged(stacks.into_iter().map(|stack| stack.place).collect(), |all| all.concat()),
+                }
+            }
+            Layout::Heads => {
+                let is_keys = part == 0;
+                let whole = read(name, [1, matrices * all, if is_keys { outputs } else { inputs }])?;
+                let heads = whole.cut((0..matrices).map(|head| head * all + first).collect(), parts[part]);
+                if is_keys { heads.transposed() } else { heads }
+            }
+            Layout::Mapped(function) => read(name, [1, 1, outputs])?.mapped(function),
+            Layout::Alternating => {
+                let [rows, columns] = if inputs > 1 { [outputs, inputs] } else { [1, outputs] };
+                read(name, [1, rows, parts.len() * columns])?.reshaped(1).alternate_rows(part, parts.len())
+            }
+            Layout::Transposed => read(name, [matrices, inputs, all])?.transposed().alternate_rows(part, parts.len()),
+            Layout::Packed => {
+                self.source.read_packed(name, Shape { matrices, rows: all, columns: inputs }, [part, parts.len()])?
+            }
+        })
     }
 
-    /// Ends the graph. A stored tensor that it does not use, outside `skipped_layers`, means another model.
-    pub fn finish(self, skipped_layers: Range<usize>) -> Result<(Graph, Option<Weights>), Problem> {
-        let Source::Files(stored) = self.source else { return Ok((self.graph, None)) };
-        let layer_of = |name: &str| name.strip_prefix(self.names.layer_prefix)?.split_once('.')?.0.parse().ok();
-        let unused = stored.keys().find(|name| {
-            let is_skipped = layer_of(name).is_some_and(|layer: usize| skipped_layers.contains(&layer));
-            !(self.used.contains(name.as_str()) || is_skipped || name.ends_with(self.names.rope_suffix))
-        });
+    /// Ends the graph. A stored tensor that it does not use means another model, if it is in a layer outside
+    /// `skipped_layers` or in a module that is used. Others are of parts that generating text does not need.
+    pub fn finish(self, skipped_layers: Range<usize>) -> Result<(Graph, Option<Weights>, Vec<Rewrite>), Problem> {
+        let Source { container, stored: Some(stored), used, .. } = &self.source else {
+            return Ok((self.graph, None, Vec::new()));
+        };
+        let prefix = self.layer_prefix();
+        let matters = |name: &str| match name.strip_prefix(&prefix) {
+            Some(rest) => !rest
+                .split('.')
+                .next()
+                .and_then(|layer| layer.parse().ok())
+                .is_some_and(|layer| skipped_layers.contains(&layer)),
+            None => name.rsplit_once('.').is_some_and(|(module, _)| used.contains(&*format!("{module}.weight"))),
+        };
+        let is_unneeded = |name: &str| container.unneeded.iter().any(|ending| name.ends_with(ending));
+        let unused = stored.keys().find(|name| !used.contains(name.as_str()) && !is_unneeded(name) && matters(name));
         match unused.filter(|_| self.converted.is_none()) {
             Some(name) => Err(Problem::Unsupported(format!("a model with the tensor `{name}`"))),
-            None => Ok((self.graph, Some(self.weights))),
+            None => Ok((self.graph, Some(self.weights), self.rewrites)),
         }
     }
 }

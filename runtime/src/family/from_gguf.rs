@@ -5,8 +5,8 @@ use offload_kernels::{Format, Routing};
 use super::{
     names::ROPE_DIVISORS,
     rope::{Rotation, Scaling, Yarn},
-    spec::{self, Layer, Multipliers, Spec},
-    table::{Experts, Family},
+    spec::{self, Experts, FeedForward, Ffn, Heads, Multipliers, Spec},
+    table::Family,
 };
 use crate::checkpoint::{
     CheckpointError, Problem, StoredTensors,
@@ -15,16 +15,18 @@ use crate::checkpoint::{
 
 type Result<T> = std::result::Result<T, CheckpointError>;
 
-/// Settings that no graph has, each with the one value, if any, that turns it off.
+/// Settings that only a family that reads them has, each with the one value, if any, that turns it off.
 const REFUSED: &[(&str, Option<f32>)] = &[
     ("attention.causal", Some(1.0)),
     ("attention.sliding_window_pattern", None),
     ("attention.rope_pattern", None),
     ("attention.clamp_kqv", Some(0.0)),
     ("attention.max_alibi_bias", Some(0.0)),
+    ("attention.temperature_scale", Some(0.0)),
     ("attn_logit_softcapping", Some(0.0)),
     ("final_logit_softcapping", Some(0.0)),
     ("expert_gating_func", Some(1.0)),
+    ("expert_group_count", Some(1.0)),
     ("expert_shared_count", Some(0.0)),
     ("expert_shared_feed_forward_length", Some(0.0)),
     ("expert_weights_scale", Some(1.0)),
@@ -33,12 +35,18 @@ const REFUSED: &[(&str, Option<f32>)] = &[
     ("rope.scaling.attn_factor", Some(1.0)),
     ("rope.scaling.yarn_ext_factor", Some(1.0)),
     ("rope.scaling.yarn_log_multiplier", Some(0.0)),
+    ("swiglu_clamp_exp", None),
+    ("swiglu_clamp_shexp", None),
 ];
+/// Bonsai 2's weights are rotated in a way that these keys describe.
+const ROTATED_PREFIX: &str = "prism.hadamard.";
 
-/// The keys under the architecture's name.
-struct Keys<'a> {
+/// The keys under the architecture's name, with the readings that families share.
+pub(super) struct Keys<'a> {
     metadata: &'a Metadata,
     architecture: &'a str,
+    tensors: &'a StoredTensors,
+    family: &'static Family,
 }
 
 impl<'a> Keys<'a> {
@@ -46,11 +54,11 @@ impl<'a> Keys<'a> {
         format!("{}.{key}", self.architecture)
     }
 
-    fn get<T: FromValue<'a>>(&self, key: &str) -> Result<Option<T>> {
+    pub fn get<T: FromValue<'a>>(&self, key: &str) -> Result<Option<T>> {
         self.metadata.get(&self.full(key))
     }
 
-    fn require<T: FromValue<'a>>(&self, key: &str) -> Result<T> {
+    pub fn require<T: FromValue<'a>>(&self, key: &str) -> Result<T> {
         self.metadata.require(&self.full(key))
     }
 
@@ -65,74 +73,111 @@ impl<'a> Keys<'a> {
         }
     }
 
-    fn required_size(&self, key: &str) -> Result<usize> {
+    pub fn required_size(&self, key: &str) -> Result<usize> {
         self.size(key)?.map_or_else(|| self.require(key), Ok)
     }
 
     /// A number that llama.cpp takes as unset when it is zero.
-    fn nonzero(&self, key: &str) -> Result<Option<f32>> {
+    pub fn nonzero(&self, key: &str) -> Result<Option<f32>> {
         Ok(self.get(key)?.filter(|&number| number != 0.0))
     }
 
-    fn unsupported(&self, what: String) -> CheckpointError {
+    pub fn unsupported(&self, what: String) -> CheckpointError {
         Problem::Unsupported(what).at(self.metadata.path())
+    }
+
+    /// A number that may be listed for each layer.
+    pub fn of_layer(&self, key: &str, index: usize) -> Result<Option<f32>> {
+        let Some(Value::Array(_)) = self.metadata.value(&self.full(key)) else { return self.get(key) };
+        Ok(self.require::<Vec<f32>>(key)?.get(index).copied())
+    }
+
+    /// Refuses any stated value but `only`.
+    pub fn insist(&self, key: &str, only: Option<f32>) -> Result<()> {
+        let number = match self.metadata.value(&self.full(key)) {
+            None => return Ok(()),
+            Some(Value::Bool(flag)) => Some(f32::from(flag)),
+            Some(value) => f32::from_value(value),
+        };
+        if only.is_some() && number == only {
+            return Ok(());
+        }
+        let value = number.map(|number| format!(" = {number}")).unwrap_or_default();
+        Err(self.unsupported(format!("the setting `{}`{value}", self.full(key))))
+    }
+
+    /// Whether a layer has a tensor.
+    pub fn has(&self, index: usize, name: &str) -> bool {
+        self.tensors.contains_key(&format!("blk.{index}.{name}"))
+    }
+
+    /// Plain attention.
+    pub fn heads(&self, index: usize) -> Result<Heads> {
+        let (width, heads): (usize, _) =
+            (self.require("embedding_length")?, self.required_size("attention.head_count")?);
+        let head_dim = self.get("attention.key_length")?.unwrap_or(width / heads.max(1));
+        self.refuse(["attention.value_length", "rope.dimension_count"].map(|key| (key, Some(head_dim as f32))))?;
+        Ok(Heads {
+            window: self.get("attention.sliding_window")?.filter(|&size| size > 0),
+            input_biases: self.has(index, "attn_q.bias") || self.has(index, "attn_qkv.bias"),
+            output_bias: self.has(index, "attn_output.bias"),
+            ..Heads::new(heads, self.size("attention.head_count_kv")?.unwrap_or(heads), head_dim)
+        })
+    }
+
+    pub fn dense(&self) -> Result<FeedForward> {
+        Ok(FeedForward::Dense(Ffn::silu(self.required_size("feed_forward_length")?)))
+    }
+
+    pub fn experts(&self, normalize: bool) -> Result<Experts> {
+        let own_width = self.size("expert_feed_forward_length")?.filter(|&width| width > 0);
+        let routing = Routing::softmax(self.require("expert_count")?, self.require("expert_used_count")?, normalize);
+        Ok(Experts::new(own_width.map_or_else(|| self.required_size("feed_forward_length"), Ok)?, routing))
+    }
+
+    /// Architectures state its width in different ways, so that is taken from its matrix.
+    pub fn shared_expert(&self, index: usize) -> Option<Ffn> {
+        Some(Ffn::silu(*self.tensors.get(&format!("blk.{index}.ffn_gate_shexp.weight"))?.shape.first()?))
+    }
+
+    /// Insists on each of `settings` that the family does not read.
+    fn refuse(&self, settings: impl IntoIterator<Item = (&'static str, Option<f32>)>) -> Result<()> {
+        let mut foreign = settings.into_iter().filter(|(key, _)| !self.family.reads.contains(key));
+        foreign.try_for_each(|(key, off)| self.insist(key, off))
     }
 }
 
-pub(super) fn spec(metadata: &Metadata, tensors: &StoredTensors) -> Result<Spec> {
+pub(super) fn read(metadata: &Metadata, tensors: &StoredTensors) -> Result<Spec> {
     let here = |problem: Problem| problem.at(metadata.path());
-    let keys = Keys { metadata, architecture: metadata.require("general.architecture")? };
-    let experts = keys.get("expert_count")?.unwrap_or(0);
-    let family = Family::with_architecture(keys.architecture, experts > 0).map_err(here)?;
+    let architecture = metadata.require("general.architecture")?;
+    let has = |ending: &str| tensors.keys().any(|name| name.ends_with(ending));
+    let family = Family::with_architecture(architecture, has).map_err(here)?;
+    let keys = Keys { metadata, architecture, tensors, family };
+    // Granite's files turn RoPE off with this key.
+    let has_rope = family.multipliers.then_some(("rope.scaling.finetuned", Some(1.0)));
+    keys.refuse(REFUSED.iter().copied().chain(has_rope))?;
+    if let Some(key) = metadata.keys().find(|key| key.starts_with(ROTATED_PREFIX)) {
+        return Err(keys.unsupported(format!("a model with rotated weights (`{key}`)")));
+    }
 
     let draft_layers = keys.get("nextn_predict_layers")?.unwrap_or(0);
     let count = keys.require::<usize>("block_count")?.saturating_sub(draft_layers);
     spec::check_layers(count).map_err(here)?;
-    let (width, heads): (usize, usize) =
-        (keys.require("embedding_length")?, keys.required_size("attention.head_count")?);
-    let head_dim = keys.get("attention.key_length")?.unwrap_or(width / heads.max(1));
-    refuse_unsupported(&keys, family, head_dim)?;
-
-    let has = |name: &str| tensors.contains_key(name);
-    let layer = |index: usize| {
-        let routed = experts > 0 && has(&format!("blk.{index}.ffn_gate_inp.weight"));
-        let own_width = if routed && family.experts == Experts::Interleaved {
-            keys.size("expert_feed_forward_length")?
-        } else {
-            None
-        };
-        let normalize = keys.get("expert_weights_norm")?.unwrap_or(true);
-        Ok(Layer {
-            window: keys.get("attention.sliding_window")?.filter(|&size| size > 0),
-            ffn_width: own_width.map_or_else(|| keys.required_size("feed_forward_length"), Ok)?,
-            routing: if routed {
-                Some(Routing::softmax(experts, keys.require("expert_used_count")?, normalize))
-            } else {
-                None
-            },
-        })
-    };
     let embedding = tensors.get("token_embd.weight").and_then(|tensor| tensor.shape.first());
     let context = keys.require("context_length")?;
     Ok(Spec {
         family,
         vocabulary: *embedding.ok_or_else(|| here(Problem::Invalid("tensor `token_embd.weight` is missing".into())))?,
-        width,
+        width: keys.require("embedding_length")?,
         context,
-        heads,
-        kv_heads: keys.size("attention.head_count_kv")?.unwrap_or(heads),
-        head_dim,
         eps: keys.require("attention.layer_norm_rms_epsilon")?,
         rotation: Rotation {
             theta: keys.get::<f32>("rope.freq_base")?.unwrap_or(1e4).into(),
             scaling: scaling(&keys, context)?,
-            divisors: divisors(tensors, head_dim).map_err(here)?,
+            divisors: divisors(tensors).map_err(here)?,
         },
-        pairing: family.gguf_pairing,
-        layers: (0..count).map(layer).collect::<Result<_>>()?,
+        blocks: (0..count).map(|index| (family.from_gguf)(&keys, index)).collect::<Result<_>>()?,
         draft_layers,
-        input_biases: has("blk.0.attn_q.bias") || has("blk.0.attn_qkv.bias"),
-        output_bias: has("blk.0.attn_output.bias"),
         tied: true,
         multipliers: Multipliers {
             embedding: keys.nonzero("embedding_scale")?.unwrap_or(1.0),
@@ -143,27 +188,13 @@ pub(super) fn spec(metadata: &Metadata, tensors: &StoredTensors) -> Result<Spec>
     })
 }
 
-fn refuse_unsupported(keys: &Keys<'_>, family: &Family, head_dim: usize) -> Result<()> {
-    // Granite's files turn RoPE off with this key.
-    let has_rope = family.multipliers.then_some(("rope.scaling.finetuned", Some(1.0)));
-    let whole_heads = ["attention.value_length", "rope.dimension_count"].map(|key| (key, Some(head_dim as f32)));
-    for (key, off) in REFUSED.iter().copied().chain(has_rope).chain(whole_heads) {
-        let number = match keys.metadata.value(&keys.full(key)) {
-            None => continue,
-            Some(Value::Bool(flag)) => Some(f32::from(flag)),
-            Some(value) => f32::from_value(value),
-        };
-        if off.is_none() || number != off {
-            let value = number.map(|number| format!(" = {number}")).unwrap_or_default();
-            return Err(keys.unsupported(format!("the setting `{}`{value}", keys.full(key))));
-        }
-    }
-    Ok(())
-}
-
 fn scaling(keys: &Keys<'_>, context: usize) -> Result<Scaling> {
     let number = |key| Ok(keys.nonzero(key)?.map(f64::from));
     let factor = number("rope.scaling.factor")?.or(number("rope.scale_linear")?).unwrap_or(1.0);
+    // DeepSeek's files hold a tenth of the strength. They imply that the rotated values get no factor of their own.
+    let score_strength = number("rope.scaling.yarn_log_multiplier")?.map(|tenth| 10.0 * tenth);
+    // Older files leave this out, even where it is off.
+    let truncates = !matches!(keys.family.default_scaling, Scaling::Yarn(Yarn { truncate: false, .. }));
     Ok(match keys.get("rope.scaling.type")?.unwrap_or("linear") {
         "none" => Scaling::None,
         "linear" => Scaling::Linear { factor },
@@ -172,19 +203,19 @@ fn scaling(keys: &Keys<'_>, context: usize) -> Result<Scaling> {
             original_context: number("rope.scaling.original_context_length")?.unwrap_or(context as f64),
             beta_fast: number("rope.scaling.yarn_beta_fast")?,
             beta_slow: number("rope.scaling.yarn_beta_slow")?,
-            truncate: keys.get("rope.scaling.yarn_truncate")?.unwrap_or(true),
-            attention_factor: number("rope.scaling.yarn_attn_factor")?,
+            truncate: keys.get("rope.scaling.yarn_truncate")?.unwrap_or(truncates),
+            attention_factor: number("rope.scaling.yarn_attn_factor")?.or(score_strength.map(|_| 1.0)),
+            score_strength,
         }),
         other => return Err(keys.unsupported(format!("the RoPE type `{other}`"))),
     })
 }
 
-fn divisors(tensors: &StoredTensors, head_dim: usize) -> std::result::Result<Vec<f32>, Problem> {
+fn divisors(tensors: &StoredTensors) -> std::result::Result<Vec<f32>, Problem> {
     let Some(tensor) = tensors.get(ROPE_DIVISORS) else { return Ok(Vec::new()) };
-    let pairs = head_dim / 2;
-    if tensor.format != Ok(Format::F32) || tensor.shape != [pairs] {
-        return Err(Problem::Invalid(format!("tensor `{ROPE_DIVISORS}` is not {pairs} F32 values")));
-    }
+    let (Ok(Format::F32), &[pairs]) = (&tensor.format, &tensor.shape[..]) else {
+        return Err(Problem::Invalid(format!("tensor `{ROPE_DIVISORS}` is not a vector in F32")));
+    };
     let (values, _) = tensor.start.file.bytes()[tensor.start.offset..].as_chunks();
     Ok(values[..pairs].iter().map(|&bytes| f32::from_le_bytes(bytes)).collect())
 }

@@ -1,21 +1,26 @@
 //! Model families: from a checkpoint's settings to a graph, and from its tensors to that graph's weights.
 //!
-//! Each container's settings are read into one `Spec`. One builder turns that into a graph, and finds each
-//! tensor through a table of the containers' names. Nothing here names a device.
+//! A family (`models`) reads each container's settings into one `Spec`. One builder (`blocks`) turns that into a
+//! graph, and the `binder` finds each tensor through a table of the containers' names. Nothing here names a device.
 
 mod binder;
+mod blocks;
 mod from_config;
 mod from_gguf;
+mod models;
 mod names;
+mod repack;
 mod rope;
+mod source;
 mod spec;
+mod stack;
 mod table;
-mod transformer;
 
+use binder::Binder;
 pub use binder::Rewrite;
-use binder::{Binder, Source};
 use offload_backends::Weights;
 use offload_placement::Graph;
+use source::{Source, Storage};
 
 use crate::checkpoint::{Checkpoint, CheckpointError, Problem, Settings};
 
@@ -33,32 +38,36 @@ pub struct Network {
 }
 
 impl Network {
-    /// As [`Network::build`], with the tensors that must be rewritten left for later. It reads no weight.
-    pub fn outline(checkpoint: &Checkpoint) -> Result<(Network, Vec<Rewrite>), CheckpointError> {
-        Ok((Network::build(checkpoint)?, Vec::new()))
+    /// Builds the graph of a checkpoint and readies its weights, or names what is unsupported or wrong in it.
+    pub fn build(checkpoint: &Checkpoint) -> Result<Network, CheckpointError> {
+        let (mut network, rewrites) = Network::outline(checkpoint)?;
+        if let Some(weights) = &mut network.weights {
+            for Rewrite { tensor, make, .. } in rewrites {
+                weights.0[tensor.0] = make().map_err(|problem| problem.at(&checkpoint.path))?;
+            }
+        }
+        Ok(network)
     }
 
-    /// Builds the graph of a checkpoint, or names what is unsupported or wrong in it.
-    pub fn build(checkpoint: &Checkpoint) -> Result<Network, CheckpointError> {
-        let (spec, mut binder) = match (&checkpoint.settings, &checkpoint.tensors) {
+    /// The same from the files' headers alone. The tensors that cannot be read in place are left to do.
+    pub fn outline(checkpoint: &Checkpoint) -> Result<(Network, Vec<Rewrite>), CheckpointError> {
+        let (here, stored) = (|problem: Problem| problem.at(&checkpoint.path), checkpoint.tensors.as_ref());
+        let ((spec, storage), container) = match (&checkpoint.settings, stored) {
             (Settings::Gguf(metadata), Some(stored)) if !stored.is_empty() => {
-                (from_gguf::spec(metadata, stored)?, Binder::new(&names::GGUF, Source::Files(stored)))
+                ((from_gguf::read(metadata, stored)?, Storage::UNSTATED), &names::GGUF)
             }
-            (Settings::Gguf(_), _) => {
-                return Err(Problem::Invalid("the file has no tensors".into()).at(&checkpoint.path));
-            }
-            (Settings::Config(config), stored) => {
-                let spec = from_config::spec(config)?;
-                let source = match stored {
-                    Some(stored) => Source::Files(stored),
-                    None => Source::Shapes(from_config::format(config)?),
-                };
-                (spec, Binder::new(&names::SAFETENSORS, source))
+            (Settings::Gguf(_), _) => return Err(here(Problem::Invalid("the file has no tensors".into()))),
+            (Settings::Config(config) | Settings::Llama2c(config), _) => {
+                (from_config::read(config)?, &names::SAFETENSORS)
             }
         };
-        binder.converted = checkpoint.converted.as_ref();
-        let built = spec.check().and_then(|()| transformer::build(&spec, binder));
-        let (graph, weights) = built.map_err(|problem| problem.at(&checkpoint.path))?;
-        Ok(Network { family: spec.family.model_type, trained_context: spec.context, graph, weights })
+        spec.check().map_err(here)?;
+        let source = Source { container, storage, stored, used: Default::default() };
+        let mut binder = Binder::new(spec.family, source, checkpoint.converted.as_ref());
+        blocks::build(&spec, &mut binder).map_err(here)?;
+        let layers = spec.blocks.len() / spec.family.blocks_per_layer;
+        let (graph, weights, rewrites) =
+            binder.finish(layers..layers.saturating_add(spec.draft_layers)).map_err(here)?;
+        Ok((Network { family: spec.family.name(), trained_context: spec.context, graph, weights }, rewrites))
     }
 }

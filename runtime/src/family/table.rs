@@ -1,136 +1,79 @@
-//! What sets each family apart. The defaults are those of transformers' configuration classes.
+//! The families, and what each one must say about itself.
 
-use offload_kernels::Pairing;
-
-use crate::checkpoint::Problem;
-
-/// Which attention projections have a bias.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Biases {
-    None,
-    /// Query, key and value.
-    Inputs,
-    /// All four, if `attention_bias` says so.
-    Optional,
-}
-
-/// Which layers attend through a sliding window, when `layer_types` does not say.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Windows {
-    None,
-    /// All, unless `sliding_window` is null. This is its default.
-    All(Option<usize>),
-    /// All, if `use_sliding_window` says so.
-    AllIfAsked,
-    /// Those from `max_window_layers` on, if `use_sliding_window` says so.
-    LateIfAsked,
-}
-
-/// Which layers have routed experts.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Experts {
-    None,
-    /// All. They are `intermediate_size` wide, and the chosen weights add up to one.
-    Everywhere,
-    /// As `decoder_sparse_step` and `mlp_only_layers` say. They are `moe_intermediate_size` wide.
-    Interleaved,
-}
+use super::{
+    from_config::Fields,
+    from_gguf::Keys,
+    models::{classic, deepseek, gpt_oss, ling, longcat, qwen3_5},
+    names::Way,
+    rope::Scaling,
+    spec::Block,
+};
+use crate::checkpoint::{CheckpointError, Problem};
 
 #[derive(Debug)]
 pub(super) struct Family {
-    /// `model_type` in `config.json`.
-    pub model_type: &'static str,
-    /// `general.architecture` in GGUF, which files Mistral and Mixtral under llama.
-    pub architecture: &'static str,
-    /// llama.cpp's converter reorders the query and key rows of some families.
-    pub gguf_pairing: Pairing,
-    pub biases: Biases,
-    pub windows: Windows,
-    pub experts: Experts,
-    /// Whether each query and key head is normed.
-    pub head_norms: bool,
+    /// What `model_type` may be in `config.json`, with the family's own name first, or else `architectures`.
+    pub names: &'static [&'static str],
+    /// `general.architecture`, if GGUF has the family.
+    pub architecture: Option<&'static str>,
+    /// The tensor of a layer that tells it from an earlier family of the same architecture.
+    pub gguf_mark: Option<&'static str>,
+    /// Reads the block at an index.
+    pub from_config: fn(&Fields<'_>, usize) -> Result<Block, CheckpointError>,
+    pub from_gguf: fn(&Keys<'_>, usize) -> Result<Block, CheckpointError>,
+    /// The settings of either container that it reads, and that other families refuse.
+    pub reads: &'static [&'static str],
+    /// Its own ways of storing tensors.
+    pub safetensors_ways: &'static [Way],
+    pub gguf_ways: &'static [Way],
+    /// What `{attention}` may stand for in a name.
+    pub attention_modules: &'static [&'static str],
+    /// The blocks in each stored layer, which `{block}` counts.
+    pub blocks_per_layer: usize,
     /// Whether embeddings, scores, residuals and logits have multipliers.
     pub multipliers: bool,
+    /// These are the defaults of transformers' configuration classes.
     pub default_eps: f32,
     pub default_theta: f64,
-    /// If not the width over the number of heads.
-    pub default_head_dim: Option<usize>,
+    pub default_scaling: Scaling,
 }
 
-pub(super) const DEFAULT_WINDOW: usize = 4096;
-
-const LLAMA: Family = Family {
-    model_type: "llama",
-    architecture: "llama",
-    gguf_pairing: Pairing::Neighbours,
-    biases: Biases::Optional,
-    windows: Windows::None,
-    experts: Experts::None,
-    head_norms: false,
-    multipliers: false,
-    default_eps: 1e-6,
-    default_theta: 1e4,
-    default_head_dim: None,
-};
-const GRANITE: Family = Family { model_type: "granite", architecture: "granite", multipliers: true, ..LLAMA };
-const QWEN3: Family = Family {
-    model_type: "qwen3",
-    architecture: "qwen3",
-    gguf_pairing: Pairing::Halves,
-    windows: Windows::LateIfAsked,
-    head_norms: true,
-    default_head_dim: Some(128),
-    ..LLAMA
-};
-
-static FAMILIES: [Family; 8] = [
-    LLAMA,
-    Family { model_type: "mistral", biases: Biases::None, windows: Windows::All(Some(DEFAULT_WINDOW)), ..LLAMA },
-    Family {
-        model_type: "mixtral",
-        biases: Biases::None,
-        windows: Windows::All(None),
-        experts: Experts::Everywhere,
-        default_eps: 1e-5,
-        default_theta: 1e6,
-        ..LLAMA
-    },
-    GRANITE,
-    Family { model_type: "granitemoe", architecture: "granitemoe", experts: Experts::Everywhere, ..GRANITE },
-    Family {
-        model_type: "qwen2",
-        architecture: "qwen2",
-        biases: Biases::Inputs,
-        head_norms: false,
-        default_head_dim: None,
-        ..QWEN3
-    },
-    QWEN3,
-    Family {
-        model_type: "qwen3_moe",
-        architecture: "qwen3moe",
-        windows: Windows::AllIfAsked,
-        experts: Experts::Interleaved,
-        default_head_dim: None,
-        ..QWEN3
-    },
+static FAMILIES: [&Family; 16] = [
+    &classic::LLAMA,
+    &classic::LLAMA2C,
+    &classic::MISTRAL,
+    &classic::MIXTRAL,
+    &classic::GRANITE,
+    &classic::GRANITE_MOE,
+    &classic::QWEN2,
+    &classic::QWEN3,
+    &classic::QWEN3_MOE,
+    &qwen3_5::DENSE,
+    &qwen3_5::ROUTED,
+    &deepseek::V2,
+    &deepseek::V3,
+    &longcat::FLASH,
+    &ling::V3,
+    &gpt_oss::GPT_OSS,
 ];
 
 impl Family {
-    pub fn with_model_type(name: &str) -> Result<&'static Family, Problem> {
-        FAMILIES.iter().find(|family| family.model_type == name).ok_or_else(|| unknown(name))
+    pub fn name(&self) -> &'static str {
+        self.names[0]
     }
 
-    /// The family of a GGUF file, which has routed experts or not.
-    pub fn with_architecture(name: &str, routed: bool) -> Result<&'static Family, Problem> {
-        let named = FAMILIES.iter().filter(|family| family.architecture == name);
-        named.min_by_key(|family| (family.experts != Experts::None) != routed).ok_or_else(|| unknown(name))
+    pub fn named(name: &str) -> Result<&'static Family, Problem> {
+        FAMILIES.into_iter().find(|family| family.names.contains(&name)).ok_or_else(|| unknown(name))
+    }
+
+    /// The family of a GGUF file. `has` says whether any layer has a tensor.
+    pub fn with_architecture(name: &str, has: impl Fn(&str) -> bool) -> Result<&'static Family, Problem> {
+        let mut named = FAMILIES.into_iter().filter(|family| family.architecture == Some(name));
+        let first = named.next().ok_or_else(|| unknown(name))?;
+        Ok(named.find(|family| family.gguf_mark.is_some_and(&has)).unwrap_or(first))
     }
 }
 
 fn unknown(name: &str) -> Problem {
-    Problem::UnknownFamily {
-        name: name.to_owned(),
-        known: FAMILIES.each_ref().map(|family| family.model_type).join(", "),
-    }
+    Problem::UnknownFamily { name: name.to_owned(), known: FAMILIES.map(Family::name).join(", ") }
 }

@@ -13,10 +13,11 @@ pub(super) const CONFIG: &str = "config.json";
 const WEIGHTS: &str = "model.safetensors";
 const INDEX: &str = "model.safetensors.index.json";
 /// What a model's folder has besides its weights.
-pub(crate) const SMALL_FILES: [&str; 8] = [
+pub(crate) const SMALL_FILES: [&str; 9] = [
     CONFIG,
     "generation_config.json",
     "tokenizer.json",
+    "tiktoken.model",
     "tokenizer_config.json",
     "special_tokens_map.json",
     "chat_template.jinja",

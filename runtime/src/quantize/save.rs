@@ -127,7 +127,7 @@ impl Writer {
         writer.add_document(converted::CONTENTS, &to_json(&Contents { tensors, original, settings }))?;
         match &checkpoint.settings {
             Settings::Gguf(metadata) => writer.add_document(converted::GGUF_METADATA, &metadata.to_embedded())?,
-            Settings::Config(config) => {
+            Settings::Config(config) | Settings::Llama2c(config) => {
                 for name in SMALL_FILES {
                     let path = config.path().with_file_name(name);
                     if checkpoint::exists(&path) {

@@ -11,6 +11,9 @@ pub enum TextError {
     /// The tokenizer gave up on a text.
     #[error("the text cannot be tokenized: {0}")]
     Encode(String),
+    /// A llama2.c checkpoint came without its vocabulary.
+    #[error("there is no tokenizer.bin beside the checkpoint; pass --tokenizer FILE")]
+    NoTokenizer,
     /// A chat was asked of a model that does not say how to write one.
     #[error("the model has no chat template; pass --raw to continue plain text, or --chat-template FILE")]
     NoTemplate,

@@ -21,6 +21,7 @@ pub fn declared_stop_tokens(settings: &Settings) -> Result<Vec<u32>, TextError> 
     Ok(match settings {
         Settings::Gguf(metadata) => in_gguf(metadata)?,
         Settings::Config(config) => beside(config.path())?,
+        Settings::Llama2c(_) => Vec::new(),
     })
 }
 
@@ -34,7 +35,7 @@ pub(super) fn beside(file: &Path) -> Result<Vec<u32>, CheckpointError> {
     let mut listed = Vec::new();
     for name in ["config.json", configs::GENERATION] {
         let Some(config) = configs::read(file.parent().unwrap_or(file), name)? else { continue };
-        match config.get("eos_token_id")? {
+        match config.overlaid_by("text_config")?.get("eos_token_id")? {
             Some(Ids::One(id)) => listed.push(id),
             Some(Ids::Many(ids)) => listed.extend(ids),
             None => {}

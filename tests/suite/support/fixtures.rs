@@ -21,10 +21,12 @@ pub const EXACT: f32 = 1e-4;
 const BF16: f32 = 2e-2;
 /// The reference is not rounded. Rounding weights and activations to 8 bits moves transformers itself by 3.6e-2.
 const Q8_0: f32 = 4e-2;
+/// The reference has the same weights, but products with a block format round their inputs to 8 bits.
+const BLOCKS: f32 = 2e-2;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Fixture {
-    /// A folder or a GGUF file in `tests/fixtures`.
+    /// A folder or a file in `tests/fixtures`.
     pub name: &'static str,
     /// The folder that transformers ran.
     source: &'static str,
@@ -64,6 +66,26 @@ pub const FIXTURES: &[Fixture] = &[
     folder("qwen3_moe"),
     twin("qwen3_moe.gguf", "qwen3_moe"),
     folder("qwen3_moe-mixed"),
+    folder("qwen3_5"),
+    twin("qwen3_5.gguf", "qwen3_5"),
+    folder("qwen3_5_moe"),
+    twin("qwen3_5_moe.gguf", "qwen3_5_moe"),
+    folder("deepseek_v2"),
+    twin("deepseek_v2.gguf", "deepseek_v2"),
+    folder("deepseek_v3"),
+    twin("deepseek_v3.gguf", "deepseek_v3"),
+    folder("longcat_flash"),
+    folder("longcat_flash-fp8"),
+    folder("ling"),
+    twin("ling.gguf", "ling"),
+    folder("ling-unbounded"),
+    folder("gpt_oss"),
+    twin("gpt_oss.gguf", "gpt_oss"),
+    Fixture { bar: BLOCKS, ..folder("gpt_oss-mxfp4") },
+    Fixture { bar: BLOCKS, ..twin("gpt_oss-mxfp4.gguf", "gpt_oss-mxfp4") },
+    Fixture { bar: BLOCKS, ..twin("bonsai-q1_0.gguf", "bonsai-q1_0") },
+    Fixture { bar: BLOCKS, ..twin("bonsai-q2_0.gguf", "bonsai-q2_0") },
+    twin("llama2c.bin", "llama2c"),
 ];
 
 /// The path of something in `tests/fixtures`, whether Cargo runs the tests or they run from the repository's root.

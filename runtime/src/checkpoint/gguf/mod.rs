@@ -2,6 +2,7 @@
 
 mod metadata;
 mod reader;
+mod types;
 
 use std::{
     path::{Path, PathBuf},
@@ -12,20 +13,13 @@ pub use metadata::{Array, FromValue, Metadata, Value};
 use offload_backends::{Extent, MappedFile};
 use offload_kernels::Format;
 use reader::Reader;
+pub(crate) use types::wide_q2_0;
 
 use super::{CheckpointError, Problem, StoredTensor, StoredTensors, file, tensors};
 
 pub(super) const MAGIC: &[u8] = b"GGUF";
 const DEFAULT_ALIGNMENT: usize = 32;
 const MAX_DIMENSIONS: u32 = 4;
-
-/// The tensor types that ggml defines and no kernel reads.
-#[rustfmt::skip]
-const UNREAD_TYPES: &[(u32, &str)] = &[
-    (9, "Q8_1"), (15, "Q8_K"), (16, "IQ2_XXS"), (17, "IQ2_XS"), (18, "IQ3_XXS"), (19, "IQ1_S"), (21, "IQ3_S"),
-    (22, "IQ2_S"), (24, "I8"), (25, "I16"), (26, "I32"), (27, "I64"), (28, "F64"), (29, "IQ1_M"), (34, "TQ1_0"),
-    (35, "TQ2_0"), (39, "MXFP4"), (40, "NVFP4"), (41, "Q1_0"), (42, "Q2_0"), (43, "F8_E4M3"),
-];
 
 /// A GGUF model, or a bare vocabulary.
 #[derive(Debug)]
@@ -108,24 +102,40 @@ impl<'a> Entry<'a> {
         }
         let mut shape = (0..dimensions).map(|_| Ok(reader.u64()? as usize)).collect::<Result<Vec<_>, Problem>>()?;
         shape.reverse();
-        let kind = reader.u32()?;
-        let format = Format::from_gguf_id(kind).ok_or_else(|| match UNREAD_TYPES.iter().find(|(id, _)| *id == kind) {
-            Some((_, name)) => (*name).to_owned(),
-            None => format!("number {kind}"),
-        });
-        Ok(Entry { name, shape, format, offset: reader.u64()? })
+        Ok(Entry { name, shape, format: types::format(reader.u32()?), offset: reader.u64()? })
     }
 
     /// Its size, taken as zero if its type is unknown.
     fn bytes(&self) -> Result<u64, Problem> {
-        let Ok(format) = self.format else { return Ok(0) };
         let (&columns, outer) = self.shape.split_last().unwrap_or((&1, &[]));
-        if !columns.is_multiple_of(format.block_weights()) {
-            let name = self.name;
-            return Err(Problem::Invalid(format!("tensor `{name}` has rows of {columns}, not whole {format} blocks")));
-        }
-        Ok(outer.iter().fold(format.row_bytes(columns) as u64, |bytes, &factor| bytes.saturating_mul(factor as u64)))
+        let row_bytes = match &self.format {
+            Ok(format) if columns.is_multiple_of(format.block_weights()) => format.row_bytes(columns),
+            Ok(format) => {
+                let name = self.name;
+                return Err(Problem::Invalid(format!(
+                    "tensor `{name}` has rows of {columns}, not whole {format} blocks"
+                )));
+            }
+            Err(kind) if kind == wide_q2_0::NAME => columns / wide_q2_0::WEIGHTS * wide_q2_0::BYTES,
+            Err(_) => 0,
+        };
+        Ok(outer.iter().fold(row_bytes as u64, |bytes, &factor| bytes.saturating_mul(factor as u64)))
     }
+}
+
+/// Renames each type whose number the file uses in a fork's sense, which the distances between tensors show.
+fn recognize_forks(entries: &mut [Entry<'_>], alignment: u64) -> Result<(), Problem> {
+    entries.sort_by_key(|entry| entry.offset);
+    for (format, size, meaning) in types::OTHER_MEANINGS {
+        let mut is_forked = false;
+        for pair in entries.windows(2).filter(|pair| pair[0].format == Ok(format)) {
+            let padded = pair[0].bytes()?.checked_next_multiple_of(alignment).unwrap_or(u64::MAX);
+            is_forked |= (pair[1].offset - pair[0].offset).cmp(&padded) == size;
+        }
+        let forked = entries.iter_mut().filter(|entry| is_forked && entry.format == Ok(format));
+        forked.for_each(|entry| entry.format = Err(meaning.to_owned()));
+    }
+    Ok(())
 }
 
 fn read_tensors(
@@ -138,7 +148,8 @@ fn read_tensors(
     if !alignment.is_power_of_two() {
         return Err(Problem::Invalid(format!("`general.alignment` is {alignment}, not a power of two")));
     }
-    let entries = (0..count).map(|_| Entry::read(reader)).collect::<Result<Vec<_>, _>>()?;
+    let mut entries = (0..count).map(|_| Entry::read(reader)).collect::<Result<Vec<_>, _>>()?;
+    recognize_forks(&mut entries, alignment as u64)?;
     reader.position = reader.position.next_multiple_of(alignment);
     let ends = entries.iter().map(|entry| Ok(entry.offset.saturating_add(entry.bytes()?)));
     if let Some(end) = ends.collect::<Result<Vec<_>, Problem>>()?.into_iter().max() {

@@ -95,12 +95,18 @@ pub(super) fn read(path: &Path) -> Result<Recipe, CheckpointError> {
     })?;
     let mut recipe = recipe(file).map_err(invalid_at(path))?;
 
-    let folder = path.parent().unwrap_or(path);
-    let config = configs::read(folder, configs::TOKENIZER)?;
+    let config = configs::read(path.parent().unwrap_or(path), configs::TOKENIZER)?;
     if let Some(config) = &config {
         modernize_llama(&mut recipe, config);
     }
     recipe.conventions.prefixes_space = prefixes_space(&recipe);
+    add_conventions(&mut recipe, path, config)?;
+    Ok(recipe)
+}
+
+/// Takes the named tokens and the stop tokens from `config` and the other files beside `path`.
+pub(super) fn add_conventions(recipe: &mut Recipe, path: &Path, config: Option<Config>) -> Result<(), CheckpointError> {
+    let folder = path.parent().unwrap_or(path);
     recipe.conventions.named_tokens = named_tokens([config, configs::read(folder, "special_tokens_map.json")?]);
 
     let eos = recipe.conventions.named_tokens.get("eos_token").and_then(|spelling| {
@@ -109,7 +115,7 @@ pub(super) fn read(path: &Path) -> Result<Recipe, CheckpointError> {
     });
     recipe.conventions.stop_tokens.extend(eos);
     recipe.conventions.stop_tokens.extend(stop_tokens::beside(path)?);
-    Ok(recipe)
+    Ok(())
 }
 
 /// The tokenizers crate reads an older file by rewriting it as JSON and parsing that again. So it is given the file

@@ -2,8 +2,11 @@
 
 mod folder;
 mod gguf;
+mod llama2c;
 mod pieces;
 mod pre_tokenizers;
+mod tiktoken;
+mod vocabulary;
 
 use std::borrow::Cow;
 use std::collections::{BTreeMap, HashMap};
@@ -19,7 +22,7 @@ use tokenizers::vocab::{AddedToken, AddedVocabulary};
 
 use super::{TextError, TextStream};
 use crate::checkpoint::gguf::Metadata;
-use crate::checkpoint::{CheckpointError, Problem};
+use crate::checkpoint::{CheckpointError, Problem, exists};
 use pieces::Pieces;
 
 /// Two of the code points that Unicode reserves for a program's own use. Inside a control token's spelling they keep it
@@ -66,23 +69,26 @@ struct Conventions {
 }
 
 impl Tokenizer {
-    /// Reads `tokenizer.json` and the configuration files of a Hugging Face folder.
+    /// Reads a Hugging Face folder's `tokenizer.json`, or else its `tiktoken.model`, and its configuration files.
     pub fn from_folder(folder: &Path) -> Result<Self, TextError> {
-        Self::from_json(&folder.join("tokenizer.json"))
+        let [json, ranks] = ["tokenizer.json", tiktoken::NAME].map(|name| folder.join(name));
+        Self::from_file(if !exists(&json) && exists(&ranks) { &ranks } else { &json })
     }
 
-    /// Reads a `tokenizer.json` under any name, with the configuration files beside it. A folder is taken too.
+    /// Reads a folder, a llama2.c tokenizer (`*.bin`), a `tiktoken.model`, or a `tokenizer.json` under any other name.
     pub fn from_file(path: &Path) -> Result<Self, TextError> {
-        if path.is_dir() { Self::from_folder(path) } else { Self::from_json(path) }
+        let read = match path {
+            _ if path.is_dir() => return Self::from_folder(path),
+            _ if path.extension().is_some_and(|extension| extension == "bin") => llama2c::read,
+            _ if path.ends_with(tiktoken::NAME) => tiktoken::read,
+            _ => folder::read,
+        };
+        Ok(read(path)?.build().map_err(invalid_at(path))?)
     }
 
     /// Builds the tokenizer that a GGUF file's vocabulary describes.
     pub fn from_gguf(metadata: &Metadata) -> Result<Self, TextError> {
         Ok(gguf::read(metadata)?.build().map_err(invalid_at(metadata.path()))?)
-    }
-
-    fn from_json(path: &Path) -> Result<Self, TextError> {
-        Ok(folder::read(path)?.build().map_err(invalid_at(path))?)
     }
 
     /// The ids of a plain text, with the tokens that the model expects around one, such as BOS.

@@ -50,11 +50,22 @@ impl Pieces {
 }
 
 /// The byte of a SentencePiece token such as `<0x0A>`.
-fn fallback_byte(spelling: &str) -> Option<u8> {
+pub(super) fn fallback_byte(spelling: &str) -> Option<u8> {
     u8::from_str_radix(spelling.strip_prefix("<0x")?.strip_suffix('>')?, 16).ok()
 }
 
 /// GPT-2's alphabet spells a printable Latin-1 byte as itself, and the other 68 in order from U+0100.
+pub(super) fn spell_byte(byte: u8) -> char {
+    let code = match u32::from(byte) {
+        low @ ..=0x20 => low + 0x100,
+        middle @ 0x7f..=0xa0 => middle - 0x7f + 0x121,
+        0xad => 0x143,
+        printable => printable,
+    };
+    char::from_u32(code).expect("it is below the surrogates")
+}
+
+/// Undoes [`spell_byte`].
 fn unspell_bytes(spelling: &str, bytes: &mut Vec<u8>) {
     for letter in spelling.chars() {
         match u32::from(letter) {

@@ -25,6 +25,27 @@ const TEKKEN: &str = concat!(
     r"|[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*",
     r"|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+",
 );
+const O200K: &str = concat!(
+    r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+(?i:'s|'t|'re|'ve|'m|'ll|'d)?",
+    r"|[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*(?i:'s|'t|'re|'ve|'m|'ll|'d)?",
+    r"|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+",
+);
+const KIMI: &str = concat!(
+    r"[\p{Han}]+",
+    r"|[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]*[\p{Ll}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]+",
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)?",
+    r"|[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]+[\p{Ll}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]*",
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)?",
+    r"|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+",
+);
+const DEEPSEEK3: [&str; 3] = [
+    r"\p{N}{1,3}",
+    "[\u{4e00}-\u{9fa5}\u{3040}-\u{309f}\u{30a0}-\u{30ff}]+",
+    concat!(
+        r##"[!"#$%&'()*+,\-./:;<=>?@\[\\\]^_`{|}~][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+"##,
+        r"| ?[\p{P}\p{S}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+",
+    ),
+];
 const DIGIT: &str = r"\p{N}";
 const LINE_END: &str = r"[\r\n]";
 const DEEPSEEK_CJK: &str = "[\u{4e00}-\u{9fa5}\u{800}-\u{4e00}\u{ac00}-\u{d7ff}]+";
@@ -56,9 +77,14 @@ pub(super) struct Scheme {
     pub composes: bool,
     /// Whether a text starts with BOS, where the file does not say.
     pub adds_bos: bool,
+    /// Whether the ids give the order of merging, so that a file may leave the merges out.
+    pub ranked: bool,
 }
 
 impl Scheme {
+    pub const KIMI: Self =
+        Self { patterns: &[KIMI], whole_words: true, composes: false, adds_bos: false, ranked: true };
+
     pub fn named(name: &str) -> Option<Self> {
         let plain = |patterns| Self { patterns, ..Self::default() };
         Some(match name {
@@ -69,7 +95,11 @@ impl Scheme {
             "dbrx" | "smaug-bpe" => plain(&[LLAMA3]),
             "qwen2" | "deepseek-r1-qwen" => Self { composes: true, ..plain(&[QWEN2]) },
             "qwen35" => plain(&[QWEN35]),
-            "megrez" | "stablelm2" => plain(&[QWEN2]),
+            "gpt-4o" => Self { whole_words: true, ..plain(&[O200K]) },
+            "kimi-k2" => Self::KIMI,
+            "deepseek-v3" => plain(&DEEPSEEK3),
+            // Ling spells its pattern otherwise, but it matches the same words.
+            "megrez" | "stablelm2" | "bailingmoe" | "bailingmoe2" => plain(&[QWEN2]),
             "gpt-2" | "phi-2" | "granite-docling" | "trillion" => plain(&[GPT2]),
             "smollm" | "refact" | "starcoder" | "command-r" | "minerva-7b" => plain(&[DIGIT, GPT2]),
             "deepseek-coder" => plain(&[LINE_END, r"\s?\p{L}+", r"\s?\p{P}+", DEEPSEEK_CJK, DIGIT]),

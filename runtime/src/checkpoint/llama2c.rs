@@ -1,0 +1,109 @@
+//! llama2.c's version 0 checkpoints: seven integers, then every tensor in F32.
+//!
+//! One is presented as the Hugging Face folder that would hold the same model.
+
+use std::sync::Arc;
+
+use offload_backends::{Extent, MappedFile};
+use offload_kernels::Format;
+use serde_json::json;
+
+use super::{Config, Problem, StoredTensor, StoredTensors};
+
+/// The family that the settings name.
+pub(crate) const MODEL_TYPE: &str = "llama2.c";
+/// What later versions start with.
+const MAGIC: &[u8] = b"24ka";
+const HEADER_BYTES: usize = 28;
+/// The format has no magic number, so these bounds tell it from other files.
+const MAX_LAYERS: usize = 1 << 10;
+const MAX_SIZE: usize = 1 << 20;
+
+struct Header {
+    width: usize,
+    ffn_width: usize,
+    layers: usize,
+    heads: usize,
+    kv_heads: usize,
+    vocabulary: usize,
+    context: usize,
+    tied: bool,
+}
+
+impl Header {
+    fn read(bytes: &[u8]) -> Option<Header> {
+        let mut fields: [i32; 7] = bytemuck::pod_read_unaligned(bytes.get(..HEADER_BYTES)?);
+        // A negative vocabulary says that an output matrix follows.
+        let tied = fields[5] > 0;
+        fields[5] = fields[5].checked_abs()?;
+        let sizes = fields.map(|field| field as usize);
+        let [width, ffn_width, layers, heads, kv_heads, vocabulary, context] = sizes;
+        let plausible = sizes.iter().all(|size| (1..=MAX_SIZE).contains(size))
+            && layers <= MAX_LAYERS
+            && width.is_multiple_of(heads)
+            && heads.is_multiple_of(kv_heads);
+        plausible.then_some(Header { width, ffn_width, layers, heads, kv_heads, vocabulary, context, tied })
+    }
+
+    /// The name and shape of each tensor, in the file's order.
+    fn tensors(&self) -> Vec<(String, Vec<usize>)> {
+        let Header { width, ffn_width, vocabulary, .. } = *self;
+        let head_dim = width / self.heads;
+        let kinds = [
+            ("input_layernorm", vec![width]),
+            ("self_attn.q_proj", vec![width, width]),
+            ("self_attn.k_proj", vec![self.kv_heads * head_dim, width]),
+            ("self_attn.v_proj", vec![self.kv_heads * head_dim, width]),
+            ("self_attn.o_proj", vec![width, width]),
+            ("post_attention_layernorm", vec![width]),
+            ("mlp.gate_proj", vec![ffn_width, width]),
+            ("mlp.down_proj", vec![width, ffn_width]),
+            ("mlp.up_proj", vec![ffn_width, width]),
+        ];
+        let mut tensors = vec![("model.embed_tokens.weight".into(), vec![vocabulary, width])];
+        for (kind, shape) in kinds {
+            tensors
+                .extend((0..self.layers).map(|layer| (format!("model.layers.{layer}.{kind}.weight"), shape.clone())));
+        }
+        tensors.push(("model.norm.weight".into(), vec![width]));
+        tensors.push(("rotary_emb.inv_freq".into(), vec![2, self.context, head_dim / 2]));
+        tensors.extend((!self.tied).then(|| ("lm_head.weight".into(), vec![vocabulary, width])));
+        tensors
+    }
+}
+
+/// `None` if the file is of another kind.
+pub(super) fn read(file: &Arc<MappedFile>) -> Result<Option<(Config, StoredTensors)>, Problem> {
+    if let Some(version) = file.bytes().strip_prefix(MAGIC).and_then(<[u8]>::first_chunk) {
+        let version = i32::from_le_bytes(*version);
+        return Err(Problem::Unsupported(format!("version {version} of llama2.c's format (only version 0 is)")));
+    }
+    let Some(header) = Header::read(file.bytes()) else { return Ok(None) };
+    let (mut tensors, mut offset) = (StoredTensors::new(), HEADER_BYTES);
+    for (name, shape) in header.tensors() {
+        let start = Extent::new(file, offset);
+        offset += Format::F32.row_bytes(shape.iter().product());
+        tensors.insert(name, StoredTensor { shape, format: Ok(Format::F32), start });
+    }
+    let (actual, needed) = (file.bytes().len() as u64, offset as u64);
+    if actual < needed {
+        return Err(Problem::Truncated { actual, needed });
+    } else if actual > needed {
+        return Err(Problem::Invalid(format!(
+            "the llama2.c header calls for {needed} bytes, but the file has {actual}"
+        )));
+    }
+    let fields = [
+        ("model_type", json!(MODEL_TYPE)),
+        ("hidden_size", json!(header.width)),
+        ("intermediate_size", json!(header.ffn_width)),
+        ("num_hidden_layers", json!(header.layers)),
+        ("num_attention_heads", json!(header.heads)),
+        ("num_key_value_heads", json!(header.kv_heads)),
+        ("vocab_size", json!(header.vocabulary)),
+        ("max_position_embeddings", json!(header.context)),
+        ("tie_word_embeddings", json!(header.tied)),
+    ];
+    let fields = fields.into_iter().map(|(key, value)| (key.to_owned(), value)).collect();
+    Ok(Some((Config::new(file.path(), fields), tensors)))
+}

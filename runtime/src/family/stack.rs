@@ -1,0 +1,220 @@
+//! Stored matrices on their way to the form that a graph takes: in place where that can be, or else rewritten.
+
+use std::{ops::Range, sync::Arc};
+
+use offload_backends::{Extent, MappedFile};
+use offload_kernels::{Format, Weight, cpu::dequantize};
+use rayon::prelude::*;
+
+use crate::checkpoint::Problem;
+
+type Make = Arc<dyn Fn() -> Result<Vec<Extent>, Problem> + Send + Sync>;
+
+/// The shape and format of each matrix of a stack.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) struct Form {
+    pub format: Format,
+    pub rows: usize,
+    pub columns: usize,
+    pub scale_tile: Option<[usize; 2]>,
+}
+
+impl Form {
+    fn bytes(&self) -> usize {
+        self.rows * self.format.row_bytes(self.columns)
+    }
+
+    /// The shape of a matrix's scales.
+    pub fn tiles(&self) -> Option<[usize; 2]> {
+        self.scale_tile.map(|[rows, columns]| [self.rows.div_ceil(rows), self.columns.div_ceil(columns)])
+    }
+
+    fn view<'a>(&self, extent: &'a Extent) -> Weight<'a> {
+        let weight = Weight::new(self.format, self.rows, self.columns, &extent.file.bytes()[extent.offset..]);
+        let scales = self.scale_tile.zip(extent.scales.as_ref());
+        scales.map_or(weight, |(tile, (file, offset))| weight.with_scales(tile, &file.bytes()[*offset..]))
+    }
+}
+
+/// Where matrices are.
+#[derive(Clone)]
+pub(super) enum Place {
+    Stored(Vec<Extent>),
+    /// Nowhere, until `make` reads `sources`.
+    Made {
+        sources: Vec<Arc<MappedFile>>,
+        make: Make,
+    },
+}
+
+impl Place {
+    pub fn extents(&self) -> Result<Vec<Extent>, Problem> {
+        match self {
+            Place::Stored(extents) => Ok(extents.clone()),
+            Place::Made { make, .. } => make(),
+        }
+    }
+
+    fn sources(&self) -> Vec<Arc<MappedFile>> {
+        match self {
+            Place::Stored(extents) => {
+                let scales = extents.iter().filter_map(|extent| Some(&extent.scales.as_ref()?.0));
+                extents.iter().map(|extent| &extent.file).chain(scales).cloned().collect()
+            }
+            Place::Made { sources, .. } => sources.clone(),
+        }
+    }
+
+    /// What `work` makes of the matrices of `places`, once it is asked for.
+    pub fn made_from(
+        places: Vec<Place>,
+        work: impl Fn(Vec<Vec<Extent>>) -> Result<Vec<Extent>, Problem> + Send + Sync + 'static,
+    ) -> Place {
+        let mut sources: Vec<_> = places.iter().flat_map(Place::sources).collect();
+        sources.sort_by_key(Arc::as_ptr);
+        sources.dedup_by_key(|file| Arc::as_ptr(file));
+        let make = move || work(places.iter().map(Place::extents).collect::<Result<_, _>>()?);
+        Place::Made { sources, make: Arc::new(make) }
+    }
+
+    /// What `work`, which reads no weight, makes of the matrices of `places`.
+    pub fn arranged(
+        places: Vec<Place>,
+        work: impl Fn(Vec<Vec<Extent>>) -> Vec<Extent> + Send + Sync + 'static,
+    ) -> Place {
+        let stored = |place: &Place| if let Place::Stored(extents) = place { Some(extents.clone()) } else { None };
+        match places.iter().map(stored).collect() {
+            Some(extents) => Place::Stored(work(extents)),
+            None => Place::made_from(places, move |extents| Ok(work(extents))),
+        }
+    }
+}
+
+/// Matrices of one form.
+#[derive(Clone)]
+pub(super) struct Stack {
+    pub form: Form,
+    pub place: Place,
+}
+
+/// A matrix of `form` in memory for each of `origins`. `fill` gets its index and writes its bytes, then any scales.
+pub(super) fn write(
+    form: Form,
+    origins: &[Extent],
+    fill: impl Fn(usize, &mut [u8]) + Sync,
+) -> Result<Vec<Extent>, Problem> {
+    let Some(first) = origins.first() else { return Ok(Vec::new()) };
+    let stride = form.bytes() + form.tiles().map_or(0, |[down, across]| Format::F32.row_bytes(down * across));
+    let file = Arc::new(MappedFile::in_memory(first.file.path(), origins.len() * stride, |bytes| {
+        bytes.par_chunks_exact_mut(stride).enumerate().for_each(|(index, matrix)| fill(index, matrix));
+    })?);
+    let extent = |start| Extent {
+        scales: form.scale_tile.map(|_| (Arc::clone(&file), start + form.bytes())),
+        ..Extent::new(&file, start)
+    };
+    Ok((0..origins.len()).map(|index| extent(index * stride)).collect())
+}
+
+impl Stack {
+    /// Each matrix, as `fill` writes it in another form.
+    fn rewritten(self, form: Form, fill: impl Fn(Weight<'_>, &mut [u8]) + Send + Sync + 'static) -> Stack {
+        let work = move |from: Vec<Vec<Extent>>| {
+            write(form, &from[0], |index, out| fill(self.form.view(&from[0][index]), out))
+        };
+        Stack { form, place: Place::made_from(vec![self.place], work) }
+    }
+
+    /// In F32, which holds any format without loss.
+    pub fn widened(self) -> Stack {
+        let form = Form { format: Format::F32, scale_tile: None, ..self.form };
+        if form == self.form { self } else { self.mapped(|value| value) }
+    }
+
+    /// In F32, with `function` applied to each value.
+    pub fn mapped(self, function: fn(f32) -> f32) -> Stack {
+        let form = Form { format: Format::F32, scale_tile: None, ..self.form };
+        self.rewritten(form, move |matrix, out| {
+            for (row, values) in bytemuck::cast_slice_mut(out).chunks_exact_mut(form.columns).enumerate() {
+                dequantize(matrix, row, values);
+                values.iter_mut().for_each(|value: &mut f32| *value = function(*value));
+            }
+        })
+    }
+
+    /// A matrix for each range of `rows` rows that begins at one of `starts`, in each matrix.
+    pub fn cut(self, starts: Vec<usize>, rows: usize) -> Stack {
+        let whole = self.form;
+        let tile_rows = whole.scale_tile.map_or(1, |[tile_rows, _]| tile_rows);
+        let shares_tiles = |start: &usize| start.is_multiple_of(tile_rows) || start % tile_rows + rows <= tile_rows;
+        if !starts.iter().all(shares_tiles) {
+            return self.widened().cut(starts, rows);
+        }
+        let scale_row_bytes = Format::F32.row_bytes(whole.tiles().map_or(0, |[_, across]| across));
+        let part = move |matrix: &Extent, start: usize| Extent {
+            file: Arc::clone(&matrix.file),
+            offset: matrix.offset + start * whole.format.row_bytes(whole.columns),
+            scales: matrix.scales.clone().map(|(file, offset)| (file, offset + start / tile_rows * scale_row_bytes)),
+        };
+        let parts = move |from: Vec<Vec<Extent>>| {
+            from[0].iter().flat_map(|matrix| starts.iter().map(|&start| part(matrix, start))).collect()
+        };
+        Stack { form: Form { rows, ..whole }, place: Place::arranged(vec![self.place], parts) }
+    }
+
+    /// Some of the rows of each matrix.
+    pub fn rows(self, rows: Range<usize>) -> Stack {
+        self.cut(vec![rows.start], rows.len())
+    }
+
+    /// The same values in rows of `columns`.
+    pub fn reshaped(self, columns: usize) -> Stack {
+        let plain = if self.form.format.is_integer() || self.form.scale_tile.is_some() { self.widened() } else { self };
+        Stack { form: Form { rows: plain.form.rows * plain.form.columns / columns, columns, ..plain.form }, ..plain }
+    }
+
+    /// Of each `turns` rows, the one at `turn`.
+    pub fn alternate_rows(self, turn: usize, turns: usize) -> Stack {
+        let form = Form { rows: self.form.rows / turns, ..self.form };
+        match self.form.scale_tile {
+            _ if turns == 1 => self,
+            Some(_) => self.widened().alternate_rows(turn, turns),
+            None => self.rewritten(form, move |matrix, out| {
+                let rows = matrix.bytes().chunks_exact(matrix.row_bytes()).skip(turn).step_by(turns);
+                out.chunks_exact_mut(matrix.row_bytes()).zip(rows).for_each(|(out, row)| out.copy_from_slice(row));
+            }),
+        }
+    }
+
+    /// Each matrix transposed. Blocks run along rows, so a format that has them is widened.
+    pub fn transposed(self) -> Stack {
+        let Form { format, rows, columns, scale_tile } = self.form;
+        let form = Form { format, rows: columns, columns: rows, scale_tile: scale_tile.map(|[a, b]| [b, a]) };
+        if format.is_integer() || form.scale_tile.is_some_and(|tile| !Weight::takes_scales(format, rows, tile)) {
+            return self.widened().transposed();
+        }
+        self.rewritten(form, move |matrix, out| {
+            let (values, scales) = out.split_at_mut(form.bytes());
+            match format.block_bytes() {
+                1 => transpose::<1>(matrix.bytes(), columns, values),
+                2 => transpose::<2>(matrix.bytes(), columns, values),
+                _ => transpose::<4>(matrix.bytes(), columns, values),
+            }
+            let (Some([_, down]), Some([tile_rows, _])) = (form.tiles(), scale_tile) else { return };
+            for (index, scale) in scales.as_chunks_mut().0.iter_mut().enumerate() {
+                *scale = matrix.tile_scale(index % down * tile_rows, index / down).to_le_bytes();
+            }
+        })
+    }
+}
+
+fn transpose<const BYTES: usize>(from: &[u8], columns: usize, to: &mut [u8]) {
+    // Few enough rows that a cache line of each stays loaded while its columns are copied.
+    const BAND: usize = 64;
+    let (from, to) = (from.as_chunks::<BYTES>().0, to.as_chunks_mut::<BYTES>().0);
+    let rows = from.len() / columns;
+    for (band, first) in from.chunks(BAND * columns).zip((0..).step_by(BAND)) {
+        for (column, out) in to.chunks_exact_mut(rows).enumerate() {
+            out[first..].iter_mut().zip(band[column..].iter().step_by(columns)).for_each(|(out, value)| *out = *value);
+        }
+    }
+}

@@ -1,0 +1,51 @@
+//! Reads Kimi's `tiktoken.model`: a line for each token, with its bytes in base64 and its id.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+
+use base64::{Engine, prelude::BASE64_STANDARD};
+use serde::Deserialize;
+use tokenizers::vocab::AddedToken;
+
+use super::pieces::spell_byte;
+use super::pre_tokenizers::Scheme;
+use super::vocabulary::{NORMAL, Vocabulary};
+use super::{Conventions, Recipe, folder, invalid_at};
+use crate::checkpoint::{CheckpointError, Config, Problem, read_text};
+use crate::text::configs;
+
+pub(super) const NAME: &str = "tiktoken.model";
+/// The file does not say how text is split, so only the class whose pattern is known is taken.
+const KIMI_CLASS: &str = "TikTokenTokenizer";
+
+#[derive(Deserialize)]
+struct AddedTokenEntry {
+    content: String,
+    #[serde(default)]
+    special: bool,
+}
+
+pub(super) fn read(path: &Path) -> Result<Recipe, CheckpointError> {
+    let config = Config::read(&path.with_file_name(configs::TOKENIZER))?;
+    let class: String = config.require("tokenizer_class")?;
+    if class != KIMI_CLASS {
+        return Err(Problem::Unsupported(format!("the tokenizer class `{class}`")).at(config.path()));
+    }
+    let spell = |(id, line): (usize, &str)| {
+        let entry = line.split_once(' ').filter(|(_, stated)| stated.parse() == Ok(id));
+        let bytes = entry.and_then(|(token, _)| BASE64_STANDARD.decode(token).ok());
+        let wrong = || Problem::Invalid(format!("line {} is not a token in base64 and the id {id}", id + 1)).at(path);
+        Ok(bytes.ok_or_else(wrong)?.into_iter().map(spell_byte).collect())
+    };
+    let text = read_text(path)?;
+    let spellings = text.trim_end().lines().enumerate().map(spell).collect::<Result<Vec<String>, _>>()?;
+    let vocabulary =
+        Vocabulary { types: vec![NORMAL; spellings.len()], spellings: spellings.iter().map(String::as_str).collect() };
+    let mut recipe = vocabulary.byte_level(&Scheme::KIMI, None, Conventions::default()).map_err(invalid_at(path))?;
+
+    let added: BTreeMap<u32, AddedTokenEntry> = config.get("added_tokens_decoder")?.unwrap_or_default();
+    let added = added.into_iter().map(|(id, entry)| (id, AddedToken::from(entry.content, entry.special)));
+    recipe.added.extend(added.map(|(id, token)| (id, token.normalized(false))));
+    folder::add_conventions(&mut recipe, path, Some(config))?;
+    Ok(recipe)
+}

@@ -1,0 +1,94 @@
+//! A vocabulary as a list of spellings, which is how every source but `tokenizer.json` has it.
+
+use std::cmp::Reverse;
+
+use tokenizers::models::bpe::{BpeConfig, Merges, Vocab};
+use tokenizers::normalizers::{NFC, Prepend, Replace};
+use tokenizers::pipeline::{Normalizer, PreTokenizer};
+use tokenizers::vocab::AddedToken;
+
+use super::pre_tokenizers::Scheme;
+use super::{Conventions, METASPACE, Recipe};
+
+// The types of tokens, as SentencePiece and GGUF number them.
+pub(super) const NORMAL: i32 = 1;
+pub(super) const UNKNOWN: i32 = 2;
+pub(super) const CONTROL: i32 = 3;
+pub(super) const USER_DEFINED: i32 = 4;
+const UNUSED: i32 = 5;
+pub(super) const BYTE: i32 = 6;
+
+pub(super) struct Vocabulary<'a> {
+    pub spellings: Vec<&'a str>,
+    pub types: Vec<i32>,
+}
+
+impl<'a> Vocabulary<'a> {
+    /// Each token's id, spelling and type.
+    pub fn tokens(&self) -> impl Iterator<Item = (u32, &'a str, i32)> {
+        (0..).zip(&self.spellings).zip(&self.types).map(|((id, &spelling), &kind)| (id, spelling, kind))
+    }
+
+    /// A recipe that lacks its merges and its way of splitting text.
+    fn recipe(&self, conventions: Conventions) -> Recipe {
+        let added = self
+            .tokens()
+            .filter(|(_, _, kind)| matches!(*kind, UNKNOWN | CONTROL | USER_DEFINED))
+            .map(|(id, spelling, kind)| (id, AddedToken::from(spelling, kind != USER_DEFINED).normalized(false)));
+        // Unused tokens pad the vocabulary to the embedding's size, and have no text.
+        let in_use = self.tokens().filter(|&(_, spelling, kind)| kind != UNUSED && !spelling.is_empty());
+        let mut bpe = BpeConfig::default();
+        bpe.vocab.reserve(self.spellings.len());
+        bpe.vocab.extend(in_use.map(|(id, spelling, _)| (spelling.to_owned(), id)));
+        Recipe {
+            bpe,
+            added: added.collect(),
+            normalizers: Vec::new(),
+            piece_normalizer: None,
+            pre_tokenizer: PreTokenizer::None,
+            conventions,
+        }
+    }
+
+    pub fn sentencepiece(&self, scores: &[f32], conventions: Conventions) -> tokenizers::Result<Recipe> {
+        let mut recipe = self.recipe(conventions);
+        recipe.bpe.merges = self.merges_by_score(&recipe.bpe.vocab, |id| scores[id as usize]);
+        recipe.bpe.byte_fallback = true;
+        recipe.bpe.fuse_unk = true;
+        recipe.bpe.unk_token = self.tokens().find(|token| token.2 == UNKNOWN).map(|token| token.1.to_owned());
+        if recipe.conventions.prefixes_space {
+            recipe.normalizers.push(Normalizer::Prepend(Prepend::new(METASPACE.into())));
+        }
+        recipe.normalizers.push(Normalizer::Replace(Replace::new(" ", METASPACE)?));
+        Ok(recipe)
+    }
+
+    /// Without `merges`, neighbours are joined in the order of their union's id, as tiktoken does.
+    pub fn byte_level(
+        &self,
+        scheme: &Scheme,
+        merges: Option<Merges>,
+        conventions: Conventions,
+    ) -> tokenizers::Result<Recipe> {
+        let mut recipe = self.recipe(conventions);
+        recipe.bpe.merges = merges.unwrap_or_else(|| self.merges_by_score(&recipe.bpe.vocab, |id| -(id as f32)));
+        recipe.bpe.byte_level = true;
+        recipe.bpe.ignore_merges = scheme.whole_words;
+        recipe.normalizers.extend(scheme.composes.then_some(Normalizer::NFC(NFC)));
+        recipe.pre_tokenizer = scheme.pre_tokenizer()?;
+        Ok(recipe)
+    }
+
+    /// SentencePiece joins the neighbours whose union scores highest, which is BPE with every way to halve a token as a
+    /// merge. On a tie it goes on with the leftmost, whose left half has grown longest.
+    fn merges_by_score(&self, vocab: &Vocab, score: impl Fn(u32) -> f32) -> Merges {
+        let mut merges = Vec::new();
+        for (id, spelling, _) in self.tokens().filter(|token| token.2 == NORMAL) {
+            let halves = spelling.char_indices().skip(1).map(|(cut, _)| spelling.split_at(cut));
+            let known = halves.filter(|(left, right)| vocab.contains_key(*left) && vocab.contains_key(*right));
+            merges.extend(known.map(|(left, right)| (score(id), Reverse(left.len()), left, right)));
+        }
+        merges.sort_by(|a, b| b.0.total_cmp(&a.0).then(a.1.cmp(&b.1)));
+        merges.into_iter().map(|(_, _, left, right)| (left.to_owned(), right.to_owned())).collect()
+    }
+}
