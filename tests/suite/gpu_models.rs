@@ -131,6 +131,16 @@ fn the_oldest_supported_card_matches_without_bf16_tensor_cores() {
     check_model(&mut rig.engine(&fixture.network(), &limits(), Split::Resident), &fixture);
 }
 
+#[test]
+fn kernels_start_early_from_hopper_on() {
+    for capability in [89, 90] {
+        let Some(rig) = GpuRig::simulated(Model { capability, ..Model::default() }) else { return };
+        let fixture = Fixture::named("llama-bf16");
+        check_model(&mut rig.engine(&fixture.network(), &limits(), Split::Resident), &fixture);
+        assert_eq!(rig.card().counters().early_launches > 0, capability == 90);
+    }
+}
+
 /// Appends runs of the reference's tokens to sequences in one step, and fails unless each gives the reference's logits.
 #[track_caller]
 pub fn check_step(engine: &mut Engine, reference: &Reference, runs: &[(SequenceId, Range<usize>, Phase)]) {

@@ -59,6 +59,8 @@ pub struct Counters {
     pub graph_launches: usize,
     /// Kernels launched outside a graph.
     pub kernel_launches: usize,
+    /// Kernels, captured or not, that were allowed to start before the one before them ended.
+    pub early_launches: usize,
     /// Bytes copied to the card. What kernels read from mapped memory is not counted.
     pub bytes_in: usize,
     /// Likewise, from the card.

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use cudarc::driver::sys::CUdevice_attribute::{self, *};
 use cudarc::driver::sys::CUresult::{self, *};
-use cudarc::driver::sys::{CUevent_flags, CUlaunchConfig, CUstreamCaptureMode};
+use cudarc::driver::sys::{CUevent_flags, CUlaunchAttributeID, CUlaunchConfig, CUstreamCaptureMode};
 
 use super::card::Card;
 use super::memory::Space;
@@ -209,10 +209,17 @@ export! {
         let Some(&arguments) = parameters.filter(|_| config.sharedMemBytes == 0 && extra.is_null()) else {
             return Err(violation(CUDA_ERROR_NOT_SUPPORTED, "dynamic shared memory and `extra` are not modelled"));
         };
-        require(config.numAttrs == 0, CUDA_ERROR_NOT_SUPPORTED, "no attribute of a launch is modelled")?;
         let grid = [config.gridDimX, config.gridDimY, config.gridDimZ];
         let block = [config.blockDimX, config.blockDimY, config.blockDimZ];
         let function = card.context.functions.get(function)?.clone();
+        for index in 0..config.numAttrs as usize {
+            // SAFETY: the caller passes this many.
+            let id = unsafe { (*config.attrs.add(index)).id };
+            let is_early = id == CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
+            require(is_early, CUDA_ERROR_NOT_SUPPORTED, &format!("{id:?} is not modelled"))?;
+            require(function.waits, CUDA_ERROR_INVALID_VALUE, "a kernel that starts early must wait before any access")?;
+            card.counters.early_launches += 1;
+        }
         // SAFETY: the caller passes the kernel's parameters.
         let launch = unsafe { Launch::new(function, grid, block, arguments) };
         card.enqueue(config.hStream as usize, Work::Kernel(launch?))?;

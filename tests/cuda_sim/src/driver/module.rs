@@ -18,8 +18,9 @@ use super::abi::{Entry, Host};
 use super::warp::WARP;
 use super::{Result, block, require, violation};
 
-/// The driver's version. It reads PTX up to ISA 8.2.
-pub const DRIVER_VERSION: c_int = 12020;
+/// The first that records early launches in a graph.
+pub const DRIVER_VERSION: c_int = 12030;
+/// What the oldest supported driver reads.
 const NEWEST_PTX: (u32, u32) = (8, 2);
 
 const HEADER: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/simulated_hardware.h");
@@ -30,8 +31,16 @@ const FLAGS: &str = "-std=c++17 -O1 -shared -fPIC -fvisibility=hidden -fno-stric
 
 pub struct Module {
     library: &'static Library,
-    /// The size of each kernel's arguments, as the PTX declares it. Source that was loaded as such has none.
-    declared: Option<HashMap<String, u32>>,
+    /// Source that was loaded as such has none.
+    declared: Option<HashMap<String, Declared>>,
+}
+
+/// What the PTX says of a kernel.
+#[derive(Clone, Copy)]
+struct Declared {
+    argument_bytes: u32,
+    /// Whether it waits for the kernels before it, ahead of every access to memory.
+    waits: bool,
 }
 
 impl Module {
@@ -49,7 +58,10 @@ impl Module {
         require(version <= NEWEST_PTX, CUDA_ERROR_UNSUPPORTED_PTX_VERSION, "the PTX is newer than the driver")?;
         require(target <= capability, CUDA_ERROR_INVALID_PTX, "the PTX is for a newer card")?;
 
-        let declared: Option<HashMap<String, u32>> = image.split(".entry ").skip(1).map(declaration).collect();
+        let is_too_new = target < 90 && image.lines().any(|line| line.trim_start().starts_with("griddepcontrol"));
+        require(!is_too_new, CUDA_ERROR_INVALID_PTX, "griddepcontrol needs a target of sm_90")?;
+
+        let declared: Option<HashMap<String, Declared>> = image.split(".entry ").skip(1).map(declaration).collect();
         let declared = declared.ok_or_else(invalid)?;
         let is_for = |format: &&Format| declared.keys().all(|name| name.ends_with(&format!("_{format}")));
         let source = match Format::ALL.iter().find(is_for) {
@@ -66,20 +78,24 @@ impl Module {
         let missing = || violation(CUDA_ERROR_NOT_FOUND, format!("the module has no kernel {name}"));
         // SAFETY: the header's KERNEL gives such a symbol this type.
         let entry = unsafe { **self.library.get::<*const Entry>(format!("entry_{name}")).map_err(|_| missing())? };
-        if let Some(declared) = &self.declared {
-            let same = *declared.get(name).ok_or_else(missing)? == entry.argument_bytes;
-            require(same, CUDA_ERROR_INVALID_PTX, "the PTX is older than its source: run tools/ptx.py")?;
-        }
+        let declared = self.declared.as_ref().map(|all| all.get(name).copied().ok_or_else(missing)).transpose()?;
+        let same = declared.is_none_or(|declared| declared.argument_bytes == entry.argument_bytes);
+        require(same, CUDA_ERROR_INVALID_PTX, "the PTX is older than its source: run tools/ptx.py")?;
+        let waits = declared.is_some_and(|declared| declared.waits);
         // SAFETY: the header defines it so.
         let shared_memory = *unsafe { self.library.get("shared_memory") }.unwrap();
-        Ok(Function { module, name: name.into(), entry, shared_memory })
+        Ok(Function { module, name: name.into(), waits, entry, shared_memory })
     }
 }
 
-/// Reads `name(.param .align 8 .b8 name_param_0[48])`.
-fn declaration(entry: &str) -> Option<(String, u32)> {
+/// Reads `name(.param .align 8 .b8 name_param_0[48])` and the body after it.
+fn declaration(entry: &str) -> Option<(String, Declared)> {
     let (name, parameters) = entry.split_once(')')?.0.split_once('(')?;
-    Some((name.into(), parameters.split(['[', ']']).nth(1)?.parse().ok()?))
+    let argument_bytes = parameters.split(['[', ']']).nth(1)?.parse().ok()?;
+    let is_access = |line: &str| ["ld.", "st.", "atom."].iter().any(|start| line.starts_with(start));
+    let mut start =
+        entry.lines().map(str::trim_start).take_while(|line| line.starts_with("ld.param") || !is_access(line));
+    Some((name.into(), Declared { argument_bytes, waits: start.any(|line| line == "griddepcontrol.wait;") }))
 }
 
 fn open(source: &str, architecture: u32) -> Result<&'static Library> {
@@ -126,6 +142,8 @@ fn compile(source: &str) -> io::Result<PathBuf> {
 pub struct Function {
     pub module: usize,
     name: Arc<str>,
+    /// Whether it may start before the kernel before it has ended.
+    pub waits: bool,
     entry: Entry,
     shared_memory: extern "C" fn() -> *mut u8,
 }
