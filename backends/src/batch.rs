@@ -1,7 +1,9 @@
 //! The rows that go through the graph together.
 
+use std::ops::Index;
+
 use offload_kernels::{PAGE_TOKENS, Phase, Run};
-use offload_placement::{Limits, Load, Rows};
+use offload_placement::{Limits, Load, Pool, Rows};
 
 /// One token of one sequence.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -10,8 +12,24 @@ pub struct Row {
     pub token: u32,
     /// Its position in its sequence.
     pub position: u32,
-    /// Where its sequence's pages start in [`Batch::page_table`].
+    /// Where its sequence's pages start in each [`Paging::table`].
     pub pages: u32,
+}
+
+/// Where a batch's sequences lie in one pool of KV pages.
+#[derive(Clone, Debug)]
+pub struct Paging {
+    /// Each sequence's pages, in order of position. Any page may stand for one that none of its rows sees.
+    pub table: Vec<u32>,
+    /// `(from, to)`: pages to copy first, because a sequence is about to write to one that it shared.
+    pub copies: Vec<(u32, u32)>,
+}
+
+impl Paging {
+    /// The pages that hold `row` and everything before it.
+    pub fn pages_of(&self, row: &Row) -> &[u32] {
+        &self.table[row.pages as usize..][..=row.position as usize / PAGE_TOKENS]
+    }
 }
 
 /// Rows of one phase. A sequence's rows are adjacent, and their positions count up by one.
@@ -23,12 +41,18 @@ pub struct Batch {
     pub rows: Vec<Row>,
     /// The indices of the rows that want logits, rising. There may be none.
     pub wanted: Vec<u32>,
-    /// Each sequence's KV pages, in order of position.
-    pub page_table: Vec<u32>,
-    /// `(from, to)`: pages to copy first, because a sequence is about to write to one that it shared.
-    pub page_copies: Vec<(u32, u32)>,
+    /// The pages of each [`Pool`]. That of windows is empty if the model has none.
+    pub paging: [Paging; 2],
     /// Each sequence's rows and state slots, in order. Empty if the model has no recurrent state.
     pub runs: Vec<Run>,
+}
+
+impl Index<Pool> for Batch {
+    type Output = Paging;
+
+    fn index(&self, pool: Pool) -> &Paging {
+        &self.paging[pool as usize]
+    }
 }
 
 impl Batch {
@@ -38,8 +62,10 @@ impl Batch {
             phase: Phase::Prefill,
             rows: Vec::with_capacity(limits.batch_rows),
             wanted: Vec::with_capacity(limits.max_rows(Rows::Wanted)),
-            page_table: Vec::with_capacity(limits.kv_pages()),
-            page_copies: Vec::with_capacity(limits.batch_rows),
+            paging: [(); 2].map(|()| Paging {
+                table: Vec::with_capacity(limits.kv_pages()),
+                copies: Vec::with_capacity(limits.batch_rows),
+            }),
             runs: Vec::with_capacity(limits.batch_rows),
         }
     }
@@ -49,8 +75,10 @@ impl Batch {
         self.phase = phase;
         self.rows.clear();
         self.wanted.clear();
-        self.page_table.clear();
-        self.page_copies.clear();
+        for paging in &mut self.paging {
+            paging.table.clear();
+            paging.copies.clear();
+        }
         self.runs.clear();
     }
 
@@ -60,11 +88,6 @@ impl Batch {
             Rows::All => self.rows.len(),
             Rows::Wanted => self.wanted.len(),
         }
-    }
-
-    /// The pages that hold `row` and everything before it.
-    pub fn pages_of(&self, row: &Row) -> &[u32] {
-        &self.page_table[row.pages as usize..][..=row.position as usize / PAGE_TOKENS]
     }
 
     /// The batch as the cost model sees it.

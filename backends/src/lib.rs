@@ -10,6 +10,6 @@ pub mod gpu;
 mod weights;
 
 pub use backend::{Backend, BackendError, Job, Mailboxes, Queue, SegmentStats};
-pub use batch::{Batch, Row};
+pub use batch::{Batch, Paging, Row};
 pub use cache_policy::{CachePolicy, Refill};
 pub use weights::{Extent, MappedFile, Weights};

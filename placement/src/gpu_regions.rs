@@ -10,7 +10,7 @@ use offload_kernels::{
     },
 };
 
-use crate::{ALIGNMENT, DeviceId, ExpertCache, Gated, Node, NodeId, Op, Plan, RopeId, Rows, Tensor, TensorId};
+use crate::{ALIGNMENT, DeviceId, ExpertCache, Gated, Node, NodeId, Op, Plan, Pool, RopeId, Rows, Tensor, TensorId};
 
 /// A matrix is cut between buffers at multiples of this many rows, or else of its tiles of scales.
 const PART_ROWS: usize = 128;
@@ -41,7 +41,7 @@ pub enum Region {
     /// The rows that want logits.
     Wanted(usize),
     /// A batch's KV pages.
-    PageTable(usize),
+    PageTable(usize, Pool),
     /// A batch's runs of rows, with their slots of recurrent state.
     RunTable(usize),
     /// The rotation of each row.
@@ -77,7 +77,7 @@ impl Region {
     /// Whether it is a table that the host fills.
     pub fn is_table(self) -> bool {
         use Region::{Angles, EveryHead, EverySlot, PageTable, RowTable, RunTable, SlotTables, StreamTables, Wanted};
-        matches!(self, RowTable(_) | Wanted(_) | PageTable(_) | RunTable(_) | Angles(..))
+        matches!(self, RowTable(_) | Wanted(_) | PageTable(..) | RunTable(_) | Angles(..))
             || matches!(self, EverySlot | EveryHead(_) | SlotTables | StreamTables)
     }
 }
@@ -165,11 +165,11 @@ impl Regions<'_> {
     }
 
     /// A KV cache in these regions, and the tables by which `rows` rows find their places in it.
-    fn need_cache(&mut self, regions: &[Region], shape: KvShape, rope: RopeId, rows: usize) {
-        let pages = self.plan.limits.kv_pages();
+    fn need_cache(&mut self, regions: &[Region], pool: Pool, shape: KvShape, rope: RopeId, rows: usize) {
+        let pages = self.plan.pages(pool);
         regions.iter().for_each(|&region| self.need(region, pages.saturating_mul(shape.heads * shape.plane_bytes())));
         self.need_per_lane(Region::RowTable, rows * size_of::<RowEntry>());
-        self.need_per_lane(Region::PageTable, 4 * pages);
+        self.need_per_lane(|lane| Region::PageTable(lane, pool), 4 * self.plan.limits.kv_pages());
         self.need_per_lane(|lane| Region::Angles(lane, rope), 4 * rows * self.plan.graph[rope].width());
     }
 
@@ -198,18 +198,24 @@ impl Regions<'_> {
             }
             Op::Attention { shape, rope, .. } => {
                 self.need_vectors(node.op.tensors());
-                self.need_cache(&[Region::Keys(id), Region::Values(id)], shape.kv_shape(limits.kv_format), rope, rows);
+                self.need_cache(
+                    &[Region::Keys(id), Region::Values(id)],
+                    Pool::of(&node.op),
+                    shape.kv_shape(limits.kv_format),
+                    rope,
+                    rows,
+                );
                 self.need(Region::Hidden, 4 * rows * shape.heads * shape.head_dim);
                 self.need(Region::Parts, partials_bytes(&shape));
             }
             Op::LatentAttention { shape, rope } => {
-                self.need_cache(&[Region::Keys(id)], shape.kv_shape(limits.kv_format), rope, rows);
+                self.need_cache(&[Region::Keys(id)], Pool::Context, shape.kv_shape(limits.kv_format), rope, rows);
                 self.need(Region::Hidden, 4 * rows * shape.heads * shape.rotary);
                 self.need(Region::Parts, latent_partials_bytes(&shape));
             }
             Op::DeltaAttention { shape, .. } => {
                 self.need_vectors(node.op.tensors());
-                self.need(Region::States(id), limits.cache_bytes(&node.op));
+                self.need(Region::States(id), self.plan.cache_bytes(&node.op));
                 self.need_per_lane(Region::RunTable, rows * size_of::<Run>());
                 self.need(Region::Hidden, recur_bytes(&shape, rows));
             }

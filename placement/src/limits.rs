@@ -5,7 +5,7 @@ use std::str::FromStr;
 use globset::{Glob, GlobMatcher};
 use offload_kernels::{KvFormat, PAGE_TOKENS};
 
-use crate::{Op, Rows, Tier, Value};
+use crate::{Rows, Tier, Value};
 
 /// The sizes that a plan must provide for.
 #[derive(Clone, Debug)]
@@ -14,7 +14,8 @@ pub struct Limits {
     pub context: usize,
     /// How many sequences of full length the KV cache holds.
     pub sequences: usize,
-    /// How many recurrent states can be kept to go back to. The planner lowers this where memory is short.
+    /// How many recurrent states or sliding windows can be kept to go back to.
+    /// The planner lowers this where memory is short.
     pub saved_states: usize,
     /// How the KV cache is stored.
     pub kv_format: KvFormat,
@@ -48,22 +49,14 @@ impl Limits {
         self.context.div_ceil(PAGE_TOKENS)
     }
 
-    /// Pages in the cache of each attention block.
+    /// Pages in the cache of each attention block that sees the whole context.
     pub fn kv_pages(&self) -> usize {
         self.sequences * self.sequence_pages()
     }
 
-    /// Slots for recurrent states in each delta attention block.
+    /// How many recurrent states or sliding windows a block keeps.
     pub fn state_slots(&self) -> usize {
         self.sequences + self.saved_states
-    }
-
-    /// What a node keeps between steps: its KV cache, or its states.
-    pub fn cache_bytes(&self, op: &Op) -> usize {
-        match op.kv_shape(self.kv_format) {
-            Some(shape) => self.kv_pages().saturating_mul(shape.page_bytes()),
-            None => self.state_slots().saturating_mul(op.state_bytes()),
-        }
     }
 
     /// The most rows of this kind in a batch.

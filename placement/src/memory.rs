@@ -24,7 +24,7 @@ impl Memory {
     }
 
     fn of_cpu(plan: &Plan, device: DeviceId) -> Memory {
-        let caches = plan.nodes_on(device).map(|(_, node)| plan.limits.cache_bytes(&node.op) as u64);
+        let caches = plan.nodes_on(device).map(|(_, node)| plan.cache_bytes(&node.op) as u64);
         let schedule = &plan.schedule;
         let mailboxes = if device == DeviceId::HOST { schedule.mailbox_bytes.iter().sum() } else { 0 };
         let workspace = CpuWorkspace::of(plan, device).bytes();

@@ -30,7 +30,7 @@ pub fn plan(graph: &Graph, hardware: &Hardware, limits: &Limits) -> Result<Plan,
 fn with_affordable_states(graph: &Graph, hardware: &Hardware, limits: &Limits) -> Limits {
     let holders = hardware.devices.iter().filter(|device| [Tier::Cpu, Tier::Gpu].contains(&device.tier));
     let room = holders.map(|device| device.budget_bytes / 32).min().unwrap_or(0);
-    let affordable = room.checked_div(graph.state_bytes() as u64).unwrap_or(0);
+    let affordable = room.checked_div(limits.saved_state_bytes(graph) as u64).unwrap_or(0);
     Limits { saved_states: (limits.saved_states as u64).min(affordable) as usize, ..limits.clone() }
 }
 

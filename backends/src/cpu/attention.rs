@@ -13,7 +13,7 @@ use super::{
     memory::{Input, Table, block},
     workers::{BLOCK_QUERIES, Scratch, Workers},
 };
-use crate::Batch;
+use crate::{Batch, Paging};
 
 /// The fewest pages that are worth a piece of their own.
 const LEAST_PART_PAGES: usize = 4;
@@ -43,6 +43,7 @@ pub(super) struct Block<'a> {
     pub angles: Input<'a>,
     pub sinks: Option<&'a [f32]>,
     pub batch: &'a Batch,
+    pub paging: &'a Paging,
     pub cache: KvPages<'a>,
     pub operands: Operands<'a>,
     pub out: Table<'a, f32>,
@@ -131,7 +132,7 @@ impl Block<'_> {
             let (head, key) = (piece / blocks, &mut [0.0; Query::MAX_DIM][..self.shape.head_dim]);
             for index in block(piece % blocks, PAGE_TOKENS, rows) {
                 let row = &self.batch.rows[index];
-                let page = *self.batch.pages_of(row).last().expect("a row lies in a page");
+                let page = *self.paging.pages_of(row).last().expect("a row lies in a page");
                 self.prepare(KEYS, index, head, key);
                 let vectors: &[&[f32]] = match &self.operands {
                     Operands::Heads { values, .. } => &[key, &values.row(index)[self.head(head)]],
@@ -150,7 +151,7 @@ impl Block<'_> {
         scratch: &mut Scratch,
         finish: impl Fn(usize, usize, &Query),
     ) {
-        let (count, pages) = (rows.len() * heads.len(), self.batch.pages_of(&self.batch.rows[rows.end - 1]));
+        let (count, pages) = (rows.len() * heads.len(), self.paging.pages_of(&self.batch.rows[rows.end - 1]));
         let name = |index: usize| (rows.start + index / heads.len(), heads.start + index % heads.len());
         for turn in 0..count.div_ceil(BLOCK_QUERIES) {
             let names = block(turn, BLOCK_QUERIES, count).map(name);

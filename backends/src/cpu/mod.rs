@@ -72,7 +72,7 @@ impl CpuBackend {
         let (mut experts, mut used) = (1, 1);
         for (id, node) in plan.nodes_on(device) {
             match node.op {
-                ref op if op.attends() => _ = caches.insert(id, reserve(limits.cache_bytes(op))?),
+                ref op if op.attends() => _ = caches.insert(id, reserve(plan.cache_bytes(op))?),
                 Op::Experts(gated) => {
                     (experts, used) = (graph[gated.gate].matrices.max(experts), graph.experts_used(node).max(used))
                 }

@@ -6,7 +6,7 @@ use offload_kernels::{
     Attention, Choice, KvFormat,
     cpu::{KvPages, add_scaled, apply_sigmoid_gates, dequantize, rms_norm, route},
 };
-use offload_placement::{Node, Op, RopeId};
+use offload_placement::{Node, Op, Pool, RopeId};
 
 use super::{
     Workspace,
@@ -174,7 +174,8 @@ impl SegmentRun<'_> {
             }
             _ => unreachable!("no other node has a KV cache"),
         };
-        for &(from, to) in &batch.page_copies {
+        let paging = &batch[Pool::of(&node.op)];
+        for &(from, to) in &paging.copies {
             let [from, to] = [from, to].map(|page| page as usize * kv_shape.page_bytes());
             cache.copy_within(from..from + kv_shape.page_bytes(), to);
         }
@@ -185,6 +186,7 @@ impl SegmentRun<'_> {
             angles: Input { values: cast_slice(&space.angles), width: rotation.width() },
             sinks: sinks.map(|sinks| workers.vector(sinks)),
             batch,
+            paging,
             cache: KvPages::new(kv_shape, cache),
             operands,
             out: values.output(node.outputs[0]),

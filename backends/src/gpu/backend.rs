@@ -119,7 +119,7 @@ impl GpuBackend {
         if let Some(&known) = self.recordings.get(&shape) {
             return Ok(known);
         }
-        let mut compiler = Compiler::new(&self.plan, &self.storage, shape, &[]);
+        let mut compiler = Compiler::new(&self.plan, &self.storage, shape, [&[]; 2]);
         compiler.nodes(&self.plan.schedule.segments[shape.segment].nodes);
         let commands = Some(compiler.finish()).filter(|commands| !commands.is_empty());
         let recorded = commands.map(|commands| self.card.record(&commands)).transpose()?;
@@ -135,7 +135,7 @@ impl GpuBackend {
         for (&region, &staging) in &self.storage.tables {
             let bytes: &[u8] = match region {
                 Region::Wanted(own) if own == lane => cast_slice(&batch.wanted),
-                Region::PageTable(own) if own == lane => cast_slice(&batch.page_table),
+                Region::PageTable(own, pool) if own == lane => cast_slice(&batch[pool].table),
                 Region::RunTable(own) if own == lane => cast_slice(&batch.runs),
                 Region::RowTable(own) if own == lane => {
                     self.entries.clear();
@@ -175,8 +175,11 @@ impl GpuBackend {
         transfers.iter().map(move |transfer| (transfer.mailbox, words(transfer))).filter(|&(_, words)| words > 0)
     }
 
-    fn submit(&mut self, shape: Shape, page_copies: &[(u32, u32)]) -> Result<Started, BackendError> {
-        if shape.phase == Phase::Decode && shape.rows <= RECORDED_ROWS && page_copies.is_empty() {
+    fn submit(&mut self, shape: Shape, page_copies: [&[(u32, u32)]; 2]) -> Result<Started, BackendError> {
+        if shape.phase == Phase::Decode
+            && shape.rows <= RECORDED_ROWS
+            && page_copies.iter().all(|copies| copies.is_empty())
+        {
             let ticket = self.recording(shape)?.map(|recorded| self.card.replay(recorded)).transpose()?;
             return Ok(Started { shape, ticket, streamed_bytes: 0 });
         }
@@ -222,7 +225,8 @@ impl Queue for GpuBackend {
             let staging = self.storage.ports[job.lane].inbound[&mailbox];
             self.card.device.write(staging, 0, cast_slice(&job.mailboxes.read(mailbox)[..words]))?;
         }
-        let started = self.submit(Shape::of(job, &self.storage), &job.batch.page_copies)?;
+        let page_copies = job.batch.paging.each_ref().map(|paging| &paging.copies[..]);
+        let started = self.submit(Shape::of(job, &self.storage), page_copies)?;
         self.started.push_back(started);
         Ok(())
     }

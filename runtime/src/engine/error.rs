@@ -34,6 +34,14 @@ pub enum EngineError {
         /// Pages that no sequence holds.
         free: usize,
     },
+    /// More sequences would have a sliding window than the plan has room for.
+    #[error("too many sequences: their sliding windows need {needed} pages, and there is room for {room}")]
+    WindowsFull {
+        /// Pages that all sequences may need.
+        needed: usize,
+        /// Pages that there are for them.
+        room: usize,
+    },
     /// More sequences would have a recurrent state than the plan has room for.
     #[error("too many sequences: the step needs {needed} more recurrent states, and there is room for {free}")]
     StatesFull {

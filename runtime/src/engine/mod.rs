@@ -5,10 +5,12 @@
 mod error;
 mod executor;
 mod lockstep;
+mod memory;
 mod sequences;
 mod states;
 mod step;
 mod timing;
+mod windows;
 
 pub use error::EngineError;
 pub use sequences::SequenceId;

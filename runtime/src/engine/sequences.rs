@@ -2,13 +2,14 @@
 
 use std::collections::HashMap;
 
+use offload_backends::Paging;
 use offload_kernels::PAGE_TOKENS;
 use offload_placement::Limits;
 
 use super::EngineError;
 
 /// Names one sequence of an [`Engine`](super::Engine). Names are never reused.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct SequenceId(u64);
 
 struct Sequence {
@@ -17,20 +18,36 @@ struct Sequence {
 }
 
 /// Counts the holders of each page.
-struct PagePool {
+pub(super) struct PagePool {
     holders: Vec<u32>,
     /// A stack, so that memory already touched is reused first.
     free: Vec<u32>,
 }
 
 impl PagePool {
-    fn take(&mut self) -> u32 {
+    pub fn new(pages: usize) -> Self {
+        PagePool { holders: vec![0; pages], free: (0..pages as u32).rev().collect() }
+    }
+
+    pub fn free_pages(&self) -> usize {
+        self.free.len()
+    }
+
+    pub fn is_shared(&self, page: u32) -> bool {
+        self.holders[page as usize] > 1
+    }
+
+    pub fn share(&mut self, page: u32) {
+        self.holders[page as usize] += 1;
+    }
+
+    pub fn take(&mut self) -> u32 {
         let page = self.free.pop().expect("a step checks that its pages are free");
         self.holders[page as usize] = 1;
         page
     }
 
-    fn release(&mut self, page: u32) {
+    pub fn release(&mut self, page: u32) {
         self.holders[page as usize] -= 1;
         if self.holders[page as usize] == 0 {
             self.free.push(page);
@@ -47,8 +64,7 @@ pub(super) struct Sequences {
 
 impl Sequences {
     pub fn new(limits: &Limits) -> Self {
-        let pages = limits.kv_pages();
-        let pool = PagePool { holders: vec![0; pages], free: (0..pages as u32).rev().collect() };
+        let pool = PagePool::new(limits.kv_pages());
         Sequences { open: HashMap::new(), created: 0, pool, sequence_pages: limits.sequence_pages() }
     }
 
@@ -71,7 +87,7 @@ impl Sequences {
     pub fn fork(&mut self, id: SequenceId) -> Result<SequenceId, EngineError> {
         let parent = self.get(id)?;
         let (tokens, pages) = (parent.tokens, parent.pages.clone());
-        pages.iter().for_each(|&page| self.pool.holders[page as usize] += 1);
+        pages.iter().for_each(|&page| self.pool.share(page));
         Ok(self.insert(tokens, pages))
     }
 
@@ -95,13 +111,13 @@ impl Sequences {
     }
 
     pub fn free_pages(&self) -> usize {
-        self.pool.free.len()
+        self.pool.free_pages()
     }
 
     /// The page that the next token would be written to, if another sequence holds it too.
     fn shared_tail(&self, sequence: &Sequence) -> Option<u32> {
         let tail = *sequence.pages.get(sequence.tokens / PAGE_TOKENS)?;
-        (self.pool.holders[tail as usize] > 1).then_some(tail)
+        self.pool.is_shared(tail).then_some(tail)
     }
 
     /// The free pages that it takes to grow each sequence by its number of tokens.
@@ -118,8 +134,8 @@ impl Sequences {
         needs.sum()
     }
 
-    /// Makes room for more tokens. Returns all the sequence's pages, and a page that must be copied first.
-    pub fn grow(&mut self, id: SequenceId, tokens: usize) -> (&[u32], Option<(u32, u32)>) {
+    /// Makes room for more tokens, and adds the sequence to a batch's `paging`.
+    pub fn grow(&mut self, id: SequenceId, tokens: usize, paging: &mut Paging) {
         let shared = self.shared_tail(&self.open[&id]);
         let sequence = self.open.get_mut(&id).expect("a step checks its sequences");
         let copy = shared.map(|tail| {
@@ -130,6 +146,7 @@ impl Sequences {
         });
         sequence.tokens += tokens;
         sequence.pages.resize_with(sequence.tokens.div_ceil(PAGE_TOKENS), || self.pool.take());
-        (&sequence.pages, copy)
+        paging.table.extend(&sequence.pages);
+        paging.copies.extend(copy);
     }
 }

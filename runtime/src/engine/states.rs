@@ -124,17 +124,18 @@ impl States {
         })
     }
 
-    /// The saved state that leaves the smallest gap for its distance from its sequence's end.
-    /// So states thin out towards the start, where a sequence is less often rewritten.
     fn least_missed(&self) -> Option<u32> {
         let losses = self.histories.values().flat_map(|History { current, saved }| {
             let end = current.map_or(0, |state| state.tokens);
-            saved.iter().enumerate().map(move |(index, state)| {
-                let before = saved[..index].last().map_or(0, |state| state.tokens);
-                let after = saved.get(index + 1).map_or(end, |state| state.tokens);
-                (((after - before) << 16) / (end - before), state.slot)
-            })
+            losses(saved.iter().map(|state| state.tokens), end).zip(saved.iter().map(|state| state.slot))
         });
         losses.filter(|&(_, slot)| self.slots[slot as usize].current == 0).min().map(|(_, slot)| slot)
     }
+}
+
+/// What a sequence of `end` tokens would lose with each of the `lengths` that it can go back to: the gap left, over
+/// its distance from the end. Dropping the least thins them out towards the start, which is less often rewritten.
+pub(super) fn losses(lengths: impl Iterator<Item = usize> + Clone, end: usize) -> impl Iterator<Item = usize> {
+    let (before, after) = ([0].into_iter().chain(lengths.clone()), lengths.clone().skip(1).chain([end]));
+    before.zip(after).take(lengths.count()).map(move |(before, after)| ((after - before) << 16) / (end - before))
 }

@@ -3,13 +3,10 @@
 use std::{sync::Arc, time::Instant};
 
 use offload_backends::{Backend, Batch, Row};
-use offload_kernels::{PAGE_TOKENS, Phase};
+use offload_kernels::Phase;
 use offload_placement::{Limits, Plan, Rows};
 
-use super::{EngineError, SequenceId, Timings, executor::Executor, sequences::Sequences, states::States};
-
-/// A prompt's recurrent state is saved at each multiple of this many tokens.
-const SAVE_INTERVAL: usize = 2048;
+use super::{EngineError, SequenceId, Timings, executor::Executor, memory::Memory};
 
 /// Which of an input's tokens want logits.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -50,9 +47,7 @@ pub struct LogitsRow<'a> {
 pub struct Engine {
     plan: Arc<Plan>,
     executor: Executor,
-    sequences: Sequences,
-    /// If the model has recurrent states.
-    states: Option<States>,
+    memory: Memory,
     timings: Timings,
     /// For each lane, the input and token of each row that wants logits.
     askers: Vec<Vec<(usize, usize)>>,
@@ -65,8 +60,7 @@ impl Engine {
         let wanted = plan.limits.max_rows(Rows::Wanted);
         Engine {
             executor: Executor::new(Arc::clone(&plan), backends),
-            sequences: Sequences::new(&plan.limits),
-            states: (plan.graph.state_bytes() > 0).then(|| States::new(plan.limits.state_slots())),
+            memory: Memory::new(&plan),
             timings: Timings::new(&plan),
             askers: (0..plan.schedule.lanes).map(|_| Vec::with_capacity(wanted)).collect(),
             failure: None,
@@ -86,47 +80,37 @@ impl Engine {
 
     /// Starts an empty sequence.
     pub fn create_sequence(&mut self) -> SequenceId {
-        let sequence = self.sequences.create();
-        self.states.iter_mut().for_each(|states| states.open(sequence, None));
-        sequence
+        self.memory.create()
     }
 
     /// Starts a sequence with the same tokens. The two share their cache until one of them grows.
     pub fn fork(&mut self, sequence: SequenceId) -> Result<SequenceId, EngineError> {
-        let fork = self.sequences.fork(sequence)?;
-        self.states.iter_mut().for_each(|states| states.open(fork, Some(sequence)));
-        Ok(fork)
+        self.memory.fork(sequence)
     }
 
     /// Keeps at most the first `tokens` of a sequence, and returns how many remain.
     ///
-    /// A recurrent state cannot be rewound. A model that has one goes back to the longest state that is still saved,
-    /// or to the start, and the caller appends the missing tokens again.
+    /// A recurrent state cannot be rewound, and a sliding window gives up its old pages. Such a model goes back to the
+    /// greatest length that is still saved, or to the start, and the caller appends the missing tokens again.
     pub fn truncate(&mut self, sequence: SequenceId, tokens: usize) -> Result<usize, EngineError> {
-        let tokens = tokens.min(self.sequences.len(sequence)?);
-        let kept = self.states.as_mut().map_or(tokens, |states| states.rewind(sequence, tokens));
-        self.sequences.truncate(sequence, kept).map(|()| kept)
+        self.memory.truncate(sequence, tokens)
     }
 
     /// Marks the sequence's end as a place that [`Engine::truncate`] should be able to return to.
     ///
     /// A prompt also gets a mark every 2,048 tokens. Saved states give way when [`Limits::state_slots`] run out.
     pub fn save_state(&mut self, sequence: SequenceId) -> Result<(), EngineError> {
-        self.sequences.len(sequence)?;
-        self.states.iter_mut().for_each(|states| states.save(sequence));
-        Ok(())
+        self.memory.save(sequence)
     }
 
     /// Ends a sequence and frees its cache.
     pub fn release(&mut self, sequence: SequenceId) -> Result<(), EngineError> {
-        self.sequences.release(sequence)?;
-        self.states.iter_mut().for_each(|states| states.close(sequence));
-        Ok(())
+        self.memory.release(sequence)
     }
 
     /// The number of tokens in a sequence.
     pub fn sequence_len(&self, sequence: SequenceId) -> Result<usize, EngineError> {
-        self.sequences.len(sequence)
+        self.memory.len(sequence)
     }
 
     /// Where the time has gone since the start or the last reset.
@@ -161,7 +145,7 @@ impl Engine {
         }
         let (context, vocabulary) = (self.plan.limits.context, self.vocabulary());
         for (index, input) in inputs.iter().enumerate() {
-            let tokens = self.sequences.len(input.sequence)? + input.tokens.len();
+            let tokens = self.memory.len(input.sequence)? + input.tokens.len();
             if tokens > context {
                 return Err(EngineError::ContextExceeded { tokens, context });
             }
@@ -172,19 +156,7 @@ impl Engine {
                 return Err(EngineError::RepeatedSequence);
             }
         }
-        let needed = self.sequences.pages_needed(inputs.iter().map(|input| (input.sequence, input.tokens.len())));
-        let free = self.sequences.free_pages();
-        if needed > free {
-            return Err(EngineError::CacheFull { needed, free });
-        }
-        if let Some(states) = &self.states {
-            let growing = inputs.iter().filter(|input| !input.tokens.is_empty()).map(|input| input.sequence);
-            let (needed, free) = (states.slots_needed(growing), states.spare_slots());
-            if needed > free {
-                return Err(EngineError::StatesFull { needed, free });
-            }
-        }
-        Ok(())
+        self.memory.check_room(inputs.iter().map(|input| (input.sequence, input.tokens.len())))
     }
 
     fn run(&mut self, inputs: &[Input<'_>], sink: &mut impl FnMut(LogitsRow<'_>)) -> Result<(), EngineError> {
@@ -194,13 +166,8 @@ impl Engine {
             while let Some(next) = cursor.current().filter(|_| self.executor.has_free_lane()) {
                 self.executor.submit(|lane, batch| {
                     batch.reset(next.phase);
-                    cursor.fill(
-                        batch,
-                        &mut self.askers[lane],
-                        &mut self.sequences,
-                        self.states.as_mut(),
-                        &self.plan.limits,
-                    );
+                    self.memory.start_batch();
+                    cursor.fill(batch, &mut self.askers[lane], &mut self.memory, &self.plan.limits);
                 });
             }
             if self.executor.in_flight() == 0 {
@@ -231,14 +198,7 @@ impl<'a> Cursor<'a> {
     }
 
     /// Moves tokens into `batch` until it is full, or the phase changes.
-    fn fill(
-        &mut self,
-        batch: &mut Batch,
-        askers: &mut Vec<(usize, usize)>,
-        sequences: &mut Sequences,
-        mut states: Option<&mut States>,
-        limits: &Limits,
-    ) {
+    fn fill(&mut self, batch: &mut Batch, askers: &mut Vec<(usize, usize)>, memory: &mut Memory, limits: &Limits) {
         while let Some(input) = self.current().filter(|input| input.phase == batch.phase) {
             let left = &input.tokens[self.token..];
             let logit_room = limits.max_rows(Rows::Wanted) - batch.wanted.len();
@@ -247,26 +207,9 @@ impl<'a> Cursor<'a> {
                 Logits::Last if logit_room == 0 => 0,
                 Logits::Last | Logits::None => left.len(),
             };
-            let first = sequences.len(input.sequence).expect("a step checks its sequences");
-            let saves = states.is_some() && batch.phase == Phase::Prefill;
-            let until_save = if saves { SAVE_INTERVAL - first % SAVE_INTERVAL } else { usize::MAX };
-            let count = left.len().min(limits.batch_rows - batch.rows.len()).min(within_logit_room).min(until_save);
-            // Forks list the pages that they share again, so the table can fill up before the cache does.
-            if count == 0 || batch.page_table.len() + (first + count).div_ceil(PAGE_TOKENS) > limits.kv_pages() {
-                return;
-            }
-            if let Some(states) = &mut states {
-                let Some(run) = states.grow(input.sequence, count, &batch.runs) else { return };
-                batch.runs.push(run);
-                if count == until_save {
-                    states.save(input.sequence);
-                }
-            }
-
-            let (pages, copy) = sequences.grow(input.sequence, count);
-            let table = batch.page_table.len() as u32;
-            batch.page_table.extend_from_slice(pages);
-            batch.page_copies.extend(copy);
+            let most = left.len().min(limits.batch_rows - batch.rows.len()).min(within_logit_room);
+            let Some((positions, table)) = memory.grow(input.sequence, most, batch) else { return };
+            let (first, count) = (positions.start, positions.len());
             for (offset, &token) in left[..count].iter().enumerate() {
                 if input.logits == Logits::All || input.logits == Logits::Last && offset + 1 == left.len() {
                     batch.wanted.push(batch.rows.len() as u32);

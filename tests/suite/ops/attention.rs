@@ -39,7 +39,7 @@ fn forking_steps() -> Vec<Batch> {
         step(Phase::Decode, &[forked(FORK + 4..FORK + 5), first(322..END)], &[(0, 2), (3, 3)]),
     ];
     steps[0].wanted.clear();
-    steps[4].page_copies.push((5, 19));
+    steps[4].paging.iter_mut().for_each(|paging| paging.copies.push((5, 19)));
     // The reference is slow, so long prompts are sampled.
     steps[2..4].iter_mut().for_each(|step| step.wanted.retain(|row| row % 9 == 0));
     steps

@@ -176,10 +176,10 @@ pub fn batch(phase: Phase, runs: &[Run<'_>]) -> Batch {
     let mut batch = Batch::new(&Limits::new(CONTEXT));
     batch.reset(phase);
     for run in runs {
-        let pages = batch.page_table.len() as u32;
+        let pages = batch.paging[0].table.len() as u32;
         let row = |at: usize| Row { token: (run.first_token + at) as u32, position: at as u32, pages };
         batch.rows.extend(run.positions.clone().map(row));
-        batch.page_table.extend(run.pages);
+        batch.paging.iter_mut().for_each(|paging| paging.table.extend(run.pages));
     }
     batch.wanted.extend(0..batch.rows.len() as u32);
     batch

@@ -1,36 +1,47 @@
-//! Recurrent states in the engine: forks, saved states and the same answer every time.
+//! Recurrent states and sliding windows in the engine: forks, saved states and the same answer every time.
 
 use std::num::NonZero;
 
+use bytemuck::cast_slice;
 use offload::{
     engine::{EngineError, Input, Logits, SequenceId},
     family::Network,
 };
 use offload_backends::cpu::Processor;
-use offload_kernels::{Attention, Pairing, Phase};
-use offload_placement::{Limits, Op};
+use offload_kernels::{Attention, KvFormat, Pairing, Phase};
+use offload_placement::{Limits, Op, Plan, Pool};
 
 use super::{
     attention::{SMALL_DELTA, delta_weights},
-    case::Case,
-    naive::{self, uniform},
+    case::{Case, Subject},
+    naive::{self, EXACT, assert_close, uniform},
 };
-use crate::rig::{Bits, Rig, append, logits};
+use crate::{
+    gpu_rig::{GPU, GpuRig},
+    rig::{Bits, Rig, append, logits},
+};
 
-/// Delta attention followed by attention, so that a sequence has both a state and pages.
-fn hybrid(limits: Limits) -> Rig {
+/// Delta attention if it `recurs`, then attention with each of the windows.
+fn model(limits: Limits, recurs: bool, windows: &[Option<usize>]) -> Rig {
     let (mut case, shape) = (Case::new(), SMALL_DELTA);
     let [q, k, v] = shape.widths();
     let inputs = [q, k, v, shape.heads, shape.heads, v].map(|width| case.input(v, |rng| uniform(width, rng)).0);
     let weights = delta_weights(&mut case, &shape);
-    let x = case.push(Op::DeltaAttention { shape, weights }, &inputs);
-    let shape = Attention { heads: 3, kv_heads: 3, head_dim: v / 3, scale: 0.3, window: None };
+    let mut x = if recurs { case.push(Op::DeltaAttention { shape, weights }, &inputs) } else { inputs[2] };
     let rope = case.graph.add_rope(naive::rope(8, Pairing::Halves));
-    let attended = case.push(Op::Attention { shape, rope, head_norms: None, sinks: None }, &[x; 3]);
-    case.push(Op::KeepWanted, &[attended]);
+    for &window in windows {
+        let shape = Attention { heads: 3, kv_heads: 3, head_dim: v / 3, scale: 0.05, window };
+        x = case.push(Op::Attention { shape, rope, head_norms: None, sinks: None }, &[x; 3]);
+    }
+    case.push(Op::KeepWanted, &[x]);
     let network =
         Network { family: "hybrid", trained_context: limits.context, weights: Some(case.weights()), graph: case.graph };
     Rig { network, limits, processor: Processor::detect(NonZero::new(2), None) }
+}
+
+/// A sequence of this model has both a state and pages.
+fn hybrid(limits: Limits) -> Rig {
+    model(limits, true, &[None])
 }
 
 #[test]
@@ -87,46 +98,120 @@ fn a_step_without_a_slot_for_each_sequence_is_refused() {
 
     engine.release(all[2]).unwrap();
     let mut rows = Bits::new();
-    engine.step(&inputs[..2], |row| rows.push(bytemuck::cast_slice(row.values).to_vec())).unwrap();
+    engine.step(&inputs[..2], |row| rows.push(cast_slice(row.values).to_vec())).unwrap();
     assert!(rows == [expected[8].clone(), expected[8].clone()]);
+}
+
+/// Forks, saves, truncates and releases at random, and grows all sequences by up to `stride` tokens in between.
+fn check_any_mix(mut rig: Rig, phase: Phase, rounds: usize, stride: usize) {
+    let (mut engine, mut rng) = (rig.engine(), fastrand::Rng::with_seed(stride as u64));
+    // With room for everything, this one gives up no page.
+    (rig.limits.batch_rows, rig.limits.saved_states, rig.processor.threads) = (512, 100, 1);
+    let mut fresh = rig.engine();
+    let mut open: Vec<(SequenceId, Vec<u32>)> = vec![(engine.create_sequence(), Vec::new())];
+    for round in 0..rounds {
+        let index = rng.usize(..open.len());
+        let (sequence, tokens) = open[index].clone();
+        match rng.usize(..4) {
+            0 if open.len() < rig.limits.sequences => open.push((engine.fork(sequence).unwrap(), tokens)),
+            0 => engine.release(open.swap_remove(index).0).unwrap(),
+            1 => {
+                let wanted = tokens.len().saturating_sub(rng.usize(..3 * stride));
+                let kept = engine.truncate(sequence, wanted).unwrap();
+                assert!(kept <= wanted);
+                open[index].1.truncate(kept);
+            }
+            _ => engine.save_state(sequence).unwrap(),
+        }
+        rng.shuffle(&mut open);
+        let tails: Vec<_> = open.iter().map(|_| rig.tokens(rng.usize(..=stride), rng.u64(..))).collect();
+        let inputs = open.iter().zip(&tails).map(|(&(sequence, _), tokens)| Input {
+            sequence,
+            tokens,
+            phase,
+            logits: Logits::All,
+        });
+        let mut rows = vec![Bits::new(); open.len()];
+        engine.step(&inputs.collect::<Vec<_>>(), |row| rows[row.input].push(cast_slice(row.values).to_vec())).unwrap();
+        for (((_, tokens), tail), rows) in open.iter_mut().zip(&tails).zip(rows) {
+            let alone = fresh.create_sequence();
+            fresh.step(&[Input { sequence: alone, tokens, phase, logits: Logits::None }], |_| {}).unwrap();
+            assert!(append(&mut fresh, alone, tail, phase, 512) == rows, "round {round} of {phase:?}");
+            fresh.release(alone).unwrap();
+            tokens.extend(tail);
+        }
+    }
 }
 
 /// Slots are few and batches short, so saved states give way and forks meet in one batch.
 #[test]
-fn any_mix_of_forks_saves_and_truncations_continues_as_a_fresh_sequence_would() {
-    for (seed, phase) in [Phase::Prefill, Phase::Decode].into_iter().enumerate() {
-        let mut rig = hybrid(Limits { sequences: 4, saved_states: 2 * seed, batch_rows: 7, ..Limits::new(640) });
-        let (mut engine, mut rng) = (rig.engine(), fastrand::Rng::with_seed(seed as u64));
-        (rig.limits.batch_rows, rig.processor.threads) = (512, 1);
-        let mut fresh = rig.engine();
-        let mut open: Vec<(SequenceId, Vec<u32>)> = vec![(engine.create_sequence(), Vec::new())];
-        for round in 0..150 {
-            let index = rng.usize(..open.len());
-            let (sequence, tokens) = open[index].clone();
-            match rng.usize(..4) {
-                0 if open.len() < 4 => open.push((engine.fork(sequence).unwrap(), tokens)),
-                0 => engine.release(open.swap_remove(index).0).unwrap(),
-                1 => {
-                    let wanted = tokens.len().saturating_sub(rng.usize(..9));
-                    let kept = engine.truncate(sequence, wanted).unwrap();
-                    assert!(kept <= wanted);
-                    open[index].1.truncate(kept);
-                }
-                _ => engine.save_state(sequence).unwrap(),
-            }
-            rng.shuffle(&mut open);
-            let tails: Vec<_> = open.iter().map(|_| rig.tokens(rng.usize(..4), rng.u64(..))).collect();
-            let inputs: Vec<_> = open
-                .iter()
-                .zip(&tails)
-                .map(|(&(sequence, _), tokens)| Input { sequence, tokens, phase, logits: Logits::All })
-                .collect();
-            let mut rows = vec![Bits::new(); open.len()];
-            engine.step(&inputs, |row| rows[row.input].push(bytemuck::cast_slice(row.values).to_vec())).unwrap();
-            for (((_, tokens), tail), rows) in open.iter_mut().zip(&tails).zip(rows) {
-                tokens.extend(tail);
-                assert!(logits(&mut fresh, tokens, phase, 640).ends_with(&rows), "round {round} of {phase:?}");
-            }
-        }
+fn states_continue_as_fresh_sequences_would_after_any_mix_of_forks_saves_and_truncations() {
+    for (saved_states, phase) in [(0, Phase::Prefill), (2, Phase::Decode)] {
+        check_any_mix(hybrid(Limits { sequences: 4, saved_states, batch_rows: 7, ..Limits::new(640) }), phase, 60, 3);
     }
 }
+
+#[test]
+fn windows_continue_as_fresh_sequences_would_after_any_mix_of_forks_saves_and_truncations() {
+    for (recurs, batch_rows, stride) in [(false, 200, 170), (true, 50, 90)] {
+        let limits = Limits { sequences: 2, saved_states: 0, batch_rows, ..Limits::new(4096) };
+        check_any_mix(model(limits, recurs, &[Some(70), Some(5)]), Phase::Prefill, 20, stride);
+    }
+}
+
+#[test]
+fn a_window_keeps_few_pages_and_goes_back_to_those() {
+    let rig = model(Limits { saved_states: 2, batch_rows: 128, ..Limits::new(4096) }, false, &[Some(100)]);
+    let (mut engine, tokens) = (rig.engine(), rig.tokens(3500, 0));
+    assert_eq!(engine.plan().pages(Pool::Window), 17);
+    let sequence = engine.create_sequence();
+    let mut expected = append(&mut engine, sequence, &tokens[..700], Phase::Prefill, 700);
+    engine.save_state(sequence).unwrap();
+    expected.extend(append(&mut engine, sequence, &tokens[700..], Phase::Prefill, 1000));
+    for (wanted, kept) in [(3300, 3300), (2500, 2048), (1500, 704), (690, 690), (500, 0)] {
+        assert_eq!(engine.truncate(sequence, wanted), Ok(kept));
+        assert!(append(&mut engine, sequence, &tokens[kept..kept + 9], Phase::Prefill, 9) == expected[kept..kept + 9]);
+    }
+
+    let inputs = [(); 3].map(|()| Input {
+        sequence: engine.create_sequence(),
+        tokens: &tokens[..400],
+        phase: Phase::Prefill,
+        logits: Logits::None,
+    });
+    assert_eq!(engine.step(&inputs, |_| {}), Err(EngineError::WindowsFull { needed: 16, room: 15 }));
+}
+
+/// The pool has five pages, so the sequence's eight reuse some.
+fn window_pool(subject: Subject) -> Option<()> {
+    let limits =
+        Limits { saved_states: 0, batch_rows: 64, logit_rows: 64, kv_format: KvFormat::F32, ..Limits::new(1280) };
+    let mut rig = model(limits.clone(), false, &[Some(20), None]);
+    let gpu = if let Subject::Gpu(api) = subject { Some(GpuRig::new(api)?) } else { None };
+    let mut engine = match &gpu {
+        Some(gpu) => gpu.load(
+            &rig.network,
+            Plan::with_homes(
+                rig.network.graph.clone(),
+                gpu.machine.hardware().clone(),
+                limits,
+                vec![GPU; rig.network.graph.nodes.len()],
+            )
+            .unwrap(),
+        ),
+        None => rig.engine(),
+    };
+    assert_eq!(engine.plan().pages(Pool::Window), 5);
+    rig.limits.saved_states = 100;
+    let tokens = rig.tokens(460, 0);
+    let expected = logits(&mut rig.engine(), &tokens, Phase::Prefill, 460);
+    let sequence = engine.create_sequence();
+    let mut rows = append(&mut engine, sequence, &tokens[..445], Phase::Prefill, 445);
+    rows.extend(append(&mut engine, sequence, &tokens[445..], Phase::Decode, 1));
+    for (ours, expected) in rows.iter().zip(&expected) {
+        assert_close(cast_slice(ours), cast_slice(expected), EXACT, "a row");
+    }
+    Some(())
+}
+
+on_every_backend!(window_pool);

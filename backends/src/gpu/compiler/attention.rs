@@ -4,7 +4,7 @@ use offload_kernels::{
     Attention, Delta, KvShape, Latent,
     gpu::{Attend, AttendLatent, Kernel, KvCache, Recur, Rotate, Slice},
 };
-use offload_placement::{DeltaWeights, NodeId, Norm, Region, RopeId, TensorId};
+use offload_placement::{DeltaWeights, NodeId, Norm, Pool, Region, RopeId, TensorId};
 
 use super::Compiler;
 
@@ -17,15 +17,17 @@ impl Compiler<'_> {
     }
 
     /// The batch's rows, its pages, and its angles.
-    fn row_tables(&self, rope: RopeId) -> [Slice; 3] {
-        let lane = self.shape.lane;
-        [Region::RowTable(lane), Region::PageTable(lane), Region::Angles(lane, rope)].map(|table| self.storage[table])
+    fn row_tables(&self, id: NodeId, rope: RopeId) -> [Slice; 3] {
+        let (lane, pool) = (self.shape.lane, Pool::of(&self.graph[id].op));
+        [Region::RowTable(lane), Region::PageTable(lane, pool), Region::Angles(lane, rope)]
+            .map(|table| self.storage[table])
     }
 
     /// One region of a cache, once the batch's page copies have been made in it.
-    fn pages(&mut self, region: Region, shape: KvShape) -> Slice {
+    fn pages(&mut self, id: NodeId, region: Region, shape: KvShape) -> Slice {
         let (pages, page_bytes) = (self.storage[region], shape.heads * shape.plane_bytes());
-        self.page_copies.iter().for_each(|&(from, to)| self.run(Kernel::CopyPage { pages, page_bytes, from, to }));
+        let copies = self.page_copies[Pool::of(&self.graph[id].op) as usize];
+        copies.iter().for_each(|&(from, to)| self.run(Kernel::CopyPage { pages, page_bytes, from, to }));
         pages
     }
 
@@ -39,9 +41,9 @@ impl Compiler<'_> {
     ) {
         let (format, phase) = (self.plan.limits.kv_format, self.shape.phase);
         let [keys, values] =
-            [Region::Keys(id), Region::Values(id)].map(|half| self.pages(half, shape.kv_shape(format)));
+            [Region::Keys(id), Region::Values(id)].map(|half| self.pages(id, half, shape.kv_shape(format)));
         let cache = KvCache { keys, values, format, shape };
-        let (([q, k, v], out, rows), [row_table, page_table, angles]) = (self.operands(id), self.row_tables(rope));
+        let (([q, k, v], out, rows), [row_table, page_table, angles]) = (self.operands(id), self.row_tables(id, rope));
         let (queries, partials) = (self.storage[Region::Hidden], self.storage[Region::Parts]);
         let (rotary, pairing) = (self.graph[rope].width(), self.graph[rope].pairing);
         let head_norms = head_norms.map(|norms| norms.map(|norm| (self.vector(norm.weight), norm.eps)));
@@ -54,9 +56,9 @@ impl Compiler<'_> {
 
     pub(super) fn latent_attention(&mut self, id: NodeId, shape: Latent, rope: RopeId) {
         let format = self.plan.limits.kv_format;
-        let cache = self.pages(Region::Keys(id), shape.kv_shape(format));
+        let cache = self.pages(id, Region::Keys(id), shape.kv_shape(format));
         let ([q, q_rot, latent, k_rot], out, rows) = self.operands(id);
-        let [row_table, page_table, angles] = self.row_tables(rope);
+        let [row_table, page_table, angles] = self.row_tables(id, rope);
         self.run(Kernel::AttendLatent(AttendLatent {
             phase: self.shape.phase,
             shape,

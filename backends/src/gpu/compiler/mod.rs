@@ -43,7 +43,8 @@ pub(super) struct Compiler<'a> {
     storage: &'a Storage,
     segment: &'a Segment,
     shape: Shape,
-    page_copies: &'a [(u32, u32)],
+    /// For each pool.
+    page_copies: [&'a [(u32, u32)]; 2],
     /// The value that [`Region::Quantized`] holds, and how it was rounded.
     quantized: Option<(ValueId, Rounding)>,
     /// Those not yet taken to be run.
@@ -52,7 +53,7 @@ pub(super) struct Compiler<'a> {
 
 impl<'a> Compiler<'a> {
     /// Starts with what the segment receives. A batch's first segment also gets its tables.
-    pub fn new(plan: &'a Plan, storage: &'a Storage, shape: Shape, page_copies: &'a [(u32, u32)]) -> Self {
+    pub fn new(plan: &'a Plan, storage: &'a Storage, shape: Shape, page_copies: [&'a [(u32, u32)]; 2]) -> Self {
         let (graph, segments) = (&plan.graph, &plan.schedule.segments);
         let segment = &segments[shape.segment];
         let mut compiler =
@@ -88,7 +89,7 @@ impl<'a> Compiler<'a> {
                 Region::Wanted(own) if own == lane => 4 * wanted,
                 Region::Angles(own, rope) if own == lane => 4 * rows * self.graph[rope].width(),
                 Region::RunTable(own) if own == lane => runs * size_of::<Run>(),
-                Region::PageTable(own) if own == lane => 4 * self.plan.limits.kv_pages(),
+                Region::PageTable(own, _) if own == lane => 4 * self.plan.limits.kv_pages(),
                 Region::SlotTables => self.storage[region].bytes,
                 _ => 0,
             };

@@ -1,0 +1,136 @@
+//! All that sequences hold of their tokens: KV pages, the pages of sliding windows, and recurrent states.
+
+use std::ops::Range;
+
+use offload_backends::Batch;
+use offload_kernels::{PAGE_TOKENS, Phase};
+use offload_placement::{Plan, Pool, WindowPool};
+
+use super::{EngineError, SequenceId, sequences::Sequences, states::States, windows::Windows};
+
+/// What cannot be rewound is saved at each multiple of this many tokens of a prompt.
+const SAVE_INTERVAL: usize = 2048;
+
+pub(super) struct Memory {
+    sequences: Sequences,
+    /// If the model has sliding windows.
+    windows: Option<Windows>,
+    /// If the model has recurrent states.
+    states: Option<States>,
+    /// The room in a batch's page tables.
+    table_pages: usize,
+    /// The sequence of the last rows in the batch that is being filled.
+    last_grown: Option<SequenceId>,
+}
+
+impl Memory {
+    pub fn new(Plan { graph, limits, .. }: &Plan) -> Self {
+        Memory {
+            sequences: Sequences::new(limits),
+            windows: WindowPool::of(graph, limits).map(|sizes| Windows::new(sizes, limits)),
+            states: (graph.state_bytes() > 0).then(|| States::new(limits.state_slots())),
+            table_pages: limits.kv_pages(),
+            last_grown: None,
+        }
+    }
+
+    pub fn len(&self, id: SequenceId) -> Result<usize, EngineError> {
+        self.sequences.len(id)
+    }
+
+    pub fn create(&mut self) -> SequenceId {
+        let id = self.sequences.create();
+        self.open(id, None)
+    }
+
+    pub fn fork(&mut self, parent: SequenceId) -> Result<SequenceId, EngineError> {
+        self.sequences.fork(parent).map(|id| self.open(id, Some(parent)))
+    }
+
+    fn open(&mut self, id: SequenceId, parent: Option<SequenceId>) -> SequenceId {
+        self.windows.iter_mut().for_each(|windows| windows.open(id, parent));
+        self.states.iter_mut().for_each(|states| states.open(id, parent));
+        id
+    }
+
+    pub fn release(&mut self, id: SequenceId) -> Result<(), EngineError> {
+        self.sequences.release(id)?;
+        self.windows.iter_mut().for_each(|windows| windows.close(id));
+        self.states.iter_mut().for_each(|states| states.close(id));
+        Ok(())
+    }
+
+    pub fn save(&mut self, id: SequenceId) -> Result<(), EngineError> {
+        self.len(id)?;
+        self.windows.iter_mut().for_each(|windows| windows.save(id));
+        self.states.iter_mut().for_each(|states| states.save(id));
+        Ok(())
+    }
+
+    /// Returns how many tokens remain: the most for which both a state and a window are at hand.
+    pub fn truncate(&mut self, id: SequenceId, tokens: usize) -> Result<usize, EngineError> {
+        let mut kept = tokens.min(self.len(id)?);
+        loop {
+            let saved = self.states.as_mut().map_or(kept, |states| states.rewind(id, kept));
+            kept = self.windows.as_ref().map_or(saved, |windows| windows.longest_held(id, saved));
+            if kept == saved {
+                self.windows.iter_mut().for_each(|windows| windows.truncate(id, kept));
+                return self.sequences.truncate(id, kept).map(|()| kept);
+            }
+        }
+    }
+
+    /// Whether each sequence can grow by its number of tokens.
+    pub fn check_room(&self, growth: impl Iterator<Item = (SequenceId, usize)> + Clone) -> Result<(), EngineError> {
+        let (needed, free) = (self.sequences.pages_needed(growth.clone()), self.sequences.free_pages());
+        if needed > free {
+            return Err(EngineError::CacheFull { needed, free });
+        }
+        if let Some(windows) = &self.windows {
+            let tokens_of = |id| growth.clone().find(|&(other, _)| other == id).map_or(0, |(_, tokens)| tokens);
+            let (needed, room) = windows.demand(tokens_of);
+            if needed > room {
+                return Err(EngineError::WindowsFull { needed, room });
+            }
+        }
+        if let Some(states) = &self.states {
+            let growing = growth.filter(|&(_, tokens)| tokens > 0).map(|(id, _)| id);
+            let (needed, free) = (states.slots_needed(growing), states.spare_slots());
+            if needed > free {
+                return Err(EngineError::StatesFull { needed, free });
+            }
+        }
+        Ok(())
+    }
+
+    pub fn start_batch(&mut self) {
+        self.last_grown = None;
+        self.windows.iter_mut().for_each(Windows::start_batch);
+    }
+
+    /// Grows a sequence by up to `most` rows of `batch`, unless they must wait for the next one.
+    /// Returns their positions, and where the sequence starts in the page tables.
+    pub fn grow(&mut self, id: SequenceId, most: usize, batch: &mut Batch) -> Option<(Range<usize>, u32)> {
+        let (first, table) = (self.len(id).expect("a step checks its sequences"), batch[Pool::Context].table.len());
+        let saves = batch.phase == Phase::Prefill && (self.states.is_some() || self.windows.is_some());
+        let until_save = if saves { SAVE_INTERVAL - first % SAVE_INTERVAL } else { usize::MAX };
+        let count = most.min(until_save);
+        // A sequence has one run of rows in a batch, so a save ends its part in it.
+        let has_rows = self.last_grown == Some(id);
+        // Forks list the pages that they share again, so the table can fill up before the cache does.
+        if count == 0 || has_rows || table + (first + count).div_ceil(PAGE_TOKENS) > self.table_pages {
+            return None;
+        }
+        if let Some(states) = &mut self.states {
+            batch.runs.push(states.grow(id, count, &batch.runs)?);
+        }
+        let [context, window] = &mut batch.paging;
+        self.sequences.grow(id, count, context);
+        self.windows.iter_mut().for_each(|windows| windows.grow(id, count, window));
+        self.last_grown = Some(id);
+        if count == until_save {
+            self.save(id).expect("a step checks its sequences");
+        }
+        Some((first..first + count, table as u32))
+    }
+}
