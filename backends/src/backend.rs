@@ -7,7 +7,7 @@ use std::{
 
 use offload_placement::Schedule;
 
-use crate::Batch;
+use crate::{Batch, npu::W4RunTimings};
 
 /// A device's failure. The executor adds the name of its tier.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -34,7 +34,7 @@ pub struct Job<'a> {
 }
 
 /// What a device reports of a finished segment.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct SegmentStats {
     /// Bytes of weights and KV cache that it read.
     pub bytes_read: u64,
@@ -44,6 +44,8 @@ pub struct SegmentStats {
     pub expert_choices: u64,
     /// Those that the cache held.
     pub cache_hits: u64,
+    /// The stages of the NPU's time.
+    pub npu: W4RunTimings,
 }
 
 impl std::ops::AddAssign for SegmentStats {
@@ -52,6 +54,7 @@ impl std::ops::AddAssign for SegmentStats {
         self.streamed_bytes += other.streamed_bytes;
         self.expert_choices += other.expert_choices;
         self.cache_hits += other.cache_hits;
+        self.npu += other.npu;
     }
 }
 

@@ -7,6 +7,7 @@ mod batch;
 mod cache_policy;
 pub mod cpu;
 pub mod gpu;
+pub mod npu;
 mod weights;
 
 pub use backend::{Backend, BackendError, Job, Mailboxes, Queue, SegmentStats};

@@ -18,7 +18,7 @@ pub struct Load {
 }
 
 impl Load {
-    fn rows_of(&self, rows: Rows) -> f64 {
+    pub(crate) fn rows_of(&self, rows: Rows) -> f64 {
         match rows {
             Rows::All => self.rows as f64,
             Rows::Wanted => self.wanted as f64,
@@ -96,8 +96,11 @@ impl Plan {
     /// How long a segment keeps its device busy, transfers included.
     pub fn segment_seconds(&self, segment: &Segment, load: &Load) -> f64 {
         let device = &self.hardware[segment.device];
-        let nodes = segment.nodes.iter().map(|&node| &self.graph[node]);
-        let computing: f64 = nodes.map(|node| self.work(node, segment.device, load).seconds(device)).sum();
+        let seconds = |&id| match device.tier {
+            Tier::Npu => self.npu_seconds(id, segment.device, load),
+            _ => self.work(&self.graph[id], segment.device, load).seconds(device).max(self.contended_seconds(id, load)),
+        };
+        let computing: f64 = segment.nodes.iter().map(seconds).sum();
         let crossing = device.link.map_or(0.0, |link| {
             let transfers = segment.receives.iter().chain(&segment.sends);
             let bytes: f64 = transfers.map(|transfer| self.value_bytes(transfer.value, load)).sum();
@@ -168,7 +171,7 @@ impl Plan {
                 // The expected number of experts that at least one row chooses.
                 let woken = experts * (1.0 - (1.0 - used / experts).powf(rows));
                 let (share, streamed) = match self.gpu_shares(*gated, load, rows, used) {
-                    None => (1.0, 0.0),
+                    None => (self.matrices_on(device, gated.gate).len() as f64 / experts, 0.0),
                     Some([cached, streamed]) if device == DeviceId::HOST => (1.0 - cached - streamed, 0.0),
                     Some([cached, streamed]) => (cached + streamed, streamed),
                 };

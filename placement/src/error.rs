@@ -41,6 +41,20 @@ pub enum PlanError {
         /// Its format.
         format: Format,
     },
+    /// What is pinned to the NPU does not fit its IOMMU domains.
+    #[error("what is placed on the npu tier does not fit its 16 IOMMU domains of {}, each node in one", ByteSize(*domain_bytes))]
+    NpuDomains {
+        /// The size of each.
+        domain_bytes: u64,
+    },
+    /// A matrix that is pinned to the NPU has a format that it does not multiply.
+    #[error("`{0}` is {1}, but the npu tier multiplies only w4 and w8, alike within a node; use --quantize w4")]
+    NotForNpu(String, Format),
+    /// A pin to the NPU matches only tensors that it has no use for.
+    #[error(
+        "`{0}` matches no matrix of a linear, a feed-forward block or an expert, which are all that the npu tier runs"
+    )]
+    NothingForNpu(String),
     /// A pin's pattern matches nothing.
     #[error("no tensor's name matches `{0}`")]
     UnmatchedPin(String),

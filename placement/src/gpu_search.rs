@@ -58,7 +58,7 @@ fn blocks(graph: &Graph) -> Vec<Block> {
 }
 
 /// The largest count up to `most` that passes, given that larger ones need more. Zero if none does.
-fn largest(most: usize, passes: impl Fn(usize) -> bool) -> usize {
+pub(crate) fn largest(most: usize, passes: impl Fn(usize) -> bool) -> usize {
     let counts: Vec<usize> = (1..most).collect();
     if most == 0 || passes(most) { most } else { counts.partition_point(|&count| passes(count)) }
 }

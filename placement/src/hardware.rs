@@ -11,6 +11,8 @@ pub enum Tier {
     Cpu,
     /// A graphics card, with its own memory.
     Gpu,
+    /// The RK3588's neural processor, whose memory is part of the host's.
+    Npu,
 }
 
 impl Tier {
@@ -19,6 +21,7 @@ impl Tier {
         match self {
             Tier::Cpu => "cpu",
             Tier::Gpu => "gpu",
+            Tier::Npu => "npu",
         }
     }
 }
@@ -33,8 +36,8 @@ impl FromStr for Tier {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        let named = [Tier::Cpu, Tier::Gpu].into_iter().find(|tier| tier.name().eq_ignore_ascii_case(text));
-        named.ok_or_else(|| format!("`{text}` is not a tier of this version; use cpu or gpu"))
+        let named = [Tier::Cpu, Tier::Gpu, Tier::Npu].into_iter().find(|tier| tier.name().eq_ignore_ascii_case(text));
+        named.ok_or_else(|| format!("`{text}` is not a tier of this version; use cpu, gpu or npu"))
     }
 }
 
@@ -54,7 +57,7 @@ pub struct Link {
     pub bytes_per_s: f64,
     /// The fixed cost of handing work over, or getting it back.
     pub latency_s: f64,
-    /// The largest buffer that the device's API can allocate and bind.
+    /// The largest buffer that the device's API can allocate and bind. For an NPU, the size of an IOMMU domain.
     pub max_buffer_bytes: u64,
 }
 

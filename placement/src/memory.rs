@@ -20,6 +20,7 @@ impl Memory {
         match plan.hardware[device].tier {
             Tier::Cpu => Memory::of_cpu(plan, device),
             Tier::Gpu => Memory::of_gpu(plan, device),
+            Tier::Npu => plan.npu.memory(plan, device),
         }
     }
 
@@ -29,7 +30,7 @@ impl Memory {
         let mailboxes = if device == DeviceId::HOST { schedule.mailbox_bytes.iter().sum() } else { 0 };
         let workspace = CpuWorkspace::of(plan, device).bytes();
         Memory {
-            weight_bytes: plan.tensors_on(device).iter().map(|&tensor| plan.graph[tensor].bytes()).sum(),
+            weight_bytes: plan.tensors_on(device).iter().map(|&tensor| plan.bytes_on(device, tensor)).sum(),
             expert_cache_bytes: 0,
             kv_bytes: caches.fold(0, u64::saturating_add),
             scratch_bytes: (schedule.lanes * (schedule.arenas[device.0].bytes + mailboxes) + workspace) as u64,

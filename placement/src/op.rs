@@ -143,8 +143,8 @@ pub enum Op {
     Experts(Gated),
     /// `[choices]`. Two outputs: the choices that this device takes, and those that it leaves.
     ///
-    /// Only the planner adds this, in front of experts that a device caches or streams. Each
-    /// output has [`offload_kernels::Choice::ELSEWHERE`] in the places of the other.
+    /// Only the planner adds this, in front of experts that a GPU caches or streams. The host claims for the NPU.
+    /// Each output has [`offload_kernels::Choice::ELSEWHERE`] in the places of the other.
     Claim(Gated),
     /// `[a, b]`. `a + scale * b`.
     Add {

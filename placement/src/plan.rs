@@ -1,10 +1,10 @@
 //! A graph with a home for every node.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use crate::{
-    DeviceId, ExpertCache, Graph, Hardware, Limits, Memory, Node, NodeId, Op, PlanError, Region, Schedule, TensorId,
-    Tier, gpu_regions, gpu_support::gpu_runs,
+    DeviceId, ExpertCache, Graph, Hardware, Limits, Memory, Node, NodeId, NpuLayout, Op, PlanError, Region, Schedule,
+    TensorId, Tier, gpu_regions, gpu_support::gpu_runs,
 };
 
 /// Where everything lives and runs. A plan moves tensors and never changes them.
@@ -22,6 +22,8 @@ pub struct Plan {
     pub schedule: Schedule,
     /// The GPU's room for experts that live on the host.
     pub cache: ExpertCache,
+    /// What the NPU holds.
+    pub npu: NpuLayout,
 }
 
 impl Plan {
@@ -44,7 +46,8 @@ impl Plan {
     ) -> Plan {
         assert_eq!(homes.len(), graph.nodes.len(), "every node needs a home");
         let schedule = Schedule::new(&graph, &homes, hardware.devices.len(), &limits);
-        Plan { graph, hardware, limits, homes, schedule, cache }
+        Plan { graph, hardware, limits, homes, schedule, cache, npu: NpuLayout::default() }
+            .with_npu_shares(BTreeMap::new())
     }
 
     pub(crate) fn checked(self) -> Result<Plan, PlanError> {
@@ -53,9 +56,12 @@ impl Plan {
 
     /// Whether a device can hold its part.
     pub(crate) fn check(&self, id: DeviceId) -> Result<(), PlanError> {
-        let (device, needed) = (&self.hardware[id], self.memory(id));
-        if needed.total_bytes() > device.budget_bytes {
-            return Err(PlanError::OverBudget { tier: device.tier, needed, budget_bytes: device.budget_bytes });
+        let (device, needed, budget_bytes) = (&self.hardware[id], self.memory(id), self.allowance_bytes(id));
+        if needed.total_bytes() > budget_bytes {
+            return Err(PlanError::OverBudget { tier: device.tier, needed, budget_bytes });
+        }
+        if device.tier == Tier::Npu {
+            return self.npu.check();
         }
         let (Tier::Gpu, Some(link)) = (device.tier, device.link) else { return Ok(()) };
         for (region, bytes) in gpu_regions(self, id) {
@@ -67,7 +73,7 @@ impl Plan {
     }
 
     /// Every device, used or not.
-    pub fn devices(&self) -> impl Iterator<Item = DeviceId> + use<> {
+    pub fn devices(&self) -> impl DoubleEndedIterator<Item = DeviceId> + use<> {
         (0..self.hardware.devices.len()).map(DeviceId)
     }
 
@@ -77,7 +83,7 @@ impl Plan {
         nodes.filter(move |(index, _)| self.homes[*index] == device).map(|(index, node)| (NodeId(index), node))
     }
 
-    /// The tensors that `device` holds whole. A tied embedding is listed once.
+    /// The tensors that `device` holds, whole or shared with the NPU. A tied embedding is listed once.
     pub fn tensors_on(&self, device: DeviceId) -> BTreeSet<TensorId> {
         let cached = |op: &Op| matches!(*op, Op::Experts(gated) if self.cache.slots_of(gated).is_some());
         let holders = self.nodes_on(device).filter(|(_, node)| device == DeviceId::HOST || !cached(&node.op));

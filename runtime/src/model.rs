@@ -153,6 +153,6 @@ impl Model {
     pub fn load(&self, machine: &Machine, options: &PlanOptions) -> Result<Engine, Error> {
         let (sources, plan) = (self.sources()?, self.plan(machine.hardware(), options)?);
         sources.check_room(&plan)?;
-        Ok(machine.load(plan, &self.weights()?)?)
+        Ok(machine.load_owned(plan, self.weights()?)?)
     }
 }

@@ -15,6 +15,7 @@ use crate::{
     executor::{Hooked, experts_apart},
     gpu_rig::{GpuRig, Split},
     gpus,
+    npu::tier::{Mixture, with_npu},
     rig::Rig,
     support::fixtures::{Fixture, limits},
 };
@@ -100,6 +101,22 @@ fn decoding_on_cuda_allocates_nothing() {
     let _kept = [Split::Resident, Split::Cached].map(|split| {
         let mut engine = GpuRig::new(Api::Cuda).unwrap().engine(&fixture.network(), &limits(), split);
         assert_eq!(allocations(&mut engine, &fixture.reference().tokens, 30), 0, "{split:?}");
+        engine
+    });
+}
+
+/// The simulator has an allocator of its own.
+#[test]
+fn decoding_on_the_npu_allocates_nothing() {
+    if !is_alone("decoding_on_the_npu_allocates_nothing") {
+        return;
+    }
+    let (net, board) = (Mixture::new(24), rknn_sim::Board::new());
+    let _kept = [with_npu(&board), net.short_budget(&with_npu(&board), &[])].map(|devices| {
+        let mut engine = net.engine(&devices, &[]);
+        // Idle workers allocate as they first fall asleep.
+        std::thread::sleep(Duration::from_millis(200));
+        assert_eq!(allocations(&mut engine, &Vec::from_iter(0..60), 1), 0);
         engine
     });
 }

@@ -17,6 +17,7 @@ mod gpu_rig;
 mod gpus;
 mod hub;
 mod hub_server;
+mod npu;
 mod ops;
 mod quantize;
 mod rig;

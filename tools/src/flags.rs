@@ -6,18 +6,18 @@ use anyhow::Result;
 use bytesize::ByteSize;
 use clap::{Args, builder::RangedU64ValueParser};
 use offload::{
-    DeviceOptions, GpuChoice, KvFormat, Machine, Model, PlanOptions, TextOptions,
+    DeviceOptions, GpuChoice, KvFormat, Machine, Model, NpuChoice, PlanOptions, TextOptions,
     checkpoint::Checkpoint,
     hub::{Progress, Want},
     placement::{Pin, Plan},
     quantize::Quantization,
 };
 
-use crate::{gpu_notes, output};
+use crate::{gpu_notes, npu_notes, output};
 
 #[derive(Args)]
 pub struct ModelFlags {
-    /// A hub id (org/name, org/name:Q4_K_M), a folder, a GGUF file or a llama2.c checkpoint
+    /// A hub id (org/name:Q4_K_M), a folder, or a GGUF or llama2.c file
     model: PathBuf,
     /// Use this tokenizer.json or tokenizer.bin instead of the model's
     #[arg(long, value_name = "FILE", help_heading = "Text")]
@@ -69,9 +69,15 @@ pub struct DeviceFlags {
     /// auto, cuda, wgpu, off, or one device, as in cuda:1
     #[arg(long, value_name = "API", default_value = "auto", value_parser = parse_gpu)]
     gpu: (GpuChoice, Option<usize>),
-    /// No NPU is used either way
-    #[arg(long = "npu", value_name = "CHOICE", value_parser = ["auto", "off"])]
-    _npu: Option<String>,
+    /// auto, off, or the path of librknnrt.so
+    #[arg(long, value_name = "CHOICE", default_value = "auto")]
+    npu: NpuChoice,
+    /// The NPU's part of the budget of RAM [default: all of it]
+    #[arg(long, value_name = "SIZE")]
+    npu_memory: Option<ByteSize>,
+    /// The size of each of its IOMMU domains [default: 1984MiB]
+    #[arg(long, value_name = "SIZE")]
+    npu_domain: Option<ByteSize>,
 }
 
 fn parse_gpu(text: &str) -> Result<(GpuChoice, Option<usize>), String> {
@@ -90,6 +96,9 @@ impl DeviceFlags {
             vram: self.vram.map(|size| size.0),
             gpu: self.gpu.0,
             gpu_index: self.gpu.1,
+            npu: self.npu.clone(),
+            npu_memory: self.npu_memory.map(|size| size.0),
+            npu_domain: self.npu_domain.map(|size| size.0),
         }
     }
 
@@ -131,7 +140,7 @@ impl PlacementFlags {
     }
 
     /// Says so if the plan's context is shorter than the model could have had, or longer than it knows,
-    /// or keeps attention off the GPU.
+    /// or keeps attention off the GPU, or leaves the NPU idle.
     pub fn remark_on_context(&self, model: &Model, plan: &Plan) {
         let (context, usual, trained) = (plan.limits.context, model.default_context(), model.network().trained_context);
         if self.context.is_none() && context < usual {
@@ -139,7 +148,7 @@ impl PlacementFlags {
         } else if context > trained {
             output::tell(format_args!("note: the model was trained for {trained} tokens of context, not {context}"));
         }
-        if let Some(note) = gpu_notes::attention_left_out(plan) {
+        for note in gpu_notes::attention_left_out(plan).into_iter().chain(npu_notes::idle_because(plan)) {
             output::tell(format_args!("note: {note}"));
         }
     }

@@ -11,8 +11,9 @@ fn gpu(plan: &Plan) -> Option<DeviceId> {
     plan.devices().find(|&id| plan.hardware[id].tier == Tier::Gpu)
 }
 
-/// Says why a card is left out, since the run would otherwise just be slow.
+/// Says why a device is left out, since the run would otherwise just be slow.
 pub fn tell_rejected(machine: &Machine) {
+    machine.notes().iter().for_each(|note| output::tell(format_args!("note: {note}")));
     for gpu in machine.rejected_gpus() {
         output::tell(format_args!(
             "note: {} ({}) is unused: {}",

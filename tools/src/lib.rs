@@ -6,6 +6,7 @@ mod eval;
 mod flags;
 mod gpu_notes;
 mod input;
+mod npu_notes;
 mod npy;
 mod output;
 mod plan;

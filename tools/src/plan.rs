@@ -13,7 +13,7 @@ use serde_json::{Value, json};
 
 use crate::{
     flags::{ModelFlags, PlacementFlags},
-    gpu_notes,
+    gpu_notes, npu_notes,
     output::{self, size},
 };
 
@@ -52,7 +52,7 @@ impl ShowPlan {
         output::print(format_args!("{family}, {parameters} parameters, context {context}, {kv_format} KV cache\n"))?;
         output::print(if self.tensors { tensor_table(&plan) } else { role_table(&plan) })?;
         output::print(format_args!("\n{}\n", memory_table(&plan)))?;
-        gpu_notes::description(&plan).into_iter().try_for_each(output::print)?;
+        gpu_notes::description(&plan).into_iter().chain(npu_notes::description(&plan)).try_for_each(output::print)?;
         output::print(format_args!(
             "predicted at depth {depth}: prompt {:.1} tok/s, answer {:.1} tok/s",
             predicted.prefill_tokens_per_s, predicted.decode_tokens_per_s
@@ -65,10 +65,12 @@ fn abbreviated(count: u64) -> String {
     unit.map_or(count.to_string(), |(unit, name)| format!("{:.2} {name}", count as f64 / unit))
 }
 
-/// In the graph's order. A tensor that two tiers hold is listed for each.
-fn placed(plan: &Plan) -> impl Iterator<Item = (&Tensor, Tier)> {
+/// In the graph's order. A tensor that two tiers hold is listed for each, with the experts that it has.
+fn placed(plan: &Plan) -> impl Iterator<Item = (Tensor, Tier)> {
     let homes = plan.devices().flat_map(|device| plan.tensors_on(device).into_iter().map(move |id| (id, device)));
-    homes.collect::<BTreeSet<_>>().into_iter().map(|(id, device)| (&plan.graph[id], plan.hardware[device].tier))
+    homes.collect::<BTreeSet<_>>().into_iter().map(|(id, device)| {
+        (Tensor { matrices: plan.matrices_on(device, id).len(), ..plan.graph[id].clone() }, plan.hardware[device].tier)
+    })
 }
 
 fn tensor_table(plan: &Plan) -> String {
@@ -82,7 +84,7 @@ fn tensor_table(plan: &Plan) -> String {
 }
 
 fn role_table(plan: &Plan) -> String {
-    let mut groups: BTreeMap<_, Vec<&Tensor>> = BTreeMap::new();
+    let mut groups: BTreeMap<_, Vec<Tensor>> = BTreeMap::new();
     for (tensor, tier) in placed(plan) {
         groups.entry((tensor.role, tier)).or_default().push(tensor);
     }

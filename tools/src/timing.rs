@@ -1,6 +1,6 @@
 //! Views of each tier's timing totals.
 
-use offload::engine::TierTotals;
+use offload::{engine::TierTotals, placement::Tier};
 use serde_json::{Value, json};
 
 use crate::output;
@@ -8,6 +8,18 @@ use crate::output;
 fn hit_rate(totals: &TierTotals) -> Option<f64> {
     let stats = totals.stats;
     (stats.expert_choices > 0).then(|| stats.cache_hits as f64 / stats.expert_choices as f64)
+}
+
+/// The NPU's milliseconds, by stage.
+fn stages(totals: &TierTotals) -> Option<[(&'static str, f64); 5]> {
+    let npu = totals.stats.npu;
+    (totals.tier == Tier::Npu).then_some([
+        ("quantize_pack_ms", npu.quantize_pack_ms),
+        ("input_sync_ms", npu.input_sync_ms),
+        ("npu_ms", npu.npu_ms),
+        ("gather_ms", npu.gather_ms),
+        ("total_ms", npu.total_ms),
+    ])
 }
 
 fn label(totals: &TierTotals) -> String {
@@ -25,6 +37,7 @@ pub fn json(tiers: &[TierTotals]) -> Value {
             "bytes_streamed": totals.stats.streamed_bytes,
             "cache_hit_rate": hit_rate(totals),
             "software": totals.software,
+            "stages": stages(totals).map(Value::from_iter),
         })
     });
     each.collect()
@@ -50,6 +63,9 @@ pub fn table(tiers: &[TierTotals]) -> String {
         text.extend(
             hit_rate(totals).map(|rate| format!("\nthe expert cache served {:.1}% of the choices", 100.0 * rate)),
         );
+        if let Some(stages) = stages(totals) {
+            text += &format!("\nnpu stages: {}", stages.map(|(name, ms)| format!("{name} {ms:.1}")).join(", "));
+        }
         if totals.stats.streamed_bytes > 0 {
             text += &format!("\n{} of experts were streamed", output::size(totals.stats.streamed_bytes));
         }

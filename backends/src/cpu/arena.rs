@@ -7,7 +7,7 @@ use offload_placement::{Arena, Graph, ValueId};
 use super::memory::{Input, Table};
 use crate::Batch;
 
-pub(super) struct Values<'a> {
+pub(crate) struct Values<'a> {
     start: *mut f32,
     layout: &'a Arena,
     graph: &'a Graph,
@@ -41,6 +41,12 @@ impl<'a> Values<'a> {
         let (words, shape) = (self.words(value), self.graph[value]);
         // SAFETY: the words are in the arena, and a table only writes through unsafe methods.
         unsafe { Table::from_raw(self.start.add(words.start), self.batch.count(shape.rows), shape.width) }
+    }
+
+    /// Copies a value to the start of `to`.
+    pub fn send(&self, value: ValueId, to: &mut [f32]) {
+        let values = self.input(value).values;
+        to[..values.len()].copy_from_slice(values);
     }
 
     /// Overwrites a value with the start of `from`.

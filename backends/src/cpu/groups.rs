@@ -7,14 +7,14 @@ use offload_kernels::Choice;
 use super::workers::BLOCK_ROWS;
 
 /// Up to a block of rows that chose one expert.
-pub(super) struct Group {
+pub(crate) struct Group {
     pub expert: usize,
     /// Its part of the sorted order.
     pub places: Range<usize>,
 }
 
 /// Sized once, so that sorting allocates nothing.
-pub(super) struct Groups {
+pub(crate) struct Groups {
     pub groups: Vec<Group>,
     /// The row at each place of the sorted order.
     pub rows: Vec<u32>,

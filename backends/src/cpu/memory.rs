@@ -7,14 +7,14 @@ use memmap2::{MmapMut, MmapOptions};
 use crate::BackendError;
 
 /// Zeroed memory that starts on a page.
-pub(super) fn reserve(bytes: usize) -> Result<MmapMut, BackendError> {
+pub(crate) fn reserve(bytes: usize) -> Result<MmapMut, BackendError> {
     let map = MmapOptions::new().len(bytes).no_reserve_swap().map_anon();
     map.map_err(|error| BackendError::OutOfMemory(format!("{bytes} bytes could not be reserved: {error}")))
 }
 
 /// A table whose disjoint parts are written by different threads.
 #[derive(Clone, Copy)]
-pub(super) struct Table<'a, T> {
+pub(crate) struct Table<'a, T> {
     start: *mut T,
     rows: usize,
     pub width: usize,
@@ -59,6 +59,16 @@ impl<'a, T> Table<'a, T> {
         std::ptr::slice_from_raw_parts_mut(self.start.wrapping_add(row * self.width + columns.start), columns.len())
     }
 
+    /// Some whole rows.
+    ///
+    /// # Safety
+    /// As for [`Table::cells`].
+    pub unsafe fn rows(&self, rows: Range<usize>) -> &'a mut [T] {
+        assert!(rows.start <= rows.end && rows.end <= self.rows);
+        // SAFETY: the rows are within the table, and the caller has them alone.
+        unsafe { std::slice::from_raw_parts_mut(self.start.add(rows.start * self.width), rows.len() * self.width) }
+    }
+
     /// A whole row.
     ///
     /// # Safety
@@ -71,7 +81,7 @@ impl<'a, T> Table<'a, T> {
 
 /// Dense rows that are only read.
 #[derive(Clone, Copy)]
-pub(super) struct Input<'a> {
+pub(crate) struct Input<'a> {
     pub values: &'a [f32],
     pub width: usize,
 }
@@ -87,6 +97,6 @@ impl<'a> Input<'a> {
 }
 
 /// The `index`-th run of `size` within `0..count`.
-pub(super) fn block(index: usize, size: usize, count: usize) -> Range<usize> {
+pub(crate) fn block(index: usize, size: usize, count: usize) -> Range<usize> {
     index * size..count.min((index + 1) * size)
 }

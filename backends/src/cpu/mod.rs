@@ -1,13 +1,13 @@
 //! The CPU tier: weights read in place from their files, by a team of threads.
 
-mod arena;
+pub(crate) mod arena;
 mod attention;
 mod delta;
 mod feed_forward;
-mod groups;
+pub(crate) mod groups;
 mod head_linear;
 mod linear;
-mod memory;
+pub(crate) mod memory;
 mod nodes;
 mod processor;
 mod team;
@@ -62,9 +62,7 @@ impl CpuBackend {
         device: DeviceId,
         weights: &Weights,
     ) -> Result<Self, BackendError> {
-        let pool = rayon::ThreadPoolBuilder::new().num_threads(processor.threads);
-        let pool = pool.thread_name(|index| format!("offload-cpu-{index}")).build();
-        let pool = pool.map_err(|error| BackendError::Failed(format!("threads could not be started: {error}")))?;
+        let pool = processor.pool()?;
         pool.install(|| touch_weights(&plan, device, weights));
 
         let (graph, limits) = (&plan.graph, &plan.limits);
@@ -111,14 +109,14 @@ fn touch_weights(plan: &Plan, device: DeviceId, weights: &Weights) {
     let multiplying = plan.nodes_on(device).filter(|(_, node)| !matches!(node.op, Op::Embed { .. }));
     let tensors: Vec<TensorId> = multiplying.flat_map(|(_, node)| node.op.tensors()).collect();
     tensors.into_par_iter().for_each(|tensor| {
-        for index in 0..plan.graph[tensor].matrices {
+        for index in plan.matrices_on(device, tensor) {
             let bytes = weights.matrix(&plan.graph, tensor, index).bytes();
             std::hint::black_box(bytes.iter().step_by(PAGE).fold(0, |all, byte| all | byte));
         }
     });
 }
 
-fn unpack_vectors(plan: &Plan, device: DeviceId, weights: &Weights) -> Vec<Vec<f32>> {
+pub(crate) fn unpack_vectors(plan: &Plan, device: DeviceId, weights: &Weights) -> Vec<Vec<f32>> {
     let mut vectors = vec![Vec::new(); plan.graph.tensors.len()];
     for tensor in plan.tensors_on(device).into_iter().filter(|&tensor| plan.graph[tensor].rows == 1) {
         vectors[tensor.0] = vec![0.0; plan.graph[tensor].columns];
@@ -138,6 +136,7 @@ impl Backend for CpuBackend {
             values: Values::new(&mut self.arenas[job.lane], &plan.schedule.arenas[self.device.0], graph, batch),
             batch,
             kv_format: plan.limits.kv_format,
+            npu: &plan.npu,
             angles_of: None,
         };
         for transfer in &segment.receives {
@@ -148,8 +147,7 @@ impl Backend for CpuBackend {
             stats.bytes_read += run.run(&graph[*node], self.caches.get_mut(node));
         }
         for transfer in &segment.sends {
-            let values = run.values.input(transfer.value).values;
-            job.mailboxes.write(transfer.mailbox)[..values.len()].copy_from_slice(values);
+            run.values.send(transfer.value, &mut job.mailboxes.write(transfer.mailbox));
         }
         Ok(stats)
     }

@@ -6,7 +6,7 @@ use offload_kernels::{
     Attention, Choice, KvFormat,
     cpu::{KvPages, add_scaled, apply_sigmoid_gates, dequantize, rms_norm, route},
 };
-use offload_placement::{Node, Op, Pool, RopeId};
+use offload_placement::{Node, NpuLayout, Op, Pool, RopeId};
 
 use super::{
     Workspace,
@@ -28,6 +28,7 @@ pub(super) struct SegmentRun<'a> {
     pub values: Values<'a>,
     pub batch: &'a Batch,
     pub kv_format: KvFormat,
+    pub npu: &'a NpuLayout,
     /// The rotation whose angles the workspace holds for this batch.
     pub angles_of: Option<RopeId>,
 }
@@ -143,7 +144,19 @@ impl SegmentRun<'_> {
                 };
                 block.run(workers)
             }
-            Op::Claim(_) => unreachable!("only a device that caches experts claims them"),
+            Op::Claim(gated) => {
+                let held = self.npu.share_of(gated.gate).expect("the host claims only for the NPU") as u32;
+                for (&output, is_claimed) in node.outputs.iter().zip([true, false]) {
+                    let choices = input(0);
+                    fill_rows(workers, values.output(output), rows, |row, out| {
+                        out.copy_from_slice(choices.row(row));
+                        let choices = cast_slice_mut::<_, Choice>(out).iter_mut();
+                        let others = choices.filter(|choice| (choice.expert < held) != is_claimed);
+                        others.for_each(|choice| choice.expert = Choice::ELSEWHERE);
+                    });
+                }
+                0
+            }
         }
     }
 

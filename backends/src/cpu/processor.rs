@@ -4,7 +4,10 @@ use std::num::NonZero;
 
 use offload_kernels::cpu::{Isa, IsaLevel, agrees_with_plain};
 use offload_placement::{Device, Tier};
+use rayon::{ThreadPool, ThreadPoolBuilder};
 use sysinfo::{CpuRefreshKind, MemoryRefreshKind, RefreshKind, System};
+
+use crate::BackendError;
 
 /// Memory left to the rest of this program and to the system.
 const MARGIN_BYTES: u64 = 256 << 20;
@@ -20,6 +23,8 @@ pub struct Processor {
     pub rejected: Vec<Isa>,
     /// How many threads share each operation.
     pub threads: usize,
+    /// The cores that they keep to. Empty leaves that to the system.
+    pub cores: Vec<usize>,
     /// Memory that is free or can be reclaimed, less a margin.
     pub free_bytes: u64,
 }
@@ -46,8 +51,32 @@ impl Processor {
             isa: allowed[sound],
             rejected: allowed[..sound].to_vec(),
             threads: threads.map_or(cores, NonZero::get),
+            cores: Vec::new(),
             free_bytes: free_bytes.saturating_sub(MARGIN_BYTES),
         }
+    }
+
+    /// The cores that the calling thread may run on. Only Linux tells.
+    pub fn allowed_cores() -> Vec<usize> {
+        #[cfg(target_os = "linux")]
+        if let Ok(set) = nix::sched::sched_getaffinity(nix::unistd::Pid::from_raw(0)) {
+            return (0..nix::sched::CpuSet::count()).filter(|&core| set.is_set(core) == Ok(true)).collect();
+        }
+        Vec::new()
+    }
+
+    /// Starts its threads. The caller works among them, so it keeps to their cores from now on too.
+    pub(crate) fn pool(&self) -> Result<ThreadPool, BackendError> {
+        #[cfg(target_os = "linux")]
+        if !self.cores.is_empty() {
+            let mut set = nix::sched::CpuSet::new();
+            let listed = self.cores.iter().try_for_each(|&core| set.set(core));
+            // New threads inherit this. A refusal only leaves them to the system.
+            let _ = listed.and_then(|()| nix::sched::sched_setaffinity(nix::unistd::Pid::from_raw(0), &set));
+        }
+        let pool =
+            ThreadPoolBuilder::new().num_threads(self.threads).thread_name(|index| format!("offload-cpu-{index}"));
+        pool.build().map_err(|error| BackendError::Failed(format!("threads could not be started: {error}")))
     }
 
     /// The processor as the planner sees it. The rates are estimates from the instruction set and the threads.

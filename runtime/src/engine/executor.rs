@@ -2,7 +2,7 @@
 //!
 //! Whoever ends a segment hands on the segments that it was the last to hold up. The calling
 //! thread is the host's worker, so a plan on the host alone involves no other thread. Nor does a
-//! generated batch on the host and a GPU, which runs in [`lockstep`].
+//! generated batch on the host and one other device, which runs in [`lockstep`].
 
 use std::{
     sync::{
@@ -119,7 +119,7 @@ pub(super) struct Executor {
     host: Box<dyn Backend>,
     inbox: Receiver<Message>,
     workers: Vec<JoinHandle<()>>,
-    /// The only other device, if it has a queue. Its worker shares it.
+    /// The only other device in use, if it has a queue. Its worker shares it.
     partner: Option<Arc<Mutex<Box<dyn Backend>>>>,
     /// For each segment, when lockstep queued it.
     starts: Vec<Instant>,
@@ -156,11 +156,14 @@ impl Executor {
 
         let mut devices = backends.into_iter().zip(receivers);
         let (host, inbox) = devices.next().expect("every machine has a host");
-        let (alone, mut partner) = (devices.len() == 1, None);
-        let workers = devices.map(|(mut backend, inbox)| {
-            let queued = backend.queue().is_some();
+        let is_used = |device: &DeviceId| shared.plan.homes.contains(device);
+        let (alone, mut partner) = (shared.plan.devices().skip(1).filter(is_used).count() == 1, None);
+        let workers = devices.zip(shared.plan.devices().skip(1)).map(|((mut backend, inbox), device)| {
+            let is_partner = alone && is_used(&device) && backend.queue().is_some();
             let (shared, backend) = (Arc::clone(&shared), Arc::new(Mutex::new(backend)));
-            partner = (alone && queued).then(|| Arc::clone(&backend));
+            if is_partner {
+                partner = Some(Arc::clone(&backend));
+            }
             thread::spawn(move || shared.serve(&backend, &inbox))
         });
         let (workers, ended) = (workers.collect(), vec![false; shared.lanes.len()]);

@@ -1,18 +1,27 @@
 //! Finds the machine's devices, and loads a plan onto them.
 
+mod board;
 mod gpus;
+mod npu;
 
-use std::{num::NonZero, str::FromStr, sync::Arc};
+use std::{
+    num::NonZero,
+    path::{Path, PathBuf},
+    str::FromStr,
+    sync::Arc,
+};
 
 use bytesize::ByteSize;
 use offload_backends::{
     Backend, BackendError, Weights,
     cpu::{CpuBackend, Processor},
     gpu::{Api, Counters, GpuBackend},
+    npu::{NpuBackend, NpuError},
 };
 use offload_placement::{DeviceId, Hardware, Plan, Tier};
 
-use self::gpus::Gpus;
+pub use self::{board::Board, npu::NpuChoice};
+use self::{gpus::Gpus, npu::Found};
 use crate::engine::{Engine, EngineError};
 
 /// The variable that caps the CPU's instruction set.
@@ -72,6 +81,12 @@ pub struct DeviceOptions {
     pub gpu: GpuChoice,
     /// Which of a named interface's devices to use, counted from 0. By default its best.
     pub gpu_index: Option<usize>,
+    /// Whether to use the NPU.
+    pub npu: NpuChoice,
+    /// The NPU's budget, in bytes. It is part of that of main memory.
+    pub npu_memory: Option<u64>,
+    /// The most bytes in one of the NPU's IOMMU domains.
+    pub npu_domain: Option<u64>,
 }
 
 impl DeviceOptions {
@@ -91,6 +106,14 @@ pub enum MachineError {
     /// A GPU was asked for by name, and none works.
     #[error("no GPU can be used: {0}")]
     NoGpu(String),
+    /// An NPU was asked for by its library, and does not work.
+    #[error("the NPU cannot be used through {}: {cause}", library.display())]
+    NoNpu {
+        /// The library.
+        library: PathBuf,
+        /// Why not.
+        cause: NpuError,
+    },
 }
 
 /// One line of `offload devices`.
@@ -110,6 +133,8 @@ pub struct DeviceListing {
 pub struct Machine {
     processor: Processor,
     gpus: Gpus,
+    npu: Found,
+    board: Option<Board>,
     hardware: Hardware,
     counters: Arc<Counters>,
 }
@@ -117,11 +142,22 @@ pub struct Machine {
 impl Machine {
     /// Looks for devices, and checks those that will be used.
     pub fn detect(options: &DeviceOptions) -> Result<Machine, MachineError> {
-        let processor = detect_processor(options)?;
+        Machine::detect_on(options, Board::read(Path::new("/sys")))
+    }
+
+    /// Like [`Machine::detect`], told whether this is an RK3588 board.
+    pub fn detect_on(options: &DeviceOptions, board: Option<Board>) -> Result<Machine, MachineError> {
+        let mut processor = detect_processor(options)?;
+        board.iter().for_each(|board| board.adapt(&mut processor, options.threads));
         let gpus = Gpus::detect(options, processor.free_bytes)?;
         let mut devices = vec![processor.profile(options.ram.unwrap_or(processor.free_bytes))];
         devices.extend(gpus.chosen.iter().map(|gpu| gpu.card.profile(gpu.budget_bytes, options.gpu.api().is_some())));
-        Ok(Machine { hardware: Hardware { devices }, processor, gpus, counters: Arc::default() })
+        board.iter().for_each(|board| board.limit(&mut devices[0]));
+        let npu = Found::detect(options, board.as_ref(), devices[0].budget_bytes)?;
+        if let Found::Chosen(_, profile) = &npu {
+            devices.push(profile.clone());
+        }
+        Ok(Machine { hardware: Hardware { devices }, processor, gpus, npu, board, counters: Arc::default() })
     }
 
     /// The devices that plans may use.
@@ -136,8 +172,18 @@ impl Machine {
         for isa in &processor.rejected {
             detail += &format!("; {isa} failed its check");
         }
+        if !processor.cores.is_empty() {
+            detail += &format!("; on the big cores {:?}", processor.cores);
+        }
         let host = DeviceListing { tier: Tier::Cpu, name: processor.name.clone(), detail, unused_because: None };
-        [host].into_iter().chain(self.gpus.listing()).collect()
+        [host].into_iter().chain(self.gpus.listing()).chain([self.npu.listing()]).collect()
+    }
+
+    /// What the owner of an NPU would want to hear of: why it does not work, and what slows the board down.
+    pub fn notes(&self) -> Vec<String> {
+        let unused =
+            if let Found::Unused(why, true) = &self.npu { Some(format!("the NPU is unused: {why}")) } else { None };
+        unused.into_iter().chain(self.board.as_ref().and_then(Board::governor_advice)).collect()
     }
 
     /// The GPUs that were passed over because they do not work, which a user would want to hear of.
@@ -152,19 +198,34 @@ impl Machine {
 
     /// Loads a plan that was made for [`Machine::hardware`].
     pub fn load(&self, plan: Plan, weights: &Weights) -> Result<Engine, EngineError> {
+        self.load_owned(plan, weights.clone())
+    }
+
+    /// Like [`Machine::load`]. Weights that were converted in memory leave RAM as the NPU copies them.
+    pub fn load_owned(&self, plan: Plan, mut weights: Weights) -> Result<Engine, EngineError> {
         let plan = Arc::new(plan);
         let spare_one = !plan.cache.slots.is_empty() && self.processor.threads >= THREADS_TO_SPARE_ONE;
         let team = Processor { threads: self.processor.threads - usize::from(spare_one), ..self.processor.clone() };
-        let load = |id: DeviceId| -> Result<Box<dyn Backend>, _> {
-            if plan.hardware[id].tier == Tier::Cpu {
-                return Ok(Box::new(CpuBackend::load(&team, Arc::clone(&plan), id, weights)?));
+        let mut load = |id: DeviceId| -> Result<Box<dyn Backend>, _> {
+            let (tier, part) = (plan.hardware[id].tier, (Arc::clone(&plan), id));
+            match (tier, &self.gpus.chosen, &self.npu) {
+                (Tier::Cpu, ..) => Ok(Box::new(CpuBackend::load(&team, part.0, id, &weights)?)),
+                (Tier::Gpu, Some(gpu), _) => {
+                    let counters = Arc::clone(&self.counters);
+                    Ok(Box::new(GpuBackend::load(gpu.open()?, counters, part, &weights, self.processor.threads)?))
+                }
+                (Tier::Npu, _, Found::Chosen(npu, _)) => {
+                    Ok(Box::new(NpuBackend::load(npu, &team, part, &mut weights)?))
+                }
+                _ => Err(BackendError::Failed(format!("this machine uses no {tier}"))),
             }
-            let gpu = self.gpus.chosen.as_ref().ok_or(BackendError::Failed("this machine uses no GPU".into()))?;
-            let (counters, part) = (Arc::clone(&self.counters), (Arc::clone(&plan), id));
-            Ok(Box::new(GpuBackend::load(gpu.open()?, counters, part, weights, self.processor.threads)?))
         };
-        let backends = plan.devices().map(|id| load(id).map_err(|cause| EngineError::tier(&plan.hardware[id], cause)));
-        Ok(Engine::new(Arc::clone(&plan), backends.collect::<Result<_, _>>()?))
+        // The NPU is the last device. It loads first, while no other refers to the weights.
+        let backends =
+            plan.devices().rev().map(|id| load(id).map_err(|cause| EngineError::tier(&plan.hardware[id], cause)));
+        let mut backends = backends.collect::<Result<Vec<_>, _>>()?;
+        backends.reverse();
+        Ok(Engine::new(plan, backends))
     }
 }
 

@@ -1,0 +1,78 @@
+//! Turns the NPU's tiles of integer sums into rows of floats.
+
+use std::{array, ops::Range};
+
+use offload_placement::{Bits, NpuShape};
+
+use super::{input::Block, matrix::Matrix};
+use crate::cpu::memory::Table;
+
+/// Outputs that are handled together.
+const OCTET: usize = 8;
+pub(super) type Sums = [i32; OCTET];
+
+/// One run's results on their way out.
+pub(super) struct Gather<'a> {
+    pub matrix: &'a Matrix,
+    pub block: &'a Block<'a>,
+    pub inputs: Range<usize>,
+    pub outputs: Range<usize>,
+    /// The sums of K's earlier parts, by octet and then by row.
+    pub earlier: &'a mut [Sums],
+    /// The block's rows and the run's outputs are this thread's alone.
+    pub out: Table<'a, f32>,
+}
+
+impl Gather<'_> {
+    /// Adds the results of one part of K to those before it. The last part writes the rows.
+    pub fn add(self, results: &[u8]) {
+        let slots = self.block.slots();
+        match self.matrix.shape.bits {
+            Bits::Four => {
+                // `[n / 8][2 * slots][8]`, with each input's high row before its low one.
+                let tiles: &[[[i16; OCTET]; 2]] = bytemuck::cast_slice(results);
+                self.add_octets(|octet, row| {
+                    let [high, low] = tiles[octet * slots + row];
+                    array::from_fn(|lane| 16 * i32::from(high[lane]) + i32::from(low[lane]))
+                });
+            }
+            Bits::Eight => {
+                // `[n / 4][slots][4]`.
+                let tiles: &[[i32; OCTET / 2]] = bytemuck::cast_slice(results);
+                self.add_octets(|octet, row| {
+                    bytemuck::cast([0, 1].map(|half| tiles[(2 * octet + half) * slots + row]))
+                });
+            }
+        }
+    }
+
+    /// Goes band by band, so that reads are a few unbroken runs and writes are whole cache lines.
+    fn add_octets(self, read: impl Fn(usize, usize) -> Sums) {
+        let Gather { matrix, block, inputs, outputs, earlier, out } = self;
+        let (is_first, is_last, rows) = (inputs.start == 0, inputs.end == matrix.shape.k, block.scales.len());
+        let corrections = matrix.corrections[outputs.clone()].as_chunks::<OCTET>().0;
+        let scales = matrix.scales[outputs.clone()].as_chunks::<OCTET>().0;
+        for start in outputs.clone().step_by(NpuShape::N_STEP) {
+            let (first, end) = ((start - outputs.start) / OCTET, out.width.min(start + NpuShape::N_STEP));
+            for (row, &input_scale) in block.scales.iter().enumerate() {
+                let mut band = [[0.0; OCTET]; NpuShape::N_STEP / OCTET];
+                for (octet, values) in (first..).zip(&mut band) {
+                    let before = if is_first { corrections[octet] } else { earlier[octet * rows + row] };
+                    let part = read(octet, row);
+                    let sums: Sums = array::from_fn(|lane| before[lane].wrapping_add(part[lane]));
+                    if is_last {
+                        // In the CPU's order, so that the two round alike.
+                        *values = array::from_fn(|lane| sums[lane] as f32 * input_scale * scales[octet][lane]);
+                    } else {
+                        earlier[octet * rows + row] = sums;
+                    }
+                }
+                if is_last {
+                    // SAFETY: these cells are this thread's alone.
+                    let cells = unsafe { out.cells(block.first + row, start..end) };
+                    cells.copy_from_slice(&band.as_flattened()[..end - start]);
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,105 @@
+//! Copies a plan's matrices to the NPU, and gives back the memory that they came from.
+
+use std::{
+    collections::HashMap,
+    sync::{Arc, Mutex},
+};
+
+use offload_placement::{NpuNode, NpuShape, NpuStack, Plan, TensorId};
+use rayon::prelude::*;
+
+use super::{
+    DynamicW4Linear, Npu, NpuError, W4LinearConfig,
+    input::Input,
+    linear::stored_rows,
+    matrix::{Codes, Matrix},
+};
+use crate::{MappedFile, Weights};
+
+/// The matrices of one [`NpuStack`].
+pub(super) struct Stack {
+    /// One for each expert, or else one. These only lend their weights.
+    pub matrices: Vec<DynamicW4Linear>,
+    /// What runs them: one for each core where a core takes whole experts, or else one for all cores.
+    pub runners: Vec<DynamicW4Linear>,
+    pub rotated: bool,
+}
+
+pub(super) struct Loader<'a> {
+    npu: &'a Npu,
+    plan: &'a Plan,
+    weights: &'a Weights,
+    /// How many times `weights` refers to each file, by the file's address.
+    references: HashMap<usize, usize>,
+    /// Where each core's runners pack their rows.
+    inputs: [Arc<Mutex<Input>>; NpuShape::CORES],
+}
+
+impl<'a> Loader<'a> {
+    /// Borrows the weights alone, since it empties those that were converted in memory.
+    pub fn new(npu: &'a Npu, plan: &'a Plan, weights: &'a mut Weights) -> Self {
+        let mut references = HashMap::new();
+        weights.0.iter().flatten().for_each(|extent| *references.entry(address(&extent.file)).or_default() += 1);
+        Loader { npu, plan, weights, references, inputs: Default::default() }
+    }
+
+    pub fn node(&self, node: &NpuNode, domain: usize) -> Result<Vec<Stack>, NpuError> {
+        let _one_allocation = self.npu.reserve(domain, node.bytes())?;
+        let matrices = node.stacks.iter().map(|stack| self.matrices(node, stack, domain));
+        let matrices = matrices.collect::<Result<Vec<_>, _>>()?;
+        node.stacks.iter().flat_map(|stack| &stack.tensors).for_each(|&tensor| self.release(node, tensor));
+
+        // A feed-forward block passes its rows on one run at a time.
+        let rows = if node.stacks.len() > 1 { node.rows.min(NpuShape::RUN_ROWS) } else { node.rows };
+        let stacks = matrices.into_iter().zip(&node.stacks).map(|(matrices, stack)| {
+            matrices.iter().try_for_each(|matrix| matrix.prepare_lending(node.cores()))?;
+            let runners = (0..NpuShape::CORES / node.cores()).map(|core| {
+                let mut runner = matrices[0].with_input(&self.inputs[core]);
+                if node.expert_per_core {
+                    runner.set_single_core(core)?;
+                }
+                runner.prepare_batch(rows, true).map(|()| runner)
+            });
+            let rotated = self.plan.graph[stack.tensors[0]].format.is_rotated();
+            Ok(Stack { runners: runners.collect::<Result<_, _>>()?, matrices, rotated })
+        });
+        stacks.collect()
+    }
+
+    fn matrices(&self, node: &NpuNode, stack: &NpuStack, domain: usize) -> Result<Vec<DynamicW4Linear>, NpuError> {
+        let graph = &self.plan.graph;
+        let (k, n) = (graph[stack.tensors[0]].columns, stack.tensors.iter().map(|&tensor| graph[tensor].rows).sum());
+        let codes = (0..node.matrices).into_par_iter().map(|index| {
+            let rows = stack.tensors.iter().flat_map(|&tensor| stored_rows(self.weights.matrix(graph, tensor, index)));
+            Codes::new(stack.shape.bits, k, 1, rows.collect())
+        });
+        let codes: Vec<Codes<'_>> = codes.collect();
+        // Experts share contexts, so all are cut as the worst one needs.
+        let splits = Codes::safe_splits(&codes, 1);
+        let matrices = codes.par_iter().map(|codes| Matrix::upload(self.npu, codes, splits, domain));
+        matrices.map(|matrix| Ok(DynamicW4Linear::of(matrix?, W4LinearConfig::new(k, n)))).collect()
+    }
+
+    /// A file's pages can be read again. Converted weights cannot, so they go only if nothing else can want them.
+    fn release(&self, node: &NpuNode, tensor: TensorId) {
+        let graph = &self.plan.graph;
+        let readers = graph.nodes.iter().filter(|other| other.op.tensors().contains(&tensor)).count();
+        // The host's half of a shared block reads other experts.
+        let is_read_elsewhere = readers > 1 + usize::from(self.plan.npu.share_of(tensor).is_some());
+        let bytes = graph[tensor].matrix_bytes() as usize;
+        let extents = &self.weights.0[tensor.0][..node.matrices];
+        // Only whole pages go, so neighbours go together.
+        for run in extents.chunk_by(|a, b| Arc::ptr_eq(&a.file, &b.file) && a.offset + bytes == b.offset) {
+            let (file, start) = (&run[0].file, run[0].offset);
+            let is_ours_alone = Arc::strong_count(file) == self.references[&address(file)];
+            if file.is_on_disk() || is_ours_alone && !is_read_elsewhere {
+                // SAFETY: the file is on disk, or can be reached only through the weights, which are borrowed alone.
+                unsafe { file.release(start..start + run.len() * bytes) };
+            }
+        }
+    }
+}
+
+fn address(file: &Arc<MappedFile>) -> usize {
+    Arc::as_ptr(file).addr()
+}

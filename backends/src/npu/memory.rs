@@ -1,0 +1,218 @@
+//! The NPU's memory: its IOMMU domains, their buffers, and the pool from which matrices take their room.
+
+use std::{
+    collections::BTreeMap,
+    ops::Range,
+    sync::{Arc, Condvar, Mutex, PoisonError, Weak},
+};
+
+use offload_placement::{Bits, NpuShape};
+
+use super::{
+    NpuError, Versions,
+    process::check_descriptors,
+    rknn::{Context, Library, Mem, Towards},
+    worker::{Worker, lock},
+};
+
+/// The most by which a pool grows ahead of need.
+const POOL_STEP_BYTES: usize = 64 << 20;
+
+/// The active domain, and how many callers are at work in it.
+static ACTIVE: Mutex<(usize, usize)> = Mutex::new((0, 0));
+static IDLE: Condvar = Condvar::new();
+
+/// Keeps one domain active. All cores share it, and the driver fails work that has waited 6 s for another.
+pub(super) struct Active(());
+
+impl Active {
+    pub fn enter(domain: usize) -> Active {
+        let waited = IDLE.wait_while(lock(&ACTIVE), |&mut (active, callers)| callers > 0 && active != domain);
+        let mut state = waited.unwrap_or_else(PoisonError::into_inner);
+        *state = (domain, state.1 + 1);
+        Active(())
+    }
+}
+
+impl Drop for Active {
+    fn drop(&mut self) {
+        let mut state = lock(&ACTIVE);
+        state.1 -= 1;
+        if state.1 == 0 {
+            IDLE.notify_all();
+        }
+    }
+}
+
+struct Domain {
+    /// Never run: memory can only be had through a context of its domain.
+    context: Context,
+    held_bytes: u64,
+}
+
+/// Allocates and frees, on a thread of its own.
+pub(super) struct Allocator {
+    pub library: Library,
+    worker: Worker,
+    domains: Mutex<BTreeMap<usize, Domain>>,
+}
+
+impl Allocator {
+    pub fn new(library: Library) -> Result<Allocator, NpuError> {
+        Ok(Allocator { library, worker: Worker::new("memory")?, domains: Mutex::default() })
+    }
+
+    fn within<R: Send>(
+        &self,
+        domain: usize,
+        work: impl Fn(&mut Domain) -> Result<R, NpuError> + Sync,
+    ) -> Result<R, NpuError> {
+        let _active = Active::enter(domain);
+        self.worker.run(|| {
+            let mut domains = lock(&self.domains);
+            if let Some(known) = domains.get_mut(&domain) {
+                return work(known);
+            }
+            let context = Context::new(self.library, domain, 0, NpuShape::new(Bits::Four, 1, 1))?;
+            work(domains.entry(domain).or_insert(Domain { context, held_bytes: 0 }))
+        })
+    }
+
+    pub fn versions(&self) -> Result<Option<Versions>, NpuError> {
+        self.within(0, |domain| Ok(domain.context.versions()))
+    }
+
+    pub fn allocate(self: &Arc<Self>, domain: usize, bytes: usize) -> Result<Buffer, NpuError> {
+        check_descriptors()?;
+        let mem = self.within(domain, |Domain { context, held_bytes }| {
+            let (asked, held) = (bytes as u64, *held_bytes);
+            let mem = (held + asked <= NpuShape::DOMAIN_BYTES).then(|| context.allocate(bytes as u32)).flatten();
+            mem.inspect(|_| *held_bytes += asked).ok_or(NpuError::OutOfMemory { bytes: asked, domain, held })
+        })?;
+        Ok(Buffer { allocator: Arc::clone(self), domain, bytes, mem, views: Mutex::default() })
+    }
+}
+
+impl Drop for Allocator {
+    fn drop(&mut self) {
+        while let Some(domain) = { lock(&self.domains).keys().next().copied() } {
+            let _active = Active::enter(domain);
+            self.worker.run(|| drop(lock(&self.domains).remove(&domain)));
+        }
+    }
+}
+
+#[derive(Default)]
+struct Views {
+    /// By offset and size.
+    made: BTreeMap<(usize, usize), Mem>,
+    /// Whether the CPU has written since the last sync.
+    stale: bool,
+}
+
+/// One allocation.
+pub(super) struct Buffer {
+    allocator: Arc<Allocator>,
+    domain: usize,
+    bytes: usize,
+    mem: Mem,
+    views: Mutex<Views>,
+}
+
+impl Buffer {
+    /// Alive as long as the buffer.
+    pub fn mem(&self) -> Mem {
+        self.mem
+    }
+
+    pub fn bytes_mut(&mut self) -> &mut [u8] {
+        // SAFETY: the memory is alive and borrowed alone, and the NPU touches it only during a run.
+        unsafe { std::slice::from_raw_parts_mut(self.mem.start(), self.bytes) }
+    }
+}
+
+impl Drop for Buffer {
+    fn drop(&mut self) {
+        // The domain's context exists, so this cannot fail.
+        let _ = self.allocator.within(self.domain, |domain| {
+            // SAFETY: the context made them all, and whatever used them has borrowed this buffer.
+            lock(&self.views).made.values().chain([&self.mem]).for_each(|&mem| unsafe { domain.context.free(mem) });
+            domain.held_bytes -= self.bytes as u64;
+            Ok(())
+        });
+    }
+}
+
+/// A part of a pooled buffer, which is freed with its last part.
+pub(super) struct Room {
+    buffer: Arc<Buffer>,
+    range: Range<usize>,
+}
+
+impl Room {
+    pub fn fill(&mut self, fill: impl FnOnce(&mut [u8])) {
+        // SAFETY: the pool gives each range out once.
+        fill(unsafe {
+            std::slice::from_raw_parts_mut(self.buffer.mem.start().add(self.range.start), self.range.len())
+        });
+        // A sync covers the whole buffer, so it waits until the neighbours are filled too.
+        lock(&self.buffer.views).stale = true;
+    }
+
+    /// Some of it, as the NPU binds it. It is alive as long as the room, and costs nothing the second time.
+    pub fn view(&self, offset: usize, bytes: usize) -> Result<Mem, NpuError> {
+        assert!(offset + bytes <= self.range.len());
+        let Buffer { allocator, domain, mem, .. } = &*self.buffer;
+        let (_active, offset) = (Active::enter(*domain), self.range.start + offset);
+        let mut views = lock(&self.buffer.views);
+        if views.stale {
+            // SAFETY: the buffer is alive.
+            allocator.within(*domain, |domain| unsafe { domain.context.sync(*mem, Towards::Npu) })?;
+            views.stale = false;
+        }
+        if let Some(&view) = views.made.get(&(offset, bytes)) {
+            return Ok(view);
+        }
+        check_descriptors()?;
+        let refused = NpuError::Call { function: "rknn_create_mem_from_fd", code: -1 };
+        // SAFETY: the buffer is alive, and holds the room.
+        let view = allocator.within(*domain, |domain| Ok(unsafe { domain.context.view(*mem, offset, bytes) }))?;
+        Ok(*views.made.entry((offset, bytes)).or_insert(view.ok_or(refused)?))
+    }
+}
+
+/// Puts many matrices in few allocations, since each allocation holds a file descriptor.
+#[derive(Default)]
+pub(super) struct Pool {
+    open: Weak<Buffer>,
+    taken: usize,
+}
+
+impl Pool {
+    /// Makes the next `bytes` that are taken come from one allocation of just that size, while it is kept.
+    pub fn reserve(
+        &mut self,
+        allocator: &Arc<Allocator>,
+        domain: usize,
+        bytes: usize,
+    ) -> Result<Arc<Buffer>, NpuError> {
+        let buffer = Arc::new(allocator.allocate(domain, bytes)?);
+        *self = Pool { open: Arc::downgrade(&buffer), taken: 0 };
+        Ok(buffer)
+    }
+
+    /// `bytes` is whole pages.
+    pub fn take(&mut self, allocator: &Arc<Allocator>, domain: usize, bytes: usize) -> Result<Room, NpuError> {
+        let buffer = match self.open.upgrade().filter(|open| bytes <= open.bytes - self.taken) {
+            Some(open) => open,
+            None => {
+                // Growing by a quarter wastes little, and soon makes allocations rare.
+                let held = allocator.within(domain, |domain| Ok(domain.held_bytes))?;
+                let ahead = (held / 4).min(NpuShape::DOMAIN_BYTES.saturating_sub(held) / 2) as usize;
+                self.reserve(allocator, domain, (ahead.min(POOL_STEP_BYTES) / bytes).max(1) * bytes)?
+            }
+        };
+        self.taken += bytes;
+        Ok(Room { buffer, range: self.taken - bytes..self.taken })
+    }
+}

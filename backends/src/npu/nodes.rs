@@ -1,0 +1,267 @@
+//! Runs a linear, a feed-forward block or a block of experts. All but the products is the CPU's arithmetic, in its order.
+
+use std::{array, iter::zip, sync::Mutex};
+
+use bytemuck::{cast_slice, cast_slice_mut};
+use memmap2::MmapMut;
+use offload_kernels::{
+    Choice,
+    cpu::{Isa, STRIP_ROWS, Strip, apply_gate, quantize_row},
+    rotation::rotate,
+};
+use offload_placement::{Gated, Graph, Node, NpuShape, NpuWorkspace, Op, Projection};
+
+use super::{Npu, NpuError, W4RunTimings, load::Stack, timings::timed, worker::lock};
+use crate::{
+    BackendError, SegmentStats,
+    cpu::{
+        arena::Values,
+        groups::Groups,
+        memory::{Input, Table, block, reserve},
+    },
+};
+
+/// Fewer rows than this are not worth handing to the cores' threads.
+const ROWS_TO_SHARE: usize = 8;
+
+/// Rows in eight bits, each with its scale.
+struct Quantized {
+    codes: MmapMut,
+    scales: Vec<f32>,
+}
+
+impl Quantized {
+    fn new(bytes: usize, rows: usize) -> Result<Quantized, BackendError> {
+        Ok(Quantized { codes: reserve(bytes)?, scales: vec![0.0; rows] })
+    }
+
+    fn tables(&mut self, rows: usize, width: usize) -> (Table<'_, i8>, Table<'_, f32>) {
+        (Table::new(cast_slice_mut(&mut self.codes), rows, width), Table::new(&mut self.scales, rows, 1))
+    }
+
+    /// Multiplies some of its first `rows` rows by one matrix of a stack.
+    fn multiply(
+        &self,
+        rows: usize,
+        indices: &[u32],
+        (stack, runner, matrix): (&Stack, usize, usize),
+        out: &mut [f32],
+    ) -> Result<W4RunTimings, NpuError> {
+        let (runner, weights) = (&stack.runners[runner], &stack.matrices[matrix]);
+        let table = cast_slice(&self.codes[..rows * runner.config().k]);
+        runner.run_batch_quantized_rows(weights, table, &self.scales[..rows], indices, out)
+    }
+}
+
+/// What lies between the two products of a feed-forward block.
+struct Hidden {
+    gate_and_up: MmapMut,
+    activated: Quantized,
+}
+
+/// The buffers that [`NpuWorkspace`] sizes.
+pub(super) struct Workspace {
+    input: Quantized,
+    results: MmapMut,
+    groups: Groups,
+    /// One of each for each core.
+    hidden: Vec<Mutex<Hidden>>,
+    rows: [Mutex<Vec<f32>>; NpuShape::CORES],
+}
+
+impl Workspace {
+    pub fn new(sizes: NpuWorkspace, rows: usize, groups: Groups) -> Result<Workspace, BackendError> {
+        let hidden = (0..NpuShape::CORES).map(|_| {
+            let activated = Quantized::new(sizes.hidden_values, NpuShape::RUN_ROWS)?;
+            Ok(Mutex::new(Hidden { gate_and_up: reserve(8 * sizes.hidden_values)?, activated }))
+        });
+        Ok(Workspace {
+            input: Quantized::new(sizes.input_bytes, rows)?,
+            results: reserve(sizes.result_bytes)?,
+            groups,
+            hidden: hidden.collect::<Result<_, BackendError>>()?,
+            rows: array::from_fn(|_| Mutex::new(vec![0.0; sizes.row_values])),
+        })
+    }
+}
+
+/// One node of one batch.
+pub(super) struct NodeRun<'a> {
+    pub npu: &'a Npu,
+    pub isa: Isa,
+    pub graph: &'a Graph,
+    pub node: &'a Node,
+    pub stacks: &'a [Stack],
+    /// Biases as floats, by tensor.
+    pub vectors: &'a [Vec<f32>],
+    /// `0, 1, 2, …`, for naming consecutive rows.
+    pub counting: &'a [u32],
+    pub rows: usize,
+}
+
+impl NodeRun<'_> {
+    pub fn run(&self, space: &mut Workspace, values: &Values<'_>) -> Result<SegmentStats, NpuError> {
+        let (mut timings, out) = (W4RunTimings::default(), values.output(self.node.outputs[0]));
+        timed(&mut timings.quantize_pack_ms, || self.quantize(values.input(self.node.inputs[0]), space))?;
+        let (more, matrices) = match self.node.op {
+            Op::Linear { ref projections, scale } => (self.linear(projections, scale, space, values)?, 1),
+            Op::Ffn(gated) => (self.dense(gated, space, out)?, 1),
+            Op::Experts(gated) => self.routed(gated, values.input(self.node.inputs[1]), space, out)?,
+            _ => unreachable!("the planner gives the NPU no other node"),
+        };
+        timings += more;
+        let bytes: usize = self.stacks.iter().map(|stack| stack.matrices[0].resident_weight_bytes()).sum();
+        Ok(SegmentStats { bytes_read: (matrices * bytes) as u64, npu: timings, ..SegmentStats::default() })
+    }
+
+    /// Calls `work` once for each row, with the number of the thread that does.
+    fn for_rows(&self, rows: usize, work: impl Fn(usize, usize) + Sync) -> Result<(), NpuError> {
+        if rows < ROWS_TO_SHARE || self.npu.is_on_a_core() {
+            (0..rows).for_each(|row| work(row, 0));
+            return Ok(());
+        }
+        let shared = self.npu.on_threads([true; NpuShape::CORES], |thread| {
+            block(thread, rows.div_ceil(NpuShape::CORES), rows).for_each(|row| work(row, thread));
+            Ok(W4RunTimings::default())
+        });
+        shared.map(drop)
+    }
+
+    /// Encodes a row for `stack`, and spoils it.
+    ///
+    /// # Safety
+    /// The row of the tables must be this thread's alone.
+    unsafe fn encode(&self, values: &mut [f32], stack: &Stack, tables: &(Table<'_, i8>, Table<'_, f32>), row: usize) {
+        if stack.rotated {
+            rotate(values);
+        }
+        // SAFETY: the caller has the row alone.
+        unsafe { tables.1.row(row)[0] = quantize_row(self.isa, values, tables.0.row(row)) };
+    }
+
+    fn quantize(&self, x: Input<'_>, space: &mut Workspace) -> Result<(), NpuError> {
+        let tables = space.input.tables(self.rows, x.width);
+        self.for_rows(self.rows, |row, thread| {
+            let values = &mut lock(&space.rows[thread])[..x.width];
+            values.copy_from_slice(x.row(row));
+            // SAFETY: each row goes to one thread.
+            unsafe { self.encode(values, &self.stacks[0], &tables, row) };
+        })
+    }
+
+    fn linear(
+        &self,
+        projections: &[Projection],
+        scale: f32,
+        space: &mut Workspace,
+        values: &Values<'_>,
+    ) -> Result<W4RunTimings, NpuError> {
+        let (rows, width) = (self.rows, self.stacks[0].runners[0].config().n);
+        let results = cast_slice_mut(&mut space.results[..4 * rows * width]);
+        let mut timings = space.input.multiply(rows, &self.counting[..rows], (&self.stacks[0], 0, 0), results)?;
+        let (results, mut first) = (Input { values: results, width }, 0);
+        for (projection, &output) in zip(projections, &self.node.outputs) {
+            let out = values.output(output);
+            let finish = |row, _| {
+                // SAFETY: each row goes to one thread.
+                let out = unsafe { out.row(row) };
+                zip(&mut *out, &results.row(row)[first..]).for_each(|(out, product)| *out = scale * product);
+                projection.bias.inspect(|bias| add(out, &self.vectors[bias.0]));
+            };
+            timed(&mut timings.gather_ms, || self.for_rows(rows, finish))?;
+            first += out.width;
+        }
+        Ok(timings)
+    }
+
+    fn dense(&self, gated: Gated, space: &Workspace, out: Table<'_, f32>) -> Result<W4RunTimings, NpuError> {
+        // SAFETY: nothing else refers to the node's output.
+        let out = unsafe { out.rows(0..self.rows) };
+        self.feed_forward(gated, [0, 0], &self.counting[..self.rows], (&space.input, &space.hidden), out)
+    }
+
+    /// Also returns how many experts were woken.
+    fn routed(
+        &self,
+        gated: Gated,
+        choices: Input<'_>,
+        space: &mut Workspace,
+        out: Table<'_, f32>,
+    ) -> Result<(W4RunTimings, usize), NpuError> {
+        let (choices, used): (&[Choice], _) = (cast_slice(choices.values), choices.width / 2);
+        let woken = space.groups.sort(choices, used);
+        let results = Table::new(cast_slice_mut(&mut space.results), choices.len(), out.width);
+        let (groups, space) = (&space.groups, (&space.input, &space.hidden[..]));
+        let queue = Mutex::new(groups.groups.iter());
+        let work = |runner: usize| {
+            let mut timings = W4RunTimings::default();
+            while let Some(group) = { lock(&queue).next() } {
+                // SAFETY: each group goes to one thread.
+                let (rows, out) = (&groups.rows[group.places.clone()], unsafe { results.rows(group.places.clone()) });
+                timings += self.feed_forward(gated, [runner, group.expert], rows, space, out)?;
+            }
+            Ok(timings)
+        };
+        let mut timings = match self.stacks[0].runners.len() {
+            1 => work(0)?,
+            _ => self.npu.on_threads(array::from_fn(|core| core < groups.groups.len()), work)?,
+        };
+
+        let mix = |row, _| {
+            // SAFETY: each row goes to one thread, and the results are no longer written.
+            let sum = unsafe { out.row(row) };
+            sum.fill(0.0);
+            // In the router's order, so that a row's sum does not depend on its batch.
+            let chosen = zip(&choices[row * used..][..used], &groups.places[row * used..]);
+            for (choice, &place) in chosen.filter(|(choice, _)| choice.expert != Choice::ELSEWHERE) {
+                // SAFETY: each place is one row's.
+                let result = unsafe { results.row(place as usize) };
+                zip(&mut *sum, &*result).for_each(|(sum, value)| *sum += choice.weight * value);
+            }
+        };
+        timed(&mut timings.gather_ms, || self.for_rows(self.rows, mix))?;
+        Ok((timings, woken))
+    }
+
+    /// Passes the node's input `rows` through one expert.
+    fn feed_forward(
+        &self,
+        gated: Gated,
+        [runner, expert]: [usize; 2],
+        rows: &[u32],
+        (input, hidden): (&Quantized, &[Mutex<Hidden>]),
+        out: &mut [f32],
+    ) -> Result<W4RunTimings, NpuError> {
+        let (inner, width) = (self.graph[gated.gate].rows, self.graph[gated.down].rows);
+        let bias = |matrix: usize, outputs: usize| {
+            gated.biases.map_or(&[][..], |biases| &self.vectors[biases[matrix].0][expert * outputs..][..outputs])
+        };
+        let Hidden { gate_and_up, activated } = &mut *lock(&hidden[runner]);
+        let mut timings = W4RunTimings::default();
+        for (rows, out) in zip(rows.chunks(NpuShape::RUN_ROWS), out.chunks_mut(NpuShape::RUN_ROWS * width)) {
+            let (count, both) = (rows.len(), &mut gate_and_up[..8 * rows.len() * inner]);
+            timings += input.multiply(self.rows, rows, (&self.stacks[0], runner, expert), cast_slice_mut(both))?;
+
+            let both: Table<'_, Strip> = Table::new(cast_slice_mut(both), count, 2 * inner / STRIP_ROWS);
+            let tables = activated.tables(count, inner);
+            let activate = |row, _| {
+                // SAFETY: each row goes to one thread.
+                let (gate, up) = unsafe { both.row(row) }.split_at_mut(inner / STRIP_ROWS);
+                add(cast_slice_mut(gate), bias(0, inner));
+                add(cast_slice_mut(up), bias(1, inner));
+                apply_gate(self.isa, gated.activation, gate, up);
+                // SAFETY: likewise.
+                unsafe { self.encode(cast_slice_mut(gate), &self.stacks[1], &tables, row) };
+            };
+            timed(&mut timings.quantize_pack_ms, || self.for_rows(count, activate))?;
+
+            timings += activated.multiply(count, &self.counting[..count], (&self.stacks[1], runner, expert), out)?;
+            out.chunks_mut(width).for_each(|row| add(row, bias(2, width)));
+        }
+        Ok(timings)
+    }
+}
+
+fn add(values: &mut [f32], bias: &[f32]) {
+    zip(values, bias).for_each(|(value, bias)| *value += bias);
+}

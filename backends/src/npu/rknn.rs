@@ -1,0 +1,264 @@
+//! The matmul interface of `librknnrt.so`, as RKNN SDK 2.1.0 to 2.3.2 declare it.
+
+use std::{
+    error::Error,
+    ffi::{CStr, c_void},
+    mem::{ManuallyDrop, offset_of},
+    path::Path,
+    ptr::NonNull,
+};
+
+use bytemuck::Zeroable;
+use offload_placement::{Bits, NpuShape};
+
+use super::{NpuError, Versions, process::check_descriptors};
+
+const NATIVE_LAYOUT: i16 = 1;
+const QUERY_VERSIONS: u32 = 5;
+/// A context has a shape for each power of two of rows.
+const SHAPES: usize = NpuShape::RUN_ROWS.ilog2() as usize + 1;
+
+#[derive(Clone, Copy, Zeroable)]
+#[repr(C)]
+struct Shape {
+    m: i32,
+    k: i32,
+    n: i32,
+}
+
+#[derive(Zeroable)]
+#[repr(C)]
+struct Info {
+    shape: Shape,
+    kind: i32,
+    b_layout: i16,
+    b_quant_type: i16,
+    ac_layout: i16,
+    ac_quant_type: i16,
+    iommu_domain_id: i32,
+    group_size: i16,
+    reserved: [i8; 34],
+}
+
+#[derive(Clone, Copy, Zeroable)]
+#[repr(C)]
+struct Attribute {
+    name: [u8; 256],
+    dim_count: u32,
+    dims: [u32; 16],
+    size: u32,
+    kind: u32,
+}
+
+#[repr(C)]
+struct TensorMem {
+    base: *mut c_void,
+    physical_address: u64,
+    fd: i32,
+    offset: i32,
+    size: u32,
+    flags: u32,
+    private: *mut c_void,
+}
+
+const _: () = {
+    assert!(size_of::<Info>() == 64 && offset_of!(Info, ac_layout) == 20 && offset_of!(Info, iommu_domain_id) == 24);
+    assert!(size_of::<Attribute>() == 332 && offset_of!(Attribute, dims) == 260 && offset_of!(Attribute, size) == 324);
+    assert!(size_of::<TensorMem>() == 40 && offset_of!(TensorMem, fd) == 16 && offset_of!(TensorMem, size) == 24);
+};
+
+macro_rules! library {
+    ($($name:ident($($parameter:ty),*) -> $result:ty;)*) => {
+        #[derive(Clone, Copy)]
+        pub(super) struct Library {
+            $($name: unsafe extern "C" fn($($parameter),*) -> $result,)*
+        }
+
+        impl Library {
+            pub fn open(path: &Path) -> Result<Library, NpuError> {
+                // SAFETY: the caller names this as the vendor's library, whose start-up is harmless.
+                let loaded = unsafe { libloading::Library::new(path) }.map_err(|error| {
+                    NpuError::NoLibrary(error.source().map_or(error.to_string(), ToString::to_string))
+                })?;
+                // Unloading it would crash any thread that has yet to run its destructors.
+                let loaded = ManuallyDrop::new(loaded);
+                Ok(Library {
+                    // SAFETY: these are the header's types. SDKs with other types lack the first function.
+                    $($name: *unsafe { loaded.get(stringify!($name)) }.or(Err(NpuError::OldSdk(stringify!($name))))?,)*
+                })
+            }
+        }
+    };
+}
+
+library! {
+    rknn_matmul_create_dynamic_shape(*mut u64, *mut Info, i32, *mut Shape, *mut [Attribute; 3]) -> i32;
+    rknn_matmul_set_dynamic_shape(u64, *mut Shape) -> i32;
+    rknn_matmul_set_core_mask(u64, u32) -> i32;
+    rknn_matmul_set_io_mem(u64, Mem, *mut Attribute) -> i32;
+    rknn_matmul_run(u64) -> i32;
+    rknn_matmul_destroy(u64) -> i32;
+    rknn_create_mem(u64, u32) -> Option<Mem>;
+    rknn_create_mem_from_fd(u64, i32, *mut c_void, u32, i32) -> Option<Mem>;
+    rknn_destroy_mem(u64, Mem) -> i32;
+    rknn_mem_sync(u64, Mem, u32) -> i32;
+    rknn_query(u64, u32, *mut [[u8; 256]; 2], u32) -> i32;
+}
+
+/// Calls a function that returns a status.
+macro_rules! call {
+    ($library:expr, $name:ident($($argument:expr),*)) => {
+        match ($library.$name)($($argument),*) {
+            code @ ..0 => Err(NpuError::Call { function: stringify!($name), code }),
+            _ => Ok(()),
+        }
+    };
+}
+
+/// An allocation of the library's, or a view of one.
+#[derive(Clone, Copy)]
+#[repr(transparent)]
+pub(super) struct Mem(NonNull<TensorMem>);
+
+// SAFETY: the struct behind it does not change, and contexts on different threads may share a buffer.
+unsafe impl Send for Mem {}
+// SAFETY: likewise.
+unsafe impl Sync for Mem {}
+
+impl Mem {
+    /// Its first byte.
+    ///
+    /// # Safety
+    /// It must not have been freed.
+    pub unsafe fn start(self) -> *mut u8 {
+        // SAFETY: the struct is alive, and its offset lies in its mapping.
+        unsafe { self.0.as_ref().base.cast::<u8>().offset(self.0.as_ref().offset as isize) }
+    }
+}
+
+#[derive(Clone, Copy)]
+pub(super) enum Towards {
+    Npu = 1,
+    Cpu = 2,
+}
+
+/// Multiplies any power of two of rows by matrices of one shape. It must stay on the thread that made it.
+pub(super) struct Context {
+    library: Library,
+    handle: u64,
+    shapes: [Shape; SHAPES],
+    /// A, B and C of each shape.
+    attributes: Box<[[Attribute; 3]; SHAPES]>,
+    chosen: Option<usize>,
+}
+
+impl Context {
+    pub fn new(library: Library, domain: usize, core: usize, shape: NpuShape) -> Result<Context, NpuError> {
+        check_descriptors()?;
+        let NpuShape { bits, k, n } = shape;
+        // The matmul type, the last dimension of A, the third of B and the last of C.
+        let (kind, [ga, gn, gc]) = if bits == Bits::Four { (10, [32, 64, 8]) } else { (2, [16, 32, 4]) };
+        let rows = |index: usize| bits.rows_per_input() << index;
+        let mut shapes = std::array::from_fn(|index| Shape { m: rows(index) as i32, k: k as i32, n: n as i32 });
+        let (b_layout, ac_layout, iommu_domain_id) = (NATIVE_LAYOUT, NATIVE_LAYOUT, domain as i32);
+        let mut info = Info { shape: shapes[0], kind, b_layout, ac_layout, iommu_domain_id, ..Info::zeroed() };
+        let (mut handle, mut attributes) = (0, bytemuck::zeroed_box::<[[Attribute; 3]; SHAPES]>());
+        let (listed, described) = (shapes.as_mut_ptr(), attributes.as_mut_ptr());
+        // SAFETY: both arrays have `SHAPES` elements.
+        unsafe {
+            call!(library, rknn_matmul_create_dynamic_shape(&mut handle, &mut info, SHAPES as i32, listed, described))
+        }?;
+        let context = Context { library, handle, shapes, attributes, chosen: None };
+        // SAFETY: the context exists.
+        unsafe { call!(library, rknn_matmul_set_core_mask(handle, 1 << core)) }?;
+
+        for (m, attributes) in (0..SHAPES).map(rows).zip(context.attributes.iter()) {
+            let expected: [(_, &[usize], _); 3] = [
+                ('A', &[k / ga, m, ga], bits.bytes(m * k)),
+                ('B', &[n / gn, k / 32, gn, 32], shape.bytes()),
+                ('C', &[n / gc, m, gc], 4 * bits.bytes(m * n)),
+            ];
+            for (attribute, (name, dims, bytes)) in attributes.iter().zip(expected) {
+                let found: Vec<_> =
+                    attribute.dims.iter().take(attribute.dim_count as usize).map(|&dim| dim as usize).collect();
+                if found != dims || attribute.size as usize != bytes {
+                    return Err(NpuError::Layout(format!("{name} as {found:?} in {} bytes", attribute.size)));
+                }
+            }
+        }
+        Ok(context)
+    }
+
+    /// Computes C = A x B for `rows` inputs, a power of two.
+    ///
+    /// # Safety
+    /// The buffers must be alive, large enough, and in this context's domain.
+    pub unsafe fn run(&mut self, rows: usize, [a, b, c]: [Mem; 3]) -> Result<(), NpuError> {
+        let (library, handle, index) = (&self.library, self.handle, rows.ilog2() as usize);
+        let [for_a, for_b, for_c] = &mut self.attributes[index];
+        // SAFETY: the caller vouches for the buffers. All three are bound anew, since it is not known what lasts.
+        unsafe {
+            if self.chosen.take() != Some(index) {
+                call!(library, rknn_matmul_set_dynamic_shape(handle, &mut self.shapes[index]))?;
+            }
+            self.chosen = Some(index);
+            call!(library, rknn_matmul_set_io_mem(handle, b, for_b))?;
+            call!(library, rknn_matmul_set_io_mem(handle, a, for_a))?;
+            call!(library, rknn_matmul_set_io_mem(handle, c, for_c))?;
+            call!(library, rknn_matmul_run(handle))
+        }
+    }
+
+    /// Makes what one side wrote visible to the other.
+    ///
+    /// # Safety
+    /// `mem` must be alive.
+    pub unsafe fn sync(&self, mem: Mem, towards: Towards) -> Result<(), NpuError> {
+        // SAFETY: the context and the buffer exist.
+        unsafe { call!(self.library, rknn_mem_sync(self.handle, mem, towards as u32)) }
+    }
+
+    /// Memory in this context's domain, to be freed before the context is dropped.
+    pub fn allocate(&self, bytes: u32) -> Option<Mem> {
+        // SAFETY: the context exists.
+        unsafe { (self.library.rknn_create_mem)(self.handle, bytes) }
+    }
+
+    /// A view, to be freed before `whole`.
+    ///
+    /// # Safety
+    /// `whole` must be alive, and hold the range.
+    pub unsafe fn view(&self, whole: Mem, offset: usize, bytes: usize) -> Option<Mem> {
+        // SAFETY: the caller vouches for the allocation.
+        unsafe {
+            let whole = whole.0.as_ref();
+            let offset = whole.offset + offset as i32;
+            (self.library.rknn_create_mem_from_fd)(self.handle, whole.fd, whole.base, bytes as u32, offset)
+        }
+    }
+
+    /// # Safety
+    /// `mem` must come from this context, and not be used again.
+    pub unsafe fn free(&self, mem: Mem) {
+        // SAFETY: the caller vouches for it. Nothing could be done about a failure.
+        unsafe { (self.library.rknn_destroy_mem)(self.handle, mem) };
+    }
+
+    /// The library may refuse this query on a matmul context.
+    pub fn versions(&self) -> Option<Versions> {
+        let mut fields = [[0; 256]; 2];
+        let size = size_of_val(&fields) as u32;
+        // SAFETY: the buffer has that size.
+        unsafe { call!(self.library, rknn_query(self.handle, QUERY_VERSIONS, &mut fields, size)) }.ok()?;
+        let [library, driver] =
+            fields.map(|field| Some(CStr::from_bytes_until_nul(&field).ok()?.to_str().ok()?.into()));
+        Some(Versions { library: library?, driver: driver? })
+    }
+}
+
+impl Drop for Context {
+    fn drop(&mut self) {
+        // SAFETY: the context exists, and is not used again.
+        unsafe { (self.library.rknn_matmul_destroy)(self.handle) };
+    }
+}

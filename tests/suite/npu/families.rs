@@ -1,0 +1,59 @@
+//! Real families, quantized at load.
+
+use std::{fs, path::Path};
+
+use offload::{Machine, Model, Phase, PlanOptions, placement::Role, quantize::Quantization};
+use rknn_sim::Board;
+use safetensors::{Dtype, SafeTensors, tensor::TensorView};
+use serde_json::json;
+
+use super::{assert_left_clean, tier::with_npu};
+use crate::{rig::logits, support::fixtures};
+
+/// Fails unless the NPU gives the CPU's bits. Returns how many blocks of experts it ran.
+fn check(board: &Board, folder: &Path) -> usize {
+    let mut model = Model::open(folder).unwrap();
+    model.quantize(Quantization::W4).unwrap();
+    let options = PlanOptions { context: Some(64), ..PlanOptions::default() };
+    let [mut host, mut engine] = [fixtures::cpu(), with_npu(board)]
+        .map(|devices| model.load(&Machine::detect(&devices).unwrap(), &options).unwrap());
+    for (phase, chunk) in [(Phase::Prefill, 6), (Phase::Decode, 1)] {
+        let tokens = [3, 1, 4, 15, 9, 26];
+        assert!(logits(&mut engine, &tokens, phase, chunk) == logits(&mut host, &tokens, phase, chunk), "{folder:?}");
+    }
+    let plan = engine.plan();
+    assert!(plan.npu.nodes().count() > 2, "{folder:?}");
+    plan.npu.nodes().filter(|node| plan.graph[node.stacks[0].tensors[0]].role == Role::Expert).count()
+}
+
+#[test]
+fn other_kinds_of_attention_run_around_the_npus_linears() {
+    let board = Board::new();
+    let names = ["deepseek_v3", "longcat_flash", "qwen3_5_moe", "gpt_oss-mxfp4"];
+    names.into_iter().for_each(|name| _ = check(&board, &fixtures::path(name)));
+    assert_left_clean(&board);
+}
+
+/// The fixture's experts are 8 wide, which is too narrow for `w4`, so each gets its weights four times over.
+#[test]
+fn lings_experts_run_on_the_npu() {
+    let (board, folder) = (Board::new(), fixtures::copy("ling"));
+    let (file, config) = (folder.path().join("model.safetensors"), folder.path().join("config.json"));
+    let bytes = fs::read(&file).unwrap();
+    let widened = SafeTensors::deserialize(&bytes).unwrap().tensors().into_iter().map(|(name, tensor)| {
+        let run = if name.contains("down_proj") { 8 * size_of::<f32>() } else { tensor.data().len() };
+        match name.contains("experts.") {
+            true => (name, vec![32, 32], tensor.data().chunks(run).flat_map(|run| run.repeat(4)).collect()),
+            false => (name, tensor.shape().to_vec(), tensor.data().to_vec()),
+        }
+    });
+    let widened: Vec<(_, _, Vec<u8>)> = widened.collect();
+    let views =
+        widened.iter().map(|(name, shape, data)| (name, TensorView::new(Dtype::F32, shape.clone(), data).unwrap()));
+    fs::write(&file, safetensors::serialize(views, None).unwrap()).unwrap();
+    fixtures::edit_json(&config, &json!({ "moe_intermediate_size": 32, "moe_shared_expert_intermediate_size": 32 }));
+
+    let routed_layers = widened.iter().filter(|(name, ..)| name.ends_with("experts.0.up_proj.weight")).count();
+    assert!(routed_layers > 0 && check(&board, folder.path()) == routed_layers);
+    assert_left_clean(&board);
+}
