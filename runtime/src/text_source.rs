@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use crate::{
-    checkpoint::{Checkpoint, Config, Settings, exists},
+    checkpoint::{Checkpoint, Config, Settings, exists, llama2c},
     text::{ChatTemplate, Sampling, TextError, Tokenizer, declared_stop_tokens},
 };
 
@@ -39,7 +39,7 @@ impl TextSource {
             (Some(path), _) => Tokenizer::from_file(path),
             (None, Settings::Gguf(metadata)) => Tokenizer::from_gguf(metadata),
             (None, Settings::Config(config)) => Tokenizer::from_folder(folder_of(config)),
-            (None, Settings::Llama2c(config)) => match folder_of(config).join("tokenizer.bin") {
+            (None, Settings::Llama2c(config)) => match folder_of(config).join(llama2c::TOKENIZER) {
                 path if exists(&path) => Tokenizer::from_file(&path),
                 _ => Err(TextError::NoTokenizer),
             },

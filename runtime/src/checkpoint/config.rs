@@ -34,6 +34,10 @@ impl Config {
         start.starts_with(b"{") && !start.iter().take(64).any(|&byte| byte == 0)
     }
 
+    pub(crate) fn fields(&self) -> &Map<String, Value> {
+        &self.fields
+    }
+
     /// The file that it is in.
     pub fn path(&self) -> &Path {
         &self.path

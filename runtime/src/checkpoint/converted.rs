@@ -21,7 +21,9 @@ pub(crate) const HEAD_BYTES: usize = 28;
 pub(crate) const CONTENTS: &str = "tensors.json";
 /// The document that holds a GGUF original's keys and values.
 pub(crate) const GGUF_METADATA: &str = "metadata.gguf";
-pub(crate) const CONFIG: &str = "config.json";
+/// The document that holds a llama2.c original's header.
+pub(crate) const LLAMA2C: &str = "llama2c.json";
+const CONFIG: &str = "config.json";
 
 /// Where each document lies in the file.
 pub(crate) type Documents = BTreeMap<String, Range<usize>>;
@@ -126,6 +128,7 @@ pub(super) fn open(file: &Arc<MappedFile>) -> Result<Checkpoint, CheckpointError
     documents.values().try_for_each(|range| bytes_at(file, range.clone()).map(drop)).map_err(here)?;
     let settings = match documents.get(GGUF_METADATA) {
         Some(range) => Settings::Gguf(Metadata::embedded(file, range.start).map_err(here)?),
+        None if documents.contains_key(LLAMA2C) => Settings::Llama2c(Config::read(&path.join(LLAMA2C))?),
         None => Settings::Config(Config::read(&path.join(CONFIG))?),
     };
     let contents = documents.get(CONTENTS).ok_or_else(|| here(damaged("it lists no tensors")))?;

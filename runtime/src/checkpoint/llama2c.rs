@@ -12,6 +12,8 @@ use super::{Config, Problem, StoredTensor, StoredTensors};
 
 /// The family that the settings name.
 pub(crate) const MODEL_TYPE: &str = "llama2.c";
+/// The tokenizer's file, beside the checkpoint.
+pub(crate) const TOKENIZER: &str = "tokenizer.bin";
 /// What later versions start with.
 const MAGIC: &[u8] = b"24ka";
 const HEADER_BYTES: usize = 28;

@@ -2,6 +2,7 @@
 
 use std::{
     collections::{BTreeMap, BTreeSet},
+    ops::Range,
     path::{Path, PathBuf},
 };
 
@@ -15,6 +16,7 @@ use crate::{
     checkpoint::{
         self, Checkpoint, Problem, Settings, StoredTensor,
         converted::{self, Contents, Documents, Entry},
+        llama2c,
     },
     family::Network,
     hub::{Hub, Progress, SMALL_FILES, Shards},
@@ -127,19 +129,16 @@ impl Writer {
         writer.add_document(converted::CONTENTS, &to_json(&Contents { tensors, original, settings }))?;
         match &checkpoint.settings {
             Settings::Gguf(metadata) => writer.add_document(converted::GGUF_METADATA, &metadata.to_embedded())?,
-            Settings::Config(config) | Settings::Llama2c(config) => {
-                for name in SMALL_FILES {
-                    let path = config.path().with_file_name(name);
-                    if checkpoint::exists(&path) {
-                        writer.add_document(name, &checkpoint::read_bytes(&path)?)?;
-                    }
-                }
+            Settings::Config(config) => writer.add_files_beside(config.path(), &SMALL_FILES)?,
+            Settings::Llama2c(config) => {
+                writer.add_document(converted::LLAMA2C, &to_json(config.fields()))?;
+                writer.add_files_beside(config.path(), &[llama2c::TOKENIZER])?;
             }
         }
         Ok(writer)
     }
 
-    fn append(&mut self, bytes: &[u8]) -> Result<std::ops::Range<usize>, QuantizeError> {
+    fn append(&mut self, bytes: &[u8]) -> Result<Range<usize>, QuantizeError> {
         self.draft.write_at(self.end, bytes)?;
         self.end += bytes.len();
         Ok(self.end - bytes.len()..self.end)
@@ -149,6 +148,12 @@ impl Writer {
         let range = self.append(bytes)?;
         self.documents.insert(name.to_owned(), range);
         Ok(())
+    }
+
+    fn add_files_beside(&mut self, settings: &Path, names: &[&str]) -> Result<(), Error> {
+        let files = names.iter().map(|name| (name, settings.with_file_name(name)));
+        let mut present = files.filter(|(_, path)| checkpoint::exists(path));
+        present.try_for_each(|(name, path)| Ok(self.add_document(name, &checkpoint::read_bytes(&path)?)?))
     }
 
     /// Writes every matrix whose files are there. Returns the sets of files that the others need.
