@@ -46,6 +46,39 @@ pub struct SegmentStats {
     pub cache_hits: u64,
     /// The stages of the NPU's time.
     pub npu: W4RunTimings,
+    /// What the disk did since the host's last segment.
+    pub disk: DiskStats,
+}
+
+/// What the disk tier reports.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct DiskStats {
+    /// All that was read.
+    pub bytes_read: u64,
+    /// The part that was multiplied at once: no wrong guess, and no padding to whole sectors.
+    pub useful_bytes: u64,
+    /// The time with a read in flight.
+    pub busy: Duration,
+    /// The time that the processor waited for reads.
+    pub stalled: Duration,
+    /// Experts on disk that generated rows chose.
+    pub choices: u64,
+    /// Those that RAM held without a read, early or late.
+    pub hits: u64,
+    /// Of the others, those that were read early on a guess.
+    pub guessed: u64,
+}
+
+impl std::ops::AddAssign for DiskStats {
+    fn add_assign(&mut self, other: Self) {
+        self.bytes_read += other.bytes_read;
+        self.useful_bytes += other.useful_bytes;
+        self.busy += other.busy;
+        self.stalled += other.stalled;
+        self.choices += other.choices;
+        self.hits += other.hits;
+        self.guessed += other.guessed;
+    }
 }
 
 impl std::ops::AddAssign for SegmentStats {
@@ -55,6 +88,7 @@ impl std::ops::AddAssign for SegmentStats {
         self.expert_choices += other.expert_choices;
         self.cache_hits += other.cache_hits;
         self.npu += other.npu;
+        self.disk += other.disk;
     }
 }
 

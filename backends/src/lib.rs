@@ -10,7 +10,7 @@ pub mod gpu;
 pub mod npu;
 mod weights;
 
-pub use backend::{Backend, BackendError, Job, Mailboxes, Queue, SegmentStats};
+pub use backend::{Backend, BackendError, DiskStats, Job, Mailboxes, Queue, SegmentStats};
 pub use batch::{Batch, Paging, Row};
 pub use cache_policy::{CachePolicy, Refill};
 pub use weights::{Extent, MappedFile, Weights};

@@ -59,6 +59,21 @@ impl MappedFile {
         }
     }
 
+    /// Takes `range` of a file on disk out of this process's memory and, on Linux, out of the page cache.
+    pub fn evict(&self, range: Range<usize>) {
+        if !self.on_disk {
+            return;
+        }
+        // SAFETY: a file on disk keeps its bytes.
+        unsafe { self.release(range.clone()) };
+        #[cfg(target_os = "linux")]
+        if let Ok(file) = File::open(&self.path) {
+            use nix::fcntl::{PosixFadviseAdvice::POSIX_FADV_DONTNEED, posix_fadvise};
+            // A refusal only leaves the pages where they are.
+            let _ = posix_fadvise(file, range.start as _, range.len() as _, POSIX_FADV_DONTNEED);
+        }
+    }
+
     /// The path that it was opened by.
     pub fn path(&self) -> &Path {
         &self.path
@@ -100,8 +115,20 @@ impl Weights {
     /// # Panics
     /// If it runs past the end of its file, which a reader must check when it opens the file.
     pub fn matrix(&self, graph: &Graph, tensor: TensorId, index: usize) -> Weight<'_> {
+        let extent = &self.0[tensor.0][index];
+        self.matrix_in(graph, tensor, index, &extent.file.bytes()[extent.offset..])
+    }
+
+    /// The same matrix, in a copy of its `bytes`.
+    pub(crate) fn matrix_in<'a>(
+        &'a self,
+        graph: &Graph,
+        tensor: TensorId,
+        index: usize,
+        bytes: &'a [u8],
+    ) -> Weight<'a> {
         let (shape, extent) = (&graph[tensor], &self.0[tensor.0][index]);
-        let weight = Weight::new(shape.format, shape.rows, shape.columns, &extent.file.bytes()[extent.offset..]);
+        let weight = Weight::new(shape.format, shape.rows, shape.columns, bytes);
         match shape.scale_tile.zip(extent.scales.as_ref()) {
             Some((tile, (file, offset))) => weight.with_scales(tile, &file.bytes()[*offset..]),
             None => weight,

@@ -2,7 +2,7 @@
 
 use offload_kernels::{KvShape, PAGE_TOKENS, Phase};
 
-use crate::{Device, DeviceId, Gated, Node, Op, Plan, Rows, Segment, TensorId, Tier, ValueId, slot_bytes};
+use crate::{Device, DeviceId, Disk, Gated, Node, Op, Plan, Rows, Segment, TensorId, Tier, ValueId, slot_bytes};
 
 /// What one batch asks of the model.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -106,7 +106,17 @@ impl Plan {
             let bytes: f64 = transfers.map(|transfer| self.value_bytes(transfer.value, load)).sum();
             link.latency_s + bytes / link.bytes_per_s
         });
-        computing + crossing
+        computing.max(self.disk_seconds(segment, load)) + crossing
+    }
+
+    /// How long a segment keeps the disk busy.
+    pub fn disk_seconds(&self, segment: &Segment, load: &Load) -> f64 {
+        let unused = 1.0 - load.position / (self.limits.kv_pages() * PAGE_TOKENS) as f64;
+        let missed = segment.nodes.iter().filter_map(|&id| {
+            let share = self.disk.missed_share(&self.graph, id, load.phase, unused)?;
+            Some(share * self.work(&self.graph[id], segment.device, load).bytes)
+        });
+        missed.fold(0.0, |all, bytes| all + bytes) / Disk::BYTES_PER_S
     }
 
     fn value_bytes(&self, value: ValueId, load: &Load) -> f64 {

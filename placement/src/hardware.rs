@@ -13,6 +13,8 @@ pub enum Tier {
     Gpu,
     /// The RK3588's neural processor, whose memory is part of the host's.
     Npu,
+    /// The model's own files, read as needed. It is no device: the processor multiplies what it holds.
+    Disk,
 }
 
 impl Tier {
@@ -22,6 +24,7 @@ impl Tier {
             Tier::Cpu => "cpu",
             Tier::Gpu => "gpu",
             Tier::Npu => "npu",
+            Tier::Disk => "disk",
         }
     }
 }
@@ -36,8 +39,10 @@ impl FromStr for Tier {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        let named = [Tier::Cpu, Tier::Gpu, Tier::Npu].into_iter().find(|tier| tier.name().eq_ignore_ascii_case(text));
-        named.ok_or_else(|| format!("`{text}` is not a tier of this version; use cpu, gpu or npu"))
+        let named = [Tier::Cpu, Tier::Gpu, Tier::Npu, Tier::Disk]
+            .into_iter()
+            .find(|tier| tier.name().eq_ignore_ascii_case(text));
+        named.ok_or_else(|| format!("`{text}` is not a tier; use gpu, npu, cpu or disk"))
     }
 }
 

@@ -4,6 +4,8 @@
 
 mod cost;
 mod cpu_workspace;
+pub mod disk;
+mod disk_search;
 mod error;
 mod expert_cache;
 mod gpu_order;
@@ -28,6 +30,7 @@ mod streaming;
 
 pub use cost::{Load, Prediction};
 pub use cpu_workspace::CpuWorkspace;
+pub use disk::Disk;
 pub use error::PlanError;
 pub use expert_cache::{ExpertCache, slot_bytes};
 pub use gpu_regions::{Region, gpu_regions, matrix_parts, table_stride};

@@ -7,7 +7,7 @@ use crate::{CpuWorkspace, DeviceId, Plan, Region, Tier, gpu_regions};
 pub struct Memory {
     /// Tensors that live there.
     pub weight_bytes: u64,
-    /// Copies of experts that live on the host.
+    /// Copies of experts that live on a slower tier, and the slots that layers from disk pass through.
     pub expert_cache_bytes: u64,
     /// The KV cache when full, and recurrent states.
     pub kv_bytes: u64,
@@ -18,7 +18,7 @@ pub struct Memory {
 impl Memory {
     pub(crate) fn of(plan: &Plan, device: DeviceId) -> Memory {
         match plan.hardware[device].tier {
-            Tier::Cpu => Memory::of_cpu(plan, device),
+            Tier::Cpu | Tier::Disk => Memory::of_cpu(plan, device),
             Tier::Gpu => Memory::of_gpu(plan, device),
             Tier::Npu => plan.npu.memory(plan, device),
         }
@@ -31,7 +31,7 @@ impl Memory {
         let workspace = CpuWorkspace::of(plan, device).bytes();
         Memory {
             weight_bytes: plan.tensors_on(device).iter().map(|&tensor| plan.bytes_on(device, tensor)).sum(),
-            expert_cache_bytes: 0,
+            expert_cache_bytes: if device == DeviceId::HOST { plan.disk.cache_bytes() } else { 0 },
             kv_bytes: caches.fold(0, u64::saturating_add),
             scratch_bytes: (schedule.lanes * (schedule.arenas[device.0].bytes + mailboxes) + workspace) as u64,
         }

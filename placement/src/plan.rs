@@ -3,8 +3,8 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use crate::{
-    DeviceId, ExpertCache, Graph, Hardware, Limits, Memory, Node, NodeId, NpuLayout, Op, PlanError, Region, Schedule,
-    TensorId, Tier, gpu_regions, gpu_support::gpu_runs,
+    DeviceId, Disk, ExpertCache, Graph, Hardware, Limits, Memory, Node, NodeId, NpuLayout, Op, PlanError, Region,
+    Schedule, TensorId, Tier, gpu_regions, gpu_support::gpu_runs,
 };
 
 /// Where everything lives and runs. A plan moves tensors and never changes them.
@@ -24,6 +24,8 @@ pub struct Plan {
     pub cache: ExpertCache,
     /// What the NPU holds.
     pub npu: NpuLayout,
+    /// What the host reads from disk as it needs it.
+    pub disk: Disk,
 }
 
 impl Plan {
@@ -46,12 +48,13 @@ impl Plan {
     ) -> Plan {
         assert_eq!(homes.len(), graph.nodes.len(), "every node needs a home");
         let schedule = Schedule::new(&graph, &homes, hardware.devices.len(), &limits);
-        Plan { graph, hardware, limits, homes, schedule, cache, npu: NpuLayout::default() }
+        Plan { graph, hardware, limits, homes, schedule, cache, npu: NpuLayout::default(), disk: Disk::default() }
             .with_npu_shares(BTreeMap::new())
     }
 
     pub(crate) fn checked(self) -> Result<Plan, PlanError> {
-        self.devices().try_for_each(|id| self.check(id)).map(|()| self)
+        let plan = self.spilled();
+        plan.devices().try_for_each(|id| plan.check(id)).map(|()| plan)
     }
 
     /// Whether a device can hold its part.
@@ -87,7 +90,12 @@ impl Plan {
     pub fn tensors_on(&self, device: DeviceId) -> BTreeSet<TensorId> {
         let cached = |op: &Op| matches!(*op, Op::Experts(gated) if self.cache.slots_of(gated).is_some());
         let holders = self.nodes_on(device).filter(|(_, node)| device == DeviceId::HOST || !cached(&node.op));
-        holders.flat_map(|(_, node)| node.op.tensors()).collect()
+        let mut tensors: BTreeSet<TensorId> = holders.flat_map(|(_, node)| node.op.tensors()).collect();
+        if device == DeviceId::HOST {
+            tensors.extend(self.disk.lookahead_tensors(&self.graph));
+            self.disk.tensors().for_each(|tensor| _ = tensors.remove(&tensor));
+        }
+        tensors
     }
 
     /// What the plan takes of a device's memory.

@@ -58,7 +58,8 @@ fn pinned_homes(graph: &Graph, hardware: &Hardware, limits: &Limits) -> Result<V
     let mut tensor_homes = vec![None; graph.tensors.len()];
     for pin in &limits.pins {
         let pattern = pin.pattern.glob().to_string();
-        let Some(device) = hardware.devices.iter().position(|device| device.tier == pin.tier) else {
+        let runs_on = if pin.tier == Tier::Disk { Tier::Cpu } else { pin.tier };
+        let Some(device) = hardware.devices.iter().position(|device| device.tier == runs_on) else {
             return Err(PlanError::AbsentTier { pattern, tier: pin.tier });
         };
         let named =

@@ -4,7 +4,7 @@ use std::path::Path;
 
 use offload_backends::Weights;
 use offload_kernels::{KvFormat, PAGE_TOKENS};
-use offload_placement::{Hardware, Limits, Pin, Plan, PlanError};
+use offload_placement::{DeviceId, Hardware, Limits, Pin, Plan, PlanError};
 
 use crate::{
     Error, Machine,
@@ -19,13 +19,17 @@ use crate::{
 
 /// The longest context that a model gets unasked.
 const DEFAULT_CONTEXT: usize = 32_768;
+/// The default context is divided by up to this to keep a model off the disk.
+const MOST_SHORTENED: usize = 8;
+/// Beside a disk tier, the KV cache of a default context takes at most one part in this many of RAM.
+const KV_SHARE_BESIDE_DISK: u64 = 4;
 /// Beyond this, an `f32` no longer tells positions apart.
 pub(crate) const MAX_CONTEXT: usize = 1 << 24;
 
 /// What a plan must provide for. The defaults suit generating one answer at a time.
 #[derive(Clone, Debug, Default)]
 pub struct PlanOptions {
-    /// Positions in a sequence. By default [`Model::default_context`], or the most below it that fits.
+    /// Positions in a sequence. By default [`Model::default_context`], or less where RAM is short.
     pub context: Option<usize>,
     /// How the KV cache is stored.
     pub kv_format: KvFormat,
@@ -138,15 +142,27 @@ impl Model {
             return Err(Error::ContextRange(context));
         }
         let plan_for = |context| offload_placement::plan(&self.network.graph, hardware, &options.limits(context));
-        match plan_for(context) {
-            Err(PlanError::OverBudget { .. }) if options.context.is_none() => {
-                let shorter: Vec<usize> = (PAGE_TOKENS..context).step_by(PAGE_TOKENS).collect();
-                let fitting = shorter.partition_point(|&context| plan_for(context).is_ok());
-                // If none fits, the error is that of the shortest.
-                Ok(plan_for(shorter.get(fitting.saturating_sub(1)).copied().unwrap_or(context))?)
-            }
-            outcome => Ok(outcome?),
+        let whole = plan_for(context);
+        let is_in_ram = |plan: &Plan| !plan.disk.is_used();
+        let is_short =
+            whole.as_ref().map_or_else(|error| matches!(error, PlanError::OverBudget { .. }), |plan| !is_in_ram(plan));
+        if options.context.is_some() || !is_short {
+            return Ok(whole?);
         }
+        let contexts: Vec<usize> = (PAGE_TOKENS..context).step_by(PAGE_TOKENS).chain([context]).collect();
+        let longest = |suits: &dyn Fn(&Plan) -> bool| {
+            let suiting = contexts.partition_point(|&context| plan_for(context).is_ok_and(|plan| suits(&plan)));
+            plan_for(contexts[suiting.checked_sub(1)?]).ok()
+        };
+        let in_ram = longest(&is_in_ram);
+        if let Some(plan) = in_ram.clone().filter(|plan| plan.limits.context >= context / MOST_SHORTENED) {
+            return Ok(plan);
+        }
+        let host = DeviceId::HOST;
+        let with_disk =
+            longest(&|plan| plan.memory(host).kv_bytes <= plan.allowance_bytes(host) / KV_SHARE_BESIDE_DISK);
+        // If none fits, the error is that of the shortest.
+        Ok(with_disk.or(in_ram).map_or_else(|| plan_for(contexts[0]), Ok)?)
     }
 
     /// Plans it for `machine` and loads it there. The engine deals in token ids and needs no tokenizer.

@@ -41,12 +41,16 @@ impl WeightSources {
         self.given.contains_key(&tensor) || self.rewrites.contains_key(&tensor) || self.recipe_for(tensor).is_some()
     }
 
-    /// Fails unless RAM can hold all that is made, wherever it goes afterwards.
+    /// Fails unless RAM can hold all that is made, wherever it goes afterwards, and the disk tier needs none of it.
     pub fn check_room(&self, plan: &Plan) -> Result<(), QuantizeError> {
         let made = (0..plan.graph.tensors.len()).map(TensorId).filter(|&tensor| self.is_made(tensor));
         let bytes = made.map(|tensor| plan.graph[tensor].bytes()).sum();
         let budget_bytes = plan.hardware[DeviceId::HOST].budget_bytes;
-        if bytes > budget_bytes { Err(QuantizeError::TooLargeForRam { bytes, budget_bytes }) } else { Ok(()) }
+        if bytes > budget_bytes || plan.disk.tensors().any(|tensor| self.is_made(tensor)) {
+            Err(QuantizeError::TooLargeForRam { bytes, budget_bytes })
+        } else {
+            Ok(())
+        }
     }
 
     /// The weights of `graph`, which is that of the model at `path`.

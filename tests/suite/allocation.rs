@@ -89,6 +89,9 @@ fn decoding_allocates_nothing() {
         assert_eq!(allocations(&mut engine, &rig.tokens(400, 0), workers - 1), 0, "{fixture}");
         engines.push(engine);
     }
+    let rig = Rig::new("qwen3_moe-mixed");
+    let mut engine = crate::disk::on_disk("*", &rig.network, rig.limits.clone(), 5);
+    assert_eq!(allocations(&mut engine, &rig.tokens(100, 0), 0), 0, "from disk");
 }
 
 /// The driver has an allocator of its own. Inside wgpu, each submission allocates.

@@ -4,6 +4,7 @@ mod allocation;
 mod cli;
 mod cpu_kernels;
 mod cuda_simulator;
+mod disk;
 mod engine;
 mod executor;
 mod families;

@@ -13,7 +13,7 @@ use offload::{
     quantize::Quantization,
 };
 
-use crate::{gpu_notes, npu_notes, output};
+use crate::{disk_notes, gpu_notes, npu_notes, output};
 
 #[derive(Args)]
 pub struct ModelFlags {
@@ -148,7 +148,8 @@ impl PlacementFlags {
         } else if context > trained {
             output::tell(format_args!("note: the model was trained for {trained} tokens of context, not {context}"));
         }
-        for note in gpu_notes::attention_left_out(plan).into_iter().chain(npu_notes::idle_because(plan)) {
+        let notes = [gpu_notes::attention_left_out(plan), npu_notes::idle_because(plan), disk_notes::remark(plan)];
+        for note in notes.into_iter().flatten() {
             output::tell(format_args!("note: {note}"));
         }
     }

@@ -2,6 +2,7 @@
 
 mod bench;
 mod devices;
+mod disk_notes;
 mod eval;
 mod flags;
 mod gpu_notes;
@@ -85,9 +86,9 @@ fn hint(error: &offload::Error) -> Option<&'static str> {
                 "--ram and --vram set the budgets; --context and --kv q8 shrink the cache"
             })
         }
-        offload::Error::Quantize(QuantizeError::TooLargeForRam { .. }) => {
-            Some("`offload quantize MODEL OUT --type TYPE` writes a file, which can be read from disk as needed")
-        }
+        offload::Error::Quantize(QuantizeError::TooLargeForRam { .. }) => Some(
+            "`offload quantize MODEL OUT --type TYPE` writes a file that can be read from disk as needed, as GGUF can",
+        ),
         _ => None,
     }
 }

@@ -12,6 +12,7 @@ use offload::{
 use serde_json::{Value, json};
 
 use crate::{
+    disk_notes,
     flags::{ModelFlags, PlacementFlags},
     gpu_notes, npu_notes,
     output::{self, size},
@@ -52,7 +53,11 @@ impl ShowPlan {
         output::print(format_args!("{family}, {parameters} parameters, context {context}, {kv_format} KV cache\n"))?;
         output::print(if self.tensors { tensor_table(&plan) } else { role_table(&plan) })?;
         output::print(format_args!("\n{}\n", memory_table(&plan)))?;
-        gpu_notes::description(&plan).into_iter().chain(npu_notes::description(&plan)).try_for_each(output::print)?;
+        gpu_notes::description(&plan)
+            .into_iter()
+            .chain(npu_notes::description(&plan))
+            .chain(disk_notes::description(&plan))
+            .try_for_each(output::print)?;
         output::print(format_args!(
             "predicted at depth {depth}: prompt {:.1} tok/s, answer {:.1} tok/s",
             predicted.prefill_tokens_per_s, predicted.decode_tokens_per_s
@@ -68,9 +73,10 @@ fn abbreviated(count: u64) -> String {
 /// In the graph's order. A tensor that two tiers hold is listed for each, with the experts that it has.
 fn placed(plan: &Plan) -> impl Iterator<Item = (Tensor, Tier)> {
     let homes = plan.devices().flat_map(|device| plan.tensors_on(device).into_iter().map(move |id| (id, device)));
-    homes.collect::<BTreeSet<_>>().into_iter().map(|(id, device)| {
-        (Tensor { matrices: plan.matrices_on(device, id).len(), ..plan.graph[id].clone() }, plan.hardware[device].tier)
-    })
+    let held = homes.map(|(id, device)| (id, plan.hardware[device].tier, plan.matrices_on(device, id).len()));
+    let on_disk = plan.disk.tensors().map(|id| (id, Tier::Disk, plan.graph[id].matrices));
+    let sorted = held.chain(on_disk).collect::<BTreeSet<_>>().into_iter();
+    sorted.map(|(id, tier, matrices)| (Tensor { matrices, ..plan.graph[id].clone() }, tier))
 }
 
 fn tensor_table(plan: &Plan) -> String {
@@ -138,7 +144,7 @@ fn to_json(model: &Model, plan: &Plan, predicted: Prediction) -> Value {
         "cached_expert_share": gpu_notes::cached_share(plan),
         "streams_experts": plan.cache.wave_bytes > 0,
         "tensors": tensors.collect::<Value>(),
-        "tiers": tiers.collect::<Value>(),
+        "tiers": tiers.chain(disk_notes::json(plan)).collect::<Value>(),
         "predicted": {
             "prefill_tokens_per_s": predicted.prefill_tokens_per_s,
             "decode_tokens_per_s": predicted.decode_tokens_per_s,

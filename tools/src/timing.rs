@@ -1,6 +1,9 @@
 //! Views of each tier's timing totals.
 
-use offload::{engine::TierTotals, placement::Tier};
+use offload::{
+    engine::{DiskStats, TierTotals},
+    placement::Tier,
+};
 use serde_json::{Value, json};
 
 use crate::output;
@@ -22,6 +25,21 @@ fn stages(totals: &TierTotals) -> Option<[(&'static str, f64); 5]> {
     ])
 }
 
+fn disk(totals: &TierTotals) -> Option<DiskStats> {
+    (totals.tier == Tier::Disk).then_some(totals.stats.disk)
+}
+
+/// The share of the misses that were read early.
+fn guessed_rate(totals: &TierTotals) -> Option<f64> {
+    disk(totals)
+        .filter(|disk| disk.choices > disk.hits)
+        .map(|disk| disk.guessed as f64 / (disk.choices - disk.hits) as f64)
+}
+
+fn cache_name(totals: &TierTotals) -> &'static str {
+    if totals.tier == Tier::Disk { "RAM cache" } else { "expert cache" }
+}
+
 fn label(totals: &TierTotals) -> String {
     format!("{}{}", totals.tier, if totals.software { " (software)" } else { "" })
 }
@@ -37,6 +55,9 @@ pub fn json(tiers: &[TierTotals]) -> Value {
             "bytes_streamed": totals.stats.streamed_bytes,
             "cache_hit_rate": hit_rate(totals),
             "software": totals.software,
+            "useful_bytes": disk(totals).map(|disk| disk.useful_bytes),
+            "guessed_rate": guessed_rate(totals),
+            "stalled_s": disk(totals).map(|disk| disk.stalled.as_secs_f64()),
             "stages": stages(totals).map(Value::from_iter),
         })
     });
@@ -46,7 +67,9 @@ pub fn json(tiers: &[TierTotals]) -> Value {
 /// How long each tier was busy, to end a line with.
 pub fn summary(tiers: &[TierTotals]) -> String {
     let busy = tiers.iter().map(|totals| format!("{} {:.2} s", label(totals), totals.busy_s));
-    let hits = tiers.iter().filter_map(hit_rate).map(|rate| format!("expert cache {:.0}% hits", 100.0 * rate));
+    let hits = tiers
+        .iter()
+        .filter_map(|totals| Some(format!("{} {:.0}% hits", cache_name(totals), 100.0 * hit_rate(totals)?)));
     busy.chain(hits).collect::<Vec<_>>().join(", ")
 }
 
@@ -61,10 +84,16 @@ pub fn table(tiers: &[TierTotals]) -> String {
     let mut text = output::table(["tier", "busy", "waiting", "predicted", "read", "while busy"], 1, rows);
     for totals in tiers {
         text.extend(
-            hit_rate(totals).map(|rate| format!("\nthe expert cache served {:.1}% of the choices", 100.0 * rate)),
+            hit_rate(totals)
+                .map(|rate| format!("\nthe {} served {:.1}% of the choices", cache_name(totals), 100.0 * rate)),
         );
         if let Some(stages) = stages(totals) {
             text += &format!("\nnpu stages: {}", stages.map(|(name, ms)| format!("{name} {ms:.1}")).join(", "));
+        }
+        text.extend(guessed_rate(totals).map(|rate| format!("\n{:.1}% of the others were read early", 100.0 * rate)));
+        if let Some(DiskStats { useful_bytes, stalled, .. }) = disk(totals) {
+            let (useful, stalled) = (output::size(useful_bytes), stalled.as_secs_f64());
+            text += &format!("\n{useful} from disk were useful, and the cpu waited {stalled:.3} s for them");
         }
         if totals.stats.streamed_bytes > 0 {
             text += &format!("\n{} of experts were streamed", output::size(totals.stats.streamed_bytes));

@@ -9,7 +9,7 @@ use offload_placement::Gated;
 
 use super::{
     Workspace,
-    groups::Groups,
+    groups::Group,
     linear::{Target, project},
     memory::{Input, Table, block},
     workers::Workers,
@@ -40,48 +40,46 @@ pub(super) fn dense(
     out: Table<'_, f32>,
 ) -> u64 {
     space.groups.all_to_one(x.rows());
-    let hidden = activate(workers, gated, x, &space.groups, [&mut space.input, &mut space.hidden]);
+    let buffers @ [_, hidden] = &encode(workers, gated, x, x.rows(), [&mut space.input, &mut space.hidden]);
+    activate(workers, gated, &space.groups.groups, &space.groups.rows, buffers);
     let target = Target {
         weight: workers.matrix(gated.down, 0),
         scale: 1.0,
         bias: biases(workers, gated).map(|[_, _, down]| down),
         out,
     };
-    project(workers, &hidden, x.rows(), [target]);
+    project(workers, hidden, x.rows(), [target]);
     expert_bytes(workers, gated)
 }
 
 /// Returns the bytes of weights read.
+///
+/// Experts run in passes. Given the groups that are left, `next_pass` moves those that can run to the front and counts
+/// them, or gives up.
 pub(super) fn routed(
     workers: &mut Workers<'_>,
     space: &mut Workspace,
     gated: Gated,
     [x, choices]: [Input<'_>; 2],
     out: Table<'_, f32>,
+    mut next_pass: impl FnMut(&mut [Group]) -> Option<usize>,
 ) -> u64 {
     let (choices, used): (&[Choice], _) = (cast_slice(choices.values), choices.width / 2);
     let woken = space.groups.sort(choices, used);
-    let (groups, strips) = (&space.groups, out.width.div_ceil(STRIP_ROWS));
+    let (groups, strips) = (&mut space.groups, out.width.div_ceil(STRIP_ROWS));
     let places = groups.rows.len();
     // Strip by strip, so that each product writes one unbroken run.
     let results: &mut [Strip] = cast_slice_mut(&mut space.partial[..strips * places * size_of::<Strip>()]);
     if woken > 0 {
-        let hidden = activate(workers, gated, x, groups, [&mut space.input, &mut space.hidden]);
-        let (table, graph, files, counting) =
-            (Table::new(results, strips, places), workers.graph, &workers.tensors.files, workers.counting);
-        let sharing = workers.sharing(groups.groups.len() * strips);
-        let pieces = sharing.pieces(strips);
-        workers.team.run(groups.groups.len() * pieces, |piece, scratch| {
-            let group = &groups.groups[piece / pieces];
-            let weight = files.matrix(graph, gated.down, group.expert);
-            let parts = sharing.strips(piece % pieces, strips).map(|strip| StripOf {
-                weight,
-                first: strip * STRIP_ROWS,
-                // SAFETY: each group and strip is one piece's.
-                out: unsafe { table.cells(strip, group.places.clone()) },
-            });
-            multiply(parts, &hidden, &counting[group.places.clone()], &mut scratch.panel);
-        });
+        let buffers = encode(workers, gated, x, places, [&mut space.input, &mut space.hidden]);
+        let (table, mut left) = (Table::new(results, strips, places), &mut groups.groups[..]);
+        while !left.is_empty() {
+            let Some(ready) = next_pass(left) else { return 0 };
+            let pass;
+            (pass, left) = left.split_at_mut(ready);
+            activate(workers, gated, pass, &groups.rows, &buffers);
+            project_down(workers, gated, pass, &buffers[1], table);
+        }
     }
 
     let (results, strips_per_piece) = (&*results, SUMS_PER_PIECE.div_ceil(x.rows()));
@@ -109,29 +107,64 @@ pub(super) fn routed(
     woken as u64 * expert_bytes(workers, gated)
 }
 
-/// `activation(gate x, up x)` for each place of the groups, encoded for `down` as it is made.
-fn activate<'b>(
+/// `x` encoded for gate and up, and room for what so many `places` pass to down.
+fn encode<'b>(
     workers: &mut Workers<'_>,
     gated: Gated,
     x: Input<'_>,
-    groups: &Groups,
-    [input_buffer, hidden_buffer]: [&'b mut [u8]; 2],
-) -> Activations<'b> {
-    let input = workers.encode(x, input_buffer, [gated.gate, gated.up].into_iter());
-    let hidden = workers.activations(hidden_buffer, groups.rows.len(), [gated.down].into_iter());
+    places: usize,
+    [input, hidden]: [&'b mut [u8]; 2],
+) -> [Activations<'b>; 2] {
+    let input = workers.encode(x, input, [gated.gate, gated.up].into_iter());
+    [input, workers.activations(hidden, places, [gated.down].into_iter())]
+}
+
+/// Writes each place of the groups in `results`, which has a row for each strip.
+fn project_down(
+    workers: &mut Workers<'_>,
+    gated: Gated,
+    groups: &[Group],
+    hidden: &Activations<'_>,
+    results: Table<'_, Strip>,
+) {
+    let (graph, files, counting) = (workers.graph, &workers.tensors.files, workers.counting);
+    let strips = graph[gated.down].rows.div_ceil(STRIP_ROWS);
+    let sharing = workers.sharing(groups.len() * strips);
+    let pieces = sharing.pieces(strips);
+    workers.team.run(groups.len() * pieces, |piece, scratch| {
+        let group = &groups[piece / pieces];
+        let weight = files.matrix(graph, gated.down, group.expert);
+        let parts = sharing.strips(piece % pieces, strips).map(|strip| StripOf {
+            weight,
+            first: strip * STRIP_ROWS,
+            // SAFETY: each group and strip is one piece's.
+            out: unsafe { results.cells(strip, group.places.clone()) },
+        });
+        multiply(parts, hidden, &counting[group.places.clone()], &mut scratch.panel);
+    });
+}
+
+/// `activation(gate x, up x)` for each place of the groups, encoded for `down` as it is made. `rows` has each place's.
+fn activate(
+    workers: &mut Workers<'_>,
+    gated: Gated,
+    groups: &[Group],
+    rows: &[u32],
+    [input, hidden]: &[Activations<'_>; 2],
+) {
     let (isa, graph, files) = (workers.isa, workers.graph, &workers.tensors.files);
     let (width, biases) = (graph[gated.gate].rows, biases(workers, gated));
     let strips = width.div_ceil(STRIP_ROWS);
-    workers.team.run(groups.groups.len() * strips, |piece, scratch| {
-        let (group, columns) = (&groups.groups[piece / strips], block(piece % strips, STRIP_ROWS, width));
-        let rows = &groups.rows[group.places.clone()];
+    workers.team.run(groups.len() * strips, |piece, scratch| {
+        let (group, columns) = (&groups[piece / strips], block(piece % strips, STRIP_ROWS, width));
+        let rows = &rows[group.places.clone()];
         let [gate, up] = scratch.strips.each_mut().map(|strips| &mut strips[..rows.len()]);
         let parts = [(gated.gate, &mut *gate), (gated.up, &mut *up)].map(|(tensor, out)| StripOf {
             weight: files.matrix(graph, tensor, group.expert),
             first: columns.start,
             out,
         });
-        multiply(parts, &input, rows, &mut scratch.panel);
+        multiply(parts, input, rows, &mut scratch.panel);
         for (strips, bias) in [&mut *gate, &mut *up].into_iter().zip(biases.into_iter().flatten()) {
             strips.iter_mut().for_each(|strip| add_bias(strip, &bias[group.expert * width..][columns.clone()]));
         }
@@ -142,8 +175,12 @@ fn activate<'b>(
         }
     });
     if hidden.needs_finishing() {
-        // SAFETY: each row goes to one thread, and nothing multiplies `hidden` yet.
-        workers.for_rows(groups.rows.len(), |place| unsafe { hidden.finish(place) });
+        let count = groups.iter().map(|group| group.places.len()).sum();
+        workers.for_rows(count, |mut index| {
+            let group =
+                groups.iter().find(|group| index.checked_sub(group.places.len()).map(|rest| index = rest).is_none());
+            // SAFETY: each place goes to one thread, and nothing multiplies it yet.
+            group.into_iter().for_each(|group| unsafe { hidden.finish(group.places.start + index) });
+        });
     }
-    hidden
 }

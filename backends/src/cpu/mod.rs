@@ -3,6 +3,7 @@
 pub(crate) mod arena;
 mod attention;
 mod delta;
+mod disk;
 mod feed_forward;
 pub(crate) mod groups;
 mod head_linear;
@@ -15,6 +16,8 @@ mod workers;
 
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
+pub use disk::evict_from_page_cache;
+pub(crate) use disk::read_directly;
 use memmap2::MmapMut;
 use offload_kernels::cpu::{Isa, dequantize};
 use offload_placement::{CpuWorkspace, DeviceId, NodeId, Op, Plan, TensorId};
@@ -23,6 +26,7 @@ use rayon::prelude::*;
 
 use self::{
     arena::Values,
+    disk::{DiskTier, HostWeights},
     groups::Groups,
     memory::reserve,
     nodes::SegmentRun,
@@ -47,6 +51,7 @@ pub struct CpuBackend {
     isa: Isa,
     team: Team<Scratch>,
     tensors: Tensors,
+    disk: Option<DiskTier>,
     /// One per lane.
     arenas: Vec<MmapMut>,
     caches: BTreeMap<NodeId, MmapMut>,
@@ -55,7 +60,7 @@ pub struct CpuBackend {
 }
 
 impl CpuBackend {
-    /// Reserves the memory of the nodes on `device`, and brings their weights into the page cache.
+    /// Reserves the memory of the nodes on `device`, and brings those of their weights that stay into RAM.
     pub fn load(
         processor: &Processor,
         plan: Arc<Plan>,
@@ -63,7 +68,12 @@ impl CpuBackend {
         weights: &Weights,
     ) -> Result<Self, BackendError> {
         let pool = processor.pool()?;
-        pool.install(|| touch_weights(&plan, device, weights));
+        let (disk, files) = if device == DeviceId::HOST && plan.disk.is_used() {
+            pool.install(|| DiskTier::load(&plan, weights)).map(|(disk, files)| (Some(disk), files))?
+        } else {
+            pool.install(|| touch_weights(&plan, device, weights));
+            (None, HostWeights::in_place(weights))
+        };
 
         let (graph, limits) = (&plan.graph, &plan.limits);
         let mut caches = BTreeMap::new();
@@ -91,7 +101,8 @@ impl CpuBackend {
         Ok(CpuBackend {
             isa: processor.isa,
             team: Team::new(pool, gap),
-            tensors: Tensors { vectors: unpack_vectors(&plan, device, weights), files: weights.clone() },
+            tensors: Tensors { vectors: unpack_vectors(&plan, device, weights), files },
+            disk,
             arenas: arenas.collect::<Result<_, _>>()?,
             caches,
             space,
@@ -143,9 +154,14 @@ impl Backend for CpuBackend {
             run.values.receive(transfer.value, &job.mailboxes.read(transfer.mailbox));
         }
         let mut stats = SegmentStats::default();
+        self.disk.iter_mut().try_for_each(|disk| disk.make_room(plan, batch))?;
         for node in &segment.nodes {
-            stats.bytes_read += run.run(&graph[*node], self.caches.get_mut(node));
+            stats.bytes_read += match self.disk.as_mut().zip(plan.disk.block_of.get(node)) {
+                Some((disk, &block)) => disk.run(plan, block, *node, &mut run)?,
+                None => run.run(&graph[*node], self.caches.get_mut(node)),
+            };
         }
+        stats.disk = self.disk.as_mut().map(DiskTier::take_stats).unwrap_or_default();
         for transfer in &segment.sends {
             run.values.send(transfer.value, &mut job.mailboxes.write(transfer.mailbox));
         }

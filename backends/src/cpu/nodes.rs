@@ -122,7 +122,9 @@ impl SegmentRun<'_> {
                 bytes
             }
             &Op::Ffn(gated) => feed_forward::dense(workers, space, gated, input(0), out),
-            &Op::Experts(gated) => feed_forward::routed(workers, space, gated, [input(0), input(1)], out),
+            &Op::Experts(gated) => {
+                feed_forward::routed(workers, space, gated, [input(0), input(1)], out, |all| Some(all.len()))
+            }
             &Op::Attention { rope, .. } | &Op::LatentAttention { rope, .. } => {
                 self.attend(node, rope, cache.expect("attention has a cache"))
             }

@@ -8,10 +8,10 @@ use offload_kernels::{
 use offload_placement::{Graph, TensorId};
 
 use super::{
+    disk::HostWeights,
     memory::{Input, block},
     team::Team,
 };
-use crate::Weights;
 
 /// Rows of activations that meet one unpacking of a strip. They should stay in the second-level cache.
 pub(super) const BLOCK_ROWS: usize = 256;
@@ -35,7 +35,7 @@ pub(super) struct Scratch {
 
 /// The weights of the nodes that run here.
 pub(super) struct Tensors {
-    pub files: Weights,
+    pub files: HostWeights,
     /// Norm weights and biases as floats, by tensor. Other tensors have none.
     pub vectors: Vec<Vec<f32>>,
 }

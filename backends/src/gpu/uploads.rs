@@ -12,10 +12,10 @@ use offload_kernels::{
     cpu::dequantize,
     gpu::{Matrix, Slice},
 };
-use offload_placement::{Gated, Graph, Plan, TensorId};
+use offload_placement::{Gated, Plan, TensorId};
 
 use super::{Device, Uploader, storage::matrix_at};
-use crate::{BackendError, Weights};
+use crate::{BackendError, Weights, cpu::read_directly};
 
 /// Something to upload, and where it goes.
 #[derive(Clone, Debug)]
@@ -33,10 +33,22 @@ impl Upload {
         Upload::Rows { tensor, index, first: 0, rows: 0..to.rows, to }
     }
 
-    fn write(&self, uploader: &mut dyn Uploader, graph: &Graph, weights: &Weights) -> Result<(), BackendError> {
+    fn write(
+        &self,
+        uploader: &mut dyn Uploader,
+        plan: &Plan,
+        weights: &Weights,
+        buffer: &mut Vec<u8>,
+    ) -> Result<(), BackendError> {
+        let graph = &plan.graph;
         match *self {
             Upload::Rows { tensor, index, first, ref rows, to } => {
-                let part = weights.matrix(graph, tensor, index).slice(first..first + to.rows);
+                let mut matrix = weights.matrix(graph, tensor, index);
+                if plan.disk.tensors().any(|on_disk| on_disk == tensor) {
+                    let bytes = read_directly(&weights.0[tensor.0][index], matrix.bytes().len(), buffer)?;
+                    matrix = weights.matrix_in(graph, tensor, index, bytes);
+                }
+                let part = matrix.slice(first..first + to.rows);
                 let bytes = part.slice(rows.clone()).bytes();
                 uploader.write(to.data.part(rows.start * part.row_bytes(), bytes.len()), bytes)?;
                 if let Some(scales) = part.scale_bytes().filter(|_| rows.start == 0) {
@@ -51,7 +63,7 @@ impl Upload {
             Upload::Expert { gated, expert, stacks, slot } => {
                 for (tensor, stack) in gated.tensors().into_iter().zip(stacks) {
                     let to = matrix_at(&graph[tensor], stack).slot(slot);
-                    Upload::whole(tensor, expert, to).write(uploader, graph, weights)?;
+                    Upload::whole(tensor, expert, to).write(uploader, plan, weights, buffer)?;
                 }
             }
         }
@@ -83,9 +95,10 @@ impl Uploads {
             let (plan, weights, on_end) = (Arc::clone(plan), Arc::clone(weights), on_end.clone());
             let (mut uploader, waiting, report) = (device.uploader()?, waiting.clone(), report.clone());
             let serve = move || {
+                let mut buffer = Vec::new();
                 for (tag, upload) in waiting {
                     let run = AssertUnwindSafe(|| {
-                        upload.write(uploader.as_mut(), &plan.graph, &weights).and_then(|()| uploader.flush())
+                        upload.write(uploader.as_mut(), &plan, &weights, &mut buffer).and_then(|()| uploader.flush())
                     });
                     let outcome =
                         catch_unwind(run).unwrap_or_else(|_| Err(BackendError::Failed("an upload panicked".into())));

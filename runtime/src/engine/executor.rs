@@ -81,8 +81,19 @@ impl Shared {
 
     fn record(&self, batch: &Batch, Ended { segment, start, end, stats }: Ended) -> Record {
         let scheduled = &self.plan.schedule.segments[segment];
-        let predicted_s = self.plan.segment_seconds(scheduled, &batch.load());
-        Record { device: scheduled.device, segment, phase: batch.phase, start, end, predicted_s, stats }
+        let load = batch.load();
+        let (predicted_s, predicted_disk_s) =
+            (self.plan.segment_seconds(scheduled, &load), self.plan.disk_seconds(scheduled, &load));
+        Record {
+            device: scheduled.device,
+            segment,
+            phase: batch.phase,
+            start,
+            end,
+            predicted_s,
+            predicted_disk_s,
+            stats,
+        }
     }
 
     fn run(&self, backend: &mut dyn Backend, lane: usize, segment: usize) -> Result<(), EngineError> {

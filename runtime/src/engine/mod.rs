@@ -13,6 +13,7 @@ mod timing;
 mod windows;
 
 pub use error::EngineError;
+pub use offload_backends::DiskStats;
 pub use sequences::SequenceId;
 pub use step::{Engine, Input, Logits, LogitsRow};
 pub use timing::{Record, TierTotals, Timings};

@@ -1,8 +1,8 @@
 //! Timing records, one per segment that ran, and their totals.
 
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
-use offload_backends::SegmentStats;
+use offload_backends::{DiskStats, SegmentStats};
 use offload_kernels::Phase;
 use offload_placement::{DeviceId, Plan, Tier};
 
@@ -21,6 +21,8 @@ pub struct Record {
     pub end: Instant,
     /// What the cost model expected.
     pub predicted_s: f64,
+    /// How long the cost model expected the disk to be busy for it.
+    pub predicted_disk_s: f64,
     /// What the device reported.
     pub stats: SegmentStats,
 }
@@ -42,6 +44,15 @@ pub struct TierTotals {
     pub stats: SegmentStats,
 }
 
+impl TierTotals {
+    fn add(&mut self, busy: Duration, predicted_s: f64, stats: SegmentStats) {
+        self.busy_s += busy.as_secs_f64();
+        self.wait_s -= busy.as_secs_f64();
+        self.predicted_s += predicted_s;
+        self.stats += stats;
+    }
+}
+
 /// Where an engine's time has gone.
 #[derive(Clone, Debug)]
 pub struct Timings {
@@ -51,18 +62,14 @@ pub struct Timings {
 
 impl Timings {
     pub(super) fn new(plan: &Plan) -> Self {
-        let totals = plan.hardware.devices.iter().map(|device| TierTotals {
-            tier: device.tier,
-            software: device.software,
-            busy_s: 0.0,
-            wait_s: 0.0,
-            predicted_s: 0.0,
-            stats: SegmentStats::default(),
+        let devices = plan.hardware.devices.iter().map(|device| (device.tier, device.software));
+        let totals = devices.chain(plan.disk.is_used().then_some((Tier::Disk, false))).map(|(tier, software)| {
+            TierTotals { tier, software, busy_s: 0.0, wait_s: 0.0, predicted_s: 0.0, stats: SegmentStats::default() }
         });
         Timings { tiers: totals.collect(), records: None }
     }
 
-    /// The totals of each of the plan's devices.
+    /// The totals of each of the plan's devices, and then the disk's if it is used.
     pub fn tiers(&self) -> &[TierTotals] {
         &self.tiers
     }
@@ -77,11 +84,23 @@ impl Timings {
     }
 
     pub(super) fn add_record(&mut self, record: Record) {
-        let (totals, seconds) = (&mut self.tiers[record.device.0], (record.end - record.start).as_secs_f64());
-        totals.busy_s += seconds;
-        totals.wait_s -= seconds;
-        totals.predicted_s += record.predicted_s;
-        totals.stats += record.stats;
+        let (DiskStats { bytes_read, busy, choices, hits, .. }, seconds) =
+            (record.stats.disk, record.end - record.start);
+        self.tiers[record.device.0].add(
+            seconds,
+            record.predicted_s,
+            SegmentStats { disk: DiskStats::default(), ..record.stats },
+        );
+        if let Some(totals) = self.tiers.last_mut().filter(|totals| totals.tier == Tier::Disk) {
+            let stats = SegmentStats {
+                bytes_read,
+                expert_choices: choices,
+                cache_hits: hits,
+                disk: record.stats.disk,
+                ..SegmentStats::default()
+            };
+            totals.add(busy, record.predicted_disk_s, stats);
+        }
         if let Some(records) = &mut self.records {
             records.push(record);
         }

@@ -14,7 +14,7 @@ use std::{
 use bytesize::ByteSize;
 use offload_backends::{
     Backend, BackendError, Weights,
-    cpu::{CpuBackend, Processor},
+    cpu::{CpuBackend, Processor, evict_from_page_cache},
     gpu::{Api, Counters, GpuBackend},
     npu::{NpuBackend, NpuError},
 };
@@ -225,6 +225,9 @@ impl Machine {
             plan.devices().rev().map(|id| load(id).map_err(|cause| EngineError::tier(&plan.hardware[id], cause)));
         let mut backends = backends.collect::<Result<Vec<_>, _>>()?;
         backends.reverse();
+        if plan.disk.is_used() {
+            evict_from_page_cache(&weights);
+        }
         Ok(Engine::new(plan, backends))
     }
 }
