@@ -15,6 +15,10 @@ fn logits_are_identical_for_any_chunk_length_batch_size_and_thread_count() {
         ("mistral", KvFormat::F32),
         ("llama-q8_0.gguf", KvFormat::F16),
         ("llama-bf16", KvFormat::F16),
+        ("longcat_flash", KvFormat::Q8),
+        ("ling", KvFormat::F16),
+        ("qwen3_5_moe.gguf", KvFormat::F16),
+        ("gpt_oss", KvFormat::F16),
     ];
     for (fixture, kv_format) in cases {
         let mut rig = Rig::new(fixture);

@@ -9,7 +9,7 @@ use offload::{
 };
 use offload_backends::cpu::Processor;
 use offload_kernels::{Attention, KvFormat, Pairing, Phase};
-use offload_placement::{Limits, Op, Plan, Pool};
+use offload_placement::{DeviceId, Hardware, Limits, Op, Plan, Pool, plan};
 
 use super::{
     attention::{SMALL_DELTA, delta_weights},
@@ -78,6 +78,19 @@ fn saved_states_thin_out_towards_the_start_when_slots_run_out() {
     let kept: Vec<usize> = std::iter::successors(Some(200), back).collect();
     let gaps: Vec<usize> = kept.windows(2).map(|pair| pair[0] - pair[1]).collect();
     assert!(kept.len() == 6 && kept[1] == 190 && kept[2] > 100 && gaps[1] < gaps[4], "{kept:?}");
+}
+
+#[test]
+fn saved_states_take_a_small_share_of_the_budget() {
+    let rig = hybrid(Limits { batch_rows: 1, ..Limits::new(64) });
+    let (graph, state) = (&rig.network.graph, SMALL_DELTA.state_bytes() as u64);
+    let kept = |budget_bytes: u64| {
+        let hardware = Hardware { devices: vec![rig.processor.profile(budget_bytes)] };
+        let plan = plan(graph, &hardware, &rig.limits).unwrap();
+        (plan.limits.saved_states, plan.memory(DeviceId::HOST).kv_bytes)
+    };
+    let (few, all) = (kept(100 * state), kept(1 << 30));
+    assert_eq!((few.0, all.0, all.1 - few.1), (3, 8, 5 * state));
 }
 
 #[test]
