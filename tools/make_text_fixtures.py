@@ -4,20 +4,24 @@
     make_text_fixtures.py                     rewrites tests/fixtures/text
     make_text_fixtures.py --wide OUT.json ... records the larger comparison that docs/text.md describes
 
-Needs transformers, torch, sentencepiece and gguf.
+Needs transformers, torch, sentencepiece, tiktoken and gguf.
 """
 
 import argparse
+import base64
 import io
 import json
+import struct
 from pathlib import Path
 from typing import Any
 
 import gguf
 import sentencepiece
+import tiktoken
 import torch
 import transformers
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
+from transformers.convert_slow_tokenizer import bytes_to_unicode
 from transformers.tokenization_utils_base import generate_merges
 from transformers.utils.chat_template_utils import render_jinja_template
 
@@ -63,6 +67,14 @@ LLAMA3_SPLIT = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}"
     r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
+KIMI_UPPER, KIMI_LOWER = (rf"[{cases}\p{{Lm}}\p{{Lo}}\p{{M}}&&[^\p{{Han}}]]" for cases in [r"\p{Lu}\p{Lt}", r"\p{Ll}"])
+KIMI_WORD = r"[^\r\n\p{{L}}\p{{N}}]?{}(?i:'s|'t|'re|'ve|'m|'ll|'d)?"
+KIMI_SPLIT = [
+    r"[\p{Han}]+",
+    KIMI_WORD.format(f"{KIMI_UPPER}*{KIMI_LOWER}+"),
+    KIMI_WORD.format(f"{KIMI_UPPER}+{KIMI_LOWER}*"),
+    r"\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+",
+]
 HEADER_TEMPLATE = (
     "{{ bos_token }}{% for m in messages %}<|role|>{{ m.role }}\n{{ m.content | trim }}<|eot_id|>{% endfor %}"
     "{% if add_generation_prompt %}<|role|>assistant\n{% endif %}"
@@ -163,7 +175,7 @@ def byte_level_cases() -> list[Json]:
 
 
 def sentencepiece_cases() -> list[Json]:
-    """A tokenizer like Llama 2's, as its old tokenizer.json and as a GGUF vocabulary with scores."""
+    """A tokenizer like Llama 2's, as its old tokenizer.json, as a GGUF vocabulary with scores and as llama2.c's."""
     model = io.BytesIO()
     sentencepiece.SentencePieceTrainer.train(
         sentence_iterator=iter(CORPUS),
@@ -184,6 +196,9 @@ def sentencepiece_cases() -> list[Json]:
         "tokenizer.ggml.token_type": [2, 3, 3] + [6] * 256 + [1] * 121,
     }
     write_gguf("sentencepiece.gguf", vocabulary)
+    pieces = [piece.replace("▁", " ").encode() for piece in ["<unk>", "\n<s>\n", "\n</s>\n", *list(scores)[3:]]]
+    entries = [struct.pack("<fI", score, len(piece)) + piece for score, piece in zip(scores.values(), pieces)]
+    (FIXTURES / "tokenizer.bin").write_bytes(struct.pack("<I", max(map(len, pieces))) + b"".join(entries))
     texts = [
         {"text": text, "ids": [1, *ids], "bare": ids, "decoded": processor.decode(ids)}
         for text, ids in zip(TEXTS, processor.encode(TEXTS))
@@ -198,7 +213,40 @@ def sentencepiece_cases() -> list[Json]:
     config = {"bos_token": "<s>", "eos_token": "</s>", "legacy": False, "chat_template": INST_TEMPLATE}
     reference = write_folder("sentencepiece", tokenizer, {"tokenizer_class": "LlamaTokenizer", **config})
     folder = tokenizer_case("sentencepiece", reference, [*TEXTS, "one</s>two"], [CONVERSATION])
-    return [folder, {"path": "sentencepiece.gguf", "texts": texts, "chats": []}]
+    return [folder, *({"path": path, "texts": texts, "chats": []} for path in ["sentencepiece.gguf", "tokenizer.bin"])]
+
+
+def tiktoken_cases() -> list[Json]:
+    """A tokenizer like Kimi's, which has ranks in place of merges, as a folder and as a GGUF vocabulary."""
+    # Pieces that straddle words show where a text is split.
+    encoded = [text.encode() for text in TEXTS]
+    runs = [text[start : start + size] for size in (2, 3) for text in encoded for start in range(0, len(text), size - 1)]
+    tokens = list(dict.fromkeys([*(bytes([byte]) for byte in range(256)), *runs]))
+    control = dict(enumerate(["[EOS]", "<|end|>", "<|return|>", "<|call|>"], len(tokens)))
+    reference = tiktoken.Encoding(
+        "kimi",
+        pat_str="|".join(KIMI_SPLIT),
+        mergeable_ranks={token: rank for rank, token in enumerate(tokens)},
+        special_tokens={spelling: index for index, spelling in control.items()},
+    )
+    added = {index: {"content": spelling, "special": True} for index, spelling in control.items()}
+    config = {"tokenizer_class": "TikTokenTokenizer", "eos_token": "[EOS]", "added_tokens_decoder": added}
+    write_json(FIXTURES / "tiktoken/tokenizer_config.json", config)
+    lines = [f"{base64.b64encode(token).decode()} {rank}\n" for rank, token in enumerate(tokens)]
+    (FIXTURES / "tiktoken/tiktoken.model").write_text("".join(lines))
+    letters = bytes_to_unicode()
+    vocabulary = {
+        "tokenizer.ggml.model": "gpt2",
+        "tokenizer.ggml.pre": "kimi-k2",
+        "tokenizer.ggml.tokens": [*("".join(letters[byte] for byte in token) for token in tokens), *control.values()],
+        "tokenizer.ggml.token_type": [1] * len(tokens) + [3] * len(control),
+    }
+    write_gguf("tiktoken.gguf", vocabulary)
+    texts = [
+        {"text": text, "ids": reference.encode(text, allowed_special="all"), "decoded": text.replace("[EOS]", "")}
+        for text in [*TEXTS, "one[EOS] two"]
+    ]
+    return [{"path": path, "texts": texts, "chats": []} for path in ["tiktoken", "tiktoken.gguf"]]
 
 
 def template_case(name: str, source: str, messages: list[Json], variables: Json) -> Json:
@@ -276,7 +324,7 @@ def main() -> None:
         write_json(args.wide, wide_cases(args))
         return
     templates = [template_case(name, source, CONVERSATION, {"tools": TOOLS}) for name, source in TEMPLATES.items()]
-    tokenizers = byte_level_cases() + sentencepiece_cases()
+    tokenizers = byte_level_cases() + sentencepiece_cases() + tiktoken_cases()
     write_json(FIXTURES / "cases.json", {"tokenizers": tokenizers, "templates": templates})
     write_json(FIXTURES / "sampling.json", sampling_cases())
 

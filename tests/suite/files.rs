@@ -11,7 +11,7 @@ use crate::support::{
 };
 
 #[track_caller]
-fn assert_refused(path: &Path, parts: &[&str]) {
+pub fn assert_refused(path: &Path, parts: &[&str]) {
     assert_mentions(&Model::open(path).expect_err("it should be refused").to_string(), parts);
 }
 
@@ -158,6 +158,50 @@ fn unsupported_settings_are_refused_by_name() {
         let folder = copy("qwen3_moe");
         edit_json(&folder.path().join("config.json"), &changes);
         assert_refused(folder.path(), &[cause]);
+    }
+}
+
+#[test]
+fn settings_that_a_family_lacks_are_refused_by_name() {
+    for (fixture, changes, cause) in [
+        ("deepseek_v2", json!({ "norm_topk_prob": true }), "`norm_topk_prob` = true"),
+        ("deepseek_v2", json!({ "scoring_func": "sigmoid" }), "`scoring_func`"),
+        ("deepseek_v3", json!({ "topk_method": "greedy" }), "`greedy`"),
+        ("deepseek_v3", json!({ "n_group": 5 }), "from 2 of 5 groups"),
+        ("deepseek_v3", json!({ "kv_lora_rank": 1024 }), "kv_lora_rank of 1024"),
+        ("deepseek_v3", json!({ "qk_rope_head_dim": 7 }), "odd qk_rope_head_dim"),
+        ("deepseek_v3", json!({ "quantization_config": { "quant_method": "fp8", "fmt": "e5m2" } }), "e5m2"),
+        ("longcat_flash", json!({ "zero_expert_type": "copy" }), "`zero_expert_type`"),
+        ("longcat_flash", json!({ "n_routed_experts": 0 }), "experts with weights is 0"),
+        ("ling", json!({ "architectures": ["BailingMoeV2_5ForCausalLM"] }), "`BailingMoeV2_5ForCausalLM`"),
+        ("ling", json!({ "no_kda_lora": false }), "`no_kda_lora`"),
+        ("ling", json!({ "kda_lower_bound": 1.0 }), "lower bound"),
+        ("qwen3_5", json!({ "linear_conv_kernel_dim": 3 }), "`linear_conv_kernel_dim` = 3"),
+        ("qwen3_5", json!({ "linear_num_key_heads": 4 }), "6 heads cannot share 4"),
+        ("qwen3_5", json!({ "linear_key_head_dim": 512 }), "keys of 512"),
+        ("gpt_oss", json!({ "swiglu_limit": -1.0 }), "SwiGLU's limit"),
+        ("gpt_oss-mxfp4", json!({ "intermediate_size": 64 }), "gate_up_proj_blocks` has the shape"),
+    ] {
+        let folder = copy(fixture);
+        edit_json(&folder.path().join("config.json"), &changes);
+        assert_refused(folder.path(), &[cause]);
+    }
+}
+
+#[test]
+fn no_number_in_a_config_causes_a_panic() {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    for fixture in ["deepseek_v2", "longcat_flash-fp8", "ling", "qwen3_5", "gpt_oss-mxfp4"] {
+        let config = crate::text::read_json(&fixtures::path(fixture).join("config.json"));
+        let numbers = config.as_object().unwrap().iter().filter(|(_, value)| value.is_u64());
+        let mut refusals = 0;
+        for ((key, _), number) in numbers.flat_map(|entry| [0, 1, u64::MAX].map(|number| (entry, number))) {
+            let mut changed = config.clone();
+            changed[key] = json!(number);
+            fs::write(&file, changed.to_string()).unwrap();
+            refusals += usize::from(Model::open(file.path()).is_err());
+        }
+        assert!(refusals > 10, "{fixture}");
     }
 }
 

@@ -28,7 +28,7 @@ static GRAPH: LazyLock<Graph> = LazyLock::new(|| {
 });
 
 /// A processor, and a card that was asked for by name.
-fn desktop(vram: u64) -> Hardware {
+pub fn desktop(vram: u64) -> Hardware {
     let device = |tier: Tier, budget_bytes, read_bytes_per_s, ops_per_s, link| Device {
         name: tier.to_string(),
         tier,

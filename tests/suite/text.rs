@@ -35,7 +35,7 @@ fn load(name: &str) -> (Tokenizer, Result<ChatTemplate, TextError>) {
     if name.ends_with(".gguf") {
         (Tokenizer::from_gguf(&metadata(name)).unwrap(), ChatTemplate::from_gguf(&metadata(name)))
     } else {
-        (Tokenizer::from_folder(&fixture(name)).unwrap(), ChatTemplate::from_folder(&fixture(name)))
+        (Tokenizer::from_file(&fixture(name)).unwrap(), ChatTemplate::from_folder(&fixture(name)))
     }
 }
 
@@ -130,6 +130,11 @@ fn every_declared_eos_token_stops() {
     ]);
     assert_eq!(Tokenizer::from_file(&folder.path().join("tokenizer.json")).unwrap().stop_tokens(), [7, 351, 353]);
     assert_eq!(load("byte-level.gguf").0.stop_tokens(), [351, 353]);
+    assert_eq!(load("tokenizer.bin").0.stop_tokens(), [1, 2]);
+    for (name, stops) in [("tiktoken", "[EOS]"), ("tiktoken.gguf", "[EOS]<|return|><|call|>")] {
+        let (tokenizer, _) = load(name);
+        assert_eq!(tokenizer.stop_tokens(), tokenizer.encode_bare(stops).unwrap(), "{name}");
+    }
 
     let declared = |path: &Path| declared_stop_tokens(&Checkpoint::open(path).unwrap().settings).unwrap();
     assert_eq!(declared(folder.path()), [7, 353, 7]);

@@ -1,5 +1,6 @@
 //! What the tests of several areas share.
 
 pub mod command;
+pub mod containers;
 pub mod fixtures;
 pub mod numbers;

@@ -1,5 +1,9 @@
 //! Every family, in both containers, against transformers.
 
+mod layouts;
+mod llama2c;
+mod published;
+
 use std::collections::BTreeSet;
 
 use offload::{
@@ -8,7 +12,7 @@ use offload::{
     family::Network,
     placement::{Graph, Op, Role, Rows},
 };
-use offload_kernels::Pairing;
+use offload_kernels::{Activation, Delta, Pairing, Routing};
 
 use crate::support::fixtures::{self, EXACT, FIXTURES, Fixture};
 
@@ -51,6 +55,41 @@ fn broken_routing_is_caught() {
         };
         assert_caught(name, in_each_op(flip));
     }
+}
+
+#[test]
+fn each_refinement_of_routing_shows() {
+    let routing = |edit: fn(&mut Routing)| {
+        in_each_op(move |op| {
+            if let Op::Route { routing, .. } = op {
+                edit(routing);
+            }
+        })
+    };
+    assert_caught("deepseek_v2", routing(|routing| routing.groups.as_mut().unwrap().ranked_by = 2));
+    assert_caught("deepseek_v3", routing(|routing| routing.groups.as_mut().unwrap().ranked_by = 1));
+    let unbiased = |op: &mut Op| {
+        if let Op::Route { bias, selection_bias, .. } = op {
+            (*bias, *selection_bias) = (None, None);
+        }
+    };
+    ["longcat_flash", "ling", "gpt_oss"].into_iter().for_each(|name| assert_caught(name, in_each_op(unbiased)));
+}
+
+#[test]
+fn limits_sinks_and_the_order_of_delta_heads_show() {
+    let unlimited = |op: &mut Op| {
+        if let Op::Experts(gated) = op {
+            gated.activation = Activation { gate_limit: f32::MAX, limit: f32::MAX, ..gated.activation };
+        }
+    };
+    let other_attention = |op: &mut Op| match op {
+        Op::Attention { sinks, .. } => *sinks = None,
+        Op::DeltaAttention { shape: Delta { tiled, .. }, .. } => *tiled = !*tiled,
+        _ => {}
+    };
+    ["ling", "gpt_oss"].into_iter().for_each(|name| assert_caught(name, in_each_op(unlimited)));
+    ["gpt_oss", "qwen3_5"].into_iter().for_each(|name| assert_caught(name, in_each_op(other_attention)));
 }
 
 #[test]

@@ -1,0 +1,66 @@
+//! llama2.c's checkpoints, as a user meets them.
+
+use std::fs;
+
+use offload::Model;
+use serde_json::json;
+
+use crate::{
+    files::assert_refused,
+    support::{
+        command::{self, json_of, offload},
+        fixtures::{Fixture, copy},
+    },
+};
+
+const NAME: &str = "llama2c.bin";
+const VOCABULARY: usize = 101;
+
+/// Three control tokens, a space, and a token for each character from `!` on.
+fn tokenizer() -> Vec<u8> {
+    let characters = (' '..).take(VOCABULARY - 3).map(String::from);
+    let pieces = ["<unk>", "\n<s>\n", "\n</s>\n"].map(String::from).into_iter().chain(characters);
+    let entries = pieces.map(|piece| [&[0; 4], &(piece.len() as u32).to_le_bytes(), piece.as_bytes()].concat());
+    6_u32.to_le_bytes().into_iter().chain(entries.flatten()).collect()
+}
+
+#[test]
+fn a_checkpoint_takes_the_tokenizer_beside_it_or_the_one_given() {
+    let folder = copy(NAME);
+    let run = |text: &str| {
+        let mut command = offload("run", folder.path().join(NAME), "--raw -n 4 --gpu off --temperature 0");
+        command.arg(text);
+        command
+    };
+    command::assert_refused(&mut run("a"), 1, &["tokenizer.bin", "--tokenizer"]);
+
+    let given = folder.path().join("tok101.bin");
+    fs::write(&given, tokenizer()).unwrap();
+    assert_eq!(json_of(run("").arg("--tokenizer").arg(&given))["prompt_token_ids"], json!([1]));
+    fs::write(&given, &tokenizer()[..100]).unwrap();
+    command::assert_refused(run("").arg("--tokenizer").arg(&given), 1, &["tok101.bin", "cut short"]);
+
+    fs::write(folder.path().join("tokenizer.bin"), tokenizer()).unwrap();
+    assert_eq!(json_of(&mut run("!#"))["prompt_token_ids"], json!([1, 3, 4, 6]));
+}
+
+#[test]
+fn the_header_must_account_for_the_whole_file() {
+    let folder = copy(NAME);
+    let path = folder.path().join(NAME);
+    let (whole, head_weights) = (fs::read(&path).unwrap(), VOCABULARY * 32);
+    let mut tied = whole.clone();
+    tied[20..24].copy_from_slice(&(VOCABULARY as i32).to_le_bytes());
+    for (bytes, cause) in [
+        (&whole[..whole.len() - 4], "cut short"),
+        (&tied, &format!("but the file has {}", whole.len())),
+        (b"24ka\x02\0\0\0", "version 2 of llama2.c"),
+    ] {
+        fs::write(&path, bytes).unwrap();
+        assert_refused(&path, &[cause]);
+    }
+    fs::write(&path, &tied[..whole.len() - 4 * head_weights]).unwrap();
+    let [tied, untied] = [Model::open(&path).unwrap().network(), &Fixture::named(NAME).network()]
+        .map(|network| network.graph.parameters());
+    assert_eq!(untied - tied, head_weights as u64);
+}

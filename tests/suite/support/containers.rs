@@ -1,0 +1,94 @@
+//! Edits a fixture's tensors and settings, to make the layouts that today's converters no longer write.
+
+use std::{collections::BTreeMap, fs, path::Path};
+
+use offload::checkpoint::gguf::{Gguf, Value};
+use safetensors::{SafeTensors, tensor::TensorView};
+
+use super::fixtures::path;
+
+const ALIGNMENT: usize = 32;
+
+#[derive(Clone)]
+pub struct GgufTensor {
+    pub shape: Vec<usize>,
+    /// The type's number.
+    pub kind: u32,
+    pub bytes: Vec<u8>,
+}
+
+impl GgufTensor {
+    pub fn floats(shape: &[usize], values: &[f32]) -> GgufTensor {
+        GgufTensor { shape: shape.to_vec(), kind: 0, bytes: bytemuck::cast_slice(values).to_vec() }
+    }
+}
+
+pub struct GgufFile {
+    /// Each value as stored, its type first.
+    pub keys: BTreeMap<String, Vec<u8>>,
+    pub tensors: BTreeMap<String, GgufTensor>,
+}
+
+fn string(bytes: &[u8]) -> Vec<u8> {
+    [&(bytes.len() as u64).to_le_bytes(), bytes].concat()
+}
+
+fn encode(value: Value<'_>) -> (u32, Vec<u8>) {
+    match value {
+        Value::Integer(number) => (11, (number as i64).to_le_bytes().into()),
+        Value::Float(number) => (12, number.to_le_bytes().into()),
+        Value::Bool(flag) => (7, vec![flag.into()]),
+        Value::String(bytes) => (8, string(bytes)),
+        Value::Array(array) => {
+            let (kinds, items): (Vec<u32>, Vec<_>) = array.iter().map(encode).unzip();
+            (9, [&kinds[0].to_le_bytes()[..], &(items.len() as u64).to_le_bytes(), &items.concat()].concat())
+        }
+    }
+}
+
+impl GgufFile {
+    pub fn read(fixture: &str) -> GgufFile {
+        let Gguf { metadata, tensors } = Gguf::open(&path(fixture)).unwrap();
+        let mut file = GgufFile { keys: BTreeMap::new(), tensors: BTreeMap::new() };
+        metadata.keys().for_each(|key| file.set(key, metadata.value(key).unwrap()));
+        for (name, tensor) in tensors {
+            let format = tensor.format.unwrap();
+            let bytes =
+                &tensor.start.file.bytes()[tensor.start.offset..][..format.row_bytes(tensor.shape.iter().product())];
+            file.tensors.insert(name, GgufTensor { shape: tensor.shape, kind: format.gguf_id(), bytes: bytes.into() });
+        }
+        file
+    }
+
+    pub fn set(&mut self, key: &str, value: Value<'_>) {
+        let (kind, bytes) = encode(value);
+        self.keys.insert(key.to_owned(), [&kind.to_le_bytes()[..], &bytes].concat());
+    }
+
+    pub fn write(&self, path: &Path) {
+        let counts = [self.tensors.len(), self.keys.len()].map(|count| (count as u64).to_le_bytes());
+        let (mut head, mut data) = ([&b"GGUF\x03\0\0\0"[..], &counts[0], &counts[1]].concat(), Vec::new());
+        for (key, value) in &self.keys {
+            head.extend(string(key.as_bytes()).iter().chain(value));
+        }
+        for (name, GgufTensor { shape, kind, bytes }) in &self.tensors {
+            head.extend(string(name.as_bytes()).into_iter().chain((shape.len() as u32).to_le_bytes()));
+            head.extend(shape.iter().rev().flat_map(|&size| (size as u64).to_le_bytes()));
+            head.extend(kind.to_le_bytes().into_iter().chain((data.len() as u64).to_le_bytes()));
+            data.extend(bytes);
+            data.resize(data.len().next_multiple_of(ALIGNMENT), 0);
+        }
+        head.resize(head.len().next_multiple_of(ALIGNMENT), 0);
+        fs::write(path, [head, data].concat()).unwrap();
+    }
+}
+
+/// Stores each tensor of a folder under the names that `names` gives for its own.
+pub fn rename_tensors(folder: &Path, names: impl Fn(&str) -> Vec<String>) {
+    let path = folder.join("model.safetensors");
+    let bytes = fs::read(&path).unwrap();
+    let tensors = SafeTensors::deserialize(&bytes).unwrap().tensors();
+    let renamed: Vec<(String, &TensorView<'_>)> =
+        tensors.iter().flat_map(|(name, view)| names(name).into_iter().map(move |name| (name, view))).collect();
+    fs::write(&path, safetensors::serialize(renamed, None).unwrap()).unwrap();
+}
