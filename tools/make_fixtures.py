@@ -57,6 +57,7 @@ BASE: dict[str, Any] = {
     "rms_norm_eps": 1e-3,  # Large enough to show in the logits.
     "bos_token_id": None,
     "eos_token_id": None,
+    "pad_token_id": None,
 }
 AWKWARD = {"hidden_size": 42, "intermediate_size": 53, "num_attention_heads": 3, "num_key_value_heads": 1}
 GRANITE = {"embedding_multiplier": 3.0, "attention_multiplier": 0.2, "residual_multiplier": 0.6, "logits_scaling": 4.0}
@@ -74,7 +75,6 @@ GROUPED = {"num_experts_per_tok": 3, "moe_intermediate_size": 8, "n_group": 4, "
 DEEPSEEK = LATENT | GROUPED | {"n_routed_experts": 12, "first_k_dense_replace": 1, "routed_scaling_factor": 1.5}
 LONGCAT = LATENT | {"head_dim": 8, "n_routed_experts": 4, "zero_expert_num": 3, "moe_topk": 3}
 LING = LATENT | GROUPED | {"head_dim": 12, "num_local_experts": 12, "first_k_dense_replace": 1, "num_mtp_layers": 0}
-LING |= {"pad_token_id": None}
 QWEN3_5 = {
     "head_dim": 16,
     "linear_num_key_heads": 2,

@@ -220,7 +220,9 @@ def tiktoken_cases() -> list[Json]:
     """A tokenizer like Kimi's, which has ranks in place of merges, as a folder and as a GGUF vocabulary."""
     # Pieces that straddle words show where a text is split.
     encoded = [text.encode() for text in TEXTS]
-    runs = [text[start : start + size] for size in (2, 3) for text in encoded for start in range(0, len(text), size - 1)]
+    runs = [
+        text[start : start + size] for size in (2, 3) for text in encoded for start in range(0, len(text), size - 1)
+    ]
     tokens = list(dict.fromkeys([*(bytes([byte]) for byte in range(256)), *runs]))
     control = dict(enumerate(["[EOS]", "<|end|>", "<|return|>", "<|call|>"], len(tokens)))
     reference = tiktoken.Encoding(

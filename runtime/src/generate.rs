@@ -146,7 +146,7 @@ impl Generator {
 
     /// The prompt for carrying on `text`, with the tokens that the tokenizer adds to any text.
     pub fn raw_prompt(&self, text: &str) -> Result<Prompt, Error> {
-        Ok(Prompt { token_ids: self.tokenizer.encode(text)?, is_continued: true })
+        Ok(Prompt { token_ids: self.tokenizer.encode(text)?, is_continued: !text.is_empty() })
     }
 
     /// Generates an answer, passing each new piece of its text to `on_text`, which may end it.

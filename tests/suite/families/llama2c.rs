@@ -14,11 +14,12 @@ use crate::{
 };
 
 const NAME: &str = "llama2c.bin";
+const FLAGS: &str = "--raw -n 4 --gpu off --temperature 0";
 const VOCABULARY: usize = 101;
 
-/// Three control tokens, a space, and a token for each character from `!` on.
-fn tokenizer() -> Vec<u8> {
-    let characters = (' '..).take(VOCABULARY - 3).map(String::from);
+/// Three control tokens, and a token for each character from the space on.
+fn tokenizer(spell: fn(char) -> String) -> Vec<u8> {
+    let characters = (' '..).take(VOCABULARY - 3).map(spell);
     let pieces = ["<unk>", "\n<s>\n", "\n</s>\n"].map(String::from).into_iter().chain(characters);
     let entries = pieces.map(|piece| [&[0; 4], &(piece.len() as u32).to_le_bytes(), piece.as_bytes()].concat());
     6_u32.to_le_bytes().into_iter().chain(entries.flatten()).collect()
@@ -28,20 +29,31 @@ fn tokenizer() -> Vec<u8> {
 fn a_checkpoint_takes_the_tokenizer_beside_it_or_the_one_given() {
     let folder = copy(NAME);
     let run = |text: &str| {
-        let mut command = offload("run", folder.path().join(NAME), "--raw -n 4 --gpu off --temperature 0");
+        let mut command = offload("run", folder.path().join(NAME), FLAGS);
         command.arg(text);
         command
     };
     command::assert_refused(&mut run("a"), 1, &["tokenizer.bin", "--tokenizer"]);
 
     let given = folder.path().join("tok101.bin");
-    fs::write(&given, tokenizer()).unwrap();
+    fs::write(&given, tokenizer(String::from)).unwrap();
     assert_eq!(json_of(run("").arg("--tokenizer").arg(&given))["prompt_token_ids"], json!([1]));
-    fs::write(&given, &tokenizer()[..100]).unwrap();
+    fs::write(&given, &tokenizer(String::from)[..100]).unwrap();
     command::assert_refused(run("").arg("--tokenizer").arg(&given), 1, &["tok101.bin", "cut short"]);
 
-    fs::write(folder.path().join("tokenizer.bin"), tokenizer()).unwrap();
+    fs::write(folder.path().join("tokenizer.bin"), tokenizer(String::from)).unwrap();
     assert_eq!(json_of(&mut run("!#"))["prompt_token_ids"], json!([1, 3, 4, 6]));
+}
+
+#[test]
+fn a_text_from_nothing_starts_without_a_space() {
+    let folder = copy(NAME);
+    // Every word of this vocabulary starts with one.
+    fs::write(folder.path().join("tokenizer.bin"), tokenizer(|character| format!(" {character}"))).unwrap();
+    for (prompt, starts_with_space) in [("", false), ("a", true)] {
+        let answer = json_of(offload("run", folder.path().join(NAME), FLAGS).arg(prompt));
+        assert_eq!(answer["text"].as_str().unwrap().starts_with(' '), starts_with_space, "{answer}");
+    }
 }
 
 #[test]
