@@ -2,7 +2,9 @@
 
 use std::collections::BTreeMap;
 
-use crate::{DeviceId, Gated, Graph, Node, Op, TensorId, ValueId, gpu_order::overlapped};
+use crate::{
+    DeviceId, Gated, Graph, Hardware, Limits, Node, Op, Plan, PlanError, TensorId, ValueId, gpu_order::overlapped,
+};
 
 /// What a GPU keeps for experts that it does not hold whole.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -58,6 +60,20 @@ impl ExpertCache {
         }
         let (nodes, homes) = overlapped(placed, &values, gpu).into_iter().unzip();
         (Graph { tensors: graph.tensors.clone(), values, nodes, ropes: graph.ropes.clone() }, homes)
+    }
+}
+
+impl Plan {
+    /// As [`Plan::with_homes`], while `gpu` keeps `cache` for experts whose home is the host.
+    pub fn with_cache(
+        graph: &Graph,
+        hardware: Hardware,
+        limits: Limits,
+        homes: &[DeviceId],
+        (gpu, cache): (DeviceId, ExpertCache),
+    ) -> Result<Plan, PlanError> {
+        let (graph, homes) = cache.lower(graph, homes, gpu);
+        Plan::unchecked(graph, hardware, limits, homes, cache).checked()
     }
 }
 

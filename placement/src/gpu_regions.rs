@@ -198,13 +198,8 @@ impl Regions<'_> {
             }
             Op::Attention { shape, rope, .. } => {
                 self.need_vectors(node.op.tensors());
-                self.need_cache(
-                    &[Region::Keys(id), Region::Values(id)],
-                    Pool::of(&node.op),
-                    shape.kv_shape(limits.kv_format),
-                    rope,
-                    rows,
-                );
+                let halves = [Region::Keys(id), Region::Values(id)];
+                self.need_cache(&halves, Pool::of(&node.op), shape.kv_shape(limits.kv_format), rope, rows);
                 self.need(Region::Hidden, 4 * rows * shape.heads * shape.head_dim);
                 self.need(Region::Parts, partials_bytes(&shape));
             }

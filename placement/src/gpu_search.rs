@@ -29,9 +29,7 @@ struct Block {
 /// additions. Routing stays with the block before it, and experts stand alone.
 fn blocks(graph: &Graph) -> Vec<Block> {
     let ids: Vec<NodeId> = (0..graph.nodes.len()).map(NodeId).collect();
-    let ends = |last: &Op, next: &Op| {
-        matches!((last, next), (Op::Embed { .. }, _) | (Op::Add { .. }, Op::Norm(_) | Op::KeepWanted))
-    };
+    let ends = |last: &Op, next: &Op| matches!((last, next), (Op::Embed { .. }, _) | (Op::Add { .. }, Op::Norm(_)));
     let mut blocks: Vec<Block> = Vec::new();
     for run in ids.chunk_by(|&last, &next| !ends(&graph[last].op, &graph[next].op)) {
         let (experts, mut nodes): (Vec<NodeId>, _) =

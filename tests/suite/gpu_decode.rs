@@ -6,7 +6,7 @@ use cuda_sim::{Fault, Model};
 use offload::{
     Phase,
     engine::Engine,
-    placement::{DeviceId, Limits},
+    placement::{DeviceId, Limits, Op},
 };
 use offload_backends::{
     Backend,
@@ -17,7 +17,7 @@ use offload_backends::{
 use crate::{
     executor::{Hooked, meeting, tiers_overlap},
     gpu_models::check_step,
-    gpu_rig::{GPU, GpuRig, Split},
+    gpu_rig::{GPU, GpuRig, ROOMY, Split},
     gpus::{self, on_both_apis},
     rig::Rig,
     support::fixtures::{Fixture, Reference, limits},
@@ -25,8 +25,10 @@ use crate::{
 
 on_both_apis!(
     a_token_replays_recordings_and_moves_only_vectors,
+    a_token_of_every_family_is_as_cheap,
     the_cache_learns_the_experts_in_use,
     hits_run_on_the_gpu_while_misses_run_on_the_cpu,
+    the_dense_path_runs_on_the_gpu_while_shortcut_experts_run_on_the_cpu,
     one_chunk_is_on_the_gpu_while_the_last_is_on_the_cpu,
 );
 
@@ -91,6 +93,38 @@ fn a_token_replays_recordings_and_moves_only_vectors(api: Api) -> Option<()> {
     Some(())
 }
 
+/// Neither a latent cache nor a recurrent state crosses the bus, and shared experts add no submission.
+fn a_token_of_every_family_is_as_cheap(api: Api) -> Option<()> {
+    let rig = GpuRig::new(api)?;
+    let counters = rig.machine.gpu_counters();
+    for name in ["deepseek_v3", "longcat_flash", "ling", "qwen3_5_moe", "gpt_oss"] {
+        let (network, reference) = (Fixture::named(name).network(), Fixture::named(name).reference());
+        let graph = &network.graph;
+        let layers = graph.nodes.iter().filter(|node| node.op.attends()).count() as u64;
+        // In words. The tables of a row take under 32, and a block's slot table 64.
+        let resident = [1, 32, VOCABULARY];
+        let split = [2 * layers, 32 + HIDDEN + layers * (HIDDEN + 64), VOCABULARY + layers * (HIDDEN + 4 * USED)];
+        for (split, most) in [(Split::Resident, resident), (Split::Cached, split)] {
+            let mut engine = rig.engine(&network, &limits(), split);
+            let sequence = engine.create_sequence();
+            let moved =
+                || [counters.submissions.get(), counters.received_bytes.get() / 4, counters.sent_bytes.get() / 4];
+            let made = || [&counters.captures, &counters.allocations].map(|made| made.get());
+            for position in 0..3 {
+                let before = (moved(), made());
+                check_step(&mut engine, &reference, &[(sequence, position..position + 1, Phase::Decode)]);
+                let cost: [u64; 3] = std::array::from_fn(|index| moved()[index] - before.0[index]);
+                assert!(
+                    cost.iter().zip(most).all(|(cost, most)| (1..=most).contains(cost)),
+                    "{name}, {split:?}: {cost:?}"
+                );
+                assert_eq!(made(), before.1, "{name}, {split:?}");
+            }
+        }
+    }
+    Some(())
+}
+
 /// Generates the reference's first token afresh, which always chooses the same experts. Returns the cache's hits.
 fn repeat_first_token(engine: &mut Engine, reference: &Reference) -> u64 {
     let hits = |engine: &Engine| engine.timings().tiers()[GPU.0].stats.cache_hits;
@@ -142,6 +176,37 @@ fn hits_run_on_the_gpu_while_misses_run_on_the_cpu(api: Api) -> Option<()> {
         check_step(&mut engine, &reference, &[(sequence, position..position + 1, Phase::Decode)]);
     }
     assert!(tiers_overlap(engine.timings().records()), "{:#?}", engine.timings().records());
+    Some(())
+}
+
+/// With a cache or without, each layer's experts run beside both dense networks and the attention between them.
+fn the_dense_path_runs_on_the_gpu_while_shortcut_experts_run_on_the_cpu(api: Api) -> Option<()> {
+    let (rig, fixture) = (GpuRig::new(api)?, Fixture::named("longcat_flash"));
+    let (network, reference) = (fixture.network(), fixture.reference());
+    let pinned = Limits { pins: vec!["*_exps.weight=cpu".parse().unwrap()], ..limits() };
+    for plan in [rig.plan_within(&network, &pinned, ROOMY, false), rig.plan(&network, &limits(), Split::Cached)] {
+        let mut engine = rig.load(&network, plan);
+        engine.keep_records();
+        let sequence = engine.create_sequence();
+        for position in 0..8 {
+            check_step(&mut engine, &reference, &[(sequence, position..position + 1, Phase::Decode)]);
+        }
+        let (plan, records) = (engine.plan(), engine.timings().records());
+        let count = |segment: usize, counts: fn(&Op) -> bool| {
+            plan.schedule.segments[segment].nodes.iter().filter(|&&id| counts(&plan.graph[id].op)).count()
+        };
+        let shortcuts = (0..plan.schedule.segments.len()).filter(|&segment| {
+            plan.schedule.segments[segment].device == DeviceId::HOST
+                && count(segment, |op| matches!(op, Op::Experts(_))) > 0
+        });
+        assert_eq!(shortcuts.clone().count() as u64, LAYERS);
+        for shortcut in shortcuts {
+            let dense = shortcut + 1;
+            assert_eq!([count(dense, |op| matches!(op, Op::Ffn(_))), count(dense, Op::attends)], [2, 1]);
+            let both = records.iter().filter(|record| [shortcut, dense].contains(&record.segment));
+            assert!(tiers_overlap(&Vec::from_iter(both.copied())), "{records:#?}");
+        }
+    }
     Some(())
 }
 

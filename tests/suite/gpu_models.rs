@@ -13,7 +13,7 @@ use offload_backends::gpu::Api;
 use offload_kernels::Format;
 
 use crate::{
-    gpu_rig::{GPU, GpuRig, Split, short_batches},
+    gpu_rig::{GPU, GpuRig, ROOMY, Split, short_batches},
     gpus::on_both_apis,
     support::fixtures::{EXACT, FIXTURES, Fixture, Reference, limits},
 };
@@ -26,6 +26,7 @@ on_both_apis!(
     every_budget_holds_and_matches,
     rounded_kv_caches_stay_close,
     forks_truncations_and_mixed_steps_match,
+    recurrent_states_fork_and_go_back,
     rows_that_all_choose_the_same_experts_match,
 );
 
@@ -50,9 +51,20 @@ fn check_model(engine: &mut Engine, fixture: &Fixture) {
     assert!(distances.iter().all(|&distance| distance <= fixture.bar), "{} is off by {distances:?}", fixture.name);
 }
 
+/// Every file runs resident. A model's folder and its GGUF differ in no kernel beyond that, so they share the splits.
+fn fixtures_for(split: Split) -> impl Iterator<Item = Fixture> {
+    let models = FIXTURES.chunk_by(|folder, file| file.name.strip_suffix(".gguf") == Some(folder.name));
+    let taken = models.flat_map(move |files| match split {
+        Split::Resident => files,
+        Split::Streamed => &files[files.len() - 1..],
+        Split::Cached | Split::AlmostNone => &files[..1],
+    });
+    taken.copied()
+}
+
 fn check_every_model(api: Api, split: Split) -> Option<()> {
     let rig = GpuRig::new(api)?;
-    for mut fixture in FIXTURES.iter().copied() {
+    for mut fixture in fixtures_for(split) {
         let network = fixture.network();
         let cached = matches!(split, Split::Cached | Split::Streamed);
         if cached && !has_experts(&network) {
@@ -91,9 +103,15 @@ fn every_mixture_matches_with_streamed_prompts(api: Api) -> Option<()> {
     check_every_model(api, Split::Streamed)
 }
 
-/// The model has dense blocks and blocks of experts, so these budgets cut it in every kind of place.
+/// The models have dense blocks, experts and shortcuts, so these budgets cut them in every kind of place.
 fn every_budget_holds_and_matches(api: Api) -> Option<()> {
-    let (rig, fixture) = (GpuRig::new(api)?, Fixture::named("qwen3_moe-mixed"));
+    let rig = GpuRig::new(api)?;
+    check_every_budget(&rig, Fixture::named("qwen3_moe-mixed"), 10);
+    check_every_budget(&rig, Fixture::named("longcat_flash"), 8);
+    Some(())
+}
+
+fn check_every_budget(rig: &GpuRig, fixture: Fixture, least_plans: usize) {
     let (network, reference) = (fixture.network(), fixture.reference());
     let limits = Limits { batch_rows: 7, ..limits() };
     let whole = rig.plan(&network, &limits, Split::Resident).memory(GPU).total_bytes();
@@ -109,8 +127,7 @@ fn every_budget_holds_and_matches(api: Api) -> Option<()> {
             check_step(&mut engine, &reference, &[(sequence, 18..19, Phase::Decode)]);
         }
     }
-    assert!(seen.len() >= 10, "only {} different plans", seen.len());
-    Some(())
+    assert!(seen.len() >= least_plans, "only {} different plans", seen.len());
 }
 
 fn rounded_kv_caches_stay_close(api: Api) -> Option<()> {
@@ -191,13 +208,40 @@ fn forks_truncations_and_mixed_steps_match(api: Api) -> Option<()> {
     Some(())
 }
 
+fn recurrent_states_fork_and_go_back(api: Api) -> Option<()> {
+    use Phase::{Decode, Prefill};
+    let rig = GpuRig::new(api)?;
+    for (name, split) in [("qwen3_5", Split::Resident), ("ling", Split::Streamed)] {
+        let (fixture, limits) = (Fixture::named(name), Limits { sequences: 4, batch_rows: 17, ..limits() });
+        let (engine, reference) = (&mut rig.engine(&fixture.network(), &limits, split), &fixture.reference());
+        let parent = engine.create_sequence();
+        check_step(engine, reference, &[(parent, 0..40, Prefill)]);
+        engine.save_state(parent).unwrap();
+        check_step(engine, reference, &[(parent, 40..46, Decode)]);
+
+        // A fork takes other tokens into its state, and then goes back to the one that was saved.
+        let (strayed, fresh) = (engine.fork(parent).unwrap(), engine.create_sequence());
+        let input = Input { sequence: strayed, tokens: &[9, 8, 7], phase: Decode, logits: Logits::None };
+        engine.step(&[input], |_| {}).unwrap();
+        assert_eq!(engine.truncate(strayed, 44), Ok(40));
+        check_step(engine, reference, &[(parent, 46..47, Decode), (strayed, 40..65, Prefill), (fresh, 0..2, Prefill)]);
+        // Two runs of one batch read the same slot. The next batch has as many rows, in one run.
+        let twin = engine.fork(parent).unwrap();
+        check_step(engine, reference, &[(twin, 47..48, Decode), (parent, 47..48, Decode), (fresh, 2..3, Decode)]);
+        check_step(engine, reference, &[(twin, 48..51, Decode)]);
+        assert_eq!(engine.truncate(parent, 47), Ok(40));
+        check_step(engine, reference, &[(parent, 40..42, Decode), (strayed, 65..66, Decode)]);
+    }
+    Some(())
+}
+
 /// Launches are sized for rows that spread over the experts. Here each expert that is chosen gets all of them.
 fn rows_that_all_choose_the_same_experts_match(api: Api) -> Option<()> {
     const ROWS: usize = 300;
     let (rig, fixture) = (GpuRig::new(api)?, Fixture::named("qwen3_moe"));
     let limits = Limits { sequences: ROWS, context: 1, batch_rows: ROWS, logit_rows: ROWS, ..limits() };
     let network = fixture.network();
-    let mut engine = rig.load(&network, rig.plan_within(&network, &limits, 1 << 30, false));
+    let mut engine = rig.load(&network, rig.plan_within(&network, &limits, ROOMY, false));
     let runs = [(); ROWS].map(|()| (engine.create_sequence(), 0..1, Phase::Prefill));
     check_step(&mut engine, &fixture.reference(), &runs);
     Some(())

@@ -7,6 +7,7 @@ use offload::{
     family::Network,
     placement::{Device, DeviceId, Graph, Hardware, Limits, Link, Op, Plan, PlanError, Role, Tier, plan},
 };
+use offload_kernels::Format;
 use proptest::prelude::*;
 use serde_json::json;
 
@@ -132,4 +133,22 @@ fn pins_overrule_the_planner_but_not_the_budget() {
 fn nodes_without_tensors_follow_the_pins_of_their_inputs() {
     assert_eq!(plan_on(&desktop(16 * GIB), &["*=cpu"]).unwrap().memory(GPU).total_bytes(), 0);
     assert_eq!(plan_on(&desktop(16 * GIB), &["*.attn_?.weight=cpu"]).unwrap().memory(GPU).kv_bytes, 0);
+}
+
+#[test]
+fn formats_that_only_the_cpu_multiplies_stay_there() {
+    let mut graph = GRAPH.clone();
+    let is_packed = |name: &str| name.ends_with("up_exps.weight") || name == "blk.2.attn_output.weight";
+    graph.tensors.iter_mut().filter(|tensor| is_packed(&tensor.name)).for_each(|tensor| tensor.format = Format::IQ3_S);
+    for vram in [3 * GIB, 16 * GIB] {
+        let plan = plan(&graph, &desktop(vram), &Limits::new(8192)).unwrap();
+        assert!(!holds(&plan, GPU, Role::Expert) && plan.cache.slots.is_empty());
+        // One projection keeps its whole block there, and no other.
+        assert_eq!([GPU, DeviceId::HOST].map(|device| attention_on(&plan, device)), [LAYERS - 1, 1]);
+    }
+    let pinned = Limits { pins: vec!["blk.4.*=gpu".parse().unwrap()], ..Limits::new(8192) };
+    assert_eq!(
+        plan(&graph, &desktop(16 * GIB), &pinned).unwrap_err().to_string(),
+        "`blk.4.ffn_up_exps.weight` is placed on the gpu tier, but only the CPU multiplies IQ3_S"
+    );
 }

@@ -5,20 +5,22 @@ use offload::{
     DeviceOptions, Machine,
     engine::Engine,
     family::Network,
-    placement::{DeviceId, Hardware, Limits, Op, Plan, plan, slot_bytes},
+    placement::{DeviceId, ExpertCache, Graph, Hardware, Limits, Op, Plan, plan, slot_bytes},
 };
 use offload_backends::gpu::{Api, Kind};
 
 use crate::{gpus, support::fixtures};
 
 pub const GPU: DeviceId = DeviceId(1);
+/// A budget that holds any small model.
+pub const ROOMY: u64 = 1 << 30;
 
 /// How much of a model the GPU has room for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Split {
     /// All of it.
     Resident,
-    /// Attention, and in each block a cache for as many experts as one token uses.
+    /// All but the experts and an untied embedding. Each block caches as many as one token uses, and at most half.
     Cached,
     /// That, and buffers through which most of a prompt's other experts are streamed one by one.
     Streamed,
@@ -37,7 +39,7 @@ pub fn asking_for(api: Api) -> DeviceOptions {
     DeviceOptions { gpu: api.to_string().parse().unwrap(), ..fixtures::cpu() }
 }
 
-/// With longer batches, a split's scratch takes more than these small models' experts, and no budget gives a cache.
+/// A reference's prompt then takes many batches, two of them in flight at a time.
 pub fn short_batches() -> Limits {
     Limits { batch_rows: 11, ..fixtures::limits() }
 }
@@ -62,45 +64,53 @@ impl GpuRig {
         self.card.as_ref().unwrap()
     }
 
-    /// The plan for a budget. The rates are fixed, so that it is the same on every machine: the host multiplies
-    /// so slowly that streaming pays, or so fast that it never does.
-    pub fn plan_within(&self, network: &Network, limits: &Limits, budget_bytes: u64, slow_host: bool) -> Plan {
+    /// The rates are fixed, so that plans are the same on every machine: the host multiplies so slowly that
+    /// streaming pays, or so fast that it never does.
+    fn hardware(&self, budget_bytes: u64, slow_host: bool) -> Hardware {
         let Hardware { mut devices } = self.machine.hardware().clone();
         for (device, ops_per_s) in devices.iter_mut().zip([if slow_host { 1e6 } else { 1e15 }, 4e6]) {
             (device.float_ops_per_s, device.integer_ops_per_s) = (ops_per_s, ops_per_s);
         }
         devices[GPU.0].budget_bytes = budget_bytes;
-        plan(&network.graph, &Hardware { devices }, limits).unwrap()
+        Hardware { devices }
     }
 
-    /// The plan for the smallest budget that allows the split.
-    pub fn plan(&self, network: &Network, limits: &Limits, split: Split) -> Plan {
-        let graph = &network.graph;
-        let mut blocks = Vec::new();
+    /// The planner's plan for a budget.
+    pub fn plan_within(&self, network: &Network, limits: &Limits, budget_bytes: u64, slow_host: bool) -> Plan {
+        plan(&network.graph, &self.hardware(budget_bytes, slow_host), limits).unwrap()
+    }
+
+    /// The experts of most small models take less than a split's scratch, so no budget would give them a cache.
+    fn plan_with_cache(&self, graph: &Graph, limits: &Limits, streams: bool) -> Plan {
+        let (mut cache, mut homes) = (ExpertCache::default(), Vec::new());
+        let head = graph.nodes.last().unwrap().op.tensors();
         for node in &graph.nodes {
+            let is_untied = matches!(node.op, Op::Embed { table, .. } if !head.contains(&table));
+            homes.push(if is_untied || matches!(node.op, Op::Experts(_)) { DeviceId::HOST } else { GPU });
             if let Op::Experts(gated) = node.op {
-                blocks.push((gated, graph.experts_used(node)));
+                cache.slots.insert(gated.gate, graph.experts_used(node).min(graph[gated.gate].matrices / 2));
+                cache.wave_bytes = if streams { slot_bytes(graph, gated).max(cache.wave_bytes) } else { 0 };
             }
         }
-        let cached = |plan: &Plan| blocks.iter().all(|&(gated, used)| plan.cache.slots_of(gated) >= Some(used));
-        let reached = |plan: &Plan| match split {
-            Split::Resident => plan.nodes_on(DeviceId::HOST).count() == 0,
-            Split::Cached | Split::Streamed => cached(plan),
-            Split::AlmostNone => plan.nodes_on(GPU).count() > 0,
+        Plan::with_cache(graph, self.hardware(ROOMY, streams), limits.clone(), &homes, (GPU, cache)).unwrap()
+    }
+
+    /// The plan for a split, with just the budget that it needs.
+    pub fn plan(&self, network: &Network, limits: &Limits, split: Split) -> Plan {
+        let mut plan = match split {
+            Split::Resident => self.plan_within(network, limits, ROOMY, false),
+            Split::Cached | Split::Streamed => self.plan_with_cache(&network.graph, limits, split == Split::Streamed),
+            Split::AlmostNone => {
+                // From the top down, each budget is one byte short of the plan before.
+                let smaller = |plan: &Plan| {
+                    let budget = plan.memory(GPU).total_bytes().checked_sub(1)?;
+                    Some(self.plan_within(network, limits, budget, false))
+                };
+                let plans = std::iter::successors(Some(self.plan_within(network, limits, ROOMY, false)), smaller);
+                plans.take_while(|plan| plan.nodes_on(GPU).count() > 0).last().unwrap()
+            }
         };
-        // From the top down, each budget is one byte short of the plan before.
-        let smaller = |plan: &Plan| {
-            let budget = plan.memory(GPU).total_bytes().checked_sub(1)?;
-            Some(self.plan_within(network, limits, budget, false))
-        };
-        let plans = std::iter::successors(Some(self.plan_within(network, limits, 1 << 30, false)), smaller);
-        let found = plans.skip_while(|plan| !reached(plan)).take_while(reached).last();
-        let mut plan = found.unwrap_or_else(|| panic!("no budget gives {split:?}"));
-        if split == Split::Streamed {
-            // The planner streams only when many experts would fit, and most of these models have few.
-            plan.hardware = self.plan_within(network, limits, 0, true).hardware;
-            plan.cache.wave_bytes = slot_bytes(graph, blocks[0].0);
-        }
+        assert_eq!(plan.nodes_on(DeviceId::HOST).count() == 0, split == Split::Resident);
         plan.hardware.devices[GPU.0].budget_bytes = plan.memory(GPU).total_bytes();
         plan
     }

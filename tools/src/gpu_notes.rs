@@ -1,8 +1,10 @@
 //! What a plan does with the GPU, in words.
 
+use std::collections::BTreeSet;
+
 use offload::{
     Machine,
-    placement::{DeviceId, Plan, Tier},
+    placement::{DeviceId, Plan, Role, Tier},
 };
 
 use crate::output::{self, size};
@@ -30,11 +32,19 @@ pub fn cached_share(plan: &Plan) -> Option<f64> {
     (experts > 0).then(|| plan.cache.slots.values().sum::<usize>() as f64 / experts as f64)
 }
 
+/// Names the formats that keep tensors in the given roles off a GPU, if there are any.
+fn cpu_only_formats(plan: &Plan, counts: impl Fn(Role) -> bool) -> Option<String> {
+    let tensors = plan.graph.tensors.iter().filter(|tensor| tensor.is_cpu_only() && counts(tensor.role));
+    let formats = Vec::from_iter(BTreeSet::from_iter(tensors.map(|tensor| tensor.format.name())));
+    (!formats.is_empty()).then(|| format!("only the CPU multiplies {}", formats.join(", ")))
+}
+
 /// The device, its expert cache, and whether prompts are streamed.
 pub fn description(plan: &Plan) -> Vec<String> {
     let Some(device) = gpu(plan).map(|id| &plan.hardware[id]) else { return Vec::new() };
     let label = if device.software { ", software, so its speeds are nominal" } else { "" };
     let mut lines = vec![format!("gpu: {}{label}", device.name)];
+    lines.extend(cpu_only_formats(plan, |_| true));
     lines.extend(cached_share(plan).map(|share| {
         let (slots, blocks) = (plan.cache.slots.values().sum::<usize>(), plan.cache.slots.len());
         format!("it caches {slots} experts, {:.0}% of those in {blocks} blocks", 100.0 * share)
@@ -51,6 +61,9 @@ pub fn attention_left_out(plan: &Plan) -> Option<String> {
     let count = |device| plan.nodes_on(device).filter(|(_, node)| node.op.attends()).count();
     let (placed, left) = (count(id), count(DeviceId::HOST));
     let kv_bytes = plan.memory(DeviceId::HOST).kv_bytes.checked_div(left as u64)?;
+    if let Some(reason) = cpu_only_formats(plan, |role| role == Role::Attention) {
+        return Some(format!("the GPU runs {placed} of {} attention blocks: {reason}", placed + left));
+    }
     let slower = if placed == 0 && !plan.hardware[id].required { ", or would be slower than the CPU" } else { "" };
     Some(format!(
         "the GPU runs {placed} of {} attention blocks: its budget of {} has no room for more{slower}. \

@@ -3,15 +3,16 @@
 use fastrand::Rng;
 use offload_backends::gpu::Api;
 use offload_kernels::{
-    Activation, Attention, Choice, Format, KvFormat, PAGE_TOKENS, Pairing, Phase, Routing,
+    Activation, Attention, Choice, Format, KvFormat, Latent, PAGE_TOKENS, Pairing, Phase, Routing, Run,
     gpu::{
-        ABSENT, Attend, Claim, Embed, Gather, Group, Kernel, KvCache, MAX_EXPERTS, Matrix, Mix, Multiply, Normalize,
-        Prepare, Product, Rotate, Route, Routed, RowEntry, SLICE_ALIGNMENT, Sum, groups_bytes, partials_bytes,
-        quantized_bytes,
+        ABSENT, Attend, AttendLatent, Claim, Embed, Gather, Group, Kernel, KvCache, MAX_EXPERTS, Matrix, Mix, Multiply,
+        Normalize, Prepare, Product, Recur, Rotate, Route, Routed, RowEntry, SLICE_ALIGNMENT, Sum, groups_bytes,
+        latent_partials_bytes, partials_bytes, quantized_bytes, recur_bytes,
     },
 };
 
 use super::{
+    attention::SMALL_DELTA,
     bench::{Bench, is_blank},
     naive::{self, EXACT, assert_close, assert_same_choices, cache_bar, uniform},
 };
@@ -26,6 +27,8 @@ on_both_apis! {
     a_product_fills_only_its_own_columns,
     experts_run_only_where_they_have_a_slot,
     attention_reads_only_what_was_cached,
+    latent_attention_touches_only_its_own_places,
+    a_run_touches_only_its_own_slots,
     routing_survives_ties_and_nan,
     claimed_choices_are_grouped_and_mixed,
     a_launch_may_outgrow_one_axis,
@@ -225,6 +228,92 @@ fn attention_reads_only_what_was_cached(api: Api) -> Option<()> {
                 let expected = naive::attend(&shape, &naive::rotate(&q[at], None, &rope, at), &context[..=at]);
                 assert_close(ours, &expected, cache_bar(format), &format!("position {at} of {format} in {phase:?}"));
             }
+        }
+    }
+    Some(())
+}
+
+/// Every position has the same latent, so that is each head's result unless something unwritten is read.
+fn latent_attention_touches_only_its_own_places(api: Api) -> Option<()> {
+    let (bench, rng) = (&mut Bench::open(api)?, &mut Rng::with_seed(1));
+    for (format, shape) in [(KvFormat::F16, [2, 512, 64]), (KvFormat::Q8, [7, 40, 8])] {
+        bench.reset();
+        let ([heads, rank, rotary], pairing) = (shape, Pairing::Neighbours);
+        let (shape, latent) = (Latent { heads, rank, rotary, scale: 0.1 }, uniform(rank, rng));
+        let page_bytes = shape.kv_shape(format).page_bytes();
+        let (cache, page_table) = (bench.blank(3 * page_bytes), bench.put(&[2, 0]));
+        for (phase, positions) in [(Phase::Prefill, 0..69), (Phase::Decode, 69..70)] {
+            let entries = Vec::from_iter(positions.map(|position| RowEntry { token: 0, position, pages: 0 }));
+            let (rows, row_table) = (entries.len(), bench.put(&entries));
+            let [q, q_rot, k_rot, angles] =
+                [heads * rank, heads * rotary, rotary, rotary].map(|width| bench.put(&uniform(rows * width, rng)));
+            let [rotated, partials, out] =
+                [q_rot.bytes, latent_partials_bytes(&shape), q.bytes].map(|bytes| bench.blank(bytes));
+            let expected = latent.repeat(rows * heads);
+            let latent = bench.put(&latent.repeat(rows));
+            let attend = AttendLatent {
+                phase,
+                shape,
+                q,
+                q_rot,
+                latent,
+                k_rot,
+                angles,
+                pairing,
+                row_table,
+                page_table,
+                rows,
+                cache,
+                format,
+                rotated,
+                partials,
+                out,
+            };
+            bench.run([Kernel::AttendLatent(attend)]);
+            assert_close(&bench.get(out), &expected, cache_bar(format), &format!("{format} in {phase:?}"));
+        }
+        assert!(is_blank(&bench.get(cache)[page_bytes / 4..page_bytes / 2]), "{format}");
+    }
+    Some(())
+}
+
+/// Two fresh runs get the same rows, in slots that hold NaN. Then both go on from one of those slots.
+fn a_run_touches_only_its_own_slots(api: Api) -> Option<()> {
+    let (bench, rng, shape) = (&mut Bench::open(api)?, &mut Rng::with_seed(1), SMALL_DELTA);
+    let ([q, k, v], heads, states) = (shape.widths(), shape.heads, bench.blank(5 * shape.state_bytes()));
+    let [q_taps, k_taps, v_taps, decay_bias, norm] =
+        [4 * q, 4 * k, 4 * v, heads, shape.value_dim].map(|width| bench.weights(&uniform(width, rng)));
+    let rates = bench.weights(&vec![0.5_f32; heads]);
+    let slots = |bench: &Bench| Vec::from_iter(bench.get::<u32>(states).chunks(shape.state_bytes() / 4).map(Vec::from));
+    for (rows, from, to) in [(2, Run::FRESH, [3, 1]), (5, 3, [0, 2])] {
+        let [q, k, v, decay, beta, gate] =
+            [q, k, v, heads, heads, v].map(|width| bench.put(&uniform(rows * width, rng).repeat(2)));
+        let runs = [0, 1].map(|run| Run { first: (run * rows) as u32, rows: rows as u32, from, to: to[run] });
+        let (run_table, scratch, out) =
+            (bench.put(&runs), bench.blank(recur_bytes(&shape, 2 * rows)), bench.blank(v.bytes));
+        let (inputs, convolutions, before) = ([q, k, v], [q_taps, k_taps, v_taps], slots(bench));
+        bench.run([Kernel::Recur(Recur {
+            shape,
+            inputs,
+            convolutions,
+            decay,
+            decay_bias,
+            rates,
+            beta,
+            norm: (norm, 1e-5),
+            gate,
+            rows: 2 * rows,
+            run_table,
+            runs: 2,
+            states,
+            scratch,
+            out,
+        })]);
+        let results = bench.get::<f32>(out);
+        let (first, second) = results.split_at(results.len() / 2);
+        assert_close(first, second, EXACT, &format!("runs from slot {from}"));
+        for (slot, (before, after)) in (0..).zip(before.iter().zip(slots(bench))) {
+            assert_eq!(*before != after, to.contains(&slot), "slot {slot}");
         }
     }
     Some(())

@@ -77,7 +77,7 @@ fn cached_and_streamed_experts_keep_their_scales_and_biases(api: Api) -> Option<
     let rig = GpuRig::new(api)?;
     let cases = [
         ([Format::F8_E4M3; 3], Some([24, 64])),
-        ([Format::MXFP4, Format::NVFP4, Format::Q1_0], Some([usize::MAX; 2])),
+        ([Format::MXFP4, Format::NVFP4, Format::F8_E4M3], Some([usize::MAX; 2])),
         ([Format::W4, Format::W4, Format::W8], None),
     ];
     for (formats, tile) in cases {
@@ -91,12 +91,9 @@ fn cached_and_streamed_experts_keep_their_scales_and_biases(api: Api) -> Option<
         let mixed = case.push(Op::Experts(blocks.gated), &[blocks.input, router.choices]);
         case.push(Op::KeepWanted, &[mixed]);
 
-        let others = case.graph.tensors.iter().filter(|tensor| tensor.role != Role::Expert);
-        let pins = others.map(|tensor| format!("{}=gpu", tensor.name).parse().unwrap()).collect();
-        let limits = Limits { batch_rows: 11, pins, ..Limits::new(TOKENS) };
         let (weights, graph) = (Some(case.weights()), case.graph.clone());
         let network = Network { family: "experts", trained_context: TOKENS, weights, graph };
-        let mut engine = rig.engine(&network, &limits, Split::Streamed);
+        let mut engine = rig.engine(&network, &Limits::new(TOKENS), Split::Streamed);
         let (sequence, tokens) = (engine.create_sequence(), Vec::from_iter(0..TOKENS as u32));
         for (phase, tokens) in [Phase::Prefill, Phase::Decode].into_iter().zip(tokens.chunks(55)) {
             let mut next = tokens.iter().map(|&token| token as usize);
