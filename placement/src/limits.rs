@@ -14,6 +14,8 @@ pub struct Limits {
     pub context: usize,
     /// How many sequences of full length the KV cache holds.
     pub sequences: usize,
+    /// How many more sequences may grow at once, sharing that cache.
+    pub sharers: usize,
     /// How many recurrent states or sliding windows can be kept to go back to.
     /// The planner lowers this where memory is short.
     pub saved_states: usize,
@@ -36,6 +38,7 @@ impl Limits {
         Limits {
             context,
             sequences: 1,
+            sharers: 0,
             saved_states: 8,
             kv_format: KvFormat::default(),
             batch_rows: Limits::USUAL_BATCH_ROWS,
@@ -56,7 +59,7 @@ impl Limits {
 
     /// How many recurrent states or sliding windows a block keeps.
     pub fn state_slots(&self) -> usize {
-        self.sequences + self.saved_states
+        self.sequences + self.sharers + self.saved_states
     }
 
     /// The most rows of this kind in a batch.

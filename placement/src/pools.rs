@@ -56,7 +56,7 @@ impl WindowPool {
 
 impl Limits {
     /// What it takes to keep one more of [`Limits::saved_states`].
-    pub(crate) fn saved_state_bytes(&self, graph: &Graph) -> usize {
+    pub fn saved_state_bytes(&self, graph: &Graph) -> usize {
         let windowed = graph.nodes.iter().filter(|node| Pool::of(&node.op) == Pool::Window);
         let page_bytes: usize =
             windowed.filter_map(|node| node.op.kv_shape(self.kv_format)).map(|shape| shape.page_bytes()).sum();

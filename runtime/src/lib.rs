@@ -1,6 +1,6 @@
 //! Runs language models that do not fit one device.
 //!
-//! Open a [`Model`] and load a [`Generator`] to turn prompts into text. For logits, or several sequences at once,
+//! Open a [`Model`] and load a [`Generator`] to turn prompts into text. It also batches requests. For logits,
 //! [`Model::load`] gives the [`engine::Engine`] underneath. `examples/generate.rs` is a whole program.
 
 pub mod checkpoint;
@@ -18,7 +18,10 @@ mod text_source;
 mod weight_sources;
 
 pub use error::Error;
-pub use generate::{FinishReason, Generation, Generator, Options, Prompt, Request, Timing};
+pub use generate::{
+    AnswerId, Event, FinishReason, Generation, Generator, Options, Piece, Prompt, Prompter, Request, Savings,
+    Speculation, Timing,
+};
 pub use locate::locate;
 pub use machine::{DeviceOptions, GpuChoice, Machine, MachineError, NpuChoice};
 pub use model::{Model, PlanOptions};

@@ -39,6 +39,10 @@ pub struct PlanOptions {
     pub batch_rows: Option<usize>,
     /// Overrides [`Limits::logit_rows`].
     pub logit_rows: Option<usize>,
+    /// Overrides [`Limits::sequences`].
+    pub sequences: Option<usize>,
+    /// See [`Limits::sharers`].
+    pub sharers: usize,
 }
 
 impl PlanOptions {
@@ -49,6 +53,8 @@ impl PlanOptions {
             pins: self.pins.clone(),
             batch_rows: self.batch_rows.unwrap_or(usual.batch_rows).clamp(1, context),
             logit_rows: self.logit_rows.unwrap_or(usual.logit_rows).max(1),
+            sequences: self.sequences.unwrap_or(usual.sequences).max(1),
+            sharers: self.sharers,
             ..usual
         }
     }

@@ -48,6 +48,12 @@ impl ModelFlags {
         Ok(model)
     }
 
+    /// The model's name, without the folders that hold it.
+    pub fn name(&self) -> String {
+        let last = self.model.file_name().filter(|_| self.model.exists());
+        last.unwrap_or(self.model.as_os_str()).to_string_lossy().into_owned()
+    }
+
     pub fn text_options(&self) -> TextOptions {
         TextOptions { tokenizer: self.tokenizer.clone(), chat_template: self.chat_template.clone() }
     }

@@ -23,7 +23,7 @@ pub struct PromptFlags {
     file: Option<PathBuf>,
     /// A system message to go before it
     #[arg(long, value_name = "TEXT", conflicts_with = "raw", allow_hyphen_values = true)]
-    system: Option<String>,
+    pub system: Option<String>,
     /// Use no chat template
     #[arg(long)]
     pub raw: bool,
@@ -35,12 +35,17 @@ pub fn with_plain_line_ends(text: &str) -> String {
 }
 
 impl PromptFlags {
+    /// Whether there is no text, and a user at a terminal.
+    pub fn is_left_to_terminal(&self) -> bool {
+        self.prompt.is_none() && self.file.is_none() && io::stdin().is_terminal()
+    }
+
     /// The text as it is stored, less any byte-order mark.
     pub fn read(&self) -> Result<String> {
         match (&self.prompt, &self.file) {
             (Some(text), _) => Ok(text.clone()),
             (None, Some(path)) if path != Path::new("-") => Ok(read_text(path)?),
-            (None, None) if io::stdin().is_terminal() => {
+            _ if self.is_left_to_terminal() => {
                 Err(WrongCall("give the text as an argument, with -f FILE or through a pipe".into()).into())
             }
             (None, _) => Ok(read_text_from(io::stdin(), Path::new("standard input"))?),

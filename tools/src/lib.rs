@@ -1,6 +1,8 @@
 //! The offload command.
 
+mod answer_flags;
 mod bench;
+mod chat;
 mod devices;
 mod disk_notes;
 mod eval;
@@ -13,6 +15,8 @@ mod output;
 mod plan;
 mod quantize;
 mod run;
+mod serve;
+mod show_answer;
 mod timing;
 mod tokenize;
 
@@ -31,8 +35,10 @@ struct Call {
 
 #[derive(Subcommand)]
 enum Command {
-    /// Answer a prompt
+    /// Answer a prompt, or chat
     Run(run::Run),
+    /// Serve the OpenAI and Anthropic protocols over HTTP
+    Serve(serve::Serve),
     /// Show where each tensor would go, and predict the speed
     Plan(plan::ShowPlan),
     /// Measure the speed of prompts and of generation
@@ -56,6 +62,7 @@ struct WrongCall(String);
 pub fn main() -> ExitCode {
     let outcome = match Call::parse().command {
         Command::Run(command) => command.execute(),
+        Command::Serve(command) => command.execute(),
         Command::Plan(command) => command.execute(),
         Command::Bench(command) => command.execute(),
         Command::Eval(command) => command.execute(),

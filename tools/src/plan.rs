@@ -112,7 +112,7 @@ fn memory_table(plan: &Plan) -> String {
     output::table(["tier", "weights", "expert cache", "KV cache", "scratch", "used", "budget"], 1, rows)
 }
 
-fn to_json(model: &Model, plan: &Plan, predicted: Prediction) -> Value {
+pub fn to_json(model: &Model, plan: &Plan, predicted: Prediction) -> Value {
     let tensors = placed(plan).map(|(tensor, tier)| {
         json!({
             "name": tensor.name,

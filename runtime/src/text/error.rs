@@ -20,6 +20,12 @@ pub enum TextError {
     /// A template does not compile, or refused a conversation.
     #[error("the chat template failed: {0}")]
     Template(String),
+    /// A JSON schema is wrong, or has a keyword that cannot be enforced.
+    #[error("the schema cannot be enforced: {0}")]
+    Grammar(String),
+    /// A call is required of a tool that is not on offer.
+    #[error("tool_choice asks for a tool that is not among the tools")]
+    AbsentTool,
     /// An empty stop string would end every answer before it began.
     #[error("a stop string must not be empty")]
     EmptyStop,

@@ -1,15 +1,18 @@
-//! From text to tokens and back: tokenizers, chat templates, sampling and streaming.
+//! From text to tokens and back: tokenizers, chat templates, sampling, streaming, and the parts of a reply.
 
 mod chat;
 mod configs;
 mod error;
+mod reply;
 mod sampling;
 mod stop_tokens;
 mod stream;
 mod tokenizer;
 
-pub use chat::{Chat, ChatTemplate, Message};
+pub use chat::{Chat, ChatTemplate, Conversation, Dialect, Message, Said, Tool, ToolCall, ToolChoice, Turn};
 pub use error::TextError;
+pub(crate) use reply::{Constraint, Grammars, Parser, append};
+pub use reply::{Part, PartKind, ReplyFormat};
 pub use sampling::{Sampler, Sampling};
 pub use stop_tokens::declared_stop_tokens;
 pub use stream::TextStream;

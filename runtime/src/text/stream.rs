@@ -15,7 +15,8 @@ pub struct TextStream {
     text: String,
     shown: usize,
     drop_leading_space: bool,
-    stopped: bool,
+    /// The index of the stop string that has come.
+    stop: Option<usize>,
 }
 
 impl TextStream {
@@ -40,7 +41,7 @@ impl TextStream {
             text: String::new(),
             shown: 0,
             drop_leading_space: tokenizer.prefixes_space(),
-            stopped: false,
+            stop: None,
         }
     }
 
@@ -52,7 +53,7 @@ impl TextStream {
     /// Adds a token and returns the text that can now be shown. Control tokens and unknown ids have none.
     pub fn push(&mut self, token: u32) -> &str {
         self.forget_shown();
-        if self.stopped {
+        if self.stopped() {
             return "";
         }
         let mut bytes = self.tokenizer.bytes_of(token);
@@ -62,9 +63,10 @@ impl TextStream {
         self.unfinished.extend_from_slice(bytes);
         self.take_characters();
 
-        if let Some(start) = self.stops.iter().filter_map(|stop| self.text.find(stop)).min() {
+        let found = self.stops.iter().enumerate().filter_map(|(index, stop)| Some((self.text.find(stop)?, index)));
+        if let Some((start, index)) = found.min() {
             self.text.truncate(start);
-            self.stopped = true;
+            self.stop = Some(index);
             self.shown = start;
         } else {
             let may_begin_stop = |&start: &usize| self.stops.iter().any(|stop| stop.starts_with(&self.text[start..]));
@@ -76,7 +78,12 @@ impl TextStream {
 
     /// Whether a stop string has ended the text.
     pub fn stopped(&self) -> bool {
-        self.stopped
+        self.stop.is_some()
+    }
+
+    /// The stop string that has ended the text.
+    pub fn stop(&self) -> Option<&str> {
+        self.stop.map(|index| &*self.stops[index])
     }
 
     /// The text that was held back for a stop string which never came. A character cut short is left out.

@@ -33,6 +33,10 @@ impl Jinja {
         Ok(Self(environment))
     }
 
+    pub fn source(&self) -> String {
+        self.0.get_template(NAME).expect("it was compiled").source().to_owned()
+    }
+
     pub fn render(&self, variables: &serde_json::Value) -> Result<String, TextError> {
         Ok(self.0.get_template(NAME)?.render(Serde(variables))?)
     }

@@ -1,5 +1,7 @@
 //! Conversations, and the templates that write them out for a model.
 
+mod conversation;
+mod dialect;
 mod jinja;
 mod tojson;
 
@@ -11,6 +13,8 @@ use serde_json::{Map, Value, json};
 use super::{TextError, Tokenizer, configs};
 use crate::checkpoint::gguf::Metadata;
 use crate::checkpoint::{Problem, exists, read_text};
+pub use conversation::{Conversation, Said, Tool, ToolCall, ToolChoice, Turn};
+pub use dialect::Dialect;
 use jinja::Jinja;
 
 /// One turn of a conversation.
@@ -140,6 +144,11 @@ impl ChatTemplate {
     /// message spells out stays text.
     pub fn encode(&self, tokenizer: &Tokenizer, chat: &Chat) -> Result<Vec<u32>, TextError> {
         tokenizer.encode_bare(&self.render_with(tokenizer, disarm(tokenizer, variables(chat)))?)
+    }
+
+    /// The text of the template that knows the most of tools.
+    fn source(&self) -> String {
+        self.tool_use.clone().unwrap_or_else(|| self.default.source())
     }
 
     fn render_with(&self, tokenizer: &Tokenizer, mut variables: Value) -> Result<String, TextError> {

@@ -1,0 +1,181 @@
+//! One answer on its way: its tokens, and what it brings to each step.
+
+use std::time::Instant;
+
+use offload_kernels::Phase;
+
+use super::{
+    AnswerId, FinishReason, Generation, Prompt, Prompter, Request, Savings, Timing, chooser::Chooser, ngrams::Ngrams,
+    request::joined, transcript::Transcript,
+};
+use crate::{
+    Error,
+    engine::{Engine, EngineError, Input, Logits, SequenceId},
+    text::{Parser, PartKind, TextStream},
+};
+
+pub(super) struct Answer {
+    pub id: AnswerId,
+    /// The prompt's, then those generated.
+    pub tokens: Vec<u32>,
+    pub prompt_length: usize,
+    /// The most tokens that it may have, with the prompt's.
+    pub limit: usize,
+    /// Lengths of the prompt at which the sequence's state is saved.
+    pub boundaries: Vec<usize>,
+    pub ngrams: Option<Ngrams>,
+    pub transcript: Transcript,
+    pub savings: Savings,
+    pub outcome: Option<Result<FinishReason, Error>>,
+    pub started: Option<Instant>,
+    first_token: Option<Instant>,
+    chooser: Chooser,
+    end_tokens: Vec<u32>,
+}
+
+impl Answer {
+    pub fn new(
+        id: AnswerId,
+        prompter: &Prompter,
+        prompt: Prompt,
+        request: &Request,
+        speculates: bool,
+    ) -> Result<Self, Error> {
+        prompter.check(&prompt, request)?;
+        let Prompt { token_ids: mut tokens, is_continued, format, boundaries, constraint } = prompt;
+        let prompt_length = tokens.len();
+        let limit = prompter.context.min(prompt_length.saturating_add(request.max_tokens.unwrap_or(usize::MAX)));
+        tokens.reserve_exact(limit - prompt_length);
+        let stream = TextStream::new(&prompter.tokenizer, &request.stop)?;
+        Ok(Answer {
+            chooser: Chooser::new(prompter, &tokens, constraint, request)?,
+            transcript: Transcript::new(
+                if is_continued { stream.continuing() } else { stream },
+                format.map(Parser::new),
+            ),
+            ngrams: speculates.then(|| Ngrams::new(limit)),
+            end_tokens: if request.ignore_eos { Vec::new() } else { prompter.end_tokens.clone() },
+            savings: Savings::default(),
+            outcome: None,
+            started: None,
+            first_token: None,
+            id,
+            tokens,
+            prompt_length,
+            limit,
+            boundaries,
+        })
+    }
+
+    /// Adds the token that `logits` lead to, and returns it.
+    fn extend(&mut self, logits: &[f32]) -> Option<u32> {
+        self.first_token.get_or_insert_with(Instant::now);
+        if self.tokens.len() == self.limit {
+            self.outcome = Some(Ok(FinishReason::Length));
+            return None;
+        }
+        let token = self.chooser.choose(logits).map_err(|error| self.outcome = Some(Err(error.into()))).ok()?;
+        self.tokens.push(token);
+        if self.end_tokens.contains(&token) || self.transcript.push(token) {
+            self.outcome = Some(Ok(FinishReason::Stop));
+        } else if self.tokens.len() == self.limit {
+            self.outcome = Some(Ok(FinishReason::Length));
+        } else if let Some(ngrams) = &mut self.ngrams {
+            ngrams.follow(&self.tokens);
+        }
+        Some(token)
+    }
+
+    /// One that has no outcome was cancelled.
+    pub fn into_generation(self, engine: &Engine, load_s: f64) -> Result<Generation, Error> {
+        let finish_reason = self.outcome.unwrap_or(Ok(FinishReason::Stop))?;
+        let thinking_tokens = self.transcript.thinking_tokens;
+        let (token_ids, (parts, stop)) = (self.tokens[self.prompt_length..].to_vec(), self.transcript.into_parts());
+        let rate =
+            |tokens: usize, seconds: f64| if tokens == 0 || seconds == 0.0 { 0.0 } else { tokens as f64 / seconds };
+        let first_token_s = self.started.zip(self.first_token).map_or(0.0, |(start, end)| (end - start).as_secs_f64());
+        let decode_s = self.first_token.map_or(0.0, |start| start.elapsed().as_secs_f64());
+        let timing = Timing {
+            load_s,
+            first_token_s,
+            prefill_tokens_per_s: rate(self.prompt_length - self.savings.cached_tokens, first_token_s),
+            decode_tokens_per_s: rate(token_ids.len().saturating_sub(1), decode_s),
+            tiers: engine.timings().tiers().to_vec(),
+        };
+        let text = joined(&parts, &PartKind::Text);
+        Ok(Generation { text, parts, token_ids, thinking_tokens, finish_reason, stop, savings: self.savings, timing })
+    }
+}
+
+/// An answer that has a sequence.
+pub(super) struct Running {
+    pub answer: Answer,
+    pub sequence: SequenceId,
+    /// How many of the answer's tokens the sequence holds.
+    pub held: usize,
+    pub rows: Rows,
+}
+
+/// An answer's rows in one step: tokens that it has, and then guesses.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Rows {
+    /// Where they start among the step's tokens.
+    pub start: usize,
+    pub known: usize,
+    pub guesses: usize,
+    /// How many of the guesses have proved right.
+    pub right: usize,
+    /// The sequence as it was before the guesses, for a model that cannot take them back.
+    pub before: Option<SequenceId>,
+}
+
+impl Running {
+    pub fn prompt_left(&self) -> usize {
+        self.answer.prompt_length.saturating_sub(self.held)
+    }
+
+    /// Whether this step brings the sequence up to the answer's last token.
+    pub fn catches_up(&self) -> bool {
+        self.held + self.rows.known == self.answer.tokens.len()
+    }
+
+    pub fn input<'a>(&self, step_tokens: &'a [u32]) -> Input<'a> {
+        let Rows { start, known, guesses, .. } = self.rows;
+        Input {
+            sequence: self.sequence,
+            tokens: &step_tokens[start..start + known + guesses],
+            // A token keeps its phase when it is run again, so that it gives the same logits.
+            phase: if self.prompt_left() > 0 { Phase::Prefill } else { Phase::Decode },
+            logits: match (self.catches_up(), guesses) {
+                (false, _) => Logits::None,
+                (true, 0) => Logits::Last,
+                (true, _) => Logits::All,
+            },
+        }
+    }
+
+    /// Takes the logits after one of its rows. A token is drawn from them as if there were no guess, and the next
+    /// row counts only if its guess is that token. So guessing changes neither the distribution nor a seed's draws.
+    pub fn take_logits(&mut self, row: usize, logits: &[f32], step_tokens: &[u32]) {
+        let Rows { start, known, guesses, right, .. } = self.rows;
+        if row + 1 == known + right && self.answer.outcome.is_none() {
+            let token = self.answer.extend(logits);
+            self.rows.right += usize::from(right < guesses && token == Some(step_tokens[start + row + 1]));
+        }
+    }
+
+    /// After a step, takes wrong guesses back out of the sequence.
+    pub fn settle(&mut self, engine: &mut Engine) -> Result<(), EngineError> {
+        let Rows { known, guesses, right, before, .. } = std::mem::take(&mut self.rows);
+        self.answer.savings.drafted_tokens += guesses;
+        self.answer.savings.accepted_tokens += right;
+        if let Some(mut spare) = before {
+            if right < guesses {
+                std::mem::swap(&mut self.sequence, &mut spare);
+            }
+            engine.release(spare)?;
+        }
+        self.held = engine.truncate(self.sequence, self.held + known + right)?;
+        if self.answer.boundaries.contains(&self.held) { engine.save_state(self.sequence) } else { Ok(()) }
+    }
+}

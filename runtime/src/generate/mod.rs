@@ -1,0 +1,208 @@
+//! Text in, text out: a loaded model with its tokenizer, which works on one answer or on several at once.
+
+mod answer;
+mod capacity;
+mod chooser;
+mod drafting;
+mod ngrams;
+mod prefix_cache;
+mod prompter;
+mod request;
+mod scheduler;
+mod transcript;
+
+use std::{num::NonZeroUsize, ops::ControlFlow, panic, sync::Arc, thread, time::Instant};
+
+pub use prompter::Prompter;
+pub use request::{AnswerId, Event, FinishReason, Generation, Piece, Prompt, Request, Savings, Timing};
+
+use crate::{
+    DeviceOptions, Error, Machine, Model, PlanOptions, TextOptions, TextSource,
+    engine::Engine,
+    text::{Chat, PartKind},
+};
+use answer::Answer;
+use scheduler::Scheduler;
+
+/// Whether to guess tokens ahead, from the prompt and the answer so far. The answer is the same either way.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Speculation {
+    /// As many as the cost model expects to pay.
+    #[default]
+    Auto,
+    /// None.
+    Off,
+}
+
+/// How to load a [`Generator`].
+#[derive(Clone, Debug, Default)]
+pub struct Options {
+    /// Which devices to use, and how much of them.
+    pub devices: DeviceOptions,
+    /// What the plan must provide for.
+    pub plan: PlanOptions,
+    /// Stand-ins for the model's tokenizer and template.
+    pub text: TextOptions,
+    /// Whether to guess tokens ahead.
+    pub speculation: Speculation,
+    /// For a server: how many answers to work on at once, up to [`Options::MAX_PARALLEL`].
+    /// The default context is then as long as fits, up to 131,072.
+    pub parallel: Option<NonZeroUsize>,
+}
+
+impl Options {
+    /// The most answers in one step.
+    pub const MAX_PARALLEL: usize = 64;
+}
+
+/// A model on its devices, ready to answer. It keeps what it has read, for prompts that begin the same way.
+///
+/// [`Generator::generate`] gives one answer. For several at once, [`Generator::submit`] each and call
+/// [`Generator::step`] until it is idle.
+pub struct Generator {
+    machine: Machine,
+    scheduler: Scheduler,
+    prompter: Arc<Prompter>,
+    submitted: u64,
+    load_s: f64,
+}
+
+impl Generator {
+    /// Finds the devices, plans the model and loads it. The tokenizer loads meanwhile.
+    pub fn load(model: &Model, options: &Options) -> Result<Generator, Error> {
+        let start = Instant::now();
+        let source = TextSource::new(model.checkpoint(), &options.text);
+        let parallel = options.parallel.map(|count| count.get().min(Options::MAX_PARALLEL));
+        let load = || {
+            let machine = Machine::detect(&options.devices)?;
+            let serving = parallel.map(|count| capacity::for_serving(model, machine.hardware(), &options.plan, count));
+            let engine = model.load(&machine, serving.transpose()?.as_ref().unwrap_or(&options.plan))?;
+            Ok::<_, Error>((engine, machine))
+        };
+        let (loaded, tokenizer) = thread::scope(|scope| {
+            let tokenizer = scope.spawn(|| source.tokenizer());
+            (load(), tokenizer.join().unwrap_or_else(|payload| panic::resume_unwind(payload)))
+        });
+        let (engine, machine) = loaded?;
+        let prompter = Arc::new(Prompter::new(source, tokenizer?, engine.plan())?);
+        let speculates = options.speculation == Speculation::Auto;
+        let scheduler = Scheduler::new(engine, parallel.unwrap_or(1), speculates, prompter.needs_marks);
+        Ok(Generator { machine, scheduler, prompter, submitted: 0, load_s: start.elapsed().as_secs_f64() })
+    }
+
+    /// The devices that were found.
+    pub fn machine(&self) -> &Machine {
+        &self.machine
+    }
+
+    /// The engine, with its plan and its timings.
+    pub fn engine(&self) -> &Engine {
+        &self.scheduler.engine
+    }
+
+    /// What makes its prompts.
+    pub fn prompter(&self) -> &Arc<Prompter> {
+        &self.prompter
+    }
+
+    /// Short for [`Prompter::chat`].
+    pub fn chat_prompt(&self, chat: &Chat) -> Result<Prompt, Error> {
+        self.prompter.chat(chat)
+    }
+
+    /// Short for [`Prompter::raw`].
+    pub fn raw_prompt(&self, text: &str) -> Result<Prompt, Error> {
+        self.prompter.raw(text)
+    }
+
+    /// Generates an answer, passing each new piece of its text to `on_text`, which may end it.
+    pub fn generate(
+        &mut self,
+        prompt: &Prompt,
+        request: &Request,
+        mut on_text: impl FnMut(&str) -> ControlFlow<()>,
+    ) -> Result<Generation, Error> {
+        self.stream(prompt, request, |piece| match piece {
+            Some(Piece { kind: PartKind::Text, text, .. }) => on_text(text),
+            _ => ControlFlow::Continue(()),
+        })
+    }
+
+    /// Like [`Generator::generate`], with thinking and calls too. `watch` also gets `None` after each step, so that
+    /// it can end the answer during a long prompt.
+    ///
+    /// # Panics
+    ///
+    /// If answers that were submitted are still under way, since nobody would hear of them.
+    pub fn stream(
+        &mut self,
+        prompt: &Prompt,
+        request: &Request,
+        mut watch: impl FnMut(Option<Piece<'_>>) -> ControlFlow<()>,
+    ) -> Result<Generation, Error> {
+        assert!(self.is_idle(), "submitted answers are under way");
+        self.scheduler.engine.reset_timings();
+        let id = self.submit(prompt.clone(), request)?;
+        loop {
+            let (mut is_heard, mut ended) = (true, None);
+            let stepped = self.step(|_, event| match event {
+                Event::Piece(piece) => is_heard = is_heard && watch(Some(piece)).is_continue(),
+                Event::Ended(generation) => ended = Some(generation),
+            });
+            if let Some(generation) = ended {
+                return generation;
+            }
+            if stepped.is_err() || !is_heard || watch(None).is_break() {
+                let cancelled = self.cancel(id).expect("it has not ended");
+                return stepped.and(cancelled);
+            }
+        }
+    }
+
+    /// Puts an answer in line. It joins the others at the first step that has room for it.
+    pub fn submit(&mut self, prompt: Prompt, request: &Request) -> Result<AnswerId, Error> {
+        self.submitted += 1;
+        let id = AnswerId(self.submitted);
+        self.scheduler.waiting.push_back(Answer::new(
+            id,
+            &self.prompter,
+            prompt,
+            request,
+            self.scheduler.speculates(),
+        )?);
+        Ok(id)
+    }
+
+    /// How many answers are being worked on, and how many wait for room.
+    pub fn under_way(&self) -> [usize; 2] {
+        [self.scheduler.running.len(), self.scheduler.waiting.len()]
+    }
+
+    /// Whether every answer has ended.
+    pub fn is_idle(&self) -> bool {
+        self.under_way() == [0, 0]
+    }
+
+    /// Takes all answers a step further. An error means that a device has failed, and with it every answer.
+    pub fn step(&mut self, mut on_event: impl FnMut(AnswerId, Event<'_>)) -> Result<(), Error> {
+        self.scheduler.step()?;
+        for index in (0..self.scheduler.running.len()).rev() {
+            let Answer { id, transcript, outcome, .. } = &mut self.scheduler.running[index].answer;
+            let id = *id;
+            if let Some(Ok(reason)) = outcome {
+                transcript.finish(*reason == FinishReason::Stop);
+            }
+            transcript.tell(|piece| on_event(id, Event::Piece(piece)));
+            if outcome.is_some() {
+                on_event(id, Event::Ended(self.cancel(id).expect("it is running")));
+            }
+        }
+        Ok(())
+    }
+
+    /// Ends an answer now, unless it has ended, and returns what there is of it. What it has read stays cached.
+    pub fn cancel(&mut self, id: AnswerId) -> Option<Result<Generation, Error>> {
+        let answer = self.scheduler.remove(id).map_err(Error::from).transpose()?;
+        Some(answer.and_then(|answer| answer.into_generation(&self.scheduler.engine, self.load_s)))
+    }
+}

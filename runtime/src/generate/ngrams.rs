@@ -1,0 +1,75 @@
+//! Guesses that a text goes on as it did the last time that it ended the same way.
+
+/// Places are chained by the hash of the two tokens before them.
+const HASH_BITS: u32 = 14;
+/// How many of a chain's latest places are compared.
+const MOST_CANDIDATES: usize = 48;
+/// Longer matches predict no better.
+const LONGEST_MATCH: usize = 32;
+/// For matches of at least so many tokens, the chance that the next is the same too, until the answer shows otherwise.
+const PRIORS: [(usize, f32); 6] = [(2, 0.25), (3, 0.4), (4, 0.5), (6, 0.65), (10, 0.8), (20, 0.9)];
+/// How far each outcome moves a chance.
+const LEARNING_RATE: f32 = 0.1;
+
+/// An earlier place, before which the text has the same `length` tokens as before its end.
+#[derive(Clone, Copy)]
+struct Match {
+    place: usize,
+    length: usize,
+}
+
+pub(super) struct Ngrams {
+    /// For each hash its latest place, and for each place the one before. 0 is none.
+    latest: Vec<u32>,
+    earlier: Vec<u32>,
+    best: Option<Match>,
+    chances: [f32; PRIORS.len()],
+}
+
+fn hash(tokens: &[u32], place: usize) -> usize {
+    let pair = u64::from(tokens[place - 2]) << 32 | u64::from(tokens[place - 1]);
+    (pair.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> (64 - HASH_BITS)) as usize
+}
+
+fn class(length: usize) -> usize {
+    PRIORS.partition_point(|&(shortest, _)| shortest <= length) - 1
+}
+
+impl Ngrams {
+    /// For a text that will have at most `capacity` tokens.
+    pub fn new(capacity: usize) -> Self {
+        let mut earlier = Vec::with_capacity(capacity + 2);
+        earlier.extend([0, 0]);
+        Ngrams { latest: vec![0; 1 << HASH_BITS], earlier, best: None, chances: PRIORS.map(|(_, chance)| chance) }
+    }
+
+    /// Takes in the text after each generated token. It learns from every guess, whether or not that was tried.
+    pub fn follow(&mut self, tokens: &[u32]) {
+        let end = tokens.len();
+        let continued = self.best.and_then(|Match { place, length }| {
+            let (was_right, chance) = (tokens[place] == tokens[end - 1], &mut self.chances[class(length)]);
+            *chance += LEARNING_RATE * (f32::from(was_right) - *chance);
+            was_right.then_some(Match { place: place + 1, length: (length + 1).min(LONGEST_MATCH) })
+        });
+        for place in self.earlier.len()..end {
+            self.earlier.push(std::mem::replace(&mut self.latest[hash(tokens, place)], place as u32));
+        }
+        let chain =
+            std::iter::successors(Some(self.latest[hash(tokens, end)]), |&place| Some(self.earlier[place as usize]));
+        let matches = chain.take_while(|&place| place != 0).take(MOST_CANDIDATES).map(|place| {
+            let pairs = tokens[..place as usize].iter().rev().zip(tokens.iter().rev());
+            Match { place: place as usize, length: pairs.take(LONGEST_MATCH).take_while(|(a, b)| a == b).count() }
+        });
+        let found = continued.into_iter().chain(matches).filter(|found| found.length >= PRIORS[0].0);
+        self.best = found.reduce(|best, other| if other.length > best.length { other } else { best });
+    }
+
+    /// The guesses in order, each with the chance that it is right if those before it are.
+    pub fn guesses<'a>(&'a self, tokens: &'a [u32]) -> impl Iterator<Item = (u32, f32)> + Clone + 'a {
+        self.best.into_iter().flat_map(move |Match { place, length }| {
+            // A match that runs into the text's end is a text that repeats itself.
+            let repeated = tokens[place..].iter().cycle();
+            repeated.zip(length..).map(|(&token, length)| (token, self.chances[class(length)]))
+        })
+    }
+}

@@ -1,0 +1,105 @@
+//! Makes prompts, on any thread, while the engine is busy.
+
+use std::sync::OnceLock;
+
+use offload_placement::Plan;
+
+use super::{Prompt, Request};
+use crate::{
+    Error, TextSource,
+    engine::EngineError,
+    text::{Chat, Conversation, Dialect, Grammars, Sampling, TextStream, Tokenizer, ToolChoice},
+};
+
+/// What changes in a system message, such as the date, tends to stand this close to its end.
+const VOLATILE_TOKENS: usize = 128;
+
+/// A loaded model's tokenizer and template.
+pub struct Prompter {
+    source: TextSource,
+    pub(super) tokenizer: Tokenizer,
+    pub(super) end_tokens: Vec<u32>,
+    pub(super) sampling: Sampling,
+    pub(super) context: usize,
+    pub(super) vocabulary: usize,
+    /// Whether a sequence can go back only to lengths that were saved.
+    pub(super) needs_marks: bool,
+    dialect: OnceLock<Dialect>,
+    grammars: Grammars,
+}
+
+impl Prompter {
+    pub(super) fn new(source: TextSource, tokenizer: Tokenizer, plan: &Plan) -> Result<Self, Error> {
+        let (end_tokens, vocabulary) = (source.end_tokens(&tokenizer)?, plan.graph[plan.graph.logits()].width);
+        Ok(Prompter {
+            grammars: Grammars::new(&tokenizer, vocabulary, &end_tokens),
+            sampling: source.sampling()?,
+            context: plan.limits.context,
+            needs_marks: plan.limits.saved_state_bytes(&plan.graph) > 0,
+            dialect: OnceLock::new(),
+            source,
+            tokenizer,
+            end_tokens,
+            vocabulary,
+        })
+    }
+
+    /// The model's way of writing conversations. A model without a template has none.
+    pub fn dialect(&self) -> Result<&Dialect, Error> {
+        if let Some(dialect) = self.dialect.get() {
+            return Ok(dialect);
+        }
+        let template = self.source.chat_template()?;
+        Ok(self.dialect.get_or_init(|| Dialect::new(template, &self.tokenizer)))
+    }
+
+    /// The prompt for carrying on `text`, with the tokens that the tokenizer adds to any text.
+    pub fn raw(&self, text: &str) -> Result<Prompt, Error> {
+        Ok(Prompt { is_continued: !text.is_empty(), ..Prompt::from_tokens(self.tokenizer.encode(text)?) })
+    }
+
+    /// The prompt for the next message of a chat, which the template gets as it is. The answer is plain text,
+    /// unless that would run the model's thinking into it.
+    pub fn chat(&self, chat: &Chat) -> Result<Prompt, Error> {
+        let dialect = self.dialect()?;
+        let token_ids = dialect.template().encode(&self.tokenizer, chat)?;
+        let format = dialect.reply_format(&Conversation::default(), &token_ids)?;
+        Ok(Prompt { token_ids, format: format.hides_marks().then_some(format), ..Prompt::default() })
+    }
+
+    /// The prompt for the next turn of a conversation. The answer comes in parts, held to any schema or tool choice.
+    pub fn conversation(&self, conversation: &Conversation) -> Result<Prompt, Error> {
+        let dialect = self.dialect()?;
+        let token_ids = dialect.encode(conversation)?;
+        self.check_length(token_ids.len())?;
+        let format = dialect.reply_format(conversation, &token_ids)?;
+        let constraint = match (&conversation.tool_choice, &conversation.schema) {
+            (ToolChoice::Required | ToolChoice::Named(_), _) => Some(self.grammars.compile(&format, None)?),
+            (_, Some(schema)) => Some(self.grammars.compile(&format, Some(schema))?),
+            (_, None) => None,
+        };
+        let mut boundaries = if self.needs_marks { dialect.boundaries(conversation, &token_ids) } else { Vec::new() };
+        boundaries.extend(boundaries.first().and_then(|instructions| instructions.checked_sub(VOLATILE_TOKENS)));
+        let is_continued = !conversation.opening.is_empty();
+        Ok(Prompt { token_ids, is_continued, format: Some(format), boundaries, constraint })
+    }
+
+    /// Refuses what [`Generator::submit`](super::Generator::submit) would refuse.
+    pub fn check(&self, prompt: &Prompt, request: &Request) -> Result<(), Error> {
+        self.check_length(prompt.token_ids.len())?;
+        let mut tokens = prompt.token_ids.iter().chain(request.logit_bias.iter().map(|(token, _)| token));
+        if let Some(&token) = tokens.find(|&&token| token as usize >= self.vocabulary) {
+            return Err(EngineError::UnknownToken { token, vocabulary: self.vocabulary }.into());
+        }
+        TextStream::new(&self.tokenizer, &request.stop)?;
+        Ok(request.sampling.or(self.sampling).validate()?)
+    }
+
+    fn check_length(&self, tokens: usize) -> Result<(), Error> {
+        match tokens {
+            0 => Err(Error::EmptyPrompt),
+            _ if tokens >= self.context => Err(Error::PromptTooLong { tokens, context: self.context }),
+            _ => Ok(()),
+        }
+    }
+}

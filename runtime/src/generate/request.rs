@@ -1,0 +1,148 @@
+//! What is asked of a [`Generator`](super::Generator), and what comes back.
+
+use crate::{
+    Error,
+    engine::TierTotals,
+    text::{Constraint, Part, PartKind, ReplyFormat, Sampling},
+};
+
+/// The tokens that an answer follows.
+#[derive(Clone, Debug, Default)]
+pub struct Prompt {
+    /// Their ids.
+    pub token_ids: Vec<u32>,
+    /// Whether the answer carries on their text, so that a space at its start counts.
+    pub is_continued: bool,
+    /// How to tell thinking and tool calls from the answer's text. Without it, everything is text.
+    pub format: Option<ReplyFormat>,
+    /// Lengths at which later prompts are likely to part from this one, for a model that cannot go back to any.
+    pub(crate) boundaries: Vec<usize>,
+    pub(crate) constraint: Option<Constraint>,
+}
+
+impl Prompt {
+    /// A prompt whose text the answer carries on.
+    pub fn from_tokens(token_ids: Vec<u32>) -> Self {
+        Prompt { token_ids, is_continued: true, ..Prompt::default() }
+    }
+}
+
+/// How to generate one answer.
+#[derive(Clone, Debug, Default)]
+pub struct Request {
+    /// The most tokens to generate. An answer also ends when the context is full.
+    pub max_tokens: Option<usize>,
+    /// What is left unset here comes from the model.
+    pub sampling: Sampling,
+    /// Taken from the logit of each token that the answer has used.
+    pub presence_penalty: f32,
+    /// Taken from a token's logit for each time that the answer has used it.
+    pub frequency_penalty: f32,
+    /// Added to the logits of these tokens.
+    pub logit_bias: Vec<(u32, f32)>,
+    /// The answer ends before the first of these strings.
+    pub stop: Vec<String>,
+    /// Whether to go on past the model's end tokens.
+    pub ignore_eos: bool,
+}
+
+/// Names an answer from [`Generator::submit`](super::Generator::submit) on. Names are never reused.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct AnswerId(pub(super) u64);
+
+/// New text for one of an answer's parts. A call's first piece may be empty.
+#[derive(Clone, Copy, Debug)]
+pub struct Piece<'a> {
+    /// The index of the part in [`Generation::parts`].
+    pub part: usize,
+    /// What that part holds.
+    pub kind: &'a PartKind,
+    /// The text.
+    pub text: &'a str,
+}
+
+/// What a step did for one answer.
+#[derive(Debug)]
+pub enum Event<'a> {
+    /// The answer grew.
+    Piece(Piece<'a>),
+    /// The answer is complete, or has failed without harm to the others.
+    Ended(Result<Generation, Error>),
+}
+
+/// Why an answer ended.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum FinishReason {
+    /// An end token, a stop string or the caller ended it.
+    Stop,
+    /// It reached [`Request::max_tokens`] or the end of the context.
+    Length,
+}
+
+impl FinishReason {
+    /// The name shown to users.
+    pub fn name(self) -> &'static str {
+        match self {
+            FinishReason::Stop => "stop",
+            FinishReason::Length => "length",
+        }
+    }
+}
+
+/// Where an answer's time went. A rate is zero if nothing ran in its phase.
+#[derive(Clone, Debug)]
+pub struct Timing {
+    /// What [`Generator::load`](super::Generator::load) took.
+    pub load_s: f64,
+    /// From the start of the prompt until the first token was chosen.
+    pub first_token_s: f64,
+    /// The prompt's tokens that were not cached, over `first_token_s`.
+    pub prefill_tokens_per_s: f64,
+    /// The tokens after the first over their time, sampling and streaming included.
+    pub decode_tokens_per_s: f64,
+    /// The totals of each of the plan's devices. Answers that were submitted share them with all before.
+    pub tiers: Vec<TierTotals>,
+}
+
+/// The work that an answer was spared.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Savings {
+    /// Tokens of the prompt that were found in the cache.
+    pub cached_tokens: usize,
+    /// Tokens that were guessed ahead.
+    pub drafted_tokens: usize,
+    /// Guesses that were right.
+    pub accepted_tokens: usize,
+}
+
+/// One answer.
+#[derive(Clone, Debug)]
+pub struct Generation {
+    /// Its text, without any thinking or calls that [`Prompt::format`] told apart.
+    pub text: String,
+    /// All that was streamed, in order.
+    pub parts: Vec<Part>,
+    /// Every generated token, with any that ended the answer.
+    pub token_ids: Vec<u32>,
+    /// How many of them were thinking.
+    pub thinking_tokens: usize,
+    /// Why it ended.
+    pub finish_reason: FinishReason,
+    /// The one of [`Request::stop`] that ended it.
+    pub stop: Option<String>,
+    /// The work that it was spared.
+    pub savings: Savings,
+    /// Where its time went.
+    pub timing: Timing,
+}
+
+impl Generation {
+    /// The model's thinking, if [`Prompt::format`] told it apart.
+    pub fn thinking(&self) -> String {
+        joined(&self.parts, &PartKind::Thinking)
+    }
+}
+
+pub(super) fn joined(parts: &[Part], kind: &PartKind) -> String {
+    parts.iter().filter(|part| part.kind == *kind).map(|part| &*part.text).collect()
+}

@@ -1,0 +1,96 @@
+//! A conversation as an application has it, whatever the model's template can show.
+
+use serde_json::{Map, Value};
+
+/// A function that the model may call.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Tool {
+    /// Its name.
+    pub name: String,
+    /// What it does.
+    pub description: String,
+    /// The JSON schema of its arguments.
+    pub parameters: Value,
+}
+
+/// A call that the model made earlier.
+#[derive(Clone, Debug, PartialEq)]
+pub struct ToolCall {
+    /// What its result refers to.
+    pub id: String,
+    /// The tool's name.
+    pub name: String,
+    /// Its arguments.
+    pub arguments: Map<String, Value>,
+}
+
+/// Whether the model must call a tool.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub enum ToolChoice {
+    /// It decides.
+    #[default]
+    Auto,
+    /// It is shown no tools.
+    None,
+    /// It must call one.
+    Required,
+    /// It must call the one with this name, once.
+    Named(String),
+}
+
+/// What the model said in one turn.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Said {
+    /// Its thinking, which the template may leave out.
+    pub thinking: String,
+    /// Its text.
+    pub text: String,
+    /// Its calls.
+    pub calls: Vec<ToolCall>,
+}
+
+/// One turn of a [`Conversation`].
+#[derive(Clone, Debug, PartialEq)]
+pub enum Turn {
+    /// Instructions. There may be several, anywhere.
+    System(String),
+    /// What the user said.
+    User(String),
+    /// What the model said.
+    Assistant(Said),
+    /// What a tool returned.
+    Result {
+        /// The id of the call.
+        call_id: String,
+        /// The result.
+        text: String,
+    },
+}
+
+/// A conversation for the model to answer, with what the answer may be.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Conversation {
+    /// The turns so far.
+    pub turns: Vec<Turn>,
+    /// The tools on offer.
+    pub tools: Vec<Tool>,
+    /// Whether one must be called.
+    pub tool_choice: ToolChoice,
+    /// Whether the answer ends with its first call.
+    pub has_one_call: bool,
+    /// A JSON schema that the answer's text must fit.
+    pub schema: Option<Value>,
+    /// Further variables for the template, such as `enable_thinking`.
+    pub variables: Map<String, Value>,
+    /// Text that the answer is to carry on.
+    pub opening: String,
+}
+
+impl Conversation {
+    /// Tells the template whether the model should think, under both the names in use, unless it has been told.
+    pub fn set_thinking(&mut self, thinks: bool) {
+        for name in ["enable_thinking", "thinking"] {
+            self.variables.entry(name).or_insert(thinks.into());
+        }
+    }
+}

@@ -1,0 +1,107 @@
+//! What a model's reply is made of: thinking, text and tool calls.
+
+mod arguments;
+mod grammar;
+mod parser;
+mod syntax;
+
+use std::sync::Arc;
+
+pub(crate) use grammar::{Constraint, Grammars};
+pub(crate) use parser::Parser;
+pub(super) use syntax::Ids;
+use syntax::{Syntax, thinking_of};
+
+use super::{Tokenizer, Tool};
+
+/// What a part of a reply holds.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum PartKind {
+    /// The model's thinking.
+    Thinking,
+    /// Text for the user.
+    Text,
+    /// A call of the tool with this name. The part's text is its arguments, a JSON object.
+    Call(String),
+}
+
+/// One stretch of a reply.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Part {
+    /// What it holds.
+    pub kind: PartKind,
+    /// Its text.
+    pub text: String,
+}
+
+/// The marks that one model puts in its replies.
+#[derive(Debug)]
+pub(super) struct Marks {
+    pub syntax: &'static Syntax,
+    pub thinking: Option<[&'static str; 2]>,
+    /// The control tokens among them. They have no text, so they are spelled out for the parser.
+    controls: Vec<(u32, &'static str)>,
+}
+
+impl Marks {
+    pub fn new(template: &str, tokenizer: &Tokenizer) -> Self {
+        let (syntax, thinking) = (Syntax::of(template), thinking_of(template));
+        let strings = syntax.strings().into_iter().chain(thinking.into_iter().flatten());
+        let tags = strings.flat_map(|text| {
+            let starts = text.match_indices(['<', '[']).map(|(start, _)| &text[start..]);
+            starts.filter_map(|rest| Some(&rest[..=rest.find(['>', ']'])?]))
+        });
+        let controls = tags.filter_map(|tag| match tokenizer.encode_bare(tag).as_deref() {
+            Ok(&[token]) if tokenizer.bytes_of(token).is_empty() => Some((token, tag)),
+            _ => None,
+        });
+        Marks { syntax, thinking, controls: controls.collect() }
+    }
+
+    fn spelling(&self, token: u32) -> Option<&'static str> {
+        self.controls.iter().find(|(control, _)| *control == token).map(|(_, spelling)| *spelling)
+    }
+
+    /// Whether a prompt ends by opening the model's thinking for it.
+    pub fn opens_thinking(&self, prompt: &[u32], tokenizer: &Tokenizer) -> bool {
+        self.thinking.is_some_and(|[open, _]| {
+            let last = prompt[prompt.len().saturating_sub(open.len() + 4)..].iter();
+            let bytes = last.flat_map(|&token| self.spelling(token).map_or(tokenizer.bytes_of(token), str::as_bytes));
+            bytes.copied().collect::<Vec<u8>>().trim_ascii_end().ends_with(open.as_bytes())
+        })
+    }
+}
+
+/// How to take one reply apart.
+#[derive(Clone, Debug)]
+pub struct ReplyFormat {
+    pub(super) marks: Arc<Marks>,
+    /// The tools that may be called. Without any, what looks like a call is text.
+    pub(super) tools: Vec<Tool>,
+    pub(super) starts_in_thinking: bool,
+    pub(super) has_one_call: bool,
+}
+
+impl ReplyFormat {
+    /// The parts of a reply whose text, with control tokens spelled out, arrives in these pieces.
+    pub fn parse<'a>(&self, pieces: impl IntoIterator<Item = &'a str>) -> Vec<Part> {
+        let (mut parser, mut parts) = (Parser::new(self.clone()), Vec::new());
+        pieces.into_iter().for_each(|piece| parser.push(piece, &mut parts));
+        parser.finish(true, &mut parts);
+        parts
+    }
+
+    /// Whether thinking is marked by control tokens, so that plain text would run it into the answer.
+    pub fn hides_marks(&self) -> bool {
+        self.marks.thinking.is_some_and(|[_, close]| self.marks.controls.iter().any(|(_, tag)| *tag == close))
+    }
+}
+
+/// Adds `text` to the last part if that is of this kind, and to a new part otherwise.
+pub(crate) fn append(parts: &mut Vec<Part>, kind: PartKind, text: &str) {
+    match parts.last_mut() {
+        Some(last) if last.kind == kind => last.text.push_str(text),
+        _ if text.is_empty() => {}
+        _ => parts.push(Part { kind, text: text.to_owned() }),
+    }
+}

@@ -1,0 +1,351 @@
+//! Takes a reply apart as it arrives. The parts are the same however the text is cut into pieces.
+
+use serde_json::{Deserializer, Value};
+
+use super::{
+    Part, PartKind, ReplyFormat, append,
+    arguments::{ObjectEnd, escaped, is_string, typed, types},
+    syntax::{Body, Syntax, Tags},
+};
+
+#[derive(Clone, Copy)]
+enum State {
+    Text,
+    Thinking,
+    /// A call began inside thinking. It is only a thought if the thinking is closed after it.
+    Doubt,
+    /// After a trigger of this length, until the tool's name is known.
+    Head(usize),
+    Json(ObjectEnd),
+    /// After the arguments inside `{"name": ...}`.
+    ObjectRest,
+    Key(Tags),
+    Value(Tags),
+    AfterCall,
+    /// The one call that was allowed is complete.
+    Done,
+}
+
+/// What the text after a trigger turns out to be.
+enum Head {
+    Unfinished,
+    NoCall,
+    /// A tool's name, and the length of the text before its arguments.
+    Name(String, usize),
+    /// A tool's name and arguments, and the length of their text.
+    Whole(String, Value, usize),
+}
+
+pub(crate) struct Parser {
+    format: ReplyFormat,
+    syntax: &'static Syntax,
+    state: State,
+    /// Text that later text will decide on.
+    pending: String,
+    /// Whether a mark came last, so that white space belongs to it.
+    follows_mark: bool,
+    /// The tagged argument that is being read.
+    key: String,
+    has_ended: bool,
+}
+
+/// The length of the text before the first of `marks`, and that mark unless only its start has arrived.
+fn find_mark(
+    text: &str,
+    marks: impl Iterator<Item = &'static str> + Clone,
+    has_ended: bool,
+) -> (usize, Option<&'static str>) {
+    for (start, _) in text.char_indices() {
+        let rest = &text[start..];
+        if !has_ended && marks.clone().any(|mark| mark.len() > rest.len() && mark.starts_with(rest)) {
+            return (start, None);
+        }
+        if let Some(mark) = marks.clone().filter(|mark| rest.starts_with(mark)).max_by_key(|mark| mark.len()) {
+            return (start, Some(mark));
+        }
+    }
+    (text.len(), None)
+}
+
+fn arguments_of(parts: &mut [Part]) -> &mut String {
+    &mut parts.last_mut().expect("a call has begun").text
+}
+
+impl Parser {
+    pub fn new(format: ReplyFormat) -> Self {
+        let syntax = format.marks.syntax;
+        Parser {
+            state: if format.starts_in_thinking { State::Thinking } else { State::Text },
+            // The prompt has written the start of the first message.
+            pending: syntax.channels.map_or("", |[start, _]| start).to_owned(),
+            follows_mark: format.starts_in_thinking,
+            key: String::new(),
+            has_ended: false,
+            syntax,
+            format,
+        }
+    }
+
+    /// The text to push for a control token that is one of the model's marks.
+    pub fn spelling(&self, token: u32) -> Option<&'static str> {
+        self.format.marks.spelling(token)
+    }
+
+    pub fn is_thinking(&self) -> bool {
+        matches!(self.state, State::Thinking | State::Doubt)
+    }
+
+    /// Whether nothing more may follow.
+    pub fn is_done(&self) -> bool {
+        matches!(self.state, State::Done)
+    }
+
+    pub fn push(&mut self, text: &str, parts: &mut Vec<Part>) {
+        self.pending.push_str(text);
+        while let Some(state) = self.advance(parts) {
+            self.state = state;
+        }
+    }
+
+    /// Settles what is pending. The arguments of a reply that was cut short stay unfinished, so that nobody acts on them.
+    pub fn finish(&mut self, is_whole: bool, parts: &mut Vec<Part>) {
+        if !is_whole && matches!(self.state, State::Doubt) {
+            return append(parts, PartKind::Thinking, &self.pending);
+        }
+        self.has_ended = true;
+        self.push("", parts);
+        if let (true, State::Value(tags)) = (is_whole, self.state) {
+            self.push(tags.value[1], parts);
+        }
+        if let (true, State::Key(tags)) = (is_whole, self.state) {
+            self.pending.clear();
+            self.push(tags.end, parts);
+        }
+    }
+
+    /// The next state, or `None` if it takes more text to tell.
+    fn advance(&mut self, parts: &mut Vec<Part>) -> Option<State> {
+        match self.state {
+            State::Text => self.text(parts),
+            State::Thinking => self.thinking(parts),
+            State::Doubt => match self.pending.find(self.format.marks.thinking?[1]) {
+                Some(end) => {
+                    append(parts, PartKind::Thinking, self.pending[..end].trim_end());
+                    self.pending.drain(..end);
+                    Some(State::Thinking)
+                }
+                None => self.has_ended.then_some(State::Text),
+            },
+            State::Head(trigger) => self.head(trigger, parts),
+            State::Json(mut object) => {
+                let end = object.find(&self.pending);
+                arguments_of(parts).extend(self.pending.drain(..end.unwrap_or(self.pending.len())));
+                self.state = State::Json(object);
+                end.map(
+                    |_| if let Body::Object { .. } = self.syntax.body { State::ObjectRest } else { State::AfterCall },
+                )
+            }
+            State::ObjectRest => {
+                if self.pending.trim_start().chars().next().map(|next| ",}".contains(next))? {
+                    self.pending.drain(..=self.pending.find('}')?);
+                }
+                Some(State::AfterCall)
+            }
+            State::Key(tags) => self.key(tags, parts),
+            State::Value(tags) => self.value(tags, parts),
+            State::AfterCall if self.format.has_one_call => Some(State::Done),
+            State::AfterCall => self.after_call(),
+            State::Done => None,
+        }
+    }
+
+    fn triggers(&self) -> &'static [&'static str] {
+        if self.format.tools.is_empty() { &[] } else { self.syntax.triggers }
+    }
+
+    /// Passes on the text before the first of `marks`, and leaves that mark and the white space before it pending.
+    fn pass_until(
+        &mut self,
+        marks: impl Iterator<Item = &'static str> + Clone,
+        kind: PartKind,
+        parts: &mut Vec<Part>,
+    ) -> Option<&'static str> {
+        if self.follows_mark {
+            self.skip_space();
+        }
+        let (length, mark) = find_mark(&self.pending, marks, self.has_ended);
+        let is_last = self.has_ended && mark.is_none();
+        let shown = if is_last { length } else { self.pending[..length].trim_end().len() };
+        append(parts, kind, &self.pending[..shown]);
+        self.follows_mark &= shown == 0;
+        self.pending.drain(..shown);
+        mark
+    }
+
+    fn skip_space(&mut self) {
+        self.pending.drain(..self.pending.len() - self.pending.trim_start().len());
+    }
+
+    fn skip_mark(&mut self, mark: &str) {
+        self.skip_space();
+        self.pending.drain(..mark.len());
+        self.follows_mark = true;
+    }
+
+    fn text(&mut self, parts: &mut Vec<Part>) -> Option<State> {
+        // Later on, the model is writing about the mark.
+        let may_think = self.syntax.channels.is_some() || parts.is_empty();
+        let think = self.format.marks.thinking.map(|[open, _]| open).filter(|_| may_think);
+        let marks = self.triggers().iter().chain(self.syntax.ignored).copied().chain(think);
+        let mark = self.pass_until(marks, PartKind::Text, parts)?;
+        if self.triggers().contains(&mark) {
+            return Some(State::Head(self.pending.len() - self.pending.trim_start().len() + mark.len()));
+        }
+        if Some(mark) == think && self.syntax.channels.is_none() && !parts.is_empty() {
+            return Some(State::Text);
+        }
+        self.skip_mark(mark);
+        Some(if Some(mark) == think { State::Thinking } else { State::Text })
+    }
+
+    fn thinking(&mut self, parts: &mut Vec<Part>) -> Option<State> {
+        let [_, close] = self.format.marks.thinking?;
+        let marks = self.triggers().iter().chain(self.syntax.ignored).copied().chain([close]);
+        if self.pass_until(marks, PartKind::Thinking, parts)? != close {
+            return Some(State::Doubt);
+        }
+        self.skip_mark(close);
+        Some(State::Text)
+    }
+
+    fn head(&mut self, trigger: usize, parts: &mut Vec<Part>) -> Option<State> {
+        let (head, arguments) = match self.syntax.body {
+            Body::Object { .. } => (self.object_head(trigger), State::Json(ObjectEnd::default())),
+            Body::Named([before, _]) => (self.named_head(trigger, before, true), State::Json(ObjectEnd::default())),
+            Body::Tagged([before, _], tags) => (self.named_head(trigger, before, false), State::Key(tags)),
+        };
+        let (name, text, length, state) = match head {
+            Head::Unfinished if !self.has_ended => return None,
+            Head::Unfinished | Head::NoCall => {
+                append(parts, PartKind::Text, &self.pending[..trigger]);
+                self.pending.drain(..trigger);
+                self.follows_mark &= trigger == 0;
+                return Some(State::Text);
+            }
+            Head::Name(name, length) => (name, String::new(), length, arguments),
+            Head::Whole(name, Value::String(text), length) => (name, text, length, State::AfterCall),
+            Head::Whole(name, Value::Null, length) => (name, "{}".into(), length, State::AfterCall),
+            Head::Whole(name, value, length) => (name, value.to_string(), length, State::AfterCall),
+        };
+        parts.push(Part { kind: PartKind::Call(name), text });
+        self.pending.drain(..length);
+        Some(state)
+    }
+
+    fn is_tool(&self, name: &str) -> bool {
+        self.format.tools.iter().any(|tool| tool.name == name)
+    }
+
+    fn object_head(&self, trigger: usize) -> Head {
+        // Where the object is its own trigger, only a tool's name tells a call from an answer in JSON.
+        let is_bare = self.pending[..trigger].contains('{');
+        let rest = self.pending[if is_bare { 0 } else { trigger }..].trim_start().trim_start_matches('[').trim_start();
+        let start = self.pending.len() - rest.len();
+        let name =
+            |call: &Value| call["name"].as_str().filter(|name| !is_bare || self.is_tool(name)).map(str::to_owned);
+        let arguments = |call: &Value| call.get("arguments").or(call.get("parameters")).cloned();
+        if !rest.starts_with('{') {
+            return if rest.is_empty() { Head::Unfinished } else { Head::NoCall };
+        }
+        // With the name first, the arguments can be passed on as they come.
+        if let Some((inner, _)) = rest.match_indices('{').nth(1)
+            && let Ok(call) = serde_json::from_str::<Value>(&format!("{}{{}}}}", &rest[..inner]))
+            && let (Some(name), Some(Value::Object(_))) = (name(&call), arguments(&call))
+        {
+            return Head::Name(name, start + inner);
+        }
+        let mut values = Deserializer::from_str(rest).into_iter::<Value>();
+        match values.next() {
+            Some(Ok(call)) => name(&call).map_or(Head::NoCall, |name| {
+                Head::Whole(name, arguments(&call).unwrap_or_default(), start + values.byte_offset())
+            }),
+            Some(Err(error)) if error.is_eof() => Head::Unfinished,
+            _ => Head::NoCall,
+        }
+    }
+
+    fn named_head(&self, trigger: usize, before: &str, is_json: bool) -> Head {
+        let rest = self.pending[trigger..].trim_start();
+        if before.starts_with(rest) {
+            return Head::Unfinished;
+        }
+        let is_marked = !before.is_empty() && (rest.starts_with(before) || self.pending[..trigger].ends_with(before));
+        let rest = rest.strip_prefix(before).unwrap_or(rest);
+        let Some(end) = rest.find(|letter: char| !letter.is_alphanumeric() && !"_-.".contains(letter)) else {
+            return Head::Unfinished;
+        };
+        let (name, start) = (&rest[..end], self.pending.len() - rest.len());
+        if name.is_empty() || !(is_json || is_marked || self.is_tool(name)) {
+            return Head::NoCall;
+        }
+        let arguments = if is_json { rest.find('{') } else { Some(end) };
+        arguments.map_or(Head::Unfinished, |arguments| Head::Name(name.to_owned(), start + arguments))
+    }
+
+    /// The types that the tool allows for the argument being read.
+    fn types(&self, parts: &[Part]) -> Vec<&str> {
+        let Some(Part { kind: PartKind::Call(name), .. }) = parts.last() else { return Vec::new() };
+        let tool = self.format.tools.iter().find(|tool| tool.name == *name);
+        tool.map_or(Vec::new(), |tool| types(&tool.parameters["properties"][&self.key], &tool.parameters))
+    }
+
+    fn key(&mut self, tags: Tags, parts: &mut [Part]) -> Option<State> {
+        let end = tags.end.trim();
+        let (start, mark) = find_mark(&self.pending, [tags.key[0], end].into_iter(), self.has_ended);
+        let (is_end, rest) = (mark? == end, &self.pending[start + mark?.len()..]);
+        let is_first = arguments_of(parts).is_empty();
+        if is_end {
+            arguments_of(parts).push_str(if is_first { "{}" } else { "}" });
+            self.pending.drain(..start + end.len());
+            return Some(State::AfterCall);
+        }
+        let (key, value) = rest.split_once(tags.value[0].trim_end())?;
+        let padding = &tags.value[0][tags.value[0].trim_end().len()..];
+        if value.len() < padding.len() {
+            return None;
+        }
+        let value_start = self.pending.len() - value.strip_prefix(padding).unwrap_or(value).len();
+        self.key = key.trim().trim_end_matches(tags.key[1].trim()).to_owned();
+        self.pending.drain(..value_start);
+        let quote = if is_string(&self.types(parts)) { "\"" } else { "" };
+        arguments_of(parts).extend([if is_first { "{\"" } else { ", \"" }, &escaped(&self.key), "\": ", quote]);
+        Some(State::Value(tags))
+    }
+
+    fn value(&mut self, tags: Tags, parts: &mut [Part]) -> Option<State> {
+        let ends = [tags.value[1].trim_end(), tags.value[1].trim()];
+        let ((length, end), types) = (find_mark(&self.pending, ends.into_iter(), self.has_ended), self.types(parts));
+        let text = match is_string(&types) {
+            true => escaped(&self.pending[..length]) + end.map_or("", |_| "\""),
+            false => end.map(|_| typed(&self.pending[..length], &types).to_string())?,
+        };
+        arguments_of(parts).push_str(&text);
+        self.pending.drain(..length + end.map_or(0, str::len));
+        end.map(|_| State::Key(tags))
+    }
+
+    fn after_call(&mut self) -> Option<State> {
+        self.skip_space();
+        self.follows_mark = true;
+        let Syntax { close, section, separator, .. } = self.syntax;
+        let marks = [close, section[1], separator].map(str::trim).into_iter().filter(|mark| !mark.is_empty());
+        match find_mark(&self.pending, marks, self.has_ended) {
+            (0, None) => None,
+            (0, Some(mark)) => {
+                self.skip_mark(mark);
+                Some(if mark == separator.trim() { State::Head(0) } else { State::AfterCall })
+            }
+            _ => Some(State::Text),
+        }
+    }
+}

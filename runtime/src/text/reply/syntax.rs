@@ -1,0 +1,248 @@
+//! How each family writes its thinking and its tool calls. Parsing, grammars and history all read this table.
+
+use serde_json::{Value, json};
+
+/// Calls are written as `section[0]`, then each call's `open`, body and `close` with `separator` between, then
+/// `section[1]`.
+#[derive(Debug)]
+pub(in crate::text) struct Syntax {
+    /// A template that has all of these speaks it.
+    signs: &'static [&'static str],
+    /// What may start a call, in the model's output.
+    pub triggers: &'static [&'static str],
+    pub section: [&'static str; 2],
+    pub open: &'static str,
+    pub body: Body,
+    pub close: &'static str,
+    pub separator: &'static str,
+    /// Framing that is no part of the answer.
+    pub ignored: &'static [&'static str],
+    /// For a reply of several messages: what starts each of them, and what then starts the answer.
+    pub channels: Option<[&'static str; 2]>,
+    pub ids: Ids,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(in crate::text) enum Body {
+    /// `{"name": NAME, KEY: ARGUMENTS}`.
+    Object { key: &'static str },
+    /// The name between two strings, then the arguments in JSON.
+    Named([&'static str; 2]),
+    /// The name between two strings, then tags for each argument.
+    Tagged([&'static str; 2], Tags),
+}
+
+/// A string is written as it is, and any other value in JSON.
+#[derive(Clone, Copy, Debug)]
+pub(in crate::text) struct Tags {
+    pub key: [&'static str; 2],
+    pub value: [&'static str; 2],
+    pub end: &'static str,
+}
+
+/// The ids that a template wants for earlier calls.
+#[derive(Clone, Copy, Debug)]
+pub(in crate::text) enum Ids {
+    Any,
+    NineCharacters,
+    /// `functions.NAME:COUNT`.
+    Counted,
+}
+
+const BARE: Syntax = Syntax {
+    signs: &[],
+    triggers: &[],
+    section: ["", ""],
+    open: "",
+    body: Body::Object { key: "arguments" },
+    close: "",
+    separator: "",
+    ignored: &[],
+    channels: None,
+    ids: Ids::Any,
+};
+const HERMES: Syntax =
+    Syntax { triggers: &["<tool_call>"], open: "<tool_call>\n", close: "\n</tool_call>", separator: "\n", ..BARE };
+const DEEPSEEK: Syntax = Syntax {
+    signs: &["<｜tool▁sep｜>"],
+    triggers: &["<｜tool▁call▁begin｜>"],
+    section: ["<｜tool▁calls▁begin｜>", "<｜tool▁calls▁end｜>"],
+    open: "<｜tool▁call▁begin｜>",
+    body: Body::Named(["", "<｜tool▁sep｜>"]),
+    close: "<｜tool▁call▁end｜>",
+    ignored: &["<｜tool▁calls▁begin｜>"],
+    ..BARE
+};
+const MISTRAL: Syntax = Syntax { triggers: &["[TOOL_CALLS]"], ids: Ids::NineCharacters, ..BARE };
+
+/// The first that fits is taken.
+static SYNTAXES: [Syntax; 12] = [
+    // gpt-oss
+    Syntax {
+        signs: &["<|channel|>"],
+        triggers: &[
+            "<|channel|>commentary to=functions.",
+            "<|channel|>analysis to=functions.",
+            "<|start|>assistant to=functions.",
+        ],
+        open: "<|channel|>commentary to=functions.",
+        body: Body::Named(["", " <|constrain|>json<|message|>"]),
+        ignored: &[
+            "<|start|>assistant",
+            "<|channel|>final",
+            "<|channel|>commentary",
+            "<|constrain|>json",
+            "<|message|>",
+            "<|end|>",
+        ],
+        channels: Some(["<|start|>assistant", "<|channel|>final<|message|>"]),
+        ..BARE
+    },
+    // Kimi K2
+    Syntax {
+        signs: &["<|tool_call_argument_begin|>"],
+        triggers: &["<|tool_call_begin|>"],
+        section: ["<|tool_calls_section_begin|>", "<|tool_calls_section_end|>"],
+        open: "<|tool_call_begin|>",
+        body: Body::Named(["functions.", ":0<|tool_call_argument_begin|>"]),
+        close: "<|tool_call_end|>",
+        ignored: &["<|tool_calls_section_begin|>"],
+        ids: Ids::Counted,
+        ..BARE
+    },
+    // DeepSeek V3 and R1
+    Syntax {
+        signs: &["<｜tool▁sep｜>", "```json"],
+        body: Body::Named(["function<｜tool▁sep｜>", "\n```json\n"]),
+        close: "\n```<｜tool▁call▁end｜>",
+        separator: "\n",
+        ..DEEPSEEK
+    },
+    // DeepSeek V3.1
+    DEEPSEEK,
+    // Qwen3.5 and Qwen3-Coder
+    Syntax {
+        signs: &["<function=", "<parameter="],
+        triggers: &["<tool_call>", "<function="],
+        body: Body::Tagged(
+            ["<function=", ">\n"],
+            Tags { key: ["<parameter=", ""], value: [">\n", "\n</parameter>\n"], end: "</function>" },
+        ),
+        ..HERMES
+    },
+    // Ling 3
+    Syntax {
+        signs: &["<arg_key>"],
+        open: "<tool_call>",
+        body: Body::Tagged(
+            ["", "\n"],
+            Tags { key: ["<arg_key>", "</arg_key>\n"], value: ["<arg_value>", "</arg_value>"], end: "\n</tool_call>" },
+        ),
+        close: "",
+        ..HERMES
+    },
+    // LongCat
+    Syntax {
+        signs: &["<longcat_tool_call>"],
+        triggers: &["<longcat_tool_call>"],
+        open: "<longcat_tool_call>\n",
+        close: "\n</longcat_tool_call>",
+        ..HERMES
+    },
+    // Granite 3
+    Syntax {
+        signs: &["<|tool_call|>"],
+        triggers: &["<|tool_call|>", "<tool_call>"],
+        section: ["<|tool_call|>[", "]"],
+        separator: ", ",
+        ..BARE
+    },
+    // Mistral, since Small 3.2
+    Syntax { signs: &["[TOOL_CALLS]", "[ARGS]"], open: "[TOOL_CALLS]", body: Body::Named(["", "[ARGS]"]), ..MISTRAL },
+    // Mistral before, and Mixtral
+    Syntax { signs: &["[TOOL_CALLS]"], section: ["[TOOL_CALLS][", "]"], separator: ", ", ..MISTRAL },
+    // Llama 3
+    Syntax {
+        signs: &["<|start_header_id|>", "\"parameters\": "],
+        triggers: &["{\"name\":", "{\"type\": \"function\""],
+        body: Body::Object { key: "parameters" },
+        separator: "\n",
+        ..BARE
+    },
+    // Qwen2.5, Qwen3, Granite 4, Ling 2, and any model that is told of tools in its system message
+    HERMES,
+];
+
+/// What opens and closes thinking, after a sign of it in a template.
+const THINKING: [(&str, [&str; 2]); 4] = [
+    ("<|channel|>", ["<|channel|>analysis<|message|>", "<|end|>"]),
+    ("longcat_think>", ["<longcat_think>", "</longcat_think>"]),
+    ("[THINK]", ["[THINK]", "[/THINK]"]),
+    ("think>", ["<think>", "</think>"]),
+];
+
+/// The marks of thinking for the model whose template is `source`.
+pub(in crate::text) fn thinking_of(source: &str) -> Option<[&'static str; 2]> {
+    THINKING.iter().find(|(sign, _)| source.contains(sign)).map(|(_, marks)| *marks)
+}
+
+/// JSON on one line, spaced as Python writes it and as models are trained on it.
+fn spaced(value: &Value) -> String {
+    match value {
+        Value::Array(items) => format!("[{}]", items.iter().map(spaced).collect::<Vec<_>>().join(", ")),
+        Value::Object(fields) => {
+            let fields = fields.iter().map(|(key, value)| format!("{}: {}", json!(key), spaced(value)));
+            format!("{{{}}}", fields.collect::<Vec<_>>().join(", "))
+        }
+        scalar => scalar.to_string(),
+    }
+}
+
+impl Syntax {
+    /// The syntax of the model whose template is `source`.
+    pub fn of(source: &str) -> &'static Syntax {
+        let fits = |syntax: &&Syntax| syntax.signs.iter().all(|sign| source.contains(sign));
+        SYNTAXES.iter().find(fits).expect("the last one has no signs")
+    }
+
+    /// Every string that it writes or looks for.
+    pub fn strings(&self) -> Vec<&'static str> {
+        let body = match self.body {
+            Body::Object { .. } => Vec::new(),
+            Body::Named(name) => name.to_vec(),
+            Body::Tagged(name, tags) => [&name[..], &tags.key, &tags.value, &[tags.end]].concat(),
+        };
+        [self.triggers, &self.section, &[self.open, self.close], self.ignored, &body].concat()
+    }
+
+    /// What stands before and after the arguments of a call to `name`.
+    pub fn around_arguments(&self, name: &str) -> [String; 2] {
+        let Syntax { open, close, .. } = self;
+        match self.body {
+            Body::Object { key } => [format!("{open}{{\"name\": {}, \"{key}\": ", json!(name)), format!("}}{close}")],
+            Body::Named([before, after]) => [format!("{open}{before}{name}{after}"), (*close).to_owned()],
+            Body::Tagged([before, after], tags) => [format!("{open}{before}{name}{after}"), [tags.end, close].concat()],
+        }
+    }
+
+    /// Calls, given by name and arguments, as the model would write them.
+    pub fn write<'a>(&self, calls: impl Iterator<Item = (&'a str, &'a Value)>) -> String {
+        let calls = calls.map(|(name, arguments)| {
+            let arguments = match (self.body, arguments) {
+                (Body::Tagged(_, tags), Value::Object(fields)) => {
+                    let text = |value: &Value| value.as_str().map_or_else(|| spaced(value), str::to_owned);
+                    fields.iter().map(|(key, value)| tags.before_value(key) + &text(value) + tags.value[1]).collect()
+                }
+                _ => spaced(arguments),
+            };
+            self.around_arguments(name).join(&arguments)
+        });
+        self.section.join(&calls.collect::<Vec<_>>().join(self.separator))
+    }
+}
+
+impl Tags {
+    pub fn before_value(&self, key: &str) -> String {
+        self.key.join(key) + self.value[0]
+    }
+}

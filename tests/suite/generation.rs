@@ -1,0 +1,168 @@
+//! Speculation, batching and the prefix cache leave the tokens as they are, and spare the work that they should.
+
+use std::{collections::HashMap, ops::ControlFlow};
+
+use fastrand::Rng;
+use offload::{
+    Event, Generation, Generator, Prompt, Request, Speculation,
+    text::{Conversation, Said, Sampling, Turn},
+};
+
+use crate::talker::{Talker, answer, greedy};
+
+/// With experts, with a recurrent state, and with a sliding window.
+const MODELS: [&str; 3] = ["granitemoe", "qwen3_5", "gpt_oss"];
+
+fn random_prompt(length: usize, seed: u64) -> Prompt {
+    let mut rng = Rng::with_seed(seed);
+    Prompt::from_tokens((0..length).map(|_| rng.u32(5..101)).collect())
+}
+
+/// Draws from few tokens, so that the text often repeats itself and often does not.
+fn stutter(tokens: usize, temperature: f32) -> Request {
+    let sampling = Sampling { temperature: Some(temperature), seed: Some(1), ..Sampling::default() };
+    Request { sampling, logit_bias: vec![(10, 100.0), (11, 100.0), (12, 100.0)], ..greedy(tokens) }
+}
+
+/// The answers to prompts that join one step after another.
+fn together(generator: &mut Generator, prompts: &[Prompt], request: &Request) -> Vec<Generation> {
+    let (mut ids, mut ended) = (Vec::new(), HashMap::new());
+    while ended.len() < prompts.len() {
+        ids.extend(prompts.get(ids.len()).map(|prompt| generator.submit(prompt.clone(), request).unwrap()));
+        let on_event = |id, event: Event<'_>| {
+            if let Event::Ended(generation) = event {
+                ended.insert(id, generation.unwrap());
+            }
+        };
+        generator.step(on_event).unwrap();
+    }
+    assert!(generator.is_idle());
+    ids.iter().map(|id| ended[id].clone()).collect()
+}
+
+#[test]
+fn speculation_gives_the_same_tokens_greedy_or_drawn() {
+    for model in MODELS {
+        let mut plain = Talker::new(model).load();
+        let (mut drafted, mut accepted) = (0, 0);
+        for (seed, temperature) in [(1, 0.0), (2, 0.7), (3, 3.0)] {
+            let mut guessing = Talker { speculation: Speculation::Auto, ..Talker::new(model) }.load();
+            let (prompt, request) = (random_prompt(40, seed), stutter(150, temperature));
+            let [expected, got] = [&mut plain, &mut guessing].map(|generator| answer(generator, &prompt, &request));
+            assert_eq!(got.token_ids, expected.token_ids, "{model} at temperature {temperature}");
+            assert_eq!(expected.savings.drafted_tokens, 0);
+            (drafted, accepted) = (drafted + got.savings.drafted_tokens, accepted + got.savings.accepted_tokens);
+        }
+        assert!(0 < accepted && accepted < drafted, "{model}: {accepted} of {drafted}");
+    }
+}
+
+#[test]
+fn an_answer_is_the_same_alone_among_seven_others_and_from_the_cache() {
+    for model in MODELS {
+        let prompts: Vec<Prompt> = (0..8).map(|seed| random_prompt(20 + 17 * seed, seed as u64)).collect();
+        let mut alone = Talker::new(model).load();
+        let expected: Vec<_> = prompts.iter().map(|prompt| answer(&mut alone, prompt, &greedy(60)).token_ids).collect();
+        // A cache of one short context cannot hold them all, so answers must wait and give way.
+        for (context, sequences) in [(1024, None), (320, Some(1))] {
+            let talker =
+                Talker { parallel: 8, speculation: Speculation::Auto, context, sequences, ..Talker::new(model) };
+            let mut generator = talker.load();
+            for round in 0..2 {
+                let got = together(&mut generator, &prompts, &greedy(60)).into_iter().map(|answer| answer.token_ids);
+                assert_eq!(got.collect::<Vec<_>>(), expected, "{model}, context {context}, round {round}");
+            }
+        }
+    }
+}
+
+fn words(count: usize, seed: u64) -> String {
+    let mut rng = Rng::with_seed(seed);
+    (0..count).map(|_| rng.alphabetic()).collect()
+}
+
+fn prompt_of(generator: &Generator, turns: &[Turn]) -> Prompt {
+    generator.prompter().conversation(&Conversation { turns: turns.to_vec(), ..Conversation::default() }).unwrap()
+}
+
+/// How many tokens of the prompt were cached, after a check that a fresh model answers the same.
+fn cached(generator: &mut Generator, model: &str, turns: &[Turn]) -> usize {
+    let prompt = prompt_of(generator, turns);
+    let got = answer(generator, &prompt, &greedy(12));
+    assert_eq!(got.token_ids, answer(&mut Talker::new(model).load(), &prompt, &greedy(12)).token_ids, "{model}");
+    got.savings.cached_tokens
+}
+
+#[test]
+fn a_second_turn_reads_only_what_is_new_although_the_template_strips_thinking() {
+    for model in MODELS {
+        let mut generator = Talker::new(model).load();
+        let mut turns = vec![Turn::System(words(100, 0)), Turn::User(words(150, 1))];
+        assert_eq!(cached(&mut generator, model, &turns), 0);
+        for turn in 0..3 {
+            // All but the `<think>` and the newline that the template added.
+            let kept = prompt_of(&generator, &turns).token_ids.len() - 2;
+            let said = Said { thinking: "hm".into(), text: words(20, turn), calls: Vec::new() };
+            turns.extend([Turn::Assistant(said), Turn::User(words(30, turn))]);
+            assert_eq!(cached(&mut generator, model, &turns), kept, "{model}, turn {turn}");
+        }
+    }
+}
+
+#[test]
+fn a_system_message_whose_end_changes_is_reused_up_to_the_change() {
+    for model in MODELS {
+        let mut generator = Talker::new(model).load();
+        let on = |day: &str| [Turn::System(words(400, 0) + day), Turn::User(words(50, 1))];
+        let until_change = 1 + "system\n".len() + 400;
+        cached(&mut generator, model, &on("Monday"));
+        let first_change = cached(&mut generator, model, &on("Tuesday"));
+        assert!((until_change - 128..=until_change).contains(&first_change), "{model}: {first_change}");
+        assert_eq!(cached(&mut generator, model, &on("Friday")), until_change, "{model}");
+    }
+}
+
+#[test]
+fn a_long_conversation_outlasts_side_requests_and_a_cancelled_one() {
+    for model in MODELS {
+        let mut generator = Talker { parallel: 2, sequences: Some(1), ..Talker::new(model) }.load();
+        let mut turns = vec![Turn::User(words(600, 0))];
+        cached(&mut generator, model, &turns);
+        let kept = prompt_of(&generator, &turns).token_ids.len() - 2;
+        for seed in 1..9 {
+            let side = prompt_of(&generator, &[Turn::User(words(10, seed))]);
+            answer(&mut generator, &side, &greedy(5));
+        }
+        turns.push(Turn::Assistant(Said { text: "ok".into(), ..Said::default() }));
+        let abandoned = prompt_of(&generator, &[&turns[..], &[Turn::User(words(100, 1))]].concat());
+        generator.stream(&abandoned, &greedy(50), |_| ControlFlow::Break(())).unwrap();
+        turns.push(Turn::User(words(30, 2)));
+        let found = cached(&mut generator, model, &turns);
+        assert!(found >= kept, "{model}: {found} of {kept}");
+    }
+}
+
+#[test]
+fn a_cancelled_answer_frees_its_place() {
+    let mut generator = Talker { parallel: 1, ..Talker::new("granitemoe") }.load();
+    let [first, second] = [0, 1].map(|seed| generator.submit(random_prompt(10, seed), &greedy(500)).unwrap());
+    generator.step(|_, _| {}).unwrap();
+    assert_eq!(generator.under_way(), [1, 1]);
+    assert_eq!(generator.cancel(first).unwrap().unwrap().token_ids.len(), 1);
+    assert!(generator.cancel(first).is_none());
+    generator.step(|id, _| assert_eq!(id, second)).unwrap();
+    assert_eq!(generator.under_way(), [1, 0]);
+}
+
+#[test]
+fn penalties_count_the_tokens_of_the_answer() {
+    let mut generator = Talker::new("granitemoe").load();
+    // The biases dwarf the model's own logits.
+    let request = Request { logit_bias: vec![(10, 4500.0), (11, 3000.0)], ..greedy(5) };
+    let mut tokens = |presence_penalty, frequency_penalty| {
+        let request = Request { presence_penalty, frequency_penalty, ..request.clone() };
+        answer(&mut generator, &Prompt::from_tokens(vec![10, 10]), &request).token_ids
+    };
+    assert_eq!(tokens(0.0, 1000.0), [10, 10, 11, 10, 11]);
+    assert_eq!(tokens(2000.0, 0.0), [10, 11, 10, 10, 10]);
+}

@@ -1,0 +1,80 @@
+//! A fixture model with a tokenizer and a chat template of the test's choosing.
+
+use std::{fs, num::NonZeroUsize, ops::ControlFlow};
+
+use offload::{
+    Generation, Generator, Model, Options, PlanOptions, Prompt, Request, Speculation, TextOptions, text::Sampling,
+};
+use serde_json::{Map, Value, json};
+
+use crate::support::fixtures::{cpu, path};
+
+/// As Qwen3.5's does, it opens the thinking, and leaves out that of the turns before the user's last.
+pub const THINKER: &str = "{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\
+    {% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n<think>\n{% endif %}";
+
+pub struct Talker<'a> {
+    pub model: &'a str,
+    pub template: &'a str,
+    /// The control tokens beside ChatML's. With two, there are the 101 tokens of most fixtures.
+    pub controls: &'a [&'a str],
+    pub context: usize,
+    pub speculation: Speculation,
+    pub parallel: usize,
+    /// How many contexts the cache holds.
+    pub sequences: Option<usize>,
+}
+
+/// A token for each printable ASCII character, the space and the newline.
+fn tokenizer(controls: &[&str]) -> Value {
+    let controls = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"].iter().chain(controls);
+    let spellings =
+        controls.clone().map(|&control| control.to_owned()).chain(('!'..='~').chain(['Ġ', 'Ċ']).map(String::from));
+    let vocab: Map<String, Value> = spellings.zip(0..).map(|(spelling, id)| (spelling, json!(id))).collect();
+    let mut tokenizer: Value = serde_json::from_slice(&fs::read(path("llama/tokenizer.json")).unwrap()).unwrap();
+    let like = tokenizer["added_tokens"][0].clone();
+    let added = controls.map(|&control| {
+        let mut token = like.clone();
+        (token["id"], token["content"]) = (vocab[control].clone(), control.into());
+        token
+    });
+    tokenizer["added_tokens"] = added.collect();
+    (tokenizer["model"]["vocab"], tokenizer["model"]["merges"]) = (vocab.into(), json!([]));
+    tokenizer
+}
+
+impl<'a> Talker<'a> {
+    pub fn new(model: &'a str) -> Self {
+        let (controls, speculation) = (&["<think>", "</think>"], Speculation::Off);
+        Talker { model, template: THINKER, controls, context: 1024, speculation, parallel: 0, sequences: None }
+    }
+
+    pub fn load(&self) -> Generator {
+        let folder = tempfile::tempdir().unwrap();
+        let [tokens, template] = ["tokenizer.json", "template.jinja"].map(|name| folder.path().join(name));
+        fs::write(&tokens, tokenizer(self.controls).to_string()).unwrap();
+        fs::write(folder.path().join("tokenizer_config.json"), r#"{ "eos_token": "<|im_end|>" }"#).unwrap();
+        fs::write(&template, self.template).unwrap();
+        let options = Options {
+            devices: offload::DeviceOptions { threads: Some(1), ..cpu() },
+            plan: PlanOptions { context: Some(self.context), sequences: self.sequences, ..PlanOptions::default() },
+            text: TextOptions { tokenizer: Some(tokens), chat_template: Some(template) },
+            speculation: self.speculation,
+            parallel: NonZeroUsize::new(self.parallel),
+        };
+        let generator = Generator::load(&Model::open(path(self.model)).unwrap(), &options).unwrap();
+        // The template is read when it is first needed, and the folder will be gone by then.
+        generator.prompter().dialect().unwrap();
+        generator
+    }
+}
+
+/// Exactly so many tokens, each the likeliest.
+pub fn greedy(tokens: usize) -> Request {
+    let sampling = Sampling { temperature: Some(0.0), ..Sampling::default() };
+    Request { max_tokens: Some(tokens), sampling, ignore_eos: true, ..Request::default() }
+}
+
+pub fn answer(generator: &mut Generator, prompt: &Prompt, request: &Request) -> Generation {
+    generator.generate(prompt, request, |_| ControlFlow::Continue(())).unwrap()
+}

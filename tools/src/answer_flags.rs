@@ -1,0 +1,78 @@
+//! The flags that shape an answer, which `run` and `serve` share.
+
+use std::num::NonZeroUsize;
+
+use anyhow::Result;
+use clap::{Args, ValueEnum};
+use offload::{Generator, Model, Options, Speculation, text::Sampling};
+
+use crate::{
+    WrongCall,
+    flags::{ModelFlags, PlacementFlags},
+    gpu_notes,
+};
+
+#[derive(Clone, Copy, ValueEnum)]
+enum Speculate {
+    Auto,
+    Off,
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Sampling (the defaults are the model's)")]
+pub struct AnswerFlags {
+    /// 0 always takes the likeliest token
+    #[arg(long, value_name = "T", allow_negative_numbers = true)]
+    temperature: Option<f32>,
+    /// Choose among this many tokens; 0 for all
+    #[arg(long, value_name = "K")]
+    top_k: Option<usize>,
+    /// Choose among the likeliest tokens that add up to this probability
+    #[arg(long, value_name = "P")]
+    top_p: Option<f32>,
+    /// Drop tokens below this share of the likeliest one's probability
+    #[arg(long, value_name = "P")]
+    min_p: Option<f32>,
+    /// Above 1, makes tokens that have appeared less likely
+    #[arg(long, value_name = "FACTOR")]
+    repeat_penalty: Option<f32>,
+    /// Makes the answer repeatable
+    #[arg(long, value_name = "N")]
+    seed: Option<u64>,
+    /// Guess tokens ahead where the text repeats. The answer is the same, and comes sooner
+    #[arg(long, value_name = "CHOICE", default_value = "auto", help_heading = "Speculation")]
+    speculate: Speculate,
+}
+
+impl AnswerFlags {
+    pub fn sampling(&self) -> Result<Sampling, WrongCall> {
+        let AnswerFlags { temperature, top_k, top_p, min_p, repeat_penalty, seed, .. } = *self;
+        let sampling = Sampling { temperature, top_k, top_p, min_p, repeat_penalty, seed };
+        sampling.validate().map_err(|error| WrongCall(error.to_string()))?;
+        Ok(sampling)
+    }
+
+    /// Loads a model, and remarks on its plan. `parallel` is for a server.
+    pub fn load(
+        &self,
+        flags: &ModelFlags,
+        placement: &PlacementFlags,
+        parallel: Option<NonZeroUsize>,
+    ) -> Result<(Model, Generator)> {
+        let model = flags.open(offload::hub::Want::Everything, placement)?;
+        let options = Options {
+            devices: placement.devices.options(),
+            plan: placement.options(),
+            text: flags.text_options(),
+            speculation: match self.speculate {
+                Speculate::Auto => Speculation::Auto,
+                Speculate::Off => Speculation::Off,
+            },
+            parallel,
+        };
+        let generator = Generator::load(&model, &options)?;
+        gpu_notes::tell_rejected(generator.machine());
+        placement.remark_on_context(&model, generator.engine().plan());
+        Ok((model, generator))
+    }
+}

@@ -1,0 +1,86 @@
+//! A chat in the terminal.
+
+use std::{
+    sync::atomic::{AtomicBool, Ordering},
+    thread,
+};
+
+use anyhow::Result;
+use offload::{
+    Generator, Request,
+    text::{Conversation, Said, Turn},
+};
+use rustyline::{DefaultEditor, error::ReadlineError};
+
+use crate::{input, output, show_answer};
+
+const HELP: &str = "Ctrl-C stops an answer. /report shows its timings, /clear starts anew, /exit or Ctrl-D leaves.";
+
+static IS_STOPPED: AtomicBool = AtomicBool::new(false);
+
+/// From now on, Ctrl-C sets [`IS_STOPPED`]. While a line is being edited it is a key, and no signal.
+fn catch_interrupts() -> Result<()> {
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_io().build()?;
+    thread::spawn(move || {
+        while runtime.block_on(tokio::signal::ctrl_c()).is_ok() {
+            IS_STOPPED.store(true, Ordering::Relaxed);
+        }
+    });
+    Ok(())
+}
+
+/// With `reports`, every answer is followed by its timings.
+pub fn converse(generator: &mut Generator, system: Option<&str>, request: &Request, reports: bool) -> Result<()> {
+    generator.prompter().dialect()?;
+    catch_interrupts()?;
+    let opening = Vec::from_iter(system.map(|text| Turn::System(input::with_plain_line_ends(text))));
+    let mut conversation = Conversation { turns: opening.clone(), ..Conversation::default() };
+    let (mut editor, mut last) = (DefaultEditor::new()?, None);
+    output::tell(HELP);
+    loop {
+        let line = match editor.readline("> ") {
+            Ok(line) => line,
+            Err(ReadlineError::Interrupted) => continue,
+            Err(ReadlineError::Eof) => return Ok(()),
+            Err(error) => return Err(error.into()),
+        };
+        editor.add_history_entry(&line)?;
+        let is_command = |word: &str| word.strip_prefix('/').is_some_and(|name| name.chars().all(char::is_alphabetic));
+        match line.trim() {
+            "" => {}
+            "/exit" => return Ok(()),
+            "/clear" => conversation.turns.clone_from(&opening),
+            "/report" => match &last {
+                Some((prompt, answer)) => show_answer::tell_timing(prompt, answer, true),
+                None => output::tell("there has been no answer yet"),
+            },
+            word if is_command(word) => output::tell(HELP),
+            _ => {
+                conversation.turns.push(Turn::User(input::with_plain_line_ends(&line)));
+                let prompt = match generator.prompter().conversation(&conversation) {
+                    Ok(prompt) => prompt,
+                    Err(error) => {
+                        conversation.turns.pop();
+                        output::tell(format_args!(
+                            "error: {error}\nhint: that message was left out; /clear starts anew"
+                        ));
+                        continue;
+                    }
+                };
+                IS_STOPPED.store(false, Ordering::Relaxed);
+                let answer = show_answer::stream(generator, &prompt, request, &IS_STOPPED)?;
+                show_answer::remark_if_full(generator, &prompt, &answer);
+                if reports {
+                    show_answer::tell_timing(&prompt, &answer, true);
+                }
+                if answer.parts.is_empty() {
+                    conversation.turns.pop();
+                } else {
+                    let said = Said { thinking: answer.thinking(), text: answer.text.clone(), calls: Vec::new() };
+                    conversation.turns.push(Turn::Assistant(said));
+                }
+                last = Some((prompt, answer));
+            }
+        }
+    }
+}

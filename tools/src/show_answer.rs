@@ -1,0 +1,82 @@
+//! An answer as it arrives, and its timings.
+
+use std::{
+    io::{self, Write},
+    ops::ControlFlow,
+    sync::atomic::{AtomicBool, Ordering},
+};
+
+use anyhow::Result;
+use offload::{Generation, Generator, Piece, Prompt, Request, Savings, text::PartKind};
+use serde_json::{Value, json};
+
+use crate::{output, timing};
+
+/// Streams the answer to standard output and any thinking to standard error, until it ends or `is_stopped` is set.
+pub fn stream(
+    generator: &mut Generator,
+    prompt: &Prompt,
+    request: &Request,
+    is_stopped: &AtomicBool,
+) -> Result<Generation> {
+    let (mut stdout, mut written, mut was_thinking) = (io::stdout().lock(), Ok(()), false);
+    let answer = generator.stream(prompt, request, |piece| {
+        if let Some(Piece { kind, text, .. }) = piece {
+            let is_thinking = *kind == PartKind::Thinking;
+            if is_thinking != std::mem::replace(&mut was_thinking, is_thinking) {
+                output::tell(if is_thinking { "[thinking]" } else { "\n[answer]" });
+            }
+            if is_thinking {
+                let _ = io::stderr().write_all(text.as_bytes());
+            } else {
+                written = stdout.write_all(text.as_bytes()).and_then(|()| stdout.flush());
+            }
+        }
+        if written.is_err() || is_stopped.load(Ordering::Relaxed) {
+            ControlFlow::Break(())
+        } else {
+            ControlFlow::Continue(())
+        }
+    })?;
+    written?;
+    writeln!(stdout)?;
+    Ok(answer)
+}
+
+pub fn remark_if_full(generator: &Generator, prompt: &Prompt, answer: &Generation) {
+    let context = generator.engine().plan().limits.context;
+    if prompt.token_ids.len() + answer.token_ids.len() == context {
+        output::tell(format_args!("note: the context of {context} tokens is full"));
+    }
+}
+
+/// The tokens and speeds of a prompt of `read` tokens and of its answer.
+pub fn speeds(read: usize, answer: &Generation) -> String {
+    let (written, timing, cached) = (answer.token_ids.len(), &answer.timing, answer.savings.cached_tokens);
+    let cached = if cached > 0 { format!(" ({cached} cached)") } else { String::new() };
+    let (prefill, decode) = (timing.prefill_tokens_per_s, timing.decode_tokens_per_s);
+    format!("prompt {read}{cached} at {prefill:.1} tok/s, answer {written} at {decode:.1} tok/s")
+}
+
+pub fn tell_timing(prompt: &Prompt, answer: &Generation, is_detailed: bool) {
+    let (timing, Savings { drafted_tokens, accepted_tokens, .. }) = (&answer.timing, answer.savings);
+    if is_detailed {
+        output::tell(format_args!("loaded in {:.3} s, first token {:.3} s later", timing.load_s, timing.first_token_s));
+        output::tell(format_args!("{accepted_tokens} of {drafted_tokens} drafted tokens were accepted"));
+        output::tell(timing::table(&timing.tiers));
+    }
+    output::tell(format_args!("{}; {}", speeds(prompt.token_ids.len(), answer), timing::summary(&timing.tiers)));
+}
+
+pub fn timing_json(Generation { timing, savings, .. }: &Generation) -> Value {
+    json!({
+        "load_s": timing.load_s,
+        "first_token_s": timing.first_token_s,
+        "prefill_tokens_per_s": timing.prefill_tokens_per_s,
+        "decode_tokens_per_s": timing.decode_tokens_per_s,
+        "cached_tokens": savings.cached_tokens,
+        "drafted_tokens": savings.drafted_tokens,
+        "accepted_tokens": savings.accepted_tokens,
+        "tiers": timing::json(&timing.tiers),
+    })
+}
