@@ -4,8 +4,8 @@ use crate::{
     DeviceId, ExpertCache, Gated, Graph, Hardware, Limits, NodeId, Op, Plan, gpu_support::gpu_runs, slot_bytes,
 };
 
-/// A streaming buffer holds about this much: enough to hide the cost of its launches.
-const WAVE_BYTES: usize = 24 << 20;
+/// A streaming buffer holds about this much: enough to hide its launches, and to keep every upload thread busy.
+const WAVE_BYTES: usize = 48 << 20;
 /// Streaming costs the same for any number of rows, so it makes longer batches worth their memory.
 const STREAMED_BATCH_ROWS: [usize; 2] = [2048, 1024];
 

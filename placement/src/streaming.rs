@@ -19,12 +19,12 @@ impl Plan {
         };
         let (host_row, card_row) = (row_seconds(host), row_seconds(card));
 
-        // The host reads every expert either way: to multiply it, or to stage it.
+        // The host reads every expert either way. One that it stages it also writes, which takes as long again.
         let alone = missing.len() as f64 * bytes / host.read_bytes_per_s + missing.iter().sum::<f64>() * host_row;
         let (mut on_host, mut on_card) = (alone, link.latency_s);
         let (mut best, mut least) = (0, (1.0 - LEAST_GAIN) * alone);
         for (index, rows) in missing.iter().enumerate() {
-            on_host -= rows * host_row;
+            on_host += bytes / host.read_bytes_per_s - rows * host_row;
             on_card += (bytes / link.bytes_per_s).max(rows * card_row);
             if on_host.max(on_card) < least {
                 (best, least) = (index + 1, on_host.max(on_card));

@@ -69,14 +69,10 @@ extern "C" void __ubsan_handle_out_of_bounds_abort(void* at, void*) {
     __builtin_unreachable();
 }
 
-#define NAMED_KERNEL(name, threads, blocks, Args, early)                                \
-    static void run_##name(const Args& args);                                           \
-    static void start_##name(const void* arguments) {                                   \
-        const Args& args = *static_cast<const Args*>(arguments);                        \
-        early;                                                                          \
-        run_##name(args);                                                               \
-    }                                                                                   \
-    EXPORT const simulator::Entry entry_##name = {start_##name, threads, sizeof(Args)}; \
+#define NAMED_KERNEL(name, threads, blocks, Args)                                                      \
+    static void run_##name(const Args& args);                                                          \
+    EXPORT const simulator::Entry entry_##name = {                                                     \
+        [](const void* args) { run_##name(*static_cast<const Args*>(args)); }, threads, sizeof(Args)}; \
     static void run_##name(const Args& args)
 #define DEVICE inline
 #define SHARED static thread_local
@@ -102,12 +98,6 @@ template <typename T> DEVICE T shuffle(T value, u32 lane) {
 
 template <typename T> DEVICE T shuffle_xor(T value, u32 mask) { return shuffle(value, thread_index() ^ mask); }
 DEVICE u32 atomic_add(u32* place, u32 amount) { return __atomic_fetch_add(place, amount, __ATOMIC_RELAXED); }
-
-DEVICE void prefetch(const u8* from, u32 bytes) {
-    if (((u64)from | bytes) % 16) simulator::host->fault("a misaligned prefetch", __FILE__, __LINE__);
-    // Both ends must lie in an allocation.
-    (void)(((const volatile u8*)from)[0] + ((const volatile u8*)from)[bytes - 1]);
-}
 
 DEVICE float as_float(u32 bits) { return __builtin_bit_cast(float, bits); }
 DEVICE u32 as_bits(float value) { return __builtin_bit_cast(u32, value); }

@@ -26,8 +26,8 @@ use crate::{Backend, BackendError, Batch, Job, Queue, SegmentStats, Weights};
 
 /// Decode batches of up to this many rows are recorded. In longer ones the launches hardly count.
 const RECORDED_ROWS: usize = 8;
-/// Enough to stage what the fastest bus carries.
-const MAX_UPLOAD_THREADS: usize = 8;
+/// Enough to stage what the fastest bus carries, at the 3 to 4 GB/s of a server's core.
+const MAX_UPLOAD_THREADS: usize = 16;
 
 /// A segment on the device's queue.
 struct Started {
@@ -71,7 +71,7 @@ impl GpuBackend {
         let mut card = Counted { device, counters };
         let storage = Storage::allocate(&mut card, &plan, id)?;
         let (model, all) = ((&plan, &Arc::new(weights.clone())), storage.uploads(&plan, id));
-        let size = [threads.div_ceil(2).min(MAX_UPLOAD_THREADS), all.len().max(ExpertCache::WAVES * MAX_EXPERTS)];
+        let size = [threads.min(MAX_UPLOAD_THREADS), all.len().max(ExpertCache::WAVES * MAX_EXPERTS)];
         let mut uploads = Uploads::new(card.device.as_mut(), model, size, || {})?;
         all.into_iter().for_each(|upload| uploads.start(0, upload));
         for (&region, &from) in &storage.tables {

@@ -1,6 +1,11 @@
 //! Owners of the driver's handles. Each keeps its context alive, and frees what it holds.
 
-use std::{ffi::c_void, mem::MaybeUninit, sync::Arc, time::Duration};
+use std::{
+    ffi::c_void,
+    mem::MaybeUninit,
+    sync::Arc,
+    time::{Duration, Instant},
+};
 
 use cudarc::driver::{
     DriverError,
@@ -8,6 +13,9 @@ use cudarc::driver::{
 };
 
 use crate::BackendError;
+
+/// About as long as it takes to put a thread to sleep and wake it by the card's interrupt.
+const AWAKE: Duration = Duration::from_micros(200);
 
 /// Turns a call's result into an error that names the call.
 pub(super) fn check(call: &str, result: CUresult) -> Result<(), BackendError> {
@@ -208,6 +216,19 @@ impl Event {
     pub fn wait(&self) -> Result<(), BackendError> {
         // SAFETY: the event is alive.
         unsafe { call!(cuEventSynchronize(self.raw)) }
+    }
+
+    /// Like `wait`, for a sleeping event that is likely to happen sooner than a sleeper would wake.
+    pub fn wait_briefly_awake(&self) -> Result<(), BackendError> {
+        let start = Instant::now();
+        while start.elapsed() < AWAKE {
+            // SAFETY: the event is alive.
+            match unsafe { sys::cuEventQuery(self.raw) } {
+                CUresult::CUDA_ERROR_NOT_READY => std::thread::yield_now(),
+                result => return check("cuEventQuery", result),
+            }
+        }
+        self.wait()
     }
 
     /// For two spinning events that have happened.

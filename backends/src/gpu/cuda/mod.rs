@@ -223,7 +223,8 @@ impl Device for CudaDevice {
 
     fn wait(&mut self, ticket: Ticket) -> Result<(), BackendError> {
         self.context.enter()?;
-        self.ends[ticket.0 as usize % TICKETS].event().wait()
+        let end = &self.ends[ticket.0 as usize % TICKETS];
+        if end.waiting == Waiting::Spin { end.spinning.wait() } else { end.sleeping.wait_briefly_awake() }
     }
 
     fn duration(&mut self, ticket: Ticket) -> Option<Duration> {

@@ -37,7 +37,7 @@ impl Uploader for CudaUploader {
         self.context.enter()?;
         for (index, chunk) in bytes.chunks(CHUNK_BYTES).enumerate() {
             let (pinned, copied) = &mut self.buffers[0];
-            copied.wait()?;
+            copied.wait_briefly_awake()?;
             pinned.write(0, chunk);
             let target = address(to) + (index * CHUNK_BYTES) as u64;
             // SAFETY: both ranges were checked, and the buffer is neither refilled nor freed before `copied`.
@@ -50,7 +50,7 @@ impl Uploader for CudaUploader {
 
     fn flush(&mut self) -> Result<(), BackendError> {
         self.context.enter()?;
-        self.buffers[1].1.wait()
+        self.buffers[1].1.wait_briefly_awake()
     }
 }
 

@@ -62,17 +62,6 @@ DEVICE float sum_rows(const float (&sums)[TEAM_ROWS], u32 lane) {
     return lanes_sum<8>((odd ? second : first) + shuffle_xor(odd ? first : second, 8));
 }
 
-// Starts the block's rows on their way, so that memory is not idle while small kernels run. Experts are not yet known.
-DEVICE void prefetch_rows(const MultiplyArgs& args) {
-    constexpr u32 MOST_BYTES = 32 << 10;
-    if (thread_index() > args.paired || args.choices || block_x() > 0) return;
-    u32 tile = block_y() + block_z() * 32768;
-    const Matrix& matrix = (args.paired ? args.products[thread_index()] : find_product(args, tile)).matrix;
-    const u32 rows = GEMV_THREADS / WARP * TEAM_ROWS >> (args.team_shift + args.paired), first = tile * rows;
-    const u32 bytes = least(least(rows, matrix.rows - first) * matrix.row_bytes, MOST_BYTES >> args.paired) / 16 * 16;
-    if (bytes > 0) prefetch(matrix.data + (u64)first * matrix.row_bytes / 16 * 16, bytes);
-}
-
 // Blocks that read the same weights are neighbours, so that the cache serves all but the first.
 template <typename F> DEVICE void gemv(const MultiplyArgs& args) {
     SHARED float partial[GEMV_THREADS / WARP][TEAM_ROWS];

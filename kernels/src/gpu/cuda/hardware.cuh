@@ -16,11 +16,8 @@ template <typename T> struct alignas(16) Quad {
 };
 
 // Starts the definition of a kernel of which a multiprocessor must hold `blocks`. Its one parameter is `args`.
-//
-// From sm_90 a kernel starts while those before it still run. It does `early`, which may read only the arguments, and
-// then waits for them to end.
-#define EAGER_KERNEL(name, threads, blocks, Args, early) NAMED_KERNEL(name, threads, blocks, Args, early)
-#define CROWDED_KERNEL(name, threads, blocks, Args) EAGER_KERNEL(name, threads, blocks, Args, )
+// It takes two steps, so that a name made by a macro is expanded before it is pasted.
+#define CROWDED_KERNEL(name, threads, blocks, Args) NAMED_KERNEL(name, threads, blocks, Args)
 // With no number of blocks at all, the assembler saves registers by putting off loads.
 #define KERNEL(name, threads, Args) CROWDED_KERNEL(name, threads, 1, Args)
 
@@ -31,11 +28,11 @@ template <typename T> struct alignas(16) Quad {
 // Starts a line of PTX that is a comment until the module is loaded on such a card. That spares a third bundle.
 #define FROM_SM_90 "//sm_90 "
 
-#define NAMED_KERNEL(name, threads, blocks, Args, early)                                                    \
+// From sm_90 a kernel is launched while those before it still run, and waits here for them to end.
+#define NAMED_KERNEL(name, threads, blocks, Args)                                                           \
     DEVICE void run_##name(const Args& args);                                                               \
     extern "C" __global__ void __launch_bounds__(threads, blocks) name(const __grid_constant__ Args args) { \
         asm volatile(FROM_SM_90 "griddepcontrol.launch_dependents;");                                       \
-        early;                                                                                              \
         asm volatile(FROM_SM_90 "griddepcontrol.wait;" ::: "memory");                                       \
         run_##name(args);                                                                                   \
     }                                                                                                       \
@@ -59,12 +56,6 @@ template <typename T> DEVICE T shuffle(T value, u32 lane) { return __shfl_sync(~
 template <typename T> DEVICE T shuffle_xor(T value, u32 mask) { return __shfl_xor_sync(~0u, value, mask); }
 // On shared or global memory. Returns the old value.
 DEVICE u32 atomic_add(u32* place, u32 amount) { return atomicAdd(place, amount); }
-
-// A hint to bring these bytes into the cache. Both numbers are multiples of 16.
-DEVICE void prefetch(const u8* from, u32 bytes) {
-    const u64 address = __cvta_generic_to_global(from);
-    asm volatile(FROM_SM_90 "cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(address), "r"(bytes));
-}
 
 DEVICE float as_float(u32 bits) { return __uint_as_float(bits); }
 DEVICE u32 as_bits(float value) { return __float_as_uint(value); }

@@ -7,5 +7,5 @@
 #define NAMED(kernel, format) JOIN(kernel, format)
 
 KERNEL(NAMED(embed, FORMAT), EMBED_THREADS, EmbedArgs) { embed<FORMAT>(args); }
-EAGER_KERNEL(NAMED(gemv, FORMAT), GEMV_THREADS, 5, MultiplyArgs, prefetch_rows(args)) { gemv<FORMAT>(args); }
+CROWDED_KERNEL(NAMED(gemv, FORMAT), GEMV_THREADS, 4, MultiplyArgs) { gemv<FORMAT>(args); }
 CROWDED_KERNEL(NAMED(gemm, FORMAT), GEMM_THREADS, 2, MultiplyArgs) { gemm<FORMAT>(args); }
