@@ -2,6 +2,7 @@
 
 #[path = "../../tests/suite/cpu_kernels.rs"]
 mod cpu_kernels;
+#[allow(dead_code, reason = "the rest of the suite uses the rest")]
 #[path = "../../tests/suite/support/numbers.rs"]
 mod numbers;
 #[path = "../../tests/suite/seeded.rs"]

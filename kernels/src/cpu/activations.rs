@@ -4,9 +4,10 @@ use std::marker::PhantomData;
 
 use super::{
     Isa,
-    encoding::{Encoding, GROUP, IntegerGroup, IntegerSpan, Totals, encode_whole, whole_lines, write_group},
+    encoding::{Encoding, GROUP, IntegerGroup, IntegerSpan, Totals, finish_staged, whole_lines, write_group},
     isa::{compiled_for, with_simd},
     simd::Line,
+    tables::TableSpan,
 };
 use crate::{Format, Phase};
 
@@ -94,6 +95,11 @@ impl<'a> Activations<'a> {
         self.view(row, Encoding::Groups)
     }
 
+    #[inline(always)]
+    pub(crate) fn tables(&self, row: u32, encoding: Encoding) -> &[TableSpan] {
+        self.view(row, encoding)
+    }
+
     /// A row in any other encoding. In bf16, each lane holds two values.
     #[inline(always)]
     pub(crate) fn lines(&self, row: u32, encoding: Encoding) -> &[Line] {
@@ -146,7 +152,7 @@ impl<'a> Activations<'a> {
 
     /// Whether a row that was written in parts must be finished, because a format needs all of it at once.
     pub fn needs_finishing(&self) -> bool {
-        self.layout.offsets.iter().any(|entry| matches!(entry, Some((Encoding::Whole { .. }, _))))
+        self.layout.offsets.iter().flatten().any(|(encoding, _)| encoding.is_staged())
     }
 
     /// Completes a row, once, after all its parts have been written.
@@ -155,11 +161,11 @@ impl<'a> Activations<'a> {
     /// Meanwhile no other thread may write or multiply this row.
     pub unsafe fn finish(&self, row: usize) {
         for &(encoding, offset) in self.layout.offsets.iter().flatten() {
-            if let Encoding::Whole { planes, rotated } = encoding {
+            if encoding.is_staged() {
                 let (start, bytes) = (self.row_start(row).wrapping_add(offset), encoding.row_bytes(self.columns));
                 // SAFETY: the encoding lies in the row, on a line, and the caller keeps other threads from it.
                 let lines = unsafe { std::slice::from_raw_parts_mut(start.cast(), bytes / size_of::<Line>()) };
-                encode_whole(self.isa, lines, self.columns, planes, rotated);
+                finish_staged(self.isa, encoding, lines, self.columns);
             }
         }
     }

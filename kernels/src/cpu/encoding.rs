@@ -1,11 +1,12 @@
 //! The forms that a row of activations takes, one for each kind of kernel.
 
-use bytemuck::{Pod, Zeroable, cast};
+use bytemuck::{Pod, Zeroable, cast, cast_slice_mut};
 
 use super::{
     Isa,
     isa::{compiled_for, with_simd},
     simd::{LANES, Line, Simd},
+    tables::{TableSpan, tabulate},
     unpack::{SPAN, quarter_of},
 };
 use crate::{Format, Phase, rotation::rotate};
@@ -63,16 +64,16 @@ pub(crate) struct Totals {
     pub sum: i32,
 }
 
-/// Where a byte of weights holds several planes of codes, the activations for a line of weights are a line for each.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Encoding {
     Spans,
     Groups,
     Float,
     Bf16,
-    /// For each line of weights: its planes, each lane's factor, and each lane's term.
-    Planes(usize),
+    /// [`TableSpan`]s for weights of this many bits, and the floats that they are made from.
+    Tables(usize),
     /// The codes of a row with one scale, a line for its [`Totals`], and the floats that they are made from.
+    /// Where a byte of weights holds two `planes` of codes, a line of weights meets a line of each.
     Whole {
         planes: usize,
         rotated: bool,
@@ -95,7 +96,7 @@ impl Encoding {
             Encoding::Groups => 1,
             Encoding::Float => 2,
             Encoding::Bf16 => 3,
-            Encoding::Planes(planes) => 3 + planes / 4,
+            Encoding::Tables(bits) => 3 + bits,
             Encoding::Whole { planes, rotated } => 5 + planes + 2 * usize::from(rotated),
         }
     }
@@ -103,8 +104,8 @@ impl Encoding {
     pub fn of(format: Format, phase: Phase, multiplies_bf16: bool) -> Encoding {
         match (phase, format) {
             _ if format.has_row_scale() => Encoding::whole(format),
-            (Phase::Decode, Format::Q1_0) => Encoding::Planes(8),
-            (Phase::Decode, Format::Q2_0) => Encoding::Planes(4),
+            (Phase::Decode, Format::Q1_0) => Encoding::Tables(1),
+            (Phase::Decode, Format::Q2_0) => Encoding::Tables(2),
             (Phase::Decode, _) if format.is_integer() => Encoding::Spans,
             (Phase::Prefill, _) if format.is_integer() => Encoding::Groups,
             (Phase::Prefill, Format::BF16) if multiplies_bf16 => Encoding::Bf16,
@@ -121,11 +122,12 @@ impl Encoding {
 
     /// What zeros fill a row up to a multiple of, so that kernels may read past the end of a row of weights.
     pub fn padding(self) -> usize {
-        match self {
-            Encoding::Spans => SPAN,
-            Encoding::Planes(planes) => LINE * planes,
-            _ => GROUP,
-        }
+        if self == Encoding::Spans { SPAN } else { GROUP }
+    }
+
+    /// Whether it needs more than a group at once. Its values then wait as floats at its end, until the row is finished.
+    pub fn is_staged(self) -> bool {
+        matches!(self, Encoding::Tables(_) | Encoding::Whole { .. })
     }
 
     #[inline(always)]
@@ -135,7 +137,7 @@ impl Encoding {
             Encoding::Groups => columns.div_ceil(GROUP) * size_of::<IntegerGroup>(),
             Encoding::Float => 4 * columns.next_multiple_of(GROUP),
             Encoding::Bf16 => 2 * columns.next_multiple_of(GROUP),
-            Encoding::Planes(planes) => columns.div_ceil(LINE * planes) * (planes + 2) * LINE,
+            Encoding::Tables(bits) => columns.div_ceil(TableSpan::columns(bits)) * size_of::<TableSpan>() + 4 * columns,
             Encoding::Whole { planes, .. } => (whole_lines(columns, planes) + 1) * LINE + 4 * columns,
         }
     }
@@ -155,11 +157,9 @@ pub(crate) unsafe fn write_group<S: Simd>(
     unsafe {
         match encoding {
             Encoding::Float => row.cast::<[f32; GROUP]>().add(index).write(*values),
-            Encoding::Whole { planes, .. } => {
-                row.add((whole_lines(columns, planes) + 1) * LINE).cast::<[f32; GROUP]>().add(index).write(*values);
+            Encoding::Tables(_) | Encoding::Whole { .. } => {
+                row.add(encoding.row_bytes(columns) - 4 * columns).cast::<[f32; GROUP]>().add(index).write(*values);
             }
-            Encoding::Planes(8) => write_planes::<8>(row.cast(), index, IntegerGroup::new(s, values)),
-            Encoding::Planes(_) => write_planes::<4>(row.cast(), index, IntegerGroup::new(s, values)),
             Encoding::Bf16 => {
                 for (offset, &value) in values.iter().enumerate() {
                     row.cast::<half::bf16>().add(index * GROUP + offset).write(half::bf16::from_f32(value));
@@ -180,25 +180,6 @@ pub(crate) unsafe fn write_group<S: Simd>(
                 }
             }
         }
-    }
-}
-
-/// # Safety
-/// As for [`write_group`].
-#[inline(always)]
-unsafe fn write_planes<const PLANES: usize>(row: *mut [u32; LANES], index: usize, group: IntegerGroup) {
-    // A weight is twice its bit less one, or its two bits less one. A group takes one lane, or one for each half.
-    let (codes, lanes): ([u8; GROUP], _) = (cast(group.quads), 8 / PLANES);
-    for part in 0..lanes {
-        let (span, lane) = ((index * lanes + part) / LANES, (index * lanes + part) % LANES);
-        // SAFETY: this lane of the span's lines is the group's own.
-        let write =
-            |line: usize, word| unsafe { row.add(span * (PLANES + 2) + line).cast::<u32>().add(lane).write(word) };
-        for plane in 0..PLANES {
-            write(plane, cast([0, 1, 2, 3].map(|byte| codes[(4 * part + byte) * PLANES + plane])));
-        }
-        write(PLANES, cast(group.scale * (PLANES / 4) as f32));
-        write(PLANES + 1, cast(-group.sums[lanes - 1 + part]));
     }
 }
 
@@ -237,15 +218,26 @@ pub fn quantize_row(isa: Isa, values: &[f32], codes: &mut [i8]) -> f32 {
     }))
 }
 
-/// Makes a row's [`Encoding::Whole`] from the floats at its end, which it uses up.
-pub(crate) fn encode_whole(isa: Isa, row: &mut [Line], columns: usize, planes: usize, rotated: bool) {
-    let (codes, rest) = row.split_at_mut(whole_lines(columns, planes));
-    let (totals, staged) = rest.split_first_mut().expect("the row has totals");
-    let (codes, staged): (&mut [i8], &mut [f32]) = (bytemuck::cast_slice_mut(codes), bytemuck::cast_slice_mut(staged));
-    if rotated {
-        with_simd!(floats isa, s => compiled_for!(s, rotate(&mut staged[..columns])));
+/// Makes a staged encoding from the floats at its end, which it uses up.
+pub(crate) fn finish_staged(isa: Isa, encoding: Encoding, row: &mut [Line], columns: usize) {
+    let (lines, staged) = row.split_at_mut(row.len() - columns / LANES);
+    let staged = cast_slice_mut(staged);
+    match encoding {
+        Encoding::Whole { planes, rotated } => encode_whole(isa, staged, lines, planes, rotated),
+        Encoding::Tables(1) => {
+            with_simd!(floats isa, s => compiled_for!(s, tabulate::<_, 4>(s, staged, cast_slice_mut(lines))))
+        }
+        _ => with_simd!(floats isa, s => compiled_for!(s, tabulate::<_, 2>(s, staged, cast_slice_mut(lines)))),
     }
-    let scale = quantize_row(isa, &staged[..columns], &mut codes[..columns]);
+}
+
+fn encode_whole(isa: Isa, staged: &mut [f32], lines: &mut [Line], planes: usize, rotated: bool) {
+    let (totals, codes) = lines.split_last_mut().expect("the row has totals");
+    let (codes, columns): (&mut [i8], _) = (cast_slice_mut(codes), staged.len());
+    if rotated {
+        with_simd!(floats isa, s => compiled_for!(s, rotate(staged)));
+    }
+    let scale = quantize_row(isa, staged, &mut codes[..columns]);
     codes[columns..].fill(0);
     let sum = with_simd!(floats isa, s => compiled_for!(s, {
         if planes == 2 {

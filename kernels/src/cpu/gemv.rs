@@ -3,16 +3,17 @@
 use std::sync::atomic::{Ordering, compiler_fence};
 
 use super::{
-    Panel, STRIP_ROWS, Strip,
+    GROUP, Panel, STRIP_ROWS, Strip,
     encoding::{Encoding, IntegerSpan},
     isa::compiled_for,
     multiply::Product,
     simd::{LANES, Line, Simd, for_tiles, unroll},
-    unpack::{FloatFormat, IntegerFormat, Padding, SPAN},
+    unpack::{F8_E4M3, F16, FloatFormat, IntegerFormat, Padding, SPAN, e4m3_as_f16},
 };
+use crate::Format;
 
 /// How far ahead weights are fetched. The processor's own prefetcher stops at every page.
-pub(crate) const PREFETCH_BYTES: usize = 2048;
+const PREFETCH_BYTES: usize = 2048;
 
 /// A strip's outputs, each still spread over a vector. Summing one at a time would stall each row's end.
 pub(crate) type Spread = [Line; STRIP_ROWS];
@@ -64,7 +65,7 @@ pub(crate) fn floats<S: Simd, F: FloatFormat>(
     tiles!(float_tile, s, products, out, panel, F::UNIT, true, |row| products[0].input.lines(row, Encoding::Float));
 }
 
-pub(crate) fn gather<S: Simd, const COUNT: usize>(s: S, spread: &[Spread; 2], unit: f32, out: [&mut Strip; COUNT]) {
+fn gather<S: Simd, const COUNT: usize>(s: S, spread: &[Spread; 2], unit: f32, out: [&mut Strip; COUNT]) {
     compiled_for!(s, {
         for (strip, lines) in out.into_iter().zip(spread) {
             for (vector, lines) in strip.vectors().iter_mut().zip(lines.as_chunks().0) {
@@ -145,9 +146,7 @@ fn add_span<S: Simd, F: IntegerFormat, const ROWS: usize>(
     inputs: [&IntegerSpan; ROWS],
     sums: &mut [Sums<S>; ROWS],
 ) {
-    for line in 0..F::SPAN_BYTES.div_ceil(size_of::<Line>()) {
-        s.prefetch(span.as_ptr().wrapping_add(PREFETCH_BYTES + line * size_of::<Line>()));
-    }
+    prefetch_after(s, span);
     unroll!(for HEADER in [0, 1] {
         if HEADER < F::HEADERS {
             // Scales come first, because theirs is the longest chain of steps.
@@ -188,41 +187,91 @@ fn float_tile<S: Simd, F: FloatFormat, const STRIPS: usize, const ROWS: usize>(
     inputs: [&[Line]; ROWS],
     out: &mut [Spread; 2],
 ) {
+    if const { matches!(F::FORMAT, Format::F8_E4M3) } {
+        return fp8_tile(s, products, inputs, out);
+    }
     let (row_bytes, pair_bytes, mut padding) = (products[0].weight.row_bytes(), 2 * F::VECTOR_BYTES, Padding::new());
-    let columns = products[0].weight.columns();
-    let whole_pairs = columns / (2 * LANES);
-    let tile_pairs = products[0].tile_columns::<F>().map_or(usize::MAX, |columns| columns / (2 * LANES));
+    let whole_pairs = products[0].weight.columns() / (2 * LANES);
     for row in 0..products[0].height() {
-        let mut totals = [[s.zeros(); ROWS]; STRIPS];
+        let mut sums = [[[s.zeros(); 2]; ROWS]; STRIPS];
         let rows = products.map(|product| &product.bytes_from(row)[..row_bytes]);
-        let scales = products.map(|product| product.tile_scales::<F>(row));
         assert!(whole_pairs * pair_bytes <= row_bytes);
-        for tile in 0..scales[0].len() {
-            let mut sums = [[[s.zeros(); 2]; ROWS]; STRIPS];
-            for index in tile * tile_pairs..whole_pairs.min((tile + 1) * tile_pairs) {
-                for strip in 0..STRIPS {
-                    // SAFETY: the pair lies in the row, as checked above.
-                    let pair = unsafe { rows[strip].get_unchecked(index * pair_bytes..(index + 1) * pair_bytes) };
-                    add_pair::<S, F, ROWS>(s, pair, inputs, index, &mut sums[strip]);
-                }
-            }
+        for index in 0..whole_pairs {
             for strip in 0..STRIPS {
-                let rest = &rows[strip][whole_pairs * pair_bytes..];
-                if tile + 1 == scales[0].len() && !rest.is_empty() {
-                    add_pair::<S, F, ROWS>(s, padding.extend(rest, pair_bytes), inputs, whole_pairs, &mut sums[strip]);
-                }
-                for input in 0..ROWS {
-                    let sum = s.add(sums[strip][input][0], sums[strip][input][1]);
-                    let scale = s.splat(f32::from_le_bytes(scales[strip][tile]));
-                    totals[strip][input] = s.mul_add(sum, scale, totals[strip][input]);
-                }
+                // SAFETY: the pair lies in the row, as checked above.
+                let pair = unsafe { rows[strip].get_unchecked(index * pair_bytes..(index + 1) * pair_bytes) };
+                prefetch_after(s, pair);
+                add_pair::<S, F, ROWS>(s, pair, inputs, index, &mut sums[strip]);
             }
         }
         for strip in 0..STRIPS {
+            let rest = &rows[strip][whole_pairs * pair_bytes..];
+            if !rest.is_empty() {
+                add_pair::<S, F, ROWS>(s, padding.extend(rest, pair_bytes), inputs, whole_pairs, &mut sums[strip]);
+            }
             for input in 0..ROWS {
-                out[strip + input][row] = Line(s.to_array(totals[strip][input]));
+                out[strip + input][row] = Line(s.to_array(s.add(sums[strip][input][0], sums[strip][input][1])));
             }
         }
+    }
+}
+
+/// Weights pass through the first-level cache as f16. In one go, the chains of steps would be too long to overlap.
+#[inline(always)]
+fn fp8_tile<S: Simd, const STRIPS: usize, const ROWS: usize>(
+    s: S,
+    products: [&Product<'_>; STRIPS],
+    inputs: [&[Line]; ROWS],
+    out: &mut [Spread; 2],
+) {
+    const STAGED: usize = 128;
+    let (columns, mut padding) = (products[0].weight.columns(), Padding::new());
+    let tile_columns = products[0].tile_columns::<F8_E4M3>().unwrap_or(columns);
+    let mut staged = [[Line([0.0; LANES]); STAGED / GROUP]; STRIPS];
+    for row in 0..products[0].height() {
+        let rows = products.map(|product| product.bytes_from(row));
+        let scales = products.map(|product| product.tile_scales::<F8_E4M3>(row));
+        for tile in 0..scales[0].len() {
+            let (mut sums, end) = ([[[s.zeros(); 2]; ROWS]; STRIPS], columns.min((tile + 1) * tile_columns));
+            let mut first = tile * tile_columns;
+            while first < end {
+                for strip in 0..STRIPS {
+                    // This may read on into the next row, where the activations are zero.
+                    let bytes = padding.extend(&rows[strip][first..], STAGED);
+                    prefetch_after(s, bytes);
+                    for (line, bytes) in staged[strip].iter_mut().zip(bytes.as_chunks::<GROUP>().0) {
+                        *line = bytemuck::cast(e4m3_as_f16(bytes));
+                    }
+                }
+                let staged = std::hint::black_box(&staged);
+                for pair in 0..(end - first).min(STAGED).div_ceil(GROUP) {
+                    for strip in 0..STRIPS {
+                        let bytes = bytemuck::bytes_of(&staged[strip][pair]);
+                        add_pair::<S, F16, ROWS>(s, bytes, inputs, first / GROUP + pair, &mut sums[strip]);
+                    }
+                }
+                first += STAGED;
+            }
+            for strip in 0..STRIPS {
+                for input in 0..ROWS {
+                    let sum = s.add(sums[strip][input][0], sums[strip][input][1]);
+                    let (scale, total) = (f32::from_le_bytes(scales[strip][tile]), &mut out[strip + input][row].0);
+                    *total = s.to_array(s.mul_add(
+                        sum,
+                        s.splat(scale),
+                        if tile == 0 { s.zeros() } else { s.floats(*total) },
+                    ));
+                }
+            }
+        }
+    }
+}
+
+/// Fetches as many bytes as these, further on.
+#[inline(always)]
+pub(crate) fn prefetch_after<S: Simd>(s: S, bytes: &[u8]) {
+    for line in 0..bytes.len().div_ceil(size_of::<Line>()) {
+        s.prefetch(bytes.as_ptr().wrapping_add(PREFETCH_BYTES + line * size_of::<Line>()));
     }
 }
 
@@ -234,9 +283,6 @@ fn add_pair<S: Simd, F: FloatFormat, const ROWS: usize>(
     index: usize,
     sums: &mut [[S::Floats; 2]; ROWS],
 ) {
-    for line in 0..pair.len().div_ceil(size_of::<Line>()) {
-        s.prefetch(pair.as_ptr().wrapping_add(PREFETCH_BYTES + line * size_of::<Line>()));
-    }
     for half in 0..2 {
         let weights = F::values(s, &pair[half * F::VECTOR_BYTES..]);
         for input in 0..ROWS {

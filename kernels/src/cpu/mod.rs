@@ -15,12 +15,12 @@ mod integer_gemm;
 mod isa;
 mod kv_pages;
 mod multiply;
-mod planes;
 mod routing;
 mod row_scaled;
 mod rowwise;
 mod self_check;
 mod simd;
+mod tables;
 mod unpack;
 
 pub use activations::Activations;

@@ -3,8 +3,9 @@
 use super::{
     Activations, GROUP, float_gemm, gemv, integer_gemm,
     isa::with_simd,
-    planes, row_scaled,
+    row_scaled,
     simd::{LANES, Line, Simd},
+    tables,
     unpack::{FloatFormat, IntegerFormat, with_format},
 };
 use crate::{Format, Phase, Weight};
@@ -150,8 +151,7 @@ fn multiply_generated(products: &[Product<'_>], out: &mut [&mut [Strip]], panel:
     let isa = products[0].input.isa;
     with_format!(products[0].weight.format(), F => {
         integer: with_simd!(integers isa, s => match const { F::FORMAT } {
-            Format::Q1_0 => planes::generated::<_, 8>(s, products, out, panel),
-            Format::Q2_0 => planes::generated::<_, 4>(s, products, out, panel),
+            Format::Q1_0 | Format::Q2_0 => products.iter().zip(out).for_each(|(product, out)| tables::generated(s, product, out, panel)),
             _ => gemv::integers::<_, F>(s, products, out, panel),
         }),
         float: with_simd!(floats isa, s => gemv::floats::<_, F>(s, products, out, panel)),

@@ -9,7 +9,7 @@ use bytemuck::{Zeroable, cast, pod_read_unaligned};
 use super::{
     Panel, STRIP_ROWS, Strip,
     encoding::Encoding,
-    gemv::{PREFETCH_BYTES, Spread},
+    gemv::{Spread, prefetch_after},
     isa::compiled_for,
     multiply::{Lookahead, Product},
     simd::{LANES, Line, SIGNED, Simd, for_tiles, unroll},
@@ -95,7 +95,7 @@ fn stream<S: Simd, const PLANES: usize, const STRIPS: usize, const ROWS: usize>(
         for line in 0..lines {
             for strip in 0..STRIPS {
                 let bytes = padding[strip].extend(&rows[strip][line * LINE..], LINE);
-                s.prefetch(bytes.as_ptr().wrapping_add(PREFETCH_BYTES));
+                prefetch_after(s, bytes);
                 let codes = codes::<S, PLANES>(s, bytes);
                 for input in 0..ROWS {
                     let mut partial = s.splat_quad(0);

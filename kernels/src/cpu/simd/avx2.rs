@@ -52,10 +52,14 @@ pub(super) fn gather_words(words: [u16; 8]) -> __m128i {
     register
 }
 
+/// Broadcasts and blends, which take half the time of the insertions that the optimiser would make of them.
 #[inline]
 #[target_feature(enable = "avx2")]
-pub(super) fn e4m3_as_halves(bytes: __m128i) -> __m256i {
-    _mm256_and_si256(_mm256_slli_epi16::<7>(_mm256_cvtepi8_epi16(bytes)), _mm256_set1_epi16(!0x4000))
+pub(super) fn collect_eight(words: &[&u32; 8]) -> __m256i {
+    let one = |word: usize| opaque(_mm256_set1_epi32(*words[word] as i32));
+    let two = |first: usize| opaque(_mm256_blend_epi32::<0xAA>(one(first), one(first + 1)));
+    let four = |first: usize| opaque(_mm256_blend_epi32::<0xCC>(two(first), two(first + 2)));
+    _mm256_blend_epi32::<0xF0>(four(0), four(4))
 }
 
 /// Evaluates an expression for each of a vector's two registers.
@@ -84,10 +88,10 @@ macro_rules! reduce {
     }};
 }
 
-/// Hides a value from the optimiser, which would regroup a chain of sums into a tree that spills.
+/// Hides a value from the optimiser, which would regroup a chain of sums, for one, into a tree that spills.
 #[inline]
 #[target_feature(enable = "avx2")]
-fn in_order(mut sum: __m256i) -> __m256i {
+fn opaque(mut sum: __m256i) -> __m256i {
     // SAFETY: the template is only a comment.
     unsafe { std::arch::asm!("/* {} */", inout(ymm_reg) sum, options(nomem, nostack, preserves_flags)) };
     sum
@@ -184,10 +188,6 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
             let bits: [__m128i; 2] = transmute(bits);
             both!(H => _mm256_castsi256_ps(_mm256_slli_epi32::<16>(_mm256_cvtepu16_epi32(bits[H]))))
         }
-        fn widen_e4m3(bytes: [u8; LANES]) -> Floats {
-            let bits: [__m128i; 2] = transmute(e4m3_as_halves(transmute(bytes)));
-            both!(H => _mm256_cvtph_ps(bits[H]))
-        }
         fn widen_bytes(values: [i8; LANES]) -> Bytes {
             let values: [i64; 2] = transmute(values);
             both!(H => _mm256_cvtepi8_epi32(_mm_cvtsi64_si128(values[H])))
@@ -218,6 +218,8 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
         }
 
         fn quarters(quarters: [&[u8; 16]; 4]) -> Bytes { both!(H => load_pair(quarters[2 * H], quarters[2 * H + 1])) }
+        fn collect(words: [&u32; LANES]) -> Bytes { both!(H => collect_eight(&words.as_chunks().0[H])) }
+        fn add_integers(a: Bytes, b: Bytes) -> Bytes { both!(H => opaque(_mm256_add_epi32(a[H], b[H]))) }
         fn splat_quad(quad: u32) -> Bytes { [_mm256_set1_epi32(quad as i32); 2] }
         fn as_floats(x: Bytes) -> Floats { transmute(x) }
         fn as_bytes(x: Floats) -> Bytes { transmute(x) }
@@ -242,6 +244,14 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
                 _mm256_and_si256(_mm256_cmpeq_epi8(selected, selectors), _mm256_set1_epi8(value as i8))
             })
         }
+        fn interleave(width: usize, a: Bytes, b: Bytes) -> [Bytes; 2] {
+            match width {
+                1 => [both!(H => _mm256_unpacklo_epi8(a[H], b[H])), both!(H => _mm256_unpackhi_epi8(a[H], b[H]))],
+                2 => [both!(H => _mm256_unpacklo_epi16(a[H], b[H])), both!(H => _mm256_unpackhi_epi16(a[H], b[H]))],
+                4 => [both!(H => _mm256_unpacklo_epi32(a[H], b[H])), both!(H => _mm256_unpackhi_epi32(a[H], b[H]))],
+                _ => [both!(H => _mm256_unpacklo_epi64(a[H], b[H])), both!(H => _mm256_unpackhi_epi64(a[H], b[H]))],
+            }
+        }
         fn lookup(table: Bytes, indices: Bytes) -> Bytes {
             both!(H => _mm256_shuffle_epi8(table[H], indices[H]))
         }
@@ -252,9 +262,9 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
             } else if max_code == SIGNED {
                 // Two full bytes times two would overflow 16 bits, so the sign moves to the activation.
                 let pairs = _mm256_maddubs_epi16(_mm256_abs_epi8(codes[H]), _mm256_sign_epi8(activations[H], codes[H]));
-                in_order(_mm256_add_epi32(partial[H], widen_pairs(pairs)))
+                opaque(_mm256_add_epi32(partial[H], widen_pairs(pairs)))
             } else {
-                in_order(_mm256_add_epi16(partial[H], _mm256_maddubs_epi16(codes[H], activations[H])))
+                opaque(_mm256_add_epi16(partial[H], _mm256_maddubs_epi16(codes[H], activations[H])))
             })
         }
         fn settle(max_code: u8, sums: Bytes, partial: Bytes) -> Bytes {

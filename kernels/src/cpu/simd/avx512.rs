@@ -4,7 +4,7 @@ use std::{arch::x86_64::*, mem::transmute};
 
 use super::{
     GROUPS, LANES, Line, Simd,
-    avx2::{e4m3_as_halves, gather_words, load_pair, sum_eight},
+    avx2::{collect_eight, gather_words, load_pair, sum_eight},
     primitives,
 };
 
@@ -93,7 +93,6 @@ impl<const BF16: bool> Simd for Avx512<BF16> {
         fn widen_bf16(bits: [u16; LANES]) -> __m512 {
             _mm512_castsi512_ps(_mm512_slli_epi32::<16>(_mm512_cvtepu16_epi32(transmute(bits))))
         }
-        fn widen_e4m3(bytes: [u8; LANES]) -> __m512 { _mm512_cvtph_ps(e4m3_as_halves(transmute(bytes))) }
         fn widen_bytes(values: [i8; LANES]) -> __m512i { _mm512_cvtepi8_epi32(transmute(values)) }
         fn narrow_f16(x: __m512) -> [u16; LANES] { transmute(_mm512_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(x)) }
         fn narrow_i8(x: __m512) -> [i8; LANES] { transmute(_mm512_cvtsepi32_epi8(_mm512_cvtps_epi32(x))) }
@@ -119,6 +118,10 @@ impl<const BF16: bool> Simd for Avx512<BF16> {
             let (low, high) = (load_pair(quarters[0], quarters[1]), load_pair(quarters[2], quarters[3]));
             _mm512_inserti64x4::<1>(_mm512_castsi256_si512(low), high)
         }
+        fn collect(words: [&u32; LANES]) -> __m512i {
+            let halves = words.as_chunks().0;
+            _mm512_inserti64x4::<1>(_mm512_castsi256_si512(collect_eight(&halves[0])), collect_eight(&halves[1]))
+        }
         fn splat_quad(quad: u32) -> __m512i { _mm512_set1_epi32(quad as i32) }
         fn as_floats(x: __m512i) -> __m512 { _mm512_castsi512_ps(x) }
         fn as_bytes(x: __m512) -> __m512i { _mm512_castps_si512(x) }
@@ -130,6 +133,14 @@ impl<const BF16: bool> Simd for Avx512<BF16> {
             _mm512_and_si512(_mm512_rorv_epi32(x, counts), _mm512_set1_epi8((((1 << width) - 1) << to) as i8))
         }
         fn expand_bits(bits: [u16; 4], value: u8) -> __m512i { _mm512_maskz_set1_epi8(transmute(bits), value as i8) }
+        fn interleave(width: usize, a: __m512i, b: __m512i) -> [__m512i; 2] {
+            match width {
+                1 => [_mm512_unpacklo_epi8(a, b), _mm512_unpackhi_epi8(a, b)],
+                2 => [_mm512_unpacklo_epi16(a, b), _mm512_unpackhi_epi16(a, b)],
+                4 => [_mm512_unpacklo_epi32(a, b), _mm512_unpackhi_epi32(a, b)],
+                _ => [_mm512_unpacklo_epi64(a, b), _mm512_unpackhi_epi64(a, b)],
+            }
+        }
         fn lookup(table: __m512i, indices: __m512i) -> __m512i { _mm512_shuffle_epi8(table, indices) }
 
         fn dot(_max_code: u8, partial: __m512i, codes: __m512i, activations: __m512i) -> __m512i {

@@ -59,8 +59,6 @@ pub(crate) trait Simd: Copy {
     /// As [`Simd::widen_f16`], for values that were gathered one by one.
     fn widen_gathered_f16(self, bits: [[u16; 8]; 2]) -> Self::Floats;
     fn widen_bf16(self, bits: [u16; LANES]) -> Self::Floats;
-    /// A 256th of each E4M3 value: its bits in the places of an f16's. The code for NaN gives 480.
-    fn widen_e4m3(self, bytes: [u8; LANES]) -> Self::Floats;
     /// Each as a 32-bit integer.
     fn widen_bytes(self, values: [i8; LANES]) -> Self::Bytes;
     /// Rounds to the nearest, and ties to even.
@@ -98,6 +96,8 @@ pub(crate) trait Simd: Copy {
     fn field(self, x: Self::Bytes, from: [i32; 4], to: i32, width: i32) -> Self::Bytes;
     /// `value` in each byte whose bit is set, and zero elsewhere.
     fn expand_bits(self, bits: [u16; 4], value: u8) -> Self::Bytes;
+    /// Within each quarter, alternates pieces of `width` bytes: those of its lower halves, and then of its upper.
+    fn interleave(self, width: usize, a: Self::Bytes, b: Self::Bytes) -> [Self::Bytes; 2];
     /// Looks up each index in its own quarter of `table`. An index is below 16, or else 128 for zero.
     fn lookup(self, table: Self::Bytes, indices: Self::Bytes) -> Self::Bytes;
 
@@ -117,7 +117,7 @@ pub(crate) trait Simd: Copy {
         scales: Self::Floats,
         total: Self::Floats,
     ) -> Self::Floats;
-    /// Each lane's two lowest bytes times their signed `factors`. Its other bytes must be zero, and the sum below 2^15.
+    /// For each two bytes, the sum of their products with their signed `factors`, which must be below 2^15.
     fn combine_bytes(self, bytes: Self::Bytes, factors: Self::Bytes) -> Self::Bytes;
     fn integers_to_floats(self, sums: Self::Bytes) -> Self::Floats;
 
@@ -166,6 +166,12 @@ pub(crate) trait Simd: Copy {
     #[inline(always)]
     fn words(self, words: [u32; LANES]) -> Self::Bytes {
         self.as_bytes(self.floats(bytemuck::cast(words)))
+    }
+
+    /// Sixteen words from anywhere in memory.
+    #[inline(always)]
+    fn collect(self, words: [&u32; LANES]) -> Self::Bytes {
+        self.words(words.map(|word| *word))
     }
 
     #[inline(always)]

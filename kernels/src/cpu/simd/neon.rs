@@ -119,12 +119,6 @@ impl Simd for Neon {
             let bits: [uint16x4_t; 4] = transmute(bits);
             each!(Q => vreinterpretq_f32_u32(vshll_n_u16::<16>(bits[Q])))
         }
-        fn widen_e4m3(bytes: [u8; LANES]) -> Floats {
-            let bytes: [int8x8_t; 2] = transmute(bytes);
-            let bits = each!(H => vandq_s16(vshll_n_s8::<7>(bytes[H]), vdupq_n_s16(!0x4000)), 0 1);
-            let bits: [uint16x4_t; 4] = transmute(bits);
-            each!(Q => from_halves(bits[Q]))
-        }
         fn widen_bytes(values: [i8; LANES]) -> Bytes {
             let values: [int8x8_t; 2] = transmute(values);
             let words: [int16x4_t; 4] = transmute([vmovl_s8(values[0]), vmovl_s8(values[1])]);
@@ -179,6 +173,19 @@ impl Simd for Neon {
                 let copies = vqtbl1q_u8(bytes, transmute([[2 * Q as u8; 8], [2 * Q as u8 + 1; 8]]));
                 vandq_u8(vtstq_u8(copies, selectors), vdupq_n_u8(value))
             })
+        }
+        fn interleave(width: usize, a: Bytes, b: Bytes) -> [Bytes; 2] {
+            macro_rules! zip {
+                ($low:ident, $high:ident) => {
+                    [each!(Q => transmute($low(transmute(a[Q]), transmute(b[Q])))), each!(Q => transmute($high(transmute(a[Q]), transmute(b[Q]))))]
+                };
+            }
+            match width {
+                1 => [each!(Q => vzip1q_u8(a[Q], b[Q])), each!(Q => vzip2q_u8(a[Q], b[Q]))],
+                2 => zip!(vzip1q_u16, vzip2q_u16),
+                4 => zip!(vzip1q_u32, vzip2q_u32),
+                _ => zip!(vzip1q_u64, vzip2q_u64),
+            }
         }
         fn lookup(table: Bytes, indices: Bytes) -> Bytes { each!(Q => vqtbl1q_u8(table[Q], indices[Q])) }
 

@@ -67,10 +67,6 @@ impl Simd for Plain {
         bits.map(|bits| f32::from_bits(u32::from(bits) << 16))
     }
 
-    fn widen_e4m3(self, bytes: [u8; LANES]) -> Floats {
-        self.widen_f16(bytes.map(|byte| u16::from(byte & 0x80) << 8 | u16::from(byte & 0x7F) << 7))
-    }
-
     fn widen_bytes(self, values: [i8; LANES]) -> Bytes {
         cast(values.map(i32::from))
     }
@@ -176,6 +172,15 @@ impl Simd for Plain {
     }
 
     #[inline]
+    fn interleave(self, width: usize, a: Bytes, b: Bytes) -> [Bytes; 2] {
+        let byte = |index: usize, half: usize| {
+            let piece = index % 16 / width;
+            [&a, &b][piece % 2][index / 16 * 16 + 8 * half + piece / 2 * width + index % width]
+        };
+        [0, 1].map(|half| from_fn(|index| byte(index, half)))
+    }
+
+    #[inline]
     fn lookup(self, table: Bytes, indices: Bytes) -> Bytes {
         from_fn(|index| if indices[index] < 16 { table[index / 16 * 16 + usize::from(indices[index])] } else { 0 })
     }
@@ -207,7 +212,8 @@ impl Simd for Plain {
     }
 
     fn combine_bytes(self, bytes: Bytes, factors: Bytes) -> Bytes {
-        self.dot(0, [0; 64], bytes, factors)
+        let product = |index: usize| i16::from(bytes[index]) * i16::from(factors[index] as i8);
+        cast::<[i16; 32], _>(from_fn(|word| product(2 * word) + product(2 * word + 1)))
     }
 
     fn integers_to_floats(self, sums: Bytes) -> Floats {

@@ -29,7 +29,6 @@ fn exercise<S: Simd>(s: S, seed: u64) -> Results {
         ("widen_f16", s.widen_f16(finite)),
         ("widen_gathered_f16", s.widen_gathered_f16(cast(finite))),
         ("widen_bf16", s.widen_bf16(finite)),
-        ("widen_e4m3", s.widen_e4m3(raw[0])),
         ("widen_i8", s.widen_i8(signed)),
         ("narrow_f16", s.widen_f16(s.narrow_f16(third))),
         ("narrow_i8", s.widen_i8(s.narrow_i8(s.sub(a, s.splat(0.25))))),
@@ -48,9 +47,10 @@ fn exercise<S: Simd>(s: S, seed: u64) -> Results {
     ];
     let integers = [
         ("quarters", bytes),
+        ("collect", s.collect([(); LANES].map(|()| rng.u32(..)).each_ref())),
         ("splat_quad", s.splat_quad(rng.u32(..))),
         ("and", s.and(bytes, s.as_bytes(third))),
-        ("combine_bytes", s.combine_bytes(s.and(bytes, s.splat_quad(0xFFFF)), s.splat_quad(0x0410))),
+        ("combine_bytes", s.combine_bytes(bytes, s.splat_quad(0x2001_0410))),
         ("or", s.or(bytes, s.as_bytes(third))),
         ("xor", s.xor(bytes, s.as_bytes(third))),
         ("field down", s.field(bytes, [0, 4, 0, 4], 0, 4)),
@@ -58,6 +58,8 @@ fn exercise<S: Simd>(s: S, seed: u64) -> Results {
         ("expand_bits", s.expand_bits(from_fn(|_| rng.u16(..)), 16)),
         ("lookup", s.lookup(bytes, indices)),
     ];
+    let interleaved = [1, 2, 4, 8].map(|width| s.interleave(width, bytes, indices).map(|bytes| ("interleave", bytes)));
+    let integers = integers.into_iter().chain(interleaved.into_iter().flatten());
     let dots = [
         ("groups to 15", scaled_groups(s, 15, 2, &mut rng)),
         ("groups to 31", scaled_groups(s, 31, 2, &mut rng)),

@@ -5,7 +5,7 @@
 
 use bytemuck::cast;
 
-use super::{IntegerFormat, factors, integer_formats, read};
+use super::{IntegerFormat, factors, integer_formats, per_quarter, read};
 use crate::{
     Format,
     cpu::simd::{GROUPS, LANES, SIGNED, Simd},
@@ -21,12 +21,22 @@ const fn parse<const ENTRIES: usize, const WEIGHTS: usize>(text: &[u8]) -> [[u8;
     entries
 }
 
-static IQ1_BOOK: [[u8; 8]; 2048] = parse(include_bytes!("codebooks/iq1.txt"));
-static IQ2_XXS_BOOK: [[u8; 8]; 256] = parse(include_bytes!("codebooks/iq2_xxs.txt"));
-static IQ2_XS_BOOK: [[u8; 8]; 512] = parse(include_bytes!("codebooks/iq2_xs.txt"));
-static IQ2_S_BOOK: [[u8; 8]; 1024] = parse(include_bytes!("codebooks/iq2_s.txt"));
-static IQ3_XXS_BOOK: [[u8; 4]; 256] = parse(include_bytes!("codebooks/iq3_xxs.txt"));
-static IQ3_S_BOOK: [[u8; 4]; 512] = parse(include_bytes!("codebooks/iq3_s.txt"));
+macro_rules! codebooks {
+    ($($name:ident: [$entry:ty; $count:literal] = $file:literal;)*) => {$(
+        // SAFETY: any bytes make an integer.
+        static $name: [$entry; $count] =
+            unsafe { std::mem::transmute(parse::<$count, { size_of::<$entry>() }>(include_bytes!($file))) };
+    )*};
+}
+
+codebooks! {
+    IQ1_BOOK: [u64; 2048] = "codebooks/iq1.txt";
+    IQ2_XXS_BOOK: [u64; 256] = "codebooks/iq2_xxs.txt";
+    IQ2_XS_BOOK: [u64; 512] = "codebooks/iq2_xs.txt";
+    IQ2_S_BOOK: [u64; 1024] = "codebooks/iq2_s.txt";
+    IQ3_XXS_BOOK: [u32; 256] = "codebooks/iq3_xxs.txt";
+    IQ3_S_BOOK: [u32; 512] = "codebooks/iq3_s.txt";
+}
 
 // The code for each level, and then for each level whose sign bit is set.
 /// Eight times -1, 0 and 1, shifted up or down by an eighth, and raised by 9.
@@ -37,16 +47,27 @@ const IQ3_XXS_CODES: [[i8; 8]; 2] = [[33, 37, 41, 45, 49, 53, 57, 62], [29, 25, 
 /// The levels are the odd numbers to 15. They are raised by 15, and halved.
 const IQ3_S_CODES: [[i8; 8]; 2] = [[8, 9, 10, 11, 12, 13, 14, 15], [7, 6, 5, 4, 3, 2, 1, 0]];
 
-/// A vector of codes. `$levels` and `$signs` are those of the eight weights that are number `$eighth` in their span.
+/// `$value` for each eight weights of a vector, which are number `$eighth` in their span.
+macro_rules! per_eight {
+    ($run:ident, $half:ident, |$eighth:ident| $value:expr) => {
+        per_quarter!(group in $run => [{ let $eighth = 4 * group + 2 * $half; $value }, { let $eighth = 4 * group + 2 * $half + 1; $value }])
+    };
+}
+
+/// A vector of codes. Each eight weights have a byte of signs, and one entry of levels or two.
 macro_rules! signed_levels {
-    ($s:ident, $run:ident, $half:ident, $codes:ident, |$eighth:ident| $levels:expr, $signs:expr) => {{
-        let (mut levels, mut signs) = ([[0u8; 8]; 8], [0u8; 8]);
-        crate::cpu::simd::unroll!(for PLACE in [0, 1, 2, 3, 4, 5, 6, 7] {
-            let $eighth = 4 * GROUPS[$run][PLACE / 2] + 2 * $half + PLACE % 2;
-            (levels[PLACE], signs[PLACE]) = ($levels, $signs);
-        });
-        $s.lookup($s.words(cast([$codes; 4])), $s.or($s.words(cast(levels)), $s.expand_bits(cast(signs), 8)))
+    ($s:ident, $run:ident, $half:ident, $codes:ident, |$eighth:ident| [$first:expr, $second:expr], $signs:expr) => {{
+        let entries = per_eight!($run, $half, |$eighth| [$first, $second]);
+        let levels = $s.collect(*entries.as_flattened().as_flattened().as_array().expect("a vector has sixteen"));
+        signed_levels!(@signed $s, $codes, levels, per_eight!($run, $half, |$eighth| $signs))
     }};
+    ($s:ident, $run:ident, $half:ident, $codes:ident, |$eighth:ident| $levels:expr, $signs:expr) => {{
+        let levels = $s.words(cast(per_eight!($run, $half, |$eighth| $levels)));
+        signed_levels!(@signed $s, $codes, levels, per_eight!($run, $half, |$eighth| $signs))
+    }};
+    (@signed $s:ident, $codes:ident, $levels:ident, $signs:expr) => {
+        $s.lookup($s.words(cast([$codes; 4])), $s.or($levels, $s.expand_bits(cast($signs), 8)))
+    };
 }
 
 /// A header: the f16 `$factor` times one more than twice each group's `$number`.
@@ -68,7 +89,7 @@ integer_formats! {
         }
         codes(run, half) {
             signed_levels!(s, run, half, IQ1_CODES,
-                |eighth| IQ1_BOOK[index(span[2 + eighth], read::<u16>(span, 34 + eighth / 4 * 2) >> (eighth % 4 * 3) & 7)],
+                |eighth| IQ1_BOOK[index(alone(&span[2 + eighth]), read::<u16>(span, 34 + eighth / 4 * 2) >> (eighth % 4 * 3) & 7)],
                 (span[35 + eighth / 4 * 2] as i8 >> 7) as u8)
         }
     }
@@ -81,7 +102,7 @@ integer_formats! {
         }
         codes(run, half) {
             signed_levels!(s, run, half, IQ1_CODES,
-                |eighth| IQ1_BOOK[index(span[eighth], u16::from(span[32 + eighth / 2]) >> (eighth % 2 * 4) & 7)],
+                |eighth| IQ1_BOOK[index(alone(&span[eighth]), u16::from(span[32 + eighth / 2]) >> (eighth % 2 * 4) & 7)],
                 ((span[32 + eighth / 2] << (4 - eighth % 2 * 4)) as i8 >> 7) as u8)
         }
     }
@@ -109,7 +130,7 @@ integer_formats! {
         }
         codes(run, half) {
             signed_levels!(s, run, half, IQ2_CODES,
-                |eighth| IQ2_S_BOOK[index(span[2 + eighth], u16::from(span[66 + eighth / 4]) >> (eighth % 4 * 2) & 3)],
+                |eighth| IQ2_S_BOOK[index(alone(&span[2 + eighth]), u16::from(span[66 + eighth / 4]) >> (eighth % 4 * 2) & 3)],
                 span[34 + eighth])
         }
     }
@@ -117,7 +138,7 @@ integer_formats! {
         header(s, span, _) { odd_multiples!(s, factors(s, span, [0, 0]), |group| read::<u32>(span, 66 + 4 * group) >> 28) }
         codes(run, half) {
             signed_levels!(s, run, half, IQ3_XXS_CODES,
-                |eighth| cast([IQ3_XXS_BOOK[usize::from(span[2 + 2 * eighth])], IQ3_XXS_BOOK[usize::from(span[3 + 2 * eighth])]]),
+                |eighth| [&IQ3_XXS_BOOK[usize::from(span[2 + 2 * eighth])], &IQ3_XXS_BOOK[usize::from(span[3 + 2 * eighth])]],
                 even_signs(read::<u32>(span, 66 + eighth / 4 * 4) >> (eighth % 4 * 7)))
         }
     }
@@ -125,7 +146,7 @@ integer_formats! {
         header(s, span, _) { odd_multiples!(s, factors(s, span, [0, 0]), |group| read::<u32>(span, 106) >> (4 * group) & 15) }
         codes(run, half) {
             signed_levels!(s, run, half, IQ3_S_CODES,
-                |eighth| cast([iq3_s_entry(span, 2 * eighth), iq3_s_entry(span, 2 * eighth + 1)]),
+                |eighth| [iq3_s_entry(span, 2 * eighth), iq3_s_entry(span, 2 * eighth + 1)],
                 span[74 + eighth])
         }
     }
@@ -137,8 +158,26 @@ fn index(low: u8, high: u16) -> usize {
 }
 
 #[inline(always)]
-fn iq3_s_entry(span: &[u8], entry: usize) -> [u8; 4] {
-    IQ3_S_BOOK[index(span[2 + entry], u16::from(span[66 + entry / 8]) >> (entry % 8) & 1)]
+fn iq3_s_entry(span: &[u8], entry: usize) -> &'static u32 {
+    // A byte holds eight indices' ninth bits. Adding them from a table takes one step instead of three.
+    static NINTH_BITS: [[u32; 8]; 256] = {
+        let (mut bits, mut index) = ([[0; 8]; 256], 0);
+        while index < 256 * 8 {
+            bits[index / 8][index % 8] = ((index / 8) as u32 >> (index % 8) & 1) << 8;
+            index += 1;
+        }
+        bits
+    };
+    let index = u32::from(alone(&span[2 + entry])) + NINTH_BITS[usize::from(span[66 + entry / 8])][entry % 8];
+    // SAFETY: an index is a byte under one more bit.
+    unsafe { IQ3_S_BOOK.get_unchecked(index as usize) }
+}
+
+/// Reads an index by itself. The optimiser would move several through a vector, which takes three times as long.
+#[inline(always)]
+fn alone<T: Copy>(index: &T) -> T {
+    // SAFETY: a reference can be read.
+    unsafe { std::ptr::read_volatile(index) }
 }
 
 /// The lowest seven bits, under an eighth that makes their count even.

@@ -2,7 +2,7 @@
 
 use bytemuck::cast;
 
-use super::{IntegerFormat, at, bit_fields, block_nibbles, factors, integer_formats, per_quarter, read};
+use super::{IntegerFormat, at, bit_fields, block_nibbles, e4m3_as_f16, factors, integer_formats, per_quarter, read};
 use crate::{
     Format,
     cpu::simd::{GROUPS, LANES, Simd},
@@ -66,7 +66,7 @@ integer_formats! {
                 let scale = span[group / 2 * 36 + group % 2 * 2 + half];
                 scales[group] = if scale == 0x7F { 0 } else { scale & 0x7F };
             }
-            s.widen_e4m3(cast([scales; 2]))
+            s.widen_f16(cast([e4m3_as_f16(&scales); 2]))
         }
         codes(run, half) {
             let bytes = per_quarter!(group in run => {

@@ -98,7 +98,7 @@ pub(crate) fn read<T: Pod>(bytes: &[u8], offset: usize) -> T {
 }
 
 macro_rules! float_formats {
-    ($($name:ident: $widen:ident times $unit:literal;)*) => {$(
+    ($($name:ident: $unit:literal times |$s:ident, $bytes:ident| $values:expr;)*) => {$(
         #[allow(non_camel_case_types)]
         pub(crate) struct $name;
 
@@ -107,18 +107,28 @@ macro_rules! float_formats {
             const UNIT: f32 = $unit;
 
             #[inline(always)]
-            fn values<S: Simd>(s: S, bytes: &[u8]) -> S::Floats {
-                s.$widen(read(bytes, 0))
+            fn values<S: Simd>($s: S, $bytes: &[u8]) -> S::Floats {
+                $values
             }
         }
     )*};
 }
 
 float_formats! {
-    F32: floats times 1.0;
-    F16: widen_f16 times 1.0;
-    BF16: widen_bf16 times 1.0;
-    F8_E4M3: widen_e4m3 times 256.0;
+    F32: 1.0 times |s, bytes| s.floats(read(bytes, 0));
+    F16: 1.0 times |s, bytes| s.widen_f16(read(bytes, 0));
+    BF16: 1.0 times |s, bytes| s.widen_bf16(read(bytes, 0));
+    F8_E4M3: 256.0 times |s, bytes| s.widen_f16(e4m3_as_f16(at(bytes, 0)));
+}
+
+/// A 256th of each E4M3 value: its bits in the places of an f16's. The code for NaN gives 480.
+#[inline(always)]
+pub(crate) fn e4m3_as_f16<const COUNT: usize>(bytes: &[u8; COUNT]) -> [u16; COUNT] {
+    let mut halves = [0; COUNT];
+    for index in 0..COUNT {
+        halves[index] = (i16::from(bytes[index] as i8) << 7) as u16 & !0x4000;
+    }
+    halves
 }
 
 macro_rules! integer_formats {
