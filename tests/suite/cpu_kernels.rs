@@ -13,7 +13,7 @@ use proptest::prelude::*;
 
 use crate::{
     seeded::seeded,
-    support::numbers::{BLOCKS, dot, exact_activations, random_weights},
+    support::numbers::{BLOCKS, dot, exact_activations, exact_input, random_weights},
 };
 
 /// Zeros that start on a cache line.
@@ -23,23 +23,6 @@ fn aligned(bytes: usize) -> Vec<Strip> {
 
 fn every_path() -> impl Iterator<Item = (Isa, Phase)> {
     Isa::available().into_iter().flat_map(|isa| [(isa, Phase::Prefill), (isa, Phase::Decode)])
-}
-
-/// Q1_0 and Q2_0 look up each nibble's product in a table of ten bits, so no activations are exact for them.
-/// This is six standard deviations of that rounding.
-fn table_rounding(format: Format, weights: &[f32], x: &[f32]) -> f64 {
-    let (per_nibble, range) = match format {
-        Format::Q1_0 => (4, 2.0),
-        Format::Q2_0 => (2, 3.0),
-        _ => return 0.0,
-    };
-    let blocks = weights.chunks(format.block_weights()).zip(x.chunks(format.block_weights()));
-    let variances = blocks.map(|(weights, x)| {
-        let scale = weights.iter().map(|weight| weight.abs()).filter(|&size| size > 0.0).fold(f32::MAX, f32::min);
-        let sizes = x.chunks(per_nibble).map(|nibble| nibble.iter().map(|value| value.abs()).sum());
-        32.0 / 12.0 * f64::from(scale * range * sizes.fold(0.0, f32::max) / 1023.0).powi(2)
-    });
-    6.0 * variances.sum::<f64>().sqrt()
 }
 
 /// Each row of `x` times `weight`.
@@ -89,7 +72,7 @@ proptest! {
             // Files promise no alignment.
             let bytes = [&[0], &bytes[..]].concat();
             let weight = Weight::new(format, outputs, columns, &bytes[1..]);
-            let x: Vec<_> = (0..rows).map(|_| exact_activations(columns, &mut rng)).collect();
+            let x: Vec<_> = (0..rows).map(|_| exact_input(format, columns, &mut rng)).collect();
             let x: Vec<_> = x.iter().map(Vec::as_slice).collect();
             let naive = |x: &[f32]| -> Vec<_> {
                 values.chunks(columns).map(|row| (dot(row, x), 2e-5 * (dot(row, row) * dot(x, x)).sqrt())).collect()
@@ -97,10 +80,8 @@ proptest! {
             let expected: Vec<_> = x.iter().map(|x| naive(x)).collect();
             for (isa, phase) in every_path() {
                 let ours = product(isa, phase, weight, &x);
-                for (index, (&ours, (expected, bound))) in ours.iter().flatten().zip(expected.iter().flatten()).enumerate() {
-                    let weights = &values[index % outputs * columns..][..columns];
-                    let bound = bound + if phase == Phase::Decode { table_rounding(format, weights, x[index / outputs]) } else { 0.0 };
-                    prop_assert!((f64::from(ours) - expected).abs() <= bound, "{format} {phase:?} on {isa}: {ours} is not {expected}");
+                for (&ours, (expected, bound)) in ours.iter().flatten().zip(expected.iter().flatten()) {
+                    prop_assert!((f64::from(ours) - expected).abs() <= *bound, "{format} {phase:?} on {isa}: {ours} is not {expected}");
                 }
                 let alone = rng.usize(..rows);
                 prop_assert_eq!(&product(isa, phase, weight, &x[alone..=alone])[0], &ours[alone], "{} {:?} on {}", format, phase, isa);

@@ -2,7 +2,7 @@
 //!
 //! A nibble of weights has sixteen possible products with its activations, which make a table. Sixteen rows of weights
 //! are transposed, so that one lookup serves the same nibble of them all. An entry has ten bits, kept as two of five,
-//! so that eight entries add up within a byte. That is finer than 8-bit activations are.
+//! so that eight entries add up within a byte.
 
 use std::sync::atomic::{Ordering, compiler_fence};
 
@@ -22,7 +22,6 @@ use crate::Format;
 const BLOCK_BYTES: usize = 18;
 const BLOCK_NIBBLES: usize = 32;
 const SPAN_BYTES: usize = 4 * BLOCK_BYTES;
-const LARGEST_ENTRY: f32 = 1023.0;
 const SETS: usize = STRIP_ROWS / LANES;
 /// Rows of activations that share one transposition.
 const TILE_ROWS: usize = 16;
@@ -50,6 +49,8 @@ impl TableSpan {
 pub(crate) fn tabulate<S: Simd, const PER_NIBBLE: usize>(s: S, values: &[f32], spans: &mut [TableSpan]) {
     // Weights run from -1 to 1 in one bit, and from -1 to 2 in two. Here they are counted from their middle.
     let (bits, middle, reach) = if PER_NIBBLE == 4 { (1, 0.0, 1.0) } else { (2, 0.5, 1.5) };
+    // With these many steps, each activation of a block's largest nibble has the 127 of an 8-bit integer.
+    let steps = 2.0 * reach * 127.0 * PER_NIBBLE as f32;
     let mut weights = [[0.0; LANES]; PER_NIBBLE];
     for place in 0..PER_NIBBLE {
         for nibble in 0..LANES {
@@ -69,14 +70,14 @@ pub(crate) fn tabulate<S: Simd, const PER_NIBBLE: usize>(s: S, values: &[f32], s
                 sums[nibble / LANES][nibble % LANES] += value;
             }
         }
-        let largest = reach * s.largest(s.max(s.floats(sizes[0]), s.floats(sizes[1])));
-        let step = 2.0 * largest / LARGEST_ENTRY;
+        let step = 2.0 * reach * s.largest(s.max(s.floats(sizes[0]), s.floats(sizes[1]))) / steps;
         let inverse = s.splat(if step >= f32::MIN_POSITIVE { 1.0 / step } else { 0.0 });
-        let least = middle * s.sum(s.add(s.floats(sums[0]), s.floats(sums[1]))) - BLOCK_NIBBLES as f32 * largest;
+        let least = middle * s.sum(s.add(s.floats(sums[0]), s.floats(sums[1])))
+            - reach * s.sum(s.add(s.floats(sizes[0]), s.floats(sizes[1])));
         span.steps.0[4 * quarter..][..4].fill(step);
         span.least.0[4 * quarter..][..4].fill(least);
-        for (values, tables) in block.iter().zip(&mut span.tables) {
-            let mut products = s.splat(largest);
+        for ((values, size), tables) in block.iter().zip(sizes.as_flattened()).zip(&mut span.tables) {
+            let mut products = s.splat(reach * size);
             for place in 0..PER_NIBBLE {
                 products = s.mul_add(s.floats(weights[place]), s.splat(values[place]), products);
             }

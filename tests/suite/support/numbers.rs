@@ -68,6 +68,18 @@ pub fn exact_activations(columns: usize, rng: &mut Rng) -> Vec<f32> {
 
 /// An input that loses nothing when it is rounded for weights of this format.
 pub fn exact_input(format: Format, columns: usize, rng: &mut Rng) -> Vec<f32> {
+    if matches!(format, Format::Q1_0 | Format::Q2_0) {
+        // The CPU's tables take their step from a block's four largest neighbours.
+        let mut x: Vec<f32> = (0..columns).map(|_| f32::from(rng.i8(-127..=127))).collect();
+        for block in x.chunks_mut(128) {
+            for group in block.chunks_mut(32) {
+                group[4 * rng.usize(..8)..][..4].fill_with(|| if rng.bool() { 127.0 } else { -127.0 });
+            }
+            let scale = [0.0, 0.25, 1.0, 2.0][rng.usize(..4)];
+            block.iter_mut().for_each(|value| *value *= scale);
+        }
+        return x;
+    }
     if !format.has_row_scale() {
         return exact_activations(columns, rng);
     }
