@@ -28,7 +28,7 @@ macro_rules! formats {
                 match self { $(Format::$name => $gguf_id,)* }
             }
 
-            /// Weights per block.
+            /// Weights per block: a power of two.
             pub const fn block_weights(self) -> usize {
                 match self { $(Format::$name => $weights,)* }
             }
@@ -107,8 +107,9 @@ impl Format {
     }
 
     /// The size of a row of `columns` weights, which must be whole blocks.
+    #[inline]
     pub const fn row_bytes(self, columns: usize) -> usize {
-        let blocks = (columns / self.block_weights()).saturating_mul(self.block_bytes());
+        let blocks = (columns >> self.block_weights().trailing_zeros()).saturating_mul(self.block_bytes());
         blocks.saturating_add(if self.has_row_scale() { Format::ROW_SCALE_BYTES } else { 0 })
     }
 }

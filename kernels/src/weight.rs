@@ -29,8 +29,9 @@ impl<'a> Weight<'a> {
     ///
     /// # Panics
     /// If a row is not whole blocks, or `bytes` is too short.
+    #[inline]
     pub fn new(format: Format, rows: usize, columns: usize, bytes: &'a [u8]) -> Self {
-        assert!(columns.is_multiple_of(format.block_weights()), "{columns} is not whole {format} blocks");
+        assert!(columns & (format.block_weights() - 1) == 0, "{columns} is not whole {format} blocks");
         let row_bytes = format.row_bytes(columns);
         Weight { format, rows, columns, row_bytes, bytes: &bytes[..rows * row_bytes], scales: None }
     }

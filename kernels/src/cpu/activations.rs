@@ -15,21 +15,29 @@ use crate::{Format, Phase};
 #[derive(Clone, Copy)]
 struct RowLayout {
     offsets: [Option<(Encoding, usize)>; Encoding::COUNT],
+    /// How many of them are there.
+    count: usize,
     bytes: usize,
 }
 
 impl RowLayout {
     fn new(columns: usize, formats: impl IntoIterator<Item = Format>, phase: Phase, multiplies_bf16: bool) -> Self {
-        let mut layout = RowLayout { offsets: [None; _], bytes: 0 };
+        let mut layout = RowLayout { offsets: [None; _], count: 0, bytes: 0 };
         for encoding in formats.into_iter().map(|format| Encoding::of(format, phase, multiplies_bf16)) {
             if layout.offsets[encoding.index()].is_none() {
                 layout.offsets[encoding.index()] = Some((encoding, layout.bytes));
+                layout.count += 1;
                 layout.bytes += encoding.row_bytes(columns).next_multiple_of(size_of::<Line>());
             }
         }
         // An odd number of lines keeps the rows of a tile in different cache sets.
         layout.bytes |= size_of::<Line>();
         layout
+    }
+
+    #[inline(always)]
+    fn entries(&self) -> impl Iterator<Item = (Encoding, usize)> {
+        self.offsets.iter().flatten().copied().take(self.count)
     }
 }
 
@@ -77,12 +85,20 @@ impl<'a> Activations<'a> {
         self.start.wrapping_add(row * self.layout.bytes)
     }
 
+    /// Gives each row in `encoding`.
+    #[inline(always)]
+    fn viewer<'b, T: 'b>(&'b self, encoding: Encoding) -> impl Fn(u32) -> &'b [T] {
+        let (_, offset) = self.layout.offsets[encoding.index()].expect("the activations were laid out for this format");
+        let count = encoding.row_bytes(self.columns) / size_of::<T>();
+        // SAFETY: the row lies in the buffer, on a line; any bits make a `T`; and writers keep away meanwhile.
+        move |row| unsafe {
+            std::slice::from_raw_parts(self.row_start(row as usize).wrapping_add(offset).cast(), count)
+        }
+    }
+
     #[inline(always)]
     fn view<T>(&self, row: u32, encoding: Encoding) -> &[T] {
-        let (_, offset) = self.layout.offsets[encoding.index()].expect("the activations were laid out for this format");
-        let start = self.row_start(row as usize).wrapping_add(offset);
-        // SAFETY: the row lies in the buffer, on a line; any bits make a `T`; and writers keep away meanwhile.
-        unsafe { std::slice::from_raw_parts(start.cast(), encoding.row_bytes(self.columns) / size_of::<T>()) }
+        self.viewer(encoding)(row)
     }
 
     #[inline(always)]
@@ -91,8 +107,8 @@ impl<'a> Activations<'a> {
     }
 
     #[inline(always)]
-    pub(crate) fn groups(&self, row: u32) -> &[IntegerGroup] {
-        self.view(row, Encoding::Groups)
+    pub(crate) fn groups<'b>(&'b self) -> impl Fn(u32) -> &'b [IntegerGroup] {
+        self.viewer(Encoding::Groups)
     }
 
     #[inline(always)]
@@ -136,8 +152,10 @@ impl<'a> Activations<'a> {
         );
         let (groups, rest) = values.as_chunks::<GROUP>();
         let mut last = [0.0; GROUP];
-        last[..rest.len()].copy_from_slice(rest);
-        for &(encoding, offset) in self.layout.offsets.iter().flatten() {
+        if !rest.is_empty() {
+            last[..rest.len()].copy_from_slice(rest);
+        }
+        for (encoding, offset) in self.layout.entries() {
             let start = self.row_start(row).wrapping_add(offset);
             let padded_end = if end == self.columns { end.next_multiple_of(encoding.padding()) } else { end };
             with_simd!(floats self.isa, s => compiled_for!(s, {
@@ -152,7 +170,7 @@ impl<'a> Activations<'a> {
 
     /// Whether a row that was written in parts must be finished, because a format needs all of it at once.
     pub fn needs_finishing(&self) -> bool {
-        self.layout.offsets.iter().flatten().any(|(encoding, _)| encoding.is_staged())
+        self.layout.entries().any(|(encoding, _)| encoding.is_staged())
     }
 
     /// Completes a row, once, after all its parts have been written.
@@ -160,7 +178,7 @@ impl<'a> Activations<'a> {
     /// # Safety
     /// Meanwhile no other thread may write or multiply this row.
     pub unsafe fn finish(&self, row: usize) {
-        for &(encoding, offset) in self.layout.offsets.iter().flatten() {
+        for (encoding, offset) in self.layout.entries() {
             if encoding.is_staged() {
                 let (start, bytes) = (self.row_start(row).wrapping_add(offset), encoding.row_bytes(self.columns));
                 // SAFETY: the encoding lies in the row, on a line, and the caller keeps other threads from it.

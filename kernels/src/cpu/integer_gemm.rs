@@ -94,6 +94,7 @@ fn sweep<S: Simd, const HEADERS: usize, const MAX_CODE: u8>(
     let (groups, panel_groups) = (product.weight.columns() / GROUP, PANEL_SPANS / vectors * SPAN_GROUPS);
     let vector_lines = panel_groups * group_lines(HEADERS);
     out.fill(Strip([0.0; STRIP_ROWS]));
+    let groups_of = product.input.groups();
     for first_row in (0..product.height()).step_by(vectors * LANES) {
         let tiles = groups.div_ceil(panel_groups) * out.len().div_ceil(tile_rows);
         let mut lookahead = Lookahead::new(product, first_row..first_row + vectors * LANES, tiles);
@@ -109,7 +110,7 @@ fn sweep<S: Simd, const HEADERS: usize, const MAX_CODE: u8>(
                 ($vectors:literal, $sizes:tt) => {
                     for_tiles!((start, ROWS) in out.len(), sizes $sizes {
                         lookahead.advance(s);
-                        let inputs = from_fn(|row| &product.input.groups(product.rows[start + row])[first..]);
+                        let inputs = from_fn(|row| &groups_of(product.rows[start + row])[first..]);
                         let strips: &mut [Strip; ROWS] = out[start..].first_chunk_mut().expect("the tile fits");
                         compiled_for!(s, tile::<S, HEADERS, MAX_CODE, $vectors, ROWS>(s, panel, count, inputs, strips, first_row / LANES));
                     })

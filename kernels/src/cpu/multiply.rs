@@ -33,7 +33,7 @@ pub struct Panel(pub(crate) [Line; 512]);
 /// One call's operands.
 #[derive(Clone, Copy)]
 pub(crate) struct Product<'a> {
-    pub weight: Weight<'a>,
+    pub weight: &'a Weight<'a>,
     /// The strip's first row of `weight`.
     pub first: usize,
     pub input: &'a Activations<'a>,
@@ -41,6 +41,12 @@ pub(crate) struct Product<'a> {
 }
 
 impl<'a> Product<'a> {
+    #[inline(always)]
+    fn new(weight: &'a Weight<'a>, first: usize, input: &'a Activations<'a>, rows: &'a [u32], out: &[Strip]) -> Self {
+        assert!(weight.columns() == input.columns && first < weight.rows() && rows.len() == out.len());
+        Product { weight, first, input, rows }
+    }
+
     /// Rows of the strip that the matrix has.
     #[inline(always)]
     pub fn height(&self) -> usize {
@@ -128,23 +134,33 @@ pub fn multiply<'a>(
     rows: &[u32],
     panel: &mut Panel,
 ) {
-    let strips = strips.into_iter().map(|StripOf { weight, first, out }| {
-        assert!(weight.columns() == input.columns && first < weight.rows() && rows.len() == out.len());
-        (Product { weight, first, input, rows }, out)
-    });
-    let mut strips = strips.filter(|_| !rows.is_empty()).peekable();
-    while let Some((product, out)) = strips.next() {
+    let mut strips = strips.into_iter();
+    while !rows.is_empty()
+        && let Some(StripOf { ref weight, first, out }) = strips.next()
+    {
+        let product = Product::new(weight, first, input, rows, out);
+        let Some(StripOf { ref weight, first, out: other_out }) = strips.next() else {
+            return multiply_alone(product, out, panel);
+        };
+        let other = Product::new(weight, first, input, rows, other_out);
         let kind = |product: &Product<'_>| (product.weight.format(), product.height(), product.weight.scale_tile());
-        if input.phase == Phase::Prefill {
-            multiply_prompt(&product, out, panel);
-        } else if let Some((other, other_out)) = strips.next_if(|(other, _)| kind(other) == kind(&product)) {
+        if input.phase == Phase::Decode && kind(&product) == kind(&other) {
             multiply_generated(&[product, other], &mut [out, other_out], panel);
+            product.scale_rows(out);
             other.scale_rows(other_out);
         } else {
-            multiply_generated(&[product], &mut [out], panel);
+            multiply_alone(product, out, panel);
+            multiply_alone(other, other_out, panel);
         }
-        product.scale_rows(out);
     }
+}
+
+fn multiply_alone(product: Product<'_>, out: &mut [Strip], panel: &mut Panel) {
+    match product.input.phase {
+        Phase::Prefill => multiply_prompt(&product, out, panel),
+        Phase::Decode => multiply_generated(&[product], &mut [out], panel),
+    }
+    product.scale_rows(out);
 }
 
 fn multiply_generated(products: &[Product<'_>], out: &mut [&mut [Strip]], panel: &mut Panel) {

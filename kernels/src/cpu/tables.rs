@@ -4,8 +4,6 @@
 //! are transposed, so that one lookup serves the same nibble of them all. An entry has ten bits, kept as two of five,
 //! so that eight entries add up within a byte.
 
-use std::sync::atomic::{Ordering, compiler_fence};
-
 use bytemuck::{Zeroable, cast, cast_slice_mut};
 
 use super::{
@@ -97,7 +95,8 @@ fn rounded<S: Simd>(s: S, x: S::Floats) -> S::Floats {
 }
 
 /// One span of sixteen rows, half transposed.
-#[derive(Zeroable)]
+#[derive(Clone, Copy, bytemuck::Pod, Zeroable)]
+#[repr(C)]
 struct Staged {
     /// For each four bytes of a block, and each four rows: every row's first byte, then their second, and so on.
     codes: [[Line; 4]; 4],
@@ -111,14 +110,16 @@ type Totals = [Line; 4];
 pub(crate) fn generated<S: Simd>(s: S, product: &Product<'_>, out: &mut [Strip], panel: &mut Panel) {
     let encoding = Encoding::Tables(if product.weight.format() == Format::Q1_0 { 1 } else { 2 });
     let spans = product.weight.row_bytes().div_ceil(SPAN_BYTES);
-    let totals: &mut [[Totals; SETS]] = cast_slice_mut(&mut panel.0[..]);
-    let (mut stages, mut padding) = ([Staged::zeroed(), Staged::zeroed()], [[0; SPAN_BYTES]; 4]);
-    let [mut ready, mut next] = stages.each_mut();
+    let (stages, rest) = panel.0.split_at_mut(2 * size_of::<Staged>() / size_of::<Line>());
+    let totals = &mut rest[..TILE_ROWS * SETS * size_of::<Totals>() / size_of::<Line>()];
+    let (stages, totals): (&mut [Staged], &mut [[Totals; SETS]]) = (cast_slice_mut(stages), cast_slice_mut(totals));
     for (rows, out) in product.rows.chunks(TILE_ROWS).zip(out.chunks_mut(TILE_ROWS)) {
         let mut inputs = [&[][..]; TILE_ROWS];
         inputs.iter_mut().zip(rows).for_each(|(input, &row)| *input = product.input.tables(row, encoding));
         totals[..rows.len()].fill(Zeroable::zeroed());
         compiled_for!(s, {
+            let [mut ready, mut next] = stages.as_mut_array().expect("there are two").each_mut();
+            let mut padding = [[0; SPAN_BYTES]; 4];
             let (strip, row_bytes) = (product.bytes_from(0), product.weight.row_bytes());
             let mut ahead = strip.as_ptr().wrapping_add(STRIP_ROWS * row_bytes);
             for four in 0..4 {
@@ -127,20 +128,23 @@ pub(crate) fn generated<S: Simd>(s: S, product: &Product<'_>, out: &mut [Strip],
             for step in 0..spans * SETS {
                 let (span, set) = (step / SETS, step % SETS);
                 let next_start = (step + 1) % SETS * LANES * row_bytes + (step + 1) / SETS * SPAN_BYTES;
-                for (row, (input, totals)) in inputs[..rows.len()].iter().zip(&mut *totals).enumerate() {
-                    let (input, mut words) = (&input[span], [s.splat_quad(0); 2]);
-                    for four in 0..4 {
-                        // The next step is staged meanwhile, so that waiting for its weights overlaps with arithmetic.
-                        if row == 0 {
-                            for line in 0..5 {
-                                s.prefetch(ahead.wrapping_add(line * size_of::<Line>()));
-                            }
-                            ahead = ahead.wrapping_add(4 * SPAN_BYTES);
-                            stage(s, strip, next_start + 4 * four * row_bytes, row_bytes, &mut padding, next, four);
-                        }
-                        look_up(s, &ready.codes[four], &input.tables.as_chunks().0[four], &mut words);
+                let (input, mut words) = (&inputs[0][span], [s.splat_quad(0); 2]);
+                // The next step is staged meanwhile, so that waiting for its weights overlaps with arithmetic.
+                unroll!(for FOUR in [0, 1, 2, 3] {
+                    for line in 0..4 + FOUR % 2 {
+                        s.prefetch(ahead.wrapping_add(line * size_of::<Line>()));
                     }
-                    add_blocks(s, words, ready, input, &mut totals[set]);
+                    ahead = ahead.wrapping_add((4 + FOUR % 2) * size_of::<Line>());
+                    stage(s, strip, next_start + 4 * FOUR * row_bytes, row_bytes, &mut padding, next, FOUR);
+                    look_up(s, ready, input, FOUR, &mut words);
+                });
+                add_blocks(s, words, ready, input, &mut totals[0][set]);
+                for row in 1..rows.len() {
+                    let (input, mut words) = (&inputs[row][span], [s.splat_quad(0); 2]);
+                    for four in 0..4 {
+                        look_up(s, ready, input, four, &mut words);
+                    }
+                    add_blocks(s, words, ready, input, &mut totals[row][set]);
                 }
                 std::mem::swap(&mut ready, &mut next);
             }
@@ -197,12 +201,13 @@ fn pad<'a>(strip: &[u8], start: usize, row_bytes: usize, padding: &'a mut [[u8; 
 
 /// Adds the entries for four bytes of each row to its 16-bit sum.
 #[inline(always)]
-fn look_up<S: Simd>(s: S, codes: &[Line; 4], tables: &[[Line; 2]; 8], words: &mut [S::Bytes; 2]) {
+fn look_up<S: Simd>(s: S, staged: &Staged, input: &TableSpan, four: usize, words: &mut [S::Bytes; 2]) {
+    let (codes, tables) = (&staged.codes[four], &input.tables[8 * four..][..8]);
     let bytes = |line: &Line| s.as_bytes(s.floats(line.0));
     let mut sums = [s.splat_quad(0); 2];
     unroll!(for HALF in [0, 1] {
         // Loading the codes again is faster than the spills that holding them would take.
-        compiler_fence(Ordering::SeqCst);
+        let codes = if HALF == 0 { codes } else { std::hint::black_box(codes) };
         let first = s.interleave(4, bytes(&codes[0]), bytes(&codes[1]))[HALF];
         let columns = s.interleave(8, first, s.interleave(4, bytes(&codes[2]), bytes(&codes[3]))[HALF]);
         unroll!(for NIBBLE in [0, 1, 2, 3] {
