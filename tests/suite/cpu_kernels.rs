@@ -58,6 +58,8 @@ fn every_format_unpacks_to_the_reference_values() {
 #[test]
 fn every_instruction_set_passes_its_own_check() {
     assert!(Isa::available().into_iter().all(agrees_with_plain));
+    let is_emulated = cfg!(target_arch = "aarch64") && std::env::var_os("QEMU_CPU").is_some();
+    assert!(!is_emulated || Isa::available().len() > 1, "the emulator does not offer NEON's dot products");
 }
 
 proptest! {

@@ -279,7 +279,8 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
                 match (narrow, room) {
                     (false, _) => _mm256_add_epi32(low, high),
                     (true, 4..) => _mm256_add_epi16(low, high),
-                    (true, _) => widen_pairs(_mm256_add_epi16(low, high)),
+                    (true, 2..) => widen_pairs(_mm256_add_epi16(low, high)),
+                    (true, _) => _mm256_add_epi32(widen_pairs(low), widen_pairs(high)),
                 }
             });
             let (low, high) = (_mm256_unpacklo_epi64(pairs[0], pairs[1]), _mm256_unpackhi_epi64(pairs[0], pairs[1]));

@@ -63,7 +63,8 @@ fn exercise<S: Simd>(s: S, seed: u64) -> Results {
     let dots = [
         ("groups to 15", scaled_groups(s, 15, 2, &mut rng)),
         ("groups to 31", scaled_groups(s, 31, 2, &mut rng)),
-        ("groups to 63", scaled_groups(s, 63, 1, &mut rng)),
+        ("half groups to 63", scaled_groups(s, 63, 1, &mut rng)),
+        ("groups to 63", scaled_groups(s, 63, 2, &mut rng)),
         ("dot to 15", longest_dot::<S, 15>(s, &mut rng)),
         ("dot to 31", longest_dot::<S, 31>(s, &mut rng)),
         ("dot to 63", longest_dot::<S, 63>(s, &mut rng)),
