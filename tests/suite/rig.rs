@@ -32,7 +32,7 @@ impl Rig {
         Rig {
             network: Network::build(&checkpoint).unwrap(),
             limits,
-            processor: Processor::detect(NonZero::new(1), None),
+            processor: Processor::detect(NonZero::new(1), None, &Default::default()),
         }
     }
 

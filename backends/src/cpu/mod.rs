@@ -12,6 +12,7 @@ pub(crate) mod memory;
 mod nodes;
 mod processor;
 mod team;
+mod topology;
 mod workers;
 
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
@@ -23,6 +24,7 @@ use offload_kernels::cpu::{Isa, dequantize};
 use offload_placement::{CpuWorkspace, DeviceId, NodeId, Op, Plan, TensorId};
 pub use processor::Processor;
 use rayon::prelude::*;
+pub use topology::Topology;
 
 use self::{
     arena::Values,

@@ -1,12 +1,13 @@
 //! Finds out what the processor and its memory offer.
 
-use std::num::NonZero;
+use std::{collections::BTreeSet, num::NonZero};
 
 use offload_kernels::cpu::{Isa, IsaLevel, agrees_with_plain};
 use offload_placement::{Device, Tier};
 use rayon::{ThreadPool, ThreadPoolBuilder};
 use sysinfo::{CpuRefreshKind, MemoryRefreshKind, RefreshKind, System};
 
+use super::topology::{Topology, interleave};
 use crate::BackendError;
 
 /// Memory left to the rest of this program and to the system.
@@ -25,13 +26,15 @@ pub struct Processor {
     pub threads: usize,
     /// The cores that they keep to. Empty leaves that to the system.
     pub cores: Vec<usize>,
+    /// The memory nodes that weights are spread over. Empty unless the cores belong to several.
+    pub nodes: BTreeSet<usize>,
     /// Memory that is free or can be reclaimed, less a margin.
     pub free_bytes: u64,
 }
 
 impl Processor {
-    /// Looks at this machine. By default there is a thread for each physical core that may be used.
-    pub fn detect(threads: Option<NonZero<usize>>, cap: Option<IsaLevel>) -> Processor {
+    /// Looks at this machine. By default there is a thread for each physical core of the fast kind that may be used.
+    pub fn detect(threads: Option<NonZero<usize>>, cap: Option<IsaLevel>, topology: &Topology) -> Processor {
         let wanted = RefreshKind::nothing().with_cpu(CpuRefreshKind::nothing());
         let system = System::new_with_specifics(wanted.with_memory(MemoryRefreshKind::nothing().with_ram()));
         let name = system.cpus().first().map(|cpu| cpu.brand().trim()).filter(|name| !name.is_empty());
@@ -43,6 +46,15 @@ impl Processor {
         // This heeds affinity masks and CPU quotas.
         let runnable = std::thread::available_parallelism().map_or(1, NonZero::get);
         let cores = System::physical_core_count().map_or(runnable, |cores| cores.clamp(1, runnable));
+        let usable = Processor::allowed_cores();
+        let mut fast: Vec<usize> =
+            usable.iter().copied().filter(|core| topology.fast_cores.contains_key(core)).collect();
+        if threads.is_some_and(|threads| threads.get() > fast.len()) {
+            fast.clear();
+        }
+        let physical: BTreeSet<usize> = fast.iter().map(|core| topology.fast_cores[core]).collect();
+        let cores = if fast.is_empty() { cores } else { physical.len().min(runnable) };
+        let nodes: BTreeSet<usize> = usable.iter().filter_map(|core| topology.nodes.get(core).copied()).collect();
         // A container's free figure counts the page cache as used, but that is where our weights go.
         let in_container = system.cgroup_limits().map(|limits| limits.total_memory.saturating_sub(limits.rss));
         let free_bytes = system.available_memory().min(in_container.unwrap_or(u64::MAX));
@@ -51,7 +63,8 @@ impl Processor {
             isa: allowed[sound],
             rejected: allowed[..sound].to_vec(),
             threads: threads.map_or(cores, NonZero::get),
-            cores: Vec::new(),
+            cores: fast,
+            nodes: if nodes.len() > 1 { nodes } else { BTreeSet::new() },
             free_bytes: free_bytes.saturating_sub(MARGIN_BYTES),
         }
     }
@@ -76,7 +89,10 @@ impl Processor {
         }
         let pool =
             ThreadPoolBuilder::new().num_threads(self.threads).thread_name(|index| format!("offload-cpu-{index}"));
-        pool.build().map_err(|error| BackendError::Failed(format!("threads could not be started: {error}")))
+        let nodes = self.nodes.clone();
+        pool.start_handler(move |_| interleave(&nodes))
+            .build()
+            .map_err(|error| BackendError::Failed(format!("threads could not be started: {error}")))
     }
 
     /// The processor as the planner sees it. The rates are estimates from the instruction set and the threads.
@@ -84,7 +100,8 @@ impl Processor {
         let (integer_gops, float_gops, read_gb) = match self.isa.level() {
             IsaLevel::Avx512 => (400.0, 150.0, 20.0),
             IsaLevel::Avx2 => (160.0, 75.0, 14.0),
-            IsaLevel::Neon | IsaLevel::Scalar => (12.0, 12.0, 2.0),
+            IsaLevel::Neon => (70.0, 24.0, 7.0),
+            IsaLevel::Scalar => (12.0, 12.0, 2.0),
         };
         let threads = self.threads as f64;
         Device {

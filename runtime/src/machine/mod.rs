@@ -14,7 +14,7 @@ use std::{
 use bytesize::ByteSize;
 use offload_backends::{
     Backend, BackendError, Weights,
-    cpu::{CpuBackend, Processor, evict_from_page_cache},
+    cpu::{CpuBackend, Processor, Topology, evict_from_page_cache},
     gpu::{Api, Counters, GpuBackend},
     npu::{NpuBackend, NpuError},
 };
@@ -142,13 +142,12 @@ pub struct Machine {
 impl Machine {
     /// Looks for devices, and checks those that will be used.
     pub fn detect(options: &DeviceOptions) -> Result<Machine, MachineError> {
-        Machine::detect_on(options, Board::read(Path::new("/sys")))
+        Machine::detect_on(options, Path::new("/sys"))
     }
 
-    /// Like [`Machine::detect`], told whether this is an RK3588 board.
-    pub fn detect_on(options: &DeviceOptions, board: Option<Board>) -> Result<Machine, MachineError> {
-        let mut processor = detect_processor(options)?;
-        board.iter().for_each(|board| board.adapt(&mut processor, options.threads));
+    /// Like [`Machine::detect`], with Linux's sysfs mounted at `sysfs`.
+    pub fn detect_on(options: &DeviceOptions, sysfs: &Path) -> Result<Machine, MachineError> {
+        let (processor, board) = (detect_processor(options, &Topology::read(sysfs))?, Board::read(sysfs));
         let gpus = Gpus::detect(options, processor.free_bytes)?;
         let mut devices = vec![processor.profile(options.ram.unwrap_or(processor.free_bytes))];
         devices.extend(gpus.chosen.iter().map(|gpu| gpu.card.profile(gpu.budget_bytes, options.gpu.api().is_some())));
@@ -174,6 +173,9 @@ impl Machine {
         }
         if !processor.cores.is_empty() {
             detail += &format!("; on the big cores {:?}", processor.cores);
+        }
+        if !processor.nodes.is_empty() {
+            detail += &format!("; weights spread over {} memory nodes", processor.nodes.len());
         }
         let host = DeviceListing { tier: Tier::Cpu, name: processor.name.clone(), detail, unused_because: None };
         [host].into_iter().chain(self.gpus.listing()).chain([self.npu.listing()]).collect()
@@ -232,11 +234,11 @@ impl Machine {
     }
 }
 
-fn detect_processor(options: &DeviceOptions) -> Result<Processor, MachineError> {
+fn detect_processor(options: &DeviceOptions, topology: &Topology) -> Result<Processor, MachineError> {
     let cap = std::env::var(ISA_VARIABLE).ok().filter(|name| !name.is_empty());
     let cap = cap.map(|name| name.parse()).transpose().map_err(MachineError::Isa)?;
     let threads = options.threads.map(|threads| {
         NonZero::new(threads).filter(|_| threads <= DeviceOptions::MAX_THREADS).ok_or(MachineError::Threads(threads))
     });
-    Ok(Processor::detect(threads.transpose()?, cap))
+    Ok(Processor::detect(threads.transpose()?, cap, topology))
 }

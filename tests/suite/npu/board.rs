@@ -23,6 +23,7 @@ fn sysfs(big: &[usize]) -> TempDir {
         write(&format!("devices/system/cpu/cpu{core}/cpu_capacity"), &format!("{capacity}\n"));
         write(&format!("devices/system/cpu/cpu{core}/cpufreq/scaling_governor"), "ondemand\n");
     }
+    write("devices/system/cpu/online", &format!("0-{}\n", big.iter().fold(7, |last, &core| core.max(last))));
     write("devices/system/cpu/cpuidle/current_driver", "psci_idle\n");
     write("class/devfreq/fdab0000.npu/governor", "rknpu_ondemand\n");
     write("class/devfreq/dmc/governor", "performance\n");
@@ -31,14 +32,14 @@ fn sysfs(big: &[usize]) -> TempDir {
 }
 
 fn detect(sysfs: &TempDir, options: DeviceOptions) -> Result<Machine, offload::MachineError> {
-    Machine::detect_on(&options, Board::read(sysfs.path()))
+    Machine::detect_on(&options, sysfs.path())
 }
 
 #[test]
 fn the_big_cores_the_driver_and_the_slow_governors_are_found() {
     let sysfs = sysfs(&[4, 5, 6, 7]);
     let board = Board::read(sysfs.path()).unwrap();
-    assert_eq!((&board.big_cores[..], board.driver.as_deref()), (&[4, 5, 6, 7][..], Some("0.9.8")));
+    assert_eq!(board.driver.as_deref(), Some("0.9.8"));
     let advice = board.governor_advice().unwrap();
     assert_mentions(&advice, &["echo performance", "cpu4/cpufreq/scaling_governor", "cpu7/", "fdab0000.npu/governor"]);
     assert!(!advice.contains("cpu3/") && !advice.contains("dmc/"), "{advice}");

@@ -143,7 +143,7 @@ fn load(
     weights: &Weights,
     max_buffer_bytes: u64,
 ) -> Option<(Arc<Plan>, Box<dyn Backend>)> {
-    let processor = Processor::detect(NonZero::new(2), None);
+    let processor = Processor::detect(NonZero::new(2), None, &Default::default());
     let host = processor.profile(u64::MAX);
     // Every node runs on the last device.
     let plan = |devices: Vec<Device>| {

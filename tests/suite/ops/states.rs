@@ -36,7 +36,7 @@ fn model(limits: Limits, recurs: bool, windows: &[Option<usize>]) -> Rig {
     case.push(Op::KeepWanted, &[x]);
     let network =
         Network { family: "hybrid", trained_context: limits.context, weights: Some(case.weights()), graph: case.graph };
-    Rig { network, limits, processor: Processor::detect(NonZero::new(2), None) }
+    Rig { network, limits, processor: Processor::detect(NonZero::new(2), None, &Default::default()) }
 }
 
 /// A sequence of this model has both a state and pages.
