@@ -23,9 +23,15 @@ const fn parse<const ENTRIES: usize, const WEIGHTS: usize>(text: &[u8]) -> [[u8;
 
 macro_rules! codebooks {
     ($($name:ident: [$entry:ty; $count:literal] = $file:literal;)*) => {$(
-        // SAFETY: any bytes make an integer.
-        static $name: [$entry; $count] =
-            unsafe { std::mem::transmute(parse::<$count, { size_of::<$entry>() }>(include_bytes!($file))) };
+        static $name: [$entry; $count] = {
+            let digits = parse::<$count, { size_of::<$entry>() }>(include_bytes!($file));
+            let (mut entries, mut entry) = ([0; $count], 0);
+            while entry < $count {
+                entries[entry] = <$entry>::from_ne_bytes(digits[entry]);
+                entry += 1;
+            }
+            entries
+        };
     )*};
 }
 
