@@ -59,9 +59,10 @@ def pack(archive: Path) -> None:
 
 
 def run_tests(apis: list[str]) -> Result:
-    skipped = [f"--skip={api}" for api in APIS if api not in apis]
+    # The command's tests need a program that stays where Cargo built it.
+    skipped = [f"--skip={name}" for name in ["cli::", *APIS] if name not in apis]
     environment = os.environ | {"OFFLOAD_TEST_GPU": "real", "CI": "true"}
-    command = [str(HERE / "suite"), "--quiet", "--test-threads=4", *TESTS, *skipped]
+    command = [str(HERE / "suite"), "--quiet", *TESTS, *skipped]
     ended = subprocess.run(command, check=False, cwd=HERE, env=environment, stdout=subprocess.PIPE, text=True)
     print(ended.stdout, flush=True)
     summary = ended.stdout.rpartition("test result: ")[2].strip() if "test result: " in ended.stdout else "crashed"
