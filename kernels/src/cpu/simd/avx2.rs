@@ -53,13 +53,27 @@ pub(super) fn gather_words(words: [u16; 8]) -> __m128i {
 }
 
 /// Broadcasts and blends, which take half the time of the insertions that the optimiser would make of them.
+///
+/// # Safety
+/// The processor must have AVX2.
+#[inline(always)]
+pub(super) unsafe fn collect_eight(word: &impl Fn(usize) -> u32, first: usize) -> __m256i {
+    // SAFETY: the caller vouches for the instructions.
+    unsafe {
+        let mut words = opaque(_mm256_set1_epi32(word(first) as i32));
+        unroll!(for LANE in [1, 2, 3, 4, 5, 6, 7] {
+            let next = opaque(_mm256_set1_epi32(word(first + LANE) as i32));
+            words = opaque(_mm256_blend_epi32::<{ 1 << LANE }>(words, next));
+        });
+        words
+    }
+}
+
 #[inline]
 #[target_feature(enable = "avx2")]
-pub(super) fn collect_eight(words: &[&u32; 8]) -> __m256i {
-    let one = |word: usize| opaque(_mm256_set1_epi32(*words[word] as i32));
-    let two = |first: usize| opaque(_mm256_blend_epi32::<0xAA>(one(first), one(first + 1)));
-    let four = |first: usize| opaque(_mm256_blend_epi32::<0xCC>(two(first), two(first + 2)));
-    _mm256_blend_epi32::<0xF0>(four(0), four(4))
+fn own_bits(x: __m256i, value: u8) -> __m256i {
+    let selectors = bytemuck::cast([[1u8, 2, 4, 8, 16, 32, 64, 128]; 4]);
+    _mm256_and_si256(_mm256_cmpeq_epi8(_mm256_and_si256(x, selectors), selectors), _mm256_set1_epi8(value as i8))
 }
 
 /// Evaluates an expression for each of a vector's two registers.
@@ -218,7 +232,7 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
         }
 
         fn quarters(quarters: [&[u8; 16]; 4]) -> Bytes { both!(H => load_pair(quarters[2 * H], quarters[2 * H + 1])) }
-        fn collect(words: [&u32; LANES]) -> Bytes { both!(H => collect_eight(&words.as_chunks().0[H])) }
+        fn collect(word: impl Fn(usize) -> u32) -> Bytes { both!(H => collect_eight(&word, 8 * H)) }
         fn add_integers(a: Bytes, b: Bytes) -> Bytes { both!(H => opaque(_mm256_add_epi32(a[H], b[H]))) }
         fn splat_quad(quad: u32) -> Bytes { [_mm256_set1_epi32(quad as i32); 2] }
         fn as_floats(x: Bytes) -> Floats { transmute(x) }
@@ -238,12 +252,9 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
         fn expand_bits(bits: [u16; 4], value: u8) -> Bytes {
             let bits: [u32; 2] = transmute(bits);
             let sources = transmute([[0u8; 8], [1; 8], [2; 8], [3; 8]]);
-            let selectors = transmute([[1u8, 2, 4, 8, 16, 32, 64, 128]; 4]);
-            both!(H => {
-                let selected = _mm256_and_si256(_mm256_shuffle_epi8(_mm256_set1_epi32(bits[H] as i32), sources), selectors);
-                _mm256_and_si256(_mm256_cmpeq_epi8(selected, selectors), _mm256_set1_epi8(value as i8))
-            })
+            both!(H => own_bits(_mm256_shuffle_epi8(_mm256_set1_epi32(bits[H] as i32), sources), value))
         }
+        fn own_bits(x: Bytes, value: u8) -> Bytes { both!(H => own_bits(x[H], value)) }
         fn interleave(width: usize, a: Bytes, b: Bytes) -> [Bytes; 2] {
             match width {
                 1 => [both!(H => _mm256_unpacklo_epi8(a[H], b[H])), both!(H => _mm256_unpackhi_epi8(a[H], b[H]))],

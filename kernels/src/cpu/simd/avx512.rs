@@ -118,9 +118,8 @@ impl<const BF16: bool> Simd for Avx512<BF16> {
             let (low, high) = (load_pair(quarters[0], quarters[1]), load_pair(quarters[2], quarters[3]));
             _mm512_inserti64x4::<1>(_mm512_castsi256_si512(low), high)
         }
-        fn collect(words: [&u32; LANES]) -> __m512i {
-            let halves = words.as_chunks().0;
-            _mm512_inserti64x4::<1>(_mm512_castsi256_si512(collect_eight(&halves[0])), collect_eight(&halves[1]))
+        fn collect(word: impl Fn(usize) -> u32) -> __m512i {
+            _mm512_inserti64x4::<1>(_mm512_castsi256_si512(collect_eight(&word, 0)), collect_eight(&word, 8))
         }
         fn splat_quad(quad: u32) -> __m512i { _mm512_set1_epi32(quad as i32) }
         fn as_floats(x: __m512i) -> __m512 { _mm512_castsi512_ps(x) }
@@ -133,6 +132,9 @@ impl<const BF16: bool> Simd for Avx512<BF16> {
             _mm512_and_si512(_mm512_rorv_epi32(x, counts), _mm512_set1_epi8((((1 << width) - 1) << to) as i8))
         }
         fn expand_bits(bits: [u16; 4], value: u8) -> __m512i { _mm512_maskz_set1_epi8(transmute(bits), value as i8) }
+        fn own_bits(x: __m512i, value: u8) -> __m512i {
+            _mm512_maskz_set1_epi8(_mm512_test_epi8_mask(x, transmute([[1u8, 2, 4, 8, 16, 32, 64, 128]; 8])), value as i8)
+        }
         fn interleave(width: usize, a: __m512i, b: __m512i) -> [__m512i; 2] {
             match width {
                 1 => [_mm512_unpacklo_epi8(a, b), _mm512_unpackhi_epi8(a, b)],

@@ -96,6 +96,8 @@ pub(crate) trait Simd: Copy {
     fn field(self, x: Self::Bytes, from: [i32; 4], to: i32, width: i32) -> Self::Bytes;
     /// `value` in each byte whose bit is set, and zero elsewhere.
     fn expand_bits(self, bits: [u16; 4], value: u8) -> Self::Bytes;
+    /// `value` in byte `i` if it has bit `i % 8`, and zero otherwise.
+    fn own_bits(self, x: Self::Bytes, value: u8) -> Self::Bytes;
     /// Within each quarter, alternates pieces of `width` bytes: those of its lower halves, and then of its upper.
     fn interleave(self, width: usize, a: Self::Bytes, b: Self::Bytes) -> [Self::Bytes; 2];
     /// Looks up each index in its own quarter of `table`. An index is below 16, or else 128 for zero.
@@ -168,10 +170,10 @@ pub(crate) trait Simd: Copy {
         self.as_bytes(self.floats(bytemuck::cast(words)))
     }
 
-    /// Sixteen words from anywhere in memory.
+    /// Sixteen words, each of which `word` loads from anywhere in memory.
     #[inline(always)]
-    fn collect(self, words: [&u32; LANES]) -> Self::Bytes {
-        self.words(words.map(|word| *word))
+    fn collect(self, word: impl Fn(usize) -> u32) -> Self::Bytes {
+        self.words(std::array::from_fn(word))
     }
 
     #[inline(always)]

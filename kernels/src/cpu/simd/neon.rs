@@ -50,6 +50,12 @@ fn to_halves(floats: float32x4_t) -> uint16x4_t {
     halves
 }
 
+#[inline]
+#[target_feature(enable = "neon")]
+fn own_bits(x: uint8x16_t, value: u8) -> uint8x16_t {
+    vandq_u8(vtstq_u8(x, vreinterpretq_u8_u64(vdupq_n_u64(0x8040_2010_0804_0201))), vdupq_n_u8(value))
+}
+
 /// Evaluates an expression for each of a vector's four registers.
 macro_rules! each {
     ($quarter:ident => $value:expr) => {
@@ -168,12 +174,10 @@ impl Simd for Neon {
             each!(Q => vandq_u8(vshlq_u8(x[Q], vdupq_n_s8((to - from[Q]) as i8)), mask))
         }
         fn expand_bits(bits: [u16; 4], value: u8) -> Bytes {
-            let (bytes, selectors) = (transmute([bits; 2]), transmute([[1u8, 2, 4, 8, 16, 32, 64, 128]; 2]));
-            each!(Q => {
-                let copies = vqtbl1q_u8(bytes, transmute([[2 * Q as u8; 8], [2 * Q as u8 + 1; 8]]));
-                vandq_u8(vtstq_u8(copies, selectors), vdupq_n_u8(value))
-            })
+            let bytes = transmute([bits; 2]);
+            each!(Q => own_bits(vqtbl1q_u8(bytes, transmute([[2 * Q as u8; 8], [2 * Q as u8 + 1; 8]])), value))
         }
+        fn own_bits(x: Bytes, value: u8) -> Bytes { each!(Q => own_bits(x[Q], value)) }
         fn interleave(width: usize, a: Bytes, b: Bytes) -> [Bytes; 2] {
             macro_rules! zip {
                 ($low:ident, $high:ident) => {

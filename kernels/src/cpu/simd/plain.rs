@@ -171,6 +171,10 @@ impl Simd for Plain {
         from_fn(|index| (bits[index / 16] >> (index % 16) & 1) as u8 * value)
     }
 
+    fn own_bits(self, x: Bytes, value: u8) -> Bytes {
+        from_fn(|index| (x[index] >> (index % 8) & 1) * value)
+    }
+
     #[inline]
     fn interleave(self, width: usize, a: Bytes, b: Bytes) -> [Bytes; 2] {
         let byte = |index: usize, half: usize| {

@@ -47,7 +47,8 @@ fn exercise<S: Simd>(s: S, seed: u64) -> Results {
     ];
     let integers = [
         ("quarters", bytes),
-        ("collect", s.collect([(); LANES].map(|()| rng.u32(..)).each_ref())),
+        ("collect", s.collect(|lane| u32::from(finite[lane]) * 0x1_0001)),
+        ("own_bits", s.own_bits(bytes, 15)),
         ("splat_quad", s.splat_quad(rng.u32(..))),
         ("and", s.and(bytes, s.as_bytes(third))),
         ("combine_bytes", s.combine_bytes(bytes, s.splat_quad(0x2001_0410))),

@@ -5,7 +5,7 @@
 
 use bytemuck::cast;
 
-use super::{IntegerFormat, factors, integer_formats, per_quarter, read};
+use super::{IntegerFormat, at, factors, integer_formats, per_quarter, read};
 use crate::{
     Format,
     cpu::simd::{GROUPS, LANES, SIGNED, Simd},
@@ -50,8 +50,6 @@ const IQ1_CODES: [[i8; 8]; 2] = [[2, 10, 18, 0, 0, 0, 0, 0], [0, 8, 16, 0, 0, 0,
 const IQ2_CODES: [[i8; 8]; 2] = [[8, 25, 43, 0, 0, 0, 0, 0], [-8, -25, -43, 0, 0, 0, 0, 0]];
 /// The levels are 4, 12, 20, 28, 36, 44, 52 and 62. They are halved, and raised by 31.
 const IQ3_XXS_CODES: [[i8; 8]; 2] = [[33, 37, 41, 45, 49, 53, 57, 62], [29, 25, 21, 17, 13, 9, 5, 0]];
-/// The levels are the odd numbers to 15. They are raised by 15, and halved.
-const IQ3_S_CODES: [[i8; 8]; 2] = [[8, 9, 10, 11, 12, 13, 14, 15], [7, 6, 5, 4, 3, 2, 1, 0]];
 
 /// `$value` for each eight weights of a vector, which are number `$eighth` in their span.
 macro_rules! per_eight {
@@ -60,20 +58,32 @@ macro_rules! per_eight {
     };
 }
 
-/// A vector of codes. Each eight weights have a byte of signs, and one entry of levels or two.
+/// The codes for the `levels` of a vector, whose `signs` are 8 or zero.
+#[inline(always)]
+fn coded<S: Simd>(s: S, codes: [[i8; 8]; 2], levels: S::Bytes, signs: S::Bytes) -> S::Bytes {
+    s.lookup(s.words(cast([codes; 4])), s.or(levels, signs))
+}
+
+/// A vector of codes, from an entry of levels and a byte of signs for each eight weights.
 macro_rules! signed_levels {
-    ($s:ident, $run:ident, $half:ident, $codes:ident, |$eighth:ident| [$first:expr, $second:expr], $signs:expr) => {{
-        let entries = per_eight!($run, $half, |$eighth| [$first, $second]);
-        let levels = $s.collect(*entries.as_flattened().as_flattened().as_array().expect("a vector has sixteen"));
-        signed_levels!(@signed $s, $codes, levels, per_eight!($run, $half, |$eighth| $signs))
-    }};
     ($s:ident, $run:ident, $half:ident, $codes:ident, |$eighth:ident| $levels:expr, $signs:expr) => {{
         let levels = $s.words(cast(per_eight!($run, $half, |$eighth| $levels)));
-        signed_levels!(@signed $s, $codes, levels, per_eight!($run, $half, |$eighth| $signs))
+        coded($s, $codes, levels, $s.expand_bits(cast(per_eight!($run, $half, |$eighth| $signs)), 8))
     }};
-    (@signed $s:ident, $codes:ident, $levels:ident, $signs:expr) => {
-        $s.lookup($s.words(cast([$codes; 4])), $s.or($levels, $s.expand_bits(cast($signs), 8)))
-    };
+}
+
+/// `value` for each negative weight of a vector, where a span's signs are 32 bytes in a row.
+#[inline(always)]
+fn stored_signs<S: Simd>(s: S, signs: &[u8], run: usize, half: usize, value: u8) -> S::Bytes {
+    let places = per_eight!(run, half, |eighth| [(eighth % 16) as u8; 8]);
+    let bytes = s.quarters(per_quarter!(group in run => at(signs, group / 4 * 16)));
+    s.own_bits(s.lookup(bytes, s.words(cast(places))), value)
+}
+
+/// Which of a span's runs of four weights lies in a lane of a vector.
+#[inline(always)]
+fn four_in(run: usize, half: usize, lane: usize) -> usize {
+    8 * GROUPS[run][lane / 4] + 4 * half + lane % 4
 }
 
 /// A header: the f16 `$factor` times one more than twice each group's `$number`.
@@ -135,25 +145,26 @@ integer_formats! {
             odd_multiples!(s, factors(s, span, [0, 0]), |group| u32::from(span[74 + group]) >> (4 * half) & 15)
         }
         codes(run, half) {
-            signed_levels!(s, run, half, IQ2_CODES,
-                |eighth| IQ2_S_BOOK[index(alone(&span[2 + eighth]), u16::from(span[66 + eighth / 4]) >> (eighth % 4 * 2) & 3)],
-                span[34 + eighth])
+            let levels = per_eight!(run, half, |eighth| {
+                IQ2_S_BOOK[index(alone(&span[2 + eighth]), u16::from(span[66 + eighth / 4]) >> (eighth % 4 * 2) & 3)]
+            });
+            coded(s, IQ2_CODES, s.words(cast(levels)), stored_signs(s, &span[34..], run, half, 8))
         }
     }
     IQ3_XXS { headers: 1, max_code: 63, units: [0.5, -15.5], memory_bound: false,
         header(s, span, _) { odd_multiples!(s, factors(s, span, [0, 0]), |group| read::<u32>(span, 66 + 4 * group) >> 28) }
         codes(run, half) {
-            signed_levels!(s, run, half, IQ3_XXS_CODES,
-                |eighth| [&IQ3_XXS_BOOK[usize::from(span[2 + 2 * eighth])], &IQ3_XXS_BOOK[usize::from(span[3 + 2 * eighth])]],
-                even_signs(read::<u32>(span, 66 + eighth / 4 * 4) >> (eighth % 4 * 7)))
+            let levels = s.collect(#[inline(always)] |lane| IQ3_XXS_BOOK[usize::from(alone(&span[2 + four_in(run, half, lane)]))]);
+            let signs = per_eight!(run, half, |eighth| even_signs(read::<u32>(span, 66 + eighth / 4 * 4) >> (eighth % 4 * 7)));
+            coded(s, IQ3_XXS_CODES, levels, s.expand_bits(cast(signs), 8))
         }
     }
     IQ3_S { headers: 1, max_code: 15, units: [2.0, -15.0], memory_bound: false,
         header(s, span, _) { odd_multiples!(s, factors(s, span, [0, 0]), |group| read::<u32>(span, 106) >> (4 * group) & 15) }
         codes(run, half) {
-            signed_levels!(s, run, half, IQ3_S_CODES,
-                |eighth| [iq3_s_entry(span, 2 * eighth), iq3_s_entry(span, 2 * eighth + 1)],
-                span[74 + eighth])
+            // The levels are the odd numbers to 15. Raised by 15 and halved, they are 8 to 15, and their negatives 7 to 0.
+            let levels = s.collect(#[inline(always)] |lane| iq3_s_entry(span, four_in(run, half, lane)));
+            s.xor(s.or(levels, s.splat_quad(0x0808_0808)), stored_signs(s, &span[74..], run, half, 15))
         }
     }
 }
@@ -164,7 +175,7 @@ fn index(low: u8, high: u16) -> usize {
 }
 
 #[inline(always)]
-fn iq3_s_entry(span: &[u8], entry: usize) -> &'static u32 {
+fn iq3_s_entry(span: &[u8], entry: usize) -> u32 {
     // A byte holds eight indices' ninth bits. Adding them from a table takes one step instead of three.
     static NINTH_BITS: [[u32; 8]; 256] = {
         let (mut bits, mut index) = ([[0; 8]; 256], 0);
@@ -176,7 +187,7 @@ fn iq3_s_entry(span: &[u8], entry: usize) -> &'static u32 {
     };
     let index = u32::from(alone(&span[2 + entry])) + NINTH_BITS[usize::from(span[66 + entry / 8])][entry % 8];
     // SAFETY: an index is a byte under one more bit.
-    unsafe { IQ3_S_BOOK.get_unchecked(index as usize) }
+    unsafe { *IQ3_S_BOOK.get_unchecked(index as usize) }
 }
 
 /// Reads an index by itself. The optimiser would move several through a vector, which takes three times as long.
