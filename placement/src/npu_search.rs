@@ -17,18 +17,20 @@ pub(crate) fn plan(
     npu: DeviceId,
 ) -> Result<Plan, PlanError> {
     let pinned = runnable_pins(graph, limits, pinned, npu)?;
-    let base = |keep_experts: bool| {
+    // The plan with a GPU, if any, given all but the NPU's kind of nodes that are `kept` from it.
+    let base = |kept: fn(&Op) -> bool| {
         let off_gpu = graph.nodes.iter().zip(&pinned).map(|(node, &pin)| {
-            let kept = keep_experts && matches!(node.op, Op::Experts(_)) && NpuStack::of(graph, &node.op).is_some();
-            if pin == Some(npu) || kept && pin.is_none() { Some(DeviceId::HOST) } else { pin }
+            let is_kept = pin.is_none() && kept(&node.op) && NpuStack::of(graph, &node.op).is_some();
+            if pin == Some(npu) || is_kept { Some(DeviceId::HOST) } else { pin }
         });
         without_npu(graph, hardware, limits, &off_gpu.collect::<Vec<_>>())
     };
     let pins = graph.nodes.iter().zip(&pinned).filter_map(|(node, &pin)| Some((node.outputs[0], pin?))).collect();
-    let mut plans = Filling::new(&base(true)?, &pins, npu).stages();
+    let mut plans = Filling::new(&base(|op| matches!(op, Op::Experts(_)))?, &pins, npu).stages();
     if !hardware[npu].required && hardware.devices.iter().any(|device| device.tier == Tier::Gpu) {
-        // The GPU may be the better place for experts.
-        plans.extend(base(false).iter().flat_map(|base| Filling::new(base, &pins, npu).stages()));
+        // The GPU may be the better place for experts, or the worse for dense matrices.
+        let others = [base(|_| false), base(|_| true)];
+        plans.extend(others.iter().flatten().flat_map(|base| Filling::new(base, &pins, npu).stages()));
     }
     let checked: Vec<_> = plans.into_iter().map(Plan::checked).collect();
     let mut possible = checked.iter().flatten().cloned();

@@ -334,6 +334,18 @@ fn the_planner_takes_the_npu_where_it_helps_and_within_ram() {
     let nodes = |hardware: &Hardware| net.plan(hardware, &[]).unwrap().npu.nodes().count();
     assert_eq!([[1e11, 1e12], [1e7, 1e8]].map(|rates| nodes(&hardware(1 << 30, npu.clone(), rates))), [0, 13]);
 
+    // A board's own GPU may beat its CPU, and still be no match for the NPU.
+    let mut board = hardware(1 << 30, npu.clone(), [1e7, 1e8]);
+    let gpu = Device {
+        tier: Tier::Gpu,
+        read_bytes_per_s: 2e7,
+        integer_ops_per_s: 2e8,
+        link: npu.link,
+        ..board.devices[0].clone()
+    };
+    board.devices.insert(1, gpu);
+    assert_eq!(nodes(&board), 13);
+
     let required = Device { required: true, ..npu };
     let total = |plan: &Plan| plan.devices().map(|device| plan.memory(device).total_bytes()).sum::<u64>();
     let roomy = net.plan(&hardware(1 << 30, required.clone(), [1e11, 1e12]), &[]).unwrap();
