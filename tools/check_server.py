@@ -308,8 +308,8 @@ class Server(Served):
                 status = Path(f"/proc/{self.server.pid}/status").read_text()
                 resident.append(int(status.split("VmRSS:")[1].split()[0]))
         print(f"resident KiB after every 500 requests: {resident}", file=sys.stderr)
-        # That allows under 3 KiB for each request, and the n-gram table of one takes 64.
-        self.assertLess(resident[-1] - resident[0], 4096)
+        # The first half fills the caches and the allocator's pools. The second may add 2 KiB for each request.
+        self.assertLess(resident[3] - resident[1], 2000)
         self.assertNotIn("panicked", self.log.read_text())
 
 

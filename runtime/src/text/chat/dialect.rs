@@ -52,7 +52,8 @@ impl Dialect {
             let conversation = Conversation { turns: turns.to_vec(), tools, ..Conversation::default() };
             dialect.render(&conversation).is_ok_and(|text| text.contains(PROBE))
         };
-        let (user, probe) = (|| Turn::User("u".into()), || Turn::System(PROBE.into()));
+        let (user, probe, other) =
+            (|| Turn::User("u".into()), || Turn::System(PROBE.into()), || Turn::System("s".into()));
         let answer = Turn::Assistant(Said { text: "a".into(), ..Said::default() });
         let round_trip = |name: &str, result: &str| {
             let call = ToolCall { id: "id".into(), name: name.into(), arguments: Default::default() };
@@ -61,7 +62,9 @@ impl Dialect {
         };
         let shows = Shows {
             system: shows(&[probe(), user()], None),
-            later_system: shows(&[user(), answer, probe(), user()], None),
+            // Some templates show only the first system message, and some only the last.
+            later_system: shows(&[other(), user(), answer.clone(), probe(), user()], None)
+                && shows(&[probe(), user(), answer, other(), user()], None),
             user_twice: shows(&[user(), Turn::User(PROBE.into())], None),
             tools: shows(&[user()], Some(PROBE)),
             calls: round_trip(PROBE, "r"),
