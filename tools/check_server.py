@@ -128,7 +128,8 @@ class ChatCompletions(Served):
         self.assertEqual((streamed.finish_reason, first.choices[0].finish_reason), ("tool_calls", "tool_calls"))
         arguments = Forecast.model_validate_json(call.function.arguments)
         self.assertEqual([each.function.parsed_arguments for each in streamed.message.tool_calls or []], [arguments])
-        messages = [QUESTION, first.choices[0].message, {"role": "tool", "tool_call_id": call.id, "content": "Rain"}]
+        result = {"role": "tool", "tool_call_id": call.id, "content": "Rain"}
+        messages: Any = [QUESTION, first.choices[0].message, result]
         second = self.openai.chat.completions.create(**ask, messages=messages, max_tokens=4)
         self.assertGreaterEqual(second.usage.prompt_tokens_details.cached_tokens, first.usage.prompt_tokens)
 
@@ -280,7 +281,7 @@ class Server(Served):
         chance = random.Random(seed)
         path = chance.choice([CHAT, "/v1/completions", "/v1/responses", "/v1/messages"])
         text = "".join(chance.choices("ab é<|>", k=chance.randrange(1, 20)))
-        message = {"role": "user", "content": text}
+        message: Any = {"role": "user", "content": text}
         body: Any = {"messages": [message], "prompt": text, "input": text, "max_tokens": chance.randrange(8)}
         body |= {"stream": chance.random() < 0.5, "temperature": 1, "seed": seed}
         kind = chance.choices(["plain", "schema", "cut", "mistyped", "cancelled"], [10, 1, 2, 4, 3])[0]

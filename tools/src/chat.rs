@@ -21,6 +21,14 @@ static IS_STOPPED: AtomicBool = AtomicBool::new(false);
 /// From now on, Ctrl-C sets [`IS_STOPPED`]. While a line is being edited it is a key, and no signal.
 fn catch_interrupts() -> Result<()> {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_io().build()?;
+    // The first poll installs the handler. That must precede the editor, which puts back the one that it finds.
+    runtime.block_on(async {
+        tokio::select! {
+            biased;
+            installed = tokio::signal::ctrl_c() => installed,
+            () = std::future::ready(()) => Ok(()),
+        }
+    })?;
     thread::spawn(move || {
         while runtime.block_on(tokio::signal::ctrl_c()).is_ok() {
             IS_STOPPED.store(true, Ordering::Relaxed);

@@ -49,6 +49,9 @@ use failure::Failure;
 use guard::Guard;
 use worker::{Job, Totals};
 
+/// Threads that read requests and tokenize them. They share their cores with the model.
+const PREPARERS: usize = 4;
+
 #[derive(Args)]
 pub struct Serve {
     #[command(flatten)]
@@ -189,7 +192,8 @@ async fn models(State(server): State<Arc<Server>>) -> Json<Value> {
 /// Serves until a signal or the end of the work, and then until the running requests are answered.
 fn serve(listener: TcpListener, routes: Router, greeting: &str, work_ended: oneshot::Receiver<()>) -> io::Result<()> {
     listener.set_nonblocking(true)?;
-    tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(async {
+    let runtime = tokio::runtime::Builder::new_current_thread().max_blocking_threads(PREPARERS).enable_all().build()?;
+    runtime.block_on(async {
         // Each token is a small packet that should not wait for the next.
         let listener = tokio::net::TcpListener::from_std(listener)?.tap_io(|stream| _ = stream.set_nodelay(true));
         #[cfg(unix)]
