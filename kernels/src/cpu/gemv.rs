@@ -5,6 +5,7 @@ use std::sync::atomic::{Ordering, compiler_fence};
 use super::{
     GROUP, Panel, STRIP_ROWS, Strip,
     encoding::{Encoding, IntegerSpan},
+    few_rows,
     isa::compiled_for,
     multiply::Product,
     simd::{LANES, Line, Simd, for_tiles, unroll},
@@ -40,7 +41,7 @@ macro_rules! tiles {
                 for_tiles!((start, ROWS) in out.len(), sizes [2, 1] {
                     let inputs = std::array::from_fn(|index| { let $row = product.rows[start + index]; $input });
                     compiled_for!($s, $kernel::<S, F, 1, ROWS>($s, [product], inputs, spread));
-                    gather::<S, ROWS>($s, spread, $unit, out[start..].first_chunk_mut().expect("the tile fits").each_mut());
+                    gather($s, spread, $unit, &mut out[start..start + ROWS]);
                 });
             }
         }
@@ -53,6 +54,9 @@ pub(crate) fn integers<S: Simd, F: IntegerFormat>(
     out: &mut [&mut [Strip]],
     panel: &mut Panel,
 ) {
+    if out[0].len() >= few_rows::LEAST {
+        return products.iter().zip(out).for_each(|(product, out)| few_rows::multiply::<S, F>(s, product, out, panel));
+    }
     tiles!(integer_tile, s, products, out, panel, F::UNITS[0], F::MEMORY_BOUND, |row| products[0].input.spans(row));
 }
 
@@ -65,7 +69,7 @@ pub(crate) fn floats<S: Simd, F: FloatFormat>(
     tiles!(float_tile, s, products, out, panel, F::UNIT, true, |row| products[0].input.lines(row, Encoding::Float));
 }
 
-fn gather<S: Simd, const COUNT: usize>(s: S, spread: &[Spread; 2], unit: f32, out: [&mut Strip; COUNT]) {
+pub(crate) fn gather<'a, S: Simd>(s: S, spread: &[Spread], unit: f32, out: impl IntoIterator<Item = &'a mut Strip>) {
     compiled_for!(s, {
         for (strip, lines) in out.into_iter().zip(spread) {
             for (vector, lines) in strip.vectors().iter_mut().zip(lines.as_chunks().0) {
@@ -77,10 +81,24 @@ fn gather<S: Simd, const COUNT: usize>(s: S, spread: &[Spread; 2], unit: f32, ou
 
 /// The sums of one row of weights with one row of activations.
 #[derive(Clone, Copy)]
-struct Sums<S: Simd> {
+pub(crate) struct Sums<S: Simd> {
     products: S::Floats,
     /// Only the upper half counts.
     offsets: S::Floats,
+}
+
+impl<S: Simd> Sums<S> {
+    #[inline(always)]
+    pub fn zero(s: S) -> Self {
+        Sums { products: s.zeros(), offsets: s.zeros() }
+    }
+
+    /// Lanes that add up to the product, in the unit of the format's scales.
+    #[inline(always)]
+    pub fn total<F: IntegerFormat>(self, s: S) -> Line {
+        let [scale_unit, offset_unit] = F::units::<S>();
+        Line(s.to_array(s.add_upper_half(self.products, self.offsets, offset_unit / scale_unit)))
+    }
 }
 
 #[inline(always)]
@@ -100,7 +118,7 @@ fn integer_tile<S: Simd, F: IntegerFormat, const STRIPS: usize, const ROWS: usiz
     let (height, strips) = (products[0].height(), products.map(|product| product.bytes_from(0)));
     assert!(whole_spans * F::SPAN_BYTES <= row_bytes && strips.iter().all(|bytes| bytes.len() >= height * row_bytes));
     for row in 0..height {
-        let mut sums = [[Sums::<S> { products: s.zeros(), offsets: s.zeros() }; ROWS]; STRIPS];
+        let mut sums = [[Sums::zero(s); ROWS]; STRIPS];
         let mut offset = row * row_bytes;
         for index in 0..whole_spans {
             let mut spans = lasts;
@@ -110,13 +128,9 @@ fn integer_tile<S: Simd, F: IntegerFormat, const STRIPS: usize, const ROWS: usiz
             unroll!(for STRIP in [0, 1] {
                 if let (Some(bytes), Some(sums)) = (strips.get(STRIP), sums.get_mut(STRIP)) {
                     // SAFETY: the span lies in the row, and the row in the strip, as checked above.
-                    add_span::<S, F, ROWS>(
-                        s,
-                        unsafe { bytes.get_unchecked(offset..offset + F::SPAN_BYTES) },
-                        SPAN,
-                        spans,
-                        sums,
-                    );
+                    let span = unsafe { bytes.get_unchecked(offset..offset + F::SPAN_BYTES) };
+                    prefetch_after(s, span);
+                    add_span::<S, F, ROWS>(s, span, SPAN, spans, sums);
                 }
             });
             offset += F::SPAN_BYTES;
@@ -125,12 +139,12 @@ fn integer_tile<S: Simd, F: IntegerFormat, const STRIPS: usize, const ROWS: usiz
             if let (Some(bytes), Some(sums)) = (strips.get(STRIP), sums.get_mut(STRIP)) {
                 if F::FORMAT.block_weights() < SPAN && rest > 0 {
                     // This reads on into the next row, where the activations are zero.
-                    add_span::<S, F, ROWS>(s, padding.extend(&bytes[offset..], F::SPAN_BYTES), rest, lasts, sums);
+                    let span = padding.extend(&bytes[offset..], F::SPAN_BYTES);
+                    prefetch_after(s, span);
+                    add_span::<S, F, ROWS>(s, span, rest, lasts, sums);
                 }
                 for input in 0..ROWS {
-                    let ([scale_unit, offset_unit], Sums { products, offsets }) = (F::units::<S>(), sums[input]);
-                    let total = s.add_upper_half(products, offsets, offset_unit / scale_unit);
-                    out[STRIP + input][row] = Line(s.to_array(total));
+                    out[STRIP + input][row] = sums[input].total::<F>(s);
                 }
             }
         });
@@ -139,14 +153,13 @@ fn integer_tile<S: Simd, F: IntegerFormat, const STRIPS: usize, const ROWS: usiz
 
 /// Adds at least the first `weights` of a span.
 #[inline(always)]
-fn add_span<S: Simd, F: IntegerFormat, const ROWS: usize>(
+pub(crate) fn add_span<S: Simd, F: IntegerFormat, const ROWS: usize>(
     s: S,
     span: &[u8],
     weights: usize,
     inputs: [&IntegerSpan; ROWS],
     sums: &mut [Sums<S>; ROWS],
 ) {
-    prefetch_after(s, span);
     unroll!(for HEADER in [0, 1] {
         if HEADER < F::HEADERS {
             // Scales come first, because theirs is the longest chain of steps.

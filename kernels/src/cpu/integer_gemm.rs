@@ -55,11 +55,11 @@ fn pack<S: Simd, F: IntegerFormat>(s: S, product: &Product<'_>, first_row: usize
         let units = s.floats(bytemuck::cast([[F::units::<S>()[0]; 8], [F::units::<S>()[1]; 8]]));
         for (row, lines) in rows.iter_mut().enumerate() {
             let bytes = padding.extend(&product.bytes_from(first_row + row)[span * F::SPAN_BYTES..], F::SPAN_BYTES);
-            unroll!(for HALF in [0, 1] {
-                lines[HALF].write(Line(s.to_array(s.as_floats(F::codes(s, bytes, 0, HALF)))));
-                lines[2 + HALF].write(Line(s.to_array(s.as_floats(F::codes(s, bytes, 1, HALF)))));
-                lines[4 + HALF].write(Line(s.to_array(s.mul(F::header(s, bytes, HALF), units))));
-            });
+            let unpacked = F::lines(s, bytes);
+            for line in 0..ROW_LINES {
+                let values = s.floats(unpacked[line].0);
+                lines[line].write(Line(s.to_array(if line < 4 { values } else { s.mul(values, units) })));
+            }
         }
     });
     // SAFETY: the loop above wrote every line.

@@ -8,6 +8,7 @@ mod attention;
 mod delta;
 mod dequantize;
 mod encoding;
+mod few_rows;
 mod float_gemm;
 mod float_tile;
 mod gemv;

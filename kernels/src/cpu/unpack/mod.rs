@@ -13,7 +13,7 @@ mod low_bit;
 use bytemuck::{Pod, cast, pod_read_unaligned};
 pub(crate) use {codebook::*, low_bit::*};
 
-use super::simd::{GROUPS, LANES, SIGNED, Simd};
+use super::simd::{GROUPS, LANES, Line, SIGNED, Simd};
 use crate::Format;
 
 /// Weights in a span: one block of a K format, or eight of the older ones.
@@ -46,6 +46,19 @@ pub(crate) trait IntegerFormat {
     fn codes<S: Simd>(s: S, span: &[u8], run: usize, half: usize) -> S::Bytes {
         let codes = Self::stored_codes(s, span, run, half);
         if Self::MAX_CODE == SIGNED { s.signed_codes(codes) } else { codes }
+    }
+
+    /// All of a span: the codes of each run's halves, and then each half's header.
+    #[inline(always)]
+    fn lines<S: Simd>(s: S, span: &[u8]) -> [Line; 6] {
+        [
+            Line(s.to_array(s.as_floats(Self::codes(s, span, 0, 0)))),
+            Line(s.to_array(s.as_floats(Self::codes(s, span, 0, 1)))),
+            Line(s.to_array(s.as_floats(Self::codes(s, span, 1, 0)))),
+            Line(s.to_array(s.as_floats(Self::codes(s, span, 1, 1)))),
+            Line(s.to_array(Self::header(s, span, 0))),
+            Line(s.to_array(Self::header(s, span, 1))),
+        ]
     }
 
     /// The units that go with [`IntegerFormat::codes`].
