@@ -2,7 +2,9 @@
 
 use offload_kernels::{KvShape, PAGE_TOKENS, Phase};
 
-use crate::{Device, DeviceId, Disk, Gated, Node, Op, Plan, Rows, Segment, TensorId, Tier, ValueId, slot_bytes};
+use crate::{
+    Device, DeviceId, Gated, Limits, Node, NodeId, Op, Plan, Rates, Rows, Segment, TensorId, Tier, ValueId, slot_bytes,
+};
 
 /// What one batch asks of the model.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -18,6 +20,23 @@ pub struct Load {
 }
 
 impl Load {
+    /// A batch of the predicted prompt and a token of the predicted answer, after `depth` tokens.
+    pub fn predicted(limits: &Limits, depth: usize) -> [Load; 2] {
+        let rows = Prediction::PROMPT_TOKENS.min(limits.batch_rows);
+        let midway = |tokens: usize| (depth + tokens / 2) as f64;
+        [
+            Load { phase: Phase::Prefill, rows, wanted: 1, position: midway(Prediction::PROMPT_TOKENS) },
+            Load { phase: Phase::Decode, rows: 1, wanted: 1, position: midway(Prediction::GENERATED_TOKENS) },
+        ]
+    }
+
+    /// The time of a typical exchange, given that of a batch: a prompt and its answer, an eighth into the context.
+    pub(crate) fn typical_seconds(limits: &Limits, seconds: impl Fn(&Load) -> f64) -> f64 {
+        const ANSWER_TOKENS: f64 = 256.0;
+        let [prefill, decode] = Load::predicted(limits, limits.context / 8);
+        seconds(&prefill) * Prediction::PROMPT_TOKENS as f64 / prefill.rows as f64 + ANSWER_TOKENS * seconds(&decode)
+    }
+
     pub(crate) fn rows_of(&self, rows: Rows) -> f64 {
         match rows {
             Rows::All => self.rows as f64,
@@ -50,37 +69,60 @@ struct Work {
     float_ops: f64,
     /// Weights that come over the bus.
     streamed_bytes: f64,
+    /// The time of kernels that were measured, which are not among the operations above.
+    measured_s: f64,
+    /// Values that prompt rows take in and out.
+    values: f64,
 }
 
 impl Work {
-    /// Attention in which each row makes `products` multiplications for each position that it sees.
-    fn attention(load: &Load, cache: KvShape, window: Option<usize>, products: usize) -> Work {
+    /// Attention in which each row makes `products` multiplications and `scores` scores for each position it sees.
+    fn attention(
+        load: &Load,
+        rates: &Rates,
+        cache: KvShape,
+        window: Option<usize>,
+        [products, scores]: [usize; 2],
+    ) -> Work {
         let (rows, seen) =
             (load.rows as f64, (load.position + 1.0).min(window.map_or(f64::MAX, |window| window as f64)));
         // Prompt rows share their reads of the cache.
         let passes = if load.phase == Phase::Decode { rows } else { 1.0 };
         let bytes = passes * seen * cache.page_bytes() as f64 / PAGE_TOKENS as f64;
-        Work { bytes, float_ops: 2.0 * rows * seen * products as f64, ..Work::default() }
+        let Some(rates) = rates.attention.get(cache.format.name()) else {
+            return Work { bytes, float_ops: 2.0 * rows * seen * products as f64, ..Work::default() };
+        };
+        let values = (cache.heads * cache.head_dim * cache.planes) as f64;
+        let each = match load.phase {
+            Phase::Decode => products as f64 * rates.decode_product_s + values * rates.decode_value_s,
+            Phase::Prefill => products as f64 * rates.prefill_product_s + scores as f64 * rates.prefill_score_s,
+        };
+        Work { bytes, measured_s: rows * seen * each, ..Work::default() }
     }
 
     fn seconds(&self, device: &Device) -> f64 {
-        let computing = self.integer_ops / device.integer_ops_per_s + self.float_ops / device.float_ops_per_s;
+        let computing =
+            self.measured_s + self.integer_ops / device.integer_ops_per_s + self.float_ops / device.float_ops_per_s;
         let streaming = device.link.map_or(0.0, |link| self.streamed_bytes / link.bytes_per_s);
-        device.launch_s + computing.max(self.bytes / device.read_bytes_per_s).max(streaming)
+        device.launch_s
+            + self.values * device.rates.value_s
+            + computing.max(self.bytes / device.read_bytes_per_s).max(streaming)
     }
 }
 
 impl Plan {
     /// The speeds with `depth` tokens already in the context.
     pub fn predict(&self, depth: usize) -> Prediction {
-        let rows = Prediction::PROMPT_TOKENS.min(self.limits.batch_rows);
-        let midway = |tokens: usize| (depth + tokens / 2) as f64;
-        let prefill = Load { phase: Phase::Prefill, rows, wanted: 1, position: midway(Prediction::PROMPT_TOKENS) };
-        let decode = Load { phase: Phase::Decode, rows: 1, wanted: 1, position: midway(Prediction::GENERATED_TOKENS) };
+        let [prefill, decode] = Load::predicted(&self.limits, depth);
         Prediction {
-            prefill_tokens_per_s: rows as f64 / self.batch_seconds(&prefill),
+            prefill_tokens_per_s: prefill.rows as f64 / self.batch_seconds(&prefill),
             decode_tokens_per_s: 1.0 / self.batch_seconds(&decode),
         }
+    }
+
+    /// The time of a prompt of 512 tokens and an answer of 256, an eighth into the context. The planner minimises this.
+    pub fn typical_seconds(&self) -> f64 {
+        Load::typical_seconds(&self.limits, |load| self.batch_seconds(load))
     }
 
     /// The critical path through the segments.
@@ -95,31 +137,39 @@ impl Plan {
 
     /// How long a segment keeps its device busy, transfers included.
     pub fn segment_seconds(&self, segment: &Segment, load: &Load) -> f64 {
-        let device = &self.hardware[segment.device];
-        let seconds = |&id| match device.tier {
-            Tier::Npu => self.npu_seconds(id, segment.device, load),
-            _ => self.work(&self.graph[id], segment.device, load).seconds(device).max(self.contended_seconds(id, load)),
-        };
-        let computing: f64 = segment.nodes.iter().map(seconds).sum();
-        let crossing = device.link.map_or(0.0, |link| {
+        let computing: f64 = segment.nodes.iter().map(|&id| self.node_seconds(id, segment.device, load)).sum();
+        computing.max(self.disk_seconds(segment, load)) + self.crossing_seconds(segment, load)
+    }
+
+    pub(crate) fn node_seconds(&self, id: NodeId, on: DeviceId, load: &Load) -> f64 {
+        match &self.hardware[on] {
+            Device { tier: Tier::Npu, .. } => self.npu_seconds(id, on, load),
+            device => self.work(&self.graph[id], on, load).seconds(device).max(self.contended_seconds(id, load)),
+        }
+    }
+
+    pub(crate) fn crossing_seconds(&self, segment: &Segment, load: &Load) -> f64 {
+        self.hardware[segment.device].link.map_or(0.0, |link| {
             let transfers = segment.receives.iter().chain(&segment.sends);
             let bytes: f64 = transfers.map(|transfer| self.value_bytes(transfer.value, load)).sum();
             link.latency_s + bytes / link.bytes_per_s
-        });
-        computing.max(self.disk_seconds(segment, load)) + crossing
+        })
     }
 
     /// How long a segment keeps the disk busy.
     pub fn disk_seconds(&self, segment: &Segment, load: &Load) -> f64 {
+        if !self.disk.is_used() {
+            return 0.0;
+        }
         let unused = 1.0 - load.position / (self.limits.kv_pages() * PAGE_TOKENS) as f64;
         let missed = segment.nodes.iter().filter_map(|&id| {
             let share = self.disk.missed_share(&self.graph, id, load.phase, unused)?;
             Some(share * self.work(&self.graph[id], segment.device, load).bytes)
         });
-        missed.fold(0.0, |all, bytes| all + bytes) / Disk::BYTES_PER_S
+        missed.fold(0.0, |all, bytes| all + bytes) / self.hardware[DeviceId::HOST].rates.disk_bytes_per_s
     }
 
-    fn value_bytes(&self, value: ValueId, load: &Load) -> f64 {
+    pub(crate) fn value_bytes(&self, value: ValueId, load: &Load) -> f64 {
         4.0 * self.graph[value].width as f64 * load.rows_of(self.graph[value].rows)
     }
 
@@ -162,11 +212,24 @@ impl Plan {
         if rows == 0.0 {
             return work;
         }
+        let (rates, mut inner_values) = (&self.hardware[device].rates, 0.0);
         let mut multiply = |tensor: TensorId, matrices: f64, products: f64| {
             let tensor = &self.graph[tensor];
             work.bytes += matrices * tensor.matrix_bytes() as f64;
-            let ops = if tensor.format.is_integer() { &mut work.integer_ops } else { &mut work.float_ops };
-            *ops += 2.0 * products * tensor.matrix_parameters() as f64;
+            inner_values += products * tensor.rows as f64;
+            let weights = tensor.matrix_parameters() as f64;
+            match (rates.formats.get(&tensor.format), load.phase) {
+                (Some(rates), Phase::Decode) => {
+                    let further_rows = (products - matrices).max(0.0);
+                    work.measured_s += weights * (matrices * rates.decode_s + further_rows * rates.product_s);
+                }
+                (Some(rates), Phase::Prefill) => {
+                    let unpackings = matrices.max(products / Rates::BLOCK_ROWS as f64);
+                    work.measured_s += weights * (unpackings * rates.unpack_s + products * rates.product_s);
+                }
+                (None, _) if tensor.format.is_integer() => work.integer_ops += 2.0 * products * weights,
+                (None, _) => work.float_ops += 2.0 * products * weights,
+            }
         };
         match &node.op {
             Op::Linear { projections, .. } => projections.iter().for_each(|each| multiply(each.weight, 1.0, rows)),
@@ -191,17 +254,19 @@ impl Plan {
             Op::Attention { shape, .. } => {
                 work = Work::attention(
                     load,
+                    rates,
                     shape.kv_shape(self.limits.kv_format),
                     shape.window,
-                    2 * shape.heads * shape.head_dim,
+                    [2 * shape.heads * shape.head_dim, shape.heads],
                 );
             }
             Op::LatentAttention { shape, .. } => {
                 work = Work::attention(
                     load,
+                    rates,
                     shape.kv_shape(self.limits.kv_format),
                     None,
-                    shape.heads * (2 * shape.rank + shape.rotary),
+                    [shape.heads * (2 * shape.rank + shape.rotary), shape.heads],
                 );
             }
             Op::DeltaAttention { shape, .. } => {
@@ -218,6 +283,10 @@ impl Plan {
             | Op::KeepWanted => {
                 work.bytes = node.inputs.iter().chain(&node.outputs).map(|&value| self.value_bytes(value, load)).sum();
             }
+        }
+        if load.phase == Phase::Prefill {
+            let widths: usize = node.inputs.iter().chain(&node.outputs).map(|&value| self.graph[value].width).sum();
+            work.values = inner_values + rows * widths as f64;
         }
         work
     }

@@ -75,7 +75,7 @@ impl Lookahead {
 impl Disk {
     /// Direct reads start and end on a multiple of this, in the file and in memory.
     pub const SECTOR: usize = 4096;
-    /// The rate that predictions assume: a modest NVMe drive's.
+    /// The rate that predictions assume until the disk is measured: a modest NVMe drive's.
     pub const BYTES_PER_S: f64 = 2e9;
 
     /// What a matrix takes of a slot: it may start anywhere in a sector.

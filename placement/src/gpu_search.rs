@@ -1,7 +1,11 @@
 //! Fills a GPU: attention and its KV cache block by block, then dense feed-forward blocks, the head, and experts.
+//! Beside that order, a search over the blocks finds the set that saves the most time.
 
 use crate::{
-    DeviceId, ExpertCache, Gated, Graph, Hardware, Limits, NodeId, Op, Plan, gpu_support::gpu_runs, slot_bytes,
+    DeviceId, ExpertCache, Gated, Graph, Hardware, Limits, Load, NodeId, Op, Plan, Rows,
+    gpu_support::gpu_runs,
+    knapsack::{Choices, Item, KINDS},
+    slot_bytes,
 };
 
 /// A streaming buffer holds about this much: enough to hide its launches, and to keep every upload thread busy.
@@ -109,6 +113,49 @@ impl<'a> Filling<'a> {
         stages
     }
 
+    /// The blocks that save the most time together, with the embedding and without. No plan has been checked.
+    pub fn searched(&self) -> Vec<Plan> {
+        let (all, bare, card) = (blocks(self.graph), self.plan(), &self.hardware[self.gpu]);
+        let (embedding, chain): (Vec<&Block>, _) = all.iter().partition(|block| block.kind == Kind::Embedding);
+        let items: Vec<Item> = chain.iter().map(|block| self.item(block, &bare)).collect();
+        let stream = self.graph.nodes[0].outputs[0];
+        let visit_s = card.link.map_or(0.0, |link| {
+            let seconds = |load: &Load| link.latency_s + 2.0 * bare.value_bytes(stream, load) / link.bytes_per_s;
+            Load::typical_seconds(&self.limits, seconds)
+        });
+        let with = |indices: &[usize]| self.with(&indices.iter().map(|&index| chain[index]).collect::<Vec<_>>());
+        let excess =
+            |indices: &[usize]| with(indices).plan().memory(self.gpu).total_bytes().saturating_sub(card.budget_bytes);
+        let best = Choices::new(&items, visit_s, card.budget_bytes).best(excess).map(|indices| with(&indices));
+        // One run of blocks at either end needs a single lane, and so half the scratch that the search expects.
+        let (forwards, backwards): (Vec<_>, Vec<_>) = (all.iter().collect(), all.iter().rev().collect());
+        let ends = [forwards, backwards]
+            .map(|run| self.with(&run[..largest(run.len(), |count| self.with(&run[..count]).fits())]));
+        best.into_iter().flat_map(|best| [best.with(&embedding), best]).chain(ends).map(|each| each.plan()).collect()
+    }
+
+    /// What moving a block out of a `bare` plan would save, and take.
+    fn item(&self, block: &Block, bare: &Plan) -> Item {
+        let moves = |id: &&NodeId| self.pinned[id.0].is_none() && gpu_runs(self.graph, &self.graph[**id]).is_ok();
+        let (mut gain_s, mut bytes) = (0.0, 0u64);
+        for &id in block.nodes.iter().filter(moves) {
+            let saved =
+                |load: &Load| bare.node_seconds(id, DeviceId::HOST, load) - bare.node_seconds(id, self.gpu, load);
+            gain_s += Load::typical_seconds(&self.limits, saved);
+            let op = &self.graph[id].op;
+            let weights: u64 = op.tensors().into_iter().map(|tensor| self.graph[tensor].bytes()).sum();
+            bytes = bytes.saturating_add(weights).saturating_add(bare.cache_bytes(op) as u64);
+        }
+        // The end of the last layer runs on the wanted rows alone, and so needs less scratch than its kind.
+        let narrow = block.nodes.iter().filter(|&&id| self.graph[self.graph[id].outputs[0]].rows == Rows::Wanted);
+        let kind = match narrow.count() {
+            0 => block.kind as usize,
+            count if count == block.nodes.len() => Kind::Head as usize,
+            _ => KINDS - 1,
+        };
+        Item { gain_s, bytes, kind }
+    }
+
     fn plan(&self) -> Plan {
         let (graph, homes) = self.cache.lower(self.graph, &self.homes, self.gpu);
         Plan::unchecked(graph, self.hardware.clone(), self.limits.clone(), homes, self.cache.clone())
@@ -121,7 +168,9 @@ impl<'a> Filling<'a> {
     /// With these blocks on the GPU too.
     fn with(&self, blocks: &[&Block]) -> Self {
         let mut more = self.clone();
-        for &id in blocks.iter().flat_map(|block| &block.nodes) {
+        // The sums of a block whose tensors are all pinned to the host would cross the bus for nothing.
+        let stays = |id: &NodeId| self.pinned[id.0] == Some(DeviceId::HOST) || self.graph[*id].op.tensors().is_empty();
+        for &id in blocks.iter().filter(|block| !block.nodes.iter().all(stays)).flat_map(|block| &block.nodes) {
             let runs = gpu_runs(self.graph, &self.graph[id]).is_ok();
             more.homes[id.0] = self.pinned[id.0].unwrap_or(if runs { self.gpu } else { DeviceId::HOST });
         }

@@ -3,9 +3,13 @@
 use std::{fmt, str::FromStr};
 
 use offload_kernels::Format;
+use serde::{Deserialize, Serialize};
+
+use crate::Rates;
 
 /// A kind of device.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
 pub enum Tier {
     /// The processor, reading weights in place from mapped files.
     Cpu,
@@ -56,7 +60,7 @@ impl DeviceId {
 }
 
 /// How the host reaches a device.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Link {
     /// Sustained speed.
     pub bytes_per_s: f64,
@@ -67,7 +71,7 @@ pub struct Link {
 }
 
 /// One device, with the rates that our kernels reach on it.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Device {
     /// The name shown to users.
     pub name: String,
@@ -89,20 +93,58 @@ pub struct Device {
     pub required: bool,
     /// Whether it is a software driver or a simulator, whose times say nothing about real hardware.
     pub software: bool,
+    /// What was measured of it in more detail.
+    #[serde(default)]
+    pub rates: Rates,
 }
 
 impl Device {
     /// Multiplications and additions on weights of `format`.
     pub fn ops_per_s(&self, format: Format) -> f64 {
-        if format.is_integer() { self.integer_ops_per_s } else { self.float_ops_per_s }
+        let overall = if format.is_integer() { self.integer_ops_per_s } else { self.float_ops_per_s };
+        self.rates.formats.get(&format).map_or(overall, |rates| 2.0 / rates.product_s)
+    }
+
+    fn is_plausible(&self) -> bool {
+        // The NPU multiplies no floats.
+        let floats = (self.tier != Tier::Npu).then_some(self.float_ops_per_s);
+        let rates = [self.read_bytes_per_s, self.integer_ops_per_s, self.rates.disk_bytes_per_s].into_iter();
+        let mut rates = rates.chain(floats).chain(self.link.map(|link| link.bytes_per_s));
+        let mut seconds = self.rates.seconds().chain([self.launch_s]).chain(self.link.map(|link| link.latency_s));
+        let least_buffer = if self.tier == Tier::Gpu { 1 << 20 } else { 1 };
+        rates.all(|rate| (1.0..1e20).contains(&rate))
+            && seconds.all(|seconds| (0.0..=1.0).contains(&seconds))
+            && self.link.is_none_or(|link| link.max_buffer_bytes >= least_buffer)
     }
 }
 
 /// The devices that a plan may use.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Hardware {
     /// The host first.
     pub devices: Vec<Device>,
+}
+
+impl Hardware {
+    /// The device of a tier, if there is one.
+    pub fn device(&self, tier: Tier) -> Option<&Device> {
+        self.devices.iter().find(|device| device.tier == tier)
+    }
+
+    /// Says what is wrong with hardware that was read from a file.
+    pub fn validate(&self) -> Result<(), String> {
+        let shape: Vec<_> = self.devices.iter().map(|device| (device.tier, device.link.is_some())).collect();
+        let [(Tier::Cpu, false), ref others @ ..] = shape[..] else {
+            return Err("the first device must be a cpu, without a link".into());
+        };
+        if !matches!(others, [] | [(Tier::Gpu | Tier::Npu, true)] | [(Tier::Gpu, true), (Tier::Npu, true)]) {
+            return Err("the cpu may be followed by one gpu and then one npu, each with a link".into());
+        }
+        match self.devices.iter().find(|device| !device.is_plausible()) {
+            Some(device) => Err(format!("the {} has a rate, a time or a buffer size out of range", device.tier)),
+            None => Ok(()),
+        }
+    }
 }
 
 impl std::ops::Index<DeviceId> for Hardware {

@@ -2,6 +2,7 @@
 //!
 //! Everything here is a pure function of plain data: no I/O, no threads and no model families.
 
+mod bottleneck;
 mod cost;
 mod cpu_workspace;
 pub mod disk;
@@ -14,6 +15,7 @@ mod gpu_search;
 mod gpu_support;
 mod graph;
 mod hardware;
+mod knapsack;
 mod layout;
 mod limits;
 mod memory;
@@ -24,10 +26,13 @@ mod npu_shape;
 mod op;
 mod plan;
 mod pools;
+mod presets;
+mod rates;
 mod schedule;
 mod search;
 mod streaming;
 
+pub use bottleneck::Bottleneck;
 pub use cost::{Load, Prediction};
 pub use cpu_workspace::CpuWorkspace;
 pub use disk::Disk;
@@ -44,5 +49,6 @@ pub use npu_shape::{Bits, NpuShape};
 pub use op::{DeltaWeights, Gated, Norm, Op, Projection};
 pub use plan::Plan;
 pub use pools::{Pool, WindowPool};
+pub use rates::{AttentionRates, FormatRates, Origin, Rates};
 pub use schedule::{Arena, Schedule, Segment, Transfer};
 pub use search::plan;

@@ -31,6 +31,7 @@ impl Device {
             link: Some(Link { bytes_per_s: 8e9, latency_s: 100e-6, max_buffer_bytes }),
             required: false,
             software: false,
+            rates: Default::default(),
         }
     }
 }

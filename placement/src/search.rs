@@ -1,11 +1,6 @@
 //! Chooses a home for every node.
 
-use crate::{
-    DeviceId, Graph, Hardware, Limits, Node, Plan, PlanError, Prediction, Tier, gpu_search::Filling, npu_search,
-};
-
-/// Plans are compared by the time for the predicted prompt and an answer of this many tokens.
-const TYPICAL_ANSWER: f64 = 256.0;
+use crate::{DeviceId, Graph, Hardware, Limits, Node, Plan, PlanError, Tier, gpu_search::Filling, npu_search};
 
 /// Places `graph` on `hardware`, within every device's budget.
 pub fn plan(graph: &Graph, hardware: &Hardware, limits: &Limits) -> Result<Plan, PlanError> {
@@ -27,22 +22,20 @@ pub(crate) fn without_npu(
     let Some(gpu) = hardware.devices.iter().position(|device| device.tier == Tier::Gpu).map(DeviceId) else {
         return Plan::with_homes(graph.clone(), hardware.clone(), limits.clone(), vec![DeviceId::HOST; pinned.len()]);
     };
-    let mut stages = Filling::new(graph, hardware, limits, pinned, gpu).stages().into_iter().rev().map(Plan::checked);
+    let empty = Filling::new(graph, hardware, limits, pinned, gpu);
+    let mut stages = empty.clone().stages().into_iter().rev().map(Plan::checked);
     // The fullest GPU leaves the host the least, so its error is the one to report.
     let fullest = stages.next().expect("there is always a first stage");
     if fullest.is_ok() && hardware[gpu].required {
         return fullest;
     }
-    fastest(fullest.iter().cloned().chain(stages.flatten())).map_or(fullest, Ok)
+    let searched = empty.searched().into_iter().map(Plan::checked);
+    fastest(fullest.iter().cloned().chain(stages.chain(searched).flatten())).map_or(fullest, Ok)
 }
 
 /// The first of those predicted to be fastest.
 pub(crate) fn fastest(plans: impl Iterator<Item = Plan>) -> Option<Plan> {
-    let seconds = |plan: &Plan| {
-        let speeds = plan.predict(0);
-        Prediction::PROMPT_TOKENS as f64 / speeds.prefill_tokens_per_s + TYPICAL_ANSWER / speeds.decode_tokens_per_s
-    };
-    plans.map(|plan| (seconds(&plan), plan)).min_by(|(a, _), (b, _)| a.total_cmp(b)).map(|(_, plan)| plan)
+    plans.map(|plan| (plan.typical_seconds(), plan)).min_by(|(a, _), (b, _)| a.total_cmp(b)).map(|(_, plan)| plan)
 }
 
 /// Saved states only spare work, so they get a small share of the memory that holds them.

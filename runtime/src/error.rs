@@ -40,6 +40,14 @@ pub enum Error {
         /// The plan's context.
         context: usize,
     },
+    /// A profile, a saved plan or another file of offload's own cannot be read, used or written.
+    #[error("{}: {problem}", path.display())]
+    Stored {
+        /// The file.
+        path: PathBuf,
+        /// What is wrong.
+        problem: String,
+    },
     /// A model's files were refused.
     #[error(transparent)]
     Checkpoint(#[from] CheckpointError),

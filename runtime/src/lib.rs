@@ -3,6 +3,7 @@
 //! Open a [`Model`] and load a [`Generator`] to turn prompts into text. It also batches requests. For logits,
 //! [`Model::load`] gives the [`engine::Engine`] underneath. `examples/generate.rs` is a whole program.
 
+mod advice;
 pub mod checkpoint;
 pub mod engine;
 mod error;
@@ -13,16 +14,19 @@ mod locate;
 pub mod machine;
 mod model;
 pub mod quantize;
+mod saved_plan;
+pub mod stored;
 pub mod text;
 mod text_source;
 mod weight_sources;
 
+pub use advice::{Advice, Change};
 pub use error::Error;
 pub use generate::{
     AnswerId, Event, FinishReason, Generation, Generator, Options, Piece, Prompt, Prompter, Request, Savings,
     Speculation, Timing,
 };
-pub use locate::locate;
+pub use locate::{download_bytes, locate, outline, quantizations};
 pub use machine::{DeviceOptions, GpuChoice, Machine, MachineError, NpuChoice};
 pub use model::{Model, PlanOptions};
 pub use offload_backends::npu;

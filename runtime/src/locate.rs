@@ -1,11 +1,11 @@
 //! Turns the name that a user gives a model into its files.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use crate::{
     Error,
     checkpoint::Checkpoint,
-    hub::{Hub, ModelId, Progress, Want},
+    hub::{Hub, HubError, ModelId, Progress, Want},
 };
 
 /// Names with these endings are files, although `models/small.gguf` reads like a hub id too.
@@ -26,10 +26,37 @@ pub(crate) fn hub_id(name: &Path) -> Result<Option<ModelId>, Error> {
 pub fn locate(name: &Path, want: Want, progress: &mut dyn FnMut(Progress<'_>)) -> Result<Checkpoint, Error> {
     let Some(id) = hub_id(name)? else { return Ok(Checkpoint::open(name)?) };
     let fetched = Hub::from_env().and_then(|hub| hub.fetch(&id, want, progress));
-    let mut path = fetched.map_err(|cause| Error::Download { name: name.to_owned(), cause })?;
+    open_fetched(fetched.map_err(failure(name))?, want)
+}
+
+fn failure(name: &Path) -> impl Fn(HubError) -> Error {
+    |cause| Error::Download { name: name.to_owned(), cause }
+}
+
+fn open_fetched(mut path: PathBuf, want: Want) -> Result<Checkpoint, Error> {
     if want == Want::SmallFiles && path.is_dir() {
         // The cache may hold only some of the weights.
         path.push("config.json");
     }
     Ok(Checkpoint::open(&path)?)
+}
+
+/// Opens a model only to plan it. Of a hub id, no weights are downloaded, so those of the result must not be read.
+pub fn outline(name: &Path) -> Result<Checkpoint, Error> {
+    let Some(id) = hub_id(name)? else { return Ok(Checkpoint::open(name)?) };
+    let hub = Hub::from_env().map_err(failure(name))?;
+    let files = hub.outline(&id).map_err(failure(name))?;
+    open_fetched(files.path().to_owned(), Want::SmallFiles)
+}
+
+/// How much [`locate`] would download to run the model.
+pub fn download_bytes(name: &Path) -> Result<u64, Error> {
+    let Some(id) = hub_id(name)? else { return Ok(0) };
+    Hub::from_env().and_then(|hub| hub.missing_bytes(&id)).map_err(failure(name))
+}
+
+/// The tag and the size of each model, if `name` is a GGUF repository on the hub and has no tag itself.
+pub fn quantizations(name: &Path) -> Result<Vec<(String, u64)>, Error> {
+    let Some(id) = hub_id(name)? else { return Ok(Vec::new()) };
+    Hub::from_env().and_then(|hub| hub.quantizations(&id)).map_err(failure(name))
 }

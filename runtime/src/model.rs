@@ -1,10 +1,10 @@
 //! A model that has been opened, and the way from there to a plan and an engine.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use offload_backends::Weights;
 use offload_kernels::{KvFormat, PAGE_TOKENS};
-use offload_placement::{DeviceId, Hardware, Limits, Pin, Plan, PlanError};
+use offload_placement::{DeviceId, Hardware, Limits, Pin, Plan, PlanError, Tier};
 
 use crate::{
     Error, Machine,
@@ -43,10 +43,12 @@ pub struct PlanOptions {
     pub sequences: Option<usize>,
     /// See [`Limits::sharers`].
     pub sharers: usize,
+    /// A file from [`Model::save_plan`], which then gives the context, the KV format and the pins.
+    pub saved: Option<PathBuf>,
 }
 
 impl PlanOptions {
-    fn limits(&self, context: usize) -> Limits {
+    pub(crate) fn limits(&self, context: usize) -> Limits {
         let usual = Limits::new(context);
         Limits {
             kv_format: self.kv_format,
@@ -143,6 +145,9 @@ impl Model {
 
     /// Places it on `hardware`.
     pub fn plan(&self, hardware: &Hardware, options: &PlanOptions) -> Result<Plan, Error> {
+        if let Some(path) = &options.saved {
+            return self.restore_plan(path, hardware, options);
+        }
         let context = options.context.unwrap_or(self.default_context());
         if !(1..=MAX_CONTEXT).contains(&context) {
             return Err(Error::ContextRange(context));
@@ -156,19 +161,24 @@ impl Model {
             return Ok(whole?);
         }
         let contexts: Vec<usize> = (PAGE_TOKENS..context).step_by(PAGE_TOKENS).chain([context]).collect();
-        let longest = |suits: &dyn Fn(&Plan) -> bool| {
-            let suiting = contexts.partition_point(|&context| plan_for(context).is_ok_and(|plan| suits(&plan)));
-            plan_for(contexts[suiting.checked_sub(1)?]).ok()
+        // A GPU that must be filled needs no search, and leaves RAM the least.
+        let mut filled = hardware.clone();
+        filled.devices.iter_mut().for_each(|device| device.required |= device.tier == Tier::Gpu);
+        let outline = |context| offload_placement::plan(&self.network.graph, &filled, &options.limits(context));
+        let longest = |contexts: &[usize], suits: &dyn Fn(&Plan) -> bool| {
+            let suits = |&context: &usize| outline(context).is_ok_and(|plan| suits(&plan));
+            let (shortest, others) = contexts.split_first().filter(|(shortest, _)| suits(shortest))?;
+            plan_for(*others[..others.partition_point(suits)].last().unwrap_or(shortest)).ok()
         };
-        let in_ram = longest(&is_in_ram);
-        if let Some(plan) = in_ram.clone().filter(|plan| plan.limits.context >= context / MOST_SHORTENED) {
+        let long_enough = contexts.partition_point(|&each| each < context / MOST_SHORTENED);
+        if let Some(plan) = longest(&contexts[long_enough..], &is_in_ram) {
             return Ok(plan);
         }
         let host = DeviceId::HOST;
-        let with_disk =
-            longest(&|plan| plan.memory(host).kv_bytes <= plan.allowance_bytes(host) / KV_SHARE_BESIDE_DISK);
+        let leaves_room = |plan: &Plan| plan.memory(host).kv_bytes <= plan.allowance_bytes(host) / KV_SHARE_BESIDE_DISK;
+        let with_disk = whole.ok().filter(leaves_room).or_else(|| longest(&contexts, &leaves_room));
         // If none fits, the error is that of the shortest.
-        Ok(with_disk.or(in_ram).map_or_else(|| plan_for(contexts[0]), Ok)?)
+        Ok(with_disk.or_else(|| longest(&contexts, &is_in_ram)).map_or_else(|| plan_for(contexts[0]), Ok)?)
     }
 
     /// Plans it for `machine` and loads it there. The engine deals in token ids and needs no tokenizer.

@@ -41,6 +41,7 @@ pub fn desktop(vram: u64) -> Hardware {
         link,
         required: true,
         software: false,
+        rates: Default::default(),
     };
     let link = Link { bytes_per_s: 2e10, latency_s: 2e-5, max_buffer_bytes: u64::MAX };
     Hardware {

@@ -21,6 +21,7 @@ mod hub;
 mod hub_server;
 mod npu;
 mod ops;
+mod planner;
 mod quantize;
 mod replies;
 mod rig;

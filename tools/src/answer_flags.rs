@@ -58,8 +58,12 @@ impl AnswerFlags {
         flags: &ModelFlags,
         placement: &PlacementFlags,
         parallel: Option<NonZeroUsize>,
+        is_reported: bool,
     ) -> Result<(Model, Generator)> {
-        let model = flags.open(offload::hub::Want::Everything, placement)?;
+        let model = flags.open(placement)?;
+        if is_reported {
+            placement.probe_ahead(&model)?;
+        }
         let options = Options {
             devices: placement.devices.options(),
             plan: placement.options(),

@@ -1,13 +1,12 @@
 //! `offload bench`: the speed of prompts and of generation, measured as llama-bench does.
 
-use std::{num::NonZeroUsize, time::Instant};
+use std::{num::NonZeroUsize, path::PathBuf, time::Instant};
 
 use anyhow::Result;
 use clap::Args;
 use offload::{
     Phase,
     engine::{Engine, Input, Logits, SequenceId, TierTotals},
-    hub::Want,
     placement::Prediction,
 };
 use serde_json::json;
@@ -15,7 +14,7 @@ use serde_json::json;
 use crate::{
     WrongCall,
     flags::{ModelFlags, PlacementFlags},
-    output, timing,
+    output, timing, trace,
 };
 
 #[derive(Args)]
@@ -37,6 +36,9 @@ pub struct Bench {
     /// Show where each test's time went
     #[arg(long)]
     report: bool,
+    /// Write a trace that Perfetto opens, with a track for each device
+    #[arg(long, value_name = "FILE")]
+    trace: Option<PathBuf>,
     /// Print one JSON object
     #[arg(long)]
     json: bool,
@@ -100,8 +102,11 @@ impl Bench {
             return Err(WrongCall("with -p 0 and -n 0 there is nothing to measure".into()).into());
         }
         let options = self.placement.options_for(self.depth.saturating_add(self.prompt.max(self.generate)))?;
-        let mut engine =
-            self.model.open(Want::Everything, &self.placement)?.load(&self.placement.devices.detect()?, &options)?;
+        let (model, mut machine) = (self.model.open(&self.placement)?, self.placement.devices.detect()?);
+        if self.report {
+            self.placement.probe(&mut machine, &model)?;
+        }
+        let mut engine = model.load(&machine, &options)?;
         for device in engine.plan().hardware.devices.iter().filter(|device| device.software) {
             output::tell(format_args!("note: {} is software, so these are not a card's speeds", device.name));
         }
@@ -111,8 +116,10 @@ impl Bench {
         runner.time(Phase::Prefill, self.prompt, 0)?;
         runner.time(Phase::Decode, self.generate.min(1), 0)?;
         runner.time(Phase::Prefill, self.depth, 0)?;
+        self.trace.iter().for_each(|_| runner.engine.keep_records());
         let prefill = runner.measure(Phase::Prefill, self.prompt, self)?;
         let decode = runner.measure(Phase::Decode, self.generate, self)?;
+        self.trace.iter().try_for_each(|path| trace::write(path, &runner.engine))?;
 
         let tests = [("prefill", self.prompt, &prefill), ("decode", self.generate, &decode)];
         let tests = tests.into_iter().filter(|(_, tokens, _)| *tokens > 0);

@@ -1,13 +1,25 @@
 //! `offload devices`: what this machine has, and why any of it is unused.
 
+use std::path::PathBuf;
+
 use anyhow::Result;
 use clap::Args;
+use offload::{
+    Machine,
+    placement::{Device, DeviceId, Origin},
+};
 use serde_json::{Value, json};
 
 use crate::{flags::DeviceFlags, output};
 
 #[derive(Args)]
 pub struct Devices {
+    /// Measure the devices for up to 20 s, and keep their rates for plans
+    #[arg(long)]
+    calibrate: bool,
+    /// Save the devices and their rates, for `offload plan --hardware`
+    #[arg(long, value_name = "FILE")]
+    save: Option<PathBuf>,
     /// Print one JSON object
     #[arg(long)]
     json: bool,
@@ -17,7 +29,12 @@ pub struct Devices {
 
 impl Devices {
     pub fn execute(&self) -> Result<()> {
-        let listing = self.devices.detect()?.listing();
+        let mut machine = self.devices.detect()?;
+        if self.calibrate {
+            self.measure(&mut machine)?;
+        }
+        self.save.iter().try_for_each(|path| offload::stored::write_profile(path, machine.hardware()))?;
+        let listing = machine.listing();
         if self.json {
             let devices = listing.iter().map(|device| {
                 json!({
@@ -27,7 +44,7 @@ impl Devices {
                     "unused_because": device.unused_because,
                 })
             });
-            return output::print(json!({ "devices": devices.collect::<Value>() }));
+            return output::print(json!({ "devices": devices.collect::<Value>(), "profile": machine.hardware() }));
         }
         for device in listing {
             output::print(format_args!("{:5}{}", device.tier, device.name))?;
@@ -36,6 +53,38 @@ impl Devices {
                 output::print(format_args!("     {line}"))?;
             }
         }
+        output::print(format_args!("\n{}", rates(&machine.hardware()[DeviceId::HOST], self.calibrate)))
+    }
+
+    fn measure(&self, machine: &mut Machine) -> Result<()> {
+        output::tell("measuring for up to 20 s; keep the machine otherwise idle");
+        let folder = self.devices.options().profiles.unwrap_or_else(std::env::temp_dir);
+        if let Some(error) = machine.calibrate(&folder)? {
+            output::tell(format_args!("note: the disk was not measured: {error}"));
+        }
+        match machine.keep_rates() {
+            Ok(kept) => {
+                kept.iter().for_each(|path| output::tell(format_args!("the rates are kept in {}", path.display())))
+            }
+            Err(error) => output::tell(format_args!("note: the rates are not kept: {error}")),
+        }
         Ok(())
     }
+}
+
+fn rates(host: &Device, with_formats: bool) -> String {
+    let (rates, read) = (&host.rates, host.read_bytes_per_s / 1e9);
+    let mut text = format!("{} rates: the cpu reads {read:.0} GB/s", rates.origin.name());
+    text += &match rates.origin {
+        Origin::Calibrated => format!(", and the disk {:.1} GB/s", rates.disk_bytes_per_s / 1e9),
+        _ => "; --calibrate measures in full".to_owned(),
+    };
+    let rows = rates.formats.iter().map(|(format, each)| {
+        let bytes = format.row_bytes(4096) as f64 / 4096.0;
+        let [bytes, weights, products] =
+            [bytes / each.decode_s, 1.0 / each.decode_s, 1.0 / each.product_s].map(|rate| format!("{:.1}", rate / 1e9));
+        [format.to_string(), bytes, weights, products]
+    });
+    let header = ["format", "answer GB/s", "G weights/s", "prompt G products/s"];
+    if with_formats { text + "\n\n" + &output::table(header, 1, rows) } else { text }
 }

@@ -1,6 +1,6 @@
 //! What the commands say of the disk tier.
 
-use offload::placement::{Disk, Plan, Tier};
+use offload::placement::{DeviceId, Plan, Tier};
 use serde_json::{Value, json};
 
 use crate::output::size;
@@ -15,8 +15,9 @@ fn layers(plan: &Plan) -> usize {
 
 /// Lines for `plan`.
 pub fn description(plan: &Plan) -> Vec<String> {
-    let rate = Disk::BYTES_PER_S / 1e9;
-    let whole = bytes(plan).map(|bytes| format!("disk: {} of weights, taken to be read at {rate} GB/s", size(bytes)));
+    let rate = plan.hardware[DeviceId::HOST].rates.disk_bytes_per_s / 1e9;
+    let whole =
+        bytes(plan).map(|bytes| format!("disk: {} of weights, taken to be read at {rate:.1} GB/s", size(bytes)));
     let experts = plan.disk.cached_share(&plan.graph);
     let experts =
         experts.map(|share| format!("RAM caches {:.0}% of its experts while the context is empty", 100.0 * share));

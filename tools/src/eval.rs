@@ -8,7 +8,6 @@ use offload::{
     Model, Phase, PlanOptions, TextSource,
     checkpoint::read_text,
     engine::{Engine, Input, Logits},
-    hub::Want,
 };
 use serde_json::json;
 
@@ -54,7 +53,10 @@ impl Eval {
     pub fn execute(&self) -> Result<()> {
         let path = self.file.as_ref().or(self.tokens.as_ref()).expect("the parser requires one of them");
         let text = input::with_plain_line_ends(&read_text(path)?);
-        let model = self.model.open(Want::Everything, &self.placement)?;
+        let model = self.model.open(&self.placement)?;
+        if self.report {
+            self.placement.probe_ahead(&model)?;
+        }
         let tokens: Vec<u32> = if self.file.is_some() {
             TextSource::new(model.checkpoint(), &self.model.text_options()).tokenizer()?.encode(&text)?
         } else {

@@ -1,6 +1,6 @@
 //! The flags that several commands share.
 
-use std::{num::NonZeroUsize, path::PathBuf};
+use std::{env, num::NonZeroUsize, path::PathBuf};
 
 use anyhow::Result;
 use bytesize::ByteSize;
@@ -9,16 +9,19 @@ use offload::{
     DeviceOptions, GpuChoice, KvFormat, Machine, Model, NpuChoice, PlanOptions, TextOptions,
     checkpoint::Checkpoint,
     hub::{Progress, Want},
-    placement::{Pin, Plan},
+    placement::{Hardware, NpuShape, Pin, Plan, Tier},
     quantize::Quantization,
 };
 
-use crate::{disk_notes, gpu_notes, npu_notes, output};
+use crate::{disk_notes, gpu_notes, npu_notes, output, plan};
+
+/// Names the folder where measured rates are kept, or is `off`.
+const PROFILES_VARIABLE: &str = "OFFLOAD_PROFILES";
 
 #[derive(Args)]
 pub struct ModelFlags {
     /// A hub id (org/name:Q4_K_M), a folder, or a GGUF or llama2.c file
-    model: PathBuf,
+    pub model: PathBuf,
     /// Use this tokenizer.json or tokenizer.bin instead of the model's
     #[arg(long, value_name = "FILE", help_heading = "Text")]
     tokenizer: Option<PathBuf>,
@@ -41,10 +44,11 @@ impl ModelFlags {
         Ok(offload::locate(&self.model, want, &mut show)?)
     }
 
-    pub fn open(&self, want: Want, placement: &PlacementFlags) -> Result<Model> {
-        let mut model = Model::new(self.checkpoint(want)?)?;
-        let notes = placement.quantize.map(|quantization| model.quantize(quantization)).transpose()?;
-        notes.iter().flatten().for_each(|note| output::tell(format_args!("note: {note}")));
+    /// Opens the model to run it.
+    pub fn open(&self, placement: &PlacementFlags) -> Result<Model> {
+        plan::forecast(&self.model, placement);
+        let (model, notes) = placement.model(self.checkpoint(Want::Everything)?)?;
+        notes.iter().for_each(|note| output::tell(format_args!("note: {note}")));
         Ok(model)
     }
 
@@ -94,7 +98,34 @@ fn parse_gpu(text: &str) -> Result<(GpuChoice, Option<usize>), String> {
     }
 }
 
+/// `None` if rates are not to be measured unasked, nor kept.
+fn profiles() -> Option<PathBuf> {
+    let variable = |name| env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from);
+    let cache = || variable("XDG_CACHE_HOME").or_else(|| Some(env::home_dir()?.join(".cache")));
+    variable(PROFILES_VARIABLE).or_else(|| Some(cache()?.join("offload"))).filter(|path| path.as_os_str() != "off")
+}
+
 impl DeviceFlags {
+    /// Gives another machine's devices these budgets, and leaves out those that are off.
+    pub fn applied_to(&self, mut hardware: Hardware) -> Hardware {
+        let is_off = |tier| {
+            (tier == Tier::Gpu && self.gpu.0 == GpuChoice::Off) || (tier == Tier::Npu && self.npu == NpuChoice::Off)
+        };
+        hardware.devices.retain(|device| !is_off(device.tier));
+        for device in &mut hardware.devices {
+            let (budget, is_named) = match device.tier {
+                Tier::Gpu => (self.vram, self.gpu.0 != GpuChoice::Auto),
+                Tier::Npu => (self.npu_memory.or(self.ram), self.npu != NpuChoice::Auto),
+                Tier::Cpu | Tier::Disk => (self.ram, false),
+            };
+            (device.budget_bytes, device.required) = (budget.map_or(device.budget_bytes, |size| size.0), is_named);
+            if let (Tier::Npu, Some(link), Some(domain)) = (device.tier, &mut device.link, self.npu_domain) {
+                link.max_buffer_bytes = domain.0.min(NpuShape::DOMAIN_BYTES);
+            }
+        }
+        hardware
+    }
+
     pub fn options(&self) -> DeviceOptions {
         DeviceOptions {
             threads: self.threads,
@@ -105,6 +136,7 @@ impl DeviceFlags {
             npu: self.npu.clone(),
             npu_memory: self.npu_memory.map(|size| size.0),
             npu_domain: self.npu_domain.map(|size| size.0),
+            profiles: profiles(),
         }
     }
 
@@ -128,14 +160,44 @@ pub struct PlacementFlags {
     /// Put tensors on a tier, as in '*_exps.*=cpu'. The last match wins
     #[arg(long, value_name = "GLOB=TIER")]
     place: Vec<Pin>,
+    /// Use a plan that `offload plan --save` wrote
+    #[arg(long, value_name = "FILE", conflicts_with_all = ["context", "kv", "place"])]
+    plan: Option<PathBuf>,
     #[command(flatten)]
     pub devices: DeviceFlags,
 }
 
 impl PlacementFlags {
+    /// The model in the formats asked for, and what a user would not expect of those.
+    pub fn model(&self, checkpoint: Checkpoint) -> Result<(Model, Vec<String>)> {
+        let mut model = Model::new(checkpoint)?;
+        let notes = self.quantize.map(|quantization| model.quantize(quantization)).transpose()?;
+        Ok((model, notes.unwrap_or_default()))
+    }
+
+    /// Measures what a prediction for `model` needs, and no profile has.
+    pub fn probe(&self, machine: &mut Machine, model: &Model) -> Result<()> {
+        if profiles().is_some() {
+            machine.probe(&model.network().graph, self.kv)?;
+        }
+        Ok(())
+    }
+
+    /// Leaves the same in a profile, for a run whose times will be shown beside predicted ones.
+    pub fn probe_ahead(&self, model: &Model) -> Result<()> {
+        let host = DeviceOptions { gpu: GpuChoice::Off, npu: NpuChoice::Off, ..self.devices.options() };
+        self.probe(&mut Machine::detect(&host)?, model)
+    }
+
     pub fn options(&self) -> PlanOptions {
         let context = self.context.map(NonZeroUsize::get);
-        PlanOptions { context, kv_format: self.kv, pins: self.place.clone(), ..PlanOptions::default() }
+        PlanOptions {
+            context,
+            kv_format: self.kv,
+            pins: self.place.clone(),
+            saved: self.plan.clone(),
+            ..PlanOptions::default()
+        }
     }
 
     /// The options for a job of `tokens` positions, which is its context unless the user chose one.
@@ -149,7 +211,7 @@ impl PlacementFlags {
     /// or keeps attention off the GPU, or leaves the NPU idle.
     pub fn remark_on_context(&self, model: &Model, plan: &Plan) {
         let (context, usual, trained) = (plan.limits.context, model.default_context(), model.network().trained_context);
-        if self.context.is_none() && context < usual {
+        if self.context.is_none() && self.plan.is_none() && context < usual {
             output::tell(format_args!("note: the context is {context} tokens, since {usual} do not fit the budget"));
         } else if context > trained {
             output::tell(format_args!("note: the model was trained for {trained} tokens of context, not {context}"));

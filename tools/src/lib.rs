@@ -19,6 +19,7 @@ mod serve;
 mod show_answer;
 mod timing;
 mod tokenize;
+mod trace;
 
 use std::{io, process::ExitCode};
 

@@ -11,6 +11,9 @@ use comfy_table::{CellAlignment, Table, presets};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use offload::hub::Progress;
 
+/// The columns that output keeps to.
+pub const WIDTH: usize = 80;
+
 /// Prints a result and a newline. Unlike `println!`, it does not panic on a closed pipe.
 pub fn print(result: impl Display) -> Result<()> {
     Ok(writeln!(io::stdout(), "{result}")?)
@@ -36,6 +39,27 @@ pub fn advance(bar: &ProgressBar, progress: Progress<'_>) {
 
 pub fn size(bytes: u64) -> String {
     ByteSize(bytes).to_string()
+}
+
+/// Text from a file or a hub, with nothing in it that a terminal would obey.
+pub fn harmless(text: &str) -> String {
+    text.replace(char::is_control, "?")
+}
+
+/// [`harmless`], in at most `width` characters.
+pub fn clipped(text: &str, width: usize) -> String {
+    let text = harmless(text);
+    if text.chars().count() > width { text.chars().take(width - 2).chain(['.'; 2]).collect() } else { text }
+}
+
+/// [`harmless`], broken between words into lines of [`WIDTH`].
+pub fn wrapped(text: &str) -> String {
+    let mut lines = vec![String::new()];
+    for word in harmless(text).split_inclusive(' ') {
+        let line = lines.last_mut().expect("there is a first line");
+        if line.len() + word.trim_end().len() <= WIDTH { *line += word } else { lines.push(format!("    {word}")) }
+    }
+    lines.iter().map(|line| line.trim_end()).collect::<Vec<_>>().join("\n")
 }
 
 /// Aligned columns: the first `words` to the left, and the figures after them to the right.

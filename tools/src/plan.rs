@@ -1,34 +1,55 @@
 //! `offload plan`: where every tensor would go, and how fast that should be.
 
-use std::collections::{BTreeMap, BTreeSet};
+mod html;
+mod json;
+mod offers;
+mod picture;
+mod text;
 
-use anyhow::Result;
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    path::{Path, PathBuf},
+};
+
+use anyhow::{Result, bail, ensure};
 use clap::Args;
 use offload::{
-    Model,
-    hub::Want,
-    placement::{Plan, Prediction, Tensor, Tier},
+    Error, Machine, Model,
+    hub::HubError,
+    placement::{Hardware, Plan, Tensor, Tier},
 };
-use serde_json::{Value, json};
+use serde_json::json;
 
+pub use self::{json::to_json, offers::forecast, picture::layer_of};
+use self::{offers::Offer, picture::Picture};
 use crate::{
-    disk_notes,
     flags::{ModelFlags, PlacementFlags},
-    gpu_notes, npu_notes,
     output::{self, size},
 };
+
+const TENSOR_COLUMNS: [&str; 6] = ["tensor", "role", "tier", "format", "shape", "size"];
 
 #[derive(Args)]
 #[command(mut_arg("model", |model| model.help("A hub id, a folder, a GGUF file or a bare config.json")))]
 pub struct ShowPlan {
     #[command(flatten)]
     model: ModelFlags,
+    /// Plan for a saved profile, or for a preset: rtx3060-32g, rtx4090-64g,
+    /// rtx5090-128g, h100-128g, epyc-512g, rk3588-16g or laptop-16g
+    #[arg(long, value_name = "PRESET|FILE", conflicts_with = "threads", verbatim_doc_comment)]
+    hardware: Option<PathBuf>,
     /// Predict with this many tokens already in the context
     #[arg(short, long, value_name = "N", default_value_t = 0)]
     depth: usize,
     /// List every tensor
     #[arg(long)]
     tensors: bool,
+    /// Save the plan, for --plan
+    #[arg(long, value_name = "FILE")]
+    save: Option<PathBuf>,
+    /// Write the plan as one web page
+    #[arg(long, value_name = "FILE")]
+    html: Option<PathBuf>,
     /// Print one JSON object
     #[arg(long)]
     json: bool,
@@ -36,38 +57,92 @@ pub struct ShowPlan {
     placement: PlacementFlags,
 }
 
-impl ShowPlan {
-    pub fn execute(&self) -> Result<()> {
-        let model = self.model.open(Want::SmallFiles, &self.placement)?;
-        let plan = model.plan(self.placement.devices.detect()?.hardware(), &self.placement.options())?;
-        self.placement.remark_on_context(&model, &plan);
-        let (depth, context) = (self.depth, plan.limits.context);
-        anyhow::ensure!(depth <= context, "a depth of {depth} does not fit the context of {context}; raise --context");
-        let predicted = plan.predict(depth);
-        if self.json {
-            return output::print(to_json(&model, &plan, predicted));
-        }
+/// What is planned for.
+enum Target {
+    Here(Box<Machine>),
+    Elsewhere(Hardware),
+}
 
-        let (family, parameters) = (model.network().family, abbreviated(plan.graph.parameters()));
-        let kv_format = plan.limits.kv_format;
-        output::print(format_args!("{family}, {parameters} parameters, context {context}, {kv_format} KV cache\n"))?;
-        output::print(if self.tensors { tensor_table(&plan) } else { role_table(&plan) })?;
-        output::print(format_args!("\n{}\n", memory_table(&plan)))?;
-        gpu_notes::description(&plan)
-            .into_iter()
-            .chain(npu_notes::description(&plan))
-            .chain(disk_notes::description(&plan))
-            .try_for_each(output::print)?;
-        output::print(format_args!(
-            "predicted at depth {depth}: prompt {:.1} tok/s, answer {:.1} tok/s",
-            predicted.prefill_tokens_per_s, predicted.decode_tokens_per_s
-        ))
+fn named_hardware(name: &Path) -> Result<Hardware> {
+    match name.to_str().and_then(Hardware::preset) {
+        Some(preset) => Ok(preset),
+        None if name.exists() => Ok(offload::stored::read_profile(name)?),
+        None => {
+            let presets = Vec::from_iter(Hardware::preset_names()).join(", ");
+            bail!("{} is neither a file nor a preset; these are: {presets}", name.display())
+        }
     }
 }
 
-fn abbreviated(count: u64) -> String {
-    let unit = [(1e9, "billion"), (1e6, "million")].into_iter().find(|(unit, _)| count as f64 >= *unit);
-    unit.map_or(count.to_string(), |(unit, name)| format!("{:.2} {name}", count as f64 / unit))
+impl ShowPlan {
+    pub fn execute(&self) -> Result<()> {
+        let (name, devices) = (&self.model.model, &self.placement.devices);
+        let mut target = match &self.hardware {
+            Some(hardware) => Target::Elsewhere(devices.applied_to(named_hardware(hardware)?)),
+            None => Target::Here(Box::new(devices.detect()?)),
+        };
+        let offers = self.offers(&mut target)?;
+        let listed = (!offers.is_empty()).then(|| offers::table(&offers, self.depth) + "\n");
+        let (model, plan, notes) = match (self.plan(name, &mut target), &listed) {
+            // The list answers the question even where the repository has no usual file, or that one does not fit.
+            (Err(error), Some(table)) if self.save.is_none() && self.html.is_none() && is_covered_by_list(&error) => {
+                let list = json!({ "quantizations": offers::json(&offers, self.depth) });
+                return output::print(if self.json { list.to_string() } else { table.trim_end().to_owned() });
+            }
+            (planned, _) => planned?,
+        };
+        notes.iter().for_each(|note| output::tell(format_args!("note: {note}")));
+        self.placement.remark_on_context(&model, &plan);
+
+        let advice = model.advice(&plan, self.depth);
+        let file = model.checkpoint().path.file_name().filter(|_| listed.is_some());
+        let mut title = file.map_or(self.model.name(), |file| file.to_string_lossy().into_owned());
+        title.extend(self.hardware.as_ref().map(|hardware| format!(" on {}", hardware.display())));
+        let picture = Picture::new(title, &model, &plan, self.depth, &advice);
+        self.save.iter().try_for_each(|path| model.save_plan(&plan, path))?;
+        self.html.iter().try_for_each(|path| html::write(path, &picture, &plan))?;
+        if self.json {
+            let mut fields = to_json(&model, &plan, plan.predict(self.depth));
+            fields["bottleneck"] = json::bottlenecks(&plan, self.depth);
+            fields["advice"] = advice.iter().map(json::advice).collect();
+            fields["quantizations"] = offers::json(&offers, self.depth);
+            return output::print(fields);
+        }
+        listed.iter().try_for_each(output::print)?;
+        let table = if self.tensors { output::table(TENSOR_COLUMNS, 4, tensor_rows(&plan)) } else { role_table(&plan) };
+        output::print(text::render(&picture, &table))
+    }
+
+    /// Each quantization of a GGUF repository that has several, the smallest first.
+    fn offers(&self, target: &mut Target) -> Result<Vec<Offer>> {
+        let mut tags = offload::quantizations(&self.model.model)?;
+        if tags.len() < 2 {
+            return Ok(Vec::new());
+        }
+        output::tell(format_args!("reading the headers of {} quantizations", tags.len()));
+        tags.sort_by_key(|&(_, bytes)| bytes);
+        let each = tags.into_iter().map(|(tag, bytes)| {
+            let id = format!("{}:{tag}", self.model.model.display());
+            Offer { plan: self.plan(id.as_ref(), target).map(|(_, plan, _)| plan), tag, bytes }
+        });
+        Ok(each.collect())
+    }
+
+    fn plan(&self, name: &Path, target: &mut Target) -> Result<(Model, Plan, Vec<String>)> {
+        let (model, notes) = self.placement.model(offload::outline(name)?)?;
+        let hardware = match target {
+            Target::Here(machine) => self.placement.probe(machine, &model).map(|()| machine.hardware())?,
+            Target::Elsewhere(hardware) => hardware,
+        };
+        let plan = model.plan(hardware, &self.placement.options())?;
+        let (depth, context) = (self.depth, plan.limits.context);
+        ensure!(depth <= context, "a depth of {depth} does not fit the context of {context}; raise --context");
+        Ok((model, plan, notes))
+    }
+}
+
+fn is_covered_by_list(error: &anyhow::Error) -> bool {
+    matches!(error.downcast_ref(), Some(Error::Plan(_) | Error::Download { cause: HubError::ChooseTag { .. }, .. }))
 }
 
 /// In the graph's order. A tensor that two tiers hold is listed for each, with the experts that it has.
@@ -79,14 +154,13 @@ fn placed(plan: &Plan) -> impl Iterator<Item = (Tensor, Tier)> {
     sorted.map(|(id, tier, matrices)| (Tensor { matrices, ..plan.graph[id].clone() }, tier))
 }
 
-fn tensor_table(plan: &Plan) -> String {
-    let rows = placed(plan).map(|(tensor, tier)| {
+fn tensor_rows(plan: &Plan) -> impl Iterator<Item = [String; 6]> {
+    placed(plan).map(|(tensor, tier)| {
         let sides = [tensor.matrices, tensor.rows].into_iter().filter(|&side| side > 1).chain([tensor.columns]);
         let shape = sides.map(|side| side.to_string()).collect::<Vec<_>>().join("x");
         let role = tensor.role.name().to_owned();
         [tensor.name.clone(), role, tier.to_string(), tensor.format.to_string(), shape, size(tensor.bytes())]
-    });
-    output::table(["tensor", "role", "tier", "format", "shape", "size"], 4, rows)
+    })
 }
 
 fn role_table(plan: &Plan) -> String {
@@ -100,54 +174,4 @@ fn role_table(plan: &Plan) -> String {
         [role.name().to_owned(), tier.to_string(), formats.join(" "), tensors.len().to_string(), size(bytes)]
     });
     output::table(["role", "tier", "formats", "tensors", "size"], 3, rows)
-}
-
-fn memory_table(plan: &Plan) -> String {
-    let rows = plan.devices().map(|id| {
-        let (device, memory) = (&plan.hardware[id], plan.memory(id));
-        let [weights, kv, scratch] = [memory.weight_bytes, memory.kv_bytes, memory.scratch_bytes].map(size);
-        let [cache, used] = [memory.expert_cache_bytes, memory.total_bytes()].map(size);
-        [device.tier.to_string(), weights, cache, kv, scratch, used, size(device.budget_bytes)]
-    });
-    output::table(["tier", "weights", "expert cache", "KV cache", "scratch", "used", "budget"], 1, rows)
-}
-
-pub fn to_json(model: &Model, plan: &Plan, predicted: Prediction) -> Value {
-    let tensors = placed(plan).map(|(tensor, tier)| {
-        json!({
-            "name": tensor.name,
-            "role": tensor.role.name(),
-            "tier": tier.name(),
-            "format": tensor.format.name(),
-            "bytes": tensor.bytes(),
-        })
-    });
-    let tiers = plan.devices().map(|id| {
-        let (device, memory) = (&plan.hardware[id], plan.memory(id));
-        json!({
-            "tier": device.tier.name(),
-            "device": device.name,
-            "software": device.software,
-            "budget_bytes": device.budget_bytes,
-            "used_bytes": memory.total_bytes(),
-            "weight_bytes": memory.weight_bytes,
-            "expert_cache_bytes": memory.expert_cache_bytes,
-            "kv_bytes": memory.kv_bytes,
-            "scratch_bytes": memory.scratch_bytes,
-        })
-    });
-    json!({
-        "family": model.network().family,
-        "parameters": plan.graph.parameters(),
-        "context": plan.limits.context,
-        "batch_rows": plan.limits.batch_rows,
-        "cached_expert_share": gpu_notes::cached_share(plan),
-        "streams_experts": plan.cache.wave_bytes > 0,
-        "tensors": tensors.collect::<Value>(),
-        "tiers": tiers.chain(disk_notes::json(plan)).collect::<Value>(),
-        "predicted": {
-            "prefill_tokens_per_s": predicted.prefill_tokens_per_s,
-            "decode_tokens_per_s": predicted.decode_tokens_per_s,
-        },
-    })
 }

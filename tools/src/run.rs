@@ -1,10 +1,10 @@
 //! `offload run`: answers one prompt, or chats.
 
-use std::{ops::ControlFlow, sync::atomic::AtomicBool};
+use std::{ops::ControlFlow, path::PathBuf, sync::atomic::AtomicBool};
 
 use anyhow::Result;
 use clap::{Args, builder::NonEmptyStringValueParser};
-use offload::{Generation, Prompt, Request};
+use offload::{Generation, Generator, Prompt, Request};
 use serde_json::json;
 
 use crate::{
@@ -12,7 +12,7 @@ use crate::{
     chat,
     flags::{ModelFlags, PlacementFlags},
     input::{self, PromptFlags},
-    output, show_answer,
+    output, show_answer, trace,
 };
 
 #[derive(Args)]
@@ -34,6 +34,9 @@ pub struct Run {
     /// Show in more detail where the time went
     #[arg(long)]
     report: bool,
+    /// Write a trace that Perfetto opens, with a track for each device
+    #[arg(long, value_name = "FILE")]
+    trace: Option<PathBuf>,
     /// Print one JSON object at the end instead of streaming
     #[arg(long)]
     json: bool,
@@ -52,9 +55,10 @@ impl Run {
             ignore_eos: self.ignore_eos,
             ..Request::default()
         };
-        let load = || self.answer.load(&self.model, &self.placement, None).map(|(_, generator)| generator);
         if self.prompt.is_left_to_terminal() && !self.prompt.raw && !self.json {
-            return chat::converse(&mut load()?, self.prompt.system.as_deref(), &request, self.report);
+            let mut generator = self.load()?;
+            chat::converse(&mut generator, self.prompt.system.as_deref(), &request, self.report)?;
+            return self.write_trace(&generator);
         }
         let text = input::with_plain_line_ends(&self.prompt.read()?);
         // Raw text may be blank, where the tokenizer adds a token to start from.
@@ -62,7 +66,7 @@ impl Run {
             return Err(offload::Error::EmptyPrompt.into());
         }
 
-        let mut generator = load()?;
+        let mut generator = self.load()?;
         let chat = self.prompt.encode_chat(&text, |chat| generator.chat_prompt(chat))?;
         let prompt = chat.map_or_else(|| generator.raw_prompt(&text), Ok)?;
         let answer = if self.json {
@@ -74,7 +78,17 @@ impl Run {
         };
         show_answer::remark_if_full(&generator, &prompt, &answer);
         show_answer::tell_timing(&prompt, &answer, self.report);
-        Ok(())
+        self.write_trace(&generator)
+    }
+
+    fn load(&self) -> Result<Generator> {
+        let (_, mut generator) = self.answer.load(&self.model, &self.placement, None, self.report)?;
+        self.trace.iter().for_each(|_| generator.keep_records());
+        Ok(generator)
+    }
+
+    fn write_trace(&self, generator: &Generator) -> Result<()> {
+        self.trace.iter().try_for_each(|path| trace::write(path, generator.engine()))
     }
 }
 

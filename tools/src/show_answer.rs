@@ -64,6 +64,9 @@ pub fn tell_timing(prompt: &Prompt, answer: &Generation, is_detailed: bool) {
         output::tell(format_args!("loaded in {:.3} s, first token {:.3} s later", timing.load_s, timing.first_token_s));
         output::tell(format_args!("{accepted_tokens} of {drafted_tokens} drafted tokens were accepted"));
         output::tell(timing::table(&timing.tiers));
+        let later = answer.token_ids.len().saturating_sub(1);
+        let decode_s = if later > 0 { later as f64 / timing.decode_tokens_per_s } else { 0.0 };
+        output::tell(timing::against_the_clock(&timing.tiers, timing.first_token_s + decode_s));
     }
     output::tell(format_args!("{}; {}", speeds(prompt.token_ids.len(), answer), timing::summary(&timing.tiers)));
 }

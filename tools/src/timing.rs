@@ -1,12 +1,15 @@
 //! Views of each tier's timing totals.
 
 use offload::{
-    engine::{DiskStats, TierTotals},
+    engine::{DiskStats, PhaseTotals, TierTotals},
     placement::Tier,
 };
 use serde_json::{Value, json};
 
 use crate::output;
+
+/// In the order of [`TierTotals::phases`].
+const PHASES: [&str; 2] = ["prefill", "decode"];
 
 fn hit_rate(totals: &TierTotals) -> Option<f64> {
     let stats = totals.stats;
@@ -46,6 +49,10 @@ fn label(totals: &TierTotals) -> String {
 
 pub fn json(tiers: &[TierTotals]) -> Value {
     let each = tiers.iter().map(|totals| {
+        let phases = PHASES.into_iter().zip(totals.phases).map(|(name, part)| {
+            let PhaseTotals { busy_s, wait_s, predicted_s, bytes_read } = part;
+            (name, json!({ "busy_s": busy_s, "wait_s": wait_s, "predicted_s": predicted_s, "bytes_read": bytes_read }))
+        });
         json!({
             "tier": totals.tier.name(),
             "busy_s": totals.busy_s,
@@ -58,6 +65,7 @@ pub fn json(tiers: &[TierTotals]) -> Value {
             "useful_bytes": disk(totals).map(|disk| disk.useful_bytes),
             "guessed_rate": guessed_rate(totals),
             "stalled_s": disk(totals).map(|disk| disk.stalled.as_secs_f64()),
+            "phases": Value::from_iter(phases),
             "stages": stages(totals).map(Value::from_iter),
         })
     });
@@ -73,22 +81,32 @@ pub fn summary(tiers: &[TierTotals]) -> String {
     busy.chain(hits).collect::<Vec<_>>().join(", ")
 }
 
+/// How much of a wall-clock time the rows of [`table`] account for.
+pub fn against_the_clock(tiers: &[TierTotals], wall_s: f64) -> String {
+    let steps_s = tiers[0].busy_s + tiers[0].wait_s;
+    format!(
+        "busy and waiting make {steps_s:.3} s on each tier: {:.1}% of {wall_s:.3} s by the clock",
+        100.0 * steps_s / wall_s
+    )
+}
+
 pub fn table(tiers: &[TierTotals]) -> String {
-    let rows = tiers.iter().map(|totals| {
-        let [busy, waiting, predicted] =
-            [totals.busy_s, totals.wait_s, totals.predicted_s].map(|time| format!("{time:.3} s"));
-        let bytes = totals.stats.bytes_read;
-        let rate = output::size((bytes as f64 / totals.busy_s) as u64) + "/s";
-        [label(totals), busy, waiting, predicted, output::size(bytes), rate]
+    let ran = (0..PHASES.len()).filter(|&phase| tiers.iter().any(|totals| totals.phases[phase].busy_s > 0.0));
+    let rows = ran.flat_map(|phase| tiers.iter().map(move |totals| (phase, totals))).map(|(phase, totals)| {
+        let PhaseTotals { busy_s, wait_s, predicted_s, bytes_read } = totals.phases[phase];
+        let [busy, waiting, predicted] = [busy_s, wait_s.max(0.0), predicted_s].map(|time| format!("{time:.3} s"));
+        let rate = output::size((bytes_read as f64 / busy_s) as u64) + "/s";
+        [PHASES[phase].to_owned(), label(totals), busy, predicted, waiting, output::size(bytes_read), rate]
     });
-    let mut text = output::table(["tier", "busy", "waiting", "predicted", "read", "while busy"], 1, rows);
+    let mut text = output::table(["phase", "tier", "busy", "predicted", "waiting", "read", "bandwidth"], 2, rows);
     for totals in tiers {
         text.extend(
             hit_rate(totals)
                 .map(|rate| format!("\nthe {} served {:.1}% of the choices", cache_name(totals), 100.0 * rate)),
         );
         if let Some(stages) = stages(totals) {
-            text += &format!("\nnpu stages: {}", stages.map(|(name, ms)| format!("{name} {ms:.1}")).join(", "));
+            let line = format!("npu stages: {}", stages.map(|(name, ms)| format!("{name} {ms:.1}")).join(", "));
+            text += &format!("\n{}", output::wrapped(&line));
         }
         text.extend(guessed_rate(totals).map(|rate| format!("\n{:.1}% of the others were read early", 100.0 * rate)));
         if let Some(DiskStats { useful_bytes, stalled, .. }) = disk(totals) {

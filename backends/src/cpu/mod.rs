@@ -17,8 +17,8 @@ mod workers;
 
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
-pub use disk::evict_from_page_cache;
 pub(crate) use disk::read_directly;
+pub use disk::{disk_bytes_per_s, evict_from_page_cache};
 use memmap2::MmapMut;
 use offload_kernels::cpu::{Isa, dequantize};
 use offload_placement::{CpuWorkspace, DeviceId, NodeId, Op, Plan, TensorId};

@@ -116,6 +116,7 @@ impl Processor {
             link: None,
             required: false,
             software: false,
+            rates: Default::default(),
         }
     }
 }

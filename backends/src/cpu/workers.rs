@@ -5,7 +5,7 @@ use offload_kernels::{
     Phase, Weight,
     cpu::{Activations, DeltaHead, Isa, Panel, Query, Strip},
 };
-use offload_placement::{Graph, TensorId};
+use offload_placement::{Graph, Rates, TensorId};
 
 use super::{
     disk::HostWeights,
@@ -14,7 +14,7 @@ use super::{
 };
 
 /// Rows of activations that meet one unpacking of a strip. They should stay in the second-level cache.
-pub(super) const BLOCK_ROWS: usize = 256;
+pub(super) const BLOCK_ROWS: usize = Rates::BLOCK_ROWS;
 /// Queries that meet one reading of a KV page.
 pub(super) const BLOCK_QUERIES: usize = 48;
 /// Rows in a piece of an operation that does little per row.

@@ -1,6 +1,6 @@
 //! Finds the GPUs of both APIs, and readies one for planning.
 
-use offload_placement::{self as placement, Link, Tier};
+use offload_placement::{self as placement, Link, Origin, Rates, Tier};
 
 use super::{
     Adapter, Api, Device, Kind, cuda,
@@ -74,6 +74,10 @@ impl Card {
             link: Some(self.speeds.link),
             required,
             software: self.adapter.kind == Kind::Software,
+            rates: Rates {
+                origin: if self.adapter.kind == Kind::Software { Origin::Estimated } else { Origin::Probed },
+                ..Rates::default()
+            },
         }
     }
 }

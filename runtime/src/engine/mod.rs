@@ -16,4 +16,4 @@ pub use error::EngineError;
 pub use offload_backends::DiskStats;
 pub use sequences::SequenceId;
 pub use step::{Engine, Input, Logits, LogitsRow};
-pub use timing::{Record, TierTotals, Timings};
+pub use timing::{PhaseTotals, Record, TierTotals, Timings};

@@ -118,9 +118,9 @@ impl Engine {
         &self.timings
     }
 
-    /// Sets the totals to zero, and stops keeping records.
+    /// Sets the totals to zero. Records that were kept stay.
     pub fn reset_timings(&mut self) {
-        self.timings = Timings::new(&self.plan);
+        self.timings.reset_totals();
     }
 
     /// Keeps every record from now on, which takes memory that grows with each step.

@@ -100,6 +100,11 @@ impl Generator {
         &self.scheduler.engine
     }
 
+    /// See [`Engine::keep_records`].
+    pub fn keep_records(&mut self) {
+        self.scheduler.engine.keep_records();
+    }
+
     /// What makes its prompts.
     pub fn prompter(&self) -> &Arc<Prompter> {
         &self.prompter

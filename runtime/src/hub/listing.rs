@@ -30,6 +30,11 @@ impl Listing {
         let is_plain = |part: &str| !part.trim_matches(['.', ' ']).is_empty() && !part.contains(['\\', ':', '\0']);
         Self { commit, files: files.into_iter().filter(|(path, _)| path.split('/').all(is_plain)).collect() }
     }
+
+    /// The size of these files together.
+    pub fn bytes_of(&self, names: &[String]) -> u64 {
+        names.iter().filter_map(|name| self.files.get(name)).map(|entry| entry.size).fold(0, u64::saturating_add)
+    }
 }
 
 impl Entry {

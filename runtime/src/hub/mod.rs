@@ -84,6 +84,42 @@ impl Hub {
         Shards::start(client, repository, listing, &selection)
     }
 
+    /// Enough of a model to plan it: its small files, or the headers of its GGUF files.
+    pub(crate) fn outline<'a>(&'a self, id: &'a ModelId) -> Result<Shards<'a>, HubError> {
+        let repository = Repository::new(&self.settings.cache, id);
+        let (client, listing, selection) = match cached(&repository, id, Want::SmallFiles) {
+            Ok(path) => return Ok(Shards::at_hand(path)),
+            Err(lacking) => self.select(&repository, id, Want::SmallFiles, lacking)?,
+        };
+        if selection.is_gguf {
+            return Shards::start(client, repository, listing, &selection);
+        }
+        download(&client, &repository, &listing, &selection.files, &mut |_| ())?;
+        repository.publish(&listing)?;
+        Ok(Shards::at_hand(repository.snapshot(&listing)))
+    }
+
+    /// The size of the files that [`Hub::fetch`] would have to download to run the model.
+    pub(crate) fn missing_bytes(&self, id: &ModelId) -> Result<u64, HubError> {
+        let repository = Repository::new(&self.settings.cache, id);
+        let Err(lacking) = cached(&repository, id, Want::Everything) else { return Ok(0) };
+        let (_, listing, mut selection) = self.select(&repository, id, Want::Everything, lacking)?;
+        selection.files.retain(|name| !repository.holds(&listing, name));
+        Ok(listing.bytes_of(&selection.files))
+    }
+
+    /// The tag and the size of each model of a GGUF repository. There are none for an id with a tag, or offline.
+    pub(crate) fn quantizations(&self, id: &ModelId) -> Result<Vec<(String, u64)>, HubError> {
+        let held = cached(&Repository::new(&self.settings.cache, id), id, Want::SmallFiles);
+        if id.tag.is_some() || self.settings.offline || held.as_ref().is_ok_and(|path| path.is_dir()) {
+            return Ok(Vec::new());
+        }
+        match Client::new(&self.settings, id)?.list() {
+            Err(HubError::Unreachable { .. }) if held.is_ok() => Ok(Vec::new()),
+            listing => Ok(select::quantizations(&listing?)),
+        }
+    }
+
     /// Asks the hub which files make up a model that the cache is `lacking` some of.
     fn select<'a>(
         &'a self,

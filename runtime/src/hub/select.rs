@@ -29,7 +29,7 @@ const DEFAULT_TAG: &str = "Q4_K_M";
 pub(super) struct Selection {
     /// Each is in the listing.
     pub files: Vec<String>,
-    is_gguf: bool,
+    pub is_gguf: bool,
 }
 
 impl Selection {
@@ -151,9 +151,18 @@ fn choose_gguf<'a>(models: &'a [Gguf<'a>], id: &ModelId) -> Result<&'a Gguf<'a>,
         Some(found) => found,
         None => models.iter().collect(),
     };
-    let shortest_tag = |model: &Gguf| {
-        let is_shared = matching(&|other| other.tag().eq_ignore_ascii_case(model.tag())).len() > 1;
-        if is_shared { model.stem } else { model.tag() }.to_owned()
-    };
-    Err(HubError::ChooseTag { id: id.to_string(), tags: candidates.into_iter().map(shortest_tag).collect() })
+    let tags = candidates.into_iter().map(|model| shortest_tag(models, model)).collect();
+    Err(HubError::ChooseTag { id: id.to_string(), tags })
+}
+
+fn shortest_tag(models: &[Gguf<'_>], model: &Gguf<'_>) -> String {
+    let is_shared = models.iter().filter(|other| other.tag().eq_ignore_ascii_case(model.tag())).count() > 1;
+    if is_shared { model.stem } else { model.tag() }.to_owned()
+}
+
+/// The tag and the size of each GGUF model, unless the repository is one of safetensors.
+pub(super) fn quantizations(listing: &Listing) -> Vec<(String, u64)> {
+    let has = |name: &str| listing.files.contains_key(name);
+    let models = if has(CONFIG) && (has(WEIGHTS) || has(INDEX)) { Vec::new() } else { gguf_models(listing) };
+    models.iter().map(|model| (shortest_tag(&models, model), listing.bytes_of(&model.files()))).collect()
 }

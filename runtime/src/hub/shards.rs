@@ -12,9 +12,12 @@ use super::client::Client;
 use super::listing::Listing;
 use super::select::{Selection, is_weights};
 use super::{HubError, Progress, download, transfer};
+use crate::checkpoint::gguf::lacks_header;
 
-/// A GGUF header does not say how long it is. With the largest vocabularies it has about 15 MB.
-const GGUF_HEAD_BYTES: u64 = 64 << 20;
+/// With the largest vocabularies, a GGUF header has about 15 MB.
+const MOST_HEAD_BYTES: u64 = 64 << 20;
+/// A GGUF header does not say how long it is, so it is read in pieces until it is whole.
+const GGUF_PIECE_BYTES: u64 = 1 << 20;
 
 pub(crate) struct Shards<'a> {
     path: PathBuf,
@@ -108,10 +111,17 @@ impl Remote<'_> {
         let mut head = Vec::new();
         let mut read = || -> io::Result<()> {
             (&mut body).take(8).read_to_end(&mut head)?;
+            if name.ends_with(".gguf") {
+                while lacks_header(&head) && body.limit() > 0 && (head.len() as u64) < MOST_HEAD_BYTES {
+                    if (&mut body).take(GGUF_PIECE_BYTES).read_to_end(&mut head)? == 0 {
+                        return Err(io::ErrorKind::UnexpectedEof.into());
+                    }
+                }
+                return Ok(());
+            }
             // A safetensors file starts with the length of its header.
-            let stated =
-                head.first_chunk().filter(|_| !name.ends_with(".gguf")).map(|bytes| u64::from_le_bytes(*bytes));
-            let rest = stated.unwrap_or(u64::MAX).min(GGUF_HEAD_BYTES).min(body.limit());
+            let stated = head.first_chunk().map(|bytes| u64::from_le_bytes(*bytes));
+            let rest = stated.unwrap_or(u64::MAX).min(MOST_HEAD_BYTES).min(body.limit());
             let count = (&mut body).take(rest).read_to_end(&mut head)?;
             if count as u64 == rest { Ok(()) } else { Err(io::ErrorKind::UnexpectedEof.into()) }
         };

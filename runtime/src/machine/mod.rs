@@ -1,8 +1,10 @@
 //! Finds the machine's devices, and loads a plan onto them.
 
 mod board;
+mod calibration;
 mod gpus;
 mod npu;
+mod profiles;
 
 use std::{
     num::NonZero,
@@ -87,6 +89,8 @@ pub struct DeviceOptions {
     pub npu_memory: Option<u64>,
     /// The most bytes in one of the NPU's IOMMU domains.
     pub npu_domain: Option<u64>,
+    /// The folder where measured rates are kept. Without one, they are estimated until something is measured.
+    pub profiles: Option<PathBuf>,
 }
 
 impl DeviceOptions {
@@ -137,6 +141,8 @@ pub struct Machine {
     board: Option<Board>,
     hardware: Hardware,
     counters: Arc<Counters>,
+    /// The file for the rates of this processor, with these threads and instructions.
+    profile: Option<PathBuf>,
 }
 
 impl Machine {
@@ -152,11 +158,13 @@ impl Machine {
         let mut devices = vec![processor.profile(options.ram.unwrap_or(processor.free_bytes))];
         devices.extend(gpus.chosen.iter().map(|gpu| gpu.card.profile(gpu.budget_bytes, options.gpu.api().is_some())));
         board.iter().for_each(|board| board.limit(&mut devices[0]));
+        let profile = options.profiles.as_deref().map(|folder| profiles::path_in(folder, &processor));
+        profile.iter().for_each(|path| profiles::adopt(path, &mut devices[0]));
         let npu = Found::detect(options, board.as_ref(), devices[0].budget_bytes)?;
         if let Found::Chosen(_, profile) = &npu {
             devices.push(profile.clone());
         }
-        Ok(Machine { hardware: Hardware { devices }, processor, gpus, npu, board, counters: Arc::default() })
+        Ok(Machine { hardware: Hardware { devices }, processor, gpus, npu, board, counters: Arc::default(), profile })
     }
 
     /// The devices that plans may use.

@@ -3,5 +3,6 @@
 mod gpu;
 mod measure;
 mod plan;
+mod profiles;
 mod quantize;
 mod run;

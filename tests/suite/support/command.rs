@@ -11,6 +11,8 @@ use serde_json::Value;
 pub fn offload(subcommand: &str, model: impl AsRef<OsStr>, flags: &str) -> Command {
     let mut command = Command::new(env!("CARGO_BIN_EXE_offload-under-test"));
     command.arg(subcommand).arg(model).args(flags.split_whitespace()).env("HF_HUB_OFFLINE", "1");
+    // Measured rates would make plans depend on the machine's load.
+    command.env("OFFLOAD_PROFILES", "off");
     command
 }
 

@@ -109,7 +109,7 @@ impl Serve {
         let address = listener.local_addr()?;
         let guard = Guard { key, hosts: address.ip().is_loopback().then(|| self.allow_host.clone()) };
         let (model, mut generator) =
-            self.answer.load(&self.model, &self.placement, NonZeroUsize::new(self.parallel))?;
+            self.answer.load(&self.model, &self.placement, NonZeroUsize::new(self.parallel), false)?;
 
         let (plan, place_count) = (generator.engine().plan(), self.parallel + usize::from(self.queue));
         let (context, (jobs, inbox), totals) = (plan.limits.context, mpsc::channel(), Arc::default());

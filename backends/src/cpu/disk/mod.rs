@@ -14,6 +14,7 @@ use bytemuck::cast_slice;
 use memmap2::MmapRaw;
 use offload_kernels::{Choice, Phase};
 use offload_placement::{Disk, NodeId, Op, Plan};
+pub use readers::disk_bytes_per_s;
 pub(crate) use readers::read_directly;
 pub(super) use resident::HostWeights;
 pub use resident::evict_from_page_cache;

@@ -81,6 +81,25 @@ pub(crate) fn read_directly<'a>(
     Ok(&sectors[lead..][..length])
 }
 
+/// How fast a file is read in the disk tier's way, from its start, for a few seconds at most.
+pub fn disk_bytes_per_s(file: &MappedFile) -> Result<f64, BackendError> {
+    let (source, start) = (&Source::open(file)?, Instant::now());
+    let read = move |first: usize| {
+        let mut buffer = vec![0; READ_BYTES + Disk::SECTOR];
+        let aligned = buffer.as_ptr().align_offset(Disk::SECTOR);
+        let pieces = (first..file.bytes().len() / READ_BYTES).step_by(THREADS);
+        pieces.take_while(|_| start.elapsed() < Duration::from_secs(2)).try_fold(0, |bytes, piece| {
+            source.read(piece * READ_BYTES, &mut buffer[aligned..][..READ_BYTES], READ_BYTES)?;
+            Ok(bytes + READ_BYTES)
+        })
+    };
+    let bytes: Result<usize, BackendError> = thread::scope(|scope| {
+        let readers: Vec<_> = (0..THREADS).map(|first| scope.spawn(move || read(first))).collect();
+        readers.into_iter().map(|reader| reader.join().expect("reading does not panic")).sum()
+    });
+    Ok(bytes? as f64 / start.elapsed().as_secs_f64())
+}
+
 #[cfg(target_os = "linux")]
 fn open_direct(path: &Path) -> io::Result<File> {
     use std::os::unix::fs::OpenOptionsExt;

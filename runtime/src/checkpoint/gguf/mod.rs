@@ -74,6 +74,16 @@ fn read_part(file: &Arc<MappedFile>, tensors: &mut StoredTensors) -> Result<Meta
     Ok(metadata)
 }
 
+/// Whether the start of a GGUF file ends before its header does.
+pub(crate) fn lacks_header(start: &[u8]) -> bool {
+    let mut reader = Reader { bytes: start, position: MAGIC.len().min(start.len()) };
+    let skipped = read_counts(&mut reader).and_then(|(tensors, keys)| {
+        (0..keys).try_for_each(|_| reader.name().and_then(|_| reader.tagged_value()).map(drop))?;
+        (0..tensors).try_for_each(|_| Entry::read(&mut reader).map(drop))
+    });
+    matches!(skipped, Err(Problem::Truncated { .. }))
+}
+
 fn read_counts(reader: &mut Reader<'_>) -> Result<(u64, u64), Problem> {
     if !reader.bytes.starts_with(MAGIC) {
         return Err(Problem::Invalid("this is not a GGUF file".into()));

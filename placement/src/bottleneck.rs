@@ -1,0 +1,45 @@
+//! What a batch spends most of its time on.
+
+use std::collections::BTreeMap;
+
+use crate::{DeviceId, Load, Op, Plan, Role, Tier};
+
+/// The largest part of a batch's predicted time.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Bottleneck {
+    /// Where it is spent.
+    pub tier: Tier,
+    /// On what, in words.
+    pub work: &'static str,
+    /// Its share of the time in which tiers are busy.
+    pub share: f64,
+}
+
+impl Plan {
+    /// The tier and the work that take the longest.
+    pub fn bottleneck(&self, load: &Load) -> Bottleneck {
+        let mut parts = BTreeMap::<_, f64>::new();
+        for segment in &self.schedule.segments {
+            let tier = self.hardware[segment.device].tier;
+            for &id in &segment.nodes {
+                let op = &self.graph[id].op;
+                let work = match op.tensors().first().map(|&tensor| self.graph[tensor].role) {
+                    _ if op.attends() => "attention over the context",
+                    Some(Role::Attention) => "attention's matrices",
+                    Some(Role::Ffn) => "feed-forward blocks",
+                    Some(Role::Expert) => "experts",
+                    Some(Role::Output | Role::Embedding) if !matches!(op, Op::Embed { .. }) => "the output head",
+                    _ => "small steps",
+                };
+                *parts.entry((tier, work)).or_default() += self.node_seconds(id, segment.device, load);
+            }
+            *parts.entry((Tier::Disk, "reading weights")).or_default() += self.disk_seconds(segment, load);
+            if segment.device != DeviceId::HOST {
+                *parts.entry((tier, "handing values over")).or_default() += self.crossing_seconds(segment, load);
+            }
+        }
+        let all: f64 = parts.values().sum();
+        let ((tier, work), seconds) = parts.into_iter().max_by(|a, b| a.1.total_cmp(&b.1)).expect("a plan has nodes");
+        Bottleneck { tier, work, share: seconds / all }
+    }
+}

@@ -1,0 +1,252 @@
+//! Times the processor's real kernels, by running small made-up models through the engine.
+
+use std::{
+    path::Path,
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use offload_backends::{
+    Extent, MappedFile, Weights,
+    cpu::{CpuBackend, Processor},
+};
+use offload_kernels::{Attention, Format, KvFormat, Pairing, Phase, Rope, Routing};
+use offload_placement::{
+    AttentionRates, Device, DeviceId, FormatRates, Gated, Graph, Hardware, Limits, Load, Norm, Op, Plan, Projection,
+    Rates, Role, Tensor, TensorId, ValueId,
+};
+use rayon::prelude::*;
+
+use crate::{
+    Error,
+    engine::{Engine, EngineError, Input, Logits, SequenceId},
+};
+
+/// The format of the model from which the small steps are measured.
+pub(super) const LAYER_FORMAT: Format = Format::Q4_0;
+const COLUMNS: usize = 2048;
+const FEW_ROWS: usize = 16;
+/// Attention is timed on the last rows of this context.
+const DEPTH: usize = 1024;
+const ATTENDING_ROWS: usize = 128;
+
+/// The line through two points, as its value at zero and its slope. Noise makes neither negative.
+fn line_through([(x0, y0), (x1, y1)]: [(f64, f64); 2]) -> [f64; 2] {
+    let slope = ((y1 - y0) / (x1 - x0)).clamp(0.0, (y0 / x0).min(y1 / x1));
+    [((y0 + y1 - slope * (x0 + x1)) / 2.0).max(0.0), slope]
+}
+
+/// A made-up model under construction. Its tensors follow each other round the bench's memory.
+struct Sketch<'a> {
+    memory: &'a Arc<MappedFile>,
+    graph: Graph,
+    weights: Weights,
+    bytes: usize,
+}
+
+impl Sketch<'_> {
+    fn is_full(&self) -> bool {
+        self.bytes >= self.memory.bytes().len() / 8 * 7
+    }
+
+    fn tensor(&mut self, format: Format, [matrices, rows, columns]: [usize; 3]) -> TensorId {
+        let (size, room) = (rows * format.row_bytes(columns), self.memory.bytes().len());
+        let extents = (0..matrices).map(|_| {
+            let offset = (self.bytes % room).min(room - size);
+            self.bytes += size.next_multiple_of(64);
+            Extent::new(self.memory, offset)
+        });
+        let extents = extents.collect();
+        self.weights.0.push(extents);
+        let (name, role) = (self.weights.0.len().to_string(), Role::Ffn);
+        self.graph.add_tensor(Tensor { name, role, format, matrices, rows, columns, scale_tile: None })
+    }
+
+    fn push(&mut self, op: Op, inputs: &[ValueId]) -> ValueId {
+        self.graph.push::<1>(op, inputs)[0]
+    }
+
+    fn input(&mut self, width: usize) -> ValueId {
+        let table = self.tensor(Format::F16, [1, 2, width]);
+        self.push(Op::Embed { table, scale: 1.0 }, &[])
+    }
+
+    fn linear<const N: usize>(&mut self, format: Format, x: ValueId, rows: [usize; N]) -> [ValueId; N] {
+        let columns = self.graph[x].width;
+        let projections = rows.map(|rows| Projection { weight: self.tensor(format, [1, rows, columns]), bias: None });
+        self.graph.push(Op::Linear { projections: projections.into(), scale: 1.0 }, &[x])
+    }
+
+    fn norm(&mut self, x: ValueId) -> ValueId {
+        let weight = self.tensor(Format::F16, [1, 1, self.graph[x].width]);
+        self.push(Op::Norm(Norm { weight, eps: 1e-5 }), &[x])
+    }
+
+    fn attend(&mut self, [heads, kv_heads, head_dim]: [usize; 3], inputs: [ValueId; 3]) -> ValueId {
+        let frequencies = vec![0.01; head_dim / 2];
+        let rope = self.graph.ropes.first().map(|_| offload_placement::RopeId(0));
+        let rope =
+            rope.unwrap_or_else(|| self.graph.add_rope(Rope { pairing: Pairing::Halves, frequencies, magnitude: 1.0 }));
+        // Small scores keep the softmax clear of subnormal numbers, which some processors are slow on.
+        let shape = Attention { heads, kv_heads, head_dim, scale: 1e-9, window: None };
+        self.push(Op::Attention { shape, rope, head_norms: None, sinks: None }, &inputs)
+    }
+
+    /// A layer of a small mixture. Every row takes all experts, so that the weights do not decide the work.
+    fn layer(&mut self, x: ValueId) {
+        let (width, hidden, experts) = (self.graph[x].width, 512, 6);
+        let normed = self.norm(x);
+        let inputs = self.linear(LAYER_FORMAT, normed, [width, width / 2, width / 2]);
+        let attended = self.attend([width / 64, width / 128, 64], inputs);
+        let [projected] = self.linear(LAYER_FORMAT, attended, [width]);
+        let x = self.push(Op::Add { scale: 1e-9 }, &[x, projected]);
+        let normed = self.norm(x);
+        let (router, routing) =
+            (self.tensor(LAYER_FORMAT, [1, experts, width]), Routing::softmax(experts, experts, true));
+        let choices = self.push(Op::Route { router, bias: None, selection_bias: None, routing }, &[normed]);
+        let shapes = [[experts, hidden, width], [experts, hidden, width], [experts, width, hidden]];
+        let [gate, up, down] = shapes.map(|shape| self.tensor(LAYER_FORMAT, shape));
+        let mixed = self.push(Op::Experts(Gated::plain(gate, up, down)), &[normed, choices]);
+        self.push(Op::Add { scale: 1.0 }, &[x, mixed]);
+    }
+}
+
+/// A made-up model, loaded.
+struct Trial {
+    engine: Engine,
+    sequence: SequenceId,
+    duration: Duration,
+}
+
+impl Trial {
+    fn run(&mut self, phase: Phase, rows: usize, depth: usize) -> Result<f64, Error> {
+        self.engine.truncate(self.sequence, depth)?;
+        let (tokens, start) = (&[0; DEPTH][..rows], Instant::now());
+        self.engine.step(&[Input { sequence: self.sequence, tokens, phase, logits: Logits::Last }], |_| {})?;
+        Ok(start.elapsed().as_secs_f64())
+    }
+
+    /// The time of `rows` after the first `depth`, which must have run. A warm-up comes first.
+    fn seconds(&mut self, phase: Phase, rows: usize, depth: usize) -> Result<f64, Error> {
+        self.run(phase, rows, depth)?;
+        let (start, mut times) = (Instant::now(), Vec::new());
+        while times.is_empty() || start.elapsed() < self.duration {
+            times.push(self.run(phase, rows, depth)?);
+        }
+        times.sort_by(f64::total_cmp);
+        // Other programs only ever add to a time.
+        Ok(times[times.len() / 4])
+    }
+}
+
+/// A processor, and more made-up weights than its caches hold.
+pub(super) struct Bench<'a> {
+    processor: &'a Processor,
+    memory: Arc<MappedFile>,
+    is_thorough: bool,
+}
+
+impl<'a> Bench<'a> {
+    pub fn new(processor: &'a Processor, is_thorough: bool) -> Result<Self, Error> {
+        // Caches grow with the cores.
+        let wanted = (16 * processor.threads).clamp(160, 1024) << (20 + usize::from(is_thorough));
+        let bytes = wanted.min((processor.free_bytes / 2).try_into().unwrap_or(usize::MAX)).max(32 << 20) / 4096 * 4096;
+        // In every format, these bytes are ordinary numbers of moderate size.
+        let mut random = fastrand::Rng::with_seed(0);
+        let page: Vec<u8> = (0..4096).map(|_| random.u8(0x28..0x38)).collect();
+        let fill = |memory: &mut [u8]| memory.par_chunks_mut(page.len()).for_each(|to| to.copy_from_slice(&page));
+        let name = Path::new("the weights to measure with");
+        let memory = MappedFile::in_memory(name, bytes, fill).map_err(|error| crate::stored::refusal(name, error))?;
+        Ok(Bench { processor, memory: Arc::new(memory), is_thorough })
+    }
+
+    /// Loads the nodes that `build` adds to an input of `width`.
+    fn trial(
+        &self,
+        width: usize,
+        kv_format: KvFormat,
+        build: impl FnOnce(&mut Sketch, ValueId),
+    ) -> Result<Trial, Error> {
+        let mut sketch =
+            Sketch { memory: &self.memory, graph: Graph::default(), weights: Weights::default(), bytes: 0 };
+        let x = sketch.input(width);
+        build(&mut sketch, x);
+        sketch.push(Op::KeepWanted, &[x]);
+        let (host, homes) = (self.processor.profile(u64::MAX), vec![DeviceId::HOST; sketch.graph.nodes.len()]);
+        let limits = Limits { kv_format, ..Limits::new(DEPTH) };
+        let plan = Arc::new(Plan::with_homes(sketch.graph, Hardware { devices: vec![host.clone()] }, limits, homes)?);
+        let backend = CpuBackend::load(self.processor, Arc::clone(&plan), DeviceId::HOST, &sketch.weights);
+        let mut engine = Engine::new(plan, vec![Box::new(backend.map_err(|cause| EngineError::tier(&host, cause))?)]);
+        let duration = Duration::from_millis(if self.is_thorough { 50 } else { 10 });
+        Ok(Trial { sequence: engine.create_sequence(), engine, duration })
+    }
+
+    pub fn format(&self, format: Format) -> Result<FormatRates, Error> {
+        // Large teams need more rows to share.
+        let rows = (COLUMNS * self.processor.threads.div_ceil(16)).min(self.memory.bytes().len() / (8 * COLUMNS));
+        let products = |most: usize| {
+            let trial = self.trial(COLUMNS, KvFormat::default(), |sketch, x| {
+                while sketch.graph.nodes.len() <= most && !sketch.is_full() {
+                    sketch.linear(format, x, [rows]);
+                }
+            })?;
+            Ok::<_, Error>((trial.engine.plan().graph.parameters() as f64, trial))
+        };
+        let (weights, mut trial) = products(usize::MAX)?;
+        let decode_s = trial.seconds(Phase::Decode, 1, 0)? / weights;
+        let (weights, mut trial) = products(self.processor.threads.min(16).div_ceil(2))?;
+        let mut point = |rows| Ok::<_, Error>((rows as f64, trial.seconds(Phase::Prefill, rows, 0)? / weights));
+        let [few, many] = [point(FEW_ROWS)?, point(Rates::BLOCK_ROWS)?];
+        let unpack_s = line_through([few, many])[0].min(many.1 / 2.0);
+        Ok(FormatRates { decode_s, unpack_s, product_s: (many.1 - unpack_s) / many.0 })
+    }
+
+    /// From two shapes: many small heads with much cache, and large ones that share a little.
+    pub fn attention(&self, format: KvFormat) -> Result<AttentionRates, Error> {
+        let (layers, scale) = (if self.is_thorough { 20 } else { 1 }, self.processor.threads.div_ceil(8));
+        let measure = |shape @ [heads, kv_heads, head_dim]: [usize; 3]| {
+            let mut trial = self.trial(heads * head_dim, format, |sketch, q| {
+                let kv = sketch.input(kv_heads * head_dim);
+                (0..layers).for_each(|_| _ = sketch.attend(shape, [q, kv, kv]));
+            })?;
+            let (depth, products) = (DEPTH - ATTENDING_ROWS, (2 * layers * heads * head_dim) as f64);
+            trial.run(Phase::Prefill, depth, 0)?;
+            let seen = (ATTENDING_ROWS * (depth + ATTENDING_ROWS / 2)) as f64;
+            let prefill = trial.seconds(Phase::Prefill, ATTENDING_ROWS, depth)? / (seen * products);
+            let decode = trial.seconds(Phase::Decode, 1, DEPTH - 1)? / (DEPTH as f64 * products);
+            Ok::<_, Error>([(0.5 / head_dim as f64, prefill), (kv_heads as f64 / heads as f64, decode)])
+        };
+        let [small, large] = [measure([16 * scale, 8 * scale, 64])?, measure([8 * scale, scale, 128])?];
+        let [[prefill_product_s, prefill_score_s], [decode_product_s, decode_value_s]] =
+            [0, 1].map(|phase| line_through([large[phase], small[phase]]));
+        Ok(AttentionRates { decode_product_s, decode_value_s, prefill_product_s, prefill_score_s })
+    }
+
+    /// Sets the costs of a node and of a value to what whole layers take beyond the kernels that `host` has rates for.
+    pub fn small_steps(&self, host: &mut Device) -> Result<(), Error> {
+        let layers = |most: usize| {
+            self.trial(1024, KvFormat::default(), |sketch, x| {
+                for _ in 0..most {
+                    if !sketch.is_full() {
+                        sketch.layer(x);
+                    }
+                }
+            })
+        };
+        (host.launch_s, host.rates.value_s) = (0.0, 0.0);
+        let fit = |mut trial: Trial, load: Load, host: &Device, set: fn(&mut Device)| {
+            trial.duration *= 5;
+            let measured = trial.seconds(load.phase, load.rows, 0)?;
+            let mut plan = Plan { hardware: Hardware { devices: vec![host.clone()] }, ..trial.engine.plan().clone() };
+            let bare = plan.batch_seconds(&load);
+            set(&mut plan.hardware.devices[0]);
+            Ok::<_, Error>(((measured - bare) / (plan.batch_seconds(&load) - bare)).max(0.0))
+        };
+        let decode = Load { phase: Phase::Decode, rows: 1, wanted: 1, position: 0.0 };
+        host.launch_s = fit(layers(256)?, decode, host, |host| host.launch_s = 1.0)?;
+        let prefill = Load { phase: Phase::Prefill, rows: 128, wanted: 1, position: 63.5 };
+        let few = layers(if self.is_thorough { 4 } else { 1 })?;
+        host.rates.value_s = fit(few, prefill, host, |host| host.rates.value_s = 1.0)?;
+        Ok(())
+    }
+}

@@ -1,0 +1,134 @@
+//! Measures the host, and keeps its rates from one run to the next.
+
+use std::{
+    collections::BTreeMap,
+    fs,
+    io::Write,
+    path::{Path, PathBuf},
+    time::{Duration, Instant},
+};
+
+use offload_backends::{
+    MappedFile,
+    cpu::{Processor, disk_bytes_per_s},
+};
+use offload_kernels::{Format, KvFormat};
+use offload_placement::{Device, Graph, Hardware, Origin};
+
+use super::{
+    Machine,
+    calibration::{Bench, LAYER_FORMAT},
+};
+use crate::{Error, stored};
+
+/// A probe may have caught the machine at a busy moment, so it is soon made again. A calibration stays.
+const PROBE_LIFE: Duration = Duration::from_secs(3600);
+/// No further format is begun after this, in a probe and in a calibration.
+const PROBE_TIME: Duration = Duration::from_millis(800);
+const CALIBRATION_TIME: Duration = Duration::from_secs(18);
+const DISK_TRIAL_MIB: usize = 256;
+
+pub(super) fn path_in(folder: &Path, processor: &Processor) -> PathBuf {
+    let name = format!("v{} {} {} {}t", stored::VERSION, processor.name, processor.isa, processor.threads);
+    folder.join(name.replace(|letter: char| !letter.is_ascii_alphanumeric(), "-") + ".json")
+}
+
+/// Gives `host` the rates in a kept profile. One that is missing or damaged is as good as none.
+pub(super) fn adopt(path: &Path, host: &mut Device) {
+    let Ok(Hardware { mut devices }) = stored::read_profile(path) else { return };
+    let (kept, age) =
+        (devices.swap_remove(0), fs::metadata(path).ok().and_then(|it| it.modified().ok()?.elapsed().ok()));
+    if kept.rates.origin == Origin::Calibrated || age.is_some_and(|age| age < PROBE_LIFE) {
+        *host = Device { budget_bytes: host.budget_bytes, ..kept };
+    }
+}
+
+/// Measures `formats` in turn, until `deadline`.
+fn add_formats(bench: &Bench, host: &mut Device, formats: &[Format], deadline: Instant) -> Result<(), Error> {
+    for &format in formats.iter().take_while(|_| Instant::now() < deadline) {
+        host.rates.formats.insert(format, bench.format(format)?);
+    }
+    let measured = &host.rates.formats;
+    let reads = measured.iter().map(|(format, rates)| format.row_bytes(4096) as f64 / 4096.0 / rates.decode_s);
+    host.read_bytes_per_s = reads.reduce(f64::max).unwrap_or(host.read_bytes_per_s);
+    (host.integer_ops_per_s, host.float_ops_per_s) = (host.ops_per_s(LAYER_FORMAT), host.ops_per_s(Format::F32));
+    Ok(())
+}
+
+/// The rates that every model needs. Attention over each of `caches` is measured too.
+fn add_basics(bench: &Bench, host: &mut Device, caches: &[KvFormat], deadline: Instant) -> Result<(), Error> {
+    for &format in caches {
+        host.rates.attention.insert(format.to_string(), bench.attention(format)?);
+    }
+    if !host.rates.formats.contains_key(&LAYER_FORMAT) {
+        add_formats(bench, host, &[LAYER_FORMAT], deadline + CALIBRATION_TIME)?;
+        bench.small_steps(host)?;
+    }
+    Ok(())
+}
+
+fn measure_disk(folder: &Path) -> Result<f64, Box<dyn std::error::Error>> {
+    fs::create_dir_all(folder)?;
+    let (mut file, mut block, start) = (tempfile::NamedTempFile::new_in(folder)?, vec![0; 1 << 20], Instant::now());
+    // Some disks would compress anything regular.
+    fastrand::Rng::with_seed(0).fill(&mut block);
+    for _ in (0..DISK_TRIAL_MIB / 32).take_while(|_| start.elapsed() < Duration::from_secs(2)) {
+        (0..32).try_for_each(|_| file.write_all(&block))?;
+        file.as_file().sync_all()?;
+    }
+    Ok(disk_bytes_per_s(&MappedFile::open(file.path())?)?)
+}
+
+impl Machine {
+    /// Measures those of the processor's rates that `graph` needs and that are not known yet, in under a second.
+    pub fn probe(&mut self, graph: &Graph, kv_format: KvFormat) -> Result<(), Error> {
+        let (deadline, host) = (Instant::now() + PROBE_TIME, &mut self.hardware.devices[0]);
+        let mut weights = BTreeMap::<Format, u64>::new();
+        for tensor in &graph.tensors {
+            *weights.entry(tensor.format).or_default() += tensor.matrices as u64 * tensor.matrix_parameters();
+        }
+        weights.retain(|format, count| *count >= graph.parameters() / 100 && !host.rates.formats.contains_key(format));
+        let mut formats: Vec<Format> = weights.keys().copied().filter(|&format| format != LAYER_FORMAT).collect();
+        formats.sort_by_key(|format| u64::MAX - weights[format]);
+        let is_missing = |format: &KvFormat| !host.rates.attention.contains_key(format.name());
+        let mut caches: Vec<KvFormat> = [KvFormat::default(), kv_format].into_iter().filter(is_missing).collect();
+        caches.dedup();
+        if formats.is_empty() && caches.is_empty() {
+            return Ok(());
+        }
+        let bench = Bench::new(&self.processor, false)?;
+        add_basics(&bench, host, &caches, deadline)?;
+        add_formats(&bench, host, &formats, deadline)?;
+        if host.rates.origin == Origin::Estimated {
+            host.rates.origin = Origin::Probed;
+        }
+        // Without a place to keep them, they are measured again next time.
+        let _ = self.keep_rates();
+        Ok(())
+    }
+
+    /// Measures every kernel of the processor, and the disk that holds `folder`, in under 20 s. A GPU was measured
+    /// when it was found. Returns why the disk was not, if so.
+    pub fn calibrate(&mut self, folder: &Path) -> Result<Option<Error>, Error> {
+        let (deadline, host) = (Instant::now() + CALIBRATION_TIME, &mut self.hardware.devices[0]);
+        host.rates = Default::default();
+        let disk = measure_disk(folder).map(|rate| host.rates.disk_bytes_per_s = rate);
+        let bench = Bench::new(&self.processor, true)?;
+        add_basics(&bench, host, &KvFormat::ALL, deadline)?;
+        let others: Vec<Format> = Format::ALL.iter().copied().filter(|&format| format != LAYER_FORMAT).collect();
+        add_formats(&bench, host, &others, deadline)?;
+        host.rates.origin = Origin::Calibrated;
+        Ok(disk.err().map(|error| stored::refusal(folder, error)))
+    }
+
+    /// Keeps the measured rates for later runs, and says where, if [`super::DeviceOptions::profiles`] named a folder.
+    pub fn keep_rates(&self) -> Result<Option<&Path>, Error> {
+        let Some(path) = &self.profile else { return Ok(None) };
+        path.parent().map_or(Ok(()), fs::create_dir_all).map_err(|error| stored::refusal(path, error))?;
+        if stored::read_profile(path).is_err() {
+            // A damaged file of ours would be taken for someone else's.
+            let _ = fs::remove_file(path);
+        }
+        stored::write_profile(path, &self.hardware).map(|()| Some(path.as_path()))
+    }
+}

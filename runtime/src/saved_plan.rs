@@ -1,0 +1,129 @@
+//! A plan in a file: what it was made from, and the tier that it gave each tensor.
+
+use std::{collections::BTreeMap, path::Path};
+
+use offload_placement::{Device, DeviceId, Graph, Hardware, Limits, Pin, Plan, Tier};
+use ring::digest::{SHA256, digest};
+use serde::{Deserialize, Serialize};
+
+use crate::{Error, Model, PlanOptions, model::MAX_CONTEXT, stored};
+
+#[derive(Serialize, Deserialize)]
+struct SavedPlan {
+    family: String,
+    parameters: u64,
+    fingerprint: String,
+    context: usize,
+    kv: String,
+    place: Vec<String>,
+    /// The devices that it uses.
+    hardware: Hardware,
+    tensors: BTreeMap<String, Tier>,
+}
+
+/// A checksum of the tensors' names, formats and shapes, which are all that a plan depends on.
+fn fingerprint(graph: &Graph) -> String {
+    let each = graph.tensors.iter();
+    let mut lines: Vec<String> =
+        each.map(|it| format!("{} {} {} {} {}\n", it.name, it.format, it.matrices, it.rows, it.columns)).collect();
+    lines.sort();
+    digest(&SHA256, lines.concat().as_bytes()).as_ref()[..16].iter().map(|byte| format!("{byte:02x}")).collect()
+}
+
+/// The tensors that one tier has to itself. How the others are cached or shared follows from the budgets.
+fn sole_homes(plan: &Plan) -> BTreeMap<String, Tier> {
+    let mut homes = vec![Vec::new(); plan.graph.tensors.len()];
+    for device in plan.devices() {
+        let tensors = plan.nodes_on(device).flat_map(|(_, node)| node.op.tensors());
+        tensors.for_each(|tensor| homes[tensor.0].push(plan.hardware[device].tier));
+    }
+    for tensor in plan.disk.tensors() {
+        homes[tensor.0].iter_mut().filter(|tier| **tier == Tier::Cpu).for_each(|tier| *tier = Tier::Disk);
+    }
+    let sole = plan.graph.tensors.iter().zip(homes).filter_map(|(tensor, mut tiers)| {
+        tiers.dedup();
+        (tiers.len() == 1).then(|| (tensor.name.clone(), tiers[0]))
+    });
+    sole.collect()
+}
+
+impl SavedPlan {
+    /// The saved devices, within what `actual` has now.
+    fn hardware_within(&self, actual: &Hardware) -> Result<Hardware, String> {
+        self.hardware.validate()?;
+        let devices = self.hardware.devices.iter().map(|saved| {
+            let tier = saved.tier;
+            let found = actual.device(tier).ok_or(format!("it needs the {tier} tier, but no such device is in use"))?;
+            let mut device = Device { budget_bytes: saved.budget_bytes.min(found.budget_bytes), ..saved.clone() };
+            if let Some((link, found)) = device.link.as_mut().zip(found.link) {
+                link.max_buffer_bytes = link.max_buffer_bytes.min(found.max_buffer_bytes);
+            }
+            Ok(device)
+        });
+        Ok(Hardware { devices: devices.collect::<Result<_, String>>()? })
+    }
+
+    fn pins(&self) -> Result<Vec<Pin>, String> {
+        let mut names: BTreeMap<Tier, Vec<&str>> = BTreeMap::new();
+        self.tensors.iter().for_each(|(name, &tier)| names.entry(tier).or_default().push(name));
+        names.into_iter().map(|(tier, names)| format!("{{{}}}={tier}", names.join(",")).parse()).collect()
+    }
+
+    fn restore(&self, model: &Model, actual: &Hardware, options: &PlanOptions) -> Result<Plan, String> {
+        let (graph, SavedPlan { family, parameters, context, .. }) = (&model.network().graph, self);
+        if family != model.network().family || self.fingerprint != fingerprint(graph) {
+            return Err(format!(
+                "it was made for another model, or another --quantize: {family} with {parameters} parameters"
+            ));
+        }
+        let needed = options.context.unwrap_or(1);
+        if !(needed..=MAX_CONTEXT).contains(context) {
+            return Err(format!("its context of {context} tokens is not from {needed} to {MAX_CONTEXT}"));
+        }
+        if let Some(name) = self.tensors.keys().find(|name| graph.tensors.iter().all(|tensor| tensor.name != **name)) {
+            return Err(format!("the model has no tensor `{name}`"));
+        }
+        let pins = self.place.iter().map(|pin| pin.parse()).collect::<Result<_, _>>()?;
+        let limits = Limits { kv_format: self.kv.parse()?, pins, ..options.limits(*context) };
+        let hardware = self.hardware_within(actual)?;
+        // The same inputs give the same plan, unless the planner, a budget or the file has changed since.
+        let again = offload_placement::plan(graph, &hardware, &limits).ok();
+        let mut plan = match again.filter(|plan| sole_homes(plan) == self.tensors) {
+            Some(plan) => plan,
+            None => offload_placement::plan(graph, &hardware, &Limits { pins: self.pins()?, ..limits })
+                .map_err(|error| error.to_string())?,
+        };
+        for device in &mut plan.hardware.devices {
+            let mut found = actual.device(device.tier).expect("each was found above").clone();
+            if let Some((link, planned)) = found.link.as_mut().zip(device.link) {
+                link.max_buffer_bytes = planned.max_buffer_bytes;
+            }
+            *device = Device { budget_bytes: device.budget_bytes, ..found };
+        }
+        Ok(plan)
+    }
+}
+
+impl Model {
+    /// Saves one of its plans, for [`PlanOptions::saved`].
+    pub fn save_plan(&self, plan: &Plan, path: &Path) -> Result<(), Error> {
+        let used = plan.devices().filter(|id| *id == DeviceId::HOST || plan.homes.contains(id));
+        let saved = SavedPlan {
+            family: self.network().family.to_owned(),
+            parameters: plan.graph.parameters(),
+            fingerprint: fingerprint(&plan.graph),
+            context: plan.limits.context,
+            kv: plan.limits.kv_format.to_string(),
+            place: plan.limits.pins.iter().map(|pin| format!("{}={}", pin.pattern.glob(), pin.tier)).collect(),
+            hardware: Hardware { devices: used.map(|id| plan.hardware[id].clone()).collect() },
+            tensors: sole_homes(plan),
+        };
+        stored::write(path, "plan", &saved)
+    }
+
+    pub(crate) fn restore_plan(&self, path: &Path, hardware: &Hardware, options: &PlanOptions) -> Result<Plan, Error> {
+        let saved: SavedPlan = stored::read(path, "plan")?;
+        let refused = |problem| stored::refusal(path, format_args!("this plan cannot be used: {problem}"));
+        saved.restore(self, hardware, options).map_err(refused)
+    }
+}

@@ -1,0 +1,66 @@
+//! A plan in 80 columns.
+
+use super::picture::{Budget, Home, Picture, USES};
+use crate::output::{WIDTH, clipped, size, wrapped};
+
+const MARKS: [char; 5] = ['#', '=', '+', ':', '.'];
+const BAR_WIDTH: usize = WIDTH - 7;
+const LAYERS_IN_A_LINE: usize = 70;
+
+/// Anything that is there at all gets a cell, at the cost of the widest part.
+fn bar(budget: &Budget) -> String {
+    let cells = |bytes: u64| (BAR_WIDTH as f64 * bytes as f64 / budget.bytes().max(1) as f64) as usize;
+    let mut widths = budget.parts.map(|bytes| cells(bytes).max(usize::from(bytes > 0)));
+    let (all, widest) = (widths.iter().sum::<usize>(), widths.iter_mut().max().expect("there are parts"));
+    *widest = *widest + BAR_WIDTH - all;
+    MARKS.into_iter().zip(widths).flat_map(|(mark, width)| std::iter::repeat_n(mark, width)).collect()
+}
+
+fn budget(budget: &Budget) -> String {
+    let summary = format!("budget: {}", budget.summary());
+    let room = WIDTH - 5 - summary.len();
+    let parts = (0..USES.len()).filter(|&part| budget.parts[part] > 0);
+    let parts: Vec<_> =
+        parts.map(|part| format!("{} {} {}", MARKS[part], USES[part], size(budget.parts[part]))).collect();
+    let lines = parts.chunks(if parts.join("  ").len() > BAR_WIDTH { 3 } else { USES.len() });
+    let legend: String = lines.map(|line| format!("\n      {}", line.join("  "))).collect();
+    format!("{:5}{:room$}{summary}\n     [{}]{legend}\n", budget.tier, clipped(&budget.device, room - 2), bar(budget))
+}
+
+fn layer_map(picture: &Picture) -> String {
+    let (mut text, count) = (String::new(), picture.layers.first().map_or(0, |(_, homes)| homes.len()));
+    for first in (0..count).step_by(LAYERS_IN_A_LINE) {
+        let layers = first..count.min(first + LAYERS_IN_A_LINE);
+        let ruler: String = layers.clone().step_by(10).map(|layer| format!("{layer:<10}")).collect();
+        text += &format!("{:10}{}\n", "layer", ruler.trim_end());
+        for (role, homes) in &picture.layers {
+            let letters: String = homes[layers.clone()].iter().map(|home| home.map_or('-', Home::letter)).collect();
+            text += &format!("{role:10}{letters}\n");
+        }
+    }
+    let legend: Vec<_> =
+        picture.legend().into_iter().map(|home| format!("{} {}", home.letter(), home.meaning())).collect();
+    text + &format!("{:10}{}\n", "", legend.join(", "))
+}
+
+/// `table` lists the roles or the tensors.
+pub fn render(picture: &Picture, table: &str) -> String {
+    let mut parts = vec![format!("{}\n{}\n", clipped(&picture.name, WIDTH), wrapped(&picture.subtitle))];
+    parts.push(format!("{table}\n"));
+    parts.extend(picture.budgets.iter().map(budget));
+    parts.push(layer_map(picture));
+    if !picture.notes.is_empty() {
+        parts.push(picture.notes.iter().map(|note| wrapped(note) + "\n").collect());
+    }
+    let speeds = picture
+        .speeds
+        .iter()
+        .map(|(name, rate, slowest)| format!("\n  {name} {rate:8.1} tok/s   bottleneck: {slowest}"));
+    let mut last = picture.basis.clone() + &speeds.collect::<String>();
+    if !picture.advice.is_empty() {
+        last += "\n\nwhat would help";
+        last.extend(picture.advice.iter().map(|advice| format!("\n{}", wrapped(&format!("  {advice}")))));
+    }
+    parts.push(last);
+    parts.join("\n")
+}
