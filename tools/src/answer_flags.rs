@@ -39,8 +39,9 @@ pub struct AnswerFlags {
     /// Makes the answer repeatable
     #[arg(long, value_name = "N")]
     seed: Option<u64>,
-    /// Guess tokens ahead where the text repeats. The answer is the same, and comes sooner
-    #[arg(long, value_name = "CHOICE", default_value = "auto", help_heading = "Speculation")]
+    /// Guess tokens ahead where the text repeats
+    #[arg(long, value_name = "auto|off", default_value = "auto", hide_possible_values = true)]
+    #[arg(help_heading = "Speculation")]
     speculate: Speculate,
 }
 
