@@ -46,7 +46,10 @@ pub fn outline(name: &Path) -> Result<Checkpoint, Error> {
     let Some(id) = hub_id(name)? else { return Ok(Checkpoint::open(name)?) };
     let hub = Hub::from_env().map_err(failure(name))?;
     let files = hub.outline(&id).map_err(failure(name))?;
-    open_fetched(files.path().to_owned(), Want::SmallFiles)
+    let mut checkpoint = open_fetched(files.path().to_owned(), Want::SmallFiles)?;
+    // They would read as zeros, and a plan does not depend on them.
+    checkpoint.tensors.iter_mut().for_each(|tensors| tensors.retain(|name, tensor| !tensor.is_setting(name)));
+    Ok(checkpoint)
 }
 
 /// How much [`locate`] would download to run the model.

@@ -251,12 +251,14 @@ fn variables_place_the_cache() {
 }
 
 #[test]
-fn an_edited_config_stays_as_it_is() {
-    let setup = Setup::new(&FOLDER);
-    let config = setup.fetch("org/name").unwrap().join("config.json");
-    fs::write(&config, "edited").unwrap();
+fn edited_small_files_stay_as_they_are() {
+    // Large vocabularies are stored as weights are, through LFS.
+    let setup = Setup::new(&["config.json", "model.safetensors", "tiktoken.model"]);
+    let folder = setup.fetch("org/name").unwrap();
+    let edited = ["config.json", "tiktoken.model"].map(|name| folder.join(name));
+    edited.iter().for_each(|file| fs::write(file, "edited").unwrap());
     setup.fetch_with("org/name", &[OFFLINE]).unwrap();
     fs::remove_file(setup.in_cache("refs/main")).unwrap();
     setup.fetch("org/name").unwrap();
-    assert_eq!(fs::read(config).unwrap(), b"edited");
+    assert_eq!(edited.map(|file| fs::read(file).unwrap()), [b"edited"; 2]);
 }

@@ -74,7 +74,7 @@ pub fn content_of(name: &str) -> Vec<u8> {
 }
 
 fn is_large(name: &str) -> bool {
-    name.ends_with(".gguf") || name.ends_with(".safetensors")
+    name.ends_with(".gguf") || name.ends_with(".safetensors") || name.ends_with(".model")
 }
 
 pub fn checksum(name: &str, content: &[u8]) -> String {

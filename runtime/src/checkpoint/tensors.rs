@@ -27,3 +27,10 @@ pub(super) fn insert(tensors: &mut StoredTensors, name: &str, tensor: StoredTens
         None => Ok(()),
     }
 }
+
+impl StoredTensor {
+    /// Whether the tensor of this `name` is a setting, as RoPE's factors are, whose values go into the graph.
+    pub(crate) fn is_setting(&self, name: &str) -> bool {
+        name.starts_with("rope_") && self.shape.len() == 1
+    }
+}

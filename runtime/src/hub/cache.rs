@@ -11,6 +11,7 @@ use serde::{Deserialize, Serialize};
 
 use super::listing::{Entry, Listing, is_checksum};
 use super::select::CONFIG;
+use super::select::is_weights;
 use super::{HubError, ModelId};
 
 const TREE_FORMAT: u32 = 1;
@@ -78,7 +79,7 @@ impl Repository {
 
     /// Whether the snapshot has the listed file `name`.
     pub fn holds(&self, listing: &Listing, name: &str) -> bool {
-        is_whole(&self.snapshot(listing).join(name), &listing.files[name])
+        is_whole(&self.snapshot(listing).join(name), name, &listing.files[name])
     }
 
     pub fn blob(&self, entry: &Entry) -> PathBuf {
@@ -90,17 +91,22 @@ impl Repository {
         self.blob(entry).with_extension("incomplete")
     }
 
-    pub fn has_blob(&self, entry: &Entry) -> bool {
-        is_whole(&self.blob(entry), entry)
+    pub fn has_blob(&self, name: &str, entry: &Entry) -> bool {
+        is_whole(&self.blob(entry), name, entry)
     }
 
-    pub fn bytes_on_disk(&self, entry: &Entry) -> u64 {
-        if self.has_blob(entry) { entry.size } else { size_of(&self.partial_blob(entry)).unwrap_or(0).min(entry.size) }
+    pub fn bytes_on_disk(&self, name: &str, entry: &Entry) -> u64 {
+        if self.has_blob(name, entry) {
+            entry.size
+        } else {
+            size_of(&self.partial_blob(entry)).unwrap_or(0).min(entry.size)
+        }
     }
 
     /// Makes the folder for blobs, and checks that its disk has room for the rest of `entries`.
-    pub fn check_room<'a>(&self, entries: impl Iterator<Item = &'a Entry>) -> Result<(), HubError> {
-        let needed = entries.map(|entry| entry.size - self.bytes_on_disk(entry)).fold(0, u64::saturating_add);
+    pub fn check_room<'a>(&self, entries: impl Iterator<Item = (&'a str, &'a Entry)>) -> Result<(), HubError> {
+        let needed =
+            entries.map(|(name, entry)| entry.size - self.bytes_on_disk(name, entry)).fold(0, u64::saturating_add);
         let blobs = self.folder.join("blobs");
         let free = fs::create_dir_all(&blobs).and_then(|()| fs4::available_space(&blobs));
         match free.map_err(HubError::at(&blobs))? {
@@ -122,9 +128,9 @@ impl Repository {
         Ok(file)
     }
 
-    /// An empty folder beside the blobs, and the lock that keeps it the caller's.
-    pub fn scratch(&self) -> Result<(PathBuf, File), HubError> {
-        let (folder, lock) = (self.folder.join("converting"), self.lock_named("converting")?);
+    /// An empty folder for `job` beside the blobs, and the lock that keeps it the caller's.
+    pub fn scratch(&self, job: &str) -> Result<(PathBuf, File), HubError> {
+        let (folder, lock) = (self.folder.join(job), self.lock_named(job)?);
         if folder.exists() {
             fs::remove_dir_all(&folder).map_err(HubError::at(&folder))?;
         }
@@ -154,7 +160,7 @@ impl Repository {
 
     /// Makes `listing` the commit in use. Files that an earlier commit shares with it stay usable offline.
     pub fn publish(&self, listing: &Listing) -> Result<(), HubError> {
-        for (name, entry) in listing.files.iter().filter(|(_, entry)| self.has_blob(entry)) {
+        for (name, entry) in listing.files.iter().filter(|(name, entry)| self.has_blob(name, entry)) {
             let _lock = self.lock(entry)?;
             self.link(listing, name)?;
         }
@@ -166,8 +172,8 @@ impl Repository {
 }
 
 /// A small file of another size has been edited, as users do to turn on YaRN, and must not be fetched over.
-fn is_whole(path: &Path, entry: &Entry) -> bool {
-    size_of(path).is_some_and(|size| size == entry.size || entry.lfs_sha256.is_none())
+fn is_whole(path: &Path, name: &str, entry: &Entry) -> bool {
+    size_of(path).is_some_and(|size| size == entry.size || !is_weights(name))
 }
 
 fn size_of(path: &Path) -> Option<u64> {

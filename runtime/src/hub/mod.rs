@@ -81,7 +81,7 @@ impl Hub {
             Ok(path) => return Ok(Shards::at_hand(path)),
             Err(lacking) => self.select(&repository, id, Want::Everything, lacking)?,
         };
-        Shards::start(client, repository, listing, &selection)
+        Shards::start(client, repository, listing, &selection, "converting")
     }
 
     /// Enough of a model to plan it: its small files, or the headers of its GGUF files.
@@ -92,7 +92,7 @@ impl Hub {
             Err(lacking) => self.select(&repository, id, Want::SmallFiles, lacking)?,
         };
         if selection.is_gguf {
-            return Shards::start(client, repository, listing, &selection);
+            return Shards::start(client, repository, listing, &selection, "planning");
         }
         download(&client, &repository, &listing, &selection.files, &mut |_| ())?;
         repository.publish(&listing)?;
@@ -163,15 +163,15 @@ fn download(
     let missing: Vec<(&String, &Entry)> =
         names.iter().filter(|name| !repository.holds(listing, name)).map(|name| (name, &listing.files[name])).collect();
     let total = missing.iter().map(|(_, entry)| entry.size).fold(0, u64::saturating_add);
-    repository.check_room(missing.iter().map(|(_, entry)| *entry))?;
+    repository.check_room(missing.iter().map(|&(name, entry)| (name.as_str(), entry)))?;
 
     let mut finished = 0;
     for (file, entry) in missing {
         let mut report = |done| progress(Progress { file, done: finished + done, total });
-        report(repository.bytes_on_disk(entry));
+        report(repository.bytes_on_disk(file, entry));
         let _lock = repository.lock(entry)?;
         // Whoever held the lock may have fetched this very file.
-        if !repository.has_blob(entry) {
+        if !repository.has_blob(file, entry) {
             transfer::fetch_blob(client, repository, &listing.commit, file, entry, &mut report)?;
         }
         repository.link(listing, file)?;

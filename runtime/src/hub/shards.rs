@@ -42,16 +42,17 @@ impl<'a> Shards<'a> {
         Shards { path, remote: None }
     }
 
-    /// Fetches the small files, and the header of each of the others.
+    /// Fetches the small files, and the header of each of the others. Jobs of one name take turns.
     pub(super) fn start(
         client: Client<'a>,
         repository: Repository,
         listing: Listing,
         selection: &Selection,
+        job: &str,
     ) -> Result<Self, HubError> {
         let (weights, small): (Vec<_>, Vec<_>) = selection.files.iter().cloned().partition(|name| is_weights(name));
         download(&client, &repository, &listing, &small, &mut |_| ())?;
-        let (folder, _lock) = repository.scratch()?;
+        let (folder, _lock) = repository.scratch(job)?;
         let (hollow, held) = (weights.into_iter().collect(), BTreeSet::new());
         let remote = Remote { client, repository, listing, folder, hollow, held, _lock };
         for name in &selection.files {
@@ -134,9 +135,9 @@ impl Remote<'_> {
     fn fetch_whole(&self, name: &str, progress: &mut dyn FnMut(Progress)) -> Result<(), HubError> {
         let (repository, entry, path) = (&self.repository, &self.listing.files[name], self.folder.join(name));
         let _lock = repository.lock(entry)?;
-        let was_cached = repository.has_blob(entry);
+        let was_cached = repository.has_blob(name, entry);
         if !was_cached {
-            repository.check_room([entry].into_iter())?;
+            repository.check_room([(name, entry)].into_iter())?;
             let mut report = |done| progress(Progress { file: name, done, total: entry.size });
             transfer::fetch_blob(&self.client, repository, &self.listing.commit, name, entry, &mut report)?;
         }
@@ -148,7 +149,7 @@ impl Remote<'_> {
 
 impl Drop for Remote<'_> {
     fn drop(&mut self) {
-        // What stays is cleared by the next conversion.
+        // What stays is cleared by the next such job.
         let _ = fs::remove_dir_all(&self.folder);
     }
 }

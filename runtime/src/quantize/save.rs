@@ -86,7 +86,7 @@ fn file_of(tensor: &StoredTensor) -> PathBuf {
 
 /// GGUF keeps some of RoPE's settings as tensors, which are read when the graph is built.
 fn setting_tensors(checkpoint: &Checkpoint) -> impl Iterator<Item = (&String, &StoredTensor)> {
-    checkpoint.tensors.iter().flatten().filter(|(name, tensor)| name.starts_with("rope_") && tensor.shape.len() == 1)
+    checkpoint.tensors.iter().flatten().filter(|(name, tensor)| tensor.is_setting(name))
 }
 
 struct Writer {
