@@ -138,7 +138,9 @@ impl Plan {
     /// How long a segment keeps its device busy, transfers included.
     pub fn segment_seconds(&self, segment: &Segment, load: &Load) -> f64 {
         let computing: f64 = segment.nodes.iter().map(|&id| self.node_seconds(id, segment.device, load)).sum();
-        computing.max(self.disk_seconds(segment, load)) + self.crossing_seconds(segment, load)
+        // Only cached experts and right guesses run beside the reads, so half of the shorter time is taken to be hidden.
+        let reading = self.disk_seconds(segment, load);
+        computing.max(reading) + 0.5 * computing.min(reading) + self.crossing_seconds(segment, load)
     }
 
     pub(crate) fn node_seconds(&self, id: NodeId, on: DeviceId, load: &Load) -> f64 {

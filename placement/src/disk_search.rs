@@ -1,7 +1,7 @@
 //! Makes the host's part of a plan fit: first its routed experts go to disk, then as few dense layers as it takes.
 
 use crate::{
-    DeviceId, Disk, Limits, NodeId, Op, Plan, Pool, Role, TensorId, Tier,
+    DeviceId, Disk, Graph, Limits, Node, NodeId, Op, Plan, PlanError, Pool, Role, TensorId, Tier,
     disk::{Block, Lookahead, SlotPool},
 };
 
@@ -17,6 +17,43 @@ struct Candidate {
     id: NodeId,
     tensors: Vec<TensorId>,
     is_pinned: bool,
+}
+
+/// A node's matrices, if they are of a kind that can be on disk.
+fn streamable(graph: &Graph, node: &Node) -> Option<Vec<TensorId>> {
+    let tensors: Vec<TensorId> = match &node.op {
+        Op::Linear { projections, .. } => projections.iter().map(|projection| projection.weight).collect(),
+        Op::Ffn(gated) | Op::Experts(gated) => gated.tensors().to_vec(),
+        _ => return None,
+    };
+    let stays =
+        |&tensor: &TensorId| matches!(graph[tensor].role, Role::Embedding | Role::Output) || graph[tensor].rows == 1;
+    (!tensors.iter().any(stays)).then_some(tensors)
+}
+
+fn pinned_tier(graph: &Graph, limits: &Limits, tensor: TensorId) -> Option<Tier> {
+    limits.pins.iter().rfind(|pin| pin.pattern.is_match(&graph[tensor].name)).map(|pin| pin.tier)
+}
+
+/// Refuses a pin to disk that could have no effect, and a node that is pinned both to RAM and to disk.
+pub(crate) fn check_disk_pins(graph: &Graph, limits: &Limits) -> Result<(), PlanError> {
+    let pins: Vec<_> = limits.pins.iter().filter(|pin| pin.tier == Tier::Disk).collect();
+    if pins.is_empty() {
+        return Ok(());
+    }
+    let nodes: Vec<_> = graph.nodes.iter().filter_map(|node| streamable(graph, node)).collect();
+    if let Some(pin) =
+        pins.iter().find(|pin| !nodes.iter().flatten().any(|&tensor| pin.pattern.is_match(&graph[tensor].name)))
+    {
+        return Err(PlanError::NothingForDisk(pin.pattern.glob().to_string()));
+    }
+    nodes.iter().try_for_each(|tensors| {
+        let on = |tier| tensors.iter().find(|&&tensor| pinned_tier(graph, limits, tensor) == Some(tier));
+        match on(Tier::Cpu).zip(on(Tier::Disk)) {
+            Some((&kept, &sent)) => Err(PlanError::SplitNode(graph[kept].name.clone(), graph[sent].name.clone())),
+            None => Ok(()),
+        }
+    })
 }
 
 impl Plan {
@@ -52,19 +89,9 @@ impl Plan {
 
     fn candidate(&self, id: NodeId) -> Option<Candidate> {
         let graph = &self.graph;
-        let tensors: Vec<TensorId> = match &graph[id].op {
-            Op::Linear { projections, .. } => projections.iter().map(|projection| projection.weight).collect(),
-            Op::Ffn(gated) | Op::Experts(gated) => gated.tensors().to_vec(),
-            _ => return None,
-        };
-        let stays = |&tensor: &TensorId| {
-            matches!(graph[tensor].role, Role::Embedding | Role::Output)
-                || graph[tensor].rows == 1
-                || self.matrices_on(DeviceId::HOST, tensor).len() < graph[tensor].matrices
-        };
-        let pin = tensors.iter().find_map(|&tensor| {
-            self.limits.pins.iter().rfind(|pin| pin.pattern.is_match(&graph[tensor].name)).map(|pin| pin.tier)
-        });
+        let tensors = streamable(graph, &graph[id])?;
+        let stays = |&tensor: &TensorId| self.matrices_on(DeviceId::HOST, tensor).len() < graph[tensor].matrices;
+        let pin = tensors.iter().find_map(|&tensor| pinned_tier(graph, &self.limits, tensor));
         let is_free = self.homes[id.0] == DeviceId::HOST && !tensors.iter().any(stays) && pin != Some(Tier::Cpu);
         is_free.then_some(Candidate { id, tensors, is_pinned: pin == Some(Tier::Disk) })
     }

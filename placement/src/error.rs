@@ -55,6 +55,9 @@ pub enum PlanError {
         "`{0}` matches no matrix of a linear, a feed-forward block or an expert, which are all that the npu tier runs"
     )]
     NothingForNpu(String),
+    /// A pin to disk matches only tensors that stay in RAM.
+    #[error("`{0}` matches no matrix of a layer; embeddings, the head, norms, routers and biases cannot be on disk")]
+    NothingForDisk(String),
     /// A pin's pattern matches nothing.
     #[error("no tensor's name matches `{0}`")]
     UnmatchedPin(String),

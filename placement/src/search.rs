@@ -61,6 +61,7 @@ fn pinned_homes(graph: &Graph, hardware: &Hardware, limits: &Limits) -> Result<V
             return Err(PlanError::UnmatchedPin(pattern));
         }
     }
+    crate::disk_search::check_disk_pins(graph, limits)?;
     let mut value_homes = vec![None; graph.values.len()];
     let node_homes = graph.nodes.iter().map(|node| {
         let home = match pin_of_tensors(graph, node, &tensor_homes)? {

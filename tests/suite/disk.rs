@@ -229,6 +229,8 @@ fn the_plan_of_a_large_model_fills_the_budget_and_is_as_fast_as_the_disk() {
     assert_mentions(&(stdout + &stderr), &["disk: 54.0 GiB", "RAM caches", "RAM is short"]);
     assert_eq!(json_of(&mut command("--ram 128G"))["tiers"].as_array().unwrap().len(), 1);
     assert_refused(&mut command("--ram 16G --place *_exps.*=cpu"), 1, &["budget"]);
+    assert_refused(&mut command("--place *gate_exps*=cpu --place *up_exps*=disk"), 1, &["need the same tier"]);
+    assert_refused(&mut command("--place output.weight=disk"), 1, &["cannot be on disk"]);
     assert_refused(&mut command("--ram 1G"), 1, &["budget"]);
 }
 
