@@ -63,7 +63,8 @@ pub fn replace(path: &Path, mark: &str, text: &str) -> Result<(), Error> {
         let mut builder = tempfile::Builder::new();
         #[cfg(unix)]
         builder.permissions(std::os::unix::fs::PermissionsExt::from_mode(0o666));
-        let mut draft = builder.tempfile_in(target.parent().unwrap_or(&target))?;
+        // The draft's name would mean nothing to the user.
+        let mut draft = builder.tempfile_in(target.parent().unwrap_or(&target)).map_err(|error| error.kind())?;
         draft.write_all(text.as_bytes())?;
         Ok(draft.persist(&target).map(drop)?)
     };

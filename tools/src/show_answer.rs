@@ -20,6 +20,7 @@ pub fn stream(
     is_stopped: &AtomicBool,
 ) -> Result<Generation> {
     let (mut stdout, mut written, mut was_thinking) = (io::stdout().lock(), Ok(()), false);
+    let mut has_begun = false;
     let answer = generator.stream(prompt, request, |piece| {
         if let Some(Piece { kind, text, .. }) = piece {
             let is_thinking = *kind == PartKind::Thinking;
@@ -29,6 +30,7 @@ pub fn stream(
             if is_thinking {
                 let _ = io::stderr().write_all(text.as_bytes());
             } else {
+                has_begun = true;
                 written = stdout.write_all(text.as_bytes()).and_then(|()| stdout.flush());
             }
         }
@@ -37,9 +39,11 @@ pub fn stream(
         } else {
             ControlFlow::Continue(())
         }
-    })?;
-    written?;
-    writeln!(stdout)?;
+    });
+    // The line ends before an error is told, too.
+    let ended = written.and_then(|()| if has_begun || answer.is_ok() { writeln!(stdout) } else { Ok(()) });
+    let answer = answer?;
+    ended?;
     Ok(answer)
 }
 

@@ -63,7 +63,7 @@ pub enum QuantizeError {
     #[error("the planes for `{tensor}` were refused: {problem}")]
     Planes { tensor: String, problem: &'static str },
     #[error(
-        "weights that are converted at load stay in RAM, and {} of them do not fit the budget of {} beside the rest",
+        "weights that are converted at load must stay in RAM, but of these {}, the budget of {} or --place leaves some on disk",
         ByteSize(*bytes), ByteSize(*budget_bytes)
     )]
     TooLargeForRam { bytes: u64, budget_bytes: u64 },

@@ -56,7 +56,7 @@ const PREPARERS: usize = 4;
 pub struct Serve {
     #[command(flatten)]
     model: ModelFlags,
-    /// The address to listen on. Any but loopback needs --api-key
+    /// The address. Any but loopback needs --api-key
     #[arg(long, default_value = "127.0.0.1")]
     host: String,
     /// 0 takes a free one
