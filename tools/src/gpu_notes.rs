@@ -64,9 +64,9 @@ pub fn attention_left_out(plan: &Plan) -> Option<String> {
     if let Some(reason) = cpu_only_formats(plan, |role| role == Role::Attention) {
         return Some(format!("the GPU runs {placed} of {} attention blocks: {reason}", placed + left));
     }
-    let slower = if placed == 0 && !plan.hardware[id].required { ", or would be slower than the CPU" } else { "" };
+    let slower = if placed == 0 && !plan.hardware[id].required { ": none fits, or is faster there" } else { "" };
     Some(format!(
-        "the GPU runs {placed} of {} attention blocks: its budget of {} has no room for more{slower}. \
+        "the GPU runs {placed} of {} attention blocks within its budget of {}{slower}. \
          Each needs {} of KV cache for a context of {}; a smaller --context or --kv takes less",
         placed + left,
         size(plan.hardware[id].budget_bytes),
