@@ -207,13 +207,7 @@ fn vram_ram_and_disk_serve_one_run() {
 
 #[test]
 fn the_plan_of_a_large_model_fills_the_budget_and_is_as_fast_as_the_disk() {
-    let config = json!({
-        "model_type": "qwen3_moe", "hidden_size": 2048, "moe_intermediate_size": 768, "num_hidden_layers": 48,
-        "num_attention_heads": 32, "num_key_value_heads": 4, "head_dim": 128, "num_experts": 128, "intermediate_size": 6144,
-        "num_experts_per_tok": 8, "max_position_embeddings": 40960, "vocab_size": 151936, "torch_dtype": "bfloat16",
-    });
-    let file = tempfile::NamedTempFile::new().unwrap();
-    fs::write(&file, config.to_string()).unwrap();
+    let file = crate::support::fixtures::large_mixture_config(48);
     let command = |flags: &str| offload("plan", file.path(), &format!("--gpu off -t 8 {flags}"));
     let plan = json_of(&mut command("--ram 16G"));
     let is_in_place = |tensor: &Value| tensor["tier"] == if tensor["role"] == "expert" { "disk" } else { "cpu" };

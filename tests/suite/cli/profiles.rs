@@ -31,13 +31,7 @@ fn tier_of(plan: &Value, name: &str) -> Value {
 
 #[test]
 fn every_preset_plans_a_large_mixture_in_80_columns_and_says_that_it_estimates() {
-    let config = json!({
-        "model_type": "qwen3_moe", "hidden_size": 2048, "moe_intermediate_size": 768, "num_hidden_layers": 12,
-        "num_attention_heads": 32, "num_key_value_heads": 4, "head_dim": 128, "num_experts": 128, "intermediate_size": 6144,
-        "num_experts_per_tok": 8, "max_position_embeddings": 40960, "vocab_size": 151936, "torch_dtype": "bfloat16",
-    });
-    let file = tempfile::NamedTempFile::new().unwrap();
-    fs::write(&file, config.to_string()).unwrap();
+    let file = crate::support::fixtures::large_mixture_config(12);
     let plan = |flags: &str| offload("plan", file.path(), &format!("--hardware {flags}"));
     let help = ending_with(0, offload("plan", "--help", "").output().unwrap()).0;
     for name in Hardware::preset_names() {

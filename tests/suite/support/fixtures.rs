@@ -183,3 +183,15 @@ pub fn load(network: &Network, devices: &DeviceOptions, limits: &Limits) -> Engi
     let plan = plan(&network.graph, machine.hardware(), limits).unwrap();
     machine.load(plan, network.weights.as_ref().unwrap()).unwrap()
 }
+
+/// A bare `config.json` with Qwen3-30B-A3B's widths.
+pub fn large_mixture_config(layers: usize) -> tempfile::NamedTempFile {
+    let config = serde_json::json!({
+        "model_type": "qwen3_moe", "hidden_size": 2048, "moe_intermediate_size": 768, "num_hidden_layers": layers,
+        "num_attention_heads": 32, "num_key_value_heads": 4, "head_dim": 128, "num_experts": 128, "intermediate_size": 6144,
+        "num_experts_per_tok": 8, "max_position_embeddings": 40960, "vocab_size": 151936, "torch_dtype": "bfloat16",
+    });
+    let file = tempfile::NamedTempFile::new().unwrap();
+    std::fs::write(&file, config.to_string()).unwrap();
+    file
+}
