@@ -13,28 +13,66 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
+ARTICLE_CHARACTERS = 1000
+COPY = "Repeat the article above exactly, in a code block. Do not change a word."
+FUNCTION = '''def merge_intervals(intervals, tolerance=0):
+    """Merge overlapping intervals and return them sorted by start."""
+    if not intervals:
+        return []
+    ordered = sorted(intervals, key=lambda pair: pair[0])
+    result = [list(ordered[0])]
+    for start, end in ordered[1:]:
+        if end < start:
+            raise ValueError(f"bad interval: {start} > {end}")
+        last = result[-1]
+        if start <= last[1] + tolerance:
+            last[1] = max(last[1], end)
+        else:
+            result.append([start, end])
+    return [tuple(pair) for pair in result]
+'''
+
 
 def offload(options: argparse.Namespace, command: str, *flags: str) -> Any:
     call = [options.offload, command, options.model, "--json", *flags]
     return json.loads(subprocess.run(call, capture_output=True, check=True).stdout)
 
 
+def repeats(cases: list[tuple[str, str]]) -> list[tuple[str, str]]:
+    """Requests to repeat a function, and the start of each article that `cases` want summarized."""
+    texts = [prompt.removeprefix("Summarize: ") for category, prompt in cases if category == "summarization"]
+    articles = [text[: text.index(". ", ARTICLE_CHARACTERS) + 1] for text in texts]
+    return [
+        ("function", f"Repeat this function exactly, but rename `result` to `merged`:\n\n```python\n{FUNCTION}```"),
+        *(("article in a code block", f"```\n{article}\n```\n\n{COPY}") for article in articles),
+        *(("article as prose", f"Repeat the following article word for word.\n\n{article}") for article in articles),
+    ]
+
+
+def decode_seconds(answer: Any) -> float:
+    rate = answer["timing"]["decode_tokens_per_s"]
+    return (len(answer["token_ids"]) - 1) / rate if rate else 0.0
+
+
 def speculation(options: argparse.Namespace) -> None:
-    """Decode speed with drafts over that without, for the first turn of each line of a Spec-Bench file."""
-    seconds: dict[str, dict[str, float]] = defaultdict(lambda: defaultdict(float))
-    for index, line in enumerate(options.prompts.read_text().splitlines()):
-        case, answers = json.loads(line), {}
-        flags = ["--temperature", "0", "-n", str(options.tokens), "--", case["turns"][0]]
-        for choice in ["off", "auto"][:: 1 if index % 2 else -1]:
-            answer = answers[choice] = offload(options, "run", "--speculate", choice, *flags)
-            if rate := answer["timing"]["decode_tokens_per_s"]:
-                seconds[case["category"]][choice] += (len(answer["token_ids"]) - 1) / rate
-        assert answers["off"]["token_ids"] == answers["auto"]["token_ids"], f"line {index + 1} has other tokens"
+    """Decode speed with drafts over that without, by category. Each prompt counts with the median of its rounds."""
+    lines = map(json.loads, options.prompts.read_text(encoding="utf-8-sig").splitlines())
+    cases = [(line["category"], line["turns"][0]) for line in lines]
+    totals: dict[str, dict[str, float]] = defaultdict(lambda: defaultdict(float))
+    for index, (category, prompt) in enumerate(repeats(cases) if options.repeats else cases):
+        flags, answers = ["--temperature", "0", "-n", str(options.tokens), "--", prompt], defaultdict(list)
+        for turn in range(index, index + options.rounds):
+            for choice in ["off", "auto"][:: 1 if turn % 2 else -1]:
+                answers[choice].append(offload(options, "run", "--speculate", choice, *flags))
+        tokens = {tuple(answer["token_ids"]) for each in answers.values() for answer in each}
+        assert len(tokens) == 1, f"prompt {index + 1} has other tokens"
+        for choice, each in answers.items():
+            totals[category][choice] += statistics.median(map(decode_seconds, each))
         for key in ["accepted_tokens", "drafted_tokens"]:
-            seconds[case["category"]][key] += answers["auto"]["timing"][key]
-    for category, each in seconds.items():
-        drafts = f"{each['accepted_tokens']:.0f} of {each['drafted_tokens']:.0f} drafts"
-        print(f"{category}: {each['off'] / each['auto']:.2f} times, {drafts}")
+            totals[category][key] += answers["auto"][-1]["timing"][key]
+    for category, total in totals.items():
+        drafts = f"{total['accepted_tokens']:.0f} of {total['drafted_tokens']:.0f} drafts"
+        print(f"{category}: {total['off'] / total['auto']:.2f} times, {drafts}")
 
 
 def throughput(options: argparse.Namespace) -> None:
@@ -74,9 +112,10 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("offload")
     parser.add_argument("model")
-    parser.add_argument("--prompts", type=Path, help="measure speculation on these, instead of throughput")
+    parser.add_argument("--prompts", type=Path, help="measure speculation on this Spec-Bench file, not throughput")
+    parser.add_argument("--repeats", action="store_true", help="with --prompts: on repeating its articles and a function")
     parser.add_argument("--tokens", type=int, default=128)
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=9, help="single runs differ by a tenth on a shared machine")
     options = parser.parse_args()
     (speculation if options.prompts else throughput)(options)
 

@@ -45,13 +45,17 @@ fn speculation_gives_the_same_tokens_greedy_or_drawn() {
     for model in MODELS {
         let mut plain = Talker::new(model).load();
         let (mut drafted, mut accepted) = (0, 0);
-        for (seed, temperature) in [(1, 0.0), (2, 0.7), (3, 3.0)] {
-            let mut guessing = Talker { speculation: Speculation::Auto, ..Talker::new(model) }.load();
+        for (seed, temperature, guesses) in [(1, 0.0, 100), (2, 0.7, 4), (3, 3.0, 1)] {
             let (prompt, request) = (random_prompt(40, seed), stutter(150, temperature));
-            let [expected, got] = [&mut plain, &mut guessing].map(|generator| answer(generator, &prompt, &request));
-            assert_eq!(got.token_ids, expected.token_ids, "{model} at temperature {temperature}");
+            let expected = answer(&mut plain, &prompt, &request);
             assert_eq!(expected.savings.drafted_tokens, 0);
-            (drafted, accepted) = (drafted + got.savings.drafted_tokens, accepted + got.savings.accepted_tokens);
+            // How many `Auto` drafts depends on the clock, so only the others are counted.
+            let [_, fixed] = [Speculation::Auto, Speculation::Fixed(guesses)].map(|speculation| {
+                let got = answer(&mut Talker { speculation, ..Talker::new(model) }.load(), &prompt, &request);
+                assert_eq!(got.token_ids, expected.token_ids, "{model} at temperature {temperature}, {speculation:?}");
+                got.savings
+            });
+            (drafted, accepted) = (drafted + fixed.drafted_tokens, accepted + fixed.accepted_tokens);
         }
         assert!(0 < accepted && accepted < drafted, "{model}: {accepted} of {drafted}");
     }
@@ -66,7 +70,7 @@ fn an_answer_is_the_same_alone_among_seven_others_and_from_the_cache() {
         // A cache of one short context cannot hold them all, so answers must wait and give way.
         for (context, sequences) in [(1024, None), (320, Some(1))] {
             let talker =
-                Talker { parallel: 8, speculation: Speculation::Auto, context, sequences, ..Talker::new(model) };
+                Talker { parallel: 8, speculation: Speculation::Fixed(3), context, sequences, ..Talker::new(model) };
             let mut generator = talker.load();
             for round in 0..2 {
                 let got = together(&mut generator, &prompts, &greedy(60)).into_iter().map(|answer| answer.token_ids);

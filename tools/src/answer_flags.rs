@@ -3,7 +3,7 @@
 use std::num::NonZeroUsize;
 
 use anyhow::Result;
-use clap::{Args, ValueEnum};
+use clap::Args;
 use offload::{Generator, Model, Options, Speculation, text::Sampling};
 
 use crate::{
@@ -12,10 +12,12 @@ use crate::{
     gpu_notes,
 };
 
-#[derive(Clone, Copy, ValueEnum)]
-enum Speculate {
-    Auto,
-    Off,
+fn speculation(choice: &str) -> Result<Speculation, &'static str> {
+    match choice {
+        "auto" => Ok(Speculation::Auto),
+        "off" => Ok(Speculation::Off),
+        count => count.parse().map(Speculation::Fixed).map_err(|_| "expected auto, off or a number of tokens"),
+    }
 }
 
 #[derive(Args)]
@@ -39,10 +41,10 @@ pub struct AnswerFlags {
     /// Makes the answer repeatable
     #[arg(long, value_name = "N")]
     seed: Option<u64>,
-    /// Guess tokens ahead where the text repeats
-    #[arg(long, value_name = "auto|off", default_value = "auto", hide_possible_values = true)]
+    /// Guess tokens ahead where the text repeats: as many as pay, none, or N
+    #[arg(long, value_name = "auto|off|N", default_value = "auto", value_parser = speculation)]
     #[arg(help_heading = "Speculation")]
-    speculate: Speculate,
+    speculate: Speculation,
 }
 
 impl AnswerFlags {
@@ -69,10 +71,7 @@ impl AnswerFlags {
             devices: placement.devices.options(),
             plan: placement.options(),
             text: flags.text_options(),
-            speculation: match self.speculate {
-                Speculate::Auto => Speculation::Auto,
-                Speculate::Off => Speculation::Off,
-            },
+            speculation: self.speculate,
             parallel,
         };
         let generator = Generator::load(&model, &options)?;

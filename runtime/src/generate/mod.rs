@@ -30,6 +30,8 @@ pub enum Speculation {
     /// As many as the cost model expects to pay.
     #[default]
     Auto,
+    /// This many wherever there is a guess and room in the step, whatever they cost. The clock has no say in it.
+    Fixed(usize),
     /// None.
     Off,
 }
@@ -85,8 +87,7 @@ impl Generator {
         });
         let (engine, machine) = loaded?;
         let prompter = Arc::new(Prompter::new(source, tokenizer?, engine.plan())?);
-        let speculates = options.speculation == Speculation::Auto;
-        let scheduler = Scheduler::new(engine, parallel.unwrap_or(1), speculates, prompter.needs_marks);
+        let scheduler = Scheduler::new(engine, parallel.unwrap_or(1), options.speculation, prompter.needs_marks);
         Ok(Generator { machine, scheduler, prompter, submitted: 0, load_s: start.elapsed().as_secs_f64() })
     }
 
@@ -168,13 +169,8 @@ impl Generator {
     pub fn submit(&mut self, prompt: Prompt, request: &Request) -> Result<AnswerId, Error> {
         self.submitted += 1;
         let id = AnswerId(self.submitted);
-        self.scheduler.waiting.push_back(Answer::new(
-            id,
-            &self.prompter,
-            prompt,
-            request,
-            self.scheduler.speculates(),
-        )?);
+        let answer = Answer::new(id, &self.prompter, prompt, request, self.scheduler.speculates())?;
+        self.scheduler.waiting.push_back(answer);
         Ok(id)
     }
 

@@ -5,11 +5,28 @@ const HASH_BITS: u32 = 14;
 /// How many of a chain's latest places are compared.
 const MOST_CANDIDATES: usize = 48;
 /// Longer matches predict no better.
-const LONGEST_MATCH: usize = 32;
+const LONGEST_MATCH: usize = 40;
 /// For matches of at least so many tokens, the chance that the next is the same too, until the answer shows otherwise.
-const PRIORS: [(usize, f32); 6] = [(2, 0.25), (3, 0.4), (4, 0.5), (6, 0.65), (10, 0.8), (20, 0.9)];
-/// How far each outcome moves a chance.
-const LEARNING_RATE: f32 = 0.1;
+const PRIORS: [(usize, f32); 7] =
+    [(2, 0.3), (3, 0.45), (4, 0.5), (6, 0.7), (10, 0.85), (20, 0.93), (LONGEST_MATCH, 0.97)];
+/// A prior counts as so many outcomes.
+const PRIOR_OUTCOMES: f32 = 16.0;
+/// A chance is the mean of about so many of the latest. With fewer, one changed name would cut the next drafts short.
+const MOST_OUTCOMES: f32 = 64.0;
+
+/// How often guesses of one class have been right.
+#[derive(Clone, Copy)]
+struct Chance {
+    mean: f32,
+    outcomes: f32,
+}
+
+impl Chance {
+    fn learn(&mut self, was_right: bool) {
+        self.outcomes = MOST_OUTCOMES.min(self.outcomes + 1.0);
+        self.mean += (f32::from(was_right) - self.mean) / self.outcomes;
+    }
+}
 
 /// An earlier place, before which the text has the same `length` tokens as before its end.
 #[derive(Clone, Copy)]
@@ -23,7 +40,7 @@ pub(super) struct Ngrams {
     latest: Vec<u32>,
     earlier: Vec<u32>,
     best: Option<Match>,
-    chances: [f32; PRIORS.len()],
+    chances: [Chance; PRIORS.len()],
 }
 
 fn hash(tokens: &[u32], place: usize) -> usize {
@@ -40,15 +57,16 @@ impl Ngrams {
     pub fn new(capacity: usize) -> Self {
         let mut earlier = Vec::with_capacity(capacity + 2);
         earlier.extend([0, 0]);
-        Ngrams { latest: vec![0; 1 << HASH_BITS], earlier, best: None, chances: PRIORS.map(|(_, chance)| chance) }
+        let chances = PRIORS.map(|(_, mean)| Chance { mean, outcomes: PRIOR_OUTCOMES });
+        Ngrams { latest: vec![0; 1 << HASH_BITS], earlier, best: None, chances }
     }
 
     /// Takes in the text after each generated token. It learns from every guess, whether or not that was tried.
     pub fn follow(&mut self, tokens: &[u32]) {
         let end = tokens.len();
         let continued = self.best.and_then(|Match { place, length }| {
-            let (was_right, chance) = (tokens[place] == tokens[end - 1], &mut self.chances[class(length)]);
-            *chance += LEARNING_RATE * (f32::from(was_right) - *chance);
+            let was_right = tokens[place] == tokens[end - 1];
+            self.chances[class(length)].learn(was_right);
             was_right.then_some(Match { place: place + 1, length: (length + 1).min(LONGEST_MATCH) })
         });
         for place in self.earlier.len()..end {
@@ -69,7 +87,7 @@ impl Ngrams {
         self.best.into_iter().flat_map(move |Match { place, length }| {
             // A match that runs into the text's end is a text that repeats itself.
             let repeated = tokens[place..].iter().cycle();
-            repeated.zip(length..).map(|(&token, length)| (token, self.chances[class(length)]))
+            repeated.zip(length..).map(|(&token, length)| (token, self.chances[class(length)].mean))
         })
     }
 }

@@ -5,9 +5,9 @@ use std::{collections::VecDeque, time::Instant};
 use offload_kernels::PAGE_TOKENS;
 
 use super::{
-    AnswerId, Options,
+    AnswerId, Options, Speculation,
     answer::{Answer, Rows, Running},
-    drafting::{StepCosts, Tally},
+    drafting::{Drafter, Tally},
     prefix_cache::PrefixCache,
 };
 use crate::engine::{Engine, EngineError};
@@ -27,7 +27,7 @@ pub(super) struct Scheduler {
     /// Set when an answer had to give way, until one ends.
     is_crowded: bool,
     cache: PrefixCache,
-    costs: Option<StepCosts>,
+    drafter: Option<Drafter>,
     needs_marks: bool,
     is_recurrent: bool,
     /// The rows of the step.
@@ -35,7 +35,7 @@ pub(super) struct Scheduler {
 }
 
 impl Scheduler {
-    pub fn new(engine: Engine, parallel: usize, speculates: bool, needs_marks: bool) -> Self {
+    pub fn new(engine: Engine, parallel: usize, speculation: Speculation, needs_marks: bool) -> Self {
         let plan = engine.plan();
         let with_states = (plan.limits.state_slots() / STATES_PER_CACHED_SEQUENCE).max(1);
         Scheduler {
@@ -43,7 +43,7 @@ impl Scheduler {
             waiting: VecDeque::new(),
             is_crowded: false,
             cache: PrefixCache::new(if needs_marks { with_states } else { CACHED_SEQUENCES }),
-            costs: speculates.then(|| StepCosts::new(plan)),
+            drafter: Drafter::new(speculation, plan),
             is_recurrent: plan.graph.state_bytes() > 0,
             tokens: Vec::new(),
             engine,
@@ -53,7 +53,7 @@ impl Scheduler {
     }
 
     pub fn speculates(&self) -> bool {
-        self.costs.is_some()
+        self.drafter.is_some()
     }
 
     /// Takes an answer out. Its sequence goes to the cache.
@@ -80,7 +80,7 @@ impl Scheduler {
             let lacking = match self.run() {
                 Ok(()) => {
                     let is_all_decode = self.running.iter().all(|running| running.prompt_left() == 0);
-                    if let Some(costs) = self.costs.as_mut().filter(|_| is_all_decode) {
+                    if is_all_decode && let Some(Drafter::Paying(costs)) = &mut self.drafter {
                         costs.learn(tally, guesses, start.elapsed().as_secs_f64());
                     }
                     return self.running.iter_mut().try_for_each(|running| running.settle(&mut self.engine));
@@ -176,10 +176,10 @@ impl Scheduler {
             let Running { answer, sequence, held, rows } = running;
             rows.start = self.tokens.len();
             self.tokens.extend_from_slice(&answer.tokens[*held..*held + rows.known]);
-            let (true, Some(costs), Some(ngrams)) = (may_guess, &self.costs, &answer.ngrams) else { continue };
+            let (true, Some(drafter), Some(ngrams)) = (may_guess, &self.drafter, &answer.ngrams) else { continue };
             let guesses = ngrams.guesses(&answer.tokens).take(answer.limit - answer.tokens.len() - 1);
             let chances = guesses.clone().map(|(_, chance)| chance);
-            rows.guesses = costs.choose(&mut tally, chances, self.is_recurrent.then_some(rows.known));
+            rows.guesses = drafter.choose(&mut tally, chances, self.is_recurrent.then_some(rows.known));
             self.tokens.extend(guesses.take(rows.guesses).map(|(token, _)| token));
             if self.is_recurrent && rows.guesses > 0 {
                 rows.before = Some(self.engine.fork(*sequence)?);
