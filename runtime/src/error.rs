@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use offload_placement::PlanError;
 
 use crate::{
-    MachineError, checkpoint::CheckpointError, engine::EngineError, hub::HubError, quantize::QuantizeError,
+    FileError, MachineError, checkpoint::CheckpointError, engine::EngineError, hub::HubError, quantize::QuantizeError,
     text::TextError,
 };
 
@@ -40,7 +40,7 @@ pub enum Error {
         /// The plan's context.
         context: usize,
     },
-    /// A profile, a saved plan or another file of offload's own cannot be read, used or written.
+    /// A profile, a saved plan or another file of offload's own cannot be read or used.
     #[error("{}: {problem}", path.display())]
     Stored {
         /// The file.
@@ -48,6 +48,9 @@ pub enum Error {
         /// What is wrong.
         problem: String,
     },
+    /// A file could not be written.
+    #[error(transparent)]
+    File(#[from] FileError),
     /// A model's files were refused.
     #[error(transparent)]
     Checkpoint(#[from] CheckpointError),

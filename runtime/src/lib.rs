@@ -5,6 +5,7 @@
 
 mod advice;
 pub mod checkpoint;
+mod draft;
 pub mod engine;
 mod error;
 pub mod family;
@@ -16,11 +17,13 @@ mod model;
 pub mod quantize;
 mod saved_plan;
 pub mod stored;
+mod temporary;
 pub mod text;
 mod text_source;
 mod weight_sources;
 
 pub use advice::{Advice, Change};
+pub use draft::{Draft, FileError};
 pub use error::Error;
 pub use generate::{
     AnswerId, Event, FinishReason, Generation, Generator, Options, Piece, Prompt, Prompter, Request, Savings,
@@ -32,4 +35,5 @@ pub use model::{Model, PlanOptions};
 pub use offload_backends::npu;
 pub use offload_kernels::{KvFormat, Phase};
 pub use offload_placement as placement;
+pub use temporary::abandon_writes;
 pub use text_source::{TextOptions, TextSource};

@@ -3,10 +3,10 @@
 use std::{collections::BTreeMap, path::Path};
 
 use offload_placement::{Device, DeviceId, Graph, Hardware, Limits, Pin, Plan, Tier};
-use ring::digest::{SHA256, digest};
 use serde::{Deserialize, Serialize};
+use sha2::{Digest, Sha256};
 
-use crate::{Error, Model, PlanOptions, model::MAX_CONTEXT, stored};
+use crate::{Draft, Error, Model, PlanOptions, model::MAX_CONTEXT, stored};
 
 #[derive(Serialize, Deserialize)]
 struct SavedPlan {
@@ -27,7 +27,7 @@ fn fingerprint(graph: &Graph) -> String {
     let mut lines: Vec<String> =
         each.map(|it| format!("{} {} {} {} {}\n", it.name, it.format, it.matrices, it.rows, it.columns)).collect();
     lines.sort();
-    digest(&SHA256, lines.concat().as_bytes()).as_ref()[..16].iter().map(|byte| format!("{byte:02x}")).collect()
+    Sha256::digest(lines.concat())[..16].iter().map(|byte| format!("{byte:02x}")).collect()
 }
 
 /// The tensors that one tier has to itself. How the others are cached or shared follows from the budgets.
@@ -105,8 +105,8 @@ impl SavedPlan {
 }
 
 impl Model {
-    /// Saves one of its plans, for [`PlanOptions::saved`].
-    pub fn save_plan(&self, plan: &Plan, path: &Path) -> Result<(), Error> {
+    /// Saves one of its plans in a [`stored::plan_draft`], for [`PlanOptions::saved`].
+    pub fn save_plan(&self, plan: &Plan, draft: Draft) -> Result<(), Error> {
         let used = plan.devices().filter(|id| *id == DeviceId::HOST || plan.homes.contains(id));
         let saved = SavedPlan {
             family: self.network().family.to_owned(),
@@ -118,7 +118,7 @@ impl Model {
             hardware: Hardware { devices: used.map(|id| plan.hardware[id].clone()).collect() },
             tensors: sole_homes(plan),
         };
-        stored::write(path, "plan", &saved)
+        stored::write(draft, "plan", &saved)
     }
 
     pub(crate) fn restore_plan(&self, path: &Path, hardware: &Hardware, options: &PlanOptions) -> Result<Plan, Error> {

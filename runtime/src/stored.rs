@@ -1,17 +1,12 @@
 //! offload's own small files: JSON objects whose first key names their kind and gives their version.
 
-use std::{
-    fmt::Display,
-    fs::{self, File},
-    io::{self, Read, Write},
-    path::Path,
-};
+use std::{fmt::Display, fs::File, io::Read, path::Path};
 
 use offload_placement::Hardware;
 use serde::{Serialize, de::DeserializeOwned};
-use serde_json::{Map, Value};
+use serde_json::{Map, Value, json};
 
-use crate::{Error, checkpoint::read_text_from};
+use crate::{Draft, Error, checkpoint::read_text_from};
 
 /// The version of profiles and plans that this release writes, and the latest that it reads.
 pub(crate) const VERSION: u64 = 1;
@@ -36,39 +31,26 @@ pub(crate) fn read<T: DeserializeOwned>(path: &Path, kind: &str) -> Result<T, Er
     }
 }
 
-pub(crate) fn write(path: &Path, kind: &str, content: &impl Serialize) -> Result<(), Error> {
-    let key = format!("offload_{kind}");
-    let mut fields = Map::from_iter([(key.clone(), VERSION.into())]);
-    if let Value::Object(content) = serde_json::to_value(content).map_err(|error| refusal(path, error))? {
-        fields.extend(content);
-    }
-    replace(path, &key, &format!("{:#}\n", Value::Object(fields)))
+fn draft(path: &Path, kind: &str) -> Result<Draft, Error> {
+    Ok(Draft::create(path, format!("{{\"offload_{kind}\"").as_bytes())?)
 }
 
-/// Writes a file all at once. It replaces only an empty file, or one that has `mark` near its start, as `text` must.
-pub fn replace(path: &Path, mark: &str, text: &str) -> Result<(), Error> {
-    let attempt = || -> io::Result<()> {
-        // A link keeps pointing where it did.
-        let target = fs::canonicalize(path).unwrap_or(path.to_owned());
-        if let Ok(found) = fs::metadata(path) {
-            if !found.is_file() {
-                return fs::write(path, text);
-            }
-            let mut start = Vec::new();
-            File::open(path)?.take(256).read_to_end(&mut start)?;
-            if !start.is_empty() && !String::from_utf8_lossy(&start).contains(mark) {
-                return Err(io::Error::other("a file of another kind is there; remove it, or choose another name"));
-            }
-        }
-        let mut builder = tempfile::Builder::new();
-        #[cfg(unix)]
-        builder.permissions(std::os::unix::fs::PermissionsExt::from_mode(0o666));
-        // The draft's name would mean nothing to the user.
-        let mut draft = builder.tempfile_in(target.parent().unwrap_or(&target)).map_err(|error| error.kind())?;
-        draft.write_all(text.as_bytes())?;
-        Ok(draft.persist(&target).map(drop)?)
-    };
-    attempt().map_err(|error| refusal(path, error))
+pub(crate) fn write(draft: Draft, kind: &str, content: &impl Serialize) -> Result<(), Error> {
+    let mut fields = Map::from_iter([(format!("offload_{kind}"), VERSION.into())]);
+    if let Value::Object(content) = json!(content) {
+        fields.extend(content);
+    }
+    Ok(draft.finish_with(&format!("{:#}\n", Value::Object(fields)))?)
+}
+
+/// Begins a file for [`Model::save_plan`](crate::Model::save_plan).
+pub fn plan_draft(path: &Path) -> Result<Draft, Error> {
+    draft(path, "plan")
+}
+
+/// Begins a file for [`write_profile`].
+pub fn profile_draft(path: &Path) -> Result<Draft, Error> {
+    draft(path, "profile")
 }
 
 /// Reads what `offload devices --save` wrote.
@@ -79,6 +61,6 @@ pub fn read_profile(path: &Path) -> Result<Hardware, Error> {
 }
 
 /// Saves the devices with their budgets and rates.
-pub fn write_profile(path: &Path, hardware: &Hardware) -> Result<(), Error> {
-    write(path, "profile", hardware)
+pub fn write_profile(draft: Draft, hardware: &Hardware) -> Result<(), Error> {
+    write(draft, "profile", hardware)
 }

@@ -177,6 +177,18 @@ fn a_file_with_the_wrong_checksum_is_not_kept() {
 }
 
 #[test]
+fn a_damaged_part_of_an_earlier_attempt_is_fetched_again() {
+    for (left, transfers) in [(300, &[300, 0][..]), (1000, &[0]), (1200, &[0])] {
+        let setup = Setup::new(&["m.gguf"]);
+        let blob = setup.in_cache("blobs").join(checksum("m.gguf", &content_of("m.gguf")));
+        fs::create_dir_all(blob.parent().unwrap()).unwrap();
+        fs::write(blob.with_extension("incomplete"), vec![0; left]).unwrap();
+        assert_eq!(fs::read(setup.fetch("org/name").unwrap()).unwrap(), content_of("m.gguf"));
+        assert_eq!(setup.transfers(), transfers);
+    }
+}
+
+#[test]
 fn a_file_too_large_for_the_disk_is_not_begun() {
     let setup = Setup::new(&["m.gguf"]);
     setup.server.state().claimed_size = Some(1 << 62);
@@ -211,8 +223,25 @@ fn the_token_goes_to_the_hub_alone() {
 }
 
 #[test]
+fn the_token_follows_no_redirect_to_another_server() {
+    let setup = Setup::new(&FOLDER);
+    setup.server.state().detours = true;
+    assert_eq!(names_in(&setup.fetch_with("org/name", &[("HF_TOKEN", "secret")]).unwrap()), FOLDER);
+    let requests = &setup.server.state().requests;
+    assert!(requests.iter().any(|request| request.path.starts_with("/away/api")));
+    for request in requests {
+        // Once another server has had its say, it could choose what the token is used for.
+        let is_first = request.path.starts_with("/api") || request.path.starts_with("/org");
+        assert_eq!(request.authorization.is_some(), is_first && !request.is_for_storage, "{request:?}");
+    }
+}
+
+#[test]
 fn no_name_leads_out_of_the_cache() {
-    let setup = Setup::new(&["config.json", "../../out.safetensors", "../../out-Q8_0.gguf", "..\\out-Q8_0.gguf"]);
+    let ggufs = ["../../out", "..\\out", "/out", "a/../../out", "c:out", ".. /out", "\u{1b}[2J"];
+    let ggufs = ggufs.map(|stem| format!("{stem}-Q8_0.gguf"));
+    let setup =
+        Setup::new(&[&["config.json", "../../out.safetensors"], &ggufs.each_ref().map(String::as_str)[..]].concat());
     setup.index_shards(["../../out.safetensors"; 2]);
     assert!(matches!(setup.fetch("org/name"), Err(HubError::MissingFile { .. })));
     assert!(matches!(setup.fetch("org/name:Q8_0"), Err(HubError::NoGguf(_))));

@@ -2,8 +2,10 @@
 //! another server.
 
 use std::collections::BTreeMap;
-use std::io::{BufRead, BufReader, Write};
+use std::io::{BufRead, BufReader, Read, Write};
 use std::net::{TcpListener, TcpStream};
+use std::path::Path;
+use std::process::Command;
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::thread;
 
@@ -30,6 +32,10 @@ pub struct State {
     pub refusal: Option<&'static str>,
     /// Hangs up at this offset of every large file.
     pub cut_at: Option<usize>,
+    /// Keeps the connection open there instead, for as long as the client does.
+    pub stalls: bool,
+    /// Sends every request to the other server, which sends it back.
+    pub detours: bool,
     pub ignores_ranges: bool,
     pub corrupts: bool,
     /// Lists this size for every large file.
@@ -51,17 +57,26 @@ impl Server {
         let listeners = [(); 2].map(|()| TcpListener::bind("127.0.0.1:0").unwrap());
         let [endpoint, storage] = listeners.each_ref().map(|port| format!("http://{}", port.local_addr().unwrap()));
         for (listener, is_storage) in listeners.into_iter().zip([false, true]) {
-            let (state, storage) = (state.clone(), storage.clone());
+            let (state, hosts) = (state.clone(), [endpoint.clone(), storage.clone()]);
             thread::spawn(move || {
                 for mut stream in listener.incoming().flatten() {
-                    let request = read_request(&stream, is_storage);
-                    let answer = state.lock().unwrap().answer(request, &storage);
-                    // The client may have hung up.
-                    let _ = stream.write_all(&answer);
+                    // The client may hang up at any point.
+                    let Some(request) = read_request(&stream, is_storage) else { continue };
+                    let mut state = state.lock().unwrap();
+                    let (answer, stalls) = (state.answer(request, &hosts), is_storage && state.stalls);
+                    drop(state);
+                    if stream.write_all(&answer).is_ok() && stalls {
+                        let _ = stream.read(&mut [0]);
+                    }
                 }
             });
         }
         Self { endpoint, state }
+    }
+
+    /// Points `command` at this hub, with `home` for its cache.
+    pub fn serve<'a>(&self, command: &'a mut Command, home: &Path) -> &'a mut Command {
+        command.env_clear().env("HF_ENDPOINT", &self.endpoint).env("HF_HOME", home).env("OFFLOAD_PROFILES", "off")
     }
 
     pub fn state(&self) -> MutexGuard<'_, State> {
@@ -86,15 +101,16 @@ pub fn checksum(name: &str, content: &[u8]) -> String {
     sum.as_ref().iter().map(|byte| format!("{byte:02x}")).collect()
 }
 
-fn read_request(stream: &TcpStream, is_for_storage: bool) -> Request {
-    let lines: Vec<String> = BufReader::new(stream).lines().map(Result::unwrap).take_while(|l| !l.is_empty()).collect();
+fn read_request(stream: &TcpStream, is_for_storage: bool) -> Option<Request> {
+    let lines: Vec<String> =
+        BufReader::new(stream).lines().map_while(Result::ok).take_while(|l| !l.is_empty()).collect();
     let header = |prefix: &str| lines.iter().find_map(|line| line.strip_prefix(prefix));
-    Request {
+    Some(Request {
         is_for_storage,
-        path: lines[0].split(' ').nth(1).unwrap().to_owned(),
+        path: lines.first()?.split(' ').nth(1)?.to_owned(),
         authorization: header("authorization: ").map(str::to_owned),
         offset: header("range: bytes=").map_or(0, |range| range.trim_end_matches('-').parse().unwrap()),
-    }
+    })
 }
 
 fn response(head: &str, body: &[u8]) -> Vec<u8> {
@@ -103,14 +119,20 @@ fn response(head: &str, body: &[u8]) -> Vec<u8> {
 }
 
 impl State {
-    fn answer(&mut self, request: Request, storage: &str) -> Vec<u8> {
+    fn answer(&mut self, request: Request, [hub, storage]: &[String; 2]) -> Vec<u8> {
         self.watch.iter().for_each(|watch| watch());
-        let path = &request.path;
+        let (path, is_back) = request.path.strip_prefix("/back").map_or((&*request.path, false), |path| (path, true));
+        let redirect = |to: String| response(&format!("302 Found\r\nlocation: {to}"), b"");
         let file = path.strip_prefix(&format!("/org/name/resolve/{}/", self.commit));
         let answer = match (self.refusal, file) {
             (Some(refusal), _) => response(refusal, b""),
+            _ if path.starts_with("/away") => redirect(format!("{hub}/back{}", &path["/away".len()..])),
+            // Without a scheme, as an address may be.
+            _ if self.detours && !is_back && !request.is_for_storage => {
+                redirect(format!("{}/away{path}", &storage["http:".len()..]))
+            }
             (_, Some(name)) if request.is_for_storage => self.large_file(&name.replace("%20", " "), request.offset),
-            (_, Some(name)) if is_large(name) => response(&format!("302 Found\r\nlocation: {storage}{path}"), b""),
+            (_, Some(name)) if is_large(name) => redirect(format!("{storage}{path}")),
             (_, Some(name)) => response(&format!("307 Temporary Redirect\r\nlocation: /small/{name}"), b""),
             _ if path.starts_with("/small/") => response("200 OK", &self.files[&path["/small/".len()..]]),
             _ if path == "/api/models/org/name/revision/main" => {

@@ -24,7 +24,7 @@ fn speculation(choice: &str) -> Result<Speculation, &'static str> {
 #[command(next_help_heading = "Sampling (the defaults are the model's)")]
 pub struct AnswerFlags {
     /// 0 always takes the likeliest token
-    #[arg(long, value_name = "T", allow_negative_numbers = true)]
+    #[arg(long, alias = "temp", value_name = "T", allow_negative_numbers = true)]
     temperature: Option<f32>,
     /// Choose among this many tokens; 0 for all
     #[arg(long, value_name = "K")]
@@ -39,7 +39,7 @@ pub struct AnswerFlags {
     #[arg(long, value_name = "FACTOR")]
     repeat_penalty: Option<f32>,
     /// Makes the answer repeatable
-    #[arg(long, value_name = "N")]
+    #[arg(short, long, value_name = "N")]
     seed: Option<u64>,
     /// Guess tokens ahead where the text repeats: as many as pay, none, or N
     #[arg(long, value_name = "auto|off|N", default_value = "auto", value_parser = speculation)]

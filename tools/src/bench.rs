@@ -1,6 +1,6 @@
 //! `offload bench`: the speed of prompts and of generation, measured as llama-bench does.
 
-use std::{num::NonZeroUsize, path::PathBuf, time::Instant};
+use std::{num::NonZeroUsize, time::Instant};
 
 use anyhow::Result;
 use clap::Args;
@@ -14,7 +14,8 @@ use serde_json::json;
 use crate::{
     WrongCall,
     flags::{ModelFlags, PlacementFlags},
-    output, timing, trace,
+    output, timing,
+    trace::{self, TraceFlag},
 };
 
 #[derive(Args)]
@@ -22,23 +23,22 @@ pub struct Bench {
     #[command(flatten)]
     model: ModelFlags,
     /// Tokens in the prompt test; 0 skips it
-    #[arg(short, long, value_name = "N", default_value_t = Prediction::PROMPT_TOKENS)]
+    #[arg(short, long, alias = "n-prompt", value_name = "N", default_value_t = Prediction::PROMPT_TOKENS)]
     prompt: usize,
     /// Tokens in the generation test; 0 skips it
-    #[arg(short = 'n', long, value_name = "N", default_value_t = Prediction::GENERATED_TOKENS)]
+    #[arg(short = 'n', long, alias = "n-gen", value_name = "N", default_value_t = Prediction::GENERATED_TOKENS)]
     generate: usize,
     /// Tokens already in the context when each test starts
-    #[arg(short, long, value_name = "N", default_value_t = 0)]
+    #[arg(short, long, alias = "n-depth", value_name = "N", default_value_t = 0)]
     depth: usize,
     /// Runs of each test
-    #[arg(short, long, value_name = "N", default_value = "3")]
+    #[arg(short, long, alias = "repetitions", value_name = "N", default_value = "3")]
     repeats: NonZeroUsize,
     /// Show where each test's time went
     #[arg(long)]
     report: bool,
-    /// Write a trace that Perfetto opens, with a track for each device
-    #[arg(long, value_name = "FILE")]
-    trace: Option<PathBuf>,
+    #[command(flatten)]
+    trace: TraceFlag,
     /// Print one JSON object
     #[arg(long)]
     json: bool,
@@ -102,13 +102,14 @@ impl Bench {
             return Err(WrongCall("with -p 0 and -n 0 there is nothing to measure".into()).into());
         }
         let options = self.placement.options_for(self.depth.saturating_add(self.prompt.max(self.generate)))?;
+        let trace = self.trace.draft()?;
         let (model, mut machine) = (self.model.open(&self.placement)?, self.placement.devices.detect()?);
         if self.report {
             self.placement.probe(&mut machine, &model)?;
         }
         let mut engine = model.load(&machine, &options)?;
         for device in engine.plan().hardware.devices.iter().filter(|device| device.software) {
-            output::tell(format_args!("note: {} is software, so these are not a card's speeds", device.name));
+            output::note(format_args!("{} is software, so these are not a card's speeds", device.name));
         }
         let mut runner = Runner { sequence: engine.create_sequence(), engine, random: fastrand::Rng::with_seed(0) };
 
@@ -116,12 +117,18 @@ impl Bench {
         runner.time(Phase::Prefill, self.prompt, 0)?;
         runner.time(Phase::Decode, self.generate.min(1), 0)?;
         runner.time(Phase::Prefill, self.depth, 0)?;
-        self.trace.iter().for_each(|_| runner.engine.keep_records());
+        if trace.is_some() {
+            runner.engine.keep_records();
+        }
         let prefill = runner.measure(Phase::Prefill, self.prompt, self)?;
         let decode = runner.measure(Phase::Decode, self.generate, self)?;
-        self.trace.iter().try_for_each(|path| trace::write(path, &runner.engine))?;
+        // Neither is lost if the other cannot be written.
+        let printed = self.print(&prefill, &decode);
+        trace::write(trace, &runner.engine).and(printed)
+    }
 
-        let tests = [("prefill", self.prompt, &prefill), ("decode", self.generate, &decode)];
+    fn print(&self, prefill: &Speed, decode: &Speed) -> Result<()> {
+        let tests = [("prefill", self.prompt, prefill), ("decode", self.generate, decode)];
         let tests = tests.into_iter().filter(|(_, tokens, _)| *tokens > 0);
         for (name, _, speed) in tests.clone().filter(|_| self.report) {
             output::tell(format_args!("{name}, all runs:\n{}\n", timing::table(&speed.tiers)));

@@ -1,10 +1,5 @@
 //! A chat in the terminal.
 
-use std::{
-    sync::atomic::{AtomicBool, Ordering},
-    thread,
-};
-
 use anyhow::Result;
 use offload::{
     Generator, Request,
@@ -12,35 +7,13 @@ use offload::{
 };
 use rustyline::{DefaultEditor, error::ReadlineError};
 
-use crate::{input, output, show_answer};
+use crate::{input, output, show_answer, signals};
 
 const HELP: &str = "Ctrl-C stops an answer. /report shows its timings, /clear starts anew, /exit or Ctrl-D leaves.";
-
-static IS_STOPPED: AtomicBool = AtomicBool::new(false);
-
-/// From now on, Ctrl-C sets [`IS_STOPPED`]. While a line is being edited it is a key, and no signal.
-fn catch_interrupts() -> Result<()> {
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_io().build()?;
-    // The first poll installs the handler. That must precede the editor, which puts back the one that it finds.
-    runtime.block_on(async {
-        tokio::select! {
-            biased;
-            installed = tokio::signal::ctrl_c() => installed,
-            () = std::future::ready(()) => Ok(()),
-        }
-    })?;
-    thread::spawn(move || {
-        while runtime.block_on(tokio::signal::ctrl_c()).is_ok() {
-            IS_STOPPED.store(true, Ordering::Relaxed);
-        }
-    });
-    Ok(())
-}
 
 /// With `reports`, every answer is followed by its timings.
 pub fn converse(generator: &mut Generator, system: Option<&str>, request: &Request, reports: bool) -> Result<()> {
     generator.prompter().dialect()?;
-    catch_interrupts()?;
     let opening = Vec::from_iter(system.map(|text| Turn::System(input::with_plain_line_ends(text))));
     let mut conversation = Conversation { turns: opening.clone(), ..Conversation::default() };
     let (mut editor, mut last) = (DefaultEditor::new()?, None);
@@ -75,8 +48,9 @@ pub fn converse(generator: &mut Generator, system: Option<&str>, request: &Reque
                         continue;
                     }
                 };
-                IS_STOPPED.store(false, Ordering::Relaxed);
-                let answer = show_answer::stream(generator, &prompt, request, &IS_STOPPED)?;
+                // While a line is being edited, Ctrl-C is a key and no signal.
+                signals::stop_answers(usize::MAX);
+                let answer = show_answer::stream(generator, &prompt, request)?;
                 show_answer::remark_if_full(generator, &prompt, &answer);
                 if reports {
                     show_answer::tell_timing(&prompt, &answer, true);

@@ -7,6 +7,7 @@ use clap::Args;
 use offload::{
     Machine,
     placement::{Device, DeviceId, Origin},
+    stored,
 };
 use serde_json::{Value, json};
 
@@ -29,11 +30,12 @@ pub struct Devices {
 
 impl Devices {
     pub fn execute(&self) -> Result<()> {
+        let saved = self.save.as_deref().map(stored::profile_draft).transpose()?;
         let mut machine = self.devices.detect()?;
         if self.calibrate {
             self.measure(&mut machine)?;
         }
-        self.save.iter().try_for_each(|path| offload::stored::write_profile(path, machine.hardware()))?;
+        saved.map_or(Ok(()), |draft| stored::write_profile(draft, machine.hardware()))?;
         let listing = machine.listing();
         if self.json {
             let devices = listing.iter().map(|device| {
@@ -60,13 +62,13 @@ impl Devices {
         output::tell("measuring for up to 20 s; keep the machine otherwise idle");
         let folder = self.devices.options().profiles.unwrap_or_else(std::env::temp_dir);
         if let Some(error) = machine.calibrate(&folder)? {
-            output::tell(format_args!("note: the disk was not measured: {error}"));
+            output::note(format_args!("the disk was not measured: {error}"));
         }
         match machine.keep_rates() {
             Ok(kept) => {
                 kept.iter().for_each(|path| output::tell(format_args!("the rates are kept in {}", path.display())))
             }
-            Err(error) => output::tell(format_args!("note: the rates are not kept: {error}")),
+            Err(error) => output::note(format_args!("the rates are not kept: {error}")),
         }
         Ok(())
     }

@@ -5,7 +5,7 @@ use std::{num::NonZeroUsize, path::PathBuf};
 use anyhow::{Result, anyhow, ensure};
 use clap::{ArgGroup, Args};
 use offload::{
-    Model, Phase, PlanOptions, TextSource,
+    Draft, Model, Phase, PlanOptions, TextSource,
     checkpoint::read_text,
     engine::{Engine, Input, Logits},
 };
@@ -53,6 +53,7 @@ impl Eval {
     pub fn execute(&self) -> Result<()> {
         let path = self.file.as_ref().or(self.tokens.as_ref()).expect("the parser requires one of them");
         let text = input::with_plain_line_ends(&read_text(path)?);
+        let logits = self.logits.as_deref().map(|path| Draft::create(path, npy::MAGIC)).transpose()?;
         let model = self.model.open(&self.placement)?;
         if self.report {
             self.placement.probe_ahead(&model)?;
@@ -68,27 +69,29 @@ impl Eval {
         ensure!(window > 1 || self.logits.is_some(), "perplexity needs at least 2 tokens in a row");
 
         let mut engine = self.load(&model, window)?;
-        let unwritable = |error| anyhow!("{}: {error}", self.logits.clone().unwrap_or_default().display());
-        let logits = self.logits.as_ref().map(|path| npy::Writer::create(path, tokens.len(), engine.vocabulary()));
-        let mut logits = logits.transpose().map_err(unwritable)?;
+        if let Some(logits) = &logits {
+            let header = npy::header(tokens.len(), engine.vocabulary());
+            logits.check_room((header.len() + tokens.len() * engine.vocabulary() * size_of::<f32>()) as u64)?;
+            logits.write(&header)?;
+        }
 
         let phase = if self.batch == Some(NonZeroUsize::MIN) { Phase::Decode } else { Phase::Prefill };
         let (mut surprise, mut scored) = (0.0, 0);
         for tokens in tokens.chunks(window) {
             let (sequence, mut written) = (engine.create_sequence(), Ok(()));
             engine.step(&[Input { sequence, tokens, phase, logits: Logits::All }], |row| {
-                if let (Some(logits), Ok(())) = (&mut logits, &written) {
-                    written = logits.write_row(row.values);
+                if let (Some(logits), Ok(())) = (&logits, &written) {
+                    written = logits.write(bytemuck::cast_slice(row.values));
                 }
                 if let Some(&next) = tokens.get(row.token + 1) {
                     surprise += negative_log_probability(row.values, next);
                     scored += 1;
                 }
             })?;
-            written.map_err(unwritable)?;
+            written?;
             engine.release(sequence)?;
         }
-        logits.map_or(Ok(()), npy::Writer::finish).map_err(unwritable)?;
+        logits.map_or(Ok(()), Draft::finish)?;
 
         if self.report {
             output::tell(timing::table(engine.timings().tiers()));

@@ -26,7 +26,7 @@ pub struct ModelFlags {
     #[arg(long, value_name = "FILE", help_heading = "Text")]
     tokenizer: Option<PathBuf>,
     /// Use this Jinja template instead of the model's
-    #[arg(long, value_name = "FILE", help_heading = "Text")]
+    #[arg(long, alias = "chat-template-file", value_name = "FILE", help_heading = "Text")]
     chat_template: Option<PathBuf>,
 }
 
@@ -48,7 +48,7 @@ impl ModelFlags {
     pub fn open(&self, placement: &PlacementFlags) -> Result<Model> {
         plan::forecast(&self.model, placement);
         let (model, notes) = placement.model(self.checkpoint(Want::Everything)?)?;
-        notes.iter().for_each(|note| output::tell(format_args!("note: {note}")));
+        notes.iter().for_each(output::note);
         Ok(model)
     }
 
@@ -148,8 +148,8 @@ impl DeviceFlags {
 #[derive(Args)]
 #[command(next_help_heading = "Placement")]
 pub struct PlacementFlags {
-    /// Tokens in the context, the prompt and the answer together
-    #[arg(short, long, value_name = "N")]
+    /// Tokens of prompt and answer [default: the model's, up to 32768]
+    #[arg(short, long, alias = "ctx-size", value_name = "N", value_parser = parse_context)]
     context: Option<NonZeroUsize>,
     /// Convert the weights at load: w4, w8, q8_0, q4_0 or unary:PLANES
     #[arg(long, value_name = "TYPE")]
@@ -165,6 +165,10 @@ pub struct PlacementFlags {
     plan: Option<PathBuf>,
     #[command(flatten)]
     pub devices: DeviceFlags,
+}
+
+fn parse_context(text: &str) -> Result<NonZeroUsize, &'static str> {
+    text.parse().map_err(|_| "give a number of tokens, such as 8192, or leave the flag out for the model's")
 }
 
 impl PlacementFlags {
@@ -212,13 +216,13 @@ impl PlacementFlags {
     pub fn remark_on_context(&self, model: &Model, plan: &Plan) {
         let (context, usual, trained) = (plan.limits.context, model.default_context(), model.network().trained_context);
         if self.context.is_none() && self.plan.is_none() && context < usual {
-            output::tell(format_args!("note: the context is {context} tokens, since {usual} do not fit the budget"));
+            output::note(format_args!("the context is {context} tokens, since {usual} do not fit the budget"));
         } else if context > trained {
-            output::tell(format_args!("note: the model was trained for {trained} tokens of context, not {context}"));
+            output::note(format_args!("the model was trained for {trained} tokens of context, not {context}"));
         }
         let notes = [gpu_notes::attention_left_out(plan), npu_notes::idle_because(plan), disk_notes::remark(plan)];
         for note in notes.into_iter().flatten() {
-            output::tell(format_args!("note: {note}"));
+            output::note(note);
         }
     }
 }

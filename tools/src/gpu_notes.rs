@@ -15,10 +15,10 @@ fn gpu(plan: &Plan) -> Option<DeviceId> {
 
 /// Says why a device is left out, since the run would otherwise just be slow.
 pub fn tell_rejected(machine: &Machine) {
-    machine.notes().iter().for_each(|note| output::tell(format_args!("note: {note}")));
+    machine.notes().iter().for_each(output::note);
     for gpu in machine.rejected_gpus() {
-        output::tell(format_args!(
-            "note: {} ({}) is unused: {}",
+        output::note(format_args!(
+            "{} ({}) is unused: {}",
             gpu.name,
             gpu.detail,
             gpu.unused_because.unwrap_or_default()

@@ -22,7 +22,7 @@ pub struct PromptFlags {
     #[arg(short, long, conflicts_with = "prompt")]
     file: Option<PathBuf>,
     /// A system message to go before it
-    #[arg(long, value_name = "TEXT", conflicts_with = "raw", allow_hyphen_values = true)]
+    #[arg(long, alias = "system-prompt", value_name = "TEXT", conflicts_with = "raw", allow_hyphen_values = true)]
     pub system: Option<String>,
     /// Use no chat template
     #[arg(long)]
@@ -67,7 +67,7 @@ impl PromptFlags {
             self.system.iter().map(|system| Message::system(with_plain_line_ends(system))).chain([Message::user(text)]);
         match encode(&Chat::new(messages.collect())) {
             Err(offload::Error::Text(offload::text::TextError::NoTemplate)) if self.system.is_none() => {
-                output::tell("note: the model has no chat template, so the text is taken as it is");
+                output::note("the model has no chat template, so the text is taken as it is");
                 Ok(None)
             }
             outcome => Ok(Some(outcome?)),

@@ -9,6 +9,7 @@ mod eval;
 mod flags;
 mod gpu_notes;
 mod input;
+mod llama_flags;
 mod npu_notes;
 mod npy;
 mod output;
@@ -17,18 +18,28 @@ mod quantize;
 mod run;
 mod serve;
 mod show_answer;
+mod signals;
 mod timing;
 mod tokenize;
 mod trace;
 
-use std::{io, process::ExitCode};
+use std::{env, io, process::ExitCode};
 
-use clap::{Parser, Subcommand};
+use anyhow::Result;
+use clap::{CommandFactory, Parser, Subcommand};
+use clap_complete::Shell;
 use offload::{placement::PlanError, quantize::QuantizeError};
+
+const EXAMPLES: &str = "\
+Examples:
+  offload run org/name:Q4_K_M \"Why is the sky blue?\"
+  offload serve model.gguf --port 8080
+  offload plan org/name --vram 8G";
 
 /// Runs language models that do not fit one device
 #[derive(Parser)]
 #[command(name = "offload", bin_name = "offload", version, mut_subcommands = |each: clap::Command| each.next_line_help(true))]
+#[command(after_help = EXAMPLES)]
 struct Call {
     #[command(subcommand)]
     command: Command,
@@ -52,6 +63,11 @@ enum Command {
     Tokenize(tokenize::Tokenize),
     /// List this machine's devices
     Devices(devices::Devices),
+    /// Print the script with which a shell completes these commands
+    Completions {
+        /// The shell
+        shell: Shell,
+    },
 }
 
 /// A mistake in the call that its parser cannot see.
@@ -59,9 +75,18 @@ enum Command {
 #[error("{0}")]
 struct WrongCall(String);
 
-/// Runs the command that the process's arguments name.
-pub fn main() -> ExitCode {
-    let outcome = match Call::parse().command {
+fn execute() -> Result<()> {
+    #[cfg(unix)]
+    signals::survive_size_limit()?;
+    if let Some(advice) = llama_flags::advice(&Call::command(), &Vec::from_iter(env::args_os())) {
+        return Err(WrongCall(advice).into());
+    }
+    let command = Call::parse().command;
+    // A server has its own way to end.
+    if !matches!(command, Command::Serve(_)) {
+        signals::watch()?;
+    }
+    match command {
         Command::Run(command) => command.execute(),
         Command::Serve(command) => command.execute(),
         Command::Plan(command) => command.execute(),
@@ -70,8 +95,18 @@ pub fn main() -> ExitCode {
         Command::Quantize(command) => command.execute(),
         Command::Tokenize(command) => command.execute(),
         Command::Devices(command) => command.execute(),
-    };
-    let Err(error) = outcome else { return ExitCode::SUCCESS };
+        Command::Completions { shell } => {
+            // The generator would panic on a closed pipe.
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Call::command(), "offload", &mut script);
+            output::print(String::from_utf8(script)?.trim_end())
+        }
+    }
+}
+
+/// Runs the command that the process's arguments name.
+pub fn main() -> ExitCode {
+    let Err(error) = execute() else { return ExitCode::SUCCESS };
     // The reader has what it wanted, as with `| head`.
     if error.downcast_ref::<io::Error>().is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe) {
         return ExitCode::SUCCESS;

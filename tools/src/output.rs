@@ -16,12 +16,24 @@ pub const WIDTH: usize = 80;
 
 /// Prints a result and a newline. Unlike `println!`, it does not panic on a closed pipe.
 pub fn print(result: impl Display) -> Result<()> {
-    Ok(writeln!(io::stdout(), "{result}")?)
+    Ok(writeln!(io::stdout(), "{result}").map_err(unprinted)?)
+}
+
+/// Names standard output in one of its errors.
+pub fn unprinted(error: io::Error) -> io::Error {
+    io::Error::new(error.kind(), format!("standard output: {error}"))
 }
 
 /// Prints a remark. If nobody reads those, there is nobody to tell.
 pub fn tell(remark: impl Display) {
-    let _ = writeln!(io::stderr(), "{remark}");
+    // It may quote a model's files.
+    let lines = Vec::from_iter(remark.to_string().split('\n').map(harmless));
+    let _ = writeln!(io::stderr(), "{}", lines.join("\n"));
+}
+
+/// Prints what a user would not expect.
+pub fn note(remark: impl Display) {
+    tell(format_args!("note: {remark}"));
 }
 
 /// A bar for so many bytes, which a terminal shows until it is dropped.

@@ -17,6 +17,7 @@ use offload::{
     Error, Machine, Model,
     hub::HubError,
     placement::{Hardware, Plan, Tensor, Tier},
+    stored,
 };
 use serde_json::json;
 
@@ -66,7 +67,7 @@ enum Target {
 fn named_hardware(name: &Path) -> Result<Hardware> {
     match name.to_str().and_then(Hardware::preset) {
         Some(preset) => Ok(preset),
-        None if name.exists() => Ok(offload::stored::read_profile(name)?),
+        None if name.exists() => Ok(stored::read_profile(name)?),
         None => {
             let presets = Vec::from_iter(Hardware::preset_names()).join(", ");
             bail!("{} is neither a file nor a preset; these are: {presets}", name.display())
@@ -76,6 +77,8 @@ fn named_hardware(name: &Path) -> Result<Hardware> {
 
 impl ShowPlan {
     pub fn execute(&self) -> Result<()> {
+        let saved = self.save.as_deref().map(stored::plan_draft).transpose()?;
+        let page = self.html.as_deref().map(html::draft).transpose()?;
         let (name, devices) = (&self.model.model, &self.placement.devices);
         let mut target = match &self.hardware {
             Some(hardware) => Target::Elsewhere(devices.applied_to(named_hardware(hardware)?)),
@@ -91,7 +94,7 @@ impl ShowPlan {
             }
             (planned, _) => planned?,
         };
-        notes.iter().for_each(|note| output::tell(format_args!("note: {note}")));
+        notes.iter().for_each(output::note);
         self.placement.remark_on_context(&model, &plan);
 
         let advice = model.advice(&plan, self.depth);
@@ -99,8 +102,8 @@ impl ShowPlan {
         let mut title = file.map_or(self.model.name(), |file| file.to_string_lossy().into_owned());
         title.extend(self.hardware.as_ref().map(|hardware| format!(" on {}", hardware.display())));
         let picture = Picture::new(title, &model, &plan, self.depth, &advice);
-        self.save.iter().try_for_each(|path| model.save_plan(&plan, path))?;
-        self.html.iter().try_for_each(|path| html::write(path, &picture, &plan))?;
+        saved.map_or(Ok(()), |draft| model.save_plan(&plan, draft))?;
+        page.map_or(Ok(()), |draft| html::write(draft, &picture, &plan))?;
         if self.json {
             let mut fields = to_json(&model, &plan, plan.predict(self.depth));
             fields["bottleneck"] = json::bottlenecks(&plan, self.depth);

@@ -37,7 +37,7 @@ impl Quantize {
         });
         drop(bar);
         let (saved, seconds) = (saved?, start.elapsed().as_secs_f64());
-        saved.notes.iter().for_each(|note| output::tell(format_args!("note: {note}")));
+        saved.notes.iter().for_each(output::note);
         let bits = 8.0 * saved.bytes as f64 / saved.parameters as f64;
         if self.json {
             return output::print(json!({"bytes": saved.bytes, "bits_per_weight": bits, "seconds": seconds}));

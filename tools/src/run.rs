@@ -1,6 +1,6 @@
 //! `offload run`: answers one prompt, or chats.
 
-use std::{ops::ControlFlow, path::PathBuf, sync::atomic::AtomicBool};
+use std::ops::ControlFlow;
 
 use anyhow::Result;
 use clap::{Args, builder::NonEmptyStringValueParser};
@@ -12,7 +12,8 @@ use crate::{
     chat,
     flags::{ModelFlags, PlacementFlags},
     input::{self, PromptFlags},
-    output, show_answer, trace,
+    output, show_answer, signals,
+    trace::{self, TraceFlag},
 };
 
 #[derive(Args)]
@@ -23,10 +24,10 @@ pub struct Run {
     #[command(flatten)]
     prompt: PromptFlags,
     /// The most tokens to generate [default: until the context is full]
-    #[arg(short = 'n', long, value_name = "N")]
+    #[arg(short = 'n', long, aliases = ["predict", "n-predict"], value_name = "N")]
     max_tokens: Option<usize>,
     /// End the answer before this text. May be repeated
-    #[arg(long, value_name = "TEXT", allow_hyphen_values = true, value_parser = NonEmptyStringValueParser::new())]
+    #[arg(long, alias = "reverse-prompt", value_name = "TEXT", allow_hyphen_values = true, value_parser = NonEmptyStringValueParser::new())]
     stop: Vec<String>,
     /// Go on past the model's end tokens
     #[arg(long)]
@@ -34,9 +35,8 @@ pub struct Run {
     /// Show in more detail where the time went
     #[arg(long)]
     report: bool,
-    /// Write a trace that Perfetto opens, with a track for each device
-    #[arg(long, value_name = "FILE")]
-    trace: Option<PathBuf>,
+    #[command(flatten)]
+    trace: TraceFlag,
     /// Print one JSON object at the end instead of streaming
     #[arg(long)]
     json: bool,
@@ -55,10 +55,11 @@ impl Run {
             ignore_eos: self.ignore_eos,
             ..Request::default()
         };
+        let trace = self.trace.draft()?;
         if self.prompt.is_left_to_terminal() && !self.prompt.raw && !self.json {
-            let mut generator = self.load()?;
+            let mut generator = self.load(trace.is_some())?;
             chat::converse(&mut generator, self.prompt.system.as_deref(), &request, self.report)?;
-            return self.write_trace(&generator);
+            return trace::write(trace, generator.engine());
         }
         let text = input::with_plain_line_ends(&self.prompt.read()?);
         // Raw text may be blank, where the tokenizer adds a token to start from.
@@ -66,7 +67,7 @@ impl Run {
             return Err(offload::Error::EmptyPrompt.into());
         }
 
-        let mut generator = self.load()?;
+        let mut generator = self.load(trace.is_some())?;
         let chat = self.prompt.encode_chat(&text, |chat| generator.chat_prompt(chat))?;
         let prompt = chat.map_or_else(|| generator.raw_prompt(&text), Ok)?;
         let answer = if self.json {
@@ -74,21 +75,22 @@ impl Run {
             output::print(to_json(&prompt, &answer))?;
             answer
         } else {
-            show_answer::stream(&mut generator, &prompt, &request, &AtomicBool::new(false))?
+            signals::stop_answers(1);
+            show_answer::stream(&mut generator, &prompt, &request)?
         };
         show_answer::remark_if_full(&generator, &prompt, &answer);
         show_answer::tell_timing(&prompt, &answer, self.report);
-        self.write_trace(&generator)
+        trace::write(trace, generator.engine())?;
+        signals::end_if_stopped();
+        Ok(())
     }
 
-    fn load(&self) -> Result<Generator> {
+    fn load(&self, is_traced: bool) -> Result<Generator> {
         let (_, mut generator) = self.answer.load(&self.model, &self.placement, None, self.report)?;
-        self.trace.iter().for_each(|_| generator.keep_records());
+        if is_traced {
+            generator.keep_records();
+        }
         Ok(generator)
-    }
-
-    fn write_trace(&self, generator: &Generator) -> Result<()> {
-        self.trace.iter().try_for_each(|path| trace::write(path, generator.engine()))
     }
 }
 

@@ -3,22 +3,16 @@
 use std::{
     io::{self, Write},
     ops::ControlFlow,
-    sync::atomic::{AtomicBool, Ordering},
 };
 
 use anyhow::Result;
 use offload::{Generation, Generator, Piece, Prompt, Request, Savings, text::PartKind};
 use serde_json::{Value, json};
 
-use crate::{output, timing};
+use crate::{output, signals, timing};
 
-/// Streams the answer to standard output and any thinking to standard error, until it ends or `is_stopped` is set.
-pub fn stream(
-    generator: &mut Generator,
-    prompt: &Prompt,
-    request: &Request,
-    is_stopped: &AtomicBool,
-) -> Result<Generation> {
+/// Streams the answer to standard output and any thinking to standard error, until it ends or Ctrl-C stops it.
+pub fn stream(generator: &mut Generator, prompt: &Prompt, request: &Request) -> Result<Generation> {
     let (mut stdout, mut written, mut was_thinking) = (io::stdout().lock(), Ok(()), false);
     let mut has_begun = false;
     let answer = generator.stream(prompt, request, |piece| {
@@ -34,23 +28,19 @@ pub fn stream(
                 written = stdout.write_all(text.as_bytes()).and_then(|()| stdout.flush());
             }
         }
-        if written.is_err() || is_stopped.load(Ordering::Relaxed) {
-            ControlFlow::Break(())
-        } else {
-            ControlFlow::Continue(())
-        }
+        if written.is_err() || signals::is_stopped() { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
     });
     // The line ends before an error is told, too.
     let ended = written.and_then(|()| if has_begun || answer.is_ok() { writeln!(stdout) } else { Ok(()) });
     let answer = answer?;
-    ended?;
+    ended.map_err(output::unprinted)?;
     Ok(answer)
 }
 
 pub fn remark_if_full(generator: &Generator, prompt: &Prompt, answer: &Generation) {
     let context = generator.engine().plan().limits.context;
     if prompt.token_ids.len() + answer.token_ids.len() == context {
-        output::tell(format_args!("note: the context of {context} tokens is full"));
+        output::note(format_args!("the context of {context} tokens is full"));
     }
 }
 

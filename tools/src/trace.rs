@@ -1,16 +1,32 @@
 //! Timing records in the Chrome trace format, which Perfetto opens.
 
-use std::path::Path;
+use std::path::PathBuf;
 
 use anyhow::Result;
+use clap::Args;
 use offload::{
-    Phase,
+    Draft, Phase,
     engine::Engine,
     placement::{Plan, Segment},
 };
 use serde_json::{Value, json};
 
 use crate::plan::layer_of;
+
+#[derive(Args)]
+pub struct TraceFlag {
+    /// Write a trace that Perfetto opens, with a track for each device
+    #[arg(long, value_name = "FILE")]
+    trace: Option<PathBuf>,
+}
+
+impl TraceFlag {
+    /// Begins the file for [`write`], if one was asked for.
+    pub fn draft(&self) -> Result<Option<Draft>> {
+        let begin = |path| Draft::create(path, br#"{"generator": "offload trace""#);
+        Ok(self.trace.as_deref().map(begin).transpose()?)
+    }
+}
 
 /// The roles and the layers of a segment's matrices, as in `attention 3-4`.
 fn label(plan: &Plan, segment: &Segment) -> String {
@@ -27,7 +43,8 @@ fn label(plan: &Plan, segment: &Segment) -> String {
 }
 
 /// Writes the records that `engine` has kept, with a track for each device and one for the disk.
-pub fn write(path: &Path, engine: &Engine) -> Result<()> {
+pub fn write(draft: Option<Draft>, engine: &Engine) -> Result<()> {
+    let Some(draft) = draft else { return Ok(()) };
     let (plan, records) = (engine.plan(), engine.timings().records());
     let devices = plan.hardware.devices.iter().map(|device| format!("{}: {}", device.tier, device.name));
     let tracks = devices.chain(plan.disk.is_used().then(|| "disk".to_owned())).enumerate();
@@ -65,5 +82,5 @@ pub fn write(path: &Path, engine: &Engine) -> Result<()> {
         }
     }
     let trace = json!({ "generator": "offload trace", "traceEvents": Value::from(events) });
-    Ok(offload::stored::replace(path, "offload trace", &format!("{trace}\n"))?)
+    Ok(draft.finish_with(&format!("{trace}\n"))?)
 }

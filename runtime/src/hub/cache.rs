@@ -10,9 +10,10 @@ use std::path::{Path, PathBuf};
 use serde::{Deserialize, Serialize};
 
 use super::listing::{Entry, Listing, is_checksum};
-use super::select::CONFIG;
-use super::select::is_weights;
+use super::select::{CONFIG, is_weights};
 use super::{HubError, ModelId};
+use crate::Draft;
+use crate::temporary::Temporary;
 
 const TREE_FORMAT: u32 = 1;
 
@@ -20,6 +21,13 @@ const TREE_FORMAT: u32 = 1;
 struct Tree<Files> {
     format_version: u32,
     files: Files,
+}
+
+/// A folder that is its holder's alone, and is deleted before the lock is released.
+pub(super) struct Scratch {
+    pub folder: PathBuf,
+    _name: Temporary,
+    _lock: File,
 }
 
 pub(super) struct Repository {
@@ -86,11 +94,6 @@ impl Repository {
         self.folder.join("blobs").join(entry.checksum())
     }
 
-    /// Where a blob grows until it is complete and checked.
-    pub fn partial_blob(&self, entry: &Entry) -> PathBuf {
-        self.blob(entry).with_extension("incomplete")
-    }
-
     pub fn has_blob(&self, name: &str, entry: &Entry) -> bool {
         is_whole(&self.blob(entry), name, entry)
     }
@@ -99,7 +102,7 @@ impl Repository {
         if self.has_blob(name, entry) {
             entry.size
         } else {
-            size_of(&self.partial_blob(entry)).unwrap_or(0).min(entry.size)
+            size_of(&Draft::path_for(&self.blob(entry))).unwrap_or(0).min(entry.size)
         }
     }
 
@@ -128,13 +131,13 @@ impl Repository {
         Ok(file)
     }
 
-    /// An empty folder for `job` beside the blobs, and the lock that keeps it the caller's.
-    pub fn scratch(&self, job: &str) -> Result<(PathBuf, File), HubError> {
-        let (folder, lock) = (self.folder.join(job), self.lock_named(job)?);
+    /// An empty folder for `job` beside the blobs. Jobs of one name take turns.
+    pub fn scratch(&self, job: &str) -> Result<Scratch, HubError> {
+        let (folder, _lock) = (self.folder.join(job), self.lock_named(job)?);
         if folder.exists() {
             fs::remove_dir_all(&folder).map_err(HubError::at(&folder))?;
         }
-        Ok((folder, lock))
+        Ok(Scratch { _name: Temporary::new(&folder).map_err(HubError::at(&folder))?, _lock, folder })
     }
 
     /// Makes the listed file `name` appear in the snapshot. The caller holds its blob's lock.
@@ -184,9 +187,7 @@ pub(super) fn create_parent(path: &Path) -> Result<(), HubError> {
     path.parent().map_or(Ok(()), |parent| fs::create_dir_all(parent).map_err(HubError::at(parent)))
 }
 
-/// Writes a file so that a reader sees either the old content or the new.
 fn replace(path: &Path, content: &str) -> Result<(), HubError> {
     create_parent(path)?;
-    let draft = path.with_extension("incomplete");
-    fs::write(&draft, content).and_then(|()| fs::rename(&draft, path)).map_err(HubError::at(path))
+    Ok(Draft::create(path, &[])?.finish_with(content)?)
 }

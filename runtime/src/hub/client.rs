@@ -1,6 +1,5 @@
 //! The hub's HTTP interface, for one repository.
 
-use std::sync::Arc;
 use std::time::Duration;
 
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
@@ -56,16 +55,8 @@ impl<'a> Client<'a> {
     pub fn new(settings: &'a Settings, id: &'a ModelId) -> Result<Self, HubError> {
         let origin = origin_of(&settings.endpoint)
             .ok_or(HubError::BadSetting { variable: "HF_ENDPOINT", problem: "must start with https:// or http://" })?;
-        #[allow(
-            deprecated,
-            reason = "ring lacks only post-quantum key exchange, and is far lighter to build than aws-lc"
-        )]
-        let tls = TlsConfig::builder()
-            .root_certs(RootCerts::PlatformVerifier)
-            .unversioned_rustls_crypto_provider(Arc::new(rustls::crypto::ring::default_provider()))
-            .build();
         let config = Agent::config_builder()
-            .tls_config(tls)
+            .tls_config(tls())
             .https_only(origin.starts_with("https:"))
             .user_agent(concat!("offload/", env!("CARGO_PKG_VERSION")))
             .http_status_as_error(false)
@@ -177,6 +168,18 @@ impl<'a> Client<'a> {
     }
 }
 
+#[cfg(any(windows, target_os = "macos"))]
+fn tls() -> TlsConfig {
+    TlsConfig::builder().root_certs(RootCerts::PlatformVerifier).provider(ureq::tls::TlsProvider::NativeTls).build()
+}
+
+#[cfg(not(any(windows, target_os = "macos")))]
+#[allow(deprecated, reason = "ring lacks only post-quantum key exchange, and is far lighter to build than aws-lc")]
+fn tls() -> TlsConfig {
+    let ring = rustls::crypto::ring::default_provider().into();
+    TlsConfig::builder().root_certs(RootCerts::PlatformVerifier).unversioned_rustls_crypto_provider(ring).build()
+}
+
 fn header<'a>(response: &'a Response<Body>, name: &str) -> Option<&'a str> {
     response.headers().get(name)?.to_str().ok()
 }
@@ -191,6 +194,7 @@ fn origin_of(url: &str) -> Option<String> {
 /// The address that `reference` means in an answer from `base`. The hub's own are relative to its root.
 fn resolve(base: &str, reference: &str) -> String {
     match origin_of(base) {
+        Some(origin) if reference.starts_with("//") => origin.split_inclusive(':').take(1).chain([reference]).collect(),
         Some(origin) if reference.starts_with('/') => origin + reference,
         _ => reference.to_owned(),
     }

@@ -5,6 +5,8 @@ use std::path::{Path, PathBuf};
 
 use bytesize::ByteSize;
 
+use crate::FileError;
+
 /// An error of the [`Hub`](super::Hub). What was downloaded before it stays in the cache.
 #[derive(Debug, thiserror::Error)]
 #[allow(missing_docs, reason = "each message says what its fields are")]
@@ -42,14 +44,14 @@ pub enum HubError {
     Interrupted { file: String, done: u64, size: u64, cause: String },
     #[error("{0} arrived with another size or checksum than the hub lists, and was discarded")]
     Corrupt(String),
-    #[error("{}: {cause}", path.display())]
-    File { path: PathBuf, cause: io::Error },
+    #[error(transparent)]
+    File(#[from] FileError),
 }
 
 impl HubError {
     /// For `map_err`, on an operation with the file at `path`.
     pub(super) fn at(path: &Path) -> impl Fn(io::Error) -> Self {
-        move |cause| Self::File { path: path.to_owned(), cause }
+        move |cause| FileError::at(path)(cause).into()
     }
 
     pub(super) fn bad_answer(what: &str, problem: impl ToString) -> Self {

@@ -25,9 +25,10 @@ pub(super) struct Entry {
 }
 
 impl Listing {
-    /// Leaves out the files whose names could lead out of the cache.
+    /// Leaves out the files whose names could lead out of the cache, or command a terminal.
     pub fn new(commit: String, files: impl IntoIterator<Item = (String, Entry)>) -> Self {
-        let is_plain = |part: &str| !part.trim_matches(['.', ' ']).is_empty() && !part.contains(['\\', ':', '\0']);
+        let is_odd = |letter: char| letter.is_control() || matches!(letter, '\\' | ':');
+        let is_plain = |part: &str| !part.trim_matches(['.', ' ']).is_empty() && !part.contains(is_odd);
         Self { commit, files: files.into_iter().filter(|(path, _)| path.split('/').all(is_plain)).collect() }
     }
 

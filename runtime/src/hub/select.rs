@@ -42,7 +42,7 @@ impl Selection {
     ) -> Result<Self, HubError> {
         let has = |name: &str| listing.files.contains_key(name);
         let ggufs = gguf_models(listing);
-        let is_folder = has(CONFIG) && (has(WEIGHTS) || has(INDEX) || (want == Want::SmallFiles && ggufs.is_empty()));
+        let is_folder = has_safetensors(listing) || (has(CONFIG) && want == Want::SmallFiles && ggufs.is_empty());
         let is_gguf = id.tag.is_some() || !is_folder;
 
         let mut files: Vec<String> = SMALL_FILES.into_iter().filter(|name| has(name)).map(str::to_owned).collect();
@@ -62,6 +62,11 @@ impl Selection {
     pub fn path_in(&self, snapshot: PathBuf) -> PathBuf {
         if self.is_gguf { snapshot.join(&self.files[0]) } else { snapshot }
     }
+}
+
+fn has_safetensors(listing: &Listing) -> bool {
+    let has = |name: &str| listing.files.contains_key(name);
+    has(CONFIG) && (has(WEIGHTS) || has(INDEX))
 }
 
 pub(super) fn is_weights(name: &str) -> bool {
@@ -162,7 +167,6 @@ fn shortest_tag(models: &[Gguf<'_>], model: &Gguf<'_>) -> String {
 
 /// The tag and the size of each GGUF model, unless the repository is one of safetensors.
 pub(super) fn quantizations(listing: &Listing) -> Vec<(String, u64)> {
-    let has = |name: &str| listing.files.contains_key(name);
-    let models = if has(CONFIG) && (has(WEIGHTS) || has(INDEX)) { Vec::new() } else { gguf_models(listing) };
+    let models = if has_safetensors(listing) { Vec::new() } else { gguf_models(listing) };
     models.iter().map(|model| (shortest_tag(&models, model), listing.bytes_of(&model.files()))).collect()
 }

@@ -7,7 +7,7 @@ use std::fs::{self, File};
 use std::io::{self, Read, Write};
 use std::path::{Path, PathBuf};
 
-use super::cache::{Repository, create_parent};
+use super::cache::{Repository, Scratch, create_parent};
 use super::client::Client;
 use super::listing::Listing;
 use super::select::{Selection, is_weights};
@@ -29,11 +29,10 @@ struct Remote<'a> {
     client: Client<'a>,
     repository: Repository,
     listing: Listing,
-    folder: PathBuf,
+    scratch: Scratch,
     /// The weight files that are a header and a hole, and those that are whole.
     hollow: BTreeSet<String>,
     held: BTreeSet<String>,
-    _lock: File,
 }
 
 impl<'a> Shards<'a> {
@@ -42,7 +41,7 @@ impl<'a> Shards<'a> {
         Shards { path, remote: None }
     }
 
-    /// Fetches the small files, and the header of each of the others. Jobs of one name take turns.
+    /// Fetches the small files, and the header of each of the others.
     pub(super) fn start(
         client: Client<'a>,
         repository: Repository,
@@ -52,11 +51,11 @@ impl<'a> Shards<'a> {
     ) -> Result<Self, HubError> {
         let (weights, small): (Vec<_>, Vec<_>) = selection.files.iter().cloned().partition(|name| is_weights(name));
         download(&client, &repository, &listing, &small, &mut |_| ())?;
-        let (folder, _lock) = repository.scratch(job)?;
+        let scratch = repository.scratch(job)?;
         let (hollow, held) = (weights.into_iter().collect(), BTreeSet::new());
-        let remote = Remote { client, repository, listing, folder, hollow, held, _lock };
+        let remote = Remote { client, repository, listing, scratch, hollow, held };
         for name in &selection.files {
-            let path = remote.folder.join(name);
+            let path = remote.scratch.folder.join(name);
             create_parent(&path)?;
             if is_weights(name) {
                 remote.fetch_head(name, &path)?;
@@ -64,7 +63,7 @@ impl<'a> Shards<'a> {
                 fs::copy(remote.repository.snapshot(&remote.listing).join(name), &path).map_err(HubError::at(&path))?;
             }
         }
-        Ok(Shards { path: selection.path_in(remote.folder.clone()), remote: Some(remote) })
+        Ok(Shards { path: selection.path_in(remote.scratch.folder.clone()), remote: Some(remote) })
     }
 
     /// The model's folder, or its first GGUF file.
@@ -82,7 +81,7 @@ impl<'a> Shards<'a> {
         let Some(remote) = &mut self.remote else { return Ok(()) };
         let names: BTreeSet<String> = files.iter().filter_map(|file| remote.name_of(file)).collect();
         for name in &remote.held - &names {
-            let path = remote.folder.join(&name);
+            let path = remote.scratch.folder.join(&name);
             fs::rename(head_of(&path), &path).map_err(HubError::at(&path))?;
             remote.held.remove(&name);
             remote.hollow.insert(name);
@@ -103,7 +102,7 @@ fn head_of(path: &Path) -> PathBuf {
 
 impl Remote<'_> {
     fn name_of(&self, file: &Path) -> Option<String> {
-        Some(file.strip_prefix(&self.folder).ok()?.to_str()?.replace('\\', "/"))
+        Some(file.strip_prefix(&self.scratch.folder).ok()?.to_str()?.replace('\\', "/"))
     }
 
     fn fetch_head(&self, name: &str, path: &Path) -> Result<(), HubError> {
@@ -133,7 +132,7 @@ impl Remote<'_> {
 
     /// A file that the cache had stays there.
     fn fetch_whole(&self, name: &str, progress: &mut dyn FnMut(Progress)) -> Result<(), HubError> {
-        let (repository, entry, path) = (&self.repository, &self.listing.files[name], self.folder.join(name));
+        let (repository, entry, path) = (&self.repository, &self.listing.files[name], self.scratch.folder.join(name));
         let _lock = repository.lock(entry)?;
         let was_cached = repository.has_blob(name, entry);
         if !was_cached {
@@ -144,12 +143,5 @@ impl Remote<'_> {
         let blob = repository.blob(entry);
         let bring = |()| if was_cached { fs::hard_link(&blob, &path) } else { fs::rename(&blob, &path) };
         fs::rename(&path, head_of(&path)).and_then(bring).map_err(HubError::at(&path))
-    }
-}
-
-impl Drop for Remote<'_> {
-    fn drop(&mut self) {
-        // What stays is cleared by the next such job.
-        let _ = fs::remove_dir_all(&self.folder);
     }
 }

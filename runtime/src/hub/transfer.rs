@@ -1,17 +1,18 @@
 //! Moves one file from the hub into a blob: resumed where it broke off, checked, then renamed.
 
-use std::fs::{self, File};
-use std::io::{Read, Seek, Write};
-use std::path::PathBuf;
+use std::fs;
+use std::io::{Read, Seek};
 use std::thread;
 use std::time::Duration;
 
-use ring::digest::{Context, SHA1_FOR_LEGACY_USE_ONLY, SHA256};
+use sha1::Sha1;
+use sha2::{Digest, Sha256};
 
 use super::HubError;
 use super::cache::Repository;
 use super::client::Client;
 use super::listing::Entry;
+use crate::Draft;
 
 const CHUNK_BYTES: usize = 1 << 20;
 /// The waits before attempts that follow one which got no further.
@@ -26,54 +27,34 @@ pub(super) fn fetch_blob(
     entry: &Entry,
     report: &mut dyn FnMut(u64),
 ) -> Result<(), HubError> {
-    let mut partial = Partial::open(repository.partial_blob(entry), entry)?;
-    let mut furthest = partial.len;
-    let mut pauses = PAUSES.iter();
-    while partial.len < entry.size {
-        let cause = match client.open(commit, name, partial.len) {
-            Ok((body, start)) => partial.receive(body.into_reader(), start, report)?,
-            Err(HubError::Unreachable { cause, .. }) => cause,
-            Err(error @ HubError::Status { status: 429 | 500.., .. }) => error.to_string(),
-            Err(error) => return Err(error),
-        };
-        if partial.len > furthest {
-            (furthest, pauses) = (partial.len, PAUSES.iter());
-        } else if let Some(&pause) = pauses.next() {
-            thread::sleep(pause);
-        } else {
-            return Err(HubError::Interrupted { file: name.to_owned(), done: partial.len, size: entry.size, cause });
+    let blob = repository.blob(entry);
+    let mut partial = Partial::open(Draft::resume(&blob)?, entry)?;
+    // What an earlier attempt left may be damaged, as after a power cut. That earns a second try, from the start.
+    for _ in 0..=usize::from(partial.len > 0) {
+        partial.complete(client, commit, name, report)?;
+        if partial.checksum.in_hexadecimal().eq_ignore_ascii_case(entry.checksum()) && partial.len == entry.size {
+            return Ok(partial.draft.finish()?);
         }
+        partial.clear()?;
     }
-
-    let Partial { path, file, checksum, .. } = partial;
-    file.sync_all().map_err(HubError::at(&path))?;
-    drop(file);
-    let checksum: String = checksum.finish().as_ref().iter().map(|byte| format!("{byte:02x}")).collect();
-    if !checksum.eq_ignore_ascii_case(entry.checksum()) {
-        fs::remove_file(&path).map_err(HubError::at(&path))?;
-        return Err(HubError::Corrupt(name.to_owned()));
-    }
-    fs::rename(&path, repository.blob(entry)).map_err(HubError::at(&path))
+    fs::remove_file(Draft::path_for(&blob)).map_err(HubError::at(&blob))?;
+    Err(HubError::Corrupt(name.to_owned()))
 }
 
 /// A blob in the making, with the checksum of what it has so far.
 struct Partial<'a> {
     entry: &'a Entry,
-    path: PathBuf,
-    file: File,
+    draft: Draft,
     len: u64,
-    checksum: Context,
+    checksum: Checksum,
     buffer: Vec<u8>,
 }
 
 impl<'a> Partial<'a> {
-    fn open(path: PathBuf, entry: &'a Entry) -> Result<Self, HubError> {
-        let file = File::options().read(true).write(true).create(true).truncate(false).open(&path);
-        let file = file.map_err(HubError::at(&path))?;
-        let mut partial =
-            Self { entry, path, file, len: 0, checksum: new_checksum(entry), buffer: vec![0; CHUNK_BYTES] };
+    fn open(draft: Draft, entry: &'a Entry) -> Result<Self, HubError> {
+        let mut partial = Self { entry, draft, len: 0, checksum: Checksum::new(entry), buffer: vec![0; CHUNK_BYTES] };
         loop {
-            match partial.file.read(&mut partial.buffer).map_err(HubError::at(&partial.path))? {
+            match partial.draft.with_file(|file| file.read(&mut partial.buffer))? {
                 0 => return Ok(partial),
                 count => partial.count(count),
             }
@@ -85,11 +66,42 @@ impl<'a> Partial<'a> {
         self.len += bytes as u64;
     }
 
+    fn clear(&mut self) -> Result<(), HubError> {
+        (self.len, self.checksum) = (0, Checksum::new(self.entry));
+        Ok(self.draft.with_file(|file| file.set_len(0).and_then(|()| file.rewind()))?)
+    }
+
+    /// Fetches the rest, for as long as attempts get further.
+    fn complete(
+        &mut self,
+        client: &Client,
+        commit: &str,
+        name: &str,
+        report: &mut dyn FnMut(u64),
+    ) -> Result<(), HubError> {
+        let (size, mut furthest, mut pauses) = (self.entry.size, self.len, PAUSES.iter());
+        while self.len < size {
+            let cause = match client.open(commit, name, self.len) {
+                Ok((body, start)) => self.receive(body.into_reader(), start, report)?,
+                Err(HubError::Unreachable { cause, .. }) => cause,
+                Err(error @ HubError::Status { status: 429 | 500.., .. }) => error.to_string(),
+                Err(error) => return Err(error),
+            };
+            if self.len > furthest {
+                (furthest, pauses) = (self.len, PAUSES.iter());
+            } else if let Some(&pause) = pauses.next() {
+                thread::sleep(pause);
+            } else {
+                return Err(HubError::Interrupted { file: name.to_owned(), done: self.len, size, cause });
+            }
+        }
+        Ok(())
+    }
+
     /// Appends `body`, which begins at `start` in the file, and returns why it ended. Only the disk's errors are `Err`.
     fn receive(&mut self, body: impl Read, start: u64, report: &mut dyn FnMut(u64)) -> Result<String, HubError> {
         if start != self.len {
-            self.file.set_len(0).and_then(|()| self.file.rewind()).map_err(HubError::at(&self.path))?;
-            (self.len, self.checksum) = (0, new_checksum(self.entry));
+            self.clear()?;
         }
         let mut body = body.take(self.entry.size - self.len);
         loop {
@@ -98,7 +110,7 @@ impl<'a> Partial<'a> {
                 Ok(count) => count,
                 Err(error) => return Ok(error.to_string()),
             };
-            self.file.write_all(&self.buffer[..count]).map_err(HubError::at(&self.path))?;
+            self.draft.write(&self.buffer[..count])?;
             self.count(count);
             report(self.len);
         }
@@ -106,11 +118,31 @@ impl<'a> Partial<'a> {
 }
 
 /// Large files are named by their SHA-256, and the others as Git names its objects.
-fn new_checksum(entry: &Entry) -> Context {
-    if entry.lfs_sha256.is_some() {
-        return Context::new(&SHA256);
+enum Checksum {
+    Large(Sha256),
+    Git(Sha1),
+}
+
+impl Checksum {
+    fn new(entry: &Entry) -> Checksum {
+        match entry.lfs_sha256 {
+            Some(_) => Checksum::Large(Sha256::new()),
+            None => Checksum::Git(Sha1::new_with_prefix(format!("blob {}\0", entry.size))),
+        }
     }
-    let mut checksum = Context::new(&SHA1_FOR_LEGACY_USE_ONLY);
-    checksum.update(format!("blob {}\0", entry.size).as_bytes());
-    checksum
+
+    fn update(&mut self, bytes: &[u8]) {
+        match self {
+            Checksum::Large(sum) => sum.update(bytes),
+            Checksum::Git(sum) => sum.update(bytes),
+        }
+    }
+
+    fn in_hexadecimal(&self) -> String {
+        let bytes = match self {
+            Checksum::Large(sum) => sum.clone().finalize().to_vec(),
+            Checksum::Git(sum) => sum.clone().finalize().to_vec(),
+        };
+        bytes.iter().map(|byte| format!("{byte:02x}")).collect()
+    }
 }

@@ -3,7 +3,6 @@
 use std::{
     collections::BTreeMap,
     fs,
-    io::Write,
     path::{Path, PathBuf},
     time::{Duration, Instant},
 };
@@ -19,7 +18,7 @@ use super::{
     Machine,
     calibration::{Bench, LAYER_FORMAT},
 };
-use crate::{Error, stored};
+use crate::{Draft, Error, FileError, stored};
 
 /// A probe may have caught the machine at a busy moment, so it is soon made again. A calibration stays.
 const PROBE_LIFE: Duration = Duration::from_secs(3600);
@@ -69,14 +68,16 @@ fn add_basics(bench: &Bench, host: &mut Device, caches: &[KvFormat], deadline: I
 
 fn measure_disk(folder: &Path) -> Result<f64, Box<dyn std::error::Error>> {
     fs::create_dir_all(folder)?;
-    let (mut file, mut block, start) = (tempfile::NamedTempFile::new_in(folder)?, vec![0; 1 << 20], Instant::now());
+    // The draft is never finished, and so never stays.
+    let name = folder.join("offload-disk-trial");
+    let (draft, mut block, start) = (Draft::create(&name, &[])?, vec![0; 1 << 20], Instant::now());
     // Some disks would compress anything regular.
     fastrand::Rng::with_seed(0).fill(&mut block);
     for _ in (0..DISK_TRIAL_MIB / 32).take_while(|_| start.elapsed() < Duration::from_secs(2)) {
-        (0..32).try_for_each(|_| file.write_all(&block))?;
-        file.as_file().sync_all()?;
+        (0..32).try_for_each(|_| draft.write(&block))?;
+        draft.with_file(|file| file.sync_all())?;
     }
-    Ok(disk_bytes_per_s(&MappedFile::open(file.path())?)?)
+    Ok(disk_bytes_per_s(&MappedFile::open(&Draft::path_for(&name))?)?)
 }
 
 impl Machine {
@@ -124,11 +125,8 @@ impl Machine {
     /// Keeps the measured rates for later runs, and says where, if [`super::DeviceOptions::profiles`] named a folder.
     pub fn keep_rates(&self) -> Result<Option<&Path>, Error> {
         let Some(path) = &self.profile else { return Ok(None) };
-        path.parent().map_or(Ok(()), fs::create_dir_all).map_err(|error| stored::refusal(path, error))?;
-        if stored::read_profile(path).is_err() {
-            // A damaged file of ours would be taken for someone else's.
-            let _ = fs::remove_file(path);
-        }
-        stored::write_profile(path, &self.hardware).map(|()| Some(path.as_path()))
+        path.parent().map_or(Ok(()), fs::create_dir_all).map_err(FileError::at(path))?;
+        // The name is our own, so even a damaged file is replaced.
+        stored::write_profile(Draft::create(path, &[])?, &self.hardware).map(|()| Some(path.as_path()))
     }
 }

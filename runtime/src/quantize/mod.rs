@@ -2,11 +2,10 @@
 //!
 //! Both work on the graph's tensors, so they know no family, and both write the same bytes.
 
-mod draft;
 mod recipe;
 mod save;
 
-use std::{fmt, io, path::PathBuf, str::FromStr};
+use std::{fmt, io, str::FromStr};
 
 use bytesize::ByteSize;
 pub use offload_kernels::encode::Planes;
@@ -69,6 +68,6 @@ pub enum QuantizeError {
     TooLargeForRam { bytes: u64, budget_bytes: u64 },
     #[error("the memory for the converted weights could not be had: {0}")]
     Memory(io::Error),
-    #[error("{}: {cause}", path.display())]
-    Output { path: PathBuf, cause: io::Error },
+    #[error("the output is the model itself; name another file")]
+    OntoItself,
 }

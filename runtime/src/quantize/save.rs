@@ -10,9 +10,9 @@ use offload_backends::Weights;
 use offload_placement::TensorId;
 use rayon::prelude::*;
 
-use super::{Quantization, QuantizeError, Recipe, draft::Draft};
+use super::{Quantization, QuantizeError, Recipe};
 use crate::{
-    Error,
+    Draft, Error, FileError,
     checkpoint::{
         self, Checkpoint, Problem, Settings, StoredTensor,
         converted::{self, Contents, Documents, Entry},
@@ -55,7 +55,11 @@ pub fn save(
     quantization: Quantization,
     progress: &mut dyn FnMut(Step<'_>),
 ) -> Result<Saved, Error> {
-    let draft = Draft::create(out, name)?;
+    // Opening a pipe to compare it would wait for a writer.
+    if out.is_file() && same_file::is_same_file(name, out).unwrap_or(false) {
+        return Err(QuantizeError::OntoItself.into());
+    }
+    let draft = Draft::create(out, converted::MAGIC)?;
     let failed = |cause| Error::Download { name: name.to_owned(), cause };
     let id = hub_id(name)?;
     let hub = id.as_ref().map(|_| Hub::from_env()).transpose().map_err(failed)?;
@@ -138,13 +142,13 @@ impl Writer {
         Ok(writer)
     }
 
-    fn append(&mut self, bytes: &[u8]) -> Result<Range<usize>, QuantizeError> {
+    fn append(&mut self, bytes: &[u8]) -> Result<Range<usize>, FileError> {
         self.draft.write_at(self.end, bytes)?;
         self.end += bytes.len();
         Ok(self.end - bytes.len()..self.end)
     }
 
-    fn add_document(&mut self, name: &str, bytes: &[u8]) -> Result<(), QuantizeError> {
+    fn add_document(&mut self, name: &str, bytes: &[u8]) -> Result<(), FileError> {
         let range = self.append(bytes)?;
         self.documents.insert(name.to_owned(), range);
         Ok(())
@@ -199,20 +203,20 @@ impl Writer {
         Ok(lacking)
     }
 
-    fn write_matrix(&self, weights: &Weights, id: TensorId, matrix: usize) -> Result<(), QuantizeError> {
+    fn write_matrix(&self, weights: &Weights, id: TensorId, matrix: usize) -> Result<(), Error> {
         let (recipe, row_bytes) = (&self.recipe, self.recipe.row_bytes(id));
         let start = self.offsets[id.0] + matrix * recipe.tensors[id.0].matrix_bytes() as usize;
         recipe.pieces(id).try_for_each(|rows| {
             let mut bytes = vec![0; rows.len() * row_bytes];
             recipe.convert(id, recipe.source(weights, id, matrix), rows.start, &mut bytes)?;
-            self.draft.write_at(start + rows.start * row_bytes, &bytes)
+            Ok::<_, Error>(self.draft.write_at(start + rows.start * row_bytes, &bytes)?)
         })?;
         recipe.release(weights, id, matrix);
         Ok(())
     }
 
     /// The head comes last, so that an unfinished file is never taken for a model.
-    fn finish(mut self) -> Result<Saved, QuantizeError> {
+    fn finish(mut self) -> Result<Saved, FileError> {
         let documents = self.append(&to_json(&self.documents))?;
         self.draft.write_at(0, &converted::head(documents))?;
         self.draft.finish()?;

@@ -79,7 +79,7 @@ fn bad_tokens_leave_earlier_logits_alone() {
 fn logits_never_replace_another_kind_of_file() {
     let folder = TempDir::new().unwrap();
     fs::write(folder.path().join("logits.npy"), "GGUF").unwrap();
-    assert_refused(&mut eval(&folder, "qwen3", "[1, 2]", ""), 1, &["logits.npy", "not a .npy file"]);
+    assert_refused(&mut eval(&folder, "qwen3", "[1, 2]", ""), 1, &["logits.npy", "another kind"]);
     assert_eq!(fs::read(folder.path().join("logits.npy")).unwrap(), b"GGUF");
 }
 

@@ -21,7 +21,7 @@ use crate::{
     },
 };
 
-fn quantize(model: impl AsRef<Path>, out: &Path, quantization: &str) -> Command {
+pub fn quantize(model: impl AsRef<Path>, out: &Path, quantization: &str) -> Command {
     let mut command = offload("quantize", model.as_ref(), &format!("--type {quantization}"));
     command.arg(out);
     command
@@ -54,7 +54,7 @@ fn a_refusal_leaves_every_file_as_it_was() {
     for wrong in ["w5", "unary", "unary:0", "unary:128"] {
         assert_refused(&mut quantize(model, &out, wrong), 2, &[wrong, "unary:PLANES"]);
     }
-    assert_refused(&mut quantize(model, &model.join("model.safetensors"), "w4"), 1, &["left as it is"]);
+    assert_refused(&mut quantize(model, &model.join("model.safetensors"), "w4"), 1, &["another kind"]);
     assert_refused(&mut quantize(model, &model.join("no/such"), "w4"), 1, &["no/such"]);
     assert_refused(&mut quantize(model.join("config.json"), &out, "w4"), 1, &["no weights"]);
     json_of(&mut quantize(model, &out, "w8"));
@@ -94,7 +94,7 @@ fn a_hub_model_is_converted_one_shard_at_a_time() {
         offload::quantize::save(&model, &expected, Quantization::W4, &mut |_| ()).unwrap();
         let from_hub = || {
             let mut command = quantize("org/name", &out, "w4");
-            command.env_clear().env("HF_ENDPOINT", &server.endpoint).env("HF_HOME", home.path());
+            server.serve(&mut command, home.path());
             command
         };
 

@@ -16,6 +16,16 @@ pub fn offload(subcommand: &str, model: impl AsRef<OsStr>, flags: &str) -> Comma
     command
 }
 
+/// `command`, started by a shell once it has run `setup`. `shell` is the call of that shell, such as `sh`.
+pub fn after(shell: &str, setup: &str, command: &Command) -> Command {
+    let mut words = shell.split(' ');
+    let mut outer = Command::new(words.next().unwrap());
+    outer.args(words).arg("-ec").arg(format!("{setup}; exec \"$@\"")).arg("sh");
+    outer.arg(command.get_program()).args(command.get_args());
+    outer.envs(command.get_envs().filter_map(|(name, value)| Some((name, value?))));
+    outer
+}
+
 /// The standard output and standard error of a command that must end with `status`.
 #[track_caller]
 pub fn ending_with(status: i32, output: Output) -> (String, String) {

@@ -4,7 +4,7 @@ use std::path::Path;
 
 use anyhow::Result;
 use minijinja::{Environment, value::Serde};
-use offload::placement::Plan;
+use offload::{Draft, placement::Plan};
 use serde_json::{Value, json};
 
 use super::{
@@ -14,7 +14,12 @@ use super::{
 };
 use crate::output::size;
 
-pub fn write(path: &Path, picture: &Picture, plan: &Plan) -> Result<()> {
+/// Begins the file for [`write`].
+pub fn draft(path: &Path) -> Result<Draft> {
+    Ok(Draft::create(path, br#"<!doctype html><meta name="generator" content="offload plan">"#)?)
+}
+
+pub fn write(draft: Draft, picture: &Picture, plan: &Plan) -> Result<()> {
     let budgets = picture.budgets.iter().map(|budget| {
         let parts = USES.into_iter().zip(budget.parts).filter(|&(_, bytes)| bytes > 0).map(|(name, bytes)| {
             json!({ "name": name, "size": size(bytes), "share": format!("{:.2}", 1e3 * bytes as f64 / budget.bytes() as f64) })
@@ -41,5 +46,5 @@ pub fn write(path: &Path, picture: &Picture, plan: &Plan) -> Result<()> {
     });
     // The name's ending has every value escaped.
     let page = Environment::new().render_named_str("page.html", include_str!("page.html"), Serde(fields))?;
-    Ok(offload::stored::replace(path, "offload plan", &page)?)
+    Ok(draft.finish_with(&page)?)
 }

@@ -1,0 +1,54 @@
+//! Files and folders that must not outlive the work that they serve, even if that is interrupted.
+
+use std::{
+    collections::BTreeSet,
+    fs, io,
+    path::{self, Path, PathBuf},
+    sync::{Mutex, MutexGuard, PoisonError},
+};
+
+static ALIVE: Mutex<BTreeSet<PathBuf>> = Mutex::new(BTreeSet::new());
+
+fn alive() -> MutexGuard<'static, BTreeSet<PathBuf>> {
+    ALIVE.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// What stays is taken over by the next attempt.
+fn delete(path: &Path) {
+    let _ = if path.is_dir() { fs::remove_dir_all(path) } else { fs::remove_file(path) };
+}
+
+/// A path that is deleted when this is dropped. Its owner holds a lock that keeps others from it.
+pub(crate) struct Temporary(PathBuf);
+
+impl Temporary {
+    pub fn new(path: &Path) -> io::Result<Temporary> {
+        let path = path::absolute(path)?;
+        alive().insert(path.clone());
+        Ok(Temporary(path))
+    }
+
+    /// Gives it a name under which it stays.
+    pub fn rename(self, to: &Path) -> io::Result<()> {
+        let mut alive = alive();
+        fs::rename(&self.0, to).map(|()| _ = alive.remove(&self.0))
+    }
+}
+
+impl Drop for Temporary {
+    fn drop(&mut self) {
+        let mut alive = alive();
+        if alive.remove(&self.0) {
+            delete(&self.0);
+        }
+    }
+}
+
+/// Deletes the unfinished files of every thread, and calls `end`, which should end the process as a signal asked.
+///
+/// No file is begun or finished in between. What has been downloaded stays, to be resumed.
+pub fn abandon_writes(end: impl FnOnce()) {
+    let alive = alive();
+    alive.iter().for_each(|path| delete(path));
+    end();
+}

@@ -1,0 +1,48 @@
+//! What the command line does for its newcomers.
+
+use std::process::Command;
+
+use crate::support::{
+    command::{assert_mentions, assert_refused, ending_with, json_of, offload},
+    fixtures::path,
+};
+
+#[test]
+fn llama_cpps_flags_work_or_say_what_to_type() {
+    let run = |flags: &str| offload("run", path("llama"), &format!("Hi --gpu off {flags}"));
+    let ours = json_of(&mut run("-n 6 -c 64 --temperature 1 --seed 3 --system -ngl --stop -fa"));
+    let theirs = "--n-predict 6 --ctx-size 64 --temp 1 -s 3 --system-prompt -ngl --reverse-prompt -fa";
+    assert_eq!(json_of(&mut run(theirs))["token_ids"], ours["token_ids"]);
+    for (flags, advice) in [
+        ("-ngl 99", "--vram"),
+        ("--n-gpu-layers=99", "--vram"),
+        ("-fa", "always on"),
+        ("-hf org/name", "name the model first"),
+        ("-p Hello", "after the model"),
+        ("-ctk q8_0", "--kv"),
+        ("-n -1", "leave out"),
+        ("-c 0", "leave the flag out"),
+    ] {
+        assert_refused(&mut run(flags), 2, &[advice]);
+    }
+    assert_refused(&mut offload("-m", "model.gguf", ""), 2, &["offload run model.gguf"]);
+    json_of(&mut offload("bench", path("llama"), "--gpu off -p 2 -r 1 --n-gen 1"));
+    ending_with(0, offload("tokenize", path("llama"), "-- -ngl").output().unwrap());
+}
+
+#[test]
+fn every_shell_gets_completions() {
+    for shell in ["bash", "zsh", "fish", "elvish", "powershell"] {
+        assert_mentions(&ending_with(0, offload("completions", shell, "").output().unwrap()).0, &["quantize", "vram"]);
+    }
+}
+
+#[test]
+#[cfg(unix)]
+fn bash_completes_commands_and_flags() {
+    let script = ending_with(0, offload("completions", "bash", "").output().unwrap()).0;
+    let ask = r#"COMP_WORDS=(offload plan --hard); COMP_CWORD=2; _offload offload --hard plan; echo "${COMPREPLY[@]}""#;
+    let file = tempfile::NamedTempFile::new().unwrap();
+    std::fs::write(&file, script + ask).unwrap();
+    assert_eq!(ending_with(0, Command::new("bash").arg(file.path()).output().unwrap()).0, "--hardware\n");
+}
