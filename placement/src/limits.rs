@@ -2,7 +2,7 @@
 
 use std::str::FromStr;
 
-use globset::{Glob, GlobMatcher};
+use globset::{Glob, GlobMatcher, GlobSet};
 use offload_kernels::{KvFormat, PAGE_TOKENS};
 
 use crate::{Rows, Tier, Value};
@@ -89,8 +89,15 @@ impl FromStr for Pin {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
+        const MOST_BRACES: usize = 32;
         let (glob, tier) = text.rsplit_once('=').ok_or_else(|| format!("`{text}` is not GLOB=TIER"))?;
-        let pattern = Glob::new(glob).map_err(|error| error.to_string())?.compile_matcher();
-        Ok(Pin { pattern, tier: tier.parse()? })
+        // globset recurses into nested braces.
+        if glob.matches('{').count() > MOST_BRACES {
+            return Err(format!("a pattern may have at most {MOST_BRACES} braces"));
+        }
+        let glob = Glob::new(glob).map_err(|error| error.to_string())?;
+        // Where `compile_matcher` would panic, this gives an error.
+        GlobSet::new([&glob]).map_err(|_| "a pattern is too long")?;
+        Ok(Pin { pattern: glob.compile_matcher(), tier: tier.parse()? })
     }
 }

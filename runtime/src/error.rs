@@ -27,7 +27,7 @@ pub enum Error {
     #[error("{}: there are no weights here, so the model can only be planned; offload reads safetensors and GGUF", .0.display())]
     NoWeights(PathBuf),
     /// The context asked for is out of range.
-    #[error("a context of {0} tokens is out of range; it must be from 1 to {max}", max = crate::model::MAX_CONTEXT)]
+    #[error("a context of {0} tokens is out of range; it must be from 1 to {max}", max = crate::checkpoint::limits::MAX_CONTEXT)]
     ContextRange(usize),
     /// The prompt has no tokens.
     #[error("the prompt is empty")]

@@ -8,7 +8,7 @@ use offload_placement::{DeviceId, Hardware, Limits, Pin, Plan, PlanError, Tier};
 
 use crate::{
     Error, Machine,
-    checkpoint::Checkpoint,
+    checkpoint::{Checkpoint, limits::MAX_CONTEXT},
     engine::Engine,
     family::Network,
     hub::Want,
@@ -23,8 +23,6 @@ const DEFAULT_CONTEXT: usize = 32_768;
 const MOST_SHORTENED: usize = 8;
 /// Beside a disk tier, the KV cache of a default context takes at most one part in this many of RAM.
 const KV_SHARE_BESIDE_DISK: u64 = 4;
-/// Beyond this, an `f32` no longer tells positions apart.
-pub(crate) const MAX_CONTEXT: usize = 1 << 24;
 
 /// What a plan must provide for. The defaults suit generating one answer at a time.
 #[derive(Clone, Debug, Default)]

@@ -1,12 +1,19 @@
 //! A plan in a file: what it was made from, and the tier that it gave each tensor.
 
-use std::{collections::BTreeMap, path::Path};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    path::Path,
+};
 
 use offload_placement::{Device, DeviceId, Graph, Hardware, Limits, Pin, Plan, Tier};
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
-use crate::{Draft, Error, Model, PlanOptions, model::MAX_CONTEXT, stored};
+use crate::{
+    Draft, Error, Model, PlanOptions,
+    checkpoint::limits::{MAX_CONTEXT, MAX_PINS, at_most},
+    stored,
+};
 
 #[derive(Serialize, Deserialize)]
 struct SavedPlan {
@@ -80,9 +87,11 @@ impl SavedPlan {
         if !(needed..=MAX_CONTEXT).contains(context) {
             return Err(format!("its context of {context} tokens is not from {needed} to {MAX_CONTEXT}"));
         }
-        if let Some(name) = self.tensors.keys().find(|name| graph.tensors.iter().all(|tensor| tensor.name != **name)) {
+        let names: BTreeSet<&String> = graph.tensors.iter().map(|tensor| &tensor.name).collect();
+        if let Some(name) = self.tensors.keys().find(|name| !names.contains(name)) {
             return Err(format!("the model has no tensor `{name}`"));
         }
+        at_most("pattern count", self.place.len(), MAX_PINS).map_err(|problem| problem.to_string())?;
         let pins = self.place.iter().map(|pin| pin.parse()).collect::<Result<_, _>>()?;
         let limits = Limits { kv_format: self.kv.parse()?, pins, ..options.limits(*context) };
         let hardware = self.hardware_within(actual)?;

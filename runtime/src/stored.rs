@@ -1,25 +1,25 @@
 //! offload's own small files: JSON objects whose first key names their kind and gives their version.
 
-use std::{fmt::Display, fs::File, io::Read, path::Path};
+use std::{fmt::Display, path::Path};
 
 use offload_placement::Hardware;
 use serde::{Serialize, de::DeserializeOwned};
 use serde_json::{Map, Value, json};
 
-use crate::{Draft, Error, checkpoint::read_text_from};
+use crate::{
+    Draft, Error,
+    checkpoint::{limits::MAX_SETTINGS_BYTES, read_text_up_to},
+};
 
 /// The version of profiles and plans that this release writes, and the latest that it reads.
 pub(crate) const VERSION: u64 = 1;
-/// No such file is larger, so a model that is named by mistake is not read whole.
-const MOST_BYTES: u64 = 16 << 20;
 
 pub(crate) fn refusal(path: &Path, problem: impl Display) -> Error {
     Error::Stored { path: path.to_owned(), problem: problem.to_string() }
 }
 
 pub(crate) fn read<T: DeserializeOwned>(path: &Path, kind: &str) -> Result<T, Error> {
-    let file = File::open(path).map_err(|error| refusal(path, error))?;
-    let text = read_text_from(file.take(MOST_BYTES), path)?;
+    let text = read_text_up_to(path, MAX_SETTINGS_BYTES)?;
     let foreign = |why: &dyn Display| refusal(path, format_args!("this is not an offload {kind}: {why}"));
     let value: Value = serde_json::from_str(&text).map_err(|error| foreign(&error))?;
     match value[format!("offload_{kind}")].as_u64() {

@@ -1,14 +1,31 @@
 //! Files that are missing, cut, foreign or unsupported get an error that names the cause.
 
-use std::{fs, path::Path};
+use std::{
+    fs,
+    path::{Path, PathBuf},
+};
 
-use offload::{Model, checkpoint::gguf::Gguf};
+use offload::{
+    Model, PlanOptions,
+    checkpoint::{StoredTensor, gguf::Gguf},
+    placement::{DeviceId, Limits, Plan},
+    stored::read_profile,
+    text::Tokenizer,
+};
 use serde_json::json;
 
-use crate::support::{
-    command::assert_mentions,
-    fixtures::{self, Fixture, copy, edit_json},
+use crate::{
+    gpu_plans::desktop,
+    gpu_rig::GPU,
+    hub_server::Server,
+    support::{
+        command::{self, assert_mentions, json_of, offload},
+        containers::{GgufFile, GgufTensor},
+        fixtures::{self, Fixture, copy, edit_json},
+    },
 };
+
+const LFS_POINTER: &str = "version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 1000\n";
 
 #[track_caller]
 pub fn assert_refused(path: &Path, parts: &[&str]) {
@@ -50,31 +67,6 @@ fn a_header_cut_anywhere_is_refused() {
 }
 
 #[test]
-fn a_damaged_header_never_panics() {
-    let mut random = fastrand::Rng::with_seed(1);
-    for (fixture, file) in [("qwen3_moe.gguf", "qwen3_moe.gguf"), ("granitemoe", "model.safetensors")] {
-        let folder = copy(fixture);
-        let path = folder.path().join(file);
-        let whole = fs::read(&path).unwrap();
-        let refusals = (0..400).filter(|_| {
-            let mut bytes = whole.clone();
-            bytes[random.usize(..2200)] = random.u8(..);
-            fs::write(&path, bytes).unwrap();
-            let Ok(model) = Model::open(if fixture == file { &path } else { folder.path() }) else { return true };
-            let (graph, weights) = (&model.network().graph, model.weights().unwrap());
-            for (tensor, extents) in graph.tensors.iter().zip(&weights.0) {
-                let ends_inside = |start: &offload_backends::Extent| {
-                    start.offset + tensor.matrix_bytes() as usize <= start.file.bytes().len()
-                };
-                assert!(extents.len() == tensor.matrices && extents.iter().all(ends_inside));
-            }
-            false
-        });
-        assert!(refusals.count() > 200);
-    }
-}
-
-#[test]
 fn a_missing_part_is_named() {
     let split = copy("mixtral-00001-of-00002.gguf");
     let first = split.path().join("mixtral-00001-of-00002.gguf");
@@ -106,10 +98,9 @@ fn an_index_stays_in_its_folder() {
 #[test]
 fn other_files_are_told_apart() {
     let folder = copy("granite");
-    let pointer = "version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 1000\n";
     assert_refused(&folder.path().join("model.safetensors"), &["name the folder"]);
     for (name, contents, cause) in [
-        ("pointer.gguf", pointer, "git lfs pull"),
+        ("pointer.gguf", LFS_POINTER, "git lfs pull"),
         ("page.gguf", "<!DOCTYPE html>", "not a GGUF file"),
         ("empty.gguf", "", "empty"),
         ("old.gguf", "GGUF\x01\0\0\0", "GGUF version 1"),
@@ -121,8 +112,6 @@ fn other_files_are_told_apart() {
         assert_refused(&folder.path().join(name), &[name, cause]);
     }
     assert_refused(&folder.path().join("absent.gguf"), &["absent.gguf", "no such file"]);
-    fs::write(folder.path().join("model.safetensors"), pointer).unwrap();
-    assert_refused(folder.path(), &["model.safetensors", "git lfs pull"]);
     fs::remove_file(folder.path().join("config.json")).unwrap();
     assert_refused(folder.path(), &["no config.json", "empty.gguf"]);
 }
@@ -251,9 +240,133 @@ fn gguf_version_2_and_any_alignment_are_read() {
 fn a_config_may_have_any_name_a_byte_order_mark_and_crlf() {
     let folder = copy("mixtral");
     let saved = folder.path().join("my model.txt");
-    let text = fs::read_to_string(folder.path().join("config.json")).unwrap();
-    fs::write(&saved, format!("\u{feff}{}", text.replace('\n', "\r\n"))).unwrap();
+    fs::rename(folder.path().join("config.json"), &saved).unwrap();
+    save_as_notepad_does(&saved);
     let model = Model::open(&saved).unwrap();
     assert_eq!(model.network().graph, Fixture::named("mixtral").network().graph);
     assert_mentions(&model.weights().unwrap_err().to_string(), &["my model.txt", "no weights"]);
+}
+
+fn save_as_notepad_does(path: &Path) {
+    fs::write(path, format!("\u{feff}{}", fs::read_to_string(path).unwrap().replace('\n', "\r\n"))).unwrap();
+}
+
+fn save_as_powershell_does(path: &Path) {
+    let text = format!("\u{feff}{}", fs::read_to_string(path).unwrap());
+    fs::write(path, Vec::from_iter(text.encode_utf16().flat_map(u16::to_le_bytes))).unwrap();
+}
+
+fn text_files_in(folder: &Path) -> Vec<PathBuf> {
+    let files = fs::read_dir(folder).unwrap().map(|entry| entry.unwrap().path());
+    files.filter(|file| file.extension().is_some_and(|extension| extension != "safetensors")).collect()
+}
+
+#[test]
+fn every_text_file_of_a_folder_may_have_a_byte_order_mark_and_crlf() {
+    for (fixture, subcommand, flags, key) in [
+        ("llama", "run", "Hi --gpu off -n 4 --seed 1", "token_ids"),
+        ("mixtral", "plan", "--hardware laptop-16g", "tensors"),
+    ] {
+        let folder = copy(fixture);
+        text_files_in(folder.path()).iter().for_each(|file| save_as_notepad_does(file));
+        let [clean, saved] = [&fixtures::path(fixture), folder.path()]
+            .map(|model| json_of(&mut offload(subcommand, model, flags))[key].take());
+        assert!(clean.is_array() && clean == saved, "{fixture}");
+    }
+    let folder = copy("text/tiktoken");
+    text_files_in(folder.path()).iter().for_each(|file| save_as_notepad_does(file));
+    let [clean, saved] = [&fixtures::path("text/tiktoken"), folder.path()]
+        .map(|folder| Tokenizer::from_folder(folder).unwrap().encode("! The sky[EOS]").unwrap());
+    assert_eq!(clean, saved);
+}
+
+#[test]
+fn utf_16_is_named_as_the_cause() {
+    for (fixture, name, flags) in [
+        ("llama", "config.json", ""),
+        ("llama", "tokenizer.json", ""),
+        ("llama", "tokenizer_config.json", ""),
+        ("llama", "generation_config.json", ""),
+        ("llama", "chat_template.jinja", ""),
+        ("mixtral", "model.safetensors.index.json", ""),
+        ("version-1", "llama.plan.json", "--plan"),
+    ] {
+        let folder = copy(fixture);
+        let file = folder.path().join(name);
+        save_as_powershell_does(&file);
+        let model = if flags.is_empty() { folder.path().to_owned() } else { fixtures::path("llama") };
+        let mut run = offload("run", model, &format!("Hi --gpu off -n 1 {flags}"));
+        command::assert_refused(run.args((!flags.is_empty()).then_some(&file)), 1, &[name, "UTF-16", "PowerShell"]);
+        // Named by mistake, or as a bare configuration.
+        assert_refused(&file, &[name, "UTF-16"]);
+        assert_mentions(&read_profile(&file).unwrap_err().to_string(), &[name, "UTF-16"]);
+    }
+}
+
+#[test]
+#[cfg(unix)]
+fn files_may_be_links_as_in_the_hugging_face_cache() {
+    let (blobs, snapshot) = (copy("mixtral"), tempfile::tempdir().unwrap());
+    for file in fs::read_dir(&blobs).unwrap().map(|entry| entry.unwrap().file_name()) {
+        let target = Path::new("..").join(blobs.path().file_name().unwrap()).join(&file);
+        std::os::unix::fs::symlink(target, snapshot.path().join(file)).unwrap();
+    }
+    assert!(Model::open(snapshot.path()).unwrap().weights().is_ok());
+
+    let shard = blobs.path().join("model-00002-of-00003.safetensors");
+    fs::remove_file(&shard).unwrap();
+    fs::create_dir(&shard).unwrap();
+    assert_refused(snapshot.path(), &["00002", "not an ordinary file"]);
+}
+
+#[test]
+fn a_git_lfs_pointer_is_named_in_place_of_any_file() {
+    for name in ["tokenizer.json", "tokenizer.bin"] {
+        let folder = tempfile::tempdir().unwrap();
+        fs::write(folder.path().join(name), LFS_POINTER).unwrap();
+        let refusal = Tokenizer::from_file(&folder.path().join(name)).err().unwrap();
+        assert_mentions(&refusal.to_string(), &[name, "git lfs pull"]);
+    }
+    for (fixture, name) in [("granite", "model.safetensors"), ("mixtral", "model-00002-of-00003.safetensors")] {
+        let folder = copy(fixture);
+        fs::write(folder.path().join(name), LFS_POINTER).unwrap();
+        assert_refused(folder.path(), &[name, "git lfs pull"]);
+    }
+}
+
+#[test]
+fn a_tied_embedding_is_counted_once_on_each_tier_that_reads_it() {
+    let (model, hardware) = (Model::open(fixtures::path("granitemoe.gguf")).unwrap(), desktop(1 << 30));
+    let stored = model.checkpoint().tensors.as_ref().unwrap();
+    let bytes_of = |tensor: &StoredTensor| 4 * tensor.shape.iter().product::<usize>() as u64;
+    assert!(!stored.contains_key("output.weight"));
+    let on_cpu = PlanOptions { pins: vec!["*=cpu".parse().unwrap()], ..PlanOptions::default() };
+    let weight_bytes = model.plan(&hardware, &on_cpu).unwrap().memory(DeviceId::HOST).weight_bytes;
+    assert_eq!(weight_bytes, stored.values().map(bytes_of).sum::<u64>());
+
+    // Only the head goes to the GPU, so both tiers read the embedding.
+    let graph = model.network().graph.clone();
+    let mut homes = vec![DeviceId::HOST; graph.nodes.len()];
+    *homes.last_mut().unwrap() = GPU;
+    let split = Plan::with_homes(graph, hardware, Limits::new(64), homes).unwrap();
+    assert_eq!(split.memory(DeviceId::HOST).weight_bytes, weight_bytes);
+    let table = bytes_of(&stored["token_embd.weight"]);
+    assert!((table..2 * table).contains(&split.memory(GPU).weight_bytes));
+}
+
+#[test]
+fn a_gguf_with_rope_factors_is_planned_before_it_is_downloaded() {
+    let (server, home) = (Server::start(&[]), tempfile::tempdir().unwrap());
+    // The factors must lie beyond the piece that is fetched with the header.
+    let (mut gguf, file) = (GgufFile::read("llama.gguf"), tempfile::NamedTempFile::new().unwrap());
+    assert!(gguf.tensors.contains_key("rope_freqs.weight"));
+    gguf.tensors
+        .insert("a.vision.weight".into(), GgufTensor { shape: vec![1 << 20], kind: 0, bytes: vec![0; 4 << 20] });
+    gguf.write(file.path());
+    server.state().files.insert("m-F32.gguf".into(), fs::read(&file).unwrap());
+
+    let mut remote = offload("plan", "org/name:F32", "--hardware laptop-16g");
+    remote.env_remove("HF_HUB_OFFLINE").env_remove("HF_HUB_CACHE").env_remove("HF_TOKEN");
+    remote.env("HF_ENDPOINT", &server.endpoint).env("HF_HOME", home.path());
+    assert_eq!(json_of(&mut remote), json_of(&mut offload("plan", file.path(), "--hardware laptop-16g")));
 }

@@ -116,6 +116,11 @@ const DEEPSEEK: &[&str] = &[
 ];
 const ARGUMENTS: &str = r#"{"text": "\"}\n 1", "code": "42", "count": 42, "loud": true}"#;
 
+/// The signs in each family's template, with its reply.
+pub fn samples() -> impl Iterator<Item = (&'static str, String)> {
+    FAMILIES.into_iter().map(|family| (family.signs, family.reply.replace("ARGUMENTS", ARGUMENTS)))
+}
+
 fn load(template: &str, controls: &[&str]) -> Generator {
     Talker { template, controls, ..Talker::new("llama") }.load()
 }

@@ -2,10 +2,14 @@
 
 use std::path::{Path, PathBuf};
 
-use serde::de::DeserializeOwned;
+use serde::Deserialize;
 use serde_json::{Map, Value};
 
-use super::{CheckpointError, Problem, read_text};
+use super::{
+    CheckpointError, Problem,
+    file::{BYTE_ORDER_MARK, read_text_up_to},
+    limits::{MAX_LIST_ITEMS, MAX_SETTINGS_BYTES, at_most},
+};
 
 /// A JSON object whose errors name its file and the key.
 #[derive(Clone, Debug)]
@@ -22,7 +26,7 @@ impl Config {
 
     /// Reads a file that holds one object.
     pub fn read(path: &Path) -> Result<Config, CheckpointError> {
-        match serde_json::from_str(&read_text(path)?) {
+        match serde_json::from_str(&read_text_up_to(path, MAX_SETTINGS_BYTES)?) {
             Ok(fields) => Ok(Config { path: path.to_owned(), fields }),
             Err(error) => Err(Problem::Invalid(format!("this is not a JSON object: {error}")).at(path)),
         }
@@ -30,7 +34,7 @@ impl Config {
 
     /// Whether a file starts as a JSON object does, so that a large foreign file is never read whole.
     pub(super) fn could_be(bytes: &[u8]) -> bool {
-        let start = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(bytes).trim_ascii_start();
+        let start = bytes.strip_prefix(BYTE_ORDER_MARK.as_bytes()).unwrap_or(bytes).trim_ascii_start();
         start.starts_with(b"{") && !start.iter().take(64).any(|&byte| byte == 0)
     }
 
@@ -49,13 +53,16 @@ impl Config {
     }
 
     /// The value of `key` unless it is absent or null, or an error if it is not a `T`.
-    pub fn get<T: DeserializeOwned>(&self, key: &str) -> Result<Option<T>, CheckpointError> {
+    pub fn get<'a, T: Deserialize<'a>>(&'a self, key: &str) -> Result<Option<T>, CheckpointError> {
         let Some(value) = self.value(key).filter(|value| !value.is_null()) else { return Ok(None) };
+        if let Value::Array(items) = value {
+            at_most(&format!("`{key}` list's length"), items.len(), MAX_LIST_ITEMS).map_err(|it| it.at(&self.path))?;
+        }
         T::deserialize(value).map(Some).map_err(|error| Problem::Invalid(format!("`{key}`: {error}")).at(&self.path))
     }
 
     /// The value of `key`, which must be there.
-    pub fn require<T: DeserializeOwned>(&self, key: &str) -> Result<T, CheckpointError> {
+    pub fn require<'a, T: Deserialize<'a>>(&'a self, key: &str) -> Result<T, CheckpointError> {
         self.get(key)?.ok_or_else(|| Problem::Invalid(format!("`{key}` is missing")).at(&self.path))
     }
 

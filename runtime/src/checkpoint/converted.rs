@@ -9,7 +9,12 @@ use offload_backends::{Extent, MappedFile};
 use offload_kernels::Format;
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
-use super::{Checkpoint, CheckpointError, Config, Problem, Settings, StoredTensor, gguf::Metadata};
+use super::{
+    Checkpoint, CheckpointError, Config, Problem, Settings, StoredTensor, StoredTensors,
+    gguf::Metadata,
+    limits::{MAX_HEADER_BYTES, at_most},
+    tensors,
+};
 
 pub(crate) const MAGIC: &[u8; 8] = b"OFFLOAD\0";
 /// Raised whenever an earlier release would misread a file.
@@ -63,7 +68,9 @@ fn bytes_at(file: &MappedFile, range: Range<usize>) -> Result<&[u8], Problem> {
 }
 
 fn parse<T: DeserializeOwned>(file: &MappedFile, range: Range<usize>) -> Result<T, Problem> {
-    serde_json::from_slice(bytes_at(file, range)?).map_err(damaged)
+    let bytes = bytes_at(file, range)?;
+    at_most("header size", bytes.len(), MAX_HEADER_BYTES)?;
+    serde_json::from_slice(bytes).map_err(damaged)
 }
 
 fn documents(file: &MappedFile) -> Result<Documents, Problem> {
@@ -82,13 +89,13 @@ fn documents(file: &MappedFile) -> Result<Documents, Problem> {
     parse(file, offset..offset.saturating_add(length))
 }
 
-/// The document that `path` names, if it leads into a converted file that has one.
-pub(super) fn document(path: &Path) -> Option<Vec<u8>> {
+/// The converted file that `path` leads into, and the place in it of the document that `path` names.
+pub(super) fn document(path: &Path) -> Option<(MappedFile, Range<usize>)> {
     let holder = path.ancestors().skip(1).find(|ancestor| ancestor.is_file())?;
     let file = MappedFile::open(holder).ok().filter(|file| file.bytes().starts_with(MAGIC))?;
     let name = path.strip_prefix(holder).ok()?;
     let (_, range) = documents(&file).ok()?.into_iter().find(|(document, _)| Path::new(document) == name)?;
-    file.bytes().get(range).map(<[u8]>::to_vec)
+    file.bytes().get(range.clone()).is_some().then_some((file, range))
 }
 
 /// The graph's tensors in a file that `offload quantize` wrote.
@@ -105,16 +112,31 @@ impl Converted {
         self.locate(entry.ok_or_else(|| damaged(format_args!("it has no tensor `{name}` of the shape {shape:?}")))?)
     }
 
-    fn locate(&self, entry: &Entry) -> Result<(Format, Vec<Extent>), Problem> {
+    /// The format of an entry that lies within the file, and the size of each of its matrices.
+    fn measure(&self, entry: &Entry) -> Result<(Format, usize), Problem> {
         let Entry { format, shape: [matrices, rows, columns], offset } = *entry;
         let format = Format::from_gguf_id(format).ok_or_else(|| Problem::Unsupported(format!("the type {format}")))?;
-        if entry.shape.iter().any(|&side| side == 0 || side > u32::MAX as usize) || columns % format.block_weights() > 0
-        {
+        if entry.shape.contains(&0) || !columns.is_multiple_of(format.block_weights()) {
             return Err(damaged(format_args!("{:?} is no shape of {format}", entry.shape)));
         }
         let matrix_bytes = rows.saturating_mul(format.row_bytes(columns));
         bytes_at(&self.file, offset..matrices.saturating_mul(matrix_bytes).saturating_add(offset))?;
-        Ok((format, (0..matrices).map(|matrix| self.extent(offset + matrix * matrix_bytes)).collect()))
+        Ok((format, matrix_bytes))
+    }
+
+    /// Tensors that shared their bytes could make a small file call for any amount of memory.
+    fn check_sizes(&self) -> Result<(), Problem> {
+        let mut room = self.file.bytes().len();
+        for entry in self.tensors.values() {
+            let bytes = entry.shape[0] * self.measure(entry)?.1;
+            room = room.checked_sub(bytes).ok_or_else(|| damaged("its tensors overlap"))?;
+        }
+        Ok(())
+    }
+
+    fn locate(&self, entry: &Entry) -> Result<(Format, Vec<Extent>), Problem> {
+        let (format, bytes) = self.measure(entry)?;
+        Ok((format, (0..entry.shape[0]).map(|matrix| self.extent(entry.offset + matrix * bytes)).collect()))
     }
 
     fn extent(&self, offset: usize) -> Extent {
@@ -134,15 +156,17 @@ pub(super) fn open(file: &Arc<MappedFile>) -> Result<Checkpoint, CheckpointError
     let contents = documents.get(CONTENTS).ok_or_else(|| here(damaged("it lists no tensors")))?;
     let contents: Contents = parse(file, contents.clone()).map_err(here)?;
     let converted = Converted { file: Arc::clone(file), tensors: contents.tensors };
-    let original = contents.original.into_iter().map(|(name, shape)| {
+    converted.check_sizes().map_err(here)?;
+    let mut original = StoredTensors::new();
+    let add = |(name, shape): (String, Vec<usize>)| {
         let (format, start) = match contents.settings.get(&name) {
-            Some(entry) if shape == entry.shape[2..] => {
+            Some(entry) if entry.shape[..2] == [1, 1] && shape == entry.shape[2..] => {
                 converted.locate(entry).map(|(format, extents)| (Ok(format), extents[0].clone()))?
             }
             _ => (Err("absent".to_owned()), converted.extent(0)),
         };
-        Ok((name, StoredTensor { shape, format, start }))
-    });
-    let tensors = Some(original.collect::<Result<_, Problem>>().map_err(here)?);
-    Ok(Checkpoint { path: path.to_owned(), settings, tensors, converted: Some(converted) })
+        tensors::insert(&mut original, &name, StoredTensor { shape, format, start })
+    };
+    contents.original.into_iter().try_for_each(add).map_err(here)?;
+    Ok(Checkpoint { path: path.to_owned(), settings, tensors: Some(original), converted: Some(converted) })
 }

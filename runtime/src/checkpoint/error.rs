@@ -32,6 +32,25 @@ pub enum Problem {
     /// It is one of a model's several files, and is not there.
     #[error("this part of the model is missing")]
     MissingPart,
+    /// It is text in the encoding that Windows PowerShell writes unasked.
+    #[error("this is UTF-16, not UTF-8; save it as UTF-8 (in PowerShell, with `Out-File -Encoding utf8`)")]
+    Utf16,
+    /// It is longer than a file of its kind may be.
+    #[error("its size is past the limit of {} MiB", most_bytes >> 20)]
+    TooLarge {
+        /// The limit.
+        most_bytes: usize,
+    },
+    /// It has a count or a size above its [limit](super::limits).
+    #[error("the {what} of {value} is past the limit of {most}")]
+    PastLimit {
+        /// What is counted.
+        what: String,
+        /// The file's number.
+        value: u64,
+        /// The limit.
+        most: u64,
+    },
     /// It is another kind of file, or contradicts itself.
     #[error("{0}")]
     Invalid(String),

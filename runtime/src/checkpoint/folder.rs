@@ -10,18 +10,27 @@ use std::{
 use offload_backends::{Extent, MappedFile};
 use offload_kernels::Format;
 use safetensors::{Dtype, tensor::Metadata};
+use serde::Deserialize;
 
-use super::{CheckpointError, Config, Problem, StoredTensor, StoredTensors, file, tensors};
+use super::{
+    CheckpointError, Config, Problem, StoredTensor, StoredTensors, file,
+    limits::{MAX_HEADER_BYTES, MAX_PARTS, at_most},
+    tensors,
+};
 
 pub(super) const EXTENSION: &str = "safetensors";
 const WHOLE: &str = "model.safetensors";
 const INDEX: &str = "model.safetensors.index.json";
-/// The format's own limit.
-const MAX_HEADER_BYTES: u64 = 100_000_000;
+
+#[derive(Deserialize)]
+struct Index {
+    /// The file of each tensor.
+    weight_map: BTreeMap<String, String>,
+}
 
 pub(super) fn config(folder: &Path) -> Result<Config, CheckpointError> {
     let path = folder.join("config.json");
-    if path.exists() {
+    if path.is_file() {
         return Config::read(&path);
     }
     let advice = match names_with(folder, "gguf")?.join(", ") {
@@ -35,8 +44,9 @@ pub(super) fn config(folder: &Path) -> Result<Config, CheckpointError> {
 pub(super) fn tensors(folder: &Path) -> Result<Option<StoredTensors>, CheckpointError> {
     let names = if folder.join(WHOLE).exists() {
         BTreeSet::from([WHOLE.to_owned()])
-    } else if folder.join(INDEX).exists() {
-        shard_names(&Config::read(&folder.join(INDEX))?)?
+    } else if folder.join(INDEX).is_file() {
+        let index = folder.join(INDEX);
+        shard_names(&file::read_text(&index)?).map_err(|problem| problem.at(index))?
     } else if let Some(name) = names_with(folder, EXTENSION)?.first() {
         return Err(Problem::Invalid(format!("the folder has {name}, but neither {WHOLE} nor {INDEX}")).at(folder));
     } else {
@@ -59,11 +69,15 @@ fn names_with(folder: &Path, extension: &str) -> Result<Vec<String>, CheckpointE
     Ok(names)
 }
 
-fn shard_names(index: &Config) -> Result<BTreeSet<String>, CheckpointError> {
-    let names: BTreeSet<String> = index.require::<BTreeMap<String, String>>("weight_map")?.into_values().collect();
-    let is_inside = |name: &str| Path::new(name).components().all(|part| matches!(part, Component::Normal(_)));
-    match names.iter().find(|name| !is_inside(name)) {
-        Some(name) => Err(Problem::Invalid(format!("`{name}` is outside the model's folder")).at(index.path())),
+/// Only the names are held to the folder. A link in it may lead anywhere, as those of the Hugging Face cache do.
+fn shard_names(index: &str) -> Result<BTreeSet<String>, Problem> {
+    let index: Index = serde_json::from_str(index)
+        .map_err(|error| Problem::Invalid(format!("this is not an index of shards: {error}")))?;
+    let names: BTreeSet<String> = index.weight_map.into_values().collect();
+    at_most("shard count", names.len(), MAX_PARTS)?;
+    let stays = |part| matches!(part, Component::Normal(_) | Component::CurDir);
+    match names.iter().find(|&name| !Path::new(name).components().all(stays)) {
+        Some(name) => Err(Problem::Invalid(format!("`{name}` is outside the model's folder"))),
         None => Ok(names),
     }
 }
@@ -75,8 +89,10 @@ fn read_shard(file: &Arc<MappedFile>, tensors: &mut StoredTensors) -> Result<(),
     let header_start = size_of::<u64>();
     expect(header_start as u64)?;
     let header_bytes = u64::from_le_bytes(*bytes.first_chunk().expect("the length was checked"));
-    if header_bytes > MAX_HEADER_BYTES {
-        return Err(Problem::Invalid("this is not a safetensors file".into()));
+    if header_bytes > MAX_HEADER_BYTES as u64 {
+        return Err(Problem::Invalid(format!(
+            "this is not a safetensors file, or its header is past the limit of {MAX_HEADER_BYTES} bytes"
+        )));
     }
     let data = header_start + header_bytes as usize;
     expect(data as u64)?;

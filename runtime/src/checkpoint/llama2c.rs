@@ -8,7 +8,10 @@ use offload_backends::{Extent, MappedFile};
 use offload_kernels::Format;
 use serde_json::json;
 
-use super::{Config, Problem, StoredTensor, StoredTensors};
+use super::{
+    Config, Problem, StoredTensor, StoredTensors,
+    limits::{MAX_CONTEXT, MAX_HEADS, MAX_LAYERS, MAX_VOCABULARY, MAX_WIDTH},
+};
 
 /// The family that the settings name.
 pub(crate) const MODEL_TYPE: &str = "llama2.c";
@@ -17,9 +20,8 @@ pub(crate) const TOKENIZER: &str = "tokenizer.bin";
 /// What later versions start with.
 const MAGIC: &[u8] = b"24ka";
 const HEADER_BYTES: usize = 28;
-/// The format has no magic number, so these bounds tell it from other files.
-const MAX_LAYERS: usize = 1 << 10;
-const MAX_SIZE: usize = 1 << 20;
+/// The most in each field. The format has no magic number, so these tell it from other files.
+const MOST: [usize; 7] = [MAX_WIDTH, MAX_WIDTH, MAX_LAYERS, MAX_HEADS, MAX_HEADS, MAX_VOCABULARY, MAX_CONTEXT];
 
 struct Header {
     width: usize,
@@ -40,8 +42,7 @@ impl Header {
         fields[5] = fields[5].checked_abs()?;
         let sizes = fields.map(|field| field as usize);
         let [width, ffn_width, layers, heads, kv_heads, vocabulary, context] = sizes;
-        let plausible = sizes.iter().all(|size| (1..=MAX_SIZE).contains(size))
-            && layers <= MAX_LAYERS
+        let plausible = sizes.iter().zip(MOST).all(|(size, most)| (1..=most).contains(size))
             && width.is_multiple_of(heads)
             && heads.is_multiple_of(kv_heads);
         plausible.then_some(Header { width, ffn_width, layers, heads, kv_heads, vocabulary, context, tied })

@@ -6,6 +6,7 @@ mod error;
 mod file;
 mod folder;
 pub mod gguf;
+pub mod limits;
 pub(crate) mod llama2c;
 mod tensors;
 
@@ -14,7 +15,7 @@ use std::path::{Path, PathBuf};
 pub use config::Config;
 pub use converted::Converted;
 pub use error::{CheckpointError, Problem};
-pub(crate) use file::{exists, read_bytes};
+pub(crate) use file::{exists, read_bytes, read_text_up_to};
 pub use file::{read_text, read_text_from};
 use gguf::{Gguf, Metadata};
 pub use tensors::{StoredTensor, StoredTensors};
@@ -60,19 +61,22 @@ impl Checkpoint {
             } else if let Some((config, tensors)) = llama2c::read(&file).map_err(|problem| problem.at(path))? {
                 (Settings::Llama2c(config), Some(tensors))
             } else {
-                return Err(Problem::Invalid(describe_foreign(path, file.bytes()).into()).at(path));
+                return Err(foreign(path, file.bytes()).at(path));
             }
         };
         Ok(Checkpoint { path: path.to_owned(), settings, tensors, converted: None })
     }
 }
 
-fn describe_foreign(path: &Path, bytes: &[u8]) -> &'static str {
-    if bytes.is_empty() {
+fn foreign(path: &Path, bytes: &[u8]) -> Problem {
+    let what = if file::is_utf16(bytes) {
+        return Problem::Utf16;
+    } else if bytes.is_empty() {
         "the file is empty"
     } else if path.extension().is_some_and(|extension| extension == folder::EXTENSION) {
         "a safetensors file does not describe its model; name the folder that holds it and its config.json"
     } else {
-        "this is not a GGUF file, a Hugging Face folder, a llama2.c checkpoint or a config.json in UTF-8"
-    }
+        "this is not a GGUF file, a Hugging Face folder, a llama2.c checkpoint or a config.json"
+    };
+    Problem::Invalid(what.into())
 }

@@ -5,7 +5,10 @@ use std::collections::BTreeMap;
 use offload_backends::Extent;
 use offload_kernels::Format;
 
-use super::Problem;
+use super::{
+    Problem,
+    limits::{MAX_DIMENSIONS, MAX_NAME_BYTES, MAX_TENSORS, at_most},
+};
 
 /// One tensor. If its format is known, all of it lies within its file, in rows of whole blocks.
 #[derive(Clone, Debug)]
@@ -22,6 +25,9 @@ pub struct StoredTensor {
 pub type StoredTensors = BTreeMap<String, StoredTensor>;
 
 pub(super) fn insert(tensors: &mut StoredTensors, name: &str, tensor: StoredTensor) -> Result<(), Problem> {
+    at_most("tensor count", tensors.len() + 1, MAX_TENSORS)?;
+    at_most("name length", name.len(), MAX_NAME_BYTES)?;
+    at_most("dimension count", tensor.shape.len(), MAX_DIMENSIONS)?;
     match tensors.insert(name.to_owned(), tensor) {
         Some(_) => Err(Problem::Invalid(format!("tensor `{name}` is stored twice"))),
         None => Ok(()),

@@ -153,9 +153,9 @@ impl<'a> Binder<'a> {
     pub fn bind(&mut self, wanted: Wanted<'_>) -> Result<TensorId, Problem> {
         let prefix = wanted.block.map(|block| format!("blk.{block}.")).unwrap_or_default();
         let name = format!("{prefix}{}.{}", wanted.stem, wanted.kind);
+        let [rows, columns] = if wanted.flat { [1, wanted.length()] } else { [wanted.outputs, wanted.inputs] };
         let stack = match self.converted {
             Some(converted) => {
-                let [rows, columns] = if wanted.flat { [1, wanted.length()] } else { [wanted.outputs, wanted.inputs] };
                 let (format, extents) = converted.find(&name, [wanted.matrices, rows, columns])?;
                 Stack { form: Form { format, rows, columns, scale_tile: None }, place: Place::Stored(extents) }
             }
@@ -164,10 +164,13 @@ impl<'a> Binder<'a> {
                 let found = self.candidates(&wanted).into_iter().min_by_key(|candidate| !self.is_there(candidate));
                 let found = found.ok_or_else(|| Problem::Unsupported(format!("a model with the tensor `{name}`")))?;
                 let stack = self.read(&found, &wanted)?;
-                if wanted.flat { stack.reshaped(wanted.length()) } else { stack }
+                if stack.form.rows * stack.form.columns != wanted.length() {
+                    return Err(Problem::Unsupported(format!("storing `{name}` in `{}`", found.name)));
+                }
+                if wanted.flat { stack.reshaped(columns) } else { stack }
             }
         };
-        let (Form { format, rows, columns, scale_tile }, Wanted { role, matrices, .. }) = (stack.form, wanted);
+        let (Form { format, scale_tile, .. }, Wanted { role, matrices, .. }) = (stack.form, wanted);
         let tensor = self.graph.add_tensor(Tensor { name, role, format, matrices, rows, columns, scale_tile });
         match stack.place {
             Place::Stored(extents) => self.weights.0.push(extents),
@@ -183,6 +186,8 @@ impl<'a> Binder<'a> {
         let (&Candidate { ref name, layout, ref parts, part }, &Wanted { matrices, outputs, inputs, .. }) =
             (candidate, wanted);
         let (first, all): (usize, usize) = (parts[..part].iter().sum(), parts.iter().sum());
+        // Without files, one expert stands for all.
+        let apart = if self.source.stored.is_some() { matrices } else { 1 };
         let is_quantized = !wanted.flat && matches!(wanted.role, Role::Attention | Role::Ffn | Role::Expert);
         let mut read = |name: &str, [matrices, rows, columns]: [usize; 3]| {
             self.source.read(name, Shape { matrices, rows, columns }, is_quantized)
@@ -191,7 +196,7 @@ impl<'a> Binder<'a> {
             Layout::Plain if parts.len() == 1 => read(name, [matrices, outputs, inputs])?,
             Layout::Plain => read(name, [matrices, all, inputs])?.rows(first..first + parts[part]),
             Layout::Apart => {
-                let names: Vec<_> = (0..matrices).map(|index| name.replace("{expert}", &index.to_string())).collect();
+                let names: Vec<_> = (0..apart).map(|index| name.replace("{expert}", &index.to_string())).collect();
                 let stacks =
                     names.iter().map(|name| read(name, [1, outputs, inputs])).collect::<Result<Vec<_>, _>>()?;
                 let form = stacks[0].form;

@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 
 use super::{
     rope::{Rotation, Scaling, Yarn},
-    source::{Quantization, Storage},
+    source::{ModulePattern, Quantization, Storage},
     spec::{self, FeedForward, Ffn, Heads, Multipliers, Spec},
     table::Family,
 };
@@ -35,6 +35,8 @@ pub(super) struct Fields<'a> {
     config: &'a Config,
     family: &'static Family,
     layers: usize,
+    /// RoPE's section.
+    rope: Option<&'a Config>,
 }
 
 impl Deref for Fields<'_> {
@@ -48,9 +50,11 @@ impl Deref for Fields<'_> {
 pub(super) fn read(outer: &Config) -> Result<(Spec, Storage)> {
     let here = |problem: Problem| problem.at(outer.path());
     // Some models name only their class.
-    let name = outer.get("model_type")?.or(class(outer)?).map_or_else(|| outer.require("model_type"), Ok)?;
-    let family = Family::named(&name).map_err(here)?;
-    let mut config = Fields { config: &outer.overlaid_by("text_config")?, family, layers: 0 };
+    let name: &str = outer.get("model_type")?.or(class(outer)?).map_or_else(|| outer.require("model_type"), Ok)?;
+    let family = Family::named(name).map_err(here)?;
+    let text = outer.overlaid_by("text_config")?;
+    let rope = text.section("rope_scaling")?.or(text.section("rope_parameters")?);
+    let mut config = Fields { config: &text, family, layers: 0, rope: rope.as_ref() };
     config.refuse_unsupported()?;
     config.layers = config.require(if family.blocks_per_layer == 1 { "num_hidden_layers" } else { "num_layers" })?;
     spec::check_layers(config.layers).map_err(here)?;
@@ -72,8 +76,8 @@ pub(super) fn read(outer: &Config) -> Result<(Spec, Storage)> {
     Ok((spec, config.storage()?))
 }
 
-fn class(config: &Config) -> Result<Option<String>> {
-    Ok(config.get::<Vec<String>>("architectures")?.into_iter().flatten().next())
+fn class(config: &Config) -> Result<Option<&str>> {
+    Ok(config.get::<Vec<&str>>("architectures")?.into_iter().flatten().next())
 }
 
 fn unsupported(config: &Config, what: String) -> CheckpointError {
@@ -85,7 +89,7 @@ impl Fields<'_> {
         unsupported(self, what)
     }
 
-    pub fn class(&self) -> Result<Option<String>> {
+    pub fn class(&self) -> Result<Option<&str>> {
         class(self)
     }
 
@@ -127,12 +131,12 @@ impl Fields<'_> {
 
     /// Whether the list under `key`, if there is one, gives a layer the second of two kinds.
     pub fn kind_of(&self, index: usize, key: &str, kinds: [&str; 2]) -> Result<Option<bool>> {
-        let Some(listed) = self.get::<Vec<String>>(key)? else { return Ok(None) };
+        let Some(listed) = self.get::<Vec<&str>>(key)? else { return Ok(None) };
         if listed.len() != self.layers {
             let what = format!("`{key}` lists {} layers, but the model has {}", listed.len(), self.layers);
             return Err(Problem::Invalid(what).at(self.path()));
         }
-        match listed[index].as_str() {
+        match listed[index] {
             kind if kinds.contains(&kind) => Ok(Some(kind == kinds[1])),
             other => Err(self.unsupported(format!("the layer type `{other}`"))),
         }
@@ -160,20 +164,16 @@ impl Fields<'_> {
         }
     }
 
-    fn rope_section(&self) -> Result<Option<Config>> {
-        Ok(self.section("rope_scaling")?.or(self.section("rope_parameters")?))
-    }
-
     /// What RoPE's section leaves out may stand at the top level.
     pub fn rope_setting(&self, key: &str) -> Result<Option<f64>> {
-        let inner = self.rope_section()?.map_or(Ok(None), |rope| rope.get(key))?;
+        let inner = self.rope.map_or(Ok(None), |rope| rope.get(key))?;
         Ok(inner.or(self.get(key)?))
     }
 
     fn rotation(&self, context: f64) -> Result<Rotation> {
         let original = "original_max_position_embeddings";
         let original_context = self.get(original)?.or(self.rope_setting(original)?).unwrap_or(context);
-        let stated = self.rope_section()?.map(|rope| scaling(&rope, original_context, context)).transpose()?;
+        let stated = self.rope.map(|rope| scaling(rope, original_context, context)).transpose()?;
         let theta = self.rope_setting("rope_theta")?.unwrap_or(self.family.default_theta);
         Ok(Rotation { theta, scaling: stated.unwrap_or(self.family.default_scaling), divisors: Vec::new() })
     }
@@ -207,7 +207,8 @@ impl Fields<'_> {
             "mxfp4" => Quantization::Mxfp4,
             other => return Err(self.unsupported(format!("`quantization_config` (method {other})"))),
         };
-        let kept = section.first_of(&["modules_to_not_convert", "ignored_layers"])?.unwrap_or_default();
+        let kept: Vec<String> = section.first_of(&["modules_to_not_convert", "ignored_layers"])?.unwrap_or_default();
+        let kept = kept.iter().map(|module| ModulePattern::new(module)).collect();
         Ok(Storage { dtype, quantization: Some(quantization), kept })
     }
 
@@ -217,8 +218,7 @@ impl Fields<'_> {
         if let Some(key) = REFUSED.iter().filter(is_foreign).find(|key| self.value(key).is_some_and(is_on)) {
             return Err(self.unsupported(format!("the setting `{key}`")));
         }
-        let rope = self.rope_section()?;
-        let is_in_rope = |key: &&&str| rope.as_ref().is_some_and(|rope| rope.value(key).is_some());
+        let is_in_rope = |key: &&&str| self.rope.is_some_and(|rope| rope.value(key).is_some());
         if let Some(key) = REFUSED_IN_ROPE.iter().filter(is_foreign).find(is_in_rope) {
             return Err(self.unsupported(format!("the RoPE setting `{key}`")));
         }

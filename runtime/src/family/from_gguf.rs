@@ -1,6 +1,6 @@
 //! Reads a GGUF header. What it does not state, such as biases, shows in which tensors there are.
 
-use offload_kernels::{Format, Routing};
+use offload_kernels::{Attention, Format, Routing};
 
 use super::{
     names::ROPE_DIVISORS,
@@ -11,6 +11,7 @@ use super::{
 use crate::checkpoint::{
     CheckpointError, Problem, StoredTensors,
     gguf::{FromValue, Metadata, Value},
+    limits::{MAX_LIST_ITEMS, at_most},
 };
 
 type Result<T> = std::result::Result<T, CheckpointError>;
@@ -62,10 +63,17 @@ impl<'a> Keys<'a> {
         self.metadata.require(&self.full(key))
     }
 
+    /// The items under `key`, if it is a list. Every layer reads them anew.
+    fn list<T: FromValue<'a>>(&self, key: &str) -> Result<Option<Vec<T>>> {
+        let Some(Value::Array(array)) = self.metadata.value(&self.full(key)) else { return Ok(None) };
+        at_most(&format!("`{}` list's length", self.full(key)), array.iter().len(), MAX_LIST_ITEMS)
+            .map_err(|problem| problem.at(self.metadata.path()))?;
+        self.get(key)
+    }
+
     /// A size that may be listed for each layer.
     fn size(&self, key: &str) -> Result<Option<usize>> {
-        let Some(Value::Array(_)) = self.metadata.value(&self.full(key)) else { return self.get(key) };
-        let mut sizes: Vec<usize> = self.require(key)?;
+        let Some(mut sizes) = self.list::<usize>(key)? else { return self.get(key) };
         sizes.dedup();
         match sizes[..] {
             [size] => Ok(Some(size)),
@@ -88,8 +96,7 @@ impl<'a> Keys<'a> {
 
     /// A number that may be listed for each layer.
     pub fn of_layer(&self, key: &str, index: usize) -> Result<Option<f32>> {
-        let Some(Value::Array(_)) = self.metadata.value(&self.full(key)) else { return self.get(key) };
-        Ok(self.require::<Vec<f32>>(key)?.get(index).copied())
+        self.list::<f32>(key)?.map_or_else(|| self.get(key), |numbers| Ok(numbers.get(index).copied()))
     }
 
     /// Refuses any stated value but `only`.
@@ -216,6 +223,7 @@ fn divisors(tensors: &StoredTensors) -> std::result::Result<Vec<f32>, Problem> {
     let (Ok(Format::F32), &[pairs]) = (&tensor.format, &tensor.shape[..]) else {
         return Err(Problem::Invalid(format!("tensor `{ROPE_DIVISORS}` is not a vector in F32")));
     };
+    at_most("RoPE factor count", pairs, Attention::MAX_HEAD_DIM)?;
     let (values, _) = tensor.start.file.bytes()[tensor.start.offset..].as_chunks();
     Ok(values[..pairs].iter().map(|&bytes| f32::from_le_bytes(bytes)).collect())
 }

@@ -22,7 +22,10 @@ use offload_backends::Weights;
 use offload_placement::Graph;
 use source::{Source, Storage};
 
-use crate::checkpoint::{Checkpoint, CheckpointError, Problem, Settings};
+use crate::checkpoint::{
+    Checkpoint, CheckpointError, Problem, Settings,
+    limits::{MAX_PARAMETERS, at_most},
+};
 
 /// A model as the planner and the devices need it.
 #[derive(Clone, Debug)]
@@ -68,6 +71,7 @@ impl Network {
         let layers = spec.blocks.len() / spec.family.blocks_per_layer;
         let (graph, weights, rewrites) =
             binder.finish(layers..layers.saturating_add(spec.draft_layers)).map_err(here)?;
+        at_most("parameter count", graph.parameters(), MAX_PARAMETERS).map_err(here)?;
         Ok((Network { family: spec.family.name(), trained_context: spec.context, graph, weights }, rewrites))
     }
 }

@@ -18,7 +18,23 @@ pub(super) struct Storage {
     pub dtype: Format,
     pub quantization: Option<Quantization>,
     /// The modules that are not quantized.
-    pub kept: Vec<String>,
+    pub kept: Vec<ModulePattern>,
+}
+
+/// A module's name, cut where it has a `*`.
+#[derive(Clone, Debug)]
+pub(super) struct ModulePattern(Vec<String>);
+
+impl ModulePattern {
+    pub fn new(module: &str) -> Self {
+        ModulePattern(format!("{module}.").split('*').filter(|part| !part.is_empty()).map(String::from).collect())
+    }
+
+    fn covers(&self, tensor: &str) -> bool {
+        // Most parts are absent, which `contains` tells much sooner than `split_once`.
+        let after = |rest, part: &String| str::contains(rest, part).then(|| Some(rest.split_once(part)?.1))?;
+        self.0.iter().try_fold(tensor, after).is_some()
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -38,14 +54,7 @@ impl Storage {
     }
 
     fn keeps(&self, name: &str) -> bool {
-        let names_it = |module: &String| {
-            let mut rest = Some(name);
-            for part in format!("{module}.").split('*') {
-                rest = rest.and_then(|rest| Some(rest.split_once(part)?.1));
-            }
-            rest.is_some()
-        };
-        self.kept.iter().any(names_it)
+        self.kept.iter().any(|module| module.covers(name))
     }
 }
 
@@ -82,11 +91,12 @@ impl<'a> Source<'a> {
                 place: Place::Stored(Vec::new()),
             });
         };
+        // A dimension of one may hide that the stored rows, along which blocks run, are not the wanted ones.
+        let has_wanted_rows = tensor.shape.last() == Some(&columns);
         let format = match &tensor.format {
-            // A dimension of one may hide that the stored rows are not the wanted ones.
-            Ok(format) if columns.is_multiple_of(format.block_weights()) => *format,
+            Ok(format) if !format.is_integer() || has_wanted_rows => *format,
             Ok(format) => return Err(unsupported_type(format.name(), name)),
-            Err(kind) if kind == wide_q2_0::NAME && columns.is_multiple_of(wide_q2_0::WEIGHTS) => {
+            Err(kind) if kind == wide_q2_0::NAME && has_wanted_rows && columns.is_multiple_of(wide_q2_0::WEIGHTS) => {
                 let blocks = spaced(tensor, matrices, rows * columns / wide_q2_0::WEIGHTS * wide_q2_0::BYTES);
                 return Ok(repack::wide_q2_0(name, blocks, [rows, columns]));
             }

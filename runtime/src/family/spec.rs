@@ -3,14 +3,10 @@
 use offload_kernels::{Activation, Attention, Delta, ExpertGroups, Latent, Pairing, Routing};
 
 use super::{rope::Rotation, table::Family};
-use crate::checkpoint::Problem;
-
-// Far above any published model, and low enough that no product of sizes overflows.
-const MAX_LAYERS: usize = 1 << 10;
-const MAX_HEADS: usize = 1 << 10;
-const MAX_EXPERTS: usize = 1 << 12;
-const MAX_WIDTH: usize = 1 << 18;
-const MAX_VOCABULARY: usize = 1 << 22;
+use crate::checkpoint::{
+    Problem,
+    limits::{MAX_EXPERTS, MAX_HEADS, MAX_LAYERS, MAX_VOCABULARY, MAX_WIDTH, at_most},
+};
 
 /// Attention over cached keys and values.
 #[derive(Clone, Copy, Debug)]
@@ -162,11 +158,7 @@ pub(super) struct Spec {
 }
 
 fn within(what: &str, value: usize, most: usize) -> Result<(), Problem> {
-    match value {
-        0 => Err(Problem::Invalid(format!("the {what} is 0"))),
-        _ if value > most => Err(Problem::Unsupported(format!("a {what} of {value} (the most is {most})"))),
-        _ => Ok(()),
-    }
+    if value == 0 { Err(Problem::Invalid(format!("the {what} is 0"))) } else { at_most(what, value, most) }
 }
 
 fn even_within(what: &str, value: usize, most: usize) -> Result<(), Problem> {

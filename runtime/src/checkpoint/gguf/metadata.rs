@@ -5,7 +5,10 @@ use std::{collections::BTreeMap, ops::Range, path::Path, sync::Arc};
 use offload_backends::MappedFile;
 
 use super::reader::Reader;
-use crate::checkpoint::{CheckpointError, Problem};
+use crate::checkpoint::{
+    CheckpointError, Problem,
+    limits::{MAX_KEYS, at_most},
+};
 
 /// One value.
 #[derive(Clone, Copy, Debug)]
@@ -33,7 +36,7 @@ pub struct Array<'a> {
 impl<'a> Array<'a> {
     /// Its items, in order.
     pub fn iter(&self) -> impl ExactSizeIterator<Item = Value<'a>> + use<'a> {
-        let (kind, mut reader) = (self.kind, Reader { bytes: self.bytes, position: 0 });
+        let (kind, mut reader) = (self.kind, Reader::new(self.bytes, 0));
         (0..self.length).map(move |_| reader.value(kind).expect("arrays are checked when their file is opened"))
     }
 }
@@ -86,6 +89,7 @@ pub struct Metadata {
 
 impl Metadata {
     pub(super) fn read(file: &Arc<MappedFile>, reader: &mut Reader<'_>, count: u64) -> Result<Self, Problem> {
+        at_most("key count", count, MAX_KEYS)?;
         let (start, mut positions) = (reader.position, BTreeMap::new());
         for _ in 0..count {
             let key = reader.name()?;
@@ -99,7 +103,7 @@ impl Metadata {
 
     /// Reads what [`Metadata::to_embedded`] wrote into another file.
     pub(in crate::checkpoint) fn embedded(file: &Arc<MappedFile>, position: usize) -> Result<Self, Problem> {
-        let mut reader = Reader { bytes: file.bytes(), position };
+        let mut reader = Reader::new(file.bytes(), position);
         let count = reader.u64()?;
         Metadata::read(file, &mut reader, count)
     }
@@ -121,7 +125,7 @@ impl Metadata {
 
     /// The value of `key`, whatever its type.
     pub fn value(&self, key: &str) -> Option<Value<'_>> {
-        let mut reader = Reader { bytes: self.file.bytes(), position: *self.positions.get(key)? };
+        let mut reader = Reader::new(self.file.bytes(), *self.positions.get(key)?);
         Some(reader.tagged_value().expect("values are checked when their file is opened"))
     }
 

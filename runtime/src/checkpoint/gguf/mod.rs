@@ -15,11 +15,14 @@ use offload_kernels::Format;
 use reader::Reader;
 pub(crate) use types::wide_q2_0;
 
-use super::{CheckpointError, Problem, StoredTensor, StoredTensors, file, tensors};
+use super::{
+    CheckpointError, Problem, StoredTensor, StoredTensors, file,
+    limits::{MAX_DIMENSIONS, MAX_PARTS, MAX_TENSORS, at_most},
+    tensors,
+};
 
 pub(super) const MAGIC: &[u8] = b"GGUF";
 const DEFAULT_ALIGNMENT: usize = 32;
-const MAX_DIMENSIONS: u32 = 4;
 
 /// A GGUF model, or a bare vocabulary.
 #[derive(Debug)]
@@ -36,6 +39,7 @@ impl Gguf {
         let mut tensors = StoredTensors::new();
         let mut metadata = read_part(&file::map(path)?, &mut tensors)?;
         let parts = metadata.get::<usize>("split.count")?.unwrap_or(1);
+        at_most("part count", parts, MAX_PARTS).map_err(|problem| problem.at(path))?;
         if parts > 1 {
             let opened: usize = metadata.require("split.no")?;
             for index in (0..parts).filter(|&index| index != opened) {
@@ -65,7 +69,7 @@ fn sibling(path: &Path, opened: usize, index: usize, parts: usize) -> Result<Pat
 }
 
 fn read_part(file: &Arc<MappedFile>, tensors: &mut StoredTensors) -> Result<Metadata, CheckpointError> {
-    let mut reader = Reader { bytes: file.bytes(), position: MAGIC.len() };
+    let mut reader = Reader::new(file.bytes(), MAGIC.len());
     let here = |problem: Problem| problem.at(file.path());
     let (tensor_count, key_count) = read_counts(&mut reader).map_err(here)?;
     let metadata = Metadata::read(file, &mut reader, key_count).map_err(here)?;
@@ -76,7 +80,7 @@ fn read_part(file: &Arc<MappedFile>, tensors: &mut StoredTensors) -> Result<Meta
 
 /// Whether the start of a GGUF file ends before its header does.
 pub(crate) fn lacks_header(start: &[u8]) -> bool {
-    let mut reader = Reader { bytes: start, position: MAGIC.len().min(start.len()) };
+    let mut reader = Reader::new(start, MAGIC.len());
     let skipped = read_counts(&mut reader).and_then(|(tensors, keys)| {
         (0..keys).try_for_each(|_| reader.name().and_then(|_| reader.tagged_value()).map(drop))?;
         (0..tensors).try_for_each(|_| Entry::read(&mut reader).map(drop))
@@ -107,9 +111,7 @@ struct Entry<'a> {
 impl<'a> Entry<'a> {
     fn read(reader: &mut Reader<'a>) -> Result<Self, Problem> {
         let (name, dimensions) = (reader.name()?, reader.u32()?);
-        if dimensions > MAX_DIMENSIONS {
-            return Err(Problem::Invalid(format!("tensor `{name}` has {dimensions} dimensions")));
-        }
+        at_most("dimension count", dimensions, MAX_DIMENSIONS)?;
         let mut shape = (0..dimensions).map(|_| Ok(reader.u64()? as usize)).collect::<Result<Vec<_>, Problem>>()?;
         shape.reverse();
         Ok(Entry { name, shape, format: types::format(reader.u32()?), offset: reader.u64()? })
@@ -148,6 +150,16 @@ fn recognize_forks(entries: &mut [Entry<'_>], alignment: u64) -> Result<(), Prob
     Ok(())
 }
 
+/// Where the last of these entries, which are sorted by offset, ends.
+///
+/// Tensors that shared their bytes could make a small file call for any amount of memory.
+fn data_bytes(entries: &[Entry<'_>]) -> Result<u64, Problem> {
+    entries.iter().try_fold(0, |end: u64, entry| match entry.bytes()? {
+        1.. if entry.offset < end => Err(Problem::Invalid(format!("tensor `{}` overlaps another", entry.name))),
+        bytes => Ok(end.max(entry.offset.saturating_add(bytes))),
+    })
+}
+
 fn read_tensors(
     file: &Arc<MappedFile>,
     reader: &mut Reader<'_>,
@@ -158,12 +170,12 @@ fn read_tensors(
     if !alignment.is_power_of_two() {
         return Err(Problem::Invalid(format!("`general.alignment` is {alignment}, not a power of two")));
     }
+    at_most("tensor count", count, MAX_TENSORS)?;
     let mut entries = (0..count).map(|_| Entry::read(reader)).collect::<Result<Vec<_>, _>>()?;
     recognize_forks(&mut entries, alignment as u64)?;
     reader.position = reader.position.next_multiple_of(alignment);
-    let ends = entries.iter().map(|entry| Ok(entry.offset.saturating_add(entry.bytes()?)));
-    if let Some(end) = ends.collect::<Result<Vec<_>, Problem>>()?.into_iter().max() {
-        reader.expect(end)?;
+    if !entries.is_empty() {
+        reader.expect(data_bytes(&entries)?)?;
     }
     for Entry { name, shape, format, offset } in entries {
         let start = Extent::new(file, reader.position + offset as usize);

@@ -1,7 +1,10 @@
 //! Decodes the values of a GGUF header. No length is believed before the bytes are known to be there.
 
 use super::{Array, Value};
-use crate::checkpoint::Problem;
+use crate::checkpoint::{
+    Problem,
+    limits::{MAX_ARRAY_ITEMS, MAX_HEADER_BYTES, MAX_NAME_BYTES, at_most},
+};
 
 const STRING: u32 = 8;
 const ARRAY: u32 = 9;
@@ -10,9 +13,14 @@ const ARRAY: u32 = 9;
 pub(super) struct Reader<'a> {
     pub bytes: &'a [u8],
     pub position: usize,
+    start: usize,
 }
 
 impl<'a> Reader<'a> {
+    pub fn new(bytes: &'a [u8], position: usize) -> Self {
+        Reader { bytes, position, start: position }
+    }
+
     /// Fails unless `count` more bytes follow.
     pub fn expect(&self, count: u64) -> Result<usize, Problem> {
         let (actual, needed) = (self.bytes.len() as u64, count.saturating_add(self.position as u64));
@@ -20,7 +28,9 @@ impl<'a> Reader<'a> {
     }
 
     fn take(&mut self, count: u64) -> Result<&'a [u8], Problem> {
-        let taken = &self.bytes[self.position..][..self.expect(count)?];
+        at_most("header size", count.saturating_add((self.position - self.start) as u64), MAX_HEADER_BYTES)?;
+        let count = self.expect(count)?;
+        let taken = &self.bytes[self.position..][..count];
         self.position += taken.len();
         Ok(taken)
     }
@@ -43,7 +53,10 @@ impl<'a> Reader<'a> {
     }
 
     pub fn name(&mut self) -> Result<&'a str, Problem> {
-        str::from_utf8(self.string()?).map_err(|_| Problem::Invalid("a name in the GGUF header is not UTF-8".into()))
+        let length = self.u64()?;
+        at_most("name length", length, MAX_NAME_BYTES)?;
+        str::from_utf8(self.take(length)?)
+            .map_err(|_| Problem::Invalid("a name in the GGUF header is not UTF-8".into()))
     }
 
     /// A type, then a value of that type.
@@ -76,8 +89,8 @@ impl<'a> Reader<'a> {
         if kind == ARRAY {
             return Err(Problem::Unsupported("an array of arrays in GGUF metadata".into()));
         }
-        // Every item takes at least a byte.
-        let (length, start) = (self.expect(length)?, self.position);
+        at_most("array length", length, MAX_ARRAY_ITEMS)?;
+        let (length, start) = (length as usize, self.position);
         for _ in 0..length {
             self.value(kind)?;
         }

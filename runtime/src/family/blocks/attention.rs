@@ -4,9 +4,12 @@ use offload_kernels::{Attention, Delta, Latent};
 use offload_placement::{DeltaWeights, Op, Role, ValueId};
 
 use super::{Blocks, Result};
-use crate::family::{
-    binder::Wanted,
-    spec::{Heads, LatentHeads},
+use crate::{
+    checkpoint::limits::MAX_CONTEXT,
+    family::{
+        binder::Wanted,
+        spec::{Heads, LatentHeads},
+    },
 };
 
 /// The norms inside latent attention ignore the model's own epsilon.
@@ -28,6 +31,7 @@ impl Blocks<'_, '_> {
         let sinks =
             spec.sinks.then(|| self.binder.bind(self.vector("attn_sinks", Role::Attention, heads))).transpose()?;
         let scale = self.spec.multipliers.scores.unwrap_or((head_dim as f64).powf(-0.5) as f32);
+        let window = window.filter(|&size| size < MAX_CONTEXT);
         let shape = Attention { heads, kv_heads, head_dim, scale, window };
         let rope = self.rope(spec.rotary, spec.pairing)?;
         let attended = self.node(Op::Attention { shape, rope, head_norms, sinks }, &[q, k, v]);

@@ -58,7 +58,7 @@ pub const V3: Family = Family {
 const CLASSES: [&str; 2] = ["BailingMoeV3ForCausalLM", "BailingHybridForCausalLM"];
 
 fn from_config(config: &Fields<'_>, index: usize) -> Result<Block> {
-    if let Some(class) = config.class()?.filter(|class| !CLASSES.contains(&class.as_str())) {
+    if let Some(class) = config.class()?.filter(|class| !CLASSES.contains(class)) {
         return Err(config.unsupported(format!("the architecture `{class}`")));
     }
     config.insist("no_kda_lora", json!(true))?;

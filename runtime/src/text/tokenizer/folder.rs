@@ -13,6 +13,7 @@ use tokenizers::pipeline::{Model, Normalizer, PieceNormalizer, Token};
 use tokenizers::vocab::AddedToken;
 
 use super::{Conventions, METASPACE, Recipe, invalid_at};
+use crate::checkpoint::limits::{MAX_STAGES_BYTES, MAX_TEXT_GROWTH, at_most};
 use crate::checkpoint::{CheckpointError, Config, Problem, read_text};
 use crate::text::{configs, stop_tokens};
 
@@ -125,11 +126,13 @@ fn recipe(file: TokenizerFile<BpeModel>) -> tokenizers::Result<Recipe> {
     let mut outline = Value::Object(file.stages);
     outline["model"] = Value::Object(options);
     outline["model"]["merges"] = json!([]);
+    at_most("stage list's size", outline.to_string().len(), MAX_STAGES_BYTES)?;
     // The upgrade looks at these tokens to see whether it may split digits before bytes are respelled.
     let with_numerals = vocab.iter().filter(|(spelling, _)| spelling.contains(['²', '³', '¹', '¼', '½', '¾']));
     outline["model"]["vocab"] = with_numerals.map(|(spelling, &id)| (spelling.clone(), id)).collect();
     tokenizers::canonicalize_value(&mut outline)?;
     outline["model"]["vocab"] = json!({});
+    at_most("normalizers' growth factor", growth(&outline["normalizer"]), MAX_TEXT_GROWTH)?;
     let stages = tokenizers::from_json(&outline.to_string())?;
 
     let Model::BPE(empty_model) = stages.get_model() else { return Err("its model is not BPE".into()) };
@@ -167,6 +170,21 @@ fn recipe(file: TokenizerFile<BpeModel>) -> tokenizers::Result<Recipe> {
         pre_tokenizer: stages.get_pre_tokenizer().clone(),
         conventions: Conventions { prefix: ids(&frame.prefix), suffix: ids(&frame.suffix), ..Conventions::default() },
     })
+}
+
+/// At most how many times longer a normalizer makes a text. In a sequence, each works on what the last one made.
+fn growth(normalizer: &Value) -> usize {
+    /// Unicode states this for its compatibility forms in UTF-8.
+    const OF_NFKC: usize = 11;
+    match normalizer {
+        Value::Array(stages) => stages.iter().map(growth).fold(1, usize::saturating_mul),
+        Value::Object(fields) => {
+            let inserted = ["content", "prepend"].iter().filter_map(|&key| fields.get(key)?.as_str());
+            let own = if normalizer["type"] == "NFKC" { OF_NFKC } else { 1 + inserted.map(str::len).sum::<usize>() };
+            fields.values().map(growth).fold(own, usize::saturating_mul)
+        }
+        _ => 1,
+    }
 }
 
 fn copy_normalizer(normalizer: &Normalizer) -> tokenizers::Result<Normalizer> {

@@ -5,6 +5,7 @@ use std::path::Path;
 use super::pieces::fallback_byte;
 use super::vocabulary::{BYTE, CONTROL, NORMAL, UNKNOWN, Vocabulary};
 use super::{Conventions, METASPACE, Recipe, invalid_at};
+use crate::checkpoint::limits::{MAX_VOCABULARY, at_most};
 use crate::checkpoint::{CheckpointError, Problem, read_bytes};
 
 /// The file spells these with newlines around them.
@@ -16,6 +17,7 @@ pub(super) fn read(path: &Path) -> Result<Recipe, CheckpointError> {
     let bytes = read_bytes(path)?;
     let foreign = || Problem::Invalid("this is not a llama2.c tokenizer, or it is cut short".into()).at(path);
     let (scores, pieces) = parse(&bytes).ok_or_else(foreign)?;
+    at_most("vocabulary size", pieces.len(), MAX_VOCABULARY).map_err(|problem| problem.at(path))?;
     let ordinary = pieces.get(FIRST_TOKENS.len()..).ok_or_else(foreign)?.iter();
     let ordinary = ordinary.map(|piece| (&**piece, if fallback_byte(piece).is_some() { BYTE } else { NORMAL }));
     let (spellings, types) = FIRST_TOKENS.into_iter().chain(ordinary).unzip();
@@ -27,7 +29,7 @@ pub(super) fn read(path: &Path) -> Result<Recipe, CheckpointError> {
 
 fn parse(bytes: &[u8]) -> Option<(Vec<f32>, Vec<String>)> {
     let (mut rest, mut scores, mut pieces) = (bytes.get(size_of::<u32>()..)?, Vec::new(), Vec::new());
-    while !rest.is_empty() {
+    while !rest.is_empty() && pieces.len() <= MAX_VOCABULARY {
         let (score, after_score) = rest.split_first_chunk()?;
         let (length, after_length) = after_score.split_first_chunk()?;
         let piece;

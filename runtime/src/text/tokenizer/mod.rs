@@ -22,6 +22,7 @@ use tokenizers::vocab::{AddedToken, AddedVocabulary};
 
 use super::{TextError, TextStream};
 use crate::checkpoint::gguf::Metadata;
+use crate::checkpoint::limits::{MAX_TOKEN_BYTES, MAX_VOCABULARY, at_most};
 use crate::checkpoint::{CheckpointError, Problem, exists};
 use pieces::Pieces;
 
@@ -30,8 +31,6 @@ use pieces::Pieces;
 pub(super) const BREAK: &str = "\u{fdd0}\u{fdef}";
 /// SentencePiece's stand-in for a space.
 const METASPACE: char = '▁';
-/// Far above any model's. It bounds the tables that are indexed by id.
-const MAX_VOCABULARY: u32 = 1 << 22;
 
 /// Turns text into token ids and back. Clones share one vocabulary.
 #[derive(Clone)]
@@ -155,9 +154,9 @@ impl Recipe {
     fn build(mut self) -> tokenizers::Result<Tokenizer> {
         let ids = self.bpe.vocab.values().chain(self.added.iter().map(|(id, _)| id));
         let highest = ids.copied().max().ok_or("its vocabulary is empty")?;
-        if highest >= MAX_VOCABULARY {
-            return Err(format!("token id {highest} is past the limit of {MAX_VOCABULARY}").into());
-        }
+        at_most("vocabulary size", u64::from(highest) + 1, MAX_VOCABULARY)?;
+        let mut spellings = self.bpe.vocab.keys().chain(self.added.iter().map(|(_, token)| &token.content));
+        spellings.try_for_each(|spelling| at_most("token length", spelling.len(), MAX_TOKEN_BYTES))?;
         self.added.retain(|(_, token)| !token.content.is_empty());
         for (_, token) in &mut self.added {
             token.special |= is_fenced(&token.content);

@@ -9,6 +9,8 @@ use tokenizers::vocab::AddedToken;
 
 use super::pre_tokenizers::Scheme;
 use super::{Conventions, METASPACE, Recipe};
+use crate::checkpoint::Problem;
+use crate::checkpoint::limits::{MAX_TOKEN_SQUARES, at_most};
 
 // The types of tokens, as SentencePiece and GGUF number them.
 pub(super) const NORMAL: i32 = 1;
@@ -52,7 +54,7 @@ impl<'a> Vocabulary<'a> {
 
     pub fn sentencepiece(&self, scores: &[f32], conventions: Conventions) -> tokenizers::Result<Recipe> {
         let mut recipe = self.recipe(conventions);
-        recipe.bpe.merges = self.merges_by_score(&recipe.bpe.vocab, |id| scores[id as usize]);
+        recipe.bpe.merges = self.merges_by_score(&recipe.bpe.vocab, |id| scores[id as usize])?;
         recipe.bpe.byte_fallback = true;
         recipe.bpe.fuse_unk = true;
         recipe.bpe.unk_token = self.tokens().find(|token| token.2 == UNKNOWN).map(|token| token.1.to_owned());
@@ -71,7 +73,7 @@ impl<'a> Vocabulary<'a> {
         conventions: Conventions,
     ) -> tokenizers::Result<Recipe> {
         let mut recipe = self.recipe(conventions);
-        recipe.bpe.merges = merges.unwrap_or_else(|| self.merges_by_score(&recipe.bpe.vocab, |id| -(id as f32)));
+        recipe.bpe.merges = merges.map_or_else(|| self.merges_by_score(&recipe.bpe.vocab, |id| -(id as f32)), Ok)?;
         recipe.bpe.byte_level = true;
         recipe.bpe.ignore_merges = scheme.whole_words;
         recipe.normalizers.extend(scheme.composes.then_some(Normalizer::NFC(NFC)));
@@ -81,7 +83,9 @@ impl<'a> Vocabulary<'a> {
 
     /// SentencePiece joins the neighbours whose union scores highest, which is BPE with every way to halve a token as a
     /// merge. On a tie it goes on with the leftmost, whose left half has grown longest.
-    fn merges_by_score(&self, vocab: &Vocab, score: impl Fn(u32) -> f32) -> Merges {
+    fn merges_by_score(&self, vocab: &Vocab, score: impl Fn(u32) -> f32) -> Result<Merges, Problem> {
+        let squares = self.spellings.iter().map(|spelling| spelling.len().pow(2));
+        at_most("sum of squared token lengths", squares.sum::<usize>(), MAX_TOKEN_SQUARES)?;
         let mut merges = Vec::new();
         for (id, spelling, _) in self.tokens().filter(|token| token.2 == NORMAL) {
             let halves = spelling.char_indices().skip(1).map(|(cut, _)| spelling.split_at(cut));
@@ -89,6 +93,6 @@ impl<'a> Vocabulary<'a> {
             merges.extend(known.map(|(left, right)| (score(id), Reverse(left.len()), left, right)));
         }
         merges.sort_by(|a, b| b.0.total_cmp(&a.0).then(a.1.cmp(&b.1)));
-        merges.into_iter().map(|(_, _, left, right)| (left.to_owned(), right.to_owned())).collect()
+        Ok(merges.into_iter().map(|(_, _, left, right)| (left.to_owned(), right.to_owned())).collect())
     }
 }

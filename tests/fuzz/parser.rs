@@ -1,0 +1,34 @@
+//! Fuzzes the parser that `OFFLOAD_PARSER` names. The suite compiles and runs both modules, so they keep up with the code.
+
+#![no_main]
+
+#[path = "../suite/fuzzed/mutate.rs"]
+mod mutate;
+#[path = "../suite/fuzzed/parsers.rs"]
+mod parsers;
+
+use std::{env, sync::LazyLock};
+
+use libfuzzer_sys::{fuzz_mutator, fuzz_target, fuzzer_mutate};
+use parsers::{PARSERS, Parser};
+
+static PARSER: LazyLock<Parser> = LazyLock::new(|| {
+    let (wanted, names) = (env::var("OFFLOAD_PARSER").unwrap_or_default(), PARSERS.map(|(name, _)| name));
+    let found = PARSERS.into_iter().find(|(name, _)| *name == wanted);
+    found.unwrap_or_else(|| panic!("OFFLOAD_PARSER must be one of {names:?}")).1
+});
+
+fuzz_target!(|input: &[u8]| {
+    PARSER(input);
+});
+
+fuzz_mutator!(|input: &mut [u8], size: usize, most: usize, seed: u32| {
+    if seed.is_multiple_of(2) {
+        return fuzzer_mutate(input, size, most);
+    }
+    let mut bytes = input[..size].to_vec();
+    mutate::mutate(&mut bytes, &mut fastrand::Rng::with_seed(seed.into()));
+    bytes.truncate(most);
+    input[..bytes.len()].copy_from_slice(&bytes);
+    bytes.len()
+});

@@ -1,0 +1,108 @@
+//! The fuzzer's parsers, on a few seeded mutations of the fixtures. `tests/fuzz/run` goes on from the same seeds.
+
+mod mutate;
+mod parsers;
+
+use std::{fs, panic, path::PathBuf};
+
+use offload::{
+    Model, PlanOptions,
+    checkpoint::gguf::Gguf,
+    placement::Hardware,
+    stored::{plan_draft, profile_draft, write_profile},
+};
+
+use self::parsers::{PARSERS, PLANNED};
+use crate::{
+    replies,
+    support::fixtures::{FIXTURES, path},
+};
+
+fn read(name: &str) -> Vec<u8> {
+    fs::read(path(name)).unwrap()
+}
+
+fn gguf_header(name: &str) -> Vec<u8> {
+    let (tensors, mut bytes) = (Gguf::open(&path(name)).unwrap().tensors, read(name));
+    bytes.truncate(tensors.values().map(|tensor| tensor.start.offset).min().unwrap_or(bytes.len()));
+    bytes
+}
+
+fn folder_headers(name: &str) -> Vec<u8> {
+    let mut files = vec![read(&format!("{name}/config.json"))];
+    files.push(fs::read(path(name).join("model.safetensors.index.json")).unwrap_or_default());
+    let mut shards: Vec<_> = fs::read_dir(path(name)).unwrap().map(|entry| entry.unwrap().path()).collect();
+    shards.retain(|file| file.extension().is_some_and(|extension| extension == "safetensors"));
+    shards.sort();
+    let header = |bytes: Vec<u8>| bytes[8..][..u64::from_le_bytes(*bytes.first_chunk().unwrap()) as usize].to_vec();
+    files.extend(shards.iter().map(|shard| header(fs::read(shard).unwrap())));
+    files.join(&0)
+}
+
+fn plans_and_profiles() -> Vec<Vec<u8>> {
+    let folder = tempfile::tempdir().unwrap();
+    let [config, plan_file, profile] = ["config", "plan", "profile"].map(|name| folder.path().join(name));
+    fs::write(&config, PLANNED).unwrap();
+    let (model, mut seeds) = (Model::open(config).unwrap(), vec![read("version-1/profile.json")]);
+    for (preset, pin) in [("laptop-16g", "*_exps*=disk"), ("rtx3060-32g", "*attn*=gpu"), ("rk3588-16g", "output.*=cpu")]
+    {
+        let hardware = Hardware::preset(preset).unwrap();
+        let plan = model.plan(&hardware, &PlanOptions { pins: vec![pin.parse().unwrap()], ..PlanOptions::default() });
+        model.save_plan(&plan.unwrap(), plan_draft(&plan_file).unwrap()).unwrap();
+        write_profile(profile_draft(&profile).unwrap(), &hardware).unwrap();
+        seeds.extend([&plan_file, &profile].map(|file| fs::read(file).unwrap()));
+    }
+    seeds
+}
+
+/// Inputs that `parser` accepts.
+fn seeds(parser: &str) -> Vec<Vec<u8>> {
+    let models = FIXTURES.iter().map(|fixture| fixture.name);
+    let tokenizer = |name: &str, file: &str| {
+        ["tokenizer_config.json", file].map(|file| read(&format!("text/{name}/{file}"))).join(&0)
+    };
+    match parser {
+        "gguf" => {
+            let whole = models.filter(|name| name.ends_with(".gguf") && !name.contains("-of-"));
+            let vocabularies = ["text/byte-level.gguf", "text/sentencepiece.gguf", "text/tiktoken.gguf"];
+            whole.chain(vocabularies).map(gguf_header).collect()
+        }
+        "folder" => models.filter(|name| path(name).is_dir()).map(folder_headers).collect(),
+        "llama2c" => vec![[&read("llama2c.bin")[..28], &read("text/tokenizer.bin")].concat()],
+        "quantized" => ["version-1/llama.offload", "version-1/qwen3_moe.offload"].map(read).into(),
+        "tokenizer" => vec![
+            tokenizer("byte-level", "tokenizer.json"),
+            tokenizer("sentencepiece", "tokenizer.json"),
+            tokenizer("tiktoken", "tiktoken.model"),
+        ],
+        "stored" => plans_and_profiles(),
+        "reply" => replies::samples().map(|(signs, reply)| format!("{signs}\0{reply}").into_bytes()).collect(),
+        _ => panic!("`{parser}` has no seeds"),
+    }
+}
+
+#[test]
+fn no_parser_panics_on_a_damaged_fixture() {
+    const MUTATIONS: usize = 150;
+    for (name, parser) in PARSERS {
+        let (seeds, mut random) = (seeds(name), fastrand::Rng::with_seed(1));
+        // The fuzzer would get nowhere from seeds that are refused.
+        assert_eq!(seeds.iter().position(|seed| !parser(seed)), None, "a seed of {name} is refused");
+        for (index, mut input) in seeds.into_iter().cycle().take(MUTATIONS).enumerate() {
+            (0..=index % 2).for_each(|_| mutate::mutate(&mut input, &mut random));
+            assert!(panic::catch_unwind(|| parser(&input)).is_ok(), "mutation {index} of {name}");
+        }
+    }
+}
+
+#[test]
+#[ignore = "tests/fuzz/run calls it, with a folder in OFFLOAD_CORPUS"]
+fn write_the_fuzzer_s_seeds() {
+    let corpus = PathBuf::from(std::env::var_os("OFFLOAD_CORPUS").expect("OFFLOAD_CORPUS is not set"));
+    for (name, _) in PARSERS {
+        fs::create_dir_all(corpus.join(name)).unwrap();
+        for (index, seed) in seeds(name).iter().enumerate() {
+            fs::write(corpus.join(name).join(format!("seed-{index}")), seed).unwrap();
+        }
+    }
+}
