@@ -18,7 +18,7 @@ fn delete(path: &Path) {
     let _ = if path.is_dir() { fs::remove_dir_all(path) } else { fs::remove_file(path) };
 }
 
-/// A path that is deleted when this is dropped. Its owner holds a lock that keeps others from it.
+/// A path that is deleted when this is dropped.
 pub(crate) struct Temporary(PathBuf);
 
 impl Temporary {

@@ -2,6 +2,7 @@
 
 pub(crate) mod arena;
 mod attention;
+mod cgroup;
 mod delta;
 mod disk;
 mod feed_forward;

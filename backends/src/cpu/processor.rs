@@ -7,7 +7,10 @@ use offload_placement::{Device, Tier};
 use rayon::{ThreadPool, ThreadPoolBuilder};
 use sysinfo::{CpuRefreshKind, MemoryRefreshKind, RefreshKind, System};
 
-use super::topology::{Topology, interleave};
+use super::{
+    cgroup,
+    topology::{Topology, interleave},
+};
 use crate::BackendError;
 
 /// Memory left to the rest of this program and to the system.
@@ -55,9 +58,7 @@ impl Processor {
         let physical: BTreeSet<usize> = fast.iter().map(|core| topology.fast_cores[core]).collect();
         let cores = if fast.is_empty() { cores } else { physical.len().min(runnable) };
         let nodes: BTreeSet<usize> = usable.iter().filter_map(|core| topology.nodes.get(core).copied()).collect();
-        // A container's free figure counts the page cache as used, but that is where our weights go.
-        let in_container = system.cgroup_limits().map(|limits| limits.total_memory.saturating_sub(limits.rss));
-        let free_bytes = system.available_memory().min(in_container.unwrap_or(u64::MAX));
+        let free_bytes = system.available_memory().min(cgroup::free_bytes().unwrap_or(u64::MAX));
         Processor {
             name: name.unwrap_or("CPU").to_owned(),
             isa: allowed[sound],

@@ -18,7 +18,7 @@ use super::{
     Machine,
     calibration::{Bench, LAYER_FORMAT},
 };
-use crate::{Draft, Error, FileError, stored};
+use crate::{Draft, Error, FileError, stored, temporary::Temporary};
 
 /// A probe may have caught the machine at a busy moment, so it is soon made again. A calibration stays.
 const PROBE_LIFE: Duration = Duration::from_secs(3600);
@@ -68,16 +68,17 @@ fn add_basics(bench: &Bench, host: &mut Device, caches: &[KvFormat], deadline: I
 
 fn measure_disk(folder: &Path) -> Result<f64, Box<dyn std::error::Error>> {
     fs::create_dir_all(folder)?;
-    // The draft is never finished, and so never stays.
     let name = folder.join("offload-disk-trial");
     let (draft, mut block, start) = (Draft::create(&name, &[])?, vec![0; 1 << 20], Instant::now());
+    let _deleted = Temporary::new(&name)?;
     // Some disks would compress anything regular.
     fastrand::Rng::with_seed(0).fill(&mut block);
     for _ in (0..DISK_TRIAL_MIB / 32).take_while(|_| start.elapsed() < Duration::from_secs(2)) {
         (0..32).try_for_each(|_| draft.write(&block))?;
         draft.with_file(|file| file.sync_all())?;
     }
-    Ok(disk_bytes_per_s(&MappedFile::open(&Draft::path_for(&name))?)?)
+    draft.finish()?;
+    Ok(disk_bytes_per_s(&MappedFile::open(&name)?)?)
 }
 
 impl Machine {

@@ -1,5 +1,7 @@
 //! The commands, through the binary.
 
+#[cfg(target_os = "linux")]
+mod containers;
 mod flags;
 mod gpu;
 #[cfg(unix)]
