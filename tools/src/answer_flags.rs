@@ -41,7 +41,7 @@ pub struct AnswerFlags {
     /// Makes the answer repeatable
     #[arg(short, long, value_name = "N")]
     seed: Option<u64>,
-    /// Guess tokens ahead where the text repeats: as many as pay, none, or N
+    /// Guess tokens ahead where the text repeats
     #[arg(long, value_name = "auto|off|N", default_value = "auto", value_parser = speculation)]
     #[arg(help_heading = "Speculation")]
     speculate: Speculation,

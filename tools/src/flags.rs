@@ -71,26 +71,46 @@ pub struct DeviceFlags {
     #[arg(value_parser = RangedU64ValueParser::<usize>::new().range(1..=DeviceOptions::MAX_THREADS as u64))]
     threads: Option<usize>,
     /// The budget of RAM, such as 8GiB [default: most of what is free]
-    #[arg(long, value_name = "SIZE")]
+    #[arg(long, value_name = "SIZE", value_parser = parse_size)]
     ram: Option<ByteSize>,
     /// The budget of GPU memory [default: most of what is free]
-    #[arg(long, value_name = "SIZE")]
+    #[arg(long, value_name = "SIZE", value_parser = parse_size)]
     vram: Option<ByteSize>,
     /// auto, cuda, wgpu, off, or one device, as in cuda:1
     #[arg(long, value_name = "API", default_value = "auto", value_parser = parse_gpu)]
     gpu: (GpuChoice, Option<usize>),
     /// auto, off, or the path of librknnrt.so
-    #[arg(long, value_name = "CHOICE", default_value = "auto")]
+    #[arg(long, value_name = "CHOICE", default_value = "auto", value_parser = parse_npu)]
     npu: NpuChoice,
     /// The NPU's part of the budget of RAM [default: all of it]
-    #[arg(long, value_name = "SIZE")]
+    #[arg(long, value_name = "SIZE", value_parser = parse_size)]
     npu_memory: Option<ByteSize>,
     /// The size of each of its IOMMU domains [default: 1984MiB]
-    #[arg(long, value_name = "SIZE")]
+    #[arg(long, value_name = "SIZE", value_parser = parse_size)]
     npu_domain: Option<ByteSize>,
 }
 
+/// A bare number is of bytes, which nobody means by a small one.
+fn parse_size(text: &str) -> Result<ByteSize, String> {
+    match text.parse::<f64>() {
+        Ok(number) if number > 0.0 && number < 100_000.0 => Err(format!("add a unit, as in {text}GiB or {text}MiB")),
+        _ => text.parse().map_err(|_| "give a size such as 8G, 8GiB or 512MB".into()),
+    }
+}
+
+fn parse_npu(text: &str) -> Result<NpuChoice, &'static str> {
+    match text.parse() {
+        Ok(NpuChoice::Library(_)) if text.chars().all(char::is_alphanumeric) => {
+            Err("use auto or off, or librknnrt.so to insist on the NPU")
+        }
+        Ok(choice) => Ok(choice),
+    }
+}
+
 fn parse_gpu(text: &str) -> Result<(GpuChoice, Option<usize>), String> {
+    if ["vulkan", "metal", "dx12", "rocm", "hip", "sycl"].iter().any(|api| text.eq_ignore_ascii_case(api)) {
+        return Err("use wgpu, which drives a card through Vulkan, Metal or Direct3D 12".into());
+    }
     let Some((api, index)) = text.split_once(':') else { return Ok((text.parse()?, None)) };
     match (api.parse()?, index.parse()) {
         (api @ (GpuChoice::Cuda | GpuChoice::Wgpu), Ok(index)) => Ok((api, Some(index))),
@@ -148,7 +168,7 @@ impl DeviceFlags {
 #[derive(Args)]
 #[command(next_help_heading = "Placement")]
 pub struct PlacementFlags {
-    /// Tokens of prompt and answer [default: the model's, up to 32768]
+    /// Tokens of prompt and answer [default: to suit the model and memory]
     #[arg(short, long, alias = "ctx-size", value_name = "N", value_parser = parse_context)]
     context: Option<NonZeroUsize>,
     /// Convert the weights at load: w4, w8, q8_0, q4_0 or unary:PLANES

@@ -31,7 +31,7 @@ pub struct PromptFlags {
 
 /// Models are trained on text whose lines end in LF, however the user's editor ends them.
 pub fn with_plain_line_ends(text: &str) -> String {
-    text.replace("\r\n", "\n")
+    text.replace("\r\n", "\n").replace('\r', "\n")
 }
 
 impl PromptFlags {
@@ -52,6 +52,12 @@ impl PromptFlags {
         }
     }
 
+    /// The text with plain line ends. Only raw text may be blank, since the tokenizer may add a token to start from.
+    pub fn read_prompt(&self) -> Result<String> {
+        let text = with_plain_line_ends(&self.read()?);
+        if !self.raw && text.trim().is_empty() { Err(offload::Error::EmptyPrompt.into()) } else { Ok(text) }
+    }
+
     /// Encodes `text` as the user's message in a chat. `None` means that it is to be taken raw.
     pub fn encode_chat<T>(
         &self,
@@ -61,8 +67,8 @@ impl PromptFlags {
         if self.raw {
             return Ok(None);
         }
-        // Editors and `echo` end a text with a newline that its writer never meant.
-        let text = if self.prompt.is_some() { text } else { text.trim_end_matches('\n') };
+        // Editors and `echo` end a text with white space that its writer never meant.
+        let text = if self.prompt.is_some() { text } else { text.trim_end() };
         let messages =
             self.system.iter().map(|system| Message::system(with_plain_line_ends(system))).chain([Message::user(text)]);
         match encode(&Chat::new(messages.collect())) {

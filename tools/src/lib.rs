@@ -129,6 +129,9 @@ fn hint(error: &offload::Error) -> Option<&'static str> {
                 "--ram and --vram set the budgets; --context and --kv q8 shrink the cache"
             })
         }
+        offload::Error::Plan(PlanError::UnmatchedPin(_)) => {
+            Some("a pattern is a glob for the whole name, as in '*_exps.*'; `offload plan --tensors` lists the names")
+        }
         offload::Error::Quantize(QuantizeError::TooLargeForRam { .. }) => Some(
             "`offload quantize MODEL OUT --type TYPE` writes a file that can be read from disk as needed, as GGUF can",
         ),

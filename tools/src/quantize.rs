@@ -7,7 +7,7 @@ use clap::Args;
 use offload::quantize::{Quantization, Step, save};
 use serde_json::json;
 
-use crate::output;
+use crate::{WrongCall, output};
 
 #[derive(Args)]
 pub struct Quantize {
@@ -25,6 +25,10 @@ pub struct Quantize {
 
 impl Quantize {
     pub fn execute(&self) -> Result<()> {
+        if self.out.extension().is_some_and(|ending| ending.eq_ignore_ascii_case("gguf") || ending == "safetensors") {
+            let better = self.out.with_extension("offload");
+            return Err(WrongCall(format!("only offload reads the result, so name it {}", better.display())).into());
+        }
         let (start, bar, mut was_downloading) = (Instant::now(), output::progress_bar(0), None);
         let saved = save(&self.model, &self.out, self.quantization, &mut |step| {
             let (Step::Downloading(progress) | Step::Converting(progress)) = step;

@@ -11,7 +11,7 @@ use crate::{
     answer_flags::AnswerFlags,
     chat,
     flags::{ModelFlags, PlacementFlags},
-    input::{self, PromptFlags},
+    input::PromptFlags,
     output, show_answer, signals,
     trace::{self, TraceFlag},
 };
@@ -61,12 +61,7 @@ impl Run {
             chat::converse(&mut generator, self.prompt.system.as_deref(), &request, self.report)?;
             return trace::write(trace, generator.engine());
         }
-        let text = input::with_plain_line_ends(&self.prompt.read()?);
-        // Raw text may be blank, where the tokenizer adds a token to start from.
-        if !self.prompt.raw && text.trim().is_empty() {
-            return Err(offload::Error::EmptyPrompt.into());
-        }
-
+        let text = self.prompt.read_prompt()?;
         let mut generator = self.load(trace.is_some())?;
         let chat = self.prompt.encode_chat(&text, |chat| generator.chat_prompt(chat))?;
         let prompt = chat.map_or_else(|| generator.raw_prompt(&text), Ok)?;

@@ -5,11 +5,7 @@ use clap::Args;
 use offload::{TextSource, hub::Want};
 use serde_json::json;
 
-use crate::{
-    flags::ModelFlags,
-    input::{self, PromptFlags},
-    output,
-};
+use crate::{flags::ModelFlags, input::PromptFlags, output};
 
 #[derive(Args)]
 #[command(mut_arg("raw", |raw| raw.help("Use no chat template, add no tokens and keep line ends as they are")))]
@@ -25,13 +21,12 @@ pub struct Tokenize {
 
 impl Tokenize {
     pub fn execute(&self) -> Result<()> {
-        let text = self.prompt.read()?;
+        let text = if self.prompt.raw { self.prompt.read()? } else { self.prompt.read_prompt()? };
         let source = TextSource::new(&self.model.checkpoint(Want::SmallFiles)?, &self.model.text_options());
         let tokenizer = source.tokenizer()?;
         let token_ids = if self.prompt.raw {
             tokenizer.encode_bare(&text)?
         } else {
-            let text = input::with_plain_line_ends(&text);
             let chat =
                 self.prompt.encode_chat(&text, |chat| Ok(source.chat_template()?.encode(&tokenizer, chat)?))?;
             chat.map_or_else(|| tokenizer.encode(&text), Ok)?

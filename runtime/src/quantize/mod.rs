@@ -53,7 +53,9 @@ impl FromStr for Quantization {
 #[derive(Debug, thiserror::Error)]
 #[allow(missing_docs, reason = "each message says what its fields are")]
 pub enum QuantizeError {
-    #[error("`{0}` is not one of w4, w8, q8_0, q4_0 and unary:PLANES, with 1 to 127 planes")]
+    #[error(
+        "`{0}` is not one of w4, w8, q8_0, q4_0 and unary:PLANES, with 1 to 127 planes; others are run from GGUF files"
+    )]
     Type(String),
     #[error("tensor `{0}` has a weight that is not a number, or is too large to quantize")]
     NotFinite(String),

@@ -54,7 +54,8 @@ fn a_refusal_leaves_every_file_as_it_was() {
     for wrong in ["w5", "unary", "unary:0", "unary:128"] {
         assert_refused(&mut quantize(model, &out, wrong), 2, &[wrong, "unary:PLANES"]);
     }
-    assert_refused(&mut quantize(model, &model.join("model.safetensors"), "w4"), 1, &["another kind"]);
+    assert_refused(&mut quantize(model, &model.join("tokenizer.json"), "w4"), 1, &["another kind"]);
+    assert_refused(&mut quantize(model, &model.join("m.gguf"), "q4_0"), 2, &["m.offload"]);
     assert_refused(&mut quantize(model, &model.join("no/such"), "w4"), 1, &["no/such"]);
     assert_refused(&mut quantize(model.join("config.json"), &out, "w4"), 1, &["no weights"]);
     json_of(&mut quantize(model, &out, "w8"));

@@ -107,7 +107,7 @@ impl Picture {
 }
 
 /// The roughest origin of the rates of the devices in use.
-pub fn origin(plan: &Plan) -> Origin {
+fn origin(plan: &Plan) -> Origin {
     let used = plan.devices().filter(|id| plan.homes.contains(id)).map(|id| plan.hardware[id].rates.origin);
     used.min_by_key(|&origin| origin as u8).unwrap_or_default()
 }
