@@ -106,10 +106,10 @@ impl Repository {
         }
     }
 
-    /// Makes the folder for blobs, and checks that its disk has room for the rest of `entries`.
-    pub fn check_room<'a>(&self, entries: impl Iterator<Item = (&'a str, &'a Entry)>) -> Result<(), HubError> {
-        let needed =
-            entries.map(|(name, entry)| entry.size - self.bytes_on_disk(name, entry)).fold(0, u64::saturating_add);
+    /// Makes the folder for blobs, and checks that its disk has room for the rest of the listed files `names`.
+    pub fn check_room(&self, listing: &Listing, names: &[String]) -> Result<(), HubError> {
+        let rest = |name: &String| listing.files[name].size - self.bytes_on_disk(name, &listing.files[name]);
+        let needed = names.iter().map(rest).fold(0, u64::saturating_add);
         let blobs = self.folder.join("blobs");
         let free = fs::create_dir_all(&blobs).and_then(|()| fs4::available_space(&blobs));
         match free.map_err(HubError::at(&blobs))? {

@@ -8,6 +8,7 @@ mod listing;
 mod select;
 mod settings;
 mod shards;
+mod source;
 mod transfer;
 
 use std::ffi::OsString;
@@ -20,9 +21,9 @@ pub(crate) use shards::Shards;
 
 use cache::Repository;
 use client::Client;
-use listing::{Entry, Listing};
 use select::Selection;
 use settings::Settings;
+use source::Source;
 
 /// Which of a model's files to fetch.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -42,6 +43,14 @@ pub struct Progress<'a> {
     pub done: u64,
     /// The size of those files together.
     pub total: u64,
+}
+
+/// Where a model's files are.
+enum Found<'a> {
+    /// All are in the cache, and this is what to open.
+    Cached(PathBuf),
+    /// Some are only on the hub.
+    Listed(Box<Source<'a>>, Selection),
 }
 
 /// A model hub and the local cache of it.
@@ -64,48 +73,35 @@ impl Hub {
     ///
     /// When it lacks nothing, the network is not touched and `progress` is not called.
     pub fn fetch(&self, id: &ModelId, want: Want, progress: &mut dyn FnMut(Progress)) -> Result<PathBuf, HubError> {
-        let repository = Repository::new(&self.settings.cache, id);
-        let (client, listing, selection) = match cached(&repository, id, want) {
-            Ok(path) => return Ok(path),
-            Err(lacking) => self.select(&repository, id, want, lacking)?,
-        };
-        download(&client, &repository, &listing, &selection.files, progress)?;
-        repository.publish(&listing)?;
-        Ok(selection.path_in(repository.snapshot(&listing)))
+        match self.find(id, want)? {
+            Found::Cached(path) => Ok(path),
+            Found::Listed(source, selection) => complete(&source, &selection, progress),
+        }
     }
 
     /// The model as the cache has it, or else with weight files that are fetched only when asked for.
     pub(crate) fn shards<'a>(&'a self, id: &'a ModelId) -> Result<Shards<'a>, HubError> {
-        let repository = Repository::new(&self.settings.cache, id);
-        let (client, listing, selection) = match cached(&repository, id, Want::Everything) {
-            Ok(path) => return Ok(Shards::at_hand(path)),
-            Err(lacking) => self.select(&repository, id, Want::Everything, lacking)?,
-        };
-        Shards::start(client, repository, listing, &selection, "converting")
+        match self.find(id, Want::Everything)? {
+            Found::Cached(path) => Ok(Shards::at_hand(path)),
+            Found::Listed(source, selection) => Shards::start(*source, &selection, "converting"),
+        }
     }
 
     /// Enough of a model to plan it: its small files, or the headers of its GGUF files.
     pub(crate) fn outline<'a>(&'a self, id: &'a ModelId) -> Result<Shards<'a>, HubError> {
-        let repository = Repository::new(&self.settings.cache, id);
-        let (client, listing, selection) = match cached(&repository, id, Want::SmallFiles) {
-            Ok(path) => return Ok(Shards::at_hand(path)),
-            Err(lacking) => self.select(&repository, id, Want::SmallFiles, lacking)?,
-        };
-        if selection.is_gguf {
-            return Shards::start(client, repository, listing, &selection, "planning");
+        match self.find(id, Want::SmallFiles)? {
+            Found::Cached(path) => Ok(Shards::at_hand(path)),
+            Found::Listed(source, selection) if selection.is_gguf => Shards::start(*source, &selection, "planning"),
+            Found::Listed(source, selection) => complete(&source, &selection, &mut |_| ()).map(Shards::at_hand),
         }
-        download(&client, &repository, &listing, &selection.files, &mut |_| ())?;
-        repository.publish(&listing)?;
-        Ok(Shards::at_hand(repository.snapshot(&listing)))
     }
 
     /// The size of the files that [`Hub::fetch`] would have to download to run the model.
     pub(crate) fn missing_bytes(&self, id: &ModelId) -> Result<u64, HubError> {
-        let repository = Repository::new(&self.settings.cache, id);
-        let Err(lacking) = cached(&repository, id, Want::Everything) else { return Ok(0) };
-        let (_, listing, mut selection) = self.select(&repository, id, Want::Everything, lacking)?;
-        selection.files.retain(|name| !repository.holds(&listing, name));
-        Ok(listing.bytes_of(&selection.files))
+        Ok(match self.find(id, Want::Everything)? {
+            Found::Cached(_) => 0,
+            Found::Listed(source, selection) => source.listing.bytes_of(&source.missing(&selection.files)),
+        })
     }
 
     /// The tag and the size of each model of a GGUF repository. There are none for an id with a tag, or offline.
@@ -120,24 +116,20 @@ impl Hub {
         }
     }
 
-    /// Asks the hub which files make up a model that the cache is `lacking` some of.
-    fn select<'a>(
-        &'a self,
-        repository: &Repository,
-        id: &'a ModelId,
-        want: Want,
-        lacking: String,
-    ) -> Result<(Client<'a>, Listing, Selection), HubError> {
-        if self.settings.offline {
-            return Err(HubError::Offline { id: id.to_string(), lacking });
-        }
-        let client = Client::new(&self.settings, id)?;
-        let listing = client.list()?;
-        let selection = Selection::new(&listing, id, want, |index| {
-            download(&client, repository, &listing, &[index.to_owned()], &mut |_| ())?;
-            Ok(repository.snapshot(&listing).join(index))
+    /// Asks the hub which files make up the model, unless the cache has them all.
+    fn find<'a>(&'a self, id: &'a ModelId, want: Want) -> Result<Found<'a>, HubError> {
+        let repository = Repository::new(&self.settings.cache, id);
+        let client = match cached(&repository, id, want) {
+            Ok(path) => return Ok(Found::Cached(path)),
+            Err(lacking) if self.settings.offline => return Err(HubError::Offline { id: id.to_string(), lacking }),
+            Err(_) => Client::new(&self.settings, id)?,
+        };
+        let source = Source { listing: client.list()?, client, repository };
+        let selection = Selection::new(&source.listing, id, want, |index| {
+            source.download(&[index.to_owned()], &mut |_| ())?;
+            Ok(source.repository.snapshot(&source.listing).join(index))
         })?;
-        Ok((client, listing, selection))
+        Ok(Found::Listed(Box::new(source), selection))
     }
 }
 
@@ -153,30 +145,9 @@ fn cached(repository: &Repository, id: &ModelId, want: Want) -> Result<PathBuf, 
     }
 }
 
-fn download(
-    client: &Client,
-    repository: &Repository,
-    listing: &Listing,
-    names: &[String],
-    progress: &mut dyn FnMut(Progress),
-) -> Result<(), HubError> {
-    let missing: Vec<(&String, &Entry)> =
-        names.iter().filter(|name| !repository.holds(listing, name)).map(|name| (name, &listing.files[name])).collect();
-    let total = missing.iter().map(|(_, entry)| entry.size).fold(0, u64::saturating_add);
-    repository.check_room(missing.iter().map(|&(name, entry)| (name.as_str(), entry)))?;
-
-    let mut finished = 0;
-    for (file, entry) in missing {
-        let mut report = |done| progress(Progress { file, done: finished + done, total });
-        report(repository.bytes_on_disk(file, entry));
-        let _lock = repository.lock(entry)?;
-        // Whoever held the lock may have fetched this very file.
-        if !repository.has_blob(file, entry) {
-            transfer::fetch_blob(client, repository, &listing.commit, file, entry, &mut report)?;
-        }
-        repository.link(listing, file)?;
-        report(entry.size);
-        finished += entry.size;
-    }
-    Ok(())
+/// Downloads the rest of a model, makes its commit the one in use, and returns what to open.
+fn complete(source: &Source, selection: &Selection, progress: &mut dyn FnMut(Progress)) -> Result<PathBuf, HubError> {
+    source.download(&selection.files, progress)?;
+    source.repository.publish(&source.listing)?;
+    Ok(selection.path_in(source.repository.snapshot(&source.listing)))
 }

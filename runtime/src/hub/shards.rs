@@ -7,11 +7,10 @@ use std::fs::{self, File};
 use std::io::{self, Read, Write};
 use std::path::{Path, PathBuf};
 
-use super::cache::{Repository, Scratch, create_parent};
-use super::client::Client;
-use super::listing::Listing;
+use super::cache::{Scratch, create_parent};
 use super::select::{Selection, is_weights};
-use super::{HubError, Progress, download, transfer};
+use super::source::Source;
+use super::{HubError, Progress, transfer};
 use crate::checkpoint::gguf::lacks_header;
 
 /// With the largest vocabularies, a GGUF header has about 15 MB.
@@ -26,9 +25,7 @@ pub(crate) struct Shards<'a> {
 }
 
 struct Remote<'a> {
-    client: Client<'a>,
-    repository: Repository,
-    listing: Listing,
+    source: Source<'a>,
     scratch: Scratch,
     /// The weight files that are a header and a hole, and those that are whole.
     hollow: BTreeSet<String>,
@@ -42,25 +39,19 @@ impl<'a> Shards<'a> {
     }
 
     /// Fetches the small files, and the header of each of the others.
-    pub(super) fn start(
-        client: Client<'a>,
-        repository: Repository,
-        listing: Listing,
-        selection: &Selection,
-        job: &str,
-    ) -> Result<Self, HubError> {
+    pub(super) fn start(source: Source<'a>, selection: &Selection, job: &str) -> Result<Self, HubError> {
         let (weights, small): (Vec<_>, Vec<_>) = selection.files.iter().cloned().partition(|name| is_weights(name));
-        download(&client, &repository, &listing, &small, &mut |_| ())?;
-        let scratch = repository.scratch(job)?;
+        source.download(&small, &mut |_| ())?;
+        let (snapshot, scratch) = (source.repository.snapshot(&source.listing), source.repository.scratch(job)?);
         let (hollow, held) = (weights.into_iter().collect(), BTreeSet::new());
-        let remote = Remote { client, repository, listing, scratch, hollow, held };
+        let remote = Remote { source, scratch, hollow, held };
         for name in &selection.files {
             let path = remote.scratch.folder.join(name);
             create_parent(&path)?;
             if is_weights(name) {
                 remote.fetch_head(name, &path)?;
             } else {
-                fs::copy(remote.repository.snapshot(&remote.listing).join(name), &path).map_err(HubError::at(&path))?;
+                fs::copy(snapshot.join(name), &path).map_err(HubError::at(&path))?;
             }
         }
         Ok(Shards { path: selection.path_in(remote.scratch.folder.clone()), remote: Some(remote) })
@@ -106,8 +97,9 @@ impl Remote<'_> {
     }
 
     fn fetch_head(&self, name: &str, path: &Path) -> Result<(), HubError> {
-        let size = self.listing.files[name].size;
-        let mut body = self.client.open(&self.listing.commit, name, 0)?.0.into_reader().take(size);
+        let Source { client, listing, .. } = &self.source;
+        let size = listing.files[name].size;
+        let mut body = client.open(&listing.commit, name, 0)?.0.into_reader().take(size);
         let mut head = Vec::new();
         let mut read = || -> io::Result<()> {
             (&mut body).take(8).read_to_end(&mut head)?;
@@ -132,13 +124,14 @@ impl Remote<'_> {
 
     /// A file that the cache had stays there.
     fn fetch_whole(&self, name: &str, progress: &mut dyn FnMut(Progress)) -> Result<(), HubError> {
-        let (repository, entry, path) = (&self.repository, &self.listing.files[name], self.scratch.folder.join(name));
+        let Source { repository, listing, .. } = &self.source;
+        let (entry, path) = (&listing.files[name], self.scratch.folder.join(name));
         let _lock = repository.lock(entry)?;
         let was_cached = repository.has_blob(name, entry);
         if !was_cached {
-            repository.check_room([(name, entry)].into_iter())?;
+            repository.check_room(listing, &[name.to_owned()])?;
             let mut report = |done| progress(Progress { file: name, done, total: entry.size });
-            transfer::fetch_blob(&self.client, repository, &self.listing.commit, name, entry, &mut report)?;
+            transfer::fetch_blob(&self.source, name, &mut report)?;
         }
         let blob = repository.blob(entry);
         let bring = |()| if was_cached { fs::hard_link(&blob, &path) } else { fs::rename(&blob, &path) };

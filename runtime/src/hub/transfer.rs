@@ -9,9 +9,8 @@ use sha1::Sha1;
 use sha2::{Digest, Sha256};
 
 use super::HubError;
-use super::cache::Repository;
-use super::client::Client;
 use super::listing::Entry;
+use super::source::Source;
 use crate::Draft;
 
 const CHUNK_BYTES: usize = 1 << 20;
@@ -19,19 +18,13 @@ const CHUNK_BYTES: usize = 1 << 20;
 const PAUSES: [Duration; 2] = [Duration::from_millis(250), Duration::from_secs(1)];
 
 /// The caller holds the blob's lock. `report` is told how many bytes are on disk.
-pub(super) fn fetch_blob(
-    client: &Client,
-    repository: &Repository,
-    commit: &str,
-    name: &str,
-    entry: &Entry,
-    report: &mut dyn FnMut(u64),
-) -> Result<(), HubError> {
-    let blob = repository.blob(entry);
+pub(super) fn fetch_blob(source: &Source, name: &str, report: &mut dyn FnMut(u64)) -> Result<(), HubError> {
+    let entry = &source.listing.files[name];
+    let blob = source.repository.blob(entry);
     let mut partial = Partial::open(Draft::resume(&blob)?, entry)?;
     // What an earlier attempt left may be damaged, as after a power cut. That earns a second try, from the start.
     for _ in 0..=usize::from(partial.len > 0) {
-        partial.complete(client, commit, name, report)?;
+        partial.complete(source, name, report)?;
         if partial.checksum.in_hexadecimal().eq_ignore_ascii_case(entry.checksum()) && partial.len == entry.size {
             return Ok(partial.draft.finish()?);
         }
@@ -72,16 +65,10 @@ impl<'a> Partial<'a> {
     }
 
     /// Fetches the rest, for as long as attempts get further.
-    fn complete(
-        &mut self,
-        client: &Client,
-        commit: &str,
-        name: &str,
-        report: &mut dyn FnMut(u64),
-    ) -> Result<(), HubError> {
+    fn complete(&mut self, source: &Source, name: &str, report: &mut dyn FnMut(u64)) -> Result<(), HubError> {
         let (size, mut furthest, mut pauses) = (self.entry.size, self.len, PAUSES.iter());
         while self.len < size {
-            let cause = match client.open(commit, name, self.len) {
+            let cause = match source.client.open(&source.listing.commit, name, self.len) {
                 Ok((body, start)) => self.receive(body.into_reader(), start, report)?,
                 Err(HubError::Unreachable { cause, .. }) => cause,
                 Err(error @ HubError::Status { status: 429 | 500.., .. }) => error.to_string(),

@@ -1,0 +1,40 @@
+//! One commit of a repository on the hub, from which files come into the cache.
+
+use super::cache::Repository;
+use super::client::Client;
+use super::listing::Listing;
+use super::{HubError, Progress, transfer};
+
+pub(super) struct Source<'a> {
+    pub client: Client<'a>,
+    pub repository: Repository,
+    pub listing: Listing,
+}
+
+impl Source<'_> {
+    /// Those of the listed files `names` that the cache lacks.
+    pub fn missing(&self, names: &[String]) -> Vec<String> {
+        names.iter().filter(|name| !self.repository.holds(&self.listing, name)).cloned().collect()
+    }
+
+    /// Brings the listed files `names` into the commit's snapshot.
+    pub fn download(&self, names: &[String], progress: &mut dyn FnMut(Progress)) -> Result<(), HubError> {
+        let (Source { repository, listing, .. }, missing) = (self, self.missing(names));
+        repository.check_room(listing, &missing)?;
+        let (mut finished, total) = (0, listing.bytes_of(&missing));
+        for file in &missing {
+            let entry = &listing.files[file];
+            let mut report = |done| progress(Progress { file, done: finished + done, total });
+            report(repository.bytes_on_disk(file, entry));
+            let _lock = repository.lock(entry)?;
+            // Whoever held the lock may have fetched this very file.
+            if !repository.has_blob(file, entry) {
+                transfer::fetch_blob(self, file, &mut report)?;
+            }
+            repository.link(listing, file)?;
+            report(entry.size);
+            finished += entry.size;
+        }
+        Ok(())
+    }
+}
