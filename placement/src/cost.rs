@@ -3,7 +3,9 @@
 use offload_kernels::{KvShape, PAGE_TOKENS, Phase};
 
 use crate::{
-    Device, DeviceId, Gated, Limits, Node, NodeId, Op, Plan, Rates, Rows, Segment, TensorId, Tier, ValueId, slot_bytes,
+    Device, DeviceId, Gated, Limits, NodeId, Op, Plan, Rates, Rows, Segment, TensorId, Tier, ValueId,
+    choices::{served_share, woken_share},
+    slot_bytes,
 };
 
 /// What one batch asks of the model.
@@ -146,7 +148,7 @@ impl Plan {
     pub(crate) fn node_seconds(&self, id: NodeId, on: DeviceId, load: &Load) -> f64 {
         match &self.hardware[on] {
             Device { tier: Tier::Npu, .. } => self.npu_seconds(id, on, load),
-            device => self.work(&self.graph[id], on, load).seconds(device).max(self.contended_seconds(id, load)),
+            device => self.work(id, on, load).seconds(device).max(self.contended_seconds(id, load)),
         }
     }
 
@@ -164,9 +166,10 @@ impl Plan {
             return 0.0;
         }
         let unused = 1.0 - load.position / (self.limits.kv_pages() * PAGE_TOKENS) as f64;
-        let missed = segment.nodes.iter().filter_map(|&id| {
-            let share = self.disk.missed_share(&self.graph, id, load.phase, unused)?;
-            Some(share * self.work(&self.graph[id], segment.device, load).bytes)
+        let missed = segment.nodes.iter().filter(|id| self.disk.block_of.contains_key(id)).map(|&id| {
+            let above = if let Op::Experts(gated) = self.graph[id].op { self.cached_share(gated) } else { None };
+            let share = self.disk.missed_share(&self.graph, id, load.phase, [unused, above.unwrap_or(0.0)]);
+            share * self.work(id, segment.device, load).bytes
         });
         missed.fold(0.0, |all, bytes| all + bytes) / self.hardware[DeviceId::HOST].rates.disk_bytes_per_s
     }
@@ -175,40 +178,33 @@ impl Plan {
         4.0 * self.graph[value].width as f64 * load.rows_of(self.graph[value].rows)
     }
 
+    /// The share of a block's experts that the GPU has room for, if it caches any.
+    fn cached_share(&self, gated: Gated) -> Option<f64> {
+        Some(self.cache.slots_of(gated)? as f64 / self.graph[gated.gate].matrices as f64)
+    }
+
     /// The share of a block's choices that the GPU has cached, and the share that it streams.
     fn gpu_shares(&self, gated: Gated, load: &Load, rows: f64, used: f64) -> Option<[f64; 2]> {
-        let room = self.cache.slots_of(gated)? as f64 / self.graph[gated.gate].matrices as f64;
+        let cached = served_share(load.phase, self.cached_share(gated)?);
         if load.phase == Phase::Decode {
-            // Text favours some experts: room for a quarter of them serves about half of the choices.
-            return Some([room.sqrt(), 0.0]);
+            return Some([cached, 0.0]);
         }
         let gpu = self.devices().find(|&id| self.hardware[id].tier == Tier::Gpu)?;
-        Some([room, (1.0 - room) * self.streamed_share(gated, gpu, rows, used)])
+        Some([cached, (1.0 - cached) * self.streamed_share(gated, gpu, rows, used)])
     }
 
     /// The bytes of weights and KV cache that a segment is expected to read, apart from blocks of cached experts.
     pub fn segment_bytes(&self, segment: &Segment, load: &Load) -> f64 {
-        let nodes = segment.nodes.iter().map(|&node| &self.graph[node]);
-        let reads = |op: &Op| {
-            !matches!(
-                op,
-                Op::Embed { .. }
-                    | Op::Norm(_)
-                    | Op::Split { .. }
-                    | Op::Gate
-                    | Op::Claim(_)
-                    | Op::Add { .. }
-                    | Op::KeepWanted
-            )
+        let is_counted = |id: &&NodeId| match self.graph[**id].op {
+            Op::Experts(gated) => self.cache.slots_of(gated).is_none(),
+            Op::Linear { .. } | Op::HeadLinear { .. } | Op::Route { .. } | Op::Ffn(_) => true,
+            ref op => op.attends(),
         };
-        let counted = |op: &Op| !matches!(*op, Op::Experts(gated) if self.cache.slots_of(gated).is_some());
-        nodes
-            .filter(|node| reads(&node.op) && counted(&node.op))
-            .map(|node| self.work(node, segment.device, load).bytes)
-            .sum()
+        segment.nodes.iter().filter(is_counted).map(|&id| self.work(id, segment.device, load).bytes).sum()
     }
 
-    fn work(&self, node: &Node, device: DeviceId, load: &Load) -> Work {
+    fn work(&self, id: NodeId, device: DeviceId, load: &Load) -> Work {
+        let node = &self.graph[id];
         let rows = load.rows_of(self.graph[node.outputs[0]].rows);
         let mut work = Work::default();
         if rows == 0.0 {
@@ -242,9 +238,8 @@ impl Plan {
             Op::Route { router, .. } => multiply(*router, 1.0, rows),
             Op::Ffn(gated) => gated.tensors().into_iter().for_each(|tensor| multiply(tensor, 1.0, rows)),
             Op::Experts(gated) => {
-                let (experts, used) = (self.graph[gated.gate].matrices as f64, self.graph.experts_multiplied(node));
-                // The expected number of experts that at least one row chooses.
-                let woken = experts * (1.0 - (1.0 - used / experts).powf(rows));
+                let (experts, used) = (self.graph[gated.gate].matrices as f64, self.graph.experts_multiplied(id));
+                let woken = experts * woken_share(experts, used, rows);
                 let (share, streamed) = match self.gpu_shares(*gated, load, rows, used) {
                     None => (self.matrices_on(device, gated.gate).len() as f64 / experts, 0.0),
                     Some([cached, streamed]) if device == DeviceId::HOST => (1.0 - cached - streamed, 0.0),

@@ -6,7 +6,7 @@ use std::collections::BTreeMap;
 
 use offload_kernels::Phase;
 
-use crate::{Graph, NodeId, Op, TensorId, ValueId};
+use crate::{Graph, NodeId, Op, TensorId, choices::served_share};
 
 /// The host's matrices that are read when they are needed.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -58,15 +58,11 @@ pub struct Lookahead {
 
 impl Lookahead {
     pub(crate) fn between(graph: &Graph, experts: NodeId, next: NodeId) -> Option<Lookahead> {
-        let maker = |value: ValueId| graph.nodes.iter().position(|node| node.outputs.contains(&value)).map(NodeId);
-        let norm_of = |reader: NodeId| match graph[maker(graph[reader].inputs[0])?].op {
+        let norm_of = |reader: NodeId| match graph[graph.maker(reader, 0)].op {
             Op::Norm(norm) => Some(norm.weight),
             _ => None,
         };
-        let mut route = maker(graph[next].inputs[1])?;
-        if matches!(graph[route].op, Op::Claim(_)) {
-            route = maker(graph[route].inputs[0])?;
-        }
+        let route = graph.chooser(next);
         let norms = [norm_of(experts)?, norm_of(route)?];
         (graph[norms[0]].columns == graph[norms[1]].columns).then_some(Lookahead { route, norms })
     }
@@ -111,17 +107,17 @@ impl Disk {
         (!shares.is_empty()).then(|| shares.iter().sum::<f64>() / shares.len() as f64)
     }
 
-    /// The share of a node's weights that is expected to come from disk, with a share of the KV cache `unused`.
-    pub(crate) fn missed_share(&self, graph: &Graph, node: NodeId, phase: Phase, unused: f64) -> Option<f64> {
-        let block = &self.blocks[*self.block_of.get(&node)?];
+    /// For a node of one of the blocks, the share of its reads that is expected to go to disk. A share of the KV cache
+    /// is `unused`, and a GPU has room for the share `above` of the node's experts.
+    pub(crate) fn missed_share(&self, graph: &Graph, node: NodeId, phase: Phase, [unused, above]: [f64; 2]) -> f64 {
+        let block = &self.blocks[self.block_of[&node]];
         let room = self.pools[block.pool].room(unused);
-        Some(match phase {
+        if !block.is_routed(graph) {
             // Layers come round in order, so each is gone before its next turn.
-            _ if !block.is_routed(graph) && room < 1.0 => 1.0,
-            // Text favours some experts: room for a quarter of them serves about half of the choices.
-            Phase::Decode => 1.0 - room.sqrt(),
-            Phase::Prefill => 1.0 - room,
-        })
+            return if room < 1.0 { 1.0 } else { 0.0 };
+        }
+        // The GPU has the most used experts, so RAM holds the next most.
+        (1.0 - served_share(phase, above + room)) / (1.0 - served_share(phase, above))
     }
 }
 

@@ -3,12 +3,11 @@
 use crate::{
     DeviceId, Disk, Graph, Limits, Node, NodeId, Op, Plan, PlanError, Pool, Role, TensorId, Tier,
     disk::{Block, Lookahead, SlotPool},
+    search::longer_batches,
 };
 
 /// One layer is multiplied while the next is read.
 const LAYER_SLOTS: usize = 2;
-/// Reading costs the same for any number of rows, so it makes longer batches worth their memory.
-const BATCH_ROWS: [usize; 2] = [2048, 1024];
 /// The cache fills whatever it is given, so a thirty-second of the budget, up to this, is left to the program itself.
 const MOST_RESERVED_BYTES: u64 = 128 << 20;
 
@@ -59,27 +58,23 @@ pub(crate) fn check_disk_pins(graph: &Graph, limits: &Limits) -> Result<(), Plan
 impl Plan {
     /// The plan with what is pinned to disk, and what the host has no room for, on disk. It may still not fit.
     pub(crate) fn spilled(self) -> Plan {
-        let is_short = self.shortfall(0) > 0;
-        if !is_short && self.limits.pins.iter().all(|pin| pin.tier != Tier::Disk) {
+        let shortfall = self.shortfall(0);
+        if shortfall == 0 && self.limits.pins.iter().all(|pin| pin.tier != Tier::Disk) {
             return self;
         }
         let plain = self.clone().with_disk();
         // An NPU's buffers and shares were made for the usual length.
-        let usual = self.limits.batch_rows == Limits::USUAL_BATCH_ROWS && self.npu_device().is_none();
-        let longer = BATCH_ROWS.into_iter().filter(|_| usual && self.limits.context > self.limits.batch_rows);
-        let longer = longer.map(|rows| {
-            let limits = Limits { batch_rows: rows.min(self.limits.context), ..self.limits.clone() };
-            let Plan { graph, hardware, homes, cache, .. } = self.clone();
-            Plan::unchecked(graph, hardware, limits, homes, cache).with_disk()
+        let longer = longer_batches(&self.limits).filter(|_| plain.disk.is_used() && self.npu_device().is_none());
+        let longer = longer.map(|limits| {
+            Plan::unchecked(self.graph.clone(), self.hardware.clone(), limits, self.homes.clone(), self.cache.clone())
         });
         let scratch = |plan: &Plan| plan.memory(DeviceId::HOST).scratch_bytes;
-        let affordable = |longer: &Plan| {
-            scratch(longer).saturating_sub(scratch(&plain)) <= self.allowance_bytes(DeviceId::HOST) / 32
-                && longer.devices().all(|device| longer.check(device).is_ok())
-        };
-        let spilled = { longer }.find(|longer| plain.disk.is_used() && affordable(longer)).unwrap_or(plain);
+        let most_scratch = scratch(&plain) + self.allowance_bytes(DeviceId::HOST) / 32;
+        let longer = longer.filter(|longer| scratch(longer) <= most_scratch).map(Plan::with_disk);
+        let longer = { longer }.find(|longer| longer.devices().all(|device| longer.check(device).is_ok()));
+        let spilled = longer.unwrap_or(plain);
         // Slots are whole sectors, so a tiny model can grow on disk.
-        if spilled.shortfall(0) > self.shortfall(0) && is_short { self } else { spilled }
+        if shortfall > 0 && spilled.shortfall(0) > shortfall { self } else { spilled }
     }
 
     fn shortfall(&self, reserved_bytes: u64) -> u64 {

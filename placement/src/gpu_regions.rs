@@ -107,7 +107,7 @@ pub fn table_stride(plan: &Plan) -> usize {
 
 /// The size of each region on `device`, a multiple of [`ALIGNMENT`].
 pub fn gpu_regions(plan: &Plan, device: DeviceId) -> BTreeMap<Region, usize> {
-    let mut regions = Regions { plan, device, sizes: BTreeMap::new() };
+    let mut regions = Regions { plan, device, table_stride: table_stride(plan), sizes: BTreeMap::new() };
     plan.nodes_on(device).for_each(|(id, node)| regions.add_node(id, node));
     regions.need_per_lane(Region::Arena, plan.schedule.arenas[device.0].bytes);
     regions.sizes
@@ -116,6 +116,7 @@ pub fn gpu_regions(plan: &Plan, device: DeviceId) -> BTreeMap<Region, usize> {
 struct Regions<'a> {
     plan: &'a Plan,
     device: DeviceId,
+    table_stride: usize,
     sizes: BTreeMap<Region, usize>,
 }
 
@@ -240,11 +241,11 @@ impl Regions<'_> {
         for tensor in gated.tensors() {
             self.need(Region::Slots(tensor), slots * graph[tensor].gpu_bytes(graph[tensor].rows));
         }
-        self.need(Region::SlotTables, plan.cache.slots.len() * table_stride(plan));
+        self.need(Region::SlotTables, plan.cache.slots.len() * self.table_stride);
         let wave_slots = plan.cache.wave_slots(graph, gated);
         if wave_slots > 0 {
             (0..ExpertCache::WAVES).for_each(|wave| self.need(Region::Wave(wave), plan.cache.wave_bytes));
-            self.need(Region::StreamTables, experts.div_ceil(wave_slots) * table_stride(plan));
+            self.need(Region::StreamTables, experts.div_ceil(wave_slots) * self.table_stride);
         }
     }
 }

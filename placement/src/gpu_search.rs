@@ -5,13 +5,12 @@ use crate::{
     DeviceId, ExpertCache, Gated, Graph, Hardware, Limits, Load, NodeId, Op, Plan, Rows,
     gpu_support::gpu_runs,
     knapsack::{Choices, Item, KINDS},
+    search::{dealt, largest, longer_batches},
     slot_bytes,
 };
 
 /// A streaming buffer holds about this much: enough to hide its launches, and to keep every upload thread busy.
 const WAVE_BYTES: usize = 48 << 20;
-/// Streaming costs the same for any number of rows, so it makes longer batches worth their memory.
-const STREAMED_BATCH_ROWS: [usize; 2] = [2048, 1024];
 
 /// In the order in which they get a GPU's memory.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -57,12 +56,6 @@ fn blocks(graph: &Graph) -> Vec<Block> {
     let may_move = |id: &NodeId| matches!(graph[*id].op, Op::Route { .. }) || gpu_runs(graph, &graph[*id]).is_ok();
     blocks.retain(|block| block.nodes.iter().all(may_move));
     blocks
-}
-
-/// The largest count up to `most` that passes, given that larger ones need more. Zero if none does.
-pub(crate) fn largest(most: usize, passes: impl Fn(usize) -> bool) -> usize {
-    let counts: Vec<usize> = (1..most).collect();
-    if most == 0 || passes(most) { most } else { counts.partition_point(|&count| passes(count)) }
 }
 
 /// A placement under construction.
@@ -195,7 +188,7 @@ impl<'a> Filling<'a> {
     fn with_slots(&self, blocks: &[(NodeId, Gated)], total: usize) -> Self {
         let mut more = self.clone();
         for (index, &(id, gated)) in blocks.iter().enumerate() {
-            match (total + blocks.len() - 1 - index) / blocks.len() {
+            match dealt(total, index, blocks.len()) {
                 0 => {}
                 slots if slots >= self.graph[gated.gate].matrices => more.homes[id.0] = self.gpu,
                 slots => _ = more.cache.slots.insert(gated.gate, slots),
@@ -215,11 +208,7 @@ impl<'a> Filling<'a> {
         self.cache.wave_bytes = expert * (WAVE_BYTES / expert).clamp(1, experts).min(affordable);
 
         let scratch = |filling: &Self| filling.with_slots(&blocks, blocks.len()).plan().memory(self.gpu).scratch_bytes;
-        let longer = STREAMED_BATCH_ROWS.into_iter().filter(|_| self.limits.batch_rows == Limits::USUAL_BATCH_ROWS);
-        let longer = longer.map(|rows| {
-            let batch_rows = rows.min(self.limits.context).max(self.limits.batch_rows);
-            Filling { limits: Limits { batch_rows, ..self.limits.clone() }, ..self.clone() }
-        });
+        let longer = longer_batches(&self.limits).map(|limits| Filling { limits, ..self.clone() });
         let longer = longer.filter(|longer| scratch(longer).saturating_sub(scratch(&self)) <= spare / 8);
         let pays = |filling: &Self| filling.with_slots(&blocks, blocks.len()).plan().streams(first, self.gpu);
         let streaming = longer.chain([self.clone()]).find(pays);

@@ -255,19 +255,26 @@ impl Graph {
         self.nodes.iter().map(|node| node.op.state_bytes()).sum()
     }
 
+    /// The node that makes one of `reader`'s inputs. It is seldom far back.
+    pub(crate) fn maker(&self, reader: NodeId, input: usize) -> NodeId {
+        let value = self[reader].inputs[input];
+        let earlier = self.nodes[..reader.0].iter().rposition(|node| node.outputs.contains(&value));
+        NodeId(earlier.expect("every node follows those it reads"))
+    }
+
+    /// The node that chooses for an [`Op::Experts`] node, past any claim.
+    pub(crate) fn chooser(&self, experts: NodeId) -> NodeId {
+        let maker = self.maker(experts, 1);
+        if matches!(self[maker].op, Op::Claim(_)) { self.maker(maker, 0) } else { maker }
+    }
+
     /// How many of a row's choices an [`Op::Experts`] node multiplies, on average: identities take their share.
-    pub fn experts_multiplied(&self, node: &Node) -> f64 {
-        let (mut choices, mut share) = (node.inputs[1], 1.0);
-        for maker in self.nodes.iter().rev() {
-            match maker.op {
-                Op::Claim(_) if maker.outputs.contains(&choices) => choices = maker.inputs[0],
-                Op::Route { routing, .. } if maker.outputs[0] == choices => {
-                    share = routing.stored_experts() as f64 / routing.experts as f64
-                }
-                _ => {}
-            }
-        }
-        share * self.experts_used(node) as f64
+    pub(crate) fn experts_multiplied(&self, experts: NodeId) -> f64 {
+        let share = match self[self.chooser(experts)].op {
+            Op::Route { routing, .. } => routing.stored_experts() as f64 / routing.experts as f64,
+            _ => 1.0,
+        };
+        share * self.experts_used(&self[experts]) as f64
     }
 
     /// How many experts each row of an [`Op::Experts`] node chooses.

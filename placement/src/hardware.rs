@@ -68,6 +68,8 @@ pub struct Link {
     pub latency_s: f64,
     /// The largest buffer that the device's API can allocate and bind. For an NPU, the size of an IOMMU domain.
     pub max_buffer_bytes: u64,
+    /// Whether the device's memory is part of the host's RAM, and so counts against the host's budget too.
+    pub shares_ram: bool,
 }
 
 /// One device, with the rates that our kernels reach on it.
@@ -103,6 +105,11 @@ impl Device {
     pub fn ops_per_s(&self, format: Format) -> f64 {
         let overall = if format.is_integer() { self.integer_ops_per_s } else { self.float_ops_per_s };
         self.rates.formats.get(&format).map_or(overall, |rates| 2.0 / rates.product_s)
+    }
+
+    /// Whether what it holds counts against the host's budget too.
+    pub fn borrows_ram(&self) -> bool {
+        self.link.is_some_and(|link| link.shares_ram)
     }
 
     fn is_plausible(&self) -> bool {

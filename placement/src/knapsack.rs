@@ -18,6 +18,9 @@ const NEAR_MISS: u64 = 8;
 const NEARLY: f64 = 0.97;
 const MOST_MOVES: usize = 24;
 
+/// A longer front is thinned out, which keeps the search linear in the number of blocks.
+const MOST_POINTS: usize = 256;
+
 /// A choice for the blocks so far.
 #[derive(Clone, Copy)]
 struct Point {
@@ -47,6 +50,22 @@ fn keep_unbeaten(points: &mut Vec<Point>) {
         best = if is_better { point.gain_s } else { best };
         is_better
     });
+    if points.len() > MOST_POINTS {
+        thin_out(points);
+    }
+}
+
+/// Drops every other choice, unless it lies above the line between its neighbours. The best for any price of memory stay.
+fn thin_out(points: &mut Vec<Point>) {
+    let stands_out = |[before, own, after]: [Point; 3]| {
+        let along = (own.bytes - before.bytes) as f64 / (after.bytes - before.bytes) as f64;
+        own.gain_s - before.gain_s > 1.001 * along * (after.gain_s - before.gain_s)
+    };
+    let stays = |&index: &usize| match points[index.saturating_sub(1)..] {
+        [before, own, after, ..] if index % 2 == 1 => stands_out([before, own, after]),
+        _ => true,
+    };
+    *points = (0..points.len()).filter(stays).map(|index| points[index]).collect();
 }
 
 impl<'a> Choices<'a> {
@@ -116,5 +135,25 @@ impl<'a> Choices<'a> {
         moves.sort_by(|a, b| b.0.total_cmp(&a.0));
         let moved = moves.into_iter().find(|(gain_s, blocks)| *gain_s > to_beat && excess(blocks) == 0);
         moved.or(fitting).map(|(_, blocks)| blocks)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Layers of two blocks, with room for a quarter of the second kind beside all of the first, which gains more.
+    #[test]
+    fn a_long_chain_takes_memory_in_proportion_and_loses_next_to_nothing() {
+        let links = [100, 1000].map(|layers| {
+            let layer = |_| [Item { gain_s: 3.0, bytes: 70, kind: 0 }, Item { gain_s: 5.0, bytes: 1010, kind: 1 }];
+            let items: Vec<Item> = (0..layers).flat_map(layer).collect();
+            let choices = Choices::new(&items, 0.0, layers * 70 + layers / 4 * 1010);
+            let links = choices.taken.len();
+            let gain_s: f64 = choices.best(|_| 0).unwrap().into_iter().map(|block| items[block].gain_s).sum();
+            assert!(gain_s >= 0.99 * 4.25 * layers as f64, "{gain_s} s of {layers} layers");
+            links as f64 / items.len() as f64
+        });
+        assert!(links.iter().all(|&each| each < 3.0 * MOST_POINTS as f64), "{links:?} for each block");
     }
 }

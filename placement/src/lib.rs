@@ -3,6 +3,7 @@
 //! Everything here is a pure function of plain data: no I/O, no threads and no model families.
 
 mod bottleneck;
+mod choices;
 mod cost;
 mod cpu_workspace;
 pub mod disk;

@@ -1,5 +1,7 @@
 //! What a plan takes of each device's memory. Backends allocate from the same functions.
 
+use std::collections::BTreeMap;
+
 use crate::{CpuWorkspace, DeviceId, Plan, Region, Tier, gpu_regions};
 
 /// Bytes of one device, by use.
@@ -19,7 +21,7 @@ impl Memory {
     pub(crate) fn of(plan: &Plan, device: DeviceId) -> Memory {
         match plan.hardware[device].tier {
             Tier::Cpu | Tier::Disk => Memory::of_cpu(plan, device),
-            Tier::Gpu => Memory::of_gpu(plan, device),
+            Tier::Gpu => Memory::of_regions(&gpu_regions(plan, device)),
             Tier::Npu => plan.npu.memory(plan, device),
         }
     }
@@ -37,9 +39,9 @@ impl Memory {
         }
     }
 
-    fn of_gpu(plan: &Plan, device: DeviceId) -> Memory {
+    pub(crate) fn of_regions(regions: &BTreeMap<Region, usize>) -> Memory {
         let mut memory = Memory::default();
-        for (region, bytes) in gpu_regions(plan, device) {
+        for (region, &bytes) in regions {
             let sum = match region {
                 Region::Matrix(_) | Region::Vector(_) | Region::Stack(_) => &mut memory.weight_bytes,
                 Region::Slots(_) => &mut memory.expert_cache_bytes,

@@ -1,6 +1,6 @@
 //! How long the RK3588's NPU should take. The figures are published measurements of one board with pinned clocks.
 
-use crate::{Bits, Device, DeviceId, Link, Load, NodeId, NpuNode, NpuShape, Op, Plan, Tier};
+use crate::{Bits, Device, DeviceId, Link, Load, NodeId, NpuNode, NpuShape, Op, Plan, Tier, choices::woken_share};
 
 /// One core's weight streaming.
 const CORE_BYTES_PER_S: f64 = 11.1e9;
@@ -28,7 +28,7 @@ impl Device {
             float_ops_per_s: 0.0,
             launch_s: 33e-6,
             // There is no bus: values are copied, and threads are woken.
-            link: Some(Link { bytes_per_s: 8e9, latency_s: 100e-6, max_buffer_bytes }),
+            link: Some(Link { bytes_per_s: 8e9, latency_s: 100e-6, max_buffer_bytes, shares_ram: true }),
             required: false,
             software: false,
             rates: Default::default(),
@@ -57,14 +57,14 @@ impl Plan {
     pub(crate) fn npu_seconds(&self, id: NodeId, npu: DeviceId, load: &Load) -> f64 {
         let node = &self.graph[id];
         let rows = load.rows_of(self.graph[node.outputs[0]].rows);
-        let Some(on_npu) = self.npu.nodes().find(|each| each.id == id && rows > 0.0) else { return 0.0 };
+        let Some(on_npu) = self.npu.node(id).filter(|_| rows > 0.0) else { return 0.0 };
         let NpuNode { stacks, matrices, expert_per_core, .. } = on_npu;
         let each = |rows: f64| -> f64 {
             stacks.iter().map(|stack| product_seconds(&self.hardware[npu], stack.shape, rows, on_npu.cores())).sum()
         };
         let Op::Experts(gated) = node.op else { return each(rows) };
-        let (experts, used) = (self.graph[gated.gate].matrices as f64, self.graph.experts_multiplied(node));
-        let awake = 1.0 - (1.0 - used / experts).powf(rows);
+        let (experts, used) = (self.graph[gated.gate].matrices as f64, self.graph.experts_multiplied(id));
+        let awake = woken_share(experts, used, rows);
         let woken = *matrices as f64 * awake;
         let turns = if *expert_per_core { (woken / NpuShape::CORES as f64).ceil().min(woken) } else { woken };
         (turns * each((rows * used / experts / awake).max(1.0))).max(self.contended_seconds(id, load))
@@ -77,8 +77,8 @@ impl Plan {
         if self.npu.share_of(gated.gate).is_none() {
             return 0.0;
         }
-        let (experts, used) = (self.graph[gated.gate].matrices as f64, self.graph.experts_multiplied(node));
-        let awake = 1.0 - (1.0 - used / experts).powf(load.rows_of(self.graph[node.outputs[0]].rows));
+        let (experts, used) = (self.graph[gated.gate].matrices as f64, self.graph.experts_multiplied(id));
+        let awake = woken_share(experts, used, load.rows_of(self.graph[node.outputs[0]].rows));
         gated.tensors().map(|tensor| awake * self.graph[tensor].bytes() as f64).iter().sum::<f64>() / SHARED_BYTES_PER_S
     }
 }

@@ -164,6 +164,10 @@ impl NpuLayout {
         self.domains.iter().flatten()
     }
 
+    pub(crate) fn node(&self, id: NodeId) -> Option<&NpuNode> {
+        self.domains.iter().find_map(|nodes| Some(&nodes[nodes.binary_search_by_key(&id, |node| node.id).ok()?]))
+    }
+
     pub(crate) fn memory(&self, plan: &Plan, device: DeviceId) -> Memory {
         let matrices = self.nodes().flat_map(|node| node.stacks.iter().map(|stack| (node.matrices, stack.shape)));
         let others = self.nodes().flat_map(|node| plan.graph[node.id].op.tensors()).map(|id| &plan.graph[id]);
@@ -214,11 +218,5 @@ impl Plan {
     /// The stored size of [`Plan::matrices_on`].
     pub fn bytes_on(&self, device: DeviceId, tensor: TensorId) -> u64 {
         self.graph[tensor].bytes() / self.graph[tensor].matrices as u64 * self.matrices_on(device, tensor).len() as u64
-    }
-
-    /// What a device's own part may take. The NPU's memory comes out of the host's.
-    pub fn allowance_bytes(&self, device: DeviceId) -> u64 {
-        let npu = self.npu_device().filter(|_| device == DeviceId::HOST);
-        self.hardware[device].budget_bytes.saturating_sub(npu.map_or(0, |npu| self.memory(npu).total_bytes()))
     }
 }

@@ -4,8 +4,7 @@ use std::collections::BTreeMap;
 
 use crate::{
     Bits, DeviceId, Graph, Hardware, Limits, Node, NodeId, NpuStack, Op, Plan, PlanError, Tier, ValueId,
-    gpu_search::largest,
-    search::{fastest, without_npu},
+    search::{dealt, fastest, largest, without_npu},
 };
 
 /// Places `graph` on hardware that has an NPU.
@@ -122,7 +121,7 @@ impl<'a> Filling<'a> {
             let shares = blocks
                 .iter()
                 .enumerate()
-                .map(|(index, &(id, experts))| (id, experts.min((total + blocks.len() - 1 - index) / blocks.len())));
+                .map(|(index, &(id, experts))| (id, experts.min(dealt(total, index, blocks.len()))));
             taken.clone().into_iter().chain(shares.filter(|&(_, share)| share > 0)).collect()
         };
         let most = blocks.len() * blocks.iter().map(|&(_, experts)| experts).max().unwrap_or(0);

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use crate::{
     DeviceId, Disk, ExpertCache, Graph, Hardware, Limits, Memory, Node, NodeId, NpuLayout, Op, PlanError, Region,
-    Schedule, TensorId, Tier, gpu_regions, gpu_support::gpu_runs,
+    Schedule, TensorId, Tier, gpu_regions, gpu_support::gpu_runs, pools::longest_window,
 };
 
 /// Where everything lives and runs. A plan moves tensors and never changes them.
@@ -26,6 +26,8 @@ pub struct Plan {
     pub npu: NpuLayout,
     /// What the host reads from disk as it needs it.
     pub disk: Disk,
+    /// The graph's longest sliding window.
+    pub window: Option<usize>,
 }
 
 impl Plan {
@@ -48,8 +50,8 @@ impl Plan {
     ) -> Plan {
         assert_eq!(homes.len(), graph.nodes.len(), "every node needs a home");
         let schedule = Schedule::new(&graph, &homes, hardware.devices.len(), &limits);
-        Plan { graph, hardware, limits, homes, schedule, cache, npu: NpuLayout::default(), disk: Disk::default() }
-            .with_npu_shares(BTreeMap::new())
+        let (npu, disk, window) = (NpuLayout::default(), Disk::default(), longest_window(&graph));
+        Plan { graph, hardware, limits, homes, schedule, cache, npu, disk, window }.with_npu_shares(BTreeMap::new())
     }
 
     pub(crate) fn checked(self) -> Result<Plan, PlanError> {
@@ -59,15 +61,17 @@ impl Plan {
 
     /// Whether a device can hold its part.
     pub(crate) fn check(&self, id: DeviceId) -> Result<(), PlanError> {
-        let (device, needed, budget_bytes) = (&self.hardware[id], self.memory(id), self.allowance_bytes(id));
+        let (device, budget_bytes) = (&self.hardware[id], self.allowance_bytes(id));
+        let regions = (device.tier == Tier::Gpu).then(|| gpu_regions(self, id));
+        let needed = regions.as_ref().map_or_else(|| self.memory(id), Memory::of_regions);
         if needed.total_bytes() > budget_bytes {
             return Err(PlanError::OverBudget { tier: device.tier, needed, budget_bytes });
         }
         if device.tier == Tier::Npu {
             return self.npu.check();
         }
-        let (Tier::Gpu, Some(link)) = (device.tier, device.link) else { return Ok(()) };
-        for (region, bytes) in gpu_regions(self, id) {
+        let Some((regions, link)) = regions.zip(device.link) else { return Ok(()) };
+        for (region, bytes) in regions {
             if bytes as u64 > link.max_buffer_bytes && !matches!(region, Region::Matrix(_)) {
                 return Err(PlanError::OversizedBuffer { bytes: bytes as u64, limit_bytes: link.max_buffer_bytes });
             }
@@ -101,5 +105,13 @@ impl Plan {
     /// What the plan takes of a device's memory.
     pub fn memory(&self, device: DeviceId) -> Memory {
         Memory::of(self, device)
+    }
+
+    /// What a device's own part may take. The memory of the NPU and of an integrated GPU comes out of the host's.
+    pub fn allowance_bytes(&self, device: DeviceId) -> u64 {
+        let in_ram = self.devices().filter(|&other| device == DeviceId::HOST && self.hardware[other].borrows_ram());
+        in_ram
+            .map(|other| self.memory(other).total_bytes())
+            .fold(self.hardware[device].budget_bytes, u64::saturating_sub)
     }
 }

@@ -24,6 +24,10 @@ fn window_of(op: &Op) -> Option<usize> {
     if let Op::Attention { shape, .. } = op { shape.window } else { None }
 }
 
+pub(crate) fn longest_window(graph: &Graph) -> Option<usize> {
+    graph.nodes.iter().filter_map(|node| window_of(&node.op)).max()
+}
+
 /// The sizes of [`Pool::Window`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct WindowPool {
@@ -43,14 +47,18 @@ impl WindowPool {
 
     /// `None` if the graph has no window.
     pub fn of(graph: &Graph, limits: &Limits) -> Option<WindowPool> {
-        let window = graph.nodes.iter().filter_map(|node| window_of(&node.op)).max()?.min(limits.context);
+        longest_window(graph).map(|window| WindowPool::new(window, limits))
+    }
+
+    fn new(window: usize, limits: &Limits) -> WindowPool {
+        let window = window.min(limits.context);
         // Neither end of the window need lie on a page's edge, nor the end of a sequence's rows in a batch.
         let sequence_pages = (window + Self::REWIND_TOKENS).div_ceil(PAGE_TOKENS) + 2;
         let batch_pages = limits.batch_rows / PAGE_TOKENS;
         let enough = limits.state_slots().saturating_mul(sequence_pages).saturating_add(batch_pages);
         // Losing the way back is not worth a small saving.
         let pages = if enough <= limits.kv_pages() / 2 { enough } else { limits.kv_pages() };
-        Some(WindowPool { window, pages, sequence_pages, batch_pages })
+        WindowPool { window, pages, sequence_pages, batch_pages }
     }
 }
 
@@ -70,7 +78,7 @@ impl Plan {
     pub fn pages(&self, pool: Pool) -> usize {
         match pool {
             Pool::Context => self.limits.kv_pages(),
-            Pool::Window => WindowPool::of(&self.graph, &self.limits).map_or(0, |pool| pool.pages),
+            Pool::Window => self.window.map_or(0, |window| WindowPool::new(window, &self.limits).pages),
         }
     }
 

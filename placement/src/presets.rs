@@ -79,7 +79,12 @@ impl Hardware {
                 tier: Tier::Gpu,
                 // So do the driver and the desktop.
                 budget_bytes: (card.1 - 1) * GIB,
-                link: Some(Link { bytes_per_s: 1e9 * bus, latency_s: 20e-6, max_buffer_bytes: card.1 * GIB }),
+                link: Some(Link {
+                    bytes_per_s: 1e9 * bus,
+                    latency_s: 20e-6,
+                    max_buffer_bytes: card.1 * GIB,
+                    shares_ram: false,
+                }),
                 ..host((card.0, 128, card.2, card.3))
             }),
             Beside::Npu => Some(Device::rk3588_npu(cpu.budget_bytes, u64::MAX)),

@@ -1,6 +1,6 @@
 //! Cuts a placed graph into segments, and gives every value its place in memory.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::mem::replace;
 
 use crate::{
     DeviceId, Graph, Limits, NodeId, ValueId,
@@ -37,10 +37,17 @@ pub struct Segment {
 /// Where one device keeps the values of one batch.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Arena {
-    /// The byte offset of each value that the device reads or writes. Rows are dense.
-    pub offsets: BTreeMap<ValueId, usize>,
+    /// By value.
+    offsets: Vec<Option<usize>>,
     /// Its size.
     pub bytes: usize,
+}
+
+impl Arena {
+    /// The first byte of a value that the device reads or writes. Rows are dense.
+    pub fn offset(&self, value: ValueId) -> usize {
+        self.offsets[value.0].expect("the device uses the value")
+    }
 }
 
 /// The order of work and the layout of its values.
@@ -59,7 +66,7 @@ pub struct Schedule {
 impl Schedule {
     /// Schedules `graph` with each node on the device that `homes` gives it.
     pub(crate) fn new(graph: &Graph, homes: &[DeviceId], devices: usize, limits: &Limits) -> Self {
-        let mut segments = cut(graph, homes);
+        let mut segments = cut(graph, homes, devices);
         let mailbox_bytes = assign_mailboxes(graph, &mut segments, devices, limits);
         let arenas = (0..devices).map(|device| lay_out(graph, &segments, DeviceId(device), limits)).collect();
         // A second batch keeps one device busy while the first is on another.
@@ -75,7 +82,7 @@ impl Schedule {
 
 /// A segment ends where the device changes, and before a node that needs something newly sent,
 /// so that the nodes before it need not wait.
-fn cut(graph: &Graph, homes: &[DeviceId]) -> Vec<Segment> {
+fn cut(graph: &Graph, homes: &[DeviceId], devices: usize) -> Vec<Segment> {
     let mut made_on = vec![DeviceId::HOST; graph.values.len()];
     let mut sent = vec![false; graph.values.len()];
     for (node, &home) in graph.nodes.iter().zip(homes) {
@@ -88,10 +95,10 @@ fn cut(graph: &Graph, homes: &[DeviceId]) -> Vec<Segment> {
 
     let mut segments: Vec<Segment> = Vec::new();
     let mut made_in = vec![0; graph.values.len()];
-    let mut received = BTreeSet::new();
+    let mut received = vec![vec![false; graph.values.len()]; devices];
     for (index, (node, &device)) in graph.nodes.iter().zip(homes).enumerate() {
         let foreign = node.inputs.iter().copied().filter(|input| made_on[input.0] != device);
-        let arriving: Vec<ValueId> = foreign.filter(|&input| received.insert((device, input))).collect();
+        let arriving: Vec<ValueId> = foreign.filter(|input| !replace(&mut received[device.0][input.0], true)).collect();
         let continues = segments.last().is_some_and(|last| {
             last.device == device && arriving.iter().all(|value| last.after.contains(&made_in[value.0]))
         });
@@ -155,23 +162,23 @@ fn assign_mailboxes(graph: &Graph, segments: &mut [Segment], devices: usize, lim
 
 /// A device runs its segments in order, so its values' lifetimes lie on one line.
 fn lay_out(graph: &Graph, segments: &[Segment], device: DeviceId, limits: &Limits) -> Arena {
-    let values_of = |transfers: &[Transfer]| transfers.iter().map(|transfer| transfer.value).collect();
-    let steps = segments.iter().filter(|segment| segment.device == device).flat_map(|segment| {
-        let nodes = segment.nodes.iter().map(|&node| [&graph[node].inputs[..], &graph[node].outputs].concat());
-        [values_of(&segment.receives)].into_iter().chain(nodes).chain([values_of(&segment.sends)])
-    });
-    let mut lifetimes: Vec<Lifetime> = Vec::new();
-    let mut places = BTreeMap::new();
+    let (mut lifetimes, mut places, mut step) = (Vec::<Lifetime>::new(), vec![None; graph.values.len()], 0);
     let lingering = if device == DeviceId::HOST { 0 } else { FUSED_NODES - 1 };
-    for (step, touched) in steps.enumerate() {
-        for value in touched {
-            let place = *places.entry(value).or_insert_with(|| {
+    let mut take_step = |touched: &mut dyn Iterator<Item = &ValueId>| {
+        for &value in touched {
+            let place = *places[value.0].get_or_insert_with(|| {
                 lifetimes.push(Lifetime { bytes: limits.value_bytes(graph[value]), steps: step..step });
                 lifetimes.len() - 1
             });
             lifetimes[place].steps.end = step + 1 + lingering;
         }
+        step += 1;
+    };
+    for segment in segments.iter().filter(|segment| segment.device == device) {
+        take_step(&mut segment.receives.iter().map(|transfer| &transfer.value));
+        segment.nodes.iter().for_each(|&id| take_step(&mut graph[id].inputs.iter().chain(&graph[id].outputs)));
+        take_step(&mut segment.sends.iter().map(|transfer| &transfer.value));
     }
     let (offsets, bytes) = pack(&lifetimes);
-    Arena { offsets: places.into_iter().map(|(value, place)| (value, offsets[place])).collect(), bytes }
+    Arena { offsets: places.into_iter().map(|place| Some(offsets[place?])).collect(), bytes }
 }

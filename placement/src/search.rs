@@ -38,6 +38,25 @@ pub(crate) fn fastest(plans: impl Iterator<Item = Plan>) -> Option<Plan> {
     plans.map(|plan| (plan.typical_seconds(), plan)).min_by(|(a, _), (b, _)| a.total_cmp(b)).map(|(_, plan)| plan)
 }
 
+/// The largest count up to `most` that passes, given that larger ones need more. Zero if none does.
+pub(crate) fn largest(most: usize, passes: impl Fn(usize) -> bool) -> usize {
+    let counts: Vec<usize> = (1..most).collect();
+    if most == 0 || passes(most) { most } else { counts.partition_point(|&count| passes(count)) }
+}
+
+/// What the block at `index` gets when `total` are dealt evenly to so many `blocks`.
+pub(crate) fn dealt(total: usize, index: usize, blocks: usize) -> usize {
+    (total + blocks - 1 - index) / blocks
+}
+
+/// The limits with longer batches that are worth trying where weights are streamed, the longest first.
+/// Streaming costs the same for any number of rows.
+pub(crate) fn longer_batches(limits: &Limits) -> impl Iterator<Item = Limits> {
+    let may_grow = limits.batch_rows == Limits::USUAL_BATCH_ROWS && limits.context > limits.batch_rows;
+    let lengths = [2048, 1024].into_iter().filter(move |_| may_grow);
+    lengths.map(|rows| Limits { batch_rows: limits.context.min(rows), ..limits.clone() })
+}
+
 /// Saved states only spare work, so they get a small share of the memory that holds them.
 fn with_affordable_states(graph: &Graph, hardware: &Hardware, limits: &Limits) -> Limits {
     let holders = hardware.devices.iter().filter(|device| [Tier::Cpu, Tier::Gpu].contains(&device.tier));

@@ -44,10 +44,10 @@ impl Plan {
 
     /// Whether a full batch would stream any experts of a block.
     pub(crate) fn streams(&self, gated: Gated, gpu: DeviceId) -> bool {
-        self.nodes_on(gpu).any(|(_, node)| {
+        self.nodes_on(gpu).any(|(id, node)| {
             let rows = self.limits.max_rows(Rows::All) as f64;
             node.op == Op::Experts(gated)
-                && self.streamed_share(gated, gpu, rows, self.graph.experts_multiplied(node)) > 0.0
+                && self.streamed_share(gated, gpu, rows, self.graph.experts_multiplied(id)) > 0.0
         })
     }
 }

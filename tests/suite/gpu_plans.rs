@@ -5,8 +5,9 @@ use std::sync::LazyLock;
 use offload::{
     checkpoint::Checkpoint,
     family::Network,
-    placement::{Device, DeviceId, Graph, Hardware, Limits, Link, Op, Plan, PlanError, Role, Tier, plan},
+    placement::{Device, DeviceId, Graph, Hardware, Limits, Link, Load, Op, Plan, PlanError, Role, Tier, plan},
 };
+use offload_backends::gpu::{Adapter, Api, Card, Kind, Speeds};
 use offload_kernels::Format;
 use proptest::prelude::*;
 use serde_json::json;
@@ -43,7 +44,7 @@ pub fn desktop(vram: u64) -> Hardware {
         software: false,
         rates: Default::default(),
     };
-    let link = Link { bytes_per_s: 2e10, latency_s: 2e-5, max_buffer_bytes: u64::MAX };
+    let link = Link { bytes_per_s: 2e10, latency_s: 2e-5, max_buffer_bytes: u64::MAX, shares_ram: false };
     Hardware {
         devices: vec![device(Tier::Cpu, 64 * GIB, 5e10, 5e11, None), device(Tier::Gpu, vram, 4e11, 3e13, Some(link))],
     }
@@ -115,6 +116,40 @@ fn a_gpu_is_used_unasked_only_if_it_is_faster() {
         (gpu.read_bytes_per_s, gpu.float_ops_per_s) = (speed * host.read_bytes_per_s, speed * host.float_ops_per_s);
         gpu.required = required;
         assert_eq!(plan_on(&hardware, &[]).unwrap().nodes_on(GPU).count() > 0, used, "{speed}, {required}");
+    }
+}
+
+#[test]
+fn an_integrated_gpu_adds_no_memory_to_the_hosts() {
+    let card = |kind| {
+        let adapter =
+            Adapter { api: Api::Wgpu, index: 0, name: "card".into(), kind, total_bytes: None, unusable: None };
+        let speeds = Speeds { read_bytes_per_s: 9e10, ops_per_s: 3e12, link: desktop(0)[GPU].link.unwrap() };
+        Card { adapter, free_bytes: None, speeds }
+    };
+    // The model takes 8.1 GiB. The last budget is more than the host has, as where firmware sets memory aside.
+    let cases = [(Kind::Integrated, 4, true), (Kind::Discrete, 4, false), (Kind::Integrated, 12, false)];
+    for ((kind, vram_gib, shares), required) in cases.into_iter().flat_map(|case| [(case, false), (case, true)]) {
+        let (mut hardware, ram) = (desktop(0), 8 * GIB);
+        hardware.devices[0].budget_bytes = ram;
+        hardware.devices[GPU.0] = card(kind).profile(vram_gib * GIB, ram, required);
+        let plan = plan_on(&hardware, &[]).unwrap();
+        let together: u64 = plan.devices().map(|id| plan.memory(id).total_bytes()).sum();
+        assert_eq!([together <= ram, plan.disk.is_used()], [shares; 2], "{kind:?} with {vram_gib} GiB, {required}");
+    }
+}
+
+#[test]
+fn only_experts_that_neither_vram_nor_ram_has_room_for_are_expected_from_disk() {
+    for (ram_gib, reads) in [(3, true), (6, false)] {
+        let mut hardware = desktop(4 * GIB);
+        hardware.devices[0].budget_bytes = ram_gib * GIB;
+        let plan = plan_on(&hardware, &[]).unwrap();
+        assert!(plan.cache.slots.len() == LAYERS && plan.disk.cached_share(&plan.graph).unwrap() < 0.9);
+        for load in Load::predicted(&plan.limits, 0) {
+            let seconds: f64 = plan.schedule.segments.iter().map(|segment| plan.disk_seconds(segment, &load)).sum();
+            assert_eq!(seconds > 0.0, reads, "{ram_gib} GiB: {seconds} s for {load:?}");
+        }
     }
 }
 

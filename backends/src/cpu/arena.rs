@@ -22,7 +22,7 @@ impl<'a> Values<'a> {
     }
 
     fn words(&self, value: ValueId) -> Range<usize> {
-        let (first, shape) = (self.layout.offsets[&value] / 4, self.graph[value]);
+        let (first, shape) = (self.layout.offset(value) / 4, self.graph[value]);
         let end = first + self.batch.count(shape.rows) * shape.width;
         assert!(4 * end <= self.layout.bytes, "the batch is larger than planned");
         first..end

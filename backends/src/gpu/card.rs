@@ -51,7 +51,8 @@ impl Card {
         let mut device = adapter.open()?;
         trial::check(device.as_mut())?;
         let speeds = if adapter.kind == Kind::Software {
-            let link = Link { bytes_per_s: 1e10, latency_s: 1e-4, max_buffer_bytes: device.max_buffer_bytes() as u64 };
+            let max_buffer_bytes = device.max_buffer_bytes() as u64;
+            let link = Link { bytes_per_s: 1e10, latency_s: 1e-4, max_buffer_bytes, shares_ram: false };
             Speeds { read_bytes_per_s: 1e9, ops_per_s: 1e10, link }
         } else {
             trial::measure(device.as_mut())?
@@ -61,8 +62,10 @@ impl Card {
         Ok((Card { adapter: adapter.clone(), free_bytes, speeds }, device))
     }
 
-    /// The card as the planner sees it.
-    pub fn profile(&self, budget_bytes: u64, required: bool) -> placement::Device {
+    /// The card as the planner sees it, beside a host with `free_ram` bytes.
+    pub fn profile(&self, budget_bytes: u64, free_ram: u64, required: bool) -> placement::Device {
+        // More than the host has can only be memory that the firmware has set aside.
+        let shares_ram = self.adapter.kind == Kind::Integrated && budget_bytes <= free_ram;
         placement::Device {
             name: format!("{} ({})", self.adapter.name, self.adapter.api),
             tier: Tier::Gpu,
@@ -71,7 +74,7 @@ impl Card {
             integer_ops_per_s: self.speeds.ops_per_s,
             float_ops_per_s: self.speeds.ops_per_s,
             launch_s: LAUNCH_S,
-            link: Some(self.speeds.link),
+            link: Some(Link { shares_ram, ..self.speeds.link }),
             required,
             software: self.adapter.kind == Kind::Software,
             rates: Rates {

@@ -8,7 +8,7 @@ use std::{
 use bytesize::ByteSize;
 use offload_kernels::gpu::{Matrix, SLICE_ALIGNMENT, Slice};
 use offload_placement::{
-    DeviceId, Gated, Op, Plan, Region, Segment, Tensor, TensorId, Transfer, gpu_regions, matrix_parts,
+    DeviceId, Gated, Op, Plan, Region, Segment, Tensor, TensorId, Transfer, gpu_regions, matrix_parts, table_stride,
 };
 
 use super::{Staging, counters::Counted, uploads::Upload};
@@ -34,6 +34,10 @@ pub(super) struct Storage {
     /// The staging of each region that the host fills.
     pub tables: BTreeMap<Region, Staging>,
     pub ports: Vec<Ports>,
+    /// The gate of each block of cached experts, in the order of the slot tables.
+    pub cached: Vec<TensorId>,
+    /// The distance between slot tables.
+    pub table_stride: usize,
     device: DeviceId,
 }
 
@@ -52,7 +56,14 @@ pub(super) fn matrix_at(tensor: &Tensor, data: Slice) -> Matrix {
 
 impl Storage {
     pub fn allocate(card: &mut Counted, plan: &Plan, device: DeviceId) -> Result<Storage, BackendError> {
-        let mut storage = Storage { regions: BTreeMap::new(), tables: BTreeMap::new(), ports: Vec::new(), device };
+        let mut storage = Storage {
+            regions: BTreeMap::new(),
+            tables: BTreeMap::new(),
+            ports: Vec::new(),
+            cached: plan.cache.slots.keys().copied().collect(),
+            table_stride: table_stride(plan),
+            device,
+        };
         let free = card.device.free_bytes();
         storage.place_regions(card, plan, device).map_err(|error| match error {
             BackendError::OutOfMemory(cause) => {

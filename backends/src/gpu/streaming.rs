@@ -7,7 +7,7 @@ use offload_kernels::{
     Choice,
     gpu::{ABSENT, Slice},
 };
-use offload_placement::{DeviceId, ExpertCache, Gated, Node, Op, Plan, Region, slot_bytes, table_stride};
+use offload_placement::{DeviceId, ExpertCache, Gated, Node, Op, Plan, Region, slot_bytes};
 
 use super::{
     Ticket,
@@ -104,7 +104,7 @@ impl Streaming<'_> {
     }
 
     fn experts(&mut self, compiler: &mut Compiler<'_>, node: &Node, gated: Gated) -> Result<(), BackendError> {
-        let (claimed, stride) = (take(self.claimed), table_stride(self.plan));
+        let (claimed, stride) = (take(self.claimed), self.storage.table_stride);
         let slots = self.plan.cache.wave_slots(&self.plan.graph, gated).max(1);
         let waves: Vec<&[usize]> = claimed.chunks(slots).collect();
         if !waves.is_empty() && !compiler.commands.is_empty() {

@@ -185,7 +185,8 @@ impl Trial<'_> {
         let read_bytes_per_s = data.bytes as f64 / product(Phase::Decode, 1, outputs)?;
         let ops_per_s = 2.0 * (rows * 2 * columns * columns) as f64 / product(Phase::Prefill, rows, 2 * columns)?;
         let bytes_per_s = link_bytes as f64 / beyond_latency(&[Command::Receive { from, offset: 0, to: input }])?;
-        let link = Link { bytes_per_s, latency_s, max_buffer_bytes: self.0.max_buffer_bytes() as u64 };
+        let max_buffer_bytes = self.0.max_buffer_bytes() as u64;
+        let link = Link { bytes_per_s, latency_s, max_buffer_bytes, shares_ram: false };
         Ok(Speeds { read_bytes_per_s, ops_per_s, link })
     }
 }

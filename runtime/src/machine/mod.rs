@@ -156,7 +156,11 @@ impl Machine {
         let (processor, board) = (detect_processor(options, &Topology::read(sysfs))?, Board::read(sysfs));
         let gpus = Gpus::detect(options, processor.free_bytes)?;
         let mut devices = vec![processor.profile(options.ram.unwrap_or(processor.free_bytes))];
-        devices.extend(gpus.chosen.iter().map(|gpu| gpu.card.profile(gpu.budget_bytes, options.gpu.api().is_some())));
+        devices.extend(
+            gpus.chosen
+                .iter()
+                .map(|gpu| gpu.card.profile(gpu.budget_bytes, processor.free_bytes, options.gpu.api().is_some())),
+        );
         board.iter().for_each(|board| board.limit(&mut devices[0]));
         let profile = options.profiles.as_deref().map(|folder| profiles::path_in(folder, &processor));
         profile.iter().for_each(|path| profiles::adopt(path, &mut devices[0]));

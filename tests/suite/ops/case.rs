@@ -158,7 +158,7 @@ fn load(
         ));
     };
     let device = gpus::open(api)?;
-    let link = Link { bytes_per_s: 1e10, latency_s: 1e-5, max_buffer_bytes };
+    let link = Link { bytes_per_s: 1e10, latency_s: 1e-5, max_buffer_bytes, shares_ram: false };
     let plan = plan(vec![host.clone(), Device { tier: Tier::Gpu, link: Some(link), ..host }]);
     let backend = GpuBackend::load(device, Arc::default(), (Arc::clone(&plan), DeviceId(1)), weights, 1).unwrap();
     Some((plan, Box::new(backend)))

@@ -4,17 +4,16 @@ use offload_kernels::{
     Phase,
     gpu::{Claim, Group, Kernel, Mix, Product, Routed, Slice},
 };
-use offload_placement::{Gated, Node, Region, TensorId, table_stride};
+use offload_placement::{Gated, Node, Region, TensorId};
 
 use super::{Compiler, products::Input};
 use crate::gpu::{Command, storage::matrix_at};
 
 impl Compiler<'_> {
     pub(super) fn slot_table(&self, gated: Gated) -> Slice {
-        let (block, stride) =
-            (self.plan.cache.slots.keys().position(|&gate| gate == gated.gate), table_stride(self.plan));
+        let (block, stride) = (self.storage.cached.binary_search(&gated.gate), self.storage.table_stride);
         block.map_or_else(
-            || self.storage[Region::EverySlot],
+            |_| self.storage[Region::EverySlot],
             |block| self.storage[Region::SlotTables].part(block * stride, stride),
         )
     }

@@ -110,7 +110,7 @@ impl<'a> Compiler<'a> {
     }
 
     fn value(&self, value: ValueId) -> Slice {
-        let offset = self.plan.schedule.arenas[self.segment.device.0].offsets[&value];
+        let offset = self.plan.schedule.arenas[self.segment.device.0].offset(value);
         self.storage[Region::Arena(self.shape.lane)].part(offset, 4 * self.rows(value) * self.graph[value].width)
     }
 
