@@ -138,6 +138,18 @@ pub struct Multiply {
     pub routed: Option<Routed>,
 }
 
+impl Multiply {
+    /// Rows of each product's result.
+    pub fn output_rows(&self) -> usize {
+        self.rows * self.routed.map_or(1, |routed| routed.used)
+    }
+
+    /// How many neighbouring rows of the result read one row of the input.
+    pub fn rows_per_input(&self) -> usize {
+        self.routed.filter(|routed| !routed.input_per_choice).map_or(1, |routed| routed.used)
+    }
+}
+
 /// For input row `r` and matrix row `n`, `y = scale * dot(matrix[n], input[r]) + bias[first + n]` goes to
 /// `out[r * width + first + n]`.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -162,6 +174,12 @@ impl Product {
     /// The bare product of a whole matrix.
     pub fn plain(matrix: Matrix, out: Slice) -> Product {
         Product { matrix, scale: 1.0, bias: None, gated: None, out, width: matrix.rows, first: 0 }
+    }
+
+    /// Whether it makes just the values that gate `up`, so that they need not be stored.
+    pub fn is_gate_of(&self, up: &Product) -> bool {
+        let place = |product: &Product| (product.out, product.width, product.first, product.matrix.rows);
+        self.gated.is_none() && up.gated.is_some() && place(self) == place(up)
     }
 }
 

@@ -32,6 +32,15 @@ impl Matrix {
         stored_bytes(self.format, [self.rows, self.columns], self.scale_tile)
     }
 
+    /// The format whose kernels unpack it. Only its input tells a plain format from its rotated twin.
+    pub fn unpacked_as(&self) -> Format {
+        match self.format {
+            Format::W4Plain => Format::W4,
+            Format::W8Plain => Format::W8,
+            other => other,
+        }
+    }
+
     /// One matrix of a stack.
     pub fn slot(&self, slot: usize) -> Matrix {
         Matrix { data: self.data.part(slot * self.stride(), self.stride()), ..*self }

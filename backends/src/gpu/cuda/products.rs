@@ -1,7 +1,7 @@
 //! The launches that read weights.
 
 use offload_kernels::{
-    Format, Phase,
+    Phase,
     gpu::{Embed, Matrix, Multiply, Product},
 };
 
@@ -30,7 +30,7 @@ impl Steps {
             rotated: embed.table.format.is_rotated().into(),
             scale: embed.scale,
         };
-        let (module, grid) = (module(embed.table.format), [embed.rows, embed.table.columns.div_ceil(SPAN), 1]);
+        let (module, grid) = (embed.table.unpacked_as().name(), [embed.rows, embed.table.columns.div_ceil(SPAN), 1]);
         self.launch([module, &format!("embed_{module}")], grid, ROW_THREADS, arguments);
     }
 
@@ -38,10 +38,10 @@ impl Steps {
         let tiled = multiply.phase == Phase::Prefill && multiply.rows > FEW_ROWS;
         let mut rest = &multiply.products[..];
         while let [first, others @ ..] = rest {
-            let paired = !tiled && others.first().is_some_and(|second| is_gate_of(first, second));
+            let is_alike = |other: &Product| other.matrix.format == first.matrix.format;
+            let paired = !tiled && others.first().is_some_and(|up| is_alike(up) && first.is_gate_of(up));
             // A gated product reads what an earlier one wrote, so it cannot run beside it.
-            let beside =
-                |other: &&Product| first.gated.or(other.gated).is_none() && other.matrix.format == first.matrix.format;
+            let beside = |other: &&Product| first.gated.or(other.gated).is_none() && is_alike(other);
             let count = if paired { 2 } else { 1 + others.iter().take(2).take_while(beside).count() };
             let together;
             (together, rest) = rest.split_at(count);
@@ -51,24 +51,10 @@ impl Steps {
             } else {
                 ("gemv", gemv_grid(&mut arguments, together, paired), 128)
             };
-            let module = module(first.matrix.format);
+            let module = first.matrix.unpacked_as().name();
             self.launch([module, &format!("{name}_{module}")], grid, threads, arguments);
         }
     }
-}
-
-/// A product cannot tell whether its rows are rotated.
-fn module(format: Format) -> &'static str {
-    match format {
-        Format::W4Plain => Format::W4.name(),
-        Format::W8Plain => Format::W8.name(),
-        _ => format.name(),
-    }
-}
-
-fn is_gate_of(gate: &Product, up: &Product) -> bool {
-    let place = |product: &Product| (product.out, product.width, product.first, product.matrix.rows);
-    gate.gated.is_none() && up.gated.is_some() && gate.matrix.format == up.matrix.format && place(gate) == place(up)
 }
 
 fn matrix_arguments(matrix: &Matrix) -> arguments::Matrix {
@@ -96,8 +82,8 @@ fn shared_arguments(multiply: &Multiply, products: &[Product]) -> MultiplyArgs {
         groups: optional(routed.and_then(|routed| routed.groups)),
         starts: [u32::MAX; 2],
         columns: matrix.columns as u32,
-        items: (multiply.rows * routed.map_or(1, |routed| routed.used)) as u32,
-        items_per_input: routed.filter(|routed| !routed.input_per_choice).map_or(1, |routed| routed.used as u32),
+        items: multiply.output_rows() as u32,
+        items_per_input: multiply.rows_per_input() as u32,
         experts: routed.map_or(1, |routed| routed.experts as u32),
         ..MultiplyArgs::default()
     };

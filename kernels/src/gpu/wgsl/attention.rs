@@ -72,6 +72,7 @@ impl Launch {
     fn reader(self, context: &Context<'_>) -> Launch {
         let attend = context.attend;
         self.file(include_str!("cache_read.wgsl"))
+            .file(include_str!("softmax.wgsl"))
             .cache(&attend.cache, "vec4u", attend.row_table, attend.page_table)
             .context(context)
             .number("rows", attend.rows)

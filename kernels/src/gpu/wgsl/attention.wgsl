@@ -1,4 +1,4 @@
-// The running softmax of both phases. A team serves four queries that share a KV head, one in each place of a vector.
+// Attention in both phases. A team serves four queries that share a KV head, one in each place of a vector.
 //
 // It takes TEAM_KEYS positions at a time. First each thread scores LANE_KEYS of them; then each adds up one chunk of
 // all their values.
@@ -10,19 +10,8 @@ var<workgroup> scaled_queries: array<array<vec4f, 8u * CHUNKS + 1u>, QUERY_SETS>
 var<workgroup> peaks: array<vec4f, THREADS>;
 var<workgroup> shares: array<array<vec4f, TEAM_KEYS + 1u>, TEAMS>;
 
-var<private> peak: vec4f;
-var<private> total: vec4f;
-// Unnormalised, for each value of this thread's chunk.
-var<private> mixed: array<vec4f, 8>;
-
 // Where a team reads, and the first and last position that each query sees. All from `first.x` to `last.w` are cached.
 struct View { pages: u32, kv_head: u32, first: vec4u, last: vec4u }
-
-fn restart() {
-    peak = vec4f(LOWEST);
-    total = vec4f();
-    mixed = array<vec4f, 8>();
-}
 
 // Fills a set of queries from the heads that start at `starts`, with `threads` threads.
 fn load_queries(query_set: u32, starts: vec4u, thread: u32, threads: u32) {
@@ -75,23 +64,14 @@ fn absorb(view: View, start: u32, thread: u32) {
         let key = lane + j * LANES;
         shares[team][key] = select(vec4f(), exp(scores[j] - highest), sees(view, start + key));
     }
-    let fade = exp(peak - highest);
-    peak = highest;
-    total *= fade;
-    for (var i = 0u; i < 8u; i++) {
-        mixed[i] *= fade;
-    }
+    raise_peak(highest);
     workgroupBarrier();
 
     if has_work {
         for (var key = 0u; key < TEAM_KEYS; key++) {
             // A place outside the view has no share, but may hold NaN.
             let value = cached(false, plane, clamp(start + key, view.first.x, view.last.w), min(lane, CHUNKS - 1u));
-            let share = shares[team][key];
-            total += share;
-            for (var i = 0u; i < 8u; i++) {
-                mixed[i] = fma(share, vec4f(value[i / 4u][i % 4u]), mixed[i]);
-            }
+            add_position(shares[team][key], value);
         }
     }
 }

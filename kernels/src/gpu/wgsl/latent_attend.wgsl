@@ -46,9 +46,7 @@ fn run(block: u32, thread: u32) {
     }
     workgroupBarrier();
 
-    var peak = vec4f(LOWEST);
-    var total = vec4f();
-    var mixed = array<vec4f, 8>();
+    restart();
     let end = min((split + 1u) * splits.steps * PAGE_TOKENS, entry.position + 1u);
     for (var start = split * splits.steps * PAGE_TOKENS; start < end; start += PAGE_TOKENS) {
         let plane = plane_of(entry.pages, start, 0u);
@@ -69,22 +67,12 @@ fn run(block: u32, thread: u32) {
             highest = max(highest, scores[position][quad]);
         }
         shares[lane][quad] = exp(score - highest);
-        let fade = exp(peak - highest);
-        peak = highest;
-        total *= fade;
-        for (var i = 0u; i < 8u; i++) {
-            mixed[i] *= fade;
-        }
+        raise_peak(highest);
         workgroupBarrier();
 
         if 8u * lane < VALUE_DIM {
             for (var position = 0u; position < seen; position++) {
-                let value = cached(true, plane, position, lane);
-                let share = shares[position][quad];
-                total += share;
-                for (var i = 0u; i < 8u; i++) {
-                    mixed[i] = fma(share, vec4f(value[i / 4u][i % 4u]), mixed[i]);
-                }
+                add_position(shares[position][quad], cached(true, plane, position, lane));
             }
         }
     }

@@ -59,7 +59,7 @@ pub(super) fn scale_tile(matrix: &Matrix) -> Option<[usize; 2]> {
 impl Launch {
     /// Defines `Piece`, `fill_tables`, `row_of`, `weight_piece` and `weight_of` for a matrix.
     pub(super) fn matrix(self, matrix: &Matrix) -> Launch {
-        let (format, cut) = (matrix.format, Cut::of(matrix));
+        let (format, cut) = (matrix.unpacked_as(), Cut::of(matrix));
         let [scale_rows, scale_columns] = scale_tile(matrix).unwrap_or([UNCUT; 2]);
         let launch = self
             .file(include_str!("bytes.wgsl"))
@@ -84,12 +84,6 @@ impl Launch {
                 "fn unpack(w: vec4u, part: u32) -> Piece {{ return unpack_{format}(w, part); }}"
             ));
         }
-        // Only its input tells a plain format from its rotated twin.
-        let format = match format {
-            Format::W4Plain => Format::W4,
-            Format::W8Plain => Format::W8,
-            other => other,
-        };
         let is_fp4 = matches!(format, Format::MXFP4 | Format::NVFP4);
         let [a, b, c, d]: [u32; 4] = bytemuck::cast(if is_fp4 { Format::DOUBLED_E2M1 } else { Format::IQ4_VALUES });
         launch

@@ -34,7 +34,8 @@ const FLOAT_DEPTH: usize = 8;
 pub(super) fn multiply(multiply: &Multiply) -> Vec<Launch> {
     let (mut launches, mut rest) = (Vec::new(), &multiply.products[..]);
     while let [first, others @ ..] = rest {
-        let is_pair = multiply.phase == Phase::Decode && others.first().is_some_and(|up| gates(first, up));
+        let is_pair = multiply.phase == Phase::Decode
+            && others.first().is_some_and(|up| are_alike(first, up) && first.is_gate_of(up));
         let joins = |other: &&Product| {
             let has_same_stride = multiply.routed.is_none() || other.matrix.rows == first.matrix.rows;
             are_alike(first, other) && has_same_stride && first.gated.is_none() && other.gated.is_none()
@@ -59,22 +60,12 @@ fn are_alike(a: &Product, b: &Product) -> bool {
     key(a) == key(b)
 }
 
-/// Whether `gate` makes just what gates `up`, so that it need not be stored.
-fn gates(gate: &Product, up: &Product) -> bool {
-    let place = |product: &Product| (product.out, product.width, product.first, product.matrix.rows);
-    are_alike(gate, up) && place(gate) == place(up) && gate.gated.is_none() && up.gated.is_some()
-}
-
 /// The least slice that holds all of these, which share a buffer.
 fn span(slices: impl Iterator<Item = Slice>) -> Option<Slice> {
     slices.reduce(|a, b| {
         let (offset, end) = (a.offset.min(b.offset), (a.offset + a.bytes).max(b.offset + b.bytes));
         Slice { offset, bytes: end - offset, ..a }
     })
-}
-
-fn output_rows(multiply: &Multiply) -> usize {
-    multiply.rows * multiply.routed.map_or(1, |routed| routed.used)
 }
 
 impl Launch {
@@ -110,8 +101,8 @@ impl Launch {
             .buffer("out", "f32", out)
             .buffer("slots", "u32", routed.map_or(input, |routed| routed.slots))
             .weights("bias", "f32", bias)
-            .number("rows", output_rows(multiply))
-            .number("rows_per_input", routed.filter(|routed| !routed.input_per_choice).map_or(1, |routed| routed.used))
+            .number("rows", multiply.output_rows())
+            .number("rows_per_input", multiply.rows_per_input())
             .number("routed", usize::from(routed.is_some()))
             .number("matrix_stride", matrix.stride())
             .number("gated", usize::from(first.gated.is_some()))
@@ -136,13 +127,13 @@ impl Launch {
 
 fn gemv(multiply: &Multiply, products: &[Product], is_pair: bool) -> Launch {
     let (first, paired) = (&products[0], usize::from(is_pair));
-    let teams =
-        (output_rows(multiply) * products.iter().map(|product| product.matrix.rows).sum::<usize>()).div_ceil(GEMV_ROWS);
+    let teams = (multiply.output_rows() * products.iter().map(|product| product.matrix.rows).sum::<usize>())
+        .div_ceil(GEMV_ROWS);
     // No team is so small that its loads are scattered, or larger than a row has work for.
     let lanes = (GEMV_FILL / teams).max(32).min(runs(&first.matrix)).next_power_of_two().clamp(8, GEMV_THREADS);
     let block_outputs = (GEMV_THREADS / lanes * GEMV_ROWS) >> paired;
     launch!("gemv", GEMV_THREADS)
-        .products(multiply, products, [products.len() - paired, block_outputs, output_rows(multiply)])
+        .products(multiply, products, [products.len() - paired, block_outputs, multiply.output_rows()])
         .constant("ROWS", GEMV_ROWS)
         .buffer("choices", "Choice", multiply.routed.map_or(first.out, |routed| routed.choices))
         .number("lane_bits", lanes.ilog2() as usize)
@@ -150,7 +141,7 @@ fn gemv(multiply: &Multiply, products: &[Product], is_pair: bool) -> Launch {
 }
 
 fn gemm(multiply: &Multiply, products: &[Product]) -> Launch {
-    let (first, rows) = (&products[0], output_rows(multiply));
+    let (first, rows) = (&products[0], multiply.output_rows());
     let experts = multiply.routed.map(|routed| routed.experts);
     let row_tiles = experts.map_or(rows.div_ceil(TILE_ROWS), |experts| rows / TILE_ROWS + experts);
     launch!("gemm", TILE_ROWS / THREAD_ROWS * TILE_OUTPUTS / THREAD_OUTPUTS)
