@@ -102,6 +102,43 @@ fn memory_taken_after_planning_gives_a_clear_error_and_then_a_smaller_plan() {
     fixture.check_engine(&mut engine);
 }
 
+/// A software driver's memory is the process's, so a limit on that takes it away. That needs a process of its own.
+#[test]
+#[cfg(target_os = "linux")]
+fn memory_taken_after_planning_gives_a_clear_error_on_wgpu() {
+    use std::{env, fs, process::Command};
+    const ALONE: &str = "OFFLOAD_TEST_ALONE";
+
+    if gpus::adapter(Api::Wgpu).is_none_or(|adapter| adapter.kind != Kind::Software) {
+        return;
+    }
+    if env::var_os(ALONE).is_none() {
+        let mut alone = Command::new(env::current_exe().unwrap());
+        let output = alone.args(["--exact", std::thread::current().name().unwrap()]).env(ALONE, "1").output().unwrap();
+        let said = String::from_utf8_lossy(&output.stdout) + String::from_utf8_lossy(&output.stderr);
+        return assert!(output.status.success() && said.contains("1 passed"), "{said}");
+    }
+    let (rig, fixture) = (GpuRig::new(Api::Wgpu).unwrap(), Fixture::named("qwen3_moe"));
+    let network = fixture.network();
+    let plan = rig.plan(&network, &Limits { context: 1 << 19, ..limits() }, Split::Resident);
+    let limit = |bytes: String| {
+        let flags = [format!("--pid={}", std::process::id()), format!("--as={bytes}:")];
+        assert!(Command::new("prlimit").args(flags).status().unwrap().success());
+    };
+    let status = fs::read_to_string("/proc/self/status").unwrap();
+    let kib = status.lines().find_map(|line| line.strip_prefix("VmSize:")?.trim().strip_suffix(" kB")).unwrap();
+    limit((1024 * kib.parse::<u64>().unwrap() + plan.memory(GPU).total_bytes() / 2).to_string());
+    let error = rig.machine.load(plan, network.weights.as_ref().unwrap()).err().unwrap();
+    assert!(matches!(error, EngineError::Tier { tier: Tier::Gpu, cause: BackendError::OutOfMemory(_), .. }), "{error}");
+    assert_mentions(
+        &error.to_string(),
+        &["the gpu tier", "the plan needs", "another program", "wgpu could not allocate"],
+    );
+
+    limit("unlimited".into());
+    fixture.check_engine(&mut rig.engine(&network, &limits(), Split::Resident));
+}
+
 #[test]
 fn memory_taken_after_loading_changes_nothing() {
     let Some(rig) = GpuRig::simulated(Model::default()) else { return };
