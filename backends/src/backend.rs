@@ -20,6 +20,12 @@ pub enum BackendError {
     Failed(String),
 }
 
+impl BackendError {
+    pub(crate) fn no_thread(cause: std::io::Error) -> BackendError {
+        BackendError::Failed(format!("a thread could not be started: {cause}"))
+    }
+}
+
 /// One segment of one batch.
 #[derive(Clone, Copy)]
 pub struct Job<'a> {

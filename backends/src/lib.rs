@@ -8,6 +8,7 @@ mod cache_policy;
 pub mod cpu;
 pub mod gpu;
 pub mod npu;
+#[allow(unsafe_code)]
 mod weights;
 
 pub use backend::{Backend, BackendError, DiskStats, Job, Mailboxes, Queue, SegmentStats};

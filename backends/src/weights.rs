@@ -12,6 +12,14 @@ use memmap2::{Mmap, MmapMut};
 use offload_kernels::Weight;
 use offload_placement::{Graph, TensorId};
 
+/// The part of a mapping's `range` that is whole pages, if any.
+#[cfg(unix)]
+pub(crate) fn whole_pages(range: Range<usize>) -> Option<Range<usize>> {
+    // A multiple of every usual page size.
+    const PAGE: usize = 64 << 10;
+    Some(range.start.next_multiple_of(PAGE)..range.end / PAGE * PAGE).filter(|pages| !pages.is_empty())
+}
+
 /// A file mapped for reading. The page cache is the only copy of its bytes.
 #[derive(Debug)]
 pub struct MappedFile {
@@ -24,7 +32,8 @@ impl MappedFile {
     /// Maps the whole file. Nothing is read yet.
     pub fn open(path: &Path) -> io::Result<Self> {
         let file = File::open(path)?;
-        // SAFETY: the mapping is private to reading, and model files are not rewritten while in use.
+        // SAFETY: this holds unless another program changes the file in place, which nothing here can prevent.
+        // offload itself replaces files by renaming.
         let map = unsafe { Mmap::map(&file) }?;
         Ok(MappedFile { path: path.to_owned(), map, on_disk: true })
     }
@@ -45,29 +54,33 @@ impl MappedFile {
     ///
     /// # Safety
     /// Unless the file is on disk, they turn to zeros, so nothing may refer to them meanwhile.
-    pub unsafe fn release(&self, range: Range<usize>) {
-        // A multiple of every usual page size.
-        const PAGE: usize = 64 << 10;
-        let address = self.map.as_ptr().addr();
-        let [start, end] = [(address + range.start).next_multiple_of(PAGE), (address + range.end) / PAGE * PAGE];
+    #[cfg_attr(not(unix), expect(unused_variables, reason = "only Unix takes pages back"))]
+    pub(crate) unsafe fn release(&self, range: Range<usize>) {
+        assert!(range.end <= self.map.len());
         #[cfg(unix)]
-        if start < end {
+        if let Some(pages) = whole_pages(range) {
             // SAFETY: the caller vouches for the readers. A refusal only leaves the pages where they are.
             let _ = unsafe {
-                self.map.unchecked_advise_range(memmap2::UncheckedAdvice::DontNeed, start - address, end - start)
+                self.map.unchecked_advise_range(memmap2::UncheckedAdvice::DontNeed, pages.start, pages.len())
             };
         }
     }
 
-    /// Takes `range` of a file on disk out of this process's memory and, on Linux, out of the page cache.
-    pub fn evict(&self, range: Range<usize>) {
-        if !self.on_disk {
-            return;
+    /// Takes `range` of a file on disk out of this process's memory, until it is next touched.
+    pub fn unmap(&self, range: Range<usize>) {
+        if self.on_disk {
+            // SAFETY: a file on disk keeps its bytes.
+            unsafe { self.release(range) };
         }
-        // SAFETY: a file on disk keeps its bytes.
-        unsafe { self.release(range.clone()) };
+    }
+
+    /// Like [`MappedFile::unmap`], and on Linux takes it out of the page cache too.
+    pub fn evict(&self, range: Range<usize>) {
+        self.unmap(range.clone());
         #[cfg(target_os = "linux")]
-        if let Ok(file) = File::open(&self.path) {
+        if self.on_disk
+            && let Ok(file) = File::open(&self.path)
+        {
             use nix::fcntl::{PosixFadviseAdvice::POSIX_FADV_DONTNEED, posix_fadvise};
             // A refusal only leaves the pages where they are.
             let _ = posix_fadvise(file, range.start as _, range.len() as _, POSIX_FADV_DONTNEED);

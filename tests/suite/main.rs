@@ -1,8 +1,11 @@
 //! The one integration test binary.
 
+#[allow(unsafe_code)]
 mod allocation;
 mod cli;
+#[allow(unsafe_code)]
 mod cpu_kernels;
+#[allow(unsafe_code)]
 mod cuda_simulator;
 mod disk;
 mod engine;

@@ -1,19 +1,30 @@
 //! The CPU tier: weights read in place from their files, by a team of threads.
 
+#[allow(unsafe_code)]
 pub(crate) mod arena;
+#[allow(unsafe_code)]
 mod attention;
 mod cgroup;
+#[allow(unsafe_code)]
 mod delta;
 mod disk;
+#[allow(unsafe_code)]
 mod feed_forward;
 pub(crate) mod groups;
+#[allow(unsafe_code)]
 mod head_linear;
+#[allow(unsafe_code)]
 mod linear;
+#[allow(unsafe_code)]
 pub(crate) mod memory;
+#[allow(unsafe_code)]
 mod nodes;
 mod processor;
+#[allow(unsafe_code)]
 mod team;
+#[allow(unsafe_code)]
 mod topology;
+#[allow(unsafe_code)]
 mod workers;
 
 use std::{collections::BTreeMap, sync::Arc, time::Duration};

@@ -107,8 +107,7 @@ impl Uploads {
                     on_end();
                 }
             };
-            let spawned = thread::Builder::new().name(format!("offload-upload-{index}")).spawn(serve);
-            spawned.map_err(|error| BackendError::Failed(format!("a thread could not be started: {error}")))
+            thread::Builder::new().name(format!("offload-upload-{index}")).spawn(serve).map_err(BackendError::no_thread)
         };
         let threads = (0..threads).map(start).collect::<Result<_, _>>()?;
         Ok(Uploads { queue: Some(queue), waiting, ended, threads, unreported: 0, room })

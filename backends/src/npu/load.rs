@@ -31,6 +31,8 @@ pub(super) struct Loader<'a> {
     weights: &'a Weights,
     /// How many times `weights` refers to each file, by the file's address.
     references: HashMap<usize, usize>,
+    /// How many nodes read each tensor.
+    readers: Vec<usize>,
     /// Where each core's runners pack their rows.
     inputs: [Arc<Mutex<Input>>; NpuShape::CORES],
 }
@@ -40,7 +42,9 @@ impl<'a> Loader<'a> {
     pub fn new(npu: &'a Npu, plan: &'a Plan, weights: &'a mut Weights) -> Self {
         let mut references = HashMap::new();
         weights.0.iter().flatten().for_each(|extent| *references.entry(address(&extent.file)).or_default() += 1);
-        Loader { npu, plan, weights, references, inputs: Default::default() }
+        let mut readers = vec![0; plan.graph.tensors.len()];
+        plan.graph.nodes.iter().flat_map(|node| node.op.tensors()).for_each(|tensor| readers[tensor.0] += 1);
+        Loader { npu, plan, weights, references, readers, inputs: Default::default() }
     }
 
     pub fn node(&self, node: &NpuNode, domain: usize) -> Result<Vec<Stack>, NpuError> {
@@ -82,11 +86,9 @@ impl<'a> Loader<'a> {
 
     /// A file's pages can be read again. Converted weights cannot, so they go only if nothing else can want them.
     fn release(&self, node: &NpuNode, tensor: TensorId) {
-        let graph = &self.plan.graph;
-        let readers = graph.nodes.iter().filter(|other| other.op.tensors().contains(&tensor)).count();
         // The host's half of a shared block reads other experts.
-        let is_read_elsewhere = readers > 1 + usize::from(self.plan.npu.share_of(tensor).is_some());
-        let bytes = graph[tensor].matrix_bytes() as usize;
+        let is_read_elsewhere = self.readers[tensor.0] > 1 + usize::from(self.plan.npu.share_of(tensor).is_some());
+        let bytes = self.plan.graph[tensor].matrix_bytes() as usize;
         let extents = &self.weights.0[tensor.0][..node.matrices];
         // Only whole pages go, so neighbours go together.
         for run in extents.chunk_by(|a, b| Arc::ptr_eq(&a.file, &b.file) && a.offset + bytes == b.offset) {

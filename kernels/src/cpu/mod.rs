@@ -3,25 +3,38 @@
 //! A format says how to unpack a block, an instruction set supplies a few vector primitives, and
 //! each loop is written once over both.
 
+#[allow(unsafe_code)]
 mod activations;
+#[allow(unsafe_code)]
 mod attention;
 mod delta;
 mod dequantize;
+#[allow(unsafe_code)]
 mod encoding;
 mod few_rows;
+#[allow(unsafe_code)]
 mod float_gemm;
+#[allow(unsafe_code)]
 mod float_tile;
+#[allow(unsafe_code)]
 mod gemv;
+#[allow(unsafe_code)]
 mod integer_gemm;
 mod isa;
+#[allow(unsafe_code)]
 mod kv_pages;
 mod multiply;
 mod routing;
+#[allow(unsafe_code)]
 mod row_scaled;
 mod rowwise;
+#[allow(unsafe_code)]
 mod self_check;
+#[allow(unsafe_code)]
 mod simd;
+#[allow(unsafe_code)]
 mod tables;
+#[allow(unsafe_code)]
 mod unpack;
 
 pub use activations::Activations;

@@ -128,10 +128,7 @@ impl Recipe {
     /// Lets the original's pages of a matrix leave RAM.
     pub(super) fn release(&self, weights: &Weights, tensor: TensorId, matrix: usize) {
         let Extent { file, offset, .. } = &weights.0[tensor.0][matrix];
-        if file.is_on_disk() {
-            // SAFETY: a file on disk keeps its bytes.
-            unsafe { file.release(*offset..offset + self.original[tensor].matrix_bytes() as usize) };
-        }
+        file.unmap(*offset..offset + self.original[tensor].matrix_bytes() as usize);
     }
 
     pub fn converts(&self, tensor: TensorId) -> bool {

@@ -14,6 +14,7 @@
 //! - Kernels never overlap, so one that may start early must show in its PTX that it waits before any access.
 //! - What it does not model, such as the legacy stream and copies of pageable memory, it refuses.
 
+#[allow(unsafe_code)]
 mod control;
 #[cfg(target_os = "linux")]
 mod driver;

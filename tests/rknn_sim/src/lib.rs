@@ -16,10 +16,14 @@
 //! `RKNN_SIM_FAULT` injects a [`Fault`] into a whole program.
 
 pub mod abi;
+#[allow(unsafe_code)]
 mod control;
+#[allow(unsafe_code)]
 mod exports;
+#[allow(unsafe_code)]
 mod memory;
 mod npu;
+#[allow(unsafe_code)]
 mod product;
 
 pub use control::{Board, Counters, Fault};

@@ -4,6 +4,7 @@ mod board;
 mod command;
 mod families;
 mod linear;
+#[allow(unsafe_code)]
 mod simulator;
 pub mod tier;
 

@@ -5,89 +5,30 @@
 
 mod guesses;
 mod pool;
+#[allow(unsafe_code)]
 mod readers;
+#[allow(unsafe_code)]
 mod resident;
+mod source;
+#[allow(unsafe_code)]
+mod store;
 
-use std::{collections::HashMap, ops::Range, sync::Arc, time::Instant};
+use std::{ops::Range, sync::Arc};
 
 use bytemuck::cast_slice;
-use memmap2::MmapRaw;
 use offload_kernels::{Choice, Phase};
-use offload_placement::{Disk, NodeId, Op, Plan};
-pub use readers::disk_bytes_per_s;
-pub(crate) use readers::read_directly;
+use offload_placement::{NodeId, Op, Plan};
 pub(super) use resident::HostWeights;
 pub use resident::evict_from_page_cache;
+pub use source::disk_bytes_per_s;
+pub(crate) use source::read_directly;
 
-use self::{
-    guesses::Guesses,
-    pool::Pool,
-    readers::{READ_BYTES, Readers, Source, Span},
-    resident::Places,
-};
-use super::{feed_forward, groups::Group, memory::reserve, nodes::SegmentRun};
+use self::{guesses::Guesses, store::Store};
+use super::{feed_forward, groups::Group, nodes::SegmentRun};
 use crate::{BackendError, Batch, DiskStats, Weights};
 
 /// A batch counts as at most this many tokens, so a prompt hints at what its answer will need and flushes nothing.
 const MOST_TOKENS_COUNTED: usize = 16;
-
-/// One matrix of an item.
-struct Part {
-    tensor: usize,
-    matrix: usize,
-    /// Its `to` counts from the start of a slot.
-    span: Span,
-}
-
-/// The slots, and the reads that fill them.
-struct Store {
-    readers: Readers,
-    places: Arc<Places>,
-    pools: Vec<Pool>,
-    /// For each pool and item.
-    parts: Vec<Vec<Vec<Part>>>,
-    stats: DiskStats,
-}
-
-impl Store {
-    /// Takes in what has arrived and starts what there is room for, the reads of pool `first` before the others.
-    fn pump(&mut self, first: usize) -> Result<(), BackendError> {
-        for index in (first..self.pools.len()).chain(0..first) {
-            self.pools[index].collect(&self.readers)?;
-            while let Some([item, place, ticket]) = self.pools[index].next_fetch() {
-                let spans = self.parts[index][item].iter().map(|Part { tensor, matrix, span }| {
-                    self.places.set(*tensor, *matrix, place + span.to + span.bytes.start % Disk::SECTOR);
-                    Span { to: place + span.to, ..span.clone() }
-                });
-                // SAFETY: the slot's last item is not held, so no node reads it, and none reads this one before it arrives.
-                unsafe { self.readers.start(ticket, spans) };
-            }
-        }
-        Ok(())
-    }
-
-    /// Sleeps until `count_ready` finds something in the pool, and returns its count.
-    fn wait(&mut self, pool: usize, mut count_ready: impl FnMut(&Pool) -> usize) -> Result<usize, BackendError> {
-        loop {
-            let endings = self.readers.endings();
-            self.pump(pool)?;
-            let ready = count_ready(&self.pools[pool]);
-            if ready > 0 {
-                return Ok(ready);
-            }
-            let start = Instant::now();
-            self.readers.wait_past(endings);
-            self.stats.stalled += start.elapsed();
-        }
-    }
-
-    fn release(&mut self, pool: usize, item: usize) {
-        if self.pools[pool].release(item) {
-            self.stats.useful_bytes +=
-                self.parts[pool][item].iter().map(|part| part.span.bytes.len() as u64).sum::<u64>();
-        }
-    }
-}
 
 /// The host's part of a plan that is on disk.
 pub(super) struct DiskTier {
@@ -108,45 +49,11 @@ pub(super) struct DiskTier {
 impl DiskTier {
     /// Reserves the slots, and reads all the host's other weights into memory.
     pub fn load(plan: &Plan, weights: &Weights) -> Result<(DiskTier, HostWeights), BackendError> {
-        let (graph, mut pools, mut bytes, mut tickets) = (&plan.graph, Vec::new(), 0, 0);
-        for &sizes in &plan.disk.pools {
-            pools.push(Pool::new(sizes, bytes, tickets));
-            (bytes, tickets) = (bytes + sizes.slots_with(1.0) * sizes.slot_bytes, tickets + sizes.slots_with(1.0));
-        }
-        let (mut sources, mut numbers, mut items) = (Vec::new(), HashMap::new(), Vec::new());
-        let mut parts: Vec<Vec<Vec<Part>>> = pools.iter().map(|_| Vec::new()).collect();
-        for block in &plan.disk.blocks {
-            let parts = &mut parts[block.pool];
-            items.push(parts.len()..parts.len() + block.items(graph));
-            for matrix in 0..block.items(graph) {
-                let (mut item, mut to) = (Vec::new(), 0);
-                for &tensor in &block.tensors {
-                    let extent = &weights.0[tensor.0][matrix];
-                    let source = *numbers.entry(Arc::as_ptr(&extent.file)).or_insert(sources.len());
-                    if source == sources.len() {
-                        sources.push(Source::open(&extent.file)?);
-                    }
-                    let bytes = extent.offset..extent.offset + graph[tensor].matrix_bytes() as usize;
-                    item.push(Part { tensor: tensor.0, matrix, span: Span { source, bytes, to } });
-                    to += Disk::room_for(graph, tensor);
-                }
-                parts.push(item);
-            }
-        }
-        let reads_of = |item: &Vec<Part>| item.iter().map(|part| part.span.bytes.len().div_ceil(READ_BYTES)).sum();
-        let reads =
-            pools.iter().zip(&parts).map(|(pool, items)| pool.window * items.iter().map(reads_of).fold(0, usize::max));
-
-        let memory = Arc::new(MmapRaw::from(reserve(bytes)?));
-        // A direct read pins its memory page by page. Where there are no huge pages it is only slower.
-        #[cfg(target_os = "linux")]
-        let _ = memory.advise(memmap2::Advice::HugePage);
-        let readers = Readers::new(sources, Arc::clone(&memory), tickets, reads.sum())?;
-        let places = Arc::new(Places::new(plan, memory));
-        let host = HostWeights::beside_disk(plan, weights, Arc::clone(&places))?;
+        let (store, items) = Store::new(plan, weights)?;
+        let host = HostWeights::beside_disk(plan, weights, Arc::clone(&store.places))?;
         let experts = items.iter().map(Range::len).max().unwrap_or(0);
         let tier = DiskTier {
-            store: Store { readers, places, pools, parts, stats: DiskStats::default() },
+            store,
             items,
             guesses: Guesses::new(plan)?,
             tallies: vec![0; experts],
@@ -162,13 +69,7 @@ impl DiskTier {
         let pages = batch[offload_placement::Pool::Context].table.iter().max().map_or(0, |&page| page as usize + 1);
         self.touched_pages = self.touched_pages.max(pages);
         let unused = 1.0 - self.touched_pages as f64 / plan.limits.kv_pages() as f64;
-        let Store { readers, places, pools, .. } = &mut self.store;
-        for pool in pools.iter_mut().filter(|pool| pool.policy.slots() > pool.sizes.slots_with(unused)) {
-            let memory = pool.shrink(readers, pool.sizes.slots_with(unused))?;
-            // SAFETY: no item is in these slots or on its way there, and none will be.
-            unsafe { places.discard(memory) };
-        }
-        Ok(())
+        self.store.shrink(unused)
     }
 
     /// Runs a node of one of the plan's blocks. Returns the bytes of weights that it multiplied.

@@ -2,10 +2,7 @@
 
 use std::{
     collections::VecDeque,
-    fs::File,
-    io,
     ops::Range,
-    path::{Path, PathBuf},
     sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError},
     thread::{self, JoinHandle},
     time::{Duration, Instant},
@@ -14,116 +11,8 @@ use std::{
 use memmap2::MmapRaw;
 use offload_placement::Disk;
 
-use crate::{BackendError, Extent, MappedFile};
-
-/// Reads in flight at once.
-const THREADS: usize = 8;
-/// The most that one read takes. A wrong guess can be called off only between reads.
-pub(super) const READ_BYTES: usize = 512 << 10;
-
-/// A model's file, opened for direct reads.
-pub(super) struct Source {
-    path: PathBuf,
-    file: File,
-}
-
-fn failure(path: &Path, cause: impl std::fmt::Display) -> BackendError {
-    BackendError::Failed(format!("{} could not be read from disk: {cause}", path.display()))
-}
-
-impl Source {
-    pub fn open(mapped: &MappedFile) -> Result<Source, BackendError> {
-        let path = mapped.path();
-        if !mapped.is_on_disk() {
-            return Err(failure(path, "it was converted at load, and is in no file"));
-        }
-        let file = open_direct(path).map_err(|cause| failure(path, cause))?;
-        match file.metadata().map_err(|cause| failure(path, cause))?.len() {
-            now if now == mapped.bytes().len() as u64 => Ok(Source { path: path.to_owned(), file }),
-            now => {
-                Err(failure(path, format_args!("its size has changed from {} to {now} bytes", mapped.bytes().len())))
-            }
-        }
-    }
-
-    /// Fills at least the first `needed` bytes of `to`: a file's last sector may be short.
-    fn read(&self, offset: usize, to: &mut [u8], needed: usize) -> Result<(), BackendError> {
-        let mut done = 0;
-        while done < needed {
-            let outcome = read_at(&self.file, &mut to[done..], (offset + done) as u64);
-            done += outcome.as_ref().map_or(0, |count| *count);
-            match outcome {
-                Err(cause) if cause.kind() != io::ErrorKind::Interrupted => return Err(failure(&self.path, cause)),
-                Ok(count) if done < needed && (count == 0 || !count.is_multiple_of(Disk::SECTOR)) => {
-                    let size = self.file.metadata().map_err(|cause| failure(&self.path, cause))?.len();
-                    let cause = format!("the file has shrunk to {size} bytes, but needs at least {}", offset + needed);
-                    return Err(failure(&self.path, cause));
-                }
-                _ => {}
-            }
-        }
-        Ok(())
-    }
-}
-
-/// The `length` bytes at `extent`, read now and past the page cache. `buffer` grows to hold them.
-pub(crate) fn read_directly<'a>(
-    extent: &Extent,
-    length: usize,
-    buffer: &'a mut Vec<u8>,
-) -> Result<&'a [u8], BackendError> {
-    let lead = extent.offset % Disk::SECTOR;
-    let room = (lead + length).next_multiple_of(Disk::SECTOR);
-    buffer.resize(buffer.len().max(room + Disk::SECTOR), 0);
-    let start = buffer.as_ptr().align_offset(Disk::SECTOR);
-    let sectors = &mut buffer[start..][..room];
-    Source::open(&extent.file)?.read(extent.offset - lead, sectors, lead + length)?;
-    Ok(&sectors[lead..][..length])
-}
-
-/// How fast a file is read in the disk tier's way, from its start, for a few seconds at most.
-pub fn disk_bytes_per_s(file: &MappedFile) -> Result<f64, BackendError> {
-    let (source, start) = (&Source::open(file)?, Instant::now());
-    let read = move |first: usize| {
-        let mut buffer = vec![0; READ_BYTES + Disk::SECTOR];
-        let aligned = buffer.as_ptr().align_offset(Disk::SECTOR);
-        let pieces = (first..file.bytes().len() / READ_BYTES).step_by(THREADS);
-        pieces.take_while(|_| start.elapsed() < Duration::from_secs(2)).try_fold(0, |bytes, piece| {
-            source.read(piece * READ_BYTES, &mut buffer[aligned..][..READ_BYTES], READ_BYTES)?;
-            Ok(bytes + READ_BYTES)
-        })
-    };
-    let bytes: Result<usize, BackendError> = thread::scope(|scope| {
-        let readers: Vec<_> = (0..THREADS).map(|first| scope.spawn(move || read(first))).collect();
-        readers.into_iter().map(|reader| reader.join().expect("reading does not panic")).sum()
-    });
-    Ok(bytes? as f64 / start.elapsed().as_secs_f64())
-}
-
-#[cfg(target_os = "linux")]
-fn open_direct(path: &Path) -> io::Result<File> {
-    use std::os::unix::fs::OpenOptionsExt;
-    File::options().read(true).custom_flags(nix::fcntl::OFlag::O_DIRECT.bits()).open(path)
-}
-
-#[cfg(windows)]
-fn open_direct(path: &Path) -> io::Result<File> {
-    use std::os::windows::fs::OpenOptionsExt;
-    const FILE_FLAG_NO_BUFFERING: u32 = 0x2000_0000;
-    File::options().read(true).custom_flags(FILE_FLAG_NO_BUFFERING).open(path)
-}
-
-#[cfg(not(any(target_os = "linux", windows)))]
-fn open_direct(path: &Path) -> io::Result<File> {
-    File::open(path)
-}
-
-fn read_at(file: &File, to: &mut [u8], offset: u64) -> io::Result<usize> {
-    #[cfg(unix)]
-    return std::os::unix::fs::FileExt::read_at(file, to, offset);
-    #[cfg(windows)]
-    return std::os::windows::fs::FileExt::seek_read(file, to, offset);
-}
+use super::source::{READ_BYTES, Source, THREADS};
+use crate::BackendError;
 
 /// Some bytes of a source, and the place in memory of the sector that they start in.
 #[derive(Clone, Debug)]
@@ -225,8 +114,7 @@ impl Readers {
                 let _ = ready.send(());
                 shared.serve()
             });
-            let failed = |error| BackendError::Failed(format!("a thread could not be started: {error}"));
-            readers.threads.push(spawned.map_err(failed)?);
+            readers.threads.push(spawned.map_err(BackendError::no_thread)?);
         }
         all_ready.iter().take(THREADS).for_each(drop);
         Ok(readers)

@@ -44,12 +44,10 @@ impl Places {
     ///
     /// # Safety
     /// Nothing may use it, now or later.
+    #[cfg_attr(not(unix), expect(unused_variables, reason = "only Unix takes pages back"))]
     pub unsafe fn discard(&self, range: Range<usize>) {
-        // A multiple of every usual page size.
-        const PAGE: usize = 64 << 10;
-        let pages = range.start.next_multiple_of(PAGE)..range.end / PAGE * PAGE;
         #[cfg(unix)]
-        if !pages.is_empty() {
+        if let Some(pages) = crate::weights::whole_pages(range) {
             // SAFETY: the caller vouches for it. A refusal only leaves the pages where they are.
             let _ = unsafe {
                 self.memory.unchecked_advise_range(memmap2::UncheckedAdvice::DontNeed, pages.start, pages.len())

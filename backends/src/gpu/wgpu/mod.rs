@@ -3,8 +3,11 @@
 mod adapters;
 mod context;
 mod device;
+#[allow(unsafe_code)]
 mod mapped;
+#[allow(unsafe_code)]
 mod memory;
+#[allow(unsafe_code)]
 mod program;
 mod uploader;
 

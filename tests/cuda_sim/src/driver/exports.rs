@@ -4,6 +4,7 @@ use std::cell::Cell;
 use std::ffi::{CStr, CString, c_char, c_int, c_uint, c_void};
 use std::mem::MaybeUninit;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use cudarc::driver::sys::CUdevice_attribute::{self, *};
@@ -14,7 +15,8 @@ use super::card::Card;
 use super::memory::Space;
 use super::module::{DRIVER_VERSION, Launch, Module};
 use super::stream::{Event, Mark, Stream, Work};
-use super::{Result, VISIBLE, require, violation, with_card};
+use super::{CARDS, Result, VISIBLE, require, violation, with_card};
+use crate::{Counters, Fault, Model};
 
 const NAME: &CStr = c"CUDA simulator";
 /// Few, so that kernels which size their grids by it stay quick.
@@ -251,4 +253,24 @@ export! {
     fn cuGraphExecDestroy(executable: usize) on card {
         card.context.executables.remove(executable)?;
     }
+}
+
+// What `control` calls, beside the driver's own symbols.
+
+#[unsafe(no_mangle)]
+extern "C" fn simulator_insert(model: Model) -> usize {
+    let mut cards = CARDS.lock().unwrap();
+    VISIBLE.set(cards.len());
+    cards.push(Arc::new(Mutex::new(Card::new(model))));
+    VISIBLE.get()
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn simulator_inject(number: usize, fault: Fault) {
+    with_card(number, |card| card.inject(fault));
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn simulator_counters(number: usize) -> Counters {
+    with_card(number, |card| card.counters).unwrap_or_default()
 }

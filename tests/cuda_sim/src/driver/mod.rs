@@ -1,10 +1,15 @@
 //! The shared library's side: the cards of this process, and what every call has in common.
 
 mod abi;
+#[allow(unsafe_code)]
 mod block;
+#[allow(unsafe_code)]
 mod card;
+#[allow(unsafe_code)]
 mod exports;
+#[allow(unsafe_code)]
 mod memory;
+#[allow(unsafe_code)]
 mod module;
 mod stream;
 mod warp;
@@ -16,7 +21,7 @@ use std::sync::{Arc, LazyLock, Mutex};
 
 use cudarc::driver::sys::CUresult;
 
-use crate::{Counters, Fault, Model};
+use crate::Model;
 use card::Card;
 
 /// As a float of any width it is NaN, and as an index it is far outside every buffer.
@@ -92,22 +97,4 @@ thread_local! {
 fn with_card<T>(number: usize, action: impl FnOnce(&mut Card) -> T) -> Option<T> {
     let card = CARDS.lock().unwrap().get(number).cloned()?;
     Some(action(&mut card.lock().unwrap()))
-}
-
-#[unsafe(no_mangle)]
-extern "C" fn simulator_insert(model: Model) -> usize {
-    let mut cards = CARDS.lock().unwrap();
-    VISIBLE.set(cards.len());
-    cards.push(Arc::new(Mutex::new(Card::new(model))));
-    VISIBLE.get()
-}
-
-#[unsafe(no_mangle)]
-extern "C" fn simulator_inject(number: usize, fault: Fault) {
-    with_card(number, |card| card.inject(fault));
-}
-
-#[unsafe(no_mangle)]
-extern "C" fn simulator_counters(number: usize) -> Counters {
-    with_card(number, |card| card.counters).unwrap_or_default()
 }

@@ -1,0 +1,148 @@
+//! A model's file, read in whole sectors and past the page cache.
+
+use std::{
+    fs::File,
+    io,
+    path::{Path, PathBuf},
+    thread,
+    time::{Duration, Instant},
+};
+
+use offload_placement::Disk;
+
+use crate::{BackendError, Extent, MappedFile};
+
+/// Reads in flight at once.
+pub(super) const THREADS: usize = 8;
+/// The most that one read takes. A wrong guess can be called off only between reads.
+pub(super) const READ_BYTES: usize = 512 << 10;
+
+/// A model's file, opened for direct reads.
+pub(super) struct Source {
+    path: PathBuf,
+    file: File,
+}
+
+fn failure(path: &Path, cause: impl std::fmt::Display) -> BackendError {
+    BackendError::Failed(format!("{} could not be read from disk: {cause}", path.display()))
+}
+
+impl Source {
+    pub fn open(mapped: &MappedFile) -> Result<Source, BackendError> {
+        let path = mapped.path();
+        if !mapped.is_on_disk() {
+            return Err(failure(path, "it was converted at load, and is in no file"));
+        }
+        let file = open_direct_or_cached(path).map_err(|cause| failure(path, cause))?;
+        match file.metadata().map_err(|cause| failure(path, cause))?.len() {
+            now if now == mapped.bytes().len() as u64 => Ok(Source { path: path.to_owned(), file }),
+            now => {
+                Err(failure(path, format_args!("its size has changed from {} to {now} bytes", mapped.bytes().len())))
+            }
+        }
+    }
+
+    /// Fills at least the first `needed` bytes of `to`: a file's last sector may be short.
+    pub fn read(&self, offset: usize, to: &mut [u8], needed: usize) -> Result<(), BackendError> {
+        let mut done = 0;
+        while done < needed {
+            let outcome = read_at(&self.file, &mut to[done..], (offset + done) as u64);
+            done += outcome.as_ref().map_or(0, |count| *count);
+            match outcome {
+                Err(cause) if cause.kind() != io::ErrorKind::Interrupted => return Err(failure(&self.path, cause)),
+                Ok(count) if done < needed && (count == 0 || !count.is_multiple_of(Disk::SECTOR)) => {
+                    let size = self.file.metadata().map_err(|cause| failure(&self.path, cause))?.len();
+                    let cause = format!("the file has shrunk to {size} bytes, but needs at least {}", offset + needed);
+                    return Err(failure(&self.path, cause));
+                }
+                _ => {}
+            }
+        }
+        Ok(())
+    }
+}
+
+/// The `length` bytes at `extent`, read now and past the page cache. `buffer` grows to hold them.
+pub(crate) fn read_directly<'a>(
+    extent: &Extent,
+    length: usize,
+    buffer: &'a mut Vec<u8>,
+) -> Result<&'a [u8], BackendError> {
+    let lead = extent.offset % Disk::SECTOR;
+    let room = (lead + length).next_multiple_of(Disk::SECTOR);
+    buffer.resize(buffer.len().max(room + Disk::SECTOR), 0);
+    let start = buffer.as_ptr().align_offset(Disk::SECTOR);
+    let sectors = &mut buffer[start..][..room];
+    Source::open(&extent.file)?.read(extent.offset - lead, sectors, lead + length)?;
+    Ok(&sectors[lead..][..length])
+}
+
+/// How fast a file is read in the disk tier's way, from its start, for a few seconds at most.
+pub fn disk_bytes_per_s(file: &MappedFile) -> Result<f64, BackendError> {
+    // Through the page cache it would measure RAM.
+    open_direct(file.path()).map_err(|cause| failure(file.path(), cause))?;
+    let (source, start) = (&Source::open(file)?, Instant::now());
+    let read = move |first: usize| {
+        let mut buffer = vec![0; READ_BYTES + Disk::SECTOR];
+        let aligned = buffer.as_ptr().align_offset(Disk::SECTOR);
+        let pieces = (first..file.bytes().len() / READ_BYTES).step_by(THREADS);
+        pieces.take_while(|_| start.elapsed() < Duration::from_secs(2)).try_fold(0, |bytes, piece| {
+            source.read(piece * READ_BYTES, &mut buffer[aligned..][..READ_BYTES], READ_BYTES)?;
+            Ok(bytes + READ_BYTES)
+        })
+    };
+    let bytes: Result<usize, BackendError> = thread::scope(|scope| {
+        let readers: Vec<_> = (0..THREADS).map(|first| scope.spawn(move || read(first))).collect();
+        readers.into_iter().map(|reader| reader.join().expect("reading does not panic")).sum()
+    });
+    Ok(bytes? as f64 / start.elapsed().as_secs_f64())
+}
+
+/// Some file systems refuse direct reads. There the page cache comes between, as it does on other systems.
+fn open_direct_or_cached(path: &Path) -> io::Result<File> {
+    match open_direct(path) {
+        Err(refusal) if refusal.kind() == io::ErrorKind::InvalidInput => File::open(path),
+        opened => opened,
+    }
+}
+
+#[cfg(target_os = "linux")]
+fn open_direct(path: &Path) -> io::Result<File> {
+    use std::os::unix::fs::OpenOptionsExt;
+    File::options().read(true).custom_flags(nix::fcntl::OFlag::O_DIRECT.bits()).open(path)
+}
+
+#[cfg(windows)]
+fn open_direct(path: &Path) -> io::Result<File> {
+    use std::os::windows::fs::OpenOptionsExt;
+    const FILE_FLAG_NO_BUFFERING: u32 = 0x2000_0000;
+    File::options().read(true).custom_flags(FILE_FLAG_NO_BUFFERING).open(path)
+}
+
+#[cfg(not(any(target_os = "linux", windows)))]
+fn open_direct(path: &Path) -> io::Result<File> {
+    File::open(path)
+}
+
+fn read_at(file: &File, to: &mut [u8], offset: u64) -> io::Result<usize> {
+    #[cfg(unix)]
+    return std::os::unix::fs::FileExt::read_at(file, to, offset);
+    #[cfg(windows)]
+    return std::os::windows::fs::FileExt::seek_read(file, to, offset);
+}
+
+#[cfg(all(test, target_os = "linux"))]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_file_system_that_refuses_direct_reads_is_read_all_the_same() {
+        // The kernel's own files are on one.
+        let path = Path::new("/proc/version");
+        assert_eq!(open_direct(path).unwrap_err().kind(), io::ErrorKind::InvalidInput);
+        let (source, mut sector) =
+            (Source { path: path.into(), file: open_direct_or_cached(path).unwrap() }, [0; Disk::SECTOR]);
+        source.read(0, &mut sector, 5).unwrap();
+        assert!(sector.starts_with(b"Linux"));
+    }
+}

@@ -1,0 +1,193 @@
+//! An open card: its memory, its stream and its graphs.
+
+use std::{ptr::null_mut, sync::Arc, time::Duration};
+
+use cudarc::driver::{result, sys};
+use offload_kernels::gpu::{Buffer, Slice};
+
+use super::{
+    arguments::address,
+    driver::{Allocation, Context, Event, Graph, Pinned, Stream, Waiting, call},
+    launches::{self, Step},
+    modules::Modules,
+    uploader::CudaUploader,
+};
+use crate::{
+    BackendError,
+    gpu::{Command, Device, Recording, Staging, Ticket, Uploader},
+};
+
+/// Submissions that can be told apart. Waiting for an older one waits for a newer.
+const TICKETS: usize = 16;
+
+/// Marks the end of a submission.
+struct End {
+    spinning: Event,
+    sleeping: Event,
+    waiting: Waiting,
+}
+
+impl End {
+    fn event(&self) -> &Event {
+        if self.waiting == Waiting::Spin { &self.spinning } else { &self.sleeping }
+    }
+}
+
+pub(super) struct CudaDevice {
+    graphs: Vec<Graph>,
+    allocations: Vec<Allocation>,
+    staging: Vec<Pinned>,
+    /// By ticket, in a ring.
+    ends: Vec<End>,
+    submitted: u64,
+    modules: Modules,
+    overlaps: bool,
+    stream: Stream,
+    context: Arc<Context>,
+}
+
+impl CudaDevice {
+    /// With `overlaps`, a kernel is launched while the one before it runs.
+    pub fn new(context: Arc<Context>, capability: i32, overlaps: bool) -> Result<CudaDevice, BackendError> {
+        let end = |_| {
+            let [spinning, sleeping] = [Waiting::Spin, Waiting::Sleep].map(|waiting| Event::create(&context, waiting));
+            Ok(End { spinning: spinning?, sleeping: sleeping?, waiting: Waiting::Sleep })
+        };
+        Ok(CudaDevice {
+            graphs: Vec::new(),
+            allocations: Vec::new(),
+            staging: Vec::new(),
+            ends: (0..TICKETS).map(end).collect::<Result<_, BackendError>>()?,
+            submitted: 0,
+            modules: Modules::new(&context, capability),
+            overlaps,
+            stream: Stream::create(&context)?,
+            context,
+        })
+    }
+
+    /// The steps of `commands`, each with its function. Modules cannot be loaded in the middle of a capture.
+    fn prepare(&mut self, commands: &[Command]) -> Result<Vec<(Step, sys::CUfunction)>, BackendError> {
+        self.context.enter()?;
+        let with_function = |step| match step {
+            Step::Launch { ref module, ref name, .. } => self.modules.function(module, name).map(|found| (step, found)),
+            _ => Ok((step, null_mut())),
+        };
+        launches::steps(commands, &self.staging).into_iter().map(with_function).collect()
+    }
+
+    fn enqueue(&self, steps: Vec<(Step, sys::CUfunction)>) -> Result<(), BackendError> {
+        let (stream, mut follows_kernel) = (self.stream.raw, false);
+        // SAFETY: each kernel gets the struct that it declares, the staging ranges were checked, and no
+        // memory is freed before the stream has been waited for.
+        steps.into_iter().try_for_each(|(step, function)| unsafe {
+            let early = std::mem::replace(&mut follows_kernel, matches!(step, Step::Launch { .. })) && self.overlaps;
+            match step {
+                Step::Launch { grid, threads, mut arguments, .. } => {
+                    self.stream.launch(function, grid.map(|blocks| blocks as u32), threads, &mut arguments, early)
+                }
+                Step::ToDevice { from, to } => call!(cuMemcpyHtoDAsync_v2(address(to), from, to.bytes, stream)),
+                Step::ToHost { from, to } => call!(cuMemcpyDtoHAsync_v2(to, address(from), from.bytes, stream)),
+            }
+        })
+    }
+
+    fn end_submission(&mut self, waiting: Waiting) -> Result<Ticket, BackendError> {
+        self.submitted += 1;
+        let end = &mut self.ends[self.submitted as usize % TICKETS];
+        end.waiting = waiting;
+        end.event().record(&self.stream)?;
+        Ok(Ticket(self.submitted))
+    }
+}
+
+impl Device for CudaDevice {
+    fn max_buffer_bytes(&self) -> usize {
+        isize::MAX as usize
+    }
+
+    fn free_bytes(&self) -> Option<u64> {
+        self.context.enter().ok()?;
+        result::mem_get_info().ok().map(|(free, _)| free as u64)
+    }
+
+    fn allocate(&mut self, bytes: usize) -> Result<Slice, BackendError> {
+        self.context.enter()?;
+        let allocation = Allocation::create(&self.context, bytes)?;
+        let slice = Slice { buffer: Buffer(allocation.raw), offset: 0, bytes };
+        self.allocations.push(allocation);
+        Ok(slice)
+    }
+
+    fn allocate_inbound(&mut self, bytes: usize) -> Result<Staging, BackendError> {
+        self.context.enter()?;
+        self.staging.push(Pinned::create(&self.context, bytes)?);
+        Ok(Staging(self.staging.len() - 1))
+    }
+
+    fn allocate_outbound(&mut self, bytes: usize) -> Result<Staging, BackendError> {
+        self.allocate_inbound(bytes)
+    }
+
+    fn write(&mut self, to: Staging, offset: usize, bytes: &[u8]) -> Result<(), BackendError> {
+        self.staging[to.0].write(offset, bytes);
+        Ok(())
+    }
+
+    fn read(&mut self, from: Staging, offset: usize, bytes: &mut [u8]) -> Result<(), BackendError> {
+        self.staging[from.0].read(offset, bytes);
+        Ok(())
+    }
+
+    fn submit(&mut self, commands: &[Command]) -> Result<Ticket, BackendError> {
+        let steps = self.prepare(commands)?;
+        self.enqueue(steps)?;
+        self.end_submission(Waiting::Sleep)
+    }
+
+    fn record(&mut self, commands: &[Command]) -> Result<Recording, BackendError> {
+        let steps = self.prepare(commands)?;
+        self.graphs.push(self.stream.capture(|| self.enqueue(steps))?);
+        Ok(Recording(self.graphs.len() - 1))
+    }
+
+    fn replay(&mut self, recording: Recording) -> Result<Ticket, BackendError> {
+        self.context.enter()?;
+        // SAFETY: the graph and the memory that it names are freed together.
+        unsafe { call!(cuGraphLaunch(self.graphs[recording.0].raw, self.stream.raw)) }?;
+        // A recording is a decode step, which takes about as long as waking a thread would.
+        self.end_submission(Waiting::Spin)
+    }
+
+    fn wait(&mut self, ticket: Ticket) -> Result<(), BackendError> {
+        self.context.enter()?;
+        let end = &self.ends[ticket.0 as usize % TICKETS];
+        if end.waiting == Waiting::Spin { end.spinning.wait() } else { end.sleeping.wait_briefly_awake() }
+    }
+
+    fn duration(&mut self, ticket: Ticket) -> Option<Duration> {
+        let [before, own] = [ticket.0 - 1, ticket.0].map(|ticket| &self.ends[ticket as usize % TICKETS]);
+        let timed = [before.waiting, own.waiting] == [Waiting::Spin; 2];
+        (timed && self.submitted - ticket.0 < TICKETS as u64 - 1).then(|| own.spinning.since(&before.spinning))?
+    }
+
+    fn uploader(&mut self) -> Result<Box<dyn Uploader>, BackendError> {
+        self.context.enter()?;
+        Ok(Box::new(CudaUploader::new(&self.context)?))
+    }
+
+    fn clear(&mut self) -> Result<(), BackendError> {
+        let waited = self.stream.wait();
+        self.graphs.clear();
+        self.allocations.clear();
+        self.staging.clear();
+        waited
+    }
+}
+
+impl Drop for CudaDevice {
+    fn drop(&mut self) {
+        // If this fails the device is lost, and nothing runs any more.
+        let _ = self.clear();
+    }
+}
