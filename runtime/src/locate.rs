@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use crate::{
     Error,
-    checkpoint::Checkpoint,
+    checkpoint::{Checkpoint, Config},
     hub::{Hub, HubError, ModelId, Progress, Want},
 };
 
@@ -36,7 +36,7 @@ fn failure(name: &Path) -> impl Fn(HubError) -> Error {
 fn open_fetched(mut path: PathBuf, want: Want) -> Result<Checkpoint, Error> {
     if want == Want::SmallFiles && path.is_dir() {
         // The cache may hold only some of the weights.
-        path.push("config.json");
+        path.push(Config::NAME);
     }
     Ok(Checkpoint::open(&path)?)
 }

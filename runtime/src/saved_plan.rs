@@ -15,6 +15,9 @@ use crate::{
     stored,
 };
 
+/// Few enough that a pattern which lists them is quick to compile and to match.
+const NAMES_PER_PIN: usize = 256;
+
 #[derive(Serialize, Deserialize)]
 struct SavedPlan {
     family: String,
@@ -73,7 +76,8 @@ impl SavedPlan {
     fn pins(&self) -> Result<Vec<Pin>, String> {
         let mut names: BTreeMap<Tier, Vec<&str>> = BTreeMap::new();
         self.tensors.iter().for_each(|(name, &tier)| names.entry(tier).or_default().push(name));
-        names.into_iter().map(|(tier, names)| format!("{{{}}}={tier}", names.join(",")).parse()).collect()
+        let groups = names.iter().flat_map(|(tier, names)| names.chunks(NAMES_PER_PIN).map(move |some| (tier, some)));
+        groups.map(|(tier, names)| format!("{{{}}}={tier}", names.join(",")).parse()).collect()
     }
 
     fn restore(&self, model: &Model, actual: &Hardware, options: &PlanOptions) -> Result<Plan, String> {

@@ -23,11 +23,12 @@ pub(crate) fn read<T: DeserializeOwned>(path: &Path, kind: &str) -> Result<T, Er
     let foreign = |why: &dyn Display| refusal(path, format_args!("this is not an offload {kind}: {why}"));
     let value: Value = serde_json::from_str(&text).map_err(|error| foreign(&error))?;
     match value[format!("offload_{kind}")].as_u64() {
-        Some(1..=VERSION) => serde_json::from_value(value).map_err(|error| foreign(&error)),
+        // Read from the text again, so that an error has its line.
+        Some(1..=VERSION) => serde_json::from_str(&text).map_err(|error| foreign(&error)),
         Some(other) => {
             Err(refusal(path, format_args!("this {kind} has version {other}, but this offload reads {VERSION}")))
         }
-        None => Err(foreign(&format_args!("it has no version under `offload_{kind}`"))),
+        None => Err(foreign(&format_args!("`offload_{kind}`, its version, is missing or not an integer"))),
     }
 }
 

@@ -106,6 +106,7 @@ fn other_files_are_told_apart() {
         ("old.gguf", "GGUF\x01\0\0\0", "GGUF version 1"),
         ("swapped.gguf", "GGUF\0\0\0\x03", "big-endian"),
         ("other.json", "{}", "`model_type` is missing"),
+        ("noted.json", "// mine\n{}", "line 1"),
         ("broken.json", "{\"a\": 1,\n}", "line 2"),
     ] {
         fs::write(folder.path().join(name), contents).unwrap();

@@ -19,6 +19,9 @@ pub struct Config {
 }
 
 impl Config {
+    /// The file that describes the model in a Hugging Face folder.
+    pub(crate) const NAME: &str = "config.json";
+
     /// Settings that stand for those of the file at `path`.
     pub(super) fn new(path: &Path, fields: Map<String, Value>) -> Config {
         Config { path: path.to_owned(), fields }
@@ -32,10 +35,12 @@ impl Config {
         }
     }
 
-    /// Whether a file starts as a JSON object does, so that a large foreign file is never read whole.
-    pub(super) fn could_be(bytes: &[u8]) -> bool {
+    /// Whether a file is named as JSON is, or starts as an object does.
+    pub(super) fn could_be(path: &Path, bytes: &[u8]) -> bool {
         let start = bytes.strip_prefix(BYTE_ORDER_MARK.as_bytes()).unwrap_or(bytes).trim_ascii_start();
-        start.starts_with(b"{") && !start.iter().take(64).any(|&byte| byte == 0)
+        // A llama2.c checkpoint may start with this byte too.
+        let starts_object = start.starts_with(b"{") && !start.iter().take(64).any(|&byte| byte == 0);
+        starts_object || (!bytes.is_empty() && path.extension().is_some_and(|extension| extension == "json"))
     }
 
     pub(crate) fn fields(&self) -> &Map<String, Value> {

@@ -11,6 +11,7 @@ use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
 use super::{
     Checkpoint, CheckpointError, Config, Problem, Settings, StoredTensor, StoredTensors,
+    file::expect_size,
     gguf::Metadata,
     limits::{MAX_HEADER_BYTES, at_most},
     tensors,
@@ -28,7 +29,6 @@ pub(crate) const CONTENTS: &str = "tensors.json";
 pub(crate) const GGUF_METADATA: &str = "metadata.gguf";
 /// The document that holds a llama2.c original's header.
 pub(crate) const LLAMA2C: &str = "llama2c.json";
-const CONFIG: &str = "config.json";
 
 /// Where each document lies in the file.
 pub(crate) type Documents = BTreeMap<String, Range<usize>>;
@@ -63,8 +63,8 @@ fn damaged(what: impl std::fmt::Display) -> Problem {
 }
 
 fn bytes_at(file: &MappedFile, range: Range<usize>) -> Result<&[u8], Problem> {
-    let (actual, needed) = (file.bytes().len() as u64, range.end as u64);
-    file.bytes().get(range).ok_or(Problem::Truncated { actual, needed })
+    expect_size(file.bytes(), range.end as u64)?;
+    file.bytes().get(range).ok_or_else(|| damaged("a document ends before it starts"))
 }
 
 fn parse<T: DeserializeOwned>(file: &MappedFile, range: Range<usize>) -> Result<T, Problem> {
@@ -151,7 +151,7 @@ pub(super) fn open(file: &Arc<MappedFile>) -> Result<Checkpoint, CheckpointError
     let settings = match documents.get(GGUF_METADATA) {
         Some(range) => Settings::Gguf(Metadata::embedded(file, range.start).map_err(here)?),
         None if documents.contains_key(LLAMA2C) => Settings::Llama2c(Config::read(&path.join(LLAMA2C))?),
-        None => Settings::Config(Config::read(&path.join(CONFIG))?),
+        None => Settings::Config(Config::read(&path.join(Config::NAME))?),
     };
     let contents = documents.get(CONTENTS).ok_or_else(|| here(damaged("it lists no tensors")))?;
     let contents: Contents = parse(file, contents.clone()).map_err(here)?;

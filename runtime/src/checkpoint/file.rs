@@ -31,6 +31,12 @@ pub(super) fn map_part(path: &Path) -> Result<Arc<MappedFile>, CheckpointError> 
     if path.exists() { map(path) } else { Err(Problem::MissingPart.at(path)) }
 }
 
+/// Fails unless a file of these `bytes` has the size that its header calls for, or more.
+pub(super) fn expect_size(bytes: &[u8], needed: u64) -> Result<(), Problem> {
+    let actual = bytes.len() as u64;
+    if needed > actual { Err(Problem::Truncated { actual, needed }) } else { Ok(()) }
+}
+
 /// Whether there is such an ordinary file, or such a document in a file that `offload quantize` wrote.
 pub(crate) fn exists(path: &Path) -> bool {
     path.is_file() || converted::document(path).is_some()

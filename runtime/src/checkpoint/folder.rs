@@ -29,7 +29,7 @@ struct Index {
 }
 
 pub(super) fn config(folder: &Path) -> Result<Config, CheckpointError> {
-    let path = folder.join("config.json");
+    let path = folder.join(Config::NAME);
     if path.is_file() {
         return Config::read(&path);
     }
@@ -84,8 +84,8 @@ fn shard_names(index: &str) -> Result<BTreeSet<String>, Problem> {
 
 /// The crate's own `read_metadata` does not say how long a cut file should have been.
 fn read_shard(file: &Arc<MappedFile>, tensors: &mut StoredTensors) -> Result<(), Problem> {
-    let (bytes, actual) = (file.bytes(), file.bytes().len() as u64);
-    let expect = |needed: u64| if needed > actual { Err(Problem::Truncated { actual, needed }) } else { Ok(()) };
+    let bytes = file.bytes();
+    let expect = |needed| file::expect_size(bytes, needed);
     let header_start = size_of::<u64>();
     expect(header_start as u64)?;
     let header_bytes = u64::from_le_bytes(*bytes.first_chunk().expect("the length was checked"));

@@ -10,6 +10,7 @@ use serde_json::json;
 
 use super::{
     Config, Problem, StoredTensor, StoredTensors,
+    file::expect_size,
     limits::{MAX_CONTEXT, MAX_HEADS, MAX_LAYERS, MAX_VOCABULARY, MAX_WIDTH},
 };
 
@@ -88,10 +89,9 @@ pub(super) fn read(file: &Arc<MappedFile>) -> Result<Option<(Config, StoredTenso
         offset += Format::F32.row_bytes(shape.iter().product());
         tensors.insert(name, StoredTensor { shape, format: Ok(Format::F32), start });
     }
-    let (actual, needed) = (file.bytes().len() as u64, offset as u64);
-    if actual < needed {
-        return Err(Problem::Truncated { actual, needed });
-    } else if actual > needed {
+    let (actual, needed) = (file.bytes().len(), offset);
+    expect_size(file.bytes(), needed as u64)?;
+    if actual > needed {
         return Err(Problem::Invalid(format!(
             "the llama2.c header calls for {needed} bytes, but the file has {actual}"
         )));

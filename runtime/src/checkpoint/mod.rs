@@ -56,7 +56,7 @@ impl Checkpoint {
             } else if file.bytes().starts_with(gguf::MAGIC) {
                 let gguf = Gguf::open(path)?;
                 (Settings::Gguf(gguf.metadata), Some(gguf.tensors))
-            } else if Config::could_be(file.bytes()) {
+            } else if Config::could_be(path, file.bytes()) {
                 (Settings::Config(Config::read(path)?), None)
             } else if let Some((config, tensors)) = llama2c::read(&file).map_err(|problem| problem.at(path))? {
                 (Settings::Llama2c(config), Some(tensors))

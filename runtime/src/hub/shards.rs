@@ -13,9 +13,7 @@ use super::source::Source;
 use super::{HubError, Progress, transfer};
 use crate::checkpoint::gguf::lacks_header;
 
-/// With the largest vocabularies, a GGUF header has about 15 MB.
-const MOST_HEAD_BYTES: u64 = 64 << 20;
-/// A GGUF header does not say how long it is, so it is read in pieces until it is whole.
+const MOST_HEAD_BYTES: u64 = crate::checkpoint::limits::MAX_HEADER_BYTES as u64;
 const GGUF_PIECE_BYTES: u64 = 1 << 20;
 
 pub(crate) struct Shards<'a> {

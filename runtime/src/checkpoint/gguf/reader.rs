@@ -3,6 +3,7 @@
 use super::{Array, Value};
 use crate::checkpoint::{
     Problem,
+    file::expect_size,
     limits::{MAX_ARRAY_ITEMS, MAX_HEADER_BYTES, MAX_NAME_BYTES, at_most},
 };
 
@@ -22,15 +23,14 @@ impl<'a> Reader<'a> {
     }
 
     /// Fails unless `count` more bytes follow.
-    pub fn expect(&self, count: u64) -> Result<usize, Problem> {
-        let (actual, needed) = (self.bytes.len() as u64, count.saturating_add(self.position as u64));
-        if needed > actual { Err(Problem::Truncated { actual, needed }) } else { Ok(count as usize) }
+    pub fn expect(&self, count: u64) -> Result<(), Problem> {
+        expect_size(self.bytes, count.saturating_add(self.position as u64))
     }
 
     fn take(&mut self, count: u64) -> Result<&'a [u8], Problem> {
         at_most("header size", count.saturating_add((self.position - self.start) as u64), MAX_HEADER_BYTES)?;
-        let count = self.expect(count)?;
-        let taken = &self.bytes[self.position..][..count];
+        self.expect(count)?;
+        let taken = &self.bytes[self.position..][..count as usize];
         self.position += taken.len();
         Ok(taken)
     }

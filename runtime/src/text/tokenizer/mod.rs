@@ -1,10 +1,11 @@
 //! A model's tokenizer. Each source of one fills in a [`Recipe`], so no vocabulary passes through JSON twice.
 
-mod folder;
 mod gguf;
+mod json;
 mod llama2c;
 mod pieces;
 mod pre_tokenizers;
+mod special_tokens;
 mod tiktoken;
 mod vocabulary;
 
@@ -80,7 +81,7 @@ impl Tokenizer {
             _ if path.is_dir() => return Self::from_folder(path),
             _ if path.extension().is_some_and(|extension| extension == "bin") => llama2c::read,
             _ if path.ends_with(tiktoken::NAME) => tiktoken::read,
-            _ => folder::read,
+            _ => json::read,
         };
         Ok(read(path)?.build().map_err(invalid_at(path))?)
     }

@@ -10,7 +10,7 @@ use tokenizers::vocab::AddedToken;
 use super::pieces::spell_byte;
 use super::pre_tokenizers::Scheme;
 use super::vocabulary::{NORMAL, Vocabulary};
-use super::{Conventions, Recipe, folder, invalid_at};
+use super::{Conventions, Recipe, invalid_at, special_tokens};
 use crate::checkpoint::{CheckpointError, Config, Problem, read_text};
 use crate::text::configs;
 
@@ -46,6 +46,6 @@ pub(super) fn read(path: &Path) -> Result<Recipe, CheckpointError> {
     let added: BTreeMap<u32, AddedTokenEntry> = config.get("added_tokens_decoder")?.unwrap_or_default();
     let added = added.into_iter().map(|(id, entry)| (id, AddedToken::from(entry.content, entry.special)));
     recipe.added.extend(added.map(|(id, token)| (id, token.normalized(false))));
-    folder::add_conventions(&mut recipe, path, Some(config))?;
+    special_tokens::add(&mut recipe, path, Some(config))?;
     Ok(recipe)
 }

@@ -1,6 +1,5 @@
-//! Reads `tokenizer.json`, and the configuration files that transformers reads with it.
+//! Reads `tokenizer.json` as transformers does.
 
-use std::collections::BTreeMap;
 use std::fmt;
 use std::path::Path;
 
@@ -12,10 +11,10 @@ use tokenizers::piece_normalizers::{Metaspace, PrependScheme, WhitespaceMatch};
 use tokenizers::pipeline::{Model, Normalizer, PieceNormalizer, Token};
 use tokenizers::vocab::AddedToken;
 
-use super::{Conventions, METASPACE, Recipe, invalid_at};
+use super::{Conventions, METASPACE, Recipe, invalid_at, special_tokens};
 use crate::checkpoint::limits::{MAX_STAGES_BYTES, MAX_TEXT_GROWTH, at_most};
 use crate::checkpoint::{CheckpointError, Config, Problem, read_text};
-use crate::text::{configs, stop_tokens};
+use crate::text::configs;
 
 type Object = Map<String, Value>;
 
@@ -101,22 +100,8 @@ pub(super) fn read(path: &Path) -> Result<Recipe, CheckpointError> {
         modernize_llama(&mut recipe, config);
     }
     recipe.conventions.prefixes_space = prefixes_space(&recipe);
-    add_conventions(&mut recipe, path, config)?;
+    special_tokens::add(&mut recipe, path, config)?;
     Ok(recipe)
-}
-
-/// Takes the named tokens and the stop tokens from `config` and the other files beside `path`.
-pub(super) fn add_conventions(recipe: &mut Recipe, path: &Path, config: Option<Config>) -> Result<(), CheckpointError> {
-    let folder = path.parent().unwrap_or(path);
-    recipe.conventions.named_tokens = named_tokens([config, configs::read(folder, "special_tokens_map.json")?]);
-
-    let eos = recipe.conventions.named_tokens.get("eos_token").and_then(|spelling| {
-        let added = recipe.added.iter().find(|(_, token)| token.content == *spelling);
-        added.map(|(id, _)| id).or(recipe.bpe.vocab.get(spelling))
-    });
-    recipe.conventions.stop_tokens.extend(eos);
-    recipe.conventions.stop_tokens.extend(stop_tokens::beside(path)?);
-    Ok(())
 }
 
 /// The tokenizers crate reads an older file by rewriting it as JSON and parsing that again. So it is given the file
@@ -221,14 +206,4 @@ fn prefixes_space(recipe: &Recipe) -> bool {
         Some(PieceNormalizer::Metaspace(metaspace)) => metaspace.prepend() != PrependScheme::Never,
         _ => recipe.normalizers.iter().any(|normalizer| matches!(normalizer, Normalizer::Prepend(_))),
     }
-}
-
-/// A token is given as its spelling, or as an object with that as its `content`. The first file to name one wins.
-fn named_tokens(files: [Option<Config>; 2]) -> BTreeMap<String, String> {
-    let named = |role: &str| {
-        let name = format!("{role}_token");
-        let token = files.iter().flatten().find_map(|file| file.value(&name))?;
-        Some((name, token.get("content").unwrap_or(token).as_str()?.to_owned()))
-    };
-    ["bos", "eos", "unk", "sep", "pad", "cls", "mask"].into_iter().filter_map(named).collect()
 }

@@ -1,0 +1,96 @@
+//! Plans a model, and chooses its context where the user has not.
+
+use std::path::PathBuf;
+
+use offload_kernels::{KvFormat, PAGE_TOKENS};
+use offload_placement::{DeviceId, Hardware, Limits, Pin, Plan, PlanError, Tier};
+
+use crate::{Error, Model, checkpoint::limits::MAX_CONTEXT};
+
+/// The longest context that a model gets unasked.
+const DEFAULT_CONTEXT: usize = 32_768;
+/// The default context is divided by up to this to keep a model off the disk.
+const MOST_SHORTENED: usize = 8;
+/// Beside a disk tier, the KV cache of a default context takes at most one part in this many of RAM.
+const KV_SHARE_BESIDE_DISK: u64 = 4;
+
+/// What a plan must provide for. The defaults suit generating one answer at a time.
+#[derive(Clone, Debug, Default)]
+pub struct PlanOptions {
+    /// Positions in a sequence. By default [`Model::default_context`], or less where RAM is short.
+    pub context: Option<usize>,
+    /// How the KV cache is stored.
+    pub kv_format: KvFormat,
+    /// Tensors whose tier is not left to the planner.
+    pub pins: Vec<Pin>,
+    /// Overrides [`Limits::batch_rows`].
+    pub batch_rows: Option<usize>,
+    /// Overrides [`Limits::logit_rows`].
+    pub logit_rows: Option<usize>,
+    /// Overrides [`Limits::sequences`].
+    pub sequences: Option<usize>,
+    /// See [`Limits::sharers`].
+    pub sharers: usize,
+    /// A file from [`Model::save_plan`], which then gives the context, the KV format and the pins.
+    pub saved: Option<PathBuf>,
+}
+
+impl PlanOptions {
+    pub(crate) fn limits(&self, context: usize) -> Limits {
+        let usual = Limits::new(context);
+        Limits {
+            kv_format: self.kv_format,
+            pins: self.pins.clone(),
+            batch_rows: self.batch_rows.unwrap_or(usual.batch_rows).clamp(1, context),
+            logit_rows: self.logit_rows.unwrap_or(usual.logit_rows).max(1),
+            sequences: self.sequences.unwrap_or(usual.sequences).max(1),
+            sharers: self.sharers,
+            ..usual
+        }
+    }
+}
+
+impl Model {
+    /// The context that it was trained for, up to 32,768.
+    pub fn default_context(&self) -> usize {
+        self.network().trained_context.min(DEFAULT_CONTEXT)
+    }
+
+    /// Places it on `hardware`.
+    pub fn plan(&self, hardware: &Hardware, options: &PlanOptions) -> Result<Plan, Error> {
+        if let Some(path) = &options.saved {
+            return self.restore_plan(path, hardware, options);
+        }
+        let context = options.context.unwrap_or(self.default_context());
+        if !(1..=MAX_CONTEXT).contains(&context) {
+            return Err(Error::ContextRange(context));
+        }
+        let plan_for = |context| offload_placement::plan(&self.network().graph, hardware, &options.limits(context));
+        let whole = plan_for(context);
+        let is_in_ram = |plan: &Plan| !plan.disk.is_used();
+        let is_short =
+            whole.as_ref().map_or_else(|error| matches!(error, PlanError::OverBudget { .. }), |plan| !is_in_ram(plan));
+        if options.context.is_some() || !is_short {
+            return Ok(whole?);
+        }
+        let contexts: Vec<usize> = (PAGE_TOKENS..context).step_by(PAGE_TOKENS).chain([context]).collect();
+        // A GPU that must be filled needs no search, and leaves RAM the least.
+        let mut filled = hardware.clone();
+        filled.devices.iter_mut().for_each(|device| device.required |= device.tier == Tier::Gpu);
+        let outline = |context| offload_placement::plan(&self.network().graph, &filled, &options.limits(context));
+        let longest = |contexts: &[usize], suits: &dyn Fn(&Plan) -> bool| {
+            let suits = |&context: &usize| outline(context).is_ok_and(|plan| suits(&plan));
+            let (shortest, others) = contexts.split_first().filter(|(shortest, _)| suits(shortest))?;
+            plan_for(*others[..others.partition_point(suits)].last().unwrap_or(shortest)).ok()
+        };
+        let long_enough = contexts.partition_point(|&each| each < context / MOST_SHORTENED);
+        if let Some(plan) = longest(&contexts[long_enough..], &is_in_ram) {
+            return Ok(plan);
+        }
+        let host = DeviceId::HOST;
+        let leaves_room = |plan: &Plan| plan.memory(host).kv_bytes <= plan.allowance_bytes(host) / KV_SHARE_BESIDE_DISK;
+        let with_disk = whole.ok().filter(leaves_room).or_else(|| longest(&contexts, &leaves_room));
+        // If none fits, the error is that of the shortest.
+        Ok(with_disk.or_else(|| longest(&contexts, &is_in_ram)).map_or_else(|| plan_for(contexts[0]), Ok)?)
+    }
+}

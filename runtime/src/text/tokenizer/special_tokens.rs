@@ -1,0 +1,32 @@
+//! The named tokens and the stop tokens, from the configuration files beside a tokenizer.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+
+use super::Recipe;
+use crate::checkpoint::{CheckpointError, Config};
+use crate::text::{configs, stop_tokens};
+
+/// Takes them from `config` and the other files beside `path`.
+pub(super) fn add(recipe: &mut Recipe, path: &Path, config: Option<Config>) -> Result<(), CheckpointError> {
+    let folder = path.parent().unwrap_or(path);
+    recipe.conventions.named_tokens = named_tokens([config, configs::read(folder, "special_tokens_map.json")?]);
+
+    let eos = recipe.conventions.named_tokens.get("eos_token").and_then(|spelling| {
+        let added = recipe.added.iter().find(|(_, token)| token.content == *spelling);
+        added.map(|(id, _)| id).or(recipe.bpe.vocab.get(spelling))
+    });
+    recipe.conventions.stop_tokens.extend(eos);
+    recipe.conventions.stop_tokens.extend(stop_tokens::beside(path)?);
+    Ok(())
+}
+
+/// A token is given as its spelling, or as an object with that as its `content`. The first file to name one wins.
+fn named_tokens(files: [Option<Config>; 2]) -> BTreeMap<String, String> {
+    let named = |role: &str| {
+        let name = format!("{role}_token");
+        let token = files.iter().flatten().find_map(|file| file.value(&name))?;
+        Some((name, token.get("content").unwrap_or(token).as_str()?.to_owned()))
+    };
+    ["bos", "eos", "unk", "sep", "pad", "cls", "mask"].into_iter().filter_map(named).collect()
+}
