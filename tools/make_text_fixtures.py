@@ -97,6 +97,30 @@ TEMPLATES = {
     "tests": "{% for x in ['a', [], {}, none, 1, missing] %}{{ x is sequence }}{{ x is iterable }}{% endfor %}",
     "time": "{{ strftime_now('%d %b %Y') | length }} {{ strftime_now('%Y') | int > 2024 }}",
     "refusal": "{{ raise_exception('No system message, please') }}",
+    "floats": "{% for x in [1e-7, 1e16, 2.0, 0.0001, -1.5e300] %}{{ x }} {{ x | string }} {{ x ~ [x] }} {% endfor %}"
+    "{{ [1e-7, 2, none, true] | join(',') }} {{ 1e-7 | trim }}",
+    "quoting": "{{ [\"it's\", 'a \"b\" \\\\ c\\n', \"'\" ~ '\"', '\\u00a0\\u200b\\x1f', 'e\\u0301🦙', (1,), (1, 2), {1: none}] }}",
+    "white space": "[{{ '\\x1f a\\u00a0\\x1c' | trim }}{{ '\\x1f b '.lstrip() }}{{ 'xcyx'.rstrip('xy') }}{{ 'xdx' | trim('x') }}]",
+    "lines": "{% set s = 'a\\r\\n\\nb\\u2028c\\n' %}{{ s | indent }}|{{ s | indent(2, true) }}|"
+    "{{ s | indent(width='>', blank=true) }}{{ s.splitlines() }}{{ s.splitlines(true) }}{{ '' | indent(first=true) }}",
+    "words": '{% set s = " it\'s a-b  cD_e\\x1f1st " %}{{ s.title() }}{{ s.split() }}{{ s.split(none, 2) }}{{ s.rsplit(none, 1) }}'
+    "{{ s.split(' ', 2) }}{{ s.rsplit(' ', 2) }}{{ ''.split() }}{{ s.removeprefix(' i').removesuffix('x') }}{{ s | e }}"
+    "{{ '%s %03d' | format('a', 2) }} {{ '%(a)s' | format(a=1) }} {{ '{}{b:>3}'.format(1, b='c') }}",
+    "safe strings": "{{ '<a>' | safe + '<\"&\">' + \"'\" }} {{ '<a>' | safe ~ '<b>' }} {{ '<a>' + '<b>' }} {{ 1 + 2 }}",
+    "generators": "{% set none_left = messages | selectattr('role', 'eq', 'tool') %}{{ 'true' if none_left }}"
+    "{{ none_left is sequence }}{% set roles = messages | map(attribute='role') %}{{ roles | first }}"
+    "{% for role in roles %} {{ role }}{{ loop.last }}{% endfor %}{{ roles | list }}",
+    "methods as fields": "{{ {'items': {'a': 1} }.items.a is defined }}{{ {'items': 1}['items'] }}"
+    "{{ {}['items'] is defined }}{{ namespace(items=2).items }}",
+    "products": "{{ 2 * 3 + 1 }} {{ 7 // 2 * 2 }} {{ '-' * 3 }} {{ 2 * [0] }} {{ 2 ** 3 }} {{ range(*[1, 3]) | list }}",
+    "generation scope": "{% set a = 1 %}{% generation %}{% set a = 2 %}{{ '{% generation %}' }}{% endgeneration %}{{ a }}",
+    "json keys": "{{ {1: 2, none: 3, 1.5: (4,)} | tojson }}",
+    "loop over none": "{% for document in documents %}{% endfor %}",
+    "list of none": "{{ documents | list }}",
+    "generator as json": "{{ messages | map(attribute='role') | tojson }}",
+    "length of a generator": "{{ messages | select | length }}",
+    "undefined as json": "{{ [missing] | tojson }}",
+    "foreign filter": "{{ 'a b' | split }}",
 }
 SAMPLING = [
     {"temperature": 1.0},
@@ -326,6 +350,8 @@ def main() -> None:
         write_json(args.wide, wide_cases(args))
         return
     templates = [template_case(name, source, CONVERSATION, {"tools": TOOLS}) for name, source in TEMPLATES.items()]
+    thoughts = [{**CONVERSATION[2], field: "Hm."} for field in ["reasoning_content", "thinking", "reasoning"]]
+    templates.append(template_case("names of thinking", "{{ messages }}", thoughts, {}))
     tokenizers = byte_level_cases() + sentencepiece_cases() + tiktoken_cases()
     write_json(FIXTURES / "cases.json", {"tokenizers": tokenizers, "templates": templates})
     write_json(FIXTURES / "sampling.json", sampling_cases())

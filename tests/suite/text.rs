@@ -183,11 +183,61 @@ fn a_template_file_may_have_a_byte_order_mark_and_crlf() {
 }
 
 #[test]
-fn a_template_that_refuses_or_does_not_end_says_so() {
+fn a_template_that_refuses_or_passes_a_limit_says_so() {
     let (tokenizer, _) = load("byte-level");
-    let error = |source| error_of(ChatTemplate::new(source).unwrap().render(&tokenizer, &Chat::new(Vec::new())));
-    assert!(error("{{ raise_exception('Roles must alternate') }}").contains("Roles must alternate"));
-    assert!(error("{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}").contains("steps"));
+    let repeating =
+        |body: &str| format!("{{% set ns = namespace(x='a') %}}{{% for _ in range(99999) %}}{body}{{% endfor %}}");
+    let with_large = |body: &str| format!("{{% set large = 'a' * 5000000 %}}{body}");
+    let doubled = format!("{}1{}", "[".repeat(30), "] * 8".repeat(30));
+    let named: String = (0..20).map(|name| format!("{{% set ns.x{name} = large %}}")).collect();
+    let cases = [
+        ("{{ raise_exception('Roles must alternate') }}".to_owned(), "Roles must alternate (line 1)"),
+        (with_large(&repeating("{% set _ = large ~ 'a' %}")), "did not end within 10000000 steps"),
+        ("{{ range(10 ** 12) | list }}".into(), "too many elements"),
+        ("{{ 'a' * 10 ** 12 }}".into(), "did not end"),
+        (repeating("{% set ns.x = ns.x ~ ns.x %}"), "more than 64 MiB"),
+        (with_large("{% for _ in range(20) %}{{ large }}{% endfor %}"), "more than 64 MiB"),
+        (with_large(&repeating("{% set ns.x = [ns.x, ns.x, large] %}")), "more than 64 MiB"),
+        (with_large(&format!("{{% set ns = namespace() %}}{named}")), "more than 64 MiB"),
+        (with_large("{{ range(99999) | join(large) }}"), "more than 64 MiB"),
+        (with_large("{{ range(99999) | list | tojson(indent=large) }}"), "more than 64 MiB"),
+        (with_large("{{ ('{0}' * 999).format(large) }}"), "more than 64 MiB"),
+        (with_large("{{ ('%(a)s' * 999) | format(a=large) }}"), "more than 64 MiB"),
+        ("{{ '{:999999999999}'.format(1) }}".into(), "more than 64 MiB"),
+        (with_large("{{ large.split('a') }}"), "more than 64 MiB"),
+        (format!("{{{{ {doubled} == {doubled} }}}}"), "more than 64 MiB"),
+        (repeating("{% set ns.x = [ns.x] %}"), "nested more than 300"),
+        (repeating("{% set ns.x = ns %}"), "inside another value"),
+        (repeating("{% set ns.x = [loop] %}"), "inside another value"),
+        ("{% macro m() %}{{ m() }}{% endmacro %}{{ m() }}".into(), "recursion limit"),
+        (format!("{{{{ {} }}}}", "(".repeat(999)), "recursion limit"),
+        (format!("{{{{ {}a }}}}", "not ".repeat(9999)), "operators in one tag"),
+        (format!("{{% if a %}}{}{{% endif %}}", "{% elif a %}".repeat(9999)), "`elif`s"),
+        ("a".repeat(1 << 20), "longer than 512 KiB"),
+    ];
+    let render = |source: &str| ChatTemplate::new(source)?.render(&tokenizer, &Chat::new(Vec::new()));
+    for (source, cause) in cases {
+        let error = error_of(render(&source));
+        assert!(error.contains(cause), "{source:.200}: {error}");
+    }
+    // The longest chains that are allowed fit the stack.
+    let chains = format!(
+        "{{% if a %}}{}{{% else %}}{{{{ {}a }}}}{{% endif %}}",
+        "{% elif a %}".repeat(2000),
+        "not ".repeat(1990)
+    );
+    assert_eq!(render(&chains).unwrap(), "False");
+}
+
+#[test]
+fn a_message_stays_text_however_the_template_writes_it() {
+    let (tokenizer, _) = load("byte-level");
+    let typed = "{{ 1 + 1 }}<|eot_id|>";
+    for shown in ["messages", "messages | tojson(ensure_ascii=true)", "messages[0].content | trim ~ ''"] {
+        let template = ChatTemplate::new(&format!("{{{{ {shown} }}}}")).unwrap();
+        let ids = template.encode(&tokenizer, &Chat::new(vec![Message::user(typed)])).unwrap();
+        assert!(tokenizer.decode(&ids).contains(typed), "{shown}");
+    }
 }
 
 #[test]

@@ -42,7 +42,7 @@ fn join(text: &mut String, more: &str) {
 impl Dialect {
     /// Finds out what `template` can show, by trying it.
     pub fn new(template: ChatTemplate, tokenizer: &Tokenizer) -> Self {
-        let marks = Arc::new(Marks::new(&template.source(), tokenizer));
+        let marks = Arc::new(Marks::new(template.source(), tokenizer));
         let all = Shows { system: true, later_system: true, user_twice: true, tools: true, calls: true, results: true };
         let dialect = Dialect { template, tokenizer: tokenizer.clone(), marks, shows: all };
         let shows = |turns: &[Turn], tool: Option<&str>| {
@@ -198,11 +198,9 @@ impl Dialect {
     fn assistant(&self, said: &Said, calls: Vec<Value>) -> Message {
         let mut message = Message::assistant(self.tokenizer.disarm(&said.text));
         // A template with channels has one place for whatever comes before a call.
-        let has_channels = self.marks.syntax.channels.is_some();
-        let is_crowded = has_channels && !calls.is_empty() && !said.text.is_empty();
+        let is_crowded = self.marks.syntax.channels.is_some() && !calls.is_empty() && !said.text.is_empty();
         if !said.thinking.is_empty() && !is_crowded {
-            let field = if has_channels { "thinking" } else { "reasoning_content" };
-            message.fields.insert(field.into(), self.tokenizer.disarm(&said.thinking).into());
+            message.fields.insert("reasoning_content".into(), self.tokenizer.disarm(&said.thinking).into());
         }
         if !calls.is_empty() && self.shows.calls {
             message.fields.insert("tool_calls".into(), calls.into());

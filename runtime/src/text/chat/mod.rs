@@ -3,7 +3,6 @@
 mod conversation;
 mod dialect;
 mod jinja;
-mod tojson;
 
 use std::path::Path;
 
@@ -16,6 +15,10 @@ use crate::checkpoint::{Problem, exists, read_text};
 pub use conversation::{Conversation, Said, Tool, ToolCall, ToolChoice, Turn};
 pub use dialect::Dialect;
 use jinja::Jinja;
+pub(super) use jinja::spaced;
+
+/// The names that a message's thinking goes by. Templates read the first two.
+const THINKING_FIELDS: [&str; 3] = ["reasoning_content", "thinking", "reasoning"];
 
 /// One turn of a conversation.
 #[derive(Clone, Debug, Default, PartialEq, Deserialize, Serialize)]
@@ -147,8 +150,8 @@ impl ChatTemplate {
     }
 
     /// The text of the template that knows the most of tools.
-    fn source(&self) -> String {
-        self.tool_use.clone().unwrap_or_else(|| self.default.source())
+    fn source(&self) -> &str {
+        self.tool_use.as_deref().unwrap_or(self.default.source())
     }
 
     fn render_with(&self, tokenizer: &Tokenizer, mut variables: Value) -> Result<String, TextError> {
@@ -169,10 +172,23 @@ fn variables(chat: &Chat) -> Value {
         "tools": null,
         "documents": null,
     });
+    for message in variables["messages"].as_array_mut().into_iter().flatten() {
+        alias_thinking(message);
+    }
     for (name, value) in &chat.variables {
         variables[name] = value.clone();
     }
     variables
+}
+
+/// Gives a message's thinking under both names that templates read, in transformers' order.
+fn alias_thinking(message: &mut Value) {
+    let thinking = THINKING_FIELDS.into_iter().map(|name| &message[name]).find(|thinking| !thinking.is_null());
+    if let (Some(thinking), Value::Object(fields)) = (thinking.cloned(), message) {
+        let own = fields.get("thinking").unwrap_or(&thinking).clone();
+        fields.shift_insert(0, "thinking".into(), own);
+        fields.insert("reasoning_content".into(), thinking);
+    }
 }
 
 fn disarm(tokenizer: &Tokenizer, value: Value) -> Value {

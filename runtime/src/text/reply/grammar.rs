@@ -19,6 +19,9 @@ use super::{
 };
 use crate::text::{TextError, Tokenizer, Tool};
 
+/// Each tagged argument repeats its tool's definitions, so a grammar can be far larger than its request.
+const MOST_GRAMMAR_BYTES: usize = 16 << 20;
+
 /// Compiles grammars for one vocabulary.
 pub(crate) struct Grammars {
     tokenizer: Tokenizer,
@@ -138,13 +141,19 @@ impl Lark<'_> {
         self.marks.controls.iter().filter_map(|&(token, tag)| Some((text.find(tag)?, token, tag.len()))).min()
     }
 
-    fn literal(&self, text: &str) -> String {
-        match self.control_in(text) {
-            Some((start, token, length)) => {
-                format!("{} <[{token}]> {}", self.literal(&text[..start]), self.literal(&text[start + length..]))
-            }
-            None if text.is_empty() => String::new(),
-            None => json!(text).to_string(),
+    fn literal(&self, marks: &str) -> String {
+        self.around(marks, "", "")
+    }
+
+    /// `text` between marks. It is the user's, so a control token's spelling in it stays text.
+    fn around(&self, before: &str, text: &str, after: &str) -> String {
+        let plain = |text: &str| if text.is_empty() { String::new() } else { json!(text).to_string() };
+        if let Some((start, token, length)) = self.control_in(before) {
+            format!("{} <[{token}]> {}", plain(&before[..start]), self.around(&before[start + length..], text, after))
+        } else if let Some((start, ..)) = self.control_in(after) {
+            format!("{} {}", plain(&[before, text, &after[..start]].concat()), self.literal(&after[start..]))
+        } else {
+            plain(&[before, text, after].concat())
         }
     }
 
@@ -168,7 +177,11 @@ impl Lark<'_> {
             "lenient": is_lenient,
         });
         schema.insert("x-guidance".into(), options);
-        Ok(self.rule("", &format!("%json {}", Value::Object(schema))))
+        let rule = self.rule("", &format!("%json {}", Value::Object(schema)));
+        if self.rules.len() > MOST_GRAMMAR_BYTES {
+            return Err(refused(format!("its grammar is larger than {} MiB", MOST_GRAMMAR_BYTES >> 20)));
+        }
+        Ok(rule)
     }
 
     fn call(&mut self, tool: &Tool) -> Result<String, TextError> {
@@ -183,8 +196,8 @@ impl Lark<'_> {
                 self.json(&schema, true)?
             }
         };
-        let [before, after] = self.marks.syntax.around_arguments(&tool.name).map(|text| self.literal(&text));
-        Ok(format!("{before} {arguments} {after}"))
+        let [opening, name, before, after] = self.marks.syntax.call(&tool.name);
+        Ok(format!("{} {arguments} {}", self.around(&opening, &name, &before), self.literal(&after)))
     }
 
     fn tagged(&mut self, parameters: &Value, tags: Tags) -> Result<String, TextError> {
@@ -193,7 +206,7 @@ impl Lark<'_> {
             let end = tags.value[1];
             let value = match (is_string(&types(schema, parameters)), schema["enum"].as_array()) {
                 (true, Some(words)) if !words.is_empty() => {
-                    let words = words.iter().filter_map(Value::as_str).map(|word| self.literal(&[word, end].concat()));
+                    let words = words.iter().filter_map(Value::as_str).map(|word| self.around("", word, end));
                     format!("({})", words.collect::<Vec<_>>().join(" | "))
                 }
                 (true, _) => self.until(end),
@@ -206,7 +219,8 @@ impl Lark<'_> {
             };
             let is_required = parameters["required"].as_array().is_some_and(|keys| keys.contains(&json!(key)));
             let optional = if is_required { "" } else { "?" };
-            let _ = write!(arguments, " ({} {value}){optional}", self.literal(&tags.before_value(key)));
+            let key = self.around(tags.key[0], key, &[tags.key[1], tags.value[0]].concat());
+            let _ = write!(arguments, " ({key} {value}){optional}");
         }
         Ok(arguments)
     }

@@ -2,6 +2,8 @@
 
 use serde_json::{Value, json};
 
+use crate::text::chat::spaced;
+
 /// Calls are written as `section[0]`, then each call's `open`, body and `close` with `separator` between, then
 /// `section[1]`.
 #[derive(Debug)]
@@ -186,18 +188,6 @@ pub(in crate::text) fn thinking_of(source: &str) -> Option<[&'static str; 2]> {
     THINKING.iter().find(|(sign, _)| source.contains(sign)).map(|(_, marks)| *marks)
 }
 
-/// JSON on one line, spaced as Python writes it and as models are trained on it.
-fn spaced(value: &Value) -> String {
-    match value {
-        Value::Array(items) => format!("[{}]", items.iter().map(spaced).collect::<Vec<_>>().join(", ")),
-        Value::Object(fields) => {
-            let fields = fields.iter().map(|(key, value)| format!("{}: {}", json!(key), spaced(value)));
-            format!("{{{}}}", fields.collect::<Vec<_>>().join(", "))
-        }
-        scalar => scalar.to_string(),
-    }
-}
-
 impl Syntax {
     /// The syntax of the model whose template is `source`.
     pub fn of(source: &str) -> &'static Syntax {
@@ -215,13 +205,18 @@ impl Syntax {
         [self.triggers, &self.section, &[self.open, self.close], self.ignored, &body].concat()
     }
 
-    /// What stands before and after the arguments of a call to `name`.
-    pub fn around_arguments(&self, name: &str) -> [String; 2] {
+    /// A call to `name`, but for its arguments: what stands before the name, the name, and what stands on either side
+    /// of the arguments.
+    pub fn call(&self, name: &str) -> [String; 4] {
         let Syntax { open, close, .. } = self;
         match self.body {
-            Body::Object { key } => [format!("{open}{{\"name\": {}, \"{key}\": ", json!(name)), format!("}}{close}")],
-            Body::Named([before, after]) => [format!("{open}{before}{name}{after}"), (*close).to_owned()],
-            Body::Tagged([before, after], tags) => [format!("{open}{before}{name}{after}"), [tags.end, close].concat()],
+            Body::Object { key } => {
+                [format!("{open}{{\"name\": "), json!(name).to_string(), format!(", \"{key}\": "), format!("}}{close}")]
+            }
+            Body::Named([before, after]) => [[*open, before].concat(), name.into(), after.into(), (*close).into()],
+            Body::Tagged([before, after], tags) => {
+                [[*open, before].concat(), name.into(), after.into(), [tags.end, close].concat()]
+            }
         }
     }
 
@@ -231,18 +226,13 @@ impl Syntax {
             let arguments = match (self.body, arguments) {
                 (Body::Tagged(_, tags), Value::Object(fields)) => {
                     let text = |value: &Value| value.as_str().map_or_else(|| spaced(value), str::to_owned);
-                    fields.iter().map(|(key, value)| tags.before_value(key) + &text(value) + tags.value[1]).collect()
+                    fields.iter().map(|(key, value)| tags.key.join(key) + &tags.value.join(&text(value))).collect()
                 }
                 _ => spaced(arguments),
             };
-            self.around_arguments(name).join(&arguments)
+            let [opening, name, before, after] = self.call(name);
+            [opening, name, before, arguments, after].concat()
         });
         self.section.join(&calls.collect::<Vec<_>>().join(self.separator))
-    }
-}
-
-impl Tags {
-    pub fn before_value(&self, key: &str) -> String {
-        self.key.join(key) + self.value[0]
     }
 }

@@ -1,0 +1,128 @@
+//! A template comes with a downloaded model, and must not be able to hang us or to exhaust memory or the stack.
+//!
+//! minijinja's fuel pays for instructions and for what they allocate. It does not see into values: a list that holds
+//! another twice, sixty times over, costs nothing until it is printed. So each value is measured as it is built.
+
+use std::{
+    collections::HashMap,
+    sync::mpsc::{self, RecvTimeoutError},
+    thread,
+    time::{Duration, Instant},
+};
+
+use minijinja::{Environment, Error, State, Value, value::ValueKind};
+
+use super::{
+    failure,
+    python::{Generator, is_changing},
+};
+
+pub const MOST_SOURCE_BYTES: usize = 512 << 10;
+/// Compiling recurses along a chain of operators, or of `elif`s.
+pub const LONGEST_CHAIN: usize = 2000;
+/// An instruction is a step, and so are [`STEP_BYTES`] that are made or searched.
+pub const MOST_STEPS: u64 = 10_000_000;
+const STEP_BYTES: usize = 64;
+const MOST_TIME: Duration = Duration::from_secs(10);
+/// Of the text, and of a value with all that it holds.
+const MOST_BYTES: usize = 64 << 20;
+/// What a value takes beside its characters.
+pub const VALUE_BYTES: usize = 32;
+/// A request may nest 128 deep, and so may a call's arguments inside it.
+const MOST_DEPTH: usize = 300;
+/// Enough for those depths without optimisation. Only what is used is touched.
+const STACK_BYTES: usize = 64 << 20;
+
+/// Tests that [`program`](super::program) puts among the instructions. No template can spell their names.
+pub const BUILT: &str = "#built";
+pub const STORED: &str = "#stored";
+pub const TIMED: &str = "#timed";
+
+fn late() -> Error {
+    failure(format!("it did not end within {} s", MOST_TIME.as_secs()))
+}
+
+/// Runs `work` on a stack of its own, until the deadline that it is given. Work that is late ends at its next check.
+pub fn within_time<T: Send + 'static>(
+    work: impl FnOnce(Instant) -> Result<T, Error> + Send + 'static,
+) -> Result<T, Error> {
+    let ((sender, outcome), deadline) = (mpsc::channel(), Instant::now() + MOST_TIME);
+    let thread = thread::Builder::new().name("template".into()).stack_size(STACK_BYTES);
+    thread.spawn(move || _ = sender.send(work(deadline))).map_err(failure)?;
+    outcome.recv_timeout(MOST_TIME).map_err(|error| match error {
+        RecvTimeoutError::Timeout => late(),
+        RecvTimeoutError::Disconnected => failure("the template engine panicked"),
+    })?
+}
+
+pub fn enforce(environment: &mut Environment<'_>, deadline: Instant) {
+    let timed = move || if Instant::now() < deadline { Ok(true) } else { Err(late()) };
+    environment.set_fuel(Some(MOST_STEPS));
+    // Debugging prints the variables around an error, whatever their size.
+    environment.set_debug(false);
+    environment.add_test(TIMED, move |_: &Value| timed());
+    environment.add_test(BUILT, move |value: &Value| bytes_of(value).and_then(|_| timed()));
+    environment.add_test(STORED, move |state: &mut State, value: Value, name: String| {
+        let mut bytes = 0;
+        measure(&value, 1, &mut bytes)?;
+        state.get_or_insert_extension_with(Stored::default).add(name, bytes)?;
+        timed()
+    });
+}
+
+/// The most that any namespace has held under each name. No namespace is larger than their sum.
+#[derive(Default)]
+struct Stored {
+    most: HashMap<String, usize>,
+    sum: usize,
+}
+
+impl Stored {
+    fn add(&mut self, name: String, bytes: usize) -> Result<(), Error> {
+        let most = self.most.entry(name).or_default();
+        self.sum += bytes.saturating_sub(*most);
+        *most = bytes.max(*most);
+        check_bytes(self.sum)
+    }
+}
+
+pub fn check_bytes(bytes: usize) -> Result<(), Error> {
+    if bytes > MOST_BYTES { Err(failure(format!("it made more than {} MiB", MOST_BYTES >> 20))) } else { Ok(()) }
+}
+
+/// Pays for bytes before they are made.
+pub fn charge(state: &State, bytes: usize) -> Result<(), Error> {
+    check_bytes(bytes)?;
+    state.consume_fuel((bytes / STEP_BYTES) as u64)
+}
+
+/// The size of a value with all that it holds, unless that is past a limit.
+pub fn bytes_of(value: &Value) -> Result<usize, Error> {
+    let mut bytes = 0;
+    measure(value, 0, &mut bytes).map(|()| bytes)
+}
+
+fn measure(value: &Value, depth: usize, bytes: &mut usize) -> Result<(), Error> {
+    *bytes += VALUE_BYTES + value.as_str().map_or(0, str::len);
+    check_bytes(*bytes)?;
+    let Some(object) = value.as_object() else { return Ok(()) };
+    if depth > MOST_DEPTH {
+        return Err(failure(format!("a value is nested more than {MOST_DEPTH} deep")));
+    }
+    // These change after they were measured, and could come to hold themselves.
+    if depth > 0 && is_changing(value) {
+        return Err(failure("a namespace or a loop cannot be kept inside another value"));
+    }
+    let mut inner = |item: &Value| measure(item, depth + 1, bytes);
+    if let Some(generator) = value.downcast_object_ref::<Generator>() {
+        generator.items.iter().try_for_each(inner)
+    } else if value.kind() == ValueKind::Map {
+        object
+            .try_iter_pairs()
+            .into_iter()
+            .flatten()
+            .try_for_each(|(key, item)| inner(&key).and_then(|()| inner(&item)))
+    } else {
+        object.try_iter().into_iter().flatten().try_for_each(|item| inner(&item))
+    }
+}

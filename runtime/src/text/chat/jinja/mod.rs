@@ -1,0 +1,63 @@
+//! minijinja, set up like the Jinja environment of transformers, and held within limits.
+
+mod limits;
+mod program;
+mod python;
+mod source;
+mod strings;
+mod text;
+mod tojson;
+
+use std::{collections::BTreeMap, sync::Arc};
+
+use minijinja::machinery::{eval, make_string_output};
+use minijinja::value::Serde;
+use minijinja::{AutoEscape, Environment, Error, ErrorKind, Value};
+
+use crate::text::TextError;
+pub(in crate::text) use tojson::spaced;
+
+/// A template that compiles. That takes far less time than tokenizing what it writes, so each rendering does it anew.
+pub(super) struct Jinja(Arc<str>);
+
+impl Jinja {
+    pub fn compile(source: &str) -> Result<Self, TextError> {
+        let source: Arc<str> = source::prepare(source)?.into();
+        let checked = Arc::clone(&source);
+        limits::within_time(move |_| program::compile(&checked).map(drop))?;
+        Ok(Self(source))
+    }
+
+    pub fn source(&self) -> &str {
+        &self.0
+    }
+
+    pub fn render(&self, variables: &serde_json::Value) -> Result<String, TextError> {
+        let (source, variables) = (Arc::clone(&self.0), Value::from(Serde(variables)));
+        Ok(limits::within_time(move |deadline| {
+            let mut environment = Environment::new();
+            limits::enforce(&mut environment, deadline);
+            python::imitate(&mut environment);
+            let (instructions, no_blocks, mut text) = (program::compile(&source)?, BTreeMap::new(), String::new());
+            let output = &mut make_string_output(&mut text);
+            eval(&environment, &instructions, variables, &no_blocks, output, AutoEscape::None)?;
+            limits::check_bytes(text.len()).map(|()| text)
+        })?)
+    }
+}
+
+impl From<Error> for TextError {
+    fn from(error: Error) -> Self {
+        let what = match (error.kind(), error.detail()) {
+            (ErrorKind::OutOfFuel, _) => format!("it did not end within {} steps", limits::MOST_STEPS),
+            (ErrorKind::InvalidOperation, Some(detail)) => detail.to_owned(),
+            (kind, Some(detail)) => format!("{kind}: {detail}"),
+            (kind, None) => kind.to_string(),
+        };
+        Self::Template(error.line().map_or(what.clone(), |line| format!("{what} (line {line})")))
+    }
+}
+
+fn failure(message: impl ToString) -> Error {
+    Error::new(ErrorKind::InvalidOperation, message.to_string())
+}
