@@ -187,6 +187,21 @@ fn a_call_inside_thinking_counts_only_if_the_thinking_is_never_closed() {
 }
 
 #[test]
+fn a_long_undecided_stretch_has_the_same_parts_in_small_pieces() {
+    let text = "{ a } ".repeat(4000);
+    let ring = format!("<tool_call>\n{{\"arguments\": {{\"a\":\"{text}\"}}, \"name\": \"ring\"}}\n</tool_call>");
+    let (thought, arguments) = (part(PartKind::Thinking, "Hm."), format!("{{\"a\":\"{text}\"}}"));
+    let format = load(THINKER, &[]).prompter().conversation(&with_tools()).unwrap().format.unwrap();
+    for (reply, expected) in [
+        (format!("Hm.{ring}"), [thought.clone(), call("ring", &arguments)]),
+        (format!("Hm.</think>{ring}"), [thought.clone(), call("ring", &arguments)]),
+        (format!("Hm.{}</think>A", " ".repeat(9000)), [thought, part(PartKind::Text, "A")]),
+    ] {
+        assert!(format.parse(reply.split_inclusive(|_| true)) == expected, "{reply:.40}");
+    }
+}
+
+#[test]
 fn what_only_looks_like_a_mark_stays_text() {
     let without_tools = Conversation { tool_choice: ToolChoice::None, ..with_tools() };
     for (family, conversation, reply) in [
@@ -251,6 +266,19 @@ fn a_model_of_random_weights_is_held_to_a_call_or_a_schema_in_every_syntax() {
             }
         }
     }
+}
+
+#[test]
+fn a_control_token_spelled_in_a_tool_is_enforced_as_text() {
+    let controls = ["<tool_call>", "</tool_call>"];
+    let mut generator = load(&format!("{{# <function= <parameter= #}}{PLAIN}"), &controls);
+    let tools = vec![tool("tag", json!({ "name": { "enum": ["a<tool_call>b"] } }))];
+    let conversation = Conversation { tools, tool_choice: ToolChoice::Named("tag".into()), ..with_tools() };
+    let (prompt, request) = (generator.prompter().conversation(&conversation).unwrap(), wandering(&generator, &[], 0));
+    let reply = answer(&mut generator, &prompt, &request);
+    assert_eq!(reply.parts, [call("tag", r#"{"name": "a<tool_call>b"}"#)]);
+    let opening = generator.raw_prompt(controls[0]).unwrap().token_ids[0];
+    assert_eq!(reply.token_ids.iter().filter(|&&token| token == opening).count(), 1);
 }
 
 #[test]

@@ -29,6 +29,14 @@ pub enum TextError {
     /// An empty stop string would end every answer before it began.
     #[error("a stop string must not be empty")]
     EmptyStop,
+    /// A stop string is past the limit.
+    #[error("a stop string has {bytes} bytes, and may have at most {most}")]
+    LongStop {
+        /// Its length.
+        bytes: usize,
+        /// The limit.
+        most: usize,
+    },
     /// A sampling setting is out of range.
     #[error("{name} must be {range}, not {value}")]
     Setting {

@@ -4,6 +4,8 @@ use super::{TextError, Tokenizer};
 
 /// Room for the longest tokens, so that the buffers do not grow while generating.
 const BUFFER_BYTES: usize = 4096;
+/// Each token is searched for every stop string, at a cost that grows with its length.
+const LONGEST_STOP_BYTES: usize = 1024;
 
 /// Holds back the start of a character, or of a stop string, until the tokens after it decide what it is.
 pub struct TextStream {
@@ -26,6 +28,9 @@ impl TextStream {
             return Err(TextError::EmptyStop);
         }
         let longest_stop = stops.iter().map(String::len).max().unwrap_or(0);
+        if longest_stop > LONGEST_STOP_BYTES {
+            return Err(TextError::LongStop { bytes: longest_stop, most: LONGEST_STOP_BYTES });
+        }
         Ok(Self {
             stops: stops.to_vec(),
             text: String::with_capacity(BUFFER_BYTES + longest_stop),

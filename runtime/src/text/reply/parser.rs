@@ -8,6 +8,11 @@ use super::{
     syntax::{Body, Syntax, Tags},
 };
 
+/// Each look at pending text goes through all of it. So once there is so much, the next waits until it has grown by
+/// a share, which keeps the time linear.
+const LONG_PENDING_BYTES: usize = 1024;
+const GROWTH_DIVISOR: usize = 32;
+
 #[derive(Clone, Copy)]
 enum State {
     Text,
@@ -42,6 +47,8 @@ pub(crate) struct Parser {
     state: State,
     /// Text that later text will decide on.
     pending: String,
+    /// The length of `pending` at which it is looked at again.
+    next_look: usize,
     /// Whether a mark came last, so that white space belongs to it.
     follows_mark: bool,
     /// The tagged argument that is being read.
@@ -79,6 +86,7 @@ impl Parser {
             // The prompt has written the start of the first message.
             pending: syntax.channels.map_or("", |[start, _]| start).to_owned(),
             follows_mark: format.starts_in_thinking,
+            next_look: 0,
             key: String::new(),
             has_ended: false,
             syntax,
@@ -102,24 +110,35 @@ impl Parser {
 
     pub fn push(&mut self, text: &str, parts: &mut Vec<Part>) {
         self.pending.push_str(text);
+        if self.pending.len() >= self.next_look {
+            self.look("", parts);
+        }
+    }
+
+    /// Passes on all that is decided once `text` is added.
+    fn look(&mut self, text: &str, parts: &mut Vec<Part>) {
+        self.pending.push_str(text);
         while let Some(state) = self.advance(parts) {
             self.state = state;
         }
+        let length = self.pending.len();
+        self.next_look = if length < LONG_PENDING_BYTES { 0 } else { length + length / GROWTH_DIVISOR };
     }
 
     /// Settles what is pending. The arguments of a reply that was cut short stay unfinished, so that nobody acts on them.
     pub fn finish(&mut self, is_whole: bool, parts: &mut Vec<Part>) {
+        self.look("", parts);
         if !is_whole && matches!(self.state, State::Doubt) {
             return append(parts, PartKind::Thinking, &self.pending);
         }
         self.has_ended = true;
-        self.push("", parts);
+        self.look("", parts);
         if let (true, State::Value(tags)) = (is_whole, self.state) {
-            self.push(tags.value[1], parts);
+            self.look(tags.value[1], parts);
         }
         if let (true, State::Key(tags)) = (is_whole, self.state) {
             self.pending.clear();
-            self.push(tags.end, parts);
+            self.look(tags.end, parts);
         }
     }
 
