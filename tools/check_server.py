@@ -259,6 +259,45 @@ class Server(Served):
         )
         self.assertEqual((refused.returncode, b"--api-key" in refused.stderr), (2, True))
 
+    def test_a_body_past_a_limit_or_in_another_encoding_is_refused_with_the_cause(self) -> None:
+        self.serve()
+        ask = {"messages": [QUESTION], "max_tokens": 1}
+
+        def nested(depth: int) -> Any:
+            return {"type": "array", "items": nested(depth - 1)} if depth > 1 else {"type": "null"}
+
+        def shaped(depth: int) -> Any:
+            return ask | {"response_format": {"type": "json_schema", "schema": nested(depth - 2)}}
+
+        for body, cause in [
+            (shaped(128), "nested more than 127"),
+            (ask | {"unknown": [0] * 2_000_000}, "more than 2000000 JSON values"),
+            (ask | {"stop": ["a"] * 65}, "at most 64 stop strings"),
+            (ask | {"stop": "a" * 1025}, "at most 1024"),
+            (json.dumps(ask).encode("utf-16"), "UTF-16"),
+        ]:
+            with self.send(CHAT, body) as response:
+                self.assertEqual(response.status, 400)
+                self.assertIn(cause, json.load(response)["error"]["message"])
+        deep_tool = {"function": {"name": "f", "parameters": nested(123)}}
+        brackets = {"role": "user", "content": '\\"' + "[" * 200}
+        for body in [json.dumps(ask).encode("utf-8-sig"), ask | {"tools": [deep_tool]}, ask | {"messages": [brackets]}]:
+            with self.send(CHAT, body) as response:
+                self.assertTrue(response.status == 200 or b"too long" in response.read())
+        # Whether or not so deep a schema can be enforced, the server lives on.
+        self.assertIn(self.status(CHAT, shaped(127)), [200, 400])
+
+    def test_system_and_developer_messages_become_one(self) -> None:
+        self.serve()
+        parts = [{"role": "system", "content": "A"}, {"role": "developer", "content": "B"}]
+        ask: Any = {"model": "any", "max_tokens": 8}
+        apart, joined = (
+            self.openai.chat.completions.create(**ask, messages=[*system, QUESTION])
+            for system in [parts, [SYSTEM | {"content": "A\n\nB"}]]
+        )
+        self.assertEqual(joined.usage.prompt_tokens_details.cached_tokens, apart.usage.prompt_tokens - 1)
+        self.assertEqual(joined.choices[0].message.content, apart.choices[0].message.content)
+
     def test_a_full_queue_is_refused_and_a_client_that_leaves_frees_its_place(self) -> None:
         self.serve("--parallel 1 --queue 1 --context 100000")
         with self.send(CHAT, ENDLESS):

@@ -113,7 +113,9 @@ def main() -> None:
     parser.add_argument("offload")
     parser.add_argument("model")
     parser.add_argument("--prompts", type=Path, help="measure speculation on this Spec-Bench file, not throughput")
-    parser.add_argument("--repeats", action="store_true", help="with --prompts: on repeating its articles and a function")
+    parser.add_argument(
+        "--repeats", action="store_true", help="with --prompts: on repeating its articles and a function"
+    )
     parser.add_argument("--tokens", type=int, default=128)
     parser.add_argument("--rounds", type=int, default=9, help="single runs differ by a tenth on a shared machine")
     options = parser.parse_args()

@@ -38,6 +38,20 @@ fn logits_are_identical_for_any_chunk_length_batch_size_and_thread_count() {
 }
 
 #[test]
+fn a_prompt_has_the_same_logits_at_every_length() {
+    for fixture in ["llama-q8_0.gguf", "qwen3_moe-mixed", "llama-bf16"] {
+        let rig = Rig::new(fixture);
+        let (tokens, mut engine) = (rig.tokens(257, 0), rig.engine());
+        let expected = logits(&mut engine, &tokens, Phase::Prefill, tokens.len());
+        // Every tile's height, and either side of a KV page and of a block of rows.
+        for length in (1..=34).chain([47, 48, 49, 63, 64, 65, 128, 255, 256]) {
+            let same = logits(&mut engine, &tokens[..length], Phase::Prefill, length) == expected[..length];
+            assert!(same, "{fixture}, {length} tokens");
+        }
+    }
+}
+
+#[test]
 fn phases_instruction_sets_and_kv_formats_agree_closely_on_a_long_sequence() {
     let mut rig = Rig::new("qwen3");
     let tokens = rig.tokens(600, 1);

@@ -4,8 +4,7 @@ use std::{convert::Infallible, sync::Arc, time::Duration};
 
 use axum::{
     Json,
-    body::Bytes,
-    extract::{State, rejection::BytesRejection},
+    extract::{self, State},
     http::{StatusCode, Uri},
     response::{IntoResponse, Response, Sse, sse},
 };
@@ -22,7 +21,7 @@ use tokio::sync::{
 use tokio_stream::{StreamExt, wrappers::ReceiverStream};
 
 use super::{
-    Failure, Server, fields,
+    Failure, Server, body, fields,
     worker::{Client, Job, Update},
 };
 
@@ -100,24 +99,20 @@ impl Server {
     /// Reads a request and works on it, off the thread that streams. It takes one of the places.
     pub async fn prepare<P: Protocol, T: Send + 'static>(
         self: &Arc<Self>,
-        body: Result<Bytes, BytesRejection>,
+        request: extract::Request,
         work: impl FnOnce(&Server, Ask, P::Writer) -> Result<T, Failure> + Send + 'static,
     ) -> Result<(T, OwnedSemaphorePermit), Failure> {
-        let body = body.map_err(|rejection| match rejection.status() {
-            status @ StatusCode::PAYLOAD_TOO_LARGE => {
-                Failure::new(status, format!("the request is larger than {}; see --max-request", self.max_request))
-            }
-            status => Failure::new(status, rejection.body_text()),
-        })?;
+        // Bodies in memory are no more than the places, and as many again that are being read.
+        let reader = self.readers.acquire().await.map_err(|_| Failure::unavailable())?;
+        let body = body::read(request, self.max_request).await?;
+        drop(reader);
         let place = Arc::clone(&self.places).try_acquire_owned().map_err(|_| {
             let message = format!("{} requests are running or waiting already; see --queue", self.place_count);
             Failure::new(StatusCode::TOO_MANY_REQUESTS, message)
         })?;
         let server = Arc::clone(self);
         let prepared = tokio::task::spawn_blocking(move || {
-            let Json(body) =
-                Json::<P>::from_bytes(&body).map_err(|rejection| Failure::invalid(rejection.body_text()))?;
-            let (ask, writer) = body.translate()?;
+            let (ask, writer) = body::parse::<P>(&body)?.translate()?;
             Ok((work(&server, ask, writer)?, place))
         });
         prepared.await.map_err(|error| Failure::new(StatusCode::INTERNAL_SERVER_ERROR, error.to_string()))?
@@ -137,16 +132,12 @@ impl Server {
     }
 }
 
-pub async fn answer<P: Protocol>(
-    State(server): State<Arc<Server>>,
-    uri: Uri,
-    body: Result<Bytes, BytesRejection>,
-) -> Response {
-    respond::<P>(&server, body).await.unwrap_or_else(|failure| failure.at(&uri))
+pub async fn answer<P: Protocol>(State(server): State<Arc<Server>>, uri: Uri, request: extract::Request) -> Response {
+    respond::<P>(&server, request).await.unwrap_or_else(|failure| failure.at(&uri))
 }
 
-async fn respond<P: Protocol>(server: &Arc<Server>, body: Result<Bytes, BytesRejection>) -> Result<Response, Failure> {
-    let prepared = server.prepare::<P, _>(body, |server, Ask { input, request, streams }, writer| {
+async fn respond<P: Protocol>(server: &Arc<Server>, request: extract::Request) -> Result<Response, Failure> {
+    let prepared = server.prepare::<P, _>(request, |server, Ask { input, request, streams }, writer| {
         let request = Request { sampling: request.sampling.or(server.sampling), ..request };
         Ok((server.prompt(input, &request)?, request, streams, writer))
     });

@@ -4,8 +4,7 @@ use std::sync::Arc;
 
 use axum::{
     Json,
-    body::Bytes,
-    extract::{State, rejection::BytesRejection},
+    extract::{Request, State},
     http::Uri,
     response::{IntoResponse, Response},
 };
@@ -82,12 +81,8 @@ impl Protocol for Body {
     }
 }
 
-pub async fn count_tokens(
-    State(server): State<Arc<Server>>,
-    uri: Uri,
-    body: Result<Bytes, BytesRejection>,
-) -> Response {
-    let counted = server.prepare::<Body, _>(body, |server, ask, _| {
+pub async fn count_tokens(State(server): State<Arc<Server>>, uri: Uri, request: Request) -> Response {
+    let counted = server.prepare::<Body, _>(request, |server, ask, _| {
         let Input::Conversation(conversation) = ask.input else { unreachable!("messages are a conversation") };
         Ok(server.prompter.dialect()?.encode(&conversation).map_err(offload::Error::from)?.len())
     });

@@ -1,5 +1,6 @@
 //! `offload serve`: the OpenAI and Anthropic protocols, over one generator.
 
+mod body;
 mod chat_completions;
 mod completions;
 mod exchange;
@@ -96,6 +97,8 @@ struct Server {
     /// A permit for each request that may run or wait.
     places: Arc<Semaphore>,
     place_count: usize,
+    /// A permit for each body that may be arriving.
+    readers: Semaphore,
     jobs: mpsc::Sender<Job>,
     totals: Arc<Mutex<Totals>>,
 }
@@ -120,6 +123,7 @@ impl Serve {
             prompter: Arc::clone(generator.prompter()),
             max_request: self.max_request,
             places: Arc::new(Semaphore::new(place_count)),
+            readers: Semaphore::new(place_count),
             totals: Arc::clone(&totals),
             context,
             sampling,
