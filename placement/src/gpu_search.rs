@@ -84,30 +84,30 @@ impl<'a> Filling<'a> {
     }
 
     /// A plan for each stage of the filling, from the emptiest GPU to the fullest. None has been checked.
-    pub fn stages(mut self) -> Vec<Plan> {
+    pub fn stages(mut self) -> impl DoubleEndedIterator<Item = Plan> {
         let blocks = blocks(self.graph);
         let of_kind = |kind| blocks.iter().filter(|block| block.kind == kind).collect::<Vec<_>>();
-        let mut stages = vec![self.plan()];
+        let mut stages = vec![self.clone()];
         for kind in [Kind::Attention, Kind::Dense, Kind::Head] {
-            let blocks = of_kind(kind);
-            self = self.with(&blocks[..largest(blocks.len(), |count| self.with(&blocks[..count]).fits())]);
-            stages.push(self.plan());
+            self = self.with_most(&of_kind(kind));
+            stages.push(self.clone());
         }
         let resident = self.with(&of_kind(Kind::Experts));
-        self = if resident.fits() { resident } else { self.with_cache() };
-        stages.push(self.plan());
+        self = if resident.excess() <= 0.0 { resident } else { self.with_cache() };
+        stages.push(self.clone());
 
         // A lookup reads one row, so the table is worth no memory that anything else could use.
         let whole = self.with(&of_kind(Kind::Embedding));
         let free = whole.plan().memory(self.gpu).weight_bytes == self.plan().memory(self.gpu).weight_bytes;
-        if (free || whole.homes.iter().all(|&home| home == self.gpu)) && whole.fits() {
-            stages.push(whole.plan());
+        if (free || whole.homes.iter().all(|&home| home == self.gpu)) && whole.excess() <= 0.0 {
+            stages.push(whole);
         }
-        stages
+        stages.dedup_by(|a, b| (&a.homes, &a.cache) == (&b.homes, &b.cache));
+        stages.into_iter().map(|stage| stage.plan())
     }
 
     /// The blocks that save the most time together, with the embedding and without. No plan has been checked.
-    pub fn searched(&self) -> Vec<Plan> {
+    pub fn searched(&self) -> impl Iterator<Item = Plan> {
         let (all, bare, card) = (blocks(self.graph), self.plan(), &self.hardware[self.gpu]);
         let (embedding, chain): (Vec<&Block>, _) = all.iter().partition(|block| block.kind == Kind::Embedding);
         let items: Vec<Item> = chain.iter().map(|block| self.item(block, &bare)).collect();
@@ -122,9 +122,8 @@ impl<'a> Filling<'a> {
         let best = Choices::new(&items, visit_s, card.budget_bytes).best(excess).map(|indices| with(&indices));
         // One run of blocks at either end needs a single lane, and so half the scratch that the search expects.
         let (forwards, backwards): (Vec<_>, Vec<_>) = (all.iter().collect(), all.iter().rev().collect());
-        let ends = [forwards, backwards]
-            .map(|run| self.with(&run[..largest(run.len(), |count| self.with(&run[..count]).fits())]));
-        best.into_iter().flat_map(|best| [best.with(&embedding), best]).chain(ends).map(|each| each.plan()).collect()
+        let ends = [forwards, backwards].map(|run| self.with_most(&run));
+        best.map(|best| [best.with(&embedding), best]).into_iter().flatten().chain(ends).map(|each| each.plan())
     }
 
     /// What moving a block out of a `bare` plan would save, and take.
@@ -154,8 +153,8 @@ impl<'a> Filling<'a> {
         Plan::unchecked(graph, self.hardware.clone(), self.limits.clone(), homes, self.cache.clone())
     }
 
-    fn fits(&self) -> bool {
-        self.plan().check(self.gpu).is_ok()
+    fn excess(&self) -> f64 {
+        self.plan().excess(self.gpu)
     }
 
     /// With these blocks on the GPU too.
@@ -168,6 +167,11 @@ impl<'a> Filling<'a> {
             more.homes[id.0] = self.pinned[id.0].unwrap_or(if runs { self.gpu } else { DeviceId::HOST });
         }
         more
+    }
+
+    /// With as many of these blocks as fit, from the first on.
+    fn with_most(&self, blocks: &[&Block]) -> Self {
+        self.with(&blocks[..largest(blocks.len(), |count| self.with(&blocks[..count]).excess())])
     }
 
     /// The blocks of experts that are free to move, and whose router is on the GPU.
@@ -214,7 +218,7 @@ impl<'a> Filling<'a> {
         let streaming = longer.chain([self.clone()]).find(pays);
         let plain = Filling { cache: ExpertCache::default(), ..self };
         let base = streaming.unwrap_or(plain.clone());
-        let total = largest(blocks.len() * experts, |total| base.with_slots(&blocks, total).fits());
+        let total = largest(blocks.len() * experts, |total| base.with_slots(&blocks, total).excess());
         if total > 0 { base.with_slots(&blocks, total) } else { plain }
     }
 }

@@ -105,14 +105,14 @@ impl<'a> Filling<'a> {
         [&self.pinned, &experts, &dense, &both].map(|taken| self.plan(taken)).into()
     }
 
-    fn fits(&self, taken: &Taken) -> bool {
+    fn excess(&self, taken: &Taken) -> f64 {
         let plan = self.plan(taken);
-        plan.check(self.npu).is_ok() && (!self.roomy || fits_in_ram(&plan))
+        if self.roomy && !fits_in_ram(&plan) { f64::INFINITY } else { plan.excess(self.npu) }
     }
 
     fn with_dense(&self) -> Taken {
         let with = |count: usize| self.pinned.clone().into_iter().chain(self.dense[..count].iter().copied()).collect();
-        with(largest(self.dense.len(), |count| self.fits(&with(count))))
+        with(largest(self.dense.len(), |count| self.excess(&with(count))))
     }
 
     fn with_experts(&self, taken: &Taken) -> Taken {
@@ -125,7 +125,7 @@ impl<'a> Filling<'a> {
             taken.clone().into_iter().chain(shares.filter(|&(_, share)| share > 0)).collect()
         };
         let most = blocks.len() * blocks.iter().map(|&(_, experts)| experts).max().unwrap_or(0);
-        with(largest(most, |total| self.fits(&with(total))))
+        with(largest(most, |total| self.excess(&with(total))))
     }
 
     /// Moves the nodes taken, and cuts each block that is taken in part into two halves that run side by side.

@@ -56,27 +56,37 @@ impl Plan {
 
     pub(crate) fn checked(self) -> Result<Plan, PlanError> {
         let plan = self.spilled();
-        plan.devices().try_for_each(|id| plan.check(id)).map(|()| plan)
+        plan.devices().try_for_each(|id| plan.check(id).map(drop)).map(|()| plan)
     }
 
-    /// Whether a device can hold its part.
-    pub(crate) fn check(&self, id: DeviceId) -> Result<(), PlanError> {
+    /// The bytes by which a device's part exceeds its allowance. Infinite if it is refused for another reason.
+    pub(crate) fn excess(&self, id: DeviceId) -> f64 {
+        match self.check(id) {
+            Ok(spare_bytes) => -(spare_bytes as f64),
+            Err(PlanError::OverBudget { needed, budget_bytes, .. }) => (needed.total_bytes() - budget_bytes) as f64,
+            Err(_) => f64::INFINITY,
+        }
+    }
+
+    /// The bytes that a device has to spare, if it can hold its part.
+    pub(crate) fn check(&self, id: DeviceId) -> Result<u64, PlanError> {
         let (device, budget_bytes) = (&self.hardware[id], self.allowance_bytes(id));
         let regions = (device.tier == Tier::Gpu).then(|| gpu_regions(self, id));
         let needed = regions.as_ref().map_or_else(|| self.memory(id), Memory::of_regions);
-        if needed.total_bytes() > budget_bytes {
-            return Err(PlanError::OverBudget { tier: device.tier, needed, budget_bytes });
-        }
+        let over_budget = PlanError::OverBudget { tier: device.tier, needed, budget_bytes };
+        let spare_bytes = budget_bytes.checked_sub(needed.total_bytes()).ok_or(over_budget)?;
         if device.tier == Tier::Npu {
-            return self.npu.check();
+            self.npu.check()?;
         }
-        let Some((regions, link)) = regions.zip(device.link) else { return Ok(()) };
-        for (region, bytes) in regions {
-            if bytes as u64 > link.max_buffer_bytes && !matches!(region, Region::Matrix(_)) {
-                return Err(PlanError::OversizedBuffer { bytes: bytes as u64, limit_bytes: link.max_buffer_bytes });
+        if let Some((regions, link)) = regions.zip(device.link) {
+            for (region, bytes) in regions {
+                if bytes as u64 > link.max_buffer_bytes && !matches!(region, Region::Matrix(_)) {
+                    return Err(PlanError::OversizedBuffer { bytes: bytes as u64, limit_bytes: link.max_buffer_bytes });
+                }
             }
+            self.nodes_on(id).try_for_each(|(_, node)| gpu_runs(&self.graph, node))?;
         }
-        self.nodes_on(id).try_for_each(|(_, node)| gpu_runs(&self.graph, node))
+        Ok(spare_bytes)
     }
 
     /// Every device, used or not.
