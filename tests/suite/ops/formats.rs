@@ -77,7 +77,7 @@ fn cached_and_streamed_experts_keep_their_scales_and_biases(api: Api) -> Option<
     let rig = GpuRig::new(api)?;
     let cases = [
         ([Format::F8_E4M3; 3], Some([24, 64])),
-        ([Format::MXFP4, Format::NVFP4, Format::F8_E4M3], Some([usize::MAX; 2])),
+        ([Format::MXFP4, Format::NVFP4, Format::Q1_0], Some([usize::MAX; 2])),
         ([Format::W4, Format::W4, Format::W8], None),
     ];
     for (formats, tile) in cases {

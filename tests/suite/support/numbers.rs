@@ -23,7 +23,22 @@ pub fn random_weights(format: Format, count: usize, rng: &mut Rng) -> Sample {
     let blocks: Vec<_> = bytes.chunks(format.block_bytes()).zip(values.chunks(format.block_weights())).collect();
     let (bytes, values): (Vec<_>, Vec<_>) =
         (0..count / format.block_weights()).map(|_| blocks[rng.usize(..blocks.len())]).unzip();
-    (bytes.concat(), values.concat())
+    let (mut bytes, mut values) = (bytes.concat(), values.concat());
+    if format == Format::Q1_0 {
+        flip_signs(&mut bytes, &mut values, rng);
+    }
+    (bytes, values)
+}
+
+/// Q1_0 has six reference blocks, and one outweighs the rest. A narrow matrix of them would repeat that one row, whose
+/// product may be near zero while the error of a rounded input is not. So half of the signs are turned round.
+fn flip_signs(bytes: &mut [u8], values: &mut [f32], rng: &mut Rng) {
+    for (block, values) in bytes.chunks_mut(Format::Q1_0.block_bytes()).zip(values.chunks_mut(128)) {
+        for (index, value) in values.iter_mut().enumerate().filter(|_| rng.bool()) {
+            block[2 + index / 8] ^= 1 << (index % 8);
+            *value = -*value;
+        }
+    }
 }
 
 /// A random matrix of any format, and the values by which it multiplies.
