@@ -314,6 +314,8 @@ fn system_messages_go_where_the_template_allows_them() {
     assert_eq!(written(PLAIN, &turns, vec![]), "[system]A\n\nB[user]<|im_end|>[system]C[user]U");
     let one_system = refusing("message.role == 'system' and not loop.first");
     assert_eq!(written(&one_system, &turns, vec![]), "[system]A\n\nB\n\nC[user]<|im_end|>[user]U");
+    let listing_tools = format!("{{% for tool in tools %}}{{{{ tool }}}}{{% endfor %}}{PLAIN}");
+    assert_eq!(written(&listing_tools, &turns, vec![]), written(PLAIN, &turns, vec![]));
     let last_system = "{{ (messages | selectattr('role', 'eq', 'system') | list | last).content }}";
     assert_eq!(written(last_system, &turns, vec![]), "A\n\nB\n\nC");
     let alternating = refusing("(message.role == 'user') != (loop.index0 % 2 == 0)");

@@ -184,7 +184,10 @@ impl Writer for Responder {
     }
 
     fn events(&mut self, exchange: &Exchange, moment: Moment<'_>) -> Vec<Value> {
-        let event = |response: Value| json!({ "type": format!("response.{}", response["status"].as_str().unwrap_or_default()), "response": response });
+        let event = |response: Value| {
+            let kind = format!("response.{}", response["status"].as_str().unwrap_or_default());
+            json!({ "type": kind, "response": response })
+        };
         let working = || event(self.response(exchange, "in_progress"));
         let mut events = match moment {
             Moment::Start => vec![merged(working(), json!({ "type": "response.created" })), working()],

@@ -30,6 +30,8 @@ pub struct Dialect {
     tokenizer: Tokenizer,
     marks: Arc<Marks>,
     shows: Shows,
+    /// Whether the template fails without a list of tools, so that it gets an empty one.
+    needs_tools: bool,
 }
 
 fn join(text: &mut String, more: &str) {
@@ -44,7 +46,8 @@ impl Dialect {
     pub fn new(template: ChatTemplate, tokenizer: &Tokenizer) -> Self {
         let marks = Arc::new(Marks::new(template.source(), tokenizer));
         let all = Shows { system: true, later_system: true, user_twice: true, tools: true, calls: true, results: true };
-        let dialect = Dialect { template, tokenizer: tokenizer.clone(), marks, shows: all };
+        let needs_tools = template.render(tokenizer, &Chat::new(vec![Message::user("u")])).is_err();
+        let dialect = Dialect { template, tokenizer: tokenizer.clone(), marks, shows: all, needs_tools };
         let shows = |turns: &[Turn], tool: Option<&str>| {
             let parameters = json!({ "type": "object", "properties": {} });
             let tools =
@@ -135,7 +138,7 @@ impl Dialect {
         let variables = conversation.variables.iter();
         chat.variables =
             variables.map(|(name, value)| (name.clone(), disarm(&self.tokenizer, value.clone()))).collect();
-        if self.shows.tools && !tools.is_empty() {
+        if self.shows.tools && (self.needs_tools || !tools.is_empty()) {
             chat.variables.insert("tools".into(), tools.into());
         }
         self.template.render(&self.tokenizer, &chat)
