@@ -54,7 +54,6 @@ impl MappedFile {
     ///
     /// # Safety
     /// Unless the file is on disk, they turn to zeros, so nothing may refer to them meanwhile.
-    #[cfg_attr(not(unix), expect(unused_variables, reason = "only Unix takes pages back"))]
     pub(crate) unsafe fn release(&self, range: Range<usize>) {
         assert!(range.end <= self.map.len());
         #[cfg(unix)]
