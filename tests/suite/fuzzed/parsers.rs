@@ -3,9 +3,10 @@
 //! `tests/fuzz` includes this file, so it uses nothing else of the suite. An input of several files has a zero between.
 
 use std::{
+    collections::BTreeMap,
     fs,
     path::{Path, PathBuf},
-    sync::LazyLock,
+    sync::{LazyLock, Mutex},
 };
 
 use offload::{
@@ -140,8 +141,15 @@ fn reply(input: &[u8]) -> bool {
         let file = json!({ "version": "1.0", "model": { "type": "BPE", "vocab": vocab, "merges": [] } });
         Tokenizer::from_file(&Scratch::new().write("tokenizer.json", file.to_string())).unwrap()
     });
-    let [signs, reply] = files_of(input).map(String::from_utf8_lossy);
-    let template = ChatTemplate::new(&format!("{{# {} #}}", signs.replace('#', ""))).unwrap();
+    // Trying a template takes far longer than parsing a reply.
+    static DIALECTS: Mutex<BTreeMap<String, Dialect>> = Mutex::new(BTreeMap::new());
+    let ([signs, reply], mut dialects) = (files_of(input).map(String::from_utf8_lossy), DIALECTS.lock().unwrap());
+    if dialects.len() > 1000 {
+        dialects.clear();
+    }
+    let dialect = dialects
+        .entry(signs.replace('#', ""))
+        .or_insert_with_key(|signs| Dialect::new(ChatTemplate::new(&format!("{{# {signs} #}}")).unwrap(), &TOKENIZER));
     let properties = json!({ "text": { "type": "string" }, "count": { "type": ["integer", "null"] } });
     let tool = |name: &str| Tool {
         name: name.into(),
@@ -152,7 +160,7 @@ fn reply(input: &[u8]) -> bool {
     let conversation = Conversation { tools, has_one_call: signs.contains('1'), ..Conversation::default() };
     // Signs that end as thinking starts make the reply start inside it.
     let prompt = TOKENIZER.encode_bare(&signs).unwrap();
-    let format = Dialect::new(template, &TOKENIZER).reply_format(&conversation, &prompt).unwrap();
+    let format = dialect.reply_format(&conversation, &prompt).unwrap();
     assert_eq!(format.parse([&*reply]), format.parse(reply.split_inclusive(|_| true)), "{signs:?}: {reply:?}");
     true
 }
