@@ -36,7 +36,8 @@ pub fn product(isa: Isa, phase: Phase, weight: Weight<'_>, x: &[&[f32]]) -> Vec<
     x.iter().enumerate().for_each(|(row, values)| unsafe { input.write(row, values) });
     let (rows, mut panel): (Vec<u32>, _) = ((0..x.len() as u32).collect(), bytemuck::zeroed_box());
     let mut strips = vec![vec![Strip::zeroed(); x.len()]; weight.rows().div_ceil(STRIP_ROWS)];
-    let parts = strips.iter_mut().enumerate().map(|(strip, out)| StripOf { weight, first: strip * STRIP_ROWS, out });
+    let outputs = (0..weight.rows()).step_by(STRIP_ROWS).map(|first| first..weight.rows().min(first + STRIP_ROWS));
+    let parts = outputs.zip(&mut strips).map(|(outputs, out)| StripOf { weight, outputs, out });
     multiply(parts, &input, &rows, &mut panel);
     (0..x.len()).map(|row| strips.iter().flat_map(|strip| strip[row].0).take(weight.rows()).collect()).collect()
 }
@@ -87,6 +88,34 @@ proptest! {
                 }
                 let alone = rng.usize(..rows);
                 prop_assert_eq!(&product(isa, phase, weight, &x[alone..=alone])[0], &ours[alone], "{} {:?} on {}", format, phase, isa);
+            }
+        }
+    }
+
+    #[test]
+    fn the_largest_codes_and_scales_overflow_nothing(rows in 1..10usize, negative: bool, seed: u64) {
+        let mut rng = Rng::with_seed(seed);
+        // Each format's offsets of f16 factors, and the bytes that give its other fields their extremes.
+        let formats: [(_, &[usize], _); 4] =
+            [(Format::Q4_K, &[0, 2], [0xFF; 2]), (Format::Q5_K, &[0, 2], [0xFF; 2]), (Format::Q6_K, &[208], [0, 0xFF]), (Format::Q8_0, &[0], [0x80, 0x7F])];
+        for (format, factors, extremes) in formats {
+            let mut block = vec![extremes[rng.usize(..2)]; format.block_bytes()];
+            if format == Format::Q6_K {
+                block[192..208].fill(0x80);
+            }
+            factors.iter().for_each(|&at| block[at..at + 2].copy_from_slice(&half::f16::ONE.to_le_bytes()));
+            let (bytes, x) = (block.repeat(512 / format.block_weights()), [if negative { -127.0 } else { 127.0 }; 512]);
+            // 15 or 31 times a scale of 63, less a minimum of 63; 32 below or 31 above the middle, times -128; a byte.
+            let weight = match (format, block[2]) {
+                (Format::Q4_K, _) => 14.0 * 63.0,
+                (Format::Q5_K, _) => 30.0 * 63.0,
+                (Format::Q6_K, code) => if code == 0 { 32.0 * 128.0 } else { -31.0 * 128.0 },
+                (_, code) => f32::from(code as i8),
+            };
+            for (isa, phase) in every_path() {
+                for ours in product(isa, phase, Weight::new(format, 1, 512, &bytes), &vec![&x[..]; rows]) {
+                    prop_assert!((ours[0] / (512.0 * x[0] * weight) - 1.0).abs() < 1e-5, "{format} {phase:?} on {isa}: {}", ours[0]);
+                }
             }
         }
     }

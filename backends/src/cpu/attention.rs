@@ -211,7 +211,8 @@ impl Block<'_> {
         let results_row = |row: usize, head: usize| (row - rows.start) * heads + head;
         // The heads of a KV head share their reading of it, so they are cut apart only to occupy every thread.
         let slices = workers.team.threads().div_ceil(rows.len() * kv_heads * most_parts);
-        let slice_heads = group.div_ceil(slices.min(group / LEAST_PIECE_HEADS).max(1));
+        let least_heads = if let Operands::Latent { .. } = self.operands { LEAST_PIECE_HEADS } else { 2 };
+        let slice_heads = group.div_ceil(slices.min(group / least_heads).max(1));
         let slices = group.div_ceil(slice_heads);
         workers.team.run(rows.len() * kv_heads * most_parts * slices, |piece, scratch| {
             let (piece, slice) = (piece / slices, block(piece % slices, slice_heads, group));

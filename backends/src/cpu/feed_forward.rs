@@ -3,7 +3,7 @@
 use bytemuck::{cast_slice, cast_slice_mut};
 use offload_kernels::{
     Choice,
-    cpu::{Activations, STRIP_ROWS, Strip, StripOf, apply_gate, multiply},
+    cpu::{Activations, STRIP_ROWS, Strip, StripOf, apply_gate, mix, multiply},
 };
 use offload_placement::Gated;
 
@@ -12,6 +12,7 @@ use super::{
     groups::Group,
     linear::{Target, project},
     memory::{Input, Table, block},
+    sharing::Sharing,
     workers::Workers,
 };
 
@@ -83,22 +84,14 @@ pub(super) fn routed(
     }
 
     let (results, strips_per_piece) = (&*results, SUMS_PER_PIECE.div_ceil(x.rows()));
-    let bias = biases(workers, gated).map(|[_, _, down]| down);
+    let isa = workers.isa;
     workers.team.run(strips.div_ceil(strips_per_piece), |piece, _| {
         for strip in block(piece, strips_per_piece, strips) {
             let (results, columns) = (&results[strip * places..], block(strip, STRIP_ROWS, out.width));
             for (row, (choices, places)) in choices.chunks(used).zip(groups.places.chunks(used)).enumerate() {
                 // In the router's order, so that a row's sum does not depend on its batch.
-                let mut sum = [0.0; STRIP_ROWS];
-                for (choice, &place) in
-                    choices.iter().zip(places).filter(|(choice, _)| choice.expert != Choice::ELSEWHERE)
-                {
-                    let mut result = results[place as usize];
-                    if let Some(bias) = bias {
-                        add_bias(&mut result, &bias[choice.expert as usize * out.width..][columns.clone()]);
-                    }
-                    sum.iter_mut().zip(&result.0).for_each(|(sum, value)| *sum += choice.weight * value);
-                }
+                let here = choices.iter().zip(places).filter(|(choice, _)| choice.expert != Choice::ELSEWHERE);
+                let sum = mix(isa, here.map(|(choice, &place)| (choice.weight, &results[place as usize]))).0;
                 // SAFETY: each strip of columns is one piece's.
                 unsafe { out.cells(row, columns.clone()) }.copy_from_slice(&sum[..columns.len()]);
             }
@@ -128,19 +121,24 @@ fn project_down(
     results: Table<'_, Strip>,
 ) {
     let (graph, files, counting) = (workers.graph, &workers.tensors.files, workers.counting);
-    let strips = graph[gated.down].rows.div_ceil(STRIP_ROWS);
-    let sharing = workers.sharing(groups.len() * strips);
-    let pieces = sharing.pieces(strips);
+    let (width, biases) = (graph[gated.down].rows, biases(workers, gated));
+    let least_rows = groups.iter().map(|group| group.places.len()).min().unwrap_or(0);
+    let sharing = Sharing::whole_strips(workers.team.threads(), least_rows, groups.len() * width);
+    let pieces = sharing.pieces(width);
     workers.team.run(groups.len() * pieces, |piece, scratch| {
         let group = &groups[piece / pieces];
         let weight = files.matrix(graph, gated.down, group.expert);
-        let parts = sharing.strips(piece % pieces, strips).map(|strip| StripOf {
-            weight,
-            first: strip * STRIP_ROWS,
-            // SAFETY: each group and strip is one piece's.
-            out: unsafe { results.cells(strip, group.places.clone()) },
-        });
+        // SAFETY: each group and strip is one piece's, and `multiply` has let go of it before the bias is added.
+        let results_of = |first: usize| unsafe { results.cells(first / STRIP_ROWS, group.places.clone()) };
+        let strips = sharing.strips(piece % pieces, width);
+        let parts = strips.clone().map(|outputs| StripOf { weight, out: results_of(outputs.start), outputs });
         multiply(parts, hidden, &counting[group.places.clone()], &mut scratch.panel);
+        if let Some([_, _, bias]) = biases {
+            for strip in strips {
+                let bias = &bias[group.expert * width..][strip.clone()];
+                results_of(strip.start).iter_mut().for_each(|result| add_bias(result, bias));
+            }
+        }
     });
 }
 
@@ -161,7 +159,7 @@ fn activate(
         let [gate, up] = scratch.strips.each_mut().map(|strips| &mut strips[..rows.len()]);
         let parts = [(gated.gate, &mut *gate), (gated.up, &mut *up)].map(|(tensor, out)| StripOf {
             weight: files.matrix(graph, tensor, group.expert),
-            first: columns.start,
+            outputs: columns.clone(),
             out,
         });
         multiply(parts, input, rows, &mut scratch.panel);

@@ -1,11 +1,12 @@
 //! Products of each head of a row with a matrix of its own.
 
 use bytemuck::cast_slice_mut;
-use offload_kernels::cpu::{Activations, STRIP_ROWS, StripOf, multiply};
+use offload_kernels::cpu::{Activations, StripOf, multiply};
 use offload_placement::TensorId;
 
 use super::{
     memory::{Input, Table, block},
+    sharing::Sharing,
     workers::{BLOCK_ROWS, Room, Workers},
 };
 
@@ -20,7 +21,7 @@ pub(super) fn project_heads(
     let Workers { isa, phase, graph, tensors, counting, .. } = *workers;
     let (tensor, rows) = (&graph[stack], x.rows());
     let most_rows = BLOCK_ROWS.min(size_of::<Room>() / Activations::row_bytes(tensor.columns, [tensor.format]));
-    let (blocks, strips) = (rows.div_ceil(most_rows), tensor.rows.div_ceil(STRIP_ROWS));
+    let (blocks, sharing) = (rows.div_ceil(most_rows), Sharing::whole_strips(1, rows, tensor.rows));
     workers.team.run(tensor.matrices * blocks, |piece, scratch| {
         let (head, rows) = (piece / blocks, block(piece % blocks, rows.div_ceil(blocks), rows));
         let size = [rows.len(), tensor.columns];
@@ -30,15 +31,13 @@ pub(super) fn project_heads(
             unsafe { input.write(index, &x.row(row)[block(head, tensor.columns, x.width)]) };
         }
         let weight = tensors.files.matrix(graph, stack, head);
-        // One strip from each half, so that both continue where they ended.
-        for first in 0..strips.div_ceil(2) {
-            let pair = (first..strips).step_by(strips.div_ceil(2));
-            let parts = pair.clone().zip(&mut scratch.strips);
-            let parts =
-                parts.map(|(strip, out)| StripOf { weight, first: strip * STRIP_ROWS, out: &mut out[..rows.len()] });
+        for piece in 0..sharing.pieces(tensor.rows) {
+            let strips = sharing.strips(piece, tensor.rows);
+            let parts = strips.clone().zip(&mut scratch.strips);
+            let parts = parts.map(|(outputs, out)| StripOf { weight, outputs, out: &mut out[..rows.len()] });
             multiply(parts, &input, &counting[..rows.len()], &mut scratch.panel);
-            for (strip, products) in pair.zip(&scratch.strips) {
-                let (start, columns) = (head * tensor.rows, block(strip, STRIP_ROWS, tensor.rows));
+            for (columns, products) in strips.zip(&scratch.strips) {
+                let start = head * tensor.rows;
                 for (row, product) in rows.clone().zip(products) {
                     // SAFETY: each head and block of rows is one piece's.
                     let out = unsafe { out.cells(row, start + columns.start..start + columns.end) };

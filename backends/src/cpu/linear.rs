@@ -2,12 +2,13 @@
 
 use offload_kernels::{
     Weight,
-    cpu::{Activations, STRIP_ROWS, StripOf, multiply},
+    cpu::{Activations, StripOf, multiply},
 };
 
 use super::{
     memory::{Table, block},
-    workers::{BLOCK_ROWS, Workers},
+    sharing::Sharing,
+    workers::Workers,
 };
 
 /// The most matrices that share one operation's pieces. More take turns.
@@ -33,24 +34,22 @@ pub(super) fn project<'a>(
     let (mut targets, counting, mut bytes) = (targets.into_iter().peekable(), workers.counting, 0);
     while targets.peek().is_some() {
         let together: [_; MOST_TOGETHER] = std::array::from_fn(|_| targets.next());
-        let strips_of = |target: &Target<'_>| target.weight.rows().div_ceil(STRIP_ROWS);
-        let sharing = workers.sharing(together.iter().flatten().map(strips_of).sum());
-        let pieces_of = |target: &Target<'_>| sharing.pieces(strips_of(target));
+        let outputs = together.iter().flatten().map(|target| target.weight.rows()).sum();
+        let sharing = Sharing::new(workers.team.threads(), rows, outputs);
+        let pieces_of = |target: &Target<'_>| sharing.pieces(target.weight.rows());
         let pieces: usize = together.iter().flatten().map(pieces_of).sum();
         bytes += together.iter().flatten().map(|target| target.weight.bytes().len() as u64).sum::<u64>();
-        workers.team.run(rows.div_ceil(BLOCK_ROWS) * pieces, |piece, scratch| {
-            let (rows, mut piece) = (block(piece / pieces, BLOCK_ROWS, rows), piece % pieces);
+        workers.team.run(sharing.blocks(rows) * pieces, |piece, scratch| {
+            let (rows, mut piece) = (block(piece / pieces, sharing.block_rows, rows), piece % pieces);
             let mut candidates = together.iter().flatten();
             let target =
                 candidates.find(|target| piece.checked_sub(pieces_of(target)).map(|rest| piece = rest).is_none());
             let target @ &Target { weight, scale, bias, out } = target.expect("a piece belongs to a target");
-            let strips = sharing.strips(piece, strips_of(target));
+            let strips = sharing.strips(piece, weight.rows());
             let parts = strips.clone().zip(&mut scratch.strips);
-            let parts =
-                parts.map(|(strip, out)| StripOf { weight, first: strip * STRIP_ROWS, out: &mut out[..rows.len()] });
+            let parts = parts.map(|(outputs, out)| StripOf { weight, outputs, out: &mut out[..rows.len()] });
             multiply(parts, input, &counting[rows.clone()], &mut scratch.panel);
-            for (strip, products) in strips.zip(&scratch.strips) {
-                let columns = block(strip, STRIP_ROWS, weight.rows());
+            for (columns, products) in strips.zip(&scratch.strips) {
                 for (row, product) in rows.clone().zip(products) {
                     // SAFETY: each block of rows and strip of columns is one piece's.
                     let out = unsafe { out.cells(row, columns.clone()) };

@@ -6,10 +6,21 @@ use memmap2::{MmapMut, MmapOptions};
 
 use crate::BackendError;
 
+#[cfg(target_os = "linux")]
+const HUGE_PAGE: usize = 2 << 20;
+
 /// Zeroed memory that starts on a page.
 pub(crate) fn reserve(bytes: usize) -> Result<MmapMut, BackendError> {
     let map = MmapOptions::new().len(bytes).no_reserve_swap().map_anon();
-    map.map_err(|error| BackendError::OutOfMemory(format!("{bytes} bytes could not be reserved: {error}")))
+    let map =
+        map.map_err(|error| BackendError::OutOfMemory(format!("{bytes} bytes could not be reserved: {error}")))?;
+    // Huge pages spare address translations. A buffer's start goes without, so that a short run touches little memory.
+    #[cfg(target_os = "linux")]
+    if let Some(rest @ 1..) = bytes.checked_sub(HUGE_PAGE) {
+        // A refusal only leaves the pages small.
+        let _ = map.advise_range(memmap2::Advice::HugePage, HUGE_PAGE, rest);
+    }
+    Ok(map)
 }
 
 /// A table whose disjoint parts are written by different threads.

@@ -20,6 +20,7 @@ pub(crate) mod memory;
 #[allow(unsafe_code)]
 mod nodes;
 mod processor;
+mod sharing;
 #[allow(unsafe_code)]
 mod team;
 #[allow(unsafe_code)]

@@ -7,6 +7,7 @@
 
 use std::{
     cell::UnsafeCell,
+    ops::Range,
     panic::{AssertUnwindSafe, catch_unwind},
     sync::{
         Arc, Condvar, Mutex, PoisonError,
@@ -21,6 +22,9 @@ use rayon::ThreadPool;
 
 /// How long a waiting thread spins before it sleeps.
 const SPIN: Duration = Duration::from_micros(50);
+
+/// The most pieces that a thread takes in one step.
+const MOST_AT_ONCE: usize = 8;
 
 /// A number that threads wait on.
 #[derive(Default)]
@@ -82,23 +86,24 @@ struct Shared<S: 'static> {
 unsafe impl<S> Sync for Shared<S> {}
 
 impl<S> Shared<S> {
-    fn take_piece(run: &AtomicU64) -> Option<usize> {
-        let open = |state: u64| ((state as u32) < (state >> 32) as u32).then_some(state as u32 as usize);
-        open(run.load(Ordering::Relaxed))?;
-        open(run.fetch_add(1, Ordering::Acquire))
+    /// Takes a share of what is left of a run: many pieces at first, to save atomic steps, and single ones at its end.
+    fn take_pieces(run: &AtomicU64) -> Option<Range<usize>> {
+        let open = |state: u64| Some(state as u32 as usize..(state >> 32) as usize).filter(|left| !left.is_empty());
+        let wanted = (open(run.load(Ordering::Relaxed))?.len() / 4).clamp(1, MOST_AT_ONCE);
+        open(run.fetch_add(wanted as u64, Ordering::Acquire)).map(|left| left.start..left.end.min(left.start + wanted))
     }
 
     fn work_as(&self, thread: usize, scratch: &mut S) {
         let (before, own) = self.runs.split_at(thread);
         for run in own.iter().chain(before) {
             let mut ended = 0;
-            while let Some(piece) = Self::take_piece(run) {
-                // SAFETY: the operation stays in place until this piece is counted as ended.
+            while let Some(pieces) = Self::take_pieces(run) {
+                // SAFETY: the operation stays in place until these pieces are counted as ended.
                 let work = unsafe { *self.work.get() };
-                if catch_unwind(AssertUnwindSafe(|| work(piece, scratch))).is_err() {
+                ended += pieces.len();
+                if catch_unwind(AssertUnwindSafe(|| pieces.for_each(|piece| work(piece, scratch)))).is_err() {
                     self.panicked.store(true, Ordering::Relaxed);
                 }
-                ended += 1;
             }
             if ended > 0 {
                 self.ended.add(ended);

@@ -50,29 +50,7 @@ pub(super) struct Workers<'a> {
     pub counting: &'a [u32],
 }
 
-/// How the strips of a matrix are dealt out: one to a piece, or one from each half.
-#[derive(Clone, Copy)]
-pub(super) struct Sharing {
-    strips_per_piece: usize,
-}
-
-impl Sharing {
-    pub fn pieces(self, strips: usize) -> usize {
-        strips.div_ceil(self.strips_per_piece)
-    }
-
-    pub fn strips(self, piece: usize, strips: usize) -> impl Iterator<Item = usize> + Clone {
-        (piece..strips).step_by(self.pieces(strips))
-    }
-}
-
 impl<'a> Workers<'a> {
-    /// Generated rows go faster on two strips at once, if an operation's `strips` leave every thread enough pieces.
-    pub fn sharing(&self, strips: usize) -> Sharing {
-        let paired = self.phase == Phase::Decode && strips >= 4 * self.team.threads();
-        Sharing { strips_per_piece: if paired { 2 } else { 1 } }
-    }
-
     pub fn matrix(&self, tensor: TensorId, index: usize) -> Weight<'a> {
         self.tensors.files.matrix(self.graph, tensor, index)
     }

@@ -4,8 +4,8 @@ use std::marker::PhantomData;
 
 use super::{
     Isa,
-    encoding::{Encoding, GROUP, IntegerGroup, IntegerSpan, Totals, finish_staged, whole_lines, write_group},
-    isa::{compiled_for, with_simd},
+    encoding::{Encoding, GROUP, IntegerSpan, Totals, finish_staged, write_group},
+    isa::{Multipliers, compiled_for, with_simd},
     simd::Line,
     tables::TableSpan,
 };
@@ -21,9 +21,9 @@ struct RowLayout {
 }
 
 impl RowLayout {
-    fn new(columns: usize, formats: impl IntoIterator<Item = Format>, phase: Phase, multiplies_bf16: bool) -> Self {
+    fn new(columns: usize, formats: impl IntoIterator<Item = Format>, phase: Phase, multipliers: Multipliers) -> Self {
         let mut layout = RowLayout { offsets: [None; _], count: 0, bytes: 0 };
-        for encoding in formats.into_iter().map(|format| Encoding::of(format, phase, multiplies_bf16)) {
+        for encoding in formats.into_iter().map(|format| Encoding::of(format, phase, multipliers)) {
             if layout.offsets[encoding.index()].is_none() {
                 layout.offsets[encoding.index()] = Some((encoding, layout.bytes));
                 layout.count += 1;
@@ -58,9 +58,9 @@ unsafe impl Sync for Activations<'_> {}
 impl<'a> Activations<'a> {
     /// The buffer that one row needs, on any instruction set, to meet weights in these formats.
     pub fn row_bytes(columns: usize, formats: impl IntoIterator<Item = Format> + Clone) -> usize {
-        let bytes = |phase| RowLayout::new(columns, formats.clone(), phase, true).bytes;
-        // Without bf16, a prompt row takes no more than a generated one.
-        bytes(Phase::Prefill).max(bytes(Phase::Decode))
+        let bytes = |phase, multipliers| RowLayout::new(columns, formats.clone(), phase, multipliers).bytes;
+        let most = |each| bytes(Phase::Prefill, each).max(bytes(Phase::Decode, each));
+        [Multipliers::Pairs, Multipliers::Quads, Multipliers::QuadsAndBf16].into_iter().map(most).fold(0, usize::max)
     }
 
     /// Lays out `rows` rows for weights in these formats. Each must be written before it is multiplied.
@@ -74,7 +74,7 @@ impl<'a> Activations<'a> {
         [rows, columns]: [usize; 2],
         formats: impl IntoIterator<Item = Format>,
     ) -> Self {
-        let layout = RowLayout::new(columns, formats, phase, isa.multiplies_bf16());
+        let layout = RowLayout::new(columns, formats, phase, isa.multipliers());
         assert!(rows * layout.bytes <= buffer.len() && buffer.as_ptr().cast::<Line>().is_aligned());
         Activations { isa, phase, rows, columns, layout, start: buffer.as_mut_ptr(), buffer: PhantomData }
     }
@@ -87,12 +87,14 @@ impl<'a> Activations<'a> {
 
     /// Gives each row in `encoding`.
     #[inline(always)]
-    fn viewer<'b, T: 'b>(&'b self, encoding: Encoding) -> impl Fn(u32) -> &'b [T] {
+    pub(crate) fn viewer<'b, T: 'b>(&'b self, encoding: Encoding) -> impl Fn(u32) -> &'b [T] + Copy {
         let (_, offset) = self.layout.offsets[encoding.index()].expect("the activations were laid out for this format");
-        let count = encoding.row_bytes(self.columns) / size_of::<T>();
-        // SAFETY: the row lies in the buffer, on a line; any bits make a `T`; and writers keep away meanwhile.
-        move |row| unsafe {
-            std::slice::from_raw_parts(self.row_start(row as usize).wrapping_add(offset).cast(), count)
+        let count = encoding.encoded_bytes(self.columns) / size_of::<T>();
+        let (start, stride, rows) = (self.start.wrapping_add(offset), self.layout.bytes, self.rows);
+        move |row| {
+            assert!((row as usize) < rows);
+            // SAFETY: the row lies in the buffer, on a line; any bits make a `T`; and writers keep away meanwhile.
+            unsafe { std::slice::from_raw_parts(start.add(row as usize * stride).cast(), count) }
         }
     }
 
@@ -104,11 +106,6 @@ impl<'a> Activations<'a> {
     #[inline(always)]
     pub(crate) fn spans(&self, row: u32) -> &[IntegerSpan] {
         self.view(row, Encoding::Spans)
-    }
-
-    #[inline(always)]
-    pub(crate) fn groups<'b>(&'b self) -> impl Fn(u32) -> &'b [IntegerGroup] {
-        self.viewer(Encoding::Groups)
     }
 
     #[inline(always)]
@@ -124,8 +121,8 @@ impl<'a> Activations<'a> {
 
     #[inline(always)]
     pub(crate) fn totals(&self, row: u32, encoding: Encoding) -> Totals {
-        let Encoding::Whole { planes, .. } = encoding else { unreachable!("only rows with one scale have totals") };
-        self.view::<Totals>(row, encoding)[whole_lines(self.columns, planes) * size_of::<Line>() / size_of::<Totals>()]
+        let lines = self.lines(row, encoding);
+        bytemuck::cast_slice(&lines[lines.len() - 1..])[0]
     }
 
     /// Encodes a whole row.
@@ -134,10 +131,20 @@ impl<'a> Activations<'a> {
     /// Meanwhile no other thread may write or multiply this row.
     pub unsafe fn write(&self, row: usize, values: &[f32]) {
         assert_eq!(values.len(), self.columns);
-        // SAFETY: the caller keeps other threads from the row.
-        unsafe {
-            self.write_part(row, 0, values);
-            self.finish(row);
+        for (encoding, offset) in self.layout.entries() {
+            // SAFETY: the caller keeps other threads from the row.
+            unsafe {
+                match encoding.is_staged() {
+                    true => finish_staged(
+                        self.isa,
+                        encoding,
+                        self.lines_mut(row, encoding, offset),
+                        self.columns,
+                        Some(values),
+                    ),
+                    false => self.write_groups(row, encoding, offset, 0, values),
+                }
+            }
         }
     }
 
@@ -150,22 +157,39 @@ impl<'a> Activations<'a> {
         assert!(
             first.is_multiple_of(GROUP) && (end == self.columns || end < self.columns && end.is_multiple_of(GROUP))
         );
-        let (groups, rest) = values.as_chunks::<GROUP>();
+        for (encoding, offset) in self.layout.entries() {
+            // SAFETY: the caller keeps other threads from these columns.
+            unsafe { self.write_groups(row, encoding, offset, first, values) };
+        }
+    }
+
+    /// # Safety
+    /// As for [`Activations::write_part`], and the encoding must lie at `offset`.
+    #[inline(always)]
+    unsafe fn write_groups(&self, row: usize, encoding: Encoding, offset: usize, first: usize, values: &[f32]) {
+        let ((groups, rest), end) = (values.as_chunks::<GROUP>(), first + values.len());
         let mut last = [0.0; GROUP];
         if !rest.is_empty() {
             last[..rest.len()].copy_from_slice(rest);
         }
-        for (encoding, offset) in self.layout.entries() {
-            let start = self.row_start(row).wrapping_add(offset);
-            let padded_end = if end == self.columns { end.next_multiple_of(encoding.padding()) } else { end };
-            with_simd!(floats self.isa, s => compiled_for!(s, {
-                for index in 0..(padded_end - first) / GROUP {
-                    let group = groups.get(index).unwrap_or(if index == groups.len() { &last } else { &[0.0; GROUP] });
-                    // SAFETY: the row has room for the group, and the caller keeps other threads from it.
-                    unsafe { write_group(s, encoding, start, [first / GROUP + index, self.columns], group) }
-                }
-            }));
-        }
+        let start = self.row_start(row).wrapping_add(offset);
+        let padded_end = if end == self.columns { end.next_multiple_of(encoding.padding()) } else { end };
+        with_simd!(floats self.isa, s => compiled_for!(s, {
+            for index in 0..(padded_end - first) / GROUP {
+                let group = groups.get(index).unwrap_or(if index == groups.len() { &last } else { &[0.0; GROUP] });
+                // SAFETY: the row has room for the group, and the caller keeps other threads from it.
+                unsafe { write_group(s, encoding, start, [first / GROUP + index, self.columns], group) }
+            }
+        }));
+    }
+
+    /// # Safety
+    /// The encoding must lie at `offset`, and meanwhile no other thread may use the row.
+    #[expect(clippy::mut_from_ref)]
+    unsafe fn lines_mut(&self, row: usize, encoding: Encoding, offset: usize) -> &mut [Line] {
+        let (start, bytes) = (self.row_start(row).wrapping_add(offset), encoding.row_bytes(self.columns));
+        // SAFETY: the encoding lies in the row, on a line, and the caller keeps other threads from it.
+        unsafe { std::slice::from_raw_parts_mut(start.cast(), bytes / size_of::<Line>()) }
     }
 
     /// Whether a row that was written in parts must be finished, because a format needs all of it at once.
@@ -180,10 +204,8 @@ impl<'a> Activations<'a> {
     pub unsafe fn finish(&self, row: usize) {
         for (encoding, offset) in self.layout.entries() {
             if encoding.is_staged() {
-                let (start, bytes) = (self.row_start(row).wrapping_add(offset), encoding.row_bytes(self.columns));
-                // SAFETY: the encoding lies in the row, on a line, and the caller keeps other threads from it.
-                let lines = unsafe { std::slice::from_raw_parts_mut(start.cast(), bytes / size_of::<Line>()) };
-                finish_staged(self.isa, encoding, lines, self.columns);
+                // SAFETY: the caller keeps other threads from the row.
+                finish_staged(self.isa, encoding, unsafe { self.lines_mut(row, encoding, offset) }, self.columns, None);
             }
         }
     }

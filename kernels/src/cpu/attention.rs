@@ -104,6 +104,7 @@ fn seen(queries: &[Query]) -> Range<usize> {
 }
 
 /// For each page of `positions`: its first position, the start of a head's planes, and their start in the next page.
+/// That may lie past `positions`, since the same thread is likely to take the next part too.
 fn walk(
     cache: &KvPages<'_>,
     pages: &[u32],
@@ -114,7 +115,7 @@ fn walk(
     (positions.start / PAGE_TOKENS..end).map(move |index| {
         (
             index * PAGE_TOKENS,
-            [index, (index + 1).min(end - 1)].map(|index| cache.planes(pages[index], head).cast_const()),
+            [index, (index + 1).min(pages.len() - 1)].map(|index| cache.planes(pages[index], head).cast_const()),
         )
     })
 }
@@ -129,8 +130,9 @@ fn attend_pages<S: Simd, const BYTES: usize>(
     let (padded_dim, plane_bytes, dim) =
         (cache.shape().padded_dim(), cache.shape().plane_bytes(), cache.shape().head_dim);
     for (first_position, [start, next]) in walk(cache, pages, head, seen(queries)) {
-        let keys = Plane::<BYTES, true> { start, next, padded_dim };
-        let values = Plane { start: start.wrapping_add(plane_bytes), next: next.wrapping_add(plane_bytes), padded_dim };
+        let ahead = |first: usize| [next.wrapping_add(first), next.wrapping_add(plane_bytes + first)];
+        let keys = Plane::<BYTES, true> { start, ahead: ahead(0), padded_dim };
+        let values = Plane { start: start.wrapping_add(plane_bytes), ahead: ahead(plane_bytes / 2), padded_dim };
         attend_in_tiles(s, Page::<_, BYTES> { keys, values, key_dim: dim, value_dim: dim, first_position }, queries);
     }
 }
@@ -162,7 +164,8 @@ fn attend_latent_pages<S: Simd, const BYTES: usize>(
     let (padded_dim, key_dim, positions) = (cache.shape().padded_dim(), cache.shape().head_dim, seen(queries));
     assert!(cache.shape().planes == 1 && rank <= key_dim);
     for (first_position, [start, next]) in walk(cache, pages, 0, positions.clone()) {
-        let values = Plane::<BYTES, false> { start, next, padded_dim };
+        let ahead = [next, next.wrapping_add(cache.shape().plane_bytes() / 2)];
+        let values = Plane::<BYTES, false> { start, ahead, padded_dim };
         let vectors = (positions.end - first_position).div_ceil(LANES);
         compiled_for!(s, {
             let mut square = [Line::zeroed(); LANES];

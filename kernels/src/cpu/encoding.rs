@@ -4,7 +4,7 @@ use bytemuck::{Pod, Zeroable, cast, cast_slice_mut};
 
 use super::{
     Isa,
-    isa::{compiled_for, with_simd},
+    isa::{Multipliers, compiled_for, with_simd},
     simd::{LANES, Line, Simd},
     tables::{TableSpan, tabulate},
     unpack::{SPAN, quarter_of},
@@ -56,6 +56,60 @@ impl IntegerGroup {
     }
 }
 
+/// A group of activations as 8-bit integers in 16-bit words, for signed codes on AVX2.
+#[repr(C)]
+pub(crate) struct WordGroup {
+    pub pairs: [[u32; GROUP / 4]; 2],
+    pub scale: f32,
+    /// The product of its two halves, scaled.
+    pub excess: f32,
+}
+
+impl WordGroup {
+    #[inline(always)]
+    fn new<S: Simd>(s: S, values: &[f32; GROUP]) -> Self {
+        let halves: [[f32; LANES]; 2] = cast(*values);
+        let (scale, inverse) = scale_of(s, &halves);
+        let codes = [s.rounded(s.mul(s.floats(halves[0]), inverse)), s.rounded(s.mul(s.floats(halves[1]), inverse))];
+        let mut words = [[0i16; LANES]; 2];
+        for half in 0..2 {
+            let bytes = s.narrow_i8(codes[half]);
+            for lane in 0..LANES {
+                words[half][lane] = i16::from(bytes[lane]);
+            }
+        }
+        WordGroup { pairs: cast(words), scale, excess: scale * s.sum(s.mul(codes[0], codes[1])) }
+    }
+}
+
+/// A span of activations as 8-bit integers, for Q4_K, Q5_K and Q6_K on AVX2.
+///
+/// Each group's scale is the span's times a small power of two. So the groups' sums add up as integers, and yet an
+/// outlier does not coarsen the whole span.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C, align(64))]
+pub(crate) struct ShiftedSpan {
+    pub groups: [ShiftedGroup; SPAN / GROUP],
+    /// The sum of each group's codes, times its power of two.
+    pub sums: [i16; SPAN / GROUP],
+    pub scale: f32,
+    padding: [u32; 3],
+}
+
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub(crate) struct ShiftedGroup {
+    pub quads: [u32; GROUP / 4],
+    /// For each half, -32 times the sums of its quads' first and last two codes, wrapped to 16 bits.
+    pub starts: [u32; 2],
+    /// The power of two, below [`ShiftedSpan::SHIFTS`].
+    pub shift: u32,
+}
+
+impl ShiftedSpan {
+    pub const SHIFTS: usize = 4;
+}
+
 /// What goes with the codes of a row that has one scale.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
@@ -68,6 +122,9 @@ pub(crate) struct Totals {
 pub(crate) enum Encoding {
     Spans,
     Groups,
+    Words,
+    /// [`ShiftedSpan`]s, and the floats that they are made from.
+    Shifted,
     Float,
     Bf16,
     /// [`TableSpan`]s for weights of this many bits, and the floats that they are made from.
@@ -86,7 +143,7 @@ pub(crate) const fn whole_lines(columns: usize, planes: usize) -> usize {
 }
 
 impl Encoding {
-    pub const COUNT: usize = 10;
+    pub const COUNT: usize = 12;
 
     /// A number below [`Encoding::COUNT`] that is its alone.
     #[inline(always)]
@@ -98,17 +155,22 @@ impl Encoding {
             Encoding::Bf16 => 3,
             Encoding::Tables(bits) => 3 + bits,
             Encoding::Whole { planes, rotated } => 5 + planes + 2 * usize::from(rotated),
+            Encoding::Words => 10,
+            Encoding::Shifted => 11,
         }
     }
 
-    pub fn of(format: Format, phase: Phase, multiplies_bf16: bool) -> Encoding {
+    pub fn of(format: Format, phase: Phase, multipliers: Multipliers) -> Encoding {
+        let pairs = multipliers == Multipliers::Pairs;
         match (phase, format) {
             _ if format.has_row_scale() => Encoding::whole(format),
+            (_, Format::Q4_K | Format::Q5_K | Format::Q6_K) if pairs => Encoding::Shifted,
             (Phase::Decode, Format::Q1_0) => Encoding::Tables(1),
             (Phase::Decode, Format::Q2_0) => Encoding::Tables(2),
             (Phase::Decode, _) if format.is_integer() => Encoding::Spans,
+            (Phase::Prefill, Format::Q8_0 | Format::IQ4_NL | Format::IQ4_XS) if pairs => Encoding::Words,
             (Phase::Prefill, _) if format.is_integer() => Encoding::Groups,
-            (Phase::Prefill, Format::BF16) if multiplies_bf16 => Encoding::Bf16,
+            (Phase::Prefill, Format::BF16) if multipliers == Multipliers::QuadsAndBf16 => Encoding::Bf16,
             _ => Encoding::Float,
         }
     }
@@ -127,18 +189,26 @@ impl Encoding {
 
     /// Whether it needs more than a group at once. Its values then wait as floats at its end, until the row is finished.
     pub fn is_staged(self) -> bool {
-        matches!(self, Encoding::Tables(_) | Encoding::Whole { .. })
+        matches!(self, Encoding::Shifted | Encoding::Tables(_) | Encoding::Whole { .. })
     }
 
     #[inline(always)]
     pub fn row_bytes(self, columns: usize) -> usize {
+        self.encoded_bytes(columns) + if self.is_staged() { 4 * columns } else { 0 }
+    }
+
+    /// Without the staged floats.
+    #[inline(always)]
+    pub fn encoded_bytes(self, columns: usize) -> usize {
         match self {
             Encoding::Spans => columns.div_ceil(SPAN) * size_of::<IntegerSpan>(),
             Encoding::Groups => columns.div_ceil(GROUP) * size_of::<IntegerGroup>(),
+            Encoding::Words => columns.div_ceil(GROUP) * size_of::<WordGroup>(),
+            Encoding::Shifted => columns / SPAN * size_of::<ShiftedSpan>(),
             Encoding::Float => 4 * columns.next_multiple_of(GROUP),
             Encoding::Bf16 => 2 * columns.next_multiple_of(GROUP),
-            Encoding::Tables(bits) => columns.div_ceil(TableSpan::columns(bits)) * size_of::<TableSpan>() + 4 * columns,
-            Encoding::Whole { planes, .. } => (whole_lines(columns, planes) + 1) * LINE + 4 * columns,
+            Encoding::Tables(bits) => columns.div_ceil(TableSpan::columns(bits)) * size_of::<TableSpan>(),
+            Encoding::Whole { planes, .. } => (whole_lines(columns, planes) + 1) * LINE,
         }
     }
 }
@@ -157,8 +227,8 @@ pub(crate) unsafe fn write_group<S: Simd>(
     unsafe {
         match encoding {
             Encoding::Float => row.cast::<[f32; GROUP]>().add(index).write(*values),
-            Encoding::Tables(_) | Encoding::Whole { .. } => {
-                row.add(encoding.row_bytes(columns) - 4 * columns).cast::<[f32; GROUP]>().add(index).write(*values);
+            Encoding::Shifted | Encoding::Tables(_) | Encoding::Whole { .. } => {
+                row.add(encoding.encoded_bytes(columns)).cast::<[f32; GROUP]>().add(index).write(*values);
             }
             Encoding::Bf16 => {
                 for (offset, &value) in values.iter().enumerate() {
@@ -166,6 +236,7 @@ pub(crate) unsafe fn write_group<S: Simd>(
                 }
             }
             Encoding::Groups => row.cast::<IntegerGroup>().add(index).write(IntegerGroup::new(s, values)),
+            Encoding::Words => row.cast::<WordGroup>().add(index).write(WordGroup::new(s, values)),
             Encoding::Spans => {
                 let IntegerGroup { quads, scale, sums } = IntegerGroup::new(s, values);
                 let codes: [[i8; LANES]; 2] = bytemuck::cast(quads);
@@ -218,16 +289,24 @@ pub fn quantize_row(isa: Isa, values: &[f32], codes: &mut [i8]) -> f32 {
     }))
 }
 
-/// Makes a staged encoding from the floats at its end, which it uses up.
-pub(crate) fn finish_staged(isa: Isa, encoding: Encoding, row: &mut [Line], columns: usize) {
+/// Makes a staged encoding from `values`, or else from the floats at its end. It may overwrite those.
+pub(crate) fn finish_staged(isa: Isa, encoding: Encoding, row: &mut [Line], columns: usize, values: Option<&[f32]>) {
     let (lines, staged) = row.split_at_mut(row.len() - columns / LANES);
-    let staged = cast_slice_mut(staged);
-    match encoding {
-        Encoding::Whole { planes, rotated } => encode_whole(isa, staged, lines, planes, rotated),
-        Encoding::Tables(1) => {
-            with_simd!(floats isa, s => compiled_for!(s, tabulate::<_, 4>(s, staged, cast_slice_mut(lines))))
+    let staged: &mut [f32] = cast_slice_mut(staged);
+    if let Encoding::Whole { planes, rotated } = encoding {
+        values.into_iter().for_each(|values| staged.copy_from_slice(values));
+        return encode_whole(isa, staged, lines, planes, rotated);
+    }
+    let values = values.unwrap_or(staged);
+    match (encoding, isa.0) {
+        #[cfg(target_arch = "x86_64")]
+        (Encoding::Shifted, super::isa::Token::Avx2(s)) => {
+            super::avx2::shifted::encode(s, values, cast_slice_mut(lines))
         }
-        _ => with_simd!(floats isa, s => compiled_for!(s, tabulate::<_, 2>(s, staged, cast_slice_mut(lines)))),
+        (Encoding::Tables(1), _) => {
+            with_simd!(floats isa, s => compiled_for!(s, tabulate::<_, 4>(s, values, cast_slice_mut(lines))))
+        }
+        _ => with_simd!(floats isa, s => compiled_for!(s, tabulate::<_, 2>(s, values, cast_slice_mut(lines)))),
     }
 }
 

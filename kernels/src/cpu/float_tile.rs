@@ -10,6 +10,10 @@ pub(crate) trait Matrix: Copy {
     /// The matrix must have them.
     unsafe fn load<S: Simd>(self, s: S, row: usize, vector: usize) -> S::Floats;
 
+    /// Called as `count` more vectors are loaded, after `done` of them. A matrix may fetch its successor meanwhile.
+    #[inline(always)]
+    fn fetch_ahead<S: Simd>(self, _s: S, _done: usize, _count: usize) {}
+
     #[inline(always)]
     fn mul_add<S: Simd>(s: S, a: S::Floats, b: S::Floats, sums: S::Floats) -> S::Floats {
         s.mul_add(a, b, sums)
@@ -38,6 +42,7 @@ pub(crate) unsafe fn add_products<S: Simd, M: Matrix, const ROWS: usize, const V
         }
     }
     for step in 0..depth {
+        right.fetch_ahead(s, first_vector * depth + step * VECTORS, VECTORS);
         let mut values = [s.zeros(); VECTORS];
         for vector in 0..VECTORS {
             // SAFETY: the caller vouches for the matrix's size.

@@ -99,12 +99,29 @@ impl Isa {
 
     /// Whether prompt rows are rounded to bf16 before they meet BF16 weights.
     pub fn multiplies_bf16(self) -> bool {
-        #[cfg(target_arch = "x86_64")]
-        if let Token::Avx512Bf16(_) = self.0 {
-            return true;
-        }
-        false
+        self.multipliers() == Multipliers::QuadsAndBf16
     }
+
+    pub(crate) fn multipliers(self) -> Multipliers {
+        match self.0 {
+            #[cfg(target_arch = "x86_64")]
+            Token::Avx2(_) => Multipliers::Pairs,
+            #[cfg(target_arch = "x86_64")]
+            Token::Avx512Bf16(_) => Multipliers::QuadsAndBf16,
+            _ => Multipliers::Quads,
+        }
+    }
+}
+
+/// What an instruction set multiplies and adds in one step, which decides the best kernel for a prompt.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Multipliers {
+    /// Two bytes into a 16-bit word, or two words.
+    Pairs,
+    /// Four bytes into 32 bits.
+    Quads,
+    /// Four bytes, or two bf16 values.
+    QuadsAndBf16,
 }
 
 impl fmt::Display for Isa {

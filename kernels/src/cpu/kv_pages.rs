@@ -120,16 +120,24 @@ impl Scatter {
 #[derive(Clone, Copy)]
 pub(crate) struct Plane<const BYTES: usize, const KEYS: bool> {
     pub start: *const u8,
-    /// The same plane of the page that is read next.
-    pub next: *const u8,
+    /// Two runs of the next page, each half a plane long, to fetch meanwhile. A core reads two faster than one.
+    pub ahead: [*const u8; 2],
     pub padded_dim: usize,
 }
 
 impl<const BYTES: usize, const KEYS: bool> Matrix for Plane<BYTES, KEYS> {
     #[inline(always)]
+    fn fetch_ahead<S: Simd>(self, s: S, done: usize, count: usize) {
+        for line in 0..(BYTES * LANES / 2 * count).div_ceil(size_of::<Line>()) {
+            for run in self.ahead {
+                s.prefetch(run.wrapping_add(BYTES * LANES / 2 * done + line * size_of::<Line>()));
+            }
+        }
+    }
+
+    #[inline(always)]
     unsafe fn load<S: Simd>(self, s: S, row: usize, vector: usize) -> S::Floats {
         let offset = BYTES * (row * if KEYS { PAGE_TOKENS } else { self.padded_dim } + vector * LANES);
-        s.prefetch(self.next.wrapping_add(offset));
         // SAFETY: the caller stays within the plane, whose elements and scales are aligned.
         unsafe {
             let values = self.start.add(offset);

@@ -7,19 +7,20 @@
 mod activations;
 #[allow(unsafe_code)]
 mod attention;
+#[cfg(target_arch = "x86_64")]
+#[allow(unsafe_code)]
+mod avx2;
 mod delta;
 mod dequantize;
 #[allow(unsafe_code)]
 mod encoding;
 mod few_rows;
 #[allow(unsafe_code)]
-mod float_gemm;
-#[allow(unsafe_code)]
 mod float_tile;
 #[allow(unsafe_code)]
-mod gemv;
+mod gemm;
 #[allow(unsafe_code)]
-mod integer_gemm;
+mod gemv;
 mod isa;
 #[allow(unsafe_code)]
 mod kv_pages;
@@ -46,5 +47,5 @@ pub use isa::{Isa, IsaLevel};
 pub use kv_pages::KvPages;
 pub use multiply::{Panel, STRIP_ROWS, Strip, StripOf, multiply};
 pub use routing::route;
-pub use rowwise::{add_scaled, apply_gate, apply_sigmoid_gates, rms_norm, rotate};
+pub use rowwise::{add_scaled, apply_gate, apply_sigmoid_gates, mix, rms_norm, rotate};
 pub use self_check::agrees_with_plain;

@@ -1,13 +1,19 @@
 //! Matrix products, a strip of weight rows at a time.
 
+use std::ops::Range;
+
 use super::{
-    Activations, GROUP, float_gemm, gemv, integer_gemm,
+    Activations, GROUP,
+    encoding::Encoding,
+    gemm, gemv,
     isa::with_simd,
     row_scaled,
-    simd::{LANES, Line, Simd},
+    simd::{LANES, Line},
     tables,
     unpack::{FloatFormat, IntegerFormat, with_format},
 };
+#[cfg(target_arch = "x86_64")]
+use super::{avx2, isa::Token};
 use crate::{Format, Phase, Weight};
 
 /// Weight rows in a strip. A strip's outputs are one group of the next product's input.
@@ -36,21 +42,28 @@ pub(crate) struct Product<'a> {
     pub weight: &'a Weight<'a>,
     /// The strip's first row of `weight`.
     pub first: usize,
+    height: usize,
     pub input: &'a Activations<'a>,
     pub rows: &'a [u32],
 }
 
 impl<'a> Product<'a> {
     #[inline(always)]
-    fn new(weight: &'a Weight<'a>, first: usize, input: &'a Activations<'a>, rows: &'a [u32], out: &[Strip]) -> Self {
-        assert!(weight.columns() == input.columns && first < weight.rows() && rows.len() == out.len());
-        Product { weight, first, input, rows }
+    fn new(
+        weight: &'a Weight<'a>,
+        outputs: Range<usize>,
+        input: &'a Activations<'a>,
+        rows: &'a [u32],
+        out: &[Strip],
+    ) -> Self {
+        assert!(weight.columns() == input.columns && rows.len() == out.len());
+        assert!(outputs.end <= weight.rows() && (1..=STRIP_ROWS).contains(&outputs.len()));
+        Product { weight, first: outputs.start, height: outputs.len(), input, rows }
     }
 
-    /// Rows of the strip that the matrix has.
     #[inline(always)]
     pub fn height(&self) -> usize {
-        STRIP_ROWS.min(self.weight.rows() - self.first)
+        self.height
     }
 
     /// The matrix from one of the strip's rows on. Rows past the end repeat the last.
@@ -87,44 +100,20 @@ impl<'a> Product<'a> {
     }
 }
 
-/// Fetches the weights of the next panel from memory, a little with each tile of this one.
-pub(crate) struct Lookahead {
-    next: *const u8,
-    lines_per_tile: usize,
-}
-
-impl Lookahead {
-    /// For a panel of the strip's `rows`, which is multiplied in `tiles` tiles.
-    #[inline(always)]
-    pub fn new(product: &Product<'_>, rows: std::ops::Range<usize>, tiles: usize) -> Self {
-        let bytes = rows.len() * product.weight.row_bytes();
-        let next = product.bytes_from(rows.start).as_ptr().wrapping_add(bytes);
-        Lookahead { next, lines_per_tile: bytes.div_ceil(size_of::<Line>() * tiles) }
-    }
-
-    #[inline(always)]
-    pub fn advance<S: Simd>(&mut self, s: S) {
-        for _ in 0..self.lines_per_tile {
-            s.prefetch(self.next);
-            self.next = self.next.wrapping_add(size_of::<Line>());
-        }
-    }
-}
-
 /// A strip of a matrix, and room for its products.
 pub struct StripOf<'a> {
     /// The matrix.
     pub weight: Weight<'a>,
-    /// The strip's first row.
-    pub first: usize,
-    /// One for each row of activations. Outputs past the matrix's last row mean nothing.
+    /// Its rows in the strip: [`STRIP_ROWS`] at most.
+    pub outputs: Range<usize>,
+    /// One for each row of activations. Values past the strip's height mean nothing.
     pub out: &'a mut [Strip],
 }
 
 /// Multiplies the `rows` of `input` by each of the `strips`.
 ///
-/// A row's result depends on its phase and the instruction set, never on the other rows or strips.
-/// Generated rows are fastest with two strips, each of which continues where the last call's ended.
+/// A row's result may depend on its phase and the instruction set, but never on the other rows or strips.
+/// A few rows are fastest with two strips, each of which continues where the last call's ended.
 ///
 /// # Panics
 /// If the shapes differ, or `input` was not laid out for a strip's format.
@@ -136,31 +125,46 @@ pub fn multiply<'a>(
 ) {
     let mut strips = strips.into_iter();
     while !rows.is_empty()
-        && let Some(StripOf { ref weight, first, out }) = strips.next()
+        && let Some(StripOf { ref weight, outputs, out }) = strips.next()
     {
-        let product = Product::new(weight, first, input, rows, out);
-        let Some(StripOf { ref weight, first, out: other_out }) = strips.next() else {
-            return multiply_alone(product, out, panel);
+        let product = Product::new(weight, outputs, input, rows, out);
+        let Some(StripOf { ref weight, outputs, out: other_out }) = strips.next() else {
+            return multiply_alike(&[product], &mut [out], panel);
         };
-        let other = Product::new(weight, first, input, rows, other_out);
+        let other = Product::new(weight, outputs, input, rows, other_out);
         let kind = |product: &Product<'_>| (product.weight.format(), product.height(), product.weight.scale_tile());
-        if input.phase == Phase::Decode && kind(&product) == kind(&other) {
-            multiply_generated(&[product, other], &mut [out, other_out], panel);
-            product.scale_rows(out);
-            other.scale_rows(other_out);
+        if kind(&product) == kind(&other) {
+            multiply_alike(&[product, other], &mut [out, other_out], panel);
         } else {
-            multiply_alone(product, out, panel);
-            multiply_alone(other, other_out, panel);
+            multiply_alike(&[product], &mut [out], panel);
+            multiply_alike(&[other], &mut [other_out], panel);
         }
     }
 }
 
-fn multiply_alone(product: Product<'_>, out: &mut [Strip], panel: &mut Panel) {
-    match product.input.phase {
-        Phase::Prefill => multiply_prompt(&product, out, panel),
-        Phase::Decode => multiply_generated(&[product], &mut [out], panel),
+/// Multiplies one strip, or two of one format and height.
+fn multiply_alike(products: &[Product<'_>], out: &mut [&mut [Strip]], panel: &mut Panel) {
+    let (input, format) = (products[0].input, products[0].weight.format());
+    macro_rules! one_by_one {
+        ($kernel:path $(, $s:ident)?) => {
+            products.iter().zip(&mut *out).for_each(|(product, out)| $kernel($($s,)? product, out, panel))
+        };
     }
-    product.scale_rows(out);
+    match (input.isa.0, Encoding::of(format, input.phase, input.isa.multipliers()), input.phase) {
+        #[cfg(target_arch = "x86_64")]
+        (Token::Avx2(s), Encoding::Shifted, _) if out[0].len() <= avx2::k_stream::MOST_ROWS => {
+            avx2::k_stream::multiply(s, products, out)
+        }
+        #[cfg(target_arch = "x86_64")]
+        (Token::Avx2(s), Encoding::Shifted, _) => one_by_one!(avx2::k_panel::multiply, s),
+        #[cfg(target_arch = "x86_64")]
+        (Token::Avx2(s), Encoding::Words, _) => one_by_one!(avx2::words::multiply, s),
+        #[cfg(target_arch = "x86_64")]
+        (Token::Avx512Bf16(s), Encoding::Bf16, _) => one_by_one!(gemm::floats::bf16_pairs, s),
+        (_, _, Phase::Prefill) => one_by_one!(multiply_prompt),
+        (_, _, Phase::Decode) => multiply_generated(products, out, panel),
+    }
+    products.iter().zip(out).for_each(|(product, out)| product.scale_rows(out));
 }
 
 fn multiply_generated(products: &[Product<'_>], out: &mut [&mut [Strip]], panel: &mut Panel) {
@@ -177,13 +181,9 @@ fn multiply_generated(products: &[Product<'_>], out: &mut [&mut [Strip]], panel:
 
 fn multiply_prompt(product: &Product<'_>, out: &mut [Strip], panel: &mut Panel) {
     let (isa, format) = (product.input.isa, product.weight.format());
-    #[cfg(target_arch = "x86_64")]
-    if let (super::isa::Token::Avx512Bf16(s), Format::BF16) = (isa.0, format) {
-        return float_gemm::bf16_pairs(s, product, out, panel);
-    }
     with_format!(format, F => {
-        integer: with_simd!(integers isa, s => integer_gemm::multiply::<_, F>(s, product, out, panel)),
-        float: with_simd!(floats isa, s => float_gemm::multiply::<_, F>(s, product, out, panel)),
+        integer: with_simd!(integers isa, s => gemm::groups::multiply::<_, F>(s, product, out, panel)),
+        float: with_simd!(floats isa, s => gemm::floats::multiply::<_, F>(s, product, out, panel)),
         row_scaled: with_simd!(integers isa, s => row_scaled::prompt::<_, F>(s, product, out, panel)),
     })
 }

@@ -2,16 +2,17 @@
 //!
 //! Their sums are exact integers. So both phases, every instruction set and the NPU give the same bits.
 
-use std::array::from_fn;
+use std::{array::from_fn, ops::Range};
 
 use bytemuck::{Zeroable, cast, pod_read_unaligned};
 
 use super::{
-    Panel, STRIP_ROWS, Strip,
-    encoding::Encoding,
+    Panel, Strip,
+    encoding::{Encoding, whole_lines},
+    gemm::{Kernel, Lookahead, Tile, sweep},
     gemv::{Spread, prefetch_after},
     isa::compiled_for,
-    multiply::{Lookahead, Product},
+    multiply::Product,
     simd::{LANES, Line, SIGNED, Simd, for_tiles, unroll},
     unpack::{Padding, line_at},
 };
@@ -133,42 +134,45 @@ fn gather<S: Simd, const COUNT: usize>(s: S, spread: &[Spread; 2], out: [&mut St
 /// Lines in a panel for each sixteen rows of weights. Each has four codes of every row.
 const DEPTH: usize = 256;
 
-/// For prompt rows, through a transposed panel as in `integer_gemm`.
+/// For prompt rows.
 pub(crate) fn prompt<S: Simd, const PLANES: usize>(s: S, product: &Product<'_>, out: &mut [Strip], panel: &mut Panel) {
-    let (vectors, tile_rows) = if S::MANY_REGISTERS { (2, 8) } else { (1, 4) };
-    let quads = product.weight.columns().next_multiple_of(LINE * PLANES) / 4;
-    let encoding = Encoding::whole(product.weight.format());
-    out.fill(Strip::zeroed());
-    for first_row in (0..product.height()).step_by(vectors * LANES) {
-        let tiles = quads.div_ceil(DEPTH) * out.len().div_ceil(tile_rows);
-        let mut lookahead = Lookahead::new(product, first_row..first_row + vectors * LANES, tiles);
-        for first in (0..quads).step_by(DEPTH) {
-            let depth = DEPTH.min(quads - first);
-            for (vector, to) in panel.0.chunks_mut(DEPTH).take(vectors).enumerate() {
-                pack::<S, PLANES>(s, product, first_row + vector * LANES, 4 * first / PLANES, &mut to[..depth]);
-            }
-            macro_rules! tiles {
-                ($vectors:literal, $sizes:tt) => {
-                    for_tiles!((start, ROWS) in out.len(), sizes $sizes {
-                        lookahead.advance(s);
-                        let inputs = from_fn(|row| &product.input.lines(product.rows[start + row], encoding)[first / LANES..][..depth / LANES]);
-                        let strips: &mut [Strip; ROWS] = out[start..].first_chunk_mut().expect("the tile fits");
-                        compiled_for!(s, tile::<S, PLANES, $vectors, ROWS>(s, panel, inputs, strips, first_row / LANES));
-                    })
-                };
-            }
-            if S::MANY_REGISTERS { tiles!(2, [8, 4, 2, 1]) } else { tiles!(1, [4, 2, 1]) }
-        }
-    }
+    let lines_of = product.input.viewer::<Line>(Encoding::whole(product.weight.format()));
+    let lines = whole_lines(product.weight.columns(), PLANES);
+    let input_of = move |row| &lines_of(row)[..lines];
+    sweep::<S, Quads<PLANES>>(s, pack::<S, PLANES>, product, input_of, out, panel);
     scale::<S, PLANES>(s, product, out);
 }
 
-/// Fills `to` from sixteen rows of the strip, from byte `first` of their codes on.
-fn pack<S: Simd, const PLANES: usize>(s: S, product: &Product<'_>, first_row: usize, first: usize, to: &mut [Line]) {
+struct Quads<const PLANES: usize>;
+
+impl<S: Simd, const PLANES: usize> Kernel<S> for Quads<PLANES> {
+    type Input = Line;
+    const INPUT_COLUMNS: usize = LINE;
+    const DEPTH: usize = 4 * DEPTH;
+    const LINES: usize = DEPTH;
+
+    #[inline(always)]
+    fn multiply<const VECTORS: usize, const ROWS: usize>(s: S, tile: Tile<'_, Line, ROWS>) {
+        multiply_tile::<S, PLANES, VECTORS, ROWS>(s, tile);
+    }
+}
+
+fn pack<S: Simd, const PLANES: usize>(
+    s: S,
+    product: &Product<'_>,
+    first_row: usize,
+    columns: Range<usize>,
+    to: &mut [Line],
+    lookahead: &mut Lookahead,
+) {
+    let (first, to) = (columns.start / PLANES, &mut to[..whole_lines(columns.len(), PLANES) * LANES]);
     let (mut staged, mut padding) = ([[Line::zeroed(); PLANES]; LANES], Padding::new());
     compiled_for!(s, {
         for (line, to) in to.chunks_exact_mut(PLANES * LANES).enumerate() {
             for (row, staged) in staged.iter_mut().enumerate() {
+                if row % (8 / PLANES) == 0 {
+                    lookahead.catch_up(s);
+                }
                 let bytes = &product.bytes_from(first_row + row)[Format::ROW_SCALE_BYTES + first + line * LINE..];
                 let codes = codes::<S, PLANES>(s, padding.extend(bytes, LINE));
                 for plane in 0..PLANES {
@@ -183,25 +187,22 @@ fn pack<S: Simd, const PLANES: usize>(s: S, product: &Product<'_>, first_row: us
 }
 
 #[inline(always)]
-fn tile<S: Simd, const PLANES: usize, const VECTORS: usize, const ROWS: usize>(
+fn multiply_tile<S: Simd, const PLANES: usize, const VECTORS: usize, const ROWS: usize>(
     s: S,
-    panel: &Panel,
-    inputs: [&[Line]; ROWS],
-    out: &mut [Strip; ROWS],
-    first_vector: usize,
+    Tile { panel, inputs, out, first_vector, lookahead, .. }: Tile<'_, Line, ROWS>,
 ) {
     let (max_code, lines) = (max_code(PLANES), inputs[0].len());
-    assert!(first_vector <= STRIP_ROWS / LANES - VECTORS);
-    assert!(lines <= DEPTH / LANES && inputs.iter().all(|input| input.len() == lines));
+    assert!(lines <= DEPTH / LANES && first_vector + VECTORS <= out[0].vectors().len());
     let mut partials = [[s.splat_quad(0); VECTORS]; ROWS];
     for eight in 0..2 * lines {
+        lookahead.trickle(s);
         unroll!(for QUAD in [0, 1, 2, 3, 4, 5, 6, 7] {
             let mut codes = [s.splat_quad(0); VECTORS];
             for vector in 0..VECTORS {
                 codes[vector] = s.as_bytes(s.floats(panel.0[vector * DEPTH + 8 * eight + QUAD].0));
             }
             for row in 0..ROWS {
-                // SAFETY: every row has these lines, as checked above.
+                // SAFETY: every row has these lines, since they are equally long.
                 let quad = unsafe { *inputs[row].as_ptr().cast::<f32>().add(8 * eight + QUAD) };
                 for vector in 0..VECTORS {
                     partials[row][vector] =

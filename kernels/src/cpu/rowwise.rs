@@ -80,6 +80,19 @@ pub fn add_scaled(isa: Isa, sum: &mut [f32], x: &[f32], scale: f32) {
     }))
 }
 
+/// The sum of some strips, each times its weight, in their order.
+pub fn mix<'a>(isa: Isa, parts: impl Iterator<Item = (f32, &'a Strip)>) -> Strip {
+    with_simd!(floats isa, s => compiled_for!(s, {
+        let mut sums = [s.zeros(); 2];
+        for (weight, strip) in parts {
+            for (sum, &values) in sums.iter_mut().zip(strip.0.as_chunks().0) {
+                *sum = s.add(*sum, s.mul(s.splat(weight), s.floats(values)));
+            }
+        }
+        bytemuck::cast([s.to_array(sums[0]), s.to_array(sums[1])])
+    }))
+}
+
 /// `gate = activation(gate, up)`.
 pub fn apply_gate(isa: Isa, activation: Activation, gate: &mut [Strip], up: &mut [Strip]) {
     let Activation { sharpness, gate_limit, limit, up_offset } = activation;

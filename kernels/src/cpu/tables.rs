@@ -79,19 +79,13 @@ pub(crate) fn tabulate<S: Simd, const PER_NIBBLE: usize>(s: S, values: &[f32], s
             for place in 0..PER_NIBBLE {
                 products = s.mul_add(s.floats(weights[place]), s.splat(values[place]), products);
             }
-            let entries = rounded(s, s.mul(products, inverse));
-            let high = rounded(s, s.mul_add(entries, s.splat(1.0 / 32.0), s.splat(-15.5 / 32.0)));
+            let entries = s.rounded(s.mul(products, inverse));
+            let high = s.rounded(s.mul_add(entries, s.splat(1.0 / 32.0), s.splat(-15.5 / 32.0)));
             let low = s.mul_add(high, s.splat(-32.0), entries);
             cast_slice_mut(&mut tables[0].0)[quarter] = s.narrow_i8(low);
             cast_slice_mut(&mut tables[1].0)[quarter] = s.narrow_i8(high);
         }
     }
-}
-
-#[inline(always)]
-fn rounded<S: Simd>(s: S, x: S::Floats) -> S::Floats {
-    let rounder = s.splat(1.5 * (1 << 23) as f32);
-    s.sub(s.add(x, rounder), rounder)
 }
 
 /// One span of sixteen rows, half transposed.

@@ -37,7 +37,7 @@ fn enter_vnni<R>(kernel: impl FnOnce() -> R) -> R {
 /// Sixteen bytes, then sixteen more.
 #[inline]
 #[target_feature(enable = "avx2")]
-pub(super) fn load_pair(low: &[u8; 16], high: &[u8; 16]) -> __m256i {
+pub(crate) fn load_pair(low: &[u8; 16], high: &[u8; 16]) -> __m256i {
     // SAFETY: each reference covers its load.
     unsafe { _mm256_loadu2_m128i(high.as_ptr().cast(), low.as_ptr().cast()) }
 }
@@ -45,7 +45,7 @@ pub(super) fn load_pair(low: &[u8; 16], high: &[u8; 16]) -> __m256i {
 /// Eight words in a register. The optimiser takes twice the instructions if it sees that they are halves.
 #[inline]
 #[target_feature(enable = "avx2")]
-pub(super) fn gather_words(words: [u16; 8]) -> __m128i {
+pub(crate) fn gather_words(words: [u16; 8]) -> __m128i {
     let mut register: __m128i = bytemuck::cast(words);
     // SAFETY: the template is only a comment.
     unsafe { std::arch::asm!("/* {} */", inout(xmm_reg) register, options(pure, nomem, nostack, preserves_flags)) };
@@ -105,7 +105,7 @@ macro_rules! reduce {
 /// Hides a value from the optimiser, which would regroup a chain of sums, for one, into a tree that spills.
 #[inline]
 #[target_feature(enable = "avx2")]
-fn opaque(mut sum: __m256i) -> __m256i {
+pub(crate) fn opaque(mut sum: __m256i) -> __m256i {
     // SAFETY: the template is only a comment.
     unsafe { std::arch::asm!("/* {} */", inout(ymm_reg) sum, options(nomem, nostack, preserves_flags)) };
     sum
@@ -268,14 +268,17 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
         }
 
         fn dot(max_code: u8, partial: Bytes, codes: Bytes, activations: Bytes) -> Bytes {
+            if !VNNI && max_code != SIGNED {
+                // Two multiplications in a row spread over the ports better than one after each addition.
+                let products = both!(H => opaque(_mm256_maddubs_epi16(codes[H], activations[H])));
+                return both!(H => opaque(_mm256_add_epi16(partial[H], products[H])));
+            }
             both!(H => if VNNI {
                 _mm256_dpbusd_avx_epi32(partial[H], codes[H], activations[H])
-            } else if max_code == SIGNED {
+            } else {
                 // Two full bytes times two would overflow 16 bits, so the sign moves to the activation.
                 let pairs = _mm256_maddubs_epi16(_mm256_abs_epi8(codes[H]), _mm256_sign_epi8(activations[H], codes[H]));
                 opaque(_mm256_add_epi32(partial[H], widen_pairs(pairs)))
-            } else {
-                opaque(_mm256_add_epi16(partial[H], _mm256_maddubs_epi16(codes[H], activations[H])))
             })
         }
         fn settle(max_code: u8, sums: Bytes, partial: Bytes) -> Bytes {

@@ -17,7 +17,10 @@ mod tests;
 pub(crate) use neon::Neon;
 pub(crate) use plain::Plain;
 #[cfg(target_arch = "x86_64")]
-pub(crate) use {avx2::Avx2, avx512::Avx512};
+pub(crate) use {
+    avx2::{Avx2, gather_words, load_pair, opaque},
+    avx512::Avx512,
+};
 
 /// Floats in a vector.
 pub(crate) const LANES: usize = 16;
@@ -183,7 +186,14 @@ pub(crate) trait Simd: Copy {
 
     #[inline(always)]
     fn abs(self, x: Self::Floats) -> Self::Floats {
-        self.max(self.sub(self.zeros(), x), x)
+        self.as_floats(self.and(self.as_bytes(x), self.splat_quad(!0 >> 1)))
+    }
+
+    /// The nearest integers, with ties to even, for magnitudes below 2^22.
+    #[inline(always)]
+    fn rounded(self, x: Self::Floats) -> Self::Floats {
+        let rounder = self.splat(1.5 * (1 << 23) as f32);
+        self.sub(self.add(x, rounder), rounder)
     }
 
     /// `e^x` for `x` up to 88, to about one part in ten million. Below -88 it is exactly zero.

@@ -1,0 +1,105 @@
+//! Float weights. A lane holds one weight, or two where the processor multiplies pairs of bf16 values.
+
+use std::ops::Range;
+
+use bytemuck::Zeroable;
+
+use super::{Kernel, Lookahead, Tile, sweep};
+use crate::cpu::{
+    GROUP, Panel, Strip,
+    encoding::Encoding,
+    float_tile::{Matrix, add_products},
+    isa::compiled_for,
+    multiply::Product,
+    simd::{LANES, Line, Simd},
+    unpack::{FloatFormat, Padding},
+};
+
+/// Lines in a panel for each sixteen rows of weights.
+const DEPTH: usize = 256;
+
+/// A panel whose lanes are floats, or else pairs of bf16 values.
+#[derive(Clone, Copy)]
+struct Transposed<'a, const PAIRS: bool>(&'a Panel);
+
+impl<const PAIRS: bool> Matrix for Transposed<'_, PAIRS> {
+    #[inline(always)]
+    unsafe fn load<S: Simd>(self, s: S, row: usize, vector: usize) -> S::Floats {
+        // SAFETY: the caller stays within the panel.
+        s.floats(unsafe { self.0.0.get_unchecked(vector * DEPTH + row) }.0)
+    }
+
+    #[inline(always)]
+    fn mul_add<S: Simd>(s: S, a: S::Floats, b: S::Floats, sums: S::Floats) -> S::Floats {
+        if PAIRS { s.dot_bf16(a, b, sums) } else { s.mul_add(a, b, sums) }
+    }
+}
+
+impl<S: Simd, const PAIRS: bool> Kernel<S> for Transposed<'_, PAIRS> {
+    type Input = f32;
+    const INPUT_COLUMNS: usize = per_lane(PAIRS);
+    const DEPTH: usize = DEPTH * per_lane(PAIRS);
+    const LINES: usize = DEPTH;
+    const ROWS: usize = 6;
+
+    #[inline(always)]
+    fn multiply<const VECTORS: usize, const ROWS: usize>(s: S, tile: Tile<'_, f32, ROWS>) {
+        let Tile { panel, inputs, out, first_vector, lookahead, .. } = tile;
+        let mut sums = out.each_mut().map(|strip| &mut strip.vectors()[first_vector..]);
+        let (depth, panel) = (inputs[0].len().min(DEPTH), Transposed::<PAIRS>(panel));
+        lookahead.spend(s, depth * per_lane(PAIRS));
+        // SAFETY: the panel has room for `DEPTH` rows of two vectors.
+        unsafe { add_products::<S, _, ROWS, VECTORS>(s, inputs, depth, panel, 0, &mut sums) };
+    }
+}
+
+const fn per_lane(pairs: bool) -> usize {
+    if pairs { 2 } else { 1 }
+}
+
+pub(crate) fn multiply<S: Simd, F: FloatFormat>(s: S, product: &Product<'_>, out: &mut [Strip], panel: &mut Panel) {
+    let input_of = product.input.viewer(Encoding::Float);
+    sweep::<S, Transposed<'_, false>>(s, pack::<S, F, false>, product, input_of, out, panel);
+}
+
+/// Multiplies BF16 weights as they are: a pair of them moves through the panel as one float would.
+#[cfg(target_arch = "x86_64")]
+pub(crate) fn bf16_pairs<S: Simd>(s: S, product: &Product<'_>, out: &mut [Strip], panel: &mut Panel) {
+    let input_of = product.input.viewer(Encoding::Bf16);
+    sweep::<S, Transposed<'_, true>>(s, pack::<S, crate::cpu::unpack::F32, true>, product, input_of, out, panel);
+}
+
+fn pack<S: Simd, F: FloatFormat, const PAIRS: bool>(
+    s: S,
+    product: &Product<'_>,
+    first_row: usize,
+    columns: Range<usize>,
+    to: &mut [Line],
+    lookahead: &mut Lookahead,
+) {
+    let first_vector = columns.start / (per_lane(PAIRS) * LANES);
+    let to = &mut to.as_chunks_mut::<LANES>().0[..columns.len().next_multiple_of(GROUP) / (per_lane(PAIRS) * LANES)];
+    const STRIDE: usize = 4;
+    let (mut staged, mut padding) = ([[Line::zeroed(); STRIDE]; LANES], Padding::new());
+    for (index, to) in to.chunks_mut(STRIDE).enumerate() {
+        compiled_for!(s, {
+            for (row, lines) in staged.iter_mut().enumerate() {
+                if row % (8 / per_lane(PAIRS)) == 0 {
+                    lookahead.catch_up(s);
+                }
+                let bytes = &product.bytes_from(first_row + row)[..product.weight.row_bytes()];
+                let from = (first_vector + index * STRIDE) * F::VECTOR_BYTES;
+                let bytes = padding.extend(bytes.get(from..).unwrap_or_default(), STRIDE * F::VECTOR_BYTES);
+                let tile = product.tile_columns::<F>().map_or(0, |columns| from / F::VECTOR_BYTES * LANES / columns);
+                let scale = F::UNIT * f32::from_le_bytes(product.tile_scales::<F>(first_row + row)[tile]);
+                for (vector, line) in lines.iter_mut().enumerate() {
+                    let values = F::values(s, &bytes[vector * F::VECTOR_BYTES..]);
+                    line.0 = s.to_array(if F::UNIT == 1.0 { values } else { s.mul(values, s.splat(scale)) });
+                }
+            }
+            for (column, to) in to.iter_mut().enumerate() {
+                s.transpose(&staged.as_flattened()[column..], STRIDE, to, std::array::from_fn(|lane| lane));
+            }
+        });
+    }
+}

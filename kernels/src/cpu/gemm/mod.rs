@@ -1,0 +1,184 @@
+//! Products with prompt rows.
+//!
+//! A panel of weights is unpacked and transposed, so that a vector holds the same few columns of sixteen rows.
+//! Every row of activations then passes over it. This module walks the panels, and each kernel says how to fill one
+//! and how to multiply a tile of rows by it.
+
+pub(crate) mod floats;
+pub(crate) mod groups;
+
+use std::ops::Range;
+
+use super::{
+    Panel, STRIP_ROWS, Strip,
+    isa::compiled_for,
+    multiply::Product,
+    simd::{LANES, Line, Simd, unroll},
+};
+
+/// A way to multiply by a panel. Formats that unpack alike share one, so that it is compiled once for them all.
+pub(crate) trait Kernel<S: Simd> {
+    /// A piece of an encoded row of activations.
+    type Input;
+    /// The columns that one covers.
+    const INPUT_COLUMNS: usize;
+    /// The columns in a panel.
+    const DEPTH: usize;
+    /// The lines that sixteen rows take in a panel.
+    const LINES: usize;
+    /// The most rows in a tile, where registers are few.
+    const ROWS: usize = 4;
+
+    /// Adds the products of a tile. It calls [`Lookahead::trickle`] for every 32 columns, or else [`Lookahead::spend`].
+    fn multiply<const VECTORS: usize, const ROWS: usize>(s: S, tile: Tile<'_, Self::Input, ROWS>);
+}
+
+/// Fills one vector's part of a panel with some columns of the sixteen rows that start at a row of the strip.
+/// It calls [`Lookahead::catch_up`] for every 32 columns.
+pub(crate) type Pack<S> = fn(S, &Product<'_>, usize, Range<usize>, &mut [Line], &mut Lookahead);
+
+/// A few rows of activations, and the panel that they meet.
+pub(crate) struct Tile<'a, Input, const ROWS: usize> {
+    pub panel: &'a Panel,
+    /// Each row's part for the panel's columns. They are equally long.
+    pub inputs: [&'a [Input]; ROWS],
+    pub upcoming: &'a Upcoming<ROWS>,
+    pub out: &'a mut [Strip; ROWS],
+    /// The first of each strip's vectors that the panel adds to.
+    pub first_vector: usize,
+    pub lookahead: &'a mut Lookahead,
+}
+
+/// Where the next tile's inputs start.
+pub(crate) struct Upcoming<const ROWS: usize>([*const u8; ROWS]);
+
+impl<const ROWS: usize> Upcoming<ROWS> {
+    /// Brings them into the first-level cache, if it is called for every `step`. A step uses `bytes` of each row.
+    #[inline(always)]
+    pub fn fetch<S: Simd>(&self, s: S, step: usize, bytes: usize) {
+        if ROWS >= 4 {
+            let start = self.0[step % ROWS].wrapping_add(step / ROWS * ROWS * bytes);
+            for line in 0..(ROWS * bytes).div_ceil(size_of::<Line>()) {
+                s.prefetch(start.wrapping_add(line * size_of::<Line>()));
+            }
+        }
+    }
+}
+
+/// The vectors of weights in a panel.
+pub(crate) const fn vectors<S: Simd>() -> usize {
+    if S::MANY_REGISTERS { 2 } else { 1 }
+}
+
+/// Fetches the next rows of weights from memory, evenly over the work on these. A burst would stall the core.
+#[derive(Clone, Copy)]
+pub(crate) struct Lookahead {
+    next: *const u8,
+    /// Bytes for each 32 columns of a tile: a line at most.
+    trickle: usize,
+    /// Lines for each 32 columns of packing, which takes what the tiles leave.
+    catch_up: usize,
+}
+
+impl Lookahead {
+    const COLUMNS: usize = 32;
+
+    #[inline(always)]
+    fn new(product: &Product<'_>, rows: Range<usize>, tiles: usize) -> Self {
+        let (bytes, steps) =
+            (rows.len() * product.weight.row_bytes(), product.weight.columns().div_ceil(Self::COLUMNS));
+        let (per_step, packs) = (bytes.div_ceil(steps), rows.len() / LANES);
+        let catch_up = per_step.saturating_sub(tiles * size_of::<Line>()).div_ceil(packs * size_of::<Line>());
+        let trickle = per_step.saturating_sub(catch_up * packs * size_of::<Line>()).div_ceil(tiles);
+        Lookahead { next: product.bytes_from(rows.start).as_ptr().wrapping_add(bytes), trickle, catch_up }
+    }
+
+    #[inline(always)]
+    pub fn trickle<S: Simd>(&mut self, s: S) {
+        s.prefetch(self.next);
+        self.next = self.next.wrapping_add(self.trickle);
+    }
+
+    /// As [`Lookahead::trickle`], for all of a tile's `columns` at once.
+    #[inline(always)]
+    pub fn spend<S: Simd>(&mut self, s: S, columns: usize) {
+        for _ in 0..columns.div_ceil(Self::COLUMNS) {
+            self.trickle(s);
+        }
+    }
+
+    #[inline(always)]
+    pub fn catch_up<S: Simd>(&mut self, s: S) {
+        for _ in 0..self.catch_up {
+            s.prefetch(self.next);
+            self.next = self.next.wrapping_add(size_of::<Line>());
+        }
+    }
+}
+
+/// Multiplies the strip, panel by panel. `input_of` gives an encoded row.
+pub(crate) fn sweep<'a, S: Simd, K: Kernel<S, Input: 'a>>(
+    s: S,
+    pack: Pack<S>,
+    product: &Product<'_>,
+    input_of: impl Fn(u32) -> &'a [K::Input] + Copy,
+    out: &mut [Strip],
+    panel: &mut Panel,
+) {
+    let (height, width) = (vectors::<S>() * LANES, product.weight.columns());
+    let tiles = out.len().div_ceil(if S::MANY_REGISTERS { 8 } else { K::ROWS });
+    for first_row in (0..product.height()).step_by(height) {
+        let mut lookahead = Lookahead::new(product, first_row..first_row + height, tiles);
+        let first_vector = (first_row / LANES).min((STRIP_ROWS - height) / LANES);
+        for first in (0..width).step_by(K::DEPTH) {
+            let columns = first..width.min(first + K::DEPTH);
+            for (vector, to) in panel.0.chunks_exact_mut(K::LINES).take(vectors::<S>()).enumerate() {
+                pack(s, product, first_row + vector * LANES, columns.clone(), to, &mut lookahead);
+            }
+            let (mut start, skipped) = (0, first / K::INPUT_COLUMNS);
+            let count = (input_of(product.rows[0]).len() - skipped).min(K::DEPTH / K::INPUT_COLUMNS);
+            unroll!(for ROWS in [8, 6, 4, 2, 1] {
+                if const { if S::MANY_REGISTERS { ROWS != 6 } else { ROWS <= K::ROWS } } && start + ROWS <= out.len() {
+                    compiled_for!(s, {
+                        let (input_of, count, skipped, mut ahead) = (input_of, count, skipped, lookahead);
+                        let (rows, _) = product.rows[start..].as_chunks::<ROWS>();
+                        let mut next = [&[][..]; ROWS];
+                        for row in 0..ROWS {
+                            next[row] = &input_of(rows[0][row])[skipped..][..count];
+                        }
+                        for (index, out) in out[start..].as_chunks_mut::<ROWS>().0.iter_mut().enumerate() {
+                            let (mut inputs, mut upcoming) = (next, Upcoming([std::ptr::null(); ROWS]));
+                            // After the last tile comes the first again, on the next panel.
+                            let (rows, skipped) =
+                                rows.get(index + 1).map_or((&rows[0], skipped + count), |rows| (rows, skipped));
+                            for row in 0..ROWS {
+                                inputs[row] = &inputs[row][..count];
+                                next[row] = &input_of(rows[row])[skipped..];
+                                upcoming.0[row] = next[row].as_ptr().cast();
+                            }
+                            for strip in &mut *out {
+                                s.prefetch(
+                                    strip.vectors()[first_vector..]
+                                        .as_ptr()
+                                        .cast::<u8>()
+                                        .wrapping_add(ROWS * size_of::<Strip>()),
+                                );
+                                if first == 0 {
+                                    strip.vectors()[first_vector..][..vectors::<S>()].fill([0.0; LANES]);
+                                }
+                            }
+                            let tile =
+                                Tile { panel, inputs, upcoming: &upcoming, out, first_vector, lookahead: &mut ahead };
+                            if const { S::MANY_REGISTERS } {
+                                K::multiply::<2, ROWS>(s, tile)
+                            } else {
+                                K::multiply::<1, ROWS>(s, tile)
+                            }
+                        }
+                        (lookahead, start) = (ahead, start + rows.len() * ROWS);
+                    });
+                }
+            });
+        }
+    }
+}
