@@ -20,7 +20,7 @@ use crate::cpu::{
 /// More rows are faster through a panel.
 pub(crate) const MOST_ROWS: usize = 4;
 /// How far beyond the four rows in hand weights are fetched.
-const AHEAD_BYTES: usize = 2048;
+const AHEAD_BYTES: usize = 512;
 
 /// Some rows of a strip.
 #[derive(Clone, Copy)]
@@ -52,6 +52,15 @@ pub(crate) fn multiply(s: S, products: &[Product<'_>], out: &mut [&mut [Strip]])
     })
 }
 
+/// Fetches one quad's share of four blocks from each run. In bursts, the same fetches would cost a tenth of the speed.
+#[inline(always)]
+fn fetch<const BYTES: usize>(s: S, ahead: [*const u8; 2], quad: usize) {
+    let (lines, quads) = (2 * (4 * BYTES).div_ceil(size_of::<Line>()), SPAN / 4);
+    for line in quad * lines / quads..(quad + 1) * lines / quads {
+        s.prefetch(ahead[line % 2].wrapping_add(line / 2 * size_of::<Line>()));
+    }
+}
+
 #[inline(never)]
 #[target_feature(enable = "avx2,fma,f16c")]
 fn stream<const BITS: usize, const BYTES: usize, const ROWS: usize>(
@@ -78,17 +87,11 @@ fn stream<const BITS: usize, const BYTES: usize, const ROWS: usize>(
             unroll!(for STEP in [0, 1, 2, 3, 4, 5, 6, 7] {
                 let (pair, half) = step(BITS, STEP);
                 let groups = groups_of(BITS, pair);
-                // Each of these eight steps fetches its share of the next four blocks of each run.
-                const LINE: usize = size_of::<Line>();
-                let lines = (4 * BYTES).div_ceil(LINE);
-                for line in STEP * lines / 8..(STEP + 1) * lines / 8 {
-                    s.prefetch(ahead[0].wrapping_add(line * LINE));
-                    s.prefetch(ahead[1].wrapping_add(line * LINE));
-                }
                 // SAFETY: this function has the instructions.
                 let stored = unsafe { Sixteens::<BITS>::read(block, pair, half) };
                 unroll!(for WHICH in [0, 1] {
                     unroll!(for QUAD in [0, 1, 2, 3] {
+                        fetch::<BYTES>(s, ahead, 8 * STEP + 4 * WHICH + QUAD);
                         let codes = stored.codes(WHICH, QUAD);
                         for row in 0..ROWS {
                             let (input, partial) = (&spans[row].groups[groups[WHICH]], &mut partials[row][WHICH]);
