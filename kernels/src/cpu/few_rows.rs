@@ -80,7 +80,13 @@ fn tile<S: Simd, F: IntegerFormat>(s: S, product: &Product<'_>, inputs: &[&[Inte
                 let span = padding.extend(&bytes[row * row_bytes + index * F::SPAN_BYTES..], F::SPAN_BYTES);
                 let lines = F::lines(s, span);
                 for (&input, sums) in spans[..inputs.len()].iter().zip(sums) {
-                    add_span::<S, Unpacked<F>, 1>(s, bytes_of(&lines), SPAN, [input], std::array::from_mut(sums));
+                    add_span::<S, Unpacked<F>, 1, false>(
+                        s,
+                        bytes_of(&lines),
+                        SPAN,
+                        [input],
+                        std::array::from_mut(sums),
+                    );
                 }
             }
         }

@@ -129,8 +129,7 @@ fn integer_tile<S: Simd, F: IntegerFormat, const STRIPS: usize, const ROWS: usiz
                 if let (Some(bytes), Some(sums)) = (strips.get(STRIP), sums.get_mut(STRIP)) {
                     // SAFETY: the span lies in the row, and the row in the strip, as checked above.
                     let span = unsafe { bytes.get_unchecked(offset..offset + F::SPAN_BYTES) };
-                    prefetch_after(s, span);
-                    add_span::<S, F, ROWS>(s, span, SPAN, spans, sums);
+                    add_span::<S, F, ROWS, true>(s, span, SPAN, spans, sums);
                 }
             });
             offset += F::SPAN_BYTES;
@@ -140,8 +139,7 @@ fn integer_tile<S: Simd, F: IntegerFormat, const STRIPS: usize, const ROWS: usiz
                 if F::FORMAT.block_weights() < SPAN && rest > 0 {
                     // This reads on into the next row, where the activations are zero.
                     let span = padding.extend(&bytes[offset..], F::SPAN_BYTES);
-                    prefetch_after(s, span);
-                    add_span::<S, F, ROWS>(s, span, rest, lasts, sums);
+                    add_span::<S, F, ROWS, true>(s, span, rest, lasts, sums);
                 }
                 for input in 0..ROWS {
                     out[STRIP + input][row] = sums[input].total::<F>(s);
@@ -151,9 +149,9 @@ fn integer_tile<S: Simd, F: IntegerFormat, const STRIPS: usize, const ROWS: usiz
     }
 }
 
-/// Adds at least the first `weights` of a span.
+/// Adds at least the first `weights` of a span. It may fetch later weights meanwhile, which is fastest a little at a time.
 #[inline(always)]
-pub(crate) fn add_span<S: Simd, F: IntegerFormat, const ROWS: usize>(
+pub(crate) fn add_span<S: Simd, F: IntegerFormat, const ROWS: usize, const FETCHES: bool>(
     s: S,
     span: &[u8],
     weights: usize,
@@ -177,6 +175,11 @@ pub(crate) fn add_span<S: Simd, F: IntegerFormat, const ROWS: usize>(
             unroll!(for RUN in [0, 1] {
                 unroll!(for HALF in [0, 1] {
                     if 64 * RUN < weights && HALF % F::HEADERS == HEADER {
+                        let (lines, quarter) =
+                            (if FETCHES { F::SPAN_BYTES.div_ceil(size_of::<Line>()) } else { 0 }, 2 * RUN + HALF);
+                        for line in (quarter * lines).div_ceil(4)..((quarter + 1) * lines).div_ceil(4) {
+                            s.prefetch(span.as_ptr().wrapping_add(PREFETCH_BYTES + line * size_of::<Line>()));
+                        }
                         let codes = F::codes(s, span, RUN, HALF);
                         for input in 0..ROWS {
                             let activations = s.as_bytes(s.floats(inputs[input].codes[2 * RUN + HALF].0));
