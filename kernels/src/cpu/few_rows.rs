@@ -17,8 +17,11 @@ use super::{
 };
 use crate::Format;
 
-/// Fewer rows are faster with their sums in registers.
-pub(crate) const LEAST: usize = 3;
+/// Fewer rows are faster with their sums in registers, and more of them where unpacking is cheap.
+pub(crate) const fn least<F: IntegerFormat>() -> usize {
+    if F::MEMORY_BOUND { 6 } else { 3 }
+}
+
 const MOST: usize = 8;
 /// Rows of weights that meet a span of the activations while it is in the first-level cache.
 const BLOCK: usize = 8;

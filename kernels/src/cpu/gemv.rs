@@ -54,7 +54,7 @@ pub(crate) fn integers<S: Simd, F: IntegerFormat>(
     out: &mut [&mut [Strip]],
     panel: &mut Panel,
 ) {
-    if out[0].len() >= few_rows::LEAST {
+    if out[0].len() >= few_rows::least::<F>() {
         return products.iter().zip(out).for_each(|(product, out)| few_rows::multiply::<S, F>(s, product, out, panel));
     }
     tiles!(integer_tile, s, products, out, panel, F::UNITS[0], F::MEMORY_BOUND, |row| products[0].input.spans(row));
