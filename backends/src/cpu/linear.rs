@@ -44,7 +44,7 @@ pub(super) fn project<'a>(
             let mut candidates = together.iter().flatten();
             let target =
                 candidates.find(|target| piece.checked_sub(pieces_of(target)).map(|rest| piece = rest).is_none());
-            let target @ &Target { weight, scale, bias, out } = target.expect("a piece belongs to a target");
+            let &Target { weight, scale, bias, out } = target.expect("a piece belongs to a target");
             let strips = sharing.strips(piece, weight.rows());
             let parts = strips.clone().zip(&mut scratch.strips);
             let parts = parts.map(|(outputs, out)| StripOf { weight, outputs, out: &mut out[..rows.len()] });
