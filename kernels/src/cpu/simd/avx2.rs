@@ -111,6 +111,15 @@ pub(crate) fn opaque(mut sum: __m256i) -> __m256i {
     sum
 }
 
+/// As [`opaque`], but free to be moved, or shared between uses.
+#[inline]
+#[target_feature(enable = "avx2")]
+fn whole(mut x: __m256i) -> __m256i {
+    // SAFETY: the template is only a comment.
+    unsafe { std::arch::asm!("/* {} */", inout(ymm_reg) x, options(pure, nomem, nostack, preserves_flags)) };
+    x
+}
+
 /// Adds each two 16-bit lanes into one of 32 bits.
 #[inline]
 #[target_feature(enable = "avx2")]
@@ -233,6 +242,7 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
 
         fn quarters(quarters: [&[u8; 16]; 4]) -> Bytes { both!(H => load_pair(quarters[2 * H], quarters[2 * H + 1])) }
         fn collect(word: impl Fn(usize) -> u32) -> Bytes { both!(H => collect_eight(&word, 8 * H)) }
+        fn twice(words: [u32; 8]) -> Bytes { [whole(transmute(words)); 2] }
         fn add_integers(a: Bytes, b: Bytes) -> Bytes { both!(H => opaque(_mm256_add_epi32(a[H], b[H]))) }
         fn splat_quad(quad: u32) -> Bytes { [_mm256_set1_epi32(quad as i32); 2] }
         fn as_floats(x: Bytes) -> Floats { transmute(x) }

@@ -173,6 +173,12 @@ pub(crate) trait Simd: Copy {
         self.as_bytes(self.floats(bytemuck::cast(words)))
     }
 
+    /// Eight words, twice. They are computed as one, where the optimiser would compute a few anew for each use.
+    #[inline(always)]
+    fn twice(self, words: [u32; 8]) -> Self::Bytes {
+        self.words(bytemuck::cast([words; 2]))
+    }
+
     /// Sixteen words, each of which `word` loads from anywhere in memory.
     #[inline(always)]
     fn collect(self, word: impl Fn(usize) -> u32) -> Self::Bytes {

@@ -48,6 +48,7 @@ fn exercise<S: Simd>(s: S, seed: u64) -> Results {
     let integers = [
         ("quarters", bytes),
         ("collect", s.collect(|lane| u32::from(finite[lane]) * 0x1_0001)),
+        ("twice", s.twice(cast(finite))),
         ("own_bits", s.own_bits(bytes, 15)),
         ("splat_quad", s.splat_quad(rng.u32(..))),
         ("and", s.and(bytes, s.as_bytes(third))),

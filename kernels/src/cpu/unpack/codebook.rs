@@ -3,7 +3,7 @@
 //! The codebooks are those that ggml defines in `ggml-common.h`. Their files give each entry as digits, one for
 //! each weight, which count that format's levels from the lowest.
 
-use bytemuck::cast;
+use bytemuck::{Pod, Zeroable, cast, from_bytes};
 
 use super::{IntegerFormat, at, factors, integer_formats, per_quarter, read};
 use crate::{
@@ -64,20 +64,13 @@ fn coded<S: Simd>(s: S, codes: [[i8; 8]; 2], levels: S::Bytes, signs: S::Bytes) 
     s.lookup(s.words(cast([codes; 4])), s.or(levels, signs))
 }
 
-/// A vector of codes, from an entry of levels and a byte of signs for each eight weights.
-macro_rules! signed_levels {
-    ($s:ident, $run:ident, $half:ident, $codes:ident, |$eighth:ident| $levels:expr, $signs:expr) => {{
-        let levels = $s.words(cast(per_eight!($run, $half, |$eighth| $levels)));
-        coded($s, $codes, levels, $s.expand_bits(cast(per_eight!($run, $half, |$eighth| $signs)), 8))
-    }};
-}
-
-/// `value` for each negative weight of a vector, where a span's signs are 32 bytes in a row.
+/// `value` for each negative weight of a vector, given a bit for each weight of the span.
 #[inline(always)]
-fn stored_signs<S: Simd>(s: S, signs: &[u8], run: usize, half: usize, value: u8) -> S::Bytes {
+fn signs<S: Simd>(s: S, bits: [u32; 8], run: usize, half: usize, value: u8) -> S::Bytes {
+    // Even quarters hold groups of the span's first half, and odd ones those of its second.
+    const { assert!(matches!(GROUPS, [[0..4, 4..8, 0..4, 4..8], [0..4, 4..8, 0..4, 4..8]])) };
     let places = per_eight!(run, half, |eighth| [(eighth % 16) as u8; 8]);
-    let bytes = s.quarters(per_quarter!(group in run => at(signs, group / 4 * 16)));
-    s.own_bits(s.lookup(bytes, s.words(cast(places))), value)
+    s.own_bits(s.lookup(s.twice(bits), s.words(cast(places))), value)
 }
 
 /// Which of a span's runs of four weights lies in a lane of a vector.
@@ -99,14 +92,20 @@ macro_rules! odd_multiples {
 }
 
 integer_formats! {
-    IQ1_S { headers: 1, max_code: 31, units: [0.125, -1.125], memory_bound: false,
+    IQ1_S { headers: 1, max_code: 15, units: [1.0, -0.125], memory_bound: false,
         header(s, span, _) {
-            odd_multiples!(s, factors(s, span, [0, 0]), |group| u32::from(read::<u16>(span, 34 + 2 * group)) >> 12 & 7)
+            // The levels stand for -1, 0 and 1, and the group's top bit shifts them up or down by an eighth.
+            let (words, mut eighths): ([u16; 8], _) = (read(span, 34), [1u32; LANES]);
+            for group in 0..8 {
+                eighths[8 + group] = 7 + (u32::from(words[group]) >> 14 & 2);
+            }
+            let scales = odd_multiples!(s, factors(s, span, [0, 0]), |group| u32::from(words[group]) >> 12 & 7);
+            s.mul(scales, s.integers_to_floats(s.words(eighths)))
         }
         codes(run, half) {
-            signed_levels!(s, run, half, IQ1_CODES,
-                |eighth| IQ1_BOOK[index(alone(&span[2 + eighth]), read::<u16>(span, 34 + eighth / 4 * 2) >> (eighth % 4 * 3) & 7)],
-                (span[35 + eighth / 4 * 2] as i8 >> 7) as u8)
+            s.words(cast(per_eight!(run, half, |eighth| {
+                IQ1_BOOK[index(alone(&span[2 + eighth]), read::<u16>(span, 34 + eighth / 4 * 2) >> (eighth % 4 * 3) & 7)]
+            })))
         }
     }
     IQ1_M { headers: 2, max_code: 31, units: [0.125, -1.125], memory_bound: false,
@@ -117,17 +116,24 @@ integer_formats! {
             odd_multiples!(s, s.widen_f16([factor; LANES]), |group| u32::from(words[group / 2]) >> (group % 2 * 6 + 3 * half) & 7)
         }
         codes(run, half) {
-            signed_levels!(s, run, half, IQ1_CODES,
-                |eighth| IQ1_BOOK[index(alone(&span[eighth]), u16::from(span[32 + eighth / 2]) >> (eighth % 2 * 4) & 7)],
-                ((span[32 + eighth / 2] << (4 - eighth % 2 * 4)) as i8 >> 7) as u8)
+            // Each eight weights have a nibble: three more bits of their index, under the direction of their shift.
+            let levels = per_eight!(run, half, |eighth| entry_of::<_, _, 2>(&IQ1_BOOK, span, &span[32..], eighth));
+            let places = per_eight!(run, half, |eighth| [(eighth / 2) as u8; 8]);
+            let bytes = s.lookup(s.quarters([at(span, 32); 4]), s.words(cast(places)));
+            let [low, high] = [s.field(bytes, [3; 4], 3, 1), s.field(bytes, [7; 4], 3, 1)];
+            let [first, second] = [s.words(cast([[!0u64, 0]; 4])), s.words(cast([[0u64, !0]; 4]))];
+            coded(s, IQ1_CODES, s.words(cast(levels)), s.or(s.and(low, first), s.and(high, second)))
         }
     }
     IQ2_XXS { headers: 1, max_code: SIGNED, units: [0.125, 0.0], memory_bound: false,
         header(s, span, _) { odd_multiples!(s, factors(s, span, [0, 0]), |group| read::<u32>(span, 6 + 8 * group) >> 28) }
         codes(run, half) {
-            signed_levels!(s, run, half, IQ2_CODES,
-                |eighth| IQ2_XXS_BOOK[usize::from(span[2 + eighth / 4 * 8 + eighth % 4])],
-                even_signs(read::<u32>(span, 6 + eighth / 4 * 8) >> (eighth % 4 * 7)))
+            let levels = per_eight!(run, half, |eighth| IQ2_XXS_BOOK[usize::from(alone(&span[2 + eighth / 4 * 8 + eighth % 4]))]);
+            let (pairs, mut words): ([[u32; 2]; 8], _) = (read(span, 2), [0; 8]);
+            for group in 0..8 {
+                words[group] = pairs[group][1];
+            }
+            coded(s, IQ2_CODES, s.words(cast(levels)), signs(s, made_even(spread_sevens(words)), run, half, 8))
         }
     }
     IQ2_XS { headers: 2, max_code: SIGNED, units: [0.125, 0.0], memory_bound: false,
@@ -135,9 +141,16 @@ integer_formats! {
             odd_multiples!(s, factors(s, span, [0, 0]), |group| u32::from(span[66 + group]) >> (4 * half) & 15)
         }
         codes(run, half) {
-            signed_levels!(s, run, half, IQ2_CODES,
-                |eighth| IQ2_XS_BOOK[usize::from(read::<u16>(span, 2 + 2 * eighth) & 511)],
-                even_signs(u32::from(span[3 + 2 * eighth] >> 1)))
+            let levels = per_eight!(run, half, |eighth| IQ2_XS_BOOK[usize::from(alone(from_bytes::<Unaligned>(&span[2 + 2 * eighth..][..2])).0 & 511)]);
+            // Seven signs lie above each index. Those of every second eight entries move between the eight before.
+            let earlier = s.to_array(s.as_floats(s.quarters([at(span, 2), at(span, 34), at(span, 2), at(span, 34)])));
+            let later = s.to_array(s.as_floats(s.quarters([at(span, 18), at(span, 50), at(span, 18), at(span, 50)])));
+            let mut sevens = [0; 8];
+            for word in 0..8 {
+                sevens[word] = earlier[word].to_bits() >> 9 & 0x007F_007F | later[word].to_bits() >> 1 & 0x7F00_7F00;
+            }
+            let places = per_eight!(run, half, |eighth| [(eighth % 8 * 2 + eighth / 8 % 2) as u8; 8]);
+            coded(s, IQ2_CODES, s.words(cast(levels)), s.own_bits(s.lookup(s.twice(made_even(sevens)), s.words(cast(places))), 8))
         }
     }
     IQ2_S { headers: 2, max_code: SIGNED, units: [0.125, 0.0], memory_bound: false,
@@ -148,23 +161,22 @@ integer_formats! {
             let levels = per_eight!(run, half, |eighth| {
                 IQ2_S_BOOK[index(alone(&span[2 + eighth]), u16::from(span[66 + eighth / 4]) >> (eighth % 4 * 2) & 3)]
             });
-            coded(s, IQ2_CODES, s.words(cast(levels)), stored_signs(s, &span[34..], run, half, 8))
+            coded(s, IQ2_CODES, s.words(cast(levels)), signs(s, read(span, 34), run, half, 8))
         }
     }
     IQ3_XXS { headers: 1, max_code: 63, units: [0.5, -15.5], memory_bound: false,
         header(s, span, _) { odd_multiples!(s, factors(s, span, [0, 0]), |group| read::<u32>(span, 66 + 4 * group) >> 28) }
         codes(run, half) {
             let levels = s.collect(#[inline(always)] |lane| IQ3_XXS_BOOK[usize::from(alone(&span[2 + four_in(run, half, lane)]))]);
-            let signs = per_eight!(run, half, |eighth| even_signs(read::<u32>(span, 66 + eighth / 4 * 4) >> (eighth % 4 * 7)));
-            coded(s, IQ3_XXS_CODES, levels, s.expand_bits(cast(signs), 8))
+            coded(s, IQ3_XXS_CODES, levels, signs(s, made_even(spread_sevens(read(span, 66))), run, half, 8))
         }
     }
     IQ3_S { headers: 1, max_code: 15, units: [2.0, -15.0], memory_bound: false,
         header(s, span, _) { odd_multiples!(s, factors(s, span, [0, 0]), |group| read::<u32>(span, 106) >> (4 * group) & 15) }
         codes(run, half) {
             // The levels are the odd numbers to 15. Raised by 15 and halved, they are 8 to 15, and their negatives 7 to 0.
-            let levels = s.collect(#[inline(always)] |lane| iq3_s_entry(span, four_in(run, half, lane)));
-            s.xor(s.or(levels, s.splat_quad(0x0808_0808)), stored_signs(s, &span[74..], run, half, 15))
+            let levels = s.collect(#[inline(always)] |lane| entry_of::<_, _, 8>(&IQ3_S_BOOK, &span[2..], &span[66..], four_in(run, half, lane)));
+            s.xor(s.or(levels, s.splat_quad(0x0808_0808)), signs(s, read(span, 74), run, half, 15))
         }
     }
 }
@@ -174,21 +186,33 @@ fn index(low: u8, high: u16) -> usize {
     usize::from(low) | usize::from(high) << 8
 }
 
+/// Entry number `entry` of a span. Its index is a byte of `low` under a few bits of `high`, `PER_BYTE` of which share a byte.
 #[inline(always)]
-fn iq3_s_entry(span: &[u8], entry: usize) -> u32 {
-    // A byte holds eight indices' ninth bits. Adding them from a table takes one step instead of three.
-    static NINTH_BITS: [[u32; 8]; 256] = {
-        let (mut bits, mut index) = ([[0; 8]; 256], 0);
-        while index < 256 * 8 {
-            bits[index / 8][index % 8] = ((index / 8) as u32 >> (index % 8) & 1) << 8;
+fn entry_of<T: Copy, const ENTRIES: usize, const PER_BYTE: usize>(
+    book: &[T; ENTRIES],
+    low: &[u8],
+    high: &[u8],
+    entry: usize,
+) -> T {
+    // Adding the higher bits from a table takes one step instead of three.
+    let higher: &[[u32; PER_BYTE]; 256] = &const {
+        assert!(ENTRIES.is_power_of_two() && ENTRIES >= 256);
+        let (mut table, mut index) = ([[0; PER_BYTE]; 256], 0);
+        while index < 256 * PER_BYTE {
+            let (byte, place) = (index / PER_BYTE, index % PER_BYTE);
+            table[byte][place] = ((byte >> (8 / PER_BYTE * place) << 8) % ENTRIES) as u32;
             index += 1;
         }
-        bits
+        table
     };
-    let index = u32::from(alone(&span[2 + entry])) + NINTH_BITS[usize::from(span[66 + entry / 8])][entry % 8];
-    // SAFETY: an index is a byte under one more bit.
-    unsafe { *IQ3_S_BOOK.get_unchecked(index as usize) }
+    let index = u32::from(alone(&low[entry])) + higher[usize::from(high[entry / PER_BYTE])][entry % PER_BYTE];
+    // SAFETY: the table holds multiples of 256 below the book's length, to which a byte was added.
+    unsafe { *book.get_unchecked(index as usize) }
 }
+
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C, packed)]
+struct Unaligned(u16);
 
 /// Reads an index by itself. The optimiser would move several through a vector, which takes three times as long.
 #[inline(always)]
@@ -197,16 +221,23 @@ fn alone<T: Copy>(index: &T) -> T {
     unsafe { std::ptr::read_volatile(index) }
 }
 
-/// The lowest seven bits, under an eighth that makes their count even.
+/// Moves the four lowest runs of seven bits of each word into its bytes.
 #[inline(always)]
-fn even_signs(bits: u32) -> u8 {
-    static COMPLETED: [u8; 128] = {
-        let (mut completed, mut bits) = ([0; 128], 0);
-        while bits < 128 {
-            completed[bits] = (bits as u32 | bits.count_ones() << 7) as u8;
-            bits += 1;
-        }
-        completed
-    };
-    COMPLETED[bits as usize % 128]
+fn spread_sevens(mut words: [u32; 8]) -> [u32; 8] {
+    for word in &mut words {
+        let pairs = *word & 0x3FFF | *word << 2 & 0x3FFF_0000;
+        *word = pairs & 0x007F_007F | pairs << 1 & 0x7F00_7F00;
+    }
+    words
+}
+
+/// Gives each byte of seven bits an eighth, which makes their count even.
+#[inline(always)]
+fn made_even(mut words: [u32; 8]) -> [u32; 8] {
+    for word in &mut words {
+        let twos = *word ^ *word << 4;
+        let fours = twos ^ twos << 2;
+        *word |= (fours ^ fours << 1) & 0x8080_8080;
+    }
+    words
 }

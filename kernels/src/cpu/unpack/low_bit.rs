@@ -45,7 +45,17 @@ integer_formats! {
     }
     TQ1_0 { headers: 1, max_code: 15, units: [1.0, -1.0], memory_bound: false,
         header(s, span, _) { factors(s, span, [52, 52]) }
-        codes(run, half) { s.words(cast(per_quarter!(group in run => ternary_digits(span, 2 * group + half)))) }
+        codes(run, half) {
+            let runs = per_quarter!(group in run => ternary_run(span, 2 * group + half));
+            let mut digits: [u8; 64] = cast(s.to_array(s.as_floats(s.quarters([&runs[0].0, &runs[1].0, &runs[2].0, &runs[3].0]))));
+            let powers: [u8; 64] = cast([runs[0].1, runs[1].1, runs[2].1, runs[3].1]);
+            // A byte is a base-3 fraction. A power of three brings a digit to its top, where thirds tell it.
+            for (digit, power) in digits.iter_mut().zip(powers) {
+                let fraction = digit.wrapping_mul(power);
+                *digit = u8::from(fraction > 85) + u8::from(fraction > 170);
+            }
+            s.words(cast(digits))
+        }
     }
     MXFP4 { headers: 1, max_code: 31, units: [0.5, -6.0], memory_bound: true,
         header(s, span, _) {
@@ -78,17 +88,13 @@ integer_formats! {
     }
 }
 
-/// One of a TQ1_0 block's sixteen runs of sixteen weights. A byte is a base-3 fraction, read from the top.
+/// The bytes for one of a TQ1_0 block's sixteen runs of sixteen weights, and the place of each one's digit.
 #[inline(always)]
-fn ternary_digits(span: &[u8], run: usize) -> [u8; LANES] {
+fn ternary_run(span: &[u8], run: usize) -> ([u8; LANES], [u8; LANES]) {
     const POWERS: [u8; 5] = [1, 3, 9, 27, 81];
-    let (mut bytes, powers): ([u8; LANES], [u8; LANES]) = match run {
+    match run {
         0..10 => (*at(span, run % 2 * 16), [POWERS[run / 2]; LANES]),
         10..15 => (*at(span, 32), [POWERS[run - 10]; LANES]),
         _ => (cast([read::<u32>(span, 48); 4]), cast([[1u8; 4], [3; 4], [9; 4], [27; 4]])),
-    };
-    for lane in 0..LANES {
-        bytes[lane] = ((u16::from(bytes[lane].wrapping_mul(powers[lane])) * 3) >> 8) as u8;
     }
-    bytes
 }
