@@ -31,6 +31,9 @@ pub struct Bench {
     /// Tokens already in the context when each test starts
     #[arg(short, long, alias = "n-depth", value_name = "N", default_value_t = 0)]
     depth: usize,
+    /// Tokens in each step of the generation test, as when drafts are checked
+    #[arg(long, value_name = "N", default_value = "1")]
+    rows: NonZeroUsize,
     /// Runs of each test
     #[arg(short, long, alias = "repetitions", value_name = "N", default_value = "3")]
     repeats: NonZeroUsize,
@@ -59,6 +62,7 @@ struct Runner {
     engine: Engine,
     sequence: SequenceId,
     random: fastrand::Rng,
+    generated_rows: usize,
 }
 
 impl Runner {
@@ -76,8 +80,10 @@ impl Runner {
         let vocabulary = self.engine.vocabulary() as u32;
         let tokens: Vec<u32> = (0..count).map(|_| self.random.u32(..vocabulary)).collect();
         let start = Instant::now();
-        for tokens in tokens.chunks(if phase == Phase::Decode { 1 } else { usize::MAX }) {
-            self.engine.step(&[Input { sequence: self.sequence, tokens, phase, logits: Logits::Last }], |_| {})?;
+        let (rows, logits) =
+            if phase == Phase::Decode { (self.generated_rows, Logits::All) } else { (usize::MAX, Logits::Last) };
+        for tokens in tokens.chunks(rows) {
+            self.engine.step(&[Input { sequence: self.sequence, tokens, phase, logits }], |_| {})?;
         }
         Ok(start.elapsed().as_secs_f64())
     }
@@ -111,7 +117,8 @@ impl Bench {
         for device in engine.plan().hardware.devices.iter().filter(|device| device.software) {
             output::note(format_args!("{} is software, so these are not a card's speeds", device.name));
         }
-        let mut runner = Runner { sequence: engine.create_sequence(), engine, random: fastrand::Rng::with_seed(0) };
+        let (sequence, random) = (engine.create_sequence(), fastrand::Rng::with_seed(0));
+        let mut runner = Runner { engine, sequence, random, generated_rows: self.rows.get() };
 
         // One warm-up, and then the tokens that both tests start from.
         runner.time(Phase::Prefill, self.prompt, 0)?;

@@ -96,10 +96,12 @@ fn bench_runs_either_test_or_both_without_a_tokenizer() {
 }
 
 #[test]
-fn bench_generates_at_the_depth_asked_for() {
-    let bytes_read = |depth: usize| {
-        let result = json_of(&mut offload("bench", path("granite"), &format!("--gpu off -p 0 -n 2 -r 1 -d {depth}")));
+fn bench_generates_at_the_depth_and_in_the_steps_asked_for() {
+    let bytes_read = |flags: &str| {
+        let result = json_of(&mut offload("bench", path("granite"), &format!("--gpu off -p 0 -n 40 -r 1 {flags}")));
         result["decode_tiers"][0]["bytes_read"].as_u64().unwrap()
     };
-    assert!(bytes_read(200) > bytes_read(0));
+    assert!(bytes_read("-d 200") > bytes_read("-d 0"));
+    // A step reads the weights once, whatever its rows.
+    assert!(bytes_read("--rows 20") < bytes_read("--rows 1") / 2);
 }
