@@ -102,10 +102,11 @@ pub(crate) struct ShiftedGroup {
     pub quads: [u32; GROUP / 4],
     /// For each half, -32 times the sums of its quads' first and last two codes, wrapped to 16 bits.
     pub starts: [u32; 2],
-    /// The power of two, below [`ShiftedSpan::SHIFTS`].
+    /// The exponent of its power of two, below `ShiftedSpan::SHIFTS`.
     pub shift: u32,
 }
 
+#[cfg(target_arch = "x86_64")]
 impl ShiftedSpan {
     pub const SHIFTS: usize = 4;
 }

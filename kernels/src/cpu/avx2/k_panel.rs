@@ -22,7 +22,7 @@ use crate::cpu::{
         sweep,
     },
     multiply::Product,
-    simd::{Line, opaque, unroll},
+    simd::{Line, Simd, opaque, unroll},
     unpack::SPAN,
 };
 
@@ -105,6 +105,17 @@ fn pack<const BITS: usize, const BYTES: usize>(
     *lookahead = ahead;
 }
 
+/// Fetches a group's share of the next tile's inputs. Those of a long prompt outgrow the second-level cache.
+#[inline(always)]
+fn fetch_upcoming<const ROWS: usize>(s: S, upcoming: &[*const u8; ROWS], group: usize) {
+    let bytes = ROWS * size_of::<ShiftedSpan>() / SPAN_GROUPS;
+    if ROWS == Blocks::<4>::ROWS {
+        for line in 0..bytes / size_of::<Line>() {
+            s.prefetch(upcoming[group % ROWS].wrapping_add(group / ROWS * bytes + line * size_of::<Line>()));
+        }
+    }
+}
+
 #[inline]
 #[target_feature(enable = "avx2,fma")]
 fn multiply_tile<const BITS: usize, const ROWS: usize>(s: S, tile: Tile<'_, ShiftedSpan, ROWS>) {
@@ -120,7 +131,7 @@ fn multiply_tile<const BITS: usize, const ROWS: usize>(s: S, tile: Tile<'_, Shif
         let sums = std::hint::black_box(&mut sums);
         for group in 0..SPAN_GROUPS {
             lookahead.trickle(s);
-            upcoming.fetch(s, block * SPAN_GROUPS + group, size_of::<ShiftedSpan>() / SPAN_GROUPS);
+            fetch_upcoming(s, upcoming, block * SPAN_GROUPS + group);
             let (mut partials, mut shifts) = ([[zero; 2]; ROWS], [0; ROWS]);
             for row in 0..ROWS {
                 shifts[row] = spans[row].groups[group].shift as usize % ShiftedSpan::SHIFTS;
@@ -129,7 +140,7 @@ fn multiply_tile<const BITS: usize, const ROWS: usize>(s: S, tile: Tile<'_, Shif
                 let codes = packed.quads[group][QUAD];
                 for row in 0..ROWS {
                     let input = &spans[row].groups[group];
-                    if QUAD % run == 0 {
+                    if QUAD.is_multiple_of(run) {
                         partials[row] =
                             [if BITS == 6 { _mm256_set1_epi32(input.starts[QUAD / 4] as i32) } else { zero }; 2];
                     }
@@ -142,7 +153,7 @@ fn multiply_tile<const BITS: usize, const ROWS: usize>(s: S, tile: Tile<'_, Shif
                     for half in 0..2 {
                         partials[row][half] = opaque(_mm256_add_epi16(partials[row][half], products[half]));
                     }
-                    if (QUAD + 1) % run == 0 {
+                    if (QUAD + 1).is_multiple_of(run) {
                         let scales = &packed.scales[if BITS == 6 { QUAD / 4 } else { 0 }][group][shifts[row]];
                         for half in 0..2 {
                             sums[row][half] =

@@ -10,7 +10,7 @@ use super::{
     k_blocks::{Header, Sixteens, add_block, groups_of, run, step, with_k_format},
 };
 use crate::cpu::{
-    STRIP_ROWS, Strip,
+    Strip,
     encoding::{Encoding, ShiftedSpan},
     multiply::Product,
     simd::{Line, Simd, opaque, unroll},
@@ -122,7 +122,7 @@ fn stream<const BITS: usize, const BYTES: usize, const ROWS: usize>(
             let totals: [[f32; 4]; 2] = cast(totals[row]);
             for side in 0..2 {
                 let Run { out: which, first, .. } = runs[side];
-                out[which][row].0.as_chunks_mut().0[(first + four) % STRIP_ROWS / 4] = totals[side];
+                out[which][row].0.as_chunks_mut().0[(first + four) / 4] = totals[side];
             }
         }
     }

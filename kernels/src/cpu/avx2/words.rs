@@ -63,10 +63,10 @@ impl Kernel<S> for Words {
 
 pub(crate) fn multiply(s: S, product: &Product<'_>, out: &mut [Strip], panel: &mut Panel) {
     let pack: Pack<S> = match product.weight.format() {
-        // SAFETY: `s` proves that the processor has the instructions.
-        Format::Q8_0 => {
-            |s, product, first_row, columns, to, ahead| unsafe { pack_q8_0(s, product, first_row, columns, to, ahead) }
-        }
+        Format::Q8_0 => |s, product, first_row, columns, to, ahead| {
+            // SAFETY: `s` proves that the processor has the instructions.
+            unsafe { pack_q8_0(s, product, first_row, columns, to, ahead) }
+        },
         Format::IQ4_NL => pack_unpacked::<IQ4_NL>,
         Format::IQ4_XS => pack_unpacked::<IQ4_XS>,
         format => unreachable!("{format} is not multiplied in words"),

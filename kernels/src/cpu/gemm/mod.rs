@@ -42,27 +42,13 @@ pub(crate) struct Tile<'a, Input, const ROWS: usize> {
     pub panel: &'a Panel,
     /// Each row's part for the panel's columns. They are equally long.
     pub inputs: [&'a [Input]; ROWS],
-    pub upcoming: &'a Upcoming<ROWS>,
+    /// Where the next tile's inputs start.
+    #[cfg_attr(not(target_arch = "x86_64"), expect(dead_code, reason = "only the kernels for AVX2 read it"))]
+    pub upcoming: &'a [*const u8; ROWS],
     pub out: &'a mut [Strip; ROWS],
     /// The first of each strip's vectors that the panel adds to.
     pub first_vector: usize,
     pub lookahead: &'a mut Lookahead,
-}
-
-/// Where the next tile's inputs start.
-pub(crate) struct Upcoming<const ROWS: usize>([*const u8; ROWS]);
-
-impl<const ROWS: usize> Upcoming<ROWS> {
-    /// Brings them into the first-level cache, if it is called for every `step`. A step uses `bytes` of each row.
-    #[inline(always)]
-    pub fn fetch<S: Simd>(&self, s: S, step: usize, bytes: usize) {
-        if ROWS >= 4 {
-            let start = self.0[step % ROWS].wrapping_add(step / ROWS * ROWS * bytes);
-            for line in 0..(ROWS * bytes).div_ceil(size_of::<Line>()) {
-                s.prefetch(start.wrapping_add(line * size_of::<Line>()));
-            }
-        }
-    }
 }
 
 /// The vectors of weights in a panel.
@@ -116,6 +102,18 @@ impl Lookahead {
     }
 }
 
+/// Clears a tile's totals for the first panel, and fetches the next tile's. Clearing all beforehand would wait for each.
+#[inline(always)]
+fn prepare<S: Simd, const ROWS: usize>(s: S, out: &mut [Strip; ROWS], first_vector: usize, is_first: bool) {
+    for strip in out {
+        let totals = &mut strip.vectors()[first_vector..][..vectors::<S>()];
+        s.prefetch(totals.as_ptr().wrapping_byte_add(size_of::<[Strip; ROWS]>()).cast());
+        if is_first {
+            totals.fill([0.0; LANES]);
+        }
+    }
+}
+
 /// Multiplies the strip, panel by panel. `input_of` gives an encoded row.
 pub(crate) fn sweep<'a, S: Simd, K: Kernel<S, Input: 'a>>(
     s: S,
@@ -140,6 +138,7 @@ pub(crate) fn sweep<'a, S: Simd, K: Kernel<S, Input: 'a>>(
             unroll!(for ROWS in [8, 6, 4, 2, 1] {
                 if const { if S::MANY_REGISTERS { ROWS != 6 } else { ROWS <= K::ROWS } } && start + ROWS <= out.len() {
                     compiled_for!(s, {
+                        // These copies stay in registers.
                         let (input_of, count, skipped, mut ahead) = (input_of, count, skipped, lookahead);
                         let (rows, _) = product.rows[start..].as_chunks::<ROWS>();
                         let mut next = [&[][..]; ROWS];
@@ -147,26 +146,16 @@ pub(crate) fn sweep<'a, S: Simd, K: Kernel<S, Input: 'a>>(
                             next[row] = &input_of(rows[0][row])[skipped..][..count];
                         }
                         for (index, out) in out[start..].as_chunks_mut::<ROWS>().0.iter_mut().enumerate() {
-                            let (mut inputs, mut upcoming) = (next, Upcoming([std::ptr::null(); ROWS]));
+                            let (mut inputs, mut upcoming) = (next, [std::ptr::null(); ROWS]);
                             // After the last tile comes the first again, on the next panel.
                             let (rows, skipped) =
                                 rows.get(index + 1).map_or((&rows[0], skipped + count), |rows| (rows, skipped));
                             for row in 0..ROWS {
                                 inputs[row] = &inputs[row][..count];
                                 next[row] = &input_of(rows[row])[skipped..];
-                                upcoming.0[row] = next[row].as_ptr().cast();
+                                upcoming[row] = next[row].as_ptr().cast();
                             }
-                            for strip in &mut *out {
-                                s.prefetch(
-                                    strip.vectors()[first_vector..]
-                                        .as_ptr()
-                                        .cast::<u8>()
-                                        .wrapping_add(ROWS * size_of::<Strip>()),
-                                );
-                                if first == 0 {
-                                    strip.vectors()[first_vector..][..vectors::<S>()].fill([0.0; LANES]);
-                                }
-                            }
+                            prepare(s, out, first_vector, first == 0);
                             let tile =
                                 Tile { panel, inputs, upcoming: &upcoming, out, first_vector, lookahead: &mut ahead };
                             if const { S::MANY_REGISTERS } {
