@@ -68,7 +68,8 @@ pub struct Link {
     pub latency_s: f64,
     /// The largest buffer that the device's API can allocate and bind. For an NPU, the size of an IOMMU domain.
     pub max_buffer_bytes: u64,
-    /// Whether the device's memory is part of the host's RAM, and so counts against the host's budget too.
+    /// Whether a GPU's memory is part of the host's RAM. An NPU's always is.
+    #[serde(default)]
     pub shares_ram: bool,
 }
 
@@ -109,7 +110,7 @@ impl Device {
 
     /// Whether what it holds counts against the host's budget too.
     pub fn borrows_ram(&self) -> bool {
-        self.link.is_some_and(|link| link.shares_ram)
+        self.tier == Tier::Npu || self.link.is_some_and(|link| link.shares_ram)
     }
 
     fn is_plausible(&self) -> bool {

@@ -67,6 +67,7 @@ impl SavedPlan {
             let mut device = Device { budget_bytes: saved.budget_bytes.min(found.budget_bytes), ..saved.clone() };
             if let Some((link, found)) = device.link.as_mut().zip(found.link) {
                 link.max_buffer_bytes = link.max_buffer_bytes.min(found.max_buffer_bytes);
+                link.shares_ram = found.shares_ram;
             }
             Ok(device)
         });

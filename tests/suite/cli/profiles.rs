@@ -83,6 +83,8 @@ fn the_files_of_version_1_still_open_also_as_windows_saves_them() {
     assert_eq!(both("version-1/profile.json", "--hardware")["tiers"][0]["rates"], "calibrated");
     let plan = both("version-1/llama.plan.json", "--hardware laptop-16g --plan");
     assert!(plan["context"] == 128 && tier_of(&plan, "blk.1.ffn_up.weight") == "disk", "{plan}");
+    let plan = both("version-1/llama-gpu.plan.json", "--hardware rtx3060-32g --plan");
+    assert_eq!(tier_of(&plan, "blk.1.ffn_up.weight"), "gpu");
 }
 
 #[test]
