@@ -72,4 +72,6 @@ pub enum QuantizeError {
     Memory(io::Error),
     #[error("the output is the model itself; name another file")]
     OntoItself,
+    #[error("a model is not written in order, so the output cannot be a pipe or a device; name a file")]
+    NotAFile,
 }

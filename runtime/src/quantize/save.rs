@@ -55,8 +55,11 @@ pub fn save(
     quantization: Quantization,
     progress: &mut dyn FnMut(Step<'_>),
 ) -> Result<Saved, Error> {
-    // Opening a pipe to compare it would wait for a writer.
-    if out.is_file() && same_file::is_same_file(name, out).unwrap_or(false) {
+    if out.exists() && !out.is_file() && !out.is_dir() {
+        return Err(QuantizeError::NotAFile.into());
+    }
+    let is_input = |path: &Path| path.is_file() && same_file::is_same_file(name, path).unwrap_or(false);
+    if is_input(out) || is_input(&Draft::path_for(out)) {
         return Err(QuantizeError::OntoItself.into());
     }
     let draft = Draft::create(out, converted::MAGIC)?;

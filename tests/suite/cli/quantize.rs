@@ -61,6 +61,13 @@ fn a_refusal_leaves_every_file_as_it_was() {
     json_of(&mut quantize(model, &out, "w8"));
     let (before, count) = (fs::read(&out).unwrap(), fs::read_dir(model).unwrap().count());
     assert_refused(&mut quantize(&out, &out, "w4"), 1, &["the model itself"]);
+    let [draft, target] = ["copy.incomplete", "copy"].map(|name| model.join(name));
+    fs::copy(&out, &draft).unwrap();
+    assert_refused(&mut quantize(&draft, &target, "w4"), 1, &["the model itself"]);
+    assert_eq!(fs::read(&draft).unwrap(), before);
+    fs::remove_file(draft).unwrap();
+    #[cfg(unix)]
+    assert_refused(&mut quantize(model, "/dev/null".as_ref(), "w4"), 1, &["pipe or a device"]);
 
     let mut weights = fs::read(model.join("model.safetensors")).unwrap();
     let middle = weights.len() / 2;
