@@ -5,7 +5,8 @@ use fastrand::Rng;
 use offload_kernels::{
     Format, KvFormat, KvShape, PAGE_TOKENS, Phase, Weight,
     cpu::{
-        Activations, Isa, KvPages, Query, STRIP_ROWS, Strip, StripOf, agrees_with_plain, attend, dequantize, multiply,
+        Activations, Isa, KvPages, Panel, Query, STRIP_ROWS, Strip, StripOf, agrees_with_plain, attend, dequantize,
+        multiply,
     },
     rotation::{block, flips, rotate, unrotate},
 };
@@ -34,12 +35,17 @@ pub fn product(isa: Isa, phase: Phase, weight: Weight<'_>, x: &[&[f32]]) -> Vec<
     let input = Activations::new(cast_slice_mut(&mut buffer), isa, phase, [x.len(), columns], formats);
     // SAFETY: no other thread has the activations.
     x.iter().enumerate().for_each(|(row, values)| unsafe { input.write(row, values) });
-    let (rows, mut panel): (Vec<u32>, _) = ((0..x.len() as u32).collect(), bytemuck::zeroed_box());
-    let mut strips = vec![vec![Strip::zeroed(); x.len()]; weight.rows().div_ceil(STRIP_ROWS)];
-    let outputs = (0..weight.rows()).step_by(STRIP_ROWS).map(|first| first..weight.rows().min(first + STRIP_ROWS));
+    let (rows, mut panel): (Vec<u32>, _) = ((0..x.len() as u32).collect(), bytemuck::zeroed_box::<Panel>());
+    bytemuck::bytes_of_mut(&mut *panel).fill(0xFF);
+    // Nor must the height of the strips, which changes here with the number of rows.
+    let height = STRIP_ROWS >> (x.len() % 3);
+    let mut strips = vec![vec![Strip([f32::NAN; STRIP_ROWS]); x.len()]; weight.rows().div_ceil(height)];
+    let outputs = (0..weight.rows()).step_by(height).map(|first| first..weight.rows().min(first + height));
     let parts = outputs.zip(&mut strips).map(|(outputs, out)| StripOf { weight, outputs, out });
     multiply(parts, &input, &rows, &mut panel);
-    (0..x.len()).map(|row| strips.iter().flat_map(|strip| strip[row].0).take(weight.rows()).collect()).collect()
+    (0..x.len())
+        .map(|row| strips.iter().flat_map(|strip| strip[row].0[..height].to_vec()).take(weight.rows()).collect())
+        .collect()
 }
 
 #[test]

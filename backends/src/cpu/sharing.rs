@@ -12,7 +12,7 @@ use super::{memory::block, workers::BLOCK_ROWS};
 const STREAMED_ROWS: usize = 4;
 /// With fewer rows in a block, unpacking the weights again would cost more than idle threads do.
 const LEAST_BLOCK_ROWS: usize = 32;
-/// The fewest rows of weights that fill the kernels' vectors, for streamed rows.
+/// The fewest rows of weights in a strip. Kernels that work on more at once take as long as for those, and no longer.
 const LEAST_HEIGHT: usize = 8;
 
 #[derive(Clone, Copy)]

@@ -113,7 +113,7 @@ impl<'a> Activations<'a> {
         self.view(row, encoding)
     }
 
-    /// A row in any other encoding. In bf16, each lane holds two values.
+    /// A row in any other encoding.
     #[inline(always)]
     pub(crate) fn lines(&self, row: u32, encoding: Encoding) -> &[Line] {
         self.view(row, encoding)

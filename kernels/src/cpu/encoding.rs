@@ -85,7 +85,7 @@ impl WordGroup {
 /// A span of activations as 8-bit integers, for Q4_K, Q5_K and Q6_K on AVX2.
 ///
 /// Each group's scale is the span's times a small power of two. So the groups' sums add up as integers, and yet an
-/// outlier does not coarsen the whole span.
+/// outlier coarsens the other groups only once it is eight times their size.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C, align(64))]
 pub(crate) struct ShiftedSpan {

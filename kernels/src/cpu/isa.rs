@@ -113,7 +113,7 @@ impl Isa {
     }
 }
 
-/// What an instruction set multiplies and adds in one step, which decides the best kernel for a prompt.
+/// What an instruction set multiplies and adds in one step, which decides the best kernel for a format.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Multipliers {
     /// Two bytes into a 16-bit word, or two words.

@@ -1,7 +1,7 @@
 //! The arithmetic on the CPU. Each function is one thread's piece of an operation.
 //!
 //! A format says how to unpack a block, an instruction set supplies a few vector primitives, and
-//! each loop is written once over both.
+//! each loop is written once over both. Only `avx2` has loops of its own, for a few formats.
 
 #[allow(unsafe_code)]
 mod activations;

@@ -2,7 +2,7 @@
 //!
 //! Two products of full bytes overflow a 16-bit lane, so the codes are widened to words. The multipliers then limit
 //! the speed, and `(x + v)(y + w) = xw + yv + xy + vw` halves their work: `xy` and `vw` each depend on one side only,
-//! and are summed beforehand. All of it is exact.
+//! and are summed beforehand. No weight or code is rounded on the way.
 
 use std::{
     arch::x86_64::*,

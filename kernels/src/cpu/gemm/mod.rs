@@ -1,4 +1,4 @@
-//! Products with prompt rows.
+//! Products with many rows: a prompt's, and in the K formats on AVX2, generated ones too.
 //!
 //! A panel of weights is unpacked and transposed, so that a vector holds the same few columns of sixteen rows.
 //! Every row of activations then passes over it. This module walks the panels, and each kernel says how to fill one

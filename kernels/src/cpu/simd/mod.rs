@@ -1,6 +1,6 @@
 //! The few vector primitives that the kernels are written in.
 //!
-//! Every instruction set presents vectors of 64 bytes, in one, two or four registers. So each loop is
+//! Every instruction set presents vectors of 64 bytes, in one, two or four registers. So a loop is
 //! written once, and plain Rust runs it at the same shapes as AVX-512.
 
 #[cfg(target_arch = "x86_64")]

@@ -1,4 +1,4 @@
-//! How each format's blocks become vectors. This is all that the kernels know of a format.
+//! How each format's blocks become vectors. This is all that the general loops know of a format.
 //!
 //! An integer format is read a span of 256 weights at a time: eight groups of 32, each in two halves.
 //! A weight is `scale * code + offset`, with a scale and an offset for each group or for each half.
