@@ -9,7 +9,7 @@ use super::{
     naive::{self, EXACT, assert_close, cache_bar, uniform},
 };
 
-on_every_backend!(attention, sinks_and_partial_rotation, latent, delta);
+on_every_backend!(attention, sinks_and_partial_rotation, values_past_the_range_of_f16, latent, delta);
 
 /// The position at which the fork leaves, and the one at which the longer of the two ends.
 const FORK: usize = 281;
@@ -70,6 +70,18 @@ fn check(
 
 fn input(case: &mut Case, width: usize) -> (ValueId, Vec<Vec<f32>>) {
     case.input(CONTEXT + END, |rng| uniform(width, rng))
+}
+
+fn values_past_the_range_of_f16(subject: Subject) -> Option<()> {
+    let (mut case, width) = (Case::new(), 64);
+    case.kv_format = KvFormat::F16;
+    let shape = Attention { heads: 1, kv_heads: 1, head_dim: width, scale: 0.1, window: None };
+    let [(qs, _), (ks, _)] = [(); 2].map(|()| input(&mut case, width));
+    let (vs, _) = case.input(CONTEXT + END, |_| [1e5, -1e5].repeat(width / 2));
+    let rope = case.graph.add_rope(naive::rope(width, Pairing::Halves));
+    let result = case.push(Op::Attention { shape, rope, head_norms: None, sinks: None }, &[qs, ks, vs]);
+    let largest = half::f16::MAX.to_f32();
+    check(subject, &case, result, cache_bar(KvFormat::F16), "clamped", |_| [largest, -largest].repeat(width / 2))
 }
 
 /// The cache's format; heads, KV heads and their size; the window; the pairing; and whether heads are normed.

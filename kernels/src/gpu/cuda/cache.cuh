@@ -32,7 +32,8 @@ struct Cache {
             if (dim < padded_dim) plane[index] = (u8)(step > 0 ? round_to_int(value / step) : 0);
             if (dim % WARP == 0) *(float*)(plane + scale_offset(position, dim)) = step;
         } else if (dim < padded_dim) {
-            if (format == KV_F16) ((u16*)plane)[index] = float_to_half(value);
+            // An infinity left in a page would spoil later sequences, even at positions that they mask.
+            if (format == KV_F16) ((u16*)plane)[index] = float_to_half(smaller(larger(value, -65504.0f), 65504.0f));
             else ((float*)plane)[index] = value;
         }
     }
