@@ -31,7 +31,7 @@ pub struct Bench {
     /// Tokens already in the context when each test starts
     #[arg(short, long, alias = "n-depth", value_name = "N", default_value_t = 0)]
     depth: usize,
-    /// Tokens in each step of the generation test, as when drafts are checked
+    /// Tokens in each step of the generation test
     #[arg(long, value_name = "N", default_value = "1")]
     rows: NonZeroUsize,
     /// Runs of each test
