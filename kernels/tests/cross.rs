@@ -1,5 +1,6 @@
 //! The suite's tests of the CPU kernels alone, which build for another processor without the rest of the workspace.
 
+#[allow(unsafe_code)]
 #[path = "../../tests/suite/cpu_kernels.rs"]
 mod cpu_kernels;
 #[allow(dead_code, reason = "the rest of the suite uses the rest")]
