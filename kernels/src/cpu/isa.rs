@@ -97,11 +97,6 @@ impl Isa {
         self.describe().0
     }
 
-    /// Whether prompt rows are rounded to bf16 before they meet BF16 weights.
-    pub fn multiplies_bf16(self) -> bool {
-        self.multipliers() == Multipliers::QuadsAndBf16
-    }
-
     pub(crate) fn multipliers(self) -> Multipliers {
         match self.0 {
             #[cfg(target_arch = "x86_64")]
