@@ -101,6 +101,11 @@ impl Format {
         matches!(self, Format::W4 | Format::W8 | Format::W4Plain | Format::W8Plain)
     }
 
+    /// Whether weights are integers with a scale for every few.
+    pub const fn has_groups(self) -> bool {
+        self.is_integer() && !self.has_row_scale()
+    }
+
     /// Whether rows are stored rotated, so that inputs must be rotated too.
     pub const fn is_rotated(self) -> bool {
         matches!(self, Format::W4 | Format::W8)

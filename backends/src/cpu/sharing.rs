@@ -9,7 +9,9 @@ use offload_kernels::cpu::STRIP_ROWS;
 use super::{memory::block, workers::BLOCK_ROWS};
 
 /// Up to these many rows, memory is the limit, and it supplies two strips at once faster than one.
-const STREAMED_ROWS: usize = 4;
+const STREAMED_ROWS: usize = 16;
+/// Up to these many rows, a strip takes time in proportion to its height.
+const FEW_ROWS: usize = 4;
 /// With fewer rows in a block, unpacking the weights again would cost more than idle threads do.
 const LEAST_BLOCK_ROWS: usize = 32;
 /// The fewest rows of weights in a strip. Kernels that work on more at once take as long as for those, and no longer.
@@ -29,7 +31,7 @@ impl Sharing {
     /// For `rows` rows of activations times matrices with `outputs` rows in all.
     pub fn new(threads: usize, rows: usize, outputs: usize) -> Self {
         let mut sharing = Sharing::whole_strips(threads, rows, outputs);
-        while rows <= STREAMED_ROWS && sharing.height > LEAST_HEIGHT && sharing.pieces(outputs) < threads {
+        while rows <= FEW_ROWS && sharing.height > LEAST_HEIGHT && sharing.pieces(outputs) < threads {
             sharing.height /= 2;
         }
         // Long pieces need to be several to a thread, or the last of them leave most threads waiting.

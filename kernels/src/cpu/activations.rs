@@ -5,29 +5,28 @@ use std::marker::PhantomData;
 use super::{
     Isa,
     encoding::{Encoding, GROUP, IntegerSpan, Totals, finish_staged, write_group},
-    isa::{Multipliers, compiled_for, with_simd},
+    isa::{Features, compiled_for, with_simd},
+    nibble_tables::TableSpan,
     simd::Line,
-    tables::TableSpan,
+    table::choose,
 };
 use crate::{Format, Phase};
 
 /// Where a row keeps each of its encodings.
-#[derive(Clone, Copy)]
 struct RowLayout {
-    offsets: [Option<(Encoding, usize)>; Encoding::COUNT],
-    /// How many of them are there.
-    count: usize,
+    offsets: [Option<(Encoding, usize)>; Format::ALL.len()],
     bytes: usize,
 }
 
 impl RowLayout {
-    fn new(columns: usize, formats: impl IntoIterator<Item = Format>, phase: Phase, multipliers: Multipliers) -> Self {
-        let mut layout = RowLayout { offsets: [None; _], count: 0, bytes: 0 };
-        for encoding in formats.into_iter().map(|format| Encoding::of(format, phase, multipliers)) {
-            if layout.offsets[encoding.index()].is_none() {
-                layout.offsets[encoding.index()] = Some((encoding, layout.bytes));
-                layout.count += 1;
+    fn new(columns: usize, formats: impl IntoIterator<Item = Format>, phase: Phase, features: Features) -> Self {
+        let (mut layout, mut count) = (RowLayout { offsets: [None; _], bytes: 0 }, 0);
+        for format in formats {
+            let (_, encoding) = choose(features, format, phase);
+            if layout.offset_of(encoding).is_none() {
+                layout.offsets[count] = Some((encoding, layout.bytes));
                 layout.bytes += encoding.row_bytes(columns).next_multiple_of(size_of::<Line>());
+                count += 1;
             }
         }
         // An odd number of lines keeps the rows of a tile in different cache sets.
@@ -37,7 +36,12 @@ impl RowLayout {
 
     #[inline(always)]
     fn entries(&self) -> impl Iterator<Item = (Encoding, usize)> {
-        self.offsets.iter().flatten().copied().take(self.count)
+        self.offsets.iter().map_while(|entry| *entry)
+    }
+
+    #[inline]
+    fn offset_of(&self, encoding: Encoding) -> Option<usize> {
+        self.entries().find(|&(each, _)| each == encoding).map(|(_, offset)| offset)
     }
 }
 
@@ -58,9 +62,9 @@ unsafe impl Sync for Activations<'_> {}
 impl<'a> Activations<'a> {
     /// The buffer that one row needs, on any instruction set, to meet weights in these formats.
     pub fn row_bytes(columns: usize, formats: impl IntoIterator<Item = Format> + Clone) -> usize {
-        let bytes = |phase, multipliers| RowLayout::new(columns, formats.clone(), phase, multipliers).bytes;
-        let most = |each| bytes(Phase::Prefill, each).max(bytes(Phase::Decode, each));
-        [Multipliers::Pairs, Multipliers::Quads, Multipliers::QuadsAndBf16].into_iter().map(most).fold(0, usize::max)
+        let bytes = |phase, features| RowLayout::new(columns, formats.clone(), phase, features).bytes;
+        let most = |features| bytes(Phase::Prefill, features).max(bytes(Phase::Decode, features));
+        Features::ALL.into_iter().map(most).fold(0, usize::max)
     }
 
     /// Lays out `rows` rows for weights in these formats. Each must be written before it is multiplied.
@@ -74,8 +78,11 @@ impl<'a> Activations<'a> {
         [rows, columns]: [usize; 2],
         formats: impl IntoIterator<Item = Format>,
     ) -> Self {
-        let layout = RowLayout::new(columns, formats, phase, isa.multipliers());
-        assert!(rows * layout.bytes <= buffer.len() && buffer.as_ptr().cast::<Line>().is_aligned());
+        // Within this bound, no size of a row can overflow.
+        assert!(columns <= u32::MAX as usize, "{columns} columns are too many");
+        let layout = RowLayout::new(columns, formats, phase, isa.features());
+        assert!(rows.checked_mul(layout.bytes).is_some_and(|bytes| bytes <= buffer.len()), "the buffer is too short");
+        assert!(buffer.as_ptr().cast::<Line>().is_aligned());
         Activations { isa, phase, rows, columns, layout, start: buffer.as_mut_ptr(), buffer: PhantomData }
     }
 
@@ -88,7 +95,7 @@ impl<'a> Activations<'a> {
     /// Gives each row in `encoding`.
     #[inline(always)]
     pub(crate) fn viewer<'b, T: 'b>(&'b self, encoding: Encoding) -> impl Fn(u32) -> &'b [T] + Copy {
-        let (_, offset) = self.layout.offsets[encoding.index()].expect("the activations were laid out for this format");
+        let offset = self.layout.offset_of(encoding).expect("the activations were laid out for this format");
         let count = encoding.encoded_bytes(self.columns) / size_of::<T>();
         let (start, stride, rows) = (self.start.wrapping_add(offset), self.layout.bytes, self.rows);
         move |row| {

@@ -62,7 +62,11 @@ impl Query {
 }
 
 /// Lets each query attend to its visible positions of one KV head. `pages` lists the sequence's pages.
+///
+/// # Panics
+/// Unless the cache holds keys and values.
 pub fn attend(isa: Isa, cache: &KvPages<'_>, pages: &[u32], head: usize, queries: &mut [Query]) {
+    assert_eq!(cache.shape().planes, 2, "the cache must hold keys and values");
     with_simd!(floats isa, s => match cache.shape().format {
         KvFormat::F32 => attend_pages::<_, 4>(s, cache, pages, head, queries),
         KvFormat::F16 => attend_pages::<_, 2>(s, cache, pages, head, queries),

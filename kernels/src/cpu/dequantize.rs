@@ -15,11 +15,11 @@ use crate::{Format, Weight, rotation::unrotate};
 pub fn dequantize(weight: Weight<'_>, row: usize, out: &mut [f32]) {
     assert_eq!(out.len(), weight.columns());
     let bytes = weight.slice(row..row + 1).bytes();
-    with_format!(weight.format(), F => {
-        integer: integers::<F>(bytes, out),
-        float: floats::<F>(bytes, out),
-        row_scaled: row_scaled(F, bytes, out),
-    });
+    match weight.format() {
+        format if format.has_groups() => with_format!(groups format, F => integers::<F>(bytes, out)),
+        format if format.has_row_scale() => with_format!(row_scaled format, F => row_scaled(F, bytes, out)),
+        format => with_format!(floats format, F => floats::<F>(bytes, out)),
+    }
     if weight.format().is_rotated() {
         unrotate(out);
     }

@@ -4,12 +4,13 @@ use bytemuck::{Pod, Zeroable, cast, cast_slice_mut};
 
 use super::{
     Isa,
-    isa::{Multipliers, compiled_for, with_simd},
+    isa::{compiled_for, with_simd},
+    nibble_tables::{TableSpan, tabulate},
     simd::{LANES, Line, Simd},
-    tables::{TableSpan, tabulate},
     unpack::{SPAN, quarter_of},
+    vbmi::record::Record,
 };
-use crate::{Format, Phase, rotation::rotate};
+use crate::{Format, rotation::rotate};
 
 /// Values that are encoded together. As 8-bit integers they share a scale.
 pub const GROUP: usize = 32;
@@ -124,6 +125,10 @@ pub(crate) enum Encoding {
     Spans,
     Groups,
     Words,
+    /// One [`Record`] after another.
+    Records(Record),
+    /// Sixteen [`Record`]s side by side, and then the next sixteen.
+    RecordsInLanes(Record),
     /// [`ShiftedSpan`]s, and the floats that they are made from.
     Shifted,
     Float,
@@ -144,38 +149,6 @@ pub(crate) const fn whole_lines(columns: usize, planes: usize) -> usize {
 }
 
 impl Encoding {
-    pub const COUNT: usize = 12;
-
-    /// A number below [`Encoding::COUNT`] that is its alone.
-    #[inline(always)]
-    pub fn index(self) -> usize {
-        match self {
-            Encoding::Spans => 0,
-            Encoding::Groups => 1,
-            Encoding::Float => 2,
-            Encoding::Bf16 => 3,
-            Encoding::Tables(bits) => 3 + bits,
-            Encoding::Whole { planes, rotated } => 5 + planes + 2 * usize::from(rotated),
-            Encoding::Words => 10,
-            Encoding::Shifted => 11,
-        }
-    }
-
-    pub fn of(format: Format, phase: Phase, multipliers: Multipliers) -> Encoding {
-        let pairs = multipliers == Multipliers::Pairs;
-        match (phase, format) {
-            _ if format.has_row_scale() => Encoding::whole(format),
-            (_, Format::Q4_K | Format::Q5_K | Format::Q6_K) if pairs => Encoding::Shifted,
-            (Phase::Decode, Format::Q1_0) => Encoding::Tables(1),
-            (Phase::Decode, Format::Q2_0) => Encoding::Tables(2),
-            (Phase::Decode, _) if format.is_integer() => Encoding::Spans,
-            (Phase::Prefill, Format::Q8_0 | Format::IQ4_NL | Format::IQ4_XS) if pairs => Encoding::Words,
-            (Phase::Prefill, _) if format.is_integer() => Encoding::Groups,
-            (Phase::Prefill, Format::BF16) if multipliers == Multipliers::QuadsAndBf16 => Encoding::Bf16,
-            _ => Encoding::Float,
-        }
-    }
-
     /// The encoding for a `W` format.
     #[inline(always)]
     pub fn whole(format: Format) -> Encoding {
@@ -185,7 +158,7 @@ impl Encoding {
 
     /// What zeros fill a row up to a multiple of, so that kernels may read past the end of a row of weights.
     pub fn padding(self) -> usize {
-        if self == Encoding::Spans { SPAN } else { GROUP }
+        if matches!(self, Encoding::Spans | Encoding::RecordsInLanes(_)) { SPAN } else { GROUP }
     }
 
     /// Whether it needs more than a group at once. Its values then wait as floats at its end, until the row is finished.
@@ -205,6 +178,8 @@ impl Encoding {
             Encoding::Spans => columns.div_ceil(SPAN) * size_of::<IntegerSpan>(),
             Encoding::Groups => columns.div_ceil(GROUP) * size_of::<IntegerGroup>(),
             Encoding::Words => columns.div_ceil(GROUP) * size_of::<WordGroup>(),
+            Encoding::Records(record) => columns.div_ceil(GROUP) * record.words() * size_of::<u32>(),
+            Encoding::RecordsInLanes(record) => columns.div_ceil(LANES * GROUP) * record.words() * LINE,
             Encoding::Shifted => columns / SPAN * size_of::<ShiftedSpan>(),
             Encoding::Float => 4 * columns.next_multiple_of(GROUP),
             Encoding::Bf16 => 2 * columns.next_multiple_of(GROUP),
@@ -238,6 +213,8 @@ pub(crate) unsafe fn write_group<S: Simd>(
             }
             Encoding::Groups => row.cast::<IntegerGroup>().add(index).write(IntegerGroup::new(s, values)),
             Encoding::Words => row.cast::<WordGroup>().add(index).write(WordGroup::new(s, values)),
+            Encoding::Records(record) => record.write(s, row.cast(), index, values),
+            Encoding::RecordsInLanes(record) => record.write_in_lane(s, row.cast(), [index, columns], values),
             Encoding::Spans => {
                 let IntegerGroup { quads, scale, sums } = IntegerGroup::new(s, values);
                 let codes: [[i8; LANES]; 2] = bytemuck::cast(quads);
@@ -255,14 +232,21 @@ pub(crate) unsafe fn write_group<S: Simd>(
     }
 }
 
+/// The largest magnitude. NaN counts as infinite, so that it shows in the products instead of being rounded away.
+#[inline(always)]
+pub(crate) fn largest_magnitude<S: Simd>(s: S, values: &[[f32; LANES]]) -> f32 {
+    let (mut largest, sign) = (s.zeros(), s.splat_quad(1 << 31));
+    for &values in values {
+        let negative = s.as_floats(s.or(s.as_bytes(s.floats(values)), sign));
+        largest = s.max(largest, s.abs(s.max(negative, s.splat(f32::NEG_INFINITY))));
+    }
+    s.largest(largest)
+}
+
 /// The scale that takes the largest magnitude to 127, and its inverse.
 #[inline(always)]
-fn scale_of<S: Simd>(s: S, values: &[[f32; LANES]]) -> (f32, S::Floats) {
-    let mut largest = s.abs(s.floats(values[0]));
-    for &values in &values[1..] {
-        largest = s.max(largest, s.abs(s.floats(values)));
-    }
-    let scale = s.largest(largest) / 127.0;
+pub(crate) fn scale_of<S: Simd>(s: S, values: &[[f32; LANES]]) -> (f32, S::Floats) {
+    let scale = largest_magnitude(s, values) / 127.0;
     (scale, s.splat(if scale >= f32::MIN_POSITIVE { 1.0 / scale } else { 0.0 }))
 }
 

@@ -3,18 +3,39 @@
 use std::sync::atomic::{Ordering, compiler_fence};
 
 use super::{
-    GROUP, Panel, STRIP_ROWS, Strip,
+    GROUP, Kernel, Panel, STRIP_ROWS, Strip,
     encoding::{Encoding, IntegerSpan},
     few_rows,
-    isa::compiled_for,
+    isa::{Features, compiled_for, with_simd},
     multiply::Product,
     simd::{LANES, Line, Simd, for_tiles, unroll},
-    unpack::{F8_E4M3, F16, FloatFormat, IntegerFormat, Padding, SPAN, e4m3_as_f16},
+    unpack::{F8_E4M3, F16, FloatFormat, IntegerFormat, Padding, SPAN, e4m3_as_f16, with_format},
 };
-use crate::Format;
+use crate::{Format, Phase};
 
-/// How far ahead weights are fetched. The processor's own prefetcher stops at every page.
-const PREFETCH_BYTES: usize = 2048;
+pub(crate) static INTEGER_KERNEL: Kernel = Kernel {
+    name: "stream",
+    features: &Features::ALL,
+    phases: &[Phase::Decode],
+    encoding: |format| format.has_groups().then_some(Encoding::Spans),
+    multiply: |products, out, panel| {
+        with_format!(groups products[0].weight.format(), F => {
+            with_simd!(integers products[0].input.isa, s => integers::<_, F>(s, products, out, panel))
+        })
+    },
+};
+
+pub(crate) static FLOAT_KERNEL: Kernel = Kernel {
+    name: "float-stream",
+    features: &Features::ALL,
+    phases: &[Phase::Decode],
+    encoding: |format| (!format.is_integer()).then_some(Encoding::Float),
+    multiply: |products, out, panel| {
+        with_format!(floats products[0].weight.format(), F => {
+            with_simd!(floats products[0].input.isa, s => floats::<_, F>(s, products, out, panel))
+        })
+    },
+};
 
 /// A strip's outputs, each still spread over a vector. Summing one at a time would stall each row's end.
 pub(crate) type Spread = [Line; STRIP_ROWS];
@@ -48,24 +69,14 @@ macro_rules! tiles {
     };
 }
 
-pub(crate) fn integers<S: Simd, F: IntegerFormat>(
-    s: S,
-    products: &[Product<'_>],
-    out: &mut [&mut [Strip]],
-    panel: &mut Panel,
-) {
+fn integers<S: Simd, F: IntegerFormat>(s: S, products: &[Product<'_>], out: &mut [&mut [Strip]], panel: &mut Panel) {
     if out[0].len() >= few_rows::least::<F>() {
         return products.iter().zip(out).for_each(|(product, out)| few_rows::multiply::<S, F>(s, product, out, panel));
     }
     tiles!(integer_tile, s, products, out, panel, F::UNITS[0], F::MEMORY_BOUND, |row| products[0].input.spans(row));
 }
 
-pub(crate) fn floats<S: Simd, F: FloatFormat>(
-    s: S,
-    products: &[Product<'_>],
-    out: &mut [&mut [Strip]],
-    panel: &mut Panel,
-) {
+fn floats<S: Simd, F: FloatFormat>(s: S, products: &[Product<'_>], out: &mut [&mut [Strip]], panel: &mut Panel) {
     tiles!(float_tile, s, products, out, panel, F::UNIT, true, |row| products[0].input.lines(row, Encoding::Float));
 }
 
@@ -178,7 +189,7 @@ pub(crate) fn add_span<S: Simd, F: IntegerFormat, const ROWS: usize, const FETCH
                         let (lines, quarter) =
                             (if FETCHES { F::SPAN_BYTES.div_ceil(size_of::<Line>()) } else { 0 }, 2 * RUN + HALF);
                         for line in (quarter * lines).div_ceil(4)..((quarter + 1) * lines).div_ceil(4) {
-                            s.prefetch(span.as_ptr().wrapping_add(PREFETCH_BYTES + line * size_of::<Line>()));
+                            s.prefetch(span.as_ptr().wrapping_add(S::PREFETCH_BYTES + line * size_of::<Line>()));
                         }
                         let codes = F::codes(s, span, RUN, HALF);
                         for input in 0..ROWS {
@@ -216,7 +227,7 @@ fn float_tile<S: Simd, F: FloatFormat, const STRIPS: usize, const ROWS: usize>(
             for strip in 0..STRIPS {
                 // SAFETY: the pair lies in the row, as checked above.
                 let pair = unsafe { rows[strip].get_unchecked(index * pair_bytes..(index + 1) * pair_bytes) };
-                prefetch_after(s, pair);
+                prefetch_after(s, pair.as_ptr(), pair_bytes);
                 add_pair::<S, F, ROWS>(s, pair, inputs, index, &mut sums[strip]);
             }
         }
@@ -254,7 +265,7 @@ fn fp8_tile<S: Simd, const STRIPS: usize, const ROWS: usize>(
                 for strip in 0..STRIPS {
                     // This may read on into the next row, where the activations are zero.
                     let bytes = padding.extend(&rows[strip][first..], STAGED);
-                    prefetch_after(s, bytes);
+                    prefetch_after(s, bytes.as_ptr(), STAGED);
                     for (line, bytes) in staged[strip].iter_mut().zip(bytes.as_chunks::<GROUP>().0) {
                         *line = bytemuck::cast(e4m3_as_f16(bytes));
                     }
@@ -283,11 +294,11 @@ fn fp8_tile<S: Simd, const STRIPS: usize, const ROWS: usize>(
     }
 }
 
-/// Fetches as many bytes as these, further on.
+/// Fetches `count` bytes, some way after `start`.
 #[inline(always)]
-pub(crate) fn prefetch_after<S: Simd>(s: S, bytes: &[u8]) {
-    for line in 0..bytes.len().div_ceil(size_of::<Line>()) {
-        s.prefetch(bytes.as_ptr().wrapping_add(PREFETCH_BYTES + line * size_of::<Line>()));
+pub(crate) fn prefetch_after<S: Simd>(s: S, start: *const u8, count: usize) {
+    for line in 0..count.div_ceil(size_of::<Line>()) {
+        s.prefetch(start.wrapping_add(S::PREFETCH_BYTES + line * size_of::<Line>()));
     }
 }
 

@@ -6,11 +6,16 @@ use std::{fmt, str::FromStr};
 use super::simd::Neon;
 use super::simd::Plain;
 #[cfg(target_arch = "x86_64")]
-use super::simd::{Avx2, Avx512};
+use super::simd::{
+    Avx2, Avx512,
+    avx512::{BASE, BF16, VBMI},
+};
 
 #[derive(Clone, Copy)]
 pub(crate) enum Token {
     Plain(Plain),
+    /// Plain Rust that runs the kernels for VBMI.
+    PlainVbmi(Plain),
     #[cfg(target_arch = "aarch64")]
     Neon(Neon),
     #[cfg(target_arch = "x86_64")]
@@ -18,9 +23,7 @@ pub(crate) enum Token {
     #[cfg(target_arch = "x86_64")]
     Avx2Vnni(Avx2<true>),
     #[cfg(target_arch = "x86_64")]
-    Avx512(Avx512<false>),
-    #[cfg(target_arch = "x86_64")]
-    Avx512Bf16(Avx512<true>),
+    Avx512(Avx512<BASE>, Option<Avx512<BF16>>, Option<Avx512<VBMI>>),
 }
 
 /// An instruction set that this processor has.
@@ -57,14 +60,18 @@ impl FromStr for IsaLevel {
 impl Isa {
     /// Plain Rust, which runs anywhere.
     pub const PLAIN: Isa = Isa(Token::Plain(Plain));
+    /// The kernels for AVX-512 with VBMI in plain Rust, so that tests can run them anywhere.
+    pub const PLAIN_VBMI: Isa = Isa(Token::PlainVbmi(Plain));
 
     /// Every instruction set of this processor, the fastest first.
     pub fn available() -> Vec<Isa> {
         let tokens = [
             #[cfg(target_arch = "x86_64")]
-            Avx512::detect().map(Token::Avx512Bf16),
+            Avx512::detect()
+                .map(|base| Token::Avx512(base, Avx512::detect(), Avx512::detect()))
+                .filter(|token| !matches!(token, Token::Avx512(_, None, None))),
             #[cfg(target_arch = "x86_64")]
-            Avx512::detect().map(Token::Avx512),
+            Avx512::detect().map(|base| Token::Avx512(base, None, None)),
             #[cfg(target_arch = "x86_64")]
             Avx2::detect().map(Token::Avx2Vnni),
             #[cfg(target_arch = "x86_64")]
@@ -79,6 +86,7 @@ impl Isa {
     fn describe(self) -> (IsaLevel, &'static str) {
         match self.0 {
             Token::Plain(_) => (IsaLevel::Scalar, "plain Rust"),
+            Token::PlainVbmi(_) => (IsaLevel::Scalar, "VBMI in plain Rust"),
             #[cfg(target_arch = "aarch64")]
             Token::Neon(_) => (IsaLevel::Neon, "NEON with dot products"),
             #[cfg(target_arch = "x86_64")]
@@ -86,9 +94,12 @@ impl Isa {
             #[cfg(target_arch = "x86_64")]
             Token::Avx2Vnni(_) => (IsaLevel::Avx2, "AVX2 with VNNI"),
             #[cfg(target_arch = "x86_64")]
-            Token::Avx512(_) => (IsaLevel::Avx512, "AVX-512 with VNNI"),
-            #[cfg(target_arch = "x86_64")]
-            Token::Avx512Bf16(_) => (IsaLevel::Avx512, "AVX-512 with VNNI and BF16"),
+            Token::Avx512(_, bf16, vbmi) => match (bf16, vbmi) {
+                (None, None) => (IsaLevel::Avx512, "AVX-512 with VNNI"),
+                (Some(_), None) => (IsaLevel::Avx512, "AVX-512 with VNNI and BF16"),
+                (None, Some(_)) => (IsaLevel::Avx512, "AVX-512 with VNNI and VBMI"),
+                (Some(_), Some(_)) => (IsaLevel::Avx512, "AVX-512 with VNNI, VBMI and BF16"),
+            },
         }
     }
 
@@ -97,26 +108,51 @@ impl Isa {
         self.describe().0
     }
 
-    pub(crate) fn multipliers(self) -> Multipliers {
+    /// The token for kernels that the table gives to [`Features::Avx2`].
+    #[cfg(target_arch = "x86_64")]
+    pub(crate) fn avx2(self) -> Avx2<false> {
+        let Token::Avx2(token) = self.0 else { unreachable!("{self} was given a kernel for AVX2") };
+        token
+    }
+
+    /// The token for kernels that the table gives to processors with BF16.
+    #[cfg(target_arch = "x86_64")]
+    pub(crate) fn bf16(self) -> Avx512<BF16> {
+        let Token::Avx512(_, Some(token), _) = self.0 else { unreachable!("{self} was given a kernel for BF16") };
+        token
+    }
+
+    pub(crate) fn features(self) -> Features {
         match self.0 {
+            Token::PlainVbmi(_) => Features::Vbmi,
             #[cfg(target_arch = "x86_64")]
-            Token::Avx2(_) => Multipliers::Pairs,
+            Token::Avx2(_) => Features::Avx2,
             #[cfg(target_arch = "x86_64")]
-            Token::Avx512Bf16(_) => Multipliers::QuadsAndBf16,
-            _ => Multipliers::Quads,
+            Token::Avx512(_, Some(_), None) => Features::Bf16,
+            #[cfg(target_arch = "x86_64")]
+            Token::Avx512(_, None, Some(_)) => Features::Vbmi,
+            #[cfg(target_arch = "x86_64")]
+            Token::Avx512(_, Some(_), Some(_)) => Features::VbmiAndBf16,
+            _ => Features::General,
         }
     }
 }
 
-/// What an instruction set multiplies and adds in one step, which decides the best kernel for a format.
+/// What sets an instruction set apart when a kernel is chosen.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Multipliers {
-    /// Two bytes into a 16-bit word, or two words.
-    Pairs,
-    /// Four bytes into 32 bits.
-    Quads,
-    /// Four bytes, or two bf16 values.
-    QuadsAndBf16,
+pub(crate) enum Features {
+    /// Nothing: the general kernels suit it.
+    General,
+    /// AVX2 without VNNI, where bytes multiply into 16-bit sums.
+    Avx2,
+    Bf16,
+    Vbmi,
+    VbmiAndBf16,
+}
+
+impl Features {
+    pub const ALL: [Features; 5] =
+        [Features::General, Features::Avx2, Features::Bf16, Features::Vbmi, Features::VbmiAndBf16];
 }
 
 impl fmt::Display for Isa {
@@ -144,7 +180,7 @@ macro_rules! with_simd {
         use $crate::cpu::isa::Token;
         #[allow(clippy::redundant_locals)]
         match $isa.0 {
-            Token::Plain($s) => $body,
+            Token::Plain($s) | Token::PlainVbmi($s) => $body,
             #[cfg(target_arch = "aarch64")]
             Token::Neon($s) => $body,
             #[cfg(target_arch = "x86_64")]
@@ -152,22 +188,23 @@ macro_rules! with_simd {
             #[cfg(target_arch = "x86_64")]
             Token::Avx2Vnni($s) => { let $s = $vnni; $body }
             #[cfg(target_arch = "x86_64")]
-            Token::Avx512($s) => $body,
-            #[cfg(target_arch = "x86_64")]
-            Token::Avx512Bf16($s) => { let $s = $s.without_bf16(); $body }
+            Token::Avx512($s, ..) => $body,
         }
     }};
 }
 pub(crate) use with_simd;
 
-/// Evaluates `$body` in a function compiled for the instruction set of the token `$s`.
-macro_rules! compiled_for {
-    ($s:ident, $body:expr) => {
-        $crate::cpu::simd::Simd::enter(
-            $s,
-            #[inline(always)]
-            || $body,
-        )
+/// As [`with_simd`], for an instruction set that has [`Permutes`](super::simd::Permutes).
+macro_rules! with_permutes {
+    ($isa:expr, $s:ident => $body:expr) => {
+        match $isa.0 {
+            $crate::cpu::isa::Token::PlainVbmi($s) => $body,
+            #[cfg(target_arch = "x86_64")]
+            $crate::cpu::isa::Token::Avx512(_, _, Some($s)) => $body,
+            _ => unreachable!("the table gives these kernels only to processors with VBMI"),
+        }
     };
 }
-pub(crate) use compiled_for;
+pub(crate) use with_permutes;
+
+pub(crate) use super::simd::compiled_for;

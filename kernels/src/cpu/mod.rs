@@ -1,7 +1,7 @@
 //! The arithmetic on the CPU. Each function is one thread's piece of an operation.
 //!
 //! A format says how to unpack a block, an instruction set supplies a few vector primitives, and
-//! each loop is written once over both. Only `avx2` has loops of its own, for a few formats.
+//! each loop is written once over both. `avx2` and `vbmi` have faster loops of their own, and `table` chooses among them all.
 
 #[allow(unsafe_code)]
 mod activations;
@@ -24,7 +24,10 @@ mod gemv;
 mod isa;
 #[allow(unsafe_code)]
 mod kv_pages;
+pub mod limits;
 mod multiply;
+#[allow(unsafe_code)]
+mod nibble_tables;
 mod routing;
 #[allow(unsafe_code)]
 mod row_scaled;
@@ -33,10 +36,11 @@ mod rowwise;
 mod self_check;
 #[allow(unsafe_code)]
 mod simd;
-#[allow(unsafe_code)]
-mod tables;
+mod table;
 #[allow(unsafe_code)]
 mod unpack;
+#[allow(unsafe_code)]
+mod vbmi;
 
 pub use activations::Activations;
 pub use attention::{Query, attend, attend_latent};
@@ -49,3 +53,4 @@ pub use multiply::{Panel, STRIP_ROWS, Strip, StripOf, multiply};
 pub use routing::route;
 pub use rowwise::{add_scaled, apply_gate, apply_sigmoid_gates, mix, rms_norm, rotate};
 pub use self_check::agrees_with_plain;
+pub use table::Kernel;

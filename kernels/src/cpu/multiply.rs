@@ -3,18 +3,11 @@
 use std::ops::Range;
 
 use super::{
-    Activations, GROUP,
-    encoding::Encoding,
-    gemm, gemv,
-    isa::with_simd,
-    row_scaled,
+    Activations, GROUP, Kernel,
     simd::{LANES, Line},
-    tables,
-    unpack::{FloatFormat, IntegerFormat, with_format},
+    unpack::FloatFormat,
 };
-#[cfg(target_arch = "x86_64")]
-use super::{avx2, isa::Token};
-use crate::{Format, Phase, Weight};
+use crate::{Format, Weight};
 
 /// Weight rows in a strip. A strip's outputs are one group of the next product's input.
 pub const STRIP_ROWS: usize = GROUP;
@@ -145,45 +138,6 @@ pub fn multiply<'a>(
 /// Multiplies one strip, or two of one format and height.
 fn multiply_alike(products: &[Product<'_>], out: &mut [&mut [Strip]], panel: &mut Panel) {
     let (input, format) = (products[0].input, products[0].weight.format());
-    macro_rules! one_by_one {
-        ($kernel:path $(, $s:ident)?) => {
-            products.iter().zip(&mut *out).for_each(|(product, out)| $kernel($($s,)? product, out, panel))
-        };
-    }
-    match (input.isa.0, Encoding::of(format, input.phase, input.isa.multipliers()), input.phase) {
-        #[cfg(target_arch = "x86_64")]
-        (Token::Avx2(s), Encoding::Shifted, _) if out[0].len() <= avx2::k_stream::MOST_ROWS => {
-            avx2::k_stream::multiply(s, products, out)
-        }
-        #[cfg(target_arch = "x86_64")]
-        (Token::Avx2(s), Encoding::Shifted, _) => one_by_one!(avx2::k_panel::multiply, s),
-        #[cfg(target_arch = "x86_64")]
-        (Token::Avx2(s), Encoding::Words, _) => one_by_one!(avx2::words::multiply, s),
-        #[cfg(target_arch = "x86_64")]
-        (Token::Avx512Bf16(s), Encoding::Bf16, _) => one_by_one!(gemm::floats::bf16_pairs, s),
-        (_, _, Phase::Prefill) => one_by_one!(multiply_prompt),
-        (_, _, Phase::Decode) => multiply_generated(products, out, panel),
-    }
+    (Kernel::of(input.isa, format, input.phase).multiply)(products, out, panel);
     products.iter().zip(out).for_each(|(product, out)| product.scale_rows(out));
-}
-
-fn multiply_generated(products: &[Product<'_>], out: &mut [&mut [Strip]], panel: &mut Panel) {
-    let isa = products[0].input.isa;
-    with_format!(products[0].weight.format(), F => {
-        integer: with_simd!(integers isa, s => match const { F::FORMAT } {
-            Format::Q1_0 | Format::Q2_0 => products.iter().zip(out).for_each(|(product, out)| tables::generated(s, product, out, panel)),
-            _ => gemv::integers::<_, F>(s, products, out, panel),
-        }),
-        float: with_simd!(floats isa, s => gemv::floats::<_, F>(s, products, out, panel)),
-        row_scaled: with_simd!(integers isa, s => row_scaled::generated::<_, F>(s, products, out, panel)),
-    })
-}
-
-fn multiply_prompt(product: &Product<'_>, out: &mut [Strip], panel: &mut Panel) {
-    let (isa, format) = (product.input.isa, product.weight.format());
-    with_format!(format, F => {
-        integer: with_simd!(integers isa, s => gemm::groups::multiply::<_, F>(s, product, out, panel)),
-        float: with_simd!(floats isa, s => gemm::floats::multiply::<_, F>(s, product, out, panel)),
-        row_scaled: with_simd!(integers isa, s => row_scaled::prompt::<_, F>(s, product, out, panel)),
-    })
 }

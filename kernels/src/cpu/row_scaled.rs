@@ -7,16 +7,42 @@ use std::{array::from_fn, ops::Range};
 use bytemuck::{Zeroable, cast, pod_read_unaligned};
 
 use super::{
-    Panel, Strip,
+    Kernel, Panel, Strip,
     encoding::{Encoding, whole_lines},
-    gemm::{Kernel, Lookahead, Tile, sweep},
+    gemm::{Lookahead, PanelKernel, Tile, sweep},
     gemv::{Spread, prefetch_after},
-    isa::compiled_for,
+    isa::{Features, compiled_for, with_simd},
     multiply::Product,
     simd::{LANES, Line, SIGNED, Simd, for_tiles, unroll},
-    unpack::{Padding, line_at},
+    unpack::{Padding, line_at, with_format},
 };
-use crate::Format;
+use crate::{Format, Phase};
+
+pub(crate) static STREAM_KERNEL: Kernel = Kernel {
+    name: "row-scaled-stream",
+    features: &Features::ALL,
+    phases: &[Phase::Decode],
+    encoding: |format| format.has_row_scale().then(|| Encoding::whole(format)),
+    multiply: |products, out, panel| {
+        with_format!(row_scaled products[0].weight.format(), PLANES => {
+            with_simd!(integers products[0].input.isa, s => generated::<_, PLANES>(s, products, out, panel))
+        })
+    },
+};
+
+pub(crate) static PANEL_KERNEL: Kernel = Kernel {
+    name: "row-scaled-panel",
+    features: &Features::ALL,
+    phases: &[Phase::Prefill],
+    encoding: |format| format.has_row_scale().then(|| Encoding::whole(format)),
+    multiply: |products, out, panel| {
+        for (product, out) in products.iter().zip(out) {
+            with_format!(row_scaled product.weight.format(), PLANES => {
+                with_simd!(integers product.input.isa, s => prompt::<_, PLANES>(s, product, out, panel))
+            })
+        }
+    },
+};
 
 const LINE: usize = size_of::<Line>();
 
@@ -56,7 +82,7 @@ fn scale<S: Simd, const PLANES: usize>(s: S, product: &Product<'_>, out: &mut [S
 }
 
 /// For generated rows. A single row meets two strips at once, as in `gemv`.
-pub(crate) fn generated<S: Simd, const PLANES: usize>(
+fn generated<S: Simd, const PLANES: usize>(
     s: S,
     products: &[Product<'_>],
     out: &mut [&mut [Strip]],
@@ -96,7 +122,7 @@ fn stream<S: Simd, const PLANES: usize, const STRIPS: usize, const ROWS: usize>(
         for line in 0..lines {
             for strip in 0..STRIPS {
                 let bytes = padding[strip].extend(&rows[strip][line * LINE..], LINE);
-                prefetch_after(s, bytes);
+                prefetch_after(s, bytes.as_ptr(), LINE);
                 let codes = codes::<S, PLANES>(s, bytes);
                 for input in 0..ROWS {
                     let mut partial = s.splat_quad(0);
@@ -135,7 +161,7 @@ fn gather<S: Simd, const COUNT: usize>(s: S, spread: &[Spread; 2], out: [&mut St
 const DEPTH: usize = 256;
 
 /// For prompt rows.
-pub(crate) fn prompt<S: Simd, const PLANES: usize>(s: S, product: &Product<'_>, out: &mut [Strip], panel: &mut Panel) {
+fn prompt<S: Simd, const PLANES: usize>(s: S, product: &Product<'_>, out: &mut [Strip], panel: &mut Panel) {
     let lines_of = product.input.viewer::<Line>(Encoding::whole(product.weight.format()));
     let lines = whole_lines(product.weight.columns(), PLANES);
     let input_of = move |row| &lines_of(row)[..lines];
@@ -145,7 +171,7 @@ pub(crate) fn prompt<S: Simd, const PLANES: usize>(s: S, product: &Product<'_>, 
 
 struct Quads<const PLANES: usize>;
 
-impl<S: Simd, const PLANES: usize> Kernel<S> for Quads<PLANES> {
+impl<S: Simd, const PLANES: usize> PanelKernel<S> for Quads<PLANES> {
     type Input = Line;
     const INPUT_COLUMNS: usize = LINE;
     const DEPTH: usize = 4 * DEPTH;

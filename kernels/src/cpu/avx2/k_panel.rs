@@ -17,7 +17,7 @@ use crate::cpu::{
     Panel, Strip,
     encoding::{Encoding, ShiftedSpan},
     gemm::{
-        Kernel, Lookahead, Pack, Tile,
+        Lookahead, Pack, PanelKernel, Tile,
         groups::{QUADS, SPAN_GROUPS},
         sweep,
     },
@@ -42,7 +42,7 @@ const PANEL_BLOCKS: usize = 2;
 /// The format with codes of this many bits.
 struct Blocks<const BITS: usize>;
 
-impl<const BITS: usize> Kernel<S> for Blocks<BITS> {
+impl<const BITS: usize> PanelKernel<S> for Blocks<BITS> {
     type Input = ShiftedSpan;
     const INPUT_COLUMNS: usize = SPAN;
     const DEPTH: usize = PANEL_BLOCKS * SPAN;
@@ -109,7 +109,7 @@ fn pack<const BITS: usize, const BYTES: usize>(
 #[inline(always)]
 fn fetch_upcoming<const ROWS: usize>(s: S, upcoming: &[*const u8; ROWS], group: usize) {
     let bytes = ROWS * size_of::<ShiftedSpan>() / SPAN_GROUPS;
-    if ROWS == Blocks::<4>::ROWS {
+    if ROWS == Blocks::<4>::TILE_ROWS[0] {
         for line in 0..bytes / size_of::<Line>() {
             s.prefetch(upcoming[group % ROWS].wrapping_add(group / ROWS * bytes + line * size_of::<Line>()));
         }

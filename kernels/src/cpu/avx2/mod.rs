@@ -5,11 +5,29 @@
 
 mod eight_rows;
 mod k_blocks;
-pub(crate) mod k_panel;
-pub(crate) mod k_stream;
+mod k_panel;
+mod k_stream;
 pub(crate) mod shifted;
 pub(crate) mod words;
 
-use super::simd::Avx2;
+use super::{Kernel, encoding::Encoding, isa::Features, simd::Avx2};
+use crate::{Format, Phase};
 
 type S = Avx2<false>;
+
+/// Its two loops give the same bits, so the number of rows alone chooses between them.
+pub(crate) static K_BLOCKS: Kernel = Kernel {
+    name: "avx2-k-blocks",
+    features: &[Features::Avx2],
+    phases: &[Phase::Prefill, Phase::Decode],
+    encoding: |format| matches!(format, Format::Q4_K | Format::Q5_K | Format::Q6_K).then_some(Encoding::Shifted),
+    multiply: |products, out, panel| {
+        let s = products[0].input.isa.avx2();
+        if out[0].len() <= k_stream::MOST_ROWS {
+            return k_stream::multiply(s, products, out);
+        }
+        for (product, out) in products.iter().zip(out) {
+            k_panel::multiply(s, product, out, panel);
+        }
+    },
+};

@@ -17,19 +17,31 @@ use super::{
     eight_rows::{Halves, Rows, totals},
 };
 use crate::{
-    Format,
+    Format, Phase,
     cpu::{
-        GROUP, Panel, Strip,
+        GROUP, Kernel, Panel, Strip,
         encoding::{Encoding, WordGroup},
         gemm::{
-            Kernel, Lookahead, Pack, Tile,
+            Lookahead, Pack, PanelKernel, Tile,
             groups::{self, QUADS, SPAN_GROUPS, group_lines},
             sweep,
         },
-        isa::compiled_for,
+        isa::{Features, compiled_for},
         multiply::Product,
         simd::{Line, opaque, unroll},
         unpack::{IQ4_NL, IQ4_XS, IntegerFormat, SPAN},
+    },
+};
+
+pub(crate) static KERNEL: Kernel = Kernel {
+    name: "avx2-words",
+    features: &[Features::Avx2],
+    phases: &[Phase::Prefill],
+    encoding: |format| matches!(format, Format::Q8_0 | Format::IQ4_NL | Format::IQ4_XS).then_some(Encoding::Words),
+    multiply: |products, out, panel| {
+        for (product, out) in products.iter().zip(out) {
+            multiply(product.input.isa.avx2(), product, out, panel);
+        }
     },
 };
 
@@ -48,7 +60,7 @@ const PANEL_GROUPS: usize = 16;
 
 struct Words;
 
-impl Kernel<S> for Words {
+impl PanelKernel<S> for Words {
     type Input = WordGroup;
     const INPUT_COLUMNS: usize = GROUP;
     const DEPTH: usize = PANEL_GROUPS * GROUP;
@@ -61,7 +73,7 @@ impl Kernel<S> for Words {
     }
 }
 
-pub(crate) fn multiply(s: S, product: &Product<'_>, out: &mut [Strip], panel: &mut Panel) {
+fn multiply(s: S, product: &Product<'_>, out: &mut [Strip], panel: &mut Panel) {
     let pack: Pack<S> = match product.weight.format() {
         Format::Q8_0 => |s, product, first_row, columns, to, ahead| {
             // SAFETY: `s` proves that the processor has the instructions.

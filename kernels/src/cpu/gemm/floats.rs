@@ -4,15 +4,46 @@ use std::ops::Range;
 
 use bytemuck::Zeroable;
 
-use super::{Kernel, Lookahead, Tile, sweep};
+use super::{Lookahead, PanelKernel, Tile, sweep};
+use crate::Phase;
 use crate::cpu::{
-    GROUP, Panel, Strip,
+    GROUP, Kernel, Panel, Strip,
     encoding::Encoding,
     float_tile::{Matrix, add_products},
-    isa::compiled_for,
+    isa::{Features, compiled_for, with_simd},
     multiply::Product,
     simd::{LANES, Line, Simd},
-    unpack::{FloatFormat, Padding},
+    unpack::{FloatFormat, Padding, with_format},
+};
+
+pub(crate) static KERNEL: Kernel = Kernel {
+    name: "float-panel",
+    features: &Features::ALL,
+    phases: &[Phase::Prefill],
+    encoding: |format| (!format.is_integer()).then_some(Encoding::Float),
+    multiply: |products, out, panel| {
+        for (product, out) in products.iter().zip(out) {
+            with_format!(floats product.weight.format(), F => {
+                with_simd!(floats product.input.isa, s => multiply::<_, F>(s, product, out, panel))
+            })
+        }
+    },
+};
+
+/// Multiplies BF16 weights as they are: a pair of them moves through the panel as one float would.
+#[cfg(target_arch = "x86_64")]
+pub(crate) static BF16_KERNEL: Kernel = Kernel {
+    name: "bf16-panel",
+    features: &[Features::Bf16, Features::VbmiAndBf16],
+    phases: &[Phase::Prefill],
+    encoding: |format| (format == crate::Format::BF16).then_some(Encoding::Bf16),
+    multiply: |products, out, panel| {
+        for (product, out) in products.iter().zip(out) {
+            let (s, input_of) = (product.input.isa.bf16(), product.input.viewer(Encoding::Bf16));
+            let pack = pack::<_, crate::cpu::unpack::F32, true>;
+            sweep::<_, Transposed<'_, true>>(s, pack, product, input_of, out, panel);
+        }
+    },
 };
 
 /// Lines in a panel for each sixteen rows of weights.
@@ -35,12 +66,12 @@ impl<const PAIRS: bool> Matrix for Transposed<'_, PAIRS> {
     }
 }
 
-impl<S: Simd, const PAIRS: bool> Kernel<S> for Transposed<'_, PAIRS> {
+impl<S: Simd, const PAIRS: bool> PanelKernel<S> for Transposed<'_, PAIRS> {
     type Input = f32;
     const INPUT_COLUMNS: usize = per_lane(PAIRS);
     const DEPTH: usize = DEPTH * per_lane(PAIRS);
     const LINES: usize = DEPTH;
-    const ROWS: usize = 6;
+    const TILE_ROWS: &'static [usize] = if S::MANY_REGISTERS { &[8, 4, 2, 1] } else { &[6, 4, 2, 1] };
 
     #[inline(always)]
     fn multiply<const VECTORS: usize, const ROWS: usize>(s: S, tile: Tile<'_, f32, ROWS>) {
@@ -57,16 +88,9 @@ const fn per_lane(pairs: bool) -> usize {
     if pairs { 2 } else { 1 }
 }
 
-pub(crate) fn multiply<S: Simd, F: FloatFormat>(s: S, product: &Product<'_>, out: &mut [Strip], panel: &mut Panel) {
+fn multiply<S: Simd, F: FloatFormat>(s: S, product: &Product<'_>, out: &mut [Strip], panel: &mut Panel) {
     let input_of = product.input.viewer(Encoding::Float);
     sweep::<S, Transposed<'_, false>>(s, pack::<S, F, false>, product, input_of, out, panel);
-}
-
-/// Multiplies BF16 weights as they are: a pair of them moves through the panel as one float would.
-#[cfg(target_arch = "x86_64")]
-pub(crate) fn bf16_pairs<S: Simd>(s: S, product: &Product<'_>, out: &mut [Strip], panel: &mut Panel) {
-    let input_of = product.input.viewer(Encoding::Bf16);
-    sweep::<S, Transposed<'_, true>>(s, pack::<S, crate::cpu::unpack::F32, true>, product, input_of, out, panel);
 }
 
 fn pack<S: Simd, F: FloatFormat, const PAIRS: bool>(

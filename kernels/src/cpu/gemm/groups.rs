@@ -7,14 +7,29 @@ use std::{
     sync::atomic::{Ordering, compiler_fence},
 };
 
-use super::{Kernel, Lookahead, Pack, Tile, sweep, vectors};
+use super::{Lookahead, Pack, PanelKernel, Tile, sweep, vectors};
+use crate::Phase;
 use crate::cpu::{
-    GROUP, Panel, Strip,
+    GROUP, Kernel, Panel, Strip,
     encoding::{Encoding, IntegerGroup},
-    isa::compiled_for,
+    isa::{Features, compiled_for, with_simd},
     multiply::Product,
     simd::{GROUPS, LANES, Line, SIGNED, Simd, unroll},
-    unpack::{IntegerFormat, Padding, SPAN},
+    unpack::{IntegerFormat, Padding, SPAN, with_format},
+};
+
+pub(crate) static KERNEL: Kernel = Kernel {
+    name: "panel",
+    features: &Features::ALL,
+    phases: &[Phase::Prefill],
+    encoding: |format| format.has_groups().then_some(Encoding::Groups),
+    multiply: |products, out, panel| {
+        for (product, out) in products.iter().zip(out) {
+            with_format!(groups product.weight.format(), F => {
+                with_simd!(integers product.input.isa, s => multiply::<_, F>(s, product, out, panel))
+            })
+        }
+    },
 };
 
 pub(crate) const QUADS: usize = GROUP / 4;
@@ -27,7 +42,7 @@ pub(crate) const fn group_lines(headers: usize) -> usize {
     QUADS + 2 * headers
 }
 
-pub(crate) fn multiply<S: Simd, F: IntegerFormat>(s: S, product: &Product<'_>, out: &mut [Strip], panel: &mut Panel) {
+fn multiply<S: Simd, F: IntegerFormat>(s: S, product: &Product<'_>, out: &mut [Strip], panel: &mut Panel) {
     let sweep = match const { (F::HEADERS, F::MAX_CODE) } {
         (2, 15) => Groups::<2, 15>::sweep,
         (2, SIGNED) => Groups::<2, SIGNED>::sweep,
@@ -105,7 +120,7 @@ impl<const HEADERS: usize, const MAX_CODE: u8> Groups<HEADERS, MAX_CODE> {
     }
 }
 
-impl<S: Simd, const HEADERS: usize, const MAX_CODE: u8> Kernel<S> for Groups<HEADERS, MAX_CODE> {
+impl<S: Simd, const HEADERS: usize, const MAX_CODE: u8> PanelKernel<S> for Groups<HEADERS, MAX_CODE> {
     type Input = IntegerGroup;
     const INPUT_COLUMNS: usize = GROUP;
     const DEPTH: usize = PANEL_SPANS / vectors::<S>() * SPAN;

@@ -17,7 +17,7 @@ use super::{
 };
 
 /// A way to multiply by a panel. Formats that unpack alike share one, so that it is compiled once for them all.
-pub(crate) trait Kernel<S: Simd> {
+pub(crate) trait PanelKernel<S: Simd> {
     /// A piece of an encoded row of activations.
     type Input;
     /// The columns that one covers.
@@ -26,8 +26,8 @@ pub(crate) trait Kernel<S: Simd> {
     const DEPTH: usize;
     /// The lines that sixteen rows take in a panel.
     const LINES: usize;
-    /// The most rows in a tile, where registers are few.
-    const ROWS: usize = 4;
+    /// The rows in each size of tile, from the largest down to one.
+    const TILE_ROWS: &'static [usize] = if S::MANY_REGISTERS { &[8, 4, 2, 1] } else { &[4, 2, 1] };
 
     /// Adds the products of a tile. It calls [`Lookahead::trickle`] for every 32 columns, or else [`Lookahead::spend`].
     fn multiply<const VECTORS: usize, const ROWS: usize>(s: S, tile: Tile<'_, Self::Input, ROWS>);
@@ -43,7 +43,6 @@ pub(crate) struct Tile<'a, Input, const ROWS: usize> {
     /// Each row's part for the panel's columns. They are equally long.
     pub inputs: [&'a [Input]; ROWS],
     /// Where the next tile's inputs start.
-    #[cfg_attr(not(target_arch = "x86_64"), expect(dead_code, reason = "only the kernels for AVX2 read it"))]
     pub upcoming: &'a [*const u8; ROWS],
     pub out: &'a mut [Strip; ROWS],
     /// The first of each strip's vectors that the panel adds to.
@@ -54,6 +53,13 @@ pub(crate) struct Tile<'a, Input, const ROWS: usize> {
 /// The vectors of weights in a panel.
 pub(crate) const fn vectors<S: Simd>() -> usize {
     if S::MANY_REGISTERS { 2 } else { 1 }
+}
+
+const fn contains(sizes: &[usize], size: usize) -> bool {
+    match sizes {
+        [first, rest @ ..] => *first == size || contains(rest, size),
+        [] => false,
+    }
 }
 
 /// Fetches the next rows of weights from memory, evenly over the work on these. A burst would stall the core.
@@ -93,6 +99,16 @@ impl Lookahead {
         }
     }
 
+    /// As [`Lookahead::catch_up`] without a loop, for weights that take at most so many `lines` for 32 columns.
+    #[inline(always)]
+    pub fn catch_up_within<S: Simd>(&mut self, s: S, lines: usize) {
+        let step = (self.catch_up * size_of::<Line>()).div_ceil(lines);
+        for line in 0..lines {
+            s.prefetch(self.next.wrapping_add(line * step));
+        }
+        self.next = self.next.wrapping_add(self.catch_up * size_of::<Line>());
+    }
+
     #[inline(always)]
     pub fn catch_up<S: Simd>(&mut self, s: S) {
         for _ in 0..self.catch_up {
@@ -115,7 +131,7 @@ fn prepare<S: Simd, const ROWS: usize>(s: S, out: &mut [Strip; ROWS], first_vect
 }
 
 /// Multiplies the strip, panel by panel. `input_of` gives an encoded row.
-pub(crate) fn sweep<'a, S: Simd, K: Kernel<S, Input: 'a>>(
+pub(crate) fn sweep<'a, S: Simd, K: PanelKernel<S, Input: 'a>>(
     s: S,
     pack: Pack<S>,
     product: &Product<'_>,
@@ -124,7 +140,7 @@ pub(crate) fn sweep<'a, S: Simd, K: Kernel<S, Input: 'a>>(
     panel: &mut Panel,
 ) {
     let (height, width) = (vectors::<S>() * LANES, product.weight.columns());
-    let tiles = out.len().div_ceil(if S::MANY_REGISTERS { 8 } else { K::ROWS });
+    let tiles = out.len().div_ceil(K::TILE_ROWS[0]);
     for first_row in (0..product.height()).step_by(height) {
         let mut lookahead = Lookahead::new(product, first_row..first_row + height, tiles);
         let first_vector = (first_row / LANES).min((STRIP_ROWS - height) / LANES);
@@ -135,8 +151,8 @@ pub(crate) fn sweep<'a, S: Simd, K: Kernel<S, Input: 'a>>(
             }
             let (mut start, skipped) = (0, first / K::INPUT_COLUMNS);
             let count = (input_of(product.rows[0]).len() - skipped).min(K::DEPTH / K::INPUT_COLUMNS);
-            unroll!(for ROWS in [8, 6, 4, 2, 1] {
-                if const { if S::MANY_REGISTERS { ROWS != 6 } else { ROWS <= K::ROWS } } && start + ROWS <= out.len() {
+            unroll!(for ROWS in [8, 6, 5, 4, 3, 2, 1] {
+                if const { contains(K::TILE_ROWS, ROWS) } && start + ROWS <= out.len() {
                     compiled_for!(s, {
                         // These copies stay in registers.
                         let (input_of, count, skipped, mut ahead) = (input_of, count, skipped, lookahead);

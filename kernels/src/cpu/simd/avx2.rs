@@ -2,7 +2,7 @@
 
 use std::{arch::x86_64::*, mem::transmute};
 
-use super::{LANES, Line, SIGNED, Simd, primitives, unroll};
+use super::{Entries, LANES, Line, SIGNED, Simd, primitives, unroll};
 
 #[derive(Clone, Copy)]
 pub(crate) struct Avx2<const VNNI: bool>(());
@@ -20,18 +20,6 @@ impl<const VNNI: bool> Avx2<VNNI> {
     pub fn without_vnni(self) -> Avx2<false> {
         Avx2(())
     }
-}
-
-#[inline(never)]
-#[target_feature(enable = "avx2,fma,f16c,bmi2")]
-fn enter<R>(kernel: impl FnOnce() -> R) -> R {
-    kernel()
-}
-
-#[inline(never)]
-#[target_feature(enable = "avx2,fma,f16c,bmi2,avxvnni")]
-fn enter_vnni<R>(kernel: impl FnOnce() -> R) -> R {
-    kernel()
 }
 
 /// Sixteen bytes, then sixteen more.
@@ -158,9 +146,9 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
     const SIGNED_BIAS: f32 = if VNNI { 128.0 } else { 0.0 };
 
     #[inline(always)]
-    fn enter<R>(self, kernel: impl FnOnce() -> R) -> R {
+    fn enter<E: Entries, R>(self, kernel: impl FnOnce() -> R) -> R {
         // SAFETY: `self` proves that the processor has the instructions.
-        unsafe { if VNNI { enter_vnni(kernel) } else { enter(kernel) } }
+        unsafe { if VNNI { E::avx2_vnni(kernel) } else { E::avx2(kernel) } }
     }
 
     /// Without VNNI, partial sums of narrow codes are pairs of 16-bit lanes.

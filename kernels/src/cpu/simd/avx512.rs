@@ -1,56 +1,57 @@
-//! The primitives on AVX-512 with VNNI, and optionally BF16. A vector is one register.
+//! The primitives on AVX-512 with VNNI, and its extensions. A vector is one register.
 
 use std::{arch::x86_64::*, mem::transmute};
 
 use super::{
-    GROUPS, LANES, Line, Simd,
+    Entries, GROUPS, LANES, Line, Permutes, Simd,
     avx2::{collect_eight, gather_words, load_pair, sum_eight},
     primitives,
 };
 
+/// AVX-512 with VNNI, and one `EXTENSION`: [`BASE`], [`BF16`] or [`VBMI`].
 #[derive(Clone, Copy)]
-pub(crate) struct Avx512<const BF16: bool>(());
+pub(crate) struct Avx512<const EXTENSION: u8>(());
 
-impl<const BF16: bool> Avx512<BF16> {
+pub(crate) const BASE: u8 = 0;
+pub(crate) const BF16: u8 = 1;
+pub(crate) const VBMI: u8 = 2;
+
+impl<const EXTENSION: u8> Avx512<EXTENSION> {
     pub fn detect() -> Option<Self> {
-        let base = is_x86_feature_detected!("avx512f")
+        let has_base = is_x86_feature_detected!("avx512f")
             && is_x86_feature_detected!("avx512bw")
             && is_x86_feature_detected!("avx512dq")
             && is_x86_feature_detected!("avx512vl")
             && is_x86_feature_detected!("avx512vnni")
             && is_x86_feature_detected!("bmi2");
-        (base && (!BF16 || is_x86_feature_detected!("avx512bf16"))).then_some(Avx512(()))
+        let has_extension = match EXTENSION {
+            BF16 => is_x86_feature_detected!("avx512bf16"),
+            VBMI => is_x86_feature_detected!("avx512vbmi"),
+            _ => true,
+        };
+        (has_base && has_extension).then_some(Avx512(()))
     }
-
-    /// The same processor, for kernels that gain nothing from BF16.
-    pub fn without_bf16(self) -> Avx512<false> {
-        Avx512(())
-    }
 }
 
-#[inline(never)]
-#[target_feature(enable = "avx512f,avx512bw,avx512dq,avx512vl,avx512vnni,bmi2")]
-fn enter<R>(kernel: impl FnOnce() -> R) -> R {
-    kernel()
-}
-
-#[inline(never)]
-#[target_feature(enable = "avx512f,avx512bw,avx512dq,avx512vl,avx512vnni,bmi2,avx512bf16")]
-fn enter_bf16<R>(kernel: impl FnOnce() -> R) -> R {
-    kernel()
-}
-
-impl<const BF16: bool> Simd for Avx512<BF16> {
+impl<const EXTENSION: u8> Simd for Avx512<EXTENSION> {
     type Floats = __m512;
     type Bytes = __m512i;
 
     const MANY_REGISTERS: bool = true;
     const SIGNED_BIAS: f32 = 128.0;
+    // Measured on Zen 5, where half of this distance reads a tenth slower than no prefetch at all.
+    const PREFETCH_BYTES: usize = 4096;
 
     #[inline(always)]
-    fn enter<R>(self, kernel: impl FnOnce() -> R) -> R {
+    fn enter<E: Entries, R>(self, kernel: impl FnOnce() -> R) -> R {
         // SAFETY: `self` proves that the processor has the instructions.
-        unsafe { if BF16 { enter_bf16(kernel) } else { enter(kernel) } }
+        unsafe {
+            match EXTENSION {
+                BF16 => E::avx512_bf16(kernel),
+                VBMI => E::avx512_vbmi(kernel),
+                _ => E::avx512(kernel),
+            }
+        }
     }
 
     #[inline(always)]
@@ -160,8 +161,33 @@ impl<const BF16: bool> Simd for Avx512<BF16> {
         fn combine_bytes(bytes: __m512i, factors: __m512i) -> __m512i { _mm512_maddubs_epi16(bytes, factors) }
         fn integers_to_floats(sums: __m512i) -> __m512 { _mm512_cvtepi32_ps(sums) }
         fn dot_bf16(a: __m512, b: __m512, sums: __m512) -> __m512 {
-            assert!(BF16, "this processor was not checked for BF16");
+            assert!(EXTENSION == BF16, "this processor was not checked for BF16");
             _mm512_dpbf16_ps(sums, transmute(a), transmute(b))
         }
+    }
+}
+
+impl Permutes for Avx512<VBMI> {
+    #[inline(always)]
+    fn load_start(self, bytes: &[u8]) -> __m512i {
+        let mask = if bytes.len() < 64 { (1 << bytes.len()) - 1 } else { u64::MAX };
+        // SAFETY: `self` proves that the processor has the instruction, which reads only the bytes that the mask names.
+        unsafe { _mm512_maskz_loadu_epi8(mask, bytes.as_ptr().cast()) }
+    }
+
+    primitives! {
+        fn permute(table: __m512i, indices: __m512i) -> __m512i { _mm512_permutexvar_epi8(indices, table) }
+        fn permute_two(tables: [__m512i; 2], indices: __m512i) -> __m512i {
+            _mm512_permutex2var_epi8(tables[0], indices, tables[1])
+        }
+        fn blend(control: __m512i, bits: __m512i, clear: __m512i, set: __m512i) -> __m512i {
+            _mm512_mask_blend_epi8(_mm512_test_epi8_mask(control, bits), clear, set)
+        }
+        fn deinterleave_quarters(a: __m512i, b: __m512i) -> [__m512i; 2] {
+            [_mm512_shuffle_i64x2::<0x88>(a, b), _mm512_shuffle_i64x2::<0xDD>(a, b)]
+        }
+        fn shift_right(x: __m512i, counts: __m512i) -> __m512i { _mm512_srlv_epi32(x, counts) }
+        fn rotate_right(x: __m512i, counts: __m512i) -> __m512i { _mm512_rorv_epi32(x, counts) }
+        fn bytes_from_bits(x: __m512i, offsets: __m512i) -> __m512i { _mm512_multishift_epi64_epi8(offsets, x) }
     }
 }

@@ -6,20 +6,26 @@
 #[cfg(target_arch = "x86_64")]
 mod avx2;
 #[cfg(target_arch = "x86_64")]
-mod avx512;
+pub(crate) mod avx512;
+mod entry;
 #[cfg(target_arch = "aarch64")]
 mod neon;
+mod permutes;
 mod plain;
 #[cfg(test)]
 mod tests;
 
 #[cfg(target_arch = "aarch64")]
 pub(crate) use neon::Neon;
-pub(crate) use plain::Plain;
 #[cfg(target_arch = "x86_64")]
 pub(crate) use {
     avx2::{Avx2, gather_words, load_pair, opaque},
     avx512::Avx512,
+};
+pub(crate) use {
+    entry::{Entries, compiled_for},
+    permutes::Permutes,
+    plain::Plain,
 };
 
 /// Floats in a vector.
@@ -51,9 +57,11 @@ pub(crate) trait Simd: Copy {
     const MANY_REGISTERS: bool;
     /// What [`Simd::signed_codes`] adds to each code.
     const SIGNED_BIAS: f32;
+    /// How far ahead a stream of weights is fetched. The processor's own prefetcher stops at every page.
+    const PREFETCH_BYTES: usize = 2048;
 
-    /// Runs `kernel` in a function of its own, compiled for this instruction set.
-    fn enter<R>(self, kernel: impl FnOnce() -> R) -> R;
+    /// Runs `kernel` in the one of `E`'s functions that is compiled for this instruction set.
+    fn enter<E: Entries, R>(self, kernel: impl FnOnce() -> R) -> R;
 
     fn splat(self, value: f32) -> Self::Floats;
     fn floats(self, values: [f32; LANES]) -> Self::Floats;

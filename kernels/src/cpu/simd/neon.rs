@@ -5,7 +5,7 @@ use std::{
     mem::transmute,
 };
 
-use super::{GROUPS, LANES, Line, Simd, primitives};
+use super::{Entries, GROUPS, LANES, Line, Simd, primitives};
 
 #[derive(Clone, Copy)]
 pub(crate) struct Neon(());
@@ -14,12 +14,6 @@ impl Neon {
     pub fn detect() -> Option<Self> {
         is_aarch64_feature_detected!("dotprod").then_some(Neon(()))
     }
-}
-
-#[inline(never)]
-#[target_feature(enable = "dotprod")]
-fn enter<R>(kernel: impl FnOnce() -> R) -> R {
-    kernel()
 }
 
 // Stable Rust has no intrinsics for these three instructions.
@@ -80,9 +74,9 @@ impl Simd for Neon {
     const SIGNED_BIAS: f32 = 0.0;
 
     #[inline(always)]
-    fn enter<R>(self, kernel: impl FnOnce() -> R) -> R {
+    fn enter<E: Entries, R>(self, kernel: impl FnOnce() -> R) -> R {
         // SAFETY: `self` proves that the processor has the instructions.
-        unsafe { enter(kernel) }
+        unsafe { E::neon(kernel) }
     }
 
     #[inline(always)]

@@ -5,7 +5,7 @@ use std::array::from_fn;
 use bytemuck::cast;
 use half::f16;
 
-use super::{GROUPS, LANES, Line, SIGNED, Simd};
+use super::{Entries, GROUPS, LANES, Line, SIGNED, Simd};
 
 #[derive(Clone, Copy)]
 pub(crate) struct Plain;
@@ -36,9 +36,8 @@ impl Simd for Plain {
     const MANY_REGISTERS: bool = true;
     const SIGNED_BIAS: f32 = 0.0;
 
-    #[inline(never)]
-    fn enter<R>(self, kernel: impl FnOnce() -> R) -> R {
-        kernel()
+    fn enter<E: Entries, R>(self, kernel: impl FnOnce() -> R) -> R {
+        E::plain(kernel)
     }
 
     fn splat(self, value: f32) -> Floats {

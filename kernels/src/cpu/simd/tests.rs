@@ -148,7 +148,7 @@ fn exp_matches_the_standard_library() {
 #[cfg(target_arch = "x86_64")]
 #[test]
 fn the_bf16_product_matches_its_plain_twin() {
-    let Some(s) = super::Avx512::<true>::detect() else {
+    let Some(s) = super::Avx512::<{ super::avx512::BF16 }>::detect() else {
         return eprintln!("skipped: this processor lacks AVX-512 BF16");
     };
     let mut rng = Rng::with_seed(0);

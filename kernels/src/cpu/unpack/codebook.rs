@@ -23,7 +23,7 @@ const fn parse<const ENTRIES: usize, const WEIGHTS: usize>(text: &[u8]) -> [[u8;
 
 macro_rules! codebooks {
     ($($name:ident: [$entry:ty; $count:literal] = $file:literal;)*) => {$(
-        static $name: [$entry; $count] = {
+        pub(crate) static $name: [$entry; $count] = {
             let digits = parse::<$count, { size_of::<$entry>() }>(include_bytes!($file));
             let (mut entries, mut entry) = ([0; $count], 0);
             while entry < $count {

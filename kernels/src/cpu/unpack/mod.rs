@@ -78,28 +78,32 @@ pub(crate) trait FloatFormat {
     fn values<S: Simd>(s: S, bytes: &[u8]) -> S::Floats;
 }
 
-/// Evaluates one of three expressions. `$F` is the type that unpacks `$format`, or for a `W` format, its codes per byte.
+/// Evaluates `$body` with `$F` as the type that unpacks `$format`, which must be of the kind named.
+/// For a `W` format, `$F` is its codes per byte.
 macro_rules! with_format {
-    ($format:expr, $F:ident => { integer: $integer:expr, float: $float:expr, row_scaled: $row_scaled:expr $(,)? }) => {
-        $crate::cpu::unpack::with_format!(@match $format, $F, $row_scaled,
-            [Q8_0 Q4_0 Q4_1 Q5_0 Q5_1 Q2_K Q3_K Q4_K Q5_K Q6_K IQ4_NL IQ4_XS IQ1_S IQ1_M IQ2_XXS IQ2_XS IQ2_S IQ3_XXS
-                IQ3_S Q1_0 Q2_0 TQ1_0 TQ2_0 MXFP4 NVFP4] $integer,
-            [F32 F16 BF16 F8_E4M3] $float)
+    (groups $format:expr, $F:ident => $body:expr) => {
+        $crate::cpu::unpack::with_format!([Q8_0 Q4_0 Q4_1 Q5_0 Q5_1 Q2_K Q3_K Q4_K Q5_K Q6_K IQ4_NL IQ4_XS IQ1_S IQ1_M IQ2_XXS
+            IQ2_XS IQ2_S IQ3_XXS IQ3_S Q1_0 Q2_0 TQ1_0 TQ2_0 MXFP4 NVFP4] $format, $F => $body)
     };
-    (@match $format:expr, $F:ident, $row_scaled:expr, $([$($name:ident)*] $body:expr),*) => {
+    (floats $format:expr, $F:ident => $body:expr) => {
+        $crate::cpu::unpack::with_format!([F32 F16 BF16 F8_E4M3] $format, $F => $body)
+    };
+    (row_scaled $format:expr, $F:ident => $body:expr) => {
+        if matches!($format, $crate::Format::W4 | $crate::Format::W4Plain) {
+            const $F: usize = 2;
+            $body
+        } else {
+            const $F: usize = 1;
+            $body
+        }
+    };
+    ([$($name:ident)*] $format:expr, $F:ident => $body:expr) => {
         match $format {
-            $($($crate::Format::$name => {
+            $($crate::Format::$name => {
                 type $F = $crate::cpu::unpack::$name;
                 $body
-            })*)*
-            $crate::Format::W4 | $crate::Format::W4Plain => {
-                const $F: usize = 2;
-                $row_scaled
-            }
-            $crate::Format::W8 | $crate::Format::W8Plain => {
-                const $F: usize = 1;
-                $row_scaled
-            }
+            })*
+            other => unreachable!("{other} is another kind of format"),
         }
     };
 }

@@ -7,14 +7,34 @@
 use bytemuck::{Zeroable, cast, cast_slice_mut};
 
 use super::{
-    Panel, STRIP_ROWS, Strip,
+    Kernel, Panel, STRIP_ROWS, Strip,
     encoding::Encoding,
-    isa::compiled_for,
+    isa::{Features, compiled_for, with_simd},
     multiply::Product,
     simd::{LANES, Line, Simd, unroll},
     unpack::{at, read},
 };
-use crate::Format;
+use crate::{Format, Phase};
+
+pub(crate) static KERNEL: Kernel = Kernel {
+    name: "nibble-tables",
+    features: &Features::ALL,
+    phases: &[Phase::Decode],
+    encoding: encoding,
+    multiply: |products, out, panel| {
+        for (product, out) in products.iter().zip(out) {
+            with_simd!(integers product.input.isa, s => multiply(s, product, out, panel))
+        }
+    },
+};
+
+fn encoding(format: Format) -> Option<Encoding> {
+    match format {
+        Format::Q1_0 => Some(Encoding::Tables(1)),
+        Format::Q2_0 => Some(Encoding::Tables(2)),
+        _ => None,
+    }
+}
 
 /// An f16 scale and sixteen bytes of codes, which fill a quarter of a vector.
 const BLOCK_BYTES: usize = 18;
@@ -101,8 +121,8 @@ struct Staged {
 /// For each four rows of weights, their products with each block of the spans so far.
 type Totals = [Line; 4];
 
-pub(crate) fn generated<S: Simd>(s: S, product: &Product<'_>, out: &mut [Strip], panel: &mut Panel) {
-    let encoding = Encoding::Tables(if product.weight.format() == Format::Q1_0 { 1 } else { 2 });
+fn multiply<S: Simd>(s: S, product: &Product<'_>, out: &mut [Strip], panel: &mut Panel) {
+    let encoding = encoding(product.weight.format()).expect("the table chose this kernel for the format");
     let spans = product.weight.row_bytes().div_ceil(SPAN_BYTES);
     let (stages, rest) = panel.0.split_at_mut(2 * size_of::<Staged>() / size_of::<Line>());
     let totals = &mut rest[..TILE_ROWS * SETS * size_of::<Totals>() / size_of::<Line>()];
