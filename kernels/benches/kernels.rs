@@ -108,7 +108,8 @@ fn weights_per_second(isa: Isa, format: Format, phase: Phase, [rows, columns]: [
         let weight = Weight::new(format, 2 * half, columns, pool.take(2 * half * format.row_bytes(columns)));
         for first in (0..half).step_by(STRIP_ROWS) {
             let starts = [first, half + first].into_iter().zip(&mut outs);
-            let strips = starts.map(|(start, out)| StripOf { weight, outputs: start..start + STRIP_ROWS, out });
+            let strips =
+                starts.map(|(start, out)| StripOf { weight, outputs: start..start + STRIP_ROWS, next: None, out });
             multiply(strips, &input, &row_numbers, &mut panel);
         }
         2 * half * columns

@@ -41,7 +41,7 @@ pub fn product(isa: Isa, phase: Phase, weight: Weight<'_>, x: &[&[f32]]) -> Vec<
     let height = STRIP_ROWS >> (x.len() % 3);
     let mut strips = vec![vec![Strip([f32::NAN; STRIP_ROWS]); x.len()]; weight.rows().div_ceil(height)];
     let outputs = (0..weight.rows()).step_by(height).map(|first| first..weight.rows().min(first + height));
-    let parts = outputs.zip(&mut strips).map(|(outputs, out)| StripOf { weight, outputs, out });
+    let parts = outputs.zip(&mut strips).map(|(outputs, out)| StripOf { weight, outputs, next: None, out });
     multiply(parts, &input, &rows, &mut panel);
     (0..x.len())
         .map(|row| strips.iter().flat_map(|strip| strip[row].0[..height].to_vec()).take(weight.rows()).collect())

@@ -3,14 +3,14 @@
 use bytemuck::{cast_slice, cast_slice_mut};
 use offload_kernels::{
     Choice,
-    cpu::{Activations, STRIP_ROWS, Strip, StripOf, apply_gate, mix, multiply},
+    cpu::{Activations, STRIP_ROWS, Strip, StripOf, apply_gate, mix, multiply, prefetch},
 };
 use offload_placement::Gated;
 
 use super::{
     Workspace,
     groups::Group,
-    linear::{Target, project},
+    linear::{Target, locate, project},
     memory::{Input, Table, block},
     sharing::Sharing,
     workers::Workers,
@@ -18,6 +18,9 @@ use super::{
 
 /// Rows of one strip that a piece of the experts' sum adds up, at least.
 const SUMS_PER_PIECE: usize = 128;
+
+/// How many of the experts' results are fetched before they are added up, at least.
+const MIX_AHEAD: usize = 32;
 
 fn expert_bytes(workers: &Workers<'_>, gated: Gated) -> u64 {
     gated.tensors().map(|tensor| workers.graph[tensor].matrix_bytes()).iter().sum()
@@ -84,16 +87,19 @@ pub(super) fn routed(
     }
 
     let (results, strips_per_piece) = (&*results, SUMS_PER_PIECE.div_ceil(x.rows()));
-    let isa = workers.isa;
+    let (isa, place_count, strips_ahead) = (workers.isa, places, MIX_AHEAD.div_ceil(places.max(1)));
     workers.team.run(strips.div_ceil(strips_per_piece), |piece, _| {
         for strip in block(piece, strips_per_piece, strips) {
             let (results, columns) = (&results[strip * places..], block(strip, STRIP_ROWS, out.width));
             for (row, (choices, places)) in choices.chunks(used).zip(groups.places.chunks(used)).enumerate() {
+                // Rows take a strip's results in no order, so each fetches its share of a later strip's.
+                let later = results.as_ptr().wrapping_add(strips_ahead * place_count + row * used);
+                prefetch(later.cast(), used * size_of::<Strip>());
                 // In the router's order, so that a row's sum does not depend on its batch.
                 let here = choices.iter().zip(places).filter(|(choice, _)| choice.expert != Choice::ELSEWHERE);
-                let sum = mix(isa, here.map(|(choice, &place)| (choice.weight, &results[place as usize]))).0;
+                let sum = mix(isa, here.map(|(choice, &place)| (choice.weight, &results[place as usize])));
                 // SAFETY: each strip of columns is one piece's.
-                unsafe { out.cells(row, columns.clone()) }.copy_from_slice(&sum[..columns.len()]);
+                sum.store(1.0, unsafe { out.cells(row, columns.clone()) });
             }
         }
     });
@@ -131,7 +137,10 @@ fn project_down(
         // SAFETY: each group and strip is one piece's, and `multiply` has let go of it before the bias is added.
         let results_of = |first: usize| unsafe { results.cells(first / STRIP_ROWS, group.places.clone()) };
         let strips = sharing.strips(piece % pieces, width);
-        let parts = strips.clone().map(|outputs| StripOf { weight, out: results_of(outputs.start), outputs });
+        let next_group = groups.get(piece / pieces + 1).filter(|_| (piece + 1).is_multiple_of(pieces));
+        let starts = sharing.starts(next_group.map(|group| (files.matrix(graph, gated.down, group.expert), 0)));
+        let parts = strips.clone().zip(starts);
+        let parts = parts.map(|(outputs, next)| StripOf { weight, next, out: results_of(outputs.start), outputs });
         multiply(parts, hidden, &counting[group.places.clone()], &mut scratch.panel);
         if let Some([_, _, bias]) = biases {
             for strip in strips {
@@ -157,9 +166,11 @@ fn activate(
         let (group, columns) = (&groups[piece / strips], block(piece % strips, STRIP_ROWS, width));
         let rows = &rows[group.places.clone()];
         let [gate, up] = scratch.strips.each_mut().map(|strips| &mut strips[..rows.len()]);
+        let next_group = groups.get(piece / strips + 1).filter(|_| columns.end == width);
         let parts = [(gated.gate, &mut *gate), (gated.up, &mut *up)].map(|(tensor, out)| StripOf {
             weight: files.matrix(graph, tensor, group.expert),
             outputs: columns.clone(),
+            next: next_group.map(|group| files.matrix(graph, tensor, group.expert).bytes()),
             out,
         });
         multiply(parts, input, rows, &mut scratch.panel);
@@ -167,18 +178,16 @@ fn activate(
             strips.iter_mut().for_each(|strip| add_bias(strip, &bias[group.expert * width..][columns.clone()]));
         }
         apply_gate(isa, gated.activation, gate, up);
-        for (place, strip) in group.places.clone().zip(gate) {
-            // SAFETY: each group and strip is one piece's, and nothing multiplies `hidden` yet.
-            unsafe { hidden.write_part(place, columns.start, &strip.0[..columns.len()]) };
-        }
+        // SAFETY: each group and strip is one piece's, and nothing multiplies `hidden` yet.
+        unsafe { hidden.write_strips(group.places.start, columns, gate) };
     });
     if hidden.needs_finishing() {
         let count = groups.iter().map(|group| group.places.len()).sum();
-        workers.for_rows(count, |mut index| {
-            let group =
-                groups.iter().find(|group| index.checked_sub(group.places.len()).map(|rest| index = rest).is_none());
+        workers.for_rows(count, |index| {
+            let (group, index) =
+                locate(groups.iter().map(|group| group.places.len()), index).expect("a group has the place");
             // SAFETY: each place goes to one thread, and nothing multiplies it yet.
-            group.into_iter().for_each(|group| unsafe { hidden.finish(group.places.start + index) });
+            unsafe { hidden.finish(groups[group].places.start + index) };
         });
     }
 }

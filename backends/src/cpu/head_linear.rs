@@ -34,14 +34,15 @@ pub(super) fn project_heads(
         for piece in 0..sharing.pieces(tensor.rows) {
             let strips = sharing.strips(piece, tensor.rows);
             let parts = strips.clone().zip(&mut scratch.strips);
-            let parts = parts.map(|(outputs, out)| StripOf { weight, outputs, out: &mut out[..rows.len()] });
+            let parts =
+                parts.map(|(outputs, out)| StripOf { weight, outputs, next: None, out: &mut out[..rows.len()] });
             multiply(parts, &input, &counting[..rows.len()], &mut scratch.panel);
             for (columns, products) in strips.zip(&scratch.strips) {
                 let start = head * tensor.rows;
                 for (row, product) in rows.clone().zip(products) {
                     // SAFETY: each head and block of rows is one piece's.
                     let out = unsafe { out.cells(row, start + columns.start..start + columns.end) };
-                    out.iter_mut().zip(&product.0).for_each(|(out, product)| *out = scale * product);
+                    product.store(scale, out);
                 }
             }
         }

@@ -24,6 +24,17 @@ pub(super) struct Target<'a> {
     pub out: Table<'a, f32>,
 }
 
+/// Which of several lists with these `lengths` holds item `index` of them all, and the item's place in it.
+pub(super) fn locate(lengths: impl Iterator<Item = usize>, mut index: usize) -> Option<(usize, usize)> {
+    for (list, length) in lengths.enumerate() {
+        if index < length {
+            return Some((list, index));
+        }
+        index -= length;
+    }
+    None
+}
+
 /// Multiplies the first `rows` of `input` by each target. Returns the bytes of weights read.
 pub(super) fn project<'a>(
     workers: &mut Workers<'_>,
@@ -40,20 +51,24 @@ pub(super) fn project<'a>(
         let pieces: usize = together.iter().flatten().map(pieces_of).sum();
         bytes += together.iter().flatten().map(|target| target.weight.bytes().len() as u64).sum::<u64>();
         workers.team.run(sharing.blocks(rows) * pieces, |piece, scratch| {
-            let (rows, mut piece) = (block(piece / pieces, sharing.block_rows, rows), piece % pieces);
-            let mut candidates = together.iter().flatten();
-            let target =
-                candidates.find(|target| piece.checked_sub(pieces_of(target)).map(|rest| piece = rest).is_none());
-            let &Target { weight, scale, bias, out } = target.expect("a piece belongs to a target");
-            let strips = sharing.strips(piece, weight.rows());
-            let parts = strips.clone().zip(&mut scratch.strips);
-            let parts = parts.map(|(outputs, out)| StripOf { weight, outputs, out: &mut out[..rows.len()] });
+            let rows = block(piece / pieces, sharing.block_rows, rows);
+            let find = |piece: usize| {
+                let (index, piece) = locate(together.iter().flatten().map(pieces_of), piece)?;
+                Some((together[index].as_ref()?, piece))
+            };
+            let (&Target { weight, scale, bias, out }, own_piece) =
+                find(piece % pieces).expect("a target has the piece");
+            let following = find(piece % pieces + 1).map(|(target, piece)| (target.weight, piece));
+            let strips = sharing.strips(own_piece, weight.rows());
+            let parts = strips.clone().zip(sharing.starts(following)).zip(&mut scratch.strips);
+            let parts =
+                parts.map(|((outputs, next), out)| StripOf { weight, outputs, next, out: &mut out[..rows.len()] });
             multiply(parts, input, &counting[rows.clone()], &mut scratch.panel);
             for (columns, products) in strips.zip(&scratch.strips) {
                 for (row, product) in rows.clone().zip(products) {
                     // SAFETY: each block of rows and strip of columns is one piece's.
                     let out = unsafe { out.cells(row, columns.clone()) };
-                    out.iter_mut().zip(&product.0).for_each(|(out, product)| *out = scale * product);
+                    product.store(scale, out);
                     if let Some(bias) = bias {
                         out.iter_mut().zip(&bias[columns.clone()]).for_each(|(out, bias)| *out += bias);
                     }

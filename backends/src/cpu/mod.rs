@@ -25,6 +25,7 @@ mod sharing;
 mod team;
 #[allow(unsafe_code)]
 mod topology;
+mod upcoming;
 #[allow(unsafe_code)]
 mod workers;
 
@@ -33,7 +34,10 @@ use std::{collections::BTreeMap, sync::Arc, time::Duration};
 pub(crate) use disk::read_directly;
 pub use disk::{disk_bytes_per_s, evict_from_page_cache};
 use memmap2::MmapMut;
-use offload_kernels::cpu::{Isa, dequantize};
+use offload_kernels::{
+    Phase,
+    cpu::{Isa, dequantize},
+};
 use offload_placement::{CpuWorkspace, DeviceId, NodeId, Op, Plan, TensorId};
 pub use processor::Processor;
 use rayon::prelude::*;
@@ -115,7 +119,7 @@ impl CpuBackend {
         let gap = if plan.schedule.segments.len() > 2 { Duration::from_micros(250) } else { Duration::ZERO };
         Ok(CpuBackend {
             isa: processor.isa,
-            team: Team::new(pool, gap),
+            team: Team::new(pool, gap, upcoming::first_reads(&plan, device, &files, processor.threads)),
             tensors: Tensors { vectors: unpack_vectors(&plan, device, weights), files },
             disk,
             arenas: arenas.collect::<Result<_, _>>()?,
@@ -171,6 +175,7 @@ impl Backend for CpuBackend {
         let mut stats = SegmentStats::default();
         self.disk.iter_mut().try_for_each(|disk| disk.make_room(plan, batch))?;
         for node in &segment.nodes {
+            run.workers.team.node = (batch.phase == Phase::Decode).then_some(node.0);
             stats.bytes_read += match self.disk.as_mut().zip(plan.disk.block_of.get(node)) {
                 Some((disk, &block)) => disk.run(plan, block, *node, &mut run)?,
                 None => run.run(&graph[*node], self.caches.get_mut(node)),

@@ -4,7 +4,7 @@ use bytemuck::{cast_slice, cast_slice_mut};
 use memmap2::MmapMut;
 use offload_kernels::{
     Attention, Choice, KvFormat,
-    cpu::{KvPages, add_scaled, apply_sigmoid_gates, dequantize, rms_norm, route},
+    cpu::{KvPages, apply_sigmoid_gates, dequantize, rms_norm, route, scaled_sum},
 };
 use offload_placement::{Node, NpuLayout, Op, Pool, RopeId};
 
@@ -59,10 +59,7 @@ impl SegmentRun<'_> {
             }
             &Op::Add { scale } => {
                 let (a, b) = (input(0), input(1));
-                fill_rows(workers, out, rows, |row, out| {
-                    out.copy_from_slice(a.row(row));
-                    add_scaled(isa, out, b.row(row), scale);
-                });
+                fill_rows(workers, out, rows, |row, out| scaled_sum(isa, a.row(row), b.row(row), scale, out));
                 0
             }
             &Op::Split { parts, first } => {

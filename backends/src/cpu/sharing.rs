@@ -4,7 +4,7 @@
 
 use std::ops::Range;
 
-use offload_kernels::cpu::STRIP_ROWS;
+use offload_kernels::{Weight, cpu::STRIP_ROWS};
 
 use super::{memory::block, workers::BLOCK_ROWS};
 
@@ -60,6 +60,17 @@ impl Sharing {
     pub fn strips(self, piece: usize, outputs: usize) -> impl Iterator<Item = Range<usize>> + Clone {
         let strips = (piece..outputs.div_ceil(self.height)).step_by(self.pieces(outputs));
         strips.map(move |strip| block(strip, self.height, outputs))
+    }
+
+    /// Where the strips of a matrix's piece start, for the piece before it to fetch.
+    pub fn starts(self, piece: Option<(Weight<'_>, usize)>) -> [Option<&[u8]>; 2] {
+        let mut starts = [None; 2];
+        if let Some((weight, piece)) = piece {
+            for (start, strip) in starts.iter_mut().zip(self.strips(piece, weight.rows())) {
+                *start = Some(&weight.bytes()[strip.start * weight.row_bytes()..]);
+            }
+        }
+        starts
     }
 }
 

@@ -4,6 +4,7 @@
 //! the rayon pool once and stay. Each thread works through its own run of pieces, which keeps its
 //! reads sequential, and then takes from the others'. An operation ends when its pieces have
 //! ended, so a thread that the system has put aside holds up nobody unless it holds a piece.
+//! A thread that waits fetches the start of its next weights, so that memory is not idle with it.
 
 use std::{
     cell::UnsafeCell,
@@ -18,13 +19,24 @@ use std::{
 
 use bytemuck::Zeroable;
 use crossbeam::utils::CachePadded;
+use offload_kernels::cpu::prefetch;
 use rayon::ThreadPool;
+
+use super::upcoming::FirstReads;
 
 /// How long a waiting thread spins before it sleeps.
 const SPIN: Duration = Duration::from_micros(50);
 
 /// The most pieces that a thread takes in one step.
 const MOST_AT_ONCE: usize = 8;
+
+/// The bytes of each run that a waiting thread fetches before it looks at the others again.
+const FETCH_STEP: usize = 512;
+
+/// The first of `pieces` that is in a thread's own run.
+pub(super) fn first_piece(pieces: usize, thread: usize, threads: usize) -> usize {
+    (pieces * thread).div_ceil(threads)
+}
 
 /// A number that threads wait on.
 #[derive(Default)]
@@ -44,9 +56,16 @@ impl Counter {
         }
     }
 
-    /// Returns the first value seen that is at least `least`.
-    fn wait_for(&self, least: usize, spin: Duration) -> usize {
+    /// Returns the first value seen that is at least `least`, and fetches the `upcoming` runs until then.
+    fn wait_for(&self, least: usize, spin: Duration, mut upcoming: FirstReads) -> usize {
         let reached = || Some(self.value.load(Ordering::SeqCst)).filter(|&value| value >= least);
+        while upcoming.iter().any(|run| !run.is_empty()) && reached().is_none() {
+            for run in &mut upcoming {
+                let count = run.len().min(FETCH_STEP);
+                prefetch(std::ptr::without_provenance(run.start), count);
+                run.start += count;
+            }
+        }
         let mut start = None;
         loop {
             for _ in 0..32 {
@@ -72,6 +91,10 @@ struct Shared<S: 'static> {
     runs: Box<[CachePadded<AtomicU64>]>,
     /// The current operation. Only a thread that holds one of its pieces reads this.
     work: UnsafeCell<&'static Work<'static, S>>,
+    /// For each thread and node, what it reads first after that node.
+    first_reads: Vec<Vec<FirstReads>>,
+    /// The node that the current operation belongs to, or a number past them all.
+    node: AtomicUsize,
     /// Operations so far.
     started: CachePadded<Counter>,
     /// Pieces so far.
@@ -91,6 +114,11 @@ impl<S> Shared<S> {
         let open = |state: u64| Some(state as u32 as usize..(state >> 32) as usize).filter(|left| !left.is_empty());
         let wanted = (open(run.load(Ordering::Relaxed))?.len() / 4).clamp(1, MOST_AT_ONCE);
         open(run.fetch_add(wanted as u64, Ordering::Acquire)).map(|left| left.start..left.end.min(left.start + wanted))
+    }
+
+    fn upcoming(&self, thread: usize) -> FirstReads {
+        let of_thread = self.first_reads.get(thread);
+        of_thread.and_then(|reads| reads.get(self.node.load(Ordering::Relaxed))).cloned().unwrap_or_default()
     }
 
     fn work_as(&self, thread: usize, scratch: &mut S) {
@@ -117,6 +145,8 @@ pub(super) struct Team<S: 'static> {
     shared: Arc<Shared<S>>,
     scratch: Box<S>,
     pieces_so_far: usize,
+    /// The node that operations now belong to, if threads should fetch what follows it.
+    pub node: Option<usize>,
     _pool: ThreadPool,
 }
 
@@ -124,10 +154,12 @@ impl<S: Zeroable> Team<S> {
     /// Takes over `pool`. The caller of [`Team::run`] works in the place of its thread 0, which sleeps.
     ///
     /// Helpers stay awake for `expected_gap` longer than usual between operations.
-    pub fn new(pool: ThreadPool, expected_gap: Duration) -> Self {
+    pub fn new(pool: ThreadPool, expected_gap: Duration, first_reads: Vec<Vec<FirstReads>>) -> Self {
         let shared = Arc::new(Shared {
             runs: (0..pool.current_num_threads()).map(|_| CachePadded::default()).collect(),
             work: UnsafeCell::new(&|_, _| {}),
+            first_reads,
+            node: AtomicUsize::new(usize::MAX),
             started: CachePadded::default(),
             ended: CachePadded::default(),
             panicked: AtomicBool::new(false),
@@ -140,15 +172,15 @@ impl<S: Zeroable> Team<S> {
             // The receiver waits for every thread.
             let _ = ready.send(());
             if context.index() == 0 {
-                team.stopped.wait_for(1, Duration::ZERO);
+                team.stopped.wait_for(1, Duration::ZERO, FirstReads::default());
             }
             while team.stopped.value.load(Ordering::SeqCst) == 0 {
-                seen = team.started.wait_for(seen + 1, team.spin);
+                seen = team.started.wait_for(seen + 1, team.spin, team.upcoming(context.index()));
                 team.work_as(context.index(), &mut *scratch);
             }
         });
         all_ready.iter().take(shared.runs.len()).for_each(drop);
-        Team { shared, scratch: bytemuck::zeroed_box(), pieces_so_far: 0, _pool: pool }
+        Team { shared, scratch: bytemuck::zeroed_box(), pieces_so_far: 0, node: None, _pool: pool }
     }
 
     pub fn threads(&self) -> usize {
@@ -165,13 +197,14 @@ impl<S: Zeroable> Team<S> {
         // function catches their panics and waits for them all.
         unsafe { *shared.work.get() = std::mem::transmute::<&Work<'_, S>, &'static Work<'static, S>>(&work) };
         for (thread, run) in shared.runs.iter().enumerate() {
-            let [first, end] = [thread, thread + 1].map(|share| (pieces * share).div_ceil(threads) as u64);
+            let [first, end] = [thread, thread + 1].map(|share| first_piece(pieces, share, threads) as u64);
             run.store(end << 32 | first, Ordering::Release);
         }
+        shared.node.store(self.node.unwrap_or(usize::MAX), Ordering::Relaxed);
         shared.started.add(1);
         shared.work_as(0, &mut self.scratch);
         self.pieces_so_far += pieces;
-        shared.ended.wait_for(self.pieces_so_far, SPIN);
+        shared.ended.wait_for(self.pieces_so_far, SPIN, shared.upcoming(0));
         assert!(!shared.panicked.load(Ordering::Relaxed), "a piece of a CPU operation panicked");
     }
 }
@@ -188,7 +221,7 @@ mod tests {
     use super::*;
 
     fn team(threads: usize) -> Team<u8> {
-        Team::new(rayon::ThreadPoolBuilder::new().num_threads(threads).build().unwrap(), Duration::ZERO)
+        Team::new(rayon::ThreadPoolBuilder::new().num_threads(threads).build().unwrap(), Duration::ZERO, Vec::new())
     }
 
     #[test]

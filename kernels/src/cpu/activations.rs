@@ -1,14 +1,15 @@
 //! The rows that weights multiply, encoded once for all the matrices that read them.
 
-use std::marker::PhantomData;
+use std::{marker::PhantomData, ops::Range};
 
 use super::{
-    Isa,
-    encoding::{Encoding, GROUP, IntegerSpan, Totals, finish_staged, write_group},
-    isa::{Features, compiled_for, with_simd},
+    Isa, Strip,
+    encoding::{Encoding, GROUP, IntegerSpan, Totals, finish_staged, write_groups},
+    isa::Features,
     nibble_tables::TableSpan,
     simd::Line,
     table::choose,
+    unpack::SPAN,
 };
 use crate::{Format, Phase};
 
@@ -149,45 +150,50 @@ impl<'a> Activations<'a> {
                         self.columns,
                         Some(values),
                     ),
-                    false => self.write_groups(row, encoding, offset, 0, values),
+                    false => self.write_from(row, encoding, offset, 0, values),
                 }
             }
         }
     }
 
-    /// Encodes `values` into `row` from column `first`. They must be whole [`GROUP`]s, or reach the row's end.
+    /// Encodes a strip into each row from `first_row` on, at its `columns`: a whole [`GROUP`], or the row's end.
     ///
     /// # Safety
-    /// Meanwhile no other thread may write these columns of this row, or multiply this row.
-    pub unsafe fn write_part(&self, row: usize, first: usize, values: &[f32]) {
-        let end = first + values.len();
-        assert!(
-            first.is_multiple_of(GROUP) && (end == self.columns || end < self.columns && end.is_multiple_of(GROUP))
-        );
+    /// Meanwhile no other thread may write these columns of these rows, or multiply these rows.
+    pub unsafe fn write_strips(&self, first_row: usize, columns: Range<usize>, strips: &[Strip]) {
+        assert!(columns.start.is_multiple_of(GROUP) && columns.end == self.columns.min(columns.start + GROUP));
+        assert!(!columns.is_empty());
         for (encoding, offset) in self.layout.entries() {
-            // SAFETY: the caller keeps other threads from these columns.
-            unsafe { self.write_groups(row, encoding, offset, first, values) };
+            if columns.end < self.columns || columns.end.is_multiple_of(encoding.padding()) {
+                let place = |row: usize| (self.row_start(first_row + row).wrapping_add(offset), columns.start / GROUP);
+                // SAFETY: the rows have room for the group, and the caller keeps other threads from it.
+                unsafe { write_groups(self.isa, encoding, self.columns, bytemuck::cast_slice(strips), place) };
+                continue;
+            }
+            for (row, strip) in (first_row..).zip(strips) {
+                // SAFETY: the caller keeps other threads from these columns.
+                unsafe { self.write_from(row, encoding, offset, columns.start, &strip.0[..columns.len()]) };
+            }
         }
     }
 
+    /// Encodes a row from column `first` to its end, and pads it with zeros.
+    ///
     /// # Safety
-    /// As for [`Activations::write_part`], and the encoding must lie at `offset`.
-    #[inline(always)]
-    unsafe fn write_groups(&self, row: usize, encoding: Encoding, offset: usize, first: usize, values: &[f32]) {
-        let ((groups, rest), end) = (values.as_chunks::<GROUP>(), first + values.len());
-        let mut last = [0.0; GROUP];
-        if !rest.is_empty() {
-            last[..rest.len()].copy_from_slice(rest);
+    /// The encoding must lie at `offset`, and meanwhile no other thread may use those columns.
+    unsafe fn write_from(&self, row: usize, encoding: Encoding, offset: usize, first: usize, values: &[f32]) {
+        let ((groups, rest), start) = (values.as_chunks::<GROUP>(), self.row_start(row).wrapping_add(offset));
+        let write = |groups: &[[f32; GROUP]], first_group: usize| {
+            // SAFETY: the row has room for its padding, and the caller keeps other threads away.
+            unsafe { write_groups(self.isa, encoding, self.columns, groups, |group| (start, first_group + group)) }
+        };
+        write(groups, first / GROUP);
+        let (whole, padded) = (self.columns / GROUP, self.columns.next_multiple_of(encoding.padding()) / GROUP);
+        if whole < padded {
+            let mut last = [[0.0; GROUP]; SPAN / GROUP];
+            last[0][..rest.len()].copy_from_slice(rest);
+            write(&last[..padded - whole], whole);
         }
-        let start = self.row_start(row).wrapping_add(offset);
-        let padded_end = if end == self.columns { end.next_multiple_of(encoding.padding()) } else { end };
-        with_simd!(floats self.isa, s => compiled_for!(s, {
-            for index in 0..(padded_end - first) / GROUP {
-                let group = groups.get(index).unwrap_or(if index == groups.len() { &last } else { &[0.0; GROUP] });
-                // SAFETY: the row has room for the group, and the caller keeps other threads from it.
-                unsafe { write_group(s, encoding, start, [first / GROUP + index, self.columns], group) }
-            }
-        }));
     }
 
     /// # Safety

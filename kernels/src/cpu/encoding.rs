@@ -4,7 +4,7 @@ use bytemuck::{Pod, Zeroable, cast, cast_slice_mut};
 
 use super::{
     Isa,
-    isa::{compiled_for, with_simd},
+    isa::{compiled_for, with_permutes, with_simd},
     nibble_tables::{TableSpan, tabulate},
     simd::{LANES, Line, Simd},
     unpack::{SPAN, quarter_of},
@@ -189,10 +189,35 @@ impl Encoding {
     }
 }
 
+/// Encodes `groups`. `place` gives each one's row, and its index there.
+///
+/// # Safety
+/// Those must be rows of `columns` in `encoding`, whose groups there are this thread's alone.
+pub(crate) unsafe fn write_groups(
+    isa: Isa,
+    encoding: Encoding,
+    columns: usize,
+    groups: &[[f32; GROUP]],
+    place: impl Fn(usize) -> (*mut u8, usize),
+) {
+    if let Encoding::Records(record) | Encoding::RecordsInLanes(record) = encoding {
+        let in_lanes = matches!(encoding, Encoding::RecordsInLanes(_));
+        // SAFETY: the caller vouches for the places.
+        return with_permutes!(isa, s => compiled_for!(s, unsafe { record.write(s, groups, place, in_lanes, columns) }));
+    }
+    with_simd!(floats isa, s => compiled_for!(s, {
+        for (group, values) in groups.iter().enumerate() {
+            let (row, index) = place(group);
+            // SAFETY: the caller vouches for the place.
+            unsafe { write_group(s, encoding, row, [index, columns], values) }
+        }
+    }))
+}
+
 /// # Safety
 /// `row` must be a row in `encoding` whose group `index` is this thread's alone.
 #[inline(always)]
-pub(crate) unsafe fn write_group<S: Simd>(
+unsafe fn write_group<S: Simd>(
     s: S,
     encoding: Encoding,
     row: *mut u8,
@@ -213,8 +238,7 @@ pub(crate) unsafe fn write_group<S: Simd>(
             }
             Encoding::Groups => row.cast::<IntegerGroup>().add(index).write(IntegerGroup::new(s, values)),
             Encoding::Words => row.cast::<WordGroup>().add(index).write(WordGroup::new(s, values)),
-            Encoding::Records(record) => record.write(s, row.cast(), index, values),
-            Encoding::RecordsInLanes(record) => record.write_in_lane(s, row.cast(), [index, columns], values),
+            Encoding::Records(_) | Encoding::RecordsInLanes(_) => unreachable!("records are written in batches"),
             Encoding::Spans => {
                 let IntegerGroup { quads, scale, sums } = IntegerGroup::new(s, values);
                 let codes: [[i8; LANES]; 2] = bytemuck::cast(quads);
@@ -232,21 +256,21 @@ pub(crate) unsafe fn write_group<S: Simd>(
     }
 }
 
-/// The largest magnitude. NaN counts as infinite, so that it shows in the products instead of being rounded away.
+/// The largest magnitude in each lane. NaN counts as infinite, so that it shows in the products instead of being rounded away.
 #[inline(always)]
-pub(crate) fn largest_magnitude<S: Simd>(s: S, values: &[[f32; LANES]]) -> f32 {
+pub(crate) fn magnitudes<S: Simd>(s: S, values: &[[f32; LANES]]) -> S::Floats {
     let (mut largest, sign) = (s.zeros(), s.splat_quad(1 << 31));
     for &values in values {
         let negative = s.as_floats(s.or(s.as_bytes(s.floats(values)), sign));
         largest = s.max(largest, s.abs(s.max(negative, s.splat(f32::NEG_INFINITY))));
     }
-    s.largest(largest)
+    largest
 }
 
 /// The scale that takes the largest magnitude to 127, and its inverse.
 #[inline(always)]
-pub(crate) fn scale_of<S: Simd>(s: S, values: &[[f32; LANES]]) -> (f32, S::Floats) {
-    let scale = largest_magnitude(s, values) / 127.0;
+fn scale_of<S: Simd>(s: S, values: &[[f32; LANES]]) -> (f32, S::Floats) {
+    let scale = s.largest(magnitudes(s, values)) / 127.0;
     (scale, s.splat(if scale >= f32::MIN_POSITIVE { 1.0 / scale } else { 0.0 }))
 }
 

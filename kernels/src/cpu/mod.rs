@@ -28,6 +28,8 @@ pub mod limits;
 mod multiply;
 #[allow(unsafe_code)]
 mod nibble_tables;
+#[allow(unsafe_code)]
+mod prefetch;
 mod routing;
 #[allow(unsafe_code)]
 mod row_scaled;
@@ -50,7 +52,8 @@ pub use encoding::{GROUP, quantize_row};
 pub use isa::{Isa, IsaLevel};
 pub use kv_pages::KvPages;
 pub use multiply::{Panel, STRIP_ROWS, Strip, StripOf, multiply};
+pub use prefetch::prefetch;
 pub use routing::route;
-pub use rowwise::{add_scaled, apply_gate, apply_sigmoid_gates, mix, rms_norm, rotate};
+pub use rowwise::{add_scaled, apply_gate, apply_sigmoid_gates, mix, rms_norm, rotate, scaled_sum};
 pub use self_check::agrees_with_plain;
 pub use table::Kernel;

@@ -18,6 +18,16 @@ pub const STRIP_ROWS: usize = GROUP;
 pub struct Strip(pub [f32; STRIP_ROWS]);
 
 impl Strip {
+    /// Writes its first values, times `scale`.
+    #[inline]
+    pub fn store(&self, scale: f32, out: &mut [f32]) {
+        match out.as_mut_array::<STRIP_ROWS>() {
+            // A fixed length needs no loop.
+            Some(out) => *out = self.0.map(|value| scale * value),
+            None => out.iter_mut().zip(self.0).for_each(|(out, value)| *out = scale * value),
+        }
+    }
+
     #[inline(always)]
     pub(crate) fn vectors(&mut self) -> &mut [[f32; LANES]] {
         self.0.as_chunks_mut().0
@@ -36,6 +46,8 @@ pub(crate) struct Product<'a> {
     /// The strip's first row of `weight`.
     pub first: usize,
     height: usize,
+    /// Where the strip that is multiplied in this one's place next starts.
+    next: *const u8,
     pub input: &'a Activations<'a>,
     pub rows: &'a [u32],
 }
@@ -45,13 +57,24 @@ impl<'a> Product<'a> {
     fn new(
         weight: &'a Weight<'a>,
         outputs: Range<usize>,
+        next: Option<&[u8]>,
         input: &'a Activations<'a>,
         rows: &'a [u32],
-        out: &[Strip],
     ) -> Self {
-        assert!(weight.columns() == input.columns && rows.len() == out.len());
+        assert!(weight.columns() == input.columns);
         assert!(outputs.end <= weight.rows() && (1..=STRIP_ROWS).contains(&outputs.len()));
-        Product { weight, first: outputs.start, height: outputs.len(), input, rows }
+        let next = next.unwrap_or(&weight.bytes()[outputs.end * weight.row_bytes()..]).as_ptr();
+        Product { weight, first: outputs.start, height: outputs.len(), next, input, rows }
+    }
+
+    /// The address of the byte that is `offset` after the start of one of the strip's rows, in the order of reading.
+    #[inline(always)]
+    pub fn address_to_fetch(&self, row: usize, offset: usize) -> *const u8 {
+        let row_bytes = self.weight.row_bytes();
+        match (row * row_bytes + offset).checked_sub(self.height * row_bytes) {
+            Some(beyond) => self.next.wrapping_add(beyond),
+            None => self.weight.bytes().as_ptr().wrapping_add((self.first + row) * row_bytes + offset),
+        }
     }
 
     #[inline(always)]
@@ -99,6 +122,8 @@ pub struct StripOf<'a> {
     pub weight: Weight<'a>,
     /// Its rows in the strip: [`STRIP_ROWS`] at most.
     pub outputs: Range<usize>,
+    /// The weights that the next call will have in this strip's place, unless they follow it. They are fetched meanwhile.
+    pub next: Option<&'a [u8]>,
     /// One for each row of activations. Values past the strip's height mean nothing.
     pub out: &'a mut [Strip],
 }
@@ -118,13 +143,13 @@ pub fn multiply<'a>(
 ) {
     let mut strips = strips.into_iter();
     while !rows.is_empty()
-        && let Some(StripOf { ref weight, outputs, out }) = strips.next()
+        && let Some(StripOf { ref weight, outputs, next, out }) = strips.next()
     {
-        let product = Product::new(weight, outputs, input, rows, out);
-        let Some(StripOf { ref weight, outputs, out: other_out }) = strips.next() else {
+        let product = Product::new(weight, outputs, next, input, rows);
+        let Some(StripOf { ref weight, outputs, next, out: other_out }) = strips.next() else {
             return multiply_alike(&[product], &mut [out], panel);
         };
-        let other = Product::new(weight, outputs, input, rows, other_out);
+        let other = Product::new(weight, outputs, next, input, rows);
         let kind = |product: &Product<'_>| (product.weight.format(), product.height(), product.weight.scale_tile());
         if kind(&product) == kind(&other) {
             multiply_alike(&[product, other], &mut [out, other_out], panel);
@@ -138,6 +163,7 @@ pub fn multiply<'a>(
 /// Multiplies one strip, or two of one format and height.
 fn multiply_alike(products: &[Product<'_>], out: &mut [&mut [Strip]], panel: &mut Panel) {
     let (input, format) = (products[0].input, products[0].weight.format());
+    assert!(out.iter().all(|strips| strips.len() == products[0].rows.len()));
     (Kernel::of(input.isa, format, input.phase).multiply)(products, out, panel);
     products.iter().zip(out).for_each(|(product, out)| product.scale_rows(out));
 }

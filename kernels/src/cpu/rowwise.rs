@@ -80,6 +80,15 @@ pub fn add_scaled(isa: Isa, sum: &mut [f32], x: &[f32], scale: f32) {
     }))
 }
 
+/// `out = a + scale * b`.
+pub fn scaled_sum(isa: Isa, a: &[f32], b: &[f32], scale: f32, out: &mut [f32]) {
+    with_simd!(floats isa, s => compiled_for!(s, {
+        for ((out, a), b) in out.iter_mut().zip(a).zip(b) {
+            *out = a + scale * b;
+        }
+    }))
+}
+
 /// The sum of some strips, each times its weight, in their order.
 pub fn mix<'a>(isa: Isa, parts: impl Iterator<Item = (f32, &'a Strip)>) -> Strip {
     with_simd!(floats isa, s => compiled_for!(s, {

@@ -29,6 +29,6 @@ fn product(isa: Isa, phase: Phase, weight: Weight<'_>, panel: &mut Panel) -> Str
     // SAFETY: no other thread has the activations.
     unsafe { input.write(0, &x) };
     let mut out = [Strip::zeroed()];
-    multiply([StripOf { weight, outputs: 0..STRIP_ROWS, out: &mut out }], &input, &[0], panel);
+    multiply([StripOf { weight, outputs: 0..STRIP_ROWS, next: None, out: &mut out }], &input, &[0], panel);
     out[0]
 }

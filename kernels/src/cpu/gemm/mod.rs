@@ -82,7 +82,7 @@ impl Lookahead {
         let (per_step, packs) = (bytes.div_ceil(steps), rows.len() / LANES);
         let catch_up = per_step.saturating_sub(tiles * size_of::<Line>()).div_ceil(packs * size_of::<Line>());
         let trickle = per_step.saturating_sub(catch_up * packs * size_of::<Line>()).div_ceil(tiles);
-        Lookahead { next: product.bytes_from(rows.start).as_ptr().wrapping_add(bytes), trickle, catch_up }
+        Lookahead { next: product.address_to_fetch(rows.end.min(product.height()), 0), trickle, catch_up }
     }
 
     #[inline(always)]

@@ -39,8 +39,8 @@ impl<const EXTENSION: u8> Simd for Avx512<EXTENSION> {
 
     const MANY_REGISTERS: bool = true;
     const SIGNED_BIAS: f32 = 128.0;
-    // Measured on Zen 5, where half of this distance reads a tenth slower than no prefetch at all.
-    const PREFETCH_BYTES: usize = 4096;
+    // Measured on Zen 5, where Zen 3's distance reads a tenth slower.
+    const PREFETCH_BYTES: usize = 6144;
 
     #[inline(always)]
     fn enter<E: Entries, R>(self, kernel: impl FnOnce() -> R) -> R {
@@ -167,6 +167,14 @@ impl<const EXTENSION: u8> Simd for Avx512<EXTENSION> {
     }
 }
 
+#[inline]
+#[target_feature(enable = "avx512f")]
+fn pinned(mut x: __m512) -> __m512 {
+    // SAFETY: the template is only a comment.
+    unsafe { std::arch::asm!("/* {} */", inout(zmm_reg) x, options(nostack, preserves_flags)) };
+    x
+}
+
 impl Permutes for Avx512<VBMI> {
     #[inline(always)]
     fn load_start(self, bytes: &[u8]) -> __m512i {
@@ -176,6 +184,7 @@ impl Permutes for Avx512<VBMI> {
     }
 
     primitives! {
+        fn pinned(x: __m512) -> __m512 { pinned(x) }
         fn permute(table: __m512i, indices: __m512i) -> __m512i { _mm512_permutexvar_epi8(indices, table) }
         fn permute_two(tables: [__m512i; 2], indices: __m512i) -> __m512i {
             _mm512_permutex2var_epi8(tables[0], indices, tables[1])

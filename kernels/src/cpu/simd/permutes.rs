@@ -11,6 +11,8 @@ pub(crate) trait Permutes: Simd {
     /// Whether it only stands in for such an instruction set, in tests.
     const IS_TWIN: bool = false;
 
+    /// The same value, which the optimiser must have computed by now.
+    fn pinned(self, x: Self::Floats) -> Self::Floats;
     /// The first 64 of `bytes`, or all of them and then zeros.
     fn load_start(self, bytes: &[u8]) -> Self::Bytes;
     /// Looks up the lowest six bits of each index.
@@ -38,6 +40,10 @@ fn zip_lanes(x: Bytes, counts: Bytes, combine: fn(u32, u32) -> u32) -> Bytes {
 
 impl Permutes for Plain {
     const IS_TWIN: bool = true;
+
+    fn pinned(self, x: [f32; LANES]) -> [f32; LANES] {
+        x
+    }
 
     fn load_start(self, bytes: &[u8]) -> Bytes {
         from_fn(|index| bytes.get(index).copied().unwrap_or(0))

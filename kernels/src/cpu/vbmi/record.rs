@@ -1,13 +1,13 @@
 //! A group of activations, as the kernels for VBMI read it.
 
-use bytemuck::cast;
+use bytemuck::{Zeroable, cast};
 
-use super::fields::lane_of;
+use super::{array, fields::lane_of};
 use crate::cpu::{
     GROUP,
-    encoding::{largest_magnitude, scale_of},
+    encoding::magnitudes,
     gemm::groups::{QUADS, SPAN_GROUPS},
-    simd::{LANES, Simd},
+    simd::{LANES, Line, Simd},
     unpack::SPAN,
 };
 
@@ -64,97 +64,162 @@ impl Record {
         Record::TERMS + self.parts
     }
 
-    /// The words of the record for these `values`. The last is unused where there is one part.
+    /// Encodes `groups`. `place` gives each one's row, and its index there. A row has one record after another, or if
+    /// `in_lanes`, sixteen side by side with a line for each of their words.
+    ///
+    /// # Safety
+    /// The rows must have those records, and no other thread may use them.
     #[inline(always)]
-    fn encode<S: Simd>(self, s: S, values: &[f32; GROUP]) -> [u32; Record::TERMS + 2] {
-        let halves: [[f32; LANES]; 2] = cast(*values);
-        let (scale, inverse) = match self.scale {
-            Scale::Exact => scale_of(s, &halves),
-            Scale::PowerOfTwo => power_of_two_scale(s, &halves),
-        };
-        let rounded = [s.rounded(s.mul(s.floats(halves[0]), inverse)), s.rounded(s.mul(s.floats(halves[1]), inverse))];
-        let mut codes = [s.narrow_i8(rounded[0]), s.narrow_i8(rounded[1])];
-        if self.order == Order::Strided {
-            for half in &mut codes {
-                let natural = *half;
-                for index in 0..LANES {
-                    half[index] = natural[index % 4 * 4 + index / 4];
+    pub unsafe fn write<S: Simd>(
+        self,
+        s: S,
+        groups: &[[f32; GROUP]],
+        place: impl Fn(usize) -> (*mut u8, usize),
+        in_lanes: bool,
+        columns: usize,
+    ) {
+        let mut batch = Batch::zeroed();
+        for (turn, groups) in groups.chunks(LANES).enumerate() {
+            self.encode(s, groups, &mut batch);
+            for group in 0..groups.len() {
+                let (row, index) = place(turn * LANES + group);
+                let row = row.cast::<u32>();
+                // SAFETY: the caller vouches for the record.
+                unsafe {
+                    match in_lanes {
+                        true => self.write_in_lane(&batch, group, row, [index, columns]),
+                        false => self.write_in_order(s, &batch, group, row.add(index * self.words())),
+                    }
                 }
             }
         }
-        let sums = match self.parts {
-            1 => [s.sum(s.add(rounded[0], rounded[1])), 0.0],
-            _ => [s.sum(rounded[0]), s.sum(rounded[1])],
-        };
-        let (factor, start) = match self.scale {
-            Scale::Exact => (scale, 0),
-            Scale::PowerOfTwo => (scale * ROUNDER, (scale * ROUNDER).to_bits()),
-        };
-        let mut words = [0; Record::TERMS + 2];
-        words[..QUADS].copy_from_slice(&cast::<_, [u32; QUADS]>(codes));
-        words[Record::FACTOR] = factor.to_bits();
-        for part in 0..2 {
-            words[Record::TERMS + part] = match self.zero {
-                Zero::Bias(bias) => start.wrapping_sub((sums[part] as i32).wrapping_mul(bias.into()) as u32),
-                Zero::Minimum => (-scale * sums[part]).to_bits(),
-            };
-        }
-        words
     }
 
-    /// Writes group `index` of a row in which one record follows another.
-    ///
-    /// # Safety
-    /// The row must have that record, and no other thread may use it.
+    /// Encodes up to sixteen groups. Their scales and sums are found together, since each alone is a long chain of steps.
     #[inline(always)]
-    pub unsafe fn write<S: Simd>(self, s: S, row: *mut u32, index: usize, values: &[f32; GROUP]) {
-        let words = self.encode(s, values);
+    fn encode<S: Simd>(self, s: S, groups: &[[f32; GROUP]], batch: &mut Batch) {
+        for (line, values) in batch.lines[0].iter_mut().zip(groups) {
+            line.0 = s.to_array(magnitudes(s, values.as_chunks().0));
+        }
+        let scales = self.scale.for_magnitudes(s, largest_each(s, &batch.lines[0], groups.len()));
+        let inverses = s.to_array(s.div(s.splat(1.0), scales));
+        for (group, values) in groups.iter().enumerate() {
+            let (halves, inverse): ([[f32; LANES]; 2], _) = (cast(*values), s.splat(inverses[group]));
+            let rounded = array!(half in 0..2 => s.rounded(s.mul(s.floats(halves[half]), inverse)));
+            batch.quads[group] = cast(array!(half in 0..2 => self.order.arrange(s.narrow_i8(rounded[half]))));
+            batch.lines[0][group].0 =
+                s.to_array(if self.parts == 1 { s.add(rounded[0], rounded[1]) } else { rounded[0] });
+            batch.lines[1][group].0 = s.to_array(rounded[1]);
+        }
+        let (factors, starts) = match self.scale {
+            Scale::Exact => (scales, s.zeros()),
+            Scale::PowerOfTwo => (s.mul(scales, s.splat(ROUNDER)), s.mul(scales, s.splat(ROUNDER))),
+        };
+        batch.headers[0] = cast(s.to_array(factors));
+        for part in 0..self.parts {
+            let sums = s.sum_each(&batch.lines[part]);
+            let terms = match self.zero {
+                Zero::Bias(bias) => {
+                    let raised = s.as_bytes(s.mul_add(sums, s.splat(-f32::from(bias)), s.splat(ROUNDER)));
+                    let excess = s.add_integers(raised, s.splat_quad(ROUNDER.to_bits().wrapping_neg()));
+                    s.as_floats(s.add_integers(s.as_bytes(starts), excess))
+                }
+                Zero::Minimum => s.mul(s.sub(s.zeros(), scales), sums),
+            };
+            batch.headers[1 + part] = cast(s.to_array(terms));
+        }
+    }
+
+    /// # Safety
+    /// `record` must have room for one, which no other thread uses.
+    #[inline(always)]
+    unsafe fn write_in_order<S: Simd>(self, s: S, batch: &Batch, group: usize, record: *mut u32) {
+        // The row's next group is soon written too.
+        s.prefetch(record.wrapping_add(self.words() + LANES).cast());
         // SAFETY: the caller vouches for the record.
         unsafe {
-            let record = row.add(index * self.words());
-            record.copy_from_nonoverlapping(words.as_ptr(), Record::TERMS + 1);
+            record.cast::<[u32; QUADS]>().write(batch.quads[group]);
+            record.add(Record::FACTOR).write(batch.headers[0][group]);
+            record.add(Record::TERMS).write(batch.headers[1][group]);
             if self.parts == 2 {
-                record.add(Record::TERMS + 1).write(words[Record::TERMS + 1]);
+                record.add(Record::TERMS + 1).write(batch.headers[2][group]);
             }
         }
     }
 
-    /// Writes group `index` of a row in which sixteen records lie side by side, with a line for each of their words.
     /// A last span without a partner fills the lanes of both.
     ///
     /// # Safety
-    /// The row must have that record, and no other thread may use it.
+    /// `row` must have the record at `index`, which no other thread uses.
     #[inline(always)]
-    pub unsafe fn write_in_lane<S: Simd>(
-        self,
-        s: S,
-        row: *mut u32,
-        [index, columns]: [usize; 2],
-        values: &[f32; GROUP],
-    ) {
-        let words = self.encode(s, values);
-        let paired_groups = columns.div_ceil(SPAN) / 2 * LANES;
-        let partner = if index < paired_groups { 0 } else { lane_of(1, 0) };
+    unsafe fn write_in_lane(self, batch: &Batch, group: usize, row: *mut u32, [index, columns]: [usize; 2]) {
         let first = index / LANES * self.words() * LANES + lane_of(index / SPAN_GROUPS % 2, index % SPAN_GROUPS);
-        for word in 0..words.len() {
-            if word < Record::TERMS + 1 || self.parts == 2 {
-                // SAFETY: the caller vouches for the record, and no group owns a partner's lane.
-                unsafe {
-                    row.add(first + word * LANES).write(words[word]);
-                    row.add(first + word * LANES + partner).write(words[word]);
-                }
+        let is_paired = index < columns.div_ceil(SPAN) / 2 * LANES;
+        for span in 0..if is_paired { 1 } else { 2 } {
+            // SAFETY: the caller vouches for the record, and no group owns a missing partner's lane.
+            let put =
+                |word: usize, value: u32| unsafe { row.add(first + lane_of(span, 0) + word * LANES).write(value) };
+            for quad in 0..QUADS {
+                put(quad, batch.quads[group][quad]);
+            }
+            put(Record::FACTOR, batch.headers[0][group]);
+            put(Record::TERMS, batch.headers[1][group]);
+            if self.parts == 2 {
+                put(Record::TERMS + 1, batch.headers[2][group]);
             }
         }
     }
 }
 
-/// The least power of two that brings the values within 127, and its inverse. It is infinite if one of them is not finite.
+/// Sixteen records on their way to their rows.
+#[derive(Zeroable)]
+struct Batch {
+    quads: [[u32; QUADS]; LANES],
+    /// The factors, and each part's terms.
+    headers: [[u32; LANES]; 3],
+    /// For each part and group, values whose lanes are yet to be combined.
+    lines: [[Line; LANES]; 2],
+}
+
+impl Order {
+    #[inline(always)]
+    fn arrange(self, half: [i8; LANES]) -> [i8; LANES] {
+        let mut strided = half;
+        for index in 0..LANES {
+            strided[index] = half[index % 4 * 4 + index / 4];
+        }
+        if self == Order::Strided { strided } else { half }
+    }
+}
+
+impl Scale {
+    /// The scales that bring these largest magnitudes within 127. An infinite one stays so.
+    #[inline(always)]
+    fn for_magnitudes<S: Simd>(self, s: S, largest: S::Floats) -> S::Floats {
+        const MANTISSA: u32 = (1 << 23) - 1;
+        // The floor gives zeros an inverse, and keeps products from being subnormal.
+        let largest = s.max(largest, s.splat(1e-28));
+        match self {
+            Scale::Exact => s.div(largest, s.splat(127.0)),
+            Scale::PowerOfTwo => {
+                // Anything below 127.5 rounds to a code that fits.
+                let least = s.as_bytes(s.mul(largest, s.splat(1.0 / 127.49)));
+                s.as_floats(s.and(s.add_integers(least, s.splat_quad(MANTISSA)), s.splat_quad(!MANTISSA)))
+            }
+        }
+    }
+}
+
+/// The largest of each of the first `count` lines.
 #[inline(always)]
-fn power_of_two_scale<S: Simd>(s: S, values: &[[f32; LANES]]) -> (f32, S::Floats) {
-    const MANTISSA: u32 = (1 << 23) - 1;
-    // Anything below 127.5 rounds to a code that fits. The floor keeps products of zeros from being subnormal.
-    let least = (largest_magnitude(s, values) * (1.0 / 127.49)).max(1e-30);
-    let bits = (least.to_bits() + MANTISSA) & !MANTISSA;
-    let inverse = f32::from_bits((2 * 1f32.to_bits()).saturating_sub(bits));
-    (f32::from_bits(bits), s.splat(inverse))
+fn largest_each<S: Simd>(s: S, lines: &[Line; LANES], count: usize) -> S::Floats {
+    if count == 1 {
+        return s.splat(s.largest(s.floats(lines[0].0)));
+    }
+    let (mut columns, mut largest) = ([Line::zeroed(); LANES], s.zeros());
+    s.transpose(lines, 1, &mut columns, std::array::from_fn(|lane| lane));
+    for column in columns {
+        largest = s.max(largest, s.floats(column.0));
+    }
+    largest
 }

@@ -1,6 +1,8 @@
 //! Generated rows: two runs of weights stream from memory, and are unpacked once for up to sixteen rows.
 
-use bytemuck::{cast, cast_slice_mut};
+use std::ops::Range;
+
+use bytemuck::{Pod, Zeroable, cast, cast_slice_mut};
 
 use super::{
     array,
@@ -13,7 +15,6 @@ use crate::{
     cpu::{
         Kernel, Panel, Strip,
         encoding::Encoding,
-        gemv::prefetch_after,
         isa::{Features, compiled_for, with_permutes},
         multiply::Product,
         simd::{LANES, Line, Permutes},
@@ -35,99 +36,187 @@ pub(crate) static KERNEL: Kernel = Kernel {
 
 /// Rows of activations that meet one unpacking.
 const MOST_ROWS: usize = 16;
-/// Rows of each run whose lanes are summed together. Summing one at a time would stall each row's end.
+/// Rows of each run that meet a chunk of the activations while it is in the first-level cache, and whose lanes are then
+/// summed together.
 const BLOCK: usize = LANES / 2;
+/// The most bytes of activations that stay in that cache beside the weights that are on their way.
+const CACHED_BYTES: usize = 28 << 10;
+/// More than that are cut into chunks of this size.
+const CHUNK_BYTES: usize = 14 << 10;
 
-/// The sums for one row of activations.
-#[derive(Clone, Copy, bytemuck::Pod, bytemuck::Zeroable)]
+/// The sums of a block.
+#[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 struct Sums {
-    /// For the row in hand of each run.
-    open: [Line; 2],
-    /// For each row of the block: the lanes of [`TwoSpans`], with one run's in each span's place.
-    folded: [Line; BLOCK],
+    /// For each row that is under way, each input and each run.
+    open: [[Line; 2]; BLOCK * MOST_ROWS],
+    /// For each input and each row: the lanes of [`TwoSpans`], with one run's in each span's place.
+    folded: [[Line; BLOCK]; MOST_ROWS],
+}
+
+/// Some rows of a strip, which are read in order.
+#[derive(Clone, Copy)]
+struct Run<'a> {
+    product: &'a Product<'a>,
+    /// Which of the outputs is its.
+    out: usize,
+    first: usize,
 }
 
 /// Multiplies by two equally shaped strips, or by the two halves of one.
 fn multiply<S: Permutes, F: GroupFormat>(s: S, products: &[Product<'_>], out: &mut [&mut [Strip]], panel: &mut Panel) {
     let product = &products[0];
-    // The second run's strip and its first row there, and the rows in a run.
-    let (other, other_first, length) = match products.len() {
-        1 => (0, product.height().div_ceil(2 * BLOCK) * BLOCK, product.height().div_ceil(2 * BLOCK) * BLOCK),
-        _ => (1, 0, product.height()),
+    let (first, half) = (Run { product, out: 0, first: 0 }, product.height().div_ceil(LANES) * BLOCK);
+    let (runs, length) = match products.get(1) {
+        Some(product) => ([first, Run { product, out: 1, first: 0 }], product.height()),
+        None => ([first, Run { first: half, ..first }], half),
     };
     let lines_of = product.input.viewer(Encoding::RecordsInLanes(F::RECORD));
-    let sums: &mut [Sums] = cast_slice_mut(&mut panel.0[..MOST_ROWS * size_of::<Sums>() / size_of::<Line>()]);
-    compiled_for!(s, {
-        let mut padding = [[Padding::new(), Padding::new()], [Padding::new(), Padding::new()]];
-        for (chunk, rows) in product.rows.chunks(MOST_ROWS).enumerate() {
-            let mut inputs = [&[][..]; MOST_ROWS];
-            for (input, &row) in inputs.iter_mut().zip(rows) {
-                *input = lines_of(row);
-            }
-            let (inputs, sums) = (&inputs[..rows.len()], &mut sums[..rows.len()]);
-            for first in (0..length).step_by(BLOCK) {
-                for row in first..length.min(first + BLOCK) {
-                    let runs = [product.bytes_from(row), products[other].bytes_from(other_first + row)];
-                    multiply_row::<S, F>(s, runs, product.weight.columns(), inputs, sums, row % BLOCK, &mut padding);
-                }
-                for (index, sums) in sums.iter().enumerate() {
-                    let totals: [[f32; BLOCK]; 2] = cast(s.to_array(sum_spans(s, &sums.folded)));
-                    let row = chunk * MOST_ROWS + index;
-                    out[0][row].0[first..][..BLOCK].copy_from_slice(&totals[0]);
-                    out[other][row].0[other_first + first..][..BLOCK].copy_from_slice(&totals[1]);
-                }
-            }
+    let sums: &mut Sums = &mut cast_slice_mut(&mut panel.0[..size_of::<Sums>() / size_of::<Line>()])[0];
+    for (turn, rows) in product.rows.chunks(MOST_ROWS).enumerate() {
+        let mut inputs = [&[][..]; MOST_ROWS];
+        for (input, &row) in inputs.iter_mut().zip(rows) {
+            *input = lines_of(row);
         }
-    });
+        compiled_for!(s, {
+            let (inputs, mut padding) =
+                (&inputs[..rows.len()], [[Padding::new(), Padding::new()], [Padding::new(), Padding::new()]]);
+            let walk = Walk::new::<S, F>(product, inputs.len());
+            for first in (0..length).step_by(BLOCK) {
+                multiply_block::<S, F>(s, runs, first..length.min(first + BLOCK), inputs, &walk, sums, &mut padding);
+                for (input, folded) in sums.folded[..rows.len()].iter().enumerate() {
+                    let totals: [[f32; BLOCK]; 2] = cast(s.to_array(sum_spans(s, folded)));
+                    for (run, totals) in runs.iter().zip(totals) {
+                        out[run.out][turn * MOST_ROWS + input].0[run.first + first..][..BLOCK].copy_from_slice(&totals);
+                    }
+                }
+            }
+        });
+    }
 }
 
-/// Multiplies the first row of each run by the `inputs`, into their folded sums at `place`.
+/// Fills the folded sums.
 #[inline(always)]
-fn multiply_row<S: Permutes, F: GroupFormat>(
+fn multiply_block<S: Permutes, F: GroupFormat>(
     s: S,
-    runs: [&[u8]; 2],
-    columns: usize,
+    runs: [Run<'_>; 2],
+    block: Range<usize>,
     inputs: &[&[Line]],
-    sums: &mut [Sums],
-    place: usize,
+    walk: &Walk,
+    sums: &mut Sums,
     padding: &mut [[Padding; 2]; 2],
 ) {
-    let (spans, words) = (columns.div_ceil(SPAN), F::RECORD.words());
-    for pair in 0..spans / 2 {
-        let weights = array!(run in 0..2 => {
-            let [first, second] = &mut padding[run];
-            let spans = [span::<F>(runs[run], 2 * pair, first), span::<F>(runs[run], 2 * pair + 1, second)];
-            prefetch_after(s, spans[0].as_ptr(), 2 * F::SPAN_BYTES);
-            F::unpack(s, TwoSpans::new(spans))
-        });
-        for (input, sums) in inputs.iter().zip(&mut *sums) {
-            let mut totals = [s.floats(sums.open[0].0), s.floats(sums.open[1].0)];
-            if pair == 0 {
-                totals = [s.zeros(); 2];
+    let (spans, words) = (runs[0].product.weight.columns().div_ceil(SPAN), F::RECORD.words());
+    assert!(inputs.iter().all(|input| input.len() == spans.div_ceil(2) * words));
+    for chunk in 0..walk.chunks {
+        let (pairs, is_last) = (walk.pairs(chunk), chunk + 1 == walk.chunks);
+        for row in block.clone() {
+            let first_open = if walk.chunks == 1 { 0 } else { row % BLOCK * inputs.len() };
+            let open = &mut sums.open[first_open..][..inputs.len()];
+            let rows = array!(run in 0..2 => runs[run].product.bytes_from(runs[run].first + row));
+            let (offset, extra) = walk.ahead(&block, row, chunk);
+            let mut ahead = array!(run in 0..2 => runs[run].product.address_to_fetch(runs[run].first, offset));
+            if chunk == 0 {
+                open.fill(Zeroable::zeroed());
             }
-            let totals = add::<S, F, 2>(s, &weights, &input[pair * words..][..words], totals);
-            sums.open = [Line(s.to_array(totals[0])), Line(s.to_array(totals[1]))];
+            for pair in pairs.clone() {
+                let weights = array!(run in 0..2 => {
+                    fetch(s, &mut ahead[run], 2 * F::SPAN_BYTES);
+                    let [first, second] = &mut padding[run];
+                    F::unpack(s, TwoSpans::new([span::<F>(rows[run], 2 * pair, first), span::<F>(rows[run], 2 * pair + 1, second)]))
+                });
+                for (input, open) in inputs.iter().zip(&mut *open) {
+                    // SAFETY: every input has records for each pair, as checked above.
+                    add::<S, F, 2>(s, &weights, unsafe { input.get_unchecked(pair * words..(pair + 1) * words) }, open);
+                }
+            }
+            if is_last {
+                for (open, folded) in open.iter().zip(&mut sums.folded) {
+                    let both = array!(run in 0..2 => s.as_bytes(s.floats(open[run].0)));
+                    folded[row % BLOCK].0 = s.to_array(s.as_floats(add_interleaved(s, 8, both[0], both[1])));
+                }
+            }
+            if is_last && spans % 2 == 1 {
+                // The last spans of the two runs share a vector, as their sums now do.
+                let [first, second] = &mut padding[0];
+                let last = [span::<F>(rows[0], spans - 1, first), span::<F>(rows[1], spans - 1, second)];
+                fetch(s, &mut ahead[0], F::SPAN_BYTES);
+                fetch(s, &mut ahead[1], F::SPAN_BYTES);
+                let weights = [F::unpack(s, TwoSpans::new(last))];
+                for (input, folded) in inputs.iter().zip(&mut sums.folded) {
+                    let sums = std::array::from_mut(&mut folded[row % BLOCK]);
+                    add::<S, F, 1>(s, &weights, &input[spans / 2 * words..][..words], sums);
+                }
+            }
+            for ahead in &mut ahead {
+                fetch(s, ahead, extra);
+            }
         }
     }
-    for sums in &mut *sums {
-        let [a, b] = [s.as_bytes(s.floats(sums.open[0].0)), s.as_bytes(s.floats(sums.open[1].0))];
-        let folded = s.as_floats(add_interleaved(s, 8, a, b));
-        sums.folded[place].0 = s.to_array(if spans < 2 { s.zeros() } else { folded });
-    }
-    if spans % 2 == 1 {
-        // The last spans of the two runs share a vector, as their sums now do.
-        let [first, second] = &mut padding[0];
-        let last = [span::<F>(runs[0], spans - 1, first), span::<F>(runs[1], spans - 1, second)];
-        prefetch_after(s, last[0].as_ptr(), F::SPAN_BYTES);
-        prefetch_after(s, last[1].as_ptr(), F::SPAN_BYTES);
-        let weights = [F::unpack(s, TwoSpans::new(last))];
-        for (input, sums) in inputs.iter().zip(sums) {
-            let totals = [s.floats(sums.folded[place].0)];
-            let totals = add::<S, F, 1>(s, &weights, &input[spans / 2 * words..][..words], totals);
-            sums.folded[place].0 = s.to_array(totals[0]);
+}
+
+/// The order in which a block's weights are read: a chunk of every row, and then the next chunk.
+struct Walk {
+    row_bytes: usize,
+    pair_bytes: usize,
+    /// Pairs of spans in a row.
+    pairs: usize,
+    chunks: usize,
+    /// Pairs in each chunk but the last.
+    chunk_pairs: usize,
+    /// How far ahead weights are fetched: in bytes if there is one chunk, and otherwise in rows.
+    distance: usize,
+}
+
+impl Walk {
+    #[inline(always)]
+    fn new<S: Permutes, F: GroupFormat>(product: &Product<'_>, inputs: usize) -> Walk {
+        let (row_bytes, pair_bytes, distance) = (product.weight.row_bytes(), 2 * F::SPAN_BYTES, S::PREFETCH_BYTES);
+        let pairs = product.weight.columns().div_ceil(SPAN) / 2;
+        let input_bytes = inputs * F::RECORD.words() * size_of::<Line>();
+        if pairs * input_bytes <= CACHED_BYTES {
+            return Walk { row_bytes, pair_bytes, pairs, chunks: 1, chunk_pairs: pairs, distance };
         }
+        let chunk_pairs = pairs.div_ceil(pairs.div_ceil(CHUNK_BYTES / input_bytes));
+        let distance = distance.div_ceil(chunk_pairs * pair_bytes).min(BLOCK);
+        Walk { row_bytes, pair_bytes, pairs, chunks: pairs.div_ceil(chunk_pairs), chunk_pairs, distance }
     }
+
+    #[inline(always)]
+    fn pairs(&self, chunk: usize) -> Range<usize> {
+        chunk * self.chunk_pairs..self.pairs.min((chunk + 1) * self.chunk_pairs)
+    }
+
+    /// The offset in a run of what to fetch during this chunk of this row, and how many bytes more than it reads.
+    #[inline(always)]
+    fn ahead(&self, block: &Range<usize>, row: usize, chunk: usize) -> (usize, usize) {
+        if self.chunks == 1 {
+            return (row * self.row_bytes + self.distance, 0);
+        }
+        let (later_row, later_chunk) = match row + self.distance {
+            later if later < block.end => (later, chunk),
+            later if chunk + 1 < self.chunks => (later - block.len(), chunk + 1),
+            later => (later, 0),
+        };
+        // A chunk need not start on a cache line, so it may touch one more than its size fills.
+        let extra = self.bytes(later_chunk).saturating_sub(self.bytes(chunk)) + 1;
+        (later_row * self.row_bytes + self.pairs(later_chunk).start * self.pair_bytes, extra)
+    }
+
+    #[inline(always)]
+    fn bytes(&self, chunk: usize) -> usize {
+        let start = self.pairs(chunk).start * self.pair_bytes;
+        if chunk + 1 == self.chunks { self.row_bytes - start } else { self.chunk_pairs * self.pair_bytes }
+    }
+}
+
+/// Fetches `count` bytes, and moves on past them. Leaving out some lines would halve the speed.
+#[inline(always)]
+fn fetch<S: Permutes>(s: S, next: &mut *const u8, count: usize) {
+    for line in 0..count.div_ceil(size_of::<Line>()) {
+        s.prefetch(next.wrapping_add(line * size_of::<Line>()));
+    }
+    *next = next.wrapping_add(count);
 }
 
 /// A row's last span may run on into the next row, where the activations are zero, or past the matrix's end.
@@ -142,13 +231,16 @@ fn span<'a, F: GroupFormat>(row: &'a [u8], index: usize, padding: &'a mut Paddin
 }
 
 #[inline(always)]
-fn add<S: Permutes, F: GroupFormat, const VECTORS: usize>(
+fn add<S: Permutes, F: GroupFormat, const SETS: usize>(
     s: S,
-    weights: &[Weights<S>; VECTORS],
+    weights: &[Weights<S>; SETS],
     records: &[Line],
-    totals: [S::Floats; VECTORS],
-) -> [S::Floats; VECTORS] {
-    let mut totals = [totals];
+    sums: &mut [Line; SETS],
+) {
+    let mut totals = [[s.zeros(); SETS]];
+    for set in 0..SETS {
+        totals[0][set] = s.floats(sums[set].0);
+    }
     add_groups(
         s,
         F::RECORD,
@@ -158,14 +250,16 @@ fn add<S: Permutes, F: GroupFormat, const VECTORS: usize>(
         |_, word| s.as_bytes(s.floats(records[word].0)),
         &mut totals,
     );
-    totals[0]
+    for set in 0..SETS {
+        sums[set].0 = s.to_array(totals[0][set]);
+    }
 }
 
 /// The sum of each line's lanes for the first span, and then those for the second.
 #[inline(always)]
 fn sum_spans<S: Permutes>(s: S, lines: &[Line; BLOCK]) -> S::Floats {
-    // Each step halves the lanes that belong to a line and span, and so puts two vectors into one.
     let ones = array!(line in 0..8 => s.as_bytes(s.floats(lines[line].0)));
+    // Each step halves the lanes that belong to a line and span, and so puts two vectors into one.
     let twos = array!(two in 0..4 => add_lanes(s, [ones[2 * two], ones[2 * two + 1]], 1, |lane| 2 * lane));
     let fours =
         array!(four in 0..2 => add_lanes(s, [twos[2 * four], twos[2 * four + 1]], 2, |lane| lane / 2 * 4 + lane % 2));

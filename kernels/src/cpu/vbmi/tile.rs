@@ -5,7 +5,7 @@ use std::sync::atomic::{Ordering, compiler_fence};
 use super::record::{Record, Scale, Zero};
 use crate::cpu::{
     gemm::groups::QUADS,
-    simd::{SIGNED, Simd, unroll},
+    simd::{Permutes, SIGNED, Simd, unroll},
 };
 
 /// A group of weights in each lane.
@@ -49,7 +49,7 @@ const UNSIGNED: u8 = SIGNED - 1;
 ///
 /// Each total takes the same steps, whatever the size of the tile.
 #[inline(always)]
-pub(super) fn add_groups<S: Simd, const SETS: usize, const ROWS: usize>(
+pub(super) fn add_groups<S: Permutes, const SETS: usize, const ROWS: usize>(
     s: S,
     record: Record,
     weights: impl Fn(usize, usize) -> S::Bytes,
@@ -82,11 +82,11 @@ pub(super) fn add_groups<S: Simd, const SETS: usize, const ROWS: usize>(
             }
         }
         if (QUAD + 1).is_multiple_of(part_quads) {
+            // Left alone, the optimiser holds the factors from the start, or mixes the parts, and spills the sums.
+            if ROWS > 1 {
+                compiler_fence(Ordering::SeqCst);
+            }
             for row in 0..ROWS {
-                if ROWS > 1 && row == 0 {
-                    // Left alone, the optimiser loads every row's factors early, and spills the sums to hold them.
-                    compiler_fence(Ordering::SeqCst);
-                }
                 let factor = s.as_floats(input(row, Record::FACTOR));
                 for set in 0..SETS {
                     let (sum, total) = (s.add_integers(sums[row][set], first_halves[row][set]), &mut totals[row][set]);
@@ -99,6 +99,9 @@ pub(super) fn add_groups<S: Simd, const SETS: usize, const ROWS: usize>(
                         *total = s.mul_add(minimums, s.as_floats(input(row, Record::TERMS + part)), *total);
                     }
                     *total = s.mul_add(products, s.as_floats(weights(set, QUADS + part)), *total);
+                    if ROWS > 1 && record.parts > 1 {
+                        *total = s.pinned(*total);
+                    }
                 }
             }
         }
