@@ -20,6 +20,9 @@ pub enum TextError {
     /// A template does not compile, or refused a conversation.
     #[error("the chat template failed: {0}")]
     Template(String),
+    /// A prompt is too long to be written out or counted. Agents know these words, and then shorten their conversation.
+    #[error("prompt is too long: {0}")]
+    TooLong(String),
     /// A JSON schema is wrong, or has a keyword that cannot be enforced.
     #[error("the schema cannot be enforced: {0}")]
     Grammar(String),
