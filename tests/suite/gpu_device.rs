@@ -40,7 +40,7 @@ fn round_trip(device: &mut dyn Device, bytes: usize) -> (Staging, [Command; 2], 
 }
 
 fn uploads_of_any_length_arrive_whole(api: Api) -> Option<()> {
-    let mut device = gpus::open(api)?;
+    let mut device = gpus::bare(api)?;
     let mut uploader = device.uploader().unwrap();
     // The longest takes several turns of any staging, and none starts on an aligned byte.
     let uploads = [1, 4, 1022, (40 << 20) + 2, 34].map(|bytes| {
@@ -60,7 +60,7 @@ fn uploads_of_any_length_arrive_whole(api: Api) -> Option<()> {
 }
 
 fn a_replay_reads_what_staging_holds_now(api: Api) -> Option<()> {
-    let mut device = gpus::open(api)?;
+    let mut device = gpus::bare(api)?;
     for bytes in [4, 5000, 1 << 20] {
         let (inbound, commands, outbound) = round_trip(&mut *device, bytes);
         let recording = device.record(&commands).unwrap();
@@ -78,7 +78,7 @@ fn a_replay_reads_what_staging_holds_now(api: Api) -> Option<()> {
 }
 
 fn an_old_ticket_can_still_be_waited_for(api: Api) -> Option<()> {
-    let mut device = gpus::open(api)?;
+    let mut device = gpus::bare(api)?;
     let submit = |seed| {
         let (inbound, commands, outbound) = round_trip(&mut *device, 64);
         device.write(inbound, 0, &noise(64, seed)).unwrap();
@@ -93,7 +93,7 @@ fn an_old_ticket_can_still_be_waited_for(api: Api) -> Option<()> {
 }
 
 fn a_cleared_device_starts_afresh(api: Api) -> Option<()> {
-    let mut device = gpus::open(api)?;
+    let mut device = gpus::bare(api)?;
     for seed in 0..2 {
         let (inbound, commands, outbound) = round_trip(&mut *device, 256);
         let recording = device.record(&commands).unwrap();

@@ -109,8 +109,9 @@ fn memory_taken_after_planning_gives_a_clear_error_on_wgpu() {
     use std::{env, fs, process::Command};
     const ALONE: &str = "OFFLOAD_TEST_ALONE";
 
-    if gpus::adapter(Api::Wgpu).is_none_or(|adapter| adapter.kind != Kind::Software) {
-        return;
+    let Some(adapter) = gpus::adapter(Api::Wgpu) else { return };
+    if adapter.kind != Kind::Software {
+        return crate::support::skip::inapplicable("a real card's memory is not the process's").unwrap_or_default();
     }
     if env::var_os(ALONE).is_none() {
         let mut alone = Command::new(env::current_exe().unwrap());

@@ -1,31 +1,18 @@
 //! The GPUs that tests run on: the CUDA simulator and a software driver, or real cards if `OFFLOAD_TEST_GPU=real`.
-//!
-//! A test whose device is missing says that it was skipped. With `CI=true` it fails.
-
-use std::io::Write;
 
 use cuda_sim::{Card, Model};
-use offload_backends::gpu::{Adapter, Api, Device, Kind};
+use offload_backends::gpu::{Adapter, Api, Device, Gpu, Kind};
+
+use crate::support::skip::{inapplicable, missing};
 
 fn wants_real() -> bool {
     std::env::var_os("OFFLOAD_TEST_GPU").is_some_and(|wanted| wanted == "real")
 }
 
-fn skip<T>(why: &str) -> Option<T> {
-    // The harness hides what `eprintln!` writes in a test that passes.
-    writeln!(std::io::stderr(), "skipped {}: {why}", std::thread::current().name().unwrap_or_default()).ok();
-    None
-}
-
-fn missing<T>(why: &str) -> Option<T> {
-    assert!(std::env::var_os("CI").is_none_or(|ci| ci != "true"), "a test device is missing: {why}");
-    skip(why)
-}
-
 /// A new simulated card, which is the one that this thread finds from now on.
 pub fn simulator(model: Model) -> Option<Card> {
     if wants_real() {
-        return skip("the simulator would hide the real driver");
+        return inapplicable("the simulator would hide the real driver");
     }
     Card::insert(model).map_or_else(|why| missing(&why), Some)
 }
@@ -47,8 +34,15 @@ pub fn adapter(api: Api) -> Option<Adapter> {
 }
 
 /// Opens an API's test device.
-pub fn open(api: Api) -> Option<Box<dyn Device>> {
+pub fn open(api: Api) -> Option<Gpu> {
     Some(adapter(api)?.open().unwrap())
+}
+
+/// The same, to run commands on.
+#[allow(unsafe_code)]
+pub fn bare(api: Api) -> Option<Box<dyn Device>> {
+    // SAFETY: the tests use only what the device gave them, and size each slice by its kernel's contract.
+    open(api).map(|gpu| unsafe { gpu.into_device() })
 }
 
 /// Makes the tests `NAME::cuda` and `NAME::wgpu` of each `fn NAME(api: Api) -> Option<()>`, which skips with `None`.

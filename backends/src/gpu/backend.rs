@@ -14,7 +14,7 @@ use offload_kernels::{
 use offload_placement::{DeviceId, ExpertCache, Op, Plan, Region, Transfer};
 
 use super::{
-    Command, Counters, Device, Ticket,
+    Command, Counters, Gpu, Ticket,
     compiler::{Compiler, Shape},
     counters::{Counted, Recorded},
     expert_cache::CachedExperts,
@@ -62,7 +62,7 @@ impl GpuBackend {
     /// Allocates all that the nodes on `id` need, uploads their weights with the help of some of the host's
     /// `threads`, and records a decode step.
     pub fn load(
-        device: Box<dyn Device>,
+        Gpu(device): Gpu,
         counters: Arc<Counters>,
         (plan, id): (Arc<Plan>, DeviceId),
         weights: &Weights,

@@ -3,7 +3,7 @@
 use offload_placement::{self as placement, Link, Origin, Rates, Tier};
 
 use super::{
-    Adapter, Api, Device, Kind, cuda,
+    Adapter, Api, Gpu, Kind, cuda,
     trial::{self, Speeds},
     wgpu,
 };
@@ -26,10 +26,10 @@ impl Api {
 
 impl Adapter {
     /// Opens it, unchecked.
-    pub fn open(&self) -> Result<Box<dyn Device>, BackendError> {
+    pub fn open(&self) -> Result<Gpu, BackendError> {
         match self.api {
-            Api::Cuda => cuda::open(self),
-            Api::Wgpu => wgpu::open(self),
+            Api::Cuda => cuda::open(self).map(Gpu),
+            Api::Wgpu => wgpu::open(self).map(Gpu),
         }
     }
 }
@@ -47,8 +47,8 @@ pub struct Card {
 
 impl Card {
     /// Opens, checks and times an adapter. The open device is handed back, since opening is slow.
-    pub fn try_out(adapter: &Adapter) -> Result<(Card, Box<dyn Device>), BackendError> {
-        let mut device = adapter.open()?;
+    pub fn try_out(adapter: &Adapter) -> Result<(Card, Gpu), BackendError> {
+        let Gpu(mut device) = adapter.open()?;
         trial::check(device.as_mut())?;
         let speeds = if adapter.kind == Kind::Software {
             let max_buffer_bytes = device.max_buffer_bytes() as u64;
@@ -59,7 +59,7 @@ impl Card {
         };
         let margin = if adapter.kind == Kind::Software { 0 } else { MARGIN_BYTES };
         let free_bytes = device.free_bytes().map(|free| free.saturating_sub(margin));
-        Ok((Card { adapter: adapter.clone(), free_bytes, speeds }, device))
+        Ok((Card { adapter: adapter.clone(), free_bytes, speeds }, Gpu(device)))
     }
 
     /// The card as the planner sees it, beside a host with `free_ram` bytes.

@@ -81,6 +81,8 @@ pub enum Command {
 }
 
 /// An open GPU with one queue, whose submissions run in order. Calls may come from any thread, one at a time.
+///
+/// It checks no address. [`Gpu::into_device`](super::Gpu::into_device) says what its callers must promise.
 pub trait Device: Send {
     /// The largest buffer that can be allocated and given to a kernel whole.
     fn max_buffer_bytes(&self) -> usize;

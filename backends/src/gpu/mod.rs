@@ -4,17 +4,20 @@ mod backend;
 mod card;
 mod compiler;
 mod counters;
-pub mod cuda;
+mod cuda;
 mod device;
 mod expert_cache;
+#[allow(unsafe_code)]
+mod handle;
 mod storage;
 mod streaming;
 mod trial;
 mod uploads;
-pub mod wgpu;
+mod wgpu;
 
 pub use backend::GpuBackend;
 pub use card::Card;
 pub use counters::{Counter, Counters};
 pub use device::{Adapter, Api, Command, Device, Kind, Recording, Staging, Ticket, Uploader};
+pub use handle::Gpu;
 pub use trial::Speeds;

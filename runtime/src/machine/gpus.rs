@@ -9,7 +9,7 @@ use std::{
 use bytesize::ByteSize;
 use offload_backends::{
     BackendError,
-    gpu::{Adapter, Api, Card, Device, Kind},
+    gpu::{Adapter, Api, Card, Gpu, Kind},
 };
 use offload_placement::Tier;
 
@@ -23,11 +23,11 @@ pub(super) struct Chosen {
     pub card: Card,
     pub budget_bytes: u64,
     /// Still open from its check, for the first plan to be loaded.
-    open: Mutex<Option<Box<dyn Device>>>,
+    open: Mutex<Option<Gpu>>,
 }
 
 impl Chosen {
-    pub fn open(&self) -> Result<Box<dyn Device>, BackendError> {
+    pub fn open(&self) -> Result<Gpu, BackendError> {
         let open = self.open.lock().unwrap_or_else(PoisonError::into_inner).take();
         open.map_or_else(|| self.card.adapter.open(), Ok)
     }
@@ -75,7 +75,7 @@ impl Gpus {
     }
 
     /// The first that passes its check, by kind and then by memory.
-    fn try_out(&mut self, mut adapters: Vec<Adapter>) -> Option<(Card, Box<dyn Device>)> {
+    fn try_out(&mut self, mut adapters: Vec<Adapter>) -> Option<(Card, Gpu)> {
         adapters.retain(|adapter| adapter.unusable.is_none());
         adapters.sort_by_key(|adapter| (adapter.kind, adapter.api, Reverse(adapter.total_bytes)));
         adapters.into_iter().find_map(|adapter| {
@@ -83,7 +83,7 @@ impl Gpus {
         })
     }
 
-    fn best(&mut self) -> Option<(Card, Box<dyn Device>)> {
+    fn best(&mut self) -> Option<(Card, Gpu)> {
         let cuda = self.ask(Api::Cuda).unwrap_or_default().into_iter();
         let (cards, mut others): (Vec<_>, Vec<_>) = cuda.partition(|adapter| adapter.kind == Kind::Discrete);
         self.try_out(cards).or_else(|| {
@@ -95,7 +95,7 @@ impl Gpus {
         })
     }
 
-    fn named(&mut self, api: Api, index: Option<usize>) -> Result<(Card, Box<dyn Device>), String> {
+    fn named(&mut self, api: Api, index: Option<usize>) -> Result<(Card, Gpu), String> {
         let mut adapters = self.ask(api)?;
         let (count, any_real) = (adapters.len(), adapters.iter().any(|adapter| adapter.kind != Kind::Software));
         // A card that fails is reported, not quietly replaced by software.

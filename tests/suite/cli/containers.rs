@@ -8,16 +8,14 @@ use super::quantize::quantize;
 use crate::support::{
     command::{after, assert_mentions, assert_refused, json_of, offload},
     fixtures::path,
+    skip::missing,
 };
 
 /// `command` after the mounts of `setup`, which no other process sees. `None` if the system does not allow that.
 fn confined(setup: &str, command: &Command) -> Option<Command> {
     let shell = "unshare --map-root-user --mount sh";
     let is_allowed = after(shell, setup, &Command::new("true")).output().is_ok_and(|output| output.status.success());
-    if !is_allowed {
-        eprintln!("skipped: this system gives no mount namespace");
-    }
-    is_allowed.then(|| after(shell, setup, command))
+    if is_allowed { Some(after(shell, setup, command)) } else { missing("this system gives no mount namespace") }
 }
 
 fn devices() -> Command {

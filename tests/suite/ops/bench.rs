@@ -38,7 +38,7 @@ pub struct Bench {
 
 impl Bench {
     pub fn open(api: Api) -> Option<Bench> {
-        let mut device = gpus::open(api)?;
+        let mut device = gpus::bare(api)?;
         let mut image =
             || Image { buffer: device.allocate(BUFFER_BYTES).unwrap(), bytes: Vec::new(), gaps: Vec::new() };
         Some(Bench { weights: image(), values: image(), device })

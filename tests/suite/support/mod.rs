@@ -4,3 +4,4 @@ pub mod command;
 pub mod containers;
 pub mod fixtures;
 pub mod numbers;
+pub mod skip;

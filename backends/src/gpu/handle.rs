@@ -1,0 +1,21 @@
+//! An open GPU as other crates hold it.
+
+use super::Device;
+
+/// An open GPU, for [`GpuBackend::load`](super::GpuBackend::load).
+///
+/// A [`Device`] trusts every address that it is given, so only unsafe code can have one.
+pub struct Gpu(pub(super) Box<dyn Device>);
+
+impl Gpu {
+    /// The bare device, to run commands of one's own.
+    ///
+    /// # Safety
+    /// For as long as the device and its uploaders live, the caller must keep the rules of their methods, and:
+    /// - give them only slices, staging, recordings and tickets that this device has made since it was last cleared,
+    ///   or parts of those;
+    /// - give each kernel slices as large as its contract says, and tables whose indices stay within those.
+    pub unsafe fn into_device(self) -> Box<dyn Device> {
+        self.0
+    }
+}
