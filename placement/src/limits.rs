@@ -32,6 +32,8 @@ pub struct Limits {
 impl Limits {
     /// The default [`Limits::batch_rows`]. The planner may raise this one to stream experts, and keeps any other.
     pub const USUAL_BATCH_ROWS: usize = 512;
+    /// A plan with a GPU has no longer batches, since CUDA's attention lays rows along an axis of its grid.
+    pub const MAX_GPU_BATCH_ROWS: usize = 65_535;
 
     /// The defaults for one sequence of `context` positions.
     pub fn new(context: usize) -> Self {

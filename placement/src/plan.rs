@@ -44,11 +44,14 @@ impl Plan {
     pub(crate) fn unchecked(
         graph: Graph,
         hardware: Hardware,
-        limits: Limits,
+        mut limits: Limits,
         homes: Vec<DeviceId>,
         cache: ExpertCache,
     ) -> Plan {
         assert_eq!(homes.len(), graph.nodes.len(), "every node needs a home");
+        if hardware.device(Tier::Gpu).is_some() {
+            limits.batch_rows = limits.batch_rows.min(Limits::MAX_GPU_BATCH_ROWS);
+        }
         let schedule = Schedule::new(&graph, &homes, hardware.devices.len(), &limits);
         let (npu, disk, window) = (NpuLayout::default(), Disk::default(), longest_window(&graph));
         Plan { graph, hardware, limits, homes, schedule, cache, npu, disk, window }.with_npu_shares(BTreeMap::new())

@@ -44,6 +44,15 @@ fn every_placement(graph: &Graph) -> impl Iterator<Item = Vec<DeviceId>> {
     (0..2 << count).map(move |chosen| block_of.iter().map(|block| DeviceId(chosen >> block & 1)).collect())
 }
 
+#[test]
+fn a_batch_beside_a_gpu_fits_an_axis_of_a_cuda_grid() {
+    let (graph, limits) = (graph(1, 256, false), Limits { batch_rows: 70_000, ..Limits::new(70_000) });
+    let mut hardware = desktop(1 << 40, 1 << 40);
+    assert_eq!(plan(&graph, &hardware, &limits).unwrap().limits.batch_rows, 65_535);
+    hardware.devices.pop();
+    assert_eq!(plan(&graph, &hardware, &limits).unwrap().limits.batch_rows, 70_000);
+}
+
 proptest! {
     #![proptest_config(seeded(24))]
 
