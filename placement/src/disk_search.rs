@@ -3,7 +3,7 @@
 use crate::{
     DeviceId, Disk, Graph, Limits, Node, NodeId, Op, Plan, PlanError, Pool, Role, TensorId, Tier,
     disk::{Block, Lookahead, SlotPool},
-    search::longer_batches,
+    search::{largest, longer_batches},
 };
 
 /// One layer is multiplied while the next is read.
@@ -58,7 +58,7 @@ pub(crate) fn check_disk_pins(graph: &Graph, limits: &Limits) -> Result<(), Plan
 impl Plan {
     /// The plan with what is pinned to disk, and what the host has no room for, on disk. It may still not fit.
     pub(crate) fn spilled(self) -> Plan {
-        let shortfall = self.shortfall(0);
+        let shortfall = self.shortfall();
         if shortfall == 0 && self.limits.pins.iter().all(|pin| pin.tier != Tier::Disk) {
             return self;
         }
@@ -74,12 +74,11 @@ impl Plan {
         let longer = { longer }.find(|longer| longer.devices().all(|device| longer.check(device).is_ok()));
         let spilled = longer.unwrap_or(plain);
         // Slots are whole sectors, so a tiny model can grow on disk.
-        if shortfall > 0 && spilled.shortfall(0) > shortfall { self } else { spilled }
+        if shortfall > 0 && spilled.shortfall() > shortfall { self } else { spilled }
     }
 
-    fn shortfall(&self, reserved_bytes: u64) -> u64 {
-        let needed = self.memory(DeviceId::HOST).total_bytes().saturating_add(reserved_bytes);
-        needed.saturating_sub(self.allowance_bytes(DeviceId::HOST))
+    fn shortfall(&self) -> u64 {
+        self.memory(DeviceId::HOST).total_bytes().saturating_sub(self.allowance_bytes(DeviceId::HOST))
     }
 
     fn candidate(&self, id: NodeId) -> Option<Candidate> {
@@ -101,9 +100,10 @@ impl Plan {
             experts.extend(routed);
             layers.extend((!dense.is_empty()).then_some(dense));
         }
-        let reserved = (self.allowance_bytes(DeviceId::HOST) / 32).min(MOST_RESERVED_BYTES);
+        let allowance = self.allowance_bytes(DeviceId::HOST);
+        let reserved = (allowance / 32).min(MOST_RESERVED_BYTES);
         // Stage 0 has the pins alone, stage 1 all experts too, and each later one another layer.
-        let mut fits_at = |stage: usize| {
+        let mut excess_at = |stage: usize| {
             self.disk = Disk::default();
             self.add_experts(experts.iter().filter(|each| stage > 0 || each.is_pinned));
             // Evenly spread, so that the disk works while the layers between are multiplied.
@@ -111,12 +111,13 @@ impl Plan {
             self.add_layers(layers.iter().enumerate().map(|(index, layer)| {
                 layer.iter().filter(|each| each.is_pinned || chosen_before(index + 1) > chosen_before(index)).collect()
             }));
-            self.shortfall(reserved) == 0
+            self.memory(DeviceId::HOST).total_bytes().saturating_add(reserved) as f64 - allowance as f64
         };
-        if !fits_at(0) && !fits_at(1) {
-            let stages: Vec<usize> = (2..=layers.len()).collect();
-            let first_fitting = stages.partition_point(|&stage| !fits_at(stage));
-            fits_at(stages.get(first_fitting).copied().unwrap_or(layers.len() + 1));
+        if excess_at(0) > 0.0 && excess_at(1) > 0.0 {
+            // Memory grows evenly with the layers that stay, so this takes a few tries for any number of them.
+            let last = layers.len() + 1;
+            let staying = largest(layers.len().saturating_sub(1), |staying| excess_at(last - staying));
+            excess_at(last - staying);
         }
         if self.disk.tensors().any(|tensor| self.cache.slots.contains_key(&tensor)) {
             // A GPU would stream them past the cache in RAM, through the page cache.

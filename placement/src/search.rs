@@ -41,7 +41,7 @@ pub(crate) fn fastest(plans: impl Iterator<Item = Plan>) -> Option<Plan> {
 /// The largest count up to `most` whose `excess` is not positive, given that larger ones need more. Zero if there is none.
 ///
 /// Each try costs a whole plan. Memory grows about evenly with the count, so the first few are aimed along a line.
-pub(crate) fn largest(most: usize, excess: impl Fn(usize) -> f64) -> usize {
+pub(crate) fn largest(most: usize, mut excess: impl FnMut(usize) -> f64) -> usize {
     const AIMED_TRIES: usize = 6;
     // Each is a count with its excess.
     let (mut fitting, mut failing) = ((0, f64::NAN), (most + 1, f64::NAN));

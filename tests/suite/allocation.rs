@@ -1,4 +1,4 @@
-//! Decoding allocates nothing, on any thread.
+//! Decoding allocates nothing, on any thread, and planning allocates in proportion to the model.
 
 use std::{
     alloc::{GlobalAlloc, Layout, System},
@@ -7,7 +7,11 @@ use std::{
     time::Duration,
 };
 
-use offload::engine::{Engine, Input, Logits};
+use offload::{
+    Model, PlanOptions,
+    engine::{Engine, Input, Logits},
+    placement::Hardware,
+};
 use offload_backends::{Backend, Job, gpu::Api};
 use offload_kernels::Phase;
 
@@ -17,7 +21,7 @@ use crate::{
     gpus,
     npu::tier::{Mixture, with_npu},
     rig::Rig,
-    support::fixtures::{Fixture, limits},
+    support::fixtures::{Fixture, large_mixture_config, limits},
 };
 
 static ALLOCATIONS: AtomicUsize = AtomicUsize::new(0);
@@ -124,4 +128,24 @@ fn decoding_on_the_npu_allocates_nothing() {
         assert_eq!(allocations(&mut engine, &Vec::from_iter(0..60), 1), 0);
         engine
     });
+}
+
+/// Allocations stand in for time, since every pass over a graph makes some for each node.
+#[test]
+fn the_work_of_planning_a_model_that_is_far_too_large_grows_with_its_layers_and_no_faster() {
+    if !is_alone("the_work_of_planning_a_model_that_is_far_too_large_grows_with_its_layers_and_no_faster") {
+        return;
+    }
+    for preset in ["laptop-16g", "rtx3060-32g"] {
+        let mut hardware = Hardware::preset(preset).unwrap();
+        hardware.devices.iter_mut().zip([2 << 30, 512 << 20]).for_each(|(device, bytes)| device.budget_bytes = bytes);
+        let for_each_layer = [64, 512].map(|layers| {
+            let model = Model::open(large_mixture_config(layers).path()).unwrap();
+            let before = ALLOCATIONS.load(Ordering::Relaxed);
+            let plan = model.plan(&hardware, &PlanOptions { context: Some(64), ..PlanOptions::default() }).unwrap();
+            assert!(plan.disk.blocks.iter().any(|block| !block.is_routed(&plan.graph)));
+            (ALLOCATIONS.load(Ordering::Relaxed) - before) as f64 / layers as f64
+        });
+        assert!(for_each_layer[1] <= 1.1 * for_each_layer[0], "{preset}: {for_each_layer:?}");
+    }
 }
