@@ -35,7 +35,7 @@ FUNCTION = '''def merge_intervals(intervals, tolerance=0):
 
 def offload(options: argparse.Namespace, command: str, *flags: str) -> Any:
     call = [options.offload, command, options.model, "--json", *flags]
-    return json.loads(subprocess.run(call, capture_output=True, check=True).stdout)
+    return json.loads(subprocess.run(call, stdin=subprocess.DEVNULL, capture_output=True, check=True).stdout)
 
 
 def repeats(cases: list[tuple[str, str]]) -> list[tuple[str, str]]:

@@ -11,6 +11,12 @@ use crate::{input, output, show_answer, signals};
 
 const HELP: &str = "Ctrl-C stops an answer. /report shows its timings, /clear starts anew, /exit or Ctrl-D leaves.";
 
+/// Whether a line starts with a slash and a word, and so with neither a path nor a comment.
+fn looks_like_command(line: &str) -> bool {
+    let first_word = line.split(char::is_whitespace).next().unwrap_or_default();
+    first_word.strip_prefix('/').is_some_and(|name| !name.contains(['/', '*', '.']))
+}
+
 /// With `reports`, every answer is followed by its timings.
 pub fn converse(generator: &mut Generator, system: Option<&str>, request: &Request, reports: bool) -> Result<()> {
     generator.prompter().dialect()?;
@@ -26,7 +32,6 @@ pub fn converse(generator: &mut Generator, system: Option<&str>, request: &Reque
             Err(error) => return Err(error.into()),
         };
         editor.add_history_entry(&line)?;
-        let is_command = |word: &str| word.strip_prefix('/').is_some_and(|name| name.chars().all(char::is_alphabetic));
         match line.trim() {
             "" => {}
             "/exit" => return Ok(()),
@@ -35,7 +40,10 @@ pub fn converse(generator: &mut Generator, system: Option<&str>, request: &Reque
                 Some((prompt, answer)) => show_answer::tell_timing(prompt, answer, true),
                 None => output::tell("there has been no answer yet"),
             },
-            word if is_command(word) => output::tell(HELP),
+            "/?" | "/help" => output::tell(HELP),
+            typed if looks_like_command(&line) => output::tell(format_args!(
+                "`{typed}` is not a command. To send it to the model, start the line with a space.\n{HELP}"
+            )),
             _ => {
                 conversation.turns.push(Turn::User(input::with_plain_line_ends(&line)));
                 let prompt = match generator.prompter().conversation(&conversation) {

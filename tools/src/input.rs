@@ -16,10 +16,10 @@ use crate::{WrongCall, output};
 
 #[derive(Args)]
 pub struct PromptFlags {
-    /// The text [default: standard input]
+    /// The text, which follows any that is piped in or in --file
     prompt: Option<String>,
-    /// Read the text from a file
-    #[arg(short, long, conflicts_with = "prompt")]
+    /// Read text from a file
+    #[arg(short, long)]
     file: Option<PathBuf>,
     /// A system message to go before it
     #[arg(long, alias = "system-prompt", value_name = "TEXT", conflicts_with = "raw", allow_hyphen_values = true)]
@@ -40,16 +40,27 @@ impl PromptFlags {
         self.prompt.is_none() && self.file.is_none() && io::stdin().is_terminal()
     }
 
-    /// The text as it is stored, less any byte-order mark.
+    /// What is piped in, then the file, then the argument, less any byte-order marks. Raw text is joined as it is,
+    /// and the parts of a message by a blank line.
     pub fn read(&self) -> Result<String> {
-        match (&self.prompt, &self.file) {
-            (Some(text), _) => Ok(text.clone()),
-            (None, Some(path)) if path != Path::new("-") => Ok(read_text(path)?),
-            _ if self.is_left_to_terminal() => {
-                Err(WrongCall("give the text as an argument, with -f FILE or through a pipe".into()).into())
-            }
-            (None, _) => Ok(read_text_from(io::stdin(), Path::new("standard input"))?),
+        if self.is_left_to_terminal() {
+            return Err(WrongCall("give the text as an argument, with -f FILE or through a pipe".into()).into());
         }
+        let names_stdin = |path: &Path| path == "-" || path == "/dev/stdin";
+        let mut parts = Vec::new();
+        if !io::stdin().is_terminal() || self.file.as_deref().is_some_and(names_stdin) {
+            parts.push(read_text_from(io::stdin(), Path::new("standard input"))?);
+        }
+        if let Some(path) = self.file.as_deref().filter(|path| !names_stdin(path)) {
+            parts.push(read_text(path)?);
+        }
+        if !self.raw {
+            // Editors and `echo` end a text with white space that its writer never meant.
+            parts.iter_mut().for_each(|part| part.truncate(part.trim_end().len()));
+        }
+        parts.extend(self.prompt.clone());
+        parts.retain(|part| !part.is_empty());
+        Ok(parts.join(if self.raw { "" } else { "\n\n" }))
     }
 
     /// The text with plain line ends. Only raw text may be blank, since the tokenizer may add a token to start from.
@@ -67,8 +78,6 @@ impl PromptFlags {
         if self.raw {
             return Ok(None);
         }
-        // Editors and `echo` end a text with white space that its writer never meant.
-        let text = if self.prompt.is_some() { text } else { text.trim_end() };
         let messages =
             self.system.iter().map(|system| Message::system(with_plain_line_ends(system))).chain([Message::user(text)]);
         match encode(&Chat::new(messages.collect())) {

@@ -2,7 +2,7 @@
 
 use std::{
     fmt::Display,
-    io::{self, Write},
+    io::{self, IsTerminal, Write},
 };
 
 use anyhow::Result;
@@ -16,7 +16,28 @@ pub const WIDTH: usize = 80;
 
 /// Prints a result and a newline. Unlike `println!`, it does not panic on a closed pipe.
 pub fn print(result: impl Display) -> Result<()> {
-    Ok(writeln!(io::stdout(), "{result}").map_err(unprinted)?)
+    Ok(write(&mut io::stdout(), &format!("{result}\n")).map_err(unprinted)?)
+}
+
+/// Writes text at once: as it is to a pipe or a file, and to a terminal with its control characters spelled out.
+pub fn write(stream: &mut (impl Write + IsTerminal), text: &str) -> io::Result<()> {
+    if !stream.is_terminal() {
+        stream.write_all(text.as_bytes())?;
+        return stream.flush();
+    }
+    let mut shown = String::new();
+    for character in text.chars() {
+        match character {
+            '\n' | '\t' => shown.push(character),
+            // It would overwrite the line, and before a line feed it means nothing.
+            '\r' => {}
+            // JSON stays valid with this spelling.
+            _ if character.is_control() => shown += &format!("\\u{:04x}", u32::from(character)),
+            _ => shown.push(character),
+        }
+    }
+    stream.write_all(shown.as_bytes())?;
+    stream.flush()
 }
 
 /// Names standard output in one of its errors.

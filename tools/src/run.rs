@@ -17,7 +17,7 @@ use crate::{
 };
 
 #[derive(Args)]
-#[command(mut_arg("prompt", |prompt| prompt.help("The text [default: piped input, or else a chat]")))]
+#[command(mut_arg("prompt", |prompt| prompt.help("The text, which follows any that is piped in [default: a chat]")))]
 pub struct Run {
     #[command(flatten)]
     model: ModelFlags,

@@ -22,10 +22,10 @@ pub fn stream(generator: &mut Generator, prompt: &Prompt, request: &Request) -> 
                 output::tell(if is_thinking { "[thinking]" } else { "\n[answer]" });
             }
             if is_thinking {
-                let _ = io::stderr().write_all(text.as_bytes());
+                let _ = output::write(&mut io::stderr(), text);
             } else {
                 has_begun = true;
-                written = stdout.write_all(text.as_bytes()).and_then(|()| stdout.flush());
+                written = output::write(&mut stdout, text);
             }
         }
         if written.is_err() || signals::is_stopped() { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }

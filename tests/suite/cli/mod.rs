@@ -13,3 +13,5 @@ mod plan;
 mod profiles;
 mod quantize;
 mod run;
+#[cfg(target_os = "linux")]
+mod terminal;

@@ -113,6 +113,26 @@ fn a_prompt_reads_the_same_from_an_argument_a_file_and_a_pipe() {
 }
 
 #[test]
+fn a_pipe_a_file_and_a_question_are_all_read_in_that_order() {
+    let [piped, named] = ["one\r\n", "two\n"].map(|text| {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        fs::write(&file, text).unwrap();
+        file
+    });
+    let (pipe, file) = (|| File::open(&piped).unwrap(), named.path().to_str().unwrap());
+    let ids = |command: &mut Command| json_of(command)["prompt_token_ids"].clone();
+    let run = || offload("run", path("llama"), "--gpu off -n 1");
+    let of = |text: &str| ids(run().arg(text));
+    assert_eq!(ids(run().arg("Why?").stdin(pipe())), of("one\n\nWhy?"));
+    assert_eq!(ids(run().args(["Why?", "-f", file])), of("two\n\nWhy?"));
+    assert_eq!(ids(run().args(["Why?", "-f", file]).stdin(pipe())), of("one\n\ntwo\n\nWhy?"));
+    assert_eq!(ids(run().args(["Why?", "-f", "-"]).stdin(pipe())), of("one\n\nWhy?"));
+    assert_eq!(ids(run().args(["--raw", "Why?"]).stdin(pipe())), ids(run().args(["--raw", "one\nWhy?"])));
+    let mut tokenize = offload("tokenize", path("llama"), "Why?");
+    assert_eq!(json_of(tokenize.stdin(pipe()))["token_ids"], of("one\n\nWhy?"));
+}
+
+#[test]
 fn a_closed_pipe_ends_quietly() {
     let (reader, writer) = io::pipe().unwrap();
     drop(reader);

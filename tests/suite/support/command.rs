@@ -2,7 +2,7 @@
 
 use std::{
     ffi::OsStr,
-    process::{Command, Output},
+    process::{Command, Output, Stdio},
 };
 
 use serde_json::Value;
@@ -11,6 +11,8 @@ use serde_json::Value;
 pub fn offload(subcommand: &str, model: impl AsRef<OsStr>, flags: &str) -> Command {
     let mut command = Command::new(env!("CARGO_BIN_EXE_offload-under-test"));
     command.arg(subcommand).arg(model).args(flags.split_whitespace()).env("HF_HUB_OFFLINE", "1");
+    // `run` would wait for the end of whatever the tests were given.
+    command.stdin(Stdio::null());
     // Measured rates would make plans depend on the machine's load.
     command.env("OFFLOAD_PROFILES", "off");
     command
@@ -21,7 +23,7 @@ pub fn after(shell: &str, setup: &str, command: &Command) -> Command {
     let mut words = shell.split(' ');
     let mut outer = Command::new(words.next().unwrap());
     outer.args(words).arg("-ec").arg(format!("{setup}; exec \"$@\"")).arg("sh");
-    outer.arg(command.get_program()).args(command.get_args());
+    outer.arg(command.get_program()).args(command.get_args()).stdin(Stdio::null());
     outer.envs(command.get_envs().filter_map(|(name, value)| Some((name, value?))));
     outer
 }

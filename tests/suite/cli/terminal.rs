@@ -1,0 +1,79 @@
+//! `run` at a terminal, which `script` provides.
+
+use std::{
+    fs,
+    io::{Read, Write},
+    process::{Command, Stdio},
+};
+
+use serde_json::{Value, json};
+
+use super::run::{chat, word};
+use crate::support::{
+    command::{assert_mentions, ending_with, offload},
+    fixtures::{copy, path},
+};
+
+/// All that a terminal is sent by `command`. Each of `lines` is typed once the chat has asked for it.
+fn at_terminal(command: &Command, lines: &[&str]) -> String {
+    let words = [command.get_program()].into_iter().chain(command.get_args());
+    let quoted = Vec::from_iter(words.map(|word| format!("'{}'", word.display())));
+    let mut script = Command::new("script");
+    script.args(["--quiet", "--return", "--command", &quoted.join(" "), "/dev/null"]);
+    script.envs(command.get_envs().filter_map(|(name, value)| Some((name, value?))));
+    // The line editor then writes nothing but its prompt.
+    let mut child = script.env("TERM", "dumb").stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
+    let (mut keys, mut screen, mut shown) = (child.stdin.take().unwrap(), child.stdout.take().unwrap(), Vec::new());
+    for line in lines {
+        let (start, mut byte) = (shown.len(), [0]);
+        while !shown[start..].ends_with(b"\n> ") {
+            screen.read_exact(&mut byte).unwrap();
+            shown.extend(byte);
+        }
+        writeln!(keys, "{line}").unwrap();
+    }
+    screen.read_to_end(&mut shown).unwrap();
+    let shown = String::from_utf8(shown).unwrap();
+    assert!(child.wait().unwrap().success(), "{shown}");
+    shown
+}
+
+#[test]
+fn an_unknown_command_is_named_and_not_sent_to_the_model() {
+    let chat = offload("run", path("llama"), "--gpu off -n 1 --temperature 0");
+    let shown = at_terminal(&chat, &["/save x", "/?", "/exit now", "/report", "/exit"]);
+    assert_mentions(&shown, &["`/save x` is not a command", "`/exit now` is not a command", "no answer yet"]);
+    assert!(!shown.contains("`/?`"), "{shown}");
+    for text in ["/etc/hosts is what?", " /save x"] {
+        assert_mentions(&at_terminal(&chat, &[text, "/report", "/exit"]), &["answer 1 at"]);
+    }
+}
+
+#[test]
+fn control_characters_are_spelled_out_at_a_terminal_and_kept_in_a_pipe() {
+    const RETITLE: &str = "\u{1b}]0;owned\u{7}\u{9b}2J";
+    // The answer's fifth token becomes an added one with that text.
+    let (folder, id) = (copy("llama"), chat()["token_ids"][4].clone());
+    let file = folder.path().join("tokenizer.json");
+    let mut tokenizer: Value = serde_json::from_slice(&fs::read(&file).unwrap()).unwrap();
+    let vocabulary = tokenizer["model"]["vocab"].as_object_mut().unwrap();
+    vocabulary.retain(|_, other| *other != id);
+    vocabulary.insert(RETITLE.into(), id.clone());
+    let known = vocabulary.clone();
+    tokenizer["model"]["merges"].as_array_mut().unwrap().retain(|pair| {
+        let [left, right] = [0, 1].map(|side| pair[side].as_str().unwrap());
+        [left, right, &format!("{left}{right}")].iter().all(|&piece| known.contains_key(piece))
+    });
+    let mut added = tokenizer["added_tokens"][0].clone();
+    (added["id"], added["content"], added["special"]) = (id, json!(RETITLE), json!(false));
+    tokenizer["added_tokens"].as_array_mut().unwrap().push(added);
+    fs::write(&file, tokenizer.to_string()).unwrap();
+
+    let mut run = offload("run", folder.path(), "--gpu off --kv f32 --temperature 0 -n 5");
+    run.args([&word("question"), "--system", &word("system")]);
+    assert_mentions(&ending_with(0, run.output().unwrap()).0, &[RETITLE]);
+    for shown in [at_terminal(&run, &[]), at_terminal(run.arg("--json"), &[])] {
+        assert_mentions(&shown, &[r"\u001b]0;owned\u0007\u009b2J"]);
+        assert!(shown.chars().all(|character| !character.is_control() || "\r\n".contains(character)), "{shown:?}");
+    }
+}
