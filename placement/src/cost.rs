@@ -165,13 +165,34 @@ impl Plan {
         if !self.disk.is_used() {
             return 0.0;
         }
-        let unused = 1.0 - load.position / (self.limits.kv_pages() * PAGE_TOKENS) as f64;
+        let unused = self.unused_kv_share(load.position);
         let missed = segment.nodes.iter().filter(|id| self.disk.block_of.contains_key(id)).map(|&id| {
-            let above = if let Op::Experts(gated) = self.graph[id].op { self.cached_share(gated) } else { None };
-            let share = self.disk.missed_share(&self.graph, id, load.phase, [unused, above.unwrap_or(0.0)]);
+            let share = self.disk.missed_share(&self.graph, id, load.phase, [unused, self.share_on_gpu(id)]);
             share * self.work(id, segment.device, load).bytes
         });
         missed.fold(0.0, |all, bytes| all + bytes) / self.hardware[DeviceId::HOST].rates.disk_bytes_per_s
+    }
+
+    /// The bytes on disk that neither RAM nor a GPU has room to cache, with `depth` tokens in the context.
+    pub fn uncached_disk_bytes(&self, depth: usize) -> u64 {
+        let unused = self.unused_kv_share(depth as f64);
+        let uncached = self.disk.blocks.iter().map(|block| {
+            let (node, tensors) = (block.nodes[0], block.tensors.iter());
+            let above = self.share_on_gpu(node);
+            // A prompt reads every weight once.
+            let share = (1.0 - above) * self.disk.missed_share(&self.graph, node, Phase::Prefill, [unused, above]);
+            (share * tensors.map(|&tensor| self.graph[tensor].bytes() as f64).sum::<f64>()) as u64
+        });
+        uncached.sum()
+    }
+
+    fn unused_kv_share(&self, position: f64) -> f64 {
+        1.0 - position / (self.limits.kv_pages() * PAGE_TOKENS) as f64
+    }
+
+    /// The share of a node's weights that a GPU caches.
+    fn share_on_gpu(&self, id: NodeId) -> f64 {
+        if let Op::Experts(gated) = self.graph[id].op { self.cached_share(gated).unwrap_or(0.0) } else { 0.0 }
     }
 
     pub(crate) fn value_bytes(&self, value: ValueId, load: &Load) -> f64 {

@@ -62,6 +62,16 @@ fn host((name, gib, read, [integer, float]): Part) -> Device {
     }
 }
 
+fn card(part @ (_, gib, ..): Part, bus: f64) -> Device {
+    Device {
+        tier: Tier::Gpu,
+        // The driver and the desktop keep some.
+        budget_bytes: (gib - 1) * GIB,
+        link: Some(Link { bytes_per_s: 1e9 * bus, latency_s: 20e-6, max_buffer_bytes: gib * GIB, shares_ram: false }),
+        ..host(part)
+    }
+}
+
 impl Hardware {
     /// The names that [`Hardware::preset`] knows.
     pub fn preset_names() -> impl Iterator<Item = &'static str> {
@@ -75,20 +85,24 @@ impl Hardware {
         cpu.rates.disk_bytes_per_s = 1e9 * disk;
         let other = match beside {
             Beside::Nothing => None,
-            Beside::Card(card, bus) => Some(Device {
-                tier: Tier::Gpu,
-                // So do the driver and the desktop.
-                budget_bytes: (card.1 - 1) * GIB,
-                link: Some(Link {
-                    bytes_per_s: 1e9 * bus,
-                    latency_s: 20e-6,
-                    max_buffer_bytes: card.1 * GIB,
-                    shares_ram: false,
-                }),
-                ..host((card.0, 128, card.2, card.3))
-            }),
+            Beside::Card(part, bus) => Some(card(part, bus)),
             Beside::Npu => Some(Device::rk3588_npu(cpu.budget_bytes, u64::MAX)),
         };
         Some(Hardware { devices: [cpu].into_iter().chain(other).collect() })
+    }
+
+    /// Gives it a GPU of this budget, with the rates of the presets' card that is nearest in size, unless it has one.
+    pub fn with_estimated_card(mut self, budget_bytes: u64) -> Hardware {
+        if self.device(Tier::Gpu).is_some() {
+            return self;
+        }
+        let cards = PRESETS.into_iter().filter_map(|(.., beside)| match beside {
+            Beside::Card(part, bus) => Some(card(part, bus)),
+            Beside::Nothing | Beside::Npu => None,
+        });
+        let like = cards.min_by_key(|card| card.budget_bytes.abs_diff(budget_bytes)).expect("some presets have cards");
+        let name = format!("estimated, like an {}", like.name);
+        self.devices.insert(1, Device { name, budget_bytes, ..like });
+        self
     }
 }

@@ -9,7 +9,6 @@ use offload::{Generator, Model, Options, Speculation, text::Sampling};
 use crate::{
     WrongCall,
     flags::{ModelFlags, PlacementFlags},
-    gpu_notes,
 };
 
 fn speculation(choice: &str) -> Result<Speculation, &'static str> {
@@ -75,8 +74,8 @@ impl AnswerFlags {
             parallel,
         };
         let generator = Generator::load(&model, &options)?;
-        gpu_notes::tell_rejected(generator.machine());
-        placement.remark_on_context(&model, generator.engine().plan());
+        placement.devices.remark_on(generator.machine());
+        placement.remark_on_context(&model, generator.engine().plan(), 0);
         Ok((model, generator))
     }
 }

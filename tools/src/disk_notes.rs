@@ -13,22 +13,37 @@ fn layers(plan: &Plan) -> usize {
     plan.disk.blocks.iter().filter(|block| !block.is_routed(&plan.graph)).count()
 }
 
-/// Lines for `plan`.
-pub fn description(plan: &Plan) -> Vec<String> {
+/// How much of the weights on disk has to be read over and over.
+fn rereading(plan: &Plan, depth: usize) -> String {
+    let caches = if plan.cache.slots.is_empty() { "RAM" } else { "VRAM and RAM" };
+    match plan.uncached_disk_bytes(depth) {
+        0 => format!("{caches} can cache them all, so the disk is idle once the caches are warm"),
+        uncached => format!("{caches} can cache all but {}, so the disk is read throughout", size(uncached)),
+    }
+}
+
+/// Lines for `plan`, with `depth` tokens in the context.
+pub fn description(plan: &Plan, depth: usize) -> Vec<String> {
+    let Some(bytes) = bytes(plan) else { return Vec::new() };
     let rate = plan.hardware[DeviceId::HOST].rates.disk_bytes_per_s / 1e9;
-    let whole =
-        bytes(plan).map(|bytes| format!("disk: {} of weights, taken to be read at {rate:.1} GB/s", size(bytes)));
-    let experts = plan.disk.cached_share(&plan.graph);
-    let experts =
-        experts.map(|share| format!("RAM caches {:.0}% of its experts while the context is empty", 100.0 * share));
-    let layers = (layers(plan) > 0).then(|| format!("{} layers are read for every token", layers(plan)));
-    [whole, experts, layers].into_iter().flatten().collect()
+    let mut lines = vec![format!("disk: {} of weights, taken to be read at {rate:.1} GB/s", size(bytes))];
+    if let Some(share) = plan.disk.cached_share(&plan.graph) {
+        lines.push(format!("RAM caches {:.0}% of its experts while the context is empty", 100.0 * share));
+        lines.push(rereading(plan, depth));
+    }
+    if layers(plan) > 0 {
+        lines.push(format!("{} layers are read for every token", layers(plan)));
+    }
+    lines
 }
 
 /// Why a model is slower than its user may expect, unless they asked for it.
-pub fn remark(plan: &Plan) -> Option<String> {
+pub fn remark(plan: &Plan, depth: usize) -> Option<String> {
     let bytes = bytes(plan).filter(|_| plan.limits.pins.iter().all(|pin| pin.tier != Tier::Disk))?;
-    Some(format!("RAM is short, so {} of weights are read from disk as needed", size(bytes)))
+    Some(match plan.disk.cached_share(&plan.graph) {
+        Some(_) => format!("RAM is short, so {} of weights stay on disk; {}", size(bytes), rereading(plan, depth)),
+        None => format!("RAM is short, so {} of weights are read from disk for every token", size(bytes)),
+    })
 }
 
 /// The disk's entry among a plan's tiers.
@@ -41,6 +56,7 @@ pub fn json(plan: &Plan) -> Option<Value> {
         "weight_bytes": bytes,
         "kv_bytes": 0,
         "cached_expert_share": plan.disk.cached_share(&plan.graph),
+        "uncached_bytes": plan.uncached_disk_bytes(0),
         "streamed_layers": layers(plan),
     }))
 }

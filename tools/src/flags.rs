@@ -161,7 +161,38 @@ impl DeviceFlags {
     }
 
     pub fn detect(&self) -> Result<Machine> {
-        Ok(Machine::detect(&self.options()).inspect(gpu_notes::tell_rejected)?)
+        Ok(Machine::detect(&self.options()).inspect(|machine| self.remark_on(machine))?)
+    }
+
+    /// Says which of the machine's devices are left out, and which budgets cannot be had.
+    pub fn remark_on(&self, machine: &Machine) {
+        gpu_notes::tell_rejected(machine);
+        self.remark_on_budgets(machine.hardware());
+    }
+
+    /// `hardware` as `plan` takes it: a budget of VRAM asks what a card would bring, if there is none.
+    pub fn for_planning(&self, hardware: Hardware) -> Hardware {
+        let Some(vram) = self.vram.filter(|vram| vram.0 > 0 && self.gpu.0 != GpuChoice::Off) else { return hardware };
+        hardware.with_estimated_card(vram.0)
+    }
+
+    /// Says which flags make no difference to `hardware`, or less than they ask for.
+    pub fn remark_on_budgets(&self, hardware: &Hardware) {
+        match (self.vram, hardware.device(Tier::Gpu)) {
+            (Some(vram), None) if vram.0 > 0 => output::note("no GPU is in use, so --vram has no effect"),
+            (Some(vram), Some(gpu)) if gpu.budget_bytes < vram.0 => {
+                output::note(format_args!("--vram is {vram}, but the GPU has only {}", output::size(gpu.budget_bytes)));
+            }
+            (None, None) if matches!(self.gpu.0, GpuChoice::Cuda | GpuChoice::Wgpu) => {
+                output::note("this hardware has no GPU, so --gpu has no effect; --vram SIZE adds one");
+            }
+            _ => {}
+        }
+        for (flag, size) in [("--npu-memory", self.npu_memory), ("--npu-domain", self.npu_domain)] {
+            if size.is_some() && hardware.device(Tier::Npu).is_none() {
+                output::note(format_args!("no NPU is in use, so {flag} has no effect"));
+            }
+        }
     }
 }
 
@@ -233,14 +264,15 @@ impl PlacementFlags {
 
     /// Says so if the plan's context is shorter than the model could have had, or longer than it knows,
     /// or keeps attention off the GPU, or leaves the NPU idle.
-    pub fn remark_on_context(&self, model: &Model, plan: &Plan) {
+    pub fn remark_on_context(&self, model: &Model, plan: &Plan, depth: usize) {
         let (context, usual, trained) = (plan.limits.context, model.default_context(), model.network().trained_context);
         if self.context.is_none() && self.plan.is_none() && context < usual {
             output::note(format_args!("the context is {context} tokens, since {usual} do not fit the budget"));
         } else if context > trained {
             output::note(format_args!("the model was trained for {trained} tokens of context, not {context}"));
         }
-        let notes = [gpu_notes::attention_left_out(plan), npu_notes::idle_because(plan), disk_notes::remark(plan)];
+        let notes =
+            [gpu_notes::attention_left_out(plan), npu_notes::idle_because(plan), disk_notes::remark(plan, depth)];
         for note in notes.into_iter().flatten() {
             output::note(note);
         }

@@ -51,6 +51,8 @@ pub fn description(plan: &Plan) -> Vec<String> {
     }));
     if plan.cache.wave_bytes > 0 {
         lines.push(format!("it streams more of them for prompts, in batches of {} tokens", plan.limits.batch_rows));
+    } else if plan.disk.tensors().any(|tensor| plan.cache.slots.contains_key(&tensor)) {
+        lines.push("it streams none for prompts, since that needs all of them in RAM".into());
     }
     lines
 }

@@ -25,6 +25,7 @@ pub use self::{json::to_json, offers::forecast, picture::layer_of};
 use self::{offers::Offer, picture::Picture};
 use crate::{
     flags::{ModelFlags, PlacementFlags},
+    gpu_notes,
     output::{self, size},
 };
 
@@ -64,6 +65,15 @@ enum Target {
     Elsewhere(Hardware),
 }
 
+impl Target {
+    fn hardware(&self) -> &Hardware {
+        match self {
+            Target::Here(machine) => machine.hardware(),
+            Target::Elsewhere(hardware) => hardware,
+        }
+    }
+}
+
 fn named_hardware(name: &Path) -> Result<Hardware> {
     match name.to_str().and_then(Hardware::preset) {
         Some(preset) => Ok(preset),
@@ -82,8 +92,9 @@ impl ShowPlan {
         let (name, devices) = (&self.model.model, &self.placement.devices);
         let mut target = match &self.hardware {
             Some(hardware) => Target::Elsewhere(devices.applied_to(named_hardware(hardware)?)),
-            None => Target::Here(Box::new(devices.detect()?)),
+            None => Target::Here(Box::new(Machine::detect(&devices.options()).inspect(gpu_notes::tell_rejected)?)),
         };
+        self.remark_on_devices(target.hardware());
         let offers = self.offers(&mut target)?;
         let listed = (!offers.is_empty()).then(|| offers::table(&offers, self.depth) + "\n");
         let (model, plan, notes) = match (self.plan(name, &mut target), &listed) {
@@ -95,7 +106,7 @@ impl ShowPlan {
             (planned, _) => planned?,
         };
         notes.iter().for_each(output::note);
-        self.placement.remark_on_context(&model, &plan);
+        self.placement.remark_on_context(&model, &plan, self.depth);
 
         let advice = model.advice(&plan, self.depth);
         let file = model.checkpoint().path.file_name().filter(|_| listed.is_some());
@@ -116,6 +127,15 @@ impl ShowPlan {
         output::print(text::render(&picture, &table))
     }
 
+    fn remark_on_devices(&self, found: &Hardware) {
+        let planned = self.placement.devices.for_planning(found.clone());
+        if let (None, Some(card)) = (found.device(Tier::Gpu), planned.device(Tier::Gpu)) {
+            let budget = size(card.budget_bytes);
+            output::note(format_args!("there is no GPU, so this plan is for a card of {budget} ({})", card.name));
+        }
+        self.placement.devices.remark_on_budgets(&planned);
+    }
+
     /// Each quantization of a GGUF repository that has several, the smallest first.
     fn offers(&self, target: &mut Target) -> Result<Vec<Offer>> {
         let mut tags = offload::quantizations(&self.model.model)?;
@@ -133,11 +153,11 @@ impl ShowPlan {
 
     fn plan(&self, name: &Path, target: &mut Target) -> Result<(Model, Plan, Vec<String>)> {
         let (model, notes) = self.placement.model(offload::outline(name)?)?;
-        let hardware = match target {
-            Target::Here(machine) => self.placement.probe(machine, &model).map(|()| machine.hardware())?,
-            Target::Elsewhere(hardware) => hardware,
-        };
-        let plan = model.plan(hardware, &self.placement.options())?;
+        if let Target::Here(machine) = target {
+            self.placement.probe(machine, &model)?;
+        }
+        let hardware = self.placement.devices.for_planning(target.hardware().clone());
+        let plan = model.plan(&hardware, &self.placement.options())?;
         let (depth, context) = (self.depth, plan.limits.context);
         ensure!(depth <= context, "a depth of {depth} does not fit the context of {context}; raise --context");
         Ok((model, plan, notes))

@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 
 use crate::support::{
     command::{assert_mentions, assert_refused, ending_with, json_of, offload},
-    fixtures::path,
+    fixtures::{large_mixture_config, path},
 };
 
 #[test]
@@ -46,6 +46,55 @@ fn the_default_context_shrinks_to_the_budget_but_a_chosen_one_does_not() {
     assert_eq!(serde_json::from_str::<Value>(&stdout).unwrap()["context"], 128);
     assert_mentions(&stderr, &["128 tokens", "256 do not fit"]);
     assert_refused(&mut plan(&format!("--ram {used} -c 192")), 1, &["budget"]);
+}
+
+#[test]
+fn a_budget_for_an_absent_card_is_planned_for_and_one_that_has_no_effect_is_named() {
+    let config = large_mixture_config(4);
+    let plan = |flags: &str| {
+        let mut command = offload("plan", config.path(), &format!("--hardware laptop-16g --json {flags}"));
+        let (stdout, stderr) = ending_with(0, command.output().unwrap());
+        (serde_json::from_str::<Value>(&stdout).unwrap()["tiers"].clone(), stderr)
+    };
+    let (tiers, notes) = plan("--vram 12G");
+    assert_mentions(&notes, &["no GPU", "11.2 GiB", "estimated"]);
+    let card = &tiers[1];
+    assert!(card["tier"] == "gpu" && card["budget_bytes"] == 12_000_000_000_u64 && card["rates"] == "estimated");
+    assert!(card["weight_bytes"].as_u64().unwrap() > 0);
+    for (flags, flag) in
+        [("--vram 12G --gpu off", "--vram"), ("--gpu cuda", "--gpu"), ("--npu-memory 1G", "--npu-memory")]
+    {
+        let (tiers, notes) = plan(flags);
+        assert_eq!(tiers.as_array().unwrap().len(), 1);
+        assert_mentions(&notes, &[&format!("{flag} has no effect")]);
+    }
+    let run = offload("run", path("llama"), "Hi -n 1 --gpu off --vram 12G").output().unwrap();
+    assert_mentions(&ending_with(0, run).1, &["no GPU", "--vram has no effect"]);
+}
+
+#[test]
+fn what_is_said_of_the_disk_agrees_with_the_prediction_and_more_memory_frees_nothing() {
+    // 9 GiB of experts.
+    let config = large_mixture_config(8);
+    let plan = |flags: &str| {
+        let mut command = offload("plan", config.path(), &format!("--hardware rtx4090-64g --json {flags}"));
+        let (stdout, stderr) = ending_with(0, command.output().unwrap());
+        let plan: Value = serde_json::from_str(&stdout).unwrap();
+        for advice in plan["advice"].as_array().unwrap() {
+            assert!(!advice["change"].as_str().unwrap().ends_with("RAM") || advice["freed_bytes"] == 0, "{advice}");
+        }
+        (
+            plan["predicted"]["decode_tokens_per_s"].as_f64().unwrap(),
+            plan["tiers"][2]["uncached_bytes"].as_u64(),
+            stderr,
+        )
+    };
+    let [ample, cached, short] = [60, 7, 2].map(|ram| plan(&format!("-c 4096 --vram 6GiB --ram {ram}GiB")));
+    assert_eq!((ample.1, &*ample.2), (None, ""));
+    assert_mentions(&cached.2, &["VRAM and RAM can cache them all"]);
+    assert!(cached.1 == Some(0) && cached.0 >= 0.99 * ample.0, "{cached:?} against {ample:?}");
+    assert_mentions(&short.2, &["can cache all but", "read throughout"]);
+    assert!(short.1 > Some(0) && short.0 < 0.9 * ample.0, "{short:?} against {ample:?}");
 }
 
 #[test]

@@ -90,7 +90,8 @@ impl Picture {
             subtitle: format!("{family}, {parameters} parameters, context {}, {} KV", limits.context, limits.kv_format),
             budgets: budgets.collect(),
             layers: layers(plan),
-            notes: [gpu_notes::description(plan), npu_notes::description(plan), disk_notes::description(plan)].concat(),
+            notes: [gpu_notes::description(plan), npu_notes::description(plan), disk_notes::description(plan, depth)]
+                .concat(),
             basis: format!("predicted at depth {depth}, from {} rates", origin(plan).name()),
             speeds: [
                 speed("prompt", predicted.prefill_tokens_per_s, prefill),
