@@ -21,7 +21,8 @@ pub enum BackendError {
 }
 
 impl BackendError {
-    pub(crate) fn no_thread(cause: std::io::Error) -> BackendError {
+    /// The system refused a thread.
+    pub fn no_thread(cause: std::io::Error) -> BackendError {
         BackendError::Failed(format!("a thread could not be started: {cause}"))
     }
 }

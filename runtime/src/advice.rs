@@ -33,7 +33,7 @@ pub enum Change {
 pub struct Advice {
     /// What to do.
     pub change: Change,
-    /// Of weights and KV cache.
+    /// By how much it shrinks the weights and the KV cache.
     pub freed_bytes: u64,
     /// The share by which prompts get faster.
     pub prefill_gain: f64,
@@ -68,20 +68,25 @@ impl Model {
     /// The changes to one of its plans that pay with `depth` tokens in the context, the best for answers first.
     pub fn advice(&self, plan: &Plan, depth: usize) -> Vec<Advice> {
         let (graph, before, held) = (&self.network().graph, plan.predict(depth), held_bytes(plan));
-        let tried = changes(plan, depth).into_par_iter().filter_map(|change| {
+        let try_out = |change| {
             let changed = replan(graph.clone(), plan, change)?;
             let after = changed.predict(depth);
+            // These only move things, although the new plan may keep fewer saved states.
+            let only_moves = matches!(change, Change::Budget(..) | Change::NoPins);
             Some(Advice {
                 change,
-                freed_bytes: held.saturating_sub(held_bytes(&changed)),
+                freed_bytes: if only_moves { 0 } else { held.saturating_sub(held_bytes(&changed)) },
                 prefill_gain: after.prefill_tokens_per_s / before.prefill_tokens_per_s - 1.0,
                 decode_gain: after.decode_tokens_per_s / before.decode_tokens_per_s - 1.0,
             })
-        });
-        let pays = |advice: &Advice| {
-            advice.decode_gain >= LEAST_GAIN || advice.prefill_gain >= LEAST_GAIN && advice.decode_gain >= 0.0
         };
-        let mut advice: Vec<Advice> = tried.filter(pays).collect();
+        let mut advice: Vec<Advice> = match crate::thread_pool::start() {
+            Ok(()) => changes(plan, depth).into_par_iter().filter_map(try_out).collect(),
+            Err(_) => changes(plan, depth).into_iter().filter_map(try_out).collect(),
+        };
+        advice.retain(|advice| {
+            advice.decode_gain >= LEAST_GAIN || advice.prefill_gain >= LEAST_GAIN && advice.decode_gain >= 0.0
+        });
         advice.sort_by(|a, b| b.decode_gain.total_cmp(&a.decode_gain));
         advice
     }

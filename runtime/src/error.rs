@@ -1,6 +1,6 @@
 //! Everything that can go wrong between a model's name and its answer.
 
-use std::path::PathBuf;
+use std::{io, path::PathBuf};
 
 use offload_placement::PlanError;
 
@@ -48,6 +48,9 @@ pub enum Error {
         /// What is wrong.
         problem: String,
     },
+    /// The system refused a thread.
+    #[error("a thread could not be started: {0}")]
+    Thread(io::Error),
     /// A file could not be written.
     #[error(transparent)]
     File(#[from] FileError),

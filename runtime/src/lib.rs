@@ -21,6 +21,7 @@ pub mod stored;
 mod temporary;
 pub mod text;
 mod text_source;
+mod thread_pool;
 mod weight_sources;
 
 pub use advice::{Advice, Change};

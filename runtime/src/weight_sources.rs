@@ -55,6 +55,9 @@ impl WeightSources {
 
     /// The weights of `graph`, which is that of the model at `path`.
     pub fn make(&self, graph: &Graph, path: &Path) -> Result<Weights, Error> {
+        if self.recipe.is_some() || !self.rewrites.is_empty() {
+            crate::thread_pool::start()?;
+        }
         let mut weights = self.stored.clone();
         // One after the other, so that only one tensor is ever in memory both rewritten and quantized.
         for id in (0..graph.tensors.len()).map(TensorId) {

@@ -218,7 +218,7 @@ fn one_chunk_is_on_the_gpu_while_the_last_is_on_the_cpu(api: Api) -> Option<()> 
     let cpu = CpuBackend::load(&host.processor, Arc::clone(&plan), DeviceId::HOST, weights).unwrap();
     let gpu = GpuBackend::load(gpus::open(api)?, Arc::default(), (Arc::clone(&plan), GPU), weights, 1).unwrap();
     let backends: Vec<Box<dyn Backend>> = vec![Box::new(Hooked(cpu, meet.clone())), Box::new(Hooked(gpu, meet))];
-    let mut engine = Engine::new(plan, backends);
+    let mut engine = Engine::new(plan, backends).unwrap();
     engine.keep_records();
     let sequence = engine.create_sequence();
     check_step(&mut engine, &Fixture::named("granitemoe").reference(), &[(sequence, 0..16, Phase::Prefill)]);

@@ -60,7 +60,7 @@ impl Rig {
         let plan = Arc::new(Plan::with_homes(graph.clone(), Hardware { devices }, self.limits.clone(), homes).unwrap());
         let load = |id| CpuBackend::load(&self.processor, Arc::clone(&plan), id, weights).unwrap();
         let backends = plan.devices().map(|id| wrap(id.0, load(id))).collect();
-        Engine::new(plan, backends)
+        Engine::new(plan, backends).unwrap()
     }
 }
 

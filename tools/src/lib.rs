@@ -122,6 +122,7 @@ pub fn main() -> ExitCode {
 fn hint(error: &offload::Error) -> Option<&'static str> {
     match error {
         offload::Error::PromptTooLong { .. } => Some("shorten the prompt, or raise --context"),
+        offload::Error::Thread(_) => Some("raise `ulimit -u`, or the container's limit on processes"),
         offload::Error::Plan(PlanError::OverBudget { needed, budget_bytes, .. }) => {
             Some(if needed.weight_bytes > *budget_bytes {
                 "--ram and --vram set the budgets; a GGUF file with fewer bits needs less"

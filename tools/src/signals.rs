@@ -1,7 +1,7 @@
 //! What Ctrl-C and other signals do to a command.
 
 use std::{
-    io, process,
+    process,
     sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed},
     thread,
 };
@@ -14,13 +14,13 @@ static IS_STOPPED: AtomicBool = AtomicBool::new(false);
 
 /// Makes a write beyond `ulimit -f` an error like that of a full disk, and no crash.
 #[cfg(unix)]
-pub fn survive_size_limit() -> io::Result<()> {
+pub fn survive_size_limit() -> std::io::Result<()> {
     static UNREAD: AtomicBool = AtomicBool::new(false);
     signal_hook::flag::register(signal_hook::consts::SIGXFSZ, &UNREAD).map(drop)
 }
 
 /// From now on, a signal that ends the command first deletes its unfinished files.
-pub fn watch() -> io::Result<()> {
+pub fn watch() -> anyhow::Result<()> {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_io().build()?;
     let _entered = runtime.enter();
     #[cfg(unix)]
@@ -41,7 +41,9 @@ pub fn watch() -> io::Result<()> {
             }
         }
     };
-    thread::Builder::new().name("offload-signals".into()).spawn(move || runtime.block_on(watching)).map(drop)
+    let thread = thread::Builder::new().name("offload-signals".into());
+    thread.spawn(move || runtime.block_on(watching)).map_err(offload::Error::Thread)?;
+    Ok(())
 }
 
 /// The next `count` times, Ctrl-C only makes [`is_stopped`] true.

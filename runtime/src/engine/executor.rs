@@ -143,7 +143,7 @@ pub(super) struct Executor {
 
 impl Executor {
     /// Takes a backend for each of the plan's devices.
-    pub fn new(plan: Arc<Plan>, backends: Vec<Box<dyn Backend>>) -> Self {
+    pub fn new(plan: Arc<Plan>, backends: Vec<Box<dyn Backend>>) -> Result<Self, EngineError> {
         assert_eq!(backends.len(), plan.hardware.devices.len(), "every device needs a backend");
         let segments = &plan.schedule.segments;
         let mut followers = vec![Vec::new(); segments.len()];
@@ -167,19 +167,45 @@ impl Executor {
 
         let mut devices = backends.into_iter().zip(receivers);
         let (host, inbox) = devices.next().expect("every machine has a host");
-        let is_used = |device: &DeviceId| shared.plan.homes.contains(device);
-        let (alone, mut partner) = (shared.plan.devices().skip(1).filter(is_used).count() == 1, None);
-        let workers = devices.zip(shared.plan.devices().skip(1)).map(|((mut backend, inbox), device)| {
-            let is_partner = alone && is_used(&device) && backend.queue().is_some();
-            let (shared, backend) = (Arc::clone(&shared), Arc::new(Mutex::new(backend)));
-            if is_partner {
-                partner = Some(Arc::clone(&backend));
-            }
-            thread::spawn(move || shared.serve(&backend, &inbox))
-        });
-        let (workers, ended) = (workers.collect(), vec![false; shared.lanes.len()]);
         let starts = vec![Instant::now(); shared.followers.len()];
-        Executor { shared, host, inbox, workers, partner, starts, submitted: 0, collected: 0, ended }
+        let ended = vec![false; shared.lanes.len()];
+        // If a worker cannot be started, dropping this stops the others.
+        let mut executor = Executor {
+            shared,
+            host,
+            inbox,
+            workers: Vec::new(),
+            partner: None,
+            starts,
+            submitted: 0,
+            collected: 0,
+            ended,
+        };
+        for (device, (backend, inbox)) in (1..).map(DeviceId).zip(devices) {
+            executor.start_worker(device, backend, inbox)?;
+        }
+        Ok(executor)
+    }
+
+    fn start_worker(
+        &mut self,
+        device: DeviceId,
+        mut backend: Box<dyn Backend>,
+        inbox: Receiver<Message>,
+    ) -> Result<(), EngineError> {
+        let plan = &self.shared.plan;
+        let used = plan.devices().skip(1).filter(|other| plan.homes.contains(other));
+        let is_partner = used.eq([device]) && backend.queue().is_some();
+        let backend = Arc::new(Mutex::new(backend));
+        if is_partner {
+            self.partner = Some(Arc::clone(&backend));
+        }
+        let shared = Arc::clone(&self.shared);
+        let thread = thread::Builder::new().name(format!("offload-{}", plan.hardware[device].tier));
+        let worker = thread.spawn(move || shared.serve(&backend, &inbox));
+        let failure = |cause| EngineError::tier(&plan.hardware[device], BackendError::no_thread(cause));
+        self.workers.push(worker.map_err(failure)?);
+        Ok(())
     }
 
     pub fn in_flight(&self) -> usize {

@@ -56,16 +56,16 @@ pub struct Engine {
 
 impl Engine {
     /// Takes a loaded backend for each of the plan's devices.
-    pub fn new(plan: Arc<Plan>, backends: Vec<Box<dyn Backend>>) -> Self {
+    pub fn new(plan: Arc<Plan>, backends: Vec<Box<dyn Backend>>) -> Result<Self, EngineError> {
         let wanted = plan.limits.max_rows(Rows::Wanted);
-        Engine {
-            executor: Executor::new(Arc::clone(&plan), backends),
+        Ok(Engine {
+            executor: Executor::new(Arc::clone(&plan), backends)?,
             memory: Memory::new(&plan),
             timings: Timings::new(&plan),
             askers: (0..plan.schedule.lanes).map(|_| Vec::with_capacity(wanted)).collect(),
             failure: None,
             plan,
-        }
+        })
     }
 
     /// The plan that it runs.

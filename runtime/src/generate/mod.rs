@@ -82,9 +82,9 @@ impl Generator {
             Ok::<_, Error>((engine, machine))
         };
         let (loaded, tokenizer) = thread::scope(|scope| {
-            let tokenizer = scope.spawn(|| source.tokenizer());
-            (load(), tokenizer.join().unwrap_or_else(|payload| panic::resume_unwind(payload)))
-        });
+            let tokenizer = thread::Builder::new().spawn_scoped(scope, || source.tokenizer()).map_err(Error::Thread)?;
+            Ok::<_, Error>((load(), tokenizer.join().unwrap_or_else(|payload| panic::resume_unwind(payload))))
+        })?;
         let (engine, machine) = loaded?;
         let prompter = Arc::new(Prompter::new(source, tokenizer?, engine.plan())?);
         let scheduler = Scheduler::new(engine, parallel.unwrap_or(1), options.speculation, prompter.needs_marks);

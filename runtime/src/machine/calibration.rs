@@ -154,6 +154,7 @@ impl<'a> Bench<'a> {
         // In every format, these bytes are ordinary numbers of moderate size.
         let mut random = fastrand::Rng::with_seed(0);
         let page: Vec<u8> = (0..4096).map(|_| random.u8(0x28..0x38)).collect();
+        crate::thread_pool::start()?;
         let fill = |memory: &mut [u8]| memory.par_chunks_mut(page.len()).for_each(|to| to.copy_from_slice(&page));
         let name = Path::new("the weights to measure with");
         let memory = MappedFile::in_memory(name, bytes, fill).map_err(|error| crate::stored::refusal(name, error))?;
@@ -176,7 +177,7 @@ impl<'a> Bench<'a> {
         let limits = Limits { kv_format, ..Limits::new(DEPTH) };
         let plan = Arc::new(Plan::with_homes(sketch.graph, Hardware { devices: vec![host.clone()] }, limits, homes)?);
         let backend = CpuBackend::load(self.processor, Arc::clone(&plan), DeviceId::HOST, &sketch.weights);
-        let mut engine = Engine::new(plan, vec![Box::new(backend.map_err(|cause| EngineError::tier(&host, cause))?)]);
+        let mut engine = Engine::new(plan, vec![Box::new(backend.map_err(|cause| EngineError::tier(&host, cause))?)])?;
         let duration = Duration::from_millis(if self.is_thorough { 50 } else { 10 });
         Ok(Trial { sequence: engine.create_sequence(), engine, duration })
     }

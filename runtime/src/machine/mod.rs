@@ -242,7 +242,7 @@ impl Machine {
         if plan.disk.is_used() {
             evict_from_page_cache(&weights);
         }
-        Ok(Engine::new(plan, backends))
+        Engine::new(plan, backends)
     }
 }
 

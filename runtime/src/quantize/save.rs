@@ -62,6 +62,7 @@ pub fn save(
     if is_input(out) || is_input(&Draft::path_for(out)) {
         return Err(QuantizeError::OntoItself.into());
     }
+    crate::thread_pool::start()?;
     let draft = Draft::create(out, converted::MAGIC)?;
     let failed = |cause| Error::Download { name: name.to_owned(), cause };
     let id = hub_id(name)?;

@@ -15,3 +15,5 @@ mod quantize;
 mod run;
 #[cfg(target_os = "linux")]
 mod terminal;
+#[cfg(target_os = "linux")]
+mod threads;

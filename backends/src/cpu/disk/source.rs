@@ -92,7 +92,8 @@ pub fn disk_bytes_per_s(file: &MappedFile) -> Result<f64, BackendError> {
         })
     };
     let bytes: Result<usize, BackendError> = thread::scope(|scope| {
-        let readers: Vec<_> = (0..THREADS).map(|first| scope.spawn(move || read(first))).collect();
+        let readers = (0..THREADS).map(|first| thread::Builder::new().spawn_scoped(scope, move || read(first)));
+        let readers = readers.collect::<Result<Vec<_>, _>>().map_err(BackendError::no_thread)?;
         readers.into_iter().map(|reader| reader.join().expect("reading does not panic")).sum()
     });
     Ok(bytes? as f64 / start.elapsed().as_secs_f64())
