@@ -170,3 +170,60 @@ fn penalties_count_the_tokens_of_the_answer() {
     assert_eq!(tokens(0.0, 1000.0), [10, 10, 11, 10, 11]);
     assert_eq!(tokens(2000.0, 0.0), [10, 11, 10, 10, 10]);
 }
+
+/// The steps that a prompt takes, while each of some clients sends a new prompt of its length as its last one ends.
+/// Answers have one token, so none streams and the clock has no say in a step's size.
+fn steps_among(length: usize, clients: &[usize]) -> usize {
+    let mut generator = Talker { parallel: 8, context: 4096, ..Talker::new("granitemoe") }.load();
+    let (mut lengths, mut ended) = (HashMap::new(), clients.to_vec());
+    let (mut seed, mut watched) = (0, None);
+    for step in 1..100 {
+        for length in ended.drain(..) {
+            seed += 1;
+            lengths.insert(generator.submit(random_prompt(length, seed), &greedy(1)).unwrap(), length);
+        }
+        let watched = *watched.get_or_insert_with(|| generator.submit(random_prompt(length, 0), &greedy(1)).unwrap());
+        let mut is_done = false;
+        let on_event = |id, event: Event<'_>| {
+            if let Event::Ended(_) = event {
+                is_done |= id == watched;
+                ended.extend(lengths.get(&id));
+            }
+        };
+        generator.step(on_event).unwrap();
+        if is_done {
+            return step;
+        }
+    }
+    panic!("a prompt of {length} tokens starves among {clients:?}");
+}
+
+#[test]
+fn a_long_prompt_takes_at_most_twice_its_steps_under_a_flow_of_short_ones() {
+    let alone = steps_among(1500, &[]);
+    for clients in [&[600; 3][..], &[100; 7]] {
+        let among = steps_among(1500, clients);
+        assert!(among <= 2 * alone, "{among} steps among {clients:?}, and {alone} alone");
+    }
+}
+
+#[test]
+fn a_short_prompt_does_not_wait_for_a_long_one_and_a_middling_one_does_not_starve() {
+    assert_eq!(steps_among(100, &[3000]), 1);
+    // Once those before it have ended, it has a quarter of each step of 512 rows.
+    assert!(steps_among(640, &[1000, 130, 130, 130]) <= 3 + 5);
+}
+
+#[test]
+fn a_stream_gets_a_token_in_every_step_while_a_long_prompt_is_read() {
+    let mut generator = Talker { parallel: 2, context: 2048, ..Talker::new("granitemoe") }.load();
+    let stream = generator.submit(random_prompt(10, 0), &greedy(2000)).unwrap();
+    generator.step(|_, _| {}).unwrap();
+    generator.submit(random_prompt(1500, 1), &greedy(1)).unwrap();
+    let mut steps = 1;
+    while generator.under_way() != [1, 0] {
+        generator.step(|_, _| {}).unwrap();
+        steps += 1;
+    }
+    assert_eq!(generator.cancel(stream).unwrap().unwrap().token_ids.len(), steps);
+}

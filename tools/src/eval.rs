@@ -7,7 +7,7 @@ use clap::{ArgGroup, Args};
 use offload::{
     Draft, Model, Phase, PlanOptions, TextSource,
     checkpoint::read_text,
-    engine::{Engine, Input, Logits},
+    engine::{Engine, Input, Logits, check_logits},
 };
 use serde_json::json;
 
@@ -76,10 +76,14 @@ impl Eval {
         }
 
         let phase = if self.batch == Some(NonZeroUsize::MIN) { Phase::Decode } else { Phase::Prefill };
+        let kv_format = engine.plan().limits.kv_format;
         let (mut surprise, mut scored) = (0.0, 0);
         for tokens in tokens.chunks(window) {
-            let (sequence, mut written) = (engine.create_sequence(), Ok(()));
+            let (sequence, mut checked, mut written) = (engine.create_sequence(), Ok(()), Ok(()));
             engine.step(&[Input { sequence, tokens, phase, logits: Logits::All }], |row| {
+                if checked.is_ok() {
+                    checked = check_logits(row.values, kv_format);
+                }
                 if let (Some(logits), Ok(())) = (&logits, &written) {
                     written = logits.write(bytemuck::cast_slice(row.values));
                 }
@@ -88,15 +92,17 @@ impl Eval {
                     scored += 1;
                 }
             })?;
+            checked?;
             written?;
             engine.release(sequence)?;
         }
+        let perplexity = (scored > 0).then(|| (surprise / f64::from(scored)).exp());
+        ensure!(perplexity.is_none_or(f64::is_finite), "the perplexity overflows, so the weights must be damaged");
         logits.map_or(Ok(()), Draft::finish)?;
 
         if self.report {
             output::tell(timing::table(engine.timings().tiers()));
         }
-        let perplexity = (scored > 0).then(|| (surprise / f64::from(scored)).exp());
         match perplexity {
             _ if self.json => output::print(json!({ "perplexity": perplexity, "scored_tokens": scored })),
             Some(perplexity) => output::print(format_args!("perplexity {perplexity:.4} over {scored} tokens")),

@@ -3,6 +3,7 @@
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use offload_backends::BackendError;
+use offload_kernels::KvFormat;
 use offload_placement::{Device, Tier};
 
 /// An error of the [`Engine`](super::Engine). Each but [`EngineError::Tier`] leaves it as it was.
@@ -61,6 +62,9 @@ pub enum EngineError {
     /// A sequence was released, or is another engine's.
     #[error("the sequence does not exist")]
     UnknownSequence,
+    /// See [`check_logits`]. Only that sequence is affected.
+    #[error("the model's logits are NaN or infinite: {}", causes_of_nan(*.0))]
+    NotFinite(KvFormat),
     /// One step names a sequence twice.
     #[error("a step may name each sequence only once")]
     RepeatedSequence,
@@ -70,6 +74,28 @@ impl EngineError {
     /// The failure of `device`.
     pub(crate) fn tier(device: &Device, cause: BackendError) -> Self {
         EngineError::Tier { tier: device.tier, device: device.name.clone(), cause }
+    }
+}
+
+/// Fails if a row of logits is not all numbers. `kv_format` is the plan's, which tells the causes apart.
+///
+/// Every tier lets NaN through, and stores it for what its KV cache cannot hold. So this is the one check that it takes.
+pub fn check_logits(logits: &[f32], kv_format: KvFormat) -> Result<(), EngineError> {
+    // Unlike `all`, a fold is vectorised.
+    let is_finite = logits.iter().fold(true, |so_far, logit| so_far & logit.is_finite());
+    if is_finite { Ok(()) } else { Err(EngineError::NotFinite(kv_format)) }
+}
+
+fn causes_of_nan(kv_format: KvFormat) -> &'static str {
+    match kv_format {
+        KvFormat::F16 => {
+            "either a key or value overflows the f16 KV cache, which `--kv f32` cures, or the weights are damaged"
+        }
+        // Tensor cores take this cache as halves.
+        KvFormat::Q8 => {
+            "either the weights are damaged, or a key or value overflows f16 on a GPU, which `--kv f32` cures"
+        }
+        KvFormat::F32 => "the weights are damaged, or so large that they overflow",
     }
 }
 

@@ -12,7 +12,7 @@ mod step;
 mod timing;
 mod windows;
 
-pub use error::EngineError;
+pub use error::{EngineError, check_logits};
 pub use offload_backends::DiskStats;
 pub use sequences::SequenceId;
 pub use step::{Engine, Input, Logits, LogitsRow};

@@ -5,6 +5,7 @@ mod capacity;
 mod chooser;
 mod drafting;
 mod ngrams;
+mod pacing;
 mod prefix_cache;
 mod prompter;
 mod request;

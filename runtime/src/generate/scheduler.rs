@@ -1,16 +1,21 @@
 //! Continuous batching: answers join and leave between steps, and share each step's reads of the weights.
 
-use std::{collections::VecDeque, time::Instant};
+use std::{cmp::Reverse, collections::VecDeque, time::Instant};
 
-use offload_kernels::PAGE_TOKENS;
+use offload_kernels::{PAGE_TOKENS, Phase};
+use offload_placement::{self as placement, Load};
 
 use super::{
     AnswerId, Options, Speculation,
     answer::{Answer, Rows, Running},
     drafting::{Drafter, Tally},
+    pacing::Pace,
     prefix_cache::PrefixCache,
 };
-use crate::engine::{Engine, EngineError};
+use crate::{
+    Error,
+    engine::{Engine, EngineError, check_logits},
+};
 
 /// Finished sequences that are kept, for a model that can go back to any length.
 const CACHED_SEQUENCES: usize = 32;
@@ -28,6 +33,7 @@ pub(super) struct Scheduler {
     is_crowded: bool,
     cache: PrefixCache,
     drafter: Option<Drafter>,
+    pace: Pace,
     needs_marks: bool,
     is_recurrent: bool,
     /// The rows of the step.
@@ -44,6 +50,7 @@ impl Scheduler {
             is_crowded: false,
             cache: PrefixCache::new(if needs_marks { with_states } else { CACHED_SEQUENCES }),
             drafter: Drafter::new(speculation, plan),
+            pace: Pace::new(),
             is_recurrent: plan.graph.state_bytes() > 0,
             tokens: Vec::new(),
             engine,
@@ -56,7 +63,7 @@ impl Scheduler {
         self.drafter.is_some()
     }
 
-    /// Takes an answer out. Its sequence goes to the cache.
+    /// Takes an answer out. Its sequence goes to the cache, unless it may hold NaN.
     pub fn remove(&mut self, id: AnswerId) -> Result<Option<Answer>, EngineError> {
         let Some(index) = self.running.iter().position(|running| running.answer.id == id) else {
             return Ok(self
@@ -67,7 +74,9 @@ impl Scheduler {
         };
         let Running { answer, sequence, held, .. } = self.running.remove(index);
         self.is_crowded = false;
-        self.cache.keep(&mut self.engine, sequence, &answer.tokens[..held]).map(|()| Some(answer))
+        let is_spoiled = matches!(answer.outcome, Some(Err(Error::Engine(EngineError::NotFinite(_)))));
+        let kept = if is_spoiled { 0 } else { held };
+        self.cache.keep(&mut self.engine, sequence, &answer.tokens[..kept]).map(|()| Some(answer))
     }
 
     /// Gives each running answer a token or more, or a stretch of its prompt.
@@ -76,13 +85,9 @@ impl Scheduler {
         let mut may_guess = true;
         while !self.running.is_empty() {
             let (tally, guesses) = self.arrange(may_guess)?;
-            let start = Instant::now();
             let lacking = match self.run() {
-                Ok(()) => {
-                    let is_all_decode = self.running.iter().all(|running| running.prompt_left() == 0);
-                    if is_all_decode && let Some(Drafter::Paying(costs)) = &mut self.drafter {
-                        costs.learn(tally, guesses, start.elapsed().as_secs_f64());
-                    }
+                Ok(seconds) => {
+                    self.learn(tally, guesses, seconds);
                     return self.running.iter_mut().try_for_each(|running| running.settle(&mut self.engine));
                 }
                 Err(error) => error,
@@ -146,33 +151,29 @@ impl Scheduler {
 
     /// Chooses each answer's rows. Returns the decode rows, and how many of them are guesses.
     fn arrange(&mut self, may_guess: bool) -> Result<(Tally, usize), EngineError> {
-        // Decode rows come first and share a batch. A short prompt need not wait for a long one.
+        // Decode rows come first and share a batch.
         self.running.sort_unstable_by_key(|running| (running.prompt_left(), running.answer.id));
         let decoding = self.running.partition_point(|running| running.prompt_left() == 0);
-        let (batch_rows, lanes) = (self.engine.plan().limits.batch_rows, self.engine.plan().schedule.lanes);
-        let mut prompt_room =
-            if decoding == 0 && lanes > 1 { BATCHES_PER_LANE * lanes * batch_rows } else { batch_rows };
+        let (limits, prompt_rows) = (&self.engine.plan().limits, self.prompt_rows(decoding));
+        // An answer that gave way has many tokens to run again, and must not hold up the others.
+        let most_known =
+            limits.max_rows(if self.running.len() > 1 { placement::Rows::Wanted } else { placement::Rows::All });
+        let (answers, prompts) = self.running.split_at_mut(decoding);
         let mut tally = Tally { rows: 0, tokens: decoding as f64, position: 0.0 };
-        for running in &mut self.running {
-            let (answer, held) = (&running.answer, running.held);
-            let known = if running.prompt_left() > 0 {
-                let ahead =
-                    answer.boundaries.iter().filter(|&&boundary| boundary > held).map(|boundary| boundary - held);
-                let known = ahead.fold(running.prompt_left().min(prompt_room), usize::min);
-                prompt_room -= known;
-                known
-            } else {
-                let known = (answer.tokens.len() - held).min(batch_rows);
-                (tally.rows, tally.position) = (tally.rows + known, tally.position + held as f64 / decoding as f64);
-                known
-            };
+        for running in answers {
+            let known = (running.answer.tokens.len() - running.held).min(most_known);
             running.rows = Rows { known, ..Rows::default() };
+            tally.rows += known;
+            tally.position += running.held as f64 / decoding as f64;
         }
+        share_rows(prompts, prompt_rows);
+        // Guesses would lengthen a step that prompts have filled.
+        let may_guess = may_guess && prompts.is_empty();
 
         let known_rows = tally.rows;
         self.tokens.clear();
         for running in &mut self.running {
-            let may_guess = may_guess && running.prompt_left() == 0 && running.catches_up();
+            let may_guess = may_guess && running.catches_up();
             let Running { answer, sequence, held, rows } = running;
             rows.start = self.tokens.len();
             self.tokens.extend_from_slice(&answer.tokens[*held..*held + rows.known]);
@@ -188,10 +189,91 @@ impl Scheduler {
         Ok((tally, tally.rows - known_rows))
     }
 
-    fn run(&mut self) -> Result<(), EngineError> {
+    /// How many rows the prompts may have together, which follow the first `decoding` of the running answers.
+    fn prompt_rows(&self, decoding: usize) -> usize {
+        let plan = self.engine.plan();
+        let (batch_rows, lanes) = (plan.limits.batch_rows, plan.schedule.lanes);
+        let Some(deepest) = self.running[decoding..].iter().map(|running| running.held).max() else { return 0 };
+        if decoding > 0 {
+            self.pace.prompt_rows(batch_rows, |rows| self.predicted_prefill_s(rows, (deepest + rows / 2) as f64))
+        } else if lanes > 1 {
+            BATCHES_PER_LANE * lanes * batch_rows
+        } else {
+            batch_rows
+        }
+    }
+
+    fn predicted_prefill_s(&self, rows: usize, position: f64) -> f64 {
+        self.engine.plan().batch_seconds(&Load { phase: Phase::Prefill, rows, wanted: 1, position })
+    }
+
+    /// Returns the seconds that the decode rows took, and those that the prompts took after them.
+    fn run(&mut self) -> Result<[f64; 2], EngineError> {
         let Scheduler { engine, running, tokens, .. } = self;
         let mut inputs = [running[0].input(tokens); Options::MAX_PARALLEL];
         inputs.iter_mut().zip(&*running).for_each(|(input, running)| *input = running.input(tokens));
-        engine.step(&inputs[..running.len()], |row| running[row.input].take_logits(row.token, row.values, tokens))
+        let (start, kv_format) = (Instant::now(), engine.plan().limits.kv_format);
+        let mut decode_s = 0.0;
+        engine.step(&inputs[..running.len()], |row| {
+            let running = &mut running[row.input];
+            let follows_wrong_guess = row.token >= running.rows.known + running.rows.right;
+            match check_logits(row.values, kv_format) {
+                Ok(()) => running.take_logits(row.token, row.values, tokens),
+                Err(_) if follows_wrong_guess => {}
+                Err(error) => _ = running.answer.outcome.get_or_insert(Err(error.into())),
+            }
+            if inputs[row.input].phase == Phase::Decode {
+                decode_s = start.elapsed().as_secs_f64();
+            }
+        })?;
+        Ok([decode_s, start.elapsed().as_secs_f64() - decode_s])
     }
+
+    /// Corrects the cost model by the step that has just run.
+    fn learn(&mut self, tally: Tally, guesses: usize, [decode_s, prefill_s]: [f64; 2]) {
+        let (mut rows, mut positions) = (0, 0);
+        for running in self.running.iter().filter(|running| running.prompt_left() > 0) {
+            rows += running.rows.known;
+            positions += running.rows.known * (running.held + running.rows.known / 2);
+        }
+        if decode_s > 0.0 && guesses == 0 {
+            self.pace.learn_decode(decode_s);
+        }
+        // Several batches overlap, which the prediction does not know.
+        if (1..=self.engine.plan().limits.batch_rows).contains(&rows) {
+            let predicted_s = self.predicted_prefill_s(rows, positions as f64 / rows as f64);
+            self.pace.learn_prefill(prefill_s, predicted_s);
+        }
+        if rows == 0
+            && let Some(Drafter::Paying(costs)) = &mut self.drafter
+        {
+            costs.learn(tally, guesses, decode_s + prefill_s);
+        }
+    }
+}
+
+/// Deals `rows` to `prompts`, which are in order of what they have left.
+///
+/// The longest gets half, so that short ones cannot slow it much. The oldest gets a quarter, so that none waits for
+/// ever. The rest goes to those that are nearest their end.
+fn share_rows(prompts: &mut [Running], rows: usize) {
+    let mut left = rows;
+    let mut give = |running: &mut Running, share: usize| {
+        let boundaries = running.answer.boundaries.iter().copied().filter(|&boundary| boundary > running.held);
+        let end = boundaries.fold(running.answer.prompt_length, usize::min);
+        let given = share.min(left).min(end - running.held - running.rows.known);
+        running.rows.known += given;
+        left -= given;
+    };
+    prompts.iter_mut().for_each(|running| running.rows = Rows::default());
+    let length = |answer: &Answer| answer.prompt_length - answer.savings.cached_tokens;
+    if let Some(longest) =
+        prompts.iter_mut().max_by_key(|running| (length(&running.answer), Reverse(running.answer.id)))
+    {
+        give(longest, rows.div_ceil(2));
+    }
+    if let Some(oldest) = prompts.iter_mut().min_by_key(|running| running.answer.id) {
+        give(oldest, rows.div_ceil(4));
+    }
+    prompts.iter_mut().for_each(|running| give(running, rows));
 }
