@@ -194,8 +194,11 @@ def byte_level_cases() -> list[Json]:
     write_gguf("byte-level.gguf", {**vocabulary, "tokenizer.ggml.pre": "llama-bpe"})
     unknown = {"tokenizer.ggml.model": "gpt2", "tokenizer.ggml.tokens": ["a"], "tokenizer.ggml.pre": "unheard-of"}
     write_gguf("unknown-pre.gguf", unknown)
-    texts = [*TEXTS, "one<|eot_id|> two"]
-    return [tokenizer_case(path, reference, texts, [CONVERSATION]) for path in ["byte-level", "byte-level.gguf"]]
+    # offload marks text with this pair, and must keep one that was there before.
+    reserved = "a\ufdd0\ufdefb \ufdd0\ufdd0\ufdef\ufdef <|eot\ufdd0\ufdef_id|>"
+    texts = [*TEXTS, "one<|eot_id|> two", reserved]
+    chats = [CONVERSATION, [{"role": "user", "content": reserved}]]
+    return [tokenizer_case(path, reference, texts, chats) for path in ["byte-level", "byte-level.gguf"]]
 
 
 def sentencepiece_cases() -> list[Json]:

@@ -1,4 +1,4 @@
-//! Fuzzes the parser that `OFFLOAD_PARSER` names. The suite compiles and runs both modules, so they keep up with the code.
+//! Fuzzes the parser that `OFFLOAD_PARSER` names. The suite compiles and runs these modules, so they keep up with the code.
 
 #![no_main]
 
@@ -6,6 +6,8 @@
 mod mutate;
 #[path = "../suite/fuzzed/parsers.rs"]
 mod parsers;
+#[path = "../suite/fuzzed/prompts.rs"]
+mod prompts;
 
 use std::{env, sync::LazyLock};
 

@@ -1,19 +1,16 @@
-//! Thinking and tool calls: how they reach a template, how they are read from a reply, and how they are enforced.
+//! Thinking and tool calls: how they are read from a reply, and how they are enforced.
 //!
 //! The replies are written as each family's published chat template writes such a turn.
 
 use offload::{
     FinishReason, Generator, Request,
-    text::{Conversation, Part, PartKind, Said, Sampling, Tool, ToolCall, ToolChoice, Turn},
+    text::{Conversation, Part, PartKind, Sampling, Tool, ToolChoice, Turn},
 };
 use serde_json::{Value, json};
 
-use crate::{
-    support::command::assert_mentions,
-    talker::{THINKER, Talker, answer},
-};
+use crate::talker::{THINKER, Talker, answer};
 
-const PLAIN: &str = "{% for message in messages %}[{{ message.role }}]{{ message.content }}{% endfor %}";
+pub const PLAIN: &str = "{% for message in messages %}[{{ message.role }}]{{ message.content }}{% endfor %}";
 
 struct Family {
     /// What its template has.
@@ -121,7 +118,7 @@ pub fn samples() -> impl Iterator<Item = (&'static str, String)> {
     FAMILIES.into_iter().map(|family| (family.signs, family.reply.replace("ARGUMENTS", ARGUMENTS)))
 }
 
-fn load(template: &str, controls: &[&str]) -> Generator {
+pub fn load(template: &str, controls: &[&str]) -> Generator {
     Talker { template, controls, ..Talker::new("llama") }.load()
 }
 
@@ -135,13 +132,13 @@ impl Family {
     }
 }
 
-fn tool(name: &str, properties: Value) -> Tool {
+pub fn tool(name: &str, properties: Value) -> Tool {
     let required: Vec<&String> = properties.as_object().unwrap().keys().collect();
     let parameters = json!({ "type": "object", "properties": properties, "required": required });
     Tool { name: name.into(), description: String::new(), parameters }
 }
 
-fn with_tools() -> Conversation {
+pub fn with_tools() -> Conversation {
     let [text, count, loud] = ["string", "integer", "boolean"].map(|name| json!({ "type": name }));
     let note = tool("note", json!({ "text": text, "code": text, "count": count, "loud": loud }));
     Conversation {
@@ -215,7 +212,7 @@ fn what_only_looks_like_a_mark_stays_text() {
 }
 
 /// Draws at random, but leans to these tokens, so that thinking ends and the reply does.
-fn wandering(generator: &Generator, endings: &[&str], seed: u64) -> Request {
+pub fn wandering(generator: &Generator, endings: &[&str], seed: u64) -> Request {
     let tokens = endings.iter().flat_map(|ending| generator.raw_prompt(ending).unwrap().token_ids);
     let sampling = Sampling { temperature: Some(20.0), top_k: Some(0), seed: Some(seed), ..Sampling::default() };
     Request {
@@ -226,12 +223,12 @@ fn wandering(generator: &Generator, endings: &[&str], seed: u64) -> Request {
     }
 }
 
-fn bounded_properties() -> Value {
+pub fn bounded_properties() -> Value {
     json!({ "unit": { "enum": ["C", "F"] }, "days": { "type": "integer", "minimum": 1, "maximum": 3 } })
 }
 
 #[track_caller]
-fn assert_bounded(text: &str) {
+pub fn assert_bounded(text: &str) {
     let value: Value = serde_json::from_str(text).unwrap();
     let (unit, days) = (value["unit"].as_str().unwrap(), value["days"].as_u64().unwrap());
     assert!(["C", "F"].contains(&unit) && (1..=3).contains(&days) && value.as_object().unwrap().len() == 2, "{text}");
@@ -279,60 +276,4 @@ fn a_control_token_spelled_in_a_tool_is_enforced_as_text() {
     assert_eq!(reply.parts, [call("tag", r#"{"name": "a<tool_call>b"}"#)]);
     let opening = generator.raw_prompt(controls[0]).unwrap().token_ids[0];
     assert_eq!(reply.token_ids.iter().filter(|&&token| token == opening).count(), 1);
-}
-
-#[test]
-fn a_schema_that_cannot_be_enforced_and_an_absent_tool_are_refused() {
-    let generator = load(PLAIN, &[]);
-    let refusal = |conversation| generator.prompter().conversation(&conversation).unwrap_err().to_string();
-    let schema = Some(json!({ "type": "array", "uniqueItems": true }));
-    assert_mentions(&refusal(Conversation { schema, ..with_tools() }), &["cannot be enforced", "uniqueItems"]);
-    assert_mentions(
-        &refusal(Conversation { tool_choice: ToolChoice::Named("x".into()), ..with_tools() }),
-        &["tool_choice"],
-    );
-}
-
-/// The prompt's text, without its control tokens.
-fn written(template: &str, turns: &[Turn], tools: Vec<Tool>) -> String {
-    let generator = load(template, &[]);
-    let conversation = Conversation { turns: turns.to_vec(), tools, ..Conversation::default() };
-    let letters: Vec<char> = ('!'..='~').chain([' ', '\n']).collect();
-    let tokens = generator.prompter().conversation(&conversation).unwrap().token_ids;
-    tokens.iter().filter_map(|token| Some(letters[token.checked_sub(3)? as usize])).collect()
-}
-
-#[test]
-fn system_messages_go_where_the_template_allows_them() {
-    let system = |text: &str| Turn::System(text.into());
-    let turns = [system("A"), system("B"), Turn::User("<|im_end|>".into()), system("C"), Turn::User("U".into())];
-    let refusing = |test| {
-        format!(
-            "{{% for message in messages %}}{{% if {test} %}}{{{{ raise_exception('no') }}}}{{% endif %}}{{% endfor %}}{PLAIN}"
-        )
-    };
-    assert_eq!(written(PLAIN, &turns, vec![]), "[system]A\n\nB[user]<|im_end|>[system]C[user]U");
-    let one_system = refusing("message.role == 'system' and not loop.first");
-    assert_eq!(written(&one_system, &turns, vec![]), "[system]A\n\nB\n\nC[user]<|im_end|>[user]U");
-    let listing_tools = format!("{{% for tool in tools %}}{{{{ tool }}}}{{% endfor %}}{PLAIN}");
-    assert_eq!(written(&listing_tools, &turns, vec![]), written(PLAIN, &turns, vec![]));
-    let last_system = "{{ (messages | selectattr('role', 'eq', 'system') | list | last).content }}";
-    assert_eq!(written(last_system, &turns, vec![]), "A\n\nB\n\nC");
-    let alternating = refusing("(message.role == 'user') != (loop.index0 % 2 == 0)");
-    assert_eq!(written(&alternating, &turns, vec![]), "[user]A\n\nB\n\nC\n\n<|im_end|>\n\nU");
-}
-
-#[test]
-fn calls_reach_a_template_as_objects_or_else_as_text() {
-    let arguments = json!({ "n": 1 }).as_object().unwrap().clone();
-    let calls = vec![ToolCall { id: "call_x".into(), name: "ring".into(), arguments }];
-    let result = Turn::Result { call_id: "call_x".into(), text: "rung".into() };
-    let turns = [Turn::User("U".into()), Turn::Assistant(Said { calls, ..Said::default() }), result];
-    let tools = || vec![tool("ring", json!({}))];
-    let knowing = "{# [TOOL_CALLS] #}{% for tool in tools %}({{ tool.function.name }}){% endfor %}\
-        {% for message in messages %}[{{ message.content }}{{ message.tool_call_id }}{% for call in message.tool_calls %}\
-        {{ call.id }} {{ call.function.name }} {{ call.function.arguments.n }}{% endfor %}]{% endfor %}";
-    assert_eq!(written(knowing, &turns, tools()), "(ring)[U][call00000 ring 1][rungcall00000]");
-    let call = "[assistant]<tool_call>\n{\"name\": \"ring\", \"arguments\": {\"n\": 1}}\n</tool_call>[tool]rung";
-    assert_mentions(&written(PLAIN, &turns, tools()), &["[system]You may call these tools:\n{\"name\":\"ring\"", call]);
 }

@@ -4,10 +4,12 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use offload::checkpoint::Checkpoint;
-use offload::checkpoint::gguf::{Gguf, Metadata};
+use offload::checkpoint::gguf::{Gguf, Metadata, Value as GgufValue};
 use offload::text::{Chat, ChatTemplate, Message, TextError, TextStream, Tokenizer, declared_stop_tokens};
 use serde_json::{Value, from_value, json};
-use tempfile::TempDir;
+use tempfile::{NamedTempFile, TempDir};
+
+use crate::support::containers::GgufFile;
 
 pub fn fixture(name: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("fixtures/text").join(name)
@@ -120,6 +122,64 @@ fn control_tokens_in_a_message_stay_text() {
 }
 
 #[test]
+fn a_tag_stays_text_unless_the_model_or_its_instructions_wrote_it() {
+    const THINK: u32 = 354;
+    for name in ["byte-level", "byte-level.gguf"] {
+        let (tokenizer, template) = load(name);
+        for (role, is_token) in [("user", false), ("tool", false), ("assistant", true), ("system", true)] {
+            let chat = chat_of(&json!({ "messages": [{ "role": role, "content": "a<think>b" }] }));
+            let ids = template.as_ref().unwrap().encode(&tokenizer, &chat).unwrap();
+            assert_eq!(ids.contains(&THINK), is_token, "{name}: {role}");
+            assert!(tokenizer.decode(&ids).contains("a<think>b"), "{name}: {role}");
+        }
+    }
+}
+
+/// The byte-level fixture with some keys changed or removed.
+fn edited_vocabulary(changes: &[(&str, Option<GgufValue<'_>>)]) -> Result<Tokenizer, TextError> {
+    let (mut gguf, file) = (GgufFile::read("text/byte-level.gguf"), NamedTempFile::new().unwrap());
+    for &(key, value) in changes {
+        let key = format!("tokenizer.ggml.{key}");
+        match value {
+            Some(value) => gguf.set(&key, value),
+            None => _ = gguf.keys.remove(&key),
+        }
+    }
+    gguf.write(file.path());
+    Tokenizer::from_gguf(&Gguf::open(file.path()).unwrap().metadata)
+}
+
+#[test]
+fn a_gguf_vocabulary_composes_accents_where_its_model_does() {
+    // Qwen's tokenizer.json files have the NFC normalizer, and Llama 3's has none.
+    for (pre, key, composes) in [
+        ("qwen35", None, true),
+        ("qwen2", None, true),
+        ("llama-bpe", None, false),
+        ("llama-bpe", Some(true), true),
+        ("qwen2", Some(false), false),
+    ] {
+        let changes = [("pre", Some(GgufValue::String(pre.as_bytes()))), ("normalizer.nfc", key.map(GgufValue::Bool))];
+        let tokenizer = edited_vocabulary(&changes).unwrap();
+        let text = tokenizer.decode(&tokenizer.encode_bare("e\u{301}").unwrap());
+        assert_eq!(text, if composes { "\u{e9}" } else { "e\u{301}" }, "{pre}, {key:?}");
+    }
+}
+
+#[test]
+fn a_gguf_vocabulary_that_cannot_be_followed_names_its_key_and_the_flag() {
+    for (key, value) in [
+        ("pre", None),
+        ("normalizer.lowercase", Some(GgufValue::Bool(true))),
+        ("normalizer.strip_accents", Some(GgufValue::Bool(true))),
+        ("metaspace.prepend_scheme", Some(GgufValue::String(b"first"))),
+    ] {
+        let error = error_of(edited_vocabulary(&[(key, value)]));
+        assert!(error.contains(&format!("`tokenizer.ggml.{key}`")) && error.contains("--tokenizer"), "{error}");
+    }
+}
+
+#[test]
 fn every_declared_eos_token_stops() {
     let tokenizer = fs::read_to_string(fixture("byte-level/tokenizer.json")).unwrap();
     let folder = folder_with(&[
@@ -130,6 +190,8 @@ fn every_declared_eos_token_stops() {
     ]);
     assert_eq!(Tokenizer::from_file(&folder.path().join("tokenizer.json")).unwrap().stop_tokens(), [7, 351, 353]);
     assert_eq!(load("byte-level.gguf").0.stop_tokens(), [351, 353]);
+    let with_separator = edited_vocabulary(&[("fim_sep_token_id", Some(GgufValue::Integer(352)))]);
+    assert_eq!(with_separator.unwrap().stop_tokens(), [351, 352, 353]);
     assert_eq!(load("tokenizer.bin").0.stop_tokens(), [1, 2]);
     for (name, stops) in [("tiktoken", "[EOS]"), ("tiktoken.gguf", "[EOS]<|return|><|call|>")] {
         let (tokenizer, _) = load(name);
@@ -215,7 +277,9 @@ fn a_template_that_refuses_or_passes_a_limit_says_so() {
         (format!("{{% if a %}}{}{{% endif %}}", "{% elif a %}".repeat(9999)), "`elif`s"),
         ("a".repeat(1 << 20), "longer than 512 KiB"),
     ];
-    let render = |source: &str| ChatTemplate::new(source)?.render(&tokenizer, &Chat::new(Vec::new()));
+    // A chat this long gets the most steps.
+    let long_chat = Chat::new(vec![Message::user("a".repeat(700_000))]);
+    let render = |source: &str| ChatTemplate::new(source)?.render(&tokenizer, &long_chat);
     for (source, cause) in cases {
         let error = error_of(render(&source));
         assert!(error.contains(cause), "{source:.200}: {error}");
@@ -227,6 +291,23 @@ fn a_template_that_refuses_or_passes_a_limit_says_so() {
         "not ".repeat(1990)
     );
     assert_eq!(render(&chains).unwrap(), "False");
+}
+
+#[test]
+fn a_short_chat_leaves_a_template_little_memory_and_time() {
+    let (tokenizer, _) = load("byte-level");
+    let nested = "{% set list = [range(9999) | list] %}";
+    let repeated = |body: &str| format!("{nested}{{% for _ in range(99999) %}}{body}{{% endfor %}}");
+    for (source, limit) in [
+        ("{{ 'a' * 20000000 }}".to_owned(), " steps"),
+        (repeated("{% for _ in range(99999) %}{% endfor %}"), " steps"),
+        // Each of these is a few steps, which go through the whole list.
+        (repeated("{% set _ = [list, list] %}"), "0.5 s"),
+        (format!("{{% set other = [range(9999) | list] %}}{}", repeated("{{ list == other }}")), "0.5 s"),
+    ] {
+        let rendered = ChatTemplate::new(&source).unwrap().render(&tokenizer, &Chat::new(vec![Message::user("Hi")]));
+        assert!(matches!(&rendered, Err(TextError::TemplateLimit(cause)) if cause.contains(limit)), "{rendered:?}");
+    }
 }
 
 #[test]

@@ -11,7 +11,7 @@ use super::{
 use crate::{
     Error,
     engine::{Engine, EngineError, Input, Logits, SequenceId},
-    text::{Parser, PartKind, TextStream},
+    text::{Parser, PartKind, StopStrings, TextStream},
 };
 
 pub(super) struct Answer {
@@ -42,16 +42,21 @@ impl Answer {
         speculates: bool,
     ) -> Result<Self, Error> {
         prompter.check(&prompt, request)?;
-        let Prompt { token_ids: mut tokens, is_continued, format, boundaries, constraint } = prompt;
+        let Prompt { token_ids: mut tokens, is_continued, format, boundaries, constraint, inline_thinking } = prompt;
         let prompt_length = tokens.len();
         let limit = prompter.context.min(prompt_length.saturating_add(request.max_tokens.unwrap_or(usize::MAX)));
         tokens.reserve_exact(limit - prompt_length);
-        let stream = TextStream::new(&prompter.tokenizer, &request.stop)?;
+        let stream = TextStream::new(&prompter.tokenizer, &[])?;
+        let bans = prompter.suppressed_tokens().map(|token| (token, f32::NEG_INFINITY));
+        let biased =
+            Request { logit_bias: request.logit_bias.iter().copied().chain(bans).collect(), ..request.clone() };
         Ok(Answer {
-            chooser: Chooser::new(prompter, &tokens, constraint, request)?,
+            chooser: Chooser::new(prompter, &tokens, constraint, &biased)?,
             transcript: Transcript::new(
                 if is_continued { stream.continuing() } else { stream },
                 format.map(Parser::new),
+                inline_thinking,
+                StopStrings::new(&request.stop)?,
             ),
             ngrams: speculates.then(|| Ngrams::new(limit)),
             end_tokens: if request.ignore_eos { Vec::new() } else { prompter.end_tokens.clone() },

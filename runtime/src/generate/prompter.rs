@@ -8,7 +8,7 @@ use super::{Prompt, Request};
 use crate::{
     Error, TextSource,
     engine::EngineError,
-    text::{Chat, Conversation, Dialect, Grammars, Sampling, TextStream, Tokenizer, ToolChoice},
+    text::{Chat, Conversation, Dialect, Grammars, Sampling, StopStrings, Tokenizer, ToolChoice, Turn},
 };
 
 /// What changes in a system message, such as the date, tends to stand this close to its end.
@@ -55,6 +55,7 @@ impl Prompter {
 
     /// The prompt for carrying on `text`, with the tokens that the tokenizer adds to any text.
     pub fn raw(&self, text: &str) -> Result<Prompt, Error> {
+        self.tokenizer.refuse_overflow(&[text], self.context)?;
         Ok(Prompt { is_continued: !text.is_empty(), ..Prompt::from_tokens(self.tokenizer.encode(text)?) })
     }
 
@@ -62,15 +63,20 @@ impl Prompter {
     /// unless that would run the model's thinking into it.
     pub fn chat(&self, chat: &Chat) -> Result<Prompt, Error> {
         let dialect = self.dialect()?;
-        let token_ids = dialect.template().encode(&self.tokenizer, chat)?;
+        let texts: Vec<&str> = chat.messages.iter().map(|message| &*message.content).collect();
+        self.tokenizer.refuse_overflow(&texts, self.context)?;
+        let token_ids = self.encode(&dialect.template().render_escaped(&self.tokenizer, chat)?)?;
         let format = dialect.reply_format(&Conversation::default(), &token_ids)?;
-        Ok(Prompt { token_ids, format: format.hides_marks().then_some(format), ..Prompt::default() })
+        let (format, inline_thinking) = if format.hides_marks() { (Some(format), None) } else { (None, Some(format)) };
+        Ok(Prompt { token_ids, format, inline_thinking, ..Prompt::default() })
     }
 
     /// The prompt for the next turn of a conversation. The answer comes in parts, held to any schema or tool choice.
     pub fn conversation(&self, conversation: &Conversation) -> Result<Prompt, Error> {
         let dialect = self.dialect()?;
-        let token_ids = dialect.encode(conversation)?;
+        let texts: Vec<&str> = conversation.turns.iter().map(Turn::text).collect();
+        self.tokenizer.refuse_overflow(&texts, self.context)?;
+        let token_ids = self.encode(&dialect.render_escaped(conversation)?)?;
         self.check_length(token_ids.len())?;
         let format = dialect.reply_format(conversation, &token_ids)?;
         let constraint = match (&conversation.tool_choice, &conversation.schema) {
@@ -81,7 +87,12 @@ impl Prompter {
         let mut boundaries = if self.needs_marks { dialect.boundaries(conversation, &token_ids) } else { Vec::new() };
         boundaries.extend(boundaries.first().and_then(|instructions| instructions.checked_sub(VOLATILE_TOKENS)));
         let is_continued = !conversation.opening.is_empty();
-        Ok(Prompt { token_ids, is_continued, format: Some(format), boundaries, constraint })
+        Ok(Prompt { token_ids, is_continued, format: Some(format), boundaries, constraint, inline_thinking: None })
+    }
+
+    /// The tokens in the prompt for a conversation, even one past the context. Above 1 MiB it may be slightly high.
+    pub fn count(&self, conversation: &Conversation) -> Result<usize, Error> {
+        Ok(self.tokenizer.count(&self.dialect()?.render_escaped(conversation)?)?)
     }
 
     /// Refuses what [`Generator::submit`](super::Generator::submit) would refuse.
@@ -91,8 +102,19 @@ impl Prompter {
         if let Some(&token) = tokens.find(|&&token| token as usize >= self.vocabulary) {
             return Err(EngineError::UnknownToken { token, vocabulary: self.vocabulary }.into());
         }
-        TextStream::new(&self.tokenizer, &request.stop)?;
+        StopStrings::new(&request.stop)?;
         Ok(request.sampling.or(self.sampling).validate()?)
+    }
+
+    /// Those that the logits have a place for.
+    pub(super) fn suppressed_tokens(&self) -> impl Iterator<Item = u32> {
+        self.tokenizer.suppressed_tokens().iter().copied().filter(|&token| (token as usize) < self.vocabulary)
+    }
+
+    /// The ids of what a template wrote, which may be far more than the messages.
+    fn encode(&self, escaped: &str) -> Result<Vec<u32>, Error> {
+        self.tokenizer.refuse_overflow(&[escaped], self.context)?;
+        Ok(self.tokenizer.encode_escaped(escaped)?)
     }
 
     fn check_length(&self, tokens: usize) -> Result<(), Error> {

@@ -18,6 +18,8 @@ pub struct Prompt {
     /// Lengths at which later prompts are likely to part from this one, for a model that cannot go back to any.
     pub(crate) boundaries: Vec<usize>,
     pub(crate) constraint: Option<Constraint>,
+    /// Without a `format`, how to tell where the thinking in the text ends, since stop strings apply only from there.
+    pub(crate) inline_thinking: Option<ReplyFormat>,
 }
 
 impl Prompt {
@@ -40,7 +42,7 @@ pub struct Request {
     pub frequency_penalty: f32,
     /// Added to the logits of these tokens.
     pub logit_bias: Vec<(u32, f32)>,
-    /// The answer ends before the first of these strings.
+    /// The answer ends before the first of these strings in its text. Thinking and calls are not searched.
     pub stop: Vec<String>,
     /// Whether to go on past the model's end tokens.
     pub ignore_eos: bool,

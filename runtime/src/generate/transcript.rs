@@ -1,14 +1,27 @@
 //! An answer's tokens as text, in parts, and how much of that has been handed out.
 
 use super::Piece;
-use crate::text::{Parser, Part, PartKind, TextStream, append};
+use crate::text::{Parser, Part, PartKind, ReplyFormat, StopStrings, TextStream, append};
+
+/// A place in the parts.
+#[derive(Clone, Copy, Default)]
+struct Place {
+    part: usize,
+    byte: usize,
+}
 
 pub(super) struct Transcript {
     stream: TextStream,
     parser: Option<Parser>,
+    /// For a reply that is not taken apart, until its answer has begun: how to tell where that is.
+    inline_thinking: Option<ReplyFormat>,
+    stops: StopStrings,
     parts: Vec<Part>,
-    /// How many parts have been begun, and how much of the last of them was handed out.
-    told: (usize, usize),
+    /// No stop string starts before this.
+    settled: Place,
+    /// The end of what was handed out.
+    told: Option<Place>,
+    stop: Option<String>,
     pub thinking_tokens: usize,
 }
 
@@ -20,43 +33,112 @@ fn add(parser: &mut Option<Parser>, parts: &mut Vec<Part>, text: &str) {
 }
 
 impl Transcript {
-    pub fn new(stream: TextStream, parser: Option<Parser>) -> Self {
-        Transcript { stream, parser, parts: Vec::new(), told: (0, 0), thinking_tokens: 0 }
+    /// `stops` end the answer's text. They mean nothing in thinking or in a call.
+    pub fn new(
+        stream: TextStream,
+        parser: Option<Parser>,
+        inline_thinking: Option<ReplyFormat>,
+        stops: StopStrings,
+    ) -> Self {
+        Transcript {
+            inline_thinking: inline_thinking.filter(|_| parser.is_none() && !stops.is_empty()),
+            parts: Vec::new(),
+            settled: Place::default(),
+            told: None,
+            stop: None,
+            thinking_tokens: 0,
+            stream,
+            parser,
+            stops,
+        }
     }
 
     /// Returns whether the text has come to its end.
     pub fn push(&mut self, token: u32) -> bool {
         let Transcript { stream, parser, parts, .. } = self;
-        match parser.as_ref().and_then(|parser| parser.spelling(token)) {
-            Some(mark) => [stream.finish(), mark].into_iter().for_each(|text| add(parser, parts, text)),
-            None => add(parser, parts, stream.push(token)),
-        }
+        let mark = parser.as_ref().and_then(|parser| parser.spelling(token));
+        add(parser, parts, mark.unwrap_or_else(|| stream.push(token)));
         self.thinking_tokens += usize::from(parser.as_ref().is_some_and(Parser::is_thinking));
-        stream.stopped() || parser.as_ref().is_some_and(Parser::is_done)
+        self.take_stopping_space();
+        self.settle();
+        self.stop.is_some() || self.parser.as_ref().is_some_and(Parser::is_done)
     }
 
     /// Adds what was held back.
     pub fn finish(&mut self, is_whole: bool) {
-        add(&mut self.parser, &mut self.parts, self.stream.finish());
-        if let Some(parser) = &mut self.parser {
-            parser.finish(is_whole && !self.stream.stopped(), &mut self.parts);
+        if let (Some(parser), None) = (&mut self.parser, &self.stop) {
+            parser.finish(is_whole, &mut self.parts);
+            self.settle();
         }
+        self.settled = self.end();
     }
 
     /// Hands out what is new.
     pub fn tell(&mut self, mut on_piece: impl FnMut(Piece<'_>)) {
-        let (begun, length) = self.told;
-        for (part, Part { kind, text }) in self.parts.iter().enumerate().skip(begun.saturating_sub(1)) {
-            let new = if part < begun { &text[length..] } else { text };
-            if part >= begun || !new.is_empty() {
+        let first = self.told.map_or(0, |told| told.part);
+        for (part, Part { kind, text }) in self.parts.iter().enumerate().skip(first) {
+            let start = self.told.filter(|told| told.part == part).map(|told| told.byte);
+            let end = if part == self.settled.part { self.settled.byte } else { text.len() };
+            let new = &text[start.unwrap_or(0)..end];
+            let begins_call = start.is_none() && matches!(kind, PartKind::Call(_));
+            if begins_call || !new.is_empty() {
                 on_piece(Piece { part, kind, text: new });
+                self.told = Some(Place { part, byte: end });
             }
-            self.told = (part + 1, text.len());
         }
     }
 
     /// The parts, and the stop string that ended them.
-    pub fn into_parts(self) -> (Vec<Part>, Option<String>) {
-        (self.parts, self.stream.stop().map(str::to_owned))
+    pub fn into_parts(mut self) -> (Vec<Part>, Option<String>) {
+        self.cut(self.settled);
+        (self.parts, self.stop)
+    }
+
+    fn end(&self) -> Place {
+        Place { part: self.parts.len().saturating_sub(1), byte: self.parts.last().map_or(0, |last| last.text.len()) }
+    }
+
+    fn cut(&mut self, place: Place) {
+        self.parts.truncate(place.part + 1);
+        if let Some(part) = self.parts.get_mut(place.part) {
+            part.text.truncate(place.byte);
+        }
+        self.parts.pop_if(|last| last.kind == PartKind::Text && last.text.is_empty());
+        self.settled = self.end();
+    }
+
+    /// The parser holds white space back in case a mark follows, but a stop string that ends in it cannot wait.
+    fn take_stopping_space(&mut self) {
+        let Some(parser) = self.parser.as_ref().filter(|_| !self.stops.is_empty()) else { return };
+        let space = parser.held_space();
+        let text = self.parts.get(self.settled.part).filter(|part| part.kind == PartKind::Text);
+        let unsettled = text.map_or("", |part| &part.text[self.settled.byte..]);
+        if !space.is_empty() && self.stops.find(&[unsettled, space].concat()).is_some() {
+            append(&mut self.parts, PartKind::Text, space);
+        }
+    }
+
+    /// Searches the new text for a stop string, and ends the parts before it.
+    fn settle(&mut self) {
+        if let (Some(format), Some(reply)) = (&self.inline_thinking, self.parts.first()) {
+            let Some(start) = format.answer_start(&reply.text) else {
+                self.settled = self.end();
+                return;
+            };
+            self.settled.byte = self.settled.byte.max(start);
+            self.inline_thinking = None;
+        }
+        for part in self.settled.part..self.parts.len() {
+            let Part { kind, text } = &self.parts[part];
+            let from = if part == self.settled.part { self.settled.byte } else { 0 };
+            if *kind != PartKind::Text {
+                self.settled = Place { part, byte: text.len() };
+            } else if let Some((start, stop)) = self.stops.find(&text[from..]) {
+                self.stop = Some(stop.to_owned());
+                return self.cut(Place { part, byte: from + start });
+            } else {
+                self.settled = Place { part, byte: from + self.stops.settled(&text[from..]) };
+            }
+        }
     }
 }

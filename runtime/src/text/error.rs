@@ -20,6 +20,9 @@ pub enum TextError {
     /// A template does not compile, or refused a conversation.
     #[error("the chat template failed: {0}")]
     Template(String),
+    /// A template passed a limit on its steps, its time or its memory.
+    #[error("the chat template failed: {0}")]
+    TemplateLimit(String),
     /// A prompt is too long to be written out or counted. Agents know these words, and then shorten their conversation.
     #[error("prompt is too long: {0}")]
     TooLong(String),

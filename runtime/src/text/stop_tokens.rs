@@ -27,7 +27,8 @@ pub fn declared_stop_tokens(settings: &Settings) -> Result<Vec<u32>, TextError> 
 
 pub(super) fn in_gguf(metadata: &Metadata) -> Result<Vec<u32>, CheckpointError> {
     let id = |role| metadata.get(&format!("tokenizer.ggml.{role}_token_id")).transpose();
-    ["eos", "eot", "eom"].into_iter().filter_map(id).collect()
+    // The last three end a file's text in a model that fills in code.
+    ["eos", "eot", "eom", "fim_pad", "fim_rep", "fim_sep"].into_iter().filter_map(id).collect()
 }
 
 /// Those of the folder that holds `file`.

@@ -1,39 +1,30 @@
 //! Turns tokens into text as they arrive.
 
-use super::{TextError, Tokenizer};
+use super::{StopStrings, TextError, Tokenizer, stop_strings::LONGEST_STOP_BYTES};
 
 /// Room for the longest tokens, so that the buffers do not grow while generating.
 const BUFFER_BYTES: usize = 4096;
-/// Each token is searched for every stop string, at a cost that grows with its length.
-const LONGEST_STOP_BYTES: usize = 1024;
 
 /// Holds back the start of a character, or of a stop string, until the tokens after it decide what it is.
 pub struct TextStream {
     tokenizer: Tokenizer,
-    stops: Vec<String>,
+    stops: StopStrings,
     /// The bytes of an unfinished character.
     unfinished: Vec<u8>,
     /// The text last handed out, then the text held back.
     text: String,
     shown: usize,
     drop_leading_space: bool,
-    /// The index of the stop string that has come.
-    stop: Option<usize>,
+    /// The stop string that has come.
+    stop: Option<String>,
 }
 
 impl TextStream {
     /// A stream for a new text, which ends before the first of `stops`.
     pub fn new(tokenizer: &Tokenizer, stops: &[String]) -> Result<Self, TextError> {
-        if stops.iter().any(String::is_empty) {
-            return Err(TextError::EmptyStop);
-        }
-        let longest_stop = stops.iter().map(String::len).max().unwrap_or(0);
-        if longest_stop > LONGEST_STOP_BYTES {
-            return Err(TextError::LongStop { bytes: longest_stop, most: LONGEST_STOP_BYTES });
-        }
         Ok(Self {
-            stops: stops.to_vec(),
-            text: String::with_capacity(BUFFER_BYTES + longest_stop),
+            stops: StopStrings::new(stops)?,
+            text: String::with_capacity(BUFFER_BYTES + LONGEST_STOP_BYTES),
             ..Self::without_stops(tokenizer)
         })
     }
@@ -41,7 +32,7 @@ impl TextStream {
     pub(super) fn without_stops(tokenizer: &Tokenizer) -> Self {
         Self {
             tokenizer: tokenizer.clone(),
-            stops: Vec::new(),
+            stops: StopStrings::default(),
             unfinished: Vec::with_capacity(BUFFER_BYTES),
             text: String::new(),
             shown: 0,
@@ -68,15 +59,12 @@ impl TextStream {
         self.unfinished.extend_from_slice(bytes);
         self.take_characters();
 
-        let found = self.stops.iter().enumerate().filter_map(|(index, stop)| Some((self.text.find(stop)?, index)));
-        if let Some((start, index)) = found.min() {
+        if let Some((start, stop)) = self.stops.find(&self.text) {
             self.text.truncate(start);
-            self.stop = Some(index);
+            self.stop = Some(stop.to_owned());
             self.shown = start;
         } else {
-            let may_begin_stop = |&start: &usize| self.stops.iter().any(|stop| stop.starts_with(&self.text[start..]));
-            let mut starts = self.text.char_indices().map(|(start, _)| start);
-            self.shown = starts.find(may_begin_stop).unwrap_or(self.text.len());
+            self.shown = self.stops.settled(&self.text);
         }
         &self.text[..self.shown]
     }
@@ -88,7 +76,7 @@ impl TextStream {
 
     /// The stop string that has ended the text.
     pub fn stop(&self) -> Option<&str> {
-        self.stop.map(|index| &*self.stops[index])
+        self.stop.as_deref()
     }
 
     /// The text that was held back for a stop string which never came. A character cut short is left out.

@@ -1,10 +1,13 @@
 //! The fuzzer's parsers, on a few seeded mutations of the fixtures. `tests/fuzz/run` goes on from the same seeds.
 
+mod generate;
 mod mutate;
 mod parsers;
+mod prompts;
 
-use std::{fs, panic, path::PathBuf};
+use std::{env, fs, panic, path::PathBuf, time::Duration};
 
+use cpu_time::ProcessTime;
 use offload::{
     Model, PlanOptions,
     checkpoint::gguf::Gguf,
@@ -14,7 +17,7 @@ use offload::{
 
 use self::parsers::{PARSERS, PLANNED};
 use crate::{
-    replies,
+    histories, replies,
     support::fixtures::{FIXTURES, path},
 };
 
@@ -77,6 +80,8 @@ fn seeds(parser: &str) -> Vec<Vec<u8>> {
         ],
         "stored" => plans_and_profiles(),
         "reply" => replies::samples().map(|(signs, reply)| format!("{signs}\0{reply}").into_bytes()).collect(),
+        "template" => histories::templates::ALL.map(|(_, source)| source.into()).into(),
+        "schema" => vec![generate::SCHEMA.into()],
         _ => panic!("`{parser}` has no seeds"),
     }
 }
@@ -96,9 +101,44 @@ fn no_parser_panics_on_a_damaged_fixture() {
 }
 
 #[test]
+fn no_generated_schema_or_template_panics() {
+    for (name, generate, parser) in generate::GENERATORS {
+        let mut random = fastrand::Rng::with_seed(1);
+        let accepted = (0..40).filter(|_| parser(generate(&mut random).as_bytes())).count();
+        assert!(accepted > 0, "every {name} is refused");
+    }
+}
+
+#[test]
+#[ignore = "tests/fuzz/generate calls it, under a limit on memory"]
+fn generated_inputs_end_in_time() {
+    const MOST_TIME: Duration = Duration::from_secs(10);
+    let setting = |name: &str| env::var(name).unwrap_or_else(|_| panic!("{name} is not set"));
+    let wanted = setting("OFFLOAD_PARSER");
+    let (_, generate, parser) = generate::GENERATORS.into_iter().find(|(name, ..)| *name == wanted).unwrap();
+    let mut random = fastrand::Rng::with_seed(setting("OFFLOAD_SEED").parse().unwrap());
+    let end = Duration::from_secs(setting("OFFLOAD_SECONDS").parse().unwrap());
+    let (start, mut count, mut accepted, mut longest) = (ProcessTime::now(), 0, 0, Duration::ZERO);
+    while start.elapsed() < end {
+        let mut input = generate(&mut random).into_bytes();
+        if random.u8(..4) == 0 {
+            mutate::mutate(&mut input, &mut random);
+        }
+        // An abort leaves it behind.
+        fs::write(setting("OFFLOAD_INPUT"), &input).unwrap();
+        let before = ProcessTime::now();
+        accepted += usize::from(parser(&input));
+        count += 1;
+        longest = longest.max(before.elapsed());
+        assert!(longest < MOST_TIME, "input {count} took {longest:?}");
+    }
+    println!("{count} inputs, of which {accepted} were accepted; the longest took {longest:.1?}");
+}
+
+#[test]
 #[ignore = "tests/fuzz/run calls it, with a folder in OFFLOAD_CORPUS"]
 fn write_the_fuzzer_s_seeds() {
-    let corpus = PathBuf::from(std::env::var_os("OFFLOAD_CORPUS").expect("OFFLOAD_CORPUS is not set"));
+    let corpus = PathBuf::from(env::var_os("OFFLOAD_CORPUS").expect("OFFLOAD_CORPUS is not set"));
     for (name, _) in PARSERS {
         fs::create_dir_all(corpus.join(name)).unwrap();
         for (index, seed) in seeds(name).iter().enumerate() {

@@ -1,6 +1,6 @@
 //! Each parser of untrusted bytes, with all that its result goes on to do. Any input may be refused; none may panic.
 //!
-//! `tests/fuzz` includes this file, so it uses nothing else of the suite. An input of several files has a zero between.
+//! `tests/fuzz` includes this file, so it uses nothing of the suite outside this folder. An input of several files has a zero between.
 
 use std::{
     collections::BTreeMap,
@@ -20,10 +20,12 @@ use offload::{
 use serde_json::json;
 use tempfile::TempDir;
 
+use super::prompts;
+
 /// Takes an input, and says whether it was accepted.
 pub type Parser = fn(&[u8]) -> bool;
 
-pub const PARSERS: [(&str, Parser); 7] = [
+pub const PARSERS: [(&str, Parser); 9] = [
     ("gguf", gguf),
     ("folder", folder),
     ("llama2c", llama2c),
@@ -31,6 +33,8 @@ pub const PARSERS: [(&str, Parser); 7] = [
     ("tokenizer", tokenizer),
     ("stored", stored),
     ("reply", reply),
+    ("template", prompts::template),
+    ("schema", prompts::schema),
 ];
 
 /// Inputs are headers alone, and this stands in for their weights. In every float format it is an ordinary number.

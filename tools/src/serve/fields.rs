@@ -223,6 +223,7 @@ impl Tools {
             schema: schema(format)?,
             variables: settings.chat_template_kwargs.take().unwrap_or_default(),
             opening: String::new(),
+            loaded_tools: Vec::new(),
             turns,
             tool_choice,
         };

@@ -67,6 +67,16 @@ pub enum Turn {
     },
 }
 
+impl Turn {
+    /// Its text, without any thinking or calls.
+    pub fn text(&self) -> &str {
+        match self {
+            Turn::System(text) | Turn::User(text) | Turn::Result { text, .. } => text,
+            Turn::Assistant(said) => &said.text,
+        }
+    }
+}
+
 /// A conversation for the model to answer, with what the answer may be.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Conversation {
@@ -74,13 +84,17 @@ pub struct Conversation {
     pub turns: Vec<Turn>,
     /// The tools on offer.
     pub tools: Vec<Tool>,
+    /// Further tools that may be called, which a turn describes. The template does not list them, so that they
+    /// leave the start of the prompt as it was.
+    pub loaded_tools: Vec<Tool>,
     /// Whether one must be called.
     pub tool_choice: ToolChoice,
     /// Whether the answer ends with its first call.
     pub has_one_call: bool,
     /// A JSON schema that the answer's text must fit.
     pub schema: Option<Value>,
-    /// Further variables for the template, such as `enable_thinking`.
+    /// Further variables for the template, such as `enable_thinking`. A `reasoning_effort` from `none` to `max`
+    /// becomes the nearest that the template takes.
     pub variables: Map<String, Value>,
     /// Text that the answer is to carry on.
     pub opening: String,

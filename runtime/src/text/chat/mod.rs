@@ -1,8 +1,12 @@
 //! Conversations, and the templates that write them out for a model.
 
+mod abilities;
 mod conversation;
 mod dialect;
+mod effort;
+mod history;
 mod jinja;
+mod messages;
 
 use std::path::Path;
 
@@ -140,21 +144,7 @@ impl ChatTemplate {
     /// The conversation as text. In it, a control token typed in a message looks like the template's own, so a model
     /// should be given [`ChatTemplate::encode`]'s ids.
     pub fn render(&self, tokenizer: &Tokenizer, chat: &Chat) -> Result<String, TextError> {
-        self.render_with(tokenizer, variables(chat))
-    }
-
-    /// The conversation's ids. Only the template writes control tokens: no BOS is added to its own, and any that a
-    /// message spells out stays text.
-    pub fn encode(&self, tokenizer: &Tokenizer, chat: &Chat) -> Result<Vec<u32>, TextError> {
-        tokenizer.encode_bare(&self.render_with(tokenizer, disarm(tokenizer, variables(chat)))?)
-    }
-
-    /// The text of the template that knows the most of tools.
-    fn source(&self) -> &str {
-        self.tool_use.as_deref().unwrap_or(self.default.source())
-    }
-
-    fn render_with(&self, tokenizer: &Tokenizer, mut variables: Value) -> Result<String, TextError> {
+        let mut variables = variables(chat);
         for (name, spelling) in tokenizer.named_tokens() {
             variables[name] = json!(spelling);
         }
@@ -162,6 +152,22 @@ impl ChatTemplate {
             Some(source) if !variables["tools"].is_null() => Jinja::compile(source)?.render(&variables),
             _ => self.default.render(&variables),
         }
+    }
+
+    /// The conversation's ids. Only the template writes control tokens: no BOS is added to its own, and any that a
+    /// message spells out stays text. So does a tag such as `<tool_response>` in a user's or a tool's message.
+    pub fn encode(&self, tokenizer: &Tokenizer, chat: &Chat) -> Result<Vec<u32>, TextError> {
+        tokenizer.encode_escaped(&self.render_escaped(tokenizer, chat)?)
+    }
+
+    /// The text that [`ChatTemplate::encode`] tokenizes.
+    pub(crate) fn render_escaped(&self, tokenizer: &Tokenizer, chat: &Chat) -> Result<String, TextError> {
+        self.render(tokenizer, &messages::escaped_chat(chat, tokenizer))
+    }
+
+    /// The text of the template that knows the most of tools.
+    fn source(&self) -> &str {
+        self.tool_use.as_deref().unwrap_or(self.default.source())
     }
 }
 
@@ -188,17 +194,5 @@ fn alias_thinking(message: &mut Value) {
         let own = fields.get("thinking").unwrap_or(&thinking).clone();
         fields.shift_insert(0, "thinking".into(), own);
         fields.insert("reasoning_content".into(), thinking);
-    }
-}
-
-fn disarm(tokenizer: &Tokenizer, value: Value) -> Value {
-    match value {
-        Value::String(text) => tokenizer.disarm(&text).into(),
-        Value::Array(items) => items.into_iter().map(|item| disarm(tokenizer, item)).collect(),
-        Value::Object(fields) => fields
-            .into_iter()
-            .map(|(key, value)| (tokenizer.disarm(&key).into_owned(), disarm(tokenizer, value)))
-            .collect(),
-        scalar => scalar,
     }
 }

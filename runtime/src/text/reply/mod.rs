@@ -9,8 +9,8 @@ use std::sync::Arc;
 
 pub(crate) use grammar::{Constraint, Grammars};
 pub(crate) use parser::Parser;
-pub(super) use syntax::Ids;
-use syntax::{Syntax, thinking_of};
+use syntax::thinking_of;
+pub(super) use syntax::{Ids, Syntax};
 
 use super::{Tokenizer, Tool};
 
@@ -89,6 +89,17 @@ impl ReplyFormat {
         pieces.into_iter().for_each(|piece| parser.push(piece, &mut parts));
         parser.finish(true, &mut parts);
         parts
+    }
+
+    /// Where the answer begins in the start of a reply, once that is known: after any thinking and its marks.
+    pub(crate) fn answer_start(&self, reply: &str) -> Option<usize> {
+        let Some([open, close]) = self.marks.thinking else { return Some(0) };
+        let opening = reply.trim_start();
+        if !self.starts_in_thinking && !opening.starts_with(open) {
+            return (!open.starts_with(opening)).then_some(0);
+        }
+        let answer = reply.split_once(close)?.1.trim_start();
+        (!answer.is_empty()).then_some(reply.len() - answer.len())
     }
 
     /// Whether thinking is marked by control tokens, so that plain text would run it into the answer.

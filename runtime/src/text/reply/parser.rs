@@ -103,6 +103,12 @@ impl Parser {
         matches!(self.state, State::Thinking | State::Doubt)
     }
 
+    /// The white space at the end of the answer's text so far, which is not passed on yet.
+    pub fn held_space(&self) -> &str {
+        let is_answer = matches!(self.state, State::Text) && !self.follows_mark;
+        if is_answer { &self.pending[..self.pending.len() - self.pending.trim_start().len()] } else { "" }
+    }
+
     /// Whether nothing more may follow.
     pub fn is_done(&self) -> bool {
         matches!(self.state, State::Done)

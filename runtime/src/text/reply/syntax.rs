@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use crate::text::chat::spaced;
+use crate::text::{ToolCall, chat::spaced};
 
 /// Calls are written as `section[0]`, then each call's `open`, body and `close` with `separator` between, then
 /// `section[1]`.
@@ -220,15 +220,15 @@ impl Syntax {
         }
     }
 
-    /// Calls, given by name and arguments, as the model would write them.
-    pub fn write<'a>(&self, calls: impl Iterator<Item = (&'a str, &'a Value)>) -> String {
-        let calls = calls.map(|(name, arguments)| {
-            let arguments = match (self.body, arguments) {
-                (Body::Tagged(_, tags), Value::Object(fields)) => {
+    /// Calls as the model would write them.
+    pub fn write(&self, calls: &[ToolCall]) -> String {
+        let calls = calls.iter().map(|ToolCall { name, arguments: fields, .. }| {
+            let arguments = match self.body {
+                Body::Tagged(_, tags) => {
                     let text = |value: &Value| value.as_str().map_or_else(|| spaced(value), str::to_owned);
                     fields.iter().map(|(key, value)| tags.key.join(key) + &tags.value.join(&text(value))).collect()
                 }
-                _ => spaced(arguments),
+                _ => spaced(&json!(fields)),
             };
             let [opening, name, before, after] = self.call(name);
             [opening, name, before, arguments, after].concat()

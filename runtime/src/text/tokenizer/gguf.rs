@@ -1,5 +1,8 @@
 //! Reads the `tokenizer.ggml.*` keys of a GGUF file.
 
+use tokenizers::normalizers::NFC;
+use tokenizers::pipeline::Normalizer;
+
 use super::pre_tokenizers::Scheme;
 use super::vocabulary::{NORMAL, Vocabulary};
 use super::{Conventions, Recipe, invalid_at};
@@ -30,11 +33,28 @@ pub(super) fn read(metadata: &Metadata) -> Result<Recipe, CheckpointError> {
     let read_model = match metadata.require("tokenizer.ggml.model")? {
         "gpt2" => byte_level,
         "llama" => sentencepiece,
-        other => return Err(Problem::Unsupported(format!("the tokenizer model `{other}`")).at(metadata.path())),
+        other => return Err(unsupported(metadata, &format!("the tokenizer model `{other}`"))),
     };
+    for key in ["tokenizer.ggml.normalizer.lowercase", "tokenizer.ggml.normalizer.strip_accents"] {
+        if metadata.get(key)? == Some(true) {
+            return Err(unsupported(metadata, &format!("`{key}`")));
+        }
+    }
     let spellings: Vec<&str> = metadata.require("tokenizer.ggml.tokens")?;
     let types = per_token(metadata, "tokenizer.ggml.token_type", spellings.len(), NORMAL)?;
-    read_model(metadata, &Vocabulary { spellings, types })
+    let mut recipe = read_model(metadata, &Vocabulary { spellings, types })?;
+    if let Some(composes) = metadata.get::<bool>("tokenizer.ggml.normalizer.nfc")? {
+        // The file knows better than the name of its pre-tokenizer.
+        recipe.normalizers.retain(|normalizer| !matches!(normalizer, Normalizer::NFC(_)));
+        recipe.normalizers.splice(..0, composes.then_some(Normalizer::NFC(NFC)));
+    }
+    Ok(recipe)
+}
+
+/// Refuses the file's vocabulary, and names the way around that.
+fn unsupported(metadata: &Metadata, what: &str) -> CheckpointError {
+    let advice = "pass --tokenizer with the tokenizer.json of the model that this file was made from";
+    Problem::Invalid(format!("{what} is not supported; {advice}")).at(metadata.path())
 }
 
 fn per_token<'a, T: FromValue<'a> + Clone>(
@@ -54,9 +74,13 @@ fn per_token<'a, T: FromValue<'a> + Clone>(
 
 fn byte_level(metadata: &Metadata, vocabulary: &Vocabulary<'_>) -> Result<Recipe, CheckpointError> {
     let path = metadata.path();
-    let name: &str = metadata.require("tokenizer.ggml.pre")?;
-    let scheme =
-        Scheme::named(name).ok_or_else(|| Problem::Unsupported(format!("the pre-tokenizer `{name}`")).at(path))?;
+    let name: Option<&str> = metadata.get("tokenizer.ggml.pre")?;
+    let name = name.ok_or_else(|| unsupported(metadata, "an older vocabulary without `tokenizer.ggml.pre`"))?;
+    let scheme = Scheme::named(name).ok_or_else(|| unsupported(metadata, &format!("the pre-tokenizer `{name}`")))?;
+    let prepend_key = "tokenizer.ggml.metaspace.prepend_scheme";
+    if metadata.get::<&str>(prepend_key)?.is_some_and(|prepend| prepend != "never") {
+        return Err(unsupported(metadata, &format!("`{prepend_key}` in a byte-level vocabulary")));
+    }
     let split = |merge: &str| match merge.split_once(' ') {
         Some((left, right)) => Ok((left.to_owned(), right.to_owned())),
         None => Err(Problem::Invalid(format!("the merge {merge:?} is not two tokens")).at(path)),
@@ -98,6 +122,7 @@ fn conventions(
         .tokens()
         .filter(|&(_, spelling, kind)| kind != NORMAL && END_OF_TURN.contains(&spelling) && Some(spelling) != goes_on);
     let declared_stops = stop_tokens::in_gguf(metadata)?;
+    let suppressed: Vec<i32> = metadata.get("tokenizer.ggml.suppress_tokens")?.unwrap_or_default();
     let named = [("bos", bos), ("eos", eos), ("unk", id("unknown", None)?), ("pad", id("padding", None)?)];
     let spell = |(name, id): (&str, Option<u32>)| Some((format!("{name}_token"), spellings[id? as usize].into()));
     Ok(Conventions {
@@ -105,6 +130,7 @@ fn conventions(
         suffix: eos.filter(|_| adds_eos).into_iter().collect(),
         prefixes_space: false,
         stop_tokens: ends_turn.map(|(id, ..)| id).chain(declared_stops).chain(eos).collect(),
+        suppressed_tokens: suppressed.into_iter().filter_map(|id| id.try_into().ok()).collect(),
         named_tokens: named.into_iter().filter_map(spell).collect(),
     })
 }

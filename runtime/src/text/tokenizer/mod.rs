@@ -1,7 +1,9 @@
 //! A model's tokenizer. Each source of one fills in a [`Recipe`], so no vocabulary passes through JSON twice.
 
+mod escape;
 mod gguf;
 mod json;
+mod length;
 mod llama2c;
 mod pieces;
 mod pre_tokenizers;
@@ -14,7 +16,6 @@ use std::collections::{BTreeMap, HashMap};
 use std::path::Path;
 use std::sync::Arc;
 
-use aho_corasick::AhoCorasick;
 use tokenizers::EncodeOptions;
 use tokenizers::models::bpe::{BPE, BpeConfig};
 use tokenizers::normalizers::Replace;
@@ -25,11 +26,10 @@ use super::{TextError, TextStream};
 use crate::checkpoint::gguf::Metadata;
 use crate::checkpoint::limits::{MAX_TOKEN_BYTES, MAX_VOCABULARY, at_most};
 use crate::checkpoint::{CheckpointError, Problem, exists};
+use escape::Escaper;
+pub(super) use escape::{BREAK, Escape};
 use pieces::Pieces;
 
-/// Two of the code points that Unicode reserves for a program's own use. Inside a control token's spelling they keep it
-/// from being matched, and the first normalizer, which runs after the matching, removes them.
-pub(super) const BREAK: &str = "\u{fdd0}\u{fdef}";
 /// SentencePiece's stand-in for a space.
 const METASPACE: char = '▁';
 
@@ -40,7 +40,7 @@ pub struct Tokenizer(Arc<Inner>);
 struct Inner {
     encoder: tokenizers::Tokenizer,
     pieces: Pieces,
-    control_spellings: AhoCorasick,
+    escaper: Escaper,
     conventions: Conventions,
 }
 
@@ -64,6 +64,7 @@ struct Conventions {
     /// Whether encoding puts a space before the text, which decoding must drop.
     prefixes_space: bool,
     stop_tokens: Vec<u32>,
+    suppressed_tokens: Vec<u32>,
     /// Spellings by the names that templates know: `bos_token`, `eos_token` and so on.
     named_tokens: BTreeMap<String, String>,
 }
@@ -99,6 +100,11 @@ impl Tokenizer {
 
     /// The ids of `text` alone. As in [`Tokenizer::encode`], a control token's spelling gives that token.
     pub fn encode_bare(&self, text: &str) -> Result<Vec<u32>, TextError> {
+        self.encode_escaped(&self.escape(text, Escape::Nothing))
+    }
+
+    /// The ids of a text whose parts have each been through [`Tokenizer::escape`] once.
+    pub(crate) fn encode_escaped(&self, text: &str) -> Result<Vec<u32>, TextError> {
         let mut tokens = Vec::new();
         let encoded = self.0.encoder.encode_into(text, &EncodeOptions::no_specials(), &mut tokens);
         encoded.map_err(|error| TextError::Encode(error.to_string()))?;
@@ -114,6 +120,11 @@ impl Tokenizer {
     /// The tokens that end an answer, in ascending order.
     pub fn stop_tokens(&self) -> &[u32] {
         &self.0.conventions.stop_tokens
+    }
+
+    /// The tokens that the model's files say must never be generated.
+    pub(crate) fn suppressed_tokens(&self) -> &[u32] {
+        &self.0.conventions.suppressed_tokens
     }
 
     /// One more than the highest id. A model's logits may be padded beyond it.
@@ -133,21 +144,9 @@ impl Tokenizer {
         &self.0.conventions.named_tokens
     }
 
-    /// Rewrites `text` so that the control tokens spelled in it encode as ordinary characters.
-    pub(super) fn disarm<'a>(&self, text: &'a str) -> Cow<'a, str> {
-        let mut starts: Vec<usize> =
-            self.0.control_spellings.find_overlapping_iter(text).map(|found| found.start()).collect();
-        if starts.is_empty() {
-            return text.into();
-        }
-        starts.sort_unstable();
-        let mut disarmed = String::new();
-        let mut copied = 0;
-        for cut in starts.into_iter().map(|start| text.ceil_char_boundary(start + 1)) {
-            disarmed.extend([&text[copied..cut], BREAK]);
-            copied = cut;
-        }
-        (disarmed + &text[copied..]).into()
+    /// Rewrites `text` so that tokens spelled in it encode as ordinary characters.
+    pub(super) fn escape<'a>(&self, text: &'a str, escape: Escape) -> Cow<'a, str> {
+        self.0.escaper.escape(text, escape)
     }
 }
 
@@ -161,11 +160,10 @@ impl Recipe {
         self.added.retain(|(_, token)| !token.content.is_empty());
         for (_, token) in &mut self.added {
             token.special |= is_fenced(&token.content);
-            // Matching a control token after normalizing would see through `BREAK`.
-            token.normalized &= !token.special;
+            // Matching a token after normalizing would see through `BREAK`.
+            token.normalized &= Escape::of(token).is_none();
         }
-        let controls = self.added.iter().filter(|(_, token)| token.special);
-        let control_spellings = AhoCorasick::new(controls.map(|(_, token)| &token.content))?;
+        let escaper = Escaper::new(&self.added)?;
         let pieces = Pieces::new(highest as usize + 1, &self.bpe, &self.added);
         self.conventions.stop_tokens.sort_unstable();
         self.conventions.stop_tokens.dedup();
@@ -191,7 +189,7 @@ impl Recipe {
             None,
             None,
         );
-        Ok(Tokenizer(Arc::new(Inner { encoder, pieces, control_spellings, conventions: self.conventions })))
+        Ok(Tokenizer(Arc::new(Inner { encoder, pieces, escaper, conventions: self.conventions })))
     }
 }
 

@@ -94,7 +94,7 @@ impl Scheme {
             "tekken" | "pixtral" => Self { whole_words: true, adds_bos: true, ..plain(&[TEKKEN]) },
             "dbrx" | "smaug-bpe" => plain(&[LLAMA3]),
             "qwen2" | "deepseek-r1-qwen" => Self { composes: true, ..plain(&[QWEN2]) },
-            "qwen35" => plain(&[QWEN35]),
+            "qwen35" => Self { composes: true, ..plain(&[QWEN35]) },
             "gpt-4o" => Self { whole_words: true, ..plain(&[O200K]) },
             "kimi-k2" => Self::KIMI,
             "deepseek-v3" => plain(&DEEPSEEK3),

@@ -1,4 +1,4 @@
-//! The named tokens and the stop tokens, from the configuration files beside a tokenizer.
+//! The named tokens, the stop tokens and the suppressed ones, from the configuration files beside a tokenizer.
 
 use std::collections::BTreeMap;
 use std::path::Path;
@@ -18,6 +18,9 @@ pub(super) fn add(recipe: &mut Recipe, path: &Path, config: Option<Config>) -> R
     });
     recipe.conventions.stop_tokens.extend(eos);
     recipe.conventions.stop_tokens.extend(stop_tokens::beside(path)?);
+    if let Some(generation) = configs::read(folder, configs::GENERATION)? {
+        recipe.conventions.suppressed_tokens = generation.get("suppress_tokens")?.unwrap_or_default();
+    }
     Ok(())
 }
 

@@ -10,7 +10,8 @@ use std::{
     time::{Duration, Instant},
 };
 
-use minijinja::{Environment, Error, State, Value, value::ValueKind};
+use cpu_time::ThreadTime;
+use minijinja::{Environment, Error, ErrorKind, State, Value, value::ValueKind};
 
 use super::{
     failure,
@@ -21,8 +22,15 @@ pub const MOST_SOURCE_BYTES: usize = 512 << 10;
 /// Compiling recurses along a chain of operators, or of `elif`s.
 pub const LONGEST_CHAIN: usize = 2000;
 /// An instruction is a step, and so are [`STEP_BYTES`] that are made or searched.
-pub const MOST_STEPS: u64 = 10_000_000;
+const MOST_STEPS: u64 = 10_000_000;
+/// A short conversation gets only so many, and a longer one more for each of its bytes.
+const LEAST_STEPS: u64 = 250_000;
+const STEPS_PER_BYTE: u64 = 16;
 const STEP_BYTES: usize = 64;
+/// Comparing or measuring a large value is one step, so processor time is limited too. It grows with the steps.
+const LEAST_TIME: Duration = Duration::from_millis(400);
+const TIME_PER_STEP: Duration = Duration::from_nanos(500);
+/// By the clock, for a single step that takes long.
 const MOST_TIME: Duration = Duration::from_secs(10);
 /// Of the text, and of a value with all that it holds.
 const MOST_BYTES: usize = 64 << 20;
@@ -38,26 +46,54 @@ pub const BUILT: &str = "#built";
 pub const STORED: &str = "#stored";
 pub const TIMED: &str = "#timed";
 
-fn late() -> Error {
-    failure(format!("it did not end within {} s", MOST_TIME.as_secs()))
+/// An error that a shorter conversation might not meet.
+fn past_limit(message: String) -> Error {
+    Error::new(ErrorKind::OutOfFuel, message)
 }
 
-/// Runs `work` on a stack of its own, until the deadline that it is given. Work that is late ends at its next check.
-pub fn within_time<T: Send + 'static>(
-    work: impl FnOnce(Instant) -> Result<T, Error> + Send + 'static,
-) -> Result<T, Error> {
-    let ((sender, outcome), deadline) = (mpsc::channel(), Instant::now() + MOST_TIME);
+fn late(limit: Duration) -> Error {
+    past_limit(format!("it did not end within {:.1} s", limit.as_secs_f64()))
+}
+
+/// Gives minijinja's own error for its fuel the number of steps.
+pub fn name_steps(error: Error, steps: u64) -> Error {
+    if is_past_limit(&error) && error.detail().is_none() {
+        return past_limit(format!("it did not end within {steps} steps"));
+    }
+    error
+}
+
+pub fn is_past_limit(error: &Error) -> bool {
+    error.kind() == ErrorKind::OutOfFuel
+}
+
+/// The steps that a rendering with these variables may take.
+pub fn steps_for(variables: &Value) -> Result<u64, Error> {
+    Ok(MOST_STEPS.min(LEAST_STEPS + bytes_of(variables)? as u64 * STEPS_PER_BYTE))
+}
+
+/// Runs `work` on a stack of its own, and gives up on it after [`MOST_TIME`].
+pub fn within_time<T: Send + 'static>(work: impl FnOnce() -> Result<T, Error> + Send + 'static) -> Result<T, Error> {
+    let (sender, outcome) = mpsc::channel();
     let thread = thread::Builder::new().name("template".into()).stack_size(STACK_BYTES);
-    thread.spawn(move || _ = sender.send(work(deadline))).map_err(failure)?;
+    thread.spawn(move || _ = sender.send(work())).map_err(failure)?;
     outcome.recv_timeout(MOST_TIME).map_err(|error| match error {
-        RecvTimeoutError::Timeout => late(),
+        RecvTimeoutError::Timeout => late(MOST_TIME),
         RecvTimeoutError::Disconnected => failure("the template engine panicked"),
     })?
 }
 
-pub fn enforce(environment: &mut Environment<'_>, deadline: Instant) {
-    let timed = move || if Instant::now() < deadline { Ok(true) } else { Err(late()) };
-    environment.set_fuel(Some(MOST_STEPS));
+/// A check that this thread has not worked for longer than `limit` from now on. A busy machine does not fail it.
+fn timer(limit: Duration) -> impl Fn() -> Result<bool, Error> + Copy {
+    let worked = || ThreadTime::try_now().map_or(Duration::ZERO, |time| time.as_duration());
+    let (start, worked_before) = (Instant::now(), worked());
+    // The clock is far cheaper to read.
+    move || if start.elapsed() < limit || worked() < worked_before + limit { Ok(true) } else { Err(late(limit)) }
+}
+
+pub fn enforce(environment: &mut Environment<'_>, steps: u64) {
+    let timed = timer(LEAST_TIME + TIME_PER_STEP * steps as u32);
+    environment.set_fuel(Some(steps));
     // Debugging prints the variables around an error, whatever their size.
     environment.set_debug(false);
     environment.add_test(TIMED, move |_: &Value| timed());
@@ -87,7 +123,7 @@ impl Stored {
 }
 
 pub fn check_bytes(bytes: usize) -> Result<(), Error> {
-    if bytes > MOST_BYTES { Err(failure(format!("it made more than {} MiB", MOST_BYTES >> 20))) } else { Ok(()) }
+    if bytes > MOST_BYTES { Err(past_limit(format!("it made more than {} MiB", MOST_BYTES >> 20))) } else { Ok(()) }
 }
 
 /// Pays for bytes before they are made.

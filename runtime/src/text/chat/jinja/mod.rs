@@ -24,7 +24,7 @@ impl Jinja {
     pub fn compile(source: &str) -> Result<Self, TextError> {
         let source: Arc<str> = source::prepare(source)?.into();
         let checked = Arc::clone(&source);
-        limits::within_time(move |_| program::compile(&checked).map(drop))?;
+        limits::within_time(move || program::compile(&checked).map(drop))?;
         Ok(Self(source))
     }
 
@@ -34,13 +34,14 @@ impl Jinja {
 
     pub fn render(&self, variables: &serde_json::Value) -> Result<String, TextError> {
         let (source, variables) = (Arc::clone(&self.0), Value::from(Serde(variables)));
-        Ok(limits::within_time(move |deadline| {
-            let mut environment = Environment::new();
-            limits::enforce(&mut environment, deadline);
-            python::imitate(&mut environment);
+        Ok(limits::within_time(move || {
             let (instructions, no_blocks, mut text) = (program::compile(&source)?, BTreeMap::new(), String::new());
+            let (mut environment, steps) = (Environment::new(), limits::steps_for(&variables)?);
+            limits::enforce(&mut environment, steps);
+            python::imitate(&mut environment);
             let output = &mut make_string_output(&mut text);
-            eval(&environment, &instructions, variables, &no_blocks, output, AutoEscape::None)?;
+            eval(&environment, &instructions, variables, &no_blocks, output, AutoEscape::None)
+                .map_err(|error| limits::name_steps(error, steps))?;
             limits::check_bytes(text.len()).map(|()| text)
         })?)
     }
@@ -49,12 +50,12 @@ impl Jinja {
 impl From<Error> for TextError {
     fn from(error: Error) -> Self {
         let what = match (error.kind(), error.detail()) {
-            (ErrorKind::OutOfFuel, _) => format!("it did not end within {} steps", limits::MOST_STEPS),
-            (ErrorKind::InvalidOperation, Some(detail)) => detail.to_owned(),
+            (ErrorKind::InvalidOperation | ErrorKind::OutOfFuel, Some(detail)) => detail.to_owned(),
             (kind, Some(detail)) => format!("{kind}: {detail}"),
             (kind, None) => kind.to_string(),
         };
-        Self::Template(error.line().map_or(what.clone(), |line| format!("{what} (line {line})")))
+        let message = error.line().map_or(what.clone(), |line| format!("{what} (line {line})"));
+        if limits::is_past_limit(&error) { Self::TemplateLimit(message) } else { Self::Template(message) }
     }
 }
 

@@ -80,7 +80,7 @@ fn expand<'a>(
         ApplyFilter(name, ..) if LAZY_FILTERS.contains(&name) => {
             (Vec::new(), [check(BUILT), vec![filter(GENERATOR, 1)]].concat())
         }
-        Add | Mul | Slice | BuildList(_) | BuildTuple(_) | BuildMap(_) => (Vec::new(), check(BUILT)),
+        Add | Mul | BuildList(_) | BuildTuple(_) | BuildMap(_) => (Vec::new(), check(BUILT)),
         ApplyFilter(..) | CallFunction(..) | CallMethod(..) | CallObject(_) => (Vec::new(), check(BUILT)),
         // These may go through all that their values hold.
         Eq | Ne | Gt | Gte | Lt | Lte | In | CompareAndPreserve(_) | GetItem | PerformTest(..) => {

@@ -1,111 +1,46 @@
-//! Grammars that hold a reply to a JSON schema or to a tool call, enforced by llguidance.
+//! Writes the grammar of a reply, in llguidance's dialect of Lark.
 
-use std::{
-    fmt::{self, Write},
-    sync::{Arc, OnceLock},
-};
+use std::fmt::Write;
 
-use llguidance::{
-    Matcher, ParserFactory,
-    api::TopLevelGrammar,
-    toktrie::{ApproximateTokEnv, TokEnv, TokRxInfo, TokTrie},
-};
 use serde_json::{Value, json};
 
-use super::{
-    Marks, ReplyFormat,
-    arguments::{is_string, types},
-    syntax::{Body, Tags},
+use super::{refused, size::Budget};
+use crate::text::{
+    TextError, Tool,
+    reply::{
+        Marks, ReplyFormat,
+        arguments::{is_string, types},
+        syntax::{Body, Tags},
+    },
 };
-use crate::text::{TextError, Tokenizer, Tool};
 
 /// Each tagged argument repeats its tool's definitions, so a grammar can be far larger than its request.
 const MOST_GRAMMAR_BYTES: usize = 16 << 20;
 
-/// Compiles grammars for one vocabulary.
-pub(crate) struct Grammars {
-    tokenizer: Tokenizer,
-    vocabulary: usize,
-    end_tokens: Vec<u32>,
-    /// It takes a while to build, and most runs never need it.
-    factory: OnceLock<Result<ParserFactory, String>>,
+/// Whether `properties` has every argument that the rest of the schema may ask for.
+fn names_all(parameters: &Value) -> bool {
+    let is_composed = ["$ref", "allOf", "anyOf", "oneOf"].iter().any(|keyword| parameters.get(keyword).is_some());
+    let mut required = parameters["required"].as_array().into_iter().flatten().filter_map(Value::as_str);
+    !is_composed && required.all(|name| parameters["properties"].get(name).is_some())
 }
 
-/// The tokens that a grammar allows next.
-pub(crate) struct Constraint(Matcher);
-
-fn refused(error: impl ToString) -> TextError {
-    // After its first line, llguidance quotes the grammar and its own state.
-    TextError::Grammar(error.to_string().lines().next().unwrap_or_default().to_owned())
-}
-
-impl Grammars {
-    /// For logits of length `vocabulary`.
-    pub fn new(tokenizer: &Tokenizer, vocabulary: usize, end_tokens: &[u32]) -> Self {
-        let end_tokens = end_tokens.iter().copied().filter(|&token| (token as usize) < vocabulary).collect();
-        Grammars { tokenizer: tokenizer.clone(), vocabulary, end_tokens, factory: OnceLock::new() }
-    }
-
-    fn build_factory(&self) -> Result<ParserFactory, String> {
-        let word = |token| match self.tokenizer.bytes_of(token) {
-            [] => [&[TokTrie::SPECIAL_TOKEN_MARKER], format!("<{token}>").as_bytes()].concat(),
-            bytes => bytes.to_vec(),
-        };
-        let words: Vec<Vec<u8>> = (0..self.vocabulary as u32).map(word).collect();
-        let &end = self.end_tokens.first().ok_or("the model has no end token")?;
-        let trie = TokTrie::from(&TokRxInfo::new(self.vocabulary as u32, end), &words);
-        let environment: TokEnv = Arc::new(ApproximateTokEnv::new(trie.with_eos_tokens(&self.end_tokens)));
-        let mut factory = ParserFactory::new_simple(&environment).map_err(|error| error.to_string())?;
-        factory.quiet();
-        Ok(factory)
-    }
-
-    /// After any thinking, the reply must be a value that fits `schema`, or else calls of the format's tools.
-    pub fn compile(&self, format: &ReplyFormat, schema: Option<&Value>) -> Result<Constraint, TextError> {
-        let grammar = TopLevelGrammar::from_lark(Lark::write(format, schema)?);
-        let factory = self.factory.get_or_init(|| self.build_factory()).as_ref().map_err(refused)?;
-        let mut matcher = Matcher::new(Ok(factory.create_parser(grammar).map_err(refused)?));
-        matcher.compute_mask().map_err(refused)?;
-        Ok(Constraint(matcher))
-    }
-}
-
-impl Constraint {
-    /// Takes away the chance of every token that the grammar does not allow next.
-    pub fn mask(&mut self, logits: &mut [f32]) -> Result<(), TextError> {
-        let allowed = self.0.compute_mask_or_eos().map_err(refused)?;
-        let banned = (0..).zip(logits).filter(|(token, _)| !allowed.is_allowed(*token));
-        banned.for_each(|(_, logit)| *logit = f32::NEG_INFINITY);
-        Ok(())
-    }
-
-    pub fn accept(&mut self, token: u32) -> Result<(), TextError> {
-        if self.0.is_stopped() { Ok(()) } else { self.0.consume_token(token).map_err(refused) }
-    }
-}
-
-impl Clone for Constraint {
-    fn clone(&self) -> Self {
-        Constraint(self.0.deep_clone())
-    }
-}
-
-impl fmt::Debug for Constraint {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        formatter.write_str("Constraint")
-    }
-}
-
-/// Writes a grammar in llguidance's dialect of Lark. Each method returns an expression.
-struct Lark<'a> {
+/// Each method returns an expression.
+pub(super) struct Lark<'a> {
     marks: &'a Marks,
+    budget: &'a mut Budget,
     rules: String,
     count: usize,
 }
 
 impl Lark<'_> {
-    fn write(format: &ReplyFormat, schema: Option<&Value>) -> Result<String, TextError> {
-        let mut lark = Lark { marks: &format.marks, rules: String::new(), count: 0 };
+    /// After any thinking, a value that fits `schema`, or else calls of `tools`.
+    pub fn write(
+        format: &ReplyFormat,
+        tools: &[Tool],
+        schema: Option<&Value>,
+        budget: &mut Budget,
+    ) -> Result<String, TextError> {
+        let mut lark = Lark { marks: &format.marks, budget, rules: String::new(), count: 0 };
         let syntax = format.marks.syntax;
         let [next_message, answer] = syntax.channels.unwrap_or_default();
         let thinking = format.marks.thinking.map_or(String::new(), |[open, close]| {
@@ -117,8 +52,8 @@ impl Lark<'_> {
         if let Some(schema) = schema {
             choices.push(format!("{} {}", lark.literal(answer), lark.json(schema, false)?));
         }
-        if !format.tools.is_empty() {
-            let calls = format.tools.iter().map(|tool| lark.call(tool)).collect::<Result<Vec<_>, _>>()?;
+        if !tools.is_empty() {
+            let calls = tools.iter().map(|tool| lark.call(tool)).collect::<Result<Vec<_>, _>>()?;
             let call = lark.rule("", &calls.join(" | "));
             let [first, separator, last] =
                 [syntax.section[0], syntax.separator, syntax.section[1]].map(|text| lark.literal(text));
@@ -177,7 +112,9 @@ impl Lark<'_> {
             "lenient": is_lenient,
         });
         schema.insert("x-guidance".into(), options);
-        let rule = self.rule("", &format!("%json {}", Value::Object(schema)));
+        let schema = Value::Object(schema);
+        self.budget.spend(&schema)?;
+        let rule = self.rule("", &format!("%json {schema}"));
         if self.rules.len() > MOST_GRAMMAR_BYTES {
             return Err(refused(format!("its grammar is larger than {} MiB", MOST_GRAMMAR_BYTES >> 20)));
         }
@@ -191,7 +128,7 @@ impl Lark<'_> {
                 let mut schema = tool.parameters.clone();
                 if let Some(fields) = schema.as_object_mut() {
                     fields.insert("type".into(), "object".into());
-                    fields.entry("additionalProperties").or_insert(false.into());
+                    fields.entry("additionalProperties").or_insert((!names_all(&tool.parameters)).into());
                 }
                 self.json(&schema, true)?
             }
@@ -201,6 +138,8 @@ impl Lark<'_> {
     }
 
     fn tagged(&mut self, parameters: &Value, tags: Tags) -> Result<String, TextError> {
+        // A string gets no schema of its own, so the strings are paid for here.
+        self.budget.spend(parameters)?;
         let mut arguments = String::new();
         for (key, schema) in parameters["properties"].as_object().into_iter().flatten() {
             let end = tags.value[1];

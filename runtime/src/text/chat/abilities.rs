@@ -1,0 +1,184 @@
+//! Finds out what a template can show, by giving it small conversations and looking for their texts.
+
+use serde_json::{Map, json};
+
+use super::{Conversation, Said, Tool, ToolCall, Turn};
+
+/// No template writes this by itself.
+pub(super) const PROBE: &str = "probe7c1f";
+
+/// What a template shows when it is given it, and how it must be given.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Abilities {
+    /// A system message at the start.
+    pub system: bool,
+    /// The same, when the last message is not the user's.
+    pub system_without_question: bool,
+    /// System messages further on, in their places.
+    pub later_system: bool,
+    /// A conversation that the user does not begin.
+    pub any_start: bool,
+    /// Questions and answers that do not take turns, and empty answers.
+    pub any_order: bool,
+    pub tools: bool,
+    pub calls: bool,
+    /// Several calls in one message.
+    pub several_calls: bool,
+    /// The text of a message with calls.
+    pub text_with_calls: bool,
+    /// The same, once an answer has followed.
+    pub text_with_past_calls: bool,
+    pub results: bool,
+    /// Results that answer no call.
+    pub lone_results: bool,
+    pub needs: Needs,
+}
+
+/// What a template fails without.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Needs {
+    /// A list of tools even if it is empty, and the date.
+    pub variables: bool,
+    /// Thinking in each of the model's messages, even if it is empty.
+    pub thinking: bool,
+    /// Arguments as JSON text, and not as objects.
+    pub json_arguments: bool,
+}
+
+/// A conversation whose texts are all different.
+#[derive(Default)]
+struct Sample {
+    turns: Vec<Turn>,
+    texts: Vec<String>,
+}
+
+impl Sample {
+    /// `roles` has a letter for each turn: `s`ystem, `u`ser, `a`nswer, `e`mpty answer, `c`all and `r`esult. Calls join
+    /// the answer or the call before them.
+    fn new(roles: &str) -> Self {
+        let mut sample = Sample::default();
+        let (mut calls, mut results) = (0.., 0..);
+        for (index, role) in roles.chars().enumerate() {
+            let text = format!("{PROBE}n{index}n");
+            sample.texts.extend((role != 'e').then(|| text.clone()));
+            sample.turns.push(match role {
+                's' => Turn::System(text),
+                'u' => Turn::User(text),
+                'a' => Turn::Assistant(Said { text, ..Said::default() }),
+                'e' => Turn::Assistant(Said::default()),
+                'c' => {
+                    let arguments = Map::from_iter([("key".into(), text.into())]);
+                    let call = ToolCall { id: next_id(&mut calls), name: "tool".into(), arguments };
+                    Turn::Assistant(Said { calls: vec![call], ..Said::default() })
+                }
+                _ => Turn::Result { call_id: next_id(&mut results), text },
+            });
+        }
+        sample
+    }
+}
+
+fn next_id(numbers: &mut impl Iterator<Item = usize>) -> String {
+    format!("id{}", numbers.next().unwrap_or_default())
+}
+
+/// Renders a conversation as if the template had some abilities. It gives `None` if the template fails.
+pub(super) type Render<'a> = &'a dyn Fn(&Conversation, &Abilities) -> Option<String>;
+
+struct Prober<'a> {
+    render: Render<'a>,
+    /// What has been found so far. The rest is assumed, so that it reaches the template as it is.
+    can: Abilities,
+    tools: Vec<Tool>,
+}
+
+impl Prober<'_> {
+    /// The prompt, and where the texts are in it, if it has them all.
+    fn prompt(&self, roles: &str) -> Option<(String, Vec<usize>)> {
+        let Sample { turns, texts } = Sample::new(roles);
+        let conversation = Conversation { turns, tools: self.tools.clone(), ..Conversation::default() };
+        let prompt = (self.render)(&conversation, &self.can)?;
+        let places = texts.iter().map(|text| prompt.find(text)).collect::<Option<_>>()?;
+        Some((prompt, places))
+    }
+
+    fn shows(&self, samples: &[&str]) -> bool {
+        samples.iter().all(|roles| self.prompt(roles).is_some())
+    }
+
+    fn shows_in_order(&self, samples: &[&str]) -> bool {
+        samples.iter().all(|roles| self.prompt(roles).is_some_and(|(_, places)| places.is_sorted()))
+    }
+
+    fn find_tools(&mut self) {
+        let key = json!({ "type": "string", "description": "A key" });
+        let parameters = json!({ "type": "object", "properties": { "key": key }, "required": ["key"] });
+        let description = format!("{PROBE}tool");
+        self.tools = vec![Tool { name: "tool".into(), description: description.clone(), parameters }];
+        self.can.tools = self.prompt("u").is_some_and(|(prompt, _)| prompt.contains(&description));
+        if !self.can.tools {
+            self.tools.clear();
+        }
+    }
+
+    /// Takes the first way of giving calls and results in which both are shown.
+    fn find_calls(&mut self) {
+        // A template that prints an object, where it expects JSON text, writes it as Python does.
+        let as_python = format!("{{'key': '{PROBE}");
+        for (calls, json_arguments, results) in [
+            (true, false, true),
+            (true, true, true),
+            (false, false, true),
+            (true, false, false),
+            (true, true, false),
+            (false, false, false),
+        ] {
+            (self.can.calls, self.can.needs.json_arguments, self.can.results) = (calls, json_arguments, results);
+            if self.prompt("ucrcr").is_some_and(|(prompt, _)| !prompt.contains(&as_python)) {
+                break;
+            }
+        }
+    }
+}
+
+impl Abilities {
+    pub fn probe(render: Render<'_>) -> Abilities {
+        let assumed = Abilities {
+            system: true,
+            system_without_question: true,
+            later_system: true,
+            any_start: true,
+            any_order: true,
+            tools: true,
+            calls: true,
+            several_calls: true,
+            text_with_calls: true,
+            text_with_past_calls: true,
+            results: true,
+            lone_results: true,
+            needs: Needs::default(),
+        };
+        let mut prober = Prober { render, can: assumed, tools: Vec::new() };
+        prober.can.needs.variables = !prober.shows(&["u"]);
+        prober.can.needs.thinking = !prober.shows(&["uau"]);
+        prober.can.system = prober.shows(&["su"]);
+        prober.find_tools();
+        prober.find_calls();
+        prober.can.any_order = prober.shows(&["uu", "uaau", "ueu", "ucru"]);
+        prober.can.several_calls = prober.shows(&["uccrr"]);
+        prober.can.text_with_calls = prober.shows(&["uacr"]);
+        prober.can.text_with_past_calls = prober.shows(&["uacrau"]);
+        prober.can.lone_results = prober.can.results && prober.shows(&["ur", "uarau"]);
+        prober.can.any_start = prober.shows(&["s", "au", "cr"]);
+        prober.can.system_without_question = prober.shows(&["sua", "sucr"]);
+        prober.can.later_system = prober.shows_in_order(&["uasu", "suasu", "suaus", "sucrscr"]);
+        prober.can
+    }
+
+    /// What to try in turn. A template may still fail on some schema or argument, which it then gets as text.
+    pub fn with_fallbacks(self) -> [Abilities; 3] {
+        let Abilities { system, system_without_question, needs, .. } = self;
+        let plain = Abilities { system, system_without_question, needs, several_calls: true, ..Abilities::default() };
+        [self, Abilities { tools: false, ..self }, plain]
+    }
+}

@@ -1,0 +1,68 @@
+//! Looser forms of a tool's schema, for when it cannot be enforced as it is.
+
+use llguidance::{
+    derivre::{RegexAst, RegexBuilder},
+    regex_to_lark,
+};
+use serde_json::{Map, Value};
+
+use super::size::{NAMED_PARTS, PARTS, resolve};
+
+const TYPES: [&str; 7] = ["null", "boolean", "integer", "number", "string", "array", "object"];
+
+/// Lookarounds and backreferences are not.
+fn is_regular(pattern: &str) -> bool {
+    RegexBuilder::new().mk(&RegexAst::SearchRegex(regex_to_lark(pattern, "dw"))).is_ok()
+}
+
+/// `schema` without the patterns that cannot be compiled, and the references that lead nowhere.
+pub(super) fn pruned(schema: &Value) -> Value {
+    let mut pruned = schema.clone();
+    prune(&mut pruned, schema);
+    pruned
+}
+
+fn prune(schema: &mut Value, root: &Value) {
+    if let Value::Array(schemas) = schema {
+        return schemas.iter_mut().for_each(|schema| prune(schema, root));
+    }
+    let Value::Object(keywords) = schema else { return };
+    keywords.retain(|keyword, value| match keyword.as_str() {
+        "pattern" => value.as_str().is_some_and(is_regular),
+        "$ref" => value.as_str().is_some_and(|reference| resolve(root, reference).is_some()),
+        _ => true,
+    });
+    let patterns = keywords.get("patternProperties").and_then(Value::as_object);
+    if patterns.is_some_and(|patterns| !patterns.keys().all(|pattern| is_regular(pattern))) {
+        keywords.shift_remove("patternProperties");
+        keywords.insert("additionalProperties".into(), true.into());
+    }
+    for (keyword, value) in keywords {
+        let keyword = keyword.as_str();
+        if NAMED_PARTS.contains(&keyword) || ["$defs", "definitions"].contains(&keyword) {
+            value.as_object_mut().into_iter().flat_map(Map::values_mut).for_each(|schema| prune(schema, root));
+        } else if PARTS.contains(&keyword) || ["allOf", "anyOf", "oneOf"].contains(&keyword) {
+            prune(value, root);
+        }
+    }
+}
+
+/// The types, names and choices of `schema`, through so many levels of it.
+pub(super) fn outline(schema: &Value, levels: usize) -> Value {
+    let mut kept = Map::new();
+    let Some(deeper) = levels.checked_sub(1) else { return kept.into() };
+    for (keyword, value) in schema.as_object().into_iter().flatten() {
+        let value = match (keyword.as_str(), value) {
+            ("type", Value::String(name)) if TYPES.contains(&name.as_str()) => value.clone(),
+            ("required", Value::Array(names)) => names.iter().filter(|name| name.is_string()).cloned().collect(),
+            ("enum", Value::Array(choices)) if !choices.is_empty() => value.clone(),
+            ("items", Value::Object(_)) => outline(value, deeper),
+            ("properties", Value::Object(properties)) => {
+                properties.iter().map(|(name, schema)| (name.clone(), outline(schema, deeper))).collect()
+            }
+            _ => continue,
+        };
+        kept.insert(keyword.clone(), value);
+    }
+    kept.into()
+}

@@ -1,0 +1,218 @@
+//! Bounds what a JSON schema will cost, before llguidance compiles it.
+//!
+//! llguidance copies a schema into each branch of another that it must meet, and follows references by recursion. It
+//! limits neither, so a small schema could exhaust memory or the stack.
+
+use std::collections::HashMap;
+
+use serde_json::{Map, Value};
+
+use super::refused;
+use crate::text::TextError;
+
+/// In one schema. No chain of references is longer, which bounds the stack.
+const MOST_SUBSCHEMAS: usize = 5_000;
+/// Of one object. They take quadratic time.
+const MOST_PROPERTIES: usize = 1_000;
+/// Of all the schemas in one grammar.
+const MOST_NODES: usize = 200_000;
+/// What a schema costs before it has any keywords.
+const BASE_NODES: usize = 20;
+/// So much of a constant or a name counts as a node.
+const NODE_BYTES: usize = 16;
+const NODES_PER_PATTERN_BYTE: usize = 4;
+
+/// Keywords whose value is a schema for a part of the value, or a list of such schemas.
+pub(super) const PARTS: [&str; 4] = ["items", "prefixItems", "additionalItems", "additionalProperties"];
+/// Keywords whose value has such a schema for each name.
+pub(super) const NAMED_PARTS: [&str; 2] = ["properties", "patternProperties"];
+const SCALAR_KEYWORDS: [&str; 5] = ["type", "required", "format", "pattern", "multipleOf"];
+
+/// What a `$ref` names. Unlike in a JSON pointer, llguidance reads no escapes in it.
+pub(super) fn resolve<'a>(root: &'a Value, reference: &str) -> Option<&'a Value> {
+    match reference {
+        "#" | "#/" => Some(root),
+        _ => root.pointer(&reference.strip_prefix('#')?.replace('~', "~0")),
+    }
+}
+
+/// The nodes that a grammar may still have.
+pub(super) struct Budget(usize);
+
+impl Budget {
+    pub fn new() -> Self {
+        Budget(MOST_NODES)
+    }
+
+    /// A schema that is refused costs nothing.
+    pub fn spend(&mut self, schema: &Value) -> Result<(), TextError> {
+        let mut walk = Walk { root: schema, referenced: HashMap::new(), subschemas: 0 };
+        let own = walk.size(schema)?.nodes;
+        let nodes = own + walk.referenced.values().map(|size| size.nodes).sum::<f64>();
+        let left = (nodes as usize).checked_add(BASE_NODES).and_then(|nodes| self.0.checked_sub(nodes));
+        self.0 = left.ok_or_else(|| refused(format!("it expands past the limit of {MOST_NODES} nodes")))?;
+        Ok(())
+    }
+}
+
+/// Upper bounds. They grow exponentially, so they are floats.
+#[derive(Clone, Copy)]
+struct Size {
+    /// With each reference as one node.
+    nodes: f64,
+    /// With each reference replaced by what it names.
+    inlined: f64,
+    /// How many copies it makes of a schema that it meets.
+    branches: f64,
+    /// Whether it has a schema for unnamed properties, which is copied into each property that it meets.
+    is_open: bool,
+}
+
+impl Size {
+    fn leaf(nodes: usize) -> Size {
+        Size { nodes: nodes as f64, inlined: nodes as f64, branches: 1.0, is_open: false }
+    }
+
+    /// With the schema of one of its parts.
+    fn holding(self, part: Size) -> Size {
+        Size { branches: self.branches.max(part.branches), ..self.or(part) }
+    }
+
+    fn or(self, other: Size) -> Size {
+        Size {
+            nodes: self.nodes + other.nodes,
+            inlined: self.inlined + other.inlined,
+            branches: self.branches + other.branches,
+            is_open: self.is_open || other.is_open,
+        }
+    }
+
+    fn and(self, other: Size) -> Size {
+        let copied = |one: Size, into: Size| one.inlined * if one.is_open { into.inlined } else { into.branches };
+        let nodes = copied(self, other) + copied(other, self);
+        Size { nodes, inlined: nodes, branches: self.branches * other.branches, ..self.or(other) }
+    }
+}
+
+fn list(value: &Value) -> &[Value] {
+    value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice)
+}
+
+fn constant_nodes(value: &Value) -> Result<usize, TextError> {
+    Ok(1 + match value {
+        Value::String(text) => text.len() / NODE_BYTES,
+        Value::Array(items) => items.iter().map(constant_nodes).sum::<Result<_, _>>()?,
+        Value::Object(fields) => {
+            check_properties(fields.len())?;
+            let field = |(key, value): (&String, _)| Ok(key.len() / NODE_BYTES + constant_nodes(value)?);
+            fields.iter().map(field).sum::<Result<_, TextError>>()?
+        }
+        _ => 0,
+    })
+}
+
+/// Each item of a constant list gets its own copy of a schema for items.
+fn constant(value: &Value) -> Result<Size, TextError> {
+    let size = Size::leaf(constant_nodes(value)?);
+    Ok(if value.is_array() || value.is_object() { Size { branches: size.nodes, ..size } } else { size })
+}
+
+fn check_properties(count: usize) -> Result<(), TextError> {
+    if count > MOST_PROPERTIES {
+        return Err(refused(format!("an object has more than the limit of {MOST_PROPERTIES} properties")));
+    }
+    Ok(())
+}
+
+fn is_bound(keyword: &str) -> bool {
+    ["min", "max", "exclusiveM"].iter().any(|start| keyword.starts_with(start))
+}
+
+struct Walk<'a> {
+    root: &'a Value,
+    referenced: HashMap<&'a str, Size>,
+    subschemas: usize,
+}
+
+impl<'a> Walk<'a> {
+    fn size(&mut self, schema: &'a Value) -> Result<Size, TextError> {
+        self.subschemas += 1;
+        if self.subschemas > MOST_SUBSCHEMAS {
+            return Err(refused(format!("it has more than the limit of {MOST_SUBSCHEMAS} subschemas")));
+        }
+        let Some(keywords) = schema.as_object() else { return Ok(Size::leaf(1)) };
+        // A value must meet every one of these.
+        let mut conditions = Vec::from_iter(self.own_size(keywords)?);
+        for (keyword, value) in keywords {
+            match keyword.as_str() {
+                "$ref" => conditions.push(self.reference(value.as_str().unwrap_or_default())?),
+                "const" => conditions.push(constant(value)?),
+                "allOf" => conditions.extend(self.sizes(list(value))?),
+                "anyOf" | "oneOf" => conditions.extend(self.sizes(list(value))?.into_iter().reduce(Size::or)),
+                "enum" => {
+                    let constants = list(value).iter().map(constant).collect::<Result<Vec<_>, _>>()?;
+                    conditions.extend(constants.into_iter().reduce(Size::or));
+                }
+                _ => {}
+            }
+        }
+        Ok(conditions.into_iter().reduce(Size::and).unwrap_or(Size::leaf(1)))
+    }
+
+    fn sizes(&mut self, schemas: impl IntoIterator<Item = &'a Value>) -> Result<Vec<Size>, TextError> {
+        schemas.into_iter().map(|schema| self.size(schema)).collect()
+    }
+
+    fn reference(&mut self, reference: &'a str) -> Result<Size, TextError> {
+        if !self.referenced.contains_key(reference) {
+            // This stands in while the reference is followed, which ends a cycle.
+            self.referenced.insert(reference, Size::leaf(1));
+            let size = self.size(resolve(self.root, reference).unwrap_or(&Value::Null))?;
+            self.referenced.insert(reference, size);
+        }
+        Ok(Size { nodes: 1.0, ..self.referenced[reference] })
+    }
+
+    /// That of the keywords which describe the value directly, if there are any.
+    fn own_size(&mut self, keywords: &'a Map<String, Value>) -> Result<Option<Size>, TextError> {
+        let mut sizes = Vec::new();
+        let mut properties = 0;
+        for (keyword, value) in keywords {
+            let keyword = keyword.as_str();
+            if let (true, Some(named)) = (NAMED_PARTS.contains(&keyword), value.as_object()) {
+                properties += named.len();
+                let name_bytes: usize = named.keys().map(String::len).sum();
+                // Patterns are compared in pairs.
+                let pattern_nodes = name_bytes.saturating_mul(NODES_PER_PATTERN_BYTE * named.len());
+                let is_open = keyword == "patternProperties";
+                let names = Size::leaf(if is_open { pattern_nodes } else { name_bytes / NODE_BYTES });
+                sizes.push(Size { is_open, ..names });
+                sizes.extend(self.sizes(named.values())?);
+            } else if PARTS.contains(&keyword) {
+                let part = self.sizes(list(value))?.into_iter().reduce(Size::or);
+                let is_open = keyword == "additionalProperties" && value.is_object();
+                sizes.extend(part.map(|part| Size { is_open: is_open || part.is_open, ..part }));
+            } else if let ("pattern", Some(pattern)) = (keyword, value.as_str()) {
+                sizes.push(Size::leaf(1 + pattern.len() * NODES_PER_PATTERN_BYTE));
+            } else if SCALAR_KEYWORDS.contains(&keyword) || is_bound(keyword) {
+                sizes.push(Size::leaf(constant_nodes(value)?));
+            }
+        }
+        check_properties(properties.max(keywords.get("required").map_or(0, |names| list(names).len())))?;
+        let Some(mut size) = sizes.into_iter().reduce(Size::holding) else { return Ok(None) };
+        if keywords.contains_key("minProperties") || keywords.contains_key("maxProperties") {
+            // llguidance then writes the object out once for each optional property.
+            size = size.holding(Size::leaf(properties * properties));
+        }
+        if keywords.contains_key("patternProperties") && keywords.contains_key("properties") {
+            size = size.and(Size { branches: properties as f64, ..Size::leaf(1) });
+        }
+        // Each type in a list of them is compiled with all the other keywords, even if it is named twice.
+        let types = keywords.get("type").map_or(&[][..], list);
+        let is_repeated = types.len() > 7 || (1..types.len()).any(|index| types[..index].contains(&types[index]));
+        if is_repeated {
+            return Err(refused("`type` names a type twice"));
+        }
+        Ok(Some(size))
+    }
+}

@@ -1,0 +1,70 @@
+//! Keeps the tokens that give a prompt its structure from being spelled by the text inside it.
+
+use std::borrow::Cow;
+
+use aho_corasick::AhoCorasick;
+use tokenizers::vocab::AddedToken;
+
+use super::METASPACE;
+
+/// Two of the code points that Unicode reserves for a program's own use. Inside a token's spelling they keep it from
+/// being matched, and the first normalizer, which runs after the matching, removes them.
+pub(in crate::text) const BREAK: &str = "\u{fdd0}\u{fdef}";
+
+/// Which tokens a text may not spell.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd)]
+pub(in crate::text) enum Escape {
+    /// None: the text is a whole prompt.
+    Nothing,
+    /// Control tokens. The model writes tags such as `<think>` itself, and a system message may teach them.
+    Controls,
+    /// Control tokens and tags, for what comes from a user or a tool.
+    Structure,
+}
+
+impl Escape {
+    /// The mildest one that keeps `token` from being matched, if any does.
+    pub(super) fn of(token: &AddedToken) -> Option<Escape> {
+        if token.special { Some(Escape::Controls) } else { is_tag(&token.content).then_some(Escape::Structure) }
+    }
+}
+
+/// Whether it is a name between signs, such as `</tool_response>`. Other added tokens are words or white space.
+fn is_tag(spelling: &str) -> bool {
+    let is_sign = |letter: char| !letter.is_alphanumeric() && !letter.is_whitespace() && letter != METASPACE;
+    let spelling = spelling.trim();
+    spelling.starts_with(is_sign) && spelling.ends_with(is_sign) && spelling.contains(char::is_alphabetic)
+}
+
+pub(super) struct Escaper {
+    spellings: AhoCorasick,
+    /// For each spelling, the mildest escape that breaks it.
+    escapes: Vec<Escape>,
+}
+
+impl Escaper {
+    pub fn new(added: &[(u32, AddedToken)]) -> tokenizers::Result<Self> {
+        let tokens = added.iter().filter_map(|(_, token)| Some((&*token.content, Escape::of(token)?)));
+        // A text's own `BREAK` survives with another inside it, since only the inner one is removed.
+        let (spellings, escapes): (Vec<_>, _) = tokens.chain([(BREAK, Escape::Nothing)]).unzip();
+        Ok(Escaper { spellings: AhoCorasick::new(spellings)?, escapes })
+    }
+
+    pub fn escape<'a>(&self, text: &'a str, escape: Escape) -> Cow<'a, str> {
+        let found = self.spellings.find_overlapping_iter(text);
+        let broken = found.filter(|found| self.escapes[found.pattern().as_usize()] <= escape);
+        let mut cuts: Vec<usize> = broken.map(|found| text.ceil_char_boundary(found.start() + 1)).collect();
+        if cuts.is_empty() {
+            return text.into();
+        }
+        cuts.sort_unstable();
+        cuts.dedup();
+        let mut escaped = String::new();
+        let mut copied = 0;
+        for cut in cuts {
+            escaped.extend([&text[copied..cut], BREAK]);
+            copied = cut;
+        }
+        (escaped + &text[copied..]).into()
+    }
+}
