@@ -23,6 +23,9 @@ fn a_later_system_message_stays_in_place_or_joins_its_neighbour() {
     assert_eq!(written(JSON_ARGUMENTS, &turns), "A\n\nB[user]<|eot_id|>\n\nC[assistant]D[user]E\n\nF");
     assert_eq!(written(TWO_ROLES, &turns), "[user]A\n\nB\n\n<|eot_id|>\n\nC[assistant]D[user]E\n\nF");
 
+    let own_instructions = format!("{{{{ 'Help.' if 'system' not in messages | map(attribute='role') }}}}{PLAIN}");
+    assert_eq!(written(&own_instructions, &turns[4..]), "Help.[assistant]D[user]E\n\nF");
+
     // As a question, it would make the template drop the thinking so far.
     let turns = [user("U"), said("", &[call("a", "1")]), result("a", "R"), system("S")];
     let round = "[assistant]<think></think><function=note><parameter=text>1[tool]R\n\nS";

@@ -79,19 +79,22 @@ fn texts(turn: &Turn) -> Vec<&str> {
     arguments.chain([turn.text()]).filter(|text| !text.is_empty()).collect()
 }
 
+fn is_answer(turn: &Turn) -> bool {
+    matches!(turn, Turn::Assistant(said) if said.calls.is_empty())
+}
+
 fn common_start<'a>(one: &'a str, other: &str) -> &'a str {
     let length = one.bytes().zip(other.bytes()).take_while(|(ours, theirs)| ours == theirs).count();
     &one[..one.floor_char_boundary(length)]
 }
 
-/// What the template makes of the turns as OpenAI's protocol has them, without the later system messages. One that
-/// follows an answer asks for another, and so is a question.
-fn unfitted(dialect: &Dialect, turns: &[Turn], tools: &[Tool]) -> Option<String> {
-    let follows_answer = |index: usize| matches!(&turns[index - 1], Turn::Assistant(said) if said.calls.is_empty());
+/// What the template makes of the turns as OpenAI's protocol has them, without the later system messages. If
+/// `asks`, one that follows an answer is given as a question.
+fn unfitted(dialect: &Dialect, turns: &[Turn], tools: &[Tool], asks: bool) -> Option<String> {
     let message = |(index, turn): (usize, &Turn)| -> Option<Message> {
         let mut fields = json!({ "content": turn.text() });
         fields["role"] = match turn {
-            Turn::System(_) if index > 0 && follows_answer(index) => "user".into(),
+            Turn::System(_) if index > 0 && asks && is_answer(&turns[index - 1]) => "user".into(),
             Turn::System(_) if index > 0 => return None,
             Turn::System(_) => "system".into(),
             Turn::User(_) => "user".into(),
@@ -143,19 +146,22 @@ fn only_appends(dialect: &Dialect) -> bool {
 
 /// The texts of `earlier` that must stay where they were, once `later` has been made of it.
 fn lasting<'a>(dialect: &Dialect, earlier: &'a [Turn], later: &Conversation) -> Vec<&'a str> {
-    let Some((before, after)) =
-        unfitted(dialect, earlier, &later.tools).zip(unfitted(dialect, &later.turns, &later.tools))
-    else {
-        return Vec::new();
+    let kept = |asks| {
+        let [before, after] = [earlier, &later.turns].map(|turns| unfitted(dialect, turns, &later.tools, asks));
+        before.zip(after).map_or(String::new(), |(before, after)| common_start(&before, &after).to_owned())
     };
-    let kept = common_start(&before, &after);
+    let kept = [false, true].map(kept);
     let mut lasting = Vec::new();
     let mut waiting = Vec::new();
     for (index, turn) in earlier.iter().enumerate() {
         let texts = texts(turn);
-        if index > 0 && matches!(turn, Turn::System(_)) {
+        // With the model's next message it may make one turn, which the template does not know.
+        let is_continued = is_answer(turn) && matches!(earlier.get(index + 1), Some(Turn::Assistant(_)));
+        if is_continued {
+            break;
+        } else if index > 0 && matches!(turn, Turn::System(_)) {
             waiting.extend(texts);
-        } else if !texts.iter().all(|text| kept.contains(text)) {
+        } else if !texts.iter().all(|text| kept.iter().all(|kept| kept.contains(text))) {
             break;
         } else if !texts.is_empty() {
             // A system message lasts if the next text does.

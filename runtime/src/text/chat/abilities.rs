@@ -110,6 +110,12 @@ impl Prober<'_> {
         samples.iter().all(|roles| self.prompt(roles).is_some_and(|(_, places)| places.is_sorted()))
     }
 
+    /// Whether the prompt for `later` is that for `earlier`, up to the latter's last text.
+    fn keeps_prefix(&self, earlier: &str, later: &str) -> bool {
+        let Some(((earlier, places), (later, _))) = self.prompt(earlier).zip(self.prompt(later)) else { return false };
+        places.last().is_some_and(|&last| later.starts_with(&earlier[..last]))
+    }
+
     fn find_tools(&mut self) {
         let key = json!({ "type": "string", "description": "A key" });
         let parameters = json!({ "type": "object", "properties": { "key": key }, "required": ["key"] });
@@ -171,7 +177,9 @@ impl Abilities {
         prober.can.lone_results = prober.can.results && prober.shows(&["ur", "uarau"]);
         prober.can.any_start = prober.shows(&["s", "au", "cr"]);
         prober.can.system_without_question = prober.shows(&["sua", "sucr"]);
-        prober.can.later_system = prober.shows_in_order(&["uasu", "suasu", "suaus", "sucrscr"]);
+        // Some templates have instructions of their own, which they drop if there is a system message anywhere.
+        prober.can.later_system =
+            prober.shows_in_order(&["suasu", "suaus", "sucrscr"]) && prober.keeps_prefix("u", "uasu");
         prober.can
     }
 
