@@ -6,6 +6,7 @@ mod backend;
 mod batch;
 mod cache_policy;
 pub mod cpu;
+mod descriptors;
 pub mod gpu;
 pub mod npu;
 #[allow(unsafe_code)]
@@ -14,4 +15,5 @@ mod weights;
 pub use backend::{Backend, BackendError, DiskStats, Job, Mailboxes, Queue, SegmentStats};
 pub use batch::{Batch, Paging, Row};
 pub use cache_policy::{CachePolicy, Refill};
-pub use weights::{Extent, MappedFile, Weights};
+pub use descriptors::raise_descriptor_limit;
+pub use weights::{Extent, FileChanged, MappedFile, WeightFiles, Weights};

@@ -2,6 +2,8 @@
 
 #[allow(unsafe_code)]
 mod allocation;
+#[cfg(unix)]
+mod changed_files;
 mod cli;
 #[allow(unsafe_code)]
 mod cpu_kernels;

@@ -8,17 +8,6 @@ use std::{
 
 use super::{NpuError, worker::lock};
 
-/// Each allocation holds a file descriptor, and the usual limit is 1,024.
-pub(super) fn raise_descriptor_limit() {
-    #[cfg(unix)]
-    {
-        use nix::sys::resource::{Resource::RLIMIT_NOFILE, getrlimit, setrlimit};
-        // If this fails, `check_descriptors` still stops in time.
-        let _ = getrlimit(RLIMIT_NOFILE)
-            .and_then(|(soft, hard)| setrlimit(RLIMIT_NOFILE, hard.min(65_536).max(soft), hard));
-    }
-}
-
 /// The library may crash when it runs out of descriptors, so some must be free before it is asked for anything new.
 pub(super) fn check_descriptors() -> Result<(), NpuError> {
     let spare: [_; 8] = std::array::from_fn(|_| io::pipe());

@@ -26,6 +26,9 @@ pub enum Problem {
         /// The size that its header calls for.
         needed: u64,
     },
+    /// It was written to, or lost, after it was opened.
+    #[error("the file {0} while it was read")]
+    Changed(&'static str),
     /// Git left a pointer in its place.
     #[error("this is a Git LFS pointer, not the file itself; run `git lfs pull` in its repository")]
     LfsPointer,

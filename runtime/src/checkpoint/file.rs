@@ -7,7 +7,7 @@ use std::{
     sync::Arc,
 };
 
-use offload_backends::MappedFile;
+use offload_backends::{MappedFile, raise_descriptor_limit};
 
 use super::{CheckpointError, Problem, converted, limits::MAX_TEXT_BYTES};
 
@@ -28,6 +28,8 @@ pub(super) fn map(path: &Path) -> Result<Arc<MappedFile>, CheckpointError> {
 
 /// Maps a file that another file of the model calls for.
 pub(super) fn map_part(path: &Path) -> Result<Arc<MappedFile>, CheckpointError> {
+    // There may be hundreds, and each stays open.
+    raise_descriptor_limit();
     if path.exists() { map(path) } else { Err(Problem::MissingPart.at(path)) }
 }
 

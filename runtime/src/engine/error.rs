@@ -2,11 +2,11 @@
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
-use offload_backends::BackendError;
+use offload_backends::{BackendError, FileChanged};
 use offload_kernels::KvFormat;
 use offload_placement::{Device, Tier};
 
-/// An error of the [`Engine`](super::Engine). Each but [`EngineError::Tier`] leaves it as it was.
+/// An error of the [`Engine`](super::Engine). Each but the first two leaves it as it was.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum EngineError {
     /// A device failed. The engine refuses all later steps.
@@ -19,6 +19,9 @@ pub enum EngineError {
         /// What it reported.
         cause: BackendError,
     },
+    /// A file of weights no longer holds the model. The engine refuses all later steps.
+    #[error(transparent)]
+    FileChanged(#[from] FileChanged),
     /// A sequence would outgrow the context.
     #[error("{tokens} tokens do not fit the context of {context}")]
     ContextExceeded {

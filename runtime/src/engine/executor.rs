@@ -253,7 +253,11 @@ impl Executor {
     }
 
     /// Runs the host's segments until the oldest batch has ended, and gives its lane and logits to `take`.
-    pub fn collect(&mut self, timings: &mut Timings, take: impl FnOnce(usize, &[f32])) -> Result<(), EngineError> {
+    pub fn collect(
+        &mut self,
+        timings: &mut Timings,
+        take: impl FnOnce(usize, &[f32]) -> Result<(), EngineError>,
+    ) -> Result<(), EngineError> {
         let oldest = self.collected % self.shared.lanes.len();
         if self.in_lockstep(oldest) {
             self.run_in_lockstep(oldest, timings)?;
@@ -271,8 +275,7 @@ impl Executor {
         self.collected += 1;
         let mut records = state.records.lock().unwrap_or_else(PoisonError::into_inner);
         records.drain(..).for_each(|record| timings.add_record(record));
-        take(oldest, &state.mailboxes.read(self.shared.plan.schedule.logits_mailbox()));
-        Ok(())
+        take(oldest, &state.mailboxes.read(self.shared.plan.schedule.logits_mailbox()))
     }
 }
 

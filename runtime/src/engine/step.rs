@@ -2,7 +2,7 @@
 
 use std::{sync::Arc, time::Instant};
 
-use offload_backends::{Backend, Batch, Row};
+use offload_backends::{Backend, Batch, Row, WeightFiles};
 use offload_kernels::Phase;
 use offload_placement::{Limits, Plan, Rows};
 
@@ -51,6 +51,7 @@ pub struct Engine {
     timings: Timings,
     /// For each lane, the input and token of each row that wants logits.
     askers: Vec<Vec<(usize, usize)>>,
+    files: WeightFiles,
     failure: Option<EngineError>,
 }
 
@@ -63,9 +64,15 @@ impl Engine {
             memory: Memory::new(&plan),
             timings: Timings::new(&plan),
             askers: (0..plan.schedule.lanes).map(|_| Vec::with_capacity(wanted)).collect(),
+            files: WeightFiles::default(),
             failure: None,
             plan,
         })
+    }
+
+    /// Makes it fail, rather than give logits, once one of `files` has changed.
+    pub(crate) fn watching(self, files: WeightFiles) -> Self {
+        Engine { files, ..self }
     }
 
     /// The plan that it runs.
@@ -174,9 +181,11 @@ impl Engine {
                 return Ok(());
             }
             self.executor.collect(&mut self.timings, |lane, logits| {
+                self.files.check()?;
                 for ((input, token), values) in self.askers[lane].drain(..).zip(logits.chunks(vocabulary)) {
                     sink(LogitsRow { input, token, values });
                 }
+                Ok(())
             })?;
         }
     }

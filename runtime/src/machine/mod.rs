@@ -217,7 +217,7 @@ impl Machine {
 
     /// Like [`Machine::load`]. Weights that were converted in memory leave RAM as the NPU copies them.
     pub fn load_owned(&self, plan: Plan, mut weights: Weights) -> Result<Engine, EngineError> {
-        let plan = Arc::new(plan);
+        let (plan, files) = (Arc::new(plan), weights.files());
         let spare_one = !plan.cache.slots.is_empty() && self.processor.threads >= THREADS_TO_SPARE_ONE;
         let team = Processor { threads: self.processor.threads - usize::from(spare_one), ..self.processor.clone() };
         let mut load = |id: DeviceId| -> Result<Box<dyn Backend>, _> {
@@ -240,9 +240,11 @@ impl Machine {
         let mut backends = backends.collect::<Result<Vec<_>, _>>()?;
         backends.reverse();
         if plan.disk.is_used() {
+            // The disk tier has opened the files again, by name.
+            files.check_paths()?;
             evict_from_page_cache(&weights);
         }
-        Engine::new(plan, backends)
+        Ok(Engine::new(plan, backends)?.watching(files))
     }
 }
 

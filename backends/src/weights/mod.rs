@@ -1,5 +1,9 @@
 //! Where each tensor's bytes are.
 
+mod changes;
+#[cfg(unix)]
+mod faults;
+
 use std::{
     fs::File,
     io,
@@ -8,6 +12,8 @@ use std::{
     sync::Arc,
 };
 
+use changes::Original;
+pub use changes::{FileChanged, WeightFiles};
 use memmap2::{Mmap, MmapMut};
 use offload_kernels::Weight;
 use offload_placement::{Graph, TensorId};
@@ -24,8 +30,9 @@ pub(crate) fn whole_pages(range: Range<usize>) -> Option<Range<usize>> {
 #[derive(Debug)]
 pub struct MappedFile {
     path: PathBuf,
+    /// None if it was made in memory. It must be dropped before the mapping.
+    original: Option<Original>,
     map: Mmap,
-    on_disk: bool,
 }
 
 impl MappedFile {
@@ -33,21 +40,23 @@ impl MappedFile {
     pub fn open(path: &Path) -> io::Result<Self> {
         let file = File::open(path)?;
         // SAFETY: this holds unless another program changes the file in place, which nothing here can prevent.
-        // offload itself replaces files by renaming.
+        // Any bytes are valid weights, and `WeightFiles::check` has what was computed from changed ones thrown away.
         let map = unsafe { Mmap::map(&file) }?;
-        Ok(MappedFile { path: path.to_owned(), map, on_disk: true })
+        // SAFETY: the mapping is this file's, and the order of the fields makes it last longer.
+        let original = unsafe { Original::new(file, &map) }?;
+        Ok(MappedFile { path: path.to_owned(), original: Some(original), map })
     }
 
     /// Holds weights that `fill` makes at load. `name` stands for the path.
     pub fn in_memory(name: &Path, bytes: usize, fill: impl FnOnce(&mut [u8])) -> io::Result<Self> {
         let mut map = MmapMut::map_anon(bytes)?;
         fill(&mut map);
-        Ok(MappedFile { path: name.to_owned(), map: map.make_read_only()?, on_disk: false })
+        Ok(MappedFile { path: name.to_owned(), original: None, map: map.make_read_only()? })
     }
 
     /// Whether its path leads to its bytes.
     pub fn is_on_disk(&self) -> bool {
-        self.on_disk
+        self.original.is_some()
     }
 
     /// Gives back the memory of the whole pages in `range`.
@@ -67,7 +76,7 @@ impl MappedFile {
 
     /// Takes `range` of a file on disk out of this process's memory, until it is next touched.
     pub fn unmap(&self, range: Range<usize>) {
-        if self.on_disk {
+        if self.is_on_disk() {
             // SAFETY: a file on disk keeps its bytes.
             unsafe { self.release(range) };
         }
@@ -77,7 +86,7 @@ impl MappedFile {
     pub fn evict(&self, range: Range<usize>) {
         self.unmap(range.clone());
         #[cfg(target_os = "linux")]
-        if self.on_disk
+        if self.is_on_disk()
             && let Ok(file) = File::open(&self.path)
         {
             use nix::fcntl::{PosixFadviseAdvice::POSIX_FADV_DONTNEED, posix_fadvise};
@@ -122,6 +131,11 @@ impl Extent {
 pub struct Weights(pub Vec<Vec<Extent>>);
 
 impl Weights {
+    /// The files on disk among theirs.
+    pub fn files(&self) -> WeightFiles {
+        WeightFiles::of(self.0.iter().flatten())
+    }
+
     /// One matrix of `tensor`, in place.
     ///
     /// # Panics
