@@ -65,12 +65,17 @@ impl Npu {
     /// The name under which the system finds the vendor's library.
     pub const LIBRARY: &str = "librknnrt.so";
 
-    /// Loads the vendor's library, and checks a product of each width on every core against the CPU's.
+    /// Loads the vendor's library, and checks products of each width on every core against the CPU's.
     ///
     /// This raises the process's limit on file descriptors to 65,536, where it may.
     pub fn open(library: impl AsRef<Path>) -> Result<Npu, NpuError> {
-        let allocator = Arc::new(Allocator::new(Library::open(library.as_ref())?)?);
-        process::raise_descriptor_limit();
+        let library = Library::open(library.as_ref())?;
+        // Even asking for the versions makes a context.
+        if !library.is_simulated {
+            process::claim_hardware()?;
+        }
+        let allocator = Arc::new(Allocator::new(library)?);
+        crate::raise_descriptor_limit();
         let npu = Npu(Arc::new(Shared {
             versions: allocator.versions()?,
             workers: [Worker::new("0")?, Worker::new("1")?, Worker::new("2")?],
@@ -83,11 +88,12 @@ impl Npu {
             allocator,
         }));
         npu.versions().map_or(Ok(()), |versions| Npu::check_driver(&versions.driver))?;
-        if !npu.is_simulated() {
-            process::claim_hardware()?;
+        for bits in [Bits::Four, Bits::Eight] {
+            // This goes to another domain, and comes back to the same contexts with another number of rows.
+            for (domain, rows) in [(0, 1), (1, 1), (0, 3)] {
+                npu.check(bits, domain, rows)?;
+            }
         }
-        npu.check(Bits::Four)?;
-        npu.check(Bits::Eight)?;
         npu.0.forget_shapes();
         Ok(npu)
     }
@@ -108,12 +114,12 @@ impl Npu {
 
     /// Whether the library says that it is a simulator.
     pub fn is_simulated(&self) -> bool {
-        self.versions().is_some_and(|versions| versions.library.contains("simulator"))
+        self.0.allocator.library.is_simulated
     }
 
     /// Each core gets several tiles in both directions, since wrong layouts agree on a single tile.
-    fn check(&self, bits: Bits) -> Result<(), NpuError> {
-        let (rows, k, n) = (3, 256, 384);
+    fn check(&self, bits: Bits, domain: usize, rows: usize) -> Result<(), NpuError> {
+        let (k, n) = (256, 384);
         let scrambled =
             |count: usize| (0..count as u32).map(|index| (index.wrapping_pow(2).wrapping_mul(0x9e37_79b9) >> 24) as u8);
         let (bytes, table): (Vec<u8>, Vec<i8>) =
@@ -123,9 +129,15 @@ impl Npu {
             Bits::Eight => bytes[index] as i8,
         };
         let codes = Codes::new(bits, k, 2, bytes.chunks(bits.bytes(k)).map(|row| (1.0, row)).collect());
-        let linear = DynamicW4Linear::of(Matrix::upload(self, &codes, 2, 0)?, W4LinearConfig::new(k, n));
+        let linear = DynamicW4Linear::of(Matrix::upload(self, &codes, 2, domain)?, W4LinearConfig::new(k, n));
         let mut out = vec![0.0; rows * n];
-        linear.run_batch_quantized_rows(&linear, &table, &[1.0; 3], &[0, 1, 2], &mut out)?;
+        linear.run_batch_quantized_rows(
+            &linear,
+            &table,
+            &vec![1.0; rows],
+            &Vec::from_iter(0..rows as u32),
+            &mut out,
+        )?;
         let expected = (0..rows * n).map(|cell| {
             (0..k).map(|index| i32::from(table[cell / n * k + index]) * i32::from(weight(cell % n * k + index))).sum()
         });

@@ -72,6 +72,8 @@ macro_rules! library {
         #[derive(Clone, Copy)]
         pub(super) struct Library {
             $($name: unsafe extern "C" fn($($parameter),*) -> $result,)*
+            /// Known without any call of the vendor's, so before the hardware could have been touched.
+            pub is_simulated: bool,
         }
 
         impl Library {
@@ -82,7 +84,10 @@ macro_rules! library {
                 })?;
                 // Unloading it would crash any thread that has yet to run its destructors.
                 let loaded = ManuallyDrop::new(loaded);
+                // SAFETY: only the simulator has this function, with this type.
+                let simulator = unsafe { loaded.get::<extern "C" fn() -> bool>("rknn_sim_is_simulator") };
                 Ok(Library {
+                    is_simulated: simulator.is_ok_and(|is_simulator| is_simulator()),
                     // SAFETY: these are the header's types. SDKs with other types lack the first function.
                     $($name: *unsafe { loaded.get(stringify!($name)) }.or(Err(NpuError::OldSdk(stringify!($name))))?,)*
                 })
@@ -161,7 +166,8 @@ impl Context {
         let rows = |index: usize| bits.rows_per_input() << index;
         let mut shapes = std::array::from_fn(|index| Shape { m: rows(index) as i32, k: k as i32, n: n as i32 });
         let (b_layout, ac_layout, iommu_domain_id) = (NATIVE_LAYOUT, NATIVE_LAYOUT, domain as i32);
-        let mut info = Info { shape: shapes[0], kind, b_layout, ac_layout, iommu_domain_id, ..Info::zeroed() };
+        // The manual says that this shape is ignored, but the vendor's demo passes the largest, to size buffers by.
+        let mut info = Info { shape: shapes[SHAPES - 1], kind, b_layout, ac_layout, iommu_domain_id, ..Info::zeroed() };
         let (mut handle, mut attributes) = (0, bytemuck::zeroed_box::<[[Attribute; 3]; SHAPES]>());
         let (listed, described) = (shapes.as_mut_ptr(), attributes.as_mut_ptr());
         // SAFETY: both arrays have `SHAPES` elements.

@@ -23,9 +23,13 @@ pub enum Fault {
     NoVersion,
     /// Every result is off by one.
     WrongResults,
+    /// Results are off once a context has changed its shape.
+    WrongAfterReshape,
+    /// Results are off in all domains but the first.
+    WrongInOtherDomains,
     /// It reports the tiles of another chip.
     OtherTiles,
-    /// Its version does not say that it is a simulator.
+    /// It does not say that it is a simulator.
     Disguised,
     /// Runs time out, after this many more.
     RunsFail(usize),
@@ -43,6 +47,8 @@ impl FromStr for Fault {
             ("old-driver", _) => Ok(Fault::OldDriver),
             ("no-version", _) => Ok(Fault::NoVersion),
             ("wrong-results", _) => Ok(Fault::WrongResults),
+            ("wrong-after-reshape", _) => Ok(Fault::WrongAfterReshape),
+            ("wrong-in-other-domains", _) => Ok(Fault::WrongInOtherDomains),
             ("other-tiles", _) => Ok(Fault::OtherTiles),
             ("disguised", _) => Ok(Fault::Disguised),
             ("runs-fail", Ok(after)) => Ok(Fault::RunsFail(after)),

@@ -147,6 +147,11 @@ extern "C" fn rknn_query(handle: u64, command: u32, out: Option<&mut Version>, b
 }
 
 #[unsafe(no_mangle)]
+extern "C" fn rknn_sim_is_simulator() -> bool {
+    !npu().faults.contains(&Fault::Disguised)
+}
+
+#[unsafe(no_mangle)]
 extern "C" fn rknn_sim_inject(fault: Fault) {
     npu().faults.push(fault);
 }

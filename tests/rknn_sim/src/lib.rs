@@ -7,6 +7,7 @@
 //! - The CPU and the NPU each see a copy of a buffer, which only a sync brings together. New memory holds rubbish.
 //! - Sums of 4-bit products saturate at 16 bits, silently.
 //! - Sizes must be whole tiles, with M up to 512 and K up to 8192. A view must start on a page.
+//! - A context with several shapes must be described by the largest.
 //! - A and C must be bound anew for each run, and B after each change of shape.
 //! - A context takes one core and stays on the thread that made it. Its buffers must be freed before it.
 //! - A domain holds 2 GiB. Work in one domain fails while another is busy.

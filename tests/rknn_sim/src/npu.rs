@@ -36,6 +36,7 @@ struct Context {
     core: usize,
     products: Vec<Product>,
     chosen: Option<Product>,
+    is_reshaped: bool,
     /// The numbers of the buffers that are A, B and C.
     bound: [Option<usize>; 3],
     _descriptors: [File; 2],
@@ -121,6 +122,7 @@ impl Npu {
         require([info.b_quant_type, info.ac_quant_type] == [0; 2], "the vendor's quantization does not work")?;
         require((0..16).contains(&info.iommu_domain_id), "domains are numbered 0 to 15")?;
         require(shapes.iter().all(|shape| (shape.k, shape.n) == (shapes[0].k, shapes[0].n)), "only M may vary")?;
+        require(shapes.iter().all(|shape| shape.m <= info.shape.m), "the info must have the largest M")?;
         let products = shapes.iter().map(|&shape| Product::new(info.kind, shape)).collect::<Result<Vec<_>, _>>();
         let products = products.map_err(|rule| Refusal::Violation(BAD_PARAMETER, rule))?;
         let domain = info.iommu_domain_id as usize;
@@ -133,8 +135,16 @@ impl Npu {
             attributes[1].dims[2] >>= u32::from(self.faults.contains(&Fault::OtherTiles));
         }
         let (thread, chosen) = (thread::current().id(), Some(products[0]).filter(|_| !dynamic));
-        let context =
-            Context { thread, domain, core: 0, products, chosen, bound: [None; 3], _descriptors: [first, second] };
+        let context = Context {
+            thread,
+            domain,
+            core: 0,
+            products,
+            chosen,
+            is_reshaped: false,
+            bound: [None; 3],
+            _descriptors: [first, second],
+        };
         let handle = self.new_number() as u64;
         self.contexts.insert(handle, context);
         self.counters.contexts += 1;
@@ -151,6 +161,7 @@ impl Npu {
 
     pub fn set_shape(&mut self, handle: u64, shape: Shape) -> Outcome {
         let context = self.context(handle)?;
+        context.is_reshaped |= context.chosen.is_some_and(|earlier| earlier.shape != shape);
         context.chosen = context.products.iter().copied().find(|product| product.shape == shape);
         context.bound = [None; 3];
         require(context.chosen.is_some(), "the shape was not listed")
@@ -180,7 +191,7 @@ impl Npu {
             return Err(Refusal::Violation(BAD_PARAMETER, "A, B and C must be bound, and A and C for each run".into()));
         };
         context.bound = [None, Some(b), None];
-        let (domain, core) = (context.domain, context.core);
+        let (domain, core, is_reshaped) = (context.domain, context.core, context.is_reshaped);
         let buffers = [self.window(a, domain)?, self.window(b, domain)?, self.window(c, domain)?];
         if self.faults.contains(&Fault::OldDriver) {
             return Err(Refusal::Failure(FAILED));
@@ -191,7 +202,13 @@ impl Npu {
         self.activate(domain)?;
         self.running += 1;
         self.counters.runs[core] += 1;
-        Ok(Job { product, buffers, wrong: self.faults.contains(&Fault::WrongResults) })
+        let wrong = self.faults.iter().any(|fault| match fault {
+            Fault::WrongResults => true,
+            Fault::WrongAfterReshape => is_reshaped,
+            Fault::WrongInOtherDomains => domain > 0,
+            _ => false,
+        });
+        Ok(Job { product, buffers, wrong })
     }
 
     pub fn finish(&mut self, saturations: usize) {

@@ -65,7 +65,7 @@ fn a_library_that_is_named_must_work() {
     let board = Board::new();
     let failing = |faults| found(&board, faults, named(&board, "run", &format!("{RUN} --json")));
     assert_refused(&mut failing("old-driver"), 1, &["0.8.2", "0.9.8 or later"]);
-    assert_refused(&mut failing("runs-fail:40"), 1, &["the npu tier", "timeout"]);
+    assert_refused(&mut failing("runs-fail:64"), 1, &["the npu tier", "timeout"]);
     json_of(&mut found(&board, "no-version", named(&board, "run", RUN)));
 }
 
@@ -90,6 +90,8 @@ fn auto_takes_neither_a_simulator_nor_an_npu_in_use() {
     let lock = File::open(board.path().with_file_name("offload-npu.lock")).unwrap();
     lock.lock().unwrap();
     assert_mentions(&why_unused("disguised").unwrap(), &["another offload process"]);
+    // No context is made before the lock is had, so the missing device goes unseen.
+    assert_mentions(&why_unused("disguised,no-device").unwrap(), &["another offload process"]);
 }
 
 #[test]

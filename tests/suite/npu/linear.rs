@@ -281,6 +281,8 @@ fn a_broken_npu_does_not_open() {
         (Fault::NoDevice, "is the rknpu driver loaded"),
         (Fault::OldDriver, "version 0.8.2"),
         (Fault::WrongResults, "differs from the CPU's"),
+        (Fault::WrongAfterReshape, "differs from the CPU's"),
+        (Fault::WrongInOtherDomains, "differs from the CPU's"),
         (Fault::OtherTiles, "lays out B"),
         (Fault::RunsFail(4), "rknn_matmul_run failed with -2 (timeout)"),
         (Fault::AllocationsFail(2), "could not be allocated"),
