@@ -61,6 +61,14 @@ BASE: dict[str, Any] = {
 }
 AWKWARD = {"hidden_size": 42, "intermediate_size": 53, "num_attention_heads": 3, "num_key_value_heads": 1}
 GRANITE = {"embedding_multiplier": 3.0, "attention_multiplier": 0.2, "residual_multiplier": 0.6, "logits_scaling": 4.0}
+GRANITE4 = {
+    "layer_types": ["attention"] * 2,
+    "position_embedding_type": "rope",
+    "num_local_experts": 0,
+    "num_experts_per_tok": 0,
+    "shared_intermediate_size": 48,
+    "mamba_n_heads": 4,
+}
 TIED = {"tie_word_embeddings": True}
 QWEN_EXPERTS = {"num_experts": 8, "num_experts_per_tok": 3, "moe_intermediate_size": 20, "head_dim": 16}
 LATENT = {
@@ -145,6 +153,8 @@ class Fixture:
     published: dict[str, Any] = field(default_factory=dict)
     # The type of the twin's matrices, if the converter has no flag for it. The folder is then not kept.
     forced_type: str | None = None
+    # Whether only its GGUF form runs, so that the folder is not kept.
+    twin_only: bool = False
     multimodal: bool = False
     llama2c: bool = False
 
@@ -180,6 +190,13 @@ MODELS = {
     "granitemoe": Fixture(
         "granitemoe",
         AWKWARD | GRANITE | TIED | {"num_local_experts": 5, "num_experts_per_tok": 2, "intermediate_size": 19},
+    ),
+    # Dense, and without Mamba layers, so the converter writes it as `granite`.
+    "granite4": Fixture(
+        "granitemoehybrid",
+        GRANITE | TIED | GRANITE4 | rope("default"),
+        published={"layer_types": ["attention"] * 2},
+        twin_only=True,
     ),
     "qwen2-window": Fixture(
         "qwen2", {"use_sliding_window": True, "sliding_window": 70, "max_window_layers": 1}, twins={}, old_spelling=True
@@ -454,7 +471,7 @@ def write(name: str, fixture: Fixture, llama_cpp: Path) -> None:
         convert(llama_cpp, folder, fixture, ending)
     if fixture.llama2c:
         save_llama2c(model, folder.with_suffix(".bin"))
-    if fixture.llama2c or fixture.forced_type:
+    if fixture.llama2c or fixture.forced_type or fixture.twin_only:
         shutil.rmtree(folder)
 
 

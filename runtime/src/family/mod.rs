@@ -15,6 +15,7 @@ mod source;
 mod spec;
 mod stack;
 mod table;
+mod unread_keys;
 
 use binder::Binder;
 pub use binder::Rewrite;
@@ -49,6 +50,7 @@ impl Network {
                 weights.0[tensor.0] = make().map_err(|problem| problem.at(&checkpoint.path))?;
             }
         }
+        checkpoint.check_unchanged()?;
         Ok(network)
     }
 

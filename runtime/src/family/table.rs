@@ -21,7 +21,7 @@ pub(super) struct Family {
     /// Reads the block at an index.
     pub from_config: fn(&Fields<'_>, usize) -> Result<Block, CheckpointError>,
     pub from_gguf: fn(&Keys<'_>, usize) -> Result<Block, CheckpointError>,
-    /// The settings of either container that it reads, and that other families refuse.
+    /// The settings that it reads, and that the code shared by all families would otherwise refuse.
     pub reads: &'static [&'static str],
     /// Its own ways of storing tensors.
     pub safetensors_ways: &'static [Way],

@@ -25,13 +25,13 @@ use crate::{
     },
 };
 
-fn network(path: &Path) -> Network {
+pub fn network(path: &Path) -> Network {
     Network::build(&Checkpoint::open(path).unwrap()).unwrap()
 }
 
 /// Fails unless the model at `path` has the fixture's graph, and the same bytes in each matrix.
 #[track_caller]
-fn assert_same(path: &Path, fixture: &str) {
+pub fn assert_same(path: &Path, fixture: &str) {
     let [ours, theirs] = [network(path), Fixture::named(fixture).network()];
     assert!(ours.graph == theirs.graph, "{fixture}");
     for (id, tensor) in ours.graph.tensors.iter().enumerate() {
@@ -43,7 +43,7 @@ fn assert_same(path: &Path, fixture: &str) {
     }
 }
 
-fn edited(fixture: &str, edit: impl FnOnce(&mut GgufFile)) -> NamedTempFile {
+pub fn edited(fixture: &str, edit: impl FnOnce(&mut GgufFile)) -> NamedTempFile {
     let (mut gguf, file) = (GgufFile::read(fixture), NamedTempFile::new().unwrap());
     edit(&mut gguf);
     gguf.write(file.path());

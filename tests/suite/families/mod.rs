@@ -1,5 +1,6 @@
 //! Every family, in both containers, against transformers.
 
+mod gguf_keys;
 mod layouts;
 mod llama2c;
 mod published;

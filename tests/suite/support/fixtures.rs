@@ -86,6 +86,7 @@ pub const FIXTURES: &[Fixture] = &[
     Fixture { bar: BLOCKS, ..twin("bonsai-q1_0.gguf", "bonsai-q1_0") },
     Fixture { bar: BLOCKS, ..twin("bonsai-q2_0.gguf", "bonsai-q2_0") },
     twin("llama2c.bin", "llama2c"),
+    twin("granite4.gguf", "granite4"),
 ];
 
 /// The path of something in `tests/fixtures`, whether Cargo runs the tests or they run from the repository's root.

@@ -61,7 +61,17 @@ pub const MIXTRAL: Family = Family {
     default_theta: 1e6,
     ..LLAMA
 };
-pub const GRANITE: Family = Family { names: &["granite"], architecture: Some("granite"), multipliers: true, ..LLAMA };
+pub const GRANITE: Family = Family {
+    names: &["granite"],
+    architecture: Some("granite"),
+    from_gguf: |keys, index| {
+        // Granite's files turn RoPE off with this key.
+        keys.insist("rope.scaling.finetuned", 1.0)?;
+        from_gguf(keys, index, Pairing::Neighbours, false)
+    },
+    multipliers: true,
+    ..LLAMA
+};
 pub const GRANITE_MOE: Family = Family {
     names: &["granitemoe"],
     architecture: Some("granitemoe"),
@@ -206,11 +216,7 @@ fn window(config: &Fields<'_>, index: usize, windows: Windows) -> Result<Option<
 
 fn from_gguf(keys: &Keys<'_>, index: usize, pairing: Pairing, head_norms: bool) -> Result<Block> {
     let heads = Heads { pairing, head_norms, ..keys.heads(index)? };
-    let feed_forward = if keys.has(index, "ffn_gate_inp.weight") {
-        let normalize = keys.get("expert_weights_norm")?.unwrap_or(true);
-        FeedForward::Routed(keys.experts(normalize)?)
-    } else {
-        keys.dense()?
-    };
+    let feed_forward =
+        if keys.has(index, "ffn_gate_inp.weight") { FeedForward::Routed(keys.experts(true)?) } else { keys.dense()? };
     Ok(Block { mixer: Mixer::Heads(heads), feed_forward })
 }

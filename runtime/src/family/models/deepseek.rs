@@ -6,7 +6,7 @@ use serde_json::json;
 use super::{Result, classic::LLAMA};
 use crate::family::{
     from_config::Fields,
-    from_gguf::Keys,
+    from_gguf::{Keys, SCORE_STRENGTH},
     spec::{Block, Experts, FeedForward, Ffn, LatentHeads, Mixer},
     table::Family,
 };
@@ -18,15 +18,7 @@ pub const V2: Family = Family {
     from_gguf: |keys, index| {
         Ok(Block { mixer: Mixer::Latent(gguf_latent(keys, index)?), feed_forward: gguf_feed_forward(keys, index)? })
     },
-    reads: &[
-        "n_shared_experts",
-        "expert_gating_func",
-        "expert_group_count",
-        "expert_shared_count",
-        "expert_shared_feed_forward_length",
-        "expert_weights_scale",
-        "rope.scaling.yarn_log_multiplier",
-    ],
+    reads: &["n_shared_experts", SCORE_STRENGTH],
     ..LLAMA
 };
 pub const V3: Family = Family {

@@ -59,9 +59,10 @@ fn from_config(config: &Fields<'_>, index: usize) -> Result<Block> {
 }
 
 fn from_gguf(keys: &Keys<'_>, index: usize) -> Result<Block> {
-    let heads = keys.heads(index)?;
-    let window = heads.window.filter(|_| index.is_multiple_of(2));
-    Ok(block(Heads { window, ..heads }, keys.experts(true)?, ALPHA, LIMIT))
+    keys.insist("attention.sliding_window_pattern", 2.0)?;
+    let size = keys.require("attention.sliding_window")?;
+    let window = index.is_multiple_of(2).then_some(size);
+    Ok(block(Heads { window, ..keys.heads(index)? }, keys.experts(true)?, ALPHA, LIMIT))
 }
 
 fn block(heads: Heads, experts: Experts, sharpness: f32, limit: f32) -> Block {

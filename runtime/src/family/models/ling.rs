@@ -17,18 +17,7 @@ pub const V3: Family = Family {
     architecture: Some("bailingmoe3"),
     from_config,
     from_gguf,
-    reads: &[
-        "n_shared_experts",
-        "partial_rotary_factor",
-        "expert_gating_func",
-        "expert_group_count",
-        "expert_shared_count",
-        "expert_shared_feed_forward_length",
-        "expert_weights_scale",
-        "rope.dimension_sections",
-        "swiglu_clamp_exp",
-        "swiglu_clamp_shexp",
-    ],
+    reads: &["n_shared_experts", "partial_rotary_factor"],
     // The published names, then those that transformers can save.
     safetensors_ways: &[
         plain(&["token_embd"], "{root}word_embeddings.weight"),
@@ -89,7 +78,7 @@ fn from_config(config: &Fields<'_>, index: usize) -> Result<Block> {
 }
 
 fn from_gguf(keys: &Keys<'_>, index: usize) -> Result<Block> {
-    keys.insist("ssm.conv_kernel", Some(Delta::TAPS as f32))?;
+    keys.insist("ssm.conv_kernel", Delta::TAPS as f32)?;
     let mixer = if keys.has(index, "ssm_a") {
         let is_bounded = keys.get("kda.safe_gate")?.unwrap_or(true);
         let floor = is_bounded.then(|| keys.require("kda.gate_lower_bound")).transpose()?;
@@ -99,7 +88,7 @@ fn from_gguf(keys: &Keys<'_>, index: usize) -> Result<Block> {
     };
     let feed_forward = match deepseek::gguf_feed_forward(keys, index)? {
         FeedForward::Routed(experts) => {
-            limited(experts, [keys.of_layer("swiglu_clamp_exp", index)?, keys.of_layer("swiglu_clamp_shexp", index)?])
+            limited(experts, [keys.item("swiglu_clamp_exp", index)?, keys.item("swiglu_clamp_shexp", index)?])
         }
         dense => dense,
     };

@@ -21,14 +21,7 @@ pub const DENSE: Family = Family {
     from_config: |config, index| Ok(Block { mixer: mixer(config, index)?, feed_forward: config.dense()? }),
     from_gguf: |keys, index| Ok(Block { mixer: gguf_mixer(keys, index)?, feed_forward: keys.dense()? }),
     // For text, the sections of multimodal RoPE all have the same position.
-    reads: &[
-        "mrope_section",
-        "partial_rotary_factor",
-        "shared_expert_intermediate_size",
-        "expert_shared_feed_forward_length",
-        "rope.dimension_count",
-        "rope.dimension_sections",
-    ],
+    reads: &["mrope_section", "partial_rotary_factor", "shared_expert_intermediate_size"],
     safetensors_ways: &[
         way(&["output_norm"], "{root}norm.weight", PLUS_ONE),
         way(&["attn_norm"], "input_layernorm.weight", PLUS_ONE),
@@ -84,13 +77,13 @@ fn mixer(config: &Fields<'_>, index: usize) -> Result<Mixer> {
     }
     let heads = config.heads(Some(256))?;
     let rotary = heads.head_dim as f64 * config.rope_setting("partial_rotary_factor")?.unwrap_or(0.25);
-    Ok(attention(heads, rotary as usize))
+    Ok(attention(Heads { rotary: rotary as usize, ..heads }))
 }
 
 fn gguf_mixer(keys: &Keys<'_>, index: usize) -> Result<Mixer> {
-    keys.insist("ssm.conv_kernel", Some(Delta::TAPS as f32))?;
+    keys.insist("ssm.conv_kernel", Delta::TAPS as f32)?;
     if !keys.has(index, "ssm_a") {
-        return Ok(attention(keys.heads(index)?, keys.require("rope.dimension_count")?));
+        return Ok(attention(keys.partly_rotated_heads(index)?));
     }
     let heads: [usize; 2] = [keys.require("ssm.group_count")?, keys.require("ssm.time_step_rank")?];
     let value_dim = keys.require::<usize>("ssm.inner_size")? / heads[1].max(1);
@@ -98,8 +91,8 @@ fn gguf_mixer(keys: &Keys<'_>, index: usize) -> Result<Mixer> {
     Ok(delta(heads, [keys.require("ssm.state_size")?, value_dim], true))
 }
 
-fn attention(heads: Heads, rotary: usize) -> Mixer {
-    Mixer::Heads(Heads { rotary, head_norms: true, gated: true, ..heads })
+fn attention(heads: Heads) -> Mixer {
+    Mixer::Heads(Heads { head_norms: true, gated: true, ..heads })
 }
 
 fn delta([key_heads, heads]: [usize; 2], [key_dim, value_dim]: [usize; 2], tiled: bool) -> Mixer {
