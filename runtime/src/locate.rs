@@ -1,9 +1,12 @@
 //! Turns the name that a user gives a model into its files.
 
-use std::path::{Path, PathBuf};
+use std::{
+    io,
+    path::{Path, PathBuf},
+};
 
 use crate::{
-    Error,
+    Error, Model, TextOptions, TextSource,
     checkpoint::{Checkpoint, Config},
     hub::{Hub, HubError, ModelId, Progress, Want},
 };
@@ -13,20 +16,37 @@ const FILE_ENDINGS: [&str; 5] = [".gguf", ".offload", ".json", ".safetensors", "
 
 /// The hub id that `name` is, unless it is a local path.
 pub(crate) fn hub_id(name: &Path) -> Result<Option<ModelId>, Error> {
-    // Opening gives the reason if the path cannot even be looked at.
-    if name.try_exists().unwrap_or(true) {
+    // Opening gives the reason if the path cannot even be looked at. To Windows, an address is no valid name.
+    if name.try_exists().unwrap_or_else(|error| error.kind() != io::ErrorKind::InvalidFilename) {
         return Ok(None);
     }
-    let is_file = |text: &&str| !text.contains(':') && FILE_ENDINGS.iter().any(|ending| text.ends_with(ending));
-    let id = name.to_str().filter(|text| !is_file(text)).and_then(|text| text.parse::<ModelId>().ok());
-    id.map(Some).ok_or_else(|| Error::NotFound(name.to_owned()))
+    let text = name.to_str().unwrap_or_default();
+    if ModelId::within_address(text).is_some() {
+        return text.parse().map(Some).map_err(failure(name));
+    }
+    let is_file = !text.contains(':') && FILE_ENDINGS.iter().any(|ending| text.ends_with(ending));
+    text.parse().ok().filter(|_| !is_file).map(Some).ok_or_else(|| Error::NotFound(name.to_owned()))
 }
 
 /// Opens a local file or folder, or else a hub id, of which it downloads what the cache lacks.
+///
+/// A model whose small files or headers show that it cannot run is refused before its weights are downloaded.
 pub fn locate(name: &Path, want: Want, progress: &mut dyn FnMut(Progress<'_>)) -> Result<Checkpoint, Error> {
     let Some(id) = hub_id(name)? else { return Ok(Checkpoint::open(name)?) };
-    let fetched = Hub::from_env().and_then(|hub| hub.fetch(&id, want, progress));
+    let vet = |path: &Path| check_outline(path, want).map_err(|error| HubError::Refused(error.to_string()));
+    let fetched = Hub::from_env().and_then(|hub| match want {
+        Want::SmallFiles => hub.fetch(&id, want, progress),
+        Want::Everything | Want::Weights => hub.fetch_vetted(&id, want, Some(&vet), progress),
+    });
     open_fetched(fetched.map_err(failure(name))?, want)
+}
+
+fn check_outline(path: &Path, want: Want) -> Result<(), Error> {
+    let model = Model::new(open_outline(path)?)?;
+    if want == Want::Everything {
+        TextSource::new(model.checkpoint(), &TextOptions::default()).tokenizer()?;
+    }
+    Ok(())
 }
 
 fn failure(name: &Path) -> impl Fn(HubError) -> Error {
@@ -45,8 +65,12 @@ fn open_fetched(mut path: PathBuf, want: Want) -> Result<Checkpoint, Error> {
 pub fn outline(name: &Path) -> Result<Checkpoint, Error> {
     let Some(id) = hub_id(name)? else { return Ok(Checkpoint::open(name)?) };
     let hub = Hub::from_env().map_err(failure(name))?;
-    let files = hub.outline(&id).map_err(failure(name))?;
-    let mut checkpoint = open_fetched(files.path().to_owned(), Want::SmallFiles)?;
+    open_outline(hub.outline(&id).map_err(failure(name))?.path())
+}
+
+/// Opens a folder that lacks its weights, or GGUF files that have only their headers.
+fn open_outline(path: &Path) -> Result<Checkpoint, Error> {
+    let mut checkpoint = open_fetched(path.to_owned(), Want::SmallFiles)?;
     // They would read as zeros, and a plan does not depend on them.
     checkpoint.tensors.iter_mut().for_each(|tensors| tensors.retain(|name, tensor| !tensor.is_setting(name)));
     Ok(checkpoint)

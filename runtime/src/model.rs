@@ -29,7 +29,7 @@ pub struct Model {
 impl Model {
     /// Opens a model's file or folder, or a hub id. To follow a download, use [`locate`] and [`Model::new`].
     pub fn open(name: impl AsRef<Path>) -> Result<Model, Error> {
-        Model::new(locate(name.as_ref(), Want::Everything, &mut |_| {})?)
+        Model::new(locate(name.as_ref(), Want::Weights, &mut |_| {})?)
     }
 
     /// Builds the graph of a checkpoint.
@@ -88,7 +88,10 @@ impl Model {
     ///
     /// Those that are not read in place are made anew for each call, so a device may use them up.
     pub fn weights(&self) -> Result<Weights, Error> {
-        self.sources()?.make(&self.network.graph, &self.checkpoint.path)
+        let made = self.sources()?.make(&self.network.graph, &self.checkpoint.path);
+        // A change comes first, since it would be the cause of any other error.
+        self.checkpoint.check_unchanged()?;
+        made
     }
 
     /// Plans it for `machine` and loads it there. The engine deals in token ids and needs no tokenizer.

@@ -3,9 +3,11 @@
 use std::path::{Path, PathBuf};
 
 use crate::{
-    checkpoint::{Checkpoint, Config, Settings, exists, llama2c},
+    checkpoint::{Checkpoint, Config, Problem, Settings, exists, llama2c},
     text::{ChatTemplate, Sampling, TextError, Tokenizer, declared_stop_tokens},
 };
+
+const TOKENIZERS: [&str; 2] = ["tokenizer.json", "tiktoken.model"];
 
 /// Files that stand in for the model's own.
 #[derive(Clone, Debug, Default)]
@@ -27,6 +29,17 @@ fn folder_of(config: &Config) -> &Path {
     config.path().parent().expect("a file is in a folder")
 }
 
+fn tokenizer_in(folder: &Path) -> Result<Tokenizer, TextError> {
+    if TOKENIZERS.iter().any(|name| exists(&folder.join(name))) {
+        return Tokenizer::from_folder(folder);
+    }
+    let advice = format!(
+        "the model has no {}, and offload reads neither tekken.json nor tokenizer.model; pass --tokenizer FILE",
+        TOKENIZERS.join(" or ")
+    );
+    Err(Problem::Invalid(advice).at(folder).into())
+}
+
 impl TextSource {
     /// Reads nothing yet.
     pub fn new(checkpoint: &Checkpoint, options: &TextOptions) -> Self {
@@ -38,7 +51,7 @@ impl TextSource {
         match (&self.options.tokenizer, &self.settings) {
             (Some(path), _) => Tokenizer::from_file(path),
             (None, Settings::Gguf(metadata)) => Tokenizer::from_gguf(metadata),
-            (None, Settings::Config(config)) => Tokenizer::from_folder(folder_of(config)),
+            (None, Settings::Config(config)) => tokenizer_in(folder_of(config)),
             (None, Settings::Llama2c(config)) => match folder_of(config).join(llama2c::TOKENIZER) {
                 path if exists(&path) => Tokenizer::from_file(&path),
                 _ => Err(TextError::NoTokenizer),

@@ -86,6 +86,42 @@ fn any_part_opens_a_split_model() {
 }
 
 #[test]
+fn a_folder_with_one_gguf_model_is_that_model() {
+    let parts = ["mixtral-00001-of-00002.gguf", "mixtral-00002-of-00002.gguf"];
+    let folder = copy(parts[0]);
+    fs::copy(fixtures::path(parts[1]), folder.path().join(parts[1])).unwrap();
+    let opened = || Model::open(folder.path()).unwrap().checkpoint().path.clone();
+    for beside in ["README.md", "mmproj-F16.gguf", "eagle3-m-Q8_0.gguf", "._mixtral.gguf", "config.json"] {
+        fs::write(folder.path().join(beside), "{}").unwrap();
+        assert_eq!(opened(), folder.path().join(parts[0]), "{beside}");
+    }
+    fs::remove_file(folder.path().join(parts[0])).unwrap();
+    assert_refused(folder.path(), &[parts[0], "missing"]);
+
+    let both = copy("llama");
+    fs::copy(fixtures::path("qwen3.gguf"), both.path().join("qwen3.gguf")).unwrap();
+    assert_eq!(Model::open(both.path()).unwrap().network().family, "llama");
+}
+
+#[test]
+fn a_config_may_have_the_numbers_that_python_writes() {
+    let folder = copy("qwen3");
+    let file = folder.path().join("config.json");
+    let clean = fs::read_to_string(&file).unwrap();
+    let ending_in = |fields: &str| fs::write(&file, format!("{}, {fields}}}", clean.trim_end().trim_end_matches('}')));
+    ending_in(
+        r#""time_step_limit": [0.0, Infinity], "a": {"b": [NaN, -Infinity]}, "c": 1000000000000000019884624838656"#,
+    )
+    .unwrap();
+    assert_eq!(Model::open(folder.path()).unwrap().network().graph, Fixture::named("qwen3").network().graph);
+    // As in Python, the last of a key's values counts.
+    for value in ["NaN", "Infinity"] {
+        ending_in(&format!(r#""rms_norm_eps": {value}"#)).unwrap();
+        assert_refused(folder.path(), &["config.json", "`rms_norm_eps`"]);
+    }
+}
+
+#[test]
 fn an_index_stays_in_its_folder() {
     let folder = copy("mixtral");
     let outside = folder.path().join("model-00001-of-00003.safetensors");

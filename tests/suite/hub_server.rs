@@ -1,12 +1,12 @@
 //! A stand-in for the hub on a loopback port. Like the real one, it pages its lists and redirects large files to
 //! another server.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, VecDeque};
 use std::io::{BufRead, BufReader, Read, Write};
 use std::net::{TcpListener, TcpStream};
 use std::path::Path;
 use std::process::Command;
-use std::sync::{Arc, Mutex, MutexGuard};
+use std::sync::{Arc, Barrier, Mutex, MutexGuard};
 use std::thread;
 
 use ring::digest::{SHA1_FOR_LEGACY_USE_ONLY, SHA256, digest};
@@ -20,6 +20,8 @@ pub struct Request {
     pub path: String,
     pub authorization: Option<String>,
     pub offset: usize,
+    /// Where the range ends, if one was asked for.
+    pub end: Option<usize>,
 }
 
 /// What the server holds, how it misbehaves, and what it was asked.
@@ -30,6 +32,12 @@ pub struct State {
     pub requests: Vec<Request>,
     /// A status line and headers to answer everything with.
     pub refusal: Option<&'static str>,
+    /// Such answers for the next requests to the hub, and for the next to its storage. None lets one through.
+    pub next_refusals: [VecDeque<Option<&'static str>>; 2],
+    /// Answers 401 to any request with a token.
+    pub refuses_tokens: bool,
+    /// Holds back the last byte of each range until so many are under way.
+    pub gathers: Option<Arc<Barrier>>,
     /// Hangs up at this offset of every large file.
     pub cut_at: Option<usize>,
     /// Keeps the connection open there instead, for as long as the client does.
@@ -59,15 +67,9 @@ impl Server {
         for (listener, is_storage) in listeners.into_iter().zip([false, true]) {
             let (state, hosts) = (state.clone(), [endpoint.clone(), storage.clone()]);
             thread::spawn(move || {
-                for mut stream in listener.incoming().flatten() {
-                    // The client may hang up at any point.
-                    let Some(request) = read_request(&stream, is_storage) else { continue };
-                    let mut state = state.lock().unwrap();
-                    let (answer, stalls) = (state.answer(request, &hosts), is_storage && state.stalls);
-                    drop(state);
-                    if stream.write_all(&answer).is_ok() && stalls {
-                        let _ = stream.read(&mut [0]);
-                    }
+                for stream in listener.incoming().flatten() {
+                    let (state, hosts) = (state.clone(), hosts.clone());
+                    thread::spawn(move || attend(stream, is_storage, &state, &hosts));
                 }
             });
         }
@@ -82,6 +84,20 @@ impl Server {
     pub fn state(&self) -> MutexGuard<'_, State> {
         self.state.lock().unwrap()
     }
+}
+
+/// The client may hang up at any point.
+fn attend(mut stream: TcpStream, is_storage: bool, state: &Mutex<State>, hosts: &[String; 2]) -> Option<()> {
+    let request = read_request(&stream, is_storage)?;
+    let mut state = state.lock().unwrap();
+    let answer = state.answer(request, hosts);
+    let (stalls, gathers) = (is_storage && state.stalls, state.gathers.clone().filter(|_| is_storage));
+    drop(state);
+    let (start, end) = answer.split_at(answer.len() - usize::from(gathers.is_some()));
+    stream.write_all(start).ok()?;
+    gathers.map(|barrier| barrier.wait());
+    stream.write_all(end).ok()?;
+    stalls.then(|| stream.read(&mut [0]).ok()).map(drop)
 }
 
 pub fn content_of(name: &str) -> Vec<u8> {
@@ -105,11 +121,13 @@ fn read_request(stream: &TcpStream, is_for_storage: bool) -> Option<Request> {
     let lines: Vec<String> =
         BufReader::new(stream).lines().map_while(Result::ok).take_while(|l| !l.is_empty()).collect();
     let header = |prefix: &str| lines.iter().find_map(|line| line.strip_prefix(prefix));
+    let range = header("range: bytes=").and_then(|range| range.split_once('-'));
     Some(Request {
         is_for_storage,
         path: lines.first()?.split(' ').nth(1)?.to_owned(),
         authorization: header("authorization: ").map(str::to_owned),
-        offset: header("range: bytes=").map_or(0, |range| range.trim_end_matches('-').parse().unwrap()),
+        offset: range.map_or(0, |(first, _)| first.parse().unwrap()),
+        end: range.and_then(|(_, last)| Some(last.parse::<usize>().ok()? + 1)),
     })
 }
 
@@ -124,14 +142,16 @@ impl State {
         let (path, is_back) = request.path.strip_prefix("/back").map_or((&*request.path, false), |path| (path, true));
         let redirect = |to: String| response(&format!("302 Found\r\nlocation: {to}"), b"");
         let file = path.strip_prefix(&format!("/org/name/resolve/{}/", self.commit));
-        let answer = match (self.refusal, file) {
+        let refusal = self.next_refusals[usize::from(request.is_for_storage)].pop_front().flatten().or(self.refusal);
+        let answer = match (refusal, file) {
             (Some(refusal), _) => response(refusal, b""),
+            _ if self.refuses_tokens && request.authorization.is_some() => response("401 Unauthorized", b""),
             _ if path.starts_with("/away") => redirect(format!("{hub}/back{}", &path["/away".len()..])),
             // Without a scheme, as an address may be.
             _ if self.detours && !is_back && !request.is_for_storage => {
                 redirect(format!("{}/away{path}", &storage["http:".len()..]))
             }
-            (_, Some(name)) if request.is_for_storage => self.large_file(&name.replace("%20", " "), request.offset),
+            (_, Some(name)) if request.is_for_storage => self.large_file(&name.replace("%20", " "), &request),
             (_, Some(name)) if is_large(name) => redirect(format!("{storage}{path}")),
             (_, Some(name)) => response(&format!("307 Temporary Redirect\r\nlocation: /small/{name}"), b""),
             _ if path.starts_with("/small/") => response("200 OK", &self.files[&path["/small/".len()..]]),
@@ -163,16 +183,20 @@ impl State {
         response(if next < self.files.len() { &link } else { "200 OK" }, entries.to_string().as_bytes())
     }
 
-    fn large_file(&self, name: &str, offset: usize) -> Vec<u8> {
-        let mut content = self.files[name].clone();
+    fn large_file(&self, name: &str, request: &Request) -> Vec<u8> {
+        // So the real one answers for a very large file.
+        let Some(end) = request.end else { return response("400 Bad Request", b"") };
+        let size = self.files[name].len();
+        let sent = if self.ignores_ranges { 0..size } else { request.offset..end.min(size) };
+        if sent.is_empty() {
+            return response("416 Range Not Satisfiable", b"");
+        }
+        let mut content = self.files[name][sent.clone()].to_vec();
         content[0] ^= u8::from(self.corrupts);
-        let size = content.len();
-        let range = format!("206 Partial Content\r\ncontent-range: bytes {offset}-{}/{size}", size - 1);
-        let mut answer = match offset {
-            1.. if !self.ignores_ranges => response(&range, &content[offset..]),
-            _ => response("200 OK", &content),
-        };
-        answer.truncate(answer.len() - self.cut_at.map_or(0, |cut| size - cut));
+        let partial = format!("206 Partial Content\r\ncontent-range: bytes {}-{}/{size}", sent.start, sent.end - 1);
+        let mut answer = response(if self.ignores_ranges { "200 OK" } else { &partial }, &content);
+        let withheld = self.cut_at.filter(|cut| sent.contains(cut)).map_or(0, |cut| sent.end - cut);
+        answer.truncate(answer.len() - withheld);
         answer
     }
 }

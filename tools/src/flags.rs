@@ -44,10 +44,14 @@ impl ModelFlags {
         Ok(offload::locate(&self.model, want, &mut show)?)
     }
 
-    /// Opens the model to run it.
+    /// Opens the model to run it on text.
     pub fn open(&self, placement: &PlacementFlags) -> Result<Model> {
+        self.open_for(if self.tokenizer.is_some() { Want::Weights } else { Want::Everything }, placement)
+    }
+
+    pub fn open_for(&self, want: Want, placement: &PlacementFlags) -> Result<Model> {
         plan::forecast(&self.model, placement);
-        let (model, notes) = placement.model(self.checkpoint(Want::Everything)?)?;
+        let (model, notes) = placement.model(self.checkpoint(want)?)?;
         notes.iter().for_each(output::note);
         Ok(model)
     }

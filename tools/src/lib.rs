@@ -22,6 +22,7 @@ mod signals;
 mod timing;
 mod tokenize;
 mod trace;
+mod warnings;
 
 use std::{env, io, process::ExitCode};
 
@@ -82,6 +83,7 @@ fn execute() -> Result<()> {
         return Err(WrongCall(advice).into());
     }
     let command = Call::parse().command;
+    warnings::show();
     // A server has its own way to end.
     if !matches!(command, Command::Serve(_)) {
         signals::watch()?;

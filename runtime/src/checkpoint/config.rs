@@ -2,8 +2,9 @@
 
 use std::path::{Path, PathBuf};
 
+use jiter::JsonValue;
 use serde::Deserialize;
-use serde_json::{Map, Value};
+use serde_json::{Map, Number, Value};
 
 use super::{
     CheckpointError, Problem,
@@ -27,12 +28,15 @@ impl Config {
         Config { path: path.to_owned(), fields }
     }
 
-    /// Reads a file that holds one object.
+    /// Reads a file that holds one object, as Python writes it: with `Infinity` and `NaN` among the numbers.
     pub fn read(path: &Path) -> Result<Config, CheckpointError> {
-        match serde_json::from_str(&read_text_up_to(path, MAX_SETTINGS_BYTES)?) {
-            Ok(fields) => Ok(Config { path: path.to_owned(), fields }),
-            Err(error) => Err(Problem::Invalid(format!("this is not a JSON object: {error}")).at(path)),
-        }
+        let text = read_text_up_to(path, MAX_SETTINGS_BYTES)?;
+        let cause = match JsonValue::parse(text.as_bytes(), true).as_ref().map(to_value) {
+            Ok(Value::Object(fields)) => return Ok(Config::new(path, fields)),
+            Ok(_) => "it holds another kind of value".to_owned(),
+            Err(error) => error.description(text.as_bytes()),
+        };
+        Err(Problem::Invalid(format!("this is not a JSON object: {cause}")).at(path))
     }
 
     /// Whether a file is named as JSON is, or starts as an object does.
@@ -82,5 +86,22 @@ impl Config {
         let mut overlaid = self.clone();
         overlaid.fields.extend(self.section(key)?.into_iter().flat_map(|section| section.fields));
         Ok(overlaid)
+    }
+}
+
+/// A number that JSON lacks becomes a string. It is then an error that names its key, but only if that is read.
+fn to_value(value: &JsonValue<'_>) -> Value {
+    match value {
+        JsonValue::Null => Value::Null,
+        JsonValue::Bool(flag) => Value::from(*flag),
+        JsonValue::Int(number) => Value::from(*number),
+        JsonValue::BigInt(number) => {
+            let digits = number.to_string();
+            digits.parse().map_or(Value::String(digits), Value::Number)
+        }
+        JsonValue::Float(number) => Number::from_f64(*number).map_or_else(|| number.to_string().into(), Value::Number),
+        JsonValue::Str(text) => Value::from(text.as_ref()),
+        JsonValue::Array(items) => items.iter().map(to_value).collect(),
+        JsonValue::Object(fields) => fields.iter().map(|(key, value)| (key.as_ref(), to_value(value))).collect(),
     }
 }

@@ -3,7 +3,7 @@
 use std::{
     collections::{BTreeMap, BTreeSet},
     fs,
-    path::{Component, Path},
+    path::{Component, Path, PathBuf},
     sync::Arc,
 };
 
@@ -14,18 +14,31 @@ use serde::Deserialize;
 
 use super::{
     CheckpointError, Config, Problem, StoredTensor, StoredTensors, file,
+    gguf::GgufName,
     limits::{MAX_HEADER_BYTES, MAX_PARTS, at_most},
     tensors,
 };
 
 pub(super) const EXTENSION: &str = "safetensors";
-const WHOLE: &str = "model.safetensors";
-const INDEX: &str = "model.safetensors.index.json";
+pub(crate) const WHOLE: &str = "model.safetensors";
+pub(crate) const INDEX: &str = "model.safetensors.index.json";
 
 #[derive(Deserialize)]
 struct Index {
     /// The file of each tensor.
     weight_map: BTreeMap<String, String>,
+}
+
+/// The first file of the folder's GGUF model, if it has just one and no safetensors weights.
+pub(super) fn only_gguf(folder: &Path) -> Result<Option<PathBuf>, CheckpointError> {
+    let has = |name| folder.join(name).exists();
+    if has(Config::NAME) && (has(WHOLE) || has(INDEX)) {
+        return Ok(None);
+    }
+    Ok(match &GgufName::models(&names_with(folder, "gguf")?)[..] {
+        [only] => Some(folder.join(&only.files()[0])),
+        _ => None,
+    })
 }
 
 pub(super) fn config(folder: &Path) -> Result<Config, CheckpointError> {
@@ -46,7 +59,9 @@ pub(super) fn tensors(folder: &Path) -> Result<Option<StoredTensors>, Checkpoint
         BTreeSet::from([WHOLE.to_owned()])
     } else if folder.join(INDEX).is_file() {
         let index = folder.join(INDEX);
-        shard_names(&file::read_text(&index)?).map_err(|problem| problem.at(index))?
+        let names = shard_names(&index)?;
+        names.iter().try_for_each(|name| check_inside(name)).map_err(|problem| problem.at(index))?;
+        names
     } else if let Some(name) = names_with(folder, EXTENSION)?.first() {
         return Err(Problem::Invalid(format!("the folder has {name}, but neither {WHOLE} nor {INDEX}")).at(folder));
     } else {
@@ -69,17 +84,19 @@ fn names_with(folder: &Path, extension: &str) -> Result<Vec<String>, CheckpointE
     Ok(names)
 }
 
-/// Only the names are held to the folder. A link in it may lead anywhere, as those of the Hugging Face cache do.
-fn shard_names(index: &str) -> Result<BTreeSet<String>, Problem> {
-    let index: Index = serde_json::from_str(index)
-        .map_err(|error| Problem::Invalid(format!("this is not an index of shards: {error}")))?;
-    let names: BTreeSet<String> = index.weight_map.into_values().collect();
-    at_most("shard count", names.len(), MAX_PARTS)?;
-    let stays = |part| matches!(part, Component::Normal(_) | Component::CurDir);
-    match names.iter().find(|&name| !Path::new(name).components().all(stays)) {
-        Some(name) => Err(Problem::Invalid(format!("`{name}` is outside the model's folder"))),
-        None => Ok(names),
-    }
+/// The files that an index of shards lists.
+pub(crate) fn shard_names(index: &Path) -> Result<BTreeSet<String>, CheckpointError> {
+    let Index { weight_map } = serde_json::from_str(&file::read_text(index)?)
+        .map_err(|error| Problem::Invalid(format!("this is not an index of shards: {error}")).at(index))?;
+    let names: BTreeSet<String> = weight_map.into_values().collect();
+    at_most("shard count", names.len(), MAX_PARTS).map_err(|problem| problem.at(index))?;
+    Ok(names)
+}
+
+/// Only the name is held to the folder. A link in it may lead anywhere, as those of the Hugging Face cache do.
+fn check_inside(name: &str) -> Result<(), Problem> {
+    let stays = Path::new(name).components().all(|part| matches!(part, Component::Normal(_) | Component::CurDir));
+    if stays { Ok(()) } else { Err(Problem::Invalid(format!("`{name}` is outside the model's folder"))) }
 }
 
 /// The crate's own `read_metadata` does not say how long a cut file should have been.

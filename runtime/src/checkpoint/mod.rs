@@ -4,7 +4,7 @@ mod config;
 pub(crate) mod converted;
 mod error;
 mod file;
-mod folder;
+pub(crate) mod folder;
 pub mod gguf;
 pub mod limits;
 pub(crate) mod llama2c;
@@ -18,6 +18,7 @@ pub use error::{CheckpointError, Problem};
 pub(crate) use file::{exists, read_bytes, read_text_up_to};
 pub use file::{read_text, read_text_from};
 use gguf::{Gguf, Metadata};
+use offload_backends::WeightFiles;
 pub use tensors::{StoredTensor, StoredTensors};
 
 /// What describes a model, in its container's terms.
@@ -45,9 +46,13 @@ pub struct Checkpoint {
 }
 
 impl Checkpoint {
-    /// Opens a Hugging Face folder, a GGUF file, a llama2.c checkpoint, or a `config.json` under any name.
+    /// Opens a Hugging Face folder, a GGUF file or its folder, a llama2.c checkpoint, or a `config.json` under any name.
     pub fn open(path: &Path) -> Result<Checkpoint, CheckpointError> {
         let (settings, tensors) = if path.is_dir() {
+            if let Some(first) = folder::only_gguf(path)? {
+                file::map_part(&first)?;
+                return Checkpoint::open(&first);
+            }
             (Settings::Config(folder::config(path)?), folder::tensors(path)?)
         } else {
             let file = file::map(path)?;
@@ -65,6 +70,12 @@ impl Checkpoint {
             }
         };
         Ok(Checkpoint { path: path.to_owned(), settings, tensors, converted: None })
+    }
+
+    /// Fails if a file of weights has changed since it was opened, so that what was read from it cannot be trusted.
+    pub(crate) fn check_unchanged(&self) -> Result<(), CheckpointError> {
+        let starts = self.tensors.iter().flat_map(StoredTensors::values).map(|tensor| &tensor.start);
+        WeightFiles::of(starts).check().map_err(|change| Problem::Changed(change.what).at(change.path))
     }
 }
 

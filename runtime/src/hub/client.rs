@@ -1,5 +1,8 @@
 //! The hub's HTTP interface, for one repository.
 
+use std::ops::Range;
+use std::sync::Once;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
@@ -10,9 +13,12 @@ use ureq::tls::{RootCerts, TlsConfig};
 use ureq::{Agent, Body};
 
 use super::listing::{Entry, Listing, is_checksum};
+use super::retry::{Retries, Waiter, asked_wait};
 use super::settings::Settings;
 use super::{HubError, ModelId};
 
+/// Ranges of a file that are fetched at once.
+pub(super) const CONNECTIONS: usize = 8;
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(15);
 /// A mirror may fetch a whole file before it sends the first byte.
 const SILENCE_TIMEOUT: Duration = Duration::from_secs(120);
@@ -43,30 +49,49 @@ struct LargeFile {
     oid: String,
 }
 
-pub(super) struct Client<'a> {
-    agent: Agent,
-    endpoint: &'a str,
-    origin: String,
-    token: Option<String>,
-    id: &'a ModelId,
+/// A successful response.
+pub(super) struct Answer {
+    pub response: Response<Body>,
+    /// Where it came from, if redirects led to another server.
+    pub elsewhere: Option<String>,
 }
 
-impl<'a> Client<'a> {
-    pub fn new(settings: &'a Settings, id: &'a ModelId) -> Result<Self, HubError> {
+pub(super) struct Client {
+    agent: Agent,
+    endpoint: String,
+    origin: String,
+    token: Option<String>,
+    is_token_refused: AtomicBool,
+    id: ModelId,
+    pub waiter: Waiter,
+}
+
+impl Client {
+    pub fn new(settings: &Settings, id: &ModelId, waiter: Waiter) -> Result<Self, HubError> {
         let origin = origin_of(&settings.endpoint)
             .ok_or(HubError::BadSetting { variable: "HF_ENDPOINT", problem: "must start with https:// or http://" })?;
         let config = Agent::config_builder()
             .tls_config(tls())
+            .proxy(settings.proxy.proxy()?)
             .https_only(origin.starts_with("https:"))
             .user_agent(concat!("offload/", env!("CARGO_PKG_VERSION")))
             .http_status_as_error(false)
-            // `get` follows redirects, since ureq would hand the token to another port of the same host.
+            // `follow` takes the redirects, since ureq would hand the token to another port of the same host.
             .max_redirects(0)
+            .max_idle_connections_per_host(CONNECTIONS)
             .timeout_resolve(Some(CONNECT_TIMEOUT))
             .timeout_connect(Some(CONNECT_TIMEOUT))
             .timeout_per_read(Some(SILENCE_TIMEOUT))
             .build();
-        Ok(Self { agent: config.new_agent(), endpoint: &settings.endpoint, origin, token: settings.token()?, id })
+        Ok(Self {
+            agent: config.new_agent(),
+            endpoint: settings.endpoint.clone(),
+            origin,
+            token: settings.token()?,
+            is_token_refused: AtomicBool::new(false),
+            id: id.clone(),
+            waiter,
+        })
     }
 
     /// The files at the head of the main branch.
@@ -108,62 +133,92 @@ impl<'a> Client<'a> {
         }
     }
 
-    /// A file's content from `offset`, or from the start if the server cannot resume. Also returns which it is.
-    pub fn open(&self, commit: &str, file: &str, offset: u64) -> Result<(Body, u64), HubError> {
+    pub fn address_of(&self, commit: &str, file: &str) -> String {
         let path = utf8_percent_encode(file, ESCAPED_IN_PATHS);
-        let url = format!("{}/{}/resolve/{commit}/{path}", self.endpoint, self.id.repository);
-        let response = self.get(url, offset, file)?;
-        let start = match header(&response, "content-range") {
-            _ if response.status() != 206 => 0,
-            Some(range) if range.starts_with(&format!("bytes {offset}-")) => offset,
-            _ => return Err(HubError::bad_answer(file, "it is not the range that was asked for")),
-        };
-        Ok((response.into_body(), start))
+        format!("{}/{}/resolve/{commit}/{path}", self.endpoint, self.id.repository)
     }
 
     /// An answer of the API, and the address of its next page.
     fn get_json<T: DeserializeOwned>(&self, url: String) -> Result<(T, Option<String>), HubError> {
-        let what = &self.id.repository;
-        let mut response = self.get(url.clone(), 0, what).map_err(|error| match error {
-            // The hub does not tell a private repository from one that does not exist.
-            HubError::Status { status: 401 | 404, .. } => {
-                HubError::NotFound { repository: what.clone(), endpoint: self.endpoint.to_owned() }
+        let (what, mut retries) = (&self.id.repository, Retries::new(&self.waiter));
+        let mut response = loop {
+            match self.get(&url, None, what) {
+                Ok(answer) => break answer.response,
+                // The hub does not tell a private repository from one that does not exist.
+                Err(HubError::Status { status: 401 | 404, .. }) => {
+                    return Err(HubError::NotFound { repository: what.clone(), endpoint: self.endpoint.clone() });
+                }
+                // Someone without a network should hear so at once.
+                Err(error @ HubError::Unreachable { .. }) => return Err(error),
+                Err(error) => retries.wait_after(error)?,
             }
-            error => error,
-        })?;
+        };
         let next = header(&response, "link").and_then(next_page).map(|next| resolve(&url, next));
         let bytes = response.body_mut().read_to_vec().map_err(|error| self.unreachable(error))?;
         Ok((serde_json::from_slice(&bytes).map_err(|error| HubError::bad_answer(what, error))?, next))
     }
 
-    fn get(&self, mut url: String, offset: u64, what: &str) -> Result<Response<Body>, HubError> {
-        let mut token = self.token.as_ref();
+    /// Asks for `url`, or a range of it. Errors call it `what`.
+    pub fn get(&self, url: &str, range: Option<&Range<u64>>, what: &str) -> Result<Answer, HubError> {
+        let is_to_hub = origin_of(url).as_ref() == Some(&self.origin);
+        let token = self.token.as_deref().filter(|_| is_to_hub && !self.is_token_refused.load(Relaxed));
+        let mut answer = self.follow(url, range, token, what)?;
+        // An expired token is refused even where none is needed.
+        if token.is_some() && answer.response.status() == 401 && answer.elsewhere.is_none() {
+            self.give_up_token();
+            answer = self.follow(url, range, None, what)?;
+        }
+        let (status, what) = (answer.response.status().as_u16(), what.to_owned());
+        match asked_wait(&answer.response) {
+            _ if answer.response.status().is_success() => Ok(answer),
+            _ if header(&answer.response, "x-error-code") == Some("GatedRepo") => Err(self.gated()),
+            Some(wait) => Err(HubError::Busy { status, what, wait }),
+            None => Err(HubError::Status { status, what }),
+        }
+    }
+
+    /// The first response that is no redirect.
+    fn follow(
+        &self,
+        url: &str,
+        range: Option<&Range<u64>>,
+        mut token: Option<&str>,
+        what: &str,
+    ) -> Result<Answer, HubError> {
+        let mut url = url.to_owned();
         for _ in 0..=MAX_REDIRECTS {
-            token = token.filter(|_| origin_of(&url).as_ref() == Some(&self.origin));
+            let is_to_hub = origin_of(&url).as_ref() == Some(&self.origin);
+            token = token.filter(|_| is_to_hub);
             let mut request = self.agent.get(&url).header("accept-encoding", "identity");
             if let Some(token) = token {
                 request = request.header("authorization", format!("Bearer {token}"));
             }
-            if offset > 0 {
-                request = request.header("range", format!("bytes={offset}-"));
+            if let Some(range) = range {
+                request = request.header("range", format!("bytes={}-{}", range.start, range.end - 1));
             }
             let response = request.call().map_err(|error| self.unreachable(error))?;
-            let status = response.status();
             match header(&response, "location") {
-                _ if status.is_success() => return Ok(response),
-                Some(location) if status.is_redirection() => url = resolve(&url, location),
-                _ if header(&response, "x-error-code") == Some("GatedRepo") => return Err(self.gated()),
-                _ => return Err(HubError::Status { status: status.as_u16(), what: what.to_owned() }),
+                Some(location) if response.status().is_redirection() => url = resolve(&url, location),
+                _ => return Ok(Answer { response, elsewhere: (!is_to_hub).then_some(url) }),
             }
         }
         Err(HubError::bad_answer(what, "it redirects without end"))
+    }
+
+    fn give_up_token(&self) {
+        // One command makes several clients.
+        static WARNED: Once = Once::new();
+        self.is_token_refused.store(true, Relaxed);
+        WARNED.call_once(|| {
+            log::warn!("the hub refused your access token, so it is left out; renew HF_TOKEN, or run `hf auth login`");
+        });
     }
 
     fn gated(&self) -> HubError {
         HubError::Gated { repository: self.id.repository.clone(), endpoint: self.endpoint.to_owned() }
     }
 
-    fn unreachable(&self, cause: ureq::Error) -> HubError {
+    pub fn unreachable(&self, cause: impl ToString) -> HubError {
         HubError::Unreachable { id: self.id.to_string(), endpoint: self.endpoint.to_owned(), cause: cause.to_string() }
     }
 }
@@ -180,7 +235,7 @@ fn tls() -> TlsConfig {
     TlsConfig::builder().root_certs(RootCerts::PlatformVerifier).unversioned_rustls_crypto_provider(ring).build()
 }
 
-fn header<'a>(response: &'a Response<Body>, name: &str) -> Option<&'a str> {
+pub(super) fn header<'a>(response: &'a Response<Body>, name: &str) -> Option<&'a str> {
     response.headers().get(name)?.to_str().ok()
 }
 

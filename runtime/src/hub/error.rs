@@ -2,10 +2,12 @@
 
 use std::io;
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use bytesize::ByteSize;
 
 use crate::FileError;
+use crate::checkpoint::CheckpointError;
 
 /// An error of the [`Hub`](super::Hub). What was downloaded before it stays in the cache.
 #[derive(Debug, thiserror::Error)]
@@ -13,6 +15,8 @@ use crate::FileError;
 pub enum HubError {
     #[error("`{0}` is not a hub id, which reads `org/name` or `org/name:TAG`")]
     BadId(String),
+    #[error("`{address}` names the revision `{revision}`, and only `main` can be fetched")]
+    OtherRevision { address: String, revision: String },
     #[error("{variable} {problem}")]
     BadSetting { variable: &'static str, problem: &'static str },
     #[error("HF_HUB_OFFLINE is set, and the cache cannot supply {id}: {lacking}")]
@@ -25,6 +29,8 @@ pub enum HubError {
     NotFound { repository: String, endpoint: String },
     #[error("the hub answered with status {status} for {what}")]
     Status { status: u16, what: String },
+    #[error("the hub answered with status {status} for {what}, and asks for a wait of {} s", wait.as_secs())]
+    Busy { status: u16, what: String, wait: Duration },
     #[error("the hub's answer for {what} cannot be used: {problem}")]
     BadAnswer { what: String, problem: String },
     #[error("{0} has neither GGUF files nor a config.json with model.safetensors or its shards")]
@@ -40,12 +46,16 @@ pub enum HubError {
         ByteSize(*needed), cache.display(), ByteSize(*free)
     )]
     DiskFull { needed: u64, free: u64, cache: PathBuf },
+    #[error("its weights were not fetched, since it would be refused: {0}")]
+    Refused(String),
     #[error("the download of {file} broke off at {done} of {size} bytes ({cause}); the next attempt resumes there")]
     Interrupted { file: String, done: u64, size: u64, cause: String },
     #[error("{0} arrived with another size or checksum than the hub lists, and was discarded")]
     Corrupt(String),
     #[error(transparent)]
     File(#[from] FileError),
+    #[error(transparent)]
+    Checkpoint(#[from] CheckpointError),
 }
 
 impl HubError {

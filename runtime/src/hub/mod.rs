@@ -5,6 +5,10 @@ mod client;
 mod error;
 mod id;
 mod listing;
+mod pieces;
+mod proxy;
+mod ranges;
+mod retry;
 mod select;
 mod settings;
 mod shards;
@@ -12,7 +16,10 @@ mod source;
 mod transfer;
 
 use std::ffi::OsString;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::thread;
+use std::time::Duration;
 
 pub use error::HubError;
 pub use id::ModelId;
@@ -21,6 +28,7 @@ pub(crate) use shards::Shards;
 
 use cache::Repository;
 use client::Client;
+use retry::{Sleep, Waiter};
 use select::Selection;
 use settings::Settings;
 use source::Source;
@@ -30,6 +38,8 @@ use source::Source;
 pub enum Want {
     /// All that it takes to run the model.
     Everything,
+    /// The same files, for a caller that has its own tokenizer or needs none, so the model's need not be usable.
+    Weights,
     /// Configuration, tokenizer and chat template. A GGUF file holds them itself, and is fetched whole.
     SmallFiles,
 }
@@ -39,23 +49,27 @@ pub enum Want {
 pub struct Progress<'a> {
     /// The file now being fetched.
     pub file: &'a str,
-    /// Bytes on disk of all the files that were missing, those of an earlier attempt included.
+    /// Bytes that have arrived of all the files that were missing, those of an earlier attempt included.
     pub done: u64,
     /// The size of those files together.
     pub total: u64,
 }
 
 /// Where a model's files are.
-enum Found<'a> {
+enum Found {
     /// All are in the cache, and this is what to open.
     Cached(PathBuf),
     /// Some are only on the hub.
-    Listed(Box<Source<'a>>, Selection),
+    Listed(Box<Source>, Selection),
 }
+
+/// Judges a model by a folder without weights, or by a GGUF file that has only its header.
+type Vet<'a> = &'a dyn Fn(&Path) -> Result<(), HubError>;
 
 /// A model hub and the local cache of it.
 pub struct Hub {
     settings: Settings,
+    sleep: Sleep,
 }
 
 impl Hub {
@@ -66,21 +80,48 @@ impl Hub {
 
     /// As [`Hub::from_env`], with the variables that `lookup` gives.
     pub fn from_variables(lookup: impl Fn(&str) -> Option<OsString>) -> Result<Self, HubError> {
-        Ok(Self { settings: Settings::read(lookup)? })
+        Ok(Self { settings: Settings::read(lookup)?, sleep: Arc::new(thread::sleep) })
+    }
+
+    /// Has `sleep` pass the time before each new attempt, in place of [`thread::sleep`].
+    pub fn with_sleep(self, sleep: impl Fn(Duration) + Send + Sync + 'static) -> Self {
+        Self { sleep: Arc::new(sleep), ..self }
     }
 
     /// Returns the model's folder or its (first) GGUF file, after downloading whatever the cache lacks.
     ///
     /// When it lacks nothing, the network is not touched and `progress` is not called.
     pub fn fetch(&self, id: &ModelId, want: Want, progress: &mut dyn FnMut(Progress)) -> Result<PathBuf, HubError> {
-        match self.find(id, want)? {
-            Found::Cached(path) => Ok(path),
-            Found::Listed(source, selection) => complete(&source, &selection, progress),
+        self.fetch_vetted(id, want, None, progress)
+    }
+
+    /// The same, but before any weights are downloaded `vet` may refuse the model, given what [`Hub::outline`] gives.
+    pub(crate) fn fetch_vetted(
+        &self,
+        id: &ModelId,
+        want: Want,
+        vet: Option<Vet<'_>>,
+        progress: &mut dyn FnMut(Progress),
+    ) -> Result<PathBuf, HubError> {
+        let (source, selection) = match self.find(id, want)? {
+            Found::Cached(path) => return Ok(path),
+            Found::Listed(source, selection) => (source, selection),
+        };
+        if let Some(vet) = vet {
+            source.repository.check_room(&source.listing, &source.missing(&selection.files))?;
+            if selection.is_gguf {
+                let scratch = shards::hollow_copy(&source, &selection, "checking")?;
+                vet(&selection.path_in(scratch.folder.clone()))?;
+            } else {
+                source.download(&selection.small_files(), &mut |_| ())?;
+                vet(&source.repository.snapshot(&source.listing))?;
+            }
         }
+        complete(&source, &selection, progress)
     }
 
     /// The model as the cache has it, or else with weight files that are fetched only when asked for.
-    pub(crate) fn shards<'a>(&'a self, id: &'a ModelId) -> Result<Shards<'a>, HubError> {
+    pub(crate) fn shards(&self, id: &ModelId) -> Result<Shards, HubError> {
         match self.find(id, Want::Everything)? {
             Found::Cached(path) => Ok(Shards::at_hand(path)),
             Found::Listed(source, selection) => Shards::start(*source, &selection, "converting"),
@@ -88,7 +129,7 @@ impl Hub {
     }
 
     /// Enough of a model to plan it: its small files, or the headers of its GGUF files.
-    pub(crate) fn outline<'a>(&'a self, id: &'a ModelId) -> Result<Shards<'a>, HubError> {
+    pub(crate) fn outline(&self, id: &ModelId) -> Result<Shards, HubError> {
         match self.find(id, Want::SmallFiles)? {
             Found::Cached(path) => Ok(Shards::at_hand(path)),
             Found::Listed(source, selection) if selection.is_gguf => Shards::start(*source, &selection, "planning"),
@@ -110,19 +151,23 @@ impl Hub {
         if id.tag.is_some() || self.settings.offline || held.as_ref().is_ok_and(|path| path.is_dir()) {
             return Ok(Vec::new());
         }
-        match Client::new(&self.settings, id)?.list() {
+        match self.client(id)?.list() {
             Err(HubError::Unreachable { .. }) if held.is_ok() => Ok(Vec::new()),
             listing => Ok(select::quantizations(&listing?)),
         }
     }
 
+    fn client(&self, id: &ModelId) -> Result<Client, HubError> {
+        Client::new(&self.settings, id, Waiter::new(Arc::clone(&self.sleep)))
+    }
+
     /// Asks the hub which files make up the model, unless the cache has them all.
-    fn find<'a>(&'a self, id: &'a ModelId, want: Want) -> Result<Found<'a>, HubError> {
+    fn find(&self, id: &ModelId, want: Want) -> Result<Found, HubError> {
         let repository = Repository::new(&self.settings.cache, id);
         let client = match cached(&repository, id, want) {
             Ok(path) => return Ok(Found::Cached(path)),
             Err(lacking) if self.settings.offline => return Err(HubError::Offline { id: id.to_string(), lacking }),
-            Err(_) => Client::new(&self.settings, id)?,
+            Err(_) => Arc::new(self.client(id)?),
         };
         let source = Source { listing: client.list()?, client, repository };
         let selection = Selection::new(&source.listing, id, want, |index| {

@@ -5,12 +5,14 @@ use std::path::PathBuf;
 use std::{env, fs, io};
 
 use super::HubError;
+use super::proxy::ProxySettings;
 
 pub(super) struct Settings {
     /// Without a trailing slash.
     pub endpoint: String,
     pub cache: PathBuf,
     pub offline: bool,
+    pub proxy: ProxySettings,
     token: Option<String>,
     token_file: Option<PathBuf>,
 }
@@ -35,6 +37,7 @@ impl Settings {
                 problem: "must be set, since this user has no home folder",
             })?,
             offline: matches!(offline.as_str(), "1" | "ON" | "YES" | "TRUE"),
+            proxy: ProxySettings::read(text, &endpoint),
             token: text("HF_TOKEN"),
             token_file: path("HF_TOKEN_PATH").or_else(|| in_home("token")),
         })

@@ -4,55 +4,46 @@
 
 use std::collections::BTreeSet;
 use std::fs::{self, File};
-use std::io::{self, Read, Write};
+use std::io::Write;
 use std::path::{Path, PathBuf};
 
 use super::cache::{Scratch, create_parent};
+use super::ranges::RangeReader;
 use super::select::{Selection, is_weights};
 use super::source::Source;
 use super::{HubError, Progress, transfer};
 use crate::checkpoint::gguf::lacks_header;
 
 const MOST_HEAD_BYTES: u64 = crate::checkpoint::limits::MAX_HEADER_BYTES as u64;
-const GGUF_PIECE_BYTES: u64 = 1 << 20;
+/// A GGUF header does not state its length, so it is parsed again after each such step.
+const GGUF_STEP_BYTES: usize = 1 << 20;
 
-pub(crate) struct Shards<'a> {
+pub(crate) struct Shards {
     path: PathBuf,
     /// None if every file is there.
-    remote: Option<Remote<'a>>,
+    remote: Option<Remote>,
 }
 
-struct Remote<'a> {
-    source: Source<'a>,
+struct Remote {
+    source: Source,
     scratch: Scratch,
     /// The weight files that are a header and a hole, and those that are whole.
     hollow: BTreeSet<String>,
     held: BTreeSet<String>,
 }
 
-impl<'a> Shards<'a> {
+impl Shards {
     /// A model that is all on disk.
     pub fn at_hand(path: PathBuf) -> Self {
         Shards { path, remote: None }
     }
 
     /// Fetches the small files, and the header of each of the others.
-    pub(super) fn start(source: Source<'a>, selection: &Selection, job: &str) -> Result<Self, HubError> {
-        let (weights, small): (Vec<_>, Vec<_>) = selection.files.iter().cloned().partition(|name| is_weights(name));
-        source.download(&small, &mut |_| ())?;
-        let (snapshot, scratch) = (source.repository.snapshot(&source.listing), source.repository.scratch(job)?);
-        let (hollow, held) = (weights.into_iter().collect(), BTreeSet::new());
-        let remote = Remote { source, scratch, hollow, held };
-        for name in &selection.files {
-            let path = remote.scratch.folder.join(name);
-            create_parent(&path)?;
-            if is_weights(name) {
-                remote.fetch_head(name, &path)?;
-            } else {
-                fs::copy(snapshot.join(name), &path).map_err(HubError::at(&path))?;
-            }
-        }
-        Ok(Shards { path: selection.path_in(remote.scratch.folder.clone()), remote: Some(remote) })
+    pub(super) fn start(source: Source, selection: &Selection, job: &str) -> Result<Self, HubError> {
+        let scratch = hollow_copy(&source, selection, job)?;
+        let hollow = selection.files.iter().filter(|name| is_weights(name)).cloned().collect();
+        let path = selection.path_in(scratch.folder.clone());
+        Ok(Shards { path, remote: Some(Remote { source, scratch, hollow, held: BTreeSet::new() }) })
     }
 
     /// The model's folder, or its first GGUF file.
@@ -84,40 +75,60 @@ impl<'a> Shards<'a> {
     }
 }
 
+/// A scratch folder with the model's small files, and the header of each of the others.
+pub(super) fn hollow_copy(source: &Source, selection: &Selection, job: &str) -> Result<Scratch, HubError> {
+    source.download(&selection.small_files(), &mut |_| ())?;
+    let (snapshot, scratch) = (source.repository.snapshot(&source.listing), source.repository.scratch(job)?);
+    for name in &selection.files {
+        let path = scratch.folder.join(name);
+        create_parent(&path)?;
+        let written = if is_weights(name) {
+            let (head, size) = (fetch_head(source, name)?, source.listing.files[name].size);
+            File::create(&path).and_then(|mut file| file.write_all(&head).and_then(|()| file.set_len(size)))
+        } else {
+            fs::copy(snapshot.join(name), &path).map(drop)
+        };
+        written.map_err(HubError::at(&path))?;
+    }
+    Ok(scratch)
+}
+
+/// The start of a weight file, up to the end of its header or a little further.
+fn fetch_head(source: &Source, name: &str) -> Result<Vec<u8>, HubError> {
+    let file = source.remote_file(name);
+    let mut reader = RangeReader::new(&file, 0..file.size.min(MOST_HEAD_BYTES));
+    let (mut head, mut wanted) = (Vec::new(), size_of::<u64>());
+    while let Some(chunk) = reader.read_patiently()? {
+        head.extend(chunk);
+        if head.len() >= wanted {
+            wanted = head_bytes(name, &head);
+        }
+        if head.len() >= wanted {
+            break;
+        }
+    }
+    head.truncate(wanted);
+    Ok(head)
+}
+
+/// How much of a weight file to have before looking again, given its `start`.
+fn head_bytes(name: &str, start: &[u8]) -> usize {
+    if name.ends_with(".gguf") {
+        return start.len() + if lacks_header(start) { GGUF_STEP_BYTES } else { 0 };
+    }
+    // A safetensors file starts with the length of its header.
+    let stated = start.first_chunk().map_or(0, |bytes| u64::from_le_bytes(*bytes));
+    size_of::<u64>() + stated.min(MOST_HEAD_BYTES) as usize
+}
+
 /// Where a file's hollow form waits while it is held.
 fn head_of(path: &Path) -> PathBuf {
     path.with_added_extension("head")
 }
 
-impl Remote<'_> {
+impl Remote {
     fn name_of(&self, file: &Path) -> Option<String> {
         Some(file.strip_prefix(&self.scratch.folder).ok()?.to_str()?.replace('\\', "/"))
-    }
-
-    fn fetch_head(&self, name: &str, path: &Path) -> Result<(), HubError> {
-        let Source { client, listing, .. } = &self.source;
-        let size = listing.files[name].size;
-        let mut body = client.open(&listing.commit, name, 0)?.0.into_reader().take(size);
-        let mut head = Vec::new();
-        let mut read = || -> io::Result<()> {
-            (&mut body).take(8).read_to_end(&mut head)?;
-            if name.ends_with(".gguf") {
-                while lacks_header(&head) && body.limit() > 0 && (head.len() as u64) < MOST_HEAD_BYTES {
-                    if (&mut body).take(GGUF_PIECE_BYTES).read_to_end(&mut head)? == 0 {
-                        return Err(io::ErrorKind::UnexpectedEof.into());
-                    }
-                }
-                return Ok(());
-            }
-            // A safetensors file starts with the length of its header.
-            let stated = head.first_chunk().map(|bytes| u64::from_le_bytes(*bytes));
-            let rest = stated.unwrap_or(u64::MAX).min(MOST_HEAD_BYTES).min(body.limit());
-            let count = (&mut body).take(rest).read_to_end(&mut head)?;
-            if count as u64 == rest { Ok(()) } else { Err(io::ErrorKind::UnexpectedEof.into()) }
-        };
-        read().map_err(|cause| HubError::bad_answer(name, format_args!("its header broke off ({cause})")))?;
-        let write = |mut file: File| file.write_all(&head).and_then(|()| file.set_len(size));
-        File::create(path).and_then(write).map_err(HubError::at(path))
     }
 
     /// A file that the cache had stays there.

@@ -1,17 +1,25 @@
 //! One commit of a repository on the hub, from which files come into the cache.
 
+use std::sync::Arc;
+
 use super::cache::Repository;
 use super::client::Client;
 use super::listing::Listing;
+use super::ranges::RemoteFile;
 use super::{HubError, Progress, transfer};
 
-pub(super) struct Source<'a> {
-    pub client: Client<'a>,
+pub(super) struct Source {
+    pub client: Arc<Client>,
     pub repository: Repository,
     pub listing: Listing,
 }
 
-impl Source<'_> {
+impl Source {
+    /// The listed file `name`, to be read from the hub.
+    pub fn remote_file(&self, name: &str) -> Arc<RemoteFile> {
+        Arc::new(RemoteFile::new(&self.client, &self.listing.commit, name, self.listing.files[name].size))
+    }
+
     /// Those of the listed files `names` that the cache lacks.
     pub fn missing(&self, names: &[String]) -> Vec<String> {
         names.iter().filter(|name| !self.repository.holds(&self.listing, name)).cloned().collect()

@@ -167,7 +167,7 @@ impl Writer {
     /// Writes every matrix whose files are there. Returns the sets of files that the others need.
     fn write_what_is_at_hand(
         &mut self,
-        shards: &Shards<'_>,
+        shards: &Shards,
         progress: &mut dyn FnMut(Step<'_>),
     ) -> Result<BTreeSet<BTreeSet<PathBuf>>, Error> {
         let checkpoint = Checkpoint::open(shards.path())?;
@@ -204,6 +204,7 @@ impl Writer {
             self.written_bytes += ready.len() as u64 * tensor.matrix_bytes();
             self.unwritten[id.0] = waiting;
         }
+        checkpoint.check_unchanged()?;
         Ok(lacking)
     }
 

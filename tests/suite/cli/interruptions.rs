@@ -23,7 +23,7 @@ use tempfile::TempDir;
 
 use super::quantize::quantize;
 use crate::{
-    hub_server::{Server, checksum},
+    hub_server::{Request, Server, checksum},
     support::{
         command::{assert_mentions, ending_with, offload},
         fixtures::path,
@@ -54,7 +54,18 @@ fn size_of(file: &Path) -> usize {
 
 #[test]
 fn a_killed_download_is_never_accepted_and_the_next_resumes_it() {
-    let (server, content) = (Server::start(&[]), fs::read(path("llama.gguf")).unwrap());
+    kill_downloads(fs::read(path("llama.gguf")).unwrap());
+}
+
+#[test]
+fn so_is_one_that_was_fetching_several_ranges() {
+    let mut content = fs::read(path("llama.gguf")).unwrap();
+    content.extend(std::iter::repeat_with(|| fastrand::u64(..).to_le_bytes()).take(300_000).flatten());
+    kill_downloads(content);
+}
+
+fn kill_downloads(content: Vec<u8>) {
+    let server = Server::start(&[]);
     server.state().files.insert("m.gguf".into(), content.clone());
     let mut random = fastrand::Rng::with_seed(0);
     // The last ones come once every byte is there, while the file is checked, renamed and listed.
@@ -79,10 +90,12 @@ fn a_killed_download_is_never_accepted_and_the_next_resumes_it() {
         let left = size_of(&draft);
         assert!(fetch("1").map_or(true, |is_right| is_right && !is_midway));
         server.state().cut_at = None;
+        server.state().requests.clear();
         assert!(fetch("0").unwrap());
         if is_midway {
             assert!(ended.status.signal() == Some(9) && (1..content.len()).contains(&left), "{ended:?}");
-            assert_eq!(server.state().requests.last().unwrap().offset, left);
+            let asked = |request: &Request| request.is_for_storage && request.offset == left;
+            assert!(server.state().requests.iter().any(asked));
         }
     }
 }
@@ -124,7 +137,9 @@ fn a_killed_quantize_leaves_the_earlier_file_and_the_next_succeeds() {
 #[test]
 fn a_signal_deletes_what_is_unfinished_and_keeps_the_download() {
     let (server, content) = (Server::start(&[]), fs::read(path("llama/model.safetensors")).unwrap());
-    server.state().files.insert("config.json".into(), fs::read(path("llama/config.json")).unwrap());
+    for name in ["config.json", "tokenizer.json"] {
+        server.state().files.insert(name.into(), fs::read(path("llama").join(name)).unwrap());
+    }
     server.state().files.insert("model.safetensors".into(), content.clone());
     server.state().cut_at = Some(100_000);
     server.state().stalls = true;

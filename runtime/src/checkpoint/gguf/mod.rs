@@ -1,6 +1,7 @@
 //! GGUF files, versions 2 and 3, whole or in numbered parts.
 
 mod metadata;
+mod names;
 mod reader;
 mod types;
 
@@ -10,6 +11,7 @@ use std::{
 };
 
 pub use metadata::{Array, FromValue, Metadata, Value};
+pub(crate) use names::GgufName;
 use offload_backends::{Extent, MappedFile};
 use offload_kernels::Format;
 use reader::Reader;

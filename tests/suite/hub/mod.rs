@@ -1,6 +1,11 @@
 //! Downloads, against a loopback server.
 
+mod names;
+mod network;
+mod vetting;
+
 use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex};
 use std::{fs, thread};
 
 use offload::hub::{Hub, HubError, ModelId, Want};
@@ -16,17 +21,20 @@ const OFFLINE: (&str, &str) = ("HF_HUB_OFFLINE", "1");
 struct Setup {
     server: Server,
     home: TempDir,
+    /// The seconds that the client would have slept.
+    waits: Arc<Mutex<Vec<u64>>>,
 }
 
 impl Setup {
     fn new(files: &[&str]) -> Self {
-        Self { server: Server::start(files), home: TempDir::with_prefix("hub home").unwrap() }
+        Self { server: Server::start(files), home: TempDir::with_prefix("hub home").unwrap(), waits: Arc::default() }
     }
 
     fn hub(&self, variables: &[(&str, &str)]) -> Hub {
         let own = [("HF_ENDPOINT", &*self.server.endpoint), ("HF_HOME", self.home.path().to_str().unwrap())];
         let lookup = |name: &str| variables.iter().chain(&own).find(|pair| pair.0 == name).map(|pair| pair.1.into());
-        Hub::from_variables(lookup).unwrap()
+        let waits = Arc::clone(&self.waits);
+        Hub::from_variables(lookup).unwrap().with_sleep(move |wait| waits.lock().unwrap().push(wait.as_secs()))
     }
 
     fn fetch_with(&self, id: &str, variables: &[(&str, &str)]) -> Result<PathBuf, HubError> {

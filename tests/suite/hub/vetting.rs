@@ -1,0 +1,71 @@
+//! What the small files or the headers show to be unsupported is refused before any weights are fetched.
+
+use std::fs;
+
+use offload::checkpoint::gguf::Value;
+use serde_json::json;
+use tempfile::{NamedTempFile, TempDir};
+
+use crate::{
+    hub_server::Server,
+    support::{
+        command::{assert_refused, json_of, offload},
+        containers::GgufFile,
+        fixtures::{self, edit_json, path},
+    },
+};
+
+const RUN: &str = "Hi --gpu off -n 1";
+
+fn hub_with(folder: &TempDir) -> Server {
+    let server = Server::start(&[]);
+    for file in fs::read_dir(folder).unwrap().map(Result::unwrap) {
+        server.state().files.insert(file.file_name().into_string().unwrap(), fs::read(file.path()).unwrap());
+    }
+    server
+}
+
+#[track_caller]
+fn assert_refused_first(server: &Server, cause: &str) {
+    let home = TempDir::new().unwrap();
+    assert_refused(server.serve(&mut offload("run", "org/name", RUN), home.path()), 1, &["not fetched", cause]);
+    let blobs = fs::read_dir(home.path().join("hub/models--org--name/blobs")).unwrap();
+    assert!(blobs.map(|blob| blob.unwrap().metadata().unwrap().len()).all(|bytes| bytes < 100_000));
+}
+
+#[test]
+fn an_unsupported_configuration_costs_no_download() {
+    let folder = fixtures::copy("llama");
+    edit_json(&folder.path().join("config.json"), &json!({ "quantization_config": { "quant_method": "awq" } }));
+    assert_refused_first(&hub_with(&folder), "awq");
+}
+
+#[test]
+fn a_model_without_a_usable_tokenizer_is_fetched_only_where_none_is_needed() {
+    let folder = fixtures::copy("llama");
+    fs::rename(folder.path().join("tokenizer.json"), folder.path().join("tekken.json")).unwrap();
+    let server = hub_with(&folder);
+    assert_refused_first(&server, "--tokenizer");
+
+    let mut run = offload("run", "org/name", RUN);
+    run.arg("--tokenizer").arg(path("llama/tokenizer.json"));
+    for mut command in [run, offload("bench", "org/name", "--gpu off -p 2 -n 2")] {
+        json_of(server.serve(&mut command, TempDir::new().unwrap().path()));
+    }
+}
+
+#[test]
+fn a_gguf_is_judged_by_its_header() {
+    let hub_with_key = |key, value: &str| {
+        let (mut gguf, file) = (GgufFile::read("llama.gguf"), NamedTempFile::new().unwrap());
+        gguf.set(key, Value::String(value.as_bytes()));
+        gguf.write(file.path());
+        let server = Server::start(&[]);
+        server.state().files.insert("m.gguf".into(), fs::read(file).unwrap());
+        server
+    };
+    assert_refused_first(&hub_with_key("general.architecture", "novel"), "`novel`");
+    assert_refused_first(&hub_with_key("tokenizer.ggml.model", "t5"), "`t5`");
+    let (server, home) = (hub_with_key("general.name", "m"), TempDir::new().unwrap());
+    json_of(server.serve(&mut offload("run", "org/name", RUN), home.path()));
+}
