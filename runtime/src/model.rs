@@ -3,6 +3,7 @@
 use std::path::Path;
 
 use offload_backends::Weights;
+use offload_placement::Plan;
 
 use crate::{
     Error, Machine, PlanOptions,
@@ -94,10 +95,16 @@ impl Model {
         made
     }
 
+    /// Fails if `plan` leaves no room in RAM for the weights that are made at load, or would read them from disk.
+    pub fn check_room(&self, plan: &Plan) -> Result<(), Error> {
+        Ok(self.sources.iter().try_for_each(|sources| sources.check_room(plan))?)
+    }
+
     /// Plans it for `machine` and loads it there. The engine deals in token ids and needs no tokenizer.
     pub fn load(&self, machine: &Machine, options: &PlanOptions) -> Result<Engine, Error> {
-        let (sources, plan) = (self.sources()?, self.plan(machine.hardware(), options)?);
-        sources.check_room(&plan)?;
+        self.sources()?;
+        let plan = self.plan(machine.hardware(), options)?;
+        self.check_room(&plan)?;
         Ok(machine.load_owned(plan, self.weights()?)?)
     }
 }
