@@ -115,10 +115,20 @@ fn a_config_may_have_the_numbers_that_python_writes() {
     .unwrap();
     assert_eq!(Model::open(folder.path()).unwrap().network().graph, Fixture::named("qwen3").network().graph);
     // As in Python, the last of a key's values counts.
+    ending_in(r#""max_position_embeddings": 1e6"#).unwrap();
+    assert_eq!(Model::open(folder.path()).unwrap().network().trained_context, 1_000_000);
     for value in ["NaN", "Infinity"] {
         ending_in(&format!(r#""rms_norm_eps": {value}"#)).unwrap();
         assert_refused(folder.path(), &["config.json", "`rms_norm_eps`"]);
     }
+}
+
+#[test]
+fn an_index_may_have_the_numbers_that_python_writes() {
+    let folder = copy("mixtral");
+    let file = folder.path().join("model.safetensors.index.json");
+    fs::write(&file, fs::read_to_string(&file).unwrap().replacen('{', r#"{"loss": [NaN, -Infinity],"#, 1)).unwrap();
+    assert!(Model::open(folder.path()).unwrap().weights().is_ok());
 }
 
 #[test]

@@ -62,7 +62,7 @@ impl Original {
         const LOST: &str = "became unreadable";
         match self.file.metadata().map(Stamp::from) {
             Err(_) => Some(LOST),
-            Ok(now) if now.bytes < self.stamp.bytes => Some("was cut short"),
+            Ok(now) if now.bytes < self.stamp.bytes => Some("was cut short or written over"),
             Ok(now) if now != self.stamp => Some("was written over"),
             #[cfg(unix)]
             Ok(_) if self.faults.has_faulted() => Some(LOST),

@@ -99,6 +99,8 @@ fn to_value(value: &JsonValue<'_>) -> Value {
             let digits = number.to_string();
             digits.parse().map_or(Value::String(digits), Value::Number)
         }
+        // Python takes `4096.0` for most sizes.
+        JsonValue::Float(number) if f64::from(*number as u32) == *number => Value::from(*number as u32),
         JsonValue::Float(number) => Number::from_f64(*number).map_or_else(|| number.to_string().into(), Value::Number),
         JsonValue::Str(text) => Value::from(text.as_ref()),
         JsonValue::Array(items) => items.iter().map(to_value).collect(),

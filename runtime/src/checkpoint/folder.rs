@@ -7,6 +7,7 @@ use std::{
     sync::Arc,
 };
 
+use jiter::serde::JiterDeserializer;
 use offload_backends::{Extent, MappedFile};
 use offload_kernels::Format;
 use safetensors::{Dtype, tensor::Metadata};
@@ -86,8 +87,13 @@ fn names_with(folder: &Path, extension: &str) -> Result<Vec<String>, CheckpointE
 
 /// The files that an index of shards lists.
 pub(crate) fn shard_names(index: &Path) -> Result<BTreeSet<String>, CheckpointError> {
-    let Index { weight_map } = serde_json::from_str(&file::read_text(index)?)
-        .map_err(|error| Problem::Invalid(format!("this is not an index of shards: {error}")).at(index))?;
+    let text = file::read_text(index)?;
+    // Python wrote it, and so may have put `NaN` among its metadata.
+    let mut json = JiterDeserializer::new(text.as_bytes()).with_allow_inf_nan();
+    let read = Index::deserialize(&mut json).and_then(|index| json.finish().map(|()| index));
+    let Index { weight_map } = read.map_err(|error| {
+        Problem::Invalid(format!("this is not an index of shards: {}", error.description(text.as_bytes()))).at(index)
+    })?;
     let names: BTreeSet<String> = weight_map.into_values().collect();
     at_most("shard count", names.len(), MAX_PARTS).map_err(|problem| problem.at(index))?;
     Ok(names)

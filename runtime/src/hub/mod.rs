@@ -107,16 +107,7 @@ impl Hub {
             Found::Cached(path) => return Ok(path),
             Found::Listed(source, selection) => (source, selection),
         };
-        if let Some(vet) = vet {
-            source.repository.check_room(&source.listing, &source.missing(&selection.files))?;
-            if selection.is_gguf {
-                let scratch = shards::hollow_copy(&source, &selection, "checking")?;
-                vet(&selection.path_in(scratch.folder.clone()))?;
-            } else {
-                source.download(&selection.small_files(), &mut |_| ())?;
-                vet(&source.repository.snapshot(&source.listing))?;
-            }
-        }
+        vet.map_or(Ok(()), |vet| show_outline(&source, &selection, vet))?;
         complete(&source, &selection, progress)
     }
 
@@ -188,6 +179,22 @@ fn cached(repository: &Repository, id: &ModelId, want: Want) -> Result<PathBuf, 
         Some(name) => Err(format!("{name} has not been downloaded")),
         None => Ok(selection.path_in(snapshot)),
     }
+}
+
+/// Fetches the small files or the headers, and has `vet` judge them.
+fn show_outline(source: &Source, selection: &Selection, vet: Vet<'_>) -> Result<(), HubError> {
+    let Source { repository, listing, .. } = source;
+    if !selection.is_gguf {
+        source.download(&selection.small_files(), &mut |_| ())?;
+        return vet(&repository.snapshot(listing));
+    }
+    // Where files cannot have holes, a copy of full size may not fit beside a download that is under way.
+    if selection.files.iter().any(|name| repository.bytes_on_disk(name, &listing.files[name]) > 0) {
+        return Ok(());
+    }
+    repository.check_room(listing, &selection.files)?;
+    let scratch = shards::hollow_copy(source, selection, "checking")?;
+    vet(&selection.path_in(scratch.folder.clone()))
 }
 
 /// Downloads the rest of a model, makes its commit the one in use, and returns what to open.

@@ -58,7 +58,7 @@ fn a_killed_download_is_never_accepted_and_the_next_resumes_it() {
 }
 
 #[test]
-fn so_is_one_that_was_fetching_several_ranges() {
+fn a_download_killed_among_several_ranges_resumes_too() {
     let mut content = fs::read(path("llama.gguf")).unwrap();
     content.extend(std::iter::repeat_with(|| fastrand::u64(..).to_le_bytes()).take(300_000).flatten());
     kill_downloads(content);

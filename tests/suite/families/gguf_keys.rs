@@ -52,7 +52,8 @@ const KEYS: &str = "
     rope.scaling.original_context_length rope.scaling.type rope.scaling.yarn_attn_factor rope.scaling.yarn_beta_fast
     rope.scaling.yarn_beta_slow rope.scaling.yarn_ext_factor rope.scaling.yarn_log_multiplier
     rope.scaling.yarn_truncate rope.section_order ssm.conv_kernel ssm.group_count ssm.inner_size ssm.state_size
-    ssm.time_step_rank swiglu_clamp_exp swiglu_clamp_shexp vocab_size not_invented_yet";
+    ssm.time_step_rank swiglu_clamp_exp swiglu_clamp_shexp vocab_size decision.temperature.a norm_before_fc
+    norm_before_residual target_hidden_size target_layers not_invented_yet";
 
 fn full_key(fixture: &str, key: &str) -> String {
     let metadata = Gguf::open(&fixtures::path(fixture)).unwrap().metadata;
