@@ -19,7 +19,12 @@ CHUNK_BYTES = 64 << 10
 
 def start_hub(content: bytes, bytes_per_s: float, latency_s: float) -> str:
     """Serves `content` as the only file of a repository, and returns the address."""
-    entry = {"type": "file", "path": "m.gguf", "size": len(content), "lfs": {"oid": hashlib.sha256(content).hexdigest()}}
+    entry = {
+        "type": "file",
+        "path": "m.gguf",
+        "size": len(content),
+        "lfs": {"oid": hashlib.sha256(content).hexdigest()},
+    }
 
     class Handler(BaseHTTPRequestHandler):
         protocol_version = "HTTP/1.1"
