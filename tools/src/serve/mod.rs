@@ -1,57 +1,51 @@
 //! `offload serve`: the OpenAI and Anthropic protocols, over one generator.
 
-mod body;
-mod chat_completions;
-mod completions;
 mod exchange;
 mod failure;
-mod fields;
-mod guard;
-mod messages;
-mod responses;
+mod http;
+mod protocols;
+mod reply;
+mod request;
+mod routes;
+mod stream;
 mod worker;
 
 use std::{
-    env, future, io,
+    env, io,
     net::{SocketAddr, TcpListener, ToSocketAddrs},
     num::NonZeroUsize,
-    panic, process,
+    panic,
     sync::{Arc, Mutex, mpsc},
     thread,
+    time::Duration,
 };
 
 use anyhow::{Result, anyhow};
-use axum::{
-    Json, Router,
-    extract::{DefaultBodyLimit, State},
-    http::{StatusCode, Uri},
-    middleware,
-    response::Response,
-    routing::{get, post},
-    serve::ListenerExt,
-};
 use bytesize::ByteSize;
 use clap::{
     Args,
     builder::{NonEmptyStringValueParser, RangedU64ValueParser},
+    value_parser,
 };
-use offload::{Options, Prompter, text::Sampling};
-use serde_json::{Value, json};
+use offload::{Error, Options, Prompter, text::Sampling};
+use rayon::{ThreadPool, ThreadPoolBuilder};
+use serde_json::Value;
 use tokio::sync::{Semaphore, oneshot};
 
 use crate::{
     WrongCall,
     answer_flags::AnswerFlags,
     flags::{ModelFlags, PlacementFlags},
-    output, plan,
+    plan,
 };
-use exchange::answer;
 use failure::Failure;
-use guard::Guard;
+use http::{Bodies, Guard, Limits};
 use worker::{Job, Totals};
 
 /// Threads that read requests and tokenize them. They share their cores with the model.
 const PREPARERS: usize = 4;
+/// Connections that may be open beside those of running and waiting requests. All fit the usual 1,024 descriptors.
+const IDLE_CONNECTIONS: usize = 512;
 
 #[derive(Args)]
 pub struct Serve {
@@ -79,6 +73,12 @@ pub struct Serve {
     /// The largest request; a larger one gets status 413
     #[arg(long, value_name = "SIZE", default_value = "32MiB")]
     max_request: ByteSize,
+    /// How long a client may take to send its headers or its body, or leave its answer unread
+    #[arg(long, value_name = "SECONDS", default_value_t = 30, value_parser = value_parser!(u32).range(1..))]
+    client_timeout: u32,
+    /// How long running requests may go on after SIGTERM or Ctrl-C
+    #[arg(long, value_name = "SECONDS", default_value_t = 20)]
+    shutdown_timeout: u32,
     #[command(flatten)]
     answer: AnswerFlags,
     #[command(flatten)]
@@ -93,12 +93,11 @@ struct Server {
     plan: Value,
     prompter: Arc<Prompter>,
     sampling: Sampling,
-    max_request: ByteSize,
+    bodies: Bodies,
     /// A permit for each request that may run or wait.
     places: Arc<Semaphore>,
     place_count: usize,
-    /// A permit for each body that may be arriving.
-    readers: Semaphore,
+    preparers: ThreadPool,
     jobs: mpsc::Sender<Job>,
     totals: Arc<Mutex<Totals>>,
 }
@@ -113,17 +112,24 @@ impl Serve {
         let guard = Guard { key, hosts: address.ip().is_loopback().then(|| self.allow_host.clone()) };
         let (model, mut generator) =
             self.answer.load(&self.model, &self.placement, NonZeroUsize::new(self.parallel), false)?;
+        // The template is read now, while a descriptor is surely free. Completions need none, so it may be missing.
+        let _ = generator.prompter().dialect();
 
         let (plan, place_count) = (generator.engine().plan(), self.parallel + usize::from(self.queue));
         let (context, (jobs, inbox), totals) = (plan.limits.context, mpsc::channel(), Arc::default());
+        let limits = Limits {
+            connections: place_count + IDLE_CONNECTIONS,
+            client_timeout: Duration::from_secs(self.client_timeout.into()),
+            shutdown_timeout: Duration::from_secs(self.shutdown_timeout.into()),
+        };
         let server = Server {
             name: self.model.name(),
-            started: fields::now(),
+            started: reply::now(),
             plan: plan::to_json(&model, plan, plan.predict(0)),
             prompter: Arc::clone(generator.prompter()),
-            max_request: self.max_request,
+            bodies: Bodies::new(self.max_request, place_count, limits.client_timeout),
             places: Arc::new(Semaphore::new(place_count)),
-            readers: Semaphore::new(place_count),
+            preparers: preparers()?,
             totals: Arc::clone(&totals),
             context,
             sampling,
@@ -132,7 +138,8 @@ impl Serve {
         };
         let greeting = format!("serving {} at http://{address}, with a context of {context} tokens", server.name);
         let (is_working, work_ended) = oneshot::channel::<()>();
-        let http = thread::spawn(move || serve(listener, routes(server, guard), &greeting, work_ended));
+        let serve = move || http::serve(listener, routes::routes(server, guard), limits, &greeting, work_ended);
+        let http = thread::Builder::new().name("offload-http".into()).spawn(serve).map_err(Error::Thread)?;
         // The work ends when the last handler has, or when a device fails.
         let worked = worker::work(&mut generator, inbox, &totals);
         drop(is_working);
@@ -150,81 +157,8 @@ impl Serve {
     }
 }
 
-fn routes(server: Server, guard: Guard) -> Router {
-    let refuse = |status, what: &'static str| {
-        move |uri: Uri| future::ready::<Response>(Failure::new(status, format!("{} {what}", uri.path())).at(&uri))
-    };
-    Router::new()
-        .route("/v1/chat/completions", post(answer::<chat_completions::Body>))
-        .route("/v1/completions", post(answer::<completions::Body>))
-        .route("/v1/responses", post(answer::<responses::Body>))
-        .route("/v1/messages", post(answer::<messages::Body>))
-        .route("/v1/messages/count_tokens", post(messages::count_tokens))
-        .route("/v1/models", get(models))
-        .route("/v1/models/{*name}", get(async |State(server): State<Arc<Server>>| Json(server.model())))
-        .route("/health", get(async || Json(json!({ "status": "ok" }))))
-        .route("/plan", get(async |State(server): State<Arc<Server>>| Json(server.plan.clone())))
-        .route("/timings", get(async |State(server): State<Arc<Server>>| Json(Totals::json(&server.totals))))
-        .fallback(refuse(StatusCode::NOT_FOUND, "is not served here"))
-        .method_not_allowed_fallback(refuse(StatusCode::METHOD_NOT_ALLOWED, "takes another method"))
-        .layer(DefaultBodyLimit::max(server.max_request.0.try_into().unwrap_or(usize::MAX)))
-        .layer(middleware::from_fn_with_state(Arc::new(guard), Guard::check))
-        .with_state(Arc::new(server))
-}
-
-impl Server {
-    /// With the fields of both protocols.
-    fn model(&self) -> Value {
-        json!({
-            "id": self.name,
-            "object": "model",
-            "type": "model",
-            "display_name": self.name,
-            "created": self.started,
-            "created_at": "1970-01-01T00:00:00Z",
-            "owned_by": "offload",
-            "context_length": self.context,
-        })
-    }
-}
-
-async fn models(State(server): State<Arc<Server>>) -> Json<Value> {
-    let name = &server.name;
-    Json(json!({ "object": "list", "data": [server.model()], "has_more": false, "first_id": name, "last_id": name }))
-}
-
-/// Serves until a signal or the end of the work, and then until the running requests are answered.
-fn serve(listener: TcpListener, routes: Router, greeting: &str, work_ended: oneshot::Receiver<()>) -> io::Result<()> {
-    listener.set_nonblocking(true)?;
-    let runtime = tokio::runtime::Builder::new_current_thread().max_blocking_threads(PREPARERS).enable_all().build()?;
-    runtime.block_on(async {
-        // Each token is a small packet that should not wait for the next.
-        let listener = tokio::net::TcpListener::from_std(listener)?.tap_io(|stream| _ = stream.set_nodelay(true));
-        #[cfg(unix)]
-        let mut terminate = tokio::signal::unix::signal(tokio::signal::unix::SignalKind::terminate())?;
-        #[cfg(windows)]
-        let mut terminate = tokio::signal::windows::ctrl_shutdown()?;
-        let mut signalled = async move || {
-            tokio::select! {
-                _ = terminate.recv() => {}
-                _ = tokio::signal::ctrl_c() => {}
-            }
-        };
-        let (stop, stopped) = oneshot::channel();
-        let watch = async move {
-            tokio::select! {
-                () = signalled() => output::tell("finishing the running requests; a second signal ends them"),
-                _ = work_ended => {}
-            }
-            let _ = stop.send(());
-            signalled().await;
-            process::exit(1)
-        };
-        output::tell(greeting);
-        let served = axum::serve(listener, routes).with_graceful_shutdown(async { _ = stopped.await });
-        tokio::select! {
-            outcome = served.into_future() => outcome,
-            never = watch => never,
-        }
-    })
+fn preparers() -> Result<ThreadPool, Error> {
+    let pool = ThreadPoolBuilder::new().num_threads(PREPARERS).thread_name(|index| format!("offload-prepare-{index}"));
+    // Without a handler, a panic would end the server, and not just its request.
+    pool.panic_handler(drop).build().map_err(|error| Error::Thread(io::Error::other(error)))
 }

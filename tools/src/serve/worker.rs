@@ -7,9 +7,9 @@ use std::{
 
 use offload::{AnswerId, Error, Event, Generation, Generator, Prompt, Request, engine::TierTotals, text::PartKind};
 use serde_json::{Value, json};
-use tokio::sync::{OwnedSemaphorePermit, mpsc::UnboundedSender};
+use tokio::sync::mpsc::UnboundedSender;
 
-use super::Failure;
+use super::{Failure, exchange::Place};
 use crate::{output, show_answer, timing};
 
 pub struct Job {
@@ -22,7 +22,9 @@ pub struct Client {
     /// It closes when the client has gone.
     pub updates: UnboundedSender<Update>,
     pub prompt_tokens: usize,
-    pub _place: OwnedSemaphorePermit,
+    /// Once a prompt has been taken, only its grammar can still fail through the client's fault.
+    pub grammar_field: &'static str,
+    pub place: Place,
 }
 
 pub enum Update {
@@ -80,16 +82,17 @@ impl Totals {
 
 impl Client {
     fn end(self, outcome: Result<Generation, Failure>, totals: &Mutex<Totals>) {
-        let Client { updates, prompt_tokens, _place } = self;
+        let Client { updates, prompt_tokens, grammar_field, place } = self;
         // The client may send its next request at once.
-        drop(_place);
+        drop(place);
         if let Ok(answer) = &outcome {
             let is_cancelled = updates.is_closed();
             Totals::lock(totals).add(prompt_tokens, answer, is_cancelled);
             let ending = if is_cancelled { "cancelled" } else { answer.finish_reason.name() };
             output::tell(format_args!("{}; {ending}", show_answer::speeds(prompt_tokens, answer)));
         }
-        let _ = updates.send(Update::Ended(outcome.map(Box::new)));
+        let outcome = outcome.map(Box::new).map_err(|failure| failure.blaming(grammar_field));
+        let _ = updates.send(Update::Ended(outcome));
     }
 }
 

@@ -9,7 +9,7 @@ use axum::{
     response::Response,
 };
 
-use super::Failure;
+use crate::serve::Failure;
 
 pub struct Guard {
     pub key: Option<String>,
@@ -41,7 +41,7 @@ impl Guard {
         if self.key.is_none() && header("origin").is_some_and(|origin| origin == "null" || origin.starts_with("http")) {
             return Some(Failure::new(StatusCode::FORBIDDEN, "requests from web pages are refused"));
         }
-        let key = self.key.as_deref().filter(|_| path != "/health")?;
+        let key = self.key.as_deref().filter(|_| !matches!(path, "/health" | "/v1/health"))?;
         let bearer = header("authorization").and_then(|value| value.split_once(' '));
         let bearer = bearer.filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer")).map(|(_, token)| token);
         let is_known = bearer.into_iter().chain(header("x-api-key")).any(|given| is_same(given, key));
