@@ -35,6 +35,7 @@ mod replies;
 mod rig;
 mod schemas;
 mod seeded;
+mod server;
 mod stops;
 mod support;
 mod talker;

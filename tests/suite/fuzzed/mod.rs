@@ -1,7 +1,7 @@
 //! The fuzzer's parsers, on a few seeded mutations of the fixtures. `tests/fuzz/run` goes on from the same seeds.
 
 mod generate;
-mod mutate;
+pub mod mutate;
 mod parsers;
 mod prompts;
 

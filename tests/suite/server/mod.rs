@@ -1,0 +1,11 @@
+//! `offload serve`, through its socket. `tools/check_server.py` adds the official clients.
+
+mod answers;
+mod fields;
+mod fuzzed;
+mod guards;
+mod histories;
+mod served;
+#[cfg(unix)]
+mod stalls;
+mod tools;
