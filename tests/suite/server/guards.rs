@@ -79,6 +79,16 @@ fn a_body_past_a_limit_or_in_another_encoding_is_refused_with_the_cause() {
 }
 
 #[test]
+fn a_response_repeats_its_tools_unless_they_are_huge() {
+    let server = Served::new("");
+    for (count, repeated) in [(3, 3), (30_000, 0)] {
+        let body = greeting(RESPONSES, json!({ "tools": vec![json!({ "type": "web_search" }); count] }));
+        assert_eq!(server.post(RESPONSES, body).json()["tools"].as_array().unwrap().len(), repeated);
+    }
+    assert_mentions(&server.log(), &["`tools[7]` (a built-in tool) and 29992 more"]);
+}
+
+#[test]
 fn a_full_queue_is_refused_and_a_client_that_leaves_frees_its_place() {
     let server = Served::new("--parallel 1 --queue 1 --context 100000");
     let clients = [true, false].map(|streams| server.begin(CHAT, &endless(json!({ "stream": streams })), None));

@@ -17,6 +17,8 @@ use crate::serve::{
 const RULES: Rules =
     Rules { input: "input", tool_types: &["custom", "namespace", "tool_search"], continues: false, thinks: None };
 const STATELESS: &str = "is not supported: nothing is stored here, so send the whole conversation as input";
+/// Several events of a stream have copies of the repeated fields, which are made on the thread that all streams share.
+const MOST_REPEATED_VALUES: usize = 50_000;
 
 pub struct Responses {
     /// The fields of the request that a response repeats.
@@ -36,16 +38,27 @@ impl Protocol for Responses {
             return Err(background.wrong("is not supported: nothing is stored here, so wait for the answer"));
         }
         let ask = conversation::read(body, &RULES, read_input)?;
-        let given_or =
-            |path, default| Some(body.get(path).value.clone()).filter(|value| !value.is_null()).unwrap_or(default);
         let asked = json!({
-            "instructions": body.get("instructions").value,
-            "tools": given_or("tools", json!([])),
-            "tool_choice": given_or("tool_choice", json!("auto")),
-            "parallel_tool_calls": given_or("parallel_tool_calls", json!(true)),
+            "instructions": repeated(&body.get("instructions"), Value::Null),
+            "tools": repeated(&body.get("tools"), json!([])),
+            "tool_choice": repeated(&body.get("tool_choice"), json!("auto")),
+            "parallel_tool_calls": repeated(&body.get("parallel_tool_calls"), json!(true)),
             "store": false,
         });
         Ok((ask, Responses { asked, events: 0 }))
+    }
+}
+
+/// A field for the response to repeat, or `default` if it is absent or too large.
+fn repeated(field: &Field<'_>, default: Value) -> Value {
+    if field.is_given() && count_values(field.value) <= MOST_REPEATED_VALUES { field.value.clone() } else { default }
+}
+
+fn count_values(value: &Value) -> usize {
+    1 + match value {
+        Value::Array(items) => items.iter().map(count_values).sum(),
+        Value::Object(fields) => fields.values().map(count_values).sum(),
+        _ => 0,
     }
 }
 
