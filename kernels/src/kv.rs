@@ -10,7 +10,7 @@ pub const PAGE_TOKENS: usize = 64;
 pub enum KvFormat {
     /// Exact.
     F32,
-    /// Half precision.
+    /// Half precision. A key or value beyond 65,504 is stored as NaN, and so spoils its sequence's logits.
     #[default]
     F16,
     /// Eight bits, with a scale for every [`KvFormat::Q8_GROUP`] values.

@@ -27,6 +27,7 @@ mod histories;
 mod hub;
 mod hub_server;
 mod limits;
+mod not_finite;
 mod npu;
 mod ops;
 mod planner;

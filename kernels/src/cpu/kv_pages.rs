@@ -71,9 +71,11 @@ impl<'a> KvPages<'a> {
                     unsafe {
                         match self.shape.format {
                             KvFormat::F32 => to.write(&padded),
-                            KvFormat::F16 => to.write(to_finite_f16(s, padded).as_flattened()),
+                            KvFormat::F16 => to.write(to_f16(s, padded).as_flattened()),
                             KvFormat::Q8 => {
                                 let (scale, codes) = quantize(s, &padded);
+                                // No code can stand for NaN, which must reach the logits.
+                                let scale = if padded.iter().all(|value| value.is_finite()) { scale } else { f32::NAN };
                                 to.write(codes.as_flattened());
                                 plane.add(dims * PAGE_TOKENS).cast::<f32>().add(group * PAGE_TOKENS + slot).write(scale);
                             }
@@ -85,12 +87,12 @@ impl<'a> KvPages<'a> {
     }
 }
 
-/// An infinity left in a page would spoil later sequences, even at positions that they mask.
+/// A value that is too large becomes NaN, which reaches the logits. An infinite key might only lose its weight.
 #[inline(always)]
-fn to_finite_f16<S: Simd>(s: S, mut values: [f32; GROUP]) -> [[u16; LANES]; 2] {
+fn to_f16<S: Simd>(s: S, mut values: [f32; GROUP]) -> [[u16; LANES]; 2] {
     let limit = half::f16::MAX.to_f32_const();
     for value in &mut values {
-        *value = value.max(-limit).min(limit);
+        *value = if value.abs() > limit { f32::NAN } else { *value };
     }
     let [low, high] = bytemuck::cast(values);
     [s.narrow_f16(s.floats(low)), s.narrow_f16(s.floats(high))]

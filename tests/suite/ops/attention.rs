@@ -1,5 +1,7 @@
 //! The operations that look at earlier rows, on a sequence and its fork.
 
+use std::cell::Cell;
+
 use offload_backends::Batch;
 use offload_kernels::{self as kernels, Attention, Delta, KvFormat, Latent, Pairing, Phase};
 use offload_placement::{DeltaWeights, Norm, Op, Role, ValueId};
@@ -9,7 +11,13 @@ use super::{
     naive::{self, EXACT, assert_close, cache_bar, uniform},
 };
 
-on_every_backend!(attention, sinks_and_partial_rotation, values_past_the_range_of_f16, latent, delta);
+on_every_backend!(
+    attention,
+    sinks_and_partial_rotation,
+    what_the_cache_cannot_hold_spoils_its_own_sequence_alone,
+    latent,
+    delta
+);
 
 /// The position at which the fork leaves, and the one at which the longer of the two ends.
 const FORK: usize = 281;
@@ -72,16 +80,45 @@ fn input(case: &mut Case, width: usize) -> (ValueId, Vec<Vec<f32>>) {
     case.input(CONTEXT + END, |rng| uniform(width, rng))
 }
 
-fn values_past_the_range_of_f16(subject: Subject) -> Option<()> {
-    let (mut case, width) = (Case::new(), 64);
-    case.kv_format = KvFormat::F16;
-    let shape = Attention { heads: 1, kv_heads: 1, head_dim: width, scale: 0.1, window: None };
-    let [(qs, _), (ks, _)] = [(); 2].map(|()| input(&mut case, width));
-    let (vs, _) = case.input(CONTEXT + END, |_| [1e5, -1e5].repeat(width / 2));
-    let rope = case.graph.add_rope(naive::rope(width, Pairing::Halves));
-    let result = case.push(Op::Attention { shape, rope, head_norms: None, sinks: None }, &[qs, ks, vs]);
-    let largest = half::f16::MAX.to_f32();
-    check(subject, &case, result, cache_bar(KvFormat::F16), "clamped", |_| [largest, -largest].repeat(width / 2))
+/// Two sequences share a batch, and later the second takes over the first's page. Only the first has a bad row.
+fn what_the_cache_cannot_hold_spoils_its_own_sequence_alone(subject: Subject) -> Option<()> {
+    const WIDTH: usize = 64;
+    const BAD_TOKEN: usize = 5;
+    let run = |positions, first_token, pages| Run { positions, first_token, pages };
+    let steps = [
+        batch(Phase::Prefill, &[run(0..7, 0, &[0]), run(0..3, 10, &[1])]),
+        batch(Phase::Decode, &[run(7..8, 0, &[0]), run(3..4, 10, &[1])]),
+        batch(Phase::Prefill, &[run(0..3, 10, &[0])]),
+        batch(Phase::Decode, &[run(3..4, 10, &[0])]),
+    ];
+    let cases = [(KvFormat::F16, -1e5), (KvFormat::F16, f32::NAN), (KvFormat::Q8, f32::NAN), (KvFormat::F32, f32::NAN)];
+    for (kv_format, bad) in cases {
+        for is_key in [true, false] {
+            let mut case = Case::new();
+            case.kv_format = kv_format;
+            let mut input = |is_spoiled: bool| {
+                let token = Cell::new(0);
+                let draw = |rng: &mut fastrand::Rng| match token.replace(token.get() + 1) {
+                    BAD_TOKEN if is_spoiled => [vec![bad], uniform(WIDTH - 1, rng)].concat(),
+                    _ => uniform(WIDTH, rng),
+                };
+                case.input(20, draw).0
+            };
+            let inputs = [input(false), input(is_key), input(!is_key)];
+            let shape = Attention { heads: 1, kv_heads: 1, head_dim: WIDTH, scale: 0.1, window: None };
+            let rope = case.graph.add_rope(naive::rope(WIDTH, Pairing::Halves));
+            let result = case.push(Op::Attention { shape, rope, head_norms: None, sinks: None }, &inputs);
+            let rows = steps.iter().flat_map(|step| &step.rows);
+            for (ours, row) in case.run(subject, result, &steps)?.iter().zip(rows) {
+                // Earlier rows of the first sequence may be spoiled too.
+                if row.token as usize >= BAD_TOKEN {
+                    let is_finite = ours.iter().all(|value| value.is_finite());
+                    assert_eq!(is_finite, row.token >= 10, "{row:?}, {bad} in {kv_format}, in a key: {is_key}");
+                }
+            }
+        }
+    }
+    Some(())
 }
 
 /// The cache's format; heads, KV heads and their size; the window; the pairing; and whether heads are normed.

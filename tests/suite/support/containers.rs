@@ -83,6 +83,19 @@ impl GgufFile {
     }
 }
 
+/// Changes the values of one `f32` tensor of a folder.
+pub fn edit_tensor(folder: &Path, name: &str, edit: impl FnOnce(&mut [f32])) {
+    let path = folder.join("model.safetensors");
+    let mut bytes = fs::read(&path).unwrap();
+    let (header_bytes, header) = SafeTensors::read_metadata(&bytes).unwrap();
+    let (start, end) = header.info(name).unwrap().data_offsets;
+    let stored = &mut bytes[size_of::<u64>() + header_bytes..][start..end];
+    let mut values: Vec<f32> = bytemuck::pod_collect_to_vec(stored);
+    edit(&mut values);
+    stored.copy_from_slice(bytemuck::cast_slice(&values));
+    fs::write(&path, bytes).unwrap();
+}
+
 /// Stores each tensor of a folder under the names that `names` gives for its own.
 pub fn rename_tensors(folder: &Path, names: impl Fn(&str) -> Vec<String>) {
     let path = folder.join("model.safetensors");

@@ -56,9 +56,9 @@ template <u32 DIM> DEVICE void attend_tiled(const AttendArgs& args) {
 
     // A sink is the first score of the first lane of a row.
     const float sink = args.sinks ? larger(args.sinks[head], LOWEST) : LOWEST, sunk = args.sinks && t == 0;
-    float sums[DIM / 8][4] = {}, peaks[2] = {sink, sink}, totals[2] = {sunk, sunk};
-    // Each sequence's run of rows in turn. The other rows see nothing meanwhile.
+    // Each sequence's run of rows in turn. The other rows' sums are thrown away, since a NaN of this one spoils them.
     for (u32 run = 0, run_end = 0; run < rows; run = run_end) {
+        float sums[DIM / 8][4] = {}, peaks[2] = {sink, sink}, totals[2] = {sunk, sunk};
         const RowEntry entry = entries[run];
         while (run_end < rows && entries[run_end].pages == entry.pages) run_end++;
         const u32 last = entries[run_end - 1].position;
@@ -98,7 +98,7 @@ template <u32 DIM> DEVICE void attend_tiled(const AttendArgs& args) {
                 UNROLL for (u32 n = 0; n < TILED_POSITIONS / 8; n++) {
                     float pair[2];
                     UNROLL for (u32 i = 0; i < 2; i++) {
-                        pair[i] = scores[n][2 * r + i] > LOWEST ? exponential(scores[n][2 * r + i] - peak) : 0.0f;
+                        pair[i] = scores[n][2 * r + i] == LOWEST ? 0.0f : exponential(scores[n][2 * r + i] - peak);
                     }
                     totals[r] += pair[0] + pair[1];
                     (n % 2 ? weights[n / 2][r].second : weights[n / 2][r].first) = pack_halves(pair[0], pair[1]);
@@ -110,15 +110,15 @@ template <u32 DIM> DEVICE void attend_tiled(const AttendArgs& args) {
                     mma_f16(sums[k], weights[n / 2][0], weights[n / 2][1], {value[0], value[4]});
                 }
         }
-    }
 
-    UNROLL for (u32 r = 0; r < 2; r++) {
-        const float inverse = 1.0f / lanes_sum<4>(totals[r]);
-        float* out = args.out + ((u64)(first_row + own[r]) * cache.heads + head) * cache.head_dim;
-        UNROLL for (u32 k = 0; k < DIM / 8; k++) {
-            const u32 dim = 8 * k + 2 * t;
-            if (own[r] >= rows || dim >= cache.head_dim) continue;
-            out[dim] = sums[k][2 * r] * inverse, out[dim + 1] = sums[k][2 * r + 1] * inverse;
+        UNROLL for (u32 r = 0; r < 2; r++) {
+            const float inverse = 1.0f / lanes_sum<4>(totals[r]);
+            float* out = args.out + ((u64)(first_row + own[r]) * cache.heads + head) * cache.head_dim;
+            UNROLL for (u32 k = 0; k < DIM / 8; k++) {
+                const u32 dim = 8 * k + 2 * t;
+                if (own[r] < run || own[r] >= run_end || dim >= cache.head_dim) continue;
+                out[dim] = sums[k][2 * r] * inverse, out[dim + 1] = sums[k][2 * r + 1] * inverse;
+            }
         }
     }
 }

@@ -25,6 +25,14 @@ struct alignas(16) Quantized {
 
 DEVICE u32 least(u32 a, u32 b) { return a < b ? a : b; }
 DEVICE u32 most(u32 a, u32 b) { return a < b ? b : a; }
+
+// Unlike `larger` and `smaller`, these three keep NaN, which must reach the logits to be noticed.
+DEVICE float larger_magnitude(float a, float b) {
+    return as_float(most(as_bits(a) & 0x7fffffff, as_bits(b) & 0x7fffffff));
+}
+DEVICE float at_most(float value, float limit) { return value > limit ? limit : value; }
+DEVICE float at_least(float value, float limit) { return value < limit ? limit : value; }
+
 DEVICE float sigmoid(float value) { return 1.0f / (1.0f + exponential(-value)); }
 DEVICE float silu(float value) { return value * sigmoid(value); }
 DEVICE u32 pack_halves(float low, float high) { return float_to_half(low) | (u32)float_to_half(high) << 16; }
@@ -38,6 +46,11 @@ template <u32 LANES, typename T> DEVICE T lanes_sum(T value) {
 
 template <u32 LANES> DEVICE float lanes_max(float value) {
     UNROLL for (u32 mask = LANES / 2; mask > 0; mask /= 2) value = larger(value, shuffle_xor(value, mask));
+    return value;
+}
+
+template <u32 LANES> DEVICE float lanes_peak(float value) {
+    UNROLL for (u32 mask = LANES / 2; mask > 0; mask /= 2) value = larger_magnitude(value, shuffle_xor(value, mask));
     return value;
 }
 
@@ -85,7 +98,7 @@ DEVICE void store_four(float* row, u32 column, u32 width, Quad<float> four) {
 
 DEVICE float peak_of(Quad<float> four) {
     float peak = 0;
-    UNROLL for (u32 i = 0; i < 4; i++) peak = larger(peak, magnitude(four.at[i]));
+    UNROLL for (u32 i = 0; i < 4; i++) peak = larger_magnitude(peak, four.at[i]);
     return peak;
 }
 
@@ -106,5 +119,5 @@ DEVICE void store_quantized(Quantized* row, u32 column, u32 width, Quad<float> f
 }
 
 DEVICE void store_quantized(Quantized* row, u32 column, u32 width, Quad<float> four) {
-    store_quantized(row, column, width, four, lanes_max<8>(peak_of(four)));
+    store_quantized(row, column, width, four, lanes_peak<8>(peak_of(four)));
 }

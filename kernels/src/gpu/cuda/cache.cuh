@@ -3,6 +3,7 @@
 #include "basics.cuh"
 
 constexpr u32 PAGE_TOKENS = 64, MAX_HEAD_DIM = 256;
+constexpr u16 HALF_NAN = 0x7e00;
 
 enum KvFormat : u32 { KV_F32, KV_F16, KV_Q8 };
 
@@ -28,12 +29,12 @@ struct Cache {
     DEVICE void store(u8* plane, u32 position, u32 dim, float value) const {
         const u32 index = position % PAGE_TOKENS * padded_dim + dim;
         if (format == KV_Q8) {
-            const float step = lanes_max<WARP>(magnitude(value)) / 127.0f;
+            const float step = lanes_peak<WARP>(value) / 127.0f;
             if (dim < padded_dim) plane[index] = (u8)(step > 0 ? round_to_int(value / step) : 0);
             if (dim % WARP == 0) *(float*)(plane + scale_offset(position, dim)) = step;
         } else if (dim < padded_dim) {
-            // An infinity left in a page would spoil later sequences, even at positions that they mask.
-            if (format == KV_F16) ((u16*)plane)[index] = float_to_half(smaller(larger(value, -65504.0f), 65504.0f));
+            // NaN reaches the logits, where an infinite key might only lose its weight.
+            if (format == KV_F16) ((u16*)plane)[index] = magnitude(value) > 65504.0f ? HALF_NAN : float_to_half(value);
             else ((float*)plane)[index] = value;
         }
     }

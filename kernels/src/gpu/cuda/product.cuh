@@ -6,8 +6,8 @@ struct Activation {
     float sharpness, gate_limit, limit, up_offset;
 
     DEVICE float operator()(float gate, float up) const {
-        gate = smaller(gate, gate_limit);
-        return smaller(gate * sigmoid(sharpness * gate), limit) * (smaller(larger(up, -limit), limit) + up_offset);
+        gate = at_most(gate, gate_limit);
+        return at_most(gate * sigmoid(sharpness * gate), limit) * (at_most(at_least(up, -limit), limit) + up_offset);
     }
 };
 

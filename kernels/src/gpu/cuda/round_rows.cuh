@@ -24,12 +24,12 @@ KERNEL(round_rows, MAX_ROUND_THREADS, RoundRowsArgs) {
             four = mix_block(flip_signs(four, first + own), args.width, exchange);
             store_four(args.rotated + start, first + own, args.width, four);
         }
-        peak = larger(peak, peak_of(four));
+        peak = larger_magnitude(peak, peak_of(four));
     }
-    peak = lanes_max<WARP>(peak);
+    peak = lanes_peak<WARP>(peak);
     if (lane == 0) peaks[thread_index() / WARP] = peak;
     sync_block();
-    peak = lanes_max<WARP>(lane < block_threads() / WARP ? peaks[lane] : 0.0f);
+    peak = lanes_peak<WARP>(lane < block_threads() / WARP ? peaks[lane] : 0.0f);
 
     const float* row = (args.rotated ? args.rotated : args.input) + start;
     NO_UNROLL for (u32 first = 0; first < args.width; first += span) {

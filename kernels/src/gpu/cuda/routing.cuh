@@ -82,7 +82,7 @@ KERNEL(route, ROUTING_THREADS, RouteArgs) {
     UNROLL for (u32 i = 0; i < HELD; i++) {
         const u32 expert = thread_index() + i * ROUTING_THREADS;
         const bool real = expert < args.experts;
-        logits[i] = real ? larger(args.logits[(u64)row * args.experts + expert], LOWEST) : BARRED;
+        logits[i] = real ? at_least(args.logits[(u64)row * args.experts + expert], LOWEST) : BARRED;
         biases[i] = real && args.selection_bias ? args.selection_bias[expert] : 0.0f;
         present[i] = expert < args.stored_experts && args.claim.slots && args.claim.slots[expert] != ABSENT;
     }
@@ -96,8 +96,8 @@ KERNEL(route, ROUTING_THREADS, RouteArgs) {
         const u32 expert = thread_index() + i * ROUTING_THREADS;
         scores[i] *= share;
         // Logits tell experts apart even where their scores round alike.
-        const bool by_score = (args.selection_bias || args.groups) && expert < args.experts;
-        keys[expert / 4].at[expert % 4] = by_score ? larger(scores[i] + biases[i], LOWEST) : logits[i];
+        const float key = args.selection_bias || args.groups ? scores[i] + biases[i] : logits[i];
+        keys[expert / 4].at[expert % 4] = expert < args.experts ? larger(key, LOWEST) : BARRED;
     }
     sync_block();
     if (args.groups) bar_worse_groups(args, (float*)keys);

@@ -3,11 +3,13 @@
 // Each thread's largest magnitude. In eight bits, the block fills this and meets a barrier before it writes.
 var<workgroup> peaks: array<f32, THREADS>;
 
-// Drivers may convert by cutting bits off, so the rounding is done here.
+// Drivers may convert by cutting bits off, so the rounding is done here. A value that is too large becomes NaN.
 fn to_halves(values: vec2f) -> u32 {
     let bits = bitcast<vec2u>(values);
     let rounded = bitcast<vec2f>((bits + 0xfffu + ((bits >> vec2u(13u)) & vec2u(1u))) & vec2u(0xffffe000u));
-    return pack2x16float(clamp(rounded, vec2f(-65504.0), vec2f(65504.0)));
+    let is_lost = (bits & vec2u(0x7fffffffu)) > bitcast<vec2u>(vec2f(65504.0));
+    let nans = select(vec2u(), vec2u(0x7e00u, 0x7e000000u), is_lost);
+    return pack2x16float(select(rounded, vec2f(), is_lost)) | nans.x | nans.y;
 }
 
 fn cache_word(is_key: bool, at: u32, word: u32) {
@@ -32,7 +34,8 @@ fn cache_chunk(is_key: bool, entry: RowEntry, head: u32, thread: u32, factor: f3
         }
     } else {
         let first = thread - thread % CHUNKS_PER_SCALE;
-        let scale = largest(vec4f(peaks[first], peaks[first + 1u], peaks[first + 2u], peaks[first + 3u])) / 127.0;
+        let group = vec4f(peaks[first], peaks[first + 1u], peaks[first + 2u], peaks[first + 3u]);
+        let scale = largest_magnitude(group) / 127.0;
         cache_word(is_key, at, to_bytes(vec4f(x[0], x[1], x[2], x[3]), scale));
         cache_word(is_key, at + 1u, to_bytes(vec4f(x[4], x[5], x[6], x[7]), scale));
         if thread == first {

@@ -22,8 +22,13 @@ fn div_ceil(a: u32, b: u32) -> u32 {
     return (a + b - 1u) / b;
 }
 
-fn largest(values: vec4f) -> f32 {
-    return max(max(values.x, values.y), max(values.z, values.w));
+// Unlike `max`, this keeps NaN, which must reach the logits to be noticed.
+fn larger_magnitude(a: f32, b: f32) -> f32 {
+    return bitcast<f32>(max(bitcast<u32>(a) & 0x7fffffffu, bitcast<u32>(b) & 0x7fffffffu));
+}
+
+fn largest_magnitude(values: vec4f) -> f32 {
+    return larger_magnitude(larger_magnitude(values.x, values.y), larger_magnitude(values.z, values.w));
 }
 
 fn sigmoid(x: f32) -> f32 {

@@ -15,7 +15,7 @@ fn run(row: u32, thread: u32) {
     var peak = 0.0;
     for (var i = 0u; i < 8u; i++) {
         x[i] = given(row, 8u * thread + i);
-        peak = max(peak, abs(x[i]));
+        peak = larger_magnitude(peak, x[i]);
     }
     peaks[thread] = peak;
     workgroupBarrier();

@@ -33,7 +33,7 @@ fn row_peak(start: u32, thread: u32) -> f32 {
             peaks = max(peaks, abs(vec4f(input[start + min(first + i * THREADS, args.width - 1u)])));
         }
     }
-    return block_max(largest(peaks), thread);
+    return block_max(largest_magnitude(peaks), thread);
 }
 
 fn byte_sum(words: vec4u) -> f32 {
@@ -68,7 +68,7 @@ fn run(block: u32, thread: u32) {
         if NORM {
             results[i] = sums[i] * factor * norm_weight[index];
         }
-        peak = max(peak, largest(abs(vec4f(results[i]))));
+        peak = larger_magnitude(peak, largest_magnitude(vec4f(results[i])));
     }
     for (var i = 0u; i < SPAN; i++) {
         let index = min(group * SPAN + i, args.width - 1u);

@@ -16,9 +16,15 @@ fn product_of(block: u32) -> Product {
     return Product(args.matrix0, args.outputs0, args.out_at0, args.width0, args.bias_at0, args.first_block0);
 }
 
+// Unlike `min`, this keeps NaN.
+fn at_most(value: f32, limit: f32) -> f32 {
+    return select(value, limit, value > limit);
+}
+
 fn activated(gate: f32, up: f32) -> f32 {
-    let limited = min(gate, GATE_LIMIT);
-    return min(limited * sigmoid(SHARPNESS * limited), LIMIT) * (clamp(up, -LIMIT, LIMIT) + UP_OFFSET);
+    let limited = at_most(gate, GATE_LIMIT);
+    let clamped = at_most(-at_most(-up, LIMIT), LIMIT);
+    return at_most(limited * sigmoid(SHARPNESS * limited), LIMIT) * (clamped + UP_OFFSET);
 }
 
 // A matrix that is not routed counts as expert 0.

@@ -53,7 +53,7 @@ fn run(block: u32, thread: u32) {
         let is_real = 8u * lane + i < HEAD_DIM;
         x[i] = select(0.0, select(rotated, own, kind == VALUE), is_real);
         square += select(0.0, own * own, is_real);
-        peak = max(peak, abs(x[i]));
+        peak = larger_magnitude(peak, x[i]);
     }
     if NORMS || KV_BITS == 8u {
         squares[thread] = square;
