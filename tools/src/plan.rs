@@ -107,6 +107,11 @@ impl ShowPlan {
         };
         notes.iter().for_each(output::note);
         self.placement.remark_on_context(&model, &plan, self.depth);
+        if let Err(refusal) = model.check_room(&plan) {
+            output::note(format_args!(
+                "this plan runs only from a file that `offload quantize` wrote, since {refusal}"
+            ));
+        }
 
         let advice = model.advice(&plan, self.depth);
         let file = model.checkpoint().path.file_name().filter(|_| listed.is_some());

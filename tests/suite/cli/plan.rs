@@ -98,6 +98,16 @@ fn what_is_said_of_the_disk_agrees_with_the_prediction_and_more_memory_frees_not
 }
 
 #[test]
+fn a_plan_that_run_would_refuse_says_so() {
+    let notes = |flags: &str| {
+        let mut plan = offload("plan", path("qwen3_moe"), &format!("--gpu off --quantize q8_0 {flags}"));
+        ending_with(0, plan.output().unwrap()).1
+    };
+    assert_mentions(&notes("--place *_exps.*=disk"), &["`offload quantize`"]);
+    assert!(!notes("").contains("`offload quantize`"));
+}
+
+#[test]
 fn pins_are_checked() {
     let place = |pin: &str| offload("plan", path("mixtral"), &format!("--gpu off --place {pin}"));
     assert_eq!(json_of(&mut place("blk.*.ffn_*_exps.weight=cpu"))["family"], "mixtral");
