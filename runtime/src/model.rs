@@ -3,6 +3,7 @@
 use std::path::Path;
 
 use offload_backends::Weights;
+use offload_placement::Plan;
 
 use crate::{
     Error, Machine, PlanOptions,
@@ -29,7 +30,7 @@ pub struct Model {
 impl Model {
     /// Opens a model's file or folder, or a hub id. To follow a download, use [`locate`] and [`Model::new`].
     pub fn open(name: impl AsRef<Path>) -> Result<Model, Error> {
-        Model::new(locate(name.as_ref(), Want::Everything, &mut |_| {})?)
+        Model::new(locate(name.as_ref(), Want::Weights, &mut |_| {})?)
     }
 
     /// Builds the graph of a checkpoint.
@@ -88,13 +89,22 @@ impl Model {
     ///
     /// Those that are not read in place are made anew for each call, so a device may use them up.
     pub fn weights(&self) -> Result<Weights, Error> {
-        self.sources()?.make(&self.network.graph, &self.checkpoint.path)
+        let made = self.sources()?.make(&self.network.graph, &self.checkpoint.path);
+        // A change comes first, since it would be the cause of any other error.
+        self.checkpoint.check_unchanged()?;
+        made
+    }
+
+    /// Fails if `plan` leaves no room in RAM for the weights that are made at load, or would read them from disk.
+    pub fn check_room(&self, plan: &Plan) -> Result<(), Error> {
+        Ok(self.sources.iter().try_for_each(|sources| sources.check_room(plan))?)
     }
 
     /// Plans it for `machine` and loads it there. The engine deals in token ids and needs no tokenizer.
     pub fn load(&self, machine: &Machine, options: &PlanOptions) -> Result<Engine, Error> {
-        let (sources, plan) = (self.sources()?, self.plan(machine.hardware(), options)?);
-        sources.check_room(&plan)?;
+        self.sources()?;
+        let plan = self.plan(machine.hardware(), options)?;
+        self.check_room(&plan)?;
         Ok(machine.load_owned(plan, self.weights()?)?)
     }
 }

@@ -2,6 +2,8 @@
 
 #[allow(unsafe_code)]
 mod allocation;
+#[cfg(unix)]
+mod changed_files;
 mod cli;
 #[allow(unsafe_code)]
 mod cpu_kernels;
@@ -21,16 +23,21 @@ mod gpu_models;
 mod gpu_plans;
 mod gpu_rig;
 mod gpus;
+mod histories;
 mod hub;
 mod hub_server;
 mod limits;
+mod not_finite;
 mod npu;
 mod ops;
 mod planner;
 mod quantize;
 mod replies;
 mod rig;
+mod schemas;
 mod seeded;
+mod server;
+mod stops;
 mod support;
 mod talker;
 mod text;

@@ -22,6 +22,7 @@ mod signals;
 mod timing;
 mod tokenize;
 mod trace;
+mod warnings;
 
 use std::{env, io, process::ExitCode};
 
@@ -82,6 +83,7 @@ fn execute() -> Result<()> {
         return Err(WrongCall(advice).into());
     }
     let command = Call::parse().command;
+    warnings::show();
     // A server has its own way to end.
     if !matches!(command, Command::Serve(_)) {
         signals::watch()?;
@@ -122,6 +124,7 @@ pub fn main() -> ExitCode {
 fn hint(error: &offload::Error) -> Option<&'static str> {
     match error {
         offload::Error::PromptTooLong { .. } => Some("shorten the prompt, or raise --context"),
+        offload::Error::Thread(_) => Some("raise `ulimit -u`, or the container's limit on processes"),
         offload::Error::Plan(PlanError::OverBudget { needed, budget_bytes, .. }) => {
             Some(if needed.weight_bytes > *budget_bytes {
                 "--ram and --vram set the budgets; a GGUF file with fewer bits needs less"

@@ -2,10 +2,11 @@
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
-use offload_backends::BackendError;
+use offload_backends::{BackendError, FileChanged};
+use offload_kernels::KvFormat;
 use offload_placement::{Device, Tier};
 
-/// An error of the [`Engine`](super::Engine). Each but [`EngineError::Tier`] leaves it as it was.
+/// An error of the [`Engine`](super::Engine). Each but the first two leaves it as it was.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum EngineError {
     /// A device failed. The engine refuses all later steps.
@@ -18,6 +19,9 @@ pub enum EngineError {
         /// What it reported.
         cause: BackendError,
     },
+    /// A file of weights no longer holds the model. The engine refuses all later steps.
+    #[error(transparent)]
+    FileChanged(#[from] FileChanged),
     /// A sequence would outgrow the context.
     #[error("{tokens} tokens do not fit the context of {context}")]
     ContextExceeded {
@@ -61,6 +65,9 @@ pub enum EngineError {
     /// A sequence was released, or is another engine's.
     #[error("the sequence does not exist")]
     UnknownSequence,
+    /// See [`check_logits`]. Only that sequence is affected.
+    #[error("the model's logits are NaN or infinite: {}", causes_of_nan(*.0))]
+    NotFinite(KvFormat),
     /// One step names a sequence twice.
     #[error("a step may name each sequence only once")]
     RepeatedSequence,
@@ -70,6 +77,28 @@ impl EngineError {
     /// The failure of `device`.
     pub(crate) fn tier(device: &Device, cause: BackendError) -> Self {
         EngineError::Tier { tier: device.tier, device: device.name.clone(), cause }
+    }
+}
+
+/// Fails if a row of logits is not all numbers. `kv_format` is the plan's, which tells the causes apart.
+///
+/// Every tier lets NaN through, and stores it for what its KV cache cannot hold. So this is the one check that it takes.
+pub fn check_logits(logits: &[f32], kv_format: KvFormat) -> Result<(), EngineError> {
+    // Unlike `all`, a fold is vectorised.
+    let is_finite = logits.iter().fold(true, |so_far, logit| so_far & logit.is_finite());
+    if is_finite { Ok(()) } else { Err(EngineError::NotFinite(kv_format)) }
+}
+
+fn causes_of_nan(kv_format: KvFormat) -> &'static str {
+    match kv_format {
+        KvFormat::F16 => {
+            "either a key or value overflows the f16 KV cache, which `--kv f32` cures, or the weights are damaged"
+        }
+        // Tensor cores take this cache as halves.
+        KvFormat::Q8 => {
+            "either the weights are damaged, or a key or value overflows f16 on a GPU, which `--kv f32` cures"
+        }
+        KvFormat::F32 => "the weights are damaged, or so large that they overflow",
     }
 }
 

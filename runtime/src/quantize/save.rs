@@ -62,6 +62,7 @@ pub fn save(
     if is_input(out) || is_input(&Draft::path_for(out)) {
         return Err(QuantizeError::OntoItself.into());
     }
+    crate::thread_pool::start()?;
     let draft = Draft::create(out, converted::MAGIC)?;
     let failed = |cause| Error::Download { name: name.to_owned(), cause };
     let id = hub_id(name)?;
@@ -166,7 +167,7 @@ impl Writer {
     /// Writes every matrix whose files are there. Returns the sets of files that the others need.
     fn write_what_is_at_hand(
         &mut self,
-        shards: &Shards<'_>,
+        shards: &Shards,
         progress: &mut dyn FnMut(Step<'_>),
     ) -> Result<BTreeSet<BTreeSet<PathBuf>>, Error> {
         let checkpoint = Checkpoint::open(shards.path())?;
@@ -203,6 +204,7 @@ impl Writer {
             self.written_bytes += ready.len() as u64 * tensor.matrix_bytes();
             self.unwritten[id.0] = waiting;
         }
+        checkpoint.check_unchanged()?;
         Ok(lacking)
     }
 

@@ -13,3 +13,7 @@ mod plan;
 mod profiles;
 mod quantize;
 mod run;
+#[cfg(target_os = "linux")]
+mod terminal;
+#[cfg(target_os = "linux")]
+mod threads;
