@@ -23,7 +23,7 @@ fn aligned(bytes: usize) -> Vec<Strip> {
 }
 
 fn every_path() -> impl Iterator<Item = (Isa, Phase)> {
-    Isa::available().into_iter().chain([Isa::PLAIN_VBMI]).flat_map(|isa| [(isa, Phase::Prefill), (isa, Phase::Decode)])
+    Isa::available().into_iter().chain([Isa::TWIN]).flat_map(|isa| [(isa, Phase::Prefill), (isa, Phase::Decode)])
 }
 
 /// Each row of `x` times `weight`.

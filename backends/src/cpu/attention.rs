@@ -5,7 +5,7 @@ use std::ops::Range;
 use bytemuck::cast_slice_mut;
 use offload_kernels::{
     Attention, PAGE_TOKENS, Pairing, Phase,
-    cpu::{Isa, KvPages, Query, add_scaled, attend, attend_latent, rms_norm, rotate},
+    cpu::{Isa, KvPages, Query, add_scaled, attend, attend_latent, attend_rounded, rms_norm, rotate},
 };
 use offload_placement::CpuWorkspace;
 
@@ -39,6 +39,8 @@ pub(super) struct Block<'a> {
     /// Its `head_dim` is that of the queries and keys.
     pub shape: Attention,
     pub pairing: Pairing,
+    /// Whether its products may be rounded to bf16.
+    pub rounds: bool,
     /// Each row's cosines and sines.
     pub angles: Input<'a>,
     pub sinks: Option<&'a [f32]>,
@@ -152,6 +154,7 @@ impl Block<'_> {
         finish: impl Fn(usize, usize, &Query),
     ) {
         let (count, pages) = (rows.len() * heads.len(), self.paging.pages_of(&self.batch.rows[rows.end - 1]));
+        let kv_head = heads.start / self.heads_per_kv();
         let name = |index: usize| (rows.start + index / heads.len(), heads.start + index % heads.len());
         for turn in 0..count.div_ceil(BLOCK_QUERIES) {
             let names = block(turn, BLOCK_QUERIES, count).map(name);
@@ -167,9 +170,10 @@ impl Block<'_> {
                 }
             }
             match self.operands {
-                Operands::Heads { .. } => {
-                    attend(self.isa, &self.cache, pages, heads.start / self.heads_per_kv(), queries)
+                Operands::Heads { .. } if self.rounds => {
+                    attend_rounded(self.isa, &self.cache, pages, kv_head, queries, &mut scratch.room)
                 }
+                Operands::Heads { .. } => attend(self.isa, &self.cache, pages, kv_head, queries),
                 Operands::Latent { .. } => {
                     attend_latent(self.isa, &self.cache, pages, self.value_dim(), queries, &mut scratch.room)
                 }

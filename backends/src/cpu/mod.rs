@@ -35,10 +35,10 @@ pub(crate) use disk::read_directly;
 pub use disk::{disk_bytes_per_s, evict_from_page_cache};
 use memmap2::MmapMut;
 use offload_kernels::{
-    Phase,
+    Format, Phase,
     cpu::{Isa, dequantize},
 };
-use offload_placement::{CpuWorkspace, DeviceId, NodeId, Op, Plan, TensorId};
+use offload_placement::{CpuWorkspace, DeviceId, Graph, NodeId, Op, Plan, TensorId};
 pub use processor::Processor;
 use rayon::prelude::*;
 pub use topology::Topology;
@@ -68,6 +68,7 @@ pub struct CpuBackend {
     plan: Arc<Plan>,
     device: DeviceId,
     isa: Isa,
+    rounds_activations: bool,
     team: Team<Scratch>,
     tensors: Tensors,
     disk: Option<DiskTier>,
@@ -119,6 +120,7 @@ impl CpuBackend {
         let gap = if plan.schedule.segments.len() > 2 { Duration::from_micros(250) } else { Duration::ZERO };
         Ok(CpuBackend {
             isa: processor.isa,
+            rounds_activations: rounds_activations(graph),
             team: Team::new(pool, gap, upcoming::first_reads(&plan, device, &files, processor.threads)),
             tensors: Tensors { vectors: unpack_vectors(&plan, device, weights), files },
             disk,
@@ -130,6 +132,14 @@ impl CpuBackend {
             plan,
         })
     }
+}
+
+/// Whether any projection is quantized or in BF16.
+fn rounds_activations(graph: &Graph) -> bool {
+    let linears = graph.nodes.iter().filter(|node| matches!(node.op, Op::Linear { .. }));
+    let mut matrices =
+        linears.flat_map(|node| node.op.tensors()).map(|tensor| &graph[tensor]).filter(|tensor| tensor.rows > 1);
+    matrices.any(|tensor| tensor.format.is_integer() || tensor.format == Format::BF16)
 }
 
 /// Reads a byte of every page now, in order, since faults in mid-run would come one by one.
@@ -166,6 +176,7 @@ impl Backend for CpuBackend {
             values: Values::new(&mut self.arenas[job.lane], &plan.schedule.arenas[self.device.0], graph, batch),
             batch,
             kv_format: plan.limits.kv_format,
+            rounds_activations: self.rounds_activations,
             npu: &plan.npu,
             angles_of: None,
         };

@@ -3,7 +3,7 @@
 use bytemuck::{cast_slice, cast_slice_mut};
 use memmap2::MmapMut;
 use offload_kernels::{
-    Attention, Choice, KvFormat,
+    Attention, Choice, KvFormat, Phase,
     cpu::{KvPages, apply_sigmoid_gates, dequantize, rms_norm, route, scaled_sum},
 };
 use offload_placement::{Node, NpuLayout, Op, Pool, RopeId};
@@ -28,6 +28,8 @@ pub(super) struct SegmentRun<'a> {
     pub values: Values<'a>,
     pub batch: &'a Batch,
     pub kv_format: KvFormat,
+    /// Whether the weights multiply rounded activations, so that attention loses little by rounding too.
+    pub rounds_activations: bool,
     pub npu: &'a NpuLayout,
     /// The rotation whose angles the workspace holds for this batch.
     pub angles_of: Option<RopeId>,
@@ -195,6 +197,7 @@ impl SegmentRun<'_> {
             isa: workers.isa,
             shape,
             pairing: rotation.pairing,
+            rounds: self.rounds_activations && batch.phase == Phase::Prefill,
             angles: Input { values: cast_slice(&space.angles), width: rotation.width() },
             sinks: sinks.map(|sinks| workers.vector(sinks)),
             batch,

@@ -4,7 +4,7 @@ use bytemuck::{Pod, Zeroable, cast, cast_slice_mut};
 
 use super::{
     Isa,
-    isa::{compiled_for, with_permutes, with_simd},
+    isa::{compiled_for, with_bf16, with_permutes, with_simd},
     nibble_tables::{TableSpan, tabulate},
     simd::{LANES, Line, Simd},
     unpack::{SPAN, quarter_of},
@@ -205,13 +205,33 @@ pub(crate) unsafe fn write_groups(
         // SAFETY: the caller vouches for the places.
         return with_permutes!(isa, s => compiled_for!(s, unsafe { record.write(s, groups, place, in_lanes, columns) }));
     }
-    with_simd!(floats isa, s => compiled_for!(s, {
+    // SAFETY: the caller vouches for the places.
+    unsafe {
+        match encoding {
+            Encoding::Bf16 => {
+                with_bf16!(isa, s => write_each(s, encoding, columns, groups, place), else unreachable!("{isa} lacks BF16"))
+            }
+            _ => with_simd!(floats isa, s => write_each(s, encoding, columns, groups, place)),
+        }
+    }
+}
+
+/// # Safety
+/// As for [`write_groups`].
+unsafe fn write_each<S: Simd>(
+    s: S,
+    encoding: Encoding,
+    columns: usize,
+    groups: &[[f32; GROUP]],
+    place: impl Fn(usize) -> (*mut u8, usize),
+) {
+    compiled_for!(s, {
         for (group, values) in groups.iter().enumerate() {
             let (row, index) = place(group);
             // SAFETY: the caller vouches for the place.
             unsafe { write_group(s, encoding, row, [index, columns], values) }
         }
-    }))
+    })
 }
 
 /// # Safety
@@ -232,9 +252,10 @@ unsafe fn write_group<S: Simd>(
                 row.add(encoding.encoded_bytes(columns)).cast::<[f32; GROUP]>().add(index).write(*values);
             }
             Encoding::Bf16 => {
-                for (offset, &value) in values.iter().enumerate() {
-                    row.cast::<half::bf16>().add(index * GROUP + offset).write(half::bf16::from_f32(value));
-                }
+                let halves: [[f32; LANES]; 2] = cast(*values);
+                row.cast::<[f32; LANES]>()
+                    .add(index)
+                    .write(s.to_array(s.narrow_bf16(s.floats(halves[0]), s.floats(halves[1]))));
             }
             Encoding::Groups => row.cast::<IntegerGroup>().add(index).write(IntegerGroup::new(s, values)),
             Encoding::Words => row.cast::<WordGroup>().add(index).write(WordGroup::new(s, values)),

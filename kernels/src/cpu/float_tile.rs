@@ -4,6 +4,9 @@ use super::simd::{LANES, Simd};
 
 /// The right-hand side of a product.
 pub(crate) trait Matrix: Copy {
+    /// Whether a lane holds two bf16 values, on both sides of the product.
+    const HAS_PAIRS: bool = false;
+
     /// Sixteen neighbouring values of a row.
     ///
     /// # Safety
@@ -13,11 +16,6 @@ pub(crate) trait Matrix: Copy {
     /// Called as `count` more vectors are loaded, after `done` of them. A matrix may fetch its successor meanwhile.
     #[inline(always)]
     fn fetch_ahead<S: Simd>(self, _s: S, _done: usize, _count: usize) {}
-
-    #[inline(always)]
-    fn mul_add<S: Simd>(s: S, a: S::Floats, b: S::Floats, sums: S::Floats) -> S::Floats {
-        s.mul_add(a, b, sums)
-    }
 }
 
 /// Adds `left[r] * right` to `VECTORS` vectors of each `out[r]`. Each sum runs in order of depth,
@@ -52,7 +50,9 @@ pub(crate) unsafe fn add_products<S: Simd, M: Matrix, const ROWS: usize, const V
             // SAFETY: the row's length was checked above.
             let factor = s.splat(unsafe { *left[row].get_unchecked(step) });
             for vector in 0..VECTORS {
-                sums[row][vector] = M::mul_add(s, factor, values[vector], sums[row][vector]);
+                let (value, sum) = (values[vector], sums[row][vector]);
+                sums[row][vector] =
+                    if M::HAS_PAIRS { s.dot_bf16(factor, value, sum) } else { s.mul_add(factor, value, sum) };
             }
         }
     }

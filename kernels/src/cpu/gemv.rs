@@ -8,7 +8,7 @@ use super::{
     few_rows,
     isa::{Features, compiled_for, with_simd},
     multiply::Product,
-    simd::{LANES, Line, Simd, for_tiles, unroll},
+    simd::{LANES, Line, Simd, unroll},
     unpack::{F8_E4M3, F16, FloatFormat, IntegerFormat, Padding, SPAN, e4m3_as_f16, with_format},
 };
 use crate::{Format, Phase};
@@ -41,48 +41,71 @@ pub(crate) static FLOAT_KERNEL: Kernel = Kernel {
 pub(crate) type Spread = [Line; STRIP_ROWS];
 
 impl Panel {
-    pub(crate) fn spread(&mut self) -> &mut [Spread; 2] {
-        self.0.as_chunks_mut().0.first_chunk_mut().expect("a panel is larger")
+    pub(crate) fn spread(&mut self) -> &mut [Spread] {
+        self.0.as_chunks_mut().0
     }
 }
 
-/// Covers one or two equally shaped products with tiles of strips by rows, two outputs at a time.
+/// Covers one or two equally shaped products with tiles of strips by rows. `$tile` fills a [`Spread`] for each of
+/// its `$strips` and then each of its `$inputs`, and `$gather` turns some of those into strips.
 ///
-/// A single row meets two strips at once, since a core reads two runs of memory faster than one.
+/// Up to `$paired` rows meet two strips at once, since a core reads two runs of memory faster than one. More rows do
+/// too, unless that leaves registers for only one.
 macro_rules! tiles {
-    ($kernel:ident, $s:ident, $products:ident, $out:ident, $panel:ident, $unit:expr, $paired:expr, |$row:ident| $input:expr) => {
-        let spread = $panel.spread();
-        if $paired && let ([first, second], [[one], [other]]) = ($products, &mut *$out) {
-            let $row = first.rows[0];
-            let input = $input;
-            compiled_for!($s, $kernel::<S, F, 2, 1>($s, [first, second], [input], spread));
-            gather($s, spread, $unit, [one, other]);
+    ($s:ident, $products:ident, $out:ident, $panel:ident, paired: $paired:expr,
+        input: |$row:ident| $input:expr,
+        tile: |$strips:ident, $inputs:ident, $spread:ident| $tile:expr,
+        gather: $gather:expr $(,)?
+    ) => {{
+        let ($spread, rows) = ($panel.spread(), $products[0].rows);
+        let input = |index: usize| { let $row = rows[index]; $input };
+        if let ([first, second], [ones, others]) = ($products, &mut *$out) && (rows.len() <= $paired || $paired > 1) {
+            $crate::cpu::simd::for_tiles!((start, ROWS) in rows.len(), sizes [6, 5, 4, 3, 2, 1] up to ($paired) {
+                let ($strips, $inputs) = ([first, second], std::array::from_fn::<_, ROWS, _>(|index| input(start + index)));
+                compiled_for!($s, $tile);
+                $gather(&$spread[..ROWS], &mut ones[start..]);
+                $gather(&$spread[ROWS..2 * ROWS], &mut others[start..]);
+            });
         } else {
-            for (product, out) in $products.iter().zip($out) {
-                for_tiles!((start, ROWS) in out.len(), sizes [2, 1] {
-                    let inputs = std::array::from_fn(|index| { let $row = product.rows[start + index]; $input });
-                    compiled_for!($s, $kernel::<S, F, 1, ROWS>($s, [product], inputs, spread));
-                    gather($s, spread, $unit, &mut out[start..start + ROWS]);
+            for (product, out) in $products.iter().zip(&mut *$out) {
+                $crate::cpu::simd::for_tiles!((start, ROWS) in rows.len(), sizes [2, 1] {
+                    let ($strips, $inputs) = ([product], std::array::from_fn::<_, ROWS, _>(|index| input(start + index)));
+                    compiled_for!($s, $tile);
+                    $gather(&$spread[..ROWS], &mut out[start..]);
                 });
             }
         }
-    };
+    }};
+}
+pub(crate) use tiles;
+
+/// The most rows whose sums with two strips fit in registers.
+pub(crate) const fn paired_rows<S: Simd>() -> usize {
+    if S::MANY_REGISTERS { 6 } else { 1 }
 }
 
 fn integers<S: Simd, F: IntegerFormat>(s: S, products: &[Product<'_>], out: &mut [&mut [Strip]], panel: &mut Panel) {
     if out[0].len() >= few_rows::least::<F>() {
         return products.iter().zip(out).for_each(|(product, out)| few_rows::multiply::<S, F>(s, product, out, panel));
     }
-    tiles!(integer_tile, s, products, out, panel, F::UNITS[0], F::MEMORY_BOUND, |row| products[0].input.spans(row));
+    tiles!(s, products, out, panel, paired: F::MEMORY_BOUND as usize,
+        input: |row| products[0].input.spans(row),
+        tile: |strips, inputs, spread| integer_tile::<S, F, _, _>(s, strips, inputs, spread),
+        gather: |spread, out| gather(s, spread, F::UNITS[0], out),
+    );
 }
 
 fn floats<S: Simd, F: FloatFormat>(s: S, products: &[Product<'_>], out: &mut [&mut [Strip]], panel: &mut Panel) {
-    tiles!(float_tile, s, products, out, panel, F::UNIT, true, |row| products[0].input.lines(row, Encoding::Float));
+    tiles!(s, products, out, panel, paired: paired_rows::<S>(),
+        input: |row| products[0].input.lines(row, Encoding::Float),
+        tile: |strips, inputs, spread| float_tile::<S, F, _, _>(s, strips, inputs, spread),
+        gather: |spread, out| gather(s, spread, F::UNIT, out),
+    );
 }
 
-pub(crate) fn gather<'a, S: Simd>(s: S, spread: &[Spread], unit: f32, out: impl IntoIterator<Item = &'a mut Strip>) {
+pub(crate) fn gather<S: Simd>(s: S, spread: &[Spread], unit: f32, out: &mut [Strip]) {
     compiled_for!(s, {
-        for (strip, lines) in out.into_iter().zip(spread) {
+        for (strip, lines) in out.iter_mut().zip(spread) {
             for (vector, lines) in strip.vectors().iter_mut().zip(lines.as_chunks().0) {
                 *vector = s.to_array(s.mul(s.sum_each(lines), s.splat(unit)));
             }
@@ -117,7 +140,7 @@ fn integer_tile<S: Simd, F: IntegerFormat, const STRIPS: usize, const ROWS: usiz
     s: S,
     products: [&Product<'_>; STRIPS],
     mut inputs: [&[IntegerSpan]; ROWS],
-    out: &mut [Spread; 2],
+    out: &mut [Spread],
 ) {
     let (columns, row_bytes) = (products[0].weight.columns(), products[0].weight.row_bytes());
     let (whole_spans, rest) = (columns / SPAN, columns % SPAN);
@@ -153,7 +176,7 @@ fn integer_tile<S: Simd, F: IntegerFormat, const STRIPS: usize, const ROWS: usiz
                     add_span::<S, F, ROWS, true>(s, span, rest, lasts, sums);
                 }
                 for input in 0..ROWS {
-                    out[STRIP + input][row] = sums[input].total::<F>(s);
+                    out[STRIP * ROWS + input][row] = sums[input].total::<F>(s);
                 }
             }
         });
@@ -212,7 +235,7 @@ fn float_tile<S: Simd, F: FloatFormat, const STRIPS: usize, const ROWS: usize>(
     s: S,
     products: [&Product<'_>; STRIPS],
     inputs: [&[Line]; ROWS],
-    out: &mut [Spread; 2],
+    out: &mut [Spread],
 ) {
     if const { matches!(F::FORMAT, Format::F8_E4M3) } {
         return fp8_tile(s, products, inputs, out);
@@ -237,7 +260,7 @@ fn float_tile<S: Simd, F: FloatFormat, const STRIPS: usize, const ROWS: usize>(
                 add_pair::<S, F, ROWS>(s, padding.extend(rest, pair_bytes), inputs, whole_pairs, &mut sums[strip]);
             }
             for input in 0..ROWS {
-                out[strip + input][row] = Line(s.to_array(s.add(sums[strip][input][0], sums[strip][input][1])));
+                out[strip * ROWS + input][row] = Line(s.to_array(s.add(sums[strip][input][0], sums[strip][input][1])));
             }
         }
     }
@@ -249,7 +272,7 @@ fn fp8_tile<S: Simd, const STRIPS: usize, const ROWS: usize>(
     s: S,
     products: [&Product<'_>; STRIPS],
     inputs: [&[Line]; ROWS],
-    out: &mut [Spread; 2],
+    out: &mut [Spread],
 ) {
     const STAGED: usize = 128;
     let (columns, mut padding) = (products[0].weight.columns(), Padding::new());
@@ -282,7 +305,8 @@ fn fp8_tile<S: Simd, const STRIPS: usize, const ROWS: usize>(
             for strip in 0..STRIPS {
                 for input in 0..ROWS {
                     let sum = s.add(sums[strip][input][0], sums[strip][input][1]);
-                    let (scale, total) = (f32::from_le_bytes(scales[strip][tile]), &mut out[strip + input][row].0);
+                    let (scale, total) =
+                        (f32::from_le_bytes(scales[strip][tile]), &mut out[strip * ROWS + input][row].0);
                     *total = s.to_array(s.mul_add(
                         sum,
                         s.splat(scale),

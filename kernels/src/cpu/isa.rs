@@ -14,8 +14,8 @@ use super::simd::{
 #[derive(Clone, Copy)]
 pub(crate) enum Token {
     Plain(Plain),
-    /// Plain Rust that runs the kernels for VBMI.
-    PlainVbmi(Plain),
+    /// Plain Rust that runs the kernels for VBMI and BF16.
+    Twin(Plain),
     #[cfg(target_arch = "aarch64")]
     Neon(Neon),
     #[cfg(target_arch = "x86_64")]
@@ -60,8 +60,8 @@ impl FromStr for IsaLevel {
 impl Isa {
     /// Plain Rust, which runs anywhere.
     pub const PLAIN: Isa = Isa(Token::Plain(Plain));
-    /// The kernels for AVX-512 with VBMI in plain Rust, so that tests can run them anywhere.
-    pub const PLAIN_VBMI: Isa = Isa(Token::PlainVbmi(Plain));
+    /// The kernels for AVX-512 with VBMI and BF16 in plain Rust, so that tests can run them anywhere.
+    pub const TWIN: Isa = Isa(Token::Twin(Plain));
 
     /// Every instruction set of this processor, the fastest first.
     pub fn available() -> Vec<Isa> {
@@ -86,7 +86,7 @@ impl Isa {
     fn describe(self) -> (IsaLevel, &'static str) {
         match self.0 {
             Token::Plain(_) => (IsaLevel::Scalar, "plain Rust"),
-            Token::PlainVbmi(_) => (IsaLevel::Scalar, "VBMI in plain Rust"),
+            Token::Twin(_) => (IsaLevel::Scalar, "the plain twin of VBMI and BF16"),
             #[cfg(target_arch = "aarch64")]
             Token::Neon(_) => (IsaLevel::Neon, "NEON with dot products"),
             #[cfg(target_arch = "x86_64")]
@@ -115,16 +115,9 @@ impl Isa {
         token
     }
 
-    /// The token for kernels that the table gives to processors with BF16.
-    #[cfg(target_arch = "x86_64")]
-    pub(crate) fn bf16(self) -> Avx512<BF16> {
-        let Token::Avx512(_, Some(token), _) = self.0 else { unreachable!("{self} was given a kernel for BF16") };
-        token
-    }
-
     pub(crate) fn features(self) -> Features {
         match self.0 {
-            Token::PlainVbmi(_) => Features::Vbmi,
+            Token::Twin(_) => Features::VbmiAndBf16,
             #[cfg(target_arch = "x86_64")]
             Token::Avx2(_) => Features::Avx2,
             #[cfg(target_arch = "x86_64")]
@@ -180,7 +173,7 @@ macro_rules! with_simd {
         use $crate::cpu::isa::Token;
         #[allow(clippy::redundant_locals)]
         match $isa.0 {
-            Token::Plain($s) | Token::PlainVbmi($s) => $body,
+            Token::Plain($s) | Token::Twin($s) => $body,
             #[cfg(target_arch = "aarch64")]
             Token::Neon($s) => $body,
             #[cfg(target_arch = "x86_64")]
@@ -198,7 +191,7 @@ pub(crate) use with_simd;
 macro_rules! with_permutes {
     ($isa:expr, $s:ident => $body:expr) => {
         match $isa.0 {
-            $crate::cpu::isa::Token::PlainVbmi($s) => $body,
+            $crate::cpu::isa::Token::Twin($s) => $body,
             #[cfg(target_arch = "x86_64")]
             $crate::cpu::isa::Token::Avx512(_, _, Some($s)) => $body,
             _ => unreachable!("the table gives these kernels only to processors with VBMI"),
@@ -206,5 +199,18 @@ macro_rules! with_permutes {
     };
 }
 pub(crate) use with_permutes;
+
+/// As [`with_simd`], for an instruction set that multiplies bf16 values. Any other evaluates `$otherwise`.
+macro_rules! with_bf16 {
+    ($isa:expr, $s:ident => $body:expr, else $otherwise:expr) => {
+        match $isa.0 {
+            $crate::cpu::isa::Token::Twin($s) => $body,
+            #[cfg(target_arch = "x86_64")]
+            $crate::cpu::isa::Token::Avx512(_, Some($s), _) => $body,
+            _ => $otherwise,
+        }
+    };
+}
+pub(crate) use with_bf16;
 
 pub(crate) use super::simd::compiled_for;

@@ -5,7 +5,7 @@ use std::hint::black_box;
 use super::{
     Isa,
     gemv::prefetch_after,
-    isa::{Features, compiled_for, with_simd},
+    isa::{compiled_for, with_bf16, with_simd},
     simd::{LANES, Line, Simd},
     unpack::line_at,
 };
@@ -35,25 +35,13 @@ pub fn multiply_in_registers(isa: Isa, format: Format, phase: Phase, count: usiz
             })
         }));
     }
-    if (format, phase) == (Format::BF16, Phase::Prefill)
-        && matches!(isa.features(), Features::Bf16 | Features::VbmiAndBf16)
-    {
-        #[cfg(target_arch = "x86_64")]
-        {
-            let s = isa.bf16();
-            return compiled_for!(
-                s,
-                repeat(
-                    s,
-                    count,
-                    2 * LANES,
-                    #[inline(always)]
-                    |x, sum| s.dot_bf16(x, x, sum)
-                )
-            );
-        }
+    let in_floats = || with_simd!(floats isa, s => compiled_for!(s, repeat(s, count, LANES, #[inline(always)] |x, sum| s.mul_add(x, x, sum))));
+    if (format, phase) != (Format::BF16, Phase::Prefill) {
+        return in_floats();
     }
-    with_simd!(floats isa, s => compiled_for!(s, repeat(s, count, LANES, #[inline(always)] |x, sum| s.mul_add(x, x, sum))))
+    with_bf16!(isa, s => compiled_for!(s, {
+        repeat(s, count, 2 * LANES, #[inline(always)] |x, sum| s.dot_bf16(x, x, sum))
+    }), else in_floats())
 }
 
 /// Runs enough independent chains of a `step` to fill the multipliers.

@@ -45,7 +45,7 @@ mod unpack;
 mod vbmi;
 
 pub use activations::Activations;
-pub use attention::{Query, attend, attend_latent};
+pub use attention::{Query, attend, attend_latent, attend_rounded};
 pub use delta::{DeltaHead, DeltaRow, STATE_COLUMNS};
 pub use dequantize::dequantize;
 pub use encoding::{GROUP, quantize_row};

@@ -10,10 +10,10 @@ use super::{
     Kernel, Panel, Strip,
     encoding::{Encoding, whole_lines},
     gemm::{Lookahead, PanelKernel, Tile, sweep},
-    gemv::{Spread, prefetch_after},
+    gemv::{Spread, paired_rows, prefetch_after, tiles},
     isa::{Features, compiled_for, with_simd},
     multiply::Product,
-    simd::{LANES, Line, SIGNED, Simd, for_tiles, unroll},
+    simd::{LANES, Line, SIGNED, Simd, unroll},
     unpack::{Padding, line_at, with_format},
 };
 use crate::{Format, Phase};
@@ -81,27 +81,19 @@ fn scale<S: Simd, const PLANES: usize>(s: S, product: &Product<'_>, out: &mut [S
     });
 }
 
-/// For generated rows. A single row meets two strips at once, as in `gemv`.
+/// For generated rows.
 fn generated<S: Simd, const PLANES: usize>(
     s: S,
     products: &[Product<'_>],
     out: &mut [&mut [Strip]],
     panel: &mut Panel,
 ) {
-    let (spread, encoding) = (panel.spread(), Encoding::whole(products[0].weight.format()));
-    if let ([first, second], [[one], [other]]) = (products, &mut *out) {
-        let input = first.input.lines(first.rows[0], encoding);
-        compiled_for!(s, stream::<S, PLANES, 2, 1>(s, [first, second], [input], spread));
-        gather(s, spread, [one, other]);
-    } else {
-        for (product, out) in products.iter().zip(&mut *out) {
-            for_tiles!((start, ROWS) in out.len(), sizes [2, 1] {
-                let inputs = from_fn(|row| product.input.lines(product.rows[start + row], encoding));
-                compiled_for!(s, stream::<S, PLANES, 1, ROWS>(s, [product], inputs, spread));
-                gather::<S, ROWS>(s, spread, out[start..].first_chunk_mut().expect("the tile fits").each_mut());
-            });
-        }
-    }
+    let encoding = Encoding::whole(products[0].weight.format());
+    tiles!(s, products, out, panel, paired: paired_rows::<S>(),
+        input: |row| products[0].input.lines(row, encoding),
+        tile: |strips, inputs, spread| stream::<S, PLANES, _, _>(s, strips, inputs, spread),
+        gather: |spread, out| gather(s, spread, out),
+    );
     products.iter().zip(out).for_each(|(product, out)| scale::<S, PLANES>(s, product, out));
 }
 
@@ -110,7 +102,7 @@ fn stream<S: Simd, const PLANES: usize, const STRIPS: usize, const ROWS: usize>(
     s: S,
     products: [&Product<'_>; STRIPS],
     inputs: [&[Line]; ROWS],
-    out: &mut [Spread; 2],
+    out: &mut [Spread],
 ) {
     let lines = products[0].weight.columns().div_ceil(LINE * PLANES);
     let mut padding = [Padding::new(), Padding::new()];
@@ -136,15 +128,15 @@ fn stream<S: Simd, const PLANES: usize, const STRIPS: usize, const ROWS: usize>(
         }
         for strip in 0..STRIPS {
             for input in 0..ROWS {
-                out[strip + input][row] = Line(s.to_array(s.as_floats(sums[strip][input])));
+                out[strip * ROWS + input][row] = Line(s.to_array(s.as_floats(sums[strip][input])));
             }
         }
     }
 }
 
-fn gather<S: Simd, const COUNT: usize>(s: S, spread: &[Spread; 2], out: [&mut Strip; COUNT]) {
+fn gather<S: Simd>(s: S, spread: &[Spread], out: &mut [Strip]) {
     compiled_for!(s, {
-        for (strip, lines) in out.into_iter().zip(spread) {
+        for (strip, lines) in out.iter_mut().zip(spread) {
             for (vector, lines) in strip.vectors().iter_mut().zip(lines.chunks_exact(LANES)) {
                 let (mut columns, mut sums) = ([Line::zeroed(); LANES], s.splat_quad(0));
                 s.transpose(lines, 1, &mut columns, from_fn(|lane| lane));

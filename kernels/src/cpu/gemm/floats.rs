@@ -5,16 +5,16 @@ use std::ops::Range;
 use bytemuck::Zeroable;
 
 use super::{Lookahead, PanelKernel, Tile, sweep};
-use crate::Phase;
 use crate::cpu::{
     GROUP, Kernel, Panel, Strip,
     encoding::Encoding,
     float_tile::{Matrix, add_products},
-    isa::{Features, compiled_for, with_simd},
+    isa::{Features, compiled_for, with_bf16, with_simd},
     multiply::Product,
     simd::{LANES, Line, Simd},
-    unpack::{FloatFormat, Padding, with_format},
+    unpack::{F32, FloatFormat, Padding, with_format},
 };
+use crate::{Format, Phase};
 
 pub(crate) static KERNEL: Kernel = Kernel {
     name: "float-panel",
@@ -31,17 +31,17 @@ pub(crate) static KERNEL: Kernel = Kernel {
 };
 
 /// Multiplies BF16 weights as they are: a pair of them moves through the panel as one float would.
-#[cfg(target_arch = "x86_64")]
 pub(crate) static BF16_KERNEL: Kernel = Kernel {
     name: "bf16-panel",
     features: &[Features::Bf16, Features::VbmiAndBf16],
     phases: &[Phase::Prefill],
-    encoding: |format| (format == crate::Format::BF16).then_some(Encoding::Bf16),
+    encoding: |format| (format == Format::BF16).then_some(Encoding::Bf16),
     multiply: |products, out, panel| {
         for (product, out) in products.iter().zip(out) {
-            let (s, input_of) = (product.input.isa.bf16(), product.input.viewer(Encoding::Bf16));
-            let pack = pack::<_, crate::cpu::unpack::F32, true>;
-            sweep::<_, Transposed<'_, true>>(s, pack, product, input_of, out, panel);
+            let input_of = product.input.viewer(Encoding::Bf16);
+            with_bf16!(product.input.isa, s => {
+                sweep::<_, Transposed<'_, true>>(s, pack::<_, F32, true>, product, input_of, out, panel)
+            }, else unreachable!("the table gives this kernel only to processors with BF16"))
         }
     },
 };
@@ -54,15 +54,12 @@ const DEPTH: usize = 256;
 struct Transposed<'a, const PAIRS: bool>(&'a Panel);
 
 impl<const PAIRS: bool> Matrix for Transposed<'_, PAIRS> {
+    const HAS_PAIRS: bool = PAIRS;
+
     #[inline(always)]
     unsafe fn load<S: Simd>(self, s: S, row: usize, vector: usize) -> S::Floats {
         // SAFETY: the caller stays within the panel.
         s.floats(unsafe { self.0.0.get_unchecked(vector * DEPTH + row) }.0)
-    }
-
-    #[inline(always)]
-    fn mul_add<S: Simd>(s: S, a: S::Floats, b: S::Floats, sums: S::Floats) -> S::Floats {
-        if PAIRS { s.dot_bf16(a, b, sums) } else { s.mul_add(a, b, sums) }
     }
 }
 

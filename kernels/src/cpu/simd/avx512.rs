@@ -160,6 +160,10 @@ impl<const EXTENSION: u8> Simd for Avx512<EXTENSION> {
         }
         fn combine_bytes(bytes: __m512i, factors: __m512i) -> __m512i { _mm512_maddubs_epi16(bytes, factors) }
         fn integers_to_floats(sums: __m512i) -> __m512 { _mm512_cvtepi32_ps(sums) }
+        fn narrow_bf16(a: __m512, b: __m512) -> __m512 {
+            assert!(EXTENSION == BF16, "this processor was not checked for BF16");
+            transmute(_mm512_cvtne2ps_pbh(b, a))
+        }
         fn dot_bf16(a: __m512, b: __m512, sums: __m512) -> __m512 {
             assert!(EXTENSION == BF16, "this processor was not checked for BF16");
             _mm512_dpbf16_ps(sums, transmute(a), transmute(b))

@@ -160,6 +160,24 @@ pub(crate) trait Simd: Copy {
         })
     }
 
+    /// The values of `a` and then those of `b`, rounded to the nearest bf16.
+    #[inline(always)]
+    fn narrow_bf16(self, a: Self::Floats, b: Self::Floats) -> Self::Floats {
+        let narrow = |x: Self::Floats| self.to_array(x).map(half::bf16::from_f32);
+        self.floats(bytemuck::cast([narrow(a), narrow(b)]))
+    }
+
+    /// As [`Simd::narrow_bf16`], but each lane keeps its own two values.
+    #[inline(always)]
+    fn pair_bf16(self, a: Self::Floats, b: Self::Floats) -> Self::Floats {
+        let [a, b]: [[u16; LANES]; 2] = bytemuck::cast(self.to_array(self.narrow_bf16(a, b)));
+        let mut pairs = [[0; 2]; LANES];
+        for lane in 0..LANES {
+            pairs[lane] = [a[lane], b[lane]];
+        }
+        self.floats(bytemuck::cast(pairs))
+    }
+
     /// Hints that the line at `address` is about to be read. Any address will do.
     #[inline(always)]
     fn prefetch(self, address: *const u8) {
@@ -258,10 +276,10 @@ pub(crate) use unroll;
 
 /// Covers `0..$count` with tiles, the largest first. `$body` gets a tile's start and its size as a constant.
 macro_rules! for_tiles {
-    (($start:ident, $size:ident) in $count:expr, sizes $sizes:tt $body:block) => {{
+    (($start:ident, $size:ident) in $count:expr, sizes $sizes:tt $(up to ($most:expr))? $body:block) => {{
         let mut $start = 0;
         $crate::cpu::simd::unroll!(for $size in $sizes {
-            while $start + $size <= $count {
+            while $(const { $size <= $most } &&)? $start + $size <= $count {
                 $body
                 $start += $size;
             }

@@ -97,9 +97,15 @@ group_formats! {
         Weights::new(looked_up(s, Format::DOUBLED_E2M1, indices), scales)
     }
     Q2_K(Natural, PowerOfTwo, Minimum, parts: 2) |s, span| {
-        let (factors, quads) = ([span.f16(s, |_| 80), span.f16(s, |_| 82)], planes::<S, 2>(s, span.from(16), 0));
+        // Codes stay where they are in their bytes, and their scales make up for that.
+        let (words, masks) = (span.from(16).eight_words(s, |g| g / 4 * 32), span.each(s, |g| (3 << (g % 4 * 2)) * EVERY_BYTE));
+        let quads = array!(quad in 0..8 => s.and(words[quad], masks));
+        let units = s.as_floats(span.each(s, |g| (1.0 / (1 << (g % 4 * 2)) as f32).to_bits()));
+        let factors = [s.mul(span.f16(s, |_| 80), units), span.f16(s, |_| 82)];
+        let numbers = span.bytes(s, |g| [2 * g, 2 * g, 2 * g, 2 * g + 1]);
         let [scales, minimums] = array!(kind in 0..2 => array!(half in 0..2 => {
-            s.mul(s.integers_to_floats(span.number(s, 4, |g| 8 * (2 * g + half) + 4 * kind)), factors[kind])
+            let number = s.and(s.shift_right(numbers, s.splat_quad((24 * half + 4 * kind) as u32)), s.splat_quad(15));
+            s.mul(s.integers_to_floats(number), factors[kind])
         }));
         Weights { quads, scales, minimums }
     }

@@ -3,8 +3,11 @@
 //! A query meets pages in order, and a masked position adds exactly nothing. So its result does not
 //! depend on which queries share its tile.
 
+mod bf16;
+
 use std::ops::Range;
 
+pub use bf16::attend_rounded;
 use bytemuck::{Pod, Zeroable};
 
 use super::{
@@ -66,7 +69,6 @@ impl Query {
 /// # Panics
 /// Unless the cache holds keys and values.
 pub fn attend(isa: Isa, cache: &KvPages<'_>, pages: &[u32], head: usize, queries: &mut [Query]) {
-    assert_eq!(cache.shape().planes, 2, "the cache must hold keys and values");
     with_simd!(floats isa, s => match cache.shape().format {
         KvFormat::F32 => attend_pages::<_, 4>(s, cache, pages, head, queries),
         KvFormat::F16 => attend_pages::<_, 2>(s, cache, pages, head, queries),
@@ -93,9 +95,10 @@ pub fn attend_latent(
 
 /// One head's planes in one page.
 #[derive(Clone, Copy)]
-struct Page<Keys, const BYTES: usize> {
+struct Page<Keys, Values> {
     keys: Keys,
-    values: Plane<BYTES, false>,
+    values: Values,
+    /// The rows of the keys.
     key_dim: usize,
     value_dim: usize,
     first_position: usize,
@@ -131,14 +134,24 @@ fn attend_pages<S: Simd, const BYTES: usize>(
     head: usize,
     queries: &mut [Query],
 ) {
-    let (padded_dim, plane_bytes, dim) =
-        (cache.shape().padded_dim(), cache.shape().plane_bytes(), cache.shape().head_dim);
-    for (first_position, [start, next]) in walk(cache, pages, head, seen(queries)) {
-        let ahead = |first: usize| [next.wrapping_add(first), next.wrapping_add(plane_bytes + first)];
-        let keys = Plane::<BYTES, true> { start, ahead: ahead(0), padded_dim };
-        let values = Plane { start: start.wrapping_add(plane_bytes), ahead: ahead(plane_bytes / 2), padded_dim };
-        attend_in_tiles(s, Page::<_, BYTES> { keys, values, key_dim: dim, value_dim: dim, first_position }, queries);
+    let dim = cache.shape().head_dim;
+    for (first_position, starts) in walk(cache, pages, head, seen(queries)) {
+        let (keys, values) = planes_of::<BYTES>(cache, starts);
+        attend_in_tiles(s, Page { keys, values, key_dim: dim, value_dim: dim, first_position }, queries);
     }
+}
+
+/// The keys and the values at one of [`walk`]'s steps.
+#[inline(always)]
+fn planes_of<const BYTES: usize>(
+    cache: &KvPages<'_>,
+    [start, next]: [*const u8; 2],
+) -> (Plane<BYTES, true>, Plane<BYTES, false>) {
+    assert_eq!(cache.shape().planes, 2, "the cache must hold keys and values");
+    let (padded_dim, plane_bytes) = (cache.shape().padded_dim(), cache.shape().plane_bytes());
+    let ahead = |first: usize| [next.wrapping_add(first), next.wrapping_add(plane_bytes + first)];
+    let keys = Plane { start, ahead: ahead(0), padded_dim };
+    (keys, Plane { start: start.wrapping_add(plane_bytes), ahead: ahead(plane_bytes / 2), padded_dim })
 }
 
 /// A page of latents as keys: `[sixteen slots][dimension]`.
@@ -188,17 +201,17 @@ fn attend_latent_pages<S: Simd, const BYTES: usize>(
     }
 }
 
-fn attend_in_tiles<S: Simd, Keys: Matrix, const BYTES: usize>(s: S, page: Page<Keys, BYTES>, queries: &mut [Query]) {
+fn attend_in_tiles<S: Simd, Keys: Matrix, Values: Matrix>(s: S, page: Page<Keys, Values>, queries: &mut [Query]) {
     for_tiles!((start, ROWS) in queries.len(), sizes [6, 4, 3, 2, 1] {
         let tile = queries[start..].first_chunk_mut().expect("the tile fits");
-        compiled_for!(s, attend_page::<S, Keys, BYTES, ROWS>(s, page, tile));
+        compiled_for!(s, attend_page::<S, Keys, Values, ROWS>(s, page, tile));
     });
 }
 
 #[inline(always)]
-fn attend_page<S: Simd, Keys: Matrix, const BYTES: usize, const ROWS: usize>(
+fn attend_page<S: Simd, Keys: Matrix, Values: Matrix, const ROWS: usize>(
     s: S,
-    page: Page<Keys, BYTES>,
+    page: Page<Keys, Values>,
     queries: &mut [Query; ROWS],
 ) {
     let slot = |position: u32| (position as usize).saturating_sub(page.first_position).min(PAGE_TOKENS);
@@ -218,12 +231,16 @@ fn attend_page<S: Simd, Keys: Matrix, const BYTES: usize, const ROWS: usize>(
             scores[row].as_flattened_mut()[visible[row].end..].fill(f32::NEG_INFINITY);
         }
         fold_in_scores(s, &mut queries[row], &mut scores[row], value_vectors);
+        if Values::HAS_PAIRS {
+            bf16::round_in_place(s, &mut scores[row]);
+        }
     }
+    let depth = if Values::HAS_PAIRS { slots.div_ceil(2) } else { slots };
 
     let weights = scores.each_ref().map(|row| row.as_flattened());
     let mut out = queries.each_mut().map(|query| &mut query.weighted[..]);
     // SAFETY: a plane of values has a row for each slot, padded to whole vectors.
-    unsafe { add_all_products(s, weights, slots, page.values, value_vectors, &mut out) };
+    unsafe { add_all_products(s, weights, depth, page.values, value_vectors, &mut out) };
 }
 
 /// Turns a page's scores into weights, and rescales what came before if one of them is the largest yet.

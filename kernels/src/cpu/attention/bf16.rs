@@ -1,0 +1,112 @@
+//! Attention whose two products take bf16 values, where the processor multiplies those twice as fast as floats.
+//!
+//! A page is rounded once for all the queries. Scores, the softmax and every sum stay in `f32`.
+
+use bytemuck::cast_slice_mut;
+
+use super::{PAGE_VECTORS, Page, Query, attend, attend_in_tiles, planes_of, seen, walk};
+use crate::{
+    KvFormat, PAGE_TOKENS,
+    cpu::{
+        Isa, KvPages, Strip,
+        float_tile::Matrix,
+        isa::{compiled_for, with_bf16},
+        simd::{LANES, Line, Simd},
+    },
+};
+
+/// As [`attend`], in bf16 if that is faster and the cache is rounded already. `room` takes a page of one head.
+///
+/// It leaves the queries' vectors rounded, so they must be started again before they attend again.
+pub fn attend_rounded(
+    isa: Isa,
+    cache: &KvPages<'_>,
+    pages: &[u32],
+    head: usize,
+    queries: &mut [Query],
+    room: &mut [Strip],
+) {
+    let room = cast_slice_mut(room);
+    with_bf16!(isa, s => match cache.shape().format {
+        KvFormat::F32 => attend(isa, cache, pages, head, queries),
+        KvFormat::F16 => attend_pages::<_, 2>(s, cache, pages, head, queries, room),
+        KvFormat::Q8 => attend_pages::<_, 1>(s, cache, pages, head, queries, room),
+    }, else attend(isa, cache, pages, head, queries))
+}
+
+/// A plane in which a lane holds the values of two neighbouring rows.
+#[derive(Clone, Copy)]
+struct Pairs<'a> {
+    lines: &'a [Line],
+    /// Vectors in a row.
+    width: usize,
+}
+
+impl Matrix for Pairs<'_> {
+    const HAS_PAIRS: bool = true;
+
+    #[inline(always)]
+    unsafe fn load<S: Simd>(self, s: S, row: usize, vector: usize) -> S::Floats {
+        // SAFETY: the caller stays within the page.
+        s.floats(unsafe { self.lines.get_unchecked(row * self.width + vector) }.0)
+    }
+}
+
+fn attend_pages<S: Simd, const BYTES: usize>(
+    s: S,
+    cache: &KvPages<'_>,
+    pages: &[u32],
+    head: usize,
+    queries: &mut [Query],
+    room: &mut [Line],
+) {
+    let (dim, positions) = (cache.shape().head_dim, seen(queries));
+    let (key_rows, value_vectors) = (dim.div_ceil(2), dim.div_ceil(LANES));
+    let (keys, values) = room.split_at_mut(key_rows * PAGE_VECTORS);
+    let values = &mut values[..PAGE_TOKENS / 2 * value_vectors];
+    compiled_for!(s, {
+        for query in &mut *queries {
+            let vector = &mut query.vector[..dim.next_multiple_of(2 * LANES)];
+            vector[dim..].fill(0.0);
+            round_in_place(s, vector.as_chunks_mut().0);
+        }
+    });
+    for (first_position, starts) in walk(cache, pages, head, positions.clone()) {
+        let (key_plane, value_plane) = planes_of::<BYTES>(cache, starts);
+        let slots = (positions.end - first_position).min(PAGE_TOKENS);
+        // SAFETY: a plane of keys has a row for each dimension, and a plane of values one for each slot.
+        compiled_for!(s, unsafe {
+            pair_rows(s, key_plane, [dim, PAGE_VECTORS], keys);
+            pair_rows(s, value_plane, [slots, value_vectors], values);
+        });
+        let (keys, values) =
+            (Pairs { lines: keys, width: PAGE_VECTORS }, Pairs { lines: values, width: value_vectors });
+        attend_in_tiles(s, Page { keys, values, key_dim: key_rows, value_dim: dim, first_position }, queries);
+    }
+}
+
+/// Rounds the first `rows` of a plane. An odd one is paired with zeros, since what lies beyond it may be NaN.
+///
+/// # Safety
+/// The plane must have those rows, of so many `vectors`.
+#[inline(always)]
+unsafe fn pair_rows<S: Simd>(s: S, plane: impl Matrix, [rows, vectors]: [usize; 2], to: &mut [Line]) {
+    for (row, lines) in (0..rows).step_by(2).zip(to.chunks_exact_mut(vectors)) {
+        for (vector, line) in lines.iter_mut().enumerate() {
+            plane.fetch_ahead(s, row * vectors + 2 * vector, 2);
+            // SAFETY: the caller vouches for the rows.
+            let (even, odd) = unsafe {
+                (plane.load(s, row, vector), if row + 1 < rows { plane.load(s, row + 1, vector) } else { s.zeros() })
+            };
+            line.0 = s.to_array(s.pair_bf16(even, odd));
+        }
+    }
+}
+
+/// Rounds the values to bf16, which then fill the first half of their place.
+#[inline(always)]
+pub(super) fn round_in_place<S: Simd>(s: S, vectors: &mut [[f32; LANES]]) {
+    for pair in 0..vectors.len() / 2 {
+        vectors[pair] = s.to_array(s.narrow_bf16(s.floats(vectors[2 * pair]), s.floats(vectors[2 * pair + 1])));
+    }
+}
