@@ -5,8 +5,8 @@ use fastrand::Rng;
 use offload_kernels::{
     Format, KvFormat, KvShape, PAGE_TOKENS, Phase, Weight,
     cpu::{
-        Activations, Isa, KvPages, Panel, Query, STRIP_ROWS, Strip, StripOf, agrees_with_plain, attend, dequantize,
-        multiply,
+        Activations, Isa, KvPages, Panel, Query, STRIP_ROWS, Strip, StripOf, agrees_with_plain, attend, attend_rounded,
+        dequantize, multiply,
     },
     rotation::{block, flips, rotate, unrotate},
 };
@@ -14,7 +14,7 @@ use proptest::prelude::*;
 
 use crate::{
     seeded::seeded,
-    support::numbers::{BLOCKS, dot, exact_activations, exact_input, random_weights},
+    support::numbers::{BLOCKS, dot, exact_activations, exact_input, random_matrix, random_weights},
 };
 
 /// Zeros that start on a cache line.
@@ -22,8 +22,12 @@ fn aligned(bytes: usize) -> Vec<Strip> {
     vec![Strip::zeroed(); bytes.div_ceil(size_of::<Strip>())]
 }
 
+fn every_isa() -> impl Iterator<Item = Isa> {
+    Isa::available().into_iter().chain([Isa::TWIN])
+}
+
 fn every_path() -> impl Iterator<Item = (Isa, Phase)> {
-    Isa::available().into_iter().chain([Isa::TWIN]).flat_map(|isa| [(isa, Phase::Prefill), (isa, Phase::Decode)])
+    every_isa().flat_map(|isa| [(isa, Phase::Prefill), (isa, Phase::Decode)])
 }
 
 /// Each row of `x` times `weight`.
@@ -64,9 +68,67 @@ fn every_format_unpacks_to_the_reference_values() {
 
 #[test]
 fn every_instruction_set_passes_its_own_check() {
-    assert!(Isa::available().into_iter().all(agrees_with_plain));
+    assert!(every_isa().all(agrees_with_plain));
     let is_emulated = cfg!(target_arch = "aarch64") && std::env::var_os("QEMU_CPU").is_some();
     assert!(!is_emulated || Isa::available().len() > 1, "the emulator does not offer NEON's dot products");
+}
+
+#[test]
+fn wide_matrices_give_many_rows_the_bits_that_each_gets_alone() {
+    let mut rng = Rng::with_seed(0);
+    // The activations of these outgrow the first-level cache, and end in a pair of spans, one span and part of two.
+    for (format, columns, rows) in [(Format::Q4_K, 4096, 19), (Format::IQ2_S, 5888, 5), (Format::MXFP4, 2880, 35)] {
+        let (bytes, values) = random_weights(format, 43 * columns, &mut rng);
+        let x: Vec<_> = (0..rows).map(|_| exact_activations(columns, &mut rng)).collect();
+        let (weight, x): (_, Vec<_>) =
+            (Weight::new(format, 43, columns, &bytes), x.iter().map(Vec::as_slice).collect());
+        for (isa, phase) in every_path() {
+            let ours = product(isa, phase, weight, &x);
+            for (&ours, row) in ours[rows - 1].iter().zip(values.chunks(columns)) {
+                let bound = 2e-5 * (dot(row, row) * dot(x[rows - 1], x[rows - 1])).sqrt();
+                assert!((f64::from(ours) - dot(row, x[rows - 1])).abs() <= bound, "{format} {phase:?} on {isa}");
+            }
+            for alone in [0, rows - 1] {
+                assert_eq!(
+                    product(isa, phase, weight, &x[alone..=alone])[0],
+                    ours[alone],
+                    "{format} {phase:?} on {isa}"
+                );
+            }
+        }
+    }
+}
+
+#[test]
+fn an_activation_that_is_not_finite_shows_in_its_own_products_only() {
+    let mut rng = Rng::with_seed(0);
+    for &format in Format::ALL {
+        let (bytes, _) = random_matrix(format, [2, 512], &mut rng);
+        for (isa, phase) in every_path() {
+            let sound = exact_activations(512, &mut rng);
+            let mut rows = [sound.clone(), sound.clone()];
+            (rows[0][rng.usize(..512)], rows[1][rng.usize(..512)]) = (f32::NAN, f32::NEG_INFINITY);
+            let ours = product(isa, phase, Weight::new(format, 2, 512, &bytes), &[&rows[0], &rows[1], &sound]);
+            let is_finite: Vec<_> = ours.iter().flatten().map(|value| value.is_finite()).collect();
+            assert_eq!(is_finite, [false, false, false, false, true, true], "{format} {phase:?} on {isa}");
+        }
+    }
+}
+
+#[test]
+#[should_panic = "the buffer is too short"]
+fn a_count_of_rows_that_overflows_is_refused() {
+    let mut buffer = aligned(4096);
+    Activations::new(cast_slice_mut(&mut buffer), Isa::PLAIN, Phase::Decode, [1 << 58, 32], [Format::F32]);
+}
+
+#[test]
+#[should_panic = "the cache must hold keys and values"]
+fn attention_refuses_a_cache_without_values() {
+    let shape = KvShape { format: KvFormat::F32, heads: 1, head_dim: 16, planes: 1 };
+    let (mut buffer, mut query) = (aligned(shape.page_bytes()), Query::zeroed());
+    query.start(16, 0..1);
+    attend(Isa::PLAIN, &KvPages::new(shape, cast_slice_mut(&mut buffer)), &[0], 0, &mut [query]);
 }
 
 proptest! {
@@ -208,9 +270,28 @@ proptest! {
         let identity: Vec<u8> = (0..32).flat_map(|row| [0, 0x3C].into_iter().chain((0..32).map(move |column| u8::from(row == column)))).collect();
         let x: Vec<f32> = (0..32).map(|_| rng.f32() - 0.5).collect();
         let step = x.iter().fold(0.0, |largest, value| value.abs().max(largest)) / 127.0;
-        for isa in Isa::available() {
-            let rounded = product(isa, Phase::Decode, Weight::new(Format::Q8_0, 32, 32, &identity), &[&x]);
+        for (isa, phase) in every_path() {
+            let rounded = product(isa, phase, Weight::new(Format::Q8_0, 32, 32, &identity), &[&x]);
             prop_assert!(rounded[0].iter().zip(&x).all(|(rounded, x)| (rounded - x).abs() <= 0.51 * step), "on {isa}");
+        }
+    }
+
+    #[test]
+    fn formats_of_256_round_an_activation_by_a_whole_step_at_most(seed: u64) {
+        let mut rng = Rng::with_seed(seed);
+        // TQ2_0 blocks with a scale of one, which make the identity matrix. Code 1 is zero, and code 2 is one.
+        let identity: Vec<u8> = (0..256).flat_map(|row: usize| {
+            let mut block = [&[0x55; 64][..], &[0, 0x3C]].concat();
+            block[row / 128 * 32 + row % 32] += 1 << (row / 32 % 4 * 2);
+            block
+        }).collect();
+        let sizes: Vec<f32> = (0..8).map(|_| 10f32.powf(2.0 * rng.f32() - 1.0)).collect();
+        let x: Vec<f32> = (0..256).map(|index| sizes[index / 32] * (2.0 * rng.f32() - 1.0)).collect();
+        for (isa, phase) in every_path() {
+            let rounded = product(isa, phase, Weight::new(Format::TQ2_0, 256, 256, &identity), &[&x]);
+            for (index, (rounded, x)) in rounded[0].iter().zip(&x).enumerate() {
+                prop_assert!((rounded - x).abs() <= sizes[index / 32] / 127.0, "{phase:?} on {isa}: {rounded} for {x}");
+            }
         }
     }
 
@@ -222,7 +303,9 @@ proptest! {
         let visible: Vec<_> = (0..count).map(|_| { let last = rng.usize(..positions); rng.usize(..=last)..last + 1 }).collect();
         let pages: Vec<u32> = (0..positions.div_ceil(PAGE_TOKENS) as u32).rev().collect();
         for (format, bound) in [(KvFormat::F32, 1e-6), (KvFormat::F16, 5e-4), (KvFormat::Q8, 5e-3)] {
-            for isa in Isa::available() {
+            for (isa, rounds) in every_isa().flat_map(|isa| [(isa, false), (isa, true)]) {
+                // Values of up to a half, and their weights, each lose up to a part in 512 as bf16.
+                let bound = if rounds && format != KvFormat::F32 { bound + 2e-3 } else { bound };
                 let shape = KvShape { format, heads: 2, head_dim, planes: 2 };
                 let mut buffer = aligned(pages.len() * shape.page_bytes());
                 let cache = KvPages::new(shape, cast_slice_mut(&mut buffer));
@@ -230,11 +313,23 @@ proptest! {
                     // SAFETY: no other thread has the cache.
                     unsafe { cache.store(isa, pages[position / PAGE_TOKENS], position, 1, &[&keys[position], &values[position]]) };
                 }
+                if positions % PAGE_TOKENS > 0 {
+                    // An earlier sequence may have left anything past the end.
+                    let stale = vec![f32::NAN; head_dim];
+                    // SAFETY: no other thread has the cache.
+                    unsafe { cache.store(isa, pages[positions / PAGE_TOKENS], positions, 1, &[&stale, &stale]) };
+                }
                 let mut queries = vec![Query::zeroed(); count];
                 for (index, query) in queries.iter_mut().enumerate() {
                     query.start(head_dim, visible[index].clone()).copy_from_slice(&vectors[index]);
                 }
-                attend(isa, &cache, &pages, 1, &mut queries);
+                let (mut alone, mut room) = ([queries[0]], vec![Strip([f32::NAN; STRIP_ROWS]); 1024]);
+                for queries in [&mut queries[..], &mut alone] {
+                    if rounds { attend_rounded(isa, &cache, &pages, 1, queries, &mut room) } else { attend(isa, &cache, &pages, 1, queries) }
+                }
+                let mut results = [vec![0.0; head_dim], vec![0.0; head_dim]];
+                prop_assert_eq!(alone[0].finish(&mut results[0]), queries[0].finish(&mut results[1]));
+                prop_assert_eq!(&results[0], &results[1]);
                 for (index, query) in queries.iter().enumerate() {
                     let weights: Vec<f64> = keys[visible[index].clone()].iter().map(|key| dot(key, &vectors[index]).exp()).collect();
                     let total: f64 = weights.iter().sum();

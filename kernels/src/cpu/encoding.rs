@@ -179,7 +179,7 @@ impl Encoding {
             Encoding::Groups => columns.div_ceil(GROUP) * size_of::<IntegerGroup>(),
             Encoding::Words => columns.div_ceil(GROUP) * size_of::<WordGroup>(),
             Encoding::Records(record) => columns.div_ceil(GROUP) * record.words() * size_of::<u32>(),
-            Encoding::RecordsInLanes(record) => columns.div_ceil(LANES * GROUP) * record.words() * LINE,
+            Encoding::RecordsInLanes(record) => (columns.div_ceil(SPAN) - columns / (2 * SPAN)) * record.words() * LINE,
             Encoding::Shifted => columns / SPAN * size_of::<ShiftedSpan>(),
             Encoding::Float => 4 * columns.next_multiple_of(GROUP),
             Encoding::Bf16 => 2 * columns.next_multiple_of(GROUP),

@@ -23,7 +23,11 @@ impl Strip {
     pub fn store(&self, scale: f32, out: &mut [f32]) {
         match out.as_mut_array::<STRIP_ROWS>() {
             // A fixed length needs no loop.
-            Some(out) => *out = self.0.map(|value| scale * value),
+            Some(out) => {
+                for index in 0..STRIP_ROWS {
+                    out[index] = scale * self.0[index];
+                }
+            }
             None => out.iter_mut().zip(self.0).for_each(|(out, value)| *out = scale * value),
         }
     }
@@ -67,14 +71,10 @@ impl<'a> Product<'a> {
         Product { weight, first: outputs.start, height: outputs.len(), next, input, rows }
     }
 
-    /// The address of the byte that is `offset` after the start of one of the strip's rows, in the order of reading.
+    /// Where reading goes on after the strip's first `rows`.
     #[inline(always)]
-    pub fn address_to_fetch(&self, row: usize, offset: usize) -> *const u8 {
-        let row_bytes = self.weight.row_bytes();
-        match (row * row_bytes + offset).checked_sub(self.height * row_bytes) {
-            Some(beyond) => self.next.wrapping_add(beyond),
-            None => self.weight.bytes().as_ptr().wrapping_add((self.first + row) * row_bytes + offset),
-        }
+    pub fn after(&self, rows: usize) -> *const u8 {
+        if rows < self.height { self.bytes_from(rows).as_ptr() } else { self.next }
     }
 
     #[inline(always)]

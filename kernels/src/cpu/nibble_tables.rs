@@ -20,7 +20,7 @@ pub(crate) static KERNEL: Kernel = Kernel {
     name: "nibble-tables",
     features: &Features::ALL,
     phases: &[Phase::Decode],
-    encoding: encoding,
+    encoding,
     multiply: |products, out, panel| {
         for (product, out) in products.iter().zip(out) {
             with_simd!(integers product.input.isa, s => multiply(s, product, out, panel))

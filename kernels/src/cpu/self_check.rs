@@ -10,7 +10,7 @@ pub fn agrees_with_plain(isa: Isa) -> bool {
     // Every byte is below 0x3C, so any two make a small finite float.
     let bytes: Vec<u8> = (0..STRIP_ROWS * SPAN * 2).map(|index| 0x20 + (index * index / 7 % 27) as u8).collect();
     let mut panel = bytemuck::zeroed_box::<Panel>();
-    let cases = [Format::Q4_K, Format::Q8_0, Format::BF16, Format::W4Plain]
+    let cases = [Format::Q4_K, Format::Q8_0, Format::IQ3_S, Format::BF16, Format::W4Plain]
         .map(|format| [Phase::Prefill, Phase::Decode].map(|phase| (format, phase)));
     cases.into_iter().flatten().all(|(format, phase)| {
         let weight = Weight::new(format, STRIP_ROWS, SPAN, &bytes);

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use bytemuck::Zeroable;
 
-use super::{Lookahead, PanelKernel, Tile, sweep};
+use super::{Lookahead, PanelKernel, Tile, rows::Rows, sweep};
 use crate::cpu::{
     GROUP, Kernel, Panel, Strip,
     encoding::Encoding,
@@ -12,7 +12,7 @@ use crate::cpu::{
     isa::{Features, compiled_for, with_bf16, with_simd},
     multiply::Product,
     simd::{LANES, Line, Simd},
-    unpack::{F32, FloatFormat, Padding, with_format},
+    unpack::{F32, FloatFormat, with_format},
 };
 use crate::{Format, Phase};
 
@@ -51,7 +51,11 @@ const DEPTH: usize = 256;
 
 /// A panel whose lanes are floats, or else pairs of bf16 values.
 #[derive(Clone, Copy)]
-struct Transposed<'a, const PAIRS: bool>(&'a Panel);
+struct Transposed<'a, const PAIRS: bool> {
+    panel: &'a Panel,
+    /// The later weights that are fetched meanwhile, and their bytes for each row of the panel.
+    ahead: (*const u8, usize),
+}
 
 impl<const PAIRS: bool> Matrix for Transposed<'_, PAIRS> {
     const HAS_PAIRS: bool = PAIRS;
@@ -59,7 +63,12 @@ impl<const PAIRS: bool> Matrix for Transposed<'_, PAIRS> {
     #[inline(always)]
     unsafe fn load<S: Simd>(self, s: S, row: usize, vector: usize) -> S::Floats {
         // SAFETY: the caller stays within the panel.
-        s.floats(unsafe { self.0.0.get_unchecked(vector * DEPTH + row) }.0)
+        s.floats(unsafe { self.panel.0.get_unchecked(vector * DEPTH + row) }.0)
+    }
+
+    #[inline(always)]
+    fn fetch_ahead<S: Simd>(self, s: S, done: usize, count: usize) {
+        s.prefetch(self.ahead.0.wrapping_add(done / count * self.ahead.1));
     }
 }
 
@@ -68,14 +77,15 @@ impl<S: Simd, const PAIRS: bool> PanelKernel<S> for Transposed<'_, PAIRS> {
     const INPUT_COLUMNS: usize = per_lane(PAIRS);
     const DEPTH: usize = DEPTH * per_lane(PAIRS);
     const LINES: usize = DEPTH;
-    const TILE_ROWS: &'static [usize] = if S::MANY_REGISTERS { &[8, 4, 2, 1] } else { &[6, 4, 2, 1] };
+    const TILE_ROWS: &'static [usize] = if S::MANY_REGISTERS { &[8, 7, 6, 5, 4, 3, 2, 1] } else { &[6, 4, 2, 1] };
+    const TRICKLE_LINES: usize = 16;
 
     #[inline(always)]
     fn multiply<const VECTORS: usize, const ROWS: usize>(s: S, tile: Tile<'_, f32, ROWS>) {
         let Tile { panel, inputs, out, first_vector, lookahead, .. } = tile;
         let mut sums = out.each_mut().map(|strip| &mut strip.vectors()[first_vector..]);
-        let (depth, panel) = (inputs[0].len().min(DEPTH), Transposed::<PAIRS>(panel));
-        lookahead.spend(s, depth * per_lane(PAIRS));
+        let depth = inputs[0].len().min(DEPTH);
+        let panel = Transposed::<PAIRS> { panel, ahead: lookahead.hand_over(depth * per_lane(PAIRS), depth) };
         // SAFETY: the panel has room for `DEPTH` rows of two vectors.
         unsafe { add_products::<S, _, ROWS, VECTORS>(s, inputs, depth, panel, 0, &mut sums) };
     }
@@ -100,27 +110,34 @@ fn pack<S: Simd, F: FloatFormat, const PAIRS: bool>(
 ) {
     let first_vector = columns.start / (per_lane(PAIRS) * LANES);
     let to = &mut to.as_chunks_mut::<LANES>().0[..columns.len().next_multiple_of(GROUP) / (per_lane(PAIRS) * LANES)];
-    const STRIDE: usize = 4;
-    let (mut staged, mut padding) = ([[Line::zeroed(); STRIDE]; LANES], Padding::new());
-    for (index, to) in to.chunks_mut(STRIDE).enumerate() {
-        compiled_for!(s, {
-            for (row, lines) in staged.iter_mut().enumerate() {
-                if row % (8 / per_lane(PAIRS)) == 0 {
-                    lookahead.catch_up(s);
-                }
-                let bytes = &product.bytes_from(first_row + row)[..product.weight.row_bytes()];
-                let from = (first_vector + index * STRIDE) * F::VECTOR_BYTES;
-                let bytes = padding.extend(bytes.get(from..).unwrap_or_default(), STRIDE * F::VECTOR_BYTES);
-                let tile = product.tile_columns::<F>().map_or(0, |columns| from / F::VECTOR_BYTES * LANES / columns);
-                let scale = F::UNIT * f32::from_le_bytes(product.tile_scales::<F>(first_row + row)[tile]);
-                for (vector, line) in lines.iter_mut().enumerate() {
-                    let values = F::values(s, &bytes[vector * F::VECTOR_BYTES..]);
-                    line.0 = s.to_array(if F::UNIT == 1.0 { values } else { s.mul(values, s.splat(scale)) });
+    let (matrix, stride) = (product.bytes_from(first_row), product.weight.row_bytes());
+    let tile_columns = product.tile_columns::<F>();
+    compiled_for!(s, {
+        let (mut ahead, mut padded, mut scales) = (*lookahead, None, s.splat(F::UNIT));
+        for (vector, to) in (first_vector..).zip(to) {
+            if vector.is_multiple_of(2 / per_lane(PAIRS)) {
+                ahead.catch_up(s);
+            }
+            if let Some(columns) = tile_columns
+                && (vector == first_vector || (vector * LANES).is_multiple_of(columns))
+            {
+                let scale =
+                    |row| f32::from_le_bytes(product.tile_scales::<F>(first_row + row)[vector * LANES / columns]);
+                scales = s.floats(std::array::from_fn(|row| F::UNIT * scale(row)));
+            }
+            // A row's last vector may run on into the next row, where the activations are zero.
+            let start = matrix.get(vector * F::VECTOR_BYTES..).unwrap_or_default();
+            let (rows, mut lines) = (Rows::new(start, stride, F::VECTOR_BYTES, &mut padded), [Line::zeroed(); LANES]);
+            for row in 0..LANES {
+                lines[row].0 = s.to_array(F::values(s, rows.part(row, 0, F::VECTOR_BYTES)));
+            }
+            s.transpose(&lines, 1, to, std::array::from_fn(|lane| lane));
+            if F::UNIT != 1.0 {
+                for line in to {
+                    line.0 = s.to_array(s.mul(s.floats(line.0), scales));
                 }
             }
-            for (column, to) in to.iter_mut().enumerate() {
-                s.transpose(&staged.as_flattened()[column..], STRIDE, to, std::array::from_fn(|lane| lane));
-            }
-        });
-    }
+        }
+        *lookahead = ahead;
+    });
 }

@@ -6,6 +6,7 @@
 
 pub(crate) mod floats;
 pub(crate) mod groups;
+pub(crate) mod rows;
 
 use std::ops::Range;
 
@@ -29,7 +30,10 @@ pub(crate) trait PanelKernel<S: Simd> {
     /// The rows in each size of tile, from the largest down to one.
     const TILE_ROWS: &'static [usize] = if S::MANY_REGISTERS { &[8, 4, 2, 1] } else { &[4, 2, 1] };
 
-    /// Adds the products of a tile. It calls [`Lookahead::trickle`] for every 32 columns, or else [`Lookahead::spend`].
+    /// The most lines of later weights that a tile fetches during 32 columns.
+    const TRICKLE_LINES: usize = 1;
+
+    /// Adds the products of a tile. It fetches [`Lookahead::trickle`]'s bytes for every 32 columns.
     fn multiply<const VECTORS: usize, const ROWS: usize>(s: S, tile: Tile<'_, Self::Input, ROWS>);
 }
 
@@ -66,7 +70,7 @@ const fn contains(sizes: &[usize], size: usize) -> bool {
 #[derive(Clone, Copy)]
 pub(crate) struct Lookahead {
     next: *const u8,
-    /// Bytes for each 32 columns of a tile: a line at most.
+    /// Bytes for each 32 columns of a tile.
     trickle: usize,
     /// Lines for each 32 columns of packing, which takes what the tiles leave.
     catch_up: usize,
@@ -76,37 +80,49 @@ impl Lookahead {
     const COLUMNS: usize = 32;
 
     #[inline(always)]
-    fn new(product: &Product<'_>, rows: Range<usize>, tiles: usize) -> Self {
+    fn new(product: &Product<'_>, rows: Range<usize>, tiles: usize, trickle_lines: usize) -> Self {
         let (bytes, steps) =
             (rows.len() * product.weight.row_bytes(), product.weight.columns().div_ceil(Self::COLUMNS));
         let (per_step, packs) = (bytes.div_ceil(steps), rows.len() / LANES);
-        let catch_up = per_step.saturating_sub(tiles * size_of::<Line>()).div_ceil(packs * size_of::<Line>());
+        let catch_up =
+            per_step.saturating_sub(tiles * trickle_lines * size_of::<Line>()).div_ceil(packs * size_of::<Line>());
         let trickle = per_step.saturating_sub(catch_up * packs * size_of::<Line>()).div_ceil(tiles);
-        Lookahead { next: product.address_to_fetch(rows.end.min(product.height()), 0), trickle, catch_up }
+        Lookahead { next: product.after(rows.end), trickle, catch_up }
     }
 
+    /// For a kernel whose tiles fetch a line at most.
     #[inline(always)]
     pub fn trickle<S: Simd>(&mut self, s: S) {
-        s.prefetch(self.next);
-        self.next = self.next.wrapping_add(self.trickle);
+        self.trickle_within(s, 1);
     }
 
-    /// As [`Lookahead::trickle`], for all of a tile's `columns` at once.
+    /// For a kernel whose tiles fetch so many `lines` at most.
     #[inline(always)]
-    pub fn spend<S: Simd>(&mut self, s: S, columns: usize) {
-        for _ in 0..columns.div_ceil(Self::COLUMNS) {
-            self.trickle(s);
-        }
+    pub fn trickle_within<S: Simd>(&mut self, s: S, lines: usize) {
+        self.fetch(s, self.trickle, lines);
+    }
+
+    /// Leaves the trickle of all a tile's `columns` to its caller: where it starts, and the bytes for each of its `steps`.
+    #[inline(always)]
+    pub fn hand_over(&mut self, columns: usize, steps: usize) -> (*const u8, usize) {
+        let (start, bytes) = (self.next, self.trickle * columns.div_ceil(Self::COLUMNS));
+        self.next = start.wrapping_add(bytes);
+        (start, bytes.div_ceil(steps))
     }
 
     /// As [`Lookahead::catch_up`] without a loop, for weights that take at most so many `lines` for 32 columns.
     #[inline(always)]
     pub fn catch_up_within<S: Simd>(&mut self, s: S, lines: usize) {
-        let step = (self.catch_up * size_of::<Line>()).div_ceil(lines);
-        for line in 0..lines {
-            s.prefetch(self.next.wrapping_add(line * step));
+        self.fetch(s, self.catch_up * size_of::<Line>(), lines);
+    }
+
+    /// Fetches `bytes` in so many steps, none of which may be longer than a line.
+    #[inline(always)]
+    fn fetch<S: Simd>(&mut self, s: S, bytes: usize, steps: usize) {
+        for step in 0..steps {
+            s.prefetch(self.next.wrapping_add(step * bytes.div_ceil(steps)));
         }
-        self.next = self.next.wrapping_add(self.catch_up * size_of::<Line>());
+        self.next = self.next.wrapping_add(bytes);
     }
 
     #[inline(always)]
@@ -142,7 +158,7 @@ pub(crate) fn sweep<'a, S: Simd, K: PanelKernel<S, Input: 'a>>(
     let (height, width) = (vectors::<S>() * LANES, product.weight.columns());
     let tiles = out.len().div_ceil(K::TILE_ROWS[0]);
     for first_row in (0..product.height()).step_by(height) {
-        let mut lookahead = Lookahead::new(product, first_row..first_row + height, tiles);
+        let mut lookahead = Lookahead::new(product, first_row..first_row + height, tiles, K::TRICKLE_LINES);
         let first_vector = (first_row / LANES).min((STRIP_ROWS - height) / LANES);
         for first in (0..width).step_by(K::DEPTH) {
             let columns = first..width.min(first + K::DEPTH);
@@ -151,7 +167,7 @@ pub(crate) fn sweep<'a, S: Simd, K: PanelKernel<S, Input: 'a>>(
             }
             let (mut start, skipped) = (0, first / K::INPUT_COLUMNS);
             let count = (input_of(product.rows[0]).len() - skipped).min(K::DEPTH / K::INPUT_COLUMNS);
-            unroll!(for ROWS in [8, 6, 5, 4, 3, 2, 1] {
+            unroll!(for ROWS in [8, 7, 6, 5, 4, 3, 2, 1] {
                 if const { contains(K::TILE_ROWS, ROWS) } && start + ROWS <= out.len() {
                     compiled_for!(s, {
                         // These copies stay in registers.

@@ -175,7 +175,15 @@ impl<const EXTENSION: u8> Simd for Avx512<EXTENSION> {
 #[target_feature(enable = "avx512f")]
 fn pinned(mut x: __m512) -> __m512 {
     // SAFETY: the template is only a comment.
-    unsafe { std::arch::asm!("/* {} */", inout(zmm_reg) x, options(nostack, preserves_flags)) };
+    unsafe { std::arch::asm!("/* {} */", inout(zmm_reg) x, options(nomem, nostack, preserves_flags)) };
+    x
+}
+
+#[inline]
+#[target_feature(enable = "avx512f")]
+fn opaque(mut x: __m512i) -> __m512i {
+    // SAFETY: the template is only a comment.
+    unsafe { std::arch::asm!("/* {} */", inout(zmm_reg) x, options(pure, nomem, nostack, preserves_flags)) };
     x
 }
 
@@ -189,6 +197,9 @@ impl Permutes for Avx512<VBMI> {
 
     primitives! {
         fn pinned(x: __m512) -> __m512 { pinned(x) }
+        fn opaque(x: __m512i) -> __m512i { opaque(x) }
+        fn permute_floats(table: [f32; LANES], indices: __m512i) -> __m512 { _mm512_permutexvar_ps(indices, transmute(table)) }
+        fn merge(bits: __m512i, base: __m512i, other: __m512i) -> __m512i { _mm512_ternarylogic_epi32::<0xD8>(base, other, bits) }
         fn permute(table: __m512i, indices: __m512i) -> __m512i { _mm512_permutexvar_epi8(indices, table) }
         fn permute_two(tables: [__m512i; 2], indices: __m512i) -> __m512i {
             _mm512_permutex2var_epi8(tables[0], indices, tables[1])

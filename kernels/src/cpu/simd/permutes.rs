@@ -13,12 +13,18 @@ pub(crate) trait Permutes: Simd {
 
     /// The same value, which the optimiser must have computed by now.
     fn pinned(self, x: Self::Floats) -> Self::Floats;
+    /// The same value, whose making the optimiser cannot see. It would split some permutations into many narrow ones.
+    fn opaque(self, x: Self::Bytes) -> Self::Bytes;
     /// The first 64 of `bytes`, or all of them and then zeros.
     fn load_start(self, bytes: &[u8]) -> Self::Bytes;
     /// Looks up the lowest six bits of each index.
     fn permute(self, table: Self::Bytes, indices: Self::Bytes) -> Self::Bytes;
     /// Looks up the lowest seven bits of each index.
     fn permute_two(self, tables: [Self::Bytes; 2], indices: Self::Bytes) -> Self::Bytes;
+    /// Looks up the lowest four bits of each lane.
+    fn permute_floats(self, table: [f32; LANES], indices: Self::Bytes) -> Self::Floats;
+    /// The `bits` of `other`, and the rest of `base`.
+    fn merge(self, bits: Self::Bytes, base: Self::Bytes, other: Self::Bytes) -> Self::Bytes;
     /// Each byte of `set` where `control` and `bits` have a bit in common, and that of `clear` elsewhere.
     fn blend(self, control: Self::Bytes, bits: Self::Bytes, clear: Self::Bytes, set: Self::Bytes) -> Self::Bytes;
     /// The even quarters of `a` and `b`, and then their odd ones.
@@ -45,6 +51,10 @@ impl Permutes for Plain {
         x
     }
 
+    fn opaque(self, x: Bytes) -> Bytes {
+        x
+    }
+
     fn load_start(self, bytes: &[u8]) -> Bytes {
         from_fn(|index| bytes.get(index).copied().unwrap_or(0))
     }
@@ -55,6 +65,14 @@ impl Permutes for Plain {
 
     fn permute_two(self, tables: [Bytes; 2], indices: Bytes) -> Bytes {
         from_fn(|index| tables.as_flattened()[usize::from(indices[index] % 128)])
+    }
+
+    fn permute_floats(self, table: [f32; LANES], indices: Bytes) -> [f32; LANES] {
+        from_fn(|lane| table[usize::from(indices[4 * lane]) % LANES])
+    }
+
+    fn merge(self, bits: Bytes, base: Bytes, other: Bytes) -> Bytes {
+        from_fn(|index| base[index] & !bits[index] | other[index] & bits[index])
     }
 
     fn blend(self, control: Bytes, bits: Bytes, clear: Bytes, set: Bytes) -> Bytes {

@@ -5,10 +5,10 @@ use std::array::from_fn;
 use bytemuck::cast;
 use fastrand::Rng;
 
-use super::{LANES, Line, Plain, SIGNED, Simd};
+use super::{LANES, Line, Permutes, Plain, SIGNED, Simd};
 use crate::cpu::{
     Isa,
-    isa::{compiled_for, with_simd},
+    isa::{Features, compiled_for, with_bf16, with_permutes, with_simd},
 };
 
 type Results = Vec<(&'static str, [u32; LANES])>;
@@ -123,8 +123,17 @@ fn scaled_groups<S: Simd>(s: S, max_code: u8, dots: usize, rng: &mut Rng) -> S::
 fn primitives_match_their_plain_twins() {
     for isa in Isa::available() {
         for seed in 0..200 {
-            let results = with_simd!(integers isa, s => compiled_for!(s, exercise(s, seed)));
-            for (ours, plain) in results.into_iter().zip(exercise(Plain, seed)) {
+            let (mut ours, mut plain) =
+                (with_simd!(integers isa, s => compiled_for!(s, exercise(s, seed))), exercise(Plain, seed));
+            with_bf16!(isa, s => {
+                ours.extend(compiled_for!(s, exercise_bf16(s, seed)));
+                plain.extend(exercise_bf16(Plain, seed));
+            }, else ());
+            if matches!(isa.features(), Features::Vbmi | Features::VbmiAndBf16) {
+                ours.extend(with_permutes!(isa, s => compiled_for!(s, exercise_permutes(s, seed))));
+                plain.extend(exercise_permutes(Plain, seed));
+            }
+            for (ours, plain) in ours.into_iter().zip(plain) {
                 assert_eq!(ours, plain, "on {isa} with seed {seed}");
             }
         }
@@ -145,14 +154,37 @@ fn exp_matches_the_standard_library() {
     }
 }
 
-#[cfg(target_arch = "x86_64")]
-#[test]
-fn the_bf16_product_matches_its_plain_twin() {
-    let Some(s) = super::Avx512::<{ super::avx512::BF16 }>::detect() else {
-        return eprintln!("skipped: this processor lacks AVX-512 BF16");
-    };
-    let mut rng = Rng::with_seed(0);
-    let [a, b] = [(); 2].map(|()| cast([(); 2 * LANES].map(|()| half::bf16::from(rng.i8(..)))));
-    let ours = compiled_for!(s, s.to_array(s.dot_bf16(s.floats(a), s.floats(b), s.splat(3.0))));
-    assert_eq!(ours, Plain.dot_bf16(a, b, [3.0; LANES]));
+#[inline(always)]
+fn exercise_bf16<S: Simd>(s: S, seed: u64) -> Results {
+    let mut rng = Rng::with_seed(seed);
+    let [a, b] = [(); 2].map(|()| s.floats(cast([(); 2 * LANES].map(|()| half::bf16::from(rng.i8(..))))));
+    let [x, y] = [(); 2].map(|()| s.floats(from_fn(|_| rng.f32() - 0.5)));
+    let results = [
+        ("dot_bf16", s.dot_bf16(a, b, s.splat(3.0))),
+        ("narrow_bf16", s.narrow_bf16(x, y)),
+        ("pair_bf16", s.pair_bf16(x, y)),
+    ];
+    results.map(|(name, vector)| (name, cast(s.to_array(vector)))).into()
+}
+
+#[inline(always)]
+fn exercise_permutes<S: Permutes>(s: S, seed: u64) -> Results {
+    let mut rng = Rng::with_seed(seed);
+    let [a, b, c, d] = [(); 4].map(|()| s.words(from_fn(|_| rng.u32(..))));
+    let (counts, bytes) = (s.words(from_fn(|_| rng.u32(..32))), [(); 80].map(|()| rng.u8(..)));
+    let [even, odd] = s.deinterleave_quarters(a, b);
+    let results = [
+        ("load_start", s.load_start(&bytes[..rng.usize(..=80)])),
+        ("permute", s.permute(a, b)),
+        ("permute_two", s.permute_two([a, b], c)),
+        ("permute_floats", s.as_bytes(s.permute_floats(from_fn(|_| rng.f32()), a))),
+        ("merge", s.merge(a, b, c)),
+        ("blend", s.blend(s.and(a, c), b, c, d)),
+        ("even quarters", even),
+        ("odd quarters", odd),
+        ("shift_right", s.shift_right(a, counts)),
+        ("rotate_right", s.rotate_right(a, b)),
+        ("bytes_from_bits", s.bytes_from_bits(a, b)),
+    ];
+    results.map(|(name, bytes)| (name, cast(s.to_array(s.as_floats(bytes))))).into()
 }

@@ -3,6 +3,8 @@
 //! A codebook is cut into planes that have one byte for each entry, so that one step looks 64 indices up in 128 entries.
 //! The signs are merged into those bytes, and a last lookup turns a level and its sign into a code.
 
+use bytemuck::cast;
+
 use super::{
     array,
     fields::{EVERY_BYTE, Fields, spread, widen_f16},
@@ -23,24 +25,26 @@ group_formats! {
         // Four times three high bits lie under the scale's number and the direction of the shift.
         let header = span.bytes(s, |g| [34 + 2 * g, 35 + 2 * g, 35 + 2 * g, 35 + 2 * g]);
         let planes = iq1_planes(s, span.word(s, |g| 2 + 4 * g), spread(s, header, [0, 3, 6, 9]));
-        let signs = where_set(s, span.bytes(s, |g| [35 + 2 * g; 4]), 0x80);
-        let number = s.and(s.shift_right(header, s.splat_quad(12)), s.splat_quad(7));
-        Weights::new(eights(s, &IQ1_CODES, planes, signs), [odd_multiple(s, number, 0.125, span.f16(s, |_| 0)); 2])
+        let quads = eights(s, &IQ1_CODES, planes, [spread(s, header, [11; 4]); 4]);
+        let number = s.shift_right(header, s.splat_quad(12));
+        Weights::new(quads, [iq1_scale(s, number, span.f16(s, |_| 0)); 2])
     }
     IQ1_M(Strided, PowerOfTwo, Bias(128), parts: 2) |s, span| {
         // Each entry has a nibble: three high bits under the direction of its shift.
-        let nibbles = spread(s, span.bytes(s, |g| [32 + 2 * g, 33 + 2 * g, 33 + 2 * g, 33 + 2 * g]), [0, 4, 8, 12]);
-        let quads = eights(s, &IQ1_CODES, iq1_planes(s, span.word(s, |g| 4 * g), nibbles), where_set(s, nibbles, 8));
+        let nibbles = span.bytes(s, |g| [32 + 2 * g, 33 + 2 * g, 33 + 2 * g, 33 + 2 * g]);
+        let planes = iq1_planes(s, span.word(s, |g| 4 * g), spread(s, nibbles, [0, 4, 8, 12]));
+        let shifts = [spread(s, nibbles, [-1, -1, 3, 3]), spread(s, nibbles, [7, 7, 11, 11])];
+        let quads = eights(s, &IQ1_CODES, planes, array!(pair in 0..4 => shifts[pair / 2]));
         // Four 16-bit words hold four numbers each, under a nibble of the block's f16.
         let factor = span.moved(s, span.bytes(s, |_| [49, 51, 53, 55]), [4, 0], |_| 4);
         let factor = widen_f16(s, s.combine_bytes(factor, s.splat_quad(0x1001_1001)), [0, 2]);
-        let numbers = array!(half in 0..2 => span.from(48).number(s, 3, |g| g / 2 * 16 + g % 2 * 6 + 3 * half));
-        Weights::new(quads, array!(half in 0..2 => odd_multiple(s, numbers[half], 0.125, factor)))
+        let numbers = array!(half in 0..2 => span.from(48).bits_from(s, |g| g / 2 * 16 + g % 2 * 6 + 3 * half));
+        Weights::new(quads, array!(half in 0..2 => iq1_scale(s, numbers[half], factor)))
     }
     IQ2_XXS(Strided, PowerOfTwo, Bias(128), parts: 1) |s, span| {
         let [indices, header] = array!(word in 0..2 => span.from(2).word(s, |g| 8 * g + 4 * word));
         let planes = array!(plane in 0..2 => look_up(s, &IQ2_XXS_PLANES[plane], indices, indices));
-        let quads = eights(s, &IQ2_CODES, planes, made_even(s, spread(s, header, [0, 7, 14, 21])));
+        let quads = eights(s, &IQ2_CODES, planes, pairs_of_signs(s, made_even(s, spread(s, header, [0, 7, 14, 21])), 4));
         Weights::new(quads, [odd_multiple(s, s.shift_right(header, s.splat_quad(28)), 0.125, span.f16(s, |_| 0)); 2])
     }
     IQ2_XS(Strided, PowerOfTwo, Bias(128), parts: 2) |s, span| {
@@ -50,13 +54,13 @@ group_formats! {
         });
         let planes = array!(plane in 0..2 => look_up(s, &IQ2_XS_PLANES[plane], low, high));
         let signs = made_even(s, s.shift_right(high, s.splat_quad(1)));
-        Weights::new(eights(s, &IQ2_CODES, planes, signs), iq2_scales(s, span, 66))
+        Weights::new(eights(s, &IQ2_CODES, planes, pairs_of_signs(s, signs, 4)), iq2_scales(s, span, 66))
     }
     IQ2_S(Strided, PowerOfTwo, Bias(128), parts: 2) |s, span| {
         let [low, signs] = array!(part in 0..2 => span.from(2).word(s, |g| 32 * part + 4 * g));
         let high = spread(s, span.from(66).bytes(s, |g| [g; 4]), [0, 2, 4, 6]);
         let planes = array!(plane in 0..2 => look_up(s, &IQ2_S_PLANES[plane], low, high));
-        Weights::new(eights(s, &IQ2_CODES, planes, signs), iq2_scales(s, span, 74))
+        Weights::new(eights(s, &IQ2_CODES, planes, pairs_of_signs(s, signs, 4)), iq2_scales(s, span, 74))
     }
     IQ3_XXS(Strided, PowerOfTwo, Bias(128), parts: 1) |s, span| {
         let planes = array!(half in 0..2 => {
@@ -75,7 +79,7 @@ group_formats! {
             array!(plane in 0..2 => look_up(s, &IQ3_S_PLANES[plane], low, high))
         });
         let quads = fours(s, &IQ3_S_CODES, planes, span.from(74).word(s, |g| 4 * g));
-        Weights::new(quads, [odd_multiple(s, span.from(106).number(s, 4, |g| 4 * g), 1.0, span.f16(s, |_| 0)); 2])
+        Weights::new(quads, [odd_multiple(s, span.from(106).bits_from(s, |g| 4 * g), 1.0, span.f16(s, |_| 0)); 2])
     }
 }
 
@@ -122,11 +126,11 @@ static IQ3_S_PLANES: [Table<512>; 2] = planes_of_fours(&IQ3_S_BOOK);
 /// The codes of the first and the second of two weights, for each byte that holds both.
 type Codes = [Table<64>; 2];
 
-/// For [`eights`]. `values` has each level's with a clear sign bit, and then with a set one.
-const fn codes_of_eights(values: [[i8; 4]; 2]) -> Codes {
+/// For [`eights`]. `values` has each level's with a clear sign, and then with a set one. The first weight's sign is bit 4.
+const fn codes_of_eights(values: [[i8; 4]; 2], second_sign: usize) -> Codes {
     [
         table!(64, |bits| values[bits >> 4 & 1][bits & 3] as u8 ^ 128),
-        table!(64, |bits| values[bits >> 5][bits >> 2 & 3] as u8 ^ 128),
+        table!(64, |bits| values[bits >> second_sign & 1][bits >> 2 & 3] as u8 ^ 128),
     ]
 }
 
@@ -138,9 +142,9 @@ const fn codes_of_fours(levels: [u8; 8]) -> Codes {
     ]
 }
 
-/// Eight times -1, 0 and 1, shifted up or down by an eighth.
-static IQ1_CODES: Codes = codes_of_eights([[-7, 1, 9, 0], [-9, -1, 7, 0]]);
-static IQ2_CODES: Codes = codes_of_eights([[8, 25, 43, 0], [-8, -25, -43, 0]]);
+/// Eight times -1, 0 and 1, shifted up or down by an eighth. A whole entry shares one sign.
+static IQ1_CODES: Codes = codes_of_eights([[-7, 1, 9, 0], [-9, -1, 7, 0]], 4);
+static IQ2_CODES: Codes = codes_of_eights([[8, 25, 43, 0], [-8, -25, -43, 0]], 5);
 static IQ3_XXS_CODES: Codes = codes_of_fours([4, 12, 20, 28, 36, 44, 52, 62]);
 static IQ3_S_CODES: Codes = codes_of_fours([1, 3, 5, 7, 9, 11, 13, 15]);
 
@@ -185,26 +189,18 @@ fn iq1_planes<S: Permutes>(s: S, low: S::Bytes, high: S::Bytes) -> [S::Bytes; 2]
         iq1_rank(entry, 0) | step << 7
     });
     static LEVELS: Table<128> =
-        table!(128, |rank| (rank % 3 | (rank / 3 % 3) << 2 | (rank / 9 % 3) << 4 | (rank / 27 % 3) << 6) as u8);
+        table!(128, |rank| ((rank % 3) | (rank / 3 % 3) << 2 | (rank / 9 % 3) << 4 | (rank / 27 % 3) << 6) as u8);
     static FIRST: Table<128> = table!(128, |run| four_levels(IQ1_BOOK[16 * run], 1));
     static LAST: Table<128> = table!(128, |run| four_levels(IQ1_BOOK[16 * run + 15], 1));
 
     let ranks = look_up(s, &RANKS, low, high);
-    let runs = merge(s, 0xF0, s.shift_right(low, s.splat_quad(4)), s.rotate_right(high, s.splat_quad(32 - 4)));
+    let runs = s.merge(
+        s.splat_quad(0xF0 * EVERY_BYTE),
+        s.shift_right(low, s.splat_quad(4)),
+        s.rotate_right(high, s.splat_quad(32 - 4)),
+    );
     let (first, last) = (look_up_seven_bits(s, &FIRST.0, runs), look_up_seven_bits(s, &LAST.0, runs));
     [look_up_seven_bits(s, &LEVELS.0, ranks), s.blend(ranks, s.splat_quad(0x80 * EVERY_BYTE), first, last)]
-}
-
-/// Each byte of `base`, with the `bits` of `other`.
-#[inline(always)]
-fn merge<S: Permutes>(s: S, bits: u32, base: S::Bytes, other: S::Bytes) -> S::Bytes {
-    s.xor(base, s.and(s.xor(base, other), s.splat_quad(bits * EVERY_BYTE)))
-}
-
-/// All ones in each byte that has `bit`.
-#[inline(always)]
-fn where_set<S: Permutes>(s: S, x: S::Bytes, bit: u32) -> S::Bytes {
-    s.blend(x, s.splat_quad(bit * EVERY_BYTE), s.splat_quad(0), s.splat_quad(u32::MAX))
 }
 
 /// Gives the lowest seven bits of each byte an eighth, which makes their count even.
@@ -214,16 +210,18 @@ fn made_even<S: Permutes>(s: S, sevens: S::Bytes) -> S::Bytes {
     look_up_seven_bits(s, &EVEN.0, sevens)
 }
 
-/// Merges two of every four `signs` of a half into each byte of `levels`, at bit `to`. `pair` says which two.
+/// For each half and each pair of quads in it, bytes with their two signs at bit `to`, given a bit for each weight.
 #[inline(always)]
-fn with_signs<S: Permutes>(s: S, levels: S::Bytes, signs: S::Bytes, [half, pair]: [usize; 2], to: i32) -> S::Bytes {
-    let bit = (16 * half + 2 * pair) as i32 - to;
-    merge(s, 3 << to, levels, spread(s, signs, [bit, bit + 4, bit + 8, bit + 12]))
+fn pairs_of_signs<S: Permutes>(s: S, signs: S::Bytes, to: i32) -> [S::Bytes; 4] {
+    array!(pair in 0..4 => {
+        let bit = (pair / 2 * 16 + pair % 2 * 2) as i32 - to;
+        spread(s, signs, [bit, bit + 4, bit + 8, bit + 12])
+    })
 }
 
-/// The quads of four entries of eight weights, given their two `planes` and a sign bit for each weight.
+/// The quads of four entries of eight weights, given their two `planes` and [`pairs_of_signs`] at bit 4.
 #[inline(always)]
-fn eights<S: Permutes>(s: S, codes: &Codes, planes: [S::Bytes; 2], signs: S::Bytes) -> [S::Bytes; 8] {
+fn eights<S: Permutes>(s: S, codes: &Codes, planes: [S::Bytes; 2], signs: [S::Bytes; 4]) -> [S::Bytes; 8] {
     let mut alternating = [0; LANES];
     for lane in 0..LANES {
         alternating[lane] = u32::from_le_bytes([0, 64, 1, 65]) + 4 * lane as u32 * EVERY_BYTE;
@@ -233,7 +231,7 @@ fn eights<S: Permutes>(s: S, codes: &Codes, planes: [S::Bytes; 2], signs: S::Byt
     });
     let pairs = array!(pair in 0..4 => {
         let levels = s.shift_right(halves[pair / 2], s.splat_quad(pair as u32 % 2 * 4));
-        with_signs(s, levels, signs, [pair / 2, pair % 2], 4)
+        s.merge(s.splat_quad(0xF0 * EVERY_BYTE), levels, signs[pair])
     });
     array!(quad in 0..8 => s.permute(line_at(s, &codes[quad % 2].0), pairs[quad / 2]))
 }
@@ -241,21 +239,31 @@ fn eights<S: Permutes>(s: S, codes: &Codes, planes: [S::Bytes; 2], signs: S::Byt
 /// The quads of eight entries of four weights, given each half's two `planes` and a sign bit for each weight.
 #[inline(always)]
 fn fours<S: Permutes>(s: S, codes: &Codes, planes: [[S::Bytes; 2]; 2], signs: S::Bytes) -> [S::Bytes; 8] {
-    let pairs = array!(pair in 0..4 => with_signs(s, planes[pair / 2][pair % 2], signs, [pair / 2, pair % 2], 3));
+    let signs = pairs_of_signs(s, signs, 3);
+    let pairs =
+        array!(pair in 0..4 => s.merge(s.splat_quad(0x18 * EVERY_BYTE), planes[pair / 2][pair % 2], signs[pair]));
     array!(quad in 0..8 => {
         s.permute(line_at(s, &codes[quad % 2].0), s.shift_right(pairs[quad / 2], s.splat_quad(quad as u32 % 2 * 4)))
     })
 }
 
-/// `factor * unit` times one more than twice `number`.
+/// `factor * unit` times one more than twice the lowest four bits of `number`.
 #[inline(always)]
 fn odd_multiple<S: Permutes>(s: S, number: S::Bytes, unit: f32, factor: S::Floats) -> S::Floats {
-    s.mul(s.mul_add(s.integers_to_floats(number), s.splat(2.0 * unit), s.splat(unit)), factor)
+    let multiples = array!(half in 0..2 => array!(number in 0..8 => unit * (16 * half + 2 * number + 1) as f32));
+    s.mul(s.permute_floats(cast(multiples), number), factor)
+}
+
+/// As [`odd_multiple`], in eighths and for three bits.
+#[inline(always)]
+fn iq1_scale<S: Permutes>(s: S, number: S::Bytes, factor: S::Floats) -> S::Floats {
+    let multiples = array!(number in 0..8 => 0.125 * (2 * number + 1) as f32);
+    s.mul(s.permute_floats(cast([multiples; 2]), number), factor)
 }
 
 /// Scales from a nibble for each half, at `offset`.
 #[inline(always)]
 fn iq2_scales<S: Permutes>(s: S, span: impl Fields<S>, offset: usize) -> [S::Floats; 2] {
-    let numbers = array!(half in 0..2 => span.from(offset).number(s, 4, |g| 8 * g + 4 * half));
+    let numbers = array!(half in 0..2 => span.from(offset).bits_from(s, |g| 8 * g + 4 * half));
     array!(half in 0..2 => odd_multiple(s, numbers[half], 0.125, span.f16(s, |_| 0)))
 }

@@ -53,9 +53,13 @@ pub(super) trait Fields<S: Permutes>: Copy {
     /// The number in `width` bits, from a bit's offset on. They must lie in one word.
     #[inline(always)]
     fn number(self, s: S, width: usize, bit: impl Fn(usize) -> usize) -> S::Bytes {
-        let word = self.word(s, |group| bit(group) / 32 * 4);
-        let lowered = s.shift_right(word, self.each(s, |group| bit(group) as u32 % 32));
-        s.and(lowered, s.splat_quad((1 << width) - 1))
+        s.and(self.bits_from(s, bit), s.splat_quad((1 << width) - 1))
+    }
+
+    /// The rest of a word, from a bit's offset on.
+    #[inline(always)]
+    fn bits_from(self, s: S, bit: impl Fn(usize) -> usize) -> S::Bytes {
+        s.shift_right(self.word(s, |group| bit(group) / 32 * 4), self.each(s, |group| bit(group) as u32 % 32))
     }
 
     #[inline(always)]
@@ -134,16 +138,18 @@ impl<'a> TwoSpans<'a> {
     #[inline(always)]
     fn quarters<S: Permutes>(self, s: S, span: usize, offsets: [usize; 4]) -> S::Bytes {
         let span = &self.spans[span][self.origin..];
-        // Where two windows hold them all, fewer loads will do.
-        let (first, second) =
-            (offsets[0] / 32 * 32, (offsets[3] + 16).next_multiple_of(32).min(span.len()).saturating_sub(LINE));
-        if second != first + LINE {
-            return s.quarters(array!(quarter in 0..4 => at(span, offsets[quarter])));
-        }
+        let (first, end) = (offsets[0] / 32 * 32, (offsets[3] + 16).next_multiple_of(32).min(span.len()));
         let starts = array!(quarter in 0..4 => [(offsets[quarter] - first) as u32 * EVERY_BYTE; 4]);
         let indices =
             s.add_integers(s.words(cast(starts)), s.words(cast([array!(word in 0..4 => own_bytes(word)); 4])));
-        s.permute_two([s.load_start(&span[first..]), s.load_start(&span[second..])], indices)
+        // Where one or two whole windows hold them all, fewer loads will do.
+        s.opaque(match end - first {
+            ..=LINE => s.permute(s.load_start(&span[first..]), indices),
+            length if length == 2 * LINE => {
+                s.permute_two([s.load_start(&span[first..]), s.load_start(&span[first + LINE..])], indices)
+            }
+            _ => s.quarters(array!(quarter in 0..4 => at(span, offsets[quarter]))),
+        })
     }
 
     /// A byte's index in its window, and a bit that names that window.

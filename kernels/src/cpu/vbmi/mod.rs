@@ -14,6 +14,7 @@ pub(crate) mod panel;
 pub(crate) mod record;
 pub(crate) mod stream;
 mod tile;
+mod walk;
 
 /// An array with `$value` for each `$index`. Unlike a loop or a closure, it is certain to be unrolled and inlined.
 macro_rules! array {

@@ -15,11 +15,11 @@ use crate::{
     cpu::{
         GROUP, Kernel, Panel, Strip,
         encoding::Encoding,
-        gemm::{Lookahead, Pack, PanelKernel, Tile, groups::SPAN_GROUPS, sweep},
+        gemm::{Lookahead, Pack, PanelKernel, Tile, groups::SPAN_GROUPS, rows::Rows, sweep},
         isa::{Features, compiled_for, with_permutes},
         multiply::Product,
         simd::{LANES, Line, Permutes, unroll},
-        unpack::{SPAN, line_at, with_format},
+        unpack::{SPAN, at, line_at, with_format},
     },
 };
 
@@ -67,27 +67,18 @@ fn pack<S: Permutes, F: GroupFormat>(
 ) {
     let (matrix, stride) = (product.bytes_from(first_row), product.weight.row_bytes());
     compiled_for!(s, {
-        let (mut ahead, lines) = (*lookahead, vectors_of(F::RECORD));
+        let (mut ahead, lines, mut padded) = (*lookahead, vectors_of(F::RECORD), None);
         // Whole vectors transpose faster than quarters, unless most of one would be wasted.
         let (vectors, quarters) = ((F::SPAN_BYTES + 31) / LINE, F::SPAN_BYTES.div_ceil(16));
         let length = (LINE * vectors).max(16 * quarters);
         for (first, to) in columns.step_by(SPAN).zip(to.chunks_exact_mut(SPAN_GROUPS * lines)) {
-            let start = first / SPAN * F::SPAN_BYTES;
-            let padded;
-            // Reading may run on into the next row, or past the matrix's end.
-            let rows = match Rows::new(&matrix[start..], stride, length) {
-                Some(rows) => rows,
-                None => {
-                    padded = pad(&matrix[start..], stride);
-                    Rows::new(padded.as_flattened(), MOST_BYTES, length).expect("a padded row holds any span")
-                }
-            };
+            let rows = Rows::new(&matrix[first / SPAN * F::SPAN_BYTES..], stride, length, &mut padded);
             let mut words = [MaybeUninit::<Line>::uninit(); MOST_BYTES / 4];
             for vector in 0..vectors {
-                rows.transpose_vector(s, LINE * vector, &mut words[LANES * vector..][..LANES]);
+                transpose_vector(s, rows, LINE * vector, &mut words[LANES * vector..][..LANES]);
             }
             for quarter in 4 * vectors..quarters {
-                rows.transpose_quarter(s, 16 * quarter, &mut words[4 * quarter..][..4]);
+                transpose_quarter(s, rows, 16 * quarter, &mut words[4 * quarter..][..4]);
             }
             // SAFETY: the loops above wrote these lines.
             let words = unsafe { words[..4 * quarters].assume_init_ref() };
@@ -103,60 +94,26 @@ fn pack<S: Permutes, F: GroupFormat>(
     });
 }
 
-/// The start of sixteen rows, with zeros in the place of what the matrix lacks.
-#[cold]
-fn pad(matrix: &[u8], stride: usize) -> [[u8; MOST_BYTES]; LANES] {
-    let mut rows = [[0; MOST_BYTES]; LANES];
-    for (index, row) in rows.iter_mut().enumerate() {
-        let bytes = matrix.get(index * stride..).unwrap_or_default();
-        let count = bytes.len().min(MOST_BYTES);
-        row[..count].copy_from_slice(&bytes[..count]);
-    }
-    rows
+/// Writes a line for each of the four words from `offset` on.
+#[inline(always)]
+fn transpose_quarter<S: Permutes>(s: S, rows: Rows<'_>, offset: usize, words: &mut [MaybeUninit<Line>]) {
+    let fours =
+        array!(row in 0..4 => s.quarters(array!(quarter in 0..4 => at(rows.part(4 * quarter + row, offset, 16), 0))));
+    write_words(s, fours, words);
 }
 
-/// The first `length` bytes of sixteen rows.
-#[derive(Clone, Copy)]
-struct Rows<'a> {
-    bytes: &'a [u8],
-    stride: usize,
-    length: usize,
-}
-
-impl<'a> Rows<'a> {
-    /// `None` if `bytes` is too short.
-    #[inline(always)]
-    fn new(bytes: &'a [u8], stride: usize, length: usize) -> Option<Self> {
-        ((LANES - 1) * stride + length <= bytes.len()).then_some(Rows { bytes, stride, length })
-    }
-
-    #[inline(always)]
-    fn part<const BYTES: usize>(self, row: usize, offset: usize) -> &'a [u8; BYTES] {
-        assert!(row < LANES && offset + BYTES <= self.length);
-        // SAFETY: `new` checked that every row has its length.
-        unsafe { &*self.bytes.as_ptr().add(row * self.stride + offset).cast() }
-    }
-
-    /// Writes a line for each of the four words from `offset` on.
-    #[inline(always)]
-    fn transpose_quarter<S: Permutes>(self, s: S, offset: usize, words: &mut [MaybeUninit<Line>]) {
-        let fours = array!(row in 0..4 => s.quarters(array!(quarter in 0..4 => self.part(4 * quarter + row, offset))));
-        write_words(s, fours, words);
-    }
-
-    /// Writes a line for each of the sixteen words from `offset` on.
-    #[inline(always)]
-    fn transpose_vector<S: Permutes>(self, s: S, offset: usize, words: &mut [MaybeUninit<Line>]) {
-        let fours = array!(row in 0..4 => {
-            let rows = array!(quarter in 0..4 => line_at(s, self.part::<LINE>(4 * quarter + row, offset)));
-            // Taking the even or the odd quarters of two vectors, twice over, is a transposition.
-            let twos = array!(pair in 0..2 => s.deinterleave_quarters(rows[2 * pair], rows[2 * pair + 1]));
-            array!(quarter in 0..4 => s.deinterleave_quarters(twos[0][quarter % 2], twos[1][quarter % 2])[quarter / 2])
-        });
-        unroll!(for QUARTER in [0, 1, 2, 3] {
-            write_words(s, array!(row in 0..4 => fours[row][QUARTER]), &mut words[4 * QUARTER..][..4]);
-        });
-    }
+/// Writes a line for each of the sixteen words from `offset` on.
+#[inline(always)]
+fn transpose_vector<S: Permutes>(s: S, rows: Rows<'_>, offset: usize, words: &mut [MaybeUninit<Line>]) {
+    let fours = array!(row in 0..4 => {
+        let ones = array!(quarter in 0..4 => line_at(s, rows.part(4 * quarter + row, offset, LINE)));
+        // Taking the even or the odd quarters of two vectors, twice over, is a transposition.
+        let twos = array!(pair in 0..2 => s.deinterleave_quarters(ones[2 * pair], ones[2 * pair + 1]));
+        array!(quarter in 0..4 => s.deinterleave_quarters(twos[0][quarter % 2], twos[1][quarter % 2])[quarter / 2])
+    });
+    unroll!(for QUARTER in [0, 1, 2, 3] {
+        write_words(s, array!(row in 0..4 => fours[row][QUARTER]), &mut words[4 * QUARTER..][..4]);
+    });
 }
 
 /// Writes four lines, from vectors that each have a quarter of every fourth row.
@@ -206,6 +163,7 @@ impl<S: Permutes, const PARTS: usize, const MINIMUMS: bool, const EXACT: bool> P
     const DEPTH: usize = PANEL_GROUPS * GROUP;
     const LINES: usize = PANEL_GROUPS * vectors_of(Self::RECORD);
     const TILE_ROWS: &'static [usize] = &[6, 5, 4, 3, 2, 1];
+    const TRICKLE_LINES: usize = 3;
 
     #[inline(always)]
     fn multiply<const VECTORS: usize, const ROWS: usize>(s: S, tile: Tile<'_, Words<PARTS>, ROWS>) {
@@ -217,7 +175,7 @@ impl<S: Permutes, const PARTS: usize, const MINIMUMS: bool, const EXACT: bool> P
             totals[row] = array!(vector in 0..2 => s.floats(out[row].vectors()[vector]));
         }
         for group in 0..groups {
-            lookahead.trickle(s);
+            lookahead.trickle_within(s, <Self as PanelKernel<S>>::TRICKLE_LINES);
             // Two groups fetch one row of the next tile.
             if let Some(row) = upcoming.get(group / 2) {
                 let half = SPAN_GROUPS * size_of::<Words<PARTS>>();

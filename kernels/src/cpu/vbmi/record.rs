@@ -117,7 +117,8 @@ impl Record {
         };
         batch.headers[0] = cast(s.to_array(factors));
         for part in 0..self.parts {
-            let sums = s.sum_each(&batch.lines[part]);
+            let lines = &batch.lines[part];
+            let sums = if groups.len() == 1 { s.splat(s.sum(s.floats(lines[0].0))) } else { s.sum_each(lines) };
             let terms = match self.zero {
                 Zero::Bias(bias) => {
                     let raised = s.as_bytes(s.mul_add(sums, s.splat(-f32::from(bias)), s.splat(ROUNDER)));
@@ -147,18 +148,18 @@ impl Record {
         }
     }
 
-    /// A last span without a partner fills the lanes of both.
+    /// Two spans share their lines. Each span after the last whole pair has its own, and fills the lanes of both.
     ///
     /// # Safety
     /// `row` must have the record at `index`, which no other thread uses.
     #[inline(always)]
     unsafe fn write_in_lane(self, batch: &Batch, group: usize, row: *mut u32, [index, columns]: [usize; 2]) {
-        let first = index / LANES * self.words() * LANES + lane_of(index / SPAN_GROUPS % 2, index % SPAN_GROUPS);
-        let is_paired = index < columns.div_ceil(SPAN) / 2 * LANES;
-        for span in 0..if is_paired { 1 } else { 2 } {
-            // SAFETY: the caller vouches for the record, and no group owns a missing partner's lane.
-            let put =
-                |word: usize, value: u32| unsafe { row.add(first + lane_of(span, 0) + word * LANES).write(value) };
+        let (span, pairs) = (index / SPAN_GROUPS, columns / (2 * SPAN));
+        let (step, sides) = if span < 2 * pairs { (span / 2, span % 2..span % 2 + 1) } else { (span - pairs, 0..2) };
+        for side in sides {
+            let first = step * self.words() * LANES + lane_of(side, index % SPAN_GROUPS);
+            // SAFETY: the caller vouches for the record, and no other group has these lanes.
+            let put = |word: usize, value: u32| unsafe { row.add(first + word * LANES).write(value) };
             for quad in 0..QUADS {
                 put(quad, batch.quads[group][quad]);
             }

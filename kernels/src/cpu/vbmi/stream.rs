@@ -9,6 +9,7 @@ use super::{
     fields::{TwoSpans, own_bytes},
     formats::{GroupFormat, record_of},
     tile::{Weights, add_groups},
+    walk::Walk,
 };
 use crate::{
     Phase,
@@ -39,16 +40,12 @@ const MOST_ROWS: usize = 16;
 /// Rows of each run that meet a chunk of the activations while it is in the first-level cache, and whose lanes are then
 /// summed together.
 const BLOCK: usize = LANES / 2;
-/// The most bytes of activations that stay in that cache beside the weights that are on their way.
-const CACHED_BYTES: usize = 28 << 10;
-/// More than that are cut into chunks of this size.
-const CHUNK_BYTES: usize = 14 << 10;
 
 /// The sums of a block.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 struct Sums {
-    /// For each row that is under way, each input and each run.
+    /// For each row that is under way, each input and each run. A row leaves its own at zero.
     open: [[Line; 2]; BLOCK * MOST_ROWS],
     /// For each input and each row: the lanes of [`TwoSpans`], with one run's in each span's place.
     folded: [[Line; BLOCK]; MOST_ROWS],
@@ -57,33 +54,44 @@ struct Sums {
 /// Some rows of a strip, which are read in order.
 #[derive(Clone, Copy)]
 struct Run<'a> {
-    product: &'a Product<'a>,
+    /// The matrix from the strip's first row on.
+    bytes: &'a [u8],
+    /// Where the strip after this one starts, less this one's size.
+    next: *const u8,
     /// Which of the outputs is its.
     out: usize,
+    /// Its first row in the strip.
     first: usize,
 }
 
 /// Multiplies by two equally shaped strips, or by the two halves of one.
 fn multiply<S: Permutes, F: GroupFormat>(s: S, products: &[Product<'_>], out: &mut [&mut [Strip]], panel: &mut Panel) {
-    let product = &products[0];
-    let (first, half) = (Run { product, out: 0, first: 0 }, product.height().div_ceil(LANES) * BLOCK);
-    let (runs, length) = match products.get(1) {
-        Some(product) => ([first, Run { product, out: 1, first: 0 }], product.height()),
-        None => ([first, Run { first: half, ..first }], half),
+    let (product, row_bytes) = (&products[0], products[0].weight.row_bytes());
+    let run = |out: usize, first: usize| {
+        let next = products[out].after(product.height()).wrapping_sub(product.height() * row_bytes);
+        Run { bytes: products[out].bytes_from(0), next, out, first }
     };
-    let lines_of = product.input.viewer(Encoding::RecordsInLanes(F::RECORD));
+    let half = product.height().div_ceil(LANES) * BLOCK;
+    let (runs, length) = if products.len() == 2 {
+        ([run(0, 0), run(1, 0)], product.height())
+    } else {
+        ([run(0, 0), run(0, half)], half)
+    };
+    let (columns, lines_of) = (product.weight.columns(), product.input.viewer(Encoding::RecordsInLanes(F::RECORD)));
     let sums: &mut Sums = &mut cast_slice_mut(&mut panel.0[..size_of::<Sums>() / size_of::<Line>()])[0];
     for (turn, rows) in product.rows.chunks(MOST_ROWS).enumerate() {
         let mut inputs = [&[][..]; MOST_ROWS];
         for (input, &row) in inputs.iter_mut().zip(rows) {
             *input = lines_of(row);
         }
+        let input_bytes = rows.len() * F::RECORD.words() * size_of::<Line>();
+        let walk = Walk::new(row_bytes, 2 * F::SPAN_BYTES, columns / (2 * SPAN), input_bytes, S::PREFETCH_BYTES);
+        let tile = Tile { runs, row_bytes, height: product.height(), columns, inputs: &inputs[..rows.len()], walk };
         compiled_for!(s, {
-            let (inputs, mut padding) =
-                (&inputs[..rows.len()], [[Padding::new(), Padding::new()], [Padding::new(), Padding::new()]]);
-            let walk = Walk::new::<S, F>(product, inputs.len());
+            let (tile, mut padding) = (tile, [Padding::new(), Padding::new()]);
+            sums.open[..rows.len() * if walk.chunks == 1 { 1 } else { BLOCK }].fill(Zeroable::zeroed());
             for first in (0..length).step_by(BLOCK) {
-                multiply_block::<S, F>(s, runs, first..length.min(first + BLOCK), inputs, &walk, sums, &mut padding);
+                tile.multiply_block::<S, F>(s, first..length.min(first + BLOCK), sums, &mut padding);
                 for (input, folded) in sums.folded[..rows.len()].iter().enumerate() {
                     let totals: [[f32; BLOCK]; 2] = cast(s.to_array(sum_spans(s, folded)));
                     for (run, totals) in runs.iter().zip(totals) {
@@ -95,118 +103,91 @@ fn multiply<S: Permutes, F: GroupFormat>(s: S, products: &[Product<'_>], out: &m
     }
 }
 
-/// Fills the folded sums.
-#[inline(always)]
-fn multiply_block<S: Permutes, F: GroupFormat>(
-    s: S,
-    runs: [Run<'_>; 2],
-    block: Range<usize>,
-    inputs: &[&[Line]],
-    walk: &Walk,
-    sums: &mut Sums,
-    padding: &mut [[Padding; 2]; 2],
-) {
-    let (spans, words) = (runs[0].product.weight.columns().div_ceil(SPAN), F::RECORD.words());
-    assert!(inputs.iter().all(|input| input.len() == spans.div_ceil(2) * words));
-    for chunk in 0..walk.chunks {
-        let (pairs, is_last) = (walk.pairs(chunk), chunk + 1 == walk.chunks);
-        for row in block.clone() {
-            let first_open = if walk.chunks == 1 { 0 } else { row % BLOCK * inputs.len() };
-            let open = &mut sums.open[first_open..][..inputs.len()];
-            let rows = array!(run in 0..2 => runs[run].product.bytes_from(runs[run].first + row));
-            let (offset, extra) = walk.ahead(&block, row, chunk);
-            let mut ahead = array!(run in 0..2 => runs[run].product.address_to_fetch(runs[run].first, offset));
-            if chunk == 0 {
-                open.fill(Zeroable::zeroed());
-            }
-            for pair in pairs.clone() {
-                let weights = array!(run in 0..2 => {
-                    fetch(s, &mut ahead[run], 2 * F::SPAN_BYTES);
-                    let [first, second] = &mut padding[run];
-                    F::unpack(s, TwoSpans::new([span::<F>(rows[run], 2 * pair, first), span::<F>(rows[run], 2 * pair + 1, second)]))
-                });
-                for (input, open) in inputs.iter().zip(&mut *open) {
-                    // SAFETY: every input has records for each pair, as checked above.
-                    add::<S, F, 2>(s, &weights, unsafe { input.get_unchecked(pair * words..(pair + 1) * words) }, open);
-                }
-            }
-            if is_last {
-                for (open, folded) in open.iter().zip(&mut sums.folded) {
-                    let both = array!(run in 0..2 => s.as_bytes(s.floats(open[run].0)));
-                    folded[row % BLOCK].0 = s.to_array(s.as_floats(add_interleaved(s, 8, both[0], both[1])));
-                }
-            }
-            if is_last && spans % 2 == 1 {
-                // The last spans of the two runs share a vector, as their sums now do.
-                let [first, second] = &mut padding[0];
-                let last = [span::<F>(rows[0], spans - 1, first), span::<F>(rows[1], spans - 1, second)];
-                fetch(s, &mut ahead[0], F::SPAN_BYTES);
-                fetch(s, &mut ahead[1], F::SPAN_BYTES);
-                let weights = [F::unpack(s, TwoSpans::new(last))];
-                for (input, folded) in inputs.iter().zip(&mut sums.folded) {
-                    let sums = std::array::from_mut(&mut folded[row % BLOCK]);
-                    add::<S, F, 1>(s, &weights, &input[spans / 2 * words..][..words], sums);
-                }
-            }
-            for ahead in &mut ahead {
-                fetch(s, ahead, extra);
-            }
-        }
-    }
-}
-
-/// The order in which a block's weights are read: a chunk of every row, and then the next chunk.
-struct Walk {
+/// Two runs of weights, and the rows of activations that they meet.
+#[derive(Clone, Copy)]
+struct Tile<'a> {
+    runs: [Run<'a>; 2],
     row_bytes: usize,
-    pair_bytes: usize,
-    /// Pairs of spans in a row.
-    pairs: usize,
-    chunks: usize,
-    /// Pairs in each chunk but the last.
-    chunk_pairs: usize,
-    /// How far ahead weights are fetched: in bytes if there is one chunk, and otherwise in rows.
-    distance: usize,
+    /// The rows in a strip. A run's rows past those repeat the last.
+    height: usize,
+    columns: usize,
+    inputs: &'a [&'a [Line]],
+    walk: Walk,
 }
 
-impl Walk {
+impl Tile<'_> {
+    /// Fills the folded sums.
     #[inline(always)]
-    fn new<S: Permutes, F: GroupFormat>(product: &Product<'_>, inputs: usize) -> Walk {
-        let (row_bytes, pair_bytes, distance) = (product.weight.row_bytes(), 2 * F::SPAN_BYTES, S::PREFETCH_BYTES);
-        let pairs = product.weight.columns().div_ceil(SPAN) / 2;
-        let input_bytes = inputs * F::RECORD.words() * size_of::<Line>();
-        if pairs * input_bytes <= CACHED_BYTES {
-            return Walk { row_bytes, pair_bytes, pairs, chunks: 1, chunk_pairs: pairs, distance };
+    fn multiply_block<S: Permutes, F: GroupFormat>(
+        &self,
+        s: S,
+        block: Range<usize>,
+        sums: &mut Sums,
+        padding: &mut [Padding; 2],
+    ) {
+        let Tile { runs, row_bytes, height, columns, inputs, walk } = *self;
+        let (words, whole_pairs) = (F::RECORD.words(), columns / (2 * SPAN));
+        assert!(inputs.iter().all(|input| input.len() >= whole_pairs * words));
+        assert!(
+            runs.iter().all(|run| run.bytes.len() >= height * row_bytes)
+                && whole_pairs * 2 * F::SPAN_BYTES <= row_bytes
+        );
+        let open_stride = if walk.chunks == 1 { 0 } else { inputs.len() };
+        for chunk in 0..walk.chunks {
+            let (pairs, (early_rows, aheads)) = (walk.pairs(chunk), walk.ahead(chunk, block.len()));
+            for (place, row) in block.clone().enumerate() {
+                let open = &mut sums.open[place * open_stride..][..inputs.len()];
+                let starts = array!(run in 0..2 => (runs[run].first + row).min(height - 1) * row_bytes);
+                let ahead = if place < early_rows { aheads[0] } else { aheads[1] };
+                let mut fetched = array!(run in 0..2 => {
+                    let offset = starts[run].wrapping_add(ahead.offset);
+                    if offset < height * row_bytes { runs[run].bytes.as_ptr() } else { runs[run].next }.wrapping_add(offset)
+                });
+                for pair in pairs.clone() {
+                    let weights = array!(run in 0..2 => {
+                        fetch(s, &mut fetched[run], 2 * F::SPAN_BYTES);
+                        let start = starts[run] + pair * 2 * F::SPAN_BYTES;
+                        // SAFETY: the pair lies in the row, and the row in the strip, as checked above.
+                        let spans = unsafe { runs[run].bytes.get_unchecked(start..start + 2 * F::SPAN_BYTES) };
+                        F::unpack(s, TwoSpans::new([&spans[..F::SPAN_BYTES], &spans[F::SPAN_BYTES..]]))
+                    });
+                    for (input, open) in inputs.iter().zip(&mut *open) {
+                        // SAFETY: every input has records for each pair, as checked above.
+                        add::<S, F, 2>(
+                            s,
+                            &weights,
+                            unsafe { input.get_unchecked(pair * words..(pair + 1) * words) },
+                            open,
+                        );
+                    }
+                }
+                if chunk + 1 == walk.chunks {
+                    for (open, folded) in open.iter_mut().zip(&mut sums.folded) {
+                        let both = array!(run in 0..2 => s.as_bytes(s.floats(open[run].0)));
+                        folded[place % BLOCK].0 = s.to_array(s.as_floats(add_interleaved(s, 8, both[0], both[1])));
+                        *open = Zeroable::zeroed();
+                    }
+                    // The two runs share a vector for each span that is left, as their sums now do.
+                    for span in 2 * whole_pairs..columns.div_ceil(SPAN) {
+                        let [first, second] = &mut *padding;
+                        // It may run on into the next row, where the activations are zero, or past the matrix's end.
+                        let bytes = array!(run in 0..2 => &runs[run].bytes[starts[run] + span * F::SPAN_BYTES..]);
+                        let spans = [first.extend(bytes[0], F::SPAN_BYTES), second.extend(bytes[1], F::SPAN_BYTES)];
+                        fetch(s, &mut fetched[0], F::SPAN_BYTES);
+                        fetch(s, &mut fetched[1], F::SPAN_BYTES);
+                        let weights = [F::unpack(s, TwoSpans::new(spans))];
+                        for (input, folded) in inputs.iter().zip(&mut sums.folded) {
+                            let records = &input[(span - whole_pairs) * words..][..words];
+                            add::<S, F, 1>(s, &weights, records, std::array::from_mut(&mut folded[place % BLOCK]));
+                        }
+                    }
+                }
+                if ahead.extra > 0 {
+                    fetch(s, &mut fetched[0], ahead.extra);
+                    fetch(s, &mut fetched[1], ahead.extra);
+                }
+            }
         }
-        let chunk_pairs = pairs.div_ceil(pairs.div_ceil(CHUNK_BYTES / input_bytes));
-        let distance = distance.div_ceil(chunk_pairs * pair_bytes).min(BLOCK);
-        Walk { row_bytes, pair_bytes, pairs, chunks: pairs.div_ceil(chunk_pairs), chunk_pairs, distance }
-    }
-
-    #[inline(always)]
-    fn pairs(&self, chunk: usize) -> Range<usize> {
-        chunk * self.chunk_pairs..self.pairs.min((chunk + 1) * self.chunk_pairs)
-    }
-
-    /// The offset in a run of what to fetch during this chunk of this row, and how many bytes more than it reads.
-    #[inline(always)]
-    fn ahead(&self, block: &Range<usize>, row: usize, chunk: usize) -> (usize, usize) {
-        if self.chunks == 1 {
-            return (row * self.row_bytes + self.distance, 0);
-        }
-        let (later_row, later_chunk) = match row + self.distance {
-            later if later < block.end => (later, chunk),
-            later if chunk + 1 < self.chunks => (later - block.len(), chunk + 1),
-            later => (later, 0),
-        };
-        // A chunk need not start on a cache line, so it may touch one more than its size fills.
-        let extra = self.bytes(later_chunk).saturating_sub(self.bytes(chunk)) + 1;
-        (later_row * self.row_bytes + self.pairs(later_chunk).start * self.pair_bytes, extra)
-    }
-
-    #[inline(always)]
-    fn bytes(&self, chunk: usize) -> usize {
-        let start = self.pairs(chunk).start * self.pair_bytes;
-        if chunk + 1 == self.chunks { self.row_bytes - start } else { self.chunk_pairs * self.pair_bytes }
     }
 }
 
@@ -217,17 +198,6 @@ fn fetch<S: Permutes>(s: S, next: &mut *const u8, count: usize) {
         s.prefetch(next.wrapping_add(line * size_of::<Line>()));
     }
     *next = next.wrapping_add(count);
-}
-
-/// A row's last span may run on into the next row, where the activations are zero, or past the matrix's end.
-#[inline(always)]
-fn span<'a, F: GroupFormat>(row: &'a [u8], index: usize, padding: &'a mut Padding) -> &'a [u8] {
-    let bytes = &row[index * F::SPAN_BYTES..];
-    if const { F::FORMAT.block_weights() < SPAN } {
-        padding.extend(bytes, F::SPAN_BYTES)
-    } else {
-        &bytes[..F::SPAN_BYTES]
-    }
 }
 
 #[inline(always)]

@@ -82,9 +82,19 @@ pub(super) fn add_groups<S: Permutes, const SETS: usize, const ROWS: usize>(
             }
         }
         if (QUAD + 1).is_multiple_of(part_quads) {
-            // Left alone, the optimiser holds the factors from the start, or mixes the parts, and spills the sums.
             if ROWS > 1 {
+                // Left alone, the optimiser loads the factors early, or mixes the parts, and spills the sums.
+                for sum in sums.as_flattened_mut() {
+                    *sum = s.as_bytes(s.pinned(s.as_floats(*sum)));
+                }
                 compiler_fence(Ordering::SeqCst);
+            }
+            let (mut scales, mut minimums) = ([s.zeros(); SETS], [s.zeros(); SETS]);
+            for set in 0..SETS {
+                scales[set] = s.as_floats(weights(set, QUADS + part));
+                if record.zero == Zero::Minimum {
+                    minimums[set] = s.as_floats(weights(set, QUADS + record.parts + part));
+                }
             }
             for row in 0..ROWS {
                 let factor = s.as_floats(input(row, Record::FACTOR));
@@ -95,14 +105,16 @@ pub(super) fn add_groups<S: Permutes, const SETS: usize, const ROWS: usize>(
                         Scale::PowerOfTwo => s.sub(s.as_floats(sum), factor),
                     };
                     if record.zero == Zero::Minimum {
-                        let minimums = s.as_floats(weights(set, QUADS + record.parts + part));
-                        *total = s.mul_add(minimums, s.as_floats(input(row, Record::TERMS + part)), *total);
+                        *total = s.mul_add(minimums[set], s.as_floats(input(row, Record::TERMS + part)), *total);
                     }
-                    *total = s.mul_add(products, s.as_floats(weights(set, QUADS + part)), *total);
-                    if ROWS > 1 && record.parts > 1 {
+                    *total = s.mul_add(products, scales[set], *total);
+                    if ROWS > 1 {
                         *total = s.pinned(*total);
                     }
                 }
+            }
+            if ROWS > 1 {
+                compiler_fence(Ordering::SeqCst);
             }
         }
     });

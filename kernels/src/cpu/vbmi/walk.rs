@@ -1,0 +1,76 @@
+//! The order in which a block of rows is read, and what is fetched meanwhile.
+//!
+//! Rows are read from start to end while their activations fit in the first-level cache. Past that, a chunk of every
+//! row is read, and then the next chunk.
+
+use std::ops::Range;
+
+/// The most bytes of activations that stay in that cache beside the weights that are on their way.
+const CACHED_BYTES: usize = 28 << 10;
+/// More than that are cut into chunks of this size.
+const CHUNK_BYTES: usize = 14 << 10;
+
+#[derive(Clone, Copy)]
+pub(super) struct Walk {
+    row_bytes: usize,
+    pair_bytes: usize,
+    /// Whole pairs of spans in a row.
+    pairs: usize,
+    pub chunks: usize,
+    /// Pairs in each chunk but the last.
+    chunk_pairs: usize,
+    /// How far ahead weights are fetched: in bytes if there is one chunk, and otherwise in rows.
+    distance: usize,
+}
+
+/// What to fetch during a chunk of a row.
+#[derive(Clone, Copy)]
+pub(super) struct Ahead {
+    /// Its offset from the start of that row. It may wrap around to an earlier row.
+    pub offset: usize,
+    /// How much longer it is than the chunk.
+    pub extra: usize,
+}
+
+impl Walk {
+    /// `input_bytes` is the size of all the activations for a pair of spans, and `distance` is in bytes.
+    pub fn new(row_bytes: usize, pair_bytes: usize, pairs: usize, input_bytes: usize, distance: usize) -> Walk {
+        if pairs * input_bytes <= CACHED_BYTES {
+            return Walk { row_bytes, pair_bytes, pairs, chunks: 1, chunk_pairs: pairs, distance };
+        }
+        let chunk_pairs = pairs.div_ceil(pairs.div_ceil(CHUNK_BYTES / input_bytes));
+        let distance = distance.div_ceil(chunk_pairs * pair_bytes);
+        Walk { row_bytes, pair_bytes, pairs, chunks: pairs.div_ceil(chunk_pairs), chunk_pairs, distance }
+    }
+
+    #[inline(always)]
+    pub fn pairs(&self, chunk: usize) -> Range<usize> {
+        chunk * self.chunk_pairs..self.pairs.min((chunk + 1) * self.chunk_pairs)
+    }
+
+    /// For a chunk of a block of `rows`: how many of them fetch the first of two things, while the rest fetch the second.
+    #[inline(always)]
+    pub fn ahead(&self, chunk: usize, rows: usize) -> (usize, [Ahead; 2]) {
+        if self.chunks == 1 {
+            return (rows, [Ahead { offset: self.distance, extra: 0 }; 2]);
+        }
+        let distance = self.distance.min(rows);
+        let ahead = |later_chunk: usize, rows_back: usize| Ahead {
+            offset: (distance * self.row_bytes + self.start(later_chunk)).wrapping_sub(rows_back * self.row_bytes),
+            // A chunk need not start on a cache line, so it may touch one more than its size fills.
+            extra: self.bytes(later_chunk).saturating_sub(self.bytes(chunk)) + 1,
+        };
+        let beyond = if chunk + 1 < self.chunks { ahead(chunk + 1, rows) } else { ahead(0, 0) };
+        (rows - distance, [ahead(chunk, 0), beyond])
+    }
+
+    #[inline(always)]
+    fn start(&self, chunk: usize) -> usize {
+        chunk * self.chunk_pairs * self.pair_bytes
+    }
+
+    #[inline(always)]
+    fn bytes(&self, chunk: usize) -> usize {
+        if chunk + 1 == self.chunks { self.row_bytes - self.start(chunk) } else { self.chunk_pairs * self.pair_bytes }
+    }
+}
