@@ -138,18 +138,17 @@ impl<'a> TwoSpans<'a> {
     #[inline(always)]
     fn quarters<S: Permutes>(self, s: S, span: usize, offsets: [usize; 4]) -> S::Bytes {
         let span = &self.spans[span][self.origin..];
-        let (first, end) = (offsets[0] / 32 * 32, (offsets[3] + 16).next_multiple_of(32).min(span.len()));
+        let end = (offsets[3] + 16).next_multiple_of(LINE).min(span.len());
+        let first = (offsets[0] / LINE * LINE).max(end.saturating_sub(2 * LINE));
+        if first > offsets[0] {
+            return s.quarters(array!(quarter in 0..4 => at(span, offsets[quarter])));
+        }
+        // One or two windows hold them all, which takes fewer loads.
         let starts = array!(quarter in 0..4 => [(offsets[quarter] - first) as u32 * EVERY_BYTE; 4]);
         let indices =
             s.add_integers(s.words(cast(starts)), s.words(cast([array!(word in 0..4 => own_bytes(word)); 4])));
-        // Where one or two whole windows hold them all, fewer loads will do.
-        s.opaque(match end - first {
-            ..=LINE => s.permute(s.load_start(&span[first..]), indices),
-            length if length == 2 * LINE => {
-                s.permute_two([s.load_start(&span[first..]), s.load_start(&span[first + LINE..])], indices)
-            }
-            _ => s.quarters(array!(quarter in 0..4 => at(span, offsets[quarter]))),
-        })
+        let windows = [s.load_start(&span[first..]), s.load_start(&span[end.min(first + LINE)..])];
+        s.opaque(s.permute_two(windows, indices))
     }
 
     /// A byte's index in its window, and a bit that names that window.

@@ -87,19 +87,11 @@ fn multiply<S: Permutes, F: GroupFormat>(s: S, products: &[Product<'_>], out: &m
         let input_bytes = rows.len() * F::RECORD.words() * size_of::<Line>();
         let walk = Walk::new(row_bytes, 2 * F::SPAN_BYTES, columns / (2 * SPAN), input_bytes, S::PREFETCH_BYTES);
         let tile = Tile { runs, row_bytes, height: product.height(), columns, inputs: &inputs[..rows.len()], walk };
-        compiled_for!(s, {
-            let (tile, mut padding) = (tile, [Padding::new(), Padding::new()]);
-            sums.open[..rows.len() * if walk.chunks == 1 { 1 } else { BLOCK }].fill(Zeroable::zeroed());
-            for first in (0..length).step_by(BLOCK) {
-                tile.multiply_block::<S, F>(s, first..length.min(first + BLOCK), sums, &mut padding);
-                for (input, folded) in sums.folded[..rows.len()].iter().enumerate() {
-                    let totals: [[f32; BLOCK]; 2] = cast(s.to_array(sum_spans(s, folded)));
-                    for (run, totals) in runs.iter().zip(totals) {
-                        out[run.out][turn * MOST_ROWS + input].0[run.first + first..][..BLOCK].copy_from_slice(&totals);
-                    }
-                }
-            }
-        });
+        if rows.len() == 1 && walk.chunks == 1 {
+            tile.multiply::<S, F, true>(s, length, sums, out, turn * MOST_ROWS);
+        } else {
+            tile.multiply::<S, F, false>(s, length, sums, out, turn * MOST_ROWS);
+        }
     }
 }
 
@@ -116,9 +108,38 @@ struct Tile<'a> {
 }
 
 impl Tile<'_> {
+    /// Multiplies `length` rows of each run, into the outputs from `first_input` on.
+    ///
+    /// A `SINGLE` input in one chunk is the usual case. It needs no loops over either, and keeps its sums in registers.
+    fn multiply<S: Permutes, F: GroupFormat, const SINGLE: bool>(
+        &self,
+        s: S,
+        length: usize,
+        sums: &mut Sums,
+        out: &mut [&mut [Strip]],
+        first_input: usize,
+    ) {
+        compiled_for!(s, {
+            let (mut tile, mut padding) = (*self, [Padding::new(), Padding::new()]);
+            if SINGLE {
+                (tile.inputs, tile.walk.chunks) = (&tile.inputs[..1], 1);
+            }
+            sums.open[..tile.inputs.len() * if tile.walk.chunks == 1 { 1 } else { BLOCK }].fill(Zeroable::zeroed());
+            for first in (0..length).step_by(BLOCK) {
+                tile.multiply_block::<S, F, SINGLE>(s, first..length.min(first + BLOCK), sums, &mut padding);
+                for (input, folded) in sums.folded[..tile.inputs.len()].iter().enumerate() {
+                    let totals: [[f32; BLOCK]; 2] = cast(s.to_array(sum_spans(s, folded)));
+                    for (run, totals) in tile.runs.iter().zip(totals) {
+                        out[run.out][first_input + input].0[run.first + first..][..BLOCK].copy_from_slice(&totals);
+                    }
+                }
+            }
+        });
+    }
+
     /// Fills the folded sums.
     #[inline(always)]
-    fn multiply_block<S: Permutes, F: GroupFormat>(
+    fn multiply_block<S: Permutes, F: GroupFormat, const SINGLE: bool>(
         &self,
         s: S,
         block: Range<usize>,
@@ -136,7 +157,9 @@ impl Tile<'_> {
         for chunk in 0..walk.chunks {
             let (pairs, (early_rows, aheads)) = (walk.pairs(chunk), walk.ahead(chunk, block.len()));
             for (place, row) in block.clone().enumerate() {
-                let open = &mut sums.open[place * open_stride..][..inputs.len()];
+                let mut in_registers = [Zeroable::zeroed()];
+                let open =
+                    if SINGLE { &mut in_registers } else { &mut sums.open[place * open_stride..][..inputs.len()] };
                 let starts = array!(run in 0..2 => (runs[run].first + row).min(height - 1) * row_bytes);
                 let ahead = if place < early_rows { aheads[0] } else { aheads[1] };
                 let mut fetched = array!(run in 0..2 => {
