@@ -134,11 +134,9 @@ impl CpuBackend {
     }
 }
 
-/// Whether any projection is quantized or in BF16.
+/// Whether any matrix is quantized or in BF16.
 fn rounds_activations(graph: &Graph) -> bool {
-    let linears = graph.nodes.iter().filter(|node| matches!(node.op, Op::Linear { .. }));
-    let mut matrices =
-        linears.flat_map(|node| node.op.tensors()).map(|tensor| &graph[tensor]).filter(|tensor| tensor.rows > 1);
+    let mut matrices = graph.tensors.iter().filter(|tensor| tensor.rows > 1);
     matrices.any(|tensor| tensor.format.is_integer() || tensor.format == Format::BF16)
 }
 

@@ -86,7 +86,7 @@ impl Isa {
     fn describe(self) -> (IsaLevel, &'static str) {
         match self.0 {
             Token::Plain(_) => (IsaLevel::Scalar, "plain Rust"),
-            Token::Twin(_) => (IsaLevel::Scalar, "the plain twin of VBMI and BF16"),
+            Token::Twin(_) => (IsaLevel::Scalar, "plain Rust as if with BF16"),
             #[cfg(target_arch = "aarch64")]
             Token::Neon(_) => (IsaLevel::Neon, "NEON with dot products"),
             #[cfg(target_arch = "x86_64")]
@@ -94,13 +94,15 @@ impl Isa {
             #[cfg(target_arch = "x86_64")]
             Token::Avx2Vnni(_) => (IsaLevel::Avx2, "AVX2 with VNNI"),
             #[cfg(target_arch = "x86_64")]
-            Token::Avx512(_, bf16, vbmi) => match (bf16, vbmi) {
-                (None, None) => (IsaLevel::Avx512, "AVX-512 with VNNI"),
-                (Some(_), None) => (IsaLevel::Avx512, "AVX-512 with VNNI and BF16"),
-                (None, Some(_)) => (IsaLevel::Avx512, "AVX-512 with VNNI and VBMI"),
-                (Some(_), Some(_)) => (IsaLevel::Avx512, "AVX-512 with VNNI, VBMI and BF16"),
-            },
+            Token::Avx512(_, None, _) => (IsaLevel::Avx512, "AVX-512 with VNNI"),
+            #[cfg(target_arch = "x86_64")]
+            Token::Avx512(_, Some(_), _) => (IsaLevel::Avx512, "AVX-512 with VNNI and BF16"),
         }
+    }
+
+    /// Its width and its multipliers, in words. A processor's profile is kept under this name.
+    pub fn name(self) -> &'static str {
+        self.describe().1
     }
 
     /// Its vector width.
@@ -150,7 +152,8 @@ impl Features {
 
 impl fmt::Display for Isa {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        formatter.pad(self.describe().1)
+        let has_vbmi = matches!(self.features(), Features::Vbmi | Features::VbmiAndBf16);
+        write!(formatter, "{}{}", self.name(), if has_vbmi { ", and VBMI" } else { "" })
     }
 }
 

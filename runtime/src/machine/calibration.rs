@@ -67,7 +67,8 @@ impl Sketch<'_> {
     }
 
     fn input(&mut self, width: usize) -> ValueId {
-        let table = self.tensor(Format::F16, [1, 2, width]);
+        // With BF16 here, attention is timed as it runs in the models that people use.
+        let table = self.tensor(Format::BF16, [1, 2, width]);
         self.push(Op::Embed { table, scale: 1.0 }, &[])
     }
 

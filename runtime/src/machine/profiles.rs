@@ -28,7 +28,7 @@ const CALIBRATION_TIME: Duration = Duration::from_secs(18);
 const DISK_TRIAL_MIB: usize = 256;
 
 pub(super) fn path_in(folder: &Path, processor: &Processor) -> PathBuf {
-    let name = format!("v{} {} {} {}t", stored::VERSION, processor.name, processor.isa, processor.threads);
+    let name = format!("v{} {} {} {}t", stored::VERSION, processor.name, processor.isa.name(), processor.threads);
     folder.join(name.replace(|letter: char| !letter.is_ascii_alphanumeric(), "-") + ".json")
 }
 
