@@ -40,6 +40,16 @@ fn calls_are_split_for_a_template_that_shows_one_and_results_follow_their_calls(
 }
 
 #[test]
+fn an_id_that_comes_again_is_replaced() {
+    let turns =
+        [user("U"), said("", &[call("a", "1")]), result("a", "R"), said("", &[call("a", "2")]), result("", "S")];
+    let ids = "{% for message in messages %}{{ message.content }}{{ message.tool_call_id }}\
+        {% for call in message.tool_calls %}({{ call.id }} {{ call.function.arguments | items | list }}){% endfor %}\
+        {% endfor %}";
+    assert_eq!(written(ids, &turns), "U(a [('text', '1')])Ra(call00001 [('text', '2')])Scall00001");
+}
+
+#[test]
 fn a_question_may_follow_a_result_where_roles_must_alternate() {
     let turns = [system("S"), user("U"), said("", &[call("a", "1")]), result("a", "R"), user("V")];
     let round = "[TOOL_CALLS]{\"name\": \"note\", \"arguments\": {\"text\": \"1\"}}[result]R";

@@ -9,6 +9,8 @@ use serde_json::{Value, json};
 
 use super::{TOKENIZER, call, conversation, dialect, note, prompt, result, said, system, templates, user};
 
+const UNKNOWN_ID: &str = "elsewhere";
+
 /// Makes up a conversation whose texts are all different.
 struct Author {
     random: Rng,
@@ -36,7 +38,7 @@ impl Author {
                 let thinking = self.text_or_none(0.5);
                 self.turns.push(Turn::Assistant(Said { thinking, text, calls: Vec::new() }));
             }
-            8 => self.turns.push(result("elsewhere", &text)),
+            8 => self.turns.push(result(UNKNOWN_ID, &text)),
             _ => self.add_calls(),
         }
     }
@@ -88,16 +90,22 @@ fn common_start<'a>(one: &'a str, other: &str) -> &'a str {
     &one[..one.floor_char_boundary(length)]
 }
 
-/// What the template makes of the turns as OpenAI's protocol has them, without the later system messages. If
-/// `asks`, one that follows an answer is given as a question.
-fn unfitted(dialect: &Dialect, turns: &[Turn], tools: &[Tool], asks: bool) -> Option<String> {
+/// What the template makes of the turns as OpenAI's protocol has them, without the later system messages. Two
+/// kinds of turn can only be given to some templates as questions: a system message after an answer, and a lone result.
+fn unfitted(
+    dialect: &Dialect,
+    turns: &[Turn],
+    tools: &[Tool],
+    [system_asks, result_asks]: [bool; 2],
+) -> Option<String> {
     let message = |(index, turn): (usize, &Turn)| -> Option<Message> {
         let mut fields = json!({ "content": turn.text() });
         fields["role"] = match turn {
-            Turn::System(_) if index > 0 && asks && is_answer(&turns[index - 1]) => "user".into(),
+            Turn::System(_) if index > 0 && system_asks && is_answer(&turns[index - 1]) => "user".into(),
             Turn::System(_) if index > 0 => return None,
             Turn::System(_) => "system".into(),
             Turn::User(_) => "user".into(),
+            Turn::Result { call_id, .. } if result_asks && call_id == UNKNOWN_ID => "user".into(),
             Turn::Result { call_id, .. } => {
                 (fields["tool_call_id"], fields["name"]) = (call_id.as_str().into(), "note".into());
                 "tool".into()
@@ -124,8 +132,26 @@ fn unfitted(dialect: &Dialect, turns: &[Turn], tools: &[Tool], asks: bool) -> Op
     dialect.template().render(&TOKENIZER, &chat).ok()
 }
 
-/// Whether an orderly conversation's prompt only ever grows at its end.
-fn only_appends(dialect: &Dialect) -> bool {
+/// When a template adds to a prompt without changing what was there.
+#[derive(Clone, Copy, PartialEq)]
+enum Appends {
+    Always,
+    /// For a turn with calls, and their results.
+    Rounds,
+    Never,
+}
+
+fn is_round(turns: &[Turn]) -> bool {
+    turns.iter().all(|turn| match turn {
+        Turn::System(_) => true,
+        Turn::User(_) => false,
+        Turn::Assistant(said) => !said.calls.is_empty(),
+        Turn::Result { call_id, .. } => call_id != UNKNOWN_ID,
+    })
+}
+
+/// Tries an orderly conversation.
+fn appends(dialect: &Dialect, tools: &[Tool]) -> Appends {
     let thought = |text: &str, calls| Turn::Assistant(Said { thinking: "Hm.".into(), text: text.into(), calls });
     let turns = [
         system("text0"),
@@ -139,9 +165,14 @@ fn only_appends(dialect: &Dialect) -> bool {
         said("text9", &[]),
         user("end"),
     ];
-    let prompt = |turns| prompt(dialect, &conversation(turns, &[note("A")])).unwrap_or_default();
-    let whole = prompt(&turns);
-    [2, 4, 6, 8].into_iter().all(|end| common_start(&prompt(&turns[..end]), &whole).contains(turns[end - 1].text()))
+    let prompt = |turns| prompt(dialect, &conversation(turns, tools)).unwrap_or_default();
+    let keeps =
+        |end: usize| common_start(&prompt(&turns[..end]), &prompt(&turns[..end + 2])).contains(turns[end - 1].text());
+    match [2, 4, 6, 8].map(keeps) {
+        [true, true, true, true] => Appends::Always,
+        [true, true, ..] => Appends::Rounds,
+        _ => Appends::Never,
+    }
 }
 
 /// The texts of `earlier` that must stay where they were, once `later` has been made of it.
@@ -150,7 +181,7 @@ fn lasting<'a>(dialect: &Dialect, earlier: &'a [Turn], later: &Conversation) -> 
         let [before, after] = [earlier, &later.turns].map(|turns| unfitted(dialect, turns, &later.tools, asks));
         before.zip(after).map_or(String::new(), |(before, after)| common_start(&before, &after).to_owned())
     };
-    let kept = [false, true].map(kept);
+    let kept = [[false, false], [true, false], [true, true]].map(kept);
     let mut lasting = Vec::new();
     let mut waiting = Vec::new();
     for (index, turn) in earlier.iter().enumerate() {
@@ -172,7 +203,7 @@ fn lasting<'a>(dialect: &Dialect, earlier: &'a [Turn], later: &Conversation) -> 
 }
 
 /// Returns how many texts had to stay in place.
-fn check(dialect: &Dialect, only_appends: bool, whole: &Conversation) -> Result<usize, String> {
+fn check(dialect: &Dialect, appends: Appends, whole: &Conversation) -> Result<usize, String> {
     let checked_prompt = |turns: &[Turn]| {
         let prompt = prompt(dialect, &conversation(turns, &whole.tools)).map_err(|error| error.to_string())?;
         let descriptions = whole.tools.iter().map(|tool| &*tool.description);
@@ -189,8 +220,9 @@ fn check(dialect: &Dialect, only_appends: bool, whole: &Conversation) -> Result<
     let mut count = 0;
     for (ends, prompts) in ends.windows(2).zip(prompts.windows(2)) {
         let (earlier, later) = (&whole.turns[..ends[0]], conversation(&whole.turns[..ends[1]], &whole.tools));
+        let keeps_all = appends == Appends::Always || (appends == Appends::Rounds && is_round(&later.turns[ends[0]..]));
         let lasting =
-            if only_appends { earlier.iter().flat_map(texts).collect() } else { lasting(dialect, earlier, &later) };
+            if keeps_all { earlier.iter().flat_map(texts).collect() } else { lasting(dialect, earlier, &later) };
         let kept = common_start(&prompts[0], &prompts[1]);
         if let Some(moved) = lasting.iter().find(|text| !kept.contains(**text)) {
             return Err(format!("{moved} is not in the prefix after {ends:?} turns:\n{}", prompts.join("\n-----\n")));
@@ -202,15 +234,15 @@ fn check(dialect: &Dialect, only_appends: bool, whole: &Conversation) -> Result<
 
 /// The first failure among so many histories.
 fn failure(name: &str, dialect: &Dialect, histories: u64) -> Option<String> {
-    let only_appends = only_appends(dialect);
+    let appends = [&[][..], &[note("A")]].map(|tools| appends(dialect, tools));
     let mut lasting = 0;
     for (seed, whole) in (0..histories).map(|seed| (seed, history(seed))) {
-        match check(dialect, only_appends, &whole) {
+        match check(dialect, appends[whole.tools.len()], &whole) {
             Ok(count) => lasting += count,
             Err(problem) => return Some(format!("{name}, seed {seed}: {problem}\n{:?}", whole.turns)),
         }
     }
-    println!("{name}: {histories} histories, {lasting} texts kept in place, only appends: {only_appends}");
+    println!("{name}: {histories} histories, {lasting} texts kept in place");
     None
 }
 

@@ -93,13 +93,13 @@ struct Prober<'a> {
 }
 
 impl Prober<'_> {
-    /// The prompt, and where the texts are in it, if it has them all.
+    /// The prompt, and where the texts are in it, if it has them all and the tools too.
     fn prompt(&self, roles: &str) -> Option<(String, Vec<usize>)> {
         let Sample { turns, texts } = Sample::new(roles);
         let conversation = Conversation { turns, tools: self.tools.clone(), ..Conversation::default() };
         let prompt = (self.render)(&conversation, &self.can)?;
         let places = texts.iter().map(|text| prompt.find(text)).collect::<Option<_>>()?;
-        Some((prompt, places))
+        self.tools.iter().all(|tool| prompt.contains(&tool.description)).then_some((prompt, places))
     }
 
     fn shows(&self, samples: &[&str]) -> bool {
@@ -119,9 +119,8 @@ impl Prober<'_> {
     fn find_tools(&mut self) {
         let key = json!({ "type": "string", "description": "A key" });
         let parameters = json!({ "type": "object", "properties": { "key": key }, "required": ["key"] });
-        let description = format!("{PROBE}tool");
-        self.tools = vec![Tool { name: "tool".into(), description: description.clone(), parameters }];
-        self.can.tools = self.prompt("u").is_some_and(|(prompt, _)| prompt.contains(&description));
+        self.tools = vec![Tool { name: "tool".into(), description: format!("{PROBE}tool"), parameters }];
+        self.can.tools = self.shows(&["u", "ua"]);
         if !self.can.tools {
             self.tools.clear();
         }

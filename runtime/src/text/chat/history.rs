@@ -2,7 +2,7 @@
 //!
 //! A turn changes only its neighbours. So a conversation that grows keeps its prefix, and with that its cache.
 
-use std::collections::{HashMap, VecDeque};
+use std::collections::{HashMap, HashSet, VecDeque};
 
 use super::{Said, ToolCall, Turn, abilities::Abilities};
 use crate::text::reply::{Ids, Syntax};
@@ -29,7 +29,8 @@ pub(super) fn fit(turns: &[Turn], tools: &str, can: &Abilities, syntax: &Syntax)
     }
     join(&mut system, tools);
 
-    let mut turns = Writer { can, syntax, turns: Vec::new(), call_count: 0 }.write(merge_calls(rest));
+    let mut turns =
+        Writer { can, syntax, turns: Vec::new(), call_count: 0, ids: HashSet::new() }.write(merge_calls(rest));
     if !can.later_system {
         turns = join_system_messages(turns);
     }
@@ -107,6 +108,7 @@ struct Writer<'a> {
     syntax: &'a Syntax,
     turns: Vec<Turn>,
     call_count: usize,
+    ids: HashSet<String>,
 }
 
 impl Writer<'_> {
@@ -134,8 +136,9 @@ impl Writer<'_> {
         let count = self.call_count;
         self.call_count += 1;
         match self.syntax.ids {
-            Ids::Any => given,
-            Ids::NineCharacters => format!("call{count:05}"),
+            // Some clients use an id again, and some templates show only one result for each.
+            Ids::Any if self.ids.insert(given.clone()) => given,
+            Ids::Any | Ids::NineCharacters => format!("call{count:05}"),
             Ids::Counted => format!("functions.{name}:{count}"),
         }
     }
