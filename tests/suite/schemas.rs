@@ -58,6 +58,9 @@ fn a_schema_that_would_exhaust_memory_is_refused_at_a_limit() {
         (chain(6000, |next| next), "5000 subschemas"),
         (json!({ "properties": properties(1001) }), "1000 properties"),
         (json!({ "properties": properties(999), "minProperties": 1 }), "200000 nodes"),
+        (json!({ "multipleOf": 8388607 }), "200000 nodes"),
+        (json!({ "oneOf": [{ "enum": vec!["a"; 50_000] }, { "enum": vec!["b"; 50_000] }] }), "200000 nodes"),
+        (json!({ "pattern": "\\p{L}".repeat(1000) }), "200000 nodes"),
         (chain(40, doubling), "200000 nodes"),
         (chain(12, spreading), "200000 nodes"),
     ] {
@@ -89,6 +92,9 @@ fn what_cannot_be_enforced_in_a_tool_is_passed_over() {
         assert_bounded(&call(signs, with("pattern", json!("^(?!x)."))));
         assert_bounded(&call(signs, with("pattern", json!("(.)\\1"))));
         assert_bounded(&call(signs, with("$ref", json!("other.json"))));
+        let mut referring = with("$ref", json!("#/$defs/word"));
+        referring.parameters["$defs"] = json!({ "word": { "pattern": "(?<!x)." } });
+        assert_bounded(&call(signs, referring));
         // The names, types and choices are kept.
         for broken in [with("required", json!(true)), with("type", json!("text")), with("allOf", json!([false]))] {
             let arguments = call(signs, broken);

@@ -1,12 +1,14 @@
 //! Looser forms of a tool's schema, for when it cannot be enforced as it is.
 
+use std::collections::HashSet;
+
 use llguidance::{
     derivre::{RegexAst, RegexBuilder},
     regex_to_lark,
 };
 use serde_json::{Map, Value};
 
-use super::size::{NAMED_PARTS, PARTS, resolve};
+use super::size::{NAMED_PARTS, PARTS, pointer};
 
 const TYPES: [&str; 7] = ["null", "boolean", "integer", "number", "string", "array", "object"];
 
@@ -18,18 +20,27 @@ fn is_regular(pattern: &str) -> bool {
 /// `schema` without the patterns that cannot be compiled, and the references that lead nowhere.
 pub(super) fn pruned(schema: &Value) -> Value {
     let mut pruned = schema.clone();
-    prune(&mut pruned, schema);
+    // Definitions that nothing refers to have not been paid for, and are not looked at.
+    let (mut pointers, mut seen) = (vec![String::new()], HashSet::new());
+    while let Some(pointer) = pointers.pop() {
+        if let Some(target) = pruned.pointer_mut(&pointer).filter(|_| seen.insert(pointer)) {
+            prune(target, schema, &mut pointers);
+        }
+    }
     pruned
 }
 
-fn prune(schema: &mut Value, root: &Value) {
+/// Adds the targets of its references to `pointers`.
+fn prune(schema: &mut Value, root: &Value, pointers: &mut Vec<String>) {
     if let Value::Array(schemas) = schema {
-        return schemas.iter_mut().for_each(|schema| prune(schema, root));
+        return schemas.iter_mut().for_each(|schema| prune(schema, root, pointers));
     }
     let Value::Object(keywords) = schema else { return };
+    let target = |reference: &Value| pointer(reference.as_str()?).filter(|pointer| root.pointer(pointer).is_some());
+    pointers.extend(keywords.get("$ref").and_then(target));
     keywords.retain(|keyword, value| match keyword.as_str() {
         "pattern" => value.as_str().is_some_and(is_regular),
-        "$ref" => value.as_str().is_some_and(|reference| resolve(root, reference).is_some()),
+        "$ref" => target(value).is_some(),
         _ => true,
     });
     let patterns = keywords.get("patternProperties").and_then(Value::as_object);
@@ -39,10 +50,14 @@ fn prune(schema: &mut Value, root: &Value) {
     }
     for (keyword, value) in keywords {
         let keyword = keyword.as_str();
-        if NAMED_PARTS.contains(&keyword) || ["$defs", "definitions"].contains(&keyword) {
-            value.as_object_mut().into_iter().flat_map(Map::values_mut).for_each(|schema| prune(schema, root));
+        if NAMED_PARTS.contains(&keyword) {
+            value
+                .as_object_mut()
+                .into_iter()
+                .flat_map(Map::values_mut)
+                .for_each(|schema| prune(schema, root, pointers));
         } else if PARTS.contains(&keyword) || ["allOf", "anyOf", "oneOf"].contains(&keyword) {
-            prune(value, root);
+            prune(value, root, pointers);
         }
     }
 }

@@ -3,7 +3,7 @@
 //! llguidance copies a schema into each branch of another that it must meet, and follows references by recursion. It
 //! limits neither, so a small schema could exhaust memory or the stack.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
 use serde_json::{Map, Value};
 
@@ -21,19 +21,20 @@ const BASE_NODES: usize = 20;
 /// So much of a constant or a name counts as a node.
 const NODE_BYTES: usize = 16;
 const NODES_PER_PATTERN_BYTE: usize = 4;
+const NODES_PER_UNICODE_CLASS: usize = 500;
+const COMPARISONS_PER_NODE: f64 = 1024.0;
+const NODES_PER_REMAINDER: f64 = 10.0;
 
 /// Keywords whose value is a schema for a part of the value, or a list of such schemas.
 pub(super) const PARTS: [&str; 4] = ["items", "prefixItems", "additionalItems", "additionalProperties"];
 /// Keywords whose value has such a schema for each name.
 pub(super) const NAMED_PARTS: [&str; 2] = ["properties", "patternProperties"];
-const SCALAR_KEYWORDS: [&str; 5] = ["type", "required", "format", "pattern", "multipleOf"];
+const SCALAR_KEYWORDS: [&str; 3] = ["type", "required", "format"];
 
-/// What a `$ref` names. Unlike in a JSON pointer, llguidance reads no escapes in it.
-pub(super) fn resolve<'a>(root: &'a Value, reference: &str) -> Option<&'a Value> {
-    match reference {
-        "#" | "#/" => Some(root),
-        _ => root.pointer(&reference.strip_prefix('#')?.replace('~', "~0")),
-    }
+/// The JSON pointer to what a `$ref` names. llguidance reads no escapes in it.
+pub(super) fn pointer(reference: &str) -> Option<String> {
+    let path = reference.strip_prefix('#')?;
+    Some(if path == "/" { String::new() } else { path.replace('~', "~0") })
 }
 
 /// The nodes that a grammar may still have.
@@ -49,8 +50,11 @@ impl Budget {
         let mut walk = Walk { root: schema, referenced: HashMap::new(), subschemas: 0 };
         let own = walk.size(schema)?.nodes;
         let nodes = own + walk.referenced.values().map(|size| size.nodes).sum::<f64>();
-        let left = (nodes as usize).checked_add(BASE_NODES).and_then(|nodes| self.0.checked_sub(nodes));
-        self.0 = left.ok_or_else(|| refused(format!("it expands past the limit of {MOST_NODES} nodes")))?;
+        let cost = nodes + BASE_NODES as f64;
+        if cost > self.0 as f64 {
+            return Err(refused(format!("it expands past the limit of {MOST_NODES} nodes")));
+        }
+        self.0 -= cost as usize;
         Ok(())
     }
 }
@@ -87,6 +91,11 @@ impl Size {
         }
     }
 
+    /// With the work of comparing its branches in pairs.
+    fn compared(self) -> Size {
+        self.holding(Size::leaf((self.nodes * self.nodes / COMPARISONS_PER_NODE) as usize))
+    }
+
     fn and(self, other: Size) -> Size {
         let copied = |one: Size, into: Size| one.inlined * if one.is_open { into.inlined } else { into.branches };
         let nodes = copied(self, other) + copied(other, self);
@@ -115,6 +124,22 @@ fn constant_nodes(value: &Value) -> Result<usize, TextError> {
 fn constant(value: &Value) -> Result<Size, TextError> {
     let size = Size::leaf(constant_nodes(value)?);
     Ok(if value.is_array() || value.is_object() { Size { branches: size.nodes, ..size } } else { size })
+}
+
+/// A class such as `\p{L}` stands for hundreds of ranges.
+fn pattern_nodes(pattern: &str) -> usize {
+    let classes = pattern.matches("\\p").count() + pattern.matches("\\P").count();
+    1 + pattern.len() * NODES_PER_PATTERN_BYTE + classes * NODES_PER_UNICODE_CLASS
+}
+
+/// The lexer has a state for each remainder of the divisor's digits. Divisors that meet are multiplied.
+fn multiples(divisor: f64) -> Size {
+    let mut remainders = divisor.abs();
+    while remainders.fract() > 0.0 {
+        remainders *= 10.0;
+    }
+    let nodes = 1.0 + remainders * NODES_PER_REMAINDER;
+    Size { nodes, inlined: nodes, branches: remainders.max(1.0), is_open: false }
 }
 
 fn check_properties(count: usize) -> Result<(), TextError> {
@@ -148,7 +173,8 @@ impl<'a> Walk<'a> {
                 "$ref" => conditions.push(self.reference(value.as_str().unwrap_or_default())?),
                 "const" => conditions.push(constant(value)?),
                 "allOf" => conditions.extend(self.sizes(list(value))?),
-                "anyOf" | "oneOf" => conditions.extend(self.sizes(list(value))?.into_iter().reduce(Size::or)),
+                "anyOf" => conditions.extend(self.sizes(list(value))?.into_iter().reduce(Size::or)),
+                "oneOf" => conditions.extend(self.sizes(list(value))?.into_iter().reduce(Size::or).map(Size::compared)),
                 "enum" => {
                     let constants = list(value).iter().map(constant).collect::<Result<Vec<_>, _>>()?;
                     conditions.extend(constants.into_iter().reduce(Size::or));
@@ -167,7 +193,8 @@ impl<'a> Walk<'a> {
         if !self.referenced.contains_key(reference) {
             // This stands in while the reference is followed, which ends a cycle.
             self.referenced.insert(reference, Size::leaf(1));
-            let size = self.size(resolve(self.root, reference).unwrap_or(&Value::Null))?;
+            let target = pointer(reference).and_then(|pointer| self.root.pointer(&pointer));
+            let size = self.size(target.unwrap_or(&Value::Null))?;
             self.referenced.insert(reference, size);
         }
         Ok(Size { nodes: 1.0, ..self.referenced[reference] })
@@ -183,7 +210,8 @@ impl<'a> Walk<'a> {
                 properties += named.len();
                 let name_bytes: usize = named.keys().map(String::len).sum();
                 // Patterns are compared in pairs.
-                let pattern_nodes = name_bytes.saturating_mul(NODES_PER_PATTERN_BYTE * named.len());
+                let pattern_nodes =
+                    named.keys().map(|name| pattern_nodes(name)).sum::<usize>().saturating_mul(named.len());
                 let is_open = keyword == "patternProperties";
                 let names = Size::leaf(if is_open { pattern_nodes } else { name_bytes / NODE_BYTES });
                 sizes.push(Size { is_open, ..names });
@@ -193,7 +221,9 @@ impl<'a> Walk<'a> {
                 let is_open = keyword == "additionalProperties" && value.is_object();
                 sizes.extend(part.map(|part| Size { is_open: is_open || part.is_open, ..part }));
             } else if let ("pattern", Some(pattern)) = (keyword, value.as_str()) {
-                sizes.push(Size::leaf(1 + pattern.len() * NODES_PER_PATTERN_BYTE));
+                sizes.push(Size::leaf(pattern_nodes(pattern)));
+            } else if let ("multipleOf", Some(divisor)) = (keyword, value.as_f64()) {
+                sizes.push(multiples(divisor));
             } else if SCALAR_KEYWORDS.contains(&keyword) || is_bound(keyword) {
                 sizes.push(Size::leaf(constant_nodes(value)?));
             }
@@ -208,9 +238,8 @@ impl<'a> Walk<'a> {
             size = size.and(Size { branches: properties as f64, ..Size::leaf(1) });
         }
         // Each type in a list of them is compiled with all the other keywords, even if it is named twice.
-        let types = keywords.get("type").map_or(&[][..], list);
-        let is_repeated = types.len() > 7 || (1..types.len()).any(|index| types[..index].contains(&types[index]));
-        if is_repeated {
+        let mut seen = HashSet::new();
+        if !keywords.get("type").map_or(&[][..], list).iter().all(|name| seen.insert(name)) {
             return Err(refused("`type` names a type twice"));
         }
         Ok(Some(size))
