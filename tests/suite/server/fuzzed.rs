@@ -4,6 +4,7 @@ use std::{
     env, fs,
     ops::Range,
     process::Command,
+    sync::mpsc,
     thread,
     time::{Duration, Instant},
 };
@@ -17,7 +18,7 @@ use crate::{
     support::{command::after, fixtures},
 };
 
-const CLIENTS: u64 = 4;
+const CLIENTS: usize = 8;
 const MOST_DATA_KIB: usize = 1 << 20;
 
 /// A request for each protocol, with every kind of field that it reads.
@@ -87,17 +88,19 @@ fn seeds() -> [(&'static str, Value); 4] {
         .map(|(path, body)| (path, with(settings.clone(), body)))
 }
 
-/// A value somewhere in `value`, or all of it.
+/// A value somewhere in `value`, or all of it. Lists and objects are likelier, so that most changes go deep.
 fn somewhere<'a>(value: &'a mut Value, random: &mut Rng) -> &'a mut Value {
-    let children = value.as_array().map(Vec::len).or(value.as_object().map(|fields| fields.len())).unwrap_or(0);
-    if children == 0 || random.u8(..6) == 0 {
+    let is_nested = |value: &Value| value.is_array() || value.is_object();
+    if !is_nested(value) || value == &json!([]) || value == &json!({}) || random.u8(..8) == 0 {
         return value;
     }
-    let index = random.usize(..children);
-    match value {
-        Value::Array(items) => somewhere(&mut items[index], random),
-        _ => somewhere(value.as_object_mut().unwrap().values_mut().nth(index).unwrap(), random),
-    }
+    let mut children = match value {
+        Value::Array(items) => Vec::from_iter(items),
+        _ => Vec::from_iter(value.as_object_mut().unwrap().values_mut()),
+    };
+    random.shuffle(&mut children);
+    let nested = children.iter().position(|child| is_nested(child)).filter(|_| random.bool());
+    somewhere(children.swap_remove(nested.unwrap_or(0)), random)
 }
 
 /// One change that leaves valid JSON. It may bring in something of `other`.
@@ -105,6 +108,8 @@ fn change(body: &mut Value, other: &mut Value, random: &mut Rng) {
     let edges =
         json!([null, true, -1, 0, 0.5, 1e39, u64::MAX, "", "\u{0}", "HALF", [], [null], [[]], {}, { "type": 1 }]);
     let (target, graft) = (somewhere(body, random), somewhere(other, random).clone());
+    // `json!` would copy the inner value at each level.
+    let wrap = |inner: Value, _| Value::from_iter([("anyOf", vec![inner])]);
     let times = 1 << random.u8(..12);
     match (random.u8(..6), target) {
         (0 | 1, Value::Array(items)) if random.bool() => random.shuffle(items),
@@ -112,17 +117,17 @@ fn change(body: &mut Value, other: &mut Value, random: &mut Rng) {
         (1, Value::Array(items)) => items.push(graft),
         (0 | 1, Value::Object(fields)) => fields.extend(graft.as_object().cloned().unwrap_or_default()),
         (0, Value::String(text)) if text.len() < 100 => *text = text.repeat(times),
-        (2, target) => *target = (0..times.min(130)).fold(target.take(), |inner, _| json!({ "anyOf": [inner] })),
+        (2, target) => *target = (0..times.min(130)).fold(target.take(), wrap),
         (3, target) => *target = graft,
         (_, target) => *target = random.choice(edges.as_array().unwrap()).unwrap().clone(),
     }
 }
 
-/// Sends the request that `seed` stands for, and returns whether it was answered.
-fn send(server: &Served, seed: u64) -> bool {
+/// Sends the request that `seed` stands for, and returns whether it was answered, and after how long.
+fn send(server: &Served, seed: u64) -> (bool, Duration) {
     let (mut random, seeds) = (Rng::with_seed(seed), seeds());
     let [(path, mut body), (_, mut other)] = [(); 2].map(|()| random.choice(&seeds).unwrap().clone());
-    for _ in 0..random.u8(1..4) {
+    for _ in 0..random.choice([1, 1, 1, 2, 4]).unwrap() {
         change(&mut body, &mut other, &mut random);
     }
     // Every tenth client leaves before its answer.
@@ -130,9 +135,10 @@ fn send(server: &Served, seed: u64) -> bool {
         drop(server.begin(path, &body, None));
     }
     let mut bytes = body.to_string().replace("HALF", r"\ud83d").into_bytes();
-    if random.u8(..4) == 0 {
+    if random.u8(..6) == 0 {
         mutate(&mut bytes, &mut random);
     }
+    let start = Instant::now();
     let reply = server.send(path, &[], &bytes).unwrap_or_else(|error| panic!("seed {seed}: {error}"));
     // A body that was cut to nothing is sent as a GET.
     assert!([200, 400, 405, 413].contains(&reply.status), "seed {seed}: {reply:?}");
@@ -140,7 +146,7 @@ fn send(server: &Served, seed: u64) -> bool {
         !reply.text.contains("\"server_error\"") && !reply.text.contains("\"api_error\""),
         "seed {seed}: {reply:?}"
     );
-    reply.status == 200
+    (reply.status == 200, start.elapsed())
 }
 
 fn capped_server() -> Served {
@@ -151,24 +157,25 @@ fn capped_server() -> Served {
     Served::start(fixtures::copy("llama"), "--context 1024", capped)
 }
 
-/// Sends these requests from several clients. Returns how many were answered, and the longest time with its seed.
-fn fuzz(server: &Served, seeds: Range<u64>) -> (usize, (Duration, u64)) {
-    let timed = |seed| {
-        let start = Instant::now();
-        (send(server, seed), (start.elapsed(), seed))
-    };
-    let outcomes: Vec<_> = thread::scope(|scope| {
-        let share = |client| seeds.clone().filter(move |seed| seed % CLIENTS == client);
-        let clients =
-            Vec::from_iter((0..CLIENTS).map(share).map(|seeds| scope.spawn(|| Vec::from_iter(seeds.map(timed)))));
-        clients.into_iter().flat_map(|client| client.join().unwrap()).collect()
+/// Calls `client` with each seed, from several threads, and waits for the server to be idle.
+fn concurrently(server: &Served, seeds: Range<u64>, client: impl Fn(u64) + Sync) {
+    thread::scope(|scope| {
+        for index in 0..CLIENTS {
+            let (share, client) = (seeds.clone().skip(index).step_by(CLIENTS), &client);
+            scope.spawn(move || share.for_each(client));
+        }
     });
     server.await_count("running", 0);
     assert!(!server.log().contains("panicked"));
-    (
-        outcomes.iter().filter(|(is_answered, _)| *is_answered).count(),
-        outcomes.iter().map(|(_, time)| *time).max().unwrap(),
-    )
+}
+
+/// Sends these requests. Returns how many were answered, and the seed of the slowest.
+fn fuzz(server: &Served, seeds: Range<u64>) -> (usize, u64) {
+    let (outcomes, received) = mpsc::channel();
+    concurrently(server, seeds, move |seed| outcomes.send((seed, send(server, seed))).unwrap());
+    let outcomes = Vec::from_iter(received);
+    let answered = outcomes.iter().filter(|(_, (is_answered, _))| *is_answered).count();
+    (answered, outcomes.iter().max_by_key(|(_, (_, time))| time).unwrap().0)
 }
 
 /// A figure in KiB from Linux's account of the server's memory.
@@ -192,12 +199,16 @@ fn a_damaged_request_is_answered_or_refused() {
 #[ignore = "it runs for OFFLOAD_FUZZ_SECONDS, or ten minutes"]
 fn fuzz_request_bodies() {
     const ROUND: u64 = 1000;
+    const MOST_TIME: Duration = Duration::from_secs(10);
     let seconds = env::var("OFFLOAD_FUZZ_SECONDS").map_or(600, |seconds| seconds.parse().unwrap());
     let (server, start) = (capped_server(), Instant::now());
     for first in (0..).step_by(ROUND as usize).take_while(|_| start.elapsed().as_secs() < seconds) {
-        let (answered, (longest, seed)) = fuzz(&server, first..first + ROUND);
+        let (answered, slowest) = fuzz(&server, first..first + ROUND);
+        // It is timed again alone, since it may only have waited for the others.
+        let (_, time) = send(&server, slowest);
+        assert!(time < MOST_TIME, "seed {slowest} took {time:?}");
         let [resident, peak] = ["VmRSS:", "VmHWM:"].map(|key| memory(&server, key) >> 10);
-        println!("from seed {first}: {answered} answered; {seed} took {longest:.1?}; {resident} MiB, at most {peak}");
+        println!("from seed {first}: {answered} answered; {slowest} took {time:.1?}; {resident} MiB, at most {peak}");
     }
 }
 
@@ -229,12 +240,7 @@ fn memory_stays_flat_over_2000_mixed_requests() {
         }
     };
     let [warm, later] = [0, 1000].map(|first| {
-        thread::scope(|scope| {
-            for client in 0..8 {
-                scope.spawn(move || (first + client..first + 1000).step_by(8).for_each(mixed));
-            }
-        });
-        server.await_count("running", 0);
+        concurrently(&server, first..first + 1000, mixed);
         memory(&server, "VmRSS:")
     });
     // The first half fills the caches and the allocator's pools. The second may add 2 KiB for each request.
