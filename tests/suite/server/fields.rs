@@ -118,6 +118,7 @@ fn every_400_names_its_field_and_is_logged_without_the_user_s_text() {
         (json!({ "top_p": 2 }), "top_p"),
         (json!({ "repetition_penalty": 0 }), "repetition_penalty"),
         (json!({ "repeat_penalty": 1.1, "repeat_last_n": 64 }), "repeat_last_n"),
+        (json!({ "repeat_penalty": 1e38 }), "repeat_penalty"),
         (json!({ "presence_penalty": 1e30 }), "presence_penalty"),
         (json!({ "seed": 0.5 }), "seed"),
         (json!({ "stream": "secret" }), "stream"),

@@ -196,13 +196,14 @@ fn a_damaged_request_is_answered_or_refused() {
 }
 
 #[test]
-#[ignore = "it runs for OFFLOAD_FUZZ_SECONDS, or ten minutes"]
+#[ignore = "it runs for OFFLOAD_FUZZ_SECONDS or ten minutes, from OFFLOAD_FUZZ_SEED or 0"]
 fn fuzz_request_bodies() {
     const ROUND: u64 = 1000;
     const MOST_TIME: Duration = Duration::from_secs(10);
-    let seconds = env::var("OFFLOAD_FUZZ_SECONDS").map_or(600, |seconds| seconds.parse().unwrap());
+    let setting = |name, default: u64| env::var(name).map_or(default, |number| number.parse().unwrap());
+    let (seconds, seed) = (setting("OFFLOAD_FUZZ_SECONDS", 600), setting("OFFLOAD_FUZZ_SEED", 0));
     let (server, start) = (capped_server(), Instant::now());
-    for first in (0..).step_by(ROUND as usize).take_while(|_| start.elapsed().as_secs() < seconds) {
+    for first in (seed..).step_by(ROUND as usize).take_while(|_| start.elapsed().as_secs() < seconds) {
         let (answered, slowest) = fuzz(&server, first..first + ROUND);
         // It is timed again alone, since it may only have waited for the others.
         let (_, time) = send(&server, slowest);

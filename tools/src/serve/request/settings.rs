@@ -41,7 +41,10 @@ fn sampling(body: &Body) -> Result<Sampling, Failure> {
     set(body.get("temperature"), |sampling| &mut sampling.temperature)?;
     set(body.get("top_p"), |sampling| &mut sampling.top_p)?;
     set(body.get("min_p"), |sampling| &mut sampling.min_p)?;
-    set(body.first(&["repeat_penalty", "repetition_penalty"]), |sampling| &mut sampling.repeat_penalty)?;
+    let repeat_penalty = body.first(&["repeat_penalty", "repetition_penalty"]);
+    // A larger one can turn the logits of all the tokens that a grammar allows into minus infinity.
+    bias(&repeat_penalty)?;
+    set(repeat_penalty, |sampling| &mut sampling.repeat_penalty)?;
 
     let window = body.get("repeat_last_n");
     let is_penalized = sampling.repeat_penalty.is_some_and(|penalty| penalty != 1.0);
