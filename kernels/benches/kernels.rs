@@ -18,7 +18,7 @@ const RUNS: usize = 16;
 const RUN_WEIGHTS: usize = 1 << 25;
 
 struct Selection {
-    isa: Isa,
+    isas: Vec<Isa>,
     formats: Vec<Format>,
     phases: Vec<Phase>,
     rows: Vec<usize>,
@@ -28,13 +28,13 @@ struct Selection {
 impl Selection {
     fn parse(words: impl Iterator<Item = String>) -> Result<Selection, String> {
         let (formats, phases, rows) = Default::default();
-        let mut chosen = Selection { isa: Isa::available()[0], formats, phases, rows, columns: 2048 };
+        let mut chosen = Selection { isas: vec![Isa::available()[0]], formats, phases, rows, columns: 2048 };
         for word in words {
             if let Some(&format) = Format::ALL.iter().find(|format| format.name().eq_ignore_ascii_case(&word)) {
                 chosen.formats.push(format);
             } else if let Ok(level) = word.parse::<IsaLevel>() {
-                let isa = Isa::available().into_iter().find(|isa| isa.level() == level);
-                chosen.isa = isa.ok_or(format!("this processor lacks {word}"))?;
+                chosen.isas = Isa::available().into_iter().filter(|isa| isa.level() == level).collect();
+                chosen.isas.first().ok_or(format!("this processor lacks {word}"))?;
             } else if let Ok(rows @ 1..=4096) = word.parse() {
                 chosen.rows.push(rows);
             } else if let Some(Ok(columns @ 1..=65536)) = word.strip_prefix("columns=").map(str::parse) {
@@ -117,8 +117,14 @@ fn weights_per_second(isa: Isa, format: Format, phase: Phase, [rows, columns]: [
 }
 
 fn main() -> Result<(), String> {
-    let chosen = Selection::parse(std::env::args().skip(1))?;
-    let (isa, mut pool) = (chosen.isa, Pool::new());
+    let (chosen, mut pool) = (Selection::parse(std::env::args().skip(1))?, Pool::new());
+    for &isa in &chosen.isas {
+        print_table(isa, &chosen, &mut pool);
+    }
+    Ok(())
+}
+
+fn print_table(isa: Isa, chosen: &Selection, pool: &mut Pool) {
     let bytes_per_second = per_second(|| {
         limits::read_all(isa, pool.take(RUN_WEIGHTS));
         RUN_WEIGHTS
@@ -132,7 +138,7 @@ fn main() -> Result<(), String> {
             let memory_limit = bytes_per_second * columns as f64 / format.row_bytes(columns) as f64;
             let multiply_adds = per_second(|| limits::multiply_in_registers(isa, format, phase, 4 * RUN_WEIGHTS));
             for &rows in or_default(&chosen.rows, &usual_rows) {
-                let rate = weights_per_second(isa, format, phase, [rows, columns], &mut pool);
+                let rate = weights_per_second(isa, format, phase, [rows, columns], pool);
                 let limit = memory_limit.min(multiply_adds / rows as f64);
                 println!(
                     "{:18} {format:8} {:8} {rows:4} {:12.2} {:5.0}%  {}",
@@ -145,5 +151,4 @@ fn main() -> Result<(), String> {
             }
         }
     }
-    Ok(())
 }

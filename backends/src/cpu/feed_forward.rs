@@ -10,7 +10,7 @@ use offload_placement::Gated;
 use super::{
     Workspace,
     groups::Group,
-    linear::{Target, locate, project},
+    linear::{STORES_AHEAD, Target, locate, project},
     memory::{Input, Table, block},
     sharing::Sharing,
     workers::Workers,
@@ -87,14 +87,15 @@ pub(super) fn routed(
     }
 
     let (results, strips_per_piece) = (&*results, SUMS_PER_PIECE.div_ceil(x.rows()));
-    let (isa, place_count, strips_ahead) = (workers.isa, places, MIX_AHEAD.div_ceil(places.max(1)));
+    let (isa, ahead) = (workers.isa, MIX_AHEAD.next_multiple_of(places.max(1)));
     workers.team.run(strips.div_ceil(strips_per_piece), |piece, _| {
         for strip in block(piece, strips_per_piece, strips) {
             let (results, columns) = (&results[strip * places..], block(strip, STRIP_ROWS, out.width));
             for (row, (choices, places)) in choices.chunks(used).zip(groups.places.chunks(used)).enumerate() {
                 // Rows take a strip's results in no order, so each fetches its share of a later strip's.
-                let later = results.as_ptr().wrapping_add(strips_ahead * place_count + row * used);
+                let later = results.as_ptr().wrapping_add(ahead + row * used);
                 prefetch(later.cast(), used * size_of::<Strip>());
+                out.prefetch(row + STORES_AHEAD, columns.clone());
                 // In the router's order, so that a row's sum does not depend on its batch.
                 let here = choices.iter().zip(places).filter(|(choice, _)| choice.expert != Choice::ELSEWHERE);
                 let sum = mix(isa, here.map(|(choice, &place)| (choice.weight, &results[place as usize])));
@@ -162,6 +163,8 @@ fn activate(
     let (isa, graph, files) = (workers.isa, workers.graph, &workers.tensors.files);
     let (width, biases) = (graph[gated.gate].rows, biases(workers, gated));
     let strips = width.div_ceil(STRIP_ROWS);
+    // The next weights are this node's own, so the next node's are not yet worth fetching.
+    let node = workers.team.node.take();
     workers.team.run(groups.len() * strips, |piece, scratch| {
         let (group, columns) = (&groups[piece / strips], block(piece % strips, STRIP_ROWS, width));
         let rows = &rows[group.places.clone()];
@@ -190,4 +193,5 @@ fn activate(
             unsafe { hidden.finish(groups[group].places.start + index) };
         });
     }
+    workers.team.node = node;
 }

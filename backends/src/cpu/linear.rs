@@ -14,6 +14,9 @@ use super::{
 /// The most matrices that share one operation's pieces. More take turns.
 pub(super) const MOST_TOGETHER: usize = 4;
 
+/// How many rows ahead a strip's place in the output is fetched. Its rows lie too far apart for the processor to guess.
+pub(super) const STORES_AHEAD: usize = 16;
+
 /// `out = scale * (weight x) + bias`.
 #[derive(Clone, Copy)]
 pub(super) struct Target<'a> {
@@ -66,6 +69,7 @@ pub(super) fn project<'a>(
             multiply(parts, input, &counting[rows.clone()], &mut scratch.panel);
             for (columns, products) in strips.zip(&scratch.strips) {
                 for (row, product) in rows.clone().zip(products) {
+                    out.prefetch(row + STORES_AHEAD, columns.clone());
                     // SAFETY: each block of rows and strip of columns is one piece's.
                     let out = unsafe { out.cells(row, columns.clone()) };
                     product.store(scale, out);

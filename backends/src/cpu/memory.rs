@@ -3,6 +3,7 @@
 use std::{marker::PhantomData, ops::Range};
 
 use memmap2::{MmapMut, MmapOptions};
+use offload_kernels::cpu::prefetch;
 
 use crate::BackendError;
 
@@ -63,6 +64,13 @@ impl<'a, T> Table<'a, T> {
     pub unsafe fn read(&self, row: usize, columns: Range<usize>) -> &'a [T] {
         // SAFETY: the cells are within the table, and the caller keeps writers away.
         unsafe { &*self.place(row, columns) }
+    }
+
+    /// Starts to fetch some cells of a row, if the table has that row.
+    pub fn prefetch(&self, row: usize, columns: Range<usize>) {
+        if row < self.rows {
+            prefetch(self.start.wrapping_add(row * self.width + columns.start).cast(), columns.len() * size_of::<T>());
+        }
     }
 
     fn place(&self, row: usize, columns: Range<usize>) -> *mut [T] {

@@ -43,7 +43,9 @@ impl Sharing {
 
     /// For results that are kept strip by strip.
     pub fn whole_strips(threads: usize, rows: usize, outputs: usize) -> Self {
-        let paired = rows <= STREAMED_ROWS && outputs.div_ceil(STRIP_ROWS) >= 4 * threads;
+        // Pieces with more rows take longer, so a thread needs more of them for the threads to end together.
+        let least_strips = if rows <= FEW_ROWS { 4 * threads } else { 16 * threads };
+        let paired = rows <= STREAMED_ROWS && outputs.div_ceil(STRIP_ROWS) >= least_strips;
         Sharing { block_rows: BLOCK_ROWS, height: STRIP_ROWS, strips_per_piece: if paired { 2 } else { 1 } }
     }
 

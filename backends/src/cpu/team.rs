@@ -28,7 +28,7 @@ use super::upcoming::FirstReads;
 const SPIN: Duration = Duration::from_micros(50);
 
 /// The most pieces that a thread takes in one step.
-const MOST_AT_ONCE: usize = 8;
+const MOST_AT_ONCE: usize = 16;
 
 /// The bytes of each run that a waiting thread fetches before it looks at the others again.
 const FETCH_STEP: usize = 512;
@@ -112,7 +112,7 @@ impl<S> Shared<S> {
     /// Takes a share of what is left of a run: many pieces at first, to save atomic steps, and single ones at its end.
     fn take_pieces(run: &AtomicU64) -> Option<Range<usize>> {
         let open = |state: u64| Some(state as u32 as usize..(state >> 32) as usize).filter(|left| !left.is_empty());
-        let wanted = (open(run.load(Ordering::Relaxed))?.len() / 4).clamp(1, MOST_AT_ONCE);
+        let wanted = (open(run.load(Ordering::Relaxed))?.len() / 2).clamp(1, MOST_AT_ONCE);
         open(run.fetch_add(wanted as u64, Ordering::Acquire)).map(|left| left.start..left.end.min(left.start + wanted))
     }
 

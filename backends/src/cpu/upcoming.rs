@@ -17,7 +17,7 @@ use super::{
 /// The addresses of the two runs of weights that a thread reads first. They are only fetched, never read.
 pub(super) type FirstReads = [Range<usize>; 2];
 
-/// The most of each run that is fetched. Both should stay in the second-level cache.
+/// The most of each run that is fetched. More gained nothing on Zen 5, and few waits last that long.
 const MOST_BYTES: usize = 128 << 10;
 
 /// For each thread and each node, what it reads first in the next node on `device` that multiplies.

@@ -124,12 +124,14 @@ pub(crate) struct Totals {
 pub(crate) enum Encoding {
     Spans,
     Groups,
+    #[cfg_attr(not(target_arch = "x86_64"), expect(dead_code, reason = "only the kernels for AVX2 ask for it"))]
     Words,
     /// One [`Record`] after another.
     Records(Record),
     /// Sixteen [`Record`]s side by side, and then the next sixteen.
     RecordsInLanes(Record),
     /// [`ShiftedSpan`]s, and the floats that they are made from.
+    #[cfg_attr(not(target_arch = "x86_64"), expect(dead_code, reason = "only the kernels for AVX2 ask for it"))]
     Shifted,
     Float,
     Bf16,

@@ -4,7 +4,7 @@
 
 use std::marker::PhantomData;
 
-use bytemuck::{bytes_of, cast_slice_mut};
+use bytemuck::bytes_of;
 
 use super::{
     Panel, Strip,
@@ -53,7 +53,7 @@ impl<F: IntegerFormat> IntegerFormat for Unpacked<F> {
 }
 
 pub(crate) fn multiply<S: Simd, F: IntegerFormat>(s: S, product: &Product<'_>, out: &mut [Strip], panel: &mut Panel) {
-    let spread: &mut [Spread] = cast_slice_mut(&mut panel.0);
+    let spread = panel.spread();
     let size = out.len().div_ceil(out.len().div_ceil(MOST));
     for (rows, out) in product.rows.chunks(size).zip(out.chunks_mut(size)) {
         let mut inputs = [&[][..]; MOST];

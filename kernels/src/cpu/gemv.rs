@@ -49,8 +49,7 @@ impl Panel {
 /// Covers one or two equally shaped products with tiles of strips by rows. `$tile` fills a [`Spread`] for each of
 /// its `$strips` and then each of its `$inputs`, and `$gather` turns some of those into strips.
 ///
-/// Up to `$paired` rows meet two strips at once, since a core reads two runs of memory faster than one. More rows do
-/// too, unless that leaves registers for only one.
+/// Tiles of up to `$paired` rows meet two strips at once, since a core reads two runs of memory faster than one.
 macro_rules! tiles {
     ($s:ident, $products:ident, $out:ident, $panel:ident, paired: $paired:expr,
         input: |$row:ident| $input:expr,
@@ -59,7 +58,9 @@ macro_rules! tiles {
     ) => {{
         let ($spread, rows) = ($panel.spread(), $products[0].rows);
         let input = |index: usize| { let $row = rows[index]; $input };
-        if let ([first, second], [ones, others]) = ($products, &mut *$out) && (rows.len() <= $paired || $paired > 1) {
+        // Tiles of a single row would unpack the weights again for each.
+        let pairs_strips = rows.len().min(2) <= $paired;
+        if pairs_strips && let ([first, second], [ones, others]) = ($products, &mut *$out) {
             $crate::cpu::simd::for_tiles!((start, ROWS) in rows.len(), sizes [6, 5, 4, 3, 2, 1] up to ($paired) {
                 let ($strips, $inputs) = ([first, second], std::array::from_fn::<_, ROWS, _>(|index| input(start + index)));
                 compiled_for!($s, $tile);
@@ -88,7 +89,7 @@ fn integers<S: Simd, F: IntegerFormat>(s: S, products: &[Product<'_>], out: &mut
     if out[0].len() >= few_rows::least::<F>() {
         return products.iter().zip(out).for_each(|(product, out)| few_rows::multiply::<S, F>(s, product, out, panel));
     }
-    tiles!(s, products, out, panel, paired: F::MEMORY_BOUND as usize,
+    tiles!(s, products, out, panel, paired: if F::MEMORY_BOUND { 1 } else { 0 },
         input: |row| products[0].input.spans(row),
         tile: |strips, inputs, spread| integer_tile::<S, F, _, _>(s, strips, inputs, spread),
         gather: |spread, out| gather(s, spread, F::UNITS[0], out),

@@ -122,7 +122,7 @@ pub struct StripOf<'a> {
     pub weight: Weight<'a>,
     /// Its rows in the strip: [`STRIP_ROWS`] at most.
     pub outputs: Range<usize>,
-    /// The weights that the next call will have in this strip's place, unless they follow it. They are fetched meanwhile.
+    /// The weights that the next call will have in this strip's place, unless they follow it. A kernel may fetch them.
     pub next: Option<&'a [u8]>,
     /// One for each row of activations. Values past the strip's height mean nothing.
     pub out: &'a mut [Strip],

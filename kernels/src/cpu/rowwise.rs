@@ -105,13 +105,20 @@ pub fn mix<'a>(isa: Isa, parts: impl Iterator<Item = (f32, &'a Strip)>) -> Strip
 /// `gate = activation(gate, up)`.
 pub fn apply_gate(isa: Isa, activation: Activation, gate: &mut [Strip], up: &mut [Strip]) {
     let Activation { sharpness, gate_limit, limit, up_offset } = activation;
+    let is_limited = gate_limit.min(limit) < f32::MAX;
     with_simd!(floats isa, s => compiled_for!(s, {
+        let (sharpness, up_offset) = (s.splat(sharpness), s.splat(up_offset));
         for (gate, up) in gate.iter_mut().zip(up) {
             for (gate, up) in gate.vectors().iter_mut().zip(up.vectors()) {
-                let x = at_most(s, s.floats(*gate), gate_limit);
-                let opened = at_most(s, times_sigmoid(s, x, s.mul(s.splat(sharpness), x)), limit);
-                let clamped = at_most(s, s.max(s.splat(-limit), s.floats(*up)), limit);
-                *gate = s.to_array(s.mul(opened, s.add(clamped, s.splat(up_offset))));
+                let (mut x, mut up) = (s.floats(*gate), s.floats(*up));
+                if is_limited {
+                    (x, up) = (at_most(s, x, gate_limit), at_most(s, s.max(s.splat(-limit), up), limit));
+                }
+                let mut opened = times_sigmoid(s, x, s.mul(sharpness, x));
+                if is_limited {
+                    opened = at_most(s, opened, limit);
+                }
+                *gate = s.to_array(s.mul(opened, s.add(up, up_offset)));
             }
         }
     }))

@@ -41,16 +41,16 @@ static KERNELS: &[&Kernel] = &[
 ];
 
 /// A kernel, and the encoding that it wants for one format.
-pub(crate) type Choice = (&'static Kernel, Encoding);
+pub(crate) type Selection = (&'static Kernel, Encoding);
 
 const PHASES: [Phase; 2] = [Phase::Prefill, Phase::Decode];
 
 /// Every choice is made once.
-static CHOICES: LazyLock<[[[Choice; 2]; Format::ALL.len()]; Features::ALL.len()]> = LazyLock::new(|| {
+static SELECTIONS: LazyLock<[[[Selection; 2]; Format::ALL.len()]; Features::ALL.len()]> = LazyLock::new(|| {
     Features::ALL.map(|features| from_fn(|format| PHASES.map(|phase| search(features, Format::ALL[format], phase))))
 });
 
-fn search(features: Features, format: Format, phase: Phase) -> Choice {
+fn search(features: Features, format: Format, phase: Phase) -> Selection {
     let mut kernels =
         KERNELS.iter().filter(|kernel| kernel.features.contains(&features) && kernel.phases.contains(&phase));
     kernels
@@ -59,8 +59,8 @@ fn search(features: Features, format: Format, phase: Phase) -> Choice {
 }
 
 #[inline]
-pub(crate) fn choose(features: Features, format: Format, phase: Phase) -> Choice {
-    CHOICES[features as usize][format as usize][usize::from(phase == Phase::Decode)]
+pub(crate) fn choose(features: Features, format: Format, phase: Phase) -> Selection {
+    SELECTIONS[features as usize][format as usize][usize::from(phase == Phase::Decode)]
 }
 
 impl Kernel {
@@ -76,7 +76,7 @@ mod tests {
 
     #[test]
     fn every_kernel_is_chosen_for_something() {
-        let chosen: Vec<_> = CHOICES.as_flattened().as_flattened().iter().map(|(kernel, _)| kernel.name).collect();
+        let chosen: Vec<_> = SELECTIONS.as_flattened().as_flattened().iter().map(|(kernel, _)| kernel.name).collect();
         for kernel in KERNELS {
             assert!(chosen.contains(&kernel.name), "{} is never chosen", kernel.name);
         }

@@ -18,6 +18,9 @@ use crate::{
 /// As [`attend`], in bf16 if that is faster and the cache is rounded already. `room` takes a page of one head.
 ///
 /// It leaves the queries' vectors rounded, so they must be started again before they attend again.
+///
+/// # Panics
+/// As [`attend`], or if `room` has fewer than 256 bytes for each of a head's values, counted in whole vectors.
 pub fn attend_rounded(
     isa: Isa,
     cache: &KvPages<'_>,

@@ -1,15 +1,9 @@
 //! Sixteen rows of stored weights, as a panel is packed from them.
 
-use crate::{
-    Format,
-    cpu::{simd::LANES, unpack::SPAN},
-};
-
-/// The most bytes of each row that are read at once.
-const MOST_BYTES: usize = Format::Q8_0.row_bytes(SPAN);
+use crate::cpu::{simd::LANES, unpack::MOST_SPAN_BYTES};
 
 /// Room for rows at the end of a matrix.
-pub(crate) type Padded = Option<[[u8; MOST_BYTES]; LANES]>;
+pub(crate) type Padded = Option<[u8; LANES * MOST_SPAN_BYTES]>;
 
 /// The first `length` bytes of sixteen rows.
 #[derive(Clone, Copy)]
@@ -23,11 +17,10 @@ impl<'a> Rows<'a> {
     /// The rows that start at `matrix`. One may run on into the next, and zeros take the place of what the matrix lacks.
     #[inline(always)]
     pub fn new(matrix: &'a [u8], stride: usize, length: usize, padded: &'a mut Padded) -> Self {
-        assert!(length <= MOST_BYTES);
         if (LANES - 1) * stride + length <= matrix.len() {
             return Rows { bytes: matrix, stride, length };
         }
-        Rows { bytes: pad(matrix, stride, padded), stride: MOST_BYTES, length }
+        Rows { bytes: pad(matrix, stride, length, padded), stride: length, length }
     }
 
     /// So many bytes of a row, from `offset` on.
@@ -41,12 +34,12 @@ impl<'a> Rows<'a> {
 }
 
 #[cold]
-fn pad<'a>(matrix: &[u8], stride: usize, padded: &'a mut Padded) -> &'a [u8] {
-    let rows = padded.insert([[0; MOST_BYTES]; LANES]);
-    for (index, row) in rows.iter_mut().enumerate() {
-        let bytes = matrix.get(index * stride..).unwrap_or_default();
-        let count = bytes.len().min(MOST_BYTES);
-        row[..count].copy_from_slice(&bytes[..count]);
+fn pad<'a>(matrix: &[u8], stride: usize, length: usize, padded: &'a mut Padded) -> &'a [u8] {
+    let rows = &mut padded.get_or_insert_with(|| [0; _])[..LANES * length];
+    rows.fill(0);
+    for (row, start) in rows.chunks_mut(length).zip((0..matrix.len()).step_by(stride)) {
+        let count = length.min(matrix.len() - start);
+        row[..count].copy_from_slice(&matrix[start..][..count]);
     }
-    rows.as_flattened()
+    rows
 }

@@ -19,6 +19,9 @@ use crate::Format;
 /// Weights in a span: one block of a K format, or eight of the older ones.
 pub(crate) const SPAN: usize = 256;
 
+/// The size of the largest span.
+pub(crate) const MOST_SPAN_BYTES: usize = Format::Q8_0.row_bytes(SPAN);
+
 /// Where half of a group lies among a span's sixteen quarters.
 #[inline(always)]
 pub(crate) const fn quarter_of(group: usize, half: usize) -> usize {
@@ -384,7 +387,7 @@ fn bit_fields<S: Simd, const WIDTH: usize>(s: S, first: &[u8], run: usize, half:
 }
 
 /// Room for the end of a matrix, padded with zeros to a whole span or vector.
-pub(crate) struct Padding([u8; Format::Q8_0.row_bytes(SPAN)]);
+pub(crate) struct Padding([u8; MOST_SPAN_BYTES]);
 
 impl Padding {
     #[inline(always)]
@@ -399,7 +402,7 @@ impl Padding {
     }
 
     #[cold]
-    fn copy(&mut self, bytes: &[u8]) -> &[u8; Format::Q8_0.row_bytes(SPAN)] {
+    fn copy(&mut self, bytes: &[u8]) -> &[u8; MOST_SPAN_BYTES] {
         self.0.fill(0);
         self.0[..bytes.len()].copy_from_slice(bytes);
         &self.0

@@ -38,11 +38,11 @@ group_formats! {
         // Four 16-bit words hold four numbers each, under a nibble of the block's f16.
         let factor = span.moved(s, span.bytes(s, |_| [49, 51, 53, 55]), [4, 0], |_| 4);
         let factor = widen_f16(s, s.combine_bytes(factor, s.splat_quad(0x1001_1001)), [0, 2]);
-        let numbers = array!(half in 0..2 => span.from(48).bits_from(s, |g| g / 2 * 16 + g % 2 * 6 + 3 * half));
+        let numbers = array!(half in 0..2 => span.starting_at(48).bits_from(s, |g| g / 2 * 16 + g % 2 * 6 + 3 * half));
         Weights::new(quads, array!(half in 0..2 => iq1_scale(s, numbers[half], factor)))
     }
     IQ2_XXS(Strided, PowerOfTwo, Bias(128), parts: 1) |s, span| {
-        let [indices, header] = array!(word in 0..2 => span.from(2).word(s, |g| 8 * g + 4 * word));
+        let [indices, header] = array!(word in 0..2 => span.starting_at(2).word(s, |g| 8 * g + 4 * word));
         let planes = array!(plane in 0..2 => look_up(s, &IQ2_XXS_PLANES[plane], indices, indices));
         let quads = eights(s, &IQ2_CODES, planes, pairs_of_signs(s, made_even(s, spread(s, header, [0, 7, 14, 21])), 4));
         Weights::new(quads, [odd_multiple(s, s.shift_right(header, s.splat_quad(28)), 0.125, span.f16(s, |_| 0)); 2])
@@ -50,36 +50,36 @@ group_formats! {
     IQ2_XS(Strided, PowerOfTwo, Bias(128), parts: 2) |s, span| {
         // Each entry has sixteen bits: nine of an index, under seven signs.
         let [low, high] = array!(byte in 0..2 => {
-            span.from(2).bytes(s, |g| [8 * g + byte, 8 * g + byte + 2, 8 * g + byte + 4, 8 * g + byte + 6])
+            span.starting_at(2).bytes(s, |g| [8 * g + byte, 8 * g + byte + 2, 8 * g + byte + 4, 8 * g + byte + 6])
         });
         let planes = array!(plane in 0..2 => look_up(s, &IQ2_XS_PLANES[plane], low, high));
         let signs = made_even(s, s.shift_right(high, s.splat_quad(1)));
         Weights::new(eights(s, &IQ2_CODES, planes, pairs_of_signs(s, signs, 4)), iq2_scales(s, span, 66))
     }
     IQ2_S(Strided, PowerOfTwo, Bias(128), parts: 2) |s, span| {
-        let [low, signs] = array!(part in 0..2 => span.from(2).word(s, |g| 32 * part + 4 * g));
-        let high = spread(s, span.from(66).bytes(s, |g| [g; 4]), [0, 2, 4, 6]);
+        let [low, signs] = array!(part in 0..2 => span.starting_at(2).word(s, |g| 32 * part + 4 * g));
+        let high = spread(s, span.starting_at(66).bytes(s, |g| [g; 4]), [0, 2, 4, 6]);
         let planes = array!(plane in 0..2 => look_up(s, &IQ2_S_PLANES[plane], low, high));
         Weights::new(eights(s, &IQ2_CODES, planes, pairs_of_signs(s, signs, 4)), iq2_scales(s, span, 74))
     }
     IQ3_XXS(Strided, PowerOfTwo, Bias(128), parts: 1) |s, span| {
         let planes = array!(half in 0..2 => {
-            let indices = span.from(2).word(s, |g| 8 * g + 4 * half);
+            let indices = span.starting_at(2).word(s, |g| 8 * g + 4 * half);
             array!(plane in 0..2 => look_up(s, &IQ3_XXS_PLANES[plane], indices, indices))
         });
-        let header = span.from(66).word(s, |g| 4 * g);
+        let header = span.starting_at(66).word(s, |g| 4 * g);
         let quads = fours(s, &IQ3_XXS_CODES, planes, made_even(s, spread(s, header, [0, 7, 14, 21])));
         Weights::new(quads, [odd_multiple(s, s.shift_right(header, s.splat_quad(28)), 0.25, span.f16(s, |_| 0)); 2])
     }
     IQ3_S(Strided, PowerOfTwo, Bias(128), parts: 1) |s, span| {
-        let ninth_bits = span.from(66).bytes(s, |g| [g; 4]);
+        let ninth_bits = span.starting_at(66).bytes(s, |g| [g; 4]);
         let planes = array!(half in 0..2 => {
-            let (low, bit) = (span.from(2).word(s, |g| 8 * g + 4 * half), 4 * half as i32);
+            let (low, bit) = (span.starting_at(2).word(s, |g| 8 * g + 4 * half), 4 * half as i32);
             let high = spread(s, ninth_bits, [bit, bit + 1, bit + 2, bit + 3]);
             array!(plane in 0..2 => look_up(s, &IQ3_S_PLANES[plane], low, high))
         });
-        let quads = fours(s, &IQ3_S_CODES, planes, span.from(74).word(s, |g| 4 * g));
-        Weights::new(quads, [odd_multiple(s, span.from(106).bits_from(s, |g| 4 * g), 1.0, span.f16(s, |_| 0)); 2])
+        let quads = fours(s, &IQ3_S_CODES, planes, span.starting_at(74).word(s, |g| 4 * g));
+        Weights::new(quads, [odd_multiple(s, span.starting_at(106).bits_from(s, |g| 4 * g), 1.0, span.f16(s, |_| 0)); 2])
     }
 }
 
@@ -264,6 +264,6 @@ fn iq1_scale<S: Permutes>(s: S, number: S::Bytes, factor: S::Floats) -> S::Float
 /// Scales from a nibble for each half, at `offset`.
 #[inline(always)]
 fn iq2_scales<S: Permutes>(s: S, span: impl Fields<S>, offset: usize) -> [S::Floats; 2] {
-    let numbers = array!(half in 0..2 => span.from(offset).bits_from(s, |g| 8 * g + 4 * half));
+    let numbers = array!(half in 0..2 => span.starting_at(offset).bits_from(s, |g| 8 * g + 4 * half));
     array!(half in 0..2 => odd_multiple(s, numbers[half], 0.125, span.f16(s, |_| 0)))
 }

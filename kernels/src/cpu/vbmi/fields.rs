@@ -19,7 +19,7 @@ pub(super) const EVERY_BYTE: u32 = 0x0101_0101;
 /// Sixteen groups of stored weights, one for each lane.
 pub(super) trait Fields<S: Permutes>: Copy {
     /// The same groups, with offsets that count from `origin`. Fields within 64 bytes of it take the fewest steps.
-    fn from(self, origin: usize) -> Self;
+    fn starting_at(self, origin: usize) -> Self;
     /// A constant for each group.
     fn each(self, s: S, value: impl Fn(usize) -> u32) -> S::Bytes;
     /// The bytes at four offsets.
@@ -161,7 +161,7 @@ impl<'a> TwoSpans<'a> {
 
 impl<S: Permutes> Fields<S> for TwoSpans<'_> {
     #[inline(always)]
-    fn from(self, origin: usize) -> Self {
+    fn starting_at(self, origin: usize) -> Self {
         TwoSpans { origin, ..self }
     }
 
@@ -226,7 +226,7 @@ impl<'a> SixteenRows<'a> {
 
 impl<S: Permutes> Fields<S> for SixteenRows<'_> {
     #[inline(always)]
-    fn from(self, origin: usize) -> Self {
+    fn starting_at(self, origin: usize) -> Self {
         SixteenRows { origin, ..self }
     }
 

@@ -77,7 +77,7 @@ group_formats! {
     IQ4_XS(Natural, PowerOfTwo, Bias(128), parts: 1) |s, span| {
         let number = six_bits(s, span, |g| 32 + 4 * g, |g| 16 + 2 * g);
         let scale = s.mul(s.sub(number, s.splat(32.0)), span.f16(s, |_| 0));
-        Weights::new(looked_up(s, Format::IQ4_VALUES, nibbles(s, span.from(8), 0, 16)), [scale; 2])
+        Weights::new(looked_up(s, Format::IQ4_VALUES, nibbles(s, span.starting_at(8), 0, 16)), [scale; 2])
     }
     MXFP4(Natural, Exact, Bias(128), parts: 1) |s, span| {
         let power = s.bits_to_exponent(s.as_floats(span.number(s, 8, |g| 8 * 17 * g)));
@@ -98,7 +98,7 @@ group_formats! {
     }
     Q2_K(Natural, PowerOfTwo, Minimum, parts: 2) |s, span| {
         // Codes stay where they are in their bytes, and their scales make up for that.
-        let (words, masks) = (span.from(16).eight_words(s, |g| g / 4 * 32), span.each(s, |g| (3 << (g % 4 * 2)) * EVERY_BYTE));
+        let (words, masks) = (span.starting_at(16).eight_words(s, |g| g / 4 * 32), span.each(s, |g| (3 << (g % 4 * 2)) * EVERY_BYTE));
         let quads = array!(quad in 0..8 => s.and(words[quad], masks));
         let units = s.as_floats(span.each(s, |g| (1.0 / (1 << (g % 4 * 2)) as f32).to_bits()));
         let factors = [s.mul(span.f16(s, |_| 80), units), span.f16(s, |_| 82)];
@@ -110,7 +110,7 @@ group_formats! {
         Weights { quads, scales, minimums }
     }
     Q3_K(Natural, PowerOfTwo, Bias(4), parts: 2) |s, span| {
-        let (low, high, header) = (planes::<S, 2>(s, span.from(32), 0), planes::<S, 1>(s, span, 2), span.from(96));
+        let (low, high, header) = (planes::<S, 2>(s, span.starting_at(32), 0), planes::<S, 1>(s, span, 2), span.starting_at(96));
         let scales = array!(half in 0..2 => {
             let low_bit = |g: usize| (2 * g + half) % 8 * 8 + g / 4 * 4;
             let high_bit = |g: usize| 64 + (2 * g + half) % 4 * 8 + g / 2 * 2;
@@ -121,18 +121,18 @@ group_formats! {
     Q4_K(Natural, PowerOfTwo, Minimum, parts: 1) |s, span| {
         // A high nibble stays where it is, and its scale makes up for that.
         let masks = span.each(s, |g| (15 << (g % 2 * 4)) * EVERY_BYTE);
-        let words = span.from(16).eight_words(s, |g| g / 2 * 32);
+        let words = span.starting_at(16).eight_words(s, |g| g / 2 * 32);
         let quads = array!(quad in 0..8 => s.and(words[quad], masks));
         let (scale, minimum) = k_header(s, span, |g| if g % 2 == 0 { 1.0 } else { 1.0 / 16.0 });
         Weights { quads, scales: [scale; 2], minimums: [minimum; 2] }
     }
     Q5_K(Natural, PowerOfTwo, Minimum, parts: 1) |s, span| {
-        let (low, high) = (planes::<S, 4>(s, span.from(48), 0), planes::<S, 1>(s, span.from(16), 4));
+        let (low, high) = (planes::<S, 4>(s, span.starting_at(48), 0), planes::<S, 1>(s, span.starting_at(16), 4));
         let (scale, minimum) = k_header(s, span, |_| 1.0);
         Weights { quads: array!(quad in 0..8 => s.or(low[quad], high[quad])), scales: [scale; 2], minimums: [minimum; 2] }
     }
     Q6_K(Natural, PowerOfTwo, Bias(32), parts: 2) |s, span| {
-        let (high, header) = (planes::<S, 2>(s, span.from(128), 4), span.from(192));
+        let (high, header) = (planes::<S, 2>(s, span.starting_at(128), 4), span.starting_at(192));
         let low = span.eight_words(s, |g| g / 4 * 64 + g % 2 * 32);
         let quads = array!(quad in 0..8 => s.or(span.moved(s, low[quad], [4, 0], |g| g / 2 % 2 * 4), high[quad]));
         // A signed byte keeps its sign at the top of a lane.

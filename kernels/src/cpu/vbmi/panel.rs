@@ -11,7 +11,7 @@ use super::{
     tile::{add_groups, vectors_of},
 };
 use crate::{
-    Format, Phase,
+    Phase,
     cpu::{
         GROUP, Kernel, Panel, Strip,
         encoding::Encoding,
@@ -19,7 +19,7 @@ use crate::{
         isa::{Features, compiled_for, with_permutes},
         multiply::Product,
         simd::{LANES, Line, Permutes, unroll},
-        unpack::{SPAN, at, line_at, with_format},
+        unpack::{MOST_SPAN_BYTES, SPAN, at, line_at, with_format},
     },
 };
 
@@ -39,19 +39,17 @@ pub(crate) static KERNEL: Kernel = Kernel {
 
 const LINE: usize = size_of::<Line>();
 const PANEL_GROUPS: usize = 2 * SPAN_GROUPS;
-/// The most bytes in a span, in whole quarters of a vector.
-const MOST_BYTES: usize = Format::Q8_0.row_bytes(SPAN);
 
 fn multiply<S: Permutes, F: GroupFormat>(s: S, product: &Product<'_>, out: &mut [Strip], panel: &mut Panel) {
     // Formats whose records differ only in their order and bias share a tile.
     let sweep = match const { (F::RECORD.parts, F::RECORD.zero, F::RECORD.scale) } {
-        (1, Zero::Bias(_), Scale::Exact) => Groups::<1, false, true>::sweep,
-        (1, Zero::Bias(_), Scale::PowerOfTwo) => Groups::<1, false, false>::sweep,
-        (1, Zero::Minimum, Scale::Exact) => Groups::<1, true, true>::sweep,
-        (1, Zero::Minimum, Scale::PowerOfTwo) => Groups::<1, true, false>::sweep,
-        (_, Zero::Bias(_), Scale::Exact) => Groups::<2, false, true>::sweep,
-        (_, Zero::Bias(_), Scale::PowerOfTwo) => Groups::<2, false, false>::sweep,
-        (_, Zero::Minimum, Scale::PowerOfTwo) => Groups::<2, true, false>::sweep,
+        (1, Zero::Bias(_), Scale::Exact) => Tiling::<1, false, true>::sweep,
+        (1, Zero::Bias(_), Scale::PowerOfTwo) => Tiling::<1, false, false>::sweep,
+        (1, Zero::Minimum, Scale::Exact) => Tiling::<1, true, true>::sweep,
+        (1, Zero::Minimum, Scale::PowerOfTwo) => Tiling::<1, true, false>::sweep,
+        (_, Zero::Bias(_), Scale::Exact) => Tiling::<2, false, true>::sweep,
+        (_, Zero::Bias(_), Scale::PowerOfTwo) => Tiling::<2, false, false>::sweep,
+        (_, Zero::Minimum, Scale::PowerOfTwo) => Tiling::<2, true, false>::sweep,
         (_, Zero::Minimum, Scale::Exact) => unreachable!("no format has such records"),
     };
     sweep(s, F::RECORD, pack::<S, F>, product, out, panel);
@@ -73,7 +71,7 @@ fn pack<S: Permutes, F: GroupFormat>(
         let length = (LINE * vectors).max(16 * quarters);
         for (first, to) in columns.step_by(SPAN).zip(to.chunks_exact_mut(SPAN_GROUPS * lines)) {
             let rows = Rows::new(&matrix[first / SPAN * F::SPAN_BYTES..], stride, length, &mut padded);
-            let mut words = [MaybeUninit::<Line>::uninit(); MOST_BYTES / 4];
+            let mut words = [MaybeUninit::<Line>::uninit(); MOST_SPAN_BYTES / 4];
             for vector in 0..vectors {
                 transpose_vector(s, rows, LINE * vector, &mut words[LANES * vector..][..LANES]);
             }
@@ -128,14 +126,14 @@ fn write_words<S: Permutes>(s: S, fours: [S::Bytes; 4], words: &mut [MaybeUninit
 /// The words of a [`Record`] with so many parts.
 #[derive(Clone, Copy)]
 #[repr(C)]
-struct Words<const PARTS: usize> {
+struct StoredRecord<const PARTS: usize> {
     common: [u32; Record::TERMS],
     terms: [u32; PARTS],
 }
 
-struct Groups<const PARTS: usize, const MINIMUMS: bool, const EXACT: bool>;
+struct Tiling<const PARTS: usize, const MINIMUMS: bool, const EXACT: bool>;
 
-impl<const PARTS: usize, const MINIMUMS: bool, const EXACT: bool> Groups<PARTS, MINIMUMS, EXACT> {
+impl<const PARTS: usize, const MINIMUMS: bool, const EXACT: bool> Tiling<PARTS, MINIMUMS, EXACT> {
     const RECORD: Record = Record {
         order: Order::Natural,
         scale: if EXACT { Scale::Exact } else { Scale::PowerOfTwo },
@@ -156,9 +154,9 @@ impl<const PARTS: usize, const MINIMUMS: bool, const EXACT: bool> Groups<PARTS, 
 }
 
 impl<S: Permutes, const PARTS: usize, const MINIMUMS: bool, const EXACT: bool> PanelKernel<S>
-    for Groups<PARTS, MINIMUMS, EXACT>
+    for Tiling<PARTS, MINIMUMS, EXACT>
 {
-    type Input = Words<PARTS>;
+    type Input = StoredRecord<PARTS>;
     const INPUT_COLUMNS: usize = GROUP;
     const DEPTH: usize = PANEL_GROUPS * GROUP;
     const LINES: usize = PANEL_GROUPS * vectors_of(Self::RECORD);
@@ -166,7 +164,7 @@ impl<S: Permutes, const PARTS: usize, const MINIMUMS: bool, const EXACT: bool> P
     const TRICKLE_LINES: usize = 3;
 
     #[inline(always)]
-    fn multiply<const VECTORS: usize, const ROWS: usize>(s: S, tile: Tile<'_, Words<PARTS>, ROWS>) {
+    fn multiply<const VECTORS: usize, const ROWS: usize>(s: S, tile: Tile<'_, StoredRecord<PARTS>, ROWS>) {
         let Tile { panel, inputs, upcoming, out, lookahead, .. } = tile;
         let (groups, lines) = (inputs[0].len(), vectors_of(Self::RECORD));
         assert!(groups <= PANEL_GROUPS);
@@ -178,7 +176,7 @@ impl<S: Permutes, const PARTS: usize, const MINIMUMS: bool, const EXACT: bool> P
             lookahead.trickle_within(s, <Self as PanelKernel<S>>::TRICKLE_LINES);
             // Two groups fetch one row of the next tile.
             if let Some(row) = upcoming.get(group / 2) {
-                let half = SPAN_GROUPS * size_of::<Words<PARTS>>();
+                let half = SPAN_GROUPS * size_of::<StoredRecord<PARTS>>();
                 for line in 0..half.div_ceil(LINE) {
                     s.prefetch(row.wrapping_add(group % 2 * half + line * LINE));
                 }

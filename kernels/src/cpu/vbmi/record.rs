@@ -7,8 +7,8 @@ use crate::cpu::{
     GROUP,
     encoding::magnitudes,
     gemm::groups::{QUADS, SPAN_GROUPS},
-    simd::{LANES, Line, Simd},
-    unpack::SPAN,
+    simd::{LANES, Line, Permutes, Simd},
+    unpack::{SPAN, line_at},
 };
 
 /// Which weights of a group share a quad.
@@ -70,7 +70,7 @@ impl Record {
     /// # Safety
     /// The rows must have those records, and no other thread may use them.
     #[inline(always)]
-    pub unsafe fn write<S: Simd>(
+    pub unsafe fn write<S: Permutes>(
         self,
         s: S,
         groups: &[[f32; GROUP]],
@@ -80,6 +80,13 @@ impl Record {
     ) {
         let mut batch = Batch::zeroed();
         for (turn, groups) in groups.chunks(LANES).enumerate() {
+            if !in_lanes {
+                // A prompt's records outgrow the caches, and stores to them would wait one by one.
+                for group in 0..groups.len() {
+                    let (row, index) = place(turn * LANES + group);
+                    s.prefetch(row.wrapping_add((index + 2) * self.words() * size_of::<u32>()));
+                }
+            }
             self.encode(s, groups, &mut batch);
             for group in 0..groups.len() {
                 let (row, index) = place(turn * LANES + group);
@@ -88,7 +95,7 @@ impl Record {
                 unsafe {
                     match in_lanes {
                         true => self.write_in_lane(&batch, group, row, [index, columns]),
-                        false => self.write_in_order(s, &batch, group, row.add(index * self.words())),
+                        false => self.write_in_order(&batch, group, row.add(index * self.words())),
                     }
                 }
             }
@@ -97,16 +104,20 @@ impl Record {
 
     /// Encodes up to sixteen groups. Their scales and sums are found together, since each alone is a long chain of steps.
     #[inline(always)]
-    fn encode<S: Simd>(self, s: S, groups: &[[f32; GROUP]], batch: &mut Batch) {
+    fn encode<S: Permutes>(self, s: S, groups: &[[f32; GROUP]], batch: &mut Batch) {
         for (line, values) in batch.lines[0].iter_mut().zip(groups) {
             line.0 = s.to_array(magnitudes(s, values.as_chunks().0));
         }
         let scales = self.scale.for_magnitudes(s, largest_each(s, &batch.lines[0], groups.len()));
         let inverses = s.to_array(s.div(s.splat(1.0), scales));
+        let places = line_at(s, &LOWEST_BYTES[self.order as usize]);
         for (group, values) in groups.iter().enumerate() {
             let (halves, inverse): ([[f32; LANES]; 2], _) = (cast(*values), s.splat(inverses[group]));
-            let rounded = array!(half in 0..2 => s.rounded(s.mul(s.floats(halves[half]), inverse)));
-            batch.quads[group] = cast(array!(half in 0..2 => self.order.arrange(s.narrow_i8(rounded[half]))));
+            // Each lane's lowest byte is then its code.
+            let raised = array!(half in 0..2 => s.mul_add(s.floats(halves[half]), inverse, s.splat(ROUNDER)));
+            let codes = s.permute_two([s.as_bytes(raised[0]), s.as_bytes(raised[1])], places);
+            batch.quads[group] = cast::<_, [_; 2]>(s.to_array(s.as_floats(codes)))[0];
+            let rounded = array!(half in 0..2 => s.sub(raised[half], s.splat(ROUNDER)));
             batch.lines[0][group].0 =
                 s.to_array(if self.parts == 1 { s.add(rounded[0], rounded[1]) } else { rounded[0] });
             batch.lines[1][group].0 = s.to_array(rounded[1]);
@@ -134,9 +145,7 @@ impl Record {
     /// # Safety
     /// `record` must have room for one, which no other thread uses.
     #[inline(always)]
-    unsafe fn write_in_order<S: Simd>(self, s: S, batch: &Batch, group: usize, record: *mut u32) {
-        // The row's next group is soon written too.
-        s.prefetch(record.wrapping_add(self.words() + LANES).cast());
+    unsafe fn write_in_order(self, batch: &Batch, group: usize, record: *mut u32) {
         // SAFETY: the caller vouches for the record.
         unsafe {
             record.cast::<[u32; QUADS]>().write(batch.quads[group]);
@@ -182,16 +191,17 @@ struct Batch {
     lines: [[Line; LANES]; 2],
 }
 
-impl Order {
-    #[inline(always)]
-    fn arrange(self, half: [i8; LANES]) -> [i8; LANES] {
-        let mut strided = half;
-        for index in 0..LANES {
-            strided[index] = half[index % 4 * 4 + index / 4];
-        }
-        if self == Order::Strided { strided } else { half }
+/// For each [`Order`], where each of a group's codes lies in the two vectors of its rounded values.
+static LOWEST_BYTES: [[u8; 64]; 2] = {
+    let (mut places, mut code) = ([[0; 64]; 2], 0);
+    while code < GROUP {
+        let (half, quad, byte) = (code / LANES, code / 4 % 4, code % 4);
+        places[Order::Natural as usize][code] = 4 * code as u8;
+        places[Order::Strided as usize][code] = 4 * (LANES * half + 4 * byte + quad) as u8;
+        code += 1;
     }
-}
+    places
+};
 
 impl Scale {
     /// The scales that bring these largest magnitudes within 127. An infinite one stays so.

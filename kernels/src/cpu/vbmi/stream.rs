@@ -56,7 +56,9 @@ struct Sums {
 struct Run<'a> {
     /// The matrix from the strip's first row on.
     bytes: &'a [u8],
-    /// Where the strip after this one starts, less this one's size.
+    /// The offset in those at which it ends.
+    end: usize,
+    /// Where the same run of the next strip starts, less `end`.
     next: *const u8,
     /// Which of the outputs is its.
     out: usize,
@@ -67,16 +69,17 @@ struct Run<'a> {
 /// Multiplies by two equally shaped strips, or by the two halves of one.
 fn multiply<S: Permutes, F: GroupFormat>(s: S, products: &[Product<'_>], out: &mut [&mut [Strip]], panel: &mut Panel) {
     let (product, row_bytes) = (&products[0], products[0].weight.row_bytes());
+    let length = match (products.len(), product.height()) {
+        (2, height) => height,
+        (_, ..=BLOCK) => BLOCK / 2,
+        (_, height) => height.div_ceil(2).next_multiple_of(BLOCK),
+    };
     let run = |out: usize, first: usize| {
-        let next = products[out].after(product.height()).wrapping_sub(product.height() * row_bytes);
-        Run { bytes: products[out].bytes_from(0), next, out, first }
+        let end = (first + length) * row_bytes;
+        let next = products[out].after(product.height()).wrapping_add(first * row_bytes).wrapping_sub(end);
+        Run { bytes: products[out].bytes_from(0), end, next, out, first }
     };
-    let half = product.height().div_ceil(LANES) * BLOCK;
-    let (runs, length) = if products.len() == 2 {
-        ([run(0, 0), run(1, 0)], product.height())
-    } else {
-        ([run(0, 0), run(0, half)], half)
-    };
+    let runs = [run(0, 0), if products.len() == 2 { run(1, 0) } else { run(0, length) }];
     let (columns, lines_of) = (product.weight.columns(), product.input.viewer(Encoding::RecordsInLanes(F::RECORD)));
     let sums: &mut Sums = &mut cast_slice_mut(&mut panel.0[..size_of::<Sums>() / size_of::<Line>()])[0];
     for (turn, rows) in product.rows.chunks(MOST_ROWS).enumerate() {
@@ -86,18 +89,18 @@ fn multiply<S: Permutes, F: GroupFormat>(s: S, products: &[Product<'_>], out: &m
         }
         let input_bytes = rows.len() * F::RECORD.words() * size_of::<Line>();
         let walk = Walk::new(row_bytes, 2 * F::SPAN_BYTES, columns / (2 * SPAN), input_bytes, S::PREFETCH_BYTES);
-        let tile = Tile { runs, row_bytes, height: product.height(), columns, inputs: &inputs[..rows.len()], walk };
+        let stream = Stream { runs, row_bytes, height: product.height(), columns, inputs: &inputs[..rows.len()], walk };
         if rows.len() == 1 && walk.chunks == 1 {
-            tile.multiply::<S, F, true>(s, length, sums, out, turn * MOST_ROWS);
+            stream.multiply::<S, F, true>(s, length, sums, out, turn * MOST_ROWS);
         } else {
-            tile.multiply::<S, F, false>(s, length, sums, out, turn * MOST_ROWS);
+            stream.multiply::<S, F, false>(s, length, sums, out, turn * MOST_ROWS);
         }
     }
 }
 
 /// Two runs of weights, and the rows of activations that they meet.
 #[derive(Clone, Copy)]
-struct Tile<'a> {
+struct Stream<'a> {
     runs: [Run<'a>; 2],
     row_bytes: usize,
     /// The rows in a strip. A run's rows past those repeat the last.
@@ -107,7 +110,7 @@ struct Tile<'a> {
     walk: Walk,
 }
 
-impl Tile<'_> {
+impl Stream<'_> {
     /// Multiplies `length` rows of each run, into the outputs from `first_input` on.
     ///
     /// A `SINGLE` input in one chunk is the usual case. It needs no loops over either, and keeps its sums in registers.
@@ -120,16 +123,16 @@ impl Tile<'_> {
         first_input: usize,
     ) {
         compiled_for!(s, {
-            let (mut tile, mut padding) = (*self, [Padding::new(), Padding::new()]);
+            let (mut stream, mut padding) = (*self, [Padding::new(), Padding::new()]);
             if SINGLE {
-                (tile.inputs, tile.walk.chunks) = (&tile.inputs[..1], 1);
+                (stream.inputs, stream.walk.chunks) = (&stream.inputs[..1], 1);
             }
-            sums.open[..tile.inputs.len() * if tile.walk.chunks == 1 { 1 } else { BLOCK }].fill(Zeroable::zeroed());
+            sums.open[..stream.inputs.len() * if stream.walk.chunks == 1 { 1 } else { BLOCK }].fill(Zeroable::zeroed());
             for first in (0..length).step_by(BLOCK) {
-                tile.multiply_block::<S, F, SINGLE>(s, first..length.min(first + BLOCK), sums, &mut padding);
-                for (input, folded) in sums.folded[..tile.inputs.len()].iter().enumerate() {
+                stream.multiply_block::<S, F, SINGLE>(s, first..length.min(first + BLOCK), sums, &mut padding);
+                for (input, folded) in sums.folded[..stream.inputs.len()].iter().enumerate() {
                     let totals: [[f32; BLOCK]; 2] = cast(s.to_array(sum_spans(s, folded)));
-                    for (run, totals) in tile.runs.iter().zip(totals) {
+                    for (run, totals) in stream.runs.iter().zip(totals) {
                         out[run.out][first_input + input].0[run.first + first..][..BLOCK].copy_from_slice(&totals);
                     }
                 }
@@ -146,7 +149,7 @@ impl Tile<'_> {
         sums: &mut Sums,
         padding: &mut [Padding; 2],
     ) {
-        let Tile { runs, row_bytes, height, columns, inputs, walk } = *self;
+        let Stream { runs, row_bytes, height, columns, inputs, walk } = *self;
         let (words, whole_pairs) = (F::RECORD.words(), columns / (2 * SPAN));
         assert!(inputs.iter().all(|input| input.len() >= whole_pairs * words));
         assert!(
@@ -164,7 +167,7 @@ impl Tile<'_> {
                 let ahead = if place < early_rows { aheads[0] } else { aheads[1] };
                 let mut fetched = array!(run in 0..2 => {
                     let offset = starts[run].wrapping_add(ahead.offset);
-                    if offset < height * row_bytes { runs[run].bytes.as_ptr() } else { runs[run].next }.wrapping_add(offset)
+                    if offset < runs[run].end { runs[run].bytes.as_ptr() } else { runs[run].next }.wrapping_add(offset)
                 });
                 for pair in pairs.clone() {
                     let weights = array!(run in 0..2 => {
