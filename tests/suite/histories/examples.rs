@@ -118,9 +118,11 @@ fn an_effort_becomes_the_nearest_that_the_template_takes() {
 fn a_conversation_that_exhausts_a_sound_template_is_too_long() {
     // It is charged for the bytes that it copies, which takes little time.
     let copying = "{% for _ in messages %}{% for _ in messages %}{% set _ = 'a' * 10000 %}{% endfor %}{% endfor %}";
-    let long = conversation(&vec![user("U"); 300], &[]);
+    let long = conversation(&vec![user("U"); 400], &[]);
     assert!(matches!(dialect(&format!("{copying}{PLAIN}")).encode(&long), Err(TextError::TooLong(_))));
-    assert!(matches!(dialect("{{ 'a' * 10 ** 9 }}").encode(&long), Err(TextError::TemplateLimit(_))));
+    // This one is at fault itself, and does not get the steps that so long a conversation would allow it.
+    let runaway = dialect("{{ ('a' * 20000000)[:1] }}").encode(&long);
+    assert!(matches!(runaway, Err(TextError::TemplateLimit(_))));
 }
 
 #[test]

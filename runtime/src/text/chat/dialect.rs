@@ -24,6 +24,10 @@ pub struct Dialect {
     efforts: OnceLock<Efforts>,
 }
 
+fn question() -> Conversation {
+    Conversation { turns: vec![Turn::User(PROBE.into())], ..Conversation::default() }
+}
+
 impl Dialect {
     /// Finds out what `template` can show, by trying it.
     pub fn new(template: ChatTemplate, tokenizer: &Tokenizer) -> Self {
@@ -108,6 +112,10 @@ impl Dialect {
 
     /// If every way of giving the conversation fails, the error is that of the first.
     fn render(&self, conversation: &Conversation) -> Result<String, TextError> {
+        if self.is_runaway {
+            // It fails sooner on a question, which allows it little.
+            self.render_as(&question(), &self.abilities)?;
+        }
         let mut first_error = None;
         for abilities in self.abilities.with_fallbacks() {
             match self.render_as(conversation, &abilities) {
@@ -127,7 +135,7 @@ impl Dialect {
 
     fn efforts(&self) -> &Efforts {
         let renders = |variables| {
-            let mut question = Conversation { turns: vec![Turn::User(PROBE.into())], variables, ..Default::default() };
+            let mut question = Conversation { variables, ..question() };
             question.set_thinking(true);
             !self.is_runaway && self.render_as(&question, &self.abilities).is_ok()
         };
