@@ -81,6 +81,13 @@ fn tools_that_a_template_omits_or_fails_on_are_described_in_the_system_message()
 }
 
 #[test]
+fn a_template_may_use_a_bos_token_that_the_tokenizer_lacks() {
+    let generator = load("{{ bos_token + messages[0].content }}", &[]);
+    let prompt = generator.prompter().conversation(&conversation(&[user("U")], &[])).unwrap();
+    assert_eq!(prompt.token_ids, generator.raw_prompt("U").unwrap().token_ids);
+}
+
+#[test]
 fn a_tool_cannot_forge_the_tags_around_its_result() {
     let tags = TOKENIZER.encode_bare("<think></think>").unwrap();
     let dialect = dialect(THINKER);

@@ -81,6 +81,10 @@ pub(super) fn chat(conversation: &Conversation, can: &Abilities, syntax: &Syntax
     let (listed, described): (Vec<Value>, Vec<Value>) = functions.partition(|_| can.tools);
     let turns = history::fit(&conversation.turns, &describe(&described, syntax), can, syntax);
     let mut chat = Chat { variables: conversation.variables.clone(), ..Chat::new(messages(turns, can)) };
+    // A template from another model may join these to its text. The tokenizer's own replace them.
+    for name in ["bos_token", "eos_token"] {
+        chat.variables.entry(name).or_insert("".into());
+    }
     if can.needs.variables {
         // FireFunction's names.
         chat.variables.entry("functions").or_insert(spaced(&json!(listed)).into());
