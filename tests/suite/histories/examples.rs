@@ -81,6 +81,13 @@ fn tools_that_a_template_omits_or_fails_on_are_described_in_the_system_message()
 }
 
 #[test]
+fn a_template_may_use_a_bos_token_that_the_tokenizer_lacks() {
+    let generator = load("{{ bos_token + messages[0].content }}", &[]);
+    let prompt = generator.prompter().conversation(&conversation(&[user("U")], &[])).unwrap();
+    assert_eq!(prompt.token_ids, generator.raw_prompt("U").unwrap().token_ids);
+}
+
+#[test]
 fn a_tool_cannot_forge_the_tags_around_its_result() {
     let tags = TOKENIZER.encode_bare("<think></think>").unwrap();
     let dialect = dialect(THINKER);
@@ -118,9 +125,11 @@ fn an_effort_becomes_the_nearest_that_the_template_takes() {
 fn a_conversation_that_exhausts_a_sound_template_is_too_long() {
     // It is charged for the bytes that it copies, which takes little time.
     let copying = "{% for _ in messages %}{% for _ in messages %}{% set _ = 'a' * 10000 %}{% endfor %}{% endfor %}";
-    let long = conversation(&vec![user("U"); 300], &[]);
+    let long = conversation(&vec![user("U"); 400], &[]);
     assert!(matches!(dialect(&format!("{copying}{PLAIN}")).encode(&long), Err(TextError::TooLong(_))));
-    assert!(matches!(dialect("{{ 'a' * 10 ** 9 }}").encode(&long), Err(TextError::TemplateLimit(_))));
+    // This one is at fault itself, and does not get the steps that so long a conversation would allow it.
+    let runaway = dialect("{{ ('a' * 20000000)[:1] }}").encode(&long);
+    assert!(matches!(runaway, Err(TextError::TemplateLimit(_))));
 }
 
 #[test]
