@@ -139,7 +139,7 @@ fn project_down(
         let results_of = |first: usize| unsafe { results.cells(first / STRIP_ROWS, group.places.clone()) };
         let strips = sharing.strips(piece % pieces, width);
         let next_group = groups.get(piece / pieces + 1).filter(|_| (piece + 1).is_multiple_of(pieces));
-        let starts = sharing.starts(next_group.map(|group| (files.matrix(graph, gated.down, group.expert), 0)));
+        let starts = sharing.starts(next_group.map(|group| files.matrix(graph, gated.down, group.expert)));
         let parts = strips.clone().zip(starts);
         let parts = parts.map(|(outputs, next)| StripOf { weight, next, out: results_of(outputs.start), outputs });
         multiply(parts, hidden, &counting[group.places.clone()], &mut scratch.panel);

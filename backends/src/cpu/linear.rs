@@ -55,13 +55,12 @@ pub(super) fn project<'a>(
         bytes += together.iter().flatten().map(|target| target.weight.bytes().len() as u64).sum::<u64>();
         workers.team.run(sharing.blocks(rows) * pieces, |piece, scratch| {
             let rows = block(piece / pieces, sharing.block_rows, rows);
-            let find = |piece: usize| {
-                let (index, piece) = locate(together.iter().flatten().map(pieces_of), piece)?;
-                Some((together[index].as_ref()?, piece))
-            };
-            let (&Target { weight, scale, bias, out }, own_piece) =
-                find(piece % pieces).expect("a target has the piece");
-            let following = find(piece % pieces + 1).map(|(target, piece)| (target.weight, piece));
+            let (index, own_piece) =
+                locate(together.iter().flatten().map(pieces_of), piece % pieces).expect("a target has the piece");
+            let mut rest = together[index..].iter().flatten();
+            let target @ &Target { weight, scale, bias, out } = rest.next().expect("it was located");
+            // Within a matrix, the next piece's strips follow this one's.
+            let following = rest.next().filter(|_| own_piece + 1 == pieces_of(target)).map(|next| next.weight);
             let strips = sharing.strips(own_piece, weight.rows());
             let parts = strips.clone().zip(sharing.starts(following)).zip(&mut scratch.strips);
             let parts =

@@ -64,11 +64,11 @@ impl Sharing {
         strips.map(move |strip| block(strip, self.height, outputs))
     }
 
-    /// Where the strips of a matrix's piece start, for the piece before it to fetch.
-    pub fn starts(self, piece: Option<(Weight<'_>, usize)>) -> [Option<&[u8]>; 2] {
+    /// Where the strips of a matrix's first piece start, for the last piece of the matrix before it to fetch.
+    pub fn starts(self, matrix: Option<Weight<'_>>) -> [Option<&[u8]>; 2] {
         let mut starts = [None; 2];
-        if let Some((weight, piece)) = piece {
-            for (start, strip) in starts.iter_mut().zip(self.strips(piece, weight.rows())) {
+        if let Some(weight) = matrix {
+            for (start, strip) in starts.iter_mut().zip(self.strips(0, weight.rows())) {
                 *start = Some(&weight.bytes()[strip.start * weight.row_bytes()..]);
             }
         }
