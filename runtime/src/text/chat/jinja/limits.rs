@@ -76,7 +76,7 @@ pub fn steps_for(variables: &Value) -> Result<u64, Error> {
 pub fn within_time<T: Send + 'static>(work: impl FnOnce() -> Result<T, Error> + Send + 'static) -> Result<T, Error> {
     let (sender, outcome) = mpsc::channel();
     let thread = thread::Builder::new().name("template".into()).stack_size(STACK_BYTES);
-    thread.spawn(move || _ = sender.send(work())).map_err(failure)?;
+    thread.spawn(move || _ = sender.send(work())).map_err(crate::Error::Thread).map_err(failure)?;
     outcome.recv_timeout(MOST_TIME).map_err(|error| match error {
         RecvTimeoutError::Timeout => late(MOST_TIME),
         RecvTimeoutError::Disconnected => failure("the template engine panicked"),

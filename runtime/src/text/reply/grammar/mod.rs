@@ -67,7 +67,8 @@ impl Grammars {
     pub fn compile(&self, format: &ReplyFormat, schema: Option<&Value>) -> Result<Constraint, TextError> {
         thread::scope(|scope| {
             let thread = thread::Builder::new().name("grammar".into()).stack_size(STACK_BYTES);
-            let compiling = thread.spawn_scoped(scope, || self.compile_leniently(format, schema)).map_err(refused)?;
+            let compiling = thread.spawn_scoped(scope, || self.compile_leniently(format, schema));
+            let compiling = compiling.map_err(crate::Error::Thread).map_err(refused)?;
             compiling.join().unwrap_or_else(|payload| panic::resume_unwind(payload))
         })
     }
