@@ -159,4 +159,7 @@ impl Activation {
         let sharpness = std::f64::consts::SQRT_2 * std::f64::consts::FRAC_2_SQRT_PI;
         Activation { sharpness: sharpness as f32, cubic: (0.044715 * sharpness) as f32, ..Activation::SILU }
     };
+
+    /// `max(gate, 0) * up`. So sharp a sigmoid is a step for any gate beyond ±1e-13.
+    pub const RELU: Activation = Activation { sharpness: 1e15, ..Activation::SILU };
 }

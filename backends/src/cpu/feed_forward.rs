@@ -1,11 +1,11 @@
-//! Gated feed-forward blocks, dense and routed.
+//! Feed-forward blocks, dense and routed.
 
 use bytemuck::{cast_slice, cast_slice_mut};
 use offload_kernels::{
     Choice,
-    cpu::{Activations, STRIP_ROWS, Strip, StripOf, apply_gate, mix, multiply, prefetch},
+    cpu::{Activations, STRIP_ROWS, Strip, StripOf, apply_gate, apply_own_gate, mix, multiply, prefetch},
 };
-use offload_placement::Gated;
+use offload_placement::{Gated, TensorId};
 
 use super::{
     Workspace,
@@ -23,7 +23,7 @@ const SUMS_PER_PIECE: usize = 128;
 const MIX_AHEAD: usize = 32;
 
 fn expert_bytes(workers: &Workers<'_>, gated: Gated) -> u64 {
-    gated.tensors().map(|tensor| workers.program[tensor].matrix_bytes()).iter().sum()
+    gated.tensors().map(|tensor| workers.program[tensor].matrix_bytes()).sum()
 }
 
 /// The biases of gate, up and down.
@@ -115,7 +115,7 @@ fn encode<'b>(
     places: usize,
     [input, hidden]: [&'b mut [u8]; 2],
 ) -> [Activations<'b>; 2] {
-    let input = workers.encode(x, input, [gated.gate, gated.up].into_iter());
+    let input = workers.encode(x, input, gated.first_tensors());
     [input, workers.activations(hidden, places, [gated.down].into_iter())]
 }
 
@@ -152,6 +152,20 @@ fn project_down(
     });
 }
 
+/// Hidden values in a piece of [`activate`].
+pub(super) fn piece_rows(gated: Gated) -> usize {
+    if gated.has_gate() { STRIP_ROWS } else { 2 * STRIP_ROWS }
+}
+
+/// The two strips that such a piece reads side by side: one of gate and one of up, or two of up.
+pub(super) fn piece_strips(gated: Gated, piece: usize) -> [(TensorId, usize); 2] {
+    if gated.has_gate() {
+        [(gated.gate, piece), (gated.up, piece)]
+    } else {
+        [(gated.up, 2 * piece), (gated.up, 2 * piece + 1)]
+    }
+}
+
 /// `activation(gate x, up x)` for each place of the groups, encoded for `down` as it is made. `rows` has each place's.
 fn activate(
     workers: &mut Workers<'_>,
@@ -162,27 +176,40 @@ fn activate(
 ) {
     let (isa, program, files) = (workers.isa, workers.program, &workers.tensors.files);
     let (width, biases) = (program[gated.gate].rows, biases(workers, gated));
-    let strips = width.div_ceil(STRIP_ROWS);
+    let pieces = width.div_ceil(piece_rows(gated));
     // The next weights are this node's own, so the next node's are not yet worth fetching.
     let node = workers.team.node.take();
-    workers.team.run(groups.len() * strips, |piece, scratch| {
-        let (group, columns) = (&groups[piece / strips], block(piece % strips, STRIP_ROWS, width));
+    workers.team.run(groups.len() * pieces, |piece, scratch| {
+        let (group, strips) = (&groups[piece / pieces], piece_strips(gated, piece % pieces));
         let rows = &rows[group.places.clone()];
-        let [gate, up] = scratch.strips.each_mut().map(|strips| &mut strips[..rows.len()]);
-        let next_group = groups.get(piece / strips + 1).filter(|_| columns.end == width);
-        let parts = [(gated.gate, &mut *gate), (gated.up, &mut *up)].map(|(tensor, out)| StripOf {
-            weight: files.matrix(program, tensor, group.expert),
-            outputs: columns.clone(),
-            next: next_group.map(|group| files.matrix(program, tensor, group.expert).bytes()),
-            out,
+        let mut outs = scratch.strips.each_mut().map(|strips| &mut strips[..rows.len()]);
+        let next_group = groups.get(piece / pieces + 1).filter(|_| (piece + 1).is_multiple_of(pieces));
+        let present = || strips.into_iter().filter(|(_, strip)| strip * STRIP_ROWS < width);
+        let parts = present().zip(piece_strips(gated, 0)).zip(&mut outs).map(|(((tensor, strip), (_, first)), out)| {
+            let next = next_group.map(|group| files.matrix(program, tensor, group.expert));
+            StripOf {
+                weight: files.matrix(program, tensor, group.expert),
+                outputs: block(strip, STRIP_ROWS, width),
+                next: next.map(|next| next.slice(first * STRIP_ROWS..width).bytes()),
+                out,
+            }
         });
         multiply(parts, input, rows, &mut scratch.panel);
-        for (strips, bias) in [&mut *gate, &mut *up].into_iter().zip(biases.into_iter().flatten()) {
-            strips.iter_mut().for_each(|strip| add_bias(strip, &bias[group.expert * width..][columns.clone()]));
-        }
-        apply_gate(isa, gated.activation, gate, up);
         // SAFETY: each group and strip is one piece's, and nothing multiplies `hidden` yet.
-        unsafe { hidden.write_strips(group.places.start, columns, gate) };
+        let write = |columns, values: &mut [Strip]| unsafe { hidden.write_strips(group.places.start, columns, values) };
+        if gated.has_gate() {
+            let ([gate, up], columns) = (outs, block(piece % pieces, STRIP_ROWS, width));
+            for (strips, bias) in [&mut *gate, &mut *up].into_iter().zip(biases.into_iter().flatten()) {
+                strips.iter_mut().for_each(|strip| add_bias(strip, &bias[group.expert * width..][columns.clone()]));
+            }
+            apply_gate(isa, gated.activation, gate, up);
+            write(columns, gate);
+        } else {
+            for ((_, strip), up) in present().zip(outs) {
+                apply_own_gate(isa, gated.activation, up);
+                write(block(strip, STRIP_ROWS, width), up);
+            }
+        }
     });
     if hidden.needs_finishing() {
         let count = groups.iter().map(|group| group.places.len()).sum();

@@ -8,6 +8,7 @@ use offload_kernels::{Weight, cpu::STRIP_ROWS};
 use offload_placement::{DeviceId, NodeId, Op, Plan};
 
 use super::{
+    feed_forward::{piece_rows, piece_strips},
     linear::{MOST_TOGETHER, locate},
     sharing::Sharing,
     team::first_piece,
@@ -47,9 +48,9 @@ fn first_reads_of(plan: &Plan, id: NodeId, files: &HostWeights, [thread, threads
         }
         Op::Route { router, .. } => vec![matrix(*router)],
         Op::Ffn(gated) => {
-            let strips = plan.program()[gated.gate].rows.div_ceil(STRIP_ROWS);
-            let first_row = first_piece(strips, thread, threads) * STRIP_ROWS;
-            return Some([gated.gate, gated.up].map(|tensor| addresses(matrix(tensor), first_row)));
+            let pieces = plan.program()[gated.up].rows.div_ceil(piece_rows(*gated));
+            let strips = piece_strips(*gated, first_piece(pieces, thread, threads));
+            return Some(strips.map(|(tensor, strip)| addresses(matrix(tensor), strip * STRIP_ROWS)));
         }
         // Which experts are read is not known in time.
         Op::Experts(_) | Op::HeadLinear { .. } => return Some(FirstReads::default()),

@@ -13,7 +13,7 @@ use crate::{BackendError, Job, SegmentStats};
 
 /// The stored size of one expert.
 pub(super) fn expert_bytes(program: &Program, gated: Gated) -> u64 {
-    gated.tensors().iter().map(|&tensor| program[tensor].matrix_bytes()).sum()
+    gated.tensors().map(|tensor| program[tensor].matrix_bytes()).sum()
 }
 
 /// How many different experts there are among these.

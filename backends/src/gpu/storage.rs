@@ -145,9 +145,12 @@ impl Storage {
         })
     }
 
-    /// The stacks of gate, up and down in which a block's experts are resident or cached.
-    pub fn stacks(&self, gated: Gated) -> [Slice; 3] {
-        gated.tensors().map(|tensor| self.get(Region::Slots(tensor)).unwrap_or_else(|| self[Region::Stack(tensor)]))
+    /// For each of [`Gated::tensors`], the stack in which a block's experts are resident or cached.
+    pub fn stacks(&self, gated: Gated) -> Vec<Slice> {
+        gated
+            .tensors()
+            .map(|tensor| self.get(Region::Slots(tensor)).unwrap_or_else(|| self[Region::Stack(tensor)]))
+            .collect()
     }
 
     /// What fills every region of weights. Each cache starts with its block's first experts.
@@ -177,7 +180,12 @@ impl Storage {
         for (_, node) in plan.nodes_on(device) {
             if let Op::Experts(gated) = node.op {
                 let (stacks, slots) = (self.stacks(gated), plan.expert_cache(device).slots_of(gated).unwrap_or(0));
-                uploads.extend((0..slots).map(|slot| Upload::Expert { gated, expert: slot, stacks, slot }));
+                uploads.extend((0..slots).map(|slot| Upload::Expert {
+                    gated,
+                    expert: slot,
+                    stacks: stacks.clone(),
+                    slot,
+                }));
             }
         }
         uploads

@@ -7,7 +7,7 @@ use offload_kernels::{
     Choice,
     gpu::{ABSENT, Slice},
 };
-use offload_placement::{DeviceId, ExpertCache, Gated, Node, Op, Plan, Region};
+use offload_placement::{DeviceId, ExpertCache, Gated, Node, Op, Plan, Region, TensorId};
 
 use super::{
     Submission,
@@ -99,14 +99,15 @@ impl Streaming<'_> {
         Ok(())
     }
 
-    /// A wave's buffer, as stacks of gate, up and down.
-    fn stacks(&self, gated: Gated, wave: usize, slots: usize) -> [Slice; 3] {
+    /// A wave's buffer, as a stack for each of [`Gated::tensors`].
+    fn stacks(&self, gated: Gated, wave: usize, slots: usize) -> Vec<Slice> {
         let (buffer, mut offset) = (self.storage[Region::Wave(wave % ExpertCache::WAVES)], 0);
-        gated.tensors().map(|tensor| {
+        let stack = |tensor: TensorId| {
             let bytes = slots * self.plan.program()[tensor].gpu_bytes(self.plan.program()[tensor].rows);
             offset += bytes;
             buffer.part(offset - bytes, bytes)
-        })
+        };
+        gated.tensors().map(stack).collect()
     }
 
     fn experts(&mut self, compiler: &mut Compiler<'_>, node: &Node, gated: Gated) -> Result<(), BackendError> {
@@ -139,7 +140,7 @@ impl Streaming<'_> {
                 }
                 let stacks = self.stacks(gated, started, slots);
                 for (slot, &expert) in waves[started].iter().enumerate() {
-                    self.uploads.start(started, Upload::Expert { gated, expert, stacks, slot });
+                    self.uploads.start(started, Upload::Expert { gated, expert, stacks: stacks.clone(), slot });
                 }
                 started += 1;
             }
@@ -150,7 +151,7 @@ impl Streaming<'_> {
                 arriving[self.uploads.wait()?.expect("some of this wave are on their way")] -= 1;
             }
             let table = self.storage[Region::StreamTables].part(wave * stride, stride);
-            compiler.experts(node, gated, self.stacks(gated, wave, slots), table);
+            compiler.experts(node, gated, &self.stacks(gated, wave, slots), table);
             submissions.push(self.card.submit(&take(&mut compiler.commands))?);
         }
         compiler.mix(node);

@@ -24,8 +24,8 @@ pub(super) enum Upload {
     Rows { tensor: TensorId, index: usize, first: usize, rows: Range<usize>, to: Matrix },
     /// A vector, as `f32`.
     Vector { tensor: TensorId, to: Slice },
-    /// An expert, into one slot of the stacks of gate, up and down.
-    Expert { gated: Gated, expert: usize, stacks: [Slice; 3], slot: usize },
+    /// An expert, into one slot of a stack for each of [`Gated::tensors`].
+    Expert { gated: Gated, expert: usize, stacks: Vec<Slice>, slot: usize },
 }
 
 impl Upload {
@@ -60,8 +60,8 @@ impl Upload {
                 dequantize(weights.matrix(program, tensor, 0), 0, &mut values);
                 uploader.write(to, bytemuck::cast_slice(&values))?;
             }
-            Upload::Expert { gated, expert, stacks, slot } => {
-                for (tensor, stack) in gated.tensors().into_iter().zip(stacks) {
+            Upload::Expert { gated, expert, ref stacks, slot } => {
+                for (tensor, &stack) in gated.tensors().zip(stacks) {
                     let to = matrix_at(&program[tensor], stack).slot(slot);
                     Upload::whole(tensor, expert, to).write(uploader, plan, weights, buffer)?;
                 }

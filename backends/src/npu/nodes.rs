@@ -6,7 +6,7 @@ use bytemuck::{cast_slice, cast_slice_mut};
 use memmap2::MmapMut;
 use offload_kernels::{
     Choice,
-    cpu::{Isa, STRIP_ROWS, Strip, apply_gate, quantize_row},
+    cpu::{Isa, STRIP_ROWS, Strip, apply_gate, apply_own_gate, quantize_row},
     rotation::rotate,
 };
 use offload_placement::{Gated, Node, NpuShape, NpuWorkspace, Op, Program, Projection};
@@ -237,19 +237,23 @@ impl NodeRun<'_> {
             gated.biases.map_or(&[][..], |biases| &self.vectors[biases[matrix].0][expert * outputs..][..outputs])
         };
         let Hidden { gate_and_up, activated } = &mut *lock(&hidden[runner]);
-        let mut timings = W4RunTimings::default();
+        let (outputs, mut timings) = (gated.first_tensors().count() * inner, W4RunTimings::default());
         for (rows, out) in zip(rows.chunks(NpuShape::RUN_ROWS), out.chunks_mut(NpuShape::RUN_ROWS * width)) {
-            let (count, both) = (rows.len(), &mut gate_and_up[..8 * rows.len() * inner]);
+            let (count, both) = (rows.len(), &mut gate_and_up[..4 * rows.len() * outputs]);
             timings += input.multiply(self.rows, rows, (&self.stacks[0], runner, expert), cast_slice_mut(both))?;
 
-            let both: Table<'_, Strip> = Table::new(cast_slice_mut(both), count, 2 * inner / STRIP_ROWS);
+            let both: Table<'_, Strip> = Table::new(cast_slice_mut(both), count, outputs / STRIP_ROWS);
             let tables = activated.tables(count, inner);
             let activate = |row, _| {
                 // SAFETY: each row goes to one thread.
                 let (gate, up) = unsafe { both.row(row) }.split_at_mut(inner / STRIP_ROWS);
-                add(cast_slice_mut(gate), bias(0, inner));
-                add(cast_slice_mut(up), bias(1, inner));
-                apply_gate(self.isa, gated.activation, gate, up);
+                if gated.has_gate() {
+                    add(cast_slice_mut(gate), bias(0, inner));
+                    add(cast_slice_mut(up), bias(1, inner));
+                    apply_gate(self.isa, gated.activation, gate, up);
+                } else {
+                    apply_own_gate(self.isa, gated.activation, gate);
+                }
                 // SAFETY: likewise.
                 unsafe { self.encode(cast_slice_mut(gate), &self.stacks[1], &tables, row) };
             };

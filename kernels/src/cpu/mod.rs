@@ -31,6 +31,6 @@ pub use prefetch::prefetch;
 pub use recurrent::{DeltaHead, DeltaRow, STATE_COLUMNS};
 pub use routing::route;
 pub use rowwise::{
-    activate, add_scaled, apply_gate, apply_sigmoid_gates, apply_softplus_gates, mix, rms_norm, rotate, scale,
-    scaled_sum, soft_cap,
+    activate, add_scaled, apply_gate, apply_own_gate, apply_sigmoid_gates, apply_softplus_gates, mix, rms_norm, rotate,
+    scale, scaled_sum, soft_cap,
 };

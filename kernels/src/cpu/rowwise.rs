@@ -143,7 +143,9 @@ fn activated<S: Simd>(s: S, activation: Activation, mut gate: S::Floats, mut up:
         gate = at_most(s, gate, gate_limit);
         up = at_most(s, s.max(s.splat(-limit), up), limit);
     }
-    let mut opened = if cubic == 0.0 {
+    let mut opened = if sharpness == Activation::RELU.sharpness {
+        s.max(s.zeros(), gate)
+    } else if cubic == 0.0 {
         times_sigmoid(s, gate, s.mul(s.splat(sharpness), gate))
     } else {
         let slope = s.mul_add(s.mul(gate, gate), s.splat(cubic), s.splat(sharpness));
@@ -162,6 +164,17 @@ pub fn apply_gate(isa: Isa, activation: Activation, gate: &mut [Strip], up: &mut
         for (gate, up) in gate.iter_mut().zip(up) {
             for (gate, up) in gate.vectors().iter_mut().zip(up.vectors()) {
                 *gate = s.to_array(activated(s, activation, s.floats(*gate), s.floats(*up)));
+            }
+        }
+    }))
+}
+
+/// `up = activation(up, up)`.
+pub fn apply_own_gate(isa: Isa, activation: Activation, up: &mut [Strip]) {
+    with_simd!(floats isa, s => compiled_for!(s, {
+        for strip in up {
+            for up in strip.vectors() {
+                *up = s.to_array(activated(s, activation, s.floats(*up), s.floats(*up)));
             }
         }
     }))

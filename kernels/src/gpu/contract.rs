@@ -480,7 +480,7 @@ pub struct Elementwise {
     pub count: usize,
     /// What becomes of each.
     pub function: Function,
-    /// Shaped like `input`.
+    /// Shaped like `input`, which it may be.
     pub out: Slice,
 }
 

@@ -98,7 +98,7 @@ impl Plan {
                 multiply(weight, heads, heads * rows);
             }
             Op::Route { router, .. } => multiply(*router, 1.0, rows),
-            Op::Ffn(gated) => gated.tensors().into_iter().for_each(|tensor| multiply(tensor, 1.0, rows)),
+            Op::Ffn(gated) => gated.tensors().for_each(|tensor| multiply(tensor, 1.0, rows)),
             Op::Experts(gated) => {
                 let (experts, used) = (self.program[gated.gate].matrices as f64, self.program.experts_multiplied(id));
                 let woken = experts * woken_share(experts, used, rows);
@@ -107,7 +107,7 @@ impl Plan {
                     Some([cached, streamed]) if device == DeviceId::HOST => (1.0 - cached - streamed, 0.0),
                     Some([cached, streamed]) => (cached + streamed, streamed),
                 };
-                gated.tensors().into_iter().for_each(|tensor| multiply(tensor, share * woken, share * rows * used));
+                gated.tensors().for_each(|tensor| multiply(tensor, share * woken, share * rows * used));
                 work.streamed_bytes = streamed * woken * slot_bytes(&self.program, *gated) as f64;
             }
             Op::Attention { shape, .. } => {

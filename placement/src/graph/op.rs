@@ -27,7 +27,7 @@ pub struct Projection {
 /// `down(activation(gate(x), up(x)))`.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Gated {
-    /// Feeds the activation.
+    /// Feeds the activation. In a block without a gate it is `up` itself, which is stored and multiplied once.
     pub gate: TensorId,
     /// Multiplies the activation.
     pub up: TensorId,
@@ -45,9 +45,24 @@ impl Gated {
         Gated { gate, up, down, biases: None, activation: Activation::SILU }
     }
 
-    /// The matrices: gate, up and down.
-    pub fn tensors(&self) -> [TensorId; 3] {
-        [self.gate, self.up, self.down]
+    /// `down(relu(up(x))²)`, in which `up` is its own gate.
+    pub fn squared_relu(up: TensorId, down: TensorId) -> Gated {
+        Gated { activation: Activation::RELU, ..Gated::plain(up, up, down) }
+    }
+
+    /// Whether the gate is a matrix of its own. Only then may there be biases.
+    pub fn has_gate(&self) -> bool {
+        self.gate != self.up
+    }
+
+    /// The matrices that read the input: the gate if there is one, and up.
+    pub fn first_tensors(&self) -> impl Iterator<Item = TensorId> + Clone + use<> {
+        self.has_gate().then_some(self.gate).into_iter().chain([self.up])
+    }
+
+    /// The two or three matrices: [`Gated::first_tensors`], and down.
+    pub fn tensors(&self) -> impl Iterator<Item = TensorId> + Clone + use<> {
+        self.first_tensors().chain([self.down])
     }
 }
 
@@ -205,9 +220,7 @@ impl Op {
             Op::DeltaAttention { weights, .. } => {
                 [weights.convolutions, [weights.rates, weights.decay_bias, weights.norm.weight]].concat()
             }
-            Op::Ffn(gated) | Op::Experts(gated) => {
-                gated.tensors().into_iter().chain(gated.biases.into_iter().flatten()).collect()
-            }
+            Op::Ffn(gated) | Op::Experts(gated) => gated.tensors().chain(gated.biases.into_iter().flatten()).collect(),
             _ => Vec::new(),
         }
     }
@@ -227,7 +240,7 @@ impl Op {
     pub fn matrices(&self) -> Vec<TensorId> {
         match self {
             Op::Linear { projections, .. } => projections.iter().map(|each| each.weight).collect(),
-            Op::Ffn(gated) | Op::Experts(gated) => gated.tensors().to_vec(),
+            Op::Ffn(gated) | Op::Experts(gated) => gated.tensors().collect(),
             _ => Vec::new(),
         }
     }
@@ -281,10 +294,12 @@ impl Op {
                     .then(|| vec![v])
             }
             (Op::Ffn(gated), &[x]) | (Op::Experts(gated), &[x, _]) => {
-                let stacks @ [gate, up, down] = gated.tensors().map(|tensor| &program[tensor]);
+                let stacks @ [gate, up, down] = [gated.gate, gated.up, gated.down].map(|tensor| &program[tensor]);
                 let fits = [gate.columns, up.columns, down.rows] == [x; 3] && [gate.rows, up.rows] == [down.columns; 2];
                 let mut biases = gated.biases.into_iter().flatten().zip(stacks);
-                (fits && biases.all(|(bias, stack)| reads(bias, stack.matrices * stack.rows))).then(|| vec![x])
+                let biases_fit =
+                    biases.all(|(bias, stack)| gated.has_gate() && reads(bias, stack.matrices * stack.rows));
+                (fits && biases_fit).then(|| vec![x])
             }
             (&Op::Route { router, bias, selection_bias, expert_scales, routing, .. }, &[x]) => {
                 let fits = reads(router, x) && holds(bias, routing.experts) && holds(selection_bias, routing.experts);

@@ -84,8 +84,7 @@ fn cached_and_streamed_experts_keep_their_scales_and_biases(api: Api) -> Option<
         let (mut case, experts) = (Case::new(), 12);
         let blocks = FeedForwards::new(&mut case, Role::Expert, experts, (formats, 192, 128));
         let blocks = blocks.with_biases(&mut case, Activation::SILU);
-        tile.into_iter()
-            .for_each(|tile| blocks.gated.tensors().into_iter().for_each(|tensor| case.scale(tensor, tile)));
+        tile.into_iter().for_each(|tile| blocks.gated.tensors().for_each(|tensor| case.scale(tensor, tile)));
         let routing = Routing { identities: 2, ..Routing::softmax(experts + 2, 3, true) };
         let router = Router::new(&mut case, routing, false, 12);
         let mixed = case.push(Op::Experts(blocks.gated), &[blocks.input, router.choices]);

@@ -12,7 +12,7 @@ use crate::support::numbers::{dot, exact_input};
 
 on_every_backend!(embed, keep_wanted, add_and_norm, split, gate, linear, head_linear, oversized_matrices);
 on_every_backend!(ffn, limited_ffn, route, route_variants, experts, biased_experts, identity_experts);
-on_every_backend!(scaled_route, gelu_ffn_and_experts);
+on_every_backend!(scaled_route, gelu_ffn_and_experts, ffn_and_experts_without_a_gate);
 
 /// The tokens of [`steps`].
 pub const TOKENS: usize = 77;
@@ -221,13 +221,21 @@ impl FeedForwards {
             let Tensor { role, matrices, rows, .. } = case.program[matrix];
             case.drawn(role, 1, |rng| uniform(matrices * rows, rng))
         };
-        self.gated = Gated { biases: Some(self.gated.tensors().map(bias)), activation, ..self.gated };
+        self.gated = Gated { biases: Some(self.matrices().map(bias)), activation, ..self.gated };
         self
+    }
+
+    fn without_gate(self) -> FeedForwards {
+        FeedForwards { gated: Gated::squared_relu(self.gated.gate, self.gated.down), ..self }
+    }
+
+    fn matrices(&self) -> [TensorId; 3] {
+        [self.gated.gate, self.gated.up, self.gated.down]
     }
 
     fn result(&self, case: &Case, index: usize, token: usize) -> Vec<f32> {
         let project = |which: usize, x: &[f32]| {
-            let product = naive::product(case.matrix(self.gated.tensors()[which], index), 1.0, x);
+            let product = naive::product(case.matrix(self.matrices()[which], index), 1.0, x);
             let Some(biases) = self.gated.biases else { return product };
             naive::add(&product, 1.0, &case.matrix(biases[which], 0)[index * product.len()..])
         };
@@ -372,6 +380,20 @@ fn gelu_ffn_and_experts(subject: Subject) -> Option<()> {
         let mut case = Case::new();
         let mut experts = FeedForwards::new(&mut case, Role::Expert, 4, shape);
         experts.gated.activation = Activation::GELU;
+        check_experts(subject, case, &experts, Routing::softmax(4, 2, true))?;
+    }
+    Some(())
+}
+
+fn ffn_and_experts_without_a_gate(subject: Subject) -> Option<()> {
+    for shape in BLOCKS {
+        let mut case = Case::new();
+        let dense = FeedForwards::new(&mut case, Role::Ffn, 1, shape).without_gate();
+        let result = case.push(Op::Ffn(dense.gated), &[dense.input]);
+        check(subject, &case, result, dense.bar, &format!("{shape:?}"), |token| dense.result(&case, 0, token))?;
+
+        let mut case = Case::new();
+        let experts = FeedForwards::new(&mut case, Role::Expert, 4, shape).without_gate();
         check_experts(subject, case, &experts, Routing::softmax(4, 2, true))?;
     }
     Some(())

@@ -79,6 +79,9 @@ fn gelu(x: f64) -> f64 {
 }
 
 pub fn activate(activation: Activation, gate: &[f32], up: &[f32]) -> Vec<f32> {
+    if activation == Activation::RELU {
+        return gate.iter().zip(up).map(|(gate, up)| gate.max(0.0) * up).collect();
+    }
     if activation == Activation::GELU {
         return gate.iter().zip(up).map(|(&gate, up)| gelu(gate.into()) as f32 * up).collect();
     }

@@ -57,11 +57,11 @@ impl Compiler<'_> {
     /// The first step of an experts node: those that are resident or cached.
     pub fn held_experts(&mut self, node: &Node, gated: Gated) {
         self.group(self.value(node.inputs[1]), self.program[gated.gate].matrices);
-        self.experts(node, gated, self.storage.stacks(gated), self.slot_table(gated));
+        self.experts(node, gated, &self.storage.stacks(gated), self.slot_table(gated));
     }
 
     /// Writes the part of each choice whose expert has a slot in `stacks`.
-    pub fn experts(&mut self, node: &Node, gated: Gated, stacks: [Slice; 3], slots: Slice) {
+    pub fn experts(&mut self, node: &Node, gated: Gated, stacks: &[Slice], slots: Slice) {
         let routed = Routed {
             choices: self.value(node.inputs[1]),
             experts: self.program[gated.gate].matrices,
@@ -70,12 +70,11 @@ impl Compiler<'_> {
             groups: self.groups(),
             input_per_choice: false,
         };
-        let outs = [Region::Hidden, Region::Hidden, Region::Parts];
-        let products = std::array::from_fn(|index| {
-            let stack = matrix_at(&self.program[gated.tensors()[index]], stacks[index]);
-            vec![Product::plain(stack, self.storage[outs[index]])]
+        let products = gated.tensors().zip(stacks).map(|(tensor, &stack)| {
+            let out = if tensor == gated.down { Region::Parts } else { Region::Hidden };
+            vec![Product::plain(matrix_at(&self.program[tensor], stack), self.storage[out])]
         });
-        self.gated(node, gated, products, Some(routed));
+        self.gated(node, gated, products.collect(), Some(routed));
     }
 
     /// The last step of an experts node.

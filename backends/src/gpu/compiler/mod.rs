@@ -170,8 +170,8 @@ impl<'a> Compiler<'a> {
             Op::LatentAttention { shape, rope } => self.latent_attention(id, shape, rope),
             Op::DeltaAttention { shape, weights } => self.delta_attention(id, shape, weights),
             Op::Ffn(gated) => {
-                let (hidden, [gate, up, down]) = (storage[Region::Hidden], gated.tensors());
-                let products = [self.products(gate, hidden), self.products(up, hidden), self.products(down, out)];
+                let first = gated.first_tensors().map(|tensor| self.products(tensor, storage[Region::Hidden]));
+                let products = first.chain([self.products(gated.down, out)]).collect();
                 self.gated(node, gated, products, None);
             }
             Op::Route { router, logit_scale, bias, selection_bias, expert_scales, routing } => {

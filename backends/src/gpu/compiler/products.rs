@@ -1,6 +1,8 @@
 //! Matrix products, and the one kernel that adds, norms and rounds their input.
 
-use offload_kernels::gpu::{Kernel, Multiply, Normalize, Prepare, Product, RoundRows, Rounding, Routed, Slice, Sum};
+use offload_kernels::gpu::{
+    Elementwise, Function, Kernel, Multiply, Normalize, Prepare, Product, RoundRows, Rounding, Routed, Slice, Sum,
+};
 use offload_placement::{Gated, Node, NodeId, Op, Projection, Region, TensorId, ValueId};
 
 use super::Compiler;
@@ -119,15 +121,22 @@ impl Compiler<'_> {
         self.multiply(node, products.collect(), None);
     }
 
-    /// Gate and up write [`Region::Hidden`], which down reads.
-    pub(super) fn gated(&mut self, node: &Node, gated: Gated, mut products: [Vec<Product>; 3], routed: Option<Routed>) {
+    /// Gate and up write [`Region::Hidden`], which down reads. `products` has the parts of each of [`Gated::tensors`].
+    pub(super) fn gated(&mut self, node: &Node, gated: Gated, mut products: Vec<Vec<Product>>, routed: Option<Routed>) {
         for (parts, &bias) in products.iter_mut().zip(gated.biases.iter().flatten()) {
             parts.iter_mut().for_each(|part| part.bias = Some(self.vector(bias)));
         }
-        let [gate, up, down] = products;
-        let up = up.into_iter().map(|product| Product { gated: Some(gated.activation), ..product });
-        self.multiply(node, gate.into_iter().chain(up).collect(), routed);
+        let down = products.pop().expect("down is the last");
+        if let [_, up] = &mut products[..] {
+            up.iter_mut().for_each(|part| part.gated = Some(gated.activation));
+        }
+        self.multiply(node, products.concat(), routed);
         let (values, rows) = (self.storage[Region::Hidden], self.rows(node.inputs[0]));
+        if !gated.has_gate() {
+            let count = rows * routed.map_or(1, |routed| routed.used) * self.program[gated.up].rows;
+            let function = Function::Activate { activation: gated.activation, up: values };
+            self.run(Kernel::Elementwise(Elementwise { input: values, count, function, out: values }));
+        }
         let hidden = Input { values, rows, rounded: Region::HiddenQuantized, name: None };
         self.multiply_input(hidden, &down, routed.map(|routed| Routed { input_per_choice: true, ..routed }));
     }

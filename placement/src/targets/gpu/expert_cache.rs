@@ -50,5 +50,5 @@ impl Plan {
 
 /// What one expert takes of a GPU's memory.
 pub fn slot_bytes(program: &Program, gated: Gated) -> usize {
-    gated.tensors().iter().map(|&tensor| program[tensor].gpu_bytes(program[tensor].rows)).sum()
+    gated.tensors().map(|tensor| program[tensor].gpu_bytes(program[tensor].rows)).sum()
 }

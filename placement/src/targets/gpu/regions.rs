@@ -219,7 +219,7 @@ impl Regions<'_> {
                 self.need(Region::Hidden, delta_scratch_bytes(&shape, rows));
             }
             Op::Ffn(gated) => {
-                gated.tensors().into_iter().for_each(|tensor| self.need_matrix(tensor));
+                gated.tensors().for_each(|tensor| self.need_matrix(tensor));
                 self.need_gated_space(gated, rows, rows);
             }
             Op::Route { router, bias, selection_bias, expert_scales, routing, .. } => {
@@ -240,7 +240,7 @@ impl Regions<'_> {
         self.need_gated_space(gated, rows, rows * used);
         self.need(Region::Parts, 4 * rows * used * program[gated.down].rows);
         self.need(Region::Groups, groups_bytes(rows, experts, used));
-        let Some(slots) = slots else { return gated.tensors().into_iter().for_each(|tensor| self.need_stack(tensor)) };
+        let Some(slots) = slots else { return gated.tensors().for_each(|tensor| self.need_stack(tensor)) };
         for tensor in gated.tensors() {
             self.need(Region::Slots(tensor), slots * program[tensor].gpu_bytes(program[tensor].rows));
         }

@@ -15,7 +15,7 @@ impl Plan {
             return 0;
         }
         let link = self.hardware.link(gpu);
-        let tensors = gated.tensors().map(|tensor| &self.program[tensor]);
+        let tensors: Vec<_> = gated.tensors().map(|tensor| &self.program[tensor]).collect();
         let bytes: f64 = tensors.iter().map(|tensor| tensor.matrix_bytes() as f64).sum();
         let row_seconds = |device: &Device| -> f64 {
             tensors.iter().map(|tensor| 2.0 * tensor.matrix_parameters() as f64 / device.ops_per_s(tensor.format)).sum()

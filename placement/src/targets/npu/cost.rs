@@ -82,7 +82,6 @@ impl Plan {
         }
         let (experts, used) = (self.program[gated.gate].matrices as f64, self.program.experts_multiplied(id));
         let awake = woken_share(experts, used, load.rows_of(self.program[node.outputs[0]].rows));
-        gated.tensors().map(|tensor| awake * self.program[tensor].bytes() as f64).iter().sum::<f64>()
-            / SHARED_BYTES_PER_S
+        gated.tensors().map(|tensor| awake * self.program[tensor].bytes() as f64).sum::<f64>() / SHARED_BYTES_PER_S
     }
 }

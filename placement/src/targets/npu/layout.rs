@@ -32,7 +32,7 @@ impl NpuStack {
         match op {
             Op::Linear { .. } => Some(vec![stack(op.matrices())?]),
             Op::Ffn(gated) | Op::Experts(gated) => {
-                Some(vec![stack(vec![gated.gate, gated.up])?, stack(vec![gated.down])?])
+                Some(vec![stack(gated.first_tensors().collect())?, stack(vec![gated.down])?])
             }
             _ => None,
         }
