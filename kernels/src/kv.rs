@@ -55,19 +55,24 @@ pub struct KvShape {
     pub format: KvFormat,
     /// Key and value heads.
     pub heads: usize,
-    /// Values per head.
+    /// Values in a head's key.
     pub head_dim: usize,
-    /// Two, for keys and values. One where the values are a part of the keys.
-    pub planes: usize,
+    /// Values in a head's value. Zero where the values are a part of the keys.
+    pub value_dim: usize,
 }
 
 impl KvShape {
-    /// Values stored per head: whole vectors of sixteen.
+    /// Its values alone, as if they were the keys of a cache.
+    pub const fn values(&self) -> KvShape {
+        KvShape { head_dim: self.value_dim, value_dim: 0, ..*self }
+    }
+
+    /// Values stored per key: whole vectors of sixteen.
     pub const fn padded_dim(&self) -> usize {
         self.head_dim.next_multiple_of(16)
     }
 
-    /// The size of one head's keys, or of its values, in one page.
+    /// The size of one head's keys in one page.
     pub const fn plane_bytes(&self) -> usize {
         let values = self.padded_dim();
         PAGE_TOKENS
@@ -78,8 +83,13 @@ impl KvShape {
             }
     }
 
+    /// The size of one head's keys and values in one page.
+    pub const fn head_bytes(&self) -> usize {
+        self.plane_bytes() + self.values().plane_bytes()
+    }
+
     /// The size of one page: the keys and values of all heads.
     pub const fn page_bytes(&self) -> usize {
-        self.planes * self.heads * self.plane_bytes()
+        self.heads * self.head_bytes()
     }
 }

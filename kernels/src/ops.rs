@@ -70,8 +70,10 @@ pub struct Attention {
     pub heads: usize,
     /// Key and value heads.
     pub kv_heads: usize,
-    /// Values per head; even, and at most [`Attention::MAX_HEAD_DIM`].
+    /// Values in a head of the queries or the keys; even, and at most [`Attention::MAX_HEAD_DIM`].
     pub head_dim: usize,
+    /// Values in a head of the values or the result; even, and at most `head_dim`.
+    pub value_dim: usize,
     /// Multiplies each score.
     pub scale: f32,
     /// How many positions a row sees, its own included, if not all.
@@ -85,12 +87,13 @@ impl Attention {
     /// Whether the kernels take this shape.
     pub fn is_valid(&self) -> bool {
         let head_fits = (2..=Attention::MAX_HEAD_DIM).contains(&self.head_dim) && self.head_dim.is_multiple_of(2);
-        head_fits && self.heads > 0 && self.heads.is_multiple_of(self.kv_heads) && self.window != Some(0)
+        let value_fits = (2..=self.head_dim).contains(&self.value_dim) && self.value_dim.is_multiple_of(2);
+        head_fits && value_fits && self.heads > 0 && self.heads.is_multiple_of(self.kv_heads) && self.window != Some(0)
     }
 
     /// The shape of this block's cache.
     pub fn kv_shape(&self, format: KvFormat) -> KvShape {
-        KvShape { format, heads: self.kv_heads, head_dim: self.head_dim, planes: 2 }
+        KvShape { format, heads: self.kv_heads, head_dim: self.head_dim, value_dim: self.value_dim }
     }
 
     /// The first position that a row at `position` sees.
@@ -128,7 +131,7 @@ impl Latent {
 
     /// The shape of this block's cache.
     pub fn kv_shape(&self, format: KvFormat) -> KvShape {
-        KvShape { format, heads: 1, head_dim: self.rank + self.rotary, planes: 1 }
+        KvShape { format, heads: 1, head_dim: self.rank + self.rotary, value_dim: 0 }
     }
 }
 

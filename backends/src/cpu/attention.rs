@@ -37,7 +37,6 @@ pub(super) enum Operands<'a> {
 /// One node's operands.
 pub(super) struct AttentionNode<'a> {
     pub isa: Isa,
-    /// Its `head_dim` is that of the queries and keys.
     pub shape: Attention,
     pub pairing: Pairing,
     /// Whether its products may be rounded to bf16.
@@ -101,13 +100,9 @@ impl AttentionNode<'_> {
         &self.batch.rows[self.batch_row(row)]
     }
 
-    fn value_dim(&self) -> usize {
-        self.out.width / self.shape.heads
-    }
-
     /// A head's place in a row of values or results.
     fn head(&self, head: usize) -> Range<usize> {
-        block(head, self.value_dim(), usize::MAX)
+        block(head, self.shape.value_dim, usize::MAX)
     }
 
     fn heads_per_kv(&self) -> usize {
@@ -136,7 +131,7 @@ impl AttentionNode<'_> {
                     Some([keys, _]) if input == KEYS => keys,
                     _ => queries,
                 };
-                let values = &heads.row(row)[self.head(head)];
+                let values = &heads.row(row)[block(head, self.shape.head_dim, usize::MAX)];
                 match norms[input] {
                     Some((weight, eps)) => rms_norm(self.isa, values, Some(weight), eps, out),
                     None => out.copy_from_slice(values),
@@ -144,7 +139,7 @@ impl AttentionNode<'_> {
                 out
             }
             Operands::Latent { latents, rotary } => {
-                let (latent, rest) = out.split_at_mut(self.value_dim());
+                let (latent, rest) = out.split_at_mut(self.shape.value_dim);
                 latent.copy_from_slice(&latents[input].row(row)[self.head(head)]);
                 rest.copy_from_slice(&rotary[input].row(row)[block(head, rest.len(), usize::MAX)]);
                 rest
@@ -201,7 +196,7 @@ impl AttentionNode<'_> {
                 }
                 Operands::Heads { .. } => attend(self.isa, &self.cache, pages, kv_head, queries),
                 Operands::Latent { .. } => {
-                    attend_latent(self.isa, &self.cache, pages, self.value_dim(), queries, &mut scratch.room)
+                    attend_latent(self.isa, &self.cache, pages, self.shape.value_dim, queries, &mut scratch.room)
                 }
             }
             queries.iter().zip(names).for_each(|(query, (row, head))| finish(row, head, query));
@@ -234,7 +229,7 @@ impl AttentionNode<'_> {
     }
 
     fn attend_generated(&self, workers: &mut Workers<'_>, rows: Range<usize>, partial: &mut [f32]) {
-        let (Attention { heads, kv_heads, .. }, head_dim, group) = (self.shape, self.value_dim(), self.heads_per_kv());
+        let (Attention { heads, kv_heads, value_dim: head_dim, .. }, group) = (self.shape, self.heads_per_kv());
         let most_parts = rows.clone().map(|row| self.parts(row).len()).max().unwrap_or(0);
         // For each row and head, each part's result and then the logarithm of its weight.
         let results = Table::new(partial, rows.len() * heads, most_parts * (head_dim + 1));

@@ -225,7 +225,7 @@ impl SegmentRun<'_> {
                 let (heads, head_dim, scale) = (shape.heads, shape.rank + shape.rotary, shape.scale);
                 let operands = Operands::Latent { latents: [0, 2].map(input), rotary: [1, 3].map(input) };
                 (
-                    Attention { heads, kv_heads: 1, head_dim, scale, window: None },
+                    Attention { heads, kv_heads: 1, head_dim, value_dim: shape.rank, scale, window: None },
                     shape.kv_shape(self.kv_format),
                     None,
                     operands,

@@ -118,7 +118,7 @@ impl Trial<'_> {
 
     fn check_attention(&mut self) -> Result<(), BackendError> {
         let (rows, dim) = (5, 64);
-        let shape = Attention { heads: 1, kv_heads: 1, head_dim: dim, scale: 0.25, window: None };
+        let shape = Attention { heads: 1, kv_heads: 1, head_dim: dim, value_dim: dim, scale: 0.25, window: None };
         // It serves as queries, keys and values, and is turned by no angle.
         let x = varied(rows * dim);
         let expected = (0..rows).flat_map(|row| {

@@ -209,7 +209,7 @@ pub struct Routed {
 pub struct KvCache {
     /// For each page and KV head, a plane of [`KvShape::plane_bytes`](crate::KvShape::plane_bytes).
     pub keys: Slice,
-    /// Likewise.
+    /// Likewise, with the planes of [`KvShape::values`](crate::KvShape::values).
     pub values: Slice,
     /// How both are stored.
     pub format: KvFormat,
@@ -224,7 +224,7 @@ pub struct KvCache {
 pub struct Rotate {
     /// `rows` by `heads * head_dim`.
     pub q: Slice,
-    /// `k` and `v`, each `rows` by `kv_heads * head_dim`. `v` is cached as it is. Without them, nothing is cached.
+    /// `k` and `v`, with `kv_heads` heads in each row. `v` is cached as it is. Without them, nothing is cached.
     pub new_kv: Option<[Slice; 2]>,
     /// The RMS norm of each query head, then of each key head: `head_dim` times `f32`, and its epsilon.
     pub head_norms: [Option<(Slice, f32)>; 2],
@@ -270,7 +270,7 @@ pub struct Attend {
     /// Scratch of [`partials_bytes`](super::partials_bytes), for up to
     /// [`attention_splits`](super::attention_splits) parts of each context.
     pub partials: Slice,
-    /// Shaped like `queries`.
+    /// `rows` by `heads * value_dim`.
     pub out: Slice,
 }
 

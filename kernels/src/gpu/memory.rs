@@ -61,9 +61,9 @@ pub const fn attention_splits(phase: Phase, rows: usize) -> usize {
     }
 }
 
-/// Room for [`Attend::partials`](super::Attend::partials): `head_dim + 2` floats per row, head and split.
+/// Room for [`Attend::partials`](super::Attend::partials): `value_dim + 2` floats per row, head and split.
 pub const fn partials_bytes(shape: &Attention) -> usize {
-    4 * SPLIT_ROWS * shape.heads * (shape.head_dim + 2)
+    4 * SPLIT_ROWS * shape.heads * (shape.value_dim + 2)
 }
 
 /// Room for [`AttendLatent::partials`](super::AttendLatent::partials): `rank + 2` floats per row, head and split.

@@ -35,7 +35,7 @@ impl Work {
         let Some(rates) = rates.attention.get(cache.format.name()) else {
             return Work { bytes, float_ops: 2.0 * rows * seen * products as f64, ..Work::default() };
         };
-        let values = (cache.heads * cache.head_dim * cache.planes) as f64;
+        let values = (cache.heads * (cache.head_dim + cache.value_dim)) as f64;
         let each = match load.phase {
             Phase::Decode => products as f64 * rates.decode_product_s + values * rates.decode_value_s,
             Phase::Prefill => products as f64 * rates.prefill_product_s + scores as f64 * rates.prefill_score_s,
@@ -111,7 +111,8 @@ impl Plan {
                 work.streamed_bytes = streamed * woken * slot_bytes(&self.program, *gated) as f64;
             }
             Op::Attention { shape, .. } => {
-                let (cache, products) = (shape.kv_shape(self.limits.kv_format), 2 * shape.heads * shape.head_dim);
+                let (cache, products) =
+                    (shape.kv_shape(self.limits.kv_format), shape.heads * (shape.head_dim + shape.value_dim));
                 work = Work::attention((load, rows), rates, cache, shape.window, [products, shape.heads]);
             }
             Op::LatentAttention { shape, .. } => {

@@ -270,11 +270,12 @@ impl Op {
             (&Op::SoftCap(cap), &[x]) => (cap > 0.0).then(|| vec![x]),
             (Op::Gate | Op::SoftplusGate, &[x, gates]) => x.is_multiple_of(gates).then(|| vec![x]),
             (&Op::Attention { shape, rope, head_norms, sinks }, &[q, ref new_kv @ ..]) => {
-                let Attention { heads, kv_heads, head_dim, .. } = shape;
-                let fits = q == heads * head_dim && (new_kv.is_empty() || new_kv == [kv_heads * head_dim; 2]);
+                let Attention { heads, kv_heads, head_dim, value_dim, .. } = shape;
+                let kv_fits = new_kv.is_empty() || new_kv == [kv_heads * head_dim, kv_heads * value_dim];
+                let fits = q == heads * head_dim && kv_fits;
                 let norms_fit = head_norms.iter().flatten().all(|norm| reads(norm.weight, head_dim));
                 let rest_fits = program[rope].width() <= head_dim && holds(sinks, heads);
-                (shape.is_valid() && fits && norms_fit && rest_fits).then(|| vec![q])
+                (shape.is_valid() && fits && norms_fit && rest_fits).then(|| vec![heads * value_dim])
             }
             (&Op::LatentAttention { shape, rope }, _) => {
                 let widths = [shape.heads * shape.rank, shape.heads * shape.rotary, shape.rank, shape.rotary];

@@ -89,7 +89,7 @@ impl Sketch<'_> {
         let rope = rope
             .unwrap_or_else(|| self.program.add_rope(Rope { pairing: Pairing::Halves, frequencies, magnitude: 1.0 }));
         // Small scores keep the softmax clear of subnormal numbers, which some processors are slow on.
-        let shape = Attention { heads, kv_heads, head_dim, scale: 1e-9, window: None };
+        let shape = Attention { heads, kv_heads, head_dim, value_dim: head_dim, scale: 1e-9, window: None };
         self.push(Op::Attention { shape, rope, head_norms: [None; 2], sinks: None }, &inputs)
     }
 

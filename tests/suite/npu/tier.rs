@@ -60,7 +60,7 @@ impl Mixture {
                 project("attn_output", WIDTH),
             );
             let qkv: [_; 3] = net.program.push(Op::Linear { projections, scale: 1.0 }, &[x]);
-            let shape = Attention { heads: 3, kv_heads: 1, head_dim: 32, scale: 0.2, window: None };
+            let shape = Attention { heads: 3, kv_heads: 1, head_dim: 32, value_dim: 32, scale: 0.2, window: None };
             let mut attended = net.push(Op::Attention { shape, rope, head_norms: [None; 2], sinks: None }, &qkv);
             if layer == 2 {
                 [attended, hidden] = [attended, hidden].map(|value| net.push(Op::KeepWanted, &[value]));

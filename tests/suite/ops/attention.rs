@@ -15,6 +15,7 @@ on_every_backend!(
     attention,
     sinks_and_partial_rotation,
     heads_of_512,
+    values_narrower_than_keys,
     a_shared_cache,
     two_rotations,
     what_the_cache_cannot_hold_spoils_its_own_sequence_alone,
@@ -118,7 +119,8 @@ fn what_the_cache_cannot_hold_spoils_its_own_sequence_alone(subject: Subject) ->
                 case.input(20, draw).0
             };
             let inputs = [input(false), input(is_key), input(!is_key)];
-            let shape = Attention { heads: 1, kv_heads: 1, head_dim: WIDTH, scale: 0.1, window: None };
+            let shape =
+                Attention { heads: 1, kv_heads: 1, head_dim: WIDTH, value_dim: WIDTH, scale: 0.1, window: None };
             let rope = case.program.add_rope(naive::rope(WIDTH, Pairing::Halves));
             let result = case.push(Op::Attention { shape, rope, head_norms: [None; 2], sinks: None }, &inputs);
             let rows = steps.iter().flat_map(|step| &step.rows);
@@ -138,11 +140,21 @@ fn what_the_cache_cannot_hold_spoils_its_own_sequence_alone(subject: Subject) ->
 type Setting = (KvFormat, [usize; 3], Option<usize>, Pairing, bool);
 
 fn check_attention(subject: Subject, setting: Setting, rotary: usize, has_sinks: bool) -> Option<()> {
+    check_with_values(subject, setting, [setting.1[2], rotary], has_sinks)
+}
+
+fn check_with_values(
+    subject: Subject,
+    setting: Setting,
+    [value_dim, rotary]: [usize; 2],
+    has_sinks: bool,
+) -> Option<()> {
     let (kv_format, [heads, kv_heads, head_dim], window, pairing, is_normed) = setting;
     let (mut case, rope) = (Case::new(), naive::rope(rotary, pairing));
     case.kv_format = kv_format;
-    let shape = Attention { heads, kv_heads, head_dim, scale: 2.0 / (head_dim as f32).sqrt(), window };
-    let [(qs, q), (ks, k), (vs, v)] = [heads, kv_heads, kv_heads].map(|heads| input(&mut case, heads * head_dim));
+    let shape = Attention { heads, kv_heads, head_dim, value_dim, scale: 2.0 / (head_dim as f32).sqrt(), window };
+    let widths = [heads * head_dim, kv_heads * head_dim, kv_heads * value_dim];
+    let [(qs, q), (ks, k), (vs, v)] = widths.map(|width| input(&mut case, width));
     let mut norm = |eps| Norm { weight: case.drawn(Role::Norm, 1, |rng| uniform(head_dim, rng)), eps };
     let head_norms = [0.01, 0.1].map(|eps| is_normed.then(|| norm(eps)));
     let scores = |rng: &mut fastrand::Rng| uniform(heads, rng).iter().map(|sink| 6.0 * sink).collect();
@@ -185,6 +197,12 @@ fn heads_of_512(subject: Subject) -> Option<()> {
     check_attention(subject, (KvFormat::F32, [1, 1, 512], Some(70), Pairing::Halves, true), 128, true)?;
     check_attention(subject, (KvFormat::Q8, [1, 1, 512], Some(70), Pairing::Neighbours, false), 512, true)?;
     check_attention(subject, (KvFormat::F16, [1, 1, 300], Some(70), Pairing::Halves, false), 300, false)
+}
+
+fn values_narrower_than_keys(subject: Subject) -> Option<()> {
+    check_with_values(subject, (KvFormat::F16, [2, 2, 192], None, Pairing::Halves, false), [128, 64], false)?;
+    check_with_values(subject, (KvFormat::Q8, [4, 2, 72], Some(70), Pairing::Halves, true), [40, 72], true)?;
+    check_with_values(subject, (KvFormat::F32, [3, 3, 24], Some(70), Pairing::Neighbours, false), [6, 8], true)
 }
 
 /// One node fills a cache, and a second has only queries.
@@ -241,7 +259,8 @@ fn a_shared_cache(subject: Subject) -> Option<()> {
         (KvFormat::Q8, [2, 1, 40], None, Rows::Wanted),
     ];
     for setting @ (kv_format, [heads, kv_heads, head_dim], window, rows) in settings {
-        let shape = Attention { heads, kv_heads, head_dim, scale: 2.0 / (head_dim as f32).sqrt(), window };
+        let shape =
+            Attention { heads, kv_heads, head_dim, value_dim: head_dim, scale: 2.0 / (head_dim as f32).sqrt(), window };
         let SharedCache { case, result, operands } = SharedCache::new(kv_format, shape, rows);
         let mut gapped = forking_steps();
         gapped[4].wanted.retain(|row| row % 5 != 3);
@@ -256,7 +275,7 @@ fn a_shared_cache(subject: Subject) -> Option<()> {
 #[test]
 fn a_shared_cache_gives_the_same_bits_whichever_rows_are_wanted() {
     for (kv_format, window) in [(KvFormat::F16, None), (KvFormat::Q8, Some(70))] {
-        let shape = Attention { heads: 4, kv_heads: 2, head_dim: 40, scale: 0.3, window };
+        let shape = Attention { heads: 4, kv_heads: 2, head_dim: 40, value_dim: 40, scale: 0.3, window };
         let run = |rows, steps: &[Batch]| {
             let SharedCache { case, result, .. } = SharedCache::new(kv_format, shape, rows);
             case.run(Subject::Cpu, result, steps).unwrap()
@@ -271,7 +290,7 @@ fn a_shared_cache_gives_the_same_bits_whichever_rows_are_wanted() {
 #[should_panic = "no earlier node fills the cache"]
 fn queries_alone_need_a_cache_that_is_filled() {
     let mut case = Case::new();
-    let shape = Attention { heads: 1, kv_heads: 1, head_dim: 8, scale: 1.0, window: None };
+    let shape = Attention { heads: 1, kv_heads: 1, head_dim: 8, value_dim: 8, scale: 1.0, window: None };
     let (rope, (queries, _)) = (case.program.add_rope(naive::rope(8, Pairing::Halves)), input(&mut case, 8));
     case.push(Op::Attention { shape, rope, head_norms: [None; 2], sinks: None }, &[queries]);
 }
@@ -280,7 +299,7 @@ fn queries_alone_need_a_cache_that_is_filled() {
 #[should_panic = "a cache needs every row"]
 fn the_wanted_rows_alone_cannot_fill_a_cache() {
     let mut case = Case::new();
-    let shape = Attention { heads: 1, kv_heads: 1, head_dim: 8, scale: 1.0, window: None };
+    let shape = Attention { heads: 1, kv_heads: 1, head_dim: 8, value_dim: 8, scale: 1.0, window: None };
     let (rope, (all, _)) = (case.program.add_rope(naive::rope(8, Pairing::Halves)), input(&mut case, 8));
     let wanted = case.push(Op::KeepWanted, &[all]);
     case.push(Op::Attention { shape, rope, head_norms: [None; 2], sinks: None }, &[wanted; 3]);
@@ -298,8 +317,14 @@ fn two_rotations(subject: Subject) -> Option<()> {
     let mut layers = Vec::new();
     for which in [0, 1, 0] {
         let head_dim = rotations[which].width();
-        let shape =
-            Attention { heads: WIDTH / head_dim, kv_heads: WIDTH / head_dim, head_dim, scale: 0.5, window: None };
+        let shape = Attention {
+            heads: WIDTH / head_dim,
+            value_dim: head_dim,
+            kv_heads: WIDTH / head_dim,
+            head_dim,
+            scale: 0.5,
+            window: None,
+        };
         let (value, rows) = input(&mut case, WIDTH);
         let attended =
             case.push(Op::Attention { shape, rope: ropes[which], head_norms: [None; 2], sinks: None }, &[value; 3]);
@@ -333,7 +358,7 @@ fn latent(subject: Subject) -> Option<()> {
             parts.flat_map(|(latent, rotated)| [latent, rotated].concat()).collect()
         };
         let keys: Vec<_> = (0..CONTEXT + END).map(|token| joined(2, token)).collect();
-        let plain = Attention { heads, kv_heads: 1, head_dim, scale: shape.scale, window: None };
+        let plain = Attention { heads, kv_heads: 1, head_dim, value_dim: head_dim, scale: shape.scale, window: None };
         check(subject, &case, result, cache_bar(kv_format), &format!("{setting:?}"), |token| {
             let context: Vec<_> = history(token).into_iter().map(|token| [&keys[token][..]; 2]).collect();
             naive::attend(&plain, &joined(0, token), &context)

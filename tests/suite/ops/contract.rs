@@ -186,7 +186,14 @@ fn attention_reads_only_what_was_cached(api: Api) -> Option<()> {
         [(KvFormat::F32, 6, None), (KvFormat::F16, 128, Some(140)), (KvFormat::Q8, 40, None)]
     {
         bench.reset();
-        let shape = Attention { heads: 2, kv_heads: 1, head_dim, scale: (head_dim as f32).powf(-0.5), window };
+        let shape = Attention {
+            heads: 2,
+            kv_heads: 1,
+            head_dim,
+            value_dim: head_dim,
+            scale: (head_dim as f32).powf(-0.5),
+            window,
+        };
         let (positions, rope) = (4 * PAGE_TOKENS + 5, naive::rope(head_dim, Pairing::Halves));
         let [keys, values] = [(); 2].map(|()| bench.blank(7 * shape.kv_shape(format).plane_bytes()));
         let (cache, partials) = (KvCache { keys, values, format, shape }, bench.blank(partials_bytes(&shape)));

@@ -180,10 +180,11 @@ pub fn attend_with_sinks(
 ) -> Vec<f32> {
     let visible = &context[context.len().saturating_sub(shape.window.unwrap_or(usize::MAX))..];
     let attend_head = |(head, query): (usize, &[f32])| {
-        let start = head / (shape.heads / shape.kv_heads) * shape.head_dim;
+        let kv_head = head / (shape.heads / shape.kv_heads);
+        let start = kv_head * shape.head_dim;
         let scores = visible.iter().map(|[keys, _]| f64::from(shape.scale) * dot(query, &keys[start..]));
         let shares = softmax(&scores.chain(sinks.map(|sinks| f64::from(sinks[head]))).collect::<Vec<_>>());
-        (start..start + shape.head_dim).map(move |index| {
+        (kv_head * shape.value_dim..(kv_head + 1) * shape.value_dim).map(move |index| {
             visible.iter().zip(&shares).map(|([_, values], share)| share * f64::from(values[index])).sum::<f64>() as f32
         })
     };

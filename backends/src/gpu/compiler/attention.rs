@@ -54,8 +54,8 @@ impl Compiler<'_> {
         sinks: Option<TensorId>,
     ) {
         let (node, format) = (&self.program[id], self.plan.limits().kv_format);
-        let [keys, values] = [Region::Keys(self.cache(id)), Region::Values(self.cache(id))]
-            .map(|half| self.pages(id, half, shape.kv_shape(format)));
+        let keys = self.pages(id, Region::Keys(self.cache(id)), shape.kv_shape(format));
+        let values = self.pages(id, Region::Values(self.cache(id)), shape.kv_shape(format).values());
         let cache = KvCache { keys, values, format, shape };
         let ([q], out, rows) = self.operands(id);
         let new_kv = node.fills_cache().then(|| [1, 2].map(|input| self.value(node.inputs[input])));

@@ -57,8 +57,10 @@ structs! {
     GroupArgs { choices, groups: Address; count, experts: u32; }
     Cache {
         keys, values, rows, picks, page_table: Address;
-        format, plane_bytes, heads, kv_heads, head_dim, padded_dim, window: u32;
+        format, heads, kv_heads, head_dim, padded_dim, plane_bytes: u32;
+        value_dim, padded_value_dim, value_plane_bytes, window: u32;
         scale: f32;
+        padding: u32;
     }
     AttendArgs { cache: Cache; queries, sinks, partials, out, quantized: Address; rows, splits: u32; }
     RotateArgs {

@@ -32,8 +32,12 @@ fn cache(stored: KvShape, [keys, row_table, page_table]: [Slice; 3], heads: usiz
         kv_heads: stored.heads as u32,
         head_dim: stored.head_dim as u32,
         padded_dim: stored.padded_dim() as u32,
+        value_dim: stored.value_dim as u32,
+        padded_value_dim: stored.values().padded_dim() as u32,
+        value_plane_bytes: stored.values().plane_bytes() as u32,
         window: u32::MAX,
         scale,
+        padding: 0,
     }
 }
 
@@ -104,7 +108,7 @@ impl Steps {
 
     fn combine(&mut self, arguments: AttendArgs) {
         if arguments.splits > 1 {
-            let grid = [arguments.cache.head_dim.div_ceil(32), arguments.cache.heads, arguments.rows];
+            let grid = [arguments.cache.value_dim.div_ceil(32), arguments.cache.heads, arguments.rows];
             self.common("combine", grid.map(|blocks| blocks as usize), 256, arguments);
         }
     }
@@ -133,7 +137,7 @@ impl Steps {
         let (name, heads) = if attend.format == KvFormat::F32 { ("latent_exact", WARPS) } else { ("latent_tiled", 16) };
         self.launch(["latent", name], [shape.heads.div_ceil(heads), splits, rows], THREADS, arguments);
         self.combine(AttendArgs {
-            cache: Cache { head_dim: arguments.rank, ..cache },
+            cache: Cache { value_dim: arguments.rank, ..cache },
             partials: arguments.partials,
             out: arguments.out,
             rows: rows as u32,

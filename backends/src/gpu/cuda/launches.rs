@@ -77,9 +77,9 @@ fn joins(kernel: &Kernel, next: &Kernel) -> bool {
         }
         (Kernel::Attend(attend), Kernel::Prepare(next @ Prepare { sum: None, norm: None, .. })) => {
             let shape = attend.cache.shape;
-            (next.input, next.rows, next.width) == (attend.out, attend.rows, shape.heads * shape.head_dim)
+            (next.input, next.rows, next.width) == (attend.out, attend.rows, shape.heads * shape.value_dim)
                 && attention_splits(attend.phase, attend.rows) > 1
-                && shape.head_dim.is_multiple_of(QUANTIZED_GROUP)
+                && shape.value_dim.is_multiple_of(QUANTIZED_GROUP)
         }
         _ => false,
     }

@@ -63,8 +63,8 @@ fn attend_pages<S: Simd, const BYTES: usize>(
     queries: &mut [Query],
     room: &mut [Line],
 ) {
-    let (dim, positions) = (cache.shape().head_dim, seen(queries));
-    let (key_rows, value_vectors) = (dim.div_ceil(2), dim.div_ceil(LANES));
+    let (dim, value_dim, positions) = (cache.shape().head_dim, cache.shape().value_dim, seen(queries));
+    let (key_rows, value_vectors) = (dim.div_ceil(2), value_dim.div_ceil(LANES));
     let (keys, values) = room.split_at_mut(key_rows * PAGE_VECTORS);
     let values = &mut values[..PAGE_TOKENS / 2 * value_vectors];
     compiled_for!(s, {
@@ -84,7 +84,7 @@ fn attend_pages<S: Simd, const BYTES: usize>(
         });
         let (keys, values) =
             (Pairs { lines: keys, width: PAGE_VECTORS }, Pairs { lines: values, width: value_vectors });
-        attend_in_tiles(s, Page { keys, values, key_dim: key_rows, value_dim: dim, first_position }, queries);
+        attend_in_tiles(s, Page { keys, values, key_dim: key_rows, value_dim, first_position }, queries);
     }
 }
 

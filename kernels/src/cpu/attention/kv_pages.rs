@@ -39,7 +39,7 @@ impl<'a> KvPages<'a> {
     /// If `buffer` does not start on a cache line, or the kernels do not take `shape`.
     pub fn new(shape: KvShape, buffer: &'a mut [u8]) -> Self {
         // Within these bounds, the size of a page cannot overflow.
-        let is_bounded = shape.head_dim <= Query::MAX_DIM && shape.planes <= 2 && shape.heads <= u32::MAX as usize;
+        let is_bounded = shape.head_dim.max(shape.value_dim) <= Query::MAX_DIM && shape.heads <= u32::MAX as usize;
         assert!(is_bounded, "the cache's shape is too large");
         assert!(buffer.as_ptr().cast::<Line>().is_aligned());
         KvPages { shape, pages: buffer.len() / shape.page_bytes(), start: buffer.as_mut_ptr(), buffer: PhantomData }
@@ -54,8 +54,7 @@ impl<'a> KvPages<'a> {
     #[inline(always)]
     pub(crate) fn planes(&self, page: u32, head: usize) -> *mut u8 {
         assert!((page as usize) < self.pages && head < self.shape.heads);
-        self.start
-            .wrapping_add((page as usize * self.shape.heads + head) * self.shape.planes * self.shape.plane_bytes())
+        self.start.wrapping_add((page as usize * self.shape.heads + head) * self.shape.head_bytes())
     }
 
     /// Stores one head's key and value, or its latent, for `position`, which lies in `page`.
@@ -63,11 +62,12 @@ impl<'a> KvPages<'a> {
     /// # Safety
     /// Meanwhile no other thread may store to this position of this head, or attend to the page.
     pub unsafe fn store(&self, isa: Isa, page: u32, position: usize, head: usize, vectors: &[&[f32]]) {
-        assert!(vectors.len() == self.shape.planes && vectors.iter().all(|vector| vector.len() == self.shape.head_dim));
-        let (start, slot, dims) = (self.planes(page, head), position % PAGE_TOKENS, self.shape.padded_dim());
+        let planes = &[self.shape, self.shape.values()][..if self.shape.value_dim > 0 { 2 } else { 1 }];
+        assert!(vectors.iter().map(|vector| vector.len()).eq(planes.iter().map(|plane| plane.head_dim)));
+        let (start, slot) = (self.planes(page, head), position % PAGE_TOKENS);
         with_simd!(floats isa, s => compiled_for!(s, {
             for (index, vector) in vectors.iter().enumerate() {
-                let plane = start.wrapping_add(index * self.shape.plane_bytes());
+                let (plane, dims) = (start.wrapping_add(index * self.shape.plane_bytes()), planes[index].padded_dim());
                 let (first, stride) = if index + 1 == vectors.len() { (slot * dims, 1) } else { (slot, PAGE_TOKENS) };
                 for (group, values) in vector.chunks(GROUP).enumerate() {
                     let mut padded = [0.0; GROUP];

@@ -136,10 +136,10 @@ fn attend_pages<S: Simd, const BYTES: usize>(
     head: usize,
     queries: &mut [Query],
 ) {
-    let dim = cache.shape().head_dim;
+    let (key_dim, value_dim) = (cache.shape().head_dim, cache.shape().value_dim);
     for (first_position, starts) in walk(cache, pages, head, seen(queries)) {
         let (keys, values) = planes_of::<BYTES>(cache, starts);
-        attend_in_tiles(s, Page { keys, values, key_dim: dim, value_dim: dim, first_position }, queries);
+        attend_in_tiles(s, Page { keys, values, key_dim, value_dim, first_position }, queries);
     }
 }
 
@@ -149,11 +149,12 @@ fn planes_of<const BYTES: usize>(
     cache: &KvPages<'_>,
     [start, next]: [*const u8; 2],
 ) -> (Plane<BYTES, true>, Plane<BYTES, false>) {
-    assert_eq!(cache.shape().planes, 2, "the cache must hold keys and values");
-    let (padded_dim, plane_bytes) = (cache.shape().padded_dim(), cache.shape().plane_bytes());
-    let ahead = |first: usize| [next.wrapping_add(first), next.wrapping_add(plane_bytes + first)];
-    let keys = Plane { start, ahead: ahead(0), padded_dim };
-    (keys, Plane { start: start.wrapping_add(plane_bytes), ahead: ahead(plane_bytes / 2), padded_dim })
+    let (shape, values) = (cache.shape(), cache.shape().values());
+    assert!(shape.value_dim > 0, "the cache must hold keys and values");
+    let ahead = |first: usize| [next.wrapping_add(first), next.wrapping_add(shape.head_bytes() / 2 + first)];
+    let keys = Plane { start, ahead: ahead(0), padded_dim: shape.padded_dim() };
+    let start = start.wrapping_add(shape.plane_bytes());
+    (keys, Plane { start, ahead: ahead(shape.plane_bytes() / 2), padded_dim: values.padded_dim() })
 }
 
 /// A page of latents as keys: `[sixteen slots][dimension]`.
@@ -181,7 +182,7 @@ fn attend_latent_pages<S: Simd, const BYTES: usize>(
     room: &mut [Line],
 ) {
     let (padded_dim, key_dim, positions) = (cache.shape().padded_dim(), cache.shape().head_dim, seen(queries));
-    assert!(cache.shape().planes == 1 && rank <= key_dim);
+    assert!(cache.shape().value_dim == 0 && rank <= key_dim);
     for (first_position, [start, next]) in walk(cache, pages, 0, positions.clone()) {
         let ahead = [next, next.wrapping_add(cache.shape().plane_bytes() / 2)];
         let values = Plane::<BYTES, false> { start, ahead, padded_dim };

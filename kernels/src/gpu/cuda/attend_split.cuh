@@ -18,7 +18,7 @@ template <u32 STORED, u32 DIM> DEVICE void attend_part(const AttendArgs& args) {
     constexpr u32 CHUNKS = DIM > 8 * WARP ? 2 : 1, HELD = 8 * CHUNKS, LANES = DIM / HELD;
     constexpr u32 TEAMS = SPLIT_THREADS / LANES, AHEAD = 4 / CHUNKS;
     SHARED TeamSums<TEAMS, DIM> shared;
-    const Cache& cache = args.cache;
+    const Cache &cache = args.cache, value_cache = cache.of_values();
     const u32 row = block_z(), split = block_y(), shared_heads = cache.heads / cache.kv_heads;
     const u32 blocks_per_kv = (shared_heads + SPLIT_HEADS - 1) / SPLIT_HEADS, kv_head = block_x() / blocks_per_kv;
     const u32 first_head = kv_head * shared_heads + block_x() % blocks_per_kv * SPLIT_HEADS;
@@ -54,12 +54,12 @@ template <u32 STORED, u32 DIM> DEVICE void attend_part(const AttendArgs& args) {
         UNROLL for (u32 p = 0; p < AHEAD; p++) {
             // Lanes past either end read something real, which then counts for nothing.
             const u32 position = least(start + p * TEAMS + team, end - 1);
-            const u64 plane = cache.plane(entry, position, kv_head);
-            UNROLL for (u32 chunk = 0; chunk < CHUNKS; chunk++) {
-                const u32 stored = least(dim(8 * chunk), cache.padded_dim - 8);
-                keys[p][chunk] = Eight<STORED>::load(cache, cache.keys + plane, position, stored);
-                values[p][chunk] = Eight<STORED>::load(cache, cache.values + plane, position, stored);
-            }
+            const auto load = [&](const Cache& from, u32 chunk) {
+                const u32 stored = least(dim(8 * chunk), from.padded_dim - 8);
+                return Eight<STORED>::load(from, from.plane(entry, position, kv_head), position, stored);
+            };
+            UNROLL for (u32 chunk = 0; chunk < CHUNKS; chunk++)
+                keys[p][chunk] = load(cache, chunk), values[p][chunk] = load(value_cache, chunk);
         }
         UNROLL for (u32 h = 0; h < SPLIT_HEADS; h++) {
             float scores[AHEAD], peak = peaks[h];
@@ -94,16 +94,16 @@ template <u32 STORED, u32 DIM> DEVICE void attend_part(const AttendArgs& args) {
         total += fades[other] * shared.totals[h][other];
     }
     const u64 unit = (u64)row * cache.heads + first_head + h;
-    float* out = args.splits == 1 ? args.out + unit * cache.head_dim
-                                  : args.partials + (unit * args.splits + split) * (cache.head_dim + 2);
-    for (u32 own = thread_index() % WARP; own < cache.head_dim; own += WARP) {
+    float* out = args.splits == 1 ? args.out + unit * cache.value_dim
+                                  : args.partials + (unit * args.splits + split) * (cache.value_dim + 2);
+    for (u32 own = thread_index() % WARP; own < cache.value_dim; own += WARP) {
         float sum = 0;
         UNROLL for (u32 other = 0; other < TEAMS; other++) {
             sum += fades[other] * ((const float*)shared.values[h])[DIM * other + own];
         }
         out[own] = args.splits == 1 ? sum / total : sum;
     }
-    if (args.splits > 1 && thread_index() % WARP == 0) out[cache.head_dim] = peak, out[cache.head_dim + 1] = total;
+    if (args.splits > 1 && thread_index() % WARP == 0) out[cache.value_dim] = peak, out[cache.value_dim + 1] = total;
 }
 
 // The largest heads need more registers than a thread of three blocks may have.
@@ -130,7 +130,7 @@ KERNEL(combine, COMBINE_THREADS, AttendArgs) {
     constexpr u32 WARPS = COMBINE_THREADS / WARP, HELD = MAX_SPLITS / WARPS;
     SHARED float sums[WARPS][WARP], peaks[WARPS], totals[WARPS];
     const Cache& cache = args.cache;
-    const u32 lane = thread_index() % WARP, warp = thread_index() / WARP, dim = cache.head_dim;
+    const u32 lane = thread_index() % WARP, warp = thread_index() / WARP, dim = cache.value_dim;
     const u32 position = cache.entry(block_z()).position, visible = position + 1 - cache.first_visible(position);
     const u32 length = split_length(visible, args.splits);
     const u64 unit = (u64)block_z() * cache.heads + block_y();

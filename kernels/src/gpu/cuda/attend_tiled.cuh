@@ -13,17 +13,19 @@ template <u32 DIM, u32 POSITIONS> struct KvTile {
     u32 values[DIM][POSITIONS / 2 + 4];
 
     // Positions after `last` may hold anything, so they become zero.
-    template <u32 STORED> DEVICE void load(const Cache& cache, u64 plane, u32 start, u32 last) {
+    template <u32 STORED> DEVICE void load(const Cache& cache, RowEntry entry, u32 kv_head, u32 start, u32 last) {
         constexpr u32 STEP_DIMS = 8 * TILED_THREADS / (POSITIONS / 2);
         const u32 pair = thread_index() % (POSITIONS / 2);
+        const Cache value_cache = cache.of_values();
+        const u8 *key_plane = cache.plane(entry, start, kv_head), *value_plane = value_cache.plane(entry, start, kv_head);
         UNROLL for (u32 step = 0; step < DIM / STEP_DIMS; step++) {
             const u32 dim = STEP_DIMS * step + 8 * (thread_index() / (POSITIONS / 2));
             Eight<STORED> key[2] = {}, value[2] = {};
             UNROLL for (u32 i = 0; i < 2; i++) {
                 const u32 position = start + 2 * pair + i;
                 if (position > last || dim >= cache.padded_dim) continue;
-                key[i] = Eight<STORED>::load(cache, cache.keys + plane, position, dim);
-                value[i] = Eight<STORED>::load(cache, cache.values + plane, position, dim);
+                key[i] = Eight<STORED>::load(cache, key_plane, position, dim);
+                if (dim < cache.padded_value_dim) value[i] = Eight<STORED>::load(value_cache, value_plane, position, dim);
             }
             UNROLL for (u32 i = 0; i < 2; i++) {
                 keys[2 * pair + i][dim / 8] = {
@@ -90,10 +92,9 @@ template <u32 HEAD> DEVICE void attend_tiled(const AttendArgs& args) {
         }
         const u32 begin = cache.first_visible(entry.position) / POSITIONS * POSITIONS;
         for (u32 start = begin; start <= last; start += POSITIONS) {
-            const u64 plane = cache.plane(entry, start, kv_head);
             sync_block();
-            if (cache.format == KV_F16) tile.template load<KV_F16>(cache, plane, start, last);
-            else tile.template load<KV_Q8>(cache, plane, start, last);
+            if (cache.format == KV_F16) tile.template load<KV_F16>(cache, entry, kv_head, start, last);
+            else tile.template load<KV_Q8>(cache, entry, kv_head, start, last);
             sync_block();
 
             float scores[POSITIONS / 8][4] = {};
@@ -135,10 +136,10 @@ template <u32 HEAD> DEVICE void attend_tiled(const AttendArgs& args) {
 
         UNROLL for (u32 r = 0; r < 2; r++) {
             const float inverse = 1.0f / lanes_sum<4>(totals[r]);
-            float* out = args.out + ((u64)(first_row + own[r]) * cache.heads + head) * cache.head_dim;
+            float* out = args.out + ((u64)(first_row + own[r]) * cache.heads + head) * cache.value_dim;
             UNROLL for (u32 k = 0; k < DIM / 8; k++) {
                 const u32 dim = first_dim + 8 * k + 2 * t;
-                if (own[r] < run || own[r] >= run_end || dim >= cache.head_dim) continue;
+                if (own[r] < run || own[r] >= run_end || dim >= cache.value_dim) continue;
                 out[dim] = sums[k][2 * r] * inverse, out[dim + 1] = sums[k][2 * r + 1] * inverse;
             }
         }

@@ -13,16 +13,26 @@ struct Cache {
     // If given, a launch takes only these of the batch's rows.
     const u32* picks;
     const u32* page_table;
-    u32 format, plane_bytes, heads, kv_heads, head_dim, padded_dim;
+    u32 format, heads, kv_heads, head_dim, padded_dim, plane_bytes;
+    u32 value_dim, padded_value_dim, value_plane_bytes;
     // How many positions a row sees; all ones if there is no limit.
     u32 window;
     float scale;
+    u32 padding;
+
+    // The values, as if they were the keys of a cache.
+    DEVICE Cache of_values() const {
+        Cache other = *this;
+        other.keys = values, other.plane_bytes = value_plane_bytes;
+        other.head_dim = value_dim, other.padded_dim = padded_value_dim;
+        return other;
+    }
 
     DEVICE u32 batch_row(u32 row) const { return picks ? picks[row] : row; }
     DEVICE RowEntry entry(u32 row) const { return rows[batch_row(row)]; }
 
-    DEVICE u64 plane(RowEntry row, u32 position, u32 kv_head) const {
-        return ((u64)page_table[row.pages + position / PAGE_TOKENS] * kv_heads + kv_head) * plane_bytes;
+    DEVICE u8* plane(RowEntry row, u32 position, u32 kv_head) const {
+        return keys + ((u64)page_table[row.pages + position / PAGE_TOKENS] * kv_heads + kv_head) * plane_bytes;
     }
 
     DEVICE u32 scale_offset(u32 position, u32 dim) const {

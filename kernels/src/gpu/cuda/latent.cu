@@ -32,7 +32,7 @@ KERNEL(latent_cache, LATENT_THREADS, LatentArgs) {
         float value = 0;
         if (own < args.rank) value = args.latent[(u64)row * args.rank + own];
         else if (own < cache.head_dim) value = turned(args.k_rot + (u64)row * args.rotary, own - args.rank);
-        cache.store(cache.keys + cache.plane(entry, entry.position, 0), entry.position, own, value);
+        cache.store(cache.plane(entry, entry.position, 0), entry.position, own, value);
     } else if (const u32 head = (own - key_threads) / args.rotary; head < cache.heads) {
         const u64 start = ((u64)row * cache.heads + head) * args.rotary;
         const u32 dim = (own - key_threads) % args.rotary;
@@ -76,7 +76,7 @@ CROWDED_KERNEL(latent_exact, LATENT_THREADS, 4, LatentArgs) {
     float q[HELD], sums[MAX_RANK / WARP] = {}, peak = LOWEST, total = 0;
     UNROLL for (u32 i = 0; i < HELD; i++) q[i] = args.query(unit, lane + i * WARP);
     NO_UNROLL for (u32 start = part.begin; start < part.end; start += AHEAD) {
-        const float* plane = (const float*)(cache.keys + cache.plane(part.entry, start, 0));
+        const float* plane = (const float*)cache.plane(part.entry, start, 0);
         float keys[AHEAD][HELD];
         UNROLL for (u32 p = 0; p < AHEAD; p++) {
             const float* key = plane + least(start + p, part.end - 1) % PAGE_TOKENS * cache.padded_dim + lane;
@@ -152,7 +152,7 @@ CROWDED_KERNEL(latent_tiled, LATENT_THREADS, 2, LatentArgs) {
     // The even values of each run, and the odd ones.
     float sums[VALUE_RUNS][2][4] = {}, peaks[2] = {LOWEST, LOWEST}, totals[2] = {};
     NO_UNROLL for (u32 start = part.begin; start < part.end; start += TILE_POSITIONS) {
-        const u8* plane = cache.keys + cache.plane(part.entry, start, 0);
+        const u8* plane = cache.plane(part.entry, start, 0);
         sync_block();
         if (cache.format == KV_F16) tile.load<KV_F16>(cache, plane, start, part.end);
         else tile.load<KV_Q8>(cache, plane, start, part.end);

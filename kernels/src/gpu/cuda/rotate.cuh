@@ -18,14 +18,15 @@ struct RotateArgs {
 // For heads of up to `DIM` values.
 template <u32 DIM> DEVICE void rotate(const RotateArgs& args) {
     constexpr u32 HELD = DIM / WARP;
-    const Cache& cache = args.cache;
-    const u32 lane = thread_index() % WARP, row = block_x(), dim = cache.head_dim;
+    const u32 lane = thread_index() % WARP, row = block_x(), heads = args.cache.heads, kv_heads = args.cache.kv_heads;
     // The query heads, then the keys', then the values'.
     const u32 unit = block_y() * (ROTATE_THREADS / WARP) + thread_index() / WARP;
-    if (unit >= cache.heads + (args.k ? 2 * cache.kv_heads : 0)) return;
-    const bool is_query = unit < cache.heads, is_value = unit >= cache.heads + cache.kv_heads;
-    const u32 head = is_query ? unit : unit - cache.heads - (is_value ? cache.kv_heads : 0);
-    const u64 start = ((u64)row * (is_query ? cache.heads : cache.kv_heads) + head) * dim;
+    if (unit >= heads + (args.k ? 2 * kv_heads : 0)) return;
+    const bool is_query = unit < heads, is_value = unit >= heads + kv_heads;
+    const Cache cache = is_value ? args.cache.of_values() : args.cache;
+    const u32 dim = cache.head_dim;
+    const u32 head = is_query ? unit : unit - heads - (is_value ? kv_heads : 0);
+    const u64 start = ((u64)row * (is_query ? heads : kv_heads) + head) * dim;
     const float* from = (is_query ? args.q : is_value ? args.v : args.k) + start;
     const float* norm = is_value ? nullptr : args.norms[!is_query];
     const float* angles = args.angles + (u64)cache.batch_row(row) * args.rotary;
@@ -37,11 +38,11 @@ template <u32 DIM> DEVICE void rotate(const RotateArgs& args) {
     UNROLL for (u32 i = 0; i < HELD; i++) {
         const u32 own = least(lane + i * WARP, dim - 1);
         turns[i] = Turn::of(own, args.rotary, args.neighbours, angles);
-        const u32 other = turns[i].partner;
+        const u32 other = is_value ? own : turns[i].partner;
         values[i][0] = from[own], values[i][1] = from[other];
         weights[i][0] = norm ? norm[own] : 1.0f, weights[i][1] = norm ? norm[other] : 1.0f;
     }
-    u8* plane = (is_value ? cache.values : cache.keys) + cache.plane(entry, entry.position, is_query ? 0 : head);
+    u8* plane = cache.plane(entry, entry.position, is_query ? 0 : head);
 
     // The norm's common factor can wait until after the rotation.
     float x[HELD], squares = 0;

@@ -165,10 +165,12 @@ impl Regions<'_> {
         self.need_input(Region::HiddenQuantized, gated.down, choices);
     }
 
-    /// A KV cache in these regions, and the tables by which a batch's rows find their places in it.
-    fn need_cache(&mut self, regions: &[Region], pool: Pool, shape: KvShape, rope: RopeId) {
+    /// A KV cache, and the tables by which a batch's rows find their places in it.
+    fn need_cache(&mut self, cache: CacheId, pool: Pool, shape: KvShape, rope: RopeId) {
         let (pages, rows) = (self.plan.pages(pool), self.plan.limits.batch_rows);
-        regions.iter().for_each(|&region| self.need(region, pages.saturating_mul(shape.heads * shape.plane_bytes())));
+        for (region, planes) in [(Region::Keys(cache), shape), (Region::Values(cache), shape.values())] {
+            self.need(region, pages.saturating_mul(planes.heads * planes.plane_bytes()));
+        }
         self.need_per_frame(Region::RowTable, rows * size_of::<RowEntry>());
         self.need_per_frame(|frame| Region::PageTable(frame, pool), 4 * self.plan.limits.kv_pages());
         self.need_per_frame(|frame| Region::Angles(frame, rope), 4 * rows * self.plan.program[rope].width());
@@ -199,8 +201,7 @@ impl Regions<'_> {
             }
             Op::Attention { shape, rope, .. } => {
                 self.need_vectors(node.op.tensors());
-                let halves = [Region::Keys(node.caches[0]), Region::Values(node.caches[0])];
-                self.need_cache(&halves, Pool::of(shape.window), shape.kv_shape(limits.kv_format), rope);
+                self.need_cache(node.caches[0], Pool::of(shape.window), shape.kv_shape(limits.kv_format), rope);
                 self.need(Region::Hidden, 4 * rows * shape.heads * shape.head_dim);
                 self.need(Region::Parts, partials_bytes(&shape));
                 if program[node.inputs[0]].rows == Rows::Wanted {
@@ -208,7 +209,7 @@ impl Regions<'_> {
                 }
             }
             Op::LatentAttention { shape, rope } => {
-                self.need_cache(&[Region::Keys(node.caches[0])], Pool::Context, shape.kv_shape(limits.kv_format), rope);
+                self.need_cache(node.caches[0], Pool::Context, shape.kv_shape(limits.kv_format), rope);
                 self.need(Region::Hidden, 4 * rows * shape.heads * shape.rotary);
                 self.need(Region::Parts, latent_partials_bytes(&shape));
             }

@@ -116,7 +116,7 @@ impl Builder<'_> {
         let head_norms = [norm("attn_q_norm", true)?, norm("attn_k_norm", has_keys)?];
         let sinks = self.bind_if(layout.sinks, self.vector("attn_sinks", Role::Attention, heads))?;
         even_within("rotary size", rotary, head_dim)?;
-        let shape = Attention { heads, kv_heads, head_dim, scale, window };
+        let shape = Attention { heads, kv_heads, head_dim, value_dim: head_dim, scale, window };
         Ok(Op::Attention { shape, rope: self.rope(rotation, rotary)?, head_norms, sinks })
     }
 

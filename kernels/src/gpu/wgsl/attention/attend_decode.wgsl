@@ -44,7 +44,7 @@ fn run(block: u32, thread: u32) {
         team_values[i][thread] = fade * mixed[i];
     }
     workgroupBarrier();
-    for (var index = thread; index < HEAD_DIM; index += THREADS) {
+    for (var index = thread; index < VALUE_DIM; index += THREADS) {
         var sum = vec4f();
         var value = vec4f();
         for (var team = 0u; team < TEAMS; team++) {

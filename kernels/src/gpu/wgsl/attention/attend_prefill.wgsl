@@ -22,8 +22,8 @@ fn run(block: u32, thread: u32) {
     let end_row = min(first_row + 4u * TEAMS, args.rows);
     let lane = thread % LANES;
     let rows = first_row + thread / LANES * 4u + vec4u(0u, 1u, 2u, 3u);
-    let starts = (min(rows, vec4u(end_row - 1u)) * args.heads + head) * HEAD_DIM;
-    load_queries(thread / LANES, starts, lane, LANES);
+    let row_heads = min(rows, vec4u(end_row - 1u)) * args.heads + head;
+    load_queries(thread / LANES, row_heads * HEAD_DIM, lane, LANES);
 
     for (var first = first_row; first < end_row;) {
         let end = sequence_end(first, end_row);
@@ -39,8 +39,8 @@ fn run(block: u32, thread: u32) {
         for (var j = 0u; j < 4u; j++) {
             let denominator = with_sink(total[j], peak[j], head);
             for (var i = 0u; i < 8u; i++) {
-                if nearest[j] == rows[j] && 8u * lane + i < HEAD_DIM {
-                    out[starts[j] + 8u * lane + i] = mixed[i][j] / denominator;
+                if nearest[j] == rows[j] && 8u * lane + i < VALUE_DIM {
+                    out[row_heads[j] * VALUE_DIM + 8u * lane + i] = mixed[i][j] / denominator;
                 }
             }
         }

@@ -70,7 +70,8 @@ fn absorb(view: View, start: u32, thread: u32) {
     if has_work {
         for (var key = 0u; key < TEAM_KEYS; key++) {
             // A place outside the view has no share, but may hold NaN.
-            let value = cached(false, plane, clamp(start + key, view.first.x, view.last.w), min(lane, CHUNKS - 1u));
+            let position = clamp(start + key, view.first.x, view.last.w);
+            let value = cached(false, plane, position, min(lane, VALUE_CHUNKS - 1u));
             add_position(shares[team][key], value);
         }
     }

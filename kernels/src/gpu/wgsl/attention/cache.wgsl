@@ -9,16 +9,22 @@ const CHUNK_WORDS = KV_BITS / 4u;
 const CHUNKS_PER_SCALE = 4u;
 const TEAMS = THREADS / LANES;
 
-// The first word of the plane that holds a position.
+// The number of the plane that holds a position.
 fn plane_of(pages: u32, position: u32, kv_head: u32) -> u32 {
-    return (page_table[pages + position / PAGE_TOKENS] * args.kv_heads + kv_head) * PLANE_WORDS;
+    return page_table[pages + position / PAGE_TOKENS] * args.kv_heads + kv_head;
 }
 
-fn chunk_word(is_key: bool, position: u32, chunk: u32) -> u32 {
+fn first_word(is_key: bool, plane: u32) -> u32 {
+    return plane * select(VALUE_PLANE_WORDS, PLANE_WORDS, is_key);
+}
+
+fn chunk_word(is_key: bool, plane: u32, position: u32, chunk: u32) -> u32 {
     let token = position % PAGE_TOKENS;
-    return CHUNK_WORDS * select(token * CHUNKS + chunk, chunk * PAGE_TOKENS + token, is_key);
+    let place = select(token * VALUE_CHUNKS + chunk, chunk * PAGE_TOKENS + token, is_key);
+    return first_word(is_key, plane) + CHUNK_WORDS * place;
 }
 
-fn scale_word(position: u32, chunk: u32) -> u32 {
-    return PAGE_TOKENS * (CHUNKS * CHUNK_WORDS + chunk / CHUNKS_PER_SCALE) + position % PAGE_TOKENS;
+fn scale_word(is_key: bool, plane: u32, position: u32, chunk: u32) -> u32 {
+    let run = select(VALUE_CHUNKS, CHUNKS, is_key) * CHUNK_WORDS + chunk / CHUNKS_PER_SCALE;
+    return first_word(is_key, plane) + PAGE_TOKENS * run + position % PAGE_TOKENS;
 }

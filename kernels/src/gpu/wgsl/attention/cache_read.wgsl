@@ -15,14 +15,15 @@ fn cached_word(is_key: bool, index: u32) -> u32 {
 }
 
 fn cached(is_key: bool, plane: u32, position: u32, chunk: u32) -> Chunk {
-    let at = plane / 4u + chunk_word(is_key, position, chunk) / 4u;
+    let word = chunk_word(is_key, plane, position, chunk);
+    let at = word / 4u;
     let words = cached_vector(is_key, at);
     if KV_BITS == 32u {
         return Chunk(bitcast<vec4f>(words), bitcast<vec4f>(cached_vector(is_key, at + 1u)));
     } else if KV_BITS == 16u {
         return Chunk(halves(words.x, words.y), halves(words.z, words.w));
     }
-    let bytes = select(words.xy, words.zw, (chunk_word(is_key, position, chunk) & 2u) != 0u);
-    let scale = bitcast<f32>(cached_word(is_key, plane + scale_word(position, chunk)));
+    let bytes = select(words.xy, words.zw, (word & 2u) != 0u);
+    let scale = bitcast<f32>(cached_word(is_key, scale_word(is_key, plane, position, chunk)));
     return Chunk(scale * vec4f(unpack4xI8(bytes.x)), scale * vec4f(unpack4xI8(bytes.y)));
 }

@@ -23,7 +23,7 @@ fn cache_word(is_key: bool, at: u32, word: u32) {
 // Stores `factor * x` as this thread's chunk of its team's head.
 fn cache_chunk(is_key: bool, entry: RowEntry, head: u32, thread: u32, factor: f32, x: array<f32, 8>) {
     let plane = plane_of(entry.pages, entry.position, head);
-    let at = plane + chunk_word(is_key, entry.position, thread % LANES);
+    let at = chunk_word(is_key, plane, entry.position, thread % LANES);
     if KV_BITS == 32u {
         for (var i = 0u; i < 8u; i++) {
             cache_word(is_key, at + i, bitcast<u32>(factor * x[i]));
@@ -39,7 +39,7 @@ fn cache_chunk(is_key: bool, entry: RowEntry, head: u32, thread: u32, factor: f3
         cache_word(is_key, at, to_bytes(vec4f(x[0], x[1], x[2], x[3]), scale));
         cache_word(is_key, at + 1u, to_bytes(vec4f(x[4], x[5], x[6], x[7]), scale));
         if thread == first {
-            cache_word(is_key, plane + scale_word(entry.position, thread % LANES), bitcast<u32>(factor * scale));
+            cache_word(is_key, scale_word(is_key, plane, entry.position, thread % LANES), bitcast<u32>(factor * scale));
         }
     }
 }

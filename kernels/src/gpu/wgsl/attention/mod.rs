@@ -32,13 +32,16 @@ impl Launch {
             KvFormat::F16 => 16,
             KvFormat::Q8 => 8,
         };
+        let stored = cache.shape.kv_shape(cache.format);
         self.file(include_str!("cache.wgsl"))
             .constant("KV_BITS", bits)
             .constant("HEAD_DIM", cache.shape.head_dim)
             .constant("CHUNKS", chunks(cache))
             .constant("LANES", lanes(cache))
             .constant("PAGE_TOKENS", PAGE_TOKENS)
-            .constant("PLANE_WORDS", cache.shape.kv_shape(cache.format).plane_bytes() / 4)
+            .constant("PLANE_WORDS", stored.plane_bytes() / 4)
+            .constant("VALUE_CHUNKS", stored.values().padded_dim() / 8)
+            .constant("VALUE_PLANE_WORDS", stored.values().plane_bytes() / 4)
             .buffer("keys", element, cache.keys)
             .buffer("values", element, cache.values)
             .buffer("row_table", "RowEntry", row_table)
@@ -69,7 +72,7 @@ impl Launch {
         self.file(include_str!("context.wgsl"))
             .picks(attend.picks)
             .constant("STEP_KEYS", context.step_keys)
-            .constant("VALUE_DIM", context.value_dim)
+            .constant("VALUE_DIM", shape.value_dim)
             .optional_weights("sinks", attend.sinks)
             .buffer("partials", "f32", attend.partials)
             .buffer("out", "f32", attend.out)
@@ -101,8 +104,6 @@ struct Context<'a> {
     attend: &'a Attend,
     /// Positions that a block takes at a time in decode.
     step_keys: usize,
-    /// Values in each head of the result.
-    value_dim: usize,
 }
 
 impl Context<'_> {
@@ -116,7 +117,7 @@ impl Context<'_> {
 
     /// Joins the splits, if there may be several.
     fn merge(&self) -> Option<Launch> {
-        let (attend, head_blocks) = (self.attend, self.value_dim.div_ceil(MERGE_THREADS));
+        let (attend, head_blocks) = (self.attend, self.attend.cache.shape.value_dim.div_ceil(MERGE_THREADS));
         (self.splits() > 1).then(|| {
             launch!("attend_merge", MERGE_THREADS)
                 .context(self)
@@ -139,6 +140,7 @@ pub(super) fn rotate(rotate: &Rotate) -> Launch {
         .file(include_str!("cache_write.wgsl"))
         .turn(rotate.rotary, rotate.angles, rotate.pairing)
         .picks(rotate.picks)
+        .constant("VALUE_DIM", shape.value_dim)
         .optional_weights("query_norm", query_norm.map(|(weight, _)| weight))
         .optional_weights("key_norm", key_norm.map(|(weight, _)| weight))
         .float("query_eps", query_norm.map_or(0.0, |(_, eps)| eps))
@@ -155,7 +157,7 @@ pub(super) fn rotate(rotate: &Rotate) -> Launch {
 
 pub(super) fn attend(attend: &Attend) -> Vec<Launch> {
     let (shape, lanes) = (&attend.cache.shape, lanes(&attend.cache));
-    let context = Context { attend, step_keys: THREADS, value_dim: shape.head_dim };
+    let context = Context { attend, step_keys: THREADS };
     if attend.phase == Phase::Prefill {
         let blocks = attend.rows.div_ceil(4 * THREADS / lanes) * shape.heads;
         let lane_keys = PREFILL_LANE_KEYS.min(PAGE_TOKENS / lanes);
@@ -171,11 +173,18 @@ pub(super) fn attend(attend: &Attend) -> Vec<Launch> {
 pub(super) fn attend_latent(given: &AttendLatent) -> Vec<Launch> {
     let AttendLatent { phase, shape: latent, row_table, page_table, rows, format, partials, out, .. } = *given;
     let head_dim = latent.rank + latent.rotary;
-    let shape = Attention { heads: latent.heads, kv_heads: 1, head_dim, scale: latent.scale, window: None };
+    let shape = Attention {
+        heads: latent.heads,
+        kv_heads: 1,
+        head_dim,
+        value_dim: latent.rank,
+        scale: latent.scale,
+        window: None,
+    };
     let cache = KvCache { keys: given.cache, values: given.cache, format, shape };
     let attend =
         Attend { phase, queries: given.q, row_table, picks: None, page_table, rows, cache, sinks: None, partials, out };
-    let context = Context { attend: &attend, step_keys: PAGE_TOKENS, value_dim: latent.rank };
+    let context = Context { attend: &attend, step_keys: PAGE_TOKENS };
     let write = launch!("latent_cache", lanes(&cache))
         .cache(&cache, "u32", row_table, page_table)
         .file(include_str!("cache_write.wgsl"))

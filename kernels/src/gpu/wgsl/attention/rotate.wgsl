@@ -38,16 +38,17 @@ fn norm_weight(kind: u32, index: u32) -> f32 {
 fn run(block: u32, thread: u32) {
     let lane = thread % LANES;
     let team = min(block * TEAMS + thread / LANES, args.teams - 1u);
-    let is_spare = team != block * TEAMS + thread / LANES || lane >= CHUNKS;
     let row = team / args.row_teams;
     let slot = team % args.row_teams;
     let kind = u32(slot >= args.heads) + u32(slot >= args.heads + args.kv_heads);
     let head = select((slot - args.heads) % args.kv_heads, slot, kind == QUERY);
-    let start = (row * select(args.kv_heads, args.heads, kind == QUERY) + head) * HEAD_DIM;
+    let dim = select(HEAD_DIM, VALUE_DIM, kind == VALUE);
+    let start = (row * select(args.kv_heads, args.heads, kind == QUERY) + head) * dim;
+    let is_spare = team != block * TEAMS + thread / LANES || lane >= select(CHUNKS, VALUE_CHUNKS, kind == VALUE);
 
     var places: array<vec2u, 8>;
     for (var i = 0u; i < 8u; i++) {
-        places[i] = start + pair_of(min(8u * lane + i, HEAD_DIM - 1u));
+        places[i] = start + pair_of(min(8u * lane + i, dim - 1u));
     }
     let pairs = given(kind, places);
 
@@ -57,10 +58,10 @@ fn run(block: u32, thread: u32) {
     var square = 0.0;
     var peak = 0.0;
     for (var i = 0u; i < 8u; i++) {
-        let pair = pair_of(min(8u * lane + i, HEAD_DIM - 1u));
+        let pair = pair_of(min(8u * lane + i, dim - 1u));
         let rotated = dot(pairs[i] * vec2f(norm_weight(kind, pair.x), norm_weight(kind, pair.y)), turn_of(angles_row, pair));
         let own = pairs[i].x;
-        let is_real = 8u * lane + i < HEAD_DIM;
+        let is_real = 8u * lane + i < dim;
         x[i] = select(0.0, select(rotated, own, kind == VALUE), is_real);
         square += select(0.0, own * own, is_real);
         peak = larger_magnitude(peak, x[i]);
