@@ -12,9 +12,11 @@ pub mod gpu;
 mod kv;
 mod ops;
 mod routing;
+mod streams;
 
 pub use delta::{Delta, Run};
 pub use formats::{Format, Weight, encode, rotation};
 pub use kv::{KvFormat, KvShape, PAGE_TOKENS};
 pub use ops::{Activation, Attention, Latent, Pairing, Phase, PositionScale, Rope};
 pub use routing::{Choice, ExpertGroups, Routing, Scoring};
+pub use streams::{HyperConnection, MAX_STREAMS};

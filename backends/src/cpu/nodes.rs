@@ -7,8 +7,8 @@ use memmap2::MmapMut;
 use offload_kernels::{
     Attention, Choice, KvFormat, Phase,
     cpu::{
-        KvPages, activate, apply_sigmoid_gates, apply_softplus_gates, dequantize, rms_norm, route, scale, scaled_sum,
-        soft_cap,
+        KvPages, activate, add_to_streams, apply_sigmoid_gates, apply_softplus_gates, dequantize, hyper_connect,
+        mean_of_streams, rms_norm, route, scale, scaled_sum, soft_cap,
     },
 };
 use offload_placement::{Node, NpuLayout, Op, Pool, RopeId};
@@ -68,7 +68,8 @@ impl SegmentRun<'_> {
             &Op::HeadNorm { width, weight, eps } => {
                 let (x, weight) = (input(0), weight.map(|weight| workers.vector(weight)));
                 fill_rows(workers, out, rows, |row, out| {
-                    for (head, out) in x.row(row).chunks(width).zip(out.chunks_mut(width)) {
+                    for (index, (head, out)) in x.row(row).chunks(width).zip(out.chunks_mut(width)).enumerate() {
+                        let weight = weight.map(|all| &all[index * width % all.len()..][..width]);
                         rms_norm(isa, head, weight, eps, out);
                     }
                 });
@@ -128,6 +129,37 @@ impl SegmentRun<'_> {
             Op::SoftplusGate => {
                 let (x, gates) = (input(0), input(1));
                 fill_rows(workers, out, rows, |row, out| apply_softplus_gates(isa, x.row(row), gates.row(row), out));
+                0
+            }
+            Op::Repeat(_) => {
+                let x = input(0);
+                fill_rows(workers, out, rows, |row, out| {
+                    out.chunks_mut(x.width).for_each(|stream| stream.copy_from_slice(x.row(row)))
+                });
+                0
+            }
+            Op::MeanOfStreams(_) => {
+                let (x, gates) = (input(0), (node.inputs.len() > 1).then(|| input(1)));
+                fill_rows(workers, out, rows, |row, out| {
+                    mean_of_streams(isa, x.row(row), gates.map(|gates| gates.row(row)), out)
+                });
+                0
+            }
+            &Op::HyperConnection { shape, scales, bias } => {
+                let (vectors, inputs) = ([scales, bias].map(|vector| workers.vector(vector)), [0, 1].map(input));
+                let mixing = node.outputs.get(1).map(|&value| values.output(value));
+                fill_rows(workers, out, rows, |row, out| {
+                    // SAFETY: each row goes to one thread.
+                    let mixing = mixing.map(|table| unsafe { table.row(row) });
+                    hyper_connect(isa, shape, vectors, inputs.map(|input| input.row(row)), out, mixing);
+                });
+                0
+            }
+            Op::AddToStreams => {
+                let [x, update, mixing] = [0, 1, 2].map(input);
+                fill_rows(workers, out, rows, |row, out| {
+                    add_to_streams(isa, x.row(row), update.row(row), mixing.row(row), out)
+                });
                 0
             }
             Op::KeepWanted => {

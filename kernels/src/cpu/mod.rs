@@ -18,6 +18,7 @@ mod routing;
 mod rowwise;
 #[allow(unsafe_code)]
 mod simd;
+mod streams;
 #[allow(unsafe_code)]
 mod unpack;
 
@@ -34,3 +35,4 @@ pub use rowwise::{
     activate, add_scaled, apply_gate, apply_own_gate, apply_sigmoid_gates, apply_softplus_gates, mix, rms_norm, rotate,
     scale, scaled_sum, soft_cap,
 };
+pub use streams::{add_to_streams, hyper_connect, mean_of_streams};

@@ -195,7 +195,7 @@ pub fn activate(isa: Isa, activation: Activation, gate: &[f32], up: &[f32], out:
 
 /// Up to a vector of values, followed by zeros.
 #[inline(always)]
-fn padded<S: Simd>(s: S, values: &[f32]) -> S::Floats {
+pub(super) fn padded<S: Simd>(s: S, values: &[f32]) -> S::Floats {
     if let Some(&whole) = values.first_chunk() {
         return s.floats(whole);
     }

@@ -2,7 +2,9 @@
 
 use std::ops::Range;
 
-use offload_kernels::{Activation, Attention, Delta, KvFormat, Latent, PositionScale, Routing};
+use offload_kernels::{
+    Activation, Attention, Delta, HyperConnection, KvFormat, Latent, MAX_STREAMS, PositionScale, Routing,
+};
 
 use crate::{Cache, Program, RopeId, TensorId};
 
@@ -95,7 +97,7 @@ pub enum Op {
     HeadNorm {
         /// Values per head.
         width: usize,
-        /// The weights that all heads share, if they have any.
+        /// The weights, if it has any: those that all heads share, or each head's own in turn.
         weight: Option<TensorId>,
         /// Added to the mean square.
         eps: f32,
@@ -195,6 +197,25 @@ pub enum Op {
         /// Multiplies `b`.
         scale: f32,
     },
+    /// `[x]`. So many copies of it, side by side: the start of as many residual streams.
+    Repeat(usize),
+    /// `[streams]` or `[streams, gates]`. The mean of so many streams, with each value times the sigmoid of its gate.
+    MeanOfStreams(usize),
+    /// `[streams, logits]`. What a block reads of the streams.
+    ///
+    /// With rounds it has a second output, the `mixing` of an [`Op::AddToStreams`].
+    HyperConnection {
+        /// Streams and rounds.
+        shape: HyperConnection,
+        /// Multiplies each section of the logits.
+        scales: TensorId,
+        /// Added to the logits.
+        bias: TensorId,
+    },
+    /// `[streams, update, mixing]`. Each stream plus `2 * sigmoid(its gate) * update`.
+    ///
+    /// `mixing` holds the gates. If a matrix follows them, stream `j` first becomes the sum of `matrix[i][j] * stream i`.
+    AddToStreams,
     /// `[x]`. The rows that want logits.
     KeepWanted,
 }
@@ -210,6 +231,7 @@ impl Op {
                 [Some(*router), *bias, *selection_bias, *expert_scales].into_iter().flatten().collect()
             }
             Op::Norm(norm) => vec![norm.weight],
+            Op::HyperConnection { scales, bias, .. } => vec![*scales, *bias],
             Op::HeadNorm { weight, .. } => Vec::from_iter(*weight),
             Op::Linear { projections, .. } => {
                 projections.iter().flat_map(|each| [Some(each.weight), each.bias]).flatten().collect()
@@ -253,7 +275,7 @@ impl Op {
             (Op::Embed { table, .. }, []) => Some(vec![program[*table].columns]),
             (Op::Norm(norm), &[x]) => reads(norm.weight, x).then(|| vec![x]),
             (&Op::HeadNorm { width, weight, .. }, &[x]) => {
-                (x.is_multiple_of(width) && holds(weight, width)).then(|| vec![x])
+                (x.is_multiple_of(width) && (holds(weight, width) || holds(weight, x))).then(|| vec![x])
             }
             (Op::Linear { projections, .. }, &[x]) => {
                 projections.iter().map(|each| reads(each.weight, x).then(|| program[each.weight].rows)).collect()
@@ -307,6 +329,22 @@ impl Op {
                 let identities = (routing.identities > 0).then_some(x);
                 let is_valid = routing.is_valid() && holds(expert_scales, routing.stored_experts());
                 (fits && is_valid).then(|| [2 * routing.used].into_iter().chain(identities).collect())
+            }
+            (&Op::Repeat(count), &[x]) => (count > 0).then(|| vec![count * x]),
+            (&Op::MeanOfStreams(count), &[x, ref gates @ ..]) => {
+                let fits = (1..=MAX_STREAMS).contains(&count) && x.is_multiple_of(count);
+                (fits && (gates.is_empty() || gates == [x])).then(|| vec![x / count])
+            }
+            (&Op::HyperConnection { shape, scales, bias }, &[x, logits]) => {
+                let fits = shape.is_valid() && x.is_multiple_of(shape.streams) && logits == shape.logits();
+                let mixing = (shape.rounds > 0).then(|| shape.logits() - shape.streams);
+                (fits && reads(scales, shape.sections()) && reads(bias, logits))
+                    .then(|| [x / shape.streams].into_iter().chain(mixing).collect())
+            }
+            (Op::AddToStreams, &[x, update, mixing]) => {
+                let count = x / update;
+                let fits = x.is_multiple_of(update) && count <= MAX_STREAMS;
+                (fits && [count, count * (1 + count)].contains(&mixing)).then(|| vec![x])
             }
             (Op::Claim(_), &[choices]) => Some(vec![choices; 2]),
             (Op::Add { .. } | Op::Activate(_), &[a, b]) => (a == b).then(|| vec![a]),

@@ -40,3 +40,4 @@ mod graphs;
 pub mod naive;
 mod rowwise;
 mod states;
+mod streams;

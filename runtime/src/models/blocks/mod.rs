@@ -6,6 +6,8 @@ mod feed_forward;
 mod latent;
 mod layer;
 mod rope;
+#[allow(dead_code)]
+mod streams;
 
 use std::{cell::RefCell, collections::HashMap, rc::Rc};
 
@@ -16,6 +18,8 @@ pub use latent::LatentKind;
 use offload_kernels::Attention;
 use offload_placement::{Norm, Op, Port, Program, Projection, Role, Rows, TensorId, Unit, UnitKind, ValueId};
 pub use rope::Rotation;
+#[allow(unused_imports)]
+pub use streams::Streams;
 
 use super::{
     Network, Result, Rewrite, Settings,
@@ -107,7 +111,11 @@ impl<'a> Builder<'a> {
     /// The last norm, and the logits times `scale`.
     pub fn head(&self, x: ValueId, scale: f32) -> Result<ValueId> {
         self.enter(UnitKind::Head);
-        let hidden = self.norm("output_norm", x)?;
+        self.logits(self.norm("output_norm", x)?, scale)
+    }
+
+    /// The logits of rows that are normed already, times `scale`.
+    fn logits(&self, hidden: ValueId, scale: f32) -> Result<ValueId> {
         self.state.borrow_mut().program.add_output(Port::Hidden, hidden);
         let head = self.matrix("output", Role::Output, [self.vocabulary, self.width]);
         // A stored head wins over `tie_word_embeddings`, since the two may differ.

@@ -1,0 +1,180 @@
+//! Several residual streams, side by side in one row. Each block reads a mixture of them, and adds its result to each.
+
+use offload_kernels::{HyperConnection, MAX_STREAMS};
+
+use super::*;
+
+#[derive(Clone, Copy)]
+pub struct Streams {
+    pub count: usize,
+    mixer: Mixer,
+}
+
+#[derive(Clone, Copy)]
+enum Mixer {
+    /// Qwen4's: a gate for each value, through this rank. It also does the work of a block's norm.
+    LowRank(usize),
+    /// DeepSeek's mHC: a weight for each stream, and a matrix that mixes the streams themselves.
+    Sinkhorn(HyperConnection),
+}
+
+/// Where a mixer stands, and the stems of its tensors there.
+struct Site {
+    unit: UnitKind,
+    /// The role of a low-rank mixer's matrices.
+    role: Role,
+    /// Its norm, the two halves of its gates, and the gates of the block's result.
+    low_rank: [&'static str; 4],
+    /// mHC's matrix, bias and scales, and the norm that follows.
+    sinkhorn: [&'static str; 4],
+}
+
+const ATTENTION: Site = Site {
+    unit: UnitKind::Attention,
+    role: Role::Attention,
+    low_rank: ["hc_attn_norm", "hc_attn_down", "hc_attn_up", "hc_attn_inject"],
+    sinkhorn: ["hc_attn_fn", "hc_attn_base", "hc_attn_scale", "attn_norm"],
+};
+const FEED_FORWARD: Site = Site {
+    unit: UnitKind::FeedForward,
+    role: Role::Ffn,
+    low_rank: ["hc_ffn_norm", "hc_ffn_down", "hc_ffn_up", "hc_ffn_inject"],
+    sinkhorn: ["hc_ffn_fn", "hc_ffn_base", "hc_ffn_scale", "ffn_norm"],
+};
+const HEAD: Site = Site {
+    unit: UnitKind::Head,
+    role: Role::Ffn,
+    low_rank: ["output_hc_norm", "output_hc_down", "output_hc_up", "output_hc_inject"],
+    sinkhorn: ["output_hc_fn", "output_hc_base", "output_hc_scale", "output_norm"],
+};
+
+/// What a block reads, and how its result joins the streams. The head has no result to add.
+type Reading = (ValueId, Option<ValueId>);
+
+impl Streams {
+    /// Qwen4's, by `hc_count` and `hc_lowrank`.
+    pub fn low_rank(model: &Builder) -> Result<Streams> {
+        let rank = model.settings.require("hc_lowrank")?;
+        within("hc_lowrank", rank, MAX_WIDTH)?;
+        Ok(Streams { count: count(model, "hc_count")?, mixer: Mixer::LowRank(rank) })
+    }
+
+    /// DeepSeek's, by `hc_mult`, `hc_sinkhorn_iters` and `hc_eps`.
+    pub fn sinkhorn(model: &Builder) -> Result<Streams> {
+        let count = count(model, "hc_mult")?;
+        let (rounds, eps) = (model.settings.require("hc_sinkhorn_iters")?, model.settings.require::<f32>("hc_eps")?);
+        within("hc_sinkhorn_iters", rounds, HyperConnection::MAX_ROUNDS)?;
+        finite("hc_eps", &[eps.sqrt()])?;
+        let shape = HyperConnection { streams: count, norm_eps: model.eps, eps, rounds };
+        Ok(Streams { count, mixer: Mixer::Sinkhorn(shape) })
+    }
+
+    /// Each stream starts as `x`. The first layer makes the copies, so that they need not travel to it.
+    pub fn start(&self, model: &Builder, x: ValueId) -> ValueId {
+        model.layer(0).enter(UnitKind::Attention);
+        model.node(Op::Repeat(self.count), &[x])
+    }
+
+    /// The streams after the half of a layer that mixes positions. `block` gets a normed row.
+    pub fn attention(
+        &self,
+        layer: &Builder,
+        streams: ValueId,
+        block: impl FnOnce(ValueId) -> Result<ValueId>,
+    ) -> Result<ValueId> {
+        layer.state.borrow_mut().residual = Some(streams);
+        self.around(layer, &ATTENTION, streams, block)
+    }
+
+    /// The same for the half that treats each position alone.
+    pub fn feed_forward(
+        &self,
+        layer: &Builder,
+        streams: ValueId,
+        block: impl FnOnce(ValueId) -> Result<ValueId>,
+    ) -> Result<ValueId> {
+        self.around(layer, &FEED_FORWARD, streams, block)
+    }
+
+    /// The logits, through a last mixer.
+    pub fn head(&self, model: &Builder, streams: ValueId) -> Result<ValueId> {
+        let (hidden, _) = self.read(model, &HEAD, streams)?;
+        model.logits(hidden, 1.0)
+    }
+
+    /// The plain mean of the streams.
+    pub fn mean(&self, model: &Builder, streams: ValueId) -> ValueId {
+        model.node(Op::MeanOfStreams(self.count), &[streams])
+    }
+
+    /// Norms each stream by itself, with weights of its own.
+    pub fn norm(&self, builder: &Builder, stem: &'static str, streams: ValueId) -> Result<ValueId> {
+        let Norm { weight, eps } = builder.norm_weights(stem, self.count * builder.width)?;
+        Ok(builder.node(Op::HeadNorm { width: builder.width, weight: Some(weight), eps }, &[streams]))
+    }
+
+    fn around(
+        &self,
+        layer: &Builder,
+        site: &Site,
+        streams: ValueId,
+        block: impl FnOnce(ValueId) -> Result<ValueId>,
+    ) -> Result<ValueId> {
+        let (x, mixing) = self.read(layer, site, streams)?;
+        let update = block(x)?;
+        Ok(layer.node(Op::AddToStreams, &[streams, update, mixing.expect("a block's mixer has gates")]))
+    }
+
+    fn read(&self, builder: &Builder, site: &Site, streams: ValueId) -> Result<Reading> {
+        builder.enter(site.unit);
+        match self.mixer {
+            Mixer::LowRank(rank) => self.read_gated(builder, site, rank, streams),
+            Mixer::Sinkhorn(shape) => read_weighted(builder, site, shape, streams),
+        }
+    }
+
+    fn read_gated(&self, builder: &Builder, site: &Site, rank: usize, streams: ValueId) -> Result<Reading> {
+        let ([norm, down, up, inject], wide) = (site.low_rank, self.count * builder.width);
+        let normed = self.norm(builder, norm, streams)?;
+        let siblings = [(down, rank), (inject, self.count)];
+        let projection = |(stem, outputs): Part| -> Result<Projection> {
+            let matrix = Request { siblings: &siblings, ..builder.matrix(stem, site.role, [outputs, wide]) };
+            Ok(Projection { weight: builder.bind(matrix)?, bias: None })
+        };
+        let (low, scale) = (projection(siblings[0])?, 1.0 / self.count as f32);
+        let (low, mixing) = if site.unit == UnitKind::Head {
+            (builder.product(low.weight, scale, normed), None)
+        } else {
+            let projections = vec![low, projection(siblings[1])?];
+            let [low, mixing] = builder.push(Op::Linear { projections, scale }, &[normed]);
+            (low, Some(mixing))
+        };
+        // SiLU: each value is its own gate.
+        let gates = builder.linear(up, site.role, wide, builder.node(Op::Gate, &[low, low]))?;
+        Ok((builder.node(Op::MeanOfStreams(self.count), &[normed, gates]), mixing))
+    }
+}
+
+fn count(model: &Builder, name: &str) -> Result<usize> {
+    let count = model.settings.require(name)?;
+    within("number of residual streams", count, MAX_STREAMS)?;
+    within("size of all residual streams", count * model.width, MAX_WIDTH)?;
+    Ok(count)
+}
+
+fn read_weighted(builder: &Builder, site: &Site, shape: HyperConnection, streams: ValueId) -> Result<Reading> {
+    let ([matrix, bias, scales, norm], is_head) = (site.sinkhorn, site.unit == UnitKind::Head);
+    let shape = if is_head { HyperConnection { rounds: 0, ..shape } } else { shape };
+    // The norm before this product is one factor, which the few logits take in place of the wide row.
+    let logits = builder.linear(matrix, Role::Router, shape.logits(), streams)?;
+    let bias = builder.bind(builder.vector(bias, Role::Router, shape.logits()))?;
+    let scales = builder.bind(builder.vector(scales, Role::Router, shape.sections()))?;
+    let op = Op::HyperConnection { shape, scales, bias };
+    let (x, mixing) = if is_head {
+        (builder.node(op, &[streams, logits]), None)
+    } else {
+        let [x, mixing] = builder.push(op, &[streams, logits]);
+        (x, Some(mixing))
+    };
+    Ok((builder.norm(norm, x)?, mixing))
+}
