@@ -59,9 +59,26 @@ pub struct KvShape {
     pub head_dim: usize,
     /// Values in a head's value. Zero where the values are a part of the keys.
     pub value_dim: usize,
+    /// Positions that share one entry. It lies in the page of the last of them.
+    pub ratio: usize,
 }
 
 impl KvShape {
+    /// A cache with one vector for each head and entry.
+    pub const fn entries(format: KvFormat, heads: usize, head_dim: usize, ratio: usize) -> KvShape {
+        KvShape { format, heads, head_dim, value_dim: 0, ratio }
+    }
+
+    /// Entries in one page.
+    pub const fn slots(&self) -> usize {
+        PAGE_TOKENS.div_ceil(self.ratio)
+    }
+
+    /// Where the entry that ends at `position` lies in its page.
+    pub const fn slot(&self, position: usize) -> usize {
+        position % PAGE_TOKENS / self.ratio
+    }
+
     /// Its values alone, as if they were the keys of a cache.
     pub const fn values(&self) -> KvShape {
         KvShape { head_dim: self.value_dim, value_dim: 0, ..*self }
@@ -72,15 +89,15 @@ impl KvShape {
         self.head_dim.next_multiple_of(16)
     }
 
-    /// The size of one head's keys in one page.
+    /// The size of one head's keys in one page: whole cache lines.
     pub const fn plane_bytes(&self) -> usize {
         let values = self.padded_dim();
-        PAGE_TOKENS
-            * match self.format {
-                KvFormat::F32 => 4 * values,
-                KvFormat::F16 => 2 * values,
-                KvFormat::Q8 => values + 4 * values.div_ceil(KvFormat::Q8_GROUP),
-            }
+        let entry_bytes = match self.format {
+            KvFormat::F32 => 4 * values,
+            KvFormat::F16 => 2 * values,
+            KvFormat::Q8 => values + 4 * values.div_ceil(KvFormat::Q8_GROUP),
+        };
+        (self.slots() * entry_bytes).next_multiple_of(64)
     }
 
     /// The size of one head's keys and values in one page.

@@ -12,6 +12,7 @@ pub mod gpu;
 mod kv;
 mod ops;
 mod routing;
+mod sparse;
 mod streams;
 
 pub use delta::{Delta, Run};
@@ -19,4 +20,7 @@ pub use formats::{Format, Weight, encode, rotation};
 pub use kv::{KvFormat, KvShape, PAGE_TOKENS};
 pub use ops::{Activation, Attention, Latent, Pairing, Phase, PositionScale, Rope};
 pub use routing::{Choice, ExpertGroups, Routing, Scoring};
+pub use sparse::{
+    Compressed, Compression, Indexer, MAX_RATIO, Sparse, SparseValues, Visible, ends_group, finished_groups,
+};
 pub use streams::{HyperConnection, MAX_STREAMS};

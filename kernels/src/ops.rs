@@ -29,6 +29,8 @@ pub struct Rope {
     pub frequencies: Vec<f32>,
     /// Multiplies the cosine and the sine; YaRN's attention factor.
     pub magnitude: f32,
+    /// A row turns as the position this many before its own does, or as the first.
+    pub lag: u32,
 }
 
 impl Rope {
@@ -41,7 +43,7 @@ impl Rope {
     pub fn angles(&self, position: u32, out: &mut [f32]) {
         let (cosines, sines) = out.split_at_mut(self.frequencies.len());
         for ((frequency, cosine), sine) in self.frequencies.iter().zip(cosines).zip(sines) {
-            let (sin, cos) = (position as f32 * frequency).sin_cos();
+            let (sin, cos) = (position.saturating_sub(self.lag) as f32 * frequency).sin_cos();
             (*cosine, *sine) = (cos * self.magnitude, sin * self.magnitude);
         }
     }
@@ -93,7 +95,7 @@ impl Attention {
 
     /// The shape of this block's cache.
     pub fn kv_shape(&self, format: KvFormat) -> KvShape {
-        KvShape { format, heads: self.kv_heads, head_dim: self.head_dim, value_dim: self.value_dim }
+        KvShape { format, heads: self.kv_heads, head_dim: self.head_dim, value_dim: self.value_dim, ratio: 1 }
     }
 
     /// The first position that a row at `position` sees.
@@ -131,7 +133,7 @@ impl Latent {
 
     /// The shape of this block's cache.
     pub fn kv_shape(&self, format: KvFormat) -> KvShape {
-        KvShape { format, heads: 1, head_dim: self.rank + self.rotary, value_dim: 0 }
+        KvShape::entries(format, 1, self.rank + self.rotary, 1)
     }
 }
 

@@ -30,14 +30,14 @@ mod upcoming;
 #[allow(unsafe_code)]
 pub(crate) mod workers;
 
-use std::{collections::BTreeMap, sync::Arc, time::Duration};
+use std::{collections::HashMap, sync::Arc, time::Duration};
 
 use memmap2::MmapMut;
 use offload_kernels::{
     Format, Phase,
     cpu::{Isa, dequantize},
 };
-use offload_placement::{CacheId, CpuWorkspace, DeviceId, Op, Plan, Program, TensorId};
+use offload_placement::{CacheId, CpuWorkspace, DeviceId, Node, Op, Plan, Program, TensorId};
 pub use processor::Processor;
 use rayon::prelude::*;
 pub use topology::Topology;
@@ -45,6 +45,7 @@ pub use topology::Topology;
 use self::{
     angles::Angles,
     arena::Values,
+    attention::Caches,
     groups::Groups,
     memory::reserve,
     nodes::SegmentRun,
@@ -76,7 +77,7 @@ pub struct CpuBackend {
     disk: Option<DiskTier>,
     /// One per frame.
     arenas: Vec<MmapMut>,
-    caches: BTreeMap<CacheId, MmapMut>,
+    caches: HashMap<CacheId, MmapMut>,
     space: Workspace,
     counting: Vec<u32>,
 }
@@ -98,7 +99,7 @@ impl CpuBackend {
         };
 
         let (program, limits) = (plan.program(), plan.limits());
-        let mut caches = BTreeMap::new();
+        let mut caches = HashMap::new();
         for cache in plan.caches_on(device) {
             caches.insert(cache, reserve(plan.cache_bytes(cache))?);
         }
@@ -133,6 +134,14 @@ impl CpuBackend {
             device,
             plan,
         })
+    }
+}
+
+fn caches_of<'a>(node: &Node, all: &'a mut HashMap<CacheId, MmapMut>) -> Caches<'a> {
+    match &node.caches[..] {
+        [] => [None, None],
+        [only] => [all.get_mut(only), None],
+        [first, second, ..] => all.get_disjoint_mut([first, second]),
     }
 }
 
@@ -195,7 +204,7 @@ impl Backend for CpuBackend {
                 Some((disk, &block)) => disk.run(plan, block, *node, &mut run)?,
                 None => {
                     let node = &program[*node];
-                    run.run(node, node.caches.first().and_then(|cache| self.caches.get_mut(cache)))
+                    run.run(node, caches_of(node, &mut self.caches))
                 }
             };
         }

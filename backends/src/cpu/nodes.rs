@@ -3,20 +3,19 @@
 use std::ops::Range;
 
 use bytemuck::cast_slice_mut;
-use memmap2::MmapMut;
 use offload_kernels::{
-    Attention, Choice, KvFormat, Phase,
+    Choice, KvFormat,
     cpu::{
-        KvPages, activate, add_to_streams, apply_sigmoid_gates, apply_softplus_gates, dequantize, hyper_connect,
-        mean_of_streams, rms_norm, route, scale, scaled_sum, soft_cap,
+        activate, add_to_streams, apply_sigmoid_gates, apply_softplus_gates, dequantize, hyper_connect, layer_norm,
+        mean_of_streams, rms_norm, rotate, route, scale, scaled_sum, soft_cap,
     },
 };
-use offload_placement::{Node, NpuLayout, Op, Pool, RopeId};
+use offload_placement::{Node, NpuLayout, Op};
 
 use super::{
     Workspace,
     arena::Values,
-    attention::{AttentionNode, Operands},
+    attention::Caches,
     delta::{DeltaNode, Slots},
     feed_forward,
     head_linear::project_heads,
@@ -42,8 +41,8 @@ pub(crate) struct SegmentRun<'a> {
 }
 
 impl SegmentRun<'_> {
-    /// Runs `node`, which has a `cache` if it attends. Returns the bytes of weights and cache read.
-    pub fn run(&mut self, node: &Node, cache: Option<&mut MmapMut>) -> u64 {
+    /// Runs `node`, with any caches that it has. Returns the bytes of weights and cache read.
+    pub fn run(&mut self, node: &Node, [cache, second_cache]: Caches<'_>) -> u64 {
         let Self { workers, space, values, batch, .. } = self;
         let (isa, program) = (workers.isa, workers.program);
         let rows = batch.count(program[node.outputs[0]].rows);
@@ -64,6 +63,11 @@ impl SegmentRun<'_> {
                 let (x, weight) = (input(0), workers.vector(norm.weight));
                 fill_rows(workers, out, rows, |row, out| rms_norm(isa, x.row(row), Some(weight), norm.eps, out));
                 size_of_val(weight) as u64
+            }
+            &Op::LayerNorm { norm, bias } => {
+                let (x, vectors) = (input(0), [norm.weight, bias].map(|vector| workers.vector(vector)));
+                fill_rows(workers, out, rows, |row, out| layer_norm(isa, x.row(row), vectors, norm.eps, out));
+                2 * size_of_val(vectors[0]) as u64
             }
             &Op::HeadNorm { width, weight, eps } => {
                 let (x, weight) = (input(0), weight.map(|weight| workers.vector(weight)));
@@ -90,6 +94,27 @@ impl SegmentRun<'_> {
                     {
                         start.copy_from_slice(&part[..first]);
                         rest.copy_from_slice(&part[first..]);
+                    }
+                });
+                0
+            }
+            &Op::Join { parts } => {
+                let (a, b) = (input(0), input(1));
+                fill_rows(workers, out, rows, |row, out| {
+                    let halves = a.row(row).chunks(a.width / parts).zip(b.row(row).chunks(b.width / parts));
+                    for (part, (start, rest)) in out.chunks_mut((a.width + b.width) / parts).zip(halves) {
+                        part[..start.len()].copy_from_slice(start);
+                        part[start.len()..].copy_from_slice(rest);
+                    }
+                });
+                0
+            }
+            &Op::Rotate { rope, head_dim, first } => {
+                let (x, angles) = (input(0), space.angles.of(rope, batch, workers));
+                fill_rows(workers, out, rows, |row, out| {
+                    out.copy_from_slice(x.row(row));
+                    for head in out.chunks_mut(head_dim) {
+                        rotate(isa, &mut head[first..], program[rope].pairing, angles.row(row));
                     }
                 });
                 0
@@ -204,9 +229,11 @@ impl SegmentRun<'_> {
             &Op::Experts(gated) => {
                 feed_forward::routed(workers, space, gated, [input(0), input(1)], out, |all| Some(all.len()))
             }
-            &Op::Attention { rope, .. } | &Op::LatentAttention { rope, .. } => {
-                self.attend(node, rope, cache.expect("attention has a cache"))
-            }
+            Op::Attention { .. }
+            | Op::LatentAttention { .. }
+            | Op::SparseAttention { .. }
+            | Op::Index(_)
+            | Op::Compress { .. } => self.run_paged(node, [cache, second_cache]),
             &Op::DeltaAttention { shape, weights } => {
                 let delta = DeltaNode {
                     isa,
@@ -239,53 +266,6 @@ impl SegmentRun<'_> {
                 0
             }
         }
-    }
-
-    /// Runs a node that has a KV cache.
-    fn attend(&mut self, node: &Node, rope: RopeId, cache: &mut MmapMut) -> u64 {
-        let Self { workers, space, values, batch, .. } = self;
-        let angles = space.angles.of(rope, batch, workers);
-        let input = |index: usize| values.input(node.inputs[index]);
-        let (shape, kv_shape, sinks, operands) = match node.op {
-            Op::Attention { shape, head_norms, sinks, .. } => {
-                let norms = head_norms.map(|norm| norm.map(|norm| (workers.vector(norm.weight), norm.eps)));
-                let new_kv = node.fills_cache().then(|| [1, 2].map(input));
-                let operands = Operands::Heads { queries: input(0), new_kv, norms };
-                (shape, shape.kv_shape(self.kv_format), sinks, operands)
-            }
-            Op::LatentAttention { shape, .. } => {
-                let (heads, head_dim, scale) = (shape.heads, shape.rank + shape.rotary, shape.scale);
-                let operands = Operands::Latent { latents: [0, 2].map(input), rotary: [1, 3].map(input) };
-                (
-                    Attention { heads, kv_heads: 1, head_dim, value_dim: shape.rank, scale, window: None },
-                    shape.kv_shape(self.kv_format),
-                    None,
-                    operands,
-                )
-            }
-            _ => unreachable!("no other node has a KV cache"),
-        };
-        let paging = &batch[Pool::of(shape.window)];
-        let copies = if node.fills_cache() { &paging.copies[..] } else { &[] };
-        for &(from, to) in copies {
-            let [from, to] = [from, to].map(|page| page as usize * kv_shape.page_bytes());
-            cache.copy_within(from..from + kv_shape.page_bytes(), to);
-        }
-        let attention = AttentionNode {
-            isa: workers.isa,
-            shape,
-            pairing: workers.program[rope].pairing,
-            rounds: self.rounds_activations && batch.phase == Phase::Prefill,
-            angles,
-            sinks: sinks.map(|sinks| workers.vector(sinks)),
-            batch,
-            rows: workers.program[node.inputs[0]].rows,
-            paging,
-            cache: KvPages::new(kv_shape, cache),
-            operands,
-            out: values.output(node.outputs[0]),
-        };
-        attention.run(workers, &mut space.partial)
     }
 }
 

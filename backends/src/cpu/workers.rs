@@ -15,8 +15,8 @@ use crate::disk::HostWeights;
 
 /// Rows of activations that meet one unpacking of a strip. They should stay in the second-level cache.
 pub(super) const BLOCK_ROWS: usize = Rates::BLOCK_ROWS;
-/// Queries that meet one reading of a KV page.
-pub(super) const BLOCK_QUERIES: usize = 48;
+/// The most queries that meet one reading of a KV page.
+pub(super) const MOST_QUERIES: usize = 64;
 /// Rows in a piece of an operation that does little per row.
 const LIGHT_ROWS: usize = 8;
 
@@ -28,7 +28,7 @@ pub(super) type Room = [Strip; 2048];
 pub(super) struct Scratch {
     pub panel: Panel,
     pub strips: [[Strip; BLOCK_ROWS]; 2],
-    pub queries: [Query; BLOCK_QUERIES],
+    pub queries: [Query; MOST_QUERIES],
     pub room: Room,
     pub delta: DeltaHead,
 }

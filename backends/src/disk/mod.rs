@@ -104,7 +104,7 @@ impl DiskTier {
             store.pools[pool].expect(&store.readers, [item].into_iter(), following);
             store.wait(pool, |pool| pool.policy.slot(item).is_some().into())?;
         }
-        let bytes = run.run(&plan.program()[id], None);
+        let bytes = run.run(&plan.program()[id], [None, None]);
         if plan.disk().blocks[block].nodes.last() == Some(&id) {
             self.layer = None;
             store.release(pool, item);

@@ -5,6 +5,7 @@
 
 #[allow(unsafe_code)]
 mod attention;
+mod compress;
 mod dequantize;
 #[allow(unsafe_code)]
 mod float_tile;
@@ -22,7 +23,11 @@ mod streams;
 #[allow(unsafe_code)]
 mod unpack;
 
-pub use attention::{KvPages, Query, attend, attend_latent, attend_rounded};
+pub use attention::{
+    Entry, Gathered, IndexKeys, KvPages, Query, Scorer, attend, attend_gathered, attend_rounded, choose_largest,
+    score_keys,
+};
+pub use compress::compress;
 pub use dequantize::dequantize;
 pub use isa::{Isa, IsaLevel};
 pub use matmul::{
@@ -32,7 +37,7 @@ pub use prefetch::prefetch;
 pub use recurrent::{DeltaHead, DeltaRow, STATE_COLUMNS};
 pub use routing::route;
 pub use rowwise::{
-    activate, add_scaled, apply_gate, apply_own_gate, apply_sigmoid_gates, apply_softplus_gates, mix, rms_norm, rotate,
-    scale, scaled_sum, soft_cap,
+    activate, add_scaled, apply_gate, apply_own_gate, apply_sigmoid_gates, apply_softplus_gates, layer_norm, mix,
+    rms_norm, rotate, scale, scaled_sum, soft_cap,
 };
 pub use streams::{add_to_streams, hyper_connect, mean_of_streams};

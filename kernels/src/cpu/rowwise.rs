@@ -84,6 +84,24 @@ pub fn rms_norm(isa: Isa, x: &[f32], weight: Option<&[f32]>, eps: f32, out: &mut
     }))
 }
 
+/// `out = (x - mean(x)) / sqrt(variance(x) + eps) * weight + bias`.
+pub fn layer_norm(isa: Isa, x: &[f32], [weight, bias]: [&[f32]; 2], eps: f32, out: &mut [f32]) {
+    with_simd!(floats isa, s => compiled_for!(s, {
+        let mut sums = s.zeros();
+        for values in x.chunks(LANES) {
+            sums = s.add(sums, padded(s, values));
+        }
+        let mean = s.sum(sums) / x.len() as f32;
+        for (out, x) in out.iter_mut().zip(x) {
+            *out = x - mean;
+        }
+        let factor = 1.0 / (sum_of_squares(s, out) / x.len() as f32 + eps).sqrt();
+        for ((out, weight), bias) in out.iter_mut().zip(weight).zip(bias) {
+            *out = *out * factor * weight + bias;
+        }
+    }))
+}
+
 /// `out = factor * x`.
 pub fn scale(isa: Isa, x: &[f32], factor: f32, out: &mut [f32]) {
     with_simd!(floats isa, s => compiled_for!(s, {

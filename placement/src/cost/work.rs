@@ -1,6 +1,6 @@
 //! What each operation reads and computes.
 
-use offload_kernels::{KvShape, PAGE_TOKENS, Phase};
+use offload_kernels::{KvShape, Phase};
 
 use super::{served_share, woken_share};
 use crate::{DeviceId, Gated, Hardware, Load, NodeId, Op, Plan, Rates, TensorId, slot_bytes};
@@ -20,18 +20,17 @@ pub(crate) struct Work {
 }
 
 impl Work {
-    /// Attention in which each row makes `products` multiplications and `scores` scores for each position it sees.
+    /// Attention in which each row makes `products` multiplications and `scores` scores for each of the entries `seen`.
     fn attention(
         (load, rows): (&Load, f64),
         rates: &Rates,
         cache: KvShape,
-        window: Option<usize>,
+        seen: f64,
         [products, scores]: [usize; 2],
     ) -> Work {
-        let seen = (load.position + 1.0).min(window.map_or(f64::MAX, |window| window as f64));
         // Prompt rows share their reads of the cache.
         let passes = if load.phase == Phase::Decode { rows } else { 1.0 };
-        let bytes = passes * seen * cache.page_bytes() as f64 / PAGE_TOKENS as f64;
+        let bytes = passes * seen * cache.page_bytes() as f64 / cache.slots() as f64;
         let Some(rates) = rates.attention.get(cache.format.name()) else {
             return Work { bytes, float_ops: 2.0 * rows * seen * products as f64, ..Work::default() };
         };
@@ -113,7 +112,8 @@ impl Plan {
             Op::Attention { shape, .. } => {
                 let (cache, products) =
                     (shape.kv_shape(self.limits.kv_format), shape.heads * (shape.head_dim + shape.value_dim));
-                work = Work::attention((load, rows), rates, cache, shape.window, [products, shape.heads]);
+                let seen = (load.position + 1.0).min(shape.window.map_or(f64::MAX, |window| window as f64));
+                work = Work::attention((load, rows), rates, cache, seen, [products, shape.heads]);
             }
             Op::LatentAttention { shape, .. } => {
                 let products = shape.heads * (2 * shape.rank + shape.rotary);
@@ -121,9 +121,21 @@ impl Plan {
                     (load, rows),
                     rates,
                     shape.kv_shape(self.limits.kv_format),
-                    None,
+                    load.position + 1.0,
                     [products, shape.heads],
                 );
+            }
+            Op::SparseAttention { shape, .. } => {
+                let (cache, seen) =
+                    (shape.kv_shape(self.limits.kv_format), shape.visible.count(load.position as usize));
+                let products = shape.heads * (shape.key_dim + shape.value_dim());
+                work = Work::attention((load, rows), rates, cache, seen as f64, [products, shape.heads]);
+            }
+            Op::Index(shape) => {
+                let groups = (load.position + 1.0) / shape.ratio as f64;
+                let scored = if groups > shape.keep as f64 { groups } else { 0.0 };
+                let cache = shape.kv_shape(self.limits.kv_format);
+                work = Work::attention((load, rows), rates, cache, scored, [shape.heads * shape.head_dim, 1]);
             }
             Op::DeltaAttention { shape, .. } => {
                 work.bytes = if load.phase == Phase::Decode { rows } else { 1.0 } * shape.state_bytes() as f64;

@@ -42,7 +42,8 @@ pub struct Node {
 impl Node {
     /// Whether it adds its rows to a cache. Attention that has only queries reads what another node added.
     pub fn fills_cache(&self) -> bool {
-        !self.caches.is_empty() && self.inputs.len() > 1
+        let only_reads = matches!(self.op, Op::Attention { .. }) && self.inputs.len() == 1;
+        !self.caches.is_empty() && !only_reads
     }
 }
 
@@ -51,8 +52,10 @@ impl Node {
 pub enum Cache {
     /// Something for each position, in pages.
     Paged {
-        /// What a position holds. Each plan chooses the format.
+        /// What a position holds.
         shape: KvShape,
+        /// Whether the shape's format stands. Otherwise each plan chooses one.
+        has_own_format: bool,
         /// How many positions are needed, if not all.
         window: Option<usize>,
     },
@@ -64,9 +67,18 @@ pub enum Cache {
 }
 
 impl Cache {
+    /// Pages in the format that the plan chooses.
+    pub fn paged(shape: KvShape, window: Option<usize>) -> Cache {
+        Cache::Paged { shape, has_own_format: false, window }
+    }
+
     /// The shape of its pages, if it has any.
     pub fn kv_shape(self, format: KvFormat) -> Option<KvShape> {
-        if let Cache::Paged { shape, .. } = self { Some(KvShape { format, ..shape }) } else { None }
+        match self {
+            Cache::Paged { shape, has_own_format: true, .. } => Some(shape),
+            Cache::Paged { shape, .. } => Some(KvShape { format, ..shape }),
+            Cache::State { .. } => None,
+        }
     }
 
     /// Its sliding window, if it has one.

@@ -3,7 +3,8 @@
 use std::ops::Range;
 
 use offload_kernels::{
-    Activation, Attention, Delta, HyperConnection, KvFormat, Latent, MAX_STREAMS, PositionScale, Routing,
+    Activation, Attention, Compression, Delta, HyperConnection, Indexer, KvFormat, Latent, MAX_STREAMS, PositionScale,
+    Routing, Sparse,
 };
 
 use crate::{Cache, Program, RopeId, TensorId};
@@ -93,6 +94,13 @@ pub enum Op {
     },
     /// `[x]`, normed.
     Norm(Norm),
+    /// `[x]`, less its mean, normed, and plus a bias.
+    LayerNorm {
+        /// Norms what is left after the mean.
+        norm: Norm,
+        /// Added last.
+        bias: TensorId,
+    },
     /// `[x]`. An RMS norm of each run of `width` values.
     HeadNorm {
         /// Values per head.
@@ -121,6 +129,20 @@ pub enum Op {
         /// How many parts.
         parts: usize,
         /// How many values of each go to the first output.
+        first: usize,
+    },
+    /// `[a, b]`, each made of equal parts. Each part of `a`, followed by that of `b`.
+    Join {
+        /// How many parts.
+        parts: usize,
+    },
+    /// `[x]`, which has every row. Each head is rotated.
+    Rotate {
+        /// The rotation.
+        rope: RopeId,
+        /// Values per head.
+        head_dim: usize,
+        /// Where the values that turn start in a head.
         first: usize,
     },
     /// `[x]`. These of its columns.
@@ -158,6 +180,23 @@ pub enum Op {
         shape: Latent,
         /// The rotation, as wide as a rotary part.
         rope: RopeId,
+    },
+    /// `[values]`, or `[values, gates]`. A row that ends a group gets the group's vector, and the others get zeros.
+    Compress {
+        /// The groups, and how their rows are weighted.
+        shape: Compression,
+        /// Added to the gates: a row of them for each place in a group.
+        position_bias: Option<TensorId>,
+    },
+    /// `[q, k]`, or `[q, k, weights]`. Caches `k` at the rows that end a group. Gives each row's choice of groups.
+    Index(Indexer),
+    /// The inputs of [`Sparse::input_widths`]. Caches the keys and values, and the compressed vector of each row that
+    /// ends a group, and attends. A chosen group that is not finished stands for the last that is.
+    SparseAttention {
+        /// Heads, sizes, and what a row sees.
+        shape: Sparse,
+        /// As in [`Op::Attention`].
+        sinks: Option<TensorId>,
     },
     /// `[q, k, v, decay, beta, gate]`. Takes each sequence's state through its rows, as [`Delta`] says.
     DeltaAttention {
@@ -232,7 +271,11 @@ impl Op {
             }
             Op::Norm(norm) => vec![norm.weight],
             Op::HyperConnection { scales, bias, .. } => vec![*scales, *bias],
+            Op::LayerNorm { norm, bias } => vec![norm.weight, *bias],
             Op::HeadNorm { weight, .. } => Vec::from_iter(*weight),
+            Op::Compress { position_bias: vector, .. } | Op::SparseAttention { sinks: vector, .. } => {
+                Vec::from_iter(*vector)
+            }
             Op::Linear { projections, .. } => {
                 projections.iter().flat_map(|each| [Some(each.weight), each.bias]).flatten().collect()
             }
@@ -251,8 +294,16 @@ impl Op {
     pub fn caches(&self) -> Vec<Cache> {
         let format = KvFormat::default();
         match self {
-            Op::Attention { shape, .. } => vec![Cache::Paged { shape: shape.kv_shape(format), window: shape.window }],
-            Op::LatentAttention { shape, .. } => vec![Cache::Paged { shape: shape.kv_shape(format), window: None }],
+            Op::Attention { shape, .. } => vec![Cache::paged(shape.kv_shape(format), shape.window)],
+            Op::LatentAttention { shape, .. } => vec![Cache::paged(shape.kv_shape(format), None)],
+            Op::Compress { shape, .. } => {
+                vec![Cache::Paged { shape: shape.kv_shape(), has_own_format: true, window: Some(shape.span()) }]
+            }
+            Op::Index(shape) => vec![Cache::paged(shape.kv_shape(format), None)],
+            Op::SparseAttention { shape, .. } => {
+                let compressed = shape.compressed_shape(format).map(|shape| Cache::paged(shape, None));
+                [Cache::paged(shape.kv_shape(format), shape.visible.window())].into_iter().chain(compressed).collect()
+            }
             Op::DeltaAttention { shape, .. } => vec![Cache::State { bytes: shape.state_bytes() }],
             _ => Vec::new(),
         }
@@ -274,6 +325,7 @@ impl Op {
         match (self, inputs) {
             (Op::Embed { table, .. }, []) => Some(vec![program[*table].columns]),
             (Op::Norm(norm), &[x]) => reads(norm.weight, x).then(|| vec![x]),
+            (&Op::LayerNorm { norm, bias }, &[x]) => (reads(norm.weight, x) && reads(bias, x)).then(|| vec![x]),
             (&Op::HeadNorm { width, weight, .. }, &[x]) => {
                 (x.is_multiple_of(width) && (holds(weight, width) || holds(weight, x))).then(|| vec![x])
             }
@@ -286,6 +338,10 @@ impl Op {
             }
             (&Op::Split { parts, first }, &[x]) => (x.is_multiple_of(parts) && (1..x).contains(&(parts * first)))
                 .then(|| vec![parts * first, x - parts * first]),
+            (&Op::Join { parts }, &[a, b]) => (a.is_multiple_of(parts) && b.is_multiple_of(parts)).then(|| vec![a + b]),
+            (&Op::Rotate { rope, head_dim, first }, &[x]) => {
+                (x.is_multiple_of(head_dim) && first + program[rope].width() <= head_dim).then(|| vec![x])
+            }
             (Op::Columns(kept), &[x]) => (!kept.is_empty() && kept.end <= x).then(|| vec![kept.len()]),
             (&Op::Scale(factor), &[x]) => reads(factor, 1).then(|| vec![x]),
             (Op::ScaleByPosition(scale), &[x]) => (scale.period > 0).then(|| vec![x]),
@@ -302,6 +358,19 @@ impl Op {
             (&Op::LatentAttention { shape, rope }, _) => {
                 let widths = [shape.heads * shape.rank, shape.heads * shape.rotary, shape.rank, shape.rotary];
                 (shape.is_valid() && inputs == widths && program[rope].width() == shape.rotary).then(|| vec![widths[0]])
+            }
+            (&Op::Compress { shape, position_bias }, _) => {
+                let (width, count) = (shape.input_width(), if shape.gated { 2 } else { 1 });
+                let bias_fits = holds(position_bias, shape.ratio * width) && (shape.gated || position_bias.is_none());
+                (shape.is_valid() && inputs == vec![width; count] && bias_fits).then(|| vec![shape.width])
+            }
+            (Op::Index(shape), &[q, k, ref weights @ ..]) => {
+                let fits = [q, k] == [shape.heads * shape.head_dim, shape.head_dim];
+                (shape.is_valid() && fits && (weights.is_empty() || weights == [shape.heads])).then(|| vec![shape.keep])
+            }
+            (&Op::SparseAttention { shape, sinks }, _) => {
+                let fits = inputs == shape.input_widths() && holds(sinks, shape.heads);
+                (shape.is_valid() && fits).then(|| vec![shape.heads * shape.value_dim()])
             }
             (Op::DeltaAttention { shape, weights }, _) => {
                 let ([q, k, v], decays) = (shape.widths(), shape.heads * shape.decays());

@@ -142,7 +142,8 @@ impl Program {
         let kind = if matches!(op, Op::Experts(_)) { UnitKind::Experts } else { self.unit.kind };
         let node = Node { op, inputs: inputs.to_vec(), outputs, caches, unit: Unit { kind, ..self.unit } };
         assert!(rows == Rows::All || !node.fills_cache(), "a cache needs every row");
-        assert!(rows == Rows::All || !matches!(node.op, Op::ScaleByPosition(_)), "only whole batches have positions");
+        let needs_positions = matches!(node.op, Op::ScaleByPosition(_) | Op::Rotate { .. });
+        assert!(rows == Rows::All || !needs_positions, "only whole batches have positions");
         let is_filled = |cache| node.fills_cache() || self.nodes.iter().any(|earlier| earlier.caches.contains(cache));
         assert!(node.caches.iter().all(is_filled), "no earlier node fills the cache");
         self.nodes.push(node);

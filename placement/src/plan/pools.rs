@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use offload_kernels::{KvShape, PAGE_TOKENS};
+use offload_kernels::PAGE_TOKENS;
 
 use crate::{Cache, CacheId, DeviceId, Limits, Plan, Program};
 
@@ -81,9 +81,9 @@ impl Plan {
     /// The size of a cache, for all sequences.
     pub fn cache_bytes(&self, id: CacheId) -> usize {
         match self.program[id] {
-            Cache::Paged { shape, window } => {
-                let pages = self.pages(Pool::of(window));
-                pages.saturating_mul(KvShape { format: self.limits.kv_format, ..shape }.page_bytes())
+            cache @ Cache::Paged { window, .. } => {
+                let page_bytes = cache.kv_shape(self.limits.kv_format).map_or(0, |shape| shape.page_bytes());
+                self.pages(Pool::of(window)).saturating_mul(page_bytes)
             }
             Cache::State { bytes } => self.limits.state_slots().saturating_mul(bytes),
         }

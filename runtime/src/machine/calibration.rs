@@ -86,8 +86,9 @@ impl Sketch<'_> {
     fn attend(&mut self, [heads, kv_heads, head_dim]: [usize; 3], inputs: [ValueId; 3]) -> ValueId {
         let frequencies = vec![0.01; head_dim / 2];
         let rope = self.program.ropes().first().map(|_| offload_placement::RopeId(0));
-        let rope = rope
-            .unwrap_or_else(|| self.program.add_rope(Rope { pairing: Pairing::Halves, frequencies, magnitude: 1.0 }));
+        let rope = rope.unwrap_or_else(|| {
+            self.program.add_rope(Rope { pairing: Pairing::Halves, frequencies, magnitude: 1.0, lag: 0 })
+        });
         // Small scores keep the softmax clear of subnormal numbers, which some processors are slow on.
         let shape = Attention { heads, kv_heads, head_dim, value_dim: head_dim, scale: 1e-9, window: None };
         self.push(Op::Attention { shape, rope, head_norms: [None; 2], sinks: None }, &inputs)

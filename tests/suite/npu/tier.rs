@@ -41,7 +41,8 @@ impl Mixture {
     /// `unusual` adds biases, a limited activation, GELU in the middle layer, and experts that compute nothing.
     fn build(experts: usize, inner: usize, unusual: bool) -> Mixture {
         let mut net = Mixture { program: Program::default(), stored: Vec::new(), rng: Rng::with_seed(1) };
-        let rope = net.program.add_rope(Rope { pairing: Pairing::Halves, frequencies: vec![0.1; 16], magnitude: 1.0 });
+        let rope =
+            net.program.add_rope(Rope { pairing: Pairing::Halves, frequencies: vec![0.1; 16], magnitude: 1.0, lag: 0 });
         let table = net.tensor("token_embd", Role::Embedding, Format::W8, [1, VOCABULARY, WIDTH]);
         let mut hidden = net.push(Op::Embed { table, scale: 8.0 }, &[]);
         for layer in 0..3 {

@@ -125,7 +125,7 @@ fn a_count_of_rows_that_overflows_is_refused() {
 #[test]
 #[should_panic = "the cache must hold keys and values"]
 fn attention_refuses_a_cache_without_values() {
-    let shape = KvShape { format: KvFormat::F32, heads: 1, head_dim: 16, value_dim: 0 };
+    let shape = KvShape { format: KvFormat::F32, heads: 1, head_dim: 16, value_dim: 0, ratio: 1 };
     let (mut buffer, mut query) = (aligned(shape.page_bytes()), Query::zeroed());
     query.start(16, 0..1);
     attend(Isa::PLAIN, &KvPages::new(shape, cast_slice_mut(&mut buffer)), &[0], 0, &mut [query]);
@@ -134,7 +134,7 @@ fn attention_refuses_a_cache_without_values() {
 #[test]
 #[should_panic = "the cache's shape is too large"]
 fn a_page_whose_size_overflows_is_refused() {
-    let shape = KvShape { format: KvFormat::F32, heads: (1 << 51) + 1, head_dim: 16, value_dim: 16 };
+    let shape = KvShape { format: KvFormat::F32, heads: (1 << 51) + 1, head_dim: 16, value_dim: 16, ratio: 1 };
     KvPages::new(shape, cast_slice_mut(&mut aligned(8192)));
 }
 
@@ -333,7 +333,7 @@ proptest! {
             for (isa, rounds) in every_isa().flat_map(|isa| [(isa, false), (isa, true)]) {
                 // Values of up to a half, and their weights, each lose up to a part in 512 as bf16.
                 let bound = if rounds && format != KvFormat::F32 { bound + 2e-3 } else { bound };
-                let shape = KvShape { format, heads: 2, head_dim, value_dim: head_dim };
+                let shape = KvShape { format, heads: 2, head_dim, value_dim: head_dim, ratio: 1 };
                 let mut buffer = aligned(pages.len() * shape.page_bytes());
                 let cache = KvPages::new(shape, cast_slice_mut(&mut buffer));
                 for position in 0..positions {

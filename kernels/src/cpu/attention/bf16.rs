@@ -39,10 +39,10 @@ pub fn attend_rounded(
 
 /// A plane in which a lane holds the values of two neighbouring rows.
 #[derive(Clone, Copy)]
-struct Pairs<'a> {
-    lines: &'a [Line],
+pub(super) struct Pairs<'a> {
+    pub lines: &'a [Line],
     /// Vectors in a row.
-    width: usize,
+    pub width: usize,
 }
 
 impl Matrix for Pairs<'_> {
@@ -67,13 +67,7 @@ fn attend_pages<S: Simd, const BYTES: usize>(
     let (key_rows, value_vectors) = (dim.div_ceil(2), value_dim.div_ceil(LANES));
     let (keys, values) = room.split_at_mut(key_rows * PAGE_VECTORS);
     let values = &mut values[..PAGE_TOKENS / 2 * value_vectors];
-    compiled_for!(s, {
-        for query in &mut *queries {
-            let vector = &mut query.vector[..dim.next_multiple_of(2 * LANES)];
-            vector[dim..].fill(0.0);
-            round_in_place(s, vector.as_chunks_mut().0);
-        }
-    });
+    compiled_for!(s, round_queries(s, queries, dim));
     for (first_position, starts) in walk(cache, pages, head, positions.clone()) {
         let (key_plane, value_plane) = planes_of::<BYTES>(cache, starts);
         let slots = (positions.end - first_position).min(PAGE_TOKENS);
@@ -88,12 +82,22 @@ fn attend_pages<S: Simd, const BYTES: usize>(
     }
 }
 
+/// Rounds the vectors of queries of `dim` values, in place.
+#[inline(always)]
+pub(super) fn round_queries<S: Simd>(s: S, queries: &mut [Query], dim: usize) {
+    for query in queries {
+        let vector = &mut query.vector[..dim.next_multiple_of(2 * LANES)];
+        vector[dim..].fill(0.0);
+        round_in_place(s, vector.as_chunks_mut().0);
+    }
+}
+
 /// Rounds the first `rows` of a plane. An odd one is paired with zeros, since what lies beyond it may be NaN.
 ///
 /// # Safety
 /// The plane must have those rows, of so many `vectors`.
 #[inline(always)]
-unsafe fn pair_rows<S: Simd>(s: S, plane: impl Matrix, [rows, vectors]: [usize; 2], to: &mut [Line]) {
+pub(super) unsafe fn pair_rows<S: Simd>(s: S, plane: impl Matrix, [rows, vectors]: [usize; 2], to: &mut [Line]) {
     for (row, lines) in (0..rows).step_by(2).zip(to.chunks_exact_mut(vectors)) {
         for (vector, line) in lines.iter_mut().enumerate() {
             plane.fetch_ahead(s, row * vectors + 2 * vector, 2);

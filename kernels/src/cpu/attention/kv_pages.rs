@@ -3,7 +3,8 @@
 //! A page holds, for each head, a plane of keys and a plane of values. Keys are stored as
 //! `[dimension][position]` and values as `[position][dimension]`, so that both of attention's
 //! products run down the rows of a plane with no sums across lanes. In `q8` the scales follow the
-//! codes of each plane, as `[group][position]`. Latents are stored once, as a plane of values.
+//! codes of each plane, as `[group][position]`. Latents, and the entries of sparse attention, are
+//! stored once, as a plane of values.
 
 use std::marker::PhantomData;
 
@@ -57,6 +58,24 @@ impl<'a> KvPages<'a> {
         self.start.wrapping_add((page as usize * self.shape.heads + head) * self.shape.head_bytes())
     }
 
+    /// One head of the entry that ends at `position`, which lies in `page`.
+    ///
+    /// # Panics
+    /// If the cache holds keys and values.
+    pub fn entry(&self, page: u32, position: usize, head: usize) -> Entry<'_> {
+        assert!(self.shape.value_dim == 0, "the keys of this cache are transposed");
+        let element_bytes = match self.shape.format {
+            KvFormat::F32 => 4,
+            KvFormat::F16 => 2,
+            KvFormat::Q8 => 1,
+        };
+        let (plane, dim) = (self.planes(page, head).cast_const(), self.shape.padded_dim());
+        let (slot, slots) = (self.shape.slot(position), self.shape.slots());
+        let start = plane.wrapping_add(slot * dim * element_bytes);
+        let scales = plane.wrapping_add(slots * dim).cast::<f32>().wrapping_add(slot);
+        Entry { start, scales, scale_stride: slots, element_bytes, dim, cache: PhantomData }
+    }
+
     /// Stores one head's key and value, or its latent, for `position`, which lies in `page`.
     ///
     /// # Safety
@@ -64,11 +83,12 @@ impl<'a> KvPages<'a> {
     pub unsafe fn store(&self, isa: Isa, page: u32, position: usize, head: usize, vectors: &[&[f32]]) {
         let planes = &[self.shape, self.shape.values()][..if self.shape.value_dim > 0 { 2 } else { 1 }];
         assert!(vectors.iter().map(|vector| vector.len()).eq(planes.iter().map(|plane| plane.head_dim)));
-        let (start, slot) = (self.planes(page, head), position % PAGE_TOKENS);
+        let (start, slot) = (self.planes(page, head), self.shape.slot(position));
+        let slots = self.shape.slots();
         with_simd!(floats isa, s => compiled_for!(s, {
             for (index, vector) in vectors.iter().enumerate() {
                 let (plane, dims) = (start.wrapping_add(index * self.shape.plane_bytes()), planes[index].padded_dim());
-                let (first, stride) = if index + 1 == vectors.len() { (slot * dims, 1) } else { (slot, PAGE_TOKENS) };
+                let (first, stride) = if index + 1 == vectors.len() { (slot * dims, 1) } else { (slot, slots) };
                 for (group, values) in vector.chunks(GROUP).enumerate() {
                     let mut padded = [0.0; GROUP];
                     padded[..values.len()].copy_from_slice(values);
@@ -83,7 +103,7 @@ impl<'a> KvPages<'a> {
                                 // No code can stand for NaN, which must reach the logits.
                                 let scale = if padded.iter().all(|value| value.is_finite()) { scale } else { f32::NAN };
                                 to.write(codes.as_flattened());
-                                plane.add(dims * PAGE_TOKENS).cast::<f32>().add(group * PAGE_TOKENS + slot).write(scale);
+                                plane.add(dims * slots).cast::<f32>().add(group * slots + slot).write(scale);
                             }
                         }
                     }
@@ -91,6 +111,19 @@ impl<'a> KvPages<'a> {
             }
         }))
     }
+}
+
+/// Where one cached vector lies.
+#[derive(Clone, Copy)]
+pub struct Entry<'a> {
+    pub(super) start: *const u8,
+    /// In `q8`, the scale of its first group, and the distance to the next.
+    pub(super) scales: *const f32,
+    pub(super) scale_stride: usize,
+    pub(super) element_bytes: usize,
+    /// Its values, with their padding.
+    pub(super) dim: usize,
+    cache: PhantomData<&'a [u8]>,
 }
 
 /// A value that is too large becomes NaN, which reaches the logits. An infinite key might only lose its weight.

@@ -4,23 +4,27 @@
 //! depend on which queries share its tile.
 
 mod bf16;
+mod gathered;
+mod index;
 mod kv_pages;
 
 use std::ops::Range;
 
 pub use bf16::attend_rounded;
 use bytemuck::{Pod, Zeroable};
-pub use kv_pages::KvPages;
+pub use gathered::{Gathered, attend_gathered};
+pub use index::{IndexKeys, Scorer, choose_largest, score_keys};
 use kv_pages::Plane;
+pub use kv_pages::{Entry, KvPages};
 
 use super::{
-    Isa, Strip,
+    Isa,
     float_tile::{Matrix, add_products},
     isa::{compiled_for, with_simd},
     rowwise::flushed,
-    simd::{LANES, Line, Simd, for_tiles},
+    simd::{LANES, Simd, for_tiles},
 };
-use crate::{Attention, KvFormat, Latent, PAGE_TOKENS};
+use crate::{Attention, KvFormat, Latent, PAGE_TOKENS, Sparse};
 
 const PAGE_VECTORS: usize = PAGE_TOKENS / LANES;
 const _: () = assert!(Attention::MAX_HEAD_DIM <= Latent::MAX_RANK);
@@ -42,7 +46,7 @@ pub struct Query {
 
 impl Query {
     /// The most values in a query or a key.
-    pub const MAX_DIM: usize = Latent::MAX_RANK + Latent::MAX_ROTARY;
+    pub const MAX_DIM: usize = Sparse::MAX_KEY_DIM;
 
     /// Starts afresh, to see the `visible` positions. Returns the vector, for the caller to fill and scale.
     pub fn start(&mut self, head_dim: usize, visible: Range<usize>) -> &mut [f32] {
@@ -75,23 +79,6 @@ pub fn attend(isa: Isa, cache: &KvPages<'_>, pages: &[u32], head: usize, queries
         KvFormat::F32 => attend_pages::<_, 4>(s, cache, pages, head, queries),
         KvFormat::F16 => attend_pages::<_, 2>(s, cache, pages, head, queries),
         KvFormat::Q8 => attend_pages::<_, 1>(s, cache, pages, head, queries),
-    })
-}
-
-/// As [`attend`], over latents whose first `rank` values are their values. `room` takes a page of them as floats.
-pub fn attend_latent(
-    isa: Isa,
-    cache: &KvPages<'_>,
-    pages: &[u32],
-    rank: usize,
-    queries: &mut [Query],
-    room: &mut [Strip],
-) {
-    let room = &mut bytemuck::cast_slice_mut(room)[..PAGE_VECTORS * cache.shape().padded_dim()];
-    with_simd!(floats isa, s => match cache.shape().format {
-        KvFormat::F32 => attend_latent_pages::<_, 4>(s, cache, pages, rank, queries, room),
-        KvFormat::F16 => attend_latent_pages::<_, 2>(s, cache, pages, rank, queries, room),
-        KvFormat::Q8 => attend_latent_pages::<_, 1>(s, cache, pages, rank, queries, room),
     })
 }
 
@@ -150,58 +137,11 @@ fn planes_of<const BYTES: usize>(
     [start, next]: [*const u8; 2],
 ) -> (Plane<BYTES, true>, Plane<BYTES, false>) {
     let (shape, values) = (cache.shape(), cache.shape().values());
-    assert!(shape.value_dim > 0, "the cache must hold keys and values");
+    assert!(shape.value_dim > 0 && shape.ratio == 1, "the cache must hold keys and values");
     let ahead = |first: usize| [next.wrapping_add(first), next.wrapping_add(shape.head_bytes() / 2 + first)];
     let keys = Plane { start, ahead: ahead(0), padded_dim: shape.padded_dim() };
     let start = start.wrapping_add(shape.plane_bytes());
     (keys, Plane { start, ahead: ahead(shape.plane_bytes() / 2), padded_dim: values.padded_dim() })
-}
-
-/// A page of latents as keys: `[sixteen slots][dimension]`.
-#[derive(Clone, Copy)]
-struct Transposed<'a> {
-    lines: &'a [Line],
-    padded_dim: usize,
-}
-
-impl Matrix for Transposed<'_> {
-    #[inline(always)]
-    unsafe fn load<S: Simd>(self, s: S, row: usize, vector: usize) -> S::Floats {
-        // SAFETY: the caller stays within the page.
-        s.floats(unsafe { self.lines.get_unchecked(vector * self.padded_dim + row) }.0)
-    }
-}
-
-/// All heads read the same latents, so turning a page into keys costs each of them little.
-fn attend_latent_pages<S: Simd, const BYTES: usize>(
-    s: S,
-    cache: &KvPages<'_>,
-    pages: &[u32],
-    rank: usize,
-    queries: &mut [Query],
-    room: &mut [Line],
-) {
-    let (padded_dim, key_dim, positions) = (cache.shape().padded_dim(), cache.shape().head_dim, seen(queries));
-    assert!(cache.shape().value_dim == 0 && rank <= key_dim);
-    for (first_position, [start, next]) in walk(cache, pages, 0, positions.clone()) {
-        let ahead = [next, next.wrapping_add(cache.shape().plane_bytes() / 2)];
-        let values = Plane::<BYTES, false> { start, ahead, padded_dim };
-        let vectors = (positions.end - first_position).div_ceil(LANES);
-        compiled_for!(s, {
-            let mut square = [Line::zeroed(); LANES];
-            for (vector, keys) in room.chunks_mut(padded_dim).enumerate().take(vectors) {
-                for (column, to) in keys.chunks_mut(LANES).enumerate() {
-                    for (slot, line) in square.iter_mut().enumerate() {
-                        // SAFETY: the plane has a row for each slot, padded to whole vectors.
-                        line.0 = s.to_array(unsafe { values.load(s, vector * LANES + slot, column) });
-                    }
-                    s.transpose(&square, 1, to, std::array::from_fn(|lane| lane));
-                }
-            }
-        });
-        let keys = Transposed { lines: room, padded_dim };
-        attend_in_tiles(s, Page { keys, values, key_dim, value_dim: rank, first_position }, queries);
-    }
 }
 
 fn attend_in_tiles<S: Simd, Keys: Matrix, Values: Matrix>(s: S, page: Page<Keys, Values>, queries: &mut [Query]) {

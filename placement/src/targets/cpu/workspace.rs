@@ -1,7 +1,7 @@
 //! The working space that the CPU's operations share.
 
 use offload_kernels::{
-    Attention, Latent, Rope,
+    Attention, Latent, PAGE_TOKENS, Rope, Sparse,
     cpu::{Activations, STRIP_ROWS},
 };
 
@@ -14,7 +14,7 @@ pub struct CpuWorkspace {
     pub input_bytes: usize,
     /// What a feed-forward block passes to its last matrix, encoded.
     pub hidden_bytes: usize,
-    /// Results yet to be combined: experts' outputs, a router's logits, or parts of attention.
+    /// Results yet to be combined: experts' outputs, a router's logits, an indexer's scores, or parts of attention.
     pub partial_bytes: usize,
     /// The cosines and sines of each row's position, for each rotation in turn.
     pub angle_bytes: usize,
@@ -25,6 +25,9 @@ impl CpuWorkspace {
     pub const ATTENTION_PARTS: usize = 16;
     /// How many generated rows attend at once.
     pub const ATTENTION_ROWS: usize = 8;
+
+    /// How many rows an indexer scores at once.
+    pub const INDEX_ROWS: usize = 16;
 
     /// What the nodes on `device` need.
     pub fn of(plan: &Plan, device: DeviceId) -> Self {
@@ -55,15 +58,22 @@ impl CpuWorkspace {
                     }
                 }
                 &Op::Attention { shape: Attention { heads, .. }, .. }
-                | &Op::LatentAttention { shape: Latent { heads, .. }, .. } => {
+                | &Op::LatentAttention { shape: Latent { heads, .. }, .. }
+                | &Op::SparseAttention { shape: Sparse { heads, .. }, .. } => {
                     // Each part holds a result and the logarithm of its weight.
                     let part = program[node.outputs[0]].width + heads;
                     raise(&mut most.partial_bytes, 4 * Self::ATTENTION_ROWS * Self::ATTENTION_PARTS * part);
-                    most.angle_bytes =
-                        4 * plan.limits.batch_rows * program.ropes().iter().map(Rope::width).sum::<usize>();
+                }
+                Op::Index(shape) => {
+                    // Each row's scores, and as much again to sort them in.
+                    let groups = plan.limits.sequence_pages() * PAGE_TOKENS / shape.ratio;
+                    raise(&mut most.partial_bytes, 4 * Self::INDEX_ROWS * 2 * groups);
                 }
                 // The others work in each thread's own memory.
                 _ => {}
+            }
+            if matches!(node.op, Op::Attention { .. } | Op::LatentAttention { .. } | Op::Rotate { .. }) {
+                most.angle_bytes = 4 * plan.limits.batch_rows * program.ropes().iter().map(Rope::width).sum::<usize>();
             }
         }
         most

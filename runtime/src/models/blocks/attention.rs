@@ -1,6 +1,6 @@
 //! Attention over cached keys and values, delta attention, and the projections around any mixer.
 
-use offload_kernels::Delta;
+use offload_kernels::{Delta, Rope};
 use offload_placement::{CacheId, DeltaWeights, RopeId};
 
 use super::*;
@@ -175,10 +175,15 @@ impl Builder<'_> {
         Ok(Projection { weight: self.bind(matrix)?, bias: self.bind_if(has_bias, matrix.bias())? })
     }
 
-    /// Layers that rotate alike share one table.
+    /// The table for turning `width` values.
     pub fn rope(&self, rotation: &Rotation, width: usize) -> Result<RopeId> {
-        let (rope, program) = (rotation.rope(width)?, &mut self.state.borrow_mut().program);
+        Ok(self.list_rope(rotation.rope(width)?))
+    }
+
+    /// Layers that rotate alike share one table.
+    pub(super) fn list_rope(&self, rope: Rope) -> RopeId {
+        let program = &mut self.state.borrow_mut().program;
         let listed = program.ropes().iter().position(|listed| *listed == rope);
-        Ok(listed.map_or_else(|| program.add_rope(rope), RopeId))
+        listed.map_or_else(|| program.add_rope(rope), RopeId)
     }
 }

@@ -1,6 +1,8 @@
 //! Attention over a cached latent, from which each head's keys and values are derived.
+//!
+//! Keys and values are never expanded: queries go into the latent's space, and results out of it.
 
-use offload_kernels::{Latent, PositionScale};
+use offload_kernels::{Latent, PositionScale, Sparse, SparseValues};
 
 use super::*;
 
@@ -18,13 +20,46 @@ pub enum LatentKind {
     ScaledByPosition(PositionScale),
 }
 
-impl Builder<'_> {
-    /// The whole block. Keys and values are never expanded: queries go into the latent's space, and results out of it.
+/// A block whose input has been projected, and which has yet to attend.
+pub struct LatentBlock<'a> {
+    layer: Builder<'a>,
+    /// Its `rotary` is zero if nothing turns.
+    shape: Latent,
+    /// The values of a query head that RoPE leaves alone, and those of a head's result.
+    head_dims: [usize; 2],
+    /// Multiplies what goes into the latent's space, and what comes out.
+    rescale: f32,
+    /// The normed input of the queries' second matrix, if they have two. An indexer reads it too.
+    pub query_latent: Option<ValueId>,
+    queries: ValueId,
+    latent: ValueId,
+    /// The queries' parts that turn, and the key's.
+    rotary: Option<[ValueId; 2]>,
+    gates: Option<ValueId>,
+}
+
+impl<'a> Builder<'a> {
+    /// The whole block, over all positions.
     pub fn latent_attention(&self, kind: LatentKind, rotation: &Rotation, x: ValueId) -> Result<ValueId> {
+        let block = self.latent_block(kind, Some(rotation), x)?;
+        let [q_rotary, k_rotary] = block.rotary.expect("a block with a rotation has such parts");
+        let op = Op::LatentAttention { shape: block.shape, rope: self.rope(rotation, block.shape.rotary)? };
+        block.output(self.node(op, &[block.absorbed_queries()?, q_rotary, block.latent, k_rotary]))
+    }
+
+    /// Projects `x` into queries and a latent.
+    pub fn latent_block(&self, kind: LatentKind, rotation: Option<&Rotation>, x: ValueId) -> Result<LatentBlock<'a>> {
         let settings = self.settings;
         let (heads, query_rank) = (self.size("num_attention_heads")?, settings.nonzero("q_lora_rank")?);
-        let (rank, rotary) = (settings.require("kv_lora_rank")?, settings.require("qk_rope_head_dim")?);
-        // The values of a query head that RoPE leaves alone.
+        let rank = settings.require("kv_lora_rank")?;
+        let rotary = if rotation.is_some() {
+            let rotary = settings.require("qk_rope_head_dim")?;
+            even_within("qk_rope_head_dim", rotary, Latent::MAX_ROTARY)?;
+            rotary
+        } else {
+            settings.insist("qk_rope_head_dim", 0)?;
+            0
+        };
         let unrotated = if settings.is_gguf() {
             settings.require::<usize>("qk_head_dim")?.saturating_sub(rotary)
         } else {
@@ -36,8 +71,7 @@ impl Builder<'_> {
         within("kv_lora_rank", rank, Latent::MAX_RANK)?;
         within("qk_nope_head_dim", unrotated, Attention::MAX_HEAD_DIM)?;
         within("v_head_dim", value_dim, Attention::MAX_HEAD_DIM)?;
-        even_within("qk_rope_head_dim", rotary, Latent::MAX_ROTARY)?;
-        let score_factor = rotation.score_factor()?;
+        let score_factor = rotation.map_or(Ok(1.0), Rotation::score_factor)?;
         finite("YaRN's `mscale_all_dim`", &[score_factor as f32])?;
 
         let (biases, query_width) = (settings.flag("attention_bias")?, heads * (unrotated + rotary));
@@ -47,7 +81,7 @@ impl Builder<'_> {
             None => self.projection(("attn_q", query_width), &[], false, x)?,
         };
         let mut projections = vec![query, self.projection(("attn_kv_a_mqa", rank + rotary), &[], biases, x)?];
-        let (mut q, kv, gates) = if kind == LatentKind::Gated {
+        let (mut queries, mut latent, gates) = if kind == LatentKind::Gated {
             projections.push(self.projection(("attn_gate", heads), &[], false, x)?);
             let [q, kv, gates] = self.push(Op::Linear { projections, scale: 1.0 }, &[x]);
             (q, kv, Some(gates))
@@ -55,28 +89,66 @@ impl Builder<'_> {
             let [q, kv] = self.push(Op::Linear { projections, scale: 1.0 }, &[x]);
             (q, kv, None)
         };
-        if query_rank.is_some() {
-            q = self.linear("attn_q_b", Role::Attention, query_width, inner.norm("attn_q_a_norm", q)?)?;
+        let query_latent = query_rank.map(|_| inner.norm("attn_q_a_norm", queries)).transpose()?;
+        if let Some(query_latent) = query_latent {
+            queries = self.linear("attn_q_b", Role::Attention, query_width, query_latent)?;
         }
         if let LatentKind::ScaledByPosition(scale) = kind {
-            q = self.node(Op::ScaleByPosition(scale), &[q]);
+            queries = self.node(Op::ScaleByPosition(scale), &[queries]);
         }
-        let [q, q_rotary] = self.push(Op::Split { parts: heads, first: unrotated }, &[q]);
-        let [latent, k_rotary] = self.push(Op::Split { parts: 1, first: rank }, &[kv]);
-        let latent = inner.norm("attn_kv_a_norm", latent)?;
+        let mut rotary_parts = None;
+        if rotary > 0 {
+            let [q, q_rotary] = self.push(Op::Split { parts: heads, first: unrotated }, &[queries]);
+            let [kv, k_rotary] = self.push(Op::Split { parts: 1, first: rank }, &[latent]);
+            (queries, latent, rotary_parts) = (q, kv, Some([q_rotary, k_rotary]));
+        }
 
         let rescale =
             |rank: usize| if kind == LatentKind::Rescaled { (self.width as f64 / rank as f64).sqrt() } else { 1.0 };
-        let siblings = [("attn_k_b", unrotated), ("attn_v_b", value_dim)];
-        let each_head = |stem, shape, x| -> Result<ValueId> {
-            let stack = Request { matrices: heads, siblings: &siblings, ..self.matrix(stem, Role::Attention, shape) };
-            Ok(self.node(Op::HeadLinear { weight: self.bind(stack)?, scale: rescale(rank) as f32 }, &[x]))
-        };
-        let q = each_head("attn_k_b", [rank, unrotated], q)?;
         let scale = query_rank.map_or(1.0, rescale) * score_factor / ((unrotated + rotary) as f64).sqrt();
-        let (shape, rope) = (Latent { heads, rank, rotary, scale: scale as f32 }, self.rope(rotation, rotary)?);
-        let attended = self.node(Op::LatentAttention { shape, rope }, &[q, q_rotary, latent, k_rotary]);
-        let values = each_head("attn_v_b", [value_dim, rank], attended)?;
-        self.attention_output(biases, gates.map_or(values, |gates| self.node(Op::Gate, &[values, gates])))
+        Ok(LatentBlock {
+            layer: self.clone(),
+            shape: Latent { heads, rank, rotary, scale: scale as f32 },
+            head_dims: [unrotated, value_dim],
+            rescale: rescale(rank) as f32,
+            query_latent,
+            queries,
+            latent: inner.norm("attn_kv_a_norm", latent)?,
+            rotary: rotary_parts,
+            gates,
+        })
+    }
+}
+
+impl LatentBlock<'_> {
+    /// The rest of the block, over the positions that an indexer has chosen.
+    pub fn attend_to(&self, selection: Selection, rotation: Option<&Rotation>) -> Result<ValueId> {
+        let (layer, Latent { heads, rank, rotary, scale }) = (&self.layer, self.shape);
+        let (mut queries, mut keys) = (self.absorbed_queries()?, self.latent);
+        if let Some((rotation, [q_rotary, k_rotary])) = rotation.zip(self.rotary) {
+            let turned = |x| layer.rotate(rotation.rope(rotary)?, [rotary, 0], x);
+            queries = layer.node(Op::Join { parts: heads }, &[queries, turned(q_rotary)?]);
+            keys = layer.node(Op::Join { parts: 1 }, &[keys, turned(k_rotary)?]);
+        }
+        let (values, visible) = (SparseValues::Latent(rank), selection.positions());
+        let shape = Sparse { heads, kv_heads: 1, key_dim: rank + rotary, values, scale, visible };
+        self.output(layer.attend_sparsely(shape, false, &[queries, keys, selection.groups])?)
+    }
+
+    /// The queries, in the latent's space.
+    fn absorbed_queries(&self) -> Result<ValueId> {
+        self.each_head("attn_k_b", [self.shape.rank, self.head_dims[0]], self.queries)
+    }
+
+    fn output(&self, attended: ValueId) -> Result<ValueId> {
+        let values = self.each_head("attn_v_b", [self.head_dims[1], self.shape.rank], attended)?;
+        let gated = self.gates.map_or(values, |gates| self.layer.node(Op::Gate, &[values, gates]));
+        self.layer.attention_output(self.layer.settings.flag("attention_bias")?, gated)
+    }
+
+    fn each_head(&self, stem: &'static str, shape: [usize; 2], x: ValueId) -> Result<ValueId> {
+        let siblings = &[("attn_k_b", self.head_dims[0]), ("attn_v_b", self.head_dims[1])];
+        let stack = Request { matrices: self.shape.heads, siblings, ..self.layer.matrix(stem, Role::Attention, shape) };
+        Ok(self.layer.node(Op::HeadLinear { weight: self.layer.bind(stack)?, scale: self.rescale }, &[x]))
     }
 }

@@ -6,6 +6,7 @@ mod feed_forward;
 mod latent;
 mod layer;
 mod rope;
+mod sparse;
 #[allow(dead_code)]
 mod streams;
 
@@ -18,6 +19,7 @@ pub use latent::LatentKind;
 use offload_kernels::Attention;
 use offload_placement::{Norm, Op, Port, Program, Projection, Role, Rows, TensorId, Unit, UnitKind, ValueId};
 pub use rope::Rotation;
+pub use sparse::Selection;
 #[allow(unused_imports)]
 pub use streams::Streams;
 
@@ -188,6 +190,13 @@ impl<'a> Builder<'a> {
 
     pub fn norm(&self, stem: &'static str, x: ValueId) -> Result<ValueId> {
         Ok(self.node(Op::Norm(self.norm_weights(stem, self.width_of(x))?), &[x]))
+    }
+
+    /// A norm that takes away the mean, and has a bias.
+    pub fn layer_norm(&self, stem: &'static str, eps: f32, x: ValueId) -> Result<ValueId> {
+        let weight = self.vector(stem, Role::Norm, self.width_of(x));
+        let (norm, bias) = (Norm { weight: self.bind(weight)?, eps }, self.bind(weight.bias())?);
+        Ok(self.node(Op::LayerNorm { norm, bias }, &[x]))
     }
 
     /// `scale * (weight x)`.

@@ -78,7 +78,7 @@ impl<'a> Rotation<'a> {
         if !are_positive || !frequencies.iter().chain([&magnitude]).all(|value| value.is_finite()) {
             return Err(Problem::Invalid("the RoPE base or one of its scaling factors is out of range".into()));
         }
-        Ok(Rope { pairing: self.pairing, frequencies, magnitude })
+        Ok(Rope { pairing: self.pairing, frequencies, magnitude, lag: 0 })
     }
 
     /// The share of the slowed frequency in each pair, by how often it turns in the original context.

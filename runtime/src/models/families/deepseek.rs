@@ -35,13 +35,17 @@ pub fn forward(model: &Builder) -> Result<ValueId> {
     let mut x = model.embed(1.0)?;
     for layer in model.layers() {
         x = layer.add(x, layer.latent_attention(LatentKind::Plain, &rotation, layer.attention_norm(x)?)?);
-        x = if is_dense(&layer)? {
-            layer.add(x, layer.swiglu(layer.ffn_norm(x)?)?)
-        } else {
-            add_mixture(&layer, &experts(&layer, is_v3)?, Activation::SILU, x)?
-        };
+        x = add_feed_forward(&layer, is_v3, x)?;
     }
     model.head(x, 1.0)
+}
+
+/// `x` plus what the layer's dense network or its experts make of it.
+pub fn add_feed_forward(layer: &Builder, is_v3: bool, x: ValueId) -> Result<ValueId> {
+    if is_dense(layer)? {
+        return Ok(layer.add(x, layer.swiglu(layer.ffn_norm(x)?)?));
+    }
+    add_mixture(layer, &experts(layer, is_v3)?, Activation::SILU, x)
 }
 
 /// Whether a layer lacks experts. Unless the layers are listed, the first few do.

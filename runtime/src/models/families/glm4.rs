@@ -38,11 +38,7 @@ fn forward(model: &Builder) -> Result<ValueId> {
         let head_norms = layer.has_in_gguf("attn_q_norm.weight").unwrap_or(settings.flag("use_qk_norm")?);
         let heads = Heads { head_norms, output_bias: false, ..Heads::partly_rotated(&layer, &rotation)? };
         x = layer.add(x, layer.attention(&heads, layer.attention_norm(x)?)?);
-        x = if deepseek::is_dense(&layer)? {
-            layer.add(x, layer.swiglu(layer.ffn_norm(x)?)?)
-        } else {
-            deepseek::add_mixture(&layer, &deepseek::experts(&layer, true)?, Activation::SILU, x)?
-        };
+        x = deepseek::add_feed_forward(&layer, true, x)?;
     }
     model.head(x, 1.0)
 }

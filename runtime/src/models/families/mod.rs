@@ -1,6 +1,7 @@
 //! The families. Each file has a forward pass, and what its containers call their settings and tensors.
 
 mod deepseek;
+mod deepseek_v32;
 mod gemma3;
 mod gemma4;
 mod glm4;
@@ -27,7 +28,7 @@ use serde_json::{Value, json};
 use super::{
     Result, Settings,
     blocks::{
-        Builder, Experts, Ffn, Heads, LatentKind, Rotation,
+        Builder, Experts, Ffn, Heads, LatentKind, Rotation, Selection,
         checks::{finite, shared_evenly, within},
     },
     settings::Spellings,
@@ -54,6 +55,8 @@ static FAMILIES: &[Family] = &[
     qwen3_5::MIXTURE,
     deepseek::V2,
     deepseek::V3,
+    deepseek_v32::V32,
+    deepseek_v32::GLM5,
     glm4::MIXTURE,
     glm4::FLASH,
     minimax::M2,

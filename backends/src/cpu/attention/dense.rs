@@ -1,0 +1,185 @@
+//! Attention over all of a sequence's positions, or over a window of them.
+
+use std::ops::Range;
+
+use offload_kernels::{
+    Attention, PAGE_TOKENS, Pairing, Phase,
+    cpu::{Gathered, Isa, Query, attend, attend_gathered, attend_rounded, rms_norm, rotate},
+};
+use offload_placement::Rows;
+
+use super::{
+    Cache,
+    pieces::{Context, LEAST_PIECE_HEADS, Pieces},
+    run_of, sequences,
+};
+use crate::{
+    Batch, Row,
+    cpu::{
+        memory::{Input, Table, block},
+        workers::{Room, Workers},
+    },
+};
+
+/// Queries that meet one reading of a KV page.
+const TURN_QUERIES: usize = 48;
+
+/// What queries, keys and values are made of. Each pair is for the queries, then for the keys.
+pub(super) enum Operands<'a> {
+    Heads {
+        queries: Input<'a>,
+        /// The keys and the values, unless an earlier node has cached them.
+        new_kv: Option<[Input<'a>; 2]>,
+        /// The weights and the epsilon.
+        norms: [Option<(&'a [f32], f32)>; 2],
+    },
+    /// One key head. The latent is its value too.
+    Latent { latents: [Input<'a>; 2], rotary: [Input<'a>; 2] },
+}
+
+/// One node's operands.
+pub(super) struct DenseNode<'a> {
+    pub isa: Isa,
+    pub shape: Attention,
+    pub pairing: Pairing,
+    /// Whether its products may be rounded to bf16.
+    pub may_round: bool,
+    /// The cosines and sines of each row of the batch.
+    pub angles: Input<'a>,
+    pub batch: &'a Batch,
+    /// Which rows of the batch its operands have.
+    pub rows: Rows,
+    pub cache: Cache<'a>,
+    pub operands: Operands<'a>,
+}
+
+const QUERIES: usize = 0;
+const KEYS: usize = 1;
+
+impl DenseNode<'_> {
+    /// Returns the bytes of cache read.
+    pub fn run(
+        &self,
+        workers: &mut Workers<'_>,
+        sinks: Option<&[f32]>,
+        out: Table<'_, f32>,
+        partial: &mut [u8],
+    ) -> u64 {
+        if !matches!(self.operands, Operands::Heads { new_kv: None, .. }) {
+            self.store(workers);
+        }
+        let (Attention { heads, kv_heads, head_dim: key_dim, scale, .. }, rows) = (self.shape, self.row_count());
+        let least_heads = if let Operands::Latent { .. } = self.operands { LEAST_PIECE_HEADS } else { 2 };
+        let (isa, turn_queries) = (self.isa, TURN_QUERIES);
+        Pieces { context: self, isa, heads, kv_heads, key_dim, scale, sinks, turn_queries, least_heads, out }
+            .run(workers, rows, partial);
+
+        let positions_read: usize = match self.batch.phase {
+            Phase::Prefill => sequences(0..rows, |row| self.list_of(row))
+                .map(|rows| self.visible(rows.end - 1).end - self.visible(rows.start).start)
+                .sum(),
+            Phase::Decode => (0..rows).map(|row| self.visible(row).len()).sum(),
+        };
+        (positions_read * self.cache.entry_bytes()) as u64
+    }
+
+    fn row_count(&self) -> usize {
+        self.batch.count(self.rows)
+    }
+
+    /// The place in the batch of a row of the operands.
+    fn batch_row(&self, row: usize) -> usize {
+        match self.rows {
+            Rows::All => row,
+            Rows::Wanted => self.batch.wanted[row] as usize,
+        }
+    }
+
+    fn entry(&self, row: usize) -> &Row {
+        &self.batch.rows[self.batch_row(row)]
+    }
+
+    /// A head's place in a row of values or results.
+    fn head(&self, head: usize) -> Range<usize> {
+        run_of(head, self.shape.value_dim)
+    }
+
+    /// Norms and rotates one head of the queries or the keys.
+    fn prepare(&self, input: usize, row: usize, head: usize, out: &mut [f32]) {
+        let rotated = match &self.operands {
+            Operands::Heads { queries, new_kv, norms } => {
+                let heads = match new_kv {
+                    Some([keys, _]) if input == KEYS => keys,
+                    _ => queries,
+                };
+                let values = &heads.row(row)[run_of(head, self.shape.head_dim)];
+                match norms[input] {
+                    Some((weight, eps)) => rms_norm(self.isa, values, Some(weight), eps, out),
+                    None => out.copy_from_slice(values),
+                }
+                out
+            }
+            Operands::Latent { latents, rotary } => {
+                let (latent, rest) = out.split_at_mut(self.shape.value_dim);
+                latent.copy_from_slice(&latents[input].row(row)[self.head(head)]);
+                rest.copy_from_slice(&rotary[input].row(row)[run_of(head, rest.len())]);
+                rest
+            }
+        };
+        rotate(self.isa, rotated, self.pairing, self.angles.row(self.batch_row(row)));
+    }
+
+    fn store(&self, workers: &mut Workers<'_>) {
+        // Neighbouring positions share cache lines, so a piece takes a page's worth of them.
+        let (rows, blocks) = (self.row_count(), self.row_count().div_ceil(PAGE_TOKENS));
+        workers.team.run(self.shape.kv_heads * blocks, |piece, _| {
+            let (head, key) = (piece / blocks, &mut [0.0; Query::MAX_DIM][..self.shape.head_dim]);
+            for index in block(piece % blocks, PAGE_TOKENS, rows) {
+                let row = self.entry(index);
+                let page = *self.cache.paging.pages_of(row).last().expect("a row lies in a page");
+                self.prepare(KEYS, index, head, key);
+                let vectors: &[&[f32]] = match &self.operands {
+                    Operands::Heads { new_kv: Some([_, values]), .. } => &[key, &values.row(index)[self.head(head)]],
+                    _ => &[key],
+                };
+                // SAFETY: each row has a position of its own, each head and row is one piece's, and nothing attends yet.
+                unsafe { self.cache.pages.store(self.isa, page, row.position as usize, head, vectors) };
+            }
+        });
+    }
+}
+
+impl Context for DenseNode<'_> {
+    fn list_of(&self, row: usize) -> usize {
+        self.entry(row).pages as usize
+    }
+
+    fn visible(&self, row: usize) -> Range<usize> {
+        let position = self.entry(row).position as usize;
+        self.shape.first_visible(position)..position + 1
+    }
+
+    fn query(&self, row: usize, head: usize, out: &mut [f32]) {
+        self.prepare(QUERIES, row, head, out);
+    }
+
+    fn attend(&self, last_row: usize, kv_head: usize, queries: &mut [Query], room: &mut Room) {
+        let (row, cache) = (self.entry(last_row), &self.cache.pages);
+        let pages = self.cache.paging.pages_of(row);
+        match self.operands {
+            Operands::Heads { .. } if self.may_round => attend_rounded(self.isa, cache, pages, kv_head, queries, room),
+            Operands::Heads { .. } => attend(self.isa, cache, pages, kv_head, queries),
+            Operands::Latent { .. } => {
+                let list = Gathered {
+                    keys: &|position| self.cache.entry(row, position, kv_head),
+                    values: None,
+                    count: row.position as usize + 1,
+                    key_dim: self.shape.head_dim,
+                    value_dim: self.shape.value_dim,
+                    format: cache.shape().format,
+                };
+                attend_gathered(self.isa, list, self.may_round, queries, room);
+            }
+        }
+    }
+}

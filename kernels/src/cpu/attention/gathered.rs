@@ -1,0 +1,245 @@
+//! Attention over entries that lie anywhere in a cache, such as latents or an indexer's choice.
+//!
+//! Entries are taken a page's worth at a time. Their keys are transposed once for all the queries.
+
+use bytemuck::{Zeroable, cast_slice_mut};
+
+use super::{
+    PAGE_VECTORS, Page, Query, attend_in_tiles,
+    bf16::{Pairs, pair_rows, round_queries},
+    kv_pages::Entry,
+    seen,
+};
+use crate::{
+    KvFormat, PAGE_TOKENS,
+    cpu::{
+        GROUP, Isa, Strip,
+        float_tile::Matrix,
+        isa::{compiled_for, with_bf16, with_simd},
+        simd::{LANES, Line, Simd},
+    },
+};
+
+/// Finds a list's entry by its index.
+pub type Lookup<'a> = &'a dyn Fn(usize) -> Entry<'a>;
+
+/// A list of cached entries, which queries see by their indices.
+#[derive(Clone, Copy)]
+pub struct Gathered<'a> {
+    /// Each one's key.
+    pub keys: Lookup<'a>,
+    /// Each one's value, unless that is the start of its key.
+    pub values: Option<Lookup<'a>>,
+    /// The length of the list. It may go on past what the queries see.
+    pub count: usize,
+    /// Values in a key.
+    pub key_dim: usize,
+    /// Values in a value.
+    pub value_dim: usize,
+    /// How all are stored.
+    pub format: KvFormat,
+}
+
+/// As [`attend`](super::attend), over a list. `room` takes 64 keys as floats.
+///
+/// If it `may_round`, it does so as [`attend_rounded`](super::attend_rounded) does.
+///
+/// # Panics
+/// If an entry is narrower than the list says, or of another format.
+pub fn attend_gathered(isa: Isa, list: Gathered<'_>, may_round: bool, queries: &mut [Query], room: &mut [Strip]) {
+    let room = cast_slice_mut(room);
+    let mut exactly = |queries: &mut [Query]| {
+        with_simd!(floats isa, s => match list.format {
+            KvFormat::F32 => attend_list::<_, 4, false>(s, list, queries, room),
+            KvFormat::F16 => attend_list::<_, 2, false>(s, list, queries, room),
+            KvFormat::Q8 => attend_list::<_, 1, false>(s, list, queries, room),
+        })
+    };
+    with_bf16!(isa, s => match (list.format, may_round) {
+        (KvFormat::F16, true) => attend_list::<_, 2, true>(s, list, queries, room),
+        (KvFormat::Q8, true) => attend_list::<_, 1, true>(s, list, queries, room),
+        _ => exactly(queries),
+    }, else exactly(queries))
+}
+
+fn attend_list<S: Simd, const BYTES: usize, const PAIRS: bool>(
+    s: S,
+    list: Gathered<'_>,
+    queries: &mut [Query],
+    room: &mut [Line],
+) {
+    let Gathered { key_dim, value_dim, count, .. } = list;
+    let indices = seen(queries);
+    if indices.is_empty() {
+        return;
+    }
+    if PAIRS {
+        compiled_for!(s, round_queries(s, queries, key_dim));
+    }
+    let (key_room, value_room) = room.split_at_mut(Transposed::<BYTES, PAIRS>::lines(key_dim));
+    let first = indices.start - indices.start % PAGE_TOKENS;
+    let mut key_walk = Walk::<BYTES>::new(list.keys, first, count, key_dim);
+    let mut value_walk = list.values.map(|values| Walk::<BYTES>::new(values, first, count, value_dim));
+    assert!(value_walk.is_some() || value_dim <= key_dim);
+
+    for first_position in (first..indices.end).step_by(PAGE_TOKENS) {
+        let slots = (indices.end - first_position).min(PAGE_TOKENS);
+        let key_rows = key_walk.step();
+        let values = value_walk.as_mut().map_or(key_rows, Walk::step);
+        let keys = Transposed::<BYTES, PAIRS>::of(s, key_rows, slots, key_room);
+        if PAIRS {
+            let vectors = value_dim.div_ceil(LANES);
+            // SAFETY: each of the entries has that many vectors.
+            compiled_for!(s, unsafe { pair_rows(s, values, [slots, vectors], value_room) });
+            let values = Pairs { lines: value_room, width: vectors };
+            attend_in_tiles(s, Page { keys, values, key_dim: key_dim.div_ceil(2), value_dim, first_position }, queries);
+        } else {
+            attend_in_tiles(s, Page { keys, values, key_dim, value_dim, first_position }, queries);
+        }
+    }
+}
+
+/// Goes through a list, a page's worth of entries at a time. The last entry stands in for those past the end.
+pub(super) struct Walk<'a, const BYTES: usize> {
+    lookup: Lookup<'a>,
+    count: usize,
+    dim: usize,
+    /// The index that `upcoming` starts at.
+    next: usize,
+    current: [Entry<'a>; PAGE_TOKENS],
+    upcoming: [Entry<'a>; PAGE_TOKENS],
+}
+
+impl<'a, const BYTES: usize> Walk<'a, BYTES> {
+    pub fn new(lookup: Lookup<'a>, first: usize, count: usize, dim: usize) -> Self {
+        let unread = [lookup(first); PAGE_TOKENS];
+        let mut walk = Walk { lookup, count, dim, next: first, current: unread, upcoming: unread };
+        walk.look_ahead();
+        walk
+    }
+
+    fn look_ahead(&mut self) {
+        for (slot, entry) in self.upcoming.iter_mut().enumerate() {
+            *entry = (self.lookup)((self.next + slot).min(self.count - 1));
+            assert!(entry.element_bytes == BYTES && entry.dim >= self.dim, "the entry is of another cache");
+        }
+    }
+
+    pub fn step(&mut self) -> Rows<'_, BYTES> {
+        self.current = self.upcoming;
+        self.next += PAGE_TOKENS;
+        self.look_ahead();
+        Rows { entries: &self.current, ahead: Ahead(&self.upcoming), dim: self.dim }
+    }
+}
+
+/// The entries that are needed next.
+#[derive(Clone, Copy)]
+struct Ahead<'a, const BYTES: usize>(&'a [Entry<'a>; PAGE_TOKENS]);
+
+impl<const BYTES: usize> Ahead<'_, BYTES> {
+    /// Fetches as many of their values as `count` vectors hold, after `done` vectors' worth.
+    #[inline(always)]
+    fn fetch<S: Simd>(self, s: S, done: usize, count: usize) {
+        // A run of four vectors of each entry in turn needs no division by its width.
+        let run = done / 4;
+        let first = (run / PAGE_TOKENS * 4 + done % 4) * LANES * BYTES;
+        for line in 0..(count * LANES * BYTES).div_ceil(size_of::<Line>()) {
+            s.prefetch(self.0[run % PAGE_TOKENS].start.wrapping_add(first + line * size_of::<Line>()));
+        }
+    }
+}
+
+/// Entries as the rows of a matrix.
+#[derive(Clone, Copy)]
+pub(super) struct Rows<'a, const BYTES: usize> {
+    entries: &'a [Entry<'a>; PAGE_TOKENS],
+    ahead: Ahead<'a, BYTES>,
+    dim: usize,
+}
+
+impl<const BYTES: usize> Matrix for Rows<'_, BYTES> {
+    #[inline(always)]
+    fn fetch_ahead<S: Simd>(self, s: S, done: usize, count: usize) {
+        self.ahead.fetch(s, done, count);
+    }
+
+    #[inline(always)]
+    unsafe fn load<S: Simd>(self, s: S, row: usize, vector: usize) -> S::Floats {
+        // SAFETY: the caller stays within the entries, which are padded to whole vectors and aligned.
+        unsafe {
+            let entry = self.entries.get_unchecked(row);
+            let values = entry.start.add(BYTES * vector * LANES);
+            match BYTES {
+                4 => s.floats(*values.cast()),
+                2 => s.widen_f16(*values.cast()),
+                _ => {
+                    let scale = *entry.scales.add(vector * LANES / GROUP * entry.scale_stride);
+                    s.mul(s.widen_i8(*values.cast()), s.splat(scale))
+                }
+            }
+        }
+    }
+}
+
+/// Entries as keys: `[sixteen slots][dimension]`, or with `PAIRS`, two dimensions in each lane.
+#[derive(Clone, Copy)]
+pub(super) struct Transposed<'a, const BYTES: usize, const PAIRS: bool> {
+    lines: &'a [Line],
+    /// Lines for each sixteen slots.
+    depth: usize,
+    ahead: Ahead<'a, BYTES>,
+}
+
+impl<'a, const BYTES: usize, const PAIRS: bool> Transposed<'a, BYTES, PAIRS> {
+    /// How many of an entry's vectors make one vector of lanes.
+    const PACKED: usize = if PAIRS { 2 } else { 1 };
+
+    /// The room that keys of `dim` values take.
+    pub fn lines(dim: usize) -> usize {
+        PAGE_VECTORS * dim.div_ceil(Self::PACKED).next_multiple_of(LANES)
+    }
+
+    /// Transposes the first `slots` of `rows`, and any others that share their vectors.
+    pub fn of<S: Simd>(s: S, rows: Rows<'a, BYTES>, slots: usize, room: &'a mut [Line]) -> Self {
+        let (depth, vectors) = (Self::lines(rows.dim) / PAGE_VECTORS, rows.dim.div_ceil(LANES));
+        let lines = &mut room[..Self::lines(rows.dim)];
+        compiled_for!(s, {
+            let mut square = [Line::zeroed(); LANES];
+            for (sixteen, keys) in lines.chunks_mut(depth).enumerate().take(slots.div_ceil(LANES)) {
+                for (column, to) in keys.chunks_mut(LANES).enumerate() {
+                    for (slot, line) in square.iter_mut().enumerate() {
+                        let (row, vector) = (sixteen * LANES + slot, Self::PACKED * column);
+                        // SAFETY: there is a row for each slot, with so many `vectors`.
+                        line.0 = s.to_array(unsafe {
+                            match (PAIRS, vector + 1 < vectors) {
+                                (false, _) => rows.load(s, row, vector),
+                                (true, false) => s.narrow_bf16(rows.load(s, row, vector), s.zeros()),
+                                (true, true) => s.narrow_bf16(rows.load(s, row, vector), rows.load(s, row, vector + 1)),
+                            }
+                        });
+                    }
+                    s.transpose(&square, 1, to, std::array::from_fn(|lane| lane));
+                }
+            }
+        });
+        Transposed { lines, depth, ahead: rows.ahead }
+    }
+}
+
+impl<const BYTES: usize, const PAIRS: bool> Matrix for Transposed<'_, BYTES, PAIRS> {
+    const HAS_PAIRS: bool = PAIRS;
+
+    #[inline(always)]
+    fn fetch_ahead<S: Simd>(self, s: S, done: usize, count: usize) {
+        for part in 0..Self::PACKED {
+            self.ahead.fetch(s, Self::PACKED * done + part * count, count);
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn load<S: Simd>(self, s: S, row: usize, vector: usize) -> S::Floats {
+        // SAFETY: the caller stays within the slots and the dimensions.
+        s.floats(unsafe { self.lines.get_unchecked(vector * self.depth + row) }.0)
+    }
+}

@@ -1,0 +1,35 @@
+//! One vector from a group of rows, as [`Compression`](crate::Compression) says.
+
+use super::{
+    Isa,
+    isa::{compiled_for, with_simd},
+    rowwise::{flushed, padded},
+    simd::{LANES, Simd},
+};
+
+/// Finds the values, or the gates, of a group's row.
+pub type GroupRows<'a> = &'a dyn Fn(usize) -> &'a [f32];
+
+/// `out` is the mean of `count` rows of `values`, with each channel weighted by the softmax of its `gates`, if any.
+pub fn compress(isa: Isa, count: usize, values: GroupRows<'_>, gates: Option<GroupRows<'_>>, out: &mut [f32]) {
+    with_simd!(floats isa, s => compiled_for!(s, {
+        for (vector, out) in out.chunks_mut(LANES).enumerate() {
+            let columns = vector * LANES..vector * LANES + out.len();
+            let (mut largest, mut total, mut sum) = (s.splat(f32::MIN), s.zeros(), s.zeros());
+            if let Some(gates) = gates {
+                for row in 0..count {
+                    largest = s.max(largest, padded(s, &gates(row)[columns.clone()]));
+                }
+            }
+            for row in 0..count {
+                let weight = match gates {
+                    Some(gates) => flushed(s, s.exp(s.sub(padded(s, &gates(row)[columns.clone()]), largest))),
+                    None => s.splat(1.0),
+                };
+                total = s.add(total, weight);
+                sum = s.mul_add(weight, padded(s, &values(row)[columns.clone()]), sum);
+            }
+            out.copy_from_slice(&s.to_array(s.div(sum, total))[..columns.len()]);
+        }
+    }))
+}
