@@ -62,13 +62,19 @@ impl TextSource {
         Ok([tokenizer.stop_tokens(), &declared_stop_tokens(&self.settings)?].concat())
     }
 
-    /// Loads the chat template.
+    /// Loads the chat template. For some models that have none, offload has one.
     pub fn chat_template(&self) -> Result<ChatTemplate, TextError> {
-        match (&self.options.chat_template, &self.settings) {
-            (Some(path), _) => ChatTemplate::from_file(path),
-            (None, Settings::Gguf(metadata)) => ChatTemplate::from_gguf(metadata),
-            (None, Settings::Config(config)) => ChatTemplate::from_folder(folder_of(config)),
-            (None, Settings::Llama2c(_)) => Err(TextError::NoTemplate),
+        let (own, folder) = match (&self.options.chat_template, &self.settings) {
+            (Some(path), _) => return ChatTemplate::from_file(path),
+            (None, Settings::Gguf(metadata)) => (ChatTemplate::from_gguf(metadata), None),
+            (None, Settings::Config(config)) => (ChatTemplate::from_folder(folder_of(config)), Some(folder_of(config))),
+            (None, Settings::Llama2c(_)) => return Err(TextError::NoTemplate),
+        };
+        match own {
+            Err(TextError::NoTemplate) => {
+                ChatTemplate::built_in(&self.settings, self.options.tokenizer.as_deref().or(folder))
+            }
+            own => own,
         }
     }
 

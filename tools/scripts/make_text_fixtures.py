@@ -81,6 +81,16 @@ CASED_WORDS = [f"{CASED_UPPER}*{CASED_LOWER}+", f"{CASED_UPPER}+{CASED_LOWER}*"]
 CASED_REST = r" ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 O200K_SPLIT = "|".join([*map(KIMI_WORD.format, CASED_WORDS), r"\p{N}{1,3}", CASED_REST])
 TEKKEN_SPLIT = "|".join([*(r"[^\r\n\p{L}\p{N}]?" + word for word in CASED_WORDS), r"\p{N}", CASED_REST])
+THOUSANDS_SPLIT = TEKKEN_SPLIT.replace(r"|\p{N}|", r"|\p{N}{1,3}(?=(?:\p{N}{3})*(?!\p{N}))|\p{N}{1,2}|")
+DEEPSEEK_SPLITS = [
+    r"\p{N}{1,3}",
+    "[\u4e00-\u9fa5\u3040-\u309f\u30a0-\u30ff]+",
+    (
+        r"""[!"#$%&'()*+,\-./:;<=>?@\[\\\]^_`{|}~][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+"""
+        r"| ?[\p{P}\p{S}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+    ),
+]
+LINES_TEXT = "a;\r\n\r\n  b.\n\n \r c\r\r\n1234567"
 # Patterns disagree on these, and no merge leads to the token of the last word.
 SPLIT_TEXT = "camelCase HTTPServer WE'LL a;\n/b cafe\u0301 12345 unmerged"
 GEMMA_ROLES = ["pad", "eos", "bos", "unk"]
@@ -341,17 +351,19 @@ def straddling_tokens(texts: list[str]) -> list[bytes]:
     return list(dict.fromkeys([*(bytes([byte]) for byte in range(256)), *runs]))
 
 
-def split_cases(pre: str, split: Any, controls: list[str], keys: Json, *, whole_words: bool) -> list[Json]:
+def split_cases(
+    pre: str, splits: list[Any], controls: list[str], keys: Json, *, whole_words: bool, more: tuple[str, ...] = ()
+) -> list[Json]:
     """A byte-level tokenizer that adds no BOS, as a folder and as a GGUF vocabulary. `controls` starts with EOS."""
     letters = bytes_to_unicode()
-    tokens = [*straddling_tokens([*TEXTS[3:6], SPLIT_TEXT]), b" unmerged"]
+    tokens = [*straddling_tokens([*TEXTS[3:6], SPLIT_TEXT, *more]), b" unmerged"]
     vocab = {"".join(letters[byte] for byte in token): index for index, token in enumerate(tokens)}
     halves = [(token[:cut], token[cut:]) for token in vocab for cut in range(1, len(token))]
     merges = [pair for pair in halves if all(half in vocab for half in pair)]
     tokenizer = Tokenizer(models.BPE(vocab, merges, ignore_merges=whole_words))
     if keys.get("normalizer.nfc"):
         tokenizer.normalizer = normalizers.NFC()
-    tokenizer.pre_tokenizer = pre_tokenizers.Sequence([split, pre_tokenizers.ByteLevel(False, use_regex=False)])
+    tokenizer.pre_tokenizer = pre_tokenizers.Sequence([*splits, pre_tokenizers.ByteLevel(False, use_regex=False)])
     tokenizer.decoder = decoders.ByteLevel()
     tokenizer.add_special_tokens(controls)
     reference = write_folder(pre, tokenizer, {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": controls[0]})
@@ -365,20 +377,38 @@ def split_cases(pre: str, split: Any, controls: list[str], keys: Json, *, whole_
         **keys,
     }
     write_gguf(f"{pre}.gguf", {f"tokenizer.ggml.{key}": value for key, value in vocabulary.items()})
-    texts = [*TEXTS[3:6], SPLIT_TEXT, " one".join(controls)]
+    texts = [*TEXTS[3:6], SPLIT_TEXT, *more, " one".join(controls)]
     return [tokenizer_case(path, reference, texts, []) for path in [pre, f"{pre}.gguf"]]
+
+
+def isolating(pattern: str) -> Any:
+    return pre_tokenizers.Split(Regex(pattern), "isolated")
 
 
 def glm_cases() -> list[Json]:
     controls = ["<|endoftext|>", "[gMASK]", "<|user|>", "<|assistant|>", "<|observation|>"]
-    return split_cases("glm4", pre_tokenizers.Split(Regex(LLAMA3_SPLIT), "isolated"), controls, {}, whole_words=True)
+    return split_cases("glm4", [isolating(LLAMA3_SPLIT)], controls, {}, whole_words=True)
 
 
 def minimax_cases() -> list[Json]:
     """Its folder has the other way to write a split, which removes all that the pattern does not match."""
     split = pre_tokenizers.Split(Regex(O200K_SPLIT), "removed", invert=True)
     controls = ["[e~[", "]~!b[", "]~b]", "<|user|>"]
-    return split_cases("minimax-m2", split, controls, {"normalizer.nfc": True}, whole_words=False)
+    return split_cases("minimax-m2", [split], controls, {"normalizer.nfc": True}, whole_words=False)
+
+
+def line_and_digit_cases() -> list[Json]:
+    """Laguna starts a piece with each run of line ends. DeepSeek groups digits from the left, Mistral from the right."""
+    lines = pre_tokenizers.Split(Regex(r"(?:\r?\n)+(?!\r?\n)"), "merged_with_next")
+    cases = []
+    for pre, splits, whole_words in [
+        ("laguna", [lines, isolating(LLAMA3_SPLIT.replace("{1,3}", ""))], False),
+        ("joyai-llm", list(map(isolating, DEEPSEEK_SPLITS)), False),
+        ("tekken-num3", [isolating(THOUSANDS_SPLIT)], True),
+    ]:
+        keys = {"add_bos_token": False}
+        cases += split_cases(pre, splits, ["</s>", "<s>"], keys, whole_words=whole_words, more=(LINES_TEXT,))
+    return cases
 
 
 def tekken_case(path: Path, texts: list[str]) -> Json:
@@ -525,7 +555,7 @@ def main() -> None:
     thoughts = [{**CONVERSATION[2], field: "Hm."} for field in ["reasoning_content", "thinking", "reasoning"]]
     templates.append(template_case("names of thinking", "{{ messages }}", thoughts, {}))
     tokenizers = byte_level_cases() + sentencepiece_cases() + tiktoken_cases() + gemma3_cases() + gemma4_cases()
-    tokenizers += glm_cases() + minimax_cases() + tekken_cases()
+    tokenizers += glm_cases() + minimax_cases() + line_and_digit_cases() + tekken_cases()
     write_json(FIXTURES / "cases.json", {"tokenizers": tokenizers, "templates": templates})
     write_json(FIXTURES / "sampling.json", sampling_cases())
 

@@ -11,7 +11,7 @@ use crate::text::TOKENIZER_FILES;
 
 pub(super) const CONFIG: &str = Config::NAME;
 /// What a model's folder has besides its weights and its tokenizer.
-const SETTINGS_FILES: [&str; 8] = [
+const SETTINGS_FILES: [&str; 9] = [
     CONFIG,
     "generation_config.json",
     "tokenizer_config.json",
@@ -20,6 +20,7 @@ const SETTINGS_FILES: [&str; 8] = [
     "chat_template.json",
     "additional_chat_templates/default.jinja",
     "additional_chat_templates/tool_use.jinja",
+    "tokenizer-compat/chat_template.jinja",
 ];
 const DEFAULT_TAG: &str = "Q4_K_M";
 

@@ -19,6 +19,8 @@ pub struct Talker<'a> {
     pub template: &'a str,
     /// The control tokens beside ChatML's. With two, there are the 101 tokens of most fixtures.
     pub controls: &'a [&'a str],
+    /// Further tokens that are matched whole, and have text.
+    pub tags: &'a [&'a str],
     pub context: usize,
     pub speculation: Speculation,
     pub parallel: usize,
@@ -27,8 +29,8 @@ pub struct Talker<'a> {
 }
 
 /// A token for each printable ASCII character, the space and the newline.
-fn tokenizer(controls: &[&str]) -> Value {
-    let controls = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"].iter().chain(controls);
+fn tokenizer(controls: &[&str], tags: &[&str]) -> Value {
+    let controls = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"].iter().chain(controls).chain(tags);
     let spellings =
         controls.clone().map(|&control| control.to_owned()).chain(('!'..='~').chain(['Ġ', 'Ċ']).map(String::from));
     let vocab: Map<String, Value> = spellings.zip(0..).map(|(spelling, id)| (spelling, json!(id))).collect();
@@ -37,6 +39,7 @@ fn tokenizer(controls: &[&str]) -> Value {
     let added = controls.map(|&control| {
         let mut token = like.clone();
         (token["id"], token["content"]) = (vocab[control].clone(), control.into());
+        token["special"] = json!(!tags.contains(&control));
         token
     });
     tokenizer["added_tokens"] = added.collect();
@@ -47,20 +50,29 @@ fn tokenizer(controls: &[&str]) -> Value {
 impl<'a> Talker<'a> {
     pub fn new(model: &'a str) -> Self {
         let (controls, speculation) = (&["<think>", "</think>"], Speculation::Off);
-        Talker { model, template: THINKER, controls, context: 1024, speculation, parallel: 0, sequences: None }
+        Talker {
+            model,
+            template: THINKER,
+            controls,
+            tags: &[],
+            context: 1024,
+            speculation,
+            parallel: 0,
+            sequences: None,
+        }
     }
 
     /// The tokenizer that [`Talker::load`] gives the model.
     pub fn tokenizer(&self) -> Tokenizer {
         let folder = tempfile::tempdir().unwrap();
-        fs::write(folder.path().join("tokenizer.json"), tokenizer(self.controls).to_string()).unwrap();
+        fs::write(folder.path().join("tokenizer.json"), tokenizer(self.controls, self.tags).to_string()).unwrap();
         Tokenizer::from_folder(folder.path()).unwrap()
     }
 
     pub fn load(&self) -> Generator {
         let folder = tempfile::tempdir().unwrap();
         let [tokens, template] = ["tokenizer.json", "template.jinja"].map(|name| folder.path().join(name));
-        fs::write(&tokens, tokenizer(self.controls).to_string()).unwrap();
+        fs::write(&tokens, tokenizer(self.controls, self.tags).to_string()).unwrap();
         fs::write(folder.path().join("tokenizer_config.json"), r#"{ "eos_token": "<|im_end|>" }"#).unwrap();
         fs::write(&template, self.template).unwrap();
         let options = Options {

@@ -1,6 +1,7 @@
 //! Tokenizers, templates, sampling and replies.
 
 mod bare_keys;
+mod built_in;
 pub mod histories;
 pub mod replies;
 mod sampling;

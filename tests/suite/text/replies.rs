@@ -20,7 +20,7 @@ struct Family {
     reply: &'static str,
 }
 
-const FAMILIES: [Family; 16] = [
+const FAMILIES: [Family; 18] = [
     Family {
         signs: "<think> <tool_call>",
         controls: &[],
@@ -88,7 +88,7 @@ const FAMILIES: [Family; 16] = [
     },
     Family {
         signs: "[THINK] [TOOL_CALLS] [ARGS]",
-        controls: &["[THINK]", "[/THINK]", "[TOOL_CALLS]", "[ARGS]"],
+        controls: &["[THINK]", "[/THINK]", "[TOOL_CALLS]", "[CALL_ID]", "[ARGS]"],
         reply: "[THINK]Hm.[/THINK]Sure.[TOOL_CALLS]note[ARGS]ARGUMENTS[TOOL_CALLS]ring[CALL_ID]a1b2c3d4e[ARGS]{}",
     },
     Family {
@@ -130,6 +130,23 @@ const FAMILIES: [Family; 16] = [
             <parameter name=\"text\">\"}\n 1</parameter>\n<parameter name=\"code\">42</parameter>\n\
             <parameter name=\"count\">42</parameter>\n<parameter name=\"loud\">true</parameter>\n</invoke>\n\
             <invoke name=\"ring\">\n</invoke>\n</minimax:tool_call>",
+    },
+    Family {
+        signs: "<think> ｜DSML｜",
+        controls: &["｜DSML｜"],
+        reply: "<think>Hm.</think>Sure.\n\n<｜DSML｜tool_calls>\n<｜DSML｜invoke name=\"note\">\n\
+            <｜DSML｜parameter name=\"text\" string=\"true\">\"}\n 1</｜DSML｜parameter>\n\
+            <｜DSML｜parameter name=\"code\" string=\"true\">42</｜DSML｜parameter>\n\
+            <｜DSML｜parameter name=\"count\" string=\"false\">42</｜DSML｜parameter>\n\
+            <｜DSML｜parameter name=\"loud\" string=\"false\">true</｜DSML｜parameter>\n</｜DSML｜invoke>\n\
+            <｜DSML｜invoke name=\"ring\">\n</｜DSML｜invoke>\n</｜DSML｜tool_calls>",
+    },
+    Family {
+        signs: "<think> <function= <parameter=key>value</parameter>",
+        controls: &[],
+        reply: "<think>Hm.</think>Sure.<tool_call>\n<function=note>\n<parameter=text>\"}\n 1</parameter>\n\
+            <parameter=code>42</parameter>\n<parameter=count>42</parameter>\n<parameter=loud>True</parameter>\n\
+            </function>\n</tool_call><tool_call>\n<function=ring>\n</function>\n</tool_call>",
     },
 ];
 pub const GEMMA_SIGNS: &str = "<channel|> <|tool_call>call:";

@@ -1,4 +1,4 @@
-//! Calls whose arguments stand between tags, as Qwen, GLM, MiniMax and Step write them.
+//! Calls whose arguments stand between tags, as Qwen, GLM, MiniMax, DeepSeek and others write them.
 //!
 //! A template shows how its model writes a turn. So that text must be read back, and allowed by the grammar.
 
@@ -22,6 +22,8 @@ const THINKING: [&str; 2] = ["<think>", "</think>"];
 const QWEN_TAGS: [&str; 2] = ["<tool_call>", "</tool_call>"];
 const GLM_TAGS: [&str; 6] = ["<tool_call>", "</tool_call>", "<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>"];
 const MINIMAX_TAGS: [&str; 2] = ["<minimax:tool_call>", "</minimax:tool_call>"];
+const DSML_TAGS: [&str; 1] = ["｜DSML｜"];
+const MISTRAL_TAGS: [&str; 5] = ["[TOOL_CALLS]", "[CALL_ID]", "[ARGS]", "[THINK]", "[/THINK]"];
 
 struct Model {
     generator: Generator,
@@ -29,7 +31,11 @@ struct Model {
 }
 
 fn load(template: &str, controls: &[&str]) -> Model {
-    let talker = Talker { template, controls, context: 8192, ..Talker::new("llama") };
+    load_with(template, controls, &[])
+}
+
+fn load_with(template: &str, controls: &[&str], tags: &[&str]) -> Model {
+    let talker = Talker { template, controls, tags, context: 8192, ..Talker::new("llama") };
     Model { generator: talker.load(), tokenizer: talker.tokenizer() }
 }
 
@@ -79,22 +85,34 @@ fn check_calls(model: &Model, conversation: &Conversation, reply: &str, thinks: 
     assert_eq!(refused_end(model, conversation, reply), "", "{reply:?}");
 }
 
-/// The arguments, each in `form` in place of KEY and VALUE.
+/// The arguments, each in `form` in place of KEY, IS_STRING and VALUE.
 fn written(form: &str) -> String {
     let write = |(key, value): (&String, &Value)| {
         let json = value.to_string().replace(',', ", ").replace(':', ": ");
-        form.replace("KEY", key).replace("VALUE", value.as_str().unwrap_or(&json))
+        form.replace("KEY", key)
+            .replace("IS_STRING", &value.is_string().to_string())
+            .replace("VALUE", value.as_str().unwrap_or(&json))
     };
     arguments().as_object().unwrap().iter().map(write).collect()
 }
 
 /// With the tags as text, and as control tokens.
 fn models(template: &str, tags: &[&str]) -> [Model; 2] {
-    [load(template, &[]), load(template, &[&THINKING, tags].concat())]
+    // The vocabulary has no letters to spell DeepSeek's with.
+    let as_tokens = if tags == DSML_TAGS { tags } else { &[] };
+    [load_with(template, &[], as_tokens), load(template, &[&THINKING, tags].concat())]
 }
 
 fn template(signs: &str, prompt_end: &str) -> String {
     format!("{{# <think> {signs} #}}{PLAIN}{{{{ {prompt_end:?} }}}}")
+}
+
+const MIMO_ARGUMENT: &str = "<parameter=KEY>VALUE</parameter>\n";
+
+fn dsml_calls(block: &str, calls: &[(&str, &str)]) -> String {
+    let invoke =
+        |(name, arguments): &(&str, &str)| format!("<｜DSML｜invoke name=\"{name}\">\n{arguments}</｜DSML｜invoke>\n");
+    format!("\n\n<｜DSML｜{block}>\n{}</｜DSML｜{block}>", calls.iter().map(invoke).collect::<String>())
 }
 
 #[test]
@@ -110,8 +128,17 @@ fn each_family_may_write_its_calls_in_its_own_white_space() {
         "<minimax:tool_call>\n<invoke name=\"trip:plan\">\n{}</invoke>\n<invoke name=\"trip\">\n</invoke>\n</minimax:tool_call>",
         written("<parameter name=\"KEY\">VALUE</parameter>\n")
     );
+    let mimo = qwen.concat().replace(&written("<parameter=KEY>\nVALUE\n</parameter>\n"), &written(MIMO_ARGUMENT));
+    let dsml = |block, no_arguments| {
+        let arguments = written("<｜DSML｜parameter name=\"KEY\" string=\"IS_STRING\">VALUE</｜DSML｜parameter>\n");
+        dsml_calls(block, &[("trip:plan", &arguments), ("trip", no_arguments)])
+    };
     for (signs, tags, prompt_end, reply) in [
-        ("<function= <parameter=", &QWEN_TAGS[..], "", qwen.join("\n")),
+        ("｜DSML｜function_calls>", &DSML_TAGS[..], "</think>", dsml("function_calls", "\n")),
+        ("｜DSML｜", &DSML_TAGS, "<think>", format!("Hm.</think>{}", dsml("tool_calls", ""))),
+        ("<function= <parameter=key>value</parameter>", &QWEN_TAGS, "", format!("<think>Hm.</think>{mimo}")),
+        ("<function= <parameter=", &QWEN_TAGS, "<think></think>", qwen.join("\n") + "\n"),
+        ("<function= <parameter=", &QWEN_TAGS, "", qwen.join("\n")),
         ("<function= <parameter=", &QWEN_TAGS, "<think>\n", format!("Hm.\n</think>\n{}", qwen.concat())),
         ("<arg_key>", &GLM_TAGS, "", format!("\n<think>Hm.</think>\n{glm}")),
         ("<arg_key>", &GLM_TAGS, "\n<think></think>", format!("\n{glm}")),
@@ -153,6 +180,66 @@ fn a_value_that_may_be_a_string_is_still_held_to_its_schema() {
 }
 
 #[test]
+fn dsml_marks_its_strings_and_the_mark_must_fit_the_schema() {
+    let mut plan = plan();
+    plan.parameters["required"] = json!([]);
+    plan.parameters["properties"]["any"] = json!({});
+    let conversation = Conversation { tools: vec![plan], ..must_call() };
+    let reply = |key, is_string, value| {
+        let argument =
+            format!("<｜DSML｜parameter name=\"{key}\" string=\"{is_string}\">{value}</｜DSML｜parameter>\n");
+        dsml_calls("tool_calls", &[("trip:plan", &argument)])
+    };
+    for model in models(&template("｜DSML｜", "</think>"), &DSML_TAGS) {
+        for (key, is_string, value, json, is_allowed) in [
+            ("remark", true, "null", "\"null\"", true),
+            ("remark", false, "null", "null", true),
+            ("unit", true, "mi", "\"mi\"", true),
+            ("unit", false, "7", "7", true),
+            ("any", true, "7", "\"7\"", true),
+            ("any", false, "[7]", "[7]", true),
+            ("text", true, "a</b>", "\"a</b>\"", true),
+            ("count", true, "7", "\"7\"", false),
+            ("text", false, "7", "7", false),
+            ("unit", false, "mi", "\"mi\"", false),
+        ] {
+            let reply = reply(key, is_string, value);
+            assert_eq!(refused_end(&model, &conversation, &reply).is_empty(), is_allowed, "{reply}");
+            check(&model.generator, &conversation, &reply, &[call("trip:plan", &format!("{{\"{key}\": {json}}}"))]);
+        }
+        let unclosed = reply("text", true, "a").replace("a</", "a<");
+        assert_ne!(refused_end(&model, &conversation, &unclosed), "");
+    }
+}
+
+#[test]
+fn a_notation_is_told_by_the_call_that_its_template_writes() {
+    let writing = |call: &str| {
+        let calls = format!(
+            "{{% for call in message.tool_calls %}}{{% for key, value in call.function.arguments | items %}}{call}{{% endfor %}}{{% endfor %}}"
+        );
+        load(&format!("{{% for message in messages %}}{{{{ message.content }}}}{calls}{{% endfor %}}"), &[])
+    };
+    let mimo = writing("<function=><parameter={{ key }}>{{ value }}</parameter>");
+    let reply = "<tool_call>\n<function=note>\n<parameter=text>\nA line\n</parameter>\n</function>\n</tool_call>";
+    check(&mimo.generator, &with_tools(), reply, &[call("note", r#"{"text": "\nA line\n"}"#)]);
+
+    let laguna = writing("<arg_key>{{ key }}</arg_key>{{ '' }}<arg_value>{{ value }}</arg_value>");
+    let arguments = written("<arg_key>KEY</arg_key><arg_value>VALUE</arg_value>");
+    let reply = format!("<tool_call>trip:plan{arguments}</tool_call><tool_call>trip</tool_call>");
+    check_calls(&laguna, &must_call(), &reply, false);
+}
+
+#[test]
+fn ministral_is_shown_its_thinking_in_its_text() {
+    let model = load(&format!("{{# [THINK] #}}{PLAIN}"), &[]);
+    let said = Turn::Assistant(Said { thinking: "Hm.".into(), text: "Yes.".into(), calls: Vec::new() });
+    let turns = vec![Turn::User("Hi".into()), said, Turn::User("Why?".into())];
+    let prompt = model.generator.prompter().conversation(&Conversation { turns, ..Conversation::default() }).unwrap();
+    assert_eq!(model.tokenizer.decode(&prompt.token_ids), "[user]Hi[assistant][THINK]Hm.[/THINK]Yes.[user]Why?");
+}
+
+#[test]
 fn the_white_space_after_thinking_that_the_prompt_closed_is_no_part_of_the_answer() {
     let model = load(&template("<arg_key>", "\n<think></think>"), &[]);
     check(&model.generator, &with_tools(), "\nHello.", &[part(PartKind::Text, "Hello.")]);
@@ -177,13 +264,13 @@ fn minimax_s_tags_are_text_outside_a_call() {
 /// What the template writes for a turn with both calls, after its prompt for that turn and before `turn_end`.
 fn turn_by_template(model: &Model, thinks: bool, turn_end: &str) -> String {
     let prompter = model.generator.prompter();
-    let function =
-        |name, arguments| json!({ "type": "function", "function": { "name": name, "arguments": arguments } });
+    let function = |name, arguments| json!({ "id": "a1b2c3d4e", "type": "function", "function": { "name": name, "arguments": arguments } });
     let mut turn = Message::assistant("");
     turn.fields.insert("reasoning_content".into(), if thinks { "Hm." } else { "" }.into());
     turn.fields.insert("tool_calls".into(), json!([function("trip:plan", arguments()), function("trip", json!({}))]));
     let render = |mut chat: Chat| {
         chat.variables.insert("enable_thinking".into(), thinks.into());
+        chat.variables.extend(["bos_token", "eos_token"].map(|name| (name.into(), "".into())));
         prompter.dialect().unwrap().template().render(&model.tokenizer, &chat).unwrap()
     };
     let prompt = render(Chat::new(vec![Message::user("Hi")]));
@@ -203,7 +290,9 @@ fn check_text_stays_text(template: &str, controls: &[&str]) {
         let turns = vec![Turn::User(text.clone()), called, Turn::Result { call_id: "a".into(), text: text.clone() }];
         let mut ids =
             model.generator.prompter().conversation(&Conversation { turns, ..with_tools() }).unwrap().token_ids;
-        assert_eq!(model.tokenizer.decode(&ids).matches(&text).count(), 3, "{text}");
+        // The vocabulary has only ASCII's letters.
+        let letters = text.replace(|letter: char| !letter.is_ascii(), "");
+        assert_eq!(model.tokenizer.decode(&ids).matches(&letters).count(), 3, "{text}");
         ids.retain(|id| control_ids.contains(id));
         ids
     };
@@ -215,6 +304,11 @@ fn check_text_stays_text(template: &str, controls: &[&str]) {
 fn calls_are_read_and_allowed_as_written_by_published_templates() {
     let folder = env::var_os("OFFLOAD_TEMPLATES").expect("OFFLOAD_TEMPLATES is not set");
     let glm_roles = ["[gMASK]", "<sop>", "<|system|>", "<|user|>", "<|assistant|>", "<|observation|>"];
+    let deepseek_end = "<｜end▁of▁sentence｜>";
+    let deepseek_roles = ["<｜User｜>", "<｜Assistant｜>", deepseek_end];
+    let laguna_roles = ["<assistant>", "</assistant>"];
+    let granite_roles = ["<|start_of_role|>", "<|end_of_role|>", "<|end_of_text|>"];
+    let mistral_roles = ["[INST]", "[/INST]", "[TOOL_RESULTS]", "[/TOOL_RESULTS]"];
     for (name, tags, roles, turn_end, thinking) in [
         ("Qwen3-Coder", &QWEN_TAGS[..], &[][..], "<|im_end|>", &[false][..]),
         ("Qwen3.5-4B", &QWEN_TAGS, &[], "<|im_end|>", &[false, true]),
@@ -223,6 +317,18 @@ fn calls_are_read_and_allowed_as_written_by_published_templates() {
         ("GLM-4.6", &GLM_TAGS, &glm_roles, "", &[false, true]),
         ("GLM-4.7-Flash", &GLM_TAGS, &glm_roles, "", &[false, true]),
         ("MiniMax-M2", &MINIMAX_TAGS, &["]~!b[", "]~b]", "[e~["], "[e~[", &[true]),
+        ("NVIDIA-Nemotron-3-Nano-30B-A3B-BF16", &QWEN_TAGS, &[], "<|im_end|>", &[false, true]),
+        ("poolside-Laguna-XS.2", &GLM_TAGS, &laguna_roles, "</assistant>", &[false, true]),
+        ("poolside-Laguna-XS-2.1", &GLM_TAGS, &laguna_roles, "</assistant>", &[false, true]),
+        ("poolside-Laguna-S-2.1", &GLM_TAGS, &laguna_roles, "</assistant>", &[false, true]),
+        ("ibm-granite-granite-4.0", &QWEN_TAGS, &granite_roles, "<|end_of_text|>", &[false]),
+        ("ibm-granite-granite-4.1", &QWEN_TAGS, &granite_roles, "<|end_of_text|>", &[false]),
+        ("mistralai-Ministral-3-14B-Reasoning-2512", &MISTRAL_TAGS, &mistral_roles, "", &[false]),
+        ("unsloth-mistral-Devstral-Small-2507", &MISTRAL_TAGS, &mistral_roles, "", &[false]),
+        // Without thinking, this one's prompt has a `<think>` that its turns lack.
+        ("deepseek-ai-DeepSeek-V3.2", &DSML_TAGS, &deepseek_roles, deepseek_end, &[true]),
+        ("deepseek-ai-DeepSeek-V4", &DSML_TAGS, &deepseek_roles, deepseek_end, &[false, true]),
+        ("deepseek-ai-DeepSeek-V4-Flash-0731", &DSML_TAGS, &deepseek_roles, deepseek_end, &[false, true]),
     ] {
         println!("{name}");
         let source = fs::read_to_string(Path::new(&folder).join(format!("{name}.jinja"))).unwrap();

@@ -25,7 +25,11 @@ pub fn metadata(name: &str) -> Metadata {
 
 pub fn folder_with(files: &[(&str, &str)]) -> TempDir {
     let folder = TempDir::with_prefix("with space").unwrap();
-    files.iter().for_each(|(name, text)| fs::write(folder.path().join(name), text).unwrap());
+    for (name, text) in files {
+        let path = folder.path().join(name);
+        fs::create_dir_all(path.parent().unwrap()).unwrap();
+        fs::write(path, text).unwrap();
+    }
     folder
 }
 
@@ -280,6 +284,9 @@ fn the_template_comes_from_where_transformers_looks() {
     let of_processor = ("chat_template.json", r#"{"chat_template": "P"}"#);
     assert_eq!(render(&[config, of_processor], Value::Null).unwrap(), "D");
     assert_eq!(render(&[(config.0, "{}"), of_processor], Value::Null).unwrap(), "P");
+    let of_qwen4 = ("tokenizer-compat/chat_template.jinja", "Q");
+    assert_eq!(render(&[config, of_qwen4], Value::Null).unwrap(), "D");
+    assert_eq!(render(&[(config.0, "{}"), of_qwen4], Value::Null).unwrap(), "Q");
     assert!(error_of(render(&[config, ("chat_template.jinja", "{% if %}")], Value::Null)).contains("syntax error"));
     assert!(error_of(render(&[(config.0, &named.replace("default", "rag"))], Value::Null)).contains("--raw"));
     assert!(error_of(load("sentencepiece.gguf").1).contains("--raw"));

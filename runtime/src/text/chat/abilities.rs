@@ -38,13 +38,15 @@ pub(super) struct Abilities {
     pub needs: Needs,
 }
 
-/// What a template fails without.
+/// What a template fails without, or would leave out.
 #[derive(Clone, Copy, Default)]
 pub(super) struct Needs {
     /// A list of tools even if it is empty, and the date.
     pub variables: bool,
     /// Thinking in each of the model's messages, even if it is empty.
     pub thinking: bool,
+    /// Thinking at the start of a message's text, between these marks.
+    pub thinking_in_text: Option<[&'static str; 2]>,
     /// Arguments as JSON text, and not as objects.
     pub json_arguments: bool,
 }

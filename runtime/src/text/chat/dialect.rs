@@ -5,13 +5,18 @@ use std::{
     sync::{Arc, OnceLock},
 };
 
+use serde_json::Map;
+
 use super::{
     ChatTemplate, Conversation, Said, Tool, ToolCall, ToolChoice, Turn,
     abilities::{Abilities, PROBE},
-    effort::Efforts,
+    effort::{self, Efforts},
     messages,
 };
-use crate::text::{ReplyFormat, TextError, Tokenizer, reply::Marks};
+use crate::text::{
+    ReplyFormat, TextError, Tokenizer,
+    reply::{Marks, Syntax},
+};
 
 /// One model's way of writing conversations and replies.
 pub struct Dialect {
@@ -28,20 +33,37 @@ fn question() -> Conversation {
     Conversation { turns: vec![Turn::User(PROBE.into())], ..Conversation::default() }
 }
 
+/// A conversation with the call that [`Syntax`] knows its signs by.
+fn with_call() -> Conversation {
+    let arguments = Map::from_iter([("key".into(), "value".into())]);
+    let calls = vec![ToolCall { id: PROBE.into(), name: PROBE.into(), arguments }];
+    let mut conversation = question();
+    conversation.turns.push(Turn::Assistant(Said { calls, ..Said::default() }));
+    conversation
+}
+
 impl Dialect {
     /// Finds out what `template` can show, by trying it.
     pub fn new(template: ChatTemplate, tokenizer: &Tokenizer) -> Self {
-        let marks = Arc::new(Marks::new(template.source(), tokenizer));
+        let source = template.source();
+        let syntax = Syntax::of(source);
         let is_runaway = Cell::new(false);
-        let abilities = Abilities::probe(&|conversation, abilities| {
+        let render = |conversation: &Conversation, abilities: &Abilities| {
             // Each further attempt would take as long.
             if is_runaway.get() {
                 return None;
             }
-            let text = template.render(tokenizer, &messages::chat(conversation, abilities, marks.syntax));
+            let text = template.render(tokenizer, &messages::chat(conversation, abilities, syntax));
             is_runaway.set(matches!(text, Err(TextError::TemplateLimit(_))));
             text.ok()
-        });
+        };
+        let mut abilities = Abilities::probe(&render);
+        // Some notations differ only in their white space, which a template's source does not show.
+        let call = render(&with_call(), &abilities).filter(|_| abilities.calls).unwrap_or_default();
+        let marks = Arc::new(Marks::new(source, Syntax::of(&[source, &call].concat()), tokenizer));
+        // Ministral's template takes thinking only as a part of the content.
+        let is_mistral = |[open, _]: &[&str; 2]| *open == "[THINK]" && !source.contains("reasoning_content");
+        abilities.needs.thinking_in_text = marks.thinking.filter(is_mistral);
         let (is_runaway, efforts) = (is_runaway.get(), OnceLock::new());
         Dialect { template, tokenizer: tokenizer.clone(), marks, abilities, is_runaway, efforts }
     }
@@ -60,6 +82,7 @@ impl Dialect {
     /// The text that [`Dialect::encode`] tokenizes.
     pub(crate) fn render_escaped(&self, conversation: &Conversation) -> Result<String, TextError> {
         let mut conversation = messages::escaped(conversation, &self.tokenizer);
+        effort::follow_switch(self.template.source(), &mut conversation.variables);
         if conversation.variables.contains_key("reasoning_effort") {
             self.efforts().fit(&mut conversation.variables);
         }

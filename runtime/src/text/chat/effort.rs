@@ -9,6 +9,15 @@ const USUAL_EFFORTS: [&str; 3] = ["low", "medium", "high"];
 /// The variable that callers set, and then what other templates call it.
 const NAMES: [&str; 3] = ["reasoning_effort", "thinking_effort", "reasoning_strength"];
 
+/// Mistral's templates have no switch for thinking but the effort, which they write into the model's settings.
+pub(super) fn follow_switch(source: &str, variables: &mut Map<String, Value>) {
+    if let Some(thinks) = variables.get("enable_thinking").and_then(Value::as_bool)
+        && source.contains("[MODEL_SETTINGS]")
+    {
+        variables.entry(NAMES[0]).or_insert(if thinks { "high" } else { "none" }.into());
+    }
+}
+
 /// Whether a template takes each of [`EFFORTS`].
 pub(super) struct Efforts([bool; EFFORTS.len()]);
 

@@ -158,7 +158,9 @@ fn messages(turns: Vec<Turn>, can: &Abilities) -> Vec<Message> {
 
 fn assistant(Said { thinking, text, calls }: Said, can: &Abilities) -> Message {
     let mut message = Message::assistant(text);
-    if can.needs.thinking || !thinking.is_empty() {
+    if let Some(marks) = can.needs.thinking_in_text.filter(|_| !thinking.is_empty()) {
+        message.content.insert_str(0, &marks.join(&thinking));
+    } else if can.needs.thinking || !thinking.is_empty() {
         message.fields.insert("reasoning_content".into(), thinking.into());
     }
     if !calls.is_empty() {

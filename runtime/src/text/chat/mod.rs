@@ -1,6 +1,7 @@
 //! Conversations, and the templates that write them out for a model.
 
 mod abilities;
+mod built_in;
 mod conversation;
 mod dialect;
 mod effort;
@@ -112,7 +113,7 @@ impl ChatTemplate {
     }
 
     /// The template of a Hugging Face folder: its `.jinja` files if it has any, or else `tokenizer_config.json`'s, or
-    /// else that of `chat_template.json`, where some models that see images keep it.
+    /// else that of `chat_template.json`, where some models that see images keep it, or else Qwen4's in `tokenizer-compat`.
     pub fn from_folder(folder: &Path) -> Result<Self, TextError> {
         let file = |name: &str| {
             let path = folder.join(name);
@@ -127,7 +128,7 @@ impl ChatTemplate {
             templates = in_config("chat_template.json")?;
         }
         match templates {
-            None => Err(TextError::NoTemplate),
+            None => Self::from_sources(file("tokenizer-compat/chat_template.jinja")?.as_deref(), None),
             Some(ConfigTemplates::One(source)) => Self::from_sources(Some(&source), None),
             Some(ConfigTemplates::Named(list)) => {
                 let named = |name: &str| list.iter().find(|item| item.name == name).map(|item| &*item.template);
@@ -167,7 +168,9 @@ impl ChatTemplate {
 
     /// The text that [`ChatTemplate::encode`] tokenizes.
     pub(crate) fn render_escaped(&self, tokenizer: &Tokenizer, chat: &Chat) -> Result<String, TextError> {
-        self.render(tokenizer, &messages::escaped_chat(chat, tokenizer))
+        let mut chat = messages::escaped_chat(chat, tokenizer);
+        effort::follow_switch(self.source(), &mut chat.variables);
+        self.render(tokenizer, &chat)
     }
 
     /// The text of the template that knows the most of tools.

@@ -10,7 +10,7 @@ use std::sync::Arc;
 
 pub(crate) use grammar::{Constraint, Grammars};
 pub(crate) use parser::Parser;
-use syntax::thinking_of;
+use syntax::{DSML_TOKEN, thinking_of};
 pub(super) use syntax::{Ids, Syntax};
 
 use super::{Tokenizer, Tool};
@@ -45,12 +45,12 @@ pub(super) struct Marks {
 }
 
 impl Marks {
-    pub fn new(template: &str, tokenizer: &Tokenizer) -> Self {
-        let (syntax, thinking) = (Syntax::of(template), thinking_of(template));
+    pub fn new(template: &str, syntax: &'static Syntax, tokenizer: &Tokenizer) -> Self {
+        let thinking = thinking_of(template);
         let strings = syntax.strings().into_iter().chain(thinking.into_iter().flatten());
         let tags = strings.flat_map(|text| {
             let starts = text.match_indices(['<', '[']).map(|(start, _)| &text[start..]);
-            starts.filter_map(|rest| Some(&rest[..=rest.find(['>', ']'])?]))
+            starts.filter_map(|rest| Some(&rest[..=rest.find(['>', ']'])?])).chain(text.matches(DSML_TOKEN))
         });
         let controls = tags.filter_map(|tag| match tokenizer.encode_bare(tag).as_deref() {
             Ok(&[token]) if tokenizer.bytes_of(token).is_empty() => Some((token, tag)),

@@ -57,6 +57,8 @@ pub(crate) struct Parser {
     follows_mark: bool,
     /// The tagged argument that is being read.
     key: String,
+    /// Whether its tag says that it is a string, in a notation that tells.
+    is_string: Option<bool>,
     translator: Translator,
     has_ended: bool,
 }
@@ -75,6 +77,7 @@ impl Parser {
             follows_mark: format.start != Start::Fresh,
             next_look: 0,
             key: String::new(),
+            is_string: None,
             translator: Translator::default(),
             has_ended: false,
             syntax,
@@ -339,8 +342,11 @@ impl Parser {
         Some(known + rest)
     }
 
-    /// The types that the tool allows for the argument being read.
+    /// The types that the argument being read may have: as its tag says, or else as its tool allows.
     fn types(&self, parts: &[Part]) -> Vec<&str> {
+        if let Some(is_string) = self.is_string {
+            return Vec::from_iter(is_string.then_some("string"));
+        }
         let Some(Part { kind: PartKind::Call(name), .. }) = parts.last() else { return Vec::new() };
         let tool = self.format.tools.iter().find(|tool| tool.name == *name);
         tool.map_or(Vec::new(), |tool| types(&tool.parameters["properties"][&self.key], &tool.parameters))
@@ -362,6 +368,9 @@ impl Parser {
             return None;
         }
         let value_start = self.pending.len() - value.strip_prefix(padding).unwrap_or(value).len();
+        let declared = tags.kinds.zip(key.rsplit_once(tags.key[1]));
+        self.is_string = declared.map(|([string, _], (_, kind))| kind == string);
+        let key = declared.map_or(key, |(_, (key, _))| key);
         self.key = key.trim().trim_end_matches(tags.key[1].trim()).to_owned();
         self.pending.drain(..value_start);
         let quote = if is_string(&self.types(parts)) { "\"" } else { "" };
@@ -385,7 +394,7 @@ impl Parser {
         self.skip_space();
         self.follows_mark = true;
         let Syntax { close, section, separator, result, body, .. } = self.syntax;
-        // MiniMax's calls follow one another without a trigger or a separator.
+        // Calls in MiniMax's notation and in DSML follow one another without a trigger or a separator.
         let next_call = if let Body::Tagged([before, _], _) = *body { before } else { "" };
         let marks =
             [close, section[1], separator, next_call].map(str::trim).into_iter().filter(|mark| !mark.is_empty());

@@ -9,7 +9,7 @@ use crate::text::{ToolCall, chat::spaced};
 /// `section[1]`.
 #[derive(Debug)]
 pub(in crate::text) struct Syntax {
-    /// A template that has all of these speaks it.
+    /// A template speaks it if all of these are in its source, or in what it writes for the argument `key`: `value`.
     signs: &'static [&'static str],
     /// What may start a call, in the model's output.
     pub triggers: &'static [&'static str],
@@ -49,11 +49,23 @@ pub(in crate::text) enum Body {
 #[derive(Clone, Copy, Debug)]
 pub(in crate::text) struct Tags {
     pub key: [&'static str; 2],
+    /// What stands between the key's tags and the value's: for a string, and for any other value.
+    pub kinds: Option<[&'static str; 2]>,
     pub value: [&'static str; 2],
     pub end: &'static str,
 }
 
 impl Tags {
+    /// All that stands between a key and its value.
+    pub fn after_key(&self, is_string: bool) -> String {
+        let [string, other] = self.kinds.unwrap_or_default();
+        [self.key[1], if is_string { string } else { other }, self.value[0]].concat()
+    }
+
+    fn argument(&self, key: &str, value: &Value) -> String {
+        [self.key[0], key, &self.after_key(value.is_string()), &Self::text_of(value), self.value[1]].concat()
+    }
+
     pub fn text_of(value: &Value) -> String {
         value.as_str().map_or_else(|| spaced(value), str::to_owned)
     }
@@ -101,15 +113,45 @@ const GLM: Syntax = Syntax {
     open: "<tool_call>",
     body: Body::Tagged(
         ["", "\n"],
-        Tags { key: ["<arg_key>", "</arg_key>\n"], value: ["<arg_value>", "</arg_value>\n"], end: "</tool_call>" },
+        Tags {
+            key: ["<arg_key>", "</arg_key>\n"],
+            kinds: None,
+            value: ["<arg_value>", "</arg_value>\n"],
+            end: "</tool_call>",
+        },
     ),
     close: "",
     ..HERMES
 };
+const QWEN_TAGS: Tags =
+    Tags { key: ["<parameter=", ""], kinds: None, value: [">\n", "\n</parameter>\n"], end: "</function>" };
+const QWEN: Syntax = Syntax {
+    signs: &["<function=", "<parameter="],
+    triggers: &["<tool_call>", "<function="],
+    body: Body::Tagged(["<function=", ">\n"], QWEN_TAGS),
+    ..HERMES
+};
+/// The token inside each of DSML's tags.
+pub(super) const DSML_TOKEN: &str = "｜DSML｜";
+const DSML: Syntax = Syntax {
+    signs: &[DSML_TOKEN],
+    triggers: &["<｜DSML｜tool_calls>"],
+    section: ["<｜DSML｜tool_calls>\n", "</｜DSML｜tool_calls>"],
+    body: Body::Tagged(
+        ["<｜DSML｜invoke name=\"", "\">\n"],
+        Tags {
+            key: ["<｜DSML｜parameter name=\"", "\" string=\""],
+            kinds: Some(["true", "false"]),
+            value: ["\">", "</｜DSML｜parameter>\n"],
+            end: "</｜DSML｜invoke>\n",
+        },
+    ),
+    ..PLAIN
+};
 const MISTRAL: Syntax = Syntax { triggers: &["[TOOL_CALLS]"], ids: Ids::NineCharacters, ..PLAIN };
 
 /// The first that fits is taken.
-static SYNTAXES: [Syntax; 16] = [
+static SYNTAXES: [Syntax; 19] = [
     // Gemma 4
     Syntax {
         signs: &["<|tool_call>call:"],
@@ -167,16 +209,23 @@ static SYNTAXES: [Syntax; 16] = [
     },
     // DeepSeek V3.1
     DEEPSEEK,
-    // Qwen3.5, Qwen3-Coder and Step 3.5
+    // DeepSeek V3.2
     Syntax {
-        signs: &["<function=", "<parameter="],
-        triggers: &["<tool_call>", "<function="],
-        body: Body::Tagged(
-            ["<function=", ">\n"],
-            Tags { key: ["<parameter=", ""], value: [">\n", "\n</parameter>\n"], end: "</function>" },
-        ),
-        ..HERMES
+        signs: &[DSML_TOKEN, "function_calls>"],
+        triggers: &["<｜DSML｜function_calls>"],
+        section: ["<｜DSML｜function_calls>\n", "</｜DSML｜function_calls>"],
+        ..DSML
     },
+    // DeepSeek V4
+    DSML,
+    // MiMo V2, to which the line ends around a value are part of it
+    Syntax {
+        signs: &["<function=", "<parameter=key>value</parameter>"],
+        body: Body::Tagged(["<function=", ">\n"], Tags { value: [">", "</parameter>\n"], ..QWEN_TAGS }),
+        ..QWEN
+    },
+    // Qwen3.5 and later, Qwen3-Coder, Step 3.5 and Nemotron 3
+    QWEN,
     // MiniMax M2
     Syntax {
         signs: &["<minimax:tool_call>"],
@@ -184,7 +233,7 @@ static SYNTAXES: [Syntax; 16] = [
         section: ["<minimax:tool_call>\n", "</minimax:tool_call>"],
         body: Body::Tagged(
             ["<invoke name=\"", "\">\n"],
-            Tags { key: ["<parameter name=\"", ""], value: ["\">", "</parameter>\n"], end: "</invoke>\n" },
+            Tags { key: ["<parameter name=\"", ""], kinds: None, value: ["\">", "</parameter>\n"], end: "</invoke>\n" },
         ),
         ..PLAIN
     },
@@ -193,21 +242,31 @@ static SYNTAXES: [Syntax; 16] = [
         signs: &["<arg_key>", "<|role_end|>"],
         body: Body::Tagged(
             ["", "\n"],
-            Tags { key: ["<arg_key>", "</arg_key>\n"], value: ["<arg_value>", "</arg_value>"], end: "\n</tool_call>" },
+            Tags {
+                key: ["<arg_key>", "</arg_key>\n"],
+                kinds: None,
+                value: ["<arg_value>", "</arg_value>"],
+                end: "\n</tool_call>",
+            },
         ),
         ..GLM
     },
-    // GLM-4.7
+    // GLM-4.7 and later, and Laguna S
     Syntax {
         signs: &["</arg_key><arg_value>"],
         body: Body::Tagged(
             ["", ""],
-            Tags { key: ["<arg_key>", "</arg_key>"], value: ["<arg_value>", "</arg_value>"], end: "</tool_call>" },
+            Tags {
+                key: ["<arg_key>", "</arg_key>"],
+                kinds: None,
+                value: ["<arg_value>", "</arg_value>"],
+                end: "</tool_call>",
+            },
         ),
         separator: "",
         ..GLM
     },
-    // GLM-4.5 and 4.6
+    // GLM-4.5 and 4.6, and Laguna XS
     Syntax { before_thinking: "\n", ..GLM },
     // LongCat
     Syntax {
@@ -226,7 +285,14 @@ static SYNTAXES: [Syntax; 16] = [
         ..PLAIN
     },
     // Mistral, since Small 3.2
-    Syntax { signs: &["[TOOL_CALLS]", "[ARGS]"], open: "[TOOL_CALLS]", body: Body::Named(["", "[ARGS]"]), ..MISTRAL },
+    Syntax {
+        signs: &["[TOOL_CALLS]", "[ARGS]"],
+        open: "[TOOL_CALLS]",
+        body: Body::Named(["", "[ARGS]"]),
+        // Without its spelling, an id would run into the name.
+        ignored: &["[CALL_ID]"],
+        ..MISTRAL
+    },
     // Mistral before, and Mixtral
     Syntax { signs: &["[TOOL_CALLS]"], section: ["[TOOL_CALLS][", "]"], separator: ", ", ..MISTRAL },
     // Llama 3
@@ -293,10 +359,7 @@ impl Syntax {
     pub fn write(&self, calls: &[ToolCall]) -> String {
         let calls = calls.iter().map(|ToolCall { name, arguments: fields, .. }| {
             let arguments = match self.body {
-                Body::Tagged(_, tags) => fields
-                    .iter()
-                    .map(|(key, value)| tags.key.join(key) + &tags.value.join(&Tags::text_of(value)))
-                    .collect(),
+                Body::Tagged(_, tags) => fields.iter().map(|(key, value)| tags.argument(key, value)).collect(),
                 Body::BareKeys(_) => bare_keys::written(&json!(fields)),
                 Body::Object { .. } | Body::Named(_) => spaced(&json!(fields)),
             };

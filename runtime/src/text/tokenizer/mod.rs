@@ -14,7 +14,7 @@ mod vocabulary;
 
 use std::borrow::Cow;
 use std::collections::{BTreeMap, HashMap};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use tokenizers::EncodeOptions;
@@ -30,6 +30,7 @@ use crate::checkpoint::{CheckpointError, Problem, exists};
 use escape::Escaper;
 pub(super) use escape::{BREAK, Escape};
 use pieces::Pieces;
+pub(super) use tekken::TekkenChat;
 
 /// The files that may hold a folder's tokenizer. The first that it has is read.
 pub(crate) const TOKENIZER_FILES: [&str; 3] = ["tokenizer.json", tiktoken::NAME, tekken::NAME];
@@ -76,8 +77,7 @@ struct Conventions {
 impl Tokenizer {
     /// Reads a Hugging Face folder's `tokenizer.json`, `tiktoken.model` or `tekken.json`, and its configuration files.
     pub fn from_folder(folder: &Path) -> Result<Self, TextError> {
-        let paths = TOKENIZER_FILES.map(|name| folder.join(name));
-        Self::from_file(paths.iter().find(|path| exists(path)).unwrap_or(&paths[0]))
+        Self::from_file(&file_in(folder))
     }
 
     /// Reads a folder, a llama2.c tokenizer (`*.bin`), a `tiktoken.model`, a `tekken*.json`, or a `tokenizer.json`
@@ -197,6 +197,12 @@ impl Recipe {
         );
         Ok(Tokenizer(Arc::new(Inner { encoder, pieces, escaper, conventions: self.conventions })))
     }
+}
+
+/// The file that holds a folder's tokenizer, or else the usual one.
+fn file_in(folder: &Path) -> PathBuf {
+    let name = TOKENIZER_FILES.into_iter().find(|name| exists(&folder.join(name)));
+    folder.join(name.unwrap_or(TOKENIZER_FILES[0]))
 }
 
 /// Some files do not mark their `<|role|>` tokens as special: DeepSeek's, and the GGUF files of Gemma 4, whose tokens

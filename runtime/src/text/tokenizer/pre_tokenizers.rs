@@ -25,6 +25,12 @@ const TEKKEN: &str = concat!(
     r"|[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*",
     r"|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+",
 );
+/// The same, with digits in threes from the right.
+const TEKKEN_THOUSANDS: &str = concat!(
+    r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+",
+    r"|[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*",
+    r"|\p{N}{1,3}(?=(?:\p{N}{3})*(?!\p{N}))|\p{N}{1,2}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+",
+);
 const O200K: &str = concat!(
     r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+(?i:'s|'t|'re|'ve|'m|'ll|'d)?",
     r"|[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*(?i:'s|'t|'re|'ve|'m|'ll|'d)?",
@@ -48,6 +54,7 @@ const DEEPSEEK3: [&str; 3] = [
 ];
 const DIGIT: &str = r"\p{N}";
 const LINE_END: &str = r"[\r\n]";
+const LINE_ENDS: &str = r"(?:\r?\n)+";
 const DEEPSEEK_CJK: &str = "[\u{4e00}-\u{9fa5}\u{800}-\u{4e00}\u{ac00}-\u{d7ff}]+";
 const DEEPSEEK_PUNCTUATION: &str = "\\s?[!-/:-~！-／：-～‘-‟\u{3000}-。]+";
 /// The letters that have a case, as of the Unicode version that DeepSeek's list was drawn from.
@@ -69,6 +76,8 @@ const DEEPSEEK_WORD: &str = concat!(
 /// How a byte-level vocabulary expects its text to be cut into words.
 #[derive(Default)]
 pub(super) struct Scheme {
+    /// First of all, the text is cut before each match of this.
+    piece_start: Option<&'static str>,
     /// Each cuts the pieces that the one before it left.
     patterns: &'static [&'static str],
     /// Whether a word that is a token is taken whole, even if no merges lead to it.
@@ -82,11 +91,23 @@ pub(super) struct Scheme {
 }
 
 impl Scheme {
-    pub const KIMI: Self =
-        Self { patterns: &[KIMI], whole_words: true, composes: false, adds_bos: false, ranked: true };
+    pub const KIMI: Self = Self {
+        piece_start: None,
+        patterns: &[KIMI],
+        whole_words: true,
+        composes: false,
+        adds_bos: false,
+        ranked: true,
+    };
 
-    pub const TEKKEN: Self =
-        Self { patterns: &[TEKKEN], whole_words: true, composes: false, adds_bos: true, ranked: false };
+    pub const TEKKEN: Self = Self {
+        piece_start: None,
+        patterns: &[TEKKEN],
+        whole_words: true,
+        composes: false,
+        adds_bos: true,
+        ranked: false,
+    };
 
     pub fn named(name: &str) -> Option<Self> {
         let plain = |patterns| Self { patterns, ..Self::default() };
@@ -95,15 +116,17 @@ impl Scheme {
                 Self { whole_words: true, adds_bos: true, ..plain(&[LLAMA3]) }
             }
             "tekken" | "pixtral" => Self::TEKKEN,
+            "tekken-num3" => Self { patterns: &[TEKKEN_THOUSANDS], ..Self::TEKKEN },
             "glm4" | "glm5" => Self { whole_words: true, ..plain(&[LLAMA3]) },
             "dbrx" | "smaug-bpe" | "chatglm-bpe" => plain(&[LLAMA3]),
             "qwen2" | "deepseek-r1-qwen" => Self { composes: true, ..plain(&[QWEN2]) },
             "qwen35" => Self { composes: true, ..plain(&[QWEN35]) },
             "gpt-4o" => Self { whole_words: true, ..plain(&[O200K]) },
             "minimax-m2" => plain(&[O200K]),
-            "laguna" => plain(&[r"[^\n]+|\n+", QWEN2]),
+            // llama.cpp cuts between a carriage return and its line feed, which Laguna's own tokenizer does not.
+            "laguna" => Self { piece_start: Some(LINE_ENDS), ..plain(&[QWEN2]) },
             "kimi-k2" => Self::KIMI,
-            "deepseek-v3" => plain(&DEEPSEEK3),
+            "deepseek-v3" | "joyai-llm" => plain(&DEEPSEEK3),
             // Ling spells its pattern otherwise, but it matches the same words.
             "megrez" | "stablelm2" | "bailingmoe" | "bailingmoe2" => plain(&[QWEN2]),
             "gpt-2" | "phi-2" | "granite-docling" | "trillion" => plain(&[GPT2]),
@@ -115,14 +138,16 @@ impl Scheme {
     }
 
     pub fn pre_tokenizer(&self) -> tokenizers::Result<PreTokenizer> {
-        splitting_by(self.patterns)
+        let first = self.piece_start.map(|pattern| split(pattern, SplitDelimiterBehavior::MergedWithNext));
+        let others = self.patterns.iter().map(|pattern| split(pattern, SplitDelimiterBehavior::Isolated));
+        Ok(PreTokenizer::Sequence(Sequence::new(first.into_iter().chain(others).collect::<Result<_, _>>()?)))
     }
 }
 
-pub(super) fn splitting_by(patterns: &[&str]) -> tokenizers::Result<PreTokenizer> {
-    let splits = patterns.iter().map(|&pattern| {
-        let pattern = SplitPattern::Regex(RegexPattern::from(pattern));
-        Split::new(pattern, SplitDelimiterBehavior::Isolated, false).map(PreTokenizer::Split)
-    });
-    Ok(PreTokenizer::Sequence(Sequence::new(splits.collect::<Result<_, _>>()?)))
+pub(super) fn splitting_by(pattern: &str) -> tokenizers::Result<PreTokenizer> {
+    Ok(PreTokenizer::Sequence(Sequence::new(vec![split(pattern, SplitDelimiterBehavior::Isolated)?])))
+}
+
+fn split(pattern: &str, behavior: SplitDelimiterBehavior) -> tokenizers::Result<PreTokenizer> {
+    Split::new(SplitPattern::Regex(RegexPattern::from(pattern)), behavior, false).map(PreTokenizer::Split)
 }

@@ -2,12 +2,12 @@
 
 use std::path::Path;
 
-use serde::Deserialize;
+use serde::{Deserialize, de::DeserializeOwned};
 
 use super::pieces::spell_base64;
 use super::pre_tokenizers::{Scheme, splitting_by};
 use super::vocabulary::{CONTROL, NORMAL, Vocabulary};
-use super::{Conventions, Recipe, invalid_at, special_tokens};
+use super::{Conventions, Recipe, file_in, invalid_at, special_tokens};
 use crate::checkpoint::limits::{MAX_STAGES_BYTES, MAX_VOCABULARY, at_most};
 use crate::checkpoint::{CheckpointError, Problem, read_text};
 use crate::text::configs;
@@ -41,6 +41,48 @@ struct TekkenConfig {
     version: String,
 }
 
+impl TekkenConfig {
+    fn version(&self) -> Option<u32> {
+        self.version.trim_start_matches('v').parse().ok()
+    }
+}
+
+/// What a file says of how its model's conversations are written.
+#[derive(Deserialize)]
+pub(in crate::text) struct TekkenChat {
+    config: TekkenConfig,
+    model_settings_builder: Option<ModelSettings>,
+}
+
+#[derive(Deserialize)]
+struct ModelSettings {
+    reasoning_effort: Option<TekkenEfforts>,
+}
+
+/// The reasoning efforts that a model takes.
+#[derive(Default, Deserialize)]
+pub(in crate::text) struct TekkenEfforts {
+    pub values: Vec<String>,
+    pub default: Option<String>,
+}
+
+impl TekkenChat {
+    /// `None` unless the tokenizer at `path`, a file or a folder, is a `tekken.json`.
+    pub fn read(path: &Path) -> Result<Option<Self>, CheckpointError> {
+        // The file of a converted model reads like a folder, though it is none.
+        let path = if is_named(path) && !path.is_dir() { path.to_owned() } else { file_in(path) };
+        is_named(&path).then(|| parse(&path)).transpose()
+    }
+
+    pub fn version(&self) -> Option<u32> {
+        self.config.version()
+    }
+
+    pub fn efforts(self) -> TekkenEfforts {
+        self.model_settings_builder.and_then(|settings| settings.reasoning_effort).unwrap_or_default()
+    }
+}
+
 #[derive(Deserialize)]
 struct RankedToken {
     rank: usize,
@@ -59,9 +101,13 @@ pub(super) fn is_named(path: &Path) -> bool {
     name.starts_with("tekken") && name.ends_with(".json")
 }
 
+fn parse<T: DeserializeOwned>(path: &Path) -> Result<T, CheckpointError> {
+    serde_json::from_str(&read_text(path)?)
+        .map_err(|error| Problem::Invalid(format!("this is not a {NAME}: {error}")).at(path))
+}
+
 pub(super) fn read(path: &Path) -> Result<Recipe, CheckpointError> {
-    let file: TekkenFile = serde_json::from_str(&read_text(path)?)
-        .map_err(|error| Problem::Invalid(format!("this is not a {NAME}: {error}")).at(path))?;
+    let file: TekkenFile = parse(path)?;
     let mut recipe = recipe(&file).map_err(invalid_at(path))?;
     let config = configs::read(path.parent().unwrap_or(path), configs::TOKENIZER)?;
     special_tokens::add(&mut recipe, path, config)?;
@@ -78,7 +124,7 @@ fn recipe(file: &TekkenFile) -> tokenizers::Result<Recipe> {
         types: [vec![CONTROL; controls.len()], vec![NORMAL; words.len()]].concat(),
     };
     let mut recipe = vocabulary.byte_level(&Scheme::TEKKEN, None, conventions(&controls))?;
-    recipe.pre_tokenizer = splitting_by(&[&file.config.pattern])?;
+    recipe.pre_tokenizer = splitting_by(&file.config.pattern)?;
     Ok(recipe)
 }
 
@@ -100,8 +146,8 @@ fn words(file: &TekkenFile) -> Result<Vec<String>, String> {
 
 /// A spelling for each id that is reserved for control tokens.
 fn controls(file: &TekkenFile) -> Result<Vec<String>, String> {
-    let TekkenConfig { version, default_num_special_tokens: reserved, .. } = &file.config;
-    let is_early = version.trim_start_matches('v').parse().is_ok_and(|number: u32| number <= LAST_EARLY_VERSION);
+    let reserved = &file.config.default_num_special_tokens;
+    let is_early = file.config.version().is_some_and(|version| version <= LAST_EARLY_VERSION);
     let listed: Vec<(usize, &str)> = match &file.special_tokens {
         Some(tokens) => tokens.iter().map(|token| (token.rank, &*token.token_str)).collect(),
         None if is_early => EARLY_CONTROLS.split(' ').enumerate().collect(),

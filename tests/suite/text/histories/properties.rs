@@ -254,6 +254,13 @@ fn every_history_is_answered_whole_and_keeps_its_prefix() {
 }
 
 #[test]
+fn every_history_is_answered_by_the_built_in_templates() {
+    for (name, template) in crate::text::built_in::templates() {
+        assert_eq!(failure(&name, &Dialect::new(template, &TOKENIZER), 30), None);
+    }
+}
+
+#[test]
 #[ignore = "needs OFFLOAD_TEMPLATES, a folder of *.jinja files"]
 fn every_history_is_answered_by_published_templates() {
     let folder = fs::read_dir(env::var_os("OFFLOAD_TEMPLATES").expect("OFFLOAD_TEMPLATES is not set")).unwrap();

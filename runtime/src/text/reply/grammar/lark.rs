@@ -9,7 +9,7 @@ use crate::text::{
     TextError, Tool,
     reply::{
         Marks, ReplyFormat, Start,
-        arguments::{branches, listed_values, named_types, types},
+        arguments::{branches, is_string, listed_values, named_types, types},
         syntax::{Body, Tags},
     },
 };
@@ -22,6 +22,13 @@ fn names_all(parameters: &Value) -> bool {
     let is_composed = ["$ref", "allOf", "anyOf", "oneOf"].iter().any(|keyword| parameters.get(keyword).is_some());
     let mut required = parameters["required"].as_array().into_iter().flatten().filter_map(Value::as_str);
     !is_composed && required.all(|name| parameters["properties"].get(name).is_some())
+}
+
+/// The expressions for one tagged argument's value and its closing tag.
+#[derive(Default)]
+struct Values {
+    strings: Vec<String>,
+    others: Vec<String>,
 }
 
 /// Each method returns an expression.
@@ -53,12 +60,13 @@ impl Lark<'_> {
             let call = lark.rule("", &calls.join(" | "));
             let [first, separator, last] =
                 [syntax.section[0], syntax.separator, syntax.section[1]].map(|text| lark.literal(text));
-            // Step 3.5 leaves out the line end that Qwen has between two calls.
+            // Step 3.5 leaves out the line end that Qwen has between two calls. Nemotron has one after the last too.
             let is_optional = syntax.separator == "\n";
             let separator = if is_optional { format!("{separator}?") } else { separator };
+            let ending = if is_optional { &separator } else { "" };
             let is_single = format.has_one_call || syntax.channels.is_some();
             let more = if is_single { String::new() } else { format!("({separator} {call})*") };
-            choices.push(format!("{first} {call} {more} {last}"));
+            choices.push(format!("{first} {call} {more} {ending} {last}"));
         }
         let terminals = "TEXT: /(.|\\n)*/\nSPACE: /[ \\n]{1,4}/";
         Ok(format!("start: {thinking} ({})\n{}{terminals}\n", choices.join(" | "), lark.rules))
@@ -127,7 +135,13 @@ impl Lark<'_> {
     /// Any text, and then `end`.
     pub fn until(&mut self, end: &str) -> String {
         match self.control_in(end) {
-            Some((start, ..)) => format!("TEXT {}", self.literal(&end[start..])),
+            Some((start, ..)) if end[..start].trim().is_empty() => format!("TEXT {}", self.literal(&end[start..])),
+            // The token is inside the tag, so the text must end with the tag's start.
+            Some((start, ..)) => {
+                let text = self.new_name().to_uppercase();
+                self.define(&text, &format!("TEXT {}", json!(end[..start])));
+                format!("{text} {}", self.literal(&end[start..]))
+            }
             None => self.rule("[lazy]", &format!("TEXT {}", json!(end))),
         }
     }
@@ -176,41 +190,78 @@ impl Lark<'_> {
         self.budget.spend(parameters)?;
         let mut arguments = String::new();
         for (key, schema) in parameters["properties"].as_object().into_iter().flatten() {
-            let value = self.tagged_value(schema, parameters, tags.value[1])?;
+            let argument = self.tagged_argument(key, schema, parameters, tags)?;
             let is_required = parameters["required"].as_array().is_some_and(|keys| keys.contains(&json!(key)));
             let optional = if is_required { "" } else { "?" };
-            let key = self.around(tags.key[0], key, &[tags.key[1], tags.value[0]].concat());
-            let _ = write!(arguments, " ({key} {value}){optional}");
+            let _ = write!(arguments, " ({argument}){optional}");
+        }
+        // DeepSeek V3.2 writes an empty line for no arguments.
+        if tags.kinds.is_some() {
+            arguments.push_str(r#" "\n"?"#);
         }
         Ok(arguments)
     }
 
-    /// One argument's value, and then `end`. A string has no quotes, even where other types are allowed too.
-    fn tagged_value(&mut self, schema: &Value, parameters: &Value, end: &str) -> Result<String, TextError> {
-        if !types(schema, parameters).contains(&"string") {
-            return self.json_value(schema, parameters, end);
+    fn tagged_argument(
+        &mut self,
+        key: &str,
+        schema: &Value,
+        parameters: &Value,
+        tags: Tags,
+    ) -> Result<String, TextError> {
+        let Values { mut strings, mut others } = self.tagged_values(schema, parameters, tags)?;
+        if tags.kinds.is_none() {
+            strings.append(&mut others);
+        }
+        let mut choices = Vec::new();
+        for (is_string, values) in [(true, strings), (false, others)] {
+            if !values.is_empty() {
+                let opening = self.around(tags.key[0], key, &tags.after_key(is_string));
+                choices.push(format!("{opening} {}", self.rule("", &values.join(" | "))));
+            }
+        }
+        self.check_size()?;
+        Ok(choices.join(" | "))
+    }
+
+    /// A string has no quotes, even where other types are allowed too.
+    fn tagged_values(&mut self, schema: &Value, parameters: &Value, tags: Tags) -> Result<Values, TextError> {
+        let (mut values, end) = (Values::default(), tags.value[1]);
+        let types = types(schema, parameters);
+        if !types.contains(&"string") {
+            values.others.push(self.json_value(schema, parameters, end)?);
+            // A value of any type may be marked as a string.
+            if types.is_empty() && tags.kinds.is_some() {
+                values.strings.push(self.until(end));
+            }
+            return Ok(values);
         }
         // A list of values narrows all that the schema combines or refers to.
         let is_listed = |schema: &Value| listed_values(schema).next().is_some();
         let branches = if is_listed(schema) { vec![schema] } else { branches(schema, parameters) };
         let (listed, open): (Vec<&Value>, Vec<&Value>) = branches.into_iter().partition(|branch| is_listed(branch));
         if open.iter().any(|branch| named_types(branch).any(|name| name == "string")) {
-            return Ok(self.until(end));
+            values.strings.push(self.until(end));
+            // Any text covers the other types too, unless they are marked.
+            if tags.kinds.is_some() && !is_string(&types) {
+                values.others.push(self.json_value(schema, parameters, end)?);
+            }
+            return Ok(values);
         }
-        let mut choices = Vec::new();
         for branch in listed {
             // Many arguments may refer to one list.
             if !std::ptr::eq(branch, schema) {
                 self.budget.spend(branch)?;
             }
-            choices.extend(listed_values(branch).map(|value| self.around("", &Tags::text_of(value), end)));
+            for value in listed_values(branch) {
+                let choices = if value.is_string() { &mut values.strings } else { &mut values.others };
+                choices.push(self.around("", &Tags::text_of(value), end));
+            }
         }
         for branch in open.into_iter().filter(|branch| named_types(branch).next().is_some()) {
-            choices.push(self.json_value(branch, parameters, end)?);
+            values.others.push(self.json_value(branch, parameters, end)?);
         }
-        let rule = self.rule("", &choices.join(" | "));
-        self.check_size()?;
-        Ok(rule)
+        Ok(values)
     }
 
     fn json_value(&mut self, schema: &Value, parameters: &Value, end: &str) -> Result<String, TextError> {

@@ -52,8 +52,9 @@ impl Grammars {
 
     fn build_factory(&self) -> Result<ParserFactory, String> {
         let word = |token| match self.tokenizer.bytes_of(token) {
-            [] => [&[TokTrie::SPECIAL_TOKEN_MARKER], format!("<{token}>").as_bytes()].concat(),
-            bytes => bytes.to_vec(),
+            // Laguna's end token has text, and would be allowed inside a string.
+            bytes if !bytes.is_empty() && !self.end_tokens.contains(&token) => bytes.to_vec(),
+            _ => [&[TokTrie::SPECIAL_TOKEN_MARKER], format!("<{token}>").as_bytes()].concat(),
         };
         let words: Vec<Vec<u8>> = (0..self.vocabulary as u32).map(word).collect();
         let &end = self.end_tokens.first().ok_or("the model has no end token")?;
