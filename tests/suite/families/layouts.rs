@@ -150,6 +150,40 @@ fn fp8_needs_its_scales() {
     assert_refused(folder.path(), &["experts.3.up_proj.weight_scale_inv` is missing"]);
 }
 
+#[test]
+fn a_compressed_tensors_config_alone_tells_which_matrices_are_fp8() {
+    for name in ["glm4_moe-fp8", "glm4_moe-fp8-block"] {
+        let [stored, supposed] = [fixtures::path(name), fixtures::path(name).join("config.json")].map(|path| {
+            let (network, _) = Network::outline(&Checkpoint::open(&path).unwrap()).unwrap();
+            let tensors = network.program.tensors().iter();
+            Vec::from_iter(tensors.map(|tensor| (tensor.name.clone(), tensor.format, tensor.scale_tile)))
+        });
+        assert!(stored.iter().any(|(_, format, _)| *format == Format::F8_E4M3));
+        assert_eq!(supposed, stored);
+    }
+}
+
+#[test]
+fn compressed_tensors_are_refused_unless_they_are_plain_fp8() {
+    for (pointer, value, cause) in [
+        ("/config_groups/group_0/weights/type", json!("int"), "8-bit int weights"),
+        ("/config_groups/group_0/weights/num_bits", json!(4), "4-bit float weights"),
+        ("/config_groups/group_0/weights/strategy", json!("block"), "`block_structure`"),
+        ("/config_groups/group_0/weights/strategy", json!("tensor"), "weight_scale` has the shape"),
+        ("/config_groups", json!({}), "`config_groups`"),
+        ("/format", json!("mxfp8-quantized"), "mxfp8-quantized"),
+        ("/kv_cache_scheme", json!({ "num_bits": 8 }), "`kv_cache_scheme`"),
+        ("/ignore", json!(["re:("]), "is not valid"),
+    ] {
+        let folder = copy("glm4_moe-fp8");
+        let path = folder.path().join("config.json");
+        let mut config: serde_json::Value = serde_json::from_slice(&std::fs::read(&path).unwrap()).unwrap();
+        *config["quantization_config"].pointer_mut(pointer).unwrap() = value;
+        std::fs::write(&path, config.to_string()).unwrap();
+        assert_refused(folder.path(), &[cause]);
+    }
+}
+
 /// Each value of FP8 that is a number, from its definition.
 fn fp8_values() -> impl Iterator<Item = (u8, f32)> + Clone {
     let magnitude = |code: u8| match (i32::from(code >> 3), f32::from(code & 7) / 8.0) {

@@ -1,5 +1,6 @@
 //! Lists a program's tensors, finding each one among the ways that its container may store it.
 
+mod compressed_tensors;
 pub mod names;
 mod repack;
 mod stack;

@@ -2,14 +2,18 @@
 
 use std::num::NonZeroU16;
 
-use super::*;
+use super::{compressed_tensors::CompressedTensors, *};
 use crate::checkpoint::Config;
+
+/// The width of a tile that spans any matrix.
+pub const WHOLE_ROW: usize = usize::MAX;
 
 pub struct Storage {
     pub dtype: Format,
     pub quantization: Option<Quantization>,
     /// The modules that are not quantized, each cut where it has a `*`.
     kept: Vec<Vec<String>>,
+    compressed: Option<CompressedTensors>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -28,8 +32,13 @@ impl Storage {
             _ => Format::BF16,
         };
         let Some(section) = config.section("quantization_config")? else {
-            return Ok(Storage { dtype, quantization: None, kept: Vec::new() });
+            return Ok(Storage { dtype, quantization: None, kept: Vec::new(), compressed: None });
         };
+        if section.get("quant_method")? == Some("compressed-tensors") {
+            let compressed = CompressedTensors::read(&section)?;
+            let quantization = Some(Quantization::Fp8 { tile: compressed.tile });
+            return Ok(Storage { dtype, quantization, kept: Vec::new(), compressed: Some(compressed) });
+        }
         let quantization = match (section.get("quant_method")?.unwrap_or("unnamed"), section.get("fmt")?) {
             ("fp8", None | Some("e4m3" | "float8_e4m3fn")) => {
                 let tile: Option<[NonZeroU16; 2]> = section.get("weight_block_size")?;
@@ -42,16 +51,28 @@ impl Storage {
         let kept: Vec<&str> =
             section.get("modules_to_not_convert")?.or(section.get("ignored_layers")?).unwrap_or_default();
         let cut = |module| format!("{module}.").split('*').filter(|part| !part.is_empty()).map(String::from).collect();
-        Ok(Storage { dtype, quantization: Some(quantization), kept: kept.into_iter().map(cut).collect() })
+        Ok(Storage {
+            dtype,
+            quantization: Some(quantization),
+            kept: kept.into_iter().map(cut).collect(),
+            compressed: None,
+        })
     }
 
     /// The tile of a matrix that has scales.
     pub fn tile(&self, matrix: [usize; 2]) -> [usize; 2] {
-        if let Some(Quantization::Fp8 { tile: Some(tile) }) = self.quantization { tile } else { matrix }
+        match self.quantization {
+            Some(Quantization::Fp8 { tile: Some([rows, WHOLE_ROW]) }) => [rows, matrix[1]],
+            Some(Quantization::Fp8 { tile: Some(tile) }) => tile,
+            _ => matrix,
+        }
     }
 
     /// Whether a matrix of a layer is in FP8.
     pub fn is_fp8(&self, tensor: &str) -> bool {
+        if let Some(compressed) = &self.compressed {
+            return compressed.covers(tensor);
+        }
         // Most parts are absent, which `contains` tells much sooner than `split_once`.
         let after = |rest, part: &String| str::contains(rest, part).then(|| Some(rest.split_once(part)?.1))?;
         let covers = |module: &Vec<String>| module.iter().try_fold(tensor, after).is_some();
