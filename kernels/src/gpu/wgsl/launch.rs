@@ -122,6 +122,7 @@ impl Launch {
     /// Adds `activation.wgsl`.
     pub(super) fn activation(self, activation: Activation) -> Self {
         self.file(include_str!("activation.wgsl"))
+            .flag("IS_RELU", activation == Activation::RELU)
             .factor("SHARPNESS", activation.sharpness)
             .factor("CUBIC", activation.cubic)
             .factor("GATE_LIMIT", activation.gate_limit)
