@@ -1,4 +1,4 @@
-//! The parameters of delta attention, which keeps a state of fixed size in place of a KV cache.
+//! The parameters of delta attention and of Mamba-2, which keep a state of fixed size in place of a KV cache.
 
 use bytemuck::{Pod, Zeroable};
 
@@ -12,6 +12,16 @@ use bytemuck::{Pod, Zeroable};
 /// S[i][j] *= exp(g[i])
 /// S[i][j] += k[i] * sigmoid(beta[h]) * (v[j] - (k·S)[j])
 /// out = norm(q·S) * activation(gate)
+/// ```
+///
+/// Mamba-2 is the same recurrence without the correction `k·S`. Its C, B and x are `q`, `k` and `v`, its groups are the
+/// key heads, and its time step is both `decay` and `beta`:
+///
+/// ```text
+/// q, k, v = silu(that convolution + a bias)
+/// step = softplus(decay + decay_bias)
+/// S[i][j] = exp(-rates[h] * step) * S[i][j] + k[i] * step * v[j]
+/// out = norm((q·S + skips[h] * v) * silu(gate)), over all the heads of a group
 /// ```
 ///
 /// Before a sequence's first row, the state and the earlier inputs are zero.
@@ -33,6 +43,8 @@ pub struct Delta {
     pub decay_floor: Option<f32>,
     /// Whether the output gate's activation is SiLU. Otherwise it is the sigmoid.
     pub silu_gate: bool,
+    /// Whether it is Mamba-2, whose other choices are those of [`Delta::mamba`].
+    pub is_mamba: bool,
 }
 
 impl Delta {
@@ -43,10 +55,27 @@ impl Delta {
     /// Added to the squared length of a query or key.
     pub const LENGTH_EPS: f32 = 1e-6;
 
+    /// Mamba-2, with `heads` of `head_dim` values that share B and C of `state_dim` values in `groups`.
+    pub const fn mamba(heads: usize, groups: usize, state_dim: usize, head_dim: usize) -> Delta {
+        Delta {
+            heads,
+            key_heads: groups,
+            key_dim: state_dim,
+            value_dim: head_dim,
+            tiled: false,
+            channel_decay: false,
+            decay_floor: None,
+            silu_gate: true,
+            is_mamba: true,
+        }
+    }
+
     /// Whether the kernels take this shape.
     pub fn is_valid(&self) -> bool {
         let dims_fit = [self.key_dim, self.value_dim].iter().all(|dim| (1..=Delta::MAX_DIM).contains(dim));
-        dims_fit && self.key_dim.is_multiple_of(4) && self.heads > 0 && self.heads.is_multiple_of(self.key_heads)
+        let heads_fit = self.heads > 0 && self.heads.is_multiple_of(self.key_heads);
+        let as_mamba = Delta::mamba(self.heads, self.key_heads, self.key_dim, self.value_dim);
+        dims_fit && self.key_dim.is_multiple_of(4) && heads_fit && (!self.is_mamba || *self == as_mamba)
     }
 
     /// The query and key head that a value head reads.
@@ -57,6 +86,11 @@ impl Delta {
     /// The widths of the queries, the keys and the values.
     pub const fn widths(&self) -> [usize; 3] {
         [self.key_heads * self.key_dim, self.key_heads * self.key_dim, self.heads * self.value_dim]
+    }
+
+    /// The weights of the norm: one head's, which all share, or in Mamba-2 the whole row's.
+    pub const fn norm_weights(&self) -> usize {
+        if self.is_mamba { self.heads * self.value_dim } else { self.value_dim }
     }
 
     /// Decays per head.

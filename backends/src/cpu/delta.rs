@@ -1,11 +1,14 @@
-//! A delta attention node: each sequence's rows go through its state, shared between threads by heads and columns.
+//! A node of delta attention or Mamba-2: each sequence's rows go through its state, shared between threads by heads and columns.
 
 use std::ops::Range;
 
 use bytemuck::cast_slice_mut;
 use offload_kernels::{
     Delta, Run,
-    cpu::{DeltaHead, DeltaRow, Isa, STATE_COLUMNS, apply_sigmoid_gates, rms_norm},
+    cpu::{
+        DeltaHead, DeltaRow, Isa, MambaRow, MambaStrip, RecentInputs, STATE_COLUMNS, apply_sigmoid_gates,
+        gate_and_norm, rms_norm,
+    },
 };
 
 use super::{
@@ -28,6 +31,8 @@ pub(super) struct DeltaNode<'a> {
     pub decay_bias: &'a [f32],
     /// The weights and the epsilon.
     pub norm: (&'a [f32], f32),
+    /// Mamba-2's biases of the convolution, and its skips.
+    pub mamba: Option<[&'a [f32]; 2]>,
     pub runs: &'a [Run],
     pub slots: Slots<'a>,
     /// Queries, keys and values.
@@ -83,22 +88,32 @@ impl<'a> Slots<'a> {
 impl DeltaNode<'_> {
     /// Returns the bytes of state read.
     pub fn run(&self, workers: &mut Workers<'_>) -> u64 {
-        let (heads, strips) = (self.shape.heads, self.shape.value_dim.div_ceil(STATE_COLUMNS));
+        let together = self.heads_together();
+        let (bundles, strips) = (self.shape.heads / together, together * self.shape.value_dim.div_ceil(STATE_COLUMNS));
         // Each part of a head prepares its queries and keys again, so heads are only cut to occupy every thread.
-        let strips_per_part = strips.div_ceil((2 * workers.team.threads()).div_ceil(self.runs.len() * heads));
+        let strips_per_part = strips.div_ceil((2 * workers.team.threads()).div_ceil(self.runs.len() * bundles));
         let parts = strips.div_ceil(strips_per_part);
-        workers.team.run(self.runs.len() * heads * parts, |piece, scratch| {
+        workers.team.run(self.runs.len() * bundles * parts, |piece, scratch| {
             let strips = block(piece % parts, strips_per_part, strips);
-            self.recur(self.runs[piece / parts / heads], piece / parts % heads, strips, &mut scratch.delta);
+            let heads = block(piece / parts % bundles, together, usize::MAX);
+            self.recur(self.runs[piece / parts / bundles], heads, strips, &mut scratch.delta);
         });
 
         let rows = self.gate.rows();
         let norm_pieces = rows.div_ceil(NORM_ROWS);
         workers.team.run(norm_pieces + self.runs.len(), |piece, _| match piece.checked_sub(norm_pieces) {
+            None if self.shape.is_mamba => block(piece, NORM_ROWS, rows).for_each(|row| self.gate_and_norm_groups(row)),
             None => block(piece, NORM_ROWS, rows).for_each(|row| self.norm_and_gate(row)),
             Some(run) => self.keep_last_inputs(self.runs[run]),
         });
         (self.runs.len() * self.shape.state_bytes()) as u64
+    }
+
+    /// How many neighbours go as one wide head, so that Mamba-2 prepares their common query and key once.
+    fn heads_together(&self) -> usize {
+        let Delta { heads, key_heads, value_dim, is_mamba, .. } = self.shape;
+        let most = if is_mamba && value_dim.is_multiple_of(STATE_COLUMNS) { Delta::MAX_DIM / value_dim } else { 1 };
+        (1..=most).rfind(|&count| (heads / key_heads).is_multiple_of(count)).unwrap_or(1)
     }
 
     /// Some channels of an input. Rows count from the earliest that the run's first row sees.
@@ -111,15 +126,16 @@ impl DeltaNode<'_> {
         }
     }
 
-    fn recur(&self, run: Run, head: usize, strips: Range<usize>, room: &mut DeltaHead) {
-        let Delta { key_dim, value_dim, .. } = self.shape;
+    /// `strips` count on through all of the `heads`.
+    fn recur(&self, run: Run, heads: Range<usize>, strips: Range<usize>, room: &mut DeltaHead) {
+        let (Delta { key_dim, value_dim, .. }, head) = (self.shape, heads.start);
         let columns = |strips: Range<usize>| {
-            let [start, end] = [strips.start, strips.end].map(|strip| value_dim.min(strip * STATE_COLUMNS));
+            let [start, end] =
+                [strips.start, strips.end].map(|strip| (heads.len() * value_dim).min(strip * STATE_COLUMNS));
             head * value_dim + start..head * value_dim + end
         };
         let keys = block(self.shape.key_head(head), key_dim, usize::MAX);
-        let (channels, decays) =
-            ([keys.clone(), keys, columns(strips.clone())], block(head, self.shape.decays(), usize::MAX));
+        let channels = [keys.clone(), keys, columns(strips.clone())];
         room.start([0, 1, 2].map(|part| {
             &self.convolutions[part][Delta::TAPS * channels[part].start..Delta::TAPS * channels[part].end]
         }));
@@ -129,14 +145,14 @@ impl DeltaNode<'_> {
             for (index, row) in rows.clone().enumerate() {
                 let taps =
                     |part: usize| std::array::from_fn(|tap| self.input(run, part, row + tap, channels[part].clone()));
-                let operands = DeltaRow {
-                    inputs: [0, 1, 2].map(taps),
-                    decay: &self.decay.row(run.first as usize + row)[decays.clone()],
-                    decay_bias: &self.decay_bias[decays.clone()],
-                    rate: self.rates[head],
-                    beta: self.beta.row(run.first as usize + row)[head],
-                };
-                room.prepare(self.isa, &self.shape, index, &operands);
+                let (inputs, row) = ([0, 1, 2].map(taps), run.first as usize + row);
+                match self.mamba {
+                    None => room.prepare(self.isa, &self.shape, index, &self.delta_row(inputs, row, head)),
+                    Some([biases, _]) => {
+                        let biases = self.biases_of(biases, &channels);
+                        room.prepare_mamba(self.isa, index, &self.mamba_row(inputs, biases, row, heads.clone()));
+                    }
+                }
             }
             for (index, strip) in strips.clone().enumerate() {
                 let (cells, columns) = (self.slots.strip(head, strip), columns(strip..strip + 1));
@@ -146,12 +162,15 @@ impl DeltaNode<'_> {
                     if turn == 0 {
                         self.slots.carry(run, cells.clone(), cells.clone());
                     }
-                    room.advance(
-                        self.isa,
-                        index,
-                        self.slots.table.cells(run.to as usize, cells).as_chunks_mut().0,
-                        results,
-                    );
+                    let state = self.slots.table.cells(run.to as usize, cells).as_chunks_mut().0;
+                    match self.mamba {
+                        None => room.advance(self.isa, index, state, results),
+                        Some([_, skips]) => {
+                            let own = strip * STATE_COLUMNS / value_dim;
+                            let strip = MambaStrip { index, head: own, skip: skips[head + own] };
+                            room.advance_mamba(self.isa, strip, state, results);
+                        }
+                    }
                     for (row, result) in rows.clone().zip(results) {
                         self.out
                             .cells(run.first as usize + row, columns.clone())
@@ -159,6 +178,45 @@ impl DeltaNode<'_> {
                     }
                 }
             }
+        }
+    }
+
+    fn delta_row<'r>(&'r self, inputs: RecentInputs<'r>, row: usize, head: usize) -> DeltaRow<'r> {
+        let decays = block(head, self.shape.decays(), usize::MAX);
+        DeltaRow {
+            inputs,
+            decay: &self.decay.row(row)[decays.clone()],
+            decay_bias: &self.decay_bias[decays],
+            rate: self.rates[head],
+            beta: self.beta.row(row)[head],
+        }
+    }
+
+    /// Those of some channels of the queries, the keys and the values, which are stored in the opposite order.
+    fn biases_of<'b>(&self, biases: &'b [f32], channels: &[Range<usize>; 3]) -> [&'b [f32]; 3] {
+        let [_, keys, values] = self.shape.widths();
+        let starts = [values + keys, values, 0];
+        [0, 1, 2].map(|part| &biases[starts[part]..][channels[part].clone()])
+    }
+
+    fn mamba_row<'r>(
+        &'r self,
+        inputs: RecentInputs<'r>,
+        biases: [&'r [f32]; 3],
+        row: usize,
+        heads: Range<usize>,
+    ) -> MambaRow<'r> {
+        let [steps, step_biases, rates] =
+            [self.decay.row(row), self.decay_bias, self.rates].map(|all| &all[heads.clone()]);
+        MambaRow { inputs, biases, steps, step_biases, rates }
+    }
+
+    fn gate_and_norm_groups(&self, row: usize) {
+        let ((weights, eps), width) = (self.norm, self.out.width / self.shape.key_heads);
+        // SAFETY: each row is one piece's.
+        let groups = unsafe { self.out.row(row) }.chunks_mut(width);
+        for ((out, gate), weights) in groups.zip(self.gate.row(row).chunks(width)).zip(weights.chunks(width)) {
+            gate_and_norm(self.isa, out, gate, weights, eps);
         }
     }
 

@@ -242,6 +242,7 @@ impl SegmentRun<'_> {
                     rates: workers.vector(weights.rates),
                     decay_bias: workers.vector(weights.decay_bias),
                     norm: (workers.vector(weights.norm.weight), weights.norm.eps),
+                    mamba: weights.mamba.map(|mamba| [mamba.biases, mamba.skips].map(|own| workers.vector(own))),
                     runs: &batch.runs,
                     slots: Slots::new(shape, cache.expect("delta attention has states")),
                     inputs: [0, 1, 2].map(input),

@@ -34,7 +34,7 @@ pub use matmul::{
     Activations, GROUP, Kernel, Panel, STRIP_ROWS, Strip, StripOf, agrees_with_plain, multiply, quantize_row,
 };
 pub use prefetch::prefetch;
-pub use recurrent::{DeltaHead, DeltaRow, STATE_COLUMNS};
+pub use recurrent::{DeltaHead, DeltaRow, MambaRow, MambaStrip, RecentInputs, STATE_COLUMNS, gate_and_norm};
 pub use routing::route;
 pub use rowwise::{
     activate, add_scaled, apply_gate, apply_own_gate, apply_sigmoid_gates, apply_softplus_gates, layer_norm, mix,

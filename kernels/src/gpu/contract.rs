@@ -311,7 +311,7 @@ pub struct AttendLatent {
     pub out: Slice,
 }
 
-/// Delta attention, as [`Delta`] says: takes each run's rows through its sequence's recurrent state.
+/// Delta attention or Mamba-2, as [`Delta`] says: takes each run's rows through its sequence's recurrent state.
 #[derive(Clone, Debug, PartialEq)]
 pub struct AttendDelta {
     /// The heads, their sizes and the kind of decay and gate.
@@ -328,8 +328,12 @@ pub struct AttendDelta {
     pub rates: Slice,
     /// `rows` by `heads`, before the sigmoid.
     pub beta: Slice,
-    /// The RMS norm of each head's output: `value_dim` times `f32`, and its epsilon.
+    /// The RMS norm of the output: [`Delta::norm_weights`] times `f32`, and its epsilon.
     pub norm: (Slice, f32),
+    /// Mamba-2's: an `f32` for each channel of the values, the keys and the queries, in that order.
+    pub biases: Option<Slice>,
+    /// Mamba-2's: an `f32` per head.
+    pub skips: Option<Slice>,
     /// Shaped like `out`, before its activation.
     pub gate: Slice,
     /// How many rows.

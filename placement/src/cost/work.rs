@@ -139,8 +139,9 @@ impl Plan {
             }
             Op::DeltaAttention { shape, .. } => {
                 work.bytes = if load.phase == Phase::Decode { rows } else { 1.0 } * shape.state_bytes() as f64;
-                // Each value of the state is decayed, recalled, corrected and read.
-                work.float_ops = 8.0 * rows * (shape.heads * shape.head_floats()) as f64;
+                // Each value of the state is decayed, recalled, corrected and read. Mamba-2 recalls nothing.
+                let steps = if shape.is_mamba { 3.0 } else { 4.0 };
+                work.float_ops = 2.0 * steps * rows * (shape.heads * shape.head_floats()) as f64;
             }
             _ => {
                 work.bytes = node.inputs.iter().chain(&node.outputs).map(|&value| self.value_bytes(value, load)).sum();

@@ -78,8 +78,19 @@ pub struct DeltaWeights {
     pub rates: TensorId,
     /// Added to the input `decay`.
     pub decay_bias: TensorId,
-    /// Norms each head of the result.
+    /// Norms the result, with [`Delta::norm_weights`] weights.
     pub norm: Norm,
+    /// Mamba-2 has these, and no other variant does.
+    pub mamba: Option<MambaWeights>,
+}
+
+/// The further vectors of Mamba-2.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct MambaWeights {
+    /// Added to the convolutions of the values, the keys and the queries, in that order.
+    pub biases: TensorId,
+    /// For each head, how much of its values goes straight to its output.
+    pub skips: TensorId,
 }
 
 /// What a node computes. Each has one output unless it says otherwise.
@@ -199,6 +210,8 @@ pub enum Op {
         sinks: Option<TensorId>,
     },
     /// `[q, k, v, decay, beta, gate]`. Takes each sequence's state through its rows, as [`Delta`] says.
+    ///
+    /// For Mamba-2, `decay` and `beta` are one value.
     DeltaAttention {
         /// Heads, sizes and variant.
         shape: Delta,
@@ -283,7 +296,9 @@ impl Op {
                 head_norms.iter().flatten().map(|norm| norm.weight).chain(*sinks).collect()
             }
             Op::DeltaAttention { weights, .. } => {
-                [weights.convolutions, [weights.rates, weights.decay_bias, weights.norm.weight]].concat()
+                let common = [weights.convolutions, [weights.rates, weights.decay_bias, weights.norm.weight]];
+                let mamba = weights.mamba.into_iter().flat_map(|mamba| [mamba.biases, mamba.skips]);
+                common.into_iter().flatten().chain(mamba).collect()
             }
             Op::Ffn(gated) | Op::Experts(gated) => gated.tensors().chain(gated.biases.into_iter().flatten()).collect(),
             _ => Vec::new(),
@@ -381,7 +396,9 @@ impl Op {
                     .all(|(taps, width)| reads(taps, Delta::TAPS * width));
                 let vectors_fit = reads(weights.rates, shape.heads)
                     && reads(weights.decay_bias, decays)
-                    && reads(weights.norm.weight, shape.value_dim);
+                    && reads(weights.norm.weight, shape.norm_weights())
+                    && weights.mamba.is_some() == shape.is_mamba
+                    && weights.mamba.is_none_or(|own| reads(own.biases, q + k + v) && reads(own.skips, shape.heads));
                 (shape.is_valid() && inputs == [q, k, v, decays, shape.heads, v] && convolves && vectors_fit)
                     .then(|| vec![v])
             }

@@ -78,9 +78,15 @@ fn decoding_allocates_nothing() {
     }
     // Threads allocate as they end, so no engine is dropped before the last has been counted.
     let mut engines = Vec::new();
-    for (fixture, workers) in
-        [("qwen3_moe-mixed", 1), ("llama-q8_0.gguf", 1), ("granitemoe", 2), ("ling", 1), ("gpt_oss", 1), ("gemma4", 1)]
-    {
+    for (fixture, workers) in [
+        ("qwen3_moe-mixed", 1),
+        ("llama-q8_0.gguf", 1),
+        ("granitemoe", 2),
+        ("ling", 1),
+        ("nemotron3", 2),
+        ("gpt_oss", 1),
+        ("gemma4", 1),
+    ] {
         let mut rig = Rig::new(fixture);
         rig.processor.threads = 2;
         // A channel allocates once, when a thread first sleeps on it. So each worker's first segments are slow.

@@ -17,6 +17,7 @@ fn logits_are_identical_for_any_chunk_length_batch_size_and_thread_count() {
         ("llama-bf16", KvFormat::F16),
         ("longcat_flash", KvFormat::Q8),
         ("ling", KvFormat::F16),
+        ("nemotron3", KvFormat::F16),
         ("qwen3_5_moe.gguf", KvFormat::F16),
         ("gpt_oss", KvFormat::F16),
         ("gemma4", KvFormat::F16),

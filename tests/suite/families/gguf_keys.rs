@@ -18,12 +18,15 @@ use crate::{
 };
 
 /// One file of each architecture, and of each kind of model within one.
-const FILES: [&str; 26] = [
+const FILES: &[&str] = &[
     "llama.gguf",
     "llama-linear.gguf",
     "granite.gguf",
     "granite4.gguf",
     "granitemoe.gguf",
+    "granite4-h-moe.gguf",
+    "nemotron_h.gguf",
+    "nemotron3-latent.gguf",
     "qwen2-yarn.gguf",
     "qwen3.gguf",
     "qwen3_moe.gguf",
@@ -89,13 +92,15 @@ fn a_key_that_changes_nothing_is_listed_as_harmless() {
     let (_, listed) = docs.split_once("### Harmless keys").unwrap();
     let listed = listed.split("\n#").next().unwrap();
     let is_listed = |key: &str| listed.contains(&format!("`{key}`"));
-    for fixture in FILES {
+    for &fixture in FILES {
         let usual = outcome(&fixtures::path(fixture)).unwrap();
         let is_dense = usual.0.tensors().iter().all(|tensor| !tensor.name.contains("_exps"));
+        let lacks_rope = usual.0.ropes().iter().all(|rope| rope.frequencies == [0.0]);
         for key in KEYS.split_whitespace() {
             let does_nothing = |value| outcome(with_key(fixture, key, value).path()).as_ref() == Some(&usual);
             let is_passed_over = [Value::Integer(7), Value::Integer(11)].into_iter().all(does_nothing);
-            let is_harmless = is_listed(key) || (is_dense && key.starts_with("expert_"));
+            let is_harmless =
+                is_listed(key) || (is_dense && key.starts_with("expert_")) || (lacks_rope && key.starts_with("rope."));
             assert!(!is_passed_over || is_harmless, "{key} of {fixture}");
         }
     }
@@ -134,7 +139,6 @@ fn what_llama_cpp_would_compute_differently_is_refused_by_name() {
         ("gpt_oss.gguf", "rope.freq_base_swa", Value::Float(10.0)),
         ("gpt_oss.gguf", "attention.sliding_window_pattern", Value::Integer(3)),
         ("gpt_oss.gguf", "attention.key_length_swa", Value::Integer(4)),
-        ("granite4.gguf", "rope.scaling.finetuned", Value::Bool(false)),
         ("llama.gguf", "embedding_scale", Value::Float(3.0)),
         ("qwen2-yarn.gguf", "rope.scaling.attn_factor", Value::Float(0.5)),
         ("qwen2-yarn.gguf", "rope.scaling.yarn_log_multiplier", Value::Float(1.0)),

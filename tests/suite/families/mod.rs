@@ -4,6 +4,7 @@ mod gemma;
 mod gguf_keys;
 mod layouts;
 mod llama2c;
+mod mamba;
 mod mistral;
 mod mixtures;
 mod published;

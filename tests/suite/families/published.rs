@@ -18,7 +18,7 @@ fn longcat_flash() -> Value {
     })
 }
 
-fn open(config: &Value) -> Model {
+pub fn open(config: &Value) -> Model {
     let file = tempfile::NamedTempFile::new().unwrap();
     std::fs::write(&file, config.to_string()).unwrap();
     Model::open(file.path()).unwrap()

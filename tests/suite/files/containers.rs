@@ -229,7 +229,16 @@ fn settings_that_a_family_lacks_are_refused_by_name() {
 #[test]
 fn no_number_in_a_config_causes_a_panic() {
     let file = tempfile::NamedTempFile::new().unwrap();
-    for fixture in ["deepseek_v2", "longcat_flash-fp8", "ling", "qwen3_5", "gpt_oss-mxfp4", "gemma3", "gemma4-moe"] {
+    for fixture in [
+        "deepseek_v2",
+        "longcat_flash-fp8",
+        "ling",
+        "qwen3_5",
+        "nemotron3-latent",
+        "gpt_oss-mxfp4",
+        "gemma3",
+        "gemma4-moe",
+    ] {
         let config = crate::text::tokenizers::read_json(&fixtures::path(fixture).join("config.json"));
         let numbers = config.as_object().unwrap().iter().filter(|(_, value)| value.is_u64());
         let mut refusals = 0;

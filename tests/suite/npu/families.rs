@@ -42,6 +42,13 @@ fn gemma_runs_with_its_experts_on_the_npu() {
     assert_left_clean(&board);
 }
 
+#[test]
+fn experts_without_a_gate_run_on_the_npu() {
+    let board = Board::new();
+    assert_eq!(check(&board, &fixtures::path("nemotron3")), 2);
+    assert_left_clean(&board);
+}
+
 /// The fixture's experts are 8 wide, which is too narrow for `w4`, so each gets its weights four times over.
 #[test]
 fn lings_experts_run_on_the_npu() {

@@ -4,7 +4,7 @@ use std::cell::Cell;
 
 use offload_backends::Batch;
 use offload_kernels::{self as kernels, Attention, Delta, KvFormat, Latent, Pairing, Phase, Rope};
-use offload_placement::{DeltaWeights, Norm, Op, Role, Rows, ValueId};
+use offload_placement::{DeltaWeights, MambaWeights, Norm, Op, Role, Rows, ValueId};
 
 use super::{
     case::{CONTEXT, Case, Run, Subject, batch},
@@ -20,7 +20,8 @@ on_every_backend!(
     two_rotations,
     what_the_cache_cannot_hold_spoils_its_own_sequence_alone,
     latent,
-    delta
+    delta,
+    mamba
 );
 
 /// The position at which the fork leaves, and the one at which the longer of the two ends.
@@ -374,12 +375,14 @@ fn latent(subject: Subject) -> Option<()> {
 pub fn delta_weights(case: &mut Case, shape: &Delta) -> DeltaWeights {
     let mut vector = |width| case.drawn(Role::Attention, 1, |rng| uniform(width, rng));
     let convolutions = shape.widths().map(|width| vector(Delta::TAPS * width));
-    let norm = Norm { weight: vector(shape.value_dim), eps: 1e-5 };
+    let norm = Norm { weight: vector(shape.norm_weights()), eps: 1e-5 };
+    let channels = shape.widths().iter().sum();
+    let mamba = shape.is_mamba.then(|| MambaWeights { biases: vector(channels), skips: vector(shape.heads) });
     let rates = case.drawn(Role::Attention, 1, |_| (0..shape.heads).map(|head| [1.5, 0.01, 16.0][head % 3]).collect());
     let biases = |rng: &mut fastrand::Rng| {
         uniform(shape.heads * shape.decays(), rng).iter().map(|bias| 4.0 * bias - 2.0).collect()
     };
-    DeltaWeights { convolutions, rates, decay_bias: case.drawn(Role::Attention, 1, biases), norm }
+    DeltaWeights { convolutions, rates, decay_bias: case.drawn(Role::Attention, 1, biases), norm, mamba }
 }
 
 /// Gated DeltaNet, at a size that fills no vector.
@@ -392,6 +395,7 @@ pub const SMALL_DELTA: Delta = Delta {
     channel_decay: false,
     decay_floor: None,
     silu_gate: true,
+    is_mamba: false,
 };
 
 fn delta(subject: Subject) -> Option<()> {
@@ -402,11 +406,26 @@ fn delta(subject: Subject) -> Option<()> {
         Delta { heads: 3, key_heads: 3, key_dim: 20, ..kimi },
         Delta { heads: 1, key_heads: 1, key_dim: 128, value_dim: 128, decay_floor: Some(-5.0), ..kimi },
     ];
-    for shape in shapes {
+    check_recurrence(subject, &shapes)
+}
+
+/// On the CPU, these heads go alone, in pairs, and as a three that is cut between threads.
+fn mamba(subject: Subject) -> Option<()> {
+    let sizes = [[6, 2, 12, 21], [4, 2, 20, 32], [3, 1, 132, 16]];
+    check_recurrence(subject, &sizes.map(|[heads, groups, state, head]| Delta::mamba(heads, groups, state, head)))
+}
+
+fn check_recurrence(subject: Subject, shapes: &[Delta]) -> Option<()> {
+    for &shape in shapes {
         let (mut case, [q, k, v]) = (Case::new(), shape.widths());
         let inputs = [q, k, v, shape.heads * shape.decays(), shape.heads, v].map(|width| input(&mut case, width));
         let weights = delta_weights(&mut case, &shape);
-        let result = case.push(Op::DeltaAttention { shape, weights }, &inputs.each_ref().map(|input| input.0));
+        let mut values = inputs.each_ref().map(|input| input.0);
+        if shape.is_mamba {
+            values[4] = values[3];
+        }
+        let result = case.push(Op::DeltaAttention { shape, weights }, &values);
+        let row = if shape.is_mamba { mamba_row } else { delta_row };
 
         let inputs = inputs.map(|input| input.1);
         let (mut states, mut at_fork) = (vec![vec![0.0; shape.key_dim * shape.value_dim]; shape.heads], Vec::new());
@@ -417,7 +436,7 @@ fn delta(subject: Subject) -> Option<()> {
             } else if token == CONTEXT + FORK {
                 states = at_fork.clone();
             }
-            expected[token] = delta_row(&case, (&shape, weights), &inputs, token, &mut states);
+            expected[token] = row(&case, (&shape, weights), &inputs, token, &mut states);
         }
         check(subject, &case, result, EXACT, &format!("{shape:?}"), |token| expected[token].clone())?;
     }
@@ -434,7 +453,7 @@ fn delta_row(
     let vector = |tensor| case.matrix(tensor, 0);
     let [q, k, v] = [0, 1, 2].map(|part| {
         let rows: Vec<_> = history(token).into_iter().map(|token| &inputs[part][token][..]).collect();
-        naive::convolve(vector(weights.convolutions[part]), &rows)
+        naive::convolve(vector(weights.convolutions[part]), &[], &rows)
     });
     let decay = naive::add(&inputs[3][token], 1.0, vector(weights.decay_bias));
     let head_of = |row: &[f32], head: usize, width: usize| row[head * width..][..width].to_vec();
@@ -448,4 +467,28 @@ fn delta_row(
     let gated =
         |(out, &gate): (f32, &f32)| out * naive::sigmoid(gate) as f32 * if shape.silu_gate { gate } else { 1.0 };
     heads.zip(&inputs[5][token]).map(gated).collect()
+}
+
+fn mamba_row(
+    case: &Case,
+    (shape, weights): (&Delta, DeltaWeights),
+    inputs: &[Vec<Vec<f32>>; 6],
+    token: usize,
+    states: &mut [Vec<f64>],
+) -> Vec<f32> {
+    let (vector, own, [keys, _, values]) = (|tensor| case.matrix(tensor, 0), weights.mamba.unwrap(), shape.widths());
+    let [c, b, x] = [(0, values + keys), (1, values), (2, 0)].map(|(part, first_bias)| {
+        let rows: Vec<_> = history(token).into_iter().map(|token| &inputs[part][token][..]).collect();
+        naive::convolve(vector(weights.convolutions[part]), &vector(own.biases)[first_bias..], &rows)
+    });
+    let steps = naive::add(&inputs[3][token], 1.0, vector(weights.decay_bias));
+    let heads = states.iter_mut().zip(x.chunks(shape.value_dim)).enumerate().flat_map(|(head, (state, x))| {
+        let group = head * shape.key_heads / shape.heads;
+        let [b, c] = [&b, &c].map(|row| &row[group * shape.key_dim..][..shape.key_dim]);
+        naive::selective_scan(state, [x, b, c], [steps[head], vector(weights.rates)[head], vector(own.skips)[head]])
+    });
+    let gated = naive::gate(&inputs[5][token], &heads.collect::<Vec<_>>());
+    let width = values / shape.key_heads;
+    let groups = gated.chunks(width).zip(vector(weights.norm.weight).chunks(width));
+    groups.flat_map(|(group, weight)| naive::norm(group, weight, weights.norm.eps)).collect()
 }

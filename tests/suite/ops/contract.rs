@@ -309,6 +309,8 @@ fn a_run_touches_only_its_own_slots(api: Api) -> Option<()> {
             rates,
             beta,
             norm: (norm, 1e-5),
+            biases: None,
+            skips: None,
             gate,
             rows: 2 * rows,
             run_table,

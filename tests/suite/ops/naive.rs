@@ -191,13 +191,27 @@ pub fn attend_with_sinks(
     queries.chunks(shape.head_dim).enumerate().flat_map(attend_head).collect()
 }
 
-/// The last row of a depthwise causal convolution, after SiLU.
-pub fn convolve(taps: &[f32], rows: &[&[f32]]) -> Vec<f32> {
+/// The last row of a depthwise causal convolution, after SiLU. `biases` may be empty.
+pub fn convolve(taps: &[f32], biases: &[f32], rows: &[&[f32]]) -> Vec<f32> {
     let channel = |(channel, taps): (usize, &[f32])| {
         let sum: f32 = taps.iter().rev().zip(rows.iter().rev()).map(|(tap, row)| tap * row[channel]).sum();
+        let sum = sum + biases.get(channel).unwrap_or(&0.0);
         sum * sigmoid(sum) as f32
     };
     taps.chunks(Delta::TAPS).enumerate().map(channel).collect()
+}
+
+/// Takes the `state` of one of Mamba-2's heads, a row for each value, through one token. `step` has its bias already.
+pub fn selective_scan(state: &mut [f64], [x, b, c]: [&[f32]; 3], [step, rate, skip]: [f32; 3]) -> Vec<f32> {
+    let step = f64::from(step).exp().ln_1p();
+    let decay = (-f64::from(rate) * step).exp();
+    let mut out = Vec::new();
+    for (row, &x) in state.chunks_mut(b.len()).zip(x) {
+        row.iter_mut().zip(b).for_each(|(value, &b)| *value = decay * *value + step * f64::from(x) * f64::from(b));
+        let read: f64 = row.iter().zip(c).map(|(value, &c)| value * f64::from(c)).sum();
+        out.push((read + f64::from(skip) * f64::from(x)) as f32);
+    }
+    out
 }
 
 /// Takes one head's `state`, a row for each key channel, through one token. `decay` has its bias already.

@@ -92,6 +92,7 @@ pub const FIXTURES: &[Fixture] = &[
     Fixture { bar: BLOCKS, ..twin("bonsai-q1_0.gguf", "bonsai-q1_0") },
     Fixture { bar: BLOCKS, ..twin("bonsai-q2_0.gguf", "bonsai-q2_0") },
     twin("llama2c.bin", "llama2c"),
+    folder("granite4"),
     twin("granite4.gguf", "granite4"),
     folder("gemma3"),
     twin("gemma3.gguf", "gemma3"),
@@ -137,6 +138,19 @@ pub const FIXTURES: &[Fixture] = &[
     twin("laguna.gguf", "laguna"),
     folder("laguna-m"),
     twin("laguna-m.gguf", "laguna-m"),
+    folder("granite4-moe"),
+    twin("granite4-moe.gguf", "granite4-moe"),
+    folder("granite4-h"),
+    twin("granite4-h.gguf", "granite4-h"),
+    folder("granite4-h-moe"),
+    twin("granite4-h-moe.gguf", "granite4-h-moe"),
+    folder("nemotron_h"),
+    twin("nemotron_h.gguf", "nemotron_h"),
+    folder("nemotron3"),
+    twin("nemotron3.gguf", "nemotron3"),
+    folder("nemotron3-latent"),
+    twin("nemotron3-latent.gguf", "nemotron3-latent"),
+    folder("nemotron3-listed"),
 ];
 
 /// The path of something in `tests/fixtures`, whether Cargo runs the tests or they run from the repository's root.

@@ -131,6 +131,8 @@ impl Compiler<'_> {
             rates: self.vector(weights.rates),
             beta,
             norm: (self.vector(weights.norm.weight), weights.norm.eps),
+            biases: weights.mamba.map(|mamba| self.vector(mamba.biases)),
+            skips: weights.mamba.map(|mamba| self.vector(mamba.skips)),
             gate,
             rows,
             run_table: self.storage[Region::RunTable(self.shape.frame)],

@@ -78,13 +78,13 @@ structs! {
     }
     DeltaArgs {
         inputs, convolutions: [Address; 3];
-        decay, decay_bias, rates, beta, norm, gate, runs, states: Address;
+        decay, decay_bias, rates, beta, norm, gate, biases, skips, runs, states: Address;
         convolved: [Address; 3];
         fades, strengths, out: Address;
         slot_floats: u64;
         run_count, heads, key_heads, key_dim, value_dim, decays, tiled, silu_gate, has_floor: u32;
         decay_floor, eps: f32;
-        padding: u32;
+        is_mamba: u32;
     }
 }
 

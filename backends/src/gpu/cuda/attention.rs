@@ -166,6 +166,8 @@ impl Steps {
             beta: address(attend.beta),
             norm: address(attend.norm.0),
             gate: address(attend.gate),
+            biases: optional(attend.biases),
+            skips: optional(attend.skips),
             runs: address(attend.run_table),
             states: address(attend.states),
             convolved: [q, k, v],
@@ -184,13 +186,18 @@ impl Steps {
             has_floor: shape.decay_floor.is_some().into(),
             decay_floor: shape.decay_floor.unwrap_or_default(),
             eps: attend.norm.1,
-            padding: 0,
+            is_mamba: shape.is_mamba.into(),
         };
-        let scan = if shape.key_dim <= 128 { "delta_scan_128" } else { "delta_scan_256" };
+        let (scans, finish, finish_blocks) = if shape.is_mamba {
+            (["delta_scan_mamba_128", "delta_scan_mamba_256"], "delta_finish_mamba", shape.key_heads)
+        } else {
+            (["delta_scan_128", "delta_scan_256"], "delta_finish", shape.heads.div_ceil(WARPS))
+        };
+        let scan = scans[usize::from(shape.key_dim > 128)];
         for (name, grid) in [
             ("delta_prepare", [rows, (2 * (shape.key_heads + shape.heads)).div_ceil(WARPS), 1]),
             (scan, [shape.value_dim.div_ceil(16), shape.heads, attend.runs]),
-            ("delta_finish", [rows, shape.heads.div_ceil(WARPS), 1]),
+            (finish, [rows, finish_blocks, 1]),
         ] {
             self.launch(["delta", name], grid, THREADS, arguments);
         }

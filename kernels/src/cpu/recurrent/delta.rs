@@ -17,12 +17,16 @@ use crate::{
 /// Columns of the state that are advanced together. They are stored as `[key channel][column]`.
 pub const STATE_COLUMNS: usize = LANES;
 
-type Vectors = [[f32; LANES]; Delta::MAX_DIM / LANES];
+pub(super) type Vectors = [[f32; LANES]; Delta::MAX_DIM / LANES];
+/// The convolutions of the query, the key and the values, tap by tap.
+pub(super) type Taps = [[Vectors; Delta::TAPS]; 3];
+/// For the query, the key and the values: their inputs in the last four rows, this one last.
+pub type RecentInputs<'a> = [[&'a [f32]; Delta::TAPS]; 3];
 
 /// One head's operands in one row.
 pub struct DeltaRow<'a> {
-    /// For the query, the key and the values: their inputs in the last four rows, this one last.
-    pub inputs: [[&'a [f32]; Delta::TAPS]; 3],
+    /// What the convolution sees.
+    pub inputs: RecentInputs<'a>,
     /// One for the head, or one per key channel.
     pub decay: &'a [f32],
     /// Added to `decay`.
@@ -36,20 +40,22 @@ pub struct DeltaRow<'a> {
 /// A row, as the recurrence reads it.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C, align(64))]
-struct Step {
+pub(super) struct Step {
     /// The query, the key and the values.
-    convolved: [Vectors; 3],
-    decay: Vectors,
+    pub convolved: [Vectors; 3],
+    /// For each key channel. Mamba-2 has one for each head, in the first vector.
+    pub decay: Vectors,
     decayed_key: Vectors,
-    beta: [f32; LANES],
+    /// The same in every lane. Mamba-2 has each head's time step.
+    pub beta: [f32; LANES],
 }
 
 /// One thread's room for a few rows of a head, which stay in its first-level cache with the columns that they meet.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C, align(64))]
 pub struct DeltaHead {
-    taps: [[Vectors; Delta::TAPS]; 3],
-    steps: [Step; DeltaHead::ROWS],
+    pub(super) taps: Taps,
+    pub(super) steps: [Step; DeltaHead::ROWS],
 }
 
 impl DeltaHead {
@@ -84,7 +90,7 @@ impl DeltaHead {
 
 /// The `index`-th vector of `values`, with zeros past their end.
 #[inline(always)]
-fn vector_of<S: Simd>(s: S, values: &[f32], index: usize) -> S::Floats {
+pub(super) fn vector_of<S: Simd>(s: S, values: &[f32], index: usize) -> S::Floats {
     let rest = &values[index * LANES..];
     if let Some(whole) = rest.first_chunk() {
         return s.floats(*whole);
@@ -94,17 +100,32 @@ fn vector_of<S: Simd>(s: S, values: &[f32], index: usize) -> S::Floats {
     s.floats(padded)
 }
 
+/// The causal convolution and its SiLU.
 #[inline(always)]
-fn prepare<S: Simd>(s: S, shape: &Delta, taps: &[[Vectors; Delta::TAPS]; 3], row: &DeltaRow<'_>, step: &mut Step) {
+pub(super) fn convolve<S: Simd>(
+    s: S,
+    taps: &Taps,
+    biases: Option<[&[f32]; 3]>,
+    inputs: &RecentInputs<'_>,
+    step: &mut Step,
+) {
     for part in 0..3 {
-        for index in 0..row.inputs[part][0].len().div_ceil(LANES) {
-            let mut sum = s.zeros();
+        for index in 0..inputs[part][0].len().div_ceil(LANES) {
+            let mut sum = match biases {
+                Some(biases) => vector_of(s, biases[part], index),
+                None => s.zeros(),
+            };
             for tap in 0..Delta::TAPS {
-                sum = s.mul_add(s.floats(taps[part][tap][index]), vector_of(s, row.inputs[part][tap], index), sum);
+                sum = s.mul_add(s.floats(taps[part][tap][index]), vector_of(s, inputs[part][tap], index), sum);
             }
             step.convolved[part][index] = s.to_array(silu(s, sum));
         }
     }
+}
+
+#[inline(always)]
+fn prepare<S: Simd>(s: S, shape: &Delta, taps: &Taps, row: &DeltaRow<'_>, step: &mut Step) {
+    convolve(s, taps, None, &row.inputs, step);
     let [query, key, _] = &mut step.convolved;
     let length = |squares: f32| (squares + Delta::LENGTH_EPS).sqrt();
     let query_length = length(sum_of_squares(s, &query.as_flattened()[..shape.key_dim]));

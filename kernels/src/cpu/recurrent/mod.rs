@@ -1,5 +1,7 @@
 //! Mixers that keep a state of fixed size in place of a KV cache.
 
 mod delta;
+mod mamba;
 
-pub use delta::{DeltaHead, DeltaRow, STATE_COLUMNS};
+pub use delta::{DeltaHead, DeltaRow, RecentInputs, STATE_COLUMNS};
+pub use mamba::{MambaRow, MambaStrip, gate_and_norm};

@@ -1,4 +1,4 @@
-// Delta attention in three launches. Only the second goes through a sequence's rows in order.
+// Delta attention or Mamba-2, in three launches. Only the second goes through a sequence's rows in order.
 //
 // A slot holds each head's state with the key's channel innermost, and then the last inputs of the convolution.
 #include "basics.cuh"
@@ -14,6 +14,8 @@ struct DeltaArgs {
     // Queries, keys and values.
     const float *inputs[3], *convolutions[3];
     const float *decay, *decay_bias, *rates, *beta, *norm, *gate;
+    // Null except in Mamba-2. The biases run through the values, the keys and the queries.
+    const float *biases, *skips;
     const Run* runs;
     float* states;
     // What `delta_prepare` makes of the inputs, of `decay` and of `beta`, each in the same shape.
@@ -22,9 +24,13 @@ struct DeltaArgs {
     u64 slot_floats;
     u32 run_count, heads, key_heads, key_dim, value_dim, decays, tiled, silu_gate, has_floor;
     float decay_floor, eps;
-    u32 padding;
+    u32 is_mamba;
 
     DEVICE u32 width(u32 input) const { return input < 2 ? key_heads * key_dim : heads * value_dim; }
+
+    DEVICE float bias(u32 input, u32 channel) const {
+        return biases[(input < 2 ? width(2) + (1 - input) * width(0) : 0) + channel];
+    }
 
     // Where a slot keeps one channel of an input, from `TAPS - 1 - tap` rows before the next.
     DEVICE float& earlier(u32 slot, u32 input, u32 tap, u32 channel) const {
@@ -43,10 +49,11 @@ struct DeltaArgs {
 DEVICE void prepare_decays(const DeltaArgs& args, u64 row, u32 head, u32 lane) {
     const u64 unit = row * args.heads + head;
     const float rate = args.rates[head];
-    if (lane == 0) args.strengths[unit] = sigmoid(args.beta[unit]);
+    if (lane == 0 && !args.is_mamba) args.strengths[unit] = sigmoid(args.beta[unit]);
     NO_UNROLL for (u32 i = lane; i < args.decays; i += WARP) {
         const float a = args.decay[unit * args.decays + i] + args.decay_bias[head * args.decays + i];
         const float step = softplus(a);
+        if (args.is_mamba) args.strengths[unit] = step;
         args.fades[unit * args.decays + i] =
             exponential(args.has_floor ? args.decay_floor * sigmoid(rate * a) : -rate * step);
     }
@@ -72,12 +79,13 @@ KERNEL(delta_prepare, DELTA_THREADS, DeltaArgs) {
         if (lane + i * WARP >= dim) break;
         const u32 channel = head * dim + lane + i * WARP;
         const Quad<float> taps = ((const Quad<float>*)args.convolutions[input])[channel];
+        if (args.is_mamba) x[i] = args.bias(input, channel);
         UNROLL for (u32 tap = 0; tap < TAPS; tap++)
             x[i] += taps.at[tap] * args.tapped(run, row - run.first, tap, input, channel);
     }
     UNROLL for (u32 i = 0; i < HELD; i++) x[i] = silu(x[i]), squares += x[i] * x[i];
     squares = lanes_sum<WARP>(squares) + LENGTH_EPS;
-    const float factor = input == 2 ? 1.0f : inverse_sqrt(input == 0 ? squares * dim : squares);
+    const float factor = input == 2 || args.is_mamba ? 1.0f : inverse_sqrt(input == 0 ? squares * dim : squares);
     float* out = args.convolved[input] + (u64)row * args.width(input) + head * dim;
     UNROLL for (u32 i = 0; i < HELD; i++)
         if (lane + i * WARP < dim) out[lane + i * WARP] = x[i] * factor;
@@ -127,7 +135,7 @@ DEVICE void keep_last_inputs(const DeltaArgs& args, Run run) {
 }
 
 // A block takes 16 columns of one head, through one run.
-template <u32 DIM> DEVICE void scan(const DeltaArgs& args) {
+template <u32 DIM, bool MAMBA> DEVICE void scan(const DeltaArgs& args) {
     constexpr u32 HELD = DIM / 4 / TEAM;
     SHARED Stage<DIM> stage;
     const Run run = args.runs[block_z()];
@@ -136,6 +144,7 @@ template <u32 DIM> DEVICE void scan(const DeltaArgs& args) {
     const auto stored = [&](u32 slot) {
         return args.states + slot * args.slot_floats + (head * args.value_dim + column) * args.key_dim;
     };
+    const float skip = MAMBA ? args.skips[head] : 0.0f;
     Quad<float> state[HELD] = {};
     if (run.from != FRESH) {
         UNROLL for (u32 m = 0; m < HELD; m++) state[m] = load_four<true>(stored(run.from), 4 * (lane + m * TEAM), dim);
@@ -153,15 +162,16 @@ template <u32 DIM> DEVICE void scan(const DeltaArgs& args) {
                 keys[m] = stage.keys[index][lane + m * TEAM];
                 UNROLL for (u32 i = 0; i < 4; i++) known[i] += keys[m].at[i] * (state[m].at[i] *= fades.at[i]);
             }
-            const float recalled = lanes_sum<TEAM>((known[0] + known[1]) + (known[2] + known[3]));
-            const float change = stage.strengths[index] * (stage.values[index][team] - recalled);
+            const float value = stage.values[index][team];
+            const float recalled = MAMBA ? 0.0f : lanes_sum<TEAM>((known[0] + known[1]) + (known[2] + known[3]));
+            const float change = stage.strengths[index] * (value - recalled);
             UNROLL for (u32 m = 0; m < HELD; m++) {
                 const Quad<float> query = stage.queries[index][lane + m * TEAM];
                 UNROLL for (u32 i = 0; i < 4; i++) read[i] += query.at[i] * (state[m].at[i] += keys[m].at[i] * change);
             }
             const float out = lanes_sum<TEAM>((read[0] + read[1]) + (read[2] + read[3]));
             const u64 unit = (u64)(run.first + done + index) * args.heads + head;
-            if (lane == 0 && dim > 0) args.out[unit * args.value_dim + column] = out;
+            if (lane == 0 && dim > 0) args.out[unit * args.value_dim + column] = MAMBA ? out + skip * value : out;
         }
     }
     UNROLL for (u32 m = 0; m < HELD; m++)
@@ -169,8 +179,10 @@ template <u32 DIM> DEVICE void scan(const DeltaArgs& args) {
     keep_last_inputs(args, run);
 }
 
-KERNEL(delta_scan_128, DELTA_THREADS, DeltaArgs) { scan<128>(args); }
-KERNEL(delta_scan_256, DELTA_THREADS, DeltaArgs) { scan<256>(args); }
+KERNEL(delta_scan_128, DELTA_THREADS, DeltaArgs) { scan<128, false>(args); }
+KERNEL(delta_scan_256, DELTA_THREADS, DeltaArgs) { scan<256, false>(args); }
+KERNEL(delta_scan_mamba_128, DELTA_THREADS, DeltaArgs) { scan<128, true>(args); }
+KERNEL(delta_scan_mamba_256, DELTA_THREADS, DeltaArgs) { scan<256, true>(args); }
 
 // Norms and gates the output in place. A warp takes one head of one row.
 KERNEL(delta_finish, DELTA_THREADS, DeltaArgs) {
@@ -189,4 +201,19 @@ KERNEL(delta_finish, DELTA_THREADS, DeltaArgs) {
         const float gate = sigmoid(gates[i]) * (args.silu_gate ? gates[i] : 1.0f);
         if (lane + i * WARP < args.value_dim) args.out[start + lane + i * WARP] = x[i] * factor * weights[i] * gate;
     }
+}
+
+// Mamba-2 gates first, and then norms. A block takes one group of one row.
+KERNEL(delta_finish_mamba, DELTA_THREADS, DeltaArgs) {
+    SHARED float sums[DELTA_WARPS];
+    const u32 width = args.width(2) / args.key_heads, first = block_y() * width;
+    const u64 start = (u64)block_x() * args.width(2) + first;
+    float squares = 0;
+    for (u32 i = thread_index(); i < width; i += DELTA_THREADS) {
+        const float x = args.out[start + i] * silu(args.gate[start + i]);
+        args.out[start + i] = x;
+        squares += x * x;
+    }
+    const float factor = inverse_sqrt(block_sum<DELTA_THREADS>(squares, sums) / width + args.eps);
+    for (u32 i = thread_index(); i < width; i += DELTA_THREADS) args.out[start + i] *= factor * args.norm[first + i];
 }

@@ -24,9 +24,13 @@ pub struct Heads<'r> {
 }
 
 impl<'r> Heads<'r> {
-    /// A layer's heads, where RoPE turns the whole of each.
+    /// A layer's heads, where RoPE turns the whole of each, or nothing.
     pub fn read(layer: &Builder, rotation: &'r Rotation) -> Result<Self> {
         let heads = Heads::stated(layer, rotation)?;
+        if rotation.is_none() {
+            // The kernels turn at least one pair, here by no angle.
+            return Ok(Heads { rotary: 2, ..heads });
+        }
         layer.settings.insist("{arch}.rope.dimension_count", heads.head_dim)?;
         Ok(heads)
     }
@@ -135,18 +139,23 @@ impl Builder<'_> {
             [("attn_q", q), ("attn_k", k), ("attn_v", v), ("ssm_alpha", decays), ("ssm_beta", heads), ("attn_gate", v)];
         let inputs = self.project(parts, false, x)?;
 
-        let siblings = [("ssm_conv1d_q", q), ("ssm_conv1d_k", k), ("ssm_conv1d_v", v)];
-        let [q, k, v] = siblings.map(|(stem, channels)| {
-            let taps = self.matrix(stem, Role::Attention, [channels, Delta::TAPS]);
-            self.bind(Request { flat: true, siblings: &siblings, ..taps })
-        });
         let weights = DeltaWeights {
-            convolutions: [q?, k?, v?],
+            convolutions: self.convolutions([("ssm_conv1d_q", q), ("ssm_conv1d_k", k), ("ssm_conv1d_v", v)])?,
             rates: self.bind(self.vector("ssm_a", Role::Attention, heads))?,
             decay_bias: self.bind(self.vector("ssm_dt", Role::Attention, decays).bias())?,
             norm: self.norm_weights("ssm_norm", value_dim)?,
+            mamba: None,
         };
         self.attention_output(false, self.node(Op::DeltaAttention { shape, weights }, &inputs))
+    }
+
+    /// The taps of three causal convolutions, which may be stored as one.
+    pub(super) fn convolutions(&self, parts: [Part; 3]) -> Result<[TensorId; 3]> {
+        let [first, second, third] = parts.map(|(stem, channels)| {
+            let taps = self.matrix(stem, Role::Attention, [channels, Delta::TAPS]);
+            self.bind(Request { flat: true, siblings: &parts, ..taps })
+        });
+        Ok([first?, second?, third?])
     }
 
     /// Takes the heads' results back to the model's width.

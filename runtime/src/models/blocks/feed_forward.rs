@@ -8,7 +8,7 @@ use offload_placement::Gated;
 use super::*;
 use crate::models::tensors::{DENSE, ROUTED, SHARED};
 
-/// A gated feed-forward network, or each of a set of experts.
+/// A feed-forward network, or each of a set of experts. It has a gate unless its activation is ReLU.
 #[derive(Clone, Copy, Debug)]
 pub struct Ffn {
     pub width: usize,
@@ -18,6 +18,11 @@ pub struct Ffn {
 impl Ffn {
     pub fn silu(width: usize) -> Ffn {
         Ffn { width, activation: Activation::SILU }
+    }
+
+    /// `down(relu(up(x))²)`.
+    pub fn squared_relu(width: usize) -> Ffn {
+        Ffn { width, activation: Activation::RELU }
     }
 }
 
@@ -54,12 +59,12 @@ impl Builder<'_> {
     }
 
     pub fn dense(&self, ffn: Ffn, x: ValueId) -> Result<ValueId> {
-        Ok(self.node(Op::Ffn(self.gated(ffn, DENSE, Role::Ffn, 1, false)?), &[x]))
+        Ok(self.node(Op::Ffn(self.gated(ffn, DENSE, Role::Ffn, 1, false, x)?), &[x]))
     }
 
     /// The expert that every row passes through.
     pub fn shared_expert(&self, ffn: Ffn, x: ValueId) -> Result<ValueId> {
-        Ok(self.node(Op::Ffn(self.gated(ffn, SHARED, Role::Ffn, 1, false)?), &[x]))
+        Ok(self.node(Op::Ffn(self.gated(ffn, SHARED, Role::Ffn, 1, false, x)?), &[x]))
     }
 
     /// The weighted sum of the experts that the router chooses for each row of `x`.
@@ -84,17 +89,30 @@ impl Builder<'_> {
     }
 
     pub fn chosen_experts(&self, experts: &Experts, x: ValueId, choices: ValueId) -> Result<ValueId> {
-        let gated = self.gated(experts.ffn, ROUTED, Role::Expert, experts.routing.stored_experts(), experts.biases)?;
+        let gated =
+            self.gated(experts.ffn, ROUTED, Role::Expert, experts.routing.stored_experts(), experts.biases, x)?;
         Ok(self.node(Op::Experts(gated), &[x, choices]))
     }
 
-    fn gated(&self, ffn: Ffn, stems: &[&'static str; 3], role: Role, matrices: usize, biases: bool) -> Result<Gated> {
+    fn gated(
+        &self,
+        ffn: Ffn,
+        stems: &[&'static str; 3],
+        role: Role,
+        matrices: usize,
+        biases: bool,
+        x: ValueId,
+    ) -> Result<Gated> {
         within("feed-forward size", ffn.width, MAX_WIDTH)?;
         finite("SwiGLU's limit or alpha", &[ffn.activation.sharpness, ffn.activation.limit.ln()])?;
-        let ([gate, up, down], outer, inner) = (*stems, self.width, ffn.width);
+        let ([gate, up, down], outer, inner) = (*stems, self.width_of(x), ffn.width);
         let siblings = [(gate, inner), (up, inner)];
         let requests = [(gate, [inner, outer]), (up, [inner, outer]), (down, [outer, inner])]
             .map(|(stem, shape)| Request { matrices, siblings: &siblings, ..self.matrix(stem, role, shape) });
+        if ffn.activation == Activation::RELU {
+            let [_, up, down] = requests;
+            return Ok(Gated::squared_relu(self.bind(up)?, self.bind(down)?));
+        }
         let [gate, up, down] = self.bind_three(requests)?;
         let biases = biases.then(|| self.bind_three(requests.map(Request::bias))).transpose()?;
         Ok(Gated { gate, up, down, biases, activation: ffn.activation })

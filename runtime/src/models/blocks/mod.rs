@@ -5,6 +5,7 @@ pub mod checks;
 mod feed_forward;
 mod latent;
 mod layer;
+mod mamba;
 mod rope;
 mod sparse;
 #[allow(dead_code)]
@@ -57,7 +58,10 @@ impl<'a> Builder<'a> {
         let family = settings.family;
         // These predict further tokens and are not run. GGUF counts them among the others.
         let draft_layers = settings.get("num_nextn_predict_layers")?.unwrap_or(0);
-        let counted: usize = settings.require("num_hidden_layers")?;
+        // transformers 5 lists Nemotron's layers without counting them.
+        let listed = settings.get::<Vec<String>>("layers_block_type")?.map(|blocks| blocks.len());
+        let counted =
+            settings.get("num_hidden_layers")?.or(listed).ok_or_else(|| settings.missing("num_hidden_layers"))?;
         let layers = if settings.is_gguf() { counted.saturating_sub(draft_layers) } else { counted };
         within("layer count", layers, MAX_LAYERS)?;
         let trained_context = settings.require("max_position_embeddings")?;

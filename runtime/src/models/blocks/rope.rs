@@ -7,6 +7,9 @@ use offload_kernels::{Format, Pairing, Rope};
 use super::*;
 use crate::models::tensors::ROPE_DIVISORS;
 
+/// The kind of a rotation that turns nothing.
+const NOPE: &str = "nope";
+
 #[derive(Clone)]
 pub struct Rotation<'a> {
     pub pairing: Pairing,
@@ -32,6 +35,17 @@ impl<'a> Rotation<'a> {
             settings.insist(sections, 0)?;
         }
         Ok(rotation)
+    }
+
+    /// For attention without RoPE. Files may describe one all the same.
+    pub fn none(settings: &Settings<'a>) -> Result<Self> {
+        settings.pass_over(&["{arch}.rope.dimension_count", "{arch}.rope.freq_base", "{arch}.rope.scaling.type"]);
+        let (pairing, kind, section) = (Pairing::Halves, NOPE.into(), settings.rope_section()?);
+        Ok(Rotation { pairing, theta: 1.0, divisors: Vec::new(), kind, factor: 1.0, original_context: 1.0, section })
+    }
+
+    pub fn is_none(&self) -> bool {
+        self.kind == NOPE
     }
 
     /// The rotation that one section of `settings` describes.
@@ -64,7 +78,7 @@ impl<'a> Rotation<'a> {
         let plain = |pair: usize| 1.0 / (self.theta as f32).powf((2 * pair) as f32 / width as f32);
         let mut frequencies: Vec<f32> = (0..width / 2).map(plain).collect();
         let (slowed_shares, magnitude) = match &*self.kind {
-            "default" | "none" => (Vec::new(), 1.0),
+            "default" | "none" | NOPE => (Vec::new(), 1.0),
             "linear" => (vec![1.0; width / 2], 1.0),
             "llama3" => (self.llama3_shares(&frequencies)?, 1.0),
             "yarn" => (self.yarn_shares(width)?, self.yarn_magnitude()? as f32),
@@ -77,6 +91,9 @@ impl<'a> Rotation<'a> {
         frequencies.iter_mut().zip(&self.divisors).for_each(|(frequency, divisor)| *frequency /= divisor);
         if !are_positive || !frequencies.iter().chain([&magnitude]).all(|value| value.is_finite()) {
             return Err(Problem::Invalid("the RoPE base or one of its scaling factors is out of range".into()));
+        }
+        if self.is_none() {
+            frequencies.fill(0.0);
         }
         Ok(Rope { pairing: self.pairing, frequencies, magnitude, lag: 0 })
     }

@@ -77,6 +77,7 @@ fn kimi_delta_attention(layer: &Builder, x: ValueId) -> Result<ValueId> {
         channel_decay: true,
         decay_floor: is_bounded.then(|| layer.settings.require("kda_lower_bound")).transpose()?,
         silu_gate: false,
+        is_mamba: false,
     };
     layer.delta_attention(shape, x)
 }

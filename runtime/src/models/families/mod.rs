@@ -14,6 +14,7 @@ mod longcat;
 mod minimax;
 mod mistral3;
 mod mistral4;
+mod nemotron;
 mod qwen;
 mod qwen3_5;
 mod qwen3_next;
@@ -45,6 +46,9 @@ static FAMILIES: &[Family] = &[
     mistral4::SMALL,
     granite::DENSE,
     granite::MIXTURE,
+    granite::HYBRID,
+    nemotron::DENSE,
+    nemotron::MIXTURE,
     qwen::QWEN2,
     qwen::QWEN3,
     qwen::QWEN3_MOE,

@@ -71,6 +71,7 @@ fn delta_net(layer: &Builder, tiled: bool, x: ValueId) -> Result<ValueId> {
         channel_decay: false,
         decay_floor: None,
         silu_gate: true,
+        is_mamba: false,
     };
     layer.delta_attention(shape, x)
 }

@@ -19,6 +19,10 @@ pub const USUAL: Spellings = &[
     // Files with a whole `kv_b` state a head's sizes under the usual keys.
     ("qk_head_dim", &["{arch}.attention.key_length_mla", "{arch}.attention.key_length"]),
     ("v_head_dim", &["{arch}.attention.value_length_mla", "{arch}.attention.value_length"]),
+    ("mamba_n_heads", &["{arch}.ssm.time_step_rank"]),
+    ("mamba_n_groups", &["{arch}.ssm.group_count"]),
+    ("mamba_d_state", &["{arch}.ssm.state_size"]),
+    ("mamba_d_conv", &["{arch}.ssm.conv_kernel"]),
     ("intermediate_size", &["{arch}.feed_forward_length"]),
     ("moe_intermediate_size", &["{arch}.feed_forward_length"]),
     ("first_k_dense_replace", &["{arch}.leading_dense_block_count"]),

@@ -105,7 +105,8 @@ impl<'a> Binder<'a> {
         let naming = if settings.is_gguf() { &GGUF } else { &SAFETENSORS };
         let storage = Storage::read(&settings.stated)?;
         let (stored, converted) = (checkpoint.tensors.as_ref(), checkpoint.converted.as_ref());
-        let is_root = |root: &&str| stored.is_some_and(|stored| stored.contains_key(&format!("{root}norm.weight")));
+        let has = |name: String| stored.is_some_and(|stored| stored.contains_key(&name));
+        let is_root = |root: &&str| has(format!("{root}norm.weight")) || has(format!("{root}norm_f.weight"));
         let root = ROOTS.into_iter().find(is_root).unwrap_or(ROOTS[0]);
         let (used, vectors, weights, rewrites) = Default::default();
         Ok(Binder { settings, naming, storage, stored, used, vectors, converted, root, weights, rewrites })

@@ -69,12 +69,22 @@ pub const BETA_ALPHA: &[&str] = &["ssm_beta", "ssm_alpha"];
 pub const GATE_UP: &[&str] = &["ffn_gate_exps", "ffn_up_exps"];
 pub const KEYS_VALUES: &[&str] = &["attn_k_b", "attn_v_b"];
 pub const CONVOLUTIONS: &[&str] = &["ssm_conv1d_q", "ssm_conv1d_k", "ssm_conv1d_v"];
+/// Mamba-2's z, x, B, C and time step.
+pub const MAMBA_INPUTS: &[&str] = &["ssm_in_z", "ssm_in_x", "ssm_in_b", "ssm_in_c", "ssm_in_dt"];
+pub const MAMBA_CONVOLUTIONS: &[&str] = &["ssm_conv1d_x", "ssm_conv1d_b", "ssm_conv1d_c"];
+pub const MAMBA_IN_GGUF: &[Mapping] = &[
+    plain(MAMBA_INPUTS, "ssm_in.weight"),
+    plain(MAMBA_CONVOLUTIONS, "ssm_conv1d.weight"),
+    laid_out(&["ssm_a"], "ssm_a", Layout::Mapped(|negated| -negated)),
+    plain(&["ssm_d"], "ssm_d"),
+    plain(&["attn_output"], "ssm_out.weight"),
+];
 /// For a norm whose weights are stored less one.
 pub const PLUS_ONE: Layout = Layout::Mapped(|weight| weight + 1.0);
 pub const ROPE_DIVISORS: &str = "rope_freqs.weight";
 
 /// What `{root}` may stand for: a text model alone, or inside a multimodal one.
-pub const ROOTS: [&str; 3] = ["model.", "model.language_model.", "language_model.model."];
+pub const ROOTS: [&str; 4] = ["model.", "model.language_model.", "language_model.model.", "backbone."];
 
 pub static GGUF: Naming = Naming {
     layer_prefix: "blk.",
@@ -109,6 +119,14 @@ pub static SAFETENSORS: Naming = Naming {
         plain(&["attn_kv_a_norm"], "{attention}.kv_a_layernorm.weight"),
         laid_out(KEYS_VALUES, "{attention}.kv_b_proj.weight", Layout::Heads),
         plain(&["attn_output"], "{attention}.o_proj.{kind}"),
+        plain(MAMBA_INPUTS, "{attention}.in_proj.weight"),
+        plain(MAMBA_CONVOLUTIONS, "{attention}.conv1d.weight"),
+        plain(&["ssm_conv1d"], "{attention}.conv1d.bias"),
+        plain(&["ssm_dt"], "{attention}.dt_bias"),
+        laid_out(&["ssm_a"], "{attention}.A_log", Layout::Mapped(f32::exp)),
+        plain(&["ssm_d"], "{attention}.D"),
+        plain(&["ssm_norm"], "{attention}.norm.weight"),
+        plain(&["attn_output"], "{attention}.out_proj.weight"),
         plain(&["ffn_norm"], "post_attention_layernorm.weight"),
         plain(DENSE, "mlp.{part}_proj.weight"),
         plain(SHARED, "mlp.shared_experts.{part}_proj.weight"),

@@ -1,4 +1,4 @@
-// What the three launches of delta attention share.
+// What the three launches of delta attention and Mamba-2 share.
 //
 // Channels are numbered through the queries, the keys and the values, and `convolved` has a row of them for each row.
 // A slot holds each head's matrix, then the last EARLIER inputs of every channel, the oldest first.

@@ -1,4 +1,4 @@
-// A block convolves one head of one row's queries, keys or values, and scales the first two kinds to their lengths.
+// A block convolves one head of one row's queries, keys or values. Delta attention scales the first two kinds.
 
 fn run_of(row: u32) -> Run {
     var index = 0u;
@@ -19,6 +19,13 @@ fn taps_of(channel: u32) -> vec4f {
     return v_taps[channel - 2u * key_channels()];
 }
 
+// The biases run through the values, the keys and the queries.
+fn bias_of(channel: u32) -> f32 {
+    let part = min(channel / key_channels(), 2u);
+    let first = select(channels() - (part + 1u) * key_channels(), 0u, part == 2u);
+    return biases[first + channel - part * key_channels()];
+}
+
 fn run(block: u32, thread: u32) {
     let row = block / (2u * args.key_heads + args.heads);
     let head = block % (2u * args.key_heads + args.heads);
@@ -32,10 +39,17 @@ fn run(block: u32, thread: u32) {
     for (var tap = 0u; tap <= EARLIER; tap++) {
         window[tap] = input_at(own, row - own.first + tap, channel);
     }
-    let sum = dot(window, taps_of(channel));
+    var sum = dot(window, taps_of(channel));
+    if MAMBA {
+        sum += bias_of(channel);
+    }
     let x = select(0.0, sum * sigmoid(sum), thread < width);
-    let square = (block_sum(x * x, thread) + LENGTH_EPS) * select(1.0, f32(KEY_DIM), head < args.key_heads);
+    var factor = 1.0;
+    if !MAMBA {
+        let square = (block_sum(x * x, thread) + LENGTH_EPS) * select(1.0, f32(KEY_DIM), head < args.key_heads);
+        factor = select(inverseSqrt(square), 1.0, is_value);
+    }
     if thread < width {
-        convolved[row * channels() + channel] = x * select(inverseSqrt(square), 1.0, is_value);
+        convolved[row * channels() + channel] = x * factor;
     }
 }

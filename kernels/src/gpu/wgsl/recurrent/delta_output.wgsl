@@ -1,4 +1,5 @@
-// Each of the first blocks norms and gates one head of one row. The others keep every run's last inputs.
+// Each of the first blocks norms and gates one head of one row, or one of Mamba-2's groups.
+// The others keep every run's last inputs.
 
 fn remember(index: u32) {
     if index >= args.runs * channels() {
@@ -12,11 +13,22 @@ fn remember(index: u32) {
     }
 }
 
-fn run(block: u32, thread: u32) {
-    if block >= args.row_heads {
-        remember((block - args.row_heads) * THREADS + thread);
-        return;
+fn gate_and_norm_group(block: u32, thread: u32) {
+    let width = args.heads / args.key_heads * VALUE_DIM;
+    var squares = 0.0;
+    for (var i = thread; i < width; i += THREADS) {
+        let at = block * width + i;
+        let x = out[at] * gate[at] * sigmoid(gate[at]);
+        out[at] = x;
+        squares += x * x;
     }
+    let factor = inverseSqrt(block_sum(squares, thread) / f32(width) + args.eps);
+    for (var i = thread; i < width; i += THREADS) {
+        out[block * width + i] *= factor * norm[block % args.key_heads * width + i];
+    }
+}
+
+fn norm_and_gate_head(block: u32, thread: u32) {
     let at = block * VALUE_DIM + thread;
     var x = 0.0;
     if thread < VALUE_DIM {
@@ -25,5 +37,15 @@ fn run(block: u32, thread: u32) {
     let factor = inverseSqrt(block_sum(x * x, thread) / f32(VALUE_DIM) + args.eps);
     if thread < VALUE_DIM {
         out[at] = x * factor * norm[thread] * sigmoid(gate[at]) * select(1.0, gate[at], args.silu_gate != 0u);
+    }
+}
+
+fn run(block: u32, thread: u32) {
+    if block >= args.norms {
+        remember((block - args.norms) * THREADS + thread);
+    } else if MAMBA {
+        gate_and_norm_group(block, thread);
+    } else {
+        norm_and_gate_head(block, thread);
     }
 }

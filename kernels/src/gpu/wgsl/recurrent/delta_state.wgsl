@@ -30,7 +30,17 @@ fn given(row: u32, head: u32, column: u32, thread: u32) -> Given {
     );
 }
 
+// A softplus that stays accurate where it is small, as most of Mamba-2's time steps are.
+fn time_step(a: f32) -> f32 {
+    let small = exp(min(a, 0.0));
+    let series = small * (1.0 - small * (1.0 / 2.0 - small * (1.0 / 3.0 - small / 4.0)));
+    return select(softplus(a), series, a < -3.0);
+}
+
 fn fade_of(a: f32, rate: f32) -> f32 {
+    if MAMBA {
+        return exp(-rate * time_step(a));
+    }
     return exp(select(-rate * softplus(a), args.floor * sigmoid(rate * a), args.has_floor != 0u));
 }
 
@@ -73,7 +83,13 @@ fn run(block: u32, thread: u32) {
         for (var lane = 0u; lane < LANES; lane++) {
             sums += partial_sums[lane * COLUMNS + thread % COLUMNS];
         }
-        let change = sigmoid(now.beta) * (now.value - sums.x);
+        var change: f32;
+        if MAMBA {
+            change = time_step(now.decay + bias) * now.value;
+            sums.y += skips[head] * now.value;
+        } else {
+            change = sigmoid(now.beta) * (now.value - sums.x);
+        }
         for (var i = 0u; i < SPAN; i++) {
             state[i] = fma(staged[row % 2u][first + i].x, change, state[i]);
         }

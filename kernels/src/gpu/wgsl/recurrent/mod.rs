@@ -1,6 +1,6 @@
-//! The launches of delta attention. Only the one in the middle goes row by row.
+//! The launches of delta attention and Mamba-2. Only the one in the middle goes row by row.
 
-use super::launch::{Launch, launch};
+use super::launch::{Launch, MAX_THREADS, launch};
 use crate::{Delta, Run, gpu::AttendDelta};
 
 /// Columns of a head's matrix that a block takes.
@@ -13,6 +13,7 @@ impl Launch {
     fn delta(self, attend: &AttendDelta) -> Launch {
         let shape = &attend.shape;
         self.file(include_str!("delta.wgsl"))
+            .flag("MAMBA", shape.is_mamba)
             .constant("KEY_DIM", shape.key_dim)
             .constant("VALUE_DIM", shape.value_dim)
             .constant("EARLIER", Delta::TAPS - 1)
@@ -44,6 +45,7 @@ pub(super) fn attend_delta(attend: &AttendDelta) -> Vec<Launch> {
         .weights("q_taps", "vec4f", attend.convolutions[0])
         .weights("k_taps", "vec4f", attend.convolutions[1])
         .weights("v_taps", "vec4f", attend.convolutions[2])
+        .optional_weights("biases", attend.biases)
         .buffer("convolved", "f32", attend.scratch)
         .factor("LENGTH_EPS", Delta::LENGTH_EPS)
         .blocks(rows * (2 * shape.key_heads + shape.heads));
@@ -56,6 +58,7 @@ pub(super) fn attend_delta(attend: &AttendDelta) -> Vec<Launch> {
         .buffer("beta", "f32", attend.beta)
         .weights("rates", "f32", attend.rates)
         .weights("decay_bias", "f32", attend.decay_bias)
+        .optional_weights("skips", attend.skips)
         .buffer("out", "f32", attend.out)
         .number("tiled", usize::from(shape.tiled))
         .number("channel_decay", usize::from(shape.channel_decay))
@@ -63,14 +66,15 @@ pub(super) fn attend_delta(attend: &AttendDelta) -> Vec<Launch> {
         .float("floor", shape.decay_floor.unwrap_or(0.0))
         .blocks(attend.runs * shape.heads * shape.value_dim.div_ceil(COLUMNS));
     let channels = shape.widths().iter().sum::<usize>();
-    let output = launch!("delta_output", head_threads)
+    let (norms, threads) = if shape.is_mamba { (shape.key_heads, MAX_THREADS) } else { (shape.heads, head_threads) };
+    let output = launch!("delta_output", threads)
         .history(attend)
         .weights("norm", "f32", attend.norm.0)
         .buffer("gate", "f32", attend.gate)
         .buffer("out", "f32", attend.out)
-        .number("row_heads", rows * shape.heads)
+        .number("norms", rows * norms)
         .number("silu_gate", usize::from(shape.silu_gate))
         .float("eps", attend.norm.1)
-        .blocks(rows * shape.heads + (attend.runs * channels).div_ceil(head_threads));
+        .blocks(rows * norms + (attend.runs * channels).div_ceil(threads));
     vec![inputs, state, output]
 }

@@ -1,0 +1,123 @@
+//! Mamba-2 for a few heads of one group, in the room and the layout of delta attention.
+//!
+//! The heads share their query and key, so they go as one wide head whose strips differ in their decay.
+
+use super::delta::{DeltaHead, RecentInputs, Step, convolve, vector_of};
+use crate::cpu::{
+    Isa,
+    isa::{compiled_for, with_simd},
+    rowwise::{flushed, silu, softplus, sum_of_squares},
+    simd::{LANES, Simd},
+};
+
+/// The operands of up to sixteen heads in one row.
+pub struct MambaRow<'a> {
+    /// What the convolution sees.
+    pub inputs: RecentInputs<'a>,
+    /// Added to the convolution of each.
+    pub biases: [&'a [f32]; 3],
+    /// Each head's time step, before its bias and softplus.
+    pub steps: &'a [f32],
+    /// Added to `steps`.
+    pub step_biases: &'a [f32],
+    /// Each head's rate of decay.
+    pub rates: &'a [f32],
+}
+
+/// A run of columns of the prepared values.
+#[derive(Clone, Copy)]
+pub struct MambaStrip {
+    /// Which one.
+    pub index: usize,
+    /// The prepared head that it belongs to.
+    pub head: usize,
+    /// How much of that head's values goes straight to its output.
+    pub skip: f32,
+}
+
+impl DeltaHead {
+    /// Makes `row` the one at `index`.
+    pub fn prepare_mamba(&mut self, isa: Isa, index: usize, row: &MambaRow<'_>) {
+        let (taps, step) = (&self.taps, &mut self.steps[index]);
+        with_simd!(floats isa, s => compiled_for!(s, {
+            convolve(s, taps, Some(row.biases), &row.inputs, step);
+            let steps = softplus(s, s.add(vector_of(s, row.steps, 0), vector_of(s, row.step_biases, 0)));
+            let logarithms = s.sub(s.zeros(), s.mul(vector_of(s, row.rates, 0), steps));
+            step.decay[0] = s.to_array(flushed(s, s.exp(logarithms)));
+            step.beta = s.to_array(flushed(s, steps));
+        }))
+    }
+
+    /// Takes `state`, which is that strip's, through the first `out.len()` rows.
+    pub fn advance_mamba(&self, isa: Isa, strip: MambaStrip, state: &mut [[f32; LANES]], out: &mut [[f32; LANES]]) {
+        let (pairs, last) = self.steps[..out.len()].as_chunks::<2>();
+        let (out_pairs, last_out) = out.as_chunks_mut();
+        with_simd!(floats isa, s => compiled_for!(s, {
+            for (steps, out) in pairs.iter().zip(out_pairs) {
+                *out = advance(s, steps, strip, state);
+            }
+            for (step, out) in last.iter().zip(last_out) {
+                [*out] = advance(s, std::array::from_ref(step), strip, state);
+            }
+        }))
+    }
+}
+
+/// Sums of one row that run side by side.
+const CHAINS: usize = 2;
+
+/// No row needs a sum over the state before it changes it, so several share one pass. Each gets the same bits as alone.
+#[inline(always)]
+fn advance<S: Simd, const ROWS: usize>(
+    s: S,
+    steps: &[Step; ROWS],
+    strip: MambaStrip,
+    state: &mut [[f32; LANES]],
+) -> [[f32; LANES]; ROWS] {
+    let next_strip = size_of_val(state);
+    let state = state.as_chunks_mut::<CHAINS>().0;
+    let [queries, keys] = [0, 1].map(|part| {
+        steps.each_ref().map(|step| &step.convolved[part].as_flattened().as_chunks::<CHAINS>().0[..state.len()])
+    });
+    let (mut decays, mut changes, mut sums) = ([s.zeros(); ROWS], [s.zeros(); ROWS], [[s.zeros(); CHAINS]; ROWS]);
+    for row in 0..ROWS {
+        let values = s.floats(steps[row].convolved[2][strip.index]);
+        decays[row] = s.splat(steps[row].decay[0][strip.head]);
+        changes[row] = s.mul(s.splat(steps[row].beta[strip.head]), values);
+        sums[row][0] = s.mul(s.splat(strip.skip), values);
+    }
+    for index in 0..state.len() {
+        for chain in 0..CHAINS {
+            let line = &mut state[index][chain];
+            s.prefetch(line.as_ptr().cast::<u8>().wrapping_add(next_strip));
+            let mut kept = s.floats(*line);
+            for row in 0..ROWS {
+                kept = s.mul_add(s.splat(keys[row][index][chain]), changes[row], s.mul(decays[row], kept));
+                sums[row][chain] = s.mul_add(s.splat(queries[row][index][chain]), kept, sums[row][chain]);
+            }
+            *line = s.to_array(kept);
+        }
+    }
+    let mut out = [[0.0; LANES]; ROWS];
+    for row in 0..ROWS {
+        out[row] = s.to_array(s.add(sums[row][0], sums[row][1]));
+    }
+    out
+}
+
+/// `x = norm(x * silu(gate))`, with these weights.
+pub fn gate_and_norm(isa: Isa, x: &mut [f32], gate: &[f32], weight: &[f32], eps: f32) {
+    with_simd!(floats isa, s => compiled_for!(s, {
+        for (index, x) in x.chunks_mut(LANES).enumerate() {
+            let gated = s.to_array(s.mul(vector_of(s, x, 0), silu(s, vector_of(s, gate, index))));
+            match x.first_chunk_mut() {
+                Some(whole) => *whole = gated,
+                None => x.copy_from_slice(&gated[..x.len()]),
+            }
+        }
+        let factor = 1.0 / (sum_of_squares(s, x) / x.len() as f32 + eps).sqrt();
+        for (x, weight) in x.iter_mut().zip(weight) {
+            *x *= factor * weight;
+        }
+    }))
+}

@@ -1,0 +1,139 @@
+//! Nemotron-H and Nemotron 3: each layer is one block, of Mamba-2, of attention without RoPE, or without a gate.
+
+use super::*;
+
+pub const DENSE: Family = Family {
+    names: &["nemotron_h"],
+    architecture: Some("nemotron_h"),
+    forward,
+    defaults: || {
+        json!({
+            "layer_norm_epsilon": 1e-5, "head_dim": 128, "num_key_value_heads": 8, "norm_topk_prob": true,
+            "mamba_num_heads": 128, "mamba_head_dim": 64, "ssm_state_size": 128, "mamba_n_groups": 8,
+        })
+    },
+    spellings: &[
+        ("rms_norm_eps", &["layer_norm_epsilon"]),
+        ("rms_norm_eps", &["{arch}.attention.layer_norm_rms_epsilon", "{arch}.attention.layer_norm_epsilon"]),
+        ("head_dim", &["head_dim", "attention_head_dim"]),
+        ("mamba_n_heads", &["mamba_num_heads"]),
+        ("mamba_d_head", &["mamba_head_dim"]),
+        ("mamba_d_state", &["ssm_state_size"]),
+        ("mamba_n_groups", &["mamba_n_groups", "n_groups"]),
+        ("mamba_d_conv", &["mamba_d_conv", "conv_kernel"]),
+        ("mamba_conv_bias", &["mamba_conv_bias", "use_conv_bias"]),
+        ("mamba_proj_bias", &["use_bias"]),
+        ("time_step_limit", &["mamba_dt_limit", "time_step_limit"]),
+        ("moe_latent_size", &["{arch}.moe_latent_size"]),
+    ],
+    safetensors: SAFETENSORS,
+    gguf: &[plain(&["ffn_norm"], "attn_norm.weight")],
+    tensors_like: Some(&Family { gguf: MAMBA_IN_GGUF, ..llama::LLAMA }),
+    attention_modules: &["mixer"],
+    ..llama::LLAMA
+};
+/// Only GGUF tells the two apart.
+pub const MIXTURE: Family = Family { architecture: Some("nemotron_h_moe"), ..DENSE };
+
+#[derive(Clone, Copy)]
+enum Block {
+    Mamba,
+    Attention,
+    Dense,
+    Experts,
+}
+
+fn forward(model: &Builder) -> Result<ValueId> {
+    let settings = model.settings;
+    settings.insist("mlp_hidden_act", "relu2")?;
+    settings.insist("mamba_hidden_act", "silu")?;
+    settings.insist("sliding_window", Value::Null)?;
+    // There is always one shared expert, of a width of its own.
+    settings.pass_over(&["n_shared_experts"]);
+    let (rotation, blocks) = (Rotation::none(settings)?, blocks(model)?);
+    let last_mixer = blocks.iter().rposition(|block| matches!(block, Block::Mamba | Block::Attention));
+    let last_mixer = last_mixer.ok_or(Problem::Invalid("no layer has attention or Mamba".into()))?;
+
+    let mut x = model.embed(1.0)?;
+    for (layer, block) in model.layers().zip(blocks) {
+        x = match block {
+            Block::Mamba => layer.add(x, layer.mamba(layer.attention_norm(x)?)?),
+            Block::Attention => {
+                layer.add(x, layer.attention(&Heads::read(&layer, &rotation)?, layer.attention_norm(x)?)?)
+            }
+            Block::Dense => {
+                let ffn = Ffn::squared_relu(layer.size("intermediate_size")?);
+                layer.add(x, layer.dense(ffn, layer.ffn_norm(x)?)?)
+            }
+            Block::Experts => add_mixture(&layer, x)?,
+        };
+        if layer.index() == last_mixer {
+            x = layer.keep_wanted(x);
+        }
+    }
+    model.head(x, 1.0)
+}
+
+/// DeepSeek V3's routing. The routed experts may work in a narrower, latent space.
+fn add_mixture(layer: &Builder, x: ValueId) -> Result<ValueId> {
+    let experts = deepseek::experts(layer, true)?;
+    let experts = Experts { ffn: Ffn::squared_relu(experts.ffn.width), ..experts };
+    let latent: Option<usize> = layer.settings.nonzero("moe_latent_size")?;
+    let shared = layer.outputs_in_gguf("ffn_up_shexp.weight");
+    let shared = shared.map_or_else(|| layer.size("moe_shared_expert_intermediate_size"), Ok)?;
+
+    let normed = layer.ffn_norm(x)?;
+    let choices = layer.node(layer.router(&experts)?, &[normed]);
+    let mut input = normed;
+    if let Some(latent) = latent {
+        within("latent size of the experts", latent, layer.width)?;
+        input = layer.linear("ffn_latent_down", Role::Ffn, latent, normed)?;
+    }
+    let mut routed = layer.chosen_experts(&experts, input, choices)?;
+    let x = layer.add(x, layer.shared_expert(Ffn::squared_relu(shared), normed)?);
+    if latent.is_some() {
+        routed = layer.linear("ffn_latent_up", Role::Ffn, layer.width, routed)?;
+    }
+    Ok(layer.add(x, routed))
+}
+
+/// Each layer's block. A GGUF file shows it in its tensors, and a configuration lists words or letters.
+fn blocks(model: &Builder) -> Result<Vec<Block>> {
+    let settings = model.settings;
+    if settings.is_gguf() {
+        let marks = [("ssm_a", Block::Mamba), (ROUTER, Block::Experts), ("ffn_up.weight", Block::Dense)];
+        let marked = |layer: Builder| marks.into_iter().find(|(name, _)| layer.has_in_gguf(name) == Some(true));
+        return Ok(model.layers().map(|layer| marked(layer).map_or(Block::Attention, |(_, block)| block)).collect());
+    }
+    let listed: Vec<String> = match settings.get("layers_block_type")? {
+        Some(words) => words,
+        None => settings.require::<String>("hybrid_override_pattern")?.chars().map(String::from).collect(),
+    };
+    if listed.len() != model.layer_count {
+        let (listed, count) = (listed.len(), model.layer_count);
+        return Err(Problem::Invalid(format!("the pattern lists {listed} layers, but the model has {count}")));
+    }
+    let block = |name: &String| match name.as_str() {
+        "M" | "mamba" | "linear_attention" => Ok(Block::Mamba),
+        "*" | "attention" | "full_attention" => Ok(Block::Attention),
+        "-" | "mlp" => Ok(Block::Dense),
+        "E" | "moe" => Ok(Block::Experts),
+        other => Err(Problem::Unsupported(format!("the layer type `{other}`"))),
+    };
+    listed.iter().map(block).collect()
+}
+
+const SAFETENSORS: &[Mapping] = &[
+    plain(&["token_embd"], "{root}embeddings.weight"),
+    plain(&["output_norm"], "{root}norm_f.weight"),
+    plain(&["attn_norm"], "norm.weight"),
+    plain(&["ffn_norm"], "norm.weight"),
+    plain(&["ffn_up", "ffn_down"], "mixer.{part}_proj.weight"),
+    plain(SHARED, "mixer.shared_experts.{part}_proj.weight"),
+    plain(&["ffn_gate_inp"], "mixer.gate.weight"),
+    plain(&["exp_probs_b"], "mixer.gate.e_score_correction_bias"),
+    laid_out(ROUTED, "mixer.experts.{expert}.{part}_proj.weight", Layout::Apart),
+    plain(ROUTED, "mixer.experts.{part}_proj"),
+    plain(&["ffn_latent_down"], "mixer.fc1_latent_proj.weight"),
+    plain(&["ffn_latent_up"], "mixer.fc2_latent_proj.weight"),
+];
