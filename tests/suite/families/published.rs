@@ -108,7 +108,7 @@ fn qwen3_next_80b() -> Value {
         "model_type": "qwen3_next", "vocab_size": 151936, "max_position_embeddings": 262144, "rms_norm_eps": 1e-6,
         "num_hidden_layers": 48, "hidden_size": 2048, "intermediate_size": 5120, "full_attention_interval": 4,
         "num_attention_heads": 16, "num_key_value_heads": 2, "head_dim": 256, "attention_bias": false,
-        "rope_theta": 5e6, "rope_scaling": null, "partial_rotary_factor": 0.25, "use_sliding_window": false,
+        "rope_theta": 1e7, "rope_scaling": null, "partial_rotary_factor": 0.25, "use_sliding_window": false,
         "linear_num_key_heads": 16, "linear_key_head_dim": 128, "linear_conv_kernel_dim": 4,
         "linear_num_value_heads": 32, "linear_value_head_dim": 128,
         "num_experts": 512, "num_experts_per_tok": 10, "moe_intermediate_size": 512, "norm_topk_prob": true,
@@ -263,7 +263,8 @@ fn mistrals() -> [Value; 6] {
         "num_hidden_layers": 34, "hidden_size": 4096, "intermediate_size": 14336,
         "rope_parameters": yarn(1e6, 16.0, 16384),
     }));
-    let devstral_small = ministral(json!({ "rope_parameters": yarn(1e8, 48.0, 8192) }));
+    let devstral_small =
+        ministral(json!({ "max_position_embeddings": 393216, "rope_parameters": yarn(1e8, 48.0, 8192) }));
     let devstral = ministral(json!({
         "num_hidden_layers": 88, "hidden_size": 12288, "intermediate_size": 28672, "num_attention_heads": 96,
         "rope_parameters": with(yarn(1e6, 64.0, 4096), json!({ "mscale_all_dim": 0.0, "llama_4_scaling_beta": 0.0 })),
@@ -284,14 +285,16 @@ fn mistrals() -> [Value; 6] {
     [small, in_fp8(ministral_3b), in_fp8(ministral_8b), in_fp8(devstral_small), devstral, in_fp8(small_4)]
 }
 
-/// Laguna XS, S and M.1.
+/// Laguna XS.2, S and M.1.
 fn lagunas() -> [Value; 3] {
-    let yarn = json!({
-        "rope_type": "yarn", "rope_theta": 5e5, "factor": 32.0, "original_max_position_embeddings": 8192,
-        "beta_fast": 64.0, "beta_slow": 1.0, "attention_factor": 1.0, "partial_rotary_factor": 0.5,
-    });
+    let yarn = |factor: f64, original: usize, beta_fast: f64, attention_factor: f64| {
+        json!({
+            "rope_type": "yarn", "rope_theta": 5e5, "factor": factor, "original_max_position_embeddings": original,
+            "beta_fast": beta_fast, "beta_slow": 1.0, "attention_factor": attention_factor, "partial_rotary_factor": 0.5,
+        })
+    };
     let feed_forwards = |layers: usize, dense: usize| [vec!["dense"; dense], vec!["sparse"; layers - dense]].concat();
-    let windowed = |layers: usize, heads: usize| {
+    let windowed = |layers: usize, heads: usize, yarn: Value| {
         let kinds = ["full_attention", "sliding_attention", "sliding_attention", "sliding_attention"];
         let sliding = json!({ "rope_type": "default", "rope_theta": 1e4, "partial_rotary_factor": 1.0 });
         json!({
@@ -301,12 +304,16 @@ fn lagunas() -> [Value; 3] {
             "rope_parameters": { "full_attention": yarn, "sliding_attention": sliding },
         })
     };
-    let full = json!({
+    let xs = windowed(40, 64, yarn(64.0, 4096, 64.0, 1.4158883083359672));
+    let s = windowed(48, 72, yarn(128.0, 8192, 32.0, 1.4852030263919618));
+    let s = with(s, json!({ "max_position_embeddings": 1048576 }));
+    let whole_heads = with(yarn(32.0, 4096, 64.0, 1.0), json!({ "partial_rotary_factor": 1.0 }));
+    let m = json!({
         "num_hidden_layers": 70, "mlp_layer_types": feed_forwards(70, 3), "sliding_window": 0,
-        "num_attention_heads": 64, "gating": "per-element",
-        "rope_parameters": { "full_attention": with(yarn.clone(), json!({ "partial_rotary_factor": 1.0 })) },
+        "num_attention_heads": 64, "gating": "per-element", "moe_routed_scaling_factor": 1.0,
+        "rope_parameters": { "full_attention": whole_heads },
     });
-    let models = [(windowed(40, 64), 2048, 512, 8), (windowed(48, 72), 3072, 1024, 10), (full, 4096, 1024, 16)];
+    let models = [(xs, 2048, 512, 8), (s, 3072, 1024, 10), (m, 4096, 1024, 16)];
     models.map(|(layers, width, expert_width, used)| {
         let others = json!({
             "model_type": "laguna", "vocab_size": 100352, "max_position_embeddings": 262144, "rms_norm_eps": 1e-6,
