@@ -2,7 +2,7 @@
 
 use std::ops::Index;
 
-use offload_kernels::{PAGE_TOKENS, Phase, Run};
+use offload_kernels::{EarlierTokens, PAGE_TOKENS, Phase, Run};
 use offload_placement::{Limits, Load, Pool, Rows};
 
 /// One token of one sequence.
@@ -45,6 +45,8 @@ pub struct Batch {
     pub paging: [Paging; 2],
     /// Each sequence's rows and state slots, in order. Empty if the model has no recurrent state.
     pub runs: Vec<Run>,
+    /// For each row, the tokens before it. Empty if the model looks up no n-grams.
+    pub earlier_tokens: Vec<EarlierTokens>,
 }
 
 impl Index<Pool> for Batch {
@@ -67,6 +69,7 @@ impl Batch {
                 copies: Vec::with_capacity(limits.batch_rows),
             }),
             runs: Vec::with_capacity(limits.batch_rows),
+            earlier_tokens: Vec::with_capacity(limits.batch_rows),
         }
     }
 
@@ -80,6 +83,7 @@ impl Batch {
             paging.copies.clear();
         }
         self.runs.clear();
+        self.earlier_tokens.clear();
     }
 
     /// How many rows of this kind it has.

@@ -10,6 +10,7 @@ mod delta;
 mod formats;
 pub mod gpu;
 mod kv;
+mod ngram;
 mod ops;
 mod routing;
 mod sparse;
@@ -18,6 +19,7 @@ mod streams;
 pub use delta::{Delta, Run};
 pub use formats::{Format, Weight, encode, rotation};
 pub use kv::{KvFormat, KvShape, PAGE_TOKENS};
+pub use ngram::{DilatedConvolution, EarlierTokens, LEAST_NGRAM_SCORE, NgramHash};
 pub use ops::{Activation, Attention, Latent, Pairing, Phase, PositionScale, Rope};
 pub use routing::{Choice, ExpertGroups, Routing, Scoring};
 pub use sparse::{

@@ -18,7 +18,7 @@ pub use schedule::{ALIGNMENT, Arena, Pass, Schedule, Segment, Transfer};
 pub use search::plan;
 pub use targets::{
     Footprint,
-    cpu::{CpuWorkspace, Disk, DiskBlock, Lookahead, SlotPool},
+    cpu::{CpuWorkspace, Disk, DiskBlock, DiskTable, Lookahead, SlotPool},
     gpu::{ExpertCache, Region, gpu_regions, matrix_parts, slot_bytes, table_stride},
     npu::{Bits, NpuLayout, NpuNode, NpuShape, NpuStack, NpuWorkspace},
 };

@@ -79,7 +79,7 @@ impl Adviser<'_> {
         let homes = self.plan.homes();
         let has_choice = self.plan.hardware().devices().len() > 1;
         let is_on_one_accelerator = homes.iter().all(|&home| home == homes[0] && home != DeviceId::HOST);
-        self.plan.disk().is_used() || has_choice && !is_on_one_accelerator
+        self.plan.disk().has_blocks() || has_choice && !is_on_one_accelerator
     }
 
     /// The KV format and the context that pay.
@@ -121,7 +121,7 @@ impl Adviser<'_> {
         let changes = [
             // Below 8 bits a weight, converting again would cost too much accuracy.
             (weight_bytes(plan) >= plan.program().parameters()).then_some(Change::Quantize(fewer_bits)),
-            plan.disk().is_used().then_some(Change::Budget(Tier::Cpu, more_ram)),
+            plan.disk().has_blocks().then_some(Change::Budget(Tier::Cpu, more_ram)),
             self.more_vram().filter(|_| self.is_split()),
             (!plan.limits().pins.is_empty()).then_some(Change::NoPins),
         ];

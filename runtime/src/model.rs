@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use offload_backends::Weights;
-use offload_placement::Plan;
+use offload_placement::{Plan, TensorId};
 
 use crate::{
     Error, Machine, PlanOptions,
@@ -93,6 +93,11 @@ impl Model {
     #[doc(hidden)]
     pub fn network(&self) -> &Network {
         &self.network
+    }
+
+    /// Whether a tensor is written into memory at load, and so is in no file.
+    pub(crate) fn is_made(&self, tensor: TensorId) -> bool {
+        self.sources.as_ref().is_some_and(|sources| sources.is_made(tensor))
     }
 
     fn sources(&self) -> Result<&WeightSources, Error> {

@@ -70,7 +70,8 @@ impl Model {
         }
         let plan_for = |context| offload_placement::plan(&self.network().program, hardware, &options.limits(context));
         let whole = plan_for(context);
-        let is_in_ram = |plan: &Plan| !plan.disk().is_used();
+        // A table on disk costs too little to give up any context for, but it must be in a file.
+        let is_in_ram = |plan: &Plan| !plan.disk().has_blocks() && !plan.disk().tensors().any(|id| self.is_made(id));
         let is_short =
             whole.as_ref().map_or_else(|error| matches!(error, PlanError::OverBudget { .. }), |plan| !is_in_ram(plan));
         if options.context.is_some() || !is_short {

@@ -37,7 +37,7 @@ impl WeightSources {
         self.recipe.as_ref().filter(|recipe| recipe.converts(tensor))
     }
 
-    fn is_made(&self, tensor: TensorId) -> bool {
+    pub fn is_made(&self, tensor: TensorId) -> bool {
         self.given.contains_key(&tensor) || self.rewrites.contains_key(&tensor) || self.recipe_for(tensor).is_some()
     }
 

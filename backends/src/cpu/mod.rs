@@ -17,7 +17,11 @@ mod head_linear;
 #[allow(unsafe_code)]
 pub(crate) mod linear;
 #[allow(unsafe_code)]
+pub(crate) mod lookup;
+#[allow(unsafe_code)]
 pub(crate) mod memory;
+#[allow(unsafe_code)]
+mod ngram;
 #[allow(unsafe_code)]
 pub(crate) mod nodes;
 mod processor;
@@ -54,7 +58,7 @@ use self::{
 };
 use crate::{
     Backend, BackendError, SegmentStats, Ticket, Weights,
-    disk::{DiskTier, HostWeights},
+    disk::{DiskTables, DiskTier, HostWeights},
 };
 
 /// The buffers that [`CpuWorkspace`] sizes.
@@ -75,6 +79,7 @@ pub struct CpuBackend {
     team: Team<Scratch>,
     tensors: Tensors,
     disk: Option<DiskTier>,
+    tables: Option<DiskTables>,
     /// One per frame.
     arenas: Vec<MmapMut>,
     caches: HashMap<CacheId, MmapMut>,
@@ -91,12 +96,14 @@ impl CpuBackend {
         weights: &Weights,
     ) -> Result<Self, BackendError> {
         let pool = processor.pool()?;
-        let (disk, files) = if device == DeviceId::HOST && plan.disk().is_used() {
+        let (disk, files) = if device == DeviceId::HOST && plan.disk().has_blocks() {
             pool.install(|| DiskTier::load(&plan, weights)).map(|(disk, files)| (Some(disk), files))?
         } else {
             pool.install(|| touch_weights(&plan, device, weights));
             (None, HostWeights::in_place(weights))
         };
+        let has_tables = device == DeviceId::HOST && !plan.disk().tables.is_empty();
+        let tables = has_tables.then(|| DiskTables::open(&plan, weights)).transpose()?;
 
         let (program, limits) = (plan.program(), plan.limits());
         let mut caches = HashMap::new();
@@ -127,6 +134,7 @@ impl CpuBackend {
             team: Team::new(pool, gap, upcoming::first_reads(&plan, device, &files, processor.threads)),
             tensors: Tensors { vectors: unpack_vectors(&plan, device, weights), files },
             disk,
+            tables,
             arenas: arenas.collect::<Result<_, _>>()?,
             caches,
             space,
@@ -152,11 +160,12 @@ fn rounds_activations(program: &Program) -> bool {
 }
 
 /// Reads a byte of every page now, in order, since faults in mid-run would come one by one.
-/// An embedding is left out: few of its rows are ever read.
+/// A token embedding is left out: few of its rows are ever read. So is any table on disk.
 fn touch_weights(plan: &Plan, device: DeviceId, weights: &Weights) {
     const PAGE: usize = 4096;
     let multiplying = plan.nodes_on(device).filter(|(_, node)| !matches!(node.op, Op::Embed { .. }));
-    let tensors: Vec<TensorId> = multiplying.flat_map(|(_, node)| node.op.tensors()).collect();
+    let mut tensors: Vec<TensorId> = multiplying.flat_map(|(_, node)| node.op.tensors()).collect();
+    tensors.retain(|&tensor| plan.disk().tensors().all(|on_disk| on_disk != tensor));
     tensors.into_par_iter().for_each(|tensor| {
         for index in plan.matrices_on(device, tensor) {
             let bytes = weights.matrix(plan.program(), tensor, index).bytes();
@@ -193,6 +202,9 @@ impl Backend for CpuBackend {
             rounds_activations: self.rounds_activations,
             npu: plan.npu(),
         };
+        if let Some(tables) = &mut self.tables {
+            tables.read_ahead(plan, &job);
+        }
         for transfer in &segment.receives {
             run.values.receive(transfer.value, &job.frame.mailboxes.read(transfer.mailbox));
         }
@@ -200,6 +212,11 @@ impl Backend for CpuBackend {
         self.disk.iter_mut().try_for_each(|disk| disk.make_room(plan, batch))?;
         for node in &segment.nodes {
             run.workers.team.node = (batch.phase == Phase::Decode).then_some(node.0);
+            let table = plan.disk().tables.iter().position(|table| table.node == *node);
+            if let Some((tables, table)) = self.tables.as_mut().zip(table) {
+                stats.bytes_read += run.look_up(&program[*node], Some(tables.rows(plan, table, &job)?));
+                continue;
+            }
             stats.bytes_read += match self.disk.as_mut().zip(plan.disk().block_of.get(node)) {
                 Some((disk, &block)) => disk.run(plan, block, *node, &mut run)?,
                 None => {
@@ -209,6 +226,7 @@ impl Backend for CpuBackend {
             };
         }
         stats.disk = self.disk.as_mut().map(DiskTier::take_stats).unwrap_or_default();
+        stats.disk += self.tables.as_mut().map(DiskTables::take_stats).unwrap_or_default();
         for transfer in &segment.sends {
             run.values.send(transfer.value, &mut job.frame.mailboxes.write(transfer.mailbox));
         }

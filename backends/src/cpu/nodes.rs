@@ -6,7 +6,7 @@ use bytemuck::cast_slice_mut;
 use offload_kernels::{
     Choice, KvFormat,
     cpu::{
-        activate, add_to_streams, apply_sigmoid_gates, apply_softplus_gates, dequantize, hyper_connect, layer_norm,
+        activate, add_to_streams, apply_sigmoid_gates, apply_softplus_gates, hyper_connect, layer_norm,
         mean_of_streams, rms_norm, rotate, route, scale, scaled_sum, soft_cap,
     },
 };
@@ -51,13 +51,10 @@ impl SegmentRun<'_> {
         }
         let (input, out) = (|index: usize| values.input(node.inputs[index]), values.output(node.outputs[0]));
         match &node.op {
-            &Op::Embed { table, scale } => {
-                let table = workers.matrix(table, 0);
-                fill_rows(workers, out, rows, |row, out| {
-                    dequantize(table, batch.rows[row].token as usize, out);
-                    out.iter_mut().for_each(|value| *value *= scale);
-                });
-                (rows * table.row_bytes()) as u64
+            Op::Embed { .. } | Op::NgramEmbed { .. } => self.look_up(node, None),
+            &Op::NgramGate { norms, eps } => self.ngram_gate(node, norms, eps),
+            &Op::DilatedConvolution { shape, weights } => {
+                self.dilated_convolution(node, shape, weights, cache.expect("a convolution has states"))
             }
             Op::Norm(norm) => {
                 let (x, weight) = (input(0), workers.vector(norm.weight));

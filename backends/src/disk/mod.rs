@@ -12,6 +12,8 @@ mod resident;
 mod source;
 #[allow(unsafe_code)]
 mod store;
+#[allow(unsafe_code)]
+mod tables;
 
 use std::{ops::Range, sync::Arc};
 
@@ -22,6 +24,7 @@ pub(crate) use resident::HostWeights;
 pub use resident::evict_from_page_cache;
 pub use source::disk_bytes_per_s;
 pub(crate) use source::read_directly;
+pub(crate) use tables::DiskTables;
 
 use self::{guesses::Guesses, store::Store};
 use crate::{

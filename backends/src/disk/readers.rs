@@ -1,4 +1,4 @@
-//! Threads that read from files straight into slots, past the page cache, in the order asked.
+//! Threads that read from files into memory, past the page cache, in the order asked.
 
 use std::{
     collections::VecDeque,
@@ -11,10 +11,10 @@ use std::{
 use memmap2::MmapRaw;
 use offload_placement::Disk;
 
-use super::source::{READ_BYTES, Source, THREADS};
+use super::source::{READ_BYTES, Source, Sources, THREADS, room_to_read};
 use crate::BackendError;
 
-/// Some bytes of a source, and the place in memory of the sector that they start in.
+/// Some bytes of a source, and their place in memory: for a slot, that of the sector that they start in.
 #[derive(Clone, Debug)]
 pub(super) struct Span {
     pub source: usize,
@@ -24,8 +24,9 @@ pub(super) struct Span {
 
 struct Read {
     ticket: usize,
-    /// It starts on a sector.
     span: Span,
+    /// Whether it starts on a sector, and may fill its last. Otherwise only its own bytes are copied to their place.
+    is_whole_sectors: bool,
 }
 
 #[derive(Default)]
@@ -64,25 +65,37 @@ impl Shared {
         self.state.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    fn serve(&self) {
+    /// Returns the bytes that the disk was asked for.
+    fn perform(&self, Read { span, is_whole_sectors, .. }: &Read, buffer: &mut [u8]) -> Result<usize, BackendError> {
+        let (source, bytes) = (&self.sources[span.source], span.bytes.clone());
+        let sectors = (bytes.start % Disk::SECTOR + bytes.len()).next_multiple_of(Disk::SECTOR);
+        let length = if *is_whole_sectors { sectors } else { bytes.len() };
+        // SAFETY: the bounds were checked when it was queued, and these bytes are left alone until its ticket has ended.
+        let to = unsafe { std::slice::from_raw_parts_mut(self.memory.as_mut_ptr().add(span.to), length) };
+        if *is_whole_sectors {
+            source.read(bytes.start, to, bytes.len())?;
+        } else {
+            to.copy_from_slice(source.read_through(bytes, buffer)?);
+        }
+        Ok(sectors)
+    }
+
+    fn serve(&self, buffer: &mut [u8]) {
         let mut state = self.state();
         loop {
             let waited = self.queued.wait_while(state, |state| state.queue.is_empty() && !state.is_stopped);
             state = waited.unwrap_or_else(PoisonError::into_inner);
-            let Some(Read { ticket, span }) = state.queue.pop_front() else { return };
+            let Some(read @ Read { ticket, .. }) = state.queue.pop_front() else { return };
             state.count_time();
             state.in_flight += 1;
             drop(state);
 
-            let length = span.bytes.len().next_multiple_of(Disk::SECTOR);
-            // SAFETY: `start` checked the bounds, and its caller leaves these bytes alone until the ticket has ended.
-            let to = unsafe { std::slice::from_raw_parts_mut(self.memory.as_mut_ptr().add(span.to), length) };
-            let outcome = self.sources[span.source].read(span.bytes.start, to, span.bytes.len());
+            let outcome = self.perform(&read, buffer);
 
             state = self.state();
             state.count_time();
             state.in_flight -= 1;
-            state.bytes += length as u64;
+            state.bytes += outcome.as_ref().map_or(0, |&bytes| bytes as u64);
             state.unfinished[ticket] -= 1;
             state.failure = state.failure.take().or(outcome.err());
             if state.unfinished[ticket] == 0 {
@@ -93,30 +106,51 @@ impl Shared {
     }
 }
 
-/// A ticket stands for the reads that fill one slot.
+/// A ticket stands for the reads that fill one slot, or that fetch the rows of one lookup.
 pub(super) struct Readers {
     shared: Arc<Shared>,
     threads: Vec<JoinHandle<()>>,
 }
 
 impl Readers {
-    /// With room for `reads` queued at once, so that asking for them allocates nothing.
-    pub fn new(sources: Vec<Source>, memory: Arc<MmapRaw>, tickets: usize, reads: usize) -> Result<Self, BackendError> {
+    /// For [`Readers::start`]. There is room for `reads` queued at once, so that asking for them allocates nothing.
+    pub fn of_slots(
+        sources: Sources,
+        memory: Arc<MmapRaw>,
+        [tickets, reads]: [usize; 2],
+    ) -> Result<Self, BackendError> {
+        Readers::of_rows(sources, memory, [tickets, reads], THREADS, 0)
+    }
+
+    /// The same, for [`Readers::start_rows`] with rows of up to `row_bytes`.
+    pub fn of_rows(
+        sources: Sources,
+        memory: Arc<MmapRaw>,
+        [tickets, reads]: [usize; 2],
+        threads: usize,
+        row_bytes: usize,
+    ) -> Result<Self, BackendError> {
         let state = State { queue: VecDeque::with_capacity(reads), unfinished: vec![0; tickets], ..State::default() };
-        let shared =
-            Shared { sources, memory, state: Mutex::new(state), queued: Condvar::new(), ended: Condvar::new() };
+        let shared = Shared {
+            sources: sources.opened,
+            memory,
+            state: Mutex::new(state),
+            queued: Condvar::new(),
+            ended: Condvar::new(),
+        };
         let mut readers = Readers { shared: Arc::new(shared), threads: Vec::new() };
         let (ready, all_ready) = crossbeam::channel::unbounded();
-        for index in 0..THREADS {
+        for index in 0..threads {
             let (shared, ready) = (Arc::clone(&readers.shared), ready.clone());
+            let mut buffer = vec![0; room_to_read(row_bytes)];
             let spawned = thread::Builder::new().name(format!("offload-disk-{index}")).spawn(move || {
                 // A thread allocates as it starts, which must not fall into generation.
                 let _ = ready.send(());
-                shared.serve()
+                shared.serve(&mut buffer)
             });
             readers.threads.push(spawned.map_err(BackendError::no_thread)?);
         }
-        all_ready.iter().take(THREADS).for_each(drop);
+        all_ready.iter().take(threads).for_each(drop);
         Ok(readers)
     }
 
@@ -134,12 +168,28 @@ impl Readers {
             let step = sectors.div_ceil(bytes.len().div_ceil(READ_BYTES)) * Disk::SECTOR;
             for start in (first..bytes.end).step_by(step) {
                 let span = Span { source, bytes: start..bytes.end.min(start + step), to: to + start - first };
-                state.queue.push_back(Read { ticket, span });
-                state.unfinished[ticket] += 1;
-                if state.in_flight + state.queue.len() <= THREADS {
-                    self.shared.queued.notify_one();
-                }
+                self.queue(&mut state, Read { ticket, span, is_whole_sectors: true });
             }
+        }
+    }
+
+    /// Queues the reads of `spans` alone, which may lie side by side in memory.
+    ///
+    /// # Safety
+    /// As for [`Readers::start`].
+    pub unsafe fn start_rows(&self, ticket: usize, spans: impl Iterator<Item = Span>) {
+        let mut state = self.shared.state();
+        for span in spans {
+            assert!(span.to + span.bytes.len() <= self.shared.memory.len());
+            self.queue(&mut state, Read { ticket, span, is_whole_sectors: false });
+        }
+    }
+
+    fn queue(&self, state: &mut State, read: Read) {
+        state.unfinished[read.ticket] += 1;
+        state.queue.push_back(read);
+        if state.in_flight + state.queue.len() <= self.threads.len() {
+            self.shared.queued.notify_one();
         }
     }
 

@@ -1,9 +1,12 @@
 //! A model's file, read in whole sectors and past the page cache.
 
 use std::{
+    collections::HashMap,
     fs::File,
     io,
+    ops::Range,
     path::{Path, PathBuf},
+    sync::Arc,
     thread,
     time::{Duration, Instant},
 };
@@ -60,6 +63,37 @@ impl Source {
         }
         Ok(())
     }
+
+    /// Any `bytes`, by way of the sectors around them.
+    pub fn read_through<'a>(&self, bytes: Range<usize>, buffer: &'a mut [u8]) -> Result<&'a [u8], BackendError> {
+        let lead = bytes.start % Disk::SECTOR;
+        let start = buffer.as_ptr().align_offset(Disk::SECTOR);
+        let sectors = &mut buffer[start..][..(lead + bytes.len()).next_multiple_of(Disk::SECTOR)];
+        self.read(bytes.start - lead, sectors, lead + bytes.len())?;
+        Ok(&sectors[lead..][..bytes.len()])
+    }
+}
+
+/// Numbers files as they are met, and opens each once.
+#[derive(Default)]
+pub(super) struct Sources {
+    pub opened: Vec<Source>,
+    numbers: HashMap<*const MappedFile, usize>,
+}
+
+impl Sources {
+    pub fn number_of(&mut self, file: &Arc<MappedFile>) -> Result<usize, BackendError> {
+        let number = *self.numbers.entry(Arc::as_ptr(file)).or_insert(self.opened.len());
+        if number == self.opened.len() {
+            self.opened.push(Source::open(file)?);
+        }
+        Ok(number)
+    }
+}
+
+/// The size of a buffer for [`Source::read_through`] that holds `length` bytes, wherever they start.
+pub(super) fn room_to_read(length: usize) -> usize {
+    length.next_multiple_of(Disk::SECTOR) + 2 * Disk::SECTOR
 }
 
 /// The `length` bytes at `extent`, read now and past the page cache. `buffer` grows to hold them.
@@ -68,13 +102,8 @@ pub(crate) fn read_directly<'a>(
     length: usize,
     buffer: &'a mut Vec<u8>,
 ) -> Result<&'a [u8], BackendError> {
-    let lead = extent.offset % Disk::SECTOR;
-    let room = (lead + length).next_multiple_of(Disk::SECTOR);
-    buffer.resize(buffer.len().max(room + Disk::SECTOR), 0);
-    let start = buffer.as_ptr().align_offset(Disk::SECTOR);
-    let sectors = &mut buffer[start..][..room];
-    Source::open(&extent.file)?.read(extent.offset - lead, sectors, lead + length)?;
-    Ok(&sectors[lead..][..length])
+    buffer.resize(buffer.len().max(room_to_read(length)), 0);
+    Source::open(&extent.file)?.read_through(extent.offset..extent.offset + length, buffer)
 }
 
 /// How fast a file is read in the disk tier's way, from its start, for a few seconds at most.

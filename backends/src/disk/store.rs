@@ -1,6 +1,6 @@
 //! The slots' memory: where each item's matrices lie in their files, and when they may be read into it.
 
-use std::{collections::HashMap, ops::Range, sync::Arc, time::Instant};
+use std::{ops::Range, sync::Arc, time::Instant};
 
 use memmap2::MmapRaw;
 use offload_placement::{Disk, Plan};
@@ -9,7 +9,7 @@ use super::{
     pool::Pool,
     readers::{Readers, Span},
     resident::Places,
-    source::{READ_BYTES, Source},
+    source::{READ_BYTES, Sources},
 };
 use crate::{BackendError, DiskStats, Weights, cpu::memory::reserve};
 
@@ -39,7 +39,7 @@ impl Store {
             pools.push(Pool::new(sizes, bytes, tickets));
             (bytes, tickets) = (bytes + sizes.slots_with(1.0) * sizes.slot_bytes, tickets + sizes.slots_with(1.0));
         }
-        let (mut sources, mut numbers, mut items) = (Vec::new(), HashMap::new(), Vec::new());
+        let (mut sources, mut items) = (Sources::default(), Vec::new());
         let mut parts: Vec<Vec<Vec<Part>>> = pools.iter().map(|_| Vec::new()).collect();
         for block in &plan.disk().blocks {
             let parts = &mut parts[block.pool];
@@ -48,10 +48,7 @@ impl Store {
                 let (mut item, mut to) = (Vec::new(), 0);
                 for &tensor in &block.tensors {
                     let extent = &weights.0[tensor.0][matrix];
-                    let source = *numbers.entry(Arc::as_ptr(&extent.file)).or_insert(sources.len());
-                    if source == sources.len() {
-                        sources.push(Source::open(&extent.file)?);
-                    }
+                    let source = sources.number_of(&extent.file)?;
                     let bytes = extent.offset..extent.offset + program[tensor].matrix_bytes() as usize;
                     item.push(Part { tensor: tensor.0, matrix, span: Span { source, bytes, to } });
                     to += Disk::room_for(program, tensor);
@@ -67,7 +64,7 @@ impl Store {
         // A direct read pins its memory page by page. Where there are no huge pages it is only slower.
         #[cfg(target_os = "linux")]
         let _ = memory.advise(memmap2::Advice::HugePage);
-        let readers = Readers::new(sources, Arc::clone(&memory), tickets, reads.sum())?;
+        let readers = Readers::of_slots(sources, Arc::clone(&memory), [tickets, reads.sum()])?;
         let places = Arc::new(Places::new(plan, memory));
         Ok((Store { readers, places, pools, parts, stats: DiskStats::default() }, items))
     }

@@ -12,6 +12,7 @@ mod float_tile;
 mod isa;
 pub mod limits;
 mod matmul;
+mod ngram;
 #[allow(unsafe_code)]
 mod prefetch;
 mod recurrent;
@@ -33,6 +34,7 @@ pub use isa::{Isa, IsaLevel};
 pub use matmul::{
     Activations, GROUP, Kernel, Panel, STRIP_ROWS, Strip, StripOf, agrees_with_plain, multiply, quantize_row,
 };
+pub use ngram::{NgramStream, add_convolved, gate_ngram};
 pub use prefetch::prefetch;
 pub use recurrent::{DeltaHead, DeltaRow, MambaRow, MambaStrip, RecentInputs, STATE_COLUMNS, gate_and_norm};
 pub use routing::route;

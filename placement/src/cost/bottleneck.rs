@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use crate::{GraphId, Label, Load, Op, Plan, Role, Tier};
+use crate::{GraphId, Label, Load, Plan, Role, Tier};
 
 /// The largest part of a batch's predicted time.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -28,7 +28,7 @@ impl Plan {
                     Some(Role::Attention) => "attention's matrices",
                     Some(Role::Ffn) => "feed-forward blocks",
                     Some(Role::Expert) => "experts",
-                    Some(Role::Output | Role::Embedding) if !matches!(op, Op::Embed { .. }) => "the output head",
+                    Some(Role::Output | Role::Embedding) if op.lookup().is_none() => "the output head",
                     _ => "small steps",
                 };
                 *parts.entry((device, work)).or_default() += self.node_seconds(id, segment.device, load);

@@ -149,10 +149,12 @@ impl Plan {
             let share = self.disk.missed_share(&self.program, id, load.phase, [unused, self.share_on_gpu(id)]);
             share * self.work(id, segment.device, load).bytes
         });
-        missed.fold(0.0, |all, bytes| all + bytes) / self.hardware.link(DeviceId::HOST).bytes_per_s
+        let tables = self.disk.tables.iter().filter(|table| segment.nodes.contains(&table.node));
+        let rows = tables.map(|table| table.bytes_read(&self.program, load.rows));
+        missed.chain(rows).fold(0.0, |all, bytes| all + bytes) / self.hardware.link(DeviceId::HOST).bytes_per_s
     }
 
-    /// The bytes on disk that neither RAM nor a GPU has room to cache, with `depth` tokens in the context.
+    /// The bytes of matrices on disk that neither RAM nor a GPU has room to cache, with `depth` tokens in the context.
     pub fn uncached_disk_bytes(&self, depth: usize) -> u64 {
         let unused = self.unused_kv_share(depth as f64);
         let uncached = self.disk.blocks.iter().map(|block| {

@@ -96,6 +96,11 @@ impl Plan {
                 let heads = self.program[weight].matrices as f64;
                 multiply(weight, heads, heads * rows);
             }
+            Op::DilatedConvolution { shape, .. } => {
+                let states = if load.phase == Phase::Decode { rows } else { 1.0 };
+                work.bytes = states * shape.state_bytes() as f64 + 3.0 * self.value_bytes(node.outputs[0], load);
+                work.float_ops = 2.0 * rows * (shape.taps * shape.channels) as f64;
+            }
             Op::Route { router, .. } => multiply(*router, 1.0, rows),
             Op::Ffn(gated) => gated.tensors().for_each(|tensor| multiply(tensor, 1.0, rows)),
             Op::Experts(gated) => {

@@ -3,8 +3,8 @@
 use std::ops::Range;
 
 use offload_kernels::{
-    Activation, Attention, Compression, Delta, HyperConnection, Indexer, KvFormat, Latent, MAX_STREAMS, PositionScale,
-    Routing, Sparse,
+    Activation, Attention, Compression, Delta, DilatedConvolution, HyperConnection, Indexer, KvFormat, Latent,
+    MAX_STREAMS, NgramHash, PositionScale, Routing, Sparse,
 };
 
 use crate::{Cache, Program, RopeId, TensorId};
@@ -93,6 +93,15 @@ pub struct MambaWeights {
     pub skips: TensorId,
 }
 
+/// What a node reads of a table, which its tokens alone decide.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Lookup {
+    /// The table. The rows of its matrices follow each other.
+    pub table: TensorId,
+    /// How many of its rows each token reads.
+    pub reads: usize,
+}
+
 /// What a node computes. Each has one output unless it says otherwise.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Op {
@@ -102,6 +111,30 @@ pub enum Op {
         table: TensorId,
         /// Multiplies the row.
         scale: f32,
+    },
+    /// No input. The row of `table` that each head of `hash` finds for a token and those before it, joined.
+    NgramEmbed {
+        /// A matrix for each shard of its rows.
+        table: TensorId,
+        /// One value, which multiplies the rows.
+        scale: Option<TensorId>,
+        /// Finds the rows.
+        hash: NgramHash,
+    },
+    /// `[x, keys, value]`, where `x` and `keys` are streams as wide as `value`. Two outputs: `x + gate * value`, and
+    /// `norm(gate * value)`. A stream's gate is the sigmoid of the signed square root of `norm(x) · norm(key) / √width`.
+    NgramGate {
+        /// The weights for all streams of `x`, of the keys and of the gated values.
+        norms: [TensorId; 3],
+        /// Added to each mean square.
+        eps: f32,
+    },
+    /// `[x, residual]`. `residual + silu(convolution of x)`.
+    DilatedConvolution {
+        /// Channels, taps and dilation.
+        shape: DilatedConvolution,
+        /// One vector, with all channels of each tap in turn, the earliest row's first.
+        weights: TensorId,
     },
     /// `[x]`, normed.
     Norm(Norm),
@@ -282,6 +315,9 @@ impl Op {
             Op::Route { router, bias, selection_bias, expert_scales, .. } => {
                 [Some(*router), *bias, *selection_bias, *expert_scales].into_iter().flatten().collect()
             }
+            Op::NgramEmbed { table, scale, .. } => [*table].into_iter().chain(*scale).collect(),
+            Op::NgramGate { norms, .. } => norms.to_vec(),
+            Op::DilatedConvolution { weights, .. } => vec![*weights],
             Op::Norm(norm) => vec![norm.weight],
             Op::HyperConnection { scales, bias, .. } => vec![*scales, *bias],
             Op::LayerNorm { norm, bias } => vec![norm.weight, *bias],
@@ -309,6 +345,7 @@ impl Op {
     pub fn caches(&self) -> Vec<Cache> {
         let format = KvFormat::default();
         match self {
+            Op::DilatedConvolution { shape, .. } => vec![Cache::State { bytes: shape.state_bytes() }],
             Op::Attention { shape, .. } => vec![Cache::paged(shape.kv_shape(format), shape.window)],
             Op::LatentAttention { shape, .. } => vec![Cache::paged(shape.kv_shape(format), None)],
             Op::Compress { shape, .. } => {
@@ -321,6 +358,15 @@ impl Op {
             }
             Op::DeltaAttention { shape, .. } => vec![Cache::State { bytes: shape.state_bytes() }],
             _ => Vec::new(),
+        }
+    }
+
+    /// What it looks up, if it does. Such a node can leave its table on disk.
+    pub fn lookup(&self) -> Option<Lookup> {
+        match self {
+            &Op::Embed { table, .. } => Some(Lookup { table, reads: 1 }),
+            Op::NgramEmbed { table, hash, .. } => Some(Lookup { table: *table, reads: hash.heads.len() }),
+            _ => None,
         }
     }
 
@@ -339,6 +385,18 @@ impl Op {
         let holds = |vector: Option<TensorId>, width: usize| vector.is_none_or(|vector| reads(vector, width));
         match (self, inputs) {
             (Op::Embed { table, .. }, []) => Some(vec![program[*table].columns]),
+            (Op::NgramEmbed { table, scale, hash }, []) => {
+                let table = &program[*table];
+                let is_valid = hash.is_valid(table.matrices as u64 * table.rows as u64);
+                (is_valid && holds(*scale, 1)).then(|| vec![hash.heads.len() * table.columns])
+            }
+            (Op::NgramGate { norms, .. }, &[x, keys, value]) => {
+                (x == keys && x.is_multiple_of(value) && norms.iter().all(|&norm| reads(norm, x))).then(|| vec![x; 2])
+            }
+            (&Op::DilatedConvolution { shape, weights }, &[x, residual]) => {
+                let fits = [x, residual] == [shape.channels; 2] && reads(weights, shape.taps * x);
+                (shape.is_valid() && fits).then(|| vec![x])
+            }
             (Op::Norm(norm), &[x]) => reads(norm.weight, x).then(|| vec![x]),
             (&Op::LayerNorm { norm, bias }, &[x]) => (reads(norm.weight, x) && reads(bias, x)).then(|| vec![x]),
             (&Op::HeadNorm { width, weight, .. }, &[x]) => {

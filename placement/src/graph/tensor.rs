@@ -5,7 +5,7 @@ use offload_kernels::Format;
 /// What a tensor is for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub enum Role {
-    /// The token embedding, which may be the output head too.
+    /// A table that is looked up. The token embedding may be the output head too.
     Embedding,
     /// The weights of a norm.
     Norm,
@@ -45,7 +45,7 @@ pub struct Tensor {
     pub role: Role,
     /// How it is stored.
     pub format: Format,
-    /// One for each expert or head, or else one.
+    /// One for each expert, head or shard of a table, or else one.
     pub matrices: usize,
     /// Outputs of each matrix.
     pub rows: usize,
@@ -61,9 +61,14 @@ impl Tensor {
         self.rows as u64 * self.columns as u64
     }
 
+    /// The stored size of one row.
+    pub fn row_bytes(&self) -> usize {
+        self.format.row_bytes(self.columns)
+    }
+
     /// The stored size of one matrix.
     pub fn matrix_bytes(&self) -> u64 {
-        self.rows as u64 * self.format.row_bytes(self.columns) as u64
+        self.rows as u64 * self.row_bytes() as u64
     }
 
     /// The stored size of all matrices.

@@ -61,7 +61,9 @@ pub enum PlanError {
     )]
     NothingForNpu(String),
     /// A pin to disk matches only tensors that stay in RAM.
-    #[error("`{0}` matches no matrix of a layer; embeddings, the head, norms, routers and biases cannot be on disk")]
+    #[error(
+        "`{0}` matches no lookup table and no matrix of a layer; the head, an embedding that is tied to it, norms, routers and biases cannot be on disk"
+    )]
     NothingForDisk(String),
     /// A pin's pattern matches nothing.
     #[error("no tensor's name matches `{0}`")]

@@ -35,7 +35,7 @@ pub struct Placement {
     pub homes: Vec<DeviceId>,
     /// The nodes of experts whose home is the host, and of which another device has a share.
     pub shares: BTreeMap<NodeId, Share>,
-    /// The host's nodes whose matrices are read from disk as they are needed.
+    /// The host's nodes whose tables or matrices are read from disk as they are needed.
     pub on_disk: BTreeSet<NodeId>,
     /// The size of each buffer through which a GPU streams the experts that its cache lacks.
     pub wave_bytes: BTreeMap<DeviceId, usize>,
@@ -133,7 +133,7 @@ impl Plan {
 
     /// Gives the disk's cache what RAM is left, and checks every budget.
     pub(crate) fn finish(mut self) -> Result<Plan, PlanError> {
-        if self.disk.is_used() {
+        if self.disk.has_blocks() {
             for cache in &mut self.expert_caches {
                 if self.disk.tensors().any(|tensor| cache.slots.contains_key(&tensor)) {
                     // The GPU would stream them past the cache in RAM, through the page cache.

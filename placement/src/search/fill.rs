@@ -10,7 +10,7 @@ pub(super) struct Run {
     pub device: DeviceId,
     /// Of each group in its layers, the nodes that are free to go there.
     pub groups: Vec<Group>,
-    /// Whether its memory is part of a RAM that holds the whole model. Its experts must then not push others out to
+    /// Whether its memory is part of a RAM that holds the whole model, tables apart. Its experts must then not push others out to
     /// disk, and nor may anything that an NPU takes, which gains too little.
     pub guards_ram: bool,
 }
@@ -36,7 +36,7 @@ impl Search<'_> {
     /// The run of a device that has these spans of layers. Any device may take the head.
     pub(super) fn run(&self, device: DeviceId, spans: Range<usize>, pinned: &Placement) -> Run {
         let shares_ram = self.hardware.memory(device).shares_ram;
-        let guards_ram = shares_ram && self.draft(pinned).excess(DeviceId::HOST) <= 0.0;
+        let guards_ram = shares_ram && self.spill_tables(pinned.clone()).plan.excess(DeviceId::HOST) <= 0.0;
         let mut groups = Vec::new();
         for group in self.groups.iter().filter(|group| spans.contains(&group.span) || group.kind == UnitKind::Head) {
             // Where RAM is short, experts stay on the host, which need not keep them all.
@@ -93,7 +93,7 @@ impl Search<'_> {
 
     /// The same for any device, and then for the host if `with_host`.
     pub(super) fn excess_of(&self, placement: &Placement, device: DeviceId, with_host: bool) -> f64 {
-        let plan = self.draft(placement);
+        let plan = if with_host { self.spill_tables(placement.clone()).plan } else { self.draft(placement) };
         let excess = plan.excess(device);
         if with_host && excess <= 0.0 { excess.max(plan.excess(DeviceId::HOST)) } else { excess }
     }

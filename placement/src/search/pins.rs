@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use super::Search;
-use crate::{DeviceId, Disk, Hardware, Label, Limits, Node, NodeId, Placement, PlanError, Program, TensorId, Tier};
+use crate::{DeviceId, Disk, Hardware, Label, Limits, Node, NodeId, Op, Placement, PlanError, Program, TensorId, Tier};
 
 /// Where the user's pins send each node, if anywhere.
 pub(super) fn of_nodes(
@@ -19,6 +19,8 @@ pub(super) fn of_nodes(
         let pin = match of_own_tensors(program, node, &of_tensors)? {
             // Pins to the NPU pass over norms, routers and the like, so that a whole layer can be named.
             Some(pin) if pin.tier == Tier::Npu && node.op.matrices().is_empty() => None,
+            // Likewise, pins to a GPU pass over a table of n-grams.
+            Some(pin) if pin.tier == Tier::Gpu && is_ngram_lookup(node) => None,
             Some(pin) => runs(&pin).map(|()| Some(pin))?,
             // Users name tensors, so attention with its cache, and a sum, go where all their inputs were sent.
             None if !node.caches.is_empty() || node.op.tensors().is_empty() => {
@@ -32,6 +34,10 @@ pub(super) fn of_nodes(
     }
     spread_over_caches(program, &mut pins)?;
     Ok(pins)
+}
+
+fn is_ngram_lookup(node: &Node) -> bool {
+    matches!(node.op, Op::NgramEmbed { .. })
 }
 
 /// The processor multiplies what is on disk.
@@ -61,7 +67,10 @@ fn of_tensors(program: &Program, hardware: &Hardware, limits: &Limits) -> Result
             Tier::Npu if !nodes.any(|node| !node.op.matrices().is_empty() && names_any(node.op.tensors())) => {
                 return Err(PlanError::NothingForNpu(pattern));
             }
-            Tier::Disk if !nodes.any(|node| Disk::takes(program, node) && names_any(node.op.matrices())) => {
+            Tier::Gpu if !nodes.any(|node| !is_ngram_lookup(node) && names_any(node.op.tensors())) => {
+                return Err(PlanError::NoKernel(Tier::Gpu));
+            }
+            Tier::Disk if !nodes.any(|node| names_any(Disk::takes(program, node))) => {
                 return Err(PlanError::NothingForDisk(pattern));
             }
             _ => (0..pins.len()).filter(|&tensor| is_named[tensor]).for_each(|tensor| pins[tensor] = Some(device)),
@@ -84,8 +93,8 @@ fn of_own_tensors(program: &Program, node: &Node, pins: &[Option<Label>]) -> Res
         Ok(Some(pin))
     };
     let device = agreed(node.op.tensors(), runs_on)?;
-    if device.is_some() && Disk::takes(program, node) {
-        return Ok(agreed(node.op.matrices(), |pin| pin)?.or(device));
+    if device.is_some() {
+        return Ok(agreed(Disk::takes(program, node), |pin| pin)?.or(device));
     }
     Ok(device)
 }

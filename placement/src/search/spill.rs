@@ -1,4 +1,7 @@
-//! Makes the host's part fit: first its routed experts go to disk, then as few dense layers as it takes.
+//! Makes the host's part fit: first its lookup tables go to disk, then its routed experts, then as few dense layers as
+//! it takes.
+
+use std::cmp::Reverse;
 
 use super::{Found, Search, largest::largest};
 use crate::{DeviceId, Disk, NodeId, Op, Placement, Plan, PlanError, Residence};
@@ -6,9 +9,9 @@ use crate::{DeviceId, Disk, NodeId, Op, Placement, Plan, PlanError, Residence};
 impl Search<'_> {
     /// The plan of a placement, with whatever the host has no room for on disk.
     pub(super) fn fit(&self, placement: Placement) -> Result<Found, PlanError> {
-        let plan = self.draft(&placement);
+        let Found { placement, plan } = self.spill_tables(placement);
         let shortfall = plan.excess(DeviceId::HOST);
-        if shortfall <= 0.0 && placement.on_disk.is_empty() {
+        if shortfall <= 0.0 && !plan.disk.has_blocks() {
             return Found { placement, plan }.finish();
         }
         let scratch = |plan: &Plan| plan.footprint(DeviceId::HOST).scratch_bytes;
@@ -19,7 +22,7 @@ impl Search<'_> {
             return Found { plan: self.draft(&placement), placement }.finish();
         }
         // An NPU's shares were made for the usual length.
-        if spilled.plan.disk.is_used() && spilled.plan.npu_device().is_none() {
+        if spilled.plan.disk.has_blocks() && spilled.plan.npu_device().is_none() {
             for longer in self.longer_batches(&placement) {
                 let plan = self.draft(&longer);
                 if scratch(&plan) <= most_scratch
@@ -32,16 +35,42 @@ impl Search<'_> {
         spilled.finish()
     }
 
+    /// Leaves tables on disk, the largest first, until the host fits. A token reads so little of one that this is cheap.
+    pub(super) fn spill_tables(&self, mut placement: Placement) -> Found {
+        let (program, mut plan) = (self.program, self.draft(&placement));
+        let lookups = (0..program.nodes().len()).map(NodeId).filter_map(|id| Some((id, program[id].op.lookup()?)));
+        let mut lookups: Vec<_> = lookups.collect();
+        lookups.sort_by_key(|(_, lookup)| Reverse(program[lookup.table].bytes()));
+        for (id, _) in lookups {
+            let excess = plan.excess(DeviceId::HOST);
+            if excess <= 0.0 {
+                break;
+            }
+            if self.may_spill(&placement, id) {
+                placement.on_disk.insert(id);
+                plan.disk = Disk::of(&plan, &placement.on_disk);
+                // A batch may have more rows than a tiny table.
+                if plan.excess(DeviceId::HOST) >= excess {
+                    placement.on_disk.remove(&id);
+                    plan.disk = Disk::of(&plan, &placement.on_disk);
+                }
+            }
+        }
+        Found { placement, plan }
+    }
+
+    fn may_spill(&self, placement: &Placement, id: NodeId) -> bool {
+        let is_partly_held = placement.shares.get(&id).is_some_and(|share| share.residence == Residence::Held);
+        let is_unpinned = placement.homes[id.0] == DeviceId::HOST && self.pins[id.0].is_none();
+        is_unpinned && !is_partly_held && !Disk::takes(self.program, &self.program[id]).is_empty()
+    }
+
     fn spill(&self, mut placement: Placement, mut plan: Plan) -> Found {
         if plan.room_beside_disk() >= 0.0 {
             return Found { placement, plan };
         }
         let program = self.program;
-        let is_free = |id: &NodeId| {
-            let is_partly_held = placement.shares.get(id).is_some_and(|share| share.residence == Residence::Held);
-            let is_unpinned = placement.homes[id.0] == DeviceId::HOST && self.pins[id.0].is_none();
-            is_unpinned && !is_partly_held && Disk::takes(program, &program[*id])
-        };
+        let is_free = |&id: &NodeId| program[id].op.lookup().is_none() && self.may_spill(&placement, id);
         let free = (0..program.nodes().len()).map(NodeId).filter(is_free);
         let (experts, dense): (Vec<_>, Vec<_>) = free.partition(|&id| matches!(program[id].op, Op::Experts(_)));
         let layers: Vec<&[NodeId]> = dense.chunk_by(|&a, &b| program[a].unit.layer == program[b].unit.layer).collect();

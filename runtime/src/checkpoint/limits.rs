@@ -36,6 +36,12 @@ pub const MAX_HEADS: usize = 1 << 10;
 pub const MAX_EXPERTS: usize = 1 << 12;
 /// The hidden size, and that of a feed-forward network.
 pub const MAX_WIDTH: usize = 1 << 18;
+/// Layers with a table of n-grams.
+pub const MAX_NGRAM_TABLES: usize = 8;
+/// Rows that a token reads of one such table.
+pub const MAX_NGRAM_HEADS: usize = 64;
+/// Rows in one such table.
+pub const MAX_NGRAM_ROWS: u64 = 1 << 36;
 /// Weights in a model. With this, no sum of sizes or of operations overflows.
 pub const MAX_PARAMETERS: u64 = 1 << 46;
 /// Positions in a sequence. Beyond this, an `f32` no longer tells them apart.

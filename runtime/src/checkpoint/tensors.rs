@@ -35,8 +35,9 @@ pub(super) fn insert(tensors: &mut StoredTensors, name: &str, tensor: StoredTens
 }
 
 impl StoredTensor {
-    /// Whether the tensor of this `name` is a setting, as RoPE's factors are, whose values go into the graph.
+    /// Whether the tensor of this `name` is a setting, whose values go into the graph: RoPE's factors, or the
+    /// integers of an n-gram hash.
     pub(crate) fn is_setting(&self, name: &str) -> bool {
-        name.starts_with("rope_") && self.shape.len() == 1
+        (name.starts_with("rope_") || name.contains(".ple_embedding.") && self.format.is_err()) && self.shape.len() == 1
     }
 }

@@ -58,7 +58,7 @@ impl<'a> Batcher<'a> {
                 Logits::Last | Logits::None => left.len(),
             };
             let most = left.len().min(limits.batch_rows - batch.rows.len()).min(within_logit_room);
-            let Some((positions, pages)) = memory.grow(input.sequence, most, batch) else { return };
+            let Some((positions, pages)) = memory.grow(input.sequence, most, batch) else { break };
             for (offset, position) in positions.clone().enumerate() {
                 let is_last = offset + 1 == left.len();
                 if input.logits == Logits::All || input.logits == Logits::Last && is_last {
@@ -69,5 +69,6 @@ impl<'a> Batcher<'a> {
             }
             self.advance(positions.len());
         }
+        memory.end_batch(batch);
     }
 }

@@ -1,12 +1,12 @@
-//! All that sequences hold of their tokens: KV pages, the pages of sliding windows, and recurrent states.
+//! All that sequences hold of their tokens: KV pages, the pages of sliding windows, recurrent states, and the tokens.
 
 use std::ops::Range;
 
 use offload_backends::Batch;
 use offload_kernels::{PAGE_TOKENS, Phase};
-use offload_placement::{Plan, Pool, WindowPool};
+use offload_placement::{Op, Plan, Pool, WindowPool};
 
-use super::{EngineError, SequenceId, sequences::Sequences, states::States, windows::Windows};
+use super::{EngineError, SequenceId, sequences::Sequences, states::States, token_pages::TokenPages, windows::Windows};
 
 /// What cannot be rewound is saved at each multiple of this many tokens of a prompt.
 const SAVE_INTERVAL: usize = 2048;
@@ -17,6 +17,8 @@ pub(super) struct SequenceMemory {
     windows: Option<Windows>,
     /// If the model has recurrent states.
     states: Option<States>,
+    /// If the model looks up n-grams.
+    tokens: Option<TokenPages>,
     /// The room in a batch's page tables.
     table_pages: usize,
     /// The sequence of the last rows in the batch that is being filled.
@@ -26,10 +28,12 @@ pub(super) struct SequenceMemory {
 impl SequenceMemory {
     pub fn new(plan: &Plan) -> Self {
         let (program, limits) = (plan.program(), plan.limits());
+        let has_ngrams = program.nodes().iter().any(|node| matches!(node.op, Op::NgramEmbed { .. }));
         SequenceMemory {
             sequences: Sequences::new(limits),
             windows: WindowPool::of(program, limits).map(|sizes| Windows::new(sizes, limits)),
             states: (program.state_bytes() > 0).then(|| States::new(limits.state_slots())),
+            tokens: has_ngrams.then(|| TokenPages::new(limits.kv_pages())),
             table_pages: limits.kv_pages(),
             last_grown: None,
         }
@@ -122,6 +126,13 @@ impl SequenceMemory {
         self.last_grown = None;
         if let Some(windows) = &mut self.windows {
             windows.start_batch();
+        }
+    }
+
+    /// Completes a batch that has all its rows.
+    pub fn end_batch(&mut self, batch: &mut Batch) {
+        if let Some(tokens) = &mut self.tokens {
+            tokens.record(batch);
         }
     }
 

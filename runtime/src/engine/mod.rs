@@ -11,6 +11,7 @@ mod sequences;
 mod states;
 mod step;
 mod timing;
+mod token_pages;
 mod windows;
 
 pub use error::{EngineError, check_logits};

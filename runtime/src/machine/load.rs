@@ -47,6 +47,8 @@ impl Machine {
         if plan.disk().is_used() {
             // The disk tier has opened the files again, by name.
             files.check_paths()?;
+        }
+        if plan.disk().has_blocks() {
             evict_from_page_cache(&weights);
         }
         Ok(Engine::new(plan, backends)?.watching(files))

@@ -101,9 +101,12 @@ fn decoding_allocates_nothing() {
         assert_eq!(allocations(&mut engine, &rig.tokens(400, 0), workers - 1), 0, "{fixture}");
         engines.push(engine);
     }
-    let rig = Rig::new("qwen3_moe-mixed");
-    let mut engine = crate::engine::disk::on_disk("*", &rig.network, rig.limits.clone(), 5);
-    assert_eq!(allocations(&mut engine, &rig.tokens(100, 0), 0), 0, "from disk");
+    for fixture in ["qwen3_moe-mixed", "qwen4_exp"] {
+        let rig = Rig::new(fixture);
+        let mut engine = crate::engine::disk::on_disk("*", &rig.network, rig.limits.clone(), 5);
+        assert_eq!(allocations(&mut engine, &rig.tokens(100, 0), 0), 0, "{fixture} from disk");
+        engines.push(engine);
+    }
 }
 
 /// The driver has an allocator of its own. Inside wgpu, each submission allocates.

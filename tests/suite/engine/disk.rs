@@ -211,22 +211,23 @@ fn the_plan_of_a_large_model_fills_the_budget_and_is_as_fast_as_the_disk() {
     let file = crate::support::fixtures::large_mixture_config(48);
     let command = |flags: &str| offload("plan", file.path(), &format!("--gpu off -t 8 {flags}"));
     let plan = json_of(&mut command("--ram 16G"));
-    let is_in_place = |tensor: &Value| tensor["tier"] == if tensor["role"] == "expert" { "disk" } else { "cpu" };
+    let is_spilled = |tensor: &Value| tensor["role"] == "expert" || tensor["role"] == "embedding";
+    let is_in_place = |tensor: &Value| tensor["tier"] == if is_spilled(tensor) { "disk" } else { "cpu" };
     assert!(plan["tensors"].as_array().unwrap().iter().all(is_in_place));
     assert!((15_800_000_000..16_000_000_000).contains(&plan["tiers"][0]["used_bytes"].as_u64().unwrap()));
-    assert_eq!(plan["tiers"][1]["used_bytes"], 48 * 128 * 3 * 768 * 2048 * 2_u64);
+    assert_eq!(plan["tiers"][1]["used_bytes"], (48 * 128 * 3 * 768 + 151936) * 2048 * 2_u64);
     assert_eq!((&plan["context"], &plan["batch_rows"]), (&json!(32768), &json!(2048)));
     // A token has 3.6 GB of experts, of which RAM has room for a fifth and serves less than half.
     let disk_bytes = Link::USUAL_DISK.bytes_per_s / plan["predicted"]["decode_tokens_per_s"].as_f64().unwrap();
     assert!((1.8e9..2.9e9).contains(&disk_bytes), "{disk_bytes}");
 
     let (stdout, stderr) = ending_with(0, command("--ram 16G").output().unwrap());
-    assert_mentions(&(stdout + &stderr), &["disk: 54.0 GiB", "RAM caches", "RAM is short"]);
+    assert_mentions(&(stdout + &stderr), &["disk: 54.6 GiB", "RAM caches", "RAM is short"]);
     assert_eq!(json_of(&mut command("--ram 128G"))["tiers"].as_array().unwrap().len(), 1);
     assert_refused(&mut command("--ram 16G --place *_exps.*=cpu"), 1, &["budget"]);
     assert_refused(&mut command("--place *gate_exps*=cpu --place *up_exps*=disk"), 1, &["need the same tier"]);
     assert_refused(&mut command("--place output.weight=disk"), 1, &["cannot be on disk"]);
-    assert_refused(&mut command("--ram 1G"), 1, &["budget"]);
+    assert_refused(&mut command("--ram 500M"), 1, &["budget"]);
 }
 
 #[test]

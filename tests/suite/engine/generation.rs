@@ -10,8 +10,8 @@ use offload::{
 
 use crate::support::talker::{Talker, answer, greedy};
 
-/// With experts, with recurrent states, with a sliding window, and with layers that share caches.
-const MODELS: [&str; 5] = ["granitemoe", "qwen3_5", "granite4-h", "gpt_oss", "gemma4"];
+/// With experts, with recurrent states, with a sliding window, with layers that share caches, and with n-grams.
+const MODELS: [&str; 6] = ["granitemoe", "qwen3_5", "granite4-h", "gpt_oss", "gemma4", "qwen4_exp"];
 
 fn random_prompt(length: usize, seed: u64) -> Prompt {
     let mut rng = Rng::with_seed(seed);

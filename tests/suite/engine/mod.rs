@@ -10,3 +10,5 @@ mod not_finite;
 mod order;
 mod ports;
 mod steps;
+#[cfg(target_os = "linux")]
+mod tables;

@@ -8,6 +8,7 @@ mod mamba;
 mod mistral;
 mod mixtures;
 mod published;
+mod qwen4;
 
 use std::collections::{BTreeMap, BTreeSet};
 

@@ -234,6 +234,7 @@ fn no_number_in_a_config_causes_a_panic() {
         "longcat_flash-fp8",
         "ling",
         "qwen3_5",
+        "qwen4_moe",
         "nemotron3-latent",
         "gpt_oss-mxfp4",
         "gemma3",

@@ -16,7 +16,7 @@ use offload_kernels::Format;
 
 use crate::{
     gpu::apis::on_both_apis,
-    gpu::rig::{GPU, GpuRig, ROOMY, Split, short_batches},
+    gpu::rig::{GPU, GpuRig, ROOMY, Split, has_ngrams, short_batches},
     support::fixtures::{EXACT, FIXTURES, Fixture, Reference, limits},
 };
 
@@ -87,7 +87,11 @@ pub fn check_every_model(rig: &GpuRig, split: Split) {
 
         // Each device did the part that the split means it to.
         let stats = |device: DeviceId| engine.timings().tiers()[device.0].stats;
-        assert_eq!(stats(DeviceId::HOST).bytes_read > 0, split != Split::Resident, "{name}");
+        assert_eq!(
+            stats(DeviceId::HOST).bytes_read > 0,
+            split != Split::Resident || has_ngrams(&network.program),
+            "{name}"
+        );
         let has_cache = |gpu| !engine.plan().expert_cache(gpu).slots.is_empty();
         assert_eq!(rig.gpus().any(has_cache), cached, "{name}");
         for gpu in rig.gpus() {

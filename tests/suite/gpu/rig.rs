@@ -25,7 +25,7 @@ pub const ROOMY: u64 = 1 << 30;
 /// How much of a model the GPU has room for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Split {
-    /// All of it.
+    /// All of it, or with a table of n-grams, all but lookups.
     Resident,
     /// All but the experts and an untied embedding. Each block caches as many as one token uses, and at most half.
     Cached,
@@ -49,6 +49,11 @@ pub fn asking_for(api: Api) -> DeviceOptions {
 /// A reference's prompt then takes many batches, two of them in flight at a time.
 pub fn short_batches() -> Limits {
     Limits { batch_rows: 11, ..fixtures::limits() }
+}
+
+/// Whether the host has work whatever a GPU holds.
+pub fn has_ngrams(program: &Program) -> bool {
+    program.nodes().iter().any(|node| matches!(node.op, Op::NgramEmbed { .. }))
 }
 
 impl GpuRig {
@@ -159,7 +164,9 @@ impl GpuRig {
                 plans.take_while(|plan| plan.nodes_on(GPU).count() > 0).last().unwrap()
             }
         };
-        assert_eq!(plan.nodes_on(DeviceId::HOST).count() == 0, split == Split::Resident);
+        let has_ngrams = has_ngrams(plan.program());
+        let is_resident = plan.nodes_on(DeviceId::HOST).all(|(_, node)| has_ngrams && node.op.lookup().is_some());
+        assert_eq!(is_resident, split == Split::Resident);
         plan
     }
 

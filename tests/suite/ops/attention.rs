@@ -59,13 +59,13 @@ fn forking_steps() -> Vec<Batch> {
 }
 
 /// The tokens of a sequence, up to `token`.
-fn history(token: usize) -> Vec<usize> {
+pub(super) fn history(token: usize) -> Vec<usize> {
     let position = token % CONTEXT;
     (0..=position).map(|at| if at < FORK { at } else { token - position + at }).collect()
 }
 
 /// Runs [`forking_steps`], and holds each wanted token's result to `expected`.
-fn check(
+pub(super) fn check(
     subject: Subject,
     case: &Case,
     result: ValueId,
@@ -91,7 +91,7 @@ fn check_steps(
     Some(())
 }
 
-fn input(case: &mut Case, width: usize) -> (ValueId, Vec<Vec<f32>>) {
+pub(super) fn input(case: &mut Case, width: usize) -> (ValueId, Vec<Vec<f32>>) {
     case.input(CONTEXT + END, |rng| uniform(width, rng))
 }
 

@@ -38,6 +38,7 @@ pub mod cpu_kernels;
 mod formats;
 mod graphs;
 pub mod naive;
+mod ngram;
 mod rowwise;
 mod states;
 mod streams;

@@ -121,7 +121,7 @@ fn a_step_without_a_slot_for_each_sequence_is_refused() {
 }
 
 /// Forks, saves, truncates and releases at random, and grows all sequences by up to `stride` tokens in between.
-fn check_any_mix(mut rig: Rig, phase: Phase, rounds: usize, stride: usize) {
+pub(super) fn check_any_mix(mut rig: Rig, phase: Phase, rounds: usize, stride: usize) {
     let (mut engine, mut rng) = (rig.engine(), fastrand::Rng::with_seed(stride as u64));
     // With room for everything, this one gives up no page.
     (rig.limits.batch_rows, rig.limits.saved_states, rig.processor.threads) = (512, 100, 1);

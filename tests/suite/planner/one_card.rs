@@ -164,7 +164,7 @@ fn only_experts_that_neither_vram_nor_ram_has_room_for_are_expected_from_disk() 
     for (ram_gib, reads) in [(3, true), (6, false)] {
         let mut hardware = desktop(4 * GIB);
         hardware.memory_mut(DeviceId::HOST).budget_bytes = ram_gib * GIB;
-        let plan = plan_on(&hardware, &[]).unwrap();
+        let plan = plan_on(&hardware, &["token_embd.weight=cpu"]).unwrap();
         assert!(
             plan.expert_cache(GPU).slots.len() == LAYERS && plan.disk().cached_share(plan.program()).unwrap() < 0.9
         );

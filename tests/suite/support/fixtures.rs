@@ -151,6 +151,12 @@ pub const FIXTURES: &[Fixture] = &[
     folder("nemotron3-latent"),
     twin("nemotron3-latent.gguf", "nemotron3-latent"),
     folder("nemotron3-listed"),
+    folder("qwen4_exp"),
+    twin("qwen4_exp.gguf", "qwen4_exp"),
+    folder("qwen4_exp-fp8"),
+    twin("qwen4_exp-fp8.gguf", "qwen4_exp-fp8"),
+    folder("qwen4_moe"),
+    folder("qwen4"),
 ];
 
 /// The path of something in `tests/fixtures`, whether Cargo runs the tests or they run from the repository's root.

@@ -1,4 +1,4 @@
-//! The disk tier: which of the host's matrices stay in their files, and the RAM that they pass through.
+//! The disk tier: which of the host's tables and matrices stay in their files, and the RAM that they pass through.
 //!
 //! The disk runs nothing, so it is no device. A plan gets one when the host cannot hold its part.
 
@@ -6,9 +6,9 @@ use std::collections::BTreeMap;
 
 use offload_kernels::Phase;
 
-use crate::{NodeId, Op, Program, TensorId, cost::served_share};
+use crate::{Lookup, NodeId, Op, Program, TensorId, cost::served_share};
 
-/// The host's matrices that are read when they are needed.
+/// The host's weights that are read when they are needed.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Disk {
     /// Slots of one size each.
@@ -17,6 +17,29 @@ pub struct Disk {
     pub blocks: Vec<DiskBlock>,
     /// The block of each node that has one.
     pub block_of: BTreeMap<NodeId, usize>,
+    /// The lookups that read single rows, and need no slots.
+    pub tables: Vec<DiskTable>,
+}
+
+/// A lookup whose table is on disk.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct DiskTable {
+    /// Its node.
+    pub node: NodeId,
+    /// What that reads.
+    pub lookup: Lookup,
+    /// The RAM that one batch's rows arrive in.
+    pub batch_bytes: usize,
+}
+
+impl DiskTable {
+    /// A small read is taken to keep the disk as busy as this many bytes of a long one.
+    const BYTES_PER_READ: usize = 16 << 10;
+
+    /// The length of a read that would take as long as the lookups of so many `rows`.
+    pub(crate) fn bytes_read(&self, program: &Program, rows: usize) -> f64 {
+        (rows * self.lookup.reads) as f64 * (program[self.lookup.table].row_bytes() + Self::BYTES_PER_READ) as f64
+    }
 }
 
 /// Equal slots of RAM, each for one expert or one layer.
@@ -79,12 +102,18 @@ impl Disk {
 
     /// Whether any tensor is on disk.
     pub fn is_used(&self) -> bool {
+        self.has_blocks() || !self.tables.is_empty()
+    }
+
+    /// Whether any matrix that is multiplied is on disk. Unlike a table, that costs much time.
+    pub fn has_blocks(&self) -> bool {
         !self.blocks.is_empty()
     }
 
     /// The tensors on disk.
     pub fn tensors(&self) -> impl Iterator<Item = TensorId> {
-        self.blocks.iter().flat_map(|block| &block.tensors).copied()
+        let tables = self.tables.iter().map(|table| table.lookup.table);
+        self.blocks.iter().flat_map(|block| &block.tensors).copied().chain(tables)
     }
 
     /// The tensors that the host needs for guessing, wherever their nodes run.

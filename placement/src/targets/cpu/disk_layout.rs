@@ -2,7 +2,9 @@
 
 use std::{collections::BTreeSet, num::NonZero};
 
-use crate::{Cache, DeviceId, Disk, DiskBlock, Lookahead, Node, NodeId, Op, Plan, Program, Role, SlotPool, TensorId};
+use crate::{
+    Cache, DeviceId, Disk, DiskBlock, DiskTable, Lookahead, Node, NodeId, Op, Plan, Program, Role, SlotPool, TensorId,
+};
 
 /// One layer is multiplied while the next is read.
 const LAYER_SLOTS: usize = 2;
@@ -10,21 +12,36 @@ const LAYER_SLOTS: usize = 2;
 const MOST_RESERVED_BYTES: u64 = 128 << 20;
 
 impl Disk {
-    /// Whether a node has matrices of a kind that can be on disk.
-    pub(crate) fn takes(program: &Program, node: &Node) -> bool {
+    /// The tensors that a node would leave on disk: its table, or its matrices, if they are of a kind that can be there.
+    pub(crate) fn takes(program: &Program, node: &Node) -> Vec<TensorId> {
+        if let Some(lookup) = node.op.lookup() {
+            // A tied embedding is the head too, and a row is read without the scales that lie apart from it.
+            let readers = program.nodes().iter().filter(|other| other.op.tensors().contains(&lookup.table));
+            let can_leave = readers.count() == 1 && program[lookup.table].scale_tile.is_none();
+            return Vec::from_iter(can_leave.then_some(lookup.table));
+        }
         let stays =
             |&id: &TensorId| matches!(program[id].role, Role::Embedding | Role::Output) || program[id].rows == 1;
         let matrices = node.op.matrices();
-        !matrices.is_empty() && !matrices.iter().any(stays)
+        if matrices.iter().any(stays) { Vec::new() } else { matrices }
     }
 
-    /// The blocks of the model's nodes `on_disk`, with the fewest slots that they can run in.
+    /// The tables and the blocks of the model's nodes `on_disk`, with the fewest slots that they can run in.
     pub(crate) fn of(plan: &Plan, on_disk: &BTreeSet<NodeId>) -> Disk {
         let program = &plan.program;
         let chosen = plan.nodes_on(DeviceId::HOST).filter(|(id, _)| on_disk.contains(&plan.origins[id.0]));
-        let chosen = chosen.filter(|(_, node)| Disk::takes(program, node)).map(|(id, _)| id);
-        let (experts, dense): (Vec<_>, Vec<_>) = chosen.partition(|&id| matches!(program[id].op, Op::Experts(_)));
-        let mut disk = Disk::default();
+        let chosen = chosen.filter(|(_, node)| !Disk::takes(program, node).is_empty());
+        let (mut disk, mut experts, mut dense) = (Disk::default(), Vec::new(), Vec::new());
+        for (id, node) in chosen {
+            match node.op.lookup() {
+                Some(lookup) => {
+                    let batch_bytes = plan.limits.batch_rows * lookup.reads * program[lookup.table].row_bytes();
+                    disk.tables.push(DiskTable { node: id, lookup, batch_bytes });
+                }
+                None if matches!(node.op, Op::Experts(_)) => experts.push(id),
+                None => dense.push(id),
+            }
+        }
         disk.add_experts(program, &experts);
         disk.add_layers(program, &dense);
         disk

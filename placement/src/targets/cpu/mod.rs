@@ -4,7 +4,7 @@ mod disk;
 mod disk_layout;
 mod workspace;
 
-pub use disk::{Disk, DiskBlock, Lookahead, SlotPool};
+pub use disk::{Disk, DiskBlock, DiskTable, Lookahead, SlotPool};
 pub use workspace::CpuWorkspace;
 
 use super::Target;
@@ -20,7 +20,8 @@ impl Target for Cpu {
     fn footprint(&self, plan: &Plan, device: DeviceId) -> Footprint {
         let (schedule, is_host) = (&plan.schedule, device == DeviceId::HOST);
         let mailboxes = if is_host { schedule.mailbox_bytes.iter().sum() } else { 0 };
-        let batches = schedule.batches_in_flight * (schedule.arenas[device.0].bytes + mailboxes);
+        let table_rows = if is_host { plan.disk.tables.iter().map(|table| table.batch_bytes).sum() } else { 0 };
+        let batches = schedule.batches_in_flight * (schedule.arenas[device.0].bytes + mailboxes + table_rows);
         let caches = plan.caches_on(device).into_iter().map(|cache| plan.cache_bytes(cache) as u64);
         Footprint {
             weight_bytes: plan.tensors_on(device).iter().map(|&tensor| plan.bytes_on(device, tensor)).sum(),

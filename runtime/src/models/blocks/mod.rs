@@ -6,6 +6,8 @@ mod feed_forward;
 mod latent;
 mod layer;
 mod mamba;
+mod ngram;
+mod ngram_hash;
 mod rope;
 mod sparse;
 #[allow(dead_code)]
@@ -17,11 +19,11 @@ pub use attention::Heads;
 use checks::{even_within, finite, shared_evenly, within};
 pub use feed_forward::{Experts, Ffn};
 pub use latent::LatentKind;
+pub use ngram::Ngrams;
 use offload_kernels::Attention;
 use offload_placement::{Norm, Op, Port, Program, Projection, Role, Rows, TensorId, Unit, UnitKind, ValueId};
 pub use rope::Rotation;
 pub use sparse::Selection;
-#[allow(unused_imports)]
 pub use streams::Streams;
 
 use super::{
@@ -126,7 +128,7 @@ impl<'a> Builder<'a> {
         let head = self.matrix("output", Role::Output, [self.vocabulary, self.width]);
         // A stored head wins over `tie_word_embeddings`, since the two may differ.
         let may_tie = self.settings.is_gguf() || self.settings.flag("tie_word_embeddings")?;
-        let is_tied = may_tie && !self.state.borrow().binder.is_stored(&head);
+        let is_tied = may_tie && !self.is_stored(&head);
         let tied = self.state.borrow().embedding.filter(|_| is_tied);
         let weight = tied.map_or_else(|| self.bind(head), Ok)?;
         Ok(self.product(weight, scale, hidden))
@@ -179,8 +181,19 @@ impl<'a> Builder<'a> {
         binder.bind(program, request)
     }
 
+    /// The same, under a name that is not made of the request's stem.
+    fn bind_as(&self, name: &str, request: Request<'_>) -> Result<TensorId> {
+        let State { program, binder, .. } = &mut *self.state.borrow_mut();
+        binder.bind_as(program, name.to_owned(), request)
+    }
+
     pub fn bind_if(&self, is_needed: bool, request: Request<'_>) -> Result<Option<TensorId>> {
         is_needed.then(|| self.bind(request)).transpose()
+    }
+
+    /// Whether the checkpoint's files hold a tensor.
+    fn is_stored(&self, request: &Request<'_>) -> bool {
+        self.state.borrow().binder.is_stored(request)
     }
 
     /// Lets the checkpoint hold a tensor that is not used.

@@ -19,6 +19,7 @@ mod qwen;
 mod qwen3_5;
 mod qwen3_next;
 mod qwen3_vl;
+mod qwen4;
 mod step;
 
 // The families take all that they need from here.
@@ -57,6 +58,9 @@ static FAMILIES: &[Family] = &[
     qwen3_next::NEXT,
     qwen3_5::DENSE,
     qwen3_5::MIXTURE,
+    qwen4::FLASH_NEXT,
+    qwen4::MIXTURE,
+    qwen4::DENSE,
     deepseek::V2,
     deepseek::V3,
     deepseek_v32::V32,

@@ -7,12 +7,6 @@ pub const DENSE: Family = Family {
     architecture: Some("qwen35"),
     forward,
     defaults: || json!({ "head_dim": 256, "full_attention_interval": 4, "partial_rotary_factor": 0.25 }),
-    spellings: &[
-        ("linear_conv_kernel_dim", &["{arch}.ssm.conv_kernel"]),
-        ("linear_num_key_heads", &["{arch}.ssm.group_count"]),
-        ("linear_num_value_heads", &["{arch}.ssm.time_step_rank"]),
-        ("linear_key_head_dim", &["{arch}.ssm.state_size"]),
-    ],
     safetensors: SAFETENSORS,
     gguf: GGUF,
     ..llama::LLAMA
@@ -39,7 +33,7 @@ fn forward(model: &Builder) -> Result<ValueId> {
     model.head(x, 1.0)
 }
 
-/// Checks the settings that Qwen3-Next has too, and returns the rotation.
+/// Checks the settings that Qwen3-Next and Qwen4 have too, and returns the rotation.
 pub fn read_shared_settings<'a>(settings: &Settings<'a>) -> Result<Rotation<'a>> {
     settings.insist("attn_output_gate", true)?;
     settings.insist("linear_conv_kernel_dim", Delta::TAPS)?;
@@ -51,13 +45,13 @@ pub fn read_shared_settings<'a>(settings: &Settings<'a>) -> Result<Rotation<'a>>
 /// The layer's kind of attention. `tiled` is as in [`Delta`].
 pub fn mixer(layer: &Builder, rotation: &Rotation, tiled: bool, x: ValueId) -> Result<ValueId> {
     if layer.is_recurrent("full_attention_interval")? {
-        delta_net(layer, tiled, x)
+        delta_net(layer, tiled, true, x)
     } else {
-        gated_attention(layer, rotation, x)
+        gated_attention(layer, rotation, x, |heads, qkv| layer.attend(heads, qkv))
     }
 }
 
-fn delta_net(layer: &Builder, tiled: bool, x: ValueId) -> Result<ValueId> {
+pub fn delta_net(layer: &Builder, tiled: bool, silu_gate: bool, x: ValueId) -> Result<ValueId> {
     let settings = layer.settings;
     let heads: usize = settings.require("linear_num_value_heads")?;
     let all_values: Option<usize> = settings.get("{arch}.ssm.inner_size")?;
@@ -70,19 +64,24 @@ fn delta_net(layer: &Builder, tiled: bool, x: ValueId) -> Result<ValueId> {
         tiled,
         channel_decay: false,
         decay_floor: None,
-        silu_gate: true,
+        silu_gate,
         is_mamba: false,
     };
     layer.delta_attention(shape, x)
 }
 
 /// Each query head is followed by gates for that head's output.
-fn gated_attention(layer: &Builder, rotation: &Rotation, x: ValueId) -> Result<ValueId> {
+pub fn gated_attention(
+    layer: &Builder,
+    rotation: &Rotation,
+    x: ValueId,
+    attend: impl FnOnce(&Heads, [ValueId; 3]) -> Result<ValueId>,
+) -> Result<ValueId> {
     let heads = Heads { head_norms: true, ..Heads::partly_rotated(layer, rotation)? };
     let [(q, queries), k, v] = heads.qkv();
     let [q_and_gates, k, v] = layer.project([(q, 2 * queries), k, v], heads.input_biases, x)?;
     let [q, gates] = layer.push(Op::Split { parts: heads.heads, first: heads.head_dim }, &[q_and_gates]);
-    let attended = layer.attend(&heads, [q, k, v])?;
+    let attended = attend(&heads, [q, k, v])?;
     layer.attention_output(heads.output_bias, layer.node(Op::Gate, &[attended, gates]))
 }
 
@@ -94,7 +93,7 @@ pub fn add_mixture(layer: &Builder, normalize: bool, x: ValueId) -> Result<Value
     Ok(layer.add(x, routed))
 }
 
-fn gated_shared_expert(layer: &Builder, x: ValueId) -> Result<ValueId> {
+pub fn gated_shared_expert(layer: &Builder, x: ValueId) -> Result<ValueId> {
     let width = layer.shared_width_in_gguf().map_or_else(|| layer.size("shared_expert_intermediate_size"), Ok)?;
     let shared = layer.shared_expert(Ffn::silu(width), x)?;
     Ok(layer.node(Op::Gate, &[shared, layer.linear("ffn_gate_inp_shexp", Role::Router, 1, x)?]))

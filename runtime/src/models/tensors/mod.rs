@@ -106,7 +106,8 @@ impl<'a> Binder<'a> {
         let storage = Storage::read(&settings.stated)?;
         let (stored, converted) = (checkpoint.tensors.as_ref(), checkpoint.converted.as_ref());
         let has = |name: String| stored.is_some_and(|stored| stored.contains_key(&name));
-        let is_root = |root: &&str| has(format!("{root}norm.weight")) || has(format!("{root}norm_f.weight"));
+        let is_root =
+            |root: &&str| ["norm", "norm_f", "embed_tokens"].iter().any(|module| has(format!("{root}{module}.weight")));
         let root = ROOTS.into_iter().find(is_root).unwrap_or(ROOTS[0]);
         let (used, vectors, weights, rewrites) = Default::default();
         Ok(Binder { settings, naming, storage, stored, used, vectors, converted, root, weights, rewrites })
@@ -160,6 +161,22 @@ impl<'a> Binder<'a> {
         self.candidates(request).iter().any(|candidate| self.is_there(candidate))
     }
 
+    /// Fails if the files hold it, and not as these 64-bit integers.
+    pub fn expect_integers(&mut self, request: &Request<'_>, expected: &[u64]) -> Result<()> {
+        let mut candidates = self.candidates(request).into_iter();
+        let Some(Candidate { name, .. }) = candidates.find(|candidate| self.is_there(candidate)) else { return Ok(()) };
+        // A converted file leaves them out, having checked them as it was written.
+        let Some(tensor) = self.find(&name, &[expected.len()])?.filter(|_| self.converted.is_none()) else {
+            return Ok(());
+        };
+        let (stored, _) = tensor.start.file.bytes()[tensor.start.offset..].as_chunks();
+        let stored = stored.iter().take(expected.len()).map(|&bytes| u64::from_le_bytes(bytes));
+        if tensor.format != Err("I64".into()) || !stored.eq(expected.iter().copied()) {
+            return Err(Problem::Unsupported(format!("a tensor `{name}` that does not follow from the settings")));
+        }
+        Ok(())
+    }
+
     /// Counts it as used, with any scales or bias.
     pub fn skip(&mut self, request: &Request<'_>) {
         let Some(stored) = self.stored else { return };
@@ -172,7 +189,10 @@ impl<'a> Binder<'a> {
 
     pub fn bind(&mut self, program: &mut Program, request: Request<'_>) -> Result<TensorId> {
         let prefix = request.layer.map(|layer| format!("blk.{layer}.")).unwrap_or_default();
-        let name = format!("{prefix}{}.{}", request.stem, request.kind);
+        self.bind_as(program, format!("{prefix}{}.{}", request.stem, request.kind), request)
+    }
+
+    pub fn bind_as(&mut self, program: &mut Program, name: String, request: Request<'_>) -> Result<TensorId> {
         let [rows, columns] = if request.flat { [1, request.length()] } else { [request.outputs, request.inputs] };
         let stack = match self.converted {
             Some(converted) => {
@@ -211,11 +231,14 @@ impl<'a> Binder<'a> {
         let apart = if self.stored.is_some() { matrices } else { 1 };
         let is_quantized = !request.flat && matches!(request.role, Role::Attention | Role::Ffn | Role::Expert);
         let (settings, has_plain_shape) = (self.settings, self.has_shape(name, &[matrices, all, inputs]));
-        let mut read = |name: &str, shape: [usize; 3]| self.read(name, shape, is_quantized);
+        let mut read = |name: &str, shape: [usize; 3]| match layout {
+            Layout::Shards => self.read_shard(name, shape),
+            _ => self.read(name, shape, is_quantized),
+        };
         Ok(match layout {
             Layout::Plain if parts.len() == 1 => read(name, [matrices, outputs, inputs])?,
             Layout::Plain => read(name, [matrices, all, inputs])?.cut(vec![first], parts[part]),
-            Layout::Apart => {
+            Layout::Apart | Layout::Shards => {
                 let names: Vec<_> = (0..apart).map(|index| name.replace("{expert}", &index.to_string())).collect();
                 let stacks = names.iter().map(|name| read(name, [1, outputs, inputs])).collect::<Result<Vec<_>>>()?;
                 let form = stacks[0].form;

@@ -2,13 +2,15 @@
 //!
 //! Programs use GGUF's names. In `blk.3.attn_q.bias` the `{stem}` is `attn_q` and the `{kind}` is `bias`.
 
-/// How a stored tensor holds the program's tensors. Only the first three are read wholly in place.
+/// How a stored tensor holds the program's tensors. Only the first four are read wholly in place.
 #[derive(Clone, Copy, Debug)]
 pub enum Layout {
     /// One's outputs after the other's, with any experts stacked.
     Plain,
     /// One stored tensor for each `{expert}`.
     Apart,
+    /// Likewise for the shards of a table, whose scale is requested apart from them.
+    Shards,
     /// Latent attention's matrices of keys and then values, head by head. Programs take the keys transposed.
     Heads,
     /// Equal groups of outputs, each with a share of every matrix in turn. The setting of this name counts them.

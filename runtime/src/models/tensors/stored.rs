@@ -13,7 +13,18 @@ impl<'a> Binder<'a> {
     }
 
     /// The matrices of `name`, with any scales. `is_quantized` is whether a `quantization_config` would cover them.
-    pub(super) fn read(
+    pub(super) fn read(&mut self, name: &str, shape: [usize; 3], is_quantized: bool) -> Result<Stack> {
+        let stack = self.read_unscaled(name, shape, is_quantized)?;
+        if self.stored.is_some() { self.with_scales(name, shape[0], stack) } else { Ok(stack) }
+    }
+
+    /// One shard of a table, which has no scale of its own.
+    pub(super) fn read_shard(&mut self, name: &str, shape: [usize; 3]) -> Result<Stack> {
+        let Stack { form, location } = self.read_unscaled(name, shape, true)?;
+        Ok(Stack { form: Form { scale_tile: None, ..form }, location })
+    }
+
+    fn read_unscaled(
         &mut self,
         name: &str,
         [matrices, rows, columns]: [usize; 3],
@@ -38,7 +49,7 @@ impl<'a> Binder<'a> {
         };
         let form = Form { format, rows, columns, scale_tile: None };
         let location = spaced(tensor, matrices, rows * format.row_bytes(columns));
-        self.with_scales(name, matrices, Stack { form, location })
+        Ok(Stack { form, location })
     }
 
     fn with_scales(&mut self, name: &str, matrices: usize, stack: Stack) -> Result<Stack> {
@@ -95,7 +106,7 @@ impl<'a> Binder<'a> {
     }
 
     /// `None` if there are no files.
-    fn find(&mut self, name: &str, expected: &[usize]) -> Result<Option<&'a StoredTensor>> {
+    pub(super) fn find(&mut self, name: &str, expected: &[usize]) -> Result<Option<&'a StoredTensor>> {
         let Some(stored) = self.stored else { return Ok(None) };
         let (name, tensor) =
             stored.get_key_value(name).ok_or_else(|| Problem::Invalid(format!("tensor `{name}` is missing")))?;

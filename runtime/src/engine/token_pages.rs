@@ -1,0 +1,32 @@
+//! The tokens themselves, for a model that looks back at them. They lie in pages that are numbered like the KV cache's,
+//! so they follow every fork and rewind.
+
+use std::array::from_fn;
+
+use offload_backends::Batch;
+use offload_kernels::{NgramHash, PAGE_TOKENS};
+use offload_placement::Pool;
+
+pub(super) struct TokenPages(Vec<u32>);
+
+impl TokenPages {
+    pub fn new(pages: usize) -> Self {
+        TokenPages(vec![0; pages * PAGE_TOKENS])
+    }
+
+    /// Keeps the tokens of a batch that has been filled, and tells it those before each.
+    pub fn record(&mut self, batch: &mut Batch) {
+        let paging = &batch.paging[Pool::Context as usize];
+        for &(from, to) in &paging.copies {
+            let [from, to] = [from, to].map(|page| page as usize * PAGE_TOKENS);
+            self.0.copy_within(from..from + PAGE_TOKENS, to);
+        }
+        for row in &batch.rows {
+            let (pages, position) = (paging.pages_of(row), row.position as usize);
+            let place = |position: usize| pages[position / PAGE_TOKENS] as usize * PAGE_TOKENS + position % PAGE_TOKENS;
+            self.0[place(position)] = row.token;
+            let earlier = |back: usize| position.checked_sub(back + 1).map(|position| self.0[place(position)]);
+            batch.earlier_tokens.push(from_fn(|back| earlier(back).unwrap_or(NgramHash::NO_TOKEN)));
+        }
+    }
+}
