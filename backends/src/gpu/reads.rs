@@ -31,6 +31,8 @@ impl Reads {
         match kernel {
             // Each row is looked up in one part of the table, so the first part stands for all.
             Kernel::Embed(embed) if embed.first_token == 0 => self.fixed_bytes += embed.rows * row_bytes(&embed.table),
+            Kernel::GateNgram(gate) => self.fixed_bytes += 3 * gate.streams * gate.width * size_of::<f32>(),
+            Kernel::ConvolveDilated(convolve) => self.fixed_bytes += convolve.runs * convolve.shape.state_bytes(),
             Kernel::Prepare(Prepare { norm: Some(Normalize { weight: Some(_), .. }), width, .. }) => {
                 self.fixed_bytes += width * size_of::<f32>();
             }

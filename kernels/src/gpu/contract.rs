@@ -10,6 +10,8 @@ use crate::{Activation, Attention, Delta, KvFormat, Latent, Pairing, Phase, Posi
 #[allow(missing_docs, reason = "each variant is described by its arguments")]
 pub enum Kernel {
     Embed(Embed),
+    GateNgram(super::GateNgram),
+    ConvolveDilated(super::ConvolveDilated),
     Prepare(Prepare),
     RoundRows(RoundRows),
     Multiply(Multiply),

@@ -14,6 +14,7 @@
 mod contract;
 mod matrix;
 mod memory;
+mod ngram;
 pub mod wgsl;
 
 pub use contract::{
@@ -25,6 +26,7 @@ pub use memory::{
     ABSENT, Buffer, MAX_EXPERTS, QUANTIZED_GROUP, SLICE_ALIGNMENT, Slice, attention_splits, delta_scratch_bytes,
     groups_bytes, latent_partials_bytes, partials_bytes, quantized_bytes,
 };
+pub use ngram::{ConvolveDilated, GateNgram};
 
 /// The CUDA kernels for Turing: gzipped PTX modules, each after a line `//// NAME`.
 pub static PTX_SM_75: &[u8] = include_bytes!("cuda/ptx/sm_75.ptx.gz");

@@ -17,11 +17,7 @@ use super::{
 };
 use crate::support::rig::{Rig, logits};
 
-#[test]
-fn the_gate_and_the_convolution_match_naive_arithmetic() {
-    gate(Subject::Cpu).unwrap();
-    dilated_convolution(Subject::Cpu).unwrap();
-}
+on_every_backend!(gate, dilated_convolution);
 
 const SEPARATOR: u32 = 5;
 const COLUMNS: usize = 2;

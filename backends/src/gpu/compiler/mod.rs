@@ -2,6 +2,7 @@
 
 mod attention;
 mod experts;
+mod ngram;
 mod products;
 
 use offload_kernels::{
@@ -164,6 +165,8 @@ impl<'a> Compiler<'a> {
                     self.run(Kernel::Embed(Embed { table, first_token, scale, row_table, rows, out }));
                 }
             }
+            Op::NgramGate { norms, eps } => self.ngram_gate(node, norms, eps),
+            Op::DilatedConvolution { shape, weights } => self.dilated_convolution(node, shape, weights),
             Op::Linear { ref projections, scale } => self.linear(node, projections, scale),
             Op::HeadLinear { weight, scale } => self.head_linear(node, weight, scale),
             Op::Attention { shape, rope, head_norms, sinks } => self.attention(id, shape, rope, head_norms, sinks),

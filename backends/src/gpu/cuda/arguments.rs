@@ -29,6 +29,12 @@ structs! {
         rows, row_bytes, tile_rows, tile_columns, scales_per_row, padding: u32;
     }
     EmbedArgs { table: Matrix; rows, out: Address; first_token, columns, rotated: u32; scale: f32; }
+    NgramGateArgs { x, keys, value: Address; norms: [Address; 3]; sum, normed: Address; streams, width: u32; eps, least_score: f32; }
+    DilatedConvolutionArgs {
+        input, residual, weights, runs, states, out: Address;
+        slot_floats: u64;
+        channels, taps, dilation, earlier_rows: u32;
+    }
     Activation { sharpness, cubic, gate_limit, limit, up_offset: f32; }
     Product { matrix: Matrix; bias, out: Address; activation: Activation; width, gated: u32; scale: f32; }
     MultiplyArgs {

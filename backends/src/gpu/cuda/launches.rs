@@ -132,6 +132,8 @@ impl Steps {
     fn kernel(&mut self, kernel: &Kernel, joined: Option<&Command>) {
         match kernel {
             Kernel::Embed(embed) => self.embed(embed),
+            Kernel::GateNgram(gate) => self.gate_ngram(gate),
+            Kernel::ConvolveDilated(convolve) => self.convolve_dilated(convolve),
             Kernel::Prepare(prepare) => self.prepare(prepare),
             Kernel::RoundRows(round) => {
                 let ([input, quantized], rotated) =

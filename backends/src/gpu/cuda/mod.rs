@@ -11,6 +11,7 @@ mod driver;
 mod launches;
 #[allow(unsafe_code)]
 mod modules;
+mod ngram;
 mod products;
 #[allow(unsafe_code)]
 mod uploader;

@@ -6,6 +6,7 @@
 mod attention;
 mod launch;
 mod matmul;
+mod ngram;
 mod recurrent;
 mod rows;
 
@@ -17,6 +18,8 @@ use super::Kernel;
 pub fn launches(kernel: &Kernel) -> Vec<Launch> {
     match kernel {
         Kernel::Embed(embed) => vec![matmul::embed(embed)],
+        Kernel::GateNgram(gate) => vec![ngram::gate(gate)],
+        Kernel::ConvolveDilated(convolve) => vec![ngram::convolve(convolve)],
         Kernel::Prepare(prepare) => vec![rows::prepare(prepare, false)],
         Kernel::RoundRows(round) => rows::round_rows(round),
         Kernel::Multiply(multiply) => matmul::multiply(multiply),

@@ -24,6 +24,7 @@ impl Tensor {
 fn has_kernels(op: &Op) -> bool {
     use Op::*;
     matches!(op, Embed { .. } | Norm(_) | Add { .. } | Split { .. } | Gate | SoftplusGate | KeepWanted)
+        || matches!(op, NgramGate { .. } | DilatedConvolution { .. })
         || matches!(op, HeadNorm { .. } | Columns(_) | Activate(_) | Scale(_) | ScaleByPosition(_) | SoftCap(_))
         || matches!(op, Linear { .. } | HeadLinear { .. } | Ffn(_) | Route { .. } | Claim(_) | Experts(_))
         || matches!(op, Attention { .. } | LatentAttention { .. } | DeltaAttention { .. })

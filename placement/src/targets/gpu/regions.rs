@@ -184,6 +184,11 @@ impl Regions<'_> {
                 self.need_matrix(table);
                 self.need_per_frame(Region::RowTable, rows * size_of::<RowEntry>());
             }
+            Op::DilatedConvolution { weights, .. } => {
+                self.need_vectors([weights]);
+                self.need(Region::States(node.caches[0]), self.plan.cache_bytes(node.caches[0]));
+                self.need_per_frame(Region::RunTable, rows * size_of::<Run>());
+            }
             Op::ScaleByPosition(_) => self.need_per_frame(Region::RowTable, rows * size_of::<RowEntry>()),
             Op::Linear { ref projections, .. } => {
                 for projection in projections {

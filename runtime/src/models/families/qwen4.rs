@@ -161,7 +161,7 @@ const SAFETENSORS: &[Mapping] = &[
     laid_out(&["indexer.k_norm"], "self_attn.indexer.k_layernorm.weight", PLUS_ONE),
     laid_out(&["ngram_shards"], "ple.ple_embedding.ngram_embedding.shard_{expert}.weight", Layout::Shards),
     laid_out(&["ngram_table"], "ple.ple_embedding.ngram_embedding.weight", Layout::Shards),
-    plain(&["ngram_scale"], "ple.ple_embedding.ngram_embedding.weight_scale"),
+    laid_out(&["ngram_scale"], "ple.ple_embedding.ngram_embedding.weight_scale", Layout::Mapped(|scale| scale)),
     plain(&["ngram_multipliers"], "ple.ple_embedding.layer_multipliers"),
     plain(&["ngram_offsets"], "ple.ple_embedding.ngram_heads_offsets"),
     plain(&["ngram_sizes"], "ple.ple_embedding.ngram_heads_vocab_sizes"),

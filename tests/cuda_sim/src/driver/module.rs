@@ -68,7 +68,10 @@ impl Module {
             Some(format) => format!("#define FORMAT {format}\n#include \"matrix.cu\""),
             None => {
                 let is_unit = |unit: &&str| declared.keys().all(|name| name.starts_with(unit));
-                format!("#include \"{}.cu\"", ["latent", "delta"].into_iter().find(is_unit).unwrap_or("common"))
+                format!(
+                    "#include \"{}.cu\"",
+                    ["latent", "delta", "ngram"].into_iter().find(is_unit).unwrap_or("common")
+                )
             }
         };
         Ok(Module { library: open(&source, target)?, declared: Some(declared) })
