@@ -150,7 +150,7 @@ fn settings_that_these_families_lack_are_refused() {
 #[test]
 fn a_refused_family_gets_one_line_that_points_to_the_docs() {
     let ending = |name: &str| format!("the model family `{name}` is not supported; see docs/models.md");
-    for name in ["falcon_h1", "mimo_v2_flash", "minimax_m3_vl", "glm_moe_dsa"] {
+    for name in ["falcon_h1", "mimo_v2_flash", "minimax_m3_vl"] {
         let folder = copy("mistral");
         edit_json(&folder.path().join("config.json"), &json!({ "model_type": name }));
         assert!(Model::open(folder.path()).unwrap_err().to_string().ends_with(&ending(name)));

@@ -235,7 +235,7 @@ fn layers_that_share_a_cache_match_on_the_wanted_rows_alone(api: Api) -> Option<
 fn recurrent_states_fork_and_go_back(api: Api) -> Option<()> {
     use Phase::{Decode, Prefill};
     let rig = GpuRig::new(api)?;
-    for (name, split) in [("qwen3_5", Split::Resident), ("ling", Split::Streamed)] {
+    for (name, split) in [("qwen3_5", Split::Resident), ("ling", Split::Streamed), ("nemotron3", Split::Cached)] {
         let (fixture, limits) = (Fixture::named(name), Limits { sequences: 4, batch_rows: 17, ..limits() });
         let (engine, reference) = (&mut rig.engine(&fixture.network(), &limits, split), &fixture.reference());
         let parent = engine.create_sequence();

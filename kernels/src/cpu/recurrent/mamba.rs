@@ -2,12 +2,17 @@
 //!
 //! The heads share their query and key, so they go as one wide head whose strips differ in their decay.
 
+use bytemuck::cast_ref;
+
 use super::delta::{DeltaHead, RecentInputs, Step, convolve, vector_of};
-use crate::cpu::{
-    Isa,
-    isa::{compiled_for, with_simd},
-    rowwise::{flushed, silu, softplus, sum_of_squares},
-    simd::{LANES, Simd},
+use crate::{
+    Delta,
+    cpu::{
+        Isa,
+        isa::{compiled_for, with_simd},
+        rowwise::{flushed, silu, softplus, sum_of_squares},
+        simd::{LANES, Simd},
+    },
 };
 
 /// The operands of up to sixteen heads in one row.
@@ -76,9 +81,8 @@ fn advance<S: Simd, const ROWS: usize>(
 ) -> [[f32; LANES]; ROWS] {
     let next_strip = size_of_val(state);
     let state = state.as_chunks_mut::<CHAINS>().0;
-    let [queries, keys] = [0, 1].map(|part| {
-        steps.each_ref().map(|step| &step.convolved[part].as_flattened().as_chunks::<CHAINS>().0[..state.len()])
-    });
+    // This spares the loop its bounds checks.
+    assert!(state.len() <= Delta::MAX_DIM / CHAINS);
     let (mut decays, mut changes, mut sums) = ([s.zeros(); ROWS], [s.zeros(); ROWS], [[s.zeros(); CHAINS]; ROWS]);
     for row in 0..ROWS {
         let values = s.floats(steps[row].convolved[2][strip.index]);
@@ -92,8 +96,9 @@ fn advance<S: Simd, const ROWS: usize>(
             s.prefetch(line.as_ptr().cast::<u8>().wrapping_add(next_strip));
             let mut kept = s.floats(*line);
             for row in 0..ROWS {
-                kept = s.mul_add(s.splat(keys[row][index][chain]), changes[row], s.mul(decays[row], kept));
-                sums[row][chain] = s.mul_add(s.splat(queries[row][index][chain]), kept, sums[row][chain]);
+                let [query, key, _]: &[[[f32; CHAINS]; Delta::MAX_DIM / CHAINS]; 3] = cast_ref(&steps[row].convolved);
+                kept = s.mul_add(s.splat(key[index][chain]), changes[row], s.mul(decays[row], kept));
+                sums[row][chain] = s.mul_add(s.splat(query[index][chain]), kept, sums[row][chain]);
             }
             *line = s.to_array(kept);
         }
