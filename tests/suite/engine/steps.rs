@@ -16,6 +16,7 @@ fn logits_are_identical_for_any_chunk_length_batch_size_and_thread_count() {
         ("llama-q8_0.gguf", KvFormat::F16),
         ("llama-bf16", KvFormat::F16),
         ("longcat_flash", KvFormat::Q8),
+        ("glm_moe_dsa", KvFormat::Q8),
         ("ling", KvFormat::F16),
         ("nemotron3", KvFormat::F16),
         ("qwen3_5_moe.gguf", KvFormat::F16),

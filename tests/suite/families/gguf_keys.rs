@@ -34,6 +34,8 @@ const FILES: &[&str] = &[
     "qwen3_5_moe.gguf",
     "deepseek_v2.gguf",
     "deepseek_v3.gguf",
+    "deepseek_v32.gguf",
+    "glm_moe_dsa.gguf",
     "ling.gguf",
     "gpt_oss.gguf",
     "gemma3.gguf",

@@ -2,6 +2,7 @@
 
 mod gemma;
 mod gguf_keys;
+mod indexed;
 mod layouts;
 mod llama2c;
 mod mamba;
