@@ -3,6 +3,8 @@
 //! An item is one expert or one dense layer. It is read whole into a slot, and stays there until a slot is needed and no
 //! other item has been used less. The thread that runs a segment decides everything; the readers only read.
 
+#[allow(unsafe_code)]
+mod burst;
 mod guesses;
 mod pool;
 #[allow(unsafe_code)]

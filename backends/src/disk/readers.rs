@@ -22,6 +22,13 @@ pub(super) struct Span {
     pub to: usize,
 }
 
+impl Span {
+    /// The size of the sectors that hold it.
+    pub fn sector_bytes(&self) -> usize {
+        (self.bytes.start % Disk::SECTOR + self.bytes.len()).next_multiple_of(Disk::SECTOR)
+    }
+}
+
 struct Read {
     ticket: usize,
     span: Span,
@@ -68,7 +75,7 @@ impl Shared {
     /// Returns the bytes that the disk was asked for.
     fn perform(&self, Read { span, is_whole_sectors, .. }: &Read, buffer: &mut [u8]) -> Result<usize, BackendError> {
         let (source, bytes) = (&self.sources[span.source], span.bytes.clone());
-        let sectors = (bytes.start % Disk::SECTOR + bytes.len()).next_multiple_of(Disk::SECTOR);
+        let sectors = span.sector_bytes();
         let length = if *is_whole_sectors { sectors } else { bytes.len() };
         // SAFETY: the bounds were checked when it was queued, and these bytes are left alone until its ticket has ended.
         let to = unsafe { std::slice::from_raw_parts_mut(self.memory.as_mut_ptr().add(span.to), length) };
@@ -154,6 +161,10 @@ impl Readers {
         Ok(readers)
     }
 
+    pub fn sources(&self) -> &[Source] {
+        &self.shared.sources
+    }
+
     /// Queues the reads of the sectors that hold `spans`.
     ///
     /// # Safety
@@ -206,6 +217,12 @@ impl Readers {
     pub fn has_ended(&self, ticket: usize) -> Result<bool, BackendError> {
         let state = self.shared.state();
         state.failure.clone().map_or(Ok(state.unfinished[ticket] == 0), Err)
+    }
+
+    /// Sleeps until this ticket has ended.
+    pub fn wait_for(&self, ticket: usize) -> Result<(), BackendError> {
+        drop(self.shared.ended.wait_while(self.shared.state(), |state| state.unfinished[ticket] > 0));
+        self.has_ended(ticket).map(drop)
     }
 
     /// A mark for [`Readers::wait_past`].

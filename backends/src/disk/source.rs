@@ -45,6 +45,14 @@ impl Source {
         }
     }
 
+    /// Its number for Linux's system calls.
+    pub fn descriptor(&self) -> u32 {
+        #[cfg(unix)]
+        return std::os::fd::AsRawFd::as_raw_fd(&self.file) as u32;
+        #[cfg(not(unix))]
+        unreachable!("only Linux is given descriptors")
+    }
+
     /// Fills at least the first `needed` bytes of `to`: a file's last sector may be short.
     pub fn read(&self, offset: usize, to: &mut [u8], needed: usize) -> Result<(), BackendError> {
         let mut done = 0;

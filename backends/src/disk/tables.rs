@@ -4,9 +4,11 @@
 use std::{sync::Arc, time::Instant};
 
 use memmap2::MmapRaw;
+use offload_kernels::Phase;
 use offload_placement::{DeviceId, DiskTable, Plan};
 
 use super::{
+    burst::Burst,
     readers::{Readers, Span},
     source::Sources,
 };
@@ -17,6 +19,8 @@ use crate::{
 
 /// Reads in flight at once. They are small, so only their number fills a drive.
 const THREADS: usize = 16;
+/// Up to this many generated rows are read without those threads, where the system allows.
+const BURST_ROWS: usize = 16;
 
 /// One of the plan's tables.
 struct Table {
@@ -26,6 +30,9 @@ struct Table {
     starts: Vec<(usize, usize)>,
     /// Where its rows arrive, for the first frame.
     place: usize,
+    burst: Option<Burst>,
+    /// When the last burst began.
+    burst_start: Instant,
 }
 
 pub(crate) struct DiskTables {
@@ -47,14 +54,17 @@ impl DiskTables {
             let first_segment = before.rposition(|segment| segment.device == DeviceId::HOST && segment.is_first);
             let extents = weights.0[table.lookup.table.0].iter();
             let starts = extents.map(|extent| Ok((sources.number_of(&extent.file)?, extent.offset)));
+            let row_bytes = plan.program()[table.lookup.table].row_bytes();
             tables.push(Table {
                 first_segment: first_segment.expect("the host runs the lookup"),
                 starts: starts.collect::<Result<_, BackendError>>()?,
                 place: bytes,
+                burst: Burst::new(BURST_ROWS * table.lookup.reads, row_bytes),
+                burst_start: Instant::now(),
             });
             bytes += frames * table.batch_bytes;
             reads += frames * plan.limits().batch_rows * table.lookup.reads;
-            longest_row = longest_row.max(plan.program()[table.lookup.table].row_bytes());
+            longest_row = longest_row.max(row_bytes);
         }
         let memory = Arc::new(MmapRaw::from(reserve(bytes)?));
         let tickets = frames * tables.len();
@@ -77,14 +87,25 @@ impl DiskTables {
             }
             let (tensor, reads) = (&program[table.lookup.table], table.lookup.reads);
             let ([ticket, place], row_bytes) = (self.slot(index, table, job), tensor.row_bytes());
-            let spans = (0..batch.rows.len() * reads).map(|read| {
-                let [matrix, row] = locate(&program[table.node].op, tensor, batch, [read / reads, read % reads]);
-                let (source, offset) = self.tables[index].starts[matrix];
-                let start = offset + row * row_bytes;
-                Span { source, bytes: start..start + row_bytes, to: place + read * row_bytes }
-            });
-            // SAFETY: only `rows` shows this memory. It waits for the ticket, and borrows `self` for as long as it shows it.
-            unsafe { self.readers.start_rows(ticket, spans) };
+            let Table { starts, burst, burst_start, .. } = &mut self.tables[index];
+            let spans = |place: usize| {
+                let starts = &*starts;
+                (0..batch.rows.len() * reads).map(move |read| {
+                    let [matrix, row] = locate(&program[table.node].op, tensor, batch, [read / reads, read % reads]);
+                    let (source, offset) = starts[matrix];
+                    let start = offset + row * row_bytes;
+                    Span { source, bytes: start..start + row_bytes, to: place + read * row_bytes }
+                })
+            };
+            // A batch of generated rows is in flight alone, so the next to wait for this table is this batch.
+            match burst.as_mut().filter(|burst| batch.phase == Phase::Decode && burst.takes(batch.rows.len() * reads)) {
+                Some(burst) => {
+                    *burst_start = Instant::now();
+                    burst.start(self.readers.sources(), spans(0));
+                }
+                // SAFETY: only `rows` shows this memory. It waits for the ticket, and borrows `self` while it shows it.
+                None => unsafe { self.readers.start_rows(ticket, spans(place)) },
+            }
         }
     }
 
@@ -92,25 +113,26 @@ impl DiskTables {
     pub fn rows(&mut self, plan: &Plan, index: usize, job: &Job) -> Result<&[u8], BackendError> {
         let table = &plan.disk().tables[index];
         let [ticket, place] = self.slot(index, table, job);
+        let length = job.frame.batch.rows.len() * table.lookup.reads * plan.program()[table.lookup.table].row_bytes();
+        assert!(length <= table.batch_bytes && place + length <= self.memory.len(), "the batch is larger than planned");
         let start = Instant::now();
-        loop {
-            let endings = self.readers.endings();
-            if self.readers.has_ended(ticket)? {
-                break;
-            }
-            self.readers.wait_past(endings);
+        self.readers.wait_for(ticket)?;
+        // SAFETY: the bytes are within the memory, their reads have ended, and no other starts while `self` is borrowed.
+        let rows = unsafe { std::slice::from_raw_parts_mut(self.memory.as_mut_ptr().add(place), length) };
+        let Table { burst, burst_start, .. } = &mut self.tables[index];
+        if let Some(burst) = burst.as_mut().filter(|burst| burst.is_started()) {
+            self.stats.bytes_read += burst.finish(self.readers.sources(), rows)?;
+            self.stats.busy += burst_start.elapsed();
         }
         self.stats.stalled += start.elapsed();
-        let length = job.frame.batch.rows.len() * table.lookup.reads * plan.program()[table.lookup.table].row_bytes();
         self.stats.useful_bytes += length as u64;
-        assert!(length <= table.batch_bytes && place + length <= self.memory.len(), "the batch is larger than planned");
-        // SAFETY: the bytes are within the memory, their reads have ended, and no other starts while `self` is borrowed.
-        Ok(unsafe { std::slice::from_raw_parts(self.memory.as_ptr().add(place), length) })
+        Ok(rows)
     }
 
     /// What has happened since the last call.
     pub fn take_stats(&mut self) -> DiskStats {
         let (bytes_read, busy) = self.readers.take_totals();
-        DiskStats { bytes_read, busy, ..std::mem::take(&mut self.stats) }
+        self.stats += DiskStats { bytes_read, busy, ..DiskStats::default() };
+        std::mem::take(&mut self.stats)
     }
 }

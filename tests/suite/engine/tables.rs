@@ -10,14 +10,14 @@ use offload::{
         placement::{DeviceId, Limits, Op, Port, Program, Tensor, Tier, plan},
     },
 };
-use offload_backends::{Extent, MappedFile, Weights};
+use offload_backends::{Extent, MappedFile, Weights, gpu::Api};
 use offload_kernels::{Format, NgramHash};
 use offload_placement::Role;
 use serde_json::Value;
 
 use super::disk::on_disk;
 use crate::{
-    gpu::rig::short_batches,
+    gpu::rig::{GpuRig, ROOMY, short_batches},
     support::{
         command::{assert_mentions, ending_with, json_of, offload},
         fixtures::{Fixture, copy, cpu, load, path},
@@ -47,6 +47,21 @@ fn the_largest_table_leaves_ram_first_and_each_token_reads_only_its_rows() {
 
 fn useful_bytes(engine: &Engine) -> u64 {
     engine.timings().tiers().iter().find(|totals| totals.tier == Tier::Disk).unwrap().stats.disk.useful_bytes
+}
+
+#[test]
+fn a_table_on_disk_feeds_a_gpu_with_several_batches_in_flight() {
+    for api in [Api::Cuda, Api::Wgpu] {
+        let Some(rig) = GpuRig::new(api) else { continue };
+        let fixture = Fixture::named("qwen4_exp");
+        let limits = Limits { pins: vec![format!("{TABLE}=disk").parse().unwrap()], ..short_batches() };
+        let network = fixture.network();
+        let mut engine = rig.load(&network, rig.plan_within(&network, &limits, ROOMY, false));
+        assert!(engine.plan().schedule().batches_in_flight > 1);
+        fixture.check_engine(&mut engine);
+        // Both phases of 80 tokens, each of which reads four rows of six floats.
+        assert_eq!(useful_bytes(&engine), 2 * 80 * 4 * 6 * 4);
+    }
 }
 
 /// The file is sparse, and holds only the rows that are read.
