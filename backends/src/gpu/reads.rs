@@ -1,10 +1,10 @@
 //! Counts the weights and the cache that a segment's kernels read, by the same rules as the CPU tier.
 
 use offload_kernels::{
-    KvShape, PAGE_TOKENS, Phase,
+    Compression, Indexer, KvShape, PAGE_TOKENS, Phase, Visible, ends_group, finished_groups,
     gpu::{Elementwise, Function, Kernel, Matrix, Normalize, Prepare, Routed},
 };
-use offload_placement::Region;
+use offload_placement::{CpuWorkspace, Region};
 
 use super::storage::Storage;
 use crate::{Batch, Row};
@@ -16,6 +16,8 @@ pub(super) struct Reads {
     fixed_bytes: usize,
     /// KV caches, of which each batch sees its own part.
     caches: Vec<CacheRead>,
+    /// Caches of entries, each with the size of one.
+    entries: Vec<(EntryRead, usize)>,
 }
 
 /// One kernel's pass over a KV cache.
@@ -24,6 +26,39 @@ struct CacheRead {
     window: Option<usize>,
     phase: Phase,
     is_for_wanted_rows: bool,
+}
+
+/// Which entries of a cache a kernel reads.
+enum EntryRead {
+    Groups(Compression),
+    Keys(Indexer),
+    Lists(Visible),
+}
+
+impl EntryRead {
+    fn count(&self, rows: &[Row]) -> usize {
+        let positions = rows.iter().map(|row| row.position as usize);
+        match *self {
+            EntryRead::Groups(Compression { ratio, .. }) => {
+                ratio * positions.filter(|&position| ends_group(position, ratio)).count()
+            }
+            EntryRead::Keys(shape) => {
+                rows.chunk_by(|a, b| a.pages == b.pages).map(|sequence| keys_scored(shape, sequence)).sum()
+            }
+            EntryRead::Lists(visible) => positions.map(|position| visible.count(position)).sum(),
+        }
+    }
+}
+
+/// Rows within the budget score nothing, and a few of the others share each pass over the keys.
+fn keys_scored(shape: Indexer, sequence: &[Row]) -> usize {
+    let finished = |row: &Row| finished_groups(row.position as usize, shape.ratio);
+    let scoring = &sequence[sequence.partition_point(|row| finished(row) <= shape.keep)..];
+    scoring.chunks(CpuWorkspace::INDEX_ROWS).filter_map(<[Row]>::last).map(finished).sum()
+}
+
+fn entry_bytes(shape: KvShape) -> usize {
+    shape.page_bytes() / shape.slots()
 }
 
 impl Reads {
@@ -57,6 +92,15 @@ impl Reads {
                 phase: attend.phase,
                 is_for_wanted_rows: false,
             }),
+            Kernel::LayerNorm(norm) => self.fixed_bytes += 2 * norm.width * size_of::<f32>(),
+            Kernel::Compress(compress) => {
+                let bytes = compress.cache.shape.head_dim * size_of::<f32>();
+                self.entries.push((EntryRead::Groups(compress.shape), bytes));
+            }
+            Kernel::Index(index) => self.entries.push((EntryRead::Keys(index.shape), entry_bytes(index.cache.shape))),
+            Kernel::AttendSparse(attend) => {
+                self.entries.push((EntryRead::Lists(attend.shape.visible), entry_bytes(attend.cache.shape)));
+            }
             Kernel::AttendDelta(attend) => self.fixed_bytes += attend.runs * attend.shape.state_bytes(),
             _ => {}
         }
@@ -65,7 +109,8 @@ impl Reads {
     /// What the kernels read when they run for `batch`.
     pub fn bytes(&self, batch: &Batch) -> u64 {
         let cached: usize = self.caches.iter().map(|cache| cache.bytes(batch)).sum();
-        (self.fixed_bytes + cached) as u64
+        let gathered: usize = self.entries.iter().map(|(read, bytes)| read.count(&batch.rows) * bytes).sum();
+        (self.fixed_bytes + cached + gathered) as u64
     }
 }
 

@@ -61,14 +61,19 @@ pub const fn attention_splits(phase: Phase, rows: usize) -> usize {
     }
 }
 
+/// Each split leaves its values, its highest score and its total.
+pub(super) const fn split_results_bytes(heads: usize, value_dim: usize) -> usize {
+    4 * SPLIT_ROWS * heads * (value_dim + 2)
+}
+
 /// Room for [`Attend::partials`](super::Attend::partials): `value_dim + 2` floats per row, head and split.
 pub const fn partials_bytes(shape: &Attention) -> usize {
-    4 * SPLIT_ROWS * shape.heads * (shape.value_dim + 2)
+    split_results_bytes(shape.heads, shape.value_dim)
 }
 
 /// Room for [`AttendLatent::partials`](super::AttendLatent::partials): `rank + 2` floats per row, head and split.
 pub const fn latent_partials_bytes(shape: &Latent) -> usize {
-    4 * SPLIT_ROWS * shape.heads * (shape.rank + 2)
+    split_results_bytes(shape.heads, shape.rank)
 }
 
 /// Room for [`AttendDelta::scratch`](super::AttendDelta::scratch): a copy of the queries, keys, values, decays and betas.

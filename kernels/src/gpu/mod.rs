@@ -15,6 +15,7 @@ mod contract;
 mod matrix;
 mod memory;
 mod ngram;
+mod sparse;
 pub mod wgsl;
 
 pub use contract::{
@@ -27,6 +28,7 @@ pub use memory::{
     groups_bytes, latent_partials_bytes, partials_bytes, quantized_bytes,
 };
 pub use ngram::{ConvolveDilated, GateNgram};
+pub use sparse::{AttendSparse, Compress, Entries, Index, Join, LayerNorm, List, RotateHeads, Store};
 
 /// The CUDA kernels for Turing: gzipped PTX modules, each after a line `//// NAME`.
 pub static PTX_SM_75: &[u8] = include_bytes!("cuda/ptx/sm_75.ptx.gz");

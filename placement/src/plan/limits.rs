@@ -57,6 +57,11 @@ impl Limits {
         self.context.div_ceil(PAGE_TOKENS)
     }
 
+    /// The most groups of `ratio` positions that a sequence can finish.
+    pub fn most_groups(&self, ratio: usize) -> usize {
+        self.sequence_pages().saturating_mul(PAGE_TOKENS) / ratio
+    }
+
     /// Pages in the cache of each attention block that sees the whole context.
     pub fn kv_pages(&self) -> usize {
         self.sequences * self.sequence_pages()

@@ -37,7 +37,7 @@ fn bytes_read(engine: &mut Engine, tokens: &[u32]) -> Vec<u64> {
 
 fn all_devices_together_read_what_the_cpu_alone_does(api: Api) -> Option<()> {
     let rig = GpuRig::new(api)?;
-    for name in ["qwen3_moe", "longcat_flash", "ling", "nemotron3-latent", "gpt_oss", "gemma4-moe"] {
+    for name in ["qwen3_moe", "longcat_flash", "ling", "nemotron3-latent", "gpt_oss", "gemma4-moe", "glm_moe_dsa"] {
         let (network, tokens) = (Fixture::named(name).network(), Fixture::named(name).reference().tokens);
         let expected = bytes_read(&mut fixtures::load(&network, &fixtures::cpu(), &short_batches()), &tokens);
         for split in [Split::Resident, Split::Cached, Split::Streamed] {

@@ -26,10 +26,10 @@ on_every_backend!(
 
 /// The position at which the fork leaves, and the one at which the longer of the two ends.
 const FORK: usize = 281;
-const END: usize = 323;
+pub const END: usize = 323;
 
 /// A sequence on scattered pages is forked in mid-page. Then both go on, sharing batches in both phases.
-fn forking_steps() -> Vec<Batch> {
+pub fn forking_steps() -> Vec<Batch> {
     let (pages, forked_pages) = ([9, 2, 17, 0, 5, 11], [9, 2, 17, 0, 19, 4]);
     let first = |positions| Run { positions, first_token: 0, pages: &pages };
     let forked = |positions| Run { positions, first_token: CONTEXT, pages: &forked_pages };

@@ -3,11 +3,12 @@
 use fastrand::Rng;
 use offload_backends::gpu::Api;
 use offload_kernels::{
-    Activation, Attention, Choice, Format, KvFormat, Latent, PAGE_TOKENS, Pairing, Phase, Routing, Run,
+    Activation, Attention, Choice, Format, Indexer, KvFormat, Latent, PAGE_TOKENS, Pairing, Phase, Routing, Run,
     gpu::{
-        ABSENT, Attend, AttendDelta, AttendLatent, Claim, Embed, Gather, Group, Kernel, KvCache, MAX_EXPERTS, Matrix,
-        Mix, Multiply, Normalize, Prepare, Product, Rotate, Route, Routed, RowEntry, SLICE_ALIGNMENT, Sum,
-        delta_scratch_bytes, groups_bytes, latent_partials_bytes, partials_bytes, quantized_bytes,
+        ABSENT, Attend, AttendDelta, AttendLatent, Claim, Embed, Entries, Gather, Group, Index, Kernel, KvCache,
+        MAX_EXPERTS, Matrix, Mix, Multiply, Normalize, Prepare, Product, Rotate, Route, Routed, RowEntry,
+        SLICE_ALIGNMENT, Store, Sum, delta_scratch_bytes, groups_bytes, latent_partials_bytes, partials_bytes,
+        quantized_bytes,
     },
 };
 
@@ -15,6 +16,7 @@ use super::{
     attention::SMALL_DELTA,
     bench::{Bench, is_blank},
     naive::{self, EXACT, assert_close, assert_same_choices, cache_bar, uniform},
+    sparse::{exact_key, naive_choice, small_integers},
 };
 use crate::{
     gpu::apis::on_both_apis,
@@ -28,6 +30,7 @@ on_both_apis! {
     experts_run_only_where_they_have_a_slot,
     attention_reads_only_what_was_cached,
     latent_attention_touches_only_its_own_places,
+    an_index_works_in_waves_over_a_long_context,
     a_run_touches_only_its_own_slots,
     routing_survives_ties_and_nan,
     claimed_choices_are_grouped_and_mixed,
@@ -237,6 +240,42 @@ fn attention_reads_only_what_was_cached(api: Api) -> Option<()> {
                 assert_close(ours, &expected, cache_bar(format), &format!("position {at} of {format} in {phase:?}"));
             }
         }
+    }
+    Some(())
+}
+
+/// The scratch holds two of three rows, and each has more groups than the largest block lists at a time.
+fn an_index_works_in_waves_over_a_long_context(api: Api) -> Option<()> {
+    const GROUPS: usize = 8300;
+    let (bench, rng) = (&mut Bench::open(api)?, &mut Rng::with_seed(1));
+    let (shape, pages) = (Indexer { heads: 2, head_dim: 2, ratio: 1, keep: 2048 }, GROUPS.div_ceil(PAGE_TOKENS));
+    let stored = shape.kv_shape(KvFormat::F16);
+    let page_table = bench.put(&Vec::from_iter((0..pages as u32).rev()));
+    let cache = Entries { pages: bench.blank(pages * stored.page_bytes()), page_table, shape: stored };
+    let entry = |position: usize| RowEntry { token: 0, position: position as u32, pages: 0 };
+    let keys: Vec<f32> = (0..GROUPS).flat_map(|_| exact_key(2, rng)).collect();
+    let (input, row_table) = (bench.put(&keys), bench.put(&Vec::from_iter((0..GROUPS).map(entry))));
+    let store = Store { input, heads: 0..1, row_table, rows: GROUPS, cache };
+
+    let positions = [GROUPS - 3, GROUPS - 2, GROUPS - 1];
+    let (queries, weights) = (small_integers(3 * 4, rng), [1.0, 2.0, -1.0, 3.0, 2.0, -2.0]);
+    let out = bench.blank(3 * 4 * shape.keep);
+    let index = Index {
+        shape,
+        queries: bench.put(&queries),
+        weights: Some(bench.put(&weights)),
+        row_table: bench.put(&positions.map(entry)),
+        rows: 3,
+        cache,
+        most_groups: GROUPS,
+        scores: bench.blank(Index::scores_bytes(GROUPS, 2)),
+        out,
+    };
+    bench.run([Kernel::Store(store), Kernel::Index(index)]);
+    for (row, ours) in bench.get::<u32>(out).chunks(shape.keep).enumerate() {
+        let keys: Vec<&[f32]> = keys.chunks(2).take(positions[row] + 1).collect();
+        let expected = naive_choice(shape.keep, &queries[4 * row..][..4], Some(&weights[2 * row..][..2]), &keys);
+        assert_eq!(Vec::from_iter(ours.iter().map(|&group| group as usize)), expected, "row {row}");
     }
     Some(())
 }

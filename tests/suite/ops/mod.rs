@@ -40,5 +40,6 @@ mod graphs;
 pub mod naive;
 mod ngram;
 mod rowwise;
+mod sparse;
 mod states;
 mod streams;

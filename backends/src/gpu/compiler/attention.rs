@@ -13,7 +13,7 @@ const FEW_ROWS: usize = 8;
 
 impl Compiler<'_> {
     /// A node's inputs, its output, and their rows.
-    fn operands<const N: usize>(&self, id: NodeId) -> ([Slice; N], Slice, usize) {
+    pub(super) fn operands<const N: usize>(&self, id: NodeId) -> ([Slice; N], Slice, usize) {
         let node = &self.program[id];
         let out = node.outputs[0];
         (std::array::from_fn(|input| self.value(node.inputs[input])), self.value(out), self.rows(out))
@@ -35,10 +35,10 @@ impl Compiler<'_> {
     }
 
     /// One region of a cache, once the batch's page copies have been made in it by the node that fills it.
-    fn pages(&mut self, id: NodeId, region: Region, shape: KvShape) -> Slice {
+    pub(super) fn pages(&mut self, id: NodeId, pool: Pool, region: Region, shape: KvShape) -> Slice {
         let (pages, page_bytes) = (self.storage[region], shape.heads * shape.plane_bytes());
         if self.program[id].fills_cache() {
-            for &(from, to) in self.page_copies[self.pool(id) as usize] {
+            for &(from, to) in self.page_copies[pool as usize] {
                 self.run(Kernel::CopyPage { pages, page_bytes, from, to });
             }
         }
@@ -54,8 +54,8 @@ impl Compiler<'_> {
         sinks: Option<TensorId>,
     ) {
         let (node, format) = (&self.program[id], self.plan.limits().kv_format);
-        let keys = self.pages(id, Region::Keys(self.cache(id)), shape.kv_shape(format));
-        let values = self.pages(id, Region::Values(self.cache(id)), shape.kv_shape(format).values());
+        let keys = self.pages(id, self.pool(id), Region::Keys(self.cache(id)), shape.kv_shape(format));
+        let values = self.pages(id, self.pool(id), Region::Values(self.cache(id)), shape.kv_shape(format).values());
         let cache = KvCache { keys, values, format, shape };
         let ([q], out, rows) = self.operands(id);
         let new_kv = node.fills_cache().then(|| [1, 2].map(|input| self.value(node.inputs[input])));
@@ -97,7 +97,7 @@ impl Compiler<'_> {
 
     pub(super) fn latent_attention(&mut self, id: NodeId, shape: Latent, rope: RopeId) {
         let format = self.plan.limits().kv_format;
-        let cache = self.pages(id, Region::Keys(self.cache(id)), shape.kv_shape(format));
+        let cache = self.pages(id, self.pool(id), Region::Keys(self.cache(id)), shape.kv_shape(format));
         let ([q, q_rot, latent, k_rot], out, rows) = self.operands(id);
         let [row_table, page_table, angles] = self.row_tables(id, rope);
         self.run(Kernel::AttendLatent(AttendLatent {

@@ -4,6 +4,7 @@ mod attention;
 mod experts;
 mod ngram;
 mod products;
+mod sparse;
 
 use offload_kernels::{
     Phase, Run,
@@ -171,6 +172,12 @@ impl<'a> Compiler<'a> {
             Op::HeadLinear { weight, scale } => self.head_linear(node, weight, scale),
             Op::Attention { shape, rope, head_norms, sinks } => self.attention(id, shape, rope, head_norms, sinks),
             Op::LatentAttention { shape, rope } => self.latent_attention(id, shape, rope),
+            Op::LayerNorm { norm, bias } => self.layer_norm(id, norm, bias),
+            Op::Join { parts } => self.join(id, parts),
+            Op::Rotate { rope, head_dim, first } => self.rotate_heads(id, rope, head_dim, first),
+            Op::Compress { shape, position_bias } => self.compress(id, shape, position_bias),
+            Op::Index(shape) => self.index(id, shape),
+            Op::SparseAttention { shape, sinks } => self.sparse_attention(id, shape, sinks),
             Op::DeltaAttention { shape, weights } => self.delta_attention(id, shape, weights),
             Op::Ffn(gated) => {
                 let first = gated.first_tensors().map(|tensor| self.products(tensor, storage[Region::Hidden]));

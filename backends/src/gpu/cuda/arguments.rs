@@ -66,9 +66,10 @@ structs! {
         format, heads, kv_heads, head_dim, padded_dim, plane_bytes: u32;
         value_dim, padded_value_dim, value_plane_bytes, window: u32;
         scale: f32;
-        padding: u32;
+        slots: u32;
     }
-    AttendArgs { cache: Cache; queries, sinks, partials, out, quantized: Address; rows, splits: u32; }
+    Groups { ratio, keep, entries, padding: u32; }
+    AttendArgs { cache: Cache; groups: Groups; queries, sinks, partials, out, quantized: Address; rows, splits: u32; }
     RotateArgs {
         cache: Cache;
         q, k, v, angles: Address;
@@ -77,11 +78,19 @@ structs! {
         eps: [f32; 2];
         neighbours, rotary: u32;
     }
-    LatentArgs {
-        cache: Cache;
-        q, q_rot, latent, k_rot, angles, rotated, partials, out: Address;
-        rank, rotary, neighbours, splits: u32;
+    LatentArgs { cache: Cache; q_rot, latent, k_rot, angles, rotated: Address; rank, rotary, neighbours, padding: u32; }
+    GatheredArgs {
+        attend: AttendArgs;
+        compressed: Cache;
+        rotated, chosen: Address;
+        query_dim, shared_heads, value_head, padding: u32;
     }
+    LayerNormArgs { input, weight, bias, out: Address; width: u32; eps: f32; }
+    JoinArgs { inputs: [Address; 2]; out: Address; widths: [u32; 2]; parts, padding: u32; }
+    RotateHeadsArgs { input, angles, out: Address; count, width, head_dim, first, rotary, neighbours: u32; }
+    StoreArgs { cache: Cache; input: Address; first_head, ratio: u32; }
+    CompressArgs { cache: Cache; values, gates, bias, out: Address; ratio, span, width, input_width: u32; }
+    IndexArgs { cache: Cache; queries, weights, scores, out: Address; ratio, keep, stride, padding: u32; }
     DeltaArgs {
         inputs, convolutions: [Address; 3];
         decay, decay_bias, rates, beta, norm, gate, biases, skips, runs, states: Address;

@@ -6,16 +6,16 @@ use offload_kernels::{
 };
 
 use super::{
-    arguments::{AttendArgs, Cache, DeltaArgs, LatentArgs, RotateArgs, address, optional},
+    arguments::{AttendArgs, Cache, DeltaArgs, Groups, LatentArgs, RotateArgs, address, optional},
     launches::Steps,
 };
 
 /// In a block of every kernel here but `combine`.
-const THREADS: u32 = 128;
-const WARPS: usize = 4;
+pub(super) const THREADS: u32 = 128;
+pub(super) const WARPS: usize = 4;
 
 /// A cache with no window, whose values are its keys.
-fn cache(stored: KvShape, [keys, row_table, page_table]: [Slice; 3], heads: usize, scale: f32) -> Cache {
+pub(super) fn cache(stored: KvShape, [keys, row_table, page_table]: [Slice; 3], heads: usize, scale: f32) -> Cache {
     Cache {
         keys: address(keys),
         values: address(keys),
@@ -37,7 +37,7 @@ fn cache(stored: KvShape, [keys, row_table, page_table]: [Slice; 3], heads: usiz
         value_plane_bytes: stored.values().plane_bytes() as u32,
         window: u32::MAX,
         scale,
-        padding: 0,
+        slots: stored.slots() as u32,
     }
 }
 
@@ -82,6 +82,7 @@ impl Steps {
         let splits = attention_splits(attend.phase, rows);
         let arguments = AttendArgs {
             cache: kv_cache(&attend.cache, attend.row_table, attend.picks, attend.page_table),
+            groups: Groups::default(),
             queries: address(attend.queries),
             sinks: optional(attend.sinks),
             partials: address(attend.partials),
@@ -106,7 +107,7 @@ impl Steps {
         self.combine(arguments);
     }
 
-    fn combine(&mut self, arguments: AttendArgs) {
+    pub fn combine(&mut self, arguments: AttendArgs) {
         if arguments.splits > 1 {
             let grid = [arguments.cache.value_dim.div_ceil(32), arguments.cache.heads, arguments.rows];
             self.common("combine", grid.map(|blocks| blocks as usize), 256, arguments);
@@ -114,36 +115,23 @@ impl Steps {
     }
 
     pub fn attend_latent(&mut self, attend: &AttendLatent) {
-        let (shape, rows, splits) = (attend.shape, attend.rows, attention_splits(attend.phase, attend.rows));
-        let stored = shape.kv_shape(attend.format);
-        let cache = cache(stored, [attend.cache, attend.row_table, attend.page_table], shape.heads, shape.scale);
+        let (shape, stored) = (attend.shape, attend.shape.kv_shape(attend.format));
         let arguments = LatentArgs {
-            cache,
-            q: address(attend.q),
+            cache: cache(stored, [attend.cache, attend.row_table, attend.page_table], shape.heads, shape.scale),
             q_rot: address(attend.q_rot),
             latent: address(attend.latent),
             k_rot: address(attend.k_rot),
             angles: address(attend.angles),
             rotated: address(attend.rotated),
-            partials: address(attend.partials),
-            out: address(attend.out),
             rank: shape.rank as u32,
             rotary: shape.rotary as u32,
             neighbours: (attend.pairing == Pairing::Neighbours).into(),
-            splits: splits as u32,
+            padding: 0,
         };
         let values = stored.padded_dim().next_multiple_of(32) + shape.heads * shape.rotary;
-        self.launch(["latent", "latent_cache"], [rows, values.div_ceil(THREADS as usize), 1], THREADS, arguments);
-        let (name, heads) = if attend.format == KvFormat::F32 { ("latent_exact", WARPS) } else { ("latent_tiled", 16) };
-        self.launch(["latent", name], [shape.heads.div_ceil(heads), splits, rows], THREADS, arguments);
-        self.combine(AttendArgs {
-            cache: Cache { value_dim: arguments.rank, ..cache },
-            partials: arguments.partials,
-            out: arguments.out,
-            rows: rows as u32,
-            splits: arguments.splits,
-            ..AttendArgs::default()
-        });
+        let grid = [attend.rows, values.div_ceil(THREADS as usize), 1];
+        self.launch(["latent", "latent_cache"], grid, THREADS, arguments);
+        self.attend_list(&attend.as_sparse(), Some(attend.rotated));
     }
 
     pub fn attend_delta(&mut self, attend: &AttendDelta) {

@@ -104,7 +104,7 @@ impl Steps {
         self.launch(["common", name], grid, threads, arguments);
     }
 
-    fn by_values(&mut self, name: &str, count: usize, arguments: impl Pod) {
+    pub fn by_values(&mut self, name: &str, count: usize, arguments: impl Pod) {
         self.common(name, [count.div_ceil(ROW_THREADS as usize), 1, 1], ROW_THREADS, arguments);
     }
 
@@ -149,6 +149,13 @@ impl Steps {
                 _ => self.attend(attend, None),
             },
             Kernel::AttendLatent(attend) => self.attend_latent(attend),
+            Kernel::LayerNorm(norm) => self.layer_norm(norm),
+            Kernel::Join(join) => self.join(join),
+            Kernel::RotateHeads(rotate) => self.rotate_heads(rotate),
+            Kernel::Store(store) => self.store(store),
+            Kernel::Compress(compress) => self.compress(compress),
+            Kernel::Index(index) => self.index(index),
+            Kernel::AttendSparse(attend) => self.attend_sparse(attend),
             Kernel::AttendDelta(attend) => self.attend_delta(attend),
             Kernel::Route(route) => match joined {
                 Some(Command::Run(Kernel::Claim(claim))) => self.route(route, claim_arguments(claim)),

@@ -13,6 +13,7 @@ mod launches;
 mod modules;
 mod ngram;
 mod products;
+mod sparse;
 #[allow(unsafe_code)]
 mod uploader;
 

@@ -131,7 +131,7 @@ KERNEL(combine, COMBINE_THREADS, AttendArgs) {
     SHARED float sums[WARPS][WARP], peaks[WARPS], totals[WARPS];
     const Cache& cache = args.cache;
     const u32 lane = thread_index() % WARP, warp = thread_index() / WARP, dim = cache.value_dim;
-    const u32 position = cache.entry(block_z()).position, visible = position + 1 - cache.first_visible(position);
+    const u32 visible = List::of(cache, args.groups, cache.entry(block_z()).position).count;
     const u32 length = split_length(visible, args.splits);
     const u64 unit = (u64)block_z() * cache.heads + block_y();
 

@@ -1,4 +1,6 @@
-// The KV cache. A plane holds a padded head for each position, and in Q8 each position's scales after those.
+// The KV cache. A plane holds a padded head for each entry, and in Q8 each entry's scales after those.
+//
+// Where several positions share an entry, its slot stands for its position within a plane.
 #pragma once
 #include "basics.cuh"
 
@@ -18,7 +20,8 @@ struct Cache {
     // How many positions a row sees; all ones if there is no limit.
     u32 window;
     float scale;
-    u32 padding;
+    // Entries in a page.
+    u32 slots;
 
     // The values, as if they were the keys of a cache.
     DEVICE Cache of_values() const {
@@ -37,7 +40,7 @@ struct Cache {
 
     DEVICE u32 scale_offset(u32 position, u32 dim) const {
         const u32 groups = (padded_dim + GROUP - 1) / GROUP;
-        return PAGE_TOKENS * padded_dim + 4 * (position % PAGE_TOKENS * groups + dim / GROUP);
+        return slots * padded_dim + 4 * (position % PAGE_TOKENS * groups + dim / GROUP);
     }
 
     // A warp stores 32 neighbouring values of a head, from a multiple of 32.
@@ -105,8 +108,27 @@ struct Turn {
     }
 };
 
+// The most groups of `ratio` positions that a row sees, and the entries that each gives: zero if it sees none.
+struct Groups {
+    u32 ratio, keep, entries, padding;
+};
+
+// What a row sees: so many entries that come from groups, and then the positions from `first_latest`.
+struct List {
+    u32 finished, from_groups, first_latest, count;
+
+    // A window of zero stands for the unfinished group.
+    static DEVICE List of(const Cache& cache, const Groups& groups, u32 position) {
+        const u32 finished = groups.entries ? (position + 1) / groups.ratio : 0;
+        const u32 from_groups = least(finished, groups.keep) * groups.entries;
+        const u32 first_latest = cache.window ? cache.first_visible(position) : finished * groups.ratio;
+        return {finished, from_groups, first_latest, from_groups + position + 1 - first_latest};
+    }
+};
+
 struct AttendArgs {
     Cache cache;
+    Groups groups;
     // There may be no sinks.
     const float *queries, *sinks;
     float *partials, *out;

@@ -64,3 +64,22 @@ template <u32 DIM> DEVICE void rotate(const RotateArgs& args) {
 
 KERNEL(rotate_256, ROTATE_THREADS, RotateArgs) { rotate<256>(args); }
 KERNEL(rotate_512, ROTATE_THREADS, RotateArgs) { rotate<512>(args); }
+
+struct RotateHeadsArgs {
+    const float *input, *angles;
+    float* out;
+    u32 count, width, head_dim, first, rotary, neighbours;
+};
+
+// With no norm and no cache. A thread takes one value.
+KERNEL(rotate_heads, 256, RotateHeadsArgs) {
+    const u32 index = block_x() * block_threads() + thread_index(), column = index % args.head_dim;
+    if (index >= args.count) return;
+    float value = args.input[index];
+    if (column >= args.first && column < args.first + args.rotary) {
+        const float* angles = args.angles + (u64)(index / args.width) * args.rotary;
+        const Turn turn = Turn::of(column - args.first, args.rotary, args.neighbours, angles);
+        value = value * turn.cosine + args.input[index - column + args.first + turn.partner] * turn.sine;
+    }
+    args.out[index] = value;
+}

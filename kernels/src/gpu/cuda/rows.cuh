@@ -67,6 +67,27 @@ CROWDED_KERNEL(prepare, ROW_THREADS, 3, PrepareArgs) {
     else prepare_span<false>(args, scratch);
 }
 
+struct LayerNormArgs {
+    const float *input, *weight, *bias;
+    float* out;
+    u32 width;
+    float eps;
+};
+
+// A block takes a whole row.
+KERNEL(layer_norm, ROW_THREADS, LayerNormArgs) {
+    SHARED float scratch[2][ROW_THREADS / WARP];
+    const float* row = args.input + (u64)block_x() * args.width;
+    float* out = args.out + (u64)block_x() * args.width;
+    float sum = 0, squares = 0;
+    for (u32 i = thread_index(); i < args.width; i += ROW_THREADS) sum += row[i];
+    const float mean = block_sum<ROW_THREADS>(sum, scratch[0]) / args.width;
+    for (u32 i = thread_index(); i < args.width; i += ROW_THREADS) squares += (row[i] - mean) * (row[i] - mean);
+    const float factor = inverse_sqrt(block_sum<ROW_THREADS>(squares, scratch[1]) / args.width + args.eps);
+    for (u32 i = thread_index(); i < args.width; i += ROW_THREADS)
+        out[i] = (row[i] - mean) * factor * args.weight[i] + args.bias[i];
+}
+
 struct MixArgs {
     const float* parts;
     const Choice* choices;
@@ -123,6 +144,19 @@ KERNEL(split, ROW_THREADS, SplitArgs) {
     const u32 part = index / width, column = index % width, which = column >= args.widths[0];
     if (part >= args.parts) return;
     args.outs[which][part * args.widths[which] + column - which * args.widths[0]] = args.input[index];
+}
+
+struct JoinArgs {
+    const float* inputs[2];
+    float* out;
+    u32 widths[2], parts, padding;
+};
+
+KERNEL(join, ROW_THREADS, JoinArgs) {
+    const u32 index = block_x() * ROW_THREADS + thread_index(), width = args.widths[0] + args.widths[1];
+    const u32 part = index / width, column = index % width, which = column >= args.widths[0];
+    if (part >= args.parts) return;
+    args.out[index] = args.inputs[which][part * args.widths[which] + column - which * args.widths[0]];
 }
 
 struct ColumnsArgs {

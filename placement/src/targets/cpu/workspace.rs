@@ -1,7 +1,7 @@
 //! The working space that the CPU's operations share.
 
 use offload_kernels::{
-    Attention, Latent, PAGE_TOKENS, Rope, Sparse,
+    Attention, Latent, Rope, Sparse,
     cpu::{Activations, STRIP_ROWS},
 };
 
@@ -66,7 +66,7 @@ impl CpuWorkspace {
                 }
                 Op::Index(shape) => {
                     // Each row's scores, and as much again to sort them in.
-                    let groups = plan.limits.sequence_pages() * PAGE_TOKENS / shape.ratio;
+                    let groups = plan.limits.most_groups(shape.ratio);
                     raise(&mut most.partial_bytes, 4 * Self::INDEX_ROWS * 2 * groups);
                 }
                 // The others work in each thread's own memory.

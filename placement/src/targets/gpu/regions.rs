@@ -3,10 +3,10 @@
 use std::{collections::BTreeMap, ops::Range};
 
 use offload_kernels::{
-    Choice, KvShape, Run,
+    Choice, Run,
     gpu::{
-        Rounding, RowEntry, delta_scratch_bytes, groups_bytes, latent_partials_bytes, partials_bytes, quantized_bytes,
-        stored_bytes,
+        AttendSparse, Index, Rounding, RowEntry, delta_scratch_bytes, groups_bytes, latent_partials_bytes,
+        partials_bytes, quantized_bytes, stored_bytes,
     },
 };
 
@@ -28,7 +28,7 @@ pub enum Region {
     Slots(TensorId),
     /// One of the buffers for streamed experts.
     Wave(usize),
-    /// An attention block's keys, or its latents.
+    /// An attention block's keys or latents, or any other cache of entries.
     Keys(CacheId),
     /// An attention block's values.
     Values(CacheId),
@@ -165,15 +165,25 @@ impl Regions<'_> {
         self.need_input(Region::HiddenQuantized, gated.down, choices);
     }
 
-    /// A KV cache, and the tables by which a batch's rows find their places in it.
-    fn need_cache(&mut self, cache: CacheId, pool: Pool, shape: KvShape, rope: RopeId) {
+    /// A node's paged caches, and the tables by which a batch's rows find their places in them.
+    fn need_caches(&mut self, node: &Node) {
+        node.caches.iter().for_each(|&cache| self.need_cache(cache));
+    }
+
+    fn need_cache(&mut self, cache: CacheId) {
+        let Some(shape) = self.plan.program[cache].kv_shape(self.plan.limits.kv_format) else { return };
+        let pool = Pool::of(self.plan.program[cache].window());
         let (pages, rows) = (self.plan.pages(pool), self.plan.limits.batch_rows);
         for (region, planes) in [(Region::Keys(cache), shape), (Region::Values(cache), shape.values())] {
             self.need(region, pages.saturating_mul(planes.heads * planes.plane_bytes()));
         }
         self.need_per_frame(Region::RowTable, rows * size_of::<RowEntry>());
         self.need_per_frame(|frame| Region::PageTable(frame, pool), 4 * self.plan.limits.kv_pages());
-        self.need_per_frame(|frame| Region::Angles(frame, rope), 4 * rows * self.plan.program[rope].width());
+    }
+
+    fn need_angles(&mut self, rope: RopeId) {
+        let bytes = 4 * self.plan.limits.batch_rows * self.plan.program[rope].width();
+        self.need_per_frame(|frame| Region::Angles(frame, rope), bytes);
     }
 
     fn add_node(&mut self, node: &Node) {
@@ -206,7 +216,8 @@ impl Regions<'_> {
             }
             Op::Attention { shape, rope, .. } => {
                 self.need_vectors(node.op.tensors());
-                self.need_cache(node.caches[0], Pool::of(shape.window), shape.kv_shape(limits.kv_format), rope);
+                self.need_caches(node);
+                self.need_angles(rope);
                 self.need(Region::Hidden, 4 * rows * shape.heads * shape.head_dim);
                 self.need(Region::Parts, partials_bytes(&shape));
                 if program[node.inputs[0]].rows == Rows::Wanted {
@@ -214,9 +225,24 @@ impl Regions<'_> {
                 }
             }
             Op::LatentAttention { shape, rope } => {
-                self.need_cache(node.caches[0], Pool::Context, shape.kv_shape(limits.kv_format), rope);
+                self.need_caches(node);
+                self.need_angles(rope);
                 self.need(Region::Hidden, 4 * rows * shape.heads * shape.rotary);
                 self.need(Region::Parts, latent_partials_bytes(&shape));
+            }
+            Op::Rotate { rope, .. } => self.need_angles(rope),
+            Op::Compress { position_bias, .. } => {
+                self.need_vectors(position_bias);
+                self.need_caches(node);
+            }
+            Op::Index(shape) => {
+                self.need_caches(node);
+                self.need(Region::Parts, Index::scores_bytes(limits.most_groups(shape.ratio), rows));
+            }
+            Op::SparseAttention { shape, sinks } => {
+                self.need_vectors(sinks);
+                self.need_caches(node);
+                self.need(Region::Parts, AttendSparse::partials_bytes(&shape));
             }
             Op::DeltaAttention { shape, .. } => {
                 self.need_vectors(node.op.tensors());

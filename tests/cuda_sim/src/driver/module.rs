@@ -70,7 +70,7 @@ impl Module {
                 let is_unit = |unit: &&str| declared.keys().all(|name| name.starts_with(unit));
                 format!(
                     "#include \"{}.cu\"",
-                    ["latent", "delta", "ngram"].into_iter().find(is_unit).unwrap_or("common")
+                    ["latent", "gathered", "sparse", "delta", "ngram"].into_iter().find(is_unit).unwrap_or("common")
                 )
             }
         };

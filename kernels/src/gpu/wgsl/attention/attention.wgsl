@@ -35,7 +35,7 @@ fn absorb(view: View, start: u32, thread: u32) {
     var plane = 0u;
     var scores = array<vec4f, LANE_KEYS>();
     if has_work {
-        plane = plane_of(view.pages, start, view.kv_head);
+        plane = plane_of(true, view.pages, start, view.kv_head);
         for (var chunk = 0u; chunk < CHUNKS; chunk++) {
             var query: array<vec4f, 8>;
             for (var i = 0u; i < 8u; i++) {

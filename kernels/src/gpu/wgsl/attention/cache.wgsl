@@ -1,30 +1,10 @@
-// The layout of the KV cache. A head is cut into chunks of eight values, and a team has a thread for each chunk.
+// What all caches share. A head is cut into chunks of eight values, and a team has a thread for each chunk.
 //
-// Keys lie chunk by chunk and values position by position: in both cases, as neighbouring threads read them.
-// In eight bits, the scales follow all chunks of a plane.
+// A shader has a first cache and a second. Its layout says what they hold, and supplies `plane_of`, `chunk_word` and
+// `scale_word`. In eight bits, the scales follow all chunks of a plane.
 
 alias Chunk = mat2x4f;
 
 const CHUNK_WORDS = KV_BITS / 4u;
 const CHUNKS_PER_SCALE = 4u;
 const TEAMS = THREADS / LANES;
-
-// The number of the plane that holds a position.
-fn plane_of(pages: u32, position: u32, kv_head: u32) -> u32 {
-    return page_table[pages + position / PAGE_TOKENS] * args.kv_heads + kv_head;
-}
-
-fn first_word(is_key: bool, plane: u32) -> u32 {
-    return plane * select(VALUE_PLANE_WORDS, PLANE_WORDS, is_key);
-}
-
-fn chunk_word(is_key: bool, plane: u32, position: u32, chunk: u32) -> u32 {
-    let token = position % PAGE_TOKENS;
-    let place = select(token * VALUE_CHUNKS + chunk, chunk * PAGE_TOKENS + token, is_key);
-    return first_word(is_key, plane) + CHUNK_WORDS * place;
-}
-
-fn scale_word(is_key: bool, plane: u32, position: u32, chunk: u32) -> u32 {
-    let run = select(VALUE_CHUNKS, CHUNKS, is_key) * CHUNK_WORDS + chunk / CHUNKS_PER_SCALE;
-    return first_word(is_key, plane) + PAGE_TOKENS * run + position % PAGE_TOKENS;
-}

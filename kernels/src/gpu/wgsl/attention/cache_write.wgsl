@@ -12,34 +12,34 @@ fn to_halves(values: vec2f) -> u32 {
     return pack2x16float(select(rounded, vec2f(), is_lost)) | nans.x | nans.y;
 }
 
-fn cache_word(is_key: bool, at: u32, word: u32) {
-    if is_key {
-        keys[at] = word;
+fn cache_word(is_first: bool, at: u32, word: u32) {
+    if is_first {
+        first_cache[at] = word;
     } else {
-        values[at] = word;
+        second_cache[at] = word;
     }
 }
 
 // Stores `factor * x` as this thread's chunk of its team's head.
-fn cache_chunk(is_key: bool, entry: RowEntry, head: u32, thread: u32, factor: f32, x: array<f32, 8>) {
-    let plane = plane_of(entry.pages, entry.position, head);
-    let at = chunk_word(is_key, plane, entry.position, thread % LANES);
+fn cache_chunk(is_first: bool, entry: RowEntry, head: u32, thread: u32, factor: f32, x: array<f32, 8>) {
+    let plane = plane_of(is_first, entry.pages, entry.position, head);
+    let at = chunk_word(is_first, plane, entry.position, thread % LANES);
     if KV_BITS == 32u {
         for (var i = 0u; i < 8u; i++) {
-            cache_word(is_key, at + i, bitcast<u32>(factor * x[i]));
+            cache_word(is_first, at + i, bitcast<u32>(factor * x[i]));
         }
     } else if KV_BITS == 16u {
         for (var i = 0u; i < 4u; i++) {
-            cache_word(is_key, at + i, to_halves(factor * vec2f(x[2u * i], x[2u * i + 1u])));
+            cache_word(is_first, at + i, to_halves(factor * vec2f(x[2u * i], x[2u * i + 1u])));
         }
     } else {
         let first = thread - thread % CHUNKS_PER_SCALE;
         let group = vec4f(peaks[first], peaks[first + 1u], peaks[first + 2u], peaks[first + 3u]);
         let scale = largest_magnitude(group) / 127.0;
-        cache_word(is_key, at, to_bytes(vec4f(x[0], x[1], x[2], x[3]), scale));
-        cache_word(is_key, at + 1u, to_bytes(vec4f(x[4], x[5], x[6], x[7]), scale));
+        cache_word(is_first, at, to_bytes(vec4f(x[0], x[1], x[2], x[3]), scale));
+        cache_word(is_first, at + 1u, to_bytes(vec4f(x[4], x[5], x[6], x[7]), scale));
         if thread == first {
-            cache_word(is_key, scale_word(is_key, plane, entry.position, thread % LANES), bitcast<u32>(factor * scale));
+            cache_word(is_first, scale_word(is_first, plane, entry.position, thread % LANES), bitcast<u32>(factor * scale));
         }
     }
 }

@@ -1,52 +1,63 @@
 //! The launches that write and read the KV cache.
 
+mod entries;
+
+pub(super) use entries::{attend_latent, attend_sparse, compress, index, store};
+
 use super::launch::{Launch, launch};
 use crate::{
-    Attention, KvFormat, PAGE_TOKENS, Pairing, Phase,
-    gpu::{Attend, AttendLatent, KvCache, Rotate, Slice, attention_splits},
+    KvFormat, KvShape, PAGE_TOKENS, Pairing, Phase,
+    gpu::{Attend, KvCache, Rotate, RotateHeads, Slice, attention_splits},
 };
 
 const THREADS: usize = 128;
 /// Positions that a thread scores at a time in prefill, as far as a page has them.
 const PREFILL_LANE_KEYS: usize = 4;
-/// Heads that share each load of a latent cache. Their queries take 18 KiB of a workgroup's memory.
-const LATENT_HEADS: usize = 8;
 /// Threads that join a head's splits: no fewer than there are splits.
 const MERGE_THREADS: usize = attention_splits(Phase::Decode, 1);
 
 /// Runs of eight values in a cached head.
-fn chunks(cache: &KvCache) -> usize {
-    cache.shape.kv_shape(cache.format).padded_dim() / 8
+fn chunks(stored: KvShape) -> usize {
+    stored.padded_dim() / 8
 }
 
 /// The threads of a team, which has one for each chunk.
-fn lanes(cache: &KvCache) -> usize {
-    chunks(cache).next_power_of_two().max(8)
+fn lanes(stored: KvShape) -> usize {
+    chunks(stored).next_power_of_two().max(8)
+}
+
+fn stored(cache: &KvCache) -> KvShape {
+    cache.shape.kv_shape(cache.format)
 }
 
 impl Launch {
-    /// What `cache.wgsl` needs.
-    fn cache(self, cache: &KvCache, element: &str, row_table: Slice, page_table: Slice) -> Launch {
-        let bits = match cache.format {
+    /// What `cache.wgsl` needs, and what both layouts do.
+    fn caches(self, stored: KvShape, element: &str, [first, second, row_table, page_table]: [Slice; 4]) -> Launch {
+        let bits = match stored.format {
             KvFormat::F32 => 32,
             KvFormat::F16 => 16,
             KvFormat::Q8 => 8,
         };
-        let stored = cache.shape.kv_shape(cache.format);
         self.file(include_str!("cache.wgsl"))
             .constant("KV_BITS", bits)
-            .constant("HEAD_DIM", cache.shape.head_dim)
-            .constant("CHUNKS", chunks(cache))
-            .constant("LANES", lanes(cache))
+            .constant("HEAD_DIM", stored.head_dim)
+            .constant("CHUNKS", chunks(stored))
+            .constant("LANES", lanes(stored))
             .constant("PAGE_TOKENS", PAGE_TOKENS)
             .constant("PLANE_WORDS", stored.plane_bytes() / 4)
-            .constant("VALUE_CHUNKS", stored.values().padded_dim() / 8)
-            .constant("VALUE_PLANE_WORDS", stored.values().plane_bytes() / 4)
-            .buffer("keys", element, cache.keys)
-            .buffer("values", element, cache.values)
+            .buffer("first_cache", element, first)
+            .buffer("second_cache", element, second)
             .buffer("row_table", "RowEntry", row_table)
             .buffer("page_table", "u32", page_table)
-            .number("kv_heads", cache.shape.kv_heads)
+            .number("kv_heads", stored.heads)
+    }
+
+    /// What `layout_heads.wgsl` needs.
+    fn cache(self, cache: &KvCache, element: &str, row_table: Slice, page_table: Slice) -> Launch {
+        self.file(include_str!("layout_heads.wgsl"))
+            .caches(stored(cache), element, [cache.keys, cache.values, row_table, page_table])
+            .constant("VALUE_CHUNKS", chunks(stored(cache).values()))
+            .constant("VALUE_PLANE_WORDS", stored(cache).values().plane_bytes() / 4)
     }
 
     /// What `picks.wgsl` needs, but for the row table.
@@ -66,66 +77,91 @@ impl Launch {
             .number("neighbours", usize::from(pairing == Pairing::Neighbours))
     }
 
-    /// What `context.wgsl` needs.
-    fn context(self, context: &Context<'_>) -> Launch {
-        let (attend, shape) = (context.attend, &context.attend.cache.shape);
-        self.file(include_str!("context.wgsl"))
-            .picks(attend.picks)
-            .constant("STEP_KEYS", context.step_keys)
-            .constant("VALUE_DIM", shape.value_dim)
-            .optional_weights("sinks", attend.sinks)
-            .buffer("partials", "f32", attend.partials)
-            .buffer("out", "f32", attend.out)
-            .number("heads", shape.heads)
-            .number("window", shape.window.unwrap_or(usize::MAX).min(u32::MAX as usize))
-            .number("splits", context.splits())
+    /// What `splits.wgsl` needs.
+    fn splits(self, splits: &Splits) -> Launch {
+        self.file(include_str!("splits.wgsl"))
+            .constant("STEP_KEYS", splits.step_keys)
+            .constant("VALUE_DIM", splits.value_dim)
+            .optional_weights("sinks", splits.sinks)
+            .buffer("partials", "f32", splits.partials)
+            .buffer("out", "f32", splits.out)
+            .number("heads", splits.heads)
+            .number("rows", splits.rows)
+            .number("splits", splits.count())
     }
 
-    /// What every shader that reads the cache needs.
-    fn reader(self, context: &Context<'_>) -> Launch {
-        let attend = context.attend;
+    /// What `context.wgsl` needs.
+    fn context(self, attend: &Attend) -> Launch {
+        let window = attend.cache.shape.window.unwrap_or(usize::MAX).min(u32::MAX as usize);
+        self.file(include_str!("context.wgsl")).picks(attend.picks).number("window", window)
+    }
+
+    /// What every shader that attends needs, but for its cache.
+    fn softmax(self, splits: &Splits, scale: f32) -> Launch {
         self.file(include_str!("cache_read.wgsl"))
             .file(include_str!("softmax.wgsl"))
-            .cache(&attend.cache, "vec4u", attend.row_table, attend.page_table)
-            .context(context)
-            .number("rows", attend.rows)
-            .float("scale", attend.cache.shape.scale)
+            .splits(splits)
+            .float("scale", scale)
     }
 
     /// What `attention.wgsl` needs.
-    fn attention(self, context: &Context<'_>, lane_keys: usize) -> Launch {
-        let launch = self.file(include_str!("attention.wgsl")).reader(context);
-        launch.constant("LANE_KEYS", lane_keys).buffer("queries", "f32", context.attend.queries)
+    fn attention(self, attend: &Attend, splits: &Splits, lane_keys: usize) -> Launch {
+        self.file(include_str!("attention.wgsl"))
+            .cache(&attend.cache, "vec4u", attend.row_table, attend.page_table)
+            .context(attend)
+            .softmax(splits, attend.cache.shape.scale)
+            .constant("LANE_KEYS", lane_keys)
+            .buffer("queries", "f32", attend.queries)
     }
 }
 
-/// How a kind of attention goes through each row's context.
-struct Context<'a> {
-    attend: &'a Attend,
-    /// Positions that a block takes at a time in decode.
+/// How a kind of attention shares each row's keys between blocks, and where their results go.
+struct Splits {
+    phase: Phase,
+    rows: usize,
+    heads: usize,
+    value_dim: usize,
+    /// Keys that a block takes at a time in decode.
     step_keys: usize,
+    /// No row sees more than this.
+    most_keys: usize,
+    sinks: Option<Slice>,
+    partials: Slice,
+    out: Slice,
 }
 
-impl Context<'_> {
-    fn splits(&self) -> usize {
-        // No context is longer than the cache, and no split shorter than a step.
-        let (attend, cache) = (self.attend, &self.attend.cache);
-        let page_bytes = cache.shape.kv_heads * cache.shape.kv_shape(cache.format).plane_bytes();
-        let capacity = cache.keys.bytes / page_bytes * PAGE_TOKENS;
-        attention_splits(attend.phase, attend.rows).min(capacity.div_ceil(self.step_keys))
+impl Splits {
+    fn count(&self) -> usize {
+        attention_splits(self.phase, self.rows).min(self.most_keys.div_ceil(self.step_keys))
     }
 
-    /// Joins the splits, if there may be several.
-    fn merge(&self) -> Option<Launch> {
-        let (attend, head_blocks) = (self.attend, self.attend.cache.shape.value_dim.div_ceil(MERGE_THREADS));
-        (self.splits() > 1).then(|| {
+    /// Joins the splits, if there may be several. It still needs to be told what a row sees.
+    fn merge(&self, row_table: Slice) -> Option<Launch> {
+        let head_blocks = self.value_dim.div_ceil(MERGE_THREADS);
+        (self.count() > 1).then(|| {
             launch!("attend_merge", MERGE_THREADS)
-                .context(self)
-                .buffer("row_table", "RowEntry", attend.row_table)
+                .splits(self)
+                .buffer("row_table", "RowEntry", row_table)
                 .number("head_blocks", head_blocks)
-                .blocks(attend.rows * attend.cache.shape.heads * head_blocks)
+                .blocks(self.rows * self.heads * head_blocks)
         })
     }
+}
+
+/// The entries that `pages` has room for.
+fn capacity(pages: Slice, stored: KvShape) -> usize {
+    pages.bytes / (stored.heads * stored.plane_bytes()) * stored.slots()
+}
+
+pub(super) fn rotate_heads(rotate: &RotateHeads) -> Launch {
+    launch!("rotate_heads", THREADS)
+        .turn(rotate.turned.len(), rotate.angles, rotate.pairing)
+        .buffer("input", "f32", rotate.input)
+        .buffer("out", "f32", rotate.out)
+        .number("width", rotate.width)
+        .number("head_dim", rotate.head_dim)
+        .number("first", rotate.turned.start)
+        .items(rotate.rows * rotate.width)
 }
 
 pub(super) fn rotate(rotate: &Rotate) -> Launch {
@@ -152,54 +188,22 @@ pub(super) fn rotate(rotate: &Rotate) -> Launch {
         .number("heads", shape.heads)
         .number("row_teams", row_teams)
         .number("teams", teams)
-        .blocks(teams.div_ceil(THREADS / lanes(&rotate.cache)))
+        .blocks(teams.div_ceil(THREADS / lanes(stored(&rotate.cache))))
 }
 
 pub(super) fn attend(attend: &Attend) -> Vec<Launch> {
-    let (shape, lanes) = (&attend.cache.shape, lanes(&attend.cache));
-    let context = Context { attend, step_keys: THREADS };
-    if attend.phase == Phase::Prefill {
-        let blocks = attend.rows.div_ceil(4 * THREADS / lanes) * shape.heads;
+    let Attend { phase, rows, cache, sinks, partials, out, .. } = *attend;
+    let (heads, value_dim, lanes) = (cache.shape.heads, cache.shape.value_dim, lanes(stored(&cache)));
+    let most_keys = capacity(cache.keys, stored(&cache));
+    let splits = Splits { phase, rows, heads, value_dim, step_keys: THREADS, most_keys, sinks, partials, out };
+    if phase == Phase::Prefill {
+        let blocks = rows.div_ceil(4 * THREADS / lanes) * heads;
         let lane_keys = PREFILL_LANE_KEYS.min(PAGE_TOKENS / lanes);
-        return vec![launch!("attend_prefill", THREADS).attention(&context, lane_keys).blocks(blocks)];
+        return vec![launch!("attend_prefill", THREADS).attention(attend, &splits, lane_keys).blocks(blocks)];
     }
-    let quads = shape.kv_heads * (shape.heads / shape.kv_heads).div_ceil(4);
-    let decode =
-        launch!("attend_decode", THREADS).attention(&context, 1).blocks(attend.rows * quads * context.splits());
-    [decode].into_iter().chain(context.merge()).collect()
-}
-
-/// The cache is laid out as the keys of a single head, whose first `rank` values serve as its values too.
-pub(super) fn attend_latent(given: &AttendLatent) -> Vec<Launch> {
-    let AttendLatent { phase, shape: latent, row_table, page_table, rows, format, partials, out, .. } = *given;
-    let head_dim = latent.rank + latent.rotary;
-    let shape = Attention {
-        heads: latent.heads,
-        kv_heads: 1,
-        head_dim,
-        value_dim: latent.rank,
-        scale: latent.scale,
-        window: None,
-    };
-    let cache = KvCache { keys: given.cache, values: given.cache, format, shape };
-    let attend =
-        Attend { phase, queries: given.q, row_table, picks: None, page_table, rows, cache, sinks: None, partials, out };
-    let context = Context { attend: &attend, step_keys: PAGE_TOKENS };
-    let write = launch!("latent_cache", lanes(&cache))
-        .cache(&cache, "u32", row_table, page_table)
-        .file(include_str!("cache_write.wgsl"))
-        .turn(latent.rotary, given.angles, given.pairing)
-        .constant("RANK", latent.rank)
-        .buffer("latent", "f32", given.latent)
-        .buffer("k_rot", "f32", given.k_rot)
-        .blocks(rows);
-    let read = launch!("latent_attend", LATENT_HEADS / 4 * PAGE_TOKENS)
-        .reader(&context)
-        .turn(latent.rotary, given.angles, given.pairing)
-        .buffer("q", "f32", given.q)
-        .buffer("q_rot", "f32", given.q_rot)
-        .blocks(rows * latent.heads.div_ceil(LATENT_HEADS) * context.splits());
-    [write, read].into_iter().chain(context.merge()).collect()
+    let quads = cache.shape.kv_heads * (heads / cache.shape.kv_heads).div_ceil(4);
+    let decode = launch!("attend_decode", THREADS).attention(attend, &splits, 1).blocks(rows * quads * splits.count());
+    [decode].into_iter().chain(splits.merge(attend.row_table).map(|merge| merge.context(attend))).collect()
 }
 
 pub(super) fn copy_page(pages: Slice, page_bytes: usize, from: u32, to: u32) -> Launch {

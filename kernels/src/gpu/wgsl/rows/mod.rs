@@ -3,7 +3,10 @@
 use super::launch::{Launch, MAX_THREADS, launch};
 use crate::{
     ExpertGroups, Routing, Scoring,
-    gpu::{Claim, Columns, Elementwise, Function, Gather, Group, MAX_EXPERTS, Mix, Prepare, RoundRows, Route, Split},
+    gpu::{
+        Claim, Columns, Elementwise, Function, Gather, Group, Join, LayerNorm, MAX_EXPERTS, Mix, Prepare, RoundRows,
+        Route, Split,
+    },
     rotation,
 };
 
@@ -147,6 +150,29 @@ pub(super) fn split(split: &Split) -> Launch {
         .number("width", width)
         .number("first", split.widths[0])
         .items(split.parts * width)
+}
+
+pub(super) fn join(join: &Join) -> Launch {
+    let width = join.widths[0] + join.widths[1];
+    launch!("join", 128)
+        .buffer("starts", "u32", join.inputs[0])
+        .buffer("ends", "u32", join.inputs[1])
+        .buffer("out", "u32", join.out)
+        .number("width", width)
+        .number("first", join.widths[0])
+        .items(join.parts * width)
+}
+
+pub(super) fn layer_norm(norm: &LayerNorm) -> Launch {
+    launch!("layer_norm", 128)
+        .file(include_str!("../reduce.wgsl"))
+        .buffer("input", "f32", norm.input)
+        .weights("weight", "f32", norm.weight)
+        .weights("bias", "f32", norm.bias)
+        .buffer("out", "f32", norm.out)
+        .number("width", norm.width)
+        .float("eps", norm.eps)
+        .blocks(norm.rows)
 }
 
 pub(super) fn columns(columns: &Columns) -> Launch {
