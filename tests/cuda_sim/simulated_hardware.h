@@ -99,6 +99,12 @@ template <typename T> DEVICE T shuffle(T value, u32 lane) {
 template <typename T> DEVICE T shuffle_xor(T value, u32 mask) { return shuffle(value, thread_index() ^ mask); }
 DEVICE u32 atomic_add(u32* place, u32 amount) { return __atomic_fetch_add(place, amount, __ATOMIC_RELAXED); }
 
+DEVICE u32 count_bits(u32 word) {
+    u32 count = 0;
+    for (; word; word &= word - 1) count++;
+    return count;
+}
+
 DEVICE float as_float(u32 bits) { return __builtin_bit_cast(float, bits); }
 DEVICE u32 as_bits(float value) { return __builtin_bit_cast(u32, value); }
 

@@ -72,8 +72,8 @@ def strings(texts: list[str]) -> ctypes.Array[ctypes.c_char_p]:
 
 def module_names() -> list[str]:
     """The units that no format affects, then a module for each weight format."""
-    formats = (SOURCES / "formats.cuh").read_text(encoding="utf-8")
-    return [*UNITS, *re.findall(r"^struct (\w+) : (?:Integers|Floats)<", formats, re.MULTILINE)]
+    formats = "".join(path.read_text(encoding="utf-8") for path in sorted(SOURCES.glob("*formats.cuh")))
+    return [*UNITS, *re.findall(r"^struct (\w+) : (?:Integers|Codebook|Floats)<", formats, re.MULTILINE)]
 
 
 def compile_module(name: str, architecture: int) -> str:

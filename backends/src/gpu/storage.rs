@@ -159,6 +159,7 @@ impl Storage {
         for (&region, parts) in &self.regions {
             match region {
                 Region::Vector(tensor) => uploads.push(Upload::Vector { tensor, to: parts[0] }),
+                Region::Codebooks => uploads.push(Upload::Codebooks { to: parts[0] }),
                 Region::Matrix(tensor) => {
                     for (first, part) in self.matrix(plan, tensor) {
                         // So many rows fill whole alignments, whatever their size.

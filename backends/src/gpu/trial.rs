@@ -93,7 +93,7 @@ impl Trial<'_> {
         let products = vec![Product::plain(matrix, out)];
         [
             Kernel::Prepare(Prepare { input, rows, width: matrix.columns, sum: None, norm: None, quantized }),
-            Kernel::Multiply(Multiply { phase, rows, input, quantized, products, routed: None }),
+            Kernel::Multiply(Multiply { phase, rows, input, quantized, products, codebooks: None, routed: None }),
         ]
     }
 

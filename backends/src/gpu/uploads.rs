@@ -10,7 +10,7 @@ use std::{
 use crossbeam::channel::{Receiver, Sender, bounded};
 use offload_kernels::{
     cpu::dequantize,
-    gpu::{Matrix, Slice},
+    gpu::{Matrix, Slice, codebooks},
 };
 use offload_placement::{Gated, Plan, TensorId};
 
@@ -24,6 +24,8 @@ pub(super) enum Upload {
     Rows { tensor: TensorId, index: usize, first: usize, rows: Range<usize>, to: Matrix },
     /// A vector, as `f32`.
     Vector { tensor: TensorId, to: Slice },
+    /// The table of codebooks.
+    Codebooks { to: Slice },
     /// An expert, into one slot of a stack for each of [`Gated::tensors`].
     Expert { gated: Gated, expert: usize, stacks: Vec<Slice>, slot: usize },
 }
@@ -60,6 +62,7 @@ impl Upload {
                 dequantize(weights.matrix(program, tensor, 0), 0, &mut values);
                 uploader.write(to, bytemuck::cast_slice(&values))?;
             }
+            Upload::Codebooks { to } => uploader.write(to, &codebooks())?,
             Upload::Expert { gated, expert, ref stacks, slot } => {
                 for (tensor, &stack) in gated.tensors().zip(stacks) {
                     let to = matrix_at(&program[tensor], stack).slot(slot);

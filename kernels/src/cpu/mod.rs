@@ -22,7 +22,7 @@ mod rowwise;
 mod simd;
 mod streams;
 #[allow(unsafe_code)]
-mod unpack;
+pub(crate) mod unpack;
 
 pub use attention::{
     Entry, Gathered, IndexKeys, KvPages, Query, Scorer, attend, attend_gathered, attend_rounded, choose_largest,

@@ -62,6 +62,8 @@ pub struct RowEntry {
 pub struct Embed {
     /// The embedding, or a run of its rows.
     pub table: Matrix,
+    /// As [`Multiply::codebooks`].
+    pub codebooks: Option<Slice>,
     /// The token of the table's first row.
     pub first_token: usize,
     /// Multiplies each value.
@@ -144,6 +146,8 @@ pub struct Multiply {
     pub quantized: Option<Slice>,
     /// One or more, with equal columns and any formats.
     pub products: Vec<Product>,
+    /// Holds [`codebooks`](super::codebooks()), as weights. Given if a format has one.
+    pub codebooks: Option<Slice>,
     /// Makes each matrix a stack of experts.
     pub routed: Option<Routed>,
 }

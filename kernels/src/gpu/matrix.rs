@@ -1,4 +1,4 @@
-//! Which matrices the kernels multiply, how those lie on a device, and what input they take.
+//! How matrices lie on a device, and what input they take.
 
 use super::{SLICE_ALIGNMENT, Slice};
 use crate::Format;
@@ -51,12 +51,6 @@ impl Matrix {
 pub fn stored_bytes(format: Format, [rows, columns]: [usize; 2], scale_tile: Option<[usize; 2]>) -> usize {
     let scales = scale_tile.map_or(0, |tile| rows.div_ceil(tile[0]) * columns.div_ceil(tile[1]));
     [rows * format.row_bytes(columns), 4 * scales].iter().map(|bytes| bytes.next_multiple_of(SLICE_ALIGNMENT)).sum()
-}
-
-/// Whether the kernels read weights in this format. Those left to the CPU have large codebooks, or digits in base 3.
-pub fn multiplies(format: Format) -> bool {
-    use Format::{IQ1_M, IQ1_S, IQ2_S, IQ2_XS, IQ2_XXS, IQ3_S, IQ3_XXS, TQ1_0};
-    !matches!(format, IQ1_S | IQ1_M | IQ2_XXS | IQ2_XS | IQ2_S | IQ3_XXS | IQ3_S | TQ1_0)
 }
 
 /// How the input of an integer format is rounded to eight bits.

@@ -11,6 +11,7 @@
 //! - Scratch and outputs hold anything beforehand, NaN included. So do the unwritten places of a KV cache.
 //! - A row's result depends on its phase and its own inputs, never on the other rows, apart from rounding.
 
+mod codebooks;
 mod contract;
 mod matrix;
 mod memory;
@@ -18,11 +19,12 @@ mod ngram;
 mod sparse;
 pub mod wgsl;
 
+pub use codebooks::{codebook_offset, codebooks, codebooks_bytes};
 pub use contract::{
     Attend, AttendDelta, AttendLatent, Claim, Columns, Elementwise, Embed, Function, Gather, Group, Identity, Kernel,
     KvCache, Mix, Multiply, Normalize, Prepare, Product, Rotate, RoundRows, Route, Routed, RowEntry, Split, Sum,
 };
-pub use matrix::{Matrix, Rounding, multiplies, stored_bytes};
+pub use matrix::{Matrix, Rounding, stored_bytes};
 pub use memory::{
     ABSENT, Buffer, MAX_EXPERTS, QUANTIZED_GROUP, SLICE_ALIGNMENT, Slice, attention_splits, delta_scratch_bytes,
     groups_bytes, latent_partials_bytes, partials_bytes, quantized_bytes,

@@ -38,14 +38,6 @@ pub enum PlanError {
     /// A router that is pinned to a GPU has more experts than the kernels take.
     #[error("the gpu tier routes to at most {MAX_EXPERTS} experts, not {0}")]
     TooManyExperts(usize),
-    /// A pin sends a tensor to a GPU that has no kernels for its format.
-    #[error("`{tensor}` is placed on the gpu tier, but only the CPU multiplies {format}")]
-    CpuOnlyFormat {
-        /// The tensor's name.
-        tensor: String,
-        /// Its format.
-        format: Format,
-    },
     /// What is pinned to the NPU does not fit its IOMMU domains.
     #[error("what is placed on the npu tier does not fit its 16 IOMMU domains of {}, each node in one", ByteSize(*domain_bytes))]
     NpuDomains {

@@ -72,7 +72,7 @@ fn multiplying(
     if quantized.is_some() {
         bench.run([Kernel::Prepare(Prepare { input, rows, width, sum: None, norm: None, quantized })]);
     }
-    (x, Multiply { phase, rows, input, quantized, products: Vec::new(), routed: None })
+    (x, Multiply { phase, rows, input, quantized, products: Vec::new(), codebooks: None, routed: None })
 }
 
 fn a_part_of_an_embedding_fills_only_its_own_tokens(api: Api) -> Option<()> {
@@ -84,7 +84,7 @@ fn a_part_of_an_embedding_fills_only_its_own_tokens(api: Api) -> Option<()> {
         let tokens = [14, 9, 10, 15, 11];
         let row_table = bench.put(&tokens.map(|token| RowEntry { token, position: 0, pages: 0 }));
         let (rows, out) = (tokens.len(), bench.blank(4 * tokens.len() * columns));
-        bench.run([Kernel::Embed(Embed { table, first_token: 10, scale: 1.0, row_table, rows, out })]);
+        bench.run([Kernel::Embed(Embed { table, codebooks: None, first_token: 10, scale: 1.0, row_table, rows, out })]);
         for (ours, token) in bench.get(out).chunks(columns).zip(tokens) {
             match values[0].chunks(columns).nth((token as usize).wrapping_sub(10)) {
                 Some(expected) => assert_close(ours, expected, EXACT, &format!("token {token} of {format}")),

@@ -44,8 +44,7 @@ pub fn check(
 /// Every format with a width that fills no tile or team. Float formats also get one that is not whole vectors,
 /// and rotated ones get several sizes of block.
 fn formats_and_widths() -> impl Iterator<Item = (Format, usize)> {
-    let multiplied = Format::ALL.iter().copied().filter(|&format| offload_kernels::gpu::multiplies(format));
-    let whole = multiplied.map(|format| (format, 600usize.next_multiple_of(format.block_weights())));
+    let whole = Format::ALL.iter().map(|&format| (format, 600usize.next_multiple_of(format.block_weights())));
     let ragged = [(Format::F32, 171), (Format::F16, 172), (Format::BF16, 3), (Format::F8_E4M3, 171)];
     whole.chain(ragged).chain([(Format::F8_E4M3, 176), (Format::W4, 3072), (Format::W8, 640)])
 }

@@ -197,21 +197,13 @@ fn nodes_without_tensors_follow_the_pins_of_their_inputs() {
 }
 
 #[test]
-fn formats_that_only_the_cpu_multiplies_stay_there() {
+fn formats_with_codebooks_are_held_cached_and_streamed() {
     let mut program = GRAPH.clone();
     let is_packed = |name: &str| name.ends_with("up_exps.weight") || name == "blk.2.attn_output.weight";
     for (index, _) in GRAPH.tensors().iter().enumerate().filter(|(_, tensor)| is_packed(&tensor.name)) {
         program.set_format(TensorId(index), Format::IQ3_S, None);
     }
-    for vram in [3 * GIB, 16 * GIB] {
-        let plan = plan(&program, &desktop(vram), &Limits::new(8192)).unwrap();
-        assert!(!holds(&plan, GPU, Role::Expert) && plan.expert_cache(GPU).slots.is_empty());
-        // One projection keeps its whole block there, and no other.
-        assert_eq!([GPU, DeviceId::HOST].map(|device| attention_on(&plan, device)), [LAYERS - 1, 1]);
-    }
-    let pinned = Limits { pins: vec!["blk.4.*=gpu".parse().unwrap()], ..Limits::new(8192) };
-    assert_eq!(
-        plan(&program, &desktop(16 * GIB), &pinned).unwrap_err().to_string(),
-        "`blk.4.ffn_up_exps.weight` is placed on the gpu tier, but only the CPU multiplies IQ3_S"
-    );
+    let plan = plan(&program, &desktop(8 * GIB), &Limits::new(8192)).unwrap();
+    assert_eq!(attention_on(&plan, GPU), LAYERS);
+    assert!(!plan.expert_cache(GPU).slots.is_empty() && plan.expert_cache(GPU).wave_bytes > 0);
 }

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use offload::{
     Machine,
-    internals::placement::{DeviceId, Plan, Role, Tier},
+    internals::placement::{DeviceId, Plan, Tier},
 };
 
 use crate::output::{self, size};
@@ -47,13 +47,6 @@ pub fn assumed_hit_rate(plan: &Plan, devices: impl IntoIterator<Item = DeviceId>
     (blocks > 0.0).then(|| served / blocks)
 }
 
-/// Names the formats that keep tensors in the given roles off a GPU, if there are any.
-fn cpu_only_formats(plan: &Plan, counts: impl Fn(Role) -> bool) -> Option<String> {
-    let tensors = plan.program().tensors().iter().filter(|tensor| tensor.is_cpu_only() && counts(tensor.role));
-    let formats = Vec::from_iter(BTreeSet::from_iter(tensors.map(|tensor| tensor.format.name())));
-    (!formats.is_empty()).then(|| format!("only the CPU multiplies {}", formats.join(", ")))
-}
-
 /// Which layers one of several cards works on.
 fn layers_on(plan: &Plan, id: DeviceId) -> String {
     let layers: BTreeSet<usize> = plan.nodes_on(id).filter_map(|(_, node)| node.unit.layer).collect();
@@ -89,11 +82,7 @@ fn card_description(plan: &Plan, id: DeviceId) -> Vec<String> {
 
 /// Lines for `plan` about every card.
 pub fn description(plan: &Plan) -> Vec<String> {
-    let mut lines: Vec<String> = cards(plan).flat_map(|id| card_description(plan, id)).collect();
-    if !lines.is_empty() {
-        lines.extend(cpu_only_formats(plan, |_| true));
-    }
-    lines
+    cards(plan).flat_map(|id| card_description(plan, id)).collect()
 }
 
 /// Why attention is not all on GPUs, unless the user placed tensors.
@@ -107,9 +96,6 @@ pub fn attention_left_out(plan: &Plan) -> Option<String> {
     let (subject, budgets) =
         if cards(plan).count() == 1 { ("the GPU runs", "its budget") } else { ("the GPUs run", "their budgets") };
     let finding = format!("{subject} {placed} of {} attention blocks", placed + left);
-    if let Some(reason) = cpu_only_formats(plan, |role| role == Role::Attention) {
-        return Some(format!("{finding}: {reason}"));
-    }
     let is_required = cards(plan).any(|id| hardware[id].required);
     let slower = if placed == 0 && !is_required { ": none fits, or is faster there" } else { "" };
     let sizes: Vec<String> = cards(plan).map(|id| size(hardware.memory(id).budget_bytes)).collect();

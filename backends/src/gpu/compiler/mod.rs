@@ -162,8 +162,8 @@ impl<'a> Compiler<'a> {
         match node.op {
             Op::Embed { table, scale } => {
                 for (first_token, table) in storage.matrix(self.plan, table) {
-                    let row_table = storage[Region::RowTable(frame)];
-                    self.run(Kernel::Embed(Embed { table, first_token, scale, row_table, rows, out }));
+                    let (row_table, codebooks) = (storage[Region::RowTable(frame)], storage.get(Region::Codebooks));
+                    self.run(Kernel::Embed(Embed { table, codebooks, first_token, scale, row_table, rows, out }));
                 }
             }
             Op::NgramGate { norms, eps } => self.ngram_gate(node, norms, eps),

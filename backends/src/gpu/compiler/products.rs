@@ -95,7 +95,8 @@ impl Compiler<'_> {
                 }
                 quantized
             });
-            self.run(Kernel::Multiply(Multiply { phase, rows, input, quantized, products: alike.to_vec(), routed }));
+            let (products, codebooks) = (alike.to_vec(), self.storage.get(Region::Codebooks));
+            self.run(Kernel::Multiply(Multiply { phase, rows, input, quantized, products, codebooks, routed }));
         }
     }
 

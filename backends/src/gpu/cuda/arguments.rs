@@ -28,7 +28,7 @@ structs! {
         slot_bytes, scales_offset: u64;
         rows, row_bytes, tile_rows, tile_columns, scales_per_row, padding: u32;
     }
-    EmbedArgs { table: Matrix; rows, out: Address; first_token, columns, rotated: u32; scale: f32; }
+    EmbedArgs { table: Matrix; codebook, rows, out: Address; first_token, columns, rotated: u32; scale: f32; }
     NgramGateArgs { x, keys, value: Address; norms: [Address; 3]; sum, normed: Address; streams, width: u32; eps, least_score: f32; }
     DilatedConvolutionArgs {
         input, residual, weights, runs, states, out: Address;
@@ -39,7 +39,7 @@ structs! {
     Product { matrix: Matrix; bias, out: Address; activation: Activation; width, gated: u32; scale: f32; }
     MultiplyArgs {
         products: [Product; 3];
-        input, quantized, choices, slots, groups: Address;
+        codebook, input, quantized, choices, slots, groups: Address;
         starts: [u32; 2];
         columns, items, items_per_input, experts, team_shift, paired: u32;
     }

@@ -2,11 +2,11 @@
 
 use offload_kernels::{
     Phase,
-    gpu::{Embed, Matrix, Multiply, Product},
+    gpu::{Embed, Matrix, Multiply, Product, Slice, codebook_offset},
 };
 
 use super::{
-    arguments::{self, Activation, EmbedArgs, MultiplyArgs, address, optional},
+    arguments::{self, Activation, Address, EmbedArgs, MultiplyArgs, address, optional},
     launches::{ROW_THREADS, SPAN, Steps},
 };
 
@@ -23,6 +23,7 @@ impl Steps {
     pub fn embed(&mut self, embed: &Embed) {
         let arguments = EmbedArgs {
             table: matrix_arguments(&embed.table),
+            codebook: codebook(&embed.table, embed.codebooks),
             rows: address(embed.row_table),
             out: address(embed.out),
             first_token: embed.first_token as u32,
@@ -57,6 +58,11 @@ impl Steps {
     }
 }
 
+fn codebook(matrix: &Matrix, codebooks: Option<Slice>) -> Address {
+    let book = |offset| address(codebooks.expect("a format with a codebook gets it")) + offset as u64;
+    codebook_offset(matrix.format).map_or(0, book)
+}
+
 fn matrix_arguments(matrix: &Matrix) -> arguments::Matrix {
     let [tile_rows, tile_columns] = matrix.scale_tile.unwrap_or([usize::MAX; 2]);
     arguments::Matrix {
@@ -75,6 +81,7 @@ fn matrix_arguments(matrix: &Matrix) -> arguments::Matrix {
 fn shared_arguments(multiply: &Multiply, products: &[Product]) -> MultiplyArgs {
     let (matrix, routed) = (products[0].matrix, multiply.routed);
     let mut arguments = MultiplyArgs {
+        codebook: codebook(&matrix, multiply.codebooks),
         input: address(multiply.input),
         quantized: optional(multiply.quantized),
         choices: optional(routed.map(|routed| routed.choices)),

@@ -5,6 +5,7 @@
 
 struct EmbedArgs {
     Matrix table;
+    const void* codebook;
     const RowEntry* rows;
     float* out;
     u32 first_token, columns, rotated;
@@ -21,7 +22,7 @@ template <typename F> DEVICE void embed(const EmbedArgs& args) {
     const float factor = args.scale * row.factor<F>();
     Quad<float> four = {};
     if constexpr (F::INTEGER) {
-        const Unpacked w = unpack_group<F>(row.bytes, least(column, args.columns - 1) / GROUP);
+        const Unpacked w = unpack_group<F>(row.bytes, least(column, args.columns - 1) / GROUP, args.codebook);
         const bool second = column & 16;
         u32 word = 0;
         UNROLL for (u32 i = 0; i < 8; i++) word = i == column % GROUP / 4 ? w.q[i] : word;

@@ -91,7 +91,7 @@ DEVICE void set_k_scales(const u8* block, u32 group, Unpacked& out) {
 // `ROW_SCALE` says that a float starts the row, and that the scale of every group is `STEP`.
 template <u32 GROUPS_, u32 BYTES_, bool HALVES_, bool HAS_MIN_, bool ROW_SCALE_ = false> struct Integers {
     static constexpr bool INTEGER = true, HALVES = HALVES_, HAS_MIN = HAS_MIN_, ROW_SCALE = ROW_SCALE_, TILED = false;
-    static constexpr bool NARROW_RANGE = false;
+    static constexpr bool NARROW_RANGE = false, HAS_CODEBOOK = false;
     static constexpr u32 GROUPS = GROUPS_, BYTES = BYTES_;
 };
 
@@ -229,6 +229,29 @@ struct TQ2_0 : Integers<8, 66, false, true> {
     }
 };
 
+// Each byte is a fraction in base three. This is the digit that `power`, a power of three, brings to its top.
+DEVICE u32 ternary_digits(u32 bytes, u32 power) {
+    const u32 even = (bytes & 0x00ff00ff) * power & 0x00ff00ff, odd = (bytes >> 8 & 0x00ff00ff) * power & 0x00ff00ff;
+    return pick_bytes(3 * even, 3 * odd, 0x7351);
+}
+
+// 32 bytes hold five digits each, as do the next sixteen. The last four hold four, for the last half of a group.
+struct TQ1_0 : Integers<8, 54, false, true> {
+    static DEVICE void unpack(const u8* block, u32 group, Unpacked& out) {
+        UNROLL for (u32 half = 0; half < 2; half++) {
+            const bool is_last = group == 7 && half == 1;
+            u32 words[4];
+            load_words<2>(block + (group < 5 ? 16 * half : is_last ? 36 : 32), words);
+            UNROLL for (u32 i = 0; i < 4; i++) {
+                const u32 digit = group < 5 ? group : is_last ? i : 2 * group + half - 10;
+                const u32 power = pick_bytes(0x1b090301, 81, 0x7770 | digit);
+                out.q[4 * half + i] = ternary_digits(is_last ? words[3] : words[i], power);
+            }
+        }
+        set_scales(out, half_at(block + 52), half_at(block + 52));
+    }
+};
+
 struct MXFP4 : Integers<1, 17, false, false> {
     static DEVICE void unpack(const u8* block, u32, Unpacked& out) {
         split_nibbles<1>(block + 1, out);
@@ -277,9 +300,11 @@ struct W8 : Integers<1, 32, false, false, true> {
 };
 
 // A row's own scale is left out.
-template <typename F> DEVICE Unpacked unpack_group(const u8* row, u32 group) {
+template <typename F> DEVICE Unpacked unpack_group(const u8* row, u32 group, const void* codebook) {
+    const u8* block = row + (F::ROW_SCALE ? 4 : 0) + group / F::GROUPS * F::BYTES;
     Unpacked out = {};
-    F::unpack(row + (F::ROW_SCALE ? 4 : 0) + group / F::GROUPS * F::BYTES, group % F::GROUPS, out);
+    if constexpr (F::HAS_CODEBOOK) F::unpack(block, group % F::GROUPS, (const typename F::Entry*)codebook, out);
+    else F::unpack(block, group % F::GROUPS, out);
     return out;
 }
 

@@ -29,7 +29,7 @@ template <typename F, bool WHOLE> DEVICE void dot_rows(const MultiplyArgs& args,
         const Quantized* input = args.quantized + (u64)input_row * (columns / GROUP);
         NO_UNROLL for (u32 group = member; group < columns / GROUP; group += members) {
             Unpacked w[TEAM_ROWS];
-            UNROLL for (u32 r = 0; r < TEAM_ROWS; r++) w[r] = unpack_group<F>(rows[r].bytes, group);
+            UNROLL for (u32 r = 0; r < TEAM_ROWS; r++) w[r] = unpack_group<F>(rows[r].bytes, group, args.codebook);
             const Quantized x = input[group];
             UNROLL for (u32 r = 0; r < TEAM_ROWS; r++) sums[r] += dot_group<F>(w[r], x);
         }

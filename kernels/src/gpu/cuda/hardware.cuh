@@ -57,6 +57,7 @@ template <typename T> DEVICE T shuffle_xor(T value, u32 mask) { return __shfl_xo
 // On shared or global memory. Returns the old value.
 DEVICE u32 atomic_add(u32* place, u32 amount) { return atomicAdd(place, amount); }
 
+DEVICE u32 count_bits(u32 word) { return __popc(word); }
 DEVICE float as_float(u32 bits) { return __uint_as_float(bits); }
 DEVICE u32 as_bits(float value) { return __float_as_uint(value); }
 // Ties go to even, and NaN to zero.

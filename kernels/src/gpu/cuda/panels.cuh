@@ -30,7 +30,7 @@ template <typename F> struct IntegerPanels {
     typedef float Sum;
 
     template <bool WHOLE> static DEVICE Weights load_weights(const MultiplyArgs& args, Row row, u32 piece) {
-        return unpack_group<F>(row.bytes, least(piece, args.columns / GROUP - 1));
+        return unpack_group<F>(row.bytes, least(piece, args.columns / GROUP - 1), args.codebook);
     }
 
     template <bool WHOLE> static DEVICE Inputs load_inputs(const MultiplyArgs& args, u64 row, u32 piece) {

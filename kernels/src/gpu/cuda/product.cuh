@@ -16,6 +16,7 @@ constexpr u32 MAX_PRODUCTS = 3;
 
 struct MultiplyArgs {
     Product products[MAX_PRODUCTS];
+    const void* codebook;
     const float* input;
     const Quantized* quantized;
     // Null unless the matrices are experts.

@@ -1,6 +1,6 @@
 // Where a matrix's rows and side scales lie.
 #pragma once
-#include "formats.cuh"
+#include "codebook_formats.cuh"
 
 struct Row {
     const u8* bytes;

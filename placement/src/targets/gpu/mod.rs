@@ -5,20 +5,13 @@ mod regions;
 mod streaming;
 
 pub use expert_cache::{ExpertCache, slot_bytes};
-use offload_kernels::gpu::{MAX_EXPERTS, multiplies};
+use offload_kernels::gpu::MAX_EXPERTS;
 pub use regions::{Region, gpu_regions, matrix_parts, table_stride};
 
 use super::Target;
-use crate::{DeviceId, Footprint, Node, Op, Plan, PlanError, Program, Residence, Role, Tensor, Tier};
+use crate::{DeviceId, Footprint, Node, Op, Plan, PlanError, Program, Residence, Role, Tier};
 
 pub(super) struct Gpu;
-
-impl Tensor {
-    /// Whether no GPU multiplies its format.
-    pub fn is_cpu_only(&self) -> bool {
-        !multiplies(self.format)
-    }
-}
 
 /// An operation that is not listed runs on the CPU alone.
 fn has_kernels(op: &Op) -> bool {
@@ -39,9 +32,6 @@ impl Target for Gpu {
         }
         for tensor in node.op.tensors().into_iter().map(|tensor| &program[tensor]) {
             let choices = if tensor.role == Role::Router { tensor.rows } else { tensor.matrices };
-            if tensor.is_cpu_only() {
-                return Err(PlanError::CpuOnlyFormat { tensor: tensor.name.clone(), format: tensor.format });
-            }
             if choices > MAX_EXPERTS {
                 return Err(PlanError::TooManyExperts(choices));
             }

@@ -5,8 +5,8 @@ use std::{collections::BTreeMap, ops::Range};
 use offload_kernels::{
     Choice, Run,
     gpu::{
-        AttendSparse, Index, Rounding, RowEntry, delta_scratch_bytes, groups_bytes, latent_partials_bytes,
-        partials_bytes, quantized_bytes, stored_bytes,
+        AttendSparse, Index, Rounding, RowEntry, codebook_offset, codebooks_bytes, delta_scratch_bytes, groups_bytes,
+        latent_partials_bytes, partials_bytes, quantized_bytes, stored_bytes,
     },
 };
 
@@ -22,6 +22,8 @@ pub enum Region {
     Matrix(TensorId),
     /// Norm weights or a bias, as `f32`.
     Vector(TensorId),
+    /// The codebooks of the formats that have one.
+    Codebooks,
     /// A whole stack: the matrix of every expert, or of every head.
     Stack(TensorId),
     /// The matrices of the experts that are cached.
@@ -72,6 +74,7 @@ impl Region {
     /// Whether it holds weights, which kernels only read.
     pub fn is_weights(self) -> bool {
         matches!(self, Region::Matrix(_) | Region::Vector(_) | Region::Stack(_) | Region::Slots(_) | Region::Wave(_))
+            || self == Region::Codebooks
     }
 
     /// Whether it is a table that the host fills.
@@ -189,6 +192,9 @@ impl Regions<'_> {
     fn add_node(&mut self, node: &Node) {
         let (program, limits) = (&self.plan.program, &self.plan.limits);
         let rows = limits.max_rows(program[node.outputs[0]].rows);
+        if node.op.tensors().into_iter().any(|tensor| codebook_offset(program[tensor].format).is_some()) {
+            self.need(Region::Codebooks, codebooks_bytes());
+        }
         match node.op {
             Op::Embed { table, .. } => {
                 self.need_matrix(table);

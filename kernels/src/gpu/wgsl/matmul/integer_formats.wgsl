@@ -11,6 +11,10 @@ const EVEN_FIRST = 8u;
 // The bits of a group's number within a block of 256 weights.
 struct Place { half: u32, pair: u32, odd: u32 }
 
+fn group_of(place: Place) -> u32 {
+    return 4u * place.half + 2u * place.pair + place.odd;
+}
+
 const ONES = 0x01010101u;
 
 // A field of `bits` bits from each byte.
@@ -88,7 +92,7 @@ fn two_bits(at: u32, place: Place, half: u32) -> vec4u {
 
 // Half of a group's top bits, from a run of 32 bytes.
 fn one_bit(at: u32, place: Place, half: u32) -> vec4u {
-    return field(sixteen(at, half), 4u * place.half + 2u * place.pair + place.odd, 1u);
+    return field(sixteen(at, half), group_of(place), 1u);
 }
 
 const TRAITS_Q2_K = HALF_SCALES | MINIMUM;
@@ -182,7 +186,7 @@ fn unpack_IQ4_NL(at: u32, place: Place) -> Piece {
 
 const TRAITS_IQ4_XS = TABLE;
 fn unpack_IQ4_XS(at: u32, place: Place) -> Piece {
-    let group = 4u * place.half + 2u * place.pair + place.odd;
+    let group = group_of(place);
     let code = ((word_at(at + 4u) >> (4u * group)) & 15u) | (((word_at(at) >> (16u + 2u * group)) & 3u) << 4u);
     let codes = sixteen(at + 8u, group);
     return scaled(looked_up(codes, 0u), looked_up(codes, 4u), half_at(at) * (f32(code) - 32.0), 0.0);
@@ -231,6 +235,29 @@ fn unpack_Q2_0(at: u32, place: Place) -> Piece {
 const TRAITS_TQ2_0 = MINIMUM;
 fn unpack_TQ2_0(at: u32, place: Place) -> Piece {
     return scaled(two_bits(at, place, 0u), two_bits(at, place, 1u), half_at(at + 64u), half_at(at + 64u));
+}
+
+// Each byte is a fraction in base three. This is digit `digits[i]` of the bytes of word `i`.
+fn ternary_digits(bytes: vec4u, digits: vec4u) -> vec4u {
+    let powers = select((vec4u(0x1b090301u) >> (8u * digits)) & vec4u(255u), vec4u(81u), digits == vec4u(4u));
+    let mask = vec4u(0x00ff00ffu);
+    let even = 3u * (((bytes & mask) * powers) & mask);
+    let odd = 3u * ((((bytes >> vec4u(8u)) & mask) * powers) & mask);
+    return ((even >> vec4u(8u)) & mask) | (odd & ~mask);
+}
+
+// 32 bytes hold five digits each, as do the next sixteen. The last four hold four, for the last half of a group.
+const TRAITS_TQ1_0 = MINIMUM;
+fn unpack_TQ1_0(at: u32, place: Place) -> Piece {
+    let group = group_of(place);
+    let is_early = group < 5u;
+    let digit = select(2u * group - 10u, group, is_early);
+    let bytes = sixteen(at + select(32u, 0u, is_early), 0u);
+    let next = sixteen(at + select(32u, 0u, is_early), 1u);
+    let late_bytes = select(bytes, next.xxxx, group == 7u);
+    let late_digits = select(vec4u(digit + 1u), vec4u(0u, 1u, 2u, 3u), group == 7u);
+    let high = ternary_digits(select(late_bytes, next, is_early), select(late_digits, vec4u(digit), is_early));
+    return scaled(ternary_digits(bytes, vec4u(digit)), high, half_at(at + 52u), half_at(at + 52u));
 }
 
 // At the top of its byte, a code is sixteen times its value.

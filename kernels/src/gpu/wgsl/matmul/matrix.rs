@@ -3,7 +3,7 @@
 use crate::{
     Format,
     gpu::{
-        Embed, Matrix, QUANTIZED_GROUP, SLICE_ALIGNMENT,
+        Embed, Matrix, QUANTIZED_GROUP, SLICE_ALIGNMENT, Slice, codebook_offset,
         wgsl::{
             launch::{Launch, launch},
             rows::HADAMARD_THREADS,
@@ -60,7 +60,7 @@ pub(super) fn scale_tile(matrix: &Matrix) -> Option<[usize; 2]> {
 
 impl Launch {
     /// Defines `Piece`, `fill_tables`, `row_of`, `weight_piece` and `weight_of` for a matrix.
-    pub(super) fn matrix(self, matrix: &Matrix) -> Launch {
+    pub(super) fn matrix(self, matrix: &Matrix, codebooks: Option<Slice>) -> Launch {
         let (format, cut) = (matrix.unpacked_as(), Cut::of(matrix));
         let [scale_rows, scale_columns] = scale_tile(matrix).unwrap_or([UNCUT; 2]);
         let launch = self
@@ -86,6 +86,13 @@ impl Launch {
                 "fn unpack(w: vec4u, part: u32) -> Piece {{ return unpack_{format}(w, part); }}"
             ));
         }
+        let launch = match codebook_offset(format) {
+            Some(offset) => launch
+                .file(include_str!("codebook_formats.wgsl"))
+                .weights("codebooks", "vec2u", codebooks.expect("a format with a codebook gets it"))
+                .constant("BOOK", offset / 8),
+            None => launch,
+        };
         let is_fp4 = matches!(format, Format::MXFP4 | Format::NVFP4);
         let [a, b, c, d]: [u32; 4] = bytemuck::cast(if is_fp4 { Format::DOUBLED_E2M1 } else { Format::IQ4_VALUES });
         launch
@@ -109,7 +116,7 @@ pub(crate) fn embed(embed: &Embed) -> Launch {
         launch!("embed", 128).buffer("out", "f32", embed.out).items(values)
     };
     launch
-        .matrix(&embed.table)
+        .matrix(&embed.table, embed.codebooks)
         .buffer("row_table", "RowEntry", embed.row_table)
         .number("matrix_rows", embed.table.rows)
         .number("first_token", embed.first_token)

@@ -92,7 +92,7 @@ impl Launch {
         // What is absent still needs its name bound, and is never touched.
         let bias = span(products.iter().filter_map(|product| product.bias)).unwrap_or(weights);
         let mut launch = self
-            .matrix(&matrix)
+            .matrix(&matrix, multiply.codebooks)
             .file(inputs)
             .file(include_str!("product.wgsl"))
             .activation(activation)
