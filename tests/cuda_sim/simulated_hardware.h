@@ -8,11 +8,12 @@
 namespace simulator {
 
 // These four mirror `src/driver/abi.rs`.
-enum class Stop : u32 { Exit, SyncBlock, SyncWarp, Shuffle, MmaS8, MmaF16, MmaBf16 };
+enum class Stop : u32 { Exit, SyncBlock, SyncWarp, Shuffle, MmaS8, MmaF16, MmaBf16, LoadMatrices };
 
 struct Lane {
-    u32 thread, block[3], blocks_x, block_threads;
+    u32 thread, block[3], blocks_x, block_threads, shared_bytes;
     u32 operands[3], results[4];
+    struct Copies* copies;
 };
 
 struct Host {
@@ -39,6 +40,28 @@ template <typename T> static inline void mma(Stop stop, T (&sums)[4], u32 a0, u3
     __builtin_memcpy(self->results, sums, sizeof sums);
     host->stop(self, stop);
     __builtin_memcpy(sums, self->results, sizeof sums);
+}
+
+// A thread's asynchronous copies that are under way, oldest first. A copy may land at any moment until its wait.
+// So its destination is spoiled when it starts, and gets its bytes only at the wait.
+struct Copies {
+    struct Copy {
+        void* to;
+        const void* from;
+        u32 bytes, group;
+    } pending[128];
+    u32 count = 0, committed = 0;
+};
+
+template <typename Args> static void run_thread(void (*kernel)(const Args&), const void* args) {
+    Copies copies;
+    lane()->copies = &copies;
+    kernel(*static_cast<const Args*>(args));
+    if (copies.count > 0) host->fault("a copy that is never waited for", __FILE__, __LINE__);
+}
+
+static inline void need_sm_80() {
+    if (ARCHITECTURE < 80) host->fault("an instruction that needs sm_80", __FILE__, __LINE__);
 }
 
 // How the compiler's checks say where they failed.
@@ -69,10 +92,11 @@ extern "C" void __ubsan_handle_out_of_bounds_abort(void* at, void*) {
     __builtin_unreachable();
 }
 
-#define NAMED_KERNEL(name, threads, blocks, Args)                                                      \
-    static void run_##name(const Args& args);                                                          \
-    EXPORT const simulator::Entry entry_##name = {                                                     \
-        [](const void* args) { run_##name(*static_cast<const Args*>(args)); }, threads, sizeof(Args)}; \
+#define NAMED_KERNEL(name, threads, blocks, Args, ahead)                                             \
+    static void run_##name(const Args& args);                                                        \
+    static void start_##name(const Args& args) { ahead(args), run_##name(args); }                    \
+    EXPORT const simulator::Entry entry_##name = {                                                   \
+        [](const void* args) { simulator::run_thread(start_##name, args); }, threads, sizeof(Args)}; \
     static void run_##name(const Args& args)
 #define DEVICE inline
 #define SHARED static thread_local
@@ -98,6 +122,53 @@ template <typename T> DEVICE T shuffle(T value, u32 lane) {
 
 template <typename T> DEVICE T shuffle_xor(T value, u32 mask) { return shuffle(value, thread_index() ^ mask); }
 DEVICE u32 atomic_add(u32* place, u32 amount) { return __atomic_fetch_add(place, amount, __ATOMIC_RELAXED); }
+
+// It reads, so that an address outside every allocation is noticed.
+DEVICE void prefetch(const void* address) { *(const volatile u8*)address; }
+
+template <typename T> DEVICE T& dynamic_shared() {
+    static thread_local T memory;
+    const bool fits = sizeof(T) <= simulator::lane()->shared_bytes;
+    if (!fits) simulator::host->fault("more shared memory than the launch asked for", __FILE__, __LINE__);
+    return memory;
+}
+
+constexpr bool HAS_ASYNC_COPIES = ARCHITECTURE >= 80;
+
+template <u32 BYTES> DEVICE void copy_async(void* to, const void* from) {
+    static_assert(BYTES == 4 || BYTES == 8 || BYTES == 16);
+    simulator::need_sm_80();
+    if (((u64)to | (u64)from) % BYTES) simulator::host->fault("a misaligned copy", __FILE__, __LINE__);
+    simulator::Copies& copies = *simulator::lane()->copies;
+    copies.pending[copies.count++] = {to, from, BYTES, copies.committed};
+    __builtin_memset(to, 0xff, BYTES);
+}
+
+DEVICE void commit_copies() {
+    simulator::need_sm_80();
+    simulator::lane()->copies->committed++;
+}
+
+template <u32 LATEST> DEVICE void wait_for_copies() {
+    simulator::need_sm_80();
+    simulator::Copies& copies = *simulator::lane()->copies;
+    u32 kept = 0;
+    for (u32 i = 0; i < copies.count; i++) {
+        const simulator::Copies::Copy copy = copies.pending[i];
+        if (copy.group + LATEST < copies.committed) __builtin_memcpy(copy.to, copy.from, copy.bytes);
+        else copies.pending[kept++] = copy;
+    }
+    copies.count = kept;
+}
+
+DEVICE Quad<u32> load_matrices(const Quad<u32>* own) {
+    simulator::Lane* self = simulator::lane();
+    Quad<u32> words = *own;
+    __builtin_memcpy(self->results, words.at, sizeof words);
+    simulator::host->stop(self, simulator::Stop::LoadMatrices);
+    __builtin_memcpy(words.at, self->results, sizeof words);
+    return words;
+}
 
 DEVICE u32 count_bits(u32 word) {
     u32 count = 0;
@@ -151,6 +222,6 @@ DEVICE u32 pack_bfloats(float low, float high) {
 }
 
 DEVICE void mma_bf16(float (&sums)[4], u32 a0, u32 a1, u32 b) {
-    if (!HAS_BF16_MMA) simulator::host->fault("an instruction that needs sm_80", __FILE__, __LINE__);
+    simulator::need_sm_80();
     simulator::mma(simulator::Stop::MmaBf16, sums, a0, a1, b);
 }

@@ -7,7 +7,7 @@ use offload_kernels::{
     Attention, Format, KvFormat, Pairing, Phase, Weight,
     cpu::dequantize,
     gpu::{
-        Attend, Kernel, KvCache, Matrix, Multiply, Prepare, Product, Rotate, RowEntry, Slice, partials_bytes,
+        Attend, FEW_ROWS, Kernel, KvCache, Matrix, Multiply, Prepare, Product, Rotate, RowEntry, Slice, partials_bytes,
         quantized_bytes,
     },
 };
@@ -98,7 +98,7 @@ impl Trial<'_> {
     }
 
     fn check_products(&mut self) -> Result<(), BackendError> {
-        let (rows, outputs, columns) = (5, 20, 512);
+        let (rows, outputs, columns) = (FEW_ROWS + 1, 20, 512);
         let mut bytes: Vec<u8> =
             (0..outputs * FORMAT.row_bytes(columns)).map(|index| (index * index / 7) as u8).collect();
         // Each block's scale and minimum: 2^-8 and 2^-5.
@@ -111,8 +111,10 @@ impl Trial<'_> {
         let expected: Vec<f32> = expected.collect();
         let matrix = Matrix { data: self.filled(&bytes)?, format: FORMAT, rows: outputs, columns, scale_tile: None };
         let (input, quantized) = (self.filled(&x)?, self.0.allocate(quantized_bytes(rows, columns))?);
-        PHASES.into_iter().try_for_each(|phase| {
-            self.expect("matrix products", &expected, |out| Self::product(phase, rows, matrix, [input, quantized, out]))
+        // Each of these has a kernel of its own.
+        [(Phase::Prefill, rows), (Phase::Decode, rows), (Phase::Decode, 1)].into_iter().try_for_each(|(phase, rows)| {
+            let expected = &expected[..rows * outputs];
+            self.expect("matrix products", expected, |out| Self::product(phase, rows, matrix, [input, quantized, out]))
         })
     }
 

@@ -133,10 +133,13 @@ pub struct RoundRows {
     pub quantized: Slice,
 }
 
+/// The rows that share each load of a weight in decode.
+pub const FEW_ROWS: usize = 8;
+
 /// Matrix products of one input. The result is as if they ran one after another.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Multiply {
-    /// Decode reads the weights once per row or so; prefill is tiled.
+    /// Decode reads the weights once for every [`FEW_ROWS`]; prefill is tiled.
     pub phase: Phase,
     /// Rows of the batch.
     pub rows: usize,
@@ -156,6 +159,11 @@ impl Multiply {
     /// Rows of each product's result.
     pub fn output_rows(&self) -> usize {
         self.rows * self.routed.map_or(1, |routed| routed.used)
+    }
+
+    /// How many blocks take each tile of weights in decode: one for every [`FEW_ROWS`], or else for every choice.
+    pub fn decode_repeats(&self) -> usize {
+        self.routed.map_or(self.rows.div_ceil(FEW_ROWS), |_| self.output_rows())
     }
 
     /// How many neighbouring rows of the result read one row of the input.

@@ -21,8 +21,9 @@ pub mod wgsl;
 
 pub use codebooks::{codebook_offset, codebooks, codebooks_bytes};
 pub use contract::{
-    Attend, AttendDelta, AttendLatent, Claim, Columns, Elementwise, Embed, Function, Gather, Group, Identity, Kernel,
-    KvCache, Mix, Multiply, Normalize, Prepare, Product, Rotate, RoundRows, Route, Routed, RowEntry, Split, Sum,
+    Attend, AttendDelta, AttendLatent, Claim, Columns, Elementwise, Embed, FEW_ROWS, Function, Gather, Group, Identity,
+    Kernel, KvCache, Mix, Multiply, Normalize, Prepare, Product, Rotate, RoundRows, Route, Routed, RowEntry, Split,
+    Sum,
 };
 pub use matrix::{Matrix, Rounding, stored_bytes};
 pub use memory::{

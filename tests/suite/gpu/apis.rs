@@ -46,10 +46,20 @@ pub fn open(api: Api) -> Option<Gpu> {
 }
 
 /// The same, to run commands on.
-#[allow(unsafe_code)]
 pub fn bare(api: Api) -> Option<Box<dyn Device>> {
+    open(api).map(into_bare)
+}
+
+/// Likewise, a simulated card of the oldest kind that is supported.
+pub fn bare_turing() -> Option<Box<dyn Device>> {
+    simulator(Model { capability: 75, ..Model::default() })?;
+    Some(into_bare(Api::Cuda.adapters().unwrap()[0].open().unwrap()))
+}
+
+#[allow(unsafe_code)]
+fn into_bare(gpu: Gpu) -> Box<dyn Device> {
     // SAFETY: the tests use only what the device gave them, and size each slice by its kernel's contract.
-    open(api).map(|gpu| unsafe { gpu.into_device() })
+    unsafe { gpu.into_device() }
 }
 
 /// Makes the tests `NAME::cuda` and `NAME::wgpu` of each `fn NAME(api: Api) -> Option<()>`, which skips with `None`.

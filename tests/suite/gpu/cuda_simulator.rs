@@ -19,6 +19,21 @@ KERNEL(misaligned, 64, Args) { *(Quad<u32>*)(args.words + 1) = {}; }
 KERNEL(past_shared, 64, Args) { SHARED u32 tile[8]; tile[thread_index()] = 0; args.words[0] = tile[1]; }
 KERNEL(lonely_shuffle, 64, Args) { if (thread_index() % 2) shuffle(1, 0); }
 KERNEL(lonely_barrier, 64, Args) { if (thread_index() < WARP) sync_block(); }
+KERNEL(unasked_shared, 64, Args) { dynamic_shared<u32>() = 0; }
+KERNEL(misaligned_copy, 64, Args) { SHARED Quad<u32> quad; copy_async<16>(&quad, args.words + 1); }
+KERNEL(forgotten_copy, 64, Args) { SHARED u32 word; copy_async<4>(&word, args.words); wait_for_copies<0>(); }
+KERNEL(copy_twice, 64, Args) {
+    SHARED u32 tiles[2][64];
+    for (u32 stage = 0; stage < 2; stage++) {
+        tiles[stage][thread_index()] = 0;
+        copy_async<4>(&tiles[stage][thread_index()], args.words + thread_index());
+        commit_copies();
+    }
+    wait_for_copies<1>();
+    const u32 seen = tiles[args.number][thread_index()];
+    wait_for_copies<0>();
+    args.words[thread_index()] = seen;
+}
 KERNEL(reverse, 64, Args) {
     SHARED float tile[64];
     tile[thread_index()] = thread_index();
@@ -165,6 +180,16 @@ fn a_missing_barrier_reads_poison_even_after_a_good_run() {
 }
 
 #[test]
+fn an_asynchronous_copy_spoils_its_destination_until_it_is_waited_for() {
+    let Some(bench) = Bench::new() else { return };
+    bench.launch("reverse", 1);
+    bench.launch("copy_twice", 0);
+    assert_eq!(bench.read(), reversed());
+    bench.launch("copy_twice", 1);
+    assert!(bench.read().iter().all(|value| value.is_nan()));
+}
+
+#[test]
 fn a_faulty_kernel_loses_the_card() {
     let faults = [
         ("store_at", WORDS as u64, CUDA_ERROR_LAUNCH_FAILED),
@@ -173,6 +198,9 @@ fn a_faulty_kernel_loses_the_card() {
         ("past_shared", 0, CUDA_ERROR_LAUNCH_FAILED),
         ("lonely_shuffle", 0, CUDA_ERROR_LAUNCH_FAILED),
         ("lonely_barrier", 0, CUDA_ERROR_LAUNCH_FAILED),
+        ("unasked_shared", 0, CUDA_ERROR_LAUNCH_FAILED),
+        ("misaligned_copy", 0, CUDA_ERROR_LAUNCH_FAILED),
+        ("forgotten_copy", 0, CUDA_ERROR_LAUNCH_FAILED),
     ];
     for (kernel, number, error) in faults {
         let Some(bench) = Bench::new() else { return };

@@ -38,10 +38,13 @@ pub struct Bench {
 
 impl Bench {
     pub fn open(api: Api) -> Option<Bench> {
-        let mut device = apis::bare(api)?;
+        apis::bare(api).map(Bench::on)
+    }
+
+    pub fn on(mut device: Box<dyn Device>) -> Bench {
         let mut image =
             || Image { buffer: device.allocate(BUFFER_BYTES).unwrap(), bytes: Vec::new(), gaps: Vec::new() };
-        Some(Bench { weights: image(), values: image(), device })
+        Bench { weights: image(), values: image(), device }
     }
 
     /// Forgets every slice.

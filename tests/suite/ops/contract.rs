@@ -19,7 +19,7 @@ use super::{
     sparse::{exact_key, naive_choice, small_integers},
 };
 use crate::{
-    gpu::apis::on_both_apis,
+    gpu::apis::{self, on_both_apis},
     support::numbers::{exact_activations, random_weights},
 };
 
@@ -114,11 +114,22 @@ fn prepare_adds_then_norms(api: Api) -> Option<()> {
 }
 
 fn a_product_fills_only_its_own_columns(api: Api) -> Option<()> {
-    let (bench, rng) = (&mut Bench::open(api)?, &mut Rng::with_seed(1));
-    for (&format, phase) in FORMATS.iter().flat_map(|format| PHASES.map(|phase| (format, phase))) {
+    Bench::open(api).map(|mut bench| check_own_columns(&mut bench, FORMATS))
+}
+
+/// Turing has a tiled product of its own for these formats. Each has another kind of scales and minimums.
+#[test]
+fn the_oldest_supported_card_multiplies_without_asynchronous_copies() {
+    let Some(device) = apis::bare_turing() else { return };
+    check_own_columns(&mut Bench::on(device), &[Format::Q8_0, Format::Q4_K, Format::Q2_K]);
+}
+
+fn check_own_columns(bench: &mut Bench, formats: &[Format]) {
+    let rng = &mut Rng::with_seed(1);
+    for (&format, phase) in formats.iter().flat_map(|format| PHASES.map(|phase| (format, phase))) {
         bench.reset();
         let (columns, rows) =
-            (601usize.next_multiple_of(format.block_weights()), if phase == Phase::Decode { 3 } else { 67 });
+            (601usize.next_multiple_of(format.block_weights()), if phase == Phase::Decode { 11 } else { 131 });
         let parts = [(3, 131), (134, 6)].map(|(first, rows)| (first, stack(bench, format, [1, rows, columns], rng)));
         let (x, multiply) = multiplying(bench, phase, &parts[0].1.0, rows, rng);
         let (width, bias) = (141, uniform(141, rng));
@@ -138,7 +149,6 @@ fn a_product_fills_only_its_own_columns(api: Api) -> Option<()> {
             assert!(is_blank(&ours[..3]) && is_blank(&ours[140..]), "{what}");
         }
     }
-    Some(())
 }
 
 fn experts_run_only_where_they_have_a_slot(api: Api) -> Option<()> {
@@ -148,9 +158,9 @@ fn experts_run_only_where_they_have_a_slot(api: Api) -> Option<()> {
         for input_per_choice in [false, true] {
             bench.reset();
             let (columns, rows) =
-                (96usize.next_multiple_of(format.block_weights()), if phase == Phase::Decode { 4 } else { 70 });
+                (96usize.next_multiple_of(format.block_weights()), if phase == Phase::Decode { 45 } else { 260 });
             let [(gate, gates), (up, ups)] = [(); 2].map(|()| stack(bench, format, [4, outputs, columns], rng));
-            // Expert 4 fills more than a tile, and expert 3 is never chosen.
+            // Expert 4 fills several tiles, or in decode two windows of choices. Expert 3 is never chosen.
             let experts = (0..rows).flat_map(|row| [4, row % 2, if row % 3 == 0 { Choice::ELSEWHERE } else { 2 }]);
             let chosen: Vec<_> = experts.map(|expert| Choice { expert, weight: f32::NAN }).collect();
             let (choices, slots, count, rows) = (bench.put(&chosen), bench.put(&slot_of), chosen.len(), rows as usize);

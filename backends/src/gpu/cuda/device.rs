@@ -41,6 +41,7 @@ pub(super) struct CudaDevice {
     ends: Vec<End>,
     submitted: u64,
     modules: Modules,
+    capability: i32,
     overlaps: bool,
     stream: Stream,
     context: Arc<Context>,
@@ -60,6 +61,7 @@ impl CudaDevice {
             ends: (0..SUBMISSIONS).map(end).collect::<Result<_, BackendError>>()?,
             submitted: 0,
             modules: Modules::new(&context, capability),
+            capability,
             overlaps,
             stream: Stream::create(&context)?,
             context,
@@ -70,10 +72,12 @@ impl CudaDevice {
     fn prepare(&mut self, commands: &[Command]) -> Result<Vec<(Step, sys::CUfunction)>, BackendError> {
         self.context.enter()?;
         let with_function = |step| match step {
-            Step::Launch { ref module, ref name, .. } => self.modules.function(module, name).map(|found| (step, found)),
+            Step::Launch { ref module, ref name, shared_bytes, .. } => {
+                self.modules.function(module, name, shared_bytes).map(|found| (step, found))
+            }
             _ => Ok((step, null_mut())),
         };
-        launches::steps(commands, &self.staging).into_iter().map(with_function).collect()
+        launches::steps(commands, &self.staging, self.capability).into_iter().map(with_function).collect()
     }
 
     fn enqueue(&self, steps: Vec<(Step, sys::CUfunction)>) -> Result<(), BackendError> {
@@ -83,9 +87,14 @@ impl CudaDevice {
         steps.into_iter().try_for_each(|(step, function)| unsafe {
             let early = std::mem::replace(&mut follows_kernel, matches!(step, Step::Launch { .. })) && self.overlaps;
             match step {
-                Step::Launch { grid, threads, mut arguments, .. } => {
-                    self.stream.launch(function, grid.map(|blocks| blocks as u32), threads, &mut arguments, early)
-                }
+                Step::Launch { grid, threads, shared_bytes, mut arguments, .. } => self.stream.launch(
+                    function,
+                    grid.map(|blocks| blocks as u32),
+                    threads,
+                    shared_bytes,
+                    &mut arguments,
+                    early,
+                ),
                 Step::ToDevice { from, to } => call!(cuMemcpyHtoDAsync_v2(address(to), from, to.bytes, stream)),
                 Step::ToHost { from, to } => call!(cuMemcpyDtoHAsync_v2(to, address(from), from.bytes, stream)),
             }

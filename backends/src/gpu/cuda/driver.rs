@@ -143,6 +143,7 @@ impl Stream {
         function: sys::CUfunction,
         [x, y, z]: [u32; 3],
         threads: u32,
+        shared_bytes: u32,
         arguments: &mut [u64],
         early: bool,
     ) -> Result<(), BackendError> {
@@ -158,7 +159,7 @@ impl Stream {
             blockDimX: threads,
             blockDimY: 1,
             blockDimZ: 1,
-            sharedMemBytes: 0,
+            sharedMemBytes: shared_bytes,
             hStream: self.raw,
             attrs: &raw mut overlap,
             numAttrs: early.into(),

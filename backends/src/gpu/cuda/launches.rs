@@ -27,7 +27,7 @@ const SMALL_TRANSFER_BYTES: usize = 64 << 10;
 
 /// One call to the driver.
 pub(super) enum Step {
-    Launch { module: String, name: String, grid: [usize; 3], threads: u32, arguments: Vec<u64> },
+    Launch { module: String, name: String, grid: [usize; 3], threads: u32, shared_bytes: u32, arguments: Vec<u64> },
     ToDevice { from: *mut c_void, to: Slice },
     ToHost { from: Slice, to: *mut c_void },
 }
@@ -37,10 +37,12 @@ pub(super) struct Steps {
     steps: Vec<Step>,
     /// Small copies that wait to share a launch.
     pieces: Vec<Piece>,
+    /// The card's compute capability, such as 86.
+    pub capability: i32,
 }
 
-pub(super) fn steps(commands: &[Command], staging: &[Pinned]) -> Vec<Step> {
-    let mut steps = Steps::default();
+pub(super) fn steps(commands: &[Command], staging: &[Pinned], capability: i32) -> Vec<Step> {
+    let mut steps = Steps { capability, ..Steps::default() };
     let mut commands = commands.iter().peekable();
     let mut previous = None;
     while let Some(command) = commands.next() {
@@ -95,9 +97,21 @@ fn claim_arguments(claim: &gpu::Claim) -> ClaimArgs {
 }
 
 impl Steps {
-    pub fn launch(&mut self, [module, name]: [&str; 2], grid: [usize; 3], threads: u32, arguments: impl Pod) {
-        let arguments = bytemuck::pod_collect_to_vec(&[arguments]);
-        self.steps.push(Step::Launch { module: module.into(), name: name.into(), grid, threads, arguments });
+    pub fn launch(&mut self, kernel: [&str; 2], grid: [usize; 3], threads: u32, arguments: impl Pod) {
+        self.launch_with_shared(kernel, grid, threads, 0, arguments);
+    }
+
+    /// For a kernel that takes `shared_bytes` of dynamic shared memory.
+    pub fn launch_with_shared(
+        &mut self,
+        kernel: [&str; 2],
+        grid: [usize; 3],
+        threads: u32,
+        shared_bytes: u32,
+        arguments: impl Pod,
+    ) {
+        let ([module, name], arguments) = (kernel.map(String::from), bytemuck::pod_collect_to_vec(&[arguments]));
+        self.steps.push(Step::Launch { module, name, grid, threads, shared_bytes, arguments });
     }
 
     pub fn common(&mut self, name: &str, grid: [usize; 3], threads: u32, arguments: impl Pod) {

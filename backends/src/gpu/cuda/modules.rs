@@ -32,7 +32,8 @@ impl Modules {
         Modules { context: Arc::clone(context), ptx, loaded: HashMap::new() }
     }
 
-    pub fn function(&mut self, module: &str, name: &str) -> Result<sys::CUfunction, BackendError> {
+    /// A kernel, which may then be launched with `shared_bytes` of dynamic shared memory.
+    pub fn function(&mut self, module: &str, name: &str, shared_bytes: u32) -> Result<sys::CUfunction, BackendError> {
         let c_string = |text: &str| CString::new(text).expect("PTX holds no zero byte");
         if !self.loaded.contains_key(module) {
             let source = self.ptx.split(MARK).find_map(|part| part.strip_prefix(module)?.strip_prefix('\n'));
@@ -44,6 +45,12 @@ impl Modules {
             self.loaded.insert(module.into(), loaded);
         }
         // SAFETY: the module is loaded, and the name ends in a zero.
-        unsafe { get!(cuModuleGetFunction(self.loaded[module].raw, c_string(name).as_ptr())) }
+        let function = unsafe { get!(cuModuleGetFunction(self.loaded[module].raw, c_string(name).as_ptr())) }?;
+        if shared_bytes > 0 {
+            let limit = sys::CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
+            // SAFETY: the function was just found.
+            unsafe { call!(cuFuncSetAttribute(function, limit, shared_bytes as i32)) }?;
+        }
+        Ok(function)
     }
 }

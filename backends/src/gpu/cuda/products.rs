@@ -2,7 +2,7 @@
 
 use offload_kernels::{
     Phase,
-    gpu::{Embed, Matrix, Multiply, Product, Slice, codebook_offset},
+    gpu::{Embed, FEW_ROWS, Matrix, Multiply, Product, Rounding, Slice, codebook_offset},
 };
 
 use super::{
@@ -10,10 +10,12 @@ use super::{
     launches::{ROW_THREADS, SPAN, Steps},
 };
 
-/// A prompt of this few rows would leave a tile nearly empty.
-const FEW_ROWS: usize = 4;
-/// Rows of weights, and of input, in a block of `gemm`.
-const GEMM_TILE: [usize; 2] = [128, 64];
+/// Rows of weights in a block of `gemm`.
+const GEMM_ROWS: usize = 128;
+/// Its items, and those where it is pipelined.
+const GEMM_ITEMS: usize = 64;
+const PIPELINED_ITEMS: usize = 128;
+const PIPELINED_SHARED_BYTES: u32 = 99 << 10;
 /// About as many warps as a large card holds at once.
 const BUSY_WARPS: usize = 2048;
 /// The most tiles of `gemv` along the grid's second axis.
@@ -36,6 +38,7 @@ impl Steps {
     }
 
     pub fn multiply(&mut self, multiply: &Multiply) {
+        // A prompt of few rows would leave a tile nearly empty.
         let tiled = multiply.phase == Phase::Prefill && multiply.rows > FEW_ROWS;
         let mut rest = &multiply.products[..];
         while let [first, others @ ..] = rest {
@@ -47,13 +50,18 @@ impl Steps {
             let together;
             (together, rest) = rest.split_at(count);
             let mut arguments = shared_arguments(multiply, together);
-            let (name, grid, threads) = if tiled {
-                ("gemm", gemm_grid(&mut arguments, together), 256)
-            } else {
-                ("gemv", gemv_grid(&mut arguments, together, paired), 128)
-            };
             let module = first.matrix.unpacked_as().name();
-            self.launch([module, &format!("{name}_{module}")], grid, threads, arguments);
+            if !tiled {
+                let name = if multiply.rows == 1 { "gemv" } else { "gemv_few" };
+                let grid = gemv_grid(&mut arguments, together, multiply.decode_repeats(), paired);
+                self.launch([module, &format!("{name}_{module}")], grid, 128, arguments);
+                continue;
+            }
+            let is_pipelined = self.capability >= 80 && Rounding::of(first.matrix.format) == Some(Rounding::Groups);
+            let (items, shared_bytes) =
+                if is_pipelined { (PIPELINED_ITEMS, PIPELINED_SHARED_BYTES) } else { (GEMM_ITEMS, 0) };
+            let grid = gemm_grid(&mut arguments, together, items);
+            self.launch_with_shared([module, &format!("gemm_{module}")], grid, 256, shared_bytes, arguments);
         }
     }
 }
@@ -121,18 +129,18 @@ fn place_tiles(arguments: &mut MultiplyArgs, products: &[Product], tile_rows: us
     tiles
 }
 
-fn gemm_grid(arguments: &mut MultiplyArgs, products: &[Product]) -> [usize; 3] {
+fn gemm_grid(arguments: &mut MultiplyArgs, products: &[Product], tile_items: usize) -> [usize; 3] {
     let (items, experts) = (arguments.items as usize, arguments.experts as usize);
     // A block loops over the tiles of an expert that has more than twice its share.
-    let item_tiles = items.min(2 * items.div_ceil(experts)).div_ceil(GEMM_TILE[1]);
-    [item_tiles, place_tiles(arguments, products, GEMM_TILE[0]), experts]
+    let item_tiles = items.min(2 * items.div_ceil(experts)).div_ceil(tile_items);
+    [item_tiles, place_tiles(arguments, products, GEMM_ROWS), experts]
 }
 
-fn gemv_grid(arguments: &mut MultiplyArgs, products: &[Product], paired: bool) -> [usize; 3] {
+fn gemv_grid(arguments: &mut MultiplyArgs, products: &[Product], repeats: usize, paired: bool) -> [usize; 3] {
     let matrix = products[0].matrix;
     // Warps share a row only to fill the device, and only while each lane still has something to load.
     let loads = matrix.columns / if matrix.format.is_integer() { 32 } else { 16 };
-    let rows = arguments.items as usize * products.iter().map(|product| product.matrix.rows).sum::<usize>();
+    let rows = repeats * products.iter().map(|product| product.matrix.rows).sum::<usize>();
     let wanted = BUSY_WARPS.div_ceil(rows.div_ceil(4)).next_power_of_two();
     arguments.team_shift = wanted.min(loads / 32).clamp(1, 4).ilog2();
     arguments.paired = paired.into();
@@ -141,5 +149,5 @@ fn gemv_grid(arguments: &mut MultiplyArgs, products: &[Product], paired: bool) -
         true => place_tiles(arguments, &products[..1], 2 * teams),
         false => place_tiles(arguments, products, 4 * teams),
     };
-    [arguments.items as usize, tiles.min(GEMV_AXIS), tiles.div_ceil(GEMV_AXIS)]
+    [repeats, tiles.min(GEMV_AXIS), tiles.div_ceil(GEMV_AXIS)]
 }

@@ -20,7 +20,7 @@ struct Choice {
 // A group of activations: value `i` is `scale * q[i]`. `sum` adds up the values of each half.
 struct alignas(16) Quantized {
     u32 q[8];
-    float scale, sum[2], total;
+    float scale, total, sum[2];
 };
 
 DEVICE u32 least(u32 a, u32 b) { return a < b ? a : b; }
@@ -126,7 +126,7 @@ DEVICE void store_quantized(Quantized* row, u32 column, u32 width, Quad<float> f
     Quantized& group = row[column / GROUP];
     group.q[column % GROUP / 4] = word;
     if (column % GROUP == 0) {
-        *(Quad<float>*)&group.scale = {{scale, scale * half, scale * other, scale * (half + other)}};
+        *(Quad<float>*)&group.scale = {{scale, scale * (half + other), scale * half, scale * other}};
     }
 }
 

@@ -93,6 +93,8 @@ template <u32 GROUPS_, u32 BYTES_, bool HALVES_, bool HAS_MIN_, bool ROW_SCALE_ 
     static constexpr bool INTEGER = true, HALVES = HALVES_, HAS_MIN = HAS_MIN_, ROW_SCALE = ROW_SCALE_, TILED = false;
     static constexpr bool NARROW_RANGE = false, HAS_CODEBOOK = false;
     static constexpr u32 GROUPS = GROUPS_, BYTES = BYTES_;
+    // In a format whose minimum is always this many times its scale: the code that stands for zero.
+    static constexpr u32 ZERO = 0;
 };
 
 struct Q8_0 : Integers<1, 34, false, false> {
@@ -103,9 +105,11 @@ struct Q8_0 : Integers<1, 34, false, false> {
 };
 
 struct Q4_0 : Integers<1, 18, false, true> {
+    static constexpr u32 ZERO = 8;
+
     static DEVICE void unpack(const u8* block, u32, Unpacked& out) {
         split_nibbles<2>(block + 2, out);
-        set_scales(out, half_at(block), 8 * half_at(block));
+        set_scales(out, half_at(block), ZERO * half_at(block));
     }
 };
 
@@ -117,10 +121,12 @@ struct Q4_1 : Integers<1, 20, false, true> {
 };
 
 struct Q5_0 : Integers<1, 22, false, true> {
+    static constexpr u32 ZERO = 16;
+
     static DEVICE void unpack(const u8* block, u32, Unpacked& out) {
         split_nibbles<2>(block + 6, out);
         add_one_bit<2, 4>(block + 2, out);
-        set_scales(out, half_at(block), 16 * half_at(block));
+        set_scales(out, half_at(block), ZERO * half_at(block));
     }
 };
 
@@ -144,6 +150,8 @@ struct Q2_K : Integers<8, 84, true, true> {
 };
 
 struct Q3_K : Integers<8, 110, true, true> {
+    static constexpr u32 ZERO = 4;
+
     static DEVICE void unpack(const u8* block, u32 group, Unpacked& out) {
         add_bit_field<2, 2, 0>(block + 32 + 32 * (group / 4), 2 * (group % 4), out);
         add_bit_field<2, 1, 2>(block, group, out);
@@ -152,7 +160,7 @@ struct Q3_K : Integers<8, 110, true, true> {
         UNROLL for (u32 half = 0; half < 2; half++) {
             const int code = (low >> 8 * half & 15) | (high >> 8 * half & 3) << 4;
             out.scale[half] = half_at(block + 108) * (code - 32);
-            out.min[half] = 4 * out.scale[half];
+            out.min[half] = ZERO * out.scale[half];
         }
     }
 };
@@ -173,13 +181,15 @@ struct Q5_K : Integers<8, 176, false, true> {
 };
 
 struct Q6_K : Integers<8, 210, true, true> {
+    static constexpr u32 ZERO = 32;
+
     static DEVICE void unpack(const u8* block, u32 group, Unpacked& out) {
         add_bit_field<2, 4, 0>(block + 64 * (group / 4) + 32 * (group % 2), 2 * (group & 2), out);
         add_bit_field<2, 2, 4>(block + 128 + 32 * (group / 4), 2 * (group % 4), out);
         const u32 both = ((const u16*)(block + 192))[group];
         UNROLL for (u32 half = 0; half < 2; half++) {
             out.scale[half] = half_at(block + 208) * signed_byte(both, half);
-            out.min[half] = 32 * out.scale[half];
+            out.min[half] = ZERO * out.scale[half];
         }
     }
 };
@@ -210,6 +220,8 @@ struct Q1_0 : Integers<4, 18, false, true> {
 };
 
 struct Q2_0 : Integers<2, 18, false, true> {
+    static constexpr u32 ZERO = 1;
+
     static DEVICE void unpack(const u8* block, u32 group, Unpacked& out) {
         u32 words[2];
         load_words<2>(block + 2 + 8 * group, words);
@@ -223,6 +235,8 @@ struct Q2_0 : Integers<2, 18, false, true> {
 };
 
 struct TQ2_0 : Integers<8, 66, false, true> {
+    static constexpr u32 ZERO = 1;
+
     static DEVICE void unpack(const u8* block, u32 group, Unpacked& out) {
         add_bit_field<2, 2, 0>(block + 32 * (group / 4), 2 * (group % 4), out);
         set_scales(out, half_at(block + 64), half_at(block + 64));
@@ -237,6 +251,8 @@ DEVICE u32 ternary_digits(u32 bytes, u32 power) {
 
 // 32 bytes hold five digits each, as do the next sixteen. The last four hold four, for the last half of a group.
 struct TQ1_0 : Integers<8, 54, false, true> {
+    static constexpr u32 ZERO = 1;
+
     static DEVICE void unpack(const u8* block, u32 group, Unpacked& out) {
         UNROLL for (u32 half = 0; half < 2; half++) {
             const bool is_last = group == 7 && half == 1;

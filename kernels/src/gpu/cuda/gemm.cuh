@@ -3,9 +3,8 @@
 // A block takes 128 rows of weights and 64 of input. It brings a panel of each into shared memory, and each
 // warp multiplies 32 by 32 of them.
 #pragma once
+#include "gemm_pipelined.cuh"
 #include "panels.cuh"
-
-constexpr u32 GEMM_THREADS = 256;
 
 // A thread's pieces of both panels, on their way from memory.
 template <typename Panels> struct Pieces {
@@ -39,29 +38,6 @@ template <typename Panels> struct Pieces {
     }
 };
 
-// A block's finished sums, which pass through shared memory so that a warp writes neighbouring results.
-struct Results {
-    float sums[TILE_ITEMS][TILE_ROWS + 4];
-
-    // This thread's row of weights, for every second item. `factors` has one for each item.
-    DEVICE void store(const Product& product, u32 row, Finish finish, const u32* items, const float* factors,
-                      u32 count) const {
-        constexpr u32 STRIDE = GEMM_THREADS / TILE_ROWS, AHEAD = 4;
-        NO_UNROLL for (u32 first = thread_index() / TILE_ROWS; first < count; first += AHEAD * STRIDE) {
-            float *places[AHEAD], gates[AHEAD];
-            UNROLL for (u32 i = 0; i < AHEAD; i++) {
-                places[i] = product.out + (u64)items[first + i * STRIDE] * product.width + row;
-                gates[i] = product.gated && first + i * STRIDE < count ? *places[i] : 0.0f;
-            }
-            UNROLL for (u32 i = 0; i < AHEAD; i++) {
-                const u32 item = first + i * STRIDE;
-                const float value = finish(factors[item] * sums[item][row % TILE_ROWS]);
-                if (item < count) *places[i] = product.gated ? product.activation(gates[i], value) : value;
-            }
-        }
-    }
-};
-
 // What a row of input must be divided by to stay within the range of halves.
 DEVICE float shrink_factor(const float* row, u32 columns) {
     constexpr float LARGEST = 32768.0f;
@@ -75,28 +51,22 @@ DEVICE float shrink_factor(const float* row, u32 columns) {
 template <typename F, typename Panels> DEVICE void gemm_with(const MultiplyArgs& args) {
     SHARED union {
         Panels panels;
-        Results results;
+        Results<TILE_ITEMS> results;
     } shared;
     SHARED u32 items[TILE_ITEMS];
     SHARED float factors[TILE_ITEMS];
     SHARED bool overflowed;
     bool shrinks = false;
-    u32 slot = 0, begin = 0, end = args.items;
-    if (args.groups) {
-        if ((slot = args.slots[block_z()]) == ABSENT) return;
-        begin = args.groups[block_z()], end = args.groups[block_z() + 1];
-    }
+    const Share share = Share::of(args);
     u32 tile = block_y();
     const Product& product = find_product(args, tile);
     const u32 thread = thread_index(), warp = thread / WARP, lane = thread % WARP;
 
-    for (u32 first = begin + block_x() * TILE_ITEMS; first < end;) {
-        const u32 count = least(end - first, TILE_ITEMS), warp_items = 32 * (warp / 4);
+    for (u32 first = share.begin + block_x() * TILE_ITEMS; first < share.end;) {
+        const u32 count = least(share.end - first, TILE_ITEMS), warp_items = 32 * (warp / 4);
         sync_block();
-        // Items and rows past the end repeat the last.
         if (thread < TILE_ITEMS) {
-            const u32 index = first + least(thread, count - 1);
-            const u32 item = items[thread] = args.groups ? args.groups[args.experts + 1 + index] : index;
+            const u32 item = items[thread] = share.item(args, first + thread);
             factors[thread] = 1;
             const u64 input_row = item / args.items_per_input;
             if constexpr (F::NARROW_RANGE) {
@@ -111,8 +81,10 @@ template <typename F, typename Panels> DEVICE void gemm_with(const MultiplyArgs&
         Pieces<Panels> pieces;
         UNROLL for (u32 i = 0; i < pieces.ITEMS; i++)
             pieces.input_rows[i] = items[pieces.own(i)] / args.items_per_input;
+        // Rows past the end repeat the last.
+        const u32 last = product.matrix.rows - 1;
         UNROLL for (u32 i = 0; i < pieces.ROWS; i++)
-            pieces.rows[i] = product.matrix.row(slot, least(tile * TILE_ROWS + pieces.own(i), product.matrix.rows - 1));
+            pieces.rows[i] = product.matrix.row(share.slot, least(tile * TILE_ROWS + pieces.own(i), last));
 
         const Corner at = {32 * (warp % 4) + lane / 4, warp_items + lane / 4, lane % 4,
                            count - least(count, warp_items)};
@@ -145,15 +117,14 @@ template <typename F, typename Panels> DEVICE void gemm_with(const MultiplyArgs&
             shrinks = true;
             continue;
         }
-        if (const u32 row = tile * TILE_ROWS + thread % TILE_ROWS; row < product.matrix.rows) {
-            shared.results.store(product, row, Finish::of<F>(product, block_z(), slot, row), items, factors, count);
-        }
+        shared.results.template store<F>(product, share.slot, tile, items, factors, count);
         first += blocks_x() * TILE_ITEMS;
     }
 }
 
 template <typename F> DEVICE void gemm(const MultiplyArgs& args) {
-    if constexpr (F::ROW_SCALE) gemm_with<F, RowScalePanels<F>>(args);
+    if constexpr (IS_PIPELINED<F>) gemm_pipelined<F>(args);
+    else if constexpr (F::ROW_SCALE) gemm_with<F, RowScalePanels<F>>(args);
     else if constexpr (F::INTEGER) gemm_with<F, IntegerPanels<F>>(args);
     else if constexpr (F::MMA) gemm_with<F, HalfPanels<F>>(args);
     else if constexpr (F::TILED && HAS_BF16_MMA) gemm_with<F, SplitPanels<F>>(args);

@@ -17,7 +17,9 @@ template <typename T> struct alignas(16) Quad {
 
 // Starts the definition of a kernel of which a multiprocessor must hold `blocks`. Its one parameter is `args`.
 // It takes two steps, so that a name made by a macro is expanded before it is pasted.
-#define CROWDED_KERNEL(name, threads, blocks, Args) NAMED_KERNEL(name, threads, blocks, Args)
+#define CROWDED_KERNEL(name, threads, blocks, Args) NAMED_KERNEL(name, threads, blocks, Args, (void))
+// `ahead(args)` runs before the kernels before this one have ended, so it may do nothing but `prefetch`.
+#define PREFETCHING_KERNEL(name, threads, blocks, Args, ahead) NAMED_KERNEL(name, threads, blocks, Args, ahead)
 // With no number of blocks at all, the assembler saves registers by putting off loads.
 #define KERNEL(name, threads, Args) CROWDED_KERNEL(name, threads, 1, Args)
 
@@ -29,10 +31,11 @@ template <typename T> struct alignas(16) Quad {
 #define FROM_SM_90 "//sm_90 "
 
 // From sm_90 a kernel is launched while those before it still run, and waits here for them to end.
-#define NAMED_KERNEL(name, threads, blocks, Args)                                                           \
+#define NAMED_KERNEL(name, threads, blocks, Args, ahead)                                                    \
     DEVICE void run_##name(const Args& args);                                                               \
     extern "C" __global__ void __launch_bounds__(threads, blocks) name(const __grid_constant__ Args args) { \
         asm volatile(FROM_SM_90 "griddepcontrol.launch_dependents;");                                       \
+        ahead(args);                                                                                        \
         asm volatile(FROM_SM_90 "griddepcontrol.wait;" ::: "memory");                                       \
         run_##name(args);                                                                                   \
     }                                                                                                       \
@@ -56,6 +59,52 @@ template <typename T> DEVICE T shuffle(T value, u32 lane) { return __shfl_sync(~
 template <typename T> DEVICE T shuffle_xor(T value, u32 mask) { return __shfl_xor_sync(~0u, value, mask); }
 // On shared or global memory. Returns the old value.
 DEVICE u32 atomic_add(u32* place, u32 amount) { return atomicAdd(place, amount); }
+
+// Brings the line of 128 bytes around an address into the second cache. Before sm_90 that cache may be too small to
+// keep what all blocks ask for, so nothing is done.
+DEVICE void prefetch(const void* address) {
+    asm volatile(FROM_SM_90 "prefetch.global.L2 [%0];" ::"l"(__cvta_generic_to_global(address)));
+}
+
+// The shared memory that the launch asked for, which may be more than the 48 KiB that a kernel can declare.
+template <typename T> DEVICE T& dynamic_shared() {
+    extern __shared__ Quad<u32> launch_shared[];
+    return *(T*)launch_shared;
+}
+
+DEVICE u32 shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
+
+// Before sm_80 there are none of the next three.
+constexpr bool HAS_ASYNC_COPIES = __CUDA_ARCH__ >= 800;
+
+// Starts a copy of 4, 8 or 16 aligned bytes to shared memory. They are there once this thread has committed it and
+// waited for it, and for other threads after a barrier that follows.
+template <u32 BYTES> DEVICE void copy_async(void* to, const void* from) {
+    const u64 source = __cvta_generic_to_global(from);
+    // Only whole quads can pass the first cache by.
+    if constexpr (BYTES == 16) {
+        asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared_address(to)), "l"(source) : "memory");
+    } else {
+        asm volatile("cp.async.ca.shared.global [%0], [%1], %2;" ::"r"(shared_address(to)), "l"(source), "n"(BYTES)
+                     : "memory");
+    }
+}
+
+// Makes a group of the copies that this thread has started since the last.
+DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+// Waits for all of this thread's groups but the `LATEST`.
+template <u32 LATEST> DEVICE void wait_for_copies() {
+    asm volatile("cp.async.wait_group %0;" ::"n"(LATEST) : "memory");
+}
+
+// Each lane names a quad of shared memory. Result `i` is word `lane % 4` of the quad of lane `8 * i + lane / 4`.
+DEVICE Quad<u32> load_matrices(const Quad<u32>* own) {
+    Quad<u32> words;
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0,%1,%2,%3}, [%4];"
+                 : "=r"(words.at[0]), "=r"(words.at[1]), "=r"(words.at[2]), "=r"(words.at[3])
+                 : "r"(shared_address(own)));
+    return words;
+}
 
 DEVICE u32 count_bits(u32 word) { return __popc(word); }
 DEVICE float as_float(u32 bits) { return __uint_as_float(bits); }

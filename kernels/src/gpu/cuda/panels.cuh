@@ -2,9 +2,9 @@
 //
 // Each cuts a row of a panel into `PIECES`, which a thread loads into its registers and later puts in their place.
 #pragma once
-#include "product.cuh"
+#include "tiles.cuh"
 
-constexpr u32 TILE_ROWS = 128, TILE_ITEMS = 64;
+constexpr u32 TILE_ITEMS = 64;
 
 // They lie as `mma` leaves them, whichever way they are made.
 template <typename T> using TileSums = T[2][4][4];
@@ -14,7 +14,7 @@ struct Corner {
     u32 row, item, t, live_items;
 };
 
-// Four groups of each row, multiplied in eight bits.
+// Four groups of each row, multiplied in eight bits. From sm_80 on, `gemm_pipelined` takes these formats.
 template <typename F> struct IntegerPanels {
     static constexpr u32 PIECES = 4, COLUMNS = PIECES * GROUP;
     // The padding spreads rows over the banks.
@@ -45,19 +45,13 @@ template <typename F> struct IntegerPanels {
     DEVICE void put_inputs(u32 item, u32 piece, const Inputs& x) { inputs[item].groups[piece] = x; }
 
     DEVICE void multiply(Corner at, TileSums<Sum>& sums) const {
-        // An integer added to these bits is converted and scaled by one multiply-add. That is exact, since no scale has
-        // more than 22 significant bits.
-        constexpr int BIAS_BITS = 0x4b400000;
-        constexpr float BIAS = 12582912.0f;
         NO_UNROLL for (u32 piece = 0; piece < PIECES; piece++) {
             TwoWords a[4];
             Quad<float> scales[4];
-            float offsets[4][2];
             UNROLL for (u32 r = 0; r < 4; r++) {
                 const Unpacked& w = weights[at.row + 8 * r].groups[piece];
                 a[r] = {w.q[at.t], w.q[at.t + 4]};
                 scales[r] = *(const Quad<float>*)w.scale;
-                UNROLL for (u32 half = 0; half < 2; half++) offsets[r][half] = -BIAS * scales[r].at[half];
             }
             UNROLL for (u32 n = 0; n < 4; n++) {
                 if (8 * n >= at.live_items) break;
@@ -69,22 +63,15 @@ template <typename F> struct IntegerPanels {
                 }
                 UNROLL for (u32 m = 0; m < 2; m++) {
                     int dots[2][4];
-                    UNROLL for (u32 i = 0; i < 4; i++) dots[0][i] = dots[1][i] = BIAS_BITS;
-                    if constexpr (F::HALVES) {
-                        mma_s8(dots[0], a[2 * m].first, a[2 * m + 1].first, b.first);
-                        mma_s8(dots[1], a[2 * m].second, a[2 * m + 1].second, b.second);
-                    } else {
-                        mma_s8(dots[0], a[2 * m], a[2 * m + 1], b);
-                    }
+                    biased_dots<F>(a[2 * m], a[2 * m + 1], b, dots);
                     UNROLL for (u32 i = 0; i < 4; i++) {
                         const float (&w)[4] = scales[2 * m + i / 2].at, (&input)[4] = own[i % 2].at;
-                        const float (&offset)[2] = offsets[2 * m + i / 2];
-                        float dot = multiply_add(w[0], as_float(dots[0][i]), offset[0]);
-                        if constexpr (F::HALVES) dot += multiply_add(w[1], as_float(dots[1][i]), offset[1]);
+                        float dot = scale_biased(w[0], dots[0][i]);
+                        if constexpr (F::HALVES) dot += scale_biased(w[1], dots[1][i]);
                         float& sum = sums[m][n][i];
                         sum += input[0] * dot;
-                        if constexpr (F::HALVES) sum = sum - w[2] * input[1] - w[3] * input[2];
-                        else if constexpr (F::HAS_MIN) sum -= w[2] * input[3];
+                        if constexpr (F::HALVES) sum = sum - w[2] * input[2] - w[3] * input[3];
+                        else if constexpr (F::HAS_MIN) sum -= w[2] * input[1];
                     }
                 }
             }

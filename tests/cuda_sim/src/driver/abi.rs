@@ -16,6 +16,7 @@ pub enum Stop {
     MmaS8,
     MmaF16,
     MmaBf16,
+    LoadMatrices,
     Fault,
 }
 
@@ -27,8 +28,11 @@ pub struct Lane {
     pub block: [u32; 3],
     pub blocks_x: u32,
     pub block_threads: u32,
+    pub shared_bytes: u32,
     pub operands: [u32; 3],
     pub results: [u32; 4],
+    /// The module keeps the thread's asynchronous copies here.
+    pub copies: *mut c_void,
     // The kernels see no further.
     pub yielder: *const Yielder<Job, Stop>,
 }

@@ -151,12 +151,18 @@ fn run_block(warps: &mut [Warp], job: Job, backwards: bool) -> Result<(), String
     }
 }
 
-/// Runs a grid of blocks of `threads`. `backwards` turns round the order of blocks, warps and lanes; the last two also
-/// turn from each block to the next. The error says what the kernel did wrong.
+/// Runs a grid of blocks of `threads`, with `shared_bytes` of dynamic shared memory. `backwards` turns round the order
+/// of blocks, warps and lanes; the last two also turn from each block to the next. The error says what the kernel did wrong.
 ///
 /// # Safety
 /// `job` is a module's kernel with its arguments, and `shared` is that module's shared memory on this thread.
-pub unsafe fn run(job: Job, grid: [u32; 3], threads: u32, shared: *mut [u8], backwards: bool) -> Result<(), String> {
+pub unsafe fn run(
+    job: Job,
+    grid: [u32; 3],
+    [threads, shared_bytes]: [u32; 2],
+    shared: *mut [u8],
+    backwards: bool,
+) -> Result<(), String> {
     let [across, down, deep] = grid.map(|blocks| blocks as usize);
     let mut pool = WARPS.take();
     let used = threads as usize / WARP;
@@ -165,6 +171,7 @@ pub unsafe fn run(job: Job, grid: [u32; 3], threads: u32, shared: *mut [u8], bac
         let block = [index % across, index / across % down, index / across / down].map(|at| at as u32);
         for (lane, thread) in pool[..used].iter_mut().flat_map(|warp| warp.lanes.iter_mut()).zip(0..) {
             (lane.thread, lane.block, lane.blocks_x, lane.block_threads) = (thread, block, grid[0], threads);
+            lane.shared_bytes = shared_bytes;
         }
         // SAFETY: no thread of the block has started.
         super::poison(unsafe { &mut *shared });

@@ -9,7 +9,9 @@ use std::time::Duration;
 
 use cudarc::driver::sys::CUdevice_attribute::{self, *};
 use cudarc::driver::sys::CUresult::{self, *};
-use cudarc::driver::sys::{CUevent_flags, CUlaunchAttributeID, CUlaunchConfig, CUstreamCaptureMode};
+use cudarc::driver::sys::{
+    CUevent_flags, CUfunction_attribute, CUlaunchAttributeID, CUlaunchConfig, CUstreamCaptureMode,
+};
 
 use super::card::Card;
 use super::memory::Space;
@@ -212,13 +214,18 @@ export! {
         let name = unsafe { CStr::from_ptr(name) }.to_string_lossy();
         function.write(card.context.functions.insert(card.context.modules.get(module)?.function(module, &name)?));
     }
+    fn cuFuncSetAttribute(function: usize, attribute: CUfunction_attribute, value: c_int) on card {
+        let is_modelled = attribute == CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
+        require(is_modelled, CUDA_ERROR_NOT_SUPPORTED, &format!("{attribute:?} is not modelled"))?;
+        card.context.functions.get(function)?.allow_shared(value as u32, card.model.capability)?;
+    }
     fn cuModuleUnload(module: usize) on card {
         card.context.streams.forbid_captures()?;
         card.context.modules.remove(module)?;
     }
     fn cuLaunchKernelEx(config: &CUlaunchConfig, function: usize, parameters: Option<&*const u8>, extra: *const c_void) on card {
-        let Some(&arguments) = parameters.filter(|_| config.sharedMemBytes == 0 && extra.is_null()) else {
-            return Err(violation(CUDA_ERROR_NOT_SUPPORTED, "dynamic shared memory and `extra` are not modelled"));
+        let Some(&arguments) = parameters.filter(|_| extra.is_null()) else {
+            return Err(violation(CUDA_ERROR_NOT_SUPPORTED, "`extra` is not modelled"));
         };
         let grid = [config.gridDimX, config.gridDimY, config.gridDimZ];
         let block = [config.blockDimX, config.blockDimY, config.blockDimZ];
@@ -232,7 +239,7 @@ export! {
             card.counters.early_launches += 1;
         }
         // SAFETY: the caller passes the kernel's parameters.
-        let launch = unsafe { Launch::new(function, grid, block, arguments) };
+        let launch = unsafe { Launch::new(function, grid, block, config.sharedMemBytes, arguments) };
         card.enqueue(config.hStream as usize, Work::Kernel(launch?))?;
     }
 

@@ -35,6 +35,9 @@ pub struct Module {
     declared: Option<HashMap<String, Declared>>,
 }
 
+/// The dynamic shared memory that a kernel may have unless it is allowed more.
+const DEFAULT_SHARED_BYTES: u32 = 48 << 10;
+
 /// What the PTX says of a kernel.
 #[derive(Clone, Copy)]
 struct Declared {
@@ -87,7 +90,7 @@ impl Module {
         let waits = declared.is_some_and(|declared| declared.waits);
         // SAFETY: the header defines it so.
         let shared_memory = *unsafe { self.library.get("shared_memory") }.unwrap();
-        Ok(Function { module, name: name.into(), waits, entry, shared_memory })
+        Ok(Function { module, name: name.into(), waits, shared_limit: DEFAULT_SHARED_BYTES, entry, shared_memory })
     }
 }
 
@@ -147,8 +150,24 @@ pub struct Function {
     name: Arc<str>,
     /// Whether it may start before the kernel before it has ended.
     pub waits: bool,
+    shared_limit: u32,
     entry: Entry,
     shared_memory: extern "C" fn() -> *mut u8,
+}
+
+impl Function {
+    /// Sets the dynamic shared memory that it may be launched with, up to what the programming guide gives each card.
+    pub fn allow_shared(&mut self, bytes: u32, capability: u32) -> Result {
+        let kibibytes = match capability {
+            ..80 => 64,
+            80 | 87 => 163,
+            90 | 100 => 227,
+            _ => 99,
+        };
+        require(bytes <= kibibytes << 10, CUDA_ERROR_INVALID_VALUE, "the card has less shared memory for a block")?;
+        self.shared_limit = bytes;
+        Ok(())
+    }
 }
 
 /// A kernel with its geometry and a copy of its arguments.
@@ -157,13 +176,20 @@ pub struct Launch {
     pub function: Function,
     grid: [u32; 3],
     threads: u32,
+    shared_bytes: u32,
     arguments: Vec<u128>,
 }
 
 impl Launch {
     /// # Safety
     /// `arguments` is the kernel's one parameter.
-    pub unsafe fn new(function: Function, grid: [u32; 3], block: [u32; 3], arguments: *const u8) -> Result<Launch> {
+    pub unsafe fn new(
+        function: Function,
+        grid: [u32; 3],
+        block: [u32; 3],
+        shared_bytes: u32,
+        arguments: *const u8,
+    ) -> Result<Launch> {
         let fits = grid.iter().zip([i32::MAX as u32, 65535, 65535]).all(|(size, most)| (1..=most).contains(size));
         require(fits, CUDA_ERROR_INVALID_VALUE, &format!("a grid of {grid:?} is outside the limits"))?;
         let [threads, down, deep] = block;
@@ -171,12 +197,14 @@ impl Launch {
         require(fits, CUDA_ERROR_INVALID_VALUE, &format!("{} cannot have {threads} threads", function.name))?;
         let modelled = [down, deep] == [1, 1] && threads.is_multiple_of(WARP as u32);
         require(modelled, CUDA_ERROR_NOT_SUPPORTED, "blocks must be one-dimensional and whole warps")?;
+        let allowed = shared_bytes <= function.shared_limit;
+        require(allowed, CUDA_ERROR_INVALID_VALUE, "the kernel was not allowed this much shared memory")?;
 
         let bytes = function.entry.argument_bytes as usize;
         let mut copy = vec![0u128; bytes.div_ceil(size_of::<u128>())];
         // SAFETY: both hold `bytes`.
         unsafe { arguments.copy_to_nonoverlapping(copy.as_mut_ptr().cast(), bytes) };
-        Ok(Launch { function, grid, threads, arguments: copy })
+        Ok(Launch { function, grid, threads, shared_bytes, arguments: copy })
     }
 
     /// Its arguments as words, among which are its pointers.
@@ -188,8 +216,16 @@ impl Launch {
         let Function { name, entry, shared_memory, .. } = &self.function;
         let job = (entry.run, self.arguments.as_ptr().cast());
         // SAFETY: the job and the shared memory belong to one module.
-        unsafe { block::run(job, self.grid, self.threads, thread_storage_around(shared_memory()), backwards) }
-            .map_err(|fault| violation(CUDA_ERROR_LAUNCH_FAILED, format!("{name}, {fault}")))
+        unsafe {
+            block::run(
+                job,
+                self.grid,
+                [self.threads, self.shared_bytes],
+                thread_storage_around(shared_memory()),
+                backwards,
+            )
+        }
+        .map_err(|fault| violation(CUDA_ERROR_LAUNCH_FAILED, format!("{name}, {fault}")))
     }
 }
 

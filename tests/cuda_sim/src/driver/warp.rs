@@ -23,6 +23,13 @@ pub fn execute(instruction: Stop, lanes: &mut [Lane; WARP]) {
         }
         Stop::MmaF16 => mma(lanes, |word| halves(word).map(|bits| f16::from_bits(bits).to_f32_const()), add_floats),
         Stop::MmaBf16 => mma(lanes, |word| halves(word).map(|bits| bf16::from_bits(bits).to_f32()), add_floats),
+        // `ldmatrix.x4`: lanes `8 * i` to `8 * i + 7` name the rows of matrix `i`, and four lanes share each row.
+        Stop::LoadMatrices => {
+            let rows = lanes.each_ref().map(|lane| lane.results);
+            for (index, lane) in lanes.iter_mut().enumerate() {
+                lane.results = from_fn(|matrix| rows[8 * matrix + index / 4][index % 4]);
+            }
+        }
         Stop::SyncWarp | Stop::SyncBlock | Stop::Exit | Stop::Fault => {}
     }
 }

@@ -8,7 +8,7 @@ use matrix::{runs, scale_tile};
 use super::launch::{Launch, launch};
 use crate::{
     Activation, Phase,
-    gpu::{ABSENT, Matrix, Multiply, Product, Slice},
+    gpu::{ABSENT, FEW_ROWS, Matrix, Multiply, Product, Slice},
 };
 
 /// The most products of one launch: queries, keys and values.
@@ -126,14 +126,16 @@ impl Launch {
 
 fn gemv(multiply: &Multiply, products: &[Product], is_pair: bool) -> Launch {
     let (first, paired) = (&products[0], usize::from(is_pair));
-    let teams = (multiply.output_rows() * products.iter().map(|product| product.matrix.rows).sum::<usize>())
-        .div_ceil(GEMV_ROWS);
+    let repeats = multiply.decode_repeats();
+    let teams = (repeats * products.iter().map(|product| product.matrix.rows).sum::<usize>()).div_ceil(GEMV_ROWS);
     // No team is so small that its loads are scattered, or larger than a row has work for.
     let lanes = (GEMV_FILL / teams).max(32).min(runs(&first.matrix)).next_power_of_two().clamp(8, GEMV_THREADS);
     let block_outputs = (GEMV_THREADS / lanes * GEMV_ROWS) >> paired;
     launch!("gemv", GEMV_THREADS)
-        .products(multiply, products, [products.len() - paired, block_outputs, multiply.output_rows()])
+        .products(multiply, products, [products.len() - paired, block_outputs, repeats])
         .constant("ROWS", GEMV_ROWS)
+        .constant("ITEMS", if multiply.rows == 1 { 1 } else { FEW_ROWS })
+        .number("repeats", repeats)
         .buffer("choices", "Choice", multiply.routed.map_or(first.out, |routed| routed.choices))
         .number("lane_bits", lanes.ilog2() as usize)
         .number("paired", paired)
