@@ -7,8 +7,8 @@ use offload_kernels::{
     gpu::{
         ABSENT, Attend, AttendDelta, AttendLatent, Claim, Embed, Entries, Gather, Group, Index, Kernel, KvCache,
         MAX_EXPERTS, Matrix, Mix, Multiply, Normalize, Prepare, Product, Rotate, Route, Routed, RowEntry,
-        SLICE_ALIGNMENT, Store, Sum, delta_scratch_bytes, groups_bytes, latent_partials_bytes, partials_bytes,
-        quantized_bytes,
+        SLICE_ALIGNMENT, Store, Sum, codebooks, delta_scratch_bytes, groups_bytes, latent_partials_bytes,
+        partials_bytes, quantized_bytes,
     },
 };
 
@@ -38,7 +38,7 @@ on_both_apis! {
 }
 
 /// One of each kind. The graphs go through all of them.
-const FORMATS: &[Format] = &[Format::BF16, Format::Q6_K];
+const FORMATS: &[Format] = &[Format::BF16, Format::Q6_K, Format::IQ3_XXS];
 const PHASES: [Phase; 2] = [Phase::Decode, Phase::Prefill];
 
 /// A stack of random matrices, and the values of each.
@@ -72,7 +72,8 @@ fn multiplying(
     if quantized.is_some() {
         bench.run([Kernel::Prepare(Prepare { input, rows, width, sum: None, norm: None, quantized })]);
     }
-    (x, Multiply { phase, rows, input, quantized, products: Vec::new(), codebooks: None, routed: None })
+    let codebooks = Some(bench.weights(&codebooks()));
+    (x, Multiply { phase, rows, input, quantized, products: Vec::new(), codebooks, routed: None })
 }
 
 fn a_part_of_an_embedding_fills_only_its_own_tokens(api: Api) -> Option<()> {
@@ -84,7 +85,8 @@ fn a_part_of_an_embedding_fills_only_its_own_tokens(api: Api) -> Option<()> {
         let tokens = [14, 9, 10, 15, 11];
         let row_table = bench.put(&tokens.map(|token| RowEntry { token, position: 0, pages: 0 }));
         let (rows, out) = (tokens.len(), bench.blank(4 * tokens.len() * columns));
-        bench.run([Kernel::Embed(Embed { table, codebooks: None, first_token: 10, scale: 1.0, row_table, rows, out })]);
+        let codebooks = Some(bench.weights(&codebooks()));
+        bench.run([Kernel::Embed(Embed { table, codebooks, first_token: 10, scale: 1.0, row_table, rows, out })]);
         for (ours, token) in bench.get(out).chunks(columns).zip(tokens) {
             match values[0].chunks(columns).nth((token as usize).wrapping_sub(10)) {
                 Some(expected) => assert_close(ours, expected, EXACT, &format!("token {token} of {format}")),

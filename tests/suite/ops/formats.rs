@@ -79,13 +79,12 @@ fn cached_and_streamed_experts_keep_their_scales_and_biases(api: Api) -> Option<
         ([Format::F8_E4M3; 3], Some([24, 64])),
         ([Format::MXFP4, Format::NVFP4, Format::Q1_0], Some([usize::MAX; 2])),
         ([Format::W4, Format::W4, Format::W8], None),
-        ([Format::IQ2_XXS, Format::IQ1_M, Format::IQ3_XXS], None),
+        ([Format::IQ2_XXS, Format::IQ3_XXS, Format::Q1_0], None),
     ];
     for (formats, tile) in cases {
         let (mut case, experts) = (Case::new(), 12);
         let width = 192usize.next_multiple_of(formats[0].block_weights());
-        let hidden = 128usize.next_multiple_of(formats[2].block_weights());
-        let blocks = FeedForwards::new(&mut case, Role::Expert, experts, (formats, width, hidden));
+        let blocks = FeedForwards::new(&mut case, Role::Expert, experts, (formats, width, 128));
         let blocks = blocks.with_biases(&mut case, Activation::SILU);
         tile.into_iter().for_each(|tile| blocks.gated.tensors().for_each(|tensor| case.scale(tensor, tile)));
         let routing = Routing { identities: 2, ..Routing::softmax(experts + 2, 3, true) };

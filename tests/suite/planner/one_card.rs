@@ -203,7 +203,7 @@ fn formats_with_codebooks_are_held_cached_and_streamed() {
     for (index, _) in GRAPH.tensors().iter().enumerate().filter(|(_, tensor)| is_packed(&tensor.name)) {
         program.set_format(TensorId(index), Format::IQ3_S, None);
     }
-    let plan = plan(&program, &desktop(8 * GIB), &Limits::new(8192)).unwrap();
+    let plan = plan(&program, &desktop(3 * GIB), &Limits::new(8192)).unwrap();
     assert_eq!(attention_on(&plan, GPU), LAYERS);
     assert!(!plan.expert_cache(GPU).slots.is_empty() && plan.expert_cache(GPU).wave_bytes > 0);
 }
