@@ -6,6 +6,7 @@ mod indexed;
 mod layouts;
 mod llama2c;
 mod mamba;
+mod mimo;
 mod mistral;
 mod mixtures;
 mod published;

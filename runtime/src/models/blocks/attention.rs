@@ -10,6 +10,8 @@ pub struct Heads<'r> {
     pub heads: usize,
     pub kv_heads: usize,
     pub head_dim: usize,
+    /// Values in a head of the values, and of the result.
+    pub value_dim: usize,
     /// Multiplies each score.
     pub scale: f32,
     pub window: Option<usize>,
@@ -37,12 +39,16 @@ impl<'r> Heads<'r> {
 
     /// The same, where the settings say how much of each head it turns.
     pub fn partly_rotated(layer: &Builder, rotation: &'r Rotation) -> Result<Self> {
-        let (settings, heads) = (layer.settings, Heads::stated(layer, rotation)?);
+        Heads::stated(layer, rotation)?.rotating_as_stated(layer.settings)
+    }
+
+    /// These heads, with RoPE turning as much of each as the settings say.
+    pub fn rotating_as_stated(self, settings: &Settings) -> Result<Self> {
         let share = "partial_rotary_factor";
         settings.pass_over(&[share]);
-        Ok(match rotation.section.get(share)?.or(settings.get(share)?) {
-            Some(share) => heads.rotating(share),
-            None => Heads { rotary: settings.get("rotary_dim")?.unwrap_or(heads.head_dim), ..heads },
+        Ok(match self.rotation.section.get(share)?.or(settings.get(share)?) {
+            Some(share) => self.rotating(share),
+            None => Heads { rotary: settings.get("rotary_dim")?.unwrap_or(self.head_dim), ..self },
         })
     }
 
@@ -68,6 +74,7 @@ impl<'r> Heads<'r> {
             heads,
             kv_heads,
             head_dim,
+            value_dim: head_dim,
             scale: (head_dim as f64).powf(-0.5) as f32,
             window: None,
             rotation,
@@ -81,8 +88,8 @@ impl<'r> Heads<'r> {
 
     /// The stems and outputs of the three projections.
     pub fn qkv(&self) -> [Part; 3] {
-        let kv = self.kv_heads * self.head_dim;
-        [("attn_q", self.heads * self.head_dim), ("attn_k", kv), ("attn_v", kv)]
+        let (k, v) = (self.kv_heads * self.head_dim, self.kv_heads * self.value_dim);
+        [("attn_q", self.heads * self.head_dim), ("attn_k", k), ("attn_v", v)]
     }
 }
 
@@ -114,13 +121,13 @@ impl Builder<'_> {
     }
 
     fn attention_op(&self, layout: &Heads, has_keys: bool) -> Result<Op> {
-        let Heads { heads, kv_heads, head_dim, scale, window, rotation, rotary, .. } = *layout;
+        let Heads { heads, kv_heads, head_dim, value_dim, scale, window, rotation, rotary, .. } = *layout;
         let norm =
             |stem, is_used| (layout.head_norms && is_used).then(|| self.norm_weights(stem, head_dim)).transpose();
         let head_norms = [norm("attn_q_norm", true)?, norm("attn_k_norm", has_keys)?];
         let sinks = self.bind_if(layout.sinks, self.vector("attn_sinks", Role::Attention, heads))?;
         even_within("rotary size", rotary, head_dim)?;
-        let shape = Attention { heads, kv_heads, head_dim, value_dim: head_dim, scale, window };
+        let shape = Attention { heads, kv_heads, head_dim, value_dim, scale, window };
         Ok(Op::Attention { shape, rope: self.rope(rotation, rotary)?, head_norms, sinks })
     }
 

@@ -11,6 +11,7 @@ mod laguna;
 mod ling;
 mod llama;
 mod longcat;
+mod mimo;
 mod minimax;
 mod mistral3;
 mod mistral4;
@@ -68,6 +69,8 @@ static FAMILIES: &[Family] = &[
     glm4::MIXTURE,
     glm4::FLASH,
     minimax::M2,
+    mimo::FLASH,
+    mimo::V2,
     step::FLASH,
     laguna::LAGUNA,
     longcat::FLASH,

@@ -3,6 +3,7 @@
 mod compressed_tensors;
 pub mod names;
 mod repack;
+mod shards;
 mod stack;
 mod storage;
 mod stored;
@@ -64,7 +65,7 @@ impl Request<'_> {
     /// The outputs of each tensor that `mapping` holds, and which of them this is, if the others are its siblings.
     fn within(&self, mapping: &Mapping) -> Option<(Vec<usize>, usize)> {
         let part = mapping.stems.iter().position(|&stem| stem == self.stem)?;
-        if (self.kind == "bias") != mapping.pattern.ends_with("bias") && !mapping.pattern.ends_with("{kind}") {
+        if (self.kind == "bias") != mapping.holds_bias() && !mapping.pattern.ends_with("{kind}") {
             return None;
         } else if mapping.stems.len() == 1 || mapping.pattern.contains("{part}") {
             return Some((vec![self.outputs], 0));
@@ -260,6 +261,7 @@ impl<'a> Binder<'a> {
                 let starts = (0..groups).map(|group| (group * all + first) / groups).collect();
                 read(name, [1, all, inputs])?.gathered(starts, parts[part] / groups)
             }
+            Layout::Sharded => self.read_sharded(name, parts, part, inputs)?,
             Layout::MaybeTransposed if has_plain_shape => {
                 read(name, [matrices, all, inputs])?.cut(vec![first], parts[part])
             }

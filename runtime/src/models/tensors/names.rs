@@ -15,6 +15,8 @@ pub enum Layout {
     Heads,
     /// Equal groups of outputs, each with a share of every matrix in turn. The setting of this name counts them.
     Grouped(&'static str),
+    /// As `Plain`, but in FP8 it may be cut into shards, each with a share of every matrix in turn and tiles of its own.
+    Sharded,
     /// Stacks that are transposed, unless they have the shape of `Plain`.
     MaybeTransposed,
     /// A vector, of which programs take this function.
@@ -35,6 +37,13 @@ pub struct Mapping {
     /// The stored name, less the layer's prefix. With `{part}` in it, each of the stems has a tensor of its own.
     pub pattern: &'static str,
     pub layout: Layout,
+}
+
+impl Mapping {
+    /// Sinks count as weights, whatever they are called.
+    pub fn holds_bias(&self) -> bool {
+        self.pattern.ends_with("bias") && self.stems != ["attn_sinks"]
+    }
 }
 
 pub const fn laid_out(stems: &'static [&'static str], pattern: &'static str, layout: Layout) -> Mapping {
