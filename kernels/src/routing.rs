@@ -9,6 +9,8 @@ pub enum Scoring {
     Softmax,
     /// Of each logit.
     Sigmoid,
+    /// `sqrt(ln(1 + exp(logit)))`.
+    SqrtSoftplus,
 }
 
 /// Limits a row to the experts of its best groups. A group is a run of neighbouring experts.

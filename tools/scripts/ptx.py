@@ -22,7 +22,7 @@ SOURCES = ROOT / "kernels/src/gpu/cuda"
 REQUIREMENTS = ROOT / "tools/scripts/ptx-requirements.txt"
 # Each architecture that PTX is made for, and cards that load it.
 CARDS = {75: [75], 80: [86, 90]}
-UNITS = ["common", "latent", "gathered", "sparse", "delta", "ngram"]
+UNITS = ["common", "latent", "gathered", "sparse", "delta", "ngram", "streams"]
 # In a bundle, a line of this and the module's name comes before each module.
 MARK = "//// "
 USAGE = re.compile(r"entry function '(\w+)'.*?(\d+) bytes stack.*?Used (.*?)\n", re.DOTALL)

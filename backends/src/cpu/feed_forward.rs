@@ -47,6 +47,7 @@ pub(super) fn dense(
     let buffers @ [_, hidden] = &encode(workers, gated, x, x.rows(), [&mut space.input, &mut space.hidden]);
     activate(workers, gated, &space.groups.groups, &space.groups.rows, buffers);
     let target = Target {
+        first: 0,
         weight: workers.matrix(gated.down, 0),
         scale: 1.0,
         bias: biases(workers, gated).map(|[_, _, down]| down),

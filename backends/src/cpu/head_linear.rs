@@ -2,16 +2,41 @@
 
 use bytemuck::cast_slice_mut;
 use offload_kernels::cpu::{Activations, StripOf, multiply};
-use offload_placement::TensorId;
+use offload_placement::{CpuWorkspace, TensorId};
 
 use super::{
+    linear::{Target, project},
     memory::{Input, Table, block},
     sharing::Sharing,
     workers::{BLOCK_ROWS, Room, Workers},
 };
 
-/// The matrices are small, so a piece encodes its own rows of one head. Returns the bytes of weights read.
+/// Returns the bytes of weights read.
 pub(super) fn project_heads(
+    workers: &mut Workers<'_>,
+    buffer: &mut [u8],
+    stack: TensorId,
+    scale: f32,
+    x: Input<'_>,
+    out: Table<'_, f32>,
+) -> u64 {
+    let (tensor, rows) = (&workers.program[stack], x.rows());
+    if tensor.columns <= CpuWorkspace::NARROW_HEAD {
+        return project_narrow_heads(workers, stack, scale, x, out);
+    }
+    // Such heads are few and large, so all threads share each.
+    for head in 0..tensor.matrices {
+        let input = workers.activations(buffer, rows, [stack].into_iter());
+        // SAFETY: each row goes to one thread, and nothing multiplies meanwhile.
+        workers.for_rows(rows, |row| unsafe { input.write(row, &x.row(row)[block(head, tensor.columns, x.width)]) });
+        let target = Target { weight: workers.matrix(stack, head), scale, bias: None, out, first: head * tensor.rows };
+        project(workers, &input, rows, [target]);
+    }
+    tensor.bytes()
+}
+
+/// The matrices are small, so a piece encodes its own rows of one head.
+fn project_narrow_heads(
     workers: &mut Workers<'_>,
     stack: TensorId,
     scale: f32,

@@ -25,6 +25,8 @@ pub(crate) struct Target<'a> {
     pub bias: Option<&'a [f32]>,
     /// Written by nothing else meanwhile.
     pub out: Table<'a, f32>,
+    /// The column of `out` that the matrix's first row makes.
+    pub first: usize,
 }
 
 /// Which of several lists with these `lengths` holds item `index` of them all, and the item's place in it.
@@ -58,7 +60,7 @@ pub(crate) fn project<'a>(
             let (index, own_piece) =
                 locate(together.iter().flatten().map(pieces_of), piece % pieces).expect("a target has the piece");
             let mut rest = together[index..].iter().flatten();
-            let target @ &Target { weight, scale, bias, out } = rest.next().expect("it was located");
+            let target @ &Target { weight, scale, bias, out, first } = rest.next().expect("it was located");
             // Within a matrix, the next piece's strips follow this one's.
             let following = rest.next().filter(|_| own_piece + 1 == pieces_of(target)).map(|next| next.weight);
             let strips = sharing.strips(own_piece, weight.rows());
@@ -67,10 +69,11 @@ pub(crate) fn project<'a>(
                 parts.map(|((outputs, next), out)| StripOf { weight, outputs, next, out: &mut out[..rows.len()] });
             multiply(parts, input, &counting[rows.clone()], &mut scratch.panel);
             for (columns, products) in strips.zip(&scratch.strips) {
+                let places = first + columns.start..first + columns.end;
                 for (row, product) in rows.clone().zip(products) {
-                    out.prefetch(row + STORES_AHEAD, columns.clone());
+                    out.prefetch(row + STORES_AHEAD, places.clone());
                     // SAFETY: each block of rows and strip of columns is one piece's.
-                    let out = unsafe { out.cells(row, columns.clone()) };
+                    let out = unsafe { out.cells(row, places.clone()) };
                     product.store(scale, out);
                     if let Some(bias) = bias {
                         out.iter_mut().zip(&bias[columns.clone()]).for_each(|(out, bias)| *out += bias);

@@ -7,7 +7,7 @@ use offload_kernels::{
     Choice, KvFormat,
     cpu::{
         activate, add_to_streams, apply_sigmoid_gates, apply_softplus_gates, hyper_connect, layer_norm,
-        mean_of_streams, rms_norm, rotate, route, scale, scaled_sum, soft_cap,
+        mean_of_streams, rms_norm, rotate, route, route_to_named, scale, scaled_sum, soft_cap,
     },
 };
 use offload_placement::{Node, NpuLayout, Op};
@@ -197,23 +197,29 @@ impl SegmentRun<'_> {
                     scale: *scale,
                     bias: projection.bias.map(|bias| &tensors.vectors[bias.0][..]),
                     out: values.output(output),
+                    first: 0,
                 });
                 project(workers, &x, rows, targets)
             }
-            &Op::HeadLinear { weight, scale } => project_heads(workers, weight, scale, input(0), out),
+            &Op::HeadLinear { weight, scale } => project_heads(workers, &mut space.input, weight, scale, input(0), out),
             &Op::Route { router, logit_scale, bias, selection_bias, expert_scales, routing } => {
                 let [bias, selection_bias, expert_scales] =
                     [bias, selection_bias, expert_scales].map(|vector| vector.map(|vector| workers.vector(vector)));
                 let x = workers.encode(input(0), &mut space.input, [router].into_iter());
                 let logits = Table::new(cast_slice_mut(&mut space.partial), rows, routing.experts);
-                let target = Target { weight: workers.matrix(router, 0), scale: logit_scale, bias, out: logits };
+                let target =
+                    Target { weight: workers.matrix(router, 0), scale: logit_scale, bias, out: logits, first: 0 };
                 let bytes = project(workers, &x, rows, [target]);
+                let named = (node.inputs.len() > 1).then(|| input(1));
                 let (x, identities) = (input(0), node.outputs.get(1).map(|&value| values.output(value)));
                 fill_rows(workers, out, rows, |row, out| {
                     let choices: &mut [Choice] = cast_slice_mut(out);
                     // SAFETY: each row goes to one thread.
                     let (logits, identities) = unsafe { (logits.row(row), identities.map(|table| table.row(row))) };
-                    route(isa, routing, logits, selection_bias, expert_scales, choices);
+                    match named {
+                        Some(named) => route_to_named(isa, routing, logits, named.row(row), expert_scales, choices),
+                        None => route(isa, routing, logits, selection_bias, expert_scales, choices),
+                    }
                     if let Some(identities) = identities {
                         let chosen = choices.iter().filter(|choice| choice.expert == Choice::ELSEWHERE);
                         let weight: f32 = chosen.map(|choice| choice.weight).sum();

@@ -6,7 +6,7 @@ use bytemuck::Zeroable;
 use memmap2::MmapMut;
 use offload_kernels::{
     Choice,
-    cpu::{Activations, route},
+    cpu::{Activations, dequantize, route, route_to_named},
 };
 use offload_placement::{Lookahead, Op, Plan};
 
@@ -28,6 +28,8 @@ pub(super) struct Guesses {
     inputs: Vec<f32>,
     encoded: MmapMut,
     logits: Vec<f32>,
+    /// One row of a table of experts.
+    named: Vec<f32>,
     choices: Vec<Choice>,
     /// For each block and expert, the guesses since it was last needed.
     doubts: Vec<Vec<u8>>,
@@ -48,6 +50,7 @@ impl Guesses {
             inputs: vec![0.0; ROWS * width],
             encoded: reserve(ROWS * row_bytes)?,
             logits: vec![0.0; ROWS * experts],
+            named: vec![0.0; experts],
             choices: vec![Choice::zeroed(); ROWS * experts],
             doubts: plan.disk().blocks.iter().map(|block| vec![0; block.items(program)]).collect(),
             is_named: vec![false; experts],
@@ -72,7 +75,7 @@ impl Guesses {
     ) {
         self.doubts[block].iter_mut().zip(tallies).filter(|(_, tally)| **tally > 0).for_each(|(doubts, _)| *doubts = 0);
         self.experts.clear();
-        let Some(Lookahead { route: id, norms }) = plan.disk().blocks[block].lookahead else { return };
+        let Some(Lookahead { route: id, norms, table }) = plan.disk().blocks[block].lookahead else { return };
         let node = &plan.program()[id];
         let Op::Route { router, logit_scale, bias, selection_bias, routing, .. } = node.op else { return };
         let rows = batch.count(plan.program()[node.outputs[0]].rows).min(x.rows()).min(ROWS);
@@ -90,11 +93,23 @@ impl Guesses {
         let encoded = workers.encode(Input { values: inputs, width: x.width }, &mut self.encoded, [router].into_iter());
         let [bias, selection_bias] = [bias, selection_bias].map(|bias| bias.map(|bias| workers.vector(bias)));
         let out = Table::new(&mut self.logits, rows, routing.experts);
-        project(workers, &encoded, rows, [Target { weight: workers.matrix(router, 0), scale: logit_scale, bias, out }]);
+        project(
+            workers,
+            &encoded,
+            rows,
+            [Target { weight: workers.matrix(router, 0), scale: logit_scale, bias, out, first: 0 }],
+        );
         let choices = &mut self.choices[..rows * routing.used];
-        for (logits, choices) in self.logits.chunks_mut(routing.experts).zip(choices.chunks_mut(routing.used)) {
+        let each_row = self.logits.chunks_mut(routing.experts).zip(choices.chunks_mut(routing.used));
+        for ((logits, choices), row) in each_row.zip(&batch.rows[batch.rows.len() - rows..]) {
             // The scales of experts change their weights, and not which are chosen.
-            route(workers.isa, routing, logits, selection_bias, None, choices);
+            if let Some(table) = table {
+                let named = &mut self.named[..routing.used];
+                dequantize(workers.matrix(table, 0), row.token as usize, named);
+                route_to_named(workers.isa, routing, logits, named, None, choices);
+            } else {
+                route(workers.isa, routing, logits, selection_bias, None, choices);
+            }
         }
 
         self.is_named.fill(false);

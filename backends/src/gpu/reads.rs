@@ -68,8 +68,8 @@ impl Reads {
             Kernel::Embed(embed) if embed.first_token == 0 => self.fixed_bytes += embed.rows * row_bytes(&embed.table),
             Kernel::GateNgram(gate) => self.fixed_bytes += 3 * gate.streams * gate.width * size_of::<f32>(),
             Kernel::ConvolveDilated(convolve) => self.fixed_bytes += convolve.runs * convolve.shape.state_bytes(),
-            Kernel::Prepare(Prepare { norm: Some(Normalize { weight: Some(_), .. }), width, .. }) => {
-                self.fixed_bytes += width * size_of::<f32>();
+            Kernel::Prepare(Prepare { norm: Some(Normalize { weight: Some(_), sets, .. }), width, .. }) => {
+                self.fixed_bytes += sets * width * size_of::<f32>();
             }
             Kernel::Elementwise(Elementwise { function: Function::Scale { .. }, .. }) => {
                 self.fixed_bytes += size_of::<f32>();

@@ -37,7 +37,7 @@ pub use matmul::{
 pub use ngram::{NgramStream, add_convolved, gate_ngram};
 pub use prefetch::prefetch;
 pub use recurrent::{DeltaHead, DeltaRow, MambaRow, MambaStrip, RecentInputs, STATE_COLUMNS, gate_and_norm};
-pub use routing::route;
+pub use routing::{route, route_to_named};
 pub use rowwise::{
     activate, add_scaled, apply_gate, apply_own_gate, apply_sigmoid_gates, apply_softplus_gates, layer_norm, mix,
     rms_norm, rotate, scale, scaled_sum, soft_cap,

@@ -5,7 +5,7 @@ use bytemuck::Zeroable;
 use super::{
     Isa,
     isa::{compiled_for, with_simd},
-    rowwise::{map_vectors, sigmoid},
+    rowwise::{map_vectors, sigmoid, softplus},
     simd::Simd,
 };
 use crate::{Choice, ExpertGroups, Routing, Scoring};
@@ -39,6 +39,26 @@ pub fn route(
             keep_best(groups.iter().flat_map(|group| members(group.expert as usize)), choices);
         }
     }
+    weigh(routing, scores, expert_scales, choices);
+}
+
+/// As [`route`], but the experts whose numbers are `named` rank first, in that order.
+pub fn route_to_named(
+    isa: Isa,
+    routing: Routing,
+    scores: &mut [f32],
+    named: &[f32],
+    expert_scales: Option<&[f32]>,
+    choices: &mut [Choice],
+) {
+    score(isa, routing.scoring, scores);
+    // Ranking, and not copying, gives different and real experts whatever is named.
+    let place = |expert: usize| named.iter().position(|&name| name == expert as f32).unwrap_or(named.len());
+    keep_best((0..routing.experts).map(|expert| (expert, -(place(expert) as f32))), choices);
+    weigh(routing, scores, expert_scales, choices);
+}
+
+fn weigh(routing: Routing, scores: &[f32], expert_scales: Option<&[f32]>, choices: &mut [Choice]) {
     let chosen_scores = choices.iter().map(|choice| scores[choice.expert as usize]);
     let total = if routing.normalize { chosen_scores.sum::<f32>() + Routing::LEAST_SUM } else { 1.0 };
     for choice in choices {
@@ -54,6 +74,12 @@ pub fn route(
 fn score(isa: Isa, scoring: Scoring, logits: &mut [f32]) {
     with_simd!(floats isa, s => compiled_for!(s, match scoring {
         Scoring::Sigmoid => map_vectors!(s, logits, x => sigmoid(s, x)),
+        Scoring::SqrtSoftplus => {
+            map_vectors!(s, logits, x => softplus(s, x));
+            for score in logits.iter_mut() {
+                *score = score.sqrt();
+            }
+        }
         Scoring::Softmax => {
             let largest = s.splat(logits.iter().copied().fold(f32::MIN, f32::max));
             map_vectors!(s, logits, x => s.exp(s.sub(x, largest)));

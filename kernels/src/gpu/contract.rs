@@ -2,7 +2,7 @@
 
 use bytemuck::{Pod, Zeroable};
 
-use super::{Matrix, Slice};
+use super::{Matrix, Slice, Streams};
 use crate::{Activation, Attention, Delta, KvFormat, Latent, Pairing, Phase, PositionScale, Routing};
 
 /// One step of work on a device. Each sees all that earlier steps wrote. Row counts are never zero.
@@ -34,6 +34,7 @@ pub enum Kernel {
     Split(Split),
     Columns(Columns),
     Elementwise(Elementwise),
+    Streams(Streams),
     /// Copies one page of a cache's keys, values or latents onto another. `page_bytes` is a multiple of 16.
     CopyPage {
         pages: Slice,
@@ -110,8 +111,10 @@ pub struct Sum {
 /// `out = x / sqrt(mean(x * x) + eps) * weight`.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Normalize {
-    /// An `f32` per value of a row, or else ones.
+    /// `sets` rows of `f32`, or else ones. Row `r` takes number `r % sets`.
     pub weight: Option<Slice>,
+    /// One or more.
+    pub sets: usize,
     /// Added to the mean square.
     pub eps: f32,
     /// The result.
@@ -375,8 +378,10 @@ pub struct AttendDelta {
 /// except that the choice of a zero-computation expert is `Choice::ELSEWHERE`.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Route {
-    /// `rows` by `routing.experts`, before the softmax or sigmoid.
+    /// `rows` by `routing.experts`, as logits.
     pub scores: Slice,
+    /// `rows` by `routing.used` of `f32`: the experts that rank first, in order, whatever their scores.
+    pub named: Option<Slice>,
     /// An `f32` per expert, which counts for its rank but not for its weight.
     pub selection_bias: Option<Slice>,
     /// An `f32` per stored expert, which multiplies its weight last.

@@ -17,6 +17,7 @@ mod matrix;
 mod memory;
 mod ngram;
 mod sparse;
+mod streams;
 pub mod wgsl;
 
 pub use codebooks::{codebook_offset, codebooks, codebooks_bytes};
@@ -32,6 +33,7 @@ pub use memory::{
 };
 pub use ngram::{ConvolveDilated, GateNgram};
 pub use sparse::{AttendSparse, Compress, Entries, Index, Join, LayerNorm, List, RotateHeads, Store};
+pub use streams::{StreamStep, Streams};
 
 /// The CUDA kernels for Turing: gzipped PTX modules, each after a line `//// NAME`.
 pub static PTX_SM_75: &[u8] = include_bytes!("cuda/ptx/sm_75.ptx.gz");

@@ -255,6 +255,8 @@ pub enum Op {
     Ffn(Gated),
     /// `[x]`. Each row's [`offload_kernels::Choice`]s, two words each.
     ///
+    /// With `[x, named]`, each row takes the experts whose numbers `named` holds, and the scores only weight them.
+    ///
     /// A routing with identities has a second output, their result: `x` times the sum of their weights.
     Route {
         /// A row per expert.
@@ -468,11 +470,12 @@ impl Op {
                     biases.all(|(bias, stack)| gated.has_gate() && reads(bias, stack.matrices * stack.rows));
                 (fits && biases_fit).then(|| vec![x])
             }
-            (&Op::Route { router, bias, selection_bias, expert_scales, routing, .. }, &[x]) => {
+            (&Op::Route { router, bias, selection_bias, expert_scales, routing, .. }, &[x, ref named @ ..]) => {
                 let fits = reads(router, x) && holds(bias, routing.experts) && holds(selection_bias, routing.experts);
                 let identities = (routing.identities > 0).then_some(x);
                 let is_valid = routing.is_valid() && holds(expert_scales, routing.stored_experts());
-                (fits && is_valid).then(|| [2 * routing.used].into_iter().chain(identities).collect())
+                let names_fit = named.is_empty() || (named == [routing.used] && routing.groups.is_none());
+                (fits && is_valid && names_fit).then(|| [2 * routing.used].into_iter().chain(identities).collect())
             }
             (&Op::Repeat(count), &[x]) => (count > 0).then(|| vec![count * x]),
             (&Op::MeanOfStreams(count), &[x, ref gates @ ..]) => {

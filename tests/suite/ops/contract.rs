@@ -104,7 +104,8 @@ fn prepare_adds_then_norms(api: Api) -> Option<()> {
         let (rows, weight) = (3, uniform(width, rng));
         let [x, a, b] = [(); 3].map(|()| uniform(rows * width, rng));
         let sum = Sum { addend: bench.put(&a), second: Some(bench.put(&b)), scale: 0.3, out: bench.blank(4 * x.len()) };
-        let norm = Normalize { weight: Some(bench.weights(&weight)), eps: 0.01, out: bench.blank(4 * x.len()) };
+        let norm =
+            Normalize { weight: Some(bench.weights(&weight)), sets: 1, eps: 0.01, out: bench.blank(4 * x.len()) };
         let input = bench.put(&x);
         bench.run([Kernel::Prepare(Prepare { input, rows, width, sum: Some(sum), norm: Some(norm), quantized: None })]);
         let added = naive::add(&x, sum.scale, &naive::add(&a, 1.0, &b));
@@ -394,6 +395,7 @@ fn routing_survives_ties_and_nan(api: Api) -> Option<()> {
         let (scores, choices) = (bench.put(&rows.concat()), bench.blank(8 * rows.len() * used));
         bench.run([Kernel::Route(Route {
             scores,
+            named: None,
             selection_bias: None,
             expert_scales: None,
             rows: rows.len(),

@@ -12,7 +12,7 @@ use crate::support::numbers::{dot, exact_input};
 
 on_every_backend!(embed, keep_wanted, add_and_norm, split, gate, linear, head_linear, oversized_matrices);
 on_every_backend!(ffn, limited_ffn, route, route_variants, experts, biased_experts, identity_experts);
-on_every_backend!(scaled_route, gelu_ffn_and_experts, ffn_and_experts_without_a_gate);
+on_every_backend!(route_to_named_experts, scaled_route, gelu_ffn_and_experts, ffn_and_experts_without_a_gate);
 
 /// The tokens of [`steps`].
 pub const TOKENS: usize = 77;
@@ -146,6 +146,7 @@ fn head_linear(subject: Subject) -> Option<()> {
         (Format::Q5_0, [3, 97, 128]),
         (Format::Q4_K, [2, 32, 256]),
         (Format::W8, [3, 40, 128]),
+        (Format::Q8_0, [2, 37, 544]),
     ];
     for (format, shape @ [heads, _, width]) in shapes {
         let (mut case, scale) = (Case::new(), 1e-3);
@@ -350,9 +351,38 @@ fn route_variants(subject: Subject) -> Option<()> {
         (Routing { groups: groups(8, 4, 2), ..sigmoid(256, 8) }, true),
         (Routing { groups: groups(3, 2, 2), ..sigmoid(6, 4) }, true),
         (sigmoid(37, 5), false),
+        (Routing { scoring: Scoring::SqrtSoftplus, ..sigmoid(256, 6) }, true),
         (Routing { identities: 256, scale: 6.0, ..Routing::softmax(768, 12, false) }, true),
     ];
     variants.into_iter().try_for_each(|(routing, is_biased)| check_routing(subject, routing, is_biased))
+}
+
+/// The named experts may have very low scores. Names that are no experts, or come twice, leave room for the first.
+fn route_to_named_experts(subject: Subject) -> Option<()> {
+    let routing = Routing { scoring: Scoring::SqrtSoftplus, scale: 1.5, ..Routing::softmax(300, 6, true) };
+    let mut case = Case::new();
+    let (input, x) = case.input(TOKENS, |rng| vec![f32::from(rng.i8(-30..=30))]);
+    let router = case.drawn(Role::Router, routing.experts, |rng| vec![f32::from(rng.u8(4..=8)) / 8.0]);
+    let (named, names) = case.input(TOKENS, |rng| {
+        let mut experts: Vec<f32> = (2..300u16).map(f32::from).collect();
+        rng.shuffle(&mut experts);
+        if rng.bool() {
+            (experts[4], experts[5]) = (experts[0], [-1.0, 300.0, 2.5][rng.usize(..3)]);
+        }
+        experts[..6].to_vec()
+    });
+    let op = Op::Route { router, logit_scale: 1.0, bias: None, selection_bias: None, expert_scales: None, routing };
+    let result = case.push(op, &[input, named]);
+    for ((ours, x), names) in case.run(subject, result, &steps())?.iter().zip(x).zip(names) {
+        let scores = naive::scores(&naive::product(case.matrix(router, 0), 1.0, &x), routing.scoring);
+        let experts = if names[4] == names[0] { [&names[..4], &[0.0, 1.0]].concat() } else { names };
+        let total: f64 = experts.iter().map(|&expert| scores[expert as usize]).sum();
+        let choice =
+            |expert: f32| Choice { expert: expert as u32, weight: (1.5 * scores[expert as usize] / total) as f32 };
+        let expected: Vec<Choice> = experts.into_iter().map(choice).collect();
+        assert_same_choices(bytemuck::cast_slice(ours), &expected, &format!("logits of {x:?}"));
+    }
+    Some(())
 }
 
 /// The scales change the weights, some even to below zero, and never which experts are chosen.

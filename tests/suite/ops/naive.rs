@@ -100,11 +100,16 @@ pub fn route(logits: &[f32], routing: Routing) -> Vec<Choice> {
     route_with_bias(logits, &vec![0.0; routing.experts], routing)
 }
 
-pub fn route_with_bias(logits: &[f32], selection_bias: &[f32], routing: Routing) -> Vec<Choice> {
-    let scores = match routing.scoring {
+pub fn scores(logits: &[f32], scoring: Scoring) -> Vec<f64> {
+    match scoring {
         Scoring::Softmax => softmax(&logits.iter().copied().map(f64::from).collect::<Vec<_>>()),
         Scoring::Sigmoid => logits.iter().copied().map(sigmoid).collect(),
-    };
+        Scoring::SqrtSoftplus => logits.iter().map(|&logit| f64::from(logit).exp().ln_1p().sqrt()).collect(),
+    }
+}
+
+pub fn route_with_bias(logits: &[f32], selection_bias: &[f32], routing: Routing) -> Vec<Choice> {
+    let scores = scores(logits, routing.scoring);
     let best_first = |ranks: &[f64]| {
         let mut order: Vec<usize> = (0..ranks.len()).collect();
         order.sort_by(|&a, &b| ranks[b].partial_cmp(&ranks[a]).unwrap());

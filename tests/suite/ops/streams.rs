@@ -10,12 +10,7 @@ use super::{
 };
 use crate::support::numbers::dot;
 
-#[test]
-fn on_the_cpu() {
-    for test in [repeat, norm_by_stream, mean, hyper_connection, add] {
-        test(Subject::Cpu).unwrap();
-    }
-}
+on_every_backend!(repeat, norm_by_stream, mean, hyper_connection, add);
 
 /// Streams, and the values of each.
 const SHAPES: [(usize, usize); 4] = [(4, 1100), (3, 7), (8, 33), (1, 64)];

@@ -5,6 +5,7 @@ mod experts;
 mod ngram;
 mod products;
 mod sparse;
+mod streams;
 
 use offload_kernels::{
     Phase, Run,
@@ -195,6 +196,7 @@ impl<'a> Compiler<'a> {
                 let identity = node.outputs.get(1).map(|&out| Identity { input, width, out: self.value(out) });
                 self.run(Kernel::Route(Route {
                     scores,
+                    named: node.inputs.get(1).map(|&named| self.value(named)),
                     selection_bias,
                     expert_scales,
                     rows,
@@ -225,7 +227,8 @@ impl<'a> Compiler<'a> {
                 self.run(Kernel::Split(Split { input: self.value(input), parts: rows * parts, widths, outs }));
             }
             Op::HeadNorm { width, weight, eps } => {
-                let norm = Some(Normalize { weight: weight.map(|weight| self.vector(weight)), eps, out });
+                let sets = weight.map_or(1, |weight| self.program[weight].columns / width);
+                let norm = Some(Normalize { weight: weight.map(|weight| self.vector(weight)), sets, eps, out });
                 let (input, heads) = (self.value(node.inputs[0]), out.bytes / 4 / width);
                 self.run(Kernel::Prepare(Prepare { input, rows: heads, width, sum: None, norm, quantized: None }));
             }
@@ -250,6 +253,7 @@ impl<'a> Compiler<'a> {
                 let (row_table, width) = (storage[Region::RowTable(frame)], self.program[node.inputs[0]].width);
                 self.elementwise(node, Function::ScaleByPosition { scale, row_table, width });
             }
+            Op::Repeat(_) | Op::MeanOfStreams(_) | Op::HyperConnection { .. } | Op::AddToStreams => self.streams(node),
             Op::SoftCap(cap) => self.elementwise(node, Function::SoftCap { cap }),
             _ => unreachable!("`sum_and_norm` takes sums and norms, and no plan gives a GPU any other operation"),
         }

@@ -45,7 +45,12 @@ impl Compiler<'_> {
             Some(Node { op: Op::Norm(norm), inputs, outputs, .. }) if inputs[0] == result => {
                 result = outputs[0];
                 nodes.next();
-                Some(Normalize { weight: Some(self.vector(norm.weight)), eps: norm.eps, out: self.value(result) })
+                Some(Normalize {
+                    weight: Some(self.vector(norm.weight)),
+                    sets: 1,
+                    eps: norm.eps,
+                    out: self.value(result),
+                })
             }
             _ => None,
         };

@@ -44,20 +44,25 @@ structs! {
         columns, items, items_per_input, experts, team_shift, paired: u32;
     }
     RoundRowsArgs { input, rotated, quantized: Address; width, padding: u32; }
-    PrepareArgs { input, addend, second, sum, weight, normed, quantized: Address; width: u32; scale, eps: f32; padding: u32; }
+    PrepareArgs { input, addend, second, sum, weight, normed, quantized: Address; width: u32; scale, eps: f32; weight_sets: u32; }
     MixArgs { parts, choices, out: Address; used, width: u32; }
     GatherArgs { input, indices, out: Address; width, padding: u32; }
     SplitArgs { input: Address; outs: [Address; 2]; widths: [u32; 2]; parts, padding: u32; }
     ColumnsArgs { input, out: Address; input_width, width, count, padding: u32; }
     ElementwiseArgs { input, operand, rows, out: Address; activation: Activation; cap, beta: f32; count, span, period: u32; }
+    StreamsArgs {
+        input, operand, scales, bias, mixing, out: Address;
+        count, width, rounds, has_matrix: u32;
+        norm_eps, eps: f32;
+    }
     Piece { from, to: Address; words: u64; }
     TransferArgs { pieces: [Piece; 8]; }
     ClaimArgs { choices, slots, taken, left: Address; count, padding: u32; }
     RouteArgs {
-        logits, selection_bias, expert_scales: Address;
+        logits, named, selection_bias, expert_scales: Address;
         claim: ClaimArgs;
         identity_input, identity_out: Address;
-        width, experts, stored_experts, used, normalize, sigmoid, groups, groups_used, ranked_by: u32;
+        width, experts, stored_experts, used, normalize, scoring, groups, groups_used, ranked_by: u32;
         scale: f32;
     }
     GroupArgs { choices, groups: Address; count, experts: u32; }

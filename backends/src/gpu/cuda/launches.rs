@@ -213,6 +213,7 @@ impl Steps {
                 self.by_values("columns", count, arguments);
             }
             Kernel::Elementwise(elementwise) => self.elementwise(elementwise),
+            Kernel::Streams(streams) => self.streams(streams),
             &Kernel::CopyPage { pages, page_bytes, from, to } => {
                 let [from, to] = [from, to].map(|page| address(pages) + u64::from(page) * page_bytes as u64);
                 self.pieces.push(piece(from, to, page_bytes));
@@ -257,7 +258,7 @@ impl Steps {
             width: prepare.width as u32,
             scale: sum.map_or(0.0, |sum| sum.scale),
             eps: norm.map_or(0.0, |norm| norm.eps),
-            padding: 0,
+            weight_sets: norm.map_or(1, |norm| norm.sets as u32),
         };
         self.by_rows("prepare", prepare.rows, prepare.width, arguments);
     }
@@ -268,6 +269,7 @@ impl Steps {
         let [groups, groups_used, ranked_by] = groups.map(|count| count as u32);
         let arguments = RouteArgs {
             logits: address(route.scores),
+            named: optional(route.named),
             selection_bias: optional(route.selection_bias),
             expert_scales: optional(route.expert_scales),
             claim,
@@ -278,7 +280,11 @@ impl Steps {
             stored_experts: routing.stored_experts() as u32,
             used: routing.used as u32,
             normalize: routing.normalize.into(),
-            sigmoid: (routing.scoring == Scoring::Sigmoid).into(),
+            scoring: match routing.scoring {
+                Scoring::Softmax => 0,
+                Scoring::Sigmoid => 1,
+                Scoring::SqrtSoftplus => 2,
+            },
             groups,
             groups_used,
             ranked_by,

@@ -14,6 +14,7 @@ mod modules;
 mod ngram;
 mod products;
 mod sparse;
+mod streams;
 #[allow(unsafe_code)]
 mod uploader;
 

@@ -24,14 +24,16 @@ KERNEL(claim, ROUTING_THREADS, ClaimArgs) {
     store_claimed(args, index, choice, choice.expert != ELSEWHERE && args.slots[choice.expert] != ABSENT);
 }
 
+enum Scoring : u32 { SOFTMAX, SIGMOID, SQRT_SOFTPLUS };
+
 struct RouteArgs {
-    const float *logits, *selection_bias, *expert_scales;
+    const float *logits, *named, *selection_bias, *expert_scales;
     // The choices go here. If there are slots, they are claimed too.
     ClaimArgs claim;
     // Null unless some experts return their input, which is `width` wide.
     const float* identity_input;
     float* identity_out;
-    u32 width, experts, stored_experts, used, normalize, sigmoid;
+    u32 width, experts, stored_experts, used, normalize, scoring;
     // There may be no groups.
     u32 groups, groups_used, ranked_by;
     float scale;
@@ -71,6 +73,23 @@ DEVICE void bar_worse_groups(const RouteArgs& args, float* keys) {
     sync_block();
 }
 
+// Before any division by the sum of a softmax.
+DEVICE float score_of(u32 scoring, float logit, float peak) {
+    if (scoring == SOFTMAX) return exponential(logit - peak);
+    if (scoring == SIGMOID) return sigmoid(logit);
+    // The floor keeps the inverse root finite.
+    const float square = at_least(softplus(logit), 1.0e-37f);
+    return square * inverse_sqrt(square);
+}
+
+// The earlier a row names an expert, the higher its key.
+DEVICE float key_by_name(const RouteArgs& args, u32 row, u32 expert) {
+    u32 key = 0;
+    NO_UNROLL for (u32 place = 0; place < args.used; place++)
+        if (args.named[(u64)row * args.used + place] == (float)expert) key = most(key, args.used - place);
+    return key;
+}
+
 // A block per row. Each expert counts those that beat it, which takes no round per choice.
 KERNEL(route, ROUTING_THREADS, RouteArgs) {
     constexpr u32 HELD = MAX_EXPERTS / ROUTING_THREADS;
@@ -88,15 +107,14 @@ KERNEL(route, ROUTING_THREADS, RouteArgs) {
     }
     UNROLL for (u32 i = 0; i < HELD; i++) peak = larger(peak, logits[i]);
     peak = block_max<ROUTING_THREADS>(peak, scratch[0]);
-    UNROLL for (u32 i = 0; i < HELD; i++) {
-        sum += scores[i] = args.sigmoid ? sigmoid(logits[i]) : exponential(logits[i] - peak);
-    }
-    const float share = args.sigmoid ? 1.0f : 1.0f / block_sum<ROUTING_THREADS>(sum, scratch[1]);
+    UNROLL for (u32 i = 0; i < HELD; i++) sum += scores[i] = score_of(args.scoring, logits[i], peak);
+    const float share = args.scoring == SOFTMAX ? 1.0f / block_sum<ROUTING_THREADS>(sum, scratch[1]) : 1.0f;
     UNROLL for (u32 i = 0; i < HELD; i++) {
         const u32 expert = thread_index() + i * ROUTING_THREADS;
         scores[i] *= share;
         // Logits tell experts apart even where their scores round alike.
-        const float key = args.selection_bias || args.groups ? scores[i] + biases[i] : logits[i];
+        float key = args.selection_bias || args.groups ? scores[i] + biases[i] : logits[i];
+        if (args.named) key = key_by_name(args, row, expert);
         keys[expert / 4].at[expert % 4] = expert < args.experts ? larger(key, LOWEST) : BARRED;
     }
     sync_block();

@@ -14,7 +14,7 @@ struct PrepareArgs {
     Quantized* quantized;
     u32 width;
     float scale, eps;
-    u32 padding;
+    u32 weight_sets;
 };
 
 // Four columns of each input. An absent one has no width, and so reads as zero.
@@ -38,7 +38,9 @@ template <bool WHOLE> DEVICE void prepare_span(const PrepareArgs& args, float* s
     const Terms<WHOLE> own = Terms<WHOLE>::load(args, start, column);
     Quad<float> summed, weight = {{1, 1, 1, 1}};
     float factor = 1;
-    if (args.weight) weight = load_four<WHOLE>(args.weight, column, args.width);
+    if (args.weight) {
+        weight = load_four<WHOLE>(args.weight + block_x() % args.weight_sets * args.width, column, args.width);
+    }
     if (args.normed) {
         float squares = 0;
         NO_UNROLL for (u32 first = 4 * thread_index(); first < args.width; first += 4 * SPAN) {

@@ -37,7 +37,10 @@ fn sigmoid(x: f32) -> f32 {
 }
 
 fn softplus(x: f32) -> f32 {
-    return max(x, 0.0) + log(1.0 + exp(-abs(x)));
+    // Near one a logarithm has few right digits, so its series stands in.
+    let small = exp(-abs(x));
+    let series = small * (1.0 - small * (1.0 / 2.0 - small * (1.0 / 3.0 - small / 4.0)));
+    return max(x, 0.0) + select(log(1.0 + small), series, small < 0.05);
 }
 
 fn halves(low: u32, high: u32) -> vec4f {

@@ -9,6 +9,7 @@ mod matmul;
 mod ngram;
 mod recurrent;
 mod rows;
+mod streams;
 
 pub use launch::{Binding, Launch, MAX_ARGUMENT_BYTES, MAX_BINDINGS, MAX_THREADS, READ_AHEAD, WORKGROUP_BYTES};
 
@@ -42,6 +43,7 @@ pub fn launches(kernel: &Kernel) -> Vec<Launch> {
         Kernel::Split(split) => vec![rows::split(split)],
         Kernel::Columns(columns) => vec![rows::columns(columns)],
         Kernel::Elementwise(elementwise) => vec![rows::elementwise(elementwise)],
+        Kernel::Streams(step) => vec![streams::streams(step)],
         &Kernel::CopyPage { pages, page_bytes, from, to } => vec![attention::copy_page(pages, page_bytes, from, to)],
     }
 }

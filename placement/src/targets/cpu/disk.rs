@@ -77,6 +77,8 @@ pub struct Lookahead {
     pub route: NodeId,
     /// The weights of the norm that made this block's input, and of the one that the router expects.
     pub norms: [TensorId; 2],
+    /// The table of each token's experts, if the router takes them from one. Nothing is then left to guess.
+    pub table: Option<TensorId>,
 }
 
 impl Lookahead {
@@ -87,7 +89,14 @@ impl Lookahead {
         };
         let route = program.router(next).filter(|&route| matches!(program[route].op, Op::Route { .. }))?;
         let norms = [norm_of(experts)?, norm_of(route)?];
-        (program[norms[0]].columns == program[norms[1]].columns).then_some(Lookahead { route, norms })
+        let table = match program[route].inputs.len() {
+            1 => None,
+            _ => match program[program.maker(route, 1)?].op {
+                Op::Embed { table, .. } => Some(table),
+                _ => return None,
+            },
+        };
+        (program[norms[0]].columns == program[norms[1]].columns).then_some(Lookahead { route, norms, table })
     }
 }
 
@@ -119,7 +128,9 @@ impl Disk {
     /// The tensors that the host needs for guessing, wherever their nodes run.
     pub(crate) fn lookahead_tensors(&self, program: &Program) -> impl Iterator<Item = TensorId> {
         let each = self.blocks.iter().filter_map(|block| block.lookahead);
-        each.flat_map(|Lookahead { route, norms }| program[route].op.tensors().into_iter().chain(norms))
+        each.flat_map(|Lookahead { route, norms, table }| {
+            program[route].op.tensors().into_iter().chain(norms).chain(table)
+        })
     }
 
     /// The RAM of the slots that are not borrowed.

@@ -28,6 +28,8 @@ impl CpuWorkspace {
 
     /// How many rows an indexer scores at once.
     pub const INDEX_ROWS: usize = 16;
+    /// Up to this width, the heads of an [`Op::HeadLinear`] are encoded in each thread's own memory.
+    pub const NARROW_HEAD: usize = Attention::MAX_HEAD_DIM;
 
     /// What the nodes on `device` need.
     pub fn of(plan: &Plan, device: DeviceId) -> Self {
@@ -43,6 +45,9 @@ impl CpuWorkspace {
                 Op::Linear { projections, .. } => {
                     let weights: Vec<_> = projections.iter().map(|projection| projection.weight).collect();
                     raise(&mut most.input_bytes, rows * encoded(&weights));
+                }
+                &Op::HeadLinear { weight, .. } if program[weight].columns > Self::NARROW_HEAD => {
+                    raise(&mut most.input_bytes, rows * encoded(&[weight]));
                 }
                 Op::Route { router, routing, .. } => {
                     raise(&mut most.input_bytes, rows * encoded(&[*router]));

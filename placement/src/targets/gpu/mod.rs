@@ -9,7 +9,7 @@ use offload_kernels::gpu::MAX_EXPERTS;
 pub use regions::{Region, gpu_regions, matrix_parts, table_stride};
 
 use super::Target;
-use crate::{DeviceId, Footprint, Node, Op, Plan, PlanError, Program, Residence, Role, Tier};
+use crate::{DeviceId, Footprint, Node, Op, Plan, PlanError, Program, Residence, Tier};
 
 pub(super) struct Gpu;
 
@@ -21,6 +21,7 @@ fn has_kernels(op: &Op) -> bool {
         || matches!(op, HeadNorm { .. } | Columns(_) | Activate(_) | Scale(_) | ScaleByPosition(_) | SoftCap(_))
         || matches!(op, LayerNorm { .. } | Join { .. } | Rotate { .. })
         || matches!(op, Compress { .. } | Index(_) | SparseAttention { .. })
+        || matches!(op, Repeat(_) | MeanOfStreams(_) | HyperConnection { .. } | AddToStreams)
         || matches!(op, Linear { .. } | HeadLinear { .. } | Ffn(_) | Route { .. } | Claim(_) | Experts(_))
         || matches!(op, Attention { .. } | LatentAttention { .. } | DeltaAttention { .. })
 }
@@ -31,7 +32,7 @@ impl Target for Gpu {
             return Err(PlanError::NoKernel(Tier::Gpu));
         }
         for tensor in node.op.tensors().into_iter().map(|tensor| &program[tensor]) {
-            let choices = if tensor.role == Role::Router { tensor.rows } else { tensor.matrices };
+            let choices = if matches!(node.op, Op::Route { .. }) { tensor.rows } else { tensor.matrices };
             if choices > MAX_EXPERTS {
                 return Err(PlanError::TooManyExperts(choices));
             }

@@ -66,6 +66,7 @@ pub(super) fn prepare(prepare: &Prepare, one_scale: bool) -> Launch {
         .number("width", width)
         .number("row_blocks", row_blocks)
         .float("scale", sum.map_or(0.0, |sum| sum.scale))
+        .number("weight_sets", norm.map_or(1, |norm| norm.sets))
         .float("eps", norm.map_or(0.0, |norm| norm.eps))
         .blocks(rows * row_blocks);
     match weight {
@@ -84,7 +85,9 @@ pub(super) fn route(route: &Route) -> Launch {
         .constant("MAX_EXPERTS", MAX_EXPERTS)
         .constant("MAX_GROUPS", ExpertGroups::MAX_COUNT)
         .factor("LEAST_SUM", Routing::LEAST_SUM)
+        .flag("HAS_NAMED", route.named.is_some())
         .buffer("scores", "u32", route.scores)
+        .buffer("named_experts", "f32", route.named.unwrap_or(route.scores))
         .optional_weights("selection_bias", route.selection_bias)
         .optional_weights("expert_scales", route.expert_scales)
         .buffer("choices", "Choice", route.choices)
@@ -95,6 +98,7 @@ pub(super) fn route(route: &Route) -> Launch {
         .number("real_experts", routing.stored_experts())
         .number("used", routing.used)
         .number("softmax", usize::from(routing.scoring == Scoring::Softmax))
+        .number("sqrt_softplus", usize::from(routing.scoring == Scoring::SqrtSoftplus))
         .number("normalize", usize::from(routing.normalize))
         .number("groups", groups)
         .number("groups_used", groups_used)

@@ -69,7 +69,7 @@ fn run(block: u32, thread: u32) {
             results[i] *= factor;
         }
         if WEIGHTED {
-            results[i] *= norm_weight[index];
+            results[i] *= norm_weight[row % args.weight_sets * args.width + index];
         }
         peak = larger_magnitude(peak, largest_magnitude(vec4f(results[i])));
     }

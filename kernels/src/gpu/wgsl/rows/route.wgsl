@@ -22,7 +22,8 @@ fn score(start: u32, thread: u32) {
     highest = block_max(highest, thread);
     var total = 0.0;
     for (var expert = thread; expert < args.experts; expert += THREADS) {
-        shares[expert] = select(sigmoid(shares[expert]), exp(shares[expert] - highest), args.softmax != 0u);
+        let alone = select(sigmoid(shares[expert]), sqrt(softplus(shares[expert])), args.sqrt_softplus != 0u);
+        shares[expert] = select(alone, exp(shares[expert] - highest), args.softmax != 0u);
         total += shares[expert];
     }
     total = select(1.0, block_sum(total, thread), args.softmax != 0u);
@@ -38,6 +39,15 @@ fn merit(expert: u32) -> f32 {
         return shares[expert] + selection_bias[expert];
     }
     return shares[expert];
+}
+
+// The earlier a row names an expert, the higher it sorts.
+fn order_by_name(row: u32, expert: u32) -> u32 {
+    var order = 0u;
+    for (var place = 0u; place < args.used; place++) {
+        order = max(order, select(0u, args.used - place, named_experts[row * args.used + place] == f32(expert)));
+    }
+    return order;
 }
 
 // Puts the experts outside the best groups last.
@@ -68,6 +78,9 @@ fn run(row: u32, thread: u32) {
     for (var expert = thread; expert < args.experts; expert += THREADS) {
         // Scores that differ may round to one share, so they decide wherever they can.
         orders[expert] = order_of(select(scores[start + expert], bitcast<u32>(merit(expert)), HAS_SELECTION_BIAS));
+        if HAS_NAMED {
+            orders[expert] = order_by_name(row, expert);
+        }
     }
     if args.groups > 0u {
         keep_best_groups(thread);
