@@ -84,6 +84,8 @@ fn decoding_allocates_nothing() {
         ("granitemoe", 2),
         ("ling", 1),
         ("nemotron3", 2),
+        ("deepseek_v4", 1),
+        ("glm5_next", 1),
         ("gpt_oss", 1),
         ("gemma4", 1),
     ] {

@@ -104,9 +104,12 @@ fn every_family_gives_the_same_bits_from_disk_however_few_the_slots() {
         let (network, tokens) = (fixture.network(), &fixture.reference().tokens[..26]);
         let mut tensors = network.program.tensors().iter().zip(&network.weights.as_ref().unwrap().0);
         // Matrices that are rewritten at load are in no file.
-        if tensors
-            .any(|(tensor, extents)| tensor.rows > 1 && !tensor.name.contains("_b.") && !extents[0].file.is_on_disk())
-        {
+        if tensors.any(|(tensor, extents)| {
+            tensor.rows > 1
+                && !tensor.name.contains("_b.")
+                && !tensor.name.contains("tid2eid")
+                && !extents[0].file.is_on_disk()
+        }) {
             continue;
         }
         let mut engine = on_disk("*", &network, limits(), slots);
@@ -252,4 +255,15 @@ fn the_report_shows_the_disk_and_quantizing_at_load_points_to_a_file() {
     let [ours, exact] = [on_disk("*", &network, limits(), 3), load(&network, &cpu(), &limits())]
         .map(|mut engine| both_phases(&mut engine, &tokens(30)));
     assert!(ours == exact);
+}
+
+/// All layers of this model take their experts from tables.
+#[test]
+fn experts_that_a_table_names_are_read_ahead() {
+    let fixture = Fixture::named("deepseek_v4-saved");
+    let (network, tokens) = (fixture.network(), fixture.reference().tokens);
+    let mut engine = on_disk("*_exps*", &network, limits(), 6);
+    assert!(engine.plan().disk().blocks[0].lookahead.unwrap().table.is_some());
+    assert!(stats_of(&mut engine, &tokens, Phase::Decode, 1).guessed > 0);
+    fixture.check_engine(&mut engine);
 }

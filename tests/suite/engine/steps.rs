@@ -19,6 +19,8 @@ fn logits_are_identical_for_any_chunk_length_batch_size_and_thread_count() {
         ("glm_moe_dsa", KvFormat::Q8),
         ("ling", KvFormat::F16),
         ("nemotron3", KvFormat::F16),
+        ("deepseek_v4", KvFormat::F16),
+        ("glm5_next", KvFormat::F16),
         ("qwen3_5_moe.gguf", KvFormat::F16),
         ("gpt_oss", KvFormat::F16),
         ("gemma4", KvFormat::F16),

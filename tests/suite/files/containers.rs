@@ -231,6 +231,7 @@ fn no_number_in_a_config_causes_a_panic() {
     let file = tempfile::NamedTempFile::new().unwrap();
     for fixture in [
         "deepseek_v2",
+        "deepseek_v4",
         "longcat_flash-fp8",
         "ling",
         "qwen3_5",

@@ -29,7 +29,7 @@ fn check(board: &Board, folder: &Path) -> usize {
 #[test]
 fn other_kinds_of_attention_run_around_the_npus_linears() {
     let board = Board::new();
-    let names = ["deepseek_v3", "longcat_flash", "qwen3_5_moe", "gpt_oss-mxfp4"];
+    let names = ["deepseek_v3", "deepseek_v4-fp4", "glm5_next", "longcat_flash", "qwen3_5_moe", "gpt_oss-mxfp4"];
     names.into_iter().for_each(|name| _ = check(&board, &fixtures::path(name)));
     assert_left_clean(&board);
 }

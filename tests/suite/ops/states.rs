@@ -178,6 +178,14 @@ fn windows_continue_as_fresh_sequences_would_after_any_mix_of_forks_saves_and_tr
 }
 
 #[test]
+fn compressed_groups_continue_as_fresh_sequences_would_after_any_such_mix() {
+    for (fixture, phase) in [("deepseek_v4", Phase::Prefill), ("glm5_next", Phase::Decode)] {
+        let limits = Limits { sequences: 3, saved_states: 2, batch_rows: 13, ..Limits::new(640) };
+        check_any_mix(Rig { limits, ..Rig::new(fixture) }, phase, 16, 19);
+    }
+}
+
+#[test]
 fn a_window_keeps_few_pages_and_goes_back_to_those() {
     let rig = model(Limits { saved_states: 2, batch_rows: 128, ..Limits::new(4096) }, false, &[Some(100)]);
     let (mut engine, tokens) = (rig.engine(), rig.tokens(3500, 0));

@@ -17,7 +17,8 @@ impl Disk {
         if let Some(lookup) = node.op.lookup() {
             // A tied embedding is the head too, and a row is read without the scales that lie apart from it.
             let readers = program.nodes().iter().filter(|other| other.op.tensors().contains(&lookup.table));
-            let can_leave = readers.count() == 1 && program[lookup.table].scale_tile.is_none();
+            let table = &program[lookup.table];
+            let can_leave = table.role != Role::Router && readers.count() == 1 && table.scale_tile.is_none();
             return Vec::from_iter(can_leave.then_some(lookup.table));
         }
         let stays =

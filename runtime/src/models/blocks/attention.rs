@@ -133,19 +133,18 @@ impl Builder<'_> {
 
     /// The whole block of Gated DeltaNet or Kimi delta attention.
     pub fn delta_attention(&self, shape: Delta, x: ValueId) -> Result<ValueId> {
-        let Delta { heads, key_dim, value_dim, .. } = shape;
-        shared_evenly(heads, "key", shape.key_heads)?;
-        finite("the lower bound of decays", &[(-shape.decay_floor.unwrap_or(-1.0)).ln()])?;
-        if !shape.is_valid() {
-            return Err(Problem::Unsupported(format!(
-                "delta attention with keys of {key_dim} and values of {value_dim}"
-            )));
-        }
+        check_delta(shape)?;
+        let heads = shape.heads;
         let ([q, k, v], decays) = (shape.widths(), heads * shape.decays());
         let parts =
             [("attn_q", q), ("attn_k", k), ("attn_v", v), ("ssm_alpha", decays), ("ssm_beta", heads), ("attn_gate", v)];
-        let inputs = self.project(parts, false, x)?;
+        self.attend_by_delta_rule(shape, self.project(parts, false, x)?)
+    }
 
+    /// The rest of that block, from the inputs of [`Op::DeltaAttention`].
+    pub fn attend_by_delta_rule(&self, shape: Delta, inputs: [ValueId; 6]) -> Result<ValueId> {
+        let Delta { heads, value_dim, .. } = shape;
+        let ([q, k, v], decays) = (shape.widths(), heads * shape.decays());
         let weights = DeltaWeights {
             convolutions: self.convolutions([("ssm_conv1d_q", q), ("ssm_conv1d_k", k), ("ssm_conv1d_v", v)])?,
             rates: self.bind(self.vector("ssm_a", Role::Attention, heads))?,
@@ -166,15 +165,19 @@ impl Builder<'_> {
     }
 
     /// Takes the heads' results back to the model's width.
-    pub fn attention_output(&self, has_bias: bool, mut attended: ValueId) -> Result<ValueId> {
-        if self.index() + 1 == self.layer_count {
-            // The last cache is written, and nothing later mixes rows.
-            attended = self.keep_wanted(attended);
-            let residual = self.state.borrow().residual;
-            self.keep_wanted(residual.expect("attention starts with its norm"));
-        }
-        let [output] = self.project([("attn_output", self.width)], has_bias, attended)?;
+    pub fn attention_output(&self, has_bias: bool, attended: ValueId) -> Result<ValueId> {
+        let [output] = self.project([("attn_output", self.width)], has_bias, self.end_attention(attended))?;
         Ok(output)
+    }
+
+    /// The rows of the heads' results that go on. After the last layer's nothing mixes rows, so only the wanted ones do.
+    pub fn end_attention(&self, attended: ValueId) -> ValueId {
+        if self.index() + 1 < self.layer_count {
+            return attended;
+        }
+        let (wanted, residual) = (self.keep_wanted(attended), self.state.borrow().residual);
+        self.keep_wanted(residual.expect("attention starts with its norm"));
+        wanted
     }
 
     /// Projects `x` through several of a mixer's matrices at once.
@@ -202,4 +205,15 @@ impl Builder<'_> {
         let listed = program.ropes().iter().position(|listed| *listed == rope);
         listed.map_or_else(|| program.add_rope(rope), RopeId)
     }
+}
+
+/// Refuses a shape of delta attention that the kernels do not take.
+pub fn check_delta(shape: Delta) -> Result<()> {
+    let Delta { heads, key_dim, value_dim, .. } = shape;
+    shared_evenly(heads, "key", shape.key_heads)?;
+    finite("the lower bound of decays", &[(-shape.decay_floor.unwrap_or(-1.0)).ln()])?;
+    if !shape.is_valid() {
+        return Err(Problem::Unsupported(format!("delta attention with keys of {key_dim} and values of {value_dim}")));
+    }
+    Ok(())
 }

@@ -6,12 +6,14 @@ use offload_kernels::{Latent, PositionScale, Sparse, SparseValues};
 
 use super::*;
 
-/// The norms inside the block ignore the model's own epsilon.
+/// The norms inside most such blocks ignore the model's own epsilon.
 const EPS: f32 = 1e-6;
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum LatentKind {
     Plain,
+    /// Its two norms take the model's epsilon.
+    WithModelEpsilon,
     /// Each head's output has a gate.
     Gated,
     /// Queries and latents are scaled to make up for their low rank.
@@ -75,7 +77,7 @@ impl<'a> Builder<'a> {
         finite("YaRN's `mscale_all_dim`", &[score_factor as f32])?;
 
         let (biases, query_width) = (settings.flag("attention_bias")?, heads * (unrotated + rotary));
-        let inner = Builder { eps: EPS, ..self.clone() };
+        let inner = Builder { eps: if kind == LatentKind::WithModelEpsilon { self.eps } else { EPS }, ..self.clone() };
         let query = match query_rank {
             Some(query_rank) => self.projection(("attn_q_a", query_rank), &[], biases, x)?,
             None => self.projection(("attn_q", query_width), &[], false, x)?,

@@ -10,12 +10,11 @@ mod ngram;
 mod ngram_hash;
 mod rope;
 mod sparse;
-#[allow(dead_code)]
 mod streams;
 
 use std::{cell::RefCell, collections::HashMap, rc::Rc};
 
-pub use attention::Heads;
+pub use attention::{Heads, check_delta};
 use checks::{even_within, finite, shared_evenly, within};
 pub use feed_forward::{Experts, Ffn};
 pub use latent::LatentKind;
@@ -58,12 +57,12 @@ impl<'a> Builder<'a> {
     /// Runs the family's forward pass, and refuses any setting or tensor that it should have used.
     pub fn run(settings: &'a Settings<'a>, checkpoint: &'a Checkpoint) -> Result<(Network, Vec<Rewrite>)> {
         let family = settings.family;
-        // These predict further tokens and are not run. GGUF counts them among the others.
-        let draft_layers = settings.get("num_nextn_predict_layers")?.unwrap_or(0);
         // transformers 5 lists Nemotron's layers without counting them.
         let listed = settings.get::<Vec<String>>("layers_block_type")?.map(|blocks| blocks.len());
         let counted =
             settings.get("num_hidden_layers")?.or(listed).ok_or_else(|| settings.missing("num_hidden_layers"))?;
+        // These predict further tokens and are not run. GGUF counts them among the others.
+        let draft_layers = settings.draft_layers(counted)?;
         let layers = if settings.is_gguf() { counted.saturating_sub(draft_layers) } else { counted };
         within("layer count", layers, MAX_LAYERS)?;
         let trained_context = settings.require("max_position_embeddings")?;

@@ -58,12 +58,22 @@ pub fn is_dense(layer: &Builder) -> Result<bool> {
 pub fn add_mixture(layer: &Builder, experts: &Experts, activation: Activation, mut x: ValueId) -> Result<ValueId> {
     let normed = layer.ffn_norm(x)?;
     let routed = layer.experts(experts, normed)?;
-    let shared_count: usize = layer.settings.get("n_shared_experts")?.unwrap_or(0);
-    let width = layer.shared_width_in_gguf().unwrap_or(experts.ffn.width.saturating_mul(shared_count));
-    if width > 0 {
-        x = layer.add(x, layer.shared_expert(Ffn { width, activation }, normed)?);
+    if let Some(shared) = shared_experts(layer, experts, activation, normed)? {
+        x = layer.add(x, shared);
     }
     Ok(layer.add(x, routed))
+}
+
+/// What the shared experts make of `x`, if there are any.
+pub fn shared_experts(
+    layer: &Builder,
+    experts: &Experts,
+    activation: Activation,
+    x: ValueId,
+) -> Result<Option<ValueId>> {
+    let shared_count: usize = layer.settings.get("n_shared_experts")?.unwrap_or(0);
+    let width = layer.shared_width_in_gguf().unwrap_or(experts.ffn.width.saturating_mul(shared_count));
+    (width > 0).then(|| layer.shared_expert(Ffn { width, activation }, x)).transpose()
 }
 
 /// V2 scores experts with a softmax, and ranks a group by its best. V3 takes the sigmoid, and a group's best two.

@@ -68,18 +68,23 @@ fn forward(model: &Builder) -> Result<ValueId> {
 fn kimi_delta_attention(layer: &Builder, x: ValueId) -> Result<ValueId> {
     let (heads, dim) = (layer.size("num_attention_heads")?, layer.settings.require("linear_head_dim")?);
     let is_bounded = layer.settings.get("kda_safe_gate")?.unwrap_or(true);
-    let shape = Delta {
+    let decay_floor = is_bounded.then(|| layer.settings.require("kda_lower_bound")).transpose()?;
+    layer.delta_attention(kimi_shape(heads, dim, decay_floor), x)
+}
+
+/// The shape of Kimi delta attention, whose keys and values are both `dim` wide.
+pub fn kimi_shape(heads: usize, dim: usize, decay_floor: Option<f32>) -> Delta {
+    Delta {
         heads,
         key_heads: heads,
         key_dim: dim,
         value_dim: dim,
         tiled: false,
         channel_decay: true,
-        decay_floor: is_bounded.then(|| layer.settings.require("kda_lower_bound")).transpose()?,
+        decay_floor,
         silu_gate: false,
         is_mamba: false,
-    };
-    layer.delta_attention(shape, x)
+    }
 }
 
 /// SwiGLU with the layer's limit. Zero means none.

@@ -2,9 +2,11 @@
 
 mod deepseek;
 mod deepseek_v32;
+mod deepseek_v4;
 mod gemma3;
 mod gemma4;
 mod glm4;
+mod glm5_next;
 mod gpt_oss;
 mod granite;
 mod laguna;
@@ -31,8 +33,8 @@ use serde_json::{Value, json};
 use super::{
     Result, Settings,
     blocks::{
-        Builder, Experts, Ffn, Heads, LatentKind, Rotation, Selection,
-        checks::{finite, shared_evenly, within},
+        Builder, Experts, Ffn, Heads, LatentKind, Rotation, Selection, Streams, check_delta,
+        checks::{even_within, finite, shared_evenly, within},
     },
     settings::Spellings,
     tensors::names::*,
@@ -66,8 +68,10 @@ static FAMILIES: &[Family] = &[
     deepseek::V3,
     deepseek_v32::V32,
     deepseek_v32::GLM5,
+    deepseek_v4::V4,
     glm4::MIXTURE,
     glm4::FLASH,
+    glm5_next::FLASH,
     minimax::M2,
     mimo::FLASH,
     mimo::V2,

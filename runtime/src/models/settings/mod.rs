@@ -76,6 +76,15 @@ impl<'a> Settings<'a> {
         self.gguf?.1.get(name)
     }
 
+    /// How many multi-token layers there are, where the file counts so many layers.
+    pub fn draft_layers(&self, counted: usize) -> Result<usize> {
+        let stated = self.get("num_nextn_predict_layers")?.unwrap_or(0);
+        // Some GGUF files of DeepSeek V4 state one that they neither hold nor count. The layer in its place is an
+        // ordinary one.
+        let has = |name: &str| self.gguf_tensor(&format!("blk.{}.{name}", counted.saturating_sub(stated))).is_some();
+        Ok(if has("hc_attn_fn.weight") && !has("nextn.eh_proj.weight") { 0 } else { stated })
+    }
+
     /// How this container may spell a setting.
     fn spellings<'n>(&self, name: &'n str) -> Vec<&'n str> {
         let is_native = |spelling: &&str| spelling.starts_with("{arch}.") == self.is_gguf();

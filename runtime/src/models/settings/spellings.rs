@@ -37,6 +37,9 @@ pub const USUAL: Spellings = &[
     ("topk_group", &["{arch}.expert_group_used_count"]),
     ("norm_topk_prob", &["moe_renormalize", "{arch}.expert_weights_norm"]),
     ("routed_scaling_factor", &["{arch}.expert_weights_scale"]),
+    ("hc_mult", &["{arch}.hyper_connection.count"]),
+    ("hc_sinkhorn_iters", &["{arch}.hyper_connection.sinkhorn_iterations"]),
+    ("hc_eps", &["{arch}.hyper_connection.epsilon"]),
     ("rope_theta", &["{arch}.rope.freq_base"]),
     // These are in RoPE's section.
     ("rope_type", &["type", "{arch}.rope.scaling.type"]),

@@ -144,7 +144,11 @@ impl<'a> Binder<'a> {
         for mapping in own.clone().chain(usual) {
             let Some((parts, part)) = request.within(mapping) else { continue };
             let names = family.attention_modules.iter().map(|module| name(mapping.pattern, module));
-            candidates.extend(names.map(|name| Candidate { name, layout: mapping.layout, parts: parts.clone(), part }));
+            for name in names {
+                // A mapping may give the usual name another layout.
+                candidates.retain(|earlier| naming.any.is_none() || earlier.name != name);
+                candidates.push(Candidate { name, layout: mapping.layout, parts: parts.clone(), part });
+            }
         }
         candidates
     }
@@ -232,6 +236,7 @@ impl<'a> Binder<'a> {
         let apart = if self.stored.is_some() { matrices } else { 1 };
         let is_quantized = !request.flat && matches!(request.role, Role::Attention | Role::Ffn | Role::Expert);
         let (settings, has_plain_shape) = (self.settings, self.has_shape(name, &[matrices, all, inputs]));
+        let is_fp4 = request.role == Role::Expert && self.is_fp4(&name.replace("{expert}", "0"));
         let mut read = |name: &str, shape: [usize; 3]| match layout {
             Layout::Shards => self.read_shard(name, shape),
             _ => self.read(name, shape, is_quantized),
@@ -239,6 +244,7 @@ impl<'a> Binder<'a> {
         Ok(match layout {
             Layout::Plain if parts.len() == 1 => read(name, [matrices, outputs, inputs])?,
             Layout::Plain => read(name, [matrices, all, inputs])?.cut(vec![first], parts[part]),
+            Layout::Apart if is_fp4 => self.read_fp4(name, [apart, outputs, inputs])?,
             Layout::Apart | Layout::Shards => {
                 let names: Vec<_> = (0..apart).map(|index| name.replace("{expert}", &index.to_string())).collect();
                 let stacks = names.iter().map(|name| read(name, [1, outputs, inputs])).collect::<Result<Vec<_>>>()?;
@@ -249,6 +255,11 @@ impl<'a> Binder<'a> {
                 }
                 let locations = stacks.into_iter().map(|stack| stack.location).collect();
                 Stack { form, location: Location::arranged(locations, |all| all.concat()) }
+            }
+            Layout::Joined if has_plain_shape => read(name, [matrices, outputs, inputs])?,
+            Layout::Joined => {
+                let starts = (0..matrices).map(|index| index * outputs).collect();
+                read(name, [1, matrices * outputs, inputs])?.cut(starts, outputs)
             }
             Layout::Heads => {
                 let is_keys = part == 0;
@@ -274,6 +285,9 @@ impl<'a> Binder<'a> {
                 read(name, [1, rows, parts.len() * columns])?.reshaped(1).alternate_rows(part, parts.len())
             }
             Layout::Transposed => read(name, [matrices, inputs, all])?.transposed().alternate_rows(part, parts.len()),
+            Layout::ExpertNumbers => {
+                self.read_expert_numbers(name, [outputs, inputs], settings.require("num_local_experts")?)?
+            }
             Layout::Packed => self.read_packed(name, [matrices, all, inputs], [part, parts.len()])?,
         })
     }

@@ -11,6 +11,8 @@ pub enum Layout {
     Apart,
     /// Likewise for the shards of a table, whose scale is requested apart from them.
     Shards,
+    /// A stack, which may have the shape of one tall matrix.
+    Joined,
     /// Latent attention's matrices of keys and then values, head by head. Programs take the keys transposed.
     Heads,
     /// Equal groups of outputs, each with a share of every matrix in turn. The setting of this name counts them.
@@ -27,6 +29,8 @@ pub enum Layout {
     Transposed,
     /// Stacks whose outputs take turns, as MXFP4 codes in `NAME_blocks` and their exponents in `NAME_scales`.
     Packed,
+    /// Integers that name experts, no two alike in a row. Programs take them in F32.
+    ExpertNumbers,
 }
 
 /// Maps one stored tensor to those of a program.
@@ -40,9 +44,9 @@ pub struct Mapping {
 }
 
 impl Mapping {
-    /// Sinks count as weights, whatever they are called.
+    /// Sinks and position biases count as weights, whatever they are called.
     pub fn holds_bias(&self) -> bool {
-        self.pattern.ends_with("bias") && self.stems != ["attn_sinks"]
+        self.pattern.ends_with("bias") && self.stems != ["attn_sinks"] && !self.pattern.ends_with("position_bias")
     }
 }
 
@@ -69,7 +73,7 @@ pub struct Naming {
 }
 
 /// What `{part}` stands for: the one of these words that is in the stem.
-pub const PARTS: [&str; 6] = ["q", "k", "v", "gate", "up", "down"];
+pub const PARTS: &[&str] = &["q", "k", "v", "gate", "up", "down", "kv", "fn", "base", "scale"];
 pub const DENSE: &[&str; 3] = &["ffn_gate", "ffn_up", "ffn_down"];
 pub const SHARED: &[&str; 3] = &["ffn_gate_shexp", "ffn_up_shexp", "ffn_down_shexp"];
 pub const ROUTED: &[&str; 3] = &["ffn_gate_exps", "ffn_up_exps", "ffn_down_exps"];
@@ -94,8 +98,8 @@ pub const MAMBA_IN_GGUF: &[Mapping] = &[
 pub const PLUS_ONE: Layout = Layout::Mapped(|weight| weight + 1.0);
 pub const ROPE_DIVISORS: &str = "rope_freqs.weight";
 
-/// What `{root}` may stand for: a text model alone, or inside a multimodal one.
-pub const ROOTS: [&str; 4] = ["model.", "model.language_model.", "language_model.model.", "backbone."];
+/// What `{root}` may stand for: a text model alone, inside a multimodal one, or without a prefix.
+pub const ROOTS: [&str; 5] = ["model.", "model.language_model.", "language_model.model.", "backbone.", ""];
 
 pub static GGUF: Naming = Naming {
     layer_prefix: "blk.",
@@ -147,6 +151,6 @@ pub static SAFETENSORS: Naming = Naming {
         plain(GATE_UP, "mlp.experts.gate_up_proj"),
         plain(&["ffn_down_exps"], "mlp.experts.down_proj"),
     ],
-    scales: &[".weight_scale_inv", ".weight_scale", "_scale_inv"],
+    scales: &[".weight_scale_inv", ".weight_scale", "_scale_inv", ".scale"],
     unneeded: &["rotary_emb.inv_freq", ".input_scale", ".activation_scale", "_proj_activation_scale"],
 };

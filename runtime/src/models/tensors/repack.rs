@@ -66,3 +66,45 @@ pub fn wide_q2_0(name: &str, blocks: Location, [rows, columns]: [usize; 2]) -> S
     };
     Stack { form, location: Location::made_from(vec![blocks], work) }
 }
+
+/// F32 from bytes that are each the exponent of a power of two, plus 127.
+pub fn powers_of_two(exponents: Location, [rows, columns]: [usize; 2]) -> Stack {
+    let form = Form { format: Format::F32, rows, columns, scale_tile: None };
+    let work = move |from: Vec<Vec<Extent>>| {
+        write(form, &from[0], |index, out| {
+            for (out, &exponent) in out.as_chunks_mut().0.iter_mut().zip(bytes(&from[0][index])) {
+                *out = (2f64.powi(i32::from(exponent) - 127) as f32).to_le_bytes();
+            }
+        })
+    };
+    Stack { form, location: Location::made_from(vec![exponents], work) }
+}
+
+/// F32 from integers of so many bytes. Those of a row must be different, and below `experts`.
+pub fn expert_numbers(
+    name: &str,
+    (table, integer_bytes): (Location, usize),
+    [rows, columns]: [usize; 2],
+    experts: usize,
+) -> Stack {
+    let (form, name) = (Form { format: Format::F32, rows, columns, scale_tile: None }, name.to_owned());
+    let work = move |from: Vec<Vec<Extent>>| {
+        let invalid = |what: String| Problem::Invalid(format!("tensor `{name}` {what}"));
+        let Extent { file, offset, .. } = &from[0][0];
+        // A container checks the size only of the types that kernels read.
+        let stored = file.bytes().get(*offset..).and_then(|rest| rest.get(..rows * columns * integer_bytes));
+        let stored = stored.ok_or_else(|| invalid("is cut short".into()))?;
+        let number = |bytes: &[u8]| bytes.iter().rev().fold(0, |number, &byte| number << 8 | u64::from(byte));
+        let numbers: Vec<u64> = stored.chunks(integer_bytes).map(number).collect();
+        let is_wrong = |row: &[u64]| (0..columns).any(|at| row[at] >= experts as u64 || row[..at].contains(&row[at]));
+        if let Some(token) = numbers.chunks(columns).position(is_wrong) {
+            return Err(invalid(format!("does not name {columns} different experts of {experts} for token {token}")));
+        }
+        write(form, &from[0], |_, out| {
+            for (out, &number) in out.as_chunks_mut().0.iter_mut().zip(&numbers) {
+                *out = (number as f32).to_le_bytes();
+            }
+        })
+    };
+    Stack { form, location: Location::made_from(vec![table], work) }
+}

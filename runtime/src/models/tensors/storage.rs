@@ -11,6 +11,8 @@ pub const WHOLE_ROW: usize = usize::MAX;
 pub struct Storage {
     pub dtype: Format,
     pub quantization: Option<Quantization>,
+    /// Whether experts that are stored one by one are in FP4, whatever the other matrices are in.
+    pub has_fp4_experts: bool,
     /// The modules that are not quantized, each cut where it has a `*`.
     kept: Vec<Vec<String>>,
     compressed: Option<CompressedTensors>,
@@ -32,12 +34,24 @@ impl Storage {
             _ => Format::BF16,
         };
         let Some(section) = config.section("quantization_config")? else {
-            return Ok(Storage { dtype, quantization: None, kept: Vec::new(), compressed: None });
+            return Ok(Storage {
+                dtype,
+                quantization: None,
+                has_fp4_experts: false,
+                kept: Vec::new(),
+                compressed: None,
+            });
         };
         if section.get("quant_method")? == Some("compressed-tensors") {
             let compressed = CompressedTensors::read(&section)?;
             let quantization = Some(Quantization::Fp8 { tile: compressed.tile });
-            return Ok(Storage { dtype, quantization, kept: Vec::new(), compressed: Some(compressed) });
+            return Ok(Storage {
+                dtype,
+                quantization,
+                has_fp4_experts: false,
+                kept: Vec::new(),
+                compressed: Some(compressed),
+            });
         }
         let quantization = match (section.get("quant_method")?.unwrap_or("unnamed"), section.get("fmt")?) {
             ("fp8", None | Some("e4m3" | "float8_e4m3fn")) => {
@@ -48,12 +62,14 @@ impl Storage {
             ("mxfp4", _) => Quantization::Mxfp4,
             (other, _) => return Err(Problem::Unsupported(format!("`quantization_config` (method {other})"))),
         };
+        let has_fp4_experts = section.get("expert_dtype")?.or(config.get("expert_dtype")?) == Some("fp4");
         let kept: Vec<&str> =
             section.get("modules_to_not_convert")?.or(section.get("ignored_layers")?).unwrap_or_default();
         let cut = |module| format!("{module}.").split('*').filter(|part| !part.is_empty()).map(String::from).collect();
         Ok(Storage {
             dtype,
             quantization: Some(quantization),
+            has_fp4_experts,
             kept: kept.into_iter().map(cut).collect(),
             compressed: None,
         })

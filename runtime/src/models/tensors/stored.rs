@@ -3,6 +3,9 @@
 use super::*;
 use crate::checkpoint::{StoredTensor, gguf::wide_q2_0};
 
+/// The type of scales that have only an exponent.
+const POWERS_OF_TWO: &str = "F8_E8M0";
+
 impl<'a> Binder<'a> {
     pub(super) fn has(&self, name: &str) -> bool {
         self.stored.is_some_and(|stored| stored.contains_key(name))
@@ -44,6 +47,9 @@ impl<'a> Binder<'a> {
             Err(kind) if kind == wide_q2_0::NAME && has_wanted_rows && columns.is_multiple_of(wide_q2_0::WEIGHTS) => {
                 let blocks = spaced(tensor, matrices, rows * columns / wide_q2_0::WEIGHTS * wide_q2_0::BYTES);
                 return Ok(repack::wide_q2_0(name, blocks, [rows, columns]));
+            }
+            Err(kind) if kind == POWERS_OF_TWO && matrices == 1 => {
+                return Ok(repack::powers_of_two(spaced(tensor, 1, 0), [rows, columns]));
             }
             Err(kind) => return Err(unsupported_type(kind, name)),
         };
@@ -88,21 +94,57 @@ impl<'a> Binder<'a> {
         [matrices, rows, columns]: [usize; 3],
         turns: [usize; 2],
     ) -> Result<Stack> {
-        let block = Format::MXFP4.block_weights();
-        if !columns.is_multiple_of(block) {
-            return Err(Problem::Invalid(format!("tensor `{name}` has rows of {columns}, not whole MXFP4 blocks")));
-        }
+        let blocks = mxfp4_blocks(name, columns)?;
         let mut part = |ending: &str, bytes: usize| {
             let name = format!("{name}_{ending}");
-            match self.find(&name, &[matrices, rows, columns / block, bytes])? {
+            match self.find(&name, &[matrices, rows, blocks, bytes])? {
                 None => Ok(Location::Stored(Vec::new())),
                 Some(tensor) if tensor.format == Err("U8".into()) => {
-                    Ok(spaced(tensor, matrices, rows * columns / block * bytes))
+                    Ok(spaced(tensor, matrices, rows * blocks * bytes))
                 }
                 Some(_) => Err(Problem::Invalid(format!("tensor `{name}` does not hold bytes"))),
             }
         };
         Ok(repack::mxfp4(part("blocks", repack::CODE_BYTES)?, part("scales", 1)?, [rows, columns], turns))
+    }
+
+    /// Whether an expert's matrix holds two codes of FP4 in each byte, as DeepSeek's do.
+    pub(super) fn is_fp4(&self, name: &str) -> bool {
+        let Some(stored) = self.stored else { return self.storage.has_fp4_experts };
+        let holds_bytes =
+            |tensor: &StoredTensor| tensor.format.as_ref().is_err_and(|kind| kind == "I8" || kind == "U8");
+        self.storage.quantization.is_some() && stored.get(name).is_some_and(holds_bytes)
+    }
+
+    /// Such matrices, for each `{expert}` in `pattern`, as MXFP4.
+    pub(super) fn read_fp4(&mut self, pattern: &str, [experts, rows, columns]: [usize; 3]) -> Result<Stack> {
+        let blocks = mxfp4_blocks(pattern, columns)?;
+        let mut part = |pattern: &str, bytes: usize| -> Result<Location> {
+            let mut starts = Vec::new();
+            for name in (0..experts).map(|expert| pattern.replace("{expert}", &expert.to_string())) {
+                let Some(tensor) = self.find(&name, &[rows, bytes])? else { continue };
+                if !matches!(tensor.format.as_ref().map_err(String::as_str), Err("I8" | "U8" | POWERS_OF_TWO)) {
+                    return Err(Problem::Invalid(format!("tensor `{name}` does not hold bytes")));
+                }
+                starts.push(tensor.start.clone());
+            }
+            Ok(Location::Stored(starts))
+        };
+        let codes = part(pattern, blocks * repack::CODE_BYTES)?;
+        Ok(repack::mxfp4(codes, part(&pattern.replace(".weight", ".scale"), blocks)?, [rows, columns], [0, 1]))
+    }
+
+    /// A table whose rows each name some of so many experts.
+    pub(super) fn read_expert_numbers(&mut self, name: &str, shape: [usize; 2], experts: usize) -> Result<Stack> {
+        let Some(tensor) = self.find(name, &shape)? else {
+            return Ok(repack::expert_numbers(name, (Location::Stored(Vec::new()), 4), shape, experts));
+        };
+        let integer_bytes = match tensor.format.as_ref().map_err(String::as_str) {
+            Err("I32") => 4,
+            Err("I64") => 8,
+            _ => return Err(Problem::Invalid(format!("tensor `{name}` does not hold integers of 32 or 64 bits"))),
+        };
+        Ok(repack::expert_numbers(name, (spaced(tensor, 1, 0), integer_bytes), shape, experts))
     }
 
     /// `None` if there are no files.
@@ -121,6 +163,15 @@ impl<'a> Binder<'a> {
         }
         Ok(Some(tensor))
     }
+}
+
+/// The blocks in a row of a tensor in MXFP4.
+fn mxfp4_blocks(name: &str, columns: usize) -> Result<usize> {
+    let block = Format::MXFP4.block_weights();
+    if !columns.is_multiple_of(block) {
+        return Err(Problem::Invalid(format!("tensor `{name}` has rows of {columns}, not whole MXFP4 blocks")));
+    }
+    Ok(columns / block)
 }
 
 fn unsupported_type(kind: &str, name: &str) -> Problem {

@@ -73,7 +73,10 @@ impl Module {
                 let is_unit = |unit: &&str| declared.keys().all(|name| name.starts_with(unit));
                 format!(
                     "#include \"{}.cu\"",
-                    ["latent", "gathered", "sparse", "delta", "ngram", "streams"].into_iter().find(is_unit).unwrap_or("common")
+                    ["latent", "gathered", "sparse", "delta", "ngram", "streams"]
+                        .into_iter()
+                        .find(is_unit)
+                        .unwrap_or("common")
                 )
             }
         };

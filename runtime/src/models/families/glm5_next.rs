@@ -1,0 +1,166 @@
+//! GLM-5.3-Flash: hyper-connections around Kimi delta attention, and in every few layers latent attention to the
+//! groups of tokens that an indexer chooses. Nothing is rotated.
+
+use offload_kernels::Compression;
+
+use super::{
+    deepseek_v4::{ATTENTION_MIXER, FEED_FORWARD_MIXER, clamped},
+    deepseek_v32::{INDEX_BUDGET, INDEX_HEAD_DIM, INDEX_HEADS, INDEXER_TENSORS, KEY_EPS, shares_selection},
+    *,
+};
+
+pub const FLASH: Family = Family {
+    names: &["glm5_next", "glm5_next_text"],
+    architecture: Some("glm5-next"),
+    forward,
+    defaults: || {
+        json!({
+            "rms_norm_eps": 1e-5, "hc_mult": 4, "hc_sinkhorn_iters": 20, "hc_eps": 1e-6, "index_kpool": 16,
+            "linear_num_heads": 64, "linear_head_dim": 128, "linear_lower_bound": -5, "first_k_dense_replace": 3,
+            "norm_topk_prob": true, "routed_scaling_factor": 2.5, "n_shared_experts": 1, "swiglu_limit": 10,
+        })
+    },
+    spellings: &[
+        INDEX_HEADS,
+        INDEX_HEAD_DIM,
+        INDEX_BUDGET,
+        ("index_kpool", &["{arch}.attention.indexer.kpool"]),
+        ("index_kpool_always_select_tail", &["{arch}.attention.indexer.kpool_select_tail"]),
+        ("linear_num_heads", &["{arch}.attention.head_count"]),
+        ("linear_head_dim", &["{arch}.kda.head_dim"]),
+        ("linear_lower_bound", &["{arch}.kda.gate_lower_bound"]),
+        ("linear_conv_kernel_dim", &["{arch}.ssm.conv_kernel"]),
+    ],
+    safetensors: SAFETENSORS,
+    gguf: &[laid_out(&["ssm_a"], "ssm_a", Layout::Mapped(|rate| -rate))],
+    tensors_like: Some(&deepseek_v32::V32),
+    ..llama::LLAMA
+};
+
+const POOL_GATES: &str = "indexer_compressor_gate";
+const POOL_BIAS: &str = "indexer_compressor_ape";
+
+fn forward(model: &Builder) -> Result<ValueId> {
+    let settings = model.settings;
+    for always_on in ["mhc", "mla_use_nope", "index_kpool_compress", "index_kpool_always_select_tail"] {
+        settings.insist(always_on, true)?;
+    }
+    settings.pass_over(&["n_shared_experts"]);
+    let streams = Streams::sinkhorn(model)?;
+
+    let (mut x, mut latest) = (streams.start(model, model.embed(1.0)?), None);
+    for layer in model.layers() {
+        x = if is_recurrent(&layer)? {
+            streams.attention(&layer, x, |x| kimi_delta_attention(&layer, x))?
+        } else {
+            streams.attention(&layer, x, |x| indexed_attention(&layer, &mut latest, x))?
+        };
+        x = streams.feed_forward(&layer, x, |x| feed_forward(&layer, x))?;
+    }
+    model.head(streams.mean(model, x), 1.0)
+}
+
+fn is_recurrent(layer: &Builder) -> Result<bool> {
+    match layer.settings.item::<String>("layer_types", layer.index())?.as_deref() {
+        Some("linear_attention") => Ok(true),
+        Some("deepseek_sparse_attention" | "indexed_attention" | "full_attention") => Ok(false),
+        Some(other) => Err(Problem::Unsupported(format!("the layer type `{other}`"))),
+        None => Ok(layer.has_in_gguf("ssm_a").unwrap_or(!layer.ends_group(4))),
+    }
+}
+
+/// Its decays and its gates each come through the width of one head.
+fn kimi_delta_attention(layer: &Builder, x: ValueId) -> Result<ValueId> {
+    // The published model has a section for these.
+    let (settings, section) = (layer.settings, layer.settings.section(&["linear_attn_config"])?);
+    settings.insist("linear_conv_kernel_dim", Delta::TAPS)?;
+    section.insist("short_conv_kernel_size", Delta::TAPS)?;
+    let heads = section.get("num_heads")?.unwrap_or(layer.size("linear_num_heads")?);
+    let dim = section.get("head_dim")?.filter(|_| !settings.is_gguf()).unwrap_or(layer.size("linear_head_dim")?);
+    let decay_floor = section.get("gate_lower_bound")?.or(settings.nullable("linear_lower_bound")?);
+    let shape = ling::kimi_shape(heads, dim, decay_floor);
+    check_delta(shape)?;
+    let width = heads * dim;
+    let parts = [
+        ("attn_q", width),
+        ("attn_k", width),
+        ("attn_v", width),
+        ("ssm_f_a", dim),
+        ("ssm_beta", heads),
+        ("ssm_g_a", dim),
+    ];
+    let [q, k, v, decay, beta, gate] = layer.project(parts, false, x)?;
+    let decay = layer.linear("ssm_f_b", Role::Attention, width, decay)?;
+    let gate = layer.linear("ssm_g_b", Role::Attention, width, gate)?;
+    layer.attend_by_delta_rule(shape, [q, k, v, decay, beta, gate])
+}
+
+/// `latest` is the choice of the last layer that has an indexer.
+fn indexed_attention(layer: &Builder, latest: &mut Option<Selection>, x: ValueId) -> Result<ValueId> {
+    let block = layer.latent_block(LatentKind::WithModelEpsilon, None, x)?;
+    if shares_selection(layer)? {
+        INDEXER_TENSORS
+            .iter()
+            .map(|mapping| mapping.stems[0])
+            .chain([POOL_GATES, POOL_BIAS])
+            .for_each(|it| layer.skip(it));
+    } else {
+        let query_latent = block.query_latent.ok_or_else(|| layer.settings.missing("q_lora_rank"))?;
+        *latest = Some(select(layer, query_latent, x)?);
+    }
+    let selection = latest.ok_or_else(|| Problem::Invalid("the first attention layer has no indexer".into()))?;
+    block.attend_to(selection, None)
+}
+
+/// The keys of each few tokens are pooled into one.
+fn select(layer: &Builder, query_latent: ValueId, x: ValueId) -> Result<Selection> {
+    let [heads, head_dim] = [layer.size("index_n_heads")?, layer.size("index_head_dim")?];
+    let (ratio, tokens) = (layer.size("index_kpool")?, layer.size("index_topk")?);
+    if ratio == 0 || !tokens.is_multiple_of(ratio) {
+        return Err(Problem::Invalid(format!("an indexer cannot keep {tokens} tokens in pools of {ratio}")));
+    }
+    let indexer = layer.indexer([heads, head_dim], ratio, tokens / ratio)?;
+
+    let q = layer.linear("indexer.attn_q_b", Role::Attention, heads * head_dim, query_latent)?;
+    let parts = [("indexer.attn_k", head_dim), (POOL_GATES, head_dim), ("indexer.proj", heads)];
+    let [k, gates, weights] = layer.project(parts, false, x)?;
+    let k = layer.layer_norm("indexer.k_norm", KEY_EPS, k)?;
+    let pooling = Compression { ratio, width: head_dim, gated: true, overlaps: false };
+    Ok(layer.select(indexer, &[q, layer.compress(pooling, Some(POOL_BIAS), &[k, gates])?, weights]))
+}
+
+fn feed_forward(layer: &Builder, x: ValueId) -> Result<ValueId> {
+    let [routed_activation, activation] = clamped(layer)?;
+    if deepseek::is_dense(layer)? {
+        return layer.dense(Ffn { activation, ..Ffn::silu(layer.size("intermediate_size")?) }, x);
+    }
+    let mut experts = deepseek::experts(layer, true)?;
+    experts.ffn.activation = routed_activation;
+    let routed = layer.experts(&experts, x)?;
+    let shared = deepseek::shared_experts(layer, &experts, activation, x)?;
+    Ok(shared.map_or(routed, |shared| layer.add(shared, routed)))
+}
+
+/// The published names, then those that transformers can save.
+const SAFETENSORS: &[Mapping] = &[
+    plain(ATTENTION_MIXER, "hc_attn_{part}"),
+    plain(FEED_FORWARD_MIXER, "hc_ffn_{part}"),
+    plain(CONVOLUTIONS, "self_attn.{part}_conv1d.weight"),
+    plain(&["ssm_f_a"], "self_attn.f_a_proj.weight"),
+    plain(&["ssm_f_b"], "self_attn.f_b_proj.weight"),
+    plain(&["ssm_g_a"], "self_attn.g_a_proj.weight"),
+    plain(&["ssm_g_b"], "self_attn.g_b_proj.weight"),
+    plain(&["ssm_beta"], "self_attn.b_proj.weight"),
+    plain(&["ssm_dt"], "self_attn.dt_bias"),
+    laid_out(&["ssm_a"], "self_attn.A_log", Layout::Mapped(f32::exp)),
+    plain(&["ssm_norm"], "self_attn.o_norm.weight"),
+    plain(&[POOL_GATES], "self_attn.indexer.index_kpool_compress_gate"),
+    plain(&[POOL_BIAS], "self_attn.indexer.index_kpool_compress_ape"),
+    plain(ATTENTION_MIXER, "attn_hc.{part}"),
+    plain(FEED_FORWARD_MIXER, "ffn_hc.{part}"),
+    plain(CONVOLUTIONS, "self_attn.conv1d.weight"),
+    plain(&["ssm_f_a"], "self_attn.forget_gate.f_a_proj.weight"),
+    plain(&["ssm_f_b"], "self_attn.forget_gate.f_b_proj.weight"),
+    plain(&["ssm_dt"], "self_attn.forget_gate.dt_bias"),
+    laid_out(&["ssm_a"], "self_attn.forget_gate.A_log", Layout::Mapped(f32::exp)),
+];
