@@ -6,7 +6,7 @@ use offload::{
     Checkpoint, Model, PlanOptions,
     internals::{
         models::Network,
-        placement::{Hardware, Limits, Op, Program},
+        placement::{DeviceId, Hardware, Limits, Op, Plan, Program},
     },
 };
 use offload_kernels::NgramHash;
@@ -48,6 +48,26 @@ fn flash_next_has_its_published_size_and_hash() {
     let hash = hash_of(plan.program());
     assert_eq!(hash.multipliers, [23703573157769, 20109073645365, 8052911324071]);
     assert_eq!([&hash.heads[0], &hash.heads[15]], [&(0..20_000_003), &(300_001_275..320_001_446)]);
+}
+
+#[test]
+fn a_card_takes_all_but_the_lookups_and_the_table_stays_on_disk() {
+    let (model, hardware) = (flash_next(4), Hardware::preset("rtx5090-128g").unwrap());
+    let plan = |pins: &[&str], ram: u64| {
+        let (mut hardware, pins) = (hardware.clone(), pins.iter().map(|pin| pin.parse().unwrap()).collect());
+        hardware.memory_mut(DeviceId::HOST).budget_bytes = ram;
+        model.plan(&hardware, &PlanOptions { pins, ..PlanOptions::default() })
+    };
+    let on_disk = |plan: &Plan| Vec::from_iter(plan.disk().tensors().map(|id| plan.program()[id].name.clone()));
+    for pins in [&[][..], &["*=gpu"]] {
+        let plan = plan(pins, 16 << 30).unwrap();
+        assert!(plan.nodes_on(DeviceId::HOST).all(|(_, node)| node.op.lookup().is_some()));
+        assert_eq!(on_disk(&plan), ["per_layer_token_embd.weight"]);
+        assert!(plan.footprint(DeviceId::HOST).total_bytes() < 2 << 30);
+        assert_eq!(plan.limits().context, model.default_context());
+    }
+    assert!(!plan(&[], 120 << 30).unwrap().disk().is_used());
+    assert!(plan(&["per_layer_token_embd*=gpu"], 120 << 30).is_err());
 }
 
 #[test]
