@@ -4,6 +4,7 @@ mod node;
 mod op;
 mod program;
 mod tensor;
+mod widths;
 
 pub use node::{Cache, Graph, Node, Port, Rows, Unit, UnitKind, Value};
 pub use op::*;
