@@ -4,7 +4,7 @@ use std::{sync::Arc, time::Duration};
 
 use offload_kernels::Phase;
 
-use crate::{Frame, npu::W4RunTimings};
+use crate::{Frame, gpu::ExpertRates, npu::W4RunTimings};
 
 /// A device's failure. The executor adds the name of the device.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -47,6 +47,8 @@ pub struct SegmentStats {
     pub bytes_read: u64,
     /// The part of those that came over the bus first.
     pub streamed_bytes: u64,
+    /// Experts of a later block that it started on their way over the bus.
+    pub prefetched_bytes: u64,
     /// Experts that generated rows chose, in blocks that it has a cache for.
     pub expert_choices: u64,
     /// Those that the cache held.
@@ -92,6 +94,7 @@ impl std::ops::AddAssign for SegmentStats {
     fn add_assign(&mut self, other: Self) {
         self.bytes_read += other.bytes_read;
         self.streamed_bytes += other.streamed_bytes;
+        self.prefetched_bytes += other.prefetched_bytes;
         self.expert_choices += other.expert_choices;
         self.cache_hits += other.cache_hits;
         self.npu += other.npu;
@@ -124,5 +127,10 @@ pub trait Backend: Send {
     /// How long after the one before it the job that was finished last ended, if the device has a clock.
     fn last_duration(&mut self) -> Option<Duration> {
         None
+    }
+
+    /// What its expert cache has learnt, for a later run to start from.
+    fn expert_rates(&self) -> ExpertRates {
+        ExpertRates::new()
     }
 }

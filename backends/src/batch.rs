@@ -32,6 +32,17 @@ impl Paging {
     }
 }
 
+/// The most that the step of a batch takes until it ends. A GPU's expert cache has the rest of that room.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Outlook {
+    /// For each [`Pool`], the number from which on no page will be held.
+    pub pages: [usize; 2],
+    /// The rows of the whole step.
+    pub rows: usize,
+    /// Those of prompts.
+    pub prompt_rows: usize,
+}
+
 /// Rows of one phase. A sequence's rows are adjacent, and their positions count up by one.
 #[derive(Clone, Debug)]
 pub struct Batch {
@@ -47,6 +58,8 @@ pub struct Batch {
     pub runs: Vec<Run>,
     /// For each row, the tokens before it. Empty if the model looks up no n-grams.
     pub earlier_tokens: Vec<EarlierTokens>,
+    /// The same for all batches of a step.
+    pub outlook: Outlook,
 }
 
 impl Index<Pool> for Batch {
@@ -70,6 +83,7 @@ impl Batch {
             }),
             runs: Vec::with_capacity(limits.batch_rows),
             earlier_tokens: Vec::with_capacity(limits.batch_rows),
+            outlook: Outlook::default(),
         }
     }
 

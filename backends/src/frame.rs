@@ -1,6 +1,12 @@
 //! What the host holds of one batch in flight.
 
-use std::sync::{PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard};
+use std::{
+    sync::{
+        PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard,
+        atomic::{AtomicU64, Ordering},
+    },
+    time::Duration,
+};
 
 use offload_placement::{Plan, Schedule};
 
@@ -14,12 +20,25 @@ pub struct Frame {
     pub batch: Batch,
     /// The values on their way between devices.
     pub mailboxes: Mailboxes,
+    /// By segment, in nanoseconds.
+    durations: Vec<AtomicU64>,
 }
 
 impl Frame {
     /// A frame with an empty batch.
     pub fn new(plan: &Plan, index: usize) -> Frame {
-        Frame { index, batch: Batch::new(plan.limits()), mailboxes: Mailboxes::new(plan.schedule()) }
+        let durations = plan.schedule().segments.iter().map(|_| AtomicU64::new(0)).collect();
+        Frame { index, batch: Batch::new(plan.limits()), mailboxes: Mailboxes::new(plan.schedule()), durations }
+    }
+
+    /// Tells the segments that wait for this one how long it took.
+    pub fn set_duration(&self, segment: usize, duration: Duration) {
+        self.durations[segment].store(duration.as_nanos() as u64, Ordering::Relaxed);
+    }
+
+    /// How long a segment took when it last ran in this frame.
+    pub fn duration(&self, segment: usize) -> Duration {
+        Duration::from_nanos(self.durations[segment].load(Ordering::Relaxed))
     }
 }
 

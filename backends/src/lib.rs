@@ -15,8 +15,8 @@ pub mod npu;
 mod weights;
 
 pub use backend::{Backend, BackendError, DiskStats, Job, SegmentStats, Ticket};
-pub use batch::{Batch, Paging, Row};
-pub use cache_policy::{CachePolicy, Refill};
+pub use batch::{Batch, Outlook, Paging, Row};
+pub use cache_policy::CachePolicy;
 pub use descriptors::raise_descriptor_limit;
 pub use frame::{Frame, Mailboxes};
 pub use weights::{Extent, FileChanged, MappedFile, WeightFiles, Weights};

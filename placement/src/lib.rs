@@ -19,6 +19,9 @@ pub use search::plan;
 pub use targets::{
     Footprint,
     cpu::{CpuWorkspace, Disk, DiskBlock, DiskTable, Lookahead, SlotPool},
-    gpu::{ExpertCache, Region, gpu_regions, matrix_parts, slot_bytes, table_stride},
+    gpu::{
+        Backlog, CachePool, CacheSlot, Corrections, Demand, ExpertCache, ExpertTimes, Region, STREAM_TABLES, Span,
+        Workspace, gpu_regions, matrix_parts, slot_bytes, table_stride,
+    },
     npu::{Bits, NpuLayout, NpuNode, NpuShape, NpuStack, NpuWorkspace},
 };

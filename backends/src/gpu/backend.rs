@@ -8,22 +8,22 @@ use std::{
 };
 
 use bytemuck::{cast_slice, cast_slice_mut};
-use offload_kernels::{Phase, gpu::MAX_EXPERTS};
-use offload_placement::{DeviceId, ExpertCache, Plan, Transfer};
+use offload_kernels::Phase;
+use offload_placement::{CachePool, Demand, DeviceId, Plan, Transfer};
 
 use super::{
     Counters, Gpu, Submission,
+    cache::{CachedExperts, ExpertRates, Fetching, lock_experts},
     compiler::{Compiler, Shape},
     counters::{Counted, Recorded},
-    expert_cache::CachedExperts,
     reads::Reads,
-    routing::ChoiceReader,
-    storage::Storage,
-    streaming::Streaming,
+    routing::{ChoiceReader, expert_bytes},
+    storage::{Storage, buffer_limit},
+    streaming::{Streaming, Streams},
     tables::{BatchTables, write_constants},
     uploads::Uploads,
 };
-use crate::{Backend, BackendError, Batch, Job, SegmentStats, Ticket, Weights};
+use crate::{Backend, BackendError, Batch, Job, Outlook, SegmentStats, Ticket, Weights};
 
 /// Decode batches of up to this many rows are recorded. In longer ones the launches hardly count.
 const RECORDED_ROWS: usize = 8;
@@ -46,39 +46,62 @@ struct Replay {
     reads: Reads,
 }
 
+/// The device's memory as batches of each length see it, from the shortest to the longest.
+struct Storages(Vec<Storage>);
+
+impl Storages {
+    fn of(&self, rows: usize) -> &Storage {
+        &self.0[self.0.partition_point(|storage| storage.rows < rows)]
+    }
+}
+
 /// A GPU, loaded with its part of a plan.
 pub struct GpuBackend {
     // Threads that upload end before the device's memory is freed.
     cache: Option<CachedExperts>,
-    streams: Option<Uploads>,
+    streams: Option<Streams>,
+    fetching: Option<Fetching>,
     card: Counted,
     plan: Arc<Plan>,
-    storage: Storage,
+    storages: Storages,
     tables: BatchTables,
     choices: ChoiceReader,
     replays: HashMap<Shape, Replay>,
     queued: VecDeque<Queued>,
+    /// Jobs that wait for the fetches of the last one that is queued.
+    held: VecDeque<Job>,
     last_submission: Option<Submission>,
     /// Batches whose first segment has been queued, and whose last has not been finished.
     open_batches: usize,
-    /// For each frame, the experts that are to be streamed.
-    claimed: Vec<Vec<usize>>,
 }
 
 impl GpuBackend {
     /// Allocates all that the nodes on `id` need, uploads their weights with the help of some of the host's
-    /// `threads`, and records a decode step.
+    /// `threads`, and records a decode step. An expert cache starts with the experts that `rates` favours.
     pub fn load(
         Gpu(device): Gpu,
         counters: Arc<Counters>,
         (plan, id): (Arc<Plan>, DeviceId),
-        weights: &Weights,
+        (weights, rates): (&Weights, &ExpertRates),
         threads: usize,
     ) -> Result<Self, BackendError> {
         let mut card = Counted { device, counters };
-        let storage = Storage::allocate(&mut card, &plan, id)?;
-        let (model, all) = ((&plan, &Arc::new(weights.clone())), storage.uploads(&plan, id));
-        let size = [threads.min(MAX_UPLOAD_THREADS), all.len().max(ExpertCache::WAVES * MAX_EXPERTS)];
+        let pool = CachePool::of(&plan, id, buffer_limit(&card, &plan, id));
+        let storage = Storage::allocate(&mut card, &plan, id, pool.as_ref())?;
+        let storages = Storages(match &pool {
+            Some(pool) => pool.workspaces.iter().map(|workspace| storage.within(workspace)).collect(),
+            None => vec![storage.clone()],
+        });
+        let locked = if plan.locks_experts(id) { lock_experts(card.device.as_mut(), (&plan, id), weights) } else { 0 };
+        card.counters.locked_bytes.add(locked);
+        let fetching =
+            (locked > 0).then(|| Fetching::new(&mut card, (&plan, id), weights, RECORDED_ROWS)).transpose()?;
+
+        let (model, mut all) = ((&plan, &Arc::new(weights.clone())), storage.uploads(&plan));
+        let mut cache = pool.map(|pool| CachedExperts::new(&mut card, model, (pool, &storage), rates)).transpose()?;
+        all.extend(cache.iter_mut().flat_map(CachedExperts::first_uploads));
+        let ring_slots = plan.schedule().batches_in_flight * plan.expert_cache(id).ring_slots;
+        let size = [threads.min(MAX_UPLOAD_THREADS), all.len().max(ring_slots)];
         let mut uploads = Uploads::new(card.device.as_mut(), model, size, || {})?;
         for upload in all {
             uploads.start(0, upload);
@@ -90,18 +113,19 @@ impl GpuBackend {
         let own: Vec<usize> = (0..segments.len()).filter(|&index| segments[index].device == id).collect();
         let runs = usize::from(storage.is_recurrent());
         let mut backend = GpuBackend {
-            cache: CachedExperts::new(&mut card, model, id)?,
-            streams: (plan.expert_cache(id).wave_bytes > 0).then_some(uploads),
+            cache,
+            streams: (ring_slots > 0).then(|| Streams::new(uploads, &plan, id)),
+            fetching,
             card,
             plan: Arc::clone(&plan),
-            storage,
+            storages,
             tables: BatchTables::new(&plan),
             choices: ChoiceReader::new(&plan),
             replays: HashMap::new(),
             queued: VecDeque::with_capacity(own.len()),
+            held: VecDeque::new(),
             last_submission: None,
             open_batches: 0,
-            claimed: vec![Vec::new(); plan.schedule().batches_in_flight],
         };
         // A generated batch flies alone, so it always has the first frame.
         for segment in own {
@@ -111,7 +135,7 @@ impl GpuBackend {
     }
 
     fn record(&mut self, shape: Shape) -> Result<(), BackendError> {
-        let mut compiler = Compiler::new(&self.plan, &self.storage, shape, [&[]; 2]);
+        let mut compiler = Compiler::new(&self.plan, self.storages.of(shape.rows), shape, [&[]; 2]);
         compiler.nodes(&self.plan.schedule().segments[shape.segment].nodes);
         let reads = take(&mut compiler.reads);
         let commands = compiler.finish();
@@ -120,24 +144,49 @@ impl GpuBackend {
         Ok(())
     }
 
+    /// Lets the expert cache make room for the rest of a batch's step, and learn. No batch may be under way.
+    fn update_cache(&mut self, batch: &Batch) -> Result<(), BackendError> {
+        let Some(cache) = &mut self.cache else { return Ok(()) };
+        let (plan, Outlook { pages, rows, prompt_rows }) = (&self.plan, batch.outlook);
+        let (batch_rows, frames) = (plan.limits().batch_rows, plan.schedule().batches_in_flight);
+        let storage = self.storages.of(rows.min(batch_rows));
+        let mut demand = Demand { pages, rows: storage.rows, rings: 0 };
+        if prompt_rows > 0 {
+            let streams = self.streams.as_mut().filter(|_| batch.phase == Phase::Prefill);
+            let pays = streams.is_some_and(|it| it.start_step(plan, storage.device, prompt_rows.min(batch_rows)));
+            // A prompt may come in many steps, between which the room would be refilled for nothing.
+            let before = cache.demand();
+            (demand.rows, demand.rings) = (demand.rows.max(before.rows), if pays { frames } else { before.rings });
+        }
+        cache.update(&mut self.card, storage, demand)
+    }
+
+    /// The fetching, for a batch that may use it.
+    fn fetching_for(&mut self, batch: &Batch) -> Option<&mut Fetching> {
+        self.fetching.as_mut().filter(|_| batch.phase == Phase::Decode && batch.rows.len() <= RECORDED_ROWS)
+    }
+
     /// Copies what the job receives to staging, and submits its commands.
     fn enqueue(&mut self, job: &Job) -> Result<(), BackendError> {
-        let (segment, frame) = (&self.plan.schedule().segments[job.segment], &*job.frame);
+        let (plan, frame) = (Arc::clone(&self.plan), &*job.frame);
+        let segment = &plan.schedule().segments[job.segment];
+        if segment.is_first && self.open_batches == 0 {
+            self.update_cache(&frame.batch)?;
+            self.fetching_for(&frame.batch).into_iter().for_each(Fetching::start_token);
+        }
+        let storage = self.storages.of(frame.batch.rows.len());
         if segment.is_first {
-            if let Some(cache) = self.cache.as_mut().filter(|_| self.open_batches == 0) {
-                cache.update(&mut self.card, &self.storage)?;
-            }
             self.open_batches += 1;
-            self.tables.stage(frame, (&self.plan, &self.storage), self.card.device.as_mut())?;
+            self.tables.stage(frame, (&plan, storage), self.card.device.as_mut())?;
         }
         for (mailbox, words) in carried(&self.plan, &segment.receives, &frame.batch) {
-            let staging = self.storage.ports[frame.index].inbound[&mailbox];
+            let staging = storage.ports[frame.index].inbound[&mailbox];
             self.card.device.write(staging, 0, cast_slice(&frame.mailboxes.read(mailbox)[..words]))?;
         }
-        let (shape, batch) = (Shape::of(job, &self.storage), &frame.batch);
+        let (shape, batch) = (Shape::of(job, storage), &frame.batch);
         let copies_pages = batch.paging.iter().any(|paging| !paging.copies.is_empty());
         let is_recorded = shape.phase == Phase::Decode && shape.rows <= RECORDED_ROWS && !copies_pages;
-        let queued = if is_recorded { self.replay(shape, batch)? } else { self.submit(shape, batch)? };
+        let queued = if is_recorded { self.replay(shape, batch)? } else { self.submit(shape, job)? };
         self.queued.push_back(queued);
         Ok(())
     }
@@ -152,15 +201,15 @@ impl GpuBackend {
     }
 
     /// Compiles commands that run only once.
-    fn submit(&mut self, shape: Shape, batch: &Batch) -> Result<Queued, BackendError> {
-        let (plan, storage, card) = (&*self.plan, &self.storage, &mut self.card);
+    fn submit(&mut self, shape: Shape, job: &Job) -> Result<Queued, BackendError> {
+        let (plan, storage, card) = (&*self.plan, self.storages.of(shape.rows), &mut self.card);
+        let batch = &job.frame.batch;
         let page_copies = batch.paging.each_ref().map(|paging| &paging.copies[..]);
         let mut compiler = Compiler::new(plan, storage, shape, page_copies);
         let mut stats = SegmentStats::default();
-        if let (Phase::Prefill, Some(cache), Some(uploads)) = (shape.phase, &self.cache, &mut self.streams) {
-            let claimed = &mut self.claimed[shape.frame];
-            let mut streaming = Streaming { plan, storage, card, cache, uploads, claimed };
-            stats.streamed_bytes = streaming.nodes(&mut compiler, shape)?;
+        let cache = self.cache.as_ref().filter(|cache| cache.demand().rings > 0);
+        if let (Phase::Prefill, Some(cache), Some(streams)) = (shape.phase, cache, &mut self.streams) {
+            stats = Streaming { plan, storage, card, cache, streams, job, stats }.nodes(&mut compiler)?;
         } else {
             compiler.nodes(&plan.schedule().segments[shape.segment].nodes);
         }
@@ -168,6 +217,36 @@ impl GpuBackend {
         let commands = compiler.finish();
         let submission = if commands.is_empty() { None } else { Some(card.submit(&commands)?) };
         Ok(Queued { shape, submission, stats })
+    }
+
+    /// Whether a job must wait until the one before it has ended, and its misses have been divided.
+    fn must_hold(&mut self, job: &Job) -> bool {
+        let (plan, last) = (Arc::clone(&self.plan), self.queued.back().map(|queued| queued.shape.segment));
+        let fetching = self.fetching_for(&job.frame.batch).zip(last);
+        fetching.is_some_and(|(it, last)| it.awaited_claim(&plan, &plan.schedule().segments[last]).is_some())
+    }
+
+    /// After a job for which others were held, fetches some of its misses and queues those. Returns the bytes fetched.
+    fn release_held(&mut self, job: &Job) -> Result<u64, BackendError> {
+        let (plan, batch, mut bytes) = (&*self.plan, &job.frame.batch, 0);
+        if let (Some(fetching), Some(cache)) = (&mut self.fetching, &mut self.cache)
+            && let Some((claim, gated)) = fetching.awaited_claim(plan, &plan.schedule().segments[job.segment])
+        {
+            let routing = plan.program()[claim.inputs[0]];
+            let choices = self.choices.last_read(batch.count(routing.rows) * routing.width / 2);
+            let device = (&mut self.card, self.storages.of(batch.rows.len()));
+            let fetches = fetching.fetch((job, claim, gated), choices, device, cache)?;
+            bytes = fetches as u64 * expert_bytes(plan.program(), gated);
+        }
+        take(&mut self.held).into_iter().try_for_each(|job| self.queue_or_hold(job)).map(|()| bytes)
+    }
+
+    fn queue_or_hold(&mut self, job: Job) -> Result<(), BackendError> {
+        if !self.must_hold(&job) {
+            return self.enqueue(&job);
+        }
+        self.held.push_back(job);
+        Ok(())
     }
 }
 
@@ -188,7 +267,7 @@ impl Backend for GpuBackend {
 
     fn start(&mut self, job: Job) -> Result<Ticket, BackendError> {
         if self.has_queue(job.frame.batch.phase) {
-            self.enqueue(&job)?;
+            self.queue_or_hold(job.clone())?;
         }
         Ok(Ticket { job })
     }
@@ -198,23 +277,33 @@ impl Backend for GpuBackend {
         if !self.has_queue(frame.batch.phase) {
             self.enqueue(&job)?;
         }
-        let oldest = self.queued.pop_front().filter(|queued| queued.shape == Shape::of(&job, &self.storage));
+        let storage = self.storages.of(frame.batch.rows.len());
+        let oldest = self.queued.pop_front().filter(|queued| queued.shape == Shape::of(&job, storage));
         let Queued { submission, mut stats, .. } = oldest.expect("jobs are finished in the order of their starts");
         let (device, segment) = (self.card.device.as_mut(), &self.plan.schedule().segments[job.segment]);
         self.last_submission = submission;
         if let Some(submission) = submission {
             device.wait(submission)?;
         }
+        self.fetching.iter_mut().for_each(Fetching::segment_ended);
         for (mailbox, words) in carried(&self.plan, &segment.sends, &frame.batch) {
-            let staging = self.storage.ports[frame.index].outbound[&mailbox];
+            let staging = storage.ports[frame.index].outbound[&mailbox];
             device.read(staging, 0, cast_slice_mut(&mut frame.mailboxes.write(mailbox)[..words]))?;
         }
         self.open_batches -= usize::from(segment.is_last);
-        stats += self.choices.observe(&job, (&self.plan, &self.storage), device, self.cache.as_mut())?;
+        stats += self.choices.observe(&job, (&self.plan, storage), device, self.cache.as_mut())?;
+        if self.queued.is_empty() && !self.held.is_empty() {
+            let fetched_bytes = self.release_held(&job)?;
+            stats += SegmentStats { bytes_read: fetched_bytes, streamed_bytes: fetched_bytes, ..Default::default() };
+        }
         Ok(stats)
     }
 
     fn last_duration(&mut self) -> Option<Duration> {
         self.card.device.duration(self.last_submission?)
+    }
+
+    fn expert_rates(&self) -> ExpertRates {
+        self.cache.as_ref().map(CachedExperts::rates).unwrap_or_default()
     }
 }

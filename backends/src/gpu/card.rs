@@ -59,6 +59,8 @@ pub struct Card {
     pub free_bytes: Option<u64>,
     /// As measured. A software device is not timed, and gets those of a slow processor.
     pub speeds: Speeds,
+    /// See [`Rates::locks_files`].
+    pub locks_files: bool,
 }
 
 impl Card {
@@ -75,7 +77,7 @@ impl Card {
         };
         let margin = if adapter.kind == Kind::Software { 0 } else { MARGIN_BYTES };
         let free_bytes = device.free_bytes().map(|free| free.saturating_sub(margin));
-        Ok((Card { adapter: adapter.clone(), free_bytes, speeds }, Gpu(device)))
+        Ok((Card { adapter: adapter.clone(), free_bytes, speeds, locks_files: device.locks_files() }, Gpu(device)))
     }
 
     /// The name shown to users, which tells cards of one model apart.
@@ -98,6 +100,7 @@ impl Card {
             software: self.adapter.kind == Kind::Software,
             rates: Rates {
                 origin: if self.adapter.kind == Kind::Software { Origin::Estimated } else { Origin::Probed },
+                locks_files: self.locks_files,
                 ..Rates::default()
             },
         };

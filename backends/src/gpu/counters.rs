@@ -40,8 +40,12 @@ pub struct Counters {
     pub received_bytes: Counter,
     /// Values that came from the device.
     pub sent_bytes: Counter,
-    /// Experts streamed for prompts.
+    /// Experts streamed for prompts, wrong guesses included.
     pub streamed_bytes: Counter,
+    /// Experts that generated tokens missed, and that crossed the bus for them.
+    pub fetched_bytes: Counter,
+    /// Pages of mapped files that were locked.
+    pub locked_bytes: Counter,
     /// Experts that the cache has asked for.
     pub refills_started: Counter,
     /// Those that have arrived. Each is used from the next step that starts.

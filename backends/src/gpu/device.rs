@@ -4,11 +4,11 @@
 //! and `open(&Adapter) -> Result<Box<dyn Device>, BackendError>`. Nothing here panics on a device's failure:
 //! exhausted memory is [`BackendError::OutOfMemory`], and all else, a lost device included, [`BackendError::Failed`].
 
-use std::{fmt, time::Duration};
+use std::{fmt, ops::Range, sync::Arc, time::Duration};
 
 use offload_kernels::gpu::{Kernel, Slice};
 
-use crate::BackendError;
+use crate::{BackendError, MappedFile};
 
 /// A way to drive a GPU.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -123,6 +123,27 @@ pub trait Device: Send {
     /// It must have been waited for.
     fn duration(&mut self, _submission: Submission) -> Option<Duration> {
         None
+    }
+
+    /// Whether [`Device::lock`] may succeed.
+    fn locks_files(&self) -> bool {
+        false
+    }
+
+    /// Locks whole pages of a file until `clear`. Uploaders that are made afterwards copy them without staging.
+    /// A refusal leaves the device as it was.
+    fn lock(&mut self, _file: &Arc<MappedFile>, _range: Range<usize>) -> Result<(), BackendError> {
+        Err(BackendError::Failed("this API locks no pages".into()))
+    }
+
+    /// Whether these bytes lie within one range that is locked.
+    fn is_locked(&self, _bytes: &[u8]) -> bool {
+        false
+    }
+
+    /// Queues a copy of locked bytes to the start of `to`, as a part of the next submission.
+    fn fetch(&mut self, _to: Slice, _bytes: &[u8]) -> Result<(), BackendError> {
+        Err(BackendError::Failed("this API locks no pages".into()))
     }
 
     /// A way to upload beside the queue, for another thread. There may be several.

@@ -1,12 +1,12 @@
 //! The GPU tier: one backend over a thin device trait, which CUDA and wgpu implement.
 
 mod backend;
+mod cache;
 mod card;
 mod compiler;
 mod counters;
 mod cuda;
 mod device;
-mod expert_cache;
 #[allow(unsafe_code)]
 mod handle;
 mod reads;
@@ -19,6 +19,7 @@ mod uploads;
 mod wgpu;
 
 pub use backend::GpuBackend;
+pub use cache::ExpertRates;
 pub use card::Card;
 pub use counters::{Counter, Counters};
 pub use device::{Adapter, Api, Command, Device, Kind, Recording, Staging, Submission, Uploader};

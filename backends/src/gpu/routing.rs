@@ -6,7 +6,7 @@ use offload_placement::{Gated, Op, Plan, Program};
 
 use super::{
     Device, Staging,
-    expert_cache::{CachedExperts, real_experts},
+    cache::{CachedExperts, real_experts},
     storage::Storage,
 };
 use crate::{BackendError, Job, SegmentStats};
@@ -46,6 +46,11 @@ impl ChoiceReader {
     fn read(&mut self, device: &mut dyn Device, from: Staging, count: usize) -> Result<&[Choice], BackendError> {
         device.read(from, 0, cast_slice_mut(&mut self.choices[..count]))?;
         Ok(&self.choices[..count])
+    }
+
+    /// The start of the choices that were read last.
+    pub fn last_read(&self, count: usize) -> &[Choice] {
+        &self.choices[..count]
     }
 
     /// Reads the choices of a job that has ended, and shows them to the cache. Streamed experts are not counted here.

@@ -8,8 +8,8 @@ use std::{
 use bytesize::ByteSize;
 use offload_kernels::gpu::{Matrix, SLICE_ALIGNMENT, Slice};
 use offload_placement::{
-    DeviceId, Gated, Node, NodeId, Op, Plan, Region, Segment, Tensor, TensorId, Transfer, gpu_regions, matrix_parts,
-    table_stride,
+    Arena, CachePool, DeviceId, Node, NodeId, Op, Plan, Region, Segment, Tensor, TensorId, Transfer, ValueId,
+    Workspace, gpu_regions, matrix_parts, table_stride,
 };
 
 use super::{Staging, counters::Counted, uploads::Upload};
@@ -21,7 +21,7 @@ const BUFFER_BYTES: usize = 1 << 30;
 const RUN_BYTES: usize = 16 << 20;
 
 /// One frame's staging for values, by mailbox.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub(super) struct Ports {
     pub inbound: BTreeMap<usize, Staging>,
     pub outbound: BTreeMap<usize, Staging>,
@@ -31,9 +31,15 @@ pub(super) struct Ports {
     choices: BTreeMap<NodeId, Staging>,
 }
 
+#[derive(Clone)]
 pub(super) struct Storage {
     /// Only a matrix has several parts.
     regions: BTreeMap<Region, Vec<Slice>>,
+    /// The buffers of the [`CachePool`], if there is one.
+    pub banks: Vec<Slice>,
+    arena: Arena,
+    /// The most rows that its scratch has room for.
+    pub rows: usize,
     /// The staging of each region that the host fills.
     pub tables: BTreeMap<Region, Staging>,
     pub ports: Vec<Ports>,
@@ -56,13 +62,27 @@ impl Index<Region> for Storage {
 
 /// A tensor's matrix, or its stack, at `data`.
 pub(super) fn matrix_at(tensor: &Tensor, data: Slice) -> Matrix {
-    Matrix { data, format: tensor.format, rows: tensor.rows, columns: tensor.columns, scale_tile: tensor.scale_tile }
+    let Tensor { format, rows, columns, scale_tile, .. } = *tensor;
+    Matrix { data, format, rows, columns, scale_tile, is_scattered: false }
+}
+
+/// The largest buffer that both the plan and the device allow.
+pub(super) fn buffer_limit(card: &Counted, plan: &Plan, device: DeviceId) -> usize {
+    plan.hardware().memory(device).max_buffer_bytes.min(card.device.max_buffer_bytes() as u64) as usize
 }
 
 impl Storage {
-    pub fn allocate(card: &mut Counted, plan: &Plan, device: DeviceId) -> Result<Storage, BackendError> {
+    pub fn allocate(
+        card: &mut Counted,
+        plan: &Plan,
+        device: DeviceId,
+        pool: Option<&CachePool>,
+    ) -> Result<Storage, BackendError> {
         let mut storage = Storage {
             regions: BTreeMap::new(),
+            banks: Vec::new(),
+            arena: plan.schedule().arenas[device.0].clone(),
+            rows: plan.limits().batch_rows,
             tables: BTreeMap::new(),
             ports: Vec::new(),
             cached: plan.expert_cache(device).slots.keys().copied().collect(),
@@ -71,7 +91,7 @@ impl Storage {
             has_identities: plan.program().nodes().iter().any(chooses_identities),
         };
         let free = card.device.free_bytes();
-        storage.place_regions(card, plan, device).map_err(|error| match error {
+        storage.place_regions(card, plan, pool).map_err(|error| match error {
             BackendError::OutOfMemory(cause) => {
                 let free = free.map_or("less".into(), |free| ByteSize(free).to_string());
                 BackendError::OutOfMemory(format!(
@@ -90,19 +110,25 @@ impl Storage {
         Ok(storage)
     }
 
-    fn place_regions(&mut self, card: &mut Counted, plan: &Plan, device: DeviceId) -> Result<(), BackendError> {
-        let mut parts: Vec<(Region, usize)> = Vec::new();
+    fn place_regions(&mut self, card: &mut Counted, plan: &Plan, pool: Option<&CachePool>) -> Result<(), BackendError> {
+        if let Some(pool) = pool {
+            self.banks = pool.banks.iter().map(|&bytes| card.allocate(bytes)).collect::<Result<_, _>>()?;
+            for (&region, span) in &pool.regions {
+                self.regions.insert(region, vec![self.banks[span.bank].part(span.offset, span.bytes)]);
+            }
+        }
+        let (device, mut parts) = (self.device, Vec::<(Region, usize)>::new());
         for (region, bytes) in gpu_regions(plan, device) {
             match region {
                 Region::Matrix(tensor) => parts.extend(
                     matrix_parts(plan, device, tensor)
                         .map(|rows| (region, plan.program()[tensor].gpu_bytes(rows.len()))),
                 ),
+                _ if self.regions.contains_key(&region) => {}
                 _ => parts.push((region, bytes)),
             }
         }
-        let planned = plan.hardware().memory(device).max_buffer_bytes;
-        let limit = planned.min(card.device.max_buffer_bytes().min(BUFFER_BYTES) as u64) as usize;
+        let limit = buffer_limit(card, plan, device).min(BUFFER_BYTES);
         let mut rest = &parts[..];
         while let [(first, first_bytes), others @ ..] = rest {
             let mut total = *first_bytes;
@@ -119,6 +145,26 @@ impl Storage {
             }
         }
         Ok(())
+    }
+
+    /// The same, with only the scratch of a workspace. The rest may hold experts, so no kernel is shown it.
+    pub fn within(&self, workspace: &Workspace) -> Storage {
+        let mut storage = Storage { arena: workspace.arena.clone(), rows: workspace.rows, ..self.clone() };
+        for (&region, &bytes) in &workspace.sizes {
+            storage.regions.insert(region, vec![self[region].part(0, bytes)]);
+        }
+        storage
+    }
+
+    /// The first `bytes` of a value of the batch in a frame.
+    pub fn value(&self, frame: usize, value: ValueId, bytes: usize) -> Slice {
+        self[Region::Arena(frame)].part(self.arena.offset(value), bytes)
+    }
+
+    /// The buffer in which the experts of the block with this gate are cached, unless they are resident.
+    pub fn bank_of(&self, gate: TensorId) -> Option<Slice> {
+        let own = self.get(Region::Slots(gate))?;
+        self.banks.iter().copied().find(|bank| bank.buffer == own.buffer)
     }
 
     /// Where a node of resident experts sends its choices, so that the host can count the experts that were read.
@@ -145,16 +191,8 @@ impl Storage {
         })
     }
 
-    /// For each of [`Gated::tensors`], the stack in which a block's experts are resident or cached.
-    pub fn stacks(&self, gated: Gated) -> Vec<Slice> {
-        gated
-            .tensors()
-            .map(|tensor| self.get(Region::Slots(tensor)).unwrap_or_else(|| self[Region::Stack(tensor)]))
-            .collect()
-    }
-
-    /// What fills every region of weights. Each cache starts with its block's first experts.
-    pub fn uploads(&self, plan: &Plan, device: DeviceId) -> Vec<Upload> {
+    /// What fills every region of weights.
+    pub fn uploads(&self, plan: &Plan) -> Vec<Upload> {
         let (program, mut uploads) = (plan.program(), Vec::new());
         for (&region, parts) in &self.regions {
             match region {
@@ -176,17 +214,6 @@ impl Storage {
                     );
                 }
                 _ => {}
-            }
-        }
-        for (_, node) in plan.nodes_on(device) {
-            if let Op::Experts(gated) = node.op {
-                let (stacks, slots) = (self.stacks(gated), plan.expert_cache(device).slots_of(gated).unwrap_or(0));
-                uploads.extend((0..slots).map(|slot| Upload::Expert {
-                    gated,
-                    expert: slot,
-                    stacks: stacks.clone(),
-                    slot,
-                }));
             }
         }
         uploads

@@ -109,7 +109,14 @@ impl Trial<'_> {
         }
         let expected = x.chunks(columns).flat_map(|x| weights.chunks(columns).map(move |row| dot(row, x)));
         let expected: Vec<f32> = expected.collect();
-        let matrix = Matrix { data: self.filled(&bytes)?, format: FORMAT, rows: outputs, columns, scale_tile: None };
+        let matrix = Matrix {
+            data: self.filled(&bytes)?,
+            format: FORMAT,
+            rows: outputs,
+            columns,
+            scale_tile: None,
+            is_scattered: false,
+        };
         let (input, quantized) = (self.filled(&x)?, self.0.allocate(quantized_bytes(rows, columns))?);
         // Each of these has a kernel of its own.
         [(Phase::Prefill, rows), (Phase::Decode, rows), (Phase::Decode, 1)].into_iter().try_for_each(|(phase, rows)| {
@@ -193,7 +200,7 @@ impl Trial<'_> {
         let mut beyond_latency =
             |commands: &[Command]| self.seconds(commands).map(|all| (all - latency_s).max(all / 2.0));
         let mut product = |phase, rows, outputs| {
-            let matrix = Matrix { data, format: FORMAT, rows: outputs, columns, scale_tile: None };
+            let matrix = Matrix { data, format: FORMAT, rows: outputs, columns, scale_tile: None, is_scattered: false };
             beyond_latency(&Self::product(phase, rows, matrix, [input, quantized, out]).map(Command::Run))
         };
         let read_bytes_per_s = data.bytes as f64 / product(Phase::Decode, 1, outputs)?;

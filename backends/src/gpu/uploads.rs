@@ -5,14 +5,15 @@ use std::{
     panic::{AssertUnwindSafe, catch_unwind},
     sync::Arc,
     thread::{self, JoinHandle},
+    time::{Duration, Instant},
 };
 
 use crossbeam::channel::{Receiver, Sender, bounded};
 use offload_kernels::{
     cpu::dequantize,
-    gpu::{Matrix, Slice, codebooks},
+    gpu::{Matrix, Slice, codebooks, stored_bytes},
 };
-use offload_placement::{Gated, Plan, TensorId};
+use offload_placement::{Gated, Plan, Program, TensorId};
 
 use super::{Device, Uploader, storage::matrix_at};
 use crate::{BackendError, Weights, disk::read_directly};
@@ -26,8 +27,33 @@ pub(super) enum Upload {
     Vector { tensor: TensorId, to: Slice },
     /// The table of codebooks.
     Codebooks { to: Slice },
-    /// An expert, into one slot of a stack for each of [`Gated::tensors`].
-    Expert { gated: Gated, expert: usize, stacks: Vec<Slice>, slot: usize },
+    /// An expert, into a slot.
+    Expert { gated: Gated, expert: usize, to: Slice },
+}
+
+/// Each matrix of an expert, with its place in a slot.
+pub(super) fn slot_layout(program: &Program, gated: Gated) -> impl Iterator<Item = (TensorId, usize)> {
+    gated.tensors().scan(0, |end, tensor| {
+        let offset = std::mem::replace(end, *end + program[tensor].gpu_bytes(program[tensor].rows));
+        Some((tensor, offset))
+    })
+}
+
+/// The bytes of an expert in their files, each with its place in a slot.
+pub(super) fn expert_pieces<'a>(
+    program: &Program,
+    weights: &'a Weights,
+    gated: Gated,
+    expert: usize,
+) -> Vec<(usize, &'a [u8])> {
+    let mut pieces = Vec::new();
+    for (tensor, offset) in slot_layout(program, gated) {
+        let (shape, matrix) = (&program[tensor], weights.matrix(program, tensor, expert));
+        let scales_offset = offset + stored_bytes(shape.format, [shape.rows, shape.columns], None);
+        pieces.push((offset, matrix.bytes()));
+        pieces.extend(matrix.scale_bytes().map(|scales| (scales_offset, scales)));
+    }
+    pieces
 }
 
 impl Upload {
@@ -63,9 +89,9 @@ impl Upload {
                 uploader.write(to, bytemuck::cast_slice(&values))?;
             }
             Upload::Codebooks { to } => uploader.write(to, &codebooks())?,
-            Upload::Expert { gated, expert, ref stacks, slot } => {
-                for (tensor, &stack) in gated.tensors().zip(stacks) {
-                    let to = matrix_at(&program[tensor], stack).slot(slot);
+            Upload::Expert { gated, expert, to } => {
+                for (tensor, offset) in slot_layout(program, gated) {
+                    let to = matrix_at(&program[tensor], to.part(offset, to.bytes - offset));
                     Upload::whole(tensor, expert, to).write(uploader, plan, weights, buffer)?;
                 }
             }
@@ -74,15 +100,23 @@ impl Upload {
     }
 }
 
+/// An upload with its tag, and when it was asked for.
+type Order = (usize, Upload, Instant);
+/// The tag of an upload that has ended, and the time from its order to its end.
+type Report = Result<(usize, Range<Instant>), BackendError>;
+
 /// Each upload comes back as the tag that it was given, once it is on the device.
 pub(super) struct Uploads {
-    queue: Option<Sender<(usize, Upload)>>,
+    queue: Option<Sender<Order>>,
     /// The far end of the queue, to empty it.
-    waiting: Receiver<(usize, Upload)>,
-    ended: Receiver<Result<usize, BackendError>>,
+    waiting: Receiver<Order>,
+    ended: Receiver<Report>,
     threads: Vec<JoinHandle<()>>,
     unreported: usize,
     room: usize,
+    /// The time in which any of those reported was under way.
+    busy: Duration,
+    last_end: Instant,
 }
 
 impl Uploads {
@@ -93,49 +127,78 @@ impl Uploads {
         [threads, room]: [usize; 2],
         on_end: impl Fn() + Clone + Send + 'static,
     ) -> Result<Self, BackendError> {
-        let ((queue, waiting), (report, ended)) = (bounded::<(usize, Upload)>(room), bounded(room));
+        let ((queue, waiting), (report, ended)) = (bounded::<Order>(room), bounded(room));
         let start = |index| {
             let (plan, weights, on_end) = (Arc::clone(plan), Arc::clone(weights), on_end.clone());
             let (mut uploader, waiting, report) = (device.uploader()?, waiting.clone(), report.clone());
             let serve = move || {
                 let mut buffer = Vec::new();
-                for (tag, upload) in waiting {
+                for (tag, upload, ordered) in waiting {
                     let run = AssertUnwindSafe(|| {
                         upload.write(uploader.as_mut(), &plan, &weights, &mut buffer).and_then(|()| uploader.flush())
                     });
                     let outcome =
                         catch_unwind(run).unwrap_or_else(|_| Err(BackendError::Failed("an upload panicked".into())));
                     // The channel has room, and outlives this thread.
-                    let _ = report.send(outcome.map(|()| tag));
+                    let _ = report.send(outcome.map(|()| (tag, ordered..Instant::now())));
                     on_end();
                 }
             };
             thread::Builder::new().name(format!("offload-upload-{index}")).spawn(serve).map_err(BackendError::no_thread)
         };
         let threads = (0..threads).map(start).collect::<Result<_, _>>()?;
-        Ok(Uploads { queue: Some(queue), waiting, ended, threads, unreported: 0, room })
+        Ok(Uploads {
+            queue: Some(queue),
+            waiting,
+            ended,
+            threads,
+            unreported: 0,
+            room,
+            busy: Duration::ZERO,
+            last_end: Instant::now(),
+        })
     }
 
-    pub fn has_room(&self) -> bool {
-        self.unreported < self.room
+    pub fn unreported(&self) -> usize {
+        self.unreported
+    }
+
+    pub fn room_left(&self) -> usize {
+        self.room - self.unreported
+    }
+
+    /// How long the uploads that were reported since the last call kept the bus busy.
+    pub fn take_busy_time(&mut self) -> Duration {
+        std::mem::take(&mut self.busy)
+    }
+
+    fn accept(&mut self, report: Report) -> Result<usize, BackendError> {
+        self.unreported -= 1;
+        let (tag, span) = report?;
+        self.busy += span.end.saturating_duration_since(span.start.max(self.last_end));
+        self.last_end = self.last_end.max(span.end);
+        Ok(tag)
     }
 
     pub fn start(&mut self, tag: usize, upload: Upload) {
-        assert!(self.has_room(), "too many uploads at once");
+        assert!(self.room_left() > 0, "too many uploads at once");
         self.unreported += 1;
-        self.queue.iter().for_each(|queue| queue.send((tag, upload.clone())).expect("`waiting` keeps it open"));
+        let queue = self.queue.as_ref().expect("the queue is closed only on drop");
+        queue.send((tag, upload, Instant::now())).expect("`waiting` keeps it open");
     }
 
     /// An upload that has ended, if there is one.
     pub fn poll(&mut self) -> Result<Option<usize>, BackendError> {
-        self.ended.try_recv().ok().inspect(|_| self.unreported -= 1).transpose()
+        self.ended.try_recv().ok().map(|report| self.accept(report)).transpose()
     }
 
     /// The next upload to end, unless all have been reported.
     pub fn wait(&mut self) -> Result<Option<usize>, BackendError> {
-        let Some(left) = self.unreported.checked_sub(1) else { return Ok(None) };
-        self.unreported = left;
-        self.ended.recv().expect("the threads live until the queue is closed").map(Some)
+        if self.unreported == 0 {
+            return Ok(None);
+        }
+        let report = self.ended.recv().expect("the threads live until the queue is closed");
+        self.accept(report).map(Some)
     }
 }
 

@@ -19,6 +19,8 @@ pub struct Matrix {
     ///
     /// The scales are rows of `f32`, whose counts round up, at [`Matrix::scales_offset`] within each matrix.
     pub scale_tile: Option<[usize; 2]>,
+    /// Whether the slots of a stack count in steps of [`SLICE_ALIGNMENT`], so that its matrices may lie anywhere.
+    pub is_scattered: bool,
 }
 
 impl Matrix {
@@ -29,6 +31,10 @@ impl Matrix {
 
     /// The distance between the slots of a stack.
     pub fn stride(&self) -> usize {
+        if self.is_scattered { SLICE_ALIGNMENT } else { self.bytes() }
+    }
+
+    fn bytes(&self) -> usize {
         stored_bytes(self.format, [self.rows, self.columns], self.scale_tile)
     }
 
@@ -43,7 +49,7 @@ impl Matrix {
 
     /// One matrix of a stack.
     pub fn slot(&self, slot: usize) -> Matrix {
-        Matrix { data: self.data.part(slot * self.stride(), self.stride()), ..*self }
+        Matrix { data: self.data.part(slot * self.stride(), self.bytes()), ..*self }
     }
 }
 

@@ -32,8 +32,12 @@ impl Load {
         let midway = |tokens: usize| (depth + tokens / 2) as f64;
         [
             Load { phase: Phase::Prefill, rows, wanted: 1, position: midway(Prediction::PROMPT_TOKENS) },
-            Load { phase: Phase::Decode, rows: 1, wanted: 1, position: midway(Prediction::GENERATED_TOKENS) },
+            Load::token_at(midway(Prediction::GENERATED_TOKENS)),
         ]
+    }
+
+    fn token_at(position: f64) -> Load {
+        Load { phase: Phase::Decode, rows: 1, wanted: 1, position }
     }
 
     /// The time of a typical exchange, given that of a batch: a prompt and its answer, an eighth into the context.
@@ -146,7 +150,7 @@ impl Plan {
         }
         let unused = self.unused_kv_share(load.position);
         let missed = segment.nodes.iter().filter(|id| self.disk.block_of.contains_key(id)).map(|&id| {
-            let share = self.disk.missed_share(&self.program, id, load.phase, [unused, self.share_on_gpu(id)]);
+            let share = self.disk.missed_share(&self.program, id, load.phase, [unused, self.share_on_gpu(id, load)]);
             share * self.work(id, segment.device, load).bytes
         });
         let tables = self.disk.tables.iter().filter(|table| segment.nodes.contains(&table.node));
@@ -159,7 +163,7 @@ impl Plan {
         let unused = self.unused_kv_share(depth as f64);
         let uncached = self.disk.blocks.iter().map(|block| {
             let (node, tensors) = (block.nodes[0], block.tensors.iter());
-            let above = self.share_on_gpu(node);
+            let above = self.share_on_gpu(node, &Load::token_at(depth as f64));
             // A prompt reads every weight once.
             let share = (1.0 - above) * self.disk.missed_share(&self.program, node, Phase::Prefill, [unused, above]);
             (share * tensors.map(|&tensor| self.program[tensor].bytes() as f64).sum::<f64>()) as u64
@@ -167,17 +171,25 @@ impl Plan {
         uncached.sum()
     }
 
-    /// The share of an answer's choices that predictions expect a device's expert cache to serve, if it has one.
+    /// The share of an answer's choices that predictions expect a device's expert cache to serve at depth 0, if it has one.
     /// The host's is the cache of experts on disk, which gets only the choices that no GPU has served.
     pub fn assumed_hit_rate(&self, device: DeviceId) -> Option<f64> {
+        let first = Load::token_at(0.0);
         let of_block = |(id, node): (NodeId, &Node)| {
             let Op::Experts(gated) = node.op else { return None };
             if self.disk.block_of.contains_key(&id) {
                 return Some(
-                    1.0 - self.disk.missed_share(&self.program, id, Phase::Decode, [1.0, self.share_on_gpu(id)]),
+                    1.0 - self.disk.missed_share(
+                        &self.program,
+                        id,
+                        Phase::Decode,
+                        [1.0, self.share_on_gpu(id, &first)],
+                    ),
                 );
             }
-            self.expert_cache(device).slots_of(gated).map(|_| served_share(Phase::Decode, self.share_on_gpu(id)))
+            self.expert_cache(device)
+                .slots_of(gated)
+                .map(|_| served_share(Phase::Decode, self.share_on_gpu(id, &first)))
         };
         let rates: Vec<f64> = self.nodes_on(device).filter_map(of_block).collect();
         (!rates.is_empty()).then(|| rates.iter().sum::<f64>() / rates.len() as f64)
@@ -188,9 +200,9 @@ impl Plan {
     }
 
     /// The share of a node's weights that a GPU caches.
-    fn share_on_gpu(&self, id: NodeId) -> f64 {
+    fn share_on_gpu(&self, id: NodeId, load: &Load) -> f64 {
         let Op::Experts(gated) = self.program[id].op else { return 0.0 };
-        self.cache_of(gated).map_or(0.0, |(_, slots)| slots as f64 / self.program[gated.gate].matrices as f64)
+        self.cache_of(gated).map_or(0.0, |gpu| self.cache_room(gpu, load))
     }
 
     pub(crate) fn value_bytes(&self, value: ValueId, load: &Load) -> f64 {

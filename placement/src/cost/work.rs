@@ -3,7 +3,7 @@
 use offload_kernels::{KvShape, Phase};
 
 use super::{served_share, woken_share};
-use crate::{DeviceId, Gated, Hardware, Load, NodeId, Op, Plan, Rates, TensorId, slot_bytes};
+use crate::{Corrections, DeviceId, ExpertTimes, Gated, Hardware, Load, NodeId, Op, Plan, Rates, TensorId, slot_bytes};
 
 /// What a node reads and computes.
 #[derive(Default)]
@@ -11,7 +11,7 @@ pub(crate) struct Work {
     pub bytes: f64,
     integer_ops: f64,
     float_ops: f64,
-    /// Weights that come over the bus.
+    /// Weights that come over the bus, and have not come before its turn.
     streamed_bytes: f64,
     /// The time of kernels that were measured, which are not among the operations above.
     measured_s: f64,
@@ -54,14 +54,30 @@ impl Work {
 }
 
 impl Plan {
-    /// The share of a block's choices that a GPU has cached, and the share that it streams.
-    fn gpu_shares(&self, gated: Gated, load: &Load, rows: f64, used: f64) -> Option<[f64; 2]> {
-        let (gpu, slots) = self.cache_of(gated)?;
-        let cached = served_share(load.phase, slots as f64 / self.program[gated.gate].matrices as f64);
+    /// The share of a block's choices that a GPU has cached, the share that crosses the bus for it, and the seconds
+    /// of those copies that pass before the block's turn.
+    fn gpu_shares(&self, id: NodeId, gated: Gated, load: &Load, choices: f64) -> Option<[f64; 3]> {
+        let gpu = self.cache_of(gated)?;
+        let cached = served_share(load.phase, self.cache_room(gpu, load));
         if load.phase == Phase::Decode {
-            return Some([cached, 0.0]);
+            return Some([cached, (1.0 - cached) * self.fetched_share(gated, gpu), 0.0]);
         }
-        Some([cached, (1.0 - cached) * self.streamed_share(gated, gpu, rows, used)])
+        let (ring_slots, times) = (self.expert_cache(gpu).ring_slots, self.expert_times(gated, gpu, Corrections::NONE));
+        if ring_slots == 0 {
+            return Some([cached, 0.0, 0.0]);
+        }
+        let experts = self.program[gated.gate].matrices as f64;
+        // Only experts that are all but sure to be chosen are sent ahead.
+        let ahead = if choices >= ExpertTimes::SURE_ROWS * experts { ring_slots as f64 } else { 0.0 };
+        let lead_s = self.seconds_since_experts(id, gpu, load).min(ahead * times.bus_s);
+        Some([cached, (1.0 - cached) * times.streamed_share(experts, choices, cached, lead_s), lead_s])
+    }
+
+    /// How long `gpu` works between the block of experts before and that of node `id`.
+    fn seconds_since_experts(&self, id: NodeId, gpu: DeviceId, load: &Load) -> f64 {
+        let earlier = (0..id.0).rev().filter(|&index| self.origins[index] != self.origins[id.0]).map(NodeId);
+        let between = earlier.take_while(|&other| !matches!(self.program[other].op, Op::Experts(_)));
+        between.filter(|other| self.homes[other.0] == gpu).map(|other| self.node_seconds(other, gpu, load)).sum()
     }
 
     pub(crate) fn work(&self, id: NodeId, device: DeviceId, load: &Load) -> Work {
@@ -106,13 +122,14 @@ impl Plan {
             Op::Experts(gated) => {
                 let (experts, used) = (self.program[gated.gate].matrices as f64, self.program.experts_multiplied(id));
                 let woken = experts * woken_share(experts, used, rows);
-                let (share, streamed) = match self.gpu_shares(*gated, load, rows, used) {
-                    None => (self.matrices_on(device, gated.gate).len() as f64 / experts, 0.0),
-                    Some([cached, streamed]) if device == DeviceId::HOST => (1.0 - cached - streamed, 0.0),
-                    Some([cached, streamed]) => (cached + streamed, streamed),
+                let (share, streamed, lead_s) = match self.gpu_shares(id, *gated, load, rows * used) {
+                    None => (self.matrices_on(device, gated.gate).len() as f64 / experts, 0.0, 0.0),
+                    Some([cached, streamed, _]) if device == DeviceId::HOST => (1.0 - cached - streamed, 0.0, 0.0),
+                    Some([cached, streamed, lead_s]) => (cached + streamed, streamed, lead_s),
                 };
                 gated.tensors().for_each(|tensor| multiply(tensor, share * woken, share * rows * used));
-                work.streamed_bytes = streamed * woken * slot_bytes(&self.program, *gated) as f64;
+                let bytes = streamed * woken * slot_bytes(&self.program, *gated) as f64;
+                work.streamed_bytes = (bytes - lead_s * self.hardware.link(device).bytes_per_s).max(0.0);
             }
             Op::Attention { shape, .. } => {
                 let (cache, products) =

@@ -61,7 +61,8 @@ fn device(tier: Tier, (name, _, read, [integer, float]): Part) -> Device {
 fn card((part @ (_, gib, ..), bus): Card, shares_ram: bool) -> Accelerator {
     // The driver and the desktop keep some.
     let memory = Memory { budget_bytes: (gib - 1) * GIB, max_buffer_bytes: gib * GIB, shares_ram };
-    Accelerator { device: device(Tier::Gpu, part), memory, link: Link { bytes_per_s: 1e9 * bus, latency_s: 20e-6 } }
+    let device = Device { rates: Rates { locks_files: !shares_ram, ..Rates::default() }, ..device(Tier::Gpu, part) };
+    Accelerator { device, memory, link: Link { bytes_per_s: 1e9 * bus, latency_s: 20e-6 } }
 }
 
 impl Hardware {

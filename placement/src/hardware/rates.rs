@@ -66,6 +66,9 @@ pub struct Rates {
     pub attention: BTreeMap<String, AttentionRates>,
     /// A value that a prompt row takes into or out of a node: encoding, activations and sums.
     pub value_s: f64,
+    /// Whether a GPU's driver can lock the pages of a mapped file, and then copy them without the processor's help.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub locks_files: bool,
 }
 
 impl Rates {

@@ -22,7 +22,7 @@ pub enum Residence {
 pub struct Share {
     /// Which device.
     pub device: DeviceId,
-    /// How many experts it has room for: some, but not all.
+    /// How many experts it has room for at all times: some, but not all.
     pub experts: usize,
     /// How it keeps them.
     pub residence: Residence,
@@ -37,8 +37,10 @@ pub struct Placement {
     pub shares: BTreeMap<NodeId, Share>,
     /// The host's nodes whose tables or matrices are read from disk as they are needed.
     pub on_disk: BTreeSet<NodeId>,
-    /// The size of each buffer through which a GPU streams the experts that its cache lacks.
-    pub wave_bytes: BTreeMap<DeviceId, usize>,
+    /// For each GPU that streams the experts which its cache lacks, [`ExpertCache::ring_slots`].
+    pub ring_slots: BTreeMap<DeviceId, usize>,
+    /// See [`ExpertCache::borrows`].
+    pub caches_borrow: bool,
     /// Overrides [`Limits::batch_rows`].
     pub batch_rows: Option<usize>,
     /// How many devices should each have a batch of their own to work on.
@@ -117,6 +119,7 @@ impl Plan {
         let mut plan = Plan {
             schedule: Schedule::new(&program, &homes, hardware.devices().len(), &limits, placement.pipeline_depth),
             expert_caches: hardware.ids().map(|device| ExpertCache::of(model, placement, device)).collect(),
+            loans: vec![Default::default(); hardware.devices().len()],
             npu: NpuLayout::default(),
             disk: Disk::default(),
             windows: WindowPool::of(&program, &limits),
@@ -137,7 +140,7 @@ impl Plan {
             for cache in &mut self.expert_caches {
                 if self.disk.tensors().any(|tensor| cache.slots.contains_key(&tensor)) {
                     // The GPU would stream them past the cache in RAM, through the page cache.
-                    cache.wave_bytes = 0;
+                    cache.ring_slots = 0;
                 }
             }
             self.fill_disk_cache();

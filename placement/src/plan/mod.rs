@@ -6,7 +6,7 @@ mod lower;
 mod order;
 mod pools;
 
-use std::collections::BTreeSet;
+use std::{collections::BTreeSet, sync::OnceLock};
 
 pub use error::PlanError;
 pub use limits::{Limits, Pin};
@@ -15,7 +15,7 @@ pub use pools::{Pool, WindowPool};
 
 use crate::{
     DeviceId, Disk, ExpertCache, Footprint, Hardware, Node, NodeId, NpuLayout, Op, Program, Schedule, TensorId,
-    targets::Target,
+    targets::{Target, gpu::Loans},
 };
 
 /// Where everything lives and runs. A plan moves tensors and never changes them.
@@ -32,6 +32,8 @@ pub struct Plan {
     pub(crate) schedule: Schedule,
     /// By device.
     pub(crate) expert_caches: Vec<ExpertCache>,
+    /// By device. Few of a search's plans are ever timed, so these are found on demand.
+    pub(crate) loans: Vec<OnceLock<Loans>>,
     pub(crate) npu: NpuLayout,
     pub(crate) disk: Disk,
     pub(crate) windows: Option<WindowPool>,

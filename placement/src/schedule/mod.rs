@@ -181,7 +181,7 @@ fn order_batches(program: &Program, segments: &mut [Segment], first: usize) {
 }
 
 /// A device runs its segments in order, so its values' lifetimes lie on one line.
-fn lay_out(program: &Program, segments: &[Segment], device: DeviceId, limits: &Limits) -> Arena {
+pub(crate) fn lay_out(program: &Program, segments: &[Segment], device: DeviceId, limits: &Limits) -> Arena {
     let (mut lifetimes, mut places, mut step) = (Vec::<Lifetime>::new(), vec![None; program.values().len()], 0);
     let lingering = if device == DeviceId::HOST { 0 } else { FUSED_NODES - 1 };
     let mut take_step = |touched: &mut dyn Iterator<Item = &ValueId>| {

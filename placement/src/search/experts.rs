@@ -1,10 +1,10 @@
-//! Gives each device its layers' experts, or else an equal share of each layer's, and buffers to stream the others.
+//! Gives each device its layers' experts, or else room for some of them, and rings to stream the others.
 
 use super::{Search, fill::Run, largest::largest};
-use crate::{ExpertCache, Gated, NodeId, Op, Placement, Plan, Residence, Share, UnitKind, slot_bytes};
+use crate::{Corrections, DeviceId, Gated, NodeId, Op, Placement, Plan, Residence, Share, UnitKind, slot_bytes};
 
-/// A streaming buffer holds about this much: enough to hide its launches, and to keep every upload thread busy.
-const WAVE_BYTES: usize = 48 << 20;
+/// The longest batch that a GPU streams experts for.
+const MOST_STREAMED_ROWS: usize = 8192;
 
 /// The nodes of experts that a device has no room to hold whole.
 struct Sharing<'a> {
@@ -59,12 +59,14 @@ impl Search<'_> {
                 more.homes[id.0] = device;
             } else if experts > 0 {
                 more.shares.insert(id, Share { device, experts, residence: sharing.residence });
+                more.caches_borrow = true;
             }
         }
         more
     }
 
-    /// With buffers on the devices that cache, and the longest batch that they can afford, if streaming then pays.
+    /// With rings on the devices that cache, and the longest batch that they can afford, if streaming then pays.
+    /// A cache has that room whenever no prompt needs it, so whatever fits is affordable.
     fn with_streaming(&self, base: &Placement, team: &[Run], sharings: &[Sharing<'_>]) -> Option<Placement> {
         let caching = || sharings.iter().filter(|sharing| sharing.residence == Residence::Cached);
         caching().next()?;
@@ -73,25 +75,32 @@ impl Search<'_> {
         let mut usual = base.clone();
         for Sharing { run, nodes, experts, .. } in caching() {
             let expert = nodes.iter().map(|&(_, gated)| slot_bytes(self.program, gated)).fold(1, usize::max);
-            // The buffers may take a quarter of what is spare.
-            let affordable = (spare_bytes(run.device) / (4 * ExpertCache::WAVES * expert) as u64) as usize;
-            usual.wave_bytes.insert(run.device, expert * (WAVE_BYTES / expert).clamp(1, *experts).min(affordable));
+            // A ring holds up to a whole block, and together they may take a quarter of what is spare.
+            let each = spare_bytes(run.device) / 4 / base.pipeline_depth.max(2) as u64;
+            let affordable = each.min(self.hardware.memory(run.device).max_buffer_bytes) / expert as u64;
+            usual.ring_slots.insert(run.device, (affordable as usize).min(*experts));
         }
 
         let with_one_slot_each = |placement: &Placement| {
             self.draft(&caching().fold(placement.clone(), |base, it| self.with_shares(&base, it, it.nodes.len())))
         };
         let usual_plan = with_one_slot_each(&usual);
-        // A longer batch's scratch may take an eighth.
-        let is_affordable = |plan: &Plan, run: &Run| {
-            let [more, less] = [plan, &usual_plan].map(|plan| plan.footprint(run.device).scratch_bytes);
-            more.saturating_sub(less) <= spare_bytes(run.device) / 8
+        let is_affordable = |plan: &Plan, device: DeviceId| {
+            if caching().any(|sharing| sharing.run.device == device) {
+                return plan.limits.batch_rows == usual_plan.limits.batch_rows || plan.excess(device) <= 0.0;
+            }
+            // Elsewhere a longer batch's scratch is lost to other uses, so it may take an eighth of what is spare.
+            let [more, less] = [plan, &usual_plan].map(|plan| plan.footprint(device).scratch_bytes);
+            more.saturating_sub(less) <= spare_bytes(device) / 8
         };
         let if_it_pays = |mut candidate: Placement, plan: &Plan| {
-            candidate.wave_bytes.retain(|&device, _| plan.streams(device));
-            (!candidate.wave_bytes.is_empty() && team.iter().all(|run| is_affordable(plan, run))).then_some(candidate)
+            let rows = plan.limits.batch_rows;
+            candidate.ring_slots.retain(|&device, _| plan.streams(device, rows, Corrections::NONE));
+            let host = (rows > Search::LONG_BATCH_ROWS).then_some(DeviceId::HOST);
+            let mut devices = team.iter().map(|run| run.device).chain(host);
+            (!candidate.ring_slots.is_empty() && devices.all(|id| is_affordable(plan, id))).then_some(candidate)
         };
-        let longer = self.longer_batches(&usual).into_iter().find_map(|longer| {
+        let longer = self.longer_batches(&usual, MOST_STREAMED_ROWS).into_iter().find_map(|longer| {
             let plan = with_one_slot_each(&longer);
             if_it_pays(longer, &plan)
         });

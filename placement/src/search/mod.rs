@@ -50,6 +50,9 @@ struct Found {
 }
 
 impl Search<'_> {
+    /// The host's scratch for a batch of this many rows is small beside the weights that are streamed for it.
+    const LONG_BATCH_ROWS: usize = 2048;
+
     fn all_on_host(&self) -> Placement {
         Placement::new(vec![DeviceId::HOST; self.pins.len()])
     }
@@ -99,12 +102,14 @@ impl Search<'_> {
 
     /// The longer batches that are worth trying where weights are streamed, the longest first.
     /// Streaming costs the same for any number of rows.
-    fn longer_batches(&self, placement: &Placement) -> Vec<Placement> {
+    fn longer_batches(&self, placement: &Placement, most_rows: usize) -> Vec<Placement> {
         let Limits { batch_rows, context, .. } = *self.limits;
         if placement.batch_rows.is_some() || batch_rows != Limits::USUAL_BATCH_ROWS || context <= batch_rows {
             return Vec::new();
         }
-        [2048, 1024].map(|rows| Placement { batch_rows: Some(context.min(rows)), ..placement.clone() }).into()
+        let halved = std::iter::successors(Some(most_rows), |rows| Some(rows / 2));
+        let lengths = halved.take_while(|&rows| rows > batch_rows).filter(|&rows| rows / 2 < context);
+        lengths.map(|rows| Placement { batch_rows: Some(context.min(rows)), ..placement.clone() }).collect()
     }
 }
 

@@ -23,7 +23,7 @@ impl Search<'_> {
         }
         // An NPU's shares were made for the usual length.
         if spilled.plan.disk.has_blocks() && spilled.plan.npu_device().is_none() {
-            for longer in self.longer_batches(&placement) {
+            for longer in self.longer_batches(&placement, Search::LONG_BATCH_ROWS) {
                 let plan = self.draft(&longer);
                 if scratch(&plan) <= most_scratch
                     && let Ok(found) = self.spill(longer, plan).finish()

@@ -49,6 +49,7 @@ pub struct Footprint {
     /// Tensors that live there.
     pub weight_bytes: u64,
     /// Copies of experts that live on a slower tier, and the slots that layers from disk pass through.
+    /// A GPU's cache also borrows whatever the KV cache and the scratch are not using.
     pub expert_cache_bytes: u64,
     /// The KV cache when full, and recurrent states.
     pub kv_bytes: u64,

@@ -8,7 +8,7 @@ use offload_placement::{Op, Plan, Pool, WindowPool};
 
 use super::{EngineError, SequenceId, sequences::Sequences, states::States, token_pages::TokenPages, windows::Windows};
 
-/// What cannot be rewound is saved at each multiple of this many tokens of a prompt.
+/// What cannot be rewound is saved at each multiple of this many tokens of a prompt, or of a longer batch.
 const SAVE_INTERVAL: usize = 2048;
 
 pub(super) struct SequenceMemory {
@@ -21,6 +21,7 @@ pub(super) struct SequenceMemory {
     tokens: Option<TokenPages>,
     /// The room in a batch's page tables.
     table_pages: usize,
+    save_interval: usize,
     /// The sequence of the last rows in the batch that is being filled.
     last_grown: Option<SequenceId>,
 }
@@ -35,6 +36,7 @@ impl SequenceMemory {
             states: (program.state_bytes() > 0).then(|| States::new(limits.state_slots())),
             tokens: has_ngrams.then(|| TokenPages::new(limits.kv_pages())),
             table_pages: limits.kv_pages(),
+            save_interval: SAVE_INTERVAL.max(limits.batch_rows),
             last_grown: None,
         }
     }
@@ -122,6 +124,12 @@ impl SequenceMemory {
         Ok(())
     }
 
+    /// For each pool, the number from which on no page is held, even after that growth.
+    pub fn pages_after(&self, growth: impl Iterator<Item = (SequenceId, usize)> + Clone) -> [usize; 2] {
+        let context = self.sequences.end_after(self.sequences.pages_needed(growth.clone()));
+        [context, self.windows.as_ref().map_or(0, |windows| windows.end_after(growth))]
+    }
+
     pub fn start_batch(&mut self) {
         self.last_grown = None;
         if let Some(windows) = &mut self.windows {
@@ -141,7 +149,7 @@ impl SequenceMemory {
     pub fn grow(&mut self, id: SequenceId, most: usize, batch: &mut Batch) -> Option<(Range<usize>, u32)> {
         let (first, table) = (self.len(id).expect("a step checks its sequences"), batch[Pool::Context].table.len());
         let saves = batch.phase == Phase::Prefill && (self.states.is_some() || self.windows.is_some());
-        let until_save = if saves { SAVE_INTERVAL - first % SAVE_INTERVAL } else { usize::MAX };
+        let until_save = if saves { self.save_interval - first % self.save_interval } else { usize::MAX };
         let count = most.min(until_save);
         // A sequence has one run of rows in a batch, so a save ends its part in it.
         let has_rows = self.last_grown == Some(id);

@@ -1,6 +1,9 @@
 //! Sequences and the KV pages that they hold. Forks share pages until one of them writes.
 
-use std::collections::HashMap;
+use std::{
+    cmp::Reverse,
+    collections::{BinaryHeap, HashMap},
+};
 
 use offload_backends::Paging;
 use offload_kernels::PAGE_TOKENS;
@@ -20,13 +23,20 @@ struct Sequence {
 /// Counts the holders of each page.
 pub(super) struct PagePool {
     holders: Vec<u32>,
-    /// A stack, so that memory already touched is reused first.
-    free: Vec<u32>,
+    /// The lowest goes first. So memory already touched is reused, and a GPU's expert cache keeps the far end.
+    free: BinaryHeap<Reverse<u32>>,
+    /// No page from this one on is held.
+    end: usize,
 }
 
 impl PagePool {
     pub fn new(pages: usize) -> Self {
-        PagePool { holders: vec![0; pages], free: (0..pages as u32).rev().collect() }
+        PagePool { holders: vec![0; pages], free: (0..pages as u32).map(Reverse).collect(), end: 0 }
+    }
+
+    /// The number from which on no page is held, even after so many more have been taken.
+    pub fn end_after(&self, taken: usize) -> usize {
+        self.end.max(self.holders.len() - self.free.len().saturating_sub(taken))
     }
 
     pub fn free_pages(&self) -> usize {
@@ -42,15 +52,17 @@ impl PagePool {
     }
 
     pub fn take(&mut self) -> u32 {
-        let page = self.free.pop().expect("a step checks that its pages are free");
+        let Reverse(page) = self.free.pop().expect("a step checks that its pages are free");
         self.holders[page as usize] = 1;
+        self.end = self.end.max(page as usize + 1);
         page
     }
 
     pub fn release(&mut self, page: u32) {
         self.holders[page as usize] -= 1;
         if self.holders[page as usize] == 0 {
-            self.free.push(page);
+            self.free.push(Reverse(page));
+            self.end = self.holders[..self.end].iter().rposition(|&holders| holders > 0).map_or(0, |last| last + 1);
         }
     }
 }
@@ -114,6 +126,11 @@ impl Sequences {
 
     pub fn free_pages(&self) -> usize {
         self.pool.free_pages()
+    }
+
+    /// See [`PagePool::end_after`].
+    pub fn end_after(&self, taken: usize) -> usize {
+        self.pool.end_after(taken)
     }
 
     /// The page that the next token would be written to, if another sequence holds it too.

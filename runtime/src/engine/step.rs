@@ -2,7 +2,7 @@
 
 use std::{sync::Arc, time::Instant};
 
-use offload_backends::{Backend, Frame, WeightFiles};
+use offload_backends::{Backend, Frame, Outlook, WeightFiles};
 use offload_kernels::Phase;
 use offload_placement::{GraphId, Plan, Port, Rows};
 
@@ -13,6 +13,7 @@ use super::{
     memory::SequenceMemory,
     ports::{self, PortOutput},
 };
+use crate::files::ExpertRatesFile;
 
 /// Which of an input's tokens want logits.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -73,7 +74,14 @@ pub struct Engine {
     /// For each frame, the rows that want logits.
     wanted: Vec<Vec<Origin>>,
     files: WeightFiles,
+    rates_file: Option<ExpertRatesFile>,
     failure: Option<EngineError>,
+}
+
+impl Drop for Engine {
+    fn drop(&mut self) {
+        self.save_expert_rates();
+    }
 }
 
 impl Engine {
@@ -87,14 +95,34 @@ impl Engine {
             timings: Timings::new(Arc::clone(&plan)),
             wanted: (0..plan.schedule().batches_in_flight).map(|_| Vec::with_capacity(wanted)).collect(),
             files: WeightFiles::default(),
+            rates_file: None,
             failure: None,
             plan,
         })
     }
 
     /// Makes it fail, rather than give logits, once one of `files` has changed.
-    pub(crate) fn watching(self, files: WeightFiles) -> Self {
-        Engine { files, ..self }
+    pub(crate) fn watching(mut self, files: WeightFiles) -> Self {
+        self.files = files;
+        self
+    }
+
+    /// Says where what its expert caches learn is kept, now and then and at the end.
+    pub(crate) fn keeping_expert_rates(mut self, file: Option<ExpertRatesFile>) -> Self {
+        self.rates_file = file;
+        self
+    }
+
+    /// Keeps this run's choices of experts from later runs, for tokens that are no real text.
+    #[doc(hidden)]
+    pub fn discard_expert_rates(&mut self) {
+        self.rates_file = None;
+    }
+
+    fn save_expert_rates(&mut self) {
+        if let Some(file) = self.rates_file.as_mut().filter(|_| self.executor.is_idle()) {
+            file.save(self.plan.program(), self.executor.expert_rates());
+        }
     }
 
     /// The plan that it runs.
@@ -127,7 +155,8 @@ impl Engine {
 
     /// Marks the sequence's end as a place that [`Engine::truncate`] should be able to return to.
     ///
-    /// A prompt also gets a mark every 2,048 tokens. Saved states give way when the plan's slots for them run out.
+    /// A prompt also gets a mark every 2,048 tokens, or every batch if those are longer.
+    /// Saved states give way when the plan's slots for them run out.
     pub fn save_state(&mut self, sequence: SequenceId) -> Result<(), EngineError> {
         self.memory.save(sequence)
     }
@@ -208,6 +237,9 @@ impl Engine {
         let outcome = self.run_batches(graph, inputs, given, deliver);
         self.timings.add_step(start.elapsed().as_secs_f64());
         self.failure = outcome.clone().err();
+        if self.rates_file.as_ref().is_some_and(ExpertRatesFile::is_due) {
+            self.save_expert_rates();
+        }
         outcome
     }
 
@@ -231,6 +263,15 @@ impl Engine {
         self.memory.check_room(inputs.iter().map(|input| (input.sequence, input.tokens.len())))
     }
 
+    fn outlook(&self, inputs: &[Input<'_>]) -> Outlook {
+        let prompts = inputs.iter().filter(|input| input.phase == Phase::Prefill);
+        Outlook {
+            pages: self.memory.pages_after(inputs.iter().map(|input| (input.sequence, input.tokens.len()))),
+            rows: inputs.iter().map(|input| input.tokens.len()).sum(),
+            prompt_rows: prompts.map(|input| input.tokens.len()).sum(),
+        }
+    }
+
     /// Pages and state slots are dealt out as if each batch had ended before the next is filled. That is right for any
     /// number in flight, because the executor lets each cache see the batches in order.
     fn run_batches(
@@ -240,13 +281,14 @@ impl Engine {
         given: &[PortInput<'_>],
         mut deliver: impl FnMut(&Plan, &Frame, &[Origin]),
     ) -> Result<(), EngineError> {
-        let mut batcher = Batcher::new(inputs);
+        let (mut batcher, outlook) = (Batcher::new(inputs), self.outlook(inputs));
         loop {
             while let Some(phase) = batcher.next_phase()
                 && self.executor.has_room_for(graph, phase)
             {
                 self.executor.submit(graph, phase, |frame| {
                     let first_row = batcher.rows_taken;
+                    frame.batch.outlook = outlook;
                     batcher.fill(&mut frame.batch, &mut self.wanted[frame.index], &mut self.memory, self.plan.limits());
                     ports::fill(&self.plan, graph, given, first_row, frame);
                 })?;

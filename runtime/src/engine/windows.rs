@@ -111,6 +111,15 @@ impl Windows {
         (pages.map(|pages| pages.min(self.sizes.sequence_pages)).sum(), self.sizes.pages - self.sizes.batch_pages)
     }
 
+    /// The number from which on no page is held, even after each sequence has grown by its number of tokens.
+    pub fn end_after(&self, growth: impl Iterator<Item = (SequenceId, usize)>) -> usize {
+        let written = growth.map(|(id, tokens)| {
+            let first = self.trails[&id].tokens;
+            (first + tokens).div_ceil(PAGE_TOKENS) - first / PAGE_TOKENS
+        });
+        self.pool.end_after(written.sum())
+    }
+
     pub fn start_batch(&mut self) {
         for trail in self.trails.values_mut() {
             trail.settled = trail.tokens;

@@ -1,6 +1,7 @@
 //! The files that offload writes, and the safe way in which it writes them.
 
 mod draft;
+mod expert_rates;
 mod saved_devices;
 mod saved_plan;
 pub mod stored;
@@ -8,5 +9,6 @@ mod stored_hardware;
 mod temporary;
 
 pub use draft::{Draft, FileError};
+pub(crate) use expert_rates::ExpertRatesFile;
 pub(crate) use temporary::Temporary;
 pub use temporary::abandon_writes;

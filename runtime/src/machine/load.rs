@@ -1,18 +1,21 @@
 //! Loads a plan onto the machine's devices.
 
-use std::sync::Arc;
+use std::{path::Path, sync::Arc};
 
 use offload_backends::{
     Backend, BackendError, SegmentStats, Ticket, Weights,
     cpu::{CpuBackend, Processor},
     disk::evict_from_page_cache,
-    gpu::GpuBackend,
+    gpu::{ExpertRates, GpuBackend},
     npu::NpuBackend,
 };
 use offload_placement::{DeviceId, Plan, Tier};
 
 use super::{Machine, gpus::Chosen, npu::Found};
-use crate::engine::{Engine, EngineError};
+use crate::{
+    engine::{Engine, EngineError},
+    files::ExpertRatesFile,
+};
 
 /// From this many threads on, one is left to refill an expert cache. Memory limits so large a team anyway,
 /// and a refill that displaced one of its members would hold up the token.
@@ -27,6 +30,10 @@ impl Backend for UnusedCard {
     }
 }
 
+fn caches_experts(plan: &Plan) -> bool {
+    plan.devices().any(|id| !plan.expert_cache(id).slots.is_empty())
+}
+
 impl Machine {
     /// Loads a plan that was made for [`Machine::hardware`].
     pub fn load(&self, plan: Plan, weights: &Weights) -> Result<Engine, EngineError> {
@@ -36,10 +43,13 @@ impl Machine {
     /// Like [`Machine::load`]. Weights that were converted in memory leave RAM as the NPU copies them.
     pub fn load_owned(&self, plan: Plan, mut weights: Weights) -> Result<Engine, EngineError> {
         let (plan, files) = (Arc::new(plan), weights.files());
+        let folder = self.profile.as_deref().and_then(Path::parent).filter(|_| caches_experts(&plan));
+        let rates_file = folder.map(|folder| ExpertRatesFile::open(folder, plan.program(), &weights));
+        let rates = rates_file.as_ref().map(|file| file.rates.clone()).unwrap_or_default();
         let mut backends = Vec::new();
         // The NPU is the last device. It loads first, while no other refers to the weights.
         for id in plan.devices().rev() {
-            let backend = self.load_device(&plan, id, &mut weights);
+            let backend = self.load_device(&plan, id, &mut weights, &rates);
             backends.push(backend.map_err(|cause| EngineError::of_device(plan.hardware(), id, cause))?);
         }
         backends.reverse();
@@ -51,7 +61,7 @@ impl Machine {
         if plan.disk().has_blocks() {
             evict_from_page_cache(&weights);
         }
-        Ok(Engine::new(plan, backends)?.watching(files))
+        Ok(Engine::new(plan, backends)?.watching(files).keeping_expert_rates(rates_file))
     }
 
     fn load_device(
@@ -59,6 +69,7 @@ impl Machine {
         plan: &Arc<Plan>,
         id: DeviceId,
         weights: &mut Weights,
+        rates: &ExpertRates,
     ) -> Result<Box<dyn Backend>, BackendError> {
         let absent = || BackendError::Failed(format!("this machine uses no {}", plan.hardware().label(id)));
         let part = (Arc::clone(plan), id);
@@ -68,7 +79,7 @@ impl Machine {
             Tier::Gpu => {
                 let gpu = self.gpu_for(plan, id).ok_or_else(absent)?;
                 let counters = Arc::clone(&gpu.counters);
-                Box::new(GpuBackend::load(gpu.open()?, counters, part, weights, self.processor.threads)?)
+                Box::new(GpuBackend::load(gpu.open()?, counters, part, (weights, rates), self.processor.threads)?)
             }
             Tier::Npu => {
                 let Found::Chosen(npu, _) = &self.npu else { return Err(absent()) };
@@ -80,8 +91,7 @@ impl Machine {
 
     /// The threads that compute.
     fn team(&self, plan: &Plan) -> Processor {
-        let caches_experts = plan.devices().any(|id| !plan.expert_cache(id).slots.is_empty());
-        let spare_one = caches_experts && self.processor.threads >= THREADS_TO_SPARE_ONE;
+        let spare_one = caches_experts(plan) && self.processor.threads >= THREADS_TO_SPARE_ONE;
         Processor { threads: self.processor.threads - usize::from(spare_one), ..self.processor.clone() }
     }
 

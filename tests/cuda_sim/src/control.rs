@@ -16,11 +16,13 @@ pub struct Model {
     /// Whether it passes for a real card, which is picked unasked and timed. It then skips every graph, since those
     /// that time a card would take minutes here. So it serves only to test how cards are picked.
     pub poses_as_real: bool,
+    /// Whether it has `CU_DEVICE_ATTRIBUTE_READ_ONLY_HOST_REGISTER_SUPPORTED`.
+    pub locks_files: bool,
 }
 
 impl Default for Model {
     fn default() -> Model {
-        Model { bytes: 8 << 30, capability: 86, poses_as_real: false }
+        Model { bytes: 8 << 30, capability: 86, poses_as_real: false, locks_files: false }
     }
 }
 
@@ -40,6 +42,8 @@ pub enum Fault {
     },
     /// Copies stop, and whoever waits for one with them, until this is injected again with `false`.
     CopiesStall(bool),
+    /// The system will lock no more pages.
+    LocksRefused,
 }
 
 /// What a card has been asked to do.
@@ -70,6 +74,10 @@ pub struct Counters {
     pub bytes_in: usize,
     /// Likewise, from the card.
     pub bytes_out: usize,
+    /// The part of `bytes_in` that came from registered memory.
+    pub direct_bytes_in: usize,
+    /// Host memory that is registered now.
+    pub registered_bytes: usize,
 }
 
 /// The variable that lists the sizes of a program's cards in MiB, as in `8192,4096`. Without it there is one card.

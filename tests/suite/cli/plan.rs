@@ -89,7 +89,8 @@ fn what_is_said_of_the_disk_agrees_with_the_prediction_and_more_memory_frees_not
             stderr,
         )
     };
-    let [ample, cached, short] = [60, 7, 2].map(|ram| plan(&format!("-c 4096 --vram 6GiB --ram {ram}GiB")));
+    // Even the most RAM is too little to lock the experts, so the three differ only in the disk.
+    let [ample, cached, short] = [11, 7, 2].map(|ram| plan(&format!("-c 4096 --vram 6GiB --ram {ram}GiB")));
     assert_eq!((ample.1, &*ample.2), (None, ""));
     assert_mentions(&cached.2, &["VRAM and RAM can cache them all"]);
     assert!(cached.1 == Some(0) && cached.0 >= 0.99 * ample.0, "{cached:?} against {ample:?}");

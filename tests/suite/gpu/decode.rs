@@ -221,7 +221,9 @@ fn one_chunk_is_on_the_gpu_while_the_last_is_on_the_cpu(api: Api) -> Option<()> 
     assert_eq!([0, 1].map(|segment| plan.schedule().segments[segment].device), [GPU, DeviceId::HOST]);
     let (weights, meet) = (host.network.weights.as_ref().unwrap(), meeting());
     let cpu = CpuBackend::load(&host.processor, Arc::clone(&plan), DeviceId::HOST, weights).unwrap();
-    let gpu = GpuBackend::load(apis::open(api)?, Arc::default(), (Arc::clone(&plan), GPU), weights, 1).unwrap();
+    let gpu =
+        GpuBackend::load(apis::open(api)?, Arc::default(), (Arc::clone(&plan), GPU), (weights, &Default::default()), 1)
+            .unwrap();
     let backends: Vec<Box<dyn Backend>> = vec![Box::new(Hooked(cpu, meet.clone())), Box::new(Hooked(gpu, meet))];
     let mut engine = Engine::new(plan, backends).unwrap();
     engine.keep_records();

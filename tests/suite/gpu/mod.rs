@@ -8,6 +8,7 @@ mod device;
 mod failures;
 pub mod models;
 mod picking;
+mod pool;
 mod reads;
 pub mod rig;
 mod several;

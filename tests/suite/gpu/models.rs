@@ -59,7 +59,7 @@ fn fixtures_for(split: Split, cards: usize) -> impl Iterator<Item = Fixture> {
     let models = FIXTURES.chunk_by(|folder, file| file.name.strip_suffix(".gguf") == Some(folder.name));
     let taken = models.flat_map(move |files| match split {
         Split::Resident if cards == 1 => files,
-        Split::Streamed => &files[files.len() - 1..],
+        Split::Streamed | Split::Pooled => &files[files.len() - 1..],
         Split::Resident | Split::Cached | Split::AlmostNone => &files[..1],
     });
     taken.copied()
@@ -134,7 +134,7 @@ fn check_every_budget(rig: &GpuRig, fixture: Fixture, least_plans: usize) {
     let mut seen = Vec::new();
     for step in 0..=60 {
         let plan = rig.plan_within(&network, &limits, whole * step / 60, true);
-        let shape = (plan.homes().to_vec(), plan.expert_cache(GPU).slots.len(), plan.expert_cache(GPU).wave_bytes);
+        let shape = (plan.homes().to_vec(), plan.expert_cache(GPU).slots.len(), plan.expert_cache(GPU).ring_slots);
         if !seen.contains(&shape) {
             seen.push(shape);
             let mut engine = rig.load(&network, plan);

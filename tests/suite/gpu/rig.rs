@@ -10,7 +10,6 @@ use offload::{
         models::Network,
         placement::{
             DeviceId, Hardware, Limits, NodeId, Op, Placement, Plan, Program, Residence, Share, Tier, lower, plan,
-            slot_bytes,
         },
     },
 };
@@ -29,8 +28,10 @@ pub enum Split {
     Resident,
     /// All but the experts and an untied embedding. Each block caches as many as one token uses, and at most half.
     Cached,
-    /// That, and buffers through which most of a prompt's other experts are streamed one by one.
+    /// That, and rings through which most of a prompt's other experts are streamed one by one.
     Streamed,
+    /// That, and the cache borrows the room of the KV cache, the scratch and the rings.
+    Pooled,
     /// One block of attention.
     AlmostNone,
 }
@@ -127,14 +128,27 @@ impl GpuRig {
     }
 
     /// The experts of most small models take less than a split's scratch, so no budget would give them a cache.
-    fn plan_with_cache(&self, program: &Program, limits: &Limits, streams: bool) -> Plan {
-        let budgets = vec![ROOMY; self.cards.len()];
+    fn plan_with_cache(&self, program: &Program, limits: &Limits, split: Split) -> Plan {
+        self.plan_with_cache_on(
+            program,
+            &self.hardware(&vec![ROOMY; self.cards.len()], split != Split::Cached),
+            limits,
+            split,
+        )
+    }
+
+    pub fn plan_with_cache_on(&self, program: &Program, hardware: &Hardware, limits: &Limits, split: Split) -> Plan {
+        let (budgets, streams) = (vec![ROOMY; self.cards.len()], split != Split::Cached);
         let resident = plan(program, &self.hardware(&budgets, false), limits).unwrap();
         let units = resident.program().nodes().iter().map(|node| node.unit);
         let cards: BTreeMap<_, _> = units.zip(resident.homes().iter().copied()).collect();
 
         let head = program.nodes().last().unwrap().op.tensors();
-        let mut placement = Placement { pipeline_depth: self.cards.len(), ..Placement::default() };
+        let mut placement = Placement {
+            pipeline_depth: self.cards.len(),
+            caches_borrow: split == Split::Pooled,
+            ..Placement::default()
+        };
         for (index, node) in program.nodes().iter().enumerate() {
             let device = cards[&node.unit];
             let is_untied = matches!(node.op, Op::Embed { table, .. } if !head.contains(&table));
@@ -142,18 +156,17 @@ impl GpuRig {
             if let Op::Experts(gated) = node.op {
                 let experts = program.experts_used(node).min(program[gated.gate].matrices / 2);
                 placement.shares.insert(NodeId(index), Share { device, experts, residence: Residence::Cached });
-                let wave_bytes = placement.wave_bytes.entry(device).or_default();
-                *wave_bytes = if streams { slot_bytes(program, gated).max(*wave_bytes) } else { 0 };
+                placement.ring_slots.insert(device, if streams { 3 } else { 0 });
             }
         }
-        lower(program, &self.hardware(&budgets, streams), limits, &placement).unwrap()
+        lower(program, hardware, limits, &placement).unwrap()
     }
 
     /// The plan for a split.
     pub fn plan(&self, network: &Network, limits: &Limits, split: Split) -> Plan {
         let plan = match split {
             Split::Resident => self.plan_within(network, limits, ROOMY, false),
-            Split::Cached | Split::Streamed => self.plan_with_cache(&network.program, limits, split == Split::Streamed),
+            Split::Cached | Split::Streamed | Split::Pooled => self.plan_with_cache(&network.program, limits, split),
             Split::AlmostNone => {
                 // From the top down, each budget is one byte short of the plan before.
                 let smaller = |plan: &Plan| {

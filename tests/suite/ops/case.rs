@@ -131,7 +131,9 @@ impl Case {
         let width = self.program[result].width;
         let mut results = Vec::new();
         for batch in batches {
-            let frame = Arc::new(Frame { batch: batch.clone(), ..Frame::new(&plan, 0) });
+            let mut frame = Frame::new(&plan, 0);
+            frame.batch = batch.clone();
+            let frame = Arc::new(frame);
             let ticket = backend.start(Job { segment: 0, frame: Arc::clone(&frame) }).unwrap();
             backend.finish(ticket).unwrap();
             let logits = frame.mailboxes.read(plan.schedule().output(GraphId::TEXT, Port::Logits).unwrap().mailbox);
@@ -169,7 +171,9 @@ fn load(
         link: Link { bytes_per_s: 1e10, latency_s: 1e-5 },
     });
     let plan = plan(&hardware);
-    let backend = GpuBackend::load(device, Arc::default(), (Arc::clone(&plan), DeviceId(1)), weights, 1).unwrap();
+    let backend =
+        GpuBackend::load(device, Arc::default(), (Arc::clone(&plan), DeviceId(1)), (weights, &Default::default()), 1)
+            .unwrap();
     Some((plan, Box::new(backend)))
 }
 

@@ -55,7 +55,7 @@ fn stack(
         bytes.extend(stored);
         values.push(unpacked);
     }
-    (Matrix { data: bench.weights(&bytes), format, rows, columns, scale_tile: None }, values)
+    (Matrix { data: bench.weights(&bytes), format, rows, columns, scale_tile: None, is_scattered: false }, values)
 }
 
 /// Puts rows on the device as a matrix wants them, and returns the values and a product that lacks its matrices.

@@ -3,5 +3,6 @@
 mod advice;
 mod machines;
 pub mod one_card;
+mod pool;
 mod properties;
 mod several_cards;

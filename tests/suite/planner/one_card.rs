@@ -107,7 +107,7 @@ fn prompts_are_streamed_only_over_a_bus_that_makes_it_pay() {
         let mut hardware = desktop(3 * GIB);
         hardware.link_mut(GPU).bytes_per_s = bytes_per_s;
         let cache = plan_on(&hardware, &[]).unwrap().expert_cache(GPU).clone();
-        assert_eq!((cache.slots.len(), cache.wave_bytes > 0), (LAYERS, streams));
+        assert_eq!((cache.slots.len(), cache.ring_slots > 0), (LAYERS, streams));
     }
 }
 
@@ -136,7 +136,7 @@ fn an_integrated_gpu_adds_no_memory_to_the_hosts() {
         };
         let speeds =
             Speeds { read_bytes_per_s: 9e10, ops_per_s: 3e12, link: *desktop(0).link(GPU), max_buffer_bytes: u64::MAX };
-        Card { adapter, free_bytes: None, speeds }
+        Card { adapter, free_bytes: None, speeds, locks_files: false }
     };
     // The model takes 8.1 GiB. The last budget is more than the host has, as where firmware sets memory aside.
     let cases = [(Kind::Integrated, 4, true), (Kind::Discrete, 4, false), (Kind::Integrated, 12, false)];
@@ -205,5 +205,5 @@ fn formats_with_codebooks_are_held_cached_and_streamed() {
     }
     let plan = plan(&program, &desktop(3 * GIB), &Limits::new(8192)).unwrap();
     assert_eq!(attention_on(&plan, GPU), LAYERS);
-    assert!(!plan.expert_cache(GPU).slots.is_empty() && plan.expert_cache(GPU).wave_bytes > 0);
+    assert!(!plan.expert_cache(GPU).slots.is_empty() && plan.expert_cache(GPU).ring_slots > 0);
 }

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use offload::{
     Machine,
-    internals::placement::{DeviceId, Plan, Tier},
+    internals::placement::{CachePool, Demand, DeviceId, Plan, Tier},
 };
 
 use crate::output::{self, size};
@@ -26,12 +26,24 @@ pub fn tell_rejected(machine: &Machine) {
     }
 }
 
-/// The share of the experts in the blocks that these devices cache which they have room for.
+/// The experts in the blocks that a device caches.
+fn cacheable_experts(plan: &Plan, id: DeviceId) -> usize {
+    plan.expert_cache(id).slots.keys().map(|&gate| plan.program()[gate].matrices).sum()
+}
+
+/// How many of them it has room for.
+fn cached_experts(plan: &Plan, id: DeviceId, demand: Demand) -> usize {
+    let pool =
+        CachePool::of(plan, id, usize::try_from(plan.hardware().memory(id).max_buffer_bytes).unwrap_or(usize::MAX));
+    pool.map_or(0, |pool| pool.slots_left_by(&demand)).min(cacheable_experts(plan, id))
+}
+
+/// The share of the experts in the blocks that these devices cache which they have room for, at depth 0.
 pub fn cached_share(plan: &Plan, devices: impl IntoIterator<Item = DeviceId>) -> Option<f64> {
     let (mut slots, mut experts) = (0, 0);
-    for (&gate, &count) in devices.into_iter().flat_map(|id| &plan.expert_cache(id).slots) {
-        slots += count;
-        experts += plan.program()[gate].matrices;
+    for id in devices {
+        slots += cached_experts(plan, id, Demand::LEAST);
+        experts += cacheable_experts(plan, id);
     }
     (experts > 0).then(|| slots as f64 / experts as f64)
 }
@@ -68,11 +80,21 @@ fn card_description(plan: &Plan, id: DeviceId) -> Vec<String> {
         lines.push(layers_on(plan, id));
     }
     if let Some((share, hit_rate)) = cached_share(plan, [id]).zip(plan.assumed_hit_rate(id)) {
-        let (slots, blocks) = (cache.slots.values().sum::<usize>(), cache.slots.len());
+        let (slots, blocks) = (cached_experts(plan, id, Demand::LEAST), cache.slots.len());
         lines.push(format!("it caches {slots} experts, {:.0}% of those in {blocks} blocks", 100.0 * share));
-        lines.push(format!("the prediction assumes a cache hit rate of {:.0}% for answers", 100.0 * hit_rate));
+        let fewer = cached_experts(plan, id, Demand::of_full_context(plan));
+        if fewer < slots {
+            lines.push(format!("the KV cache takes their room as it grows, which leaves {fewer} in a full context"));
+        }
+        lines.push(format!(
+            "the prediction assumes a cache hit rate of {:.0}% for answers at depth 0",
+            100.0 * hit_rate
+        ));
+        if plan.locks_experts(id) {
+            lines.push("it locks the experts in RAM, and copies some of each token's misses".into());
+        }
     }
-    if cache.wave_bytes > 0 {
+    if cache.ring_slots > 0 {
         lines.push(format!("it streams more experts for prompts, in batches of {} tokens", plan.limits().batch_rows));
     } else if plan.disk().tensors().any(|tensor| cache.slots.contains_key(&tensor)) {
         lines.push("it streams no experts for prompts, since that needs all of them in RAM".into());

@@ -2,12 +2,12 @@
 
 use offload_kernels::{
     Phase,
-    gpu::{Claim, Group, Kernel, Mix, Product, Routed, Slice},
+    gpu::{Claim, Group, Kernel, Matrix, Mix, Product, Routed, Slice},
 };
 use offload_placement::{Gated, Node, Region, TensorId};
 
 use super::{Compiler, products::Input};
-use crate::gpu::{Command, storage::matrix_at};
+use crate::gpu::{Command, storage::matrix_at, uploads::slot_layout};
 
 impl Compiler<'_> {
     pub(super) fn slot_table(&self, gated: Gated) -> Slice {
@@ -57,11 +57,25 @@ impl Compiler<'_> {
     /// The first step of an experts node: those that are resident or cached.
     pub fn held_experts(&mut self, node: &Node, gated: Gated) {
         self.group(self.value(node.inputs[1]), self.program[gated.gate].matrices);
-        self.experts(node, gated, &self.storage.stacks(gated), self.slot_table(gated));
+        let slots = self.slot_table(gated);
+        if let Some(bank) = self.storage.bank_of(gated.gate) {
+            return self.scattered_experts(node, gated, bank, slots);
+        }
+        let stack = |tensor| matrix_at(&self.program[tensor], self.storage[Region::Stack(tensor)]);
+        self.experts(node, gated, gated.tensors().map(stack).collect(), slots);
     }
 
-    /// Writes the part of each choice whose expert has a slot in `stacks`.
-    pub fn experts(&mut self, node: &Node, gated: Gated, stacks: &[Slice], slots: Slice) {
+    /// Multiplies the experts that lie in `memory`, each at the offset that `slots` gives it.
+    pub fn scattered_experts(&mut self, node: &Node, gated: Gated, memory: Slice, slots: Slice) {
+        let stacks = slot_layout(self.program, gated).map(|(tensor, offset)| {
+            let data = memory.part(offset, memory.bytes - offset);
+            Matrix { is_scattered: true, ..matrix_at(&self.program[tensor], data) }
+        });
+        self.experts(node, gated, stacks.collect(), slots);
+    }
+
+    /// Writes the part of each choice whose expert has a slot in `stacks`, one for each of [`Gated::tensors`].
+    fn experts(&mut self, node: &Node, gated: Gated, stacks: Vec<Matrix>, slots: Slice) {
         let routed = Routed {
             choices: self.value(node.inputs[1]),
             experts: self.program[gated.gate].matrices,
@@ -70,9 +84,9 @@ impl Compiler<'_> {
             groups: self.groups(),
             input_per_choice: false,
         };
-        let products = gated.tensors().zip(stacks).map(|(tensor, &stack)| {
+        let products = gated.tensors().zip(stacks).map(|(tensor, stack)| {
             let out = if tensor == gated.down { Region::Parts } else { Region::Hidden };
-            vec![Product::plain(matrix_at(&self.program[tensor], stack), self.storage[out])]
+            vec![Product::plain(stack, self.storage[out])]
         });
         self.gated(node, gated, products.collect(), Some(routed));
     }

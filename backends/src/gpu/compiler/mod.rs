@@ -116,7 +116,7 @@ impl<'a> Compiler<'a> {
     }
 
     /// Brings the start of a table from its staging.
-    pub fn receive_table(&mut self, region: Region, bytes: usize) {
+    fn receive_table(&mut self, region: Region, bytes: usize) {
         if bytes > 0 {
             let (from, to) = (self.storage.tables[&region], self.storage[region].part(0, bytes));
             self.commands.push(Command::Receive { from, offset: 0, to });
@@ -128,8 +128,7 @@ impl<'a> Compiler<'a> {
     }
 
     fn value(&self, value: ValueId) -> Slice {
-        let offset = self.plan.schedule().arenas[self.segment.device.0].offset(value);
-        self.storage[Region::Arena(self.shape.frame)].part(offset, 4 * self.rows(value) * self.program[value].width)
+        self.storage.value(self.shape.frame, value, 4 * self.rows(value) * self.program[value].width)
     }
 
     fn vector(&self, tensor: TensorId) -> Slice {

@@ -79,5 +79,6 @@ pub fn open(adapter: &Adapter) -> Result<Box<dyn Device>, BackendError> {
     let (device, version) = unsafe { (get!(cuDeviceGet(adapter.index as i32))?, get!(cuDriverGetVersion())?) };
     let (context, capability) = (Context::new(device)?, capability(device)?);
     let overlaps = capability >= OVERLAP_FROM[0] && version >= OVERLAP_FROM[1];
-    Ok(Box::new(CudaDevice::new(context, capability, overlaps)?))
+    let locks_files = attribute(device, Attribute::CU_DEVICE_ATTRIBUTE_READ_ONLY_HOST_REGISTER_SUPPORTED)? != 0;
+    Ok(Box::new(CudaDevice::new(context, capability, overlaps, locks_files)?))
 }

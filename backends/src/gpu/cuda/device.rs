@@ -1,6 +1,6 @@
 //! An open card: its memory, its stream and its graphs.
 
-use std::{ptr::null_mut, sync::Arc, time::Duration};
+use std::{ops::Range, ptr::null_mut, sync::Arc, time::Duration};
 
 use cudarc::driver::{result, sys};
 use offload_kernels::gpu::{Buffer, Slice};
@@ -9,11 +9,12 @@ use super::{
     arguments::address,
     driver::{Allocation, Context, Event, Graph, Pinned, Stream, Waiting, call},
     launches::{self, Step},
+    locked::LockedPages,
     modules::Modules,
     uploader::CudaUploader,
 };
 use crate::{
-    BackendError,
+    BackendError, MappedFile,
     gpu::{Command, Device, Recording, Staging, Submission, Uploader},
 };
 
@@ -37,6 +38,8 @@ pub(super) struct CudaDevice {
     graphs: Vec<Graph>,
     allocations: Vec<Allocation>,
     staging: Vec<Pinned>,
+    locked: LockedPages,
+    locks_files: bool,
     /// By submission, in a ring.
     ends: Vec<End>,
     submitted: u64,
@@ -49,7 +52,12 @@ pub(super) struct CudaDevice {
 
 impl CudaDevice {
     /// With `overlaps`, a kernel is launched while the one before it runs.
-    pub fn new(context: Arc<Context>, capability: i32, overlaps: bool) -> Result<CudaDevice, BackendError> {
+    pub fn new(
+        context: Arc<Context>,
+        capability: i32,
+        overlaps: bool,
+        locks_files: bool,
+    ) -> Result<CudaDevice, BackendError> {
         let end = |_| {
             let [spinning, sleeping] = [Waiting::Spin, Waiting::Sleep].map(|waiting| Event::create(&context, waiting));
             Ok(End { spinning: spinning?, sleeping: sleeping?, waiting: Waiting::Sleep })
@@ -58,6 +66,8 @@ impl CudaDevice {
             graphs: Vec::new(),
             allocations: Vec::new(),
             staging: Vec::new(),
+            locked: LockedPages::default(),
+            locks_files,
             ends: (0..SUBMISSIONS).map(end).collect::<Result<_, BackendError>>()?,
             submitted: 0,
             modules: Modules::new(&context, capability),
@@ -182,9 +192,29 @@ impl Device for CudaDevice {
             .then(|| own.spinning.since(&before.spinning))?
     }
 
+    fn locks_files(&self) -> bool {
+        self.locks_files
+    }
+
+    fn lock(&mut self, file: &Arc<MappedFile>, range: Range<usize>) -> Result<(), BackendError> {
+        if !self.locks_files {
+            return Err(BackendError::Failed("this card locks no read-only pages".into()));
+        }
+        self.locked.add(&self.context, file, range)
+    }
+
+    fn is_locked(&self, bytes: &[u8]) -> bool {
+        self.locked.contain(bytes)
+    }
+
+    fn fetch(&mut self, to: Slice, bytes: &[u8]) -> Result<(), BackendError> {
+        self.context.enter()?;
+        self.locked.copy(&self.stream, to, bytes)
+    }
+
     fn uploader(&mut self) -> Result<Box<dyn Uploader>, BackendError> {
         self.context.enter()?;
-        Ok(Box::new(CudaUploader::new(&self.context)?))
+        Ok(Box::new(CudaUploader::new(&self.context, self.locked.clone())?))
     }
 
     fn clear(&mut self) -> Result<(), BackendError> {
@@ -192,6 +222,7 @@ impl Device for CudaDevice {
         self.graphs.clear();
         self.allocations.clear();
         self.staging.clear();
+        self.locked = LockedPages::default();
         waited
     }
 }

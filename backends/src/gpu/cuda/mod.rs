@@ -10,6 +10,8 @@ mod device;
 mod driver;
 mod launches;
 #[allow(unsafe_code)]
+mod locked;
+#[allow(unsafe_code)]
 mod modules;
 mod ngram;
 mod products;

@@ -1,4 +1,5 @@
 //! Uploads on a stream of their own. One pinned buffer is filled while the other is on the bus.
+//! Locked pages need neither.
 
 use std::sync::Arc;
 
@@ -7,6 +8,7 @@ use offload_kernels::gpu::Slice;
 use super::{
     arguments::address,
     driver::{Context, Event, Pinned, Stream, Waiting, call},
+    locked::LockedPages,
 };
 use crate::{BackendError, gpu::Uploader};
 
@@ -18,15 +20,17 @@ pub(super) struct CudaUploader {
     stream: Stream,
     /// Each with the end of its last copy. The first is the next to be filled.
     buffers: [(Pinned, Event); 2],
+    locked: LockedPages,
 }
 
 impl CudaUploader {
-    pub fn new(context: &Arc<Context>) -> Result<Self, BackendError> {
+    pub fn new(context: &Arc<Context>, locked: LockedPages) -> Result<Self, BackendError> {
         let buffer = || Ok((Pinned::create(context, CHUNK_BYTES)?, Event::create(context, Waiting::Sleep)?));
         Ok(CudaUploader {
             context: Arc::clone(context),
             stream: Stream::create(context)?,
             buffers: [buffer()?, buffer()?],
+            locked,
         })
     }
 }
@@ -35,6 +39,10 @@ impl Uploader for CudaUploader {
     fn write(&mut self, to: Slice, bytes: &[u8]) -> Result<(), BackendError> {
         assert!(bytes.len() <= to.bytes, "{} bytes do not fit {to:?}", bytes.len());
         self.context.enter()?;
+        if self.locked.contain(bytes) {
+            self.locked.copy(&self.stream, to, bytes)?;
+            return self.buffers[1].1.record(&self.stream);
+        }
         for (index, chunk) in bytes.chunks(CHUNK_BYTES).enumerate() {
             let (pinned, copied) = &mut self.buffers[0];
             copied.wait_briefly_awake()?;

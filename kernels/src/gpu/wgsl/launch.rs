@@ -33,6 +33,8 @@ pub struct Launch {
     name: &'static str,
     files: Vec<&'static str>,
     declarations: String,
+    /// The name and the element of each binding.
+    arrays: Vec<String>,
     fields: String,
     bindings: Vec<Binding>,
     arguments: Vec<u32>,
@@ -56,7 +58,13 @@ impl Launch {
 
     /// Equal for launches that can share a pipeline, and much shorter than their source.
     pub fn key(&self) -> String {
-        format!("// {}\n{}struct Args {{ {}}}\n", self.name, self.declarations, self.fields)
+        let mut key = format!("// {}\n{}struct Args {{ {}}}\n", self.name, self.declarations, self.fields);
+        for (index, (binding, array)) in self.bindings.iter().zip(&self.arrays).enumerate() {
+            let access = if binding.read_only { "read" } else { "read_write" };
+            writeln!(key, "@group(0) @binding({index}) var<storage, {access}> {array};")
+                .expect("a string takes any text");
+        }
+        key
     }
 
     /// The whole shader. Its entry point is `main`.
@@ -80,9 +88,9 @@ impl Launch {
     }
 
     pub(super) fn new(name: &'static str, file: &'static str, threads: usize) -> Self {
-        let (declarations, fields, bindings, arguments) = Default::default();
+        let (declarations, arrays, fields, bindings, arguments) = Default::default();
         let files = vec![include_str!("entry.wgsl"), file];
-        let launch = Launch { name, files, declarations, fields, bindings, arguments, threads, blocks: 0 };
+        let launch = Launch { name, files, declarations, arrays, fields, bindings, arguments, threads, blocks: 0 };
         launch.constant("THREADS", threads).constant("GRID_WIDTH", GRID_WIDTH)
     }
 
@@ -130,7 +138,7 @@ impl Launch {
             .factor("UP_OFFSET", activation.up_offset)
     }
 
-    /// Binds an array that no kernel writes.
+    /// Binds an array that it only reads.
     pub(super) fn weights(self, name: &str, element: &str, slice: Slice) -> Self {
         self.bind(name, element, Binding { slice, read_only: true })
     }
@@ -140,10 +148,15 @@ impl Launch {
         self.bind(name, element, Binding { slice, read_only: false })
     }
 
+    /// A launch may not bind one buffer in both ways, so weights that share theirs with scratch count as written.
     fn bind(mut self, name: &str, element: &str, binding: Binding) -> Self {
-        let (index, access) = (self.bindings.len(), if binding.read_only { "read" } else { "read_write" });
+        self.arrays.push(format!("{name}: array<{element}>"));
         self.bindings.push(binding);
-        self.declare(format_args!("@group(0) @binding({index}) var<storage, {access}> {name}: array<{element}>;"))
+        let shares_buffer = |other: &Binding| other.slice.buffer == binding.slice.buffer;
+        if self.bindings.iter().any(|other| shares_buffer(other) && !other.read_only) {
+            self.bindings.iter_mut().filter(|other| shares_buffer(other)).for_each(|other| other.read_only = false);
+        }
+        self
     }
 
     /// Adds a `u32` to `args`.

@@ -1,12 +1,16 @@
 //! A graphics card, through either API.
 
 mod expert_cache;
+mod pool;
 mod regions;
 mod streaming;
 
+pub(crate) use expert_cache::Loans;
 pub use expert_cache::{ExpertCache, slot_bytes};
 use offload_kernels::gpu::MAX_EXPERTS;
-pub use regions::{Region, gpu_regions, matrix_parts, table_stride};
+pub use pool::{CachePool, CacheSlot, Demand, Span, Workspace};
+pub use regions::{Region, STREAM_TABLES, gpu_regions, matrix_parts, table_stride};
+pub use streaming::{Backlog, Corrections, ExpertTimes};
 
 use super::Target;
 use crate::{DeviceId, Footprint, Node, Op, Plan, PlanError, Program, Residence, Tier};

@@ -10,10 +10,12 @@ use offload_kernels::{
     },
 };
 
-use crate::{ALIGNMENT, CacheId, DeviceId, ExpertCache, Gated, Node, Op, Plan, Pool, RopeId, Rows, Tensor, TensorId};
+use crate::{ALIGNMENT, CacheId, DeviceId, Gated, Node, Op, Plan, Pool, RopeId, Rows, Tensor, TensorId, slot_bytes};
 
 /// A matrix is cut between buffers at multiples of this many rows, or else of its tiles of scales.
 const PART_ROWS: usize = 128;
+/// The tables in [`Region::StreamTables`]: one for a claim, and one for each launch that may be unfinished.
+pub const STREAM_TABLES: usize = 4;
 
 /// One use of a GPU's memory. A number is the frame of a batch in flight, unless it says otherwise.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -26,10 +28,10 @@ pub enum Region {
     Codebooks,
     /// A whole stack: the matrix of every expert, or of every head.
     Stack(TensorId),
-    /// The matrices of the experts that are cached.
+    /// The slots that the block with this gate adds to the expert cache for good.
     Slots(TensorId),
-    /// One of the buffers for streamed experts.
-    Wave(usize),
+    /// The slots through which a batch's experts are streamed.
+    Ring(usize),
     /// An attention block's keys or latents, or any other cache of entries.
     Keys(CacheId),
     /// An attention block's values.
@@ -54,7 +56,7 @@ pub enum Region {
     EveryHead(usize),
     /// The slot table of each cached block, [`table_stride`] apart.
     SlotTables,
-    /// While streaming, the table of the experts claimed, or those of the waves.
+    /// While streaming, the table of the experts claimed, and those of the launches.
     StreamTables,
     /// A node's input in eight bits.
     Quantized,
@@ -71,10 +73,9 @@ pub enum Region {
 }
 
 impl Region {
-    /// Whether it holds weights, which kernels only read.
+    /// Whether it holds weights that never change.
     pub fn is_weights(self) -> bool {
-        matches!(self, Region::Matrix(_) | Region::Vector(_) | Region::Stack(_) | Region::Slots(_) | Region::Wave(_))
-            || self == Region::Codebooks
+        matches!(self, Region::Matrix(_) | Region::Vector(_) | Region::Stack(_) | Region::Codebooks)
     }
 
     /// Whether it is a table that the host fills.
@@ -279,14 +280,11 @@ impl Regions<'_> {
         self.need(Region::Parts, 4 * rows * used * program[gated.down].rows);
         self.need(Region::Groups, groups_bytes(rows, experts, used));
         let Some(slots) = slots else { return gated.tensors().for_each(|tensor| self.need_stack(tensor)) };
-        for tensor in gated.tensors() {
-            self.need(Region::Slots(tensor), slots * program[tensor].gpu_bytes(program[tensor].rows));
-        }
+        self.need(Region::Slots(gated.gate), slots * slot_bytes(program, gated));
         self.need(Region::SlotTables, cache.slots.len() * self.table_stride);
-        let wave_slots = cache.wave_slots(program, gated);
-        if wave_slots > 0 {
-            (0..ExpertCache::WAVES).for_each(|wave| self.need(Region::Wave(wave), cache.wave_bytes));
-            self.need(Region::StreamTables, experts.div_ceil(wave_slots) * self.table_stride);
+        self.need_per_frame(Region::Ring, cache.ring_bytes);
+        if cache.ring_slots > 0 {
+            self.need(Region::StreamTables, STREAM_TABLES * self.table_stride);
         }
     }
 }

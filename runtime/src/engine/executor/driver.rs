@@ -6,7 +6,7 @@ use std::{
 };
 
 use crossbeam::sync::Unparker;
-use offload_backends::{Backend, BackendError, Job};
+use offload_backends::{Backend, BackendError, Job, gpu::ExpertRates};
 use offload_kernels::Phase;
 
 use super::{
@@ -56,6 +56,10 @@ impl Driver {
     pub fn spawn_worker(&mut self, name: String, caller: Unparker) -> Result<(), BackendError> {
         self.worker = Some(Worker::spawn(name, Arc::clone(&self.backend), self.room, caller)?);
         Ok(())
+    }
+
+    pub fn expert_rates(&self) -> ExpertRates {
+        lock(&self.backend).expert_rates()
     }
 
     pub fn has_worker(&self) -> bool {

@@ -11,7 +11,7 @@ mod worker;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use crossbeam::sync::Parker;
-use offload_backends::{Backend, Frame, Job};
+use offload_backends::{Backend, Frame, Job, gpu::ExpertRates};
 use offload_kernels::Phase;
 use offload_placement::{DeviceId, GraphId, Plan};
 
@@ -74,6 +74,11 @@ impl Executor {
 
     pub fn is_idle(&self) -> bool {
         self.dataflow.in_flight.is_empty()
+    }
+
+    /// What the devices' expert caches have learnt. It must be idle.
+    pub fn expert_rates(&self) -> ExpertRates {
+        self.drivers.iter().flat_map(Driver::expert_rates).collect()
     }
 
     /// Whether such a batch can be submitted now.
@@ -177,6 +182,7 @@ impl Executor {
         self.dataflow.mark_finished(task);
         let frame = self.dataflow.frame_of(task.batch);
         let (Task { batch, segment }, load) = (task, self.frames[frame].batch.load());
+        self.frames[frame].set_duration(segment, end - start);
         self.records[frame].push(Record { device, batch, segment, load, start, end, stats });
         Ok(())
     }

@@ -5,7 +5,7 @@ use std::{
     time::Instant,
 };
 
-use offload_backends::{Backend, BackendError, Job, SegmentStats, Ticket};
+use offload_backends::{Backend, BackendError, Job, SegmentStats, Ticket, gpu::ExpertRates};
 
 /// A job that has been started.
 pub(super) struct Started {
@@ -30,6 +30,10 @@ pub(super) struct Timed {
 impl Timed {
     pub fn new(backend: Box<dyn Backend>) -> Self {
         Timed { backend, idle_since: Instant::now() }
+    }
+
+    pub fn expert_rates(&self) -> ExpertRates {
+        self.backend.expert_rates()
     }
 
     pub fn start(&mut self, job: Job) -> Result<Started, BackendError> {

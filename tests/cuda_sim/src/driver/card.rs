@@ -22,6 +22,7 @@ pub struct Card {
     leaving: Option<usize>,
     taken_bytes: usize,
     copies_stall: bool,
+    refuses_locks: bool,
     /// Turns with each kernel, so that no order of threads can be relied on.
     backwards: bool,
 }
@@ -48,6 +49,7 @@ impl Card {
             Fault::Lost { after_calls } => self.last_good_call = Some(self.counters.calls + after_calls),
             Fault::MemoryTaken { leaving } => self.leaving = Some(leaving),
             Fault::CopiesStall(stall) => self.copies_stall = stall,
+            Fault::LocksRefused => self.refuses_locks = true,
         }
     }
 
@@ -99,6 +101,17 @@ impl Card {
         self.counters.bytes += on_card;
         self.counters.peak_bytes = self.counters.peak_bytes.max(self.counters.bytes);
         Ok(address)
+    }
+
+    pub fn register(&mut self, start: usize, bytes: usize) -> Result {
+        self.context.streams.forbid_captures()?;
+        require(self.model.locks_files, CUDA_ERROR_NOT_SUPPORTED, "this card registers no read-only memory")?;
+        if self.refuses_locks {
+            return Err(CUDA_ERROR_OUT_OF_MEMORY.into());
+        }
+        self.context.memory.register(start, bytes)?;
+        self.counters.registered_bytes += bytes;
+        Ok(())
     }
 
     /// It does not wait, as nothing promises that it does: queued work that uses the memory will fault.
@@ -190,7 +203,8 @@ impl Card {
                 self.backwards = !self.backwards;
                 launch.run(self.backwards)?;
             }
-            Work::Copy { to: (space, to), from: (_, from), bytes } => {
+            Work::Copy { to: (space, to), from: (source, from), bytes } => {
+                self.counters.direct_bytes_in += if source == Space::Registered { bytes } else { 0 };
                 // SAFETY: both ranges were just found within allocations.
                 unsafe { (from as *const u8).copy_to(to as *mut u8, bytes) };
                 *if space == Space::Device { &mut self.counters.bytes_in } else { &mut self.counters.bytes_out } +=

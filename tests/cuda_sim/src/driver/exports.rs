@@ -10,7 +10,8 @@ use std::time::Duration;
 use cudarc::driver::sys::CUdevice_attribute::{self, *};
 use cudarc::driver::sys::CUresult::{self, *};
 use cudarc::driver::sys::{
-    CUevent_flags, CUfunction_attribute, CUlaunchAttributeID, CUlaunchConfig, CUstreamCaptureMode,
+    CU_MEMHOSTREGISTER_READ_ONLY, CUevent_flags, CUfunction_attribute, CUlaunchAttributeID, CUlaunchConfig,
+    CUstreamCaptureMode,
 };
 
 use super::card::Card;
@@ -120,6 +121,7 @@ export! {
             CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR => Ok(card.model.capability % 10),
             CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT => Ok(MULTIPROCESSORS),
             CU_DEVICE_ATTRIBUTE_INTEGRATED | CU_DEVICE_ATTRIBUTE_PCI_DEVICE_ID => Ok(0),
+            CU_DEVICE_ATTRIBUTE_READ_ONLY_HOST_REGISTER_SUPPORTED => Ok(card.model.locks_files.into()),
             CU_DEVICE_ATTRIBUTE_PCI_DOMAIN_ID => Ok(PCI_DOMAIN),
             CU_DEVICE_ATTRIBUTE_PCI_BUS_ID => Ok(device as u32),
             _ => Err(violation(CUDA_ERROR_NOT_SUPPORTED, format!("{attribute:?} is not modelled"))),
@@ -164,8 +166,17 @@ export! {
     fn cuMemFreeHost(address: usize) on card {
         card.free(Space::Pinned, address)?;
     }
+    fn cuMemHostRegister_v2(address: usize, bytes: usize, flags: c_uint) on card {
+        // Files are mapped for reading only, and such memory needs this flag.
+        require(flags & CU_MEMHOSTREGISTER_READ_ONLY != 0, CUDA_ERROR_INVALID_VALUE, "only read-only memory is modelled")?;
+        card.register(address, bytes)?;
+    }
+    fn cuMemHostUnregister(address: usize) on card {
+        card.counters.registered_bytes -= card.context.memory.unregister(address)?;
+    }
     fn cuMemcpyHtoDAsync_v2(to: usize, from: usize, bytes: usize, stream: usize) on card {
-        card.enqueue(stream, Work::Copy { to: (Space::Device, to), from: (Space::Pinned, from), bytes })?;
+        let space = if card.context.memory.is_registered(from, bytes) { Space::Registered } else { Space::Pinned };
+        card.enqueue(stream, Work::Copy { to: (Space::Device, to), from: (space, from), bytes })?;
     }
     fn cuMemcpyDtoHAsync_v2(to: usize, from: usize, bytes: usize, stream: usize) on card {
         card.enqueue(stream, Work::Copy { to: (Space::Pinned, to), from: (Space::Device, from), bytes })?;

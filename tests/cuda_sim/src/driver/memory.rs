@@ -23,6 +23,8 @@ static ALLOCATED: Mutex<BTreeMap<usize, usize>> = Mutex::new(BTreeMap::new());
 pub enum Space {
     Device,
     Pinned,
+    /// The program's own memory, which the card may only read.
+    Registered,
 }
 
 /// It ends as near to the guard pages after it as its alignment allows.
@@ -72,25 +74,48 @@ impl Drop for Allocation {
 }
 
 #[derive(Default)]
-pub struct Memory(BTreeMap<usize, Allocation>);
+pub struct Memory {
+    allocations: BTreeMap<usize, Allocation>,
+    /// The start and the end of each range.
+    registered: BTreeMap<usize, usize>,
+}
 
 impl Memory {
+    pub fn register(&mut self, start: usize, bytes: usize) -> Result {
+        let is_new = self.registered.range(..start + bytes).next_back().is_none_or(|(_, &end)| end <= start);
+        require(bytes > 0, CUDA_ERROR_INVALID_VALUE, "a registered range cannot be empty")?;
+        require(is_new, CUDA_ERROR_HOST_MEMORY_ALREADY_REGISTERED, "the range overlaps another")?;
+        self.registered.insert(start, start + bytes);
+        Ok(())
+    }
+
+    /// Returns how large it was.
+    pub fn unregister(&mut self, start: usize) -> Result<usize> {
+        let bytes = self.registered.remove(&start).map(|end| end - start);
+        bytes.ok_or_else(|| violation(CUDA_ERROR_HOST_MEMORY_NOT_REGISTERED, "no registered range starts there"))
+    }
+
+    pub fn is_registered(&self, start: usize, bytes: usize) -> bool {
+        self.registered.range(..=start).next_back().is_some_and(|(_, &end)| start + bytes <= end)
+    }
+
     pub fn allocate(&mut self, space: Space, bytes: usize) -> Result<usize> {
         let allocation = Allocation::new(space, bytes).map_err(|_| CUDA_ERROR_OUT_OF_MEMORY)?;
-        Ok(self.0.entry(allocation.start).or_insert(allocation).start)
+        Ok(self.allocations.entry(allocation.start).or_insert(allocation).start)
     }
 
     /// Returns how large it was.
     pub fn free(&mut self, space: Space, start: usize) -> Result<usize> {
         self.check(space, start, 0)?;
-        let freed = self.0.remove(&start).map(|allocation| allocation.bytes);
+        let freed = self.allocations.remove(&start).map(|allocation| allocation.bytes);
         freed.ok_or_else(|| violation(CUDA_ERROR_INVALID_VALUE, "only a whole allocation can be freed"))
     }
 
     /// Requires the range to lie within one allocation.
     pub fn check(&self, space: Space, start: usize, bytes: usize) -> Result {
-        match self.0.range(..=start).next_back() {
+        match self.allocations.range(..=start).next_back() {
             Some((first, found)) if found.space == space && start + bytes <= first + found.bytes => Ok(()),
+            _ if space == Space::Registered && self.is_registered(start, bytes) => Ok(()),
             _ => Err(violation(
                 CUDA_ERROR_INVALID_VALUE,
                 format!("{bytes} bytes at {start:#x} are not {space:?} memory"),
@@ -102,13 +127,19 @@ impl Memory {
     pub fn forbid_foreign(&self, address: usize) -> Result {
         let allocated = ALLOCATED.lock().unwrap();
         let around = allocated.range(..=address).next_back().filter(|(_, end)| address < **end);
-        let is_own = around.is_none_or(|(start, _)| self.0.contains_key(start));
+        let is_own = around.is_none_or(|(start, _)| self.allocations.contains_key(start));
         require(is_own, CUDA_ERROR_ILLEGAL_ADDRESS, "a kernel was given another card's memory")
     }
 
     pub fn check_margins(&self) -> Result {
-        self.0.values().find(|allocation| !allocation.is_intact()).map_or(Ok(()), |Allocation { bytes, .. }| {
-            Err(violation(CUDA_ERROR_ILLEGAL_ADDRESS, format!("a kernel wrote just outside a buffer of {bytes} bytes")))
-        })
+        self.allocations.values().find(|allocation| !allocation.is_intact()).map_or(
+            Ok(()),
+            |Allocation { bytes, .. }| {
+                Err(violation(
+                    CUDA_ERROR_ILLEGAL_ADDRESS,
+                    format!("a kernel wrote just outside a buffer of {bytes} bytes"),
+                ))
+            },
+        )
     }
 }

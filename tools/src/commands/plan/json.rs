@@ -73,7 +73,7 @@ pub fn to_json(model: &Model, plan: &Plan, predicted: Prediction) -> Value {
         "batch_rows": plan.limits().batch_rows,
         "cached_expert_share": notes::gpu::cached_share(plan, plan.devices()),
         "assumed_hit_rate": notes::gpu::assumed_hit_rate(plan, plan.devices()),
-        "streams_experts": plan.devices().any(|id| plan.expert_cache(id).wave_bytes > 0),
+        "streams_experts": plan.devices().any(|id| plan.expert_cache(id).ring_slots > 0),
         "tensors": tensors.collect::<Value>(),
         "tiers": tiers(plan),
         "predicted": speeds(predicted),

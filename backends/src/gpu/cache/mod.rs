@@ -1,0 +1,205 @@
+//! The experts that a GPU caches: what it learns from the routing, the refills that follow, and the room that it lends.
+//!
+//! Slots are refilled and lent only while no batch is under way. A slot leaves the table before its refill starts, and
+//! returns once that has ended, so a token waits for one only if its KV cache needs that very slot.
+
+mod fetching;
+mod locking;
+mod policy;
+
+use std::{collections::BTreeMap, sync::Arc};
+
+use offload_kernels::{
+    Choice,
+    gpu::{ABSENT, SLICE_ALIGNMENT, Slice},
+};
+use offload_placement::{CachePool, Demand, Gated, Plan, Region, Span, TensorId, slot_bytes};
+
+use self::policy::{Class, Expert, ExpertPolicy, Refill};
+pub(super) use self::{fetching::Fetching, locking::lock_experts};
+use super::{
+    Counters,
+    counters::Counted,
+    storage::Storage,
+    uploads::{Upload, Uploads},
+};
+use crate::{BackendError, Weights};
+
+/// Refills under way at once. Their slots serve nobody meanwhile.
+const REFILLS: usize = 32;
+
+/// For the gate tensor of each block, the share of tokens that chose each expert.
+pub type ExpertRates = BTreeMap<TensorId, Vec<f32>>;
+
+/// The experts that a router chose, less those that compute nothing.
+pub(super) fn real_experts(choices: &[Choice]) -> impl Iterator<Item = usize> + Clone {
+    choices.iter().filter(|choice| choice.expert != Choice::ELSEWHERE).map(|choice| choice.expert as usize)
+}
+
+pub(super) struct CachedExperts {
+    /// In the order of the slot tables.
+    blocks: Vec<Gated>,
+    policy: ExpertPolicy,
+    pool: CachePool,
+    banks: Vec<Slice>,
+    /// What the slots were last lent for.
+    demand: Demand,
+    /// A copy of [`Region::SlotTables`].
+    tables: Vec<u32>,
+    /// Each is tagged with its slot.
+    refills: Uploads,
+    /// Room to list those that start.
+    starting: Vec<Refill>,
+    plan: Arc<Plan>,
+    counters: Arc<Counters>,
+}
+
+impl CachedExperts {
+    /// An empty cache, which expects the `rates` of an earlier run wherever it has them.
+    pub fn new(
+        card: &mut Counted,
+        model: (&Arc<Plan>, &Arc<Weights>),
+        (pool, storage): (CachePool, &Storage),
+        rates: &ExpertRates,
+    ) -> Result<Self, BackendError> {
+        let (program, blocks) = (model.0.program(), model.0.cached_blocks(storage.device));
+        let class_of = |gated: Gated| Class {
+            bank: pool.regions[&Region::Slots(gated.gate)].bank,
+            bytes: slot_bytes(program, gated),
+        };
+        let classes: Vec<_> = blocks.iter().map(|&gated| (class_of(gated), program[gated.gate].matrices)).collect();
+        let slots = pool.slots.iter().map(|slot| Class { bank: slot.span.bank, bytes: slot.span.bytes });
+        let mut policy = ExpertPolicy::new(&classes, slots);
+        for (block, gated) in blocks.iter().enumerate() {
+            if let Some(rates) = rates.get(&gated.gate) {
+                policy.remember(block, rates);
+            }
+        }
+        let counters = Arc::clone(&card.counters);
+        let refills = Uploads::new(card.device.as_mut(), model, [1, REFILLS], move || counters.refills_ended.add(1))?;
+        Ok(CachedExperts {
+            tables: vec![ABSENT; blocks.len() * storage.table_stride / 4],
+            banks: storage.banks.clone(),
+            demand: Demand::LEAST,
+            starting: Vec::with_capacity(REFILLS),
+            plan: Arc::clone(model.0),
+            counters: Arc::clone(&card.counters),
+            blocks,
+            policy,
+            pool,
+            refills,
+        })
+    }
+
+    /// What fills every slot at load. It must have arrived before the first batch.
+    pub fn first_uploads(&mut self) -> Vec<Upload> {
+        let mut refills = Vec::new();
+        self.policy.refills(usize::MAX, &mut refills);
+        refills.iter().for_each(|refill| self.arrived(refill.slot));
+        refills.iter().map(|refill| self.upload(refill)).collect()
+    }
+
+    fn expert(&self, gated: Gated, number: usize) -> Expert {
+        Expert { block: self.blocks.partition_point(|block| block.gate < gated.gate), number }
+    }
+
+    pub fn holds(&self, gated: Gated, expert: usize) -> bool {
+        self.policy.slot(self.expert(gated, expert)).is_some()
+    }
+
+    /// The choices per token that an expert is expected to get. Zero if nothing is known.
+    pub fn rate(&self, gated: Gated, expert: usize) -> f64 {
+        self.policy.rate(self.expert(gated, expert)).into()
+    }
+
+    /// What a later run should start from.
+    pub fn rates(&self) -> ExpertRates {
+        let blocks = self.blocks.iter().enumerate();
+        blocks.filter_map(|(block, gated)| Some((gated.gate, self.policy.lasting_rates(block)?))).collect()
+    }
+
+    /// Learns from a block's choices, `used` for each row.
+    pub fn observe(&mut self, gated: Gated, choices: &[Choice], used: usize) {
+        self.policy.observe(self.expert(gated, 0).block, choices.chunks(used).map(real_experts));
+    }
+
+    fn slice(&self, slot: usize) -> Slice {
+        let Span { bank, offset, bytes } = self.pool.slots[slot].span;
+        self.banks[bank].part(offset, bytes)
+    }
+
+    fn upload(&self, &Refill { expert, slot, .. }: &Refill) -> Upload {
+        Upload::Expert { gated: self.blocks[expert.block], expert: expert.number, to: self.slice(slot) }
+    }
+
+    /// Makes the table say where these experts are now.
+    fn list(&mut self, experts: impl IntoIterator<Item = Expert>) {
+        let words = self.tables.len() / self.blocks.len();
+        for expert in experts {
+            let offset = self.policy.slot(expert).map(|slot| self.pool.slots[slot].span.offset / SLICE_ALIGNMENT);
+            self.tables[expert.block * words + expert.number] = offset.map_or(ABSENT, |offset| offset as u32);
+        }
+    }
+
+    fn arrived(&mut self, slot: usize) {
+        let expert = self.policy.arrived(slot);
+        self.list([expert]);
+    }
+
+    fn wait_for_refills(&mut self) -> Result<(), BackendError> {
+        while let Some(slot) = self.refills.wait()? {
+            self.arrived(slot);
+        }
+        Ok(())
+    }
+
+    /// What its room is lent for.
+    pub fn demand(&self) -> Demand {
+        self.demand
+    }
+
+    /// Gives up the slots that `demand` reaches, and takes back those that it has left.
+    fn make_room(&mut self, demand: Demand) -> Result<(), BackendError> {
+        for slot in 0..self.pool.slots.len() {
+            if self.pool.slots[slot].is_left_by(&demand) {
+                self.policy.regain(slot);
+                continue;
+            }
+            if self.policy.is_filling(slot) {
+                self.wait_for_refills()?;
+            }
+            let evicted = self.policy.lend(slot);
+            self.list(evicted);
+        }
+        self.demand = demand;
+        Ok(())
+    }
+
+    /// Takes in the refills that have ended, makes room, starts more, and stages the tables. No batch may be under way.
+    pub fn update(&mut self, card: &mut Counted, storage: &Storage, demand: Demand) -> Result<(), BackendError> {
+        while let Some(slot) = self.refills.poll()? {
+            self.arrived(slot);
+        }
+        if demand != self.demand {
+            self.make_room(demand)?;
+        }
+        if demand.rings > 0 {
+            // An expert on its way to a slot would be streamed too.
+            self.wait_for_refills()?;
+        } else {
+            self.policy.refills(self.refills.room_left(), &mut self.starting);
+            for index in 0..self.starting.len() {
+                let refill = self.starting[index];
+                self.list(refill.evicted);
+                self.counters.refills_started.add(1);
+                self.counters.refill_bytes.add(slot_bytes(self.plan.program(), self.blocks[refill.expert.block]));
+                self.refills.start(refill.slot, self.upload(&refill));
+            }
+        }
+        self.stage_tables(card, storage)
+    }
+
+    fn stage_tables(&self, card: &mut Counted, storage: &Storage) -> Result<(), BackendError> {
+        card.device.write(storage.tables[&Region::SlotTables], 0, bytemuck::cast_slice(&self.tables))
+    }
+}

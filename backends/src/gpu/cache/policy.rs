@@ -1,0 +1,385 @@
+//! Which experts a GPU's slots should hold, by how often they were chosen. No device is involved.
+
+use std::{cmp::Ordering, collections::BTreeSet};
+
+/// Tokens after which a choice counts half: for what the text is about now, and for what the model uses at all times.
+const HALF_LIVES: [f32; 2] = [16.0, 2048.0];
+/// The rates of equally popular experts differ by chance, by about this times the root of their sum.
+const NOISE: f32 = 0.085;
+/// The last run counts as at most this many tokens, so that another kind of text soon prevails.
+const REMEMBERED_TOKENS: f32 = 256.0;
+
+/// The place and the size of an expert or a slot.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Class {
+    /// Its buffer.
+    pub bank: usize,
+    /// Its size.
+    pub bytes: usize,
+}
+
+impl Class {
+    fn fits(self, slot: Class) -> bool {
+        self.bank == slot.bank && self.bytes <= slot.bytes
+    }
+}
+
+/// An expert of one of the cache's blocks.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Expert {
+    /// The block's index.
+    pub block: usize,
+    /// Its number there.
+    pub number: usize,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum State {
+    Free,
+    Lent,
+    Arriving(Expert),
+    Holds(Expert),
+}
+
+/// Choices of each expert, and the tokens that made them, both fading with one half-life.
+#[derive(Clone)]
+struct Counts {
+    choices: Vec<f32>,
+    tokens: f32,
+}
+
+struct Block {
+    class: Class,
+    /// For each of [`HALF_LIVES`]. They outlive eviction.
+    counts: [Counts; 2],
+    /// Where each expert is, or is on its way to.
+    slots: Vec<Option<usize>>,
+}
+
+impl Block {
+    /// The choices per token that an expert is expected to get.
+    fn rate(&self, number: usize) -> f32 {
+        let [recent, lasting] = self.counts.each_ref().map(|counts| counts.choices[number] / counts.tokens.max(1.0));
+        recent.midpoint(lasting)
+    }
+}
+
+/// The candidates of one class for the next exchanges.
+struct Market {
+    class: Class,
+    /// Slots that can be had, with their worth. The cheapest is the last.
+    offers: Vec<(f32, usize)>,
+}
+
+/// One cache over the experts of many blocks. Once it is made, it allocates nothing.
+pub struct ExpertPolicy {
+    blocks: Vec<Block>,
+    slots: Vec<(Class, State)>,
+    /// In order of class. Their offers are those that the last call of `refills` left alone.
+    markets: Vec<Market>,
+    /// Experts that have no slot, with their rates. The likeliest is the first.
+    wanted: Vec<(f32, Expert)>,
+}
+
+impl ExpertPolicy {
+    /// An empty cache, for blocks with so many experts. The most used experts will get the first slots.
+    pub fn new(blocks: &[(Class, usize)], slots: impl IntoIterator<Item = Class>) -> ExpertPolicy {
+        let block = |&(class, experts): &(Class, usize)| {
+            let counts = Counts { choices: vec![0.0; experts], tokens: 0.0 };
+            Block { class, counts: [counts.clone(), counts], slots: vec![None; experts] }
+        };
+        let slots: Vec<_> = slots.into_iter().map(|class| (class, State::Free)).collect();
+        let classes: BTreeSet<Class> = blocks.iter().map(|it| it.0).chain(slots.iter().map(|it| it.0)).collect();
+        let market =
+            |class| Market { class, offers: Vec::with_capacity(slots.iter().filter(|it| it.0 == class).count()) };
+        ExpertPolicy {
+            blocks: blocks.iter().map(block).collect(),
+            markets: classes.into_iter().map(market).collect(),
+            wanted: Vec::with_capacity(blocks.iter().map(|&(_, experts)| experts).sum()),
+            slots,
+        }
+    }
+
+    /// Each expert's choices per token over a long time, if the block has seen any token.
+    pub fn lasting_rates(&self, block: usize) -> Option<Vec<f32>> {
+        let [_, Counts { choices, tokens }] = &self.blocks[block].counts;
+        (*tokens > 0.0).then(|| choices.iter().map(|choices| (choices / tokens).min(1.0)).collect())
+    }
+
+    /// Starts from the [`ExpertPolicy::lasting_rates`] of an earlier run.
+    pub fn remember(&mut self, block: usize, rates: &[f32]) {
+        for (counts, half_life) in self.blocks[block].counts.iter_mut().zip(HALF_LIVES) {
+            counts.tokens = REMEMBERED_TOKENS.min(half_life);
+            counts.choices.iter_mut().zip(rates).for_each(|(choices, rate)| *choices = rate * counts.tokens);
+        }
+    }
+
+    /// Counts the experts that some rows have chosen, the earliest row first.
+    pub fn observe<R: Iterator<Item = usize>>(
+        &mut self,
+        block: usize,
+        rows: impl DoubleEndedIterator<Item = R> + Clone,
+    ) {
+        let count = rows.clone().count() as f32;
+        for (counts, half_life) in self.blocks[block].counts.iter_mut().zip(HALF_LIVES) {
+            let (step, decay) = ((-1.0 / half_life).exp2(), (-count / half_life).exp2());
+            // Subnormal numbers would slow this loop down a hundredfold.
+            counts.choices.iter_mut().for_each(|it| *it = if *it * decay < 1e-6 { 0.0 } else { *it * decay });
+            counts.tokens *= decay;
+            let weights = std::iter::successors(Some(1.0), |weight| Some(weight * step));
+            for (row, weight) in rows.clone().rev().zip(weights.take_while(|&weight| weight > 1e-6)) {
+                counts.tokens += weight;
+                row.for_each(|number| counts.choices[number] += weight);
+            }
+        }
+    }
+
+    /// The choices per token that an expert is expected to get.
+    pub fn rate(&self, expert: Expert) -> f32 {
+        self.blocks[expert.block].rate(expert.number)
+    }
+
+    /// The slot from which an expert can be read now.
+    pub fn slot(&self, expert: Expert) -> Option<usize> {
+        self.blocks[expert.block].slots[expert.number].filter(|&slot| self.slots[slot].1 == State::Holds(expert))
+    }
+
+    /// What a slot holds, or is about to.
+    fn holder(&self, slot: usize) -> Option<Expert> {
+        match self.slots[slot].1 {
+            State::Arriving(expert) | State::Holds(expert) => Some(expert),
+            State::Free | State::Lent => None,
+        }
+    }
+
+    /// Whether a copy to the slot is under way.
+    pub fn is_filling(&self, slot: usize) -> bool {
+        matches!(self.slots[slot].1, State::Arriving(_))
+    }
+
+    /// Returns the expert that has lost the slot, if any.
+    fn set(&mut self, slot: usize, state: State) -> Option<Expert> {
+        let evicted = self.holder(slot);
+        if let Some(Expert { block, number }) = evicted {
+            self.blocks[block].slots[number] = None;
+        }
+        self.slots[slot].1 = state;
+        if let Some(Expert { block, number }) = self.holder(slot) {
+            self.blocks[block].slots[number] = Some(slot);
+        }
+        evicted
+    }
+
+    /// Takes a slot away from the cache, and returns what it held. It must not be filling.
+    pub fn lend(&mut self, slot: usize) -> Option<Expert> {
+        self.set(slot, State::Lent)
+    }
+
+    /// Gives a slot back, if it was lent.
+    pub fn regain(&mut self, slot: usize) {
+        if self.slots[slot].1 == State::Lent {
+            self.set(slot, State::Free);
+        }
+    }
+
+    /// The copy to a slot has ended. Returns what it holds.
+    pub fn arrived(&mut self, slot: usize) -> Expert {
+        let expert = self.holder(slot).expect("a slot that is filling is neither lent nor refilled");
+        self.set(slot, State::Holds(expert));
+        expert
+    }
+
+    /// What it would cost to give a slot to another expert, unless it cannot be had.
+    fn worth(&self, slot: usize) -> Option<f32> {
+        match self.slots[slot].1 {
+            State::Free => Some(f32::NEG_INFINITY),
+            State::Holds(expert) => Some(self.rate(expert)),
+            State::Lent | State::Arriving(_) => None,
+        }
+    }
+
+    /// Lists up to `most` slots of each class.
+    fn find_offers(&mut self, most: usize) {
+        self.markets.iter_mut().for_each(|market| market.offers.clear());
+        for slot in 0..self.slots.len() {
+            let offer = self.worth(slot).map(|worth| (worth, slot));
+            let market = self.markets.partition_point(|market| market.class < self.slots[slot].0);
+            self.markets[market].offers.extend(offer);
+        }
+        for Market { offers, .. } in &mut self.markets {
+            keep_least(offers, 0, most, |a, b| a.0.total_cmp(&b.0).then(a.1.cmp(&b.1)));
+            offers.reverse();
+        }
+    }
+
+    /// Lists up to `most` experts of each class.
+    fn find_wanted(&mut self, most: usize) {
+        // With no counts, every block gets its first experts.
+        let order = |a: &(f32, Expert), b: &(f32, Expert)| {
+            b.0.total_cmp(&a.0).then((a.1.number, a.1.block).cmp(&(b.1.number, b.1.block)))
+        };
+        self.wanted.clear();
+        for market in &self.markets {
+            let first = self.wanted.len();
+            for (index, block) in self.blocks.iter().enumerate().filter(|(_, block)| block.class == market.class) {
+                let absent = (0..block.slots.len()).filter(|&number| block.slots[number].is_none());
+                self.wanted.extend(absent.map(|number| (block.rate(number), Expert { block: index, number })));
+            }
+            keep_least(&mut self.wanted, first, most, order);
+        }
+        self.wanted.sort_unstable_by(order);
+    }
+
+    /// Starts up to `most` of the exchanges that are worth their copy, and lists them in `refills`.
+    /// Report each end to [`ExpertPolicy::arrived`].
+    pub fn refills(&mut self, most: usize, refills: &mut Vec<Refill>) {
+        // One more stays at hand for `admit`.
+        self.find_offers(most.saturating_add(1));
+        self.find_wanted(most);
+        refills.clear();
+        for index in 0..self.wanted.len() {
+            let (rate, expert) = self.wanted[index];
+            let class = self.blocks[expert.block].class;
+            let fitting = self.markets.iter_mut().filter(|market| class.fits(market.class));
+            let priced = fitting.filter_map(|Market { offers, .. }| Some((offers.last()?.0, offers)));
+            let Some((worth, offers)) = priced.min_by(|a, b| a.0.total_cmp(&b.0)) else { continue };
+            if refills.len() < most
+                && rate - worth > NOISE * (rate + worth.max(0.0)).sqrt()
+                && let Some((_, slot)) = offers.pop()
+            {
+                refills.push(Refill { expert, slot, evicted: self.set(slot, State::Arriving(expert)) });
+            }
+        }
+    }
+
+    /// Finds a slot of little use for an expert that is copied at once, and is there for whatever runs next.
+    /// `None` if it is on its way already, or no such slot is at hand.
+    pub fn admit(&mut self, expert: Expert, may_evict: impl Fn(Expert) -> bool) -> Option<Refill> {
+        let block = &self.blocks[expert.block];
+        let fitting = self.markets.iter().filter(|market| block.class.fits(market.class));
+        let slots = fitting.flat_map(|market| &market.offers).map(|&(_, slot)| slot);
+        let usable = slots.filter(|&slot| self.holder(slot).is_none_or(&may_evict));
+        let priced = usable.filter_map(|slot| Some((self.worth(slot)?, slot)));
+        let (_, slot) = priced.min_by(|a, b| a.0.total_cmp(&b.0)).filter(|_| block.slots[expert.number].is_none())?;
+        Some(Refill { expert, slot, evicted: self.set(slot, State::Holds(expert)) })
+    }
+}
+
+/// An expert that should be copied into a slot.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Refill {
+    /// What to copy.
+    pub expert: Expert,
+    /// Where to.
+    pub slot: usize,
+    /// What was there, which counts as absent already.
+    pub evicted: Option<Expert>,
+}
+
+/// Of the items from `first` on, keeps the `most` that come first in `order`, and sorts them.
+fn keep_least<T>(items: &mut Vec<T>, first: usize, most: usize, order: impl Fn(&T, &T) -> Ordering) {
+    if most < items.len() - first {
+        items[first..].select_nth_unstable_by(most, &order);
+        items.truncate(first + most);
+    }
+    items[first..].sort_unstable_by(order);
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const SMALL: Class = Class { bank: 0, bytes: 256 };
+    const LARGE: Class = Class { bank: 0, bytes: 512 };
+
+    fn start(policy: &mut ExpertPolicy) -> Vec<Refill> {
+        let mut refills = Vec::new();
+        policy.refills(usize::MAX, &mut refills);
+        refills
+    }
+
+    fn settle(policy: &mut ExpertPolicy) -> usize {
+        let refills = start(policy);
+        refills.iter().for_each(|refill| _ = policy.arrived(refill.slot));
+        refills.len()
+    }
+
+    /// Each token chooses the same experts of each block.
+    fn use_for(policy: &mut ExpertPolicy, tokens: usize, chosen: &[&[usize]]) {
+        for _ in 0..tokens {
+            for (block, chosen) in chosen.iter().enumerate() {
+                policy.observe(block, std::iter::once(chosen.iter().copied()));
+            }
+            settle(policy);
+        }
+    }
+
+    fn held(policy: &ExpertPolicy) -> Vec<Vec<usize>> {
+        let of_block = |block: usize| {
+            let numbers = 0..policy.blocks[block].slots.len();
+            numbers.filter(|&number| policy.slot(Expert { block, number }).is_some()).collect()
+        };
+        (0..policy.blocks.len()).map(of_block).collect()
+    }
+
+    #[test]
+    fn a_block_that_needs_more_takes_the_slots_of_another_if_its_experts_fit_them() {
+        let elsewhere = Class { bank: 1, ..SMALL };
+        for (second, expected) in [(SMALL, vec![5, 6, 7]), (LARGE, vec![5, 6]), (elsewhere, vec![5, 6])] {
+            let mut policy = ExpertPolicy::new(&[(SMALL, 8), (second, 8)], [SMALL, SMALL, second, second]);
+            settle(&mut policy);
+            assert_eq!(held(&policy), [[0, 1], [0, 1]]);
+            use_for(&mut policy, 4, &[&[3], &[5, 6, 7]]);
+            assert!(held(&policy)[0].contains(&3));
+            assert_eq!(held(&policy)[1], expected, "{second:?}");
+        }
+        let mut policy = ExpertPolicy::new(&[(SMALL, 8), (LARGE, 8)], [SMALL, SMALL, LARGE, LARGE]);
+        use_for(&mut policy, 4, &[&[5, 6, 7], &[3]]);
+        assert_eq!(held(&policy), [vec![5, 6, 7], vec![3]]);
+    }
+
+    #[test]
+    fn a_slot_on_its_way_serves_neither_expert_and_a_lent_one_is_refilled_when_it_returns() {
+        let mut policy = ExpertPolicy::new(&[(SMALL, 4)], [SMALL; 2]);
+        settle(&mut policy);
+        policy.observe(0, std::iter::once([0, 3].into_iter()));
+        let [one, three] = [1, 3].map(|number| Expert { block: 0, number });
+        assert_eq!(start(&mut policy), [Refill { expert: three, slot: 1, evicted: Some(one) }]);
+        assert_eq!((held(&policy), start(&mut policy), policy.admit(three, |_| true)), (vec![vec![0]], vec![], None));
+        assert_eq!((policy.arrived(1), policy.lend(1), settle(&mut policy)), (three, Some(three), 0));
+        policy.regain(1);
+        assert_eq!((settle(&mut policy), held(&policy)), (1, vec![vec![0, 3]]));
+    }
+
+    #[test]
+    fn a_burst_does_not_evict_old_favourites_but_a_lasting_change_does() {
+        let mut policy = ExpertPolicy::new(&[(SMALL, 8)], [SMALL; 2]);
+        use_for(&mut policy, 1000, &[&[4, 5]]);
+        use_for(&mut policy, 20, &[&[6, 7]]);
+        assert_eq!(held(&policy), [[4, 5]]);
+        use_for(&mut policy, 300, &[&[6, 7]]);
+        assert_eq!(held(&policy), [[6, 7]]);
+    }
+
+    #[test]
+    fn equally_popular_experts_are_not_exchanged() {
+        let mut policy = ExpertPolicy::new(&[(SMALL, 8)], [SMALL; 2]);
+        policy.remember(0, &[0.125; 8]);
+        settle(&mut policy);
+        for token in 0..1000 {
+            policy.observe(0, std::iter::once([token % 8].into_iter()));
+            assert_eq!(settle(&mut policy), 0);
+        }
+    }
+
+    #[test]
+    fn a_prompt_counts_as_its_tokens_would_one_by_one() {
+        let rows: Vec<[usize; 2]> = (0..300).map(|row| [row % 3, 3 + row / 100]).collect();
+        let [mut whole, mut single] = [(); 2].map(|()| ExpertPolicy::new(&[(SMALL, 6)], []));
+        whole.observe(0, rows.iter().map(|row| row.iter().copied()));
+        rows.iter().for_each(|row| single.observe(0, std::iter::once(row.iter().copied())));
+        for expert in (0..6).map(|number| Expert { block: 0, number }) {
+            assert!((whole.rate(expert) - single.rate(expert)).abs() < 1e-4);
+        }
+    }
+}

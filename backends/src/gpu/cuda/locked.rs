@@ -1,0 +1,61 @@
+//! Pages of mapped files that the driver has locked, which a copy engine reads without the processor's help.
+
+use std::{ffi::c_void, ops::Range, sync::Arc};
+
+use cudarc::driver::sys;
+use offload_kernels::gpu::Slice;
+
+use super::{
+    arguments::address,
+    driver::{Context, Owned, Stream, call},
+};
+use crate::{BackendError, MappedFile};
+
+struct Locked {
+    /// It must be dropped before the file.
+    _registration: Owned<*mut c_void>,
+    file: Arc<MappedFile>,
+    range: Range<usize>,
+}
+
+// SAFETY: the registration is touched only when it is dropped.
+unsafe impl Sync for Locked {}
+
+/// Each range stays locked and mapped while any clone has it.
+#[derive(Clone, Default)]
+pub(super) struct LockedPages(Vec<Arc<Locked>>);
+
+impl LockedPages {
+    /// The card must have `CU_DEVICE_ATTRIBUTE_READ_ONLY_HOST_REGISTER_SUPPORTED`.
+    pub fn add(
+        &mut self,
+        context: &Arc<Context>,
+        file: &Arc<MappedFile>,
+        range: Range<usize>,
+    ) -> Result<(), BackendError> {
+        let start = file.bytes()[range.clone()].as_ptr().cast_mut().cast();
+        // The driver takes a mapping that the processor cannot write only if it is read-only for the card too.
+        let flags = sys::CU_MEMHOSTREGISTER_READ_ONLY;
+        context.enter()?;
+        // SAFETY: the two calls are a pair, and the file stays mapped until after the second.
+        let _registration = unsafe {
+            call!(cuMemHostRegister_v2(start, range.len(), flags))?;
+            Owned::new(context, start, sys::cuMemHostUnregister)
+        };
+        self.0.push(Arc::new(Locked { _registration, file: Arc::clone(file), range }));
+        Ok(())
+    }
+
+    pub fn contain(&self, bytes: &[u8]) -> bool {
+        let wanted = bytes.as_ptr_range();
+        let mut ranges = self.0.iter().map(|locked| locked.file.bytes()[locked.range.clone()].as_ptr_range());
+        ranges.any(|range| range.start <= wanted.start && wanted.end <= range.end)
+    }
+
+    /// Queues a copy of locked bytes. `self` must be kept until the stream has been waited for.
+    pub fn copy(&self, stream: &Stream, to: Slice, bytes: &[u8]) -> Result<(), BackendError> {
+        assert!(self.contain(bytes) && bytes.len() <= to.bytes, "{} bytes cannot be copied to {to:?}", bytes.len());
+        // SAFETY: both ranges were checked, and the source never changes.
+        unsafe { call!(cuMemcpyHtoDAsync_v2(address(to), bytes.as_ptr().cast(), bytes.len(), stream.raw)) }
+    }
+}

@@ -1,0 +1,97 @@
+//! Corrects the cost model's times for experts by those that are measured.
+
+use offload_placement::Corrections;
+
+/// How far one measurement moves a correction, on a scale of logarithms.
+const LEARNING_RATE: f64 = 0.25;
+/// A bus that has carried nothing in so many steps of long prompts is tried again.
+const STEPS_BETWEEN_TRIALS: usize = 16;
+
+pub(super) struct Balance {
+    pub corrections: Corrections,
+    /// A software device's times mean nothing, so it keeps the cost model's.
+    is_timed: bool,
+    steps_until_trial: usize,
+}
+
+/// Moves a correction that was part of `predicted_s`.
+fn correct(correction: &mut f64, measured_s: f64, predicted_s: f64) {
+    if measured_s > 0.0 && predicted_s > 0.0 {
+        *correction *= (measured_s / predicted_s).powf(LEARNING_RATE);
+    }
+}
+
+impl Balance {
+    pub fn new(is_timed: bool) -> Balance {
+        Balance { corrections: Corrections::NONE, is_timed, steps_until_trial: 0 }
+    }
+
+    /// Counts a step of a long prompt.
+    pub fn start_step(&mut self) {
+        self.steps_until_trial = self.steps_until_trial.saturating_sub(1);
+    }
+
+    /// Whether some experts should be streamed even if that seems not to pay. Otherwise an estimate that is too slow
+    /// would never be put right.
+    pub fn is_trial_due(&self) -> bool {
+        self.is_timed && self.steps_until_trial == 0
+    }
+
+    pub fn learn_host(&mut self, measured_s: f64, predicted_s: f64) {
+        if self.is_timed {
+            correct(&mut self.corrections.host, measured_s, predicted_s);
+        }
+    }
+
+    /// Copies are timed on their own and may be rare, so one that is faster than was thought is believed at once.
+    pub fn learn_bus(&mut self, measured_s: f64, predicted_s: f64) {
+        if !self.is_timed {
+            return;
+        }
+        if 0.0 < measured_s && measured_s < predicted_s {
+            self.corrections.bus *= measured_s / predicted_s;
+        } else {
+            correct(&mut self.corrections.bus, measured_s, predicted_s);
+        }
+        self.steps_until_trial = STEPS_BETWEEN_TRIALS;
+    }
+
+    /// The GPU took `measured_s` over a block, of which `tail_s` came after the last copy. If that is little, it may
+    /// have waited for the bus, and the time is only an upper bound.
+    pub fn learn_card(&mut self, [measured_s, tail_s]: [f64; 2], predicted_s: f64) {
+        if self.is_timed && (measured_s < predicted_s || tail_s > measured_s / 2.0) {
+            correct(&mut self.corrections.card, measured_s, predicted_s);
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn estimates_that_are_off_a_hundredfold_are_put_right_within_a_batch() {
+        for error in [0.01, 100.0] {
+            let mut balance = Balance::new(true);
+            assert!(balance.is_trial_due());
+            for _ in 0..24 {
+                let Corrections { host, bus, card } = balance.corrections;
+                balance.learn_host(1.0, error * host);
+                balance.learn_bus(2.0, 2.0 * error * bus);
+                balance.learn_card([3.0, 2.0], 3.0 * error * card);
+            }
+            let Corrections { host, bus, card } = balance.corrections;
+            assert!([host, bus, card].iter().all(|each| (each * error - 1.0).abs() < 0.01), "{host} {bus} {card}");
+            assert!(!balance.is_trial_due());
+            (0..STEPS_BETWEEN_TRIALS).for_each(|_| balance.start_step());
+            assert!(balance.is_trial_due());
+        }
+    }
+
+    #[test]
+    fn a_card_that_waits_for_the_bus_is_not_taken_for_slow() {
+        let mut balance = Balance::new(true);
+        balance.learn_card([10.0, 0.5], 1.0);
+        assert_eq!(balance.corrections, Corrections::NONE);
+    }
+}

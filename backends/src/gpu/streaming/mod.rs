@@ -1,0 +1,318 @@
+//! Streams a prompt's busiest missing experts to the GPU, while the host runs the others.
+//!
+//! Each batch in flight has a ring of slots. A block's likeliest experts enter it as the block before leaves, so they
+//! cross during attention. Once the routing is known more follow, and each launch takes all that have arrived.
+
+mod balance;
+mod ring;
+
+use std::{collections::VecDeque, mem::take, time::Instant};
+
+use bytemuck::{Zeroable, cast_slice, cast_slice_mut};
+use offload_kernels::{
+    Choice,
+    gpu::{ABSENT, SLICE_ALIGNMENT, Slice},
+};
+use offload_placement::{
+    Backlog, DeviceId, ExpertTimes, Gated, Limits, Node, NodeId, Op, Plan, Region, STREAM_TABLES, Segment,
+};
+
+use self::{
+    balance::Balance,
+    ring::{Ring, Slot},
+};
+use super::{
+    Command, Submission,
+    cache::{CachedExperts, real_experts},
+    compiler::Compiler,
+    counters::Counted,
+    routing::expert_bytes,
+    storage::Storage,
+    uploads::{Upload, Uploads},
+};
+use crate::{BackendError, Job, SegmentStats};
+
+/// A launch waits for about this much, which is enough to hide its cost, and to keep every upload thread busy.
+const WAVE_BYTES: usize = 48 << 20;
+
+/// How a block's experts were divided.
+#[derive(Default)]
+struct Division {
+    /// Those that are streamed.
+    streamed: usize,
+    /// The GPU's predicted time for its products.
+    card_s: f64,
+    /// The host's segment, with its predicted time.
+    on_host: Option<(usize, f64)>,
+}
+
+/// What streaming keeps from one segment to the next.
+pub(super) struct Streams {
+    /// Each is tagged with its slot, counted over all rings.
+    uploads: Uploads,
+    /// By frame.
+    rings: Vec<Ring>,
+    /// By frame, for its last claim.
+    divisions: Vec<Division>,
+    balance: Balance,
+    /// The experts that a launch waits for.
+    wave: usize,
+    /// The bytes that have started since the bus was last timed.
+    untimed_bytes: u64,
+}
+
+impl Streams {
+    /// `uploads` must have room for every slot of every ring.
+    pub fn new(mut uploads: Uploads, plan: &Plan, gpu: DeviceId) -> Streams {
+        let (cache, frames) = (plan.expert_cache(gpu), 0..plan.schedule().batches_in_flight);
+        // Loading may have waited for the disk.
+        uploads.take_busy_time();
+        Streams {
+            uploads,
+            rings: frames.clone().map(|_| Ring::new(cache.ring_slots)).collect(),
+            divisions: frames.map(|_| Division::default()).collect(),
+            balance: Balance::new(!plan.hardware()[gpu].software),
+            // One wave is multiplied, one finishes its copies, and one starts.
+            wave: (WAVE_BYTES / cache.slot_bytes).min(cache.ring_slots / 3).max(1),
+            untimed_bytes: 0,
+        }
+    }
+
+    /// Whether a step whose batches have so many rows is worth the rings' room.
+    pub fn start_step(&mut self, plan: &Plan, gpu: DeviceId, rows: usize) -> bool {
+        let is_long = rows >= Limits::USUAL_BATCH_ROWS.min(plan.limits().batch_rows);
+        if is_long {
+            self.balance.start_step();
+        }
+        is_long && self.balance.is_trial_due() || plan.streams(gpu, rows, self.balance.corrections)
+    }
+
+    fn arrived(&mut self, tag: usize) {
+        let slots = self.rings[0].slots.len();
+        self.rings[tag / slots].arrived(tag % slots);
+    }
+
+    fn take_arrivals(&mut self) -> Result<(), BackendError> {
+        while let Some(tag) = self.uploads.poll()? {
+            self.arrived(tag);
+        }
+        Ok(())
+    }
+}
+
+/// What streaming works with during one segment.
+pub(super) struct Streaming<'a> {
+    pub plan: &'a Plan,
+    pub storage: &'a Storage,
+    pub card: &'a mut Counted,
+    pub cache: &'a CachedExperts,
+    pub streams: &'a mut Streams,
+    pub job: &'a Job,
+    pub stats: SegmentStats,
+}
+
+impl<'a> Streaming<'a> {
+    /// Compiles the segment's nodes, and runs them as far as streaming needs. Returns what was streamed.
+    pub fn nodes(mut self, compiler: &mut Compiler<'_>) -> Result<SegmentStats, BackendError> {
+        let (plan, segment, mut start) = (self.plan, self.segment(), 0);
+        if segment.is_first {
+            self.streams.divisions[self.job.frame.index] = Division::default();
+            self.guess_after(segment.nodes[0], compiler);
+            self.start_copies(None);
+        }
+        for (index, &id) in segment.nodes.iter().enumerate() {
+            let node = &plan.program()[id];
+            let (Op::Claim(gated) | Op::Experts(gated)) = node.op else { continue };
+            let cached = plan.expert_cache(segment.device).slots_of(gated).is_some();
+            if !cached || compiler.rows(node.outputs[0]) == 0 {
+                continue;
+            }
+            compiler.nodes(&segment.nodes[start..index]);
+            start = index + 1;
+            if matches!(node.op, Op::Claim(_)) {
+                self.claim(compiler, node, gated)?;
+            } else {
+                self.guess_after(id, compiler);
+                self.experts(compiler, node, gated)?;
+            }
+        }
+        compiler.nodes(&segment.nodes[start..]);
+        Ok(self.stats)
+    }
+
+    fn segment(&self) -> &'a Segment {
+        &self.plan.schedule().segments[self.job.segment]
+    }
+
+    fn ring(&mut self) -> &mut Ring {
+        &mut self.streams.rings[self.job.frame.index]
+    }
+
+    fn times(&self, gated: Gated) -> ExpertTimes {
+        self.plan.expert_times(gated, self.storage.device, self.streams.balance.corrections)
+    }
+
+    /// Of the experts with these `rows`, those that the GPU should take beyond what it `has`, and the rows of the rest.
+    fn divide(&self, gated: Gated, rows: &[f64], has: impl Fn(usize) -> bool, bus_s: f64) -> (Vec<usize>, Vec<f64>) {
+        let chosen = (0..rows.len()).filter(|&expert| rows[expert] > 0.0);
+        let (held, mut missing): (Vec<usize>, Vec<usize>) = chosen.partition(|&expert| has(expert));
+        missing.sort_by(|&a, &b| rows[b].total_cmp(&rows[a]));
+        let (times, mut busy) = (self.times(gated), missing.iter().map(|&expert| rows[expert]).collect::<Vec<_>>());
+        let card_s = held.iter().map(|&expert| rows[expert] * times.card_row_s).sum();
+        let least = if self.streams.balance.is_trial_due() { self.streams.wave.min(missing.len()) } else { 0 };
+        missing.truncate(times.experts_to_stream(&busy, Backlog { bus_s, card_s }).max(least));
+        busy.drain(..missing.len());
+        (missing, busy)
+    }
+
+    /// Lines up the experts that the next block of this graph will probably stream.
+    fn guess_after(&mut self, id: NodeId, compiler: &Compiler<'_>) {
+        let (program, homes) = (self.plan.program(), self.plan.homes());
+        let graph = program.graphs().iter().find(|graph| graph.nodes.contains(&id.0)).expect("a node is in a graph");
+        let own = (id.0 + 1..graph.nodes.end).filter(|&index| homes[index] == self.storage.device);
+        let next = own.map(|index| &program[NodeId(index)]).find(|node| matches!(node.op, Op::Claim(_)));
+        let Some(Node { op: Op::Claim(gated), inputs, .. }) = next else { return };
+        let (gated, experts) = (*gated, program[gated.gate].matrices);
+        let (batch_rows, used) = (compiler.rows(inputs[0]) as f64, (program[inputs[0]].width / 2) as f64);
+        let rates: Vec<f64> = (0..experts).map(|expert| self.cache.rate(gated, expert)).collect();
+        let is_known = rates.iter().any(|&rate| rate > 0.0);
+        let expected = |rate: f64| batch_rows * if is_known { rate } else { used / experts as f64 };
+        let rows: Vec<f64> = rates.into_iter().map(expected).collect();
+        let (mut guesses, _) = self.divide(gated, &rows, |expert| self.cache.holds(gated, expert), 0.0);
+        guesses.retain(|&expert| rows[expert] >= ExpertTimes::SURE_ROWS);
+        self.ring().waiting.extend(guesses.into_iter().map(|expert| (gated, expert)));
+    }
+
+    /// Starts the waiting experts that have a slot. Any but those of the `current` block are ahead of their routing.
+    fn start_copies(&mut self, current: Option<Gated>) {
+        let (frame, cache) = (self.job.frame.index, self.plan.expert_cache(self.storage.device));
+        while let Some((slot, gated, expert)) = self.ring().admit() {
+            let to = self.storage[Region::Ring(frame)].part(slot * cache.slot_bytes, cache.slot_bytes);
+            self.streams.uploads.start(frame * cache.ring_slots + slot, Upload::Expert { gated, expert, to });
+            let bytes = expert_bytes(self.plan.program(), gated);
+            self.streams.untimed_bytes += bytes;
+            self.card.counters.streamed_bytes.add(bytes as usize);
+            self.stats.prefetched_bytes += if current == Some(gated) { 0 } else { bytes };
+        }
+    }
+
+    /// Brings one of the stream tables to the device. No unfinished submission may be receiving that one.
+    fn set_table(&mut self, compiler: &mut Compiler<'_>, index: usize, table: &[u32]) -> Result<Slice, BackendError> {
+        let (from, offset) = (self.storage.tables[&Region::StreamTables], index * self.storage.table_stride);
+        let to = self.storage[Region::StreamTables].part(offset, size_of_val(table));
+        self.card.device.write(from, offset, cast_slice(table))?;
+        compiler.commands.push(Command::Receive { from, offset, to });
+        Ok(to)
+    }
+
+    /// Corrects the estimates by the host's part of the last block, and by the copies if all have ended.
+    fn learn(&mut self, gated: Gated) {
+        let (bytes, bus_s) = (expert_bytes(self.plan.program(), gated) as f64, self.times(gated).bus_s);
+        let Streams { uploads, divisions, balance, wave, untimed_bytes, .. } = &mut *self.streams;
+        if let Some((segment, predicted_s)) = divisions[self.job.frame.index].on_host.take() {
+            balance.learn_host(self.job.frame.duration(segment).as_secs_f64(), predicted_s);
+        }
+        // Fewer than a wave would not have kept every thread busy.
+        let ended = *untimed_bytes as f64 / bytes - uploads.unreported() as f64;
+        if ended >= *wave as f64 {
+            balance.learn_bus(uploads.take_busy_time().as_secs_f64(), ended * bus_s);
+            *untimed_bytes -= (ended * bytes) as u64;
+        }
+    }
+
+    /// The host's segment that does nothing but run what a claim leaves.
+    fn host_segment(&self, claim: &Node) -> Option<usize> {
+        let later = self.plan.schedule().segments.iter().enumerate().skip(self.job.segment);
+        let mut readers = later.filter(|(_, it)| it.receives.iter().any(|transfer| transfer.value == claim.outputs[1]));
+        readers.next().filter(|(_, segment)| segment.nodes.len() == 1).map(|(index, _)| index)
+    }
+
+    fn claim(&mut self, compiler: &mut Compiler<'_>, node: &Node, gated: Gated) -> Result<(), BackendError> {
+        let (program, frame, cache) = (self.plan.program(), self.job.frame.index, self.cache);
+        compiler.send_choices(node);
+        self.card.run(&take(&mut compiler.commands))?;
+        let mut choices = vec![Choice::zeroed(); compiler.rows(node.inputs[0]) * program[node.inputs[0]].width / 2];
+        let staging = self.storage.ports[frame].routing.expect("a plan with claims has this staging");
+        self.card.device.read(staging, 0, cast_slice_mut(&mut choices))?;
+        let mut rows = vec![0.0_f64; program[gated.gate].matrices];
+        for expert in real_experts(&choices) {
+            rows[expert] += 1.0;
+        }
+
+        self.streams.take_arrivals()?;
+        self.learn(gated);
+        let (times, guessed) = (self.times(gated), self.ring().keep_right_guesses(&rows));
+        let mut table: Vec<u32> = (0..rows.len()).map(|it| if cache.holds(gated, it) { 0 } else { ABSENT }).collect();
+        guessed.iter().for_each(|&expert| table[expert] = 0);
+        let bus_s = self.streams.uploads.unreported() as f64 * times.bus_s;
+        let (more, left) = self.divide(gated, &rows, |expert| table[expert] != ABSENT, bus_s);
+        more.iter().for_each(|&expert| table[expert] = 0);
+        self.streams.divisions[frame] = Division {
+            streamed: guessed.len() + more.len(),
+            card_s: (rows.iter().sum::<f64>() - left.iter().sum::<f64>()) * times.card_row_s,
+            on_host: self.host_segment(node).map(|segment| (segment, times.host_seconds(&left))),
+        };
+        self.ring().waiting.extend(more.into_iter().map(|expert| (gated, expert)));
+        self.start_copies(Some(gated));
+        let table = self.set_table(compiler, 0, &table)?;
+        compiler.claim(node, table);
+        Ok(())
+    }
+
+    /// Multiplies the experts in these slots, with the stream table of that `index`.
+    fn launch(
+        &mut self,
+        compiler: &mut Compiler<'_>,
+        (node, gated): (&Node, Gated),
+        ready: &[(usize, usize)],
+        index: usize,
+    ) -> Result<Submission, BackendError> {
+        let slot_bytes = self.plan.expert_cache(self.storage.device).slot_bytes;
+        let mut table = vec![ABSENT; self.plan.program()[gated.gate].matrices];
+        ready.iter().for_each(|&(slot, expert)| table[expert] = (slot * slot_bytes / SLICE_ALIGNMENT) as u32);
+        let table = self.set_table(compiler, index, &table)?;
+        compiler.scattered_experts(node, gated, self.storage[Region::Ring(self.job.frame.index)], table);
+        let submission = self.card.submit(&take(&mut compiler.commands))?;
+        ready.iter().for_each(|&(slot, _)| self.ring().slots[slot] = Slot::Running(submission));
+        Ok(submission)
+    }
+
+    /// Returns when the block's products have ended, and its slots have gone to the next block's guesses.
+    fn experts(&mut self, compiler: &mut Compiler<'_>, node: &Node, gated: Gated) -> Result<(), BackendError> {
+        let Division { streamed, card_s, .. } = self.streams.divisions[self.job.frame.index];
+        self.stats.streamed_bytes += streamed as u64 * expert_bytes(self.plan.program(), gated);
+        if !compiler.commands.is_empty() {
+            // The block is timed without them.
+            self.card.run(&take(&mut compiler.commands))?;
+        }
+        let (start, mut last_arrival) = (Instant::now(), Instant::now());
+        compiler.held_experts(node, gated);
+        let mut running = VecDeque::from([self.card.submit(&take(&mut compiler.commands))?]);
+        let (mut unlaunched, mut launches, tables) = (streamed, 0, STREAM_TABLES - 1);
+        loop {
+            self.streams.take_arrivals()?;
+            self.start_copies(Some(gated));
+            let (ready, is_crossing) = (self.ring().ready(gated), self.ring().is_crossing(gated));
+            let is_due = ready.len() >= self.streams.wave || !ready.is_empty() && !is_crossing;
+            // The bus would run dry if the experts that wait for a slot were not given one soon.
+            let needs_slots = !self.ring().waiting.is_empty() && self.streams.uploads.unreported() <= self.streams.wave;
+            if is_due && running.len() < tables {
+                running.push_back(self.launch(compiler, (node, gated), &ready, 1 + launches % tables)?);
+                (unlaunched, launches) = (unlaunched - ready.len(), launches + 1);
+            } else if let Some(oldest) = running.pop_front_if(|_| is_due || needs_slots || !is_crossing) {
+                self.card.device.wait(oldest)?;
+                self.ring().release(oldest);
+            } else if is_crossing {
+                let tag = self.streams.uploads.wait()?.expect("a slot is crossing");
+                self.streams.arrived(tag);
+                last_arrival = Instant::now();
+            } else {
+                break;
+            }
+        }
+        assert_eq!(unlaunched, 0, "every expert that was claimed is multiplied");
+        self.streams.balance.learn_card([start, last_arrival].map(|since| since.elapsed().as_secs_f64()), card_s);
+        compiler.mix(node);
+        Ok(())
+    }
+}
