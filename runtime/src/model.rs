@@ -22,10 +22,9 @@ pub struct Model {
     checkpoint: Checkpoint,
     /// With the formats that the weights will have.
     network: Network,
-    /// None for a configuration alone.
-    sources: Option<WeightSources>,
+    sources: WeightSources,
     is_changed: bool,
-    /// Set if its formats are only predicted. It then has no sources.
+    /// Set if its formats are only predicted. It then has no weights.
     planned_as: Option<FileType>,
 }
 
@@ -38,7 +37,7 @@ impl Model {
     /// Builds the graph of a checkpoint.
     pub fn new(checkpoint: Checkpoint) -> Result<Model, Error> {
         let (mut network, rewrites) = Network::outline(&checkpoint)?;
-        let sources = network.weights.take().map(|stored| WeightSources::new(stored, rewrites));
+        let sources = WeightSources::new(network.weights.take(), rewrites);
         Ok(Model { checkpoint, network, sources, is_changed: false, planned_as: None })
     }
 
@@ -51,7 +50,7 @@ impl Model {
         }
         if let Quantization::Planned(file_type) = quantization {
             predict_formats(&mut self.network.program, file_type);
-            self.sources = None;
+            self.sources = WeightSources::new(None, Vec::new());
             self.planned_as = Some(file_type);
             self.is_changed = true;
             return Ok(Vec::new());
@@ -60,17 +59,15 @@ impl Model {
         self.is_changed = true;
         let notes = recipe.notes.clone();
         recipe.apply_to(&mut self.network.program);
-        if let Some(sources) = &mut self.sources {
-            sources.recipe = Some(recipe);
-        }
+        self.sources.recipe = Some(recipe);
         Ok(notes)
     }
 
     /// Replaces the matrix, or the stack of matrices, that `plan --tensors` calls `name`.
     pub fn set_planes(&mut self, name: &str, planes: Planes<'_>) -> Result<(), Error> {
+        self.check_loadable()?;
         let (program, refused) =
             (&mut self.network.program, |problem| QuantizeError::Planes { tensor: name.to_owned(), problem });
-        let sources = self.sources.as_mut().ok_or_else(|| Error::NoWeights(self.checkpoint.path.clone()))?;
         let id = matrices(program).into_iter().find(|&id| program[id].name == name);
         let id = id.ok_or_else(|| refused("the model has no matrix of that name"))?;
         let tensor = &program[id];
@@ -80,7 +77,7 @@ impl Model {
         let (format, bytes) = planes.repack().map_err(refused)?;
         program.set_format(id, format, None);
         self.is_changed = true;
-        sources.given.insert(id, bytes);
+        self.sources.given.insert(id, bytes);
         Ok(())
     }
 
@@ -97,21 +94,23 @@ impl Model {
 
     /// Whether a tensor is written into memory at load, and so is in no file.
     pub(crate) fn is_made(&self, tensor: TensorId) -> bool {
-        self.sources.as_ref().is_some_and(|sources| sources.is_made(tensor))
+        self.sources.is_made(tensor)
     }
 
-    fn sources(&self) -> Result<&WeightSources, Error> {
-        if let Some(file_type) = self.planned_as {
-            return Err(QuantizeError::OnlyPlanned(file_type).into());
+    fn check_loadable(&self) -> Result<(), Error> {
+        match self.planned_as {
+            Some(file_type) => Err(QuantizeError::OnlyPlanned(file_type).into()),
+            None if self.sources.has_files() => Ok(()),
+            None => Err(Error::NoWeights(self.checkpoint.path.clone())),
         }
-        self.sources.as_ref().ok_or_else(|| Error::NoWeights(self.checkpoint.path.clone()))
     }
 
     /// Its weights, which a model opened from a configuration alone does not have.
     ///
     /// Those that are not read in place are made anew for each call, so a device may use them up.
     pub fn weights(&self) -> Result<Weights, Error> {
-        let made = self.sources()?.make(&self.network.program, &self.checkpoint.path);
+        self.check_loadable()?;
+        let made = self.sources.make(&self.network.program, &self.checkpoint.path);
         // A change comes first, since it would be the cause of any other error.
         self.checkpoint.check_unchanged()?;
         made
@@ -119,12 +118,12 @@ impl Model {
 
     /// Fails if `plan` leaves no room in RAM for the weights that are made at load, or would read them from disk.
     pub fn check_room(&self, plan: &Plan) -> Result<(), Error> {
-        Ok(self.sources.iter().try_for_each(|sources| sources.check_room(plan))?)
+        Ok(self.sources.check_room(plan)?)
     }
 
     /// Plans it for `machine` and loads it there. The engine deals in token ids and needs no tokenizer.
     pub fn load(&self, machine: &Machine, options: &PlanOptions) -> Result<Engine, Error> {
-        self.sources()?;
+        self.check_loadable()?;
         let plan = self.plan(machine.hardware(), options)?;
         self.check_room(&plan)?;
         Ok(machine.load_owned(plan, self.weights()?)?)

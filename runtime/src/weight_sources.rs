@@ -12,7 +12,8 @@ use crate::{
 };
 
 pub(crate) struct WeightSources {
-    stored: Weights,
+    /// None for a configuration alone.
+    stored: Option<Weights>,
     /// What the family must lay out differently.
     rewrites: BTreeMap<TensorId, Rewrite>,
     /// What is quantized after that.
@@ -28,9 +29,13 @@ impl fmt::Debug for WeightSources {
 }
 
 impl WeightSources {
-    pub fn new(stored: Weights, rewrites: Vec<Rewrite>) -> Self {
+    pub fn new(stored: Option<Weights>, rewrites: Vec<Rewrite>) -> Self {
         let rewrites = rewrites.into_iter().map(|rewrite| (rewrite.tensor, rewrite)).collect();
         WeightSources { stored, rewrites, recipe: None, given: BTreeMap::new() }
+    }
+
+    pub fn has_files(&self) -> bool {
+        self.stored.is_some()
     }
 
     fn recipe_for(&self, tensor: TensorId) -> Option<&Recipe> {
@@ -38,7 +43,8 @@ impl WeightSources {
     }
 
     pub fn is_made(&self, tensor: TensorId) -> bool {
-        self.given.contains_key(&tensor) || self.rewrites.contains_key(&tensor) || self.recipe_for(tensor).is_some()
+        let is_copied = self.rewrites.get(&tensor).is_some_and(|rewrite| rewrite.is_copy);
+        self.given.contains_key(&tensor) || is_copied || self.recipe_for(tensor).is_some()
     }
 
     /// Fails unless RAM can hold all that is made, wherever it goes afterwards, and the disk tier needs none of it.
@@ -53,12 +59,12 @@ impl WeightSources {
         }
     }
 
-    /// The weights of `graph`, which is that of the model at `path`.
+    /// The weights of `program`, which is that of the model at `path`.
     pub fn make(&self, program: &Program, path: &Path) -> Result<Weights, Error> {
+        let mut weights = self.stored.clone().ok_or_else(|| Error::NoWeights(path.to_owned()))?;
         if self.recipe.is_some() || !self.rewrites.is_empty() {
             crate::thread_pool::start()?;
         }
-        let mut weights = self.stored.clone();
         // One after the other, so that only one tensor is ever in memory both rewritten and quantized.
         for id in (0..program.tensors().len()).map(TensorId) {
             if let Some(bytes) = self.given.get(&id) {

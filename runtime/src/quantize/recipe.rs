@@ -3,7 +3,7 @@
 use std::{collections::BTreeSet, ops::Range, sync::Arc};
 
 use offload_backends::{Extent, MappedFile, Weights};
-use offload_kernels::{Weight, encode::Encoding};
+use offload_kernels::{Format, Weight, encode::Encoding};
 use offload_placement::{Op, Program, Role, Tensor, TensorId};
 use rayon::prelude::*;
 
@@ -37,12 +37,14 @@ pub(crate) fn matrices(program: &Program) -> BTreeSet<TensorId> {
     of_nodes.filter(is_worth_it).flatten().collect()
 }
 
-fn encoding_of(quantization: Quantization, Tensor { name, role, .. }: &Tensor) -> Option<Encoding> {
+fn encoding_of(quantization: Quantization, Tensor { name, role, format, .. }: &Tensor) -> Option<Encoding> {
     let is_vocabulary = matches!(role, Role::Embedding | Role::Output) || name == EMBEDDING_PROJECTION;
     match quantization {
         Quantization::W4 if is_vocabulary || *role == Role::Attention => Some(Encoding::W8),
         Quantization::W4 => Some(Encoding::W4),
         Quantization::W8 => Some(Encoding::W8),
+        // These were trained in four bits: Q8_0 would only double them, and Q4_0 round them again.
+        Quantization::Q8_0 | Quantization::Q4_0 if *format == Format::MXFP4 => None,
         Quantization::Q4_0 if !is_vocabulary => Some(Encoding::Q4_0),
         Quantization::Q8_0 | Quantization::Q4_0 => Some(Encoding::Q8_0),
         Quantization::Unary(planes) => (!is_vocabulary).then_some(Encoding::Unary(planes)),

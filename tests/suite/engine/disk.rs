@@ -3,7 +3,7 @@
 use std::{fs, path::Path};
 
 use offload::{
-    Checkpoint, DeviceOptions, Machine, Phase,
+    Checkpoint, DeviceOptions, KvFormat, Machine, Model, Phase, PlanOptions,
     engine::{DiskStats, Engine, Input, Logits},
     internals::{
         models::Network,
@@ -19,7 +19,7 @@ use crate::{
     support::rig::{Bits, logits},
     support::{
         command::{assert_mentions, assert_refused, ending_with, json_of, offload},
-        fixtures::{EXACT, FIXTURES, Fixture, Reference, cpu, limits, load},
+        fixtures::{EXACT, FIXTURES, Fixture, Reference, cpu, limits, load, path},
     },
 };
 
@@ -266,4 +266,23 @@ fn experts_that_a_table_names_are_read_ahead() {
     assert!(engine.plan().disk().blocks[0].lookahead.unwrap().table.is_some());
     assert!(stats_of(&mut engine, &tokens, Phase::Decode, 1).guessed > 0);
     fixture.check_engine(&mut engine);
+}
+
+/// Only their scales are made at load.
+#[test]
+fn fp8_with_scales_of_another_type_runs_from_disk() {
+    for name in ["mistral4-fp8", "glm4_moe-fp8"] {
+        let (fixture, machine) = (Fixture::named(name), Machine::detect(&cpu()).unwrap());
+        let pins = vec!["*_exps*=disk".parse().unwrap()];
+        let options = PlanOptions { pins, kv_format: KvFormat::F32, ..PlanOptions::default() };
+        let mut engine = Model::open(path(name)).unwrap().load(&machine, &options).unwrap();
+        assert!(engine.plan().disk().has_blocks());
+        fixture.check_engine(&mut engine);
+    }
+}
+
+#[test]
+fn a_plan_from_a_configuration_says_that_rewritten_experts_cannot_be_on_disk() {
+    let mut command = offload("plan", path("deepseek_v4-fp4/config.json"), "--hardware laptop-16g --place *_exps*=disk");
+    assert_mentions(&ending_with(0, command.output().unwrap()).1, &["runs only from a GGUF file", "offload quantize"]);
 }

@@ -1,6 +1,6 @@
 //! Converting weights, at load and into a file.
 
-use std::{fs, path::Path};
+use std::{collections::BTreeSet, fs, path::Path};
 
 use fastrand::Rng;
 use offload::{
@@ -268,4 +268,18 @@ fn a_newer_a_cut_or_a_damaged_file_is_refused() {
     assert_mentions(&error(&bytes[..5000]), &["cut short", "5000", &bytes.len().to_string()]);
     let name = bytes.windows(10).position(|window| window == b"token_embd").unwrap();
     assert_mentions(&error(&[&bytes[..name], b"b", &bytes[name + 1..]].concat()), &["damaged", "token_embd"]);
+}
+
+#[test]
+fn experts_in_mxfp4_stay_so_among_gguf_s_formats_and_stream_mixers_keep_eight_bits() {
+    let formats = |name: &str, quantization: Quantization, part: &str| {
+        let model = quantized(name, quantization);
+        let tensors = model.network().program.tensors().iter();
+        let matrices = tensors.filter(|tensor| tensor.name.contains(part) && tensor.rows > 1);
+        BTreeSet::from_iter(matrices.map(|tensor| tensor.format.name()))
+    };
+    for quantization in [Quantization::Q4_0, Quantization::Q8_0] {
+        assert_eq!(formats("deepseek_v4-fp4", quantization, "_exps"), ["MXFP4"].into());
+    }
+    assert_eq!(formats("qwen4_moe", Quantization::W4, "hc_ffn_down"), ["W8"].into());
 }

@@ -147,6 +147,8 @@ pub const FIXTURES: &[Fixture] = &[
     folder("mimo_v2_flash-fp8"),
     folder("mimo_v2-fp8"),
     twin("mimo_v2-fp8.gguf", "mimo_v2-fp8"),
+    Fixture { bar: BLOCKS, ..folder("mimo_v2-mxfp4") },
+    Fixture { bar: BLOCKS, ..twin("mimo_v2-mxfp4.gguf", "mimo_v2-mxfp4") },
     folder("laguna"),
     twin("laguna.gguf", "laguna"),
     folder("laguna-m"),

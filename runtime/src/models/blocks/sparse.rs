@@ -44,6 +44,14 @@ impl Builder<'_> {
         Ok(Indexer { heads, head_dim, ratio, keep })
     }
 
+    /// The same, where it keeps a `budget` of positions.
+    pub fn indexer_within(&self, heads: [usize; 2], ratio: usize, budget: usize) -> Result<Indexer> {
+        if ratio == 0 || !budget.is_multiple_of(ratio) {
+            return Err(Problem::Invalid(format!("an indexer cannot keep {budget} tokens in pools of {ratio}")));
+        }
+        self.indexer(heads, ratio, budget / ratio)
+    }
+
     /// Chooses groups, from `[q, k]` or `[q, k, weights]`. A positive factor of the scores would change nothing.
     pub fn select(&self, indexer: Indexer, inputs: &[ValueId]) -> Selection {
         Selection { groups: self.node(Op::Index(indexer), inputs), indexer }

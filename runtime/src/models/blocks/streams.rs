@@ -18,11 +18,12 @@ enum Mixer {
     Sinkhorn(HyperConnection),
 }
 
+/// A low-rank mixer's errors reach every stream, so it keeps as many bits as attention does.
+const MIXER_ROLE: Role = Role::Attention;
+
 /// Where a mixer stands, and the stems of its tensors there.
 struct Site {
     unit: UnitKind,
-    /// The role of a low-rank mixer's matrices.
-    role: Role,
     /// Its norm, the two halves of its gates, and the gates of the block's result.
     low_rank: [&'static str; 4],
     /// mHC's matrix, bias and scales, and the norm that follows.
@@ -31,19 +32,16 @@ struct Site {
 
 const ATTENTION: Site = Site {
     unit: UnitKind::Attention,
-    role: Role::Attention,
     low_rank: ["hc_attn_norm", "hc_attn_down", "hc_attn_up", "hc_attn_inject"],
     sinkhorn: ["hc_attn_fn", "hc_attn_base", "hc_attn_scale", "attn_norm"],
 };
 const FEED_FORWARD: Site = Site {
     unit: UnitKind::FeedForward,
-    role: Role::Ffn,
     low_rank: ["hc_ffn_norm", "hc_ffn_down", "hc_ffn_up", "hc_ffn_inject"],
     sinkhorn: ["hc_ffn_fn", "hc_ffn_base", "hc_ffn_scale", "ffn_norm"],
 };
 const HEAD: Site = Site {
     unit: UnitKind::Head,
-    role: Role::Ffn,
     low_rank: ["output_hc_norm", "output_hc_down", "output_hc_up", "output_hc_inject"],
     sinkhorn: ["output_hc_fn", "output_hc_base", "output_hc_scale", "output_norm"],
 };
@@ -138,7 +136,7 @@ impl Streams {
         let normed = self.norm(builder, norm, streams)?;
         let siblings = [(down, rank), (inject, self.count)];
         let projection = |(stem, outputs): Part| -> Result<Projection> {
-            let matrix = Request { siblings: &siblings, ..builder.matrix(stem, site.role, [outputs, wide]) };
+            let matrix = Request { siblings: &siblings, ..builder.matrix(stem, MIXER_ROLE, [outputs, wide]) };
             Ok(Projection { weight: builder.bind(matrix)?, bias: None })
         };
         let (low, scale) = (projection(siblings[0])?, 1.0 / self.count as f32);
@@ -150,7 +148,7 @@ impl Streams {
             (low, Some(mixing))
         };
         // SiLU: each value is its own gate.
-        let gates = builder.linear(up, site.role, wide, builder.node(Op::Gate, &[low, low]))?;
+        let gates = builder.linear(up, MIXER_ROLE, wide, builder.node(Op::Gate, &[low, low]))?;
         Ok((builder.node(Op::MeanOfStreams(self.count), &[normed, gates]), mixing))
     }
 }

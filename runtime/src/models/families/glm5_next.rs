@@ -115,11 +115,8 @@ fn indexed_attention(layer: &Builder, latest: &mut Option<Selection>, x: ValueId
 /// The keys of each few tokens are pooled into one.
 fn select(layer: &Builder, query_latent: ValueId, x: ValueId) -> Result<Selection> {
     let [heads, head_dim] = [layer.size("index_n_heads")?, layer.size("index_head_dim")?];
-    let (ratio, tokens) = (layer.size("index_kpool")?, layer.size("index_topk")?);
-    if ratio == 0 || !tokens.is_multiple_of(ratio) {
-        return Err(Problem::Invalid(format!("an indexer cannot keep {tokens} tokens in pools of {ratio}")));
-    }
-    let indexer = layer.indexer([heads, head_dim], ratio, tokens / ratio)?;
+    let ratio = layer.size("index_kpool")?;
+    let indexer = layer.indexer_within([heads, head_dim], ratio, layer.size("index_topk")?)?;
 
     let q = layer.linear("indexer.attn_q_b", Role::Attention, heads * head_dim, query_latent)?;
     let parts = [("indexer.attn_k", head_dim), (POOL_GATES, head_dim), ("indexer.proj", heads)];

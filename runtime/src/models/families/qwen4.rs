@@ -123,11 +123,7 @@ fn choose_blocks(layer: &Builder, rope: Rope, x: ValueId) -> Result<Selection> {
         0 if settings.is_gguf() => USUAL_RATIO,
         ratio => ratio,
     };
-    let budget: usize = settings.require("indexer_budget")?;
-    if ratio == 0 || !budget.is_multiple_of(ratio) {
-        return Err(Problem::Invalid(format!("the indexer's budget of {budget} is not whole blocks of {ratio}")));
-    }
-    let indexer = layer.indexer([heads, head_dim], ratio, budget / ratio)?;
+    let indexer = layer.indexer_within([heads, head_dim], ratio, settings.require("indexer_budget")?)?;
 
     let [q, k] = layer.project([("indexer.q_proj", heads * head_dim), ("indexer.k_proj", head_dim)], false, x)?;
     let q = norm_and_rotate(layer, "indexer.q_norm", head_dim, rope.clone(), q)?;

@@ -28,6 +28,8 @@ pub struct Rewrite {
     pub sources: Vec<Arc<MappedFile>>,
     /// Writes its matrices into memory.
     pub make: stack::Make,
+    /// Whether that copies the weights, and not only their scales.
+    pub is_copy: bool,
 }
 
 /// A matrix's stem and its outputs.
@@ -220,9 +222,9 @@ impl<'a> Binder<'a> {
         let tensor = program.add_tensor(Tensor { name, role, format, matrices, rows, columns, scale_tile });
         match stack.location {
             Location::Stored(extents) => self.weights.0.push(extents),
-            Location::Made { sources, make } => {
+            Location::Made { sources, make, is_copy } => {
                 self.weights.0.push(Vec::new());
-                self.rewrites.push(Rewrite { tensor, sources, make });
+                self.rewrites.push(Rewrite { tensor, sources, make, is_copy });
             }
         }
         Ok(tensor)

@@ -41,6 +41,8 @@ pub enum Location {
     Made {
         sources: Vec<Arc<MappedFile>>,
         make: Make,
+        /// Whether it copies the weights. If not, it makes only their scales, and they stay in their files.
+        is_copy: bool,
     },
 }
 
@@ -62,16 +64,36 @@ impl Location {
         }
     }
 
+    fn is_copy(&self) -> bool {
+        matches!(self, Location::Made { is_copy: true, .. })
+    }
+
+    /// The same, as the scales of other matrices.
+    pub fn into_scales(self) -> Location {
+        match self {
+            Location::Made { sources, make, .. } => Location::Made { sources, make, is_copy: false },
+            stored => stored,
+        }
+    }
+
     /// What `work` makes of the matrices of `locations`, once it is asked for.
     pub fn made_from(
         locations: Vec<Location>,
+        work: impl Fn(Vec<Vec<Extent>>) -> Result<Vec<Extent>> + Send + Sync + 'static,
+    ) -> Location {
+        Location::deferred(locations, true, work)
+    }
+
+    fn deferred(
+        locations: Vec<Location>,
+        is_copy: bool,
         work: impl Fn(Vec<Vec<Extent>>) -> Result<Vec<Extent>> + Send + Sync + 'static,
     ) -> Location {
         let mut sources: Vec<_> = locations.iter().flat_map(Location::sources).collect();
         sources.sort_by_key(Arc::as_ptr);
         sources.dedup_by_key(|file| Arc::as_ptr(file));
         let make = move || work(locations.iter().map(Location::extents).collect::<Result<_>>()?);
-        Location::Made { sources, make: Arc::new(make) }
+        Location::Made { sources, make: Arc::new(make), is_copy }
     }
 
     /// What `work`, which reads no weight, makes of the matrices of `locations`.
@@ -81,9 +103,10 @@ impl Location {
     ) -> Location {
         let stored =
             |location: &Location| if let Location::Stored(extents) = location { Some(extents.clone()) } else { None };
+        let is_copy = locations.iter().any(Location::is_copy);
         match locations.iter().map(stored).collect() {
             Some(extents) => Location::Stored(work(extents)),
-            None => Location::made_from(locations, move |extents| Ok(work(extents))),
+            None => Location::deferred(locations, is_copy, move |extents| Ok(work(extents))),
         }
     }
 }

@@ -62,7 +62,8 @@ impl Storage {
             ("mxfp4", _) => Quantization::Mxfp4,
             (other, _) => return Err(Problem::Unsupported(format!("`quantization_config` (method {other})"))),
         };
-        let has_fp4_experts = section.get("expert_dtype")?.or(config.get("expert_dtype")?) == Some("fp4");
+        let expert_type = section.get("expert_dtype")?.or(config.get("expert_dtype")?).or(section.get("store_dtype")?);
+        let has_fp4_experts = matches!(expert_type, Some("fp4" | "mxfp4"));
         let kept: Vec<&str> =
             section.get("modules_to_not_convert")?.or(section.get("ignored_layers")?).unwrap_or_default();
         let cut = |module| format!("{module}.").split('*').filter(|part| !part.is_empty()).map(String::from).collect();

@@ -83,7 +83,7 @@ impl<'a> Binder<'a> {
             };
             from[0].iter().zip(&from[1]).map(scaled).collect()
         };
-        Ok(Stack { form, location: Location::arranged(vec![stack.location, scales.location], join) })
+        Ok(Stack { form, location: Location::arranged(vec![stack.location, scales.location.into_scales()], join) })
     }
 
     /// The MXFP4 matrices whose codes and exponents are stored under `name` and two endings.
@@ -108,7 +108,7 @@ impl<'a> Binder<'a> {
         Ok(repack::mxfp4(part("blocks", repack::CODE_BYTES)?, part("scales", 1)?, [rows, columns], turns))
     }
 
-    /// Whether an expert's matrix holds two codes of FP4 in each byte, as DeepSeek's do.
+    /// Whether an expert's matrix holds two codes of FP4 in each byte, as DeepSeek's and MiMo's do.
     pub(super) fn is_fp4(&self, name: &str) -> bool {
         let Some(stored) = self.stored else { return self.storage.has_fp4_experts };
         let holds_bytes =
@@ -119,6 +119,9 @@ impl<'a> Binder<'a> {
     /// Such matrices, for each `{expert}` in `pattern`, as MXFP4.
     pub(super) fn read_fp4(&mut self, pattern: &str, [experts, rows, columns]: [usize; 3]) -> Result<Stack> {
         let blocks = mxfp4_blocks(pattern, columns)?;
+        let beside = format!("{pattern}_scale");
+        let exponents =
+            if self.has(&beside.replace("{expert}", "0")) { beside } else { pattern.replace(".weight", ".scale") };
         let mut part = |pattern: &str, bytes: usize| -> Result<Location> {
             let mut starts = Vec::new();
             for name in (0..experts).map(|expert| pattern.replace("{expert}", &expert.to_string())) {
@@ -131,7 +134,7 @@ impl<'a> Binder<'a> {
             Ok(Location::Stored(starts))
         };
         let codes = part(pattern, blocks * repack::CODE_BYTES)?;
-        Ok(repack::mxfp4(codes, part(&pattern.replace(".weight", ".scale"), blocks)?, [rows, columns], [0, 1]))
+        Ok(repack::mxfp4(codes, part(&exponents, blocks)?, [rows, columns], [0, 1]))
     }
 
     /// A table whose rows each name some of so many experts.

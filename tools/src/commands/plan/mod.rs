@@ -112,7 +112,7 @@ impl ShowPlan {
         self.placement.remark_on_context(&model, &plan, self.depth);
         if let Err(refusal) = model.check_room(&plan) {
             output::note(format_args!(
-                "this plan runs only from a file that `offload quantize` wrote, since {refusal}"
+                "this plan runs only from a GGUF file or a file that `offload quantize` wrote, since {refusal}"
             ));
         }
 
