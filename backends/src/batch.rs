@@ -60,6 +60,8 @@ pub struct Batch {
     pub earlier_tokens: Vec<EarlierTokens>,
     /// The same for all batches of a step.
     pub outlook: Outlook,
+    /// Whether only the [`Batch::LIKELIEST`] highest logits of each row are needed. Any other may then come out lower.
+    pub needs_only_likeliest: bool,
 }
 
 impl Index<Pool> for Batch {
@@ -71,6 +73,9 @@ impl Index<Pool> for Batch {
 }
 
 impl Batch {
+    /// See [`Batch::needs_only_likeliest`].
+    pub const LIKELIEST: usize = 64;
+
     /// An empty batch with room for the largest, so that filling it allocates nothing.
     pub fn new(limits: &Limits) -> Self {
         Batch {
@@ -84,6 +89,7 @@ impl Batch {
             runs: Vec::with_capacity(limits.batch_rows),
             earlier_tokens: Vec::with_capacity(limits.batch_rows),
             outlook: Outlook::default(),
+            needs_only_likeliest: false,
         }
     }
 
