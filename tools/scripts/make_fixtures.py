@@ -2,6 +2,8 @@
 """Write tests/fixtures: small random models, their logits from transformers, and their GGUF twins.
 
 Needs torch, transformers 5, sentencepiece and a llama.cpp source tree, whose converter writes the GGUF files.
+Some multi-token heads take their logits from llama.cpp. Those need a C++ compiler, and llama.cpp's static libraries in
+a folder `build` inside the tree or beside it.
 """
 
 import argparse
