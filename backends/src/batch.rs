@@ -54,7 +54,7 @@ pub struct Batch {
     pub wanted: Vec<u32>,
     /// The pages of each [`Pool`]. That of windows is empty if the model has none.
     pub paging: [Paging; 2],
-    /// Each sequence's rows and state slots, in order. Empty if the model has no recurrent state.
+    /// Each sequence's rows and state slots, in order. Empty if the graph has no recurrent state.
     pub runs: Vec<Run>,
     /// For each row, the tokens before it. Empty if the model looks up no n-grams.
     pub earlier_tokens: Vec<EarlierTokens>,

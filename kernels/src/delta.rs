@@ -114,6 +114,9 @@ impl Delta {
 /// One sequence's rows of a batch, and the slots that hold its state.
 ///
 /// `from` may equal `to`. No run writes a slot that another run of its batch reads or writes.
+///
+/// To keep the states after several of its rows, a sequence has several runs in turn. They share `first` and `from`,
+/// and each is longer than the one before.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable)]
 #[repr(C)]
 pub struct Run {
@@ -130,4 +133,9 @@ pub struct Run {
 impl Run {
     /// Stands for the state of an empty sequence, which is all zeros.
     pub const FRESH: u32 = u32::MAX;
+
+    /// The runs of each sequence of a batch.
+    pub fn by_sequence(runs: &[Run]) -> impl Iterator<Item = &[Run]> + Clone {
+        runs.chunk_by(|a, b| a.first == b.first)
+    }
 }

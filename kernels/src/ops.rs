@@ -29,8 +29,8 @@ pub struct Rope {
     pub frequencies: Vec<f32>,
     /// Multiplies the cosine and the sine; YaRN's attention factor.
     pub magnitude: f32,
-    /// A row turns as the position this many before its own does, or as the first.
-    pub lag: u32,
+    /// A row turns as the position this many before its own does, or as the first. A negative lag leads.
+    pub lag: i32,
 }
 
 impl Rope {
@@ -43,7 +43,7 @@ impl Rope {
     pub fn angles(&self, position: u32, out: &mut [f32]) {
         let (cosines, sines) = out.split_at_mut(self.frequencies.len());
         for ((frequency, cosine), sine) in self.frequencies.iter().zip(cosines).zip(sines) {
-            let (sin, cos) = (position.saturating_sub(self.lag) as f32 * frequency).sin_cos();
+            let (sin, cos) = (position.saturating_sub_signed(self.lag) as f32 * frequency).sin_cos();
             (*cosine, *sine) = (cos * self.magnitude, sin * self.magnitude);
         }
     }

@@ -10,7 +10,7 @@ mod schedule;
 mod search;
 mod targets;
 
-pub use cost::{Bottleneck, Load, Prediction};
+pub use cost::{Bottleneck, Drafting, Load, Prediction};
 pub use graph::*;
 pub use hardware::*;
 pub use plan::{Limits, Pin, Placement, Plan, PlanError, Pool, Residence, Share, WindowPool, lower};

@@ -52,7 +52,7 @@ impl Model {
     ///
     /// Of the shorter contexts, it gives the largest power of two that pays.
     pub fn advice(&self, plan: &Plan, depth: usize) -> Vec<Advice> {
-        let adviser = Adviser { program: &self.network().program, plan, depth };
+        let adviser = Adviser { program: self.program_of(plan), plan, depth };
         let changes = adviser.other_changes();
         let try_out = |&change: &Change| adviser.try_out(change);
         let (mut advice, others): (Vec<Advice>, Vec<Advice>) = match crate::thread_pool::start() {

@@ -5,6 +5,7 @@
 
 mod advice;
 mod checkpoint;
+mod drafter;
 pub mod engine;
 mod error;
 mod files;
@@ -25,6 +26,7 @@ mod weight_sources;
 
 pub use advice::{Advice, Change};
 pub use checkpoint::{Checkpoint, CheckpointError};
+pub use drafter::DrafterChoice;
 pub use error::Error;
 pub use files::{Draft, FileError, abandon_writes, stored};
 pub use generate::{

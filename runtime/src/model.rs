@@ -3,15 +3,16 @@
 use std::path::Path;
 
 use offload_backends::Weights;
-use offload_placement::{Plan, TensorId};
+use offload_placement::{Plan, Program, TensorId};
 
 use crate::{
     Error, Machine, PlanOptions,
     checkpoint::Checkpoint,
+    drafter::{Drafter, own_head},
     engine::Engine,
     hub::Want,
     locate,
-    models::Network,
+    models::{Drafted, Network},
     quantize::{FileType, Planes, Quantization, QuantizeError, Recipe, matrices, predict_formats},
     weight_sources::WeightSources,
 };
@@ -22,6 +23,10 @@ pub struct Model {
     checkpoint: Checkpoint,
     /// With the formats that the weights will have.
     network: Network,
+    drafter: Option<Drafter>,
+    /// Why the head that its files have is not used.
+    head_problem: Option<String>,
+    /// Those of the drafter too.
     sources: WeightSources,
     is_changed: bool,
     /// Set if its formats are only predicted. It then has no weights.
@@ -38,7 +43,48 @@ impl Model {
     pub fn new(checkpoint: Checkpoint) -> Result<Model, Error> {
         let (mut network, rewrites) = Network::outline(&checkpoint)?;
         let sources = WeightSources::new(network.weights.take(), rewrites);
-        Ok(Model { checkpoint, network, sources, is_changed: false, planned_as: None })
+        let head = own_head(&checkpoint, &network.program);
+        let (drafter, head_problem, is_changed, planned_as) = Default::default();
+        let mut model = Model { checkpoint, network, drafter, head_problem, sources, is_changed, planned_as };
+        match head {
+            Ok(head) => head.into_iter().for_each(|head| model.attach(head, None)),
+            Err(error) => model.head_problem = Some(error.to_string()),
+        }
+        Ok(model)
+    }
+
+    pub(crate) fn attach(&mut self, Drafted { program, weights, rewrites }: Drafted, named: Option<Checkpoint>) {
+        self.sources.set_drafter(self.network.program.tensors().len(), weights, rewrites);
+        (self.drafter, self.head_problem) = (Some(Drafter { program, named }), None);
+    }
+
+    pub(crate) fn drafter(&self) -> Option<&Drafter> {
+        self.drafter.as_ref()
+    }
+
+    /// Why the multi-token head in its files or beside them cannot be used. The model runs all the same.
+    pub fn head_problem(&self) -> Option<&str> {
+        self.head_problem.as_deref()
+    }
+
+    pub(crate) fn is_changed(&self) -> bool {
+        self.is_changed
+    }
+
+    /// Its program, with any draft graph.
+    #[doc(hidden)]
+    pub fn whole_program(&self) -> &Program {
+        self.drafter.as_ref().map_or(&self.network.program, |drafter| &drafter.program)
+    }
+
+    /// The program that one of its plans was made from.
+    pub(crate) fn program_of(&self, plan: &Plan) -> &Program {
+        if plan.program().draft_kind().is_some() { self.whole_program() } else { &self.network.program }
+    }
+
+    /// Its program, and the same with a draft graph.
+    fn programs(&mut self) -> impl Iterator<Item = &mut Program> {
+        [&mut self.network.program].into_iter().chain(self.drafter.as_mut().map(|drafter| &mut drafter.program))
     }
 
     /// Gives its matrices new formats, into which they are converted as it loads. Returns what a user would not expect.
@@ -49,16 +95,16 @@ impl Model {
             return Err(QuantizeError::AlreadyChanged.into());
         }
         if let Quantization::Planned(file_type) = quantization {
-            predict_formats(&mut self.network.program, file_type);
+            self.programs().for_each(|program| predict_formats(program, file_type));
             self.sources = WeightSources::new(None, Vec::new());
             self.planned_as = Some(file_type);
             self.is_changed = true;
             return Ok(Vec::new());
         }
-        let recipe = Recipe::new(&self.network.program, quantization)?;
+        let recipe = Recipe::new(self.whole_program(), quantization)?;
         self.is_changed = true;
         let notes = recipe.notes.clone();
-        recipe.apply_to(&mut self.network.program);
+        self.programs().for_each(|program| recipe.apply_to(program));
         self.sources.recipe = Some(recipe);
         Ok(notes)
     }
@@ -67,7 +113,7 @@ impl Model {
     pub fn set_planes(&mut self, name: &str, planes: Planes<'_>) -> Result<(), Error> {
         self.check_loadable()?;
         let (program, refused) =
-            (&mut self.network.program, |problem| QuantizeError::Planes { tensor: name.to_owned(), problem });
+            (&self.network.program, |problem| QuantizeError::Planes { tensor: name.to_owned(), problem });
         let id = matrices(program).into_iter().find(|&id| program[id].name == name);
         let id = id.ok_or_else(|| refused("the model has no matrix of that name"))?;
         let tensor = &program[id];
@@ -75,7 +121,7 @@ impl Model {
             return Err(refused("they have another shape").into());
         }
         let (format, bytes) = planes.repack().map_err(refused)?;
-        program.set_format(id, format, None);
+        self.programs().for_each(|program| program.set_format(id, format, None));
         self.is_changed = true;
         self.sources.given.insert(id, bytes);
         Ok(())
@@ -98,21 +144,29 @@ impl Model {
     }
 
     fn check_loadable(&self) -> Result<(), Error> {
-        match self.planned_as {
-            Some(file_type) => Err(QuantizeError::OnlyPlanned(file_type).into()),
-            None if self.sources.has_files() => Ok(()),
-            None => Err(Error::NoWeights(self.checkpoint.path.clone())),
+        if let Some(file_type) = self.planned_as {
+            return Err(QuantizeError::OnlyPlanned(file_type).into());
         }
+        let bare = self.checkpoints().find(|checkpoint| checkpoint.tensors.is_none());
+        bare.map_or(Ok(()), |bare| Err(Error::NoWeights(bare.path.clone())))
+    }
+
+    fn checkpoints(&self) -> impl Iterator<Item = &Checkpoint> {
+        [&self.checkpoint].into_iter().chain(self.drafter.as_ref().and_then(|drafter| drafter.named.as_ref()))
     }
 
     /// Its weights, which a model opened from a configuration alone does not have.
     ///
     /// Those that are not read in place are made anew for each call, so a device may use them up.
     pub fn weights(&self) -> Result<Weights, Error> {
+        self.weights_of(self.whole_program())
+    }
+
+    fn weights_of(&self, program: &Program) -> Result<Weights, Error> {
         self.check_loadable()?;
-        let made = self.sources.make(&self.network.program, &self.checkpoint.path);
+        let made = self.sources.make(program, &self.checkpoint.path);
         // A change comes first, since it would be the cause of any other error.
-        self.checkpoint.check_unchanged()?;
+        self.checkpoints().try_for_each(Checkpoint::check_unchanged)?;
         made
     }
 
@@ -126,6 +180,7 @@ impl Model {
         self.check_loadable()?;
         let plan = self.plan(machine.hardware(), options)?;
         self.check_room(&plan)?;
-        Ok(machine.load_owned(plan, self.weights()?)?)
+        let weights = self.weights_of(self.program_of(&plan))?;
+        Ok(machine.load_owned(plan, weights)?)
     }
 }

@@ -3,9 +3,9 @@
 use std::path::PathBuf;
 
 use offload_kernels::{KvFormat, PAGE_TOKENS};
-use offload_placement::{DeviceId, Hardware, Limits, Pin, Plan, PlanError, Port, Tier};
+use offload_placement::{DeviceId, Hardware, Limits, Pin, Plan, PlanError, Port, Program, Tier};
 
-use crate::{Error, Model, checkpoint::limits::MAX_CONTEXT};
+use crate::{DrafterChoice, Error, Model, checkpoint::limits::MAX_CONTEXT};
 
 /// The longest context that a model gets unasked.
 const DEFAULT_CONTEXT: usize = 32_768;
@@ -13,6 +13,8 @@ const DEFAULT_CONTEXT: usize = 32_768;
 const MOST_SHORTENED: usize = 8;
 /// Beside a disk tier, the KV cache of a default context takes at most one part in this many of RAM.
 const KV_SHARE_BESIDE_DISK: u64 = 4;
+/// A drafter must promise this much more speed, since its guesses may be worse than is usual.
+const LEAST_GAIN_OF_DRAFTER: f64 = 1.05;
 
 /// What a plan must provide for. The defaults suit generating one answer at a time.
 #[derive(Clone, Debug, Default)]
@@ -33,7 +35,9 @@ pub struct PlanOptions {
     pub sharers: usize,
     /// Whether each row of logits comes with its [`LogitsRow::hidden`](crate::engine::LogitsRow::hidden).
     pub hidden: bool,
-    /// A file from [`Model::save_plan`], which then gives the context, the KV format and the pins.
+    /// Whether the model's multi-token head, or what [`Model::set_drafter`] gave it, is planned too.
+    pub drafter: DrafterChoice,
+    /// A file from [`Model::save_plan`], which then gives the context, the KV format, the pins and that choice.
     pub saved: Option<PathBuf>,
 }
 
@@ -64,11 +68,34 @@ impl Model {
         if let Some(path) = &options.saved {
             return self.restore_plan(path, hardware, options);
         }
+        let Some(drafter) = self.drafter().filter(|_| options.drafter != DrafterChoice::Off) else {
+            return self.plan_program(&self.network().program, hardware, options);
+        };
+        if options.drafter == DrafterChoice::On {
+            return self.plan_program(&drafter.program, hardware, options);
+        }
+        let plain = match self.plan_program(&self.network().program, hardware, options) {
+            // The pattern may name the drafter's tensors.
+            Err(Error::Plan(PlanError::UnmatchedPin(_))) => {
+                return self.plan_program(&drafter.program, hardware, options);
+            }
+            plain => plain?,
+        };
+        let drafted = offload_placement::plan(&drafter.program, hardware, &options.limits(plain.limits().context));
+        let pays = |drafted: &Plan| {
+            let guesses = drafted.drafting(0).map_or(0, |drafting| drafting.guesses);
+            let gain = plain.typical_seconds() / drafted.typical_seconds_with(guesses);
+            gain >= LEAST_GAIN_OF_DRAFTER && (self.check_room(drafted).is_ok() || self.check_room(&plain).is_err())
+        };
+        Ok(drafted.ok().filter(pays).unwrap_or(plain))
+    }
+
+    fn plan_program(&self, program: &Program, hardware: &Hardware, options: &PlanOptions) -> Result<Plan, Error> {
         let context = options.context.unwrap_or(self.default_context());
         if !(1..=MAX_CONTEXT).contains(&context) {
             return Err(Error::ContextRange(context));
         }
-        let plan_for = |context| offload_placement::plan(&self.network().program, hardware, &options.limits(context));
+        let plan_for = |context| offload_placement::plan(program, hardware, &options.limits(context));
         let whole = plan_for(context);
         // A table on disk costs too little to give up any context for, but it must be in a file.
         let is_in_ram = |plan: &Plan| !plan.disk().has_blocks() && !plan.disk().tensors().any(|id| self.is_made(id));
@@ -81,7 +108,7 @@ impl Model {
         // A GPU that must be filled needs no search, and leaves RAM the least.
         let mut filled = hardware.clone();
         hardware.of_tier(Tier::Gpu).for_each(|card| filled[card].required = true);
-        let outline = |context| offload_placement::plan(&self.network().program, &filled, &options.limits(context));
+        let outline = |context| offload_placement::plan(program, &filled, &options.limits(context));
         let longest = |contexts: &[usize], suits: &dyn Fn(&Plan) -> bool| {
             let suits = |&context: &usize| outline(context).is_ok_and(|plan| suits(&plan));
             let (shortest, others) = contexts.split_first().filter(|(shortest, _)| suits(shortest))?;

@@ -34,8 +34,14 @@ impl WeightSources {
         WeightSources { stored, rewrites, recipe: None, given: BTreeMap::new() }
     }
 
-    pub fn has_files(&self) -> bool {
-        self.stored.is_some()
+    /// Puts a drafter's weights after the model's so many, in place of any earlier drafter's.
+    pub fn set_drafter(&mut self, own_tensors: usize, weights: Option<Weights>, rewrites: Vec<Rewrite>) {
+        if let Some(stored) = &mut self.stored {
+            stored.0.truncate(own_tensors);
+            stored.0.extend(weights.unwrap_or_default().0);
+        }
+        self.rewrites.retain(|tensor, _| tensor.0 < own_tensors);
+        self.rewrites.extend(rewrites.into_iter().map(|rewrite| (rewrite.tensor, rewrite)));
     }
 
     fn recipe_for(&self, tensor: TensorId) -> Option<&Recipe> {

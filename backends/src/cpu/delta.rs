@@ -85,18 +85,41 @@ impl<'a> Slots<'a> {
     }
 }
 
+/// Rows of a run that are prepared together.
+struct Turn {
+    run: Run,
+    rows: Range<usize>,
+    /// The slot with the state before them.
+    source: u32,
+}
+
+/// The turns of one sequence. Each of its runs goes on from where the one before has ended.
+fn turns(runs: &[Run]) -> impl Iterator<Item = Turn> {
+    let starts = [(0, runs[0].from)].into_iter().chain(runs.iter().map(|run| (run.rows as usize, run.to)));
+    runs.iter().zip(starts).flat_map(|(&run, (done, slot))| {
+        let end = run.rows as usize;
+        (done..end).step_by(DeltaHead::ROWS).map(move |first| {
+            let source = if first == done { slot } else { run.to };
+            Turn { run, rows: first..end.min(first + DeltaHead::ROWS), source }
+        })
+    })
+}
+
 impl DeltaNode<'_> {
     /// Returns the bytes of state read.
     pub fn run(&self, workers: &mut Workers<'_>) -> u64 {
         let together = self.heads_together();
         let (bundles, strips) = (self.shape.heads / together, together * self.shape.value_dim.div_ceil(STATE_COLUMNS));
+        let sequences = Run::by_sequence(self.runs);
+        let sequence_count = sequences.clone().count();
         // Each part of a head prepares its queries and keys again, so heads are only cut to occupy every thread.
-        let strips_per_part = strips.div_ceil((2 * workers.team.threads()).div_ceil(self.runs.len() * bundles));
+        let strips_per_part = strips.div_ceil((2 * workers.team.threads()).div_ceil(sequence_count * bundles));
         let parts = strips.div_ceil(strips_per_part);
-        workers.team.run(self.runs.len() * bundles * parts, |piece, scratch| {
+        workers.team.run(sequence_count * bundles * parts, |piece, scratch| {
             let strips = block(piece % parts, strips_per_part, strips);
             let heads = block(piece / parts % bundles, together, usize::MAX);
-            self.recur(self.runs[piece / parts / bundles], heads, strips, &mut scratch.delta);
+            let runs = sequences.clone().nth(piece / parts / bundles).expect("each piece has a sequence");
+            self.recur(runs, heads, strips, &mut scratch.delta);
         });
 
         let rows = self.gate.rows();
@@ -126,8 +149,8 @@ impl DeltaNode<'_> {
         }
     }
 
-    /// `strips` count on through all of the `heads`.
-    fn recur(&self, run: Run, heads: Range<usize>, strips: Range<usize>, room: &mut DeltaHead) {
+    /// Goes through the `runs` of one sequence. `strips` count on through all of the `heads`.
+    fn recur(&self, runs: &[Run], heads: Range<usize>, strips: Range<usize>, room: &mut DeltaHead) {
         let (Delta { key_dim, value_dim, .. }, head) = (self.shape, heads.start);
         let columns = |strips: Range<usize>| {
             let [start, end] =
@@ -140,8 +163,7 @@ impl DeltaNode<'_> {
             &self.convolutions[part][Delta::TAPS * channels[part].start..Delta::TAPS * channels[part].end]
         }));
 
-        for turn in 0..(run.rows as usize).div_ceil(DeltaHead::ROWS) {
-            let rows = block(turn, DeltaHead::ROWS, run.rows as usize);
+        for Turn { run, rows, source } in turns(runs) {
             for (index, row) in rows.clone().enumerate() {
                 let taps =
                     |part: usize| std::array::from_fn(|tap| self.input(run, part, row + tap, channels[part].clone()));
@@ -157,11 +179,9 @@ impl DeltaNode<'_> {
             for (index, strip) in strips.clone().enumerate() {
                 let (cells, columns) = (self.slots.strip(head, strip), columns(strip..strip + 1));
                 let results = &mut [[0.0; STATE_COLUMNS]; DeltaHead::ROWS][..rows.len()];
-                // SAFETY: each run, head and strip is one piece's, and no run writes a slot that another touches.
+                // SAFETY: each sequence, head and strip is one piece's, and none writes a slot that another touches.
                 unsafe {
-                    if turn == 0 {
-                        self.slots.carry(run, cells.clone(), cells.clone());
-                    }
+                    self.slots.carry(Run { from: source, ..run }, cells.clone(), cells.clone());
                     let state = self.slots.table.cells(run.to as usize, cells).as_chunks_mut().0;
                     match self.mamba {
                         None => room.advance(self.isa, index, state, results),

@@ -41,7 +41,7 @@ use offload_kernels::{
     Format, Phase,
     cpu::{Isa, dequantize},
 };
-use offload_placement::{CacheId, CpuWorkspace, DeviceId, Node, Op, Plan, Program, TensorId};
+use offload_placement::{CacheId, CpuWorkspace, DeviceId, GraphId, Node, Op, Plan, Program, TensorId};
 pub use processor::Processor;
 use rayon::prelude::*;
 pub use topology::Topology;
@@ -153,9 +153,10 @@ fn caches_of<'a>(node: &Node, all: &'a mut HashMap<CacheId, MmapMut>) -> Caches<
     }
 }
 
-/// Whether any matrix is quantized or in BF16.
+/// Whether any matrix of the text model is quantized or in BF16. A drafter must not change its answers.
 fn rounds_activations(program: &Program) -> bool {
-    let mut matrices = program.tensors().iter().filter(|tensor| tensor.rows > 1);
+    let tensors = program.nodes_of(GraphId::TEXT).iter().flat_map(|node| node.op.tensors());
+    let mut matrices = tensors.map(|tensor| &program[tensor]).filter(|tensor| tensor.rows > 1);
     matrices.any(|tensor| tensor.format.is_integer() || tensor.format == Format::BF16)
 }
 

@@ -54,19 +54,22 @@ impl SegmentRun<'_> {
         let count = states.len() / shape.state_bytes();
         let slots = Table::new(cast_slice_mut(states), count, shape.state_bytes() / 4);
         let spans = shape.channels.div_ceil(CHANNELS);
-        workers.team.run(batch.runs.len() * spans, |piece, _| {
-            let (run, channels) = (batch.runs[piece / spans], block(piece % spans, CHANNELS, shape.channels));
-            let history = History { shape, run, channels: channels.clone(), input, slots };
+        let sequences = Run::by_sequence(&batch.runs);
+        workers.team.run(sequences.clone().count() * spans, |piece, _| {
+            let runs = sequences.clone().nth(piece / spans).expect("each piece has a sequence");
+            let (run, channels) = (runs[runs.len() - 1], block(piece % spans, CHANNELS, shape.channels));
+            let history_of = |run| History { shape, run, channels: channels.clone(), input, slots };
+            let history = history_of(run);
             for step in 0..run.rows as usize {
                 let taps = (0..shape.taps).filter_map(|tap| {
                     Some([&weights.row(tap)[channels.clone()], history.at(step + tap * shape.dilation)?])
                 });
                 let row = run.first as usize + step;
-                // SAFETY: each run and span of channels is one piece's.
+                // SAFETY: each sequence and span of channels is one piece's.
                 let out = unsafe { out.cells(row, channels.clone()) };
                 add_convolved(isa, taps, &residual.row(row)[channels.clone()], out);
             }
-            history.keep_last_rows();
+            runs.iter().for_each(|&run| history_of(run).keep_last_rows());
         });
         (batch.runs.len() * shape.state_bytes()) as u64
     }

@@ -2,12 +2,14 @@
 
 mod bottleneck;
 mod choices;
+mod drafting;
 mod work;
 
 use std::ops::Range;
 
 pub use bottleneck::Bottleneck;
 pub(crate) use choices::{served_share, woken_share};
+pub use drafting::Drafting;
 use offload_kernels::{PAGE_TOKENS, Phase};
 
 use crate::{DeviceId, GraphId, Limits, Node, NodeId, Op, Plan, Rows, Segment, ValueId};
@@ -76,7 +78,7 @@ impl Prediction {
 }
 
 impl Plan {
-    /// The speeds with `depth` tokens already in the context.
+    /// The speeds with `depth` tokens already in the context, without drafts.
     pub fn predict(&self, depth: usize) -> Prediction {
         let [prefill, decode] = Load::predicted(&self.limits, depth);
         Prediction {
@@ -87,17 +89,21 @@ impl Plan {
 
     /// The time of a prompt of 512 tokens and an answer of 256, an eighth into the context. The planner minimises this.
     pub fn typical_seconds(&self) -> f64 {
-        Load::typical_seconds(&self.limits, |load| self.mean_batch_seconds(load))
+        self.typical_seconds_with(Drafting::USUAL_GUESSES)
     }
 
     /// The time of one batch alone: the critical path through the text graph's segments.
     pub fn batch_seconds(&self, load: &Load) -> f64 {
-        self.timeline(load).iter().map(|span| span.end).fold(0.0, f64::max)
+        self.graph_seconds(GraphId::TEXT, load)
+    }
+
+    fn graph_seconds(&self, graph: GraphId, load: &Load) -> f64 {
+        self.timeline(graph, load).iter().map(|span| span.end).fold(0.0, f64::max)
     }
 
     /// The time that a batch adds to its step. A token waits for the one before it, but a prompt's batches overlap.
     fn mean_batch_seconds(&self, load: &Load) -> f64 {
-        let spans = self.timeline(load);
+        let spans = self.timeline(GraphId::TEXT, load);
         let alone = spans.iter().map(|span| span.end).fold(0.0, f64::max);
         if load.phase == Phase::Decode {
             return alone;
@@ -112,11 +118,11 @@ impl Plan {
         interval + (alone - interval) / load.batches_in_prompt()
     }
 
-    /// When each of the text graph's segments runs, in a batch that has the devices to itself.
-    fn timeline(&self, load: &Load) -> Vec<Range<f64>> {
-        let mut spans: Vec<Range<f64>> = Vec::new();
-        for segment in self.schedule.segments_of(GraphId::TEXT) {
-            let start = segment.after.iter().map(|&earlier| spans[earlier].end).fold(0.0, f64::max);
+    /// When each of a graph's segments runs, in a batch that has the devices to itself.
+    fn timeline(&self, graph: GraphId, load: &Load) -> Vec<Range<f64>> {
+        let (first, mut spans) = (self.schedule.passes[graph.0].segments.start, Vec::<Range<f64>>::new());
+        for segment in self.schedule.segments_of(graph) {
+            let start = segment.after.iter().map(|&earlier| spans[earlier - first].end).fold(0.0, f64::max);
             spans.push(start..start + self.segment_seconds(segment, load));
         }
         spans

@@ -8,5 +8,5 @@ mod widths;
 
 pub use node::{Cache, Graph, Node, Port, Rows, Unit, UnitKind, Value};
 pub use op::*;
-pub use program::{CacheId, GraphId, NodeId, Program, RopeId, TensorId, ValueId};
+pub use program::{CacheId, DraftKind, GraphId, NodeId, Program, RopeId, TensorId, ValueId};
 pub use tensor::{Role, Tensor};

@@ -119,6 +119,8 @@ pub enum Port {
     Embeddings,
     /// The residual stream after the last norm.
     Hidden,
+    /// What a multi-token head reads of a row: the hidden row, or all of its residual streams.
+    Features,
     /// A score for each token of the vocabulary.
     Logits,
 }

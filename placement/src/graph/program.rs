@@ -41,6 +41,19 @@ lists! {
 impl GraphId {
     /// The first graph, which turns tokens into logits.
     pub const TEXT: GraphId = GraphId(0);
+    /// The second graph, in a program that has a [`DraftKind`]. Its logits guess what the first will give.
+    pub const DRAFT: GraphId = GraphId(1);
+}
+
+/// What a draft graph is.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum DraftKind {
+    /// A multi-token head. It fills a cache of its own from each row's features and the token that follows.
+    Head,
+    /// A head that takes only the last row's features, and attends to the text graph's caches.
+    Assistant,
+    /// A smaller model, which takes only tokens.
+    Model,
 }
 
 /// One or more graphs, which share weights and caches. Every node follows those it reads.
@@ -56,6 +69,7 @@ pub struct Program {
     values: Vec<Value>,
     nodes: Vec<Node>,
     graphs: Vec<Graph>,
+    draft_kind: Option<DraftKind>,
     /// Where the last graph's values begin.
     first_value: usize,
     unit: Unit,
@@ -65,7 +79,8 @@ impl Default for Program {
     /// An empty program, whose text graph has begun.
     fn default() -> Program {
         let (tensors, ropes, caches, values, nodes, unit) = Default::default();
-        Program { tensors, ropes, caches, values, nodes, graphs: vec![Graph::default()], first_value: 0, unit }
+        let graphs = vec![Graph::default()];
+        Program { tensors, ropes, caches, values, nodes, graphs, draft_kind: None, first_value: 0, unit }
     }
 }
 
@@ -99,6 +114,48 @@ impl Program {
         self.first_value = self.values.len();
         self.graphs.push(Graph { nodes: self.nodes.len()..self.nodes.len(), ..Graph::default() });
         GraphId(self.graphs.len() - 1)
+    }
+
+    /// A copy of a program of one graph, in which [`GraphId::DRAFT`] has begun. Tensors and caches keep their ids.
+    pub fn with_draft_graph(&self, kind: DraftKind) -> Program {
+        let mut program = if kind == DraftKind::Head { self.with_features_of_every_row() } else { self.clone() };
+        assert_eq!(program.begin_graph(), GraphId::DRAFT);
+        Program { draft_kind: Some(kind), ..program }
+    }
+
+    /// The same text graph, but for where it drops the rows that want no logits: only after their features.
+    fn with_features_of_every_row(&self) -> Program {
+        let (tensors, ropes, caches) = (Arc::clone(&self.tensors), self.ropes.clone(), self.caches.clone());
+        let mut wide = Program { tensors, ropes, caches, ..Program::default() };
+        let features = self.output(GraphId::TEXT, Port::Features).expect("a text graph has features");
+        let mut renamed = vec![ValueId(0); self.values.len()];
+        for node in &self.nodes {
+            let inputs: Vec<ValueId> = node.inputs.iter().map(|input| renamed[input.0]).collect();
+            wide.enter(node.unit);
+            let outputs = match node.op {
+                Op::KeepWanted => &inputs,
+                _ => wide.push_with(node.op.clone(), &inputs, node.caches.clone()),
+            };
+            node.outputs.iter().zip(outputs).for_each(|(old, &new)| renamed[old.0] = new);
+            if node.outputs.contains(&features) {
+                wide.add_output(Port::Features, renamed[features.0]);
+                [renamed[features.0]] = wide.push(Op::KeepWanted, &[renamed[features.0]]);
+            }
+        }
+        for &(port, value) in self[GraphId::TEXT].outputs.iter().filter(|(port, _)| *port != Port::Features) {
+            wide.add_output(port, renamed[value.0]);
+        }
+        wide
+    }
+
+    /// What its [`GraphId::DRAFT`] is, if it has one.
+    pub fn draft_kind(&self) -> Option<DraftKind> {
+        self.draft_kind
+    }
+
+    /// Whether a draft graph takes the text graph's [`Port::Features`].
+    pub fn drafts_from_features(&self) -> bool {
+        matches!(self.draft_kind, Some(DraftKind::Head | DraftKind::Assistant))
     }
 
     /// Gives the current graph an input, with a row for each row of a batch.
@@ -180,10 +237,41 @@ impl Program {
         self.graphs[graph.0].nodes = start..self.nodes.len();
     }
 
+    /// The nodes of one graph.
+    pub fn nodes_of(&self, graph: GraphId) -> &[Node] {
+        &self.nodes[self[graph].nodes.clone()]
+    }
+
+    /// The graph that a node is in.
+    pub fn graph_of(&self, node: NodeId) -> GraphId {
+        GraphId(self.graphs.partition_point(|graph| graph.nodes.end <= node.0))
+    }
+
+    /// The caches that a graph fills.
+    pub fn caches_of(&self, graph: GraphId) -> impl Iterator<Item = Cache> + Clone {
+        let filling = self.nodes_of(graph).iter().filter(|node| node.fills_cache());
+        filling.flat_map(|node| &node.caches).map(|&cache| self[cache])
+    }
+
+    /// Whether a graph keeps a recurrent state.
+    pub fn is_recurrent(&self, graph: GraphId) -> bool {
+        self.caches_of(graph).any(|cache| matches!(cache, Cache::State { .. }))
+    }
+
+    /// The value of one of a graph's outputs, if it has that one.
+    pub fn output(&self, graph: GraphId, port: Port) -> Option<ValueId> {
+        self[graph].outputs.iter().find(|(each, _)| *each == port).map(|&(_, value)| value)
+    }
+
     /// The value that holds the text graph's logits.
     pub fn logits(&self) -> ValueId {
-        let logits = self[GraphId::TEXT].outputs.iter().find(|(port, _)| *port == Port::Logits);
-        logits.expect("the text graph has logits").1
+        self.output(GraphId::TEXT, Port::Logits).expect("the text graph has logits")
+    }
+
+    /// The number of tokens that a graph takes. A draft model's may differ from the text graph's, by padding.
+    pub fn vocabulary(&self, graph: GraphId) -> usize {
+        let rows_of = |node: &Node| if let Op::Embed { table, .. } = node.op { Some(self[table].rows) } else { None };
+        self.nodes_of(graph).iter().filter_map(rows_of).min().unwrap_or(self[self.logits()].width)
     }
 
     /// The number of weights in the model.

@@ -19,6 +19,8 @@ pub struct Limits {
     /// How many recurrent states or sliding windows can be kept to go back to.
     /// The planner lowers this where memory is short.
     pub saved_states: usize,
+    /// How many more recurrent states there are, for the rows of a draft. The planner sets this.
+    pub draft_states: usize,
     /// How the KV cache is stored.
     pub kv_format: KvFormat,
     /// Rows in one batch. Longer steps are cut into batches.
@@ -44,6 +46,7 @@ impl Limits {
             sequences: 1,
             sharers: 0,
             saved_states: 8,
+            draft_states: 0,
             kv_format: KvFormat::default(),
             batch_rows: Limits::USUAL_BATCH_ROWS,
             logit_rows: 16,
@@ -69,7 +72,7 @@ impl Limits {
 
     /// How many recurrent states or sliding windows a block keeps.
     pub fn state_slots(&self) -> usize {
-        self.sequences + self.sharers + self.saved_states
+        self.sequences + self.sharers + self.saved_states + self.draft_states
     }
 
     /// The most rows of this kind in a batch.

@@ -94,7 +94,9 @@ impl Schedule {
         let (mut segments, mut passes, mut mailboxes) = (Vec::new(), Vec::new(), Mailboxes::new(program, limits));
         for (index, graph) in program.graphs().iter().enumerate() {
             let mut outputs = graph.outputs.clone();
-            outputs.retain(|(port, _)| GraphId(index) != GraphId::TEXT || limits.outputs.contains(port));
+            let is_needed =
+                |port: Port| limits.outputs.contains(&port) || port == Port::Features && program.drafts_from_features();
+            outputs.retain(|&(port, _)| GraphId(index) != GraphId::TEXT || is_needed(port));
             let first = segments.len();
             cut(program, &Graph { outputs: outputs.clone(), ..graph.clone() }, homes, devices, &mut segments);
             order_batches(program, &mut segments, first);

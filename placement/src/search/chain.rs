@@ -1,12 +1,14 @@
 //! Fillings beside the usual order, for devices that run whole units: the set of groups that saves the most time.
 
+use offload_kernels::Phase;
+
 use super::{
     Search,
     fill::Run,
     groups::Group,
     knapsack::{Choices, Item},
 };
-use crate::{DeviceId, Load, Placement, Plan, Rows, UnitKind};
+use crate::{DeviceId, Drafting, GraphId, Load, Placement, Plan, Rows, UnitKind};
 
 impl Search<'_> {
     pub(super) fn best_chains(&self, base: &Placement, team: &[Run]) -> Vec<Placement> {
@@ -37,7 +39,12 @@ impl Search<'_> {
 
     /// What moving a group out of a `bare` plan would save, and take.
     fn item(&self, group: &Group, device: DeviceId, bare: &Plan) -> Item {
-        let on = |device, load: &Load| group.nodes.iter().map(|&id| bare.node_seconds(id, device, load)).sum::<f64>();
+        let node_seconds = |id, device, load: &Load| {
+            let is_drafting = load.phase == Phase::Decode && self.program.graph_of(id) != GraphId::TEXT;
+            let runs = if is_drafting { Drafting::USUAL_GUESSES } else { 1 };
+            runs as f64 * bare.node_seconds(id, device, load)
+        };
+        let on = |device, load: &Load| group.nodes.iter().map(|&id| node_seconds(id, device, load)).sum::<f64>();
         let gain_s = Load::typical_seconds(self.limits, |load| on(DeviceId::HOST, load) - on(device, load));
         // The end of the last layer runs on the wanted rows alone, and so needs less scratch than its kind.
         let narrow = group.nodes.iter().filter(|&&id| self.program[self.program[id].outputs[0]].rows == Rows::Wanted);

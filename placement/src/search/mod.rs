@@ -13,7 +13,7 @@ mod spill;
 use std::ops::Range;
 
 use self::{fill::Run, groups::Group};
-use crate::{DeviceId, Hardware, Label, Limits, Placement, Plan, PlanError, Program, Tier};
+use crate::{DeviceId, Drafting, GraphId, Hardware, Label, Limits, Placement, Plan, PlanError, Program, Tier};
 
 /// Even runs of layers pipeline a long prompt best, which the typical exchange is too short to show.
 const LEAST_GAIN_OF_UNEVEN_RUNS: f64 = 0.02;
@@ -130,5 +130,10 @@ fn with_affordable_states(program: &Program, hardware: &Hardware, cards: &[Devic
     let holders = cards.iter().chain(&[DeviceId::HOST]);
     let room = holders.map(|&id| hardware.memory(id).budget_bytes / 32).fold(u64::MAX, u64::min);
     let affordable = room.checked_div(limits.saved_state_bytes(program) as u64).unwrap_or(0);
-    Limits { saved_states: (limits.saved_states as u64).min(affordable) as usize, ..limits.clone() }
+    let keeps_draft_states = program.draft_kind().is_some() && program.is_recurrent(GraphId::TEXT);
+    Limits {
+        saved_states: (limits.saved_states as u64).min(affordable) as usize,
+        draft_states: if keeps_draft_states { Drafting::MOST_GUESSES + 1 } else { 0 },
+        ..limits.clone()
+    }
 }

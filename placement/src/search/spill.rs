@@ -40,18 +40,19 @@ impl Search<'_> {
         let (program, mut plan) = (self.program, self.draft(&placement));
         let lookups = (0..program.nodes().len()).map(NodeId).filter_map(|id| Some((id, program[id].op.lookup()?)));
         let mut lookups: Vec<_> = lookups.collect();
-        lookups.sort_by_key(|(_, lookup)| Reverse(program[lookup.table].bytes()));
-        for (id, _) in lookups {
-            let excess = plan.excess(DeviceId::HOST);
+        lookups.sort_by_key(|(_, lookup)| (Reverse(program[lookup.table].bytes()), lookup.table));
+        // A multi-token head reads the model's embedding too.
+        for readers in lookups.chunk_by(|a, b| a.1.table == b.1.table) {
+            let (excess, readers) = (plan.excess(DeviceId::HOST), readers.iter().map(|&(id, _)| id));
             if excess <= 0.0 {
                 break;
             }
-            if self.may_spill(&placement, id) {
-                placement.on_disk.insert(id);
+            if readers.clone().all(|id| self.may_spill(&placement, id)) {
+                placement.on_disk.extend(readers.clone());
                 plan.disk = Disk::of(&plan, &placement.on_disk);
                 // A batch may have more rows than a tiny table.
                 if plan.excess(DeviceId::HOST) >= excess {
-                    placement.on_disk.remove(&id);
+                    readers.for_each(|id| _ = placement.on_disk.remove(&id));
                     plan.disk = Disk::of(&plan, &placement.on_disk);
                 }
             }

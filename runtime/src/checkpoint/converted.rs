@@ -106,6 +106,10 @@ pub struct Converted {
 }
 
 impl Converted {
+    pub(crate) fn has(&self, name: &str) -> bool {
+        self.tensors.contains_key(name)
+    }
+
     /// The format of the graph's tensor `name`, and where each of its matrices starts.
     pub(crate) fn find(&self, name: &str, shape: [usize; 3]) -> Result<(Format, Vec<Extent>), Problem> {
         let entry = self.tensors.get(name).filter(|entry| entry.shape == shape);
@@ -168,5 +172,5 @@ pub(super) fn open(file: &Arc<MappedFile>) -> Result<Checkpoint, CheckpointError
         tensors::insert(&mut original, &name, StoredTensor { shape, format, start })
     };
     contents.original.into_iter().try_for_each(add).map_err(here)?;
-    Ok(Checkpoint { path: path.to_owned(), settings, tensors: Some(original), converted: Some(converted) })
+    Ok(Checkpoint { path: path.to_owned(), settings, tensors: Some(original), converted: Some(converted), head: None })
 }

@@ -42,6 +42,15 @@ pub(super) fn only_gguf(folder: &Path) -> Result<Option<PathBuf>, CheckpointErro
     })
 }
 
+/// The first file of the multi-token head for the GGUF file at `model`. It lies in the same folder, or in the one above,
+/// where a repository gives each large quantization a folder.
+pub(super) fn head_beside(model: &Path) -> Option<PathBuf> {
+    let model = std::path::absolute(model).ok()?;
+    let name = GgufName::parse(model.file_name()?.to_str()?)?;
+    let head_in = |folder: &Path| Some(folder.join(&name.head_among(&names_with(folder, "gguf").ok()?)?.files()[0]));
+    model.ancestors().skip(1).take(2).find_map(head_in)
+}
+
 pub(super) fn config(folder: &Path) -> Result<Config, CheckpointError> {
     let path = folder.join(Config::NAME);
     if path.is_file() {

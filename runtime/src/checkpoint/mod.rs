@@ -43,6 +43,8 @@ pub struct Checkpoint {
     pub tensors: Option<StoredTensors>,
     /// The graph's own tensors, if `offload quantize` wrote it. `tensors` then has only the original's names and shapes.
     pub converted: Option<Converted>,
+    /// The `mtp-*.gguf` that lies beside a GGUF file, if one does.
+    pub(crate) head: Option<Result<Box<Checkpoint>, CheckpointError>>,
 }
 
 impl Checkpoint {
@@ -59,8 +61,8 @@ impl Checkpoint {
             if file.bytes().starts_with(converted::MAGIC) {
                 return converted::open(&file);
             } else if file.bytes().starts_with(gguf::MAGIC) {
-                let gguf = Gguf::open(path)?;
-                (Settings::Gguf(gguf.metadata), Some(gguf.tensors))
+                let head = folder::head_beside(path).map(|head| Checkpoint::of_gguf(&head).map(Box::new));
+                return Ok(Checkpoint { head, ..Checkpoint::of_gguf(path)? });
             } else if Config::could_be(path, file.bytes()) {
                 (Settings::Config(Config::read(path)?), None)
             } else if let Some((config, tensors)) = llama2c::read(&file).map_err(|problem| problem.at(path))? {
@@ -69,7 +71,13 @@ impl Checkpoint {
                 return Err(foreign(path, file.bytes()).at(path));
             }
         };
-        Ok(Checkpoint { path: path.to_owned(), settings, tensors, converted: None })
+        Ok(Checkpoint { path: path.to_owned(), settings, tensors, converted: None, head: None })
+    }
+
+    fn of_gguf(path: &Path) -> Result<Checkpoint, CheckpointError> {
+        let Gguf { metadata, tensors } = Gguf::open(path)?;
+        let (settings, tensors) = (Settings::Gguf(metadata), Some(tensors));
+        Ok(Checkpoint { path: path.to_owned(), settings, tensors, converted: None, head: None })
     }
 
     /// Fails if a file of weights has changed since it was opened, so that what was read from it cannot be trusted.

@@ -4,7 +4,7 @@ use offload_backends::{Batch, Row};
 use offload_kernels::Phase;
 use offload_placement::{Limits, Rows};
 
-use super::{Input, Logits, memory::SequenceMemory};
+use super::{Input, Logits, StepOptions, memory::SequenceMemory};
 
 /// Where a row comes from.
 #[derive(Clone, Copy, Default)]
@@ -17,6 +17,9 @@ pub(super) struct Origin {
 
 pub(super) struct Batcher<'a> {
     inputs: &'a [Input<'a>],
+    options: StepOptions,
+    /// Whether the graph only reads the caches of the sequences, which then do not grow.
+    only_reads: bool,
     /// The first token that no batch has taken.
     next: Origin,
     /// The tokens before it, of all inputs together.
@@ -24,8 +27,8 @@ pub(super) struct Batcher<'a> {
 }
 
 impl<'a> Batcher<'a> {
-    pub fn new(inputs: &'a [Input<'a>]) -> Self {
-        let mut batcher = Batcher { inputs, next: Origin::default(), rows_taken: 0 };
+    pub fn new(inputs: &'a [Input<'a>], options: StepOptions, only_reads: bool) -> Self {
+        let mut batcher = Batcher { inputs, options, only_reads, next: Origin::default(), rows_taken: 0 };
         batcher.advance(0);
         batcher
     }
@@ -44,9 +47,10 @@ impl<'a> Batcher<'a> {
         }
     }
 
-    /// Moves tokens into `batch` until it is full, or the phase changes. `wanted` gets those that want logits.
-    pub fn fill(&mut self, batch: &mut Batch, wanted: &mut Vec<Origin>, memory: &mut SequenceMemory, limits: &Limits) {
-        wanted.clear();
+    /// Moves tokens into `batch` until it is full, or the phase changes. `origins` gets one for each row.
+    pub fn fill(&mut self, batch: &mut Batch, origins: &mut Vec<Origin>, memory: &mut SequenceMemory, limits: &Limits) {
+        origins.clear();
+        batch.needs_only_likeliest = self.options.needs_only_likeliest;
         memory.start_batch();
         while self.next_phase() == Some(batch.phase) {
             let input = &self.inputs[self.next.input];
@@ -58,13 +62,18 @@ impl<'a> Batcher<'a> {
                 Logits::Last | Logits::None => left.len(),
             };
             let most = left.len().min(limits.batch_rows - batch.rows.len()).min(within_logit_room);
-            let Some((positions, pages)) = memory.grow(input.sequence, most, batch) else { break };
+            let placed = match most {
+                0 => None,
+                _ if self.only_reads => memory.revisit(input.sequence, batch),
+                _ => memory.grow(input.sequence, most, self.options.keeps_each_state_of(input), batch),
+            };
+            let Some((positions, pages)) = placed else { break };
             for (offset, position) in positions.clone().enumerate() {
                 let is_last = offset + 1 == left.len();
                 if input.logits == Logits::All || input.logits == Logits::Last && is_last {
                     batch.wanted.push(batch.rows.len() as u32);
-                    wanted.push(Origin { token: self.next.token + offset, ..self.next });
                 }
+                origins.push(Origin { token: self.next.token + offset, ..self.next });
                 batch.rows.push(Row { token: left[offset], position: position as u32, pages });
             }
             self.advance(positions.len());

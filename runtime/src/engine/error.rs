@@ -74,6 +74,9 @@ pub enum EngineError {
     /// A step names a graph that the plan's program lacks.
     #[error("the program has no graph {0}")]
     UnknownGraph(usize),
+    /// A graph that only reads the text graph's caches was given a sequence that has none.
+    #[error("this graph needs a sequence that has tokens")]
+    EmptySequence,
     /// A step fills a port that its graph lacks, or fills one twice.
     #[error("the graph has no input {0:?}, or it was given twice")]
     UnexpectedPort(Port),
@@ -93,6 +96,12 @@ pub enum EngineError {
 }
 
 impl EngineError {
+    /// Whether a step was refused only because the sequences have outgrown their memory.
+    pub(crate) fn is_lack_of_room(&self) -> bool {
+        use EngineError::{CacheFull, ContextExceeded, StatesFull, WindowsFull};
+        matches!(self, ContextExceeded { .. } | CacheFull { .. } | WindowsFull { .. } | StatesFull { .. })
+    }
+
     /// The failure of one device.
     pub(crate) fn of_device(hardware: &Hardware, id: DeviceId, cause: BackendError) -> Self {
         let label = hardware.label(id);

@@ -1,10 +1,10 @@
-//! All that sequences hold of their tokens: KV pages, the pages of sliding windows, recurrent states, and the tokens.
+//! All that sequences hold in one graph: KV pages, the pages of sliding windows, recurrent states, and the tokens.
 
 use std::ops::Range;
 
 use offload_backends::Batch;
 use offload_kernels::{PAGE_TOKENS, Phase};
-use offload_placement::{Op, Plan, Pool, WindowPool};
+use offload_placement::{GraphId, Op, Plan, Pool, WindowPool};
 
 use super::{EngineError, SequenceId, sequences::Sequences, states::States, token_pages::TokenPages, windows::Windows};
 
@@ -13,11 +13,11 @@ const SAVE_INTERVAL: usize = 2048;
 
 pub(super) struct SequenceMemory {
     sequences: Sequences,
-    /// If the model has sliding windows.
+    /// If the graph has sliding windows.
     windows: Option<Windows>,
-    /// If the model has recurrent states.
+    /// If the graph has recurrent states.
     states: Option<States>,
-    /// If the model looks up n-grams.
+    /// If the graph looks up n-grams.
     tokens: Option<TokenPages>,
     /// The room in a batch's page tables.
     table_pages: usize,
@@ -27,13 +27,14 @@ pub(super) struct SequenceMemory {
 }
 
 impl SequenceMemory {
-    pub fn new(plan: &Plan) -> Self {
+    pub fn new(plan: &Plan, graph: GraphId) -> Self {
         let (program, limits) = (plan.program(), plan.limits());
-        let has_ngrams = program.nodes().iter().any(|node| matches!(node.op, Op::NgramEmbed { .. }));
+        let has_ngrams = program.nodes_of(graph).iter().any(|node| matches!(node.op, Op::NgramEmbed { .. }));
+        let has_windows = program.caches_of(graph).any(|cache| cache.window().is_some());
         SequenceMemory {
             sequences: Sequences::new(limits),
-            windows: WindowPool::of(program, limits).map(|sizes| Windows::new(sizes, limits)),
-            states: (program.state_bytes() > 0).then(|| States::new(limits.state_slots())),
+            windows: WindowPool::of(program, limits).filter(|_| has_windows).map(|sizes| Windows::new(sizes, limits)),
+            states: program.is_recurrent(graph).then(|| States::new(limits)),
             tokens: has_ngrams.then(|| TokenPages::new(limits.kv_pages())),
             table_pages: limits.kv_pages(),
             save_interval: SAVE_INTERVAL.max(limits.batch_rows),
@@ -101,8 +102,14 @@ impl SequenceMemory {
         }
     }
 
-    /// Whether each sequence can grow by its number of tokens.
-    pub fn check_room(&self, growth: impl Iterator<Item = (SequenceId, usize)> + Clone) -> Result<(), EngineError> {
+    /// How many rows of a step can each keep their state.
+    pub fn rewindable_rows(&self) -> usize {
+        self.states.as_ref().map_or(usize::MAX, States::slots_for_drafts)
+    }
+
+    /// Whether each sequence can grow by its number of tokens. With true beside them, each token keeps its state.
+    pub fn check_room(&self, all: impl Iterator<Item = (SequenceId, usize, bool)> + Clone) -> Result<(), EngineError> {
+        let growth = all.clone().map(|(id, tokens, _)| (id, tokens));
         let (needed, free) = (self.sequences.pages_needed(growth.clone()), self.sequences.free_pages());
         if needed > free {
             return Err(EngineError::CacheFull { needed, free });
@@ -115,8 +122,9 @@ impl SequenceMemory {
             }
         }
         if let Some(states) = &self.states {
-            let growing = growth.filter(|&(_, tokens)| tokens > 0).map(|(id, _)| id);
-            let (needed, free) = (states.slots_needed(growing), states.spare_slots());
+            let growing = all.clone().filter(|&(_, tokens, keeps_each)| tokens > 0 && !keeps_each).map(|(id, ..)| id);
+            let kept_rows: usize = all.filter(|&(.., keeps_each)| keeps_each).map(|(_, tokens, _)| tokens).sum();
+            let (needed, free) = (states.slots_needed(growing) + kept_rows, states.spare_slots());
             if needed > free {
                 return Err(EngineError::StatesFull { needed, free });
             }
@@ -144,9 +152,27 @@ impl SequenceMemory {
         }
     }
 
-    /// Grows a sequence by up to `most` rows of `batch`, unless they must wait for the next one.
+    /// Like [`SequenceMemory::grow`], for one row that only reads the caches. It takes the last position again.
+    pub fn revisit(&self, id: SequenceId, batch: &mut Batch) -> Option<(Range<usize>, u32)> {
+        let (length, table) = (self.len(id).expect("a step checks its sequences"), batch[Pool::Context].table.len());
+        if table + length.div_ceil(PAGE_TOKENS) > self.table_pages {
+            return None;
+        }
+        let [context, window] = &mut batch.paging;
+        self.sequences.list(id, context);
+        self.windows.iter().for_each(|windows| windows.list(id, window));
+        Some((length - 1..length, table as u32))
+    }
+
+    /// Grows a sequence by one to `most` rows of `batch`, unless they must wait for the next one.
     /// Returns their positions, and where the sequence starts in the page tables.
-    pub fn grow(&mut self, id: SequenceId, most: usize, batch: &mut Batch) -> Option<(Range<usize>, u32)> {
+    pub fn grow(
+        &mut self,
+        id: SequenceId,
+        most: usize,
+        keeps_each_state: bool,
+        batch: &mut Batch,
+    ) -> Option<(Range<usize>, u32)> {
         let (first, table) = (self.len(id).expect("a step checks its sequences"), batch[Pool::Context].table.len());
         let saves = batch.phase == Phase::Prefill && (self.states.is_some() || self.windows.is_some());
         let until_save = if saves { self.save_interval - first % self.save_interval } else { usize::MAX };
@@ -154,11 +180,13 @@ impl SequenceMemory {
         // A sequence has one run of rows in a batch, so a save ends its part in it.
         let has_rows = self.last_grown == Some(id);
         // Forks list the pages that they share again, so the table can fill up before the cache does.
-        if count == 0 || has_rows || table + (first + count).div_ceil(PAGE_TOKENS) > self.table_pages {
+        if has_rows || table + (first + count).div_ceil(PAGE_TOKENS) > self.table_pages {
             return None;
         }
-        if let Some(states) = &mut self.states {
-            batch.runs.push(states.grow(id, count, &batch.runs)?);
+        match &mut self.states {
+            Some(states) if keeps_each_state => states.grow_keeping_each(id, count, &mut batch.runs)?,
+            Some(states) => states.grow(id, count, &mut batch.runs)?,
+            None => {}
         }
         let [context, window] = &mut batch.paging;
         self.sequences.grow(id, count, context);

@@ -5,6 +5,7 @@
 mod batcher;
 mod error;
 mod executor;
+mod memories;
 mod memory;
 mod ports;
 mod sequences;
@@ -18,5 +19,5 @@ pub use error::{EngineError, check_logits};
 pub use offload_backends::DiskStats;
 pub use ports::PortInput;
 pub use sequences::SequenceId;
-pub use step::{Engine, Input, Logits, LogitsRow, OutputRow};
+pub use step::{Engine, Input, Logits, LogitsRow, OutputRow, StepOptions};
 pub use timing::{PhaseTotals, Record, TierTotals, Timings};

@@ -69,4 +69,12 @@ impl<'a> PortOutput<'a> {
         };
         &self.mailbox[row * self.shape.width..][..self.shape.width]
     }
+
+    /// Each row that it has, with its index in a batch of so many rows.
+    pub fn rows(&self, batch_rows: usize) -> impl Iterator<Item = (usize, &[f32])> {
+        let has_all = self.shape.rows == Rows::All;
+        let count = if has_all { batch_rows } else { self.wanted.len() };
+        let rows = self.mailbox.chunks(self.shape.width).take(count).enumerate();
+        rows.map(move |(index, values)| (if has_all { index } else { self.wanted[index] as usize }, values))
+    }
 }

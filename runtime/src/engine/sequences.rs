@@ -165,7 +165,12 @@ impl Sequences {
         });
         sequence.tokens += tokens;
         sequence.pages.resize_with(sequence.tokens.div_ceil(PAGE_TOKENS), || self.pool.take());
-        paging.table.extend(&sequence.pages);
         paging.copies.extend(copy);
+        self.list(id, paging);
+    }
+
+    /// Adds a sequence's pages to a batch's `paging`.
+    pub fn list(&self, id: SequenceId, paging: &mut Paging) {
+        paging.table.extend(&self.open[&id].pages);
     }
 }

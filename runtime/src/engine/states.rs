@@ -2,12 +2,17 @@
 //!
 //! A state cannot be rewound, so a sequence goes back only to one that was saved. Forks and saved states share a slot
 //! until a sequence grows: its next run then reads that slot and writes another, so nothing is ever copied.
+//! The rows of a draft each write a slot of their own, so that a wrong one is taken back at no cost.
 
 use std::collections::HashMap;
 
 use offload_kernels::Run;
+use offload_placement::Limits;
 
 use super::SequenceId;
+
+/// Where a plan has no states for drafts, saved ones give way for up to so many rows.
+const BORROWED_FOR_DRAFTS: usize = 3;
 
 /// The state after some tokens.
 #[derive(Clone, Copy)]
@@ -21,6 +26,8 @@ struct History {
     current: Option<Saved>,
     /// In order of length.
     saved: Vec<Saved>,
+    /// The states before each row of a draft, in order. They count as current until it has been settled.
+    drafted: Vec<Saved>,
 }
 
 /// Who holds a slot.
@@ -35,17 +42,21 @@ struct Holders {
 pub(super) struct States {
     histories: HashMap<SequenceId, History>,
     slots: Vec<Holders>,
+    /// The slots that drafts may take from saved states.
+    draft_slots: usize,
 }
 
 impl States {
-    pub fn new(slots: usize) -> Self {
-        States { histories: HashMap::new(), slots: vec![Holders::default(); slots] }
+    pub fn new(limits: &Limits) -> Self {
+        let slots = vec![Holders::default(); limits.state_slots()];
+        States { histories: HashMap::new(), slots, draft_slots: limits.draft_states.max(BORROWED_FOR_DRAFTS) }
     }
 
     /// Starts a sequence, with the history of `parent` if it is a fork.
     pub fn open(&mut self, id: SequenceId, parent: Option<SequenceId>) {
         // Saving later must not allocate.
-        let mut history = History { current: None, saved: Vec::with_capacity(self.slots.len()) };
+        let [saved, drafted] = [(); 2].map(|()| Vec::with_capacity(self.slots.len()));
+        let mut history = History { current: None, saved, drafted };
         if let Some(parent) = parent.map(|parent| &self.histories[&parent]) {
             history.current = parent.current;
             history.saved.extend(&parent.saved);
@@ -65,7 +76,7 @@ impl States {
     }
 
     pub fn save(&mut self, id: SequenceId) {
-        let History { current, saved } = self.histories.get_mut(&id).expect("the engine checks its sequences");
+        let History { current, saved, .. } = self.histories.get_mut(&id).expect("the engine checks its sequences");
         if let Some(state) = current.filter(|state| saved.last().is_none_or(|last| last.slot != state.slot)) {
             self.slots[state.slot as usize].saved += 1;
             saved.push(state);
@@ -74,12 +85,17 @@ impl States {
 
     /// Goes back to the longest state of at most `tokens`. Returns its length.
     pub fn rewind(&mut self, id: SequenceId, tokens: usize) -> usize {
-        let History { current, saved } = self.histories.get_mut(&id).expect("the engine checks its sequences");
+        let History { current, saved, drafted } = self.histories.get_mut(&id).expect("the engine checks its sequences");
+        for earlier in drafted.drain(..).rev() {
+            let dropped = current.take_if(|state| state.tokens > tokens).unwrap_or(earlier);
+            self.slots[dropped.slot as usize].current -= 1;
+            current.get_or_insert(earlier);
+        }
+        while let Some(later) = saved.pop_if(|state| state.tokens > tokens) {
+            self.slots[later.slot as usize].saved -= 1;
+        }
         if let Some(dropped) = current.take_if(|state| state.tokens > tokens) {
             self.slots[dropped.slot as usize].current -= 1;
-            while let Some(later) = saved.pop_if(|state| state.tokens > tokens) {
-                self.slots[later.slot as usize].saved -= 1;
-            }
             *current = saved.last().copied();
             if let Some(state) = current {
                 self.slots[state.slot as usize].current += 1;
@@ -93,6 +109,12 @@ impl States {
         self.slots.iter().filter(|holders| holders.current == 0).count()
     }
 
+    /// The slots that the rows of drafts can have.
+    pub fn slots_for_drafts(&self) -> usize {
+        let free = self.slots.iter().filter(|&&holders| holders == Holders::default()).count();
+        free.max(self.draft_slots.min(self.spare_slots()))
+    }
+
     /// The spare slots that it takes to grow these sequences.
     pub fn slots_needed(&self, growing: impl Iterator<Item = SequenceId> + Clone) -> usize {
         let slots = growing.map(|id| self.histories[&id].current.map(|state| state.slot));
@@ -104,8 +126,8 @@ impl States {
         slots.clone().enumerate().filter(|&(index, slot)| !slot.is_some_and(|slot| keeps(index, slot))).count()
     }
 
-    /// The run that grows a sequence by `rows`, unless it must wait for a later batch than the one of `runs`.
-    pub fn grow(&mut self, id: SequenceId, rows: usize, runs: &[Run]) -> Option<Run> {
+    /// Adds the run that grows a sequence by `rows`, unless it must wait for a later batch than the one of `runs`.
+    pub fn grow(&mut self, id: SequenceId, rows: usize, runs: &mut Vec<Run>) -> Option<()> {
         let before = self.histories[&id].current;
         let (from, to) = (before.map_or(Run::FRESH, |state| state.slot), self.slot_after(before));
         if runs.iter().any(|run| run.to == from || run.to == to || run.from == to) {
@@ -114,10 +136,35 @@ impl States {
         if let Some(state) = before {
             self.slots[state.slot as usize].current -= 1;
         }
-        self.slots[to as usize].current += 1;
-        let after = Saved { tokens: before.map_or(0, |state| state.tokens) + rows, slot: to };
-        self.histories.entry(id).and_modify(|history| history.current = Some(after));
-        Some(Run { first: runs.last().map_or(0, |run| run.first + run.rows), rows: rows as u32, from, to })
+        self.advance(id, rows, to);
+        runs.push(Run { first: end_of(runs), rows: rows as u32, from, to });
+        Some(())
+    }
+
+    /// The same with a run for each row, so that the next [`States::rewind`] can go back to any of them.
+    pub fn grow_keeping_each(&mut self, id: SequenceId, rows: usize, runs: &mut Vec<Run>) -> Option<()> {
+        let from = self.histories[&id].current.map_or(Run::FRESH, |state| state.slot);
+        // An earlier run may still read a slot that its sequence has left.
+        let is_left = |slot: u32| self.slots.get(slot as usize).is_some_and(|holders| holders.current == 0);
+        if runs.iter().any(|run| run.to == from || is_left(run.from)) {
+            return None;
+        }
+        let first = end_of(runs);
+        for rows in 1..=rows as u32 {
+            let to = self.slot_after(None);
+            let History { current, drafted, .. } = self.histories.get_mut(&id).expect("a step checks its sequences");
+            drafted.extend(*current);
+            self.advance(id, 1, to);
+            runs.push(Run { first, rows, from, to });
+        }
+        Some(())
+    }
+
+    /// Makes `slot` hold the sequence's state after so many more rows.
+    fn advance(&mut self, id: SequenceId, rows: usize, slot: u32) {
+        self.slots[slot as usize].current += 1;
+        let current = &mut self.histories.get_mut(&id).expect("a step checks its sequences").current;
+        *current = Some(Saved { tokens: current.map_or(0, |state| state.tokens) + rows, slot });
     }
 
     /// A slot that may be overwritten with the state that follows `before`. A saved state gives way if none is free.
@@ -136,12 +183,17 @@ impl States {
     }
 
     fn least_missed(&self) -> Option<u32> {
-        let losses = self.histories.values().flat_map(|History { current, saved }| {
+        let losses = self.histories.values().flat_map(|History { current, saved, .. }| {
             let end = current.map_or(0, |state| state.tokens);
             losses(saved.iter().map(|state| state.tokens), end).zip(saved.iter().map(|state| state.slot))
         });
         losses.filter(|&(_, slot)| self.slots[slot as usize].current == 0).min().map(|(_, slot)| slot)
     }
+}
+
+/// The first row that no run covers.
+fn end_of(runs: &[Run]) -> u32 {
+    runs.last().map_or(0, |run| run.first + run.rows)
 }
 
 /// What a sequence of `end` tokens would lose with each of the `lengths` that it can go back to: the gap left, over

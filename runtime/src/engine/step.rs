@@ -2,15 +2,15 @@
 
 use std::{sync::Arc, time::Instant};
 
-use offload_backends::{Backend, Frame, Outlook, WeightFiles};
+use offload_backends::{Backend, Batch, Frame, Outlook, WeightFiles};
 use offload_kernels::Phase;
-use offload_placement::{GraphId, Plan, Port, Rows};
+use offload_placement::{DraftKind, GraphId, Plan, Port};
 
 use super::{
     EngineError, PortInput, SequenceId, Timings,
     batcher::{Batcher, Origin},
     executor::Executor,
-    memory::SequenceMemory,
+    memories::Memories,
     ports::{self, PortOutput},
 };
 use crate::files::ExpertRatesFile;
@@ -37,6 +37,25 @@ pub struct Input<'a> {
     pub phase: Phase,
     /// Which of them want logits.
     pub logits: Logits,
+}
+
+/// What a caller of [`Engine::step_graph`] will do with its results.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct StepOptions {
+    /// Whether generated inputs that want all their logits are drafts. A recurrent state is then kept for each of their
+    /// rows, until the [`Engine::truncate`] that must follow.
+    pub checks_drafts: bool,
+    /// Whether only the [`StepOptions::LIKELIEST`] highest logits of a row are needed. Others may then come out lower.
+    pub needs_only_likeliest: bool,
+}
+
+impl StepOptions {
+    /// See [`StepOptions::needs_only_likeliest`].
+    pub const LIKELIEST: usize = Batch::LIKELIEST;
+
+    pub(super) fn keeps_each_state_of(self, input: &Input<'_>) -> bool {
+        self.checks_drafts && input.phase == Phase::Decode && input.logits == Logits::All
+    }
 }
 
 /// The logits that follow one token.
@@ -69,10 +88,12 @@ pub struct OutputRow<'a> {
 pub struct Engine {
     plan: Arc<Plan>,
     executor: Executor,
-    memory: SequenceMemory,
+    memories: Memories,
+    /// By graph, the number of tokens that it takes.
+    vocabularies: Vec<usize>,
     timings: Timings,
-    /// For each frame, the rows that want logits.
-    wanted: Vec<Vec<Origin>>,
+    /// For each frame, where its rows come from.
+    origins: Vec<Vec<Origin>>,
     files: WeightFiles,
     rates_file: Option<ExpertRatesFile>,
     failure: Option<EngineError>,
@@ -88,12 +109,13 @@ impl Engine {
     /// Takes a loaded backend for each of the plan's devices.
     #[doc(hidden)]
     pub fn new(plan: Arc<Plan>, backends: Vec<Box<dyn Backend>>) -> Result<Self, EngineError> {
-        let wanted = plan.limits().max_rows(Rows::Wanted);
+        let (program, rows) = (plan.program(), plan.limits().batch_rows);
         Ok(Engine {
             executor: Executor::new(Arc::clone(&plan), backends)?,
-            memory: SequenceMemory::new(&plan),
+            memories: Memories::new(&plan),
+            vocabularies: (0..program.graphs().len()).map(|graph| program.vocabulary(GraphId(graph))).collect(),
             timings: Timings::new(Arc::clone(&plan)),
-            wanted: (0..plan.schedule().batches_in_flight).map(|_| Vec::with_capacity(wanted)).collect(),
+            origins: (0..plan.schedule().batches_in_flight).map(|_| Vec::with_capacity(rows)).collect(),
             files: WeightFiles::default(),
             rates_file: None,
             failure: None,
@@ -137,12 +159,12 @@ impl Engine {
 
     /// Starts an empty sequence.
     pub fn create_sequence(&mut self) -> SequenceId {
-        self.memory.create()
+        self.memories.create()
     }
 
     /// Starts a sequence with the same tokens. The two share their cache until one of them grows.
     pub fn fork(&mut self, sequence: SequenceId) -> Result<SequenceId, EngineError> {
-        self.memory.fork(sequence)
+        self.memories.fork(sequence)
     }
 
     /// Keeps at most the first `tokens` of a sequence, and returns how many remain.
@@ -150,7 +172,7 @@ impl Engine {
     /// A recurrent state cannot be rewound, and a sliding window gives up its old pages. Such a model goes back to the
     /// greatest length that is still saved, or to the start, and the caller appends the missing tokens again.
     pub fn truncate(&mut self, sequence: SequenceId, tokens: usize) -> Result<usize, EngineError> {
-        self.memory.truncate(sequence, tokens)
+        self.memories.truncate(sequence, tokens)
     }
 
     /// Marks the sequence's end as a place that [`Engine::truncate`] should be able to return to.
@@ -158,17 +180,37 @@ impl Engine {
     /// A prompt also gets a mark every 2,048 tokens, or every batch if those are longer.
     /// Saved states give way when the plan's slots for them run out.
     pub fn save_state(&mut self, sequence: SequenceId) -> Result<(), EngineError> {
-        self.memory.save(sequence)
+        self.memories.save(sequence)
     }
 
     /// Ends a sequence and frees its cache.
     pub fn release(&mut self, sequence: SequenceId) -> Result<(), EngineError> {
-        self.memory.release(sequence)
+        self.memories.release(sequence)
     }
 
     /// The number of tokens in a sequence.
     pub fn sequence_len(&self, sequence: SequenceId) -> Result<usize, EngineError> {
-        self.memory.len(sequence)
+        self.memories[GraphId::TEXT].len(sequence)
+    }
+
+    /// Like [`Engine::truncate`], in the draft graph alone.
+    pub(crate) fn truncate_draft(&mut self, sequence: SequenceId, tokens: usize) -> Result<usize, EngineError> {
+        self.memories[GraphId::DRAFT].truncate(sequence, tokens)
+    }
+
+    /// Like [`Engine::save_state`], in the draft graph alone.
+    pub(crate) fn save_draft_state(&mut self, sequence: SequenceId) -> Result<(), EngineError> {
+        self.memories[GraphId::DRAFT].save(sequence)
+    }
+
+    /// The number of a sequence's rows that the draft graph has taken.
+    pub(crate) fn draft_len(&self, sequence: SequenceId) -> Result<usize, EngineError> {
+        self.memories[GraphId::DRAFT].len(sequence)
+    }
+
+    /// How many rows of drafts a step can have, if the model keeps a state for each.
+    pub(crate) fn rewindable_rows(&self) -> usize {
+        self.memories[GraphId::TEXT].rewindable_rows()
     }
 
     /// Where the time has gone since the start or the last reset.
@@ -192,10 +234,11 @@ impl Engine {
     pub fn step(&mut self, inputs: &[Input<'_>], mut sink: impl FnMut(LogitsRow<'_>)) -> Result<(), EngineError> {
         let logits = self.plan.schedule().output(GraphId::TEXT, Port::Logits).ok_or(EngineError::NoLogits)?;
         let hidden = self.plan.schedule().output(GraphId::TEXT, Port::Hidden);
-        self.run_step(GraphId::TEXT, inputs, &[], |plan, frame, wanted| {
+        self.run_step(GraphId::TEXT, inputs, &[], StepOptions::default(), |plan, frame, origins| {
             let logits = PortOutput::new(plan, logits, frame);
             let hidden = hidden.map(|hidden| PortOutput::new(plan, hidden, frame));
-            for (index, &Origin { input, token }) in wanted.iter().enumerate() {
+            for (index, &row) in frame.batch.wanted.iter().enumerate() {
+                let Origin { input, token } = origins[row as usize];
                 let hidden = hidden.as_ref().map(|hidden| hidden.row(index));
                 sink(LogitsRow { input, token, values: logits.row(index), hidden });
             }
@@ -204,37 +247,39 @@ impl Engine {
 
     /// Like [`Engine::step`], for any graph of the plan's program. `given` fills its input ports.
     ///
-    /// For each token that wants logits, `sink` gets a row of each output port. A step writes only the caches of its
-    /// own graph, so a sequence should stay with one graph.
+    /// For each batch, `sink` gets the rows of each output port in turn: those that want logits, or all if the port
+    /// has them. A sequence has a length of its own in each graph, and grows only in this one.
     pub fn step_graph(
         &mut self,
         graph: GraphId,
         inputs: &[Input<'_>],
         given: &[PortInput<'_>],
+        options: StepOptions,
         mut sink: impl FnMut(OutputRow<'_>),
     ) -> Result<(), EngineError> {
-        self.run_step(graph, inputs, given, |plan, frame, wanted| {
-            for (index, &Origin { input, token }) in wanted.iter().enumerate() {
-                for &(port, transfer) in &plan.schedule().passes[graph.0].outputs {
-                    let output = PortOutput::new(plan, transfer, frame);
-                    sink(OutputRow { input, token, port, values: output.row(index) });
+        self.run_step(graph, inputs, given, options, |plan, frame, origins| {
+            for &(port, transfer) in &plan.schedule().passes[graph.0].outputs {
+                for (row, values) in PortOutput::new(plan, transfer, frame).rows(origins.len()) {
+                    let Origin { input, token } = origins[row];
+                    sink(OutputRow { input, token, port, values });
                 }
             }
         })
     }
 
-    /// `deliver` gets each batch that has ended, in order, with its wanted rows.
+    /// `deliver` gets each batch that has ended, in order, with the origins of its rows.
     fn run_step(
         &mut self,
         graph: GraphId,
         inputs: &[Input<'_>],
         given: &[PortInput<'_>],
+        options: StepOptions,
         deliver: impl FnMut(&Plan, &Frame, &[Origin]),
     ) -> Result<(), EngineError> {
-        self.check(inputs)?;
         ports::check(&self.plan, graph, given, inputs.iter().map(|input| input.tokens.len()).sum())?;
+        self.check(graph, inputs, options)?;
         let start = Instant::now();
-        let outcome = self.run_batches(graph, inputs, given, deliver);
+        let outcome = self.run_batches(graph, inputs, given, options, deliver);
         self.timings.add_step(start.elapsed().as_secs_f64());
         self.failure = outcome.clone().err();
         if self.rates_file.as_ref().is_some_and(ExpertRatesFile::is_due) {
@@ -243,13 +288,21 @@ impl Engine {
         outcome
     }
 
-    fn check(&self, inputs: &[Input<'_>]) -> Result<(), EngineError> {
+    /// Whether a graph only reads the text graph's caches. Its rows then all take their sequence's last position.
+    fn only_reads(&self, graph: GraphId) -> bool {
+        graph == GraphId::DRAFT && self.plan.program().draft_kind() == Some(DraftKind::Assistant)
+    }
+
+    fn check(&self, graph: GraphId, inputs: &[Input<'_>], options: StepOptions) -> Result<(), EngineError> {
         if let Some(failure) = &self.failure {
             return Err(failure.clone());
         }
-        let (context, vocabulary) = (self.plan.limits().context, self.vocabulary());
+        let (context, vocabulary) = (self.plan.limits().context, self.vocabularies[graph.0]);
         for (index, input) in inputs.iter().enumerate() {
-            let tokens = self.memory.len(input.sequence)? + input.tokens.len();
+            if self.only_reads(graph) && self.sequence_len(input.sequence)? == 0 {
+                return Err(EngineError::EmptySequence);
+            }
+            let tokens = self.memories[graph].len(input.sequence)? + input.tokens.len();
             if tokens > context {
                 return Err(EngineError::ContextExceeded { tokens, context });
             }
@@ -260,13 +313,18 @@ impl Engine {
                 return Err(EngineError::RepeatedSequence);
             }
         }
-        self.memory.check_room(inputs.iter().map(|input| (input.sequence, input.tokens.len())))
+        if self.only_reads(graph) {
+            return Ok(());
+        }
+        let growth =
+            inputs.iter().map(|input| (input.sequence, input.tokens.len(), options.keeps_each_state_of(input)));
+        self.memories[graph].check_room(growth)
     }
 
-    fn outlook(&self, inputs: &[Input<'_>]) -> Outlook {
+    fn outlook(&self, graph: GraphId, inputs: &[Input<'_>]) -> Outlook {
         let prompts = inputs.iter().filter(|input| input.phase == Phase::Prefill);
         Outlook {
-            pages: self.memory.pages_after(inputs.iter().map(|input| (input.sequence, input.tokens.len()))),
+            pages: self.memories.pages_after(graph, inputs.iter().map(|input| (input.sequence, input.tokens.len()))),
             rows: inputs.iter().map(|input| input.tokens.len()).sum(),
             prompt_rows: prompts.map(|input| input.tokens.len()).sum(),
         }
@@ -279,9 +337,12 @@ impl Engine {
         graph: GraphId,
         inputs: &[Input<'_>],
         given: &[PortInput<'_>],
+        options: StepOptions,
         mut deliver: impl FnMut(&Plan, &Frame, &[Origin]),
     ) -> Result<(), EngineError> {
-        let (mut batcher, outlook) = (Batcher::new(inputs), self.outlook(inputs));
+        let (only_reads, outlook) = (self.only_reads(graph), self.outlook(graph, inputs));
+        let mut batcher = Batcher::new(inputs, options, only_reads);
+        let memory = &mut self.memories[if only_reads { GraphId::TEXT } else { graph }];
         loop {
             while let Some(phase) = batcher.next_phase()
                 && self.executor.has_room_for(graph, phase)
@@ -289,7 +350,7 @@ impl Engine {
                 self.executor.submit(graph, phase, |frame| {
                     let first_row = batcher.rows_taken;
                     frame.batch.outlook = outlook;
-                    batcher.fill(&mut frame.batch, &mut self.wanted[frame.index], &mut self.memory, self.plan.limits());
+                    batcher.fill(&mut frame.batch, &mut self.origins[frame.index], memory, self.plan.limits());
                     ports::fill(&self.plan, graph, given, first_row, frame);
                 })?;
             }
@@ -299,7 +360,7 @@ impl Engine {
             let (frame, records) = self.executor.collect()?;
             self.timings.add_records(records);
             self.files.check()?;
-            deliver(&self.plan, frame, &self.wanted[frame.index]);
+            deliver(&self.plan, frame, &self.origins[frame.index]);
         }
     }
 }

@@ -148,8 +148,12 @@ impl Windows {
         }
         let trail = self.trails.get_mut(&id).expect("a step checks its sequences");
         trail.tokens += tokens;
-        // No row sees a lost page, so any page may stand for it.
-        paging.table.extend(trail.pages.iter().map(|page| page.unwrap_or(0)));
+        self.list(id, paging);
+    }
+
+    /// Adds a sequence's pages to a batch's `paging`. No row sees a lost page, so any page may stand for it.
+    pub fn list(&self, id: SequenceId, paging: &mut Paging) {
+        paging.table.extend(self.trails[&id].pages.iter().map(|page| page.unwrap_or(0)));
     }
 
     /// Releases the unmarked page that lies furthest behind, or else drops a mark.

@@ -78,12 +78,14 @@ fn label_among_used(plan: &Plan, label: Label) -> Label {
 
 impl SavedPlan {
     fn restore(&self, model: &Model, actual: &Hardware, options: &PlanOptions) -> Result<Plan, String> {
-        let (program, SavedPlan { family, parameters, context, .. }) = (&model.network().program, self);
-        if family != model.network().family || self.fingerprint != fingerprint(program) {
+        let SavedPlan { family, parameters, context, .. } = self;
+        let is_meant =
+            |program: &&Program| family == model.network().family && self.fingerprint == fingerprint(program);
+        let Some(program) = [&model.network().program, model.whole_program()].into_iter().find(is_meant) else {
             return Err(format!(
-                "it was made for another model, or another --quantize: {family} with {parameters} parameters"
+                "it was made for another model, or another --quantize or --draft: {family} with {parameters} parameters"
             ));
-        }
+        };
         let needed = options.context.unwrap_or(1);
         if !(needed..=MAX_CONTEXT).contains(context) {
             return Err(format!("its context of {context} tokens is not from {needed} to {MAX_CONTEXT}"));

@@ -5,8 +5,11 @@ use std::time::Instant;
 use offload_kernels::Phase;
 
 use super::{
-    AnswerId, FinishReason, Generation, Prompt, Prompter, Request, Savings, Timing, ngrams::Ngrams, request::joined,
-    sampler_chain::SamplerChain, transcript::Transcript,
+    AnswerId, FinishReason, Generation, Prompt, Prompter, Request, Savings, Timing,
+    drafting::{Draft, Ngrams},
+    request::joined,
+    sampler_chain::SamplerChain,
+    transcript::Transcript,
 };
 use crate::{
     Error,
@@ -29,7 +32,7 @@ pub(super) struct Answer {
     pub outcome: Option<Result<FinishReason, Error>>,
     pub started: Option<Instant>,
     first_token: Option<Instant>,
-    sampler: SamplerChain,
+    pub sampler: SamplerChain,
     end_tokens: Vec<u32>,
 }
 
@@ -129,6 +132,7 @@ pub(super) struct Running {
     /// How many of the answer's tokens the sequence holds.
     pub held: usize,
     pub rows: Rows,
+    pub draft: Draft,
 }
 
 /// An answer's rows in one step: tokens that it has, and then guesses.
@@ -140,8 +144,6 @@ pub(super) struct Rows {
     pub guesses: usize,
     /// How many of the guesses have proved right.
     pub right: usize,
-    /// The sequence as it was before the guesses, for a model that cannot take them back.
-    pub before: Option<SequenceId>,
 }
 
 impl Running {
@@ -172,7 +174,7 @@ impl Running {
     /// Takes the logits after one of its rows. A token is drawn from them as if there were no guess, and the next
     /// row counts only if its guess is that token. So guessing changes neither the distribution nor a seed's draws.
     pub fn take_logits(&mut self, row: usize, logits: &[f32], step_tokens: &[u32]) {
-        let Rows { start, known, guesses, right, .. } = self.rows;
+        let Rows { start, known, guesses, right } = self.rows;
         if row + 1 == known + right && self.answer.outcome.is_none() {
             let token = self.answer.extend(logits);
             self.rows.right += usize::from(right < guesses && token == Some(step_tokens[start + row + 1]));
@@ -181,15 +183,9 @@ impl Running {
 
     /// After a step, takes wrong guesses back out of the sequence.
     pub fn settle(&mut self, engine: &mut Engine) -> Result<(), EngineError> {
-        let Rows { known, guesses, right, before, .. } = std::mem::take(&mut self.rows);
+        let Rows { known, guesses, right, .. } = std::mem::take(&mut self.rows);
         self.answer.savings.drafted_tokens += guesses;
         self.answer.savings.accepted_tokens += right;
-        if let Some(mut spare) = before {
-            if right < guesses {
-                std::mem::swap(&mut self.sequence, &mut spare);
-            }
-            engine.release(spare)?;
-        }
         self.held = engine.truncate(self.sequence, self.held + known + right)?;
         if self.answer.boundaries.contains(&self.held) { engine.save_state(self.sequence) } else { Ok(()) }
     }

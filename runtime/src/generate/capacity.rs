@@ -3,7 +3,7 @@
 use offload_kernels::PAGE_TOKENS;
 use offload_placement::{Hardware, Limits};
 
-use crate::{Error, Model, PlanOptions};
+use crate::{DrafterChoice, Error, Model, PlanOptions};
 
 /// The longest context that a server gets unasked, and the most tokens that it caches for a shorter one.
 const MOST_TOKENS: usize = 131_072;
@@ -21,6 +21,9 @@ pub(super) fn for_serving(
     let logit_rows = options.logit_rows.or(Some(Limits::new(1).logit_rows.max(2 * parallel)));
     let options = PlanOptions { sharers: parallel, logit_rows, ..options.clone() };
     let usual = model.plan(hardware, &options)?;
+    // More room must not push the drafter out, nor cost a second search where it does not pay.
+    let drafter = if usual.program().draft_kind().is_some() { DrafterChoice::On } else { DrafterChoice::Off };
+    let options = PlanOptions { drafter, ..options };
     let with =
         |context, sequences| PlanOptions { context: Some(context), sequences: Some(sequences), ..options.clone() };
     let floor = KEPT_SPEED * usual.predict(0).decode_tokens_per_s;

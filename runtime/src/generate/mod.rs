@@ -3,7 +3,6 @@
 mod answer;
 mod capacity;
 mod drafting;
-mod ngrams;
 mod pacing;
 mod prefix_cache;
 mod prompter;
@@ -18,14 +17,15 @@ pub use prompter::Prompter;
 pub use request::{AnswerId, Event, FinishReason, Generation, Piece, Prompt, Request, Savings, Timing};
 
 use crate::{
-    DeviceOptions, Error, Machine, Model, PlanOptions, TextOptions, TextSource,
+    DeviceOptions, DrafterChoice, Error, Machine, Model, PlanOptions, TextOptions, TextSource,
     engine::Engine,
     text::{Chat, PartKind},
 };
 use answer::Answer;
 use scheduler::Scheduler;
 
-/// Whether to guess tokens ahead, from the prompt and the answer so far. The answer is the same either way.
+/// Whether to guess tokens ahead, from repeats in the text and with the model's drafter. The answer is the same
+/// either way.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Speculation {
     /// As many as the cost model expects to pay.
@@ -37,12 +37,23 @@ pub enum Speculation {
     Off,
 }
 
+impl Speculation {
+    /// What a plan for it does with the model's drafter.
+    pub fn drafter_choice(self) -> DrafterChoice {
+        match self {
+            Speculation::Auto => DrafterChoice::Auto,
+            Speculation::Fixed(1..) => DrafterChoice::On,
+            Speculation::Fixed(0) | Speculation::Off => DrafterChoice::Off,
+        }
+    }
+}
+
 /// How to load a [`Generator`].
 #[derive(Clone, Debug, Default)]
 pub struct Options {
     /// Which devices to use, and how much of them.
     pub devices: DeviceOptions,
-    /// What the plan must provide for.
+    /// What the plan must provide for. Its `drafter` follows from `speculation`.
     pub plan: PlanOptions,
     /// Stand-ins for the model's tokenizer and template.
     pub text: TextOptions,
@@ -78,12 +89,17 @@ impl Generator {
         let parallel = options.parallel.map(|count| count.get().min(Options::MAX_PARALLEL));
         let load = || {
             let machine = Machine::detect(&options.devices)?;
-            let serving = parallel.map(|count| capacity::for_serving(model, machine.hardware(), &options.plan, count));
-            let engine = model.load(&machine, serving.transpose()?.as_ref().unwrap_or(&options.plan))?;
+            let plan = PlanOptions { drafter: options.speculation.drafter_choice(), ..options.plan.clone() };
+            let serving = parallel.map(|count| capacity::for_serving(model, machine.hardware(), &plan, count));
+            let engine = model.load(&machine, serving.transpose()?.as_ref().unwrap_or(&plan))?;
             Ok::<_, Error>((engine, machine))
         };
+        let read_tokenizer = || {
+            let tokenizer = source.tokenizer()?;
+            model.check_draft_tokenizer(&tokenizer).map(|()| tokenizer)
+        };
         let (loaded, tokenizer) = thread::scope(|scope| {
-            let tokenizer = thread::Builder::new().spawn_scoped(scope, || source.tokenizer()).map_err(Error::Thread)?;
+            let tokenizer = thread::Builder::new().spawn_scoped(scope, read_tokenizer).map_err(Error::Thread)?;
             Ok::<_, Error>((load(), tokenizer.join().unwrap_or_else(|payload| panic::resume_unwind(payload))))
         })?;
         let (engine, machine) = loaded?;

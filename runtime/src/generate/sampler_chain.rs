@@ -36,13 +36,40 @@ impl SamplerChain {
         Ok(SamplerChain { sampler, constraint, offsets, presence_penalty, frequency_penalty, logits })
     }
 
+    /// See [`Sampler::guess`]. A guess that the grammar forbids is simply wrong.
+    pub fn guess(&mut self, logits: &[f32], ahead: usize) -> Option<(u32, f32)> {
+        if self.offsets.is_empty() {
+            return self.sampler.guess(logits, ahead);
+        }
+        self.add_offsets(logits);
+        self.sampler.guess(&self.logits, ahead)
+    }
+
+    /// Whether no token depends on any but so many of the highest logits.
+    pub fn needs_only(&self, likeliest: usize) -> bool {
+        !self.changes_logits() && !self.has_penalties() && self.sampler.needs_only(likeliest)
+    }
+
+    fn changes_logits(&self) -> bool {
+        self.constraint.is_some() || !self.offsets.is_empty()
+    }
+
+    fn has_penalties(&self) -> bool {
+        self.presence_penalty != 0.0 || self.frequency_penalty != 0.0
+    }
+
+    /// A draft model may have fewer logits than there are tokens.
+    fn add_offsets(&mut self, logits: &[f32]) {
+        logits.clone_into(&mut self.logits);
+        for (&token, offset) in &self.offsets {
+            self.logits.get_mut(token as usize).into_iter().for_each(|logit| *logit += offset.value);
+        }
+    }
+
     pub fn sample(&mut self, logits: &[f32]) -> Result<u32, TextError> {
-        let is_changed = self.constraint.is_some() || !self.offsets.is_empty();
+        let is_changed = self.changes_logits();
         if is_changed {
-            logits.clone_into(&mut self.logits);
-            for (&token, offset) in &self.offsets {
-                self.logits[token as usize] += offset.value;
-            }
+            self.add_offsets(logits);
         }
         if let Some(constraint) = &mut self.constraint {
             constraint.mask(&mut self.logits)?;
@@ -51,7 +78,7 @@ impl SamplerChain {
         if let Some(constraint) = &mut self.constraint {
             constraint.accept(token)?;
         }
-        if self.presence_penalty != 0.0 || self.frequency_penalty != 0.0 {
+        if self.has_penalties() {
             let offset = self.offsets.entry(token).or_default();
             offset.value -= self.frequency_penalty + if offset.is_used { 0.0 } else { self.presence_penalty };
             offset.is_used = true;

@@ -1,20 +1,20 @@
 //! Continuous batching: answers join and leave between steps, and share each step's reads of the weights.
 
-use std::{cmp::Reverse, collections::VecDeque, time::Instant};
+use std::{cmp::Reverse, collections::VecDeque, ops::Range, time::Instant};
 
 use offload_kernels::{PAGE_TOKENS, Phase};
-use offload_placement::{self as placement, Load};
+use offload_placement::{self as placement, DraftKind, GraphId, Load, Port};
 
 use super::{
     AnswerId, Options, Speculation,
     answer::{Answer, Rows, Running},
-    drafting::{Drafter, Tally},
+    drafting::{Draft, Drafting, Tally},
     pacing::Pace,
     prefix_cache::PrefixCache,
 };
 use crate::{
     Error,
-    engine::{Engine, EngineError, check_logits},
+    engine::{Engine, EngineError, StepOptions, check_logits},
 };
 
 /// Finished sequences that are kept, for a model that can go back to any length.
@@ -23,6 +23,8 @@ const CACHED_SEQUENCES: usize = 32;
 const STATES_PER_CACHED_SEQUENCE: usize = 3;
 /// Where batches overlap, a prompt that holds up nobody gets so many in a step for each that may be in flight.
 const BATCHES_PER_FRAME: usize = 4;
+/// It gets no more rows than this beyond one batch for each, since nobody can join or leave during a step.
+const MOST_PROMPT_ROWS: usize = 16_384;
 
 pub(super) struct Scheduler {
     pub engine: Engine,
@@ -32,10 +34,9 @@ pub(super) struct Scheduler {
     /// Set when an answer had to give way, until one ends.
     is_crowded: bool,
     cache: PrefixCache,
-    drafter: Option<Drafter>,
+    drafting: Option<Drafting>,
     pace: Pace,
     needs_saved_states: bool,
-    is_recurrent: bool,
     /// The rows of the step.
     tokens: Vec<u32>,
 }
@@ -49,9 +50,8 @@ impl Scheduler {
             waiting: VecDeque::new(),
             is_crowded: false,
             cache: PrefixCache::new(if needs_saved_states { with_states } else { CACHED_SEQUENCES }),
-            drafter: Drafter::new(speculation, plan),
+            drafting: Drafting::new(speculation, plan),
             pace: Pace::new(),
-            is_recurrent: plan.program().state_bytes() > 0,
             tokens: Vec::new(),
             engine,
             parallel,
@@ -60,7 +60,7 @@ impl Scheduler {
     }
 
     pub fn speculates(&self) -> bool {
-        self.drafter.is_some()
+        self.drafting.is_some()
     }
 
     /// Takes an answer out. Its sequence goes to the cache, unless it may hold NaN.
@@ -72,11 +72,19 @@ impl Scheduler {
                 .position(|answer| answer.id == id)
                 .and_then(|index| self.waiting.remove(index)));
         };
+        // The answer must leave even if a device has failed.
+        let caught_up = self.catch_up(index..index + 1, true);
         let Running { answer, sequence, held, .. } = self.running.remove(index);
         self.is_crowded = false;
         let is_spoiled = matches!(answer.outcome, Some(Err(Error::Engine(EngineError::NotFinite(_)))));
         let kept = if is_spoiled { 0 } else { held };
-        self.cache.keep(&mut self.engine, sequence, &answer.tokens[..kept]).map(|()| Some(answer))
+        self.cache.keep(&mut self.engine, sequence, &answer.tokens[..kept]).and(caught_up).map(|()| Some(answer))
+    }
+
+    /// See [`Drafting::catch_up`].
+    fn catch_up(&mut self, answers: Range<usize>, all: bool) -> Result<(), EngineError> {
+        let Some(drafting) = &mut self.drafting else { return Ok(()) };
+        self.running[answers].iter_mut().try_for_each(|running| drafting.catch_up(&mut self.engine, running, all))
     }
 
     /// Gives each running answer a token or more, or a stretch of its prompt.
@@ -84,19 +92,14 @@ impl Scheduler {
         self.admit()?;
         let mut may_guess = true;
         while !self.running.is_empty() {
-            let (tally, guesses) = self.arrange(may_guess)?;
+            let tally @ Tally { guesses, .. } = self.arrange(may_guess)?;
             let lacking = match self.run() {
                 Ok(seconds) => {
-                    self.learn(tally, guesses, seconds);
+                    self.learn(tally, seconds);
                     return self.running.iter_mut().try_for_each(|running| running.settle(&mut self.engine));
                 }
                 Err(error) => error,
             };
-            for running in &mut self.running {
-                if let Some(before) = running.rows.before.take() {
-                    self.engine.release(before)?;
-                }
-            }
             // Guesses are worth a page of a finished sequence, but not its state. The latest answer gives way last.
             let has_made_room = match lacking {
                 EngineError::CacheFull { needed, free } => {
@@ -106,7 +109,11 @@ impl Scheduler {
                 EngineError::StatesFull { .. } | EngineError::WindowsFull { .. } => {
                     self.cache.give_up(&mut self.engine, usize::MAX)?
                 }
-                _ => return Err(lacking),
+                _ => {
+                    // Their features are of rows that will never be settled.
+                    self.running.iter_mut().for_each(|running| running.draft = Draft::default());
+                    return Err(lacking);
+                }
             };
             may_guess &= has_made_room;
             if !has_made_room && guesses == 0 {
@@ -127,6 +134,7 @@ impl Scheduler {
             if !self.running.is_empty() && (self.is_crowded || !has_room) {
                 break;
             }
+            self.catch_up(0..self.running.len(), true)?;
             let mut answer = self.waiting.pop_front().expect("there is a next one");
             let others = self.running.iter().map(|other| (other.sequence, &other.answer.tokens[..other.held]));
             // The last token is always run, for its logits.
@@ -141,6 +149,7 @@ impl Scheduler {
                 sequence: resumed.sequence,
                 held: resumed.length,
                 rows: Rows::default(),
+                draft: Draft::default(),
             });
         }
         Ok(())
@@ -156,8 +165,8 @@ impl Scheduler {
         Ok(())
     }
 
-    /// Chooses each answer's rows. Returns the decode rows, and how many of them are guesses.
-    fn arrange(&mut self, may_guess: bool) -> Result<(Tally, usize), EngineError> {
+    /// Chooses each answer's rows. Returns the decode rows.
+    fn arrange(&mut self, may_guess: bool) -> Result<Tally, EngineError> {
         // Decode rows come first and share a batch.
         self.running.sort_unstable_by_key(|running| (running.prompt_left(), running.answer.id));
         let decoding = self.running.partition_point(|running| running.prompt_left() == 0);
@@ -166,34 +175,29 @@ impl Scheduler {
         let most_known =
             limits.max_rows(if self.running.len() > 1 { placement::Rows::Wanted } else { placement::Rows::All });
         let (answers, prompts) = self.running.split_at_mut(decoding);
-        let mut tally = Tally { rows: 0, tokens: decoding as f64, position: 0.0 };
+        let mut tally = Tally::default();
         for running in answers {
             let known = (running.answer.tokens.len() - running.held).min(most_known);
             running.rows = Rows { known, ..Rows::default() };
-            tally.rows += known;
+            running.draft.guesses.clear();
+            tally.known += known;
             tally.position += running.held as f64 / decoding as f64;
         }
         share_rows(prompts, prompt_rows);
         // Guesses would lengthen a step that prompts have filled.
         let may_guess = may_guess && prompts.is_empty();
 
-        let known_rows = tally.rows;
+        self.catch_up(0..self.running.len(), false)?;
+        if let Some(drafting) = self.drafting.as_mut().filter(|_| may_guess) {
+            drafting.draft(&mut self.engine, &mut self.running, &mut tally)?;
+        }
         self.tokens.clear();
-        for running in &mut self.running {
-            let may_guess = may_guess && running.catches_up();
-            let Running { answer, sequence, held, rows } = running;
+        for Running { answer, held, rows, draft, .. } in &mut self.running {
             rows.start = self.tokens.len();
             self.tokens.extend_from_slice(&answer.tokens[*held..*held + rows.known]);
-            let (true, Some(drafter), Some(ngrams)) = (may_guess, &self.drafter, &answer.ngrams) else { continue };
-            let guesses = ngrams.guesses(&answer.tokens).take(answer.limit - answer.tokens.len() - 1);
-            let chances = guesses.clone().map(|(_, chance)| chance);
-            rows.guesses = drafter.sample(&mut tally, chances, self.is_recurrent.then_some(rows.known));
-            self.tokens.extend(guesses.take(rows.guesses).map(|(token, _)| token));
-            if self.is_recurrent && rows.guesses > 0 {
-                rows.before = Some(self.engine.fork(*sequence)?);
-            }
+            self.tokens.extend(draft.guesses[..rows.guesses].iter().map(|guess| guess.token));
         }
-        Ok((tally, tally.rows - known_rows))
+        Ok(tally)
     }
 
     /// How many rows the prompts may have together, which follow the first `decoding` of the running answers.
@@ -203,10 +207,11 @@ impl Scheduler {
         let Some(deepest) = self.running[decoding..].iter().map(|running| running.held).max() else { return 0 };
         if decoding > 0 {
             self.pace.prompt_rows(batch_rows, |rows| self.predicted_prefill_s(rows, (deepest + rows / 2) as f64))
-        } else if frames > 1 {
-            BATCHES_PER_FRAME * frames * batch_rows
+        } else if frames == 1 || plan.program().draft_kind() == Some(DraftKind::Head) {
+            // The plan has room for the features of so many.
+            frames * batch_rows
         } else {
-            batch_rows
+            (BATCHES_PER_FRAME * frames * batch_rows).min(MOST_PROMPT_ROWS).max(frames * batch_rows)
         }
     }
 
@@ -216,13 +221,20 @@ impl Scheduler {
 
     /// Returns the seconds that the decode rows took, and those that the prompts took after them.
     fn run(&mut self) -> Result<[f64; 2], EngineError> {
-        let Scheduler { engine, running, tokens, .. } = self;
+        let Scheduler { engine, running, tokens, drafting, .. } = self;
         let mut inputs = [running[0].input(tokens); Options::MAX_PARALLEL];
         inputs.iter_mut().zip(&*running).for_each(|(input, running)| *input = running.input(tokens));
         let (start, kv_format) = (Instant::now(), engine.plan().limits().kv_format);
         let mut decode_s = 0.0;
-        engine.step(&inputs[..running.len()], |row| {
+        let needs_only_likeliest = running.iter().all(|it| it.answer.sampler.needs_only(StepOptions::LIKELIEST));
+        let options = StepOptions { checks_drafts: true, needs_only_likeliest };
+        engine.step_graph(GraphId::TEXT, &inputs[..running.len()], &[], options, |row| {
             let running = &mut running[row.input];
+            match row.port {
+                Port::Logits => {}
+                Port::Features if drafting.is_some() => return running.draft.features.extend(row.values),
+                _ => return,
+            }
             let follows_wrong_guess = row.token >= running.rows.known + running.rows.right;
             match check_logits(row.values, kv_format) {
                 Ok(()) => running.take_logits(row.token, row.values, tokens),
@@ -237,13 +249,13 @@ impl Scheduler {
     }
 
     /// Corrects the cost model by the step that has just run.
-    fn learn(&mut self, tally: Tally, guesses: usize, [decode_s, prefill_s]: [f64; 2]) {
+    fn learn(&mut self, tally: Tally, [decode_s, prefill_s]: [f64; 2]) {
         let (mut rows, mut positions) = (0, 0);
         for running in self.running.iter().filter(|running| running.prompt_left() > 0) {
             rows += running.rows.known;
             positions += running.rows.known * (running.held + running.rows.known / 2);
         }
-        if decode_s > 0.0 && guesses == 0 {
+        if decode_s > 0.0 && tally.guesses == 0 {
             self.pace.learn_decode(decode_s);
         }
         // Several batches overlap, which the prediction does not know.
@@ -251,10 +263,8 @@ impl Scheduler {
             let predicted_s = self.predicted_prefill_s(rows, positions as f64 / rows as f64);
             self.pace.learn_prefill(prefill_s, predicted_s);
         }
-        if rows == 0
-            && let Some(Drafter::Paying(costs)) = &mut self.drafter
-        {
-            costs.learn(tally, guesses, decode_s + prefill_s);
+        if let Some(drafting) = &mut self.drafting {
+            drafting.learn(&mut self.running, tally, (rows == 0).then_some(decode_s + prefill_s));
         }
     }
 }

@@ -175,7 +175,7 @@ fn cached(repository: &Repository, id: &ModelId, want: Want) -> Result<PathBuf, 
     let snapshot = repository.snapshot(&listing);
     let selection =
         Selection::new(&listing, id, want, |index| Ok(snapshot.join(index))).map_err(|error| error.to_string())?;
-    match selection.files.iter().find(|name| !repository.holds(&listing, name)) {
+    match selection.files[..selection.needed].iter().find(|name| !repository.holds(&listing, name)) {
         Some(name) => Err(format!("{name} has not been downloaded")),
         None => Ok(selection.path_in(snapshot)),
     }

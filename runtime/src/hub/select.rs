@@ -28,6 +28,8 @@ pub(super) struct Selection {
     /// Each is in the listing.
     pub files: Vec<String>,
     pub is_gguf: bool,
+    /// How many of them the model cannot do without. The others are its multi-token head.
+    pub needed: usize,
 }
 
 impl Selection {
@@ -44,15 +46,20 @@ impl Selection {
         let is_gguf = id.tag.is_some() || !is_folder;
 
         let mut files: Vec<String> = small_files(has).into_iter().map(str::to_owned).collect();
+        let mut head = None;
         match want {
-            _ if is_gguf => files = choose_gguf(&ggufs, id)?.files(),
+            _ if is_gguf => (files, head) = gguf_files(listing, &ggufs, id)?,
             Want::SmallFiles => {}
             _ if has(WHOLE) => files.push(WHOLE.to_owned()),
             _ => files.extend([INDEX.to_owned()].into_iter().chain(shard_names(&locate(INDEX)?)?)),
         }
         match files.iter().find(|name| !has(name)) {
             Some(file) => Err(HubError::MissingFile { repository: id.repository.clone(), file: file.clone() }),
-            None => Ok(Self { files, is_gguf }),
+            None => {
+                let needed = files.len();
+                files.extend(head.filter(|head| head.iter().all(|name| has(name))).into_iter().flatten());
+                Ok(Self { files, is_gguf, needed })
+            }
         }
     }
 
@@ -82,12 +89,6 @@ pub(super) fn is_weights(name: &str) -> bool {
     name != INDEX && !SETTINGS_FILES.contains(&name) && !TOKENIZER_FILES.contains(&name)
 }
 
-/// The end of the name, where publishers put the quantization: `Q4_K_M`, `UD-Q4_K_XL`.
-fn tag_of<'a>(model: &GgufName<'a>) -> &'a str {
-    let start = model.stem.rfind(['-', '.', '/']).map_or(0, |separator| separator + 1);
-    &model.stem[model.stem[..start].strip_suffix("UD-").map_or(start, str::len)..]
-}
-
 fn has_word(model: &GgufName<'_>, word: &str) -> bool {
     let (stem, word) = (model.stem.to_ascii_lowercase(), word.to_ascii_lowercase());
     stem.match_indices(&word).any(|(start, _)| {
@@ -95,6 +96,20 @@ fn has_word(model: &GgufName<'_>, word: &str) -> bool {
         (before.is_empty() || before.ends_with(['-', '.', '/', '_']))
             && (after.is_empty() || after.starts_with(['-', '.', '/']))
     })
+}
+
+/// The files of the GGUF model that `id` names, and those of its head. A tag may also be the whole name of a head.
+fn gguf_files(
+    listing: &Listing,
+    models: &[GgufName<'_>],
+    id: &ModelId,
+) -> Result<(Vec<String>, Option<Vec<String>>), HubError> {
+    let named = id.tag.as_deref().filter(|tag| listing.files.contains_key(*tag)).and_then(GgufName::parse);
+    if let Some(head) = named.filter(|name| name.is_head()) {
+        return Ok((head.files(), None));
+    }
+    let model = choose_gguf(models, id)?;
+    Ok((model.files(), model.head_among(listing.files.keys()).map(|head| head.files())))
 }
 
 fn choose_gguf<'a>(models: &'a [GgufName<'a>], id: &ModelId) -> Result<&'a GgufName<'a>, HubError> {
@@ -107,7 +122,7 @@ fn choose_gguf<'a>(models: &'a [GgufName<'a>], id: &ModelId) -> Result<&'a GgufN
     };
     let from_closest: [fn(&GgufName, &str) -> bool; 3] = [
         |model, tag| model.stem.eq_ignore_ascii_case(tag),
-        |model, tag| tag_of(model).eq_ignore_ascii_case(tag),
+        |model, tag| model.tag().eq_ignore_ascii_case(tag),
         has_word,
     ];
     let matching = |rule: fn(&GgufName, &str) -> bool| Vec::from_iter(models.iter().filter(|model| rule(model, tag)));
@@ -121,8 +136,8 @@ fn choose_gguf<'a>(models: &'a [GgufName<'a>], id: &ModelId) -> Result<&'a GgufN
 }
 
 fn shortest_tag(models: &[GgufName<'_>], model: &GgufName<'_>) -> String {
-    let is_shared = models.iter().filter(|other| tag_of(other).eq_ignore_ascii_case(tag_of(model))).count() > 1;
-    if is_shared { model.stem } else { tag_of(model) }.to_owned()
+    let is_shared = models.iter().filter(|other| other.tag().eq_ignore_ascii_case(model.tag())).count() > 1;
+    if is_shared { model.stem } else { model.tag() }.to_owned()
 }
 
 /// The tag and the size of each GGUF model, unless the repository is one of safetensors.

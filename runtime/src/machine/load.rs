@@ -42,6 +42,8 @@ impl Machine {
 
     /// Like [`Machine::load`]. Weights that were converted in memory leave RAM as the NPU copies them.
     pub fn load_owned(&self, plan: Plan, mut weights: Weights) -> Result<Engine, EngineError> {
+        // The plan may have left a drafter out.
+        weights.0.truncate(plan.program().tensors().len());
         let (plan, files) = (Arc::new(plan), weights.files());
         let folder = self.profile.as_deref().and_then(Path::parent).filter(|_| caches_experts(&plan));
         let rates_file = folder.map(|folder| ExpertRatesFile::open(folder, plan.program(), &weights));

@@ -44,9 +44,50 @@ impl Network {
         Ok(network)
     }
 
-    /// The same from the files' headers alone. The tensors that cannot be read in place are left to do.
+    /// Like [`Network::outline`], with any multi-token head in the same files that can be run.
+    pub fn outline_with_head(checkpoint: &Checkpoint) -> Result<(Network, Vec<Rewrite>), CheckpointError> {
+        let (mut network, mut rewrites) = Network::outline(checkpoint)?;
+        if let Ok(Some(head)) = Drafted::by_head(checkpoint, &network.program) {
+            network.program = head.program;
+            network.weights.iter_mut().zip(head.weights).for_each(|(weights, more)| weights.0.extend(more.0));
+            rewrites.extend(head.rewrites);
+        }
+        Ok((network, rewrites))
+    }
+
+    /// Like [`Network::build`], from the files' headers alone. The tensors that cannot be read in place are left to do.
     pub fn outline(checkpoint: &Checkpoint) -> Result<(Network, Vec<Rewrite>), CheckpointError> {
         let outlined = Settings::open(checkpoint).and_then(|settings| Builder::run(&settings, checkpoint));
         outlined.map_err(|problem| problem.at(&checkpoint.path))
+    }
+}
+
+/// A model's program with a draft graph behind it, and the weights that this adds.
+pub struct Drafted {
+    /// The model's tensors come first, under the same ids.
+    pub program: Program,
+    /// Those of the further tensors, unless their checkpoint is a configuration alone.
+    pub weights: Option<Weights>,
+    /// As for [`Network::outline`].
+    pub rewrites: Vec<Rewrite>,
+}
+
+impl Drafted {
+    /// With the multi-token head that `checkpoint` holds for the model of `program`, if it holds one.
+    pub fn by_head(checkpoint: &Checkpoint, program: &Program) -> Result<Option<Drafted>, CheckpointError> {
+        let built = Settings::open(checkpoint).and_then(|settings| Builder::run_head(&settings, checkpoint, program));
+        built.map_err(|problem| problem.at(&checkpoint.path))
+    }
+
+    /// With a checkpoint that is only a head, or else a whole model.
+    pub fn by_checkpoint(checkpoint: &Checkpoint, program: &Program) -> Result<Drafted, CheckpointError> {
+        let build = |settings: Settings| {
+            if !settings.is_only_a_head() {
+                return Builder::run_draft_model(&settings, checkpoint, program);
+            }
+            let head = Builder::run_head(&settings, checkpoint, program)?;
+            head.ok_or_else(|| Problem::Invalid("it is neither a model nor a head that offload runs".into()))
+        };
+        Settings::open(checkpoint).and_then(build).map_err(|problem| problem.at(&checkpoint.path))
     }
 }

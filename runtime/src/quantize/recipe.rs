@@ -92,9 +92,9 @@ impl Recipe {
         Ok(Recipe { original: program.clone(), tensors, encodings, notes: uneven.into_iter().chain(again).collect() })
     }
 
-    /// Gives `program` the formats that its tensors will have.
+    /// Gives `program` the formats that its tensors will have. It may lack the last ones, which are a drafter's.
     pub fn apply_to(&self, program: &mut Program) {
-        for (index, tensor) in self.tensors.iter().enumerate() {
+        for (index, tensor) in self.tensors.iter().enumerate().take(program.tensors().len()) {
             program.set_format(TensorId(index), tensor.format, tensor.scale_tile);
         }
     }

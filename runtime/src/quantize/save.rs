@@ -115,7 +115,7 @@ impl Writer {
     /// Lays the file out, and writes all but the graph's tensors.
     fn start(draft: Draft, checkpoint: &Checkpoint, quantization: Quantization) -> Result<Writer, Error> {
         let stored = checkpoint.tensors.as_ref().ok_or_else(|| Error::NoWeights(checkpoint.path.clone()))?;
-        let recipe = Recipe::new(&Network::outline(checkpoint)?.0.program, quantization)?;
+        let recipe = Recipe::new(&Network::outline_with_head(checkpoint)?.0.program, quantization)?;
         let (mut end, mut offsets, mut tensors) = (converted::HEAD_BYTES, Vec::new(), BTreeMap::new());
         for tensor in &recipe.tensors {
             let (offset, shape) = (end.next_multiple_of(ALIGNMENT), [tensor.matrices, tensor.rows, tensor.columns]);
@@ -175,7 +175,7 @@ impl Writer {
         progress: &mut dyn FnMut(Step<'_>),
     ) -> Result<BTreeSet<BTreeSet<PathBuf>>, Error> {
         let checkpoint = Checkpoint::open(shards.path())?;
-        let (network, rewrites) = Network::outline(&checkpoint)?;
+        let (network, rewrites) = Network::outline_with_head(&checkpoint)?;
         let weights = network.weights.filter(|_| self.recipe.is_for(&network.program));
         let changed = || Problem::Invalid("the model changed while it was converted".into()).at(&checkpoint.path);
         let mut weights = weights.ok_or_else(changed)?;

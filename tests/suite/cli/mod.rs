@@ -3,6 +3,7 @@
 #[cfg(target_os = "linux")]
 mod cards;
 mod containers;
+mod drafts;
 mod flags;
 mod gpu;
 #[cfg(unix)]

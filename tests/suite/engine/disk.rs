@@ -283,6 +283,7 @@ fn fp8_with_scales_of_another_type_runs_from_disk() {
 
 #[test]
 fn a_plan_from_a_configuration_says_that_rewritten_experts_cannot_be_on_disk() {
-    let mut command = offload("plan", path("deepseek_v4-fp4/config.json"), "--hardware laptop-16g --place *_exps*=disk");
+    let mut command =
+        offload("plan", path("deepseek_v4-fp4/config.json"), "--hardware laptop-16g --place *_exps*=disk");
     assert_mentions(&ending_with(0, command.output().unwrap()).1, &["runs only from a GGUF file", "offload quantize"]);
 }

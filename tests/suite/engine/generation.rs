@@ -13,19 +13,19 @@ use crate::support::talker::{Talker, answer, greedy};
 /// With experts, with recurrent states, with a sliding window, with layers that share caches, and with n-grams.
 const MODELS: [&str; 6] = ["granitemoe", "qwen3_5", "granite4-h", "gpt_oss", "gemma4", "qwen4_exp"];
 
-fn random_prompt(length: usize, seed: u64) -> Prompt {
+pub fn random_prompt(length: usize, seed: u64) -> Prompt {
     let mut rng = Rng::with_seed(seed);
     Prompt::from_tokens((0..length).map(|_| rng.u32(5..101)).collect())
 }
 
 /// Draws from few tokens, so that the text often repeats itself and often does not.
-fn stutter(tokens: usize, temperature: f32) -> Request {
+pub fn stutter(tokens: usize, temperature: f32) -> Request {
     let sampling = Sampling { temperature: Some(temperature), seed: Some(1), ..Sampling::default() };
     Request { sampling, logit_bias: vec![(10, 100.0), (11, 100.0), (12, 100.0)], ..greedy(tokens) }
 }
 
 /// The answers to prompts that join one step after another.
-fn together(generator: &mut Generator, prompts: &[Prompt], request: &Request) -> Vec<Generation> {
+pub fn together(generator: &mut Generator, prompts: &[Prompt], request: &Request) -> Vec<Generation> {
     let (mut ids, mut ended) = (Vec::new(), HashMap::new());
     while ended.len() < prompts.len() {
         ids.extend(prompts.get(ids.len()).map(|prompt| generator.submit(prompt.clone(), request).unwrap()));

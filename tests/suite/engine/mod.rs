@@ -3,6 +3,7 @@
 #[allow(unsafe_code)]
 mod allocation;
 pub mod disk;
+mod drafts;
 pub mod executor;
 mod generation;
 mod mocks;

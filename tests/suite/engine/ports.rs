@@ -2,7 +2,7 @@
 
 use offload::{
     Machine, Model, PlanOptions,
-    engine::{Engine, EngineError, Input, Logits, PortInput},
+    engine::{Engine, EngineError, Input, Logits, PortInput, StepOptions},
 };
 use offload_backends::gpu::Api;
 use offload_kernels::{Format, Phase};
@@ -142,8 +142,8 @@ impl TwoGraphs {
         let inputs = [(&tokens[..FIRST_ROWS], Logits::Last), (&tokens[FIRST_ROWS..], Logits::All)]
             .map(|(tokens, logits)| Input { sequence: engine.create_sequence(), tokens, phase, logits });
 
-        let mut delivered = Vec::new();
-        let stepped = engine.step_graph(SECOND, &inputs, &[PortInput { port: Port::Hidden, values: &values }], |row| {
+        let (given, mut delivered) = ([PortInput { port: Port::Hidden, values: &values }], Vec::new());
+        let stepped = engine.step_graph(SECOND, &inputs, &given, StepOptions::default(), |row| {
             let index = row.input * FIRST_ROWS + row.token;
             let sum = naive::add(self.embed(tokens[index]), 1.0, &values[index * WIDTH..][..WIDTH]);
             let mixed = self.times(self.mixer, &sum);
@@ -152,8 +152,10 @@ impl TwoGraphs {
             delivered.push((index, row.port));
         });
         stepped.unwrap();
-        let wanted = (FIRST_ROWS - 1..tokens.len()).flat_map(|index| [(index, Port::Hidden), (index, Port::Logits)]);
-        assert_eq!(delivered, Vec::from_iter(wanted));
+        for port in [Port::Hidden, Port::Logits] {
+            let rows = delivered.iter().filter(|&&(_, each)| each == port).map(|&(index, _)| index);
+            assert_eq!(Vec::from_iter(rows), Vec::from_iter(FIRST_ROWS - 1..tokens.len()));
+        }
         for input in inputs {
             engine.release(input.sequence).unwrap();
         }
@@ -205,7 +207,10 @@ fn a_step_with_the_wrong_ports_is_refused_and_changes_nothing() {
         (GraphId::TEXT, vec![hidden], EngineError::UnexpectedPort(Port::Hidden)),
     ];
     for (graph, given, error) in cases {
-        assert_eq!(engine.step_graph(graph, &inputs, &given, |_| panic!("the step ran")), Err(error));
+        assert_eq!(
+            engine.step_graph(graph, &inputs, &given, StepOptions::default(), |_| panic!("the step ran")),
+            Err(error)
+        );
     }
     assert_eq!(engine.sequence_len(sequence), Ok(0));
     model.check(&mut engine);

@@ -2,6 +2,7 @@
 
 mod gemma;
 mod gguf_keys;
+mod heads;
 mod hyper_connected;
 mod indexed;
 mod layouts;

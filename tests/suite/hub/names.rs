@@ -61,3 +61,14 @@ fn a_drafter_is_not_a_model() {
     assert!(setup.fetch("org/name").unwrap().ends_with("m-MTP-MXFP4.gguf"));
     assert!(setup.error("org/name:Q8_0").ends_with("tags: MXFP4"));
 }
+
+#[test]
+fn a_model_s_head_comes_with_it_but_a_cached_model_does_not_wait_for_one() {
+    let setup = Setup::new(&["Q4_K_M/m-Q4_K_M.gguf", "mtp-m-BF16.gguf", "mtp-m-Q8_0.gguf", "mtp-other-Q4_K_M.gguf"]);
+    let model = setup.fetch("org/name").unwrap();
+    let snapshot = model.ancestors().nth(2).unwrap();
+    assert_eq!(super::names_in(snapshot), ["Q4_K_M", "mtp-m-Q8_0.gguf"]);
+    std::fs::remove_file(snapshot.join("mtp-m-Q8_0.gguf")).unwrap();
+    assert_eq!(setup.fetch_with("org/name", &[super::OFFLINE]).unwrap(), model);
+    assert_eq!(setup.fetch("org/name:mtp-m-BF16.gguf").unwrap(), snapshot.join("mtp-m-BF16.gguf"));
+}

@@ -3,6 +3,7 @@
 pub mod command;
 pub mod containers;
 pub mod fixtures;
+pub mod heads;
 pub mod hub_server;
 pub mod numbers;
 pub mod rig;

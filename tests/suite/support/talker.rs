@@ -3,7 +3,8 @@
 use std::{fs, num::NonZeroUsize, ops::ControlFlow};
 
 use offload::{
-    Generation, Generator, Model, Options, PlanOptions, Prompt, Request, Speculation, TextOptions,
+    Checkpoint, DeviceOptions, Generation, Generator, KvFormat, Model, Options, PlanOptions, Prompt, Request,
+    Speculation, TextOptions,
     text::{Sampling, Tokenizer},
 };
 use serde_json::{Map, Value, json};
@@ -16,6 +17,10 @@ pub const THINKER: &str = "{% for message in messages %}<|im_start|>{{ message.r
 
 pub struct Talker<'a> {
     pub model: &'a str,
+    pub draft: Option<&'a str>,
+    pub devices: DeviceOptions,
+    pub kv_format: KvFormat,
+    pub pin: Option<&'a str>,
     pub template: &'a str,
     /// The control tokens beside ChatML's. With two, there are the 101 tokens of most fixtures.
     pub controls: &'a [&'a str],
@@ -52,6 +57,10 @@ impl<'a> Talker<'a> {
         let (controls, speculation) = (&["<think>", "</think>"], Speculation::Off);
         Talker {
             model,
+            draft: None,
+            devices: DeviceOptions { threads: Some(1), ..cpu() },
+            kv_format: KvFormat::default(),
+            pin: None,
             template: THINKER,
             controls,
             tags: &[],
@@ -76,13 +85,21 @@ impl<'a> Talker<'a> {
         fs::write(folder.path().join("tokenizer_config.json"), r#"{ "eos_token": "<|im_end|>" }"#).unwrap();
         fs::write(&template, self.template).unwrap();
         let options = Options {
-            devices: offload::DeviceOptions { threads: Some(1), ..cpu() },
-            plan: PlanOptions { context: Some(self.context), sequences: self.sequences, ..PlanOptions::default() },
+            devices: self.devices.clone(),
+            plan: PlanOptions {
+                context: Some(self.context),
+                sequences: self.sequences,
+                kv_format: self.kv_format,
+                pins: Vec::from_iter(self.pin.map(|pin| pin.parse().unwrap())),
+                ..PlanOptions::default()
+            },
             text: TextOptions { tokenizer: Some(tokens), chat_template: Some(template) },
             speculation: self.speculation,
             parallel: NonZeroUsize::new(self.parallel),
         };
-        let generator = Generator::load(&Model::open(path(self.model)).unwrap(), &options).unwrap();
+        let mut model = Model::open(path(self.model)).unwrap();
+        self.draft.iter().for_each(|draft| model.set_drafter(Checkpoint::open(&path(draft)).unwrap()).unwrap());
+        let generator = Generator::load(&model, &options).unwrap();
         // The template is read when it is first needed, and the folder will be gone by then.
         generator.prompter().dialect().unwrap();
         generator

@@ -47,6 +47,21 @@ fn tokens_are_drawn_as_often_as_transformers_says() {
     }
 }
 
+/// Every draw of an answer races the same tokens, with other times.
+#[test]
+fn draws_in_a_row_are_independent() {
+    const DRAWS: usize = 40_000;
+    let probabilities = [0.5, 0.3, 0.15, 0.05_f32];
+    let mut counts = [[0.0; 4]; 4];
+    for pair in drawn(Sampling::default(), &probabilities.map(f32::ln), 2 * DRAWS).chunks(2) {
+        counts[pair[0] as usize][pair[1] as usize] += 1.0;
+    }
+    for (first, second) in (0..4).flat_map(|first| (0..4).map(move |second| (first, second))) {
+        let expected = probabilities[first] * probabilities[second] * DRAWS as f32;
+        assert!((counts[first][second] - expected).abs() <= 4.0 * expected.sqrt(), "{counts:?}");
+    }
+}
+
 #[test]
 fn top_k_keeps_what_a_full_sort_keeps() {
     let mut random = fastrand::Rng::with_seed(2);

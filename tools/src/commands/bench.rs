@@ -109,8 +109,10 @@ impl Bench {
         }
         let options = self.placement.options_for(self.depth.saturating_add(self.prompt.max(self.generate)))?;
         let trace = self.trace.draft()?;
-        let (model, mut machine) =
-            (self.model.open_for(offload::hub::Want::Weights, &self.placement)?, self.placement.devices.detect()?);
+        let (model, mut machine) = (
+            self.model.open_for(offload::hub::Want::Weights, &self.placement, None)?,
+            self.placement.devices.detect()?,
+        );
         if self.report {
             self.placement.probe(&mut machine, &model)?;
         }

@@ -55,7 +55,7 @@ impl Eval {
         let path = self.file.as_ref().or(self.tokens.as_ref()).expect("the parser requires one of them");
         let text = input::with_plain_line_ends(&read_text(path)?);
         let logits = self.logits.as_deref().map(|path| Draft::create(path, npy::MAGIC)).transpose()?;
-        let model = self.model.open(&self.placement)?;
+        let model = self.model.open(&self.placement, None)?;
         if self.report {
             self.placement.probe_ahead(&model)?;
         }

@@ -4,20 +4,12 @@ use std::num::NonZeroUsize;
 
 use anyhow::Result;
 use clap::Args;
-use offload::{Generator, Model, Options, Speculation, text::Sampling};
+use offload::{Generator, Model, Options, text::Sampling};
 
 use crate::{
     WrongCall,
-    flags::{ModelFlags, PlacementFlags},
+    flags::{ModelFlags, PlacementFlags, SpeculationFlags},
 };
-
-fn speculation(choice: &str) -> Result<Speculation, &'static str> {
-    match choice {
-        "auto" => Ok(Speculation::Auto),
-        "off" => Ok(Speculation::Off),
-        count => count.parse().map(Speculation::Fixed).map_err(|_| "expected auto, off or a number of tokens"),
-    }
-}
 
 #[derive(Args)]
 #[command(next_help_heading = "Sampling (the defaults are the model's)")]
@@ -40,10 +32,8 @@ pub struct AnswerFlags {
     /// Makes the answer repeatable
     #[arg(short, long, value_name = "N")]
     seed: Option<u64>,
-    /// Guess tokens ahead where the text repeats
-    #[arg(long, value_name = "auto|off|N", default_value = "auto", value_parser = speculation)]
-    #[arg(help_heading = "Speculation")]
-    speculate: Speculation,
+    #[command(flatten)]
+    speculation: SpeculationFlags,
 }
 
 impl AnswerFlags {
@@ -62,7 +52,7 @@ impl AnswerFlags {
         parallel: Option<NonZeroUsize>,
         is_reported: bool,
     ) -> Result<(Model, Generator)> {
-        let model = flags.open(placement)?;
+        let model = flags.open(placement, self.speculation.draft())?;
         if is_reported {
             placement.probe_ahead(&model)?;
         }
@@ -70,12 +60,13 @@ impl AnswerFlags {
             devices: placement.devices.options(),
             plan: placement.options(),
             text: flags.text_options(),
-            speculation: self.speculate,
+            speculation: self.speculation.speculate,
             parallel,
         };
         let generator = Generator::load(&model, &options)?;
         placement.devices.remark_on(generator.machine());
         placement.remark_on_context(&model, generator.engine().plan(), 0);
+        self.speculation.remark_on(&model, generator.engine().plan());
         Ok((model, generator))
     }
 }

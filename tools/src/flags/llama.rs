@@ -7,7 +7,7 @@ use std::ffi::OsString;
 use clap::Command;
 
 /// Those that mean just what one of ours does are aliases of it instead.
-const ADVICE: [(&str, &str); 22] = [
+const ADVICE: [(&str, &str); 23] = [
     ("-m --model", "name the model first, as in `offload run model.gguf`"),
     ("-hf -hfr --hf-repo -hff --hf-file", "name the model first, as in `offload run org/name:Q4_K_M`"),
     ("-hft --hf-token", "set HF_TOKEN"),
@@ -28,7 +28,11 @@ const ADVICE: [(&str, &str); 22] = [
     ("-b --batch-size -ub --ubatch-size", "leave it out, since the planner sizes batches"),
     ("-tb --threads-batch", "--threads is for prompts too"),
     ("-np", "use --parallel"),
-    ("-md --model-draft --spec-type", "--speculate drafts from the text itself, with no second model"),
+    ("-md -hfd --hf-repo-draft", "use --draft MODEL"),
+    (
+        "--spec-type --draft-max --spec-draft-n-max",
+        "leave it out, since heads are used unasked; --speculate N fixes a length",
+    ),
     ("-1", "for the default, leave out the flag before it"),
 ];
 

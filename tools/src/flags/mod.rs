@@ -5,5 +5,9 @@ mod devices;
 pub mod llama;
 mod model;
 mod placement;
+mod speculation;
 
-pub use self::{answer::AnswerFlags, devices::DeviceFlags, model::ModelFlags, placement::PlacementFlags};
+pub use self::{
+    answer::AnswerFlags, devices::DeviceFlags, model::ModelFlags, placement::PlacementFlags,
+    speculation::SpeculationFlags,
+};

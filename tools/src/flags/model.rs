@@ -1,6 +1,6 @@
 //! The flags that name a model and its text files.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use bytesize::ByteSize;
@@ -25,29 +25,35 @@ pub struct ModelFlags {
     chat_template: Option<PathBuf>,
 }
 
+fn locate(name: &Path, want: Want) -> Result<Checkpoint> {
+    let mut bar = None;
+    let mut show = |progress: Progress<'_>| {
+        let bar = bar.get_or_insert_with(|| {
+            output::tell(format_args!("downloading {} ({})", name.display(), ByteSize(progress.total)));
+            output::progress_bar(progress.total).with_position(progress.done)
+        });
+        output::advance(bar, progress);
+    };
+    Ok(offload::locate(name, want, &mut show)?)
+}
+
 impl ModelFlags {
     /// Opens the model's files, with a progress bar if they must be downloaded.
     pub fn checkpoint(&self, want: Want) -> Result<Checkpoint> {
-        let mut bar = None;
-        let mut show = |progress: Progress<'_>| {
-            let bar = bar.get_or_insert_with(|| {
-                output::tell(format_args!("downloading {} ({})", self.model.display(), ByteSize(progress.total)));
-                output::progress_bar(progress.total).with_position(progress.done)
-            });
-            output::advance(bar, progress);
-        };
-        Ok(offload::locate(&self.model, want, &mut show)?)
+        locate(&self.model, want)
     }
 
-    /// Opens the model to run it on text.
-    pub fn open(&self, placement: &PlacementFlags) -> Result<Model> {
-        self.open_for(if self.tokenizer.is_some() { Want::Weights } else { Want::Everything }, placement)
+    /// Opens the model to run it on text, with any `draft` model or head.
+    pub fn open(&self, placement: &PlacementFlags, draft: Option<&Path>) -> Result<Model> {
+        self.open_for(if self.tokenizer.is_some() { Want::Weights } else { Want::Everything }, placement, draft)
     }
 
-    pub fn open_for(&self, want: Want, placement: &PlacementFlags) -> Result<Model> {
+    pub fn open_for(&self, want: Want, placement: &PlacementFlags, draft: Option<&Path>) -> Result<Model> {
         placement.check_for_running()?;
         plan::forecast(&self.model, placement);
-        let (model, notes) = placement.model(self.checkpoint(want)?)?;
+        // It is the smaller download, so a slip in its name shows sooner.
+        let draft = draft.map(|name| locate(name, Want::Weights)).transpose()?;
+        let (model, notes) = placement.model(self.checkpoint(want)?, draft)?;
         notes.iter().for_each(output::note);
         Ok(model)
     }

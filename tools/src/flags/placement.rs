@@ -49,8 +49,9 @@ impl PlacementFlags {
     }
 
     /// The model in the formats asked for, and what a user would not expect of those.
-    pub fn model(&self, checkpoint: Checkpoint) -> Result<(Model, Vec<String>)> {
+    pub fn model(&self, checkpoint: Checkpoint, draft: Option<Checkpoint>) -> Result<(Model, Vec<String>)> {
         let mut model = Model::new(checkpoint)?;
+        draft.map(|draft| model.set_drafter(draft)).transpose()?;
         let notes = self.quantize.map(|quantization| model.quantize(quantization)).transpose()?;
         Ok((model, notes.unwrap_or_default()))
     }
@@ -58,7 +59,7 @@ impl PlacementFlags {
     /// Measures what a prediction for `model` needs, and no profile has.
     pub fn probe(&self, machine: &mut Machine, model: &Model) -> Result<()> {
         if profiles().is_some() {
-            machine.probe(&model.network().program, self.kv)?;
+            machine.probe(model.whole_program(), self.kv)?;
         }
         Ok(())
     }

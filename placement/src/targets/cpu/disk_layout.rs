@@ -16,9 +16,9 @@ impl Disk {
     pub(crate) fn takes(program: &Program, node: &Node) -> Vec<TensorId> {
         if let Some(lookup) = node.op.lookup() {
             // A tied embedding is the head too, and a row is read without the scales that lie apart from it.
-            let readers = program.nodes().iter().filter(|other| other.op.tensors().contains(&lookup.table));
+            let is_multiplied = program.nodes().iter().any(|other| other.op.matrices().contains(&lookup.table));
             let table = &program[lookup.table];
-            let can_leave = table.role != Role::Router && readers.count() == 1 && table.scale_tile.is_none();
+            let can_leave = table.role != Role::Router && !is_multiplied && table.scale_tile.is_none();
             return Vec::from_iter(can_leave.then_some(lookup.table));
         }
         let stays =
@@ -65,7 +65,8 @@ impl Disk {
             }
             pools[pool].items += program[tensors[0]].matrices;
             pools[pool].slots = used.min(pools[pool].items);
-            let lookahead = nodes.get(index + 1).and_then(|&next| Lookahead::between(program, id, next));
+            let next = nodes.get(index + 1).filter(|&&next| program.graph_of(next) == program.graph_of(id));
+            let lookahead = next.and_then(|&next| Lookahead::between(program, id, next));
             self.add_block(DiskBlock { nodes: vec![id], tensors, pool, lookahead });
         }
     }
@@ -73,7 +74,9 @@ impl Disk {
     fn add_layers(&mut self, program: &Program, nodes: &[NodeId]) {
         let mut pool = SlotPool { slot_bytes: 0, slots: 0, borrowed_slots: 0, items: 0, used: 1 };
         for layer in nodes.chunk_by(|&a, &b| program[a].unit.layer == program[b].unit.layer) {
-            let tensors: Vec<TensorId> = layer.iter().flat_map(|&id| program[id].op.matrices()).collect();
+            let mut seen = BTreeSet::new();
+            let mut tensors: Vec<TensorId> = layer.iter().flat_map(|&id| program[id].op.matrices()).collect();
+            tensors.retain(|&tensor| seen.insert(tensor));
             pool.slot_bytes = pool.slot_bytes.max(slot_bytes(program, &tensors));
             pool.items += 1;
             self.add_block(DiskBlock { nodes: layer.to_vec(), tensors, pool: self.pools.len(), lookahead: None });

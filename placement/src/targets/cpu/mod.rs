@@ -8,7 +8,7 @@ pub use disk::{Disk, DiskBlock, DiskTable, Lookahead, SlotPool};
 pub use workspace::CpuWorkspace;
 
 use super::Target;
-use crate::{DeviceId, Footprint, Node, Plan, PlanError, Program, Residence};
+use crate::{DeviceId, Footprint, GraphId, Node, Plan, PlanError, Port, Program, Residence};
 
 pub(super) struct Cpu;
 
@@ -21,7 +21,10 @@ impl Target for Cpu {
         let (schedule, is_host) = (&plan.schedule, device == DeviceId::HOST);
         let mailboxes = if is_host { schedule.mailbox_bytes.iter().sum() } else { 0 };
         let table_rows = if is_host { plan.disk.tables.iter().map(|table| table.batch_bytes).sum() } else { 0 };
-        let batches = schedule.batches_in_flight * (schedule.arenas[device.0].bytes + mailboxes + table_rows);
+        // A step's features are kept until a head has read them.
+        let features = schedule.output(GraphId::TEXT, Port::Features).filter(|_| is_host);
+        let kept = features.map_or(0, |features| schedule.mailbox_bytes[features.mailbox]);
+        let batches = schedule.batches_in_flight * (schedule.arenas[device.0].bytes + mailboxes + table_rows + kept);
         let caches = plan.caches_on(device).into_iter().map(|cache| plan.cache_bytes(cache) as u64);
         Footprint {
             weight_bytes: plan.tensors_on(device).iter().map(|&tensor| plan.bytes_on(device, tensor)).sum(),

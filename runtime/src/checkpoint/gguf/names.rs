@@ -3,6 +3,9 @@
 /// What starts the name of a file that drafts tokens for another model.
 const DRAFTERS: [&str; 3] = ["eagle3-", "dflash-", "dspark-"];
 
+/// What starts the name of a multi-token head.
+const HEAD: &str = "mtp-";
+
 /// One GGUF model, whole or in numbered parts.
 pub(crate) struct GgufName<'a> {
     /// The path, less the part's number and the extension.
@@ -31,6 +34,38 @@ impl<'a> GgufName<'a> {
         models
     }
 
+    /// The end of the name, where publishers put the quantization: `Q4_K_M`, `UD-Q4_K_XL`.
+    pub fn tag(&self) -> &'a str {
+        let start = self.stem.rfind(['-', '.', '/']).map_or(0, |separator| separator + 1);
+        &self.stem[self.stem[..start].strip_suffix("UD-").map_or(start, str::len)..]
+    }
+
+    /// Without its folders, in lower case.
+    fn lower_name(&self) -> String {
+        self.stem.rsplit('/').next().unwrap_or(self.stem).to_ascii_lowercase()
+    }
+
+    /// Whether it is a multi-token head.
+    pub fn is_head(&self) -> bool {
+        self.lower_name().starts_with(HEAD)
+    }
+
+    /// This model's multi-token head among these files. Its name must be the model's, but for `mtp-` and the tags.
+    /// Of several, it is the one with the same tag, or else that in Q8_0.
+    pub fn head_among<'b>(&self, paths: impl IntoIterator<Item = &'b String>) -> Option<GgufName<'b>> {
+        let names = |name: &GgufName<'_>, prefix: &str| {
+            let whole = name.lower_name().strip_prefix(prefix)?.to_owned();
+            let untagged = whole[..whole.len().saturating_sub(name.tag().len() + 1)].to_owned();
+            Some([whole, untagged])
+        };
+        let own = names(self, "")?;
+        let is_ours = |head: &GgufName<'_>| {
+            names(head, HEAD).is_some_and(|names| names.iter().any(|name| !name.is_empty() && own.contains(name)))
+        };
+        let heads = paths.into_iter().filter_map(|path| GgufName::parse(path)).filter(is_ours);
+        heads.min_by_key(|head| ([self.tag(), "Q8_0"].map(|tag| !head.tag().eq_ignore_ascii_case(tag)), head.stem))
+    }
+
     /// The paths of its files, in order.
     pub fn files(&self) -> Vec<String> {
         match self.parts {
@@ -49,5 +84,5 @@ fn is_companion(path: &str) -> bool {
     is_drafter
         || lower.contains("mmproj")
         || lower.ends_with(".imatrix.gguf")
-        || ["imatrix", "mtp-", "._"].iter().any(|mark| lower.starts_with(mark))
+        || ["imatrix", HEAD, "._"].iter().any(|mark| lower.starts_with(mark))
 }

@@ -1,7 +1,7 @@
 //! Attention over cached keys and values, delta attention, and the projections around any mixer.
 
 use offload_kernels::{Delta, Rope};
-use offload_placement::{CacheId, DeltaWeights, RopeId};
+use offload_placement::{DeltaWeights, RopeId};
 
 use super::*;
 
@@ -18,6 +18,8 @@ pub struct Heads<'r> {
     pub rotation: &'r Rotation<'r>,
     /// How many of a head's first values RoPE turns.
     pub rotary: usize,
+    /// As in [`Rope`].
+    pub lag: i32,
     pub input_biases: bool,
     pub output_bias: bool,
     /// Whether each query and key head is normed.
@@ -79,6 +81,7 @@ impl<'r> Heads<'r> {
             window: None,
             rotation,
             rotary: head_dim,
+            lag: 0,
             input_biases: biases,
             output_bias: biases,
             head_norms: false,
@@ -128,7 +131,8 @@ impl Builder<'_> {
         let sinks = self.bind_if(layout.sinks, self.vector("attn_sinks", Role::Attention, heads))?;
         even_within("rotary size", rotary, head_dim)?;
         let shape = Attention { heads, kv_heads, head_dim, value_dim, scale, window };
-        Ok(Op::Attention { shape, rope: self.rope(rotation, rotary)?, head_norms, sinks })
+        let rope = self.list_rope(Rope { lag: layout.lag, ..rotation.rope(rotary)? });
+        Ok(Op::Attention { shape, rope, head_norms, sinks })
     }
 
     /// The whole block of Gated DeltaNet or Kimi delta attention.

@@ -53,9 +53,10 @@ impl Builder<'_> {
         if listed.len() != count && listed.len() != count.saturating_add(draft_layers) {
             return Err(Problem::Invalid(format!("`{name}` lists {} layers, but the model has {count}", listed.len())));
         }
-        match listed[self.index()].as_str() {
-            kind if kinds.contains(&kind) => Ok(Some(kind == kinds[1])),
-            other => Err(Problem::Unsupported(format!("the layer type `{other}`"))),
+        match listed.get(self.index()).map(String::as_str) {
+            None => Ok(None),
+            Some(kind) if kinds.contains(&kind) => Ok(Some(kind == kinds[1])),
+            Some(other) => Err(Problem::Unsupported(format!("the layer type `{other}`"))),
         }
     }
 

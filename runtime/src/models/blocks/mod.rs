@@ -2,7 +2,9 @@
 
 mod attention;
 pub mod checks;
+mod drafter;
 mod feed_forward;
+mod head;
 mod latent;
 mod layer;
 mod mamba;
@@ -20,14 +22,16 @@ pub use feed_forward::{Experts, Ffn};
 pub use latent::LatentKind;
 pub use ngram::Ngrams;
 use offload_kernels::Attention;
-use offload_placement::{Norm, Op, Port, Program, Projection, Role, Rows, TensorId, Unit, UnitKind, ValueId};
+use offload_placement::{
+    CacheId, DraftKind, GraphId, Norm, Op, Port, Program, Projection, Role, Rows, TensorId, Unit, UnitKind, ValueId,
+};
 pub use rope::Rotation;
 pub use sparse::Selection;
 pub use streams::Streams;
 
 use super::{
     Network, Result, Rewrite, Settings,
-    tensors::{Binder, Part, Request},
+    tensors::{Binder, HEAD_MARK, HEAD_NORM, Part, Request},
 };
 use crate::checkpoint::{Checkpoint, Problem, limits::*};
 
@@ -40,6 +44,8 @@ pub struct Builder<'a> {
     pub eps: f32,
     pub layer_count: usize,
     layer: Option<usize>,
+    /// What the planner adds to the numbers of its layers, since a drafter's follow the model's.
+    first_layer: usize,
     state: Rc<RefCell<State<'a>>>,
 }
 
@@ -56,42 +62,66 @@ struct State<'a> {
 impl<'a> Builder<'a> {
     /// Runs the family's forward pass, and refuses any setting or tensor that it should have used.
     pub fn run(settings: &'a Settings<'a>, checkpoint: &'a Checkpoint) -> Result<(Network, Vec<Rewrite>)> {
-        let family = settings.family;
-        // transformers 5 lists Nemotron's layers without counting them.
-        let listed = settings.get::<Vec<String>>("layers_block_type")?.map(|blocks| blocks.len());
-        let counted =
-            settings.get("num_hidden_layers")?.or(listed).ok_or_else(|| settings.missing("num_hidden_layers"))?;
-        // These predict further tokens and are not run. GGUF counts them among the others.
-        let draft_layers = settings.draft_layers(counted)?;
-        let layers = if settings.is_gguf() { counted.saturating_sub(draft_layers) } else { counted };
+        if settings.is_only_a_head() {
+            return Err(Problem::Invalid(
+                "this only drafts for another model; name that, and pass this with --draft".into(),
+            ));
+        }
+        Builder::run_on(settings, Binder::new(settings, checkpoint)?, Program::default())
+    }
+
+    /// The same, in the graph that `program` has begun.
+    fn run_on(settings: &'a Settings<'a>, binder: Binder<'a>, program: Program) -> Result<(Network, Vec<Rewrite>)> {
+        let (family, (layers, draft_layers)) = (settings.family, settings.layer_counts()?);
         within("layer count", layers, MAX_LAYERS)?;
         let trained_context = settings.require("max_position_embeddings")?;
         within("context length", trained_context, usize::MAX)?;
 
-        let model = Builder::new(settings, checkpoint, layers * family.blocks_per_layer)?;
-        let logits = (family.forward)(&model)?;
-        let State { mut program, binder, .. } = Rc::into_inner(model.state).expect("the pass has ended").into_inner();
-        program.add_output(Port::Logits, logits);
-
-        settings.refuse_unread(program.tensors().iter().any(|tensor| tensor.role == Role::Expert))?;
-        let (weights, rewrites) = binder.finish(layers..layers.saturating_add(draft_layers))?;
-        at_most("parameter count", program.parameters(), MAX_PARAMETERS)?;
-        Ok((Network { family: family.name(), trained_context, program, weights }, rewrites))
-    }
-
-    fn new(settings: &'a Settings<'a>, checkpoint: &'a Checkpoint, layer_count: usize) -> Result<Self> {
         let vocabulary = match settings.gguf_tensor("token_embd.weight").and_then(|table| table.shape.first()) {
             Some(&rows) => rows,
             None if settings.is_gguf() => return Err(Problem::Invalid("tensor `token_embd.weight` is missing".into())),
             None => settings.require("vocab_size")?,
         };
+        let first_tensor = program.tensors().len();
+        let model = Builder::new(settings, binder, program, [vocabulary, layers * family.blocks_per_layer])?;
+        let logits = (family.forward)(&model)?;
+        let (program, binder) = model.end(logits);
+
+        settings.refuse_unread(program.tensors()[first_tensor..].iter().any(|tensor| tensor.role == Role::Expert))?;
+        let (weights, rewrites) = binder.finish(layers..layers.saturating_add(draft_layers))?;
+        at_most("parameter count", program.parameters(), MAX_PARAMETERS)?;
+        Ok((Network { family: family.name(), trained_context, program, weights }, rewrites))
+    }
+
+    fn new(
+        settings: &'a Settings<'a>,
+        binder: Binder<'a>,
+        program: Program,
+        [vocabulary, layer_count]: [usize; 2],
+    ) -> Result<Self> {
         let (width, eps): (usize, f32) = (settings.require("hidden_size")?, settings.require("rms_norm_eps")?);
         within("vocabulary size", vocabulary, MAX_VOCABULARY)?;
         within("hidden size", width, MAX_WIDTH)?;
         finite("the norm's epsilon", &[eps.sqrt()])?;
-        let (program, binder) = (Program::default(), Binder::new(settings, checkpoint)?);
+        let first_layer = drafter::layers_of(&program);
         let state = State { program, binder, embedding: None, residual: None, narrowed: HashMap::new() };
-        Ok(Builder { settings, vocabulary, width, eps, layer_count, layer: None, state: Rc::new(state.into()) })
+        Ok(Builder {
+            settings,
+            vocabulary,
+            width,
+            eps,
+            layer_count,
+            layer: None,
+            first_layer,
+            state: Rc::new(state.into()),
+        })
+    }
+
+    /// Ends the graph with its logits.
+    fn end(self, logits: ValueId) -> (Program, Binder<'a>) {
+        let State { mut program, binder, .. } = Rc::into_inner(self.state).expect("the pass has ended").into_inner();
+        program.add_output(Port::Logits, logits);
+        (program, binder)
     }
 
     pub fn layer(&self, index: usize) -> Self {
@@ -104,7 +134,9 @@ impl<'a> Builder<'a> {
 
     /// Says which unit the next nodes belong to. The planner moves a unit's nodes together.
     pub fn enter(&self, kind: UnitKind) {
-        self.state.borrow_mut().program.enter(Unit { layer: self.layer, kind });
+        let is_in_layer = !matches!(kind, UnitKind::Embedding | UnitKind::Head);
+        let layer = self.layer.filter(|_| is_in_layer).map(|own| self.first_layer + own);
+        self.state.borrow_mut().program.enter(Unit { layer, kind });
     }
 
     /// Each token's row of the embedding, times `scale`.
@@ -123,7 +155,10 @@ impl<'a> Builder<'a> {
 
     /// The logits of rows that are normed already, times `scale`.
     fn logits(&self, hidden: ValueId, scale: f32) -> Result<ValueId> {
-        self.state.borrow_mut().program.add_output(Port::Hidden, hidden);
+        self.give_features(hidden);
+        if self.state.borrow().program.draft_kind().is_none() {
+            self.state.borrow_mut().program.add_output(Port::Hidden, hidden);
+        }
         let head = self.matrix("output", Role::Output, [self.vocabulary, self.width]);
         // A stored head wins over `tie_word_embeddings`, since the two may differ.
         let may_tie = self.settings.is_gguf() || self.settings.flag("tie_word_embeddings")?;
@@ -193,6 +228,11 @@ impl<'a> Builder<'a> {
     /// Whether the checkpoint's files hold a tensor.
     fn is_stored(&self, request: &Request<'_>) -> bool {
         self.state.borrow().binder.is_stored(request)
+    }
+
+    /// Whether [`Builder::bind`] would find a tensor. A converted file may lack one that its original had.
+    pub fn can_bind(&self, request: &Request<'_>) -> bool {
+        self.state.borrow().binder.can_bind(request)
     }
 
     /// Lets the checkpoint hold a tensor that is not used.

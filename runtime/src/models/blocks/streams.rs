@@ -45,6 +45,11 @@ const HEAD: Site = Site {
     low_rank: ["output_hc_norm", "output_hc_down", "output_hc_up", "output_hc_inject"],
     sinkhorn: ["output_hc_fn", "output_hc_base", "output_hc_scale", "output_norm"],
 };
+const DRAFT_HEAD: Site = Site {
+    unit: UnitKind::Head,
+    low_rank: ["nextn.hc_head_norm", "nextn.hc_head_down", "nextn.hc_head_up", "nextn.hc_head_inject"],
+    sinkhorn: ["nextn.hc_head_fn", "nextn.hc_head_base", "nextn.hc_head_scale", HEAD_NORM],
+};
 
 /// What a block reads, and how its result joins the streams. The head has no result to add.
 type Reading = (ValueId, Option<ValueId>);
@@ -96,8 +101,16 @@ impl Streams {
 
     /// The logits, through a last mixer.
     pub fn head(&self, model: &Builder, streams: ValueId) -> Result<ValueId> {
+        model.give_features(streams);
         let (hidden, _) = self.read(model, &HEAD, streams)?;
         model.logits(hidden, 1.0)
+    }
+
+    /// The same for a multi-token head, which has a mixer of its own.
+    pub fn head_output(&self, layer: &Builder, streams: ValueId) -> Result<ValueId> {
+        layer.give_features(streams);
+        let (hidden, _) = self.read(layer, &DRAFT_HEAD, streams)?;
+        layer.logits_of_head(hidden)
     }
 
     /// The plain mean of the streams.

@@ -13,6 +13,7 @@ pub const V2: Family = Family {
 pub const V3: Family = Family {
     names: &["deepseek_v3", "kimi_k2", "kimi_k25"],
     gguf_mark: Some(SELECTION_BIAS),
+    head: Some(HEAD),
     defaults: || {
         json!({
             "first_k_dense_replace": 3, "n_group": 8, "topk_group": 4,
@@ -22,6 +23,7 @@ pub const V3: Family = Family {
     ..V2
 };
 
+pub const HEAD: Head = Head::new(head);
 pub const YARN_TENTH: (&str, &[&str]) = ("yarn_log_multiplier", &["{arch}.rope.scaling.yarn_log_multiplier"]);
 const SELECTION_BIAS: &str = "exp_probs_b.bias";
 
@@ -29,15 +31,23 @@ pub fn forward(model: &Builder) -> Result<ValueId> {
     let (settings, is_v3) = (model.settings, model.settings.family.name() != "deepseek_v2");
     settings.insist("moe_layer_freq", 1)?;
     settings.pass_over(&["n_shared_experts"]);
-    let is_interleaved = !is_v3 || settings.get("rope_interleave")?.unwrap_or(true);
-    let rotation = Rotation::read(settings, if is_interleaved { Pairing::Neighbours } else { Pairing::Halves })?;
-
-    let mut x = model.embed(1.0)?;
-    for layer in model.layers() {
-        x = layer.add(x, layer.latent_attention(LatentKind::Plain, &rotation, layer.attention_norm(x)?)?);
-        x = add_feed_forward(&layer, is_v3, x)?;
-    }
+    let rotation = rotation(settings, is_v3)?;
+    let x = model.layers().try_fold(model.embed(1.0)?, |x, layer| decoder_layer(&layer, &rotation, is_v3, x))?;
     model.head(x, 1.0)
+}
+
+fn head(layer: &Builder) -> Result<ValueId> {
+    layer.head_output(decoder_layer(layer, &rotation(layer.settings, true)?, true, layer.head_input()?)?)
+}
+
+fn rotation<'a>(settings: &Settings<'a>, is_v3: bool) -> Result<Rotation<'a>> {
+    let is_interleaved = !is_v3 || settings.get("rope_interleave")?.unwrap_or(true);
+    Rotation::read(settings, if is_interleaved { Pairing::Neighbours } else { Pairing::Halves })
+}
+
+pub fn decoder_layer(layer: &Builder, rotation: &Rotation, is_v3: bool, x: ValueId) -> Result<ValueId> {
+    let attended = layer.latent_attention(LatentKind::Plain, rotation, layer.attention_norm(x)?)?;
+    add_feed_forward(layer, is_v3, layer.add(x, attended))
 }
 
 /// `x` plus what the layer's dense network or its experts make of it.

@@ -7,6 +7,7 @@ pub const V32: Family = Family {
     architecture: Some("deepseek32"),
     gguf_mark: None,
     forward: |model| forward(model, Pairing::Halves),
+    head: Some(Head::new(|layer| head(layer, Pairing::Halves))),
     spellings: &[deepseek::YARN_TENTH, INDEX_HEADS, INDEX_HEAD_DIM, INDEX_BUDGET],
     safetensors: INDEXER_TENSORS,
     ..deepseek::V3
@@ -15,6 +16,7 @@ pub const GLM5: Family = Family {
     names: &["glm_moe_dsa"],
     architecture: Some("glm-dsa"),
     forward: |model| forward(model, Pairing::Neighbours),
+    head: Some(Head::new(|layer| head(layer, Pairing::Neighbours))),
     defaults: || {
         json!({
             "rms_norm_eps": 1e-5, "first_k_dense_replace": 3,
@@ -46,24 +48,48 @@ fn forward(model: &Builder, pairing: Pairing) -> Result<ValueId> {
     settings.insist("indexer_rope_interleave", pairing == Pairing::Neighbours)?;
     settings.pass_over(&["n_shared_experts"]);
     let rotation = Rotation::read(settings, Pairing::Neighbours)?;
-    let index_rotation = Rotation { pairing, ..rotation.clone() };
 
     let (mut x, mut latest) = (model.embed(1.0)?, None);
     for layer in model.layers() {
-        let normed = layer.attention_norm(x)?;
-        let block = layer.latent_block(LatentKind::Plain, Some(&rotation), normed)?;
-        let selection = if shares_selection(&layer)? {
+        let mut shared = None;
+        if shares_selection(&layer)? {
             INDEXER_TENSORS.iter().for_each(|mapping| layer.skip(mapping.stems[0]));
-            latest.ok_or_else(|| Problem::Invalid("the first layer has no indexer".into()))?
-        } else {
-            let query_latent = block.query_latent.ok_or_else(|| settings.missing("q_lora_rank"))?;
-            select(&layer, &index_rotation, query_latent, normed)?
-        };
+            shared = Some(latest.ok_or_else(|| Problem::Invalid("the first layer has no indexer".into()))?);
+        }
+        let selection;
+        (x, selection) = decoder_layer(&layer, (&rotation, pairing), shared, x)?;
         latest = Some(selection);
-        x = layer.add(x, block.attend_to(selection, Some(&rotation))?);
-        x = deepseek::add_feed_forward(&layer, true, x)?;
     }
     model.head(x, 1.0)
+}
+
+fn head(layer: &Builder, pairing: Pairing) -> Result<ValueId> {
+    let (rotation, x) = (Rotation::read(layer.settings, Pairing::Neighbours)?, layer.head_input()?);
+    // llama.cpp's head attends to the whole context, so a file may lack its indexer.
+    if layer.has_in_gguf("indexer.attn_k.weight") == Some(false) {
+        return layer.head_output(deepseek::decoder_layer(layer, &rotation, true, x)?);
+    }
+    layer.head_output(decoder_layer(layer, (&rotation, pairing), None, x)?.0)
+}
+
+/// Also returns the tokens that it has attended to: the `shared` ones, or else its own indexer's.
+fn decoder_layer(
+    layer: &Builder,
+    (rotation, pairing): (&Rotation, Pairing),
+    shared: Option<Selection>,
+    x: ValueId,
+) -> Result<(ValueId, Selection)> {
+    let normed = layer.attention_norm(x)?;
+    let block = layer.latent_block(LatentKind::Plain, Some(rotation), normed)?;
+    let selection = match shared {
+        Some(selection) => selection,
+        None => {
+            let query_latent = block.query_latent.ok_or_else(|| layer.settings.missing("q_lora_rank"))?;
+            select(layer, &Rotation { pairing, ..rotation.clone() }, query_latent, normed)?
+        }
+    };
+    let x = layer.add(x, block.attend_to(selection, Some(rotation))?);
+    Ok((deepseek::add_feed_forward(layer, true, x)?, selection))
 }
 
 fn select(layer: &Builder, rotation: &Rotation, query_latent: ValueId, x: ValueId) -> Result<Selection> {

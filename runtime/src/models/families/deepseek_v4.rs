@@ -15,6 +15,12 @@ pub const V4: Family = Family {
     names: &["deepseek_v4"],
     architecture: Some("deepseek4"),
     forward,
+    head: Some(Head {
+        prefixes: &["mtp.0."],
+        // GGUF has no place for it in a layer, so a head's own file has it in place of the model's.
+        exceptions: &[plain(HEAD_MIXER, "output_hc_{part}.weight")],
+        ..Head::new(head)
+    }),
     defaults: || {
         json!({
             "head_dim": 512, "q_lora_rank": 1024, "o_groups": 8, "o_lora_rank": 1024, "sliding_window": 128,
@@ -73,14 +79,25 @@ fn forward(model: &Builder) -> Result<ValueId> {
 
     let mut x = streams.start(model, model.embed(1.0)?);
     for layer in model.layers() {
-        x = streams.attention(&layer, x, |x| attention(&layer, x))?;
+        x = streams.attention(&layer, x, |x| attention(&layer, groups(&layer)?, x))?;
         x = streams.feed_forward(&layer, x, |x| mixture(&layer, x))?;
     }
     streams.head(model, x)
 }
 
+/// Its layer sees only the window.
+fn head(layer: &Builder) -> Result<ValueId> {
+    let (streams, width) = (Streams::sinkhorn(layer)?, layer.width);
+    let x = layer.head_streams(streams.count, |features| {
+        let weight = Some(layer.norm_weights("nextn.hnorm", width)?.weight);
+        Ok(layer.node(Op::HeadNorm { width, weight, eps: layer.eps }, &[features]))
+    })?;
+    let x = streams.attention(layer, x, |x| attention(layer, None, x))?;
+    streams.head_output(layer, streams.feed_forward(layer, x, |x| mixture(layer, x))?)
+}
+
 /// One vector is the key and the value of all heads. It is rotated, so the result is rotated back.
-fn attention(layer: &Builder, x: ValueId) -> Result<ValueId> {
+fn attention(layer: &Builder, groups: Option<Groups>, x: ValueId) -> Result<ValueId> {
     let (heads, head_dim, rank) =
         (layer.size("num_attention_heads")?, layer.size("head_dim")?, layer.size("q_lora_rank")?);
     within("head count", heads, MAX_HEADS)?;
@@ -88,7 +105,6 @@ fn attention(layer: &Builder, x: ValueId) -> Result<ValueId> {
     within("q_lora_rank", rank, MAX_WIDTH)?;
     let size = layer.size("sliding_window")?;
     within("sliding window", size, MAX_WIDTH)?;
-    let groups = groups(layer)?;
     let rope = rope(layer.settings, head_dim, groups.is_some())?;
 
     let [query_latent, kv] = layer.project([("attn_q_a", rank), ("attn_kv", head_dim)], false, x)?;
@@ -129,7 +145,7 @@ fn compress(
     let shape = Compression { ratio: groups.ratio, width, gated: true, overlaps: groups.are_indexed };
     let inputs = layer.project([(values, shape.input_width()), (gates, shape.input_width())], false, x)?;
     let compressed = layer.norm(norm, layer.compress(shape, Some(bias), &inputs)?)?;
-    rotate_ends(layer, &Rope { lag: groups.ratio as u32 - 1, ..rope.clone() }, width, compressed)
+    rotate_ends(layer, &Rope { lag: groups.ratio as i32 - 1, ..rope.clone() }, width, compressed)
 }
 
 fn select(layer: &Builder, groups: Groups, rope: &Rope, query_latent: ValueId, x: ValueId) -> Result<Selection> {
@@ -256,6 +272,10 @@ const SAFETENSORS: &[Mapping] = &[
     plain(&["ffn_gate_shexp"], "ffn.shared_experts.w1.weight"),
     plain(&["ffn_up_shexp"], "ffn.shared_experts.w3.weight"),
     plain(&["ffn_down_shexp"], "ffn.shared_experts.w2.weight"),
+    plain(&["nextn.e_proj"], "e_proj.weight"),
+    plain(&["nextn.h_proj"], "h_proj.weight"),
+    plain(HEAD_MIXER, "hc_head_{part}"),
+    plain(&[HEAD_NORM], "norm.weight"),
     plain(&["output_hc_fn", "output_hc_base", "output_hc_scale"], "{root}hc_head.hc_{part}"),
     plain(ATTENTION_MIXER, "attn_hc.{part}"),
     plain(FEED_FORWARD_MIXER, "ffn_hc.{part}"),
@@ -278,3 +298,4 @@ const SAFETENSORS: &[Mapping] = &[
 
 pub const ATTENTION_MIXER: &[&str] = &["hc_attn_fn", "hc_attn_base", "hc_attn_scale"];
 pub const FEED_FORWARD_MIXER: &[&str] = &["hc_ffn_fn", "hc_ffn_base", "hc_ffn_scale"];
+const HEAD_MIXER: &[&str] = &["nextn.hc_head_fn", "nextn.hc_head_base", "nextn.hc_head_scale"];

@@ -56,6 +56,8 @@ struct LayerKind<'a> {
     rotation: Rotation<'a>,
     /// The last cache that one of them has written.
     cache: Option<CacheId>,
+    /// As in [`Heads`].
+    lag: i32,
 }
 
 /// What transformers saves for a layer that differs from the others.
@@ -70,15 +72,35 @@ fn forward(model: &Builder) -> Result<ValueId> {
     let settings = model.settings;
     // Only an image's rows see each other both ways.
     settings.insist("use_bidirectional_attention", "vision")?;
-    let activation = gemma3::activation(settings)?;
     let first_sharing = model.layer_count.saturating_sub(settings.get("num_kv_shared_layers")?.unwrap_or(0));
-    let [global, local] = gemma3::rotations(settings)?;
-    let mut full = LayerKind { slides: false, rotation: global, cache: None };
-    let mut sliding = LayerKind { slides: true, rotation: local, cache: None };
-    let layer_configs = layer_configs(settings)?;
+    let x = model.embed((model.width as f32).sqrt())?;
+    let x = layers(model, Sharing { first_sharing, caches: [None; 2], lag: 0 }, layer_embeddings(model, x)?, x)?;
+    gemma3::capped_head(model, x)
+}
 
-    let mut x = model.embed((model.width as f32).sqrt())?;
-    let mut layer_embeddings = layer_embeddings(model, x)?;
+/// How layers read the caches of others.
+pub struct Sharing {
+    /// The first that writes none.
+    pub first_sharing: usize,
+    /// What they read until a layer has written one: without a window, and with one.
+    pub caches: [Option<CacheId>; 2],
+    /// As in [`Heads`].
+    pub lag: i32,
+}
+
+/// `x` through all layers.
+pub fn layers(
+    model: &Builder,
+    sharing: Sharing,
+    mut layer_embeddings: Option<ValueId>,
+    mut x: ValueId,
+) -> Result<ValueId> {
+    let (settings, Sharing { first_sharing, caches, lag }) = (model.settings, sharing);
+    let activation = gemma3::activation(settings)?;
+    let [global, local] = gemma3::rotations(settings)?;
+    let mut full = LayerKind { slides: false, rotation: global, cache: caches[0], lag };
+    let mut sliding = LayerKind { slides: true, rotation: local, cache: caches[1], lag };
+    let layer_configs = layer_configs(settings)?;
     for layer in model.layers() {
         let shares_kv = layer.index() >= first_sharing;
         if shares_kv {
@@ -107,7 +129,7 @@ fn forward(model: &Builder) -> Result<ValueId> {
             x = layer.node(Op::Scale(layer.bind(layer.vector("layer_output_scale", Role::Norm, 1))?), &[x]);
         }
     }
-    gemma3::capped_head(model, x)
+    Ok(x)
 }
 
 /// Every layer's embedding side by side, times √2: a row of a table, plus a projection of the usual embedding `x`.
@@ -153,7 +175,13 @@ fn attention(
     let window = if slides { layer.window(Some(settings.require("sliding_window")?), true)? } else { None };
     let (kv_heads, head_dim) = head_sizes(layer, own, slides)?;
     let rotation = for_head_size(kind.rotation.clone(), head_dim)?;
-    let heads = Heads { scale: 1.0, window, head_norms: true, ..Heads::sized(layer, &rotation, kv_heads, head_dim)? };
+    let heads = Heads {
+        scale: 1.0,
+        window,
+        lag: kind.lag,
+        head_norms: true,
+        ..Heads::sized(layer, &rotation, kv_heads, head_dim)?
+    };
     let parts @ [q, k, v] = heads.qkv();
 
     if shares_kv {

@@ -13,6 +13,7 @@ pub const FLASH: Family = Family {
     names: &["glm5_next", "glm5_next_text"],
     architecture: Some("glm5-next"),
     forward,
+    head: Some(Head::new(head)),
     defaults: || {
         json!({
             "rms_norm_eps": 1e-5, "hc_mult": 4, "hc_sinkhorn_iters": 20, "hc_eps": 1e-6, "index_kpool": 16,
@@ -53,11 +54,18 @@ fn forward(model: &Builder) -> Result<ValueId> {
         x = if is_recurrent(&layer)? {
             streams.attention(&layer, x, |x| kimi_delta_attention(&layer, x))?
         } else {
-            streams.attention(&layer, x, |x| indexed_attention(&layer, &mut latest, x))?
+            streams.attention(&layer, x, |x| indexed_attention(&layer, shares_selection(&layer)?, &mut latest, x))?
         };
         x = streams.feed_forward(&layer, x, |x| feed_forward(&layer, x))?;
     }
     model.head(streams.mean(model, x), 1.0)
+}
+
+/// It has one residual stream.
+fn head(layer: &Builder) -> Result<ValueId> {
+    let x = layer.head_input()?;
+    let x = layer.add(x, indexed_attention(layer, false, &mut None, layer.attention_norm(x)?)?);
+    layer.head_output(layer.add(x, feed_forward(layer, layer.ffn_norm(x)?)?))
 }
 
 fn is_recurrent(layer: &Builder) -> Result<bool> {
@@ -95,10 +103,10 @@ fn kimi_delta_attention(layer: &Builder, x: ValueId) -> Result<ValueId> {
     layer.attend_by_delta_rule(shape, [q, k, v, decay, beta, gate])
 }
 
-/// `latest` is the choice of the last layer that has an indexer.
-fn indexed_attention(layer: &Builder, latest: &mut Option<Selection>, x: ValueId) -> Result<ValueId> {
+/// `latest` is the choice of the last layer that has an indexer, which this one takes if it `shares`.
+fn indexed_attention(layer: &Builder, shares: bool, latest: &mut Option<Selection>, x: ValueId) -> Result<ValueId> {
     let block = layer.latent_block(LatentKind::WithModelEpsilon, None, x)?;
-    if shares_selection(layer)? {
+    if shares {
         INDEXER_TENSORS
             .iter()
             .map(|mapping| mapping.stems[0])

@@ -6,6 +6,7 @@ pub const V3: Family = Family {
     names: &["bailing_hybrid", CLASSES[0], CLASSES[1]],
     architecture: Some("bailingmoe3"),
     forward,
+    head: Some(Head { exceptions: &[plain(&[HEAD_NORM], "layer_output_norm.weight")], ..Head::new(head) }),
     defaults: || {
         json!({
             "rope_theta": 6e6, "layer_group_size": 6, "linear_head_dim": 128, "kda_lower_bound": -5,
@@ -52,17 +53,24 @@ fn forward(model: &Builder) -> Result<ValueId> {
         } else {
             layer.latent_attention(LatentKind::Gated, &rotation, normed)?
         };
-        x = layer.add(x, mixed);
-
-        if deepseek::is_dense(&layer)? {
-            x = layer.add(x, layer.swiglu(layer.ffn_norm(x)?)?);
-        } else {
-            let mut experts = deepseek::experts(&layer, true)?;
-            experts.ffn.activation = limited(&layer, "expert_swiglu_limit_list")?;
-            x = deepseek::add_mixture(&layer, &experts, limited(&layer, "share_expert_swiglu_limit_list")?, x)?;
-        }
+        x = add_feed_forward(&layer, layer.add(x, mixed))?;
     }
     model.head(x, 1.0)
+}
+
+fn head(layer: &Builder) -> Result<ValueId> {
+    let (rotation, x) = (Rotation::read(layer.settings, Pairing::Neighbours)?, layer.head_input()?);
+    let attended = layer.latent_attention(LatentKind::Gated, &rotation, layer.attention_norm(x)?)?;
+    layer.head_output(add_feed_forward(layer, layer.add(x, attended))?)
+}
+
+fn add_feed_forward(layer: &Builder, x: ValueId) -> Result<ValueId> {
+    if deepseek::is_dense(layer)? {
+        return Ok(layer.add(x, layer.swiglu(layer.ffn_norm(x)?)?));
+    }
+    let mut experts = deepseek::experts(layer, true)?;
+    experts.ffn.activation = limited(layer, "expert_swiglu_limit_list")?;
+    deepseek::add_mixture(layer, &experts, limited(layer, "share_expert_swiglu_limit_list")?, x)
 }
 
 fn kimi_delta_attention(layer: &Builder, x: ValueId) -> Result<ValueId> {

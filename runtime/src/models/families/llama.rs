@@ -8,6 +8,7 @@ pub const LLAMA: Family = Family {
     architecture: Some("llama"),
     gguf_mark: None,
     forward,
+    head: None,
     defaults: || json!({}),
     spellings: &[],
     safetensors: &[],

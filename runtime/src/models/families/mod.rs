@@ -5,6 +5,7 @@ mod deepseek_v32;
 mod deepseek_v4;
 mod gemma3;
 mod gemma4;
+mod gemma4_assistant;
 mod glm4;
 mod glm5_next;
 mod gpt_oss;
@@ -27,7 +28,7 @@ mod step;
 
 // The families take all that they need from here.
 use offload_kernels::{Activation, Delta, ExpertGroups, Pairing, PositionScale, Routing, Scoring};
-use offload_placement::{Op, Role, ValueId};
+use offload_placement::{DraftKind, Op, Role, ValueId};
 use serde_json::{Value, json};
 
 use super::{
@@ -83,6 +84,7 @@ static FAMILIES: &[Family] = &[
     gemma3::GEMMA3,
     gemma4::GEMMA4,
     gemma4::UNIFIED,
+    gemma4_assistant::ASSISTANT,
 ];
 
 /// The tensor that shows a layer of a GGUF file to have experts.
@@ -97,6 +99,8 @@ pub struct Family {
     gguf_mark: Option<&'static str>,
     /// Appends the model's nodes, and returns its logits.
     pub forward: fn(&Builder) -> Result<ValueId>,
+    /// Its multi-token head, if offload runs that.
+    pub head: Option<Head>,
     /// What a file may leave out, by each container's first spelling. They are those of transformers' classes.
     pub defaults: fn() -> Value,
     /// Its own keys for settings. They replace the usual ones of the same container.
@@ -110,6 +114,23 @@ pub struct Family {
     pub attention_modules: &'static [&'static str],
     /// How many of the program's layers each stored layer holds, which `{block}` counts.
     pub blocks_per_layer: usize,
+}
+
+pub struct Head {
+    pub kind: DraftKind,
+    /// Appends the head's nodes, and returns its logits. It gets the layer that follows the model's last.
+    pub forward: fn(&Builder) -> Result<ValueId>,
+    /// What may start the names of its tensors in safetensors, if not the prefix of a further layer.
+    pub prefixes: &'static [&'static str],
+    /// Names that differ from those in the model's layers, in either container. They may also stand without a prefix.
+    pub exceptions: &'static [Mapping],
+}
+
+impl Head {
+    /// One that is stored as a further layer.
+    const fn new(forward: fn(&Builder) -> Result<ValueId>) -> Head {
+        Head { kind: DraftKind::Head, forward, prefixes: &[], exceptions: &[] }
+    }
 }
 
 impl Family {

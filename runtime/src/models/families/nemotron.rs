@@ -6,6 +6,7 @@ pub const DENSE: Family = Family {
     names: &["nemotron_h"],
     architecture: Some("nemotron_h"),
     forward,
+    head: Some(Head { prefixes: &["mtp.layers.0.", "mtp.layers.1."], exceptions: HEAD_TENSORS, ..Head::new(head) }),
     defaults: || {
         json!({
             "layer_norm_epsilon": 1e-5, "head_dim": 128, "num_key_value_heads": 8, "norm_topk_prob": true,
@@ -58,9 +59,7 @@ fn forward(model: &Builder) -> Result<ValueId> {
     for (layer, block) in model.layers().zip(blocks) {
         x = match block {
             Block::Mamba => layer.add(x, layer.mamba(layer.attention_norm(x)?)?),
-            Block::Attention => {
-                layer.add(x, layer.attention(&Heads::read(&layer, &rotation)?, layer.attention_norm(x)?)?)
-            }
+            Block::Attention => add_attention(&layer, &rotation, x)?,
             Block::Dense => {
                 let ffn = Ffn::squared_relu(layer.size("intermediate_size")?);
                 layer.add(x, layer.dense(ffn, layer.ffn_norm(x)?)?)
@@ -72,6 +71,16 @@ fn forward(model: &Builder) -> Result<ValueId> {
         }
     }
     model.head(x, 1.0)
+}
+
+/// A block of attention, and one of experts.
+fn head(layer: &Builder) -> Result<ValueId> {
+    let x = add_attention(layer, &Rotation::none(layer.settings)?, layer.head_input()?)?;
+    layer.head_output(add_mixture(layer, x)?)
+}
+
+fn add_attention(layer: &Builder, rotation: &Rotation, x: ValueId) -> Result<ValueId> {
+    Ok(layer.add(x, layer.attention(&Heads::read(layer, rotation)?, layer.attention_norm(x)?)?))
 }
 
 /// DeepSeek V3's routing. The routed experts may work in a narrower, latent space.
@@ -137,3 +146,6 @@ const SAFETENSORS: &[Mapping] = &[
     plain(&["ffn_latent_down"], "mixer.fc1_latent_proj.weight"),
     plain(&["ffn_latent_up"], "mixer.fc2_latent_proj.weight"),
 ];
+
+const HEAD_TENSORS: &[Mapping] =
+    &[plain(&["ffn_norm"], "mtp.layers.1.norm.weight"), plain(&["ffn_norm"], "post_attention_norm.weight")];

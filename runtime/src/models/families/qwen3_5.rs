@@ -6,6 +6,7 @@ pub const DENSE: Family = Family {
     names: &["qwen3_5", "qwen3_5_text"],
     architecture: Some("qwen35"),
     forward,
+    head: Some(Head { prefixes: HEAD_PREFIXES, ..Head::new(|layer| head(layer, add_feed_forward)) }),
     defaults: || json!({ "head_dim": 256, "full_attention_interval": 4, "partial_rotary_factor": 0.25 }),
     safetensors: SAFETENSORS,
     gguf: GGUF,
@@ -24,13 +25,24 @@ fn forward(model: &Builder) -> Result<ValueId> {
     for layer in model.layers() {
         // llama.cpp's converter reorders the value heads.
         x = layer.add(x, mixer(&layer, &rotation, settings.is_gguf(), layer.attention_norm(x)?)?);
-        x = if settings.family.name() == "qwen3_5_moe" {
-            add_mixture(&layer, true, x)?
-        } else {
-            layer.add(x, layer.swiglu(layer.ffn_norm(x)?)?)
-        };
+        x = add_feed_forward(&layer, x)?;
     }
     model.head(x, 1.0)
+}
+
+/// Its layer has attention, whatever the model's last has.
+pub fn head(layer: &Builder, add_feed_forward: fn(&Builder, ValueId) -> Result<ValueId>) -> Result<ValueId> {
+    let (rotation, x) = (read_shared_settings(layer.settings)?, layer.head_input()?);
+    let attended = gated_attention(layer, &rotation, layer.attention_norm(x)?, |heads, qkv| layer.attend(heads, qkv))?;
+    layer.head_output(add_feed_forward(layer, layer.add(x, attended))?)
+}
+
+fn add_feed_forward(layer: &Builder, x: ValueId) -> Result<ValueId> {
+    if layer.settings.family.name() == "qwen3_5_moe" {
+        add_mixture(layer, true, x)
+    } else {
+        Ok(layer.add(x, layer.swiglu(layer.ffn_norm(x)?)?))
+    }
 }
 
 /// Checks the settings that Qwen3-Next and Qwen4 have too, and returns the rotation.
@@ -99,6 +111,8 @@ pub fn gated_shared_expert(layer: &Builder, x: ValueId) -> Result<ValueId> {
     Ok(layer.node(Op::Gate, &[shared, layer.linear("ffn_gate_inp_shexp", Role::Router, 1, x)?]))
 }
 
+pub const HEAD_PREFIXES: &[&str] = &["mtp.layers.0.", "mtp.", "model.mtp.layers.0.", "model.mtp."];
+
 /// All norms but DeltaNet's are stored less one.
 const SAFETENSORS: &[Mapping] = &[
     laid_out(&["output_norm"], "{root}norm.weight", PLUS_ONE),
@@ -116,6 +130,10 @@ const SAFETENSORS: &[Mapping] = &[
     plain(&["attn_output"], "linear_attn.out_proj.weight"),
     plain(&["ffn_gate_inp_shexp"], "mlp.shared_expert_gate.weight"),
     plain(SHARED, "mlp.shared_expert.{part}_proj.weight"),
+    laid_out(&[HEAD_MARK], "pre_fc_norm_embedding.weight", PLUS_ONE),
+    laid_out(&["nextn.hnorm"], "pre_fc_norm_hidden.weight", PLUS_ONE),
+    plain(&["nextn.eh_proj"], "fc.weight"),
+    laid_out(&[HEAD_NORM], "norm.weight", PLUS_ONE),
 ];
 const GGUF: &[Mapping] = &[
     plain(QKV_GATE, "attn_qkv_gate.weight"),

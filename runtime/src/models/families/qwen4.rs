@@ -10,6 +10,7 @@ pub const FLASH_NEXT: Family = Family {
     names: &["qwen4_exp", "qwen4_exp_text"],
     architecture: Some("qwen4exp"),
     forward,
+    head: Some(Head { prefixes: qwen3_5::HEAD_PREFIXES, ..Head::new(head) }),
     defaults: || defaults(json!({})),
     spellings: &[
         ("hc_count", &["{arch}.hyper_connection.count"]),
@@ -59,8 +60,7 @@ fn forward(model: &Builder) -> Result<ValueId> {
     // For text, the sections of multimodal RoPE all have the same position.
     settings.pass_over(&["mrope_section", "{arch}.ple.image_token_id"]);
     let rotation = qwen3_5::read_shared_settings(settings)?;
-    let is_dense = settings.family.name() == DENSE.name();
-    let ngrams = if is_dense { Vec::new() } else { Ngrams::read(model)? };
+    let ngrams = if is_dense(settings) { Vec::new() } else { Ngrams::read(model)? };
     let streams = Streams::low_rank(model)?;
 
     let mut x = streams.start(model, model.embed(1.0)?);
@@ -69,9 +69,25 @@ fn forward(model: &Builder) -> Result<ValueId> {
             x = ngrams.add_to(&layer, x)?;
         }
         x = streams.attention(&layer, x, |x| mixer(&layer, &rotation, x))?;
-        x = streams.feed_forward(&layer, x, |x| if is_dense { layer.swiglu(x) } else { mixture(&layer, x) })?;
+        x = streams.feed_forward(&layer, x, |x| feed_forward(&layer, x))?;
     }
     streams.head(model, x)
+}
+
+/// Its layer has attention, and no table.
+fn head(layer: &Builder) -> Result<ValueId> {
+    let (rotation, streams) = (qwen3_5::read_shared_settings(layer.settings)?, Streams::low_rank(layer)?);
+    let x = layer.head_streams(streams.count, |features| streams.norm(layer, "nextn.hnorm", features))?;
+    let x = streams.attention(layer, x, |x| attention(layer, &rotation, x))?;
+    streams.head_output(layer, streams.feed_forward(layer, x, |x| feed_forward(layer, x))?)
+}
+
+fn is_dense(settings: &Settings) -> bool {
+    settings.family.name() == DENSE.name()
+}
+
+fn attention(layer: &Builder, rotation: &Rotation, x: ValueId) -> Result<ValueId> {
+    qwen3_5::gated_attention(layer, rotation, x, |heads, qkv| sparse_attention(layer, heads, qkv, x))
 }
 
 fn mixer(layer: &Builder, rotation: &Rotation, x: ValueId) -> Result<ValueId> {
@@ -81,7 +97,7 @@ fn mixer(layer: &Builder, rotation: &Rotation, x: ValueId) -> Result<ValueId> {
         // llama.cpp's converter reorders the value heads.
         qwen3_5::delta_net(layer, settings.is_gguf(), has_silu_gate(settings)?, x)
     } else {
-        qwen3_5::gated_attention(layer, rotation, x, |heads, qkv| sparse_attention(layer, heads, qkv, x))
+        attention(layer, rotation, x)
     }
 }
 
@@ -128,7 +144,7 @@ fn choose_blocks(layer: &Builder, rope: Rope, x: ValueId) -> Result<Selection> {
     let [q, k] = layer.project([("indexer.q_proj", heads * head_dim), ("indexer.k_proj", head_dim)], false, x)?;
     let q = norm_and_rotate(layer, "indexer.q_norm", head_dim, rope.clone(), q)?;
     let k = layer.compress(Compression { ratio, width: head_dim, gated: false, overlaps: false }, None, &[k])?;
-    let k = norm_and_rotate(layer, "indexer.k_norm", head_dim, Rope { lag: ratio as u32 - 1, ..rope }, k)?;
+    let k = norm_and_rotate(layer, "indexer.k_norm", head_dim, Rope { lag: ratio as i32 - 1, ..rope }, k)?;
     Ok(layer.select(indexer, &[q, k]))
 }
 
@@ -137,7 +153,10 @@ fn norm_and_rotate(layer: &Builder, norm: &'static str, head_dim: usize, rope: R
     layer.rotate(rope, [head_dim, 0], layer.node(Op::HeadNorm { width: head_dim, weight, eps: layer.eps }, &[x]))
 }
 
-fn mixture(layer: &Builder, x: ValueId) -> Result<ValueId> {
+fn feed_forward(layer: &Builder, x: ValueId) -> Result<ValueId> {
+    if is_dense(layer.settings) {
+        return layer.swiglu(x);
+    }
     let normalize = layer.settings.get("norm_topk_prob")?.unwrap_or(true);
     let routed = layer.experts(&Experts::read(layer, "moe_intermediate_size", normalize)?, x)?;
     Ok(layer.add(qwen3_5::gated_shared_expert(layer, x)?, routed))
@@ -152,6 +171,10 @@ const SAFETENSORS: &[Mapping] = &[
     plain(&["hc_ffn_inject"], "mlp_hyper_connection.block_inject_weight.weight"),
     laid_out(&["output_hc_norm"], "{root}hyper_connection_mixer.hc_norm.weight", PLUS_ONE),
     plain(&["output_hc_down", "output_hc_up"], "{root}hyper_connection_mixer.input_mix_weight_{part}.weight"),
+    plain(&["nextn.e_proj"], "fc_embedding.weight"),
+    plain(&["nextn.h_proj"], "fc_hidden.weight"),
+    laid_out(&["nextn.hc_head_norm"], "hyper_connection_mixer.hc_norm.weight", PLUS_ONE),
+    plain(&["nextn.hc_head_down", "nextn.hc_head_up"], "hyper_connection_mixer.input_mix_weight_{part}.weight"),
     plain(&["indexer.q_proj", "indexer.k_proj"], "self_attn.indexer.index_qk_proj.weight"),
     laid_out(&["indexer.q_norm"], "self_attn.indexer.q_layernorm.weight", PLUS_ONE),
     laid_out(&["indexer.k_norm"], "self_attn.indexer.k_layernorm.weight", PLUS_ONE),

@@ -8,6 +8,7 @@ mod unread;
 
 use std::{cell::RefCell, collections::BTreeSet, rc::Rc};
 
+use offload_placement::DraftKind;
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 pub use spellings::Spellings;
@@ -76,8 +77,25 @@ impl<'a> Settings<'a> {
         self.gguf?.1.get(name)
     }
 
+    /// How many layers the model has, and how many multi-token layers follow them.
+    pub fn layer_counts(&self) -> Result<(usize, usize)> {
+        // transformers 5 lists Nemotron's layers without counting them.
+        let listed = self.get::<Vec<String>>("layers_block_type")?.map(|blocks| blocks.len());
+        let counted = self.get("num_hidden_layers")?.or(listed).ok_or_else(|| self.missing("num_hidden_layers"))?;
+        let draft_layers = self.draft_layers(counted)?;
+        // GGUF counts them among the others.
+        Ok((if self.is_gguf() { counted.saturating_sub(draft_layers) } else { counted }, draft_layers))
+    }
+
+    /// Whether the files hold no model, but only what drafts for one.
+    pub fn is_only_a_head(&self) -> bool {
+        let has_tensor = |mark: &str| self.gguf.is_some_and(|(_, all)| all.keys().any(|name| name.contains(mark)));
+        let is_assistant = self.family.head.as_ref().is_some_and(|head| head.kind == DraftKind::Assistant);
+        is_assistant || has_tensor(".nextn.") && !has_tensor("blk.0.")
+    }
+
     /// How many multi-token layers there are, where the file counts so many layers.
-    pub fn draft_layers(&self, counted: usize) -> Result<usize> {
+    fn draft_layers(&self, counted: usize) -> Result<usize> {
         let stated = self.get("num_nextn_predict_layers")?.unwrap_or(0);
         // Some GGUF files of DeepSeek V4 state one that they neither hold nor count. The layer in its place is an
         // ordinary one.

@@ -6,7 +6,7 @@ pub type Spellings = &'static [(&'static str, &'static [&'static str])];
 pub const USUAL: Spellings = &[
     ("hidden_size", &["{arch}.embedding_length"]),
     ("num_hidden_layers", &["{arch}.block_count"]),
-    ("num_nextn_predict_layers", &["num_mtp_layers", "{arch}.nextn_predict_layers"]),
+    ("num_nextn_predict_layers", &["num_mtp_layers", "mtp_num_hidden_layers", "{arch}.nextn_predict_layers"]),
     ("max_position_embeddings", &["model_max_length", "{arch}.context_length"]),
     ("rms_norm_eps", &["{arch}.attention.layer_norm_rms_epsilon"]),
     ("num_attention_heads", &["{arch}.attention.head_count"]),

@@ -17,8 +17,11 @@ use offload_placement::{Program, Role, Tensor, TensorId};
 use stack::{Form, Location, Stack};
 use storage::{Quantization, Storage};
 
-use super::{Result, Settings};
+use super::{Result, Settings, families::Head};
 use crate::checkpoint::{Checkpoint, Converted, Problem, StoredTensors};
+
+/// What starts the names of the tensors of a draft model or an assistant.
+const DRAFT_PREFIX: &str = "draft.";
 
 /// A tensor whose stored bytes must be rewritten before a kernel can read them.
 pub struct Rewrite {
@@ -54,6 +57,12 @@ pub struct Request<'a> {
 }
 
 impl Request<'_> {
+    /// What the program usually calls it.
+    fn name(&self) -> String {
+        let prefix = self.layer.map(|layer| format!("blk.{layer}.")).unwrap_or_default();
+        format!("{prefix}{}.{}", self.stem, self.kind)
+    }
+
     fn length(&self) -> usize {
         self.outputs * self.inputs
     }
@@ -99,6 +108,10 @@ pub struct Binder<'a> {
     /// Tensors in the program's own layout, which stand in for the stored ones.
     converted: Option<&'a Converted>,
     root: &'static str,
+    /// Set while a multi-token head is bound, whose tensors are stored apart.
+    head: Option<&'static Head>,
+    /// What starts the program's names for the tensors.
+    name_prefix: &'static str,
     weights: Weights,
     rewrites: Vec<Rewrite>,
 }
@@ -113,7 +126,30 @@ impl<'a> Binder<'a> {
             |root: &&str| ["norm", "norm_f", "embed_tokens"].iter().any(|module| has(format!("{root}{module}.weight")));
         let root = ROOTS.into_iter().find(is_root).unwrap_or(ROOTS[0]);
         let (used, vectors, weights, rewrites) = Default::default();
-        Ok(Binder { settings, naming, storage, stored, used, vectors, converted, root, weights, rewrites })
+        Ok(Binder {
+            settings,
+            naming,
+            storage,
+            stored,
+            used,
+            vectors,
+            converted,
+            root,
+            head: None,
+            name_prefix: "",
+            weights,
+            rewrites,
+        })
+    }
+
+    /// For a multi-token `head`, or else for a drafter that has layers of its own.
+    pub fn for_drafter(
+        settings: &'a Settings<'a>,
+        checkpoint: &'a Checkpoint,
+        head: Option<&'static Head>,
+    ) -> Result<Self> {
+        let name_prefix = if head.is_some() { "" } else { DRAFT_PREFIX };
+        Ok(Binder { head, name_prefix, ..Binder::new(settings, checkpoint)? })
     }
 
     fn layer_prefix(&self) -> String {
@@ -122,22 +158,37 @@ impl<'a> Binder<'a> {
 
     /// Each way in which `request` may be stored, the likeliest first.
     fn candidates(&self, request: &Request<'_>) -> Vec<Candidate> {
+        let layer = request.layer.map(|block| block / self.settings.family.blocks_per_layer);
+        let usual = layer.map(|layer| format!("{}{layer}.", self.layer_prefix())).unwrap_or_default();
+        let Some(head) = self.head else { return self.candidates_under(&usual, request) };
+        let apart = head.prefixes.iter().copied().filter(|_| !self.settings.is_gguf());
+        let prefixes: Vec<&str> = apart.chain([&*usual]).collect();
+        let exceptions =
+            head.exceptions.iter().filter(|mapping| mapping.stems.contains(&request.stem)).flat_map(|mapping| {
+                let name = move |prefix| self.name(prefix, mapping.pattern, request, "");
+                let alone = |name| Candidate { name, layout: mapping.layout, parts: vec![request.outputs], part: 0 };
+                prefixes.iter().copied().chain([""]).map(name).map(alone)
+            });
+        exceptions.chain(prefixes.iter().flat_map(|prefix| self.candidates_under(prefix, request))).collect()
+    }
+
+    /// A mapping's `pattern`, filled in.
+    fn name(&self, prefix: &str, pattern: &str, request: &Request<'_>, attention: &str) -> String {
+        let block = (request.layer.unwrap_or(0) % self.settings.family.blocks_per_layer).to_string();
+        let fields = [
+            ("{attention}", attention),
+            ("{root}", self.root),
+            ("{block}", &block),
+            ("{stem}", request.stem),
+            ("{kind}", request.kind),
+            ("{part}", request.stem.split('_').find(|word| PARTS.contains(word)).unwrap_or_default()),
+        ];
+        fields.into_iter().fold(format!("{prefix}{pattern}"), |name, (field, value)| name.replace(field, value))
+    }
+
+    fn candidates_under(&self, prefix: &str, request: &Request<'_>) -> Vec<Candidate> {
         let (naming, family) = (self.naming, self.settings.family);
-        let blocks = family.blocks_per_layer;
-        let prefix =
-            request.layer.map(|block| format!("{}{}.", self.layer_prefix(), block / blocks)).unwrap_or_default();
-        let name = |pattern: &str, attention: &str| {
-            let block = (request.layer.unwrap_or(0) % blocks).to_string();
-            let fields = [
-                ("{attention}", attention),
-                ("{root}", self.root),
-                ("{block}", &block),
-                ("{stem}", request.stem),
-                ("{kind}", request.kind),
-                ("{part}", request.stem.split('_').find(|word| PARTS.contains(word)).unwrap_or_default()),
-            ];
-            fields.into_iter().fold(format!("{prefix}{pattern}"), |name, (field, value)| name.replace(field, value))
-        };
+        let name = |pattern: &str, attention: &str| self.name(prefix, pattern, request, attention);
         let own = family.mappings(self.settings.is_gguf());
         let usual = naming.mappings.iter().filter(|usual| own.clone().all(|own| own.pattern != usual.pattern));
         let alone =
@@ -168,6 +219,11 @@ impl<'a> Binder<'a> {
         self.candidates(request).iter().any(|candidate| self.is_there(candidate))
     }
 
+    /// Whether the original holds it, and any converted file does too.
+    pub fn can_bind(&self, request: &Request<'_>) -> bool {
+        self.is_stored(request) && self.converted.is_none_or(|converted| converted.has(&request.name()))
+    }
+
     /// Fails if the files hold it, and not as these 64-bit integers.
     pub fn expect_integers(&mut self, request: &Request<'_>, expected: &[u64]) -> Result<()> {
         let mut candidates = self.candidates(request).into_iter();
@@ -195,8 +251,7 @@ impl<'a> Binder<'a> {
     }
 
     pub fn bind(&mut self, program: &mut Program, request: Request<'_>) -> Result<TensorId> {
-        let prefix = request.layer.map(|layer| format!("blk.{layer}.")).unwrap_or_default();
-        self.bind_as(program, format!("{prefix}{}.{}", request.stem, request.kind), request)
+        self.bind_as(program, request.name(), request)
     }
 
     pub fn bind_as(&mut self, program: &mut Program, name: String, request: Request<'_>) -> Result<TensorId> {
@@ -219,6 +274,7 @@ impl<'a> Binder<'a> {
             }
         };
         let (Form { format, scale_tile, .. }, Request { role, matrices, .. }) = (stack.form, request);
+        let name = format!("{}{name}", self.name_prefix);
         let tensor = program.add_tensor(Tensor { name, role, format, matrices, rows, columns, scale_tile });
         match stack.location {
             Location::Stored(extents) => self.weights.0.push(extents),
@@ -297,7 +353,7 @@ impl<'a> Binder<'a> {
     /// A stored tensor that the program does not use means another model, if it is in a layer outside
     /// `skipped_layers` or in a module that is used. Others are of parts that generating text does not need.
     pub fn finish(self, skipped_layers: Range<usize>) -> Result<(Option<Weights>, Vec<Rewrite>)> {
-        let Some(stored) = self.stored else { return Ok((None, Vec::new())) };
+        let Some(stored) = self.stored else { return Ok(self.into_weights()) };
         let prefix = self.layer_prefix();
         let layer_of = |rest: &str| rest.split('.').next()?.parse().ok();
         let matters = |name: &str| match name.strip_prefix(&prefix) {
@@ -309,7 +365,12 @@ impl<'a> Binder<'a> {
             stored.keys().find(|name| !self.used.contains(name.as_str()) && !is_unneeded(name) && matters(name));
         match unused.filter(|_| self.converted.is_none()) {
             Some(name) => Err(Problem::Unsupported(format!("a model with the tensor `{name}`"))),
-            None => Ok((Some(self.weights), self.rewrites)),
+            None => Ok(self.into_weights()),
         }
+    }
+
+    /// Where its tensors are, unless there are no files, and which of them must be rewritten.
+    pub fn into_weights(self) -> (Option<Weights>, Vec<Rewrite>) {
+        (self.stored.map(|_| self.weights), self.rewrites)
     }
 }

@@ -96,6 +96,10 @@ pub const MAMBA_IN_GGUF: &[Mapping] = &[
 ];
 /// For a norm whose weights are stored less one.
 pub const PLUS_ONE: Layout = Layout::Mapped(|weight| weight + 1.0);
+/// The stem of the norm of a multi-token head's token, which shows that there is such a head.
+pub const HEAD_MARK: &str = "nextn.enorm";
+/// The stem of its last norm.
+pub const HEAD_NORM: &str = "nextn.shared_head_norm";
 pub const ROPE_DIVISORS: &str = "rope_freqs.weight";
 
 /// What `{root}` may stand for: a text model alone, inside a multimodal one, or without a prefix.
@@ -150,6 +154,11 @@ pub static SAFETENSORS: Naming = Naming {
         laid_out(ROUTED, "mlp.experts.{expert}.{part}_proj.weight", Layout::Apart),
         plain(GATE_UP, "mlp.experts.gate_up_proj"),
         plain(&["ffn_down_exps"], "mlp.experts.down_proj"),
+        plain(&[HEAD_MARK], "enorm.weight"),
+        plain(&["nextn.hnorm"], "hnorm.weight"),
+        plain(&["nextn.eh_proj"], "eh_proj.weight"),
+        plain(&[HEAD_NORM], "shared_head.norm.weight"),
+        plain(&[HEAD_NORM], "final_layernorm.weight"),
     ],
     scales: &[".weight_scale_inv", ".weight_scale", "_scale_inv", ".scale"],
     unneeded: &["rotary_emb.inv_freq", ".input_scale", ".activation_scale", "_proj_activation_scale"],

@@ -1,4 +1,8 @@
 //! Draws tokens from logits, with no sorting and no allocation.
+//!
+//! A draw is a race: each token gets a random time from the seed, its id and the draw's number, and the least time over
+//! probability wins. A drafter that races with the same times picks the same token nearly as often as their
+//! probabilities allow, and no draft changes what a seed gives.
 
 use std::cmp::Ordering;
 
@@ -9,6 +13,8 @@ use crate::text::TextError;
 const GROUP: usize = 32;
 /// A million tokens with this share of the likeliest one's probability are together below an `f32`'s precision.
 const NEGLIGIBLE: f32 = 1e-14;
+/// A greedy guess's confidence is its probability among so many of the likeliest tokens.
+const RIVALS: usize = 16;
 
 #[derive(Clone, Copy)]
 struct Candidate {
@@ -26,7 +32,9 @@ pub struct Sampler {
     min_p: f32,
     penalty: Option<Penalty>,
     candidates: Vec<Candidate>,
-    random: fastrand::Rng,
+    seed: u64,
+    /// The tokens drawn so far.
+    draws: u64,
 }
 
 struct Penalty {
@@ -52,7 +60,8 @@ impl Sampler {
                 logits: Vec::with_capacity(vocabulary),
             }),
             candidates: Vec::with_capacity(vocabulary),
-            random: settings.seed.map_or_else(fastrand::Rng::new, fastrand::Rng::with_seed),
+            seed: settings.seed.unwrap_or_else(|| fastrand::u64(..)),
+            draws: 0,
         })
     }
 
@@ -69,40 +78,82 @@ impl Sampler {
 
     /// Draws the next token. One whose logit is NaN is never drawn, and ties go to the lower id.
     pub fn sample(&mut self, logits: &[f32]) -> Result<u32, TextError> {
+        let token = self.choose(logits, self.draws, 1).ok_or(TextError::NoCandidate)?.token;
+        self.draws += 1;
+        self.observe(&[token]);
+        Ok(token)
+    }
+
+    /// What it would draw from a drafter's `logits`, so many draws `ahead` of its next, and with what probability.
+    pub(crate) fn guess(&mut self, logits: &[f32], ahead: usize) -> Option<(u32, f32)> {
+        let chosen = self.choose(logits, self.draws + ahead as u64, RIVALS)?;
+        Some((chosen.token, chosen.value / mass(&self.candidates) as f32))
+    }
+
+    /// Whether no draw depends on any but so many of the highest logits.
+    pub(crate) fn needs_only(&self, likeliest: usize) -> bool {
+        self.penalty.is_none() && (self.temperature == 0.0 || self.top_k.is_some_and(|count| count <= likeliest))
+    }
+
+    /// The winner of one draw. It leaves its rivals in `candidates`; if it is greedy, only so many.
+    fn choose(&mut self, logits: &[f32], draw: u64, greedy_rivals: usize) -> Option<Candidate> {
         let logits = self.penalty.as_mut().map_or(logits, |penalty| penalty.apply(logits));
         let is_greedy = self.temperature == 0.0;
-        let count = self.top_k.filter(|_| !is_greedy).unwrap_or(1);
+        let count = if is_greedy { greedy_rivals } else { self.top_k.unwrap_or(1) };
         gather(&mut self.candidates, logits, count, f32::NEG_INFINITY);
-        let best = self.candidates.iter().copied().min_by(likeliest_first).ok_or(TextError::NoCandidate)?;
+        let best = self.candidates.iter().copied().min_by(likeliest_first)?;
+        let likeliest = Candidate { value: 1.0, ..best };
+        if is_greedy {
+            to_probabilities(&mut self.candidates, best.value, 1.0);
+            return Some(likeliest);
+        }
 
-        if !is_greedy && self.top_k.is_none() {
+        if self.top_k.is_none() {
             // Top-p measures against the whole distribution, so min-p can narrow the search only without it.
             let share = if self.top_p < 1.0 { NEGLIGIBLE } else { self.min_p.max(NEGLIGIBLE) };
             let floor = (best.value + self.temperature * share.ln()).min(best.value).next_down();
             gather(&mut self.candidates, logits, usize::MAX, floor);
         }
-        let token = if is_greedy { best.token } else { self.draw(best) };
-        self.observe(&[token]);
-        Ok(token)
-    }
-
-    fn draw(&mut self, best: Candidate) -> u32 {
-        for Candidate { value, .. } in &mut self.candidates {
-            // The comparison keeps an infinite logit from becoming NaN.
-            *value = if *value == best.value { 1.0 } else { ((*value - best.value) / self.temperature).exp() };
-        }
+        to_probabilities(&mut self.candidates, best.value, self.temperature);
         if self.top_p < 1.0 {
             keep_nucleus(&mut self.candidates, self.top_p.into());
         }
         self.candidates.retain(|candidate| candidate.value >= self.min_p);
-
-        let mut rest = self.random.f64() * mass(&self.candidates);
-        let drawn = self.candidates.iter().find(|candidate| {
-            rest -= f64::from(candidate.value);
-            rest < 0.0
-        });
-        drawn.unwrap_or(&best).token
+        Some(race(&self.candidates, mix(mix(self.seed, 0), draw)).unwrap_or(likeliest))
     }
+}
+
+/// Turns logits into probabilities, relative to that of the `best` logit.
+fn to_probabilities(candidates: &mut [Candidate], best: f32, temperature: f32) {
+    for Candidate { value, .. } in candidates {
+        // The comparison keeps an infinite logit from becoming NaN.
+        *value = if *value == best { 1.0 } else { ((*value - best) / temperature).exp() };
+    }
+}
+
+/// Each candidate wins with its share of the mass, since its time is exponential with its probability as the rate.
+fn race(candidates: &[Candidate], key: u64) -> Option<Candidate> {
+    let (mut winner, mut least_time) = (None, f64::INFINITY);
+    for &candidate in candidates {
+        let uniform = (mix(key, candidate.token.into()) >> 11) as f64 / (1u64 << 53) as f64;
+        let rate = f64::from(candidate.value);
+        // The exponential is at least the uniform, so most candidates lose without a logarithm.
+        if uniform < least_time * rate {
+            let time = -(-uniform).ln_1p() / rate;
+            if time < least_time {
+                (winner, least_time) = (Some(candidate), time);
+            }
+        }
+    }
+    winner
+}
+
+/// Number `index` of the SplitMix64 stream of `seed`.
+fn mix(seed: u64, index: u64) -> u64 {
+    let mut bits = seed.wrapping_add((index + 1).wrapping_mul(0x9e37_79b9_7f4a_7c15));
+    bits = (bits ^ bits >> 30).wrapping_mul(0xbf58_476d_1ce4_e5b9);
+    bits = (bits ^ bits >> 27).wrapping_mul(0x94d0_49bb_1331_11eb);
+    bits ^ bits >> 31
 }
 
 impl Penalty {

@@ -138,7 +138,7 @@ impl Tokenizer {
         self.0.pieces.len()
     }
 
-    pub(super) fn bytes_of(&self, token: u32) -> &[u8] {
+    pub(crate) fn bytes_of(&self, token: u32) -> &[u8] {
         self.0.pieces.get(token)
     }
 

@@ -68,7 +68,7 @@ pub fn to_json(model: &Model, plan: &Plan, predicted: Prediction) -> Value {
     });
     json!({
         "family": model.network().family,
-        "parameters": plan.program().parameters(),
+        "parameters": model.network().program.parameters(),
         "context": plan.limits().context,
         "batch_rows": plan.limits().batch_rows,
         "cached_expert_share": notes::gpu::cached_share(plan, plan.devices()),

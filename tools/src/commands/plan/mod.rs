@@ -15,7 +15,7 @@ use std::{
 use anyhow::{Result, bail, ensure};
 use clap::Args;
 use offload::{
-    Error, Machine, Model,
+    Error, Machine, Model, PlanOptions,
     hub::HubError,
     internals::placement::{Hardware, Label, Plan, Tensor, TensorId, Tier},
     stored,
@@ -25,7 +25,7 @@ use serde_json::json;
 pub use self::{json::to_json, offers::forecast};
 use self::{offers::Offer, picture::Picture};
 use crate::{
-    flags::{ModelFlags, PlacementFlags},
+    flags::{ModelFlags, PlacementFlags, SpeculationFlags},
     notes,
     output::{self, size},
 };
@@ -59,6 +59,8 @@ pub struct ShowPlan {
     json: bool,
     #[command(flatten)]
     placement: PlacementFlags,
+    #[command(flatten)]
+    speculation: SpeculationFlags,
 }
 
 /// What is planned for.
@@ -110,6 +112,7 @@ impl ShowPlan {
         };
         notes.iter().for_each(output::note);
         self.placement.remark_on_context(&model, &plan, self.depth);
+        self.speculation.remark_on(&model, &plan);
         if let Err(refusal) = model.check_room(&plan) {
             output::note(format_args!(
                 "this plan runs only from a GGUF file or a file that `offload quantize` wrote, since {refusal}"
@@ -126,6 +129,7 @@ impl ShowPlan {
         if self.json {
             let mut fields = to_json(&model, &plan, plan.predict(self.depth));
             fields["bottleneck"] = json::bottlenecks(&plan, self.depth);
+            fields["drafter"] = notes::drafter::json(&plan, self.depth);
             fields["advice"] = advice.iter().map(json::advice).collect();
             fields["quantizations"] = offers::json(&offers, self.depth);
             return output::print(fields);
@@ -161,12 +165,14 @@ impl ShowPlan {
     }
 
     fn plan(&self, name: &Path, target: &mut Target) -> Result<(Model, Plan, Vec<String>)> {
-        let (model, notes) = self.placement.model(offload::outline(name)?)?;
+        let draft = self.speculation.draft().map(offload::outline).transpose()?;
+        let (model, notes) = self.placement.model(offload::outline(name)?, draft)?;
         if let Target::Here(machine) = target {
             self.placement.probe(machine, &model)?;
         }
         let hardware = self.placement.devices.options().with_estimated_cards(target.hardware().clone());
-        let plan = model.plan(&hardware, &self.placement.options())?;
+        let options = PlanOptions { drafter: self.speculation.speculate.drafter_choice(), ..self.placement.options() };
+        let plan = model.plan(&hardware, &options)?;
         let (depth, context) = (self.depth, plan.limits().context);
         ensure!(depth <= context, "a depth of {depth} does not fit the context of {context}; raise --context");
         Ok((model, plan, notes))

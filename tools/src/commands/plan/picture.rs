@@ -46,7 +46,7 @@ pub struct Picture {
 impl Picture {
     pub fn new(name: String, model: &Model, plan: &Plan, depth: usize, advice: &[Advice]) -> Picture {
         let (family, parameters, limits) =
-            (model.network().family, abbreviated(plan.program().parameters()), plan.limits());
+            (model.network().family, abbreviated(model.network().program.parameters()), plan.limits());
         let budgets = plan.devices().map(|id| {
             let (device, memory) = (&plan.hardware()[id], plan.footprint(id));
             let free = plan.allowance_bytes(id).saturating_sub(memory.total_bytes());
@@ -67,6 +67,7 @@ impl Picture {
                 notes::gpu::description(plan),
                 notes::npu::description(plan),
                 notes::disk::description(plan, depth),
+                notes::drafter::description(plan, depth),
             ]
             .concat(),
             basis: format!("predicted at depth {depth}, from {} rates", origin(plan).name()),

@@ -1,7 +1,5 @@
 // A thread takes one channel through the rows of one run, so no other touches its part of a slot.
 
-struct Run { first: u32, rows: u32, source: u32, destination: u32 }
-
 // A channel's input at a step of a run. The run's first row is step EARLIER.
 fn input_at(own: Run, step: u32, channel: u32) -> f32 {
     if step >= EARLIER {
@@ -19,7 +17,8 @@ fn run(block: u32, thread: u32) {
     }
     let own = run_table[item / args.channels];
     let channel = item % args.channels;
-    for (var row = 0u; row < own.rows; row++) {
+    let results = select(0u, own.rows, is_longest_run(item / args.channels));
+    for (var row = 0u; row < results; row++) {
         var sum = 0.0;
         for (var tap = 0u; tap < TAPS; tap++) {
             sum += weights[tap * args.channels + channel] * input_at(own, row + tap * DILATION, channel);

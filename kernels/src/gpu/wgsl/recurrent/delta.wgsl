@@ -3,8 +3,6 @@
 // Channels are numbered through the queries, the keys and the values, and `convolved` has a row of them for each row.
 // A slot holds each head's matrix, then the last EARLIER inputs of every channel, the oldest first.
 
-struct Run { first: u32, rows: u32, source: u32, destination: u32 }
-
 fn key_channels() -> u32 {
     return args.key_heads * KEY_DIM;
 }

@@ -47,10 +47,12 @@ fn fade_of(a: f32, rate: f32) -> f32 {
 fn run(block: u32, thread: u32) {
     let tiles = div_ceil(VALUE_DIM, COLUMNS);
     let head = block / tiles % args.heads;
-    let own = run_table[block / (tiles * args.heads)];
+    let index = block / (tiles * args.heads);
+    let own = run_table[index];
     let place = block % tiles * COLUMNS + thread % COLUMNS;
     let column = min(place, VALUE_DIM - 1u);
     let first = thread / COLUMNS * SPAN;
+    let writes_results = is_longest_run(index);
     let rate = rates[head];
     let bias = decay_bias[decay_index(head, thread)];
 
@@ -93,7 +95,7 @@ fn run(block: u32, thread: u32) {
         for (var i = 0u; i < SPAN; i++) {
             state[i] = fma(staged[row % 2u][first + i].x, change, state[i]);
         }
-        if first == 0u && place < VALUE_DIM {
+        if writes_results && first == 0u && place < VALUE_DIM {
             out[(row * args.heads + head) * VALUE_DIM + column] = sums.y + sums.z * change;
         }
     }

@@ -18,6 +18,7 @@ impl Launch {
             .constant("VALUE_DIM", shape.value_dim)
             .constant("EARLIER", Delta::TAPS - 1)
             .constant("FRESH", Run::FRESH as usize)
+            .file(include_str!("../runs.wgsl"))
             .buffer("run_table", "Run", attend.run_table)
             .buffer("states", "f32", attend.states)
             .number("heads", shape.heads)

@@ -1,5 +1,7 @@
 //! Guesses that a text goes on as it did the last time that it ended the same way.
 
+use super::chance::Chance;
+
 /// Places are chained by the hash of the two tokens before them.
 const HASH_BITS: u32 = 14;
 /// How many of a chain's latest places are compared.
@@ -11,22 +13,6 @@ const PRIORS: [(usize, f32); 7] =
     [(2, 0.3), (3, 0.45), (4, 0.5), (6, 0.7), (10, 0.85), (20, 0.93), (LONGEST_MATCH, 0.97)];
 /// A prior counts as so many outcomes.
 const PRIOR_OUTCOMES: f32 = 16.0;
-/// A chance is the mean of about so many of the latest. With fewer, one changed name would cut the next drafts short.
-const MOST_OUTCOMES: f32 = 64.0;
-
-/// How often guesses of one class have been right.
-#[derive(Clone, Copy)]
-struct Chance {
-    mean: f32,
-    outcomes: f32,
-}
-
-impl Chance {
-    fn learn(&mut self, was_right: bool) {
-        self.outcomes = MOST_OUTCOMES.min(self.outcomes + 1.0);
-        self.mean += (f32::from(was_right) - self.mean) / self.outcomes;
-    }
-}
 
 /// An earlier place, before which the text has the same `length` tokens as before its end.
 #[derive(Clone, Copy)]
@@ -35,7 +21,7 @@ struct Match {
     length: usize,
 }
 
-pub(super) struct Ngrams {
+pub struct Ngrams {
     /// For each hash its latest place, and for each place the one before. 0 is none.
     latest: Vec<u32>,
     earlier: Vec<u32>,

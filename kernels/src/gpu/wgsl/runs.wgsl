@@ -1,0 +1,8 @@
+// A batch's runs of rows, each with the slots of its recurrent state.
+
+struct Run { first: u32, rows: u32, source: u32, destination: u32 }
+
+// Of a sequence's runs only the longest writes its results. The others keep the states along the way.
+fn is_longest_run(index: u32) -> bool {
+    return index + 1u == args.runs || run_table[min(index + 1u, args.runs - 1u)].first != run_table[index].first;
+}

@@ -1,0 +1,91 @@
+//! What multi-token heads share: how a token and the model's features become a head's input, and its result logits.
+
+use super::*;
+
+impl Builder<'_> {
+    /// The model's features, which must have this width, and the model's embedding of the next token times `scale`.
+    pub fn head_inputs(&self, feature_width: usize, scale: f32) -> Result<[ValueId; 2]> {
+        let (table, found) = {
+            let program = &self.state.borrow().program;
+            let features = program.output(GraphId::TEXT, Port::Features).expect("a text graph has features");
+            (self.models_tensor(EMBEDDING).expect("a model has an embedding"), program[features].width)
+        };
+        if found != feature_width {
+            return Err(Problem::Invalid(format!("it is a head for rows of {feature_width} values, not of {found}")));
+        }
+        let features = self.state.borrow_mut().program.add_input(Port::Features, feature_width);
+        self.enter(UnitKind::Embedding);
+        let embedded = self.node(Op::Embed { table, scale }, &[]);
+        self.enter(UnitKind::Attention);
+        Ok([embedded, features])
+    }
+
+    /// The input of a head's layer, in a model with one residual stream.
+    pub fn head_input(&self) -> Result<ValueId> {
+        let [embedded, features] = self.head_inputs(self.width, 1.0)?;
+        let normed = [self.norm(HEAD_MARK, embedded)?, self.norm("nextn.hnorm", features)?];
+        self.linear("nextn.eh_proj", Role::Attention, self.width, self.join(normed))
+    }
+
+    /// The same for several streams. Each gets the token, and its own part of the features once `norm` has had them.
+    pub fn head_streams(&self, count: usize, norm: impl FnOnce(ValueId) -> Result<ValueId>) -> Result<ValueId> {
+        let (width, [embedded, features]) = (self.width, self.head_inputs(count * self.width, 1.0)?);
+        let (embedded, features) = (self.norm(HEAD_MARK, embedded)?, norm(features)?);
+        let streams = (0..count).map(|index| self.node(Op::Columns(index * width..(index + 1) * width), &[features]));
+        let bind = |stem, inputs| self.bind(self.matrix(stem, Role::Attention, [width, inputs]));
+        // GGUF has the two matrices side by side.
+        let projected: Vec<ValueId> = if self.settings.is_gguf() {
+            let both = bind("nextn.eh_proj", 2 * width)?;
+            streams.map(|stream| self.product(both, 1.0, self.join([embedded, stream]))).collect()
+        } else {
+            let token = self.product(bind("nextn.e_proj", width)?, 1.0, embedded);
+            let of_features = bind("nextn.h_proj", width)?;
+            streams.map(|stream| self.add(self.product(of_features, 1.0, stream), token)).collect()
+        };
+        Ok(projected.into_iter().reduce(|earlier, stream| self.join([earlier, stream])).expect("there are streams"))
+    }
+
+    /// Two rows side by side.
+    pub fn join(&self, parts: [ValueId; 2]) -> ValueId {
+        self.node(Op::Join { parts: 1 }, &parts)
+    }
+
+    /// The head's last norm, whose result its next guess reads, and the logits.
+    pub fn head_output(&self, x: ValueId) -> Result<ValueId> {
+        self.enter(UnitKind::Head);
+        let normed = self.norm(HEAD_NORM, x)?;
+        self.give_features(normed);
+        self.logits_of_head(normed)
+    }
+
+    /// The logits of a head's normed rows, by the model's own output matrix.
+    pub fn logits_of_head(&self, normed: ValueId) -> Result<ValueId> {
+        let weight = self.models_tensor(OUTPUT).or(self.models_tensor(EMBEDDING)).expect("a model has an embedding");
+        if self.state.borrow().program[weight].columns != self.width_of(normed) {
+            return Err(Problem::Invalid("it is a head for a model of another width".into()));
+        }
+        Ok(self.product(weight, 1.0, normed))
+    }
+
+    /// Makes `x` what a head reads of this graph, unless something else already is.
+    pub fn give_features(&self, x: ValueId) {
+        let program = &mut self.state.borrow_mut().program;
+        let graph = GraphId(program.graphs().len() - 1);
+        if program.draft_kind() != Some(DraftKind::Model) && program.output(graph, Port::Features).is_none() {
+            program.add_output(Port::Features, x);
+        }
+    }
+
+    /// The last cache that the model fills and that has a window, or else the last that has none.
+    pub fn models_last_cache(&self, has_window: bool) -> Option<CacheId> {
+        let caches = self.state.borrow().program.caches().to_vec();
+        caches.iter().rposition(|cache| cache.window().is_some() == has_window).map(CacheId)
+    }
+
+    fn models_tensor(&self, name: &str) -> Option<TensorId> {
+        self.state.borrow().program.tensors().iter().position(|tensor| tensor.name == name).map(TensorId)
+    }
+}
+
+const EMBEDDING: &str = "token_embd.weight";
+const OUTPUT: &str = "output.weight";

@@ -1,0 +1,35 @@
+//! Gemma 4's assistant: a few narrow layers that attend to the model's own caches, in a checkpoint of their own.
+
+use offload_placement::UnitKind;
+
+use super::{gemma4::Sharing, *};
+
+pub const ASSISTANT: Family = Family {
+    names: &["gemma4_assistant", "gemma4_unified_assistant"],
+    architecture: Some("gemma4-assistant"),
+    head: Some(Head { kind: DraftKind::Assistant, ..Head::new(head) }),
+    safetensors: &[
+        plain(&["nextn.pre_projection"], "pre_projection.weight"),
+        plain(&["nextn.post_projection"], "post_projection.weight"),
+    ],
+    tensors_like: Some(&gemma4::GEMMA4),
+    ..gemma4::GEMMA4
+};
+
+/// As in llama.cpp, it scores every token, where a checkpoint's centroids would narrow them down first.
+fn head(model: &Builder) -> Result<ValueId> {
+    let settings = model.settings;
+    let width =
+        settings.get("{arch}.embedding_length_out")?.map_or_else(|| settings.require("backbone_hidden_size"), Ok)?;
+    let inputs = model.layer(0).head_inputs(width, (width as f32).sqrt())?;
+    let x = model.linear("nextn.pre_projection", Role::Attention, model.width, model.join(inputs))?;
+    // Its row stands at the last cached position, and is the token after that.
+    let sharing =
+        Sharing { first_sharing: 0, caches: [false, true].map(|slides| model.models_last_cache(slides)), lag: -1 };
+    let x = gemma4::layers(model, sharing, None, x)?;
+
+    model.enter(UnitKind::Head);
+    let normed = model.norm("output_norm", x)?;
+    model.give_features(model.linear("nextn.post_projection", Role::Attention, width, normed)?);
+    model.linear("token_embd", Role::Output, model.vocabulary, normed)
+}

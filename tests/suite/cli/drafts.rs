@@ -1,0 +1,89 @@
+//! `--draft`, and what `plan` says of a drafter.
+
+use std::fs;
+
+use serde_json::json;
+use tempfile::NamedTempFile;
+
+use crate::support::{
+    command::{assert_mentions, assert_refused, ending_with, json_of, offload},
+    fixtures::{copy, path},
+};
+
+const RUN: &str = "Hi -n 17 --ignore-eos --temperature 0 --gpu off --npu off";
+
+/// A Llama of 8 billion parameters, or one with fewer layers and heads.
+fn llama(layers: usize, heads: usize, vocabulary: usize) -> NamedTempFile {
+    let config = json!({
+        "model_type": "llama", "vocab_size": vocabulary, "max_position_embeddings": 4096, "num_hidden_layers": layers,
+        "hidden_size": 128 * heads, "intermediate_size": 448 * heads, "num_attention_heads": heads, "num_key_value_heads": 8,
+    });
+    let file = NamedTempFile::new().unwrap();
+    fs::write(&file, config.to_string()).unwrap();
+    file
+}
+
+#[test]
+fn a_draft_model_from_the_other_container_guesses_every_token() {
+    let plain = json_of(&mut offload("run", path("llama"), RUN));
+    let drafted =
+        json_of(offload("run", path("llama"), RUN).args(["--speculate", "3", "--draft"]).arg(path("llama.gguf")));
+    assert_eq!(drafted["token_ids"], plain["token_ids"]);
+    assert_eq!([&drafted["timing"]["drafted_tokens"], &drafted["timing"]["accepted_tokens"]], [12, 12]);
+}
+
+#[test]
+fn a_draft_model_with_another_vocabulary_or_no_weights_is_refused() {
+    let (model, other) = (llama(32, 32, 128_256), llama(4, 8, 32_000));
+    let mut plan = offload("plan", model.path(), "--hardware epyc-512g --draft");
+    assert_refused(plan.arg(other.path()), 1, &["vocabulary", "32000", "128256"]);
+
+    let (shuffled, tokenizer) = (copy("llama"), "tokenizer.json");
+    let mut fields: serde_json::Value =
+        serde_json::from_slice(&fs::read(shuffled.path().join(tokenizer)).unwrap()).unwrap();
+    let (added, vocabulary) =
+        (fields["added_tokens"].as_array().unwrap().len(), fields["model"]["vocab"].as_object_mut().unwrap());
+    let mut ids: Vec<_> = vocabulary.values_mut().filter(|id| id.as_u64().unwrap() >= added as u64).collect();
+    ids.chunks_exact_mut(2).for_each(|pair| (*pair[0], *pair[1]) = (pair[1].clone(), pair[0].clone()));
+    fs::write(shuffled.path().join(tokenizer), fields.to_string()).unwrap();
+    let run = |draft| {
+        let mut command = offload("run", path("llama"), RUN);
+        command.arg("--draft").arg(draft);
+        command
+    };
+    assert_refused(&mut run(shuffled.path().to_owned()), 1, &["vocabulary", "other text"]);
+    assert_refused(&mut run(path("llama/config.json")), 1, &["config.json", "no weights"]);
+}
+
+#[test]
+fn plan_has_a_drafter_only_where_it_pays_and_says_what_it_assumes() {
+    let (model, small, large) = (llama(32, 32, 128_256), llama(4, 8, 128_256), llama(28, 32, 128_256));
+    let plan = |flags: &str, draft: &NamedTempFile| {
+        let mut command = offload("plan", model.path(), &format!("--hardware epyc-512g {flags} --draft"));
+        command.arg(draft.path());
+        command
+    };
+    let (paying, without) = (json_of(&mut plan("", &small)), json_of(&mut plan("--speculate off", &small)));
+    let (drafter, used) = (&paying["drafter"], |plan: &serde_json::Value| plan["tiers"][0]["used_bytes"].as_u64());
+    assert_eq!((&drafter["kind"], &drafter["assumed_acceptance"]), (&json!("draft model"), &json!(0.7)));
+    assert!(drafter["decode_tokens_per_s"].as_f64() > without["predicted"]["decode_tokens_per_s"].as_f64());
+    assert!(used(&paying) > used(&without) && without["drafter"].is_null());
+    assert_eq!(paying["parameters"], without["parameters"]);
+    let (text, _) = ending_with(0, plan("", &small).output().unwrap());
+    assert_mentions(&text, &["the draft model is layers 32 to 35", "if 70% of its guesses are right"]);
+
+    let (_, notes) = ending_with(0, plan("", &large).output().unwrap());
+    assert_mentions(&notes, &["leaves out the draft model", "--speculate 2"]);
+    assert!(json_of(&mut plan("--speculate 2", &large))["drafter"].is_object());
+}
+
+#[test]
+fn a_saved_plan_keeps_its_drafter_or_its_lack_of_one() {
+    let (folder, model) = (tempfile::tempdir().unwrap(), path("qwen3_5_moe-mtp.gguf"));
+    for (flags, has_drafter) in [("--speculate 2", true), ("--speculate off", false)] {
+        let saved = folder.path().join("plan.json");
+        json_of(offload("plan", &model, &format!("--gpu off --npu off {flags} --save")).arg(&saved));
+        let restored = json_of(offload("plan", &model, "--gpu off --npu off --plan").arg(&saved));
+        assert_eq!(restored["drafter"].is_object(), has_drafter);
+    }
+}

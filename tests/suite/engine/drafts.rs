@@ -1,0 +1,228 @@
+//! Drafts by a head or a second model leave the tokens as they are, and a wrong one costs only its row.
+
+use offload::{
+    Generation, Generator, Phase, Prompt, Request, Speculation,
+    engine::{Engine, Input, Logits, StepOptions},
+    internals::placement::{GraphId, Limits, Port},
+    text::{Conversation, Sampling, Turn},
+};
+use offload_backends::gpu::Api;
+use serde_json::json;
+
+use super::generation::{random_prompt, stutter, together};
+use crate::{
+    gpu::{
+        apis::on_both_apis,
+        rig::{GpuRig, Split, asking_for},
+    },
+    support::{
+        fixtures::{Fixture, cpu, limits, load},
+        heads::{self, first_guesses, later_guess},
+        talker::{Talker, answer, greedy},
+    },
+};
+
+on_both_apis!(a_gpu_keeps_the_state_of_each_row, a_head_drafts_on_a_gpu);
+
+/// Each model with any drafter that it does not bring along. Among both are recurrent states and sliding windows.
+const PAIRS: [(&str, Option<&str>); 9] = [
+    ("qwen3_5_moe-mtp", None),
+    ("qwen4_exp-mtp", None),
+    ("deepseek_v4-mtp", None),
+    ("nemotron3-mtp", None),
+    ("glm_moe_dsa-mtp", None),
+    ("gemma4-mtp", Some("gemma4-mtp-assistant")),
+    ("granitemoe", Some("qwen3_5")),
+    ("qwen3_5", Some("gpt_oss")),
+    ("gemma4", Some("granitemoe")),
+];
+
+fn drafting<'a>((model, draft): (&'a str, Option<&'a str>), guesses: usize) -> Talker<'a> {
+    Talker { draft, speculation: Speculation::Fixed(guesses), ..Talker::new(model) }
+}
+
+#[test]
+fn a_drafter_gives_the_same_tokens_greedy_or_drawn() {
+    for pair in PAIRS {
+        let (mut plain, mut drafted, mut accepted) = (Talker::new(pair.0).load(), 0, 0);
+        for (seed, temperature, guesses) in [(1, 0.0, 5), (2, 0.7, 3), (3, 3.0, 1)] {
+            let (prompt, request) = (random_prompt(70, seed), stutter(100, temperature));
+            let got = answer(&mut drafting(pair, guesses).load(), &prompt, &request);
+            assert_eq!(got.token_ids, answer(&mut plain, &prompt, &request).token_ids, "{pair:?} at {temperature}");
+            (drafted, accepted) = (drafted + got.savings.drafted_tokens, accepted + got.savings.accepted_tokens);
+        }
+        assert!(0 < accepted && accepted < drafted, "{pair:?}: {accepted} of {drafted}");
+    }
+}
+
+#[test]
+fn an_answer_with_a_drafter_is_the_same_among_others_and_from_the_cache() {
+    for pair in PAIRS {
+        let prompts: Vec<Prompt> = (0..5).map(|seed| random_prompt(20 + 31 * seed, seed as u64 / 2)).collect();
+        let (mut alone, request) = (Talker::new(pair.0).load(), stutter(40, 0.7));
+        let expected: Vec<_> = prompts.iter().map(|prompt| answer(&mut alone, prompt, &request).token_ids).collect();
+        // A cache of one short context cannot hold them all, so answers must wait and give way.
+        for (context, sequences) in [(1024, None), (320, Some(1))] {
+            let mut generator = Talker { parallel: 5, context, sequences, ..drafting(pair, 2) }.load();
+            for round in 0..2 {
+                let got = together(&mut generator, &prompts, &request).into_iter().map(|answer| answer.token_ids);
+                assert_eq!(got.collect::<Vec<_>>(), expected, "{pair:?}, context {context}, round {round}");
+            }
+        }
+    }
+}
+
+#[test]
+fn drafts_keep_to_a_grammar_and_run_from_disk() {
+    let schema = json!({ "type": "array", "items": { "enum": [10, 11, 12] }, "minItems": 9, "maxItems": 9 });
+    let conversation =
+        Conversation { turns: vec![Turn::User("List".into())], schema: Some(schema), ..Default::default() };
+    let template = "{% for message in messages %}{{ message.content }}{% endfor %}";
+    let request = Request { ignore_eos: false, ..greedy(200) };
+    let [plain, drafted] = [Talker::new(PAIRS[0].0), drafting(PAIRS[0], 3)].map(|talker| {
+        let mut generator =
+            Talker { template, pin: (talker.speculation != Speculation::Off).then_some("*_exps*=disk"), ..talker }
+                .load();
+        let prompt = generator.prompter().conversation(&conversation).unwrap();
+        answer(&mut generator, &prompt, &request)
+    });
+    assert!(drafted.savings.drafted_tokens > 0 && drafted.token_ids == plain.token_ids);
+    assert_eq!(serde_json::from_str::<Vec<u32>>(&drafted.text).unwrap().len(), 9);
+}
+
+/// It draws with the model's own random times, so even sampled guesses are all right.
+#[test]
+fn a_model_that_drafts_for_itself_is_never_wrong_even_from_the_cache() {
+    for model in ["granitemoe", "qwen3_5", "gpt_oss"] {
+        let mut generator = drafting((model, Some(model)), 3).load();
+        let sampling = Sampling { temperature: Some(1.0), seed: Some(7), ..Sampling::default() };
+        for length in [100, 150, 70] {
+            let got = answer(&mut generator, &random_prompt(length, 0), &Request { sampling, ..greedy(81) });
+            assert_eq!([got.savings.drafted_tokens, got.savings.accepted_tokens], [60, 60], "{model}, {length}");
+        }
+    }
+}
+
+/// How many of its guesses a head gets right, two in a step, when it reads the whole text afresh for each step.
+fn right_guesses(engine: &mut Engine, tokens: &[u32], prompt_length: usize) -> usize {
+    let likeliest = |logits: &[f32]| {
+        let last = &logits[logits.len() - 101..];
+        (10..13).max_by(|&a: &u32, &b| last[a as usize].total_cmp(&last[b as usize])).unwrap()
+    };
+    let (mut known, mut all) = (prompt_length + 1, 0);
+    while known + 1 < tokens.len() {
+        let sequence = engine.create_sequence();
+        let [_, first] = first_guesses(engine, (sequence, Phase::Prefill), &tokens[..known], None);
+        let second = later_guess(engine, sequence, likeliest(&first.logits), &first);
+        engine.release(sequence).unwrap();
+        let guesses = [first, second].map(|outputs| likeliest(&outputs.logits));
+        let right = guesses.iter().zip(&tokens[known..tokens.len() - 1]).take_while(|(a, b)| a == b).count();
+        (known, all) = (known + right + 1, all + right);
+    }
+    all
+}
+
+#[test]
+fn a_head_is_given_the_right_rows_in_an_answer_and_from_the_cache() {
+    for pair in [PAIRS[0], PAIRS[2], PAIRS[4], PAIRS[5]] {
+        let mut engine = load(&heads::network(&heads::open(pair.0, false)), &cpu(), &limits());
+        let (mut generator, mut tokens) =
+            (Talker { kv_format: limits().kv_format, ..drafting(pair, 2) }.load(), Vec::new());
+        for turn in 0..2 {
+            tokens.extend(random_prompt(36, turn).token_ids);
+            let (length, prompt) = (tokens.len(), Prompt::from_tokens(tokens.clone()));
+            let got = answer(&mut generator, &prompt, &stutter(27, 0.0));
+            tokens.extend(&got.token_ids);
+            assert_eq!(
+                got.savings.accepted_tokens,
+                right_guesses(&mut engine, &tokens, length),
+                "{pair:?}, turn {turn}"
+            );
+        }
+    }
+}
+
+/// The generated rows that the text graph has run.
+fn rows_run(generator: &Generator) -> usize {
+    let records = generator.engine().timings().records().iter();
+    records.filter(|record| record.segment == 0 && record.load.phase == Phase::Decode).map(|it| it.load.rows).sum()
+}
+
+#[test]
+fn a_recurrent_model_runs_no_row_twice() {
+    for pair in [PAIRS[0], PAIRS[1], PAIRS[3], ("qwen3_5", None)] {
+        let mut generator = drafting(pair, 3).load();
+        generator.keep_records();
+        let Generation { savings, .. } = answer(&mut generator, &random_prompt(40, 0), &stutter(100, 1.0));
+        let wrong = savings.drafted_tokens - savings.accepted_tokens;
+        assert!(wrong > 10 && savings.accepted_tokens > 0, "{pair:?}");
+        assert_eq!(rows_run(&generator), 99 + wrong, "{pair:?}");
+    }
+}
+
+/// Two sequences go through the reference's tokens in drafts of four rows, of which the last few are wrong.
+fn check_rewinds(fixture: Fixture, engine: &mut Engine) {
+    let (reference, sequences) = (fixture.reference(), [(); 2].map(|()| engine.create_sequence()));
+    let (mut logits, options) =
+        ([Vec::new(), Vec::new()], StepOptions { checks_drafts: true, ..StepOptions::default() });
+    for turn in 0..10 {
+        let rights = [1 + turn % 4, 4 - turn % 3];
+        let held = sequences.map(|sequence| engine.sequence_len(sequence).unwrap());
+        let drafts = [0, 1].map(|index| {
+            [0, 1, 2, 3].map(|row| (reference.tokens[held[index] + row] + u32::from(row >= rights[index])) % 101)
+        });
+        let input = |index: usize| Input {
+            sequence: sequences[index],
+            tokens: &drafts[index],
+            phase: Phase::Decode,
+            logits: Logits::All,
+        };
+        let stepped = engine.step_graph(GraphId::TEXT, &[input(0), input(1)], &[], options, |row| {
+            if row.port == Port::Logits && row.token < rights[row.input] {
+                logits[row.input].extend_from_slice(row.values);
+            }
+        });
+        stepped.unwrap();
+        for index in 0..2 {
+            let kept = held[index] + rights[index];
+            assert_eq!(engine.truncate(sequences[index], kept), Ok(kept));
+        }
+    }
+    for logits in logits {
+        let distance = heads::distance(&reference.logits[..logits.len()], &logits);
+        assert!(distance <= fixture.bar, "{} is off by {distance} of the range", fixture.name);
+    }
+}
+
+/// Gated DeltaNet, Kimi delta attention, Mamba-2 and the n-grams' convolution.
+const RECURRENT: [&str; 4] = ["qwen3_5", "ling", "granite4-h", "qwen4_exp"];
+
+fn for_two() -> Limits {
+    Limits { sequences: 2, ..limits() }
+}
+
+#[test]
+fn the_cpu_keeps_the_state_of_each_row() {
+    for fixture in RECURRENT.map(Fixture::named) {
+        check_rewinds(fixture, &mut load(&fixture.network(), &cpu(), &for_two()));
+    }
+}
+
+fn a_gpu_keeps_the_state_of_each_row(api: Api) -> Option<()> {
+    let rig = GpuRig::new(api)?;
+    for fixture in RECURRENT.map(Fixture::named) {
+        check_rewinds(fixture, &mut rig.engine(&fixture.network(), &for_two(), Split::Resident));
+    }
+    Some(())
+}
+
+fn a_head_drafts_on_a_gpu(api: Api) -> Option<()> {
+    let _rig = GpuRig::new(api)?;
+    let (prompt, request, kv_format) = (random_prompt(40, 0), stutter(20, 0.0), limits().kv_format);
+    let on_cpu = answer(&mut Talker { kv_format, ..drafting(PAIRS[0], 2) }.load(), &prompt, &request);
+    let mut generator = Talker { kv_format, devices: asking_for(api), ..drafting(PAIRS[0], 2) }.load();
+    let on_gpu = answer(&mut generator, &prompt, &request);
+    assert!(generator.engine().plan().homes().iter().any(|&home| home != offload::placement::DeviceId::HOST));
+    assert_eq!((on_gpu.token_ids, on_gpu.savings), (on_cpu.token_ids, on_cpu.savings));
+    Some(())
+}

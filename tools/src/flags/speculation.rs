@@ -1,0 +1,41 @@
+//! The flags that say how tokens are guessed ahead, which `run`, `serve` and `plan` share.
+
+use std::path::{Path, PathBuf};
+
+use clap::Args;
+use offload::{DrafterChoice, Model, Speculation, placement::Plan};
+
+use crate::{notes, output};
+
+fn speculation(choice: &str) -> Result<Speculation, &'static str> {
+    match choice {
+        "auto" => Ok(Speculation::Auto),
+        "off" => Ok(Speculation::Off),
+        count => count.parse().map(Speculation::Fixed).map_err(|_| "expected auto, off or a number of tokens"),
+    }
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Speculation")]
+pub struct SpeculationFlags {
+    /// Guess tokens ahead, with the model's multi-token head and from repeats
+    #[arg(long, value_name = "auto|off|N", default_value = "auto", value_parser = speculation)]
+    pub speculate: Speculation,
+    /// Guess with this smaller model of the same vocabulary, or this head
+    #[arg(long, alias = "model-draft", value_name = "MODEL")]
+    draft: Option<PathBuf>,
+}
+
+impl SpeculationFlags {
+    /// The drafter that the user has named, unless nothing is to be guessed.
+    pub fn draft(&self) -> Option<&Path> {
+        self.draft.as_deref().filter(|_| self.speculate.drafter_choice() != DrafterChoice::Off)
+    }
+
+    /// Says so if the model has a drafter that its plan lacks.
+    pub fn remark_on(&self, model: &Model, plan: &Plan) {
+        if self.speculate.drafter_choice() != DrafterChoice::Off {
+            notes::drafter::left_out(model, plan).into_iter().for_each(output::note);
+        }
+    }
+}
