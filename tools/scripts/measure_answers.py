@@ -63,7 +63,8 @@ def speculation(options: argparse.Namespace) -> None:
         flags, answers = ["--temperature", "0", "-n", str(options.tokens), "--", prompt], defaultdict(list)
         for turn in range(index, index + options.rounds):
             for choice in ["off", "auto"][:: 1 if turn % 2 else -1]:
-                answers[choice].append(offload(options, "run", "--speculate", choice, *flags))
+                drafter = ["--draft", options.draft] if options.draft and choice == "auto" else []
+                answers[choice].append(offload(options, "run", "--speculate", choice, *drafter, *flags))
         tokens = {tuple(answer["token_ids"]) for each in answers.values() for answer in each}
         assert len(tokens) == 1, f"prompt {index + 1} has other tokens"
         for choice, each in answers.items():
@@ -73,6 +74,8 @@ def speculation(options: argparse.Namespace) -> None:
     for category, total in totals.items():
         drafts = f"{total['accepted_tokens']:.0f} of {total['drafted_tokens']:.0f} drafts"
         print(f"{category}: {total['off'] / total['auto']:.2f} times, {drafts}")
+    plain, drafted = (sum(total[choice] for total in totals.values()) for choice in ["off", "auto"])
+    print(f"all: {plain / drafted:.2f} times")
 
 
 def throughput(options: argparse.Namespace) -> None:
@@ -116,6 +119,7 @@ def main() -> None:
     parser.add_argument(
         "--repeats", action="store_true", help="with --prompts: on repeating its articles and a function"
     )
+    parser.add_argument("--draft", help="with --prompts: the model that drafts")
     parser.add_argument("--tokens", type=int, default=128)
     parser.add_argument("--rounds", type=int, default=9, help="single runs differ by a tenth on a shared machine")
     options = parser.parse_args()

@@ -152,9 +152,10 @@ impl TwoGraphs {
             delivered.push((index, row.port));
         });
         stepped.unwrap();
-        for port in [Port::Hidden, Port::Logits] {
+        // The hidden rows are those from before the graph picks out the rows that want logits.
+        for (port, first) in [(Port::Hidden, 0), (Port::Logits, FIRST_ROWS - 1)] {
             let rows = delivered.iter().filter(|&&(_, each)| each == port).map(|&(index, _)| index);
-            assert_eq!(Vec::from_iter(rows), Vec::from_iter(FIRST_ROWS - 1..tokens.len()));
+            assert_eq!(Vec::from_iter(rows), Vec::from_iter(first..tokens.len()));
         }
         for input in inputs {
             engine.release(input.sequence).unwrap();
