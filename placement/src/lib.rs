@@ -20,8 +20,8 @@ pub use targets::{
     Footprint,
     cpu::{CpuWorkspace, Disk, DiskBlock, DiskTable, Lookahead, SlotPool},
     gpu::{
-        Backlog, CachePool, CacheSlot, Corrections, Demand, ExpertCache, ExpertTimes, Region, STREAM_TABLES, Span,
-        Workspace, gpu_regions, matrix_parts, slot_bytes, table_stride,
+        Backlog, CachePool, CacheSlot, Corrections, Demand, ExpertCache, ExpertTimes, MAX_UPLOAD_THREADS, Ports,
+        Region, STREAM_TABLES, Span, UPLOADER_BYTES, Workspace, gpu_regions, matrix_parts, slot_bytes, table_stride,
     },
     npu::{Bits, NpuLayout, NpuNode, NpuShape, NpuStack, NpuWorkspace},
 };

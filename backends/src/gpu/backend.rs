@@ -9,7 +9,7 @@ use std::{
 
 use bytemuck::{cast_slice, cast_slice_mut};
 use offload_kernels::Phase;
-use offload_placement::{CachePool, Demand, DeviceId, Plan, Transfer};
+use offload_placement::{CachePool, Demand, DeviceId, GraphId, MAX_UPLOAD_THREADS, Plan, Transfer};
 
 use super::{
     Counters, Gpu, Submission,
@@ -18,6 +18,7 @@ use super::{
     counters::{Counted, Recorded},
     reads::Reads,
     routing::{ChoiceReader, expert_bytes},
+    shortlists::ShortlistReader,
     storage::{Storage, buffer_limit},
     streaming::{Streaming, Streams},
     tables::{BatchTables, write_constants},
@@ -27,8 +28,6 @@ use crate::{Backend, BackendError, Batch, Job, Outlook, SegmentStats, Ticket, We
 
 /// Decode batches of up to this many rows are recorded. In longer ones the launches hardly count.
 const RECORDED_ROWS: usize = 8;
-/// Enough to stage what the fastest bus carries, at the 3 to 4 GB/s of a server's core.
-const MAX_UPLOAD_THREADS: usize = 16;
 
 /// A job on the device's queue.
 struct Queued {
@@ -66,6 +65,7 @@ pub struct GpuBackend {
     storages: Storages,
     tables: BatchTables,
     choices: ChoiceReader,
+    shortlists: ShortlistReader,
     replays: HashMap<Shape, Replay>,
     queued: VecDeque<Queued>,
     /// Jobs that wait for the fetches of the last one that is queued.
@@ -92,10 +92,8 @@ impl GpuBackend {
             Some(pool) => pool.workspaces.iter().map(|workspace| storage.within(workspace)).collect(),
             None => vec![storage.clone()],
         });
-        let locked = if plan.locks_experts(id) { lock_experts(card.device.as_mut(), (&plan, id), weights) } else { 0 };
-        card.counters.locked_bytes.add(locked);
-        let fetching =
-            (locked > 0).then(|| Fetching::new(&mut card, (&plan, id), weights, RECORDED_ROWS)).transpose()?;
+        let fetching = plan.locks_experts(id).then(|| Fetching::new(&mut card, (&plan, id), weights, RECORDED_ROWS));
+        let fetching = fetching.transpose()?;
 
         let (model, mut all) = ((&plan, &Arc::new(weights.clone())), storage.uploads(&plan));
         let mut cache = pool.map(|pool| CachedExperts::new(&mut card, model, (pool, &storage), rates)).transpose()?;
@@ -103,6 +101,9 @@ impl GpuBackend {
         let ring_slots = plan.schedule().batches_in_flight * plan.expert_cache(id).ring_slots;
         let size = [threads.min(MAX_UPLOAD_THREADS), all.len().max(ring_slots)];
         let mut uploads = Uploads::new(card.device.as_mut(), model, size, || {})?;
+        // Locking comes last, since it could use up the pinned memory that the staging needs.
+        let is_refused = plan.locks_experts(id) && !lock_experts(&mut card, (&plan, id), weights);
+        let plan = if is_refused { Arc::new(Plan::clone(&plan).without_locking(id)) } else { plan };
         for upload in all {
             uploads.start(0, upload);
         }
@@ -115,12 +116,13 @@ impl GpuBackend {
         let mut backend = GpuBackend {
             cache,
             streams: (ring_slots > 0).then(|| Streams::new(uploads, &plan, id)),
-            fetching,
+            fetching: fetching.filter(|_| !is_refused),
             card,
             plan: Arc::clone(&plan),
             storages,
             tables: BatchTables::new(&plan),
             choices: ChoiceReader::new(&plan),
+            shortlists: ShortlistReader::new(&plan),
             replays: HashMap::new(),
             queued: VecDeque::with_capacity(own.len()),
             held: VecDeque::new(),
@@ -129,9 +131,18 @@ impl GpuBackend {
         };
         // A generated batch flies alone, so it always has the first frame.
         for segment in own {
-            backend.record(Shape { segment, frame: 0, phase: Phase::Decode, rows: 1, wanted: 1, runs })?;
+            let whole = Shape { segment, frame: 0, phase: Phase::Decode, rows: 1, wanted: 1, runs, shortlisted: None };
+            backend.record(whole)?;
+            if let Some(logits) = plan.shortlisted(&segments[segment]) {
+                backend.record(Shape { shortlisted: Some(logits.value), ..whole })?;
+            }
         }
         Ok(backend)
+    }
+
+    /// The plan that it was given, unless the driver has refused to lock the experts.
+    pub fn plan(&self) -> &Arc<Plan> {
+        &self.plan
     }
 
     fn record(&mut self, shape: Shape) -> Result<(), BackendError> {
@@ -144,26 +155,43 @@ impl GpuBackend {
         Ok(())
     }
 
-    /// Lets the expert cache make room for the rest of a batch's step, and learn. No batch may be under way.
-    fn update_cache(&mut self, batch: &Batch) -> Result<(), BackendError> {
-        let Some(cache) = &mut self.cache else { return Ok(()) };
+    /// What the rest of a batch's step takes of the pool.
+    fn demand(&self, batch: &Batch) -> Demand {
         let (plan, Outlook { pages, rows, prompt_rows }) = (&self.plan, batch.outlook);
         let (batch_rows, frames) = (plan.limits().batch_rows, plan.schedule().batches_in_flight);
         let storage = self.storages.of(rows.min(batch_rows));
-        let mut demand = Demand { pages, rows: storage.rows, rings: 0 };
-        if prompt_rows > 0 {
-            let streams = self.streams.as_mut().filter(|_| batch.phase == Phase::Prefill);
-            let pays = streams.is_some_and(|it| it.start_step(plan, storage.device, prompt_rows.min(batch_rows)));
-            // A prompt may come in many steps, between which the room would be refilled for nothing.
-            let before = cache.demand();
-            (demand.rows, demand.rings) = (demand.rows.max(before.rows), if pays { frames } else { before.rings });
+        let pays =
+            |streams: &Streams| prompt_rows > 0 && streams.pays(plan, storage.device, prompt_rows.min(batch_rows));
+        let first_rows = if batch.phase == Phase::Prefill { batch.rows.len() } else { batch_rows };
+        let batches = 1 + prompt_rows.saturating_sub(first_rows).div_ceil(batch_rows);
+        Demand {
+            pages,
+            rows: storage.rows,
+            rings: if self.streams.as_ref().is_some_and(pays) { batches.min(frames) } else { 0 },
         }
-        cache.update(&mut self.card, storage, demand)
+    }
+
+    /// Lets the expert cache make room for the rest of a batch's step. No batch may be under way.
+    ///
+    /// The small steps of other graphs come between those of the text, so they neither give room back nor refill it.
+    fn update_cache(&mut self, batch: &Batch, is_text: bool) -> Result<(), BackendError> {
+        if let Some(streams) = self.streams.as_mut().filter(|_| is_text && batch.phase == Phase::Prefill) {
+            streams.start_step(&self.plan, batch.outlook.prompt_rows);
+        }
+        let needed = self.demand(batch);
+        let Some(cache) = &mut self.cache else { return Ok(()) };
+        if is_text {
+            cache.lend(needed)?;
+            cache.refill();
+        } else {
+            cache.lend(cache.demand().together_with(needed))?;
+        }
+        cache.stage_tables(&mut self.card, self.storages.of(1))
     }
 
     /// The fetching, for a batch that may use it.
     fn fetching_for(&mut self, batch: &Batch) -> Option<&mut Fetching> {
-        self.fetching.as_mut().filter(|_| batch.phase == Phase::Decode && batch.rows.len() <= RECORDED_ROWS)
+        self.fetching.as_mut().filter(|_| is_short_decode(batch))
     }
 
     /// Copies what the job receives to staging, and submits its commands.
@@ -171,21 +199,22 @@ impl GpuBackend {
         let (plan, frame) = (Arc::clone(&self.plan), &*job.frame);
         let segment = &plan.schedule().segments[job.segment];
         if segment.is_first && self.open_batches == 0 {
-            self.update_cache(&frame.batch)?;
-            self.fetching_for(&frame.batch).into_iter().for_each(Fetching::start_token);
+            let is_text = plan.schedule().passes[GraphId::TEXT.0].segments.contains(&job.segment);
+            self.update_cache(&frame.batch, is_text)?;
+            self.fetching_for(&frame.batch).into_iter().for_each(|fetching| fetching.start_batch(is_text));
         }
         let storage = self.storages.of(frame.batch.rows.len());
         if segment.is_first {
             self.open_batches += 1;
             self.tables.stage(frame, (&plan, storage), self.card.device.as_mut())?;
         }
-        for (mailbox, words) in carried(&self.plan, &segment.receives, &frame.batch) {
+        for (Transfer { mailbox, .. }, words) in carried(&self.plan, &segment.receives, &frame.batch) {
             let staging = storage.ports[frame.index].inbound[&mailbox];
             self.card.device.write(staging, 0, cast_slice(&frame.mailboxes.read(mailbox)[..words]))?;
         }
-        let (shape, batch) = (Shape::of(job, storage), &frame.batch);
+        let (shape, batch) = (Shape::of(job, &plan, storage), &frame.batch);
         let copies_pages = batch.paging.iter().any(|paging| !paging.copies.is_empty());
-        let is_recorded = shape.phase == Phase::Decode && shape.rows <= RECORDED_ROWS && !copies_pages;
+        let is_recorded = is_short_decode(batch) && !copies_pages;
         let queued = if is_recorded { self.replay(shape, batch)? } else { self.submit(shape, job)? };
         self.queued.push_back(queued);
         Ok(())
@@ -207,7 +236,7 @@ impl GpuBackend {
         let page_copies = batch.paging.each_ref().map(|paging| &paging.copies[..]);
         let mut compiler = Compiler::new(plan, storage, shape, page_copies);
         let mut stats = SegmentStats::default();
-        let cache = self.cache.as_ref().filter(|cache| cache.demand().rings > 0);
+        let cache = self.cache.as_ref().filter(|cache| shape.frame < cache.demand().rings);
         if let (Phase::Prefill, Some(cache), Some(streams)) = (shape.phase, cache, &mut self.streams) {
             stats = Streaming { plan, storage, card, cache, streams, job, stats }.nodes(&mut compiler)?;
         } else {
@@ -250,11 +279,16 @@ impl GpuBackend {
     }
 }
 
-/// The mailboxes of the transfers that carry anything, each with its number of words.
-fn carried(plan: &Plan, transfers: &[Transfer], batch: &Batch) -> impl Iterator<Item = (usize, usize)> {
+/// Whether its commands are worth recording.
+fn is_short_decode(batch: &Batch) -> bool {
+    batch.phase == Phase::Decode && batch.rows.len() <= RECORDED_ROWS
+}
+
+/// The transfers that carry anything, each with its number of words.
+fn carried(plan: &Plan, transfers: &[Transfer], batch: &Batch) -> impl Iterator<Item = (Transfer, usize)> {
     let sized = transfers.iter().map(|transfer| {
         let value = plan.program()[transfer.value];
-        (transfer.mailbox, value.width * batch.count(value.rows))
+        (*transfer, value.width * batch.count(value.rows))
     });
     sized.filter(|&(_, words)| words > 0)
 }
@@ -278,17 +312,21 @@ impl Backend for GpuBackend {
             self.enqueue(&job)?;
         }
         let storage = self.storages.of(frame.batch.rows.len());
-        let oldest = self.queued.pop_front().filter(|queued| queued.shape == Shape::of(&job, storage));
-        let Queued { submission, mut stats, .. } = oldest.expect("jobs are finished in the order of their starts");
+        let oldest = self.queued.pop_front().filter(|queued| queued.shape == Shape::of(&job, &self.plan, storage));
+        let Queued { shape, submission, mut stats } = oldest.expect("jobs are finished in the order of their starts");
         let (device, segment) = (self.card.device.as_mut(), &self.plan.schedule().segments[job.segment]);
         self.last_submission = submission;
         if let Some(submission) = submission {
             device.wait(submission)?;
         }
         self.fetching.iter_mut().for_each(Fetching::segment_ended);
-        for (mailbox, words) in carried(&self.plan, &segment.sends, &frame.batch) {
-            let staging = storage.ports[frame.index].outbound[&mailbox];
-            device.read(staging, 0, cast_slice_mut(&mut frame.mailboxes.write(mailbox)[..words]))?;
+        for (transfer, words) in carried(&self.plan, &segment.sends, &frame.batch) {
+            let staging = storage.ports[frame.index].outbound[&transfer.mailbox];
+            if shape.shortlisted == Some(transfer.value) {
+                self.shortlists.deliver((&self.plan, frame), transfer, (device, staging))?;
+            } else {
+                device.read(staging, 0, cast_slice_mut(&mut frame.mailboxes.write(transfer.mailbox)[..words]))?;
+            }
         }
         self.open_batches -= usize::from(segment.is_last);
         stats += self.choices.observe(&job, (&self.plan, storage), device, self.cache.as_mut())?;

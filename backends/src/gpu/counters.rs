@@ -44,11 +44,11 @@ pub struct Counters {
     pub streamed_bytes: Counter,
     /// Experts that generated tokens missed, and that crossed the bus for them.
     pub fetched_bytes: Counter,
-    /// Pages of mapped files that were locked.
-    pub locked_bytes: Counter,
+    /// Pages of mapped files that the driver refused to lock.
+    pub unlockable_bytes: Counter,
     /// Experts that the cache has asked for.
     pub refills_started: Counter,
-    /// Those that have arrived. Each is used from the next step that starts.
+    /// Those that have arrived, or were given up with their engine. Each is used from the next step that starts.
     pub refills_ended: Counter,
     /// Their sizes.
     pub refill_bytes: Counter,

@@ -130,7 +130,7 @@ pub trait Device: Send {
         false
     }
 
-    /// Locks whole pages of a file until `clear`. Uploaders that are made afterwards copy them without staging.
+    /// Locks whole pages of a file until `clear`. Uploaders then copy them without staging.
     /// A refusal leaves the device as it was.
     fn lock(&mut self, _file: &Arc<MappedFile>, _range: Range<usize>) -> Result<(), BackendError> {
         Err(BackendError::Failed("this API locks no pages".into()))
@@ -146,6 +146,16 @@ pub trait Device: Send {
         Err(BackendError::Failed("this API locks no pages".into()))
     }
 
+    /// Likewise, a copy that fills `to` from the start of inbound staging.
+    fn fetch_staged(&mut self, _to: Slice, _from: Staging) -> Result<(), BackendError> {
+        Err(BackendError::Failed("this API locks no pages".into()))
+    }
+
+    /// Whether what an uploader copies waits for the submissions before it.
+    fn uploads_share_queue(&self) -> bool {
+        false
+    }
+
     /// A way to upload beside the queue, for another thread. There may be several.
     fn uploader(&mut self) -> Result<Box<dyn Uploader>, BackendError>;
 
@@ -158,7 +168,7 @@ pub trait Device: Send {
 /// The caller keeps the two apart: from `write` until `flush` returns, no submission touches the bytes written.
 pub trait Uploader: Send {
     /// Starts to copy `bytes`, of any length and alignment, to the start of `to`. The rest of the last word is lost.
-    /// However long `bytes` is, this takes a bounded amount of staging.
+    /// However long `bytes` is, it has at most [`UPLOADER_BYTES`](offload_placement::UPLOADER_BYTES) of staging.
     fn write(&mut self, to: Slice, bytes: &[u8]) -> Result<(), BackendError>;
 
     /// Returns when all that was written has arrived.

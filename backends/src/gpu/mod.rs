@@ -9,8 +9,10 @@ mod cuda;
 mod device;
 #[allow(unsafe_code)]
 mod handle;
+mod pieces;
 mod reads;
 mod routing;
+mod shortlists;
 mod storage;
 mod streaming;
 mod tables;

@@ -1,15 +1,12 @@
 //! The plan's regions, placed in a device's buffers, and the staging that serves them.
 
-use std::{
-    collections::{BTreeMap, BTreeSet},
-    ops::Index,
-};
+use std::{collections::BTreeMap, ops::Index};
 
 use bytesize::ByteSize;
 use offload_kernels::gpu::{Matrix, SLICE_ALIGNMENT, Slice};
 use offload_placement::{
-    Arena, CachePool, DeviceId, Node, NodeId, Op, Plan, Region, Segment, Tensor, TensorId, Transfer, ValueId,
-    Workspace, gpu_regions, matrix_parts, table_stride,
+    Arena, CachePool, DeviceId, Node, NodeId, Op, Plan, Ports, Region, Tensor, TensorId, ValueId, Workspace,
+    gpu_regions, matrix_parts, table_stride,
 };
 
 use super::{Staging, counters::Counted, uploads::Upload};
@@ -19,17 +16,6 @@ use crate::BackendError;
 const BUFFER_BYTES: usize = 1 << 30;
 /// A matrix is uploaded in runs of about this size, so that threads can share it.
 const RUN_BYTES: usize = 16 << 20;
-
-/// One frame's staging for values, by mailbox.
-#[derive(Clone, Default)]
-pub(super) struct Ports {
-    pub inbound: BTreeMap<usize, Staging>,
-    pub outbound: BTreeMap<usize, Staging>,
-    /// For the choices that the expert cache learns from.
-    pub routing: Option<Staging>,
-    /// For the choices of each node whose experts are all resident.
-    choices: BTreeMap<NodeId, Staging>,
-}
 
 #[derive(Clone)]
 pub(super) struct Storage {
@@ -42,7 +28,8 @@ pub(super) struct Storage {
     pub rows: usize,
     /// The staging of each region that the host fills.
     pub tables: BTreeMap<Region, Staging>,
-    pub ports: Vec<Ports>,
+    /// By frame.
+    pub ports: Vec<Ports<Staging>>,
     /// The gate of each block of cached experts, in the order of the slot tables.
     pub cached: Vec<TensorId>,
     /// The distance between slot tables.
@@ -105,8 +92,9 @@ impl Storage {
         for (&region, parts) in storage.regions.iter().filter(|(region, _)| region.is_table()) {
             storage.tables.insert(region, card.device.allocate_inbound(parts[0].bytes)?);
         }
+        let sizes = Ports::of(plan, device);
         storage.ports =
-            (0..plan.schedule().batches_in_flight).map(|_| ports(card, plan, device)).collect::<Result<_, _>>()?;
+            (0..plan.schedule().batches_in_flight).map(|_| ports(card, &sizes)).collect::<Result<_, _>>()?;
         Ok(storage)
     }
 
@@ -224,26 +212,19 @@ fn chooses_identities(node: &Node) -> bool {
     matches!(node.op, Op::Route { routing, .. } if routing.identities > 0)
 }
 
-fn ports(card: &mut Counted, plan: &Plan, device: DeviceId) -> Result<Ports, BackendError> {
-    let (mut ports, sizes) = (Ports::default(), &plan.schedule().mailbox_bytes);
-    let mailboxes = |transfers: fn(&Segment) -> &[Transfer]| -> BTreeSet<usize> {
-        let own = plan.schedule().segments.iter().filter(|segment| segment.device == device);
-        own.flat_map(transfers).map(|transfer| transfer.mailbox).collect()
-    };
-    for mailbox in mailboxes(|segment| &segment.receives) {
-        ports.inbound.insert(mailbox, card.device.allocate_inbound(sizes[mailbox])?);
-    }
-    for mailbox in mailboxes(|segment| &segment.sends) {
-        ports.outbound.insert(mailbox, card.device.allocate_outbound(sizes[mailbox])?);
-    }
-    let claims = plan.nodes_on(device).filter(|(_, node)| matches!(node.op, Op::Claim(_)));
-    let longest = claims.map(|(_, node)| plan.limits().value_bytes(plan.program()[node.inputs[0]])).max();
-    ports.routing = longest.map(|bytes| card.device.allocate_outbound(bytes)).transpose()?;
-    for (id, node) in plan.nodes_on(device) {
-        if matches!(node.op, Op::Experts(gated) if plan.expert_cache(device).slots_of(gated).is_none()) {
-            let bytes = plan.limits().value_bytes(plan.program()[node.inputs[1]]);
-            ports.choices.insert(id, card.device.allocate_outbound(bytes)?);
-        }
-    }
-    Ok(ports)
+fn ports(card: &mut Counted, sizes: &Ports<usize>) -> Result<Ports<Staging>, BackendError> {
+    let device = &mut card.device;
+    Ok(Ports {
+        inbound: allocate_each(&sizes.inbound, |bytes| device.allocate_inbound(bytes))?,
+        outbound: allocate_each(&sizes.outbound, |bytes| device.allocate_outbound(bytes))?,
+        routing: sizes.routing.map(|bytes| device.allocate_outbound(bytes)).transpose()?,
+        choices: allocate_each(&sizes.choices, |bytes| device.allocate_outbound(bytes))?,
+    })
+}
+
+fn allocate_each<K: Copy + Ord>(
+    sizes: &BTreeMap<K, usize>,
+    mut allocate: impl FnMut(usize) -> Result<Staging, BackendError>,
+) -> Result<BTreeMap<K, Staging>, BackendError> {
+    sizes.iter().map(|(&key, &bytes)| Ok((key, allocate(bytes)?))).collect()
 }

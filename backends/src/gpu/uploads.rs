@@ -5,17 +5,17 @@ use std::{
     panic::{AssertUnwindSafe, catch_unwind},
     sync::Arc,
     thread::{self, JoinHandle},
-    time::{Duration, Instant},
+    time::Instant,
 };
 
 use crossbeam::channel::{Receiver, Sender, bounded};
 use offload_kernels::{
     cpu::dequantize,
-    gpu::{Matrix, Slice, codebooks, stored_bytes},
+    gpu::{Matrix, Slice, codebooks},
 };
-use offload_placement::{Gated, Plan, Program, TensorId};
+use offload_placement::{Gated, Plan, TensorId};
 
-use super::{Device, Uploader, storage::matrix_at};
+use super::{Device, Uploader, pieces::expert_pieces};
 use crate::{BackendError, Weights, disk::read_directly};
 
 /// Something to upload, and where it goes.
@@ -31,31 +31,6 @@ pub(super) enum Upload {
     Expert { gated: Gated, expert: usize, to: Slice },
 }
 
-/// Each matrix of an expert, with its place in a slot.
-pub(super) fn slot_layout(program: &Program, gated: Gated) -> impl Iterator<Item = (TensorId, usize)> {
-    gated.tensors().scan(0, |end, tensor| {
-        let offset = std::mem::replace(end, *end + program[tensor].gpu_bytes(program[tensor].rows));
-        Some((tensor, offset))
-    })
-}
-
-/// The bytes of an expert in their files, each with its place in a slot.
-pub(super) fn expert_pieces<'a>(
-    program: &Program,
-    weights: &'a Weights,
-    gated: Gated,
-    expert: usize,
-) -> Vec<(usize, &'a [u8])> {
-    let mut pieces = Vec::new();
-    for (tensor, offset) in slot_layout(program, gated) {
-        let (shape, matrix) = (&program[tensor], weights.matrix(program, tensor, expert));
-        let scales_offset = offset + stored_bytes(shape.format, [shape.rows, shape.columns], None);
-        pieces.push((offset, matrix.bytes()));
-        pieces.extend(matrix.scale_bytes().map(|scales| (scales_offset, scales)));
-    }
-    pieces
-}
-
 impl Upload {
     pub fn whole(tensor: TensorId, index: usize, to: Matrix) -> Upload {
         Upload::Rows { tensor, index, first: 0, rows: 0..to.rows, to }
@@ -69,10 +44,11 @@ impl Upload {
         buffer: &mut Vec<u8>,
     ) -> Result<(), BackendError> {
         let program = plan.program();
+        let is_on_disk = |tensor: &TensorId| plan.disk().tensors().any(|on_disk| on_disk == *tensor);
         match *self {
             Upload::Rows { tensor, index, first, ref rows, to } => {
                 let mut matrix = weights.matrix(program, tensor, index);
-                if plan.disk().tensors().any(|on_disk| on_disk == tensor) {
+                if is_on_disk(&tensor) {
                     let bytes = read_directly(&weights.0[tensor.0][index], matrix.bytes().len(), buffer)?;
                     matrix = weights.matrix_in(program, tensor, index, bytes);
                 }
@@ -90,9 +66,12 @@ impl Upload {
             }
             Upload::Codebooks { to } => uploader.write(to, &codebooks())?,
             Upload::Expert { gated, expert, to } => {
-                for (tensor, offset) in slot_layout(program, gated) {
-                    let to = matrix_at(&program[tensor], to.part(offset, to.bytes - offset));
-                    Upload::whole(tensor, expert, to).write(uploader, plan, weights, buffer)?;
+                for piece in expert_pieces((program, weights), gated, expert) {
+                    let bytes = match piece.tensor.filter(is_on_disk) {
+                        Some(tensor) => read_directly(&weights.0[tensor.0][expert], piece.range.len(), buffer)?,
+                        None => piece.bytes(),
+                    };
+                    uploader.write(to.part(piece.offset, bytes.len()), bytes)?;
                 }
             }
         }
@@ -100,27 +79,32 @@ impl Upload {
     }
 }
 
-/// An upload with its tag, and when it was asked for.
-type Order = (usize, Upload, Instant);
-/// The tag of an upload that has ended, and the time from its order to its end.
-type Report = Result<(usize, Range<Instant>), BackendError>;
+/// An upload with its tag.
+type Order = (usize, Upload);
+type Report = Result<Arrival, BackendError>;
 
-/// Each upload comes back as the tag that it was given, once it is on the device.
+/// An upload that has ended.
+pub(super) struct Arrival {
+    pub tag: usize,
+    /// When a thread took it up, and when it was on the device.
+    pub span: Range<Instant>,
+}
+
+/// Each upload comes back with the tag that it was given, once it is on the device.
 pub(super) struct Uploads {
     queue: Option<Sender<Order>>,
     /// The far end of the queue, to empty it.
     waiting: Receiver<Order>,
     ended: Receiver<Report>,
     threads: Vec<JoinHandle<()>>,
+    on_end: Box<dyn Fn() + Send>,
     unreported: usize,
     room: usize,
-    /// The time in which any of those reported was under way.
-    busy: Duration,
-    last_end: Instant,
 }
 
 impl Uploads {
-    /// `room` is the most uploads that may be started and not yet reported. `on_end` runs after each.
+    /// `room` is the most uploads that may be started and not yet reported. `on_end` runs after each, and for
+    /// each that is given up.
     pub fn new(
         device: &mut dyn Device,
         (plan, weights): (&Arc<Plan>, &Arc<Weights>),
@@ -133,30 +117,22 @@ impl Uploads {
             let (mut uploader, waiting, report) = (device.uploader()?, waiting.clone(), report.clone());
             let serve = move || {
                 let mut buffer = Vec::new();
-                for (tag, upload, ordered) in waiting {
+                for (tag, upload) in waiting {
+                    let start = Instant::now();
                     let run = AssertUnwindSafe(|| {
                         upload.write(uploader.as_mut(), &plan, &weights, &mut buffer).and_then(|()| uploader.flush())
                     });
                     let outcome =
                         catch_unwind(run).unwrap_or_else(|_| Err(BackendError::Failed("an upload panicked".into())));
                     // The channel has room, and outlives this thread.
-                    let _ = report.send(outcome.map(|()| (tag, ordered..Instant::now())));
+                    let _ = report.send(outcome.map(|()| Arrival { tag, span: start..Instant::now() }));
                     on_end();
                 }
             };
             thread::Builder::new().name(format!("offload-upload-{index}")).spawn(serve).map_err(BackendError::no_thread)
         };
         let threads = (0..threads).map(start).collect::<Result<_, _>>()?;
-        Ok(Uploads {
-            queue: Some(queue),
-            waiting,
-            ended,
-            threads,
-            unreported: 0,
-            room,
-            busy: Duration::ZERO,
-            last_end: Instant::now(),
-        })
+        Ok(Uploads { queue: Some(queue), waiting, ended, threads, on_end: Box::new(on_end), unreported: 0, room })
     }
 
     pub fn unreported(&self) -> usize {
@@ -167,33 +143,25 @@ impl Uploads {
         self.room - self.unreported
     }
 
-    /// How long the uploads that were reported since the last call kept the bus busy.
-    pub fn take_busy_time(&mut self) -> Duration {
-        std::mem::take(&mut self.busy)
-    }
-
-    fn accept(&mut self, report: Report) -> Result<usize, BackendError> {
+    fn accept(&mut self, report: Report) -> Report {
         self.unreported -= 1;
-        let (tag, span) = report?;
-        self.busy += span.end.saturating_duration_since(span.start.max(self.last_end));
-        self.last_end = self.last_end.max(span.end);
-        Ok(tag)
+        report
     }
 
     pub fn start(&mut self, tag: usize, upload: Upload) {
         assert!(self.room_left() > 0, "too many uploads at once");
         self.unreported += 1;
         let queue = self.queue.as_ref().expect("the queue is closed only on drop");
-        queue.send((tag, upload, Instant::now())).expect("`waiting` keeps it open");
+        queue.send((tag, upload)).expect("`waiting` keeps it open");
     }
 
     /// An upload that has ended, if there is one.
-    pub fn poll(&mut self) -> Result<Option<usize>, BackendError> {
+    pub fn poll(&mut self) -> Result<Option<Arrival>, BackendError> {
         self.ended.try_recv().ok().map(|report| self.accept(report)).transpose()
     }
 
     /// The next upload to end, unless all have been reported.
-    pub fn wait(&mut self) -> Result<Option<usize>, BackendError> {
+    pub fn wait(&mut self) -> Result<Option<Arrival>, BackendError> {
         if self.unreported == 0 {
             return Ok(None);
         }
@@ -205,7 +173,7 @@ impl Uploads {
 impl Drop for Uploads {
     fn drop(&mut self) {
         self.queue = None;
-        self.waiting.try_iter().for_each(drop);
+        self.waiting.try_iter().for_each(|_| (self.on_end)());
         for thread in self.threads.drain(..) {
             // Their panics were caught and reported.
             let _ = thread.join();

@@ -14,6 +14,7 @@ pub enum Kernel {
     ConvolveDilated(super::ConvolveDilated),
     Prepare(Prepare),
     RoundRows(RoundRows),
+    RoundChosen(RoundChosen),
     Multiply(Multiply),
     Rotate(Rotate),
     Attend(Attend),
@@ -35,6 +36,7 @@ pub enum Kernel {
     Columns(Columns),
     Elementwise(Elementwise),
     Streams(Streams),
+    Shortlist(super::Shortlist),
     /// Copies one page of a cache's keys, values or latents onto another. `page_bytes` is a multiple of 16.
     CopyPage {
         pages: Slice,
@@ -134,6 +136,32 @@ pub struct RoundRows {
     pub rotated: Option<Slice>,
     /// The result. See [`quantized_bytes`](super::quantized_bytes).
     pub quantized: Slice,
+}
+
+/// Rounds as [`Prepare`] does, but only the rows of those choices whose expert has a slot. The others are left alone.
+#[derive(Clone, Debug, PartialEq)]
+pub struct RoundChosen {
+    /// `count` by `width`: a row for each choice.
+    pub input: Slice,
+    /// Rows times choices per row.
+    pub count: usize,
+    /// Values per row: whole groups.
+    pub width: usize,
+    /// Experts to choose from.
+    pub experts: usize,
+    /// A slot per expert.
+    pub slots: Slice,
+    /// What [`Group`] made of the choices.
+    pub groups: Slice,
+    /// The result. See [`quantized_bytes`](super::quantized_bytes).
+    pub quantized: Slice,
+}
+
+impl RoundChosen {
+    /// How many blocks share an expert's rows, such that each takes about eight.
+    pub fn shares(&self) -> usize {
+        self.count.div_ceil(8 * self.experts)
+    }
 }
 
 /// The rows that share each load of a weight in decode.

@@ -16,6 +16,7 @@ mod contract;
 mod matrix;
 mod memory;
 mod ngram;
+mod shortlist;
 mod sparse;
 mod streams;
 pub mod wgsl;
@@ -23,8 +24,8 @@ pub mod wgsl;
 pub use codebooks::{codebook_offset, codebooks, codebooks_bytes};
 pub use contract::{
     Attend, AttendDelta, AttendLatent, Claim, Columns, Elementwise, Embed, FEW_ROWS, Function, Gather, Group, Identity,
-    Kernel, KvCache, Mix, Multiply, Normalize, Prepare, Product, Rotate, RoundRows, Route, Routed, RowEntry, Split,
-    Sum,
+    Kernel, KvCache, Mix, Multiply, Normalize, Prepare, Product, Rotate, RoundChosen, RoundRows, Route, Routed,
+    RowEntry, Split, Sum,
 };
 pub use matrix::{Matrix, Rounding, stored_bytes};
 pub use memory::{
@@ -32,6 +33,7 @@ pub use memory::{
     groups_bytes, latent_partials_bytes, partials_bytes, quantized_bytes,
 };
 pub use ngram::{ConvolveDilated, GateNgram};
+pub use shortlist::{Candidate, Shortlist};
 pub use sparse::{AttendSparse, Compress, Entries, Index, Join, LayerNorm, List, RotateHeads, Store};
 pub use streams::{StreamStep, Streams};
 

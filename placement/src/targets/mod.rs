@@ -53,7 +53,7 @@ pub struct Footprint {
     pub expert_cache_bytes: u64,
     /// The KV cache when full, and recurrent states.
     pub kv_bytes: u64,
-    /// Intermediate values and the kernels' working space.
+    /// Intermediate values and the kernels' working space. The host's includes the GPUs' staging.
     pub scratch_bytes: u64,
     /// On a GPU, the largest part of these that cannot be cut between buffers.
     largest_buffer_bytes: u64,

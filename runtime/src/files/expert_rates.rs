@@ -6,13 +6,13 @@ use std::{
     collections::BTreeMap,
     fs,
     path::{Path, PathBuf},
+    thread::{self, JoinHandle},
     time::{Duration, Instant},
 };
 
 use offload_backends::{Weights, gpu::ExpertRates};
 use offload_placement::{Op, Program, TensorId};
 use serde::{Deserialize, Serialize};
-use sha2::{Digest, Sha256};
 
 use crate::{Draft, stored};
 
@@ -36,18 +36,26 @@ pub(crate) struct ExpertRatesFile {
     /// With the blocks that this run does not cache.
     pub rates: ExpertRates,
     saved: Instant,
+    /// The last save, which may still be waiting for the disk.
+    writing: Option<JoinHandle<()>>,
+}
+
+impl Drop for ExpertRatesFile {
+    fn drop(&mut self) {
+        self.finish_writing();
+    }
 }
 
 /// Models of one shape may route differently, so the start of each router counts too.
 fn fingerprint(program: &Program, weights: &Weights) -> String {
-    let mut hash = Sha256::new();
+    let mut bytes = Vec::new();
     for node in program.nodes() {
         if let Op::Route { router, .. } = node.op {
-            hash.update(&program[router].name);
-            hash.update(weights.matrix(program, router, 0).slice(0..1).bytes());
+            bytes.extend(program[router].name.bytes());
+            bytes.extend(weights.matrix(program, router, 0).slice(0..1).bytes());
         }
     }
-    hash.finalize()[..16].iter().map(|byte| format!("{byte:02x}")).collect()
+    stored::checksum(bytes)
 }
 
 impl ExpertRatesFile {
@@ -65,14 +73,18 @@ impl ExpertRatesFile {
                 );
             }
         }
-        ExpertRatesFile { path, model, rates, saved: Instant::now() }
+        ExpertRatesFile { path, model, rates, saved: Instant::now(), writing: None }
     }
 
     pub fn is_due(&self) -> bool {
         self.saved.elapsed() >= SAVE_INTERVAL
     }
 
-    /// A failure costs only a cold start, so it is not reported.
+    fn finish_writing(&mut self) {
+        let _ = self.writing.take().map(JoinHandle::join);
+    }
+
+    /// Another thread writes, so that no token waits for the disk. A failure costs only a cold start, so it is not reported.
     pub fn save(&mut self, program: &Program, newer: ExpertRates) {
         self.saved = Instant::now();
         if newer.is_empty() {
@@ -81,10 +93,16 @@ impl ExpertRatesFile {
         self.rates.extend(newer);
         let counts = |rates: &[f32]| rates.iter().map(|rate| (rate * TOKENS).round() as u16).collect();
         let blocks = self.rates.iter().map(|(&gate, rates)| (program[gate].name.clone(), counts(rates))).collect();
-        let _ = self.path.parent().map(fs::create_dir_all);
-        // The name is our own, so even a damaged file is replaced.
-        if let Ok(draft) = Draft::create(&self.path, &[]) {
-            let _ = stored::write(draft, KIND, 1, &StoredRates { model: self.model.clone(), blocks });
-        }
+        let (path, content) = (self.path.clone(), StoredRates { model: self.model.clone(), blocks });
+        self.finish_writing();
+        self.writing = thread::Builder::new().name("offload-save".into()).spawn(move || write(&path, &content)).ok();
+    }
+}
+
+fn write(path: &Path, content: &StoredRates) {
+    let _ = path.parent().map(fs::create_dir_all);
+    // The name is our own, so even a damaged file is replaced.
+    if let Ok(draft) = Draft::create(path, &[]) {
+        let _ = stored::write(draft, KIND, 1, content);
     }
 }

@@ -7,7 +7,6 @@ use std::{
 
 use offload_placement::{DeviceId, Hardware, Label, Limits, Pin, Plan, Program, Tier};
 use serde::{Deserialize, Serialize};
-use sha2::{Digest, Sha256};
 
 use crate::{
     Draft, Error, Model, PlanOptions,
@@ -39,7 +38,7 @@ fn fingerprint(program: &Program) -> String {
     let mut lines: Vec<String> =
         each.map(|it| format!("{} {} {} {} {}\n", it.name, it.format, it.matrices, it.rows, it.columns)).collect();
     lines.sort();
-    Sha256::digest(lines.concat())[..16].iter().map(|byte| format!("{byte:02x}")).collect()
+    stored::checksum(lines.concat())
 }
 
 /// The tensors that one device has to itself. How the others are cached or shared follows from the budgets.

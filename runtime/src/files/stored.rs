@@ -5,6 +5,7 @@ use std::{fmt::Display, path::Path};
 use offload_placement::{Hardware, Tier};
 use serde::{Serialize, de::DeserializeOwned};
 use serde_json::{Map, Value, json};
+use sha2::{Digest, Sha256};
 
 use crate::{
     Draft, Error,
@@ -18,6 +19,11 @@ const VERSION: u64 = 2;
 /// The earliest version that can describe this hardware, so that earlier releases read all that they can.
 pub(crate) fn version_for(hardware: &Hardware) -> u64 {
     if hardware.of_tier(Tier::Gpu).count() > 1 { VERSION } else { 1 }
+}
+
+/// A short checksum, by which a file says what it was made for.
+pub(crate) fn checksum(bytes: impl AsRef<[u8]>) -> String {
+    Sha256::digest(bytes)[..16].iter().map(|byte| format!("{byte:02x}")).collect()
 }
 
 pub(crate) fn refusal(path: &Path, problem: impl Display) -> Error {

@@ -2,6 +2,7 @@
 
 use std::{path::Path, sync::Arc};
 
+use bytesize::ByteSize;
 use offload_backends::{
     Backend, BackendError, SegmentStats, Ticket, Weights,
     cpu::{CpuBackend, Processor},
@@ -44,14 +45,14 @@ impl Machine {
     pub fn load_owned(&self, plan: Plan, mut weights: Weights) -> Result<Engine, EngineError> {
         // The plan may have left a drafter out.
         weights.0.truncate(plan.program().tensors().len());
-        let (plan, files) = (Arc::new(plan), weights.files());
+        let (mut plan, files) = (Arc::new(plan), weights.files());
         let folder = self.profile.as_deref().and_then(Path::parent).filter(|_| caches_experts(&plan));
         let rates_file = folder.map(|folder| ExpertRatesFile::open(folder, plan.program(), &weights));
         let rates = rates_file.as_ref().map(|file| file.rates.clone()).unwrap_or_default();
         let mut backends = Vec::new();
         // The NPU is the last device. It loads first, while no other refers to the weights.
         for id in plan.devices().rev() {
-            let backend = self.load_device(&plan, id, &mut weights, &rates);
+            let backend = self.load_device(&mut plan, id, &mut weights, &rates);
             backends.push(backend.map_err(|cause| EngineError::of_device(plan.hardware(), id, cause))?);
         }
         backends.reverse();
@@ -66,9 +67,23 @@ impl Machine {
         Ok(Engine::new(plan, backends)?.watching(files).keeping_expert_rates(rates_file))
     }
 
+    /// A note on each card whose driver has refused to lock experts at a load.
+    pub fn refused_locks(&self) -> Vec<String> {
+        let refusals = self.gpus.chosen.iter().map(|gpu| (&gpu.name, gpu.counters.unlockable_bytes.get()));
+        let note = |(name, bytes)| {
+            format!(
+                "the driver of {name} would not lock {} of experts in RAM, so they cross the bus more slowly than \
+                 the plan predicts",
+                ByteSize(bytes)
+            )
+        };
+        refusals.filter(|&(_, bytes)| bytes > 0).map(note).collect()
+    }
+
+    /// A GPU corrects `plan` if its driver refuses to lock the experts.
     fn load_device(
         &self,
-        plan: &Arc<Plan>,
+        plan: &mut Arc<Plan>,
         id: DeviceId,
         weights: &mut Weights,
         rates: &ExpertRates,
@@ -81,7 +96,9 @@ impl Machine {
             Tier::Gpu => {
                 let gpu = self.gpu_for(plan, id).ok_or_else(absent)?;
                 let counters = Arc::clone(&gpu.counters);
-                Box::new(GpuBackend::load(gpu.open()?, counters, part, (weights, rates), self.processor.threads)?)
+                let backend = GpuBackend::load(gpu.open()?, counters, part, (weights, rates), self.processor.threads)?;
+                *plan = Arc::clone(backend.plan());
+                Box::new(backend)
             }
             Tier::Npu => {
                 let Found::Chosen(npu, _) = &self.npu else { return Err(absent()) };

@@ -62,6 +62,8 @@ pub struct Counters {
     pub bytes: usize,
     /// The most that it has been.
     pub peak_bytes: usize,
+    /// Pinned memory in use now.
+    pub pinned_bytes: usize,
     /// Stream captures begun.
     pub captures: usize,
     /// Graphs launched.

@@ -18,7 +18,7 @@ use offload_kernels::Phase;
 use crate::{
     engine::executor::{Hooked, experts_apart},
     gpu::apis,
-    gpu::rig::{GpuRig, Split},
+    gpu::rig::{GPU, GpuRig, Split},
     npu::tier::{Mixture, with_npu},
     support::fixtures::{Fixture, large_mixture_config, limits},
     support::rig::Rig,
@@ -123,6 +123,18 @@ fn decoding_on_cuda_allocates_nothing() {
         assert_eq!(allocations(&mut engine, &fixture.reference().tokens, 30), 0, "{split:?}");
         engine
     });
+}
+
+#[test]
+fn fetching_a_tokens_misses_allocates_nothing() {
+    let Some(rig) = GpuRig::simulated(cuda_sim::Model { locks_files: true, ..Default::default() }) else { return };
+    if !is_alone("fetching_a_tokens_misses_allocates_nothing") {
+        return;
+    }
+    let fixture = Fixture::named("qwen3_moe");
+    let mut engine = rig.engine(&fixture.network(), &limits(), Split::Streamed);
+    assert_eq!(allocations(&mut engine, &fixture.reference().tokens, 30), 0);
+    assert!(rig.machine.gpu_counters(GPU).fetched_bytes.get() > 0);
 }
 
 /// The simulator has an allocator of its own.

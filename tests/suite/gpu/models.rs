@@ -25,6 +25,7 @@ on_both_apis!(
     every_model_matches_with_almost_no_vram,
     every_mixture_matches_with_a_small_cache,
     every_mixture_matches_with_streamed_prompts,
+    every_mixture_matches_with_a_pool,
     every_budget_holds_and_matches,
     rounded_kv_caches_stay_close,
     forks_truncations_and_mixed_steps_match,
@@ -70,7 +71,7 @@ pub fn check_every_model(rig: &GpuRig, split: Split) {
     let allocations = || Vec::from_iter(rig.gpus().map(|gpu| rig.machine.gpu_counters(gpu).allocations.get()));
     for mut fixture in fixtures_for(split, rig.cards.len()) {
         let (network, name) = (fixture.network(), fixture.name);
-        let cached = matches!(split, Split::Cached | Split::Streamed);
+        let cached = matches!(split, Split::Cached | Split::Streamed | Split::Pooled);
         // Cards divide whole layers between them.
         let has_one_layer = network.program.nodes().iter().all(|node| node.unit.layer <= Some(0));
         if cached && !has_experts(&network) || rig.cards.len() > 1 && has_one_layer {
@@ -85,6 +86,11 @@ pub fn check_every_model(rig: &GpuRig, split: Split) {
         check_model(&mut engine, &fixture);
         assert_eq!(allocations(), at_load, "{name}");
 
+        if split == Split::Pooled {
+            // Whether anything is left to the host depends on the sizes of the model's experts.
+            assert!(engine.timings().tiers()[GPU.0].stats.cache_hits > 0, "{name}");
+            continue;
+        }
         // Each device did the part that the split means it to.
         let stats = |device: DeviceId| engine.timings().tiers()[device.0].stats;
         assert_eq!(
@@ -117,6 +123,10 @@ fn every_mixture_matches_with_a_small_cache(api: Api) -> Option<()> {
 
 fn every_mixture_matches_with_streamed_prompts(api: Api) -> Option<()> {
     GpuRig::new(api).map(|rig| check_every_model(&rig, Split::Streamed))
+}
+
+fn every_mixture_matches_with_a_pool(api: Api) -> Option<()> {
+    GpuRig::new(api).map(|rig| check_every_model(&rig, Split::Pooled))
 }
 
 /// The models have dense blocks, experts and shortcuts, so these budgets cut them in every kind of place.
@@ -195,7 +205,7 @@ fn forks_truncations_and_mixed_steps_match(api: Api) -> Option<()> {
     use Phase::{Decode, Prefill};
     let (rig, fixture) = (GpuRig::new(api)?, Fixture::named("qwen3_moe"));
     let (network, reference) = (fixture.network(), fixture.reference());
-    for split in [Split::Resident, Split::Streamed, Split::AlmostNone] {
+    for split in [Split::Resident, Split::Streamed, Split::Pooled, Split::AlmostNone] {
         let engine = &mut rig.engine(&network, &Limits { sequences: 4, ..limits() }, split);
         let parent = engine.create_sequence();
         check_step(engine, &reference, &[(parent, 0..70, Prefill)]);
@@ -235,7 +245,13 @@ fn layers_that_share_a_cache_match_on_the_wanted_rows_alone(api: Api) -> Option<
 fn recurrent_states_fork_and_go_back(api: Api) -> Option<()> {
     use Phase::{Decode, Prefill};
     let rig = GpuRig::new(api)?;
-    for (name, split) in [("qwen3_5", Split::Resident), ("ling", Split::Streamed), ("nemotron3", Split::Cached)] {
+    let cases = [
+        ("qwen3_5", Split::Resident),
+        ("ling", Split::Streamed),
+        ("nemotron3", Split::Cached),
+        ("ling", Split::Pooled),
+    ];
+    for (name, split) in cases {
         let (fixture, limits) = (Fixture::named(name), Limits { sequences: 4, batch_rows: 17, ..limits() });
         let (engine, reference) = (&mut rig.engine(&fixture.network(), &limits, split), &fixture.reference());
         let parent = engine.create_sequence();

@@ -1,22 +1,30 @@
 //! The room that an expert cache shares with the context and with prompts, and the experts that cross the bus.
 
-use std::fs;
+use std::{fs, sync::Arc, sync::mpsc, thread, time::Duration, time::Instant};
 
 use cuda_sim::{Fault, Model};
 use offload::{
     DeviceOptions, Machine, Phase,
     engine::{Engine, Input, Logits},
-    internals::placement::{CachePool, Demand, DeviceId, Limits, Op, Plan, Region, slot_bytes},
+    internals::placement::{CachePool, Corrections, Demand, DeviceId, Limits, NodeId, Op, Plan, Region, slot_bytes},
 };
-use offload_backends::gpu::Api;
+use offload_backends::{
+    Backend, Job,
+    cpu::CpuBackend,
+    gpu::{Api, Counters, GpuBackend},
+};
 
 use crate::{
+    engine::executor::Hooked,
     gpu::{
         apis::on_both_apis,
         models::check_step,
         rig::{GPU, GpuRig, ROOMY, Split, asking_for, short_batches},
     },
-    support::fixtures::{Fixture, Reference, limits},
+    support::{
+        fixtures::{Fixture, Reference, limits},
+        rig::Rig,
+    },
 };
 
 on_both_apis!(
@@ -24,6 +32,7 @@ on_both_apis!(
     the_cache_has_the_room_until_the_context_needs_it_and_gets_it_back,
     a_pool_that_is_cut_between_buffers_matches,
     the_next_blocks_experts_cross_early_and_none_crosses_twice,
+    short_prompts_give_back_the_room_of_a_long_one,
 );
 
 fn pool_of(plan: &Plan) -> CachePool {
@@ -129,8 +138,10 @@ fn the_next_blocks_experts_cross_early_and_none_crosses_twice(api: Api) -> Optio
             |segment: usize| plan.schedule().segments[segment].nodes.iter().any(|&id| plan.program()[id].op == op);
         *engine.timings().records().iter().find(|record| record.device == GPU && has_it(record.segment)).unwrap()
     };
-    let (first, next) = (record_of(Op::Experts(blocks[0])), record_of(Op::Claim(blocks[1])));
-    assert!(first.stats.prefetched_bytes > 0 && first.end <= next.start, "{first:?}");
+    let first = record_of(Op::Experts(blocks[0]));
+    let nodes = &plan.schedule().segments[first.segment].nodes;
+    assert!(nodes.iter().all(|&id| plan.program()[id].unit.layer == Some(0)));
+    assert!(first.stats.prefetched_bytes > 0, "{first:?}");
 
     // Fifty rows choose every expert, so no guess is wrong: what crossed is what was multiplied, each once.
     let (expert, counters) = (slot_bytes(plan.program(), blocks[0]) as u64, rig.machine.gpu_counters(GPU));
@@ -145,6 +156,67 @@ fn the_next_blocks_experts_cross_early_and_none_crosses_twice(api: Api) -> Optio
     Some(())
 }
 
+/// The second layer is held back before its first kernel, and its experts arrive all the same.
+#[test]
+fn copies_for_the_next_layer_reach_the_card_before_that_layer_starts() {
+    let Some(rig) = GpuRig::simulated(Model::default()) else { return };
+    let (host, counters) = (Rig::new("qwen3_moe"), Arc::<Counters>::default());
+    let plan = Arc::new(rig.plan(&host.network, &limits(), Split::Streamed));
+    let is_of_second_layer = |&id: &NodeId| plan.program()[id].unit.layer == Some(1);
+    let second = plan.schedule().segments.iter().position(|it| it.nodes.iter().any(is_of_second_layer)).unwrap();
+    let ((tell, reached), (release, released)) = (mpsc::channel(), mpsc::channel::<()>());
+    let hold = move |job: &Job| {
+        if job.segment == second {
+            tell.send(()).unwrap();
+            released.recv().unwrap_err();
+        }
+        Ok(())
+    };
+    let (weights, card) = (host.network.weights.as_ref().unwrap(), Api::Cuda.adapters().unwrap()[0].open().unwrap());
+    let cpu = CpuBackend::load(&host.processor, Arc::clone(&plan), DeviceId::HOST, weights).unwrap();
+    let gpu =
+        GpuBackend::load(card, Arc::clone(&counters), (Arc::clone(&plan), GPU), (weights, &Default::default()), 1);
+    let backends: Vec<Box<dyn Backend>> = vec![Box::new(cpu), Box::new(Hooked(gpu.unwrap(), hold))];
+    let (mut engine, at_load) = (Engine::new(plan, backends).unwrap(), rig.card().counters().bytes_in);
+    engine.keep_records();
+
+    let (sequence, reference) = (engine.create_sequence(), Fixture::named("qwen3_moe").reference());
+    let arrived = || (rig.card().counters().bytes_in - at_load) as u64;
+    let early = thread::scope(|scope| {
+        scope.spawn(|| check_step(&mut engine, &reference, &[(sequence, 0..16, Phase::Prefill)]));
+        let deadline = Instant::now() + Duration::from_secs(60);
+        let is_held = reached.recv_timeout(Duration::from_secs(60)).is_ok();
+        while arrived() < counters.streamed_bytes.get() && Instant::now() < deadline {
+            thread::yield_now();
+        }
+        let early = is_held.then(arrived);
+        drop(release);
+        early
+    });
+    let records = engine.timings().records().iter().filter(|record| record.segment < second);
+    let first_layer: u64 = records.map(|record| record.stats.streamed_bytes).sum();
+    assert!(first_layer > 0 && early > Some(first_layer), "{early:?} bytes, {first_layer} of them for the first layer");
+}
+
+/// A server may have a few rows of some prompt in every step.
+fn short_prompts_give_back_the_room_of_a_long_one(api: Api) -> Option<()> {
+    let (rig, fixture) = (GpuRig::new(api)?, Fixture::named("qwen3_moe"));
+    let (network, reference) = (fixture.network(), fixture.reference());
+    let (mut hardware, usual) = (rig.hardware(&[ROOMY], true), rig.plan(&network, &limits(), Split::Streamed));
+    let times = usual.expert_times(usual.cached_blocks(GPU)[0], GPU, Corrections::NONE);
+    hardware.link_mut(GPU).bytes_per_s *= times.bus_s / (4.0 * times.host_row_s);
+    hardware[GPU].software = true;
+    let plan = rig.plan_with_cache_on(&network.program, &hardware, &limits(), Split::Streamed);
+    assert_eq!([1, 50].map(|rows| plan.streams(GPU, rows, Corrections::NONE)), [false, true]);
+    let (mut engine, counters) = (rig.load(&network, plan), rig.machine.gpu_counters(GPU));
+    let sequence = engine.create_sequence();
+    check_step(&mut engine, &reference, &[(sequence, 0..50, Phase::Prefill)]);
+    assert_eq!(counters.refills_started.get(), 0);
+    check_step(&mut engine, &reference, &[(sequence, 50..51, Phase::Prefill)]);
+    assert!(counters.refills_started.get() > 0);
+    Some(())
+}
+
 #[test]
 fn locked_experts_are_copied_directly_and_a_tokens_misses_go_both_ways() {
     for (name, is_refused) in [("qwen3_moe", false), ("longcat_flash", false), ("qwen3_moe", true)] {
@@ -154,6 +226,8 @@ fn locked_experts_are_copied_directly_and_a_tokens_misses_go_both_ways() {
         }
         let (network, reference) = (Fixture::named(name).network(), Fixture::named(name).reference());
         let mut engine = rig.engine(&network, &limits(), Split::Streamed);
+        assert_eq!(engine.plan().locks_experts(GPU), !is_refused);
+        assert_eq!(rig.machine.refused_locks().len(), usize::from(is_refused));
         let (sequence, at_load) = (engine.create_sequence(), rig.card().counters().direct_bytes_in);
         check_step(&mut engine, &reference, &[(sequence, 0..30, Phase::Prefill)]);
         assert_eq!(rig.card().counters().direct_bytes_in > at_load, !is_refused, "{name}");

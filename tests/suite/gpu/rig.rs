@@ -30,7 +30,8 @@ pub enum Split {
     Cached,
     /// That, and rings through which most of a prompt's other experts are streamed one by one.
     Streamed,
-    /// That, and the cache borrows the room of the KV cache, the scratch and the rings.
+    /// That, and the cache borrows the room of the KV cache, the scratch and the rings, as the planner's always do.
+    /// A small model's generated tokens then miss nothing, which is why the other splits do not borrow.
     Pooled,
     /// One block of attention.
     AlmostNone,
@@ -192,7 +193,10 @@ impl GpuRig {
             let planned = engine.plan().footprint(gpu).total_bytes();
             assert!(planned <= engine.plan().hardware().memory(gpu).budget_bytes);
             assert_eq!(allocated(gpu) - before, planned);
-            card.iter().for_each(|card| assert_eq!(card.counters().bytes as u64, planned));
+            if let Some(counters) = card.as_ref().map(Card::counters) {
+                assert_eq!(counters.bytes as u64, planned);
+                assert!(counters.pinned_bytes <= engine.plan().staging_bytes(gpu), "{counters:?}");
+            }
         }
         engine
     }

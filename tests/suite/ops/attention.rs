@@ -20,6 +20,7 @@ on_every_backend!(
     two_rotations,
     what_the_cache_cannot_hold_spoils_its_own_sequence_alone,
     latent,
+    a_long_batch_attends_as_short_ones_do,
     delta,
     mamba
 );
@@ -337,6 +338,27 @@ fn two_rotations(subject: Subject) -> Option<()> {
         let attended = layers.iter().map(|(shape, operands)| attend_token(shape, operands, token));
         attended.fold(x[token].clone(), |sum, attended| naive::add(&sum, 1.0, &attended))
     })
+}
+
+/// wgpu cuts a batch of more than 512 rows into several submissions.
+fn a_long_batch_attends_as_short_ones_do(subject: Subject) -> Option<()> {
+    let pages = Vec::from_iter(0..9);
+    let step = |positions| batch(Phase::Prefill, &[Run { positions, first_token: 0, pages: &pages }]);
+    for is_latent in [false, true] {
+        let mut case = Case::new();
+        case.kv_format = KvFormat::F32;
+        let (rope, (x, _)) = (case.program.add_rope(naive::rope(8, Pairing::Halves)), input(&mut case, 8));
+        let result = if is_latent {
+            case.push(Op::LatentAttention { shape: Latent { heads: 1, rank: 8, rotary: 8, scale: 0.5 }, rope }, &[x; 4])
+        } else {
+            let shape = Attention { heads: 1, kv_heads: 1, head_dim: 8, value_dim: 8, scale: 0.5, window: None };
+            case.push(Op::Attention { shape, rope, head_norms: [None; 2], sinks: None }, &[x; 3])
+        };
+        let whole = case.run(subject, result, &[step(0..530)])?;
+        let halves = case.run(subject, result, &[step(0..300), step(300..530)])?;
+        assert_close(&whole.concat(), &halves.concat(), cache_bar(KvFormat::F32), &format!("latent: {is_latent}"));
+    }
+    Some(())
 }
 
 fn latent(subject: Subject) -> Option<()> {

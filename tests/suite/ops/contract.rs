@@ -6,7 +6,7 @@ use offload_kernels::{
     Activation, Attention, Choice, Format, Indexer, KvFormat, Latent, PAGE_TOKENS, Pairing, Phase, Routing, Run,
     gpu::{
         ABSENT, Attend, AttendDelta, AttendLatent, Claim, Embed, Entries, Gather, Group, Index, Kernel, KvCache,
-        MAX_EXPERTS, Matrix, Mix, Multiply, Normalize, Prepare, Product, Rotate, Route, Routed, RowEntry,
+        MAX_EXPERTS, Matrix, Mix, Multiply, Normalize, Prepare, Product, Rotate, RoundChosen, Route, Routed, RowEntry,
         SLICE_ALIGNMENT, Store, Sum, codebooks, delta_scratch_bytes, groups_bytes, latent_partials_bytes,
         partials_bytes, quantized_bytes,
     },
@@ -28,6 +28,7 @@ on_both_apis! {
     prepare_adds_then_norms,
     a_product_fills_only_its_own_columns,
     experts_run_only_where_they_have_a_slot,
+    only_the_rows_of_experts_with_a_slot_are_rounded,
     attention_reads_only_what_was_cached,
     latent_attention_touches_only_its_own_places,
     an_index_works_in_waves_over_a_long_context,
@@ -190,6 +191,32 @@ fn experts_run_only_where_they_have_a_slot(api: Api) -> Option<()> {
                     None => assert!(is_blank(ours), "{what}"),
                 }
             }
+        }
+    }
+    Some(())
+}
+
+fn only_the_rows_of_experts_with_a_slot_are_rounded(api: Api) -> Option<()> {
+    let (bench, rng) = (&mut Bench::open(api)?, &mut Rng::with_seed(1));
+    let (slot_of, count) = ([2, ABSENT, 0, 1], 70);
+    for width in [32, 1056] {
+        bench.reset();
+        // Expert 0 has rows for several turns of each block, and expert 3 has none.
+        let experts = (0..count).map(|index| [0, 1, 0, Choice::ELSEWHERE, 0, 2][index % 6]);
+        let chosen = Vec::from_iter(experts.map(|expert| Choice { expert, weight: 1.0 }));
+        let (choices, slots, input) =
+            (bench.put(&chosen), bench.put(&slot_of), bench.put(&uniform(count * width, rng)));
+        let (experts, groups) = (slot_of.len(), bench.blank(groups_bytes(count, slot_of.len(), 1)));
+        let [quantized, all] = [(); 2].map(|()| bench.blank(quantized_bytes(count, width)));
+        bench.run([
+            Kernel::Group(Group { choices, count, experts, groups }),
+            Kernel::RoundChosen(RoundChosen { input, count, width, experts, slots, groups, quantized }),
+            Kernel::Prepare(Prepare { input, rows: count, width, sum: None, norm: None, quantized: Some(all) }),
+        ]);
+        let ([ours, all], row_words) = ([quantized, all].map(|it| bench.get::<u32>(it)), quantized_bytes(1, width) / 4);
+        for ((ours, rounded), choice) in ours.chunks(row_words).zip(all.chunks(row_words)).zip(&chosen) {
+            let has_slot = slot_of.get(choice.expert as usize).is_some_and(|&slot| slot != ABSENT);
+            assert!(if has_slot { ours == rounded } else { is_blank(bytemuck::cast_slice(ours)) }, "{choice:?}");
         }
     }
     Some(())

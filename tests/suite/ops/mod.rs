@@ -40,6 +40,7 @@ mod graphs;
 pub mod naive;
 mod ngram;
 mod rowwise;
+mod shortlist;
 mod sparse;
 mod states;
 mod streams;

@@ -2,7 +2,7 @@
 
 use offload::{
     Model, PlanOptions,
-    internals::placement::{CachePool, Demand, Hardware, Plan, Region},
+    internals::placement::{CachePool, Demand, DeviceId, Hardware, Plan, Region},
 };
 
 use crate::{gpu::rig::GPU, support::fixtures::large_mixture_config};
@@ -57,4 +57,14 @@ fn experts_are_locked_only_with_the_drivers_help_and_ram_to_spare_and_are_then_p
     let crowded = plan(8192, |hardware| hardware.memory_mut(hardware.ids().next().unwrap()).budget_bytes = 20 << 30);
     assert_eq!([&locked, &staged, &crowded].map(|plan| plan.locks_experts(GPU)), [true, false, false]);
     assert!(locked.predict(0).decode_tokens_per_s > staged.predict(0).decode_tokens_per_s);
+}
+
+#[test]
+fn the_staging_of_long_batches_counts_against_ram() {
+    let plan = plan(32_768, |_| {});
+    let (schedule, staging) = (plan.schedule(), plan.staging_bytes(GPU));
+    // Each batch in flight receives and sends its hidden rows.
+    assert!(staging > schedule.batches_in_flight * 2 * 4 * 8192 * 2048);
+    let values = schedule.batches_in_flight * (schedule.arenas[0].bytes + schedule.mailbox_bytes.iter().sum::<usize>());
+    assert!(plan.footprint(DeviceId::HOST).scratch_bytes > (values + staging) as u64);
 }

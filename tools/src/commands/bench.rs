@@ -117,6 +117,7 @@ impl Bench {
             self.placement.probe(&mut machine, &model)?;
         }
         let mut engine = model.load(&machine, &options)?;
+        crate::notes::gpu::tell_refused_locks(&machine);
         engine.discard_expert_rates();
         for device in engine.plan().hardware().devices().iter().filter(|device| device.software) {
             output::note(format_args!("{} is software, so these are not a card's speeds", device.name));

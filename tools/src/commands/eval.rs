@@ -120,7 +120,10 @@ impl Eval {
             logit_rows: Some(self.batch.map_or(LOGIT_ROWS, NonZeroUsize::get)),
             ..self.placement.options_for(window)?
         };
-        Ok(model.load(&self.placement.devices.detect()?, &options)?)
+        let machine = self.placement.devices.detect()?;
+        let engine = model.load(&machine, &options)?;
+        crate::notes::gpu::tell_refused_locks(&machine);
+        Ok(engine)
     }
 }
 

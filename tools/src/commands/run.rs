@@ -75,6 +75,8 @@ impl Run {
         show_answer::remark_if_full(&generator, &prompt, &answer);
         show_answer::tell_timing(&prompt, &answer, self.report);
         trace::write(trace, generator.engine())?;
+        // A signal runs no destructor, and the engine saves what its expert caches have learnt as it is dropped.
+        drop(generator);
         signals::end_if_stopped();
         Ok(())
     }

@@ -65,6 +65,7 @@ impl AnswerFlags {
         };
         let generator = Generator::load(&model, &options)?;
         placement.devices.remark_on(generator.machine());
+        crate::notes::gpu::tell_refused_locks(generator.machine());
         placement.remark_on_context(&model, generator.engine().plan(), 0);
         self.speculation.remark_on(&model, generator.engine().plan());
         Ok((model, generator))

@@ -26,6 +26,11 @@ pub fn tell_rejected(machine: &Machine) {
     }
 }
 
+/// Says where a load could not lock what its plan meant to.
+pub fn tell_refused_locks(machine: &Machine) {
+    machine.refused_locks().iter().for_each(output::note);
+}
+
 /// The experts in the blocks that a device caches.
 fn cacheable_experts(plan: &Plan, id: DeviceId) -> usize {
     plan.expert_cache(id).slots.keys().map(|&gate| plan.program()[gate].matrices).sum()
@@ -91,7 +96,7 @@ fn card_description(plan: &Plan, id: DeviceId) -> Vec<String> {
             100.0 * hit_rate
         ));
         if plan.locks_experts(id) {
-            lines.push("it locks the experts in RAM, and copies some of each token's misses".into());
+            lines.push("it locks the experts in RAM if it may, and copies some of each token's misses".into());
         }
     }
     if cache.ring_slots > 0 {

@@ -3,7 +3,7 @@
 //! The segment that multiplies the hits is held back until the claim has ended. The chosen misses are then copied to
 //! slots of little use on the same queue, and moved from the host's choices to the GPU's.
 
-use std::time::Instant;
+use std::{sync::Arc, time::Instant};
 
 use bytemuck::{cast_slice, cast_slice_mut};
 use offload_kernels::Choice;
@@ -12,7 +12,7 @@ use offload_placement::{DeviceId, Gated, Node, Op, Plan, Region, Segment};
 use super::{CachedExperts, real_experts};
 use crate::{
     BackendError, Job, Weights,
-    gpu::{Command, Staging, counters::Counted, routing::expert_bytes, storage::Storage, uploads::expert_pieces},
+    gpu::{Staging, counters::Counted, pieces::expert_pieces, routing::expert_bytes, storage::Storage},
 };
 
 /// A block with more misses than this has so many rows that the host shares each read between them.
@@ -62,7 +62,11 @@ struct Timing {
 pub(in crate::gpu) struct Fetching {
     weights: Weights,
     /// For the choices that the GPU takes.
-    taken: Staging,
+    staging: Staging,
+    /// Room to make those in.
+    taken: Vec<Choice>,
+    /// Room to list a block's misses.
+    missing: Vec<usize>,
     /// By number of misses.
     trials: Vec<Trials>,
     /// A software device's times mean nothing, so it keeps the cost model's share.
@@ -86,7 +90,9 @@ impl Fetching {
         let share = plan.fetched_share(plan.cached_blocks(gpu)[0], gpu);
         Ok(Fetching {
             weights: weights.clone(),
-            taken: card.device.allocate_inbound(4 * rows * words)?,
+            staging: card.device.allocate_inbound(4 * rows * words)?,
+            taken: Vec::with_capacity(rows * words / 2),
+            missing: Vec::with_capacity(rows * words / 2),
             trials: (0..=MOST_MISSES).map(|misses| Trials::new(misses, share)).collect(),
             is_timed: !plan.hardware()[gpu].software,
             tokens: 0,
@@ -97,11 +103,13 @@ impl Fetching {
     }
 
     /// Holding a segment back has a cost, so it is done only while fetching pays, or is being tried.
-    pub fn start_token(&mut self) {
-        self.is_trying = self.is_timed && (self.tokens < TRIAL_TOKENS || self.tokens.is_multiple_of(TRIAL_TOKENS));
+    /// Only the text graph's batches count as tokens, and try.
+    pub fn start_batch(&mut self, is_text: bool) {
+        let is_due = self.tokens < TRIAL_TOKENS || self.tokens.is_multiple_of(TRIAL_TOKENS);
+        self.is_trying = self.is_timed && is_text && is_due;
         let pays = |trials: &Trials| trials.best > 0 && (trials.count > 0 || !self.is_timed);
         self.is_active = self.is_trying || self.trials.iter().any(pays);
-        self.tokens += 1;
+        self.tokens += usize::from(is_text);
     }
 
     /// The claim that a segment ends with, if the segment after it must wait for its fetches.
@@ -119,14 +127,17 @@ impl Fetching {
         cache: &mut CachedExperts,
     ) -> Result<usize, BackendError> {
         let start = Instant::now();
-        let mut missing: Vec<usize> = real_experts(choices).filter(|&expert| !cache.holds(gated, expert)).collect();
+        let missing = &mut self.missing;
+        missing.clear();
+        missing.extend(real_experts(choices).filter(|&expert| !cache.holds(gated, expert)));
         // The likeliest are the best to have in the cache afterwards.
         missing.sort_unstable_by(|&a, &b| cache.rate(gated, b).total_cmp(&cache.rate(gated, a)).then(a.cmp(&b)));
         missing.dedup();
-        let Some(trials) = self.trials.get(missing.len()).filter(|_| !missing.is_empty()) else { return Ok(0) };
+        let misses = missing.len();
+        let Some(trials) = self.trials.get(misses).filter(|_| misses > 0) else { return Ok(0) };
         let wanted = if self.is_trying { trials.next_to_try() } else { trials.best };
         let mut fetches = 0;
-        for &expert in &missing {
+        for &expert in &self.missing {
             if fetches < wanted {
                 fetches += usize::from(self.copy((gated, expert), choices, card, cache)?);
             }
@@ -136,7 +147,7 @@ impl Fetching {
         }
         let expert_bytes = expert_bytes(cache.plan.program(), gated);
         card.counters.fetched_bytes.add(fetches * expert_bytes as usize);
-        self.timing = self.is_timed.then_some(Timing { start, misses: missing.len(), fetches, expert_bytes });
+        self.timing = self.is_timed.then_some(Timing { start, misses, fetches, expert_bytes });
         Ok(fetches)
     }
 
@@ -148,8 +159,9 @@ impl Fetching {
         card: &mut Counted,
         cache: &mut CachedExperts,
     ) -> Result<bool, BackendError> {
-        let pieces = expert_pieces(cache.plan.program(), &self.weights, gated, number);
-        if !pieces.iter().all(|(_, bytes)| card.device.is_locked(bytes)) {
+        let plan = Arc::clone(&cache.plan);
+        let pieces = || expert_pieces((plan.program(), &self.weights), gated, number);
+        if !pieces().all(|piece| card.device.is_locked(piece.bytes())) {
             return Ok(false);
         }
         let expert = cache.expert(gated, number);
@@ -158,15 +170,15 @@ impl Fetching {
         };
         let Some(refill) = cache.policy.admit(expert, is_idle) else { return Ok(false) };
         cache.list(refill.evicted.into_iter().chain([expert]));
-        for (offset, bytes) in pieces {
-            card.device.fetch(cache.slice(refill.slot).part(offset, bytes.len()), bytes)?;
+        for piece in pieces() {
+            card.device.fetch(cache.slice(refill.slot).part(piece.offset, piece.range.len()), piece.bytes())?;
         }
         Ok(true)
     }
 
     /// Divides the choices again, by what the cache holds now.
     fn move_choices(
-        &self,
+        &mut self,
         (job, claim, gated): (&Job, &Node, Gated),
         choices: &[Choice],
         (card, storage): (&mut Counted, &Storage),
@@ -174,18 +186,18 @@ impl Fetching {
     ) -> Result<(), BackendError> {
         let sends = &cache.plan.schedule().segments[job.segment].sends;
         let to_host = sends.iter().find(|it| it.value == claim.outputs[1]).expect("the host runs the misses");
-        let (mut mailbox, mut taken) = (job.frame.mailboxes.write(to_host.mailbox), choices.to_vec());
+        let mut mailbox = job.frame.mailboxes.write(to_host.mailbox);
+        choices.clone_into(&mut self.taken);
         let left: &mut [Choice] = cast_slice_mut(&mut mailbox[..2 * choices.len()]);
-        for (taken, left) in taken.iter_mut().zip(left).filter(|(taken, _)| taken.expert != Choice::ELSEWHERE) {
+        for (taken, left) in self.taken.iter_mut().zip(left).filter(|(taken, _)| taken.expert != Choice::ELSEWHERE) {
             let loser = if cache.holds(gated, taken.expert as usize) { left } else { taken };
             loser.expert = Choice::ELSEWHERE;
         }
-        card.device.write(self.taken, 0, cast_slice(&taken))?;
+        card.device.write(self.staging, 0, cast_slice(&self.taken))?;
         cache.stage_tables(card, storage)?;
         let to = storage.value(job.frame.index, claim.outputs[0], size_of_val(choices));
-        let tables = (storage.tables[&Region::SlotTables], storage[Region::SlotTables]);
-        let commands = [(self.taken, to), tables].map(|(from, to)| Command::Receive { from, offset: 0, to });
-        card.submit(&commands).map(drop)
+        card.device.fetch_staged(to, self.staging)?;
+        card.device.fetch_staged(storage[Region::SlotTables], storage.tables[&Region::SlotTables])
     }
 
     /// A segment has ended. The caller finishes the host's experts before the GPU's, so after a claim both have.

@@ -4,27 +4,24 @@ use std::{ops::Range, sync::Arc};
 
 use offload_placement::{DeviceId, Plan};
 
-use crate::{MappedFile, Weights, gpu::Device};
+use crate::{
+    MappedFile, Weights,
+    gpu::{counters::Counted, pieces::expert_pieces},
+};
 
 /// Matrices that are nearer than this are locked together, with the norms and the router between them.
 const GAP_BYTES: usize = 1 << 20;
 /// Only whole pages are locked, since a page that two cards' experts share could be locked only once.
-const PAGE_BYTES: usize = 4096;
+/// Other processors than x86 may have pages of up to 64 KiB.
+const PAGE_BYTES: usize = if cfg!(target_arch = "x86_64") { 4 << 10 } else { 64 << 10 };
 
-/// Returns the bytes that were locked. Whatever the driver refuses is staged instead.
-pub(in crate::gpu) fn lock_experts(
-    device: &mut dyn Device,
-    (plan, gpu): (&Plan, DeviceId),
-    weights: &Weights,
-) -> usize {
+/// Returns whether the driver locked them all. Whatever it refuses is staged instead.
+pub(in crate::gpu) fn lock_experts(card: &mut Counted, (plan, gpu): (&Plan, DeviceId), weights: &Weights) -> bool {
     let mut ranges: Vec<(&Arc<MappedFile>, Range<usize>)> = Vec::new();
-    for tensor in plan.cached_blocks(gpu).iter().flat_map(|gated| gated.tensors()) {
-        for (index, extent) in weights.0[tensor.0].iter().enumerate() {
-            let matrix = weights.matrix(plan.program(), tensor, index);
-            ranges.push((&extent.file, extent.offset..extent.offset + matrix.bytes().len()));
-            if let Some(((file, offset), scales)) = extent.scales.as_ref().zip(matrix.scale_bytes()) {
-                ranges.push((file, *offset..offset + scales.len()));
-            }
+    for gated in plan.cached_blocks(gpu) {
+        for expert in 0..plan.program()[gated.gate].matrices {
+            let pieces = expert_pieces((plan.program(), weights), gated, expert);
+            ranges.extend(pieces.map(|piece| (piece.file, piece.range)));
         }
     }
     ranges.sort_by_key(|(file, range)| (Arc::as_ptr(file), range.start));
@@ -33,12 +30,13 @@ pub(in crate::gpu) fn lock_experts(
         kept.end = if is_near { kept.end.max(next.end) } else { kept.end };
         is_near
     });
-    let mut locked = 0;
+    let mut refused_bytes = 0;
     for (file, range) in ranges {
         let pages = range.start.next_multiple_of(PAGE_BYTES)..range.end / PAGE_BYTES * PAGE_BYTES;
-        if !pages.is_empty() && device.lock(file, pages.clone()).is_ok() {
-            locked += pages.len();
+        if !pages.is_empty() && card.device.lock(file, pages.clone()).is_err() {
+            refused_bytes += pages.len();
         }
     }
-    locked
+    card.counters.unlockable_bytes.add(refused_bytes);
+    refused_bytes == 0
 }

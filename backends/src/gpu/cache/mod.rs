@@ -25,8 +25,11 @@ use super::{
 };
 use crate::{BackendError, Weights};
 
-/// Refills under way at once. Their slots serve nobody meanwhile.
-const REFILLS: usize = 32;
+/// Exchanges under way at once. Their slots serve nobody meanwhile.
+const EXCHANGES: usize = 32;
+/// Free slots serve nobody anyway, so this much may be on its way to them: about what a bus carries during a token.
+/// A prompt that wants them back waits for it.
+const FILLING_BYTES: usize = 256 << 20;
 
 /// For the gate tensor of each block, the share of tokens that chose each expert.
 pub type ExpertRates = BTreeMap<TensorId, Vec<f32>>;
@@ -66,9 +69,14 @@ impl CachedExperts {
         let class_of = |gated: Gated| Class {
             bank: pool.regions[&Region::Slots(gated.gate)].bank,
             bytes: slot_bytes(program, gated),
+            is_for_prompts: false,
         };
         let classes: Vec<_> = blocks.iter().map(|&gated| (class_of(gated), program[gated.gate].matrices)).collect();
-        let slots = pool.slots.iter().map(|slot| Class { bank: slot.span.bank, bytes: slot.span.bytes });
+        let slots = pool.slots.iter().map(|slot| Class {
+            bank: slot.span.bank,
+            bytes: slot.span.bytes,
+            is_for_prompts: slot.is_for_prompts(),
+        });
         let mut policy = ExpertPolicy::new(&classes, slots);
         for (block, gated) in blocks.iter().enumerate() {
             if let Some(rates) = rates.get(&gated.gate) {
@@ -76,12 +84,14 @@ impl CachedExperts {
             }
         }
         let counters = Arc::clone(&card.counters);
-        let refills = Uploads::new(card.device.as_mut(), model, [1, REFILLS], move || counters.refills_ended.add(1))?;
+        let room =
+            (FILLING_BYTES / model.0.expert_cache(storage.device).slot_bytes).min(pool.slots.len()).max(EXCHANGES);
+        let refills = Uploads::new(card.device.as_mut(), model, [1, room], move || counters.refills_ended.add(1))?;
         Ok(CachedExperts {
             tables: vec![ABSENT; blocks.len() * storage.table_stride / 4],
             banks: storage.banks.clone(),
             demand: Demand::LEAST,
-            starting: Vec::with_capacity(REFILLS),
+            starting: Vec::with_capacity(room),
             plan: Arc::clone(model.0),
             counters: Arc::clone(&card.counters),
             blocks,
@@ -94,7 +104,7 @@ impl CachedExperts {
     /// What fills every slot at load. It must have arrived before the first batch.
     pub fn first_uploads(&mut self) -> Vec<Upload> {
         let mut refills = Vec::new();
-        self.policy.refills(usize::MAX, &mut refills);
+        self.policy.refills([usize::MAX; 2], &mut refills);
         refills.iter().for_each(|refill| self.arrived(refill.slot));
         refills.iter().map(|refill| self.upload(refill)).collect()
     }
@@ -147,8 +157,8 @@ impl CachedExperts {
     }
 
     fn wait_for_refills(&mut self) -> Result<(), BackendError> {
-        while let Some(slot) = self.refills.wait()? {
-            self.arrived(slot);
+        while let Some(arrival) = self.refills.wait()? {
+            self.arrived(arrival.tag);
         }
         Ok(())
     }
@@ -175,31 +185,36 @@ impl CachedExperts {
         Ok(())
     }
 
-    /// Takes in the refills that have ended, makes room, starts more, and stages the tables. No batch may be under way.
-    pub fn update(&mut self, card: &mut Counted, storage: &Storage, demand: Demand) -> Result<(), BackendError> {
-        while let Some(slot) = self.refills.poll()? {
-            self.arrived(slot);
+    /// Takes in the refills that have ended, and makes room. No batch may be under way.
+    pub fn lend(&mut self, demand: Demand) -> Result<(), BackendError> {
+        while let Some(arrival) = self.refills.poll()? {
+            self.arrived(arrival.tag);
         }
         if demand != self.demand {
             self.make_room(demand)?;
         }
-        if demand.rings > 0 {
-            // An expert on its way to a slot would be streamed too.
-            self.wait_for_refills()?;
-        } else {
-            self.policy.refills(self.refills.room_left(), &mut self.starting);
-            for index in 0..self.starting.len() {
-                let refill = self.starting[index];
-                self.list(refill.evicted);
-                self.counters.refills_started.add(1);
-                self.counters.refill_bytes.add(slot_bytes(self.plan.program(), self.blocks[refill.expert.block]));
-                self.refills.start(refill.slot, self.upload(&refill));
-            }
-        }
-        self.stage_tables(card, storage)
+        // An expert on its way to a slot would be streamed too.
+        if demand.rings > 0 { self.wait_for_refills() } else { Ok(()) }
     }
 
-    fn stage_tables(&self, card: &mut Counted, storage: &Storage) -> Result<(), BackendError> {
+    /// Starts the refills that pay, unless streaming needs the bus. No batch may be under way.
+    pub fn refill(&mut self) {
+        if self.demand.rings > 0 {
+            return;
+        }
+        let most = [self.refills.room_left(), EXCHANGES.saturating_sub(self.refills.unreported())];
+        self.policy.refills(most, &mut self.starting);
+        for index in 0..self.starting.len() {
+            let refill = self.starting[index];
+            self.list(refill.evicted);
+            self.counters.refills_started.add(1);
+            self.counters.refill_bytes.add(slot_bytes(self.plan.program(), self.blocks[refill.expert.block]));
+            self.refills.start(refill.slot, self.upload(&refill));
+        }
+    }
+
+    /// Writes the slot tables to the staging from which a batch's first segment receives them.
+    pub fn stage_tables(&self, card: &mut Counted, storage: &Storage) -> Result<(), BackendError> {
         card.device.write(storage.tables[&Region::SlotTables], 0, bytemuck::cast_slice(&self.tables))
     }
 }

@@ -16,6 +16,8 @@ pub struct Class {
     pub bank: usize,
     /// Its size.
     pub bytes: usize,
+    /// Whether it is a slot that the next long prompt will take.
+    pub is_for_prompts: bool,
 }
 
 impl Class {
@@ -230,22 +232,33 @@ impl ExpertPolicy {
         self.wanted.sort_unstable_by(order);
     }
 
-    /// Starts up to `most` of the exchanges that are worth their copy, and lists them in `refills`.
-    /// Report each end to [`ExpertPolicy::arrived`].
-    pub fn refills(&mut self, most: usize, refills: &mut Vec<Refill>) {
+    /// The market whose cheapest slot an expert should take, if that is worth a copy.
+    fn market_for(&self, class: Class, rate: f32, may_exchange: bool) -> Option<usize> {
+        let priced =
+            self.markets.iter().enumerate().filter_map(|(index, it)| Some((index, it.class, it.offers.last()?.0)));
+        let mut paying = priced
+            .filter(|&(_, slot, worth)| class.fits(slot) && rate - worth > NOISE * (rate + worth.max(0.0)).sqrt());
+        let (cheapest, slot, worth) = paying.clone().min_by(|a, b| a.2.total_cmp(&b.2))?;
+        if worth > f32::NEG_INFINITY {
+            return may_exchange.then_some(cheapest);
+        }
+        // The next prompt would evict it again, so it rather sends a less used expert there.
+        let lasting = paying.find(|&(_, other, _)| other == Class { is_for_prompts: false, ..slot });
+        Some(lasting.map_or(cheapest, |(index, ..)| index))
+    }
+
+    /// Starts up to `most` of the refills that are worth their copy, and lists them in `refills`. Only the first
+    /// `most_exchanges` may do without a free slot. Report each end to [`ExpertPolicy::arrived`].
+    pub fn refills(&mut self, [most, most_exchanges]: [usize; 2], refills: &mut Vec<Refill>) {
         // One more stays at hand for `admit`.
         self.find_offers(most.saturating_add(1));
         self.find_wanted(most);
         refills.clear();
         for index in 0..self.wanted.len() {
             let (rate, expert) = self.wanted[index];
-            let class = self.blocks[expert.block].class;
-            let fitting = self.markets.iter_mut().filter(|market| class.fits(market.class));
-            let priced = fitting.filter_map(|Market { offers, .. }| Some((offers.last()?.0, offers)));
-            let Some((worth, offers)) = priced.min_by(|a, b| a.0.total_cmp(&b.0)) else { continue };
+            let market = self.market_for(self.blocks[expert.block].class, rate, refills.len() < most_exchanges);
             if refills.len() < most
-                && rate - worth > NOISE * (rate + worth.max(0.0)).sqrt()
-                && let Some((_, slot)) = offers.pop()
+                && let Some((_, slot)) = market.and_then(|market| self.markets[market].offers.pop())
             {
                 refills.push(Refill { expert, slot, evicted: self.set(slot, State::Arriving(expert)) });
             }
@@ -289,12 +302,12 @@ fn keep_least<T>(items: &mut Vec<T>, first: usize, most: usize, order: impl Fn(&
 mod tests {
     use super::*;
 
-    const SMALL: Class = Class { bank: 0, bytes: 256 };
-    const LARGE: Class = Class { bank: 0, bytes: 512 };
+    const SMALL: Class = Class { bank: 0, bytes: 256, is_for_prompts: false };
+    const LARGE: Class = Class { bank: 0, bytes: 512, is_for_prompts: false };
 
     fn start(policy: &mut ExpertPolicy) -> Vec<Refill> {
         let mut refills = Vec::new();
-        policy.refills(usize::MAX, &mut refills);
+        policy.refills([usize::MAX; 2], &mut refills);
         refills
     }
 
@@ -349,6 +362,29 @@ mod tests {
         assert_eq!((policy.arrived(1), policy.lend(1), settle(&mut policy)), (three, Some(three), 0));
         policy.regain(1);
         assert_eq!((settle(&mut policy), held(&policy)), (1, vec![vec![0, 3]]));
+    }
+
+    #[test]
+    fn after_a_prompt_the_most_used_experts_go_where_the_next_prompt_leaves_them() {
+        let borrowed = Class { is_for_prompts: true, ..SMALL };
+        let mut policy = ExpertPolicy::new(&[(SMALL, 4)], [SMALL, borrowed]);
+        settle(&mut policy);
+        use_for(&mut policy, 10, &[&[0, 1]]);
+        use_for(&mut policy, 50, &[&[1]]);
+        assert_eq!(policy.lend(1), Some(Expert { block: 0, number: 1 }));
+        policy.regain(1);
+        assert_eq!([settle(&mut policy), settle(&mut policy), settle(&mut policy)], [1, 1, 0]);
+        assert_eq!((held(&policy), policy.lend(1)), (vec![vec![0, 1]], Some(Expert { block: 0, number: 0 })));
+    }
+
+    #[test]
+    fn free_slots_are_filled_while_exchanges_must_wait() {
+        let (mut policy, mut refills) = (ExpertPolicy::new(&[(SMALL, 8)], [SMALL; 3]), Vec::new());
+        policy.refills([8, 0], &mut refills);
+        assert_eq!(Vec::from_iter(refills.iter().map(|refill| policy.arrived(refill.slot).number)), [0, 1, 2]);
+        policy.observe(0, std::iter::once([5, 6, 7].into_iter()));
+        policy.refills([8, 2], &mut refills);
+        assert_eq!(refills.len(), 2);
     }
 
     #[test]

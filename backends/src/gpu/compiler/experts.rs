@@ -7,7 +7,7 @@ use offload_kernels::{
 use offload_placement::{Gated, Node, Region, TensorId};
 
 use super::{Compiler, products::Input};
-use crate::gpu::{Command, storage::matrix_at, uploads::slot_layout};
+use crate::gpu::{Command, pieces::slot_layout, storage::matrix_at};
 
 impl Compiler<'_> {
     pub(super) fn slot_table(&self, gated: Gated) -> Slice {

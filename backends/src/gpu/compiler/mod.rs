@@ -11,10 +11,10 @@ use offload_kernels::{
     Phase, Run,
     gpu::{
         Columns, Elementwise, Embed, Function, Gather, Identity, Kernel, Normalize, Prepare, Product, Rounding, Route,
-        RowEntry, Slice, Split,
+        RowEntry, Shortlist, Slice, Split,
     },
 };
-use offload_placement::{Node, NodeId, Op, Plan, Program, Region, Rows, Segment, TensorId, ValueId};
+use offload_placement::{Node, NodeId, Op, Plan, Program, Region, Rows, Segment, TensorId, Transfer, ValueId};
 
 use super::{Command, reads::Reads, storage::Storage};
 use crate::Job;
@@ -29,13 +29,17 @@ pub(super) struct Shape {
     pub wanted: usize,
     /// Sequences, if the device keeps recurrent state. Otherwise their number makes no difference.
     pub runs: usize,
+    /// The logits of which it sends only the likeliest.
+    pub shortlisted: Option<ValueId>,
 }
 
 impl Shape {
-    pub fn of(job: &Job, storage: &Storage) -> Shape {
+    pub fn of(job: &Job, plan: &Plan, storage: &Storage) -> Shape {
         let (batch, segment, frame) = (&job.frame.batch, job.segment, job.frame.index);
         let runs = if storage.is_recurrent() { batch.runs.len() } else { 0 };
-        Shape { segment, frame, phase: batch.phase, rows: batch.rows.len(), wanted: batch.wanted.len(), runs }
+        let logits = plan.shortlisted(&plan.schedule().segments[segment]).filter(|_| batch.needs_only_likeliest);
+        let (rows, wanted, shortlisted) = (batch.rows.len(), batch.wanted.len(), logits.map(|logits| logits.value));
+        Shape { segment, frame, phase: batch.phase, rows, wanted, runs, shortlisted }
     }
 
     pub fn count(&self, rows: Rows) -> usize {
@@ -90,13 +94,23 @@ impl<'a> Compiler<'a> {
 
     /// Ends with what the segment sends.
     pub fn finish(mut self) -> Vec<Command> {
-        for transfer in &self.segment.sends {
-            if self.rows(transfer.value) > 0 {
-                let to = self.storage.ports[self.shape.frame].outbound[&transfer.mailbox];
-                self.commands.push(Command::Send { from: self.value(transfer.value), to, offset: 0 });
+        for &Transfer { value, mailbox } in &self.segment.sends {
+            if self.rows(value) > 0 {
+                let from =
+                    if self.shape.shortlisted == Some(value) { self.shortlist(value) } else { self.value(value) };
+                let to = self.storage.ports[self.shape.frame].outbound[&mailbox];
+                self.commands.push(Command::Send { from, to, offset: 0 });
             }
         }
         self.commands
+    }
+
+    /// Returns where the lists are.
+    fn shortlist(&mut self, logits: ValueId) -> Slice {
+        let (rows, width) = (self.rows(logits), self.program[logits].width);
+        let out = self.storage[Region::Hidden].part(0, self.plan.shortlist_bytes(logits, rows));
+        self.run(Kernel::Shortlist(Shortlist { logits: self.value(logits), rows, width, out }));
+        out
     }
 
     fn receive_tables(&mut self) {

@@ -1,7 +1,8 @@
 //! Matrix products, and the one kernel that adds, norms and rounds their input.
 
 use offload_kernels::gpu::{
-    Elementwise, Function, Kernel, Multiply, Normalize, Prepare, Product, RoundRows, Rounding, Routed, Slice, Sum,
+    Elementwise, Function, Kernel, Multiply, Normalize, Prepare, Product, RoundChosen, RoundRows, Rounding, Routed,
+    Slice, Sum,
 };
 use offload_placement::{Gated, Node, NodeId, Op, Projection, Region, TensorId, ValueId};
 
@@ -75,25 +76,37 @@ impl Compiler<'_> {
         }
     }
 
-    fn round(&mut self, input: Slice, [rows, width]: [usize; 2], rounding: Rounding, quantized: Slice) {
+    /// If its rows are `chosen`, only those of the experts that have a slot are needed. Streaming has few at a time.
+    fn round(
+        &mut self,
+        (input, chosen): (Slice, Option<Routed>),
+        [rows, width]: [usize; 2],
+        rounding: Rounding,
+        quantized: Slice,
+    ) {
         let rotated = (rounding == Rounding::RotatedRows).then(|| self.storage[Region::Rotated]);
-        self.run(if rounding == Rounding::Groups {
-            Kernel::Prepare(Prepare { input, rows, width, sum: None, norm: None, quantized: Some(quantized) })
-        } else {
-            Kernel::RoundRows(RoundRows { input, rows, width, rotated, quantized })
+        self.run(match (rounding, chosen) {
+            (Rounding::Groups, Some(Routed { experts, slots, groups: Some(groups), .. })) => {
+                Kernel::RoundChosen(RoundChosen { input, count: rows, width, experts, slots, groups, quantized })
+            }
+            (Rounding::Groups, _) => {
+                Kernel::Prepare(Prepare { input, rows, width, sum: None, norm: None, quantized: Some(quantized) })
+            }
+            _ => Kernel::RoundRows(RoundRows { input, rows, width, rotated, quantized }),
         });
     }
 
     /// Makes one kernel of each run of products that take the same rounding, after rounding the input for them.
     pub(super) fn multiply_input(&mut self, given: Input, products: &[Product], routed: Option<Routed>) {
         let (Input { values: input, rows, .. }, phase) = (given, self.shape.phase);
-        let inputs = rows * routed.filter(|routed| routed.input_per_choice).map_or(1, |routed| routed.used);
+        let chosen = routed.filter(|routed| routed.input_per_choice);
+        let inputs = rows * chosen.map_or(1, |chosen| chosen.used);
         let rounding_of = |product: &Product| Rounding::of(product.matrix.format);
         for alike in products.chunk_by(|a, b| rounding_of(a) == rounding_of(b)) {
             let quantized = rounding_of(&alike[0]).map(|rounding| {
                 let (quantized, wanted) = (self.storage[given.rounded], given.name.map(|name| (name, rounding)));
                 if wanted.is_none() || wanted != self.quantized {
-                    self.round(input, [inputs, alike[0].matrix.columns], rounding, quantized);
+                    self.round((input, chosen), [inputs, alike[0].matrix.columns], rounding, quantized);
                 }
                 if given.rounded == Region::Quantized {
                     self.quantized = wanted;

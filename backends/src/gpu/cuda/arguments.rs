@@ -45,6 +45,8 @@ structs! {
     }
     RoundRowsArgs { input, rotated, quantized: Address; width, padding: u32; }
     PrepareArgs { input, addend, second, sum, weight, normed, quantized: Address; width: u32; scale, eps: f32; weight_sets: u32; }
+    RoundChosenArgs { input, slots, groups, quantized: Address; width, experts, shares, padding: u32; }
+    ShortlistArgs { logits, out: Address; width, spans: u32; }
     MixArgs { parts, choices, out: Address; used, width: u32; }
     GatherArgs { input, indices, out: Address; width, padding: u32; }
     SplitArgs { input: Address; outs: [Address; 2]; widths: [u32; 2]; parts, padding: u32; }

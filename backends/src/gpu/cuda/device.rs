@@ -90,7 +90,7 @@ impl CudaDevice {
         launches::steps(commands, &self.staging, self.capability).into_iter().map(with_function).collect()
     }
 
-    fn enqueue(&self, steps: Vec<(Step, sys::CUfunction)>) -> Result<(), BackendError> {
+    fn enqueue(&self, steps: impl IntoIterator<Item = (Step, sys::CUfunction)>) -> Result<(), BackendError> {
         let (stream, mut follows_kernel) = (self.stream.raw, false);
         // SAFETY: each kernel gets the struct that it declares, the staging ranges were checked, and no
         // memory is freed before the stream has been waited for.
@@ -210,6 +210,11 @@ impl Device for CudaDevice {
     fn fetch(&mut self, to: Slice, bytes: &[u8]) -> Result<(), BackendError> {
         self.context.enter()?;
         self.locked.copy(&self.stream, to, bytes)
+    }
+
+    fn fetch_staged(&mut self, to: Slice, from: Staging) -> Result<(), BackendError> {
+        self.context.enter()?;
+        self.enqueue([(Step::ToDevice { from: self.staging[from.0].at(0, to.bytes), to }, null_mut())])
     }
 
     fn uploader(&mut self) -> Result<Box<dyn Uploader>, BackendError> {

@@ -5,13 +5,13 @@ use std::ffi::c_void;
 use bytemuck::Pod;
 use offload_kernels::{
     PositionScale, Scoring,
-    gpu::{self, Elementwise, Function, Kernel, Prepare, QUANTIZED_GROUP, Slice, attention_splits},
+    gpu::{self, Elementwise, Function, Kernel, Prepare, QUANTIZED_GROUP, Shortlist, Slice, attention_splits},
 };
 
 use super::{
     arguments::{
         Address, ClaimArgs, ColumnsArgs, ElementwiseArgs, GatherArgs, GroupArgs, MixArgs, Piece, PrepareArgs,
-        RoundRowsArgs, RouteArgs, SplitArgs, TransferArgs, address, optional,
+        RoundChosenArgs, RoundRowsArgs, RouteArgs, ShortlistArgs, SplitArgs, TransferArgs, address, optional,
     },
     driver::Pinned,
 };
@@ -21,6 +21,7 @@ use crate::gpu::Command;
 pub(super) const SPAN: usize = 1024;
 pub(super) const ROW_THREADS: u32 = 256;
 const ROUTING_THREADS: u32 = 256;
+const SHORTLIST_THREADS: u32 = 256;
 const MAX_ROUND_THREADS: usize = 1024;
 /// Above this, a copy engine is quicker than the `transfer` kernel.
 const SMALL_TRANSFER_BYTES: usize = 64 << 10;
@@ -156,6 +157,13 @@ impl Steps {
                 let threads = (round.width / 4).next_multiple_of(32).min(MAX_ROUND_THREADS);
                 self.common("round_rows", [round.rows, 1, 1], threads as u32, arguments);
             }
+            Kernel::RoundChosen(round) => {
+                let [input, slots, groups, quantized] =
+                    [round.input, round.slots, round.groups, round.quantized].map(address);
+                let [width, experts, shares] = [round.width, round.experts, round.shares()].map(|count| count as u32);
+                let arguments = RoundChosenArgs { input, slots, groups, quantized, width, experts, shares, padding: 0 };
+                self.by_rows("round_chosen", round.experts * round.shares(), round.width, arguments);
+            }
             Kernel::Multiply(multiply) => self.multiply(multiply),
             Kernel::Rotate(rotate) => self.rotate(rotate),
             Kernel::Attend(attend) => match joined {
@@ -214,6 +222,12 @@ impl Steps {
             }
             Kernel::Elementwise(elementwise) => self.elementwise(elementwise),
             Kernel::Streams(streams) => self.streams(streams),
+            Kernel::Shortlist(shortlist) => {
+                let [logits, out] = [shortlist.logits, shortlist.out].map(address);
+                let spans = shortlist.width.div_ceil(Shortlist::SPAN);
+                let arguments = ShortlistArgs { logits, out, width: shortlist.width as u32, spans: spans as u32 };
+                self.common("shortlist", [shortlist.rows, spans, 1], SHORTLIST_THREADS, arguments);
+            }
             &Kernel::CopyPage { pages, page_bytes, from, to } => {
                 let [from, to] = [from, to].map(|page| address(pages) + u64::from(page) * page_bytes as u64);
                 self.pieces.push(piece(from, to, page_bytes));

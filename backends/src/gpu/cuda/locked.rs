@@ -1,6 +1,10 @@
 //! Pages of mapped files that the driver has locked, which a copy engine reads without the processor's help.
 
-use std::{ffi::c_void, ops::Range, sync::Arc};
+use std::{
+    ffi::c_void,
+    ops::Range,
+    sync::{Arc, PoisonError, RwLock},
+};
 
 use cudarc::driver::sys;
 use offload_kernels::gpu::Slice;
@@ -21,18 +25,13 @@ struct Locked {
 // SAFETY: the registration is touched only when it is dropped.
 unsafe impl Sync for Locked {}
 
-/// Each range stays locked and mapped while any clone has it.
+/// Clones share their ranges, which stay locked and mapped until the last is dropped.
 #[derive(Clone, Default)]
-pub(super) struct LockedPages(Vec<Arc<Locked>>);
+pub(super) struct LockedPages(Arc<RwLock<Vec<Locked>>>);
 
 impl LockedPages {
     /// The card must have `CU_DEVICE_ATTRIBUTE_READ_ONLY_HOST_REGISTER_SUPPORTED`.
-    pub fn add(
-        &mut self,
-        context: &Arc<Context>,
-        file: &Arc<MappedFile>,
-        range: Range<usize>,
-    ) -> Result<(), BackendError> {
+    pub fn add(&self, context: &Arc<Context>, file: &Arc<MappedFile>, range: Range<usize>) -> Result<(), BackendError> {
         let start = file.bytes()[range.clone()].as_ptr().cast_mut().cast();
         // The driver takes a mapping that the processor cannot write only if it is read-only for the card too.
         let flags = sys::CU_MEMHOSTREGISTER_READ_ONLY;
@@ -42,13 +41,14 @@ impl LockedPages {
             call!(cuMemHostRegister_v2(start, range.len(), flags))?;
             Owned::new(context, start, sys::cuMemHostUnregister)
         };
-        self.0.push(Arc::new(Locked { _registration, file: Arc::clone(file), range }));
+        let locked = Locked { _registration, file: Arc::clone(file), range };
+        self.0.write().unwrap_or_else(PoisonError::into_inner).push(locked);
         Ok(())
     }
 
     pub fn contain(&self, bytes: &[u8]) -> bool {
-        let wanted = bytes.as_ptr_range();
-        let mut ranges = self.0.iter().map(|locked| locked.file.bytes()[locked.range.clone()].as_ptr_range());
+        let (wanted, all) = (bytes.as_ptr_range(), self.0.read().unwrap_or_else(PoisonError::into_inner));
+        let mut ranges = all.iter().map(|locked| locked.file.bytes()[locked.range.clone()].as_ptr_range());
         ranges.any(|range| range.start <= wanted.start && wanted.end <= range.end)
     }
 

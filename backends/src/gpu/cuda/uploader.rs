@@ -4,6 +4,7 @@
 use std::sync::Arc;
 
 use offload_kernels::gpu::Slice;
+use offload_placement::UPLOADER_BYTES;
 
 use super::{
     arguments::address,
@@ -14,6 +15,7 @@ use crate::{BackendError, gpu::Uploader};
 
 /// Large enough to fill the bus, and small enough to stay in the processor's cache.
 const CHUNK_BYTES: usize = 1 << 20;
+const _: () = assert!(2 * CHUNK_BYTES <= UPLOADER_BYTES, "the plan counts no more");
 
 pub(super) struct CudaUploader {
     context: Arc<Context>,

@@ -6,12 +6,15 @@ use offload_placement::Corrections;
 const LEARNING_RATE: f64 = 0.25;
 /// A bus that has carried nothing in so many steps of long prompts is tried again.
 const STEPS_BETWEEN_TRIALS: usize = 16;
+/// Likewise, a host that has been left nothing of so many blocks.
+const BLOCKS_BETWEEN_TRIALS: usize = 16;
 
 pub(super) struct Balance {
     pub corrections: Corrections,
     /// A software device's times mean nothing, so it keeps the cost model's.
     is_timed: bool,
     steps_until_trial: usize,
+    blocks_without_host: usize,
 }
 
 /// Moves a correction that was part of `predicted_s`.
@@ -23,7 +26,7 @@ fn correct(correction: &mut f64, measured_s: f64, predicted_s: f64) {
 
 impl Balance {
     pub fn new(is_timed: bool) -> Balance {
-        Balance { corrections: Corrections::NONE, is_timed, steps_until_trial: 0 }
+        Balance { corrections: Corrections::NONE, is_timed, steps_until_trial: 0, blocks_without_host: 0 }
     }
 
     /// Counts a step of a long prompt.
@@ -35,6 +38,20 @@ impl Balance {
     /// would never be put right.
     pub fn is_trial_due(&self) -> bool {
         self.is_timed && self.steps_until_trial == 0
+    }
+
+    /// Of so many `missing` experts, how many to stream if the estimates say `best`. A side that is due for a trial
+    /// gets at least a `wave`, and the bus goes first.
+    pub fn with_trials(&self, best: usize, missing: usize, wave: usize) -> usize {
+        let is_host_due = self.is_timed && self.blocks_without_host >= BLOCKS_BETWEEN_TRIALS;
+        let most = if is_host_due { missing.saturating_sub(wave) } else { missing };
+        let least = if self.is_trial_due() { wave.min(missing) } else { 0 };
+        best.min(most).max(least)
+    }
+
+    /// Counts a block that has been divided.
+    pub fn count_block(&mut self, host_experts: usize) {
+        self.blocks_without_host = if host_experts > 0 { 0 } else { self.blocks_without_host + 1 };
     }
 
     pub fn learn_host(&mut self, measured_s: f64, predicted_s: f64) {
@@ -85,6 +102,19 @@ mod tests {
             assert!(!balance.is_trial_due());
             (0..STEPS_BETWEEN_TRIALS).for_each(|_| balance.start_step());
             assert!(balance.is_trial_due());
+        }
+    }
+
+    #[test]
+    fn a_host_that_is_left_nothing_gets_a_wave_now_and_then() {
+        for (is_timed, expected) in [(true, 20), (false, 0)] {
+            let mut balance = Balance::new(is_timed);
+            let left = [(); 2 * BLOCKS_BETWEEN_TRIALS + 2].map(|()| {
+                let left = 100 - balance.with_trials(100, 100, 10);
+                balance.count_block(left);
+                left
+            });
+            assert_eq!(left.iter().sum::<usize>(), expected);
         }
     }
 

@@ -4,6 +4,7 @@
 //! cross during attention. Once the routing is known more follow, and each launch takes all that have arrived.
 
 mod balance;
+mod bus_clock;
 mod ring;
 
 use std::{collections::VecDeque, mem::take, time::Instant};
@@ -19,6 +20,7 @@ use offload_placement::{
 
 use self::{
     balance::Balance,
+    bus_clock::BusClock,
     ring::{Ring, Slot},
 };
 use super::{
@@ -28,7 +30,7 @@ use super::{
     counters::Counted,
     routing::expert_bytes,
     storage::Storage,
-    uploads::{Upload, Uploads},
+    uploads::{Arrival, Upload, Uploads},
 };
 use crate::{BackendError, Job, SegmentStats};
 
@@ -57,47 +59,55 @@ pub(super) struct Streams {
     balance: Balance,
     /// The experts that a launch waits for.
     wave: usize,
-    /// The bytes that have started since the bus was last timed.
-    untimed_bytes: u64,
+    /// By tag, the size of the last copy.
+    copy_bytes: Vec<u64>,
+    bus_clock: BusClock,
 }
 
 impl Streams {
     /// `uploads` must have room for every slot of every ring.
-    pub fn new(mut uploads: Uploads, plan: &Plan, gpu: DeviceId) -> Streams {
+    pub fn new(uploads: Uploads, plan: &Plan, gpu: DeviceId) -> Streams {
         let (cache, frames) = (plan.expert_cache(gpu), 0..plan.schedule().batches_in_flight);
-        // Loading may have waited for the disk.
-        uploads.take_busy_time();
         Streams {
             uploads,
             rings: frames.clone().map(|_| Ring::new(cache.ring_slots)).collect(),
-            divisions: frames.map(|_| Division::default()).collect(),
+            divisions: frames.clone().map(|_| Division::default()).collect(),
             balance: Balance::new(!plan.hardware()[gpu].software),
             // One wave is multiplied, one finishes its copies, and one starts.
             wave: (WAVE_BYTES / cache.slot_bytes).min(cache.ring_slots / 3).max(1),
-            untimed_bytes: 0,
+            copy_bytes: vec![0; frames.len() * cache.ring_slots],
+            bus_clock: BusClock::new(Instant::now()),
         }
     }
 
-    /// Whether a step whose batches have so many rows is worth the rings' room.
-    pub fn start_step(&mut self, plan: &Plan, gpu: DeviceId, rows: usize) -> bool {
-        let is_long = rows >= Limits::USUAL_BATCH_ROWS.min(plan.limits().batch_rows);
-        if is_long {
+    /// Counts a step whose batches have so many rows.
+    pub fn start_step(&mut self, plan: &Plan, rows: usize) {
+        if is_long(plan, rows) {
             self.balance.start_step();
         }
-        is_long && self.balance.is_trial_due() || plan.streams(gpu, rows, self.balance.corrections)
     }
 
-    fn arrived(&mut self, tag: usize) {
+    /// Whether such a step is worth the rings' room.
+    pub fn pays(&self, plan: &Plan, gpu: DeviceId, rows: usize) -> bool {
+        is_long(plan, rows) && self.balance.is_trial_due() || plan.streams(gpu, rows, self.balance.corrections)
+    }
+
+    fn arrived(&mut self, Arrival { tag, span }: Arrival) {
+        self.bus_clock.count(span, self.copy_bytes[tag]);
         let slots = self.rings[0].slots.len();
         self.rings[tag / slots].arrived(tag % slots);
     }
 
     fn take_arrivals(&mut self) -> Result<(), BackendError> {
-        while let Some(tag) = self.uploads.poll()? {
-            self.arrived(tag);
+        while let Some(arrival) = self.uploads.poll()? {
+            self.arrived(arrival);
         }
         Ok(())
     }
+}
+
+fn is_long(plan: &Plan, rows: usize) -> bool {
+    rows >= Limits::USUAL_BATCH_ROWS.min(plan.limits().batch_rows)
 }
 
 /// What streaming works with during one segment.
@@ -159,8 +169,8 @@ impl<'a> Streaming<'a> {
         missing.sort_by(|&a, &b| rows[b].total_cmp(&rows[a]));
         let (times, mut busy) = (self.times(gated), missing.iter().map(|&expert| rows[expert]).collect::<Vec<_>>());
         let card_s = held.iter().map(|&expert| rows[expert] * times.card_row_s).sum();
-        let least = if self.streams.balance.is_trial_due() { self.streams.wave.min(missing.len()) } else { 0 };
-        missing.truncate(times.experts_to_stream(&busy, Backlog { bus_s, card_s }).max(least));
+        let best = times.experts_to_stream(&busy, Backlog { bus_s, card_s });
+        missing.truncate(self.streams.balance.with_trials(best, missing.len(), self.streams.wave));
         busy.drain(..missing.len());
         (missing, busy)
     }
@@ -188,9 +198,9 @@ impl<'a> Streaming<'a> {
         let (frame, cache) = (self.job.frame.index, self.plan.expert_cache(self.storage.device));
         while let Some((slot, gated, expert)) = self.ring().admit() {
             let to = self.storage[Region::Ring(frame)].part(slot * cache.slot_bytes, cache.slot_bytes);
-            self.streams.uploads.start(frame * cache.ring_slots + slot, Upload::Expert { gated, expert, to });
-            let bytes = expert_bytes(self.plan.program(), gated);
-            self.streams.untimed_bytes += bytes;
+            let (tag, bytes) = (frame * cache.ring_slots + slot, expert_bytes(self.plan.program(), gated));
+            self.streams.uploads.start(tag, Upload::Expert { gated, expert, to });
+            self.streams.copy_bytes[tag] = bytes;
             self.card.counters.streamed_bytes.add(bytes as usize);
             self.stats.prefetched_bytes += if current == Some(gated) { 0 } else { bytes };
         }
@@ -205,18 +215,26 @@ impl<'a> Streaming<'a> {
         Ok(to)
     }
 
-    /// Corrects the estimates by the host's part of the last block, and by the copies if all have ended.
+    /// Runs what has been compiled, which is no part of any block's experts.
+    fn run_other_work(&mut self, compiler: &mut Compiler<'_>) -> Result<(), BackendError> {
+        self.streams.take_arrivals()?;
+        self.card.run(&take(&mut compiler.commands))?;
+        if self.card.device.uploads_share_queue() {
+            self.streams.bus_clock.discard_unfinished(Instant::now());
+        }
+        Ok(())
+    }
+
+    /// Corrects the estimates by the host's part of the last block, and by the copies that have ended.
     fn learn(&mut self, gated: Gated) {
-        let (bytes, bus_s) = (expert_bytes(self.plan.program(), gated) as f64, self.times(gated).bus_s);
-        let Streams { uploads, divisions, balance, wave, untimed_bytes, .. } = &mut *self.streams;
+        let (bytes, bus_s) = (expert_bytes(self.plan.program(), gated), self.times(gated).bus_s);
+        let Streams { divisions, balance, wave, bus_clock, .. } = &mut *self.streams;
         if let Some((segment, predicted_s)) = divisions[self.job.frame.index].on_host.take() {
             balance.learn_host(self.job.frame.duration(segment).as_secs_f64(), predicted_s);
         }
         // Fewer than a wave would not have kept every thread busy.
-        let ended = *untimed_bytes as f64 / bytes - uploads.unreported() as f64;
-        if ended >= *wave as f64 {
-            balance.learn_bus(uploads.take_busy_time().as_secs_f64(), ended * bus_s);
-            *untimed_bytes -= (ended * bytes) as u64;
+        if let Some((busy, copied)) = bus_clock.read(*wave as u64 * bytes) {
+            balance.learn_bus(busy.as_secs_f64(), copied as f64 / bytes as f64 * bus_s);
         }
     }
 
@@ -230,7 +248,7 @@ impl<'a> Streaming<'a> {
     fn claim(&mut self, compiler: &mut Compiler<'_>, node: &Node, gated: Gated) -> Result<(), BackendError> {
         let (program, frame, cache) = (self.plan.program(), self.job.frame.index, self.cache);
         compiler.send_choices(node);
-        self.card.run(&take(&mut compiler.commands))?;
+        self.run_other_work(compiler)?;
         let mut choices = vec![Choice::zeroed(); compiler.rows(node.inputs[0]) * program[node.inputs[0]].width / 2];
         let staging = self.storage.ports[frame].routing.expect("a plan with claims has this staging");
         self.card.device.read(staging, 0, cast_slice_mut(&mut choices))?;
@@ -247,11 +265,13 @@ impl<'a> Streaming<'a> {
         let bus_s = self.streams.uploads.unreported() as f64 * times.bus_s;
         let (more, left) = self.divide(gated, &rows, |expert| table[expert] != ABSENT, bus_s);
         more.iter().for_each(|&expert| table[expert] = 0);
+        let host_s = times.host_seconds(&left, more.len());
         self.streams.divisions[frame] = Division {
             streamed: guessed.len() + more.len(),
             card_s: (rows.iter().sum::<f64>() - left.iter().sum::<f64>()) * times.card_row_s,
-            on_host: self.host_segment(node).map(|segment| (segment, times.host_seconds(&left))),
+            on_host: self.host_segment(node).filter(|_| !left.is_empty()).map(|segment| (segment, host_s)),
         };
+        self.streams.balance.count_block(left.len());
         self.ring().waiting.extend(more.into_iter().map(|expert| (gated, expert)));
         self.start_copies(Some(gated));
         let table = self.set_table(compiler, 0, &table)?;
@@ -283,7 +303,7 @@ impl<'a> Streaming<'a> {
         self.stats.streamed_bytes += streamed as u64 * expert_bytes(self.plan.program(), gated);
         if !compiler.commands.is_empty() {
             // The block is timed without them.
-            self.card.run(&take(&mut compiler.commands))?;
+            self.run_other_work(compiler)?;
         }
         let (start, mut last_arrival) = (Instant::now(), Instant::now());
         compiler.held_experts(node, gated);
@@ -303,8 +323,8 @@ impl<'a> Streaming<'a> {
                 self.card.device.wait(oldest)?;
                 self.ring().release(oldest);
             } else if is_crossing {
-                let tag = self.streams.uploads.wait()?.expect("a slot is crossing");
-                self.streams.arrived(tag);
+                let arrival = self.streams.uploads.wait()?.expect("a slot is crossing");
+                self.streams.arrived(arrival);
                 last_arrival = Instant::now();
             } else {
                 break;

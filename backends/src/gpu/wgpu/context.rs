@@ -83,6 +83,11 @@ impl Context {
         })
     }
 
+    /// Submits one or more in turn, and returns the last submission.
+    pub fn submit_each(&self, all: &[wgpu::CommandBuffer]) -> Result<Submission, BackendError> {
+        all[1..].iter().try_fold(self.submit(&all[0])?, |_, commands| self.submit(commands))
+    }
+
     /// Waits for one submission, or else for all.
     pub fn wait(&self, submission: Option<Submission>) -> Result<(), BackendError> {
         let submission_index = submission.map(|submission| submission.0);

@@ -25,7 +25,7 @@ pub(super) struct WgpuDevice {
     pipelines: Pipelines,
     staging: Vec<Mapped>,
     /// A command buffer runs only once. So each recording keeps its next one, made while the last one ran.
-    recordings: Vec<(Program, wgpu::CommandBuffer)>,
+    recordings: Vec<(Program, Vec<wgpu::CommandBuffer>)>,
 }
 
 impl WgpuDevice {
@@ -39,7 +39,7 @@ impl WgpuDevice {
         Staging(self.staging.len() - 1)
     }
 
-    fn prepare(&mut self, commands: &[Command]) -> Result<(Program, wgpu::CommandBuffer), BackendError> {
+    fn prepare(&mut self, commands: &[Command]) -> Result<(Program, Vec<wgpu::CommandBuffer>), BackendError> {
         let program = Program::new(&self.context, &mut self.pipelines, &self.staging, commands)?;
         let encoded = program.encode(&self.context)?;
         Ok((program, encoded))
@@ -92,7 +92,7 @@ impl Device for WgpuDevice {
 
     fn submit(&mut self, commands: &[Command]) -> Result<Submission, BackendError> {
         let (_, encoded) = self.prepare(commands)?;
-        self.context.submit(&encoded)
+        self.context.submit_each(&encoded)
     }
 
     fn record(&mut self, commands: &[Command]) -> Result<Recording, BackendError> {
@@ -103,13 +103,17 @@ impl Device for WgpuDevice {
 
     fn replay(&mut self, recording: Recording) -> Result<Submission, BackendError> {
         let (program, next) = self.recordings.get_mut(recording.0).ok_or_else(|| unknown(recording))?;
-        let submission = self.context.submit(next)?;
+        let submission = self.context.submit_each(next)?;
         *next = program.encode(&self.context)?;
         Ok(submission)
     }
 
     fn wait(&mut self, submission: Submission) -> Result<(), BackendError> {
         self.context.wait(Some(submission))
+    }
+
+    fn uploads_share_queue(&self) -> bool {
+        true
     }
 
     fn uploader(&mut self) -> Result<Box<dyn Uploader>, BackendError> {

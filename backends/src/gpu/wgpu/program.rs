@@ -91,7 +91,8 @@ enum Step {
     Copy { from: Place, to: Place, bytes: usize },
 }
 
-pub(super) struct Program(Vec<Step>);
+/// The steps of each submission, of which there is at least one.
+pub(super) struct Program(Vec<Vec<Step>>);
 
 impl Program {
     pub fn new(
@@ -105,15 +106,19 @@ impl Program {
             staging.get(name.0).map(|mapped| (mapped.buffer.clone(), offset)).ok_or_else(|| unknown(name))
         };
         context.attempt("bind a kernel's buffers", || {
-            let mut steps = Vec::new();
+            let (mut parts, mut steps) = (Vec::new(), Vec::new());
             for command in commands {
                 match *command {
                     Command::Run(ref kernel) => {
                         for launch in wgsl::launches(kernel) {
+                            let is_long = launch.is_long();
                             let dispatch = pipelines.dispatch(context, launch)?;
                             match steps.last_mut() {
                                 Some(Step::Pass(pass)) => pass.push(dispatch),
                                 _ => steps.push(Step::Pass(vec![dispatch])),
+                            }
+                            if is_long {
+                                parts.push(std::mem::take(&mut steps));
                             }
                         }
                     }
@@ -125,14 +130,19 @@ impl Program {
                     }
                 }
             }
-            Ok(Program(steps))
+            parts.push(steps);
+            Ok(Program(parts))
         })
     }
 
-    /// A command buffer that runs the program once.
-    pub fn encode(&self, context: &Context) -> Result<wgpu::CommandBuffer, BackendError> {
+    /// Command buffers that run the program once, each in a submission of its own.
+    pub fn encode(&self, context: &Context) -> Result<Vec<wgpu::CommandBuffer>, BackendError> {
+        self.0.iter().map(|steps| Program::encode_steps(steps, context)).collect()
+    }
+
+    fn encode_steps(steps: &[Step], context: &Context) -> Result<wgpu::CommandBuffer, BackendError> {
         context.encode(|encoder| {
-            for step in &self.0 {
+            for step in steps {
                 match step {
                     Step::Pass(dispatches) => {
                         let mut pass = encoder.begin_compute_pass(&Default::default());
@@ -149,7 +159,7 @@ impl Program {
                 }
             }
             // This barrier shows the host what was sent.
-            let sent = self.0.iter().filter_map(|step| match step {
+            let sent = steps.iter().filter_map(|step| match step {
                 Step::Copy { to: (buffer, _), .. } if buffer.usage().contains(wgpu::BufferUsages::MAP_READ) => {
                     Some(wgpu::BufferTransition { buffer, state: wgpu::BufferUses::MAP_READ })
                 }

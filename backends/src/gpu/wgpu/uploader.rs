@@ -3,6 +3,7 @@
 use std::{collections::VecDeque, sync::Arc};
 
 use offload_kernels::gpu::Slice;
+use offload_placement::UPLOADER_BYTES;
 
 use super::{context::Context, mapped::Mapped};
 use crate::{
@@ -11,7 +12,7 @@ use crate::{
 };
 
 const STAGES: usize = 3;
-const STAGE_BYTES: usize = 4 << 20;
+const STAGE_BYTES: usize = UPLOADER_BYTES / STAGES;
 
 pub(super) struct WgpuUploader {
     context: Arc<Context>,

@@ -5,3 +5,4 @@
 #include "round_rows.cuh"
 #include "routing.cuh"
 #include "rows.cuh"
+#include "shortlist.cuh"

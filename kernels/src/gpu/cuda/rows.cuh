@@ -69,6 +69,25 @@ CROWDED_KERNEL(prepare, ROW_THREADS, 3, PrepareArgs) {
     else prepare_span<false>(args, scratch);
 }
 
+struct RoundChosenArgs {
+    const float* input;
+    const u32 *slots, *groups;
+    Quantized* quantized;
+    u32 width, experts, shares, padding;
+};
+
+// `shares` blocks take the rows of one expert's choices in turn.
+CROWDED_KERNEL(round_chosen, ROW_THREADS, 3, RoundChosenArgs) {
+    const u32 expert = block_x() / args.shares;
+    if (args.slots[expert] == ABSENT) return;
+    const u32 first = args.groups[expert] + block_x() % args.shares, end = args.groups[expert + 1];
+    NO_UNROLL for (u32 place = first; place < end; place += args.shares) {
+        const u64 start = (u64)args.groups[args.experts + 1 + place] * args.width;
+        const Quad<float> four = load_four<true>(args.input + start, own_column(), args.width);
+        store_quantized(args.quantized + start / GROUP, own_column(), args.width, four);
+    }
+}
+
 struct LayerNormArgs {
     const float *input, *weight, *bias;
     float* out;

@@ -40,6 +40,7 @@ pub struct Launch {
     arguments: Vec<u32>,
     threads: usize,
     blocks: usize,
+    is_long: bool,
 }
 
 /// Starts a [`Launch`] of the shader in `NAME.wgsl` beside its caller, with workgroups of so many threads.
@@ -87,10 +88,17 @@ impl Launch {
         [self.blocks.min(GRID_WIDTH) as u32, self.blocks.div_ceil(GRID_WIDTH) as u32]
     }
 
+    /// Whether it may run so long that it should end its submission. Systems reset a card that takes two seconds over one.
+    pub fn is_long(&self) -> bool {
+        self.is_long
+    }
+
     pub(super) fn new(name: &'static str, file: &'static str, threads: usize) -> Self {
         let (declarations, arrays, fields, bindings, arguments) = Default::default();
         let files = vec![include_str!("entry.wgsl"), file];
-        let launch = Launch { name, files, declarations, arrays, fields, bindings, arguments, threads, blocks: 0 };
+        let (blocks, is_long) = (0, false);
+        let launch =
+            Launch { name, files, declarations, arrays, fields, bindings, arguments, threads, blocks, is_long };
         launch.constant("THREADS", threads).constant("GRID_WIDTH", GRID_WIDTH)
     }
 
@@ -178,6 +186,11 @@ impl Launch {
     /// Sets the number of workgroups.
     pub(super) fn blocks(self, blocks: usize) -> Self {
         Launch { blocks, ..self }.number("blocks", blocks)
+    }
+
+    /// See [`Launch::is_long`].
+    pub(super) fn long_if(self, is_long: bool) -> Self {
+        Launch { is_long, ..self }
     }
 
     /// Provides a thread for each of `args.items`.

@@ -23,6 +23,7 @@ pub fn launches(kernel: &Kernel) -> Vec<Launch> {
         Kernel::ConvolveDilated(convolve) => vec![ngram::convolve(convolve)],
         Kernel::Prepare(prepare) => vec![rows::prepare(prepare, false)],
         Kernel::RoundRows(round) => rows::round_rows(round),
+        Kernel::RoundChosen(round) => vec![rows::round_chosen(round)],
         Kernel::Multiply(multiply) => matmul::multiply(multiply),
         Kernel::Rotate(rotate) => vec![attention::rotate(rotate)],
         Kernel::Attend(attend) => attention::attend(attend),
@@ -44,6 +45,7 @@ pub fn launches(kernel: &Kernel) -> Vec<Launch> {
         Kernel::Columns(columns) => vec![rows::columns(columns)],
         Kernel::Elementwise(elementwise) => vec![rows::elementwise(elementwise)],
         Kernel::Streams(step) => vec![streams::streams(step)],
+        Kernel::Shortlist(shortlist) => vec![rows::shortlist(shortlist)],
         &Kernel::CopyPage { pages, page_bytes, from, to } => vec![attention::copy_page(pages, page_bytes, from, to)],
     }
 }

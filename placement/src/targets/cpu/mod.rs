@@ -8,7 +8,7 @@ pub use disk::{Disk, DiskBlock, DiskTable, Lookahead, SlotPool};
 pub use workspace::CpuWorkspace;
 
 use super::Target;
-use crate::{DeviceId, Footprint, GraphId, Node, Plan, PlanError, Port, Program, Residence};
+use crate::{DeviceId, Footprint, GraphId, Node, Plan, PlanError, Port, Program, Residence, Tier};
 
 pub(super) struct Cpu;
 
@@ -25,12 +25,14 @@ impl Target for Cpu {
         let features = schedule.output(GraphId::TEXT, Port::Features).filter(|_| is_host);
         let kept = features.map_or(0, |features| schedule.mailbox_bytes[features.mailbox]);
         let batches = schedule.batches_in_flight * (schedule.arenas[device.0].bytes + mailboxes + table_rows + kept);
+        let cards = plan.hardware.of_tier(Tier::Gpu).filter(|card| is_host && plan.homes.contains(card));
+        let staging: usize = cards.map(|card| plan.staging_bytes(card)).sum();
         let caches = plan.caches_on(device).into_iter().map(|cache| plan.cache_bytes(cache) as u64);
         Footprint {
             weight_bytes: plan.tensors_on(device).iter().map(|&tensor| plan.bytes_on(device, tensor)).sum(),
             expert_cache_bytes: if is_host { plan.disk.cache_bytes() } else { 0 },
             kv_bytes: caches.fold(0, u64::saturating_add),
-            scratch_bytes: (batches + CpuWorkspace::of(plan, device).bytes()) as u64,
+            scratch_bytes: (batches + staging + CpuWorkspace::of(plan, device).bytes()) as u64,
             ..Footprint::default()
         }
     }

@@ -55,7 +55,7 @@ impl ExpertCache {
     }
 }
 
-/// The bytes that a cache can borrow, in whole slots.
+/// About the bytes that a cache can borrow, in whole slots. A search times too many plans to lay out each one's pool.
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Loans {
     /// From each [`Pool`] of KV pages.
@@ -119,6 +119,12 @@ impl Plan {
         let bytes: u64 = self.expert_caches.iter().map(|cache| cache.expert_bytes).sum();
         let has_room = bytes as f64 <= MOST_LOCKED * self.hardware.memory(DeviceId::HOST).budget_bytes as f64;
         self.hardware[gpu].rates.locks_files && has_room && !self.disk.has_blocks()
+    }
+
+    /// The same plan, for a driver that has refused to lock them.
+    pub fn without_locking(mut self, gpu: DeviceId) -> Plan {
+        self.hardware[gpu].rates.locks_files = false;
+        self
     }
 }
 

@@ -3,6 +3,8 @@
 mod expert_cache;
 mod pool;
 mod regions;
+mod shortlist;
+mod staging;
 mod streaming;
 
 pub(crate) use expert_cache::Loans;
@@ -10,6 +12,7 @@ pub use expert_cache::{ExpertCache, slot_bytes};
 use offload_kernels::gpu::MAX_EXPERTS;
 pub use pool::{CachePool, CacheSlot, Demand, Span, Workspace};
 pub use regions::{Region, STREAM_TABLES, gpu_regions, matrix_parts, table_stride};
+pub use staging::{MAX_UPLOAD_THREADS, Ports, UPLOADER_BYTES};
 pub use streaming::{Backlog, Corrections, ExpertTimes};
 
 use super::Target;

@@ -52,6 +52,15 @@ impl Demand {
         Demand { pages: [Pool::Context, Pool::Window].map(|pool| plan.pages(pool)), ..Demand::LEAST }
     }
 
+    /// The least that covers both.
+    pub fn together_with(self, other: Demand) -> Demand {
+        Demand {
+            pages: [0, 1].map(|pool| self.pages[pool].max(other.pages[pool])),
+            rows: self.rows.max(other.rows),
+            rings: self.rings.max(other.rings),
+        }
+    }
+
     fn on(&self, tenant: Tenant) -> usize {
         match tenant {
             Tenant::Pages(pool) => self.pages[pool as usize],
@@ -82,6 +91,11 @@ pub struct CacheSlot {
 }
 
 impl CacheSlot {
+    /// Whether every long prompt takes it.
+    pub fn is_for_prompts(&self) -> bool {
+        matches!(self.lender, Some((Tenant::Scratch | Tenant::Ring(_), _)))
+    }
+
     /// Whether the cache has it.
     pub fn is_left_by(&self, demand: &Demand) -> bool {
         self.lender.is_none_or(|(tenant, most)| demand.on(tenant) <= most)

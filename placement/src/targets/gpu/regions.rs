@@ -62,7 +62,7 @@ pub enum Region {
     Quantized,
     /// An input of `w4` or `w8` on its way to eight bits.
     Rotated,
-    /// What a node's first kernels pass on: queries, a router's scores, or gated activations.
+    /// What a node's first kernels pass on: queries, a router's scores, or gated activations. Also shortlists of logits.
     Hidden,
     /// Gated activations in eight bits.
     HiddenQuantized,
@@ -113,6 +113,12 @@ pub fn table_stride(plan: &Plan) -> usize {
 pub fn gpu_regions(plan: &Plan, device: DeviceId) -> BTreeMap<Region, usize> {
     let mut regions = Regions { plan, device, table_stride: table_stride(plan), sizes: BTreeMap::new() };
     plan.nodes_on(device).for_each(|(_, node)| regions.add_node(node));
+    for segment in plan.schedule.segments.iter().filter(|segment| segment.device == device) {
+        if let Some(logits) = plan.shortlisted(segment) {
+            let rows = plan.limits.max_rows(plan.program[logits.value].rows);
+            regions.need(Region::Hidden, plan.shortlist_bytes(logits.value, rows));
+        }
+    }
     regions.need_per_frame(Region::Arena, plan.schedule.arenas[device.0].bytes);
     regions.sizes
 }

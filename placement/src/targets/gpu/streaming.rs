@@ -52,16 +52,17 @@ impl ExpertTimes {
     /// An expert that is expected to get so many rows is sent before the routing is known.
     pub const SURE_ROWS: f64 = 3.0;
 
-    /// The host's time for experts with these numbers of rows.
-    pub fn host_seconds(&self, rows: &[f64]) -> f64 {
-        rows.len() as f64 * self.read_s + rows.iter().sum::<f64>() * self.host_row_s
+    /// The host's time for experts with these numbers of rows, while it stages so many others.
+    pub fn host_seconds(&self, rows: &[f64], staged: usize) -> f64 {
+        rows.len() as f64 * self.read_s + rows.iter().sum::<f64>() * self.host_row_s + staged as f64 * self.staging_s
     }
 
     /// How many experts the GPU should take while the host runs the rest, so that both end together.
     ///
     /// `missing` counts the rows of each expert that is chosen and not on the GPU, the busiest first.
     pub fn experts_to_stream(&self, missing: &[f64], Backlog { mut bus_s, mut card_s }: Backlog) -> usize {
-        let (mut host_s, memory_s) = (self.host_seconds(missing), missing.len() as f64 * self.read_s / MEMORY_HEADROOM);
+        let (mut host_s, memory_s) =
+            (self.host_seconds(missing, 0), missing.len() as f64 * self.read_s / MEMORY_HEADROOM);
         let (mut best, mut least) = (0, (1.0 - LEAST_GAIN) * host_s.max(bus_s).max(card_s));
         for (index, rows) in missing.iter().enumerate() {
             host_s += self.staging_s - self.read_s - rows * self.host_row_s;

@@ -67,7 +67,7 @@ impl Card {
         )?;
         self.counters.retained -= 1;
         if self.counters.retained == 0 {
-            (self.context, self.counters.bytes) = (Context::default(), 0);
+            (self.context, self.counters.bytes, self.counters.pinned_bytes) = (Context::default(), 0, 0);
         }
         Ok(())
     }
@@ -99,6 +99,7 @@ impl Card {
         let address = self.context.memory.allocate(space, bytes)?;
         self.counters.allocations += 1;
         self.counters.bytes += on_card;
+        self.counters.pinned_bytes += bytes - on_card;
         self.counters.peak_bytes = self.counters.peak_bytes.max(self.counters.bytes);
         Ok(address)
     }
@@ -118,7 +119,8 @@ impl Card {
     pub fn free(&mut self, space: Space, address: usize) -> Result {
         self.context.streams.forbid_captures()?;
         let bytes = self.context.memory.free(space, address)?;
-        self.counters.bytes -= if space == Space::Device { bytes } else { 0 };
+        let in_use = if space == Space::Device { &mut self.counters.bytes } else { &mut self.counters.pinned_bytes };
+        *in_use -= bytes;
         Ok(())
     }
 

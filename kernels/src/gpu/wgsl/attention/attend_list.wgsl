@@ -32,8 +32,8 @@ fn run(block: u32, thread: u32) {
     let kv_blocks = div_ceil(args.shared_heads, 4u * QUADS);
     let head_blocks = args.heads / args.shared_heads * kv_blocks;
     // The last rows have the most to do, so they start first.
-    let row = args.rows - 1u - block / head_blocks % args.rows;
-    let split = block / (head_blocks * args.rows);
+    let row = args.first_row + args.wave_rows - 1u - block / head_blocks % args.wave_rows;
+    let split = block / (head_blocks * args.wave_rows);
     let entry = row_table[row];
     let list = list_of(entry.position);
     let splits = splits_of(entry.position);

@@ -93,10 +93,10 @@ fn attend_list(attend: &AttendSparse, with_queries: impl FnOnce(Launch) -> Launc
         .flag("HAS_CHOSEN", attend.chosen.is_some())
         .buffer("chosen", "u32", attend.chosen.unwrap_or(attend.queries))
         .number("shared_heads", shared_heads)
-        .number("value_head", if shape.values == SparseValues::Separate { shape.kv_heads } else { 0 })
-        .blocks(rows * shape.kv_heads * shared_heads.div_ceil(BLOCK_HEADS) * splits.count());
+        .number("value_head", if shape.values == SparseValues::Separate { shape.kv_heads } else { 0 });
+    let row_blocks = shape.kv_heads * shared_heads.div_ceil(BLOCK_HEADS) * splits.count();
     let merge = splits.merge(attend.row_table).map(|merge| merge.picks(None).list(attend));
-    [with_queries(read)].into_iter().chain(merge).collect()
+    splits.waves(&with_queries(read), |rows| rows * row_blocks).into_iter().chain(merge).collect()
 }
 
 pub fn attend_sparse(attend: &AttendSparse) -> Vec<Launch> {
@@ -159,6 +159,7 @@ pub fn index(index: &Index) -> Vec<Launch> {
             .buffer("scores", "u32", index.scores)
             .buffer("out", "u32", index.out)
             .number("ratio", shape.ratio)
+            .long_if(rows.end < index.rows)
             .blocks(rows.len());
         let stride = Index::stride(index.most_groups);
         [score, choose]

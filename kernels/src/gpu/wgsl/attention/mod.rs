@@ -2,6 +2,8 @@
 
 mod entries;
 
+use std::ops::Range;
+
 pub(super) use entries::{attend_latent, attend_sparse, compress, index, store};
 
 use super::launch::{Launch, launch};
@@ -15,6 +17,11 @@ const THREADS: usize = 128;
 const PREFILL_LANE_KEYS: usize = 4;
 /// Threads that join a head's splits: no fewer than there are splits.
 const MERGE_THREADS: usize = attention_splits(Phase::Decode, 1);
+
+/// A prompt's rows attend in waves of about so many values of output, which take 275 GFLOP at a depth of 32,768.
+const WAVE_VALUES: usize = 1 << 21;
+/// The fewest and the most rows of a wave. No block takes more than the fewest.
+const WAVE_ROWS: [usize; 2] = [64, 512];
 
 /// Runs of eight values in a cached head.
 fn chunks(stored: KvShape) -> usize {
@@ -135,6 +142,18 @@ impl Splits {
         attention_splits(self.phase, self.rows).min(self.most_keys.div_ceil(self.step_keys))
     }
 
+    /// Copies of `launch` that each take one wave of rows, with the `blocks` for so many. Decode has a single one.
+    fn waves(&self, launch: &Launch, blocks: impl Fn(usize) -> usize) -> Vec<Launch> {
+        let ([fewest, most], is_prompt) = (WAVE_ROWS, self.phase == Phase::Prefill);
+        let fitting = (WAVE_VALUES / (self.heads * self.value_dim)).next_multiple_of(fewest).clamp(fewest, most);
+        let size = if is_prompt { fitting } else { self.rows };
+        let wave = |rows: Range<usize>| {
+            let launch = launch.clone().number("first_row", rows.start).number("wave_rows", rows.len());
+            launch.blocks(blocks(rows.len())).long_if(is_prompt && rows.len() >= fewest)
+        };
+        (0..self.rows).step_by(size).map(|first| wave(first..self.rows.min(first + size))).collect()
+    }
+
     /// Joins the splits, if there may be several. It still needs to be told what a row sees.
     fn merge(&self, row_table: Slice) -> Option<Launch> {
         let head_blocks = self.value_dim.div_ceil(MERGE_THREADS);
@@ -197,9 +216,9 @@ pub(super) fn attend(attend: &Attend) -> Vec<Launch> {
     let most_keys = capacity(cache.keys, stored(&cache));
     let splits = Splits { phase, rows, heads, value_dim, step_keys: THREADS, most_keys, sinks, partials, out };
     if phase == Phase::Prefill {
-        let blocks = rows.div_ceil(4 * THREADS / lanes) * heads;
         let lane_keys = PREFILL_LANE_KEYS.min(PAGE_TOKENS / lanes);
-        return vec![launch!("attend_prefill", THREADS).attention(attend, &splits, lane_keys).blocks(blocks)];
+        let prefill = launch!("attend_prefill", THREADS).attention(attend, &splits, lane_keys);
+        return splits.waves(&prefill, |rows| rows.div_ceil(4 * THREADS / lanes) * heads);
     }
     let quads = cache.shape.kv_heads * (heads / cache.shape.kv_heads).div_ceil(4);
     let decode = launch!("attend_decode", THREADS).attention(attend, &splits, 1).blocks(rows * quads * splits.count());

@@ -4,8 +4,8 @@ use super::launch::{Launch, MAX_THREADS, launch};
 use crate::{
     ExpertGroups, Routing, Scoring,
     gpu::{
-        Claim, Columns, Elementwise, Function, Gather, Group, Join, LayerNorm, MAX_EXPERTS, Mix, Prepare, RoundRows,
-        Route, Split,
+        Claim, Columns, Elementwise, Function, Gather, Group, Join, LayerNorm, MAX_EXPERTS, Mix, Prepare, RoundChosen,
+        RoundRows, Route, Shortlist, Split,
     },
     rotation,
 };
@@ -38,6 +38,19 @@ pub(super) fn round_rows(round: &RoundRows) -> Vec<Launch> {
         .collect()
 }
 
+pub(super) fn round_chosen(round: &RoundChosen) -> Launch {
+    launch!("round_chosen", 128)
+        .file(include_str!("quantize.wgsl"))
+        .buffer("input", "Values", round.input)
+        .buffer("slots", "u32", round.slots)
+        .buffer("groups", "u32", round.groups)
+        .buffer("quantized", "vec4u", round.quantized)
+        .number("width", round.width / 4)
+        .number("experts", round.experts)
+        .number("shares", round.shares())
+        .blocks(round.experts * round.shares())
+}
+
 /// With `one_scale`, the rounding is [`RoundRows`]'s and the only stage.
 pub(super) fn prepare(prepare: &Prepare, one_scale: bool) -> Launch {
     let Prepare { input, rows, sum, norm, quantized, .. } = *prepare;
@@ -50,6 +63,7 @@ pub(super) fn prepare(prepare: &Prepare, one_scale: bool) -> Launch {
     // A stage that is left out still needs its names bound, and never touches them.
     let launch = launch!("prepare", threads)
         .file(include_str!("../reduce.wgsl"))
+        .file(include_str!("quantize.wgsl"))
         .declare(format_args!("alias Values = {values};"))
         .flag("SUM", sum.is_some())
         .flag("SECOND", second.is_some())
@@ -211,4 +225,14 @@ pub(super) fn elementwise(elementwise: &Elementwise) -> Launch {
         .buffer("input", "f32", elementwise.input)
         .buffer("out", "f32", elementwise.out)
         .items(elementwise.count)
+}
+
+pub(super) fn shortlist(shortlist: &Shortlist) -> Launch {
+    launch!("shortlist", MAX_THREADS)
+        .constant("SPAN", Shortlist::SPAN)
+        .constant("KEPT", Shortlist::KEPT)
+        .buffer("logits", "u32", shortlist.logits)
+        .buffer("out", "vec2u", shortlist.out)
+        .number("width", shortlist.width)
+        .blocks(shortlist.rows * shortlist.width.div_ceil(Shortlist::SPAN))
 }

@@ -1,7 +1,5 @@
 // A thread takes eight `Values` of a row. Where those are vectors, that is one group to quantize.
 
-const SPAN = 8u;
-
 fn summed(at: u32) -> Values {
     if !SUM {
         return input[at];
@@ -34,12 +32,6 @@ fn row_peak(start: u32, thread: u32) -> f32 {
         }
     }
     return block_max(largest_magnitude(peaks), thread);
-}
-
-fn byte_sum(words: vec4u) -> f32 {
-    let ones = 0x01010101u;
-    let first = dot4I8Packed(words.x, ones) + dot4I8Packed(words.y, ones);
-    return f32(first + dot4I8Packed(words.z, ones) + dot4I8Packed(words.w, ones));
 }
 
 fn run(block: u32, thread: u32) {
@@ -84,19 +76,6 @@ fn run(block: u32, thread: u32) {
     }
 
     if QUANTIZE {
-        let scale = peak / 127.0;
-        var words: array<u32, SPAN>;
-        for (var i = 0u; i < SPAN; i++) {
-            words[i] = to_bytes(vec4f(results[i]), scale);
-        }
-        let low = vec4u(words[0], words[1], words[2], words[3]);
-        let high = vec4u(words[4], words[5], words[6], words[7]);
-        let half_sums = vec2f(byte_sum(low), byte_sum(high));
-        // A row holds every low half, then every high half, then the factors, so that neighbours read neighbours.
-        let groups = args.width / SPAN;
-        let at = 3u * row * groups + group;
-        quantized[at] = low;
-        quantized[at + groups] = high;
-        quantized[at + 2u * groups] = bitcast<vec4u>(scale * vec4f(1.0, half_sums.x + half_sums.y, half_sums));
+        store_quantized(row, group, results, peak);
     }
 }

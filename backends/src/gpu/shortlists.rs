@@ -1,0 +1,43 @@
+//! Makes whole rows of logits of the likeliest few that a GPU has sent.
+
+use bytemuck::{Zeroable, cast_slice_mut};
+use offload_kernels::gpu::{Candidate, Shortlist};
+use offload_placement::{Plan, Transfer};
+
+use super::{Device, Staging};
+use crate::{BackendError, Batch, Frame};
+
+/// Stands for each logit that was left out. It stays finite even when it is divided by a small temperature.
+const UNLIKELY: f32 = -1e20;
+
+const _: () = assert!(Batch::LIKELIEST <= Shortlist::KEPT, "a row's likeliest may all lie in one span");
+
+pub(super) struct ShortlistReader(Vec<Candidate>);
+
+impl ShortlistReader {
+    pub fn new(plan: &Plan) -> ShortlistReader {
+        let logits = plan.schedule().segments.iter().filter_map(|segment| plan.shortlisted(segment));
+        let values = logits.map(|transfer| plan.program()[transfer.value]);
+        let most = values.map(|value| plan.limits().max_rows(value.rows) * Shortlist::candidates(value.width)).max();
+        ShortlistReader(vec![Candidate::zeroed(); most.unwrap_or(0)])
+    }
+
+    /// Fills the mailbox of `logits` from the shortlists in their staging.
+    pub fn deliver(
+        &mut self,
+        (plan, frame): (&Plan, &Frame),
+        logits: Transfer,
+        (device, staging): (&mut dyn Device, Staging),
+    ) -> Result<(), BackendError> {
+        let value = plan.program()[logits.value];
+        let (rows, listed) = (frame.batch.count(value.rows), Shortlist::candidates(value.width));
+        let lists = &mut self.0[..rows * listed];
+        device.read(staging, 0, cast_slice_mut(lists))?;
+        let mut mailbox = frame.mailboxes.write(logits.mailbox);
+        for (row, list) in mailbox.chunks_mut(value.width).zip(lists.chunks(listed)) {
+            row.fill(UNLIKELY);
+            list.iter().for_each(|candidate| row[candidate.token as usize] = candidate.logit);
+        }
+        Ok(())
+    }
+}
