@@ -267,7 +267,11 @@ impl GpuBackend {
             let fetches = fetching.fetch((job, claim, gated), choices, device, cache)?;
             bytes = fetches as u64 * expert_bytes(plan.program(), gated);
         }
-        take(&mut self.held).into_iter().try_for_each(|job| self.queue_or_hold(job)).map(|()| bytes)
+        for _ in 0..self.held.len() {
+            let oldest = self.held.pop_front().expect("each turn takes one of those that were held");
+            self.queue_or_hold(oldest)?;
+        }
+        Ok(bytes)
     }
 
     fn queue_or_hold(&mut self, job: Job) -> Result<(), BackendError> {

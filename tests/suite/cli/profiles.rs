@@ -87,6 +87,17 @@ fn the_files_of_version_1_still_open_also_as_windows_saves_them() {
     assert_eq!(tier_of(&plan, "blk.1.ffn_up.weight"), "gpu");
 }
 
+/// That release gave each block an equal share of slots, and this plan 38% of the experts.
+#[test]
+fn a_plan_of_version_1_with_an_expert_cache_still_opens() {
+    let model = crate::support::fixtures::large_mixture_config(2);
+    let saved = path("version-1/mixture-cache.plan.json");
+    let plan = json_of(offload("plan", model.path(), "--hardware rtx3060-32g --plan").arg(saved));
+    assert_eq!(["blk.1.attn_q.weight", "blk.1.ffn_up_exps.weight"].map(|name| tier_of(&plan, name)), ["gpu", "cpu"]);
+    assert!(plan["context"] == 4096 && plan["streams_experts"] == true, "{plan}");
+    assert!((0.38..1.0).contains(&plan["cached_expert_share"].as_f64().unwrap()), "{plan}");
+}
+
 #[test]
 fn a_damaged_or_later_profile_is_refused() {
     let file = tempfile::NamedTempFile::new().unwrap();

@@ -37,6 +37,9 @@ on_both_apis!(
 /// They round a prompt's activations to eleven significant bits. This is two steps of such a number.
 const F16_TENSOR_CORES: f32 = 1e-3;
 
+/// Their routers so favour two experts that the misses of a prompt are worth streaming only from a far slower host.
+const SKEWED: [&str; 3] = ["glm4_moe-fp8", "glm4_moe-fp8-block", "glm4_moe_lite-fp8"];
+
 pub fn has_experts(network: &Network) -> bool {
     network.program.nodes().iter().any(|node| matches!(node.op, Op::Experts(_)))
 }
@@ -81,7 +84,15 @@ pub fn check_every_model(rig: &GpuRig, split: Split) {
             fixture.bar = fixture.bar.max(F16_TENSOR_CORES);
         }
         let limits = if cached || rig.cards.len() > 1 { short_batches() } else { limits() };
-        let mut engine = rig.engine(&network, &limits, split);
+        let mut plan = rig.plan(&network, &limits, split);
+        // Of several cards, one may have only a block that is skewed.
+        if split == Split::Streamed && (SKEWED.contains(&name) || rig.cards.len() > 1) {
+            let mut hardware = plan.hardware().clone();
+            hardware[DeviceId::HOST].float_ops_per_s /= 100.0;
+            hardware[DeviceId::HOST].integer_ops_per_s /= 100.0;
+            plan = plan.with_rates_of(&hardware);
+        }
+        let mut engine = rig.load(&network, plan);
         let at_load = allocations();
         check_model(&mut engine, &fixture);
         assert_eq!(allocations(), at_load, "{name}");

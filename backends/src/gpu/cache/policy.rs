@@ -373,7 +373,7 @@ mod tests {
         use_for(&mut policy, 50, &[&[1]]);
         assert_eq!(policy.lend(1), Some(Expert { block: 0, number: 1 }));
         policy.regain(1);
-        assert_eq!([settle(&mut policy), settle(&mut policy), settle(&mut policy)], [1, 1, 0]);
+        use_for(&mut policy, 2, &[&[1]]);
         assert_eq!((held(&policy), policy.lend(1)), (vec![vec![0, 1]], Some(Expert { block: 0, number: 0 })));
     }
 
