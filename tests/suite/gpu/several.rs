@@ -18,6 +18,7 @@ use crate::{
     support::{
         command::assert_mentions,
         fixtures::{Fixture, limits},
+        heads,
     },
 };
 
@@ -52,6 +53,7 @@ on_every_pair!(
     every_mixture_matches_with_a_cache_on_each_card,
     every_pair_of_budgets_holds_and_matches,
     only_hidden_rows_pass_between_cards,
+    a_head_drafts_for_layers_on_both_cards,
 );
 
 fn every_model_matches_when_resident(rig: GpuRig) {
@@ -62,6 +64,16 @@ fn every_mixture_matches_with_a_cache_on_each_card(rig: GpuRig) {
     let plan = rig.plan(&Fixture::named("qwen3_moe").network(), &limits(), Split::Streamed);
     assert_eq!(CARDS.map(|card| plan.expert_cache(card).slots.len()), [1, 1]);
     check_every_model(&rig, Split::Streamed);
+}
+
+/// An assistant reads the model's caches, so its layers must go wherever those are.
+fn a_head_drafts_for_layers_on_both_cards(rig: GpuRig) {
+    for name in ["qwen3_5_moe-mtp", "gemma4-mtp"] {
+        heads::check(
+            name,
+            &mut rig.engine(&heads::network(&heads::open(name, true)), &short_batches(), Split::Resident),
+        );
+    }
 }
 
 /// Loading fails unless each card is asked for just the bytes that the plan counts.

@@ -2,13 +2,13 @@
 
 use std::{fs, path::Path};
 
-use offload::{Machine, Model, Phase, PlanOptions, internals::placement::Role, quantize::Quantization};
+use offload::{DrafterChoice, Machine, Model, Phase, PlanOptions, internals::placement::Role, quantize::Quantization};
 use rknn_sim::Board;
 use safetensors::{Dtype, SafeTensors, tensor::TensorView};
 use serde_json::json;
 
 use super::{assert_left_clean, tier::with_npu};
-use crate::{support::fixtures, support::rig::logits};
+use crate::support::{fixtures, heads, rig::logits};
 
 /// Fails unless the NPU gives the CPU's bits. Returns how many blocks of experts it ran.
 fn check(board: &Board, folder: &Path) -> usize {
@@ -46,6 +46,22 @@ fn gemma_runs_with_its_experts_on_the_npu() {
 fn experts_without_a_gate_run_on_the_npu() {
     let board = Board::new();
     assert_eq!(check(&board, &fixtures::path("nemotron3")), 2);
+    assert_left_clean(&board);
+}
+
+/// It shares the output matrix with its model.
+#[test]
+fn a_head_gives_the_cpus_bits_on_the_npu() {
+    let (board, mut model) = (Board::new(), heads::open("glm4_moe-mtp", false));
+    model.quantize(Quantization::W4).unwrap();
+    let options = PlanOptions { context: Some(64), drafter: DrafterChoice::On, ..PlanOptions::default() };
+    let [on_cpu, on_npu] = [fixtures::cpu(), with_npu(&board)].map(|devices| {
+        let mut engine = model.load(&Machine::detect(&devices).unwrap(), &options).unwrap();
+        let sequence = engine.create_sequence();
+        let [_, head] = heads::first_guesses(&mut engine, (sequence, Phase::Prefill), &[3, 1, 4, 15, 9, 26], None);
+        (head.logits, engine.plan().npu().nodes().count())
+    });
+    assert!(on_cpu.0 == on_npu.0 && on_npu.1 > 2);
     assert_left_clean(&board);
 }
 
