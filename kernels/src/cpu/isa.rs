@@ -110,11 +110,14 @@ impl Isa {
         self.describe().0
     }
 
-    /// The token for kernels that the table gives to [`Features::Avx2`].
+    /// The token for kernels that the table gives to [`Features::Avx2`] or [`Features::Avx2Vnni`].
     #[cfg(target_arch = "x86_64")]
     pub(crate) fn avx2(self) -> Avx2<false> {
-        let Token::Avx2(token) = self.0 else { unreachable!("{self} was given a kernel for AVX2") };
-        token
+        match self.0 {
+            Token::Avx2(token) => token,
+            Token::Avx2Vnni(token) => token.without_vnni(),
+            _ => unreachable!("{self} was given a kernel for AVX2"),
+        }
     }
 
     pub(crate) fn features(self) -> Features {
@@ -122,6 +125,8 @@ impl Isa {
             Token::Twin(_) => Features::VbmiAndBf16,
             #[cfg(target_arch = "x86_64")]
             Token::Avx2(_) => Features::Avx2,
+            #[cfg(target_arch = "x86_64")]
+            Token::Avx2Vnni(_) => Features::Avx2Vnni,
             #[cfg(target_arch = "x86_64")]
             Token::Avx512(_, Some(_), None) => Features::Bf16,
             #[cfg(target_arch = "x86_64")]
@@ -140,14 +145,15 @@ pub(crate) enum Features {
     General,
     /// AVX2 without VNNI, where bytes multiply into 16-bit sums.
     Avx2,
+    Avx2Vnni,
     Bf16,
     Vbmi,
     VbmiAndBf16,
 }
 
 impl Features {
-    pub const ALL: [Features; 5] =
-        [Features::General, Features::Avx2, Features::Bf16, Features::Vbmi, Features::VbmiAndBf16];
+    pub const ALL: [Features; 6] =
+        [Features::General, Features::Avx2, Features::Avx2Vnni, Features::Bf16, Features::Vbmi, Features::VbmiAndBf16];
 }
 
 impl fmt::Display for Isa {

@@ -30,6 +30,8 @@ static KERNELS: &[&Kernel] = &[
     &avx2::K_BLOCKS,
     #[cfg(target_arch = "x86_64")]
     &avx2::words::KERNEL,
+    #[cfg(target_arch = "x86_64")]
+    &avx2::float_stream::KERNEL,
     &gemm::floats::BF16_KERNEL,
     &nibble_tables::KERNEL,
     &row_scaled::STREAM_KERNEL,

@@ -1,9 +1,11 @@
-//! Products for AVX2 without VNNI, where the general loops leave too much speed unused.
+//! Products for AVX2, where the general loops leave too much speed unused.
 //!
-//! There bytes multiply into 16-bit sums, which must be widened before they overflow. How that is done decides the
-//! speed, and it differs from format to format. So these kernels are written in the instructions themselves.
+//! It has few registers. And without VNNI, bytes multiply into 16-bit sums, which must be widened before they overflow.
+//! How that is done decides the speed, and it differs from format to format. So these kernels are written in the
+//! instructions themselves.
 
 mod eight_rows;
+pub(crate) mod float_stream;
 mod k_blocks;
 mod k_panel;
 mod k_stream;
