@@ -9,6 +9,7 @@ use crate::{
     Error, Model, TextOptions, TextSource,
     checkpoint::{Checkpoint, Config},
     hub::{Hub, HubError, ModelId, Progress, Want},
+    models::is_only_a_head,
 };
 
 /// Names with these endings are files, although `models/small.gguf` reads like a hub id too.
@@ -42,7 +43,12 @@ pub fn locate(name: &Path, want: Want, progress: &mut dyn FnMut(Progress<'_>)) -
 }
 
 fn check_outline(path: &Path, want: Want) -> Result<(), Error> {
-    let model = Model::new(open_outline(path)?)?;
+    let checkpoint = open_outline(path)?;
+    // A head can be judged only beside its model.
+    if want == Want::Weights && is_only_a_head(&checkpoint) {
+        return Ok(());
+    }
+    let model = Model::new(checkpoint)?;
     if want == Want::Everything {
         TextSource::new(model.checkpoint(), &TextOptions::default()).tokenizer()?;
     }

@@ -72,6 +72,11 @@ pub struct Drafted {
     pub rewrites: Vec<Rewrite>,
 }
 
+/// Whether `checkpoint` can draft for a model, but is none itself.
+pub(crate) fn is_only_a_head(checkpoint: &Checkpoint) -> bool {
+    Settings::open(checkpoint).is_ok_and(|settings| settings.is_only_a_head())
+}
+
 impl Drafted {
     /// With the multi-token head that `checkpoint` holds for the model of `program`, if it holds one.
     pub fn by_head(checkpoint: &Checkpoint, program: &Program) -> Result<Option<Drafted>, CheckpointError> {

@@ -115,7 +115,12 @@ impl Writer {
     /// Lays the file out, and writes all but the graph's tensors.
     fn start(draft: Draft, checkpoint: &Checkpoint, quantization: Quantization) -> Result<Writer, Error> {
         let stored = checkpoint.tensors.as_ref().ok_or_else(|| Error::NoWeights(checkpoint.path.clone()))?;
-        let recipe = Recipe::new(&Network::outline_with_head(checkpoint)?.0.program, quantization)?;
+        let program = Network::outline_with_head(checkpoint)?.0.program;
+        let mut recipe = Recipe::new(&program, quantization)?;
+        if let (None, Some(Ok(head))) = (program.draft_kind(), &checkpoint.head) {
+            let name = head.path.file_name().unwrap_or_default().display();
+            recipe.notes.push(format!("the multi-token head {name} is not included; name it with --draft"));
+        }
         let (mut end, mut offsets, mut tensors) = (converted::HEAD_BYTES, Vec::new(), BTreeMap::new());
         for tensor in &recipe.tensors {
             let (offset, shape) = (end.next_multiple_of(ALIGNMENT), [tensor.matrices, tensor.rows, tensor.columns]);

@@ -8,6 +8,7 @@ use tempfile::NamedTempFile;
 use crate::support::{
     command::{assert_mentions, assert_refused, ending_with, json_of, offload},
     fixtures::{copy, path},
+    hub_server::Server,
 };
 
 const RUN: &str = "Hi -n 17 --ignore-eos --temperature 0 --gpu off --npu off";
@@ -85,5 +86,31 @@ fn a_saved_plan_keeps_its_drafter_or_its_lack_of_one() {
         json_of(offload("plan", &model, &format!("--gpu off --npu off {flags} --save")).arg(&saved));
         let restored = json_of(offload("plan", &model, "--gpu off --npu off --plan").arg(&saved));
         assert_eq!(restored["drafter"].is_object(), has_drafter);
+        let (_, notes) = ending_with(0, offload("run", &model, RUN).arg("--plan").arg(&saved).output().unwrap());
+        assert_eq!(notes.contains("save the plan again"), !has_drafter, "{notes}");
     }
+}
+
+#[test]
+fn a_head_is_fetched_by_its_name() {
+    let (server, home, pair) = (Server::start(&[]), tempfile::tempdir().unwrap(), copy("qwen3_5_moe-mtp-apart"));
+    let head = pair.path().join("mtp-model.gguf");
+    server.state().files.insert("mtp-model.gguf".into(), fs::read(&head).unwrap());
+    fs::remove_file(head).unwrap();
+    let mut run = offload("run", pair.path().join("model.gguf"), RUN);
+    let answer =
+        json_of(server.serve(run.args(["--speculate", "1", "--draft", "org/name:mtp-model.gguf"]), home.path()));
+    assert!(answer["timing"]["drafted_tokens"].as_u64().unwrap() >= 8);
+}
+
+#[test]
+fn a_drafter_that_goes_unused_is_named() {
+    let mut run = offload("run", path("llama"), RUN);
+    let (_, notes) = ending_with(0, run.args(["--speculate", "off", "--draft"]).arg(path("llama")).output().unwrap());
+    assert_mentions(&notes, &["--draft has no effect"]);
+
+    let folder = tempfile::tempdir().unwrap();
+    let mut quantize = offload("quantize", path("qwen3_5_moe-mtp-apart/model.gguf"), "--type w8");
+    let (_, notes) = ending_with(0, quantize.arg(folder.path().join("model.offload")).output().unwrap());
+    assert_mentions(&notes, &["mtp-model.gguf is not included", "--draft"]);
 }

@@ -7,7 +7,7 @@ use offload::{
     engine::{DiskStats, Engine, Input, Logits},
     internals::{
         models::Network,
-        placement::{DeviceId, Limits, Link, Program, Role, Tier, plan},
+        placement::{DeviceId, Limits, Link, Program, Role, Tier, UPLOADER_BYTES, plan},
     },
 };
 use offload_backends::gpu::Api;
@@ -194,7 +194,7 @@ fn vram_ram_and_disk_serve_one_run() {
         let mut hardware = rig.plan(&Fixture::named("qwen3").network(), &limits, Split::Resident).hardware().clone();
         let whole: u64 = network.program.tensors().iter().map(|tensor| tensor.bytes()).sum();
         (hardware.memory_mut(DeviceId::HOST).budget_bytes, hardware.memory_mut(DeviceId(1)).budget_bytes) =
-            (whole / 3, whole / 2);
+            (whole / 3 + UPLOADER_BYTES as u64, whole / 2);
         let plan = plan(&network.program, &hardware, &limits).unwrap();
         assert!(!plan.expert_cache(DeviceId(1)).slots.is_empty() && plan.disk().blocks[0].lookahead.is_some());
 

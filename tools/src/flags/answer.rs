@@ -67,7 +67,7 @@ impl AnswerFlags {
         placement.devices.remark_on(generator.machine());
         crate::notes::gpu::tell_refused_locks(generator.machine());
         placement.remark_on_context(&model, generator.engine().plan(), 0);
-        self.speculation.remark_on(&model, generator.engine().plan());
+        self.speculation.remark_on(&model, generator.engine().plan(), placement);
         Ok((model, generator))
     }
 }

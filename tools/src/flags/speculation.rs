@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 use clap::Args;
 use offload::{DrafterChoice, Model, Speculation, placement::Plan};
 
+use super::PlacementFlags;
 use crate::{notes, output};
 
 fn speculation(choice: &str) -> Result<Speculation, &'static str> {
@@ -18,7 +19,7 @@ fn speculation(choice: &str) -> Result<Speculation, &'static str> {
 #[derive(Args)]
 #[command(next_help_heading = "Speculation")]
 pub struct SpeculationFlags {
-    /// Guess tokens ahead, with the model's multi-token head and from repeats
+    /// Guess tokens with a multi-token head and from repeats
     #[arg(long, value_name = "auto|off|N", default_value = "auto", value_parser = speculation)]
     pub speculate: Speculation,
     /// Guess with this smaller model of the same vocabulary, or this head
@@ -27,15 +28,19 @@ pub struct SpeculationFlags {
 }
 
 impl SpeculationFlags {
-    /// The drafter that the user has named, unless nothing is to be guessed.
+    /// The drafter that the user has named. A saved plan may need it even where nothing is to be guessed.
     pub fn draft(&self) -> Option<&Path> {
-        self.draft.as_deref().filter(|_| self.speculate.drafter_choice() != DrafterChoice::Off)
+        self.draft.as_deref()
     }
 
     /// Says so if the model has a drafter that its plan lacks.
-    pub fn remark_on(&self, model: &Model, plan: &Plan) {
+    pub fn remark_on(&self, model: &Model, plan: &Plan, placement: &PlacementFlags) {
         if self.speculate.drafter_choice() != DrafterChoice::Off {
-            notes::drafter::left_out(model, plan).into_iter().for_each(output::note);
+            notes::drafter::left_out(model, plan, placement.options().saved.is_some())
+                .into_iter()
+                .for_each(output::note);
+        } else if self.draft.is_some() {
+            output::note("--draft has no effect while --speculate is off");
         }
     }
 }

@@ -30,11 +30,14 @@ pub fn description(plan: &Plan, depth: usize) -> Vec<String> {
 }
 
 /// Why a drafter is not in the plan, if the model has one.
-pub fn left_out(model: &Model, plan: &Plan) -> Option<String> {
+pub fn left_out(model: &Model, plan: &Plan, is_saved: bool) -> Option<String> {
     if let Some(problem) = model.head_problem() {
         return Some(format!("the multi-token head is not used: {problem}"));
     }
     let name = name(model.draft_kind().filter(|_| plan.program().draft_kind().is_none())?);
+    if is_saved {
+        return Some(format!("the saved plan has no place for the {name}; to use it, save the plan again"));
+    }
     Some(format!("the plan leaves out the {name}, which would not fit or not pay; --speculate 2 insists on it"))
 }
 

@@ -19,8 +19,10 @@ const FIRST_SPREADS: [f64; 2] = [3.0, 0.2];
 const DRIFTS: [f64; 2] = [0.03, 0.004];
 /// The standard deviation of the logarithm of one step's time.
 const NOISE: f64 = 0.1;
-/// Without guesses there is nothing to learn from, so a bad experience fades by this much in each step.
+/// Without guesses there is nothing to learn from, so a bad experience fades by this much in each step. The surcharge
+/// then grows uncertain too, so that a few guesses can bring it back.
 const FADING: f64 = 0.998;
+const DRIFT_WHILE_FADING: f64 = 0.02;
 /// How far one step moves the tokens and the time that steps have lately had.
 const LEARNING_RATE: f64 = 0.0625;
 
@@ -40,6 +42,7 @@ impl Tally {
     }
 }
 
+#[derive(Default)]
 pub(super) struct StepCosts {
     /// For 1 row and up, the seconds at position 0 and at [`FAR_POSITION`].
     predicted: Vec<[f64; 2]>,
@@ -64,8 +67,7 @@ impl StepCosts {
     fn expecting(predicted: Vec<[f64; 2]>) -> Self {
         let [scale, surcharge] = FIRST_SPREADS.map(|spread| spread * spread);
         let covariance = [[scale, 0.0], [0.0, surcharge]];
-        let (log_scale, surcharge, steps, steps_since_plain) = Default::default();
-        StepCosts { predicted, log_scale, surcharge, covariance, steps, steps_since_plain, tokens: 1.0, time: 1.0 }
+        StepCosts { predicted, covariance, tokens: 1.0, time: 1.0, ..StepCosts::default() }
     }
 
     fn predicted(&self, rows: usize, position: f64) -> f64 {
@@ -109,7 +111,10 @@ impl StepCosts {
         }
         self.steps += 1;
         self.steps_since_plain = if tally.guesses == 0 { 0 } else { self.steps_since_plain + 1 };
-        self.surcharge *= if tally.guesses == 0 { FADING } else { 1.0 };
+        if tally.guesses == 0 {
+            self.surcharge *= FADING;
+            self.covariance[1][1] += DRIFT_WHILE_FADING * DRIFT_WHILE_FADING;
+        }
         for (index, drift) in DRIFTS.into_iter().enumerate() {
             self.covariance[index][index] =
                 (self.covariance[index][index] + drift * drift).min(FIRST_SPREADS[index].powi(2));
@@ -121,9 +126,14 @@ impl StepCosts {
         let shared = self.covariance.map(|row| row[0] * slopes[0] + row[1] * slopes[1]);
         let variance = shared[0] * slopes[0] + shared[1] * slopes[1] + NOISE * NOISE;
         // The limit keeps one step that was held up from deciding much.
-        let surprise = (seconds / expected_s).ln().clamp(-3.0 * variance.sqrt(), 2.0 * variance.sqrt());
+        let error = (seconds / expected_s).ln();
+        let surprise = error.clamp(-3.0 * variance.sqrt(), 2.0 * variance.sqrt());
         self.log_scale += shared[0] / variance * surprise;
         self.surcharge += shared[1] / variance * surprise;
+        // Such a step leaves the estimates as uncertain as they were.
+        if surprise != error {
+            return;
+        }
         for (row, column) in [(0, 0), (0, 1), (1, 0), (1, 1)] {
             self.covariance[row][column] -= shared[row] * shared[column] / variance;
         }
@@ -181,10 +191,20 @@ mod tests {
     #[test]
     fn drafts_stop_where_they_prove_dear_and_are_tried_again_later() {
         let mut costs = costs();
-        (0..10).for_each(|_| costs.learn_time(with(15), 18.0));
-        assert_eq!(drafted(&costs, 0.9), 0);
-        (0..200).for_each(|_| costs.learn_time(with(0), 1.0));
-        assert!(drafted(&costs, 0.9) > 0);
+        // The tokens that 1,000 steps are expected to give in a second, where each guess really costs `row_s`.
+        let mut speed = |row_s: f64| {
+            let (mut tokens, mut seconds) = (0.0, 0.0);
+            for _ in 0..1000 {
+                let guesses = if costs.needs_plain_step() { 0 } else { drafted(&costs, 0.9) };
+                let step_s = 1.0 + row_s * guesses as f64;
+                costs.learn_time(with(guesses), step_s);
+                tokens += (0..=guesses as i32).map(|right| 0.9f64.powi(right)).sum::<f64>();
+                seconds += step_s;
+            }
+            tokens / seconds
+        };
+        let [dear, cheap] = [1.2, 0.4].map(&mut speed);
+        assert!(dear > 0.97 && cheap > 1.4, "{dear} and {cheap}");
     }
 
     #[test]

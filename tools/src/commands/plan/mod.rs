@@ -112,7 +112,7 @@ impl ShowPlan {
         };
         notes.iter().for_each(output::note);
         self.placement.remark_on_context(&model, &plan, self.depth);
-        self.speculation.remark_on(&model, &plan);
+        self.speculation.remark_on(&model, &plan, &self.placement);
         if let Err(refusal) = model.check_room(&plan) {
             output::note(format_args!(
                 "this plan runs only from a GGUF file or a file that `offload quantize` wrote, since {refusal}"
