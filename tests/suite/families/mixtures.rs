@@ -150,12 +150,12 @@ fn settings_that_these_families_lack_are_refused() {
 #[test]
 fn a_refused_family_gets_one_line_that_points_to_the_docs() {
     let ending = |name: &str| format!("the model family `{name}` is not supported; see docs/models.md");
-    for name in ["falcon_h1", "mimo_v2_flash", "minimax_m3_vl"] {
+    for name in ["falcon_h1", "minimax_m3_vl"] {
         let folder = copy("mistral");
         edit_json(&folder.path().join("config.json"), &json!({ "model_type": name }));
         assert!(Model::open(folder.path()).unwrap_err().to_string().ends_with(&ending(name)));
     }
-    for name in ["falcon-h1", "mimo2"] {
+    for name in ["falcon-h1", "rwkv7"] {
         let file = edited("llama.gguf", |gguf| gguf.set("general.architecture", Value::String(name.as_bytes())));
         assert!(Model::open(file.path()).unwrap_err().to_string().ends_with(&ending(name)));
     }

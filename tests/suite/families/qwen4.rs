@@ -119,7 +119,7 @@ fn settings_that_do_not_fit_the_table_or_the_indexer_are_refused() {
         (json!({ "ple_embed_dim": 19 }), "cannot share 19"),
         (json!({ "ngram_size": 9 }), "9 tokens"),
         (json!({ "eos_token_id": null }), "`eos_token_id` is missing"),
-        (json!({ "indexer_budget": 15 }), "not whole blocks"),
+        (json!({ "indexer_budget": 15 }), "15 tokens in pools of 4"),
         (json!({ "indexer_kv_heads": 2 }), "`indexer_kv_heads` = 2"),
         (json!({ "output_gate_type": "relu" }), "`relu`"),
     ] {

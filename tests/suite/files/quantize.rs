@@ -281,5 +281,5 @@ fn experts_in_mxfp4_stay_so_among_gguf_s_formats_and_stream_mixers_keep_eight_bi
     for quantization in [Quantization::Q4_0, Quantization::Q8_0] {
         assert_eq!(formats("deepseek_v4-fp4", quantization, "_exps"), ["MXFP4"].into());
     }
-    assert_eq!(formats("qwen4_moe", Quantization::W4, "hc_ffn_down"), ["W8"].into());
+    assert_eq!(formats("qwen4", Quantization::W4, "hc_ffn_down"), ["W8"].into());
 }

@@ -40,6 +40,10 @@ fn folder_headers(name: &str) -> Vec<u8> {
     shards.sort();
     let header = |bytes: Vec<u8>| bytes[8..][..u64::from_le_bytes(*bytes.first_chunk().unwrap()) as usize].to_vec();
     files.extend(shards.iter().map(|shard| header(fs::read(shard).unwrap())));
+    // The constants of an n-gram hash are checked, so no stand-in for the weights would do.
+    if files.iter().any(|file| String::from_utf8_lossy(file).contains("layer_multipliers")) {
+        files.truncate(1);
+    }
     files.join(&0)
 }
 
