@@ -33,7 +33,7 @@ pub(super) struct Answer {
     pub started: Option<Instant>,
     first_token: Option<Instant>,
     pub sampler: SamplerChain,
-    end_tokens: Vec<u32>,
+    pub end_tokens: Vec<u32>,
 }
 
 impl Answer {

@@ -70,9 +70,11 @@ fn fixtures_for(split: Split, cards: usize) -> impl Iterator<Item = Fixture> {
 }
 
 pub fn check_every_model(rig: &GpuRig, split: Split) {
-    let has_cuda = rig.gpus().any(|gpu| rig.machine.hardware()[gpu].name.contains("(cuda:"));
+    let cuda_cards = rig.gpus().filter(|&gpu| rig.machine.hardware()[gpu].name.contains("(cuda:")).count();
+    // How a model is divided does not depend on the interfaces, so the three kinds of pair take the models in turns.
+    let (first, stride) = if rig.cards.len() > 1 { (cuda_cards, 3) } else { (0, 1) };
     let allocations = || Vec::from_iter(rig.gpus().map(|gpu| rig.machine.gpu_counters(gpu).allocations.get()));
-    for mut fixture in fixtures_for(split, rig.cards.len()) {
+    for mut fixture in fixtures_for(split, rig.cards.len()).skip(first).step_by(stride) {
         let (network, name) = (fixture.network(), fixture.name);
         let cached = matches!(split, Split::Cached | Split::Streamed | Split::Pooled);
         // Cards divide whole layers between them.
@@ -80,7 +82,7 @@ pub fn check_every_model(rig: &GpuRig, split: Split) {
         if cached && !has_experts(&network) || rig.cards.len() > 1 && has_one_layer {
             continue;
         }
-        if has_cuda && network.program.tensors().iter().any(|tensor| tensor.format == Format::F16) {
+        if cuda_cards > 0 && network.program.tensors().iter().any(|tensor| tensor.format == Format::F16) {
             fixture.bar = fixture.bar.max(F16_TENSOR_CORES);
         }
         let limits = if cached || rig.cards.len() > 1 { short_batches() } else { limits() };

@@ -32,7 +32,7 @@ fn a_stop_string_applies_to_the_answer_and_not_to_the_thinking() {
     let mut generator = load(THINKER, &["</think>"]);
     let prompt = generator.prompter().conversation(&Conversation { tools: Vec::new(), ..with_tools() }).unwrap();
     let mut spared = 0;
-    for seed in 0..6 {
+    for seed in 0..24 {
         let request = wandering(&generator, &["e", "a", "\n", "</think>"], seed);
         let request = Request { max_tokens: Some(60), ignore_eos: true, ..request };
         let whole = answer(&mut generator, &prompt, &request);

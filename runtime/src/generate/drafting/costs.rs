@@ -11,6 +11,8 @@ use offload_placement::{Load, Plan, Rows};
 const FAR_POSITION: f64 = 4096.0;
 /// A row counts as at least this share of a step, and as this much dearer than it seems, since chances are estimates.
 const MARGIN: f64 = 0.03;
+/// The cost model hides a row's arithmetic wholly behind the reads of the weights, which no kernel quite does.
+const FIRST_SURCHARGE: f64 = 0.1;
 /// The first steps have no guesses, and after them one in so many, so that guesses have something to be compared with.
 const FIRST_PLAIN_STEPS: usize = 2;
 const PLAIN_STEP_INTERVAL: usize = 64;
@@ -61,7 +63,8 @@ impl StepCosts {
     pub fn new(plan: &Plan) -> Self {
         let seconds = |rows, position| plan.batch_seconds(&Load { phase: Phase::Decode, rows, wanted: rows, position });
         let sizes = 1..=plan.limits().max_rows(Rows::Wanted);
-        StepCosts::expecting(sizes.map(|rows| [0.0, FAR_POSITION].map(|position| seconds(rows, position))).collect())
+        let predicted = sizes.map(|rows| [0.0, FAR_POSITION].map(|position| seconds(rows, position))).collect();
+        StepCosts { surcharge: FIRST_SURCHARGE, ..StepCosts::expecting(predicted) }
     }
 
     fn expecting(predicted: Vec<[f64; 2]>) -> Self {

@@ -145,7 +145,9 @@ impl Drafting {
             for running in answers.iter_mut().filter(|running| running.draft.is_open) {
                 running.draft.is_open = false;
                 let Some(guess) = running.draft.guesses.get(running.rows.guesses) else { continue };
-                if !self.pays(self.stake(running, *tally, states).map(|stake| stake.saved_s(guess.chance))) {
+                let saved_s = self.stake(running, *tally, states).map(|stake| stake.saved_s(guess.chance));
+                // No token follows an end token, so its row would bring nothing.
+                if !self.pays(saved_s) || running.answer.end_tokens.contains(&guess.token) {
                     continue;
                 }
                 states -= states_for_next_guess(running);

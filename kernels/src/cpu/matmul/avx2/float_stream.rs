@@ -58,8 +58,8 @@ fn multiply<F: FloatFormat>(products: &[Product<'_>], out: &mut [&mut [Strip]], 
             let inputs: [&[Group]; ROWS] = from_fn(|index| input_of(first + start + index));
             // SAFETY: `s` proves that the processor has the instructions.
             unsafe {
-                // With fewer than four sums, each would wait for its own last addition.
-                if const { ROWS == 1 } {
+                // With few sums, each would wait for its own last addition.
+                if const { ROWS <= 2 } {
                     stream::<F, 4, ROWS>(s, products, inputs, spread);
                 } else {
                     stream::<F, 2, ROWS>(s, products, inputs, spread);

@@ -62,6 +62,8 @@ impl Grammars {
         let environment: TokEnv = Arc::new(ApproximateTokEnv::new(trie.with_eos_tokens(&self.end_tokens)));
         let mut factory = ParserFactory::new_simple(&environment).map_err(|error| error.to_string())?;
         factory.quiet();
+        // A whole chain of references ends at one token, and each link is an item there.
+        factory.limits_mut().max_items_in_row += size::MOST_SUBSCHEMAS;
         Ok(factory)
     }
 

@@ -11,7 +11,7 @@ use super::refused;
 use crate::text::TextError;
 
 /// In one schema. No chain of references is longer, which bounds the stack.
-const MOST_SUBSCHEMAS: usize = 5_000;
+pub(super) const MOST_SUBSCHEMAS: usize = 5_000;
 /// Of one object. They take quadratic time.
 const MOST_PROPERTIES: usize = 1_000;
 /// Of all the schemas in one grammar.
