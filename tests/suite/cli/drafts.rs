@@ -1,6 +1,6 @@
 //! `--draft`, and what `plan` says of a drafter.
 
-use std::fs;
+use std::{fs, path::Path, process::Command};
 
 use serde_json::json;
 use tempfile::NamedTempFile;
@@ -12,6 +12,13 @@ use crate::support::{
 };
 
 const RUN: &str = "Hi -n 17 --ignore-eos --temperature 0 --gpu off --npu off";
+
+/// For the fixtures that have a head, since they have no tokenizer.
+fn run_with_tokenizer(model: &Path) -> Command {
+    let mut command = offload("run", model, RUN);
+    command.arg("--tokenizer").arg(fs::canonicalize(path("llama")).unwrap());
+    command
+}
 
 /// A Llama of 8 billion parameters, or one with fewer layers and heads.
 fn llama(layers: usize, heads: usize, vocabulary: usize) -> NamedTempFile {
@@ -86,7 +93,7 @@ fn a_saved_plan_keeps_its_drafter_or_its_lack_of_one() {
         json_of(offload("plan", &model, &format!("--gpu off --npu off {flags} --save")).arg(&saved));
         let restored = json_of(offload("plan", &model, "--gpu off --npu off --plan").arg(&saved));
         assert_eq!(restored["drafter"].is_object(), has_drafter);
-        let (_, notes) = ending_with(0, offload("run", &model, RUN).arg("--plan").arg(&saved).output().unwrap());
+        let (_, notes) = ending_with(0, run_with_tokenizer(&model).arg("--plan").arg(&saved).output().unwrap());
         assert_eq!(notes.contains("save the plan again"), !has_drafter, "{notes}");
     }
 }
@@ -97,7 +104,7 @@ fn a_head_is_fetched_by_its_name() {
     let head = pair.path().join("mtp-model.gguf");
     server.state().files.insert("mtp-model.gguf".into(), fs::read(&head).unwrap());
     fs::remove_file(head).unwrap();
-    let mut run = offload("run", pair.path().join("model.gguf"), RUN);
+    let mut run = run_with_tokenizer(&pair.path().join("model.gguf"));
     let answer =
         json_of(server.serve(run.args(["--speculate", "1", "--draft", "org/name:mtp-model.gguf"]), home.path()));
     assert!(answer["timing"]["drafted_tokens"].as_u64().unwrap() >= 8);
