@@ -18,6 +18,17 @@ const LOWEST = -1e30;
 struct RowEntry { token: u32, position: u32, pages: u32, ahead: u32 }
 struct Choice { expert: u32, weight: f32 }
 
+var<workgroup> broadcast_word: u32;
+
+// Returns a value that all threads of the block already agree on, in a form that the compiler knows to be uniform.
+// FXC rejects a barrier that depends on a value from a writable buffer, unless the value has been through this.
+fn broadcast(value: u32, thread: u32) -> u32 {
+    if thread == 0u {
+        broadcast_word = value;
+    }
+    return workgroupUniformLoad(&broadcast_word);
+}
+
 fn div_ceil(a: u32, b: u32) -> u32 {
     return (a + b - 1u) / b;
 }

@@ -13,7 +13,8 @@ fn run(block: u32, thread: u32) {
     let row = block / (quads * args.kv_heads) % args.rows;
     let split = block / (quads * args.kv_heads * args.rows);
     let entry = entry_of(row);
-    let splits = splits_of(entry.position);
+    let position = broadcast(entry.position, thread);
+    let splits = splits_of(position);
     if split >= splits.count {
         return;
     }
@@ -21,9 +22,9 @@ fn run(block: u32, thread: u32) {
     let members = 4u * quad + vec4u(0u, 1u, 2u, 3u);
     let row_heads = row * args.heads + kv_head * group + min(members, vec4u(group - 1u));
     load_queries(0u, row_heads * HEAD_DIM, thread, THREADS);
-    let view = View(entry.pages, kv_head, first_visible(vec4u(entry.position)), vec4u(entry.position));
+    let view = View(entry.pages, kv_head, first_visible(vec4u(position)), vec4u(position));
     let first_step = splits.first_step + split * splits.steps;
-    let end_step = min(first_step + splits.steps, entry.position / STEP_KEYS + 1u);
+    let end_step = min(first_step + splits.steps, position / STEP_KEYS + 1u);
     restart();
     for (var step = first_step; step < end_step; step++) {
         absorb(view, step * STEP_KEYS + thread / LANES * TEAM_KEYS, thread);

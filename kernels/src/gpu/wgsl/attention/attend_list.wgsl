@@ -35,8 +35,9 @@ fn run(block: u32, thread: u32) {
     let row = args.first_row + args.wave_rows - 1u - block / head_blocks % args.wave_rows;
     let split = block / (head_blocks * args.wave_rows);
     let entry = row_table[row];
-    let list = list_of(entry.position);
-    let splits = splits_of(entry.position);
+    let own_position = broadcast(entry.position, thread);
+    let list = list_of(own_position);
+    let splits = splits_of(own_position);
     if split >= splits.count {
         return;
     }

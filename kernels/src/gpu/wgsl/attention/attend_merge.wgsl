@@ -8,20 +8,20 @@ const AT_ONCE = 8u;
 fn run(block: u32, thread: u32) {
     let row_head = block / args.head_blocks;
     let count = splits_of(entry_of(row_head / args.heads).position).count;
-    if count == 1u {
+    // A single split has already written its result.
+    if count > 1u {
+        let own = partial_at(row_head, min(thread, count - 1u)) + VALUE_DIM;
+        split_peaks[thread] = select(LOWEST, partials[own], thread < count);
+        split_totals[thread] = partials[own + 1u];
+    }
+    workgroupBarrier();
+    let index = block % args.head_blocks * THREADS + thread;
+    if count == 1u || index >= VALUE_DIM {
         return;
     }
-    let own = partial_at(row_head, min(thread, count - 1u)) + VALUE_DIM;
-    split_peaks[thread] = select(LOWEST, partials[own], thread < count);
-    split_totals[thread] = partials[own + 1u];
-    workgroupBarrier();
     var highest = LOWEST;
     for (var split = 0u; split < count; split++) {
         highest = max(highest, split_peaks[split]);
-    }
-    let index = block % args.head_blocks * THREADS + thread;
-    if index >= VALUE_DIM {
-        return;
     }
     var total = 0.0;
     var value = 0.0;

@@ -15,6 +15,11 @@ fn sequence_end(first: u32, limit: u32) -> u32 {
     return end;
 }
 
+// Written out, since a store to a vector at a variable index makes FXC unroll every loop around it.
+fn lookaheads(rows: vec4u) -> vec4u {
+    return vec4u(entry_of(rows.x).ahead, entry_of(rows.y).ahead, entry_of(rows.z).ahead, entry_of(rows.w).ahead);
+}
+
 fn run(block: u32, thread: u32) {
     let head = block % args.heads;
     // The last rows have the most to do, so they start first.
@@ -26,17 +31,14 @@ fn run(block: u32, thread: u32) {
     load_queries(thread / LANES, row_heads * HEAD_DIM, lane, LANES);
 
     for (var first = first_row; first < end_row;) {
-        let end = sequence_end(first, end_row);
+        let end = broadcast(sequence_end(first, end_row), thread);
         let entry = entry_of(first);
         let nearest = clamp(rows, vec4u(first), vec4u(end - 1u));
         let positions = entry.position + nearest - first;
-        var lasts = positions;
-        for (var j = 0u; j < 4u; j++) {
-            lasts[j] += entry_of(nearest[j]).ahead;
-        }
+        let lasts = positions + lookaheads(nearest);
         let view = View(entry.pages, head / (args.heads / args.kv_heads), first_visible(positions), lasts);
-        let latest = entry_of(end - 1u).position + entry_of(end - 1u).ahead;
-        let earliest = first_visible(vec4u(entry.position)).x;
+        let latest = broadcast(entry_of(end - 1u).position + entry_of(end - 1u).ahead, thread);
+        let earliest = broadcast(first_visible(vec4u(entry.position)).x, thread);
         restart();
         for (var start = earliest - earliest % TEAM_KEYS; start <= latest; start += TEAM_KEYS) {
             absorb(view, start, thread);

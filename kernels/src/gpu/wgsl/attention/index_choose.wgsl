@@ -70,7 +70,7 @@ fn find_digit(start: u32, finished: u32, shift: u32, known: vec2u, thread: u32) 
 
 fn run(block: u32, thread: u32) {
     let row = args.first_row + block;
-    let finished = (row_table[row].position + 1u) / args.ratio;
+    let finished = (broadcast(row_table[row].position, thread) + 1u) / args.ratio;
     if finished <= args.keep {
         for (var group = thread; group < args.keep; group += THREADS) {
             out[row * args.keep + group] = group;

@@ -45,7 +45,7 @@ fn score_two(pages: u32, groups: vec2u) -> vec2f {
 fn run(block: u32, thread: u32) {
     let row = args.first_row + block / args.slices;
     let entry = row_table[row];
-    let finished = (entry.position + 1u) / FIRST_RATIO;
+    let finished = (broadcast(entry.position, thread) + 1u) / FIRST_RATIO;
     let first_group = block % args.slices * 2u * THREADS;
     if finished <= max(args.keep, first_group) {
         return;

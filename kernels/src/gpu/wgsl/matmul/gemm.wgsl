@@ -49,7 +49,7 @@ const INPUT_SWEEPS = (TILE_ROWS + SWEEP - 1u) / SWEEP;
 fn run(block: u32, thread: u32) {
     fill_tables(thread);
     let share = share_of(block % args.row_tiles);
-    if share.count == 0u {
+    if args.routed != 0u && broadcast(share.count, thread) == 0u {
         return;
     }
     let product = product_of(block / args.row_tiles);

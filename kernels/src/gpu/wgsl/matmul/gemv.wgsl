@@ -115,6 +115,13 @@ fn list_sharers(own: u32, expert: u32, thread: u32) -> u32 {
     return select(0u, atomicLoad(&sharer_count), atomicLoad(&first_sharer) == own);
 }
 
+fn slot_of(expert: u32) -> u32 {
+    if expert == ELSEWHERE {
+        return ABSENT;
+    }
+    return slots[expert];
+}
+
 fn run(block: u32, thread: u32) {
     fill_tables(thread);
     // Neighbouring blocks read the same weights, which the cache then holds.
@@ -123,10 +130,11 @@ fn run(block: u32, thread: u32) {
     var work = Work(product, block / args.repeats - product.first_block, 0u, 0u);
     if args.routed != 0u {
         work.expert = choices[own].expert;
-        if work.expert == ELSEWHERE || slots[work.expert] == ABSENT {
+        let slot = broadcast(slot_of(work.expert), thread);
+        if slot == ABSENT {
             return;
         }
-        work.matrix = slots[work.expert] * args.matrix_stride;
+        work.matrix = slot * args.matrix_stride;
     }
     if ITEMS == 1u {
         multiply_items(work, thread, own, 1u);
@@ -136,7 +144,7 @@ fn run(block: u32, thread: u32) {
     var end = min(first + ITEMS, args.rows);
     if args.routed != 0u {
         first = 0u;
-        end = list_sharers(own, work.expert, thread);
+        end = broadcast(list_sharers(own, work.expert, thread), thread);
         if end == 0u {
             return;
         }

@@ -62,14 +62,15 @@ fn run(block: u32, thread: u32) {
             state[i] = states[matrix_at(own.source, head) + min(first + i, KEY_DIM - 1u) * VALUE_DIM + column];
         }
     }
-    let end = own.first + own.rows;
+    let rows = broadcast(own.rows, thread);
     var next = given(own.first, head, column, thread);
-    for (var row = own.first; row < end; row++) {
+    for (var done = 0u; done < rows; done++) {
+        let row = own.first + done;
         let now = next;
         let factors = vec3f(now.key, now.query, fade_of(now.decay + bias, rate));
         staged[row % 2u][thread] = select(vec3f(), factors, thread < KEY_DIM);
         // These loads are in flight while this row is computed.
-        next = given(min(row + 1u, end - 1u), head, column, thread);
+        next = given(own.first + min(done + 1u, rows - 1u), head, column, thread);
         workgroupBarrier();
 
         var sums = vec3f();
