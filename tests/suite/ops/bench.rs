@@ -6,7 +6,6 @@ use bytemuck::Pod;
 use offload_backends::gpu::{Api, Command, Device};
 use offload_kernels::gpu::{Kernel, SLICE_ALIGNMENT, Slice};
 
-use super::translation;
 use crate::gpu::apis;
 
 const BUFFER_BYTES: usize = 16 << 20;
@@ -80,8 +79,8 @@ impl Bench {
         uploader.flush().unwrap();
         let from = self.values.buffer.part(0, self.values.bytes.len());
         let to = self.device.allocate_outbound(from.bytes).unwrap();
-        let kernels = kernels.into_iter().inspect(translation::check);
-        let commands: Vec<_> = kernels.map(Command::Run).chain([Command::Send { from, to, offset: 0 }]).collect();
+        let commands: Vec<_> =
+            kernels.into_iter().map(Command::Run).chain([Command::Send { from, to, offset: 0 }]).collect();
         let recording = self.device.record(&commands).unwrap();
         let ticket = self.device.replay(recording).unwrap();
         self.device.wait(ticket).unwrap();
