@@ -1,4 +1,4 @@
-// What `hardware.cuh` asks of a card, in plain C++. All that involves another thread is left to the driver's side.
+// The CUDA intrinsics of `hardware.cuh`, in plain C++. Those that involve other threads call the simulated driver.
 //
 // It includes nothing, so that a module compiles quickly.
 #pragma once
@@ -8,7 +8,7 @@
 namespace simulator {
 
 // These four mirror `src/driver/abi.rs`.
-enum class Stop : u32 { Exit, SyncBlock, SyncWarp, Shuffle, MmaS8, MmaF16, MmaBf16, LoadMatrices };
+enum class Stop : u32 { Exit, SyncBlock, Shuffle, MmaS8, MmaF16, MmaBf16, LoadMatrices };
 
 struct Lane {
     u32 thread, block[3], blocks_x, block_threads, shared_bytes;
@@ -16,7 +16,7 @@ struct Lane {
     struct Copies* copies;
 };
 
-struct Host {
+struct DriverServices {
     Lane* (*lane)();
     void (*stop)(Lane*, Stop);
     void (*fault)(const char* what, const char* file, u32 line);
@@ -24,12 +24,12 @@ struct Host {
     const float* halves;
 };
 
-struct Entry {
+struct KernelEntry {
     void (*run)(const void*);
     u32 max_threads, argument_bytes;
 };
 
-static const Host* host;
+static const DriverServices* host;
 
 // Calls can be merged, since the answer never changes while a thread runs.
 __attribute__((const, noinline)) static Lane* lane() { return host->lane(); }
@@ -72,7 +72,7 @@ struct Location {
 
 }  // namespace simulator
 
-EXPORT void connect_host(const simulator::Host* host) { simulator::host = host; }
+EXPORT void connect_host(const simulator::DriverServices* host) { simulator::host = host; }
 
 // Shared memory is all the thread-local storage that a module has. This is an address within it.
 EXPORT char* shared_memory() {
@@ -95,7 +95,7 @@ extern "C" void __ubsan_handle_out_of_bounds_abort(void* at, void*) {
 #define NAMED_KERNEL(name, threads, blocks, Args, ahead)                                             \
     static void run_##name(const Args& args);                                                        \
     static void start_##name(const Args& args) { ahead(args), run_##name(args); }                    \
-    EXPORT const simulator::Entry entry_##name = {                                                   \
+    EXPORT const simulator::KernelEntry entry_##name = {                                                   \
         [](const void* args) { simulator::run_thread(start_##name, args); }, threads, sizeof(Args)}; \
     static void run_##name(const Args& args)
 #define DEVICE inline
@@ -111,7 +111,6 @@ DEVICE u32 block_z() { return simulator::lane()->block[2]; }
 DEVICE u32 blocks_x() { return simulator::lane()->blocks_x; }
 
 DEVICE void sync_block() { simulator::host->stop(simulator::lane(), simulator::Stop::SyncBlock); }
-DEVICE void sync_warp() { simulator::host->stop(simulator::lane(), simulator::Stop::SyncWarp); }
 
 template <typename T> DEVICE T shuffle(T value, u32 lane) {
     simulator::Lane* self = simulator::lane();

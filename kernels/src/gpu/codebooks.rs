@@ -1,4 +1,4 @@
-//! The codebooks of the IQ1, IQ2 and IQ3 formats, as the kernels of both APIs read them.
+//! The codebooks (llama.cpp's grids) of the IQ1, IQ2 and IQ3 formats, as the CUDA and WGSL kernels read them.
 //!
 //! An entry has a byte for each of its four or eight weights, so looking one up is a single load. All the books lie in
 //! one table, which is small enough to stay in a card's nearest cache.
@@ -10,7 +10,8 @@ use crate::{
     cpu::unpack::{IQ1_BOOK, IQ2_S_BOOK, IQ2_XS_BOOK, IQ2_XXS_BOOK, IQ3_S_BOOK, IQ3_XXS_BOOK},
 };
 
-struct Book {
+/// The table of weight patterns that some formats' codes index.
+struct Codebook {
     formats: &'static [Format],
     /// The number of a level, for each weight of each entry.
     digits: &'static [u8],
@@ -22,14 +23,14 @@ struct Book {
 const IQ1_LEVELS: &[u8] = &[119, 127, 135];
 const IQ2_LEVELS: &[u8] = &[8, 25, 43];
 
-fn books() -> [Book; 6] {
+fn books() -> [Codebook; 6] {
     [
-        Book { formats: &[IQ1_S, IQ1_M], digits: cast_slice(&IQ1_BOOK), levels: IQ1_LEVELS },
-        Book { formats: &[IQ2_XXS], digits: cast_slice(&IQ2_XXS_BOOK), levels: IQ2_LEVELS },
-        Book { formats: &[IQ2_XS], digits: cast_slice(&IQ2_XS_BOOK), levels: IQ2_LEVELS },
-        Book { formats: &[IQ2_S], digits: cast_slice(&IQ2_S_BOOK), levels: IQ2_LEVELS },
-        Book { formats: &[IQ3_XXS], digits: cast_slice(&IQ3_XXS_BOOK), levels: &[4, 12, 20, 28, 36, 44, 52, 62] },
-        Book { formats: &[IQ3_S], digits: cast_slice(&IQ3_S_BOOK), levels: &[1, 3, 5, 7, 9, 11, 13, 15] },
+        Codebook { formats: &[IQ1_S, IQ1_M], digits: cast_slice(&IQ1_BOOK), levels: IQ1_LEVELS },
+        Codebook { formats: &[IQ2_XXS], digits: cast_slice(&IQ2_XXS_BOOK), levels: IQ2_LEVELS },
+        Codebook { formats: &[IQ2_XS], digits: cast_slice(&IQ2_XS_BOOK), levels: IQ2_LEVELS },
+        Codebook { formats: &[IQ2_S], digits: cast_slice(&IQ2_S_BOOK), levels: IQ2_LEVELS },
+        Codebook { formats: &[IQ3_XXS], digits: cast_slice(&IQ3_XXS_BOOK), levels: &[4, 12, 20, 28, 36, 44, 52, 62] },
+        Codebook { formats: &[IQ3_S], digits: cast_slice(&IQ3_S_BOOK), levels: &[1, 3, 5, 7, 9, 11, 13, 15] },
     ]
 }
 

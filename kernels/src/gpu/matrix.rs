@@ -1,16 +1,16 @@
-//! How matrices lie on a device, and what input they take.
+//! The layout of a weight matrix in GPU memory, and how its input must be quantized.
 
 use super::{SLICE_ALIGNMENT, Slice};
 use crate::Format;
 
-/// A row-major matrix in its stored format, or a stack of them, [`Matrix::stride`] apart.
+/// A row-major weight matrix on a GPU, in its stored format, or a stack of them [`Matrix::stride`] apart.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Matrix {
     /// The weights, and any scales.
     pub data: Slice,
     /// How they are stored.
     pub format: Format,
-    /// Outputs. Any number, so more than one axis of a launch may hold.
+    /// Outputs. There may be more than one axis of a launch has blocks.
     pub rows: usize,
     /// Inputs: whole blocks, which for float formats is any number.
     pub columns: usize,
@@ -59,14 +59,14 @@ pub fn stored_bytes(format: Format, [rows, columns]: [usize; 2], scale_tile: Opt
     [rows * format.row_bytes(columns), 4 * scales].iter().map(|bytes| bytes.next_multiple_of(SLICE_ALIGNMENT)).sum()
 }
 
-/// How the input of an integer format is rounded to eight bits.
+/// How activations are quantized to int8 for the weights of an integer format.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Rounding {
-    /// Group by group, by [`Prepare`](super::Prepare).
+    /// With a scale for each group of 32, by [`Prepare`](super::Prepare).
     Groups,
-    /// Row by row, by [`RoundRows`](super::RoundRows).
+    /// With a scale for each row, by [`QuantizeRows`](super::QuantizeRows).
     Rows,
-    /// Likewise, after the rotation.
+    /// Likewise, after the Hadamard rotation.
     RotatedRows,
 }
 

@@ -1,4 +1,4 @@
-//! Places in a device's memory, and the sizes of the kernels' working space.
+//! Buffers and slices of GPU memory, and the sizes of the kernels' scratch space.
 
 use crate::{Attention, Delta, Latent, Phase};
 
@@ -11,11 +11,11 @@ pub const MAX_EXPERTS: usize = 1024;
 /// Activations that share a scale when they are rounded to eight bits.
 pub const QUANTIZED_GROUP: usize = 32;
 
-/// One allocation. Only the device that made it knows what the number means.
+/// A handle to one allocation of GPU memory. Only the device that made it knows what the number means.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Buffer(pub u64);
 
-/// A part of a buffer. It may be longer than its contents, and is never empty.
+/// A range of bytes in a [`Buffer`]. It may be longer than its contents, and is never empty.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Slice {
     /// The allocation.
@@ -45,12 +45,12 @@ pub const fn quantized_bytes(rows: usize, width: usize) -> usize {
     rows * width.div_ceil(QUANTIZED_GROUP) * 48
 }
 
-/// Room for [`Group::groups`](super::Group::groups).
+/// Room for [`GroupChoices::groups`](super::GroupChoices::groups).
 pub const fn groups_bytes(rows: usize, experts: usize, used: usize) -> usize {
     4 * (experts + 1 + rows * used)
 }
 
-/// Rows times splits, when a context is split.
+/// The most that rows times splits may be, when contexts are split.
 const SPLIT_ROWS: usize = 64;
 
 /// Into how many parts each row's context may be split, so that a few rows still fill the device.

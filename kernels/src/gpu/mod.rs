@@ -1,7 +1,7 @@
-//! The GPU kernels: one contract, met once in CUDA C and once in WGSL.
+//! The GPU kernels, each defined once and implemented twice: in CUDA C and in WGSL.
 //!
 //! A [`Kernel`] says what is computed and where its operands lie. How many launches that takes, and their
-//! geometry, is each API's own business. These rules hold for all of them:
+//! geometry, is left to each API. These rules hold for all of them:
 //!
 //! - Values are dense rows of `f32`; tables are `u32`.
 //! - Weights lie exactly as in their file. So a row of a matrix may start on any byte.
@@ -15,27 +15,15 @@ mod codebooks;
 mod contract;
 mod matrix;
 mod memory;
-mod ngram;
-mod shortlist;
-mod sparse;
-mod streams;
 pub mod wgsl;
 
 pub use codebooks::{codebook_offset, codebooks, codebooks_bytes};
-pub use contract::{
-    Attend, AttendDelta, AttendLatent, Claim, Columns, Elementwise, Embed, FEW_ROWS, Function, Gather, Group, Identity,
-    Kernel, KvCache, Mix, Multiply, Normalize, Prepare, Product, Rotate, RoundChosen, RoundRows, Route, Routed,
-    RowEntry, Split, Sum,
-};
+pub use contract::*;
 pub use matrix::{Matrix, Rounding, stored_bytes};
 pub use memory::{
     ABSENT, Buffer, MAX_EXPERTS, QUANTIZED_GROUP, SLICE_ALIGNMENT, Slice, attention_splits, delta_scratch_bytes,
     groups_bytes, latent_partials_bytes, partials_bytes, quantized_bytes,
 };
-pub use ngram::{ConvolveDilated, GateNgram};
-pub use shortlist::{Candidate, Shortlist};
-pub use sparse::{AttendSparse, Compress, Entries, Index, Join, LayerNorm, List, RotateHeads, Store};
-pub use streams::{StreamStep, Streams};
 
 /// The CUDA kernels for Turing: gzipped PTX modules, each after a line `//// NAME`.
 pub static PTX_SM_75: &[u8] = include_bytes!("cuda/ptx/sm_75.ptx.gz");

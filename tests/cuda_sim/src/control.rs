@@ -1,11 +1,11 @@
-//! A test's side of the simulator: it loads the shared library, inserts cards, breaks them and reads their counters.
+//! The simulator's interface for tests: it loads the shared library, inserts cards, injects faults and reads counters.
 
 use std::path::PathBuf;
 use std::sync::LazyLock;
 
 use libloading::{Library, Symbol};
 
-/// What kind of card to simulate.
+/// The properties of a simulated card.
 #[derive(Clone, Copy, Debug)]
 #[repr(C)]
 pub struct Model {
@@ -26,7 +26,7 @@ impl Default for Model {
     }
 }
 
-/// Something that goes wrong with a card.
+/// A failure that a test injects into a simulated card.
 #[derive(Clone, Copy, Debug)]
 #[repr(C)]
 pub enum Fault {
@@ -46,7 +46,7 @@ pub enum Fault {
     LocksRefused,
 }
 
-/// What a card has been asked to do.
+/// Counts of the calls, allocations and copies that a simulated card has seen.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[repr(C)]
 pub struct Counters {
@@ -101,7 +101,7 @@ static LIBRARY: LazyLock<Result<Library, String>> = LazyLock::new(|| {
     unsafe { Library::new(library_path()) }.map_err(|error| format!("the CUDA simulator does not load: {error:?}"))
 });
 
-/// A simulated card.
+/// A test's handle to one simulated card.
 #[derive(Debug)]
 pub struct Card {
     library: &'static Library,

@@ -1,4 +1,4 @@
-//! The operations that look at earlier rows, on a sequence and its fork.
+//! Tests of attention, latent attention and the recurrent layers, on a sequence and its fork.
 
 use std::cell::Cell;
 
@@ -7,7 +7,7 @@ use offload_kernels::{self as kernels, Attention, Delta, KvFormat, Latent, Pairi
 use offload_placement::{DeltaWeights, MambaWeights, Norm, Op, Role, Rows, ValueId};
 
 use super::{
-    case::{CONTEXT, Case, Run, Subject, batch},
+    case::{CONTEXT, Case, TestBackend, TokenRun, batch},
     naive::{self, EXACT, assert_close, cache_bar, uniform},
 };
 
@@ -32,9 +32,9 @@ pub const END: usize = 323;
 /// A sequence on scattered pages is forked in mid-page. Then both go on, sharing batches in both phases.
 pub fn forking_steps() -> Vec<Batch> {
     let (pages, forked_pages) = ([9, 2, 17, 0, 5, 11], [9, 2, 17, 0, 19, 4]);
-    let first = |positions| Run { positions, first_token: 0, pages: &pages };
-    let forked = |positions| Run { positions, first_token: CONTEXT, pages: &forked_pages };
-    let step = |phase, runs: &[Run<'_>], slots: &[(u32, u32)]| {
+    let first = |positions| TokenRun { positions, first_token: 0, pages: &pages };
+    let forked = |positions| TokenRun { positions, first_token: CONTEXT, pages: &forked_pages };
+    let step = |phase, runs: &[TokenRun<'_>], slots: &[(u32, u32)]| {
         let mut step = batch(phase, runs);
         for (run, &(from, to)) in runs.iter().zip(slots) {
             let first = step.runs.iter().map(|run| run.rows).sum();
@@ -67,18 +67,18 @@ pub(super) fn history(token: usize) -> Vec<usize> {
 
 /// Runs [`forking_steps`], and holds each wanted token's result to `expected`.
 pub(super) fn check(
-    subject: Subject,
+    tested: TestBackend,
     case: &Case,
     result: ValueId,
     bar: f64,
     what: &str,
     expected: impl Fn(usize) -> Vec<f32>,
 ) -> Option<()> {
-    check_steps(subject, (case, result), &forking_steps(), bar, what, expected)
+    check_steps(tested, (case, result), &forking_steps(), bar, what, expected)
 }
 
 fn check_steps(
-    subject: Subject,
+    tested: TestBackend,
     (case, result): (&Case, ValueId),
     steps: &[Batch],
     bar: f64,
@@ -86,7 +86,7 @@ fn check_steps(
     expected: impl Fn(usize) -> Vec<f32>,
 ) -> Option<()> {
     let wanted = steps.iter().flat_map(|step| step.wanted.iter().map(|&row| (step.phase, step.rows[row as usize])));
-    for (ours, (phase, row)) in case.run(subject, result, steps)?.iter().zip(wanted) {
+    for (ours, (phase, row)) in case.run(tested, result, steps)?.iter().zip(wanted) {
         assert_close(ours, &expected(row.token as usize), bar, &format!("{row:?} in {phase:?}, {what}"));
     }
     Some(())
@@ -97,10 +97,10 @@ pub(super) fn input(case: &mut Case, width: usize) -> (ValueId, Vec<Vec<f32>>) {
 }
 
 /// Two sequences share a batch, and later the second takes over the first's page. Only the first has a bad row.
-fn what_the_cache_cannot_hold_spoils_its_own_sequence_alone(subject: Subject) -> Option<()> {
+fn what_the_cache_cannot_hold_spoils_its_own_sequence_alone(tested: TestBackend) -> Option<()> {
     const WIDTH: usize = 64;
     const BAD_TOKEN: usize = 5;
-    let run = |positions, first_token, pages| Run { positions, first_token, pages };
+    let run = |positions, first_token, pages| TokenRun { positions, first_token, pages };
     let steps = [
         batch(Phase::Prefill, &[run(0..7, 0, &[0]), run(0..3, 10, &[1])]),
         batch(Phase::Decode, &[run(7..8, 0, &[0]), run(3..4, 10, &[1])]),
@@ -121,19 +121,11 @@ fn what_the_cache_cannot_hold_spoils_its_own_sequence_alone(subject: Subject) ->
                 case.input(20, draw).0
             };
             let inputs = [input(false), input(is_key), input(!is_key)];
-            let shape = Attention {
-                heads: 1,
-                kv_heads: 1,
-                head_dim: WIDTH,
-                value_dim: WIDTH,
-                scale: 0.1,
-                window: None,
-                is_causal: true,
-            };
+            let shape = naive::causal([1, 1, WIDTH], 0.1);
             let rope = case.program.add_rope(naive::rope(WIDTH, Pairing::Halves));
             let result = case.push(Op::Attention { shape, rope, head_norms: [None; 2], sinks: None }, &inputs);
             let rows = steps.iter().flat_map(|step| &step.rows);
-            for (ours, row) in case.run(subject, result, &steps)?.iter().zip(rows) {
+            for (ours, row) in case.run(tested, result, &steps)?.iter().zip(rows) {
                 // Earlier rows of the first sequence may be spoiled too.
                 if row.token as usize >= BAD_TOKEN {
                     let is_finite = ours.iter().all(|value| value.is_finite());
@@ -146,30 +138,23 @@ fn what_the_cache_cannot_hold_spoils_its_own_sequence_alone(subject: Subject) ->
 }
 
 /// The cache's format; heads, KV heads and their size; the window; the pairing; and whether heads are normed.
-type Setting = (KvFormat, [usize; 3], Option<usize>, Pairing, bool);
+type AttentionSetting = (KvFormat, [usize; 3], Option<usize>, Pairing, bool);
 
-fn check_attention(subject: Subject, setting: Setting, rotary: usize, has_sinks: bool) -> Option<()> {
-    check_with_values(subject, setting, [setting.1[2], rotary], has_sinks)
+fn check_attention(tested: TestBackend, setting: AttentionSetting, rotary: usize, has_sinks: bool) -> Option<()> {
+    check_with_values(tested, setting, [setting.1[2], rotary], has_sinks)
 }
 
 fn check_with_values(
-    subject: Subject,
-    setting: Setting,
+    tested: TestBackend,
+    setting: AttentionSetting,
     [value_dim, rotary]: [usize; 2],
     has_sinks: bool,
 ) -> Option<()> {
     let (kv_format, [heads, kv_heads, head_dim], window, pairing, is_normed) = setting;
     let (mut case, rope) = (Case::new(), naive::rope(rotary, pairing));
     case.kv_format = kv_format;
-    let shape = Attention {
-        heads,
-        kv_heads,
-        head_dim,
-        value_dim,
-        scale: 2.0 / (head_dim as f32).sqrt(),
-        window,
-        is_causal: true,
-    };
+    let shape =
+        Attention { value_dim, window, ..naive::causal([heads, kv_heads, head_dim], 2.0 / (head_dim as f32).sqrt()) };
     let widths = [heads * head_dim, kv_heads * head_dim, kv_heads * value_dim];
     let [(qs, q), (ks, k), (vs, v)] = widths.map(|width| input(&mut case, width));
     let mut norm = |eps| Norm { weight: case.drawn(Role::Norm, 1, |rng| uniform(head_dim, rng)), eps };
@@ -184,13 +169,13 @@ fn check_with_values(
         naive::rotate_starts(&rows[token], head_dim, norm, &rope, token % CONTEXT)
     };
     let keys: Vec<_> = (0..k.len()).map(|token| rotated(&k, 1, token)).collect();
-    check(subject, &case, result, cache_bar(kv_format), &format!("{setting:?}"), |token| {
+    check(tested, &case, result, cache_bar(kv_format), &format!("{setting:?}"), |token| {
         let context: Vec<_> = history(token).into_iter().map(|token| [&keys[token][..], &v[token]]).collect();
         naive::attend_with_sinks(&shape, sinks.map(|sinks| case.matrix(sinks, 0)), &rotated(&q, 0, token), &context)
     })
 }
 
-fn attention(subject: Subject) -> Option<()> {
+fn attention(tested: TestBackend) -> Option<()> {
     let settings = [
         (KvFormat::F32, [3, 3, 6], None, Pairing::Neighbours, true),
         (KvFormat::F32, [1, 1, 256], Some(70), Pairing::Halves, false),
@@ -200,26 +185,26 @@ fn attention(subject: Subject) -> Option<()> {
         (KvFormat::Q8, [9, 1, 40], Some(200), Pairing::Neighbours, false),
         (KvFormat::Q8, [2, 2, 128], None, Pairing::Halves, true),
     ];
-    settings.into_iter().try_for_each(|setting| check_attention(subject, setting, setting.1[2], false))
+    settings.into_iter().try_for_each(|setting| check_attention(tested, setting, setting.1[2], false))
 }
 
-fn sinks_and_partial_rotation(subject: Subject) -> Option<()> {
-    check_attention(subject, (KvFormat::F32, [6, 2, 16], None, Pairing::Neighbours, false), 6, true)?;
-    check_attention(subject, (KvFormat::F16, [4, 1, 64], Some(128), Pairing::Halves, false), 64, true)?;
-    check_attention(subject, (KvFormat::F16, [2, 1, 256], None, Pairing::Halves, true), 64, false)
+fn sinks_and_partial_rotation(tested: TestBackend) -> Option<()> {
+    check_attention(tested, (KvFormat::F32, [6, 2, 16], None, Pairing::Neighbours, false), 6, true)?;
+    check_attention(tested, (KvFormat::F16, [4, 1, 64], Some(128), Pairing::Halves, false), 64, true)?;
+    check_attention(tested, (KvFormat::F16, [2, 1, 256], None, Pairing::Halves, true), 64, false)
 }
 
-fn heads_of_512(subject: Subject) -> Option<()> {
-    check_attention(subject, (KvFormat::F16, [2, 1, 512], None, Pairing::Halves, true), 512, false)?;
-    check_attention(subject, (KvFormat::F32, [1, 1, 512], Some(70), Pairing::Halves, true), 128, true)?;
-    check_attention(subject, (KvFormat::Q8, [1, 1, 512], Some(70), Pairing::Neighbours, false), 512, true)?;
-    check_attention(subject, (KvFormat::F16, [1, 1, 300], Some(70), Pairing::Halves, false), 300, false)
+fn heads_of_512(tested: TestBackend) -> Option<()> {
+    check_attention(tested, (KvFormat::F16, [2, 1, 512], None, Pairing::Halves, true), 512, false)?;
+    check_attention(tested, (KvFormat::F32, [1, 1, 512], Some(70), Pairing::Halves, true), 128, true)?;
+    check_attention(tested, (KvFormat::Q8, [1, 1, 512], Some(70), Pairing::Neighbours, false), 512, true)?;
+    check_attention(tested, (KvFormat::F16, [1, 1, 300], Some(70), Pairing::Halves, false), 300, false)
 }
 
-fn values_narrower_than_keys(subject: Subject) -> Option<()> {
-    check_with_values(subject, (KvFormat::F16, [2, 2, 192], None, Pairing::Halves, false), [128, 64], false)?;
-    check_with_values(subject, (KvFormat::Q8, [4, 2, 72], Some(70), Pairing::Halves, true), [40, 72], true)?;
-    check_with_values(subject, (KvFormat::F32, [3, 3, 24], Some(70), Pairing::Neighbours, false), [6, 8], true)
+fn values_narrower_than_keys(tested: TestBackend) -> Option<()> {
+    check_with_values(tested, (KvFormat::F16, [2, 2, 192], None, Pairing::Halves, false), [128, 64], false)?;
+    check_with_values(tested, (KvFormat::Q8, [4, 2, 72], Some(70), Pairing::Halves, true), [40, 72], true)?;
+    check_with_values(tested, (KvFormat::F32, [3, 3, 24], Some(70), Pairing::Neighbours, false), [6, 8], true)
 }
 
 /// One node fills a cache, and a second has only queries.
@@ -268,7 +253,7 @@ fn sparse_steps() -> Vec<Batch> {
     steps
 }
 
-fn a_shared_cache(subject: Subject) -> Option<()> {
+fn a_shared_cache(tested: TestBackend) -> Option<()> {
     let settings = [
         (KvFormat::F32, [3, 1, 6], None, Rows::All),
         (KvFormat::F32, [4, 2, 16], Some(5), Rows::Wanted),
@@ -276,21 +261,13 @@ fn a_shared_cache(subject: Subject) -> Option<()> {
         (KvFormat::Q8, [2, 1, 40], None, Rows::Wanted),
     ];
     for setting @ (kv_format, [heads, kv_heads, head_dim], window, rows) in settings {
-        let shape = Attention {
-            heads,
-            kv_heads,
-            head_dim,
-            value_dim: head_dim,
-            scale: 2.0 / (head_dim as f32).sqrt(),
-            window,
-            is_causal: true,
-        };
+        let shape = Attention { window, ..naive::causal([heads, kv_heads, head_dim], 2.0 / (head_dim as f32).sqrt()) };
         let SharedCache { case, result, operands } = SharedCache::new(kv_format, shape, rows);
         let mut gapped = forking_steps();
         gapped[4].wanted.retain(|row| row % 5 != 3);
         for steps in [gapped, sparse_steps()] {
             let expected = |token| attend_token(&shape, &operands, token);
-            check_steps(subject, (&case, result), &steps, cache_bar(kv_format), &format!("{setting:?}"), expected)?;
+            check_steps(tested, (&case, result), &steps, cache_bar(kv_format), &format!("{setting:?}"), expected)?;
         }
     }
     Some(())
@@ -299,11 +276,10 @@ fn a_shared_cache(subject: Subject) -> Option<()> {
 #[test]
 fn a_shared_cache_gives_the_same_bits_whichever_rows_are_wanted() {
     for (kv_format, window) in [(KvFormat::F16, None), (KvFormat::Q8, Some(70))] {
-        let shape =
-            Attention { heads: 4, kv_heads: 2, head_dim: 40, value_dim: 40, scale: 0.3, window, is_causal: true };
+        let shape = Attention { window, ..naive::causal([4, 2, 40], 0.3) };
         let run = |rows, steps: &[Batch]| {
             let SharedCache { case, result, .. } = SharedCache::new(kv_format, shape, rows);
-            case.run(Subject::Cpu, result, steps).unwrap()
+            case.run(TestBackend::Cpu, result, steps).unwrap()
         };
         for steps in [forking_steps(), sparse_steps()] {
             assert_eq!(run(Rows::Wanted, &steps), run(Rows::All, &steps), "{kv_format}");
@@ -315,8 +291,7 @@ fn a_shared_cache_gives_the_same_bits_whichever_rows_are_wanted() {
 #[should_panic = "no earlier node fills the cache"]
 fn queries_alone_need_a_cache_that_is_filled() {
     let mut case = Case::new();
-    let shape =
-        Attention { heads: 1, kv_heads: 1, head_dim: 8, value_dim: 8, scale: 1.0, window: None, is_causal: true };
+    let shape = naive::causal([1, 1, 8], 1.0);
     let (rope, (queries, _)) = (case.program.add_rope(naive::rope(8, Pairing::Halves)), input(&mut case, 8));
     case.push(Op::Attention { shape, rope, head_norms: [None; 2], sinks: None }, &[queries]);
 }
@@ -325,15 +300,14 @@ fn queries_alone_need_a_cache_that_is_filled() {
 #[should_panic = "a cache needs every row"]
 fn the_wanted_rows_alone_cannot_fill_a_cache() {
     let mut case = Case::new();
-    let shape =
-        Attention { heads: 1, kv_heads: 1, head_dim: 8, value_dim: 8, scale: 1.0, window: None, is_causal: true };
+    let shape = naive::causal([1, 1, 8], 1.0);
     let (rope, (all, _)) = (case.program.add_rope(naive::rope(8, Pairing::Halves)), input(&mut case, 8));
     let wanted = case.push(Op::KeepWanted, &[all]);
     case.push(Op::Attention { shape, rope, head_norms: [None; 2], sinks: None }, &[wanted; 3]);
 }
 
 /// Nodes take turns between a narrow rotation and a wide one, in which most frequencies are zero.
-fn two_rotations(subject: Subject) -> Option<()> {
+fn two_rotations(tested: TestBackend) -> Option<()> {
     const WIDTH: usize = 32;
     let mut case = Case::new();
     case.kv_format = KvFormat::F32;
@@ -344,15 +318,7 @@ fn two_rotations(subject: Subject) -> Option<()> {
     let mut layers = Vec::new();
     for which in [0, 1, 0] {
         let head_dim = rotations[which].width();
-        let shape = Attention {
-            heads: WIDTH / head_dim,
-            value_dim: head_dim,
-            kv_heads: WIDTH / head_dim,
-            head_dim,
-            scale: 0.5,
-            window: None,
-            is_causal: true,
-        };
+        let shape = naive::causal([WIDTH / head_dim, WIDTH / head_dim, head_dim], 0.5);
         let (value, rows) = input(&mut case, WIDTH);
         let attended =
             case.push(Op::Attention { shape, rope: ropes[which], head_norms: [None; 2], sinks: None }, &[value; 3]);
@@ -360,16 +326,16 @@ fn two_rotations(subject: Subject) -> Option<()> {
         let rotated = rotate_all(&rows, None, &rotations[which]);
         layers.push((shape, [rotated.clone(), rotated, rows]));
     }
-    check(subject, &case, sum, EXACT, "two rotations", |token| {
+    check(tested, &case, sum, EXACT, "two rotations", |token| {
         let attended = layers.iter().map(|(shape, operands)| attend_token(shape, operands, token));
         attended.fold(x[token].clone(), |sum, attended| naive::add(&sum, 1.0, &attended))
     })
 }
 
 /// wgpu cuts a batch of more than 512 rows into several submissions.
-fn a_long_batch_attends_as_short_ones_do(subject: Subject) -> Option<()> {
+fn a_long_batch_attends_as_short_ones_do(tested: TestBackend) -> Option<()> {
     let pages = Vec::from_iter(0..9);
-    let step = |positions| batch(Phase::Prefill, &[Run { positions, first_token: 0, pages: &pages }]);
+    let step = |positions| batch(Phase::Prefill, &[TokenRun { positions, first_token: 0, pages: &pages }]);
     for is_latent in [false, true] {
         let mut case = Case::new();
         case.kv_format = KvFormat::F32;
@@ -377,25 +343,17 @@ fn a_long_batch_attends_as_short_ones_do(subject: Subject) -> Option<()> {
         let result = if is_latent {
             case.push(Op::LatentAttention { shape: Latent { heads: 1, rank: 8, rotary: 8, scale: 0.5 }, rope }, &[x; 4])
         } else {
-            let shape = Attention {
-                heads: 1,
-                kv_heads: 1,
-                head_dim: 8,
-                value_dim: 8,
-                scale: 0.5,
-                window: None,
-                is_causal: true,
-            };
+            let shape = naive::causal([1, 1, 8], 0.5);
             case.push(Op::Attention { shape, rope, head_norms: [None; 2], sinks: None }, &[x; 3])
         };
-        let whole = case.run(subject, result, &[step(0..530)])?;
-        let halves = case.run(subject, result, &[step(0..300), step(300..530)])?;
+        let whole = case.run(tested, result, &[step(0..530)])?;
+        let halves = case.run(tested, result, &[step(0..300), step(300..530)])?;
         assert_close(&whole.concat(), &halves.concat(), cache_bar(KvFormat::F32), &format!("latent: {is_latent}"));
     }
     Some(())
 }
 
-fn latent(subject: Subject) -> Option<()> {
+fn latent(tested: TestBackend) -> Option<()> {
     let settings = [
         (KvFormat::F32, [50, 12, 2], Pairing::Halves),
         (KvFormat::F16, [2, 512, 64], Pairing::Neighbours),
@@ -415,16 +373,8 @@ fn latent(subject: Subject) -> Option<()> {
             parts.flat_map(|(latent, rotated)| [latent, rotated].concat()).collect()
         };
         let keys: Vec<_> = (0..CONTEXT + END).map(|token| joined(2, token)).collect();
-        let plain = Attention {
-            heads,
-            kv_heads: 1,
-            head_dim,
-            value_dim: head_dim,
-            scale: shape.scale,
-            window: None,
-            is_causal: true,
-        };
-        check(subject, &case, result, cache_bar(kv_format), &format!("{setting:?}"), |token| {
+        let plain = naive::causal([heads, 1, head_dim], shape.scale);
+        check(tested, &case, result, cache_bar(kv_format), &format!("{setting:?}"), |token| {
             let context: Vec<_> = history(token).into_iter().map(|token| [&keys[token][..]; 2]).collect();
             naive::attend(&plain, &joined(0, token), &context)
                 .chunks(head_dim)
@@ -462,7 +412,7 @@ pub const SMALL_DELTA: Delta = Delta {
     is_mamba: false,
 };
 
-fn delta(subject: Subject) -> Option<()> {
+fn delta(tested: TestBackend) -> Option<()> {
     let kimi = Delta { channel_decay: true, silu_gate: false, ..SMALL_DELTA };
     let shapes = [
         SMALL_DELTA,
@@ -470,16 +420,16 @@ fn delta(subject: Subject) -> Option<()> {
         Delta { heads: 3, key_heads: 3, key_dim: 20, ..kimi },
         Delta { heads: 1, key_heads: 1, key_dim: 128, value_dim: 128, decay_floor: Some(-5.0), ..kimi },
     ];
-    check_recurrence(subject, &shapes)
+    check_recurrence(tested, &shapes)
 }
 
 /// On the CPU, these heads go alone, in pairs, and as a three that is cut between threads.
-fn mamba(subject: Subject) -> Option<()> {
+fn mamba(tested: TestBackend) -> Option<()> {
     let sizes = [[6, 2, 12, 21], [4, 2, 20, 32], [3, 1, 132, 16]];
-    check_recurrence(subject, &sizes.map(|[heads, groups, state, head]| Delta::mamba(heads, groups, state, head)))
+    check_recurrence(tested, &sizes.map(|[heads, groups, state, head]| Delta::mamba(heads, groups, state, head)))
 }
 
-fn check_recurrence(subject: Subject, shapes: &[Delta]) -> Option<()> {
+fn check_recurrence(tested: TestBackend, shapes: &[Delta]) -> Option<()> {
     for &shape in shapes {
         let (mut case, [q, k, v]) = (Case::new(), shape.widths());
         let inputs = [q, k, v, shape.heads * shape.decays(), shape.heads, v].map(|width| input(&mut case, width));
@@ -502,7 +452,7 @@ fn check_recurrence(subject: Subject, shapes: &[Delta]) -> Option<()> {
             }
             expected[token] = row(&case, (&shape, weights), &inputs, token, &mut states);
         }
-        check(subject, &case, result, EXACT, &format!("{shape:?}"), |token| expected[token].clone())?;
+        check(tested, &case, result, EXACT, &format!("{shape:?}"), |token| expected[token].clone())?;
     }
     Some(())
 }

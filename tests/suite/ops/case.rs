@@ -1,4 +1,4 @@
-//! A tiny graph with random weights, and the means to run it on any backend.
+//! A test case: a tiny graph with random weights, which can run on any backend.
 
 use std::{collections::HashMap, io::Write, num::NonZero, ops::Range, sync::Arc};
 
@@ -16,9 +16,9 @@ use offload_placement::{
 
 use crate::{gpu::apis, support::numbers::random_matrix};
 
-/// What runs a case.
+/// The backend on which a case runs.
 #[derive(Clone, Copy)]
-pub enum Subject {
+pub enum TestBackend {
     Cpu,
     Gpu(Api),
 }
@@ -26,6 +26,7 @@ pub enum Subject {
 /// Positions in each of a case's two sequences.
 pub const CONTEXT: usize = 640;
 
+/// A program under construction, with its weights both as stored and as the reference unpacks them.
 pub struct Case {
     pub program: Program,
     pub rng: Rng,
@@ -117,7 +118,7 @@ impl Case {
 
     /// Runs batches in order, and returns `result` for each of their wanted rows.
     /// `None` if the device is missing.
-    pub fn run(&self, subject: Subject, result: ValueId, batches: &[Batch]) -> Option<Vec<Vec<f32>>> {
+    pub fn run(&self, tested: TestBackend, result: ValueId, batches: &[Batch]) -> Option<Vec<Vec<f32>>> {
         let weights = self.weights();
         let mut program = self.program.clone();
         let [wanted] =
@@ -126,7 +127,7 @@ impl Case {
         let rows = batches.iter().map(|batch| batch.rows.len()).max().unwrap();
         let kv_format = self.kv_format;
         let limits = Limits { sequences: 2, kv_format, batch_rows: rows, logit_rows: rows, ..Limits::new(CONTEXT) };
-        let (plan, mut backend) = load(subject, program, limits, &weights, self.max_buffer_bytes)?;
+        let (plan, mut backend) = load(tested, program, limits, &weights, self.max_buffer_bytes)?;
 
         let width = self.program[result].width;
         let mut results = Vec::new();
@@ -144,7 +145,7 @@ impl Case {
 }
 
 fn load(
-    subject: Subject,
+    tested: TestBackend,
     program: Program,
     limits: Limits,
     weights: &Weights,
@@ -157,7 +158,7 @@ fn load(
         let homes = vec![hardware.ids().next_back().unwrap(); program.nodes().len()];
         Arc::new(lower(&program, hardware, &limits, &Placement::new(homes)).unwrap())
     };
-    let Subject::Gpu(api) = subject else {
+    let TestBackend::Gpu(api) = tested else {
         let plan = plan(&hardware);
         return Some((
             Arc::clone(&plan),
@@ -177,15 +178,15 @@ fn load(
     Some((plan, Box::new(backend)))
 }
 
-/// A run of one sequence's rows. The token at a position is `first_token + position`.
-pub struct Run<'a> {
+/// Consecutive rows of one sequence. The token at a position is `first_token + position`.
+pub struct TokenRun<'a> {
     pub positions: Range<usize>,
     pub first_token: usize,
     pub pages: &'a [u32],
 }
 
 /// A batch in which every row is wanted.
-pub fn batch(phase: Phase, runs: &[Run<'_>]) -> Batch {
+pub fn batch(phase: Phase, runs: &[TokenRun<'_>]) -> Batch {
     let mut batch = Batch::new(&Limits::new(CONTEXT));
     batch.reset(phase);
     for run in runs {

@@ -1,4 +1,4 @@
-//! Every format on every instruction set of this processor, beside naive arithmetic.
+//! Tests of the CPU kernels against naive arithmetic, for every format on every instruction set of this processor.
 
 use bytemuck::{Zeroable, cast_slice_mut};
 use fastrand::Rng;

@@ -1,4 +1,5 @@
-//! Side scales, inputs that need several roundings, and both of those in experts that a GPU caches and streams.
+//! Tests of side scales and of inputs that are quantized in several ways, also in experts that a GPU caches and
+//! streams.
 
 use offload::{
     engine::{Input, Logits, LogitsRow},
@@ -9,8 +10,8 @@ use offload_kernels::{Activation, Format, Phase, Routing};
 use offload_placement::{Limits, Op, Port, Projection, Role, TensorId, ValueId};
 
 use super::{
-    case::{Case, Run, Subject, batch},
-    graphs::{FeedForwards, Router, TOKENS, check},
+    case::{Case, TestBackend, TokenRun, batch},
+    graphs::{FeedForwards, RouterCase, TOKENS, check},
     naive::{self, EXACT, activation_bar, assert_close, uniform},
 };
 use crate::{
@@ -26,22 +27,22 @@ fn product(case: &mut Case, weight: TensorId, input: ValueId) -> ValueId {
     case.push(Op::Linear { projections: vec![Projection { weight, bias: None }], scale: 1.0 }, &[input])
 }
 
-fn side_scales(subject: Subject) -> Option<()> {
+fn side_scales(tested: TestBackend) -> Option<()> {
     for (format, width, tile) in [(Format::F8_E4M3, 331, [24, 64]), (Format::NVFP4, 128, [usize::MAX; 2])] {
         let (mut case, what) = (Case::new(), format!("{format} in tiles of {tile:?}"));
         let table = case.random(Role::Embedding, format, [1, 139, width]);
         case.scale(table, tile);
         let rows = case.push(Op::Embed { table, scale: 1.0 }, &[]);
-        check(subject, &case, rows, EXACT, &what, |token| case.matrix(table, 0)[token * width..][..width].into())?;
+        check(tested, &case, rows, EXACT, &what, |token| case.matrix(table, 0)[token * width..][..width].into())?;
         let (input, x) = case.input(TOKENS, |rng| exact_input(format, width, rng));
         let result = product(&mut case, table, input);
-        check(subject, &case, result, EXACT, &what, |token| naive::product(case.matrix(table, 0), 1.0, &x[token]))?;
+        check(tested, &case, result, EXACT, &what, |token| naive::product(case.matrix(table, 0), 1.0, &x[token]))?;
     }
     Some(())
 }
 
 /// A GPU cuts this tied embedding after 144 and 288 rows, between rows of tiles. The tokens lie across the first cut.
-fn side_scales_of_an_oversized_matrix(subject: Subject) -> Option<()> {
+fn side_scales_of_an_oversized_matrix(tested: TestBackend) -> Option<()> {
     let (mut case, width, first_token) = (Case::new(), 1008, 142);
     case.max_buffer_bytes = 150_000;
     let table = case.random(Role::Embedding, Format::F8_E4M3, [1, 300, width]);
@@ -49,7 +50,7 @@ fn side_scales_of_an_oversized_matrix(subject: Subject) -> Option<()> {
     let rows = case.push(Op::Embed { table, scale: 1.0 }, &[]);
     let result = product(&mut case, table, rows);
     let results =
-        case.run(subject, result, &[batch(Phase::Decode, &[Run { positions: 0..4, first_token, pages: &[0] }])])?;
+        case.run(tested, result, &[batch(Phase::Decode, &[TokenRun { positions: 0..4, first_token, pages: &[0] }])])?;
     assert_eq!(results.len(), 4);
     for (ours, x) in results.iter().zip(case.matrix(table, 0).chunks(width).skip(first_token)) {
         assert_close(ours, &naive::product(case.matrix(table, 0), 1.0, x), EXACT, "a scaled matrix in parts");
@@ -58,7 +59,7 @@ fn side_scales_of_an_oversized_matrix(subject: Subject) -> Option<()> {
 }
 
 /// Each product is looked at alone, since one that got another's rounding could hide in a sum.
-fn one_input_in_every_rounding(subject: Subject) -> Option<()> {
+fn one_input_in_every_rounding(tested: TestBackend) -> Option<()> {
     let formats = [Format::W8, Format::Q8_0, Format::W4Plain, Format::W4];
     for (index, format) in formats.into_iter().enumerate() {
         let (mut case, width) = (Case::new(), 96);
@@ -66,7 +67,7 @@ fn one_input_in_every_rounding(subject: Subject) -> Option<()> {
         let weights = formats.map(|format| case.random(Role::Attention, format, [1, 50, width]));
         let projections = weights.map(|weight| Projection { weight, bias: None }).into();
         let outputs: [_; 4] = case.program.push(Op::Linear { projections, scale: 1.0 }, &[input]);
-        check(subject, &case, outputs[index], activation_bar(format), format.name(), |token| {
+        check(tested, &case, outputs[index], activation_bar(format), format.name(), |token| {
             naive::product(case.matrix(weights[index], 0), 1.0, &x[token])
         })?;
     }
@@ -88,7 +89,7 @@ fn cached_and_streamed_experts_keep_their_scales_and_biases(api: Api) -> Option<
         let blocks = blocks.with_biases(&mut case, Activation::SILU);
         tile.into_iter().for_each(|tile| blocks.gated.tensors().for_each(|tensor| case.scale(tensor, tile)));
         let routing = Routing { identities: 2, ..Routing::softmax(experts + 2, 3, true) };
-        let router = Router::new(&mut case, routing, false, 12);
+        let router = RouterCase::new(&mut case, routing, false, 12);
         let mixed = case.push(Op::Experts(blocks.gated), &[blocks.input, router.choices]);
         let wanted = case.push(Op::KeepWanted, &[mixed]);
         case.program.add_output(Port::Logits, wanted);

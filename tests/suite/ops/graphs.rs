@@ -1,11 +1,11 @@
-//! Each operation as a tiny graph, in every format and both phases, on the CPU and both GPU interfaces.
+//! Tests of products, norms, routers and experts, each as a tiny graph, in every format and both phases.
 
 use offload_backends::Batch;
 use offload_kernels::{Activation, Choice, ExpertGroups, Format, Phase, Routing, Scoring};
 use offload_placement::{Gated, Norm, Op, Projection, Role, Tensor, TensorId, ValueId};
 
 use super::{
-    case::{Case, Run, Subject, batch},
+    case::{Case, TestBackend, TokenRun, batch},
     naive::{self, EXACT, activation_bar, assert_close, assert_same_choices, uniform},
 };
 use crate::support::numbers::{dot, exact_input};
@@ -21,19 +21,19 @@ pub const TOKENS: usize = 77;
 fn steps() -> Vec<Batch> {
     let steps =
         [(Phase::Prefill, 0..69), (Phase::Prefill, 69..70), (Phase::Decode, 70..71), (Phase::Decode, 71..TOKENS)];
-    steps.map(|(phase, positions)| batch(phase, &[Run { positions, first_token: 0, pages: &[0, 1] }])).into()
+    steps.map(|(phase, positions)| batch(phase, &[TokenRun { positions, first_token: 0, pages: &[0, 1] }])).into()
 }
 
 /// Runs [`steps`], and holds each token's result to `expected`.
 pub fn check(
-    subject: Subject,
+    tested: TestBackend,
     case: &Case,
     result: ValueId,
     bar: f64,
     what: &str,
     expected: impl Fn(usize) -> Vec<f32>,
 ) -> Option<()> {
-    let rows = case.run(subject, result, &steps())?;
+    let rows = case.run(tested, result, &steps())?;
     assert_eq!(rows.len(), TOKENS);
     for (token, ours) in rows.iter().enumerate() {
         assert_close(ours, &expected(token), bar, &format!("token {token} of {what}"));
@@ -49,20 +49,20 @@ fn formats_and_widths() -> impl Iterator<Item = (Format, usize)> {
     whole.chain(ragged).chain([(Format::F8_E4M3, 176), (Format::W4, 3072), (Format::W8, 640)])
 }
 
-fn embed(subject: Subject) -> Option<()> {
+fn embed(tested: TestBackend) -> Option<()> {
     for (format, width) in formats_and_widths() {
         let mut case = Case::new();
         let table = case.random(Role::Embedding, format, [1, TOKENS, width]);
         let result = case.push(Op::Embed { table, scale: 12.0 }, &[]);
         let expected =
             |token: usize| case.matrix(table, 0)[token * width..][..width].iter().map(|x| 12.0 * x).collect();
-        check(subject, &case, result, EXACT, format.name(), expected)?;
+        check(tested, &case, result, EXACT, format.name(), expected)?;
     }
     Some(())
 }
 
 /// Each matrix is 1.2 MB, so a GPU cuts it into parts of 128 rows.
-fn oversized_matrices(subject: Subject) -> Option<()> {
+fn oversized_matrices(tested: TestBackend) -> Option<()> {
     let (mut case, rows, width, first_token) = (Case::new(), 300, 1000, 120);
     case.max_buffer_bytes = 600_000;
     let (input, x) = case.input(rows, |rng| uniform(width, rng));
@@ -71,8 +71,8 @@ fn oversized_matrices(subject: Subject) -> Option<()> {
     let projections = vec![Projection { weight, bias: Some(bias) }];
     let result = case.push(Op::Linear { projections, scale: 1.0 }, &[input]);
     let steps = [(Phase::Prefill, 0..20), (Phase::Decode, 20..21)]
-        .map(|(phase, positions)| batch(phase, &[Run { positions, first_token, pages: &[0] }]));
-    let results = case.run(subject, result, &steps)?;
+        .map(|(phase, positions)| batch(phase, &[TokenRun { positions, first_token, pages: &[0] }]));
+    let results = case.run(tested, result, &steps)?;
     assert_eq!(results.len(), 21);
     for (ours, x) in results.iter().zip(&x[first_token..]) {
         let products: Vec<f32> = case.matrix(weight, 0).chunks(width).map(|row| dot(row, x) as f32).collect();
@@ -81,7 +81,7 @@ fn oversized_matrices(subject: Subject) -> Option<()> {
     Some(())
 }
 
-fn keep_wanted(subject: Subject) -> Option<()> {
+fn keep_wanted(tested: TestBackend) -> Option<()> {
     let mut case = Case::new();
     let (input, x) = case.input(TOKENS, |rng| uniform(131, rng));
     let mut steps = steps();
@@ -89,11 +89,11 @@ fn keep_wanted(subject: Subject) -> Option<()> {
         .iter_mut()
         .zip([&[0, 5, 68][..], &[], &[0], &[2, 3, 5]])
         .for_each(|(step, wanted)| step.wanted = wanted.into());
-    assert_eq!(case.run(subject, input, &steps)?, [0, 5, 68, 70, 73, 74, 76].map(|token| x[token].clone()));
+    assert_eq!(case.run(tested, input, &steps)?, [0, 5, 68, 70, 73, 74, 76].map(|token| x[token].clone()));
     Some(())
 }
 
-fn add_and_norm(subject: Subject) -> Option<()> {
+fn add_and_norm(tested: TestBackend) -> Option<()> {
     for (format, width) in [(Format::F32, 7), (Format::BF16, 172), (Format::F16, 2560)] {
         let mut case = Case::new();
         let [(first, a), (second, b)] = [(); 2].map(|()| case.input(TOKENS, |rng| uniform(width, rng)));
@@ -102,7 +102,7 @@ fn add_and_norm(subject: Subject) -> Option<()> {
         let normed = case.push(Op::Norm(Norm { weight, eps }), &[sum]);
         // The sum is read again after its norm, as a residual is.
         let result = case.push(Op::Add { scale: -3.0 }, &[normed, sum]);
-        check(subject, &case, result, EXACT, &format!("{width} values"), |token| {
+        check(tested, &case, result, EXACT, &format!("{width} values"), |token| {
             let sum = naive::add(&a[token], 0.22, &b[token]);
             naive::add(&naive::norm(&sum, case.matrix(weight, 0), eps), -3.0, &sum)
         })?;
@@ -110,13 +110,13 @@ fn add_and_norm(subject: Subject) -> Option<()> {
     Some(())
 }
 
-fn split(subject: Subject) -> Option<()> {
+fn split(tested: TestBackend) -> Option<()> {
     for (parts, first, rest) in [(1, 512, 64), (5, 3, 70), (16, 128, 128)] {
         for kept in 0..2 {
             let mut case = Case::new();
             let (input, x) = case.input(TOKENS, |rng| uniform(parts * (first + rest), rng));
             let outputs: [_; 2] = case.program.push(Op::Split { parts, first }, &[input]);
-            check(subject, &case, outputs[kept], 0.0, &format!("output {kept} of {parts} parts"), |token| {
+            check(tested, &case, outputs[kept], 0.0, &format!("output {kept} of {parts} parts"), |token| {
                 x[token].chunks(first + rest).flat_map(|part| [&part[..first], &part[first..]][kept].to_vec()).collect()
             })?;
         }
@@ -124,13 +124,13 @@ fn split(subject: Subject) -> Option<()> {
     Some(())
 }
 
-fn gate(subject: Subject) -> Option<()> {
+fn gate(tested: TestBackend) -> Option<()> {
     for (width, count) in [(171, 171), (171, 1), (640, 5)] {
         let mut case = Case::new();
         let (input, x) = case.input(TOKENS, |rng| uniform(width, rng));
         let (gate, gates) = case.input(TOKENS, |rng| uniform(count, rng).iter().map(|gate| 9.0 * gate).collect());
         let result = case.push(Op::Gate, &[input, gate]);
-        check(subject, &case, result, EXACT, &format!("{count} gates"), |token| {
+        check(tested, &case, result, EXACT, &format!("{count} gates"), |token| {
             (0..width)
                 .map(|index| x[token][index] * naive::sigmoid(gates[token][index * count / width]) as f32)
                 .collect()
@@ -139,7 +139,7 @@ fn gate(subject: Subject) -> Option<()> {
     Some(())
 }
 
-fn head_linear(subject: Subject) -> Option<()> {
+fn head_linear(tested: TestBackend) -> Option<()> {
     let shapes = [
         (Format::F32, [5, 24, 12]),
         (Format::BF16, [2, 70, 512]),
@@ -153,7 +153,7 @@ fn head_linear(subject: Subject) -> Option<()> {
         let (input, x) = case.input(TOKENS, |rng| (0..heads).flat_map(|_| exact_input(format, width, rng)).collect());
         let weight = case.random(Role::Attention, format, shape);
         let result = case.push(Op::HeadLinear { weight, scale }, &[input]);
-        check(subject, &case, result, EXACT, &format!("{format} by {shape:?}"), |token| {
+        check(tested, &case, result, EXACT, &format!("{format} by {shape:?}"), |token| {
             x[token]
                 .chunks(width)
                 .enumerate()
@@ -165,7 +165,7 @@ fn head_linear(subject: Subject) -> Option<()> {
 }
 
 /// The activations lose nothing in any encoding, so every format is held to `f32` arithmetic.
-fn linear(subject: Subject) -> Option<()> {
+fn linear(tested: TestBackend) -> Option<()> {
     for (format, width) in formats_and_widths() {
         let (mut case, outputs, scale) = (Case::new(), 139, 1e-3);
         let (input, x) = case.input(TOKENS, |rng| exact_input(format, width, rng));
@@ -175,7 +175,7 @@ fn linear(subject: Subject) -> Option<()> {
             vec![Projection { weight: plain, bias: None }, Projection { weight: biased, bias: Some(bias) }];
         let both: [_; 2] = case.program.push(Op::Linear { projections, scale }, &[input]);
         let result = case.push(Op::Add { scale: 0.5 }, &both);
-        check(subject, &case, result, EXACT, &format!("{format} by {width}"), |token| {
+        check(tested, &case, result, EXACT, &format!("{format} by {width}"), |token| {
             let [plain, biased] =
                 [plain, biased].map(|weight| naive::product(case.matrix(weight, 0), scale, &x[token]));
             naive::add(&plain, 0.5, &naive::add(&biased, 1.0, case.matrix(bias, 0)))
@@ -259,28 +259,28 @@ const LIMITED: [Activation; 2] = [
     Activation { limit: 0.5, ..Activation::SILU },
 ];
 
-fn ffn(subject: Subject) -> Option<()> {
+fn ffn(tested: TestBackend) -> Option<()> {
     for shape in BLOCKS {
         let mut case = Case::new();
         let blocks = FeedForwards::new(&mut case, Role::Ffn, 1, shape);
         let result = case.push(Op::Ffn(blocks.gated), &[blocks.input]);
-        check(subject, &case, result, blocks.bar, &format!("{shape:?}"), |token| blocks.result(&case, 0, token))?;
+        check(tested, &case, result, blocks.bar, &format!("{shape:?}"), |token| blocks.result(&case, 0, token))?;
     }
     Some(())
 }
 
-fn limited_ffn(subject: Subject) -> Option<()> {
+fn limited_ffn(tested: TestBackend) -> Option<()> {
     for activation in LIMITED {
         let mut case = Case::new();
         let blocks = FeedForwards::new(&mut case, Role::Ffn, 1, BLOCKS[0]).with_biases(&mut case, activation);
         let result = case.push(Op::Ffn(blocks.gated), &[blocks.input]);
-        check(subject, &case, result, blocks.bar, &format!("{activation:?}"), |token| blocks.result(&case, 0, token))?;
+        check(tested, &case, result, blocks.bar, &format!("{activation:?}"), |token| blocks.result(&case, 0, token))?;
     }
     Some(())
 }
 
 /// A router, and what each token should choose. Logits are sums of a few eighths: exact on any device, and often tied.
-pub struct Router {
+pub struct RouterCase {
     pub choices: ValueId,
     /// The result of the identities, if it has any.
     identities: Option<ValueId>,
@@ -288,9 +288,9 @@ pub struct Router {
     pub chosen: Vec<Vec<Choice>>,
 }
 
-impl Router {
-    pub fn new(case: &mut Case, routing: Routing, is_biased: bool, width: usize) -> Router {
-        Router::scaled(case, routing, is_biased, width, (1.0, None))
+impl RouterCase {
+    pub fn new(case: &mut Case, routing: Routing, is_biased: bool, width: usize) -> RouterCase {
+        RouterCase::scaled(case, routing, is_biased, width, (1.0, None))
     }
 
     fn scaled(
@@ -299,7 +299,7 @@ impl Router {
         is_biased: bool,
         width: usize,
         (logit_scale, expert_scales): (f32, Option<TensorId>),
-    ) -> Router {
+    ) -> RouterCase {
         let eighths = |count, rng: &mut fastrand::Rng| (0..count).map(|_| f32::from(rng.i8(-8..=8)) / 8.0).collect();
         let (input, x) = case.input(TOKENS, |rng| eighths(width, rng));
         let router = case.drawn(Role::Router, routing.experts, |rng| eighths(width, rng));
@@ -320,30 +320,30 @@ impl Router {
         let chosen = x.iter().map(choose).collect();
         let op = Op::Route { router, logit_scale, bias, selection_bias, expert_scales, routing };
         if routing.identities == 0 {
-            return Router { choices: case.push(op, &[input]), identities: None, x, chosen };
+            return RouterCase { choices: case.push(op, &[input]), identities: None, x, chosen };
         }
         let [choices, identities] = case.program.push(op, &[input]);
-        Router { choices, identities: Some(identities), x, chosen }
+        RouterCase { choices, identities: Some(identities), x, chosen }
     }
 }
 
-fn check_routing(subject: Subject, routing: Routing, is_biased: bool) -> Option<()> {
+fn check_routing(tested: TestBackend, routing: Routing, is_biased: bool) -> Option<()> {
     let mut case = Case::new();
-    let router = Router::new(&mut case, routing, is_biased, 12);
-    for (ours, expected) in case.run(subject, router.choices, &steps())?.iter().zip(router.chosen) {
+    let router = RouterCase::new(&mut case, routing, is_biased, 12);
+    for (ours, expected) in case.run(tested, router.choices, &steps())?.iter().zip(router.chosen) {
         assert_same_choices(bytemuck::cast_slice(ours), &expected, &format!("{routing:?}"));
     }
     Some(())
 }
 
-fn route(subject: Subject) -> Option<()> {
+fn route(tested: TestBackend) -> Option<()> {
     let shapes = [(3, 1, false), (7, 7, true), (128, 8, true), (300, 10, false)];
     shapes.into_iter().try_for_each(|(experts, used, normalize)| {
-        check_routing(subject, Routing::softmax(experts, used, normalize), false)
+        check_routing(tested, Routing::softmax(experts, used, normalize), false)
     })
 }
 
-fn route_variants(subject: Subject) -> Option<()> {
+fn route_variants(tested: TestBackend) -> Option<()> {
     let groups = |count, used, ranked_by| Some(ExpertGroups { count, used, ranked_by });
     let sigmoid =
         |experts, used| Routing { scoring: Scoring::Sigmoid, scale: 2.5, ..Routing::softmax(experts, used, true) };
@@ -355,11 +355,11 @@ fn route_variants(subject: Subject) -> Option<()> {
         (Routing { scoring: Scoring::SqrtSoftplus, ..sigmoid(256, 6) }, true),
         (Routing { identities: 256, scale: 6.0, ..Routing::softmax(768, 12, false) }, true),
     ];
-    variants.into_iter().try_for_each(|(routing, is_biased)| check_routing(subject, routing, is_biased))
+    variants.into_iter().try_for_each(|(routing, is_biased)| check_routing(tested, routing, is_biased))
 }
 
 /// The named experts may have very low scores. Names that are no experts, or come twice, leave room for the first.
-fn route_to_named_experts(subject: Subject) -> Option<()> {
+fn route_to_named_experts(tested: TestBackend) -> Option<()> {
     let routing = Routing { scoring: Scoring::SqrtSoftplus, scale: 1.5, ..Routing::softmax(300, 6, true) };
     let mut case = Case::new();
     let (input, x) = case.input(TOKENS, |rng| vec![f32::from(rng.i8(-30..=30))]);
@@ -374,7 +374,7 @@ fn route_to_named_experts(subject: Subject) -> Option<()> {
     });
     let op = Op::Route { router, logit_scale: 1.0, bias: None, selection_bias: None, expert_scales: None, routing };
     let result = case.push(op, &[input, named]);
-    for ((ours, x), names) in case.run(subject, result, &steps())?.iter().zip(x).zip(names) {
+    for ((ours, x), names) in case.run(tested, result, &steps())?.iter().zip(x).zip(names) {
         let scores = naive::scores(&naive::product(case.matrix(router, 0), 1.0, &x), routing.scoring);
         let experts = if names[4] == names[0] { [&names[..4], &[0.0, 1.0]].concat() } else { names };
         let total: f64 = experts.iter().map(|&expert| scores[expert as usize]).sum();
@@ -387,84 +387,84 @@ fn route_to_named_experts(subject: Subject) -> Option<()> {
 }
 
 /// The scales change the weights, some even to below zero, and never which experts are chosen.
-fn scaled_route(subject: Subject) -> Option<()> {
+fn scaled_route(tested: TestBackend) -> Option<()> {
     for routing in [Routing::softmax(128, 8, true), Routing { identities: 3, ..Routing::softmax(7, 4, false) }] {
         let mut case = Case::new();
         let scales = case.drawn(Role::Router, 1, |rng| uniform(routing.stored_experts(), rng));
-        let router = Router::scaled(&mut case, routing, false, 12, (0.25, Some(scales)));
-        for (ours, expected) in case.run(subject, router.choices, &steps())?.iter().zip(router.chosen) {
+        let router = RouterCase::scaled(&mut case, routing, false, 12, (0.25, Some(scales)));
+        for (ours, expected) in case.run(tested, router.choices, &steps())?.iter().zip(router.chosen) {
             assert_same_choices(bytemuck::cast_slice(ours), &expected, &format!("{routing:?}"));
         }
     }
     Some(())
 }
 
-fn gelu_ffn_and_experts(subject: Subject) -> Option<()> {
+fn gelu_ffn_and_experts(tested: TestBackend) -> Option<()> {
     for shape in BLOCKS {
         let mut case = Case::new();
         let mut dense = FeedForwards::new(&mut case, Role::Ffn, 1, shape);
         dense.gated.activation = Activation::GELU;
         let result = case.push(Op::Ffn(dense.gated), &[dense.input]);
-        check(subject, &case, result, dense.bar, &format!("{shape:?}"), |token| dense.result(&case, 0, token))?;
+        check(tested, &case, result, dense.bar, &format!("{shape:?}"), |token| dense.result(&case, 0, token))?;
 
         let mut case = Case::new();
         let mut experts = FeedForwards::new(&mut case, Role::Expert, 4, shape);
         experts.gated.activation = Activation::GELU;
-        check_experts(subject, case, &experts, Routing::softmax(4, 2, true))?;
+        check_experts(tested, case, &experts, Routing::softmax(4, 2, true))?;
     }
     Some(())
 }
 
-fn ffn_and_experts_without_a_gate(subject: Subject) -> Option<()> {
+fn ffn_and_experts_without_a_gate(tested: TestBackend) -> Option<()> {
     for shape in BLOCKS {
         let mut case = Case::new();
         let dense = FeedForwards::new(&mut case, Role::Ffn, 1, shape).without_gate();
         let result = case.push(Op::Ffn(dense.gated), &[dense.input]);
-        check(subject, &case, result, dense.bar, &format!("{shape:?}"), |token| dense.result(&case, 0, token))?;
+        check(tested, &case, result, dense.bar, &format!("{shape:?}"), |token| dense.result(&case, 0, token))?;
 
         let mut case = Case::new();
         let experts = FeedForwards::new(&mut case, Role::Expert, 4, shape).without_gate();
-        check_experts(subject, case, &experts, Routing::softmax(4, 2, true))?;
+        check_experts(tested, case, &experts, Routing::softmax(4, 2, true))?;
     }
     Some(())
 }
 
-fn check_experts(subject: Subject, mut case: Case, blocks: &FeedForwards, routing: Routing) -> Option<()> {
-    let router = Router::new(&mut case, routing, false, 12);
+fn check_experts(tested: TestBackend, mut case: Case, blocks: &FeedForwards, routing: Routing) -> Option<()> {
+    let router = RouterCase::new(&mut case, routing, false, 12);
     let result = case.push(Op::Experts(blocks.gated), &[blocks.input, router.choices]);
-    check(subject, &case, result, blocks.bar, &format!("{routing:?}"), |token| {
+    check(tested, &case, result, blocks.bar, &format!("{routing:?}"), |token| {
         blocks.mixed(&case, &router.chosen[token], token)
     })
 }
 
-fn experts(subject: Subject) -> Option<()> {
+fn experts(tested: TestBackend) -> Option<()> {
     // With many experts some get no row, and with few each gets more than a tile.
     for (shape, (experts, used)) in BLOCKS.into_iter().zip([(70, 1), (5, 2), (3, 3)]) {
         let mut case = Case::new();
         let blocks = FeedForwards::new(&mut case, Role::Expert, experts, shape);
-        check_experts(subject, case, &blocks, Routing::softmax(experts, used, true))?;
+        check_experts(tested, case, &blocks, Routing::softmax(experts, used, true))?;
     }
     Some(())
 }
 
-fn biased_experts(subject: Subject) -> Option<()> {
+fn biased_experts(tested: TestBackend) -> Option<()> {
     for (shape, activation) in BLOCKS.into_iter().zip([LIMITED[0], LIMITED[1], Activation::SILU]) {
         let mut case = Case::new();
         let blocks = FeedForwards::new(&mut case, Role::Expert, 4, shape).with_biases(&mut case, activation);
-        check_experts(subject, case, &blocks, Routing::softmax(4, 2, true))?;
+        check_experts(tested, case, &blocks, Routing::softmax(4, 2, true))?;
     }
     Some(())
 }
 
 /// Some rows choose identities alone, and some none.
-fn identity_experts(subject: Subject) -> Option<()> {
+fn identity_experts(tested: TestBackend) -> Option<()> {
     let mut case = Case::new();
     let blocks = FeedForwards::new(&mut case, Role::Expert, 4, BLOCKS[0]);
     let routing = Routing { identities: 3, scale: 6.0, ..Routing::softmax(7, 2, false) };
-    let router = Router::new(&mut case, routing, true, BLOCKS[0].1);
+    let router = RouterCase::new(&mut case, routing, true, BLOCKS[0].1);
     let stored = case.push(Op::Experts(blocks.gated), &[blocks.input, router.choices]);
     let result = case.push(Op::Add { scale: 1.0 }, &[stored, router.identities.unwrap()]);
-    check(subject, &case, result, blocks.bar, "identities", |token| {
+    check(tested, &case, result, blocks.bar, "identities", |token| {
         let identities = router.chosen[token].iter().filter(|choice| choice.expert == Choice::ELSEWHERE);
         let weight = identities.map(|choice| choice.weight).sum();
         naive::add(&blocks.mixed(&case, &router.chosen[token], token), weight, &router.x[token])

@@ -1,7 +1,7 @@
-//! Every operation beside naive arithmetic.
+//! Tests of every operation against a naive reference implementation.
 //!
 //! `graphs`, `attention` and `formats` hold the CPU and both GPU interfaces to the same cases.
-//! `contract` adds what only a GPU's kernels promise.
+//! `gpu_kernels` adds what only a GPU's kernels promise, and `translation` checks the shaders without running them.
 
 /// Makes the tests `NAME::cpu`, `NAME::cuda` and `NAME::wgpu`. A function skips with `None`.
 macro_rules! on_every_backend {
@@ -9,34 +9,34 @@ macro_rules! on_every_backend {
         mod $name {
             use offload_backends::gpu::Api;
 
-            use super::Subject;
+            use super::TestBackend;
 
             #[test]
             fn cpu() {
-                super::$name(Subject::Cpu).unwrap();
+                super::$name(TestBackend::Cpu).unwrap();
             }
 
             #[test]
             fn cuda() {
-                super::$name(Subject::Gpu(Api::Cuda));
+                super::$name(TestBackend::Gpu(Api::Cuda));
             }
 
             #[test]
             fn wgpu() {
-                super::$name(Subject::Gpu(Api::Wgpu));
+                super::$name(TestBackend::Gpu(Api::Wgpu));
             }
         }
     )*};
 }
 
 mod attention;
-mod bench;
 pub mod case;
-mod contract;
 #[allow(unsafe_code)]
 pub mod cpu_kernels;
 mod formats;
+mod gpu_kernels;
 mod graphs;
+mod kernel_runner;
 pub mod naive;
 mod ngram;
 mod rowwise;

@@ -1,11 +1,11 @@
-//! Each operation as its definition reads, with sums in double precision.
+//! The reference implementation of each operation: as its definition reads, with sums in double precision.
 
 use fastrand::Rng;
 use offload_kernels::{Activation, Attention, Choice, Delta, Format, KvFormat, Pairing, Rope, Routing, Scoring};
 
 use crate::support::numbers::dot;
 
-/// Bars on a row's squared error over its squared length. This one allows for `f32` arithmetic alone.
+/// A *bar* is a tolerance: a row's squared error over its squared length. This one allows for `f32` arithmetic alone.
 pub const EXACT: f64 = 1e-10;
 
 /// Rounding to `bits` bits of the largest value gives about `4^-bits`. The bar is a few times that.
@@ -138,6 +138,11 @@ pub fn assert_same_choices(ours: &[Choice], expected: &[Choice], what: &str) {
     let (ours, expected): ((Vec<_>, Vec<_>), (Vec<_>, Vec<_>)) = (split(ours), split(expected));
     assert_eq!(ours.0, expected.0, "{what}");
     assert_close(&ours.1, &expected.1, EXACT, what);
+}
+
+/// Causal attention with no window, whose values are as wide as its keys.
+pub fn causal([heads, kv_heads, head_dim]: [usize; 3], scale: f32) -> Attention {
+    Attention { heads, kv_heads, head_dim, value_dim: head_dim, scale, window: None, is_causal: true }
 }
 
 pub fn rope(head_dim: usize, pairing: Pairing) -> Rope {

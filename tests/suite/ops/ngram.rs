@@ -1,4 +1,4 @@
-//! An n-gram embedding: its lookup, its gate and its convolution.
+//! Tests of the n-gram embedding: its lookup, its gate and its convolution.
 
 use std::num::NonZero;
 
@@ -10,7 +10,7 @@ use offload_placement::{Limits, Op, Port, Role, ValueId};
 
 use super::{
     attention::{self, history},
-    case::{Case, Subject},
+    case::{Case, TestBackend},
     graphs::{TOKENS, check},
     naive::{self, EXACT, assert_close, uniform},
     states::check_any_mix,
@@ -27,7 +27,7 @@ fn sigmoid(x: f64) -> f64 {
     1.0 / (1.0 + (-x).exp())
 }
 
-fn gate(subject: Subject) -> Option<()> {
+fn gate(tested: TestBackend) -> Option<()> {
     // Keys of zero make a score of zero, which has no sign.
     for (streams, width, key_size) in [(4, 320, 1.0), (3, 7, 1.0), (2, 37, 0.0)] {
         let (mut case, eps) = (Case::new(), 0.01);
@@ -48,7 +48,7 @@ fn gate(subject: Subject) -> Option<()> {
             [x.iter().zip(&gated).map(|(x, gated)| x + gated).collect(), norm(2, &gated)]
         };
         for (index, output) in outputs.into_iter().enumerate() {
-            check(subject, &case, output, EXACT, &format!("output {index} of {streams} streams"), |token| {
+            check(tested, &case, output, EXACT, &format!("output {index} of {streams} streams"), |token| {
                 (0..streams).flat_map(|stream| expected(token, stream)[index].clone()).collect()
             })?;
         }
@@ -56,14 +56,14 @@ fn gate(subject: Subject) -> Option<()> {
     Some(())
 }
 
-fn dilated_convolution(subject: Subject) -> Option<()> {
+fn dilated_convolution(tested: TestBackend) -> Option<()> {
     for (channels, taps, dilation) in [(531, 4, 3), (7, 2, 1)] {
         let (mut case, shape) = (Case::new(), DilatedConvolution { channels, taps, dilation });
         let (x, xs) = attention::input(&mut case, channels);
         let (residual, residuals) = attention::input(&mut case, channels);
         let weights = case.drawn(Role::Attention, 1, |rng| uniform(taps * channels, rng));
         let result = case.push(Op::DilatedConvolution { shape, weights }, &[x, residual]);
-        attention::check(subject, &case, result, EXACT, &format!("{shape:?}"), |token| {
+        attention::check(tested, &case, result, EXACT, &format!("{shape:?}"), |token| {
             let tokens = history(token);
             let channel = |channel: usize| {
                 let seen = tokens.iter().rev().step_by(dilation).zip((0..taps).rev());

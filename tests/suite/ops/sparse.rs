@@ -1,15 +1,15 @@
-//! The operations of sparse attention, on a sequence and its fork.
+//! Tests of the operations of sparse attention, on a sequence and its fork.
 
 use fastrand::Rng;
 use offload_backends::Batch;
 use offload_kernels::{
-    Attention, Compressed, Compression, Indexer, KvFormat, Pairing, Phase, Rope, Sparse, SparseValues, Visible,
+    Compressed, Compression, Indexer, KvFormat, Pairing, Phase, Rope, Sparse, SparseValues, Visible,
 };
 use offload_placement::{Norm, Op, Role, ValueId};
 
 use super::{
     attention::{END, check, forking_steps, history, input},
-    case::{CONTEXT, Case, Run, Subject, batch},
+    case::{CONTEXT, Case, TestBackend, TokenRun, batch},
     naive::{self, EXACT, assert_close, cache_bar, uniform},
 };
 use crate::support::numbers::dot;
@@ -23,7 +23,7 @@ on_every_backend!(
     a_window_and_compressed_groups
 );
 
-fn norm_rotate_and_join(subject: Subject) -> Option<()> {
+fn norm_rotate_and_join(tested: TestBackend) -> Option<()> {
     const HEADS: usize = 3;
     let settings = [(Pairing::Halves, 100, 90, 0), (Pairing::Neighbours, 13, 3, 3)];
     for (pairing, head_dim, first, lag) in settings {
@@ -36,9 +36,9 @@ fn norm_rotate_and_join(subject: Subject) -> Option<()> {
         let rotated = case.push(rotation, &[normed]);
         let result = case.push(Op::Join { parts: HEADS }, &[rotated, tails]);
 
-        let run = |positions| [Run { positions, first_token: 0, pages: &[0] }];
+        let run = |positions| [TokenRun { positions, first_token: 0, pages: &[0] }];
         let steps = [batch(Phase::Prefill, &run(0..8)), batch(Phase::Decode, &run(8..9))];
-        for (at, ours) in case.run(subject, result, &steps)?.iter().enumerate() {
+        for (at, ours) in case.run(tested, result, &steps)?.iter().enumerate() {
             let ones = vec![1.0; x[at].len()];
             let centred = naive::add(&x[at], -(dot(&x[at], &ones) / ones.len() as f64) as f32, &ones);
             let normed = naive::add(&naive::norm(&centred, case.matrix(weight, 0), 0.01), 1.0, case.matrix(bias, 0));
@@ -62,7 +62,7 @@ fn every_row() -> (Vec<Batch>, Vec<usize>) {
     (steps, tokens)
 }
 
-fn compress(subject: Subject) -> Option<()> {
+fn compress(tested: TestBackend) -> Option<()> {
     let settings = [(4, 6, true, true), (128, 130, true, false), (3, 5, false, false), (2, 3, false, true)];
     for (ratio, width, gated, overlaps) in settings {
         let (mut case, shape) = (Case::new(), Compression { ratio, width, gated, overlaps });
@@ -87,7 +87,7 @@ fn compress(subject: Subject) -> Option<()> {
             (sum / total) as f32
         };
         let (steps, tokens) = every_row();
-        for (ours, token) in case.run(subject, result, &steps)?.iter().zip(tokens) {
+        for (ours, token) in case.run(tested, result, &steps)?.iter().zip(tokens) {
             let history = history(token);
             let ends_group = history.len().is_multiple_of(ratio);
             let expected = Vec::from_iter((0..width).map(|at| if ends_group { channel(&history, at) } else { 0.0 }));
@@ -156,7 +156,7 @@ fn groups_of(words: &[f32]) -> Vec<usize> {
     words.iter().map(|word| word.to_bits() as usize).collect()
 }
 
-fn index(subject: Subject) -> Option<()> {
+fn index(tested: TestBackend) -> Option<()> {
     // A single head scores many groups zero, so it cuts through ties.
     let settings = [
         (KvFormat::F32, [1, 6, 1, 200], true),
@@ -169,7 +169,7 @@ fn index(subject: Subject) -> Option<()> {
         case.kv_format = kv_format;
         let index = ExactIndex::new(&mut case, Indexer { heads, head_dim, ratio, keep }, is_weighted);
         let (steps, tokens) = every_row();
-        for (ours, token) in case.run(subject, index.chosen, &steps)?.iter().zip(tokens) {
+        for (ours, token) in case.run(tested, index.chosen, &steps)?.iter().zip(tokens) {
             let expected = index.choice(token);
             assert_eq!(groups_of(&ours[..expected.len()]), expected, "token {token} of {:?}", index.shape);
         }
@@ -177,7 +177,7 @@ fn index(subject: Subject) -> Option<()> {
     Some(())
 }
 
-fn an_index_of_nan_stays_in_range(subject: Subject) -> Option<()> {
+fn an_index_of_nan_stays_in_range(tested: TestBackend) -> Option<()> {
     const ROWS: usize = 40;
     let shape = Indexer { heads: 2, head_dim: 4, ratio: 1, keep: 7 };
     for kv_format in KvFormat::ALL {
@@ -187,9 +187,9 @@ fn an_index_of_nan_stays_in_range(subject: Subject) -> Option<()> {
             |rng: &mut Rng| *[f32::NAN, -f32::NAN, f32::INFINITY, -1e38].get(rng.usize(..24)).unwrap_or(&rng.f32());
         let inputs = [8, 4, 2].map(|width| case.input(ROWS, |rng| (0..width).map(|_| draw(rng)).collect()).0);
         let result = case.push(Op::Index(shape), &inputs);
-        let run = |positions| [Run { positions, first_token: 0, pages: &[1] }];
+        let run = |positions| [TokenRun { positions, first_token: 0, pages: &[1] }];
         let steps = [batch(Phase::Prefill, &run(0..ROWS - 4)), batch(Phase::Decode, &run(ROWS - 4..ROWS))];
-        for (position, ours) in case.run(subject, result, &steps)?.iter().enumerate() {
+        for (position, ours) in case.run(tested, result, &steps)?.iter().enumerate() {
             let groups = groups_of(&ours[..shape.keep.min(position + 1)]);
             let is_valid = groups.is_sorted_by(|a, b| a < b) && groups.iter().all(|&group| group <= position);
             assert!(is_valid, "{groups:?} at {position} in {kv_format}");
@@ -199,9 +199,9 @@ fn an_index_of_nan_stays_in_range(subject: Subject) -> Option<()> {
 }
 
 /// The cache's format; heads, KV heads and their size; the values; and whether there are sinks.
-type Setting = (KvFormat, [usize; 3], SparseValues, bool);
+type SparseSetting = (KvFormat, [usize; 3], SparseValues, bool);
 
-fn check_sparse(subject: Subject, setting: Setting, visible: Visible) -> Option<()> {
+fn check_sparse(tested: TestBackend, setting: SparseSetting, visible: Visible) -> Option<()> {
     let (kv_format, [heads, kv_heads, key_dim], values, has_sinks) = setting;
     let mut case = Case::new();
     case.kv_format = kv_format;
@@ -223,16 +223,8 @@ fn check_sparse(subject: Subject, setting: Setting, visible: Visible) -> Option<
 
     let position_entry =
         |&token: &usize| [&k[token][..], if values == SparseValues::Separate { &third } else { &k }[token].as_slice()];
-    let plain = Attention {
-        heads,
-        kv_heads,
-        head_dim: key_dim,
-        value_dim: key_dim,
-        scale: shape.scale,
-        window: None,
-        is_causal: true,
-    };
-    check(subject, &case, result, cache_bar(kv_format), &format!("{kv_format}, {shape:?}"), |token| {
+    let plain = naive::causal([heads, kv_heads, key_dim], shape.scale);
+    check(tested, &case, result, cache_bar(kv_format), &format!("{kv_format}, {shape:?}"), |token| {
         let history = history(token);
         let ends = group_ends(&history, ratio);
         let groups = index.as_ref().map_or_else(|| (0..ends.len()).collect(), |index| index.choice(token));
@@ -254,17 +246,17 @@ fn check_sparse(subject: Subject, setting: Setting, visible: Visible) -> Option<
     })
 }
 
-fn chosen_positions(subject: Subject) -> Option<()> {
+fn chosen_positions(tested: TestBackend) -> Option<()> {
     let chosen = |ratio, keep| Visible::Chosen { ratio, keep };
-    check_sparse(subject, (KvFormat::F32, [4, 2, 7], SparseValues::Separate, false), chosen(4, 17))?;
-    check_sparse(subject, (KvFormat::F16, [2, 1, 576], SparseValues::Latent(512), false), chosen(1, 9))?;
-    check_sparse(subject, (KvFormat::Q8, [4, 2, 40], SparseValues::Separate, true), chosen(3, 11))
+    check_sparse(tested, (KvFormat::F32, [4, 2, 7], SparseValues::Separate, false), chosen(4, 17))?;
+    check_sparse(tested, (KvFormat::F16, [2, 1, 576], SparseValues::Latent(512), false), chosen(1, 9))?;
+    check_sparse(tested, (KvFormat::Q8, [4, 2, 40], SparseValues::Separate, true), chosen(3, 11))
 }
 
-fn a_window_and_compressed_groups(subject: Subject) -> Option<()> {
+fn a_window_and_compressed_groups(tested: TestBackend) -> Option<()> {
     let window = |size, ratio, keep| Visible::Window { size, compressed: Some(Compressed { ratio, keep }) };
-    check_sparse(subject, (KvFormat::F32, [2, 2, 10], SparseValues::Latent(6), true), window(5, 128, None))?;
-    check_sparse(subject, (KvFormat::Q8, [18, 1, 40], SparseValues::Latent(40), true), window(40, 4, Some(30)))?;
+    check_sparse(tested, (KvFormat::F32, [2, 2, 10], SparseValues::Latent(6), true), window(5, 128, None))?;
+    check_sparse(tested, (KvFormat::Q8, [18, 1, 40], SparseValues::Latent(40), true), window(40, 4, Some(30)))?;
     let plain = Visible::Window { size: 20, compressed: None };
-    check_sparse(subject, (KvFormat::F16, [3, 1, 16], SparseValues::Latent(16), true), plain)
+    check_sparse(tested, (KvFormat::F16, [3, 1, 16], SparseValues::Latent(16), true), plain)
 }

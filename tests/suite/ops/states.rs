@@ -1,4 +1,4 @@
-//! Recurrent states and sliding windows in the engine: forks, saved states and the same answer every time.
+//! Tests of recurrent states and sliding windows in the engine: forks, checkpoints and truncation change no bit.
 
 use std::num::NonZero;
 
@@ -13,7 +13,7 @@ use offload_placement::{DeviceId, Hardware, Limits, Op, Placement, Pool, Port, l
 
 use super::{
     attention::{SMALL_DELTA, delta_weights},
-    case::{Case, Subject},
+    case::{Case, TestBackend},
     naive::{self, EXACT, assert_close, uniform},
 };
 use crate::{
@@ -30,15 +30,7 @@ fn model(limits: Limits, recurs: bool, windows: &[Option<usize>]) -> Rig {
     let mut x = if recurs { case.push(Op::DeltaAttention { shape, weights }, &inputs) } else { inputs[2] };
     let rope = case.program.add_rope(naive::rope(8, Pairing::Halves));
     for &window in windows {
-        let shape = Attention {
-            heads: 3,
-            kv_heads: 3,
-            head_dim: v / 3,
-            value_dim: v / 3,
-            scale: 0.05,
-            window,
-            is_causal: true,
-        };
+        let shape = Attention { window, ..naive::causal([3, 3, v / 3], 0.05) };
         x = case.push(Op::Attention { shape, rope, head_norms: [None; 2], sinks: None }, &[x; 3]);
     }
     let wanted = case.push(Op::KeepWanted, &[x]);
@@ -217,11 +209,11 @@ fn a_window_keeps_few_pages_and_goes_back_to_those() {
 }
 
 /// The pool has five pages, so the sequence's eight reuse some.
-fn window_pool(subject: Subject) -> Option<()> {
+fn window_pool(tested: TestBackend) -> Option<()> {
     let limits =
         Limits { saved_states: 0, batch_rows: 64, logit_rows: 64, kv_format: KvFormat::F32, ..Limits::new(1280) };
     let mut rig = model(limits.clone(), false, &[Some(20), None]);
-    let gpu = if let Subject::Gpu(api) = subject { Some(GpuRig::new(api)?) } else { None };
+    let gpu = if let TestBackend::Gpu(api) = tested { Some(GpuRig::new(api)?) } else { None };
     let mut engine = match &gpu {
         Some(gpu) => gpu.load(
             &rig.network,

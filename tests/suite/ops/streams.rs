@@ -1,10 +1,10 @@
-//! The operations on several residual streams.
+//! Tests of the operations on several residual streams.
 
 use offload_kernels::{Format, HyperConnection};
 use offload_placement::{Op, Role};
 
 use super::{
-    case::{Case, Subject},
+    case::{Case, TestBackend},
     graphs::{TOKENS, check},
     naive::{self, EXACT, sigmoid, uniform},
 };
@@ -21,23 +21,23 @@ fn weighted_sum(streams: &[f32], width: usize, weight: impl Fn(usize, usize) -> 
     (0..width).map(|column| (0..streams.len() / width).map(|stream| term(stream, column)).sum::<f64>() as f32).collect()
 }
 
-fn repeat(subject: Subject) -> Option<()> {
+fn repeat(tested: TestBackend) -> Option<()> {
     for (count, width) in SHAPES {
         let mut case = Case::new();
         let (input, x) = case.input(TOKENS, |rng| uniform(width, rng));
         let result = case.push(Op::Repeat(count), &[input]);
-        check(subject, &case, result, 0.0, &format!("{count} of {width}"), |token| x[token].repeat(count))?;
+        check(tested, &case, result, 0.0, &format!("{count} of {width}"), |token| x[token].repeat(count))?;
     }
     Some(())
 }
 
-fn norm_by_stream(subject: Subject) -> Option<()> {
+fn norm_by_stream(tested: TestBackend) -> Option<()> {
     for (count, width) in SHAPES {
         let (mut case, eps) = (Case::new(), 0.01);
         let (input, x) = case.input(TOKENS, |rng| uniform(count * width, rng));
         let weight = case.random(Role::Norm, Format::F32, [1, 1, count * width]);
         let result = case.push(Op::HeadNorm { width, weight: Some(weight), eps }, &[input]);
-        check(subject, &case, result, EXACT, &format!("{count} of {width}"), |token| {
+        check(tested, &case, result, EXACT, &format!("{count} of {width}"), |token| {
             let streams = x[token].chunks(width).zip(case.matrix(weight, 0).chunks(width));
             streams.flat_map(|(stream, weight)| naive::norm(stream, weight, eps)).collect()
         })?;
@@ -45,13 +45,13 @@ fn norm_by_stream(subject: Subject) -> Option<()> {
     Some(())
 }
 
-fn mean(subject: Subject) -> Option<()> {
+fn mean(tested: TestBackend) -> Option<()> {
     for ((count, width), is_gated) in SHAPES.into_iter().zip([true, true, false, true]) {
         let mut case = Case::new();
         let (input, x) = case.input(TOKENS, |rng| uniform(count * width, rng));
         let (gate, gates) = case.input(TOKENS, |rng| uniform(count * width, rng).iter().map(|x| 9.0 * x).collect());
         let result = case.push(Op::MeanOfStreams(count), &[input, gate][..1 + usize::from(is_gated)]);
-        check(subject, &case, result, EXACT, &format!("{count} of {width}"), |token| {
+        check(tested, &case, result, EXACT, &format!("{count} of {width}"), |token| {
             let opened = |stream, column| if is_gated { sigmoid(gates[token][stream * width + column]) } else { 1.0 };
             weighted_sum(&x[token], width, |stream, column| opened(stream, column) / count as f64)
         })?;
@@ -79,7 +79,7 @@ fn sinkhorn(logits: &[f32], HyperConnection { streams, eps, rounds, .. }: HyperC
     matrix.concat().into_iter().map(|value| value as f32).collect()
 }
 
-fn hyper_connection(subject: Subject) -> Option<()> {
+fn hyper_connection(tested: TestBackend) -> Option<()> {
     for ((streams, width), rounds) in SHAPES.into_iter().zip([3, 0, 20, 1]) {
         let (mut case, shape) = (Case::new(), HyperConnection { streams, norm_eps: 0.02, eps: 0.01, rounds });
         let (input, x) = case.input(TOKENS, |rng| uniform(streams * width, rng));
@@ -96,12 +96,12 @@ fn hyper_connection(subject: Subject) -> Option<()> {
             let logit = |index: usize| products[token][index] / root * scale(index) + case.matrix(bias, 0)[index];
             (0..shape.logits()).map(logit).collect()
         };
-        check(subject, &case, outputs[0], EXACT, &format!("what is read of {shape:?}"), |token| {
+        check(tested, &case, outputs[0], EXACT, &format!("what is read of {shape:?}"), |token| {
             let logits = logits(token);
             weighted_sum(&x[token], width, |stream, _| sigmoid(logits[stream]) + 0.01)
         })?;
         let Some(&mixing) = outputs.get(1) else { continue };
-        check(subject, &case, mixing, EXACT, &format!("the mixing of {shape:?}"), |token| {
+        check(tested, &case, mixing, EXACT, &format!("the mixing of {shape:?}"), |token| {
             let logits = logits(token);
             [&logits[streams..2 * streams], &sinkhorn(&logits[2 * streams..], shape)].concat()
         })?;
@@ -109,14 +109,14 @@ fn hyper_connection(subject: Subject) -> Option<()> {
     Some(())
 }
 
-fn add(subject: Subject) -> Option<()> {
+fn add(tested: TestBackend) -> Option<()> {
     for ((count, width), mixes) in SHAPES.into_iter().zip([true, false, true, false]) {
         let mut case = Case::new();
         let (input, x) = case.input(TOKENS, |rng| uniform(count * width, rng));
         let (update, updates) = case.input(TOKENS, |rng| uniform(width, rng));
         let (mixing, mixings) = case.input(TOKENS, |rng| uniform(if mixes { count * (1 + count) } else { count }, rng));
         let result = case.push(Op::AddToStreams, &[input, update, mixing]);
-        check(subject, &case, result, EXACT, &format!("{count} of {width}"), |token| {
+        check(tested, &case, result, EXACT, &format!("{count} of {width}"), |token| {
             let (gates, matrix) = mixings[token].split_at(count);
             let share = |from: usize, to: usize| if mixes { matrix[from * count + to] } else { f32::from(from == to) };
             let stream = |to: usize| {

@@ -1,4 +1,5 @@
-//! Brings some of a generated token's missing experts over the bus, while the host computes the rest.
+//! Handles expert cache misses in decode: copies some of the missing experts to the GPU, while the CPU computes the
+//! rest.
 //!
 //! The segment that multiplies the hits is held back until the claim has ended. The chosen misses are then copied to
 //! slots of little use on the same queue, and moved from the host's choices to the GPU's.
@@ -15,25 +16,25 @@ use crate::{
     gpu::{Staging, counters::Counted, pieces::expert_pieces, routing::expert_bytes, storage::Storage},
 };
 
-/// A block with more misses than this has so many rows that the host shares each read between them.
+/// A block with more misses than this fetches none. It has so many rows that the CPU shares each read between them.
 const MOST_MISSES: usize = 32;
-/// So many tokens at the start try other shares than the best, and then one in so many.
+/// The first so many tokens explore other numbers of fetches than the best known, and after that one in so many.
 const TRIAL_TOKENS: usize = 16;
 /// How far one measurement moves an estimate.
 const LEARNING_RATE: f64 = 0.1;
 
-/// What is known of blocks with one number of misses.
+/// The measured times of blocks with one number of misses, from which the best number to fetch is found.
 #[derive(Clone)]
-struct Trials {
+struct FetchTimes {
     /// For each number of fetches, the seconds per byte of an expert until both sides had ended.
     seconds: Vec<Option<f64>>,
     best: usize,
     count: usize,
 }
 
-impl Trials {
-    fn new(misses: usize, share: f64) -> Trials {
-        Trials { seconds: vec![None; misses + 1], best: (share * misses as f64).round() as usize, count: 0 }
+impl FetchTimes {
+    fn new(misses: usize, share: f64) -> FetchTimes {
+        FetchTimes { seconds: vec![None; misses + 1], best: (share * misses as f64).round() as usize, count: 0 }
     }
 
     /// The best number, one more and one fewer, in turn.
@@ -43,22 +44,24 @@ impl Trials {
 
     fn learn(&mut self, fetches: usize, seconds: f64) {
         let estimate = self.seconds[fetches].get_or_insert(seconds);
-        // A thread that was put aside says nothing about the share, so a slow sample counts for little.
-        *estimate = (*estimate + LEARNING_RATE * (seconds.min(2.0 * *estimate) - *estimate)).min(2.0 * seconds);
+        // A preempted thread says nothing about the share, so a slow sample counts for little.
+        let capped = seconds.min(2.0 * *estimate);
+        *estimate = (*estimate + LEARNING_RATE * (capped - *estimate)).min(2.0 * seconds);
         let known = self.seconds.iter().enumerate().filter_map(|(fetches, seconds)| Some((fetches, (*seconds)?)));
         self.best = known.min_by(|a, b| a.1.total_cmp(&b.1)).map_or(self.best, |(fetches, _)| fetches);
         self.count += 1;
     }
 }
 
-/// A block whose hits and fetches are under way.
-struct Timing {
+/// A block whose hits and fetches are under way, and are being timed.
+struct PendingFetch {
     start: Instant,
     misses: usize,
     fetches: usize,
     expert_bytes: u64,
 }
 
+/// Decides how many of a generated token's missing experts to copy to the GPU, and copies them.
 pub(in crate::gpu) struct Fetching {
     weights: Weights,
     /// For the choices that the GPU takes.
@@ -68,13 +71,13 @@ pub(in crate::gpu) struct Fetching {
     /// Room to list a block's misses.
     missing: Vec<usize>,
     /// By number of misses.
-    trials: Vec<Trials>,
+    trials: Vec<FetchTimes>,
     /// A software device's times mean nothing, so it keeps the cost model's share.
     is_timed: bool,
     tokens: usize,
     is_trying: bool,
     is_active: bool,
-    timing: Option<Timing>,
+    pending: Option<PendingFetch>,
 }
 
 impl Fetching {
@@ -93,12 +96,12 @@ impl Fetching {
             staging: card.device.allocate_inbound(4 * rows * words)?,
             taken: Vec::with_capacity(rows * words / 2),
             missing: Vec::with_capacity(rows * words / 2),
-            trials: (0..=MOST_MISSES).map(|misses| Trials::new(misses, share)).collect(),
+            trials: (0..=MOST_MISSES).map(|misses| FetchTimes::new(misses, share)).collect(),
             is_timed: !plan.hardware()[gpu].software,
             tokens: 0,
             is_trying: false,
             is_active: false,
-            timing: None,
+            pending: None,
         })
     }
 
@@ -107,7 +110,7 @@ impl Fetching {
     pub fn start_batch(&mut self, is_text: bool) {
         let is_due = self.tokens < TRIAL_TOKENS || self.tokens.is_multiple_of(TRIAL_TOKENS);
         self.is_trying = self.is_timed && is_text && is_due;
-        let pays = |trials: &Trials| trials.best > 0 && (trials.count > 0 || !self.is_timed);
+        let pays = |trials: &FetchTimes| trials.best > 0 && (trials.count > 0 || !self.is_timed);
         self.is_active = self.is_trying || self.trials.iter().any(pays);
         self.tokens += usize::from(is_text);
     }
@@ -138,16 +141,18 @@ impl Fetching {
         let wanted = if self.is_trying { trials.next_to_try() } else { trials.best };
         let mut fetches = 0;
         for &expert in &self.missing {
-            if fetches < wanted {
-                fetches += usize::from(self.copy((gated, expert), choices, card, cache)?);
+            if fetches == wanted {
+                break;
             }
+            let was_queued = self.copy((gated, expert), choices, card, cache)?;
+            fetches += usize::from(was_queued);
         }
         if fetches > 0 {
             self.move_choices((job, claim, gated), choices, (card, storage), cache)?;
         }
         let expert_bytes = expert_bytes(cache.plan.program(), gated);
         card.counters.fetched_bytes.add(fetches * expert_bytes as usize);
-        self.timing = self.is_timed.then_some(Timing { start, misses, fetches, expert_bytes });
+        self.pending = self.is_timed.then_some(PendingFetch { start, misses, fetches, expert_bytes });
         Ok(fetches)
     }
 
@@ -165,11 +170,11 @@ impl Fetching {
             return Ok(false);
         }
         let expert = cache.expert(gated, number);
-        let is_idle = |other: super::Expert| {
+        let is_idle = |other: super::ExpertId| {
             other.block != expert.block || real_experts(choices).all(|chosen| chosen != other.number)
         };
         let Some(refill) = cache.policy.admit(expert, is_idle) else { return Ok(false) };
-        cache.list(refill.evicted.into_iter().chain([expert]));
+        cache.update_table(refill.evicted.into_iter().chain([expert]));
         for piece in pieces() {
             card.device.fetch(cache.slice(refill.slot).part(piece.offset, piece.range.len()), piece.bytes())?;
         }
@@ -202,7 +207,7 @@ impl Fetching {
 
     /// A segment has ended. The caller finishes the host's experts before the GPU's, so after a claim both have.
     pub fn segment_ended(&mut self) {
-        if let Some(Timing { start, misses, fetches, expert_bytes }) = self.timing.take() {
+        if let Some(PendingFetch { start, misses, fetches, expert_bytes }) = self.pending.take() {
             self.trials[misses].learn(fetches, start.elapsed().as_secs_f64() / expert_bytes as f64);
         }
     }
@@ -216,7 +221,7 @@ mod tests {
     fn trials_find_the_share_that_ends_both_sides_together_from_any_start_and_despite_stalls() {
         for (fetch_s, expected) in [(1.0, 4), (3.0, 2), (20.0, 0)] {
             for share in [0.0, 0.5, 1.0] {
-                let mut trials = Trials::new(8, share);
+                let mut trials = FetchTimes::new(8, share);
                 for turn in 0..200 {
                     let fetches = trials.next_to_try();
                     let stall = if turn % 20 == 0 { 1000.0 } else { 0.0 };

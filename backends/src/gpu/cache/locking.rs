@@ -1,4 +1,4 @@
-//! Locks the pages of the experts that a GPU caches, so that it can copy them straight from their files' mappings.
+//! Page-locks the mapped weights of the experts that a GPU caches, so that it can copy them without a staging buffer.
 
 use std::{ops::Range, sync::Arc};
 
@@ -25,15 +25,23 @@ pub(in crate::gpu) fn lock_experts(card: &mut Counted, (plan, gpu): (&Plan, Devi
         }
     }
     ranges.sort_by_key(|(file, range)| (Arc::as_ptr(file), range.start));
-    ranges.dedup_by(|(file, next), (kept_file, kept)| {
-        let is_near = Arc::ptr_eq(file, kept_file) && next.start <= kept.end + GAP_BYTES;
-        kept.end = if is_near { kept.end.max(next.end) } else { kept.end };
-        is_near
-    });
-    let mut refused_bytes = 0;
+    let mut merged: Vec<(&Arc<MappedFile>, Range<usize>)> = Vec::new();
     for (file, range) in ranges {
+        match merged.last_mut() {
+            Some((last_file, last)) if Arc::ptr_eq(file, last_file) && range.start <= last.end + GAP_BYTES => {
+                last.end = last.end.max(range.end);
+            }
+            _ => merged.push((file, range)),
+        }
+    }
+    let mut refused_bytes = 0;
+    for (file, range) in merged {
         let pages = range.start.next_multiple_of(PAGE_BYTES)..range.end / PAGE_BYTES * PAGE_BYTES;
-        if !pages.is_empty() && card.device.lock(file, pages.clone()).is_err() {
+        if pages.is_empty() {
+            continue;
+        }
+        let locked = card.device.lock(file, pages.clone());
+        if locked.is_err() {
             refused_bytes += pages.len();
         }
     }

@@ -1,4 +1,5 @@
-//! The experts that a GPU caches: what it learns from the routing, the refills that follow, and the room that it lends.
+//! The GPU's expert cache: it counts the router's choices, uploads the most used experts, and lends its VRAM to the KV
+//! cache and to scratch when they need it.
 //!
 //! Slots are refilled and lent only while no batch is under way. A slot leaves the table before its refill starts, and
 //! returns once that has ended, so a token waits for one only if its KV cache needs that very slot.
@@ -15,7 +16,7 @@ use offload_kernels::{
 };
 use offload_placement::{CachePool, Demand, Gated, Plan, Region, Span, TensorId, slot_bytes};
 
-use self::policy::{Class, Expert, ExpertPolicy, Refill};
+use self::policy::{ExpertId, ExpertPolicy, Refill, SlotClass};
 pub(super) use self::{fetching::Fetching, locking::lock_experts};
 use super::{
     Counters,
@@ -25,20 +26,21 @@ use super::{
 };
 use crate::{BackendError, Weights};
 
-/// Exchanges under way at once. Their slots serve nobody meanwhile.
+/// The most evictions whose uploads may be under way at once, since their slots are unusable meanwhile.
 const EXCHANGES: usize = 32;
-/// Free slots serve nobody anyway, so this much may be on its way to them: about what a bus carries during a token.
-/// A prompt that wants them back waits for it.
+/// How much may be on its way to free slots: about what a bus carries during a token. A prompt that wants those slots
+/// back waits for it.
 const FILLING_BYTES: usize = 256 << 20;
 
 /// For the gate tensor of each block, the share of tokens that chose each expert.
 pub type ExpertRates = BTreeMap<TensorId, Vec<f32>>;
 
-/// The experts that a router chose, less those that compute nothing.
+/// The experts that a router chose, without the zero-computation ones.
 pub(super) fn real_experts(choices: &[Choice]) -> impl Iterator<Item = usize> + Clone {
     choices.iter().filter(|choice| choice.expert != Choice::ELSEWHERE).map(|choice| choice.expert as usize)
 }
 
+/// One GPU's expert cache: the policy, the slots' memory, and the uploads that refill them.
 pub(super) struct CachedExperts {
     /// In the order of the slot tables.
     blocks: Vec<Gated>,
@@ -66,13 +68,13 @@ impl CachedExperts {
         rates: &ExpertRates,
     ) -> Result<Self, BackendError> {
         let (program, blocks) = (model.0.program(), model.0.cached_blocks(storage.device));
-        let class_of = |gated: Gated| Class {
+        let class_of = |gated: Gated| SlotClass {
             bank: pool.regions[&Region::Slots(gated.gate)].bank,
             bytes: slot_bytes(program, gated),
             is_for_prompts: false,
         };
         let classes: Vec<_> = blocks.iter().map(|&gated| (class_of(gated), program[gated.gate].matrices)).collect();
-        let slots = pool.slots.iter().map(|slot| Class {
+        let slots = pool.slots.iter().map(|slot| SlotClass {
             bank: slot.span.bank,
             bytes: slot.span.bytes,
             is_for_prompts: slot.is_for_prompts(),
@@ -109,8 +111,8 @@ impl CachedExperts {
         refills.iter().map(|refill| self.upload(refill)).collect()
     }
 
-    fn expert(&self, gated: Gated, number: usize) -> Expert {
-        Expert { block: self.blocks.partition_point(|block| block.gate < gated.gate), number }
+    fn expert(&self, gated: Gated, number: usize) -> ExpertId {
+        ExpertId { block: self.blocks.partition_point(|block| block.gate < gated.gate), number }
     }
 
     pub fn holds(&self, gated: Gated, expert: usize) -> bool {
@@ -143,7 +145,7 @@ impl CachedExperts {
     }
 
     /// Makes the table say where these experts are now.
-    fn list(&mut self, experts: impl IntoIterator<Item = Expert>) {
+    fn update_table(&mut self, experts: impl IntoIterator<Item = ExpertId>) {
         let words = self.tables.len() / self.blocks.len();
         for expert in experts {
             let offset = self.policy.slot(expert).map(|slot| self.pool.slots[slot].span.offset / SLICE_ALIGNMENT);
@@ -153,7 +155,7 @@ impl CachedExperts {
 
     fn arrived(&mut self, slot: usize) {
         let expert = self.policy.arrived(slot);
-        self.list([expert]);
+        self.update_table([expert]);
     }
 
     fn wait_for_refills(&mut self) -> Result<(), BackendError> {
@@ -179,7 +181,7 @@ impl CachedExperts {
                 self.wait_for_refills()?;
             }
             let evicted = self.policy.lend(slot);
-            self.list(evicted);
+            self.update_table(evicted);
         }
         self.demand = demand;
         Ok(())
@@ -206,7 +208,7 @@ impl CachedExperts {
         self.policy.refills(most, &mut self.starting);
         for index in 0..self.starting.len() {
             let refill = self.starting[index];
-            self.list(refill.evicted);
+            self.update_table(refill.evicted);
             self.counters.refills_started.add(1);
             self.counters.refill_bytes.add(slot_bytes(self.plan.program(), self.blocks[refill.expert.block]));
             self.refills.start(refill.slot, self.upload(&refill));

@@ -1,17 +1,17 @@
-//! Which experts a GPU's slots should hold, by how often they were chosen. No device is involved.
+//! The expert cache's replacement policy: LFU with counts that decay. It is bookkeeping alone, and touches no device.
 
 use std::{cmp::Ordering, collections::BTreeSet};
 
-/// Tokens after which a choice counts half: for what the text is about now, and for what the model uses at all times.
+/// The counts' half-lives in tokens. The short one follows the text's topic, and the long one the model's habits.
 const HALF_LIVES: [f32; 2] = [16.0, 2048.0];
 /// The rates of equally popular experts differ by chance, by about this times the root of their sum.
 const NOISE: f32 = 0.085;
 /// The last run counts as at most this many tokens, so that another kind of text soon prevails.
 const REMEMBERED_TOKENS: f32 = 256.0;
 
-/// The place and the size of an expert or a slot.
+/// The buffer and the size of a slot, or of the slots that an expert needs.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Class {
+pub struct SlotClass {
     /// Its buffer.
     pub bank: usize,
     /// Its size.
@@ -20,45 +20,47 @@ pub struct Class {
     pub is_for_prompts: bool,
 }
 
-impl Class {
-    fn fits(self, slot: Class) -> bool {
+impl SlotClass {
+    fn fits(self, slot: SlotClass) -> bool {
         self.bank == slot.bank && self.bytes <= slot.bytes
     }
 }
 
-/// An expert of one of the cache's blocks.
+/// Names one expert of one of the mixture-of-experts blocks that the cache serves.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Expert {
+pub struct ExpertId {
     /// The block's index.
     pub block: usize,
     /// Its number there.
     pub number: usize,
 }
 
+/// What a slot is used for.
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum State {
+enum SlotState {
     Free,
     Lent,
-    Arriving(Expert),
-    Holds(Expert),
+    Arriving(ExpertId),
+    Holds(ExpertId),
 }
 
-/// Choices of each expert, and the tokens that made them, both fading with one half-life.
+/// How often each expert was chosen, and by how many tokens. Both decay with one half-life.
 #[derive(Clone)]
-struct Counts {
+struct DecayingCounts {
     choices: Vec<f32>,
     tokens: f32,
 }
 
-struct Block {
-    class: Class,
+/// What is known of the experts of one mixture-of-experts block.
+struct ExpertLayer {
+    class: SlotClass,
     /// For each of [`HALF_LIVES`]. They outlive eviction.
-    counts: [Counts; 2],
+    counts: [DecayingCounts; 2],
     /// Where each expert is, or is on its way to.
     slots: Vec<Option<usize>>,
 }
 
-impl Block {
+impl ExpertLayer {
     /// The choices per token that an expert is expected to get.
     fn rate(&self, number: usize) -> f32 {
         let [recent, lasting] = self.counts.each_ref().map(|counts| counts.choices[number] / counts.tokens.max(1.0));
@@ -66,37 +68,39 @@ impl Block {
     }
 }
 
-/// The candidates of one class for the next exchanges.
-struct Market {
-    class: Class,
-    /// Slots that can be had, with their worth. The cheapest is the last.
-    offers: Vec<(f32, usize)>,
+/// The slots of one class that are cheapest to evict.
+struct EvictionQueue {
+    class: SlotClass,
+    /// Slots that can be had, with their eviction costs. The cheapest is the last.
+    victims: Vec<(f32, usize)>,
 }
 
-/// One cache over the experts of many blocks. Once it is made, it allocates nothing.
+/// Decides which experts, of all blocks, the cache's slots should hold. Once it is made, it allocates nothing.
 pub struct ExpertPolicy {
-    blocks: Vec<Block>,
-    slots: Vec<(Class, State)>,
-    /// In order of class. Their offers are those that the last call of `refills` left alone.
-    markets: Vec<Market>,
+    blocks: Vec<ExpertLayer>,
+    slots: Vec<(SlotClass, SlotState)>,
+    /// In order of class. Their slots are those that the last call of `refills` left alone.
+    queues: Vec<EvictionQueue>,
     /// Experts that have no slot, with their rates. The likeliest is the first.
-    wanted: Vec<(f32, Expert)>,
+    wanted: Vec<(f32, ExpertId)>,
 }
 
 impl ExpertPolicy {
     /// An empty cache, for blocks with so many experts. The most used experts will get the first slots.
-    pub fn new(blocks: &[(Class, usize)], slots: impl IntoIterator<Item = Class>) -> ExpertPolicy {
-        let block = |&(class, experts): &(Class, usize)| {
-            let counts = Counts { choices: vec![0.0; experts], tokens: 0.0 };
-            Block { class, counts: [counts.clone(), counts], slots: vec![None; experts] }
+    pub fn new(blocks: &[(SlotClass, usize)], slots: impl IntoIterator<Item = SlotClass>) -> ExpertPolicy {
+        let block = |&(class, experts): &(SlotClass, usize)| {
+            let counts = DecayingCounts { choices: vec![0.0; experts], tokens: 0.0 };
+            ExpertLayer { class, counts: [counts.clone(), counts], slots: vec![None; experts] }
         };
-        let slots: Vec<_> = slots.into_iter().map(|class| (class, State::Free)).collect();
-        let classes: BTreeSet<Class> = blocks.iter().map(|it| it.0).chain(slots.iter().map(|it| it.0)).collect();
-        let market =
-            |class| Market { class, offers: Vec::with_capacity(slots.iter().filter(|it| it.0 == class).count()) };
+        let slots: Vec<_> = slots.into_iter().map(|class| (class, SlotState::Free)).collect();
+        let classes: BTreeSet<SlotClass> = blocks.iter().map(|it| it.0).chain(slots.iter().map(|it| it.0)).collect();
+        let queue = |class| EvictionQueue {
+            class,
+            victims: Vec::with_capacity(slots.iter().filter(|it| it.0 == class).count()),
+        };
         ExpertPolicy {
             blocks: blocks.iter().map(block).collect(),
-            markets: classes.into_iter().map(market).collect(),
+            queues: classes.into_iter().map(queue).collect(),
             wanted: Vec::with_capacity(blocks.iter().map(|&(_, experts)| experts).sum()),
             slots,
         }
@@ -104,7 +108,7 @@ impl ExpertPolicy {
 
     /// Each expert's choices per token over a long time, if the block has seen any token.
     pub fn lasting_rates(&self, block: usize) -> Option<Vec<f32>> {
-        let [_, Counts { choices, tokens }] = &self.blocks[block].counts;
+        let [_, DecayingCounts { choices, tokens }] = &self.blocks[block].counts;
         (*tokens > 0.0).then(|| choices.iter().map(|choices| (choices / tokens).min(1.0)).collect())
     }
 
@@ -116,7 +120,7 @@ impl ExpertPolicy {
         }
     }
 
-    /// Counts the experts that some rows have chosen, the earliest row first.
+    /// DecayingCounts the experts that some rows have chosen, the earliest row first.
     pub fn observe<R: Iterator<Item = usize>>(
         &mut self,
         block: usize,
@@ -137,113 +141,113 @@ impl ExpertPolicy {
     }
 
     /// The choices per token that an expert is expected to get.
-    pub fn rate(&self, expert: Expert) -> f32 {
+    pub fn rate(&self, expert: ExpertId) -> f32 {
         self.blocks[expert.block].rate(expert.number)
     }
 
     /// The slot from which an expert can be read now.
-    pub fn slot(&self, expert: Expert) -> Option<usize> {
-        self.blocks[expert.block].slots[expert.number].filter(|&slot| self.slots[slot].1 == State::Holds(expert))
+    pub fn slot(&self, expert: ExpertId) -> Option<usize> {
+        self.blocks[expert.block].slots[expert.number].filter(|&slot| self.slots[slot].1 == SlotState::Holds(expert))
     }
 
     /// What a slot holds, or is about to.
-    fn holder(&self, slot: usize) -> Option<Expert> {
+    fn holder(&self, slot: usize) -> Option<ExpertId> {
         match self.slots[slot].1 {
-            State::Arriving(expert) | State::Holds(expert) => Some(expert),
-            State::Free | State::Lent => None,
+            SlotState::Arriving(expert) | SlotState::Holds(expert) => Some(expert),
+            SlotState::Free | SlotState::Lent => None,
         }
     }
 
     /// Whether a copy to the slot is under way.
     pub fn is_filling(&self, slot: usize) -> bool {
-        matches!(self.slots[slot].1, State::Arriving(_))
+        matches!(self.slots[slot].1, SlotState::Arriving(_))
     }
 
     /// Returns the expert that has lost the slot, if any.
-    fn set(&mut self, slot: usize, state: State) -> Option<Expert> {
+    fn set(&mut self, slot: usize, state: SlotState) -> Option<ExpertId> {
         let evicted = self.holder(slot);
-        if let Some(Expert { block, number }) = evicted {
+        if let Some(ExpertId { block, number }) = evicted {
             self.blocks[block].slots[number] = None;
         }
         self.slots[slot].1 = state;
-        if let Some(Expert { block, number }) = self.holder(slot) {
+        if let Some(ExpertId { block, number }) = self.holder(slot) {
             self.blocks[block].slots[number] = Some(slot);
         }
         evicted
     }
 
     /// Takes a slot away from the cache, and returns what it held. It must not be filling.
-    pub fn lend(&mut self, slot: usize) -> Option<Expert> {
-        self.set(slot, State::Lent)
+    pub fn lend(&mut self, slot: usize) -> Option<ExpertId> {
+        self.set(slot, SlotState::Lent)
     }
 
     /// Gives a slot back, if it was lent.
     pub fn regain(&mut self, slot: usize) {
-        if self.slots[slot].1 == State::Lent {
-            self.set(slot, State::Free);
+        if self.slots[slot].1 == SlotState::Lent {
+            self.set(slot, SlotState::Free);
         }
     }
 
     /// The copy to a slot has ended. Returns what it holds.
-    pub fn arrived(&mut self, slot: usize) -> Expert {
+    pub fn arrived(&mut self, slot: usize) -> ExpertId {
         let expert = self.holder(slot).expect("a slot that is filling is neither lent nor refilled");
-        self.set(slot, State::Holds(expert));
+        self.set(slot, SlotState::Holds(expert));
         expert
     }
 
-    /// What it would cost to give a slot to another expert, unless it cannot be had.
-    fn worth(&self, slot: usize) -> Option<f32> {
+    /// What it would cost to give a slot to another expert. `None` if it is lent or being filled.
+    fn eviction_cost(&self, slot: usize) -> Option<f32> {
         match self.slots[slot].1 {
-            State::Free => Some(f32::NEG_INFINITY),
-            State::Holds(expert) => Some(self.rate(expert)),
-            State::Lent | State::Arriving(_) => None,
+            SlotState::Free => Some(f32::NEG_INFINITY),
+            SlotState::Holds(expert) => Some(self.rate(expert)),
+            SlotState::Lent | SlotState::Arriving(_) => None,
         }
     }
 
-    /// Lists up to `most` slots of each class.
-    fn find_offers(&mut self, most: usize) {
-        self.markets.iter_mut().for_each(|market| market.offers.clear());
+    /// Lists up to `most` slots of each class that are cheapest to evict.
+    fn find_victims(&mut self, most: usize) {
+        self.queues.iter_mut().for_each(|queue| queue.victims.clear());
         for slot in 0..self.slots.len() {
-            let offer = self.worth(slot).map(|worth| (worth, slot));
-            let market = self.markets.partition_point(|market| market.class < self.slots[slot].0);
-            self.markets[market].offers.extend(offer);
+            let victim = self.eviction_cost(slot).map(|cost| (cost, slot));
+            let queue = self.queues.partition_point(|queue| queue.class < self.slots[slot].0);
+            self.queues[queue].victims.extend(victim);
         }
-        for Market { offers, .. } in &mut self.markets {
-            keep_least(offers, 0, most, |a, b| a.0.total_cmp(&b.0).then(a.1.cmp(&b.1)));
-            offers.reverse();
+        for EvictionQueue { victims, .. } in &mut self.queues {
+            keep_least(victims, 0, most, |a, b| a.0.total_cmp(&b.0).then(a.1.cmp(&b.1)));
+            victims.reverse();
         }
     }
 
-    /// Lists up to `most` experts of each class.
+    /// Lists up to `most` uncached experts of each class that are likeliest to be chosen.
     fn find_wanted(&mut self, most: usize) {
         // With no counts, every block gets its first experts.
-        let order = |a: &(f32, Expert), b: &(f32, Expert)| {
+        let order = |a: &(f32, ExpertId), b: &(f32, ExpertId)| {
             b.0.total_cmp(&a.0).then((a.1.number, a.1.block).cmp(&(b.1.number, b.1.block)))
         };
         self.wanted.clear();
-        for market in &self.markets {
+        for queue in &self.queues {
             let first = self.wanted.len();
-            for (index, block) in self.blocks.iter().enumerate().filter(|(_, block)| block.class == market.class) {
+            for (index, block) in self.blocks.iter().enumerate().filter(|(_, block)| block.class == queue.class) {
                 let absent = (0..block.slots.len()).filter(|&number| block.slots[number].is_none());
-                self.wanted.extend(absent.map(|number| (block.rate(number), Expert { block: index, number })));
+                self.wanted.extend(absent.map(|number| (block.rate(number), ExpertId { block: index, number })));
             }
             keep_least(&mut self.wanted, first, most, order);
         }
         self.wanted.sort_unstable_by(order);
     }
 
-    /// The market whose cheapest slot an expert should take, if that is worth a copy.
-    fn market_for(&self, class: Class, rate: f32, may_exchange: bool) -> Option<usize> {
-        let priced =
-            self.markets.iter().enumerate().filter_map(|(index, it)| Some((index, it.class, it.offers.last()?.0)));
-        let mut paying = priced
-            .filter(|&(_, slot, worth)| class.fits(slot) && rate - worth > NOISE * (rate + worth.max(0.0)).sqrt());
-        let (cheapest, slot, worth) = paying.clone().min_by(|a, b| a.2.total_cmp(&b.2))?;
-        if worth > f32::NEG_INFINITY {
+    /// The queue whose cheapest slot an expert should take, if that is worth a copy.
+    fn queue_for(&self, class: SlotClass, rate: f32, may_exchange: bool) -> Option<usize> {
+        let is_worth_a_copy = |cost: f32| rate - cost > NOISE * (rate + cost.max(0.0)).sqrt();
+        let cheapest_of_each =
+            self.queues.iter().enumerate().filter_map(|(index, it)| Some((index, it.class, it.victims.last()?.0)));
+        let mut suitable = cheapest_of_each.filter(|&(_, slot, cost)| class.fits(slot) && is_worth_a_copy(cost));
+        let (cheapest, slot, cost) = suitable.clone().min_by(|a, b| a.2.total_cmp(&b.2))?;
+        if cost > f32::NEG_INFINITY {
             return may_exchange.then_some(cheapest);
         }
-        // The next prompt would evict it again, so it rather sends a less used expert there.
-        let lasting = paying.find(|&(_, other, _)| other == Class { is_for_prompts: false, ..slot });
+        // The next prompt would take a slot that is for prompts, so a less used expert should go there instead.
+        let lasting = suitable.find(|&(_, other, _)| other == SlotClass { is_for_prompts: false, ..slot });
         Some(lasting.map_or(cheapest, |(index, ..)| index))
     }
 
@@ -251,42 +255,47 @@ impl ExpertPolicy {
     /// `most_exchanges` may do without a free slot. Report each end to [`ExpertPolicy::arrived`].
     pub fn refills(&mut self, [most, most_exchanges]: [usize; 2], refills: &mut Vec<Refill>) {
         // One more stays at hand for `admit`.
-        self.find_offers(most.saturating_add(1));
+        self.find_victims(most.saturating_add(1));
         self.find_wanted(most);
         refills.clear();
         for index in 0..self.wanted.len() {
-            let (rate, expert) = self.wanted[index];
-            let market = self.market_for(self.blocks[expert.block].class, rate, refills.len() < most_exchanges);
-            if refills.len() < most
-                && let Some((_, slot)) = market.and_then(|market| self.markets[market].offers.pop())
-            {
-                refills.push(Refill { expert, slot, evicted: self.set(slot, State::Arriving(expert)) });
+            if refills.len() == most {
+                break;
             }
+            let (rate, expert) = self.wanted[index];
+            let queue = self.queue_for(self.blocks[expert.block].class, rate, refills.len() < most_exchanges);
+            let Some(queue) = queue else { continue };
+            let (_, slot) = self.queues[queue].victims.pop().expect("a queue is chosen for its last slot");
+            let evicted = self.set(slot, SlotState::Arriving(expert));
+            refills.push(Refill { expert, slot, evicted });
         }
     }
 
     /// Finds a slot of little use for an expert that is copied at once, and is there for whatever runs next.
     /// `None` if it is on its way already, or no such slot is at hand.
-    pub fn admit(&mut self, expert: Expert, may_evict: impl Fn(Expert) -> bool) -> Option<Refill> {
+    pub fn admit(&mut self, expert: ExpertId, may_evict: impl Fn(ExpertId) -> bool) -> Option<Refill> {
         let block = &self.blocks[expert.block];
-        let fitting = self.markets.iter().filter(|market| block.class.fits(market.class));
-        let slots = fitting.flat_map(|market| &market.offers).map(|&(_, slot)| slot);
+        if block.slots[expert.number].is_some() {
+            return None;
+        }
+        let fitting = self.queues.iter().filter(|queue| block.class.fits(queue.class));
+        let slots = fitting.flat_map(|queue| &queue.victims).map(|&(_, slot)| slot);
         let usable = slots.filter(|&slot| self.holder(slot).is_none_or(&may_evict));
-        let priced = usable.filter_map(|slot| Some((self.worth(slot)?, slot)));
-        let (_, slot) = priced.min_by(|a, b| a.0.total_cmp(&b.0)).filter(|_| block.slots[expert.number].is_none())?;
-        Some(Refill { expert, slot, evicted: self.set(slot, State::Holds(expert)) })
+        let priced = usable.filter_map(|slot| Some((self.eviction_cost(slot)?, slot)));
+        let (_, slot) = priced.min_by(|a, b| a.0.total_cmp(&b.0))?;
+        Some(Refill { expert, slot, evicted: self.set(slot, SlotState::Holds(expert)) })
     }
 }
 
-/// An expert that should be copied into a slot.
+/// An upload that the policy has decided on: an expert that is to be copied into a slot.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Refill {
     /// What to copy.
-    pub expert: Expert,
+    pub expert: ExpertId,
     /// Where to.
     pub slot: usize,
     /// What was there, which counts as absent already.
-    pub evicted: Option<Expert>,
+    pub evicted: Option<ExpertId>,
 }
 
 /// Of the items from `first` on, keeps the `most` that come first in `order`, and sorts them.
@@ -302,8 +311,8 @@ fn keep_least<T>(items: &mut Vec<T>, first: usize, most: usize, order: impl Fn(&
 mod tests {
     use super::*;
 
-    const SMALL: Class = Class { bank: 0, bytes: 256, is_for_prompts: false };
-    const LARGE: Class = Class { bank: 0, bytes: 512, is_for_prompts: false };
+    const SMALL: SlotClass = SlotClass { bank: 0, bytes: 256, is_for_prompts: false };
+    const LARGE: SlotClass = SlotClass { bank: 0, bytes: 512, is_for_prompts: false };
 
     fn start(policy: &mut ExpertPolicy) -> Vec<Refill> {
         let mut refills = Vec::new();
@@ -330,14 +339,14 @@ mod tests {
     fn held(policy: &ExpertPolicy) -> Vec<Vec<usize>> {
         let of_block = |block: usize| {
             let numbers = 0..policy.blocks[block].slots.len();
-            numbers.filter(|&number| policy.slot(Expert { block, number }).is_some()).collect()
+            numbers.filter(|&number| policy.slot(ExpertId { block, number }).is_some()).collect()
         };
         (0..policy.blocks.len()).map(of_block).collect()
     }
 
     #[test]
     fn a_block_that_needs_more_takes_the_slots_of_another_if_its_experts_fit_them() {
-        let elsewhere = Class { bank: 1, ..SMALL };
+        let elsewhere = SlotClass { bank: 1, ..SMALL };
         for (second, expected) in [(SMALL, vec![5, 6, 7]), (LARGE, vec![5, 6]), (elsewhere, vec![5, 6])] {
             let mut policy = ExpertPolicy::new(&[(SMALL, 8), (second, 8)], [SMALL, SMALL, second, second]);
             settle(&mut policy);
@@ -356,7 +365,7 @@ mod tests {
         let mut policy = ExpertPolicy::new(&[(SMALL, 4)], [SMALL; 2]);
         settle(&mut policy);
         policy.observe(0, std::iter::once([0, 3].into_iter()));
-        let [one, three] = [1, 3].map(|number| Expert { block: 0, number });
+        let [one, three] = [1, 3].map(|number| ExpertId { block: 0, number });
         assert_eq!(start(&mut policy), [Refill { expert: three, slot: 1, evicted: Some(one) }]);
         assert_eq!((held(&policy), start(&mut policy), policy.admit(three, |_| true)), (vec![vec![0]], vec![], None));
         assert_eq!((policy.arrived(1), policy.lend(1), settle(&mut policy)), (three, Some(three), 0));
@@ -366,15 +375,15 @@ mod tests {
 
     #[test]
     fn after_a_prompt_the_most_used_experts_go_where_the_next_prompt_leaves_them() {
-        let borrowed = Class { is_for_prompts: true, ..SMALL };
+        let borrowed = SlotClass { is_for_prompts: true, ..SMALL };
         let mut policy = ExpertPolicy::new(&[(SMALL, 4)], [SMALL, borrowed]);
         settle(&mut policy);
         use_for(&mut policy, 10, &[&[0, 1]]);
         use_for(&mut policy, 50, &[&[1]]);
-        assert_eq!(policy.lend(1), Some(Expert { block: 0, number: 1 }));
+        assert_eq!(policy.lend(1), Some(ExpertId { block: 0, number: 1 }));
         policy.regain(1);
         use_for(&mut policy, 2, &[&[1]]);
-        assert_eq!((held(&policy), policy.lend(1)), (vec![vec![0, 1]], Some(Expert { block: 0, number: 0 })));
+        assert_eq!((held(&policy), policy.lend(1)), (vec![vec![0, 1]], Some(ExpertId { block: 0, number: 0 })));
     }
 
     #[test]
@@ -414,7 +423,7 @@ mod tests {
         let [mut whole, mut single] = [(); 2].map(|()| ExpertPolicy::new(&[(SMALL, 6)], []));
         whole.observe(0, rows.iter().map(|row| row.iter().copied()));
         rows.iter().for_each(|row| single.observe(0, std::iter::once(row.iter().copied())));
-        for expert in (0..6).map(|number| Expert { block: 0, number }) {
+        for expert in (0..6).map(|number| ExpertId { block: 0, number }) {
             assert!((whole.rate(expert) - single.rate(expert)).abs() < 1e-4);
         }
     }

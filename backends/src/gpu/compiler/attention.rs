@@ -1,4 +1,4 @@
-//! The three kinds of attention: the nodes that keep something of each sequence.
+//! Compiles the nodes of ordinary, latent and delta attention.
 
 use offload_kernels::{
     Attention, Delta, KvShape, Latent, Phase,
@@ -9,16 +9,9 @@ use offload_placement::{CacheId, DeltaWeights, NodeId, Norm, Pool, Region, RopeI
 use super::Compiler;
 
 /// So few of a prompt's rows would leave the device idle, unless they split their contexts as generated rows do.
-const FEW_ROWS: usize = 8;
+const MOST_DECODE_LIKE_ROWS: usize = 8;
 
 impl Compiler<'_> {
-    /// A node's inputs, its output, and their rows.
-    pub(super) fn operands<const N: usize>(&self, id: NodeId) -> ([Slice; N], Slice, usize) {
-        let node = &self.program[id];
-        let out = node.outputs[0];
-        (std::array::from_fn(|input| self.value(node.inputs[input])), self.value(out), self.rows(out))
-    }
-
     fn cache(&self, id: NodeId) -> CacheId {
         self.program[id].caches[0]
     }
@@ -63,8 +56,11 @@ impl Compiler<'_> {
         let picks = (rows < self.shape.rows).then(|| self.storage[Region::Wanted(self.shape.frame)]);
         let row_table =
             if shape.is_causal { row_table } else { self.storage[Region::LookaheadTable(self.shape.frame)] };
-        let phase =
-            if picks.is_some() && rows <= FEW_ROWS && shape.is_causal { Phase::Decode } else { self.shape.phase };
+        let phase = if picks.is_some() && rows <= MOST_DECODE_LIKE_ROWS && shape.is_causal {
+            Phase::Decode
+        } else {
+            self.shape.phase
+        };
         let (queries, partials) = (self.storage[Region::Hidden], self.storage[Region::Parts]);
         let (rotary, pairing) = (self.program[rope].width(), self.program[rope].pairing);
         let head_norms = head_norms.map(|norm| norm.map(|norm| (self.vector(norm.weight), norm.eps)));

@@ -1,12 +1,13 @@
-//! Products with a stack of matrices. Routed experts come in the steps between which streaming does its own work.
+//! Compiles the nodes of a mixture of experts. They come in separate steps, so that streaming can upload experts in
+//! between.
 
 use offload_kernels::{
     Phase,
-    gpu::{Claim, Group, Kernel, Matrix, Mix, Product, Routed, Slice},
+    gpu::{Claim, GroupChoices, IdentityExperts, Kernel, Matrix, MixExperts, Product, Route, Routed, Slice},
 };
-use offload_placement::{Gated, Node, Region, TensorId};
+use offload_placement::{Gated, Node, Op, Region, TensorId};
 
-use super::{Compiler, products::Input};
+use super::{Compiler, products::MatmulInput};
 use crate::gpu::{Command, pieces::slot_layout, storage::matrix_at};
 
 impl Compiler<'_> {
@@ -16,6 +17,30 @@ impl Compiler<'_> {
             |_| self.storage[Region::EverySlot],
             |block| self.storage[Region::SlotTables].part(block * stride, stride),
         )
+    }
+
+    /// The router's product, and its top-k.
+    pub(super) fn route(&mut self, node: &Node) {
+        let Op::Route { router, logit_scale, bias, selection_bias, expert_scales, routing } = node.op else {
+            unreachable!("the node is a router");
+        };
+        let (scores, x) = (self.storage[Region::Hidden], node.inputs[0]);
+        let [bias, selection_bias, expert_scales] =
+            [bias, selection_bias, expert_scales].map(|vector| vector.map(|vector| self.vector(vector)));
+        let parts = self.products(router, scores).into_iter();
+        self.multiply(node, parts.map(|part| Product { scale: logit_scale, bias, ..part }).collect(), None);
+
+        let (input, width) = (self.value(x), self.program[x].width);
+        self.run(Kernel::Route(Route {
+            scores,
+            named: node.inputs.get(1).map(|&named| self.value(named)),
+            selection_bias,
+            expert_scales,
+            rows: self.rows(node.outputs[0]),
+            routing,
+            choices: self.value(node.outputs[0]),
+            identity: node.outputs.get(1).map(|&out| IdentityExperts { input, width, out: self.value(out) }),
+        }));
     }
 
     /// Takes the choices that `slots` has a slot for.
@@ -37,14 +62,14 @@ impl Compiler<'_> {
 
     fn group(&mut self, choices: Slice, experts: usize) {
         if let Some(groups) = self.groups() {
-            self.run(Kernel::Group(Group { choices, count: choices.bytes / 8, experts, groups }));
+            self.run(Kernel::GroupChoices(GroupChoices { choices, count: choices.bytes / 8, experts, groups }));
         }
     }
 
     /// Each head is an expert that every row chooses, with an input of its own.
     pub(super) fn head_linear(&mut self, node: &Node, weight: TensorId, scale: f32) {
         let (x, heads, storage) = (node.inputs[0], self.program[weight].matrices, self.storage);
-        let input = Input { values: self.value(x), rows: self.rows(x), rounded: Region::Quantized, name: None };
+        let input = MatmulInput { values: self.value(x), rows: self.rows(x), rounded: Region::Quantized, name: None };
         let choices = storage[Region::EveryHead(heads)].part(0, 8 * input.rows * heads);
         self.group(choices, heads);
         let (slots, groups) = (storage[Region::EverySlot], self.groups());
@@ -96,6 +121,6 @@ impl Compiler<'_> {
         let (out, used) = (node.outputs[0], self.program.experts_used(node));
         let (parts, choices) = (self.storage[Region::Parts], self.value(node.inputs[1]));
         let (rows, width) = (self.rows(out), self.program[out].width);
-        self.run(Kernel::Mix(Mix { parts, choices, rows, used, width, out: self.value(out) }));
+        self.run(Kernel::MixExperts(MixExperts { parts, choices, rows, used, width, out: self.value(out) }));
     }
 }

@@ -1,25 +1,23 @@
-//! Turns a segment's nodes into commands.
+//! Compiles a segment's nodes into GPU commands: kernels, and copies to and from the host.
 
 mod attention;
 mod experts;
 mod ngram;
 mod products;
+mod rows;
 mod sparse;
 mod streams;
 
 use offload_kernels::{
     Phase, Run,
-    gpu::{
-        Columns, Elementwise, Embed, Function, Gather, Identity, Kernel, Normalize, Prepare, Product, Rounding, Route,
-        RowEntry, Shortlist, Slice, Split,
-    },
+    gpu::{Embed, Function, Kernel, Rounding, RowEntry, Shortlist, Slice},
 };
 use offload_placement::{Node, NodeId, Op, Plan, Program, Region, Rows, Segment, TensorId, Transfer, ValueId};
 
 use super::{Command, reads::Reads, storage::Storage};
 use crate::Job;
 
-/// All that a segment's commands depend on, page copies apart.
+/// All that a segment's commands depend on, apart from page copies. Batches with equal shapes can share a recording.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(super) struct Shape {
     pub segment: usize,
@@ -47,6 +45,7 @@ impl Shape {
     }
 }
 
+/// Builds the commands of one segment, for batches of one [`Shape`].
 pub(super) struct Compiler<'a> {
     plan: &'a Plan,
     program: &'a Program,
@@ -145,6 +144,17 @@ impl<'a> Compiler<'a> {
         self.storage.value(self.shape.frame, value, 4 * self.rows(value) * self.program[value].width)
     }
 
+    /// A node's inputs, its output, and their rows.
+    fn operands<const N: usize>(&self, id: NodeId) -> ([Slice; N], Slice, usize) {
+        let node = &self.program[id];
+        let out = node.outputs[0];
+        (std::array::from_fn(|input| self.value(node.inputs[input])), self.value(out), self.rows(out))
+    }
+
+    fn row_table(&self) -> Slice {
+        self.storage[Region::RowTable(self.shape.frame)]
+    }
+
     fn vector(&self, tensor: TensorId) -> Slice {
         self.storage[Region::Vector(tensor)]
     }
@@ -176,7 +186,7 @@ impl<'a> Compiler<'a> {
         match node.op {
             Op::Embed { table, scale } => {
                 for (first_token, table) in storage.matrix(self.plan, table) {
-                    let (row_table, codebooks) = (storage[Region::RowTable(frame)], storage.get(Region::Codebooks));
+                    let (row_table, codebooks) = (self.row_table(), storage.get(Region::Codebooks));
                     self.run(Kernel::Embed(Embed { table, codebooks, first_token, scale, row_table, rows, out }));
                 }
             }
@@ -198,26 +208,7 @@ impl<'a> Compiler<'a> {
                 let products = first.chain([self.products(gated.down, out)]).collect();
                 self.gated(node, gated, products, None);
             }
-            Op::Route { router, logit_scale, bias, selection_bias, expert_scales, routing } => {
-                let (scores, x) = (storage[Region::Hidden], node.inputs[0]);
-                let [bias, selection_bias, expert_scales] =
-                    [bias, selection_bias, expert_scales].map(|vector| vector.map(|vector| self.vector(vector)));
-                let products =
-                    self.products(router, scores).into_iter().map(|part| Product { scale: logit_scale, bias, ..part });
-                self.multiply(node, products.collect(), None);
-                let (input, width) = (self.value(x), self.program[x].width);
-                let identity = node.outputs.get(1).map(|&out| Identity { input, width, out: self.value(out) });
-                self.run(Kernel::Route(Route {
-                    scores,
-                    named: node.inputs.get(1).map(|&named| self.value(named)),
-                    selection_bias,
-                    expert_scales,
-                    rows,
-                    routing,
-                    choices: out,
-                    identity,
-                }));
-            }
+            Op::Route { .. } => self.route(node),
             Op::Claim(gated) => {
                 self.claim(node, self.slot_table(gated));
                 self.send_choices(node);
@@ -229,27 +220,10 @@ impl<'a> Compiler<'a> {
                     self.commands.push(Command::Send { from: self.value(node.inputs[1]), to, offset: 0 });
                 }
             }
-            Op::KeepWanted => {
-                let (input, width) = (self.value(node.inputs[0]), self.program[node.inputs[0]].width);
-                self.run(Kernel::Gather(Gather { input, indices: storage[Region::Wanted(frame)], rows, width, out }));
-            }
-            Op::Split { parts, .. } => {
-                let [input, starts, ends] = [node.inputs[0], node.outputs[0], node.outputs[1]];
-                let (widths, outs) =
-                    ([starts, ends].map(|out| self.program[out].width / parts), [out, self.value(ends)]);
-                self.run(Kernel::Split(Split { input: self.value(input), parts: rows * parts, widths, outs }));
-            }
-            Op::HeadNorm { width, weight, eps } => {
-                let sets = weight.map_or(1, |weight| self.program[weight].columns / width);
-                let norm = Some(Normalize { weight: weight.map(|weight| self.vector(weight)), sets, eps, out });
-                let (input, heads) = (self.value(node.inputs[0]), out.bytes / 4 / width);
-                self.run(Kernel::Prepare(Prepare { input, rows: heads, width, sum: None, norm, quantized: None }));
-            }
-            Op::Columns(ref kept) => {
-                let (input, input_width) = (self.value(node.inputs[0]), self.program[node.inputs[0]].width);
-                let (first, width) = (kept.start, kept.len());
-                self.run(Kernel::Columns(Columns { input, rows, input_width, first, width, out }));
-            }
+            Op::KeepWanted => self.keep_wanted(node),
+            Op::Split { parts, .. } => self.split(node, parts),
+            Op::HeadNorm { width, weight, eps } => self.head_norm(id, width, weight, eps),
+            Op::Columns(ref kept) => self.columns(id, kept.clone()),
             Op::Gate => {
                 let gates = self.value(node.inputs[1]);
                 self.elementwise(node, Function::Gate { gates, span: out.bytes / gates.bytes });
@@ -263,7 +237,7 @@ impl<'a> Compiler<'a> {
             }
             Op::Scale(factor) => self.elementwise(node, Function::Scale { factor: self.vector(factor) }),
             Op::ScaleByPosition(scale) => {
-                let (row_table, width) = (storage[Region::RowTable(frame)], self.program[node.inputs[0]].width);
+                let (row_table, width) = (self.row_table(), self.program[node.inputs[0]].width);
                 self.elementwise(node, Function::ScaleByPosition { scale, row_table, width });
             }
             Op::Repeat(_) | Op::MeanOfStreams(_) | Op::HyperConnection { .. } | Op::AddToStreams => self.streams(node),
@@ -271,10 +245,5 @@ impl<'a> Compiler<'a> {
             Op::SoftCap(cap) => self.elementwise(node, Function::SoftCap { cap }),
             _ => unreachable!("`sum_and_norm` takes sums and norms, and no plan gives a GPU any other operation"),
         }
-    }
-
-    fn elementwise(&mut self, node: &Node, function: Function) {
-        let (input, out) = (self.value(node.inputs[0]), self.value(node.outputs[0]));
-        self.run(Kernel::Elementwise(Elementwise { input, count: out.bytes / 4, function, out }));
     }
 }

@@ -1,4 +1,4 @@
-//! The nodes that bring an n-gram embedding into the residual streams.
+//! Compiles the nodes that add an n-gram embedding to the residual streams.
 
 use offload_kernels::{
     DilatedConvolution,

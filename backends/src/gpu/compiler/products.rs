@@ -1,71 +1,76 @@
-//! Matrix products, and the one kernel that adds, norms and rounds their input.
+//! Compiles matrix products, and the fused kernel that adds, norms and quantizes their input.
 
 use offload_kernels::gpu::{
-    Elementwise, Function, Kernel, Multiply, Normalize, Prepare, Product, RoundChosen, RoundRows, Rounding, Routed,
-    Slice, Sum,
+    Elementwise, Function, Kernel, Multiply, Normalize, Prepare, Product, QuantizeChosen, QuantizeRows, ResidualAdd,
+    Rounding, Routed, Slice,
 };
-use offload_placement::{Gated, Node, NodeId, Op, Projection, Region, TensorId, ValueId};
+use offload_placement::{Gated, Node, NodeId, Norm, Op, Projection, Region, TensorId, ValueId};
 
 use super::Compiler;
 
-/// What products multiply.
+/// The activations that one or more matrices multiply.
 #[derive(Clone, Copy)]
-pub(super) struct Input {
+pub(super) struct MatmulInput {
     pub values: Slice,
     /// Rows of the batch.
     pub rows: usize,
-    /// Where its eight bits go.
+    /// Where its int8 copy goes.
     pub rounded: Region,
-    /// The graph's name for it, if later nodes could use the same eight bits.
+    /// The graph's name for it, if later nodes could use the same int8 copy.
     pub name: Option<ValueId>,
 }
 
 impl Compiler<'_> {
-    /// Makes one kernel of up to two additions, a norm and the rounding that its reader needs. Counts the nodes.
+    /// Fuses up to two additions, a norm, and the quantization that its reader needs. Returns how many nodes that took.
     pub(super) fn sum_and_norm(&mut self, ids: &[NodeId]) -> usize {
         let program = self.program;
-        let mut nodes = ids.iter().map(|&id| &program[id]).peekable();
-        let mut second = None;
-        let mut add = nodes.next_if(|node| matches!(node.op, Op::Add { .. })).map(|node| (node, node.inputs[1]));
-        if let Some((inner, _)) = add.filter(|(inner, _)| inner.op == Op::Add { scale: 1.0 }) {
-            let readers =
-                program.nodes().iter().flat_map(|node| &node.inputs).filter(|&&input| input == inner.outputs[0]);
-            let alone = readers.count() == 1;
-            let adds_it = |outer: &&Node| matches!(outer.op, Op::Add { .. }) && outer.inputs[1] == inner.outputs[0];
-            if let Some(outer) = nodes.next_if(|outer| alone && adds_it(outer)) {
-                (add, second) = (Some((outer, inner.inputs[0])), Some(self.value(inner.inputs[1])));
-            }
+        let (mut taken, sum) = self.leading_sum(ids);
+        let input = program[ids[taken.saturating_sub(1)]].inputs[0];
+        let mut result = if taken > 0 { program[ids[taken - 1]].outputs[0] } else { input };
+
+        let mut norm = None;
+        if let Some(node) = ids.get(taken).map(|&id| &program[id])
+            && let Op::Norm(Norm { weight, eps }) = node.op
+            && node.inputs[0] == result
+        {
+            result = node.outputs[0];
+            norm = Some(Normalize { weight: Some(self.vector(weight)), sets: 1, eps, out: self.value(result) });
+            taken += 1;
         }
-        let input = add.map_or(program[ids[0]].inputs[0], |(node, _)| node.inputs[0]);
-        let mut result = add.map_or(input, |(node, _)| node.outputs[0]);
-        let sum = add.and_then(|(node, addend)| match node.op {
-            Op::Add { scale } => Some(Sum { addend: self.value(addend), second, scale, out: self.value(result) }),
-            _ => None,
-        });
-        let norm = match nodes.peek() {
-            Some(Node { op: Op::Norm(norm), inputs, outputs, .. }) if inputs[0] == result => {
-                result = outputs[0];
-                nodes.next();
-                Some(Normalize {
-                    weight: Some(self.vector(norm.weight)),
-                    sets: 1,
-                    eps: norm.eps,
-                    out: self.value(result),
-                })
-            }
-            _ => None,
-        };
-        let taken = ids.len() - nodes.len();
-        let mut readers = nodes.filter(|reader| reader.inputs.first() == Some(&result));
-        let rounded = readers.find_map(|reader| self.first_rounding(&reader.op)) == Some(Rounding::Groups);
-        let quantized = rounded.then(|| self.storage[Region::Quantized]);
-        self.quantized = if rounded { Some((result, Rounding::Groups)) } else { self.quantized };
+
+        let later = ids[taken..].iter().map(|&id| &program[id]);
+        let mut readers = later.filter(|node| node.inputs.first() == Some(&result));
+        let mut quantized = None;
+        if readers.find_map(|reader| self.first_rounding(&reader.op)) == Some(Rounding::Groups) {
+            quantized = Some(self.storage[Region::Quantized]);
+            self.quantized = Some((result, Rounding::Groups));
+        }
         let (rows, width) = (self.rows(input), program[input].width);
         self.run(Kernel::Prepare(Prepare { input: self.value(input), rows, width, sum, norm, quantized }));
         taken
     }
 
-    /// How an operation first needs its whole input rounded, if at all.
+    /// How many of the first nodes are additions that one kernel can make, and their sum.
+    fn leading_sum(&self, ids: &[NodeId]) -> (usize, Option<ResidualAdd>) {
+        let first = &self.program[ids[0]];
+        let Op::Add { scale: first_scale } = first.op else { return (0, None) };
+        let inner_sum = first.outputs[0];
+        let readers = self.program.nodes().iter().flat_map(|node| &node.inputs).filter(|&&input| input == inner_sum);
+        // In `x + scale * (a + b)`, the inner sum need not be stored if nothing else reads it.
+        if let Some(outer) = ids.get(1).map(|&id| &self.program[id])
+            && let Op::Add { scale } = outer.op
+            && outer.inputs[1] == inner_sum
+            && first_scale == 1.0
+            && readers.count() == 1
+        {
+            let [addend, second, out] = [first.inputs[0], first.inputs[1], outer.outputs[0]].map(|it| self.value(it));
+            return (2, Some(ResidualAdd { addend, second: Some(second), scale, out }));
+        }
+        let (addend, out) = (self.value(first.inputs[1]), self.value(inner_sum));
+        (1, Some(ResidualAdd { addend, second: None, scale: first_scale, out }))
+    }
+
+    /// How an operation first needs its whole input quantized, if at all.
     fn first_rounding(&self, op: &Op) -> Option<Rounding> {
         let rounding = |tensor: TensorId| Rounding::of(self.program[tensor].format);
         match *op {
@@ -77,7 +82,7 @@ impl Compiler<'_> {
     }
 
     /// If its rows are `chosen`, only those of the experts that have a slot are needed. Streaming has few at a time.
-    fn round(
+    fn quantize(
         &mut self,
         (input, chosen): (Slice, Option<Routed>),
         [rows, width]: [usize; 2],
@@ -87,32 +92,33 @@ impl Compiler<'_> {
         let rotated = (rounding == Rounding::RotatedRows).then(|| self.storage[Region::Rotated]);
         self.run(match (rounding, chosen) {
             (Rounding::Groups, Some(Routed { experts, slots, groups: Some(groups), .. })) => {
-                Kernel::RoundChosen(RoundChosen { input, count: rows, width, experts, slots, groups, quantized })
+                Kernel::QuantizeChosen(QuantizeChosen { input, count: rows, width, experts, slots, groups, quantized })
             }
             (Rounding::Groups, _) => {
                 Kernel::Prepare(Prepare { input, rows, width, sum: None, norm: None, quantized: Some(quantized) })
             }
-            _ => Kernel::RoundRows(RoundRows { input, rows, width, rotated, quantized }),
+            _ => Kernel::QuantizeRows(QuantizeRows { input, rows, width, rotated, quantized }),
         });
     }
 
-    /// Makes one kernel of each run of products that take the same rounding, after rounding the input for them.
-    pub(super) fn multiply_input(&mut self, given: Input, products: &[Product], routed: Option<Routed>) {
-        let (Input { values: input, rows, .. }, phase) = (given, self.shape.phase);
+    /// Makes one kernel of each run of products that take the same rounding, after quantizing the input for them.
+    pub(super) fn multiply_input(&mut self, given: MatmulInput, products: &[Product], routed: Option<Routed>) {
+        let (MatmulInput { values: input, rows, .. }, phase) = (given, self.shape.phase);
         let chosen = routed.filter(|routed| routed.input_per_choice);
         let inputs = rows * chosen.map_or(1, |chosen| chosen.used);
         let rounding_of = |product: &Product| Rounding::of(product.matrix.format);
         for alike in products.chunk_by(|a, b| rounding_of(a) == rounding_of(b)) {
-            let quantized = rounding_of(&alike[0]).map(|rounding| {
-                let (quantized, wanted) = (self.storage[given.rounded], given.name.map(|name| (name, rounding)));
+            let mut quantized = None;
+            if let Some(rounding) = rounding_of(&alike[0]) {
+                let (to, wanted) = (self.storage[given.rounded], given.name.map(|name| (name, rounding)));
                 if wanted.is_none() || wanted != self.quantized {
-                    self.round((input, chosen), [inputs, alike[0].matrix.columns], rounding, quantized);
+                    self.quantize((input, chosen), [inputs, alike[0].matrix.columns], rounding, to);
                 }
                 if given.rounded == Region::Quantized {
                     self.quantized = wanted;
                 }
-                quantized
-            });
+                quantized = Some(to);
+            }
             let (products, codebooks) = (alike.to_vec(), self.storage.get(Region::Codebooks));
             self.run(Kernel::Multiply(Multiply { phase, rows, input, quantized, products, codebooks, routed }));
         }
@@ -121,7 +127,8 @@ impl Compiler<'_> {
     /// Multiplies a node's first input.
     pub(super) fn multiply(&mut self, node: &Node, products: Vec<Product>, routed: Option<Routed>) {
         let x = node.inputs[0];
-        let input = Input { values: self.value(x), rows: self.rows(x), rounded: Region::Quantized, name: Some(x) };
+        let input =
+            MatmulInput { values: self.value(x), rows: self.rows(x), rounded: Region::Quantized, name: Some(x) };
         self.multiply_input(input, &products, routed);
     }
 
@@ -142,9 +149,8 @@ impl Compiler<'_> {
 
     /// Gate and up write [`Region::Hidden`], which down reads. `products` has the parts of each of [`Gated::tensors`].
     pub(super) fn gated(&mut self, node: &Node, gated: Gated, mut products: Vec<Vec<Product>>, routed: Option<Routed>) {
-        for (parts, &bias) in
-            products.iter_mut().zip(gated.biases.iter().flatten().skip(usize::from(!gated.has_gate())))
-        {
+        let biases = gated.biases.iter().flatten().skip(usize::from(!gated.has_gate()));
+        for (parts, &bias) in products.iter_mut().zip(biases) {
             parts.iter_mut().for_each(|part| part.bias = Some(self.vector(bias)));
         }
         let down = products.pop().expect("down is the last");
@@ -158,7 +164,7 @@ impl Compiler<'_> {
             let function = Function::Activate { activation: gated.activation, up: values };
             self.run(Kernel::Elementwise(Elementwise { input: values, count, function, out: values }));
         }
-        let hidden = Input { values, rows, rounded: Region::HiddenQuantized, name: None };
+        let hidden = MatmulInput { values, rows, rounded: Region::HiddenQuantized, name: None };
         self.multiply_input(hidden, &down, routed.map(|routed| Routed { input_per_choice: true, ..routed }));
     }
 }

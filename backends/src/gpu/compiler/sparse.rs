@@ -1,55 +1,32 @@
-//! Sparse attention, and the nodes that prepare its operands.
+//! Compiles the nodes of sparse attention: compressors, indexers and the attention itself.
 
 use std::ops::Range;
 
 use offload_kernels::{
     Compression, Indexer, Sparse, SparseValues,
-    gpu::{AttendSparse, Compress, Entries, Index, Join, Kernel, LayerNorm, RotateHeads, Slice, Store},
+    gpu::{AttendSparse, Compress, EntryCache, Index, Kernel, Slice, StoreEntries},
 };
-use offload_placement::{NodeId, Norm, Pool, Region, RopeId, TensorId};
+use offload_placement::{NodeId, Pool, Region, TensorId};
 
 use super::Compiler;
 
 impl Compiler<'_> {
-    fn row_table(&self) -> Slice {
-        self.storage[Region::RowTable(self.shape.frame)]
-    }
-
     fn optional_input(&self, id: NodeId, input: usize) -> Option<Slice> {
         self.program[id].inputs.get(input).map(|&value| self.value(value))
     }
 
     /// One of a node's caches, once the batch's page copies have been made in it.
-    fn entries(&mut self, id: NodeId, which: usize) -> Entries {
+    fn entries(&mut self, id: NodeId, which: usize) -> EntryCache {
         let cache = self.program[id].caches[which];
         let shape = self.program[cache].kv_shape(self.plan.limits().kv_format).expect("the cache has pages");
         let pool = Pool::of(self.program[cache].window());
         let page_table = self.storage[Region::PageTable(self.shape.frame, pool)];
-        Entries { pages: self.pages(id, pool, Region::Keys(cache), shape), page_table, shape }
+        EntryCache { pages: self.pages(id, pool, Region::Keys(cache), shape), page_table, shape }
     }
 
-    fn store(&mut self, id: NodeId, input: usize, cache: Entries, heads: Range<usize>) {
+    fn store(&mut self, id: NodeId, input: usize, cache: EntryCache, heads: Range<usize>) {
         let (input, row_table) = (self.value(self.program[id].inputs[input]), self.row_table());
-        self.run(Kernel::Store(Store { input, heads, row_table, rows: self.shape.rows, cache }));
-    }
-
-    pub(super) fn layer_norm(&mut self, id: NodeId, norm: Norm, bias: TensorId) {
-        let ([input], out, rows) = self.operands(id);
-        let (weight, bias, width) = (self.vector(norm.weight), self.vector(bias), out.bytes / 4 / rows);
-        self.run(Kernel::LayerNorm(LayerNorm { input, rows, width, weight, bias, eps: norm.eps, out }));
-    }
-
-    pub(super) fn join(&mut self, id: NodeId, parts: usize) {
-        let (inputs, out, rows) = self.operands(id);
-        let parts = rows * parts;
-        self.run(Kernel::Join(Join { inputs, parts, widths: inputs.map(|input| input.bytes / 4 / parts), out }));
-    }
-
-    pub(super) fn rotate_heads(&mut self, id: NodeId, rope: RopeId, head_dim: usize, first: usize) {
-        let ([input], out, rows) = self.operands(id);
-        let (turned, pairing) = (first..first + self.program[rope].width(), self.program[rope].pairing);
-        let (angles, width) = (self.storage[Region::Angles(self.shape.frame, rope)], out.bytes / 4 / rows);
-        self.run(Kernel::RotateHeads(RotateHeads { input, rows, width, head_dim, turned, angles, pairing, out }));
+        self.run(Kernel::StoreEntries(StoreEntries { input, heads, row_table, rows: self.shape.rows, cache }));
     }
 
     pub(super) fn compress(&mut self, id: NodeId, shape: Compression, position_bias: Option<TensorId>) {

@@ -1,6 +1,6 @@
-//! The nodes that work on several residual streams.
+//! Compiles the nodes of hyper-connections, which work on several residual streams.
 
-use offload_kernels::gpu::{Kernel, StreamStep, Streams};
+use offload_kernels::gpu::{Kernel, MixStreams, StreamStep};
 use offload_placement::{Node, Op};
 
 use super::Compiler;
@@ -26,6 +26,6 @@ impl Compiler<'_> {
         let result = node.outputs[0];
         let width = width_of(0).max(self.program[result].width) / count;
         let (rows, out) = (self.rows(result), self.value(result));
-        self.run(Kernel::Streams(Streams { input: input(0), rows, count, width, step, out }));
+        self.run(Kernel::MixStreams(MixStreams { input: input(0), rows, count, width, step, out }));
     }
 }

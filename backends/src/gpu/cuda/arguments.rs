@@ -1,4 +1,4 @@
-//! The kernels' parameters. Each mirrors the struct of the same name in the CUDA source, where it is explained.
+//! The CUDA kernels' parameters. Each mirrors the struct of the same name in the CUDA source, where it is explained.
 
 use bytemuck::{Pod, Zeroable};
 use offload_kernels::gpu::Slice;
@@ -43,9 +43,9 @@ structs! {
         starts: [u32; 2];
         columns, items, items_per_input, experts, team_shift, paired: u32;
     }
-    RoundRowsArgs { input, rotated, quantized: Address; width, padding: u32; }
+    QuantizeRowsArgs { input, rotated, quantized: Address; width, padding: u32; }
     PrepareArgs { input, addend, second, sum, weight, normed, quantized: Address; width: u32; scale, eps: f32; weight_sets: u32; }
-    RoundChosenArgs { input, slots, groups, quantized: Address; width, experts, shares, padding: u32; }
+    QuantizeChosenArgs { input, slots, groups, quantized: Address; width, experts, shares, padding: u32; }
     ShortlistArgs { logits, out: Address; width, spans: u32; }
     MixArgs { parts, choices, out: Address; used, width: u32; }
     GatherArgs { input, indices, out: Address; width, padding: u32; }
@@ -57,8 +57,8 @@ structs! {
         count, width, rounds, has_matrix: u32;
         norm_eps, eps: f32;
     }
-    Piece { from, to: Address; words: u64; }
-    TransferArgs { pieces: [Piece; 8]; }
+    SmallCopy { from, to: Address; words: u64; }
+    TransferArgs { pieces: [SmallCopy; 8]; }
     ClaimArgs { choices, slots, taken, left: Address; count, padding: u32; }
     RouteArgs {
         logits, named, selection_bias, expert_scales: Address;
@@ -75,8 +75,8 @@ structs! {
         scale: f32;
         slots: u32;
     }
-    Groups { ratio, keep, entries, padding: u32; }
-    AttendArgs { cache: Cache; groups: Groups; queries, sinks, partials, out, quantized: Address; rows, splits: u32; }
+    VisibleGroups { ratio, keep, entries, padding: u32; }
+    AttendArgs { cache: Cache; groups: VisibleGroups; queries, sinks, partials, out, quantized: Address; rows, splits: u32; }
     RotateArgs {
         cache: Cache;
         q, k, v, angles: Address;

@@ -1,4 +1,4 @@
-//! The launches of the three kinds of attention.
+//! The CUDA launches of RoPE, and of ordinary, latent and delta attention.
 
 use offload_kernels::{
     KvFormat, KvShape, Pairing, Phase,
@@ -6,8 +6,8 @@ use offload_kernels::{
 };
 
 use super::{
-    arguments::{AttendArgs, Cache, DeltaArgs, Groups, LatentArgs, RotateArgs, address, optional},
-    launches::Steps,
+    arguments::{Address, AttendArgs, Cache, DeltaArgs, LatentArgs, RotateArgs, VisibleGroups, address, optional},
+    launches::CallList,
 };
 
 /// In a block of every kernel here but `combine`.
@@ -55,7 +55,7 @@ fn kv_cache(
     }
 }
 
-impl Steps {
+impl CallList {
     pub fn rotate(&mut self, rotate: &Rotate) {
         let [q, angles, queries] = [rotate.q, rotate.angles, rotate.queries].map(address);
         let [k, v] = rotate.new_kv.map_or([0; 2], |new_kv| new_kv.map(address));
@@ -82,7 +82,7 @@ impl Steps {
         let splits = attention_splits(attend.phase, rows);
         let arguments = AttendArgs {
             cache: kv_cache(&attend.cache, attend.row_table, attend.picks, attend.page_table),
-            groups: Groups::default(),
+            groups: VisibleGroups::default(),
             queries: address(attend.queries),
             sinks: optional(attend.sinks),
             partials: address(attend.partials),
@@ -136,15 +136,14 @@ impl Steps {
 
     pub fn attend_delta(&mut self, attend: &AttendDelta) {
         let (shape, rows) = (attend.shape, attend.rows);
-        let mut end = address(attend.scratch);
-        let mut scratch = |width: usize| {
-            let bytes = (4 * rows * width) as u64;
-            end += bytes;
-            end - bytes
-        };
-        // What is loaded in fours comes first, and so stays aligned.
-        let [q, k, v] = shape.widths();
-        let [q, k, fades, v, strengths] = [q, k, shape.heads * shape.decays(), v, shape.heads].map(&mut scratch);
+        // The parts of the scratch. What is loaded in fours comes first, and so stays aligned.
+        let [q_width, k_width, v_width] = shape.widths();
+        let after = |start: Address, width: usize| start + (4 * rows * width) as u64;
+        let q = address(attend.scratch);
+        let k = after(q, q_width);
+        let fades = after(k, k_width);
+        let v = after(fades, shape.heads * shape.decays());
+        let strengths = after(v, v_width);
         let arguments = DeltaArgs {
             inputs: attend.inputs.map(address),
             convolutions: attend.convolutions.map(address),

@@ -1,4 +1,4 @@
-//! An open card: its memory, its stream and its graphs.
+//! An open CUDA card as a [`Device`]: its memory, its stream and its CUDA graphs.
 
 use std::{ops::Range, ptr::null_mut, sync::Arc, time::Duration};
 
@@ -8,7 +8,7 @@ use offload_kernels::gpu::{Buffer, Slice};
 use super::{
     arguments::address,
     driver::{Allocation, Context, Event, Graph, Pinned, Stream, Waiting, call},
-    launches::{self, Step},
+    launches::{self, DriverCall},
     locked::LockedPages,
     modules::Modules,
     uploader::CudaUploader,
@@ -21,19 +21,20 @@ use crate::{
 /// Submissions that can be told apart. Waiting for an older one waits for a newer.
 const SUBMISSIONS: usize = 16;
 
-/// Marks the end of a submission.
-struct End {
+/// The events that mark the end of a submission: one to spin on and one to sleep on, and which of them was recorded.
+struct SubmissionEnd {
     spinning: Event,
     sleeping: Event,
     waiting: Waiting,
 }
 
-impl End {
+impl SubmissionEnd {
     fn event(&self) -> &Event {
         if self.waiting == Waiting::Spin { &self.spinning } else { &self.sleeping }
     }
 }
 
+/// An open CUDA card, with one stream for its kernels.
 pub(super) struct CudaDevice {
     graphs: Vec<Graph>,
     allocations: Vec<Allocation>,
@@ -41,7 +42,7 @@ pub(super) struct CudaDevice {
     locked: LockedPages,
     locks_files: bool,
     /// By submission, in a ring.
-    ends: Vec<End>,
+    ends: Vec<SubmissionEnd>,
     submitted: u64,
     modules: Modules,
     capability: i32,
@@ -60,7 +61,7 @@ impl CudaDevice {
     ) -> Result<CudaDevice, BackendError> {
         let end = |_| {
             let [spinning, sleeping] = [Waiting::Spin, Waiting::Sleep].map(|waiting| Event::create(&context, waiting));
-            Ok(End { spinning: spinning?, sleeping: sleeping?, waiting: Waiting::Sleep })
+            Ok(SubmissionEnd { spinning: spinning?, sleeping: sleeping?, waiting: Waiting::Sleep })
         };
         Ok(CudaDevice {
             graphs: Vec::new(),
@@ -78,26 +79,27 @@ impl CudaDevice {
         })
     }
 
-    /// The steps of `commands`, each with its function. Modules cannot be loaded in the middle of a capture.
-    fn prepare(&mut self, commands: &[Command]) -> Result<Vec<(Step, sys::CUfunction)>, BackendError> {
+    /// The calls of `commands`, each with its function. Modules cannot be loaded in the middle of a capture.
+    fn prepare(&mut self, commands: &[Command]) -> Result<Vec<(DriverCall, sys::CUfunction)>, BackendError> {
         self.context.enter()?;
-        let with_function = |step| match step {
-            Step::Launch { ref module, ref name, shared_bytes, .. } => {
-                self.modules.function(module, name, shared_bytes).map(|found| (step, found))
+        let with_function = |call| match call {
+            DriverCall::Launch { ref module, ref name, shared_bytes, .. } => {
+                self.modules.function(module, name, shared_bytes).map(|found| (call, found))
             }
-            _ => Ok((step, null_mut())),
+            _ => Ok((call, null_mut())),
         };
-        launches::steps(commands, &self.staging, self.capability).into_iter().map(with_function).collect()
+        launches::calls(commands, &self.staging, self.capability).into_iter().map(with_function).collect()
     }
 
-    fn enqueue(&self, steps: impl IntoIterator<Item = (Step, sys::CUfunction)>) -> Result<(), BackendError> {
+    fn enqueue(&self, calls: impl IntoIterator<Item = (DriverCall, sys::CUfunction)>) -> Result<(), BackendError> {
         let (stream, mut follows_kernel) = (self.stream.raw, false);
         // SAFETY: each kernel gets the struct that it declares, the staging ranges were checked, and no
         // memory is freed before the stream has been waited for.
-        steps.into_iter().try_for_each(|(step, function)| unsafe {
-            let early = std::mem::replace(&mut follows_kernel, matches!(step, Step::Launch { .. })) && self.overlaps;
-            match step {
-                Step::Launch { grid, threads, shared_bytes, mut arguments, .. } => self.stream.launch(
+        calls.into_iter().try_for_each(|(call, function)| unsafe {
+            let early = follows_kernel && self.overlaps;
+            follows_kernel = matches!(call, DriverCall::Launch { .. });
+            match call {
+                DriverCall::Launch { grid, threads, shared_bytes, mut arguments, .. } => self.stream.launch(
                     function,
                     grid.map(|blocks| blocks as u32),
                     threads,
@@ -105,8 +107,8 @@ impl CudaDevice {
                     &mut arguments,
                     early,
                 ),
-                Step::ToDevice { from, to } => call!(cuMemcpyHtoDAsync_v2(address(to), from, to.bytes, stream)),
-                Step::ToHost { from, to } => call!(cuMemcpyDtoHAsync_v2(to, address(from), from.bytes, stream)),
+                DriverCall::ToDevice { from, to } => call!(cuMemcpyHtoDAsync_v2(address(to), from, to.bytes, stream)),
+                DriverCall::ToHost { from, to } => call!(cuMemcpyDtoHAsync_v2(to, address(from), from.bytes, stream)),
             }
         })
     }
@@ -159,14 +161,14 @@ impl Device for CudaDevice {
     }
 
     fn submit(&mut self, commands: &[Command]) -> Result<Submission, BackendError> {
-        let steps = self.prepare(commands)?;
-        self.enqueue(steps)?;
+        let calls = self.prepare(commands)?;
+        self.enqueue(calls)?;
         self.end_submission(Waiting::Sleep)
     }
 
     fn record(&mut self, commands: &[Command]) -> Result<Recording, BackendError> {
-        let steps = self.prepare(commands)?;
-        self.graphs.push(self.stream.capture(|| self.enqueue(steps))?);
+        let calls = self.prepare(commands)?;
+        self.graphs.push(self.stream.capture(|| self.enqueue(calls))?);
         Ok(Recording(self.graphs.len() - 1))
     }
 
@@ -188,8 +190,8 @@ impl Device for CudaDevice {
         let [before, own] =
             [submission.0 - 1, submission.0].map(|submission| &self.ends[submission as usize % SUBMISSIONS]);
         let timed = [before.waiting, own.waiting] == [Waiting::Spin; 2];
-        (timed && self.submitted - submission.0 < SUBMISSIONS as u64 - 1)
-            .then(|| own.spinning.since(&before.spinning))?
+        let is_recent = self.submitted - submission.0 < SUBMISSIONS as u64 - 1;
+        if timed && is_recent { own.spinning.since(&before.spinning) } else { None }
     }
 
     fn locks_files(&self) -> bool {
@@ -214,7 +216,7 @@ impl Device for CudaDevice {
 
     fn fetch_staged(&mut self, to: Slice, from: Staging) -> Result<(), BackendError> {
         self.context.enter()?;
-        self.enqueue([(Step::ToDevice { from: self.staging[from.0].at(0, to.bytes), to }, null_mut())])
+        self.enqueue([(DriverCall::ToDevice { from: self.staging[from.0].at(0, to.bytes), to }, null_mut())])
     }
 
     fn uploader(&mut self) -> Result<Box<dyn Uploader>, BackendError> {

@@ -1,4 +1,4 @@
-//! Pages of mapped files that the driver has locked, which a copy engine reads without the processor's help.
+//! Page-locked ranges of mapped files, from which the card copies by DMA with no staging buffer.
 
 use std::{
     ffi::c_void,
@@ -15,7 +15,8 @@ use super::{
 };
 use crate::{BackendError, MappedFile};
 
-struct Locked {
+/// One range of a mapped file that is registered with the driver.
+struct LockedRange {
     /// It must be dropped before the file.
     _registration: Owned<*mut c_void>,
     file: Arc<MappedFile>,
@@ -23,11 +24,12 @@ struct Locked {
 }
 
 // SAFETY: the registration is touched only when it is dropped.
-unsafe impl Sync for Locked {}
+unsafe impl Sync for LockedRange {}
 
-/// Clones share their ranges, which stay locked and mapped until the last is dropped.
+/// All the page-locked ranges of one card. Clones share their ranges, which stay locked and mapped until the last is
+/// dropped.
 #[derive(Clone, Default)]
-pub(super) struct LockedPages(Arc<RwLock<Vec<Locked>>>);
+pub(super) struct LockedPages(Arc<RwLock<Vec<LockedRange>>>);
 
 impl LockedPages {
     /// The card must have `CU_DEVICE_ATTRIBUTE_READ_ONLY_HOST_REGISTER_SUPPORTED`.
@@ -41,7 +43,7 @@ impl LockedPages {
             call!(cuMemHostRegister_v2(start, range.len(), flags))?;
             Owned::new(context, start, sys::cuMemHostUnregister)
         };
-        let locked = Locked { _registration, file: Arc::clone(file), range };
+        let locked = LockedRange { _registration, file: Arc::clone(file), range };
         self.0.write().unwrap_or_else(PoisonError::into_inner).push(locked);
         Ok(())
     }

@@ -1,4 +1,4 @@
-//! NVIDIA cards through the driver alone, which compiles the embedded PTX.
+//! The CUDA API, for NVIDIA cards. It needs only the driver, which compiles the embedded PTX.
 
 #[allow(unsafe_code)]
 mod adapters;
@@ -8,6 +8,7 @@ mod attention;
 mod device;
 #[allow(unsafe_code)]
 mod driver;
+mod experts;
 mod launches;
 #[allow(unsafe_code)]
 mod locked;
@@ -15,6 +16,7 @@ mod locked;
 mod modules;
 mod ngram;
 mod products;
+mod rows;
 mod sparse;
 mod streams;
 #[allow(unsafe_code)]

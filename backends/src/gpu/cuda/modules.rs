@@ -1,4 +1,4 @@
-//! The embedded PTX. The driver compiles a module when it is first needed, and keeps the result on disk.
+//! Loads the embedded PTX. The driver compiles a module when it is first needed, and caches the result on disk.
 
 use std::{collections::HashMap, ffi::CString, io::Read, sync::Arc};
 
@@ -15,6 +15,7 @@ const MARK: &str = "//// ";
 /// Hides a line of PTX from older cards, as a comment.
 const FROM_SM_90: &str = "//sm_90 ";
 
+/// The PTX for one card, and those of its modules that have been loaded.
 pub(super) struct Modules {
     context: Arc<Context>,
     ptx: String,

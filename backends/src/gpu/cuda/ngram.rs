@@ -1,4 +1,4 @@
-//! The launches of an n-gram embedding's gate and convolution.
+//! The CUDA launches of an n-gram embedding's gate and convolution.
 
 use offload_kernels::{
     LEAST_NGRAM_SCORE,
@@ -7,12 +7,12 @@ use offload_kernels::{
 
 use super::{
     arguments::{DilatedConvolutionArgs, NgramGateArgs, address},
-    launches::Steps,
+    launches::CallList,
 };
 
 const THREADS: u32 = 256;
 
-impl Steps {
+impl CallList {
     pub fn gate_ngram(&mut self, gate: &GateNgram) {
         let arguments = NgramGateArgs {
             x: address(gate.x),

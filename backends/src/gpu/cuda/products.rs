@@ -1,4 +1,4 @@
-//! The launches that read weights.
+//! The CUDA launches that read weight matrices: the embedding lookup, GEMV and GEMM.
 
 use offload_kernels::{
     Phase,
@@ -7,7 +7,7 @@ use offload_kernels::{
 
 use super::{
     arguments::{self, Activation, Address, EmbedArgs, MultiplyArgs, address, optional},
-    launches::{ROW_THREADS, SPAN, Steps},
+    launches::{CallList, ROW_THREADS, SPAN},
 };
 
 /// Rows of weights in a block of `gemm`.
@@ -21,7 +21,7 @@ const BUSY_WARPS: usize = 2048;
 /// The most tiles of `gemv` along the grid's second axis.
 const GEMV_AXIS: usize = 32768;
 
-impl Steps {
+impl CallList {
     pub fn embed(&mut self, embed: &Embed) {
         let arguments = EmbedArgs {
             table: matrix_arguments(&embed.table),
@@ -47,8 +47,8 @@ impl Steps {
             // A gated product reads what an earlier one wrote, so it cannot run beside it.
             let beside = |other: &&Product| first.gated.or(other.gated).is_none() && is_alike(other);
             let count = if paired { 2 } else { 1 + others.iter().take(2).take_while(beside).count() };
-            let together;
-            (together, rest) = rest.split_at(count);
+            let (together, later) = rest.split_at(count);
+            rest = later;
             let mut arguments = shared_arguments(multiply, together);
             let module = first.matrix.unpacked_as().name();
             if !tiled {

@@ -1,19 +1,16 @@
-//! The launches of sparse attention, and of what prepares its operands.
+//! The CUDA launches of sparse attention: storing entries, compressing, indexing and attending.
 
 use offload_kernels::{
-    KvFormat, Pairing, SparseValues,
-    gpu::{
-        AttendSparse, Compress, Entries, Index, Join, LayerNorm, RotateHeads, RowEntry, Slice, Store, attention_splits,
-    },
+    KvFormat, SparseValues,
+    gpu::{AttendSparse, Compress, EntryCache, Index, RowEntry, Slice, StoreEntries, attention_splits},
 };
 
 use super::{
     arguments::{
-        AttendArgs, Cache, CompressArgs, GatheredArgs, Groups, IndexArgs, JoinArgs, LayerNormArgs, RotateHeadsArgs,
-        StoreArgs, address, optional,
+        AttendArgs, Cache, CompressArgs, GatheredArgs, IndexArgs, StoreArgs, VisibleGroups, address, optional,
     },
     attention::{THREADS, WARPS, cache},
-    launches::{ROW_THREADS, Steps},
+    launches::CallList,
 };
 
 /// The most heads of an indexer, and the most values in each, that tensor cores score.
@@ -23,7 +20,7 @@ const TILED_DIM: usize = 128;
 const GATHERED_HEADS: usize = 16;
 
 /// A cache that is filled or read with so many `heads` in each row.
-fn entries(entries: Entries, row_table: Slice, heads: usize) -> Cache {
+fn entries(entries: EntryCache, row_table: Slice, heads: usize) -> Cache {
     cache(entries.shape, [entries.pages, row_table, entries.page_table], heads, 1.0)
 }
 
@@ -31,36 +28,8 @@ fn blocks(threads: usize) -> usize {
     threads.div_ceil(THREADS as usize)
 }
 
-impl Steps {
-    pub fn layer_norm(&mut self, norm: &LayerNorm) {
-        let [input, weight, bias, out] = [norm.input, norm.weight, norm.bias, norm.out].map(address);
-        let arguments = LayerNormArgs { input, weight, bias, out, width: norm.width as u32, eps: norm.eps };
-        self.common("layer_norm", [norm.rows, 1, 1], ROW_THREADS, arguments);
-    }
-
-    pub fn join(&mut self, join: &Join) {
-        let (inputs, widths) = (join.inputs.map(address), join.widths.map(|width| width as u32));
-        let arguments = JoinArgs { inputs, out: address(join.out), widths, parts: join.parts as u32, padding: 0 };
-        self.by_values("join", join.parts * (join.widths[0] + join.widths[1]), arguments);
-    }
-
-    pub fn rotate_heads(&mut self, rotate: &RotateHeads) {
-        let count = rotate.rows * rotate.width;
-        let arguments = RotateHeadsArgs {
-            input: address(rotate.input),
-            angles: address(rotate.angles),
-            out: address(rotate.out),
-            count: count as u32,
-            width: rotate.width as u32,
-            head_dim: rotate.head_dim as u32,
-            first: rotate.turned.start as u32,
-            rotary: rotate.turned.len() as u32,
-            neighbours: (rotate.pairing == Pairing::Neighbours).into(),
-        };
-        self.by_values("rotate_heads", count, arguments);
-    }
-
-    pub fn store(&mut self, store: &Store) {
+impl CallList {
+    pub fn store(&mut self, store: &StoreEntries) {
         let arguments = StoreArgs {
             cache: entries(store.cache, store.row_table, store.heads.len()),
             input: address(store.input),
@@ -132,7 +101,7 @@ impl Steps {
                     scale: shape.scale,
                     ..positions
                 },
-                groups: Groups { ratio: list.ratio, keep: list.keep, entries: list.group_entries, padding: 0 },
+                groups: VisibleGroups { ratio: list.ratio, keep: list.keep, entries: list.group_entries, padding: 0 },
                 queries: address(attend.queries),
                 sinks: optional(attend.sinks),
                 partials: address(attend.partials),

@@ -1,16 +1,16 @@
-//! The launches for several residual streams.
+//! The CUDA launches of hyper-connections, which work on several residual streams.
 
-use offload_kernels::gpu::{StreamStep, Streams};
+use offload_kernels::gpu::{MixStreams, StreamStep};
 
 use super::{
     arguments::{StreamsArgs, address, optional},
-    launches::Steps,
+    launches::CallList,
 };
 
 const STREAM_THREADS: usize = 256;
 
-impl Steps {
-    pub(super) fn streams(&mut self, &Streams { input, rows, count, width, step, out }: &Streams) {
+impl CallList {
+    pub(super) fn streams(&mut self, &MixStreams { input, rows, count, width, step, out }: &MixStreams) {
         let [input, out] = [input, out].map(address);
         let common = StreamsArgs { input, out, count: count as u32, width: width as u32, ..Default::default() };
         let spans = width.div_ceil(STREAM_THREADS);

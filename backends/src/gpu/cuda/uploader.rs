@@ -1,5 +1,5 @@
-//! Uploads on a stream of their own. One pinned buffer is filled while the other is on the bus.
-//! Locked pages need neither.
+//! Uploads weights on a CUDA stream of its own, double-buffered through pinned memory. Page-locked weights are copied
+//! directly.
 
 use std::sync::Arc;
 
@@ -17,6 +17,7 @@ use crate::{BackendError, gpu::Uploader};
 const CHUNK_BYTES: usize = 1 << 20;
 const _: () = assert!(2 * CHUNK_BYTES <= UPLOADER_BYTES, "the plan counts no more");
 
+/// One upload thread's stream and pinned buffers.
 pub(super) struct CudaUploader {
     context: Arc<Context>,
     stream: Stream,

@@ -1,4 +1,4 @@
-//! Corrects the cost model's times for experts by those that are measured.
+//! Balances experts between the CPU and the GPU, by correcting the cost model's times with measured ones.
 
 use offload_placement::Corrections;
 
@@ -9,7 +9,8 @@ const STEPS_BETWEEN_TRIALS: usize = 16;
 /// Likewise, a host that has been left nothing of so many blocks.
 const BLOCKS_BETWEEN_TRIALS: usize = 16;
 
-pub(super) struct Balance {
+/// Learns how far the CPU, the bus and the GPU differ from the cost model, and now and then tries a side that is idle.
+pub(super) struct LoadBalancer {
     pub corrections: Corrections,
     /// A software device's times mean nothing, so it keeps the cost model's.
     is_timed: bool,
@@ -24,9 +25,9 @@ fn correct(correction: &mut f64, measured_s: f64, predicted_s: f64) {
     }
 }
 
-impl Balance {
-    pub fn new(is_timed: bool) -> Balance {
-        Balance { corrections: Corrections::NONE, is_timed, steps_until_trial: 0, blocks_without_host: 0 }
+impl LoadBalancer {
+    pub fn new(is_timed: bool) -> LoadBalancer {
+        LoadBalancer { corrections: Corrections::NONE, is_timed, steps_until_trial: 0, blocks_without_host: 0 }
     }
 
     /// Counts a step of a long prompt.
@@ -89,7 +90,7 @@ mod tests {
     #[test]
     fn estimates_that_are_off_a_hundredfold_are_put_right_within_a_batch() {
         for error in [0.01, 100.0] {
-            let mut balance = Balance::new(true);
+            let mut balance = LoadBalancer::new(true);
             assert!(balance.is_trial_due());
             for _ in 0..24 {
                 let Corrections { host, bus, card } = balance.corrections;
@@ -108,7 +109,7 @@ mod tests {
     #[test]
     fn a_host_that_is_left_nothing_gets_a_wave_now_and_then() {
         for (is_timed, expected) in [(true, 20), (false, 0)] {
-            let mut balance = Balance::new(is_timed);
+            let mut balance = LoadBalancer::new(is_timed);
             let left = [(); 2 * BLOCKS_BETWEEN_TRIALS + 2].map(|()| {
                 let left = 100 - balance.with_trials(100, 100, 10);
                 balance.count_block(left);
@@ -120,7 +121,7 @@ mod tests {
 
     #[test]
     fn a_card_that_waits_for_the_bus_is_not_taken_for_slow() {
-        let mut balance = Balance::new(true);
+        let mut balance = LoadBalancer::new(true);
         balance.learn_card([10.0, 0.5], 1.0);
         assert_eq!(balance.corrections, Corrections::NONE);
     }

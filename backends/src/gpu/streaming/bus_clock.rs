@@ -1,4 +1,4 @@
-//! Adds up how long copies kept the bus busy.
+//! Measures the rate of uploads, from the time in which they kept the bus busy.
 
 use std::{
     mem::take,
@@ -6,6 +6,7 @@ use std::{
     time::{Duration, Instant},
 };
 
+/// Adds up the bytes of uploads, and the time in which at least one was under way.
 pub(super) struct BusClock {
     /// The time in which any of the counted copies was under way.
     busy: Duration,

@@ -1,7 +1,8 @@
-//! Streams a prompt's busiest missing experts to the GPU, while the host runs the others.
+//! Expert streaming in prefill: uploads the uncached experts that have the most rows, while the CPU runs the others.
 //!
-//! Each batch in flight has a ring of slots. A block's likeliest experts enter it as the block before leaves, so they
-//! cross during attention. Once the routing is known more follow, and each launch takes all that have arrived.
+//! Each batch in flight has a ring of slots. A block's likeliest experts are prefetched as the block before leaves it,
+//! so their uploads overlap attention. Once the routing is known more follow, and each launch takes all that have
+//! arrived.
 
 mod balance;
 mod bus_clock;
@@ -19,9 +20,9 @@ use offload_placement::{
 };
 
 use self::{
-    balance::Balance,
+    balance::LoadBalancer,
     bus_clock::BusClock,
-    ring::{Ring, Slot},
+    ring::{Ring, RingSlot},
 };
 use super::{
     Command, Submission,
@@ -34,12 +35,13 @@ use super::{
 };
 use crate::{BackendError, Job, SegmentStats};
 
-/// A launch waits for about this much, which is enough to hide its cost, and to keep every upload thread busy.
+/// A *wave* is the experts that one launch waits for. This much hides a launch's cost, and keeps every upload thread
+/// busy.
 const WAVE_BYTES: usize = 48 << 20;
 
-/// How a block's experts were divided.
+/// How one block's experts were divided between the GPU and the CPU.
 #[derive(Default)]
-struct Division {
+struct ExpertSplit {
     /// Those that are streamed.
     streamed: usize,
     /// The GPU's predicted time for its products.
@@ -48,15 +50,15 @@ struct Division {
     on_host: Option<(usize, f64)>,
 }
 
-/// What streaming keeps from one segment to the next.
+/// The state of expert streaming that lasts from one segment to the next: the rings, the uploads and the estimates.
 pub(super) struct Streams {
     /// Each is tagged with its slot, counted over all rings.
     uploads: Uploads,
     /// By frame.
     rings: Vec<Ring>,
     /// By frame, for its last claim.
-    divisions: Vec<Division>,
-    balance: Balance,
+    splits: Vec<ExpertSplit>,
+    balance: LoadBalancer,
     /// The experts that a launch waits for.
     wave: usize,
     /// By tag, the size of the last copy.
@@ -71,8 +73,8 @@ impl Streams {
         Streams {
             uploads,
             rings: frames.clone().map(|_| Ring::new(cache.ring_slots)).collect(),
-            divisions: frames.clone().map(|_| Division::default()).collect(),
-            balance: Balance::new(!plan.hardware()[gpu].software),
+            splits: frames.clone().map(|_| ExpertSplit::default()).collect(),
+            balance: LoadBalancer::new(!plan.hardware()[gpu].software),
             // One wave is multiplied, one finishes its copies, and one starts.
             wave: (WAVE_BYTES / cache.slot_bytes).min(cache.ring_slots / 3).max(1),
             copy_bytes: vec![0; frames.len() * cache.ring_slots],
@@ -89,7 +91,7 @@ impl Streams {
 
     /// Whether such a step is worth the rings' room.
     pub fn pays(&self, plan: &Plan, gpu: DeviceId, rows: usize) -> bool {
-        is_long(plan, rows) && self.balance.is_trial_due() || plan.streams(gpu, rows, self.balance.corrections)
+        (is_long(plan, rows) && self.balance.is_trial_due()) || plan.streams(gpu, rows, self.balance.corrections)
     }
 
     fn arrived(&mut self, Arrival { tag, span }: Arrival) {
@@ -110,7 +112,7 @@ fn is_long(plan: &Plan, rows: usize) -> bool {
     rows >= Limits::USUAL_BATCH_ROWS.min(plan.limits().batch_rows)
 }
 
-/// What streaming works with during one segment.
+/// Runs one segment of a prompt, and streams the experts of its blocks.
 pub(super) struct Streaming<'a> {
     pub plan: &'a Plan,
     pub storage: &'a Storage,
@@ -126,8 +128,8 @@ impl<'a> Streaming<'a> {
     pub fn nodes(mut self, compiler: &mut Compiler<'_>) -> Result<SegmentStats, BackendError> {
         let (plan, segment, mut start) = (self.plan, self.segment(), 0);
         if segment.is_first {
-            self.streams.divisions[self.job.frame.index] = Division::default();
-            self.guess_after(segment.nodes[0], compiler);
+            self.streams.splits[self.job.frame.index] = ExpertSplit::default();
+            self.prefetch_after(segment.nodes[0], compiler);
             self.start_copies(None);
         }
         for (index, &id) in segment.nodes.iter().enumerate() {
@@ -142,7 +144,7 @@ impl<'a> Streaming<'a> {
             if matches!(node.op, Op::Claim(_)) {
                 self.claim(compiler, node, gated)?;
             } else {
-                self.guess_after(id, compiler);
+                self.prefetch_after(id, compiler);
                 self.experts(compiler, node, gated)?;
             }
         }
@@ -175,8 +177,8 @@ impl<'a> Streaming<'a> {
         (missing, busy)
     }
 
-    /// Lines up the experts that the next block of this graph will probably stream.
-    fn guess_after(&mut self, id: NodeId, compiler: &Compiler<'_>) {
+    /// Queues the experts that the next block of this graph will probably stream.
+    fn prefetch_after(&mut self, id: NodeId, compiler: &Compiler<'_>) {
         let (program, homes) = (self.plan.program(), self.plan.homes());
         let graph = program.graphs().iter().find(|graph| graph.nodes.contains(&id.0)).expect("a node is in a graph");
         let own = (id.0 + 1..graph.nodes.end).filter(|&index| homes[index] == self.storage.device);
@@ -228,8 +230,8 @@ impl<'a> Streaming<'a> {
     /// Corrects the estimates by the host's part of the last block, and by the copies that have ended.
     fn learn(&mut self, gated: Gated) {
         let (bytes, bus_s) = (expert_bytes(self.plan.program(), gated), self.times(gated).bus_s);
-        let Streams { divisions, balance, wave, bus_clock, .. } = &mut *self.streams;
-        if let Some((segment, predicted_s)) = divisions[self.job.frame.index].on_host.take() {
+        let Streams { splits, balance, wave, bus_clock, .. } = &mut *self.streams;
+        if let Some((segment, predicted_s)) = splits[self.job.frame.index].on_host.take() {
             balance.learn_host(self.job.frame.duration(segment).as_secs_f64(), predicted_s);
         }
         // Fewer than a wave would not have kept every thread busy.
@@ -259,14 +261,14 @@ impl<'a> Streaming<'a> {
 
         self.streams.take_arrivals()?;
         self.learn(gated);
-        let (times, guessed) = (self.times(gated), self.ring().keep_right_guesses(&rows));
+        let (times, guessed) = (self.times(gated), self.ring().keep_useful_prefetches(&rows));
         let mut table: Vec<u32> = (0..rows.len()).map(|it| if cache.holds(gated, it) { 0 } else { ABSENT }).collect();
         guessed.iter().for_each(|&expert| table[expert] = 0);
         let bus_s = self.streams.uploads.unreported() as f64 * times.bus_s;
         let (more, left) = self.divide(gated, &rows, |expert| table[expert] != ABSENT, bus_s);
         more.iter().for_each(|&expert| table[expert] = 0);
         let host_s = times.host_seconds(&left, more.len());
-        self.streams.divisions[frame] = Division {
+        self.streams.splits[frame] = ExpertSplit {
             streamed: guessed.len() + more.len(),
             card_s: (rows.iter().sum::<f64>() - left.iter().sum::<f64>()) * times.card_row_s,
             on_host: self.host_segment(node).filter(|_| !left.is_empty()).map(|segment| (segment, host_s)),
@@ -293,13 +295,13 @@ impl<'a> Streaming<'a> {
         let table = self.set_table(compiler, index, &table)?;
         compiler.scattered_experts(node, gated, self.storage[Region::Ring(self.job.frame.index)], table);
         let submission = self.card.submit(&take(&mut compiler.commands))?;
-        ready.iter().for_each(|&(slot, _)| self.ring().slots[slot] = Slot::Running(submission));
+        ready.iter().for_each(|&(slot, _)| self.ring().slots[slot] = RingSlot::Running(submission));
         Ok(submission)
     }
 
-    /// Returns when the block's products have ended, and its slots have gone to the next block's guesses.
+    /// Returns when the block's products have ended, and its slots have gone to the next block's prefetches.
     fn experts(&mut self, compiler: &mut Compiler<'_>, node: &Node, gated: Gated) -> Result<(), BackendError> {
-        let Division { streamed, card_s, .. } = self.streams.divisions[self.job.frame.index];
+        let ExpertSplit { streamed, card_s, .. } = self.streams.splits[self.job.frame.index];
         self.stats.streamed_bytes += streamed as u64 * expert_bytes(self.plan.program(), gated);
         if !compiler.commands.is_empty() {
             // The block is timed without them.
@@ -312,18 +314,20 @@ impl<'a> Streaming<'a> {
         loop {
             self.streams.take_arrivals()?;
             self.start_copies(Some(gated));
-            let (ready, is_crossing) = (self.ring().ready(gated), self.ring().is_crossing(gated));
-            let is_due = ready.len() >= self.streams.wave || !ready.is_empty() && !is_crossing;
+            let (ready, is_uploading) = (self.ring().ready(gated), self.ring().is_uploading(gated));
+            let is_due = ready.len() >= self.streams.wave || (!ready.is_empty() && !is_uploading);
             // The bus would run dry if the experts that wait for a slot were not given one soon.
             let needs_slots = !self.ring().waiting.is_empty() && self.streams.uploads.unreported() <= self.streams.wave;
             if is_due && running.len() < tables {
                 running.push_back(self.launch(compiler, (node, gated), &ready, 1 + launches % tables)?);
-                (unlaunched, launches) = (unlaunched - ready.len(), launches + 1);
-            } else if let Some(oldest) = running.pop_front_if(|_| is_due || needs_slots || !is_crossing) {
+                unlaunched -= ready.len();
+                launches += 1;
+            } else if !running.is_empty() && (is_due || needs_slots || !is_uploading) {
+                let oldest = running.pop_front().expect("a launch is running");
                 self.card.device.wait(oldest)?;
                 self.ring().release(oldest);
-            } else if is_crossing {
-                let arrival = self.streams.uploads.wait()?.expect("a slot is crossing");
+            } else if is_uploading {
+                let arrival = self.streams.uploads.wait()?.expect("an upload is under way");
                 self.streams.arrived(arrival);
                 last_arrival = Instant::now();
             } else {

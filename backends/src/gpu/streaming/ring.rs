@@ -1,4 +1,4 @@
-//! The slots through which one batch's experts pass, and what is in each. This is bookkeeping alone.
+//! Tracks the ring of VRAM slots through which one batch's experts are streamed. It touches no device.
 
 use std::collections::VecDeque;
 
@@ -6,56 +6,56 @@ use offload_placement::Gated;
 
 use crate::gpu::Submission;
 
+/// The state of one slot of a [`Ring`]. An expert is named by its block and its number.
 #[derive(Clone, Copy, PartialEq)]
-pub(super) enum Slot {
+pub(super) enum RingSlot {
     Free,
-    Crossing(Gated, usize),
-    /// A wrong guess that is still crossing.
+    Uploading(Gated, usize),
+    /// A prefetched expert that no row chose, whose upload has not ended.
     Unwanted,
     Arrived(Gated, usize),
     /// A launch reads it.
     Running(Submission),
 }
 
+/// The slots through which one batch's experts pass, and the experts that wait for one.
 pub(super) struct Ring {
-    pub slots: Vec<Slot>,
-    /// Experts that wait for a slot: those that were claimed, and then guesses for the next block.
+    pub slots: Vec<RingSlot>,
+    /// Experts that wait for a slot: those that were claimed, and then prefetches for the next block.
     pub waiting: VecDeque<(Gated, usize)>,
 }
 
 impl Ring {
     pub fn new(slots: usize) -> Ring {
-        Ring { slots: vec![Slot::Free; slots], waiting: VecDeque::new() }
-    }
-
-    pub fn count(&self, counts: impl Fn(Slot) -> bool) -> usize {
-        self.slots.iter().filter(|&&slot| counts(slot)).count()
+        Ring { slots: vec![RingSlot::Free; slots], waiting: VecDeque::new() }
     }
 
     /// Gives the first waiting expert a slot, if there are both.
     pub fn admit(&mut self) -> Option<(usize, Gated, usize)> {
-        let slot = self.slots.iter().position(|&slot| slot == Slot::Free)?;
+        let slot = self.slots.iter().position(|&slot| slot == RingSlot::Free)?;
         let (gated, expert) = self.waiting.pop_front()?;
-        self.slots[slot] = Slot::Crossing(gated, expert);
+        self.slots[slot] = RingSlot::Uploading(gated, expert);
         Some((slot, gated, expert))
     }
 
     pub fn arrived(&mut self, slot: usize) {
         self.slots[slot] = match self.slots[slot] {
-            Slot::Crossing(gated, expert) => Slot::Arrived(gated, expert),
-            _ => Slot::Free,
+            RingSlot::Uploading(gated, expert) => RingSlot::Arrived(gated, expert),
+            _ => RingSlot::Free,
         };
     }
 
-    /// Forgets the guesses that have not started, or that no row has chosen. Returns the others.
-    pub fn keep_right_guesses(&mut self, rows: &[f64]) -> Vec<usize> {
+    /// Forgets the prefetches that have not started, or that no row has chosen. Returns the others.
+    pub fn keep_useful_prefetches(&mut self, rows: &[f64]) -> Vec<usize> {
         self.waiting.clear();
         let mut right = Vec::new();
         for slot in &mut self.slots {
             match *slot {
-                Slot::Crossing(_, expert) | Slot::Arrived(_, expert) if rows[expert] > 0.0 => right.push(expert),
-                Slot::Crossing(..) => *slot = Slot::Unwanted,
-                Slot::Arrived(..) => *slot = Slot::Free,
+                RingSlot::Uploading(_, expert) | RingSlot::Arrived(_, expert) if rows[expert] > 0.0 => {
+                    right.push(expert)
+                }
+                RingSlot::Uploading(..) => *slot = RingSlot::Unwanted,
+                RingSlot::Arrived(..) => *slot = RingSlot::Free,
                 _ => {}
             }
         }
@@ -65,19 +65,26 @@ impl Ring {
     /// The slots whose expert of this block is ready to be multiplied, each with that expert.
     pub fn ready(&self, block: Gated) -> Vec<(usize, usize)> {
         let ready = self.slots.iter().enumerate().filter_map(|(index, &slot)| match slot {
-            Slot::Arrived(gated, expert) if gated == block => Some((index, expert)),
+            RingSlot::Arrived(gated, expert) if gated == block => Some((index, expert)),
             _ => None,
         });
         ready.collect()
     }
 
     /// Whether any copy that belongs to this block has yet to end.
-    pub fn is_crossing(&self, block: Gated) -> bool {
-        self.count(|slot| slot == Slot::Unwanted || matches!(slot, Slot::Crossing(gated, _) if gated == block)) > 0
+    pub fn is_uploading(&self, block: Gated) -> bool {
+        self.slots.iter().any(|&slot| match slot {
+            RingSlot::Uploading(gated, _) => gated == block,
+            other => other == RingSlot::Unwanted,
+        })
     }
 
     /// Frees the slots of a launch that has ended.
     pub fn release(&mut self, submission: Submission) {
-        self.slots.iter_mut().filter(|slot| **slot == Slot::Running(submission)).for_each(|slot| *slot = Slot::Free);
+        for slot in &mut self.slots {
+            if *slot == RingSlot::Running(submission) {
+                *slot = RingSlot::Free;
+            }
+        }
     }
 }

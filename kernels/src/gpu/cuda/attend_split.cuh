@@ -1,4 +1,4 @@
-// Attention for a few rows, in exact arithmetic. Contexts are split between blocks, and `combine` joins the parts.
+// Attention in decode, in f32. As in flash decoding, contexts are split between blocks, and `combine` merges the parts.
 //
 // A block takes four query heads of one KV head. A team of lanes takes a position, and each lane a chunk of eight
 // values. A team is a warp at most, so in the largest heads each lane takes two chunks.
@@ -50,13 +50,13 @@ template <u32 STORED, u32 DIM> DEVICE void attend_part(const AttendArgs& args) {
         totals[h] = has_sink;
     }
     NO_UNROLL for (u32 start = begin; start < end; start += AHEAD * TEAMS) {
-        Eight<STORED> keys[AHEAD][CHUNKS], values[AHEAD][CHUNKS];
+        KvChunk<STORED> keys[AHEAD][CHUNKS], values[AHEAD][CHUNKS];
         UNROLL for (u32 p = 0; p < AHEAD; p++) {
             // Lanes past either end read something real, which then counts for nothing.
             const u32 position = least(start + p * TEAMS + team, end - 1);
             const auto load = [&](const Cache& from, u32 chunk) {
                 const u32 stored = least(dim(8 * chunk), from.padded_dim - 8);
-                return Eight<STORED>::load(from, from.plane(entry, position, kv_head), position, stored);
+                return KvChunk<STORED>::load(from, from.plane(entry, position, kv_head), position, stored);
             };
             UNROLL for (u32 chunk = 0; chunk < CHUNKS; chunk++)
                 keys[p][chunk] = load(cache, chunk), values[p][chunk] = load(value_cache, chunk);
@@ -69,9 +69,9 @@ template <u32 STORED, u32 DIM> DEVICE void attend_part(const AttendArgs& args) {
                 scores[p] = lanes_sum<LANES>(dot) * cache.scale;
                 peak = larger(peak, scores[p]);
             }
-            const float fade = exponential(peaks[h] - peak);
-            peaks[h] = peak, totals[h] *= fade;
-            UNROLL for (u32 i = 0; i < HELD; i++) sums[h][i] *= fade;
+            const float rescale = exponential(peaks[h] - peak);
+            peaks[h] = peak, totals[h] *= rescale;
+            UNROLL for (u32 i = 0; i < HELD; i++) sums[h][i] *= rescale;
             UNROLL for (u32 p = 0; p < AHEAD; p++) {
                 const float weight = start + p * TEAMS + team < end ? exponential(scores[p] - peak) : 0.0f;
                 totals[h] += weight;
@@ -87,11 +87,11 @@ template <u32 STORED, u32 DIM> DEVICE void attend_part(const AttendArgs& args) {
     sync_block();
     const u32 h = thread_index() / WARP;
     if (h >= heads) return;
-    float peak = LOWEST, total = 0, fades[TEAMS];
+    float peak = LOWEST, total = 0, rescales[TEAMS];
     UNROLL for (u32 other = 0; other < TEAMS; other++) peak = larger(peak, shared.peaks[h][other]);
     UNROLL for (u32 other = 0; other < TEAMS; other++) {
-        fades[other] = exponential(shared.peaks[h][other] - peak);
-        total += fades[other] * shared.totals[h][other];
+        rescales[other] = exponential(shared.peaks[h][other] - peak);
+        total += rescales[other] * shared.totals[h][other];
     }
     const u64 unit = (u64)row * cache.heads + first_head + h;
     float* out = args.splits == 1 ? args.out + unit * cache.value_dim
@@ -99,7 +99,7 @@ template <u32 STORED, u32 DIM> DEVICE void attend_part(const AttendArgs& args) {
     for (u32 own = thread_index() % WARP; own < cache.value_dim; own += WARP) {
         float sum = 0;
         UNROLL for (u32 other = 0; other < TEAMS; other++) {
-            sum += fades[other] * ((const float*)shared.values[h])[DIM * other + own];
+            sum += rescales[other] * ((const float*)shared.values[h])[DIM * other + own];
         }
         out[own] = args.splits == 1 ? sum / total : sum;
     }
@@ -108,7 +108,7 @@ template <u32 STORED, u32 DIM> DEVICE void attend_part(const AttendArgs& args) {
 
 // The largest heads need more registers than a thread of three blocks may have.
 #define ATTEND_SPLIT(name, format, dim) \
-    CROWDED_KERNEL(name, SPLIT_THREADS, dim > 256 ? 2 : 3, AttendArgs) { attend_part<format, dim>(args); }
+    BOUNDED_KERNEL(name, SPLIT_THREADS, dim > 256 ? 2 : 3, AttendArgs) { attend_part<format, dim>(args); }
 
 ATTEND_SPLIT(attend_split_f32_64, KV_F32, 64)
 ATTEND_SPLIT(attend_split_f32_128, KV_F32, 128)
@@ -131,7 +131,7 @@ KERNEL(combine, COMBINE_THREADS, AttendArgs) {
     SHARED float sums[WARPS][WARP], peaks[WARPS], totals[WARPS];
     const Cache& cache = args.cache;
     const u32 lane = thread_index() % WARP, warp = thread_index() / WARP, dim = cache.value_dim;
-    const u32 visible = List::of(cache, args.groups, cache.entry(block_z()).position).count;
+    const u32 visible = VisibleEntries::of(cache, args.groups, cache.entry(block_z()).position).count;
     const u32 length = split_length(visible, args.splits);
     const u64 unit = (u64)block_z() * cache.heads + block_y();
 
@@ -147,8 +147,8 @@ KERNEL(combine, COMBINE_THREADS, AttendArgs) {
     }
     UNROLL for (u32 i = 0; i < HELD; i++) peak = larger(peak, part_peaks[i]);
     UNROLL for (u32 i = 0; i < HELD; i++) {
-        const float fade = exponential(part_peaks[i] - peak);
-        sum += fade * values[i], total += fade * part_totals[i];
+        const float rescale = exponential(part_peaks[i] - peak);
+        sum += rescale * values[i], total += rescale * part_totals[i];
     }
     sums[warp][lane] = sum;
     if (lane == 0) peaks[warp] = peak, totals[warp] = total;
@@ -159,9 +159,9 @@ KERNEL(combine, COMBINE_THREADS, AttendArgs) {
     total = 0;
     UNROLL for (u32 other = 0; other < WARPS; other++) peak = larger(peak, peaks[other]);
     UNROLL for (u32 other = 0; other < WARPS; other++) {
-        const float fade = exponential(peaks[other] - peak);
-        total += fade * totals[other];
-        UNROLL for (u32 i = 0; i < 4; i++) four.at[i] += fade * sums[other][4 * (lane % 8) + i];
+        const float rescale = exponential(peaks[other] - peak);
+        total += rescale * totals[other];
+        UNROLL for (u32 i = 0; i < 4; i++) four.at[i] += rescale * sums[other][4 * (lane % 8) + i];
     }
     UNROLL for (u32 i = 0; i < 4; i++) four.at[i] /= total;
     const u32 column = lane < 8 ? block_x() * WARP + 4 * lane : dim + 3 & ~3;

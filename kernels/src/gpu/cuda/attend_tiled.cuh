@@ -1,4 +1,4 @@
-// Attention for a prompt, on tensor cores. A block takes 64 rows of one head, and 32 positions at a time.
+// Attention in prefill, on tensor cores. A block takes 64 rows of one head, and 32 positions at a time.
 //
 // A warp has too few registers for a head of 512. There two warps take half of the head each and add up their scores,
 // and a block takes 32 rows and 16 positions, which keeps it within 48 KiB of shared memory.
@@ -17,15 +17,17 @@ template <u32 DIM, u32 POSITIONS> struct KvTile {
         constexpr u32 STEP_DIMS = 8 * TILED_THREADS / (POSITIONS / 2);
         const u32 pair = thread_index() % (POSITIONS / 2);
         const Cache value_cache = cache.of_values();
-        const u8 *key_plane = cache.plane(entry, start, kv_head), *value_plane = value_cache.plane(entry, start, kv_head);
+        const u8* key_plane = cache.plane(entry, start, kv_head);
+        const u8* value_plane = value_cache.plane(entry, start, kv_head);
         UNROLL for (u32 step = 0; step < DIM / STEP_DIMS; step++) {
             const u32 dim = STEP_DIMS * step + 8 * (thread_index() / (POSITIONS / 2));
-            Eight<STORED> key[2] = {}, value[2] = {};
+            KvChunk<STORED> key[2] = {}, value[2] = {};
             UNROLL for (u32 i = 0; i < 2; i++) {
                 const u32 position = start + 2 * pair + i;
                 if (position > last || dim >= cache.padded_dim) continue;
-                key[i] = Eight<STORED>::load(cache, key_plane, position, dim);
-                if (dim < cache.padded_value_dim) value[i] = Eight<STORED>::load(value_cache, value_plane, position, dim);
+                key[i] = KvChunk<STORED>::load(cache, key_plane, position, dim);
+                if (dim < cache.padded_value_dim)
+                    value[i] = KvChunk<STORED>::load(value_cache, value_plane, position, dim);
             }
             UNROLL for (u32 i = 0; i < 2; i++) {
                 keys[2 * pair + i][dim / 8] = {
@@ -78,10 +80,10 @@ template <u32 HEAD> DEVICE void attend_tiled(const AttendArgs& args) {
     sync_block();
 
     // A sink is the first score of the first lane of a row.
-    const float sink = args.sinks ? larger(args.sinks[head], LOWEST) : LOWEST, sunk = args.sinks && t == 0;
+    const float sink = args.sinks ? larger(args.sinks[head], LOWEST) : LOWEST, sink_total = args.sinks && t == 0;
     // Each sequence's run of rows in turn. The other rows' sums are thrown away, since a NaN of this one spoils them.
     for (u32 run = 0, run_end = 0; run < rows; run = run_end) {
-        float sums[DIM / 8][4] = {}, peaks[2] = {sink, sink}, totals[2] = {sunk, sunk};
+        float sums[DIM / 8][4] = {}, peaks[2] = {sink, sink}, totals[2] = {sink_total, sink_total};
         const RowEntry entry = entries[run];
         while (run_end < rows && entries[run_end].pages == entry.pages) run_end++;
         const u32 last = entries[run_end - 1].position + entries[run_end - 1].ahead;
@@ -115,9 +117,9 @@ template <u32 HEAD> DEVICE void attend_tiled(const AttendArgs& args) {
                         peak = larger(peak, score);
                     }
                 peak = lanes_max<4>(peak);
-                const float fade = exponential(peaks[r] - peak);
-                peaks[r] = peak, totals[r] *= fade;
-                UNROLL for (u32 k = 0; k < DIM / 8; k++) sums[k][2 * r] *= fade, sums[k][2 * r + 1] *= fade;
+                const float rescale = exponential(peaks[r] - peak);
+                peaks[r] = peak, totals[r] *= rescale;
+                UNROLL for (u32 k = 0; k < DIM / 8; k++) sums[k][2 * r] *= rescale, sums[k][2 * r + 1] *= rescale;
                 UNROLL for (u32 n = 0; n < POSITIONS / 8; n++) {
                     float pair[2];
                     UNROLL for (u32 i = 0; i < 2; i++) {
@@ -146,7 +148,7 @@ template <u32 HEAD> DEVICE void attend_tiled(const AttendArgs& args) {
     }
 }
 
-CROWDED_KERNEL(attend_tiled_64, TILED_THREADS, 4, AttendArgs) { attend_tiled<64>(args); }
-CROWDED_KERNEL(attend_tiled_128, TILED_THREADS, 3, AttendArgs) { attend_tiled<128>(args); }
+BOUNDED_KERNEL(attend_tiled_64, TILED_THREADS, 4, AttendArgs) { attend_tiled<64>(args); }
+BOUNDED_KERNEL(attend_tiled_128, TILED_THREADS, 3, AttendArgs) { attend_tiled<128>(args); }
 KERNEL(attend_tiled_256, TILED_THREADS, AttendArgs) { attend_tiled<256>(args); }
 KERNEL(attend_tiled_512, TILED_THREADS, AttendArgs) { attend_tiled<512>(args); }

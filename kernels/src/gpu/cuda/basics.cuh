@@ -1,4 +1,4 @@
-// What several kernels share: the contract's tables, reductions, and rounding to eight bits.
+// What several kernels share: the batch's tables, activations, warp and block reductions, and quantization to int8.
 #pragma once
 #include "hardware.cuh"
 
@@ -11,6 +11,14 @@ constexpr float LOWEST = -3.0e38f;
 struct RowEntry {
     u32 token, position, pages, ahead;
 };
+
+// Rows of one sequence, with the slots from which their recurrent state is read and to which it goes.
+struct Run {
+    u32 first, rows, from, to;
+};
+
+// As `Run::from`, a state of zeros.
+constexpr u32 FRESH = 0xffffffff;
 
 struct Choice {
     u32 expert;

@@ -1,4 +1,5 @@
-// The KV cache. A plane holds a padded head for each entry, and in Q8 each entry's scales after those.
+// The paged KV cache. A plane (one head's part of a page) holds a padded head for each entry, and in Q8 their scales
+// after those.
 //
 // Where several positions share an entry, its slot stands for its position within a plane.
 #pragma once
@@ -61,17 +62,17 @@ struct Cache {
 };
 
 // Eight values of one head and position, as stored.
-template <u32 STORED> struct Eight {
+template <u32 STORED> struct KvChunk {
     u32 words[STORED == KV_F32 ? 8 : 4];
 
-    static DEVICE Eight load(const Cache& cache, const u8* plane, u32 position, u32 dim) {
+    static DEVICE KvChunk load(const Cache& cache, const u8* plane, u32 position, u32 dim) {
         const u32 index = position % PAGE_TOKENS * cache.padded_dim + dim;
-        Eight out;
+        KvChunk out;
         if constexpr (STORED == KV_Q8) {
             const u64 bytes = *(const u64*)(plane + index);
             out = {{(u32)bytes, (u32)(bytes >> 32), *(const u32*)(plane + cache.scale_offset(position, dim)), 0}};
         } else {
-            constexpr u32 QUADS = sizeof(Eight) / 16;
+            constexpr u32 QUADS = sizeof(KvChunk) / 16;
             UNROLL for (u32 i = 0; i < QUADS; i++) {
                 const Quad<u32> quad = ((const Quad<u32>*)plane)[index / 8 * QUADS + i];
                 UNROLL for (u32 j = 0; j < 4; j++) out.words[4 * i + j] = quad.at[j];
@@ -93,32 +94,32 @@ template <u32 STORED> struct Eight {
 // The positions in each part of a context. Short contexts leave the later parts empty.
 DEVICE u32 split_length(u32 visible, u32 splits) { return ((visible + splits - 1) / splits + 31) / 32 * 32; }
 
-// How a value of a head turns: it is multiplied by a cosine, and its `partner` by a sine.
-struct Turn {
+// RoPE for one value of a head: it is multiplied by a cosine, and its `partner` by a sine.
+struct RopePair {
     u32 partner;
     float cosine, sine;
 
-    static DEVICE Turn of(u32 own, u32 rotary, bool neighbours, const float* angles) {
+    static DEVICE RopePair of(u32 own, u32 rotary, bool neighbours, const float* angles) {
         const u32 pairs = rotary / 2, inside = least(own, rotary - 1);
-        const bool is_second = neighbours ? inside % 2 : inside >= pairs, turns = own < rotary;
+        const bool is_second = neighbours ? inside % 2 : inside >= pairs, rotates = own < rotary;
         const u32 partner = neighbours ? inside ^ 1 : is_second ? inside - pairs : inside + pairs;
         const u32 pair = neighbours ? inside / 2 : least(inside, partner);
         const float cosine = angles[pair], sine = angles[pairs + pair];
-        return {partner, turns ? cosine : 1.0f, !turns ? 0.0f : is_second ? sine : -sine};
+        return {partner, rotates ? cosine : 1.0f, !rotates ? 0.0f : is_second ? sine : -sine};
     }
 };
 
 // The most groups of `ratio` positions that a row sees, and the entries that each gives: zero if it sees none.
-struct Groups {
+struct VisibleGroups {
     u32 ratio, keep, entries, padding;
 };
 
 // What a row sees: so many entries that come from groups, and then the positions from `first_latest`.
-struct List {
+struct VisibleEntries {
     u32 finished, from_groups, first_latest, count;
 
     // A window of zero stands for the unfinished group.
-    static DEVICE List of(const Cache& cache, const Groups& groups, u32 position) {
+    static DEVICE VisibleEntries of(const Cache& cache, const VisibleGroups& groups, u32 position) {
         const u32 finished = groups.entries ? (position + 1) / groups.ratio : 0;
         const u32 from_groups = least(finished, groups.keep) * groups.entries;
         const u32 first_latest = cache.window ? cache.first_visible(position) : finished * groups.ratio;
@@ -128,7 +129,7 @@ struct List {
 
 struct AttendArgs {
     Cache cache;
-    Groups groups;
+    VisibleGroups groups;
     // There may be no sinks.
     const float *queries, *sinks;
     float *partials, *out;

@@ -3,12 +3,8 @@
 // A slot holds each head's state with the key's channel innermost, and then the last inputs of the convolution.
 #include "basics.cuh"
 
-constexpr u32 DELTA_THREADS = 128, DELTA_WARPS = DELTA_THREADS / WARP, MAX_DIM = 256, TAPS = 4, FRESH = 0xffffffff;
+constexpr u32 DELTA_THREADS = 128, DELTA_WARPS = DELTA_THREADS / WARP, MAX_DIM = 256, TAPS = 4;
 constexpr float LENGTH_EPS = 1.0e-6f;
-
-struct Run {
-    u32 first, rows, from, to;
-};
 
 struct DeltaArgs {
     // Queries, keys and values.
@@ -95,7 +91,7 @@ KERNEL(delta_prepare, DELTA_THREADS, DeltaArgs) {
 constexpr u32 TEAM = 8, SCAN_COLUMNS = DELTA_THREADS / TEAM;
 
 // Some rows' operands, brought in together so that no row waits for memory. Past a key's end they are zero.
-template <u32 DIM> struct Stage {
+template <u32 DIM> struct ScanInputs {
     static constexpr u32 QUADS = DIM / 4, ROWS = 4 * DELTA_THREADS / QUADS;
     Quad<float> queries[ROWS][QUADS], keys[ROWS][QUADS], fades[ROWS][QUADS];
     float values[ROWS][SCAN_COLUMNS], strengths[ROWS];
@@ -137,7 +133,7 @@ DEVICE void keep_last_inputs(const DeltaArgs& args, Run run) {
 // A block takes 16 columns of one head, through one run.
 template <u32 DIM, bool MAMBA> DEVICE void scan(const DeltaArgs& args) {
     constexpr u32 HELD = DIM / 4 / TEAM;
-    SHARED Stage<DIM> stage;
+    SHARED ScanInputs<DIM> stage;
     const Run run = args.runs[block_z()];
     const u32 head = block_y(), team = thread_index() / TEAM, lane = thread_index() % TEAM;
     const u32 column = block_x() * SCAN_COLUMNS + team, dim = column < args.value_dim ? args.key_dim : 0;

@@ -1,4 +1,4 @@
-// Looks up a token's row. A block takes 1,024 values of it, and a thread four.
+// The embedding lookup. A block takes 1,024 values of a token's row, and a thread four.
 #pragma once
 #include "hadamard.cuh"
 #include "weights.cuh"
@@ -12,11 +12,11 @@ struct EmbedArgs {
     float scale;
 };
 
-constexpr u32 EMBED_THREADS = MAX_MIXED / 4;
+constexpr u32 EMBED_THREADS = MAX_HADAMARD / 4;
 
 template <typename F> DEVICE void embed(const EmbedArgs& args) {
     const u32 token = args.rows[block_x()].token - args.first_token;
-    const u32 column = block_y() * MAX_MIXED + 4 * thread_index();
+    const u32 column = block_y() * MAX_HADAMARD + 4 * thread_index();
     if (token >= args.table.rows) return;
     const Row row = args.table.row(0, token);
     const float factor = args.scale * row.factor<F>();
@@ -30,13 +30,13 @@ template <typename F> DEVICE void embed(const EmbedArgs& args) {
             four.at[i] = (second ? w.scale[1] : w.scale[0]) * signed_byte(word, i) - (second ? w.min[1] : w.min[0]);
         }
     } else {
-        const u32 skipped = column % Stored<F>::COUNT;
-        const Stored<F> w = Stored<F>::template load<false>(row, column - skipped, args.columns);
-        UNROLL for (u32 i = 0; i < 4; i++) four.at[i] = skipped ? w.at(Stored<F>::COUNT - 4 + i) : w.at(i);
+        const u32 skipped = column % FloatWeights<F>::COUNT;
+        const FloatWeights<F> w = FloatWeights<F>::template load<false>(row, column - skipped, args.columns);
+        UNROLL for (u32 i = 0; i < 4; i++) four.at[i] = skipped ? w.at(FloatWeights<F>::COUNT - 4 + i) : w.at(i);
     }
     if constexpr (F::ROW_SCALE) {
         SHARED Quad<float> exchange[EMBED_THREADS];
-        if (args.rotated) four = flip_signs(mix_block(four, args.columns, exchange), column);
+        if (args.rotated) four = flip_signs(hadamard(four, args.columns, exchange), column);
     }
     UNROLL for (u32 i = 0; i < 4; i++) four.at[i] *= factor;
     store_four(args.out + (u64)block_x() * args.columns, column, args.columns, four);

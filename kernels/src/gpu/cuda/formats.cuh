@@ -1,4 +1,4 @@
-// Each weight format, described once: how to unpack a piece of a row.
+// The block layout of each weight format, with the function that unpacks 32 weights, or widens a float.
 #pragma once
 #include "basics.cuh"
 

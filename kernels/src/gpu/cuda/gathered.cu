@@ -25,29 +25,29 @@ struct GatheredArgs {
 };
 
 // Where a key or a value lies.
-struct Place {
+struct EntryAddress {
     const u8* plane;
     u32 slot, slots;
 
-    DEVICE Place value(const GatheredArgs& args) const {
+    DEVICE EntryAddress value(const GatheredArgs& args) const {
         return {plane + (u64)args.value_head * args.attend.cache.plane_bytes, slot, slots};
     }
 
-    template <u32 STORED> DEVICE Eight<STORED> load(Cache cache, u32 dim) const {
+    template <u32 STORED> DEVICE KvChunk<STORED> load(Cache cache, u32 dim) const {
         cache.slots = slots;
-        return Eight<STORED>::load(cache, plane, slot, dim);
+        return KvChunk<STORED>::load(cache, plane, slot, dim);
     }
 };
 
 // A block's row, its part of that row's list, and its heads, which all read one KV head.
-struct Part {
+struct ListSplit {
     RowEntry entry;
-    List list;
+    VisibleEntries list;
     u32 begin, end, kv_head, first_head, end_head;
 
-    static DEVICE Part of(const GatheredArgs& args, u32 block_heads) {
+    static DEVICE ListSplit of(const GatheredArgs& args, u32 block_heads) {
         const RowEntry entry = args.attend.cache.rows[block_z()];
-        const List list = List::of(args.attend.cache, args.attend.groups, entry.position);
+        const VisibleEntries list = VisibleEntries::of(args.attend.cache, args.attend.groups, entry.position);
         const u32 length = split_length(list.count, args.attend.splits), begin = block_y() * length;
         const u32 blocks = (args.shared_heads + block_heads - 1) / block_heads, kv_head = block_x() / blocks;
         const u32 first_head = kv_head * args.shared_heads + block_x() % blocks * block_heads;
@@ -55,8 +55,8 @@ struct Part {
                 (kv_head + 1) * args.shared_heads};
     }
 
-    DEVICE Place key(const GatheredArgs& args, u32 index) const {
-        const Groups& groups = args.attend.groups;
+    DEVICE EntryAddress key(const GatheredArgs& args, u32 index) const {
+        const VisibleGroups& groups = args.attend.groups;
         u32 position = list.first_latest + index - list.from_groups;
         if (index < list.from_groups) {
             u32 group = index / groups.entries;
@@ -76,11 +76,11 @@ DEVICE float first_peak(const AttendArgs& args, u32 head) {
 }
 
 // Where a block's sums for one head go: scaled to the output if the list is whole, or else to the partials.
-struct Target {
+struct SplitOutput {
     float* out;
     float factor;
 
-    static DEVICE Target of(const AttendArgs& args, u64 unit, float peak, float total, bool is_first) {
+    static DEVICE SplitOutput of(const AttendArgs& args, u64 unit, float peak, float total, bool is_first) {
         const u32 dim = args.cache.value_dim;
         if (args.splits == 1) return {args.out + unit * dim, 1.0f / total};
         float* part = args.partials + (unit * args.splits + block_y()) * (dim + 2);
@@ -90,21 +90,21 @@ struct Target {
 };
 
 // For a cache of floats, which tensor cores would round. A warp takes one head.
-CROWDED_KERNEL(gathered_exact, GATHERED_THREADS, 3, GatheredArgs) {
+BOUNDED_KERNEL(gathered_exact, GATHERED_THREADS, 3, GatheredArgs) {
     constexpr u32 HELD = MAX_KEY / WARP, AHEAD = 2;
     const Cache& cache = args.attend.cache;
-    const Part part = Part::of(args, GATHERED_WARPS);
+    const ListSplit part = ListSplit::of(args, GATHERED_WARPS);
     const u32 lane = thread_index() % WARP, head = part.first_head + thread_index() / WARP;
     const u64 unit = (u64)block_z() * cache.heads + head;
     if (head >= part.end_head || part.begin >= part.end) return;
-    const auto load = [&](Place place, float(&to)[HELD]) {
+    const auto load = [&](EntryAddress place, float(&to)[HELD]) {
         const float* from = (const float*)place.plane + place.slot * cache.padded_dim + lane;
         UNROLL for (u32 i = 0; i < HELD; i++) to[i] = lane + i * WARP < cache.head_dim ? from[i * WARP] : 0.0f;
     };
     float q[HELD], sums[MAX_VALUE / WARP] = {}, peak = first_peak(args.attend, head), total = has_sink(args.attend);
     UNROLL for (u32 i = 0; i < HELD; i++) q[i] = args.query(unit, lane + i * WARP);
     NO_UNROLL for (u32 start = part.begin; start < part.end; start += AHEAD) {
-        Place places[AHEAD];
+        EntryAddress places[AHEAD];
         float held[AHEAD][HELD];
         UNROLL for (u32 p = 0; p < AHEAD; p++) places[p] = part.key(args, least(start + p, part.end - 1));
         UNROLL for (u32 p = 0; p < AHEAD; p++) load(places[p], held[p]);
@@ -115,12 +115,12 @@ CROWDED_KERNEL(gathered_exact, GATHERED_THREADS, 3, GatheredArgs) {
             if (args.value_head) load(places[p].value(args), held[p]);
             const float score = lanes_sum<WARP>(dot) * cache.scale, before = peak;
             peak = larger(peak, score);
-            const float fade = exponential(before - peak), weight = exponential(score - peak);
-            total = total * fade + weight;
-            UNROLL for (u32 i = 0; i < MAX_VALUE / WARP; i++) sums[i] = sums[i] * fade + weight * held[p][i];
+            const float rescale = exponential(before - peak), weight = exponential(score - peak);
+            total = total * rescale + weight;
+            UNROLL for (u32 i = 0; i < MAX_VALUE / WARP; i++) sums[i] = sums[i] * rescale + weight * held[p][i];
         }
     }
-    const Target target = Target::of(args.attend, unit, peak, total, lane == 0);
+    const SplitOutput target = SplitOutput::of(args.attend, unit, peak, total, lane == 0);
     UNROLL for (u32 i = 0; i < MAX_VALUE / WARP; i++)
         if (lane + i * WARP < cache.value_dim) target.out[lane + i * WARP] = sums[i] * target.factor;
 }
@@ -138,22 +138,22 @@ struct KeyTile {
     static constexpr u32 LANES = GATHERED_THREADS / TILE_ENTRIES;
 
     // Each run of `LANES` threads brings one entry. One that is not in the list becomes zero.
-    DEVICE void load(const Cache& cache, Place place, bool is_listed) {
+    DEVICE void load(const Cache& cache, EntryAddress place, bool is_listed) {
         if (cache.format == KV_F16) load_as<KV_F16>(cache, place, is_listed);
         else load_as<KV_Q8>(cache, place, is_listed);
     }
 
-    template <u32 STORED> DEVICE void load_as(const Cache& cache, Place place, bool is_listed) {
+    template <u32 STORED> DEVICE void load_as(const Cache& cache, EntryAddress place, bool is_listed) {
         constexpr u32 AHEAD = 9;
         const u32 own = thread_index() / LANES;
         NO_UNROLL for (u32 first = thread_index() % LANES; 8 * first < cache.padded_dim; first += AHEAD * LANES) {
-            Eight<STORED> stored[AHEAD] = {};
+            KvChunk<STORED> stored[AHEAD] = {};
             UNROLL for (u32 i = 0; i < AHEAD; i++) {
                 const u32 dim = 8 * (first + i * LANES);
                 if (is_listed && dim < cache.padded_dim) stored[i] = place.load<STORED>(cache, dim);
             }
             UNROLL for (u32 i = 0; i < AHEAD; i++) {
-                const Eight<STORED>& x = stored[i];
+                const KvChunk<STORED>& x = stored[i];
                 keys[own][first + i * LANES] = {{x.halves(0), x.halves(1), x.halves(2), x.halves(3)}};
             }
         }
@@ -161,15 +161,15 @@ struct KeyTile {
 };
 
 // On tensor cores, for both phases. A block takes 16 heads of one row, and 32 entries at a time.
-// Its warps deal out runs of 16 values of the keys, and so must add up their scores.
-CROWDED_KERNEL(gathered_tiled, GATHERED_THREADS, 2, GatheredArgs) {
+// Its warps each take some runs of 16 values of the keys, and so must add up their scores.
+BOUNDED_KERNEL(gathered_tiled, GATHERED_THREADS, 2, GatheredArgs) {
     constexpr u32 KEY_RUNS = MAX_KEY / 16 / GATHERED_WARPS, VALUE_RUNS = MAX_VALUE / 16 / GATHERED_WARPS;
     constexpr u32 COLUMNS = TILE_ENTRIES / 8;
     SHARED KeyTile tile;
     SHARED Quad<float> shares[GATHERED_WARPS][COLUMNS][WARP];
     const Cache& cache = args.attend.cache;
     const u32 warp = thread_index() / WARP, lane = thread_index() % WARP, g = lane / 4, t = lane % 4;
-    const Part part = Part::of(args, TILE_HEADS);
+    const ListSplit part = ListSplit::of(args, TILE_HEADS);
     if (part.begin >= part.end) return;
     const auto head = [&](u32 r) { return part.first_head + g + 8 * r; };
     const auto real_head = [&](u32 r) { return least(head(r), part.end_head - 1); };
@@ -190,10 +190,10 @@ CROWDED_KERNEL(gathered_tiled, GATHERED_THREADS, 2, GatheredArgs) {
         totals[r] = has_sink(args.attend) && t == 0;
     }
     const u32 own = thread_index() / KeyTile::LANES;
-    Place next = part.key(args, least(part.begin + own, part.end - 1));
+    EntryAddress next = part.key(args, least(part.begin + own, part.end - 1));
     NO_UNROLL for (u32 start = part.begin; start < part.end; start += TILE_ENTRIES) {
         // Finding an entry takes two loads in a row, so it is done a step ahead.
-        const Place place = next;
+        const EntryAddress place = next;
         next = part.key(args, least(start + TILE_ENTRIES + own, part.end - 1));
         sync_block();
         tile.load(cache, place, start + own < part.end);
@@ -228,9 +228,9 @@ CROWDED_KERNEL(gathered_tiled, GATHERED_THREADS, 2, GatheredArgs) {
             float peak = peaks[r];
             UNROLL for (u32 i = 0; i < 2 * COLUMNS; i++) peak = larger(peak, scores[i / 2].at[2 * r + i % 2]);
             peak = lanes_max<4>(peak);
-            const float fade = exponential(peaks[r] - peak);
-            peaks[r] = peak, totals[r] *= fade;
-            UNROLL for (u32 i = 0; i < 4 * VALUE_RUNS; i++) sums[i / 4][i / 2 % 2][2 * r + i % 2] *= fade;
+            const float rescale = exponential(peaks[r] - peak);
+            peaks[r] = peak, totals[r] *= rescale;
+            UNROLL for (u32 i = 0; i < 4 * VALUE_RUNS; i++) sums[i / 4][i / 2 % 2][2 * r + i % 2] *= rescale;
             UNROLL for (u32 n = 0; n < COLUMNS; n++) {
                 const float low = exponential(scores[n].at[2 * r] - peak);
                 const float high = exponential(scores[n].at[2 * r + 1] - peak);
@@ -256,7 +256,7 @@ CROWDED_KERNEL(gathered_tiled, GATHERED_THREADS, 2, GatheredArgs) {
     UNROLL for (u32 r = 0; r < 2; r++) totals[r] = lanes_sum<4>(totals[r]);
     UNROLL for (u32 r = 0; r < 2; r++) {
         if (head(r) >= part.end_head) return;
-        const Target target = Target::of(args.attend, unit(r), peaks[r], totals[r], warp == 0 && t == 0);
+        const SplitOutput target = SplitOutput::of(args.attend, unit(r), peaks[r], totals[r], warp == 0 && t == 0);
         UNROLL for (u32 i = 0; i < 4 * VALUE_RUNS; i++) {
             const u32 dim = run_start(i / 4) + 4 * t + i % 4;
             if (dim < cache.value_dim) target.out[dim] = sums[i / 4][i % 2][2 * r + i / 2 % 2] * target.factor;

@@ -1,4 +1,4 @@
-// The tiled product for many input rows, where arithmetic limits the speed.
+// GEMM: the tiled product for many input rows, which is compute-bound. An *item* is a row of the result.
 //
 // A block takes 128 rows of weights and 64 of input. It brings a panel of each into shared memory, and each
 // warp multiplies 32 by 32 of them.
@@ -51,22 +51,22 @@ DEVICE float shrink_factor(const float* row, u32 columns) {
 template <typename F, typename Panels> DEVICE void gemm_with(const MultiplyArgs& args) {
     SHARED union {
         Panels panels;
-        Results<TILE_ITEMS> results;
+        TileResults<TILE_ITEMS> results;
     } shared;
     SHARED u32 items[TILE_ITEMS];
     SHARED float factors[TILE_ITEMS];
     SHARED bool overflowed;
     bool shrinks = false;
-    const Share share = Share::of(args);
+    const ItemRange range = ItemRange::of(args);
     u32 tile = block_y();
     const Product& product = find_product(args, tile);
     const u32 thread = thread_index(), warp = thread / WARP, lane = thread % WARP;
 
-    for (u32 first = share.begin + block_x() * TILE_ITEMS; first < share.end;) {
-        const u32 count = least(share.end - first, TILE_ITEMS), warp_items = 32 * (warp / 4);
+    for (u32 first = range.begin + block_x() * TILE_ITEMS; first < range.end;) {
+        const u32 count = least(range.end - first, TILE_ITEMS), warp_items = 32 * (warp / 4);
         sync_block();
         if (thread < TILE_ITEMS) {
-            const u32 item = items[thread] = share.item(args, first + thread);
+            const u32 item = items[thread] = range.item(args, first + thread);
             factors[thread] = 1;
             const u64 input_row = item / args.items_per_input;
             if constexpr (F::NARROW_RANGE) {
@@ -84,9 +84,9 @@ template <typename F, typename Panels> DEVICE void gemm_with(const MultiplyArgs&
         // Rows past the end repeat the last.
         const u32 last = product.matrix.rows - 1;
         UNROLL for (u32 i = 0; i < pieces.ROWS; i++)
-            pieces.rows[i] = product.matrix.row(share.slot, least(tile * TILE_ROWS + pieces.own(i), last));
+            pieces.rows[i] = product.matrix.row(range.slot, least(tile * TILE_ROWS + pieces.own(i), last));
 
-        const Corner at = {32 * (warp % 4) + lane / 4, warp_items + lane / 4, lane % 4,
+        const ThreadTile at = {32 * (warp % 4) + lane / 4, warp_items + lane / 4, lane % 4,
                            count - least(count, warp_items)};
         TileSums<typename Panels::Sum> sums = {};
         // Each panel is loaded while the one before it is multiplied.
@@ -117,7 +117,7 @@ template <typename F, typename Panels> DEVICE void gemm_with(const MultiplyArgs&
             shrinks = true;
             continue;
         }
-        shared.results.template store<F>(product, share.slot, tile, items, factors, count);
+        shared.results.template store<F>(product, range.slot, tile, items, factors, count);
         first += blocks_x() * TILE_ITEMS;
     }
 }

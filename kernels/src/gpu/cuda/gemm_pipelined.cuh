@@ -1,4 +1,4 @@
-// The tiled product of the formats that have a scale for each group, from sm_80 on.
+// GEMM with asynchronous copies, from sm_80 on, for the formats that have a scale for each group of 32 weights.
 //
 // A block takes 128 rows of weights and 128 items, in panels of four groups. Asynchronous copies bring the next panel
 // of inputs, and the next span of weights as they are stored, while the tensor cores work on this one. So no thread
@@ -203,25 +203,25 @@ template <typename F> DEVICE void gemm_pipelined(const MultiplyArgs& args) {
     struct Shared {
         union {
             Pipeline<F> pipeline;
-            Results<PIPELINED_ITEMS> results;
+            TileResults<PIPELINED_ITEMS> results;
         };
         u32 items[PIPELINED_ITEMS], starts[PIPELINED_ITEMS];
     };
     static_assert(sizeof(Shared) <= PIPELINED_SHARED_BYTES);
     Shared& shared = dynamic_shared<Shared>();
-    const Share share = Share::of(args);
+    const ItemRange range = ItemRange::of(args);
     u32 tile = block_y();
     const Product& product = find_product(args, tile);
     const Matrix& matrix = product.matrix;
     const u32 thread = thread_index(), lane = thread % WARP, first_row = tile * TILE_ROWS;
-    const TileRows rows = {matrix.row(share.slot, first_row).bytes, matrix.row_bytes, matrix.rows - 1 - first_row};
+    const TileRows rows = {matrix.row(range.slot, first_row).bytes, matrix.row_bytes, matrix.rows - 1 - first_row};
 
     const u32 stride = blocks_x() * PIPELINED_ITEMS;
-    for (u32 first = share.begin + block_x() * PIPELINED_ITEMS; first < share.end; first += stride) {
-        const u32 count = least(share.end - first, PIPELINED_ITEMS);
+    for (u32 first = range.begin + block_x() * PIPELINED_ITEMS; first < range.end; first += stride) {
+        const u32 count = least(range.end - first, PIPELINED_ITEMS);
         sync_block();
         if (thread < PIPELINED_ITEMS) {
-            const u32 item = share.item(args, first + thread);
+            const u32 item = range.item(args, first + thread);
             shared.items[thread] = item;
             shared.starts[thread] = item / args.items_per_input * (args.columns / GROUP);
         }
@@ -238,6 +238,6 @@ template <typename F> DEVICE void gemm_pipelined(const MultiplyArgs& args) {
                         shared.results.sums[item][row] = sums[slab][n][m][i];
                     }
         sync_block();
-        shared.results.template store<F>(product, share.slot, tile, shared.items, nullptr, count);
+        shared.results.template store<F>(product, range.slot, tile, shared.items, nullptr, count);
     }
 }

@@ -1,4 +1,4 @@
-// The product for a few input rows, where memory limits the speed.
+// GEMV: the product for a few input rows, which is memory-bound. An *item* is a row of the result.
 //
 // A team of one, two or four warps takes four rows of weights and up to eight items, so that each activation
 // loaded serves four weights, each weight serves every item, and narrow matrices still fill the device.
@@ -37,13 +37,13 @@ DEVICE void dot_rows(const MultiplyArgs& args, const Row (&rows)[TEAM_ROWS], con
         }
     } else {
         // Several items leave no registers to load ahead.
-        constexpr u32 COUNT = Stored<F>::COUNT, AHEAD = ITEMS > 1 ? 1 : 32 / sizeof(Stored<F>::words);
+        constexpr u32 COUNT = FloatWeights<F>::COUNT, AHEAD = ITEMS > 1 ? 1 : 32 / sizeof(FloatWeights<F>::words);
         NO_UNROLL for (u32 column = member * COUNT; column < columns; column += AHEAD * members * COUNT) {
-            Stored<F> w[AHEAD][TEAM_ROWS];
+            FloatWeights<F> w[AHEAD][TEAM_ROWS];
             UNROLL for (u32 step = 0; step < AHEAD; step++) {
                 const u32 at = column + step * members * COUNT;
                 UNROLL for (u32 r = 0; r < TEAM_ROWS; r++)
-                    w[step][r] = Stored<F>::template load<WHOLE>(rows[r], at, columns);
+                    w[step][r] = FloatWeights<F>::template load<WHOLE>(rows[r], at, columns);
             }
             UNROLL for (u32 item = 0; item < ITEMS; item++) {
                 if (item > 0 && item >= count) break;
@@ -103,10 +103,10 @@ template <typename F> DEVICE void prefetch_weights(const MultiplyArgs& args) {
 }
 
 // The matrix that an item meets. One that is not routed counts as expert 0.
-struct Chosen {
+struct ChosenExpert {
     u32 expert, slot;
 
-    static DEVICE Chosen by(const MultiplyArgs& args, u32 item) {
+    static DEVICE ChosenExpert by(const MultiplyArgs& args, u32 item) {
         if (!args.choices) return {};
         const u32 expert = args.choices[item].expert;
         return {expert, expert == ELSEWHERE ? ABSENT : args.slots[expert]};
@@ -115,7 +115,7 @@ struct Chosen {
 
 // Makes the team's results for `count` items, which all meet one matrix.
 template <typename F, u32 ITEMS>
-DEVICE void multiply_items(const MultiplyArgs& args, Chosen chosen, const u32* items, u32 count) {
+DEVICE void multiply_items(const MultiplyArgs& args, ChosenExpert chosen, const u32* items, u32 count) {
     SHARED float partial[ITEMS][GEMV_THREADS / WARP][TEAM_ROWS];
     const Team team = Team::of(args);
     const u32 warp = thread_index() / WARP, lane = thread_index() % WARP;
@@ -141,8 +141,8 @@ DEVICE void multiply_items(const MultiplyArgs& args, Chosen chosen, const u32* i
     const u32 i = team.member / TEAM_ROWS, r = team.member % TEAM_ROWS, row = team.first_output + r;
     const Product &product = team.product, &second = team.second;
     if (i >= count || r >= team.outputs || row >= product.matrix.rows) return;
-    const Finish finish = Finish::of<F>(product, chosen.expert, chosen.slot, row);
-    const Finish up = Finish::of<F>(second, chosen.expert, chosen.slot, row);
+    const Epilogue finish = Epilogue::of<F>(product, chosen.expert, chosen.slot, row);
+    const Epilogue up = Epilogue::of<F>(second, chosen.expert, chosen.slot, row);
     const u32 own = ITEMS > 1 ? i : 0;
     float total = 0, gated = 0;
     NO_UNROLL for (u32 other = warp; other < warp + (1 << args.team_shift); other++) {
@@ -157,7 +157,7 @@ DEVICE void multiply_items(const MultiplyArgs& args, Chosen chosen, const u32* i
 // For one row of the batch. The grid's first axis counts items.
 template <typename F> DEVICE void gemv(const MultiplyArgs& args) {
     const u32 item = block_x();
-    const Chosen chosen = Chosen::by(args, item);
+    const ChosenExpert chosen = ChosenExpert::by(args, item);
     if (chosen.slot != ABSENT) multiply_items<F, 1>(args, chosen, &item, 1);
 }
 
@@ -167,7 +167,7 @@ template <typename F> DEVICE void gemv_few(const MultiplyArgs& args) {
     SHARED u32 items[GEMV_THREADS], count;
     SHARED bool is_first;
     const u32 thread = thread_index(), own = args.choices ? block_x() : block_x() * FEW_ITEMS;
-    const Chosen chosen = Chosen::by(args, own);
+    const ChosenExpert chosen = ChosenExpert::by(args, own);
     if (chosen.slot == ABSENT) return;
     if (thread == 0) {
         count = args.choices ? 0 : least(FEW_ITEMS, args.items - own);

@@ -1,8 +1,8 @@
-// The two halves of `rotation::rotate`. A thread holds four values of a row, and its neighbours the next ones.
+// The sign flips and the Hadamard transform of `rotation::rotate`. A thread holds four neighbouring values of a row.
 #pragma once
 #include "basics.cuh"
 
-constexpr u32 MAX_MIXED = 1024;
+constexpr u32 MAX_HADAMARD = 1024;
 
 DEVICE Quad<float> flip_signs(Quad<float> four, u32 column) {
     UNROLL for (u32 i = 0; i < 4; i++) {
@@ -14,8 +14,8 @@ DEVICE Quad<float> flip_signs(Quad<float> four, u32 column) {
 
 // The Walsh-Hadamard transform of each block of a row of `width`. The thread block holds whole ones, and all of it
 // calls this. `exchange` has a place for each thread.
-DEVICE Quad<float> mix_block(Quad<float> four, u32 width, Quad<float>* exchange) {
-    const u32 size = (width | MAX_MIXED) & -(width | MAX_MIXED), thread = thread_index();
+DEVICE Quad<float> hadamard(Quad<float> four, u32 width, Quad<float>* exchange) {
+    const u32 size = (width | MAX_HADAMARD) & -(width | MAX_HADAMARD), thread = thread_index();
     const float (&x)[4] = four.at, a = x[0] + x[1], b = x[0] - x[1], c = x[2] + x[3], d = x[2] - x[3];
     four = {{a + c, b + d, a - c, b - d}};
     NO_UNROLL for (u32 distance = 1; 4 * distance < size; distance *= 2) {

@@ -1,4 +1,4 @@
-// All that the kernels need of the hardware. The simulator supplies the same names in plain C++.
+// The CUDA intrinsics and inline PTX that the kernels use. The simulator supplies the same names in plain C++.
 //
 // Blocks are one-dimensional and whole warps. Every lane of a warp takes part in each shuffle and each `mma`.
 #pragma once
@@ -17,11 +17,11 @@ template <typename T> struct alignas(16) Quad {
 
 // Starts the definition of a kernel of which a multiprocessor must hold `blocks`. Its one parameter is `args`.
 // It takes two steps, so that a name made by a macro is expanded before it is pasted.
-#define CROWDED_KERNEL(name, threads, blocks, Args) NAMED_KERNEL(name, threads, blocks, Args, (void))
+#define BOUNDED_KERNEL(name, threads, blocks, Args) NAMED_KERNEL(name, threads, blocks, Args, (void))
 // `ahead(args)` runs before the kernels before this one have ended, so it may do nothing but `prefetch`.
 #define PREFETCHING_KERNEL(name, threads, blocks, Args, ahead) NAMED_KERNEL(name, threads, blocks, Args, ahead)
 // With no number of blocks at all, the assembler saves registers by putting off loads.
-#define KERNEL(name, threads, Args) CROWDED_KERNEL(name, threads, 1, Args)
+#define KERNEL(name, threads, Args) BOUNDED_KERNEL(name, threads, 1, Args)
 
 #ifndef __CUDACC__
 #include "simulated_hardware.h"
@@ -53,7 +53,6 @@ DEVICE u32 block_z() { return blockIdx.z; }
 DEVICE u32 blocks_x() { return gridDim.x; }
 
 DEVICE void sync_block() { __syncthreads(); }
-DEVICE void sync_warp() { __syncwarp(); }
 // `T` is 32 bits wide.
 template <typename T> DEVICE T shuffle(T value, u32 lane) { return __shfl_sync(~0u, value, lane); }
 template <typename T> DEVICE T shuffle_xor(T value, u32 mask) { return __shfl_xor_sync(~0u, value, mask); }

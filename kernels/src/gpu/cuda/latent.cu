@@ -17,19 +17,19 @@ KERNEL(latent_cache, LATENT_THREADS, LatentArgs) {
     const Cache& cache = args.cache;
     const u32 row = block_x(), own = block_y() * LATENT_THREADS + thread_index();
     const u32 key_threads = (cache.padded_dim + WARP - 1) / WARP * WARP;
-    const auto turned = [&](const float* head, u32 dim) {
-        const Turn turn = Turn::of(dim, args.rotary, args.neighbours, args.angles + (u64)row * args.rotary);
-        return head[dim] * turn.cosine + head[turn.partner] * turn.sine;
+    const auto with_rope = [&](const float* head, u32 dim) {
+        const RopePair pair = RopePair::of(dim, args.rotary, args.neighbours, args.angles + (u64)row * args.rotary);
+        return head[dim] * pair.cosine + head[pair.partner] * pair.sine;
     };
     if (own < key_threads) {
         const RowEntry entry = cache.rows[row];
         float value = 0;
         if (own < args.rank) value = args.latent[(u64)row * args.rank + own];
-        else if (own < cache.head_dim) value = turned(args.k_rot + (u64)row * args.rotary, own - args.rank);
+        else if (own < cache.head_dim) value = with_rope(args.k_rot + (u64)row * args.rotary, own - args.rank);
         cache.store(cache.plane(entry, entry.position, 0), entry.position, own, value);
     } else if (const u32 head = (own - key_threads) / args.rotary; head < cache.heads) {
         const u64 start = ((u64)row * cache.heads + head) * args.rotary;
         const u32 dim = (own - key_threads) % args.rotary;
-        args.rotated[start + dim] = turned(args.q_rot + start, dim);
+        args.rotated[start + dim] = with_rope(args.q_rot + start, dim);
     }
 }

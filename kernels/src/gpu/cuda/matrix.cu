@@ -12,4 +12,4 @@ PREFETCHING_KERNEL(NAMED(gemv_few, FORMAT), GEMV_THREADS, 4, MultiplyArgs, prefe
     gemv_few<FORMAT>(args);
 }
 // Most cards have shared memory for one pipelined block, so that may as well have all the registers.
-CROWDED_KERNEL(NAMED(gemm, FORMAT), GEMM_THREADS, IS_PIPELINED<FORMAT> ? 1 : 2, MultiplyArgs) { gemm<FORMAT>(args); }
+BOUNDED_KERNEL(NAMED(gemm, FORMAT), GEMM_THREADS, IS_PIPELINED<FORMAT> ? 1 : 2, MultiplyArgs) { gemm<FORMAT>(args); }

@@ -1,7 +1,7 @@
 // The gate and the convolution that bring an n-gram embedding into the residual streams.
 #include "basics.cuh"
 
-constexpr u32 NGRAM_THREADS = 256, FRESH = 0xffffffff;
+constexpr u32 NGRAM_THREADS = 256;
 
 struct NgramGateArgs {
     const float *x, *keys, *value, *norms[3];
@@ -36,10 +36,6 @@ KERNEL(ngram_gate, NGRAM_THREADS, NgramGateArgs) {
         args.normed[start + i] = value[i] * factor * args.norms[2][first + i];
     }
 }
-
-struct Run {
-    u32 first, rows, from, to;
-};
 
 struct DilatedConvolutionArgs {
     const float *input, *residual, *weights;

@@ -1,4 +1,4 @@
-// The ways in which `gemm` holds a panel of weights and one of inputs in shared memory, and multiplies them.
+// GEMM's shared-memory panels of weights and inputs, with their multiplication: one kind for each class of format.
 //
 // Each cuts a row of a panel into `PIECES`, which a thread loads into its registers and later puts in their place.
 #pragma once
@@ -10,7 +10,7 @@ constexpr u32 TILE_ITEMS = 64;
 template <typename T> using TileSums = T[2][4][4];
 
 // A thread's first rows of both panels, and how many of its warp's inputs are real.
-struct Corner {
+struct ThreadTile {
     u32 row, item, t, live_items;
 };
 
@@ -44,7 +44,7 @@ template <typename F> struct IntegerPanels {
     DEVICE void put_weights(u32 row, u32 piece, const Weights& w) { weights[row].groups[piece] = w; }
     DEVICE void put_inputs(u32 item, u32 piece, const Inputs& x) { inputs[item].groups[piece] = x; }
 
-    DEVICE void multiply(Corner at, TileSums<Sum>& sums) const {
+    DEVICE void multiply(ThreadTile at, TileSums<Sum>& sums) const {
         NO_UNROLL for (u32 piece = 0; piece < PIECES; piece++) {
             TwoWords a[4];
             Quad<float> scales[4];
@@ -101,7 +101,7 @@ struct RawPanels {
 
     // The order of the columns is free, so a lane's operands of two instructions come in one load.
     template <typename F, typename Sum>
-    DEVICE void multiply_quads(Corner at, u32 of_weights, u32 of_inputs, TileSums<Sum>& sums) const {
+    DEVICE void multiply_quads(ThreadTile at, u32 of_weights, u32 of_inputs, TileSums<Sum>& sums) const {
         Quad<u32> a[4];
         UNROLL for (u32 r = 0; r < 4; r++) a[r] = weights[at.row + 8 * r][2 * at.t + of_weights];
         UNROLL for (u32 n = 0; n < 4; n++) {
@@ -147,14 +147,14 @@ template <typename F> struct RowScalePanels : RawPanels {
 
     static DEVICE void mma(int (&sums)[4], TwoWords a0, TwoWords a1, TwoWords b) { mma_s8(sums, a0, a1, b); }
 
-    DEVICE void multiply(Corner at, TileSums<Sum>& sums) const {
+    DEVICE void multiply(ThreadTile at, TileSums<Sum>& sums) const {
         UNROLL for (u32 i = 0; i < 2; i++) multiply_quads<RowScalePanels>(at, i, i, sums);
     }
 };
 
 // What the panels of every float format load.
 template <typename F> struct FloatLoads {
-    typedef Stored<F> Weights;
+    typedef FloatWeights<F> Weights;
     typedef InputPiece<Weights::COUNT> Inputs;
     typedef float Sum;
 
@@ -171,7 +171,7 @@ template <typename F> struct FloatLoads {
 template <typename F> struct HalfPanels : RawPanels, FloatLoads<F> {
     static constexpr u32 PIECES = 8, COLUMNS = 8 * PIECES;
 
-    DEVICE void put_weights(u32 row, u32 piece, const Stored<F>& w) {
+    DEVICE void put_weights(u32 row, u32 piece, const FloatWeights<F>& w) {
         weights[row][piece] = {{w.words.at[0], w.words.at[1], w.words.at[2], w.words.at[3]}};
     }
 
@@ -181,7 +181,7 @@ template <typename F> struct HalfPanels : RawPanels, FloatLoads<F> {
         inputs[item][piece] = words;
     }
 
-    DEVICE void multiply(Corner at, TileSums<float>& sums) const {
+    DEVICE void multiply(ThreadTile at, TileSums<float>& sums) const {
         UNROLL for (u32 i = 0; i < 2; i++) multiply_quads<F>(at, i, i, sums);
     }
 };
@@ -200,20 +200,20 @@ template <typename F> struct SplitPanels : RawPanels, FloatLoads<F> {
         to[0] = heads, to[1] = rests;
     }
 
-    DEVICE void put_weights(u32 row, u32 piece, const Stored<F>& w) { put(weights[row] + 2 * piece, w); }
+    DEVICE void put_weights(u32 row, u32 piece, const FloatWeights<F>& w) { put(weights[row] + 2 * piece, w); }
     DEVICE void put_inputs(u32 item, u32 piece, const InputPiece<8>& x) { put(inputs[item] + 2 * piece, x); }
 
-    DEVICE void multiply(Corner at, TileSums<float>& sums) const {
+    DEVICE void multiply(ThreadTile at, TileSums<float>& sums) const {
         UNROLL for (u32 i = 0; i < 3; i++) multiply_quads<BF16>(at, i / 2, i % 2, sums);
     }
 };
 
 // 32 floats of each row, multiplied exactly.
 template <typename F> struct FloatPanels : FloatLoads<F> {
-    static constexpr u32 COUNT = Stored<F>::COUNT, COLUMNS = 32, PIECES = COLUMNS / COUNT;
+    static constexpr u32 COUNT = FloatWeights<F>::COUNT, COLUMNS = 32, PIECES = COLUMNS / COUNT;
     Quad<float> weights[TILE_ROWS][COLUMNS / 4 + 1], inputs[TILE_ITEMS][COLUMNS / 4 + 1];
 
-    DEVICE void put_weights(u32 row, u32 piece, const Stored<F>& w) {
+    DEVICE void put_weights(u32 row, u32 piece, const FloatWeights<F>& w) {
         UNROLL for (u32 i = 0; i < COUNT; i++) weights[row][COUNT / 4 * piece + i / 4].at[i % 4] = w.at(i);
     }
 
@@ -221,7 +221,7 @@ template <typename F> struct FloatPanels : FloatLoads<F> {
         UNROLL for (u32 i = 0; i < COUNT / 4; i++) inputs[item][COUNT / 4 * piece + i] = x.quads[i];
     }
 
-    DEVICE void multiply(Corner at, TileSums<float>& sums) const {
+    DEVICE void multiply(ThreadTile at, TileSums<float>& sums) const {
         NO_UNROLL for (u32 quad = 0; quad < COLUMNS / 4; quad++) {
             Quad<float> a[4];
             UNROLL for (u32 r = 0; r < 4; r++) a[r] = weights[at.row + 8 * r][quad];

@@ -1,4 +1,4 @@
-// The arguments of both matrix products, and what they do with a finished sum.
+// The arguments of GEMV and GEMM, and the scale and bias that they apply to a finished sum.
 #pragma once
 #include "weights.cuh"
 
@@ -44,10 +44,10 @@ DEVICE const Product& find_product(const MultiplyArgs& args, u32& tile) {
 }
 
 // Turns the sums of one row of weights into its results.
-struct Finish {
+struct Epilogue {
     float factor, bias;
 
-    template <typename F> static DEVICE Finish of(const Product& product, u32 expert, u32 slot, u32 row) {
+    template <typename F> static DEVICE Epilogue of(const Product& product, u32 expert, u32 slot, u32 row) {
         return {product.scale * product.matrix.row(slot, row).factor<F>(),
                 product.bias ? product.bias[(u64)expert * product.width + row] : 0.0f};
     }

@@ -1,4 +1,4 @@
-// Norms and rotates heads, and caches keys and values. A warp takes one head of one row.
+// Head norms, RoPE and the KV cache's store. A warp takes one head of one row.
 #pragma once
 #include "cache.cuh"
 
@@ -34,11 +34,11 @@ template <u32 DIM> DEVICE void rotate(const RotateArgs& args) {
 
     // All loads come first, so that they are in flight together. Lanes past the head's end repeat its last value.
     float values[HELD][2], weights[HELD][2];
-    Turn turns[HELD];
+    RopePair pairs[HELD];
     UNROLL for (u32 i = 0; i < HELD; i++) {
         const u32 own = least(lane + i * WARP, dim - 1);
-        turns[i] = Turn::of(own, args.rotary, args.neighbours, angles);
-        const u32 other = is_value ? own : turns[i].partner;
+        pairs[i] = RopePair::of(own, args.rotary, args.neighbours, angles);
+        const u32 other = is_value ? own : pairs[i].partner;
         values[i][0] = from[own], values[i][1] = from[other];
         weights[i][0] = norm ? norm[own] : 1.0f, weights[i][1] = norm ? norm[other] : 1.0f;
     }
@@ -49,7 +49,7 @@ template <u32 DIM> DEVICE void rotate(const RotateArgs& args) {
     UNROLL for (u32 i = 0; i < HELD; i++) {
         const float real = lane + i * WARP < dim ? values[i][0] : 0.0f;
         const float a = real * weights[i][0], b = lane + i * WARP < dim ? values[i][1] * weights[i][1] : 0.0f;
-        x[i] = is_value ? a : a * turns[i].cosine + b * turns[i].sine;
+        x[i] = is_value ? a : a * pairs[i].cosine + b * pairs[i].sine;
         squares += real * real;
     }
     const float factor = norm ? inverse_sqrt(lanes_sum<WARP>(squares) / dim + args.eps[!is_query]) : 1.0f;
@@ -78,8 +78,8 @@ KERNEL(rotate_heads, 256, RotateHeadsArgs) {
     float value = args.input[index];
     if (column >= args.first && column < args.first + args.rotary) {
         const float* angles = args.angles + (u64)(index / args.width) * args.rotary;
-        const Turn turn = Turn::of(column - args.first, args.rotary, args.neighbours, angles);
-        value = value * turn.cosine + args.input[index - column + args.first + turn.partner] * turn.sine;
+        const RopePair pair = RopePair::of(column - args.first, args.rotary, args.neighbours, angles);
+        value = value * pair.cosine + args.input[index - column + args.first + pair.partner] * pair.sine;
     }
     args.out[index] = value;
 }

@@ -1,4 +1,4 @@
-// Choosing experts, and sorting the choices.
+// The router of a mixture of experts: its top-k, the division of its choices between devices, and their sort by expert.
 #pragma once
 #include "basics.cuh"
 
@@ -40,9 +40,9 @@ struct RouteArgs {
 };
 
 // Below `LOWEST`, and so below every expert that may be chosen.
-constexpr float BARRED = -3.4e38f;
+constexpr float EXCLUDED = -3.4e38f;
 
-// How many of `count` keys beat number `own`. Those after them, up to a multiple of four, must be `BARRED`.
+// How many of `count` keys beat number `own`. Those after them, up to a multiple of four, must be `EXCLUDED`.
 DEVICE u32 place_of(const Quad<float>* keys, u32 count, u32 own) {
     const float key = keys[own / 4].at[own % 4];
     u32 place = 0;
@@ -53,9 +53,9 @@ DEVICE u32 place_of(const Quad<float>* keys, u32 count, u32 own) {
     return place;
 }
 
-DEVICE void bar_worse_groups(const RouteArgs& args, float* keys) {
+DEVICE void exclude_worse_groups(const RouteArgs& args, float* keys) {
     SHARED Quad<float> ranks[MAX_GROUPS / 4];
-    SHARED bool barred[MAX_GROUPS];
+    SHARED bool excluded[MAX_GROUPS];
     const u32 group = thread_index(), size = args.experts / args.groups;
     float best = LOWEST, second = LOWEST;
     NO_UNROLL for (u32 i = 0; i < size && group < args.groups; i++) {
@@ -63,12 +63,12 @@ DEVICE void bar_worse_groups(const RouteArgs& args, float* keys) {
         best = larger(best, keys[group * size + i]);
     }
     const float rank = larger(best + (args.ranked_by == 2 ? second : 0.0f), LOWEST);
-    if (group < MAX_GROUPS) ranks[group / 4].at[group % 4] = group < args.groups ? rank : BARRED;
+    if (group < MAX_GROUPS) ranks[group / 4].at[group % 4] = group < args.groups ? rank : EXCLUDED;
     sync_block();
-    if (group < args.groups) barred[group] = place_of(ranks, args.groups, group) >= args.groups_used;
+    if (group < args.groups) excluded[group] = place_of(ranks, args.groups, group) >= args.groups_used;
     sync_block();
     NO_UNROLL for (u32 expert = thread_index(); expert < args.experts; expert += ROUTING_THREADS) {
-        if (barred[expert / size]) keys[expert] = BARRED;
+        if (excluded[expert / size]) keys[expert] = EXCLUDED;
     }
     sync_block();
 }
@@ -101,7 +101,7 @@ KERNEL(route, ROUTING_THREADS, RouteArgs) {
     UNROLL for (u32 i = 0; i < HELD; i++) {
         const u32 expert = thread_index() + i * ROUTING_THREADS;
         const bool real = expert < args.experts;
-        logits[i] = real ? at_least(args.logits[(u64)row * args.experts + expert], LOWEST) : BARRED;
+        logits[i] = real ? at_least(args.logits[(u64)row * args.experts + expert], LOWEST) : EXCLUDED;
         biases[i] = real && args.selection_bias ? args.selection_bias[expert] : 0.0f;
         present[i] = expert < args.stored_experts && args.claim.slots && args.claim.slots[expert] != ABSENT;
     }
@@ -115,10 +115,10 @@ KERNEL(route, ROUTING_THREADS, RouteArgs) {
         // Logits tell experts apart even where their scores round alike.
         float key = args.selection_bias || args.groups ? scores[i] + biases[i] : logits[i];
         if (args.named) key = key_by_name(args, row, expert);
-        keys[expert / 4].at[expert % 4] = expert < args.experts ? larger(key, LOWEST) : BARRED;
+        keys[expert / 4].at[expert % 4] = expert < args.experts ? larger(key, LOWEST) : EXCLUDED;
     }
     sync_block();
-    if (args.groups) bar_worse_groups(args, (float*)keys);
+    if (args.groups) exclude_worse_groups(args, (float*)keys);
 
     u32 places[HELD];
     float chosen = 0, returned = 0;

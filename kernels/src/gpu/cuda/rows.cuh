@@ -1,4 +1,5 @@
-// Kernels that move or reshape rows. A thread takes four values, and a block a span of one row.
+// The kernels that treat each row on its own: norms, quantization, copies and elementwise functions. Unless a kernel
+// says otherwise, a thread takes four values, and a block a span of one row.
 #pragma once
 #include "basics.cuh"
 
@@ -18,10 +19,10 @@ struct PrepareArgs {
 };
 
 // Four columns of each input. An absent one has no width, and so reads as zero.
-template <bool WHOLE> struct Terms {
+template <bool WHOLE> struct PrepareInputs {
     Quad<float> input, addend, second;
 
-    static DEVICE Terms load(const PrepareArgs& args, u64 start, u32 column) {
+    static DEVICE PrepareInputs load(const PrepareArgs& args, u64 start, u32 column) {
         const auto term = [&](const float* rows) {
             return load_four<WHOLE>((rows ? rows : args.input) + start, column, rows ? args.width : 0);
         };
@@ -35,7 +36,7 @@ template <bool WHOLE> struct Terms {
 template <bool WHOLE> DEVICE void prepare_span(const PrepareArgs& args, float* scratch) {
     const u64 start = (u64)block_x() * args.width;
     const u32 column = own_column();
-    const Terms<WHOLE> own = Terms<WHOLE>::load(args, start, column);
+    const PrepareInputs<WHOLE> own = PrepareInputs<WHOLE>::load(args, start, column);
     Quad<float> summed, weight = {{1, 1, 1, 1}};
     float factor = 1;
     if (args.weight) {
@@ -44,8 +45,8 @@ template <bool WHOLE> DEVICE void prepare_span(const PrepareArgs& args, float* s
     if (args.normed) {
         float squares = 0;
         NO_UNROLL for (u32 first = 4 * thread_index(); first < args.width; first += 4 * SPAN) {
-            Terms<WHOLE> parts[4];
-            UNROLL for (u32 i = 0; i < 4; i++) parts[i] = Terms<WHOLE>::load(args, start, first + i * SPAN);
+            PrepareInputs<WHOLE> parts[4];
+            UNROLL for (u32 i = 0; i < 4; i++) parts[i] = PrepareInputs<WHOLE>::load(args, start, first + i * SPAN);
             UNROLL for (u32 i = 0; i < 16; i++) {
                 const float value = parts[i / 4].sum(args.scale, i % 4);
                 squares += value * value;
@@ -63,13 +64,13 @@ template <bool WHOLE> DEVICE void prepare_span(const PrepareArgs& args, float* s
     if (args.quantized) store_quantized(args.quantized + start / GROUP, column, args.width, x);
 }
 
-CROWDED_KERNEL(prepare, ROW_THREADS, 3, PrepareArgs) {
+BOUNDED_KERNEL(prepare, ROW_THREADS, 3, PrepareArgs) {
     SHARED float scratch[ROW_THREADS / WARP];
     if (args.width % 4 == 0) prepare_span<true>(args, scratch);
     else prepare_span<false>(args, scratch);
 }
 
-struct RoundChosenArgs {
+struct QuantizeChosenArgs {
     const float* input;
     const u32 *slots, *groups;
     Quantized* quantized;
@@ -77,7 +78,7 @@ struct RoundChosenArgs {
 };
 
 // `shares` blocks take the rows of one expert's choices in turn.
-CROWDED_KERNEL(round_chosen, ROW_THREADS, 3, RoundChosenArgs) {
+BOUNDED_KERNEL(quantize_chosen, ROW_THREADS, 3, QuantizeChosenArgs) {
     const u32 expert = block_x() / args.shares;
     if (args.slots[expert] == ABSENT) return;
     const u32 first = args.groups[expert] + block_x() % args.shares, end = args.groups[expert + 1];
@@ -135,7 +136,7 @@ template <bool WHOLE> DEVICE void mix_span(const MixArgs& args) {
     store_four(args.out + (u64)block_x() * args.width, own_column(), args.width, sum);
 }
 
-CROWDED_KERNEL(mix, ROW_THREADS, 3, MixArgs) {
+BOUNDED_KERNEL(mix, ROW_THREADS, 3, MixArgs) {
     if (args.width % 4 == 0) mix_span<true>(args);
     else mix_span<false>(args);
 }
@@ -224,17 +225,19 @@ ELEMENTWISE(scale_by_position, x * position_scale(args, index / args.span))
 ELEMENTWISE(soft_cap, is_finite(x) ? args.cap * (2.0f * sigmoid(2.0f * x / args.cap) - 1.0f) : x)
 ELEMENTWISE(clamp, at_most(at_least(x, args.low), args.high))
 
+struct SmallCopy {
+    const u32* from;
+    u32* to;
+    u64 words;
+};
+
 struct TransferArgs {
-    struct {
-        const u32* from;
-        u32* to;
-        u64 words;
-    } pieces[8];
+    SmallCopy pieces[8];
 };
 
 // Either end may be pinned host memory. For small copies this is quicker than a copy engine.
 KERNEL(transfer, ROW_THREADS, TransferArgs) {
-    const auto& piece = args.pieces[block_x()];
+    const SmallCopy& piece = args.pieces[block_x()];
     const u32 word = own_column();
     if (word + 4 <= piece.words) *(Quad<u32>*)(piece.to + word) = *(const Quad<u32>*)(piece.from + word);
     else

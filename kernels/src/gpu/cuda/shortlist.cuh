@@ -1,4 +1,4 @@
-// Lists the highest logits of each span of a row. A block sorts one span, with a bitonic network.
+// A partial top-k of the logits. A block sorts one span of a row with a bitonic network, and lists the highest.
 #pragma once
 #include "basics.cuh"
 

@@ -67,8 +67,8 @@ KERNEL(sparse_compress, SPARSE_THREADS, CompressArgs) {
             if (start + p >= end) break;
             const float before = peak;
             peak = larger(peak, gates[p]);
-            const float fade = exponential(before - peak), share = exponential(gates[p] - peak);
-            total = total * fade + share, sum = sum * fade + share * values[p];
+            const float rescale = exponential(before - peak), share = exponential(gates[p] - peak);
+            total = total * rescale + share, sum = sum * rescale + share * values[p];
         }
     }
     out = sum / total;
@@ -114,7 +114,7 @@ template <u32 STORED> DEVICE void score_exactly(const IndexArgs& args) {
         NO_UNROLL for (u32 first = 0; first < args.cache.heads; first += HEADS) {
             float dots[HEADS] = {};
             NO_UNROLL for (u32 dim = 0; dim < args.cache.head_dim; dim += 8) {
-                const Eight<STORED> key = Eight<STORED>::load(args.cache, plane, args.slot(group), dim);
+                const KvChunk<STORED> key = KvChunk<STORED>::load(args.cache, plane, args.slot(group), dim);
                 UNROLL for (u32 h = 0; h < HEADS; h++)
                     UNROLL for (u32 i = 0; i < 8; i++) dots[h] += args.query(row, first + h, dim + i) * key.at(i);
             }
@@ -141,15 +141,15 @@ DEVICE void load_keys(const IndexArgs& args, RowEntry entry, u32 start, Quad<u32
         const u8* plane = args.plane(entry, group);
         UNROLL for (u32 run = 0; run < RUNS; run++) {
             const u32 dim = 32 * run + 8 * t;
-            Eight<STORED> x = {};
-            if (dim < args.cache.padded_dim) x = Eight<STORED>::load(args.cache, plane, args.slot(group), dim);
+            KvChunk<STORED> x = {};
+            if (dim < args.cache.padded_dim) x = KvChunk<STORED>::load(args.cache, plane, args.slot(group), dim);
             keys[n][run] = {{x.halves(0), x.halves(1), x.halves(2), x.halves(3)}};
         }
     }
 }
 
 // On tensor cores, for up to 64 heads of 128. The block shares the queries, and a warp holds 32 keys in its registers.
-CROWDED_KERNEL(sparse_score_tiled, SPARSE_THREADS, 3, IndexArgs) {
+BOUNDED_KERNEL(sparse_score_tiled, SPARSE_THREADS, 3, IndexArgs) {
     // The padding spreads the heads over the banks.
     SHARED Quad<u32> queries[TILED_HEADS][TILED_DIM / 8 + 4];
     SHARED float weights[TILED_HEADS];
@@ -198,12 +198,12 @@ CROWDED_KERNEL(sparse_score_tiled, SPARSE_THREADS, 3, IndexArgs) {
 
 constexpr u32 CHOOSE_THREADS = 1024, DIGIT_BITS = 11, BINS = 1 << DIGIT_BITS, RANK_RUN = 8;
 
-struct Prefix {
+struct PrefixSum {
     u32 before, total;
 
     // Over the lanes of a warp.
-    static DEVICE Prefix of_lanes(u32 own) {
-        Prefix sums = {0, own};
+    static DEVICE PrefixSum of_lanes(u32 own) {
+        PrefixSum sums = {0, own};
         UNROLL for (u32 mask = 1; mask < WARP; mask *= 2) {
             const u32 other = shuffle_xor(sums.total, mask);
             sums.before += thread_index() & mask ? other : 0, sums.total += other;
@@ -212,14 +212,14 @@ struct Prefix {
     }
 
     // Over the whole block.
-    static DEVICE Prefix of(u32 own) {
+    static DEVICE PrefixSum of(u32 own) {
         SHARED u32 totals[CHOOSE_THREADS / WARP];
         const u32 warp = thread_index() / WARP, lane = thread_index() % WARP;
-        const Prefix lanes = of_lanes(own);
+        const PrefixSum lanes = of_lanes(own);
         sync_block();
         if (lane == 0) totals[warp] = lanes.total;
         sync_block();
-        const Prefix warps = of_lanes(lane < block_threads() / WARP ? totals[lane] : 0);
+        const PrefixSum warps = of_lanes(lane < block_threads() / WARP ? totals[lane] : 0);
         return {shuffle(warps.before, warp) + lanes.before, warps.total};
     }
 };
@@ -261,7 +261,7 @@ struct Threshold {
         sync_block();
         u32 own = 0;
         for (u32 i = 0; i < own_bins; i++) own += bins[highest - i];
-        u32 above = Prefix::of(own).before;
+        u32 above = PrefixSum::of(own).before;
         for (u32 i = 0; i < own_bins; i++) {
             const u32 bin = highest - i;
             if (above < kept && kept <= above + bins[bin]) found[0] = digits * BINS + bin, found[1] = kept - above;
@@ -294,7 +294,7 @@ KERNEL(sparse_choose, CHOOSE_THREADS, IndexArgs) {
         const auto is_equal = [&](u32 i) { return first + i < finished && ranks.at[i] == threshold.digits; };
         u32 own = 0;
         UNROLL for (u32 i = 0; i < RANK_RUN; i++) own += is_above(i) + (is_equal(i) << 16);
-        const Prefix sums = Prefix::of(own);
+        const PrefixSum sums = PrefixSum::of(own);
         u32 above = earlier_above + (sums.before & 0xffff), equal = earlier_equal + (sums.before >> 16);
         UNROLL for (u32 i = 0; i < RANK_RUN; i++) {
             const bool is_kept = is_above(i) || (is_equal(i) && equal < threshold.kept);

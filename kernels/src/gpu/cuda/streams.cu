@@ -1,4 +1,5 @@
-// Several residual streams. A thread takes one column of every stream, and a block a span of one row.
+// Hyper-connections, with which a model has several residual streams. A thread takes one column of every stream, and a
+// block a span of one row.
 #include "basics.cuh"
 
 constexpr u32 MAX_STREAMS = 8, STREAM_THREADS = 256;

@@ -1,15 +1,15 @@
-// What both tiled products share. A block takes 128 rows of weights, and tile after tile of the items that meet them.
+// What both GEMMs share. A block takes 128 rows of weights, and multiplies them by one tile of items after another.
 #pragma once
 #include "product.cuh"
 
 constexpr u32 GEMM_THREADS = 256, TILE_ROWS = 128;
 
 // The items of this block's matrix: all of them, or the choices of its expert.
-struct Share {
+struct ItemRange {
     u32 slot, begin, end;
 
     // It is empty if the expert has no slot.
-    static DEVICE Share of(const MultiplyArgs& args) {
+    static DEVICE ItemRange of(const MultiplyArgs& args) {
         if (!args.groups) return {0, 0, args.items};
         const u32 slot = args.slots[block_z()];
         if (slot == ABSENT) return {};
@@ -40,7 +40,7 @@ template <typename F> DEVICE void biased_dots(TwoWords a0, TwoWords a1, TwoWords
 }
 
 // A block's finished sums, which pass through shared memory so that a warp writes neighbouring results.
-template <u32 ITEMS> struct Results {
+template <u32 ITEMS> struct TileResults {
     float sums[ITEMS][TILE_ROWS + 4];
 
     // This thread's row of weights, for every second item. `factors` has one for each item, or is null.
@@ -49,7 +49,7 @@ template <u32 ITEMS> struct Results {
         constexpr u32 STRIDE = GEMM_THREADS / TILE_ROWS, AHEAD = 4;
         const u32 row = tile * TILE_ROWS + thread_index() % TILE_ROWS;
         if (row >= product.matrix.rows) return;
-        const Finish finish = Finish::of<F>(product, block_z(), slot, row);
+        const Epilogue finish = Epilogue::of<F>(product, block_z(), slot, row);
         NO_UNROLL for (u32 first = thread_index() / TILE_ROWS; first < count; first += AHEAD * STRIDE) {
             float *places[AHEAD], gates[AHEAD];
             UNROLL for (u32 i = 0; i < AHEAD; i++) {

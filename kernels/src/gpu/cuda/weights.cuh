@@ -1,4 +1,4 @@
-// Where a matrix's rows and side scales lie.
+// A weight matrix in GPU memory: where its rows and side scales lie, and loads of float weights.
 #pragma once
 #include "codebook_formats.cuh"
 
@@ -8,7 +8,7 @@ struct Row {
     const float* scales;
     u32 tile_columns;
 
-    // What `unpack_group` and `Stored` leave out, since it is the same for the whole row.
+    // What `unpack_group` and `FloatWeights` leave out, since it is the same for the whole row.
     template <typename F> DEVICE float factor() const {
         return (F::ROW_SCALE ? *(const float*)bytes : 1.0f) * (scales && !F::TILED ? *scales : 1.0f);
     }
@@ -29,7 +29,7 @@ struct Matrix {
 };
 
 // A few weights of a float format, as stored.
-template <typename F> struct Stored {
+template <typename F> struct FloatWeights {
     typedef typename F::Bits Bits;
     static constexpr u32 PER_WORD = 4 / sizeof(Bits), COUNT = PER_WORD == 1 ? 4 : 8, WORDS = COUNT / PER_WORD;
     struct alignas(4 * WORDS) Words {
@@ -38,9 +38,9 @@ template <typename F> struct Stored {
     float scale;
 
     // From a column that is a multiple of `COUNT`. Past the end they are zero. `WHOLE` is as for `load_four`.
-    template <bool WHOLE> static DEVICE Stored load(Row row, u32 column, u32 columns) {
+    template <bool WHOLE> static DEVICE FloatWeights load(Row row, u32 column, u32 columns) {
         const Bits* from = (const Bits*)row.bytes + column;
-        Stored out = {{}, 1.0f};
+        FloatWeights out = {{}, 1.0f};
         if (F::TILED && row.scales && column < columns) out.scale = row.scales[column / row.tile_columns];
         if constexpr (WHOLE) {
             if (column < columns) out.words = *(const Words*)from;

@@ -1,4 +1,4 @@
-// What a feed-forward block makes of its gate and its up.
+// The gated activation of a feed-forward network: SwiGLU, GeGLU or ReLU, with optional limits.
 
 // Unlike `min`, this keeps NaN.
 fn at_most(value: f32, limit: f32) -> f32 {

@@ -1,4 +1,7 @@
-// The entry point of every shader. `Launch` declares the constants, `args` and the buffers; the shader defines `run`.
+// The entry point of every shader, and the helpers that all of them share.
+//
+// `Launch` declares the constants, `args` and the buffers, and the shader defines `run`. As in CUDA, a *block* is a
+// workgroup. A *team* is some neighbouring threads of a block that share a job, and a *lane* is a thread's place in it.
 //
 // The products' loops test their condition at the end. After a test at the start, lavapipe runs the body once more.
 

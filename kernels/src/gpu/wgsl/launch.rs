@@ -1,8 +1,8 @@
-//! One dispatch of one shader.
+//! A builder for one dispatch of one shader, which also writes the shader's declarations.
 
 use std::fmt::{self, Display, Write};
 
-use crate::{Activation, gpu::Slice};
+use crate::{Activation, Run, gpu::Slice};
 
 /// Shaders load whole vectors, so they may read this far past a slice. They make no use of what they find there.
 pub const READ_AHEAD: usize = 64;
@@ -27,7 +27,7 @@ pub struct Binding {
     pub read_only: bool,
 }
 
-/// A shader with its buffers, arguments and size.
+/// One dispatch of a compute shader: its source, buffers, arguments and number of workgroups.
 #[derive(Clone, Debug)]
 pub struct Launch {
     name: &'static str,
@@ -128,11 +128,29 @@ impl Launch {
 
     /// Binds a vector of weights if it is given, and sets the flag `HAS_name`.
     pub(super) fn optional_weights(self, name: &str, slice: Option<Slice>) -> Self {
-        let launch = self.flag(&format!("HAS_{}", name.to_uppercase()), slice.is_some());
-        match slice {
-            Some(slice) => launch.weights(name, "f32", slice),
-            None => launch.declare(format_args!("var<private> {name}: array<f32, 1>;")),
+        self.optional(name, "f32", slice.map(|slice| Binding { slice, read_only: true }))
+    }
+
+    /// Likewise, for a table that an earlier kernel may have written.
+    pub(super) fn optional_table(self, name: &str, slice: Option<Slice>) -> Self {
+        self.optional(name, "u32", slice.map(|slice| Binding { slice, read_only: false }))
+    }
+
+    fn optional(self, name: &str, element: &str, binding: Option<Binding>) -> Self {
+        let launch = self.flag(&format!("HAS_{}", name.to_uppercase()), binding.is_some());
+        match binding {
+            Some(binding) => launch.bind(name, element, binding),
+            // Code that the flag turns off must still compile.
+            None => launch.declare(format_args!("var<private> {name}: array<{element}, 1>;")),
         }
+    }
+
+    /// Adds `runs.wgsl`.
+    pub(super) fn runs(self, run_table: Slice, runs: usize) -> Self {
+        self.file(include_str!("runs.wgsl"))
+            .constant("FRESH", Run::FRESH as usize)
+            .buffer("run_table", "Run", run_table)
+            .number("runs", runs)
     }
 
     /// Adds `activation.wgsl`.
@@ -163,7 +181,9 @@ impl Launch {
         self.bindings.push(binding);
         let shares_buffer = |other: &Binding| other.slice.buffer == binding.slice.buffer;
         if self.bindings.iter().any(|other| shares_buffer(other) && !other.read_only) {
-            self.bindings.iter_mut().filter(|other| shares_buffer(other)).for_each(|other| other.read_only = false);
+            for other in self.bindings.iter_mut().filter(|other| shares_buffer(other)) {
+                other.read_only = false;
+            }
         }
         self
     }

@@ -1,4 +1,4 @@
-// Sums and maxima over a block of at least ADDERS threads, every one of which must call.
+// Sums and maxima over a block of at least ADDERS threads. Every thread must make the call.
 
 const ADDERS = 16u;
 

@@ -1,4 +1,4 @@
-// A batch's runs of rows, each with the slots of its recurrent state.
+// A batch's runs: rows of one sequence, with the slots from which their recurrent state is read and to which it goes.
 
 struct Run { first: u32, rows: u32, source: u32, destination: u32 }
 

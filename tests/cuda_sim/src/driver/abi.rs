@@ -1,4 +1,4 @@
-//! What a compiled module and the driver share. `simulated_hardware.h` mirrors it.
+//! The C ABI between a compiled module and the simulated driver. `simulated_hardware.h` mirrors it.
 
 use std::ffi::{c_char, c_void};
 
@@ -11,7 +11,6 @@ use corosensei::Yielder;
 pub enum Stop {
     Exit,
     SyncBlock,
-    SyncWarp,
     Shuffle,
     MmaS8,
     MmaF16,
@@ -34,15 +33,15 @@ pub struct Lane {
     /// The module keeps the thread's asynchronous copies here.
     pub copies: *mut c_void,
     // The kernels see no further.
-    pub yielder: *const Yielder<Job, Stop>,
+    pub yielder: *const Yielder<KernelCall, Stop>,
 }
 
 /// A kernel's code and the address of its arguments.
-pub type Job = (unsafe extern "C" fn(*const c_void), *const c_void);
+pub type KernelCall = (unsafe extern "C" fn(*const c_void), *const c_void);
 
 /// The driver's services to a running kernel.
 #[repr(C)]
-pub struct Host {
+pub struct DriverServices {
     pub lane: extern "C" fn() -> *mut Lane,
     pub stop: unsafe extern "C" fn(*mut Lane, Stop),
     pub fault: unsafe extern "C" fn(*const c_char, *const c_char, u32),
@@ -53,7 +52,7 @@ pub struct Host {
 /// A compiled kernel.
 #[derive(Clone, Copy)]
 #[repr(C)]
-pub struct Entry {
+pub struct KernelEntry {
     pub run: unsafe extern "C" fn(*const c_void),
     pub max_threads: u32,
     pub argument_bytes: u32,

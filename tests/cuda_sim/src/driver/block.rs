@@ -11,7 +11,7 @@ use half::f16;
 use nix::libc::siginfo_t;
 use nix::sys::signal::{SaFlags, SigAction, SigHandler, SigSet, Signal, sigaction};
 
-use super::abi::{Host, Job, Lane, Stop};
+use super::abi::{DriverServices, KernelCall, Lane, Stop};
 use super::warp::{self, WARP};
 
 const STACK_BYTES: usize = 256 << 10;
@@ -25,7 +25,7 @@ thread_local! {
     static WARPS: RefCell<Vec<Warp>> = const { RefCell::new(Vec::new()) };
 }
 
-pub static HOST: LazyLock<Host> = LazyLock::new(|| {
+pub static HOST: LazyLock<DriverServices> = LazyLock::new(|| {
     extern "C" fn lane() -> *mut Lane {
         RUNNING.get()
     }
@@ -39,7 +39,7 @@ pub static HOST: LazyLock<Host> = LazyLock::new(|| {
     }
     catch_stray_accesses();
     let halves: Vec<f32> = (0..=u16::MAX).map(|bits| f16::from_bits(bits).to_f32()).collect();
-    Host { lane, stop, fault, float_to_half, halves: (&*halves.leak()).try_into().unwrap() }
+    DriverServices { lane, stop, fault, float_to_half, halves: (&*halves.leak()).try_into().unwrap() }
 });
 
 /// # Safety
@@ -74,15 +74,16 @@ fn catch_stray_accesses() {
     PREVIOUS.get_or_init(|| unsafe { sigaction(Signal::SIGSEGV, &action) }.unwrap());
 }
 
+/// The registers and the fibers of 32 threads.
 struct Warp {
     lanes: Box<[Lane; WARP]>,
-    fibers: [Coroutine<Job, Stop, ()>; WARP],
+    fibers: [Coroutine<KernelCall, Stop, ()>; WARP],
 }
 
 impl Warp {
     fn new() -> Warp {
         let fibers = std::array::from_fn(|_| {
-            Coroutine::with_stack(DefaultStack::new(STACK_BYTES).unwrap(), |yielder, mut job: Job| {
+            Coroutine::with_stack(DefaultStack::new(STACK_BYTES).unwrap(), |yielder, mut job: KernelCall| {
                 loop {
                     // SAFETY: `advance` has just named this fiber's lane, and `run`'s caller vouches for the job.
                     unsafe {
@@ -97,7 +98,7 @@ impl Warp {
     }
 
     /// Runs until all lanes have ended, or wait at the block's barrier.
-    fn advance(&mut self, job: Job, backwards: bool) -> Result<Stop, String> {
+    fn advance(&mut self, job: KernelCall, backwards: bool) -> Result<Stop, String> {
         loop {
             let mut common = None;
             RUNNING.with(|running| {
@@ -139,7 +140,7 @@ fn agree(common: &mut Option<Stop>, stop: Stop, who: &str) -> Result<(), String>
     }
 }
 
-fn run_block(warps: &mut [Warp], job: Job, backwards: bool) -> Result<(), String> {
+fn run_block(warps: &mut [Warp], job: KernelCall, backwards: bool) -> Result<(), String> {
     loop {
         let mut common = None;
         for index in ordered(warps.len(), backwards) {
@@ -157,7 +158,7 @@ fn run_block(warps: &mut [Warp], job: Job, backwards: bool) -> Result<(), String
 /// # Safety
 /// `job` is a module's kernel with its arguments, and `shared` is that module's shared memory on this thread.
 pub unsafe fn run(
-    job: Job,
+    job: KernelCall,
     grid: [u32; 3],
     [threads, shared_bytes]: [u32; 2],
     shared: *mut [u8],

@@ -1,20 +1,21 @@
-//! A card and its primary context: what it holds, and when its work runs.
+//! The state of one simulated card and its primary context: what it holds, and when its work runs.
 
 use std::time::Instant;
 
 use cudarc::driver::sys::CUresult::{self, *};
 
-use super::memory::{Memory, Space};
+use super::memory::{AddressSpace, MemoryKind};
 use super::module::{Function, Module};
-use super::stream::{Event, Graph, Mark, Record, Stream, Work};
+use super::stream::{Event, EventRecord, Graph, Stream, StreamWork, Timestamp};
 use super::{Handles, Result, require, violation};
 use crate::{Counters, Fault, Model};
 
+/// One simulated card: its context, its counters and the faults that have been injected.
 #[derive(Default)]
-pub struct Card {
+pub struct CardState {
     pub model: Model,
     pub counters: Counters,
-    pub context: Context,
+    pub context: PrimaryContext,
     /// What every call returns once the card is lost.
     lost: Option<CUresult>,
     last_good_call: Option<usize>,
@@ -27,10 +28,10 @@ pub struct Card {
     backwards: bool,
 }
 
-/// All that goes when the context is released.
+/// All of a card's objects, which are destroyed when its primary context is released.
 #[derive(Default)]
-pub struct Context {
-    pub memory: Memory,
+pub struct PrimaryContext {
+    pub memory: AddressSpace,
     pub streams: Handles<Stream>,
     pub events: Handles<Event>,
     pub modules: Handles<Module>,
@@ -39,9 +40,9 @@ pub struct Context {
     pub executables: Handles<Graph>,
 }
 
-impl Card {
-    pub fn new(model: Model) -> Card {
-        Card { model, ..Card::default() }
+impl CardState {
+    pub fn new(model: Model) -> CardState {
+        CardState { model, ..CardState::default() }
     }
 
     pub fn inject(&mut self, fault: Fault) {
@@ -67,7 +68,7 @@ impl Card {
         )?;
         self.counters.retained -= 1;
         if self.counters.retained == 0 {
-            (self.context, self.counters.bytes, self.counters.pinned_bytes) = (Context::default(), 0, 0);
+            (self.context, self.counters.bytes, self.counters.pinned_bytes) = (PrimaryContext::default(), 0, 0);
         }
         Ok(())
     }
@@ -86,10 +87,10 @@ impl Card {
         self.model.bytes - self.taken_bytes - self.counters.bytes
     }
 
-    pub fn allocate(&mut self, space: Space, bytes: usize) -> Result<usize> {
+    pub fn allocate(&mut self, space: MemoryKind, bytes: usize) -> Result<usize> {
         self.context.streams.forbid_captures()?;
         require(bytes > 0, CUDA_ERROR_INVALID_VALUE, "an allocation cannot be empty")?;
-        let on_card = if space == Space::Device { bytes } else { 0 };
+        let on_card = if space == MemoryKind::Device { bytes } else { 0 };
         if let Some(leaving) = self.leaving.take_if(|_| on_card > 0) {
             self.taken_bytes += self.free_bytes().saturating_sub(leaving);
         }
@@ -116,20 +117,21 @@ impl Card {
     }
 
     /// It does not wait, as nothing promises that it does: queued work that uses the memory will fault.
-    pub fn free(&mut self, space: Space, address: usize) -> Result {
+    pub fn free(&mut self, space: MemoryKind, address: usize) -> Result {
         self.context.streams.forbid_captures()?;
         let bytes = self.context.memory.free(space, address)?;
-        let in_use = if space == Space::Device { &mut self.counters.bytes } else { &mut self.counters.pinned_bytes };
+        let in_use =
+            if space == MemoryKind::Device { &mut self.counters.bytes } else { &mut self.counters.pinned_bytes };
         *in_use -= bytes;
         Ok(())
     }
 
-    pub fn enqueue(&mut self, stream: usize, work: Work) -> Result {
+    pub fn enqueue(&mut self, stream: usize, work: StreamWork) -> Result {
         self.check(&work)?;
         let stream = self.context.streams.get(stream)?;
         match work {
-            Work::Kernel(_) if !stream.is_capturing() => self.counters.kernel_launches += 1,
-            Work::Graph(_) => {
+            StreamWork::Kernel(_) if !stream.is_capturing() => self.counters.kernel_launches += 1,
+            StreamWork::Graph(_) => {
                 stream.forbid_capture()?;
                 self.counters.graph_launches += 1;
             }
@@ -139,15 +141,16 @@ impl Card {
     }
 
     pub fn record(&mut self, event: usize, stream: usize) -> Result {
-        let (mark, captured) = (Mark::default(), self.context.streams.get(stream)?.is_capturing());
-        self.context.events.get(event)?.latest = Some(Record { stream, mark: mark.clone(), captured, queried: false });
-        self.enqueue(stream, Work::Mark(mark))
+        let (mark, captured) = (Timestamp::default(), self.context.streams.get(stream)?.is_capturing());
+        self.context.events.get(event)?.latest =
+            Some(EventRecord { stream, mark: mark.clone(), captured, queried: false });
+        self.enqueue(stream, StreamWork::Mark(mark))
     }
 
     pub fn wait_for_stream(&mut self, stream: usize) -> Result {
         self.context.streams.get(stream)?.forbid_capture()?;
         self.context.streams.forbid_captures()?;
-        self.run_until(stream, &Mark::default())
+        self.run_until(stream, &Timestamp::default())
     }
 
     /// Waits for an event. A query is told the first time that the work has not ended, and waits the second time.
@@ -155,10 +158,11 @@ impl Card {
         self.context.streams.forbid_captures()?;
         match self.context.events.get(event)?.record()? {
             Some(record) if record.mark.get().is_none() => {
-                if query && !std::mem::replace(&mut record.queried, true) {
+                if query && !record.queried {
+                    record.queried = true;
                     return Err(CUDA_ERROR_NOT_READY.into());
                 }
-                let Record { stream, mark, .. } = record.clone();
+                let EventRecord { stream, mark, .. } = record.clone();
                 self.run_until(stream, &mark)
             }
             _ => Ok(()),
@@ -173,11 +177,11 @@ impl Card {
     }
 
     /// Runs a stream's work up to the mark, or all of it, unless it is stalled. A failure loses the card.
-    pub fn run_until(&mut self, stream: usize, mark: &Mark) -> Result {
+    pub fn run_until(&mut self, stream: usize, mark: &Timestamp) -> Result {
         let mut outcome = Ok(());
         while outcome.is_ok() && mark.get().is_none() {
             let queue = &mut self.context.streams.get(stream)?.queue;
-            if self.copies_stall && matches!(queue.front(), Some(Work::Copy { .. })) {
+            if self.copies_stall && matches!(queue.front(), Some(StreamWork::Copy { .. })) {
                 return Err(CUDA_ERROR_NOT_READY.into());
             }
             let Some(work) = queue.pop_front() else { break };
@@ -187,34 +191,36 @@ impl Card {
     }
 
     /// What must hold both when work is asked for and when it runs.
-    fn check(&mut self, work: &Work) -> Result {
+    fn check(&mut self, work: &StreamWork) -> Result {
         match work {
-            Work::Kernel(launch) => self.context.modules.get(launch.function.module).map(drop),
-            Work::Copy { to, from, bytes } => {
+            StreamWork::Kernel(launch) => self.context.modules.get(launch.function.module).map(drop),
+            StreamWork::Copy { to, from, bytes } => {
                 [to, from].into_iter().try_for_each(|&(space, start)| self.context.memory.check(space, start, *bytes))
             }
-            Work::Mark(_) | Work::Graph(_) => Ok(()),
+            StreamWork::Mark(_) | StreamWork::Graph(_) => Ok(()),
         }
     }
 
-    fn run(&mut self, work: &Work) -> Result {
+    fn run(&mut self, work: &StreamWork) -> Result {
         self.check(work)?;
         match *work {
-            Work::Kernel(ref launch) => {
+            StreamWork::Kernel(ref launch) => {
                 launch.words().try_for_each(|word| self.context.memory.forbid_foreign(word))?;
                 self.backwards = !self.backwards;
                 launch.run(self.backwards)?;
             }
-            Work::Copy { to: (space, to), from: (source, from), bytes } => {
-                self.counters.direct_bytes_in += if source == Space::Registered { bytes } else { 0 };
+            StreamWork::Copy { to: (space, to), from: (source, from), bytes } => {
+                self.counters.direct_bytes_in += if source == MemoryKind::Registered { bytes } else { 0 };
                 // SAFETY: both ranges were just found within allocations.
                 unsafe { (from as *const u8).copy_to(to as *mut u8, bytes) };
-                *if space == Space::Device { &mut self.counters.bytes_in } else { &mut self.counters.bytes_out } +=
-                    bytes;
+                match space {
+                    MemoryKind::Device => self.counters.bytes_in += bytes,
+                    _ => self.counters.bytes_out += bytes,
+                }
             }
-            Work::Mark(ref mark) => _ = mark.set(Instant::now()),
-            Work::Graph(_) if self.model.poses_as_real => {}
-            Work::Graph(ref graph) => graph.iter().try_for_each(|work| self.run(work))?,
+            StreamWork::Mark(ref mark) => _ = mark.set(Instant::now()),
+            StreamWork::Graph(_) if self.model.poses_as_real => {}
+            StreamWork::Graph(ref graph) => graph.iter().try_for_each(|work| self.run(work))?,
         }
         Ok(())
     }

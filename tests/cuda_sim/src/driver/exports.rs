@@ -1,4 +1,5 @@
-//! The driver's symbols. Handles and device addresses are word-sized, and results are written through references.
+//! The CUDA driver's symbols, which this library exports. Handles and device addresses are word-sized, and results are
+//! written through references.
 
 use std::cell::Cell;
 use std::ffi::{CStr, CString, c_char, c_int, c_uint, c_void};
@@ -14,10 +15,10 @@ use cudarc::driver::sys::{
     CUstreamCaptureMode,
 };
 
-use super::card::Card;
-use super::memory::Space;
-use super::module::{DRIVER_VERSION, Launch, Module};
-use super::stream::{Event, Mark, Stream, Work};
+use super::card::CardState;
+use super::memory::MemoryKind;
+use super::module::{DRIVER_VERSION, KernelLaunch, Module};
+use super::stream::{Event, Stream, StreamWork, Timestamp};
 use super::{CARDS, Result, VISIBLE, require, violation, with_card};
 use crate::{Counters, Fault, Model};
 
@@ -41,18 +42,18 @@ fn initialised() -> Result {
     require(INITIALISED.load(Ordering::Relaxed), CUDA_ERROR_NOT_INITIALIZED, "cuInit comes first")
 }
 
-fn on_device<T>(device: c_int, action: impl FnOnce(&mut Card) -> Result<T>) -> Result<T> {
+fn on_device<T>(device: c_int, action: impl FnOnce(&mut CardState) -> Result<T>) -> Result<T> {
     initialised()?;
     with_card(device as usize, action).unwrap_or_else(|| Err(violation(CUDA_ERROR_INVALID_DEVICE, "no such device")))
 }
 
-fn in_context<T>(action: impl FnOnce(&mut Card) -> Result<T>) -> Result<T> {
+fn in_context<T>(action: impl FnOnce(&mut CardState) -> Result<T>) -> Result<T> {
     require(CURRENT.get() > 0, CUDA_ERROR_INVALID_CONTEXT, "this thread has no current context")?;
     on_device(CURRENT.get() as c_int - 1, |card| card.enter().and_then(|()| action(card)))
 }
 
 /// Repeats a wait while the work is stalled, leaving the card to other threads in between.
-fn blocking(wait: impl Fn(&mut Card) -> Result) -> Result {
+fn blocking(wait: impl Fn(&mut CardState) -> Result) -> Result {
     loop {
         match in_context(&wait) {
             Err(error) if error.code == CUDA_ERROR_NOT_READY => std::thread::sleep(Duration::from_millis(1)),
@@ -132,11 +133,11 @@ export! {
     }
 
     fn cuDevicePrimaryCtxRetain(context: Out<usize>, device: c_int) {
-        on_device(device, Card::retain)?;
+        on_device(device, CardState::retain)?;
         context.write(device as usize + 1);
     }
     fn cuDevicePrimaryCtxRelease_v2(device: c_int) {
-        on_device(device, Card::release)?;
+        on_device(device, CardState::release)?;
     }
     fn cuCtxSetCurrent(context: usize) {
         initialised()?;
@@ -150,21 +151,21 @@ export! {
         total.write(card.model.bytes);
     }
     fn cuMemAlloc_v2(address: Out<usize>, bytes: usize) on card {
-        address.write(card.allocate(Space::Device, bytes)?);
+        address.write(card.allocate(MemoryKind::Device, bytes)?);
     }
     fn cuMemFree_v2(address: usize) on card {
-        card.free(Space::Device, address)?;
+        card.free(MemoryKind::Device, address)?;
     }
     fn cuMemHostAlloc(address: Out<usize>, bytes: usize, _flags: c_uint) on card {
-        address.write(card.allocate(Space::Pinned, bytes)?);
+        address.write(card.allocate(MemoryKind::Pinned, bytes)?);
     }
     fn cuMemHostGetDevicePointer_v2(mapped: Out<usize>, address: usize, flags: c_uint) on card {
         require(flags == 0, CUDA_ERROR_INVALID_VALUE, "the flags must be zero")?;
-        card.context.memory.check(Space::Pinned, address, 1)?;
+        card.context.memory.check(MemoryKind::Pinned, address, 1)?;
         mapped.write(address);
     }
     fn cuMemFreeHost(address: usize) on card {
-        card.free(Space::Pinned, address)?;
+        card.free(MemoryKind::Pinned, address)?;
     }
     fn cuMemHostRegister_v2(address: usize, bytes: usize, flags: c_uint) on card {
         // Files are mapped for reading only, and such memory needs this flag.
@@ -175,11 +176,11 @@ export! {
         card.counters.registered_bytes -= card.context.memory.unregister(address)?;
     }
     fn cuMemcpyHtoDAsync_v2(to: usize, from: usize, bytes: usize, stream: usize) on card {
-        let space = if card.context.memory.is_registered(from, bytes) { Space::Registered } else { Space::Pinned };
-        card.enqueue(stream, Work::Copy { to: (Space::Device, to), from: (space, from), bytes })?;
+        let space = if card.context.memory.is_registered(from, bytes) { MemoryKind::Registered } else { MemoryKind::Pinned };
+        card.enqueue(stream, StreamWork::Copy { to: (MemoryKind::Device, to), from: (space, from), bytes })?;
     }
     fn cuMemcpyDtoHAsync_v2(to: usize, from: usize, bytes: usize, stream: usize) on card {
-        card.enqueue(stream, Work::Copy { to: (Space::Pinned, to), from: (Space::Device, from), bytes })?;
+        card.enqueue(stream, StreamWork::Copy { to: (MemoryKind::Pinned, to), from: (MemoryKind::Device, from), bytes })?;
     }
 
     fn cuStreamCreate(stream: Out<usize>, _flags: c_uint) on card {
@@ -190,7 +191,7 @@ export! {
     }
     fn cuStreamDestroy_v2(stream: usize) on card {
         // Its work still happens.
-        card.run_until(stream, &Mark::default())?;
+        card.run_until(stream, &Timestamp::default())?;
         card.context.streams.remove(stream)?;
     }
 
@@ -250,8 +251,8 @@ export! {
             card.counters.early_launches += 1;
         }
         // SAFETY: the caller passes the kernel's parameters.
-        let launch = unsafe { Launch::new(function, grid, block, config.sharedMemBytes, arguments) };
-        card.enqueue(config.hStream as usize, Work::Kernel(launch?))?;
+        let launch = unsafe { KernelLaunch::new(function, grid, block, config.sharedMemBytes, arguments) };
+        card.enqueue(config.hStream as usize, StreamWork::Kernel(launch?))?;
     }
 
     fn cuStreamBeginCapture_v2(stream: usize, mode: CUstreamCaptureMode) on card {
@@ -272,7 +273,7 @@ export! {
     }
     fn cuGraphLaunch(executable: usize, stream: usize) on card {
         let graph = card.context.executables.get(executable)?.clone();
-        card.enqueue(stream, Work::Graph(graph))?;
+        card.enqueue(stream, StreamWork::Graph(graph))?;
     }
     fn cuGraphDestroy(graph: usize) on card {
         card.context.graphs.remove(graph)?;
@@ -288,7 +289,7 @@ export! {
 extern "C" fn simulator_insert(model: Model, is_alone: bool) -> usize {
     let mut cards = CARDS.lock().unwrap();
     let number = cards.len();
-    cards.push(Arc::new(Mutex::new(Card::new(model))));
+    cards.push(Arc::new(Mutex::new(CardState::new(model))));
     VISIBLE.with_borrow_mut(|visible| {
         if is_alone {
             visible.clear();

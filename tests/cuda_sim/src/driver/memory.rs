@@ -1,4 +1,5 @@
-//! Device memory and pinned memory. An address on the card is an address in this process.
+//! Simulated device memory and pinned memory, between guard pages. An address on the card is an address in this
+//! process.
 
 use std::collections::BTreeMap;
 use std::num::NonZeroUsize;
@@ -19,17 +20,18 @@ const GUARD: usize = 16 * PAGE;
 /// The start and the end of every allocation of every card.
 static ALLOCATED: Mutex<BTreeMap<usize, usize>> = Mutex::new(BTreeMap::new());
 
+/// Where an allocation or a range lies.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Space {
+pub enum MemoryKind {
     Device,
     Pinned,
     /// The program's own memory, which the card may only read.
     Registered,
 }
 
-/// It ends as near to the guard pages after it as its alignment allows.
+/// One allocation. It ends as near to the guard pages after it as its alignment allows.
 struct Allocation {
-    space: Space,
+    space: MemoryKind,
     start: usize,
     bytes: usize,
     pages: std::ops::Range<usize>,
@@ -44,7 +46,7 @@ fn reserve(address: Option<usize>, bytes: usize) -> nix::Result<usize> {
 }
 
 impl Allocation {
-    fn new(space: Space, bytes: usize) -> nix::Result<Allocation> {
+    fn new(space: MemoryKind, bytes: usize) -> nix::Result<Allocation> {
         let length = bytes.next_multiple_of(PAGE);
         let first = reserve(None, GUARD + length + GUARD)? + GUARD;
         let start = first + length - bytes.next_multiple_of(ALIGNMENT);
@@ -73,14 +75,15 @@ impl Drop for Allocation {
     }
 }
 
+/// The allocations and the registered ranges of one card.
 #[derive(Default)]
-pub struct Memory {
+pub struct AddressSpace {
     allocations: BTreeMap<usize, Allocation>,
     /// The start and the end of each range.
     registered: BTreeMap<usize, usize>,
 }
 
-impl Memory {
+impl AddressSpace {
     pub fn register(&mut self, start: usize, bytes: usize) -> Result {
         let is_new = self.registered.range(..start + bytes).next_back().is_none_or(|(_, &end)| end <= start);
         require(bytes > 0, CUDA_ERROR_INVALID_VALUE, "a registered range cannot be empty")?;
@@ -99,23 +102,23 @@ impl Memory {
         self.registered.range(..=start).next_back().is_some_and(|(_, &end)| start + bytes <= end)
     }
 
-    pub fn allocate(&mut self, space: Space, bytes: usize) -> Result<usize> {
+    pub fn allocate(&mut self, space: MemoryKind, bytes: usize) -> Result<usize> {
         let allocation = Allocation::new(space, bytes).map_err(|_| CUDA_ERROR_OUT_OF_MEMORY)?;
         Ok(self.allocations.entry(allocation.start).or_insert(allocation).start)
     }
 
     /// Returns how large it was.
-    pub fn free(&mut self, space: Space, start: usize) -> Result<usize> {
+    pub fn free(&mut self, space: MemoryKind, start: usize) -> Result<usize> {
         self.check(space, start, 0)?;
         let freed = self.allocations.remove(&start).map(|allocation| allocation.bytes);
         freed.ok_or_else(|| violation(CUDA_ERROR_INVALID_VALUE, "only a whole allocation can be freed"))
     }
 
     /// Requires the range to lie within one allocation.
-    pub fn check(&self, space: Space, start: usize, bytes: usize) -> Result {
+    pub fn check(&self, space: MemoryKind, start: usize, bytes: usize) -> Result {
         match self.allocations.range(..=start).next_back() {
             Some((first, found)) if found.space == space && start + bytes <= first + found.bytes => Ok(()),
-            _ if space == Space::Registered && self.is_registered(start, bytes) => Ok(()),
+            _ if space == MemoryKind::Registered && self.is_registered(start, bytes) => Ok(()),
             _ => Err(violation(
                 CUDA_ERROR_INVALID_VALUE,
                 format!("{bytes} bytes at {start:#x} are not {space:?} memory"),
@@ -132,14 +135,8 @@ impl Memory {
     }
 
     pub fn check_margins(&self) -> Result {
-        self.allocations.values().find(|allocation| !allocation.is_intact()).map_or(
-            Ok(()),
-            |Allocation { bytes, .. }| {
-                Err(violation(
-                    CUDA_ERROR_ILLEGAL_ADDRESS,
-                    format!("a kernel wrote just outside a buffer of {bytes} bytes"),
-                ))
-            },
-        )
+        let Some(overrun) = self.allocations.values().find(|allocation| !allocation.is_intact()) else { return Ok(()) };
+        let rule = format!("a kernel wrote just outside a buffer of {} bytes", overrun.bytes);
+        Err(violation(CUDA_ERROR_ILLEGAL_ADDRESS, rule))
     }
 }

@@ -1,4 +1,4 @@
-//! The shared library's side: the cards of this process, and what every call has in common.
+//! The simulated driver: the cards of this process, and the errors and handles that all calls use.
 
 mod abi;
 #[allow(unsafe_code)]
@@ -22,7 +22,7 @@ use std::sync::{Arc, LazyLock, Mutex};
 use cudarc::driver::sys::CUresult;
 
 use crate::{Model, SIZES_VARIABLE};
-use card::Card;
+use card::CardState;
 
 /// As a float of any width it is NaN, and as an index it is far outside every buffer.
 const POISON: [u8; 2] = [0xff, 0x7f];
@@ -32,22 +32,22 @@ fn poison(bytes: &mut [u8]) {
 }
 
 /// Why a call fails.
-struct Error {
+struct DriverError {
     code: CUresult,
     /// The rule that the caller broke, unless this can happen to a correct program.
     violation: Option<String>,
 }
 
-impl From<CUresult> for Error {
-    fn from(code: CUresult) -> Error {
-        Error { code, violation: None }
+impl From<CUresult> for DriverError {
+    fn from(code: CUresult) -> DriverError {
+        DriverError { code, violation: None }
     }
 }
 
-type Result<T = ()> = std::result::Result<T, Error>;
+type Result<T = ()> = std::result::Result<T, DriverError>;
 
-fn violation(code: CUresult, rule: impl Into<String>) -> Error {
-    Error { code, violation: Some(rule.into()) }
+fn violation(code: CUresult, rule: impl Into<String>) -> DriverError {
+    DriverError { code, violation: Some(rule.into()) }
 }
 
 fn require(holds: bool, code: CUresult, rule: &str) -> Result {
@@ -80,15 +80,16 @@ impl<T> Handles<T> {
         self.0.remove(&handle).ok_or_else(Self::unknown)
     }
 
-    fn unknown() -> Error {
+    fn unknown() -> DriverError {
         let kind = std::any::type_name::<T>();
         violation(CUresult::CUDA_ERROR_INVALID_HANDLE, format!("the current context has no such {kind}"))
     }
 }
 
 /// Every card of this process. A card's place here is its number, and its handle as a device.
-static CARDS: LazyLock<Mutex<Vec<Arc<Mutex<Card>>>>> =
-    LazyLock::new(|| Mutex::new(FIRST_MODELS.iter().map(|&model| Arc::new(Mutex::new(Card::new(model)))).collect()));
+static CARDS: LazyLock<Mutex<Vec<Arc<Mutex<CardState>>>>> = LazyLock::new(|| {
+    Mutex::new(FIRST_MODELS.iter().map(|&model| Arc::new(Mutex::new(CardState::new(model)))).collect())
+});
 
 /// The cards that a process starts with.
 static FIRST_MODELS: LazyLock<Vec<Model>> = LazyLock::new(|| {
@@ -105,7 +106,7 @@ thread_local! {
     static VISIBLE: RefCell<Vec<usize>> = RefCell::new((0..FIRST_MODELS.len()).collect());
 }
 
-fn with_card<T>(number: usize, action: impl FnOnce(&mut Card) -> T) -> Option<T> {
+fn with_card<T>(number: usize, action: impl FnOnce(&mut CardState) -> T) -> Option<T> {
     let card = CARDS.lock().unwrap().get(number).cloned()?;
     Some(action(&mut card.lock().unwrap()))
 }

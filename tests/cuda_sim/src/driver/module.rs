@@ -14,7 +14,7 @@ use libloading::Library;
 use nix::libc::{PT_TLS, dl_iterate_phdr, dl_phdr_info};
 use offload_kernels::Format;
 
-use super::abi::{Entry, Host};
+use super::abi::{DriverServices, KernelEntry};
 use super::warp::WARP;
 use super::{Result, block, require, violation};
 
@@ -25,14 +25,17 @@ const NEWEST_PTX: (u32, u32) = (8, 2);
 
 const HEADER: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/simulated_hardware.h");
 const SOURCES: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../../kernels/src/gpu/cuda");
+/// The source files, other than `common.cu` and `matrix.cu`, whose name starts that of each of their kernels.
+const UNITS: [&str; 6] = ["latent", "gathered", "sparse", "delta", "ngram", "streams"];
 /// The header handles the sanitizer's findings, so its library is left out.
 const FLAGS: &str = "-std=c++17 -O1 -shared -fPIC -fvisibility=hidden -fno-strict-aliasing -fno-exceptions \
     -fno-math-errno -fsanitize=alignment,bounds -fno-sanitize-recover=all -nodefaultlibs -lm -lc";
 
+/// A loaded CUDA module: a shared library with its kernels.
 pub struct Module {
     library: &'static Library,
     /// Source that was loaded as such has none.
-    declared: Option<HashMap<String, Declared>>,
+    declared: Option<HashMap<String, PtxDeclaration>>,
 }
 
 /// The dynamic shared memory that a kernel may have unless it is allowed more.
@@ -40,7 +43,7 @@ const DEFAULT_SHARED_BYTES: u32 = 48 << 10;
 
 /// What the PTX says of a kernel.
 #[derive(Clone, Copy)]
-struct Declared {
+struct PtxDeclaration {
     argument_bytes: u32,
     /// Whether it waits for the kernels before it, ahead of every access to memory.
     waits: bool,
@@ -64,20 +67,16 @@ impl Module {
         let is_too_new = target < 90 && image.lines().any(|line| line.trim_start().starts_with("griddepcontrol"));
         require(!is_too_new, CUDA_ERROR_INVALID_PTX, "griddepcontrol needs a target of sm_90")?;
 
-        let declared: Option<HashMap<String, Declared>> = image.split(".entry ").skip(1).map(declaration).collect();
+        let declared: Option<HashMap<String, PtxDeclaration>> =
+            image.split(".entry ").skip(1).map(declaration).collect();
         let declared = declared.ok_or_else(invalid)?;
         let is_for = |format: &&Format| declared.keys().all(|name| name.ends_with(&format!("_{format}")));
         let source = match Format::ALL.iter().find(is_for) {
             Some(format) => format!("#define FORMAT {format}\n#include \"matrix.cu\""),
             None => {
                 let is_unit = |unit: &&str| declared.keys().all(|name| name.starts_with(unit));
-                format!(
-                    "#include \"{}.cu\"",
-                    ["latent", "gathered", "sparse", "delta", "ngram", "streams"]
-                        .into_iter()
-                        .find(is_unit)
-                        .unwrap_or("common")
-                )
+                let unit = UNITS.into_iter().find(is_unit).unwrap_or("common");
+                format!("#include \"{unit}.cu\"")
             }
         };
         Ok(Module { library: open(&source, target)?, declared: Some(declared) })
@@ -86,7 +85,8 @@ impl Module {
     pub fn function(&self, module: usize, name: &str) -> Result<Function> {
         let missing = || violation(CUDA_ERROR_NOT_FOUND, format!("the module has no kernel {name}"));
         // SAFETY: the header's KERNEL gives such a symbol this type.
-        let entry = unsafe { **self.library.get::<*const Entry>(format!("entry_{name}")).map_err(|_| missing())? };
+        let entry =
+            unsafe { **self.library.get::<*const KernelEntry>(format!("entry_{name}")).map_err(|_| missing())? };
         let declared = self.declared.as_ref().map(|all| all.get(name).copied().ok_or_else(missing)).transpose()?;
         let same = declared.is_none_or(|declared| declared.argument_bytes == entry.argument_bytes);
         require(same, CUDA_ERROR_INVALID_PTX, "the PTX is older than its source: run tools/scripts/ptx.py")?;
@@ -98,13 +98,13 @@ impl Module {
 }
 
 /// Reads `name(.param .align 8 .b8 name_param_0[48])` and the body after it.
-fn declaration(entry: &str) -> Option<(String, Declared)> {
+fn declaration(entry: &str) -> Option<(String, PtxDeclaration)> {
     let (name, parameters) = entry.split_once(')')?.0.split_once('(')?;
     let argument_bytes = parameters.split(['[', ']']).nth(1)?.parse().ok()?;
     let is_access = |line: &str| ["ld.", "st.", "atom."].iter().any(|start| line.starts_with(start));
     let mut start =
         entry.lines().map(str::trim_start).take_while(|line| line.starts_with("ld.param") || !is_access(line));
-    Some((name.into(), Declared { argument_bytes, waits: start.any(|line| line == "griddepcontrol.wait;") }))
+    Some((name.into(), PtxDeclaration { argument_bytes, waits: start.any(|line| line == "griddepcontrol.wait;") }))
 }
 
 fn open(source: &str, architecture: u32) -> Result<&'static Library> {
@@ -113,7 +113,8 @@ fn open(source: &str, architecture: u32) -> Result<&'static Library> {
     // SAFETY: a module runs nothing when it is loaded, and the header defines `connect_host` so.
     unsafe {
         let library = Box::leak(Box::new(Library::new(path).map_err(|error| failed(&error))?));
-        library.get::<extern "C" fn(&'static Host)>("connect_host").map_err(|error| failed(&error))?(&block::HOST);
+        let connect = library.get::<extern "C" fn(&'static DriverServices)>("connect_host");
+        connect.map_err(|error| failed(&error))?(&block::HOST);
         Ok(library)
     }
 }
@@ -147,6 +148,7 @@ fn compile(source: &str) -> io::Result<PathBuf> {
     Ok(library)
 }
 
+/// A kernel of a loaded module, as `cuModuleGetFunction` returns it.
 #[derive(Clone)]
 pub struct Function {
     pub module: usize,
@@ -154,7 +156,7 @@ pub struct Function {
     /// Whether it may start before the kernel before it has ended.
     pub waits: bool,
     shared_limit: u32,
-    entry: Entry,
+    entry: KernelEntry,
     shared_memory: extern "C" fn() -> *mut u8,
 }
 
@@ -175,7 +177,7 @@ impl Function {
 
 /// A kernel with its geometry and a copy of its arguments.
 #[derive(Clone)]
-pub struct Launch {
+pub struct KernelLaunch {
     pub function: Function,
     grid: [u32; 3],
     threads: u32,
@@ -183,7 +185,7 @@ pub struct Launch {
     arguments: Vec<u128>,
 }
 
-impl Launch {
+impl KernelLaunch {
     /// # Safety
     /// `arguments` is the kernel's one parameter.
     pub unsafe fn new(
@@ -192,7 +194,7 @@ impl Launch {
         block: [u32; 3],
         shared_bytes: u32,
         arguments: *const u8,
-    ) -> Result<Launch> {
+    ) -> Result<KernelLaunch> {
         let fits = grid.iter().zip([i32::MAX as u32, 65535, 65535]).all(|(size, most)| (1..=most).contains(size));
         require(fits, CUDA_ERROR_INVALID_VALUE, &format!("a grid of {grid:?} is outside the limits"))?;
         let [threads, down, deep] = block;
@@ -207,7 +209,7 @@ impl Launch {
         let mut copy = vec![0u128; bytes.div_ceil(size_of::<u128>())];
         // SAFETY: both hold `bytes`.
         unsafe { arguments.copy_to_nonoverlapping(copy.as_mut_ptr().cast(), bytes) };
-        Ok(Launch { function, grid, threads, shared_bytes, arguments: copy })
+        Ok(KernelLaunch { function, grid, threads, shared_bytes, arguments: copy })
     }
 
     /// Its arguments as words, among which are its pointers.

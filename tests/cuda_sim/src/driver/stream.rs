@@ -8,33 +8,36 @@ use std::time::Instant;
 use cudarc::driver::sys::CUresult::*;
 use cudarc::driver::sys::CUstreamCaptureMode;
 
-use super::memory::Space;
-use super::module::Launch;
+use super::memory::MemoryKind;
+use super::module::KernelLaunch;
 use super::{Handles, Result, require, violation};
 
+/// One item in the queue of a stream, or in a CUDA graph.
 #[derive(Clone)]
-pub enum Work {
-    Kernel(Launch),
-    Copy { to: (Space, usize), from: (Space, usize), bytes: usize },
-    Mark(Mark),
+pub enum StreamWork {
+    Kernel(KernelLaunch),
+    Copy { to: (MemoryKind, usize), from: (MemoryKind, usize), bytes: usize },
+    Mark(Timestamp),
     Graph(Graph),
 }
 
 /// When a stream reached a point.
-pub type Mark = Arc<OnceLock<Instant>>;
-pub type Graph = Arc<[Work]>;
+pub type Timestamp = Arc<OnceLock<Instant>>;
+pub type Graph = Arc<[StreamWork]>;
 
+/// A CUDA stream, whose work runs only when something waits for it.
 #[derive(Default)]
 pub struct Stream {
     /// What has been asked for and has not run.
-    pub queue: VecDeque<Work>,
+    pub queue: VecDeque<StreamWork>,
     capture: Option<Capture>,
 }
 
+/// A stream capture under way, which collects work for a CUDA graph.
 struct Capture {
     thread: ThreadId,
     mode: CUstreamCaptureMode,
-    work: Vec<Work>,
+    work: Vec<StreamWork>,
     invalidated: bool,
 }
 
@@ -43,7 +46,7 @@ impl Stream {
         self.capture.is_some()
     }
 
-    pub fn push(&mut self, work: Work) -> Result {
+    pub fn push(&mut self, work: StreamWork) -> Result {
         match &mut self.capture {
             Some(Capture { invalidated: true, .. }) => return Err(CUDA_ERROR_STREAM_CAPTURE_INVALIDATED.into()),
             Some(capture) => capture.work.push(work),
@@ -89,23 +92,24 @@ impl Handles<Stream> {
     }
 }
 
+/// A CUDA event.
 pub struct Event {
     pub timed: bool,
-    pub latest: Option<Record>,
+    pub latest: Option<EventRecord>,
 }
 
 /// What an event stands for since it was last recorded.
 #[derive(Clone)]
-pub struct Record {
+pub struct EventRecord {
     pub stream: usize,
-    pub mark: Mark,
+    pub mark: Timestamp,
     pub captured: bool,
     pub queried: bool,
 }
 
 impl Event {
     /// Its record, for the host to wait for or ask about.
-    pub fn record(&mut self) -> Result<Option<&mut Record>> {
+    pub fn record(&mut self) -> Result<Option<&mut EventRecord>> {
         let captured = self.latest.as_ref().is_some_and(|record| record.captured);
         require(!captured, CUDA_ERROR_CAPTURED_EVENT, "the event was last recorded in a capture")?;
         Ok(self.latest.as_mut())

@@ -30,7 +30,7 @@ pub fn execute(instruction: Stop, lanes: &mut [Lane; WARP]) {
                 lane.results = from_fn(|matrix| rows[8 * matrix + index / 4][index % 4]);
             }
         }
-        Stop::SyncWarp | Stop::SyncBlock | Stop::Exit | Stop::Fault => {}
+        Stop::SyncBlock | Stop::Exit | Stop::Fault => {}
     }
 }
 

@@ -65,7 +65,8 @@ fn readers_of(matrix: Matrix) -> [Kernel; 4] {
 fn norms_and_quantization() -> Vec<Kernel> {
     let (input, rows, width, quantized) = (VALUES, ROWS, 4096, VALUES);
     let prepare = |width, has_options: bool, quantized| {
-        let sum = Some(gpu::Sum { addend: VALUES, second: has_options.then_some(VALUES), scale: 1.0, out: VALUES });
+        let sum =
+            Some(gpu::ResidualAdd { addend: VALUES, second: has_options.then_some(VALUES), scale: 1.0, out: VALUES });
         let norm = Some(gpu::Normalize { weight: has_options.then_some(WEIGHTS), sets: 1, eps: 1e-6, out: VALUES });
         Kernel::Prepare(gpu::Prepare { input, rows, width, sum, norm, quantized })
     };
@@ -74,8 +75,8 @@ fn norms_and_quantization() -> Vec<Kernel> {
         prepare(width, false, None),
         prepare(width - 1, true, None),
         Kernel::Prepare(gpu::Prepare { input, rows, width, sum: None, norm: None, quantized: Some(quantized) }),
-        Kernel::RoundRows(gpu::RoundRows { input, rows, width, rotated: Some(VALUES), quantized }),
-        Kernel::RoundChosen(gpu::RoundChosen {
+        Kernel::QuantizeRows(gpu::QuantizeRows { input, rows, width, rotated: Some(VALUES), quantized }),
+        Kernel::QuantizeChosen(gpu::QuantizeChosen {
             input,
             count: rows,
             width,
@@ -99,10 +100,10 @@ fn norms_and_quantization() -> Vec<Kernel> {
 fn row_copies() -> [Kernel; 6] {
     let (input, rows, width, out) = (VALUES, ROWS, 64, VALUES);
     [
-        Kernel::Gather(gpu::Gather { input, indices: VALUES, rows, width, out }),
-        Kernel::Split(gpu::Split { input, parts: rows, widths: [width; 2], outs: [out; 2] }),
-        Kernel::Join(gpu::Join { inputs: [input; 2], parts: rows, widths: [width; 2], out }),
-        Kernel::Columns(gpu::Columns { input, rows, input_width: 2 * width, first: 1, width, out }),
+        Kernel::GatherRows(gpu::GatherRows { input, indices: VALUES, rows, width, out }),
+        Kernel::SplitParts(gpu::SplitParts { input, parts: rows, widths: [width; 2], outs: [out; 2] }),
+        Kernel::JoinParts(gpu::JoinParts { inputs: [input; 2], parts: rows, widths: [width; 2], out }),
+        Kernel::SliceColumns(gpu::SliceColumns { input, rows, input_width: 2 * width, first: 1, width, out }),
         Kernel::Shortlist(gpu::Shortlist { logits: input, rows, width, out }),
         Kernel::CopyPage { pages: VALUES, page_bytes: 4096, from: 0, to: 1 },
     ]
@@ -134,11 +135,11 @@ fn routing(has_options: bool) -> [Kernel; 4] {
             rows,
             routing: Routing::softmax(experts, used, true),
             choices,
-            identity: has_options.then_some(gpu::Identity { input: VALUES, width: 1024, out: VALUES }),
+            identity: has_options.then_some(gpu::IdentityExperts { input: VALUES, width: 1024, out: VALUES }),
         }),
         Kernel::Claim(gpu::Claim { choices, count: rows * used, slots: VALUES, taken: VALUES, left: VALUES }),
-        Kernel::Group(gpu::Group { choices, count: rows * used, experts, groups: VALUES }),
-        Kernel::Mix(gpu::Mix { parts: VALUES, choices, rows, used, width: 64, out: VALUES }),
+        Kernel::GroupChoices(gpu::GroupChoices { choices, count: rows * used, experts, groups: VALUES }),
+        Kernel::MixExperts(gpu::MixExperts { parts: VALUES, choices, rows, used, width: 64, out: VALUES }),
     ]
 }
 
@@ -151,7 +152,9 @@ fn streams(has_options: bool) -> [Kernel; 4] {
         StreamStep::Connect { shape, logits: VALUES, scales: WEIGHTS, bias: WEIGHTS, mixing: Some(VALUES) },
         StreamStep::Add { update: VALUES, mixing: VALUES, has_matrix: has_options },
     ];
-    steps.map(|step| Kernel::Streams(gpu::Streams { input: VALUES, rows: ROWS, count, width: 64, step, out: VALUES }))
+    steps.map(|step| {
+        Kernel::MixStreams(gpu::MixStreams { input: VALUES, rows: ROWS, count, width: 64, step, out: VALUES })
+    })
 }
 
 fn attention(format: KvFormat, has_options: bool) -> [Kernel; 3] {
@@ -205,7 +208,7 @@ fn latent_attention(format: KvFormat) -> Kernel {
 
 fn sparse_attention(format: KvFormat, has_options: bool) -> [Kernel; 4] {
     let (row_table, rows, head_dim, out) = (VALUES, ROWS, 128, VALUES);
-    let cache_of = |shape| gpu::Entries { pages: VALUES, page_table: VALUES, shape };
+    let cache_of = |shape| gpu::EntryCache { pages: VALUES, page_table: VALUES, shape };
     let indexer = Indexer { heads: 32, head_dim, ratio: 4, keep: 512 };
     let keys = cache_of(indexer.kv_shape(format));
     let compressed = has_options.then_some(Compressed { ratio: indexer.ratio, keep: Some(indexer.keep) });
@@ -223,12 +226,12 @@ fn sparse_attention(format: KvFormat, has_options: bool) -> [Kernel; 4] {
             rows,
             width: head_dim,
             head_dim,
-            turned: 64..head_dim,
+            rotated_dims: 64..head_dim,
             angles: VALUES,
             pairing: Pairing::Neighbours,
             out,
         }),
-        Kernel::Store(gpu::Store { input: VALUES, heads: 0..1, row_table, rows, cache: keys }),
+        Kernel::StoreEntries(gpu::StoreEntries { input: VALUES, heads: 0..1, row_table, rows, cache: keys }),
         Kernel::Index(gpu::Index {
             shape: indexer,
             queries: VALUES,
@@ -265,7 +268,7 @@ fn compressor(is_gated: bool) -> Kernel {
         bias: is_gated.then_some(WEIGHTS),
         row_table: VALUES,
         rows: ROWS,
-        cache: gpu::Entries { pages: VALUES, page_table: VALUES, shape: shape.kv_shape() },
+        cache: gpu::EntryCache { pages: VALUES, page_table: VALUES, shape: shape.kv_shape() },
         out: VALUES,
     })
 }

@@ -1,6 +1,6 @@
 //! Translates every WGSL shader for Metal, Direct3D 12 and Vulkan, as wgpu would. This needs no GPU.
 //!
-//! It also looks for two things that naga lets through, and that Apple's and Microsoft's compilers reject.
+//! It also looks for what naga lets through, but Apple's and Microsoft's compilers reject.
 
 mod kernels;
 mod uniformity;
@@ -12,9 +12,9 @@ use std::{
 };
 
 use naga::{
-    Module,
+    Block, Module, Statement,
     back::{hlsl, msl, spv},
-    valid::{Capabilities, ModuleInfo, ValidationFlags, Validator},
+    valid::{Capabilities, FunctionInfo, ModuleInfo, ValidationFlags, Validator},
 };
 use offload_kernels::gpu::wgsl::{self, Launch};
 
@@ -73,6 +73,9 @@ fn every_shader_translates_to_msl_hlsl_and_spirv() {
         assert!(!to_spirv(&module, &info).is_empty(), "{shader}");
         if let Some(name) = repeated_declaration(&to_msl(&module, &info)) {
             faults.insert(format!("{shader}: Metal would get two declarations of `{name}`"));
+        }
+        if has_atomic_store_outside_loops(&module, &info) {
+            faults.insert(format!("{shader}: FXC would reject an `atomicStore` outside a loop"));
         }
         for function in uniformity::functions_with_divergent_barriers(&module) {
             faults.insert(format!("{shader}: FXC would reject a barrier in `{function}`"));
@@ -152,4 +155,33 @@ fn a_value_that_two_packed_products_share_is_declared_twice_in_metal() {
         parse("fn f(a: u32, b: u32, c: u32) -> i32 { return dot4I8Packed(a, c) + dot4I8Packed(b, c); }");
     let metal = to_msl(&module, &info);
     assert!(repeated_declaration(&metal).is_some(), "{metal}");
+}
+
+/// Whether a function has an `atomicStore` outside its loops. naga writes that as an exchange, which FXC takes for a
+/// read of unset memory: error X4000.
+fn has_atomic_store_outside_loops(module: &Module, info: &ModuleInfo) -> bool {
+    fn search(block: &Block, module: &Module, function: &FunctionInfo) -> bool {
+        block.iter().any(|statement| match statement {
+            Statement::Store { pointer, .. } => {
+                function[*pointer].ty.inner_with(&module.types).is_atomic_pointer(&module.types)
+            }
+            Statement::Block(inner) => search(inner, module, function),
+            Statement::If { accept, reject, .. } => {
+                search(accept, module, function) || search(reject, module, function)
+            }
+            _ => false,
+        })
+    }
+    module.functions.iter().any(|(handle, function)| search(&function.body, module, &info[handle]))
+}
+
+#[test]
+fn an_atomic_store_is_found_unless_it_is_in_a_loop() {
+    for (head, is_found) in [("let i = thread; if i == 0u", true), ("for (var i = thread; i < 2u; i += 64u)", false)] {
+        let (module, info) = parse(&format!(
+            "var<workgroup> counts: array<atomic<u32>, 2>;
+            fn clear(thread: u32) {{ {head} {{ atomicStore(&counts[i], 0u); }} }}"
+        ));
+        assert_eq!(has_atomic_store_outside_loops(&module, &info), is_found, "{head}");
+    }
 }

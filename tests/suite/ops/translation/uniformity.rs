@@ -216,7 +216,7 @@ fn a_barrier_diverges_where_fxc_says_so() {
     let cases = [
         ("if thread == 0u { return; } workgroupBarrier();", true),
         ("if written[0] == 0u { return; } workgroupBarrier();", true),
-        ("if load() == 0u { workgroupBarrier(); }", true),
+        ("if load() == 0u { written[thread] = 1u; workgroupBarrier(); }", true),
         ("for (var i = 0u; i < written[0]; i++) { workgroupBarrier(); }", true),
         ("loop { workgroupBarrier(); if written[0] == 0u { break; } }", true),
         ("var end = 1u; if thread == 0u { end = 2u; } for (var i = 0u; i < end; i++) { workgroupBarrier(); }", true),

@@ -1,4 +1,5 @@
-// A block takes one split of one row's context for four query heads. Its teams take turns along the context.
+// Attention in decode. A block takes one split of one row's context for four query heads. Its teams take turns along
+// the context.
 
 const QUERY_SETS = 1u;
 
@@ -25,9 +26,9 @@ fn run(block: u32, thread: u32) {
     let view = View(entry.pages, kv_head, first_visible(vec4u(position)), vec4u(position));
     let first_step = splits.first_step + split * splits.steps;
     let end_step = min(first_step + splits.steps, position / STEP_KEYS + 1u);
-    restart();
+    reset_softmax();
     for (var step = first_step; step < end_step; step++) {
-        absorb(view, step * STEP_KEYS + thread / LANES * TEAM_KEYS, thread);
+        attend_keys(view, step * STEP_KEYS + thread / LANES * TEAM_KEYS, thread);
     }
 
     // Bring the teams to one peak, and add them up.
@@ -37,12 +38,12 @@ fn run(block: u32, thread: u32) {
     for (var team = 0u; team < TEAMS; team++) {
         highest = max(highest, peaks[team * LANES]);
     }
-    let fade = exp(peak - highest);
+    let rescale = exp(peak - highest);
     if thread % LANES == 0u {
-        team_totals[thread / LANES] = fade * total;
+        team_totals[thread / LANES] = rescale * total;
     }
     for (var i = 0u; i < 8u; i++) {
-        team_values[i][thread] = fade * mixed[i];
+        team_values[i][thread] = rescale * mixed[i];
     }
     workgroupBarrier();
     for (var index = thread; index < VALUE_DIM; index += THREADS) {

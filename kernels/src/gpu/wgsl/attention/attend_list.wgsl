@@ -1,4 +1,5 @@
-// A block takes one split of one row's list, STEP_KEYS entries at a time, for QUADS times four heads of one KV head.
+// Latent and sparse attention, over a list of cached entries. A block takes one split of one row's list, STEP_KEYS
+// entries at a time, for QUADS times four heads of one KV head.
 //
 // A thread serves four heads, one in each place of a vector. First it scores one entry; then it adds up one chunk of
 // every entry's value. The first cache holds positions, and the second compressed groups.
@@ -12,7 +13,7 @@ var<workgroup> shares: array<array<vec4f, QUADS>, STEP_KEYS>;
 var<workgroup> places: array<vec2u, STEP_KEYS>;
 
 fn is_position(list: List, index: u32) -> bool {
-    return !HAS_COMPRESSED || index >= list.from_groups;
+    return !HAS_SECOND_PAGE_TABLE || index >= list.from_groups;
 }
 
 // The last position of the entry at `index`.
@@ -51,7 +52,7 @@ fn run(block: u32, thread: u32) {
         scaled_queries[index][quad] = select(vec4f(), four, index < HEAD_DIM);
     }
 
-    restart();
+    reset_softmax();
     let end = min((split + 1u) * splits.steps * STEP_KEYS, list.count);
     for (var start = split * splits.steps * STEP_KEYS; start < end; start += STEP_KEYS) {
         let seen = min(STEP_KEYS, end - start);
@@ -83,7 +84,8 @@ fn run(block: u32, thread: u32) {
 
         if 8u * lane < VALUE_DIM {
             for (var key = 0u; key < seen; key++) {
-                let value = cached(is_position(list, start + key), places[key].x + args.value_head, places[key].y, lane);
+                let value_plane = places[key].x + args.value_head;
+                let value = cached(is_position(list, start + key), value_plane, places[key].y, lane);
                 add_position(shares[key][quad], value);
             }
         }

@@ -1,4 +1,4 @@
-// A block joins the splits of one head of one row. It has a thread for every split.
+// Merges the partial results of a context that was split. A block takes one head of one row, with a thread per split.
 
 var<workgroup> split_peaks: array<f32, THREADS>;
 var<workgroup> split_totals: array<f32, THREADS>;
@@ -27,9 +27,9 @@ fn run(block: u32, thread: u32) {
     var value = 0.0;
     for (var first = 0u; first < count; first += AT_ONCE) {
         for (var i = 0u; i < AT_ONCE; i++) {
-            let fade = exp(split_peaks[first + i] - highest);
-            total += fade * split_totals[first + i];
-            value += fade * partials[partial_at(row_head, min(first + i, count - 1u)) + index];
+            let rescale = exp(split_peaks[first + i] - highest);
+            total += rescale * split_totals[first + i];
+            value += rescale * partials[partial_at(row_head, min(first + i, count - 1u)) + index];
         }
     }
     out[row_head * VALUE_DIM + index] = value / with_sink(total, highest, row_head);

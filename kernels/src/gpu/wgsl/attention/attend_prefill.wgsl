@@ -1,4 +1,5 @@
-// A block takes one head of neighbouring rows, four to a team, through the context of each sequence among them.
+// Attention in prefill. A block takes one head of neighbouring rows, four to a team, through the context of each
+// sequence among them.
 
 const QUERY_SETS = TEAMS;
 
@@ -39,9 +40,9 @@ fn run(block: u32, thread: u32) {
         let view = View(entry.pages, head / (args.heads / args.kv_heads), first_visible(positions), lasts);
         let latest = broadcast(entry_of(end - 1u).position + entry_of(end - 1u).ahead, thread);
         let earliest = broadcast(first_visible(vec4u(entry.position)).x, thread);
-        restart();
+        reset_softmax();
         for (var start = earliest - earliest % TEAM_KEYS; start <= latest; start += TEAM_KEYS) {
-            absorb(view, start, thread);
+            attend_keys(view, start, thread);
         }
         for (var j = 0u; j < 4u; j++) {
             let denominator = with_sink(total[j], peak[j], head);

@@ -1,4 +1,5 @@
-// Attention in both phases. A team serves four queries that share a KV head, one in each place of a vector.
+// The inner loop of attention, for both phases. A team serves four queries of one KV head, one in each place of a
+// vector.
 //
 // It takes TEAM_KEYS positions at a time. First each thread scores LANE_KEYS of them; then each adds up one chunk of
 // all their values.
@@ -28,7 +29,7 @@ fn sees(view: View, position: u32) -> vec4<bool> {
 }
 
 // Takes in the positions from `start`, a multiple of TEAM_KEYS. Every thread of the block must call it.
-fn absorb(view: View, start: u32, thread: u32) {
+fn attend_keys(view: View, start: u32, thread: u32) {
     let team = thread / LANES;
     let lane = thread % LANES;
     let has_work = start <= view.last.w && start + TEAM_KEYS > view.first.x;

@@ -1,4 +1,5 @@
-// What all caches share. A head is cut into chunks of eight values, and a team has a thread for each chunk.
+// The terms that all KV cache layouts share. A head is cut into chunks of eight values, and a team has a thread for
+// each.
 //
 // A shader has a first cache and a second. Its layout says what they hold, and supplies `plane_of`, `chunk_word` and
 // `scale_word`. In eight bits, the scales follow all chunks of a plane.

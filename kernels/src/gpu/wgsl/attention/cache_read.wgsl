@@ -1,4 +1,4 @@
-// Reads a chunk of the cache, in any of its formats.
+// Reads eight values from a KV cache in f32, f16 or int8.
 
 fn cached_vector(is_first: bool, index: u32) -> vec4u {
     if is_first {

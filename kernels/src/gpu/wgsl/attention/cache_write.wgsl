@@ -1,4 +1,4 @@
-// Writes a chunk of the cache, in any of its formats.
+// Writes eight values to a KV cache in f32, f16 or int8.
 
 // Each thread's largest magnitude. In eight bits, the block fills this and meets a barrier before it writes.
 var<workgroup> peaks: array<f32, THREADS>;
@@ -39,7 +39,8 @@ fn cache_chunk(is_first: bool, entry: RowEntry, head: u32, thread: u32, factor: 
         cache_word(is_first, at, to_bytes(vec4f(x[0], x[1], x[2], x[3]), scale));
         cache_word(is_first, at + 1u, to_bytes(vec4f(x[4], x[5], x[6], x[7]), scale));
         if thread == first {
-            cache_word(is_first, scale_word(is_first, plane, entry.position, thread % LANES), bitcast<u32>(factor * scale));
+            let scale_at = scale_word(is_first, plane, entry.position, thread % LANES);
+            cache_word(is_first, scale_at, bitcast<u32>(factor * scale));
         }
     }
 }

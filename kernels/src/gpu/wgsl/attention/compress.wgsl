@@ -1,4 +1,4 @@
-// A thread makes one value of one row, with a running softmax.
+// Pools each finished group of positions into one vector. A thread makes one value of one row, with a running softmax.
 
 fn run(block: u32, thread: u32) {
     let index = block * THREADS + thread;
@@ -21,11 +21,11 @@ fn run(block: u32, thread: u32) {
         if GATED {
             gate = recent[at + args.input_width];
         }
-        let fade = exp(peak - max(peak, gate));
+        let rescale = exp(peak - max(peak, gate));
         peak = max(peak, gate);
         let share = exp(gate - peak);
-        total = total * fade + share;
-        sum = sum * fade + share * recent[at];
+        total = total * rescale + share;
+        sum = sum * rescale + share * recent[at];
     }
     out[index] = sum / total;
 }

@@ -1,4 +1,4 @@
-// A thread for each sixteen bytes of a page.
+// Copies one page of a KV cache onto another. A thread takes sixteen bytes.
 
 fn run(block: u32, thread: u32) {
     let index = block * THREADS + thread;

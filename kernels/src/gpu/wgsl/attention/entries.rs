@@ -1,12 +1,12 @@
-//! The launches that write and read caches of entries: those of latent and sparse attention.
+//! The WGSL launches of latent and sparse attention, whose caches hold one vector per entry.
 
 use std::ops::Range;
 
-use super::{Splits, THREADS, capacity, lanes};
+use super::{ContextSplits, THREADS, capacity, lanes};
 use crate::{
     PAGE_TOKENS, SparseValues,
     gpu::{
-        AttendLatent, AttendSparse, Compress, Entries, Index, Slice, Store,
+        AttendLatent, AttendSparse, Compress, EntryCache, Index, Slice, StoreEntries,
         wgsl::launch::{Launch, MAX_THREADS, launch},
     },
 };
@@ -21,11 +21,8 @@ const INDEX_HEADS: usize = 32;
 
 impl Launch {
     /// What `layout_entries.wgsl` needs.
-    fn entries(self, first: Entries, second: Option<Entries>, element: &str, row_table: Slice) -> Launch {
-        let launch = match second {
-            Some(second) => self.buffer("second_page_table", "u32", second.page_table),
-            None => self.declare(format_args!("var<private> second_page_table: array<u32, 1>;")),
-        };
+    fn entries(self, first: EntryCache, second: Option<EntryCache>, element: &str, row_table: Slice) -> Launch {
+        let launch = self.optional_table("second_page_table", second.map(|second| second.page_table));
         let second = second.unwrap_or(first);
         launch
             .file(include_str!("layout_entries.wgsl"))
@@ -35,10 +32,10 @@ impl Launch {
             .constant("SECOND_PLANE_WORDS", second.shape.plane_bytes() / 4)
     }
 
-    /// What `list.wgsl` needs.
-    fn list(self, attend: &AttendSparse) -> Launch {
+    /// What `visible_entries.wgsl` needs.
+    fn visible_entries(self, attend: &AttendSparse) -> Launch {
         let list = attend.list();
-        self.file(include_str!("list.wgsl"))
+        self.file(include_str!("visible_entries.wgsl"))
             .constant("RATIO", list.ratio as usize)
             .constant("GROUP_ENTRIES", list.group_entries as usize)
             .number("keep", list.keep as usize)
@@ -50,9 +47,9 @@ impl Launch {
         self.file(include_str!("whole_queries.wgsl")).buffer("q", "f32", queries)
     }
 
-    /// What `recent.wgsl` needs, and both of a compressor's shaders.
-    fn recent(self, compress: &Compress) -> Launch {
-        self.file(include_str!("recent.wgsl"))
+    /// What `compress_cache.wgsl` needs, and both of a compressor's shaders.
+    fn compress_cache(self, compress: &Compress) -> Launch {
+        self.file(include_str!("compress_cache.wgsl"))
             .constant("PAGE_TOKENS", PAGE_TOKENS)
             .flag("GATED", compress.shape.gated)
             .buffer("recent", "f32", compress.cache.pages)
@@ -65,7 +62,7 @@ impl Launch {
 }
 
 /// It still needs a file that gives the entries' values.
-fn store_heads(cache: Entries, heads: &Range<usize>, row_table: Slice, rows: usize) -> Launch {
+fn store_heads(cache: EntryCache, heads: &Range<usize>, row_table: Slice, rows: usize) -> Launch {
     launch!("store", lanes(cache.shape))
         .entries(cache, None, "u32", row_table)
         .file(include_str!("cache_write.wgsl"))
@@ -74,7 +71,7 @@ fn store_heads(cache: Entries, heads: &Range<usize>, row_table: Slice, rows: usi
         .blocks(rows * heads.len())
 }
 
-pub fn store(store: &Store) -> Launch {
+pub fn store(store: &StoreEntries) -> Launch {
     let launch = store_heads(store.cache, &store.heads, store.row_table, store.rows);
     launch.file(include_str!("whole_entry.wgsl")).buffer("input", "f32", store.input)
 }
@@ -84,18 +81,18 @@ fn attend_list(attend: &AttendSparse, with_queries: impl FnOnce(Launch) -> Launc
     let AttendSparse { phase, shape, rows, cache, compressed, sinks, partials, out, .. } = *attend;
     let most_keys = [Some(cache), compressed].iter().flatten().map(|each| capacity(each.pages, each.shape)).sum();
     let (heads, value_dim, shared_heads) = (shape.heads, shape.value_dim(), shape.heads / shape.kv_heads);
-    let splits = Splits { phase, rows, heads, value_dim, step_keys: STEP_ENTRIES, most_keys, sinks, partials, out };
+    let splits =
+        ContextSplits { phase, rows, heads, value_dim, step_keys: STEP_ENTRIES, most_keys, sinks, partials, out };
     let read = launch!("attend_list", BLOCK_HEADS / 4 * STEP_ENTRIES)
         .entries(cache, compressed, "vec4u", attend.row_table)
-        .list(attend)
+        .visible_entries(attend)
         .softmax(&splits, shape.scale)
-        .flag("HAS_COMPRESSED", compressed.is_some())
         .flag("HAS_CHOSEN", attend.chosen.is_some())
         .buffer("chosen", "u32", attend.chosen.unwrap_or(attend.queries))
         .number("shared_heads", shared_heads)
         .number("value_head", if shape.values == SparseValues::Separate { shape.kv_heads } else { 0 });
     let row_blocks = shape.kv_heads * shared_heads.div_ceil(BLOCK_HEADS) * splits.count();
-    let merge = splits.merge(attend.row_table).map(|merge| merge.picks(None).list(attend));
+    let merge = splits.merge(attend.row_table).map(|merge| merge.picks(None).visible_entries(attend));
     splits.waves(&with_queries(read), |rows| rows * row_blocks).into_iter().chain(merge).collect()
 }
 
@@ -107,14 +104,14 @@ pub fn attend_latent(given: &AttendLatent) -> Vec<Launch> {
     let attend = given.as_sparse();
     let write = store_heads(attend.cache, &(0..1), given.row_table, given.rows)
         .file(include_str!("latent_entry.wgsl"))
-        .turn(given.shape.rotary, given.angles, given.pairing)
+        .rope(given.shape.rotary, given.angles, given.pairing)
         .constant("RANK", given.shape.rank)
         .buffer("latent", "f32", given.latent)
         .buffer("k_rot", "f32", given.k_rot);
     let read = attend_list(&attend, |launch| {
         launch
             .file(include_str!("latent_queries.wgsl"))
-            .turn(given.shape.rotary, given.angles, given.pairing)
+            .rope(given.shape.rotary, given.angles, given.pairing)
             .buffer("q", "f32", given.q)
             .buffer("q_rot", "f32", given.q_rot)
     });
@@ -123,19 +120,19 @@ pub fn attend_latent(given: &AttendLatent) -> Vec<Launch> {
 
 pub fn compress(compress: &Compress) -> Vec<Launch> {
     let (shape, rows) = (compress.shape, compress.rows);
-    let keep = launch!("compress_keep", THREADS)
-        .recent(compress)
+    let write = launch!("compress_store", THREADS)
+        .compress_cache(compress)
         .buffer("values", "f32", compress.values)
         .buffer("gates", "f32", compress.gates.unwrap_or(compress.values))
         .optional_weights("bias", compress.bias)
         .items(rows * shape.input_width());
     let read = launch!("compress", THREADS)
-        .recent(compress)
+        .compress_cache(compress)
         .buffer("out", "f32", compress.out)
         .number("width", shape.width)
         .number("span", shape.span())
         .items(rows * shape.width);
-    vec![keep, read]
+    vec![write, read]
 }
 
 pub fn index(index: &Index) -> Vec<Launch> {

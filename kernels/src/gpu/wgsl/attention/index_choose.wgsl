@@ -1,5 +1,5 @@
-// A block chooses one row's groups. It finds the least rank that is kept, a digit at a time, and then lists in order
-// the groups above it, with the earliest of those that equal it.
+// The indexer's top-k, as a radix select. A block chooses one row's groups. It finds the least rank that is kept, a
+// digit at a time, and then lists in order the groups above it, with the earliest of those that equal it.
 
 const DIGIT_BITS = 11u;
 const BINS = 1u << DIGIT_BITS;

@@ -1,4 +1,5 @@
-// A block scores every `args.slices`th step of one row's groups, for QUADS times four heads at a time.
+// The indexer's scores. A block scores every `args.slices`th step of one row's groups, for QUADS times four heads at a
+// time.
 //
 // A thread takes two groups, which so share each load of a query.
 

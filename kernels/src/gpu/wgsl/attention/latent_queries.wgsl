@@ -1,4 +1,4 @@
-// The queries of latent attention, whose rotary parts are turned on the way.
+// Loads the queries of latent attention, and applies RoPE to their rotary parts.
 
 fn rotary_queries(row_heads: vec4u, index: u32) -> vec4f {
     let at = row_heads * ROTARY + index;
@@ -12,6 +12,6 @@ fn queries(row: u32, row_heads: vec4u, index: u32) -> vec4f {
         return vec4f(q[at.x], q[at.y], q[at.z], q[at.w]);
     }
     let pair = pair_of(index - VALUE_DIM);
-    let turn = turn_of(row, pair);
-    return turn.x * rotary_queries(row_heads, pair.x) + turn.y * rotary_queries(row_heads, pair.y);
+    let factors = rope_factors(row, pair);
+    return factors.x * rotary_queries(row_heads, pair.x) + factors.y * rotary_queries(row_heads, pair.y);
 }

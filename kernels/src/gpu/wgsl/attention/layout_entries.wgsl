@@ -1,4 +1,5 @@
-// Both caches hold whole entries, since any few of them may be gathered. An entry is named by its last position.
+// The cache layout of latent and sparse attention. Each entry is contiguous, since any few of them may be gathered. An
+// entry is named by its last position.
 
 fn plane_of(is_first: bool, pages: u32, position: u32, head: u32) -> u32 {
     let at = pages + position / PAGE_TOKENS;

@@ -1,5 +1,5 @@
-// The first cache holds keys, chunk by chunk, and the second values, position by position: in both cases, as
-// neighbouring threads read them.
+// The cache layout of ordinary attention. The first cache holds keys, chunk by chunk, and the second holds values,
+// position by position. In both, neighbouring threads read neighbouring words.
 
 // The number of the plane that holds a position.
 fn plane_of(is_key: bool, pages: u32, position: u32, kv_head: u32) -> u32 {

@@ -1,4 +1,4 @@
-//! The launches that write and read the KV cache.
+//! The WGSL launches of RoPE and of attention over the KV cache.
 
 mod entries;
 
@@ -67,25 +67,21 @@ impl Launch {
             .constant("VALUE_PLANE_WORDS", stored(cache).values().plane_bytes() / 4)
     }
 
-    /// What `picks.wgsl` needs, but for the row table.
+    /// What `picked_rows.wgsl` needs, but for the row table.
     fn picks(self, picks: Option<Slice>) -> Launch {
-        let launch = self.file(include_str!("picks.wgsl")).flag("HAS_PICKS", picks.is_some());
-        match picks {
-            Some(picks) => launch.buffer("picks", "u32", picks),
-            None => launch.declare(format_args!("var<private> picks: array<u32, 1>;")),
-        }
+        self.file(include_str!("picked_rows.wgsl")).optional_table("picks", picks)
     }
 
-    /// What `turn.wgsl` needs.
-    fn turn(self, rotary: usize, angles: Slice, pairing: Pairing) -> Launch {
-        self.file(include_str!("turn.wgsl"))
+    /// What `rope.wgsl` needs.
+    fn rope(self, rotary: usize, angles: Slice, pairing: Pairing) -> Launch {
+        self.file(include_str!("rope.wgsl"))
             .constant("ROTARY", rotary)
             .buffer("angles", "f32", angles)
             .number("neighbours", usize::from(pairing == Pairing::Neighbours))
     }
 
     /// What `splits.wgsl` needs.
-    fn splits(self, splits: &Splits) -> Launch {
+    fn splits(self, splits: &ContextSplits) -> Launch {
         self.file(include_str!("splits.wgsl"))
             .constant("STEP_KEYS", splits.step_keys)
             .constant("VALUE_DIM", splits.value_dim)
@@ -97,14 +93,14 @@ impl Launch {
             .number("splits", splits.count())
     }
 
-    /// What `context.wgsl` needs.
-    fn context(self, attend: &Attend) -> Launch {
+    /// What `visible_positions.wgsl` needs.
+    fn visible_positions(self, attend: &Attend) -> Launch {
         let window = attend.cache.shape.window.unwrap_or(usize::MAX).min(u32::MAX as usize);
-        self.file(include_str!("context.wgsl")).picks(attend.picks).number("window", window)
+        self.file(include_str!("visible_positions.wgsl")).picks(attend.picks).number("window", window)
     }
 
     /// What every shader that attends needs, but for its cache.
-    fn softmax(self, splits: &Splits, scale: f32) -> Launch {
+    fn softmax(self, splits: &ContextSplits, scale: f32) -> Launch {
         self.file(include_str!("cache_read.wgsl"))
             .file(include_str!("softmax.wgsl"))
             .splits(splits)
@@ -112,18 +108,18 @@ impl Launch {
     }
 
     /// What `attention.wgsl` needs.
-    fn attention(self, attend: &Attend, splits: &Splits, lane_keys: usize) -> Launch {
+    fn attention(self, attend: &Attend, splits: &ContextSplits, lane_keys: usize) -> Launch {
         self.file(include_str!("attention.wgsl"))
             .cache(&attend.cache, "vec4u", attend.row_table, attend.page_table)
-            .context(attend)
+            .visible_positions(attend)
             .softmax(splits, attend.cache.shape.scale)
             .constant("LANE_KEYS", lane_keys)
             .buffer("queries", "f32", attend.queries)
     }
 }
 
-/// How a kind of attention shares each row's keys between blocks, and where their results go.
-struct Splits {
+/// How each row's context is split between workgroups, as in flash decoding, and where their results go.
+struct ContextSplits {
     phase: Phase,
     rows: usize,
     heads: usize,
@@ -137,7 +133,7 @@ struct Splits {
     out: Slice,
 }
 
-impl Splits {
+impl ContextSplits {
     fn count(&self) -> usize {
         attention_splits(self.phase, self.rows).min(self.most_keys.div_ceil(self.step_keys))
     }
@@ -174,12 +170,12 @@ fn capacity(pages: Slice, stored: KvShape) -> usize {
 
 pub(super) fn rotate_heads(rotate: &RotateHeads) -> Launch {
     launch!("rotate_heads", THREADS)
-        .turn(rotate.turned.len(), rotate.angles, rotate.pairing)
+        .rope(rotate.rotated_dims.len(), rotate.angles, rotate.pairing)
         .buffer("input", "f32", rotate.input)
         .buffer("out", "f32", rotate.out)
         .number("width", rotate.width)
         .number("head_dim", rotate.head_dim)
-        .number("first", rotate.turned.start)
+        .number("first", rotate.rotated_dims.start)
         .items(rotate.rows * rotate.width)
 }
 
@@ -193,7 +189,7 @@ pub(super) fn rotate(rotate: &Rotate) -> Launch {
     launch!("rotate", THREADS)
         .cache(&rotate.cache, "u32", rotate.row_table, rotate.page_table)
         .file(include_str!("cache_write.wgsl"))
-        .turn(rotate.rotary, rotate.angles, rotate.pairing)
+        .rope(rotate.rotary, rotate.angles, rotate.pairing)
         .picks(rotate.picks)
         .constant("VALUE_DIM", shape.value_dim)
         .optional_weights("query_norm", query_norm.map(|(weight, _)| weight))
@@ -214,7 +210,7 @@ pub(super) fn attend(attend: &Attend) -> Vec<Launch> {
     let Attend { phase, rows, cache, sinks, partials, out, .. } = *attend;
     let (heads, value_dim, lanes) = (cache.shape.heads, cache.shape.value_dim, lanes(stored(&cache)));
     let most_keys = capacity(cache.keys, stored(&cache));
-    let splits = Splits { phase, rows, heads, value_dim, step_keys: THREADS, most_keys, sinks, partials, out };
+    let splits = ContextSplits { phase, rows, heads, value_dim, step_keys: THREADS, most_keys, sinks, partials, out };
     if phase == Phase::Prefill {
         let lane_keys = PREFILL_LANE_KEYS.min(PAGE_TOKENS / lanes);
         let prefill = launch!("attend_prefill", THREADS).attention(attend, &splits, lane_keys);
@@ -222,7 +218,7 @@ pub(super) fn attend(attend: &Attend) -> Vec<Launch> {
     }
     let quads = cache.shape.kv_heads * (heads / cache.shape.kv_heads).div_ceil(4);
     let decode = launch!("attend_decode", THREADS).attention(attend, &splits, 1).blocks(rows * quads * splits.count());
-    [decode].into_iter().chain(splits.merge(attend.row_table).map(|merge| merge.context(attend))).collect()
+    [decode].into_iter().chain(splits.merge(attend.row_table).map(|merge| merge.visible_positions(attend))).collect()
 }
 
 pub(super) fn copy_page(pages: Slice, page_bytes: usize, from: u32, to: u32) -> Launch {

@@ -1,4 +1,5 @@
-// A team takes one head of one row: a query head, a key head or a value head.
+// Head norms, RoPE and the KV cache's store. A team takes one head of one row: a query head, a key head or a value
+// head.
 
 var<workgroup> squares: array<f32, THREADS>;
 
@@ -59,7 +60,8 @@ fn run(block: u32, thread: u32) {
     var peak = 0.0;
     for (var i = 0u; i < 8u; i++) {
         let pair = pair_of(min(8u * lane + i, dim - 1u));
-        let rotated = dot(pairs[i] * vec2f(norm_weight(kind, pair.x), norm_weight(kind, pair.y)), turn_of(angles_row, pair));
+        let weighted = pairs[i] * vec2f(norm_weight(kind, pair.x), norm_weight(kind, pair.y));
+        let rotated = dot(weighted, rope_factors(angles_row, pair));
         let own = pairs[i].x;
         let is_real = 8u * lane + i < dim;
         x[i] = select(0.0, select(rotated, own, kind == VALUE), is_real);

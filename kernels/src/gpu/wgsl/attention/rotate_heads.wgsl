@@ -1,4 +1,4 @@
-// A thread for each value.
+// RoPE on its own. A thread takes one value.
 
 fn run(block: u32, thread: u32) {
     let index = block * THREADS + thread;
@@ -11,5 +11,5 @@ fn run(block: u32, thread: u32) {
         return;
     }
     let pair = pair_of(column - args.first);
-    out[index] = dot(vec2f(input[index], input[index - pair.x + pair.y]), turn_of(index / args.width, pair));
+    out[index] = dot(vec2f(input[index], input[index - pair.x + pair.y]), rope_factors(index / args.width, pair));
 }

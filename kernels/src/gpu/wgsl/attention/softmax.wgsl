@@ -1,11 +1,11 @@
-// A thread's running softmax, for four queries: one in each place of a vector.
+// A thread's online softmax, for four queries: one in each place of a vector. `peak` is the highest score so far.
 
 var<private> peak: vec4f;
 var<private> total: vec4f;
 // Unnormalised, for each value of this thread's chunk.
 var<private> mixed: array<vec4f, 8>;
 
-fn restart() {
+fn reset_softmax() {
     peak = vec4f(LOWEST);
     total = vec4f();
     mixed = array<vec4f, 8>();
@@ -13,11 +13,11 @@ fn restart() {
 
 // Rescales what has been added so far, for scores of up to `highest`.
 fn raise_peak(highest: vec4f) {
-    let fade = exp(peak - highest);
+    let rescale = exp(peak - highest);
     peak = highest;
-    total *= fade;
+    total *= rescale;
     for (var i = 0u; i < 8u; i++) {
-        mixed[i] *= fade;
+        mixed[i] *= rescale;
     }
 }
 

@@ -1,4 +1,4 @@
-// How decode splits what a row sees among blocks. The shader supplies `splits_of(position)`.
+// Splits a row's context among blocks, as flash decoding does. The shader supplies `splits_of(position)`.
 
 // Keys are taken in steps of STEP_KEYS. Each of `count` splits takes `steps` of them, from `first_step`.
 struct Splits { first_step: u32, steps: u32, count: u32 }

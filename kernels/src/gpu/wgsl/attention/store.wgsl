@@ -1,4 +1,5 @@
-// A block caches one head of one row, if that ends a group. A thread takes a chunk.
+// Appends entries to the cache of latent or sparse attention. A block takes one head of one row, if that row ends a
+// group, and a thread takes eight values.
 
 fn run(row_head: u32, thread: u32) {
     var x: array<f32, 8>;

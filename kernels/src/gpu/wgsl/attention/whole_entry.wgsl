@@ -1,4 +1,4 @@
-// Entries that come as they are to be stored.
+// Loads entries that are cached exactly as they come.
 
 fn given(row_head: u32, index: u32) -> f32 {
     return input[row_head * HEAD_DIM + index];

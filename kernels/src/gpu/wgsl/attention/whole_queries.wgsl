@@ -1,4 +1,4 @@
-// Queries that come as wide as the keys, and rotated.
+// Loads queries that are already rotated, and as wide as the keys.
 
 // What four heads multiply value `index` of a key by.
 fn queries(row: u32, row_heads: vec4u, index: u32) -> vec4f {

@@ -1,4 +1,4 @@
-// Reads `weights` at any byte. Blocks, or a float format's rows, start on multiples of ALIGNMENT.
+// Unaligned loads from `weights`. A format's blocks, or a float format's rows, start on multiples of ALIGNMENT.
 
 fn word(index: u32) -> u32 {
     return weights[index >> 2u][index & 3u];

@@ -1,4 +1,4 @@
-// A thread for each weight of each row's token.
+// The embedding lookup. A thread takes one value.
 
 fn run(block: u32, thread: u32) {
     fill_tables(thread);

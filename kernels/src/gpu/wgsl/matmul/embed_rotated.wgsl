@@ -1,4 +1,4 @@
-// A thread for each four weights of each row's token.
+// The embedding lookup for the formats that are stored Hadamard-rotated. A thread takes four values.
 
 fn run(block: u32, thread: u32) {
     let index = min(block * THREADS + thread, args.items - 1u);

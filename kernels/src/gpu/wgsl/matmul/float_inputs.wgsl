@@ -1,4 +1,4 @@
-// The inputs of a float format, and their product with its weights.
+// Loads the activations for a float format, and multiplies them by its weights.
 
 fn accumulate(sum: f32, weight: Piece, x: Piece) -> f32 {
     return fma(weight.w, x.w, fma(weight.z, x.z, fma(weight.y, x.y, fma(weight.x, x.x, sum))));

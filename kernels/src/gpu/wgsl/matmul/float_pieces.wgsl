@@ -1,4 +1,5 @@
-// A float format's row, in pieces of four values. Unless rows are whole vectors, the last piece is filled with zeros.
+// Dequantizes the float formats, in pieces of four values. Unless rows are whole vectors, the last piece is padded with
+// zeros.
 
 alias Piece = vec4f;
 

@@ -1,5 +1,5 @@
-// Decode. A team of `args.lanes` threads multiplies up to ITEMS input rows by ROWS matrix rows, a run per thread and
-// turn. If `args.paired`, every other one of those rows is from the second product, which the first one gates.
+// GEMV, for decode. A team of `1 << args.lane_bits` threads multiplies up to ITEMS input rows by ROWS matrix rows, and
+// each thread takes RUN pieces at a time. If `args.paired`, those rows are from the gate and the up matrix in turn.
 
 // The threads of a team that add up the others' sums. No team is smaller.
 const ADDERS = 8u;
@@ -7,10 +7,12 @@ const SUMS = ITEMS * ROWS;
 
 var<workgroup> partial_sums: array<array<f32, THREADS>, SUMS>;
 
-// The choices of a block's expert, in no order, and the first of them.
-var<workgroup> sharers: array<u32, THREADS>;
-var<workgroup> sharer_count: atomic<u32>;
-var<workgroup> first_sharer: atomic<u32>;
+// The choices of a block's expert, in no order.
+var<workgroup> expert_choices: array<u32, THREADS>;
+// How many there are, and the first of them.
+var<workgroup> tally: array<atomic<u32>, 2>;
+const COUNT = 0u;
+const FIRST = 1u;
 
 // A block's product, which of that one's blocks it is, its expert, and the first byte of that expert's matrix.
 struct Work { product: Product, tile: u32, expert: u32, matrix: u32 }
@@ -26,7 +28,7 @@ fn team_sum(index: u32, first_thread: u32) -> f32 {
 // Item `index` of the block's list, which is a row of the result.
 fn item_at(index: u32) -> u32 {
     if ITEMS > 1u && args.routed != 0u {
-        return sharers[index];
+        return expert_choices[index];
     }
     return index;
 }
@@ -100,19 +102,19 @@ fn multiply_items(work: Work, thread: u32, first: u32, count: u32) {
 
 // Lists the choices of `expert` within a window of a choice per thread, and counts them. The block of the first takes
 // them all, so for the others there are none.
-fn list_sharers(own: u32, expert: u32, thread: u32) -> u32 {
-    if thread == 0u {
-        atomicStore(&sharer_count, 0u);
-        atomicStore(&first_sharer, own);
+fn list_choices(own: u32, expert: u32, thread: u32) -> u32 {
+    // naga stores by an atomic exchange. Outside a loop, FXC rejects that as a read of unset memory.
+    for (var index = thread; index <= FIRST; index += THREADS) {
+        atomicStore(&tally[index], select(0u, own, index == FIRST));
     }
     workgroupBarrier();
     let other = own - own % THREADS + thread;
     if other < args.rows && choices[other].expert == expert {
-        sharers[atomicAdd(&sharer_count, 1u)] = other;
-        atomicMin(&first_sharer, other);
+        expert_choices[atomicAdd(&tally[COUNT], 1u)] = other;
+        atomicMin(&tally[FIRST], other);
     }
     workgroupBarrier();
-    return select(0u, atomicLoad(&sharer_count), atomicLoad(&first_sharer) == own);
+    return select(0u, atomicLoad(&tally[COUNT]), atomicLoad(&tally[FIRST]) == own);
 }
 
 fn slot_of(expert: u32) -> u32 {
@@ -144,7 +146,7 @@ fn run(block: u32, thread: u32) {
     var end = min(first + ITEMS, args.rows);
     if args.routed != 0u {
         first = 0u;
-        end = broadcast(list_sharers(own, work.expert, thread), thread);
+        end = broadcast(list_choices(own, work.expert, thread), thread);
         if end == 0u {
             return;
         }

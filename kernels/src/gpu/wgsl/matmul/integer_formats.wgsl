@@ -1,4 +1,5 @@
-// Each integer format, as its file lays it out: its traits, and how to unpack 32 weights of the block at byte `at`.
+// The block layouts of the integer formats: for each, its traits, and how to unpack 32 weights of the block at byte
+// `at`.
 
 // Whether each sixteen weights have their own scale, whether a minimum is taken off, whether codes are looked up,
 // and whether a piece holds its even columns before its odd ones.

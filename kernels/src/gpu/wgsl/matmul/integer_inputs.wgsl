@@ -1,4 +1,4 @@
-// The inputs of an integer format, and their product with its weights.
+// Loads the int8 activations for an integer format, and multiplies them by its weights.
 
 fn dot_sixteen(sum: i32, a: vec4u, b: vec4u) -> i32 {
     return sum + dot4I8Packed(a.x, b.x) + dot4I8Packed(a.y, b.y) + dot4I8Packed(a.z, b.z) + dot4I8Packed(a.w, b.w);

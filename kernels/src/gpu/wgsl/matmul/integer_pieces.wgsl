@@ -1,4 +1,4 @@
-// An integer format's row, in pieces of 32 signed bytes.
+// Unpacks a row of any integer format into pieces of 32 signed bytes with their scales.
 
 // A weight's factors are the first half's scale and minimum, then the second's.
 // An input's are its scale, its sum, and each half's sum.

@@ -1,4 +1,6 @@
-//! How shaders read a matrix. Each is written once, over the pieces into which a format unpacks.
+//! The WGSL code that dequantizes a weight matrix, and the embedding lookup.
+//!
+//! Every format unpacks into *pieces* of 4 or 32 weights, so each shader is written once for all formats.
 
 use crate::{
     Format,
@@ -11,11 +13,11 @@ use crate::{
     },
 };
 
-/// A side of a tile of scales that no matrix exceeds.
+/// Stands for a tile of side scales that spans all rows, or all columns, of its matrix.
 const UNCUT: usize = 1 << 30;
 
-/// How a matrix's rows are cut up.
-struct Cut {
+/// How a format's rows divide into pieces, and how they are aligned.
+struct PieceLayout {
     /// Weights that are unpacked together.
     piece_weights: usize,
     /// Pieces in a row.
@@ -26,8 +28,8 @@ struct Cut {
     alignment: usize,
 }
 
-impl Cut {
-    fn of(matrix: &Matrix) -> Cut {
+impl PieceLayout {
+    fn of(matrix: &Matrix) -> PieceLayout {
         let format = matrix.format;
         let (piece_weights, run, alignment) = if format.is_integer() {
             let run = match format {
@@ -42,14 +44,14 @@ impl Cut {
         } else {
             (4, 1, format.block_bytes())
         };
-        Cut { piece_weights, pieces: matrix.columns.div_ceil(piece_weights), run, alignment }
+        PieceLayout { piece_weights, pieces: matrix.columns.div_ceil(piece_weights), run, alignment }
     }
 }
 
 /// The runs in a row of `matrix`, of which a thread takes one at a time in decode.
 pub(super) fn runs(matrix: &Matrix) -> usize {
-    let cut = Cut::of(matrix);
-    cut.pieces / cut.run
+    let layout = PieceLayout::of(matrix);
+    layout.pieces / layout.run
 }
 
 /// The tile of a matrix's side scales, such that matrices which differ only in their size share a shader.
@@ -61,7 +63,7 @@ pub(super) fn scale_tile(matrix: &Matrix) -> Option<[usize; 2]> {
 impl Launch {
     /// Defines `Piece`, `fill_tables`, `row_of`, `weight_piece` and `weight_of` for a matrix.
     pub(super) fn matrix(self, matrix: &Matrix, codebooks: Option<Slice>) -> Launch {
-        let (format, cut) = (matrix.unpacked_as(), Cut::of(matrix));
+        let (format, layout) = (matrix.unpacked_as(), PieceLayout::of(matrix));
         let [scale_rows, scale_columns] = scale_tile(matrix).unwrap_or([UNCUT; 2]);
         let launch = self
             .file(include_str!("bytes.wgsl"))
@@ -72,13 +74,13 @@ impl Launch {
             .constant("SCALE_COLUMNS", scale_columns)
             .constant("UNCUT", UNCUT)
             .constant("SLICE_ALIGNMENT", SLICE_ALIGNMENT)
-            .constant("ALIGNMENT", cut.alignment)
+            .constant("ALIGNMENT", layout.alignment)
             .constant("BLOCK_BYTES", format.block_bytes())
-            .constant("PIECE_WEIGHTS", cut.piece_weights)
-            .constant("RUN", cut.run)
+            .constant("PIECE_WEIGHTS", layout.piece_weights)
+            .constant("RUN", layout.run)
             .weights("weights", "vec4u", matrix.data)
             .number("columns", matrix.columns)
-            .number("pieces", cut.pieces)
+            .number("pieces", layout.pieces)
             .number("row_bytes", format.row_bytes(matrix.columns));
         if !format.is_integer() {
             let launch = launch.file(include_str!("float_pieces.wgsl"));
@@ -98,7 +100,7 @@ impl Launch {
         launch
             .file(include_str!("integer_pieces.wgsl"))
             .file(include_str!("integer_formats.wgsl"))
-            .constant("BLOCK_PIECES", format.block_weights() / cut.piece_weights)
+            .constant("BLOCK_PIECES", format.block_weights() / layout.piece_weights)
             .declare(format_args!("const CODE_VALUES = vec4u({a}u, {b}u, {c}u, {d}u);"))
             .declare(format_args!("const TRAITS = TRAITS_{format};"))
             .declare(format_args!("fn unpack(at: u32, place: Place) -> Piece {{ return unpack_{format}(at, place); }}"))

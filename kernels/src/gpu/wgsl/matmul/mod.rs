@@ -1,4 +1,4 @@
-//! The launches of matrix products. The device drains between two launches, so products share one where they can.
+//! The WGSL launches of GEMV and GEMM. The GPU idles between two launches, so products share one where they can.
 
 mod matrix;
 
@@ -12,7 +12,7 @@ use crate::{
 };
 
 /// The most products of one launch: queries, keys and values.
-const TOGETHER: usize = 3;
+const MAX_PRODUCTS: usize = 3;
 
 const GEMV_THREADS: usize = 128;
 /// Matrix rows that share each load of the input in decode.
@@ -34,21 +34,22 @@ const INTEGER_DEPTH: usize = 2;
 const FLOAT_DEPTH: usize = 8;
 
 pub(super) fn multiply(multiply: &Multiply) -> Vec<Launch> {
-    let (mut launches, mut rest) = (Vec::new(), &multiply.products[..]);
+    let mut launches = Vec::new();
+    let mut rest = &multiply.products[..];
     while let [first, others @ ..] = rest {
-        let is_pair = multiply.phase == Phase::Decode
-            && others.first().is_some_and(|up| are_alike(first, up) && first.is_gate_of(up));
-        let joins = |other: &&Product| {
+        let gates_next = others.first().is_some_and(|up| are_alike(first, up) && first.is_gate_of(up));
+        let is_pair = multiply.phase == Phase::Decode && gates_next;
+        let can_join = |other: &&Product| {
             let has_same_stride = multiply.routed.is_none() || other.matrix.rows == first.matrix.rows;
             are_alike(first, other) && has_same_stride && first.gated.is_none() && other.gated.is_none()
         };
-        let count = if is_pair { 2 } else { 1 + others.iter().take(TOGETHER - 1).take_while(joins).count() };
-        let products;
-        (products, rest) = rest.split_at(count);
+        let joining = others.iter().take(MAX_PRODUCTS - 1).take_while(can_join).count();
+        let (products, later) = rest.split_at(if is_pair { 2 } else { 1 + joining });
         launches.push(match multiply.phase {
             Phase::Decode => gemv(multiply, products, is_pair),
             Phase::Prefill => gemm(multiply, products),
         });
+        rest = later;
     }
     launches
 }
@@ -62,7 +63,7 @@ fn are_alike(a: &Product, b: &Product) -> bool {
     key(a) == key(b)
 }
 
-/// The least slice that holds all of these, which share a buffer.
+/// The smallest slice that holds all of these, which share a buffer.
 fn span(slices: impl Iterator<Item = Slice>) -> Option<Slice> {
     slices.reduce(|a, b| {
         let (offset, end) = (a.offset.min(b.offset), (a.offset + a.bytes).max(b.offset + b.bytes));
@@ -107,7 +108,7 @@ impl Launch {
             .number("gated", usize::from(first.gated.is_some()))
             .float("scale", first.scale);
         let mut blocks = 0;
-        for index in 0..TOGETHER {
+        for index in 0..MAX_PRODUCTS {
             // A spare place starts after the last block.
             let product = products.get(index).unwrap_or(first);
             let word = |part: Slice, whole: Slice| (part.offset - whole.offset) / 4 + product.first;

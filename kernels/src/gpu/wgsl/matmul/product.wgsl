@@ -1,4 +1,4 @@
-// What a matrix product does in both phases. One launch makes up to three products, block after block.
+// The scale, bias and activation that GEMV and GEMM apply to their sums. One launch makes up to three products.
 
 // A matrix's first byte and its rows; then where its first row's result goes, and where its bias lies, if anywhere.
 struct Product { matrix: u32, outputs: u32, out_at: u32, width: u32, bias_at: u32, first_block: u32 }

@@ -1,4 +1,5 @@
-// A thread takes one channel through the rows of one run, so no other touches its part of a slot.
+// The n-gram embedding's dilated causal convolution. A thread takes one channel through the rows of one run, so no
+// other touches its part of a slot.
 
 // A channel's input at a step of a run. The run's first row is step EARLIER.
 fn input_at(own: Run, step: u32, channel: u32) -> f32 {

@@ -1,8 +1,8 @@
-//! The launches of an n-gram embedding's gate and convolution.
+//! The WGSL launches of an n-gram embedding's gate and convolution.
 
 use super::launch::{Launch, launch};
 use crate::{
-    LEAST_NGRAM_SCORE, Run,
+    LEAST_NGRAM_SCORE,
     gpu::{ConvolveDilated, GateNgram},
 };
 
@@ -32,13 +32,10 @@ pub(super) fn convolve(convolve: &ConvolveDilated) -> Launch {
         .constant("TAPS", shape.taps)
         .constant("DILATION", shape.dilation)
         .constant("EARLIER", shape.earlier_rows())
-        .constant("FRESH", Run::FRESH as usize)
         .buffer("inputs", "f32", convolve.input)
         .buffer("residual", "f32", convolve.residual)
         .weights("weights", "f32", convolve.weights)
-        .file(include_str!("../runs.wgsl"))
-        .buffer("run_table", "Run", convolve.run_table)
-        .number("runs", convolve.runs)
+        .runs(convolve.run_table, convolve.runs)
         .buffer("states", "f32", convolve.states)
         .buffer("out", "f32", convolve.out)
         .number("channels", shape.channels)

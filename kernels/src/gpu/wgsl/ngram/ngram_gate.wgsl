@@ -1,4 +1,4 @@
-// A block takes one stream of one row.
+// Gates an n-gram embedding and adds it to the residual streams. A block takes one stream of one row.
 
 fn run(block: u32, thread: u32) {
     let start = block * args.width;

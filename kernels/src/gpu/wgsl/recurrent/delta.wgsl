@@ -1,4 +1,4 @@
-// What the three launches of delta attention and Mamba-2 share.
+// The layout of the state and the scratch of delta attention and Mamba-2, which their three launches share.
 //
 // Channels are numbered through the queries, the keys and the values, and `convolved` has a row of them for each row.
 // A slot holds each head's matrix, then the last EARLIER inputs of every channel, the oldest first.

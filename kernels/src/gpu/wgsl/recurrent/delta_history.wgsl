@@ -1,3 +1,5 @@
+// Loads the inputs of the causal convolution: from the batch, or for earlier rows, from the recurrent state.
+
 // A channel's input at a step of a run. The run's first row is step EARLIER.
 fn input_at(own: Run, step: u32, channel: u32) -> f32 {
     if step < EARLIER {

@@ -1,4 +1,5 @@
-// A block convolves one head of one row's queries, keys or values. Delta attention scales the first two kinds.
+// The causal convolution of delta attention and Mamba-2. A block takes one head of one row's queries, keys or values.
+// Delta attention also L2-normalizes the queries and the keys.
 
 fn run_of(row: u32) -> Run {
     var index = 0u;

@@ -1,7 +1,7 @@
-// Each of the first blocks norms and gates one head of one row, or one of Mamba-2's groups.
-// The others keep every run's last inputs.
+// The gated norm of delta attention and Mamba-2. Each of the first blocks takes one head of one row, or one of
+// Mamba-2's groups. The others store each run's last inputs for the next convolution.
 
-fn remember(index: u32) {
+fn store_history(index: u32) {
     if index >= args.runs * channels() {
         return;
     }
@@ -42,7 +42,7 @@ fn norm_and_gate_head(block: u32, thread: u32) {
 
 fn run(block: u32, thread: u32) {
     if block >= args.norms {
-        remember((block - args.norms) * THREADS + thread);
+        store_history((block - args.norms) * THREADS + thread);
     } else if MAMBA {
         gate_and_norm_group(block, thread);
     } else {

@@ -1,27 +1,28 @@
-// A block takes COLUMNS columns of one head's matrix through a run. A thread keeps SPAN of a column in registers.
+// The recurrence of delta attention and Mamba-2. A block takes COLUMNS columns of one head's matrix through a run. A
+// thread keeps SPAN of a column in registers.
 //
-// With `s` the faded column, the update adds `k * change`, and so the output is `q.s + (q.k) * change`.
+// With `s` the decayed column, the update adds `k * change`, and so the output is `q.s + (q.k) * change`.
 // That needs only sums that are known before the update, and a row takes one exchange between a column's threads.
 
 const LANES = THREADS / COLUMNS;
 
-// For each key channel: the key, the query and the fade. The halves take turns, which saves a barrier in each row.
+// For each key channel: the key, the query and the decay factor. Double buffering saves a barrier in each row.
 var<workgroup> staged: array<array<vec3f, THREADS>, 2>;
 // Each thread's part of `k.s`, `q.s` and `q.k`.
 var<workgroup> partial_sums: array<vec3f, THREADS>;
 
 // What one thread loads of a row.
-struct Given { key: f32, query: f32, decay: f32, value: f32, beta: f32 }
+struct RowInputs { key: f32, query: f32, decay: f32, value: f32, beta: f32 }
 
 fn decay_index(head: u32, thread: u32) -> u32 {
     return select(head, head * KEY_DIM + min(thread, KEY_DIM - 1u), args.channel_decay != 0u);
 }
 
-fn given(row: u32, head: u32, column: u32, thread: u32) -> Given {
+fn load_row(row: u32, head: u32, column: u32, thread: u32) -> RowInputs {
     let key_head = select(head / (args.heads / args.key_heads), head % args.key_heads, args.tiled != 0u);
     let start = row * channels();
     let at = start + key_head * KEY_DIM + min(thread, KEY_DIM - 1u);
-    return Given(
+    return RowInputs(
         convolved[at + key_channels()],
         convolved[at],
         decay[row * args.heads * select(1u, KEY_DIM, args.channel_decay != 0u) + decay_index(head, thread)],
@@ -30,16 +31,9 @@ fn given(row: u32, head: u32, column: u32, thread: u32) -> Given {
     );
 }
 
-// A softplus that stays accurate where it is small, as most of Mamba-2's time steps are.
-fn time_step(a: f32) -> f32 {
-    let small = exp(min(a, 0.0));
-    let series = small * (1.0 - small * (1.0 / 2.0 - small * (1.0 / 3.0 - small / 4.0)));
-    return select(softplus(a), series, a < -3.0);
-}
-
-fn fade_of(a: f32, rate: f32) -> f32 {
+fn decay_factor(a: f32, rate: f32) -> f32 {
     if MAMBA {
-        return exp(-rate * time_step(a));
+        return exp(-rate * softplus(a));
     }
     return exp(select(-rate * softplus(a), args.floor * sigmoid(rate * a), args.has_floor != 0u));
 }
@@ -63,14 +57,14 @@ fn run(block: u32, thread: u32) {
         }
     }
     let rows = broadcast(own.rows, thread);
-    var next = given(own.first, head, column, thread);
+    var next = load_row(own.first, head, column, thread);
     for (var done = 0u; done < rows; done++) {
         let row = own.first + done;
         let now = next;
-        let factors = vec3f(now.key, now.query, fade_of(now.decay + bias, rate));
+        let factors = vec3f(now.key, now.query, decay_factor(now.decay + bias, rate));
         staged[row % 2u][thread] = select(vec3f(), factors, thread < KEY_DIM);
         // These loads are in flight while this row is computed.
-        next = given(own.first + min(done + 1u, rows - 1u), head, column, thread);
+        next = load_row(own.first + min(done + 1u, rows - 1u), head, column, thread);
         workgroupBarrier();
 
         var sums = vec3f();
@@ -88,7 +82,7 @@ fn run(block: u32, thread: u32) {
         }
         var change: f32;
         if MAMBA {
-            change = time_step(now.decay + bias) * now.value;
+            change = softplus(now.decay + bias) * now.value;
             sums.y += skips[head] * now.value;
         } else {
             change = sigmoid(now.beta) * (now.value - sums.x);

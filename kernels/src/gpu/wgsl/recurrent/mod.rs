@@ -1,7 +1,7 @@
-//! The launches of delta attention and Mamba-2. Only the one in the middle goes row by row.
+//! The three WGSL launches of delta attention and Mamba-2. Only the second goes through the rows in order.
 
 use super::launch::{Launch, MAX_THREADS, launch};
-use crate::{Delta, Run, gpu::AttendDelta};
+use crate::{Delta, gpu::AttendDelta};
 
 /// Columns of a head's matrix that a block takes.
 const COLUMNS: usize = 32;
@@ -17,13 +17,10 @@ impl Launch {
             .constant("KEY_DIM", shape.key_dim)
             .constant("VALUE_DIM", shape.value_dim)
             .constant("EARLIER", Delta::TAPS - 1)
-            .constant("FRESH", Run::FRESH as usize)
-            .file(include_str!("../runs.wgsl"))
-            .buffer("run_table", "Run", attend.run_table)
+            .runs(attend.run_table, attend.runs)
             .buffer("states", "f32", attend.states)
             .number("heads", shape.heads)
             .number("key_heads", shape.key_heads)
-            .number("runs", attend.runs)
             .number("slot_words", shape.state_bytes() / 4)
     }
 

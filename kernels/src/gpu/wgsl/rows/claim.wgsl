@@ -1,4 +1,4 @@
-// A thread for each choice.
+// Divides a router's choices into the experts that this GPU holds, and the rest. A thread takes one choice.
 
 fn run(block: u32, thread: u32) {
     let index = block * THREADS + thread;

@@ -1,4 +1,4 @@
-// A thread for each value of the result.
+// Copies a range of columns. A thread takes one value of the result.
 
 fn run(block: u32, thread: u32) {
     let index = block * THREADS + thread;

@@ -1,4 +1,4 @@
-// A thread for each value. The shader defines `apply`.
+// Applies a function, which the shader defines as `apply`, to each value. A thread takes one.
 
 fn run(block: u32, thread: u32) {
     let index = block * THREADS + thread;

@@ -1,4 +1,4 @@
-// A counting sort, by one block.
+// Sorts a router's choices by expert, with a counting sort in one block.
 
 var<workgroup> counts: array<atomic<u32>, MAX_EXPERTS>;
 var<workgroup> next_places: array<atomic<u32>, MAX_EXPERTS + 1u>;

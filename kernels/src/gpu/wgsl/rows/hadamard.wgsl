@@ -1,6 +1,7 @@
-// The two steps of the rotation of `w4` and `w8`. A thread holds four neighbouring values.
+// The sign flips and the Hadamard transform that rotate rows for `w4` and `w8`. A thread holds four neighbouring
+// values.
 
-// The halves take turns, which saves a barrier in each round.
+// Double buffering saves a barrier in each round.
 var<workgroup> exchanged: array<array<vec4f, THREADS>, 2>;
 
 // -1 for each of four columns for which `rotation::flips` holds, and otherwise 1.

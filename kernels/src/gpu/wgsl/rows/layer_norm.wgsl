@@ -1,4 +1,4 @@
-// A block for each row.
+// A layer norm. A block takes one row.
 
 fn run(row: u32, thread: u32) {
     let start = row * args.width;

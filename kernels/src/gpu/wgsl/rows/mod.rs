@@ -1,11 +1,11 @@
-//! The launches that work row by row, or on a router's choices.
+//! The WGSL launches that treat each row on its own: norms, quantization, copies, routing and top-k.
 
 use super::launch::{Launch, MAX_THREADS, launch};
 use crate::{
     ExpertGroups, Routing, Scoring,
     gpu::{
-        Claim, Columns, Elementwise, Function, Gather, Group, Join, LayerNorm, MAX_EXPERTS, Mix, Prepare, RoundChosen,
-        RoundRows, Route, Shortlist, Split,
+        Claim, Elementwise, Function, GatherRows, GroupChoices, JoinParts, LayerNorm, MAX_EXPERTS, MixExperts, Prepare,
+        QuantizeChosen, QuantizeRows, Route, Shortlist, SliceColumns, SplitParts,
     },
     rotation,
 };
@@ -21,37 +21,37 @@ impl Launch {
     }
 }
 
-pub(super) fn round_rows(round: &RoundRows) -> Vec<Launch> {
-    let RoundRows { input, rows, width, rotated, quantized } = *round;
-    let rotate = rotated.map(|out| {
-        launch!("rotate_rows", HADAMARD_THREADS)
+pub(super) fn quantize_rows(quantize: &QuantizeRows) -> Vec<Launch> {
+    let QuantizeRows { input, rows, width, rotated, quantized } = *quantize;
+    let mut launches = Vec::new();
+    if let Some(out) = rotated {
+        let rotate = launch!("rotate_rows", HADAMARD_THREADS)
             .hadamard(width)
             .buffer("input", "vec4f", input)
             .buffer("out", "vec4f", out)
             .number("columns", width)
-            .items(rows * width / 4)
-    });
+            .items(rows * width / 4);
+        launches.push(rotate);
+    }
     let (input, quantized) = (rotated.unwrap_or(input), Some(quantized));
-    rotate
-        .into_iter()
-        .chain([prepare(&Prepare { input, rows, width, sum: None, norm: None, quantized }, true)])
-        .collect()
+    launches.push(prepare(&Prepare { input, rows, width, sum: None, norm: None, quantized }, true));
+    launches
 }
 
-pub(super) fn round_chosen(round: &RoundChosen) -> Launch {
-    launch!("round_chosen", 128)
+pub(super) fn quantize_chosen(quantize: &QuantizeChosen) -> Launch {
+    launch!("quantize_chosen", 128)
         .file(include_str!("quantize.wgsl"))
-        .buffer("input", "Values", round.input)
-        .buffer("slots", "u32", round.slots)
-        .buffer("groups", "u32", round.groups)
-        .buffer("quantized", "vec4u", round.quantized)
-        .number("width", round.width / 4)
-        .number("experts", round.experts)
-        .number("shares", round.shares())
-        .blocks(round.experts * round.shares())
+        .buffer("input", "Values", quantize.input)
+        .buffer("slots", "u32", quantize.slots)
+        .buffer("groups", "u32", quantize.groups)
+        .buffer("quantized", "vec4u", quantize.quantized)
+        .number("width", quantize.width / 4)
+        .number("experts", quantize.experts)
+        .number("shares", quantize.shares())
+        .blocks(quantize.experts * quantize.shares())
 }
 
-/// With `one_scale`, the rounding is [`RoundRows`]'s and the only stage.
+/// With `one_scale`, it only quantizes, as [`QuantizeRows`] does.
 pub(super) fn prepare(prepare: &Prepare, one_scale: bool) -> Launch {
     let Prepare { input, rows, sum, norm, quantized, .. } = *prepare;
     let (values, width) =
@@ -130,7 +130,7 @@ pub(super) fn claim(claim: &Claim) -> Launch {
         .items(claim.count)
 }
 
-pub(super) fn group(group: &Group) -> Launch {
+pub(super) fn group(group: &GroupChoices) -> Launch {
     launch!("group", MAX_THREADS)
         .constant("MAX_EXPERTS", MAX_EXPERTS)
         .buffer("choices", "Choice", group.choices)
@@ -140,7 +140,7 @@ pub(super) fn group(group: &Group) -> Launch {
         .blocks(1)
 }
 
-pub(super) fn mix(mix: &Mix) -> Launch {
+pub(super) fn mix(mix: &MixExperts) -> Launch {
     launch!("mix", 128)
         .buffer("parts", "f32", mix.parts)
         .buffer("choices", "Choice", mix.choices)
@@ -150,7 +150,7 @@ pub(super) fn mix(mix: &Mix) -> Launch {
         .items(mix.rows * mix.width)
 }
 
-pub(super) fn gather(gather: &Gather) -> Launch {
+pub(super) fn gather(gather: &GatherRows) -> Launch {
     launch!("gather", 128)
         .buffer("input", "u32", gather.input)
         .buffer("indices", "u32", gather.indices)
@@ -159,7 +159,7 @@ pub(super) fn gather(gather: &Gather) -> Launch {
         .items(gather.rows * gather.width)
 }
 
-pub(super) fn split(split: &Split) -> Launch {
+pub(super) fn split(split: &SplitParts) -> Launch {
     let width = split.widths[0] + split.widths[1];
     launch!("split", 128)
         .buffer("input", "u32", split.input)
@@ -170,7 +170,7 @@ pub(super) fn split(split: &Split) -> Launch {
         .items(split.parts * width)
 }
 
-pub(super) fn join(join: &Join) -> Launch {
+pub(super) fn join(join: &JoinParts) -> Launch {
     let width = join.widths[0] + join.widths[1];
     launch!("join", 128)
         .buffer("starts", "u32", join.inputs[0])
@@ -193,7 +193,7 @@ pub(super) fn layer_norm(norm: &LayerNorm) -> Launch {
         .blocks(norm.rows)
 }
 
-pub(super) fn columns(columns: &Columns) -> Launch {
+pub(super) fn columns(columns: &SliceColumns) -> Launch {
     launch!("columns", 128)
         .buffer("input", "u32", columns.input)
         .buffer("out", "u32", columns.out)

@@ -1,4 +1,5 @@
-// A thread takes eight `Values` of a row. Where those are vectors, that is one group to quantize.
+// A fused residual addition, RMS norm and int8 quantization. A thread takes eight `Values` of a row. Where those are
+// vectors, that is one group to quantize.
 
 fn summed(at: u32) -> Values {
     if !SUM {

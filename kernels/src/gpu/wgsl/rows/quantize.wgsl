@@ -1,4 +1,4 @@
-// Rounds a group to eight bits. The shader declares `Values`, and `args.width` counts those of a row.
+// Quantizes 32 activations to int8. The shader declares `Values`, and `args.width` counts those of a row.
 
 // As vectors, so many are one group.
 const SPAN = 8u;

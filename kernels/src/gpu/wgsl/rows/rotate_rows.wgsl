@@ -1,4 +1,4 @@
-// A thread for each four values of the input.
+// Applies the Hadamard rotation to activations. A thread takes four values.
 
 fn run(block: u32, thread: u32) {
     let index = min(block * THREADS + thread, args.items - 1u);

@@ -1,4 +1,4 @@
-// A block takes one row. An expert's rank is the number of experts that beat it.
+// The router's scores and top-k. A block takes one row. An expert's rank is the number of experts that beat it.
 
 var<workgroup> orders: array<u32, MAX_EXPERTS>;
 var<workgroup> group_orders: array<u32, MAX_GROUPS>;
@@ -33,8 +33,8 @@ fn score(start: u32, thread: u32) {
     workgroupBarrier();
 }
 
-// What an expert competes with.
-fn merit(expert: u32) -> f32 {
+// The score by which an expert is ranked.
+fn selection_score(expert: u32) -> f32 {
     if HAS_SELECTION_BIAS {
         return shares[expert] + selection_bias[expert];
     }
@@ -56,7 +56,7 @@ fn keep_best_groups(thread: u32) {
     for (var group = thread; group < args.groups; group += THREADS) {
         var best = vec2f(LOWEST);
         for (var expert = group * members; expert < (group + 1u) * members; expert++) {
-            let own = merit(expert);
+            let own = selection_score(expert);
             best = vec2f(max(best.x, own), max(best.y, min(best.x, own)));
         }
         group_orders[group] = order_of(bitcast<u32>(best.x + select(0.0, best.y, args.ranked_by > 1u)));
@@ -77,7 +77,8 @@ fn run(row: u32, thread: u32) {
     score(start, thread);
     for (var expert = thread; expert < args.experts; expert += THREADS) {
         // Scores that differ may round to one share, so they decide wherever they can.
-        orders[expert] = order_of(select(scores[start + expert], bitcast<u32>(merit(expert)), HAS_SELECTION_BIAS));
+        let biased = bitcast<u32>(selection_score(expert));
+        orders[expert] = order_of(select(scores[start + expert], biased, HAS_SELECTION_BIAS));
         if HAS_NAMED {
             orders[expert] = order_by_name(row, expert);
         }

@@ -1,4 +1,4 @@
-// One stored factor for all values.
+// Multiplies every value by one stored factor.
 
 fn apply(x: f32, index: u32) -> f32 {
     return x * factor[0];

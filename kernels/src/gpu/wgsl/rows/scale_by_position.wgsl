@@ -1,4 +1,4 @@
-// A factor for each row, which grows with its position.
+// Multiplies each row by a factor that grows with its position.
 
 fn apply(x: f32, index: u32) -> f32 {
     let periods = row_table[index / args.width].position / args.period;

@@ -1,4 +1,4 @@
-// A block sorts one span of a row's logits with a bitonic network, and lists the highest.
+// A partial top-k of the logits. A block sorts one span of a row with a bitonic network, and lists the highest.
 
 // A rank and a token.
 var<workgroup> keys: array<vec2u, SPAN>;

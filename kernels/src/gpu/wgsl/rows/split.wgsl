@@ -1,4 +1,4 @@
-// A thread for each value of the input.
+// Cuts each part of a row in two. A thread takes one value of the input.
 
 fn run(block: u32, thread: u32) {
     let index = block * THREADS + thread;

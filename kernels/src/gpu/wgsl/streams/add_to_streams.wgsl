@@ -1,4 +1,4 @@
-// A thread for each value of the update, and that column of every stream.
+// Adds a layer's output to the residual streams. A thread takes one column of every stream.
 
 fn run(block: u32, thread: u32) {
     let index = block * THREADS + thread;

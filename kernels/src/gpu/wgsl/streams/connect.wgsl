@@ -1,5 +1,5 @@
-// A block takes a span of one row's result, and one more block makes the row's mixing.
-// Each finds the row's norm itself, which is quicker than a second launch.
+// A hyper-connection: mixes the residual streams into a layer's input. A block takes a span of one row's result, and
+// one more block makes the row's mixing. Each finds the row's norm itself, which is quicker than a second launch.
 
 const CELLS = STREAMS * STREAMS;
 

@@ -1,9 +1,9 @@
-//! The launches for several residual streams.
+//! The WGSL launches of hyper-connections, with which a model has several residual streams.
 
 use super::launch::{Launch, MAX_THREADS, launch};
-use crate::gpu::{StreamStep, Streams};
+use crate::gpu::{MixStreams, StreamStep};
 
-pub(super) fn streams(&Streams { input, rows, count, width, step, out }: &Streams) -> Launch {
+pub(super) fn streams(&MixStreams { input, rows, count, width, step, out }: &MixStreams) -> Launch {
     let launch = match step {
         StreamStep::Repeat => launch!("repeat", 128).items(rows * width),
         StreamStep::Mean { gates } => launch!("mean", 128)

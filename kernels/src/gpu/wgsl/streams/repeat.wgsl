@@ -1,4 +1,4 @@
-// A thread for each value of the input.
+// Copies a row to every residual stream. A thread takes one value of the input.
 
 fn run(block: u32, thread: u32) {
     let index = block * THREADS + thread;

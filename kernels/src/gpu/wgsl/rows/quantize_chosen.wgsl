@@ -1,4 +1,5 @@
-// `args.shares` blocks share the rows of one expert's choices. A thread takes one group at a time.
+// Quantizes the rows of the experts that have a slot. `args.shares` blocks share the rows of one expert's choices. A
+// thread takes one group at a time.
 
 alias Values = vec4f;
 

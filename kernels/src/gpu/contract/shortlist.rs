@@ -1,8 +1,8 @@
-//! The contract of the kernel that spares most logits their trip to the host.
+//! The top-k kernel, which lets a GPU send the host only its highest logits.
 
 use bytemuck::{Pod, Zeroable};
 
-use super::Slice;
+use crate::gpu::Slice;
 
 /// A token with its logit.
 #[derive(Clone, Copy, Debug, PartialEq, Pod, Zeroable)]
@@ -14,7 +14,8 @@ pub struct Candidate {
     pub logit: f32,
 }
 
-/// Cuts each row into spans of [`Shortlist::SPAN`], and lists the [`Shortlist::KEPT`] highest of each, in order.
+/// A partial top-k: cuts each row of logits into spans of [`Shortlist::SPAN`], and lists the [`Shortlist::KEPT`]
+/// highest of each, in order.
 ///
 /// Of equal values the earlier ranks higher. Any that is not finite ranks above all others, so that it is noticed.
 /// A span that has too few values fills its list with the row's last one.

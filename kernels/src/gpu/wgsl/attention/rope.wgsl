@@ -7,9 +7,9 @@ fn pair_of(index: u32) -> vec2u {
 }
 
 // What multiplies the two values of a pair to give the first one, rotated.
-fn turn_of(row: u32, pair: vec2u) -> vec2f {
+fn rope_factors(row: u32, pair: vec2u) -> vec2f {
     let angle = select(min(pair.x, pair.y), pair.x / 2u, args.neighbours != 0u);
     let at = row * ROTARY + min(angle, ROTARY / 2u - 1u);
-    let turn = vec2f(angles[at], angles[at + ROTARY / 2u] * select(1.0, -1.0, pair.x < pair.y));
-    return select(vec2f(1.0, 0.0), turn, pair.x < ROTARY);
+    let factors = vec2f(angles[at], angles[at + ROTARY / 2u] * select(1.0, -1.0, pair.x < pair.y));
+    return select(vec2f(1.0, 0.0), factors, pair.x < ROTARY);
 }

@@ -1,66 +1,16 @@
-//! The contract of sparse attention's kernels.
+//! The kernels of sparse attention: storing entries, compressing groups of positions, choosing groups, and attending.
 
 use std::ops::Range;
 
-use super::{AttendLatent, Slice};
-use crate::{Compression, Indexer, KvShape, Pairing, Phase, Sparse, SparseValues, Visible};
+use super::AttendLatent;
+use crate::{
+    Compression, Indexer, KvShape, Phase, Sparse, SparseValues, Visible,
+    gpu::{Slice, memory::split_results_bytes},
+};
 
-/// `out = (x - mean(x)) / sqrt(variance(x) + eps) * weight + bias`, for each row `x`.
-#[derive(Clone, Debug, PartialEq)]
-pub struct LayerNorm {
-    /// `rows` by `width`.
-    pub input: Slice,
-    /// How many rows.
-    pub rows: usize,
-    /// Values per row.
-    pub width: usize,
-    /// An `f32` per value of a row.
-    pub weight: Slice,
-    /// Likewise.
-    pub bias: Slice,
-    /// Added to the variance.
-    pub eps: f32,
-    /// Shaped like `input`.
-    pub out: Slice,
-}
-
-/// The inverse of [`Split`](super::Split).
-#[derive(Clone, Debug, PartialEq)]
-pub struct Join {
-    /// `parts` by `widths[0]`, and `parts` by `widths[1]`.
-    pub inputs: [Slice; 2],
-    /// Rows times parts per row.
-    pub parts: usize,
-    /// The values of a part that each input gives.
-    pub widths: [usize; 2],
-    /// `parts` by `widths[0] + widths[1]`.
-    pub out: Slice,
-}
-
-/// Turns some values of each head as [`Rotate`](super::Rotate) does, and copies the others.
-#[derive(Clone, Debug, PartialEq)]
-pub struct RotateHeads {
-    /// `rows` by `width`.
-    pub input: Slice,
-    /// How many rows.
-    pub rows: usize,
-    /// Values per row: whole heads.
-    pub width: usize,
-    /// Values per head.
-    pub head_dim: usize,
-    /// The values of a head that turn: an even number of them.
-    pub turned: Range<usize>,
-    /// For each row, the floats of [`Rope::angles`](crate::Rope::angles).
-    pub angles: Slice,
-    /// Which values rotate together.
-    pub pairing: Pairing,
-    /// Shaped like `input`.
-    pub out: Slice,
-}
-
-/// A cache with one vector for each head and entry.
+/// A paged cache with one vector for each head and entry. An entry stands for a position, or for a group of them.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Entries {
+pub struct EntryCache {
     /// For each page and head, a plane of [`KvShape::plane_bytes`], laid out as each API likes.
     pub pages: Slice,
     /// Page numbers.
@@ -69,9 +19,9 @@ pub struct Entries {
     pub shape: KvShape,
 }
 
-/// Makes an entry of each row that ends a group of the cache's ratio.
+/// Appends rows to an [`EntryCache`]. Only a row that ends a group of the cache's ratio becomes an entry.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Store {
+pub struct StoreEntries {
     /// For each row, a vector for each of `heads`.
     pub input: Slice,
     /// The cache's heads that it fills.
@@ -81,10 +31,11 @@ pub struct Store {
     /// How many rows.
     pub rows: usize,
     /// Where the entries go.
-    pub cache: Entries,
+    pub cache: EntryCache,
 }
 
-/// Caches each row. Then a row that ends a group gets the vector of [`Compression`], and the others get zeros.
+/// Pools each group of positions into one vector, as [`Compression`] says. It goes to the row that ends the group, and
+/// the other rows get zeros. Every row is cached, since a group may span batches.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Compress {
     /// The groups, and how their rows are weighted.
@@ -100,12 +51,13 @@ pub struct Compress {
     /// How many rows.
     pub rows: usize,
     /// Of [`Compression::kv_shape`]. No other kernel reads it.
-    pub cache: Entries,
+    pub cache: EntryCache,
     /// `rows` by `shape.width`.
     pub out: Slice,
 }
 
-/// Chooses groups as [`Indexer`] says. Whatever the scores, NaN included, the groups chosen are finished and rise.
+/// The indexer of sparse attention: scores each row's finished groups and keeps the best, as [`Indexer`] says. Whatever
+/// the scores, NaN included, the groups chosen are finished and in ascending order.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Index {
     /// The heads, the groups and the budget.
@@ -119,7 +71,7 @@ pub struct Index {
     /// How many rows.
     pub rows: usize,
     /// It holds these rows' keys already.
-    pub cache: Entries,
+    pub cache: EntryCache,
     /// No row has more finished groups than this.
     pub most_groups: usize,
     /// Scratch for at least one row. See [`Index::scores_bytes`].
@@ -156,7 +108,7 @@ impl Index {
     }
 }
 
-/// Each row's softmax attention over the entries that [`Sparse`] lets it see.
+/// Softmax attention of each row over the entries that [`Sparse`] lets it see.
 #[derive(Clone, Debug, PartialEq)]
 pub struct AttendSparse {
     /// Decode splits a row's list between blocks.
@@ -170,9 +122,9 @@ pub struct AttendSparse {
     /// How many rows.
     pub rows: usize,
     /// Of [`Sparse::kv_shape`]. It holds these rows already.
-    pub cache: Entries,
+    pub cache: EntryCache,
     /// Likewise, of [`Sparse::compressed_shape`].
-    pub compressed: Option<Entries>,
+    pub compressed: Option<EntryCache>,
     /// From [`Index::out`]. A group that is not finished stands for the last that is.
     pub chosen: Option<Slice>,
     /// As [`Attend::sinks`](super::Attend::sinks).
@@ -183,9 +135,9 @@ pub struct AttendSparse {
     pub out: Slice,
 }
 
-/// [`Visible`] as the numbers that kernels take.
+/// Which entries a row attends to: [`Visible`], as the numbers that kernels take.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct List {
+pub struct VisibleEntries {
     /// Positions in a group.
     pub ratio: u32,
     /// The most groups in a list.
@@ -199,11 +151,11 @@ pub struct List {
 impl AttendSparse {
     /// Room for [`AttendSparse::partials`].
     pub fn partials_bytes(shape: &Sparse) -> usize {
-        super::memory::split_results_bytes(shape.heads, shape.value_dim())
+        split_results_bytes(shape.heads, shape.value_dim())
     }
 
-    /// What a row sees.
-    pub fn list(&self) -> List {
+    /// Which entries a row attends to.
+    pub fn list(&self) -> VisibleEntries {
         let (ratio, group_entries, window) = match self.shape.visible {
             Visible::Chosen { ratio, .. } => (ratio, ratio, 0),
             Visible::Window { size, compressed: Some(compressed) } => (compressed.ratio, 1, size),
@@ -211,7 +163,7 @@ impl AttendSparse {
         };
         let numbers = [ratio, self.shape.visible.keep().unwrap_or(usize::MAX), group_entries, window];
         let [ratio, keep, group_entries, window] = numbers.map(|number| number.try_into().unwrap_or(u32::MAX));
-        List { ratio, keep, group_entries, window }
+        VisibleEntries { ratio, keep, group_entries, window }
     }
 }
 
@@ -227,7 +179,7 @@ impl AttendLatent {
             scale: latent.scale,
             visible: Visible::Window { size: usize::MAX, compressed: None },
         };
-        let cache = Entries { pages: self.cache, page_table, shape: latent.kv_shape(self.format) };
+        let cache = EntryCache { pages: self.cache, page_table, shape: latent.kv_shape(self.format) };
         let (compressed, chosen, sinks) = (None, None, None);
         AttendSparse { phase, shape, queries: self.q, row_table, rows, cache, compressed, chosen, sinks, partials, out }
     }

@@ -1,4 +1,4 @@
-// A launch may take only some of the batch's rows.
+// Finds a row in the batch's tables, for a launch that takes only the rows listed in `picks`.
 
 // A row's place in the batch's tables.
 fn batch_row(row: u32) -> u32 {

@@ -1,9 +1,8 @@
-//! The contract of the kernels that bring an n-gram embedding into the residual streams.
+//! The kernels that add an n-gram embedding to the residual streams.
 
-use super::Slice;
-use crate::DilatedConvolution;
+use crate::{DilatedConvolution, gpu::Slice};
 
-/// For each stream of each row, where `norm` is an RMS norm with that stream's weights:
+/// Gates an n-gram embedding and adds it to each residual stream. `norm` is an RMS norm with that stream's weights:
 ///
 /// ```text
 /// score = norm(x) · norm(key) / sqrt(width)
@@ -35,7 +34,8 @@ pub struct GateNgram {
     pub normed: Slice,
 }
 
-/// `out = residual + silu(convolution of input)`. Each run's last inputs go to its slot.
+/// A dilated causal convolution: `out = residual + silu(convolution of input)`. Each run's last inputs go to its state
+/// slot.
 #[derive(Clone, Debug, PartialEq)]
 pub struct ConvolveDilated {
     /// The channels and the taps.

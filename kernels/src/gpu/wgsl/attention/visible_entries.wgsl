@@ -1,4 +1,5 @@
-// What a row sees: so many entries that come from groups, and then the positions from `first_latest`.
+// The entries that a row of sparse attention sees: `from_groups` that come from groups, then the positions from
+// `first_latest`.
 
 struct List { finished: u32, from_groups: u32, first_latest: u32, count: u32 }
 

@@ -1,11 +1,10 @@
-//! The contract of the kernels for several residual streams.
+//! The kernels of hyper-connections, with which a model has several residual streams.
 
-use super::Slice;
-use crate::HyperConnection;
+use crate::{HyperConnection, gpu::Slice};
 
-/// One step on rows of `count` streams. A wide row holds them all, and a narrow row has the width of one.
+/// One operation on rows of `count` residual streams. A wide row holds them all, and a narrow row has the width of one.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Streams {
+pub struct MixStreams {
     /// Wide rows, unless the step says otherwise.
     pub input: Slice,
     /// How many rows.
@@ -20,7 +19,7 @@ pub struct Streams {
     pub out: Slice,
 }
 
-/// The arithmetic of a [`Streams`].
+/// What a [`MixStreams`] kernel computes.
 #[derive(Clone, Copy, Debug, PartialEq)]
 #[allow(missing_docs, reason = "each variant's description names its fields")]
 pub enum StreamStep {

@@ -1,4 +1,4 @@
-//! Runs kernels on a bare device, in memory that is full of NaN, and checks that they write only their slices.
+//! Runs single kernels on a GPU, in memory that is full of NaN, and checks that they write only their own slices.
 
 use std::ops::Range;
 
@@ -13,13 +13,13 @@ const BUFFER_BYTES: usize = 16 << 20;
 const POISON: u8 = 0xFF;
 
 /// A buffer, and the host's copy of the part in use.
-struct Image {
+struct MirroredBuffer {
     buffer: Slice,
     bytes: Vec<u8>,
     gaps: Vec<Range<usize>>,
 }
 
-impl Image {
+impl MirroredBuffer {
     fn put(&mut self, bytes: &[u8]) -> Slice {
         let slice = self.buffer.part(self.bytes.len(), bytes.len());
         let end = slice.offset + slice.bytes;
@@ -30,28 +30,29 @@ impl Image {
     }
 }
 
-pub struct Bench {
+/// A GPU with two buffers, from which a test takes slices for its kernels' weights and values.
+pub struct KernelRunner {
     device: Box<dyn Device>,
-    weights: Image,
-    values: Image,
+    weights: MirroredBuffer,
+    values: MirroredBuffer,
 }
 
-impl Bench {
-    pub fn open(api: Api) -> Option<Bench> {
-        apis::bare(api).map(Bench::on)
+impl KernelRunner {
+    pub fn open(api: Api) -> Option<KernelRunner> {
+        apis::bare(api).map(KernelRunner::on)
     }
 
-    pub fn on(mut device: Box<dyn Device>) -> Bench {
-        let mut image =
-            || Image { buffer: device.allocate(BUFFER_BYTES).unwrap(), bytes: Vec::new(), gaps: Vec::new() };
-        Bench { weights: image(), values: image(), device }
+    pub fn on(mut device: Box<dyn Device>) -> KernelRunner {
+        let mut mirrored =
+            || MirroredBuffer { buffer: device.allocate(BUFFER_BYTES).unwrap(), bytes: Vec::new(), gaps: Vec::new() };
+        KernelRunner { weights: mirrored(), values: mirrored(), device }
     }
 
     /// Forgets every slice.
     pub fn reset(&mut self) {
-        for image in [&mut self.weights, &mut self.values] {
-            image.bytes.clear();
-            image.gaps.clear();
+        for mirrored in [&mut self.weights, &mut self.values] {
+            mirrored.bytes.clear();
+            mirrored.gaps.clear();
         }
     }
 
@@ -73,8 +74,8 @@ impl Bench {
 
     pub fn run(&mut self, kernels: impl IntoIterator<Item = Kernel>) {
         let mut uploader = self.device.uploader().unwrap();
-        for image in [&self.weights, &self.values].into_iter().filter(|image| !image.bytes.is_empty()) {
-            uploader.write(image.buffer, &image.bytes).unwrap();
+        for mirrored in [&self.weights, &self.values].into_iter().filter(|mirrored| !mirrored.bytes.is_empty()) {
+            uploader.write(mirrored.buffer, &mirrored.bytes).unwrap();
         }
         uploader.flush().unwrap();
         let from = self.values.buffer.part(0, self.values.bytes.len());

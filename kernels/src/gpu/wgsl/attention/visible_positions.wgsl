@@ -1,4 +1,4 @@
-// What a row sees, and how decode splits that among blocks.
+// The positions that a row of ordinary attention sees, and how decode splits them among blocks.
 
 fn first_visible(positions: vec4u) -> vec4u {
     return positions + 1u - min(positions + 1u, vec4u(args.window));

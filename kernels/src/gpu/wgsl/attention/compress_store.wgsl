@@ -1,4 +1,4 @@
-// A thread caches one value of one row, with its gate.
+// Appends rows to a compressor's cache. A thread stores one value of one row, with its gate.
 
 fn run(block: u32, thread: u32) {
     let index = block * THREADS + thread;
