@@ -2,11 +2,13 @@
 
 use std::fs;
 
-use sysinfo::System;
+use sysinfo::{MemoryRefreshKind, RefreshKind, System};
 
 use super::cgroup;
 
-pub(super) fn bytes(system: &System) -> u64 {
+pub(crate) fn bytes() -> u64 {
+    let system =
+        System::new_with_specifics(RefreshKind::nothing().with_memory(MemoryRefreshKind::nothing().with_ram()));
     // On macOS, what sysinfo calls available includes other programs' active pages.
     let unused = system.total_memory().saturating_sub(system.used_memory());
     let figures = fs::read_to_string("/proc/spl/kstat/zfs/arcstats").unwrap_or_default();

@@ -11,8 +11,10 @@ mod deal;
 #[allow(unsafe_code)]
 mod delta;
 #[allow(unsafe_code)]
+mod fast_cores;
+#[allow(unsafe_code)]
 pub(crate) mod feed_forward;
-mod free_memory;
+pub(crate) mod free_memory;
 pub(crate) mod groups;
 #[allow(unsafe_code)]
 mod head_linear;

@@ -5,10 +5,10 @@ use std::{collections::BTreeSet, num::NonZero, sync::Arc};
 use offload_kernels::cpu::{Isa, IsaLevel, agrees_with_plain};
 use offload_placement::{Device, Tier};
 use rayon::{ThreadPool, ThreadPoolBuilder};
-use sysinfo::{CpuRefreshKind, MemoryRefreshKind, RefreshKind, System};
+use sysinfo::{CpuRefreshKind, RefreshKind, System};
 
 use super::{
-    free_memory,
+    fast_cores, free_memory,
     topology::{Topology, interleave},
 };
 use crate::{BackendError, gpu::Counter};
@@ -27,7 +27,9 @@ pub struct Processor {
     pub rejected: Vec<Isa>,
     /// How many threads share each operation.
     pub threads: usize,
-    /// The cores that they keep to. Empty leaves that to the system.
+    /// The physical cores of every kind that may be used.
+    pub physical_cores: usize,
+    /// The cores that the threads keep to. Empty leaves that to the system.
     pub cores: Vec<usize>,
     /// The memory nodes that weights are spread over. Empty unless the cores belong to several.
     pub nodes: BTreeSet<usize>,
@@ -40,8 +42,7 @@ pub struct Processor {
 impl Processor {
     /// Looks at this machine. By default there is a thread for each physical core of the fast kind that may be used.
     pub fn detect(threads: Option<NonZero<usize>>, cap: Option<IsaLevel>, topology: &Topology) -> Processor {
-        let wanted = RefreshKind::nothing().with_cpu(CpuRefreshKind::nothing());
-        let system = System::new_with_specifics(wanted.with_memory(MemoryRefreshKind::nothing().with_ram()));
+        let system = System::new_with_specifics(RefreshKind::nothing().with_cpu(CpuRefreshKind::nothing()));
         let name = system.cpus().first().map(|cpu| cpu.brand().trim()).filter(|name| !name.is_empty());
 
         let mut allowed = Isa::available();
@@ -50,26 +51,34 @@ impl Processor {
 
         // This heeds affinity masks and CPU quotas.
         let runnable = std::thread::available_parallelism().map_or(1, NonZero::get);
-        let cores = System::physical_core_count().map_or(runnable, |cores| cores.clamp(1, runnable));
+        let physical_cores = System::physical_core_count().map_or(runnable, |cores| cores.clamp(1, runnable));
         let usable = Processor::allowed_cores();
         let mut fast: Vec<usize> =
             usable.iter().copied().filter(|core| topology.fast_cores.contains_key(core)).collect();
         if threads.is_some_and(|threads| threads.get() > fast.len()) {
             fast.clear();
         }
-        let physical: BTreeSet<usize> = fast.iter().map(|core| topology.fast_cores[core]).collect();
-        let cores = if fast.is_empty() { cores } else { physical.len().min(runnable) };
+        let fast_physical: BTreeSet<usize> = fast.iter().map(|core| topology.fast_cores[core]).collect();
+        let fast_count = if fast.is_empty() { fast_cores::count() } else { Some(fast_physical.len()) };
+        let default_threads = fast_count.map_or(physical_cores, |count| count.min(runnable));
         let nodes: BTreeSet<usize> = usable.iter().filter_map(|core| topology.nodes.get(core).copied()).collect();
         Processor {
             name: name.unwrap_or("CPU").to_owned(),
             isa: allowed[sound],
             rejected: allowed[..sound].to_vec(),
-            threads: threads.map_or(cores, NonZero::get),
+            threads: threads.map_or(default_threads, NonZero::get),
+            physical_cores,
             cores: fast,
             nodes: if nodes.len() > 1 { nodes } else { BTreeSet::new() },
-            free_bytes: free_memory::bytes(&system).saturating_sub(MARGIN_BYTES),
+            free_bytes: free_memory::bytes().saturating_sub(MARGIN_BYTES),
             loaded_bytes: Arc::default(),
         }
+    }
+
+    /// The same processor with a thread for every physical core, if that is more than it has.
+    pub fn with_all_cores(&self) -> Option<Processor> {
+        let all = Processor { threads: self.physical_cores, cores: Vec::new(), ..self.clone() };
+        (all.threads > self.threads).then_some(all)
     }
 
     /// The cores that the calling thread may run on. Only Linux tells.

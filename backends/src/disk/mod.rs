@@ -10,7 +10,10 @@ mod pool;
 #[allow(unsafe_code)]
 mod readers;
 #[allow(unsafe_code)]
+mod release;
+#[allow(unsafe_code)]
 mod resident;
+#[allow(unsafe_code)]
 mod source;
 #[allow(unsafe_code)]
 mod store;

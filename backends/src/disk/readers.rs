@@ -60,7 +60,6 @@ impl State {
 }
 
 struct Shared {
-    sources: Vec<Source>,
     memory: Arc<MmapRaw>,
     state: Mutex<State>,
     queued: Condvar,
@@ -73,8 +72,13 @@ impl Shared {
     }
 
     /// Returns the bytes that the disk was asked for.
-    fn perform(&self, Read { span, is_whole_sectors, .. }: &Read, buffer: &mut [u8]) -> Result<usize, BackendError> {
-        let (source, bytes) = (&self.sources[span.source], span.bytes.clone());
+    fn perform(
+        &self,
+        sources: &[Source],
+        Read { span, is_whole_sectors, .. }: &Read,
+        buffer: &mut [u8],
+    ) -> Result<usize, BackendError> {
+        let (source, bytes) = (&sources[span.source], span.bytes.clone());
         let sectors = span.sector_bytes();
         let length = if *is_whole_sectors { sectors } else { bytes.len() };
         // SAFETY: the bounds were checked when it was queued, and these bytes are left alone until its ticket has ended.
@@ -87,7 +91,7 @@ impl Shared {
         Ok(sectors)
     }
 
-    fn serve(&self, buffer: &mut [u8]) {
+    fn serve(&self, sources: &[Source], buffer: &mut [u8]) {
         let mut state = self.state();
         loop {
             let waited = self.queued.wait_while(state, |state| state.queue.is_empty() && !state.is_stopped);
@@ -97,7 +101,7 @@ impl Shared {
             state.in_flight += 1;
             drop(state);
 
-            let outcome = self.perform(&read, buffer);
+            let outcome = self.perform(sources, &read, buffer);
 
             state = self.state();
             state.count_time();
@@ -116,6 +120,7 @@ impl Shared {
 /// A ticket stands for the reads that fill one slot, or that fetch the rows of one lookup.
 pub(super) struct Readers {
     shared: Arc<Shared>,
+    sources: Vec<Source>,
     threads: Vec<JoinHandle<()>>,
 }
 
@@ -138,22 +143,17 @@ impl Readers {
         row_bytes: usize,
     ) -> Result<Self, BackendError> {
         let state = State { queue: VecDeque::with_capacity(reads), unfinished: vec![0; tickets], ..State::default() };
-        let shared = Shared {
-            sources: sources.opened,
-            memory,
-            state: Mutex::new(state),
-            queued: Condvar::new(),
-            ended: Condvar::new(),
-        };
-        let mut readers = Readers { shared: Arc::new(shared), threads: Vec::new() };
+        let shared = Shared { memory, state: Mutex::new(state), queued: Condvar::new(), ended: Condvar::new() };
+        let mut readers = Readers { shared: Arc::new(shared), sources: sources.opened, threads: Vec::new() };
         let (ready, all_ready) = crossbeam::channel::unbounded();
         for index in 0..threads {
             let (shared, ready) = (Arc::clone(&readers.shared), ready.clone());
+            let sources = readers.sources.iter().map(Source::for_another_thread).collect::<Result<Vec<_>, _>>()?;
             let mut buffer = vec![0; room_to_read(row_bytes)];
             let spawned = thread::Builder::new().name(format!("offload-disk-{index}")).spawn(move || {
                 // A thread allocates as it starts, which must not fall into generation.
                 let _ = ready.send(());
-                shared.serve(&mut buffer)
+                shared.serve(&sources, &mut buffer)
             });
             readers.threads.push(spawned.map_err(BackendError::no_thread)?);
         }
@@ -162,7 +162,7 @@ impl Readers {
     }
 
     pub fn sources(&self) -> &[Source] {
-        &self.shared.sources
+        &self.sources
     }
 
     /// Queues the reads of the sectors that hold `spans`.

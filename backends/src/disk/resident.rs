@@ -17,6 +17,7 @@ use offload_kernels::Weight;
 use offload_placement::{DeviceId, Plan, Program, TensorId};
 use rayon::prelude::*;
 
+use super::release;
 use crate::{BackendError, Extent, MappedFile, Weights};
 
 /// The slots' memory, and where in it each matrix on disk was last read to.
@@ -44,15 +45,9 @@ impl Places {
     ///
     /// # Safety
     /// Nothing may use it, now or later.
-    #[cfg_attr(not(unix), expect(unused_variables, reason = "only Unix takes pages back"))]
     pub unsafe fn discard(&self, range: Range<usize>) {
-        #[cfg(unix)]
-        if let Some(pages) = crate::weights::whole_pages(range) {
-            // SAFETY: the caller vouches for it. A refusal only leaves the pages where they are.
-            let _ = unsafe {
-                self.memory.unchecked_advise_range(memmap2::UncheckedAdvice::DontNeed, pages.start, pages.len())
-            };
-        }
+        // SAFETY: the caller vouches for it.
+        unsafe { release::release(&self.memory, range) };
     }
 }
 

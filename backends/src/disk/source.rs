@@ -23,7 +23,7 @@ pub(super) const READ_BYTES: usize = 512 << 10;
 /// A model's file, opened for direct reads.
 pub(super) struct Source {
     path: PathBuf,
-    file: File,
+    file: Arc<File>,
 }
 
 fn failure(path: &Path, cause: impl std::fmt::Display) -> BackendError {
@@ -38,17 +38,27 @@ impl Source {
         }
         let file = open_direct_or_cached(path).map_err(|cause| failure(path, cause))?;
         match file.metadata().map_err(|cause| failure(path, cause))?.len() {
-            now if now == mapped.bytes().len() as u64 => Ok(Source { path: path.to_owned(), file }),
+            now if now == mapped.bytes().len() as u64 => Ok(Source { path: path.to_owned(), file: Arc::new(file) }),
             now => {
                 Err(failure(path, format_args!("its size has changed from {} to {now} bytes", mapped.bytes().len())))
             }
         }
     }
 
+    /// The same file, for a thread that reads beside others. Windows runs the reads of one handle one at a time.
+    pub fn for_another_thread(&self) -> Result<Source, BackendError> {
+        let file = if cfg!(windows) {
+            Arc::new(open_direct_or_cached(&self.path).map_err(|cause| failure(&self.path, cause))?)
+        } else {
+            Arc::clone(&self.file)
+        };
+        Ok(Source { path: self.path.clone(), file })
+    }
+
     /// Its number for Linux's system calls.
     pub fn descriptor(&self) -> u32 {
         #[cfg(unix)]
-        return std::os::fd::AsRawFd::as_raw_fd(&self.file) as u32;
+        return std::os::fd::AsRawFd::as_raw_fd(&*self.file) as u32;
         #[cfg(not(unix))]
         unreachable!("only Linux is given descriptors")
     }
@@ -120,6 +130,7 @@ pub fn disk_bytes_per_s(file: &MappedFile) -> Result<f64, BackendError> {
     open_direct(file.path()).map_err(|cause| failure(file.path(), cause))?;
     let (source, start) = (&Source::open(file)?, Instant::now());
     let read = move |first: usize| {
+        let source = source.for_another_thread()?;
         let mut buffer = vec![0; READ_BYTES + Disk::SECTOR];
         let aligned = buffer.as_ptr().align_offset(Disk::SECTOR);
         let pieces = (first..file.bytes().len() / READ_BYTES).step_by(THREADS);
@@ -157,7 +168,16 @@ fn open_direct(path: &Path) -> io::Result<File> {
     File::options().read(true).custom_flags(FILE_FLAG_NO_BUFFERING).open(path)
 }
 
-#[cfg(not(any(target_os = "linux", windows)))]
+#[cfg(target_os = "macos")]
+fn open_direct(path: &Path) -> io::Result<File> {
+    use std::os::fd::AsRawFd;
+    let file = File::open(path)?;
+    // SAFETY: the descriptor is open, and this command takes an integer.
+    nix::errno::Errno::result(unsafe { nix::libc::fcntl(file.as_raw_fd(), nix::libc::F_NOCACHE, 1) })?;
+    Ok(file)
+}
+
+#[cfg(not(any(target_os = "linux", target_os = "macos", windows)))]
 fn open_direct(path: &Path) -> io::Result<File> {
     File::open(path)
 }
@@ -179,7 +199,7 @@ mod tests {
         let path = Path::new("/proc/version");
         assert_eq!(open_direct(path).unwrap_err().kind(), io::ErrorKind::InvalidInput);
         let (source, mut sector) =
-            (Source { path: path.into(), file: open_direct_or_cached(path).unwrap() }, [0; Disk::SECTOR]);
+            (Source { path: path.into(), file: Arc::new(open_direct_or_cached(path).unwrap()) }, [0; Disk::SECTOR]);
         source.read(0, &mut sector, 5).unwrap();
         assert!(sector.starts_with(b"Linux"));
     }

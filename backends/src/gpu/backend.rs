@@ -220,6 +220,9 @@ impl GpuBackend {
             self.card.device.write(staging, 0, cast_slice(&frame.mailboxes.read(mailbox)[..words]))?;
         }
         let (shape, batch) = (Shape::of(job, &plan, storage), &frame.batch);
+        // A row of an image may also see the rows after it.
+        let last_position = batch.rows.iter().map(|row| row.position as usize).max().unwrap_or(0);
+        self.card.device.set_depth(last_position + batch.rows.len());
         let copies_pages = batch.paging.iter().any(|paging| !paging.copies.is_empty());
         let is_recorded = is_short_decode(batch) && !copies_pages;
         let queued = if is_recorded { self.replay(shape, batch)? } else { self.submit(shape, job)? };

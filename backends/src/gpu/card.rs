@@ -3,14 +3,15 @@
 use offload_placement::{self as placement, Accelerator, Link, Memory, Origin, Rates, Tier};
 
 use super::{
-    Adapter, Api, Gpu, Kind, cuda,
+    Adapter, Api, Device, Gpu, Kind, cuda, nvml,
     trial::{self, Speeds},
     wgpu,
 };
-use crate::BackendError;
+use crate::{BackendError, cpu::free_memory};
 
 /// Left free for the driver's kernels and recordings, and for the desktop.
-const MARGIN_BYTES: u64 = 384 << 20;
+/// Windows takes more, since it moves memory to RAM without a word once the card is full.
+const MARGIN_BYTES: u64 = if cfg!(windows) { 768 << 20 } else { 384 << 20 };
 /// Between two kernels of a recording.
 const LAUNCH_S: f64 = 4e-6;
 
@@ -50,6 +51,18 @@ impl Adapter {
     }
 }
 
+/// The memory that an open device can still take. CUDA's own figure is wrong in two cases.
+fn free_bytes(adapter: &Adapter, device: &dyn Device) -> Option<u64> {
+    let reported = device.free_bytes()?;
+    Some(match (adapter.api, adapter.kind) {
+        // On a Jetson or a DGX Spark it leaves out the page cache, which the system gives up when asked.
+        (Api::Cuda, Kind::Integrated) => reported.max(free_memory::bytes()),
+        // Under Windows it ignores what other processes hold.
+        (Api::Cuda, Kind::Discrete) => reported.min(nvml::free_bytes_under_windows(adapter).unwrap_or(u64::MAX)),
+        _ => reported,
+    })
+}
+
 /// A GPU that has passed its check.
 #[derive(Clone, Debug)]
 pub struct Card {
@@ -75,9 +88,17 @@ impl Card {
         } else {
             trial::measure(device.as_mut())?
         };
+        device.set_speeds(speeds);
         let margin = if adapter.kind == Kind::Software { 0 } else { MARGIN_BYTES };
-        let free_bytes = device.free_bytes().map(|free| free.saturating_sub(margin));
+        let free_bytes = free_bytes(adapter, device.as_ref()).map(|free| free.saturating_sub(margin));
         Ok((Card { adapter: adapter.clone(), free_bytes, speeds, locks_files: device.locks_files() }, Gpu(device)))
+    }
+
+    /// Opens it again.
+    pub fn open(&self) -> Result<Gpu, BackendError> {
+        let Gpu(mut device) = self.adapter.open()?;
+        device.set_speeds(self.speeds);
+        Ok(Gpu(device))
     }
 
     /// The name shown to users, which tells cards of one model apart.

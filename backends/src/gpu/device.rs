@@ -8,6 +8,7 @@ use std::{fmt, ops::Range, sync::Arc, time::Duration};
 
 use offload_kernels::gpu::{Kernel, Slice};
 
+use super::Speeds;
 use crate::{BackendError, MappedFile};
 
 /// A way to drive a GPU.
@@ -107,16 +108,22 @@ pub trait Device: Send {
     /// Reads whole words of outbound staging, once every submission that sends to it has been waited for.
     fn read(&mut self, from: Staging, offset: usize, bytes: &mut [u8]) -> Result<(), BackendError>;
 
+    /// Tells it its measured speeds. An API that must keep its submissions short predicts their time from these.
+    fn set_speeds(&mut self, _speeds: Speeds) {}
+
+    /// Tells it, for the same prediction, that no row of the next submissions sees more than so many positions.
+    fn set_depth(&mut self, _positions: usize) {}
+
     /// Starts commands that run only once, and does not wait.
     fn submit(&mut self, commands: &[Command]) -> Result<Submission, BackendError>;
 
     /// Does all the work that repeated runs of these commands can share. Nothing runs yet.
     fn record(&mut self, commands: &[Command]) -> Result<Recording, BackendError>;
 
-    /// Starts a recording as one submission, and does not wait. It allocates nothing on the device.
+    /// Starts a recording, and does not wait. It allocates nothing on the device.
     fn replay(&mut self, recording: Recording) -> Result<Submission, BackendError>;
 
-    /// Returns when that submission and all before it have ended.
+    /// Returns when that submission and all before it have ended. It fails if any of them did not run.
     fn wait(&mut self, submission: Submission) -> Result<(), BackendError>;
 
     /// How long after the submission before it this one ended, by the device's clock, if the API tells.

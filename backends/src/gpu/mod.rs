@@ -10,6 +10,8 @@ mod cuda;
 mod device;
 #[allow(unsafe_code)]
 mod handle;
+#[allow(unsafe_code)]
+mod nvml;
 mod pieces;
 mod reads;
 mod routing;

@@ -33,6 +33,23 @@ pub struct Speeds {
     pub max_buffer_bytes: u64,
 }
 
+impl Speeds {
+    /// An old integrated GPU, which is assumed until a device has been timed.
+    pub const SLOW_GPU: Speeds = Speeds {
+        read_bytes_per_s: 1e10,
+        ops_per_s: 2.5e11,
+        link: Link { bytes_per_s: 1e9, latency_s: 1e-4 },
+        max_buffer_bytes: u64::MAX,
+    };
+
+    /// The time that each Q4_K weight takes for a prompt of 512 tokens and an answer of 128.
+    pub fn request_seconds(&self) -> f64 {
+        let weight_bytes = FORMAT.block_bytes() as f64 / FORMAT.block_weights() as f64;
+        512.0 * 2.0 / self.ops_per_s + 128.0 * weight_bytes / self.read_bytes_per_s
+    }
+}
+
+/// A device while it is checked or timed.
 struct Trial<'a>(&'a mut dyn Device);
 
 /// Fails unless products and attention, in both phases, give what the CPU computes.

@@ -19,7 +19,6 @@ use offload_kernels::Weight;
 use offload_placement::{Program, TensorId};
 
 /// The part of a mapping's `range` that is whole pages, if any.
-#[cfg(unix)]
 pub(crate) fn whole_pages(range: Range<usize>) -> Option<Range<usize>> {
     // A multiple of every usual page size.
     const PAGE: usize = 64 << 10;

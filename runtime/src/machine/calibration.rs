@@ -238,17 +238,30 @@ impl<'a> Bench<'a> {
         Ok(AttentionRates { decode_product_s, decode_value_s, prefill_product_s, prefill_score_s })
     }
 
+    /// Loads up to so many layers of a small mixture, as far as the weights go.
+    fn layers(&self, most: usize) -> Result<Trial, Error> {
+        self.trial(1024, KvFormat::default(), |sketch, x| {
+            for _ in 0..most {
+                if !sketch.is_full() {
+                    sketch.layer(x);
+                }
+            }
+        })
+    }
+
+    /// The time that each weight takes for a prompt of 512 tokens and an answer of 128.
+    pub fn request_seconds(&self) -> Result<f64, Error> {
+        let seconds_per_weight = |mut trial: Trial, phase, rows| {
+            trial.duration *= 4;
+            Ok::<_, Error>(trial.seconds(phase, rows, 0)? / trial.engine.plan().program().parameters() as f64)
+        };
+        let prefill_s = seconds_per_weight(self.layers(1)?, Phase::Prefill, 128)?;
+        let decode_s = seconds_per_weight(self.layers(256)?, Phase::Decode, 1)?;
+        Ok(4.0 * prefill_s + 128.0 * decode_s)
+    }
+
     /// Sets the costs of a node and of a value to what whole layers take beyond the kernels that `host` has rates for.
     pub fn small_steps(&self, host: &mut Device) -> Result<(), Error> {
-        let layers = |most: usize| {
-            self.trial(1024, KvFormat::default(), |sketch, x| {
-                for _ in 0..most {
-                    if !sketch.is_full() {
-                        sketch.layer(x);
-                    }
-                }
-            })
-        };
         (host.launch_s, host.rates.value_s) = (0.0, 0.0);
         let fit = |mut trial: Trial, load: Load, host: &Device, set: fn(&mut Device)| {
             trial.duration *= 5;
@@ -261,9 +274,9 @@ impl<'a> Bench<'a> {
             Ok::<_, Error>(((measured - bare) / (predicted(&changed) - bare)).max(0.0))
         };
         let decode = Load { phase: Phase::Decode, rows: 1, wanted: 1, position: 0.0 };
-        host.launch_s = fit(layers(256)?, decode, host, |host| host.launch_s = 1.0)?;
+        host.launch_s = fit(self.layers(256)?, decode, host, |host| host.launch_s = 1.0)?;
         let prefill = Load { phase: Phase::Prefill, rows: 128, wanted: 1, position: 63.5 };
-        let few = layers(if self.is_thorough { 4 } else { 1 })?;
+        let few = self.layers(if self.is_thorough { 4 } else { 1 })?;
         host.rates.value_s = fit(few, prefill, host, |host| host.rates.value_s = 1.0)?;
         Ok(())
     }

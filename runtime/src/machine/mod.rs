@@ -3,6 +3,7 @@
 mod board;
 mod calibration;
 mod gpus;
+mod hybrid;
 mod imagined;
 mod load;
 mod npu;
@@ -105,7 +106,12 @@ impl Machine {
     /// Like [`Machine::detect`], with Linux's sysfs mounted at `sysfs`.
     #[doc(hidden)]
     pub fn detect_on(options: &DeviceOptions, sysfs: &Path) -> Result<Machine, MachineError> {
-        let (processor, board) = (detect_processor(options, &Topology::read(sysfs))?, Board::read(sysfs));
+        let board = Board::read(sysfs);
+        let mut processor = detect_processor(options, &Topology::read(sysfs))?;
+        // An RK3588's little cores are known to slow it down, and ranks share their cores out among themselves.
+        if options.threads.is_none() && board.is_none() && options.cluster.is_none() {
+            processor = hybrid::choose_cores(processor, options.profiles.as_deref());
+        }
         let gpus = Gpus::detect(options, processor.free_bytes, sysfs)?;
         let ram_bytes = options.ram.unwrap_or(processor.free_bytes);
         let mut hardware = Hardware::new(processor.profile(), ram_bytes);

@@ -29,11 +29,16 @@ pub(super) fn path_in(folder: &Path, processor: &Processor) -> PathBuf {
     folder.join(name.replace(|letter: char| !letter.is_ascii_alphanumeric(), "-") + ".json")
 }
 
+/// Whether a probe that was written to this file still counts.
+pub(super) fn is_recent(path: &Path) -> bool {
+    let age = fs::metadata(path).ok().and_then(|it| it.modified().ok()?.elapsed().ok());
+    age.is_some_and(|age| age < PROBE_LIFE)
+}
+
 /// Gives the host the rates in a kept profile. One that is missing or damaged is as good as none.
 pub(super) fn adopt(path: &Path, hardware: &mut Hardware) {
     let (Ok(kept), host) = (stored::read_profile(path), DeviceId::HOST) else { return };
-    let age = fs::metadata(path).ok().and_then(|it| it.modified().ok()?.elapsed().ok());
-    if kept[host].rates.origin == Origin::Calibrated || age.is_some_and(|age| age < PROBE_LIFE) {
+    if kept[host].rates.origin == Origin::Calibrated || is_recent(path) {
         hardware[host] = kept[host].clone();
         *hardware.link_mut(host) = *kept.link(host);
     }

@@ -42,7 +42,7 @@ pub fn adapters() -> Result<Vec<Adapter>, String> {
             DeviceType::IntegratedGpu | DeviceType::VirtualGpu | DeviceType::Other => Kind::Integrated,
             DeviceType::Cpu => Kind::Software,
         };
-        let total_bytes = memory::of(adapter).map(|memory| memory.total_bytes);
+        let total_bytes = memory::query(adapter).map(|memory| memory.total_bytes);
         let pci_address = Some(info.device_pci_bus_id).filter(|address| !address.is_empty());
         Adapter { api: Api::Wgpu, index, name: info.name, kind, total_bytes, pci_address, unusable: shortfall(adapter) }
     };
@@ -51,10 +51,10 @@ pub fn adapters() -> Result<Vec<Adapter>, String> {
 
 /// Opens an adapter of [`adapters`], with its own limits.
 pub fn open(adapter: &Adapter) -> Result<Box<dyn Device>, BackendError> {
-    Ok(Box::new(WgpuDevice::new(connect(adapter)?)))
+    Ok(Box::new(WgpuDevice::new(connect(adapter)?)?))
 }
 
-pub(super) fn connect(adapter: &Adapter) -> Result<Context, BackendError> {
+fn connect(adapter: &Adapter) -> Result<Context, BackendError> {
     let refuse = |reason: String| BackendError::Failed(format!("cannot open {}: {reason}", adapter.name));
     let found = FOUND.get(adapter.index).ok_or_else(|| refuse("wgpu does not list it".into()))?;
     shortfall(found).map_or_else(|| Context::open(found), Err).map_err(refuse)
@@ -76,4 +76,15 @@ fn shortfall(adapter: &wgpu::Adapter) -> Option<String> {
     let alignment = limits.min_storage_buffer_offset_alignment as usize;
     (alignment > SLICE_ALIGNMENT)
         .then(|| format!("it binds buffers at multiples of {alignment} bytes, and the kernels need {SLICE_ALIGNMENT}"))
+}
+
+/// A software device for a test, which is skipped without one, except in CI.
+#[cfg(test)]
+pub(super) fn software_context() -> Option<Context> {
+    let software = adapters().unwrap_or_default().into_iter().find(|adapter| adapter.kind == Kind::Software);
+    if software.is_none() {
+        assert!(std::env::var_os("CI").is_none_or(|ci| ci != "true"), "wgpu has no software device");
+        eprintln!("skipped: wgpu has no software device");
+    }
+    software.map(|adapter| connect(&adapter).unwrap())
 }

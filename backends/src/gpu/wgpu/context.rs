@@ -1,12 +1,13 @@
-//! The open device, as its queue's owner and the uploaders share it. Every failure becomes an error here.
+//! An open wgpu device and its buffers. Every failure of wgpu's becomes an error here.
 
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 
-use offload_kernels::gpu::{Buffer, Slice};
-use wgpu::{ErrorFilter, wgc, wgt::PollType};
+use offload_kernels::gpu::{Buffer, Slice, wgsl::READ_AHEAD};
+use wgpu::{BufferUsages, ErrorFilter, wgc, wgt::PollType};
 
 use crate::{BackendError, gpu::Submission};
 
+/// An open wgpu device.
 pub(super) struct Context {
     pub adapter: wgpu::Adapter,
     pub device: wgpu::Device,
@@ -57,7 +58,12 @@ impl Context {
         }
     }
 
-    fn ensure_alive(&self) -> Result<(), BackendError> {
+    /// Makes every later call fail, since the device's memory no longer holds what the host believes.
+    pub fn give_up(&self, reason: &str) {
+        self.loss.get_or_init(|| reason.to_owned());
+    }
+
+    pub fn ensure_alive(&self) -> Result<(), BackendError> {
         let invalid = || self.core_device.check_is_valid().err().map(|error| error.to_string());
         match self.loss.get().cloned().or_else(invalid) {
             Some(reason) => Err(BackendError::Failed(format!("the device was lost: {reason}"))),
@@ -65,15 +71,12 @@ impl Context {
         }
     }
 
-    pub fn encode(
-        &self,
-        commands: impl FnOnce(&mut wgpu::CommandEncoder),
-    ) -> Result<wgpu::CommandBuffer, BackendError> {
-        self.attempt("encode commands", || {
-            let mut encoder = self.device.create_command_encoder(&Default::default());
-            commands(&mut encoder);
-            Ok(encoder.finish())
-        })
+    /// A buffer that shaders and copies can use.
+    pub fn create_storage(&self, bytes: usize) -> Result<wgpu::Buffer, BackendError> {
+        let usage = BufferUsages::STORAGE | BufferUsages::COPY_SRC | BufferUsages::COPY_DST;
+        let size = (bytes + READ_AHEAD) as u64;
+        let descriptor = wgpu::BufferDescriptor { label: None, size, usage, mapped_at_creation: false };
+        self.attempt(&format!("allocate {bytes} bytes"), || Ok(self.device.create_buffer(&descriptor)))
     }
 
     pub fn submit(&self, commands: &wgpu::CommandBuffer) -> Result<Submission, BackendError> {
@@ -81,11 +84,6 @@ impl Context {
             let index = self.core_queue.submit(commands.as_core().as_slice());
             index.map(Submission).ok_or_else(|| BackendError::Failed("wgpu refused a submission".into()))
         })
-    }
-
-    /// Submits one or more in turn, and returns the last submission.
-    pub fn submit_each(&self, all: &[wgpu::CommandBuffer]) -> Result<Submission, BackendError> {
-        all[1..].iter().try_fold(self.submit(&all[0])?, |_, commands| self.submit(commands))
     }
 
     /// Waits for one submission, or else for all.

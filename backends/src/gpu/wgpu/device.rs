@@ -1,37 +1,61 @@
-//! The queue's owner.
+//! The device trait over an open wgpu device.
 
-use std::sync::Arc;
+use std::{collections::VecDeque, sync::Arc};
 
 use offload_kernels::gpu::{Buffer, SLICE_ALIGNMENT, Slice, wgsl::READ_AHEAD};
-use wgpu::BufferUsages;
 
 use super::{
+    command_list::CommandList,
     context::{Context, unknown},
     mapped::Mapped,
     memory,
-    program::{Pipelines, Program},
+    pipelines::Pipelines,
+    queue::{Encoded, Queue, RECEIPTS},
+    time_slices::StepPart,
     uploader::WgpuUploader,
 };
 use crate::{
     BackendError,
-    gpu::{Command, Device, Recording, Staging, Submission, Uploader},
+    gpu::{Command, Device, Recording, Speeds, Staging, Submission, Uploader},
 };
 
 /// Shaders count bytes in 32 bits, and some drivers count them with a sign.
 const ADDRESSABLE_BYTES: u64 = i32::MAX as u64;
+/// The API's command buffers that may wait for a replay. Metal's device is lost at 4,096 that are not submitted.
+const NATIVE_BUFFERS_AHEAD: usize = 2048;
+// Each of those that wait has at least three, so receipts are always left for the others.
+const _: () = assert!(NATIVE_BUFFERS_AHEAD / 3 < RECEIPTS);
 
+/// A recording's first submission, encoded before its replay. A command buffer runs only once.
+struct EncodedAhead {
+    recording: Recording,
+    parts: Vec<StepPart>,
+    encoded: Encoded,
+}
+
+/// A GPU that wgpu drives.
 pub(super) struct WgpuDevice {
-    context: Arc<Context>,
+    queue: Arc<Queue>,
     pipelines: Pipelines,
     staging: Vec<Mapped>,
-    /// A command buffer runs only once. So each recording keeps its next one, made while the last one ran.
-    recordings: Vec<(Program, Vec<wgpu::CommandBuffer>)>,
+    recordings: Vec<CommandList>,
+    /// Least recently used first.
+    encoded_ahead: VecDeque<EncodedAhead>,
+    speeds: Speeds,
+    depth: usize,
 }
 
 impl WgpuDevice {
-    pub fn new(context: Context) -> Self {
-        let (pipelines, staging, recordings) = Default::default();
-        WgpuDevice { context: Arc::new(context), pipelines, staging, recordings }
+    pub fn new(context: Context) -> Result<Self, BackendError> {
+        Ok(WgpuDevice {
+            queue: Arc::new(Queue::new(context)?),
+            pipelines: Pipelines::default(),
+            staging: Vec::new(),
+            recordings: Vec::new(),
+            encoded_ahead: VecDeque::new(),
+            speeds: Speeds::SLOW_GPU,
+            depth: usize::MAX,
+        })
     }
 
     fn keep(&mut self, mapped: Mapped) -> Staging {
@@ -39,22 +63,48 @@ impl WgpuDevice {
         Staging(self.staging.len() - 1)
     }
 
-    fn prepare(&mut self, commands: &[Command]) -> Result<(Program, Vec<wgpu::CommandBuffer>), BackendError> {
-        let program = Program::new(&self.context, &mut self.pipelines, &self.staging, commands)?;
-        let encoded = program.encode(&self.context)?;
-        Ok((program, encoded))
+    fn bind(&mut self, commands: &[Command]) -> Result<CommandList, BackendError> {
+        CommandList::bind(&self.queue.context, &mut self.pipelines, &self.staging, commands)
+    }
+
+    /// Submits a whole list, and returns its last submission. The device runs each while the next is encoded.
+    fn run(&self, list: &CommandList, mut ahead: Option<EncodedAhead>) -> Result<Submission, BackendError> {
+        let mut last = None;
+        for parts in list.submissions(&self.speeds, self.depth) {
+            let encoded = match ahead.take() {
+                Some(ahead) if ahead.parts == parts => ahead.encoded,
+                _ => list.encode(&self.queue, &parts)?,
+            };
+            last = Some(self.queue.submit(encoded)?);
+        }
+        Ok(last.expect("a list has at least one submission"))
+    }
+
+    fn encode_ahead(&mut self, recording: Recording) -> Result<(), BackendError> {
+        let list = &self.recordings[recording.0];
+        let parts = list.submissions(&self.speeds, self.depth).swap_remove(0);
+        let encoded = list.encode(&self.queue, &parts)?;
+        self.encoded_ahead.push_back(EncodedAhead { recording, parts, encoded });
+        while self.native_buffers_ahead() > NATIVE_BUFFERS_AHEAD {
+            self.encoded_ahead.pop_front();
+        }
+        Ok(())
+    }
+
+    fn native_buffers_ahead(&self) -> usize {
+        self.encoded_ahead.iter().map(|ahead| ahead.encoded.native_buffers()).sum()
     }
 }
 
 impl Device for WgpuDevice {
     fn max_buffer_bytes(&self) -> usize {
-        let limits = self.context.device.limits();
+        let limits = self.queue.context.device.limits();
         let bytes = limits.max_buffer_size.min(limits.max_storage_buffer_binding_size).min(ADDRESSABLE_BYTES);
         (bytes as usize - READ_AHEAD) / SLICE_ALIGNMENT * SLICE_ALIGNMENT
     }
 
     fn free_bytes(&self) -> Option<u64> {
-        memory::of(&self.context.adapter)?.free_bytes
+        memory::query(&self.queue.context.adapter)?.free_bytes
     }
 
     fn allocate(&mut self, bytes: usize) -> Result<Slice, BackendError> {
@@ -64,22 +114,18 @@ impl Device for WgpuDevice {
                 "{bytes} bytes in one buffer, where the limit is {largest}"
             )));
         }
-        let usage = BufferUsages::STORAGE | BufferUsages::COPY_SRC | BufferUsages::COPY_DST;
-        let size = (bytes + READ_AHEAD) as u64;
-        let descriptor = wgpu::BufferDescriptor { label: None, size, usage, mapped_at_creation: false };
-        let create = || Ok(self.context.device.create_buffer(&descriptor));
-        let buffer = self.context.attempt(&format!("allocate {bytes} bytes"), create)?;
-        let mut buffers = self.context.buffers();
+        let buffer = self.queue.context.create_storage(bytes)?;
+        let mut buffers = self.queue.context.buffers();
         buffers.push(buffer);
         Ok(Slice { buffer: Buffer(buffers.len() as u64 - 1), offset: 0, bytes })
     }
 
     fn allocate_inbound(&mut self, bytes: usize) -> Result<Staging, BackendError> {
-        Mapped::inbound(&self.context, bytes).map(|mapped| self.keep(mapped))
+        Mapped::inbound(&self.queue.context, bytes).map(|mapped| self.keep(mapped))
     }
 
     fn allocate_outbound(&mut self, bytes: usize) -> Result<Staging, BackendError> {
-        Mapped::outbound(&self.context, bytes).map(|mapped| self.keep(mapped))
+        Mapped::outbound(&self.queue.context, bytes).map(|mapped| self.keep(mapped))
     }
 
     fn write(&mut self, to: Staging, offset: usize, bytes: &[u8]) -> Result<(), BackendError> {
@@ -90,26 +136,39 @@ impl Device for WgpuDevice {
         self.staging.get(from.0).ok_or_else(|| unknown(from))?.read(offset, bytes)
     }
 
+    fn set_speeds(&mut self, speeds: Speeds) {
+        self.speeds = speeds;
+    }
+
+    fn set_depth(&mut self, positions: usize) {
+        // In steps, so that a replay is mostly cut as it was when it was encoded ahead.
+        self.depth = positions.next_multiple_of(1024);
+    }
+
     fn submit(&mut self, commands: &[Command]) -> Result<Submission, BackendError> {
-        let (_, encoded) = self.prepare(commands)?;
-        self.context.submit_each(&encoded)
+        let list = self.bind(commands)?;
+        self.run(&list, None)
     }
 
     fn record(&mut self, commands: &[Command]) -> Result<Recording, BackendError> {
-        let prepared = self.prepare(commands)?;
-        self.recordings.push(prepared);
-        Ok(Recording(self.recordings.len() - 1))
+        let list = self.bind(commands)?;
+        let recording = Recording(self.recordings.len());
+        self.recordings.push(list);
+        self.encode_ahead(recording)?;
+        Ok(recording)
     }
 
     fn replay(&mut self, recording: Recording) -> Result<Submission, BackendError> {
-        let (program, next) = self.recordings.get_mut(recording.0).ok_or_else(|| unknown(recording))?;
-        let submission = self.context.submit_each(next)?;
-        *next = program.encode(&self.context)?;
+        let list = self.recordings.get(recording.0).ok_or_else(|| unknown(recording))?;
+        let position = self.encoded_ahead.iter().position(|ahead| ahead.recording == recording);
+        let ahead = position.and_then(|position| self.encoded_ahead.remove(position));
+        let submission = self.run(list, ahead)?;
+        self.encode_ahead(recording)?;
         Ok(submission)
     }
 
     fn wait(&mut self, submission: Submission) -> Result<(), BackendError> {
-        self.context.wait(Some(submission))
+        self.queue.wait(Some(submission))
     }
 
     fn uploads_share_queue(&self) -> bool {
@@ -117,14 +176,15 @@ impl Device for WgpuDevice {
     }
 
     fn uploader(&mut self) -> Result<Box<dyn Uploader>, BackendError> {
-        Ok(Box::new(WgpuUploader::new(Arc::clone(&self.context))?))
+        Ok(Box::new(WgpuUploader::new(Arc::clone(&self.queue))?))
     }
 
     fn clear(&mut self) -> Result<(), BackendError> {
-        let waited = self.context.wait(None);
+        let waited = self.queue.wait(None);
+        self.encoded_ahead.clear();
         self.recordings.clear();
         self.staging.clear();
-        self.context.buffers().clear();
+        self.queue.context.buffers().clear();
         waited
     }
 }
@@ -132,26 +192,41 @@ impl Device for WgpuDevice {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::gpu::{
-        Kind,
-        wgpu::adapters::{adapters, connect},
-    };
+    use crate::gpu::wgpu::adapters::software_context;
+
+    #[test]
+    fn thousands_of_recordings_keep_few_command_buffers_and_all_replay() {
+        let Some(context) = software_context() else { return };
+        let mut device = WgpuDevice::new(context).unwrap();
+        let count = 1500;
+        let word = device.allocate(4).unwrap();
+        let (from, to) = (device.allocate_inbound(256 * count).unwrap(), device.allocate_outbound(4).unwrap());
+        for index in 0..count {
+            device.write(from, 256 * index, &(index as u32).to_le_bytes()).unwrap();
+            let receive = Command::Receive { from, offset: 256 * index, to: word };
+            device.record(&[receive, Command::Send { from: word, to, offset: 0 }]).unwrap();
+        }
+        assert!(device.native_buffers_ahead() <= 2048);
+        for index in [0, count - 1, 0] {
+            let submission = device.replay(Recording(index)).unwrap();
+            device.wait(submission).unwrap();
+            let mut found = [0; 4];
+            device.read(to, 0, &mut found).unwrap();
+            assert_eq!(u32::from_le_bytes(found), index as u32);
+        }
+    }
 
     /// Only here can a device be lost on purpose.
     #[test]
     fn a_lost_device_fails_every_call_and_never_panics() {
-        let software = adapters().unwrap_or_default().into_iter().find(|adapter| adapter.kind == Kind::Software);
-        let Some(adapter) = software else {
-            assert!(std::env::var_os("CI").is_none_or(|ci| ci != "true"), "wgpu has no software device");
-            return eprintln!("skipped: wgpu has no software device");
-        };
-        let mut device = WgpuDevice::new(connect(&adapter).unwrap());
+        let Some(context) = software_context() else { return };
+        let mut device = WgpuDevice::new(context).unwrap();
         let (to, from) = (device.allocate(256).unwrap(), device.allocate_inbound(256).unwrap());
         let commands = [Command::Receive { from, offset: 0, to }];
         let (recording, mut uploader) = (device.record(&commands).unwrap(), device.uploader().unwrap());
         let submission = device.replay(recording).unwrap();
 
-        device.context.device.destroy();
+        device.queue.context.device.destroy();
         let results = [
             device.wait(submission),
             device.write(from, 0, &[0; 256]),

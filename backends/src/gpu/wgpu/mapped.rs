@@ -10,19 +10,21 @@ use wgpu::{BufferUsages, hal};
 use super::context::Context;
 use crate::BackendError;
 
+/// A staging buffer, and the host's view of it.
 pub(super) struct Mapped {
     pub buffer: wgpu::Buffer,
-    mapping: Mapping,
+    mapping: HostView,
 }
 
-struct Mapping {
+/// The address at which the host sees a buffer.
+struct HostView {
     start: NonNull<u8>,
     /// Runs a copy while the buffer is sure to exist, since wgpu destroys it when the device is lost.
     pinning: fn(&wgpu::Buffer, &mut dyn FnMut()) -> Option<()>,
 }
 
 // SAFETY: the memory belongs to a buffer, which may move between threads.
-unsafe impl Send for Mapping {}
+unsafe impl Send for HostView {}
 
 impl Mapped {
     /// What the host writes and the device reads.
@@ -85,14 +87,14 @@ impl Mapped {
     }
 }
 
-fn map<A: hal::Api>(device: &wgpu::Device, buffer: &wgpu::Buffer) -> Option<Mapping> {
+fn map<A: hal::Api>(device: &wgpu::Device, buffer: &wgpu::Buffer) -> Option<HostView> {
     // SAFETY: nothing is destroyed through these handles. The buffer is mappable, and wgpu is not asked to map or
     // unmap it again, so the mapping lasts as long as it does.
     let mapping = unsafe {
         let (raw_device, raw_buffer) = (device.as_hal::<A>()?, buffer.as_hal::<A>()?);
         hal::Device::map_buffer(&*raw_device, &raw_buffer, 0..buffer.size()).ok()?
     };
-    mapping.is_coherent.then_some(Mapping { start: mapping.ptr, pinning: pinning::<A> })
+    mapping.is_coherent.then_some(HostView { start: mapping.ptr, pinning: pinning::<A> })
 }
 
 fn pinning<A: hal::Api>(buffer: &wgpu::Buffer, copy: &mut dyn FnMut()) -> Option<()> {

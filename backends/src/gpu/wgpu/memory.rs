@@ -1,14 +1,25 @@
-//! An adapter's memory, which wgpu does not report. Vulkan does.
+//! Asks the API below wgpu for an adapter's memory, which wgpu does not report.
 
-pub(super) struct Memory {
+/// The size of an adapter's memory.
+pub(super) struct AdapterMemory {
     pub total_bytes: u64,
     /// What this process may still take, if the driver keeps count.
     pub free_bytes: Option<u64>,
 }
 
+pub(super) fn query(adapter: &wgpu::Adapter) -> Option<AdapterMemory> {
+    match adapter.get_info().backend {
+        #[cfg(any(windows, target_os = "linux"))]
+        wgpu::Backend::Vulkan => vulkan(adapter),
+        #[cfg(target_os = "macos")]
+        wgpu::Backend::Metal => metal(adapter),
+        _ => None,
+    }
+}
+
 /// The largest heap that is local to the device.
 #[cfg(any(windows, target_os = "linux"))]
-pub(super) fn of(adapter: &wgpu::Adapter) -> Option<Memory> {
+fn vulkan(adapter: &wgpu::Adapter) -> Option<AdapterMemory> {
     use ash::{ext, vk};
 
     // SAFETY: the handles are only asked questions, while `adapter` keeps them alive.
@@ -30,10 +41,17 @@ pub(super) fn of(adapter: &wgpu::Adapter) -> Option<Memory> {
         unsafe { instance.raw_instance().get_physical_device_memory_properties2(device, &mut query) };
         budget.heap_budget[index].saturating_sub(budget.heap_usage[index])
     });
-    Some(Memory { total_bytes: heap.size, free_bytes })
+    Some(AdapterMemory { total_bytes: heap.size, free_bytes })
 }
 
-#[cfg(not(any(windows, target_os = "linux")))]
-pub(super) fn of(_: &wgpu::Adapter) -> Option<Memory> {
-    None
+/// Beyond its recommended working set, Metal pages or fails the command buffer.
+#[cfg(target_os = "macos")]
+fn metal(adapter: &wgpu::Adapter) -> Option<AdapterMemory> {
+    use objc2_metal::MTLDevice;
+
+    // SAFETY: the handle is only asked questions, while `adapter` keeps it alive.
+    let metal = unsafe { adapter.as_hal::<wgpu::hal::api::Metal>() }?;
+    let total_bytes = metal.raw_device().recommendedMaxWorkingSetSize();
+    let taken_bytes = metal.raw_device().currentAllocatedSize() as u64;
+    Some(AdapterMemory { total_bytes, free_bytes: Some(total_bytes.saturating_sub(taken_bytes)) })
 }

@@ -1,6 +1,7 @@
 //! The device trait over wgpu: Vulkan, Metal and Direct3D 12.
 
 mod adapters;
+mod command_list;
 mod context;
 mod device;
 #[allow(unsafe_code)]
@@ -8,7 +9,9 @@ mod mapped;
 #[allow(unsafe_code)]
 mod memory;
 #[allow(unsafe_code)]
-mod program;
+mod pipelines;
+mod queue;
+mod time_slices;
 mod uploader;
 
 pub use adapters::{adapters, open};

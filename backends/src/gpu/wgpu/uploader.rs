@@ -5,7 +5,7 @@ use std::{collections::VecDeque, sync::Arc};
 use offload_kernels::gpu::Slice;
 use offload_placement::UPLOADER_BYTES;
 
-use super::{context::Context, mapped::Mapped};
+use super::{mapped::Mapped, queue::Queue};
 use crate::{
     BackendError,
     gpu::{Submission, Uploader},
@@ -14,8 +14,9 @@ use crate::{
 const STAGES: usize = 3;
 const STAGE_BYTES: usize = UPLOADER_BYTES / STAGES;
 
+/// Uploads weights through wgpu's one queue.
 pub(super) struct WgpuUploader {
-    context: Arc<Context>,
+    queue: Arc<Queue>,
     /// Each stage, with the last submission that reads it. The first is being filled.
     stages: VecDeque<(Mapped, Option<Submission>)>,
     /// Where the first stage's bytes go, in order: a buffer, an offset and a length.
@@ -24,30 +25,30 @@ pub(super) struct WgpuUploader {
 }
 
 impl WgpuUploader {
-    pub fn new(context: Arc<Context>) -> Result<Self, BackendError> {
-        let stage = |_| Mapped::inbound(&context, STAGE_BYTES).map(|mapped| (mapped, None));
+    pub fn new(queue: Arc<Queue>) -> Result<Self, BackendError> {
+        let stage = |_| Mapped::inbound(&queue.context, STAGE_BYTES).map(|mapped| (mapped, None));
         let stages = (0..STAGES).map(stage).collect::<Result<_, _>>()?;
-        Ok(WgpuUploader { context, stages, copies: Vec::new(), filled: 0 })
+        Ok(WgpuUploader { queue, stages, copies: Vec::new(), filled: 0 })
     }
 
     /// Submits the first stage, and turns to the next.
     fn send(&mut self) -> Result<(), BackendError> {
         self.filled = 0;
         let (stage, submission) = &mut self.stages[0];
-        let commands = self.context.encode(|encoder| {
+        let commands = self.queue.encode(|encoder| {
             let mut start = 0;
             for (buffer, offset, bytes) in self.copies.drain(..) {
-                encoder.copy_buffer_to_buffer(&stage.buffer, start, &buffer, offset as u64, bytes as u64);
-                start += bytes as u64;
+                encoder.copy((&stage.buffer, start), (&buffer, offset), bytes);
+                start += bytes;
             }
         })?;
-        *submission = Some(self.context.submit(&commands)?);
+        *submission = Some(self.queue.submit(commands)?);
         self.stages.rotate_left(1);
         Ok(())
     }
 
     fn wait_for(&mut self, stage: usize) -> Result<(), BackendError> {
-        self.stages[stage].1.take().map_or(Ok(()), |submission| self.context.wait(Some(submission)))
+        self.stages[stage].1.take().map_or(Ok(()), |submission| self.queue.wait(Some(submission)))
     }
 }
 
@@ -56,7 +57,7 @@ impl Uploader for WgpuUploader {
         if bytes.len() > to.bytes {
             return Err(BackendError::Failed(format!("{} bytes do not fit {to:?}", bytes.len())));
         }
-        let buffer = self.context.buffer(to)?;
+        let buffer = self.queue.context.buffer(to)?;
         let mut done = 0;
         while done < bytes.len() {
             self.wait_for(0)?;

@@ -4,8 +4,8 @@
 
 @compute @workgroup_size(THREADS)
 fn main(@builtin(workgroup_id) id: vec3u, @builtin(local_invocation_index) thread: u32) {
-    let block = id.y * GRID_WIDTH + id.x;
-    if block < args.blocks {
+    let block = args.start_block + id.y * GRID_WIDTH + id.x;
+    if block < args.end_block {
         run(block, thread);
     }
 }

@@ -1,7 +1,11 @@
 //! One dispatch of one shader.
 
-use std::fmt::{self, Display, Write};
+use std::{
+    fmt::{self, Display, Write},
+    ops::Range,
+};
 
+use super::cost::WorkgroupCost;
 use crate::{Activation, gpu::Slice};
 
 /// Shaders load whole vectors, so they may read this far past a slice. They make no use of what they find there.
@@ -17,6 +21,14 @@ pub const MAX_ARGUMENT_BYTES: usize = 128;
 
 /// Workgroups are numbered along rows of this length, since no axis may be longer than 65,535.
 const GRID_WIDTH: usize = 1 << 15;
+/// The most that a workgroup is taken to move of each buffer, unless its launch states a cost: a row of 16,384 floats.
+const ROW_BYTES: usize = 64 << 10;
+
+/// For a dispatch of some of a launch's workgroups: the words that start its immediate data, and its size along x and y.
+pub fn dispatch_of(workgroups: Range<usize>) -> ([u32; 2], [u32; 2]) {
+    let grid = [workgroups.len().min(GRID_WIDTH), workgroups.len().div_ceil(GRID_WIDTH)];
+    ([workgroups.start as u32, workgroups.end as u32], grid.map(|count| count as u32))
+}
 
 /// A storage buffer of a launch.
 #[derive(Clone, Copy, Debug)]
@@ -40,7 +52,7 @@ pub struct Launch {
     arguments: Vec<u32>,
     threads: usize,
     blocks: usize,
-    is_long: bool,
+    cost: Option<WorkgroupCost>,
 }
 
 /// Starts a [`Launch`] of the shader in `NAME.wgsl` beside its caller, with workgroups of so many threads.
@@ -78,28 +90,32 @@ impl Launch {
         &self.bindings
     }
 
-    /// The immediate data.
+    /// The immediate data, which starts with the words of [`dispatch_of`] for all its workgroups.
     pub fn arguments(&self) -> &[u8] {
         bytemuck::cast_slice(&self.arguments)
     }
 
-    /// Workgroups along x and y.
-    pub fn grid(&self) -> [u32; 2] {
-        [self.blocks.min(GRID_WIDTH) as u32, self.blocks.div_ceil(GRID_WIDTH) as u32]
+    /// The number of workgroups. They are independent, so any run of them can be dispatched alone.
+    pub fn workgroups(&self) -> usize {
+        self.blocks
     }
 
-    /// Whether it may run so long that it should end its submission. Systems reset a card that takes two seconds over one.
-    pub fn is_long(&self) -> bool {
-        self.is_long
+    /// What each workgroup costs.
+    pub fn workgroup_cost(&self) -> WorkgroupCost {
+        self.cost.unwrap_or_else(|| {
+            let share = |binding: &Binding| binding.slice.bytes.div_ceil(self.blocks.max(1)).min(ROW_BYTES);
+            WorkgroupCost::fixed(0, self.bindings.iter().map(share).sum())
+        })
     }
 
     pub(super) fn new(name: &'static str, file: &'static str, threads: usize) -> Self {
         let (declarations, arrays, fields, bindings, arguments) = Default::default();
         let files = vec![include_str!("entry.wgsl"), file];
-        let (blocks, is_long) = (0, false);
-        let launch =
-            Launch { name, files, declarations, arrays, fields, bindings, arguments, threads, blocks, is_long };
-        launch.constant("THREADS", threads).constant("GRID_WIDTH", GRID_WIDTH)
+        Launch { name, files, declarations, arrays, fields, bindings, arguments, threads, blocks: 0, cost: None }
+            .constant("THREADS", threads)
+            .constant("GRID_WIDTH", GRID_WIDTH)
+            .number("start_block", 0)
+            .number("end_block", 0)
     }
 
     /// Adds a file to the shader. The declarations must tell apart launches whose files differ.
@@ -185,13 +201,15 @@ impl Launch {
     }
 
     /// Sets the number of workgroups.
-    pub(super) fn blocks(self, blocks: usize) -> Self {
-        Launch { blocks, ..self }.number("blocks", blocks)
+    pub(super) fn blocks(mut self, blocks: usize) -> Self {
+        let (range, _) = dispatch_of(0..blocks);
+        self.arguments[..range.len()].copy_from_slice(&range);
+        Launch { blocks, ..self }
     }
 
-    /// See [`Launch::is_long`].
-    pub(super) fn long_if(self, is_long: bool) -> Self {
-        Launch { is_long, ..self }
+    /// States what a workgroup costs, for a shader that does more than pass over its rows.
+    pub(super) fn cost(self, cost: WorkgroupCost) -> Self {
+        Launch { cost: Some(cost), ..self }
     }
 
     /// Provides a thread for each of `args.items`.

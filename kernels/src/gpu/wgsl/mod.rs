@@ -4,6 +4,7 @@
 //! buffers. So each name is given once, beside its value. No shader uses subgroups, whose width differs between cards.
 
 mod attention;
+mod cost;
 mod launch;
 mod matmul;
 mod ngram;
@@ -11,9 +12,13 @@ mod recurrent;
 mod rows;
 mod streams;
 
-pub use launch::{Binding, Launch, MAX_ARGUMENT_BYTES, MAX_BINDINGS, MAX_THREADS, READ_AHEAD, WORKGROUP_BYTES};
+pub use cost::{Cost, WorkgroupCost};
+use launch::launch;
+pub use launch::{
+    Binding, Launch, MAX_ARGUMENT_BYTES, MAX_BINDINGS, MAX_THREADS, READ_AHEAD, WORKGROUP_BYTES, dispatch_of,
+};
 
-use super::Kernel;
+use super::{Kernel, Slice};
 
 /// The launches that run `kernel`, in order.
 pub fn launches(kernel: &Kernel) -> Vec<Launch> {
@@ -48,4 +53,9 @@ pub fn launches(kernel: &Kernel) -> Vec<Launch> {
         Kernel::Shortlist(shortlist) => vec![rows::shortlist(shortlist)],
         &Kernel::CopyPage { pages, page_bytes, from, to } => vec![attention::copy_page(pages, page_bytes, from, to)],
     }
+}
+
+/// The launch that adds one to the first word of `counter`.
+pub fn increment(counter: Slice) -> Launch {
+    launch!("increment", 1).buffer("counter", "u32", counter).blocks(1)
 }

@@ -1,6 +1,6 @@
 //! How much memory each GPU in use may take.
 
-use offload_backends::gpu::{Card, Kind};
+use offload_backends::gpu::{Api, Card, Kind};
 
 /// The budget of a card whose API does not tell its memory.
 const UNKNOWN_MEMORY_BYTES: u64 = 2 << 30;
@@ -11,7 +11,7 @@ fn limit(card: &Card) -> Option<u64> {
     card.free_bytes.or(own_bytes)
 }
 
-/// The default for one of `cards`. Those without memory of their own share half of `host_bytes`.
+/// The default for one of `cards`. Those without memory of their own share a part of `host_bytes`.
 fn default_budget(card: &Card, cards: &[&Card], host_bytes: u64) -> u64 {
     let openings = cards.iter().filter(|other| other.adapter.is_same_card(&card.adapter)).count() as u64;
     if card.adapter.kind == Kind::Discrete {
@@ -19,7 +19,10 @@ fn default_budget(card: &Card, cards: &[&Card], host_bytes: u64) -> u64 {
         return likely_free.unwrap_or(UNKNOWN_MEMORY_BYTES) / openings;
     }
     let borrowers = cards.iter().filter(|other| other.adapter.kind != Kind::Discrete).count() as u64;
-    let share = host_bytes / 2 / borrowers;
+    // On a Mac, a Jetson or a DGX Spark the GPU is the main processor, and its limit is known.
+    let is_main = card.adapter.kind == Kind::Integrated && (card.adapter.api == Api::Cuda || cfg!(target_os = "macos"));
+    let quarters = if is_main { 3 } else { 2 };
+    let share = host_bytes * quarters / 4 / borrowers;
     card.free_bytes.map_or(share, |free| share.min(free / openings))
 }
 

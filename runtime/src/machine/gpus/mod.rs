@@ -35,7 +35,7 @@ impl Chosen {
     }
 
     pub fn open(&self) -> Result<Gpu, BackendError> {
-        self.take_open().map_or_else(|| self.card.adapter.open(), Ok)
+        self.take_open().map_or_else(|| self.card.open(), Ok)
     }
 
     /// Closes it if no plan has taken it. Even a bare context takes some hundreds of megabytes of the card's memory.
@@ -55,7 +55,7 @@ pub(super) struct Gpus {
 }
 
 impl Gpus {
-    /// `host_bytes` is the host's free memory, half of which the GPUs without their own may use.
+    /// `host_bytes` is the host's free memory, a part of which the GPUs without their own may use.
     pub fn detect(options: &DeviceOptions, host_bytes: u64, sysfs: &Path) -> Result<Gpus, MachineError> {
         let named = options.named_gpus()?;
         let mut search = Search::default();

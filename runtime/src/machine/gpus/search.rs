@@ -2,7 +2,7 @@
 
 use std::{cmp::Reverse, path::Path};
 
-use offload_backends::gpu::{Adapter, Api, Card, Gpu, Kind};
+use offload_backends::gpu::{Adapter, Api, Card, Gpu, Kind, Speeds};
 
 use super::survey;
 use crate::machine::NamedGpu;
@@ -22,6 +22,13 @@ pub(super) struct Search {
 pub(super) fn fault(adapter: &Adapter, failed: &[(Adapter, String)]) -> Option<String> {
     let failure = failed.iter().find(|(failed, _)| failed == adapter);
     adapter.unusable.clone().or(failure.map(|(_, why)| format!("it failed its check: {why}")))
+}
+
+/// Whether its prefill is as slow as without tensor cores. A GTX 1650 or 1660 has their instructions but not their speed.
+///
+/// By their specifications, cards that have them do at least 100 operations on bytes for each byte that they read.
+fn lacks_tensor_cores(speeds: &Speeds) -> bool {
+    speeds.ops_per_s < 30.0 * speeds.read_bytes_per_s
 }
 
 impl Search {
@@ -76,6 +83,7 @@ impl Search {
         let mut adapters = self.ask(Api::Cuda).unwrap_or_default();
         self.pick_discrete(&adapters);
         if !self.picked.is_empty() {
+            self.prefer_faster_api();
             return self.pick_beside_cuda(&adapters, sysfs);
         }
         if survey::may_have_a_gpu() {
@@ -85,6 +93,24 @@ impl Search {
         if self.picked.is_empty() {
             adapters.retain(|adapter| adapter.kind == Kind::Integrated);
             self.pick_best(adapters);
+        }
+    }
+
+    /// Times each card that is slow at prefill under CUDA through wgpu too, and keeps the faster API.
+    fn prefer_faster_api(&mut self) {
+        for position in 0..self.picked.len() {
+            let cuda = self.picked[position].0.clone();
+            if !lacks_tensor_cores(&cuda.speeds) {
+                continue;
+            }
+            let adapters = self.ask(Api::Wgpu).unwrap_or_default();
+            let Some(twin) = adapters.iter().find(|adapter| adapter.is_same_card(&cuda.adapter)) else { continue };
+            if self.pick(twin) {
+                let wgpu = self.picked.pop().expect("it has just been picked");
+                if wgpu.0.speeds.request_seconds() < cuda.speeds.request_seconds() {
+                    self.picked[position] = wgpu;
+                }
+            }
         }
     }
 

@@ -18,7 +18,7 @@ fn sequence_end(first: u32, limit: u32) -> u32 {
 fn run(block: u32, thread: u32) {
     let head = block % args.heads;
     // The last rows have the most to do, so they start first.
-    let first_row = args.first_row + (args.blocks - 1u - block) / args.heads * 4u * TEAMS;
+    let first_row = args.first_row + (args.block_count - 1u - block) / args.heads * 4u * TEAMS;
     let end_row = min(first_row + 4u * TEAMS, args.first_row + args.wave_rows);
     let lane = thread % LANES;
     let rows = first_row + thread / LANES * 4u + vec4u(0u, 1u, 2u, 3u);

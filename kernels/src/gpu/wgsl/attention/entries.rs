@@ -2,12 +2,15 @@
 
 use std::ops::Range;
 
-use super::{Splits, THREADS, capacity, lanes};
+use super::{Splits, THREADS, attention_cost, capacity, lanes};
 use crate::{
     PAGE_TOKENS, SparseValues,
     gpu::{
         AttendLatent, AttendSparse, Compress, Entries, Index, Slice, Store,
-        wgsl::launch::{Launch, MAX_THREADS, launch},
+        wgsl::{
+            cost::{FLOAT_OPS, WorkgroupCost},
+            launch::{Launch, MAX_THREADS, launch},
+        },
     },
 };
 
@@ -18,6 +21,8 @@ const STEP_ENTRIES: usize = 64;
 /// Values of an indexer's queries that a workgroup holds, and the most heads that a thread scores at once.
 const INDEX_FLOATS: usize = 4096;
 const INDEX_HEADS: usize = 32;
+/// How often the choice of the best groups reads a row's scores, at most.
+const CHOOSE_PASSES: usize = 8;
 
 impl Launch {
     /// What `layout_entries.wgsl` needs.
@@ -82,11 +87,16 @@ pub fn store(store: &Store) -> Launch {
 /// `with_queries` adds the file that gives the queries.
 fn attend_list(attend: &AttendSparse, with_queries: impl FnOnce(Launch) -> Launch) -> Vec<Launch> {
     let AttendSparse { phase, shape, rows, cache, compressed, sinks, partials, out, .. } = *attend;
-    let most_keys = [Some(cache), compressed].iter().flatten().map(|each| capacity(each.pages, each.shape)).sum();
+    let most_keys: usize =
+        [Some(cache), compressed].iter().flatten().map(|each| capacity(each.pages, each.shape)).sum();
     let (heads, value_dim, shared_heads) = (shape.heads, shape.value_dim(), shape.heads / shape.kv_heads);
     let splits = Splits { phase, rows, heads, value_dim, step_keys: STEP_ENTRIES, most_keys, sinks, partials, out };
+    let list = attend.list();
+    let longest_list = list.keep.saturating_mul(list.group_entries).saturating_add(list.window.max(list.ratio));
+    let most_seen = most_keys.min(longest_list as usize);
     let read = launch!("attend_list", BLOCK_HEADS / 4 * STEP_ENTRIES)
         .entries(cache, compressed, "vec4u", attend.row_table)
+        .cost(attention_cost(cache.shape, BLOCK_HEADS, most_seen, splits.count()))
         .list(attend)
         .softmax(&splits, shape.scale)
         .flag("HAS_COMPRESSED", compressed.is_some())
@@ -141,6 +151,8 @@ pub fn compress(compress: &Compress) -> Vec<Launch> {
 pub fn index(index: &Index) -> Vec<Launch> {
     let shape = index.shape;
     let held_heads = (INDEX_FLOATS / index.cache.shape.padded_dim()).min(INDEX_HEADS).min(shape.heads);
+    let score_ops = 2 * FLOAT_OPS * shape.heads * index.cache.shape.padded_dim();
+    let key_bytes = index.cache.shape.plane_bytes() / index.cache.shape.slots();
     let launches = |rows: Range<usize>| {
         let slices = index.slices(rows.len(), 2 * THREADS);
         let score = launch!("index_scores", THREADS)
@@ -153,13 +165,14 @@ pub fn index(index: &Index) -> Vec<Launch> {
             .buffer("scores", "f32", index.scores)
             .number("heads", shape.heads)
             .number("slices", slices)
+            .cost(WorkgroupCost::per_key(score_ops, key_bytes, index.most_groups, slices))
             .blocks(rows.len() * slices);
         let choose = launch!("index_choose", MAX_THREADS)
             .buffer("row_table", "RowEntry", index.row_table)
             .buffer("scores", "u32", index.scores)
             .buffer("out", "u32", index.out)
             .number("ratio", shape.ratio)
-            .long_if(rows.end < index.rows)
+            .cost(WorkgroupCost::per_key(0, CHOOSE_PASSES * 4, index.most_groups, 1))
             .blocks(rows.len());
         let stride = Index::stride(index.most_groups);
         [score, choose]

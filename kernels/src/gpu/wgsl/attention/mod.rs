@@ -6,7 +6,10 @@ use std::ops::Range;
 
 pub(super) use entries::{attend_latent, attend_sparse, compress, index, store};
 
-use super::launch::{Launch, launch};
+use super::{
+    cost::{FLOAT_OPS, WorkgroupCost},
+    launch::{Launch, launch},
+};
 use crate::{
     KvFormat, KvShape, PAGE_TOKENS, Pairing, Phase,
     gpu::{Attend, KvCache, Rotate, RotateHeads, Slice, attention_splits},
@@ -31,6 +34,13 @@ fn chunks(stored: KvShape) -> usize {
 /// The threads of a team, which has one for each chunk.
 fn lanes(stored: KvShape) -> usize {
     chunks(stored).next_power_of_two().max(8)
+}
+
+/// The cost of a workgroup that scores cached keys for so many `queries`, and adds up their values.
+fn attention_cost(stored: KvShape, queries: usize, most_keys: usize, splits: usize) -> WorkgroupCost {
+    let ops = 2 * 2 * FLOAT_OPS * queries * stored.padded_dim();
+    let bytes = 2 * stored.plane_bytes() / stored.slots();
+    WorkgroupCost::per_key(ops, bytes, most_keys, splits)
 }
 
 fn stored(cache: &KvCache) -> KvShape {
@@ -149,7 +159,7 @@ impl Splits {
         let size = if is_prompt { fitting } else { self.rows };
         let wave = |rows: Range<usize>| {
             let launch = launch.clone().number("first_row", rows.start).number("wave_rows", rows.len());
-            launch.blocks(blocks(rows.len())).long_if(is_prompt && rows.len() >= fewest)
+            launch.number("block_count", blocks(rows.len())).blocks(blocks(rows.len()))
         };
         (0..self.rows).step_by(size).map(|first| wave(first..self.rows.min(first + size))).collect()
     }
@@ -215,13 +225,18 @@ pub(super) fn attend(attend: &Attend) -> Vec<Launch> {
     let (heads, value_dim, lanes) = (cache.shape.heads, cache.shape.value_dim, lanes(stored(&cache)));
     let most_keys = capacity(cache.keys, stored(&cache));
     let splits = Splits { phase, rows, heads, value_dim, step_keys: THREADS, most_keys, sinks, partials, out };
+    let most_seen = most_keys.min(cache.shape.window.unwrap_or(usize::MAX));
     if phase == Phase::Prefill {
+        let cost = attention_cost(stored(&cache), 4 * THREADS / lanes, most_seen, 1);
         let lane_keys = PREFILL_LANE_KEYS.min(PAGE_TOKENS / lanes);
-        let prefill = launch!("attend_prefill", THREADS).attention(attend, &splits, lane_keys);
+        let prefill = launch!("attend_prefill", THREADS).attention(attend, &splits, lane_keys).cost(cost);
         return splits.waves(&prefill, |rows| rows.div_ceil(4 * THREADS / lanes) * heads);
     }
     let quads = cache.shape.kv_heads * (heads / cache.shape.kv_heads).div_ceil(4);
-    let decode = launch!("attend_decode", THREADS).attention(attend, &splits, 1).blocks(rows * quads * splits.count());
+    let decode = launch!("attend_decode", THREADS)
+        .attention(attend, &splits, 1)
+        .cost(attention_cost(stored(&cache), 4, most_seen, splits.count()))
+        .blocks(rows * quads * splits.count());
     [decode].into_iter().chain(splits.merge(attend.row_table).map(|merge| merge.context(attend))).collect()
 }
 

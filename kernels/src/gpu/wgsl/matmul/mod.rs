@@ -5,7 +5,10 @@ mod matrix;
 pub(super) use matrix::embed;
 use matrix::{runs, scale_tile};
 
-use super::launch::{Launch, launch};
+use super::{
+    cost::{FLOAT_OPS, WorkgroupCost},
+    launch::{Launch, launch},
+};
 use crate::{
     Activation, Phase,
     gpu::{ABSENT, FEW_ROWS, Matrix, Multiply, Product, Slice},
@@ -124,6 +127,13 @@ impl Launch {
     }
 }
 
+/// The cost of a workgroup that multiplies `outputs` rows of `matrix` by so many `inputs`.
+fn tile_cost(matrix: &Matrix, outputs: usize, inputs: usize) -> WorkgroupCost {
+    let weight_ops = if matrix.format.is_integer() { 2 } else { 2 * FLOAT_OPS };
+    let bytes = outputs * matrix.format.row_bytes(matrix.columns);
+    WorkgroupCost::fixed(weight_ops * outputs * inputs * matrix.columns, bytes)
+}
+
 fn gemv(multiply: &Multiply, products: &[Product], is_pair: bool) -> Launch {
     let (first, paired) = (&products[0], usize::from(is_pair));
     let repeats = multiply.decode_repeats();
@@ -139,6 +149,7 @@ fn gemv(multiply: &Multiply, products: &[Product], is_pair: bool) -> Launch {
         .buffer("choices", "Choice", multiply.routed.map_or(first.out, |routed| routed.choices))
         .number("lane_bits", lanes.ilog2() as usize)
         .number("paired", paired)
+        .cost(tile_cost(&first.matrix, block_outputs << paired, multiply.rows.min(FEW_ROWS)))
 }
 
 fn gemm(multiply: &Multiply, products: &[Product]) -> Launch {
@@ -155,4 +166,5 @@ fn gemm(multiply: &Multiply, products: &[Product]) -> Launch {
         .buffer("groups", "u32", multiply.routed.and_then(|routed| routed.groups).unwrap_or(first.out))
         .number("experts", experts.unwrap_or(0))
         .number("row_tiles", row_tiles)
+        .cost(tile_cost(&first.matrix, TILE_OUTPUTS, TILE_ROWS))
 }

@@ -1,6 +1,9 @@
 //! The launches of delta attention and Mamba-2. Only the one in the middle goes row by row.
 
-use super::launch::{Launch, MAX_THREADS, launch};
+use super::{
+    cost::{FLOAT_OPS, WorkgroupCost},
+    launch::{Launch, MAX_THREADS, launch},
+};
 use crate::{Delta, Run, gpu::AttendDelta};
 
 /// Columns of a head's matrix that a block takes.
@@ -50,8 +53,13 @@ pub(super) fn attend_delta(attend: &AttendDelta) -> Vec<Launch> {
         .buffer("convolved", "f32", attend.scratch)
         .factor("LENGTH_EPS", Delta::LENGTH_EPS)
         .blocks(rows * (2 * shape.key_heads + shape.heads));
+    // Each row decays the state, reads it twice and updates it. One run may hold every row.
+    let state_values = COLUMNS * shape.key_dim;
+    let state_cost =
+        WorkgroupCost::fixed(8 * FLOAT_OPS * rows * state_values, 8 * (state_values + rows * shape.key_dim));
     let state = launch!("delta_state", COLUMNS * shape.key_dim.div_ceil(SPAN))
         .delta(attend)
+        .cost(state_cost)
         .constant("COLUMNS", COLUMNS)
         .constant("SPAN", SPAN.min(shape.key_dim))
         .buffer("convolved", "f32", attend.scratch)
