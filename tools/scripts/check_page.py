@@ -60,6 +60,8 @@ def open_browser() -> Any:
 
 
 class Page(unittest.TestCase):
+    """Drives the page in one browser, with a new server for each test."""
+
     browser: Any
 
     @classmethod

@@ -37,6 +37,8 @@ offload = ""
 
 
 class Forecast(pydantic.BaseModel):
+    """The schema of the tests' tool calls and structured answers."""
+
     model_config = pydantic.ConfigDict(extra="forbid")
     city: Literal["Oslo", "Lima"]
     hourly: bool
@@ -53,7 +55,7 @@ def until(condition: Callable[[], Any]) -> Any:
     return outcome
 
 
-class Served(unittest.TestCase):
+class ServerTestCase(unittest.TestCase):
     """A server for each test, with clients that check every response against their own types."""
 
     def serve(self, flags: str = "") -> None:
@@ -73,7 +75,7 @@ class Served(unittest.TestCase):
         self.anthropic = self.enterContext(anthropic.Anthropic(base_url=url, **options))
 
 
-class ChatCompletions(Served):
+class ChatCompletions(ServerTestCase):
     def test_whole_streamed_and_cached_answers_are_those_of_transformers(self) -> None:
         self.serve()
         ask: Any = {"model": "any", "messages": [SYSTEM, QUESTION], "max_completion_tokens": 24}
@@ -129,12 +131,12 @@ class ChatCompletions(Served):
         second = self.openai.chat.completions.create(**ask, messages=messages, max_tokens=4)
         self.assertGreaterEqual(second.usage.prompt_tokens_details.cached_tokens, first.usage.prompt_tokens)
 
-    def test_schema(self) -> None:
+    def test_an_answer_follows_its_schema(self) -> None:
         self.serve()
         answer = self.openai.chat.completions.parse(model="any", messages=[QUESTION], response_format=Forecast)
         self.assertIsInstance(answer.choices[0].message.parsed, Forecast)
 
-    def test_errors(self) -> None:
+    def test_errors_raise_the_matching_exceptions(self) -> None:
         self.serve("--context 64")
         create = self.openai.chat.completions.create
         with self.assertRaises(openai.BadRequestError) as caught:
@@ -147,7 +149,7 @@ class ChatCompletions(Served):
         self.assertEqual(full.usage and full.usage.total_tokens, 64)
 
 
-class Responses(Served):
+class Responses(ServerTestCase):
     def test_whole_and_streamed_answers_are_those_of_transformers(self) -> None:
         self.serve()
         ask: Any = {"model": "any", "instructions": SYSTEM["content"], "input": [QUESTION], "max_output_tokens": 24}
@@ -194,7 +196,7 @@ class Responses(Served):
         second = self.openai.responses.create(**ask, input=items, max_output_tokens=4)
         self.assertGreaterEqual(second.usage.input_tokens_details.cached_tokens, first.usage.input_tokens)
 
-    def test_schema_and_errors(self) -> None:
+    def test_an_answer_follows_its_schema_and_bad_requests_are_refused(self) -> None:
         self.serve()
         answer = self.openai.responses.parse(model="any", input="Hi", text_format=Forecast)
         self.assertIsInstance(answer.output_parsed, Forecast)
@@ -205,7 +207,7 @@ class Responses(Served):
         self.assertEqual(caught.exception.code, "context_length_exceeded")
 
 
-class Messages(Served):
+class Messages(ServerTestCase):
     def test_whole_and_streamed_answers_are_those_of_transformers(self) -> None:
         self.serve()
         system = [{"type": "text", "text": text} for text in ["x-anthropic-billing-header: 1", SYSTEM["content"]]]
@@ -235,7 +237,7 @@ class Messages(Served):
         second = self.anthropic.messages.create(**ask, messages=messages, max_tokens=4)
         self.assertGreaterEqual(second.usage.cache_read_input_tokens, first.usage.input_tokens)
 
-    def test_errors(self) -> None:
+    def test_errors_raise_the_matching_exceptions(self) -> None:
         self.serve("--context 32")
         ask: Any = {"model": "any", "max_tokens": 1, "messages": [QUESTION] * 3}
         self.assertRaisesRegex(anthropic.BadRequestError, "prompt is too long", self.anthropic.messages.create, **ask)
@@ -243,8 +245,8 @@ class Messages(Served):
         self.assertRaisesRegex(anthropic.AuthenticationError, "authentication_error", stranger.messages.create, **ask)
 
 
-class Thinking(Served):
-    def test_thinking_comes_apart_in_every_protocol(self) -> None:
+class Thinking(ServerTestCase):
+    def test_thinking_is_separate_from_the_answer_in_every_protocol(self) -> None:
         with tempfile.NamedTemporaryFile("w") as template:
             template.write("{{ messages[0].content }}{% if enable_thinking is not false %}<think>{% endif %}")
             template.flush()
@@ -262,6 +264,8 @@ class Thinking(Served):
 
 
 class TerminalChat(unittest.TestCase):
+    """Types into the chat of `offload run` through a pseudo-terminal."""
+
     # The editor turns bracketed paste on for each line, and off after it.
     READY = r"\x1b\[\?2004h.*> "
 
@@ -299,7 +303,7 @@ class TerminalChat(unittest.TestCase):
             self.type_and_await("\x03", self.READY)
             self.enter("/report", report)
 
-    def test_lines_files_and_taking_back(self) -> None:
+    def test_multiline_input_files_save_load_and_undo(self) -> None:
         self.start("-n", "2", "--logit-bias", "35+200", "--system", "Be brief")
         self.enter("/undo", "no message yet")
         for line in ['"""one', "", "/two"]:

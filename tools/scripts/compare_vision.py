@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Compares offload on drawn pictures: its distance from transformers in float32, and its speed beside llama.cpp's.
+"""Compares offload on synthetic images: its KL divergence from transformers, and its speed against llama.cpp's.
 
 It needs torch, transformers and Pillow.
 """
@@ -34,10 +34,10 @@ SIZES = [
 QUESTION = "Describe this picture."
 ANSWER_TOKENS = 24
 # The server lists no more. All other tokens count as one.
-LISTED = 20
+TOP_LOGPROBS = 20
 
 
-def drawn(folder: str) -> list[Path]:
+def draw_pictures(folder: str) -> list[Path]:
     paths = [Path(folder) / f"{width}x{height}.png" for width, height in SIZES]
     for seed, (path, size) in enumerate(zip(paths, SIZES, strict=True)):
         picture(size, seed).save(path)
@@ -51,11 +51,12 @@ def ask(server: Server, path: Path) -> Any:
         {"type": "text", "text": QUESTION},
     ]
     body = {"messages": [{"role": "user", "content": content}], "temperature": 0, "max_tokens": ANSWER_TOKENS}
-    body |= {"logprobs": True, "top_logprobs": LISTED}
+    body |= {"logprobs": True, "top_logprobs": TOP_LOGPROBS}
     return server.call("/v1/chat/completions", body)
 
 
 def divergence(reference: torch.Tensor, listed: dict[int, float]) -> float:
+    """The KL divergence from the `reference` log-probabilities to the `listed` ones."""
     theirs, ours = reference[list(listed)].exp(), torch.tensor(list(listed.values()), dtype=torch.float64).exp()
     theirs, ours = (torch.cat([part, (1 - part.sum()).clamp(min=1e-7)[None]]) for part in (theirs, ours))
     return float((theirs * (theirs / ours).log()).sum())
@@ -98,7 +99,7 @@ def seconds(*command: object) -> float:
 
 
 def speed(options: argparse.Namespace, paths: list[Path]) -> None:
-    """Whole commands that end after one token, in turns."""
+    """Times whole commands that stop after one token, alternating between offload and llama.cpp."""
     for path in paths[: options.pictures]:
         common = ["--mmproj", options.mmproj, "--image", path, "-n", 1, "-t", options.threads, "-c", 4096]
         calls = [
@@ -118,18 +119,18 @@ def main() -> None:
     parser.add_argument("offload")
     parser.add_argument("model")
     tests = parser.add_subparsers(required=True)
-    first = tests.add_parser("accuracy")
-    first.add_argument("reference", help="the Hugging Face model")
-    first.set_defaults(test=accuracy)
-    second = tests.add_parser("speed")
-    second.add_argument("mmproj")
-    second.add_argument("peer", help="llama-mtmd-cli")
+    accuracy_parser = tests.add_parser("accuracy")
+    accuracy_parser.add_argument("reference", help="the Hugging Face model")
+    accuracy_parser.set_defaults(test=accuracy)
+    speed_parser = tests.add_parser("speed")
+    speed_parser.add_argument("mmproj")
+    speed_parser.add_argument("peer", help="llama-mtmd-cli")
     for flag, default in [("--threads", 2), ("--rounds", 3), ("--pictures", 3)]:
-        second.add_argument(flag, type=int, default=default)
-    second.set_defaults(test=speed)
+        speed_parser.add_argument(flag, type=int, default=default)
+    speed_parser.set_defaults(test=speed)
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
-        options.test(options, drawn(folder))
+        options.test(options, draw_pictures(folder))
 
 
 if __name__ == "__main__":

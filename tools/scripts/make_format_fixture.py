@@ -15,7 +15,7 @@ FORMATS += ["Q1_0", "Q2_0", "TQ1_0", "TQ2_0", "MXFP4", "NVFP4", "F8_E4M3"]
 COLUMNS = 768
 
 
-def tame_blocks(rng: np.random.Generator, kind: gguf.GGMLQuantizationType) -> np.ndarray:
+def moderate_blocks(rng: np.random.Generator, kind: gguf.GGMLQuantizationType) -> np.ndarray:
     """Random bytes, less the blocks whose scales are so large that they would hide errors in the others."""
     weights, size = gguf.GGML_QUANT_SIZES[kind]
     blocks = rng.integers(0, 256, (64 * COLUMNS // weights * (64 if kind.name == "NVFP4" else 1), size), dtype=np.uint8)
@@ -29,7 +29,7 @@ def main() -> None:
     tensors = {}
     for name in FORMATS:
         kind = gguf.GGMLQuantizationType[name]
-        blocks = tame_blocks(rng, kind)
+        blocks = moderate_blocks(rng, kind)
         tensors[f"{name}.blocks"] = blocks
         tensors[f"{name}.values"] = gguf.dequantize(blocks, kind).astype(np.float32)
         assert len(tensors[f"{name}.values"]) == COLUMNS

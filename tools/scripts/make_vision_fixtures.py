@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Write tests/fixtures/vision: small random models that see, with transformers' pixels, prompts and logits.
+"""Writes tests/fixtures/vision: small random vision-language models, with transformers' pixels, prompts and logits.
 
 Needs what make_fixtures.py needs, and Pillow.
 """
@@ -49,21 +49,23 @@ TOWER = {"hidden_size": 24, "intermediate_size": 20, "patch_size": 2}
 
 
 @dataclass
-class Kind:
+class VisionFamily:
+    """How a family preprocesses images and marks them in a prompt."""
+
     processor: Callable[[], Any]
     placeholder: str
     # The token that transformers repeats for an image's rows.
     token: str
     # What stands for each image in the prompt, given the tokenizer, the processor and its output.
-    spell: Callable[[Any, Any, Any], list[str]]
+    image_texts: Callable[[Any, Any, Any], list[str]]
 
 
-def spell_tiles(tokenizer: Any, processor: Any, inputs: Any) -> list[str]:
+def smolvlm_image_texts(tokenizer: Any, processor: Any, inputs: Any) -> list[str]:
     whole = transformers.Idefics3Processor(processor, tokenizer, image_seq_len=16)
     return [whole.replace_image_token(inputs, index) for index in range(len(inputs["rows"][0]))]
 
 
-QWEN = Kind(
+QWEN = VisionFamily(
     lambda: transformers.Qwen2VLImageProcessorPil(
         patch_size=2, size={"shortest_edge": 64, "longest_edge": 640}, **NORMALIZED
     ),
@@ -73,7 +75,7 @@ QWEN = Kind(
         f"<|vision_start|>{'<|image_pad|>' * int(grid.prod() // 4)}<|vision_end|>" for grid in inputs["image_grid_thw"]
     ],
 )
-GEMMA = Kind(
+GEMMA = VisionFamily(
     lambda: transformers.Gemma4ImageProcessorPil(patch_size=2, max_soft_tokens=70),
     "<|image|>",
     "<|image|>",
@@ -81,24 +83,26 @@ GEMMA = Kind(
         f"<|image>{'<|image|>' * int(count)}<image|>" for count in inputs["num_soft_tokens_per_image"]
     ],
 )
-SMOLVLM = Kind(
+SMOLVLM = VisionFamily(
     lambda: transformers.Idefics3ImageProcessorPil(
         size={"longest_edge": 30}, max_image_size={"longest_edge": 16}, return_row_col_info=True, **NORMALIZED
     ),
     "<image>",
     "<image>",
-    spell_tiles,
+    smolvlm_image_texts,
 )
 
 
-def seeing(text: Fixture, kind: Kind, tower: dict[str, Any], **changes: Any) -> tuple[Fixture, Kind]:
+def with_vision_tower(
+    text: Fixture, family: VisionFamily, tower: dict[str, Any], **changes: Any
+) -> tuple[Fixture, VisionFamily]:
     config = text.config | {"vocab_size": VOCABULARY, "max_position_embeddings": 1024} | changes
-    towers = {"vision_config": TOWER | tower, "image_token_id": SPECIAL.index(kind.token)}
-    towers["tie_word_embeddings"] = config.get("tie_word_embeddings", kind is GEMMA)
-    return replace(text, config=config, towers=towers, twins={"-F32": []}), kind
+    outer_config = {"vision_config": TOWER | tower, "image_token_id": SPECIAL.index(family.token)}
+    outer_config["tie_word_embeddings"] = config.get("tie_word_embeddings", family is GEMMA)
+    return replace(text, config=config, outer_config=outer_config, twins={"-F32": []}), family
 
 
-def fixtures() -> dict[str, tuple[Fixture, Kind]]:
+def fixtures() -> dict[str, tuple[Fixture, VisionFamily]]:
     text = all_models()
     qwen = {"depth": 2, "num_heads": 2, "out_hidden_size": 32, "num_position_embeddings": 25}
     gemma = {"num_hidden_layers": 2, "num_attention_heads": 2, "num_key_value_heads": 2, "head_dim": 12}
@@ -107,25 +111,25 @@ def fixtures() -> dict[str, tuple[Fixture, Kind]]:
     large = {"num_hidden_layers": 3, "layer_types": [SLIDING, SLIDING, FULL], "sliding_window": 40}
     large |= {"num_kv_shared_layers": 0, "hidden_size_per_layer_input": 0, "use_bidirectional_attention": "vision"}
     return {
-        "qwen3_vl": seeing(text["qwen3_vl"], QWEN, qwen | {"depth": 3, "deepstack_visual_indexes": [1, 2]}),
-        "qwen3_5_moe": seeing(text["qwen3_5_moe"], QWEN, qwen),
-        "qwen4_exp": seeing(text["qwen4_exp"], QWEN, qwen | {"out_hidden_size": 24}),
-        "gemma4-small": seeing(
+        "qwen3_vl": with_vision_tower(text["qwen3_vl"], QWEN, qwen | {"depth": 3, "deepstack_visual_indexes": [1, 2]}),
+        "qwen3_5_moe": with_vision_tower(text["qwen3_5_moe"], QWEN, qwen),
+        "qwen4_exp": with_vision_tower(text["qwen4_exp"], QWEN, qwen | {"out_hidden_size": 24}),
+        "gemma4-small": with_vision_tower(
             text["gemma4"], GEMMA, gemma | {"use_clipped_linears": True}, vocab_size_per_layer_input=VOCABULARY
         ),
-        "gemma4-large": seeing(text["gemma4"], GEMMA, gemma | {"standardize": True}, **large),
-        "smolvlm": seeing(
+        "gemma4-large": with_vision_tower(text["gemma4"], GEMMA, gemma | {"standardize": True}, **large),
+        "smolvlm": with_vision_tower(
             Fixture("idefics3", {"model_type": "llama"}, converted_as="LlamaForCausalLM"), SMOLVLM, siglip
         ),
     }
 
 
-def byte_tokenizer(kind: Kind) -> Any:
+def byte_tokenizer(family: VisionFamily) -> Any:
     vocabulary = {token: index for index, token in enumerate(SPECIAL + sorted(pre_tokenizers.ByteLevel.alphabet()))}
     core = Tokenizer(models.BPE(vocabulary, []))
     core.pre_tokenizer, core.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
     core.add_special_tokens(SPECIAL)
-    template = TEMPLATE.replace("IMAGE", kind.placeholder)
+    template = TEMPLATE.replace("IMAGE", family.placeholder)
     return transformers.PreTrainedTokenizerFast(tokenizer_object=core, eos_token="<end>", chat_template=template)
 
 
@@ -143,9 +147,9 @@ def save_model(folder: Path, fixture: Fixture) -> Any:
     return model_class(fixture).from_pretrained(folder, attn_implementation="eager", experts_implementation="eager")
 
 
-def run_processor(kind: Kind, images: list[Image.Image]) -> tuple[Any, list[str], list[torch.Tensor]]:
+def run_processor(family: VisionFamily, images: list[Image.Image]) -> tuple[Any, list[str], list[torch.Tensor]]:
     """Its output, each image's text, and the pixels of each part after resizing."""
-    processor, parts = kind.processor(), []
+    processor, parts = family.processor(), []
     rescale = processor.rescale
 
     def record(image: np.ndarray, *arguments: Any, **options: Any) -> Any:
@@ -153,31 +157,33 @@ def run_processor(kind: Kind, images: list[Image.Image]) -> tuple[Any, list[str]
         return rescale(image, *arguments, **options)
 
     with patch.object(processor, "rescale", record):
-        inputs = processor([images] if kind is SMOLVLM else images, return_tensors="pt")
-    return inputs, kind.spell(byte_tokenizer(kind), processor, inputs), parts
+        inputs = processor([images] if family is SMOLVLM else images, return_tensors="pt")
+    return inputs, family.image_texts(byte_tokenizer(family), processor, inputs), parts
 
 
-def prompt(kind: Kind, spelled: list[str], texts: list[str]) -> list[int]:
+def prompt(family: VisionFamily, image_texts: list[str], texts: list[str]) -> list[int]:
     content = [part for text in texts for part in [{"type": "image"}, {"type": "text", "text": text}]][1:]
-    tokenizer = byte_tokenizer(kind)
+    tokenizer = byte_tokenizer(family)
     text = tokenizer.apply_chat_template(
         [{"role": "user", "content": content}], add_generation_prompt=True, tokenize=False
     )
-    first, *others = text.split(kind.placeholder)
-    return list(tokenizer.encode(first + "".join(image + after for image, after in zip(spelled, others, strict=True))))
+    first, *others = text.split(family.placeholder)
+    return list(
+        tokenizer.encode(first + "".join(image + after for image, after in zip(image_texts, others, strict=True)))
+    )
 
 
-def reference(model: Any, kind: Kind) -> dict[str, torch.Tensor]:
-    inputs, spelled, parts = run_processor(kind, [Image.open(FOLDER / name) for name in PICTURES])
-    tokens = torch.tensor([prompt(kind, spelled, TEXTS)])
-    is_image = (tokens == SPECIAL.index(kind.token)).int()
+def reference(model: Any, family: VisionFamily) -> dict[str, torch.Tensor]:
+    inputs, image_texts, parts = run_processor(family, [Image.open(FOLDER / name) for name in PICTURES])
+    tokens = torch.tensor([prompt(family, image_texts, TEXTS)])
+    is_image = (tokens == SPECIAL.index(family.token)).int()
     given = {key: inputs[key] for key in inputs if key.startswith(("pixel_", "image_"))}
-    logits = model(tokens, **given, **({} if kind is SMOLVLM else {"mm_token_type_ids": is_image})).logits[0]
+    logits = model(tokens, **given, **({} if family is SMOLVLM else {"mm_token_type_ids": is_image})).logits[0]
     lengths = []
     # With so low a limit on pixels, Qwen's processor would pass it for a narrow image.
-    for size in SIZES + ([] if kind is QWEN else NARROW_SIZES):
-        _, spelled, _ = run_processor(kind, [Image.new("RGB", size)])
-        lengths.append([*size, len(prompt(kind, spelled, ["", ""]))])
+    for size in SIZES + ([] if family is QWEN else NARROW_SIZES):
+        _, image_texts, _ = run_processor(family, [Image.new("RGB", size)])
+        lengths.append([*size, len(prompt(family, image_texts, ["", ""]))])
     stored = {
         "tokens": tokens[0].int(),
         "is_image": is_image[0],
@@ -198,13 +204,13 @@ def convert_tower(llama_cpp: Path, folder: Path) -> None:
 
 
 @torch.no_grad()
-def write(name: str, fixture: Fixture, kind: Kind, llama_cpp: Path) -> None:
+def write(name: str, fixture: Fixture, family: VisionFamily, llama_cpp: Path) -> None:
     torch.manual_seed(sum(name.encode()))
     folder = FOLDER / name
     model = save_model(folder, fixture)
-    byte_tokenizer(kind).save_pretrained(folder)
-    kind.processor().save_pretrained(folder)
-    save_file(reference(model, kind), FOLDER / f"{name}.logits.safetensors")
+    byte_tokenizer(family).save_pretrained(folder)
+    family.processor().save_pretrained(folder)
+    save_file(reference(model, family), FOLDER / f"{name}.logits.safetensors")
     if fixture.published:
         publish(folder / "config.json", fixture.published)
     convert(llama_cpp, folder, fixture, "-F32")
@@ -253,8 +259,8 @@ def main() -> None:
     for seed, (name, size) in enumerate(PICTURES.items()):
         picture(size, seed).save(FOLDER / name)
     write_formats()
-    for name, (fixture, kind) in fixtures().items():
-        write(name, fixture, kind, llama_cpp)
+    for name, (fixture, family) in fixtures().items():
+        write(name, fixture, family, llama_cpp)
 
 
 if __name__ == "__main__":

@@ -1,17 +1,17 @@
 #!/usr/bin/env python3
-"""Measures what speculation and batching gain, and what `run` and `serve` lose against `bench`."""
+"""Measures the speed-up of speculative decoding and batching, and the overhead of `run` and `serve` over `bench`."""
 
 import argparse
 import json
-import re
 import statistics
 import subprocess
 import time
-import urllib.request
 from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
+
+from measure_server import OPENER, serving
 
 ARTICLE_CHARACTERS = 1000
 COPY = "Repeat the article above exactly, in a code block. Do not change a word."
@@ -80,14 +80,11 @@ def speculation(options: argparse.Namespace) -> None:
 
 def throughput(options: argparse.Namespace) -> None:
     """Tokens per second without drafts, with the model's own sampling. The medians of rounds that take turns."""
-    call = [options.offload, "serve", options.model, "--port", "0", "--speculate", "off"]
-    with subprocess.Popen(call, stderr=subprocess.PIPE, text=True) as server:
-        url = next(found[0] for line in server.stderr or [] if (found := re.search(r"http://[\d.:]+", line)))
-        opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    with serving(options.offload, options.model, "--speculate=off") as server:
 
         def stream(number: int) -> None:
             body = {"prompt": f"{number}", "max_tokens": options.tokens, "ignore_eos": True, "stream": True}
-            with opener.open(f"{url}/v1/completions", json.dumps(body).encode()) as response:
+            with OPENER.open(f"{server.url}/v1/completions", json.dumps(body).encode()) as response:
                 response.read()
 
         def streams(count: int) -> float:
@@ -97,16 +94,13 @@ def throughput(options: argparse.Namespace) -> None:
             return count * options.tokens / (time.perf_counter() - start)
 
         rates, length = defaultdict(list), ["-n", str(options.tokens)]
-        try:
-            streams(1)
-            for _ in range(options.rounds):
-                rates["bench"].append(offload(options, "bench", "-p", "0", "-r", "1", *length)["decode_tokens_per_s"])
-                answer = offload(options, "run", "0", "--raw", "--ignore-eos", "--speculate", "off", *length)
-                rates["run"].append(answer["timing"]["decode_tokens_per_s"])
-                rates["one stream"].append(streams(1))
-                rates["eight streams"].append(streams(8))
-        finally:
-            server.terminate()
+        streams(1)  # Warms the server up.
+        for _ in range(options.rounds):
+            rates["bench"].append(offload(options, "bench", "-p", "0", "-r", "1", *length)["decode_tokens_per_s"])
+            answer = offload(options, "run", "0", "--raw", "--ignore-eos", "--speculate", "off", *length)
+            rates["run"].append(answer["timing"]["decode_tokens_per_s"])
+            rates["one stream"].append(streams(1))
+            rates["eight streams"].append(streams(8))
     for name, each in rates.items():
         print(f"{name}: {statistics.median(each):.1f} tok/s, from {min(each):.1f} to {max(each):.1f}")
 

@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Times a prompt, one stream and eight streams for several ways to start offload, in turns.
+"""Compares ways to start offload, such as under mpirun, on prefill and on decode with one and eight streams.
 
 Usage: measure_cluster.py MODEL COMMAND... [--rounds N] [--tests prompt,one,eight] [--client PREFIX]
 
@@ -23,12 +23,12 @@ STREAM_TOKENS = 96
 TOPICS = ["rivers", "chess", "bread", "volcanoes", "bicycles", "jazz", "bees", "bridges"]
 
 
-def words(command: str, *arguments: object) -> list[str]:
+def command_line(command: str, *arguments: object) -> list[str]:
     return shlex.split(command.replace("{}", shlex.join(map(str, arguments))))
 
 
 def bench(command: str, model: str, prompt: int, generated: int) -> float:
-    call = words(command, "bench", model, "-p", prompt, "-n", generated, "-r", 1, "--json")
+    call = command_line(command, "bench", model, "-p", prompt, "-n", generated, "-r", 1, "--json")
     result = json.loads(subprocess.run(call, capture_output=True, text=True, check=True).stdout)
     return float(result["prefill_tokens_per_s" if prompt else "decode_tokens_per_s"])
 
@@ -40,7 +40,7 @@ def stream_tokens(client: list[str], url: str, topic: str) -> int:
 
 
 def eight_streams(command: str, model: str, client: list[str]) -> float:
-    call = words(command, "serve", model, "--port", 0, "--context", 2048, "--speculate", "off")
+    call = command_line(command, "serve", model, "--port", 0, "--context", 2048, "--speculate", "off")
     with tempfile.NamedTemporaryFile() as log, subprocess.Popen(call, stderr=log, stdin=subprocess.DEVNULL) as server:
         while not (address := re.search(r"(http://[\d.:]+),", Path(log.name).read_text())):
             assert server.poll() is None, Path(log.name).read_text()

@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Measures `offload serve` on Linux: changes of model, the prompt cache on disk, and what an open page costs."""
+"""Measures `offload serve` on Linux: switching models, the prompt cache on disk, and the cost of the web page."""
 
 import argparse
 import json
@@ -21,6 +21,8 @@ OPENER = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
 class Server:
+    """A running `offload serve`, with a client for it. A thread drains its log, so that the pipe never fills."""
+
     def __init__(self, process: subprocess.Popen[str]) -> None:
         self.process = process
         lines: Iterable[str] = process.stderr or []

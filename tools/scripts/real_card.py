@@ -46,7 +46,9 @@ FEW_ROWS = 8
 
 
 @dataclass
-class Result:
+class ReportRow:
+    """A line of the final table. `passed` is None for a figure that has no bar."""
+
     name: str
     figure: str
     passed: bool | None = None
@@ -71,7 +73,7 @@ def pack(archive: Path) -> None:
     print(f"{archive}: {archive.stat().st_size / 1e6:.1f} MB")
 
 
-def run_tests(apis: list[str]) -> Result:
+def run_tests(apis: list[str]) -> ReportRow:
     # The command's tests need a program that stays where Cargo built it.
     skipped = [f"--skip={name}" for name in ["cli::", *APIS] if name not in apis]
     environment = os.environ | {"OFFLOAD_TEST_GPU": "real", "CI": "true"}
@@ -79,7 +81,7 @@ def run_tests(apis: list[str]) -> Result:
     ended = subprocess.run(command, check=False, cwd=HERE, env=environment, stdout=subprocess.PIPE, text=True)
     print(ended.stdout, flush=True)
     summary = ended.stdout.rpartition("test result: ")[2].strip() if "test result: " in ended.stdout else "crashed"
-    return Result("tests", summary, ended.returncode == 0)
+    return ReportRow("tests", summary, ended.returncode == 0)
 
 
 def offload(*arguments: object, environment: dict[str, str] | None = None) -> dict[str, Any]:
@@ -97,19 +99,21 @@ def has_amx() -> bool:
     return "amx_int8" in Path("/proc/cpuinfo").read_text(encoding="utf-8").split()
 
 
-def judged(name: str, api: str, figure: str, value: float, bar: float) -> Result:
+def row_with_bar(name: str, api: str, figure: str, value: float, bar: float) -> ReportRow:
     """Only CUDA is held to a bar."""
-    return Result(name, figure, value >= bar if api == "cuda" else None)
+    return ReportRow(name, figure, value >= bar if api == "cuda" else None)
 
 
 @dataclass
-class Timer:
+class ModelBenchmark:
+    """Benchmarks models on each GPU interface, and collects the errors of the planner's predictions."""
+
     apis: list[str]
     bandwidth: float
     # How far each predicted speed is from the measured one, as a share of that.
     errors: list[float] = field(default_factory=list)
 
-    def usual(self, model: Path, *flags: str) -> dict[str, Any]:
+    def bench_and_predict(self, model: Path, *flags: str) -> dict[str, Any]:
         """Runs the tests that a plan predicts, and notes how good the predictions were."""
         flags = ("--context", str(PROMPT), *flags)
         speeds = offload("bench", model, "--report", "-p", PROMPT, "-n", ANSWER, "-r", REPEATS, *flags)
@@ -117,34 +121,34 @@ class Timer:
         self.errors += [abs(rate(predicted, phase) / rate(speeds, phase) - 1) for phase in PHASES]
         return speeds
 
-    def dense(self, model: Path) -> Iterator[Result]:
-        by_api = {api: self.usual(model, "--gpu", api) for api in self.apis}
+    def dense(self, model: Path) -> Iterator[ReportRow]:
+        by_api = {api: self.bench_and_predict(model, "--gpu", api) for api in self.apis}
         for api, speeds in by_api.items():
             decode, prefill, name = rate(speeds, "decode"), rate(speeds, "prefill"), f"{model.stem} {api}"
             read = sum(tier["bytes_read"] for tier in speeds["decode_tiers"]) / (ANSWER * REPEATS) * decode
             share = read / self.bandwidth
             figure = f"{decode:.1f} tok/s, {read / 1e9:.0f} GB/s, {share:.0%} of the bandwidth"
-            yield judged(f"{name} decode", api, figure, share, DENSE_BARS[model.stem])
+            yield row_with_bar(f"{name} decode", api, figure, share, DENSE_BARS[model.stem])
             if model.stem != QUANTIZED_MODEL:
-                yield Result(f"{name} prefill", f"{prefill:.0f} tok/s")
+                yield ReportRow(f"{name} prefill", f"{prefill:.0f} tok/s")
                 continue
-            yield judged(f"{name} prefill", api, f"{prefill:.0f} tok/s", prefill, PREFILL_BAR)
+            yield row_with_bar(f"{name} prefill", api, f"{prefill:.0f} tok/s", prefill, PREFILL_BAR)
             few = rate(offload("bench", model, "--gpu", api, "-p", 0, "-n", 256, "--rows", FEW_ROWS), "decode")
             figure = f"{few:.0f} tok/s; a step takes {FEW_ROWS * decode / few:.2f} times as long as one of 1 row"
-            yield Result(f"{name} steps of {FEW_ROWS} rows", figure)
+            yield ReportRow(f"{name} steps of {FEW_ROWS} rows", figure)
         if model.stem == QUANTIZED_MODEL and self.apis == APIS:
             for phase, bar in WGPU_BARS.items():
                 share = rate(by_api["wgpu"], phase) / rate(by_api["cuda"], phase)
-                yield Result(f"{model.stem} wgpu {phase}", f"{share:.0%} of CUDA's", share >= bar)
+                yield ReportRow(f"{model.stem} wgpu {phase}", f"{share:.0%} of CUDA's", share >= bar)
 
-    def split(self, model: Path) -> Iterator[Result]:
+    def split(self, model: Path) -> Iterator[ReportRow]:
         """Longer prompts take the CPU alone long, so only the model with bars gets them, on the first API."""
-        alone, bus_shares = self.usual(model, "--gpu", "off"), {}
+        alone, bus_shares = self.bench_and_predict(model, "--gpu", "off"), {}
         for api in self.apis:
             flags = ["--gpu", api, "--vram", SPLIT_VRAM]
-            speeds = self.usual(model, *flags)
-            yield beside_cpu(model, api, "decode", speeds, alone)
-            yield beside_cpu(model, api, "prefill", speeds, alone)
+            speeds = self.bench_and_predict(model, *flags)
+            yield compared_with_cpu(model, api, "decode", speeds, alone)
+            yield compared_with_cpu(model, api, "prefill", speeds, alone)
             if model.stem != SPLIT_MODEL or api != self.apis[0]:
                 continue
             profile = offload("devices", "--gpu", api)["profile"]
@@ -153,15 +157,15 @@ class Timer:
             for prompt in [length for length in SPLIT_PREFILL_BARS if length != PROMPT]:
                 once = ["bench", model, "--report", "-p", prompt, "-n", 0, "-r", 1]
                 speeds = offload(*once, *flags)
-                yield beside_cpu(model, api, "prefill", speeds, offload(*once, "--gpu", "off"), prompt)
+                yield compared_with_cpu(model, api, "prefill", speeds, offload(*once, "--gpu", "off"), prompt)
                 bus_shares[prompt] = streamed_per_s(speeds, prompt) / bus
             shares = ", ".join(f"{share:.0%} at {prompt}" for prompt, share in bus_shares.items())
             figure = f"of {bus / 1e9:.1f} GB/s, {shares}"
-            yield judged(f"{model.stem} {api} bus", api, figure, max(bus_shares.values()), BUS_BAR)
+            yield row_with_bar(f"{model.stem} {api} bus", api, figure, max(bus_shares.values()), BUS_BAR)
         if model.stem == SPLIT_MODEL and has_amx():
             capped = offload("bench", model, "--gpu", "off", "-n", 0, environment={"OFFLOAD_ISA": "avx512"})
             gain = rate(alone, "prefill") / rate(capped, "prefill")
-            yield Result(f"{model.stem} AMX prefill", f"{gain:.2f} times AVX-512's", gain >= AMX_BAR)
+            yield ReportRow(f"{model.stem} AMX prefill", f"{gain:.2f} times AVX-512's", gain >= AMX_BAR)
 
 
 def streamed_per_s(speeds: dict[str, Any], tokens: int) -> float:
@@ -169,19 +173,19 @@ def streamed_per_s(speeds: dict[str, Any], tokens: int) -> float:
     return streamed / tokens * rate(speeds, "prefill")
 
 
-def beside_cpu(
+def compared_with_cpu(
     model: Path, api: str, phase: str, speeds: dict[str, Any], alone: dict[str, Any], prompt: int = PROMPT
-) -> Result:
+) -> ReportRow:
     ours, theirs = rate(speeds, phase), rate(alone, phase)
     name = f"{model.stem} {api} {phase}" + (f" of {prompt}" if phase == "prefill" else "")
     figure = f"{ours:.1f} tok/s, {ours / theirs:.2f} times the CPU's {theirs:.1f}"
     if model.stem != SPLIT_MODEL:
-        return Result(name, figure)
+        return ReportRow(name, figure)
     bar = SPLIT_PREFILL_BARS[prompt] if phase == "prefill" else SPLIT_DECODE_BAR
-    return judged(name, api, figure, ours / theirs, bar)
+    return row_with_bar(name, api, figure, ours / theirs, bar)
 
 
-def time_models(timer: Timer) -> Iterator[Result]:
+def time_models(benchmark: ModelBenchmark) -> Iterator[ReportRow]:
     import timing_models  # Packing needs no numpy.
 
     for name in [*DENSE_BARS, SPLIT_MODEL, CODEBOOK_MODEL]:
@@ -189,12 +193,14 @@ def time_models(timer: Timer) -> Iterator[Result]:
             model = Path(folder, f"{name}.gguf")
             timing_models.write(timing_models.MODELS[name], model)
             try:
-                yield from timer.dense(model) if name in DENSE_BARS else timer.split(model)
+                yield from benchmark.dense(model) if name in DENSE_BARS else benchmark.split(model)
             except subprocess.CalledProcessError:
-                yield Result(name, "the benchmark failed", False)
-    if timer.errors:
-        error = statistics.median(timer.errors)
-        yield Result("predictions", f"a median error of {error:.0%} in {len(timer.errors)}", error <= PREDICTION_BAR)
+                yield ReportRow(name, "the benchmark failed", False)
+    if benchmark.errors:
+        error = statistics.median(benchmark.errors)
+        yield ReportRow(
+            "predictions", f"a median error of {error:.0%} in {len(benchmark.errors)}", error <= PREDICTION_BAR
+        )
 
 
 def main() -> None:
@@ -211,7 +217,7 @@ def main() -> None:
     subprocess.run([HERE / "offload", "devices"], check=True)
     apis = [arguments.api] if arguments.api else APIS
     results = [] if arguments.no_tests else [run_tests(apis)]
-    results += time_models(Timer(apis, 1e9 * arguments.bandwidth))
+    results += time_models(ModelBenchmark(apis, 1e9 * arguments.bandwidth))
     print()
     for result in results:
         print(f"{result.name:52}{ {True: 'ok', False: 'FAILED', None: ''}[result.passed]:8}{result.figure}")

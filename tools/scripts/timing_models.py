@@ -7,8 +7,8 @@ Matrices are cut from one pool of random blocks, so that writing goes at the spe
 in `-skewed` has routers that favour some experts, about as much as Granite's do on text. The others route evenly.
 
 A model whose name ends in `-head-right-N` has a multi-token head that is built to guess N% of the tokens, at every
-depth. Its greedy answer walks one cycle through the vocabulary, which shrinks with the layers. Give a folder as OUT, and
-the file is named after the model.
+depth. Its greedy answer follows one cycle through the vocabulary, which shrinks with the layers. Give a folder as OUT,
+and the file is named after the model.
 """
 
 import argparse
@@ -34,38 +34,45 @@ GRANITE_SKEW = 0.4
 # Qwen3.5-35B-A3B's layers. Of every four, the last has attention and the others are recurrent.
 HYBRID_HEAD_DIM, HYBRID_HEADS, ATTENTION_INTERVAL = 256, 16, 4
 STATE_SIZE, KEY_HEADS, VALUE_HEADS, CONVOLUTION = 128, 16, 32, 4
-# The tokens that prompts are spelled with. No answer has them, so it never ends.
-SPELLING = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)), "▁"]
+# The tokens that prompts are encoded with. No answer has them, so it never ends.
+BYTE_VOCABULARY = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)), "▁"]
 # GGUF's types for those: unknown, control, byte and normal.
-SPELLING_TYPES = [2, 3, 3, *[6] * 256, 1]
+BYTE_VOCABULARY_TYPES = [2, 3, 3, *[6] * 256, 1]
 # The head is as sure of a wrong guess as of a right one, so its confidence does not give the answer away.
 HEAD_SHARPNESS = 100.0
 # GGUF's value types, with the codes that `struct` has for them.
 U32, I32, FLOAT, STRING, ARRAY = 4, 5, 6, 8, 9
 PACKING = {U32: "<I", I32: "<i", FLOAT: "<f"}
 
-Value = int | float | str | list[int] | list[str]
+MetadataValue = int | float | str | list[int] | list[str]
 
 
 @dataclass(frozen=True)
-class Format:
+class BlockFormat:
+    """A ggml type: its number, and the weights and bytes of one block."""
+
     gguf_id: int
     block_weights: int
     block_bytes: int
 
 
-F32, BF16, Q4_K, Q6_K = Format(0, 1, 4), Format(30, 1, 2), Format(12, 256, 144), Format(14, 256, 210)
-IQ3_XXS = Format(18, 256, 98)
+F32 = BlockFormat(0, 1, 4)
+BF16 = BlockFormat(30, 1, 2)
+Q4_K = BlockFormat(12, 256, 144)
+Q6_K = BlockFormat(14, 256, 210)
+IQ3_XXS = BlockFormat(18, 256, 98)
 
 
 @dataclass(frozen=True)
-class Model:
+class ModelShape:
+    """A model's sizes, and the formats of its layers (`body`) and its output matrix (`head`)."""
+
     layers: int
     width: int
     kv_heads: int
     ffn_width: int
-    body: Format
-    head: Format
+    body: BlockFormat
+    head: BlockFormat
     experts: int = 0
     skew: float = 0
     vocabulary: int = VOCABULARY
@@ -73,24 +80,26 @@ class Model:
     right_share: float | None = None
 
 
-QWEN3_5 = Model(40, 2048, 2, 512, Q4_K, Q4_K, experts=256, vocabulary=248320)
+QWEN3_5 = ModelShape(40, 2048, 2, 512, Q4_K, Q4_K, experts=256, vocabulary=248320)
 MODELS = {
-    "qwen3-8b-bf16": Model(36, 4096, 8, 12288, BF16, BF16),
-    "qwen3-8b-q4_k": Model(36, 4096, 8, 12288, Q4_K, Q6_K),
-    "qwen3-30b-a3b": Model(48, 2048, 4, 768, Q4_K, Q6_K, experts=128),
-    "qwen3-30b-a3b-q4_k-skewed": Model(48, 2048, 4, 768, Q4_K, Q6_K, experts=128, skew=GRANITE_SKEW),
-    "qwen3-30b-a3b-iq3_xxs-skewed": Model(48, 2048, 4, 768, IQ3_XXS, Q6_K, experts=128, skew=GRANITE_SKEW),
+    "qwen3-8b-bf16": ModelShape(36, 4096, 8, 12288, BF16, BF16),
+    "qwen3-8b-q4_k": ModelShape(36, 4096, 8, 12288, Q4_K, Q6_K),
+    "qwen3-30b-a3b": ModelShape(48, 2048, 4, 768, Q4_K, Q6_K, experts=128),
+    "qwen3-30b-a3b-q4_k-skewed": ModelShape(48, 2048, 4, 768, Q4_K, Q6_K, experts=128, skew=GRANITE_SKEW),
+    "qwen3-30b-a3b-iq3_xxs-skewed": ModelShape(48, 2048, 4, 768, IQ3_XXS, Q6_K, experts=128, skew=GRANITE_SKEW),
     "qwen3.5-35b-a3b-q4_k-head-right-80": replace(QWEN3_5, right_share=0.8),
     "qwen3.5-35b-a3b-q4_k-head-right-0": replace(QWEN3_5, right_share=0.0),
 }
 
 
 @dataclass(frozen=True)
-class Tensor:
+class TensorSpec:
+    """A tensor to write: its name, shape and format, and how its values are made."""
+
     name: str
     # Columns first, as GGUF lists them.
-    sides: tuple[int, ...]
-    format: Format
+    shape: tuple[int, ...]
+    format: BlockFormat
     spread: float = MATRIX_SPREAD
     skew: float = 0
     # Every element of a vector.
@@ -101,72 +110,72 @@ class Tensor:
 
     @property
     def size(self) -> int:
-        return math.prod(self.sides) // self.format.block_weights * self.format.block_bytes
+        return math.prod(self.shape) // self.format.block_weights * self.format.block_bytes
 
 
-def attention(model: Model, block: str, head_dim: int, heads: int, gated: bool = False) -> Iterator[Tensor]:
+def attention(model: ModelShape, block: str, head_dim: int, heads: int, gated: bool = False) -> Iterator[TensorSpec]:
     width, values, keys = model.width, heads * head_dim, model.kv_heads * head_dim
     queries = 2 * values if gated else values
     matrices = {"q": (width, queries), "k": (width, keys), "v": (width, keys), "output": (values, width)}
-    yield from (Tensor(f"{block}.attn_{name}_norm", (head_dim,), F32) for name in "qk")
-    yield from (Tensor(f"{block}.attn_{name}", sides, model.body) for name, sides in matrices.items())
+    yield from (TensorSpec(f"{block}.attn_{name}_norm", (head_dim,), F32) for name in "qk")
+    yield from (TensorSpec(f"{block}.attn_{name}", shape, model.body) for name, shape in matrices.items())
 
 
-def recurrence(model: Model, block: str) -> Iterator[Tensor]:
+def recurrence(model: ModelShape, block: str) -> Iterator[TensorSpec]:
     width, values = model.width, VALUE_HEADS * STATE_SIZE
     convolved = 2 * KEY_HEADS * STATE_SIZE + values
     matrices = {"attn_qkv": (width, convolved), "attn_gate": (width, values), "ssm_out": (values, width)}
     matrices |= {"ssm_alpha": (width, VALUE_HEADS), "ssm_beta": (width, VALUE_HEADS)}
-    yield from (Tensor(f"{block}.{name}", sides, model.body) for name, sides in matrices.items())
-    yield Tensor(f"{block}.ssm_conv1d", (CONVOLUTION, convolved), F32, spread=1.0)
-    yield Tensor(f"{block}.ssm_a", (VALUE_HEADS,), F32, fill=-0.1, suffix="")
-    yield Tensor(f"{block}.ssm_dt", (VALUE_HEADS,), F32, suffix=".bias")
-    yield Tensor(f"{block}.ssm_norm", (STATE_SIZE,), F32)
+    yield from (TensorSpec(f"{block}.{name}", shape, model.body) for name, shape in matrices.items())
+    yield TensorSpec(f"{block}.ssm_conv1d", (CONVOLUTION, convolved), F32, spread=1.0)
+    yield TensorSpec(f"{block}.ssm_a", (VALUE_HEADS,), F32, fill=-0.1, suffix="")
+    yield TensorSpec(f"{block}.ssm_dt", (VALUE_HEADS,), F32, suffix=".bias")
+    yield TensorSpec(f"{block}.ssm_norm", (STATE_SIZE,), F32)
 
 
-def feed_forward(model: Model, block: str, ending: str = "", copies: tuple[int, ...] = ()) -> Iterator[Tensor]:
+def feed_forward(model: ModelShape, block: str, ending: str = "", copies: tuple[int, ...] = ()) -> Iterator[TensorSpec]:
     width, inner = model.width, model.ffn_width
-    for name, sides in {"gate": (width, inner), "up": (width, inner), "down": (inner, width)}.items():
-        yield Tensor(f"{block}.ffn_{name}{ending}", (*sides, *copies), model.body)
+    for name, shape in {"gate": (width, inner), "up": (width, inner), "down": (inner, width)}.items():
+        yield TensorSpec(f"{block}.ffn_{name}{ending}", (*shape, *copies), model.body)
 
 
-def mixture(model: Model, block: str) -> Iterator[Tensor]:
-    yield Tensor(f"{block}.ffn_gate_inp", (model.width, model.experts), F32, skew=model.skew)
+def mixture(model: ModelShape, block: str) -> Iterator[TensorSpec]:
+    yield TensorSpec(f"{block}.ffn_gate_inp", (model.width, model.experts), F32, skew=model.skew)
     yield from feed_forward(model, block, "_exps", (model.experts,))
 
 
-def qwen3_tensors(model: Model) -> Iterator[Tensor]:
-    yield Tensor("token_embd", (model.width, model.vocabulary), model.body, EMBEDDING_SPREAD)
-    yield Tensor("output_norm", (model.width,), F32)
-    yield Tensor("output", (model.width, model.vocabulary), model.head)
+def qwen3_tensors(model: ModelShape) -> Iterator[TensorSpec]:
+    yield TensorSpec("token_embd", (model.width, model.vocabulary), model.body, EMBEDDING_SPREAD)
+    yield TensorSpec("output_norm", (model.width,), F32)
+    yield TensorSpec("output", (model.width, model.vocabulary), model.head)
     for block in (f"blk.{layer}" for layer in range(model.layers)):
-        yield from (Tensor(f"{block}.{name}", (model.width,), F32) for name in ["attn_norm", "ffn_norm"])
+        yield from (TensorSpec(f"{block}.{name}", (model.width,), F32) for name in ["attn_norm", "ffn_norm"])
         yield from attention(model, block, HEAD_DIM, HEADS)
         yield from mixture(model, block) if model.experts else feed_forward(model, block)
 
 
-def hybrid_tensors(model: Model, right_share: float) -> Iterator[Tensor]:
+def hybrid_tensors(model: ModelShape, right_share: float) -> Iterator[TensorSpec]:
     width, embedding = model.width, split_embedding(model, right_share)
-    yield Tensor("token_embd", (width, model.vocabulary), Q4_K, build=lambda: embedding)
-    yield Tensor("output_norm", (width,), F32)
-    yield Tensor("output", (width, model.vocabulary), Q4_K, build=partial(cyclic_output, embedding))
+    yield TensorSpec("token_embd", (width, model.vocabulary), Q4_K, build=lambda: embedding)
+    yield TensorSpec("output_norm", (width,), F32)
+    yield TensorSpec("output", (width, model.vocabulary), Q4_K, build=partial(cyclic_output, embedding))
     for layer in range(model.layers + 1):
         block = f"blk.{layer}"
-        yield from (Tensor(f"{block}.{name}", (width,), F32) for name in ["attn_norm", "post_attention_norm"])
+        yield from (TensorSpec(f"{block}.{name}", (width,), F32) for name in ["attn_norm", "post_attention_norm"])
         if layer == model.layers or (layer + 1) % ATTENTION_INTERVAL == 0:
             yield from attention(model, block, HYBRID_HEAD_DIM, HYBRID_HEADS, gated=True)
         else:
             yield from recurrence(model, block)
         yield from mixture(model, block)
-        yield Tensor(f"{block}.ffn_gate_inp_shexp", (width, 1), F32)
+        yield TensorSpec(f"{block}.ffn_gate_inp_shexp", (width, 1), F32)
         yield from feed_forward(model, block, "_shexp")
     head = f"blk.{model.layers}.nextn"
-    yield from (Tensor(f"{head}.{name}", (width,), F32) for name in ["enorm", "hnorm"])
-    yield Tensor(f"{head}.eh_proj", (2 * width, width), Q4_K, build=partial(half_negating_projection, width))
-    yield Tensor(f"{head}.shared_head_norm", (width,), F32, fill=HEAD_SHARPNESS)
+    yield from (TensorSpec(f"{head}.{name}", (width,), F32) for name in ["enorm", "hnorm"])
+    yield TensorSpec(f"{head}.eh_proj", (2 * width, width), Q4_K, build=partial(half_negating_projection, width))
+    yield TensorSpec(f"{head}.shared_head_norm", (width,), F32, fill=HEAD_SHARPNESS)
 
 
-def tensors(model: Model) -> Iterator[Tensor]:
+def tensors(model: ModelShape) -> Iterator[TensorSpec]:
     return qwen3_tensors(model) if model.right_share is None else hybrid_tensors(model, model.right_share)
 
 
@@ -175,7 +184,7 @@ def q4_k_scales(step: float, offset: float) -> list[int]:
     return list(struct.pack("<ee", step, offset) + bytes([1] * 8 + [0x11] * 4))
 
 
-def random_blocks(format: Format, spread: float, count: int) -> np.ndarray:
+def random_blocks(format: BlockFormat, spread: float, count: int) -> np.ndarray:
     """Valid blocks whose weights centre on zero, with about this standard deviation."""
     random = np.random.default_rng(format.gguf_id)
     if format.block_weights == 1:
@@ -198,11 +207,11 @@ def random_blocks(format: Format, spread: float, count: int) -> np.ndarray:
 
 
 @cache
-def pool(format: Format, spread: float) -> memoryview:
+def pool(format: BlockFormat, spread: float) -> memoryview:
     return memoryview(random_blocks(format, spread, POOL_WEIGHTS // format.block_weights).tobytes())
 
 
-def split_embedding(model: Model, right_share: float) -> np.ndarray:
+def split_embedding(model: ModelShape, right_share: float) -> np.ndarray:
     """This share of the tokens lies in the first half of the columns, and the others lie in the second."""
     count = model.vocabulary * model.width // Q4_K.block_weights
     halves = random_blocks(Q4_K, EMBEDDING_SPREAD, count).reshape(model.vocabulary, 2, -1)
@@ -214,7 +223,7 @@ def split_embedding(model: Model, right_share: float) -> np.ndarray:
 
 def cyclic_output(embedding: np.ndarray) -> np.ndarray:
     """The layers barely move an embedding, so the word whose row repeats it comes next. The words form one cycle."""
-    cycle = np.random.default_rng(1).permutation(np.arange(len(SPELLING), len(embedding)))
+    cycle = np.random.default_rng(1).permutation(np.arange(len(BYTE_VOCABULARY), len(embedding)))
     output = np.zeros_like(embedding)
     output[np.roll(cycle, -1)] = embedding[cycle]
     return output
@@ -231,11 +240,11 @@ def half_negating_projection(width: int) -> np.ndarray:
     return blocks
 
 
-def prefixed(prefix: str, entries: dict[str, Value]) -> dict[str, Value]:
+def prefixed(prefix: str, entries: dict[str, MetadataValue]) -> dict[str, MetadataValue]:
     return {f"{prefix}.{key}": value for key, value in entries.items()}
 
 
-def settings(model: Model, head_dim: int, heads: int) -> dict[str, Value]:
+def settings(model: ModelShape, head_dim: int, heads: int) -> dict[str, MetadataValue]:
     """Those that every family has."""
     experts = {"expert_count": model.experts, "expert_used_count": EXPERTS_USED} if model.experts else {}
     return {
@@ -253,18 +262,18 @@ def settings(model: Model, head_dim: int, heads: int) -> dict[str, Value]:
     }
 
 
-def described(family: str, label: str, own: dict[str, Value]) -> dict[str, Value]:
+def general_metadata(family: str, label: str, own: dict[str, MetadataValue]) -> dict[str, MetadataValue]:
     general = prefixed("general", {"architecture": family, "name": f"Random weights, for timing{label}"})
     return general | prefixed(family, own)
 
 
-def qwen3_metadata(model: Model) -> dict[str, Value]:
+def qwen3_metadata(model: ModelShape) -> dict[str, MetadataValue]:
     label = ", with routers skewed as Granite's" if model.skew else ""
-    return described("qwen3moe" if model.experts else "qwen3", label, settings(model, HEAD_DIM, HEADS))
+    return general_metadata("qwen3moe" if model.experts else "qwen3", label, settings(model, HEAD_DIM, HEADS))
 
 
-def hybrid_metadata(model: Model) -> dict[str, Value]:
-    own: dict[str, Value] = {
+def hybrid_metadata(model: ModelShape) -> dict[str, MetadataValue]:
+    own: dict[str, MetadataValue] = {
         "block_count": model.layers + 1,
         "nextn_predict_layers": 1,
         "context_length": 262144,
@@ -281,15 +290,15 @@ def hybrid_metadata(model: Model) -> dict[str, Value]:
         "ssm.inner_size": VALUE_HEADS * STATE_SIZE,
     }
     label = f", with a head built to be right {model.right_share:.0%} of the time"
-    return described("qwen35moe", label, settings(model, HYBRID_HEAD_DIM, HYBRID_HEADS) | own) | tokenizer(model)
+    return general_metadata("qwen35moe", label, settings(model, HYBRID_HEAD_DIM, HYBRID_HEADS) | own) | tokenizer(model)
 
 
-def tokenizer(model: Model) -> dict[str, Value]:
-    words = [f"▁w{token}" for token in range(len(SPELLING), model.vocabulary)]
-    entries: dict[str, Value] = {
+def tokenizer(model: ModelShape) -> dict[str, MetadataValue]:
+    words = [f"▁w{token}" for token in range(len(BYTE_VOCABULARY), model.vocabulary)]
+    entries: dict[str, MetadataValue] = {
         "model": "llama",
-        "tokens": SPELLING + words,
-        "token_type": SPELLING_TYPES + [1] * len(words),
+        "tokens": BYTE_VOCABULARY + words,
+        "token_type": BYTE_VOCABULARY_TYPES + [1] * len(words),
         "unknown_token_id": 0,
         "bos_token_id": 1,
         "eos_token_id": 2,
@@ -297,44 +306,44 @@ def tokenizer(model: Model) -> dict[str, Value]:
     return prefixed("tokenizer.ggml", entries)
 
 
-def text(value: str) -> bytes:
+def encode_string(value: str) -> bytes:
     encoded = value.encode()
     return struct.pack("<Q", len(encoded)) + encoded
 
 
-def scalar(kind: int, value: float | str) -> bytes:
-    return text(value) if isinstance(value, str) else struct.pack(PACKING[kind], value)
+def encode_scalar(kind: int, value: float | str) -> bytes:
+    return encode_string(value) if isinstance(value, str) else struct.pack(PACKING[kind], value)
 
 
-def typed(value: Value) -> bytes:
+def encode_value(value: MetadataValue) -> bytes:
     if isinstance(value, list):
         kind = STRING if isinstance(value[0], str) else I32
-        return struct.pack("<IIQ", ARRAY, kind, len(value)) + b"".join(scalar(kind, item) for item in value)
+        return struct.pack("<IIQ", ARRAY, kind, len(value)) + b"".join(encode_scalar(kind, item) for item in value)
     kind = {int: U32, float: FLOAT, str: STRING}[type(value)]
-    return struct.pack("<I", kind) + scalar(kind, value)
+    return struct.pack("<I", kind) + encode_scalar(kind, value)
 
 
-def header(model: Model, offsets: dict[Tensor, int]) -> bytes:
+def header(model: ModelShape, offsets: dict[TensorSpec, int]) -> bytes:
     metadata = qwen3_metadata(model) if model.right_share is None else hybrid_metadata(model)
-    entries = [text(key) + typed(value) for key, value in metadata.items()]
+    entries = [encode_string(key) + encode_value(value) for key, value in metadata.items()]
     whole = b"GGUF" + struct.pack("<IQQ", 3, len(offsets), len(entries)) + b"".join(entries)
     for tensor, offset in offsets.items():
-        sides = struct.pack(f"<I{len(tensor.sides)}Q", len(tensor.sides), *tensor.sides)
-        whole += text(tensor.name + tensor.suffix) + sides + struct.pack("<IQ", tensor.format.gguf_id, offset)
+        shape = struct.pack(f"<I{len(tensor.shape)}Q", len(tensor.shape), *tensor.shape)
+        whole += encode_string(tensor.name + tensor.suffix) + shape + struct.pack("<IQ", tensor.format.gguf_id, offset)
     return whole + bytes(-len(whole) % ALIGNMENT)
 
 
-def skewed_router(tensor: Tensor, seed: int) -> bytes:
-    random, (width, experts) = np.random.default_rng(seed), tensor.sides
+def skewed_router(tensor: TensorSpec, seed: int) -> bytes:
+    random, (width, experts) = np.random.default_rng(seed), tensor.shape
     sizes = tensor.spread * np.exp(random.permutation(np.linspace(-tensor.skew, tensor.skew, experts)))
     return (sizes[:, None] * random.standard_normal((experts, width))).astype(np.float32).tobytes()
 
 
-def write_tensor(path: Path, tensor: Tensor, offset: int) -> None:
+def write_tensor(path: Path, tensor: TensorSpec, offset: int) -> None:
     with path.open("r+b") as file:
         file.seek(offset)
-        if len(tensor.sides) == 1:
-            file.write(np.full(tensor.sides, tensor.fill, np.float32).tobytes())
+        if len(tensor.shape) == 1:
+            file.write(np.full(tensor.shape, tensor.fill, np.float32).tobytes())
             return
         if tensor.build:
             file.write(tensor.build().tobytes())
@@ -349,7 +358,7 @@ def write_tensor(path: Path, tensor: Tensor, offset: int) -> None:
             left -= file.write(blocks[start : start + left])
 
 
-def write(model: Model, path: Path) -> None:
+def write(model: ModelShape, path: Path) -> None:
     offsets, end = {}, 0
     for tensor in tensors(model):
         offsets[tensor] = end
@@ -360,7 +369,7 @@ def write(model: Model, path: Path) -> None:
         list(threads.map(lambda tensor: write_tensor(path, tensor, start + offsets[tensor]), offsets))
 
 
-def with_layers(model: Model, layers: int) -> Model:
+def with_layers(model: ModelShape, layers: int) -> ModelShape:
     """A head's draft costs mostly the output matrix, so that must keep its share of the model."""
     vocabulary = model.vocabulary if model.right_share is None else model.vocabulary * layers // model.layers
     return replace(model, layers=layers, vocabulary=vocabulary)
