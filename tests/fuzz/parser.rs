@@ -1,4 +1,6 @@
-//! Fuzzes the parser that `OFFLOAD_PARSER` names. The suite compiles and runs these modules, so they keep up with the code.
+//! Runs the fuzz target that `OFFLOAD_PARSER` names under libFuzzer.
+//!
+//! The test suite compiles and runs the same modules, so they keep up with the code.
 
 #![no_main]
 
@@ -12,25 +14,25 @@ mod prompts;
 use std::{env, sync::LazyLock};
 
 use libfuzzer_sys::{fuzz_mutator, fuzz_target, fuzzer_mutate};
-use parsers::{PARSERS, Parser};
+use parsers::{FUZZ_TARGETS, FuzzTarget};
 
-static PARSER: LazyLock<Parser> = LazyLock::new(|| {
-    let (wanted, names) = (env::var("OFFLOAD_PARSER").unwrap_or_default(), PARSERS.map(|(name, _)| name));
-    let found = PARSERS.into_iter().find(|(name, _)| *name == wanted);
+static TARGET: LazyLock<FuzzTarget> = LazyLock::new(|| {
+    let (wanted, names) = (env::var("OFFLOAD_PARSER").unwrap_or_default(), FUZZ_TARGETS.map(|(name, _)| name));
+    let found = FUZZ_TARGETS.into_iter().find(|(name, _)| *name == wanted);
     found.unwrap_or_else(|| panic!("OFFLOAD_PARSER must be one of {names:?}")).1
 });
 
 fuzz_target!(|input: &[u8]| {
-    PARSER(input);
+    TARGET(input);
 });
 
-fuzz_mutator!(|input: &mut [u8], size: usize, most: usize, seed: u32| {
+fuzz_mutator!(|input: &mut [u8], size: usize, max_size: usize, seed: u32| {
     if seed.is_multiple_of(2) {
-        return fuzzer_mutate(input, size, most);
+        return fuzzer_mutate(input, size, max_size);
     }
     let mut bytes = input[..size].to_vec();
     mutate::mutate(&mut bytes, &mut fastrand::Rng::with_seed(seed.into()));
-    bytes.truncate(most);
+    bytes.truncate(max_size);
     input[..bytes.len()].copy_from_slice(&bytes);
     bytes.len()
 });

@@ -1,4 +1,4 @@
-//! The vendor's structs and constants, under the names of its headers.
+//! The structs and constants of Rockchip's C headers `rknn_api.h` and `rknn_matmul_api.h`.
 
 #![allow(missing_docs)]
 
@@ -17,10 +17,11 @@ pub const NATIVE: i16 = 1;
 pub const TO_DEVICE: u32 = 1;
 pub const FROM_DEVICE: u32 = 2;
 
+/// `rknn_matmul_info`: the shape, types and layouts of a matmul.
 #[derive(Clone, Copy)]
 #[repr(C)]
-pub struct Info {
-    pub shape: Shape,
+pub struct MatmulInfo {
+    pub shape: MatmulShape,
     pub kind: i32,
     pub b_layout: i16,
     pub b_quant_type: i16,
@@ -31,17 +32,19 @@ pub struct Info {
     pub reserved: [i8; 34],
 }
 
+/// `rknn_matmul_shape`: A is M x K, and B is K x N.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[repr(C)]
-pub struct Shape {
+pub struct MatmulShape {
     pub m: i32,
     pub k: i32,
     pub n: i32,
 }
 
+/// `rknn_matmul_tensor_attr`: the dimensions and size of A, B or C.
 #[derive(Clone, Copy, PartialEq, Eq)]
 #[repr(C)]
-pub struct Attr {
+pub struct MatmulTensorAttr {
     pub name: [u8; 256],
     pub n_dims: u32,
     pub dims: [u32; 16],
@@ -49,15 +52,16 @@ pub struct Attr {
     pub kind: u32,
 }
 
-impl Attr {
-    pub const ZERO: Attr = Attr { name: [0; 256], n_dims: 0, dims: [0; 16], size: 0, kind: 0 };
+impl MatmulTensorAttr {
+    pub const ZERO: MatmulTensorAttr = MatmulTensorAttr { name: [0; 256], n_dims: 0, dims: [0; 16], size: 0, kind: 0 };
 }
 
-/// A, B and C.
-pub type IoAttr = [Attr; 3];
+/// `rknn_matmul_io_attr`: the attributes of A, B and C.
+pub type MatmulIoAttr = [MatmulTensorAttr; 3];
 
+/// `rknn_tensor_mem`: a buffer that the CPU and the NPU share.
 #[repr(C)]
-pub struct Mem {
+pub struct TensorMem {
     pub virt_addr: *mut c_void,
     pub phys_addr: u64,
     pub fd: i32,
@@ -67,7 +71,8 @@ pub struct Mem {
     pub priv_data: *mut c_void,
 }
 
-/// The library's version, then the driver's.
-pub type Version = [[u8; 256]; 2];
+/// `rknn_sdk_version`: the library's version, then the driver's.
+pub type SdkVersion = [[u8; 256]; 2];
 
-const _: () = assert!(size_of::<Info>() == 64 && size_of::<IoAttr>() == 996 && size_of::<Mem>() == 40);
+const _: () =
+    assert!(size_of::<MatmulInfo>() == 64 && size_of::<MatmulIoAttr>() == 996 && size_of::<TensorMem>() == 40);

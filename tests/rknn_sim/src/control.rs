@@ -1,4 +1,4 @@
-//! A test's side of the simulator: it loads a copy of the shared library, breaks it and reads its counters.
+//! A test's handle on the simulator: it loads a copy of the shared library, injects faults and reads the counters.
 
 use std::{
     env::consts::{DLL_PREFIX, DLL_SUFFIX},
@@ -11,10 +11,10 @@ use std::{
 use libloading::{Library, Symbol};
 use tempfile::TempDir;
 
-/// Something that goes wrong. In `RKNN_SIM_FAULT` they read `no-device`, `runs-fail:5` and so on, with commas between.
+/// A fault to inject. `RKNN_SIM_FAULT` takes them as `no-device`, `runs-fail:5` and so on, separated by commas.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[repr(C)]
-pub enum Fault {
+pub enum NpuFault {
     /// No context can be made, as without the kernel's driver.
     NoDevice,
     /// The driver is 0.8.2, on which every run fails.
@@ -37,31 +37,31 @@ pub enum Fault {
     AllocationsFail(usize),
 }
 
-impl FromStr for Fault {
+impl FromStr for NpuFault {
     type Err = String;
 
-    fn from_str(text: &str) -> Result<Fault, String> {
+    fn from_str(text: &str) -> Result<NpuFault, String> {
         let (name, count) = text.split_once(':').unwrap_or((text, "0"));
         match (name, count.parse()) {
-            ("no-device", _) => Ok(Fault::NoDevice),
-            ("old-driver", _) => Ok(Fault::OldDriver),
-            ("no-version", _) => Ok(Fault::NoVersion),
-            ("wrong-results", _) => Ok(Fault::WrongResults),
-            ("wrong-after-reshape", _) => Ok(Fault::WrongAfterReshape),
-            ("wrong-in-other-domains", _) => Ok(Fault::WrongInOtherDomains),
-            ("other-tiles", _) => Ok(Fault::OtherTiles),
-            ("disguised", _) => Ok(Fault::Disguised),
-            ("runs-fail", Ok(after)) => Ok(Fault::RunsFail(after)),
-            ("allocations-fail", Ok(after)) => Ok(Fault::AllocationsFail(after)),
+            ("no-device", _) => Ok(NpuFault::NoDevice),
+            ("old-driver", _) => Ok(NpuFault::OldDriver),
+            ("no-version", _) => Ok(NpuFault::NoVersion),
+            ("wrong-results", _) => Ok(NpuFault::WrongResults),
+            ("wrong-after-reshape", _) => Ok(NpuFault::WrongAfterReshape),
+            ("wrong-in-other-domains", _) => Ok(NpuFault::WrongInOtherDomains),
+            ("other-tiles", _) => Ok(NpuFault::OtherTiles),
+            ("disguised", _) => Ok(NpuFault::Disguised),
+            ("runs-fail", Ok(after)) => Ok(NpuFault::RunsFail(after)),
+            ("allocations-fail", Ok(after)) => Ok(NpuFault::AllocationsFail(after)),
             _ => Err(format!("`{text}` is not a fault")),
         }
     }
 }
 
-/// What the NPU has been asked to do.
+/// Counts of the calls that the simulated NPU has had, and of the rules that they broke.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[repr(C)]
-pub struct Counters {
+pub struct NpuCounters {
     /// Calls that broke a rule. Each is explained on standard error.
     pub violations: usize,
     /// Results that were cut off at 16 bits.
@@ -79,59 +79,59 @@ pub struct Counters {
 }
 
 /// A simulated NPU with a copy of the library to itself, so that tests running side by side have one each.
-pub struct Board {
+pub struct SimulatedNpu {
     folder: TempDir,
     /// Never unloaded, since threads that used it may still have its destructors to run.
     library: ManuallyDrop<Library>,
 }
 
-impl Board {
+impl SimulatedNpu {
     /// The file name of the vendor's library.
     const FILE: &str = "librknnrt.so";
 
-    /// A board with SDK 2.3.2 and driver 0.9.8.
-    pub fn new() -> Board {
-        Board::edited(|_| {})
+    /// An NPU with SDK 2.3.2 and driver 0.9.8.
+    pub fn new() -> SimulatedNpu {
+        SimulatedNpu::edited(|_| {})
     }
 
-    /// A board whose library lacks dynamic shapes, as SDKs before 2.1.0 do.
-    pub fn with_old_sdk() -> Board {
+    /// An NPU whose library lacks dynamic shapes, as SDKs before 2.1.0 do.
+    pub fn with_old_sdk() -> SimulatedNpu {
         const SYMBOL: &[u8] = b"rknn_matmul_create_dynamic_shape";
-        Board::edited(|bytes| {
+        SimulatedNpu::edited(|bytes| {
             while let Some(start) = bytes.windows(SYMBOL.len()).position(|window| window == SYMBOL) {
                 bytes[start] = b'_';
             }
         })
     }
 
-    fn edited(edit: impl FnOnce(&mut [u8])) -> Board {
+    fn edited(edit: impl FnOnce(&mut [u8])) -> SimulatedNpu {
         // Cargo builds the library beside the running test binary.
         let test = std::env::current_exe().expect("a test knows its own path");
         let built = test.with_file_name(format!("{DLL_PREFIX}rknn_sim{DLL_SUFFIX}"));
         let mut bytes = fs::read(built).expect("the library was built");
         edit(&mut bytes);
         let folder = tempfile::tempdir_in(test.with_file_name("")).expect("the build folder is writable");
-        fs::write(folder.path().join(Board::FILE), bytes).expect("the library can be copied");
+        fs::write(folder.path().join(SimulatedNpu::FILE), bytes).expect("the library can be copied");
         // SAFETY: it is this crate, which runs nothing when it is loaded.
-        let library = unsafe { Library::new(folder.path().join(Board::FILE)) }.expect("the library loads");
-        Board { folder, library: ManuallyDrop::new(library) }
+        let library = unsafe { Library::new(folder.path().join(SimulatedNpu::FILE)) }.expect("the library loads");
+        SimulatedNpu { folder, library: ManuallyDrop::new(library) }
     }
 
     /// Its library, which has the vendor's file name and a folder to itself.
     pub fn path(&self) -> PathBuf {
-        self.folder.path().join(Board::FILE)
+        self.folder.path().join(SimulatedNpu::FILE)
     }
 
     /// Arranges for something to go wrong in this process.
-    pub fn inject(&self, fault: Fault) {
+    pub fn inject(&self, fault: NpuFault) {
         // SAFETY: `exports` defines it with this type.
-        unsafe { self.function::<extern "C" fn(Fault)>("rknn_sim_inject")(fault) }
+        unsafe { self.function::<extern "C" fn(NpuFault)>("rknn_sim_inject")(fault) }
     }
 
     /// Its counters so far in this process.
-    pub fn counters(&self) -> Counters {
+    pub fn counters(&self) -> NpuCounters {
         // SAFETY: `exports` defines it with this type.
-        unsafe { self.function::<extern "C" fn() -> Counters>("rknn_sim_counters")() }
+        unsafe { self.function::<extern "C" fn() -> NpuCounters>("rknn_sim_counters")() }
     }
 
     /// One of its functions.
@@ -144,8 +144,8 @@ impl Board {
     }
 }
 
-impl Default for Board {
-    fn default() -> Board {
-        Board::new()
+impl Default for SimulatedNpu {
+    fn default() -> SimulatedNpu {
+        SimulatedNpu::new()
     }
 }

@@ -1,6 +1,6 @@
-//! A simulated RK3588 NPU. It exports the matmul symbols of `librknnrt.so` (SDK 2.3.2), so the product's own loading and
-//! calling code is what gets tested. Tests reach it through [`Board`]; a program, through `--npu librknn_sim.so`.
-//! Nothing about it says how fast an NPU would be.
+//! A simulated RK3588 NPU. It exports the matmul symbols of `librknnrt.so` (SDK 2.3.2), so the product's own loading
+//! and calling code is what gets tested. Tests reach it through [`SimulatedNpu`]; a program, through `--npu
+//! librknn_sim.so`. Nothing about it says how fast an NPU would be.
 //!
 //! It shares no code with the product, and takes the least forgiving course wherever the vendor leaves a doubt:
 //!
@@ -14,7 +14,7 @@
 //! - Each allocation and each context holds real file descriptors.
 //! - What it does not model, such as float types and row-major layouts, it refuses.
 //!
-//! `RKNN_SIM_FAULT` injects a [`Fault`] into a whole program.
+//! `RKNN_SIM_FAULT` injects a [`NpuFault`] into a whole program.
 
 pub mod abi;
 #[allow(unsafe_code)]
@@ -27,4 +27,4 @@ mod npu;
 #[allow(unsafe_code)]
 mod product;
 
-pub use control::{Board, Counters, Fault};
+pub use control::{NpuCounters, NpuFault, SimulatedNpu};

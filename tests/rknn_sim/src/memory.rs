@@ -1,4 +1,4 @@
-//! Buffers as a cache that nothing keeps coherent shows them.
+//! DMA buffers without cache coherence: the CPU and the NPU each see a copy, until a sync.
 
 use std::{
     fs::File,
@@ -9,37 +9,38 @@ use std::{
 };
 
 pub const PAGE: usize = 4096;
-const RUBBISH: u8 = 0xa5;
+const GARBAGE: u8 = 0xa5;
 
 #[derive(Clone, Copy)]
 #[repr(C, align(4096))]
-struct Page([u8; PAGE]);
+struct AlignedPage([u8; PAGE]);
 
 /// Takes up one of the process's file descriptors.
 pub fn descriptor() -> io::Result<File> {
     File::open(std::env::current_exe()?)
 }
 
-pub struct Allocation {
+/// An allocation in one IOMMU domain, with the CPU's copy and the NPU's copy of its bytes.
+pub struct DmaAllocation {
     pub domain: usize,
     pub bytes: usize,
     /// What the program reads and writes.
-    seen_by_cpu: NonNull<[Page]>,
+    seen_by_cpu: NonNull<[AlignedPage]>,
     seen_by_npu: RwLock<Vec<u8>>,
     _descriptor: File,
 }
 
 // SAFETY: the pages are owned, and only a sync touches them, at the program's request.
-unsafe impl Send for Allocation {}
+unsafe impl Send for DmaAllocation {}
 // SAFETY: likewise.
-unsafe impl Sync for Allocation {}
+unsafe impl Sync for DmaAllocation {}
 
-impl Allocation {
-    pub fn new(domain: usize, bytes: usize) -> io::Result<Allocation> {
+impl DmaAllocation {
+    pub fn new(domain: usize, bytes: usize) -> io::Result<DmaAllocation> {
         let _descriptor = descriptor()?;
-        let pages = vec![Page([RUBBISH; PAGE]); bytes.div_ceil(PAGE)].leak();
-        let seen_by_npu = RwLock::new(vec![!RUBBISH; bytes]);
-        Ok(Allocation { domain, bytes, seen_by_cpu: NonNull::from(pages), seen_by_npu, _descriptor })
+        let pages = vec![AlignedPage([GARBAGE; PAGE]); bytes.div_ceil(PAGE)].leak();
+        let seen_by_npu = RwLock::new(vec![!GARBAGE; bytes]);
+        Ok(DmaAllocation { domain, bytes, seen_by_cpu: NonNull::from(pages), seen_by_npu, _descriptor })
     }
 
     pub fn base(&self) -> *mut u8 {
@@ -55,21 +56,21 @@ impl Allocation {
     }
 }
 
-impl Drop for Allocation {
+impl Drop for DmaAllocation {
     fn drop(&mut self) {
         // SAFETY: `new` leaked these pages.
         drop(unsafe { Box::from_raw(self.seen_by_cpu.as_ptr()) });
     }
 }
 
-/// An allocation, or a view of part of one.
+/// A range of an allocation: all of it, or a view of a part.
 #[derive(Clone)]
-pub struct Window {
-    pub allocation: Arc<Allocation>,
+pub struct BufferRegion {
+    pub allocation: Arc<DmaAllocation>,
     pub range: Range<usize>,
 }
 
-impl Window {
+impl BufferRegion {
     pub fn sync_to_device(&self) {
         let to = &mut self.allocation.write()[self.range.clone()];
         // SAFETY: the range lies in both copies.

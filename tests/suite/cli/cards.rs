@@ -1,19 +1,18 @@
-//! `--gpu` and `--vram` with several cards, and the plans and profiles that name them.
+//! Tests `--gpu` and `--vram` with several GPUs, and the plans, profiles and traces that name them.
 
 use std::{fs, path::Path, process::Command};
 
 use cuda_sim::Model;
 use serde_json::{Value, json};
 
-use super::{
-    gpu::with_simulator,
-    run::{chat, word},
-};
+use super::gpu::with_simulator;
 use crate::{
     gpu::apis,
     support::{
         command::{assert_mentions, assert_refused, ending_with, json_of, offload},
         fixtures::{large_mixture_config, path},
+        json::read_json,
+        reference_chat::{chat_arguments, reference_chat},
     },
 };
 
@@ -29,16 +28,12 @@ fn of_cards(tiers: &Value, key: &str) -> Value {
     tiers.as_array().unwrap().iter().filter(|tier| tier["tier"] == "gpu").map(|tier| tier[key].clone()).collect()
 }
 
-fn read_json(path: &Path) -> Value {
-    serde_json::from_slice(&fs::read(path).unwrap()).unwrap()
-}
-
 #[test]
-fn two_cards_answer_as_transformers_does_and_are_both_listed() {
+fn two_cards_match_transformers_and_are_both_listed() {
     let Some(_simulator) = apis::simulator(Model::default()) else { return };
     let mut run = on_two_cards("run", path("llama.gguf"), "--gpu cuda:1,cuda:0 --kv f32 -c 128 --temperature 0 -n 24");
-    let answer = json_of(run.args([&word("question"), "--system", &word("system")]));
-    assert_eq!(answer["token_ids"], chat()["token_ids"]);
+    let answer = json_of(run.args(chat_arguments()));
+    assert_eq!(answer["token_ids"], reference_chat()["token_ids"]);
     let busy = of_cards(&answer["timing"]["tiers"], "busy_s");
     assert!(matches!(&busy.as_array().unwrap()[..], [a, b] if a.as_f64() > Some(0.0) && b.as_f64() > Some(0.0)));
 
@@ -50,7 +45,7 @@ fn two_cards_answer_as_transformers_does_and_are_both_listed() {
 }
 
 #[test]
-fn lists_that_make_no_sense_are_refused() {
+fn invalid_gpu_and_vram_lists_are_refused() {
     let many = format!("--vram {}", ["1G"; 31].join(","));
     let cases = [
         ("--gpu cuda:0,cuda:1 --vram 1G,2G,3G", "3 budgets"),
@@ -104,7 +99,7 @@ fn a_plan_shows_each_card_and_the_hit_rate_that_it_assumes() {
 }
 
 #[test]
-fn a_saved_plan_goes_back_onto_the_same_cards() {
+fn a_saved_plan_is_restored_onto_the_same_cards() {
     let Some(_simulator) = apis::simulator(Model::default()) else { return };
     let file = tempfile::NamedTempFile::new().unwrap();
     let command = |subcommand, flags: &str| {

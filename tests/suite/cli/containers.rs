@@ -1,4 +1,4 @@
-//! The limits of a container, mocked in a mount namespace of the command's own.
+//! Tests the command under a container's limits on memory, cores and disk space, mocked in a private mount namespace.
 
 use std::{fs, process::Command};
 
@@ -12,7 +12,7 @@ use crate::support::{
 };
 
 /// `command` after the mounts of `setup`, which no other process sees. `None` if the system does not allow that.
-fn confined(setup: &str, command: &Command) -> Option<Command> {
+fn in_mount_namespace(setup: &str, command: &Command) -> Option<Command> {
     let shell = "unshare --map-root-user --mount sh";
     let is_allowed = after(shell, setup, &Command::new("true")).output().is_ok_and(|output| output.status.success());
     if is_allowed { Some(after(shell, setup, command)) } else { missing("this system gives no mount namespace") }
@@ -38,7 +38,7 @@ fn a_container_sets_the_budget_and_the_threads() {
     }
     let mock = mock.path().display();
     let setup = format!("mount --bind '{mock}' /sys/fs/cgroup; mount --bind '{mock}/membership' /proc/$$/cgroup");
-    let Some(mut command) = confined(&setup, &devices()) else { return };
+    let Some(mut command) = in_mount_namespace(&setup, &devices()) else { return };
     // The limit, less what is held and the margin of 256 MiB.
     assert_mentions(json_of(&mut command)["devices"][0]["detail"].as_str().unwrap(), &[" 1 thread", "255.0 MiB"]);
 }
@@ -58,7 +58,7 @@ fn a_disk_without_room_is_refused_before_the_work() {
     let mut eval = offload("eval", path("llama"), "-f Cargo.toml --window 64 --gpu off --logits");
     eval.arg(&out);
     for command in [quantize(path("llama"), &out, "w8"), eval] {
-        let Some(mut command) = confined(&setup, &command) else { return };
+        let Some(mut command) = in_mount_namespace(&setup, &command) else { return };
         assert_refused(&mut command, 1, &["out: it needs", "8.0 KiB free"]);
     }
 }

@@ -1,4 +1,4 @@
-//! `--draft`, and what `plan` says of a drafter.
+//! Tests `--draft` for speculative decoding, and what `plan` reports about a draft model or an MTP head.
 
 use std::{fs, path::Path, process::Command};
 
@@ -9,6 +9,7 @@ use crate::support::{
     command::{assert_mentions, assert_refused, ending_with, json_of, offload},
     fixtures::{copy, path},
     hub_server::Server,
+    json::{config_file, read_json},
 };
 
 const RUN: &str = "Hi -n 17 --ignore-eos --temperature 0 --gpu off --npu off";
@@ -26,13 +27,11 @@ fn llama(layers: usize, heads: usize, vocabulary: usize) -> NamedTempFile {
         "model_type": "llama", "vocab_size": vocabulary, "max_position_embeddings": 4096, "num_hidden_layers": layers,
         "hidden_size": 128 * heads, "intermediate_size": 448 * heads, "num_attention_heads": heads, "num_key_value_heads": 8,
     });
-    let file = NamedTempFile::new().unwrap();
-    fs::write(&file, config.to_string()).unwrap();
-    file
+    config_file(&config)
 }
 
 #[test]
-fn a_draft_model_from_the_other_container_guesses_every_token() {
+fn a_gguf_copy_of_the_model_drafts_every_token_correctly() {
     let plain = json_of(&mut offload("run", path("llama"), RUN));
     let drafted =
         json_of(offload("run", path("llama"), RUN).args(["--speculate", "3", "--draft"]).arg(path("llama.gguf")));
@@ -47,8 +46,7 @@ fn a_draft_model_with_another_vocabulary_or_no_weights_is_refused() {
     assert_refused(plan.arg(other.path()), 1, &["vocabulary", "32000", "128256"]);
 
     let (shuffled, tokenizer) = (copy("llama"), "tokenizer.json");
-    let mut fields: serde_json::Value =
-        serde_json::from_slice(&fs::read(shuffled.path().join(tokenizer)).unwrap()).unwrap();
+    let mut fields = read_json(&shuffled.path().join(tokenizer));
     let (added, vocabulary) =
         (fields["added_tokens"].as_array().unwrap().len(), fields["model"]["vocab"].as_object_mut().unwrap());
     let mut ids: Vec<_> = vocabulary.values_mut().filter(|id| id.as_u64().unwrap() >= added as u64).collect();
@@ -64,7 +62,7 @@ fn a_draft_model_with_another_vocabulary_or_no_weights_is_refused() {
 }
 
 #[test]
-fn plan_has_a_drafter_only_where_it_pays_and_says_what_it_assumes() {
+fn plan_includes_a_drafter_only_if_it_is_faster_and_states_the_assumed_acceptance() {
     let (model, small, large) = (llama(32, 32, 128_256), llama(4, 8, 128_256), llama(28, 32, 128_256));
     let plan = |flags: &str, draft: &NamedTempFile| {
         let mut command = offload("plan", model.path(), &format!("--hardware epyc-512g {flags} --draft"));
@@ -99,7 +97,7 @@ fn a_saved_plan_keeps_its_drafter_or_its_lack_of_one() {
 }
 
 #[test]
-fn a_head_is_fetched_by_its_name() {
+fn an_mtp_head_is_downloaded_by_its_file_name() {
     let (server, home, pair) = (Server::start(&[]), tempfile::tempdir().unwrap(), copy("qwen3_5_moe-mtp-apart"));
     let head = pair.path().join("mtp-model.gguf");
     server.state().files.insert("mtp-model.gguf".into(), fs::read(&head).unwrap());
@@ -111,7 +109,7 @@ fn a_head_is_fetched_by_its_name() {
 }
 
 #[test]
-fn a_drafter_that_goes_unused_is_named() {
+fn an_unused_drafter_gets_a_note() {
     let mut run = offload("run", path("llama"), RUN);
     let (_, notes) = ending_with(0, run.args(["--speculate", "off", "--draft"]).arg(path("llama")).output().unwrap());
     assert_mentions(&notes, &["--draft has no effect"]);

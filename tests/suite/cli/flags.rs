@@ -1,4 +1,4 @@
-//! What the command line does for its newcomers.
+//! Tests llama.cpp's flags, input files with a byte order mark or CRLF, and shell completions.
 
 use std::{fs, process::Command};
 
@@ -35,7 +35,7 @@ fn llama_cpps_flags_work_or_say_what_to_type() {
 }
 
 #[test]
-fn files_as_editors_save_them_give_the_same_result() {
+fn input_files_with_a_byte_order_mark_or_crlf_give_the_same_result() {
     let file = tempfile::NamedTempFile::with_prefix("my file ").unwrap();
     let template = "{% for m in messages %}\n<{{ m.role }}>\n{{ m.content }}\n{% endfor %}\n";
     for (subcommand, flags, plain) in [

@@ -1,4 +1,4 @@
-//! Commands that are killed, or interrupted, while they write.
+//! Tests commands that are killed or interrupted while they download or write a file.
 
 use std::{
     fs::{self, File},
@@ -22,12 +22,11 @@ use offload::{
 use tempfile::TempDir;
 
 use super::quantize::quantize;
-use crate::{
-    support::hub_server::{Request, Server, checksum},
-    support::{
-        command::{assert_mentions, ending_with, offload},
-        fixtures::path,
-    },
+use crate::support::{
+    command::{assert_mentions, ending_with, offload},
+    fixtures::path,
+    hub_server::{Request, Server, checksum},
+    json::read_json,
 };
 
 const KILLS: usize = 50;
@@ -48,7 +47,7 @@ fn signal_when(mut child: Child, signal: Signal, mut is_time: impl FnMut() -> bo
     child.wait_with_output().unwrap()
 }
 
-fn size_of(file: &Path) -> usize {
+fn file_size(file: &Path) -> usize {
     fs::metadata(file).map_or(0, |found| found.len() as usize)
 }
 
@@ -72,13 +71,13 @@ fn kill_downloads(content: Vec<u8>) {
     for is_midway in (0..KILLS + 10).map(|kill| kill < KILLS) {
         let home = TempDir::new().unwrap();
         let blob = home.path().join("hub/models--org--name/blobs").join(checksum("m.gguf", &content));
-        let draft = blob.with_extension("incomplete");
+        let incomplete = blob.with_extension("incomplete");
         // The server holds back the end, so that a kill cannot come too late.
         let reached = if is_midway { random.usize(1..content.len()) } else { content.len() };
         server.state().cut_at = is_midway.then(|| random.usize(reached..content.len()));
         server.state().stalls = true;
         let child = start(server.serve(&mut offload("tokenize", "org/name", "Hi"), home.path()));
-        let ended = signal_when(child, Signal::SIGKILL, || size_of(&draft) >= reached || blob.exists());
+        let ended = signal_when(child, Signal::SIGKILL, || file_size(&incomplete) >= reached || blob.exists());
 
         let fetch = |offline: &str| {
             let home = home.path().to_str().unwrap();
@@ -87,7 +86,7 @@ fn kill_downloads(content: Vec<u8>) {
             let file = hub.unwrap().fetch(&"org/name".parse().unwrap(), Want::Everything, &mut |_| ());
             file.map(|file| fs::read(file).unwrap() == content)
         };
-        let left = size_of(&draft);
+        let left = file_size(&incomplete);
         assert!(fetch("1").map_or(true, |is_right| is_right && !is_midway));
         server.state().cut_at = None;
         server.state().requests.clear();
@@ -103,7 +102,7 @@ fn kill_downloads(content: Vec<u8>) {
 #[test]
 fn a_killed_quantize_leaves_the_earlier_file_and_the_next_succeeds() {
     let (folder, model) = (TempDir::new().unwrap(), path("llama"));
-    let [out, draft] = ["out", "out.incomplete"].map(|name| folder.path().join(name));
+    let [out, incomplete] = ["out", "out.incomplete"].map(|name| folder.path().join(name));
     let made = |quantization| {
         save(&model, &out, quantization, &mut |_| ()).unwrap();
         fs::read(&out).unwrap()
@@ -116,17 +115,17 @@ fn a_killed_quantize_leaves_the_earlier_file_and_the_next_succeeds() {
         let offset = (random.usize(..expected.len())..).find(|&offset| expected[offset] != 0).unwrap();
         let is_written = || {
             let mut byte = [0];
-            File::open(&draft).and_then(|file| file.read_at(&mut byte, offset as u64)).is_ok() && byte != [0]
+            File::open(&incomplete).and_then(|file| file.read_at(&mut byte, offset as u64)).is_ok() && byte != [0]
         };
         signal_when(start(&mut quantize(&model, &out, "w4")), Signal::SIGKILL, is_written);
 
-        let left = fs::read(&draft).ok();
+        let left = fs::read(&incomplete).ok();
         assert!(fs::read(&out).unwrap() == *if left.is_some() { &earlier } else { &expected });
         if left.is_some_and(|left| left != expected) {
-            assert!(size_of(&draft) > 0 && Model::open(&draft).is_err());
+            assert!(file_size(&incomplete) > 0 && Model::open(&incomplete).is_err());
             midway += 1;
         }
-        assert!(made(Quantization::W4) == expected && !draft.exists());
+        assert!(made(Quantization::W4) == expected && !incomplete.exists());
         if midway == KILLS {
             return;
         }
@@ -152,11 +151,11 @@ fn a_signal_deletes_what_is_unfinished_and_keeps_the_download() {
         let partial = cache.join("blobs").join(checksum("model.safetensors", &content)).with_extension("incomplete");
         let child =
             start(server.serve(offload(subcommand, "org/name", flags).arg(folder.path().join("out")), home.path()));
-        let is_under_way = || size_of(&partial) == 100_000 && folder.path().join("out.incomplete").exists();
+        let is_under_way = || file_size(&partial) == 100_000 && folder.path().join("out.incomplete").exists();
         let ended = signal_when(child, signal, is_under_way);
         assert_eq!(ended.status.signal(), Some(signal as i32), "{ended:?}");
         assert!(fs::read_dir(&folder).unwrap().count() == 0 && !cache.join("converting").exists(), "{subcommand}");
-        assert_eq!(size_of(&partial), 100_000);
+        assert_eq!(file_size(&partial), 100_000);
     }
 }
 
@@ -169,7 +168,7 @@ fn ctrl_c_ends_an_answer_with_its_timings_and_its_trace() {
     let ended = signal_when(child, Signal::SIGINT, || true);
     assert!(ended.status.signal() == Some(2) && ended.stdout.ends_with(b"\n"), "{ended:?}");
     assert_mentions(&String::from_utf8_lossy(&ended.stderr), &["tok/s"]);
-    serde_json::from_slice::<serde_json::Value>(&fs::read(trace).unwrap()).unwrap();
+    assert!(read_json(&trace)["traceEvents"].is_array());
 }
 
 #[test]

@@ -1,4 +1,4 @@
-//! `eval` and `bench`.
+//! Tests `offload eval` and `offload bench`.
 
 use std::{fs, process::Command};
 

@@ -1,4 +1,4 @@
-//! The commands, through the binary.
+//! End-to-end tests of the `offload` command.
 
 #[cfg(target_os = "linux")]
 mod cards;

@@ -1,4 +1,4 @@
-//! Every file that a command writes, and its standard output, where they cannot be written.
+//! Tests how commands write their files and standard output: bad paths, a full disk, closed pipes and links.
 
 use std::{
     fs::{self, File, Permissions},
@@ -11,12 +11,10 @@ use std::{
 use offload::Draft;
 use tempfile::TempDir;
 
-use crate::{
-    support::hub_server::Server,
-    support::{
-        command::{after, assert_mentions, assert_refused, ending_with, json_of, offload},
-        fixtures::path,
-    },
+use crate::support::{
+    command::{after, assert_mentions, assert_refused, ending_with, json_of, offload},
+    fixtures::path,
+    hub_server::Server,
 };
 
 /// Each subcommand and its flags, the last of which takes the file to write.

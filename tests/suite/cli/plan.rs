@@ -1,12 +1,11 @@
-//! `plan` and `devices`.
-
-use std::fs;
+//! Tests `offload plan` and `offload devices`.
 
 use serde_json::{Value, json};
 
 use crate::support::{
     command::{assert_mentions, assert_refused, ending_with, json_of, offload},
     fixtures::{large_mixture_config, path},
+    json::config_file,
 };
 
 #[test]
@@ -17,8 +16,7 @@ fn a_published_shape_is_planned_without_its_weights() {
         "num_attention_heads": 32, "num_key_value_heads": 8, "num_local_experts": 8, "num_experts_per_tok": 2,
         "max_position_embeddings": 32768, "vocab_size": 32000, "torch_dtype": "bfloat16",
     });
-    let file = tempfile::NamedTempFile::new().unwrap();
-    fs::write(&file, config.to_string()).unwrap();
+    let file = config_file(&config);
     let plan = json_of(&mut offload("plan", file.path(), "--gpu off --ram 128GiB"));
     assert_eq!(plan["parameters"], 46_702_792_704_u64);
     let tensors = plan["tensors"].as_array().unwrap();
@@ -49,7 +47,7 @@ fn the_default_context_shrinks_to_the_budget_but_a_chosen_one_does_not() {
 }
 
 #[test]
-fn a_budget_for_an_absent_card_is_planned_for_and_one_that_has_no_effect_is_named() {
+fn vram_without_a_gpu_plans_for_an_estimated_card_and_unused_flags_get_a_note() {
     let config = large_mixture_config(4);
     let plan = |flags: &str| {
         let mut command = offload("plan", config.path(), &format!("--hardware laptop-16g --json {flags}"));
@@ -73,7 +71,7 @@ fn a_budget_for_an_absent_card_is_planned_for_and_one_that_has_no_effect_is_name
 }
 
 #[test]
-fn what_is_said_of_the_disk_agrees_with_the_prediction_and_more_memory_frees_nothing() {
+fn notes_on_disk_reads_agree_with_the_predicted_speed_and_advice_for_ram_frees_nothing() {
     // 9 GiB of experts.
     let config = large_mixture_config(8);
     let plan = |flags: &str| {
@@ -109,7 +107,7 @@ fn a_plan_that_run_would_refuse_says_so() {
 }
 
 #[test]
-fn pins_are_checked() {
+fn place_patterns_must_match_a_tensor_and_a_device() {
     let place = |pin: &str| offload("plan", path("mixtral"), &format!("--gpu off --place {pin}"));
     assert_eq!(json_of(&mut place("blk.*.ffn_*_exps.weight=cpu"))["family"], "mixtral");
     assert_refused(&mut place("*.experts.*=cpu"), 1, &["*.experts.*"]);

@@ -1,16 +1,15 @@
-//! Profiles, presets, saved plans, and the other files that `plan` and `run` write.
+//! Tests hardware profiles and presets, saved plans, HTML plans and traces.
 
 use std::{fs, path::Path, process::Command};
 
 use offload::placement::Hardware;
 use serde_json::{Value, json};
 
-use crate::{
-    support::hub_server::Server,
-    support::{
-        command::{assert_mentions, assert_refused, ending_with, json_of, offload},
-        fixtures::path,
-    },
+use crate::support::{
+    command::{assert_mentions, assert_refused, ending_with, json_of, offload},
+    fixtures::{large_mixture_config, path},
+    hub_server::Server,
+    json::read_json,
 };
 
 const RUN: &str = "Hi -n 4 --ignore-eos --temperature 0 --speculate off --gpu off --npu off";
@@ -21,17 +20,13 @@ fn with_file(subcommand: &str, model: &str, flags: &str, file: &Path) -> Command
     command
 }
 
-fn read_json(path: &Path) -> Value {
-    serde_json::from_slice(&fs::read(path).unwrap()).unwrap()
-}
-
 fn tier_of(plan: &Value, name: &str) -> Value {
     plan["tensors"].as_array().unwrap().iter().find(|tensor| tensor["name"] == name).unwrap()["tier"].clone()
 }
 
 #[test]
 fn every_preset_plans_a_large_mixture_in_80_columns_and_says_that_it_estimates() {
-    let file = crate::support::fixtures::large_mixture_config(12);
+    let file = large_mixture_config(12);
     let plan = |flags: &str| offload("plan", file.path(), &format!("--hardware {flags}"));
     let help = ending_with(0, offload("plan", "--help", "").output().unwrap()).0;
     for name in Hardware::preset_names() {
@@ -53,7 +48,7 @@ fn every_preset_plans_a_large_mixture_in_80_columns_and_says_that_it_estimates()
 }
 
 #[test]
-fn a_probe_is_kept_and_can_be_saved_for_another_machine() {
+fn probed_rates_are_cached_and_can_be_saved_as_a_profile() {
     let folder = tempfile::tempdir().unwrap();
     let (kept, saved) = (folder.path().join("kept"), folder.path().join("box.json"));
     let here = || json_of(offload("plan", path("llama"), "--gpu off --npu off").env("OFFLOAD_PROFILES", &kept));
@@ -70,7 +65,7 @@ fn a_probe_is_kept_and_can_be_saved_for_another_machine() {
 }
 
 #[test]
-fn the_files_of_version_1_still_open_also_as_windows_saves_them() {
+fn version_1_profiles_and_plans_open_even_with_a_byte_order_mark_and_crlf() {
     let copy = tempfile::NamedTempFile::new().unwrap();
     let both = |name: &str, flags: &str| {
         let text = fs::read_to_string(path(name)).unwrap();
@@ -90,7 +85,7 @@ fn the_files_of_version_1_still_open_also_as_windows_saves_them() {
 /// That release gave each block an equal share of slots, and this plan 38% of the experts.
 #[test]
 fn a_plan_of_version_1_with_an_expert_cache_still_opens() {
-    let model = crate::support::fixtures::large_mixture_config(2);
+    let model = large_mixture_config(2);
     let saved = path("version-1/mixture-cache.plan.json");
     let plan = json_of(offload("plan", model.path(), "--hardware rtx3060-32g --plan").arg(saved));
     assert_eq!(["blk.1.attn_q.weight", "blk.1.ffn_up_exps.weight"].map(|name| tier_of(&plan, name)), ["gpu", "cpu"]);
@@ -99,7 +94,7 @@ fn a_plan_of_version_1_with_an_expert_cache_still_opens() {
 }
 
 #[test]
-fn a_damaged_or_later_profile_is_refused() {
+fn a_damaged_or_newer_profile_is_refused() {
     let file = tempfile::NamedTempFile::new().unwrap();
     let cases = [
         ("/offload_profile", json!(3), "version 3"),
@@ -146,7 +141,7 @@ fn a_saved_plan_is_followed_for_its_model_alone() {
 
 #[test]
 #[cfg(unix)]
-fn names_stay_text_on_the_page_and_in_the_terminal() {
+fn file_names_are_escaped_in_html_and_in_the_terminal() {
     let folder = tempfile::tempdir().unwrap();
     let (model, page) = (folder.path().join("<em>a&b\u{1b}.json"), folder.path().join("plan.html"));
     fs::copy(path("mixtral/config.json"), &model).unwrap();
@@ -177,7 +172,7 @@ fn the_trace_and_the_phases_add_up_to_the_totals() {
 }
 
 #[test]
-fn a_repository_is_planned_from_its_headers_and_a_large_download_is_forecast() {
+fn a_repository_is_planned_from_its_headers_and_a_large_download_shows_its_predicted_speed() {
     let (server, home) = (Server::start(&["m-Q2_K.gguf"]), tempfile::tempdir().unwrap());
     for (name, fixture) in [("m-F32.gguf", "llama.gguf"), ("m-Q8_0.gguf", "llama-q8_0.gguf")] {
         server.state().files.insert(name.to_owned(), fs::read(path(fixture)).unwrap());
@@ -186,8 +181,7 @@ fn a_repository_is_planned_from_its_headers_and_a_large_download_is_forecast() {
     server.state().claimed_size = Some(1 << 30);
     let command = |subcommand, id, flags| {
         let mut command = offload(subcommand, id, flags);
-        command.env_remove("HF_HUB_OFFLINE").env("HF_ENDPOINT", &server.endpoint).env("HF_HOME", home.path());
-        command.env_remove("HF_HUB_CACHE").env_remove("HF_TOKEN");
+        server.serve(&mut command, home.path());
         command
     };
     let local = json_of(&mut offload("plan", path("llama-q8_0.gguf"), "--hardware laptop-16g"));

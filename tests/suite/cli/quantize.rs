@@ -1,4 +1,4 @@
-//! `quantize` and `--quantize`.
+//! Tests `offload quantize` and `--quantize`.
 
 use std::{
     fs,
@@ -13,12 +13,10 @@ use std::{
 use offload::quantize::Quantization;
 use tempfile::TempDir;
 
-use crate::{
-    support::hub_server::Server,
-    support::{
-        command::{assert_mentions, assert_refused, ending_with, json_of, offload},
-        fixtures::{copy, path},
-    },
+use crate::support::{
+    command::{assert_mentions, assert_refused, ending_with, json_of, offload},
+    fixtures::{copy, path},
+    hub_server::Server,
 };
 
 pub fn quantize(model: impl AsRef<Path>, out: &Path, quantization: &str) -> Command {
@@ -40,7 +38,7 @@ fn a_saved_file_answers_as_the_model_converted_at_load_does() {
 }
 
 #[test]
-fn a_configuration_alone_is_planned_in_the_new_formats() {
+fn a_config_alone_is_planned_in_the_quantized_formats() {
     let mut command = offload("plan", path("qwen3_moe/config.json"), "--gpu off --quantize unary:3 --tensors");
     let (stdout, stderr) = ending_with(0, command.output().unwrap());
     assert_mentions(&stdout, &["W4Plain"]);

@@ -1,4 +1,4 @@
-//! `run` and `tokenize`, against what transformers answers with the `llama` fixture.
+//! Tests `offload run` and `offload tokenize` against transformers' answer with the `llama` fixture.
 
 use std::{
     fs::{self, File},
@@ -12,34 +12,27 @@ use serde_json::{Value, json};
 use crate::support::{
     command::{assert_mentions, assert_refused, ending_with, json_of, offload},
     fixtures::{copy, edit_json, path},
+    reference_chat::{chat_arguments, chat_text, reference_chat},
 };
 
 const GREEDY: &str = "--gpu off --npu off --speculate off --kv f32 --temperature 0";
 
-pub fn chat() -> Value {
-    serde_json::from_slice(&fs::read(path("llama.chat.json")).unwrap()).unwrap()
-}
-
-pub fn word(key: &str) -> String {
-    chat()[key].as_str().unwrap().to_owned()
-}
-
 fn first_ids(count: usize) -> Value {
-    chat()["token_ids"].as_array().unwrap()[..count].into()
+    reference_chat()["token_ids"].as_array().unwrap()[..count].into()
 }
 
 fn ask(model: &Path, flags: &str) -> Command {
     let mut command = offload("run", model, &format!("{GREEDY} {flags}"));
-    command.args([&word("question"), "--system", &word("system")]);
+    command.args(chat_arguments());
     command
 }
 
 #[test]
-fn both_containers_answer_as_transformers_does() {
+fn safetensors_and_gguf_answer_as_transformers_does() {
     for model in ["llama", "llama.gguf"] {
         let answer = json_of(&mut ask(&path(model), "-n 24"));
         for key in ["prompt_token_ids", "token_ids", "text"] {
-            assert_eq!(answer[key], chat()[key], "{key} of {model}");
+            assert_eq!(answer[key], reference_chat()[key], "{key} of {model}");
         }
         assert_eq!(answer["finish_reason"], "length");
         let (timing, cpu) = (&answer["timing"], &answer["timing"]["tiers"][0]);
@@ -55,7 +48,7 @@ fn both_containers_answer_as_transformers_does() {
 #[test]
 fn the_answer_streams_to_stdout_and_one_line_of_timings_to_stderr() {
     let (stdout, stderr) = ending_with(0, ask(&path("llama"), "-n 24").output().unwrap());
-    assert_eq!(stdout, word("text") + "\n");
+    assert_eq!(stdout, chat_text("text") + "\n");
     assert_eq!(stderr.lines().count(), 1);
     assert_mentions(&stderr, &["prompt 47", "answer 24", "cpu"]);
     assert_mentions(
@@ -67,7 +60,7 @@ fn the_answer_streams_to_stdout_and_one_line_of_timings_to_stderr() {
 #[test]
 fn any_end_token_of_the_generation_config_stops() {
     let folder = copy("llama");
-    let ends = json!({ "eos_token_id": [0, chat()["token_ids"][4]] });
+    let ends = json!({ "eos_token_id": [0, reference_chat()["token_ids"][4]] });
     edit_json(&folder.path().join("generation_config.json"), &ends);
     let answer = json_of(&mut ask(folder.path(), "-n 24"));
     assert_eq!((&answer["token_ids"], &answer["finish_reason"]), (&first_ids(5), &json!("stop")));
@@ -79,7 +72,7 @@ fn any_end_token_of_the_generation_config_stops() {
 #[test]
 fn a_stop_string_may_span_tokens() {
     let answer = json_of(&mut ask(&path("llama"), "-n 24 --stop never --stop atemi"));
-    assert_eq!(answer["text"], word("text").split_once("atemi").unwrap().0);
+    assert_eq!(answer["text"], chat_text("text").split_once("atemi").unwrap().0);
     assert_eq!(answer["finish_reason"], "stop");
 }
 
@@ -140,7 +133,7 @@ fn a_closed_pipe_ends_quietly() {
 }
 
 #[test]
-fn failures_and_wrong_calls_have_their_own_status() {
+fn failures_exit_with_1_and_usage_errors_with_2() {
     let model = path("llama");
     assert_refused(offload("run", &model, "").arg(" \n"), 1, &["the prompt is empty"]);
     assert_refused(offload("run", &model, "--gpu off --raw").arg(""), 1, &["the prompt is empty"]);
@@ -158,9 +151,10 @@ fn failures_and_wrong_calls_have_their_own_status() {
 #[test]
 fn tokenize_gives_the_ids_of_transformers() {
     for model in ["llama", "llama.gguf"] {
-        let tokenize = |flags: &[&str]| json_of(offload("tokenize", path(model), "").arg(word("question")).args(flags));
-        assert_eq!(tokenize(&["--raw"])["token_ids"], chat()["question_token_ids"]);
-        assert_eq!(tokenize(&["--system", &word("system")])["token_ids"], chat()["prompt_token_ids"]);
+        let tokenize =
+            |flags: &[&str]| json_of(offload("tokenize", path(model), "").arg(chat_text("question")).args(flags));
+        assert_eq!(tokenize(&["--raw"])["token_ids"], reference_chat()["question_token_ids"]);
+        assert_eq!(tokenize(&["--system", &chat_text("system")])["token_ids"], reference_chat()["prompt_token_ids"]);
     }
 }
 
@@ -170,8 +164,8 @@ fn another_template_or_none_may_be_used() {
     let template = folder.path().join("mine.jinja");
     fs::write(&template, "{{ messages[0].content }}").unwrap();
     let run = |flags| offload("run", folder.path(), &format!("--gpu off -n 1 {flags}"));
-    let answer = json_of(run("--chat-template").arg(&template).arg(word("question")));
-    assert_eq!(answer["prompt_token_ids"], chat()["question_token_ids"]);
+    let answer = json_of(run("--chat-template").arg(&template).arg(chat_text("question")));
+    assert_eq!(answer["prompt_token_ids"], reference_chat()["question_token_ids"]);
 
     fs::remove_file(folder.path().join("chat_template.jinja")).unwrap();
     assert_mentions(&ending_with(0, run("Hi").output().unwrap()).1, &["no chat template"]);

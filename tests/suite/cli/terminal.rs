@@ -1,4 +1,4 @@
-//! `run` at a terminal, which `script` provides.
+//! Tests the interactive chat of `offload run`, in a pseudo-terminal that the `script` program provides.
 
 use std::{
     fs,
@@ -6,12 +6,13 @@ use std::{
     process::{Command, Stdio},
 };
 
-use serde_json::{Value, json};
+use serde_json::json;
 
-use super::run::{chat, word};
 use crate::support::{
     command::{assert_mentions, ending_with, offload},
     fixtures::{copy, path},
+    json::read_json,
+    reference_chat::{chat_arguments, reference_chat},
 };
 
 /// All that a terminal is sent by `command`. Each of `lines` is typed once the chat has asked for it.
@@ -50,12 +51,12 @@ fn an_unknown_command_is_named_and_not_sent_to_the_model() {
 }
 
 #[test]
-fn control_characters_are_spelled_out_at_a_terminal_and_kept_in_a_pipe() {
+fn control_characters_are_escaped_at_a_terminal_and_kept_in_a_pipe() {
     const RETITLE: &str = "\u{1b}]0;owned\u{7}\u{9b}2J";
     // The answer's fifth token becomes an added one with that text.
-    let (folder, id) = (copy("llama"), chat()["token_ids"][4].clone());
+    let (folder, id) = (copy("llama"), reference_chat()["token_ids"][4].clone());
     let file = folder.path().join("tokenizer.json");
-    let mut tokenizer: Value = serde_json::from_slice(&fs::read(&file).unwrap()).unwrap();
+    let mut tokenizer = read_json(&file);
     let vocabulary = tokenizer["model"]["vocab"].as_object_mut().unwrap();
     vocabulary.retain(|_, other| *other != id);
     vocabulary.insert(RETITLE.into(), id.clone());
@@ -70,7 +71,7 @@ fn control_characters_are_spelled_out_at_a_terminal_and_kept_in_a_pipe() {
     fs::write(&file, tokenizer.to_string()).unwrap();
 
     let mut run = offload("run", folder.path(), "--gpu off --kv f32 --temperature 0 -n 5");
-    run.args([&word("question"), "--system", &word("system")]);
+    run.args(chat_arguments());
     assert_mentions(&ending_with(0, run.output().unwrap()).0, &[RETITLE]);
     for shown in [at_terminal(&run, &[]), at_terminal(run.arg("--json"), &[])] {
         assert_mentions(&shown, &[r"\u001b]0;owned\u0007\u009b2J"]);

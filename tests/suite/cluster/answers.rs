@@ -1,4 +1,4 @@
-//! A model that is split between machines answers as it does on one.
+//! Tests that a model split between machines, by layers or by experts, answers as it does on one.
 
 use offload::{
     DeviceOptions, Error, KvFormat, Machine, Model, Phase, PlanOptions, Prompt, Speculation,
@@ -7,9 +7,9 @@ use offload::{
 };
 use offload_backends::gpu::Api;
 
-use super::ranks::{Ranks, one_thread};
+use super::ranks::{ThreadCluster, single_threaded};
 use crate::{
-    engine::generation::{random_prompt, stutter, together},
+    engine::generation::{answer_batched, assert_batched_tokens, random_prompt, repetitive, tokens_alone},
     gpu::{
         apis::{adapter, on_both_apis},
         rig::asking_for,
@@ -17,14 +17,14 @@ use crate::{
     support::{
         fixtures::{FIXTURES, Fixture, path},
         rig::logits,
-        talker::{Talker, answer, greedy},
+        talker::{Talker, greedy},
     },
 };
 
 on_both_apis!(each_rank_has_its_own_gpu);
 
-/// With experts, recurrent states, a sliding window, shared caches, n-grams, and compressors.
-const KINDS_OF_STATE: [&str; 7] =
+/// Models with experts, recurrent states, a sliding window, shared KV caches, n-grams and compressors.
+const STATEFUL_FIXTURES: [&str; 7] =
     ["granitemoe", "qwen3_5", "granite4-h", "gpt_oss", "gemma4", "qwen4_exp", "deepseek_v4"];
 
 fn open(name: &str) -> Model {
@@ -38,28 +38,28 @@ fn options(split: SplitKind) -> PlanOptions {
 }
 
 /// `None` if the model cannot be split in this way.
-fn load(name: &str, ranks: &Ranks, options: &PlanOptions) -> Option<Engine> {
+fn load(name: &str, ranks: &ThreadCluster, options: &PlanOptions) -> Option<Engine> {
     match open(name).load(&ranks.machine(), options) {
         Err(Error::Plan(PlanError::NoSplit(_))) => None,
         loaded => Some(loaded.unwrap_or_else(|error| panic!("{name}: {error}"))),
     }
 }
 
-/// One container is enough, since a split knows only the program.
+/// The fixtures without their GGUF copies, since a split depends only on the graph.
 fn families() -> impl Iterator<Item = &'static Fixture> {
     FIXTURES.iter().filter(|fixture| !fixture.name.ends_with(".gguf") || fixture.name.contains("mxfp4"))
 }
 
 #[test]
-fn by_layers_every_family_gives_the_bits_of_one_machine() {
+fn a_layer_split_is_bit_identical_to_one_machine_for_every_family() {
     for (index, fixture) in families().enumerate() {
         let (name, options) = (fixture.name, options(SplitKind::Layers));
-        let ranks = Ranks::start((0..1 + index % 2).map(|_| open(name)));
+        let ranks = ThreadCluster::start((0..1 + index % 2).map(|_| open(name)));
         let Some(mut split) = load(name, &ranks, &options) else {
             assert!(open(name).network().program.nodes().iter().all(|node| node.unit.layer < Some(1)), "{name}");
             continue;
         };
-        let mut whole = open(name).load(&Machine::detect(&one_thread()).unwrap(), &options).unwrap();
+        let mut whole = open(name).load(&Machine::detect(&single_threaded()).unwrap(), &options).unwrap();
         assert!(split.plan().stages() > 1);
         let tokens = fixture.reference().tokens;
         for (phase, tokens, chunk) in [(Phase::Prefill, &tokens[..], 128), (Phase::Decode, &tokens[..6], 2)] {
@@ -70,7 +70,7 @@ fn by_layers_every_family_gives_the_bits_of_one_machine() {
 }
 
 #[test]
-fn by_experts_every_mixture_matches_transformers() {
+fn an_expert_split_matches_transformers_for_every_mixture() {
     let mut mixtures = 0;
     for (index, fixture) in families().enumerate() {
         let mut options = options(SplitKind::Experts);
@@ -82,14 +82,14 @@ fn by_experts_every_mixture_matches_transformers() {
         if model.network().program.tensors().iter().all(|tensor| !tensor.name.contains("_exps")) {
             continue;
         }
-        let ranks = Ranks::start((0..1 + index % 2).map(|_| open(fixture.name)));
+        let ranks = ThreadCluster::start((0..1 + index % 2).map(|_| open(fixture.name)));
         let mut engine = load(fixture.name, &ranks, &options).unwrap();
         fixture.check_last_rows(&mut engine);
         let mut elsewhere = engine.timings().tiers().iter().filter(|totals| totals.label.rank > Some(0));
         assert!(elsewhere.any(|totals| totals.stats.bytes_read > 0), "{}", fixture.name);
         ranks.end();
-        if KINDS_OF_STATE.contains(&fixture.name) {
-            let ranks = Ranks::start([open(fixture.name)]);
+        if STATEFUL_FIXTURES.contains(&fixture.name) {
+            let ranks = ThreadCluster::start([open(fixture.name)]);
             fixture.check_engine(&mut load(fixture.name, &ranks, &options).unwrap());
         }
         mixtures += 1;
@@ -102,7 +102,7 @@ fn each_rank_has_its_own_gpu(api: Api) -> Option<()> {
     let cases = [("qwen3_5_moe", SplitKind::Layers), ("gemma4", SplitKind::Layers), ("gpt_oss", SplitKind::Experts)];
     for (name, split) in cases {
         let devices = move || adapter(api).map(|_| DeviceOptions { threads: Some(1), ..asking_for(api) }).unwrap();
-        let ranks = Ranks::start_on([open(name)], devices);
+        let ranks = ThreadCluster::start_on([open(name)], devices);
         let mut engine = load(name, &ranks, &options(split)).unwrap();
         Fixture::named(name).check_last_rows(&mut engine);
         let cards = engine.timings().tiers().iter().filter(|totals| totals.tier == Tier::Gpu && totals.busy_s > 0.0);
@@ -113,8 +113,8 @@ fn each_rank_has_its_own_gpu(api: Api) -> Option<()> {
 }
 
 #[test]
-fn by_layers_answers_are_the_same_among_others_and_from_the_cache() {
-    let plain = KINDS_OF_STATE.map(|model| (model, None, Speculation::Auto));
+fn a_layer_split_gives_the_same_tokens_batched_and_from_the_prefix_cache() {
+    let plain = STATEFUL_FIXTURES.map(|model| (model, None, Speculation::Auto));
     let drafted = [
         ("qwen3_5_moe-mtp", None, Speculation::Fixed(2)),
         ("gemma4-mtp", Some("gemma4-mtp-assistant"), Speculation::Fixed(2)),
@@ -123,29 +123,26 @@ fn by_layers_answers_are_the_same_among_others_and_from_the_cache() {
     ];
     for (index, (model, draft, speculation)) in plain.into_iter().chain(drafted).enumerate() {
         let prompts: Vec<Prompt> = (0..5).map(|seed| random_prompt(20 + 31 * seed, seed as u64 / 2)).collect();
-        let (mut alone, request) = (Talker::new(model).load(), stutter(40, 0.7));
-        let expected: Vec<_> = prompts.iter().map(|prompt| answer(&mut alone, prompt, &request).token_ids).collect();
-        // A cache of one short context cannot hold them all, so answers must wait and give way.
+        let request = repetitive(40, 0.7);
+        let expected = tokens_alone(model, &prompts, &request);
+        // A cache of one short context cannot hold them all, so requests must wait and be preempted.
         let (context, sequences) = if index % 2 == 0 { (1024, None) } else { (320, Some(1)) };
         let split = Some(SplitKind::Layers);
         let talker = Talker { draft, speculation, parallel: 5, context, sequences, split, ..Talker::new(model) };
-        let ranks = Ranks::start([talker.open()]);
+        let ranks = ThreadCluster::start([talker.open()]);
         let mut generator = Talker { devices: ranks.devices.clone(), ..talker }.load();
-        for round in 0..2 {
-            let got = together(&mut generator, &prompts, &request).into_iter().map(|answer| answer.token_ids);
-            assert_eq!(got.collect::<Vec<_>>(), expected, "{model}, round {round}");
-        }
+        assert_batched_tokens(&mut generator, &prompts, &request, &expected, model);
         ranks.end();
     }
 }
 
 #[test]
-fn by_layers_two_groups_of_answers_are_in_flight_together() {
+fn a_layer_split_pipelines_two_groups_of_requests() {
     let talker = Talker { parallel: 8, split: Some(SplitKind::Layers), ..Talker::new("granitemoe") };
-    let ranks = Ranks::start([talker.open()]);
+    let ranks = ThreadCluster::start([talker.open()]);
     let mut generator = Talker { devices: ranks.devices.clone(), ..talker }.load();
     generator.keep_records();
-    together(&mut generator, &Vec::from_iter((0..8).map(|seed| random_prompt(9, seed))), &greedy(30));
+    answer_batched(&mut generator, &Vec::from_iter((0..8).map(|seed| random_prompt(9, seed))), &greedy(30));
     let rows =
         generator.engine().timings().records().iter().filter(|it| it.rank == 1 && it.load.phase == Phase::Decode);
     let in_halves = rows.filter(|record| record.load.rows == 4).count();
@@ -154,8 +151,8 @@ fn by_layers_two_groups_of_answers_are_in_flight_together() {
 }
 
 #[test]
-fn by_layers_a_token_sends_one_hidden_row_for_each_cut() {
-    let ranks = Ranks::start([open("granitemoe"), open("granitemoe")]);
+fn a_layer_split_sends_one_hidden_state_per_token_between_stages() {
+    let ranks = ThreadCluster::start([open("granitemoe"), open("granitemoe")]);
     let mut engine = load("granitemoe", &ranks, &options(SplitKind::Layers)).unwrap();
     let (program, cuts) = (engine.plan().program(), engine.plan().stages() as u64 - 1);
     let (row_bytes, sequence) = (4 * program[program.nodes()[0].outputs[0]].width as u64, engine.create_sequence());

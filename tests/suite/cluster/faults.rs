@@ -1,4 +1,4 @@
-//! A rank that differs, fails or falls silent ends the run with its name.
+//! Tests that a rank with another model, or one that stops responding, ends the run with an error that names it.
 
 use std::{fs, time::Duration};
 
@@ -8,14 +8,14 @@ use offload::{
     placement::SplitKind,
 };
 
-use super::ranks::Ranks;
+use super::ranks::ThreadCluster;
 use crate::support::{
     command::assert_mentions,
     fixtures::{self, path},
 };
 
 fn refusal(ours: &str, theirs: Model, options: &PlanOptions) -> String {
-    let ranks = Ranks::start([theirs]);
+    let ranks = ThreadCluster::start([theirs]);
     Model::open(path(ours)).unwrap().load(&ranks.machine(), options).err().unwrap().to_string()
 }
 
@@ -33,7 +33,7 @@ fn another_model_or_other_weights_are_refused() {
 }
 
 #[test]
-fn a_split_that_the_model_lacks_and_a_saved_plan_are_refused() {
+fn an_expert_split_of_a_dense_model_and_a_saved_plan_are_refused() {
     let by_experts = PlanOptions { split: Some(SplitKind::Experts), ..PlanOptions::default() };
     let saved = PlanOptions { saved: Some("plan.json".into()), ..PlanOptions::default() };
     for (options, cause) in [(by_experts, "has no experts"), (saved, "for one machine")] {
@@ -45,17 +45,17 @@ fn a_split_that_the_model_lacks_and_a_saved_plan_are_refused() {
 fn a_silent_rank_fails_the_step_that_waits_for_it_and_all_later_ones() {
     for (split, phase) in [(SplitKind::Layers, Phase::Prefill), (SplitKind::Experts, Phase::Decode)] {
         let open = || Model::open(path("granitemoe")).unwrap();
-        let ranks = Ranks::start([open()]);
+        let ranks = ThreadCluster::start([open()]);
         let options = PlanOptions { split: Some(split), ..PlanOptions::default() };
         let mut engine = open().load(&ranks.machine(), &options).unwrap();
         let input = Input { sequence: engine.create_sequence(), tokens: &[1, 2], phase, logits: Logits::Last };
         engine.step(&[input], |_| {}).unwrap();
-        ranks.set_cut(true);
+        ranks.set_disconnected(true);
         ranks.cluster().set_patience(Duration::from_millis(300));
         for _ in 0..2 {
             let error = engine.step(&[input], |_| panic!("there can be no logits")).unwrap_err();
             assert_mentions(&error.to_string(), &["rank 1 (host1) has fallen silent"]);
         }
-        ranks.set_cut(false);
+        ranks.set_disconnected(false);
     }
 }

@@ -1,4 +1,4 @@
-//! What the command makes of several machines without MPI: a launcher's variables, and machines that are only named.
+//! Tests that need no MPI: the environment variables of MPI launchers, and plans for several `--hardware` presets.
 
 use crate::support::{
     command::{assert_mentions, assert_refused, ending_with, json_of, offload},
@@ -7,7 +7,7 @@ use crate::support::{
 
 #[test]
 #[cfg(not(feature = "mpi"))]
-fn without_the_feature_rank_0_says_so_and_no_rank_runs() {
+fn without_the_mpi_feature_rank_0_says_so_and_no_rank_runs() {
     let launchers = [
         ["OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"],
         ["PMI_RANK", "PMI_SIZE"],

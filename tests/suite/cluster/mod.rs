@@ -1,4 +1,4 @@
-//! Several machines as one. Ranks are threads, except under `mpirun`.
+//! Tests one model on several machines. The ranks are threads, except in the tests that use `mpirun`.
 
 mod answers;
 mod faults;

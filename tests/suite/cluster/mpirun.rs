@@ -1,4 +1,4 @@
-//! The command under Open MPI's `mpirun`, with two ranks on this machine.
+//! Tests the command under Open MPI's `mpirun`, with two ranks on this machine.
 
 use std::{
     fs,
@@ -20,6 +20,7 @@ use crate::{
         command::{assert_mentions, ending_with, json_of, offload},
         fixtures::{self, path},
         hub_server::Server,
+        json::read_json,
     },
 };
 
@@ -59,7 +60,7 @@ fn mpirun_gives_the_tokens_of_one_process_with_a_report_and_a_trace_of_each_rank
         let answer = json_under_mpirun([&run; 2]);
         assert_eq!(answer["token_ids"], expected["token_ids"], "{split}");
         assert_eq!(labels(&answer["timing"]["tiers"]), ["rank0/cpu", "wire", "rank1/cpu"]);
-        let traced: Value = serde_json::from_slice(&fs::read(&trace).unwrap()).unwrap();
+        let traced = read_json(&trace);
         let events = traced["traceEvents"].as_array().unwrap();
         assert!((1..=3).all(|track| events.iter().any(|event| event["ph"] == "X" && event["tid"] == track)));
     }
@@ -139,7 +140,7 @@ fn mpirun_serves_several_requests_with_the_answer_of_transformers() {
 }
 
 #[test]
-fn mpirun_ends_with_an_error_for_running_requests_when_a_rank_dies_or_stands_still() {
+fn mpirun_fails_running_requests_when_a_rank_dies_or_hangs() {
     for signal in [Signal::SIGKILL, Signal::SIGSTOP] {
         let mut served = serve();
         let mut stream = served.begin(CHAT, &endless(json!({})), None);

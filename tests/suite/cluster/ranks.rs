@@ -1,4 +1,4 @@
-//! A cluster whose ranks are threads, joined by channels.
+//! A test cluster whose ranks are threads, joined by channels.
 
 use std::{
     sync::{
@@ -17,15 +17,16 @@ use offload::{
 
 use crate::support::fixtures::cpu;
 
-struct Channels {
+/// One rank's end of the channels that stand in for MPI.
+struct ChannelTransport {
     rank: usize,
     outboxes: Vec<Sender<(usize, Vec<u8>)>>,
     inbox: Receiver<(usize, Vec<u8>)>,
     /// Once it is set, no message arrives.
-    is_cut: Arc<AtomicBool>,
+    is_disconnected: Arc<AtomicBool>,
 }
 
-impl Transport for Channels {
+impl Transport for ChannelTransport {
     fn rank(&self) -> usize {
         self.rank
     }
@@ -35,7 +36,7 @@ impl Transport for Channels {
     }
 
     fn send(&mut self, to: usize, message: Vec<u8>) {
-        if !self.is_cut.load(Relaxed) {
+        if !self.is_disconnected.load(Relaxed) {
             let _ = self.outboxes[to].send((self.rank, message));
         }
     }
@@ -49,44 +50,45 @@ impl Transport for Channels {
     }
 }
 
-pub struct Ranks {
-    /// Rank 0's, with the cluster.
+/// A cluster in one process: rank 0 is the calling thread, and every other rank has a thread of its own.
+pub struct ThreadCluster {
+    /// Rank 0's device options, which hold the cluster.
     pub devices: DeviceOptions,
     followers: Vec<JoinHandle<Result<(), Error>>>,
-    is_cut: Arc<AtomicBool>,
+    is_disconnected: Arc<AtomicBool>,
 }
 
-pub fn one_thread() -> DeviceOptions {
+pub fn single_threaded() -> DeviceOptions {
     DeviceOptions { threads: Some(1), ..cpu() }
 }
 
-/// Other tests may hold a thread up for long.
-fn join(transport: Channels) -> Cluster {
+/// Joins the cluster with a long timeout, since other tests may starve a thread.
+fn join(transport: ChannelTransport) -> Cluster {
     let host = format!("host{}", transport.rank);
     Cluster::join(Box::new(transport), &host).inspect(|it| it.set_patience(Duration::from_secs(300))).unwrap()
 }
 
-impl Ranks {
+impl ThreadCluster {
     /// Rank 0 is the calling thread, and each of `models` is another rank's.
-    pub fn start(models: impl IntoIterator<Item = Model>) -> Ranks {
-        Ranks::start_on(models, one_thread)
+    pub fn start(models: impl IntoIterator<Item = Model>) -> ThreadCluster {
+        ThreadCluster::start_on(models, single_threaded)
     }
 
     /// `devices` is called on each rank's own thread.
     pub fn start_on(
         models: impl IntoIterator<Item = Model>,
         devices: impl Fn() -> DeviceOptions + Clone + Send + 'static,
-    ) -> Ranks {
-        let (models, is_cut) = (Vec::from_iter(models), Arc::new(AtomicBool::new(false)));
+    ) -> ThreadCluster {
+        let (models, is_disconnected) = (Vec::from_iter(models), Arc::new(AtomicBool::new(false)));
         let (outboxes, inboxes): (Vec<_>, Vec<_>) = (0..=models.len()).map(|_| channel()).unzip();
-        let mut transports = inboxes.into_iter().enumerate().map(|(rank, inbox)| Channels {
+        let mut transports = inboxes.into_iter().enumerate().map(|(rank, inbox)| ChannelTransport {
             rank,
             outboxes: outboxes.clone(),
             inbox,
-            is_cut: Arc::clone(&is_cut),
+            is_disconnected: Arc::clone(&is_disconnected),
         });
         let first = transports.next().unwrap();
-        let follow = |(transport, model): (Channels, Model)| {
+        let follow = |(transport, model): (ChannelTransport, Model)| {
             let devices = devices.clone();
             thread::spawn(move || {
                 let cluster = join(transport);
@@ -97,7 +99,7 @@ impl Ranks {
         let followers = transports.zip(models).map(follow).collect();
         let cluster = join(first);
         cluster.survey().unwrap();
-        Ranks { devices: DeviceOptions { cluster: Some(cluster), ..devices() }, followers, is_cut }
+        ThreadCluster { devices: DeviceOptions { cluster: Some(cluster), ..devices() }, followers, is_disconnected }
     }
 
     pub fn cluster(&self) -> &Cluster {
@@ -109,18 +111,20 @@ impl Ranks {
     }
 
     /// While this is set, every message is lost.
-    pub fn set_cut(&self, is_cut: bool) {
-        self.is_cut.store(is_cut, Relaxed);
+    pub fn set_disconnected(&self, is_disconnected: bool) {
+        self.is_disconnected.store(is_disconnected, Relaxed);
     }
 
-    /// Fails unless every other rank ends well.
+    /// Shuts the cluster down, and fails if any other rank ends with an error.
     pub fn end(mut self) {
         self.cluster().leave();
-        self.followers.drain(..).for_each(|follower| follower.join().unwrap().unwrap());
+        for follower in self.followers.drain(..) {
+            follower.join().unwrap().unwrap();
+        }
     }
 }
 
-impl Drop for Ranks {
+impl Drop for ThreadCluster {
     fn drop(&mut self) {
         self.cluster().leave();
     }

@@ -1,4 +1,4 @@
-//! Decoding allocates nothing, on any thread, and planning allocates in proportion to the model.
+//! Tests that decoding allocates nothing on any thread, and that planning allocates in proportion to the model.
 
 use std::{
     alloc::{GlobalAlloc, Layout, System},
@@ -17,19 +17,24 @@ use offload_kernels::Phase;
 
 use crate::{
     engine::executor::{Hooked, experts_apart},
-    gpu::apis,
-    gpu::rig::{GPU, GpuRig, Split},
-    npu::tier::{Mixture, with_npu},
-    support::fixtures::{Fixture, large_mixture_config, limits},
-    support::rig::Rig,
+    gpu::{
+        apis,
+        rig::{GPU, GpuRig, Split},
+    },
+    npu::tier::{SyntheticMoe, with_npu},
+    support::{
+        fixtures::{Fixture, large_mixture_config, limits},
+        rig::Rig,
+    },
 };
 
 static ALLOCATIONS: AtomicUsize = AtomicUsize::new(0);
 
-struct Counting;
+/// The system's allocator, with a count of its allocations.
+struct CountingAllocator;
 
 // SAFETY: every call goes straight to the system's allocator.
-unsafe impl GlobalAlloc for Counting {
+unsafe impl GlobalAlloc for CountingAllocator {
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
         ALLOCATIONS.fetch_add(1, Ordering::Relaxed);
         // SAFETY: the caller's promises are passed on.
@@ -43,22 +48,22 @@ unsafe impl GlobalAlloc for Counting {
 }
 
 #[global_allocator]
-static ALLOCATOR: Counting = Counting;
+static ALLOCATOR: CountingAllocator = CountingAllocator;
 
-/// Other tests allocate beside a test, so it runs again in a process of its own. Returns whether this is that one.
-fn is_alone(test: &str) -> bool {
+/// Runs `test` again in a process of its own, where no other test allocates. Returns `true` in that process.
+fn is_in_own_process(test: &str) -> bool {
     const ALONE: &str = "OFFLOAD_TEST_ALONE";
-    let alone = std::env::var_os(ALONE).is_some();
-    if !alone {
+    let is_child = std::env::var_os(ALONE).is_some();
+    if !is_child {
         let mut again = Command::new(std::env::current_exe().unwrap());
         let output = again.args(["--exact", &format!("engine::allocation::{test}")]).env(ALONE, "1").output().unwrap();
         let report = String::from_utf8_lossy(&output.stdout);
         assert!(report.contains("ok. 1 passed"), "{report}");
     }
-    alone
+    is_child
 }
 
-/// How often generating `tokens` allocates, after the first `warm_up` of them.
+/// How many allocations decoding `tokens` makes, after the first `warm_up` of them.
 fn allocations(engine: &mut Engine, tokens: &[u32], warm_up: usize) -> usize {
     let sequence = engine.create_sequence();
     let mut decode = |tokens: &[u32]| {
@@ -73,7 +78,7 @@ fn allocations(engine: &mut Engine, tokens: &[u32], warm_up: usize) -> usize {
 
 #[test]
 fn decoding_allocates_nothing() {
-    if !is_alone("decoding_allocates_nothing") {
+    if !is_in_own_process("decoding_allocates_nothing") {
         return;
     }
     // Threads allocate as they end, so no engine is dropped before the last has been counted.
@@ -111,10 +116,13 @@ fn decoding_allocates_nothing() {
     }
 }
 
-/// The driver has an allocator of its own. Inside wgpu, each submission allocates.
+/// The CUDA driver's allocations are not counted. There is no such test for wgpu, in which each submission allocates.
 #[test]
 fn decoding_on_cuda_allocates_nothing() {
-    if apis::adapter(Api::Cuda).is_none() || !is_alone("decoding_on_cuda_allocates_nothing") {
+    if apis::adapter(Api::Cuda).is_none() {
+        return;
+    }
+    if !is_in_own_process("decoding_on_cuda_allocates_nothing") {
         return;
     }
     let fixture = Fixture::named("qwen3_moe");
@@ -126,9 +134,9 @@ fn decoding_on_cuda_allocates_nothing() {
 }
 
 #[test]
-fn fetching_a_tokens_misses_allocates_nothing() {
+fn fetching_expert_cache_misses_allocates_nothing() {
     let Some(rig) = GpuRig::simulated(cuda_sim::Model { locks_files: true, ..Default::default() }) else { return };
-    if !is_alone("fetching_a_tokens_misses_allocates_nothing") {
+    if !is_in_own_process("fetching_expert_cache_misses_allocates_nothing") {
         return;
     }
     let fixture = Fixture::named("qwen3_moe");
@@ -137,15 +145,15 @@ fn fetching_a_tokens_misses_allocates_nothing() {
     assert!(rig.machine.gpu_counters(GPU).fetched_bytes.get() > 0);
 }
 
-/// The simulator has an allocator of its own.
+/// The simulator's allocations are not counted, since it is a shared library with its own allocator.
 #[test]
 fn decoding_on_the_npu_allocates_nothing() {
-    if !is_alone("decoding_on_the_npu_allocates_nothing") {
+    if !is_in_own_process("decoding_on_the_npu_allocates_nothing") {
         return;
     }
-    let (net, board) = (Mixture::new(24), rknn_sim::Board::new());
-    let _kept = [with_npu(&board), net.short_budget(&with_npu(&board), &[])].map(|devices| {
-        let mut engine = net.engine(&devices, &[]);
+    let (model, simulator) = (SyntheticMoe::new(24), rknn_sim::SimulatedNpu::new());
+    let _kept = [with_npu(&simulator), model.short_budget(&with_npu(&simulator), &[])].map(|devices| {
+        let mut engine = model.engine(&devices, &[]);
         // Idle workers allocate as they first fall asleep.
         std::thread::sleep(Duration::from_millis(200));
         assert_eq!(allocations(&mut engine, &Vec::from_iter(0..60), 1), 0);
@@ -155,8 +163,8 @@ fn decoding_on_the_npu_allocates_nothing() {
 
 /// Allocations stand in for time, since every pass over a graph makes some for each node.
 #[test]
-fn the_work_of_planning_a_model_that_is_far_too_large_grows_with_its_layers_and_no_faster() {
-    if !is_alone("the_work_of_planning_a_model_that_is_far_too_large_grows_with_its_layers_and_no_faster") {
+fn planning_an_oversized_model_is_linear_in_its_layers() {
+    if !is_in_own_process("planning_an_oversized_model_is_linear_in_its_layers") {
         return;
     }
     for preset in ["laptop-16g", "rtx3060-32g"] {

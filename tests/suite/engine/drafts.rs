@@ -1,4 +1,4 @@
-//! Drafts by a head or a second model leave the tokens as they are, and a wrong one costs only its row.
+//! Tests that speculative decoding with an MTP head or a draft model changes no token, and recomputes no row.
 
 use offload::{
     Generation, Generator, Phase, Prompt, Request, Speculation,
@@ -9,7 +9,7 @@ use offload::{
 use offload_backends::gpu::Api;
 use serde_json::json;
 
-use super::generation::{random_prompt, stutter, together};
+use super::generation::{assert_batched_tokens, random_prompt, repetitive, tokens_alone};
 use crate::{
     gpu::{
         apis::on_both_apis,
@@ -17,14 +17,15 @@ use crate::{
     },
     support::{
         fixtures::{Fixture, cpu, limits, load},
-        heads::{self, first_guesses, later_guess},
+        heads::{self, first_drafts, next_draft},
         talker::{Talker, answer, greedy},
     },
 };
 
-on_both_apis!(a_gpu_keeps_the_state_of_each_row, a_head_drafts_on_a_gpu);
+on_both_apis!(recurrent_states_rewind_to_any_draft_on_a_gpu, a_head_drafts_on_a_gpu);
 
-/// Each model with any drafter that it does not bring along. Among both are recurrent states and sliding windows.
+/// Each model, with its separate draft model if it has no built-in head. They include recurrent states and sliding
+/// windows.
 const PAIRS: [(&str, Option<&str>); 9] = [
     ("qwen3_5_moe-mtp", None),
     ("qwen4_exp-mtp", None),
@@ -37,17 +38,17 @@ const PAIRS: [(&str, Option<&str>); 9] = [
     ("gemma4", Some("granitemoe")),
 ];
 
-fn drafting<'a>((model, draft): (&'a str, Option<&'a str>), guesses: usize) -> Talker<'a> {
-    Talker { draft, speculation: Speculation::Fixed(guesses), ..Talker::new(model) }
+fn drafting<'a>((model, draft): (&'a str, Option<&'a str>), drafts: usize) -> Talker<'a> {
+    Talker { draft, speculation: Speculation::Fixed(drafts), ..Talker::new(model) }
 }
 
 #[test]
-fn a_drafter_gives_the_same_tokens_greedy_or_drawn() {
+fn a_drafter_gives_the_same_tokens_greedy_or_sampled() {
     for pair in PAIRS {
         let (mut plain, mut drafted, mut accepted) = (Talker::new(pair.0).load(), 0, 0);
-        for (seed, temperature, guesses) in [(1, 0.0, 5), (2, 0.7, 3), (3, 3.0, 1)] {
-            let (prompt, request) = (random_prompt(70, seed), stutter(100, temperature));
-            let got = answer(&mut drafting(pair, guesses).load(), &prompt, &request);
+        for (seed, temperature, drafts) in [(1, 0.0, 5), (2, 0.7, 3), (3, 3.0, 1)] {
+            let (prompt, request) = (random_prompt(70, seed), repetitive(100, temperature));
+            let got = answer(&mut drafting(pair, drafts).load(), &prompt, &request);
             assert_eq!(got.token_ids, answer(&mut plain, &prompt, &request).token_ids, "{pair:?} at {temperature}");
             (drafted, accepted) = (drafted + got.savings.drafted_tokens, accepted + got.savings.accepted_tokens);
         }
@@ -56,18 +57,16 @@ fn a_drafter_gives_the_same_tokens_greedy_or_drawn() {
 }
 
 #[test]
-fn an_answer_with_a_drafter_is_the_same_among_others_and_from_the_cache() {
+fn a_drafter_gives_the_same_tokens_batched_and_from_the_prefix_cache() {
     for pair in PAIRS {
         let prompts: Vec<Prompt> = (0..5).map(|seed| random_prompt(20 + 31 * seed, seed as u64 / 2)).collect();
-        let (mut alone, request) = (Talker::new(pair.0).load(), stutter(40, 0.7));
-        let expected: Vec<_> = prompts.iter().map(|prompt| answer(&mut alone, prompt, &request).token_ids).collect();
-        // A cache of one short context cannot hold them all, so answers must wait and give way.
+        let request = repetitive(40, 0.7);
+        let expected = tokens_alone(pair.0, &prompts, &request);
+        // A cache of one short context cannot hold them all, so requests must wait and be preempted.
         for (context, sequences) in [(1024, None), (320, Some(1))] {
             let mut generator = Talker { parallel: 5, context, sequences, ..drafting(pair, 2) }.load();
-            for round in 0..2 {
-                let got = together(&mut generator, &prompts, &request).into_iter().map(|answer| answer.token_ids);
-                assert_eq!(got.collect::<Vec<_>>(), expected, "{pair:?}, context {context}, round {round}");
-            }
+            let case = format!("{pair:?}, context {context}");
+            assert_batched_tokens(&mut generator, &prompts, &request, &expected, &case);
         }
     }
 }
@@ -90,7 +89,7 @@ fn drafts_keep_to_a_grammar_and_run_from_disk() {
     assert_eq!(serde_json::from_str::<Vec<u32>>(&drafted.text).unwrap().len(), 9);
 }
 
-/// It draws with the model's own random times, so even sampled guesses are all right.
+/// The drafter samples with the model's own random numbers, so even sampled drafts are all accepted.
 #[test]
 fn a_model_that_drafts_for_itself_is_never_wrong_even_from_the_cache() {
     for model in ["granitemoe", "qwen3_5", "gpt_oss"] {
@@ -103,8 +102,8 @@ fn a_model_that_drafts_for_itself_is_never_wrong_even_from_the_cache() {
     }
 }
 
-/// How many of its guesses a head gets right, two in a step, when it reads the whole text afresh for each step.
-fn right_guesses(engine: &mut Engine, tokens: &[u32], prompt_length: usize) -> usize {
+/// How many drafts a head gets right, at two per step, when it reads the whole text afresh for each step.
+fn correct_drafts(engine: &mut Engine, tokens: &[u32], prompt_length: usize) -> usize {
     let likeliest = |logits: &[f32]| {
         let last = &logits[logits.len() - 101..];
         (10..13).max_by(|&a: &u32, &b| last[a as usize].total_cmp(&last[b as usize])).unwrap()
@@ -112,18 +111,19 @@ fn right_guesses(engine: &mut Engine, tokens: &[u32], prompt_length: usize) -> u
     let (mut known, mut all) = (prompt_length + 1, 0);
     while known + 1 < tokens.len() {
         let sequence = engine.create_sequence();
-        let [_, first] = first_guesses(engine, (sequence, Phase::Prefill), &tokens[..known], None);
-        let second = later_guess(engine, sequence, likeliest(&first.logits), &first);
+        let [_, first] = first_drafts(engine, (sequence, Phase::Prefill), &tokens[..known], None);
+        let second = next_draft(engine, sequence, likeliest(&first.logits), &first);
         engine.release(sequence).unwrap();
-        let guesses = [first, second].map(|outputs| likeliest(&outputs.logits));
-        let right = guesses.iter().zip(&tokens[known..tokens.len() - 1]).take_while(|(a, b)| a == b).count();
-        (known, all) = (known + right + 1, all + right);
+        let drafts = [first, second].map(|outputs| likeliest(&outputs.logits));
+        let right = drafts.iter().zip(&tokens[known..tokens.len() - 1]).take_while(|(a, b)| a == b).count();
+        known += right + 1;
+        all += right;
     }
     all
 }
 
 #[test]
-fn a_head_is_given_the_right_rows_in_an_answer_and_from_the_cache() {
+fn a_head_gets_the_right_hidden_states_in_decode_and_from_the_prefix_cache() {
     for pair in [PAIRS[0], PAIRS[2], PAIRS[4], PAIRS[5]] {
         let mut engine = load(&heads::network(&heads::open(pair.0, false)), &cpu(), &limits());
         let (mut generator, mut tokens) =
@@ -131,45 +131,46 @@ fn a_head_is_given_the_right_rows_in_an_answer_and_from_the_cache() {
         for turn in 0..2 {
             tokens.extend(random_prompt(36, turn).token_ids);
             let (length, prompt) = (tokens.len(), Prompt::from_tokens(tokens.clone()));
-            let got = answer(&mut generator, &prompt, &stutter(27, 0.0));
+            let got = answer(&mut generator, &prompt, &repetitive(27, 0.0));
             tokens.extend(&got.token_ids);
             assert_eq!(
                 got.savings.accepted_tokens,
-                right_guesses(&mut engine, &tokens, length),
+                correct_drafts(&mut engine, &tokens, length),
                 "{pair:?}, turn {turn}"
             );
         }
     }
 }
 
-/// The generated rows that the text graph has run.
+/// How many decode rows the text model has computed.
 fn rows_run(generator: &Generator) -> usize {
     let records = generator.engine().timings().records().iter();
     records.filter(|record| record.segment == 0 && record.load.phase == Phase::Decode).map(|it| it.load.rows).sum()
 }
 
 #[test]
-fn a_recurrent_model_runs_no_row_twice() {
+fn a_recurrent_model_recomputes_no_row_after_a_rejected_draft() {
     for pair in [PAIRS[0], PAIRS[1], PAIRS[3], ("qwen3_5", None)] {
         let mut generator = drafting(pair, 3).load();
         generator.keep_records();
-        let Generation { savings, .. } = answer(&mut generator, &random_prompt(40, 0), &stutter(100, 1.0));
+        let Generation { savings, .. } = answer(&mut generator, &random_prompt(40, 0), &repetitive(100, 1.0));
         let wrong = savings.drafted_tokens - savings.accepted_tokens;
         assert!(wrong > 10 && savings.accepted_tokens > 0, "{pair:?}");
         assert_eq!(rows_run(&generator), 99 + wrong, "{pair:?}");
     }
 }
 
-/// Two sequences go through the reference's tokens in drafts of four rows, of which the last few are wrong.
+/// Two sequences verify drafts of four tokens whose last few are wrong, and are truncated. The logits must match the
+/// reference.
 fn check_rewinds(fixture: Fixture, engine: &mut Engine) {
     let (reference, sequences) = (fixture.reference(), [(); 2].map(|()| engine.create_sequence()));
     let (mut logits, options) =
         ([Vec::new(), Vec::new()], StepOptions { checks_drafts: true, ..StepOptions::default() });
     for turn in 0..10 {
-        let rights = [1 + turn % 4, 4 - turn % 3];
+        let accepted = [1 + turn % 4, 4 - turn % 3];
         let held = sequences.map(|sequence| engine.sequence_len(sequence).unwrap());
         let drafts = [0, 1].map(|index| {
-            [0, 1, 2, 3].map(|row| (reference.tokens[held[index] + row] + u32::from(row >= rights[index])) % 101)
+            [0, 1, 2, 3].map(|row| (reference.tokens[held[index] + row] + u32::from(row >= accepted[index])) % 101)
         });
         let input = |index: usize| Input {
             sequence: sequences[index],
@@ -178,13 +179,13 @@ fn check_rewinds(fixture: Fixture, engine: &mut Engine) {
             logits: Logits::All,
         };
         let stepped = engine.step_graph(GraphId::TEXT, &[input(0), input(1)], &[], options, |row| {
-            if row.port == Port::Logits && row.token < rights[row.input] {
+            if row.port == Port::Logits && row.token < accepted[row.input] {
                 logits[row.input].extend_from_slice(row.values);
             }
         });
         stepped.unwrap();
         for index in 0..2 {
-            let kept = held[index] + rights[index];
+            let kept = held[index] + accepted[index];
             assert_eq!(engine.truncate(sequences[index], kept), Ok(kept));
         }
     }
@@ -202,13 +203,13 @@ fn for_two() -> Limits {
 }
 
 #[test]
-fn the_cpu_keeps_the_state_of_each_row() {
+fn recurrent_states_rewind_to_any_draft_on_the_cpu() {
     for fixture in RECURRENT.map(Fixture::named) {
         check_rewinds(fixture, &mut load(&fixture.network(), &cpu(), &for_two()));
     }
 }
 
-fn a_gpu_keeps_the_state_of_each_row(api: Api) -> Option<()> {
+fn recurrent_states_rewind_to_any_draft_on_a_gpu(api: Api) -> Option<()> {
     let rig = GpuRig::new(api)?;
     for fixture in RECURRENT.map(Fixture::named) {
         check_rewinds(fixture, &mut rig.engine(&fixture.network(), &for_two(), Split::Resident));
@@ -218,7 +219,7 @@ fn a_gpu_keeps_the_state_of_each_row(api: Api) -> Option<()> {
 
 fn a_head_drafts_on_a_gpu(api: Api) -> Option<()> {
     let _rig = GpuRig::new(api)?;
-    let (prompt, request, kv_format) = (random_prompt(40, 0), stutter(20, 0.0), limits().kv_format);
+    let (prompt, request, kv_format) = (random_prompt(40, 0), repetitive(20, 0.0), limits().kv_format);
     let on_cpu = answer(&mut Talker { kv_format, ..drafting(PAIRS[0], 2) }.load(), &prompt, &request);
     let mut generator = Talker { kv_format, devices: asking_for(api), ..drafting(PAIRS[0], 2) }.load();
     let on_gpu = answer(&mut generator, &prompt, &request);

@@ -1,4 +1,4 @@
-//! The executor and the schedule, with several CPU workers standing for several tiers.
+//! Tests the executor on split plans, with several CPU devices standing in for accelerators.
 
 use std::{
     sync::{Arc, Condvar, Mutex},
@@ -11,9 +11,9 @@ use offload_kernels::Phase;
 use offload_placement::{DeviceId, Node, Op};
 use proptest::prelude::*;
 
-use crate::{
-    support::rig::{Rig, logits},
-    support::seeded::seeded,
+use crate::support::{
+    rig::{Rig, logits},
+    seeded::seeded,
 };
 
 /// A backend that calls a hook before it finishes each job.
@@ -34,8 +34,8 @@ impl<B: Backend, H: FnMut(&Job) -> Result<(), BackendError> + Send> Backend for 
     }
 }
 
-/// A hook at which the first batch's second segment and the second batch's first wait for each other.
-/// So a step ends only if both can be under way at once.
+/// A hook that makes segment 1 of batch 0 and segment 0 of batch 1 wait for each other, so a step ends only if they
+/// overlap.
 pub fn meeting() -> impl FnMut(&Job) -> Result<(), BackendError> + Clone + Send {
     let meeting = Arc::new((Mutex::new(0), Condvar::new()));
     move |job| {
@@ -51,11 +51,13 @@ pub fn meeting() -> impl FnMut(&Job) -> Result<(), BackendError> + Clone + Send 
     }
 }
 
+/// Whether devices 0 and 1 were ever busy at the same time.
 pub fn tiers_overlap(records: &[Record]) -> bool {
     let on = |device| records.iter().filter(move |record| record.device == DeviceId(device));
     on(0).any(|host| on(1).any(|other| host.start < other.end && other.start < host.end))
 }
 
+/// A placement with the experts on device 1 and all else on device 0.
 pub fn experts_apart(node: &Node) -> usize {
     matches!(node.op, Op::Experts(_)).into()
 }
@@ -96,7 +98,7 @@ fn a_token_reads_only_the_experts_that_it_chooses() {
 }
 
 #[test]
-fn one_chunks_attention_overlaps_the_last_ones_experts() {
+fn attention_overlaps_the_experts_of_the_previous_batch() {
     let mut rig = Rig::new("granitemoe");
     rig.limits.batch_rows = 8;
     let meet = meeting();

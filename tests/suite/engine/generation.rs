@@ -1,4 +1,4 @@
-//! Speculation, batching and the prefix cache leave the tokens as they are, and spare the work that they should.
+//! Tests that speculative decoding, continuous batching and the prefix cache save work and change no token.
 
 use std::{collections::HashMap, ops::ControlFlow};
 
@@ -10,7 +10,7 @@ use offload::{
 
 use crate::support::talker::{Talker, answer, greedy};
 
-/// With experts, with recurrent states, with a sliding window, with layers that share caches, and with n-grams.
+/// Models with experts, recurrent states, a sliding window, shared KV caches and n-grams.
 const MODELS: [&str; 6] = ["granitemoe", "qwen3_5", "granite4-h", "gpt_oss", "gemma4", "qwen4_exp"];
 
 pub fn random_prompt(length: usize, seed: u64) -> Prompt {
@@ -18,17 +18,19 @@ pub fn random_prompt(length: usize, seed: u64) -> Prompt {
     Prompt::from_tokens((0..length).map(|_| rng.u32(5..101)).collect())
 }
 
-/// Draws from few tokens, so that the text often repeats itself and often does not.
-pub fn stutter(tokens: usize, temperature: f32) -> Request {
+/// A request that is biased to three tokens, so that drafts are often right and often wrong.
+pub fn repetitive(tokens: usize, temperature: f32) -> Request {
     let sampling = Sampling { temperature: Some(temperature), seed: Some(1), ..Sampling::default() };
     Request { sampling, logit_bias: vec![(10, 100.0), (11, 100.0), (12, 100.0)], ..greedy(tokens) }
 }
 
-/// The answers to prompts that join one step after another.
-pub fn together(generator: &mut Generator, prompts: &[Prompt], request: &Request) -> Vec<Generation> {
+/// Submits one more prompt before each step, and returns all the answers.
+pub fn answer_batched(generator: &mut Generator, prompts: &[Prompt], request: &Request) -> Vec<Generation> {
     let (mut ids, mut ended) = (Vec::new(), HashMap::new());
     while ended.len() < prompts.len() {
-        ids.extend(prompts.get(ids.len()).map(|prompt| generator.submit(prompt.clone(), request).unwrap()));
+        if let Some(prompt) = prompts.get(ids.len()) {
+            ids.push(generator.submit(prompt.clone(), request).unwrap());
+        }
         let on_event = |id, event: Event<'_>| {
             if let Event::Ended(generation) = event {
                 ended.insert(id, generation.unwrap());
@@ -40,17 +42,39 @@ pub fn together(generator: &mut Generator, prompts: &[Prompt], request: &Request
     ids.iter().map(|id| ended[id].clone()).collect()
 }
 
+/// The tokens that `model` answers each prompt with, one prompt at a time and without drafts.
+pub fn tokens_alone(model: &str, prompts: &[Prompt], request: &Request) -> Vec<Vec<u32>> {
+    let mut generator = Talker::new(model).load();
+    prompts.iter().map(|prompt| answer(&mut generator, prompt, request).token_ids).collect()
+}
+
+/// Fails unless batched prompts get the `expected` tokens, twice. The second round may use the prefix cache.
+#[track_caller]
+pub fn assert_batched_tokens(
+    generator: &mut Generator,
+    prompts: &[Prompt],
+    request: &Request,
+    expected: &[Vec<u32>],
+    case: &str,
+) {
+    for round in 0..2 {
+        let answers = answer_batched(generator, prompts, request);
+        let tokens = Vec::from_iter(answers.into_iter().map(|answer| answer.token_ids));
+        assert_eq!(tokens, expected, "{case}, round {round}");
+    }
+}
+
 #[test]
-fn speculation_gives_the_same_tokens_greedy_or_drawn() {
+fn speculation_gives_the_same_tokens_greedy_or_sampled() {
     for model in MODELS {
         let mut plain = Talker::new(model).load();
         let (mut drafted, mut accepted) = (0, 0);
-        for (seed, temperature, guesses) in [(1, 0.0, 100), (2, 0.7, 4), (3, 3.0, 1)] {
-            let (prompt, request) = (random_prompt(40, seed), stutter(150, temperature));
+        for (seed, temperature, draft_tokens) in [(1, 0.0, 100), (2, 0.7, 4), (3, 3.0, 1)] {
+            let (prompt, request) = (random_prompt(40, seed), repetitive(150, temperature));
             let expected = answer(&mut plain, &prompt, &request);
             assert_eq!(expected.savings.drafted_tokens, 0);
             // How many `Auto` drafts depends on the clock, so only the others are counted.
-            let [_, fixed] = [Speculation::Auto, Speculation::Fixed(guesses)].map(|speculation| {
+            let [_, fixed] = [Speculation::Auto, Speculation::Fixed(draft_tokens)].map(|speculation| {
                 let got = answer(&mut Talker { speculation, ..Talker::new(model) }.load(), &prompt, &request);
                 assert_eq!(got.token_ids, expected.token_ids, "{model} at temperature {temperature}, {speculation:?}");
                 got.savings
@@ -62,25 +86,21 @@ fn speculation_gives_the_same_tokens_greedy_or_drawn() {
 }
 
 #[test]
-fn an_answer_is_the_same_alone_among_seven_others_and_from_the_cache() {
+fn an_answer_is_the_same_alone_in_a_batch_of_eight_and_from_the_prefix_cache() {
     for model in MODELS {
         let prompts: Vec<Prompt> = (0..8).map(|seed| random_prompt(20 + 17 * seed, seed as u64)).collect();
-        let mut alone = Talker::new(model).load();
-        let expected: Vec<_> = prompts.iter().map(|prompt| answer(&mut alone, prompt, &greedy(60)).token_ids).collect();
-        // A cache of one short context cannot hold them all, so answers must wait and give way.
+        let expected = tokens_alone(model, &prompts, &greedy(60));
+        // A cache of one short context cannot hold them all, so requests must wait and be preempted.
         for (context, sequences) in [(1024, None), (320, Some(1))] {
             let talker =
                 Talker { parallel: 8, speculation: Speculation::Fixed(3), context, sequences, ..Talker::new(model) };
-            let mut generator = talker.load();
-            for round in 0..2 {
-                let got = together(&mut generator, &prompts, &greedy(60)).into_iter().map(|answer| answer.token_ids);
-                assert_eq!(got.collect::<Vec<_>>(), expected, "{model}, context {context}, round {round}");
-            }
+            let case = format!("{model}, context {context}");
+            assert_batched_tokens(&mut talker.load(), &prompts, &greedy(60), &expected, &case);
         }
     }
 }
 
-fn words(count: usize, seed: u64) -> String {
+fn random_letters(count: usize, seed: u64) -> String {
     let mut rng = Rng::with_seed(seed);
     (0..count).map(|_| rng.alphabetic()).collect()
 }
@@ -90,7 +110,7 @@ fn prompt_of(generator: &Generator, turns: &[Turn]) -> Prompt {
 }
 
 /// How many tokens of the prompt were cached, after a check that a fresh model answers the same.
-fn cached(generator: &mut Generator, model: &str, turns: &[Turn]) -> usize {
+fn cached_tokens_of(generator: &mut Generator, model: &str, turns: &[Turn]) -> usize {
     let prompt = prompt_of(generator, turns);
     let got = answer(generator, &prompt, &greedy(12));
     assert_eq!(got.token_ids, answer(&mut Talker::new(model).load(), &prompt, &greedy(12)).token_ids, "{model}");
@@ -98,17 +118,17 @@ fn cached(generator: &mut Generator, model: &str, turns: &[Turn]) -> usize {
 }
 
 #[test]
-fn a_second_turn_reads_only_what_is_new_although_the_template_strips_thinking() {
+fn a_second_turn_prefills_only_new_tokens_although_the_template_strips_thinking() {
     for model in MODELS {
         let mut generator = Talker::new(model).load();
-        let mut turns = vec![Turn::System(words(100, 0)), Turn::User(words(150, 1))];
-        assert_eq!(cached(&mut generator, model, &turns), 0);
+        let mut turns = vec![Turn::System(random_letters(100, 0)), Turn::User(random_letters(150, 1))];
+        assert_eq!(cached_tokens_of(&mut generator, model, &turns), 0);
         for turn in 0..3 {
             // All but the `<think>` and the newline that the template added.
             let kept = prompt_of(&generator, &turns).token_ids.len() - 2;
-            let said = Said { thinking: "hm".into(), text: words(20, turn), calls: Vec::new() };
-            turns.extend([Turn::Assistant(said), Turn::User(words(30, turn))]);
-            assert_eq!(cached(&mut generator, model, &turns), kept, "{model}, turn {turn}");
+            let said = Said { thinking: "hm".into(), text: random_letters(20, turn), calls: Vec::new() };
+            turns.extend([Turn::Assistant(said), Turn::User(random_letters(30, turn))]);
+            assert_eq!(cached_tokens_of(&mut generator, model, &turns), kept, "{model}, turn {turn}");
         }
     }
 }
@@ -117,37 +137,37 @@ fn a_second_turn_reads_only_what_is_new_although_the_template_strips_thinking() 
 fn a_system_message_whose_end_changes_is_reused_up_to_the_change() {
     for model in MODELS {
         let mut generator = Talker::new(model).load();
-        let on = |day: &str| [Turn::System(words(400, 0) + day), Turn::User(words(50, 1))];
+        let on = |day: &str| [Turn::System(random_letters(400, 0) + day), Turn::User(random_letters(50, 1))];
         let until_change = 1 + "system\n".len() + 400;
-        cached(&mut generator, model, &on("Monday"));
-        let first_change = cached(&mut generator, model, &on("Tuesday"));
+        cached_tokens_of(&mut generator, model, &on("Monday"));
+        let first_change = cached_tokens_of(&mut generator, model, &on("Tuesday"));
         assert!((until_change - 128..=until_change).contains(&first_change), "{model}: {first_change}");
-        assert_eq!(cached(&mut generator, model, &on("Friday")), until_change, "{model}");
+        assert_eq!(cached_tokens_of(&mut generator, model, &on("Friday")), until_change, "{model}");
     }
 }
 
 #[test]
-fn a_long_conversation_outlasts_side_requests_and_a_cancelled_one() {
+fn a_long_conversation_stays_cached_through_side_requests_and_a_cancelled_one() {
     for model in MODELS {
         let mut generator = Talker { parallel: 2, sequences: Some(1), ..Talker::new(model) }.load();
-        let mut turns = vec![Turn::User(words(600, 0))];
-        cached(&mut generator, model, &turns);
+        let mut turns = vec![Turn::User(random_letters(600, 0))];
+        cached_tokens_of(&mut generator, model, &turns);
         let kept = prompt_of(&generator, &turns).token_ids.len() - 2;
         for seed in 1..9 {
-            let side = prompt_of(&generator, &[Turn::User(words(10, seed))]);
+            let side = prompt_of(&generator, &[Turn::User(random_letters(10, seed))]);
             answer(&mut generator, &side, &greedy(5));
         }
         turns.push(Turn::Assistant(Said { text: "ok".into(), ..Said::default() }));
-        let abandoned = prompt_of(&generator, &[&turns[..], &[Turn::User(words(100, 1))]].concat());
+        let abandoned = prompt_of(&generator, &[&turns[..], &[Turn::User(random_letters(100, 1))]].concat());
         generator.stream(&abandoned, &greedy(50), |_| ControlFlow::Break(())).unwrap();
-        turns.push(Turn::User(words(30, 2)));
-        let found = cached(&mut generator, model, &turns);
+        turns.push(Turn::User(random_letters(30, 2)));
+        let found = cached_tokens_of(&mut generator, model, &turns);
         assert!(found >= kept, "{model}: {found} of {kept}");
     }
 }
 
 #[test]
-fn a_cancelled_answer_frees_its_place() {
+fn a_cancelled_request_frees_its_slot() {
     let mut generator = Talker { parallel: 1, ..Talker::new("granitemoe") }.load();
     let [first, second] = [0, 1].map(|seed| generator.submit(random_prompt(10, seed), &greedy(500)).unwrap());
     generator.step(|_, _| {}).unwrap();
@@ -171,9 +191,9 @@ fn penalties_count_the_tokens_of_the_answer() {
     assert_eq!(tokens(2000.0, 0.0), [10, 11, 10, 10, 10]);
 }
 
-/// The steps that a prompt takes, while each of some clients sends a new prompt of its length as its last one ends.
-/// Answers have one token, so none streams and the clock has no say in a step's size.
-fn steps_among(length: usize, clients: &[usize]) -> usize {
+/// How many steps a prompt of `length` takes, while each of `clients` sends prompts of its length back to back. Answers
+/// have one token, so nothing decodes and timing cannot affect a step's size.
+fn prefill_steps_among(length: usize, clients: &[usize]) -> usize {
     let mut generator = Talker { parallel: 8, context: 4096, ..Talker::new("granitemoe") }.load();
     let (mut lengths, mut ended) = (HashMap::new(), clients.to_vec());
     let (mut seed, mut watched) = (0, None);
@@ -200,22 +220,22 @@ fn steps_among(length: usize, clients: &[usize]) -> usize {
 
 #[test]
 fn a_long_prompt_takes_at_most_twice_its_steps_under_a_flow_of_short_ones() {
-    let alone = steps_among(1500, &[]);
+    let alone = prefill_steps_among(1500, &[]);
     for clients in [&[600; 3][..], &[100; 7]] {
-        let among = steps_among(1500, clients);
+        let among = prefill_steps_among(1500, clients);
         assert!(among <= 2 * alone, "{among} steps among {clients:?}, and {alone} alone");
     }
 }
 
 #[test]
 fn a_short_prompt_does_not_wait_for_a_long_one_and_a_middling_one_does_not_starve() {
-    assert_eq!(steps_among(100, &[3000]), 1);
+    assert_eq!(prefill_steps_among(100, &[3000]), 1);
     // Once those before it have ended, it has a quarter of each step of 512 rows.
-    assert!(steps_among(640, &[1000, 130, 130, 130]) <= 3 + 5);
+    assert!(prefill_steps_among(640, &[1000, 130, 130, 130]) <= 3 + 5);
 }
 
 #[test]
-fn a_stream_gets_a_token_in_every_step_while_a_long_prompt_is_read() {
+fn a_stream_decodes_in_every_step_of_a_long_prefill() {
     let mut generator = Talker { parallel: 2, context: 2048, ..Talker::new("granitemoe") }.load();
     let stream = generator.submit(random_prompt(10, 0), &greedy(2000)).unwrap();
     generator.step(|_, _| {}).unwrap();

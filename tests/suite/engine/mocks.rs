@@ -1,4 +1,4 @@
-//! Devices that compute on the CPU, note each call in a shared log, and wait or fail where a test says.
+//! Mock devices that compute on the CPU, record each call in a shared log, and wait or fail where a test says.
 
 use std::{
     sync::{Arc, Condvar, Mutex},
@@ -14,26 +14,30 @@ use offload_placement::{DeviceId, Placement};
 use crate::support::rig::Rig;
 
 /// Only a test that is failing ever waits this long.
-const PATIENCE: Duration = Duration::from_secs(60);
+const TIMEOUT: Duration = Duration::from_secs(60);
 
+/// Whether a mock device has a queue, as a GPU does, or blocks its caller, as the CPU does.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Kind {
+pub enum MockKind {
     Queued,
     Blocking,
 }
 
+/// A point in a job's life on a backend.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Call {
+pub enum BackendCall {
+    /// `Backend::start` is called.
     Start,
-    /// The call to finish begins.
+    /// `Backend::finish` is called.
     Finish,
-    /// It returns.
+    /// `Backend::finish` returns.
     End,
 }
 
+/// One entry of the log: which device reached which call, for which job and on which thread.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Event {
-    pub call: Call,
+pub struct CallEvent {
+    pub call: BackendCall,
     pub device: usize,
     /// Batches are told apart by their first position, so a test has one sequence and full batches.
     pub batch: usize,
@@ -41,21 +45,28 @@ pub struct Event {
     pub thread: ThreadId,
 }
 
+/// The calls of all mock devices, in the order that they happened.
 #[derive(Default)]
-pub struct Log {
-    events: Mutex<Vec<Event>>,
+pub struct CallLog {
+    events: Mutex<Vec<CallEvent>>,
     grown: Condvar,
 }
 
-impl Log {
-    pub fn events(&self) -> Vec<Event> {
+impl CallLog {
+    pub fn events(&self) -> Vec<CallEvent> {
         self.events.lock().unwrap().clone()
     }
 
+    /// Where in the log `device` made this call for `batch`.
+    pub fn index_of(&self, call: BackendCall, device: usize, batch: usize) -> usize {
+        let is_wanted = |event: &CallEvent| (event.call, event.device, event.batch) == (call, device, batch);
+        self.events().iter().position(is_wanted).expect("the call was made")
+    }
+
     /// Returns once there is such an event.
-    pub fn wait_until(&self, is_awaited: impl Fn(&Event) -> bool) -> Result<(), BackendError> {
+    pub fn wait_until(&self, is_awaited: impl Fn(&CallEvent) -> bool) -> Result<(), BackendError> {
         let events = self.events.lock().unwrap();
-        let waited = self.grown.wait_timeout_while(events, PATIENCE, |events| !events.iter().any(&is_awaited));
+        let waited = self.grown.wait_timeout_while(events, TIMEOUT, |events| !events.iter().any(&is_awaited));
         let (events, wait) = waited.unwrap();
         if wait.timed_out() {
             return Err(BackendError::Failed(format!("it waited in vain after {events:#?}")));
@@ -64,74 +75,76 @@ impl Log {
     }
 
     /// Returns once `device` has made such a call for `batch`.
-    pub fn wait_for(&self, call: Call, device: usize, batch: usize) -> Result<(), BackendError> {
+    pub fn wait_for(&self, call: BackendCall, device: usize, batch: usize) -> Result<(), BackendError> {
         self.wait_until(|event| (event.call, event.device, event.batch) == (call, device, batch))
     }
 }
 
-/// What a test does at each event, once that is in the log.
-type Script = Arc<dyn Fn(&Log, Event) -> Result<(), BackendError> + Send + Sync>;
+/// A test's callback, which runs after each event is logged and may wait or fail.
+type CallHook = Arc<dyn Fn(&CallLog, CallEvent) -> Result<(), BackendError> + Send + Sync>;
 
-struct Mock {
+/// A CPU backend that logs each call and then runs the hook.
+struct MockBackend {
     cpu: CpuBackend,
     device: usize,
-    kind: Kind,
+    kind: MockKind,
     batch_rows: usize,
-    log: Arc<Log>,
-    script: Script,
+    log: Arc<CallLog>,
+    hook: CallHook,
 }
 
-impl Mock {
-    fn note(&self, call: Call, job: &Job) -> Result<(), BackendError> {
+impl MockBackend {
+    fn record(&self, call: BackendCall, job: &Job) -> Result<(), BackendError> {
         let batch = job.frame.batch.rows[0].position as usize / self.batch_rows;
-        let event = Event { call, device: self.device, batch, segment: job.segment, thread: thread::current().id() };
+        let event =
+            CallEvent { call, device: self.device, batch, segment: job.segment, thread: thread::current().id() };
         self.log.events.lock().unwrap().push(event);
         self.log.grown.notify_all();
-        (self.script)(&self.log, event)
+        (self.hook)(&self.log, event)
     }
 }
 
-impl Backend for Mock {
+impl Backend for MockBackend {
     fn has_queue(&self, _: Phase) -> bool {
-        self.kind == Kind::Queued
+        self.kind == MockKind::Queued
     }
 
     fn start(&mut self, job: Job) -> Result<Ticket, BackendError> {
-        self.note(Call::Start, &job)?;
+        self.record(BackendCall::Start, &job)?;
         self.cpu.start(job)
     }
 
     fn finish(&mut self, ticket: Ticket) -> Result<SegmentStats, BackendError> {
         let job = ticket.job.clone();
-        self.note(Call::Finish, &job)?;
+        self.record(BackendCall::Finish, &job)?;
         let stats = self.cpu.finish(ticket)?;
-        self.note(Call::End, &job)?;
+        self.record(BackendCall::End, &job)?;
         Ok(stats)
     }
 }
 
-/// A machine of mocks: the host, and a device of each of `kinds`.
-pub struct Mocks<'a> {
+/// A machine of mock devices: the host, and a device of each of `kinds`.
+pub struct MockMachine<'a> {
     pub rig: &'a Rig,
-    pub kinds: &'a [Kind],
+    pub kinds: &'a [MockKind],
     /// The device of each node.
     pub homes: &'a [usize],
     /// The least number of batches in flight.
     pub depth: usize,
 }
 
-impl Mocks<'_> {
+impl MockMachine<'_> {
     pub fn engine(
         &self,
-        script: impl Fn(&Log, Event) -> Result<(), BackendError> + Send + Sync + 'static,
-    ) -> (Engine, Arc<Log>) {
-        let (log, script): (_, Script) = (Arc::<Log>::default(), Arc::new(script));
+        hook: impl Fn(&CallLog, CallEvent) -> Result<(), BackendError> + Send + Sync + 'static,
+    ) -> (Engine, Arc<CallLog>) {
+        let (log, hook): (_, CallHook) = (Arc::<CallLog>::default(), Arc::new(hook));
         let homes = self.homes.iter().copied().map(DeviceId).collect();
         let placement = Placement { pipeline_depth: self.depth, ..Placement::new(homes) };
         let engine = self.rig.engine_for(1 + self.kinds.len(), &placement, |device, cpu| {
-            let kind = if device == 0 { Kind::Blocking } else { self.kinds[device - 1] };
+            let kind = if device == 0 { MockKind::Blocking } else { self.kinds[device - 1] };
             let batch_rows = self.rig.limits.batch_rows;
-            Box::new(Mock { cpu, device, kind, batch_rows, log: Arc::clone(&log), script: Arc::clone(&script) })
+            Box::new(MockBackend { cpu, device, kind, batch_rows, log: Arc::clone(&log), hook: Arc::clone(&hook) })
         });
         (engine, log)
     }

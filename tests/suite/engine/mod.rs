@@ -1,4 +1,4 @@
-//! The engine, its executor, and what is built on them.
+//! Tests the engine, its executor, and the text generation that is built on them.
 
 #[allow(unsafe_code)]
 mod allocation;

@@ -1,4 +1,4 @@
-//! Damaged weights, and values that the KV cache cannot hold, give an error on every tier and never other tokens.
+//! Tests that NaN weights, or an overflow of the KV cache, give an error on every device and never wrong tokens.
 
 use std::fs;
 
@@ -12,13 +12,16 @@ use serde_json::json;
 use tempfile::TempDir;
 
 use crate::{
-    gpu::apis::{self, on_both_apis},
-    gpu::rig::asking_for,
-    support::talker::{Talker, answer, greedy},
+    gpu::{
+        apis::{self, on_both_apis},
+        rig::asking_for,
+    },
     support::{
         command::{assert_refused, json_of, offload},
         containers::edit_tensor,
-        fixtures::{Fixture, copy, cpu, path},
+        fixtures::{Fixture, copy, cpu},
+        reference_chat::{chat_arguments, reference_chat},
+        talker::{Talker, answer, greedy},
     },
 };
 
@@ -109,16 +112,16 @@ fn a_gpu_lets_nan_reach_the_logits(api: Api) -> Option<()> {
 }
 
 #[test]
-fn an_overflowing_cache_is_named_and_the_cure_gives_the_tokens_of_transformers() {
+fn an_f16_kv_overflow_is_reported_and_kv_f32_gives_the_tokens_of_transformers() {
     let folder = rescaled("v", "o");
-    let chat: serde_json::Value = serde_json::from_slice(&fs::read(path("llama.chat.json")).unwrap()).unwrap();
+
     let run = |flags: &str| {
         let mut command = offload("run", folder.path(), &format!("--gpu off --temperature 0 -n 24 {flags}"));
-        command.args([chat["question"].as_str().unwrap(), "--system", chat["system"].as_str().unwrap()]);
+        command.args(chat_arguments());
         command
     };
     assert_refused(&mut run(""), 1, &["NaN", "f16 KV cache", "--kv f32"]);
-    assert_eq!(json_of(&mut run("--kv f32"))["token_ids"], chat["token_ids"]);
+    assert_eq!(json_of(&mut run("--kv f32"))["token_ids"], reference_chat()["token_ids"]);
 }
 
 #[test]

@@ -1,4 +1,4 @@
-//! The order and the overlap of the executor's jobs, shown with mocks that wait for one another.
+//! Tests the order and the overlap of the executor's jobs, with mock devices that wait for one another.
 
 use std::thread;
 
@@ -8,7 +8,7 @@ use offload_kernels::{PAGE_TOKENS, Phase};
 use offload_placement::{CacheId, Limits, Op, Plan, Pool, Port, Program};
 use proptest::prelude::*;
 
-use super::mocks::{Call, Event, Kind, Mocks};
+use super::mocks::{BackendCall, CallEvent, MockKind, MockMachine};
 use crate::{
     ops::{case::Case, naive::uniform},
     support::{
@@ -17,11 +17,12 @@ use crate::{
     },
 };
 
-const KINDS: [Kind; 2] = [Kind::Queued, Kind::Blocking];
+const KINDS: [MockKind; 2] = [MockKind::Queued, MockKind::Blocking];
 const PHASES: [Phase; 2] = [Phase::Prefill, Phase::Decode];
 const VOCABULARY: usize = 8;
 
-/// An embedding, a sum for each pair of earlier nodes, and the wanted rows of the last. A batch has one row.
+/// A graph of an embedding, an addition for each pair of earlier nodes, and a last node that keeps the rows for logits.
+/// Each batch has one row.
 fn sums(pairs: &[[usize; 2]]) -> Rig {
     let mut case = Case::new();
     let mut values = vec![case.input(VOCABULARY, |rng| uniform(VOCABULARY, rng)).0];
@@ -48,14 +49,14 @@ fn step(engine: &mut Engine, phase: Phase, tokens: usize) -> Result<(), EngineEr
     engine.step(&[input], |_| {})
 }
 
-fn is_on_this_thread(event: &Event) -> bool {
+fn is_on_this_thread(event: &CallEvent) -> bool {
     event.thread == thread::current().id()
 }
 
 #[test]
 fn a_plan_on_the_host_alone_involves_no_other_thread() {
     for phase in PHASES {
-        let mocks = Mocks { rig: &chain(3), kinds: &KINDS, homes: &[0; 3], depth: 3 };
+        let mocks = MockMachine { rig: &chain(3), kinds: &KINDS, homes: &[0; 3], depth: 3 };
         let (mut engine, log) = mocks.engine(|_, _| Ok(()));
         step(&mut engine, phase, 5).unwrap();
         assert_eq!(log.events().iter().filter(|event| is_on_this_thread(event)).count(), 3 * 5);
@@ -63,24 +64,25 @@ fn a_plan_on_the_host_alone_involves_no_other_thread() {
 }
 
 #[test]
-fn a_token_queues_all_that_it_can_then_runs_the_host_and_waits_last() {
-    use Call::{Finish, Start};
-    let mocks = Mocks { rig: &fork_and_join(), kinds: &[Kind::Queued], homes: &[1, 0, 1, 1, 1], depth: 2 };
+fn decode_queues_gpu_work_first_then_runs_the_host_and_waits_last() {
+    use BackendCall::{Finish, Start};
+    let mocks = MockMachine { rig: &fork_and_join(), kinds: &[MockKind::Queued], homes: &[1, 0, 1, 1, 1], depth: 2 };
     let (mut engine, log) = mocks.engine(|_, _| Ok(()));
     step(&mut engine, Phase::Decode, 2).unwrap();
 
     let events = log.events();
-    let calls = events.iter().filter(|event| event.call != Call::End).map(|event| (event.call, event.segment));
+    let calls = events.iter().filter(|event| event.call != BackendCall::End).map(|event| (event.call, event.segment));
     let token = [(Start, 0), (Start, 2), (Finish, 0), (Start, 1), (Finish, 1), (Start, 3), (Finish, 2), (Finish, 3)];
     assert_eq!(Vec::from_iter(calls), token.repeat(2));
     assert!(events.iter().all(is_on_this_thread));
 }
 
 #[test]
-fn a_token_wakes_no_thread_on_its_way_through_any_number_of_devices() {
+fn decode_stays_on_the_calling_thread_for_any_number_of_devices() {
     for (devices, kind) in (1..=4).flat_map(|devices| KINDS.map(|kind| (devices, kind))) {
         let homes = Vec::from_iter((1..=devices).flat_map(|device| [device, 0, device]));
-        let mocks = Mocks { rig: &chain(homes.len()), kinds: &vec![kind; devices], homes: &homes, depth: devices };
+        let mocks =
+            MockMachine { rig: &chain(homes.len()), kinds: &vec![kind; devices], homes: &homes, depth: devices };
         let (mut engine, log) = mocks.engine(|_, _| Ok(()));
         step(&mut engine, Phase::Decode, 2).unwrap();
         assert_eq!(log.events().iter().filter(|event| is_on_this_thread(event)).count(), 3 * 2 * homes.len());
@@ -88,11 +90,11 @@ fn a_token_wakes_no_thread_on_its_way_through_any_number_of_devices() {
 }
 
 #[test]
-fn a_blocking_device_gets_its_worker_only_for_the_part_of_a_token_that_overlaps() {
-    let mocks = Mocks { rig: &fork_and_join(), kinds: &[Kind::Blocking], homes: &[1, 0, 1, 1, 1], depth: 2 };
+fn decode_uses_the_worker_of_a_blocking_device_only_for_segments_that_overlap() {
+    let mocks = MockMachine { rig: &fork_and_join(), kinds: &[MockKind::Blocking], homes: &[1, 0, 1, 1, 1], depth: 2 };
     let (mut engine, log) = mocks.engine(|log, event| match (event.call, event.segment) {
-        (Call::Finish, 1) => log.wait_until(|other| (other.call, other.segment) == (Call::Finish, 2)),
-        (Call::Finish, 2) => log.wait_until(|other| (other.call, other.segment) == (Call::Finish, 1)),
+        (BackendCall::Finish, 1) => log.wait_until(|other| (other.call, other.segment) == (BackendCall::Finish, 2)),
+        (BackendCall::Finish, 2) => log.wait_until(|other| (other.call, other.segment) == (BackendCall::Finish, 1)),
         _ => Ok(()),
     });
     step(&mut engine, Phase::Decode, 1).unwrap();
@@ -100,20 +102,23 @@ fn a_blocking_device_gets_its_worker_only_for_the_part_of_a_token_that_overlaps(
 }
 
 #[test]
-fn every_card_works_on_its_own_batch_of_a_prompt_at_once() {
+fn prefill_pipelines_a_different_batch_on_every_card() {
     for (cards, kind) in (1..=4).flat_map(|cards| KINDS.map(|kind| (cards, kind))) {
         // The host is the first stage, and has the newest batch.
         let homes = Vec::from_iter(0..=cards);
-        let mocks = Mocks { rig: &chain(cards + 1), kinds: &vec![kind; cards], homes: &homes, depth: cards + 1 };
+        let mocks = MockMachine { rig: &chain(cards + 1), kinds: &vec![kind; cards], homes: &homes, depth: cards + 1 };
         for oldest in [0, 3] {
             let batch_of = move |device: usize| oldest + cards - device;
-            let (mut engine, _) = mocks.engine(move |log, event| {
-                if event.call == Call::Finish && event.batch == batch_of(event.device) {
-                    (0..=cards).try_for_each(|device| log.wait_for(Call::Finish, device, batch_of(device)))?;
+            let (mut engine, log) = mocks.engine(move |log, event| {
+                if event.call == BackendCall::Finish && event.batch == batch_of(event.device) {
+                    (0..=cards).try_for_each(|device| log.wait_for(BackendCall::Finish, device, batch_of(device)))?;
                 }
                 Ok(())
             });
             step(&mut engine, Phase::Prefill, 10).unwrap();
+            let indices = |call| Vec::from_iter((0..=cards).map(|device| log.index_of(call, device, batch_of(device))));
+            let (began, ended) = (indices(BackendCall::Finish), indices(BackendCall::End));
+            assert!(began.iter().max() < ended.iter().min(), "{cards} cards, {kind:?}: {began:?} and {ended:?}");
         }
     }
 }
@@ -123,25 +128,29 @@ fn every_card_works_on_its_own_batch_of_a_prompt_at_once() {
 fn neither_a_long_segment_of_the_host_nor_a_slow_card_leaves_the_others_idle() {
     for (homes, kind) in [[1, 2, 0], [0, 1, 2], [2, 0, 1]].into_iter().flat_map(|homes| KINDS.map(|kind| (homes, kind)))
     {
-        let mocks = Mocks { rig: &chain(3), kinds: &[kind; 2], homes: &homes, depth: 3 };
-        let (mut engine, _) = mocks.engine(move |log, event| {
-            if (event.call, event.device, event.batch) == (Call::Finish, homes[2], 1) {
-                log.wait_for(Call::End, homes[1], 3)?;
+        let mocks = MockMachine { rig: &chain(3), kinds: &[kind; 2], homes: &homes, depth: 3 };
+        let (mut engine, log) = mocks.engine(move |log, event| {
+            if (event.call, event.device, event.batch) == (BackendCall::Finish, homes[2], 1) {
+                log.wait_for(BackendCall::End, homes[1], 3)?;
             }
             Ok(())
         });
         step(&mut engine, Phase::Prefill, 6).unwrap();
+        assert!(
+            log.index_of(BackendCall::End, homes[1], 3) < log.index_of(BackendCall::End, homes[2], 1),
+            "{homes:?}, {kind:?}"
+        );
     }
 }
 
 #[test]
-fn a_card_that_holds_everything_has_the_next_batch_of_a_prompt_in_its_queue() {
-    let mocks = Mocks { rig: &chain(2), kinds: &[Kind::Queued], homes: &[1, 1], depth: 2 };
+fn prefill_on_one_card_queues_the_next_batch_ahead() {
+    let mocks = MockMachine { rig: &chain(2), kinds: &[MockKind::Queued], homes: &[1, 1], depth: 2 };
     let (mut engine, log) = mocks.engine(|_, _| Ok(()));
     step(&mut engine, Phase::Prefill, 3).unwrap();
     let events = log.events();
-    let calls = events.iter().filter(|event| event.call != Call::End).map(|event| (event.call, event.batch));
-    let [start, finish] = [Call::Start, Call::Finish];
+    let calls = events.iter().filter(|event| event.call != BackendCall::End).map(|event| (event.call, event.batch));
+    let [start, finish] = [BackendCall::Start, BackendCall::Finish];
     assert_eq!(Vec::from_iter(calls), [(start, 0), (start, 1), (finish, 0), (start, 2), (finish, 1), (finish, 2)]);
 }
 
@@ -149,9 +158,13 @@ fn a_card_that_holds_everything_has_the_next_batch_of_a_prompt_in_its_queue() {
 fn a_failure_anywhere_ends_the_step_and_names_the_device() {
     let (rig, homes) = (sums(&[[0, 0], [0, 0], [1, 2], [3, 3]]), [1, 0, 1, 2, 3, 3]);
     for (kind, phase) in KINDS.into_iter().flat_map(|kind| PHASES.map(|phase| (kind, phase))) {
-        let mocks = Mocks { rig: &rig, kinds: &[kind; 3], homes: &homes, depth: 3 };
-        let failures =
-            [(Call::Start, 0, false), (Call::Start, 4, true), (Call::Finish, 1, true), (Call::End, 5, false)];
+        let mocks = MockMachine { rig: &rig, kinds: &[kind; 3], homes: &homes, depth: 3 };
+        let failures = [
+            (BackendCall::Start, 0, false),
+            (BackendCall::Start, 4, true),
+            (BackendCall::Finish, 1, true),
+            (BackendCall::End, 5, false),
+        ];
         for (segment, (call, batch, panics)) in (0..5).flat_map(|segment| failures.map(|failure| (segment, failure))) {
             let (mut engine, _) = mocks.engine(move |_, event| {
                 if (event.call, event.batch, event.segment) != (call, batch, segment) {
@@ -186,33 +199,39 @@ fn with_one_cache(model: &Program) -> Program {
 }
 
 /// Fails unless the calls kept every promise of the trait `Backend`.
-fn check_order(plan: &Plan, events: &[Event]) {
+fn check_order(plan: &Plan, events: &[CallEvent]) {
     let (segments, frames) = (&plan.schedule().segments, plan.schedule().batches_in_flight);
     let caches_of = |segment: usize| segments[segment].nodes.iter().flat_map(|&node| &plan.program()[node].caches);
-    for (index, event) in events.iter().enumerate().filter(|(_, event)| event.call == Call::Start) {
-        let has_had = |call: Call, batch: usize, segment: usize| {
+    for (index, event) in events.iter().enumerate().filter(|(_, event)| event.call == BackendCall::Start) {
+        let has_had = |call: BackendCall, batch: usize, segment: usize| {
             events[..index].iter().any(|other| (other.call, other.batch, other.segment) == (call, batch, segment))
         };
         for &earlier in &segments[event.segment].after {
-            let call = if segments[earlier].device.0 == event.device { Call::Start } else { Call::End };
+            let call = if segments[earlier].device.0 == event.device { BackendCall::Start } else { BackendCall::End };
             assert!(has_had(call, event.batch, earlier), "{event:?} came before segment {earlier}");
         }
         for other in 0..segments.len() {
             let shares_a_cache = caches_of(other).any(|cache| caches_of(event.segment).any(|own| own == cache));
-            assert!(event.batch == 0 || !shares_a_cache || has_had(Call::Start, event.batch - 1, other), "{event:?}");
-            assert!(event.batch < frames || has_had(Call::End, event.batch - frames, other), "{event:?} had no frame");
+            assert!(
+                event.batch == 0 || !shares_a_cache || has_had(BackendCall::Start, event.batch - 1, other),
+                "{event:?}"
+            );
+            assert!(
+                event.batch < frames || has_had(BackendCall::End, event.batch - frames, other),
+                "{event:?} had no frame"
+            );
         }
     }
     for device in plan.devices() {
-        let jobs = |call: Call| {
+        let jobs = |call: BackendCall| {
             let own = events.iter().filter(|event| (event.call, event.device) == (call, device.0));
             Vec::from_iter(own.map(|event| (event.batch, event.segment)))
         };
-        assert_eq!(jobs(Call::Start), jobs(Call::End));
+        assert_eq!(jobs(BackendCall::Start), jobs(BackendCall::End));
     }
 }
 
-/// A device for each node, at random, but for the nodes of one cache.
+/// A random device for each node, with all nodes that use one cache on the same device.
 fn random_homes(program: &Program, devices: usize, rng: &mut fastrand::Rng) -> Vec<usize> {
     let cache_homes = Vec::from_iter(program.caches().iter().map(|_| rng.usize(..devices)));
     let mut home = 0;
@@ -227,9 +246,9 @@ fn random_homes(program: &Program, devices: usize, rng: &mut fastrand::Rng) -> V
     homes.collect()
 }
 
-/// A batch is given pages of the window that batches in flight have yet to read, in layers that share their caches.
+/// A new batch may be given sliding-window pages that batches in flight still read, in layers that share a KV cache.
 #[test]
-fn a_windows_pages_are_reused_safely_with_many_batches_in_flight() {
+fn sliding_window_pages_are_reused_safely_with_many_batches_in_flight() {
     let mut rig = Rig::new("gemma4");
     rig.limits = Limits { batch_rows: PAGE_TOKENS, saved_states: 0, logit_rows: PAGE_TOKENS, ..Limits::new(4096) };
     let program = &rig.network.program;
@@ -238,7 +257,7 @@ fn a_windows_pages_are_reused_safely_with_many_batches_in_flight() {
     let expected = logits(&mut rig.engine(), &tokens, Phase::Prefill, tokens.len());
 
     let homes = random_homes(program, 3, &mut fastrand::Rng::with_seed(0));
-    let (mut engine, log) = Mocks { rig: &rig, kinds: &KINDS, homes: &homes, depth: 16 }.engine(|_, _| Ok(()));
+    let (mut engine, log) = MockMachine { rig: &rig, kinds: &KINDS, homes: &homes, depth: 16 }.engine(|_, _| Ok(()));
     assert!(engine.plan().pages(Pool::Window) < engine.plan().schedule().batches_in_flight);
     assert!(logits(&mut engine, &tokens, Phase::Prefill, tokens.len()) == expected);
     check_order(engine.plan(), &log.events());
@@ -265,7 +284,7 @@ proptest! {
         let expected = logits(&mut rig.engine(), &tokens, phase, tokens.len());
 
         let homes = random_homes(&rig.network.program, 1 + kinds.len(), &mut fastrand::Rng::with_seed(seed));
-        let (mut engine, log) = Mocks { rig: &rig, kinds: &kinds, homes: &homes, depth }.engine(|_, _| Ok(()));
+        let (mut engine, log) = MockMachine { rig: &rig, kinds: &kinds, homes: &homes, depth }.engine(|_, _| Ok(()));
         prop_assert!(logits(&mut engine, &tokens, phase, tokens.len()) == expected);
         check_order(engine.plan(), &log.events());
     }

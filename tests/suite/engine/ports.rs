@@ -1,4 +1,5 @@
-//! Outputs beside the logits, and graphs beside the text model.
+//! Tests a graph's inputs and outputs (ports): hidden states beside the logits, and a second graph beside the text
+//! model.
 
 use offload::{
     Machine, Model, PlanOptions,
@@ -7,6 +8,7 @@ use offload::{
 use offload_backends::gpu::Api;
 use offload_kernels::{Format, Phase};
 use offload_placement::{DeviceId, GraphId, Limits, Op, Placement, Port, Projection, Role, TensorId, ValueId, lower};
+use safetensors::{Dtype, SafeTensors};
 
 use crate::{
     gpu::{
@@ -25,13 +27,10 @@ on_both_apis!(hidden_rows_come_from_a_gpu, a_second_graph_runs_on_a_gpu_and_acro
 /// The output matrix of the fixture `llama`, read from its file.
 fn head() -> Vec<f32> {
     let file = std::fs::read(fixtures::path("llama").join("model.safetensors")).unwrap();
-    let (length, rest) = file.split_first_chunk().unwrap();
-    let (header, data) = rest.split_at(u64::from_le_bytes(*length) as usize);
-    let header: serde_json::Value = serde_json::from_slice(header).unwrap();
-    let tensor = header.get("lm_head.weight").unwrap_or(&header["model.embed_tokens.weight"]);
-    assert_eq!(tensor["dtype"], "F32");
-    let [start, end] = [0, 1].map(|index| tensor["data_offsets"][index].as_u64().unwrap() as usize);
-    bytemuck::pod_collect_to_vec(&data[start..end])
+    let tensors = SafeTensors::deserialize(&file).unwrap();
+    let tensor = tensors.tensor("lm_head.weight").or_else(|_| tensors.tensor("model.embed_tokens.weight")).unwrap();
+    assert_eq!(tensor.dtype(), Dtype::F32);
+    bytemuck::pod_collect_to_vec(tensor.data())
 }
 
 /// The head turns each hidden row into transformers' logits.

@@ -1,4 +1,4 @@
-//! Reports on slow work.
+//! Tests the progress reports of quantizing, loading and prefill.
 
 use std::sync::{Arc, Mutex};
 
@@ -10,7 +10,7 @@ use crate::support::{
 };
 
 #[test]
-fn a_conversion_a_load_and_a_prompt_each_rise_and_end() {
+fn quantizing_loading_and_prefill_report_their_progress_and_their_end() {
     let reports = Arc::new(Mutex::new(Vec::new()));
     let heard = Arc::clone(&reports);
     let devices = DeviceOptions { observer: Observer::new(move |report| heard.lock().unwrap().push(report)), ..cpu() };

@@ -1,4 +1,4 @@
-//! Sequences, batches and the promise of the same answer every time.
+//! Tests the engine's steps, forks and truncation, and that logits do not depend on batch size or thread count.
 
 use offload::engine::{EngineError, Input, Logits};
 use offload_kernels::{KvFormat, Phase, cpu::Isa};

@@ -1,14 +1,11 @@
-//! Lookup tables on disk: the first thing to go there, read a row at a time, with the same bits as from RAM.
+//! Tests embedding tables on disk: they are spilled first, read a row at a time, and give the same bits as from RAM.
 
 use std::{fs, os::unix::fs::FileExt, sync::Arc};
 
 use offload::{
     DeviceOptions, Machine, Phase,
     engine::{Engine, Input, Logits},
-    internals::{
-        models::Network,
-        placement::{DeviceId, Limits, Op, Port, Program, Tensor, Tier, plan},
-    },
+    internals::placement::{DeviceId, Limits, Op, Port, Program, Tensor, Tier, plan},
 };
 use offload_backends::{Extent, MappedFile, Weights, gpu::Api};
 use offload_kernels::{Format, NgramHash};
@@ -19,6 +16,7 @@ use super::disk::on_disk;
 use crate::{
     gpu::rig::{GpuRig, ROOMY, short_batches},
     support::{
+        checkpoints::network_at,
         command::{assert_mentions, ending_with, json_of, offload},
         fixtures::{Fixture, copy, cpu, load, path},
         rig::logits,
@@ -103,7 +101,7 @@ fn rows_and_offsets_may_pass_32_bits() {
 #[test]
 fn a_table_whose_file_shrinks_ends_the_run_with_its_name() {
     let folder = copy("qwen4_exp");
-    let network = Network::build(&offload::Checkpoint::open(folder.path()).unwrap()).unwrap();
+    let network = network_at(folder.path());
     let mut engine = on_disk(TABLE, &network, short_batches(), 1);
     fs::File::options().write(true).open(folder.path().join("model.safetensors")).unwrap().set_len(100).unwrap();
     let input = Input { sequence: engine.create_sequence(), tokens: &[2], phase: Phase::Decode, logits: Logits::Last };

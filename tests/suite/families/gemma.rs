@@ -1,36 +1,25 @@
-//! What is particular to Gemma 3 and Gemma 4.
+//! Tests Gemma 3 and 4: shared KV caches, per-layer embeddings, scales, and the settings that are refused.
 
-use offload::{
-    Phase,
-    internals::{
-        checkpoint::gguf::Value,
-        placement::{Limits, Op, Rows},
-    },
+use offload::internals::{
+    checkpoint::gguf::Value,
+    placement::{Limits, Op, Rows},
 };
-use offload_kernels::{Activation, Pairing};
+use offload_kernels::Pairing;
 use serde_json::json;
 
-use super::{
-    assert_caught, in_each_op, in_each_rope,
-    layouts::{assert_same, edited, network},
-};
-use crate::{
-    files::containers::assert_refused,
-    support::{
-        containers::{GgufTensor, rename_tensors},
-        fixtures::{self, Fixture, copy, edit_json},
-    },
+use super::mutations::{assert_caught, in_each_op, in_each_rope, use_plain_silu_in_ffn};
+use crate::support::{
+    checkpoints::{assert_open_fails, assert_same_logits, assert_same_model, network_at},
+    containers::{GgufTensor, edited_gguf, rename_tensors},
+    fixtures::{self, Fixture, copy, edit_json},
+    json::copy_with_config,
 };
 
 #[test]
-fn each_of_gemmas_steps_shows() {
+fn a_wrong_activation_soft_cap_scale_or_rope_is_caught() {
     type Mistake = fn(&mut Op);
     let mistakes: [(&str, Mistake); 5] = [
-        ("gemma3", |op| {
-            if let Op::Ffn(gated) = op {
-                gated.activation = Activation::SILU;
-            }
-        }),
+        ("gemma3", use_plain_silu_in_ffn),
         ("gemma3", |op| {
             if let Op::SoftCap(cap) = op {
                 *cap *= 1.1;
@@ -52,19 +41,23 @@ fn each_of_gemmas_steps_shows() {
             }
         }),
     ];
-    mistakes.into_iter().for_each(|(name, mistake)| assert_caught(name, in_each_op(mistake)));
+    for (name, mistake) in mistakes {
+        assert_caught(name, in_each_op(mistake));
+    }
 
-    // Only the layers without a window have pairs that stand still.
-    let repaired = in_each_rope(|rope| {
+    // Only the layers without a sliding window have RoPE frequencies of zero.
+    let wrong_pairing = in_each_rope(|rope| {
         if rope.frequencies.contains(&0.0) {
             rope.pairing = Pairing::Neighbours;
         }
     });
-    ["gemma4", "gemma4-moe.gguf"].into_iter().for_each(|name| assert_caught(name, &repaired));
+    for name in ["gemma4", "gemma4-moe.gguf"] {
+        assert_caught(name, &wrong_pairing);
+    }
 }
 
 #[test]
-fn layers_that_share_a_cache_keep_none_and_run_only_for_wanted_rows() {
+fn layers_that_share_a_kv_cache_add_none_and_run_only_for_rows_with_logits() {
     let program = Fixture::named("gemma4").network().program;
     assert_eq!(program.caches().len(), 3);
     let attention = program.nodes().iter().filter(|node| matches!(node.op, Op::Attention { .. }));
@@ -74,7 +67,7 @@ fn layers_that_share_a_cache_keep_none_and_run_only_for_wanted_rows() {
 }
 
 #[test]
-fn skipping_those_layers_leaves_the_wanted_rows_as_they_are() {
+fn skipping_kv_sharing_layers_in_prefill_leaves_the_last_logits_unchanged() {
     let (fixture, limits) = (Fixture::named("gemma4"), Limits { sequences: 2, ..fixtures::limits() });
     fixture.check_last_rows(&mut fixtures::load(&fixture.network(), &fixtures::cpu(), &limits));
 }
@@ -83,7 +76,7 @@ fn skipping_those_layers_leaves_the_wanted_rows_as_they_are() {
 #[test]
 fn a_gguf_of_62_layers_has_the_scale_of_gemma_3_27b() {
     for (layers, scalar) in [(61, 8.0_f32), (62, 16.0)] {
-        let file = edited("gemma3.gguf", |gguf| {
+        let file = edited_gguf("gemma3.gguf", |gguf| {
             gguf.set("gemma3.block_count", Value::Integer(layers));
             gguf.set("gemma3.attention.head_count", Value::Integer(2));
             for (stem, shape) in [("attn_q", [16, 32]), ("attn_output", [32, 16])] {
@@ -94,7 +87,7 @@ fn a_gguf_of_62_layers_has_the_scale_of_gemma_3_27b() {
                 gguf.tensors.extend(copies);
             }
         });
-        let program = network(file.path()).program;
+        let program = network_at(file.path()).program;
         let is_scaled =
             |op: &Op| matches!(op, Op::Attention { shape, .. } if (shape.scale.powi(-2) - scalar).abs() < 1e-4);
         assert_eq!(program.nodes().iter().filter(|node| is_scaled(&node.op)).count(), layers as usize);
@@ -108,17 +101,17 @@ fn keys_and_values_that_are_stored_for_a_sharing_layer_are_skipped() {
         let is_kv = ["k_proj", "v_proj", "k_norm"].iter().any(|kind| name.contains(&format!(".1.self_attn.{kind}")));
         [name.to_owned()].into_iter().chain(is_kv.then(|| name.replace(".1.", ".3."))).collect()
     });
-    assert_same(folder.path(), "gemma4");
+    assert_same_model(folder.path(), "gemma4");
 
-    let file = edited("gemma4.gguf", |gguf| {
+    let file = edited_gguf("gemma4.gguf", |gguf| {
         for stem in ["attn_k", "attn_v", "attn_k_norm"] {
             gguf.tensors.insert(format!("blk.3.{stem}.weight"), gguf.tensors[&format!("blk.1.{stem}.weight")].clone());
         }
     });
-    assert_same(file.path(), "gemma4.gguf");
+    assert_same_model(file.path(), "gemma4.gguf");
 }
 
-/// In GGUF they have the name that a matrix's scales would have.
+/// In GGUF the experts' scales have the name that an FP8 matrix's scale would have.
 #[test]
 fn the_experts_scales_apply_once_to_matrices_in_fp8() {
     const NAME: &str = "blk.0.ffn_down_exps.weight";
@@ -126,24 +119,20 @@ fn the_experts_scales_apply_once_to_matrices_in_fp8() {
     // The codes of 0.5, -1 and 0.25.
     let weights = [(0x30, 0.5), (0xb8, -1.0), (0x28, 0.25)].into_iter().cycle().take(shape.iter().product());
     let (bytes, values): (Vec<u8>, Vec<f32>) = weights.unzip();
-    let mut reference = Fixture::named("gemma4-moe").reference();
+
     let tensors = [GgufTensor::floats(&shape, &values), GgufTensor { shape: shape.into(), kind: 43, bytes }];
-    let [expected, logits] = tensors.map(|tensor| {
-        let file = edited("gemma4-moe.gguf", |gguf| drop(gguf.tensors.insert(NAME.into(), tensor)));
-        let mut engine = fixtures::load(&network(file.path()), &fixtures::cpu(), &fixtures::limits());
-        reference.run(&mut engine, Phase::Prefill)
-    });
-    reference.logits = expected;
-    assert!(reference.distance(&logits) <= fixtures::EXACT);
+    let [floats, fp8] =
+        tensors.map(|tensor| edited_gguf("gemma4-moe.gguf", |gguf| drop(gguf.tensors.insert(NAME.into(), tensor))));
+    assert_same_logits("gemma4-moe", floats.path(), fp8.path());
 }
 
 #[test]
-fn a_missing_norm_is_not_made_up_for_by_the_one_that_llama_keeps_under_another_name() {
+fn a_missing_ffn_norm_does_not_fall_back_to_the_name_that_llama_uses() {
     let folder = copy("gemma3");
     rename_tensors(folder.path(), |name| Vec::from_iter((!name.contains("2.pre_feed")).then(|| name.to_owned())));
-    assert_refused(folder.path(), &["layers.2.pre_feedforward_layernorm.weight` is missing"]);
-    let file = edited("gemma3.gguf", |gguf| drop(gguf.tensors.remove("blk.2.ffn_norm.weight")));
-    assert_refused(file.path(), &["`blk.2.ffn_norm.weight` is missing"]);
+    assert_open_fails(folder.path(), &["layers.2.pre_feedforward_layernorm.weight` is missing"]);
+    let file = edited_gguf("gemma3.gguf", |gguf| drop(gguf.tensors.remove("blk.2.ffn_norm.weight")));
+    assert_open_fails(file.path(), &["`blk.2.ffn_norm.weight` is missing"]);
 }
 
 #[test]
@@ -166,12 +155,11 @@ fn settings_that_gemma_lacks_are_refused_by_name() {
         ("gemma4-moe", json!({ "per_layer_config": { "1": { "sliding_window": 4 } } }), "`sliding_window`"),
         ("gemma4-moe", json!({ "hidden_size_per_layer_input": 4 }), "`vocab_size_per_layer_input`"),
     ] {
-        let folder = copy(fixture);
-        edit_json(&folder.path().join("config.json"), &changes);
-        assert_refused(folder.path(), &[cause]);
+        let folder = copy_with_config(fixture, &changes);
+        assert_open_fails(folder.path(), &[cause]);
     }
-    let file = edited("gemma4.gguf", |gguf| gguf.set("gemma4.rope.dimension_count_swa", Value::Integer(4)));
-    assert_refused(file.path(), &["`gemma4.rope.dimension_count_swa` = 4"]);
+    let file = edited_gguf("gemma4.gguf", |gguf| gguf.set("gemma4.rope.dimension_count_swa", Value::Integer(4)));
+    assert_open_fails(file.path(), &["`gemma4.rope.dimension_count_swa` = 4"]);
 }
 
 #[test]
@@ -183,5 +171,5 @@ fn a_layer_cannot_share_a_cache_of_another_shape() {
         "per_layer_config": { "1": { "head_dim": 16 } },
     });
     edit_json(&config, &changes);
-    assert_refused(&config, &["layer 1", "other heads"]);
+    assert_open_fails(&config, &["layer 1", "other heads"]);
 }

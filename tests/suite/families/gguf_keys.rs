@@ -1,4 +1,4 @@
-//! No GGUF key is passed over by accident: each shapes the graph, is refused, or is listed in the docs as harmless.
+//! Tests that no GGUF key is ignored by accident: each changes the graph, is refused, or is documented as harmless.
 
 use std::fs;
 
@@ -11,10 +11,10 @@ use offload::{
     },
 };
 
-use super::layouts::{assert_same, edited, network};
-use crate::{
-    files::containers::assert_refused,
-    support::fixtures::{self, Fixture},
+use crate::support::{
+    checkpoints::{assert_open_fails, assert_same_model, network_at},
+    containers::edited_gguf,
+    fixtures::{self, Fixture},
 };
 
 /// One file of each architecture, and of each kind of model within one.
@@ -79,7 +79,7 @@ fn full_key(fixture: &str, key: &str) -> String {
 }
 
 fn with_key(fixture: &str, key: &str, value: Value<'_>) -> tempfile::NamedTempFile {
-    edited(fixture, |gguf| gguf.set(&full_key(fixture, key), value))
+    edited_gguf(fixture, |gguf| gguf.set(&full_key(fixture, key), value))
 }
 
 /// The graph and the trained context, unless the file is refused.
@@ -112,7 +112,7 @@ fn a_key_that_changes_nothing_is_listed_as_harmless() {
 fn a_yarn_attn_factor_below_one_is_not_the_magnitude() {
     // DeepSeek-R1-0528-Qwen3-8B's value. Its factor is 4, as here, for which transformers gives 1.139.
     let file = with_key("qwen2-yarn.gguf", "rope.scaling.yarn_attn_factor", Value::Float(0.878_248_856_286_941_9));
-    let network = network(file.path());
+    let network = network_at(file.path());
     assert!((network.program.ropes()[0].magnitude - 1.138_629).abs() < 1e-6);
     Fixture::named("qwen2-yarn.gguf").check_engine(&mut fixtures::load(
         &network,
@@ -122,7 +122,7 @@ fn a_yarn_attn_factor_below_one_is_not_the_magnitude() {
 }
 
 #[test]
-fn what_llama_cpp_passes_over_or_takes_as_unset_changes_nothing() {
+fn keys_that_llama_cpp_ignores_or_treats_as_unset_change_nothing() {
     for (fixture, key, value) in [
         ("qwen2-yarn.gguf", "attention.sliding_window", Value::Integer(8)),
         ("qwen2-yarn.gguf", "use_parallel_residual", Value::Bool(true)),
@@ -131,12 +131,12 @@ fn what_llama_cpp_passes_over_or_takes_as_unset_changes_nothing() {
         ("qwen3_moe.gguf", "expert_weights_scale", Value::Float(0.0)),
         ("gpt_oss.gguf", "attention.sliding_window_pattern", Value::Integer(2)),
     ] {
-        assert_same(with_key(fixture, key, value).path(), fixture);
+        assert_same_model(with_key(fixture, key, value).path(), fixture);
     }
 }
 
 #[test]
-fn what_llama_cpp_would_compute_differently_is_refused_by_name() {
+fn keys_that_would_change_the_arithmetic_in_llama_cpp_are_refused_by_name() {
     for (fixture, key, value) in [
         ("gpt_oss.gguf", "rope.freq_base_swa", Value::Float(10.0)),
         ("gpt_oss.gguf", "attention.sliding_window_pattern", Value::Integer(3)),
@@ -150,8 +150,8 @@ fn what_llama_cpp_would_compute_differently_is_refused_by_name() {
         ("ministral3.gguf", "rope.scaling.yarn_log_multiplier", Value::Float(0.5)),
         ("laguna.gguf", "attention.sliding_window_pattern", Value::Integer(2)),
     ] {
-        assert_refused(with_key(fixture, key, value).path(), &[&full_key(fixture, key), "not supported"]);
+        assert_open_fails(with_key(fixture, key, value).path(), &[&full_key(fixture, key), "not supported"]);
     }
-    let adapter = edited("llama.gguf", |gguf| gguf.set("general.type", Value::String(b"adapter")));
-    assert_refused(adapter.path(), &["not a model", "`adapter`"]);
+    let adapter = edited_gguf("llama.gguf", |gguf| gguf.set("general.type", Value::String(b"adapter")));
+    assert_open_fails(adapter.path(), &["not a model", "`adapter`"]);
 }

@@ -1,4 +1,5 @@
-//! Multi-token heads, against transformers, or llama.cpp where that has no such head.
+//! Tests multi-token prediction (MTP) heads against transformers, or against llama.cpp where transformers lacks the
+//! head.
 
 use std::fs;
 
@@ -10,7 +11,6 @@ use offload::{
 use offload_backends::gpu::Api;
 use serde_json::json;
 
-use super::layouts::edited;
 use crate::{
     engine::disk::on_disk,
     gpu::{
@@ -19,17 +19,18 @@ use crate::{
     },
     support::{
         command::assert_mentions,
-        containers::rename_tensors,
-        fixtures::{EXACT, copy, cpu, edit_json, limits, load, path},
-        heads::{self, HEADS, distance, first_guesses, network, open, stored},
+        containers::{edited_gguf, rename_tensors},
+        fixtures::{EXACT, copy, cpu, limits, load, path},
+        heads::{self, MTP_FIXTURES, distance, first_drafts, network, open, reference_tensor},
+        json::copy_with_config,
     },
 };
 
 on_both_apis!(heads_match_their_references_on_a_gpu);
 
 #[test]
-fn heads_match_their_references_from_both_containers() {
-    for (name, is_gguf) in HEADS.into_iter().flat_map(|name| [(name, false), (name, true)]) {
+fn heads_match_their_references_from_safetensors_and_gguf() {
+    for (name, is_gguf) in MTP_FIXTURES.into_iter().flat_map(|name| [(name, false), (name, true)]) {
         heads::check(name, &mut load(&network(&open(name, is_gguf)), &cpu(), &limits()));
     }
 }
@@ -54,14 +55,15 @@ fn heads_run_from_disk() {
     }
 }
 
-/// These are from before the last norm, or for several streams, from after their mixer.
+/// The wrong hidden states are those before the final norm, or with several residual streams, those after their mixer.
 #[test]
-fn the_wrong_hidden_rows_show() {
-    for name in HEADS {
+fn giving_a_head_the_wrong_hidden_states_is_caught() {
+    for name in MTP_FIXTURES {
         let mut engine = load(&network(&open(name, false)), &cpu(), &limits());
-        let (sequence, wrong) = (engine.create_sequence(), stored(name, "wrong_hidden"));
-        let [_, head] = first_guesses(&mut engine, (sequence, Phase::Prefill), &stored(name, "tokens"), Some(&wrong));
-        assert!(distance(&stored(name, "draft_logits"), &head.logits) > 10.0 * EXACT, "{name}");
+        let (sequence, wrong) = (engine.create_sequence(), reference_tensor(name, "wrong_hidden"));
+        let [_, head] =
+            first_drafts(&mut engine, (sequence, Phase::Prefill), &reference_tensor(name, "tokens"), Some(&wrong));
+        assert!(distance(&reference_tensor(name, "draft_logits"), &head.logits) > 10.0 * EXACT, "{name}");
     }
 }
 
@@ -90,8 +92,8 @@ fn a_head_is_found_beside_its_model_or_in_the_folder_above_but_not_under_another
 }
 
 #[test]
-fn a_model_opens_without_a_head_that_is_damaged_or_another_model_s() {
-    let lacking = edited("glm4_moe-mtp.gguf", |gguf| gguf.tensors.retain(|name, _| !name.contains("nextn.hnorm")));
+fn a_model_opens_without_its_head_if_that_is_damaged_or_for_another_model() {
+    let lacking = edited_gguf("glm4_moe-mtp.gguf", |gguf| gguf.tensors.retain(|name, _| !name.contains("nextn.hnorm")));
     let [cut, foreign] = [(); 2].map(|()| copy("deepseek_v4-mtp-apart"));
     fs::write(cut.path().join("mtp-model.gguf"), b"GGUF\x03").unwrap();
     fs::copy(path("qwen3_5_moe-mtp-apart/mtp-model.gguf"), foreign.path().join("mtp-model.gguf")).unwrap();
@@ -108,20 +110,19 @@ fn a_model_opens_without_a_head_that_is_damaged_or_another_model_s() {
 }
 
 #[test]
-fn a_head_that_is_stated_but_not_stored_is_passed_over_and_one_in_a_configuration_alone_is_planned() {
+fn a_head_without_tensors_is_ignored_but_one_in_a_bare_config_is_planned() {
     let folder = copy("qwen3_5_moe-mtp");
     rename_tensors(folder.path(), |name| Vec::from_iter((!name.starts_with("mtp.")).then(|| name.to_owned())));
     let model = Model::open(folder.path()).unwrap();
     assert_eq!((model.draft_kind(), model.head_problem()), (None, None));
 
     let laptop = Hardware::preset("laptop-16g").unwrap();
-    for name in HEADS.into_iter().filter(|&name| name != "gemma4-mtp") {
+    for name in MTP_FIXTURES.into_iter().filter(|&name| name != "gemma4-mtp") {
         let [bare, whole] = [path(name).join("config.json"), path(name)].map(|path| Model::open(path).unwrap());
         let [bare, whole] = [bare, whole].map(|model| model.plan(&laptop, &with_head()).unwrap());
         assert_eq!(bare.program().parameters(), whole.program().parameters(), "{name}");
     }
-    let folder = copy("deepseek_v3-mtp");
-    edit_json(&folder.path().join("config.json"), &json!({ "num_nextn_predict_layers": 0, "num_mtp_layers": 0 }));
+    let folder = copy_with_config("deepseek_v3-mtp", &json!({ "num_nextn_predict_layers": 0, "num_mtp_layers": 0 }));
     assert_eq!(Model::open(folder.path().join("config.json")).unwrap().draft_kind(), None);
 }
 
@@ -129,14 +130,14 @@ fn a_head_that_is_stated_but_not_stored_is_passed_over_and_one_in_a_configuratio
 fn a_quantized_file_keeps_its_head() {
     let (folder, machine) = (tempfile::tempdir().unwrap(), Machine::detect(&cpu()).unwrap());
     for name in ["qwen3_5_moe-mtp", "deepseek_v4-mtp"] {
-        let (out, tokens) = (folder.path().join(name), stored(name, "tokens"));
+        let (out, tokens) = (folder.path().join(name), reference_tensor(name, "tokens"));
         save(&path(name), &out, Quantization::W8, &mut |_| ()).unwrap();
         let mut at_load = open(name, false);
         at_load.quantize(Quantization::W8).unwrap();
         let [saved, at_load] = [Model::open(out).unwrap(), at_load].map(|model| {
             let mut engine = model.load(&machine, &with_head()).unwrap();
             let sequence = engine.create_sequence();
-            let [_, head] = first_guesses(&mut engine, (sequence, Phase::Prefill), &tokens, None);
+            let [_, head] = first_drafts(&mut engine, (sequence, Phase::Prefill), &tokens, None);
             head.logits
         });
         assert!(saved == at_load, "{name}");

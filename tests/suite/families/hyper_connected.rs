@@ -1,4 +1,4 @@
-//! What is particular to DeepSeek V4 and GLM-5.3-Flash.
+//! Tests DeepSeek V4 and GLM-5.3-Flash, whose hyper-connections mix several residual streams.
 
 use std::fs;
 
@@ -9,38 +9,29 @@ use offload::{
         placement::{Hardware, Op, Rows},
     },
 };
-use offload_kernels::{Activation, Scoring};
+use offload_kernels::Scoring;
 use serde_json::json;
 
-use super::{
-    assert_caught, in_each_op, in_each_rope,
-    layouts::{assert_same, edited},
-    published::open,
-};
-use crate::{
-    files::containers::assert_refused,
-    support::{
-        command::assert_mentions,
-        containers::{GgufTensor, rename_tensors},
-        fixtures::{self, Fixture, copy, edit_json},
-    },
+use super::mutations::{assert_caught, in_each_op, in_each_rope, use_plain_silu_in_experts};
+use crate::support::{
+    checkpoints::{assert_open_fails, assert_same_model},
+    command::assert_mentions,
+    containers::{GgufTensor, edited_gguf, rename_tensors},
+    fixtures::{self, Fixture, copy, edit_json},
+    json::{open_config, planned_parameters, read_json},
 };
 
 const TABLE: &str = "blk.0.ffn_gate_tid2eid.weight";
 
 #[test]
-fn rounds_limits_and_position_biases_show() {
+fn wrong_sinkhorn_rounds_swiglu_limits_or_position_biases_are_caught() {
     let mistakes: [fn(&mut Op); 3] = [
         |op| {
             if let Op::HyperConnection { shape, .. } = op {
                 shape.rounds = shape.rounds.min(1);
             }
         },
-        |op| {
-            if let Op::Experts(gated) = op {
-                gated.activation = Activation::SILU;
-            }
-        },
+        use_plain_silu_in_experts,
         |op| {
             if let Op::Compress { position_bias, .. } = op {
                 *position_bias = None;
@@ -48,12 +39,14 @@ fn rounds_limits_and_position_biases_show() {
         },
     ];
     for name in ["deepseek_v4", "glm5_next"] {
-        mistakes.into_iter().for_each(|mistake| assert_caught(name, in_each_op(mistake)));
+        for mistake in mistakes {
+            assert_caught(name, in_each_op(mistake));
+        }
     }
 }
 
 #[test]
-fn v4_s_scores_and_rotations_show() {
+fn wrong_router_scores_or_rope_in_v4_are_caught() {
     let sigmoid = |op: &mut Op| {
         if let Op::Route { routing, .. } = op {
             routing.scoring = Scoring::Sigmoid;
@@ -65,9 +58,9 @@ fn v4_s_scores_and_rotations_show() {
 }
 
 #[test]
-fn a_table_must_name_different_experts_that_exist() {
+fn the_token_to_expert_table_must_name_distinct_experts_that_exist() {
     for experts in [[0, 1, 6], [0, 1, -1], [2, 1, 2]] {
-        let file = edited("deepseek_v4.gguf", |gguf| {
+        let file = edited_gguf("deepseek_v4.gguf", |gguf| {
             gguf.tensors.get_mut(TABLE).unwrap().bytes[7 * 12..][..12]
                 .copy_from_slice(bytemuck::bytes_of::<[i32; 3]>(&experts))
         });
@@ -75,20 +68,20 @@ fn a_table_must_name_different_experts_that_exist() {
         let loaded = Model::open(file.path()).and_then(|model| model.load(&machine, &PlanOptions::default()));
         assert_mentions(&loaded.err().unwrap().to_string(), &[TABLE, "3 different experts of 6", "token 7"]);
     }
-    let floats = edited("deepseek_v4.gguf", |gguf| {
+    let floats = edited_gguf("deepseek_v4.gguf", |gguf| {
         gguf.tensors.insert(TABLE.into(), GgufTensor::floats(&[101, 3], &[0.0; 303]));
     });
-    assert_refused(floats.path(), &[TABLE, "integers"]);
+    assert_open_fails(floats.path(), &[TABLE, "integers"]);
 }
 
 #[test]
 fn v4_may_state_a_multi_token_layer_that_it_lacks_and_hold_biases_for_images() {
-    let file = edited("deepseek_v4.gguf", |gguf| {
+    let file = edited_gguf("deepseek_v4.gguf", |gguf| {
         gguf.set("deepseek4.nextn_predict_layers", Value::Integer(1));
         gguf.tensors.insert("blk.0.exp_probs_b_vl.bias".into(), GgufTensor::floats(&[6], &[1.0; 6]));
         gguf.tensors.get_mut("blk.1.attn_output_a.weight").unwrap().shape = vec![2, 10, 32];
     });
-    assert_same(file.path(), "deepseek_v4.gguf");
+    assert_same_model(file.path(), "deepseek_v4.gguf");
 
     let folder = copy("deepseek_v4");
     rename_tensors(folder.path(), |name| match name {
@@ -99,7 +92,7 @@ fn v4_may_state_a_multi_token_layer_that_it_lacks_and_hold_biases_for_images() {
         }
         _ => vec![name.into()],
     });
-    assert_same(folder.path(), "deepseek_v4");
+    assert_same_model(folder.path(), "deepseek_v4");
 }
 
 /// By default, transformers undoes only some of its own renaming.
@@ -110,11 +103,11 @@ fn v4_may_have_half_of_transformers_names() {
         let name = name.replace("embed.", "embed_tokens.").replace("hc_head_", "hc_head.hc_");
         vec![if name == "head.weight" { name } else { format!("model.{}", name.replace("kv_norm", "norm")) }]
     });
-    assert_same(folder.path(), "deepseek_v4");
+    assert_same_model(folder.path(), "deepseek_v4");
 }
 
 #[test]
-fn settings_that_they_lack_are_refused_by_name() {
+fn unsupported_settings_are_refused_by_name() {
     for (fixture, changes, cause) in [
         ("deepseek_v4", json!({ "scoring_func": "sigmoid" }), "`scoring_func`"),
         ("deepseek_v4", json!({ "hc_mult": 9 }), "residual streams of 9"),
@@ -127,15 +120,15 @@ fn settings_that_they_lack_are_refused_by_name() {
     ] {
         let folder = copy(fixture);
         let path = folder.path().join("config.json");
-        let config: serde_json::Value = serde_json::from_slice(&fs::read(&path).unwrap()).unwrap();
+        let config = read_json(&path);
         fs::write(&path, config.get("text_config").unwrap_or(&config).to_string()).unwrap();
         edit_json(&path, &changes);
-        assert_refused(folder.path(), &[cause]);
+        assert_open_fails(folder.path(), &[cause]);
     }
 }
 
 #[test]
-fn after_the_last_attention_only_wanted_rows_have_streams() {
+fn after_the_last_attention_only_rows_with_logits_have_residual_streams() {
     for name in ["deepseek_v4", "glm5_next"] {
         let program = Fixture::named(name).network().program;
         let sums = program.nodes().iter().filter(|node| node.op == Op::AddToStreams);
@@ -168,19 +161,18 @@ fn published() -> [serde_json::Value; 2] {
 
 /// The counts are of what transformers stores for the text models. GLM's published 320B includes its multi-token layer.
 #[test]
-fn they_plan_with_transformers_parameter_counts() {
+fn v4_and_glm_plan_with_transformers_parameter_counts() {
     for (config, parameters) in published().iter().zip([284_334_567_511, 313_326_811_966]) {
-        let plan = open(config).plan(&Hardware::preset("rtx3090x2-64g").unwrap(), &PlanOptions::default()).unwrap();
-        assert_eq!(plan.program().parameters(), parameters);
+        assert_eq!(planned_parameters(config), parameters);
     }
 }
 
 #[test]
-fn their_streams_cross_only_between_cards_and_to_the_head() {
+fn residual_streams_are_transferred_only_between_cards_and_to_the_head() {
     let mut hardware = Hardware::preset("rtx3090x2-64g").unwrap();
     hardware.memory_mut(offload::placement::DeviceId::HOST).budget_bytes = 1 << 40;
     for config in published() {
-        let plan = open(&config).plan(&hardware, &PlanOptions::default()).unwrap();
+        let plan = open_config(&config).plan(&hardware, &PlanOptions::default()).unwrap();
         let received = plan.schedule().segments.iter().flat_map(|segment| &segment.receives);
         let wide = received.filter(|transfer| plan.program()[transfer.value].width == 4 * 4096).count();
         assert!(wide <= 2, "{wide} crossings in {}", config["model_type"]);

@@ -1,24 +1,18 @@
-//! What is particular to DeepSeek V3.2 and GLM-5: the indexer.
+//! Tests DeepSeek V3.2 and GLM-5, whose indexer chooses the tokens for sparse attention.
 
-use offload::{
-    Model, PlanOptions,
-    internals::{checkpoint::gguf::Value, placement::Op},
-};
+use offload::internals::{checkpoint::gguf::Value, placement::Op};
 use offload_kernels::{Pairing, Sparse, Visible};
-use offload_placement::Hardware;
 use serde_json::json;
 
-use super::{
-    assert_caught, in_each_op, in_each_rope,
-    layouts::{assert_same, edited, network},
-};
-use crate::{
-    files::containers::assert_refused,
-    support::fixtures::{copy, edit_json},
+use super::mutations::{assert_caught, in_each_op, in_each_rope};
+use crate::support::{
+    checkpoints::{assert_open_fails, assert_same_model, network_at},
+    containers::edited_gguf,
+    json::{copy_with_config, planned_parameters},
 };
 
 #[test]
-fn dense_attention_in_the_indexers_place_shows_and_so_does_one_token_more() {
+fn dense_attention_or_one_more_indexed_token_is_caught() {
     for name in ["deepseek_v32", "glm_moe_dsa.gguf"] {
         for budget in [12, 128] {
             let edit = |op: &mut Op| match op {
@@ -34,7 +28,7 @@ fn dense_attention_in_the_indexers_place_shows_and_so_does_one_token_more() {
 }
 
 #[test]
-fn deepseeks_indexer_pairs_other_values_than_its_attention() {
+fn the_wrong_rope_pairing_in_the_indexer_is_caught() {
     assert_caught("deepseek_v32", in_each_rope(|rope| rope.pairing = Pairing::Neighbours));
 }
 
@@ -45,17 +39,15 @@ fn shared_indexers_may_be_stated_in_any_of_transformers_ways() {
         json!({ "indexer_types": null, "index_topk_pattern": ["full", "shared", "full"] }),
         json!({ "indexer_types": null, "index_topk_freq": 2, "index_skip_topk_offset": 1 }),
     ] {
-        let folder = copy("glm_moe_dsa");
-        edit_json(&folder.path().join("config.json"), &settings);
-        assert_same(folder.path(), "glm_moe_dsa");
+        let folder = copy_with_config("glm_moe_dsa", &settings);
+        assert_same_model(folder.path(), "glm_moe_dsa");
     }
 }
 
 #[test]
 fn a_layer_that_shares_may_store_an_indexer_of_its_own() {
-    let folder = copy("glm_moe_dsa");
-    edit_json(&folder.path().join("config.json"), &json!({ "indexer_types": ["full", "shared", "shared"] }));
-    let program = network(folder.path()).program;
+    let folder = copy_with_config("glm_moe_dsa", &json!({ "indexer_types": ["full", "shared", "shared"] }));
+    let program = network_at(folder.path()).program;
     assert_eq!(program.nodes().iter().filter(|node| matches!(node.op, Op::Index(_))).count(), 1);
 }
 
@@ -68,13 +60,12 @@ fn an_indexer_that_cannot_run_is_refused() {
         (json!({ "index_topk": 1 << 20 }), "indexer's budget"),
         (json!({ "indexer_rope_interleave": false }), "indexer_rope_interleave"),
     ] {
-        let folder = copy("glm_moe_dsa");
-        edit_json(&folder.path().join("config.json"), &settings);
-        assert_refused(folder.path(), &[cause]);
+        let folder = copy_with_config("glm_moe_dsa", &settings);
+        assert_open_fails(folder.path(), &[cause]);
     }
     let file =
-        edited("deepseek_v32.gguf", |gguf| gguf.set("deepseek32.attention.indexer.head_count", Value::Integer(0)));
-    assert_refused(file.path(), &["indexer's head count"]);
+        edited_gguf("deepseek_v32.gguf", |gguf| gguf.set("deepseek32.attention.indexer.head_count", Value::Integer(0)));
+    assert_open_fails(file.path(), &["indexer's head count"]);
 }
 
 /// The sizes and the counts are those of transformers' classes, with the routers' selection biases.
@@ -101,10 +92,6 @@ fn deepseek_v32_and_glm_5_plan_with_transformers_parameter_counts() {
         })
     };
     for (config, parameters) in [(deepseek, 671_877_944_064), (glm(1), 743_911_218_432), (glm(4), 743_377_019_904)] {
-        let file = tempfile::NamedTempFile::new().unwrap();
-        std::fs::write(&file, config.to_string()).unwrap();
-        let hardware = Hardware::preset("rtx3090x2-64g").unwrap();
-        let plan = Model::open(file.path()).unwrap().plan(&hardware, &PlanOptions::default()).unwrap();
-        assert_eq!(plan.program().parameters(), parameters);
+        assert_eq!(planned_parameters(&config), parameters);
     }
 }

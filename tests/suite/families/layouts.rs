@@ -1,6 +1,4 @@
-//! The same model in another layout gives the same logits, and what is not needed is skipped.
-
-use std::path::Path;
+//! Tests that other tensor layouts and quantized storage of a model load alike, and that unused tensors are skipped.
 
 use half::f16;
 use offload::{
@@ -8,52 +6,25 @@ use offload::{
     internals::{
         checkpoint::gguf::{Gguf, Value},
         models::Network,
-        placement::{Role, TensorId},
+        placement::Role,
     },
 };
 use offload_kernels::Format;
 use serde_json::json;
 use tempfile::NamedTempFile;
 
-use crate::{
-    files::containers::assert_refused,
-    support::{
-        command::assert_mentions,
-        containers::{GgufFile, GgufTensor, rename_tensors},
-        fixtures::{self, Fixture, copy, edit_json},
-    },
+use crate::support::{
+    checkpoints::{assert_open_fails, assert_same_logits, assert_same_model},
+    command::assert_mentions,
+    containers::{GgufTensor, edited_gguf, rename_tensors},
+    fixtures::{self, copy, edit_json},
+    json::read_json,
 };
 
-pub fn network(path: &Path) -> Network {
-    Network::build(&Checkpoint::open(path).unwrap()).unwrap()
-}
-
-/// Fails unless the model at `path` has the fixture's graph, and the same bytes in each matrix.
-#[track_caller]
-pub fn assert_same(path: &Path, fixture: &str) {
-    let [ours, theirs] = [network(path), Fixture::named(fixture).network()];
-    assert!(ours.program == theirs.program, "{fixture}");
-    for (id, tensor) in ours.program.tensors().iter().enumerate() {
-        for matrix in 0..tensor.matrices {
-            let [ours, theirs] = [&ours, &theirs].map(|network| {
-                network.weights.as_ref().unwrap().matrix(&network.program, TensorId(id), matrix).bytes()
-            });
-            assert!(ours == theirs, "{}", tensor.name);
-        }
-    }
-}
-
-pub fn edited(fixture: &str, edit: impl FnOnce(&mut GgufFile)) -> NamedTempFile {
-    let (mut gguf, file) = (GgufFile::read(fixture), NamedTempFile::new().unwrap());
-    edit(&mut gguf);
-    gguf.write(file.path());
-    file
-}
-
 #[test]
-fn a_gguf_may_have_kv_b_whole() {
+fn a_gguf_may_have_kv_b_unsplit() {
     let original = Checkpoint::open(&fixtures::path("deepseek_v2")).unwrap().tensors.unwrap();
-    let file = edited("deepseek_v2.gguf", |gguf| {
+    let file = edited_gguf("deepseek_v2.gguf", |gguf| {
         for side in ["key", "value"] {
             let key = format!("deepseek2.attention.{side}_length");
             let size = gguf.keys.remove(&format!("{key}_mla")).unwrap();
@@ -67,19 +38,19 @@ fn a_gguf_may_have_kv_b_whole() {
             gguf.tensors.insert(format!("blk.{layer}.attn_kv_b.weight"), tensor);
         }
     });
-    assert_same(file.path(), "deepseek_v2.gguf");
+    assert_same_model(file.path(), "deepseek_v2.gguf");
 }
 
 #[test]
 fn a_multi_token_head_is_skipped_with_or_without_its_tensors() {
     // The converter counted one in this file, which has none of its tensors.
     let with_tensors = |name: &str| {
-        edited("qwen3_5.gguf", |gguf| drop(gguf.tensors.insert(name.into(), GgufTensor::floats(&[1], &[0.0]))))
+        edited_gguf("qwen3_5.gguf", |gguf| drop(gguf.tensors.insert(name.into(), GgufTensor::floats(&[1], &[0.0]))))
     };
     let metadata = Gguf::open(&fixtures::path("qwen3_5.gguf")).unwrap().metadata;
     assert_eq!(metadata.require::<usize>("qwen35.block_count").unwrap(), 3);
-    assert_same(with_tensors("blk.2.nextn.eh_proj.weight").path(), "qwen3_5.gguf");
-    assert_refused(with_tensors("blk.1.nextn.eh_proj.weight").path(), &["blk.1.nextn.eh_proj.weight"]);
+    assert_same_model(with_tensors("blk.2.nextn.eh_proj.weight").path(), "qwen3_5.gguf");
+    assert_open_fails(with_tensors("blk.1.nextn.eh_proj.weight").path(), &["blk.1.nextn.eh_proj.weight"]);
 }
 
 #[test]
@@ -97,7 +68,7 @@ fn only_tensors_outside_the_text_model_are_skipped() {
         rename_tensors(folder.path(), |name| {
             [name].into_iter().chain((name == "lm_head.weight").then_some(extra)).map(String::from).collect()
         });
-        if is_skipped { assert_same(folder.path(), fixture) } else { assert_refused(folder.path(), &[extra]) }
+        if is_skipped { assert_same_model(folder.path(), fixture) } else { assert_open_fails(folder.path(), &[extra]) }
     }
 }
 
@@ -106,19 +77,20 @@ fn kimi_is_deepseek_v3_alone_or_inside_a_multimodal_model() {
     let folder = copy("deepseek_v3");
     let config = folder.path().join("config.json");
     edit_json(&config, &json!({ "model_type": "kimi_k2" }));
-    assert_same(folder.path(), "deepseek_v3");
+    assert_same_model(folder.path(), "deepseek_v3");
 
-    let outer = json!({ "model_type": "kimi_k25", "text_config": crate::text::tokenizers::read_json(&config) });
+    let outer = json!({ "model_type": "kimi_k25", "text_config": read_json(&config) });
     std::fs::write(&config, outer.to_string()).unwrap();
     rename_tensors(folder.path(), |name| vec![format!("language_model.{name}"), format!("vision_tower.{name}")]);
-    assert_same(folder.path(), "deepseek_v3");
+    assert_same_model(folder.path(), "deepseek_v3");
 }
 
 #[test]
 fn mxfp4_is_repacked_as_llama_cpp_repacks_it() {
-    assert_same(&fixtures::path("gpt_oss-mxfp4"), "gpt_oss-mxfp4.gguf");
-    let older = edited("gpt_oss.gguf", |gguf| drop(gguf.keys.remove("gpt-oss.rope.scaling.yarn_truncate").unwrap()));
-    assert_same(older.path(), "gpt_oss.gguf");
+    assert_same_model(&fixtures::path("gpt_oss-mxfp4"), "gpt_oss-mxfp4.gguf");
+    let older =
+        edited_gguf("gpt_oss.gguf", |gguf| drop(gguf.keys.remove("gpt-oss.rope.scaling.yarn_truncate").unwrap()));
+    assert_same_model(older.path(), "gpt_oss.gguf");
 }
 
 #[test]
@@ -141,13 +113,13 @@ fn fp8_needs_its_scales() {
         [(128, "weight_scale_inv` has the shape"), (48, "a scale for each [48, 48]"), (0, "weight_block_size")]
     {
         edit_json(&folder.path().join("config.json"), &tile(size));
-        assert_refused(folder.path(), &[cause]);
+        assert_open_fails(folder.path(), &[cause]);
     }
     edit_json(&folder.path().join("config.json"), &tile(64));
     rename_tensors(folder.path(), |name| {
         (!name.ends_with("3.up_proj.weight_scale_inv")).then(|| name.into()).into_iter().collect()
     });
-    assert_refused(folder.path(), &["experts.3.up_proj.weight_scale_inv` is missing"]);
+    assert_open_fails(folder.path(), &["experts.3.up_proj.weight_scale_inv` is missing"]);
 }
 
 #[test]
@@ -177,10 +149,10 @@ fn compressed_tensors_are_refused_unless_they_are_plain_fp8() {
     ] {
         let folder = copy("glm4_moe-fp8");
         let path = folder.path().join("config.json");
-        let mut config: serde_json::Value = serde_json::from_slice(&std::fs::read(&path).unwrap()).unwrap();
+        let mut config = read_json(&path);
         *config["quantization_config"].pointer_mut(pointer).unwrap() = value;
         std::fs::write(&path, config.to_string()).unwrap();
-        assert_refused(folder.path(), &[cause]);
+        assert_open_fails(folder.path(), &[cause]);
     }
 }
 
@@ -200,26 +172,20 @@ fn a_gguf_may_have_a_scale_for_each_matrix() {
     let (codes, values): (Vec<u8>, Vec<f32>) = fp8_values().cycle().take(shape.iter().product()).unzip();
     let scaled =
         values.chunks(40 * 32).zip(scales).flat_map(|(matrix, scale)| matrix.iter().map(move |value| value * scale));
-    let floats = edited("qwen3_moe.gguf", |gguf| {
+    let floats = edited_gguf("qwen3_moe.gguf", |gguf| {
         gguf.tensors.insert(format!("{NAME}.weight"), GgufTensor::floats(&shape, &scaled.collect::<Vec<_>>()));
     });
-    let fp8 = edited("qwen3_moe.gguf", |gguf| {
+    let fp8 = edited_gguf("qwen3_moe.gguf", |gguf| {
         gguf.tensors.insert(format!("{NAME}.weight"), GgufTensor { shape: shape.into(), kind: 43, bytes: codes });
         gguf.tensors.insert(format!("{NAME}.scale"), GgufTensor::floats(&[8], &scales));
         gguf.tensors.insert(format!("{NAME}.input_scale"), GgufTensor::floats(&[8], &scales));
     });
-    let mut reference = Fixture::named("qwen3_moe").reference();
-    let [expected, logits] = [floats, fp8].map(|file| {
-        let mut engine = fixtures::load(&network(file.path()), &fixtures::cpu(), &fixtures::limits());
-        reference.run(&mut engine, offload::Phase::Prefill)
-    });
-    reference.logits = expected;
-    assert!(reference.distance(&logits) <= fixtures::EXACT);
+    assert_same_logits("qwen3_moe", floats.path(), fp8.path());
 }
 
 /// Bonsai's Q2_0 fixture with each two blocks, which have one scale, joined by `join(scale, codes)`.
 fn in_wide_blocks(join: impl Fn(&[u8], Vec<u8>) -> Vec<u8>) -> NamedTempFile {
-    edited("bonsai-q2_0.gguf", |gguf| {
+    edited_gguf("bonsai-q2_0.gguf", |gguf| {
         for tensor in gguf.tensors.values_mut().filter(|tensor| tensor.kind == 42) {
             let pairs = tensor.bytes.chunks(36);
             tensor.bytes = pairs.flat_map(|pair| join(&pair[..2], [&pair[2..18], &pair[20..]].concat())).collect();
@@ -228,13 +194,13 @@ fn in_wide_blocks(join: impl Fn(&[u8], Vec<u8>) -> Vec<u8>) -> NamedTempFile {
 }
 
 #[test]
-fn all_three_meanings_of_type_42_are_read() {
-    assert_same(in_wide_blocks(|scale, codes| [scale, &codes].concat()).path(), "bonsai-q2_0.gguf");
+fn all_three_block_layouts_of_gguf_type_42_are_read() {
+    assert_same_model(in_wide_blocks(|scale, codes| [scale, &codes].concat()).path(), "bonsai-q2_0.gguf");
     // Here code 3 is a second way to write zero.
     let respell = |byte: u8| if byte & 3 == 1 { byte | 3 } else { byte };
     let scale_last =
         in_wide_blocks(|scale, codes| codes.into_iter().map(respell).chain(scale.iter().copied()).collect());
-    assert_same(scale_last.path(), "bonsai-q2_0.gguf");
+    assert_same_model(scale_last.path(), "bonsai-q2_0.gguf");
 
     let unclear = in_wide_blocks(|_, codes| [&f16::NAN.to_le_bytes()[..], &codes].concat());
     let refusal = Model::open(unclear.path()).unwrap().weights().unwrap_err();
@@ -243,22 +209,22 @@ fn all_three_meanings_of_type_42_are_read() {
 
 #[test]
 fn bonsai_with_rotated_weights_is_refused() {
-    let file = edited("bonsai-q1_0.gguf", |gguf| gguf.set("prism.hadamard.version", Value::Integer(1)));
-    assert_refused(file.path(), &["prism.hadamard.version"]);
+    let file = edited_gguf("bonsai-q1_0.gguf", |gguf| gguf.set("prism.hadamard.version", Value::Integer(1)));
+    assert_open_fails(file.path(), &["prism.hadamard.version"]);
 }
 
 #[test]
-fn an_older_qwen3_5_gguf_has_its_projections_apart() {
-    let file = edited("qwen3_5.gguf", |gguf| {
-        for (merged, [first, second], rows) in
+fn an_older_qwen3_5_gguf_may_have_unfused_projections() {
+    let file = edited_gguf("qwen3_5.gguf", |gguf| {
+        for (fused, [first, second], rows) in
             [("attn_qkv_gate", ["attn_qkv", "attn_gate"], 80), ("ssm_beta_alpha", ["ssm_beta", "ssm_alpha"], 6)]
         {
-            let whole = gguf.tensors.remove(&format!("blk.1.{merged}.weight")).unwrap();
+            let whole = gguf.tensors.remove(&format!("blk.1.{fused}.weight")).unwrap();
             let values: Vec<f32> = bytemuck::pod_collect_to_vec(&whole.bytes);
             for (stem, part) in [first, second].into_iter().zip(<[_; 2]>::from(values.split_at(rows * 32))) {
                 gguf.tensors.insert(format!("blk.1.{stem}.weight"), GgufTensor::floats(&[part.len() / 32, 32], part));
             }
         }
     });
-    assert_same(file.path(), "qwen3_5.gguf");
+    assert_same_model(file.path(), "qwen3_5.gguf");
 }

@@ -1,16 +1,14 @@
-//! llama2.c's checkpoints, as a user meets them.
+//! Tests llama2.c's checkpoints and its `tokenizer.bin`.
 
 use std::fs;
 
 use offload::Model;
 use serde_json::json;
 
-use crate::{
-    files::containers::assert_refused,
-    support::{
-        command::{self, json_of, offload},
-        fixtures::{Fixture, copy},
-    },
+use crate::support::{
+    checkpoints::assert_open_fails,
+    command::{assert_refused, json_of, offload},
+    fixtures::{Fixture, copy},
 };
 
 const NAME: &str = "llama2c.bin";
@@ -33,20 +31,20 @@ fn a_checkpoint_takes_the_tokenizer_beside_it_or_the_one_given() {
         command.arg(text);
         command
     };
-    command::assert_refused(&mut run("a"), 1, &["tokenizer.bin", "--tokenizer"]);
+    assert_refused(&mut run("a"), 1, &["tokenizer.bin", "--tokenizer"]);
 
     let given = folder.path().join("tok101.bin");
     fs::write(&given, tokenizer(String::from)).unwrap();
     assert_eq!(json_of(run("").arg("--tokenizer").arg(&given))["prompt_token_ids"], json!([1]));
     fs::write(&given, &tokenizer(String::from)[..100]).unwrap();
-    command::assert_refused(run("").arg("--tokenizer").arg(&given), 1, &["tok101.bin", "cut short"]);
+    assert_refused(run("").arg("--tokenizer").arg(&given), 1, &["tok101.bin", "cut short"]);
 
     fs::write(folder.path().join("tokenizer.bin"), tokenizer(String::from)).unwrap();
     assert_eq!(json_of(&mut run("!#"))["prompt_token_ids"], json!([1, 3, 4, 6]));
 }
 
 #[test]
-fn a_text_from_nothing_starts_without_a_space() {
+fn an_answer_to_an_empty_prompt_starts_without_a_space() {
     let folder = copy(NAME);
     // Every word of this vocabulary starts with one.
     fs::write(folder.path().join("tokenizer.bin"), tokenizer(|character| format!(" {character}"))).unwrap();
@@ -69,7 +67,7 @@ fn the_header_must_account_for_the_whole_file() {
         (b"24ka\x02\0\0\0", "version 2 of llama2.c"),
     ] {
         fs::write(&path, bytes).unwrap();
-        assert_refused(&path, &[cause]);
+        assert_open_fails(&path, &[cause]);
     }
     fs::write(&path, &tied[..whole.len() - 4 * head_weights]).unwrap();
     let [tied, untied] = [Model::open(&path).unwrap().network(), &Fixture::named(NAME).network()]

@@ -1,28 +1,18 @@
-//! Nemotron and Granite 4: their published sizes, and what they refuse.
+//! Tests the Mamba-2 hybrids Nemotron and Granite 4: their published sizes, and the settings that are refused.
 
-use offload::{
-    PlanOptions,
-    internals::{
-        checkpoint::gguf,
-        placement::{Hardware, Op, Rows},
-    },
+use offload::internals::{
+    checkpoint::gguf,
+    placement::{Op, Rows},
 };
 use serde_json::{Value, json};
 
-use super::{
-    assert_caught, in_each_op, in_each_rope,
-    layouts::{edited, network},
-    published::open,
+use super::mutations::{assert_caught, in_each_op, in_each_rope};
+use crate::support::{
+    checkpoints::{assert_open_fails, network_at},
+    containers::edited_gguf,
+    fixtures::Fixture,
+    json::{copy_with_config, merged, planned_parameters},
 };
-use crate::{
-    files::containers::assert_refused,
-    support::fixtures::{Fixture, copy, edit_json},
-};
-
-fn with(mut config: Value, more: Value) -> Value {
-    config.as_object_mut().unwrap().extend(more.as_object().unwrap().clone());
-    config
-}
 
 /// Nemotron 3 Nano and Super.
 fn nemotrons() -> [Value; 2] {
@@ -43,7 +33,7 @@ fn nemotrons() -> [Value; 2] {
         "moe_shared_expert_intermediate_size": 5376, "routed_scaling_factor": 5.0,
         "num_nextn_predict_layers": 1, "mtp_hybrid_override_pattern": "*E",
     });
-    [nano.clone(), with(nano, larger)]
+    [nano.clone(), merged(nano, larger)]
 }
 
 /// Granite 4.0 H Micro, H Tiny and H Small. The sizes of the first and the last are from memory.
@@ -77,13 +67,12 @@ fn nemotrons_and_granites_plan_with_their_published_parameter_counts() {
         (tiny, 6_939_037_248),
         (small, 32_207_337_984),
     ] {
-        let plan = open(&config).plan(&Hardware::preset("rtx3090x2-64g").unwrap(), &PlanOptions::default()).unwrap();
-        assert_eq!(plan.program().parameters(), parameters);
+        assert_eq!(planned_parameters(&config), parameters);
     }
 }
 
 #[test]
-fn a_rotation_or_a_wrong_rate_of_decay_is_caught() {
+fn an_added_rope_or_a_wrong_decay_rate_is_caught() {
     let other_rates = |op: &mut Op| {
         if let Op::DeltaAttention { weights, .. } = op {
             weights.rates = weights.decay_bias;
@@ -97,12 +86,13 @@ fn a_rotation_or_a_wrong_rate_of_decay_is_caught() {
 
 #[test]
 fn a_key_turns_rope_off_in_any_granite_file() {
-    let file = edited("granite4.gguf", |gguf| gguf.set("granite.rope.scaling.finetuned", gguf::Value::Bool(false)));
-    assert_eq!(network(file.path()).program.ropes()[0].frequencies, [0.0]);
+    let file =
+        edited_gguf("granite4.gguf", |gguf| gguf.set("granite.rope.scaling.finetuned", gguf::Value::Bool(false)));
+    assert_eq!(network_at(file.path()).program.ropes()[0].frequencies, [0.0]);
 }
 
 #[test]
-fn the_layers_after_the_last_mixer_run_only_for_wanted_rows() {
+fn the_layers_after_the_last_mixer_run_only_for_rows_with_logits() {
     let program = Fixture::named("nemotron3").network().program;
     let experts = program.nodes().iter().filter(|node| matches!(node.op, Op::Experts(_)));
     let rows: Vec<Rows> = experts.map(|node| program[node.outputs[0]].rows).collect();
@@ -110,7 +100,7 @@ fn the_layers_after_the_last_mixer_run_only_for_wanted_rows() {
 }
 
 #[test]
-fn other_arithmetic_and_impossible_sizes_are_refused() {
+fn unsupported_settings_and_impossible_sizes_are_refused() {
     for (fixture, changes, cause) in [
         ("nemotron3", json!({ "mlp_hidden_act": "silu" }), "`mlp_hidden_act`"),
         ("nemotron3", json!({ "mlp_bias": true }), "`mlp_bias`"),
@@ -128,8 +118,7 @@ fn other_arithmetic_and_impossible_sizes_are_refused() {
         ("granite4-h", json!({ "mamba_n_heads": 0 }), "head"),
         ("granite4-h", json!({ "layer_types": ["mamba", "conv", "mamba"] }), "layer type `conv`"),
     ] {
-        let folder = copy(fixture);
-        edit_json(&folder.path().join("config.json"), &changes);
-        assert_refused(folder.path(), &[cause]);
+        let folder = copy_with_config(fixture, &changes);
+        assert_open_fails(folder.path(), &[cause]);
     }
 }

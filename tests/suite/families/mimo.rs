@@ -1,11 +1,10 @@
-//! MiMo V2's published size, and what its cache and its fused matrices take.
+//! Tests MiMo V2: its published size, the size of its KV cache, and its fused QKV matrices in FP8.
 
 use offload::{PlanOptions, internals::placement::Hardware};
 use offload_kernels::{Format, KvFormat, PAGE_TOKENS};
 use serde_json::json;
 
-use super::published::open;
-use crate::support::fixtures::Fixture;
+use crate::support::{fixtures::Fixture, json::open_config};
 
 /// The settings are the defaults of transformers' class, which are V2-Flash's. The count is its own, with the routers'
 /// selection biases.
@@ -17,7 +16,7 @@ fn flash_plans_with_transformers_parameter_count_and_caches_no_padding() {
         "num_attention_heads": 64, "num_key_value_heads": 4, "n_routed_experts": 256, "num_experts_per_tok": 8,
         "sliding_window": 128, "sliding_window_size": 128,
     });
-    let plan = open(&config).plan(&Hardware::preset("rtx3090x2-64g").unwrap(), &PlanOptions::default()).unwrap();
+    let plan = open_config(&config).plan(&Hardware::preset("rtx3090x2-64g").unwrap(), &PlanOptions::default()).unwrap();
     assert_eq!(plan.program().parameters(), 308_778_768_832 + 47 * 256);
 
     let count = |window: Option<usize>, kv_heads: usize| {
@@ -29,7 +28,7 @@ fn flash_plans_with_transformers_parameter_count_and_caches_no_padding() {
 }
 
 #[test]
-fn fused_shards_stay_in_eight_bits() {
+fn fused_qkv_shards_stay_in_fp8() {
     let program = Fixture::named("mimo_v2-fp8").network().program;
     let is_fused =
         |name: &str| ["attn_q.weight", "attn_k.weight", "attn_v.weight"].iter().any(|end| name.ends_with(end));

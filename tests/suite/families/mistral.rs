@@ -1,20 +1,18 @@
-//! What is particular to Mistral 3 and 4.
+//! Tests Mistral 3 and 4, which scale their queries by position.
 
 use offload::internals::{checkpoint::gguf::Value, placement::Op};
 use offload_kernels::PositionScale;
 use serde_json::json;
 
-use super::{
-    assert_caught, in_each_op,
-    layouts::{edited, network},
-};
-use crate::{
-    files::containers::assert_refused,
-    support::fixtures::{copy, edit_json},
+use super::mutations::{assert_caught, in_each_op};
+use crate::support::{
+    checkpoints::{assert_open_fails, network_at},
+    containers::edited_gguf,
+    json::copy_with_config,
 };
 
 #[test]
-fn the_growth_of_queries_and_its_period_show() {
+fn a_wrong_query_scale_or_period_is_caught() {
     let mistakes: [fn(&mut PositionScale); 2] = [|scale| scale.beta = 0.0, |scale| scale.period += 1];
     for name in ["ministral3", "ministral3.gguf", "mistral4", "mistral4.gguf"] {
         for mistake in mistakes {
@@ -29,25 +27,24 @@ fn the_growth_of_queries_and_its_period_show() {
 }
 
 #[test]
-fn a_mistral4_gguf_may_state_the_growth_of_its_queries() {
-    let file = edited("mistral4.gguf", |gguf| {
+fn a_mistral4_gguf_may_state_its_attention_temperature() {
+    let file = edited_gguf("mistral4.gguf", |gguf| {
         gguf.set("mistral4.attention.temperature_scale", Value::Float(0.5));
         gguf.set("mistral4.attention.temperature_length", Value::Integer(9));
     });
     let stated = Op::ScaleByPosition(PositionScale { beta: 0.5, period: 9 });
-    assert_eq!(network(file.path()).program.nodes().iter().filter(|node| node.op == stated).count(), 2);
+    assert_eq!(network_at(file.path()).program.nodes().iter().filter(|node| node.op == stated).count(), 2);
 }
 
 #[test]
-fn a_wrapper_s_unknown_text_model_and_a_period_below_one_are_refused() {
+fn an_unknown_text_model_and_a_period_below_one_are_refused() {
     let rope = json!({ "llama_4_scaling_beta": 0.1, "original_max_position_embeddings": 0.5 });
     for (fixture, changes, cause) in [
         ("mistral3", json!({ "text_config": { "model_type": "mistral9" } }), "`mistral9`"),
         ("mistral3", json!({ "text_config": null }), "`text_config`"),
         ("devstral2", json!({ "rope_parameters": rope }), "original context"),
     ] {
-        let folder = copy(fixture);
-        edit_json(&folder.path().join("config.json"), &changes);
-        assert_refused(folder.path(), &[cause]);
+        let folder = copy_with_config(fixture, &changes);
+        assert_open_fails(folder.path(), &[cause]);
     }
 }

@@ -1,4 +1,4 @@
-//! What is particular to Qwen3-Next, Qwen3-VL, GLM, MiniMax M2, Step and Laguna.
+//! Tests the mixture-of-experts families Qwen3-Next, Qwen3-VL, GLM, MiniMax M2, Step and Laguna.
 
 use offload::{
     Checkpoint, Model,
@@ -8,24 +8,21 @@ use offload::{
         placement::{Op, Role},
     },
 };
-use offload_kernels::Rope;
-use offload_kernels::{Activation, Format};
+use offload_kernels::{Format, Rope};
 use serde_json::json;
 
-use super::{
-    assert_caught, in_each_op, in_each_rope,
-    layouts::{assert_same, edited, network},
+use super::mutations::{
+    assert_caught, in_each_op, in_each_rope, lengthen_window, use_plain_silu_in_experts, use_plain_silu_in_ffn,
 };
-use crate::{
-    files::containers::assert_refused,
-    support::{
-        containers::GgufTensor,
-        fixtures::{self, Fixture, copy, edit_json},
-    },
+use crate::support::{
+    checkpoints::{assert_open_fails, assert_same_model, network_at},
+    containers::{GgufTensor, edited_gguf},
+    fixtures::{self, Fixture},
+    json::copy_with_config,
 };
 
 #[test]
-fn selection_biases_limits_windows_and_partial_rotations_show() {
+fn wrong_selection_biases_swiglu_limits_windows_or_partial_rope_are_caught() {
     let unbiased = |op: &mut Op| {
         if let Op::Route { selection_bias, .. } = op {
             *selection_bias = None;
@@ -37,40 +34,23 @@ fn selection_biases_limits_windows_and_partial_rotations_show() {
     for name in ["qwen3_next", "glm4_moe", "minimax_m2", "step3p5", "laguna"] {
         assert_caught(name, in_each_rope(|rope| rope.frequencies.truncate(rope.frequencies.len() - 1)));
     }
-    let mistakes: [fn(&mut Op); 3] = [
-        |op| {
-            if let Op::Experts(gated) = op {
-                gated.activation = Activation::SILU;
-            }
-        },
-        |op| {
-            if let Op::Ffn(gated) = op {
-                gated.activation = Activation::SILU;
-            }
-        },
-        |op| {
-            if let Op::Attention { shape, .. } = op {
-                shape.window = shape.window.map(|window| window + 1);
-            }
-        },
-    ];
-    mistakes.into_iter().for_each(|mistake| assert_caught("step3p5", in_each_op(mistake)));
+    for mistake in [use_plain_silu_in_experts, use_plain_silu_in_ffn, lengthen_window] {
+        assert_caught("step3p5", in_each_op(mistake));
+    }
 }
 
 #[test]
-fn laguna_s_gates_windows_and_magnitudes_show() {
+fn wrong_gates_windows_or_yarn_magnitudes_in_laguna_are_caught() {
     let sigmoid_gates = |op: &mut Op| {
         if *op == Op::SoftplusGate {
             *op = Op::Gate;
         }
     };
-    let longer_windows = |op: &mut Op| {
-        if let Op::Attention { shape, .. } = op {
-            shape.window = shape.window.map(|window| window + 1);
-        }
-    };
-    ["laguna", "laguna-m"].into_iter().for_each(|name| assert_caught(name, in_each_op(sigmoid_gates)));
-    assert_caught("laguna.gguf", in_each_op(longer_windows));
+
+    for name in ["laguna", "laguna-m"] {
+        assert_caught(name, in_each_op(sigmoid_gates));
+    }
+    assert_caught("laguna.gguf", in_each_op(lengthen_window));
     // What YaRN gives a factor of 8 when none is stated.
     assert_caught("laguna-m.gguf", in_each_rope(|rope| rope.magnitude = 1.208));
 }
@@ -80,13 +60,13 @@ fn an_older_qwen3_next_gguf_has_its_projections_in_ssm_in() {
     let original = Checkpoint::open(&fixtures::path("qwen3_next")).unwrap().tensors.unwrap();
     let whole = &original["model.layers.0.linear_attn.in_proj_qkvz.weight"];
     let bytes = whole.start.file.bytes()[whole.start.offset..][..4 * whole.shape[0] * whole.shape[1]].into();
-    let file = edited("qwen3_next.gguf", |gguf| {
+    let file = edited_gguf("qwen3_next.gguf", |gguf| {
         for stem in ["attn_qkv", "attn_gate"] {
             gguf.tensors.remove(&format!("blk.0.{stem}.weight")).unwrap();
         }
         gguf.tensors.insert("blk.0.ssm_in.weight".into(), GgufTensor { shape: whole.shape.clone(), kind: 0, bytes });
     });
-    assert_same(file.path(), "qwen3_next.gguf");
+    assert_same_model(file.path(), "qwen3_next.gguf");
 }
 
 #[test]
@@ -99,10 +79,9 @@ fn matrices_that_are_rearranged_stay_in_fp8() {
 }
 
 #[test]
-fn qwen3_vl_s_experts_are_read_in_place_if_they_are_not_transposed() {
+fn qwen3_vl_experts_are_read_in_place_if_they_are_not_transposed() {
     let [text, vision] = ["qwen3_moe", "qwen3_vl_moe"].map(|family| {
-        let folder = copy("qwen3_moe-mixed");
-        edit_json(&folder.path().join("config.json"), &json!({ "model_type": family, "norm_topk_prob": true }));
+        let folder = copy_with_config("qwen3_moe-mixed", &json!({ "model_type": family, "norm_topk_prob": true }));
         let (network, rewrites) = Network::outline(&Checkpoint::open(folder.path()).unwrap()).unwrap();
         assert!(rewrites.is_empty());
         let offsets = network.weights.unwrap().0.into_iter().flatten().map(|extent| extent.offset);
@@ -124,7 +103,7 @@ fn a_stored_multi_token_layer_is_skipped() {
         ("glm4_moe_lite.gguf", "blk.2.nextn.eh_proj.weight"),
     ] {
         assert!(Checkpoint::open(&fixtures::path(name)).unwrap().tensors.unwrap().contains_key(extra), "{name}");
-        let program = network(&fixtures::path(name)).program;
+        let program = network_at(&fixtures::path(name)).program;
         assert_eq!(program.tensors().iter().filter(|tensor| tensor.role == Role::Expert).count(), 3, "{name}");
     }
 }
@@ -146,9 +125,8 @@ fn settings_that_these_families_lack_are_refused() {
         ("laguna", "moe_apply_router_weight_on_input", json!(true)),
         ("laguna", "gating", json!(false)),
     ] {
-        let folder = copy(fixture);
-        edit_json(&folder.path().join("config.json"), &json!({ key: value }));
-        assert_refused(folder.path(), &[key]);
+        let folder = copy_with_config(fixture, &json!({ key: value }));
+        assert_open_fails(folder.path(), &[key]);
     }
 }
 
@@ -156,12 +134,11 @@ fn settings_that_these_families_lack_are_refused() {
 fn a_refused_family_gets_one_line_that_points_to_the_docs() {
     let ending = |name: &str| format!("the model family `{name}` is not supported; see docs/models.md");
     for name in ["falcon_h1", "minimax_m3_vl"] {
-        let folder = copy("mistral");
-        edit_json(&folder.path().join("config.json"), &json!({ "model_type": name }));
+        let folder = copy_with_config("mistral", &json!({ "model_type": name }));
         assert!(Model::open(folder.path()).unwrap_err().to_string().ends_with(&ending(name)));
     }
     for name in ["falcon-h1", "rwkv7"] {
-        let file = edited("llama.gguf", |gguf| gguf.set("general.architecture", Value::String(name.as_bytes())));
+        let file = edited_gguf("llama.gguf", |gguf| gguf.set("general.architecture", Value::String(name.as_bytes())));
         assert!(Model::open(file.path()).unwrap_err().to_string().ends_with(&ending(name)));
     }
 }

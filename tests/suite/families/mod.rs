@@ -1,4 +1,4 @@
-//! Every family, in both containers, against transformers.
+//! Tests every model family against transformers, from safetensors and from GGUF.
 
 mod gemma;
 mod gguf_keys;
@@ -11,69 +11,29 @@ mod mamba;
 mod mimo;
 mod mistral;
 mod mixtures;
+mod mutations;
 mod published;
 mod qwen4;
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 
 use offload::{
-    Checkpoint, Phase,
+    Checkpoint,
     internals::{
         models::Network,
-        placement::{Op, Port, Program, Role, Rows},
+        placement::{Op, Role, Rows},
     },
 };
-use offload_kernels::{Activation, Delta, Pairing, Rope, Routing};
+use offload_kernels::{Activation, Delta, Pairing, Routing};
 
-use crate::support::fixtures::{self, EXACT, FIXTURES, Fixture};
+use self::mutations::{assert_caught, in_each_op, in_each_rope, lengthen_window};
+use crate::support::fixtures::{self, FIXTURES, Fixture};
 
 #[test]
 fn every_fixture_matches_transformers() {
-    FIXTURES.iter().for_each(|fixture| fixture.check(&fixtures::cpu()));
-}
-
-/// Makes a mistake in the graph, and fails unless the comparison then fails in both phases.
-#[track_caller]
-fn assert_caught(name: &str, mistake: impl Fn(&Program) -> Program) {
-    let fixture = Fixture::named(name);
-    let (mut network, reference) = (fixture.network(), fixture.reference());
-    network.program = mistake(&network.program);
-    let mut engine = fixtures::load(&network, &fixtures::cpu(), &fixtures::limits());
-    for phase in [Phase::Prefill, Phase::Decode] {
-        let distance = reference.distance(&reference.run(&mut engine, phase));
-        assert!(distance > 10.0 * EXACT, "{name} is off by only {distance} in {phase:?}");
+    for fixture in FIXTURES {
+        fixture.check(&fixtures::cpu());
     }
-}
-
-/// The same program, built again with each operation and each rotation edited.
-fn rebuilt(program: &Program, edit_op: &impl Fn(&mut Op), edit_rope: &impl Fn(&mut Rope)) -> Program {
-    let mut edited = Program::default();
-    for tensor in program.tensors() {
-        edited.add_tensor(tensor.clone());
-    }
-    for mut rope in program.ropes().iter().cloned() {
-        edit_rope(&mut rope);
-        edited.add_rope(rope);
-    }
-    let mut new_caches = BTreeMap::new();
-    for node in program.nodes() {
-        let mut op = node.op.clone();
-        edit_op(&mut op);
-        let caches = node.caches.iter().zip(op.caches());
-        let caches = caches.map(|(old, new)| *new_caches.entry(old).or_insert_with(|| edited.add_cache(new))).collect();
-        edited.enter(node.unit);
-        edited.push_with(op, &node.inputs, caches);
-    }
-    edited.add_output(Port::Logits, program.logits());
-    edited
-}
-
-fn in_each_op(edit: impl Fn(&mut Op)) -> impl Fn(&Program) -> Program {
-    move |program| rebuilt(program, &edit, &|_| {})
-}
-
-fn in_each_rope(edit: impl Fn(&mut Rope)) -> impl Fn(&Program) -> Program {
-    move |program| rebuilt(program, &|_| {}, &edit)
 }
 
 #[test]
@@ -96,7 +56,7 @@ fn broken_routing_is_caught() {
 }
 
 #[test]
-fn each_refinement_of_routing_shows() {
+fn wrong_expert_groups_or_router_biases_are_caught() {
     let routing = |edit: fn(&mut Routing)| {
         in_each_op(move |op| {
             if let Op::Route { routing, .. } = op {
@@ -111,11 +71,13 @@ fn each_refinement_of_routing_shows() {
             (*bias, *selection_bias) = (None, None);
         }
     };
-    ["longcat_flash", "ling", "gpt_oss"].into_iter().for_each(|name| assert_caught(name, in_each_op(unbiased)));
+    for name in ["longcat_flash", "ling", "gpt_oss"] {
+        assert_caught(name, in_each_op(unbiased));
+    }
 }
 
 #[test]
-fn limits_sinks_and_the_order_of_delta_heads_show() {
+fn wrong_swiglu_limits_attention_sinks_or_delta_head_order_are_caught() {
     let unlimited = |op: &mut Op| {
         if let Op::Experts(gated) = op {
             gated.activation = Activation { gate_limit: f32::MAX, limit: f32::MAX, ..gated.activation };
@@ -126,8 +88,12 @@ fn limits_sinks_and_the_order_of_delta_heads_show() {
         Op::DeltaAttention { shape: Delta { tiled, .. }, .. } => *tiled = !*tiled,
         _ => {}
     };
-    ["ling", "gpt_oss"].into_iter().for_each(|name| assert_caught(name, in_each_op(unlimited)));
-    ["gpt_oss", "qwen3_5"].into_iter().for_each(|name| assert_caught(name, in_each_op(other_attention)));
+    for name in ["ling", "gpt_oss"] {
+        assert_caught(name, in_each_op(unlimited));
+    }
+    for name in ["gpt_oss", "qwen3_5"] {
+        assert_caught(name, in_each_op(other_attention));
+    }
 }
 
 #[test]
@@ -148,12 +114,9 @@ fn a_broken_norm_is_caught() {
 
 #[test]
 fn a_window_one_too_long_is_caught() {
-    let lengthen = |op: &mut Op| {
-        if let Op::Attention { shape, .. } = op {
-            shape.window = shape.window.map(|window| window + 1);
-        }
-    };
-    ["mistral", "qwen2-window", "qwen3-f16"].into_iter().for_each(|name| assert_caught(name, in_each_op(lengthen)));
+    for name in ["mistral", "qwen2-window", "qwen3-f16"] {
+        assert_caught(name, in_each_op(lengthen_window));
+    }
 }
 
 #[test]
@@ -176,7 +139,7 @@ fn tensors_have_the_names_that_llama_cpp_gives_them() {
 }
 
 #[test]
-fn all_after_the_last_attention_runs_only_for_wanted_rows() {
+fn nodes_after_the_last_attention_run_only_for_rows_with_logits() {
     let program = Fixture::named("mixtral").network().program;
     let experts =
         program.nodes().iter().filter(|node| node.op.tensors().iter().any(|&id| program[id].role == Role::Expert));

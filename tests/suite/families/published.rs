@@ -1,12 +1,13 @@
-//! The settings of published models give graphs of the published sizes.
+//! Tests that the `config.json` of published models gives their published parameter counts.
 
-use offload::{
-    Model, PlanOptions,
-    internals::placement::{Hardware, Op},
-};
+use offload::{PlanOptions, internals::placement::Op};
 use serde_json::{Value, json};
 
-use crate::{gpu::rig::GPU, planner::one_card::desktop};
+use crate::{
+    gpu::rig::GPU,
+    planner::machines::cpu_and_gpu,
+    support::json::{merged, open_config, planned_parameters},
+};
 
 fn longcat_flash() -> Value {
     json!({
@@ -16,12 +17,6 @@ fn longcat_flash() -> Value {
         "qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "v_head_dim": 128,
         "n_routed_experts": 512, "zero_expert_num": 256, "moe_topk": 12, "routed_scaling_factor": 6.0,
     })
-}
-
-pub fn open(config: &Value) -> Model {
-    let file = tempfile::NamedTempFile::new().unwrap();
-    std::fs::write(&file, config.to_string()).unwrap();
-    Model::open(file.path()).unwrap()
 }
 
 #[test]
@@ -39,7 +34,7 @@ fn parameter_counts_are_the_published_ones() {
         "num_attention_heads": 64, "num_key_value_heads": 8, "num_local_experts": 128, "num_experts_per_tok": 4,
     });
     for (config, billions) in [(longcat_flash(), "560.7"), (deepseek_v3, "671.0"), (gpt_oss_120b, "116.8")] {
-        assert_eq!(format!("{:.1}", open(&config).network().program.parameters() as f64 / 1e9), billions);
+        assert_eq!(format!("{:.1}", open_config(&config).network().program.parameters() as f64 / 1e9), billions);
     }
 }
 
@@ -82,16 +77,9 @@ fn gemmas_plan_with_transformers_parameter_counts() {
         ("gemma4", a4b, 25_233_141_790),
         ("gemma4", gemma4_31b, 30_697_345_340),
     ] {
-        let model = open(&json!({ "model_type": family, "text_config": text_config }));
-        let plan = model.plan(&Hardware::preset("rtx3090x2-64g").unwrap(), &PlanOptions::default()).unwrap();
-        assert_eq!(plan.program().parameters(), parameters);
+        let config = json!({ "model_type": family, "text_config": text_config });
+        assert_eq!(planned_parameters(&config), parameters);
     }
-}
-
-/// `base`, with the keys of `changes` set.
-fn with(mut base: Value, changes: Value) -> Value {
-    base.as_object_mut().unwrap().extend(changes.as_object().unwrap().clone());
-    base
 }
 
 /// Keys that most published files have, and that change nothing.
@@ -100,7 +88,7 @@ fn with_usual_keys(config: Value) -> Value {
         "attention_dropout": 0.0, "hidden_act": "silu", "initializer_range": 0.02, "use_cache": true,
         "tie_word_embeddings": false, "torch_dtype": "bfloat16", "transformers_version": "4.57.0",
     });
-    with(usual, config)
+    merged(usual, config)
 }
 
 fn qwen3_next_80b() -> Value {
@@ -142,7 +130,7 @@ fn glms() -> [Value; 3] {
         "partial_rotary_factor": 1.0, "topk_method": "noaux_tc",
         "n_routed_experts": 64, "num_experts_per_tok": 4, "routed_scaling_factor": 1.8,
     });
-    [air.clone(), with(air, larger), flash].map(|own| with(shared.clone(), own))
+    [air.clone(), merged(air, larger), flash].map(|own| merged(shared.clone(), own))
 }
 
 fn minimax_m2() -> Value {
@@ -177,7 +165,7 @@ fn qwen3_vls() -> [Value; 2] {
         "decoder_sparse_step": 1, "mlp_only_layers": [],
     });
     [("qwen3_vl", dense), ("qwen3_vl_moe", mixture)].map(|(family, own)| {
-        json!({ "model_type": family, "text_config": with(shared.clone(), own), "vision_config": { "depth": 27 } })
+        json!({ "model_type": family, "text_config": merged(shared.clone(), own), "vision_config": { "depth": 27 } })
     })
 }
 
@@ -210,7 +198,7 @@ fn step_3_5() -> Value {
         "moe_router_scaling_factor": 3.0, "use_moe_router_bias": true, "norm_expert_weight": true,
         "swiglu_limits": limits(7.0), "swiglu_limits_shared": limits(16.0),
     });
-    with(attention, others)
+    merged(attention, others)
 }
 
 /// The counts are transformers' for the text models, with their selection biases and without multi-token layers.
@@ -228,9 +216,7 @@ fn mixtures_plan_with_transformers_parameter_counts() {
         (step_3_5(), 196_956_130_368),
         (json!({ "model_type": "step3p7", "text_config": step_3_5() }), 196_956_130_368),
     ] {
-        let model = open(&with_usual_keys(config));
-        let plan = model.plan(&Hardware::preset("rtx3090x2-64g").unwrap(), &PlanOptions::default()).unwrap();
-        assert_eq!(plan.program().parameters(), parameters);
+        assert_eq!(planned_parameters(&with_usual_keys(config)), parameters);
     }
 }
 
@@ -253,7 +239,7 @@ fn mistrals() -> [Value; 6] {
         "num_attention_heads": 32, "num_key_value_heads": 8, "head_dim": 128,
     });
     let ministral = |own: Value| {
-        with(with(small.clone(), json!({ "model_type": "ministral3", "max_position_embeddings": 262144 })), own)
+        merged(merged(small.clone(), json!({ "model_type": "ministral3", "max_position_embeddings": 262144 })), own)
     };
     let ministral_3b = ministral(json!({
         "num_hidden_layers": 26, "hidden_size": 3072, "intermediate_size": 9216, "tie_word_embeddings": true,
@@ -267,7 +253,7 @@ fn mistrals() -> [Value; 6] {
         ministral(json!({ "max_position_embeddings": 393216, "rope_parameters": yarn(1e8, 48.0, 8192) }));
     let devstral = ministral(json!({
         "num_hidden_layers": 88, "hidden_size": 12288, "intermediate_size": 28672, "num_attention_heads": 96,
-        "rope_parameters": with(yarn(1e6, 64.0, 4096), json!({ "mscale_all_dim": 0.0, "llama_4_scaling_beta": 0.0 })),
+        "rope_parameters": merged(yarn(1e6, 64.0, 4096), json!({ "mscale_all_dim": 0.0, "llama_4_scaling_beta": 0.0 })),
         "quantization_config": fp8,
     }));
     let small_4 = json!({
@@ -280,8 +266,8 @@ fn mistrals() -> [Value; 6] {
         "rope_interleave": true, "rope_parameters": yarn(1e4, 128.0, 8192), "sliding_window": null,
     });
     let wrapped = |text: Value| json!({ "model_type": "mistral3", "text_config": text, "dtype": "bfloat16" });
-    let in_fp8 = |text: Value| with(wrapped(text), json!({ "quantization_config": fp8 }));
-    let small = wrapped(with(small, json!({ "rope_theta": 1e9 })));
+    let in_fp8 = |text: Value| merged(wrapped(text), json!({ "quantization_config": fp8 }));
+    let small = wrapped(merged(small, json!({ "rope_theta": 1e9 })));
     [small, in_fp8(ministral_3b), in_fp8(ministral_8b), in_fp8(devstral_small), devstral, in_fp8(small_4)]
 }
 
@@ -306,8 +292,8 @@ fn lagunas() -> [Value; 3] {
     };
     let xs = windowed(40, 64, yarn(64.0, 4096, 64.0, 1.4158883083359672));
     let s = windowed(48, 72, yarn(128.0, 8192, 32.0, 1.4852030263919618));
-    let s = with(s, json!({ "max_position_embeddings": 1048576 }));
-    let whole_heads = with(yarn(32.0, 4096, 64.0, 1.0), json!({ "partial_rotary_factor": 1.0 }));
+    let s = merged(s, json!({ "max_position_embeddings": 1048576 }));
+    let whole_heads = merged(yarn(32.0, 4096, 64.0, 1.0), json!({ "partial_rotary_factor": 1.0 }));
     let m = json!({
         "num_hidden_layers": 70, "mlp_layer_types": feed_forwards(70, 3), "sliding_window": 0,
         "num_attention_heads": 64, "gating": "per-element", "moe_routed_scaling_factor": 1.0,
@@ -322,7 +308,7 @@ fn lagunas() -> [Value; 3] {
             "num_experts": 256, "num_experts_per_tok": used, "norm_topk_prob": true, "moe_routed_scaling_factor": 2.5,
             "moe_apply_router_weight_on_input": false, "moe_router_logit_softcapping": 0.0, "attention_bias": false,
         });
-        with_usual_keys(with(others, layers))
+        with_usual_keys(merged(others, layers))
     })
 }
 
@@ -341,23 +327,22 @@ fn mistrals_and_lagunas_plan_with_transformers_parameter_counts() {
         (s, 117_561_977_600),
         (m, 225_795_725_568),
     ] {
-        let plan = open(&config).plan(&Hardware::preset("rtx3090x2-64g").unwrap(), &PlanOptions::default()).unwrap();
-        assert_eq!(plan.program().parameters(), parameters);
+        assert_eq!(planned_parameters(&config), parameters);
     }
 }
 
 #[test]
 fn longcat_caches_576_values_for_each_token_in_each_of_56_blocks() {
-    let model = open(&longcat_flash());
+    let model = open_config(&longcat_flash());
     let caches = model.network().program.caches().iter().filter_map(|cache| cache.kv_shape(offload::KvFormat::F16));
     let values: Vec<_> = caches.map(|cache| cache.page_bytes() / offload_kernels::PAGE_TOKENS / 2).collect();
     assert_eq!(values, [576; 56]);
 }
 
 #[test]
-fn all_of_longcat_s_attention_fits_a_card_of_24_gb() {
-    let mut hardware = desktop(24_000_000_000);
+fn all_attention_of_longcat_fits_a_card_of_24_gb() {
+    let mut hardware = cpu_and_gpu(24_000_000_000);
     hardware.memory_mut(offload::placement::DeviceId::HOST).budget_bytes = 2 << 40;
-    let plan = open(&longcat_flash()).plan(&hardware, &PlanOptions::default()).unwrap();
+    let plan = open_config(&longcat_flash()).plan(&hardware, &PlanOptions::default()).unwrap();
     assert_eq!(plan.nodes_on(GPU).filter(|(_, node)| matches!(node.op, Op::LatentAttention { .. })).count(), 56);
 }

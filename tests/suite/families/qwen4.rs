@@ -1,6 +1,4 @@
-//! Qwen3.8-Flash-Next and Qwen4: their n-gram tables, their indexers and their published size.
-
-use std::fs;
+//! Tests Qwen3.8-Flash-Next and Qwen4: their n-gram tables, their indexers and their published size.
 
 use offload::{
     Checkpoint, Model, PlanOptions,
@@ -12,10 +10,11 @@ use offload::{
 use offload_kernels::NgramHash;
 use serde_json::json;
 
-use super::{assert_caught, in_each_op, in_each_rope};
+use super::mutations::{assert_caught, in_each_op, in_each_rope};
 use crate::support::{
     command::assert_mentions,
-    fixtures::{FIXTURES, Fixture, copy, cpu, edit_json, limits, load, path},
+    fixtures::{FIXTURES, Fixture, cpu, limits, load, path},
+    json::{copy_with_config, open_config},
 };
 
 /// The sizes are those of Qwen/Qwen3.8-Flash-Next's `config.json`, as other runtimes' tests quote it.
@@ -29,9 +28,7 @@ fn flash_next(layers: usize) -> Model {
         "indexer_n_heads": 4, "indexer_kv_heads": 1, "indexer_head_dim": 128, "indexer_budget": 2048,
         "ple_layer_ids": [2], "split_ngram_parts": 128,
     });
-    let file = tempfile::NamedTempFile::new().unwrap();
-    fs::write(&file, json!({ "model_type": "qwen4_exp", "text_config": text }).to_string()).unwrap();
-    Model::open(file.path()).unwrap()
+    open_config(&json!({ "model_type": "qwen4_exp", "text_config": text }))
 }
 
 fn hash_of(program: &Program) -> &NgramHash {
@@ -71,7 +68,7 @@ fn a_card_takes_all_but_the_lookups_and_the_table_stays_on_disk() {
 }
 
 #[test]
-fn each_model_matches_transformers_with_its_last_rows_alone_too() {
+fn each_model_matches_transformers_with_all_logits_and_with_only_the_last() {
     for fixture in FIXTURES.iter().filter(|fixture| fixture.name.starts_with("qwen4")) {
         let mut engine = load(&fixture.network(), &cpu(), &Limits { sequences: 2, ..limits() });
         fixture.check_engine(&mut engine);
@@ -80,7 +77,7 @@ fn each_model_matches_transformers_with_its_last_rows_alone_too() {
 }
 
 #[test]
-fn the_separator_the_hash_and_the_place_of_a_block_show() {
+fn a_wrong_ngram_separator_hash_or_rope_lag_is_caught() {
     let hash = |edit: fn(&mut NgramHash)| {
         in_each_op(move |op| {
             if let Op::NgramEmbed { hash, .. } = op {
@@ -123,8 +120,7 @@ fn settings_that_do_not_fit_the_table_or_the_indexer_are_refused() {
         (json!({ "indexer_kv_heads": 2 }), "`indexer_kv_heads` = 2"),
         (json!({ "output_gate_type": "relu" }), "`relu`"),
     ] {
-        let folder = copy("qwen4_moe");
-        edit_json(&folder.path().join("config.json"), &changes);
+        let folder = copy_with_config("qwen4_moe", &changes);
         let error = Network::build(&Checkpoint::open(folder.path()).unwrap()).unwrap_err();
         assert_mentions(&error.to_string(), &[cause]);
     }

@@ -1,4 +1,4 @@
-//! A model's file that changes while it is in use gives an error that names it, and never logits.
+//! Tests that a model file which changes while in use gives an error that names it, and never logits.
 
 use std::{
     fs::{self, File},
@@ -7,14 +7,14 @@ use std::{
 };
 
 use offload::{
-    Checkpoint, Machine, Model, Phase, PlanOptions,
+    Machine, Model, Phase, PlanOptions,
     engine::{Engine, EngineError, Input, Logits},
-    internals::models::Network,
     quantize::{Quantization, Step, save},
 };
 use tempfile::TempDir;
 
 use crate::support::{
+    checkpoints::network_at,
     command::assert_mentions,
     fixtures::{self, Fixture},
 };
@@ -64,7 +64,7 @@ fn lose_for_a_moment(file: &Path, model: &Model) {
 }
 
 #[test]
-fn a_file_written_over_or_cut_short_ends_the_engine() {
+fn an_overwritten_or_truncated_file_fails_every_later_step() {
     for (fixture, name) in [("llama.gguf", "llama.gguf"), ("mixtral", SHARD)] {
         for (change, what) in [(write_over as fn(&Path), "written over"), (cut_short, "cut short")] {
             let (folder, file) = aged_copy(fixture, name);
@@ -87,9 +87,9 @@ fn a_failed_read_is_not_forgotten() {
 }
 
 #[test]
-fn a_file_that_only_loses_its_name_goes_on_working() {
+fn a_file_replaced_by_a_rename_goes_on_working() {
     let (folder, file) = aged_copy("llama.gguf", "llama.gguf");
-    let network = Network::build(&Checkpoint::open(&file).unwrap()).unwrap();
+    let network = network_at(&file);
     let mut engine = fixtures::load(&network, &fixtures::cpu(), &fixtures::limits());
     let other = folder.path().join("other");
     fs::copy(fixtures::path("qwen3.gguf"), &other).unwrap();

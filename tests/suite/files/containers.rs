@@ -1,4 +1,4 @@
-//! Files that are missing, cut, foreign or unsupported get an error that names the cause.
+//! Tests how GGUF files and safetensors folders open, and the errors for missing, truncated or unsupported ones.
 
 use std::{
     fs,
@@ -18,21 +18,18 @@ use serde_json::json;
 
 use crate::{
     gpu::rig::GPU,
-    planner::one_card::desktop,
-    support::hub_server::Server,
+    planner::machines::cpu_and_gpu,
     support::{
-        command::{self, assert_mentions, json_of, offload},
-        containers::{GgufFile, GgufTensor},
+        checkpoints::assert_open_fails,
+        command::{assert_mentions, assert_refused, json_of, offload},
+        containers::{GgufTensor, edited_gguf},
         fixtures::{self, Fixture, copy, edit_json},
+        hub_server::Server,
+        json::{copy_with_config, read_json},
     },
 };
 
 const LFS_POINTER: &str = "version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 1000\n";
-
-#[track_caller]
-pub fn assert_refused(path: &Path, parts: &[&str]) {
-    assert_mentions(&Model::open(path).expect_err("it should be refused").to_string(), parts);
-}
 
 fn edit_bytes(path: &Path, edit: impl FnOnce(&mut Vec<u8>)) {
     let mut bytes = fs::read(path).unwrap();
@@ -47,24 +44,24 @@ fn overwrite(bytes: &mut [u8], mark: &str, skip: usize, new: &[u8]) {
 }
 
 #[test]
-fn a_cut_download_is_refused_with_both_sizes() {
+fn a_truncated_download_is_refused_with_both_sizes() {
     for (fixture, file) in [("llama.gguf", "llama.gguf"), ("mixtral", "model-00002-of-00003.safetensors")] {
         let folder = copy(fixture);
         let path = folder.path().join(file);
         let whole = fs::metadata(&path).unwrap().len();
         edit_bytes(&path, |bytes| bytes.truncate(bytes.len() - 1000));
         let opened = if fixture == file { &path } else { folder.path() };
-        assert_refused(opened, &[file, "cut short", &whole.to_string(), &(whole - 1000).to_string()]);
+        assert_open_fails(opened, &[file, "cut short", &whole.to_string(), &(whole - 1000).to_string()]);
     }
 }
 
 #[test]
-fn a_header_cut_anywhere_is_refused() {
+fn a_header_truncated_anywhere_is_refused() {
     let folder = copy("granitemoe.gguf");
     let path = folder.path().join("granitemoe.gguf");
     for length in (4..3000).rev().step_by(7) {
         edit_bytes(&path, |bytes| bytes.truncate(length));
-        assert_refused(&path, &["cut short", &format!("has {length} bytes")]);
+        assert_open_fails(&path, &["cut short", &format!("has {length} bytes")]);
     }
 }
 
@@ -72,13 +69,13 @@ fn a_header_cut_anywhere_is_refused() {
 fn a_missing_part_is_named() {
     let split = copy("mixtral-00001-of-00002.gguf");
     let first = split.path().join("mixtral-00001-of-00002.gguf");
-    assert_refused(&first, &["mixtral-00002-of-00002.gguf", "missing"]);
+    assert_open_fails(&first, &["mixtral-00002-of-00002.gguf", "missing"]);
     fs::rename(&first, split.path().join("renamed.gguf")).unwrap();
-    assert_refused(&split.path().join("renamed.gguf"), &["2 parts", "-00001-of-00002.gguf"]);
+    assert_open_fails(&split.path().join("renamed.gguf"), &["2 parts", "-00001-of-00002.gguf"]);
 
     let sharded = copy("mixtral");
     fs::remove_file(sharded.path().join("model-00003-of-00003.safetensors")).unwrap();
-    assert_refused(sharded.path(), &["model-00003-of-00003.safetensors", "missing"]);
+    assert_open_fails(sharded.path(), &["model-00003-of-00003.safetensors", "missing"]);
 }
 
 #[test]
@@ -98,7 +95,7 @@ fn a_folder_with_one_gguf_model_is_that_model() {
         assert_eq!(opened(), folder.path().join(parts[0]), "{beside}");
     }
     fs::remove_file(folder.path().join(parts[0])).unwrap();
-    assert_refused(folder.path(), &[parts[0], "missing"]);
+    assert_open_fails(folder.path(), &[parts[0], "missing"]);
 
     let both = copy("llama");
     fs::copy(fixtures::path("qwen3.gguf"), both.path().join("qwen3.gguf")).unwrap();
@@ -121,7 +118,7 @@ fn a_config_may_have_the_numbers_that_python_writes() {
     assert_eq!(Model::open(folder.path()).unwrap().network().trained_context, 1_000_000);
     for value in ["NaN", "Infinity"] {
         ending_in(&format!(r#""rms_norm_eps": {value}"#)).unwrap();
-        assert_refused(folder.path(), &["config.json", "`rms_norm_eps`"]);
+        assert_open_fails(folder.path(), &["config.json", "`rms_norm_eps`"]);
     }
 }
 
@@ -134,19 +131,19 @@ fn an_index_may_have_the_numbers_that_python_writes() {
 }
 
 #[test]
-fn an_index_stays_in_its_folder() {
+fn a_shard_index_cannot_name_files_outside_its_folder() {
     let folder = copy("mixtral");
     let outside = folder.path().join("model-00001-of-00003.safetensors");
     for name in ["../model.safetensors", outside.to_str().unwrap()] {
         edit_json(&folder.path().join("model.safetensors.index.json"), &json!({ "weight_map": { "a": name } }));
-        assert_refused(folder.path(), &[name, "outside"]);
+        assert_open_fails(folder.path(), &[name, "outside"]);
     }
 }
 
 #[test]
-fn other_files_are_told_apart() {
+fn files_that_are_not_models_are_refused_with_their_cause() {
     let folder = copy("granite");
-    assert_refused(&folder.path().join("model.safetensors"), &["name the folder"]);
+    assert_open_fails(&folder.path().join("model.safetensors"), &["name the folder"]);
     for (name, contents, cause) in [
         ("pointer.gguf", LFS_POINTER, "git lfs pull"),
         ("page.gguf", "<!DOCTYPE html>", "not a GGUF file"),
@@ -158,11 +155,11 @@ fn other_files_are_told_apart() {
         ("broken.json", "{\"a\": 1,\n}", "line 2"),
     ] {
         fs::write(folder.path().join(name), contents).unwrap();
-        assert_refused(&folder.path().join(name), &[name, cause]);
+        assert_open_fails(&folder.path().join(name), &[name, cause]);
     }
-    assert_refused(&folder.path().join("absent.gguf"), &["absent.gguf", "no such file"]);
+    assert_open_fails(&folder.path().join("absent.gguf"), &["absent.gguf", "no such file"]);
     fs::remove_file(folder.path().join("config.json")).unwrap();
-    assert_refused(folder.path(), &["no config.json", "empty.gguf"]);
+    assert_open_fails(folder.path(), &["no config.json", "empty.gguf"]);
 }
 
 #[test]
@@ -193,9 +190,8 @@ fn unsupported_settings_are_refused_by_name() {
         (json!({ "num_hidden_layers": 1 }), "`model.layers.1."),
         (json!({ "attention_bias": true }), "q_proj.bias` is missing"),
     ] {
-        let folder = copy("qwen3_moe");
-        edit_json(&folder.path().join("config.json"), &changes);
-        assert_refused(folder.path(), &[cause]);
+        let folder = copy_with_config("qwen3_moe", &changes);
+        assert_open_fails(folder.path(), &[cause]);
     }
 }
 
@@ -220,9 +216,8 @@ fn settings_that_a_family_lacks_are_refused_by_name() {
         ("gpt_oss", json!({ "swiglu_limit": -1.0 }), "SwiGLU's limit"),
         ("gpt_oss-mxfp4", json!({ "intermediate_size": 64 }), "gate_up_proj_blocks` has the shape"),
     ] {
-        let folder = copy(fixture);
-        edit_json(&folder.path().join("config.json"), &changes);
-        assert_refused(folder.path(), &[cause]);
+        let folder = copy_with_config(fixture, &changes);
+        assert_open_fails(folder.path(), &[cause]);
     }
 }
 
@@ -241,7 +236,7 @@ fn no_number_in_a_config_causes_a_panic() {
         "gemma3",
         "gemma4-moe",
     ] {
-        let config = crate::text::tokenizers::read_json(&fixtures::path(fixture).join("config.json"));
+        let config = read_json(&fixtures::path(fixture).join("config.json"));
         let numbers = config.as_object().unwrap().iter().filter(|(_, value)| value.is_u64());
         let mut refusals = 0;
         for ((key, _), number) in numbers.flat_map(|entry| [0, 1, u64::MAX].map(|number| (entry, number))) {
@@ -256,9 +251,8 @@ fn no_number_in_a_config_causes_a_panic() {
 
 #[test]
 fn a_stored_tensor_is_never_ignored() {
-    let folder = copy("llama-linear");
-    edit_json(&folder.path().join("config.json"), &json!({ "attention_bias": false }));
-    assert_refused(folder.path(), &["model.layers.0.self_attn.k_proj.bias", "not supported"]);
+    let folder = copy_with_config("llama-linear", &json!({ "attention_bias": false }));
+    assert_open_fails(folder.path(), &["model.layers.0.self_attn.k_proj.bias", "not supported"]);
 }
 
 #[test]
@@ -278,7 +272,7 @@ fn unsupported_gguf_contents_are_refused_by_name() {
         let folder = copy("llama.gguf");
         let path = folder.path().join("llama.gguf");
         edit_bytes(&path, |bytes| overwrite(bytes, mark, skip, new));
-        assert_refused(&path, &[cause]);
+        assert_open_fails(&path, &[cause]);
     }
 }
 
@@ -356,9 +350,9 @@ fn utf_16_is_named_as_the_cause() {
         save_as_powershell_does(&file);
         let model = if flags.is_empty() { folder.path().to_owned() } else { fixtures::path("llama") };
         let mut run = offload("run", model, &format!("Hi --gpu off -n 1 {flags}"));
-        command::assert_refused(run.args((!flags.is_empty()).then_some(&file)), 1, &[name, "UTF-16", "PowerShell"]);
+        assert_refused(run.args((!flags.is_empty()).then_some(&file)), 1, &[name, "UTF-16", "PowerShell"]);
         // Named by mistake, or as a bare configuration.
-        assert_refused(&file, &[name, "UTF-16"]);
+        assert_open_fails(&file, &[name, "UTF-16"]);
         assert_mentions(&read_profile(&file).unwrap_err().to_string(), &[name, "UTF-16"]);
     }
 }
@@ -376,7 +370,7 @@ fn files_may_be_links_as_in_the_hugging_face_cache() {
     let shard = blobs.path().join("model-00002-of-00003.safetensors");
     fs::remove_file(&shard).unwrap();
     fs::create_dir(&shard).unwrap();
-    assert_refused(snapshot.path(), &["00002", "not an ordinary file"]);
+    assert_open_fails(snapshot.path(), &["00002", "not an ordinary file"]);
 }
 
 #[test]
@@ -390,13 +384,13 @@ fn a_git_lfs_pointer_is_named_in_place_of_any_file() {
     for (fixture, name) in [("granite", "model.safetensors"), ("mixtral", "model-00002-of-00003.safetensors")] {
         let folder = copy(fixture);
         fs::write(folder.path().join(name), LFS_POINTER).unwrap();
-        assert_refused(folder.path(), &[name, "git lfs pull"]);
+        assert_open_fails(folder.path(), &[name, "git lfs pull"]);
     }
 }
 
 #[test]
 fn a_tied_embedding_is_counted_once_on_each_tier_that_reads_it() {
-    let (model, hardware) = (Model::open(fixtures::path("granitemoe.gguf")).unwrap(), desktop(1 << 30));
+    let (model, hardware) = (Model::open(fixtures::path("granitemoe.gguf")).unwrap(), cpu_and_gpu(1 << 30));
     let stored = model.checkpoint().tensors.as_ref().unwrap();
     let bytes_of = |tensor: &StoredTensor| 4 * tensor.shape.iter().product::<usize>() as u64;
     assert!(!stored.contains_key("output.weight"));
@@ -418,15 +412,14 @@ fn a_tied_embedding_is_counted_once_on_each_tier_that_reads_it() {
 fn a_gguf_with_rope_factors_is_planned_before_it_is_downloaded() {
     let (server, home) = (Server::start(&[]), tempfile::tempdir().unwrap());
     // The factors must lie beyond the piece that is fetched with the header.
-    let (mut gguf, file) = (GgufFile::read("llama.gguf"), tempfile::NamedTempFile::new().unwrap());
-    assert!(gguf.tensors.contains_key("rope_freqs.weight"));
-    gguf.tensors
-        .insert("a.vision.weight".into(), GgufTensor { shape: vec![1 << 20], kind: 0, bytes: vec![0; 4 << 20] });
-    gguf.write(file.path());
+    let file = edited_gguf("llama.gguf", |gguf| {
+        assert!(gguf.tensors.contains_key("rope_freqs.weight"));
+        let padding = GgufTensor { shape: vec![1 << 20], kind: 0, bytes: vec![0; 4 << 20] };
+        gguf.tensors.insert("a.vision.weight".into(), padding);
+    });
     server.state().files.insert("m-F32.gguf".into(), fs::read(&file).unwrap());
 
     let mut remote = offload("plan", "org/name:F32", "--hardware laptop-16g");
-    remote.env_remove("HF_HUB_OFFLINE").env_remove("HF_HUB_CACHE").env_remove("HF_TOKEN");
-    remote.env("HF_ENDPOINT", &server.endpoint).env("HF_HOME", home.path());
+    server.serve(&mut remote, home.path());
     assert_eq!(json_of(&mut remote), json_of(&mut offload("plan", file.path(), "--hardware laptop-16g")));
 }

@@ -1,4 +1,4 @@
-//! Plans for llama.cpp's mixes of formats, from a configuration alone.
+//! Tests the planned sizes of llama.cpp's quantization mixes, such as Q4_K_M, from a `config.json` alone.
 
 use std::fs;
 
@@ -12,25 +12,27 @@ use tempfile::NamedTempFile;
 use crate::support::{
     command::{assert_mentions, assert_refused, json_of, offload},
     fixtures::path,
+    json::{config_file, merged},
 };
 
 /// `sizes` are the vocabulary, the layers, the width, the feed-forward width, the heads and the KV heads.
 fn config(model_type: &str, sizes: [usize; 6], more: Value) -> NamedTempFile {
     let [vocabulary, layers, width, inner, heads, kv_heads] = sizes;
-    let mut config = json!({
+    let config = json!({
         "model_type": model_type, "vocab_size": vocabulary, "num_hidden_layers": layers, "hidden_size": width,
         "intermediate_size": inner, "num_attention_heads": heads, "num_key_value_heads": kv_heads,
         "max_position_embeddings": 256,
     });
-    config.as_object_mut().unwrap().extend(more.as_object().unwrap().clone());
-    let file = NamedTempFile::new().unwrap();
-    fs::write(&file, config.to_string()).unwrap();
-    file
+    config_file(&merged(config, more))
 }
 
 #[test]
 fn every_type_has_the_size_that_llama_quantize_gives() {
-    let experts = |count: usize, used: usize, is_tied: bool| json!({ "num_local_experts": count, "num_experts_per_tok": used, "tie_word_embeddings": is_tied });
+    let experts = |count: usize, used: usize, is_tied: bool| {
+        json!({
+            "num_local_experts": count, "num_experts_per_tok": used, "tie_word_embeddings": is_tied,
+        })
+    };
     let hybrid = json!({
         "head_dim": 64, "layer_types": (["linear_attention", "linear_attention", "linear_attention", "full_attention"].repeat(6)),
         "linear_key_head_dim": 8, "linear_num_key_heads": 2, "linear_value_head_dim": 128, "linear_num_value_heads": 6,
@@ -89,7 +91,7 @@ fn plan_gives_the_published_sizes_of_llama_3_1_8b() {
 }
 
 #[test]
-fn a_type_that_is_only_planned_is_neither_run_nor_written() {
+fn a_k_quant_mix_can_be_planned_but_not_run_or_written() {
     let (folder, advice) = (tempfile::tempdir().unwrap(), ["cannot convert", "-GGUF:Q4_K_M", "llama-quantize", "q4_0"]);
     // The refusal comes before any download.
     for model in [path("llama"), "org/absent".into()] {

@@ -1,4 +1,4 @@
-//! Files that ask for too much are refused, before anything grows with what they ask.
+//! Tests that a file with oversized counts or lengths is refused before memory is allocated for them.
 
 use std::{fs, path::Path};
 
@@ -14,13 +14,11 @@ use offload::{
 use serde_json::{Map, json};
 use tempfile::NamedTempFile;
 
-use crate::{
-    files::containers::assert_refused,
-    support::{
-        command::assert_mentions,
-        containers::{GgufFile, GgufTensor},
-        fixtures::{copy, edit_json, large_mixture_config, path},
-    },
+use crate::support::{
+    checkpoints::assert_open_fails,
+    command::assert_mentions,
+    containers::{GgufFile, GgufTensor, edited_gguf},
+    fixtures::{copy, edit_json, large_mixture_config, path},
 };
 
 fn file_with(bytes: impl AsRef<[u8]>) -> NamedTempFile {
@@ -56,7 +54,7 @@ fn a_gguf_header_is_refused_at_the_first_number_past_a_limit() {
         (0, 1, parts, "part count"),
     ] {
         let file = file_with([b"GGUF".into(), word(3), long(tensors), long(keys), rest].concat());
-        assert_refused(file.path(), &[what, "past the limit"]);
+        assert_open_fails(file.path(), &[what, "past the limit"]);
     }
 }
 
@@ -65,7 +63,7 @@ fn tensors_may_not_share_their_bytes() {
     let vector = |name: u8, offset| [long(1), vec![name], word(1), long(16), word(0), long(offset)].concat();
     let file = file_with([b"GGUF".into(), word(3), long(2), long(0), vector(b'a', 0), vector(b'b', 32)].concat());
     stretch(file.path(), 1000);
-    assert_refused(file.path(), &["`b` overlaps another"]);
+    assert_open_fails(file.path(), &["`b` overlaps another"]);
 
     // Each matrix of this shape becomes a stack that reaches over its neighbours.
     let mut bytes = fs::read(path("version-1/llama.offload")).unwrap();
@@ -73,29 +71,28 @@ fn tensors_may_not_share_their_bytes() {
     while let Some(start) = bytes.windows(shape.len()).position(|window| window == shape) {
         bytes[start + 9] = b'3';
     }
-    assert_refused(file_with(bytes).path(), &["its tensors overlap"]);
+    assert_open_fails(file_with(bytes).path(), &["its tensors overlap"]);
 }
 
 #[test]
-fn blocks_must_run_along_the_rows_that_are_wanted() {
+fn a_row_scaled_vector_is_not_read_as_a_column() {
     // As a row it has one scale. Read as a column, it would have one for each value.
-    let (mut gguf, file) = (GgufFile::read("qwen3_5_moe.gguf"), NamedTempFile::new().unwrap());
+
     let tensor = GgufTensor { shape: vec![32], kind: 1008, bytes: vec![0; 36] };
-    gguf.tensors.insert("output_norm.weight".into(), tensor);
-    gguf.write(file.path());
-    assert_refused(file.path(), &["of tensor `output_norm.weight` is not supported"]);
+    let file = edited_gguf("qwen3_5_moe.gguf", |gguf| drop(gguf.tensors.insert("output_norm.weight".into(), tensor)));
+    assert_open_fails(file.path(), &["of tensor `output_norm.weight` is not supported"]);
 }
 
 #[test]
-fn a_gguf_setting_is_not_listed_without_end() {
+fn gguf_lists_and_layer_counts_have_limits() {
     let (mut gguf, file) = (GgufFile::read("llama.gguf"), NamedTempFile::new().unwrap());
     let list = [word(9), word(0), long(MAX_LIST_ITEMS + 1), vec![4; MAX_LIST_ITEMS + 1]].concat();
     gguf.keys.insert("llama.attention.head_count".into(), list);
     gguf.write(file.path());
-    assert_refused(file.path(), &["head_count", "past the limit"]);
+    assert_open_fails(file.path(), &["head_count", "past the limit"]);
     gguf.set("llama.block_count", Value::Integer(1 << 40));
     gguf.write(file.path());
-    assert_refused(file.path(), &["layer count", "past the limit"]);
+    assert_open_fails(file.path(), &["layer count", "past the limit"]);
 }
 
 #[test]
@@ -108,25 +105,25 @@ fn shards_and_their_index_have_limits() {
         (json!({ "a": tensor(MAX_DIMENSIONS + 1) }), "dimension count"),
     ] {
         fs::write(&shard, [long(header.to_string().len()), header.to_string().into()].concat()).unwrap();
-        assert_refused(folder.path(), &["00001", what]);
+        assert_open_fails(folder.path(), &["00001", what]);
     }
     fs::write(&shard, long(MAX_HEADER_BYTES + 1)).unwrap();
-    assert_refused(folder.path(), &["00001", "past the limit"]);
+    assert_open_fails(folder.path(), &["00001", "past the limit"]);
 
     let shards: Map<_, _> = (0..=MAX_PARTS).map(|index| (index.to_string(), json!(index.to_string()))).collect();
     edit_json(&folder.path().join("model.safetensors.index.json"), &json!({ "weight_map": shards }));
-    assert_refused(folder.path(), &["index.json", "shard count"]);
+    assert_open_fails(folder.path(), &["index.json", "shard count"]);
 }
 
 #[test]
 fn text_is_limited_in_size_and_json_in_depth() {
     let file = file_with(format!("{{{}", " ".repeat(100)));
     stretch(file.path(), MAX_SETTINGS_BYTES + 1);
-    assert_refused(file.path(), &["past the limit of 16 MiB"]);
+    assert_open_fails(file.path(), &["past the limit of 16 MiB"]);
     assert_mentions(&read_profile(file.path()).unwrap_err().to_string(), &["past the limit of 16 MiB"]);
     stretch(file.path(), MAX_TEXT_BYTES + 1);
     assert_mentions(&read_text(file.path()).unwrap_err().to_string(), &["past the limit of 128 MiB"]);
-    assert_refused(file_with("{\"a\":".repeat(100_000)).path(), &["recursion limit"]);
+    assert_open_fails(file_with("{\"a\":".repeat(100_000)).path(), &["recursion limit"]);
 }
 
 #[test]
@@ -136,7 +133,7 @@ fn a_config_is_limited_in_its_lists_and_in_all_its_weights() {
     for (changes, what) in [(widest, "parameter count"), (listed, "`mlp_only_layers`")] {
         let config = large_mixture_config(2);
         edit_json(config.path(), &changes);
-        assert_refused(config.path(), &[what, "past the limit"]);
+        assert_open_fails(config.path(), &[what, "past the limit"]);
     }
 }
 

@@ -1,8 +1,8 @@
-//! Reading and writing models.
+//! Tests the reading and writing of model files.
 
 #[cfg(unix)]
 mod changed;
-pub mod containers;
+mod containers;
 mod file_types;
 mod limits;
 mod quantize;

@@ -1,4 +1,4 @@
-//! Converting weights, at load and into a file.
+//! Tests the quantizing of weights, at load and into a `.offload` file.
 
 use std::{collections::BTreeSet, fs, path::Path};
 
@@ -89,7 +89,7 @@ fn gemma_keeps_eight_bits_for_its_per_layer_embeddings_and_floats_for_its_scales
 }
 
 #[test]
-fn q4_0_gives_the_largest_magnitude_the_code_without_an_opposite() {
+fn q4_0_maps_the_largest_magnitude_to_minus_eight() {
     let mut row = [0.0; 32];
     (row[0], row[1], row[16], row[17]) = (4.0, -4.0, 1.3, -0.7);
     // The scale is -0.5. Codes are offset by 8, and column j + 16 is the high nibble of byte j.
@@ -107,7 +107,7 @@ fn w4_is_as_good_on_a_row_with_outliers_as_uniform_steps_can_be_on_a_gaussian() 
 }
 
 #[test]
-fn zeros_stay_zeros_and_what_is_not_a_number_is_refused() {
+fn zeros_stay_zeros_and_nan_and_infinity_are_refused() {
     for encoding in [Encoding::W4, Encoding::W8, Encoding::Q8_0, Encoding::Q4_0, Encoding::Unary(3)] {
         for tiny in [0.0, 1e-44] {
             let bytes = encoded(encoding, &[tiny; 32]).unwrap();
@@ -147,7 +147,7 @@ fn unary_planes_give_the_integer_sums_of_a_plane_by_plane_product() {
 }
 
 #[test]
-fn ready_planes_give_the_logits_of_unary_quantizing() {
+fn supplied_bit_planes_give_the_logits_of_unary_quantizing() {
     let (mut model, reference) = (Model::open(path("llama")).unwrap(), Fixture::named("llama").reference());
     let shapes = model.network().program.tensors().to_vec();
     for (tensor, weights) in shapes.iter().zip(tensors(&model)) {
@@ -257,7 +257,7 @@ fn a_saved_file_needs_nothing_beside_it_and_can_be_converted_again() {
 }
 
 #[test]
-fn a_newer_a_cut_or_a_damaged_file_is_refused() {
+fn a_newer_truncated_or_damaged_file_is_refused() {
     let (bytes, file) = (fs::read(path("version-1/llama.offload")).unwrap(), tempfile::NamedTempFile::new().unwrap());
     let error = |bytes: &[u8]| {
         fs::write(&file, bytes).unwrap();
@@ -271,7 +271,7 @@ fn a_newer_a_cut_or_a_damaged_file_is_refused() {
 }
 
 #[test]
-fn experts_in_mxfp4_stay_so_among_gguf_s_formats_and_stream_mixers_keep_eight_bits() {
+fn mxfp4_experts_are_not_requantized_to_gguf_formats_and_stream_mixers_keep_eight_bits() {
     let formats = |name: &str, quantization: Quantization, part: &str| {
         let model = quantized(name, quantization);
         let tensors = model.network().program.tensors().iter();

@@ -1,15 +1,17 @@
-//! Makes up schemas and templates. Changes to bytes seldom leave either valid, and then test only their parsers.
+//! Generates random JSON schemas and Jinja templates. Mutated bytes are seldom valid, and so test only their parsers.
 
 use fastrand::Rng;
 use serde_json::{Map, Value, json};
 
-use super::{parsers::Parser, prompts};
+use super::{parsers::FuzzTarget, prompts};
 
-type Generator = fn(&mut Rng) -> String;
+/// Makes one random input for a fuzz target.
+type InputGenerator = fn(&mut Rng) -> String;
 
-pub const GENERATORS: [(&str, Generator, Parser); 2] =
+pub const GENERATORS: [(&str, InputGenerator, FuzzTarget); 2] =
     [("schema", schema_document, prompts::schema), ("template", template, prompts::template)];
 
+/// The seed of the `schema` target.
 pub const SCHEMA: &str = r##"{
     "type": "object", "required": ["a"], "additionalProperties": false,
     "properties": { "a": { "$ref": "#/$defs/list" }, "b": { "type": "string", "pattern": "^a{2,3}$", "maxLength": 9 } },
@@ -20,7 +22,7 @@ fn pick<'a>(random: &mut Rng, choices: &[&'a str]) -> &'a str {
     random.choice(choices).unwrap()
 }
 
-/// Mostly small.
+/// A random count, which is mostly small.
 fn count(random: &mut Rng) -> usize {
     if random.u8(..12) == 0 { 1 << random.u8(..13) } else { random.usize(1..4) }
 }
@@ -46,7 +48,7 @@ fn pattern(random: &mut Rng, depth: usize) -> String {
     }
 }
 
-/// `next` is what its references mostly name.
+/// A random schema, most of whose references point to `next`.
 fn schema(random: &mut Rng, depth: usize, next: &str) -> Value {
     let mut keywords = Map::new();
     for _ in 0..random.usize(1..4) {

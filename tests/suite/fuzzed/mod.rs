@@ -1,4 +1,4 @@
-//! The fuzzer's parsers, on a few seeded mutations of the fixtures. `tests/fuzz/run` goes on from the same seeds.
+//! Runs each fuzz target on a few seeded mutations of the fixtures. `tests/fuzz/run` starts from the same seeds.
 
 mod generate;
 pub mod mutate;
@@ -15,11 +15,10 @@ use offload::{
     stored::{plan_draft, profile_draft, write_profile},
 };
 
-use self::parsers::{PARSERS, PLANNED};
+use self::parsers::{FUZZ_TARGETS, PLANNED_CONFIG};
 use crate::{
     support::fixtures::{FIXTURES, path},
-    text::histories,
-    text::replies,
+    text::{histories, replies},
 };
 
 fn read(name: &str) -> Vec<u8> {
@@ -50,7 +49,7 @@ fn folder_headers(name: &str) -> Vec<u8> {
 fn plans_and_profiles() -> Vec<Vec<u8>> {
     let folder = tempfile::tempdir().unwrap();
     let [config, plan_file, profile] = ["config", "plan", "profile"].map(|name| folder.path().join(name));
-    fs::write(&config, PLANNED).unwrap();
+    fs::write(&config, PLANNED_CONFIG).unwrap();
     let (model, mut seeds) = (Model::open(config).unwrap(), vec![read("version-1/profile.json")]);
     for (preset, pin) in [("laptop-16g", "*_exps*=disk"), ("rtx3060-32g", "*attn*=gpu"), ("rk3588-16g", "output.*=cpu")]
     {
@@ -85,7 +84,7 @@ fn seeds(parser: &str) -> Vec<Vec<u8>> {
             [b"{}".to_vec(), read("text/tekken-early.json")].join(&0),
         ],
         "stored" => plans_and_profiles(),
-        "reply" => replies::samples().map(|(signs, reply)| format!("{signs}\0{reply}").into_bytes()).collect(),
+        "reply" => replies::samples().map(|(markers, reply)| format!("{markers}\0{reply}").into_bytes()).collect(),
         "template" => histories::templates::ALL.map(|(_, source)| source.into()).into(),
         "schema" => vec![generate::SCHEMA.into()],
         _ => panic!("`{parser}` has no seeds"),
@@ -95,12 +94,15 @@ fn seeds(parser: &str) -> Vec<Vec<u8>> {
 #[test]
 fn no_parser_panics_on_a_damaged_fixture() {
     const MUTATIONS: usize = 150;
-    for (name, parser) in PARSERS {
-        let (seeds, mut random) = (seeds(name), fastrand::Rng::with_seed(1));
+    for (name, parser) in FUZZ_TARGETS {
+        let seeds = seeds(name);
+        let mut random = fastrand::Rng::with_seed(1);
         // The fuzzer would get nowhere from seeds that are refused.
         assert_eq!(seeds.iter().position(|seed| !parser(seed)), None, "a seed of {name} is refused");
         for (index, mut input) in seeds.into_iter().cycle().take(MUTATIONS).enumerate() {
-            (0..=index % 2).for_each(|_| mutate::mutate(&mut input, &mut random));
+            for _ in 0..=index % 2 {
+                mutate::mutate(&mut input, &mut random);
+            }
             assert!(panic::catch_unwind(|| parser(&input)).is_ok(), "mutation {index} of {name}");
         }
     }
@@ -110,7 +112,11 @@ fn no_parser_panics_on_a_damaged_fixture() {
 fn no_generated_schema_or_template_panics() {
     for (name, generate, parser) in generate::GENERATORS {
         let mut random = fastrand::Rng::with_seed(1);
-        let accepted = (0..40).filter(|_| parser(generate(&mut random).as_bytes())).count();
+        let mut accepted = 0;
+        for _ in 0..40 {
+            let input = generate(&mut random);
+            accepted += usize::from(parser(input.as_bytes()));
+        }
         assert!(accepted > 0, "every {name} is refused");
     }
 }
@@ -118,25 +124,26 @@ fn no_generated_schema_or_template_panics() {
 #[test]
 #[ignore = "tests/fuzz/generate calls it, under a limit on memory"]
 fn generated_inputs_end_in_time() {
-    const MOST_TIME: Duration = Duration::from_secs(10);
+    const MAX_TIME: Duration = Duration::from_secs(10);
     let setting = |name: &str| env::var(name).unwrap_or_else(|_| panic!("{name} is not set"));
     let wanted = setting("OFFLOAD_PARSER");
     let (_, generate, parser) = generate::GENERATORS.into_iter().find(|(name, ..)| *name == wanted).unwrap();
     let mut random = fastrand::Rng::with_seed(setting("OFFLOAD_SEED").parse().unwrap());
     let end = Duration::from_secs(setting("OFFLOAD_SECONDS").parse().unwrap());
-    let (start, mut count, mut accepted, mut longest) = (ProcessTime::now(), 0, 0, Duration::ZERO);
+    let start = ProcessTime::now();
+    let (mut count, mut accepted, mut longest) = (0, 0, Duration::ZERO);
     while start.elapsed() < end {
         let mut input = generate(&mut random).into_bytes();
         if random.u8(..4) == 0 {
             mutate::mutate(&mut input, &mut random);
         }
-        // An abort leaves it behind.
+        // Written first, so that it survives an abort.
         fs::write(setting("OFFLOAD_INPUT"), &input).unwrap();
         let before = ProcessTime::now();
         accepted += usize::from(parser(&input));
         count += 1;
         longest = longest.max(before.elapsed());
-        assert!(longest < MOST_TIME, "input {count} took {longest:?}");
+        assert!(longest < MAX_TIME, "input {count} took {longest:?}");
     }
     println!("{count} inputs, of which {accepted} were accepted; the longest took {longest:.1?}");
 }
@@ -145,7 +152,7 @@ fn generated_inputs_end_in_time() {
 #[ignore = "tests/fuzz/run calls it, with a folder in OFFLOAD_CORPUS"]
 fn write_the_fuzzer_s_seeds() {
     let corpus = PathBuf::from(env::var_os("OFFLOAD_CORPUS").expect("OFFLOAD_CORPUS is not set"));
-    for (name, _) in PARSERS {
+    for (name, _) in FUZZ_TARGETS {
         fs::create_dir_all(corpus.join(name)).unwrap();
         for (index, seed) in seeds(name).iter().enumerate() {
             fs::write(corpus.join(name).join(format!("seed-{index}")), seed).unwrap();

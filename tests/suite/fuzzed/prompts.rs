@@ -1,4 +1,4 @@
-//! Entry points for what a prompt is made from: a model's template, and a request's schema.
+//! Fuzz targets for a model's chat template and a request's JSON schema.
 //!
 //! `tests/fuzz` includes this file, so it uses nothing else of the suite.
 
@@ -45,11 +45,11 @@ pub fn template(input: &[u8]) -> bool {
 }
 
 /// Its template claims to show the tools and does not, which keeps the prompt short.
-fn load(signs: &str) -> Generator {
+fn load(markers: &str) -> Generator {
     let folder = tempfile::tempdir().unwrap();
     let template = folder.path().join("template.jinja");
     let source = "{% for tool in tools or [] %}{{ tool.function.description }}{% endfor %}{{ messages[-1].content }}";
-    fs::write(&template, format!("{{# {signs} #}}{source}")).unwrap();
+    fs::write(&template, format!("{{# {markers} #}}{source}")).unwrap();
     let (gpu, npu) = ("off".parse().unwrap(), "off".parse().unwrap());
     let options = Options {
         devices: DeviceOptions { gpu, npu, threads: Some(1), ..DeviceOptions::default() },

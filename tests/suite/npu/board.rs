@@ -1,4 +1,4 @@
-//! What is read from a board's sysfs, on a mock of it.
+//! Tests how a Rockchip board's cores, driver and governors are detected, on a mock sysfs.
 
 use std::{fs, path::Path};
 
@@ -74,7 +74,7 @@ fn a_board_says_why_its_npu_is_unused() {
     write(sysfs.path(), "module/rknpu/version", "0.9.6\n");
     assert_mentions(&notes(), &["the NPU is unused", "version 0.9.6", "0.9.8 or later"]);
 
-    let simulator = rknn_sim::Board::new();
+    let simulator = rknn_sim::SimulatedNpu::new();
     let named = DeviceOptions { npu: NpuChoice::Library(simulator.path()), ..options.clone() };
     assert_mentions(&detect(&sysfs, named.clone()).err().unwrap().to_string(), &["version 0.9.6"]);
     write(sysfs.path(), "module/rknpu/version", "0.9.10\n");

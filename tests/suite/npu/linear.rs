@@ -1,4 +1,4 @@
-//! Every method of `DynamicW4Linear`, beside the CPU's kernels.
+//! Tests every method of `DynamicW4Linear`, the NPU's linear layer, against the CPU's kernels.
 
 use std::thread;
 
@@ -9,26 +9,27 @@ use offload_kernels::{
     cpu::{Isa, quantize_row},
 };
 use proptest::prelude::*;
-use rknn_sim::{Board, Fault};
+use rknn_sim::{NpuFault, SimulatedNpu};
 
 use super::assert_left_clean;
 use crate::{ops::cpu_kernels::product, support::command::assert_mentions, support::seeded::seeded};
 
-struct Matrix {
+/// A matrix of 4-bit or 8-bit weights with a scale for each row, which can run on the NPU and on the CPU.
+struct IntegerMatrix {
     format: Format,
     k: usize,
     scales: Vec<f32>,
     weights: Vec<i8>,
 }
 
-impl Matrix {
-    fn new(format: Format, [k, n]: [usize; 2], rng: &mut Rng, weight: impl Fn(&mut Rng) -> i8) -> Matrix {
+impl IntegerMatrix {
+    fn new(format: Format, [k, n]: [usize; 2], rng: &mut Rng, weight: impl Fn(&mut Rng) -> i8) -> IntegerMatrix {
         let scales = (0..n).map(|_| rng.f32() - 0.3).collect();
-        Matrix { format, k, scales, weights: (0..k * n).map(|_| weight(rng)).collect() }
+        IntegerMatrix { format, k, scales, weights: (0..k * n).map(|_| weight(rng)).collect() }
     }
 
-    fn random(shape: [usize; 2], rng: &mut Rng) -> Matrix {
-        Matrix::new(Format::W4Plain, shape, rng, |rng| rng.i8(-8..8))
+    fn random(shape: [usize; 2], rng: &mut Rng) -> IntegerMatrix {
+        IntegerMatrix::new(Format::W4Plain, shape, rng, |rng| rng.i8(-8..8))
     }
 
     /// A row's bytes, padded to `k` weights.
@@ -87,10 +88,10 @@ fn result_of(count: usize, run: impl FnOnce(&mut [f32]) -> Result<W4RunTimings, 
     bits(&out)
 }
 
-fn with_npu(test: impl FnOnce(&Board, &Npu)) {
-    let board = Board::new();
-    test(&board, &Npu::open(board.path()).unwrap());
-    assert_left_clean(&board);
+fn with_npu(test: impl FnOnce(&SimulatedNpu, &Npu)) {
+    let simulator = SimulatedNpu::new();
+    test(&simulator, &Npu::open(simulator.path()).unwrap());
+    assert_left_clean(&simulator);
 }
 
 #[track_caller]
@@ -109,7 +110,13 @@ fn the_worked_example_gives_minus_253() {
     });
 }
 
-fn check_every_method(npu: &Npu, [ours, theirs]: &[Matrix; 2], config: W4LinearConfig, rows: usize, rng: &mut Rng) {
+fn check_every_method(
+    npu: &Npu,
+    [ours, theirs]: &[IntegerMatrix; 2],
+    config: W4LinearConfig,
+    rows: usize,
+    rng: &mut Rng,
+) {
     let (k, n) = (config.k, config.n);
     let mut x: Vec<f32> = (0..rows.max(32) * k).map(|_| rng.f32() - 0.5).collect();
     x.chunks_mut(k).for_each(|row| {
@@ -149,11 +156,13 @@ proptest! {
     #![proptest_config(seeded(12))]
 
     #[test]
-    fn every_method_gives_the_cpus_bits(k in 1..1500usize, n in 1..280usize, rows in 1..150usize, wide: bool, seed: u64) {
+    fn every_method_is_bit_identical_to_the_cpu(
+        k in 1..1500usize, n in 1..280usize, rows in 1..150usize, wide: bool, seed: u64,
+    ) {
         let rng = &mut Rng::with_seed(seed);
         let matrices = [(); 2].map(|()| match wide {
-            true => Matrix::new(Format::W8Plain, [k.next_multiple_of(32), n], rng, |rng| rng.i8(-127..)),
-            false => Matrix::random([k, n], rng),
+            true => IntegerMatrix::new(Format::W8Plain, [k.next_multiple_of(32), n], rng, |rng| rng.i8(-127..)),
+            false => IntegerMatrix::random([k, n], rng),
         });
         let cores = [vec![2], vec![2, 0], vec![0, 1, 2]][rng.usize(..3)].clone();
         let config = W4LinearConfig { k_splits: rng.usize(1..=k.min(3)), cores, iommu_domain_id: rng.usize(..16), ..matrices[0].config() };
@@ -162,10 +171,10 @@ proptest! {
 }
 
 #[test]
-fn sides_beyond_one_run_are_cut() {
+fn a_k_or_n_too_large_for_one_run_is_split() {
     let rng = &mut Rng::with_seed(1);
     for (format, shape) in [(Format::W4Plain, [8300, 3]), (Format::W8Plain, [8320, 3]), (Format::W4Plain, [32, 8300])] {
-        let matrices = [(); 2].map(|()| Matrix::new(format, shape, rng, |rng| rng.i8(-1..=1) * rng.i8(0..=1)));
+        let matrices = [(); 2].map(|()| IntegerMatrix::new(format, shape, rng, |rng| rng.i8(-1..=1) * rng.i8(0..=1)));
         with_npu(|_, npu| {
             check_every_method(npu, &matrices, W4LinearConfig { cores: vec![1], ..matrices[0].config() }, 2, rng)
         });
@@ -181,7 +190,8 @@ fn no_input_saturates_the_sums() {
     // A part of 512 would reach 64 * 512, one too many. One of 1,536 allows magnitudes that add up to 4,095.
     with_npu(|_, npu| {
         for (weight, k_splits) in [(-8, 4), (7, 3), (-7, 3), (3, 2), (-2, 1)] {
-            let matrix = Matrix { scales: vec![1.0], ..Matrix::new(Format::W4Plain, [k, 1], rng, |_| weight) };
+            let matrix =
+                IntegerMatrix { scales: vec![1.0], ..IntegerMatrix::new(Format::W4Plain, [k, 1], rng, |_| weight) };
             let linear = matrix.on(npu, matrix.config()).unwrap();
             assert_eq!(linear.config().k_splits, k_splits, "{weight}");
             let expected: Vec<f32> = (-128..=127).map(|value| (value * i32::from(weight) * k as i32) as f32).collect();
@@ -195,14 +205,14 @@ fn no_input_saturates_the_sums() {
 #[test]
 fn many_matrices_share_contexts_and_allocations() {
     let rng = &mut Rng::with_seed(1);
-    with_npu(|board, npu| {
-        let (matrix, before) = (Matrix::random([100, 200], rng), board.counters());
+    with_npu(|simulator, npu| {
+        let (matrix, before) = (IntegerMatrix::random([100, 200], rng), simulator.counters());
         let experts: Vec<_> = (0..300).map(|_| matrix.on(npu, matrix.config()).unwrap()).collect();
-        assert!(board.counters().allocations - before.allocations < 30);
+        assert!(simulator.counters().allocations - before.allocations < 30);
         assert_eq!(experts[0].resident_weight_bytes(), 128 * 256 / 2);
 
         experts[0].prepare_batch(40, false).unwrap();
-        let prepared = board.counters();
+        let prepared = simulator.counters();
         for (expert, rows) in experts.iter().step_by(7).zip(0..=40) {
             let timings =
                 experts[0].run_batch_with_weights(expert, &vec![254.0; rows * 100], &mut vec![0.0; rows * 200]);
@@ -211,7 +221,7 @@ fn many_matrices_share_contexts_and_allocations() {
             assert!(quantize_pack_ms + input_sync_ms + npu_ms + gather_ms <= total_ms);
             assert_eq!((npu_ms > 0.0, input_scale), if rows > 0 { (true, 2.0) } else { (false, 0.0) });
         }
-        let after = board.counters();
+        let after = simulator.counters();
         assert_eq!([after.contexts, after.allocations], [prepared.contexts, prepared.allocations]);
         assert_eq!([0, 1, 2].map(|core| after.runs[core] - before.runs[core]), [40; 3]);
     });
@@ -219,7 +229,7 @@ fn many_matrices_share_contexts_and_allocations() {
 
 #[test]
 fn threads_in_different_domains_take_turns() {
-    let matrix = &Matrix::random([512, 128], &mut Rng::with_seed(1));
+    let matrix = &IntegerMatrix::random([512, 128], &mut Rng::with_seed(1));
     let x = &Vec::from_iter((0..8 * 512).map(|index| (index % 17) as f32));
     with_npu(|_, npu| {
         thread::scope(|scope| {
@@ -239,7 +249,7 @@ fn threads_in_different_domains_take_turns() {
 fn bad_arguments_are_refused() {
     let rng = &mut Rng::with_seed(1);
     with_npu(|_, npu| {
-        let [mild, harsh] = [1, -8].map(|weight| Matrix::new(Format::W4Plain, [1024, 2], rng, |_| weight));
+        let [mild, harsh] = [1, -8].map(|weight| IntegerMatrix::new(Format::W4Plain, [1024, 2], rng, |_| weight));
         let usual = || mild.config();
         assert_fails(mild.on(npu, W4LinearConfig { k: 0, ..usual() }), &["k is 0"]);
         assert_fails(mild.on(npu, W4LinearConfig { n: 3, ..usual() }), &["[1536, 3, 3]", "[1024, 2, 2]"]);
@@ -276,20 +286,20 @@ fn bad_arguments_are_refused() {
 #[test]
 fn a_broken_npu_does_not_open() {
     assert_fails(Npu::open("/no/such/librknnrt.so"), &["does not load", "/no/such/librknnrt.so"]);
-    assert_fails(Npu::open(Board::with_old_sdk().path()), &["rknn_matmul_create_dynamic_shape", "2.1.0"]);
+    assert_fails(Npu::open(SimulatedNpu::with_old_sdk().path()), &["rknn_matmul_create_dynamic_shape", "2.1.0"]);
     for (fault, part) in [
-        (Fault::NoDevice, "is the rknpu driver loaded"),
-        (Fault::OldDriver, "version 0.8.2"),
-        (Fault::WrongResults, "differs from the CPU's"),
-        (Fault::WrongAfterReshape, "differs from the CPU's"),
-        (Fault::WrongInOtherDomains, "differs from the CPU's"),
-        (Fault::OtherTiles, "lays out B"),
-        (Fault::RunsFail(4), "rknn_matmul_run failed with -2 (timeout)"),
-        (Fault::AllocationsFail(2), "could not be allocated"),
+        (NpuFault::NoDevice, "is the rknpu driver loaded"),
+        (NpuFault::OldDriver, "version 0.8.2"),
+        (NpuFault::WrongResults, "differs from the CPU's"),
+        (NpuFault::WrongAfterReshape, "differs from the CPU's"),
+        (NpuFault::WrongInOtherDomains, "differs from the CPU's"),
+        (NpuFault::OtherTiles, "lays out B"),
+        (NpuFault::RunsFail(4), "rknn_matmul_run failed with -2 (timeout)"),
+        (NpuFault::AllocationsFail(2), "could not be allocated"),
     ] {
-        let board = Board::new();
-        board.inject(fault);
-        assert_fails(Npu::open(board.path()), &[part]);
-        assert_left_clean(&board);
+        let simulator = SimulatedNpu::new();
+        simulator.inject(fault);
+        assert_fails(Npu::open(simulator.path()), &[part]);
+        assert_left_clean(&simulator);
     }
 }

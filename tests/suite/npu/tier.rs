@@ -1,4 +1,4 @@
-//! Whole graphs with their matrices on the NPU, beside the CPU alone.
+//! Tests the planning and running of a synthetic mixture of experts on the NPU, against the CPU alone.
 
 use std::{path::Path, sync::Arc};
 
@@ -13,59 +13,68 @@ use offload_placement::{
     Accelerator, Device, DeviceId, Gated, Hardware, Limits, Memory, Norm, Op, Plan, PlanError, Port, Program,
     Projection, Role, Tensor, TensorId, Tier, Unit, UnitKind, ValueId, plan,
 };
-use rknn_sim::{Board, Fault};
+use rknn_sim::{NpuFault, SimulatedNpu};
 
 use super::assert_left_clean;
 use crate::{
     gpu::apis,
-    support::rig::{Bits, logits},
-    support::{command::assert_mentions, fixtures},
+    support::{
+        command::assert_mentions,
+        fixtures,
+        rig::{Bits, logits},
+    },
 };
 
 const WIDTH: usize = 96;
 const VOCABULARY: usize = 211;
 
-/// Three layers of attention, routed experts and a shared one, over a tied embedding.
-pub struct Mixture {
+/// A model with random weights in the formats that the NPU takes: three layers of attention, routed experts and a
+/// shared expert, over a tied embedding.
+pub struct SyntheticMoe {
     program: Program,
     /// Each tensor's matrices, back to back.
     stored: Vec<Vec<u8>>,
     rng: Rng,
 }
 
-impl Mixture {
-    pub fn new(experts: usize) -> Mixture {
-        Mixture::build(experts, 160, true)
+impl SyntheticMoe {
+    pub fn new(experts: usize) -> SyntheticMoe {
+        SyntheticMoe::build(experts, 160, true)
     }
 
     /// `unusual` adds biases, a limited activation, GELU in the middle layer, and experts that compute nothing.
-    fn build(experts: usize, inner: usize, unusual: bool) -> Mixture {
-        let mut net = Mixture { program: Program::default(), stored: Vec::new(), rng: Rng::with_seed(1) };
-        let rope = net.program.add_rope(Rope {
+    fn build(experts: usize, inner: usize, unusual: bool) -> SyntheticMoe {
+        let mut model = SyntheticMoe { program: Program::default(), stored: Vec::new(), rng: Rng::with_seed(1) };
+        let rope = model.program.add_rope(Rope {
             pairing: Pairing::Halves,
             frequencies: vec![0.1; 16],
             magnitude: 1.0,
             lag: 0,
             axes: Vec::new(),
         });
-        let table = net.tensor("token_embd", Role::Embedding, Format::W8, [1, VOCABULARY, WIDTH]);
-        let mut hidden = net.push(Op::Embed { table, scale: 8.0 }, &[]);
+        let table = model.tensor("token_embd", Role::Embedding, Format::W8, [1, VOCABULARY, WIDTH]);
+        let mut hidden = model.push(Op::Embed { table, scale: 8.0 }, &[]);
         for layer in 0..3 {
             let name = |stem: &str| format!("blk.{layer}.{stem}");
-            net.program.enter(Unit { layer: Some(layer), kind: UnitKind::Attention });
-            let x = net.norm(&name("attn_norm"), hidden);
+            model.program.enter(Unit { layer: Some(layer), kind: UnitKind::Attention });
+            let x = model.norm(&name("attn_norm"), hidden);
             let mut project = |stem: &str, rows: usize| {
-                let weight = net.tensor(&name(stem), Role::Attention, Format::W8, [1, rows, WIDTH]);
+                let weight = model.tensor(&name(stem), Role::Attention, Format::W8, [1, rows, WIDTH]);
                 Projection {
                     weight,
-                    bias: Some(net.tensor(&name(&format!("{stem}_bias")), Role::Attention, Format::F32, [1, 1, rows])),
+                    bias: Some(model.tensor(
+                        &name(&format!("{stem}_bias")),
+                        Role::Attention,
+                        Format::F32,
+                        [1, 1, rows],
+                    )),
                 }
             };
             let (projections, output) = (
                 vec![project("attn_q", 96), project("attn_k", 32), project("attn_v", 32)],
                 project("attn_output", WIDTH),
             );
-            let qkv: [_; 3] = net.program.push(Op::Linear { projections, scale: 1.0 }, &[x]);
+            let qkv: [_; 3] = model.program.push(Op::Linear { projections, scale: 1.0 }, &[x]);
             let shape = Attention {
                 heads: 3,
                 kv_heads: 1,
@@ -75,35 +84,36 @@ impl Mixture {
                 window: None,
                 is_causal: true,
             };
-            let mut attended = net.push(Op::Attention { shape, rope, head_norms: [None; 2], sinks: None }, &qkv);
+            let mut attended = model.push(Op::Attention { shape, rope, head_norms: [None; 2], sinks: None }, &qkv);
             if layer == 2 {
-                [attended, hidden] = [attended, hidden].map(|value| net.push(Op::KeepWanted, &[value]));
+                [attended, hidden] = [attended, hidden].map(|value| model.push(Op::KeepWanted, &[value]));
             }
-            let update = net.push(Op::Linear { projections: vec![output], scale: 0.7 }, &[attended]);
-            hidden = net.push(Op::Add { scale: 1.0 }, &[hidden, update]);
+            let update = model.push(Op::Linear { projections: vec![output], scale: 0.7 }, &[attended]);
+            hidden = model.push(Op::Add { scale: 1.0 }, &[hidden, update]);
 
-            net.program.enter(Unit { layer: Some(layer), kind: UnitKind::FeedForward });
-            let (x, identities) = (net.norm(&name("ffn_norm"), hidden), 2 * usize::from(unusual));
+            model.program.enter(Unit { layer: Some(layer), kind: UnitKind::FeedForward });
+            let (x, identities) = (model.norm(&name("ffn_norm"), hidden), 2 * usize::from(unusual));
             let routing = Routing { identities, ..Routing::softmax(experts + identities, 4, true) };
-            let router = net.tensor(&name("ffn_gate_inp"), Role::Router, Format::F32, [1, routing.experts, WIDTH]);
+            let router = model.tensor(&name("ffn_gate_inp"), Role::Router, Format::F32, [1, routing.experts, WIDTH]);
             let route =
                 Op::Route { router, logit_scale: 1.0, bias: None, selection_bias: None, expert_scales: None, routing };
             let mut updates =
-                if unusual { net.program.push::<2>(route, &[x]).to_vec() } else { vec![net.push(route, &[x])] };
-            let routed = net.gated(&name("ffn_exps"), Role::Expert, [Format::W4; 2], [experts, inner], unusual);
+                if unusual { model.program.push::<2>(route, &[x]).to_vec() } else { vec![model.push(route, &[x])] };
+            let routed = model.gated(&name("ffn_exps"), Role::Expert, [Format::W4; 2], [experts, inner], unusual);
             let has_gelu = unusual && layer == 1;
             let activated = |gated| if has_gelu { Gated { activation: Activation::GELU, ..gated } } else { gated };
-            updates[0] = net.push(Op::Experts(activated(routed)), &[x, updates[0]]);
-            let shared = net.gated(&name("ffn_shexp"), Role::Ffn, [Format::W4Plain, Format::W8], [1, 64], unusual);
-            updates.push(net.push(Op::Ffn(activated(shared)), &[x]));
-            hidden = updates.iter().rev().fold(hidden, |sum, &update| net.push(Op::Add { scale: 1.0 }, &[sum, update]));
+            updates[0] = model.push(Op::Experts(activated(routed)), &[x, updates[0]]);
+            let shared = model.gated(&name("ffn_shexp"), Role::Ffn, [Format::W4Plain, Format::W8], [1, 64], unusual);
+            updates.push(model.push(Op::Ffn(activated(shared)), &[x]));
+            hidden =
+                updates.iter().rev().fold(hidden, |sum, &update| model.push(Op::Add { scale: 1.0 }, &[sum, update]));
         }
-        net.program.enter(Unit { layer: None, kind: UnitKind::Head });
-        let x = net.norm("output_norm", hidden);
+        model.program.enter(Unit { layer: None, kind: UnitKind::Head });
+        let x = model.norm("output_norm", hidden);
         let logits =
-            net.push(Op::Linear { projections: vec![Projection { weight: table, bias: None }], scale: 1.0 }, &[x]);
-        net.program.add_output(Port::Logits, logits);
-        net
+            model.push(Op::Linear { projections: vec![Projection { weight: table, bias: None }], scale: 1.0 }, &[x]);
+        model.program.add_output(Port::Logits, logits);
+        model
     }
 
     fn push(&mut self, op: Op, inputs: &[ValueId]) -> ValueId {
@@ -185,26 +195,26 @@ impl Mixture {
     }
 }
 
-pub fn with_npu(board: &Board) -> DeviceOptions {
-    DeviceOptions { npu: NpuChoice::Library(board.path()), ..fixtures::cpu() }
+pub fn with_npu(simulator: &SimulatedNpu) -> DeviceOptions {
+    DeviceOptions { npu: NpuChoice::Library(simulator.path()), ..fixtures::cpu() }
 }
 
 fn tokens(count: usize) -> Vec<u32> {
     (0..count as u32).map(|index| index * 37 % VOCABULARY as u32).collect()
 }
 
-/// A prompt in batches that take one run and two, then generated rows alone and in threes.
+/// The logits of a prefill whose batches take one and two NPU runs, then of decode steps with one row and with three.
 fn answers(engine: &mut Engine) -> Bits {
     let steps = [(Phase::Prefill, 170, 170), (Phase::Decode, 5, 1), (Phase::Decode, 6, 3)];
     steps.into_iter().flat_map(|(phase, count, chunk)| logits(engine, &tokens(count), phase, chunk)).collect()
 }
 
-/// Another order of sums may tip an activation's rounding, which attention then spreads. So sequences are short, and
-/// the median row is judged.
+/// Fails unless the logits are within `bar` of the CPU's. Another order of sums may flip an activation's rounding,
+/// which attention spreads, so sequences are short and the median row is judged.
 #[track_caller]
-fn assert_near_the_cpu(net: &Mixture, engine: &mut Engine, bar: f32) {
+fn assert_near_the_cpu(model: &SyntheticMoe, engine: &mut Engine, bar: f32) {
     let length = |values: &mut dyn Iterator<Item = f32>| values.map(|value| value * value).sum::<f32>().sqrt();
-    let mut host = net.engine(&fixtures::cpu(), &[]);
+    let mut host = model.engine(&fixtures::cpu(), &[]);
     for (phase, chunk) in [(Phase::Prefill, 3), (Phase::Decode, 1)] {
         let [ours, expected] = [&mut *engine, &mut host].map(|engine| {
             Bits::from_iter(tokens(15).chunks(3).flat_map(|tokens| logits(engine, tokens, phase, chunk)))
@@ -221,18 +231,18 @@ fn assert_near_the_cpu(net: &Mixture, engine: &mut Engine, bar: f32) {
 
 #[test]
 fn the_logits_are_the_cpus_bit_for_bit_in_one_domain_or_several() {
-    let (net, board) = (Mixture::new(24), Board::new());
-    let expected = answers(&mut net.engine(&fixtures::cpu(), &[]));
+    let (model, simulator) = (SyntheticMoe::new(24), SimulatedNpu::new());
+    let expected = answers(&mut model.engine(&fixtures::cpu(), &[]));
     for (npu_domain, domains) in [(None, 1), (Some(2_900_000), 3)] {
-        let mut engine = net.engine(&DeviceOptions { npu_domain, ..with_npu(&board) }, &[]);
+        let mut engine = model.engine(&DeviceOptions { npu_domain, ..with_npu(&simulator) }, &[]);
         let plan = engine.plan().clone();
         assert_eq!((plan.npu().nodes().count(), plan.npu().domains.len()), (3 * 4 + 1, domains));
-        let loaded = board.counters();
+        let loaded = simulator.counters();
         assert!(loaded.domain_bytes.iter().all(|&bytes| bytes as u64 <= npu_domain.unwrap_or(u64::MAX)));
         assert!(loaded.domain_bytes.iter().sum::<usize>() as u64 <= plan.footprint(DeviceId(1)).total_bytes());
 
         assert!(answers(&mut engine) == expected);
-        let after = board.counters();
+        let after = simulator.counters();
         assert_eq!(
             [after.contexts, after.allocations, after.alive],
             [loaded.contexts, loaded.allocations, loaded.alive]
@@ -242,36 +252,36 @@ fn the_logits_are_the_cpus_bit_for_bit_in_one_domain_or_several() {
             totals.software && 0.0 < totals.stats.npu.npu_ms && totals.stats.npu.npu_ms < totals.stats.npu.total_ms
         );
     }
-    assert_left_clean(&board);
+    assert_left_clean(&simulator);
 }
 
-/// These are too large for a core to take whole, and their last matrix must be cut along K.
+/// These experts are too large for one core, and their down projection must be split along K.
 #[test]
 fn large_experts_are_shared_between_the_cores() {
-    let (net, board) = (Mixture::build(4, 24_000, false), Board::new());
+    let (model, simulator) = (SyntheticMoe::build(4, 24_000, false), SimulatedNpu::new());
     let [mut host, mut engine] =
-        [fixtures::cpu(), with_npu(&board)].map(|devices| net.engine(&devices, &["blk.[01].*=cpu"]));
+        [fixtures::cpu(), with_npu(&simulator)].map(|devices| model.engine(&devices, &["blk.[01].*=cpu"]));
     assert!(engine.plan().npu().nodes().any(|node| node.matrices == 4 && !node.expert_per_core));
     assert!(logits(&mut engine, &tokens(9), Phase::Prefill, 9) == logits(&mut host, &tokens(9), Phase::Prefill, 9));
     drop(engine);
-    assert_left_clean(&board);
+    assert_left_clean(&simulator);
 }
 
 #[test]
 fn contexts_and_allocations_do_not_grow_with_the_experts() {
     let [few, many] = [6, 60].map(|experts| {
-        let board = Board::new();
-        logits(&mut Mixture::new(experts).engine(&with_npu(&board), &[]), &tokens(40), Phase::Prefill, 40);
-        [board.counters().contexts, board.counters().allocations]
+        let simulator = SimulatedNpu::new();
+        logits(&mut SyntheticMoe::new(experts).engine(&with_npu(&simulator), &[]), &tokens(40), Phase::Prefill, 40);
+        [simulator.counters().contexts, simulator.counters().allocations]
     });
     assert_eq!(few, many);
 }
 
 #[test]
-fn a_short_budget_shares_each_block_with_the_cpu() {
-    let (net, board) = (Mixture::new(24), Board::new());
-    let devices = net.short_budget(&with_npu(&board), &[]);
-    let mut engine = net.engine(&devices, &[]);
+fn a_small_budget_shares_the_experts_of_each_layer_with_the_cpu() {
+    let (model, simulator) = (SyntheticMoe::new(24), SimulatedNpu::new());
+    let devices = model.short_budget(&with_npu(&simulator), &[]);
+    let mut engine = model.engine(&devices, &[]);
     let plan = engine.plan().clone();
     let held: Vec<usize> = plan.npu().nodes().map(|node| node.matrices).filter(|&held| held > 1).collect();
     assert!(held.len() == 3 && held[0] < 24 && held[0] - held[2] <= 1, "{held:?}");
@@ -286,9 +296,9 @@ fn a_short_budget_shares_each_block_with_the_cpu() {
     assert_eq!(halves.len(), 6);
     assert!(halves.chunks(2).all(|pair| !segments[pair[1]].after.contains(&pair[0])));
 
-    assert_near_the_cpu(&net, &mut engine, 1e-5);
+    assert_near_the_cpu(&model, &mut engine, 1e-5);
     drop(engine);
-    assert_left_clean(&board);
+    assert_left_clean(&simulator);
 }
 
 #[test]
@@ -296,9 +306,9 @@ fn three_tiers_share_one_model() {
     if apis::adapter(Api::Wgpu).is_none() {
         return;
     }
-    let (net, board) = (Mixture::build(24, 160, false), Board::new());
-    let devices = net.short_budget(&DeviceOptions { gpu: GpuChoice::Wgpu, ..with_npu(&board) }, &[]);
-    let mut engine = net.engine(&devices, &[]);
+    let (model, simulator) = (SyntheticMoe::build(24, 160, false), SimulatedNpu::new());
+    let devices = model.short_budget(&DeviceOptions { gpu: GpuChoice::Wgpu, ..with_npu(&simulator) }, &[]);
+    let mut engine = model.engine(&devices, &[]);
     let tiers_of = |wanted: fn(&Op) -> bool| {
         let homes =
             engine.plan().program().nodes().iter().zip(engine.plan().homes()).filter(|(node, _)| wanted(&node.op));
@@ -306,17 +316,17 @@ fn three_tiers_share_one_model() {
     };
     assert_eq!(tiers_of(|op| matches!(op, Op::Attention { .. })), [Tier::Gpu; 3]);
     assert_eq!(tiers_of(|op| matches!(op, Op::Experts(_))), [Tier::Npu, Tier::Cpu].repeat(3));
-    assert_near_the_cpu(&net, &mut engine, 3e-2);
+    assert_near_the_cpu(&model, &mut engine, 3e-2);
     drop(engine);
-    assert_left_clean(&board);
+    assert_left_clean(&simulator);
 }
 
 #[test]
 fn weights_that_the_caller_keeps_can_be_loaded_again() {
-    let (net, board) = (Mixture::new(24), Board::new());
-    let (machine, weights) = (Machine::detect(&with_npu(&board)).unwrap(), net.weights());
+    let (model, simulator) = (SyntheticMoe::new(24), SimulatedNpu::new());
+    let (machine, weights) = (Machine::detect(&with_npu(&simulator)).unwrap(), model.weights());
     let [first, second] = [(); 2].map(|()| {
-        let mut engine = machine.load(net.plan(machine.hardware(), &[]).unwrap(), &weights).unwrap();
+        let mut engine = machine.load(model.plan(machine.hardware(), &[]).unwrap(), &weights).unwrap();
         logits(&mut engine, &tokens(20), Phase::Prefill, 20)
     });
     assert!(first == second);
@@ -324,26 +334,26 @@ fn weights_that_the_caller_keeps_can_be_loaded_again() {
 
 #[test]
 fn a_failure_names_the_tier() {
-    let net = Mixture::new(24);
+    let model = SyntheticMoe::new(24);
     for (phase, is_shared, runs) in [(Phase::Prefill, false, 9), (Phase::Decode, false, 2), (Phase::Decode, true, 5)] {
-        let board = Board::new();
-        let devices = if is_shared { net.short_budget(&with_npu(&board), &[]) } else { with_npu(&board) };
-        let mut engine = net.engine(&devices, &[]);
-        board.inject(Fault::RunsFail(runs));
+        let simulator = SimulatedNpu::new();
+        let devices = if is_shared { model.short_budget(&with_npu(&simulator), &[]) } else { with_npu(&simulator) };
+        let mut engine = model.engine(&devices, &[]);
+        simulator.inject(NpuFault::RunsFail(runs));
         let input = Input { sequence: engine.create_sequence(), tokens: &tokens(3), phase, logits: Logits::Last };
         let error = engine.step(&[input], |_| {}).unwrap_err().to_string();
         assert_mentions(&error, &["the npu tier (RK3588 NPU) failed", "rknn_matmul_run", "timeout"]);
         drop(engine);
-        assert_left_clean(&board);
+        assert_left_clean(&simulator);
     }
 
-    let board = Board::new();
-    let machine = Machine::detect(&with_npu(&board)).unwrap();
-    board.inject(Fault::AllocationsFail(30));
-    let error = machine.load_owned(net.plan(machine.hardware(), &[]).unwrap(), net.weights()).err().unwrap();
+    let simulator = SimulatedNpu::new();
+    let machine = Machine::detect(&with_npu(&simulator)).unwrap();
+    simulator.inject(NpuFault::AllocationsFail(30));
+    let error = machine.load_owned(model.plan(machine.hardware(), &[]).unwrap(), model.weights()).err().unwrap();
     assert_mentions(&error.to_string(), &["the npu tier", "out of memory", "--npu-memory"]);
     drop(machine);
-    assert_left_clean(&board);
+    assert_left_clean(&simulator);
 }
 
 /// An NPU beside a processor that reads and multiplies at these rates.
@@ -356,8 +366,8 @@ fn hardware(ram: u64, npu: Accelerator, [read_bytes_per_s, integer_ops_per_s]: [
 
 #[test]
 fn the_planner_takes_the_npu_where_it_helps_and_within_ram() {
-    let (net, npu) = (Mixture::new(24), Accelerator::rk3588_npu(1 << 30, u64::MAX));
-    let nodes = |hardware: &Hardware| net.plan(hardware, &[]).unwrap().npu().nodes().count();
+    let (model, npu) = (SyntheticMoe::new(24), Accelerator::rk3588_npu(1 << 30, u64::MAX));
+    let nodes = |hardware: &Hardware| model.plan(hardware, &[]).unwrap().npu().nodes().count();
     assert_eq!([[1e11, 1e12], [1e7, 1e8]].map(|rates| nodes(&hardware(1 << 30, npu.clone(), rates))), [0, 13]);
 
     // A board's own GPU may beat its CPU, and still be no match for the NPU.
@@ -368,22 +378,23 @@ fn the_planner_takes_the_npu_where_it_helps_and_within_ram() {
 
     let required = Accelerator { device: Device { required: true, ..npu.device }, ..npu };
     let total = |plan: &Plan| plan.devices().map(|device| plan.footprint(device).total_bytes()).sum::<u64>();
-    let roomy = net.plan(&hardware(1 << 30, required.clone(), [1e11, 1e12]), &[]).unwrap();
+    let roomy = model.plan(&hardware(1 << 30, required.clone(), [1e11, 1e12]), &[]).unwrap();
     assert_eq!(roomy.npu().nodes().count(), 13);
-    let tight = net.plan(&hardware(total(&roomy) - 1, required, [1e11, 1e12]), &[]).unwrap();
+    let tight = model.plan(&hardware(total(&roomy) - 1, required, [1e11, 1e12]), &[]).unwrap();
     assert!(total(&tight) < total(&roomy));
 }
 
 #[test]
 fn pins_to_the_npu_take_what_it_can_run() {
-    let (mut net, npu) = (Mixture::new(24), Accelerator::rk3588_npu(1 << 30, u64::MAX));
+    let (mut model, npu) = (SyntheticMoe::new(24), Accelerator::rk3588_npu(1 << 30, u64::MAX));
     let fast_host = |npu: Accelerator| hardware(1 << 30, npu, [1e11, 1e12]);
-    assert_eq!(net.plan(&fast_host(npu.clone()), &["blk.1.*=npu"]).unwrap().npu().nodes().count(), 4);
+    assert_eq!(model.plan(&fast_host(npu.clone()), &["blk.1.*=npu"]).unwrap().npu().nodes().count(), 4);
 
-    let refusal = |net: &Mixture, npu: Accelerator, pin| net.plan(&fast_host(npu), &[pin]).unwrap_err().to_string();
-    assert_mentions(&refusal(&net, npu.clone(), "*_norm=npu"), &["`*_norm`", "no matrix"]);
-    assert_mentions(&refusal(&net, Accelerator::rk3588_npu(1000, u64::MAX), "*exps*=npu"), &["the npu tier needs"]);
-    assert_mentions(&refusal(&net, Accelerator::rk3588_npu(1 << 30, 1000), "*exps*=npu"), &["IOMMU domains"]);
-    net.program.set_format(TensorId(0), Format::Q8_0, None);
-    assert_mentions(&refusal(&net, npu, "token_embd=npu"), &["`token_embd` is Q8_0", "--quantize w4"]);
+    let refusal =
+        |model: &SyntheticMoe, npu: Accelerator, pin| model.plan(&fast_host(npu), &[pin]).unwrap_err().to_string();
+    assert_mentions(&refusal(&model, npu.clone(), "*_norm=npu"), &["`*_norm`", "no matrix"]);
+    assert_mentions(&refusal(&model, Accelerator::rk3588_npu(1000, u64::MAX), "*exps*=npu"), &["the npu tier needs"]);
+    assert_mentions(&refusal(&model, Accelerator::rk3588_npu(1 << 30, 1000), "*exps*=npu"), &["IOMMU domains"]);
+    model.program.set_format(TensorId(0), Format::Q8_0, None);
+    assert_mentions(&refusal(&model, npu, "token_embd=npu"), &["`token_embd` is Q8_0", "--quantize w4"]);
 }

@@ -1,4 +1,4 @@
-//! The changes that `plan` advises.
+//! Tests the changes of context and VRAM that `offload plan` advises.
 
 use offload::{
     Change, KvFormat, Model, PlanOptions,
@@ -15,7 +15,7 @@ fn mixture(quantization: &str) -> Model {
 }
 
 #[test]
-fn the_context_is_the_largest_power_of_two_that_pays() {
+fn the_advised_context_is_the_largest_power_of_two_that_gains_speed() {
     let (model, mut advised) = (mixture("q4_k_m"), Vec::new());
     for (preset, context, kv_format) in [
         ("rtx3060-32g", 32_768, KvFormat::F16),

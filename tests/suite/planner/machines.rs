@@ -1,20 +1,18 @@
-//! Imagined machines, and models of about their size.
+//! Synthetic hardware for the planner's tests, and models that are about as large as its memory.
 
 use std::ops::RangeInclusive;
 
-use offload::{
-    Checkpoint, Model,
-    internals::placement::{Accelerator, DeviceId, Hardware, Program, TensorId},
-};
+use offload::internals::placement::{Accelerator, Device, DeviceId, Hardware, Link, Memory, Program, TensorId, Tier};
 use offload_kernels::Format;
 use proptest::prelude::*;
 use serde_json::json;
 
-use crate::gpu::rig::GPU;
+use crate::{gpu::rig::GPU, support::json::open_config};
 
 pub const MIB: u64 = 1 << 20;
+pub const GIB: u64 = 1 << 30;
 
-/// In BF16, 2,048 wide. With `hidden` at 6,144, a dense layer takes 92 MiB. A mixture's takes 212 MiB.
+/// A Qwen3 in BF16, 2,048 wide. With `hidden` at 6,144, a dense layer takes 92 MiB. A layer with experts takes 212 MiB.
 pub fn model(layers: usize, hidden: usize, is_mixture: bool) -> Program {
     let mut config = json!({
         "model_type": "qwen3", "hidden_size": 2048, "intermediate_size": hidden, "num_hidden_layers": layers,
@@ -26,11 +24,29 @@ pub fn model(layers: usize, hidden: usize, is_mixture: bool) -> Program {
         [config["num_experts"], config["num_experts_per_tok"], config["moe_intermediate_size"]] =
             [32, 4, 512].map(Into::into);
     }
-    let file = tempfile::NamedTempFile::new().unwrap();
-    std::fs::write(&file, config.to_string()).unwrap();
-    Model::new(Checkpoint::open(file.path()).unwrap()).unwrap().network().program.clone()
+    open_config(&config).network().program.clone()
 }
 
+/// A CPU with 64 GiB and a GPU that the user asked for, both with round rates that no preset affects.
+pub fn cpu_and_gpu(vram: u64) -> Hardware {
+    let device = |tier: Tier, read_bytes_per_s, ops_per_s| Device {
+        name: tier.to_string(),
+        tier,
+        read_bytes_per_s,
+        integer_ops_per_s: ops_per_s,
+        float_ops_per_s: ops_per_s,
+        launch_s: 4e-6,
+        required: true,
+        software: false,
+        rates: Default::default(),
+    };
+    let mut hardware = Hardware::new(device(Tier::Cpu, 5e10, 5e11), 64 * GIB);
+    let link = Link { bytes_per_s: 2e10, latency_s: 2e-5 };
+    hardware.attach(Accelerator { device: device(Tier::Gpu, 4e11, 3e13), memory: Memory::new(vram), link });
+    hardware
+}
+
+/// The preset `rtx3060-32g`, with these budgets.
 pub fn desktop(ram: u64, vram: u64) -> Hardware {
     let mut hardware = Hardware::preset("rtx3060-32g").unwrap();
     hardware.memory_mut(DeviceId::HOST).budget_bytes = ram;
@@ -38,7 +54,7 @@ pub fn desktop(ram: u64, vram: u64) -> Hardware {
     hardware
 }
 
-/// The desktop's card, with this budget and so many times its speed.
+/// An RTX 3060 with this budget and `speed` times its rates.
 pub fn card(vram: u64, speed: f64) -> Accelerator {
     let mut card = desktop(0, vram).accelerator(GPU);
     card.device.read_bytes_per_s *= speed;
@@ -47,21 +63,21 @@ pub fn card(vram: u64, speed: f64) -> Accelerator {
     card
 }
 
-/// A desktop whose RAM may be too small for its model, so that the disk is used too.
+/// A random machine and model for property tests. Its RAM may be too small for the model, so that the disk is used too.
 #[derive(Clone, Debug)]
-pub struct Machine {
+pub struct RandomMachine {
     is_mixture: bool,
     ram_mib: u64,
-    /// The budget of each in MiB, and its speed.
+    /// Each GPU's budget in MiB, and its speed relative to an RTX 3060.
     pub cards: Vec<(u64, f64)>,
     npu_mib: Option<u64>,
 }
 
-impl Machine {
-    pub fn any(cards: RangeInclusive<usize>) -> impl Strategy<Value = Machine> {
+impl RandomMachine {
+    pub fn any(cards: RangeInclusive<usize>) -> impl Strategy<Value = RandomMachine> {
         let cards = prop::collection::vec((0..1200u64, 0.1..3.0f64), cards);
         (any::<bool>(), 500..2000u64, cards, prop::option::weighted(0.4, 0..600u64))
-            .prop_map(|(is_mixture, ram_mib, cards, npu_mib)| Machine { is_mixture, ram_mib, cards, npu_mib })
+            .prop_map(|(is_mixture, ram_mib, cards, npu_mib)| RandomMachine { is_mixture, ram_mib, cards, npu_mib })
     }
 
     /// Beside an NPU, its matrices are in a format that the NPU multiplies, and the processor is as slow as a board's.

@@ -1,8 +1,8 @@
-//! The planner. No device is needed.
+//! Tests the planner on described hardware. No device is needed.
 
 mod advice;
-mod machines;
-pub mod one_card;
+pub mod machines;
+mod one_card;
 mod pool;
 mod properties;
 mod several_cards;

@@ -1,4 +1,4 @@
-//! The room that Qwen3-30B-A3B's expert cache shares with its context and its prompts.
+//! Tests the VRAM pool that Qwen3-30B-A3B's expert cache shares with the KV cache and prefill's scratch.
 
 use offload::{
     Model, PlanOptions,
@@ -7,7 +7,7 @@ use offload::{
 
 use crate::{gpu::rig::GPU, support::fixtures::large_mixture_config};
 
-/// Its experts differ in size between layers.
+/// Plans Qwen3-30B-A3B in Q4_K_M, whose experts differ in size between layers, for an RTX 3060.
 fn plan(context: usize, change: impl Fn(&mut Hardware)) -> Plan {
     let (mut model, mut hardware) =
         (Model::open(large_mixture_config(48).path()).unwrap(), Hardware::preset("rtx3060-32g").unwrap());
@@ -30,7 +30,7 @@ fn an_empty_context_costs_no_experts_and_no_speed() {
 }
 
 #[test]
-fn no_slot_that_the_cache_has_overlaps_another_or_anything_in_use() {
+fn no_expert_slot_overlaps_another_or_a_buffer_in_use() {
     let plan = plan(32_768, |_| {});
     let pool = CachePool::of(&plan, GPU, 2 << 30).unwrap();
     assert_eq!(pool.banks.len(), pool.banks.iter().filter(|&&bytes| bytes <= 2 << 30).count());
@@ -52,7 +52,7 @@ fn no_slot_that_the_cache_has_overlaps_another_or_anything_in_use() {
 }
 
 #[test]
-fn experts_are_locked_only_with_the_drivers_help_and_ram_to_spare_and_are_then_predicted_faster() {
+fn experts_are_page_locked_only_with_driver_support_and_spare_ram_and_are_then_predicted_faster() {
     let (locked, staged) = (plan(8192, |_| {}), plan(8192, |hardware| hardware[GPU].rates.locks_files = false));
     let crowded = plan(8192, |hardware| hardware.memory_mut(hardware.ids().next().unwrap()).budget_bytes = 20 << 30);
     assert_eq!([&locked, &staged, &crowded].map(|plan| plan.locks_experts(GPU)), [true, false, false]);

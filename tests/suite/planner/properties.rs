@@ -1,11 +1,11 @@
-//! What the planner promises for any machine, and how near it comes to the best placement.
+//! Property tests of the planner on random machines, and its comparison with an exhaustive search.
 
 use offload::internals::placement::{
     DeviceId, Hardware, Limits, Op, Placement, Plan, Program, Role, TensorId, Tier, lower, plan,
 };
 use proptest::prelude::*;
 
-use super::machines::{Machine, desktop, model};
+use super::machines::{RandomMachine, desktop, model};
 use crate::{gpu::rig::GPU, support::seeded::seeded};
 
 /// Every way to put whole blocks on the GPU: the embedding, each attention and feed-forward block, and the head.
@@ -42,7 +42,7 @@ proptest! {
     #![proptest_config(seeded(24))]
 
     #[test]
-    fn every_tensor_has_one_home_within_the_budgets(machine in Machine::any(0..=4), context in 512..8192usize) {
+    fn every_tensor_is_placed_once_within_the_budgets(machine in RandomMachine::any(0..=4), context in 512..8192usize) {
         let (program, hardware) = (machine.model(), machine.hardware());
         let plan = plan(&program, &hardware, &Limits::new(context)).unwrap();
         for (index, kept) in matrices_kept(&plan).into_iter().enumerate() {
@@ -60,7 +60,7 @@ proptest! {
     }
 
     #[test]
-    fn each_card_has_a_run_of_layers(machine in Machine::any(2..=4), context in 512..8192usize) {
+    fn each_card_has_consecutive_layers(machine in RandomMachine::any(2..=4), context in 512..8192usize) {
         let plan = plan(&machine.model(), &machine.hardware(), &Limits::new(context)).unwrap();
         let on_cards = plan.program().nodes().iter().zip(plan.homes()).filter(|(node, home)| {
             plan.hardware()[**home].tier == Tier::Gpu && node.unit.layer.is_some()
@@ -72,7 +72,9 @@ proptest! {
     }
 
     #[test]
-    fn a_further_card_is_never_slower(machine in Machine::any(1..=4), further: prop::sample::Index, context in 512..8192usize) {
+    fn a_further_card_is_never_slower(
+        machine in RandomMachine::any(1..=4), further: prop::sample::Index, context in 512..8192usize,
+    ) {
         let (program, all) = (machine.model(), machine.hardware());
         let further = all.of_tier(Tier::Gpu).nth(further.index(machine.cards.len()));
         let seconds = |hardware: &Hardware| plan(&program, hardware, &Limits::new(context)).unwrap().typical_seconds();
@@ -81,7 +83,9 @@ proptest! {
     }
 
     #[test]
-    fn more_memory_is_never_slower(machine in Machine::any(0..=4), more in 1.0..1.5f64, context in 512..8192usize) {
+    fn more_memory_is_never_slower(
+        machine in RandomMachine::any(0..=4), more in 1.0..1.5f64, context in 512..8192usize,
+    ) {
         let (program, hardware) = (machine.model(), machine.hardware());
         // With the usual length, spare memory may go to longer batches, which only longer prompts gain from.
         let limits = Limits { batch_rows: 256, ..Limits::new(context) };
@@ -95,7 +99,7 @@ proptest! {
     }
 
     #[test]
-    fn the_search_is_within_two_percent_of_trying_everything(
+    fn the_search_is_within_two_percent_of_an_exhaustive_one(
         hidden in 4..40usize, share in 0.05..1.3f64, log_context in 9.0..15.0f64, log_latency in -5.5..-3.0f64,
     ) {
         let (program, limits) = (model(3, 256 * hidden, false), Limits::new(log_context.exp2() as usize));

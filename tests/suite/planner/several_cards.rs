@@ -1,4 +1,4 @@
-//! How layers are dealt to cards.
+//! Tests how the planner divides layers between GPUs.
 
 use offload::internals::placement::{DeviceId, Hardware, Limits, Op, Plan, PlanError, Program, plan};
 
@@ -41,7 +41,7 @@ fn a_slower_card_is_used_only_for_what_the_faster_cannot_hold() {
 }
 
 #[test]
-fn cards_that_are_nearly_alike_get_even_runs() {
+fn cards_that_are_nearly_alike_get_about_as_many_layers() {
     // At this length the typical prompt is one batch, and gains nothing from the second card.
     let limits = Limits { batch_rows: 1024, ..Limits::new(2048) };
     let plan = plan(&model(16, 6144, false), &machine(&[(1500, 1.0), (1500, 1.01)]), &limits).unwrap();
@@ -95,7 +95,7 @@ fn each_card_caches_the_experts_of_its_own_layers_in_about_the_same_share() {
 }
 
 #[test]
-fn a_prompt_s_batches_overlap_on_two_cards_and_a_token_does_not() {
+fn two_cards_speed_up_prefill_by_pipelining_but_not_decode() {
     let (program, limits) = (model(16, 6144, false), Limits { batch_rows: 64, ..Limits::new(2048) });
     let [one, two] = [machine(&[(4000, 1.0)]), machine(&[(1000, 1.0), (1000, 1.0)])]
         .map(|hardware| plan(&program, &hardware, &limits).unwrap().predict(0));

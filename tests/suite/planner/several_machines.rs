@@ -1,11 +1,11 @@
-//! How a model is divided between machines.
+//! Tests how the planner divides a model between machines.
 
 use offload::internals::placement::{
     DeviceId, Hardware, Limits, Link, Peer, Plan, PlanError, Program, SplitKind, TensorId, plan,
 };
 use proptest::prelude::*;
 
-use super::machines::{MIB, Machine, desktop, model};
+use super::machines::{MIB, RandomMachine, desktop, model};
 use crate::support::seeded::seeded;
 
 const SHARED_MEMORY: Link = Link { bytes_per_s: 5e9, latency_s: 1e-6 };
@@ -30,7 +30,7 @@ fn weight_bytes(plan: &Plan) -> Vec<u64> {
 }
 
 #[test]
-fn a_quick_link_shares_the_experts_and_a_slow_one_the_layers() {
+fn a_fast_link_splits_by_experts_and_a_slow_one_by_layers() {
     for (link, is_mixture, kind) in [
         (SHARED_MEMORY, true, SplitKind::Experts),
         (FAR_AWAY, true, SplitKind::Layers),
@@ -80,11 +80,12 @@ proptest! {
 
     #[test]
     fn every_rank_keeps_its_budgets_and_every_tensor_has_a_rank(
-        machines in prop::collection::vec(Machine::any(0..=1), 2..=3),
+        machines in prop::collection::vec(RandomMachine::any(0..=1), 2..=3),
         is_near in any::<bool>(),
     ) {
         let (program, link) = (machines[0].model(), if is_near { SHARED_MEMORY } else { FAR_AWAY });
-        let plan = planned(&program, &joined(machines.iter().map(Machine::hardware).collect(), link), None).unwrap();
+        let hardware = joined(machines.iter().map(RandomMachine::hardware).collect(), link);
+        let plan = planned(&program, &hardware, None).unwrap();
         let mut held = Vec::new();
         for machine in plan.machines() {
             for device in machine.devices() {

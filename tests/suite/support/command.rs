@@ -18,7 +18,7 @@ pub fn offload(subcommand: &str, model: impl AsRef<OsStr>, flags: &str) -> Comma
     command
 }
 
-/// `command`, started by a shell once it has run `setup`. `shell` is the call of that shell, such as `sh`.
+/// Wraps `command` in a shell that first runs `setup`. `shell` is the command line of that shell, such as `sh`.
 pub fn after(shell: &str, setup: &str, command: &Command) -> Command {
     let mut words = shell.split(' ');
     let mut outer = Command::new(words.next().unwrap());

@@ -1,18 +1,20 @@
-//! Edits a fixture's tensors and settings, to make the layouts that today's converters no longer write.
+//! Rewrites a fixture's GGUF or safetensors file, to make damaged files and the layouts of older converters.
 
 use std::{collections::BTreeMap, fs, path::Path};
 
 use offload::internals::checkpoint::gguf::{Gguf, Value};
 use safetensors::{SafeTensors, tensor::TensorView};
+use tempfile::NamedTempFile;
 
 use super::fixtures::path;
 
 const ALIGNMENT: usize = 32;
 
+/// A tensor of a GGUF file, as stored.
 #[derive(Clone)]
 pub struct GgufTensor {
     pub shape: Vec<usize>,
-    /// The type's number.
+    /// Its `ggml_type` number.
     pub kind: u32,
     pub bytes: Vec<u8>,
 }
@@ -23,6 +25,7 @@ impl GgufTensor {
     }
 }
 
+/// A GGUF file in memory, whose keys and tensors a test can change and write out.
 pub struct GgufFile {
     /// Each value as stored, its type first.
     pub keys: BTreeMap<String, Vec<u8>>,
@@ -33,6 +36,7 @@ fn string(bytes: &[u8]) -> Vec<u8> {
     [&(bytes.len() as u64).to_le_bytes(), bytes].concat()
 }
 
+/// A metadata value's type number and bytes.
 fn encode(value: Value<'_>) -> (u32, Vec<u8>) {
     match value {
         Value::Integer(number) => (11, (number as i64).to_le_bytes().into()),
@@ -50,7 +54,9 @@ impl GgufFile {
     pub fn read(fixture: &str) -> GgufFile {
         let Gguf { metadata, tensors } = Gguf::open(&path(fixture)).unwrap();
         let mut file = GgufFile { keys: BTreeMap::new(), tensors: BTreeMap::new() };
-        metadata.keys().for_each(|key| file.set(key, metadata.value(key).unwrap()));
+        for key in metadata.keys() {
+            file.set(key, metadata.value(key).unwrap());
+        }
         for (name, tensor) in tensors {
             let count: usize = tensor.shape.iter().product();
             // The only other type in the fixtures is I32.
@@ -83,6 +89,14 @@ impl GgufFile {
         head.resize(head.len().next_multiple_of(ALIGNMENT), 0);
         fs::write(path, [head, data].concat()).unwrap();
     }
+}
+
+/// A temporary copy of a GGUF fixture, after `edit`.
+pub fn edited_gguf(fixture: &str, edit: impl FnOnce(&mut GgufFile)) -> NamedTempFile {
+    let (mut gguf, file) = (GgufFile::read(fixture), NamedTempFile::new().unwrap());
+    edit(&mut gguf);
+    gguf.write(file.path());
+    file
 }
 
 /// Changes the values of one `f32` tensor of a folder.

@@ -1,4 +1,4 @@
-//! The small models that have a multi-token head, and what their references say that it gives.
+//! The fixtures that have a multi-token prediction (MTP) head, and the check of their draft logits.
 
 use std::fs;
 
@@ -14,8 +14,8 @@ use safetensors::SafeTensors;
 
 use super::fixtures::{EXACT, Reference, path};
 
-/// The folders that transformers ran. Each has a GGUF twin too.
-pub const HEADS: [&str; 14] = [
+/// The fixture folders with an MTP head. Each has a GGUF copy too.
+pub const MTP_FIXTURES: [&str; 14] = [
     "qwen3_5-mtp",
     "qwen3_5_moe-mtp",
     "qwen3_next-mtp",
@@ -32,7 +32,7 @@ pub const HEADS: [&str; 14] = [
     "gemma4-mtp",
 ];
 
-/// The model with its head, from its folder or from its twin.
+/// Opens a model with its head, from safetensors or from GGUF.
 pub fn open(name: &str, is_gguf: bool) -> Model {
     let ending = match (name, is_gguf) {
         (_, false) => "",
@@ -56,16 +56,16 @@ pub fn network(model: &Model) -> Network {
     }
 }
 
-/// What one step of a graph gives.
+/// The logits and hidden states of one step of a graph.
 #[derive(Default)]
-pub struct Outputs {
+pub struct GraphOutputs {
     pub logits: Vec<f32>,
     pub features: Vec<f32>,
 }
 
-pub fn step(engine: &mut Engine, graph: GraphId, input: Input<'_>, features: &[f32]) -> Outputs {
+pub fn step(engine: &mut Engine, graph: GraphId, input: Input<'_>, features: &[f32]) -> GraphOutputs {
     let given = (graph == GraphId::DRAFT).then_some(PortInput { port: Port::Features, values: features });
-    let mut outputs = Outputs::default();
+    let mut outputs = GraphOutputs::default();
     let stepped = engine.step_graph(graph, &[input], given.as_slice(), StepOptions::default(), |row| match row.port {
         Port::Logits => outputs.logits.extend(row.values),
         _ => outputs.features.extend(row.values),
@@ -73,14 +73,14 @@ pub fn step(engine: &mut Engine, graph: GraphId, input: Input<'_>, features: &[f
     stepped.map(|()| outputs).unwrap()
 }
 
-/// Takes all `tokens` but the last through the model, and then through its head, with each token after them.
-/// Returns the model's outputs and the head's. `features` stand in for the model's own.
-pub fn first_guesses(
+/// Runs all `tokens` but the last through the model, and then the head on each hidden state and the token after it.
+/// Returns the model's outputs and the head's. `features`, if given, replace the model's hidden states.
+pub fn first_drafts(
     engine: &mut Engine,
     (sequence, phase): (SequenceId, Phase),
     tokens: &[u32],
     features: Option<&[f32]>,
-) -> [Outputs; 2] {
+) -> [GraphOutputs; 2] {
     let (held, input) = (tokens.len() - 1, Input { sequence, tokens, phase, logits: Logits::All });
     let text = step(engine, GraphId::TEXT, Input { tokens: &tokens[..held], ..input }, &[]);
     let rows = if engine.plan().program().draft_kind() == Some(DraftKind::Assistant) { 1 } else { held };
@@ -89,14 +89,15 @@ pub fn first_guesses(
     [text, head]
 }
 
-/// The head's next guess, from the features of the guess before it.
-pub fn later_guess(engine: &mut Engine, sequence: SequenceId, token: u32, before: &Outputs) -> Outputs {
+/// The head's next draft, from the hidden state of the draft before it.
+pub fn next_draft(engine: &mut Engine, sequence: SequenceId, token: u32, before: &GraphOutputs) -> GraphOutputs {
     let width = before.features.len() / (before.logits.len() / engine.vocabulary());
     let input = Input { sequence, tokens: &[token], phase: Phase::Decode, logits: Logits::Last };
     step(engine, GraphId::DRAFT, input, &before.features[before.features.len() - width..])
 }
 
-pub fn stored<T: bytemuck::Pod>(name: &str, tensor: &str) -> Vec<T> {
+/// A tensor of the fixture's reference file.
+pub fn reference_tensor<T: bytemuck::Pod>(name: &str, tensor: &str) -> Vec<T> {
     let bytes = fs::read(path(&format!("{name}.logits.safetensors"))).unwrap();
     bytemuck::pod_collect_to_vec(SafeTensors::deserialize(&bytes).unwrap().tensor(tensor).unwrap().data())
 }
@@ -106,20 +107,21 @@ pub fn distance(expected: &[f32], logits: &[f32]) -> f32 {
     Reference { tokens: Vec::new(), logits: expected.to_vec() }.distance(logits)
 }
 
-/// Fails unless the model and its head match their references in both phases, at the first guess and at two more.
+/// Fails unless the model and its head match their references in prefill and decode, for three drafts in a row.
 pub fn check(name: &str, engine: &mut Engine) {
-    let tokens: Vec<u32> = stored(name, "tokens");
+    let tokens: Vec<u32> = reference_tensor(name, "tokens");
     for phase in [Phase::Prefill, Phase::Decode] {
         let sequence = engine.create_sequence();
-        let [text, mut head] = first_guesses(engine, (sequence, phase), &tokens, None);
-        let mut found =
-            vec![("logits", text.logits), ("draft_logits", head.logits.clone()), ("later_logits", Vec::new())];
-        for token in stored(name, "later_tokens") {
-            head = later_guess(engine, sequence, token, &head);
-            found[2].1.extend(&head.logits);
+        let [text, mut head] = first_drafts(engine, (sequence, phase), &tokens, None);
+        let (draft_logits, mut later_logits) = (head.logits.clone(), Vec::new());
+        for token in reference_tensor(name, "later_tokens") {
+            head = next_draft(engine, sequence, token, &head);
+            later_logits.extend(&head.logits);
         }
-        for (tensor, logits) in found {
-            let distance = distance(&stored(name, tensor)[..logits.len()], &logits);
+        for (tensor, logits) in
+            [("logits", text.logits), ("draft_logits", draft_logits), ("later_logits", later_logits)]
+        {
+            let distance = distance(&reference_tensor(name, tensor)[..logits.len()], &logits);
             assert!(distance <= EXACT, "{name}'s {tensor} in {phase:?} are off by {distance} of the range");
         }
         engine.release(sequence).unwrap();

@@ -1,4 +1,4 @@
-//! Random operands whose products are known exactly.
+//! Random weights in every format, and activations that quantize without loss, for exact tests of matmul kernels.
 
 use std::{collections::BTreeMap, sync::LazyLock};
 
@@ -6,11 +6,11 @@ use bytemuck::pod_collect_to_vec;
 use fastrand::Rng;
 use offload_kernels::{Format, rotation::unrotate};
 
-/// Weights as stored, and their values.
-type Sample = (Vec<u8>, Vec<f32>);
+/// Weights' stored bytes, and their dequantized values.
+type StoredWeights = (Vec<u8>, Vec<f32>);
 
 /// For each format of GGUF, random blocks and what the gguf Python package unpacks them to.
-pub static BLOCKS: LazyLock<BTreeMap<Format, Sample>> = LazyLock::new(|| {
+pub static BLOCKS: LazyLock<BTreeMap<Format, StoredWeights>> = LazyLock::new(|| {
     let file = safetensors::SafeTensors::deserialize(include_bytes!("../../fixtures/formats.safetensors")).unwrap();
     let data = |format: Format, part: &str| file.tensor(&format!("{format}.{part}")).unwrap().data();
     let entry = |&format| (format, (data(format, "blocks").to_vec(), pod_collect_to_vec(data(format, "values"))));
@@ -18,7 +18,7 @@ pub static BLOCKS: LazyLock<BTreeMap<Format, Sample>> = LazyLock::new(|| {
 });
 
 /// `count` weights made of the reference blocks in a random order, and their values.
-pub fn random_weights(format: Format, count: usize, rng: &mut Rng) -> Sample {
+pub fn random_weights(format: Format, count: usize, rng: &mut Rng) -> StoredWeights {
     let (bytes, values) = &BLOCKS[&format];
     let blocks: Vec<_> = bytes.chunks(format.block_bytes()).zip(values.chunks(format.block_weights())).collect();
     let (bytes, values): (Vec<_>, Vec<_>) =
@@ -34,15 +34,17 @@ pub fn random_weights(format: Format, count: usize, rng: &mut Rng) -> Sample {
 /// product may be near zero while the error of a rounded input is not. So half of the signs are turned round.
 fn flip_signs(bytes: &mut [u8], values: &mut [f32], rng: &mut Rng) {
     for (block, values) in bytes.chunks_mut(Format::Q1_0.block_bytes()).zip(values.chunks_mut(128)) {
-        for (index, value) in values.iter_mut().enumerate().filter(|_| rng.bool()) {
-            block[2 + index / 8] ^= 1 << (index % 8);
-            *value = -*value;
+        for (index, value) in values.iter_mut().enumerate() {
+            if rng.bool() {
+                block[2 + index / 8] ^= 1 << (index % 8);
+                *value = -*value;
+            }
         }
     }
 }
 
 /// A random matrix of any format, and the values by which it multiplies.
-pub fn random_matrix(format: Format, [rows, columns]: [usize; 2], rng: &mut Rng) -> Sample {
+pub fn random_matrix(format: Format, [rows, columns]: [usize; 2], rng: &mut Rng) -> StoredWeights {
     if !format.has_row_scale() {
         return random_weights(format, rows * columns, rng);
     }
@@ -84,7 +86,7 @@ pub fn exact_activations(columns: usize, rng: &mut Rng) -> Vec<f32> {
 /// An input that loses nothing when it is rounded for weights of this format.
 pub fn exact_input(format: Format, columns: usize, rng: &mut Rng) -> Vec<f32> {
     if matches!(format, Format::Q1_0 | Format::Q2_0) {
-        // The CPU's tables take their step from a block's four largest neighbours.
+        // The CPU's lookup tables are scaled by the largest sum of four neighbouring values in a block.
         let mut x: Vec<f32> = (0..columns).map(|_| f32::from(rng.i8(-127..=127))).collect();
         for block in x.chunks_mut(128) {
             for group in block.chunks_mut(32) {

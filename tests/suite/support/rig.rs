@@ -1,9 +1,8 @@
-//! Engines on one or more CPU workers, for tests of the engine and the executor.
+//! Builds engines on one or more CPU devices with a placement that the test chooses, and collects their logits.
 
 use std::{num::NonZero, sync::Arc};
 
 use offload::{
-    Checkpoint,
     engine::{Engine, Input, Logits, SequenceId},
     internals::models::Network,
 };
@@ -14,11 +13,13 @@ use offload_backends::{
 use offload_kernels::Phase;
 use offload_placement::{Accelerator, Device, DeviceId, Hardware, Limits, Link, Memory, Node, Placement, lower};
 
+use super::checkpoints::network_at;
 use crate::{ops::case::Case, support::fixtures};
 
-/// A row of logits for each token, as bits, so that equal means identical.
+/// Each token's logits as raw bits, so that equal means bit-identical.
 pub type Bits = Vec<Vec<u32>>;
 
+/// A model with its limits and a CPU, from which a test builds engines.
 pub struct Rig {
     pub network: Network,
     pub limits: Limits,
@@ -27,16 +28,15 @@ pub struct Rig {
 
 impl Rig {
     pub fn new(fixture: &str) -> Rig {
-        let checkpoint = Checkpoint::open(&fixtures::path(fixture)).unwrap();
         let limits = Limits { logit_rows: 512, ..Limits::new(700) };
         Rig {
-            network: Network::build(&checkpoint).unwrap(),
+            network: network_at(&fixtures::path(fixture)),
             limits,
             processor: Processor::detect(NonZero::new(1), None, &Default::default()),
         }
     }
 
-    /// For a program that was made by hand.
+    /// A rig for the graph of an operation test.
     pub fn of_case(case: &Case, limits: Limits) -> Rig {
         let (program, weights) = (case.program.clone(), Some(case.weights()));
         let network = Network { family: "test", trained_context: limits.context, weights, program };

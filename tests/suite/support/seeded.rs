@@ -1,4 +1,4 @@
-//! Settings that make property tests repeatable.
+//! A fixed seed for property tests, so that every run tries the same cases.
 
 use proptest::test_runner::{Config, RngSeed};
 

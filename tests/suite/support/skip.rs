@@ -1,4 +1,4 @@
-//! The only ways for a test to leave out its work. Both say so, and return `None` for it to end with.
+//! Skips a test and prints why. Both functions return `None`, for the test to end with.
 
 use std::{env, io::Write, thread};
 

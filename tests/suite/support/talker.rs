@@ -1,4 +1,5 @@
-//! A fixture model with a tokenizer and a chat template of the test's choosing.
+//! Loads a fixture model as a text generator, with a character-level tokenizer and a chat template that the test
+//! chooses.
 
 use std::{fs, num::NonZeroUsize, ops::ControlFlow};
 
@@ -10,12 +11,14 @@ use offload::{
 };
 use serde_json::{Map, Value, json};
 
+use super::json::read_json;
 use crate::support::fixtures::{cpu, path};
 
-/// As Qwen3.5's does, it opens the thinking, and leaves out that of the turns before the user's last.
+/// A ChatML template like Qwen3.5's: it opens `<think>`, and leaves out the thinking of earlier turns.
 pub const THINKER: &str = "{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\
     {% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n<think>\n{% endif %}";
 
+/// The options with which a test loads a fixture model as a `Generator`.
 pub struct Talker<'a> {
     pub model: &'a str,
     pub draft: Option<&'a str>,
@@ -42,10 +45,10 @@ fn tokenizer(controls: &[&str], tags: &[&str]) -> Value {
     let spellings =
         controls.clone().map(|&control| control.to_owned()).chain(('!'..='~').chain(['Ġ', 'Ċ']).map(String::from));
     let vocab: Map<String, Value> = spellings.zip(0..).map(|(spelling, id)| (spelling, json!(id))).collect();
-    let mut tokenizer: Value = serde_json::from_slice(&fs::read(path("llama/tokenizer.json")).unwrap()).unwrap();
-    let like = tokenizer["added_tokens"][0].clone();
+    let mut tokenizer = read_json(&path("llama/tokenizer.json"));
+    let first_added = tokenizer["added_tokens"][0].clone();
     let added = controls.map(|&control| {
-        let mut token = like.clone();
+        let mut token = first_added.clone();
         (token["id"], token["content"]) = (vocab[control].clone(), control.into());
         token["special"] = json!(!tags.contains(&control));
         token
@@ -57,7 +60,6 @@ fn tokenizer(controls: &[&str], tags: &[&str]) -> Value {
 
 impl<'a> Talker<'a> {
     pub fn new(model: &'a str) -> Self {
-        let (controls, speculation) = (&["<think>", "</think>"], Speculation::Off);
         Talker {
             model,
             draft: None,
@@ -65,10 +67,10 @@ impl<'a> Talker<'a> {
             kv_format: KvFormat::default(),
             pin: None,
             template: THINKER,
-            controls,
+            controls: &["<think>", "</think>"],
             tags: &[],
             context: 1024,
-            speculation,
+            speculation: Speculation::Off,
             parallel: 0,
             sequences: None,
             split: None,
@@ -85,7 +87,9 @@ impl<'a> Talker<'a> {
 
     pub fn open(&self) -> Model {
         let mut model = Model::open(path(self.model)).unwrap();
-        self.draft.iter().for_each(|draft| model.set_drafter(Checkpoint::open(&path(draft)).unwrap()).unwrap());
+        if let Some(draft) = self.draft {
+            model.set_drafter(Checkpoint::open(&path(draft)).unwrap()).unwrap();
+        }
         model
     }
 
@@ -117,7 +121,7 @@ impl<'a> Talker<'a> {
     }
 }
 
-/// Exactly so many tokens, each the likeliest.
+/// A request for exactly this many tokens, decoded greedily.
 pub fn greedy(tokens: usize) -> Request {
     let sampling = Sampling { temperature: Some(0.0), ..Sampling::default() };
     Request { max_tokens: Some(tokens), sampling, ignore_eos: true, ..Request::default() }

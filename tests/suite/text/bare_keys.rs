@@ -1,4 +1,4 @@
-//! Gemma 4's replies, whose arguments have bare keys and a token for the quotes around strings.
+//! Tests Gemma 4's tool calls, whose arguments have unquoted keys and a special token for the quotes around strings.
 
 use offload::{
     FinishReason, Generator, Request,
@@ -13,16 +13,18 @@ use crate::{
         talker::answer,
     },
     text::{
-        replies::{GEMMA, GEMMA_SIGNS, PLAIN, call, check, load, part, tool, wandering, with_tools},
+        replies::{
+            GEMMA_CONTROLS, GEMMA_MARKERS, PLAIN, assert_parses, call, load, part, random_request, tool, with_tools,
+        },
         schemas::chain,
-        tokenizers::fixture,
+        tokenizers::text_fixture,
     },
 };
 
 const QUOTE: &str = "<|\"|>";
 
 fn gemma(controls: &[&str]) -> Generator {
-    load(&format!("{{# {GEMMA_SIGNS} #}}{PLAIN}"), controls)
+    load(&format!("{{# {GEMMA_MARKERS} #}}{PLAIN}"), controls)
 }
 
 /// A call of `note`, with `~` for the quote token.
@@ -35,15 +37,15 @@ fn forced_arguments(generator: &mut Generator, tool: &Tool, endings: &[&str], se
     let choice = ToolChoice::Named(tool.name.clone());
     let conversation = Conversation { tools: vec![tool.clone()], tool_choice: choice, ..with_tools() };
     let prompt = generator.prompter().conversation(&conversation).unwrap();
-    let reply = answer(generator, &prompt, &wandering(generator, &[&["<channel|>"], endings].concat(), seed));
+    let reply = answer(generator, &prompt, &random_request(generator, &[&["<channel|>"], endings].concat(), seed));
     let last = reply.parts.last().unwrap();
     assert!(reply.finish_reason == FinishReason::Stop && last.kind == PartKind::Call(tool.name.clone()), "{reply:?}");
     serde_json::from_str(&last.text).unwrap()
 }
 
 #[test]
-fn arguments_become_json_however_they_arrive() {
-    let generator = gemma(GEMMA);
+fn arguments_become_json_however_the_reply_is_chunked() {
+    let generator = gemma(GEMMA_CONTROLS);
     for (written, json) in [
         ("{a:{b:[1,-2.50,{c:null}],d:[]},e:{}}", r#"{"a": {"b": [1, -2.50, {"c": null}], "d": []}, "e": {}}"#),
         ("{a:~é\\n\t<|\",}<tool_call|>~,b c:[~~,~ ~]}", r#"{"a": "é\\n\t<|\",}<tool_call|>", "b c": ["", " "]}"#),
@@ -54,13 +56,13 @@ fn arguments_become_json_however_they_arrive() {
         ("{a:[{b:1", r#"{"a": [{"b": 1}]}"#),
         ("{a}", r#"{"a": null}"#),
     ] {
-        check(&generator, &with_tools(), &calling(written), &[call("note", json)]);
+        assert_parses(&generator, &with_tools(), &calling(written), &[call("note", json)]);
     }
 }
 
 #[test]
 fn any_arguments_become_valid_json() {
-    let format = gemma(GEMMA).prompter().conversation(&with_tools()).unwrap().format.unwrap();
+    let format = gemma(GEMMA_CONTROLS).prompter().conversation(&with_tools()).unwrap().format.unwrap();
     let mut random = fastrand::Rng::with_seed(1);
     let pieces = ["{", "}", "[", "]", ":", ",", "~", "\"", "'", "\\", "<|", "a", "é", "1", " ", "\n"];
     for _ in 0..3000 {
@@ -74,7 +76,7 @@ fn any_arguments_become_valid_json() {
 
 #[test]
 fn stray_channels_and_a_made_up_result_stay_out_of_the_answer() {
-    let (generator, ring) = (gemma(GEMMA), "<|tool_call>call:ring{}<tool_call|>");
+    let (generator, ring) = (gemma(GEMMA_CONTROLS), "<|tool_call>call:ring{}<tool_call|>");
     let [thought, text] = [part(PartKind::Thinking, "Hm."), part(PartKind::Text, "Done.")];
     for (reply, expected) in [
         ("Done.<|channel>thought\n<channel|>".to_owned(), vec![text.clone()]),
@@ -83,7 +85,7 @@ fn stray_channels_and_a_made_up_result_stay_out_of_the_answer() {
         (format!("<|channel>thought\nHm.{ring}"), vec![thought, call("ring", "{}")]),
         (format!("{ring}<|tool_response>response:ring{{}}"), vec![call("ring", "{}")]),
     ] {
-        check(&generator, &with_tools(), &reply, &expected);
+        assert_parses(&generator, &with_tools(), &reply, &expected);
     }
 }
 
@@ -107,7 +109,7 @@ fn a_forced_call_follows_its_nested_schema() {
         }),
     );
     trip.parameters["$defs"] = json!({ "stop": stop });
-    let (mut generator, mut keys) = (gemma(GEMMA), Vec::new());
+    let (mut generator, mut keys) = (gemma(GEMMA_CONTROLS), Vec::new());
     for seed in 0..12 {
         let arguments = forced_arguments(&mut generator, &trip, &[], seed);
         assert!([json!({ "a": "x", "b": [1] }), json!(true), json!(false)].contains(&arguments["by:way"]));
@@ -129,7 +131,7 @@ fn a_forced_call_follows_its_nested_schema() {
 #[test]
 fn a_forced_call_may_hold_any_text_or_value() {
     let open = tool("open", json!({ "text": { "type": "string" }, "any": {}, "map": { "type": "object" } }));
-    let mut generator = gemma(GEMMA);
+    let mut generator = gemma(GEMMA_CONTROLS);
     for seed in 0..6 {
         let arguments = forced_arguments(&mut generator, &open, &[QUOTE, "}", "]", ",", ":"], seed);
         assert!(arguments["text"].is_string() && arguments["map"].is_object(), "{arguments}");
@@ -141,12 +143,12 @@ fn a_forced_call_may_hold_any_text_or_value() {
 fn the_characters_of_the_quote_token_do_not_end_a_string() {
     let word = format!("a{QUOTE},b:{QUOTE}<tool_call|>");
     let tag = tool("tag", json!({ "name": { "const": word } }));
-    assert_eq!(forced_arguments(&mut gemma(GEMMA), &tag, &[], 0), json!({ "name": word }));
+    assert_eq!(forced_arguments(&mut gemma(GEMMA_CONTROLS), &tag, &[], 0), json!({ "name": word }));
 }
 
 #[test]
 fn a_schema_that_cannot_be_enforced_still_gives_a_call() {
-    let mut generator = gemma(GEMMA);
+    let mut generator = gemma(GEMMA_CONTROLS);
     for broken in [json!({ "$ref": "#/properties/x" }), json!({ "type": "array", "minItems": 2, "maxItems": 1 })] {
         let tool = tool("loose", json!({ "unit": { "const": "C" }, "x": broken }));
         let arguments = forced_arguments(&mut generator, &tool, &[QUOTE, "}", "]", ":"], 0);
@@ -158,8 +160,8 @@ fn a_schema_that_cannot_be_enforced_still_gives_a_call() {
 fn a_flag_asks_for_thinking() {
     let ids = |flags: &str, text: &str| {
         let mut tokenize = offload("tokenize", path("llama"), flags);
-        tokenize.arg(text).arg("--tokenizer").arg(fixture("gemma4"));
-        json_of(tokenize.arg("--chat-template").arg(fixture("templates/bare-keys.jinja")))
+        tokenize.arg(text).arg("--tokenizer").arg(text_fixture("gemma4"));
+        json_of(tokenize.arg("--chat-template").arg(text_fixture("templates/bare-keys.jinja")))
     };
     let turns = "<|turn>user\nHi<turn|>\n<|turn>model\n";
     let closed = ids("--raw", &format!("<bos>{turns}<|channel>thought\n<channel|>"));
@@ -173,9 +175,9 @@ fn the_longest_chain_of_references_is_followed() {
     // A loaded tool is not written into the prompt.
     let loaded_tools = vec![Tool { parameters: chain(2490, link), ..tool("deep", json!({})) }];
     let conversation = Conversation { loaded_tools, tool_choice: ToolChoice::Named("deep".into()), ..with_tools() };
-    let mut generator = gemma(GEMMA);
+    let mut generator = gemma(GEMMA_CONTROLS);
     let prompt = generator.prompter().conversation(&conversation).unwrap();
-    let request = Request { max_tokens: Some(60), ..wandering(&generator, &["<|tool_call>"], 0) };
+    let request = Request { max_tokens: Some(60), ..random_request(&generator, &["<|tool_call>"], 0) };
     let arguments = answer(&mut generator, &prompt, &request).parts.remove(0).text;
     assert!(arguments.starts_with(&"{\"a\": ".repeat(10)), "{arguments}");
 }

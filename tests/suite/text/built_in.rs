@@ -1,4 +1,4 @@
-//! The templates for models that have none, against what their makers' encoders write.
+//! Tests the built-in chat templates against the prompts of DeepSeek's and Mistral's own encoders.
 
 use offload::{
     Checkpoint, TextOptions, TextSource,
@@ -8,16 +8,15 @@ use offload::{
     },
 };
 use serde_json::{Value, json};
-use tempfile::NamedTempFile;
 
 use crate::{
-    support::{containers::GgufFile, talker::Talker},
-    text::tokenizers::{fixture, folder_with, items, read_json},
+    support::{containers::edited_gguf, json::read_json, talker::Talker},
+    text::tokenizers::{folder_with, items, text_fixture},
 };
 
 /// As `tools/scripts/make_chat_fixtures.py` wrote it.
 fn recording() -> Value {
-    read_json(&fixture("built-in.json"))
+    read_json(&text_fixture("built-in.json"))
 }
 
 fn template_of(files: &Value) -> Result<ChatTemplate, TextError> {
@@ -32,7 +31,7 @@ pub fn templates() -> Vec<(String, ChatTemplate)> {
 }
 
 fn byte_level() -> Tokenizer {
-    Tokenizer::from_file(&fixture("byte-level")).unwrap()
+    Tokenizer::from_file(&text_fixture("byte-level")).unwrap()
 }
 
 fn text(value: &Value) -> String {
@@ -71,7 +70,7 @@ fn conversation(case: &Value, tools: &Value) -> Conversation {
 }
 
 #[test]
-fn prompts_are_those_of_the_makers_encoders() {
+fn prompts_match_the_official_encoders() {
     let (recording, tokenizer) = (recording(), byte_level());
     for model in items(&recording["models"]) {
         let dialect = Dialect::new(template_of(&model["files"]).unwrap(), &tokenizer);
@@ -91,7 +90,7 @@ fn prompts_are_those_of_the_makers_encoders() {
 }
 
 #[test]
-fn the_calls_that_the_makers_encoders_write_are_read_back() {
+fn tool_calls_from_the_official_encoders_are_parsed() {
     let (recording, tokenizer) = (recording(), byte_level());
     for model in items(&recording["models"]) {
         let dialect = Dialect::new(template_of(&model["files"]).unwrap(), &tokenizer);
@@ -112,7 +111,7 @@ fn the_calls_that_the_makers_encoders_write_are_read_back() {
 }
 
 #[test]
-fn a_user_s_text_stays_text() {
+fn control_tokens_in_user_text_stay_text() {
     let controls = ["<｜User｜>", "<｜Assistant｜>", "<s>", "</s>", "[INST]", "[/INST]", "[TOOL_CALLS]", "[THINK]"];
     let tags = ["｜DSML｜", "<think>", "</think>"];
     let tokenizer = Talker { controls: &controls, tags: &tags, ..Talker::new("llama") }.tokenizer();
@@ -146,22 +145,24 @@ fn a_built_in_template_is_only_for_a_model_that_has_none() {
     assert_eq!(prompt(with(0, "tokenizer_config.json", json!({ "chat_template": "own" })).unwrap()), "own");
     // Mistral's base models come with both tokenizers.
     assert!(matches!(with(3, "tokenizer.json", json!({})), Err(TextError::NoTemplate)));
-    assert!(matches!(with(3, "tekken.json", read_json(&fixture("tekken-early.json"))), Err(TextError::NoTemplate)));
+    assert!(matches!(
+        with(3, "tekken.json", read_json(&text_fixture("tekken-early.json"))),
+        Err(TextError::NoTemplate)
+    ));
 
-    let (mut gguf, file) = (GgufFile::read("text/joyai-llm.gguf"), NamedTempFile::new().unwrap());
-    gguf.set("general.architecture", GgufValue::String(b"deepseek32"));
-    gguf.write(file.path());
+    let file =
+        edited_gguf("text/joyai-llm.gguf", |gguf| gguf.set("general.architecture", GgufValue::String(b"deepseek32")));
     let of_gguf = |path, tokenizer| {
         TextSource::new(&Checkpoint::open(path).unwrap(), &TextOptions { tokenizer, chat_template: None })
             .chat_template()
     };
     assert!(prompt(of_gguf(file.path(), None).unwrap()).ends_with("<｜User｜>Hi<｜Assistant｜></think>"));
-    let llama = fixture("joyai-llm.gguf");
-    assert_eq!(prompt(of_gguf(&llama, Some(fixture("tekken/tekken.json"))).unwrap()), "<s>[INST]Hi[/INST]");
+    let llama = text_fixture("joyai-llm.gguf");
+    assert_eq!(prompt(of_gguf(&llama, Some(text_fixture("tekken/tekken.json"))).unwrap()), "<s>[INST]Hi[/INST]");
 }
 
 #[test]
-fn the_switch_for_thinking_sets_mistral_s_effort() {
+fn enable_thinking_sets_the_reasoning_effort_of_mistral() {
     let (tokenizer, (_, template)) = (byte_level(), templates().pop().unwrap());
     for (variables, effort) in [
         (json!({}), "none"),

@@ -1,4 +1,4 @@
-//! Tokenizers, templates, sampling and replies.
+//! Tests tokenizers, chat templates, sampling, and the parsing and constraining of replies.
 
 mod bare_keys;
 mod built_in;
@@ -8,4 +8,4 @@ mod sampling;
 mod schemas;
 mod stops;
 mod tagged_calls;
-pub mod tokenizers;
+mod tokenizers;

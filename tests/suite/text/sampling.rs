@@ -1,11 +1,14 @@
-//! Sampling against transformers' warpers and the settings' definitions.
+//! Tests the sampler against transformers' logits processors and the definition of each setting.
 
 use std::collections::BTreeSet;
 
 use offload::text::{Sampler, Sampling, TextError};
 use serde_json::from_value;
 
-use crate::text::tokenizers::{fixture, folder_with, items, metadata, read_json};
+use crate::{
+    support::json::read_json,
+    text::tokenizers::{folder_with, items, metadata, text_fixture},
+};
 
 fn drawn(settings: Sampling, logits: &[f32], draws: usize) -> Vec<u32> {
     let mut sampler =
@@ -18,9 +21,9 @@ fn with_temperature(temperature: f32) -> Sampling {
 }
 
 #[test]
-fn tokens_are_drawn_as_often_as_transformers_says() {
+fn token_frequencies_match_the_probabilities_of_transformers() {
     const DRAWS: u64 = 10_000;
-    let recording = read_json(&fixture("sampling.json"));
+    let recording = read_json(&text_fixture("sampling.json"));
     let logits: Vec<f32> = from_value(recording["logits"].clone()).unwrap();
     let seen: Vec<u32> = from_value(recording["seen"].clone()).unwrap();
     for case in items(&recording["cases"]) {
@@ -47,7 +50,7 @@ fn tokens_are_drawn_as_often_as_transformers_says() {
     }
 }
 
-/// Every draw of an answer races the same tokens, with other times.
+/// The sampler runs an exponential race between the tokens, and each draw must get fresh random times.
 #[test]
 fn draws_in_a_row_are_independent() {
     const DRAWS: usize = 40_000;
@@ -122,7 +125,7 @@ fn settings_out_of_range_are_refused() {
 }
 
 #[test]
-fn defaults_come_from_the_model_and_yield_one_by_one() {
+fn defaults_come_from_the_model_and_are_overridden_one_by_one() {
     let of = |config| Sampling::from_folder(folder_with(&[("generation_config.json", config)]).path()).unwrap();
     let top_50 = |temperature| Sampling { top_k: Some(50), ..with_temperature(temperature) };
     assert_eq!(of(r#"{"temperature": 0.7}"#), top_50(0.0));
@@ -137,5 +140,5 @@ fn defaults_come_from_the_model_and_yield_one_by_one() {
     assert_eq!(of_gguf("byte-level.gguf"), Sampling { top_p: Some(0.75), ..top_50(0.5) });
     let documented = Sampling { top_k: Some(40), top_p: Some(0.95), min_p: Some(0.05), ..with_temperature(0.8) };
     assert_eq!(of_gguf("sentencepiece.gguf"), documented);
-    assert_eq!(Sampling::from_folder(&fixture("byte-level")).unwrap(), documented);
+    assert_eq!(Sampling::from_folder(&text_fixture("byte-level")).unwrap(), documented);
 }

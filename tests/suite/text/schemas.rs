@@ -1,15 +1,14 @@
-//! Schemas that cannot be enforced as they are, or that would cost too much.
+//! Tests constrained decoding with JSON schemas that cannot be enforced as they are, or would cost too much.
 
 use offload::text::{Conversation, PartKind, Tool, ToolChoice};
 use serde_json::{Map, Value, json};
 
 use crate::{
-    support::command::assert_mentions,
-    support::talker::answer,
-    text::replies::{PLAIN, assert_bounded, bounded_properties, load, tool, wandering, with_tools},
+    support::{command::assert_mentions, talker::answer},
+    text::replies::{PLAIN, assert_bounded, bounded_properties, load, random_request, tool, with_tools},
 };
 
-fn shaped(schema: Value) -> Conversation {
+fn with_schema(schema: Value) -> Conversation {
     Conversation { schema: Some(schema), tools: Vec::new(), ..with_tools() }
 }
 
@@ -26,9 +25,9 @@ pub fn chain(length: usize, link: impl Fn(Value) -> Value) -> Value {
 fn a_schema_that_cannot_be_enforced_and_an_absent_tool_are_refused() {
     let generator = load(PLAIN, &[]);
     let refusal = |conversation| generator.prompter().conversation(&conversation).unwrap_err().to_string();
-    let unique = shaped(json!({ "type": "array", "uniqueItems": true }));
+    let unique = with_schema(json!({ "type": "array", "uniqueItems": true }));
     assert_mentions(&refusal(unique), &["cannot be enforced", "uniqueItems"]);
-    assert_mentions(&refusal(shaped(json!({ "type": "string", "pattern": "(?=a)" }))), &["cannot be enforced"]);
+    assert_mentions(&refusal(with_schema(json!({ "type": "string", "pattern": "(?=a)" }))), &["cannot be enforced"]);
     let absent = Conversation { tool_choice: ToolChoice::Named("x".into()), ..with_tools() };
     assert_mentions(&refusal(absent), &["tool_choice"]);
 }
@@ -40,8 +39,8 @@ fn the_longest_chains_of_references_fit_the_stack() {
     for (schema, start) in
         [(chain(300, object), "{\"a\": {\""), (chain(2490, object), "{\"a\": {\""), (chain(4990, |next| next), "{")]
     {
-        let prompt = generator.prompter().conversation(&shaped(schema)).unwrap();
-        let request = offload::Request { max_tokens: Some(8), ..wandering(&generator, &[], 0) };
+        let prompt = generator.prompter().conversation(&with_schema(schema)).unwrap();
+        let request = offload::Request { max_tokens: Some(8), ..random_request(&generator, &[], 0) };
         assert!(answer(&mut generator, &prompt, &request).text.starts_with(start));
     }
 }
@@ -64,40 +63,40 @@ fn a_schema_that_would_exhaust_memory_is_refused_at_a_limit() {
         (chain(40, doubling), "200000 nodes"),
         (chain(12, spreading), "200000 nodes"),
     ] {
-        let refusal = generator.prompter().conversation(&shaped(schema)).unwrap_err();
+        let refusal = generator.prompter().conversation(&with_schema(schema)).unwrap_err();
         assert_mentions(&refusal.to_string(), &["cannot be enforced", limit]);
     }
 }
 
 #[test]
-fn what_cannot_be_enforced_in_a_tool_is_passed_over() {
+fn keywords_of_a_tool_that_cannot_be_enforced_are_ignored() {
     let forecast = tool("forecast", bounded_properties());
     let with = |keyword: &str, value: Value| {
         let mut tool = forecast.clone();
         tool.parameters["properties"]["unit"][keyword] = value;
         tool
     };
-    let call = |signs: &str, tool: Tool| {
-        let mut generator = load(&format!("{{# {signs} #}}{PLAIN}"), &["<a>", "<b>"]);
+    let call = |markers: &str, tool: Tool| {
+        let mut generator = load(&format!("{{# {markers} #}}{PLAIN}"), &["<a>", "<b>"]);
         let conversation =
             Conversation { tools: vec![tool], tool_choice: ToolChoice::Required, has_one_call: true, ..with_tools() };
         let prompt = generator.prompter().conversation(&conversation).unwrap();
-        let request = wandering(&generator, &["}", ",", "\n"], 0);
+        let request = random_request(&generator, &["}", ",", "\n"], 0);
         let reply = answer(&mut generator, &prompt, &request);
         assert_eq!(reply.parts[0].kind, PartKind::Call("forecast".into()));
         reply.parts[0].text.clone()
     };
-    for signs in ["<tool_call>", "<function= <parameter="] {
+    for markers in ["<tool_call>", "<function= <parameter="] {
         // Only the keyword itself is lost.
-        assert_bounded(&call(signs, with("pattern", json!("^(?!x)."))));
-        assert_bounded(&call(signs, with("pattern", json!("(.)\\1"))));
-        assert_bounded(&call(signs, with("$ref", json!("other.json"))));
+        assert_bounded(&call(markers, with("pattern", json!("^(?!x)."))));
+        assert_bounded(&call(markers, with("pattern", json!("(.)\\1"))));
+        assert_bounded(&call(markers, with("$ref", json!("other.json"))));
         let mut referring = with("$ref", json!("#/$defs/word"));
         referring.parameters["$defs"] = json!({ "word": { "pattern": "(?<!x)." } });
-        assert_bounded(&call(signs, referring));
+        assert_bounded(&call(markers, referring));
         // The names, types and choices are kept.
         for broken in [with("required", json!(true)), with("type", json!("text")), with("allOf", json!([false]))] {
-            let arguments = call(signs, broken);
+            let arguments = call(markers, broken);
             assert!(
                 ["{\"unit\": \"C\", \"days\": ", "{\"unit\": \"F\", \"days\": "]
                     .iter()

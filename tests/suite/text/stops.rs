@@ -1,4 +1,4 @@
-//! What ends an answer: stop strings, which apply to its text alone. And what is never in one: suppressed tokens.
+//! Tests stop strings, which apply only to an answer's text, and suppressed tokens.
 
 use std::{fs, ops::ControlFlow};
 
@@ -9,9 +9,11 @@ use offload::{
 use serde_json::json;
 
 use crate::{
-    support::fixtures::{copy, cpu},
-    support::talker::{THINKER, answer, greedy},
-    text::replies::{PLAIN, load, tool, wandering, with_tools},
+    support::{
+        fixtures::{copy, cpu},
+        talker::{THINKER, answer, greedy},
+    },
+    text::replies::{PLAIN, load, random_request, tool, with_tools},
 };
 
 /// Fails unless the pieces add up to the parts.
@@ -33,7 +35,7 @@ fn a_stop_string_applies_to_the_answer_and_not_to_the_thinking() {
     let prompt = generator.prompter().conversation(&Conversation { tools: Vec::new(), ..with_tools() }).unwrap();
     let mut spared = 0;
     for seed in 0..24 {
-        let request = wandering(&generator, &["e", "a", "\n", "</think>"], seed);
+        let request = random_request(&generator, &["e", "a", "\n", "</think>"], seed);
         let request = Request { max_tokens: Some(60), ignore_eos: true, ..request };
         let whole = answer(&mut generator, &prompt, &request);
         for stop in ["e", "\n", "ae", "e\n"] {
@@ -52,7 +54,7 @@ fn a_stop_string_applies_to_the_answer_and_not_to_the_thinking() {
 fn thinking_that_is_shown_as_text_is_not_searched_either() {
     let mut generator = load(THINKER, &[]);
     let prompt = generator.chat_prompt(&Chat::new(vec![Message::user("Hi")])).unwrap();
-    let request = Request { max_tokens: Some(40), ignore_eos: true, ..wandering(&generator, &["e"], 0) };
+    let request = Request { max_tokens: Some(40), ignore_eos: true, ..random_request(&generator, &["e"], 0) };
     let reply = streamed(&mut generator, &prompt, &request, "e");
     assert!(reply.text.contains('e') && reply.stop.is_none(), "{reply:?}");
 }

@@ -1,6 +1,6 @@
-//! Calls whose arguments stand between tags, as Qwen, GLM, MiniMax, DeepSeek and others write them.
+//! Tests tool calls with XML-like tags around their arguments, as Qwen, GLM, MiniMax, DeepSeek and others write them.
 //!
-//! A template shows how its model writes a turn. So that text must be read back, and allowed by the grammar.
+//! A chat template shows how its model writes a turn, so the parser must read that text and the grammar must allow it.
 
 use std::{env, fs, path::Path};
 
@@ -13,7 +13,7 @@ use serde_json::{Value, json};
 
 use crate::{
     support::talker::{THINKER, Talker},
-    text::replies::{PLAIN, call, check, part, tool, with_tools},
+    text::replies::{PLAIN, assert_parses, call, part, tool, with_tools},
 };
 
 /// The size of the fixture model's logits.
@@ -25,21 +25,22 @@ const MINIMAX_TAGS: [&str; 2] = ["<minimax:tool_call>", "</minimax:tool_call>"];
 const DSML_TAGS: [&str; 1] = ["｜DSML｜"];
 const MISTRAL_TAGS: [&str; 5] = ["[TOOL_CALLS]", "[CALL_ID]", "[ARGS]", "[THINK]", "[/THINK]"];
 
-struct Model {
+/// The `llama` fixture with a chat template, and a tokenizer to decode its prompts.
+struct ChatModel {
     generator: Generator,
     tokenizer: Tokenizer,
 }
 
-fn load(template: &str, controls: &[&str]) -> Model {
+fn load(template: &str, controls: &[&str]) -> ChatModel {
     load_with(template, controls, &[])
 }
 
-fn load_with(template: &str, controls: &[&str], tags: &[&str]) -> Model {
+fn load_with(template: &str, controls: &[&str], tags: &[&str]) -> ChatModel {
     let talker = Talker { template, controls, tags, context: 8192, ..Talker::new("llama") };
-    Model { generator: talker.load(), tokenizer: talker.tokenizer() }
+    ChatModel { generator: talker.load(), tokenizer: talker.tokenizer() }
 }
 
-fn plan() -> Tool {
+fn plan_tool() -> Tool {
     let stop = json!({ "type": "object", "properties": { "at": { "type": "array" } }, "required": ["at"] });
     let properties = json!({
         "text": { "type": "string" },
@@ -60,20 +61,24 @@ fn arguments() -> Value {
 }
 
 fn must_call() -> Conversation {
-    Conversation { tools: vec![plan(), tool("trip", json!({}))], tool_choice: ToolChoice::Required, ..with_tools() }
+    Conversation {
+        tools: vec![plan_tool(), tool("trip", json!({}))],
+        tool_choice: ToolChoice::Required,
+        ..with_tools()
+    }
 }
 
 /// The part of `reply` from the first token that the grammar refuses.
-fn refused_end(model: &Model, conversation: &Conversation, reply: &str) -> String {
+fn refused_end(model: &ChatModel, conversation: &Conversation, reply: &str) -> String {
     let prompt = model.generator.prompter().conversation(conversation).unwrap();
     let tokens = model.generator.raw_prompt(&format!("{reply}<|im_end|>")).unwrap().token_ids;
     let length = allowed_length(&prompt, &tokens, VOCABULARY).unwrap();
     if length == tokens.len() { String::new() } else { model.tokenizer.decode(&tokens[length..]) + "|" }
 }
 
-/// `reply` thinks, if it `thinks`, and then calls both tools.
+/// Fails unless `reply` parses as both tool calls, after thinking if it `thinks`, and the grammar allows it.
 #[track_caller]
-fn check_calls(model: &Model, conversation: &Conversation, reply: &str, thinks: bool) {
+fn check_calls(model: &ChatModel, conversation: &Conversation, reply: &str, thinks: bool) {
     let format = model.generator.prompter().conversation(conversation).unwrap().format.unwrap();
     let parts = format.parse([reply]);
     let read = |Part { kind, text }: &Part| (kind.clone(), serde_json::from_str(text).unwrap_or(json!(text)));
@@ -81,12 +86,12 @@ fn check_calls(model: &Model, conversation: &Conversation, reply: &str, thinks: 
     expected.push((PartKind::Call("trip:plan".into()), arguments()));
     expected.push((PartKind::Call("trip".into()), json!({})));
     assert_eq!(parts.iter().map(read).collect::<Vec<_>>(), expected, "{reply:?}");
-    check(&model.generator, conversation, reply, &parts);
+    assert_parses(&model.generator, conversation, reply, &parts);
     assert_eq!(refused_end(model, conversation, reply), "", "{reply:?}");
 }
 
-/// The arguments, each in `form` in place of KEY, IS_STRING and VALUE.
-fn written(form: &str) -> String {
+/// Writes each argument by filling in the KEY, IS_STRING and VALUE of `form`.
+fn write_arguments(form: &str) -> String {
     let write = |(key, value): (&String, &Value)| {
         let json = value.to_string().replace(',', ", ").replace(':', ": ");
         form.replace("KEY", key)
@@ -96,15 +101,15 @@ fn written(form: &str) -> String {
     arguments().as_object().unwrap().iter().map(write).collect()
 }
 
-/// With the tags as text, and as control tokens.
-fn models(template: &str, tags: &[&str]) -> [Model; 2] {
+/// Two models: one with the tags as plain text, and one with them as control tokens.
+fn models(template: &str, tags: &[&str]) -> [ChatModel; 2] {
     // The vocabulary has no letters to spell DeepSeek's with.
     let as_tokens = if tags == DSML_TAGS { tags } else { &[] };
     [load_with(template, &[], as_tokens), load(template, &[&THINKING, tags].concat())]
 }
 
-fn template(signs: &str, prompt_end: &str) -> String {
-    format!("{{# <think> {signs} #}}{PLAIN}{{{{ {prompt_end:?} }}}}")
+fn template(markers: &str, prompt_end: &str) -> String {
+    format!("{{# <think> {markers} #}}{PLAIN}{{{{ {prompt_end:?} }}}}")
 }
 
 const MIMO_ARGUMENT: &str = "<parameter=KEY>VALUE</parameter>\n";
@@ -117,23 +122,27 @@ fn dsml_calls(block: &str, calls: &[(&str, &str)]) -> String {
 
 #[test]
 fn each_family_may_write_its_calls_in_its_own_white_space() {
-    let qwen = written("<parameter=KEY>\nVALUE\n</parameter>\n");
+    let qwen = write_arguments("<parameter=KEY>\nVALUE\n</parameter>\n");
     let qwen = [("trip:plan", &*qwen), ("trip", "")]
         .map(|(name, arguments)| format!("<tool_call>\n<function={name}>\n{arguments}</function>\n</tool_call>"));
-    let in_lines = |form| format!("<tool_call>trip:plan\n{}</tool_call>\n<tool_call>trip\n</tool_call>", written(form));
+    let in_lines =
+        |form| format!("<tool_call>trip:plan\n{}</tool_call>\n<tool_call>trip\n</tool_call>", write_arguments(form));
     let glm = in_lines("<arg_key>KEY</arg_key>\n<arg_value>VALUE</arg_value>\n");
-    let compact = written("<arg_key>KEY</arg_key><arg_value>VALUE</arg_value>");
+    let compact = write_arguments("<arg_key>KEY</arg_key><arg_value>VALUE</arg_value>");
     let compact = format!("<tool_call>trip:plan{compact}</tool_call><tool_call>trip</tool_call>");
     let minimax = format!(
         "<minimax:tool_call>\n<invoke name=\"trip:plan\">\n{}</invoke>\n<invoke name=\"trip\">\n</invoke>\n</minimax:tool_call>",
-        written("<parameter name=\"KEY\">VALUE</parameter>\n")
+        write_arguments("<parameter name=\"KEY\">VALUE</parameter>\n")
     );
-    let mimo = qwen.concat().replace(&written("<parameter=KEY>\nVALUE\n</parameter>\n"), &written(MIMO_ARGUMENT));
+    let mimo = qwen
+        .concat()
+        .replace(&write_arguments("<parameter=KEY>\nVALUE\n</parameter>\n"), &write_arguments(MIMO_ARGUMENT));
     let dsml = |block, no_arguments| {
-        let arguments = written("<｜DSML｜parameter name=\"KEY\" string=\"IS_STRING\">VALUE</｜DSML｜parameter>\n");
+        let arguments =
+            write_arguments("<｜DSML｜parameter name=\"KEY\" string=\"IS_STRING\">VALUE</｜DSML｜parameter>\n");
         dsml_calls(block, &[("trip:plan", &arguments), ("trip", no_arguments)])
     };
-    for (signs, tags, prompt_end, reply) in [
+    for (markers, tags, prompt_end, reply) in [
         ("｜DSML｜function_calls>", &DSML_TAGS[..], "</think>", dsml("function_calls", "\n")),
         ("｜DSML｜", &DSML_TAGS, "<think>", format!("Hm.</think>{}", dsml("tool_calls", ""))),
         ("<function= <parameter=key>value</parameter>", &QWEN_TAGS, "", format!("<think>Hm.</think>{mimo}")),
@@ -146,7 +155,7 @@ fn each_family_may_write_its_calls_in_its_own_white_space() {
         ("</arg_key><arg_value>", &GLM_TAGS, "</think>", compact.clone()),
         ("<minimax:tool_call>", &MINIMAX_TAGS, "<think>\n", format!("Hm.\n</think>\n\n\n{minimax}")),
     ] {
-        for model in models(&template(signs, prompt_end), tags) {
+        for model in models(&template(markers, prompt_end), tags) {
             check_calls(&model, &must_call(), &reply, reply.contains("Hm."));
         }
     }
@@ -155,7 +164,7 @@ fn each_family_may_write_its_calls_in_its_own_white_space() {
 #[test]
 fn a_value_that_may_be_a_string_is_still_held_to_its_schema() {
     let model = load(&template("</arg_key><arg_value>", "</think>"), &GLM_TAGS);
-    let mut plan = plan();
+    let mut plan = plan_tool();
     plan.parameters["required"] = json!([]);
     plan.parameters["properties"]["mode"] = json!({ "enum": ["car", 2, null] });
     let conversation = Conversation { tools: vec![plan], ..must_call() };
@@ -172,7 +181,7 @@ fn a_value_that_may_be_a_string_is_still_held_to_its_schema() {
     ] {
         let reply = reply(key, value);
         assert_eq!(refused_end(&model, &conversation, &reply), "", "{reply}");
-        check(&model.generator, &conversation, &reply, &[call("trip:plan", &format!("{{\"{key}\": {json}}}"))]);
+        assert_parses(&model.generator, &conversation, &reply, &[call("trip:plan", &format!("{{\"{key}\": {json}}}"))]);
     }
     for (key, value) in [("unit", "yd"), ("unit", "\"km\""), ("mode", "3"), ("count", "x")] {
         assert_eq!(refused_end(&model, &conversation, &reply(key, value)), format!("{value}|"));
@@ -181,7 +190,7 @@ fn a_value_that_may_be_a_string_is_still_held_to_its_schema() {
 
 #[test]
 fn dsml_marks_its_strings_and_the_mark_must_fit_the_schema() {
-    let mut plan = plan();
+    let mut plan = plan_tool();
     plan.parameters["required"] = json!([]);
     plan.parameters["properties"]["any"] = json!({});
     let conversation = Conversation { tools: vec![plan], ..must_call() };
@@ -205,7 +214,12 @@ fn dsml_marks_its_strings_and_the_mark_must_fit_the_schema() {
         ] {
             let reply = reply(key, is_string, value);
             assert_eq!(refused_end(&model, &conversation, &reply).is_empty(), is_allowed, "{reply}");
-            check(&model.generator, &conversation, &reply, &[call("trip:plan", &format!("{{\"{key}\": {json}}}"))]);
+            assert_parses(
+                &model.generator,
+                &conversation,
+                &reply,
+                &[call("trip:plan", &format!("{{\"{key}\": {json}}}"))],
+            );
         }
         let unclosed = reply("text", true, "a").replace("a</", "a<");
         assert_ne!(refused_end(&model, &conversation, &unclosed), "");
@@ -213,7 +227,7 @@ fn dsml_marks_its_strings_and_the_mark_must_fit_the_schema() {
 }
 
 #[test]
-fn a_notation_is_told_by_the_call_that_its_template_writes() {
+fn the_call_syntax_is_detected_from_what_the_template_writes() {
     let writing = |call: &str| {
         let calls = format!(
             "{{% for call in message.tool_calls %}}{{% for key, value in call.function.arguments | items %}}{call}{{% endfor %}}{{% endfor %}}"
@@ -222,10 +236,10 @@ fn a_notation_is_told_by_the_call_that_its_template_writes() {
     };
     let mimo = writing("<function=><parameter={{ key }}>{{ value }}</parameter>");
     let reply = "<tool_call>\n<function=note>\n<parameter=text>\nA line\n</parameter>\n</function>\n</tool_call>";
-    check(&mimo.generator, &with_tools(), reply, &[call("note", r#"{"text": "\nA line\n"}"#)]);
+    assert_parses(&mimo.generator, &with_tools(), reply, &[call("note", r#"{"text": "\nA line\n"}"#)]);
 
     let laguna = writing("<arg_key>{{ key }}</arg_key>{{ '' }}<arg_value>{{ value }}</arg_value>");
-    let arguments = written("<arg_key>KEY</arg_key><arg_value>VALUE</arg_value>");
+    let arguments = write_arguments("<arg_key>KEY</arg_key><arg_value>VALUE</arg_value>");
     let reply = format!("<tool_call>trip:plan{arguments}</tool_call><tool_call>trip</tool_call>");
     check_calls(&laguna, &must_call(), &reply, false);
 }
@@ -242,11 +256,11 @@ fn ministral_is_shown_its_thinking_in_its_text() {
 #[test]
 fn the_white_space_after_thinking_that_the_prompt_closed_is_no_part_of_the_answer() {
     let model = load(&template("<arg_key>", "\n<think></think>"), &[]);
-    check(&model.generator, &with_tools(), "\nHello.", &[part(PartKind::Text, "Hello.")]);
+    assert_parses(&model.generator, &with_tools(), "\nHello.", &[part(PartKind::Text, "Hello.")]);
 }
 
 #[test]
-fn an_answer_is_carried_on_outside_the_thinking_that_its_template_always_opens() {
+fn a_prefilled_answer_closes_the_thinking_that_its_template_always_opens() {
     let model = load(THINKER, &[]);
     let conversation = Conversation { opening: "It is".into(), ..with_tools() };
     let prompt = model.generator.prompter().conversation(&conversation).unwrap();
@@ -255,14 +269,14 @@ fn an_answer_is_carried_on_outside_the_thinking_that_its_template_always_opens()
 }
 
 #[test]
-fn minimax_s_tags_are_text_outside_a_call() {
+fn minimax_tags_are_text_outside_a_call() {
     let model = load(&template("<minimax:tool_call>", ""), &[]);
     let reply = "Write <invoke name=\"ring\"> after <minimax:tool_call>, and close it.";
-    check(&model.generator, &with_tools(), reply, &[part(PartKind::Text, reply)]);
+    assert_parses(&model.generator, &with_tools(), reply, &[part(PartKind::Text, reply)]);
 }
 
 /// What the template writes for a turn with both calls, after its prompt for that turn and before `turn_end`.
-fn turn_by_template(model: &Model, thinks: bool, turn_end: &str) -> String {
+fn turn_by_template(model: &ChatModel, thinks: bool, turn_end: &str) -> String {
     let prompter = model.generator.prompter();
     let function = |name, arguments| json!({ "id": "a1b2c3d4e", "type": "function", "function": { "name": name, "arguments": arguments } });
     let mut turn = Message::assistant("");

@@ -1,26 +1,26 @@
-//! Tokenizers and chat templates against transformers and SentencePiece, and streaming against whole texts.
+//! Tests tokenizers and chat templates against transformers and SentencePiece, and streaming detokenization.
 
-use std::fs;
-use std::path::{Path, PathBuf};
+use std::{
+    fs,
+    path::{Path, PathBuf},
+};
 
-use offload::Checkpoint;
-use offload::internals::checkpoint::gguf::{Gguf, Metadata, Value as GgufValue};
-use offload::text::{Chat, ChatTemplate, Message, TextError, TextStream, Tokenizer, declared_stop_tokens};
+use offload::{
+    Checkpoint,
+    internals::checkpoint::gguf::{Gguf, Metadata, Value as GgufValue},
+    text::{Chat, ChatTemplate, Message, TextError, TextStream, Tokenizer, declared_stop_tokens},
+};
 use serde_json::{Value, from_value, json};
-use tempfile::{NamedTempFile, TempDir};
+use tempfile::TempDir;
 
-use crate::support::containers::GgufFile;
+use crate::support::{containers::edited_gguf, json::read_json};
 
-pub fn fixture(name: &str) -> PathBuf {
+pub fn text_fixture(name: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("fixtures/text").join(name)
 }
 
-pub fn read_json(path: &Path) -> Value {
-    serde_json::from_slice(&fs::read(path).unwrap()).unwrap()
-}
-
 pub fn metadata(name: &str) -> Metadata {
-    Gguf::open(&fixture(name)).unwrap().metadata
+    Gguf::open(&text_fixture(name)).unwrap().metadata
 }
 
 pub fn folder_with(files: &[(&str, &str)]) -> TempDir {
@@ -41,7 +41,7 @@ fn load(name: &str) -> (Tokenizer, Result<ChatTemplate, TextError>) {
     if name.ends_with(".gguf") {
         (Tokenizer::from_gguf(&metadata(name)).unwrap(), ChatTemplate::from_gguf(&metadata(name)))
     } else {
-        (Tokenizer::from_file(&fixture(name)).unwrap(), ChatTemplate::from_folder(&fixture(name)))
+        (Tokenizer::from_file(&text_fixture(name)).unwrap(), ChatTemplate::from_folder(&text_fixture(name)))
     }
 }
 
@@ -103,7 +103,7 @@ fn check_recording(path: &Path) {
 
 #[test]
 fn ids_texts_and_templates_match_the_references() {
-    check_recording(&fixture("cases.json"));
+    check_recording(&text_fixture("cases.json"));
 }
 
 #[test]
@@ -147,15 +147,15 @@ fn a_tag_stays_text_unless_the_model_or_its_instructions_wrote_it() {
 
 /// The byte-level fixture with some keys changed or removed.
 fn edited_vocabulary(changes: &[(&str, Option<GgufValue<'_>>)]) -> Result<Tokenizer, TextError> {
-    let (mut gguf, file) = (GgufFile::read("text/byte-level.gguf"), NamedTempFile::new().unwrap());
-    for &(key, value) in changes {
-        let key = format!("tokenizer.ggml.{key}");
-        match value {
-            Some(value) => gguf.set(&key, value),
-            None => _ = gguf.keys.remove(&key),
+    let file = edited_gguf("text/byte-level.gguf", |gguf| {
+        for &(key, value) in changes {
+            let key = format!("tokenizer.ggml.{key}");
+            match value {
+                Some(value) => gguf.set(&key, value),
+                None => _ = gguf.keys.remove(&key),
+            }
         }
-    }
-    gguf.write(file.path());
+    });
     Tokenizer::from_gguf(&Gguf::open(file.path()).unwrap().metadata)
 }
 
@@ -191,7 +191,7 @@ fn a_gguf_vocabulary_that_cannot_be_followed_names_its_key_and_the_flag() {
 
 #[test]
 fn every_declared_eos_token_stops() {
-    let tokenizer = fs::read_to_string(fixture("byte-level/tokenizer.json")).unwrap();
+    let tokenizer = fs::read_to_string(text_fixture("byte-level/tokenizer.json")).unwrap();
     let folder = folder_with(&[
         ("tokenizer.json", &format!("\u{feff}{tokenizer}\r\n")),
         ("tokenizer_config.json", r#"{"eos_token": {"content": "<|end_of_text|>"}}"#),
@@ -218,7 +218,7 @@ fn every_declared_eos_token_stops() {
 
     let declared = |path: &Path| declared_stop_tokens(&Checkpoint::open(path).unwrap().settings).unwrap();
     assert_eq!(declared(folder.path()), [9, 7, 353, 7]);
-    assert_eq!(declared(&fixture("byte-level.gguf")), [351]);
+    assert_eq!(declared(&text_fixture("byte-level.gguf")), [351]);
 }
 
 #[test]
@@ -250,7 +250,7 @@ fn a_damaged_tekken_file_is_refused_with_its_cause() {
         ("/special_tokens", Value::Null, "no `special_tokens`"),
         ("/vocab", json!({}), "not a tekken.json"),
     ] {
-        let mut file = read_json(&fixture("tekken/tekken.json"));
+        let mut file = read_json(&text_fixture("tekken/tekken.json"));
         *file.pointer_mut(pointer).unwrap() = value;
         let error = error_of(Tokenizer::from_folder(folder_with(&[("tekken.json", &file.to_string())]).path()));
         assert!(error.contains(cause) && error.contains("tekken.json"), "{pointer}: {error}");

@@ -1,4 +1,4 @@
-//! How conversations reach templates, whatever those demand or leave out.
+//! Tests how a conversation is adapted to a chat template that rejects or omits some kinds of message.
 
 mod examples;
 mod properties;
@@ -9,9 +9,9 @@ use std::sync::LazyLock;
 use offload::text::{ChatTemplate, Conversation, Dialect, Said, TextError, Tokenizer, Tool, ToolCall, Turn};
 use serde_json::{Map, json};
 
-use crate::text::tokenizers::fixture;
+use crate::text::tokenizers::text_fixture;
 
-static TOKENIZER: LazyLock<Tokenizer> = LazyLock::new(|| Tokenizer::from_file(&fixture("byte-level")).unwrap());
+static TOKENIZER: LazyLock<Tokenizer> = LazyLock::new(|| Tokenizer::from_file(&text_fixture("byte-level")).unwrap());
 
 fn dialect(source: &str) -> Dialect {
     Dialect::new(ChatTemplate::new(source).unwrap(), &TOKENIZER)

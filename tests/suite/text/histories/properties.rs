@@ -1,5 +1,5 @@
-//! What holds for every conversation with every template: it is answered, none of its texts is lost, and its prompt
-//! starts as the one before did, as far as the template allows.
+//! Property tests of random conversations in every chat template: each renders, no text is lost, and each prompt keeps
+//! the previous one's prefix as far as the template allows.
 
 use std::{env, fs};
 
@@ -11,14 +11,14 @@ use super::{TOKENIZER, call, conversation, dialect, note, prompt, result, said, 
 
 const UNKNOWN_ID: &str = "elsewhere";
 
-/// Makes up a conversation whose texts are all different.
-struct Author {
+/// Generates a random conversation whose texts are all different.
+struct HistoryGenerator {
     random: Rng,
     count: usize,
     turns: Vec<Turn>,
 }
 
-impl Author {
+impl HistoryGenerator {
     fn text(&mut self) -> String {
         self.count += 1;
         format!("text{:05}", self.count)
@@ -58,23 +58,23 @@ impl Author {
     }
 }
 
-fn history(seed: u64) -> Conversation {
-    let mut author = Author { random: Rng::with_seed(seed), count: 0, turns: Vec::new() };
-    if author.random.u8(..4) > 0 {
-        author.turns = vec![system(&author.text()), user(&author.text())];
+fn random_history(seed: u64) -> Conversation {
+    let mut generator = HistoryGenerator { random: Rng::with_seed(seed), count: 0, turns: Vec::new() };
+    if generator.random.u8(..4) > 0 {
+        generator.turns = vec![system(&generator.text()), user(&generator.text())];
     }
-    while author.turns.is_empty() || author.random.u8(..6) > 0 {
-        author.add_turns();
+    while generator.turns.is_empty() || generator.random.u8(..6) > 0 {
+        generator.add_turns();
     }
-    let mut tool = note(&author.text());
-    if author.random.u8(..6) == 0 {
+    let mut tool = note(&generator.text());
+    if generator.random.u8(..6) == 0 {
         tool.parameters =
             json!({ "properties": { "text": { "anyOf": [{ "const": 1 }, true] } }, "required": ["other"] });
     }
-    conversation(&author.turns, &Vec::from_iter((author.random.u8(..4) > 0).then_some(tool)))
+    conversation(&generator.turns, &Vec::from_iter((generator.random.u8(..4) > 0).then_some(tool)))
 }
 
-/// Thinking is not among them, since templates leave it out on purpose.
+/// The texts of a turn that must reach the prompt. Templates leave out thinking on purpose.
 fn texts(turn: &Turn) -> Vec<&str> {
     let calls = if let Turn::Assistant(said) = turn { &said.calls[..] } else { &[] };
     let arguments = calls.iter().filter_map(|call| call.arguments["text"].as_str());
@@ -85,14 +85,15 @@ fn is_answer(turn: &Turn) -> bool {
     matches!(turn, Turn::Assistant(said) if said.calls.is_empty())
 }
 
-fn common_start<'a>(one: &'a str, other: &str) -> &'a str {
+fn common_prefix<'a>(one: &'a str, other: &str) -> &'a str {
     let length = one.bytes().zip(other.bytes()).take_while(|(ours, theirs)| ours == theirs).count();
     &one[..one.floor_char_boundary(length)]
 }
 
-/// What the template makes of the turns as OpenAI's protocol has them, without the later system messages. Two
-/// kinds of turn can only be given to some templates as questions: a system message after an answer, and a lone result.
-fn unfitted(
+/// Renders the turns as OpenAI's protocol has them, without offload's adaptations and without later system messages.
+/// Some templates take a system message after an answer, or a result without a call, only as a user's message; the two
+/// flags choose that.
+fn render_unadapted(
     dialect: &Dialect,
     turns: &[Turn],
     tools: &[Tool],
@@ -132,16 +133,16 @@ fn unfitted(
     dialect.template().render(&TOKENIZER, &chat).ok()
 }
 
-/// When a template adds to a prompt without changing what was there.
+/// Which new turns a template appends to a prompt without changing the text before them.
 #[derive(Clone, Copy, PartialEq)]
-enum Appends {
+enum PrefixStability {
     Always,
-    /// For a turn with calls, and their results.
-    Rounds,
+    /// Only tool calls and their results.
+    ToolRounds,
     Never,
 }
 
-fn is_round(turns: &[Turn]) -> bool {
+fn is_tool_round(turns: &[Turn]) -> bool {
     turns.iter().all(|turn| match turn {
         Turn::System(_) => true,
         Turn::User(_) => false,
@@ -150,8 +151,8 @@ fn is_round(turns: &[Turn]) -> bool {
     })
 }
 
-/// Tries an orderly conversation.
-fn appends(dialect: &Dialect, tools: &[Tool]) -> Appends {
+/// Finds a template's stability by rendering a well-formed conversation turn by turn.
+fn prefix_stability(dialect: &Dialect, tools: &[Tool]) -> PrefixStability {
     let thought = |text: &str, calls| Turn::Assistant(Said { thinking: "Hm.".into(), text: text.into(), calls });
     let turns = [
         system("text0"),
@@ -167,22 +168,22 @@ fn appends(dialect: &Dialect, tools: &[Tool]) -> Appends {
     ];
     let prompt = |turns| prompt(dialect, &conversation(turns, tools)).unwrap_or_default();
     let keeps =
-        |end: usize| common_start(&prompt(&turns[..end]), &prompt(&turns[..end + 2])).contains(turns[end - 1].text());
+        |end: usize| common_prefix(&prompt(&turns[..end]), &prompt(&turns[..end + 2])).contains(turns[end - 1].text());
     match [2, 4, 6, 8].map(keeps) {
-        [true, true, true, true] => Appends::Always,
-        [true, true, ..] => Appends::Rounds,
-        _ => Appends::Never,
+        [true, true, true, true] => PrefixStability::Always,
+        [true, true, ..] => PrefixStability::ToolRounds,
+        _ => PrefixStability::Never,
     }
 }
 
-/// The texts of `earlier` that must stay where they were, once `later` has been made of it.
-fn lasting<'a>(dialect: &Dialect, earlier: &'a [Turn], later: &Conversation) -> Vec<&'a str> {
+/// The texts of `earlier` that must stay in the prefix when the conversation grows into `later`.
+fn stable_texts<'a>(dialect: &Dialect, earlier: &'a [Turn], later: &Conversation) -> Vec<&'a str> {
     let kept = |asks| {
-        let [before, after] = [earlier, &later.turns].map(|turns| unfitted(dialect, turns, &later.tools, asks));
-        before.zip(after).map_or(String::new(), |(before, after)| common_start(&before, &after).to_owned())
+        let [before, after] = [earlier, &later.turns].map(|turns| render_unadapted(dialect, turns, &later.tools, asks));
+        before.zip(after).map_or(String::new(), |(before, after)| common_prefix(&before, &after).to_owned())
     };
     let kept = [[false, false], [true, false], [true, true]].map(kept);
-    let mut lasting = Vec::new();
+    let mut stable_texts = Vec::new();
     let mut waiting = Vec::new();
     for (index, turn) in earlier.iter().enumerate() {
         let texts = texts(turn);
@@ -196,14 +197,14 @@ fn lasting<'a>(dialect: &Dialect, earlier: &'a [Turn], later: &Conversation) -> 
             break;
         } else if !texts.is_empty() {
             // A system message lasts if the next text does.
-            lasting.extend(waiting.drain(..).chain(texts));
+            stable_texts.extend(waiting.drain(..).chain(texts));
         }
     }
-    lasting
+    stable_texts
 }
 
-/// Returns how many texts had to stay in place.
-fn check(dialect: &Dialect, appends: Appends, whole: &Conversation) -> Result<usize, String> {
+/// Checks every prompt of one conversation. Returns how many texts had to stay in the prefix.
+fn check(dialect: &Dialect, stability: PrefixStability, whole: &Conversation) -> Result<usize, String> {
     let checked_prompt = |turns: &[Turn]| {
         let prompt = prompt(dialect, &conversation(turns, &whole.tools)).map_err(|error| error.to_string())?;
         let descriptions = whole.tools.iter().map(|tool| &*tool.description);
@@ -220,49 +221,50 @@ fn check(dialect: &Dialect, appends: Appends, whole: &Conversation) -> Result<us
     let mut count = 0;
     for (ends, prompts) in ends.windows(2).zip(prompts.windows(2)) {
         let (earlier, later) = (&whole.turns[..ends[0]], conversation(&whole.turns[..ends[1]], &whole.tools));
-        let keeps_all = appends == Appends::Always || (appends == Appends::Rounds && is_round(&later.turns[ends[0]..]));
-        let lasting =
-            if keeps_all { earlier.iter().flat_map(texts).collect() } else { lasting(dialect, earlier, &later) };
-        let kept = common_start(&prompts[0], &prompts[1]);
-        if let Some(moved) = lasting.iter().find(|text| !kept.contains(**text)) {
+        let keeps_all = stability == PrefixStability::Always
+            || (stability == PrefixStability::ToolRounds && is_tool_round(&later.turns[ends[0]..]));
+        let stable_texts =
+            if keeps_all { earlier.iter().flat_map(texts).collect() } else { stable_texts(dialect, earlier, &later) };
+        let kept = common_prefix(&prompts[0], &prompts[1]);
+        if let Some(moved) = stable_texts.iter().find(|text| !kept.contains(**text)) {
             return Err(format!("{moved} is not in the prefix after {ends:?} turns:\n{}", prompts.join("\n-----\n")));
         }
-        count += lasting.len();
+        count += stable_texts.len();
     }
     Ok(count)
 }
 
-/// The first failure among so many histories.
-fn failure(name: &str, dialect: &Dialect, histories: u64) -> Option<String> {
-    let appends = [&[][..], &[note("A")]].map(|tools| appends(dialect, tools));
-    let mut lasting = 0;
-    for (seed, whole) in (0..histories).map(|seed| (seed, history(seed))) {
-        match check(dialect, appends[whole.tools.len()], &whole) {
-            Ok(count) => lasting += count,
+/// Checks this many random conversations, and describes the first that fails.
+fn first_failure(name: &str, dialect: &Dialect, histories: u64) -> Option<String> {
+    let stability = [&[][..], &[note("A")]].map(|tools| prefix_stability(dialect, tools));
+    let mut stable_count = 0;
+    for (seed, whole) in (0..histories).map(|seed| (seed, random_history(seed))) {
+        match check(dialect, stability[whole.tools.len()], &whole) {
+            Ok(count) => stable_count += count,
             Err(problem) => return Some(format!("{name}, seed {seed}: {problem}\n{:?}", whole.turns)),
         }
     }
-    println!("{name}: {histories} histories, {lasting} texts kept in place");
+    println!("{name}: {histories} histories, {stable_count} texts kept in place");
     None
 }
 
 #[test]
-fn every_history_is_answered_whole_and_keeps_its_prefix() {
-    let failures = templates::ALL.iter().filter_map(|(name, source)| failure(name, &dialect(source), 60));
+fn every_history_renders_whole_and_keeps_its_prefix() {
+    let failures = templates::ALL.iter().filter_map(|(name, source)| first_failure(name, &dialect(source), 60));
     let failures: Vec<String> = failures.collect();
     assert!(failures.is_empty(), "{}", failures.join("\n\n"));
 }
 
 #[test]
-fn every_history_is_answered_by_the_built_in_templates() {
+fn every_history_is_rendered_by_the_built_in_templates() {
     for (name, template) in crate::text::built_in::templates() {
-        assert_eq!(failure(&name, &Dialect::new(template, &TOKENIZER), 30), None);
+        assert_eq!(first_failure(&name, &Dialect::new(template, &TOKENIZER), 30), None);
     }
 }
 
 #[test]
 #[ignore = "needs OFFLOAD_TEMPLATES, a folder of *.jinja files"]
-fn every_history_is_answered_by_published_templates() {
+fn every_history_is_rendered_by_published_templates() {
     let folder = fs::read_dir(env::var_os("OFFLOAD_TEMPLATES").expect("OFFLOAD_TEMPLATES is not set")).unwrap();
     let histories = env::var("OFFLOAD_HISTORIES").map_or(100, |count| count.parse().unwrap());
     let mut paths: Vec<_> = folder.map(|entry| entry.unwrap().path()).collect();
@@ -277,7 +279,7 @@ fn every_history_is_answered_by_published_templates() {
             continue;
         }
         count += 1;
-        failures.extend(failure(&name, &dialect, histories));
+        failures.extend(first_failure(&name, &dialect, histories));
     }
     assert!(count > 0 && failures.is_empty(), "{} of {count} fail:\n{}", failures.len(), failures.join("\n\n"));
 }

@@ -1,4 +1,4 @@
-//! Small templates, each with the demands and the omissions of some published ones.
+//! Small chat templates, each with the restrictions and omissions of some published ones.
 
 macro_rules! template {
     ($name:literal) => {
