@@ -1,4 +1,4 @@
-//! A JSON file of settings, such as `config.json`.
+//! A JSON configuration file, such as `config.json`.
 
 use std::path::{Path, PathBuf};
 
@@ -12,7 +12,7 @@ use super::{
     limits::{MAX_LIST_ITEMS, MAX_SETTINGS_BYTES, at_most},
 };
 
-/// A JSON object whose errors name its file and the key.
+/// A JSON configuration file, or a section of one. Its errors name the file and the key.
 #[derive(Clone, Debug)]
 pub struct Config {
     path: PathBuf,
@@ -23,7 +23,7 @@ impl Config {
     /// The file that describes the model in a Hugging Face folder.
     pub(crate) const NAME: &str = "config.json";
 
-    /// Settings that stand for those of the file at `path`.
+    /// A configuration with these `fields`, whose errors name `path`.
     pub(super) fn new(path: &Path, fields: Map<String, Value>) -> Config {
         Config { path: path.to_owned(), fields }
     }
@@ -32,7 +32,7 @@ impl Config {
         Config::new(path, Map::new())
     }
 
-    /// These settings, with the fields of `object` in their place where it has any.
+    /// This configuration, overridden by the fields of `object`.
     pub(crate) fn with(mut self, object: Value) -> Config {
         if let Value::Object(fields) = object {
             self.fields.extend(fields);
@@ -51,7 +51,7 @@ impl Config {
         Err(Problem::Invalid(format!("this is not a JSON object: {cause}")).at(path))
     }
 
-    /// Whether a file is named as JSON is, or starts as an object does.
+    /// Whether a file has the `.json` extension, or starts like a JSON object.
     pub(super) fn could_be(path: &Path, bytes: &[u8]) -> bool {
         let start = bytes.strip_prefix(BYTE_ORDER_MARK.as_bytes()).unwrap_or(bytes).trim_ascii_start();
         // A llama2.c checkpoint may start with this byte too.
@@ -97,7 +97,7 @@ impl Config {
         Ok(fields.map(|fields| Config { path: self.path.clone(), fields }))
     }
 
-    /// These settings, with those of the object under `key` in their place where it has any.
+    /// This configuration, overridden by the fields of the section under `key`.
     pub(crate) fn overlaid_by(&self, key: &str) -> Result<Config, CheckpointError> {
         let mut overlaid = self.clone();
         overlaid.fields.extend(self.section(key)?.into_iter().flat_map(|section| section.fields));
@@ -105,7 +105,7 @@ impl Config {
     }
 }
 
-/// A number that JSON lacks becomes a string. It is then an error that names its key, but only if that is read.
+/// `Infinity` and `NaN` become strings, so that they are an error only if their key is read.
 fn to_value(value: &JsonValue<'_>) -> Value {
     match value {
         JsonValue::Null => Value::Null,

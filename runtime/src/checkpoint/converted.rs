@@ -1,6 +1,6 @@
-//! The file that `offload quantize` writes.
+//! The `.offload` file format, which `offload quantize` writes.
 //!
-//! It holds a graph's tensors under the graph's names, and as documents whatever else the original had. It reads like a
+//! It holds a graph's tensors under the graph's names, and embeds the original's other files as "documents". It reads like a
 //! folder of those: `model.offload/tokenizer.json` is a path that [`read_text`](super::read_text) takes.
 
 use std::{collections::BTreeMap, ops::Range, path::Path, sync::Arc};
@@ -20,7 +20,7 @@ use super::{
 pub(crate) const MAGIC: &[u8; 8] = b"OFFLOAD\0";
 /// Raised whenever an earlier release would misread a file.
 const VERSION: u32 = 1;
-/// The magic, the version, and the offset and length of the list of documents.
+/// The size of the header: the magic, the version, and the offset and length of the list of documents.
 pub(crate) const HEAD_BYTES: usize = 28;
 
 /// The document that is a [`Contents`].
@@ -33,20 +33,21 @@ pub(crate) const LLAMA2C: &str = "llama2c.json";
 /// Where each document lies in the file.
 pub(crate) type Documents = BTreeMap<String, Range<usize>>;
 
+/// The index of the tensors in a converted file.
 #[derive(Debug, Deserialize, Serialize)]
 pub(crate) struct Contents {
     /// The graph's tensors.
     pub tensors: BTreeMap<String, Entry>,
-    /// The shapes of the original's tensors, from which a family tells its variants apart.
+    /// The shapes of the original checkpoint's tensors, from which a family tells its variants apart.
     pub original: BTreeMap<String, Vec<usize>>,
-    /// Those of the original's tensors that are settings, as they were.
+    /// The original's tensors that hold settings, such as RoPE's factors, unconverted.
     pub settings: BTreeMap<String, Entry>,
 }
 
-/// Matrices that follow each other.
+/// A tensor's format, shape and offset in a converted file. Its matrices are contiguous.
 #[derive(Clone, Copy, Debug, Deserialize, Serialize)]
 pub(crate) struct Entry {
-    /// As GGUF numbers them.
+    /// GGUF's type number.
     pub format: u32,
     /// Matrices, rows and columns.
     pub shape: [usize; 3],
@@ -89,7 +90,7 @@ fn documents(file: &MappedFile) -> Result<Documents, Problem> {
     parse(file, offset..offset.saturating_add(length))
 }
 
-/// The converted file that `path` leads into, and the place in it of the document that `path` names.
+/// For a path such as `model.offload/tokenizer.json`, the converted file and the document's byte range in it.
 pub(super) fn document(path: &Path) -> Option<(MappedFile, Range<usize>)> {
     let holder = path.ancestors().skip(1).find(|ancestor| ancestor.is_file())?;
     let file = MappedFile::open(holder).ok().filter(|file| file.bytes().starts_with(MAGIC))?;
@@ -98,7 +99,7 @@ pub(super) fn document(path: &Path) -> Option<(MappedFile, Range<usize>)> {
     file.bytes().get(range.clone()).is_some().then_some((file, range))
 }
 
-/// The graph's tensors in a file that `offload quantize` wrote.
+/// The tensors of a `.offload` file, under the graph's names.
 #[derive(Debug)]
 pub struct Converted {
     file: Arc<MappedFile>,
@@ -121,7 +122,7 @@ impl Converted {
         self.locate(entry.ok_or_else(|| damaged(format_args!("it has no tensor `{name}` of the shape {shape:?}")))?)
     }
 
-    /// The format of an entry that lies within the file, and the size of each of its matrices.
+    /// An entry's format and the bytes in each of its matrices. Fails unless it lies within the file.
     fn measure(&self, entry: &Entry) -> Result<(Format, usize), Problem> {
         let Entry { format, shape: [matrices, rows, columns], offset } = *entry;
         let format = Format::from_gguf_id(format).ok_or_else(|| Problem::Unsupported(format!("the type {format}")))?;

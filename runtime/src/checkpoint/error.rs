@@ -1,8 +1,8 @@
-//! Why a model's files were refused.
+//! The errors of reading a model's files.
 
 use std::{io, path::PathBuf};
 
-/// A problem, and the file or folder that has it.
+/// An error in a model's files: the problem, and the file or folder that has it.
 #[derive(Debug, thiserror::Error)]
 #[error("{}: {problem}", path.display())]
 pub struct CheckpointError {
@@ -35,7 +35,7 @@ pub enum Problem {
     /// It is one of a model's several files, and is not there.
     #[error("this part of the model is missing")]
     MissingPart,
-    /// It is text in the encoding that Windows PowerShell writes unasked.
+    /// It is in UTF-16, which Windows PowerShell writes by default.
     #[error("this is UTF-16, not UTF-8; save it as UTF-8 (in PowerShell, with `Out-File -Encoding utf8`)")]
     Utf16,
     /// It is longer than a file of its kind may be.
@@ -63,7 +63,7 @@ pub enum Problem {
         /// The file's name for its family.
         name: String,
     },
-    /// It is sound, but asks for something that offload cannot run.
+    /// It is valid, but needs something that offload cannot run.
     #[error("{0} is not supported")]
     Unsupported(String),
     /// One of its files has a problem.
@@ -72,7 +72,7 @@ pub enum Problem {
 }
 
 impl Problem {
-    /// The error of having this problem at `path`, or in the file that it names itself.
+    /// Attaches `path` to this problem, unless it already names a file.
     pub(crate) fn at(self, path: impl Into<PathBuf>) -> CheckpointError {
         match self {
             Problem::InFile(error) => *error,

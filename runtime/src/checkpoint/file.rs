@@ -1,4 +1,4 @@
-//! Opens files: weights are mapped, and text is read as people save it.
+//! Maps weight files, and reads text files within a size limit.
 
 use std::{
     fs::{self, File},
@@ -26,14 +26,14 @@ pub(super) fn map(path: &Path) -> Result<Arc<MappedFile>, CheckpointError> {
     Ok(Arc::new(file))
 }
 
-/// Maps a file that another file of the model calls for.
+/// Maps a shard of a model.
 pub(super) fn map_part(path: &Path) -> Result<Arc<MappedFile>, CheckpointError> {
     // There may be hundreds, and each stays open.
     raise_descriptor_limit();
     if path.exists() { map(path) } else { Err(Problem::MissingPart.at(path)) }
 }
 
-/// Fails unless a file of these `bytes` has the size that its header calls for, or more.
+/// Fails with [`Problem::Truncated`] if `bytes` is shorter than `needed`.
 pub(super) fn expect_size(bytes: &[u8], needed: u64) -> Result<(), Problem> {
     let actual = bytes.len() as u64;
     if needed > actual { Err(Problem::Truncated { actual, needed }) } else { Ok(()) }
@@ -54,7 +54,7 @@ pub fn read_text(path: &Path) -> Result<String, CheckpointError> {
     read_text_up_to(path, MAX_TEXT_BYTES)
 }
 
-/// The same, with a limit of its own.
+/// Like [`read_text`], with another size limit.
 pub(crate) fn read_text_up_to(path: &Path, most_bytes: usize) -> Result<String, CheckpointError> {
     read_up_to(path, most_bytes).and_then(decode).map_err(|problem| problem.at(path))
 }

@@ -1,4 +1,4 @@
-//! Hugging Face folders: `config.json` beside one safetensors file, or several and their index.
+//! Reads Hugging Face folders: `config.json` beside one safetensors file, or shards and their index.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -24,6 +24,7 @@ pub(super) const EXTENSION: &str = "safetensors";
 pub(crate) const WHOLE: &str = "model.safetensors";
 pub(crate) const INDEX: &str = "model.safetensors.index.json";
 
+/// The contents of `model.safetensors.index.json`.
 #[derive(Deserialize)]
 struct Index {
     /// The file of each tensor.
@@ -42,8 +43,8 @@ pub(super) fn only_gguf(folder: &Path) -> Result<Option<PathBuf>, CheckpointErro
     })
 }
 
-/// The first file of the multi-token head for the GGUF file at `model`. It lies in the same folder, or in the one above,
-/// where a repository gives each large quantization a folder.
+/// The multi-token prediction head (`mtp-*.gguf`) for the GGUF file at `model`. The folder above is searched too, since
+/// repositories give each large quantization a subfolder.
 pub(super) fn head_beside(model: &Path) -> Option<PathBuf> {
     let model = std::path::absolute(model).ok()?;
     let name = GgufName::parse(model.file_name()?.to_str()?)?;
@@ -51,7 +52,8 @@ pub(super) fn head_beside(model: &Path) -> Option<PathBuf> {
     model.ancestors().skip(1).take(2).find_map(head_in)
 }
 
-/// The vision tower for the GGUF file at `model`, in its folder, or in the one above if that is a quantization's.
+/// The `mmproj` file for the GGUF file at `model`. The folder above is searched too if the model is in a subfolder
+/// named after its quantization.
 pub(super) fn tower_beside(model: &Path) -> Option<PathBuf> {
     let model = std::path::absolute(model).ok()?;
     let name = GgufName::parse(model.file_name()?.to_str()?)?;
@@ -117,13 +119,13 @@ pub(crate) fn shard_names(index: &Path) -> Result<BTreeSet<String>, CheckpointEr
     Ok(names)
 }
 
-/// Only the name is held to the folder. A link in it may lead anywhere, as those of the Hugging Face cache do.
+/// Refuses a shard name that leaves the folder. Symlinks may lead anywhere, as in the Hugging Face cache.
 fn check_inside(name: &str) -> Result<(), Problem> {
     let stays = Path::new(name).components().all(|part| matches!(part, Component::Normal(_) | Component::CurDir));
     if stays { Ok(()) } else { Err(Problem::Invalid(format!("`{name}` is outside the model's folder"))) }
 }
 
-/// The crate's own `read_metadata` does not say how long a cut file should have been.
+/// Parses a safetensors header. The crate's `read_metadata` would not say how long a truncated file should be.
 fn read_shard(file: &Arc<MappedFile>, tensors: &mut StoredTensors) -> Result<(), Problem> {
     let bytes = file.bytes();
     let expect = |needed| file::expect_size(bytes, needed);

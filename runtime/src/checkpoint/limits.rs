@@ -1,4 +1,4 @@
-//! The most that a file may ask for. Files come from strangers, so each is checked before anything grows with it.
+//! Upper limits on the counts and sizes in a model's files, which are untrusted. Each is checked before allocating.
 //!
 //! All are far above what published models need. The widths of heads are limited by the kernels, which state them.
 
@@ -51,7 +51,7 @@ pub const MAX_CONTEXT: usize = 1 << 24;
 pub const MAX_VOCABULARY: usize = 1 << 22;
 /// Bytes in a token's spelling.
 pub const MAX_TOKEN_BYTES: usize = 1 << 12;
-/// The sum of the squares of those, where merges are found by trying every way to halve each token.
+/// The sum of the squared lengths of all tokens, which is the cost of deriving BPE merges from a vocabulary.
 pub const MAX_TOKEN_SQUARES: usize = 1 << 29;
 /// Bytes in what a `tokenizer.json` holds beside its tokens and merges.
 pub const MAX_STAGES_BYTES: usize = 1 << 16;

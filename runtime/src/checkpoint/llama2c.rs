@@ -1,6 +1,6 @@
-//! llama2.c's version 0 checkpoints: seven integers, then every tensor in F32.
+//! Reads llama2.c's version 0 checkpoints: seven integers, then every tensor in F32.
 //!
-//! One is presented as the Hugging Face folder that would hold the same model.
+//! The settings and tensors get the names that they would have in a Hugging Face folder.
 
 use std::sync::Arc;
 
@@ -14,16 +14,17 @@ use super::{
     limits::{MAX_CONTEXT, MAX_HEADS, MAX_LAYERS, MAX_VOCABULARY, MAX_WIDTH},
 };
 
-/// The family that the settings name.
+/// The `model_type` that such a checkpoint is given.
 pub(crate) const MODEL_TYPE: &str = "llama2.c";
 /// The tokenizer's file, beside the checkpoint.
 pub(crate) const TOKENIZER: &str = "tokenizer.bin";
-/// What later versions start with.
+/// The magic number of later versions.
 const MAGIC: &[u8] = b"24ka";
 const HEADER_BYTES: usize = 28;
-/// The most in each field. The format has no magic number, so these tell it from other files.
+/// The limit of each header field. Version 0 has no magic number, so these tell it from other files.
 const MOST: [usize; 7] = [MAX_WIDTH, MAX_WIDTH, MAX_LAYERS, MAX_HEADS, MAX_HEADS, MAX_VOCABULARY, MAX_CONTEXT];
 
+/// The hyperparameters at the start of a llama2.c checkpoint.
 struct Header {
     width: usize,
     ffn_width: usize,

@@ -28,25 +28,25 @@ pub use tensors::{StoredTensor, StoredTensors};
 
 use crate::hub::Parts;
 
-/// What describes a model, in its container's terms.
+/// A model's configuration, in the form that its file format stores.
 #[derive(Clone, Debug)]
 pub enum Settings {
     /// A GGUF header.
     Gguf(Metadata),
     /// A Hugging Face `config.json`.
     Config(Config),
-    /// A llama2.c header, as the `config.json` that says the same.
+    /// A llama2.c header, translated to the keys of `config.json`.
     Llama2c(Config),
 }
 
-/// A model's files, mapped. Only their headers have been read.
+/// A model's memory-mapped files, of which only the headers have been read.
 #[derive(Debug)]
 pub struct Checkpoint {
     /// The file or folder that was opened.
     pub path: PathBuf,
-    /// What describes the model.
+    /// The model's configuration.
     pub settings: Settings,
-    /// Its tensors, unless it is a configuration alone.
+    /// Its tensors, or `None` for a `config.json` without weights.
     pub tensors: Option<StoredTensors>,
     /// The graph's own tensors, if `offload quantize` wrote it. `tensors` then has only the original's names and shapes.
     pub converted: Option<Converted>,
@@ -99,7 +99,7 @@ impl Checkpoint {
         self.tensors.iter().flatten().filter(|(name, tensor)| tensor.is_setting(name))
     }
 
-    /// The files that hold those.
+    /// The files that hold [`Checkpoint::setting_tensors`].
     pub(crate) fn setting_files(&self) -> BTreeSet<PathBuf> {
         self.setting_tensors().map(|(_, tensor)| tensor.start.file.path().to_owned()).collect()
     }
@@ -109,7 +109,7 @@ impl Checkpoint {
         self.tensors.iter().flat_map(StoredTensors::values).map(|tensor| tensor.start.file.path().to_owned()).collect()
     }
 
-    /// The length of each of those files, and when it last changed.
+    /// The size and modification time of each weight file.
     pub(crate) fn weight_stamps(&self) -> Vec<Option<(u64, Option<SystemTime>)>> {
         let stamp = |path| fs::metadata(path).ok().map(|metadata| (metadata.len(), metadata.modified().ok()));
         self.weight_files().into_iter().map(stamp).collect()
@@ -122,6 +122,7 @@ impl Checkpoint {
     }
 }
 
+/// Explains why a file is not a checkpoint.
 fn foreign(path: &Path, bytes: &[u8]) -> Problem {
     let what = if file::is_utf16(bytes) {
         return Problem::Utf16;

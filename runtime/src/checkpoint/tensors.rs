@@ -1,4 +1,4 @@
-//! The tensors of a checkpoint, under the names that its container gives them.
+//! The tensors of a checkpoint, under the names that they have in its files.
 
 use std::collections::BTreeMap;
 
@@ -10,7 +10,7 @@ use super::{
     limits::{MAX_DIMENSIONS, MAX_NAME_BYTES, MAX_TENSORS, at_most},
 };
 
-/// One tensor. If its format is known, all of it lies within its file, in rows of whole blocks.
+/// A tensor in a checkpoint's file. If its format is known, it lies within the file and its rows are whole blocks.
 #[derive(Clone, Debug)]
 pub struct StoredTensor {
     /// Its dimensions, outermost first.
@@ -21,7 +21,7 @@ pub struct StoredTensor {
     pub start: Extent,
 }
 
-/// Every tensor of every file of a checkpoint.
+/// All tensors of a checkpoint, by name.
 pub type StoredTensors = BTreeMap<String, StoredTensor>;
 
 pub(super) fn insert(tensors: &mut StoredTensors, name: &str, tensor: StoredTensor) -> Result<(), Problem> {

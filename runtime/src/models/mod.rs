@@ -1,4 +1,4 @@
-//! From a checkpoint to a program and its weights.
+//! Builds a model's program (its compute graph) from a checkpoint, and finds its weights.
 //!
 //! Each of the `families` is a forward pass over shared `blocks`. It reads its `settings` through one view of either
 //! container, and its `tensors` are found through tables of the containers' names. Nothing here names a device.
@@ -22,7 +22,7 @@ use crate::{
 
 type Result<T, E = Problem> = std::result::Result<T, E>;
 
-/// A model as the planner and the devices need it.
+/// A text model's program and the location of its weights, as the planner and the devices need them.
 #[derive(Clone, Debug)]
 pub struct Network {
     /// The family, as transformers names it.
@@ -31,7 +31,7 @@ pub struct Network {
     pub trained_context: usize,
     /// What it computes.
     pub program: Program,
-    /// Where its tensors are, unless the checkpoint is a configuration alone.
+    /// Where its tensors are, or `None` for a `config.json` without weights.
     pub weights: Option<Weights>,
 }
 
@@ -59,14 +59,15 @@ impl Network {
         Ok((network, rewrites))
     }
 
-    /// Like [`Network::build`], from the files' headers alone. The tensors that cannot be read in place are left to do.
+    /// Like [`Network::build`], from the files' headers alone. Also returns the tensors that must still be rewritten.
     pub fn outline(checkpoint: &Checkpoint) -> Result<(Network, Vec<Rewrite>), CheckpointError> {
         Network::outline_for_images(checkpoint, 0)
     }
 
-    /// The same, for a tower with these [`TowerNetwork::image_rows`].
+    /// Like [`Network::outline`], for use with a vision tower that has these [`TowerNetwork::image_rows`].
     pub(crate) fn outline_for_images(
         checkpoint: &Checkpoint,
+        /// Output rows per image token: an embedding, plus any DeepStack features for later layers.
         image_rows: usize,
     ) -> Result<(Network, Vec<Rewrite>), CheckpointError> {
         let outlined = Settings::open(checkpoint).and_then(|settings| Builder::run(&settings, checkpoint, image_rows));
@@ -74,7 +75,7 @@ impl Network {
     }
 }
 
-/// A vision tower's program, and how images reach it.
+/// A vision tower's program and weights, with its image preprocessing and its prompt tokens.
 pub(crate) struct TowerNetwork {
     pub program: Program,
     pub weights: Option<Weights>,
@@ -105,17 +106,17 @@ impl TowerNetwork {
     }
 }
 
-/// A model's program with a draft graph behind it, and the weights that this adds.
+/// A model's program extended by a draft graph for speculative decoding, and the drafter's weights.
 pub struct Drafted {
     /// The model's tensors come first, under the same ids.
     pub program: Program,
-    /// Those of the further tensors, unless their checkpoint is a configuration alone.
+    /// Where the drafter's tensors are, or `None` for a `config.json` without weights.
     pub weights: Option<Weights>,
     /// As for [`Network::outline`].
     pub rewrites: Vec<Rewrite>,
 }
 
-/// Whether `checkpoint` can draft for a model, but is none itself.
+/// Whether `checkpoint` holds only a draft head, which cannot run without its model.
 pub(crate) fn is_only_a_head(checkpoint: &Checkpoint) -> bool {
     Settings::open(checkpoint).is_ok_and(|settings| settings.is_only_a_head())
 }
@@ -126,13 +127,13 @@ pub(crate) fn is_only_a_tower(checkpoint: &Checkpoint) -> bool {
 }
 
 impl Drafted {
-    /// With the multi-token head that `checkpoint` holds for the model of `program`, if it holds one.
+    /// Extends `program` by the multi-token prediction head in `checkpoint`, if there is one.
     pub fn by_head(checkpoint: &Checkpoint, program: &Program) -> Result<Option<Drafted>, CheckpointError> {
         let built = Settings::open(checkpoint).and_then(|settings| Builder::run_head(&settings, checkpoint, program));
         built.map_err(|problem| problem.at(&checkpoint.path))
     }
 
-    /// With a checkpoint that is only a head, or else a whole model.
+    /// Extends `program` by a separate checkpoint: a draft head, or a whole draft model.
     pub fn by_checkpoint(checkpoint: &Checkpoint, program: &Program) -> Result<Drafted, CheckpointError> {
         let build = |settings: Settings| {
             if !settings.is_only_a_head() {

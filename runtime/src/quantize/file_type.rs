@@ -72,7 +72,7 @@ pub(super) enum Kind {
     Other,
 }
 
-/// All that decides the format of one matrix.
+/// The facts about a matrix that decide its format.
 #[derive(Clone, Copy)]
 pub(super) struct Matrix {
     pub kind: Kind,
@@ -85,7 +85,7 @@ pub(super) struct Matrix {
     pub model: Shape,
 }
 
-/// What matters of the model as a whole.
+/// The facts about the whole model that affect the choice of formats.
 #[derive(Clone, Copy)]
 pub(super) struct Shape {
     pub layers: usize,
@@ -95,7 +95,7 @@ pub(super) struct Shape {
 }
 
 impl Shape {
-    /// Its values are then a small part of attention, and cheap to keep precise.
+    /// With this much grouped-query attention, the value matrix is small, and cheap to keep precise.
     fn has_few_values(self) -> bool {
         self.group >= 4
     }
@@ -111,7 +111,7 @@ impl Shape {
     }
 }
 
-/// The first and the last eighth, and every third between them.
+/// llama.cpp's `use_more_bits`: the first and the last eighth, and every third between them.
 fn is_favored(index: usize, count: usize) -> bool {
     !is_in_middle(index, count) || (index - count / 8) % 3 == 2
 }
@@ -120,7 +120,7 @@ fn is_in_middle(index: usize, count: usize) -> bool {
     (count / 8..7 * count / 8).contains(&index)
 }
 
-/// What stands in for `format` in rows that its blocks do not divide.
+/// `format`, or llama.cpp's fallback for it if its blocks do not divide a row.
 fn fitted(format: Format, columns: usize) -> Format {
     use Format::*;
     let with_small_blocks = match format {

@@ -1,4 +1,4 @@
-//! Converts a model's weights to fewer bits: in memory as it loads, or into a file.
+//! Quantizes a model's weights: in memory as it loads, or into a file.
 //!
 //! Both work on the graph's tensors, so they know no family, and both write the same bytes.
 
@@ -19,7 +19,7 @@ pub use save::{Saved, Step, save};
 /// Gemma 4 makes a part of every layer's embedding with this matrix, so its errors reach all layers.
 const EMBEDDING_PROJECTION: &str = "per_layer_model_proj.weight";
 
-/// What a model's matrices become. Routers, norms and biases always stay as they are.
+/// The target format of a model's matrices. Routers, norms and biases are never quantized.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Quantization {
     /// 4 bits with a scale per row in feed-forward blocks and experts, and `w8` elsewhere.
@@ -74,7 +74,7 @@ impl FromStr for Quantization {
     }
 }
 
-/// Why weights could not be converted.
+/// An error in quantizing a model.
 #[derive(Debug, thiserror::Error)]
 #[allow(missing_docs, reason = "each message says what its fields are")]
 pub enum QuantizeError {

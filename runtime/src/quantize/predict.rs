@@ -1,4 +1,4 @@
-//! The formats that a model's tensors would have in a GGUF file of some [`FileType`].
+//! Predicts the formats that a model's tensors would have in a GGUF file of some [`FileType`].
 
 use offload_kernels::Format;
 use offload_placement::{Op, Program, Role, Tensor, TensorId};
@@ -29,7 +29,7 @@ fn fixed_format(tensor: &Tensor) -> Option<Format> {
     }
 }
 
-/// Sorts a model's matrices as llama.cpp does, which goes by their names in a GGUF file.
+/// Classifies a model's matrices as llama.cpp does, by their names in a GGUF file.
 struct Classifier {
     has_tied_head: bool,
     /// The layers of Gated DeltaNet. A file stores their queries and keys with their values, and their output under

@@ -1,4 +1,4 @@
-//! Which tensor gets which format, from shapes alone, and the conversion of their rows.
+//! Chooses each tensor's quantized format from its shape and role, and converts its rows.
 
 use std::{collections::BTreeSet, ops::Range, sync::Arc};
 
@@ -12,16 +12,16 @@ use super::{EMBEDDING_PROJECTION, Quantization, QuantizeError};
 /// About this many weights are one thread's piece of work.
 const PIECE_WEIGHTS: usize = 1 << 19;
 
-/// What becomes of each tensor of a graph.
+/// The format that quantization gives to each tensor of a program.
 #[derive(Clone, Debug)]
 pub(crate) struct Recipe {
-    /// The graph before.
+    /// The program before quantization.
     original: Program,
     /// The graph's tensors afterwards.
     pub tensors: Vec<Tensor>,
     /// None for a tensor that stays as it is.
     encodings: Vec<Option<Encoding>>,
-    /// What a user would not expect.
+    /// Warnings for the user.
     pub notes: Vec<String>,
 }
 
@@ -121,7 +121,7 @@ impl Recipe {
         weights.matrix(&self.original, tensor, matrix)
     }
 
-    /// Fills `out` with what the rows of `source`, a matrix of `tensor`, become from `first` on.
+    /// Converts rows of `source`, a matrix of `tensor`, into `out`, starting at row `first`.
     pub(super) fn convert(
         &self,
         tensor: TensorId,
@@ -146,7 +146,7 @@ impl Recipe {
         self.encodings[tensor.0].is_some()
     }
 
-    /// What `tensor` of the original's `weights` becomes, in memory.
+    /// Converts one tensor of the original `weights` into memory.
     pub fn convert_in_memory(&self, weights: &Weights, id: TensorId) -> Result<Vec<Extent>, QuantizeError> {
         let (tensor, mut outcome) = (&self.tensors[id.0], Ok(()));
         let extents = in_memory(tensor, |bytes| {

@@ -1,4 +1,4 @@
-//! Writes a converted file, with only a few rows in memory and a few shards on disk at a time.
+//! Writes a quantized `.offload` file, with only a few rows in memory and a few shards on disk at a time.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -26,7 +26,7 @@ use crate::{
 /// Every tensor starts on a cache line.
 const ALIGNMENT: usize = 64;
 
-/// What [`save`] is doing.
+/// A progress report from [`save`].
 #[derive(Clone, Copy, Debug)]
 pub enum Step<'a> {
     /// It fetches one file of a hub model.
@@ -35,14 +35,14 @@ pub enum Step<'a> {
     Converting(Progress<'a>),
 }
 
-/// What [`save`] wrote.
+/// A summary of the file that [`save`] wrote.
 #[derive(Clone, Debug)]
 pub struct Saved {
     /// The size of the file.
     pub bytes: u64,
     /// The weights in it.
     pub parameters: u64,
-    /// What a user would not expect.
+    /// Warnings for the user.
     pub notes: Vec<String>,
 }
 
@@ -87,6 +87,7 @@ pub fn save(
     }
 }
 
+/// Writes a `.offload` file, a matrix at a time as its shards arrive.
 struct Writer {
     draft: Draft,
     recipe: Recipe,
@@ -96,7 +97,7 @@ struct Writer {
     unwritten: Vec<Vec<usize>>,
     written_bytes: u64,
     documents: Documents,
-    /// The first byte that nothing has been given.
+    /// The end of the space allocated so far.
     end: usize,
 }
 
@@ -218,7 +219,7 @@ impl Writer {
         Ok(())
     }
 
-    /// The head comes last, so that an unfinished file is never taken for a model.
+    /// The header comes last, so that an unfinished file is never taken for a model.
     fn finish(mut self) -> Result<Saved, FileError> {
         let documents = self.append(&to_json(&self.documents))?;
         self.draft.write_at(0, &converted::head(documents))?;

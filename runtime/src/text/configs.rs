@@ -1,4 +1,4 @@
-//! The configuration files that lie beside a model's weights.
+//! Reads the optional JSON configuration files beside a model's weights.
 
 use std::path::Path;
 

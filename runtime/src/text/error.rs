@@ -1,4 +1,4 @@
-//! Why text could not become tokens, or logits a token.
+//! The errors of tokenizers, chat templates, grammars and samplers.
 
 use crate::checkpoint::CheckpointError;
 
@@ -17,7 +17,7 @@ pub enum TextError {
     /// A chat was asked of a model that does not say how to write one.
     #[error("the model has no chat template; pass --raw to continue plain text, or --chat-template FILE")]
     NoTemplate,
-    /// A gap was to be filled by a model that has no tokens to mark one.
+    /// Fill-in-the-middle was asked of a model that has no tokens for it.
     #[error("the model was not made to fill in the middle of a text")]
     NoInfill,
     /// A template does not compile, or refused a conversation.

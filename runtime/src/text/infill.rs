@@ -1,4 +1,4 @@
-//! Prompts that have a code model fill in the middle of a file.
+//! Fill-in-the-middle (FIM) prompts for code models.
 
 use super::{TextError, Tokenizer, tokenizer::Escape};
 
@@ -18,7 +18,7 @@ const FILE_SEPARATORS: [&str; 3] = ["<|file_sep|>", "<file_sep>", "<filename>"];
 /// A middle also ends where the model would begin something else.
 const END_MARKS: [&str; 5] = ["<|fim_pad|>", "<fim_pad>", "<|repo_name|>", "<|endoftext|>", "<|end_of_text|>"];
 
-/// A gap in a file.
+/// A fill-in-the-middle request: the text around a gap in a file.
 #[derive(Clone, Debug, Default)]
 pub struct Infill {
     /// The text before it.
@@ -32,7 +32,7 @@ pub struct Infill {
 }
 
 impl Infill {
-    /// The tokens of the prompt, and those that end its answer. Every text stays text, whatever marks it spells.
+    /// The prompt's tokens, and the tokens that end its answer. Special tokens spelled in the texts stay text.
     pub(crate) fn encode(&self, tokenizer: &Tokenizer) -> Result<[Vec<u32>; 2], TextError> {
         let token = |spelling: &str| tokenizer.added_token(spelling);
         let text = |text: &str| tokenizer.encode_escaped(&tokenizer.escape(text, Escape::Structure));

@@ -1,4 +1,5 @@
-//! From text to tokens and back: tokenizers, chat templates, sampling, streaming, and the parts of a reply.
+//! Text processing: tokenizers, chat templates, sampling, detokenizing, and parsing replies for thinking and tool
+//! calls.
 
 mod chat;
 mod configs;

@@ -1,4 +1,4 @@
-//! How a model's hidden rows become one embedding.
+//! Pooling, which reduces a text's hidden states to one embedding.
 
 use std::{path::Path, str::FromStr};
 
@@ -10,7 +10,7 @@ use crate::checkpoint::{CheckpointError, Problem, Settings, exists, read_text};
 /// The files in which sentence-transformers describes a model's steps, and its pooling.
 pub(crate) const POOLING_FILES: [&str; 2] = ["modules.json", "1_Pooling/config.json"];
 
-/// Which of a text's hidden rows make its embedding, which is then scaled to length 1.
+/// How a text's hidden states are pooled into its embedding, which is then scaled to length 1.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Pooling {
     /// The last, which alone has seen the whole text.
@@ -41,7 +41,7 @@ impl FromStr for Pooling {
 }
 
 impl Pooling {
-    /// What a model's files say, if they do.
+    /// The pooling that a model's files state, if any.
     pub(crate) fn of(settings: &Settings) -> Result<Option<Pooling>, CheckpointError> {
         match settings {
             Settings::Gguf(metadata) => {

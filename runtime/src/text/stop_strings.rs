@@ -1,10 +1,11 @@
-//! Finds the strings that end a text.
+//! Finds stop strings in generated text.
 
 use super::TextError;
 
 /// Each token is searched for every stop string, at a cost that grows with its length.
 pub(super) const LONGEST_STOP_BYTES: usize = 1024;
 
+/// The stop strings of a request.
 #[derive(Default)]
 pub(crate) struct StopStrings(Vec<String>);
 
@@ -30,7 +31,7 @@ impl StopStrings {
         self.0.iter().filter_map(|stop| Some((text.find(stop)?, stop.as_str()))).min_by_key(|(start, _)| *start)
     }
 
-    /// The length of `text` without an end that later text could make into one of them.
+    /// The length of `text` without any suffix that could be the start of a stop string.
     pub fn settled(&self, text: &str) -> usize {
         let may_begin_stop = |&start: &usize| self.0.iter().any(|stop| stop.starts_with(&text[start..]));
         text.char_indices().map(|(start, _)| start).find(may_begin_stop).unwrap_or(text.len())

@@ -1,4 +1,4 @@
-//! The tokens that a model declares to end an answer.
+//! Reads the end-of-generation token ids from a model's files.
 
 use std::path::Path;
 
@@ -8,6 +8,7 @@ use super::{TextError, configs};
 use crate::checkpoint::gguf::Metadata;
 use crate::checkpoint::{CheckpointError, Settings};
 
+/// The value of `eos_token_id`.
 #[derive(Deserialize)]
 #[serde(untagged, expecting = "expected a token id, or a list of them")]
 enum Ids {
@@ -31,7 +32,7 @@ pub(super) fn in_gguf(metadata: &Metadata) -> Result<Vec<u32>, CheckpointError> 
     ["eos", "eot", "eom", "fim_pad", "fim_rep", "fim_sep"].into_iter().filter_map(id).collect()
 }
 
-/// Those of the folder that holds `file`.
+/// The stop tokens in the configuration files beside `file`.
 pub(super) fn beside(file: &Path) -> Result<Vec<u32>, CheckpointError> {
     let mut listed = Vec::new();
     for name in ["config.json", configs::GENERATION] {

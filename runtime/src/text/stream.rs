@@ -1,11 +1,12 @@
-//! Turns tokens into text as they arrive.
+//! The streaming detokenizer.
 
 use super::{StopStrings, TextError, Tokenizer, stop_strings::LONGEST_STOP_BYTES};
 
 /// Room for the longest tokens, so that the buffers do not grow while generating.
 const BUFFER_BYTES: usize = 4096;
 
-/// Holds back the start of a character, or of a stop string, until the tokens after it decide what it is.
+/// Turns tokens into text as they arrive. It holds back an unfinished character, and the possible start of a stop
+/// string.
 pub struct TextStream {
     tokenizer: Tokenizer,
     stops: StopStrings,

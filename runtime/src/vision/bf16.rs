@@ -1,4 +1,4 @@
-//! Takes a tower's F16 weights back to the BF16 that they were converted from, which some processors multiply faster.
+//! Converts a vision tower's F16 weights back to their original BF16, which some processors multiply faster.
 
 use bytemuck::{cast_slice_mut, pod_read_unaligned};
 use half::{bf16, f16, slice::HalfFloatSliceExt};

@@ -1,4 +1,4 @@
-//! Runs a vision tower, which it loads for the first image, and remembers the latest results.
+//! Encodes images with a vision tower, which it loads on first use, and caches the latest embeddings.
 
 use std::{collections::VecDeque, sync::Arc};
 
@@ -11,20 +11,20 @@ use crate::{
     engine::{Engine, TierTotals},
 };
 
-/// Room for the rows of the latest images, for a prompt that changes before them.
+/// The size of the embedding cache, which helps when a prompt changes before its images.
 const REMEMBERED_BYTES: usize = 64 << 20;
 
 /// An image's digest, and the number of one of its parts.
 type PartName = ([u8; 32], usize);
 
-/// A vision tower with its plan.
+/// Turns images into embeddings for the text model, by running a planned vision tower.
 pub struct Encoder {
     tower: Arc<Tower>,
     plan: Plan,
     loaded: Option<(Engine, Weights)>,
     /// The parts of the image that is being encoded.
     cut: Option<([u8; 32], Vec<Pixels>)>,
-    /// The oldest first.
+    /// The cached embeddings, the oldest first.
     remembered: VecDeque<(PartName, Arc<[f32]>)>,
 }
 
@@ -74,7 +74,7 @@ impl Encoder {
         Ok(rows)
     }
 
-    /// The same for pixels that make whole tokens, and no more than the tower's limit.
+    /// Like [`Encoder::encode`], for pixels that are already resized to whole tokens within the tower's limit.
     pub fn encode_pixels(&mut self, machine: &Machine, part: &Pixels) -> Result<Arc<[f32]>, Error> {
         // After a failure, the next image loads it anew.
         let (mut engine, weights) = self.loaded.take().map_or_else(|| self.load(machine), Ok)?;

@@ -1,4 +1,4 @@
-//! An image file: its header, its name in a conversation, and its pixels.
+//! Reads and decodes PNG, JPEG, WebP and GIF files.
 
 use std::{fmt, io::Cursor, path::Path, sync::Arc};
 
@@ -10,7 +10,7 @@ use crate::{Error, checkpoint::read_bytes, text::image_marker};
 
 const FORMATS: [ImageFormat; 4] = [ImageFormat::Png, ImageFormat::Jpeg, ImageFormat::WebP, ImageFormat::Gif];
 
-/// Why an image cannot be shown to a model.
+/// An error in reading an image, or in giving it to a model.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum ImageError {
     /// The file is of another kind.
@@ -35,7 +35,7 @@ pub enum ImageError {
     /// A prompt has more than [`Image::MAX_PER_PROMPT`].
     #[error("a prompt may have at most {} images", Image::MAX_PER_PROMPT)]
     TooMany,
-    /// The model cannot be shown any, for this reason.
+    /// The model cannot take images, for this reason.
     #[error("{0}")]
     Unseen(String),
 }

@@ -1,4 +1,4 @@
-//! From an image's pixels to the values that a tower starts from.
+//! Image preprocessing: turns pixels into a vision tower's input, of normalized patches and position embeddings.
 
 use offload_backends::{Grid, Weights};
 use offload_kernels::cpu::dequantize;
@@ -15,30 +15,30 @@ const MOST_PATCHES: usize = offload_placement::Limits::MAX_GPU_BATCH_ROWS;
 /// SmolVLM's tokenizer names no more tiles in either direction.
 const MOST_TILES: usize = 6;
 
-/// The order of a patch's values.
+/// The order of the pixel values within a patch.
 #[derive(Clone, Copy, Debug)]
 pub enum PixelOrder {
-    /// Each channel in turn, so many times over.
+    /// Channel by channel, each repeated for `frames` frames.
     Planes { frames: usize },
     /// Each pixel's channels together.
     Interleaved,
 }
 
-/// The embeddings of patches' positions.
+/// A vision tower's learned position embeddings.
 #[derive(Clone, Copy, Debug)]
 pub enum Positions {
-    /// A square grid of them, which is stretched over the image.
+    /// A square grid, which is interpolated to the image's size.
     Square { table: TensorId, side: usize },
     /// One for the column plus one for the row.
     Axes { tables: TensorId, length: usize },
 }
 
-/// How a tower takes an image.
+/// A vision tower's preprocessing: its patch size, resizing, normalization and position embeddings.
 #[derive(Clone, Copy, Debug)]
 pub struct Intake {
-    /// Pixels along a patch.
+    /// The side of a patch, in pixels.
     pub patch: usize,
-    /// Patches along a token.
+    /// The side of the square of patches that make one token.
     pub group: usize,
     pub sizing: Sizing,
     /// Each channel's mean and deviation, on a scale from 0 to 1.
@@ -48,7 +48,7 @@ pub struct Intake {
 }
 
 impl Intake {
-    /// Pixels along a token.
+    /// The side of a token, in pixels.
     pub(super) fn cell(&self) -> usize {
         self.patch * self.group
     }
@@ -149,7 +149,8 @@ impl Intake {
     }
 }
 
-/// Where place `index` of `count` lies among `side` places with the same two ends: the two nearest, with their shares.
+/// Linear interpolation with aligned corners: the two nearest of `side` points to point `index` of `count`, and their
+/// weights.
 fn neighbours(index: usize, count: usize, side: usize) -> [(usize, f32); 2] {
     let place = (index * (side - 1)) as f32 / (count - 1).max(1) as f32;
     [(place as usize, 1.0 - place.fract()), ((place as usize + 1).min(side - 1), place.fract())]

@@ -1,15 +1,15 @@
-//! The tokens that stand around an image in a prompt.
+//! The special tokens around an image in a prompt.
 
 use super::Layout;
 
-/// How one family spells an image.
+/// The special tokens that a family puts around and inside an image in a prompt.
 #[derive(Clone, Copy, Debug)]
 pub struct Markup {
-    /// What its chat template writes for one.
+    /// What the chat template writes for an image.
     pub placeholder: &'static str,
     /// What comes before the rows of the whole image.
     pub open: &'static str,
-    /// The token that each row has.
+    /// The token at each position that holds an image embedding.
     pub filler: &'static str,
     /// What comes last.
     pub close: &'static str,

@@ -1,4 +1,4 @@
-//! Images: their files, how they are cut for a vision tower, and the tower's plan and engine.
+//! Image input: decoding, preprocessing, and planning and running the vision tower.
 //!
 //! A tower is a program of its own, since all of an image's patches share one batch. It loads with the first image.
 

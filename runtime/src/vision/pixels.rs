@@ -6,7 +6,7 @@ use fast_image_resize::{
     pixels::U8x3,
 };
 
-/// Red, green and blue in a byte each, row by row.
+/// A decoded RGB image with one byte per channel, row by row.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Pixels {
     /// The width and the height.
@@ -16,7 +16,7 @@ pub struct Pixels {
 }
 
 impl Pixels {
-    /// The bytes of so many pixels from this one on.
+    /// The bytes of `length` pixels, starting at `[x, y]`.
     pub(super) fn run(&self, [x, y]: [usize; 2], length: usize) -> &[u8] {
         &self.bytes[3 * (y * self.size[0] + x)..][..3 * length]
     }

@@ -1,4 +1,4 @@
-//! The size that each tower's image processor gives an image, with the roundings of transformers.
+//! Chooses the size and tiles of an image as each of transformers' image processors does, with the same rounding.
 
 use fast_image_resize::FilterType;
 
@@ -7,18 +7,18 @@ use super::{ImageError, Pixels};
 /// Qwen's processor refuses a longer image.
 const MOST_ASPECT: usize = 200;
 
-/// How an image is fitted to whole tokens.
+/// An image processor's rule for resizing an image to whole tokens.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Sizing {
     /// Near its own size, within these bounds.
     Between { least_pixels: usize, most_pixels: usize },
-    /// As large as so many tokens allow.
+    /// As large as `tokens` allows.
     Filling { tokens: usize },
     /// With its longer side at `longest` pixels, cut into square tiles. The whole image follows as one more.
     Tiles { tile: usize, longest: usize },
 }
 
-/// The parts that the tower takes an image in.
+/// The size of an image after resizing, and the tiles that it is cut into.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Layout {
     /// The width and the height of each part, in pixels.
@@ -37,7 +37,7 @@ impl Sizing {
         }
     }
 
-    /// The same way, for images of at most so many tokens. Tiles can only become fewer, and one always stays.
+    /// The same rule, limited to `tokens` for an image. Tiles can only become fewer, and one always stays.
     pub(super) fn within(self, tokens: usize, cell: usize) -> Sizing {
         match self {
             Sizing::Between { least_pixels, .. } => {
@@ -113,7 +113,7 @@ fn shorter_side([width, height]: [usize; 2], longer: usize) -> usize {
     (if width >= height { longer as f64 / aspect } else { longer as f64 * aspect }) as usize
 }
 
-/// `longer` and `shorter`, as the width and the height of an image that lies like one of this size.
+/// `longer` and `shorter` as a width and a height, with the orientation of this size.
 fn lying_like([width, height]: [usize; 2], longer: usize, shorter: usize) -> [usize; 2] {
     if width >= height { [longer, shorter] } else { [shorter, longer] }
 }

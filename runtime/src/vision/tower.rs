@@ -1,4 +1,4 @@
-//! A model's vision tower, and its place beside the text model.
+//! Finds a model's vision tower, and builds its program.
 
 use std::{collections::BTreeSet, num::NonZeroUsize, path::PathBuf};
 
@@ -23,7 +23,7 @@ pub struct VisionOptions {
     pub is_required: bool,
 }
 
-/// A vision tower's files and its graph. No weight has been read yet.
+/// A vision tower's program and files. No weight has been read yet.
 #[derive(Debug)]
 pub struct Tower {
     pub program: Program,

@@ -10,7 +10,7 @@ use crate::checkpoint::{
     limits::{MAX_ARRAY_ITEMS, MAX_KEYS, at_most},
 };
 
-/// One value.
+/// A metadata value in a GGUF header.
 #[derive(Clone, Copy, Debug)]
 pub enum Value<'a> {
     /// An integer of any width.
@@ -39,7 +39,7 @@ impl Value<'_> {
     }
 }
 
-/// An array that is decoded as it is iterated.
+/// A GGUF metadata array, which is decoded as it is iterated.
 #[derive(Clone, Copy, Debug)]
 pub struct Array<'a> {
     pub(super) kind: u32,
@@ -91,7 +91,7 @@ impl<'a, T: FromValue<'a>> FromValue<'a> for Vec<T> {
     }
 }
 
-/// The metadata of one file. It is cheap to clone, and keeps the file mapped.
+/// The key-value metadata of a GGUF file. It is cheap to clone, and keeps the file mapped.
 #[derive(Clone, Debug)]
 pub struct Metadata {
     file: Arc<MappedFile>,
@@ -137,7 +137,7 @@ impl Metadata {
         self.positions.keys().map(String::as_str)
     }
 
-    /// The keys under an architecture's name, as the JSON object that says the same.
+    /// The keys that start with `architecture.`, as a JSON configuration.
     pub(crate) fn settings(&self, architecture: &str) -> Result<Config, Problem> {
         let (prefix, mut fields, mut items) = (format!("{architecture}."), serde_json::Map::new(), 0);
         for key in self.keys().filter(|key| key.starts_with(&prefix)) {

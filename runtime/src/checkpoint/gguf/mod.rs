@@ -1,4 +1,4 @@
-//! GGUF files, versions 2 and 3, whole or in numbered parts.
+//! Reads GGUF files of versions 2 and 3, whole or split into numbered parts.
 
 mod metadata;
 mod names;
@@ -26,7 +26,7 @@ use super::{
 pub(super) const MAGIC: &[u8] = b"GGUF";
 const DEFAULT_ALIGNMENT: usize = 32;
 
-/// A GGUF model, or a bare vocabulary.
+/// An opened GGUF model, or a GGUF file that holds only a vocabulary.
 #[derive(Debug)]
 pub struct Gguf {
     /// The metadata of the first part.
@@ -80,7 +80,7 @@ fn read_part(file: &Arc<MappedFile>, tensors: &mut StoredTensors) -> Result<Meta
     Ok(metadata)
 }
 
-/// Whether the start of a GGUF file ends before its header does.
+/// Whether `start`, the first bytes of a GGUF file, is too short to hold the whole header.
 pub(crate) fn lacks_header(start: &[u8]) -> bool {
     let mut reader = Reader::new(start, MAGIC.len());
     let skipped = read_counts(&mut reader).and_then(|(tensors, keys)| {
@@ -101,7 +101,7 @@ fn read_counts(reader: &mut Reader<'_>) -> Result<(u64, u64), Problem> {
     }
 }
 
-/// A tensor as the header lists it.
+/// A tensor's name, shape, type and offset, as the GGUF header lists them.
 struct Entry<'a> {
     name: &'a str,
     shape: Vec<usize>,
@@ -137,7 +137,7 @@ impl<'a> Entry<'a> {
     }
 }
 
-/// Renames each type whose number the file uses in a fork's sense, which the distances between tensors show.
+/// Detects type numbers that a fork of llama.cpp uses for another format, from the gaps between tensors' offsets.
 fn recognize_forks(entries: &mut [Entry<'_>], alignment: u64) -> Result<(), Problem> {
     entries.sort_by_key(|entry| entry.offset);
     for (format, size, meaning) in types::OTHER_MEANINGS {

@@ -1,16 +1,16 @@
-//! What the names of GGUF files say: which hold a language model, and which are parts of one.
+//! Parses the names of GGUF files, to find models, their parts, and the `mtp-` and `mmproj` files that go with them.
 
-/// What starts the name of a file that drafts tokens for another model.
+/// The file name prefixes of draft models.
 const DRAFTERS: [&str; 3] = ["eagle3-", "dflash-", "dspark-"];
 
-/// What starts the name of a multi-token head.
+/// The file name prefix of a multi-token prediction head.
 const HEAD: &str = "mtp-";
-/// What the name of a vision tower has in it.
+/// What the file name of a vision tower contains.
 const TOWER: &str = "mmproj";
-/// A tower's tags, the most wanted first. Towers are trained in BF16.
+/// The formats of a vision tower, in order of preference. Towers are trained in BF16.
 const TOWER_TAGS: [&str; 4] = ["bf16", "f16", "q8_0", "f32"];
 
-/// One GGUF model, whole or in numbered parts.
+/// The parsed file name of a GGUF model, which may be split into numbered parts.
 pub(crate) struct GgufName<'a> {
     /// The path, less the part's number and the extension.
     pub stem: &'a str,
@@ -44,7 +44,7 @@ impl<'a> GgufName<'a> {
         &self.stem[self.stem[..start].strip_suffix("UD-").map_or(start, str::len)..]
     }
 
-    /// Without its folders, in lower case.
+    /// The stem without its folders, in lower case.
     fn lower_name(&self) -> String {
         self.stem.rsplit('/').next().unwrap_or(self.stem).to_ascii_lowercase()
     }
@@ -70,7 +70,7 @@ impl<'a> GgufName<'a> {
         heads.min_by_key(|head| ([self.tag(), "Q8_0"].map(|tag| !head.tag().eq_ignore_ascii_case(tag)), head.stem))
     }
 
-    /// The words of its name but for its quantization, and those that towers of any model have.
+    /// The words of the name that identify the model: not its quantization, `mmproj` or `model`.
     fn own_words(&self) -> Vec<String> {
         let (name, tag) = (self.lower_name(), self.tag().to_ascii_lowercase());
         let is_tag = |word: &str| {
@@ -109,7 +109,7 @@ impl<'a> GgufName<'a> {
     }
 }
 
-/// Whether it is a projector, an importance matrix, a drafter, or what macOS leaves beside a file on a foreign disk.
+/// Whether a file is an `mmproj`, an importance matrix, a drafter, or one of macOS's `._` files.
 fn is_companion(path: &str) -> bool {
     let name = path.rsplit('/').next().unwrap_or(path);
     let lower = name.to_ascii_lowercase();

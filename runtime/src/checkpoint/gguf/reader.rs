@@ -1,4 +1,4 @@
-//! Decodes the values of a GGUF header. No length is believed before the bytes are known to be there.
+//! Decodes the values of a GGUF header, checking every length against the file's size.
 
 use super::{Array, Value};
 use crate::checkpoint::{
@@ -10,6 +10,7 @@ use crate::checkpoint::{
 const STRING: u32 = 8;
 const ARRAY: u32 = 9;
 
+/// A bounds-checked cursor over a GGUF header.
 #[derive(Clone, Copy)]
 pub(super) struct Reader<'a> {
     pub bytes: &'a [u8],

@@ -1,4 +1,4 @@
-//! What a tensor's type number means. Forks of llama.cpp have added numbers, and given some a second meaning.
+//! GGUF's tensor type numbers, including those that forks of llama.cpp have added or reused.
 
 use std::cmp::Ordering;
 
@@ -30,7 +30,8 @@ pub(super) fn format(id: u32) -> Result<Format, String> {
     })
 }
 
-/// The formats whose number a fork uses too, with how the size of that fork's tensors compares, and its meaning.
+/// Type numbers that a fork reuses: the upstream format, whether the fork's tensors are smaller or larger, and the
+/// fork's name for the type.
 pub(super) const OTHER_MEANINGS: [(Format, Ordering, &str); 3] = [
     (Format::Q2_0, Ordering::Less, wide_q2_0::NAME),
     (Format::NVFP4, Ordering::Less, "Q1_0 in blocks of 32 (number 40, private to PrismML's first llama.cpp)"),

@@ -1,10 +1,11 @@
-//! Attention over cached keys and values, delta attention, and the projections around any mixer.
+//! Attention blocks: multi-head attention with a KV cache, delta (linear) attention, and their projections.
 
 use offload_kernels::{Delta, Rope};
 use offload_placement::{DeltaWeights, RopeId};
 
 use super::*;
 
+/// The configuration of a layer's attention heads: counts, sizes, sliding window, RoPE and biases.
 #[derive(Clone, Copy)]
 pub struct Heads<'r> {
     pub heads: usize,
@@ -16,7 +17,7 @@ pub struct Heads<'r> {
     pub scale: f32,
     pub window: Option<usize>,
     pub rotation: &'r Rotation<'r>,
-    /// How many of a head's first values RoPE turns.
+    /// How many of a head's leading values RoPE rotates.
     pub rotary: usize,
     /// As in [`Rope`].
     pub lag: i32,
@@ -30,23 +31,23 @@ pub struct Heads<'r> {
 }
 
 impl<'r> Heads<'r> {
-    /// A layer's heads, where RoPE turns the whole of each, or nothing.
+    /// Reads a layer's heads from the settings. RoPE rotates the whole of each head, or nothing.
     pub fn read(layer: &Builder, rotation: &'r Rotation) -> Result<Self> {
         let heads = Heads::stated(layer, rotation)?;
         if rotation.is_none() {
-            // The kernels turn at least one pair, here by no angle.
+            // The kernels rotate at least one pair, here by an angle of zero.
             return Ok(Heads { rotary: 2, ..heads });
         }
         layer.settings.insist("{arch}.rope.dimension_count", heads.head_dim)?;
         Ok(heads)
     }
 
-    /// The same, where the settings say how much of each head it turns.
+    /// Like [`Heads::read`], for partial RoPE.
     pub fn partly_rotated(layer: &Builder, rotation: &'r Rotation) -> Result<Self> {
         Heads::stated(layer, rotation)?.rotating_as_stated(layer.settings)
     }
 
-    /// These heads, with RoPE turning as much of each as the settings say.
+    /// Applies `partial_rotary_factor` or `rotary_dim`.
     pub fn rotating_as_stated(self, settings: &Settings) -> Result<Self> {
         let share = "partial_rotary_factor";
         settings.pass_over(&[share]);
@@ -56,7 +57,7 @@ impl<'r> Heads<'r> {
         })
     }
 
-    /// These heads, with RoPE turning this share of each.
+    /// Makes RoPE rotate this share of each head.
     pub fn rotating(self, share: f64) -> Self {
         Heads { rotary: (self.head_dim as f64 * share) as usize, ..self }
     }
@@ -68,7 +69,7 @@ impl<'r> Heads<'r> {
         Heads::sized(layer, rotation, settings.item("num_key_value_heads", layer.index())?, head_dim)
     }
 
-    /// Wholly rotated heads of sizes that the family has read. Without `kv_heads`, no head is shared.
+    /// Heads of the given sizes, with full RoPE. Without `kv_heads`, each query head has its own KV head.
     pub fn sized(layer: &Builder, rotation: &'r Rotation, kv_heads: Option<usize>, head_dim: usize) -> Result<Self> {
         let (heads, biases) = (layer.size("num_attention_heads")?, layer.settings.flag("attention_bias")?);
         let kv_heads = kv_heads.unwrap_or(heads);
@@ -92,7 +93,7 @@ impl<'r> Heads<'r> {
         })
     }
 
-    /// The stems and outputs of the three projections.
+    /// The query, key and value matrices.
     pub fn qkv(&self) -> [Part; 3] {
         let (k, v) = (self.kv_heads * self.head_dim, self.kv_heads * self.value_dim);
         [("attn_q", self.heads * self.head_dim), ("attn_k", k), ("attn_v", v)]
@@ -100,7 +101,7 @@ impl<'r> Heads<'r> {
 }
 
 impl Builder<'_> {
-    /// The whole block, from the projections of `x` to that of the result.
+    /// A whole attention block: the QKV projections, attention, and the output projection.
     pub fn attention(&self, heads: &Heads, x: ValueId) -> Result<ValueId> {
         let attended = self.attend(heads, self.project(heads.qkv(), heads.input_biases, x)?)?;
         self.attention_output(heads.output_bias, attended)
@@ -111,7 +112,7 @@ impl Builder<'_> {
         Ok(self.node(self.attention_op(heads, true)?, &qkv))
     }
 
-    /// The cache that the last mixer writes.
+    /// The cache that was added last.
     pub fn latest_cache(&self) -> CacheId {
         CacheId(self.state.borrow().program.caches().len() - 1)
     }
@@ -138,7 +139,7 @@ impl Builder<'_> {
         Ok(Op::Attention { shape, rope, head_norms, sinks })
     }
 
-    /// The whole block of Gated DeltaNet or Kimi delta attention.
+    /// A whole block of Gated DeltaNet or Kimi delta attention.
     pub fn delta_attention(&self, shape: Delta, x: ValueId) -> Result<ValueId> {
         check_delta(shape)?;
         let heads = shape.heads;
@@ -148,7 +149,7 @@ impl Builder<'_> {
         self.attend_by_delta_rule(shape, self.project(parts, false, x)?)
     }
 
-    /// The rest of that block, from the inputs of [`Op::DeltaAttention`].
+    /// Delta attention and its output projection, from the inputs of [`Op::DeltaAttention`].
     pub fn attend_by_delta_rule(&self, shape: Delta, inputs: [ValueId; 6]) -> Result<ValueId> {
         let Delta { heads, value_dim, .. } = shape;
         let ([q, k, v], decays) = (shape.widths(), heads * shape.decays());
@@ -171,13 +172,13 @@ impl Builder<'_> {
         Ok([first?, second?, third?])
     }
 
-    /// Takes the heads' results back to the model's width.
+    /// The output projection, back to the hidden size.
     pub fn attention_output(&self, has_bias: bool, attended: ValueId) -> Result<ValueId> {
         let [output] = self.project([("attn_output", self.width)], has_bias, self.end_attention(attended))?;
         Ok(output)
     }
 
-    /// The rows of the heads' results that go on. After the last layer's nothing mixes rows, so only the wanted ones do.
+    /// In the last layer, drops the rows that need no logits, since nothing after this mixes positions.
     pub fn end_attention(&self, attended: ValueId) -> ValueId {
         if self.index() + 1 < self.layer_count {
             return attended;
@@ -187,13 +188,14 @@ impl Builder<'_> {
         wanted
     }
 
-    /// Projects `x` through several of a mixer's matrices at once.
+    /// Multiplies `x` by several attention matrices in one node.
     pub fn project<const N: usize>(&self, parts: [Part; N], biases: bool, x: ValueId) -> Result<[ValueId; N]> {
         let projections = parts.iter().map(|&part| self.projection(part, &parts, biases, x)).collect::<Result<_>>()?;
         Ok(self.push(Op::Linear { projections, scale: 1.0 }, &[x]))
     }
 
-    /// One such matrix, which may be stored fused with `siblings`. In GGUF it has a bias if the file holds one.
+    /// Binds an attention matrix, which may be stored fused with `siblings`. In GGUF it has a bias if the file holds
+    /// one.
     pub fn projection(&self, part: Part, siblings: &[Part], has_bias: bool, x: ValueId) -> Result<Projection> {
         let matrix = Request { siblings, ..self.matrix(part.0, Role::Attention, [part.1, self.width_of(x)]) };
         let has_bias =
@@ -201,7 +203,7 @@ impl Builder<'_> {
         Ok(Projection { weight: self.bind(matrix)?, bias: self.bind_if(has_bias, matrix.bias())? })
     }
 
-    /// The table for turning `width` values.
+    /// Adds the RoPE table for `width` values to the program.
     pub fn rope(&self, rotation: &Rotation, width: usize) -> Result<RopeId> {
         Ok(self.list_rope(rotation.rope(width)?))
     }

@@ -1,10 +1,10 @@
-//! Builds a draft graph behind a model's program.
+//! Appends a draft graph, for speculative decoding, to a model's program.
 
 use super::*;
 use crate::models::{Drafted, families::Head};
 
 impl<'a> Builder<'a> {
-    /// The head that `checkpoint` holds for the model of `program`, if it holds one.
+    /// Builds the draft head that `checkpoint` holds for the model of `program`, if it holds one.
     pub fn run_head(
         settings: &'a Settings<'a>,
         checkpoint: &'a Checkpoint,
@@ -22,7 +22,7 @@ impl<'a> Builder<'a> {
             model.into_layer(layers)
         };
         let mark = builder.vector(HEAD_MARK, Role::Norm, builder.width);
-        // A configuration alone can only say so.
+        // Without tensors, only the settings can tell whether there is a head.
         let is_there = if checkpoint.tensors.is_some() { builder.can_bind(&mark) } else { draft_layers > 0 };
         if !is_assistant && !is_there {
             return Ok(None);
@@ -45,7 +45,7 @@ impl<'a> Builder<'a> {
         Ok(Drafted { program, weights, rewrites })
     }
 
-    /// The whole model of `checkpoint`, as a drafter for that of `program`.
+    /// Builds the whole model of `checkpoint` as a drafter for the model of `program`.
     pub fn run_draft_model(
         settings: &'a Settings<'a>,
         checkpoint: &'a Checkpoint,

@@ -1,4 +1,4 @@
-//! Dense networks and routed experts.
+//! Feed-forward blocks: dense networks, and mixtures of experts with their routers.
 //!
 //! A family lists routed experts before what runs beside them and adds them last, so that devices can overlap.
 
@@ -8,7 +8,7 @@ use offload_placement::Gated;
 use super::*;
 use crate::models::tensors::{DENSE, ROUTED, SHARED};
 
-/// A feed-forward network, or each of a set of experts. It has a gate unless its activation is ReLU or plain GELU.
+/// The width and activation of a feed-forward network or an expert. It is gated unless that is ReLU or plain GELU.
 #[derive(Clone, Copy, Debug)]
 pub struct Ffn {
     pub width: usize,
@@ -26,6 +26,7 @@ impl Ffn {
     }
 }
 
+/// The configuration of a layer's routed experts and their router.
 #[derive(Clone, Copy, Debug)]
 pub struct Experts {
     pub ffn: Ffn,
@@ -37,7 +38,7 @@ pub struct Experts {
 }
 
 impl Experts {
-    /// With SiLU, chosen by a softmax. `normalize` is whether the chosen weights add up to one.
+    /// Reads SwiGLU experts with softmax routing. `normalize` makes the chosen experts' weights add up to one.
     pub fn read(layer: &Builder, width_name: &str, normalize: bool) -> Result<Experts> {
         let own_width = layer.settings.item("{arch}.expert_feed_forward_length", layer.index())?;
         let width = own_width.filter(|&width| width > 0).map_or_else(|| layer.size(width_name), Ok)?;
@@ -94,6 +95,7 @@ impl Builder<'_> {
         })
     }
 
+    /// The weighted sum of the experts in `choices`, which is a router's output.
     pub fn chosen_experts(&self, experts: &Experts, x: ValueId, choices: ValueId) -> Result<ValueId> {
         let gated =
             self.gated(experts.ffn, ROUTED, Role::Expert, experts.routing.stored_experts(), experts.biases, x)?;

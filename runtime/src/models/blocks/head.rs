@@ -1,9 +1,10 @@
-//! What multi-token heads share: how a token and the model's features become a head's input, and its result logits.
+//! The input and output blocks of multi-token prediction (MTP) heads.
 
 use super::*;
 
 impl Builder<'_> {
-    /// The model's features, which must have this width, and the model's embedding of the next token times `scale`.
+    /// A head's inputs: the next token's embedding times `scale`, and the model's hidden state (its "features"), which
+    /// must be `feature_width` wide.
     pub fn head_inputs(&self, feature_width: usize, scale: f32) -> Result<[ValueId; 2]> {
         let (table, found) = {
             let program = &self.state.borrow().program;
@@ -27,7 +28,8 @@ impl Builder<'_> {
         self.linear("nextn.eh_proj", Role::Attention, self.width, self.join(normed))
     }
 
-    /// The same for several streams. Each gets the token, and its own part of the features once `norm` has had them.
+    /// Like [`Builder::head_input`], for `count` residual streams. Each gets the token and its own part of the normed
+    /// features.
     pub fn head_streams(&self, count: usize, norm: impl FnOnce(ValueId) -> Result<ValueId>) -> Result<ValueId> {
         let (width, [embedded, features]) = (self.width, self.head_inputs(count * self.width, 1.0)?);
         let (embedded, features) = (self.norm(HEAD_MARK, embedded)?, norm(features)?);
@@ -45,12 +47,12 @@ impl Builder<'_> {
         Ok(projected.into_iter().reduce(|earlier, stream| self.join([earlier, stream])).expect("there are streams"))
     }
 
-    /// Two rows side by side.
+    /// Concatenates two rows.
     pub fn join(&self, parts: [ValueId; 2]) -> ValueId {
         self.node(Op::Join { parts: 1 }, &parts)
     }
 
-    /// The head's last norm, whose result its next guess reads, and the logits.
+    /// A head's final norm and logits. The normed row is also the input of its next draft.
     pub fn head_output(&self, x: ValueId) -> Result<ValueId> {
         self.enter(UnitKind::Head);
         let normed = self.norm(HEAD_NORM, x)?;
@@ -67,7 +69,7 @@ impl Builder<'_> {
         Ok(self.product(weight, 1.0, normed))
     }
 
-    /// Makes `x` what a head reads of this graph, unless something else already is.
+    /// Makes `x` the graph's `Features` output, which a draft head reads, unless it has one already.
     pub fn give_features(&self, x: ValueId) {
         let program = &mut self.state.borrow_mut().program;
         let graph = GraphId(program.graphs().len() - 1);
@@ -76,7 +78,7 @@ impl Builder<'_> {
         }
     }
 
-    /// The last cache that the model fills and that has a window, or else the last that has none.
+    /// The model's last cache with a sliding window, or its last without one.
     pub fn models_last_cache(&self, has_window: bool) -> Option<CacheId> {
         let caches = self.state.borrow().program.caches().to_vec();
         caches.iter().rposition(|cache| cache.window().is_some() == has_window).map(CacheId)

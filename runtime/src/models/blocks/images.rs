@@ -1,4 +1,4 @@
-//! The blocks of vision towers, and what a text model takes from one.
+//! The blocks of vision towers, and the text model's inputs from one.
 
 use offload_kernels::{Axis, Pairing, Rope};
 use offload_placement::Cache;
@@ -9,13 +9,13 @@ use crate::{
     vision::MOST_PATCH_SIDE,
 };
 
-/// The heads of a tower's attention, whose layers all use one cache in turn.
+/// The attention heads of a vision tower. All of its layers reuse one KV cache.
 pub struct Patches {
     pub shape: Attention,
     cache: CacheId,
 }
 
-/// A rotation of `width` values for each of these axes in turn.
+/// Axial RoPE: `width` values are rotated by the position along each of `axes` in turn.
 pub fn axial_rope(theta: f32, width: usize, axes: &[Axis]) -> Rope {
     let frequencies = (0..width / 2).map(|pair| 1.0 / theta.powf((2 * pair) as f32 / width as f32));
     Rope {
@@ -28,7 +28,7 @@ pub fn axial_rope(theta: f32, width: usize, axes: &[Axis]) -> Rope {
 }
 
 impl<'a> Builder<'a> {
-    /// The tower of `checkpoint`, for a text model of this width.
+    /// Builds the vision tower of `checkpoint`, for a text model whose hidden size is `text_width`.
     pub fn run_tower(
         (settings, tower): (&'a Settings<'a>, &TowerFamily),
         checkpoint: &'a Checkpoint,
@@ -51,7 +51,7 @@ impl<'a> Builder<'a> {
         self.image_rows > 0
     }
 
-    /// What Qwen3-VL's tower adds to the output of each of the first layers.
+    /// Qwen3-VL's DeepStack features, which are added to the outputs of the first layers.
     pub fn deep_image_features(&self) -> Vec<ValueId> {
         (1..self.image_rows)
             .map(|row| self.node(Op::ImageRows(row * self.width..(row + 1) * self.width), &[]))
@@ -64,7 +64,7 @@ impl<'a> Builder<'a> {
         within("patch size", side, MOST_PATCH_SIDE).map(|()| side)
     }
 
-    /// Each patch's so many pixel values through the matrices `stems`, plus the embedding of its position.
+    /// Projects each patch's pixel `values` through the matrices `stems`, and adds its position embedding.
     pub fn embed_patches(&self, stems: &[&'static str], values: usize, has_bias: bool) -> Result<ValueId> {
         self.enter(UnitKind::Embedding);
         let pixels = self.node(Op::ImageRows(0..values), &[]);
@@ -76,19 +76,19 @@ impl<'a> Builder<'a> {
         Ok(x)
     }
 
-    /// So many tables of position embeddings, which only the host reads.
+    /// Binds the tables of position embeddings, which only the host reads.
     pub fn position_tables(&self, matrices: usize, rows: usize) -> Result<TensorId> {
         within("number of positions", rows, MAX_VOCABULARY)?;
         self.bind(Request { matrices, ..self.matrix("position_embd", Role::Embedding, [rows, self.width]) })
     }
 
-    /// `x` through one matrix, and plus any bias.
+    /// A linear layer with an optional bias.
     pub fn affine(&self, stem: &'static str, outputs: usize, has_bias: bool, x: ValueId) -> Result<ValueId> {
         let [output] = self.project([(stem, outputs)], has_bias, x)?;
         Ok(output)
     }
 
-    /// `x` within the bounds that are stored beside the matrix `stem` under these two endings, if there are any.
+    /// Clamps `x` to the bounds that are stored beside the matrix `stem` under these two `endings`, if there are any.
     pub fn clamp(&self, stem: &'static str, endings: [&str; 2], x: ValueId) -> Result<ValueId> {
         let [low, high] = endings.map(|ending| {
             self.state.borrow_mut().binder.scalar_beside(&self.matrix(stem, Role::Attention, [1, 1]), ending)
@@ -118,7 +118,7 @@ impl<'a> Builder<'a> {
 
     /// Lets every patch attend to all, after any rotation.
     pub fn attend_patches(&self, patches: &Patches, rope: Option<Rope>, qkv: [ValueId; 3]) -> ValueId {
-        // The kernels turn at least one pair, here by no angle.
+        // The kernels rotate at least one pair, here by an angle of zero.
         let still = || Rope { frequencies: vec![0.0], ..axial_rope(1.0, 0, &[]) };
         let rope = self.list_rope(rope.unwrap_or_else(still));
         let op = Op::Attention { shape: patches.shape, rope, head_norms: [None; 2], sinks: None };
@@ -140,7 +140,7 @@ impl<'a> Builder<'a> {
         Ok(self.add(x, self.biased_gelu(stems, self.layer_norm("ln2", self.eps, x)?)?))
     }
 
-    /// Each square of patches with this side, as one row.
+    /// Concatenates each square of `side` by `side` patches into one row.
     pub fn join_patches(&self, side: usize, x: ValueId) -> Result<ValueId> {
         within("side of the patches that make a token", side, MOST_PATCH_SIDE)?;
         within("width of the patches that make a token", side * side * self.width, MAX_WIDTH)?;
@@ -149,7 +149,7 @@ impl<'a> Builder<'a> {
 }
 
 impl Patches {
-    /// The stems and outputs of the three projections.
+    /// The query, key and value matrices.
     pub fn qkv(&self) -> [Part; 3] {
         let Attention { heads, kv_heads, head_dim, .. } = self.shape;
         [("attn_q", heads * head_dim), ("attn_k", kv_heads * head_dim), ("attn_v", kv_heads * head_dim)]

@@ -1,4 +1,4 @@
-//! Attention over a cached latent, from which each head's keys and values are derived.
+//! Multi-head latent attention (MLA), which caches one low-rank vector per position for all heads.
 //!
 //! Keys and values are never expanded: queries go into the latent's space, and results out of it.
 
@@ -6,9 +6,10 @@ use offload_kernels::{Latent, PositionScale, Sparse, SparseValues};
 
 use super::*;
 
-/// The norms inside most such blocks ignore the model's own epsilon.
+/// The epsilon of the norms inside the block, which in most families is not the model's.
 const EPS: f32 = 1e-6;
 
+/// A family's variant of latent attention.
 #[derive(Clone, Copy, PartialEq)]
 pub enum LatentKind {
     Plain,
@@ -22,10 +23,10 @@ pub enum LatentKind {
     ScaledByPosition(PositionScale),
 }
 
-/// A block whose input has been projected, and which has yet to attend.
+/// A half-built block of latent attention: the queries and the latent, before the attention itself.
 pub struct LatentBlock<'a> {
     layer: Builder<'a>,
-    /// Its `rotary` is zero if nothing turns.
+    /// Its `rotary` is zero without RoPE.
     shape: Latent,
     /// The values of a query head that RoPE leaves alone, and those of a head's result.
     head_dims: [usize; 2],
@@ -35,13 +36,13 @@ pub struct LatentBlock<'a> {
     pub query_latent: Option<ValueId>,
     queries: ValueId,
     latent: ValueId,
-    /// The queries' parts that turn, and the key's.
+    /// The parts of the queries and of the key that RoPE rotates.
     rotary: Option<[ValueId; 2]>,
     gates: Option<ValueId>,
 }
 
 impl<'a> Builder<'a> {
-    /// The whole block, over all positions.
+    /// A whole block of latent attention over all positions.
     pub fn latent_attention(&self, kind: LatentKind, rotation: &Rotation, x: ValueId) -> Result<ValueId> {
         let block = self.latent_block(kind, Some(rotation), x)?;
         let [q_rotary, k_rotary] = block.rotary.expect("a block with a rotation has such parts");

@@ -1,4 +1,4 @@
-//! What kind a layer is, and where its two halves start.
+//! The builder's per-layer methods: a layer's kind, its sizes, and the norms that start its two halves.
 
 use super::*;
 use crate::checkpoint::StoredTensor;
@@ -8,20 +8,20 @@ impl Builder<'_> {
         self.layer.expect("only a layer has an index")
     }
 
-    /// Starts the half that mixes positions, and norms its input.
+    /// Starts the layer's attention unit, and norms its input.
     pub fn attention_norm(&self, x: ValueId) -> Result<ValueId> {
         self.enter(UnitKind::Attention);
         self.state.borrow_mut().residual = Some(x);
         self.norm("attn_norm", x)
     }
 
-    /// Starts the half that treats each position alone, and norms its input.
+    /// Starts the layer's feed-forward unit, and norms its input.
     pub fn ffn_norm(&self, x: ValueId) -> Result<ValueId> {
         self.enter(UnitKind::FeedForward);
         self.norm("ffn_norm", x)
     }
 
-    /// A size that may be listed for each layer.
+    /// A size setting, which may be one number or a list with one for each layer.
     pub fn size(&self, name: &str) -> Result<usize> {
         self.settings.item(name, self.index())?.ok_or_else(|| self.settings.missing(name))
     }
@@ -30,12 +30,12 @@ impl Builder<'_> {
         self.settings.gguf_tensor(&format!("blk.{}.{name}", self.index()))
     }
 
-    /// Whether the layer has a tensor, if the container is GGUF. Others state what that shows.
+    /// Whether the layer has this tensor in a GGUF file, or `None` for other formats, whose settings tell instead.
     pub fn has_in_gguf(&self, name: &str) -> Option<bool> {
         self.settings.is_gguf().then(|| self.gguf_tensor(name).is_some())
     }
 
-    /// The shared expert's width in a GGUF file. Architectures state it in different ways, so its matrix tells.
+    /// The shared expert's width in a GGUF file, from its matrix, since the keys for it differ between architectures.
     pub fn shared_width_in_gguf(&self) -> Option<usize> {
         self.outputs_in_gguf("ffn_gate_shexp.weight")
     }
@@ -45,7 +45,8 @@ impl Builder<'_> {
         self.gguf_tensor(name)?.shape.first().copied()
     }
 
-    /// Whether the list under `name`, if there is one, gives the layer the second of two kinds.
+    /// Looks the layer up in the list `name`: false for `kinds[0]`, true for `kinds[1]`, and `None` if it is not
+    /// listed.
     pub fn is_listed_as(&self, name: &str, kinds: [&str; 2]) -> Result<Option<bool>> {
         let Some(listed) = self.settings.get::<Vec<String>>(name)? else { return Ok(None) };
         let (count, draft_layers) = (self.layer_count, self.settings.get("num_nextn_predict_layers")?.unwrap_or(0));
@@ -65,7 +66,7 @@ impl Builder<'_> {
         (self.index() + 1).is_multiple_of(period)
     }
 
-    /// Whether it has delta attention. Unless they are listed, all do but the last of each group.
+    /// Whether the layer has delta attention. Without `layer_types`, all do but the last of each period.
     pub fn is_recurrent(&self, period_name: &str) -> Result<bool> {
         match self.has_in_gguf("ssm_a").or(self.is_listed_as("layer_types", ["full_attention", "linear_attention"])?) {
             Some(is_recurrent) => Ok(is_recurrent),
@@ -73,7 +74,7 @@ impl Builder<'_> {
         }
     }
 
-    /// Its sliding window, where the model's is `size`. `slides` is whether it has one if the layers are not listed.
+    /// The layer's sliding window, where the model's is `size`. Without `layer_types`, it has one if it `slides`.
     pub fn window(&self, size: Option<usize>, slides: bool) -> Result<Option<usize>> {
         let listed = self.is_listed_as("layer_types", ["full_attention", "sliding_attention"])?;
         if listed == Some(true) && size.is_none() {

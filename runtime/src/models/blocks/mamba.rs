@@ -1,4 +1,4 @@
-//! Mamba-2, whose sizes are asked for by Granite's names.
+//! The Mamba-2 block. Its settings are read under Granite's names.
 
 use offload_kernels::Delta;
 use offload_placement::{DeltaWeights, MambaWeights};

@@ -1,4 +1,5 @@
-//! The blocks that forward passes are written in. Each checks its sizes, finds its tensors and appends its nodes.
+//! The graph builder, and the blocks that families write their forward passes in. Each block checks its sizes, binds
+//! its tensors and appends its nodes.
 
 mod attention;
 pub mod checks;
@@ -37,7 +38,7 @@ use super::{
 };
 use crate::checkpoint::{Checkpoint, Problem, limits::*};
 
-/// Appends to a model's program, on behalf of the whole model or of one of its layers.
+/// Builds a model's program node by node. A clone from [`Builder::layer`] builds one layer of the same program.
 #[derive(Clone)]
 pub struct Builder<'a> {
     pub settings: &'a Settings<'a>,
@@ -46,20 +47,21 @@ pub struct Builder<'a> {
     pub eps: f32,
     pub layer_count: usize,
     layer: Option<usize>,
-    /// What the planner adds to the numbers of its layers, since a drafter's follow the model's.
+    /// The offset of this graph's layer numbers in the program, since a drafter's layers follow the model's.
     first_layer: usize,
-    /// How many rows of its width come with each position of an image. None do without a vision tower.
+    /// Input rows per image token, or zero without a vision tower.
     image_rows: usize,
     state: Rc<RefCell<State<'a>>>,
 }
 
+/// What all clones of a [`Builder`] share.
 struct State<'a> {
     program: Program,
     binder: Binder<'a>,
     embedding: Option<TensorId>,
     /// The input of the current layer.
     residual: Option<ValueId>,
-    /// The wanted rows of those values that have been cut down to them.
+    /// The results of [`Builder::keep_wanted`], by input.
     narrowed: HashMap<ValueId, ValueId>,
 }
 
@@ -78,7 +80,7 @@ impl<'a> Builder<'a> {
         Builder::run_on(settings, Binder::new(settings, checkpoint)?, Program::default(), image_rows)
     }
 
-    /// The same, in the graph that `program` has begun.
+    /// Like [`Builder::run`], into the last graph of `program`.
     fn run_on(
         settings: &'a Settings<'a>,
         binder: Binder<'a>,
@@ -147,14 +149,14 @@ impl<'a> Builder<'a> {
         (0..self.layer_count).map(|index| self.layer(index))
     }
 
-    /// Says which unit the next nodes belong to. The planner moves a unit's nodes together.
+    /// Starts a unit. The planner places the nodes of a unit together.
     pub fn enter(&self, kind: UnitKind) {
         let is_in_layer = !matches!(kind, UnitKind::Embedding | UnitKind::Head);
         let layer = self.layer.filter(|_| is_in_layer).map(|own| self.first_layer + own);
         self.state.borrow_mut().program.enter(Unit { layer, kind });
     }
 
-    /// Each token's row of the embedding, times `scale`, or else an image's row.
+    /// Each token's embedding times `scale`. At an image's positions, the vision tower's rows replace it.
     pub fn embed(&self, scale: f32) -> Result<ValueId> {
         self.enter(UnitKind::Embedding);
         let table = self.bind(self.matrix("token_embd", Role::Embedding, [self.vocabulary, self.width]))?;
@@ -163,7 +165,7 @@ impl<'a> Builder<'a> {
         Ok(if self.takes_images() { self.node(Op::ImageRows(0..self.width), &[x]) } else { x })
     }
 
-    /// The last norm, and the logits times `scale`.
+    /// The final norm and the LM head. The logits are multiplied by `scale`.
     pub fn head(&self, x: ValueId, scale: f32) -> Result<ValueId> {
         self.enter(UnitKind::Head);
         self.logits(self.norm("output_norm", x)?, scale)
@@ -185,7 +187,7 @@ impl<'a> Builder<'a> {
         Ok(self.product(weight, scale, hidden))
     }
 
-    /// Appends a node. If one input has only the wanted rows, the others are cut down to those.
+    /// Appends a node. If one input has only the rows that need logits, the other inputs are cut down to those too.
     pub fn push<const N: usize>(&self, op: Op, inputs: &[ValueId]) -> [ValueId; N] {
         let mut inputs = inputs.to_vec();
         if inputs.iter().any(|&input| self.is_narrowed(input)) {
@@ -194,7 +196,7 @@ impl<'a> Builder<'a> {
         self.state.borrow_mut().program.push(op, &inputs)
     }
 
-    /// The same, for a node with one output.
+    /// Like [`Builder::push`], for a node with one output.
     pub fn node(&self, op: Op, inputs: &[ValueId]) -> ValueId {
         let [output] = self.push(op, inputs);
         output
@@ -204,7 +206,7 @@ impl<'a> Builder<'a> {
         self.state.borrow().program[x].rows == Rows::Wanted
     }
 
-    /// Only the rows that want logits. No cache may be written from those alone.
+    /// Drops the rows that need no logits. The result must not be written to a cache.
     pub fn keep_wanted(&self, x: ValueId) -> ValueId {
         if self.is_narrowed(x) {
             return x;
@@ -217,6 +219,7 @@ impl<'a> Builder<'a> {
         self.state.borrow().program[x].width
     }
 
+    /// A request for a weight matrix, whose `shape` is outputs by inputs.
     pub fn matrix(&self, stem: &'static str, role: Role, shape: [usize; 2]) -> Request<'static> {
         let (layer, [outputs, inputs]) = (self.layer, shape);
         Request { layer, stem, kind: "weight", role, matrices: 1, outputs, inputs, flat: false, siblings: &[] }
@@ -232,7 +235,7 @@ impl<'a> Builder<'a> {
         binder.bind(program, request)
     }
 
-    /// The same, under a name that is not made of the request's stem.
+    /// Like [`Builder::bind`], with another `name` in the program.
     fn bind_as(&self, name: &str, request: Request<'_>) -> Result<TensorId> {
         let State { program, binder, .. } = &mut *self.state.borrow_mut();
         binder.bind_as(program, name.to_owned(), request)
@@ -261,11 +264,12 @@ impl<'a> Builder<'a> {
         Ok(Norm { weight: self.bind(self.vector(stem, Role::Norm, width))?, eps: self.eps })
     }
 
+    /// RMSNorm.
     pub fn norm(&self, stem: &'static str, x: ValueId) -> Result<ValueId> {
         Ok(self.node(Op::Norm(self.norm_weights(stem, self.width_of(x))?), &[x]))
     }
 
-    /// A norm that takes away the mean, and has a bias.
+    /// LayerNorm with a bias.
     pub fn layer_norm(&self, stem: &'static str, eps: f32, x: ValueId) -> Result<ValueId> {
         let weight = self.vector(stem, Role::Norm, self.width_of(x));
         let (norm, bias) = (Norm { weight: self.bind(weight)?, eps }, self.bind(weight.bias())?);
@@ -277,7 +281,7 @@ impl<'a> Builder<'a> {
         self.node(Op::Linear { projections: vec![Projection { weight, bias: None }], scale }, &[x])
     }
 
-    /// `x` through one matrix.
+    /// A linear layer without a bias.
     pub fn linear(&self, stem: &'static str, role: Role, outputs: usize, x: ValueId) -> Result<ValueId> {
         Ok(self.product(self.bind(self.matrix(stem, role, [outputs, self.width_of(x)]))?, 1.0, x))
     }

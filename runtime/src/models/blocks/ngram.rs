@@ -1,4 +1,4 @@
-//! Qwen4's embedding of n-grams, which a layer adds to its residual streams.
+//! Qwen4's n-gram embedding: a hashed table whose rows a layer adds to its residual streams.
 
 use std::collections::BTreeSet;
 
@@ -6,7 +6,7 @@ use offload_kernels::{DilatedConvolution, Format, NgramHash};
 
 use super::{ngram_hash, *};
 
-/// One layer's table of n-grams.
+/// One layer's n-gram embedding table and its hash.
 pub struct Ngrams {
     pub layer: usize,
     /// How many earlier layers have one.
@@ -55,7 +55,7 @@ impl Ngrams {
         Ok(layer.node(Op::DilatedConvolution { shape, weights }, &[normed, sum]))
     }
 
-    /// The table, and its scale if it has one. That is a tensor apart, so that nothing has cause to convert the table.
+    /// Binds the table and any scale. The scale is a separate tensor, so that the huge table is never converted.
     fn bind_table(&self, layer: &Builder) -> Result<(TensorId, Option<TensorId>)> {
         let settings = layer.settings;
         // GGUF keeps its one table outside the layers.

@@ -1,4 +1,4 @@
-//! The constants of an n-gram table's hash. GGUF states them, and otherwise they follow from `config.json`.
+//! The constants of the n-gram embedding's hash. GGUF stores them; otherwise they are derived from `config.json`.
 
 use offload_kernels::NgramHash;
 
@@ -35,7 +35,7 @@ pub fn read(layer: &Builder, earlier_tables: usize) -> Result<NgramHash> {
     Ok(NgramHash { multipliers, heads, separator })
 }
 
-/// The multipliers, and the first row and the size of each head. The files hold them too, and must agree.
+/// Derives the multipliers, and each head's first row and size. Checks them against the stored copies.
 fn derived(layer: &Builder, [tokens, heads]: [usize; 2], earlier_tables: usize) -> Result<[Vec<u64>; 3]> {
     let settings = layer.settings;
     let seed = (settings.require::<i64>("seed")? as u64).wrapping_add(SEED_STEP * earlier_tables as u64);

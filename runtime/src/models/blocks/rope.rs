@@ -1,4 +1,5 @@
-//! The frequencies of rotary embeddings. Like transformers, this rounds to `f32` at each step.
+//! RoPE's settings and frequencies, with linear, Llama 3 and YaRN scaling. Like transformers, it rounds to `f32` at
+//! each step.
 
 use std::f64::consts::TAU;
 
@@ -7,27 +8,28 @@ use offload_kernels::{Axis, Format, Pairing, Rope};
 use super::*;
 use crate::models::tensors::ROPE_DIVISORS;
 
-/// The kind of a rotation that turns nothing.
+/// The `kind` of attention without RoPE.
 const NOPE: &str = "nope";
 
+/// RoPE's settings: the base, the pairing of values, and the scaling that extends the context.
 #[derive(Clone)]
 pub struct Rotation<'a> {
     pub pairing: Pairing,
     pub theta: f64,
     /// Further divides each pair's frequency, if not empty. GGUF stores llama3's scaling this way.
     pub divisors: Vec<f32>,
-    /// How frequencies are lowered to stretch the context, as transformers names it.
+    /// The scaling method: transformers' `rope_type`.
     pub kind: String,
     pub factor: f64,
     pub original_context: f64,
-    /// How many pairs turn by an image's time, rows and columns, if any do.
+    /// For multimodal RoPE, how many pairs are rotated by the time, the row and the column.
     pub sections: Option<[usize; 3]>,
     /// Where the scaling's own settings are.
     pub section: Settings<'a>,
 }
 
 impl<'a> Rotation<'a> {
-    /// The one rotation of a model whose layers all have the same.
+    /// Reads the RoPE settings of a model whose layers all have the same.
     pub fn read(settings: &Settings<'a>, pairing: Pairing) -> Result<Self> {
         let rotation = Rotation::in_section(settings, settings.rope_section()?, pairing)?;
         settings.insist("{arch}.rope.freq_base_swa", rotation.theta)?;
@@ -39,7 +41,8 @@ impl<'a> Rotation<'a> {
         Ok(rotation)
     }
 
-    /// As Qwen's multimodal RoPE, whose three sections take turns among the pairs.
+    /// Makes it Qwen's multimodal RoPE, whose three sections are interleaved. `usual` is the default of
+    /// `mrope_section`.
     pub fn with_sections(self, usual: [usize; 3]) -> Result<Self> {
         let stated = self.section.get::<Vec<usize>>("mrope_section")?;
         let stated = stated.or(self.section.get("{arch}.rope.dimension_sections")?);
@@ -83,7 +86,7 @@ impl<'a> Rotation<'a> {
         Rotation::with_theta(settings, section, pairing, theta)
     }
 
-    /// The same, where the family has read the base.
+    /// Like [`Rotation::in_section`], with a base that the family has read.
     pub fn with_theta(settings: &Settings, section: Settings<'a>, pairing: Pairing, theta: f64) -> Result<Self> {
         let context: f64 = settings.require("max_position_embeddings")?;
         let original = "original_max_position_embeddings";
@@ -108,7 +111,7 @@ impl<'a> Rotation<'a> {
         })
     }
 
-    /// The table for turning `width` values.
+    /// The frequencies for rotating `width` values.
     pub fn rope(&self, width: usize) -> Result<Rope> {
         if ![0, width / 2].contains(&self.divisors.len()) {
             return Err(Problem::Invalid(format!("tensor `{ROPE_DIVISORS}` is not {} values", width / 2)));
@@ -136,7 +139,7 @@ impl<'a> Rotation<'a> {
         Ok(Rope { pairing: self.pairing, frequencies, magnitude, lag: 0, axes: self.axes(width / 2) })
     }
 
-    /// The share of the slowed frequency in each pair, by how often it turns in the original context.
+    /// Llama 3's blend: the weight of the scaled frequency in each pair, by its rotations within the original context.
     fn llama3_shares(&self, frequencies: &[f32]) -> Result<Vec<f32>> {
         let (low, high): (f64, f64) =
             (self.section.require("low_freq_factor")?, self.section.require("high_freq_factor")?);
@@ -144,7 +147,7 @@ impl<'a> Rotation<'a> {
         Ok(turns.map(|turns| 1.0 - ((turns - low as f32) / (high - low) as f32).clamp(0.0, 1.0)).collect())
     }
 
-    /// The same for YaRN, which blends between the pairs that turn `beta_fast` and `beta_slow` times.
+    /// YaRN's blend, which ramps between the pairs that rotate `beta_fast` and `beta_slow` times.
     fn yarn_shares(&self, width: usize) -> Result<Vec<f32>> {
         let pair_with =
             |turns: f64| width as f64 * (self.original_context / (turns * TAU)).ln() / (2.0 * self.theta.ln());
@@ -157,7 +160,7 @@ impl<'a> Rotation<'a> {
         Ok((0..width / 2).map(|pair| ((pair as f32 - low as f32) / span as f32).clamp(0.0, 1.0)).collect())
     }
 
-    /// What multiplies the rotated values.
+    /// YaRN's factor on the rotated values.
     fn yarn_magnitude(&self) -> Result<f64> {
         let ratio = self.mscale("mscale")?.zip(self.mscale("mscale_all_dim")?).map(|(rotated, all)| rotated / all);
         // The converter fills this from `attention_factor`, or else from vLLM's `attn_factor`, which transformers and
@@ -166,7 +169,7 @@ impl<'a> Rotation<'a> {
         Ok(self.section.get("attention_factor")?.or(converted).or(ratio).unwrap_or(self.attention_factor(1.0)))
     }
 
-    /// What multiplies the whole scores of latent attention.
+    /// YaRN's factor on the scores of latent attention.
     pub fn score_factor(&self) -> Result<f64> {
         Ok(self.mscale("mscale_all_dim")?.filter(|_| self.kind == "yarn").unwrap_or(1.0).powi(2))
     }
@@ -177,7 +180,7 @@ impl<'a> Rotation<'a> {
         Ok(self.section.nonzero(name)?.or(in_gguf).map(|strength| self.attention_factor(strength)))
     }
 
-    /// What the YaRN paper gives this stretch.
+    /// The YaRN paper's attention factor, `0.1 ln(factor) + 1`, with its logarithm times `strength`.
     fn attention_factor(&self, strength: f64) -> f64 {
         if self.factor <= 1.0 { 1.0 } else { 0.1 * strength * self.factor.ln() + 1.0 }
     }

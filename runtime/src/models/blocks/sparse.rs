@@ -1,4 +1,4 @@
-//! The parts of sparse attention: compressors, indexers, and attention to what they give.
+//! The blocks of sparse attention: compressors that pool positions, indexers that select them, and the attention.
 
 use offload_kernels::{Compression, Indexer, MAX_RATIO, Rope, Sparse, Visible};
 
@@ -44,7 +44,7 @@ impl Builder<'_> {
         Ok(Indexer { heads, head_dim, ratio, keep })
     }
 
-    /// The same, where it keeps a `budget` of positions.
+    /// Like [`Builder::indexer`], with a `budget` of positions instead of groups.
     pub fn indexer_within(&self, heads: [usize; 2], ratio: usize, budget: usize) -> Result<Indexer> {
         if ratio == 0 || !budget.is_multiple_of(ratio) {
             return Err(Problem::Invalid(format!("an indexer cannot keep {budget} tokens in pools of {ratio}")));
@@ -52,7 +52,8 @@ impl Builder<'_> {
         self.indexer(heads, ratio, budget / ratio)
     }
 
-    /// Chooses groups, from `[q, k]` or `[q, k, weights]`. A positive factor of the scores would change nothing.
+    /// Selects the top groups, from `[q, k]` or `[q, k, weights]`. The scores are not scaled, as only their order
+    /// matters.
     pub fn select(&self, indexer: Indexer, inputs: &[ValueId]) -> Selection {
         Selection { groups: self.node(Op::Index(indexer), inputs), indexer }
     }

@@ -1,15 +1,17 @@
-//! Several residual streams, side by side in one row. Each block reads a mixture of them, and adds its result to each.
+//! Hyper-connections: several residual streams in one row. Each block reads a mix of them, and adds its result to each.
 
 use offload_kernels::{HyperConnection, MAX_STREAMS};
 
 use super::*;
 
+/// A model's residual streams: how many there are, and how blocks mix them.
 #[derive(Clone, Copy)]
 pub struct Streams {
     pub count: usize,
     mixer: Mixer,
 }
 
+/// How the residual streams are mixed into a block's input.
 #[derive(Clone, Copy)]
 enum Mixer {
     /// Qwen4's: a gate for each value, through this rank. It also does the work of a block's norm.
@@ -21,7 +23,7 @@ enum Mixer {
 /// A low-rank mixer's errors reach every stream, so it keeps as many bits as attention does.
 const MIXER_ROLE: Role = Role::Attention;
 
-/// Where a mixer stands, and the stems of its tensors there.
+/// A place where the streams are mixed, and the stems of the mixer's tensors there.
 struct Site {
     unit: UnitKind,
     /// Its norm, the two halves of its gates, and the gates of the block's result.
@@ -51,7 +53,7 @@ const DRAFT_HEAD: Site = Site {
     sinkhorn: ["nextn.hc_head_fn", "nextn.hc_head_base", "nextn.hc_head_scale", HEAD_NORM],
 };
 
-/// What a block reads, and how its result joins the streams. The head has no result to add.
+/// A block's input, and the weights with which its result is added to the streams. The LM head has none.
 type Reading = (ValueId, Option<ValueId>);
 
 impl Streams {
@@ -78,7 +80,7 @@ impl Streams {
         model.node(Op::Repeat(self.count), &[x])
     }
 
-    /// The streams after the half of a layer that mixes positions. `block` gets a normed row.
+    /// Wraps a layer's attention `block`, which gets a normed mix of the streams. Returns the new streams.
     pub fn attention(
         &self,
         layer: &Builder,
@@ -89,7 +91,7 @@ impl Streams {
         self.around(layer, &ATTENTION, streams, block)
     }
 
-    /// The same for the half that treats each position alone.
+    /// Like [`Streams::attention`], for the feed-forward block.
     pub fn feed_forward(
         &self,
         layer: &Builder,
@@ -106,7 +108,7 @@ impl Streams {
         model.logits(hidden, 1.0)
     }
 
-    /// The same for a multi-token head, which has a mixer of its own.
+    /// Like [`Streams::head`], for a multi-token head, which has a mixer of its own.
     pub fn head_output(&self, layer: &Builder, streams: ValueId) -> Result<ValueId> {
         layer.give_features(streams);
         let (hidden, _) = self.read(layer, &DRAFT_HEAD, streams)?;

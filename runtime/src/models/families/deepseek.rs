@@ -50,7 +50,7 @@ pub fn decoder_layer(layer: &Builder, rotation: &Rotation, is_v3: bool, x: Value
     add_feed_forward(layer, is_v3, layer.add(x, attended))
 }
 
-/// `x` plus what the layer's dense network or its experts make of it.
+/// Adds the layer's feed-forward block, dense or a mixture of experts, to `x`.
 pub fn add_feed_forward(layer: &Builder, is_v3: bool, x: ValueId) -> Result<ValueId> {
     if is_dense(layer)? {
         return Ok(layer.add(x, layer.swiglu(layer.ffn_norm(x)?)?));
@@ -64,7 +64,7 @@ pub fn is_dense(layer: &Builder) -> Result<bool> {
     Ok(layer.is_listed_as("mlp_layer_types", ["sparse", "dense"])?.unwrap_or(layer.index() < dense_layers))
 }
 
-/// `x` plus what the shared experts, with this activation, and the routed ones make of it.
+/// Adds the routed experts and the shared ones, which have this `activation`, to `x`.
 pub fn add_mixture(layer: &Builder, experts: &Experts, activation: Activation, mut x: ValueId) -> Result<ValueId> {
     let normed = layer.ffn_norm(x)?;
     let routed = layer.experts(experts, normed)?;
@@ -74,7 +74,7 @@ pub fn add_mixture(layer: &Builder, experts: &Experts, activation: Activation, m
     Ok(layer.add(x, routed))
 }
 
-/// What the shared experts make of `x`, if there are any.
+/// The output of the shared experts, if there are any.
 pub fn shared_experts(
     layer: &Builder,
     experts: &Experts,

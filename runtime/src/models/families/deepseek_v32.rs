@@ -40,7 +40,7 @@ pub const INDEXER_TENSORS: &[Mapping] = &[
 /// The keys' norm ignores the model's own epsilon.
 pub const KEY_EPS: f32 = 1e-6;
 
-/// Attention turns neighbouring values in both families, and the indexer those that `pairing` says.
+/// `pairing` is that of the indexer's RoPE. Attention rotates neighbouring values in both families.
 fn forward(model: &Builder, pairing: Pairing) -> Result<ValueId> {
     let settings = model.settings;
     settings.insist("moe_layer_freq", 1)?;
@@ -104,7 +104,7 @@ fn select(layer: &Builder, rotation: &Rotation, query_latent: ValueId, x: ValueI
     Ok(layer.select(indexer, &[turned(q)?, turned(k)?, weights]))
 }
 
-/// Whether a layer takes the choice of the last one that has an indexer, as most do from GLM-5.2 on.
+/// Whether a layer reuses the selection of the last layer with an indexer, as most do from GLM-5.2 on.
 pub fn shares_selection(layer: &Builder) -> Result<bool> {
     let (settings, index) = (layer.settings, layer.index());
     let by_period = |period: usize, offset: usize| !(index + 1).saturating_sub(offset).is_multiple_of(period.max(1));

@@ -1,4 +1,5 @@
-//! DeepSeek V4: hyper-connections, attention to a window and to compressed groups, and some experts chosen by token.
+//! DeepSeek V4: hyper-connections, attention to a sliding window and to compressed groups of positions, and hash
+//! routing (experts by token id) in the first layers.
 
 use offload_kernels::{Attention, Compressed, Compression, Rope, Sparse, SparseValues, Visible};
 
@@ -58,7 +59,7 @@ const COMPRESSOR: [&str; 4] =
 const INDEX_COMPRESSOR: [&str; 4] =
     ["indexer_compressor_kv", "indexer_compressor_gate", "indexer_compressor_ape", "indexer_compressor_norm"];
 
-/// The groups that a layer sees beside its window. If they are indexed, each also overlaps the one before.
+/// The compressed groups of positions that a layer attends to beside its window. Indexed groups also overlap.
 #[derive(Clone, Copy)]
 struct Groups {
     ratio: usize,
@@ -85,7 +86,7 @@ fn forward(model: &Builder) -> Result<ValueId> {
     streams.head(model, x)
 }
 
-/// Its layer sees only the window.
+/// The multi-token head, whose layer attends only to the sliding window.
 fn head(layer: &Builder) -> Result<ValueId> {
     let (streams, width) = (Streams::sinkhorn(layer)?, layer.width);
     let x = layer.head_streams(streams.count, |features| {
@@ -157,7 +158,7 @@ fn select(layer: &Builder, groups: Groups, rope: &Rope, query_latent: ValueId, x
     Ok(layer.select(indexer, &[rotate_ends(layer, rope, head_dim, q)?, k, weights]))
 }
 
-/// Each run of heads goes through a matrix of its own, and then all through one.
+/// The grouped output projection: a matrix for each group of heads, and then one for all.
 fn output(layer: &Builder, attended: ValueId) -> Result<ValueId> {
     let (runs, rank, width) = (layer.size("o_groups")?, layer.size("o_lora_rank")?, layer.width_of(attended));
     shared_evenly(layer.size("num_attention_heads")?, "output", runs)?;
@@ -184,7 +185,7 @@ fn groups(layer: &Builder) -> Result<Option<Groups>> {
     Ok(Some(Groups { ratio, are_indexed }))
 }
 
-/// Only layers with groups stretch their context, and they have a base of their own.
+/// Only layers with compressed groups have RoPE scaling, and they have a base of their own.
 fn rope(settings: &Settings, head_dim: usize, has_groups: bool) -> Result<Rope> {
     let (scaling, kind) = (settings.rope_section()?, if has_groups { "compress" } else { "main" });
     let (pairing, partial) = (Pairing::Neighbours, "partial_rotary_factor");

@@ -1,4 +1,4 @@
-//! Gemma 3: norms before and after each block, and a window, with a rotation of its own, in five layers of six.
+//! Gemma 3: norms before and after each block. Five layers of six have a sliding window, with its own RoPE base.
 
 use super::*;
 
@@ -34,7 +34,7 @@ pub const GEMMA3: Family = Family {
 /// In other families' GGUF files, this name is that of the norm before the feed-forward block.
 pub const POST_ATTENTION_NORM: Mapping = plain(&["post_attention_norm"], "post_attention_norm.weight");
 
-/// Gemma 3 27B's, by which llama.cpp knows it.
+/// The layer count of Gemma 3 27B, by which llama.cpp recognizes it.
 const LAYERS_OF_27B: usize = 62;
 
 fn forward(model: &Builder) -> Result<ValueId> {
@@ -62,7 +62,7 @@ fn forward(model: &Builder) -> Result<ValueId> {
     capped_head(model, x)
 }
 
-/// GGUF has no key for it. Of the published models, only 27B's is not the usual one.
+/// The scale of the attention scores. GGUF has no key for it, and only 27B's differs from the usual one.
 fn score_scale(layer: &Builder, heads: &Heads) -> Result<f32> {
     let unstated = if layer.layer_count == LAYERS_OF_27B { layer.width / heads.heads } else { heads.head_dim };
     stated_scale(layer.settings, unstated)
@@ -82,7 +82,8 @@ pub fn activation(settings: &Settings) -> Result<Activation> {
     Ok(Activation::GELU)
 }
 
-/// Whether a layer has a window. The setting `pattern` lists that, or else sizes groups whose last layer has none.
+/// Whether a layer has a sliding window. The setting `pattern` is a list of flags, or a period whose last layer has
+/// none.
 pub fn slides(layer: &Builder, pattern: &str) -> Result<bool> {
     if let Some(slides) = layer.is_listed_as("layer_types", ["full_attention", "sliding_attention"])? {
         return Ok(slides);

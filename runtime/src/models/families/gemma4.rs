@@ -1,4 +1,4 @@
-//! Gemma 4: Gemma 3's layers, with wider heads where there is no window.
+//! Gemma 4: Gemma 3's layers, with wider heads in the layers without a sliding window.
 //!
 //! E2B and E4B give each layer an embedding of its own, and their last layers read the caches of earlier ones.
 //! 26B-A4B has experts beside each dense network.
@@ -50,7 +50,7 @@ fn defaults(context: usize, window: usize, per_layer_width: usize) -> Value {
     })
 }
 
-/// What the layers with a window have in common, or those without.
+/// What all sliding-window layers have in common, or all full-attention layers.
 struct LayerKind<'a> {
     slides: bool,
     rotation: Rotation<'a>,
@@ -60,7 +60,7 @@ struct LayerKind<'a> {
     lag: i32,
 }
 
-/// What transformers saves for a layer that differs from the others.
+/// An entry of `per_layer_config`: the head sizes of a layer that differs from the others.
 #[derive(Clone, Copy, Default, Deserialize)]
 #[serde(deny_unknown_fields)]
 struct LayerConfig {
@@ -78,11 +78,11 @@ fn forward(model: &Builder) -> Result<ValueId> {
     gemma3::capped_head(model, x)
 }
 
-/// How layers read the caches of others.
+/// KV sharing: which layers read an earlier layer's cache instead of writing their own.
 pub struct Sharing {
-    /// The first that writes none.
+    /// The first layer that writes no cache.
     pub first_sharing: usize,
-    /// What they read until a layer has written one: without a window, and with one.
+    /// The caches to read until a layer has written one: for full attention, and for the sliding window.
     pub caches: [Option<CacheId>; 2],
     /// As in [`Heads`].
     pub lag: i32,
@@ -211,7 +211,8 @@ fn attention(
     layer.attention_output(heads.output_bias, attended)
 }
 
-/// GGUF does not say. E2B and E4B do not, and they alone have per-layer embeddings.
+/// Whether attention within an image is bidirectional. GGUF has no key for it, but only E2B and E4B are causal, and
+/// they alone have per-layer embeddings.
 fn sees_images_whole(layer: &Builder) -> Result<bool> {
     let settings = layer.settings;
     let is_bidirectional = if settings.is_gguf() {
@@ -251,7 +252,7 @@ fn head_sizes(layer: &Builder, own: Option<LayerConfig>, slides: bool) -> Result
     Ok((own.num_key_value_heads.or(settings.item("num_key_value_heads", layer.index())?), head_dim))
 }
 
-/// In proportional RoPE the pairs span the whole head, but only the first few turn.
+/// Resolves proportional RoPE, whose pairs span the whole head, though only the first few rotate.
 fn for_head_size(mut rotation: Rotation, head_dim: usize) -> Result<Rotation> {
     /// GGUF's divisor for a pair that stands still.
     const STILL: f32 = 1e30;

@@ -1,4 +1,4 @@
-//! Gemma 4's assistant: a few narrow layers that attend to the model's own caches, in a checkpoint of their own.
+//! Gemma 4's assistant: a drafter of a few narrow layers that attend to the model's KV caches, in its own checkpoint.
 
 use offload_placement::UnitKind;
 

@@ -61,7 +61,7 @@ fn forward(model: &Builder) -> Result<ValueId> {
     model.head(streams.mean(model, x), 1.0)
 }
 
-/// It has one residual stream.
+/// The multi-token head, which has a single residual stream.
 fn head(layer: &Builder) -> Result<ValueId> {
     let x = layer.head_input()?;
     let x = layer.add(x, indexed_attention(layer, false, &mut None, layer.attention_norm(x)?)?);
@@ -77,7 +77,7 @@ fn is_recurrent(layer: &Builder) -> Result<bool> {
     }
 }
 
-/// Its decays and its gates each come through the width of one head.
+/// Kimi delta attention, with low-rank projections for the decays and the gates.
 fn kimi_delta_attention(layer: &Builder, x: ValueId) -> Result<ValueId> {
     // The published model has a section for these.
     let (settings, section) = (layer.settings, layer.settings.section(&["linear_attn_config"])?);

@@ -1,5 +1,5 @@
-//! Laguna: a softplus gate on attention's output, and layers with a window that have their own number of heads and
-//! their own rotation. Experts are chosen by biased sigmoids, beside a shared one.
+//! Laguna: a softplus gate on attention's output, and sliding-window layers with their own head count and RoPE. Experts
+//! are routed by biased sigmoids, beside a shared one.
 
 use super::*;
 
@@ -30,7 +30,7 @@ pub const LAGUNA: Family = Family {
 };
 
 const LAYER_KINDS: [&str; 2] = ["full_attention", "sliding_attention"];
-/// In GGUF, all but the first of each so many layers have the window, if there is one.
+/// In GGUF, the first layer of each such period has full attention, and the others any sliding window.
 const GGUF_PERIOD: usize = 4;
 const WINDOW_THETA: &str = "{arch}.rope.freq_base_swa";
 const WINDOW_ROTARY: &str = "{arch}.rope.dimension_count_swa";

@@ -95,7 +95,7 @@ pub fn kimi_shape(heads: usize, dim: usize, decay_floor: Option<f32>) -> Delta {
     }
 }
 
-/// SwiGLU with the layer's limit. Zero means none.
+/// SwiGLU, clamped by the layer's entry in the setting `name`. Zero means no limit.
 pub fn limited(layer: &Builder, name: &str) -> Result<Activation> {
     let limit = layer.settings.item(name, layer.index())?.filter(|&limit| limit != 0.0);
     Ok(Activation { limit: limit.unwrap_or(f32::MAX), ..Activation::SILU })

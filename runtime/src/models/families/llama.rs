@@ -1,4 +1,4 @@
-//! Llama. Mistral adds a sliding window, and Mixtral routed experts.
+//! Llama, Mistral (which adds a sliding window) and Mixtral (which adds routed experts).
 
 use super::*;
 use crate::checkpoint::llama2c;

@@ -1,5 +1,5 @@
-//! MiMo V2: values that are narrower than the keys, and scaled. Most layers have a window, with sinks, more KV heads and
-//! their own rotation. Experts are chosen as in DeepSeek V3.
+//! MiMo V2: attention whose values are scaled, and narrower than the keys. Most layers have a sliding window, with
+//! sinks, more KV heads and their own RoPE. Experts are routed as in DeepSeek V3.
 
 use super::*;
 use crate::models::blocks::checks::even_within;
@@ -45,7 +45,7 @@ pub const V2: Family = Family {
 };
 
 const LAYER_KINDS: [&str; 2] = ["full_attention", "sliding_attention"];
-/// Unless the layers are listed, the first and the last of each so many have no window.
+/// Unless the layers are listed, layer 0 and the last layer of each such period have full attention.
 const PERIOD: usize = 6;
 
 fn forward(model: &Builder, window: Option<usize>) -> Result<ValueId> {

@@ -1,4 +1,4 @@
-//! Ministral 3 and Devstral 2: Mistral whose queries grow with their position.
+//! Ministral 3 and Devstral 2: Mistral with Llama 4's scaling of queries by position.
 
 use super::*;
 
@@ -37,7 +37,7 @@ fn forward(model: &Builder) -> Result<ValueId> {
     model.head(x, 1.0)
 }
 
-/// What multiplies the queries, if anything does. It steps up after each original context.
+/// The queries' scale by position, if there is one. It steps up after each multiple of the original context.
 pub fn query_scale(rotation: &Rotation) -> Result<Option<PositionScale>> {
     let Some(beta) = rotation.section.nonzero("llama_4_scaling_beta")? else { return Ok(None) };
     let stated_period = rotation.section.nonzero("{arch}.attention.temperature_length")?;

@@ -1,4 +1,4 @@
-//! Mistral 4: DeepSeek V3's graph with experts chosen by a softmax, and Ministral's growing queries.
+//! Mistral 4: DeepSeek V3's graph with softmax routing, and Ministral's scaling of queries by position.
 
 use super::*;
 

@@ -1,4 +1,4 @@
-//! The families. Each file has a forward pass, and what its containers call their settings and tensors.
+//! The table of model families. Each file has a family's forward pass, and its names for settings and tensors.
 
 mod deepseek;
 mod deepseek_v32;
@@ -91,20 +91,21 @@ static FAMILIES: &[Family] = &[
 /// The tensor that shows a layer of a GGUF file to have experts.
 const ROUTER: &str = "ffn_gate_inp.weight";
 
+/// A model architecture: how to recognize it, its forward pass, and its names for settings and tensors.
 pub struct Family {
-    /// What `model_type` may be in `config.json`, with the family's own name first, or else `architectures`.
+    /// Its values of `model_type` or `architectures` in `config.json`. The first is the family's name.
     names: &'static [&'static str],
     /// `general.architecture`, if GGUF has the family.
     architecture: Option<&'static str>,
-    /// The tensor of a layer that tells it from an earlier family of the same architecture.
+    /// A layer tensor whose presence tells it from an earlier family with the same GGUF architecture.
     gguf_mark: Option<&'static str>,
     /// Appends the model's nodes, and returns its logits.
     pub forward: fn(&Builder) -> Result<ValueId>,
     /// Its multi-token head, if offload runs that.
     pub head: Option<Head>,
-    /// What a file may leave out, by each container's first spelling. They are those of transformers' classes.
+    /// The defaults of transformers' configuration class. Each is listed under the setting's first alias in its format.
     pub defaults: fn() -> Value,
-    /// Its own keys for settings. They replace the usual ones of the same container.
+    /// Its own aliases for settings. They replace the usual aliases of the same file format.
     pub spellings: Spellings,
     /// Its own names and layouts of tensors.
     safetensors: &'static [Mapping],
@@ -117,18 +118,19 @@ pub struct Family {
     pub blocks_per_layer: usize,
 }
 
+/// A family's draft head for speculative decoding: a multi-token prediction layer, or Gemma 4's assistant.
 pub struct Head {
     pub kind: DraftKind,
     /// Appends the head's nodes, and returns its logits. It gets the layer that follows the model's last.
     pub forward: fn(&Builder) -> Result<ValueId>,
-    /// What may start the names of its tensors in safetensors, if not the prefix of a further layer.
+    /// The prefixes of its tensors' names in safetensors, where it is not stored as an extra layer.
     pub prefixes: &'static [&'static str],
     /// Names that differ from those in the model's layers, in either container. They may also stand without a prefix.
     pub exceptions: &'static [Mapping],
 }
 
 impl Head {
-    /// One that is stored as a further layer.
+    /// A head that is stored as an extra layer after the model's last.
     const fn new(forward: fn(&Builder) -> Result<ValueId>) -> Head {
         Head { kind: DraftKind::Head, forward, prefixes: &[], exceptions: &[] }
     }

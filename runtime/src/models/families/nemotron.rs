@@ -1,4 +1,5 @@
-//! Nemotron-H and Nemotron 3: each layer is one block, of Mamba-2, of attention without RoPE, or without a gate.
+//! Nemotron-H and Nemotron 3. Each layer is a single block: Mamba-2, attention without RoPE, or an ungated feed-forward
+//! network or mixture of experts.
 
 use super::*;
 
@@ -36,6 +37,7 @@ pub const DENSE: Family = Family {
 /// Only GGUF tells the two apart.
 pub const MIXTURE: Family = Family { architecture: Some("nemotron_h_moe"), ..DENSE };
 
+/// The one block that a Nemotron layer consists of.
 #[derive(Clone, Copy)]
 enum Block {
     Mamba,

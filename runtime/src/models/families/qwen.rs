@@ -1,4 +1,4 @@
-//! Qwen2 has biases on queries, keys and values. Qwen3 norms each query and key head instead, and may have experts.
+//! Qwen2, which has QKV biases, and Qwen3, which norms each query and key head instead and may have experts.
 
 use super::*;
 

@@ -31,7 +31,7 @@ fn forward(model: &Builder) -> Result<ValueId> {
     model.head(x, 1.0)
 }
 
-/// Its layer has attention, whatever the model's last has.
+/// The multi-token head, whose layer always has full attention.
 pub fn head(layer: &Builder, add_feed_forward: fn(&Builder, ValueId) -> Result<ValueId>) -> Result<ValueId> {
     let (rotation, x) = (read_shared_settings(layer.settings)?, layer.head_input()?);
     let attended = gated_attention(layer, &rotation, layer.attention_norm(x)?, |heads, qkv| layer.attend(heads, qkv))?;
@@ -98,7 +98,7 @@ pub fn gated_attention(
     layer.attention_output(heads.output_bias, layer.node(Op::Gate, &[attended, gates]))
 }
 
-/// `x` plus what the shared expert and the routed ones make of it.
+/// Adds the gated shared expert and the routed experts to `x`.
 pub fn add_mixture(layer: &Builder, normalize: bool, x: ValueId) -> Result<ValueId> {
     let normed = layer.ffn_norm(x)?;
     let routed = layer.experts(&Experts::read(layer, "moe_intermediate_size", normalize)?, normed)?;
@@ -114,7 +114,7 @@ pub fn gated_shared_expert(layer: &Builder, x: ValueId) -> Result<ValueId> {
 
 pub const HEAD_PREFIXES: &[&str] = &["mtp.layers.0.", "mtp.", "model.mtp.layers.0.", "model.mtp."];
 
-/// All norms but DeltaNet's are stored less one.
+/// All norms but DeltaNet's are zero-centered: their weights are stored minus one.
 const SAFETENSORS: &[Mapping] = &[
     laid_out(&["output_norm"], "{root}norm.weight", PLUS_ONE),
     laid_out(&["attn_norm"], "input_layernorm.weight", PLUS_ONE),

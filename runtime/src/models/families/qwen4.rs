@@ -73,7 +73,7 @@ fn forward(model: &Builder) -> Result<ValueId> {
     streams.head(model, x)
 }
 
-/// Its layer has attention, and no table.
+/// The multi-token head, whose layer has attention and no n-gram embedding.
 fn head(layer: &Builder) -> Result<ValueId> {
     let (rotation, streams) = (qwen3_5::read_shared_settings(layer.settings)?, Streams::low_rank(layer)?);
     let x = layer.head_streams(streams.count, |features| streams.norm(layer, "nextn.hnorm", features))?;
@@ -128,7 +128,7 @@ fn sparse_attention(layer: &Builder, heads: &Heads, [q, k, v]: [ValueId; 3], x: 
     layer.attend_sparsely(shape, false, &[q, k, v, blocks.groups])
 }
 
-/// A block's key is the mean of its rows' keys, turned as the first of them would be.
+/// A block's key is the mean of its rows' keys, rotated by the first row's position.
 fn choose_blocks(layer: &Builder, rope: Rope, x: ValueId) -> Result<Selection> {
     let settings = layer.settings;
     settings.insist("indexer_kv_heads", 1)?;

@@ -1,5 +1,5 @@
-//! Step 3.5, and the text model of 3.7: a gate for each head, and layers with a window that have their own number of
-//! heads and their own rotation. Experts are chosen by biased sigmoids, and some layers limit their activations.
+//! Step 3.5, and the text model of 3.7: a gate for each head, and sliding-window layers with their own head count and
+//! RoPE. Experts are routed by biased sigmoids, and some layers clamp their activations.
 
 use super::*;
 
@@ -78,7 +78,7 @@ fn check_settings(settings: &Settings) -> Result<()> {
     Ok(())
 }
 
-/// What the layers with a window have in common, or those without.
+/// The settings of all sliding-window layers, or of all full-attention layers.
 struct LayerKind<'a> {
     slides: bool,
     /// The section of the settings that describes their rotation.
@@ -104,7 +104,7 @@ impl<'a> LayerKind<'a> {
         Ok(LayerKind { slides, rope, heads, kv_heads: other.get("num_key_value_heads")? })
     }
 
-    /// A layer's rotation, and the share of each head that it turns.
+    /// A layer's rotation, and the share of each head that it rotates.
     fn rotation(&self, layer: &Builder) -> Result<(Rotation<'a>, f64)> {
         let settings = layer.settings;
         let stated_theta = |section: &Settings| section.item("rope_theta", layer.index());

@@ -1,4 +1,4 @@
-//! One view of a model's settings, whether they are a `config.json` or GGUF keys.
+//! Reads a model's hyperparameters ("settings") from either `config.json` or GGUF keys.
 //!
 //! A setting is asked for by transformers' name, and `spellings` lists its other keys. One that only GGUF has is asked
 //! for as `{arch}.KEY`.
@@ -18,6 +18,7 @@ pub(crate) use tower::PROCESSOR_FILES;
 use super::{Result, families::Family};
 use crate::checkpoint::{self, Checkpoint, Config, Problem, StoredTensor, StoredTensors, gguf::Metadata};
 
+/// A model's hyperparameters, by transformers' names. It records which keys were read, to refuse those that were not.
 #[derive(Clone)]
 pub struct Settings<'a> {
     pub family: &'static Family,
@@ -74,7 +75,7 @@ impl<'a> Settings<'a> {
         self.gguf.is_some()
     }
 
-    /// A GGUF file's tensor. What such a file does not state shows in which tensors it has.
+    /// A tensor of a GGUF file. GGUF has no keys for some settings, which its tensors show instead.
     pub fn gguf_tensor(&self, name: &str) -> Option<&'a StoredTensor> {
         self.gguf?.1.get(name)
     }
@@ -89,14 +90,14 @@ impl<'a> Settings<'a> {
         Ok((if self.is_gguf() { counted.saturating_sub(draft_layers) } else { counted }, draft_layers))
     }
 
-    /// Whether the files hold no model, but only what drafts for one.
+    /// Whether the files hold only a draft head, and no model.
     pub fn is_only_a_head(&self) -> bool {
         let has_tensor = |mark: &str| self.gguf.is_some_and(|(_, all)| all.keys().any(|name| name.contains(mark)));
         let is_assistant = self.family.head.as_ref().is_some_and(|head| head.kind == DraftKind::Assistant);
         is_assistant || has_tensor(".nextn.") && !has_tensor("blk.0.")
     }
 
-    /// How many multi-token layers there are, where the file counts so many layers.
+    /// How many multi-token layers there are, where `counted` is the file's layer count.
     fn draft_layers(&self, counted: usize) -> Result<usize> {
         let stated = self.get("num_nextn_predict_layers")?.unwrap_or(0);
         // Some GGUF files of DeepSeek V4 state one that they neither hold nor count. The layer in its place is an
@@ -105,7 +106,7 @@ impl<'a> Settings<'a> {
         Ok(if has("hc_attn_fn.weight") && !has("nextn.eh_proj.weight") { 0 } else { stated })
     }
 
-    /// How this container may spell a setting.
+    /// The keys that a setting may have in this file format, in the order in which they are tried.
     fn spellings<'n>(&self, name: &'n str) -> Vec<&'n str> {
         let is_native = |spelling: &&str| spelling.starts_with("{arch}.") == self.is_gguf();
         let listed =
@@ -166,7 +167,7 @@ impl<'a> Settings<'a> {
         if self.stated.value(name) == Some(&Value::Null) { Ok(None) } else { self.get(name) }
     }
 
-    /// A setting that may be listed, such as for each layer.
+    /// Item `index` of a setting that is a list, or its value if it is not.
     pub fn item<T: DeserializeOwned>(&self, name: &str, index: usize) -> Result<Option<T>> {
         if !self.get::<Value>(name)?.is_some_and(|value| value.is_array()) {
             return self.get(name);
@@ -174,7 +175,7 @@ impl<'a> Settings<'a> {
         Ok(self.require::<Vec<Option<T>>>(name)?.into_iter().nth(index).flatten())
     }
 
-    /// Refuses any stated value but `only`.
+    /// Refuses the setting if the file gives it any value but `only`.
     pub fn insist(&self, name: &str, only: impl Into<Value>) -> Result<()> {
         match self.find::<Value>(name)? {
             Some((key, value)) if !unread::same(&value, &only.into()) => Err(unread::refusal(&key, &value)),
@@ -182,7 +183,7 @@ impl<'a> Settings<'a> {
         }
     }
 
-    /// Accepts settings that the family's own definition takes no notice of.
+    /// Marks settings as read, because the family's reference implementation ignores them too.
     pub fn pass_over(&self, names: &[&str]) {
         self.read.borrow_mut().extend(names.iter().map(|name| self.key(name)));
     }

@@ -1,8 +1,9 @@
-//! The other keys under which a setting may be stated.
+//! The aliases of transformers' setting names: other `config.json` keys, and GGUF keys.
 
-/// Each row is transformers' name, and what is tried after it. `{arch}` stands for a GGUF file's architecture.
+/// A table of transformers' names and their aliases. `{arch}` stands for a GGUF file's architecture.
 pub type Spellings = &'static [(&'static str, &'static [&'static str])];
 
+/// The aliases that all families share.
 pub const USUAL: Spellings = &[
     ("hidden_size", &["{arch}.embedding_length"]),
     ("num_hidden_layers", &["{arch}.block_count"]),

@@ -1,8 +1,8 @@
-//! What becomes of a setting that the family has not read.
+//! Refuses the settings that the family has not read, if they could change the model's output.
 //!
 //! A GGUF key under the architecture's name is refused unless it is listed as harmless, so a key that a later converter
 //! adds cannot change a model in silence. A `config.json` holds whatever its authors' tools left there, and transformers
-//! passes over what a family does not know. So there, the keys that are known to change the arithmetic are refused.
+//! ignores what a family does not know. So there, the keys that are known to change the arithmetic are refused.
 
 use super::*;
 
@@ -54,7 +54,7 @@ const HARMLESS: &[&str] = &[
     "n_deepstack_layers",
     "rope.section_order",
     "vision.",
-    // llama.cpp passes over these too.
+    // llama.cpp ignores these too.
     "rope.scaling.finetuned",
     "attention.layer_norm_epsilon",
     "attention.sliding_window",

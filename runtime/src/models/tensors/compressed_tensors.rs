@@ -1,4 +1,4 @@
-//! The `quantization_config` of the `compressed-tensors` layout, of which only FP8 weights are read.
+//! Reads a `quantization_config` of the `compressed-tensors` method. Only FP8 weights are supported.
 
 use std::{
     collections::{BTreeMap, HashSet},
@@ -19,6 +19,7 @@ use crate::checkpoint::Config;
 /// A pattern is compiled once, and tried on every matrix.
 const MOST_PATTERN_BYTES: usize = 64 << 10;
 
+/// An entry of `config_groups`: some modules, and how their weights are quantized.
 #[derive(Deserialize)]
 struct Group {
     targets: Vec<String>,
@@ -26,6 +27,7 @@ struct Group {
     format: Option<String>,
 }
 
+/// The `weights` section of a group: the number type, and the granularity of the scales.
 #[derive(Deserialize)]
 struct Scheme {
     r#type: String,
@@ -36,8 +38,9 @@ struct Scheme {
     group_size: Option<i64>,
 }
 
+/// Which matrices a `compressed-tensors` checkpoint has in FP8, and how they are scaled.
 pub struct CompressedTensors {
-    /// Each scale's tile, unless a matrix has only one.
+    /// The rows and columns that share a scale, or `None` for one scale per matrix.
     pub tile: Option<[usize; 2]>,
     targets: Modules,
     ignored: Modules,
@@ -77,7 +80,7 @@ impl CompressedTensors {
 }
 
 impl Group {
-    /// `format` holds unless it has its own.
+    /// The group's scale tile. `format` is the default for a group that has none.
     fn tile(&self, format: &str) -> Result<Option<[usize; 2]>> {
         let format = self.format.as_deref().unwrap_or(format);
         let scheme = self.weights.as_ref().ok_or_else(|| unsupported("a group without `weights`"))?;
@@ -100,7 +103,7 @@ impl Group {
     }
 }
 
-/// Whole names, and patterns that start with `re:` and must match at a name's start.
+/// Matches module names against whole names, and against `re:` patterns that are anchored at the start.
 struct Modules {
     names: HashSet<String>,
     /// Erases a name that a pattern matches. The tokenizers' engine has the lookarounds of Python's.

@@ -1,4 +1,4 @@
-//! Lists a program's tensors, finding each one among the ways that its container may store it.
+//! Binds a program's tensors to a checkpoint's, across the names and layouts that each file format uses.
 
 mod compressed_tensors;
 pub mod names;
@@ -23,12 +23,12 @@ use super::{
 };
 use crate::checkpoint::{Checkpoint, Converted, Problem, StoredTensors};
 
-/// What starts the names of the tensors of a draft model or an assistant.
+/// The prefix of a draft model's or an assistant's tensor names in the program.
 const DRAFT_PREFIX: &str = "draft.";
-/// Likewise for a vision tower.
+/// The prefix of a vision tower's tensor names in the program.
 const TOWER_PREFIX: &str = "v.";
 
-/// A tensor whose stored bytes must be rewritten before a kernel can read them.
+/// A pending conversion of a tensor that no kernel can read as it is stored.
 pub struct Rewrite {
     /// The tensor, which has no extents until then.
     pub tensor: TensorId,
@@ -40,17 +40,17 @@ pub struct Rewrite {
     pub is_copy: bool,
 }
 
-/// A matrix's stem and its outputs.
+/// A matrix's stem, such as `attn_q`, and its number of outputs.
 pub type Part = (&'static str, usize);
 
-/// A tensor that a program needs.
+/// The name, role and shape of a tensor that a program needs from the checkpoint.
 #[derive(Clone, Copy)]
 pub struct Request<'a> {
     pub layer: Option<usize>,
     pub stem: &'static str,
     pub kind: &'static str,
     pub role: Role,
-    /// One for each expert or head, or else one.
+    /// The number of stacked matrices: one for each expert or head, or else one.
     pub matrices: usize,
     pub outputs: usize,
     /// One for a vector.
@@ -78,7 +78,7 @@ impl Request<'_> {
         Request { kind: "bias", matrices: 1, outputs, inputs, flat: true, ..self }
     }
 
-    /// The outputs of each tensor that `mapping` holds, and which of them this is, if the others are its siblings.
+    /// If `mapping` holds this tensor: the outputs of each tensor that is fused there, and this one's index among them.
     fn within(&self, mapping: &Mapping) -> Option<(Vec<usize>, usize)> {
         let part = mapping.stems.iter().position(|&stem| stem == self.stem)?;
         if (self.kind == "bias") != mapping.holds_bias() && !mapping.pattern.ends_with("{kind}") {
@@ -91,7 +91,7 @@ impl Request<'_> {
     }
 }
 
-/// A way in which a requested tensor may be stored.
+/// A name and layout under which a requested tensor may be stored.
 struct Candidate {
     name: String,
     layout: Layout,
@@ -101,11 +101,12 @@ struct Candidate {
     part: usize,
 }
 
+/// Finds each tensor that a program requests in the checkpoint, checks its shape, and records where its weights are.
 pub struct Binder<'a> {
     settings: &'a Settings<'a>,
     naming: &'static Naming,
     storage: Storage,
-    /// None for a configuration alone.
+    /// `None` for a `config.json` without weights.
     stored: Option<&'a StoredTensors>,
     used: HashSet<&'a str>,
     /// The vectors that a node applies itself, which therefore do not scale the matrix that they are named after.
@@ -116,7 +117,7 @@ pub struct Binder<'a> {
     layer_prefix: &'static str,
     /// Set while a multi-token head is bound, whose tensors are stored apart.
     head: Option<&'static Head>,
-    /// What starts the program's names for the tensors.
+    /// The prefix of the tensors' names in the program.
     name_prefix: &'static str,
     weights: Weights,
     rewrites: Vec<Rewrite>,
@@ -288,7 +289,7 @@ impl<'a> Binder<'a> {
                 Stack { form: Form { format, rows, columns, scale_tile: None }, location: Location::Stored(extents) }
             }
             None => {
-                // With none there, reading the likeliest says that it is missing.
+                // If none is stored, reading the likeliest gives the error that names it.
                 let found = self.candidates(&request).into_iter().min_by_key(|candidate| !self.is_there(candidate));
                 let found = found.ok_or_else(|| Problem::Unsupported(format!("a model with the tensor `{name}`")))?;
                 let stack = self.read_candidate(&found, &request)?;
@@ -377,8 +378,8 @@ impl<'a> Binder<'a> {
         })
     }
 
-    /// A stored tensor that the program does not use means another model, if it is in a layer outside
-    /// `skipped_layers` or in a module that is used. Others are of parts that generating text does not need.
+    /// Refuses a checkpoint with an unused tensor in a layer outside `skipped_layers`, or in a module that is used,
+    /// since that is a variant of the model. Other unused tensors belong to parts that text generation does not need.
     pub fn finish(self, skipped_layers: Range<usize>) -> Result<(Option<Weights>, Vec<Rewrite>)> {
         let Some(stored) = self.stored else { return Ok(self.into_weights()) };
         let prefix = self.layer_prefix();

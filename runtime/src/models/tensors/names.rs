@@ -1,15 +1,15 @@
-//! Where each container keeps each of a program's tensors.
+//! The tensor name mappings that families share: how GGUF and safetensors name and lay out a program's tensors.
 //!
 //! Programs use GGUF's names. In `blk.3.attn_q.bias` the `{stem}` is `attn_q` and the `{kind}` is `bias`.
 
 /// How a stored tensor holds the program's tensors. Only the first five are read wholly in place.
 #[derive(Clone, Copy, Debug)]
 pub enum Layout {
-    /// One's outputs after the other's, with any experts stacked.
+    /// Fused matrices are concatenated by outputs, and any experts are stacked.
     Plain,
     /// One stored tensor for each `{expert}`.
     Apart,
-    /// Likewise for the shards of a table, whose scale is requested apart from them.
+    /// One stored tensor for each shard of a table, whose scale is requested separately.
     Shards,
     /// A stack, which may have the shape of one tall matrix.
     Joined,
@@ -17,25 +17,26 @@ pub enum Layout {
     Flattened,
     /// Latent attention's matrices of keys and then values, head by head. Programs take the keys transposed.
     Heads,
-    /// Equal groups of outputs, each with a share of every matrix in turn. The setting of this name counts them.
+    /// Fused matrices are interleaved in equal groups of outputs. The named setting is the number of groups.
     Grouped(&'static str),
-    /// As `Plain`, but in FP8 it may be cut into shards, each with a share of every matrix in turn and tiles of its own.
+    /// Like `Plain`, but FP8 may be cut into tensor-parallel shards, each with a share of every matrix and its own
+    /// scales.
     Sharded,
     /// Stacks that are transposed, unless they have the shape of `Plain`.
     MaybeTransposed,
-    /// A vector, of which programs take this function.
+    /// A vector to whose values this function is applied.
     Mapped(fn(f32) -> f32),
-    /// Vectors, whose values take turns.
+    /// Vectors whose values are interleaved.
     Alternating,
-    /// Transposed stacks, whose outputs take turns.
+    /// Transposed stacks whose outputs are interleaved.
     Transposed,
-    /// Stacks whose outputs take turns, as MXFP4 codes in `NAME_blocks` and their exponents in `NAME_scales`.
+    /// Stacks whose outputs are interleaved, as MXFP4 codes in `NAME_blocks` and their exponents in `NAME_scales`.
     Packed,
-    /// Integers that name experts, no two alike in a row. Programs take them in F32.
+    /// Integer expert ids, all different within a row. Programs take them in F32.
     ExpertNumbers,
 }
 
-/// Maps one stored tensor to those of a program.
+/// A stored tensor's name and layout, and the program's tensors that it holds.
 #[derive(Clone, Copy, Debug)]
 pub struct Mapping {
     /// The tensors that it holds, in order.
@@ -60,11 +61,11 @@ pub const fn plain(stems: &'static [&'static str], pattern: &'static str) -> Map
     laid_out(stems, pattern, Layout::Plain)
 }
 
-/// How a container names tensors.
+/// How a file format, GGUF or safetensors, names tensors.
 pub struct Naming {
     /// What stands before the number in the names of a layer's tensors.
     pub layer_prefix: &'static str,
-    /// How any tensor may be stored, apart from what `mappings` says.
+    /// The default pattern, for a tensor that no mapping lists.
     pub any: Option<&'static str>,
     /// Those that several families share. A family's own come first, and replace those of the same pattern.
     pub mappings: &'static [Mapping],
@@ -96,11 +97,11 @@ pub const MAMBA_IN_GGUF: &[Mapping] = &[
     plain(&["ssm_d"], "ssm_d"),
     plain(&["attn_output"], "ssm_out.weight"),
 ];
-/// For a norm whose weights are stored less one.
+/// For a zero-centered norm, whose weights are stored minus one.
 pub const PLUS_ONE: Layout = Layout::Mapped(|weight| weight + 1.0);
-/// The stem of the norm of a multi-token head's token, which shows that there is such a head.
+/// The stem of a multi-token head's embedding norm. Its presence shows that there is such a head.
 pub const HEAD_MARK: &str = "nextn.enorm";
-/// The stem of its last norm.
+/// The stem of a multi-token head's final norm.
 pub const HEAD_NORM: &str = "nextn.shared_head_norm";
 pub const ROPE_DIVISORS: &str = "rope_freqs.weight";
 

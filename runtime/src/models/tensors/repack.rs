@@ -1,4 +1,4 @@
-//! Formats that no kernel reads as they are stored, but that become one of GGUF's without loss.
+//! Repacks formats that no kernel reads into GGUF's formats, without loss.
 
 use half::f16;
 

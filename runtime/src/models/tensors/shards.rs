@@ -1,4 +1,4 @@
-//! FP8 matrices that were quantized after they had been cut into shards for several cards.
+//! Reads FP8 matrices that were quantized shard by shard, for tensor parallelism.
 
 use super::*;
 

@@ -1,10 +1,11 @@
-//! Stored matrices on their way to the form that a program takes: in place where that can be, or else rewritten.
+//! Slices, transposes and converts stacks of stored matrices: in place where possible, or else by a deferred copy.
 
 use offload_kernels::cpu::dequantize;
 use rayon::prelude::*;
 
 use super::*;
 
+/// A deferred conversion, which writes matrices into memory and returns where they are.
 pub type Make = Arc<dyn Fn() -> Result<Vec<Extent>> + Send + Sync>;
 
 /// The shape and format of each matrix of a stack.
@@ -33,11 +34,11 @@ impl Form {
     }
 }
 
-/// Where matrices are.
+/// Where a stack's matrices come from: the mapped files, or a deferred conversion.
 #[derive(Clone)]
 pub enum Location {
     Stored(Vec<Extent>),
-    /// Nowhere, until `make` reads `sources`.
+    /// They exist only once `make` has read `sources`.
     Made {
         sources: Vec<Arc<MappedFile>>,
         make: Make,
@@ -68,7 +69,7 @@ impl Location {
         matches!(self, Location::Made { is_copy: true, .. })
     }
 
-    /// The same, as the scales of other matrices.
+    /// Marks the matrices as scales, so that converting them does not count as a copy of weights.
     pub fn into_scales(self) -> Location {
         match self {
             Location::Made { sources, make, .. } => Location::Made { sources, make, is_copy: false },
@@ -76,7 +77,7 @@ impl Location {
         }
     }
 
-    /// What `work` makes of the matrices of `locations`, once it is asked for.
+    /// Defers `work`, which copies the matrices of `locations` into another form.
     pub fn made_from(
         locations: Vec<Location>,
         work: impl Fn(Vec<Vec<Extent>>) -> Result<Vec<Extent>> + Send + Sync + 'static,
@@ -96,7 +97,7 @@ impl Location {
         Location::Made { sources, make: Arc::new(make), is_copy }
     }
 
-    /// What `work`, which reads no weight, makes of the matrices of `locations`.
+    /// Applies `work`, which only rearranges extents. It is deferred only if one of `locations` is.
     pub fn arranged(
         locations: Vec<Location>,
         work: impl Fn(Vec<Vec<Extent>>) -> Vec<Extent> + Send + Sync + 'static,
@@ -111,14 +112,14 @@ impl Location {
     }
 }
 
-/// Matrices of one form.
+/// A stack of matrices with one shape and format, such as a layer's experts.
 #[derive(Clone)]
 pub struct Stack {
     pub form: Form,
     pub location: Location,
 }
 
-/// A matrix of `form` in memory for each of `origins`. `fill` gets its index and writes its bytes, then any scales.
+/// Allocates a matrix of `form` for each of `origins`. `fill` gets its index, and writes its bytes and then any scales.
 pub fn write(form: Form, origins: &[Extent], fill: impl Fn(usize, &mut [u8]) + Sync) -> Result<Vec<Extent>> {
     let Some(first) = origins.first() else { return Ok(Vec::new()) };
     let stride = form.bytes() + form.tiles().map_or(0, |[down, across]| Format::F32.row_bytes(down * across));
@@ -215,7 +216,7 @@ impl Stack {
         Stack { form: Form { rows: plain.form.rows * plain.form.columns / columns, columns, ..plain.form }, ..plain }
     }
 
-    /// Of each `turns` rows, the one at `turn`.
+    /// Deinterleaves: keeps row `turn` of every `turns` rows.
     pub fn alternate_rows(self, turn: usize, turns: usize) -> Stack {
         let form = Form { rows: self.form.rows / turns, ..self.form };
         match self.form.scale_tile {

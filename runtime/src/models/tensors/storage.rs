@@ -1,4 +1,4 @@
-//! What a `config.json` says of how weights are stored.
+//! Reads `dtype` and `quantization_config` from a `config.json`.
 
 use std::num::NonZeroU16;
 
@@ -8,6 +8,7 @@ use crate::checkpoint::Config;
 /// The width of a tile that spans any matrix.
 pub const WHOLE_ROW: usize = usize::MAX;
 
+/// How a safetensors checkpoint stores its weights, according to its `config.json`.
 pub struct Storage {
     pub dtype: Format,
     pub quantization: Option<Quantization>,
@@ -18,11 +19,12 @@ pub struct Storage {
     compressed: Option<CompressedTensors>,
 }
 
+/// The quantization of a safetensors checkpoint.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Quantization {
     /// With a scale for each tile, or else for each matrix.
     Fp8 { tile: Option<[usize; 2]> },
-    /// Of the experts.
+    /// MXFP4, for the experts only.
     Mxfp4,
 }
 

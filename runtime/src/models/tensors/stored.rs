@@ -1,4 +1,4 @@
-//! Reads stored tensors by name, checking their shapes. For a configuration alone, it supposes them.
+//! Reads stored tensors by name, and checks their shapes. Without weight files, it infers them from `config.json`.
 
 use super::*;
 use crate::checkpoint::{StoredTensor, gguf::wide_q2_0};
@@ -164,7 +164,7 @@ impl<'a> Binder<'a> {
         Ok(repack::expert_numbers(name, (spaced(tensor, 1, 0), integer_bytes), shape, experts))
     }
 
-    /// `None` if there are no files.
+    /// The tensor `name`, which must have the `expected` shape. `None` if there are no weight files.
     pub(super) fn find(&mut self, name: &str, expected: &[usize]) -> Result<Option<&'a StoredTensor>> {
         let Some(stored) = self.stored else { return Ok(None) };
         let (name, tensor) =
@@ -195,7 +195,7 @@ fn unsupported_type(kind: &str, name: &str) -> Problem {
     Problem::Unsupported(format!("the type {kind} of tensor `{name}`"))
 }
 
-/// The starts of a tensor's matrices.
+/// The starts of a tensor's `matrices`, which are `bytes` apart.
 fn spaced(tensor: &StoredTensor, matrices: usize, bytes: usize) -> Location {
     let start = &tensor.start;
     Location::Stored((0..matrices).map(|index| Extent::new(&start.file, start.offset + index * bytes)).collect())

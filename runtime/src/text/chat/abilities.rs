@@ -1,15 +1,15 @@
-//! Finds out what a template can show, by giving it small conversations and looking for their texts.
+//! Detects what a chat template supports, by rendering small conversations and looking for their texts.
 
 use serde_json::{Map, json};
 
 use super::{Conversation, Said, Tool, ToolCall, Turn};
 
-/// No template writes this by itself.
+/// A marker text that no template writes by itself.
 pub(super) const PROBE: &str = "probe7c1f";
 /// A template that goes through a schema may take a parameter with one of these names for the keyword.
 pub(super) const SCHEMA_KEYWORDS: [&str; 5] = ["description", "type", "properties", "required", "nullable"];
 
-/// What a template shows when it is given it, and how it must be given.
+/// The parts of a conversation that a chat template can render.
 #[derive(Clone, Copy, Default)]
 pub(super) struct Abilities {
     /// A system message at the start.
@@ -38,7 +38,7 @@ pub(super) struct Abilities {
     pub needs: Needs,
 }
 
-/// What a template fails without, or would leave out.
+/// The inputs that a chat template requires, or requires in a special form.
 #[derive(Clone, Copy, Default)]
 pub(super) struct Needs {
     /// A list of tools even if it is empty, and the date.
@@ -51,7 +51,7 @@ pub(super) struct Needs {
     pub json_arguments: bool,
 }
 
-/// A conversation whose texts are all different.
+/// A test conversation whose texts are all different.
 #[derive(Default)]
 struct Sample {
     turns: Vec<Turn>,
@@ -97,6 +97,7 @@ fn next_id(numbers: &mut impl Iterator<Item = usize>) -> String {
 /// Renders a conversation as if the template had some abilities. It gives `None` if the template fails.
 pub(super) type Render<'a> = &'a dyn Fn(&Conversation, &Abilities) -> Option<String>;
 
+/// Renders test conversations to detect a template's capabilities, one after another.
 struct Prober<'a> {
     render: Render<'a>,
     /// What has been found so far. The rest is assumed, so that it reaches the template as it is.
@@ -200,7 +201,8 @@ impl Abilities {
         prober.can
     }
 
-    /// What to try in turn. A template may still fail on some schema or argument, which it then gets as text.
+    /// The capabilities to try in turn. A template may still fail on some schema or argument, which it then gets as
+    /// text.
     pub fn with_fallbacks(self) -> [Abilities; 3] {
         let Abilities { system, system_without_question, needs, .. } = self;
         let plain = Abilities { system, system_without_question, needs, several_calls: true, ..Abilities::default() };

@@ -1,4 +1,4 @@
-//! A conversation as an application has it, whatever the model's template can show.
+//! A conversation with tools and images, independent of any model's chat template.
 
 use serde_json::{Map, Value};
 
@@ -40,7 +40,7 @@ pub enum ToolChoice {
     Named(String),
 }
 
-/// What the model said in one turn.
+/// The content of an assistant turn: its thinking, its text and its tool calls.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Said {
     /// Its thinking, which the template may leave out.
@@ -95,7 +95,7 @@ impl Turn {
     }
 }
 
-/// A conversation for the model to answer, with what the answer may be.
+/// A conversation for the model to answer, with its tools and the constraints on the answer.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Conversation {
     /// The turns so far.
@@ -116,7 +116,7 @@ pub struct Conversation {
     /// Further variables for the template, such as `enable_thinking`. A `reasoning_effort` from `none` to `max`
     /// becomes the nearest that the template takes.
     pub variables: Map<String, Value>,
-    /// Text that the answer is to carry on.
+    /// A prefilled start of the answer, which the model continues.
     pub opening: String,
 }
 

@@ -1,4 +1,4 @@
-//! Fits a conversation to what one model's template can show.
+//! Turns a conversation into one model's prompt, adapting it to what the chat template supports.
 
 use std::{
     cell::Cell,
@@ -18,13 +18,13 @@ use crate::text::{
     reply::{Marks, Syntax},
 };
 
-/// One model's way of writing conversations and replies.
+/// A model's chat format: its template, what that supports, and its syntax for thinking and tool calls.
 pub struct Dialect {
     template: ChatTemplate,
     tokenizer: Tokenizer,
     marks: Arc<Marks>,
     abilities: Abilities,
-    /// Whether the template passes a limit even on a short conversation.
+    /// Whether the template exceeds a rendering limit even on a short conversation.
     is_runaway: bool,
     efforts: OnceLock<Efforts>,
 }
@@ -33,7 +33,7 @@ fn question() -> Conversation {
     Conversation { turns: vec![Turn::User(PROBE.into())], ..Conversation::default() }
 }
 
-/// A conversation with the call that [`Syntax`] knows its signs by.
+/// A conversation with a tool call, whose rendering identifies the template's [`Syntax`].
 fn with_call() -> Conversation {
     let arguments = Map::from_iter([("key".into(), "value".into())]);
     let calls = vec![ToolCall { id: PROBE.into(), name: PROBE.into(), arguments }];
@@ -112,7 +112,7 @@ impl Dialect {
         }
     }
 
-    /// The lengths of `prompt`, which `encode` made, at which later prompts are likely to part from it.
+    /// The token positions at which later prompts are likely to diverge from `prompt`, which `encode` made.
     pub(crate) fn boundaries(
         &self,
         conversation: &Conversation,
@@ -135,7 +135,7 @@ impl Dialect {
         encoded.map(|other| prompt.iter().zip(other).take_while(|(ours, theirs)| *ours == theirs).count()).collect()
     }
 
-    /// How to take apart the reply to `conversation`, whose ids are `prompt`.
+    /// How to parse the reply to `conversation`, whose ids are `prompt`.
     pub fn reply_format(&self, conversation: &Conversation, prompt: &[u32]) -> Result<ReplyFormat, TextError> {
         let choice = &conversation.tool_choice;
         let may_call = |tool: &&Tool| match choice {

@@ -1,4 +1,4 @@
-//! Turns the reasoning effort that was asked for into the nearest that a template takes.
+//! Maps a requested `reasoning_effort` to the nearest that the chat template accepts.
 
 use serde_json::{Map, Value};
 

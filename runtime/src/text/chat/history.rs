@@ -1,4 +1,4 @@
-//! Rearranges a conversation's turns into an order that a template takes, and loses no text in doing so.
+//! Rearranges a conversation's turns into an order that the chat template accepts, without losing any text.
 //!
 //! A turn changes only its neighbours. So a conversation that grows keeps its prefix, and with that its cache.
 
@@ -12,7 +12,7 @@ const NO_QUESTION: &str = "Continue.";
 const NO_ANSWER: &str = "OK.";
 const NO_RESULT: &str = "(no result)";
 
-/// `tools` is what the system message must say of them.
+/// Rearranges `turns` for a template. `tools` describes the tools in the system message, where the template cannot.
 pub(super) fn fit(turns: &[Turn], tools: &str, can: &Abilities, syntax: &Syntax) -> Vec<Turn> {
     let (mut system, mut rest) = (String::new(), turns);
     while let [Turn::System(text), later @ ..] = rest {
@@ -88,7 +88,7 @@ fn take_results(calls: &[ToolCall], rest: &mut VecDeque<Turn>) -> Vec<String> {
     results.into_iter().map(|result| result.unwrap_or_else(|| NO_RESULT.into())).collect()
 }
 
-/// Writes calls and results in a form that the template shows.
+/// Rewrites tool calls and their results into a form that the template can render.
 struct Writer<'a> {
     can: &'a Abilities,
     syntax: &'a Syntax,

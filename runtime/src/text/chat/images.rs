@@ -1,4 +1,4 @@
-//! The markers that stand for images in a conversation's texts, all the way through its template.
+//! The markers that stand for images in a conversation's texts, and pass through the chat template.
 
 use serde_json::{Value, json};
 

@@ -1,4 +1,4 @@
-//! Writes a conversation as the variables that a template reads.
+//! Converts a conversation into a chat template's variables: `messages`, `tools` and others.
 
 use std::collections::HashMap;
 
@@ -12,7 +12,7 @@ use super::{
 };
 use crate::text::{Tokenizer, reply::Syntax, tokenizer::Escape};
 
-/// What a template is shown of `conversation`, with the tokens that are spelled in it made into plain text.
+/// A copy of `conversation` in which spelled-out special tokens will tokenize as plain text.
 pub(super) fn escaped(conversation: &Conversation, tokenizer: &Tokenizer) -> Conversation {
     let own = |text: &str| tokenizer.escape(text, Escape::Controls).into_owned();
     let foreign = |text: &str| tokenizer.escape(text, Escape::Structure).into_owned();
@@ -44,7 +44,7 @@ pub(super) fn escaped(conversation: &Conversation, tokenizer: &Tokenizer) -> Con
     }
 }
 
-/// The same for a chat.
+/// Like [`escaped`], for a [`Chat`].
 pub(super) fn escaped_chat(chat: &Chat, tokenizer: &Tokenizer) -> Chat {
     let messages = chat.messages.iter().map(|Message { role, content, fields }| {
         let escape = if role == "system" || role == "assistant" { Escape::Controls } else { Escape::Structure };
@@ -76,7 +76,7 @@ fn escape_value(tokenizer: &Tokenizer, value: &Value, escape: Escape) -> Value {
     }
 }
 
-/// `conversation` for a template with these abilities.
+/// The input for a template with these capabilities.
 pub(super) fn chat(conversation: &Conversation, can: &Abilities, syntax: &Syntax) -> Chat {
     let functions = conversation.tools.iter().map(|Tool { name, description, parameters }| {
         let mut description = description.clone();

@@ -1,4 +1,4 @@
-//! Conversations, and the templates that write them out for a model.
+//! Conversations, and the chat templates that turn them into prompts.
 
 mod abilities;
 mod built_in;
@@ -27,7 +27,7 @@ pub(super) use jinja::spaced;
 /// The names that a message's thinking goes by. Templates read the first two.
 const THINKING_FIELDS: [&str; 3] = ["reasoning_content", "thinking", "reasoning"];
 
-/// One turn of a conversation.
+/// A chat message, as a template receives it.
 #[derive(Clone, Debug, Default, PartialEq, Deserialize, Serialize)]
 pub struct Message {
     /// `system`, `user`, `assistant`, or whatever else the template knows.
@@ -60,7 +60,7 @@ impl Message {
     }
 }
 
-/// All that a template is given.
+/// The input of a chat template: the messages and any other variables.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Chat {
     /// The conversation so far.
@@ -87,6 +87,7 @@ pub struct ChatTemplate {
     needs_parts: bool,
 }
 
+/// The value of `chat_template` in `tokenizer_config.json`.
 #[derive(Deserialize)]
 #[serde(untagged, expecting = "expected a template, or a list of names and templates")]
 enum ConfigTemplates {
@@ -94,6 +95,7 @@ enum ConfigTemplates {
     Named(Vec<NamedTemplate>),
 }
 
+/// An item of a `chat_template` list.
 #[derive(Deserialize)]
 struct NamedTemplate {
     name: String,

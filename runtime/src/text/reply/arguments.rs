@@ -1,4 +1,4 @@
-//! A call's arguments, from the model's text to JSON.
+//! Converts a tool call's arguments from the model's text to JSON, using the types in the tool's schema.
 
 use serde_json::Value;
 

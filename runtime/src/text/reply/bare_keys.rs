@@ -40,6 +40,7 @@ pub(super) fn written(value: &Value) -> String {
     }
 }
 
+/// What the translator expects next.
 #[derive(Clone, Copy, Default, PartialEq)]
 enum Expected {
     /// The first key or item of an object or a list, or its end.
@@ -51,6 +52,7 @@ enum Expected {
     Value,
 }
 
+/// A string whose closing quote has not arrived.
 #[derive(Clone, Copy)]
 struct OpenString {
     is_key: bool,

@@ -1,4 +1,4 @@
-//! What a model's reply is made of: thinking, text and tool calls.
+//! Parses and constrains a model's reply: its thinking, its text and its tool calls.
 
 mod arguments;
 mod bare_keys;
@@ -15,7 +15,7 @@ pub(super) use syntax::{Ids, Syntax};
 
 use super::{Tokenizer, Tool};
 
-/// What a part of a reply holds.
+/// The kind of a reply's part: thinking, text or a tool call.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum PartKind {
     /// The model's thinking.
@@ -26,7 +26,7 @@ pub enum PartKind {
     Call(String),
 }
 
-/// One stretch of a reply.
+/// A part of a reply: a run of thinking or of text, or one tool call.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Part {
     /// What it holds.
@@ -35,7 +35,7 @@ pub struct Part {
     pub text: String,
 }
 
-/// The marks that one model puts in its replies.
+/// The markers of thinking and of tool calls in one model's replies.
 #[derive(Debug)]
 pub(super) struct Marks {
     pub syntax: &'static Syntax,
@@ -63,7 +63,7 @@ impl Marks {
         self.controls.iter().find(|(control, _)| *control == token).map(|(_, spelling)| *spelling)
     }
 
-    /// Where a prompt leaves the model.
+    /// The state in which a reply to `prompt` starts.
     pub fn start_after(&self, prompt: &[u32], tokenizer: &Tokenizer) -> Start {
         let Some([open, close]) = self.thinking else { return Start::Fresh };
         let last = prompt[prompt.len().saturating_sub(open.len() + 4)..].iter();
@@ -79,7 +79,7 @@ impl Marks {
     }
 }
 
-/// Where a reply starts.
+/// Whether a reply starts inside, after or before any thinking.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Start {
     Fresh,
@@ -89,7 +89,7 @@ pub(super) enum Start {
     AfterThinking,
 }
 
-/// How to take one reply apart.
+/// What is needed to parse one reply: the model's markers, and the tools that it may call.
 #[derive(Clone, Debug)]
 pub struct ReplyFormat {
     pub(super) marks: Arc<Marks>,
@@ -141,7 +141,7 @@ pub(crate) fn append(parts: &mut Vec<Part>, kind: PartKind, text: &str) {
     }
 }
 
-/// The length of the text before the first of `marks`, and that mark unless only its start has arrived.
+/// The length of the text before the first of `marks`, and that mark. It is `None` if only its start has arrived.
 fn find_mark(
     text: &str,
     marks: impl Iterator<Item = &'static str> + Clone,

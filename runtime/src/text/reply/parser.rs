@@ -1,4 +1,4 @@
-//! Takes a reply apart as it arrives. The parts are the same however the text is cut into pieces.
+//! The streaming parser of replies. The parts are the same however the text is cut into pieces.
 
 use serde_json::{Deserializer, Value};
 
@@ -10,16 +10,17 @@ use super::{
     syntax::{Body, Syntax, Tags},
 };
 
-/// Each look at pending text goes through all of it. So once there is so much, the next waits until it has grown by
-/// a share, which keeps the time linear.
+/// Each scan reads all pending text. From this length on, the next scan waits until the text has grown by a share,
+/// which keeps the time linear.
 const LONG_PENDING_BYTES: usize = 1024;
 const GROWTH_DIVISOR: usize = 32;
 
+/// Where in a reply the parser is.
 #[derive(Clone, Copy)]
 enum State {
     Text,
     Thinking,
-    /// A call began inside thinking. It is only a thought if the thinking is closed after it.
+    /// A call began inside thinking. If the thinking is closed after it, it was only a thought.
     Doubt,
     /// After a trigger of this length, until the tool's name is known.
     Head(usize),
@@ -35,7 +36,7 @@ enum State {
     Done,
 }
 
-/// What the text after a trigger turns out to be.
+/// The result of parsing the start of a tool call, after its trigger.
 enum Head {
     Unfinished,
     NoCall,
@@ -45,13 +46,14 @@ enum Head {
     Whole(String, Value, usize),
 }
 
+/// Splits a reply into thinking, text and tool calls as its text arrives.
 pub(crate) struct Parser {
     format: ReplyFormat,
     syntax: &'static Syntax,
     state: State,
-    /// Text that later text will decide on.
+    /// Text that cannot be classified until more arrives.
     pending: String,
-    /// The length of `pending` at which it is looked at again.
+    /// The length of `pending` at which it is scanned again.
     next_look: usize,
     /// Whether a mark came last, so that white space belongs to it.
     follows_mark: bool,
@@ -128,7 +130,7 @@ impl Parser {
         }
     }
 
-    /// Passes on all that is decided once `text` is added.
+    /// Appends `text`, and moves all that is then unambiguous into `parts`.
     fn look(&mut self, text: &str, parts: &mut Vec<Part>) {
         self.pending.push_str(text);
         while let Some(state) = self.advance(parts) {

@@ -1,15 +1,16 @@
-//! How each family writes its thinking and its tool calls. Parsing, grammars and history all read this table.
+//! The table of each family's syntax for thinking and tool calls. The parser, the grammars and the history all read it.
 
 use serde_json::{Value, json};
 
 use super::bare_keys;
 use crate::text::{ToolCall, chat::spaced};
 
-/// Calls are written as `section[0]`, then each call's `open`, body and `close` with `separator` between, then
-/// `section[1]`.
+/// A family's syntax for tool calls. They are written as `section[0]`, then each call's `open`, body and `close` with
+/// `separator` between, then `section[1]`.
 #[derive(Debug)]
 pub(in crate::text) struct Syntax {
-    /// A template speaks it if all of these are in its source, or in what it writes for the argument `key`: `value`.
+    /// A template uses this syntax if all of these are in its source, or in its rendering of the argument `key`:
+    /// `value`.
     signs: &'static [&'static str],
     /// What may start a call, in the model's output.
     pub triggers: &'static [&'static str],
@@ -33,6 +34,7 @@ pub(in crate::text) struct Syntax {
     pub ids: Ids,
 }
 
+/// How a tool call's name and arguments are written.
 #[derive(Clone, Copy, Debug)]
 pub(in crate::text) enum Body {
     /// `{"name": NAME, KEY: ARGUMENTS}`.
@@ -45,7 +47,7 @@ pub(in crate::text) enum Body {
     BareKeys(&'static str),
 }
 
-/// A string is written as it is, and any other value in JSON.
+/// The XML-like tags around each argument of a call. A string is written as it is, and any other value in JSON.
 #[derive(Clone, Copy, Debug)]
 pub(in crate::text) struct Tags {
     pub key: [&'static str; 2],
@@ -71,7 +73,7 @@ impl Tags {
     }
 }
 
-/// The ids that a template wants for earlier calls.
+/// The form of tool call ids that a template requires.
 #[derive(Clone, Copy, Debug)]
 pub(in crate::text) enum Ids {
     Any,

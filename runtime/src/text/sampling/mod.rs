@@ -1,4 +1,4 @@
-//! How the next token is chosen: the settings, and where their defaults come from.
+//! Sampling settings, and their defaults from a model's files.
 
 mod sampler;
 

@@ -1,6 +1,6 @@
-//! Draws tokens from logits, with no sorting and no allocation.
+//! The sampler, which draws tokens from logits with no sorting and no allocation.
 //!
-//! A draw is a race: each token gets a random time from the seed, its id and the draw's number, and the least time over
+//! A draw is an exponential race (the Gumbel-max trick): each token gets a random time from the seed, its id and the draw's number, and the least time over
 //! probability wins. A drafter that races with the same times picks the same token nearly as often as their
 //! probabilities allow, and no draft changes what a seed gives.
 
@@ -13,9 +13,10 @@ use crate::text::TextError;
 const GROUP: usize = 32;
 /// A million tokens with this share of the likeliest one's probability are together below an `f32`'s precision.
 const NEGLIGIBLE: f32 = 1e-14;
-/// A greedy guess's confidence is its probability among so many of the likeliest tokens.
+/// A greedy draft's confidence is its probability among this many of the likeliest tokens.
 const RIVALS: usize = 16;
 
+/// A token that may be drawn, and its score.
 #[derive(Clone, Copy)]
 struct Candidate {
     /// A logit at first, and then a probability relative to the likeliest token's.
@@ -37,6 +38,7 @@ pub struct Sampler {
     draws: u64,
 }
 
+/// The state of the repeat penalty: the tokens seen so far, and a buffer for the penalized logits.
 struct Penalty {
     factor: f32,
     is_seen: Vec<bool>,
@@ -84,18 +86,19 @@ impl Sampler {
         Ok(token)
     }
 
-    /// What it would draw from a drafter's `logits`, so many draws `ahead` of its next, and with what probability.
+    /// The token that it would draw from a drafter's `logits`, `ahead` draws after its next, and that token's
+    /// probability.
     pub(crate) fn guess(&mut self, logits: &[f32], ahead: usize) -> Option<(u32, f32)> {
         let chosen = self.choose(logits, self.draws + ahead as u64, RIVALS)?;
         Some((chosen.token, chosen.value / mass(&self.candidates) as f32))
     }
 
-    /// Whether no draw depends on any but so many of the highest logits.
+    /// Whether every draw depends only on the `likeliest` highest logits.
     pub(crate) fn needs_only(&self, likeliest: usize) -> bool {
         self.penalty.is_none() && (self.temperature == 0.0 || self.top_k.is_some_and(|count| count <= likeliest))
     }
 
-    /// The winner of one draw. It leaves its rivals in `candidates`; if it is greedy, only so many.
+    /// Makes one draw. It leaves the tokens that it drew from in `candidates`: `greedy_rivals` of them if it is greedy.
     fn choose(&mut self, logits: &[f32], draw: u64, greedy_rivals: usize) -> Option<Candidate> {
         let logits = self.penalty.as_mut().map_or(logits, |penalty| penalty.apply(logits));
         let is_greedy = self.temperature == 0.0;

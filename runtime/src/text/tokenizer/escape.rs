@@ -1,4 +1,4 @@
-//! Keeps the tokens that give a prompt its structure from being spelled by the text inside it.
+//! Escapes special tokens that are spelled out in a message, so that they tokenize as plain text.
 
 use std::borrow::Cow;
 
@@ -15,7 +15,7 @@ pub(in crate::text) const BREAK: &str = "\u{fdd0}\u{fdef}";
 const HTML_ELEMENTS: &str = "a b bbox blockquote body caption code div em footer h1 h2 h3 h4 h5 h6 html i iframe img li \
     s span strong sub sup table tbody td tfoot th thead tr u ul";
 
-/// Which tokens a text may not spell.
+/// Which special tokens are escaped in a text.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd)]
 pub(in crate::text) enum Escape {
     /// None: the text is a whole prompt.
@@ -46,6 +46,7 @@ fn is_html(token: &AddedToken) -> bool {
     !token.special && name.is_some_and(is_element)
 }
 
+/// Finds the special tokens that are spelled in a text, and inserts [`BREAK`] into each.
 pub(super) struct Escaper {
     spellings: AhoCorasick,
     /// For each spelling, the mildest escape that breaks it.

@@ -18,6 +18,7 @@ use crate::text::configs;
 
 type Object = Map<String, Value>;
 
+/// The contents of a `tokenizer.json`.
 #[derive(Deserialize)]
 struct TokenizerFile<M> {
     model: M,
@@ -27,6 +28,7 @@ struct TokenizerFile<M> {
     stages: Object,
 }
 
+/// The `model` section, if it is BPE.
 #[derive(Deserialize)]
 struct BpeModel {
     vocab: Vocab,
@@ -36,11 +38,13 @@ struct BpeModel {
     options: Object,
 }
 
+/// The `model` section's type alone, for the error about a model that is not BPE.
 #[derive(Deserialize)]
 struct ModelKind {
     r#type: String,
 }
 
+/// An item of `added_tokens`.
 #[derive(Default, Deserialize)]
 #[serde(default)]
 struct AddedTokenEntry {
@@ -53,7 +57,7 @@ struct AddedTokenEntry {
     special: bool,
 }
 
-/// `["a", "b"]`, or `"a b"` in older files.
+/// A BPE merge: `["a", "b"]`, or `"a b"` in older files.
 struct Merge(String, String);
 
 impl<'de> Deserialize<'de> for Merge {

@@ -1,4 +1,4 @@
-//! A model's tokenizer. Each source of one fills in a [`Recipe`], so no vocabulary passes through JSON twice.
+//! The tokenizer. Each file format's reader fills in a [`Recipe`], so no vocabulary passes through JSON twice.
 
 mod escape;
 mod gguf;
@@ -42,6 +42,7 @@ const METASPACE: char = '▁';
 #[derive(Clone)]
 pub struct Tokenizer(Arc<Inner>);
 
+/// What the clones of a [`Tokenizer`] share.
 struct Inner {
     encoder: tokenizers::Tokenizer,
     pieces: Pieces,
@@ -51,7 +52,7 @@ struct Inner {
     added: BTreeMap<u32, String>,
 }
 
-/// All that a tokenizer is made from.
+/// The parts that a tokenizer is built from, whatever file they came from.
 struct Recipe {
     bpe: BpeConfig,
     /// Tokens that are matched whole before the rest is split.
@@ -62,7 +63,7 @@ struct Recipe {
     conventions: Conventions,
 }
 
-/// How a model uses its vocabulary.
+/// A model's special tokens, and its treatment of a leading space.
 #[derive(Default)]
 struct Conventions {
     /// The tokens added before and after a plain text.

@@ -1,4 +1,4 @@
-//! The bytes that each token stands for.
+//! The table from token ids to bytes, and the byte-level and SentencePiece spellings of bytes.
 
 use std::ops::Range;
 
@@ -8,6 +8,7 @@ use tokenizers::vocab::AddedToken;
 
 use super::METASPACE;
 
+/// The bytes that each token decodes to.
 pub(super) struct Pieces {
     bytes: Vec<u8>,
     /// By token id. Those of control tokens are empty.

@@ -1,4 +1,4 @@
-//! What each value of a GGUF file's `tokenizer.ggml.pre` stands for.
+//! The pre-tokenizers, by their names in a GGUF file's `tokenizer.ggml.pre`.
 //!
 //! The patterns are spelled as in the models' own `tokenizer.json`, which the tokenizers crate recognises and runs
 //! without a regex engine.
@@ -73,7 +73,7 @@ const DEEPSEEK_WORD: &str = concat!(
     "\u{10c80}-\u{10cb2}\u{10cc0}-\u{10cf2}\u{118a0}-\u{118df}\u{1e900}-\u{1e943}]+",
 );
 
-/// How a byte-level vocabulary expects its text to be cut into words.
+/// A byte-level pre-tokenizer: the patterns that split text into words, and the options that go with them.
 #[derive(Default)]
 pub(super) struct Scheme {
     /// First of all, the text is cut before each match of this.

@@ -1,4 +1,4 @@
-//! The named tokens, the stop tokens and the suppressed ones, from the configuration files beside a tokenizer.
+//! Reads the named, stop and suppressed tokens from the configuration files beside a tokenizer.
 
 use std::collections::BTreeMap;
 use std::path::Path;

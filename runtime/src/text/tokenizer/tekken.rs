@@ -25,6 +25,7 @@ const EARLY_CONTROLS: &str = "<unk> <s> </s> [INST] [/INST] [AVAILABLE_TOOLS] [/
     [/TOOL_RESULTS] [TOOL_CALLS] [IMG] <pad> [IMG_BREAK] [IMG_END] [PREFIX] [MIDDLE] [SUFFIX] [SYSTEM_PROMPT] \
     [/SYSTEM_PROMPT] [TOOL_CONTENT]";
 
+/// The contents of a `tekken.json`.
 #[derive(Deserialize)]
 struct TekkenFile {
     config: TekkenConfig,
@@ -32,6 +33,7 @@ struct TekkenFile {
     special_tokens: Option<Vec<ControlToken>>,
 }
 
+/// Its `config` section.
 #[derive(Deserialize)]
 struct TekkenConfig {
     pattern: String,
@@ -47,7 +49,7 @@ impl TekkenConfig {
     }
 }
 
-/// What a file says of how its model's conversations are written.
+/// The parts of a `tekken.json` that select the built-in chat template.
 #[derive(Deserialize)]
 pub(in crate::text) struct TekkenChat {
     config: TekkenConfig,

@@ -17,6 +17,7 @@ pub(super) const NAME: &str = "tiktoken.model";
 /// The file does not say how text is split, so only the class whose pattern is known is taken.
 const KIMI_CLASS: &str = "TikTokenTokenizer";
 
+/// An item of `added_tokens_decoder` in `tokenizer_config.json`.
 #[derive(Deserialize)]
 struct AddedTokenEntry {
     content: String,

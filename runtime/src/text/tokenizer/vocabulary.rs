@@ -1,4 +1,4 @@
-//! A vocabulary as a list of spellings, which is how every source but `tokenizer.json` has it.
+//! Builds a BPE tokenizer's parts from a plain list of tokens, as every format but `tokenizer.json` stores it.
 
 use std::cmp::Reverse;
 
@@ -20,6 +20,7 @@ pub(super) const USER_DEFINED: i32 = 4;
 const UNUSED: i32 = 5;
 pub(super) const BYTE: i32 = 6;
 
+/// Each token's spelling and type, by id.
 pub(super) struct Vocabulary<'a> {
     pub spellings: Vec<&'a str>,
     pub types: Vec<i32>,

@@ -1,4 +1,4 @@
-//! Gemma 4's tower: layers like its text model's, rotated along both axes, and the mean of each square of patches.
+//! Gemma 4's vision tower: layers like its text model's, RoPE along both axes, and average pooling of the patches.
 //!
 //! E2B's and E4B's clamp what goes into each matrix and what comes out.
 

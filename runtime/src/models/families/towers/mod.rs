@@ -1,4 +1,4 @@
-//! The vision towers. Each file has a forward pass from patches to a text model's rows, and says how images are cut.
+//! The table of vision towers. Each file has a forward pass from patches to image embeddings, and its preprocessing.
 
 mod gemma4;
 mod qwen;
@@ -15,17 +15,18 @@ use crate::{
 
 static TOWERS: [&TowerFamily; 3] = [&qwen::TOWER, &gemma4::TOWER, &smolvlm::TOWER];
 
-/// Takes the image processor's settings and the text model's width. Returns the rows for that model.
+/// A tower's forward pass. It takes the image processor's settings and the text model's hidden size.
 type Forward = fn(&Builder, &Config, usize) -> Result<(ValueId, Intake)>;
 
+/// A vision tower's architecture: its names, its forward pass, and the tokens around an image in a prompt.
 pub struct TowerFamily {
     /// Its settings and tensors. The names are those of the whole models.
     pub family: Family,
-    /// What an `mmproj` file calls it.
+    /// Its `clip.projector_type` in an `mmproj` file.
     projector_type: &'static str,
     /// The families of the text models that it goes with, beside those of its own names.
     text_families: &'static [&'static str],
-    /// What stands before the number in the safetensors names of a layer's tensors.
+    /// The prefix of the layer number in its safetensors names.
     pub layer_prefix: &'static str,
     pub forward: Forward,
     pub markup: Markup,

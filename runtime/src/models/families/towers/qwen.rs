@@ -1,4 +1,4 @@
-//! The tower of Qwen3-VL, Qwen3.5 and Flash-Next. Qwen3-VL's also hands on the output of some middle layers.
+//! The vision tower of Qwen3-VL, Qwen3.5 and Flash-Next. Qwen3-VL's also outputs some middle layers (DeepStack).
 
 use super::*;
 
@@ -27,9 +27,9 @@ pub const TOWER: TowerFamily = TowerFamily {
     },
 };
 
-/// The tokens of an image where the files do not say. The most holds even where they allow more, as in llama.cpp.
+/// The default least and most tokens of an image. As in llama.cpp, the most holds even if the files allow more.
 const TOKENS: [usize; 2] = [8, 4096];
-/// The converter writes the text model's epsilon in its place.
+/// The norms' epsilon. It is fixed here, since the converter writes the text model's in its place.
 const EPS: f32 = 1e-6;
 
 fn forward(model: &Builder, processor: &Config, text_width: usize) -> Result<(ValueId, Intake)> {

@@ -1,4 +1,4 @@
-//! SmolVLM's tower: SigLIP on square tiles, and one matrix on each square of its patches.
+//! SmolVLM's vision tower: SigLIP on square tiles, then a pixel shuffle and a linear projector.
 
 use super::*;
 

@@ -1,4 +1,4 @@
-//! Templates for the models that are published with a program in place of one.
+//! Built-in chat templates, for models that are published with Python code instead of a template.
 
 use std::path::Path;
 

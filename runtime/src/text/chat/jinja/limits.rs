@@ -1,4 +1,4 @@
-//! A template comes with a downloaded model, and must not be able to hang us or to exhaust memory or the stack.
+//! Limits on a chat template's steps, time, memory and stack, since it comes with a downloaded model.
 //!
 //! minijinja's fuel pays for instructions and for what they allocate. It does not see into values: a list that holds
 //! another twice, sixty times over, costs nothing until it is printed. So each value is measured as it is built.
@@ -23,7 +23,7 @@ pub const MOST_SOURCE_BYTES: usize = 512 << 10;
 pub const LONGEST_CHAIN: usize = 2000;
 /// An instruction is a step, and so are [`STEP_BYTES`] that are made or searched.
 const MOST_STEPS: u64 = 10_000_000;
-/// A short conversation gets only so many, and a longer one more for each of its bytes.
+/// The steps that any conversation gets. It gets more for each of its bytes.
 const LEAST_STEPS: u64 = 250_000;
 const STEPS_PER_BYTE: u64 = 16;
 const STEP_BYTES: usize = 64;
@@ -106,7 +106,7 @@ pub fn enforce(environment: &mut Environment<'_>, steps: u64) {
     });
 }
 
-/// The most that any namespace has held under each name. No namespace is larger than their sum.
+/// The largest value that any namespace has held under each name. No namespace is larger than their sum.
 #[derive(Default)]
 struct Stored {
     most: HashMap<String, usize>,

@@ -1,4 +1,4 @@
-//! minijinja, set up like the Jinja environment of transformers, and held within limits.
+//! Renders Jinja templates with minijinja, configured like transformers' environment and held within limits.
 
 mod limits;
 mod program;
@@ -17,7 +17,7 @@ use minijinja::{AutoEscape, Environment, Error, ErrorKind, Value};
 use crate::text::TextError;
 pub(in crate::text) use tojson::spaced;
 
-/// A template that compiles. That takes far less time than tokenizing what it writes, so each rendering does it anew.
+/// The source of a template that is known to compile. Compiling is cheap, so each rendering does it again.
 pub(super) struct Jinja(Arc<str>);
 
 impl Jinja {

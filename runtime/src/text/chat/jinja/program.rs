@@ -1,4 +1,5 @@
-//! Compiles a template, and puts checks and Python's ways among its instructions, where minijinja has no hooks.
+//! Compiles a template, and inserts limit checks and Python's semantics into its bytecode, where minijinja has no
+//! hooks.
 
 use minijinja::machinery::{CodeGenerator, Instruction, Instructions, parse};
 use minijinja::{Error, Value};
@@ -48,7 +49,7 @@ pub fn compile(source: &str) -> Result<Instructions<'_>, Error> {
     Ok(checked)
 }
 
-/// What stands in the place of one instruction.
+/// The instructions that replace `instruction`.
 fn expand<'a>(
     instruction: Instruction<'a>,
     previous: Option<&Instruction<'_>>,

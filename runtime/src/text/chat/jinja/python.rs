@@ -25,6 +25,7 @@ const FOREIGN_FILTERS: [&str; 6] = ["bool", "chain", "lines", "pprint", "split",
 /// `strftime` pads a field to at most this.
 const WIDEST_TIME_FIELD: usize = 255;
 
+/// Makes `environment` behave like transformers' Jinja.
 pub fn imitate(environment: &mut Environment<'_>) {
     FOREIGN_FILTERS.into_iter().for_each(|name| environment.remove_filter(name));
     environment.remove_global("debug");
@@ -62,7 +63,8 @@ pub fn imitate(environment: &mut Environment<'_>) {
     });
 }
 
-/// What `map`, `select` and their like give. It is true even when empty, has no length, and gives each item once.
+/// A Python generator, as `map` and `select` return. It is true even when empty, has no length, and yields each item
+/// once.
 #[derive(Debug)]
 pub struct Generator {
     pub items: Vec<Value>,

@@ -1,4 +1,4 @@
-//! Readies a template's text for minijinja's parser.
+//! Preprocesses a template's source for minijinja's parser.
 
 use minijinja::Error;
 use minijinja::machinery::{Token, tokenize};

@@ -41,7 +41,7 @@ fn list<'a>(pieces: impl Iterator<Item = &'a str>) -> Result<Vec<Value>, Error> 
     pieces.enumerate().map(|(index, piece)| check_bytes(index * VALUE_BYTES).map(|()| piece.into())).collect()
 }
 
-/// At most so many pieces. Without a separator, any run of white space is one.
+/// Python's `split` and `rsplit`, into at most `most` pieces. Without a separator, it splits at runs of white space.
 fn split(text: &str, separator: Option<&str>, most: usize, is_from_end: bool) -> Result<Value, Error> {
     let mut pieces = match (separator, is_from_end) {
         (Some(""), _) => return Err(failure("a separator must not be empty")),

@@ -1,4 +1,4 @@
-//! Values as Python prints them.
+//! Prints template values as Python's `str` and `repr` do.
 
 use std::fmt::{self, Write};
 
@@ -21,7 +21,7 @@ pub fn printed(state: &State, value: Value) -> Result<Value, Error> {
     }
 }
 
-/// What `write` writes, once it has been paid for.
+/// The text that `write` produces, charged to the template's fuel.
 pub fn written(state: &State, write: impl FnOnce(&mut Capped) -> Result<(), Error>) -> Result<Value, Error> {
     let mut out = Capped::default();
     let outcome = write(&mut out);
@@ -29,7 +29,7 @@ pub fn written(state: &State, write: impl FnOnce(&mut Capped) -> Result<(), Erro
     outcome.map(|()| out.0.into())
 }
 
-/// A text that stops growing at the limit.
+/// A string whose writes fail once it exceeds the size limit.
 #[derive(Default)]
 pub struct Capped(String);
 

@@ -9,6 +9,7 @@ use super::text::{write_float, written};
 use super::{failure, python::is_generator, strings::indentation};
 use crate::text::tokenizer::BREAK;
 
+/// The options of `json.dumps`.
 struct Style {
     ensure_ascii: bool,
     sort_keys: bool,

@@ -104,7 +104,7 @@ fn repeated(least: u64, most: Option<u64>) -> String {
     format!("{{{least},{}}}", most.map_or(String::new(), |most| most.to_string()))
 }
 
-/// Each method returns an expression.
+/// Writes the grammar of one tool's arguments in Gemma's notation. Each method returns a Lark expression.
 struct Writer<'a, 'b> {
     lark: &'a mut Lark<'b>,
     root: &'a Value,

@@ -24,14 +24,14 @@ fn names_all(parameters: &Value) -> bool {
     !is_composed && required.all(|name| parameters["properties"].get(name).is_some())
 }
 
-/// The expressions for one tagged argument's value and its closing tag.
+/// The expressions for one tagged argument's value and its closing tag: for strings, and for other types.
 #[derive(Default)]
 struct Values {
     strings: Vec<String>,
     others: Vec<String>,
 }
 
-/// Each method returns an expression.
+/// Collects the rules of a Lark grammar. Most methods return an expression.
 pub(super) struct Lark<'a> {
     marks: &'a Marks,
     budget: &'a mut Budget,
@@ -146,7 +146,7 @@ impl Lark<'_> {
         }
     }
 
-    /// A lenient one passes over the keywords that cannot be enforced.
+    /// A rule for JSON that fits `schema`. If `is_lenient`, keywords that cannot be enforced are ignored.
     pub fn json(&mut self, schema: &Value, is_lenient: bool) -> Result<String, TextError> {
         let mut schema = schema.as_object().cloned().ok_or_else(|| refused("it is not a JSON object"))?;
         // Free white space would let a model pad its answer for ever.

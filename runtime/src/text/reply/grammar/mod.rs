@@ -1,4 +1,4 @@
-//! Grammars that hold a reply to a JSON schema or to a tool call, enforced by llguidance.
+//! Constrained decoding with llguidance: grammars that force a reply to fit a JSON schema or to call a tool.
 
 mod bare_keys;
 mod lark;
@@ -35,7 +35,7 @@ pub(crate) struct Grammars {
     factory: OnceLock<Result<ParserFactory, String>>,
 }
 
-/// The tokens that a grammar allows next.
+/// The state of a grammar during one reply, which masks the tokens that may not come next.
 pub(crate) struct Constraint(Matcher);
 
 fn refused(error: impl ToString) -> TextError {
@@ -77,7 +77,8 @@ impl Grammars {
         })
     }
 
-    /// An answer's schema is enforced whole. A tool's is loosened if need be, since its refusal would be for good.
+    /// An answer's schema is enforced exactly. A tool's is relaxed if need be, since refusing it would fail every
+    /// request.
     fn compile_leniently(&self, format: &ReplyFormat, schema: Option<&Value>) -> Result<Constraint, TextError> {
         let exact = self.build(format, &format.tools, schema, &mut Budget::new());
         if exact.is_ok() || format.tools.is_empty() {
@@ -117,7 +118,7 @@ impl Grammars {
 }
 
 impl Constraint {
-    /// Takes away the chance of every token that the grammar does not allow next.
+    /// Sets the logit of every token that the grammar does not allow next to negative infinity.
     pub fn mask(&mut self, logits: &mut [f32]) -> Result<(), TextError> {
         let allowed = self.0.compute_mask_or_eos().map_err(refused)?;
         let banned = (0..).zip(logits).filter(|(token, _)| !allowed.is_allowed(*token));

@@ -1,4 +1,4 @@
-//! Looser forms of a tool's schema, for when it cannot be enforced as it is.
+//! Relaxes a tool's JSON schema, for when it cannot be enforced as it is.
 
 use std::collections::HashSet;
 
@@ -12,7 +12,7 @@ use super::size::{NAMED_PARTS, PARTS, pointer};
 
 pub(super) const TYPES: [&str; 7] = ["null", "boolean", "integer", "number", "string", "array", "object"];
 
-/// Lookarounds and backreferences are not.
+/// Whether llguidance can compile `pattern`. It cannot compile lookarounds or backreferences.
 fn is_regular(pattern: &str) -> bool {
     RegexBuilder::new().mk(&RegexAst::SearchRegex(regex_to_lark(pattern, "dw"))).is_ok()
 }
@@ -63,7 +63,7 @@ fn prune(schema: &mut Value, root: &Value, pointers: &mut Vec<String>) {
     }
 }
 
-/// The types, names and choices of `schema`, through so many levels of it.
+/// Only the types, property names and enums of `schema`, to a depth of `levels`.
 pub(super) fn outline(schema: &Value, levels: usize) -> Value {
     let mut kept = Map::new();
     let Some(deeper) = levels.checked_sub(1) else { return kept.into() };

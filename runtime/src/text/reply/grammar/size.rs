@@ -10,11 +10,11 @@ use serde_json::{Map, Value};
 use super::refused;
 use crate::text::TextError;
 
-/// In one schema. No chain of references is longer, which bounds the stack.
+/// Subschemas in one schema. No chain of references is longer, which bounds the stack.
 pub(super) const MOST_SUBSCHEMAS: usize = 5_000;
-/// Of one object. They take quadratic time.
+/// Properties of one object. They take quadratic time.
 const MOST_PROPERTIES: usize = 1_000;
-/// Of all the schemas in one grammar.
+/// Nodes in all the schemas of one grammar.
 const MOST_NODES: usize = 200_000;
 /// What a schema costs before it has any keywords.
 const BASE_NODES: usize = 20;
@@ -37,7 +37,7 @@ pub(super) fn pointer(reference: &str) -> Option<String> {
     Some(if path == "/" { String::new() } else { path.replace('~', "~0") })
 }
 
-/// The nodes that a grammar may still have.
+/// The number of schema nodes that a grammar may still have.
 pub(super) struct Budget(usize);
 
 impl Budget {
@@ -45,7 +45,7 @@ impl Budget {
         Budget(MOST_NODES)
     }
 
-    /// A schema that is refused costs nothing.
+    /// Subtracts the estimated cost of `schema`, or refuses it and subtracts nothing.
     pub fn spend(&mut self, schema: &Value) -> Result<(), TextError> {
         let mut walk = Walk { root: schema, referenced: HashMap::new(), subschemas: 0 };
         let own = walk.size(schema)?.nodes;
@@ -59,7 +59,7 @@ impl Budget {
     }
 }
 
-/// Upper bounds. They grow exponentially, so they are floats.
+/// Upper bounds on a compiled schema's size. They grow exponentially, so they are floats.
 #[derive(Clone, Copy)]
 struct Size {
     /// With each reference as one node.
@@ -153,6 +153,7 @@ fn is_bound(keyword: &str) -> bool {
     ["min", "max", "exclusiveM"].iter().any(|start| keyword.starts_with(start))
 }
 
+/// Estimates a schema's compiled size, following each reference once.
 struct Walk<'a> {
     root: &'a Value,
     referenced: HashMap<&'a str, Size>,
