@@ -1,7 +1,7 @@
 //! The `.offload` file format, which `offload quantize` writes.
 //!
-//! It holds a graph's tensors under the graph's names, and embeds the original's other files as "documents". It reads like a
-//! folder of those: `model.offload/tokenizer.json` is a path that [`read_text`](super::read_text) takes.
+//! It holds a graph's tensors under the graph's names, and embeds the original's other files as "documents". It reads
+//! like a folder of those: `model.offload/tokenizer.json` is a path that [`read_text`](super::read_text) takes.
 
 use std::{collections::BTreeMap, ops::Range, path::Path, sync::Arc};
 
@@ -21,9 +21,9 @@ pub(crate) const MAGIC: &[u8; 8] = b"OFFLOAD\0";
 /// Raised whenever an earlier release would misread a file.
 const VERSION: u32 = 1;
 /// The size of the header: the magic, the version, and the offset and length of the list of documents.
-pub(crate) const HEAD_BYTES: usize = 28;
+pub(crate) const HEADER_BYTES: usize = 28;
 
-/// The document that is a [`Contents`].
+/// The document that is a [`TensorIndex`].
 pub(crate) const CONTENTS: &str = "tensors.json";
 /// The document that holds a GGUF original's keys and values.
 pub(crate) const GGUF_METADATA: &str = "metadata.gguf";
@@ -35,18 +35,18 @@ pub(crate) type Documents = BTreeMap<String, Range<usize>>;
 
 /// The index of the tensors in a converted file.
 #[derive(Debug, Deserialize, Serialize)]
-pub(crate) struct Contents {
+pub(crate) struct TensorIndex {
     /// The graph's tensors.
-    pub tensors: BTreeMap<String, Entry>,
+    pub tensors: BTreeMap<String, ConvertedTensor>,
     /// The shapes of the original checkpoint's tensors, from which a family tells its variants apart.
     pub original: BTreeMap<String, Vec<usize>>,
     /// The original's tensors that hold settings, such as RoPE's factors, unconverted.
-    pub settings: BTreeMap<String, Entry>,
+    pub settings: BTreeMap<String, ConvertedTensor>,
 }
 
 /// A tensor's format, shape and offset in a converted file. Its matrices are contiguous.
 #[derive(Clone, Copy, Debug, Deserialize, Serialize)]
-pub(crate) struct Entry {
+pub(crate) struct ConvertedTensor {
     /// GGUF's type number.
     pub format: u32,
     /// Matrices, rows and columns.
@@ -54,7 +54,7 @@ pub(crate) struct Entry {
     pub offset: usize,
 }
 
-pub(crate) fn head(documents: Range<usize>) -> Vec<u8> {
+pub(crate) fn header(documents: Range<usize>) -> Vec<u8> {
     let [offset, length] = [documents.start, documents.len()].map(|number| (number as u64).to_le_bytes());
     [&MAGIC[..], &VERSION.to_le_bytes(), &offset, &length].concat()
 }
@@ -75,8 +75,8 @@ fn parse<T: DeserializeOwned>(file: &MappedFile, range: Range<usize>) -> Result<
 }
 
 fn documents(file: &MappedFile) -> Result<Documents, Problem> {
-    let head = &bytes_at(file, 0..HEAD_BYTES)?[MAGIC.len()..];
-    let (version, place) = head.split_first_chunk().expect("the length was checked");
+    let header = &bytes_at(file, 0..HEADER_BYTES)?[MAGIC.len()..];
+    let (version, place) = header.split_first_chunk().expect("the length was checked");
     match u32::from_le_bytes(*version) {
         VERSION => {}
         0 => return Err(damaged("its version is 0")),
@@ -101,12 +101,12 @@ pub(super) fn document(path: &Path) -> Option<(MappedFile, Range<usize>)> {
 
 /// The tensors of a `.offload` file, under the graph's names.
 #[derive(Debug)]
-pub struct Converted {
+pub struct ConvertedTensors {
     file: Arc<MappedFile>,
-    tensors: BTreeMap<String, Entry>,
+    tensors: BTreeMap<String, ConvertedTensor>,
 }
 
-impl Converted {
+impl ConvertedTensors {
     /// Where each tensor begins.
     pub(crate) fn starts(&self) -> impl Iterator<Item = (&String, Extent)> {
         self.tensors.iter().map(|(name, entry)| (name, Extent::new(&self.file, entry.offset)))
@@ -123,8 +123,8 @@ impl Converted {
     }
 
     /// An entry's format and the bytes in each of its matrices. Fails unless it lies within the file.
-    fn measure(&self, entry: &Entry) -> Result<(Format, usize), Problem> {
-        let Entry { format, shape: [matrices, rows, columns], offset } = *entry;
+    fn measure(&self, entry: &ConvertedTensor) -> Result<(Format, usize), Problem> {
+        let ConvertedTensor { format, shape: [matrices, rows, columns], offset } = *entry;
         let format = Format::from_gguf_id(format).ok_or_else(|| Problem::Unsupported(format!("the type {format}")))?;
         if entry.shape.contains(&0) || !columns.is_multiple_of(format.block_weights()) {
             return Err(damaged(format_args!("{:?} is no shape of {format}", entry.shape)));
@@ -144,7 +144,7 @@ impl Converted {
         Ok(())
     }
 
-    fn locate(&self, entry: &Entry) -> Result<(Format, Vec<Extent>), Problem> {
+    fn locate(&self, entry: &ConvertedTensor) -> Result<(Format, Vec<Extent>), Problem> {
         let (format, bytes) = self.measure(entry)?;
         Ok((format, (0..entry.shape[0]).map(|matrix| self.extent(entry.offset + matrix * bytes)).collect()))
     }
@@ -155,35 +155,31 @@ impl Converted {
 }
 
 pub(super) fn open(file: &Arc<MappedFile>) -> Result<Checkpoint, CheckpointError> {
-    let (path, here) = (file.path(), |problem: Problem| problem.at(file.path()));
+    let path = file.path();
+    let here = |problem: Problem| problem.at(file.path());
     let documents = documents(file).map_err(here)?;
-    documents.values().try_for_each(|range| bytes_at(file, range.clone()).map(drop)).map_err(here)?;
+    for range in documents.values() {
+        bytes_at(file, range.clone()).map_err(here)?;
+    }
     let settings = match documents.get(GGUF_METADATA) {
         Some(range) => Settings::Gguf(Metadata::embedded(file, range.start).map_err(here)?),
         None if documents.contains_key(LLAMA2C) => Settings::Llama2c(Config::read(&path.join(LLAMA2C))?),
         None => Settings::Config(Config::read(&path.join(Config::NAME))?),
     };
     let contents = documents.get(CONTENTS).ok_or_else(|| here(damaged("it lists no tensors")))?;
-    let contents: Contents = parse(file, contents.clone()).map_err(here)?;
-    let converted = Converted { file: Arc::clone(file), tensors: contents.tensors };
+    let contents: TensorIndex = parse(file, contents.clone()).map_err(here)?;
+    let converted = ConvertedTensors { file: Arc::clone(file), tensors: contents.tensors };
     converted.check_sizes().map_err(here)?;
     let mut original = StoredTensors::new();
-    let add = |(name, shape): (String, Vec<usize>)| {
+    for (name, shape) in contents.original {
         let (format, start) = match contents.settings.get(&name) {
             Some(entry) if entry.shape[..2] == [1, 1] && shape == entry.shape[2..] => {
-                converted.locate(entry).map(|(format, extents)| (Ok(format), extents[0].clone()))?
+                let (format, extents) = converted.locate(entry).map_err(here)?;
+                (Ok(format), extents[0].clone())
             }
             _ => (Err("absent".to_owned()), converted.extent(0)),
         };
-        tensors::insert(&mut original, &name, StoredTensor { shape, format, start })
-    };
-    contents.original.into_iter().try_for_each(add).map_err(here)?;
-    Ok(Checkpoint {
-        path: path.to_owned(),
-        settings,
-        tensors: Some(original),
-        converted: Some(converted),
-        head: None,
-        parts: None,
-    })
+        tensors::insert(&mut original, &name, StoredTensor { shape, format, start }).map_err(here)?;
+    }
+    Ok(Checkpoint { converted: Some(converted), ..Checkpoint::new(path, settings, Some(original)) })
 }

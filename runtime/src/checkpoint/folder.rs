@@ -26,7 +26,7 @@ pub(crate) const INDEX: &str = "model.safetensors.index.json";
 
 /// The contents of `model.safetensors.index.json`.
 #[derive(Deserialize)]
-struct Index {
+struct ShardIndex {
     /// The file of each tensor.
     weight_map: BTreeMap<String, String>,
 }
@@ -48,8 +48,13 @@ pub(super) fn only_gguf(folder: &Path) -> Result<Option<PathBuf>, CheckpointErro
 pub(super) fn head_beside(model: &Path) -> Option<PathBuf> {
     let model = std::path::absolute(model).ok()?;
     let name = GgufName::parse(model.file_name()?.to_str()?)?;
-    let head_in = |folder: &Path| Some(folder.join(&name.head_among(&names_with(folder, "gguf").ok()?)?.files()[0]));
-    model.ancestors().skip(1).take(2).find_map(head_in)
+    for folder in model.ancestors().skip(1).take(2) {
+        let files = names_with(folder, "gguf").unwrap_or_default();
+        if let Some(head) = name.head_among(&files) {
+            return Some(folder.join(&head.files()[0]));
+        }
+    }
+    None
 }
 
 /// The `mmproj` file for the GGUF file at `model`. The folder above is searched too if the model is in a subfolder
@@ -58,8 +63,13 @@ pub(super) fn tower_beside(model: &Path) -> Option<PathBuf> {
     let model = std::path::absolute(model).ok()?;
     let name = GgufName::parse(model.file_name()?.to_str()?)?;
     let is_in_own_folder = model.parent()?.file_name().is_some_and(|folder| folder.eq_ignore_ascii_case(name.tag()));
-    let tower_in = |folder: &Path| Some(folder.join(&name.tower_among(&names_with(folder, "gguf").ok()?)?.files()[0]));
-    model.ancestors().skip(1).take(1 + usize::from(is_in_own_folder)).find_map(tower_in)
+    for folder in model.ancestors().skip(1).take(if is_in_own_folder { 2 } else { 1 }) {
+        let files = names_with(folder, "gguf").unwrap_or_default();
+        if let Some(tower) = name.tower_among(&files) {
+            return Some(folder.join(&tower.files()[0]));
+        }
+    }
+    None
 }
 
 pub(super) fn config(folder: &Path) -> Result<Config, CheckpointError> {
@@ -110,8 +120,8 @@ pub(crate) fn shard_names(index: &Path) -> Result<BTreeSet<String>, CheckpointEr
     let text = file::read_text(index)?;
     // Python wrote it, and so may have put `NaN` among its metadata.
     let mut json = JiterDeserializer::new(text.as_bytes()).with_allow_inf_nan();
-    let read = Index::deserialize(&mut json).and_then(|index| json.finish().map(|()| index));
-    let Index { weight_map } = read.map_err(|error| {
+    let read = ShardIndex::deserialize(&mut json).and_then(|index| json.finish().map(|()| index));
+    let ShardIndex { weight_map } = read.map_err(|error| {
         Problem::Invalid(format!("this is not an index of shards: {}", error.description(text.as_bytes()))).at(index)
     })?;
     let names: BTreeSet<String> = weight_map.into_values().collect();

@@ -60,6 +60,7 @@ pub const MAX_TEXT_GROWTH: usize = 1 << 10;
 
 /// Refuses a `value` above `most`.
 pub(crate) fn at_most(what: &str, value: impl TryInto<u64>, most: impl TryInto<u64>) -> Result<(), Problem> {
-    let (value, most) = (value.try_into().unwrap_or(u64::MAX), most.try_into().unwrap_or(u64::MAX));
+    let value = value.try_into().unwrap_or(u64::MAX);
+    let most = most.try_into().unwrap_or(u64::MAX);
     if value > most { Err(Problem::PastLimit { what: what.to_owned(), value, most }) } else { Ok(()) }
 }

@@ -22,10 +22,10 @@ pub(crate) const TOKENIZER: &str = "tokenizer.bin";
 const MAGIC: &[u8] = b"24ka";
 const HEADER_BYTES: usize = 28;
 /// The limit of each header field. Version 0 has no magic number, so these tell it from other files.
-const MOST: [usize; 7] = [MAX_WIDTH, MAX_WIDTH, MAX_LAYERS, MAX_HEADS, MAX_HEADS, MAX_VOCABULARY, MAX_CONTEXT];
+const FIELD_LIMITS: [usize; 7] = [MAX_WIDTH, MAX_WIDTH, MAX_LAYERS, MAX_HEADS, MAX_HEADS, MAX_VOCABULARY, MAX_CONTEXT];
 
 /// The hyperparameters at the start of a llama2.c checkpoint.
-struct Header {
+struct Llama2cHeader {
     width: usize,
     ffn_width: usize,
     layers: usize,
@@ -36,23 +36,23 @@ struct Header {
     tied: bool,
 }
 
-impl Header {
-    fn read(bytes: &[u8]) -> Option<Header> {
+impl Llama2cHeader {
+    fn read(bytes: &[u8]) -> Option<Llama2cHeader> {
         let mut fields: [i32; 7] = bytemuck::pod_read_unaligned(bytes.get(..HEADER_BYTES)?);
         // A negative vocabulary says that an output matrix follows.
         let tied = fields[5] > 0;
         fields[5] = fields[5].checked_abs()?;
         let sizes = fields.map(|field| field as usize);
         let [width, ffn_width, layers, heads, kv_heads, vocabulary, context] = sizes;
-        let plausible = sizes.iter().zip(MOST).all(|(size, most)| (1..=most).contains(size))
+        let plausible = sizes.iter().zip(FIELD_LIMITS).all(|(size, most)| (1..=most).contains(size))
             && width.is_multiple_of(heads)
             && heads.is_multiple_of(kv_heads);
-        plausible.then_some(Header { width, ffn_width, layers, heads, kv_heads, vocabulary, context, tied })
+        plausible.then_some(Llama2cHeader { width, ffn_width, layers, heads, kv_heads, vocabulary, context, tied })
     }
 
     /// The name and shape of each tensor, in the file's order.
     fn tensors(&self) -> Vec<(String, Vec<usize>)> {
-        let Header { width, ffn_width, vocabulary, .. } = *self;
+        let Llama2cHeader { width, ffn_width, vocabulary, .. } = *self;
         let head_dim = width / self.heads;
         let kinds = [
             ("input_layernorm", vec![width]),
@@ -67,12 +67,15 @@ impl Header {
         ];
         let mut tensors = vec![("model.embed_tokens.weight".into(), vec![vocabulary, width])];
         for (kind, shape) in kinds {
-            tensors
-                .extend((0..self.layers).map(|layer| (format!("model.layers.{layer}.{kind}.weight"), shape.clone())));
+            for layer in 0..self.layers {
+                tensors.push((format!("model.layers.{layer}.{kind}.weight"), shape.clone()));
+            }
         }
         tensors.push(("model.norm.weight".into(), vec![width]));
         tensors.push(("rotary_emb.inv_freq".into(), vec![2, self.context, head_dim / 2]));
-        tensors.extend((!self.tied).then(|| ("lm_head.weight".into(), vec![vocabulary, width])));
+        if !self.tied {
+            tensors.push(("lm_head.weight".into(), vec![vocabulary, width]));
+        }
         tensors
     }
 }
@@ -83,7 +86,7 @@ pub(super) fn read(file: &Arc<MappedFile>) -> Result<Option<(Config, StoredTenso
         let version = i32::from_le_bytes(*version);
         return Err(Problem::Unsupported(format!("version {version} of llama2.c's format (only version 0 is)")));
     }
-    let Some(header) = Header::read(file.bytes()) else { return Ok(None) };
+    let Some(header) = Llama2cHeader::read(file.bytes()) else { return Ok(None) };
     let (mut tensors, mut offset) = (StoredTensors::new(), HEADER_BYTES);
     for (name, shape) in header.tensors() {
         let start = Extent::new(file, offset);

@@ -18,7 +18,7 @@ use std::{
 };
 
 pub use config::Config;
-pub use converted::Converted;
+pub use converted::ConvertedTensors;
 pub use error::{CheckpointError, Problem};
 pub(crate) use file::{exists, read_bytes, read_text_up_to};
 pub use file::{read_text, read_text_from};
@@ -48,8 +48,9 @@ pub struct Checkpoint {
     pub settings: Settings,
     /// Its tensors, or `None` for a `config.json` without weights.
     pub tensors: Option<StoredTensors>,
-    /// The graph's own tensors, if `offload quantize` wrote it. `tensors` then has only the original's names and shapes.
-    pub converted: Option<Converted>,
+    /// The graph's own tensors, if `offload quantize` wrote it. `tensors` then has only the original's names and
+    /// shapes.
+    pub converted: Option<ConvertedTensors>,
     /// The `mtp-*.gguf` that lies beside a GGUF file, if one does.
     pub(crate) head: Option<Result<Box<Checkpoint>, CheckpointError>>,
     /// Set if it is a hub model that a rank of a cluster has opened. Its files may then lack their weights.
@@ -57,7 +58,8 @@ pub struct Checkpoint {
 }
 
 impl Checkpoint {
-    /// Opens a Hugging Face folder, a GGUF file or its folder, a llama2.c checkpoint, or a `config.json` under any name.
+    /// Opens a Hugging Face folder, a GGUF file or its folder, a llama2.c checkpoint, or a `config.json` under any
+    /// name.
     pub fn open(path: &Path) -> Result<Checkpoint, CheckpointError> {
         let (settings, tensors) = if path.is_dir() {
             if let Some(first) = folder::only_gguf(path)? {
@@ -77,10 +79,14 @@ impl Checkpoint {
             } else if let Some((config, tensors)) = llama2c::read(&file).map_err(|problem| problem.at(path))? {
                 (Settings::Llama2c(config), Some(tensors))
             } else {
-                return Err(foreign(path, file.bytes()).at(path));
+                return Err(unrecognized(path, file.bytes()).at(path));
             }
         };
-        Ok(Checkpoint { path: path.to_owned(), settings, tensors, converted: None, head: None, parts: None })
+        Ok(Checkpoint::new(path, settings, tensors))
+    }
+
+    fn new(path: &Path, settings: Settings, tensors: Option<StoredTensors>) -> Checkpoint {
+        Checkpoint { path: path.to_owned(), settings, tensors, converted: None, head: None, parts: None }
     }
 
     /// The `mmproj` file that lies beside a GGUF model, if one does.
@@ -90,8 +96,7 @@ impl Checkpoint {
 
     fn of_gguf(path: &Path) -> Result<Checkpoint, CheckpointError> {
         let Gguf { metadata, tensors } = Gguf::open(path)?;
-        let (settings, tensors) = (Settings::Gguf(metadata), Some(tensors));
-        Ok(Checkpoint { path: path.to_owned(), settings, tensors, converted: None, head: None, parts: None })
+        Ok(Checkpoint::new(path, Settings::Gguf(metadata), Some(tensors)))
     }
 
     /// GGUF keeps some of RoPE's settings as tensors, which are read when the graph is built.
@@ -123,10 +128,11 @@ impl Checkpoint {
 }
 
 /// Explains why a file is not a checkpoint.
-fn foreign(path: &Path, bytes: &[u8]) -> Problem {
-    let what = if file::is_utf16(bytes) {
+fn unrecognized(path: &Path, bytes: &[u8]) -> Problem {
+    if file::is_utf16(bytes) {
         return Problem::Utf16;
-    } else if bytes.is_empty() {
+    }
+    let what = if bytes.is_empty() {
         "the file is empty"
     } else if path.extension().is_some_and(|extension| extension == folder::EXTENSION) {
         "a safetensors file does not describe its model; name the folder that holds it and its config.json"

@@ -38,6 +38,7 @@ impl StoredTensor {
     /// Whether the tensor of this `name` is a setting, whose values go into the graph: RoPE's factors, or the
     /// integers of an n-gram hash.
     pub(crate) fn is_setting(&self, name: &str) -> bool {
-        (name.starts_with("rope_") || name.contains(".ple_embedding.") && self.format.is_err()) && self.shape.len() == 1
+        let is_hash_constant = name.contains(".ple_embedding.") && self.format.is_err();
+        (name.starts_with("rope_") || is_hash_constant) && self.shape.len() == 1
     }
 }

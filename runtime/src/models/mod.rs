@@ -11,13 +11,13 @@ mod tensors;
 use blocks::{Builder, checks::within};
 use offload_backends::Weights;
 use offload_placement::Program;
+use settings::ModelSettings;
 pub(crate) use settings::PROCESSOR_FILES;
-use settings::Settings;
 pub use tensors::Rewrite;
 
 use crate::{
     checkpoint::{Checkpoint, CheckpointError, Problem, limits::MAX_WIDTH},
-    vision::{Intake, Markup},
+    vision::{ImageMarkup, Preprocessing},
 };
 
 type Result<T, E = Problem> = std::result::Result<T, E>;
@@ -53,7 +53,9 @@ impl Network {
         let (mut network, mut rewrites) = Network::outline(checkpoint)?;
         if let Ok(Some(head)) = Drafted::by_head(checkpoint, &network.program) {
             network.program = head.program;
-            network.weights.iter_mut().zip(head.weights).for_each(|(weights, more)| weights.0.extend(more.0));
+            if let (Some(weights), Some(head_weights)) = (&mut network.weights, head.weights) {
+                weights.0.extend(head_weights.0);
+            }
             rewrites.extend(head.rewrites);
         }
         Ok((network, rewrites))
@@ -67,10 +69,10 @@ impl Network {
     /// Like [`Network::outline`], for use with a vision tower that has these [`TowerNetwork::image_rows`].
     pub(crate) fn outline_for_images(
         checkpoint: &Checkpoint,
-        /// Output rows per image token: an embedding, plus any DeepStack features for later layers.
         image_rows: usize,
     ) -> Result<(Network, Vec<Rewrite>), CheckpointError> {
-        let outlined = Settings::open(checkpoint).and_then(|settings| Builder::run(&settings, checkpoint, image_rows));
+        let outlined =
+            ModelSettings::open(checkpoint).and_then(|settings| Builder::run(&settings, checkpoint, image_rows));
         outlined.map_err(|problem| problem.at(&checkpoint.path))
     }
 }
@@ -80,18 +82,18 @@ pub(crate) struct TowerNetwork {
     pub program: Program,
     pub weights: Option<Weights>,
     pub rewrites: Vec<Rewrite>,
-    pub intake: Intake,
-    pub markup: Markup,
-    /// How many of the text model's rows it gives for each token: an embedding, and any features for later layers.
+    pub intake: Preprocessing,
+    pub markup: ImageMarkup,
+    /// Output rows per image token: an embedding, plus any DeepStack features for later layers.
     pub image_rows: usize,
 }
 
 impl TowerNetwork {
     /// The tower that `checkpoint` holds for the model of `text`, if it holds one.
     pub fn outline(checkpoint: &Checkpoint, text: &Checkpoint) -> Result<Option<TowerNetwork>, CheckpointError> {
-        let text_settings = Settings::open(text).map_err(|problem| problem.at(&text.path))?;
+        let text_settings = ModelSettings::open(text).map_err(|problem| problem.at(&text.path))?;
         let build = || {
-            let Some((settings, tower)) = Settings::open_tower(checkpoint)? else { return Ok(None) };
+            let Some((settings, tower)) = ModelSettings::open_tower(checkpoint)? else { return Ok(None) };
             if checkpoint.converted.is_some() {
                 return Err(Problem::Invalid(
                     "`offload quantize` leaves the tower out; name the original with --mmproj".into(),
@@ -100,7 +102,7 @@ impl TowerNetwork {
             tower.check_text_model(text_settings.family)?;
             let width: usize = text_settings.require("hidden_size")?;
             within("hidden size", width, MAX_WIDTH)?;
-            Builder::run_tower((&settings, tower), checkpoint, width).map(Some)
+            Builder::run_tower(&settings, tower, checkpoint, width).map(Some)
         };
         build().map_err(|problem: Problem| problem.at(&checkpoint.path))
     }
@@ -118,30 +120,31 @@ pub struct Drafted {
 
 /// Whether `checkpoint` holds only a draft head, which cannot run without its model.
 pub(crate) fn is_only_a_head(checkpoint: &Checkpoint) -> bool {
-    Settings::open(checkpoint).is_ok_and(|settings| settings.is_only_a_head())
+    ModelSettings::open(checkpoint).is_ok_and(|settings| settings.is_only_a_head())
 }
 
 /// Whether `checkpoint` is an `mmproj` file.
 pub(crate) fn is_only_a_tower(checkpoint: &Checkpoint) -> bool {
-    Settings::open_tower(checkpoint).is_ok_and(|found| found.is_some_and(|(settings, _)| settings.is_gguf()))
+    ModelSettings::open_tower(checkpoint).is_ok_and(|found| found.is_some_and(|(settings, _)| settings.is_gguf()))
 }
 
 impl Drafted {
     /// Extends `program` by the multi-token prediction head in `checkpoint`, if there is one.
     pub fn by_head(checkpoint: &Checkpoint, program: &Program) -> Result<Option<Drafted>, CheckpointError> {
-        let built = Settings::open(checkpoint).and_then(|settings| Builder::run_head(&settings, checkpoint, program));
+        let built =
+            ModelSettings::open(checkpoint).and_then(|settings| Builder::run_head(&settings, checkpoint, program));
         built.map_err(|problem| problem.at(&checkpoint.path))
     }
 
     /// Extends `program` by a separate checkpoint: a draft head, or a whole draft model.
     pub fn by_checkpoint(checkpoint: &Checkpoint, program: &Program) -> Result<Drafted, CheckpointError> {
-        let build = |settings: Settings| {
+        let build = |settings: ModelSettings| {
             if !settings.is_only_a_head() {
                 return Builder::run_draft_model(&settings, checkpoint, program);
             }
             let head = Builder::run_head(&settings, checkpoint, program)?;
             head.ok_or_else(|| Problem::Invalid("it is neither a model nor a head that offload runs".into()))
         };
-        Settings::open(checkpoint).and_then(build).map_err(|problem| problem.at(&checkpoint.path))
+        ModelSettings::open(checkpoint).and_then(build).map_err(|problem| problem.at(&checkpoint.path))
     }
 }

@@ -4,7 +4,8 @@ use offload_kernels::Format;
 
 macro_rules! file_types {
     ($($name:ident is mostly $format:ident,)*) => {
-        /// A mix of formats that `llama-quantize` writes. offload runs such files and plans for them, but cannot make one.
+        /// A mix of formats that `llama-quantize` writes. offload runs such files and plans for them, but cannot make
+        /// one.
         #[allow(non_camel_case_types)]
         #[derive(Clone, Copy, Debug, PartialEq, Eq)]
         pub enum FileType {
@@ -58,7 +59,7 @@ file_types! {
 
 /// The kinds of matrix that a file type tells apart.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Kind {
+pub(super) enum MatrixKind {
     /// A table that is only looked up.
     Embedding,
     /// The head, or a table of a model whose head is tied.
@@ -74,27 +75,27 @@ pub(super) enum Kind {
 
 /// The facts about a matrix that decide its format.
 #[derive(Clone, Copy)]
-pub(super) struct Matrix {
-    pub kind: Kind,
+pub(super) struct MatrixInfo {
+    pub kind: MatrixKind,
     pub is_expert: bool,
     pub columns: usize,
     pub layer: usize,
     /// Its place among the model's matrices of its kind, and their number.
     pub rank: usize,
     pub peers: usize,
-    pub model: Shape,
+    pub model: ModelShape,
 }
 
 /// The facts about the whole model that affect the choice of formats.
 #[derive(Clone, Copy)]
-pub(super) struct Shape {
+pub(super) struct ModelShape {
     pub layers: usize,
     pub experts: usize,
     /// Query heads for each KV head.
     pub group: usize,
 }
 
-impl Shape {
+impl ModelShape {
     /// With this much grouped-query attention, the value matrix is small, and cheap to keep precise.
     fn has_few_values(self) -> bool {
         self.group >= 4
@@ -144,19 +145,19 @@ impl FileType {
         find(name).or_else(|| find(&format!("{name}_m")).filter(|_| is_short))
     }
 
-    pub(super) fn format_of(self, matrix: Matrix) -> Format {
+    pub(super) fn format_of(self, matrix: MatrixInfo) -> Format {
         let special = match matrix.kind {
             _ if self == FileType::MXFP4_MOE => matrix.is_expert.then_some(Format::MXFP4),
-            Kind::Embedding => self.embedding(),
-            Kind::Head => Some(self.head(matrix.columns)),
+            MatrixKind::Embedding => self.embedding(),
+            MatrixKind::Head => Some(self.head(matrix.columns)),
             _ if self.has_two_bits_at_most() => self.with_two_bits_at_most(matrix),
-            Kind::Key | Kind::Value if matrix.model.has_eight_experts() => Some(Format::Q8_0),
-            Kind::Query | Kind::Key => self.query_or_key(),
-            Kind::Value => Some(self.value(matrix)),
-            Kind::AttentionOutput => self.attention_output(matrix.model),
-            Kind::GateOrUp => self.gate_or_up(matrix),
-            Kind::Down => self.down(matrix),
-            Kind::Other => None,
+            MatrixKind::Key | MatrixKind::Value if matrix.model.has_eight_experts() => Some(Format::Q8_0),
+            MatrixKind::Query | MatrixKind::Key => self.query_or_key(),
+            MatrixKind::Value => Some(self.value(matrix)),
+            MatrixKind::AttentionOutput => self.attention_output(matrix.model),
+            MatrixKind::GateOrUp => self.gate_or_up(matrix),
+            MatrixKind::Down => self.down(matrix),
+            MatrixKind::Other => None,
         };
         fitted(special.unwrap_or(self.usual_format()), matrix.columns)
     }
@@ -185,18 +186,18 @@ impl FileType {
         }
     }
 
-    fn with_two_bits_at_most(self, Matrix { kind, rank, model, .. }: Matrix) -> Option<Format> {
+    fn with_two_bits_at_most(self, MatrixInfo { kind, rank, model, .. }: MatrixInfo) -> Option<Format> {
         use FileType::*;
         // These types raise their delicate matrices to the format of their embedding.
         let raised = self.embedding();
         match (kind, self) {
-            (Kind::Value, _) if model.has_few_values() || model.experts >= 4 => Some(Format::Q4_K),
-            (Kind::Value, _) => raised,
-            (Kind::Key, _) if model.has_eight_experts() => Some(Format::Q4_K),
-            (Kind::Down, _) if rank < model.layers / 8 => raised,
-            (Kind::AttentionOutput, _) if model.has_eight_experts() => Some(Format::Q5_K),
-            (Kind::AttentionOutput, IQ1_S | IQ1_M) => Some(Format::IQ2_XXS),
-            (Kind::AttentionOutput, IQ2_S | IQ2_M) => raised,
+            (MatrixKind::Value, _) if model.has_few_values() || model.experts >= 4 => Some(Format::Q4_K),
+            (MatrixKind::Value, _) => raised,
+            (MatrixKind::Key, _) if model.has_eight_experts() => Some(Format::Q4_K),
+            (MatrixKind::Down, _) if rank < model.layers / 8 => raised,
+            (MatrixKind::AttentionOutput, _) if model.has_eight_experts() => Some(Format::Q5_K),
+            (MatrixKind::AttentionOutput, IQ1_S | IQ1_M) => Some(Format::IQ2_XXS),
+            (MatrixKind::AttentionOutput, IQ2_S | IQ2_M) => raised,
             _ => None,
         }
     }
@@ -209,7 +210,7 @@ impl FileType {
         }
     }
 
-    fn value(self, Matrix { rank, peers, model, .. }: Matrix) -> Format {
+    fn value(self, MatrixInfo { rank, peers, model, .. }: MatrixInfo) -> Format {
         use FileType::*;
         let format = match self {
             Q2_K_S | Q2_K | IQ3_XXS | IQ3_XS | IQ3_S if model.has_few_values() => Format::Q4_K,
@@ -225,7 +226,7 @@ impl FileType {
         if model.is_70b() && matches!(format, Format::Q3_K | Format::Q4_K) { Format::Q5_K } else { format }
     }
 
-    fn attention_output(self, model: Shape) -> Option<Format> {
+    fn attention_output(self, model: ModelShape) -> Option<Format> {
         use FileType::*;
         match self {
             Q2_K_S | Q3_K_L | Q5_K_S | Q5_K_M | Q6_K | Q4_1 | Q5_0 | Q5_1 if model.has_eight_experts() => None,
@@ -238,13 +239,14 @@ impl FileType {
         }
     }
 
-    fn gate_or_up(self, Matrix { layer, model, .. }: Matrix) -> Option<Format> {
+    fn gate_or_up(self, MatrixInfo { layer, model, .. }: MatrixInfo) -> Option<Format> {
         (self == FileType::IQ3_XS && is_in_middle(layer, model.layers)).then_some(Format::IQ3_XXS)
     }
 
-    fn down(self, Matrix { layer, model, .. }: Matrix) -> Option<Format> {
+    fn down(self, MatrixInfo { layer, model, .. }: MatrixInfo) -> Option<Format> {
         use FileType::*;
-        let (is_early, is_favored) = (layer < model.layers / 8, is_favored(layer, model.layers));
+        let is_early = layer < model.layers / 8;
+        let is_favored = is_favored(layer, model.layers);
         match self {
             Q2_K_S | IQ3_M if is_early => Some(Format::Q4_K),
             IQ3_M if is_favored && model.has_eight_experts() => Some(Format::Q4_K),

@@ -5,7 +5,7 @@ use offload_placement::{Op, Program, Role, Tensor, TensorId};
 
 use super::{
     EMBEDDING_PROJECTION,
-    file_type::{FileType, Kind, Matrix, Shape},
+    file_type::{FileType, MatrixInfo, MatrixKind, ModelShape},
 };
 
 /// The `3` and the `attn_q` of `blk.3.attn_q.weight`.
@@ -49,25 +49,25 @@ impl Classifier {
         Classifier { has_tied_head, fused_layers: fused_layers.collect() }
     }
 
-    fn kind(&self, tensor: &Tensor) -> Kind {
+    fn kind(&self, tensor: &Tensor) -> MatrixKind {
         let (layer, stem) = layer_and_stem(tensor);
         let is_fused = self.fused_layers.contains(&layer);
         match stem {
-            "token_embd" | "per_layer_token_embd" if !self.has_tied_head => Kind::Embedding,
-            "token_embd" | "per_layer_token_embd" | "output" => Kind::Head,
-            "attn_q" | "attn_k" if is_fused => Kind::Value,
-            "attn_q" => Kind::Query,
-            "attn_k" => Kind::Key,
-            "attn_v" => Kind::Value,
-            "attn_output" if !is_fused => Kind::AttentionOutput,
-            _ if stem.starts_with("ffn_down") => Kind::Down,
-            _ if stem.starts_with("ffn_gate") || stem.starts_with("ffn_up") => Kind::GateOrUp,
-            _ => Kind::Other,
+            "token_embd" | "per_layer_token_embd" if !self.has_tied_head => MatrixKind::Embedding,
+            "token_embd" | "per_layer_token_embd" | "output" => MatrixKind::Head,
+            "attn_q" | "attn_k" if is_fused => MatrixKind::Value,
+            "attn_q" => MatrixKind::Query,
+            "attn_k" => MatrixKind::Key,
+            "attn_v" => MatrixKind::Value,
+            "attn_output" if !is_fused => MatrixKind::AttentionOutput,
+            _ if stem.starts_with("ffn_down") => MatrixKind::Down,
+            _ if stem.starts_with("ffn_gate") || stem.starts_with("ffn_up") => MatrixKind::GateOrUp,
+            _ => MatrixKind::Other,
         }
     }
 
     /// The matrices of one kind, in the order of a file, by their layers and stems.
-    fn in_file<'a>(&self, tensors: &'a [Tensor], kind: Kind) -> Vec<(Option<usize>, &'a str)> {
+    fn in_file<'a>(&self, tensors: &'a [Tensor], kind: MatrixKind) -> Vec<(Option<usize>, &'a str)> {
         let of_kind = tensors.iter().filter(|tensor| fixed_format(tensor).is_none() && self.kind(tensor) == kind);
         let mut stored: Vec<_> = of_kind.map(|tensor| self.stored_as(tensor)).collect();
         stored.sort_unstable();
@@ -77,18 +77,18 @@ impl Classifier {
 
     fn stored_as<'a>(&self, tensor: &'a Tensor) -> (Option<usize>, &'a str) {
         let (layer, stem) = layer_and_stem(tensor);
-        (layer, if self.kind(tensor) == Kind::Value { "attn_v" } else { stem })
+        (layer, if self.kind(tensor) == MatrixKind::Value { "attn_v" } else { stem })
     }
 }
 
-fn shape(program: &Program) -> Shape {
+fn shape(program: &Program) -> ModelShape {
     let layers = program.tensors().iter().filter_map(|tensor| layer_and_stem(tensor).0);
     let experts = program.tensors().iter().find(|tensor| tensor.role == Role::Expert && tensor.rows > 1);
     let group = program.nodes().iter().find_map(|node| match &node.op {
         Op::Attention { shape, .. } => Some(shape.heads / shape.kv_heads),
         _ => None,
     });
-    Shape {
+    ModelShape {
         layers: layers.max().map_or(0, |last| last + 1),
         experts: experts.map_or(0, |stack| stack.matrices),
         group: group.unwrap_or(1),
@@ -98,11 +98,12 @@ fn shape(program: &Program) -> Shape {
 /// Gives the tensors of `program` the formats that they would have in a file of this type.
 pub(crate) fn predict_formats(program: &mut Program, file_type: FileType) {
     let (classifier, model) = (Classifier::new(program), shape(program));
-    let [values, downs] = [Kind::Value, Kind::Down].map(|kind| classifier.in_file(program.tensors(), kind));
+    let [values, downs] = [MatrixKind::Value, MatrixKind::Down].map(|kind| classifier.in_file(program.tensors(), kind));
     let matrix = |tensor: &Tensor| {
-        let (kind, stored) = (classifier.kind(tensor), classifier.stored_as(tensor));
-        let peers = if kind == Kind::Value { &values } else { &downs };
-        Matrix {
+        let kind = classifier.kind(tensor);
+        let stored = classifier.stored_as(tensor);
+        let peers = if kind == MatrixKind::Value { &values } else { &downs };
+        MatrixInfo {
             kind,
             is_expert: tensor.role == Role::Expert,
             columns: tensor.columns,

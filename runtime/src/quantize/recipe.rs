@@ -55,13 +55,16 @@ fn encoding_of(quantization: Quantization, Tensor { name, role, format, .. }: &T
 impl Recipe {
     pub fn new(program: &Program, quantization: Quantization) -> Result<Recipe, QuantizeError> {
         quantization.check_convertible()?;
-        let (mut encodings, mut uneven, mut again) = (vec![None; program.tensors().len()], Vec::new(), Vec::new());
+        let (mut encodings, mut uneven, mut requantized) =
+            (vec![None; program.tensors().len()], Vec::new(), Vec::new());
         for id in matrices(program) {
             let tensor = &program[id];
             match encoding_of(quantization, tensor) {
                 Some(encoding) if !encoding.takes(tensor.columns) => uneven.push(tensor),
                 Some(encoding) if encoding.format() != tensor.format || matches!(encoding, Encoding::Unary(_)) => {
-                    again.extend(tensor.format.is_integer().then_some(tensor));
+                    if tensor.format.is_integer() {
+                        requantized.push(tensor);
+                    }
                     encodings[id.0] = Some(encoding);
                 }
                 _ => {}
@@ -83,13 +86,18 @@ impl Recipe {
                 uneven.len()
             )
         });
-        let again = again.first().map(|Tensor { name, format, .. }| {
+        let requantized = requantized.first().map(|Tensor { name, format, .. }| {
             format!(
                 "{} of the tensors are quantized already (`{name}` is {format}); starting from floats loses less",
-                again.len()
+                requantized.len()
             )
         });
-        Ok(Recipe { original: program.clone(), tensors, encodings, notes: uneven.into_iter().chain(again).collect() })
+        Ok(Recipe {
+            original: program.clone(),
+            tensors,
+            encodings,
+            notes: uneven.into_iter().chain(requantized).collect(),
+        })
     }
 
     /// Gives `program` the formats that its tensors will have. It may lack the last ones, which are a drafter's.
@@ -105,7 +113,8 @@ impl Recipe {
 
     /// The runs of rows into which a matrix of `tensor` is cut for the threads.
     pub(super) fn pieces(&self, tensor: TensorId) -> impl IndexedParallelIterator<Item = Range<usize>> + use<> {
-        let (rows, step) = (self.tensors[tensor.0].rows, self.piece_rows(tensor));
+        let rows = self.tensors[tensor.0].rows;
+        let step = self.piece_rows(tensor);
         (0..rows).into_par_iter().step_by(step).map(move |first| first..rows.min(first + step))
     }
 
@@ -166,7 +175,8 @@ impl Recipe {
 pub(crate) fn in_memory(tensor: &Tensor, fill: impl FnOnce(&mut [u8])) -> Result<Vec<Extent>, QuantizeError> {
     let file =
         MappedFile::in_memory(tensor.name.as_ref(), tensor.bytes() as usize, fill).map_err(QuantizeError::Memory)?;
-    let (file, matrix_bytes) = (Arc::new(file), tensor.matrix_bytes() as usize);
+    let file = Arc::new(file);
+    let matrix_bytes = tensor.matrix_bytes() as usize;
     let extent = |matrix| Extent::new(&file, matrix * matrix_bytes);
     Ok((0..tensor.matrices).map(extent).collect())
 }

@@ -15,7 +15,7 @@ use crate::{
     Draft, Error, FileError,
     checkpoint::{
         self, Checkpoint, Problem, Settings, StoredTensor,
-        converted::{self, Contents, Documents, Entry},
+        converted::{self, ConvertedTensor, Documents, TensorIndex},
         llama2c,
     },
     hub::{Hub, Progress, Shards, small_files},
@@ -73,9 +73,9 @@ pub fn save(
     let settings = Checkpoint::open(shards.path())?.setting_files();
     shards.hold(&settings, &mut |step| progress(Step::Downloading(step))).map_err(failed)?;
 
-    let mut writer = Writer::start(draft, &Checkpoint::open(shards.path())?, quantization)?;
+    let mut writer = ConvertedWriter::start(draft, &Checkpoint::open(shards.path())?, quantization)?;
     loop {
-        let lacking = writer.write_what_is_at_hand(&shards, progress)?;
+        let lacking = writer.write_available(&shards, progress)?;
         // First comes what lets a shard go: a matrix may have its scales in the next one.
         let (begun, others): (Vec<_>, _) = lacking
             .into_iter()
@@ -88,7 +88,7 @@ pub fn save(
 }
 
 /// Writes a `.offload` file, a matrix at a time as its shards arrive.
-struct Writer {
+struct ConvertedWriter {
     draft: Draft,
     recipe: Recipe,
     /// Where each tensor starts.
@@ -101,9 +101,9 @@ struct Writer {
     end: usize,
 }
 
-impl Writer {
+impl ConvertedWriter {
     /// Lays the file out, and writes all but the graph's tensors.
-    fn start(draft: Draft, checkpoint: &Checkpoint, quantization: Quantization) -> Result<Writer, Error> {
+    fn start(draft: Draft, checkpoint: &Checkpoint, quantization: Quantization) -> Result<ConvertedWriter, Error> {
         let stored = checkpoint.tensors.as_ref().ok_or_else(|| Error::NoWeights(checkpoint.path.clone()))?;
         let program = Network::outline_with_head(checkpoint)?.0.program;
         let mut recipe = Recipe::new(&program, quantization)?;
@@ -111,26 +111,30 @@ impl Writer {
             let name = head.path.file_name().unwrap_or_default().display();
             recipe.notes.push(format!("the multi-token head {name} is not included; name it with --draft"));
         }
-        let (mut end, mut offsets, mut tensors) = (converted::HEAD_BYTES, Vec::new(), BTreeMap::new());
+        let mut end = converted::HEADER_BYTES;
+        let mut offsets = Vec::new();
+        let mut tensors = BTreeMap::new();
         for tensor in &recipe.tensors {
-            let (offset, shape) = (end.next_multiple_of(ALIGNMENT), [tensor.matrices, tensor.rows, tensor.columns]);
-            tensors.insert(tensor.name.clone(), Entry { format: tensor.format.gguf_id(), shape, offset });
+            let offset = end.next_multiple_of(ALIGNMENT);
+            let shape = [tensor.matrices, tensor.rows, tensor.columns];
+            tensors.insert(tensor.name.clone(), ConvertedTensor { format: tensor.format.gguf_id(), shape, offset });
             offsets.push(offset);
             end = offset + tensor.bytes() as usize;
         }
         draft.check_room(end as u64)?;
         let unwritten = recipe.tensors.iter().map(|tensor| (0..tensor.matrices).collect()).collect();
         let mut writer =
-            Writer { draft, recipe, offsets, unwritten, written_bytes: 0, documents: Documents::new(), end };
+            ConvertedWriter { draft, recipe, offsets, unwritten, written_bytes: 0, documents: Documents::new(), end };
 
         let mut settings = BTreeMap::new();
         for (name, StoredTensor { shape, format, start }) in checkpoint.setting_tensors() {
             let Ok(format) = format else { continue };
             let offset = writer.append(&start.file.bytes()[start.offset..][..format.row_bytes(shape[0])])?.start;
-            settings.insert(name.clone(), Entry { format: format.gguf_id(), shape: [1, 1, shape[0]], offset });
+            settings
+                .insert(name.clone(), ConvertedTensor { format: format.gguf_id(), shape: [1, 1, shape[0]], offset });
         }
         let original = stored.iter().map(|(name, tensor)| (name.clone(), tensor.shape.clone())).collect();
-        writer.add_document(converted::CONTENTS, &to_json(&Contents { tensors, original, settings }))?;
+        writer.add_document(converted::CONTENTS, &to_json(&TensorIndex { tensors, original, settings }))?;
         match &checkpoint.settings {
             Settings::Gguf(metadata) => writer.add_document(converted::GGUF_METADATA, &metadata.to_embedded())?,
             Settings::Config(config) => {
@@ -158,13 +162,17 @@ impl Writer {
     }
 
     fn add_files_beside(&mut self, settings: &Path, names: &[&str]) -> Result<(), Error> {
-        let files = names.iter().map(|name| (name, settings.with_file_name(name)));
-        let mut present = files.filter(|(_, path)| checkpoint::exists(path));
-        present.try_for_each(|(name, path)| Ok(self.add_document(name, &checkpoint::read_bytes(&path)?)?))
+        for name in names {
+            let path = settings.with_file_name(name);
+            if checkpoint::exists(&path) {
+                self.add_document(name, &checkpoint::read_bytes(&path)?)?;
+            }
+        }
+        Ok(())
     }
 
     /// Writes every matrix whose files are there. Returns the sets of files that the others need.
-    fn write_what_is_at_hand(
+    fn write_available(
         &mut self,
         shards: &Shards,
         progress: &mut dyn FnMut(Step<'_>),
@@ -174,10 +182,12 @@ impl Writer {
         let weights = network.weights.filter(|_| self.recipe.is_for(&network.program));
         let changed = || Problem::Invalid("the model changed while it was converted".into()).at(&checkpoint.path);
         let mut weights = weights.ok_or_else(changed)?;
-        let (mut lacking, total) = (BTreeSet::new(), self.recipe.tensors.iter().map(|tensor| tensor.bytes()).sum());
+        let mut lacking = BTreeSet::new();
+        let total = self.recipe.tensors.iter().map(|tensor| tensor.bytes()).sum();
         for id in (0..self.offsets.len()).map(TensorId) {
             let rewrite = rewrites.iter().find(|rewrite| rewrite.tensor == id);
-            let (ready, waiting): (Vec<usize>, _) = self.unwritten[id.0].iter().partition(|&&matrix| {
+            let (mut ready, mut waiting) = (Vec::new(), Vec::new());
+            for &matrix in &self.unwritten[id.0] {
                 let files = match rewrite {
                     Some(rewrite) => rewrite.sources.iter().collect(),
                     None => {
@@ -185,10 +195,13 @@ impl Writer {
                         Vec::from_iter(extent.scales.iter().map(|(file, _)| file).chain([&extent.file]))
                     }
                 };
-                let is_ready = files.iter().all(|file| shards.has(file.path()));
-                lacking.extend((!is_ready).then(|| files.iter().map(|file| file.path().to_owned()).collect()));
-                is_ready
-            });
+                if files.iter().all(|file| shards.has(file.path())) {
+                    ready.push(matrix);
+                } else {
+                    waiting.push(matrix);
+                    lacking.insert(files.iter().map(|file| file.path().to_owned()).collect());
+                }
+            }
             if ready.is_empty() {
                 continue;
             }
@@ -222,7 +235,7 @@ impl Writer {
     /// The header comes last, so that an unfinished file is never taken for a model.
     fn finish(mut self) -> Result<Saved, FileError> {
         let documents = self.append(&to_json(&self.documents))?;
-        self.draft.write_at(0, &converted::head(documents))?;
+        self.draft.write_at(0, &converted::header(documents))?;
         self.draft.finish()?;
         let parameters = self.recipe.tensors.iter().map(|tensor| tensor.matrices as u64 * tensor.matrix_parameters());
         Ok(Saved { bytes: self.end as u64, parameters: parameters.sum(), notes: self.recipe.notes })

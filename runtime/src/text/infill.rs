@@ -36,7 +36,8 @@ impl Infill {
     pub(crate) fn encode(&self, tokenizer: &Tokenizer) -> Result<[Vec<u32>; 2], TextError> {
         let token = |spelling: &str| tokenizer.added_token(spelling);
         let text = |text: &str| tokenizer.encode_escaped(&tokenizer.escape(text, Escape::Structure));
-        let (mut ids, separator) = (tokenizer.opening_tokens().to_vec(), FILE_SEPARATORS.into_iter().find_map(token));
+        let mut ids = tokenizer.opening_tokens().to_vec();
+        let separator = FILE_SEPARATORS.into_iter().find_map(token);
         for (name, content) in &self.files {
             ids.extend(separator);
             ids.extend(text(&format!("{name}\n{content}\n"))?);

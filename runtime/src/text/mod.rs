@@ -21,6 +21,7 @@ pub(crate) use pooling::POOLING_FILES;
 pub use pooling::Pooling;
 pub(crate) use reply::{Constraint, Grammars, Parser, append};
 pub use reply::{Part, PartKind, ReplyFormat};
+pub(crate) use sampling::splitmix64;
 pub use sampling::{Sampler, Sampling};
 pub(crate) use stop_strings::StopStrings;
 pub use stop_tokens::declared_stop_tokens;

@@ -54,7 +54,7 @@ impl Pooling {
         }
     }
 
-    /// The weight of the row at `position`, in a text of so many tokens.
+    /// The weight of the row at `position`, in a text whose length is `tokens`.
     pub(crate) fn weight(self, position: usize, tokens: usize) -> f32 {
         match self {
             Pooling::Last => f32::from(position + 1 == tokens),

@@ -11,7 +11,7 @@ use crate::checkpoint::{CheckpointError, Settings};
 /// The value of `eos_token_id`.
 #[derive(Deserialize)]
 #[serde(untagged, expecting = "expected a token id, or a list of them")]
-enum Ids {
+enum EosIds {
     One(i64),
     Many(Vec<i64>),
 }
@@ -40,8 +40,8 @@ pub(super) fn beside(file: &Path) -> Result<Vec<u32>, CheckpointError> {
         // Gemma lists the end of a turn beside its `text_config`, and only the end of a text inside it.
         for level in config.section("text_config")?.iter().chain([&config]) {
             match level.get("eos_token_id")? {
-                Some(Ids::One(id)) => listed.push(id),
-                Some(Ids::Many(ids)) => listed.extend(ids),
+                Some(EosIds::One(id)) => listed.push(id),
+                Some(EosIds::Many(ids)) => listed.extend(ids),
                 None => {}
             }
         }

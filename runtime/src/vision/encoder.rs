@@ -12,7 +12,7 @@ use crate::{
 };
 
 /// The size of the embedding cache, which helps when a prompt changes before its images.
-const REMEMBERED_BYTES: usize = 64 << 20;
+const CACHE_BYTES: usize = 64 << 20;
 
 /// An image's digest, and the number of one of its parts.
 type PartName = ([u8; 32], usize);
@@ -25,13 +25,13 @@ pub struct Encoder {
     /// The parts of the image that is being encoded.
     cut: Option<([u8; 32], Vec<Pixels>)>,
     /// The cached embeddings, the oldest first.
-    remembered: VecDeque<(PartName, Arc<[f32]>)>,
+    cache: VecDeque<(PartName, Arc<[f32]>)>,
 }
 
 impl Encoder {
     /// Loads nothing yet.
     pub fn new(tower: Arc<Tower>, plan: Plan) -> Encoder {
-        Encoder { tower, plan, loaded: None, cut: None, remembered: VecDeque::new() }
+        Encoder { tower, plan, loaded: None, cut: None, cache: VecDeque::new() }
     }
 
     /// Where the tower runs.
@@ -46,7 +46,9 @@ impl Encoder {
 
     /// Sets those totals to zero.
     pub fn reset_timings(&mut self) {
-        self.loaded.iter_mut().for_each(|(engine, _)| engine.reset_timings());
+        if let Some((engine, _)) = &mut self.loaded {
+            engine.reset_timings();
+        }
     }
 
     /// An image, resized and cut as the tower takes it.
@@ -58,7 +60,7 @@ impl Encoder {
     /// The text model's rows for one part of an image.
     pub fn encode(&mut self, machine: &Machine, image: &Image, part: usize) -> Result<Arc<[f32]>, Error> {
         let name = (image.digest(), part);
-        if let Some((_, rows)) = self.remembered.iter().find(|(other, _)| *other == name) {
+        if let Some((_, rows)) = self.cache.iter().find(|(other, _)| *other == name) {
             return Ok(Arc::clone(rows));
         }
         let parts = match self.cut.take() {
@@ -67,9 +69,9 @@ impl Encoder {
         };
         let rows = self.encode_pixels(machine, &parts[part])?;
         self.cut = (part + 1 < parts.len()).then_some((image.digest(), parts));
-        self.remembered.push_back((name, Arc::clone(&rows)));
-        while self.remembered.iter().map(|(_, rows)| size_of_val(&**rows)).sum::<usize>() > REMEMBERED_BYTES {
-            self.remembered.pop_front();
+        self.cache.push_back((name, Arc::clone(&rows)));
+        while self.cache.iter().map(|(_, rows)| size_of_val(&**rows)).sum::<usize>() > CACHE_BYTES {
+            self.cache.pop_front();
         }
         Ok(rows)
     }
@@ -86,7 +88,8 @@ impl Encoder {
 
     fn load(&self, machine: &Machine) -> Result<(Engine, Weights), Error> {
         crate::thread_pool::start()?;
-        let (mut plan, mut weights) = (self.plan.clone(), self.tower.weights(&machine.observer)?);
+        let mut plan = self.plan.clone();
+        let mut weights = self.tower.weights(&machine.observer)?;
         let is_in_ram = plan.homes().iter().all(|&home| home == DeviceId::HOST) && !plan.disk().is_used();
         if is_in_ram && machine.isa().has_bf16() {
             let program = bf16::restore(&self.tower.program, &mut weights)?;

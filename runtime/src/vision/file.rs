@@ -149,9 +149,16 @@ fn read_header(bytes: &[u8]) -> Result<(ImageFormat, [usize; 2]), ImageError> {
     let (width, height) = decoder.dimensions();
     if u64::from(width) * u64::from(height) > Image::MAX_PIXELS || width.max(height) > Image::MAX_SIDE {
         return Err(ImageError::TooLarge);
-    } else if width == 0 || height == 0 {
+    }
+    if width == 0 || height == 0 {
         return Err(ImageError::Damaged("it has no pixels".into()));
-    } else if format == ImageFormat::Jpeg && !jpeg_ends(bytes) || format == ImageFormat::WebP && !webp_ends(bytes) {
+    }
+    let is_complete = match format {
+        ImageFormat::Jpeg => jpeg_ends(bytes),
+        ImageFormat::WebP => webp_ends(bytes),
+        _ => true,
+    };
+    if !is_complete {
         return Err(ImageError::Damaged("it ends too soon".into()));
     }
     use Orientation::{Rotate90, Rotate90FlipH, Rotate270, Rotate270FlipH};

@@ -1,10 +1,10 @@
 //! The special tokens around an image in a prompt.
 
-use super::Layout;
+use super::ImageLayout;
 
 /// The special tokens that a family puts around and inside an image in a prompt.
 #[derive(Clone, Copy, Debug)]
-pub struct Markup {
+pub struct ImageMarkup {
     /// What the chat template writes for an image.
     pub placeholder: &'static str,
     /// What comes before the rows of the whole image.
@@ -15,9 +15,9 @@ pub struct Markup {
     pub close: &'static str,
 }
 
-impl Markup {
+impl ImageMarkup {
     /// The text before each part of an image.
-    pub fn before_parts(&self, Layout { tiles: [across, down], .. }: Layout) -> Vec<String> {
+    pub fn before_parts(&self, ImageLayout { tiles: [across, down], .. }: ImageLayout) -> Vec<String> {
         let mut texts = Vec::new();
         for row in 1..=down {
             for column in 1..=across {

@@ -5,16 +5,17 @@
 mod bf16;
 mod encoder;
 mod file;
-mod intake;
 mod markup;
 mod pixels;
+mod planning;
+mod preprocessing;
 mod sizing;
 mod tower;
 
 pub use encoder::Encoder;
 pub use file::{Image, ImageError};
-pub use intake::{Intake, MOST_PATCH_SIDE, PixelOrder, Positions};
-pub use markup::Markup;
+pub use markup::ImageMarkup;
 pub use pixels::Pixels;
-pub use sizing::{Layout, Sizing};
+pub use preprocessing::{MAX_PATCH_SIDE, PixelOrder, PositionEmbedding, Preprocessing};
+pub use sizing::{ImageLayout, ResizeRule};
 pub use tower::{Tower, VisionOptions};

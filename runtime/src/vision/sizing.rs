@@ -5,11 +5,11 @@ use fast_image_resize::FilterType;
 use super::{ImageError, Pixels};
 
 /// Qwen's processor refuses a longer image.
-const MOST_ASPECT: usize = 200;
+const MAX_ASPECT: usize = 200;
 
 /// An image processor's rule for resizing an image to whole tokens.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Sizing {
+pub enum ResizeRule {
     /// Near its own size, within these bounds.
     Between { least_pixels: usize, most_pixels: usize },
     /// As large as `tokens` allows.
@@ -20,64 +20,65 @@ pub enum Sizing {
 
 /// The size of an image after resizing, and the tiles that it is cut into.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Layout {
+pub struct ImageLayout {
     /// The width and the height of each part, in pixels.
     pub part: [usize; 2],
     /// The tiles across and down that come before the whole image. There may be none.
     pub tiles: [usize; 2],
 }
 
-impl Sizing {
+impl ResizeRule {
     /// The most tokens of one part, where a token is `cell` pixels a side.
     pub(super) fn most_tokens(self, cell: usize) -> usize {
         match self {
-            Sizing::Between { most_pixels, .. } => most_pixels / cell.pow(2),
-            Sizing::Filling { tokens } => tokens,
-            Sizing::Tiles { tile, .. } => (tile / cell).saturating_pow(2),
+            ResizeRule::Between { most_pixels, .. } => most_pixels / cell.pow(2),
+            ResizeRule::Filling { tokens } => tokens,
+            ResizeRule::Tiles { tile, .. } => (tile / cell).saturating_pow(2),
         }
     }
 
     /// The same rule, limited to `tokens` for an image. Tiles can only become fewer, and one always stays.
-    pub(super) fn within(self, tokens: usize, cell: usize) -> Sizing {
+    pub(super) fn within(self, tokens: usize, cell: usize) -> ResizeRule {
         match self {
-            Sizing::Between { least_pixels, .. } => {
-                Sizing::Between { least_pixels, most_pixels: tokens.saturating_mul(cell.pow(2)) }
+            ResizeRule::Between { least_pixels, .. } => {
+                ResizeRule::Between { least_pixels, most_pixels: tokens.saturating_mul(cell.pow(2)) }
             }
-            Sizing::Filling { .. } => Sizing::Filling { tokens },
-            Sizing::Tiles { tile, longest } => {
+            ResizeRule::Filling { .. } => ResizeRule::Filling { tokens },
+            ResizeRule::Tiles { tile, longest } => {
                 let across = (tokens / self.most_tokens(cell)).saturating_sub(1).isqrt().max(1);
-                Sizing::Tiles { tile, longest: longest.min(across.saturating_mul(tile)) }
+                ResizeRule::Tiles { tile, longest: longest.min(across.saturating_mul(tile)) }
             }
         }
     }
 
-    pub(super) fn layout(self, size: [usize; 2], cell: usize) -> Result<Layout, ImageError> {
+    pub(super) fn layout(self, size: [usize; 2], cell: usize) -> Result<ImageLayout, ImageError> {
         let mut cells = match self {
-            Sizing::Between { .. } if size[0].max(size[1]) > MOST_ASPECT * size[0].min(size[1]) => {
-                return Err(ImageError::TooNarrow(MOST_ASPECT));
+            ResizeRule::Between { .. } if size[0].max(size[1]) > MAX_ASPECT * size[0].min(size[1]) => {
+                return Err(ImageError::TooNarrow(MAX_ASPECT));
             }
-            Sizing::Between { least_pixels, most_pixels } => {
+            ResizeRule::Between { least_pixels, most_pixels } => {
                 cells_between(size, cell, [least_pixels.clamp(1, most_pixels), most_pixels])
             }
-            Sizing::Filling { tokens } => cells_filling(size, cell, tokens),
-            Sizing::Tiles { tile, longest } => {
+            ResizeRule::Filling { tokens } => cells_filling(size, cell, tokens),
+            ResizeRule::Tiles { tile, longest } => {
                 let tiles = tiles_of(with_longer_side(size, longest), tile);
-                return Ok(Layout { part: [tile; 2], tiles: if tiles == [1, 1] { [0, 0] } else { tiles } });
+                return Ok(ImageLayout { part: [tile; 2], tiles: if tiles == [1, 1] { [0, 0] } else { tiles } });
             }
         };
         // Rounding up may have passed a low limit.
         let longer = usize::from(cells[1] > cells[0]);
         cells[1 - longer] = cells[1 - longer].min(self.most_tokens(cell));
         cells[longer] = cells[longer].min(self.most_tokens(cell) / cells[1 - longer]);
-        Ok(Layout { part: cells.map(|count| count * cell), tiles: [0, 0] })
+        Ok(ImageLayout { part: cells.map(|count| count * cell), tiles: [0, 0] })
     }
 
     /// The parts of an image that has this layout.
-    pub(super) fn cut(self, pixels: Pixels, layout: Layout) -> Vec<Pixels> {
-        let Sizing::Tiles { tile, longest } = self else {
+    pub(super) fn cut(self, pixels: Pixels, layout: ImageLayout) -> Vec<Pixels> {
+        let ResizeRule::Tiles { tile, longest } = self else {
             return vec![pixels.resized(layout.part, FilterType::CatmullRom)];
         };
-        let (scaled, [across, down]) = (with_longer_side(pixels.size, longest), layout.tiles);
+        let scaled = with_longer_side(pixels.size, longest);
+        let [across, down] = layout.tiles;
         let whole = pixels.resized(scaled, FilterType::Lanczos3);
         let whole = whole.resized(tiles_of(scaled, tile).map(|count| count * tile), FilterType::Lanczos3);
         let mut parts = Vec::from_iter(
@@ -89,7 +90,9 @@ impl Sizing {
 }
 
 fn cells_between(size: [usize; 2], cell: usize, [least, most]: [usize; 2]) -> [usize; 2] {
-    let (sides, area, side) = (size.map(|side| side as f64), (size[0] * size[1]) as f64, cell as f64);
+    let sides = size.map(|side| side as f64);
+    let area = (size[0] * size[1]) as f64;
+    let side = cell as f64;
     let nearest = sides.map(|length| (length / side).round_ties_even() as usize);
     match nearest[0] * nearest[1] * cell.pow(2) {
         pixels if pixels > most => sides.map(|length| ((length / (area / most as f64).sqrt() / side) as usize).max(1)),

@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, ops::Range, path::Path, sync::Arc};
 
 use offload_backends::MappedFile;
 
-use super::reader::Reader;
+use super::reader::HeaderReader;
 use crate::checkpoint::{
     CheckpointError, Config, Problem,
     limits::{MAX_ARRAY_ITEMS, MAX_KEYS, at_most},
@@ -22,7 +22,7 @@ pub enum Value<'a> {
     /// A string, which should be UTF-8.
     String(&'a [u8]),
     /// Values of one type.
-    Array(Array<'a>),
+    Array(GgufArray<'a>),
 }
 
 impl Value<'_> {
@@ -41,16 +41,16 @@ impl Value<'_> {
 
 /// A GGUF metadata array, which is decoded as it is iterated.
 #[derive(Clone, Copy, Debug)]
-pub struct Array<'a> {
+pub struct GgufArray<'a> {
     pub(super) kind: u32,
     pub(super) length: usize,
     pub(super) bytes: &'a [u8],
 }
 
-impl<'a> Array<'a> {
+impl<'a> GgufArray<'a> {
     /// Its items, in order.
     pub fn iter(&self) -> impl ExactSizeIterator<Item = Value<'a>> + use<'a> {
-        let (kind, mut reader) = (self.kind, Reader::new(self.bytes, 0));
+        let (kind, mut reader) = (self.kind, HeaderReader::new(self.bytes, 0));
         (0..self.length).map(move |_| reader.value(kind).expect("arrays are checked when their file is opened"))
     }
 }
@@ -102,7 +102,7 @@ pub struct Metadata {
 }
 
 impl Metadata {
-    pub(super) fn read(file: &Arc<MappedFile>, reader: &mut Reader<'_>, count: u64) -> Result<Self, Problem> {
+    pub(super) fn read(file: &Arc<MappedFile>, reader: &mut HeaderReader<'_>, count: u64) -> Result<Self, Problem> {
         at_most("key count", count, MAX_KEYS)?;
         let (start, mut positions) = (reader.position, BTreeMap::new());
         for _ in 0..count {
@@ -117,7 +117,7 @@ impl Metadata {
 
     /// Reads what [`Metadata::to_embedded`] wrote into another file.
     pub(in crate::checkpoint) fn embedded(file: &Arc<MappedFile>, position: usize) -> Result<Self, Problem> {
-        let mut reader = Reader::new(file.bytes(), position);
+        let mut reader = HeaderReader::new(file.bytes(), position);
         let count = reader.u64()?;
         Metadata::read(file, &mut reader, count)
     }
@@ -139,7 +139,9 @@ impl Metadata {
 
     /// The keys that start with `architecture.`, as a JSON configuration.
     pub(crate) fn settings(&self, architecture: &str) -> Result<Config, Problem> {
-        let (prefix, mut fields, mut items) = (format!("{architecture}."), serde_json::Map::new(), 0);
+        let prefix = format!("{architecture}.");
+        let mut fields = serde_json::Map::new();
+        let mut items = 0;
         for key in self.keys().filter(|key| key.starts_with(&prefix)) {
             let value = self.value(key).expect("the key is listed");
             items += if let Value::Array(array) = value { array.length } else { 1 };
@@ -151,7 +153,7 @@ impl Metadata {
 
     /// The value of `key`, whatever its type.
     pub fn value(&self, key: &str) -> Option<Value<'_>> {
-        let mut reader = Reader::new(self.file.bytes(), *self.positions.get(key)?);
+        let mut reader = HeaderReader::new(self.file.bytes(), *self.positions.get(key)?);
         Some(reader.tagged_value().expect("values are checked when their file is opened"))
     }
 

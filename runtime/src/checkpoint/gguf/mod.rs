@@ -10,11 +10,11 @@ use std::{
     sync::Arc,
 };
 
-pub use metadata::{Array, FromValue, Metadata, Value};
+pub use metadata::{FromValue, GgufArray, Metadata, Value};
 pub(crate) use names::GgufName;
 use offload_backends::{Extent, MappedFile};
 use offload_kernels::Format;
-use reader::Reader;
+use reader::HeaderReader;
 pub(crate) use types::wide_q2_0;
 
 use super::{
@@ -71,7 +71,7 @@ fn sibling(path: &Path, opened: usize, index: usize, parts: usize) -> Result<Pat
 }
 
 fn read_part(file: &Arc<MappedFile>, tensors: &mut StoredTensors) -> Result<Metadata, CheckpointError> {
-    let mut reader = Reader::new(file.bytes(), MAGIC.len());
+    let mut reader = HeaderReader::new(file.bytes(), MAGIC.len());
     let here = |problem: Problem| problem.at(file.path());
     let (tensor_count, key_count) = read_counts(&mut reader).map_err(here)?;
     let metadata = Metadata::read(file, &mut reader, key_count).map_err(here)?;
@@ -82,15 +82,22 @@ fn read_part(file: &Arc<MappedFile>, tensors: &mut StoredTensors) -> Result<Meta
 
 /// Whether `start`, the first bytes of a GGUF file, is too short to hold the whole header.
 pub(crate) fn lacks_header(start: &[u8]) -> bool {
-    let mut reader = Reader::new(start, MAGIC.len());
-    let skipped = read_counts(&mut reader).and_then(|(tensors, keys)| {
-        (0..keys).try_for_each(|_| reader.name().and_then(|_| reader.tagged_value()).map(drop))?;
-        (0..tensors).try_for_each(|_| Entry::read(&mut reader).map(drop))
-    });
-    matches!(skipped, Err(Problem::Truncated { .. }))
+    matches!(skip_header(&mut HeaderReader::new(start, MAGIC.len())), Err(Problem::Truncated { .. }))
 }
 
-fn read_counts(reader: &mut Reader<'_>) -> Result<(u64, u64), Problem> {
+fn skip_header(reader: &mut HeaderReader<'_>) -> Result<(), Problem> {
+    let (tensor_count, key_count) = read_counts(reader)?;
+    for _ in 0..key_count {
+        reader.name()?;
+        reader.tagged_value()?;
+    }
+    for _ in 0..tensor_count {
+        TensorInfo::read(reader)?;
+    }
+    Ok(())
+}
+
+fn read_counts(reader: &mut HeaderReader<'_>) -> Result<(u64, u64), Problem> {
     if !reader.bytes.starts_with(MAGIC) {
         return Err(Problem::Invalid("this is not a GGUF file".into()));
     }
@@ -102,7 +109,7 @@ fn read_counts(reader: &mut Reader<'_>) -> Result<(u64, u64), Problem> {
 }
 
 /// A tensor's name, shape, type and offset, as the GGUF header lists them.
-struct Entry<'a> {
+struct TensorInfo<'a> {
     name: &'a str,
     shape: Vec<usize>,
     format: Result<Format, String>,
@@ -110,13 +117,14 @@ struct Entry<'a> {
     offset: u64,
 }
 
-impl<'a> Entry<'a> {
-    fn read(reader: &mut Reader<'a>) -> Result<Self, Problem> {
-        let (name, dimensions) = (reader.name()?, reader.u32()?);
+impl<'a> TensorInfo<'a> {
+    fn read(reader: &mut HeaderReader<'a>) -> Result<Self, Problem> {
+        let name = reader.name()?;
+        let dimensions = reader.u32()?;
         at_most("dimension count", dimensions, MAX_DIMENSIONS)?;
         let mut shape = (0..dimensions).map(|_| Ok(reader.u64()? as usize)).collect::<Result<Vec<_>, Problem>>()?;
         shape.reverse();
-        Ok(Entry { name, shape, format: types::format(reader.u32()?), offset: reader.u64()? })
+        Ok(TensorInfo { name, shape, format: types::format(reader.u32()?), offset: reader.u64()? })
     }
 
     /// Its size, taken as zero if its type is unknown.
@@ -138,7 +146,7 @@ impl<'a> Entry<'a> {
 }
 
 /// Detects type numbers that a fork of llama.cpp uses for another format, from the gaps between tensors' offsets.
-fn recognize_forks(entries: &mut [Entry<'_>], alignment: u64) -> Result<(), Problem> {
+fn recognize_forks(entries: &mut [TensorInfo<'_>], alignment: u64) -> Result<(), Problem> {
     entries.sort_by_key(|entry| entry.offset);
     for (format, size, meaning) in types::OTHER_MEANINGS {
         let mut is_forked = false;
@@ -146,8 +154,11 @@ fn recognize_forks(entries: &mut [Entry<'_>], alignment: u64) -> Result<(), Prob
             let padded = pair[0].bytes()?.checked_next_multiple_of(alignment).unwrap_or(u64::MAX);
             is_forked |= (pair[1].offset - pair[0].offset).cmp(&padded) == size;
         }
-        let forked = entries.iter_mut().filter(|entry| is_forked && entry.format == Ok(format));
-        forked.for_each(|entry| entry.format = Err(meaning.to_owned()));
+        for entry in entries.iter_mut() {
+            if is_forked && entry.format == Ok(format) {
+                entry.format = Err(meaning.to_owned());
+            }
+        }
     }
     Ok(())
 }
@@ -155,16 +166,21 @@ fn recognize_forks(entries: &mut [Entry<'_>], alignment: u64) -> Result<(), Prob
 /// Where the last of these entries, which are sorted by offset, ends.
 ///
 /// Tensors that shared their bytes could make a small file call for any amount of memory.
-fn data_bytes(entries: &[Entry<'_>]) -> Result<u64, Problem> {
-    entries.iter().try_fold(0, |end: u64, entry| match entry.bytes()? {
-        1.. if entry.offset < end => Err(Problem::Invalid(format!("tensor `{}` overlaps another", entry.name))),
-        bytes => Ok(end.max(entry.offset.saturating_add(bytes))),
-    })
+fn data_bytes(entries: &[TensorInfo<'_>]) -> Result<u64, Problem> {
+    let mut end = 0;
+    for entry in entries {
+        let bytes = entry.bytes()?;
+        if bytes > 0 && entry.offset < end {
+            return Err(Problem::Invalid(format!("tensor `{}` overlaps another", entry.name)));
+        }
+        end = end.max(entry.offset.saturating_add(bytes));
+    }
+    Ok(end)
 }
 
 fn read_tensors(
     file: &Arc<MappedFile>,
-    reader: &mut Reader<'_>,
+    reader: &mut HeaderReader<'_>,
     count: u64,
     alignment: usize,
     tensors: &mut StoredTensors,
@@ -173,13 +189,13 @@ fn read_tensors(
         return Err(Problem::Invalid(format!("`general.alignment` is {alignment}, not a power of two")));
     }
     at_most("tensor count", count, MAX_TENSORS)?;
-    let mut entries = (0..count).map(|_| Entry::read(reader)).collect::<Result<Vec<_>, _>>()?;
+    let mut entries = (0..count).map(|_| TensorInfo::read(reader)).collect::<Result<Vec<_>, _>>()?;
     recognize_forks(&mut entries, alignment as u64)?;
     reader.position = reader.position.next_multiple_of(alignment);
     if !entries.is_empty() {
         reader.expect(data_bytes(&entries)?)?;
     }
-    for Entry { name, shape, format, offset } in entries {
+    for TensorInfo { name, shape, format, offset } in entries {
         let start = Extent::new(file, reader.position + offset as usize);
         tensors::insert(tensors, name, StoredTensor { shape, format, start })?;
     }

@@ -4,9 +4,9 @@
 const DRAFTERS: [&str; 3] = ["eagle3-", "dflash-", "dspark-"];
 
 /// The file name prefix of a multi-token prediction head.
-const HEAD: &str = "mtp-";
+const MTP_PREFIX: &str = "mtp-";
 /// What the file name of a vision tower contains.
-const TOWER: &str = "mmproj";
+const MMPROJ: &str = "mmproj";
 /// The formats of a vision tower, in order of preference. Towers are trained in BF16.
 const TOWER_TAGS: [&str; 4] = ["bf16", "f16", "q8_0", "f32"];
 
@@ -51,7 +51,7 @@ impl<'a> GgufName<'a> {
 
     /// Whether it is a multi-token head.
     pub fn is_head(&self) -> bool {
-        self.lower_name().starts_with(HEAD)
+        self.lower_name().starts_with(MTP_PREFIX)
     }
 
     /// This model's multi-token head among these files. Its name must be the model's, but for `mtp-` and the tags.
@@ -64,7 +64,7 @@ impl<'a> GgufName<'a> {
         };
         let own = names(self, "")?;
         let is_ours = |head: &GgufName<'_>| {
-            names(head, HEAD).is_some_and(|names| names.iter().any(|name| !name.is_empty() && own.contains(name)))
+            names(head, MTP_PREFIX).is_some_and(|names| names.iter().any(|name| !name.is_empty() && own.contains(name)))
         };
         let heads = paths.into_iter().filter_map(|path| GgufName::parse(path)).filter(is_ours);
         heads.min_by_key(|head| ([self.tag(), "Q8_0"].map(|tag| !head.tag().eq_ignore_ascii_case(tag)), head.stem))
@@ -80,13 +80,13 @@ impl<'a> GgufName<'a> {
         let untagged = name.strip_suffix(&tag).filter(|rest| !rest.is_empty() && is_tag(&tag)).unwrap_or(&name);
         let words = untagged
             .split(['-', '.', '_'])
-            .filter(|word| !["", TOWER, "model"].contains(word) && !TOWER_TAGS.contains(word));
+            .filter(|word| !["", MMPROJ, "model"].contains(word) && !TOWER_TAGS.contains(word));
         words.map(str::to_owned).collect()
     }
 
     /// Whether it is a vision tower.
     pub fn is_tower(&self) -> bool {
-        self.lower_name().contains(TOWER)
+        self.lower_name().contains(MMPROJ)
     }
 
     /// This model's vision tower among these files. Its name must be the model's, but for `mmproj` and the tags.
@@ -116,7 +116,7 @@ fn is_companion(path: &str) -> bool {
     // Further in, `-MTP-` and `-DSpark-` mark whole models that have such a head.
     let is_drafter = DRAFTERS.iter().any(|mark| lower.starts_with(mark) || name.contains(mark));
     is_drafter
-        || lower.contains(TOWER)
+        || lower.contains(MMPROJ)
         || lower.ends_with(".imatrix.gguf")
-        || ["imatrix", HEAD, "._"].iter().any(|mark| lower.starts_with(mark))
+        || ["imatrix", MTP_PREFIX, "._"].iter().any(|mark| lower.starts_with(mark))
 }

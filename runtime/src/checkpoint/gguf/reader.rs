@@ -1,6 +1,6 @@
 //! Decodes the values of a GGUF header, checking every length against the file's size.
 
-use super::{Array, Value};
+use super::{GgufArray, Value};
 use crate::checkpoint::{
     Problem,
     file::expect_size,
@@ -12,15 +12,15 @@ const ARRAY: u32 = 9;
 
 /// A bounds-checked cursor over a GGUF header.
 #[derive(Clone, Copy)]
-pub(super) struct Reader<'a> {
+pub(super) struct HeaderReader<'a> {
     pub bytes: &'a [u8],
     pub position: usize,
     start: usize,
 }
 
-impl<'a> Reader<'a> {
+impl<'a> HeaderReader<'a> {
     pub fn new(bytes: &'a [u8], position: usize) -> Self {
-        Reader { bytes, position, start: position }
+        HeaderReader { bytes, position, start: position }
     }
 
     /// Fails unless `count` more bytes follow.
@@ -85,8 +85,9 @@ impl<'a> Reader<'a> {
         })
     }
 
-    fn items(&mut self) -> Result<Array<'a>, Problem> {
-        let (kind, length) = (self.u32()?, self.u64()?);
+    fn items(&mut self) -> Result<GgufArray<'a>, Problem> {
+        let kind = self.u32()?;
+        let length = self.u64()?;
         if kind == ARRAY {
             return Err(Problem::Unsupported("an array of arrays in GGUF metadata".into()));
         }
@@ -95,6 +96,6 @@ impl<'a> Reader<'a> {
         for _ in 0..length {
             self.value(kind)?;
         }
-        Ok(Array { kind, length, bytes: &self.bytes[start..self.position] })
+        Ok(GgufArray { kind, length, bytes: &self.bytes[start..self.position] })
     }
 }

@@ -38,7 +38,7 @@ impl<'r> Heads<'r> {
             // The kernels rotate at least one pair, here by an angle of zero.
             return Ok(Heads { rotary: 2, ..heads });
         }
-        layer.settings.insist("{arch}.rope.dimension_count", heads.head_dim)?;
+        layer.settings.allow_only("{arch}.rope.dimension_count", heads.head_dim)?;
         Ok(heads)
     }
 
@@ -48,9 +48,9 @@ impl<'r> Heads<'r> {
     }
 
     /// Applies `partial_rotary_factor` or `rotary_dim`.
-    pub fn rotating_as_stated(self, settings: &Settings) -> Result<Self> {
+    pub fn rotating_as_stated(self, settings: &ModelSettings) -> Result<Self> {
         let share = "partial_rotary_factor";
-        settings.pass_over(&[share]);
+        settings.ignore(&[share]);
         Ok(match self.rotation.section.get(share)?.or(settings.get(share)?) {
             Some(share) => self.rotating(share),
             None => Heads { rotary: settings.get("rotary_dim")?.unwrap_or(self.head_dim), ..self },
@@ -63,15 +63,17 @@ impl<'r> Heads<'r> {
     }
 
     fn stated(layer: &Builder, rotation: &'r Rotation) -> Result<Self> {
-        let (settings, heads) = (layer.settings, layer.size("num_attention_heads")?);
+        let settings = layer.settings;
+        let heads = layer.size("num_attention_heads")?;
         let head_dim = settings.get("head_dim")?.unwrap_or(layer.width / heads.max(1));
-        settings.insist("{arch}.attention.value_length", head_dim)?;
+        settings.allow_only("{arch}.attention.value_length", head_dim)?;
         Heads::sized(layer, rotation, settings.item("num_key_value_heads", layer.index())?, head_dim)
     }
 
     /// Heads of the given sizes, with full RoPE. Without `kv_heads`, each query head has its own KV head.
     pub fn sized(layer: &Builder, rotation: &'r Rotation, kv_heads: Option<usize>, head_dim: usize) -> Result<Self> {
-        let (heads, biases) = (layer.size("num_attention_heads")?, layer.settings.flag("attention_bias")?);
+        let heads = layer.size("num_attention_heads")?;
+        let biases = layer.settings.flag("attention_bias")?;
         let kv_heads = kv_heads.unwrap_or(heads);
         shared_evenly(heads, "KV", kv_heads)?;
         even_within("head_dim", head_dim, Attention::MAX_HEAD_DIM)?;
@@ -94,8 +96,9 @@ impl<'r> Heads<'r> {
     }
 
     /// The query, key and value matrices.
-    pub fn qkv(&self) -> [Part; 3] {
-        let (k, v) = (self.kv_heads * self.head_dim, self.kv_heads * self.value_dim);
+    pub fn qkv(&self) -> [MatrixSpec; 3] {
+        let k = self.kv_heads * self.head_dim;
+        let v = self.kv_heads * self.value_dim;
         [("attn_q", self.heads * self.head_dim), ("attn_k", k), ("attn_v", v)]
     }
 }
@@ -135,7 +138,7 @@ impl Builder<'_> {
         let sinks = self.bind_if(layout.sinks, self.vector("attn_sinks", Role::Attention, heads))?;
         even_within("rotary size", rotary, head_dim)?;
         let shape = Attention { heads, kv_heads, head_dim, value_dim, scale, window, is_causal: layout.is_causal };
-        let rope = self.list_rope(Rope { lag: layout.lag, ..rotation.rope(rotary)? });
+        let rope = self.intern_rope(Rope { lag: layout.lag, ..rotation.rope(rotary)? });
         Ok(Op::Attention { shape, rope, head_norms, sinks })
     }
 
@@ -164,10 +167,10 @@ impl Builder<'_> {
     }
 
     /// The taps of three causal convolutions, which may be stored as one.
-    pub(super) fn convolutions(&self, parts: [Part; 3]) -> Result<[TensorId; 3]> {
+    pub(super) fn convolutions(&self, parts: [MatrixSpec; 3]) -> Result<[TensorId; 3]> {
         let [first, second, third] = parts.map(|(stem, channels)| {
             let taps = self.matrix(stem, Role::Attention, [channels, Delta::TAPS]);
-            self.bind(Request { flat: true, siblings: &parts, ..taps })
+            self.bind(TensorRequest { flat: true, siblings: &parts, ..taps })
         });
         Ok([first?, second?, third?])
     }
@@ -183,21 +186,28 @@ impl Builder<'_> {
         if self.index() + 1 < self.layer_count {
             return attended;
         }
-        let (wanted, residual) = (self.keep_wanted(attended), self.state.borrow().residual);
+        let wanted = self.keep_wanted(attended);
+        let residual = self.state.borrow().residual;
         self.keep_wanted(residual.expect("attention starts with its norm"));
         wanted
     }
 
     /// Multiplies `x` by several attention matrices in one node.
-    pub fn project<const N: usize>(&self, parts: [Part; N], biases: bool, x: ValueId) -> Result<[ValueId; N]> {
+    pub fn project<const N: usize>(&self, parts: [MatrixSpec; N], biases: bool, x: ValueId) -> Result<[ValueId; N]> {
         let projections = parts.iter().map(|&part| self.projection(part, &parts, biases, x)).collect::<Result<_>>()?;
         Ok(self.push(Op::Linear { projections, scale: 1.0 }, &[x]))
     }
 
     /// Binds an attention matrix, which may be stored fused with `siblings`. In GGUF it has a bias if the file holds
     /// one.
-    pub fn projection(&self, part: Part, siblings: &[Part], has_bias: bool, x: ValueId) -> Result<Projection> {
-        let matrix = Request { siblings, ..self.matrix(part.0, Role::Attention, [part.1, self.width_of(x)]) };
+    pub fn projection(
+        &self,
+        part: MatrixSpec,
+        siblings: &[MatrixSpec],
+        has_bias: bool,
+        x: ValueId,
+    ) -> Result<Projection> {
+        let matrix = TensorRequest { siblings, ..self.matrix(part.0, Role::Attention, [part.1, self.width_of(x)]) };
         let has_bias =
             if self.settings.is_gguf() { self.state.borrow().binder.is_stored(&matrix.bias()) } else { has_bias };
         Ok(Projection { weight: self.bind(matrix)?, bias: self.bind_if(has_bias, matrix.bias())? })
@@ -205,11 +215,11 @@ impl Builder<'_> {
 
     /// Adds the RoPE table for `width` values to the program.
     pub fn rope(&self, rotation: &Rotation, width: usize) -> Result<RopeId> {
-        Ok(self.list_rope(rotation.rope(width)?))
+        Ok(self.intern_rope(rotation.rope(width)?))
     }
 
     /// Layers that rotate alike share one table.
-    pub(super) fn list_rope(&self, rope: Rope) -> RopeId {
+    pub(super) fn intern_rope(&self, rope: Rope) -> RopeId {
         let program = &mut self.state.borrow_mut().program;
         let listed = program.ropes().iter().position(|listed| *listed == rope);
         listed.map_or_else(|| program.add_rope(rope), RopeId)

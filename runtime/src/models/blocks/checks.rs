@@ -16,11 +16,15 @@ pub fn even_within(what: &str, value: usize, most: usize) -> Result<()> {
 pub fn shared_evenly(heads: usize, kind: &str, shared: usize) -> Result<()> {
     within("head count", heads, MAX_HEADS)?;
     within(&format!("{kind} head count"), shared, heads)?;
-    let uneven = || Problem::Invalid(format!("{heads} heads cannot share {shared} {kind} heads"));
-    heads.is_multiple_of(shared).then_some(()).ok_or_else(uneven)
+    if !heads.is_multiple_of(shared) {
+        return Err(Problem::Invalid(format!("{heads} heads cannot share {shared} {kind} heads")));
+    }
+    Ok(())
 }
 
 pub fn finite(what: &str, values: &[f32]) -> Result<()> {
-    let wrong = || Problem::Invalid(format!("{what} is out of range"));
-    values.iter().all(|value| value.is_finite()).then_some(()).ok_or_else(wrong)
+    if !values.iter().all(|value| value.is_finite()) {
+        return Err(Problem::Invalid(format!("{what} is out of range")));
+    }
+    Ok(())
 }

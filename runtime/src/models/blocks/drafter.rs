@@ -1,19 +1,19 @@
 //! Appends a draft graph, for speculative decoding, to a model's program.
 
 use super::*;
-use crate::models::{Drafted, families::Head};
+use crate::models::{Drafted, families::DraftHead};
 
 impl<'a> Builder<'a> {
     /// Builds the draft head that `checkpoint` holds for the model of `program`, if it holds one.
     pub fn run_head(
-        settings: &'a Settings<'a>,
+        settings: &'a ModelSettings<'a>,
         checkpoint: &'a Checkpoint,
         program: &Program,
     ) -> Result<Option<Drafted>> {
         let Some(head) = &settings.family.head else { return Ok(None) };
         let (layers, draft_layers) = settings.layer_counts()?;
         let is_assistant = head.kind == DraftKind::Assistant;
-        let binder = Binder::for_drafter(settings, checkpoint, (!is_assistant).then_some(head))?;
+        let binder = TensorBinder::for_drafter(settings, checkpoint, (!is_assistant).then_some(head))?;
         let vocabulary = program[program.logits()].width;
         let model = Builder::new(settings, binder, Program::default(), [vocabulary, layers])?;
         let builder = if is_assistant {
@@ -21,7 +21,7 @@ impl<'a> Builder<'a> {
         } else {
             model.into_layer(layers)
         };
-        let mark = builder.vector(HEAD_MARK, Role::Norm, builder.width);
+        let mark = builder.vector(HEAD_EMBEDDING_NORM, Role::Norm, builder.width);
         // Without tensors, only the settings can tell whether there is a head.
         let is_there = if checkpoint.tensors.is_some() { builder.can_bind(&mark) } else { draft_layers > 0 };
         if !is_assistant && !is_there {
@@ -35,7 +35,7 @@ impl<'a> Builder<'a> {
         Builder { layer: Some(index), ..self }
     }
 
-    fn draft(self, model: &Program, head: &Head) -> Result<Drafted> {
+    fn draft(self, model: &Program, head: &DraftHead) -> Result<Drafted> {
         self.state.borrow_mut().program = model.with_draft_graph(head.kind);
         let first_layer = layers_of(model).saturating_sub(self.layer.unwrap_or(0));
         let builder = Builder { first_layer, ..self };
@@ -47,11 +47,11 @@ impl<'a> Builder<'a> {
 
     /// Builds the whole model of `checkpoint` as a drafter for the model of `program`.
     pub fn run_draft_model(
-        settings: &'a Settings<'a>,
+        settings: &'a ModelSettings<'a>,
         checkpoint: &'a Checkpoint,
         program: &Program,
     ) -> Result<Drafted> {
-        let binder = Binder::for_drafter(settings, checkpoint, None)?;
+        let binder = TensorBinder::for_drafter(settings, checkpoint, None)?;
         let begun = program.with_draft_graph(DraftKind::Model);
         let (Network { program, weights, .. }, rewrites) = Builder::run_on(settings, binder, begun, 0)?;
         Ok(Drafted { program, weights, rewrites })

@@ -42,7 +42,8 @@ impl Experts {
     pub fn read(layer: &Builder, width_name: &str, normalize: bool) -> Result<Experts> {
         let own_width = layer.settings.item("{arch}.expert_feed_forward_length", layer.index())?;
         let width = own_width.filter(|&width| width > 0).map_or_else(|| layer.size(width_name), Ok)?;
-        let (count, used) = (layer.settings.require("num_local_experts")?, layer.size("num_experts_per_tok")?);
+        let count = layer.settings.require("num_local_experts")?;
+        let used = layer.size("num_experts_per_tok")?;
         let routing = Routing::softmax(count, used, normalize);
         Ok(Experts { ffn: Ffn::silu(width), routing, biases: false, selection_bias: false })
     }
@@ -113,10 +114,12 @@ impl Builder<'_> {
     ) -> Result<Gated> {
         within("feed-forward size", ffn.width, MAX_WIDTH)?;
         finite("SwiGLU's limit or alpha", &[ffn.activation.sharpness, ffn.activation.limit.ln()])?;
-        let ([gate, up, down], outer, inner) = (*stems, self.width_of(x), ffn.width);
+        let [gate, up, down] = *stems;
+        let outer = self.width_of(x);
+        let inner = ffn.width;
         let siblings = [(gate, inner), (up, inner)];
         let requests = [(gate, [inner, outer]), (up, [inner, outer]), (down, [outer, inner])]
-            .map(|(stem, shape)| Request { matrices, siblings: &siblings, ..self.matrix(stem, role, shape) });
+            .map(|(stem, shape)| TensorRequest { matrices, siblings: &siblings, ..self.matrix(stem, role, shape) });
         if [Activation::RELU, Activation::PLAIN_GELU].contains(&ffn.activation) {
             let [_, up, down] = requests;
             let biases = self.bind_if(biases, up.bias())?.zip(self.bind_if(biases, down.bias())?);
@@ -124,11 +127,11 @@ impl Builder<'_> {
             return Ok(Gated { gate: up, up, down: self.bind(down)?, biases, activation: ffn.activation });
         }
         let [gate, up, down] = self.bind_three(requests)?;
-        let biases = biases.then(|| self.bind_three(requests.map(Request::bias))).transpose()?;
+        let biases = biases.then(|| self.bind_three(requests.map(TensorRequest::bias))).transpose()?;
         Ok(Gated { gate, up, down, biases, activation: ffn.activation })
     }
 
-    fn bind_three(&self, [gate, up, down]: [Request<'_>; 3]) -> Result<[TensorId; 3]> {
+    fn bind_three(&self, [gate, up, down]: [TensorRequest<'_>; 3]) -> Result<[TensorId; 3]> {
         Ok([self.bind(gate)?, self.bind(up)?, self.bind(down)?])
     }
 }

@@ -53,14 +53,15 @@ impl<'a> Builder<'a> {
     /// Projects `x` into queries and a latent.
     pub fn latent_block(&self, kind: LatentKind, rotation: Option<&Rotation>, x: ValueId) -> Result<LatentBlock<'a>> {
         let settings = self.settings;
-        let (heads, query_rank) = (self.size("num_attention_heads")?, settings.nonzero("q_lora_rank")?);
+        let heads = self.size("num_attention_heads")?;
+        let query_rank = settings.nonzero("q_lora_rank")?;
         let rank = settings.require("kv_lora_rank")?;
         let rotary = if rotation.is_some() {
             let rotary = settings.require("qk_rope_head_dim")?;
             even_within("qk_rope_head_dim", rotary, Latent::MAX_ROTARY)?;
             rotary
         } else {
-            settings.insist("qk_rope_head_dim", 0)?;
+            settings.allow_only("qk_rope_head_dim", 0)?;
             0
         };
         let unrotated = if settings.is_gguf() {
@@ -77,7 +78,8 @@ impl<'a> Builder<'a> {
         let score_factor = rotation.map_or(Ok(1.0), Rotation::score_factor)?;
         finite("YaRN's `mscale_all_dim`", &[score_factor as f32])?;
 
-        let (biases, query_width) = (settings.flag("attention_bias")?, heads * (unrotated + rotary));
+        let biases = settings.flag("attention_bias")?;
+        let query_width = heads * (unrotated + rotary);
         let inner = Builder { eps: if kind == LatentKind::WithModelEpsilon { self.eps } else { EPS }, ..self.clone() };
         let query = match query_rank {
             Some(query_rank) => self.projection(("attn_q_a", query_rank), &[], biases, x)?,
@@ -125,15 +127,18 @@ impl<'a> Builder<'a> {
 
 impl LatentBlock<'_> {
     /// The rest of the block, over the positions that an indexer has chosen.
-    pub fn attend_to(&self, selection: Selection, rotation: Option<&Rotation>) -> Result<ValueId> {
-        let (layer, Latent { heads, rank, rotary, scale }) = (&self.layer, self.shape);
-        let (mut queries, mut keys) = (self.absorbed_queries()?, self.latent);
+    pub fn attend_to(&self, selection: IndexerSelection, rotation: Option<&Rotation>) -> Result<ValueId> {
+        let layer = &self.layer;
+        let Latent { heads, rank, rotary, scale } = self.shape;
+        let mut queries = self.absorbed_queries()?;
+        let mut keys = self.latent;
         if let Some((rotation, [q_rotary, k_rotary])) = rotation.zip(self.rotary) {
-            let turned = |x| layer.rotate(rotation.rope(rotary)?, [rotary, 0], x);
-            queries = layer.node(Op::Join { parts: heads }, &[queries, turned(q_rotary)?]);
-            keys = layer.node(Op::Join { parts: 1 }, &[keys, turned(k_rotary)?]);
+            let rotated = |x| layer.rotate(rotation.rope(rotary)?, [rotary, 0], x);
+            queries = layer.node(Op::Join { parts: heads }, &[queries, rotated(q_rotary)?]);
+            keys = layer.node(Op::Join { parts: 1 }, &[keys, rotated(k_rotary)?]);
         }
-        let (values, visible) = (SparseValues::Latent(rank), selection.positions());
+        let values = SparseValues::Latent(rank);
+        let visible = selection.positions();
         let shape = Sparse { heads, kv_heads: 1, key_dim: rank + rotary, values, scale, visible };
         self.output(layer.attend_sparsely(shape, false, &[queries, keys, selection.groups])?)
     }
@@ -151,7 +156,8 @@ impl LatentBlock<'_> {
 
     fn each_head(&self, stem: &'static str, shape: [usize; 2], x: ValueId) -> Result<ValueId> {
         let siblings = &[("attn_k_b", self.head_dims[0]), ("attn_v_b", self.head_dims[1])];
-        let stack = Request { matrices: self.shape.heads, siblings, ..self.layer.matrix(stem, Role::Attention, shape) };
+        let stack =
+            TensorRequest { matrices: self.shape.heads, siblings, ..self.layer.matrix(stem, Role::Attention, shape) };
         Ok(self.layer.node(Op::HeadLinear { weight: self.layer.bind(stack)?, scale: self.rescale }, &[x]))
     }
 }

@@ -3,6 +3,9 @@
 use super::*;
 use crate::checkpoint::StoredTensor;
 
+/// The entries of `layer_types` for a layer without a sliding window, and for one with.
+pub const ATTENTION_TYPES: [&str; 2] = ["full_attention", "sliding_attention"];
+
 impl Builder<'_> {
     pub fn index(&self) -> usize {
         self.layer.expect("only a layer has an index")
@@ -40,6 +43,11 @@ impl Builder<'_> {
         self.outputs_in_gguf("ffn_gate_shexp.weight")
     }
 
+    /// The shared expert's width: from its matrix in GGUF, or else from the setting `name`.
+    pub fn shared_width(&self, name: &str) -> Result<usize> {
+        self.shared_width_in_gguf().map_or_else(|| self.size(name), Ok)
+    }
+
     /// The outputs of one of the layer's matrices in a GGUF file.
     pub fn outputs_in_gguf(&self, name: &str) -> Option<usize> {
         self.gguf_tensor(name)?.shape.first().copied()
@@ -49,7 +57,8 @@ impl Builder<'_> {
     /// listed.
     pub fn is_listed_as(&self, name: &str, kinds: [&str; 2]) -> Result<Option<bool>> {
         let Some(listed) = self.settings.get::<Vec<String>>(name)? else { return Ok(None) };
-        let (count, draft_layers) = (self.layer_count, self.settings.get("num_nextn_predict_layers")?.unwrap_or(0));
+        let count = self.layer_count;
+        let draft_layers = self.settings.get("num_nextn_predict_layers")?.unwrap_or(0);
         // The list may go on through the multi-token layers.
         if listed.len() != count && listed.len() != count.saturating_add(draft_layers) {
             return Err(Problem::Invalid(format!("`{name}` lists {} layers, but the model has {count}", listed.len())));
@@ -59,6 +68,11 @@ impl Builder<'_> {
             Some(kind) if kinds.contains(&kind) => Ok(Some(kind == kinds[1])),
             Some(other) => Err(Problem::Unsupported(format!("the layer type `{other}`"))),
         }
+    }
+
+    /// Whether `layer_types` gives the layer a sliding window, if it lists the layer.
+    pub fn is_listed_as_sliding(&self) -> Result<Option<bool>> {
+        self.is_listed_as("layer_types", ATTENTION_TYPES)
     }
 
     /// Whether it is the last of each `period` layers.
@@ -76,7 +90,7 @@ impl Builder<'_> {
 
     /// The layer's sliding window, where the model's is `size`. Without `layer_types`, it has one if it `slides`.
     pub fn window(&self, size: Option<usize>, slides: bool) -> Result<Option<usize>> {
-        let listed = self.is_listed_as("layer_types", ["full_attention", "sliding_attention"])?;
+        let listed = self.is_listed_as_sliding()?;
         if listed == Some(true) && size.is_none() {
             return Err(Problem::Invalid("`layer_types` asks for a sliding window, but none is in use".into()));
         }

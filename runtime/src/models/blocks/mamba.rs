@@ -11,7 +11,9 @@ impl Builder<'_> {
     /// The whole block, from the projections of `x` to that of the result.
     pub fn mamba(&self, x: ValueId) -> Result<ValueId> {
         let shape = self.mamba_shape()?;
-        let (heads, groups, [keys, _, values]) = (shape.heads, shape.key_heads, shape.widths());
+        let heads = shape.heads;
+        let groups = shape.key_heads;
+        let [keys, _, values] = shape.widths();
         let widths = [values, values, keys, keys, heads];
         let parts = std::array::from_fn(|index| (MAMBA_INPUTS[index], widths[index]));
         let [z, x, b, c, dt] = self.project(parts, false, x)?;
@@ -21,7 +23,7 @@ impl Builder<'_> {
             self.convolutions(std::array::from_fn(|index| (MAMBA_CONVOLUTIONS[index], channels[index])))?;
         // GGUF has a row of the norm's weights for each group.
         let norm = if self.settings.is_gguf() { [groups, values / groups] } else { [values, 1] };
-        let norm = self.bind(Request { flat: true, ..self.matrix("ssm_norm", Role::Norm, norm) })?;
+        let norm = self.bind(TensorRequest { flat: true, ..self.matrix("ssm_norm", Role::Norm, norm) })?;
         let weights = DeltaWeights {
             convolutions: [c_taps, b_taps, x_taps],
             rates: self.bind(self.vector("ssm_a", Role::Attention, heads))?,
@@ -37,11 +39,12 @@ impl Builder<'_> {
 
     fn mamba_shape(&self) -> Result<Delta> {
         let settings = self.settings;
-        settings.insist("mamba_d_conv", Delta::TAPS)?;
-        settings.insist("mamba_conv_bias", true)?;
-        settings.insist("mamba_proj_bias", false)?;
+        settings.allow_only("mamba_d_conv", Delta::TAPS)?;
+        settings.allow_only("mamba_conv_bias", true)?;
+        settings.allow_only("mamba_proj_bias", false)?;
         check_step_limits(settings)?;
-        let (heads, groups) = (settings.require("mamba_n_heads")?, settings.require("mamba_n_groups")?);
+        let heads = settings.require("mamba_n_heads")?;
+        let groups = settings.require("mamba_n_groups")?;
         shared_evenly(heads, "group", groups)?;
         let head_dim = match settings.get::<usize>("{arch}.ssm.inner_size")? {
             Some(values) => values / heads,
@@ -60,7 +63,7 @@ impl Builder<'_> {
 }
 
 /// Refuses limits of the time step, unless they are zero and infinity.
-fn check_step_limits(settings: &Settings) -> Result<()> {
+fn check_step_limits(settings: &ModelSettings) -> Result<()> {
     let Some((least, most)) = settings.get::<(f64, Value)>("time_step_limit")? else { return Ok(()) };
     // Python's `Infinity` is read as this text, and transformers 5 writes this object for it.
     let is_infinite = most == "inf" || most == json!({ "__float__": "Infinity" });

@@ -3,10 +3,9 @@
 
 mod attention;
 pub mod checks;
+mod draft_head;
 mod drafter;
 mod feed_forward;
-mod head;
-mod images;
 mod latent;
 mod layer;
 mod mamba;
@@ -15,33 +14,35 @@ mod ngram_hash;
 mod rope;
 mod sparse;
 mod streams;
+mod vision;
 
 use std::{cell::RefCell, collections::HashMap, rc::Rc};
 
 pub use attention::{Heads, check_delta};
 use checks::{even_within, finite, shared_evenly, within};
 pub use feed_forward::{Experts, Ffn};
-pub use images::{Patches, axial_rope};
 pub use latent::LatentKind;
-pub use ngram::Ngrams;
+pub use layer::ATTENTION_TYPES;
+pub use ngram::NgramEmbedding;
 use offload_kernels::Attention;
 use offload_placement::{
     CacheId, DraftKind, GraphId, Norm, Op, Port, Program, Projection, Role, Rows, TensorId, Unit, UnitKind, ValueId,
 };
 pub use rope::Rotation;
-pub use sparse::Selection;
-pub use streams::Streams;
+pub use sparse::IndexerSelection;
+pub use streams::ResidualStreams;
+pub use vision::{PatchHeads, axial_rope};
 
 use super::{
-    Network, Result, Rewrite, Settings,
-    tensors::{Binder, HEAD_MARK, HEAD_NORM, Part, Request},
+    ModelSettings, Network, Result, Rewrite,
+    tensors::{HEAD_EMBEDDING_NORM, HEAD_NORM, MatrixSpec, TensorBinder, TensorRequest},
 };
 use crate::checkpoint::{Checkpoint, Problem, limits::*};
 
 /// Builds a model's program node by node. A clone from [`Builder::layer`] builds one layer of the same program.
 #[derive(Clone)]
 pub struct Builder<'a> {
-    pub settings: &'a Settings<'a>,
+    pub settings: &'a ModelSettings<'a>,
     pub vocabulary: usize,
     pub width: usize,
     pub eps: f32,
@@ -51,13 +52,13 @@ pub struct Builder<'a> {
     first_layer: usize,
     /// Input rows per image token, or zero without a vision tower.
     image_rows: usize,
-    state: Rc<RefCell<State<'a>>>,
+    state: Rc<RefCell<BuilderState<'a>>>,
 }
 
 /// What all clones of a [`Builder`] share.
-struct State<'a> {
+struct BuilderState<'a> {
     program: Program,
-    binder: Binder<'a>,
+    binder: TensorBinder<'a>,
     embedding: Option<TensorId>,
     /// The input of the current layer.
     residual: Option<ValueId>,
@@ -68,7 +69,7 @@ struct State<'a> {
 impl<'a> Builder<'a> {
     /// Runs the family's forward pass, and refuses any setting or tensor that it should have used.
     pub fn run(
-        settings: &'a Settings<'a>,
+        settings: &'a ModelSettings<'a>,
         checkpoint: &'a Checkpoint,
         image_rows: usize,
     ) -> Result<(Network, Vec<Rewrite>)> {
@@ -77,17 +78,18 @@ impl<'a> Builder<'a> {
                 "this only drafts for another model; name that, and pass this with --draft".into(),
             ));
         }
-        Builder::run_on(settings, Binder::new(settings, checkpoint)?, Program::default(), image_rows)
+        Builder::run_on(settings, TensorBinder::new(settings, checkpoint)?, Program::default(), image_rows)
     }
 
     /// Like [`Builder::run`], into the last graph of `program`.
     fn run_on(
-        settings: &'a Settings<'a>,
-        binder: Binder<'a>,
+        settings: &'a ModelSettings<'a>,
+        binder: TensorBinder<'a>,
         program: Program,
         image_rows: usize,
     ) -> Result<(Network, Vec<Rewrite>)> {
-        let (family, (layers, draft_layers)) = (settings.family, settings.layer_counts()?);
+        let family = settings.family;
+        let (layers, draft_layers) = settings.layer_counts()?;
         within("layer count", layers, MAX_LAYERS)?;
         let trained_context = settings.require("max_position_embeddings")?;
         within("context length", trained_context, usize::MAX)?;
@@ -110,17 +112,18 @@ impl<'a> Builder<'a> {
     }
 
     fn new(
-        settings: &'a Settings<'a>,
-        binder: Binder<'a>,
+        settings: &'a ModelSettings<'a>,
+        binder: TensorBinder<'a>,
         program: Program,
         [vocabulary, layer_count]: [usize; 2],
     ) -> Result<Self> {
-        let (width, eps): (usize, f32) = (settings.require("hidden_size")?, settings.require("rms_norm_eps")?);
+        let width: usize = settings.require("hidden_size")?;
+        let eps: f32 = settings.require("rms_norm_eps")?;
         within("vocabulary size", vocabulary, MAX_VOCABULARY)?;
         within("hidden size", width, MAX_WIDTH)?;
         finite("the norm's epsilon", &[eps.sqrt()])?;
         let first_layer = drafter::layers_of(&program);
-        let state = State { program, binder, embedding: None, residual: None, narrowed: HashMap::new() };
+        let state = BuilderState { program, binder, embedding: None, residual: None, narrowed: HashMap::new() };
         Ok(Builder {
             settings,
             vocabulary,
@@ -135,8 +138,9 @@ impl<'a> Builder<'a> {
     }
 
     /// Ends the graph with its logits.
-    fn end(self, logits: ValueId) -> (Program, Binder<'a>) {
-        let State { mut program, binder, .. } = Rc::into_inner(self.state).expect("the pass has ended").into_inner();
+    fn end(self, logits: ValueId) -> (Program, TensorBinder<'a>) {
+        let BuilderState { mut program, binder, .. } =
+            Rc::into_inner(self.state).expect("the pass has ended").into_inner();
         program.add_output(Port::Logits, logits);
         (program, binder)
     }
@@ -173,7 +177,7 @@ impl<'a> Builder<'a> {
 
     /// The logits of rows that are normed already, times `scale`.
     fn logits(&self, hidden: ValueId, scale: f32) -> Result<ValueId> {
-        self.give_features(hidden);
+        self.output_features(hidden);
         if self.state.borrow().program.draft_kind().is_none() {
             self.state.borrow_mut().program.add_output(Port::Hidden, hidden);
         }
@@ -191,7 +195,9 @@ impl<'a> Builder<'a> {
     pub fn push<const N: usize>(&self, op: Op, inputs: &[ValueId]) -> [ValueId; N] {
         let mut inputs = inputs.to_vec();
         if inputs.iter().any(|&input| self.is_narrowed(input)) {
-            inputs.iter_mut().for_each(|input| *input = self.keep_wanted(*input));
+            for input in &mut inputs {
+                *input = self.keep_wanted(*input);
+            }
         }
         self.state.borrow_mut().program.push(op, &inputs)
     }
@@ -211,7 +217,7 @@ impl<'a> Builder<'a> {
         if self.is_narrowed(x) {
             return x;
         }
-        let State { program, narrowed, .. } = &mut *self.state.borrow_mut();
+        let BuilderState { program, narrowed, .. } = &mut *self.state.borrow_mut();
         *narrowed.entry(x).or_insert_with(|| program.push::<1>(Op::KeepWanted, &[x])[0])
     }
 
@@ -220,38 +226,38 @@ impl<'a> Builder<'a> {
     }
 
     /// A request for a weight matrix, whose `shape` is outputs by inputs.
-    pub fn matrix(&self, stem: &'static str, role: Role, shape: [usize; 2]) -> Request<'static> {
+    pub fn matrix(&self, stem: &'static str, role: Role, shape: [usize; 2]) -> TensorRequest<'static> {
         let (layer, [outputs, inputs]) = (self.layer, shape);
-        Request { layer, stem, kind: "weight", role, matrices: 1, outputs, inputs, flat: false, siblings: &[] }
+        TensorRequest { layer, stem, kind: "weight", role, matrices: 1, outputs, inputs, flat: false, siblings: &[] }
     }
 
-    pub fn vector(&self, stem: &'static str, role: Role, length: usize) -> Request<'static> {
-        Request { flat: true, ..self.matrix(stem, role, [length, 1]) }
+    pub fn vector(&self, stem: &'static str, role: Role, length: usize) -> TensorRequest<'static> {
+        TensorRequest { flat: true, ..self.matrix(stem, role, [length, 1]) }
     }
 
     /// Finds a tensor in the checkpoint, and lists it in the program.
-    pub fn bind(&self, request: Request<'_>) -> Result<TensorId> {
-        let State { program, binder, .. } = &mut *self.state.borrow_mut();
+    pub fn bind(&self, request: TensorRequest<'_>) -> Result<TensorId> {
+        let BuilderState { program, binder, .. } = &mut *self.state.borrow_mut();
         binder.bind(program, request)
     }
 
     /// Like [`Builder::bind`], with another `name` in the program.
-    fn bind_as(&self, name: &str, request: Request<'_>) -> Result<TensorId> {
-        let State { program, binder, .. } = &mut *self.state.borrow_mut();
+    fn bind_as(&self, name: &str, request: TensorRequest<'_>) -> Result<TensorId> {
+        let BuilderState { program, binder, .. } = &mut *self.state.borrow_mut();
         binder.bind_as(program, name.to_owned(), request)
     }
 
-    pub fn bind_if(&self, is_needed: bool, request: Request<'_>) -> Result<Option<TensorId>> {
+    pub fn bind_if(&self, is_needed: bool, request: TensorRequest<'_>) -> Result<Option<TensorId>> {
         is_needed.then(|| self.bind(request)).transpose()
     }
 
     /// Whether the checkpoint's files hold a tensor.
-    fn is_stored(&self, request: &Request<'_>) -> bool {
+    fn is_stored(&self, request: &TensorRequest<'_>) -> bool {
         self.state.borrow().binder.is_stored(request)
     }
 
     /// Whether [`Builder::bind`] would find a tensor. A converted file may lack one that its original had.
-    pub fn can_bind(&self, request: &Request<'_>) -> bool {
+    pub fn can_bind(&self, request: &TensorRequest<'_>) -> bool {
         self.state.borrow().binder.can_bind(request)
     }
 
@@ -269,10 +275,17 @@ impl<'a> Builder<'a> {
         Ok(self.node(Op::Norm(self.norm_weights(stem, self.width_of(x))?), &[x]))
     }
 
+    /// RMSNorm of each head of `width` values, with the weights `stem` if there are any.
+    pub fn head_norm(&self, stem: Option<&'static str>, width: usize, x: ValueId) -> Result<ValueId> {
+        let weight = stem.map(|stem| self.bind(self.vector(stem, Role::Norm, width))).transpose()?;
+        Ok(self.node(Op::HeadNorm { width, weight, eps: self.eps }, &[x]))
+    }
+
     /// LayerNorm with a bias.
     pub fn layer_norm(&self, stem: &'static str, eps: f32, x: ValueId) -> Result<ValueId> {
         let weight = self.vector(stem, Role::Norm, self.width_of(x));
-        let (norm, bias) = (Norm { weight: self.bind(weight)?, eps }, self.bind(weight.bias())?);
+        let norm = Norm { weight: self.bind(weight)?, eps };
+        let bias = self.bind(weight.bias())?;
         Ok(self.node(Op::LayerNorm { norm, bias }, &[x]))
     }
 
@@ -284,6 +297,11 @@ impl<'a> Builder<'a> {
     /// A linear layer without a bias.
     pub fn linear(&self, stem: &'static str, role: Role, outputs: usize, x: ValueId) -> Result<ValueId> {
         Ok(self.product(self.bind(self.matrix(stem, role, [outputs, self.width_of(x)]))?, 1.0, x))
+    }
+
+    /// Chunk number `index` of a row that is cut into chunks of `width` values.
+    pub fn chunk(&self, index: usize, width: usize, x: ValueId) -> ValueId {
+        self.node(Op::Columns(index * width..(index + 1) * width), &[x])
     }
 
     pub fn add(&self, x: ValueId, update: ValueId) -> ValueId {

@@ -7,16 +7,16 @@ use offload_kernels::{DilatedConvolution, Format, NgramHash};
 use super::{ngram_hash, *};
 
 /// One layer's n-gram embedding table and its hash.
-pub struct Ngrams {
+pub struct NgramEmbedding {
     pub layer: usize,
     /// How many earlier layers have one.
     number: usize,
     hash: NgramHash,
 }
 
-impl Ngrams {
+impl NgramEmbedding {
     /// The tables of all layers that have one.
-    pub fn read(model: &Builder) -> Result<Vec<Ngrams>> {
+    pub fn read(model: &Builder) -> Result<Vec<NgramEmbedding>> {
         let settings = model.settings;
         // A `config.json` counts layers from one.
         let (key, first, most) =
@@ -26,7 +26,7 @@ impl Ngrams {
         let table = |(number, id): (usize, usize)| {
             let layer = id.checked_sub(first).filter(|&layer| layer < model.layer_count);
             let layer = layer.ok_or_else(|| Problem::Invalid(format!("there is no layer {id} for an n-gram table")))?;
-            Ok(Ngrams { layer, number, hash: ngram_hash::read(&model.layer(layer), number)? })
+            Ok(NgramEmbedding { layer, number, hash: ngram_hash::read(&model.layer(layer), number)? })
         };
         listed.into_iter().enumerate().map(table).collect()
     }
@@ -50,7 +50,7 @@ impl Ngrams {
         if !shape.is_valid() {
             return Err(Problem::Unsupported(format!("an n-gram convolution of {taps} taps")));
         }
-        let weights = Request { flat: true, ..layer.matrix("ple_taps", Role::Attention, [taps, channels]) };
+        let weights = TensorRequest { flat: true, ..layer.matrix("ple_taps", Role::Attention, [taps, channels]) };
         let weights = layer.bind_as(&format!("blk.{}.ple_conv1d.weight", self.layer), weights)?;
         Ok(layer.node(Op::DilatedConvolution { shape, weights }, &[normed, sum]))
     }
@@ -68,7 +68,7 @@ impl Ngrams {
             if !rows.is_multiple_of(shards) {
                 return Err(Problem::Unsupported(format!("an n-gram table of {rows} rows in {shards} unequal shards")));
             }
-            request = Request { stem: "ngram_shards", matrices: shards, outputs: rows / shards, ..request };
+            request = TensorRequest { stem: "ngram_shards", matrices: shards, outputs: rows / shards, ..request };
         }
         let prefix = if self.number == 0 { String::new() } else { format!("blk.{}.", self.layer) };
         let table = holder.bind_as(&format!("{prefix}per_layer_token_embd.weight"), request)?;
@@ -91,7 +91,7 @@ impl Ngrams {
             let Some(&[rows, columns]) = stored else {
                 return Err(Problem::Invalid("tensor `per_layer_token_embd.weight` is missing, or no matrix".into()));
             };
-            settings.insist("{arch}.embedding_length_per_layer_input", columns)?;
+            settings.allow_only("{arch}.embedding_length_per_layer_input", columns)?;
             [rows, columns]
         } else {
             let width = settings.get("ple_embed_dim")?.unwrap_or(layer.width);

@@ -3,17 +3,16 @@
 use offload_kernels::NgramHash;
 
 use super::*;
+use crate::text::splitmix64;
 
-/// SplitMix64's step.
-const GOLDEN_GAMMA: u64 = 0x9E37_79B9_7F4A_7C15;
 /// What each further table adds to the seed.
 const SEED_STEP: u64 = 10007;
 
 /// The hash of a layer's table, where `earlier_tables` lie in the layers before.
 pub fn read(layer: &Builder, earlier_tables: usize) -> Result<NgramHash> {
     let settings = layer.settings;
-    let (tokens, heads_per_length): (usize, usize) =
-        (settings.require("ngram_size")?, settings.require("heads_per_ngram")?);
+    let tokens: usize = settings.require("ngram_size")?;
+    let heads_per_length: usize = settings.require("heads_per_ngram")?;
     if !(2..=NgramHash::MAX_TOKENS).contains(&tokens) {
         return Err(Problem::Unsupported(format!("a table of n-grams of {tokens} tokens")));
     }
@@ -24,8 +23,10 @@ pub fn read(layer: &Builder, earlier_tables: usize) -> Result<NgramHash> {
     let [multipliers, offsets, sizes] = if settings.is_gguf() {
         let stated = |key: &str, count: usize| {
             let values: Vec<u64> = settings.require(&format!("{{arch}}.ple.{key}"))?;
-            let wrong = || Problem::Invalid(format!("`ple.{key}` does not list {count} numbers"));
-            Some(values).filter(|values| values.len() == count).ok_or_else(wrong)
+            if values.len() != count {
+                return Err(Problem::Invalid(format!("`ple.{key}` does not list {count} numbers")));
+            }
+            Ok(values)
         };
         [stated("layer_multipliers", tokens)?, stated("head_offsets", heads)?, stated("head_vocab_sizes", heads)?]
     } else {
@@ -41,7 +42,7 @@ fn derived(layer: &Builder, [tokens, heads]: [usize; 2], earlier_tables: usize) 
     let seed = (settings.require::<i64>("seed")? as u64).wrapping_add(SEED_STEP * earlier_tables as u64);
     // Odd, and so small that no product with a token leaves 63 bits.
     let half_bound = i64::MAX as u64 / layer.vocabulary as u64 / 2;
-    let multipliers = (0..tokens as u64).map(|index| 2 * (splitmix64(seed, index + 2) % half_bound) + 1).collect();
+    let multipliers = (0..tokens as u64).map(|index| 2 * (splitmix64(seed, index + 1) % half_bound) + 1).collect();
 
     let least_size: u32 = settings.require("ngram_vocab_size_base")?;
     let primes = (u64::from(least_size)..).filter(|&number| is_prime(number));
@@ -54,14 +55,6 @@ fn derived(layer: &Builder, [tokens, heads]: [usize; 2], earlier_tables: usize) 
         layer.state.borrow_mut().binder.expect_integers(&request, values)?;
     }
     Ok(constants)
-}
-
-/// The generator's output after so many steps.
-fn splitmix64(seed: u64, steps: u64) -> u64 {
-    let state = seed.wrapping_add(GOLDEN_GAMMA.wrapping_mul(steps));
-    let state = (state ^ (state >> 30)).wrapping_mul(0xBF58_476D_1CE4_E5B9);
-    let state = (state ^ (state >> 27)).wrapping_mul(0x94D0_49BB_1331_11EB);
-    state ^ (state >> 31)
 }
 
 fn is_prime(number: u64) -> bool {

@@ -25,18 +25,18 @@ pub struct Rotation<'a> {
     /// For multimodal RoPE, how many pairs are rotated by the time, the row and the column.
     pub sections: Option<[usize; 3]>,
     /// Where the scaling's own settings are.
-    pub section: Settings<'a>,
+    pub section: ModelSettings<'a>,
 }
 
 impl<'a> Rotation<'a> {
     /// Reads the RoPE settings of a model whose layers all have the same.
-    pub fn read(settings: &Settings<'a>, pairing: Pairing) -> Result<Self> {
+    pub fn read(settings: &ModelSettings<'a>, pairing: Pairing) -> Result<Self> {
         let rotation = Rotation::in_section(settings, settings.rope_section()?, pairing)?;
-        settings.insist("{arch}.rope.freq_base_swa", rotation.theta)?;
+        settings.allow_only("{arch}.rope.freq_base_swa", rotation.theta)?;
         // Text has the same position in the first three sections of multimodal RoPE, and none in the fourth.
         let sections = "{arch}.rope.dimension_sections";
         if settings.item(sections, 3)?.is_some_and(|pairs: f64| pairs != 0.0) {
-            settings.insist(sections, 0)?;
+            settings.allow_only(sections, 0)?;
         }
         Ok(rotation)
     }
@@ -50,6 +50,11 @@ impl<'a> Rotation<'a> {
         Ok(Rotation { sections: Some(sections), ..self })
     }
 
+    /// The same pairing with the base `theta` and no scaling, as sliding-window layers have in GGUF.
+    pub fn unscaled(self, theta: f64) -> Self {
+        Rotation { theta, kind: "default".into(), divisors: Vec::new(), ..self }
+    }
+
     fn axes(&self, pairs: usize) -> Vec<Axis> {
         let Some([_, rows, columns]) = self.sections else { return Vec::new() };
         let axis = |pair: usize| match pair % 3 {
@@ -61,9 +66,11 @@ impl<'a> Rotation<'a> {
     }
 
     /// For attention without RoPE. Files may describe one all the same.
-    pub fn none(settings: &Settings<'a>) -> Result<Self> {
-        settings.pass_over(&["{arch}.rope.dimension_count", "{arch}.rope.freq_base", "{arch}.rope.scaling.type"]);
-        let (pairing, kind, section) = (Pairing::Halves, NOPE.into(), settings.rope_section()?);
+    pub fn none(settings: &ModelSettings<'a>) -> Result<Self> {
+        settings.ignore(&["{arch}.rope.dimension_count", "{arch}.rope.freq_base", "{arch}.rope.scaling.type"]);
+        let pairing = Pairing::Halves;
+        let kind = NOPE.into();
+        let section = settings.rope_section()?;
         Ok(Rotation {
             pairing,
             theta: 1.0,
@@ -81,13 +88,18 @@ impl<'a> Rotation<'a> {
     }
 
     /// The rotation that one section of `settings` describes.
-    pub fn in_section(settings: &Settings, section: Settings<'a>, pairing: Pairing) -> Result<Self> {
+    pub fn in_section(settings: &ModelSettings, section: ModelSettings<'a>, pairing: Pairing) -> Result<Self> {
         let theta = section.get("rope_theta")?.or(settings.get("rope_theta")?).unwrap_or(1e4);
         Rotation::with_theta(settings, section, pairing, theta)
     }
 
     /// Like [`Rotation::in_section`], with a base that the family has read.
-    pub fn with_theta(settings: &Settings, section: Settings<'a>, pairing: Pairing, theta: f64) -> Result<Self> {
+    pub fn with_theta(
+        settings: &ModelSettings,
+        section: ModelSettings<'a>,
+        pairing: Pairing,
+        theta: f64,
+    ) -> Result<Self> {
         let context: f64 = settings.require("max_position_embeddings")?;
         let original = "original_max_position_embeddings";
         let original_context = settings.nonzero(original)?.or(section.nonzero(original)?).unwrap_or(context);
@@ -129,7 +141,9 @@ impl<'a> Rotation<'a> {
             *frequency = *frequency / self.factor as f32 * share + *frequency * (1.0 - share);
         }
         let are_positive = frequencies.iter().chain(&self.divisors).chain([&magnitude]).all(|&value| value > 0.0);
-        frequencies.iter_mut().zip(&self.divisors).for_each(|(frequency, divisor)| *frequency /= divisor);
+        for (frequency, divisor) in frequencies.iter_mut().zip(&self.divisors) {
+            *frequency /= divisor;
+        }
         if !are_positive || !frequencies.iter().chain([&magnitude]).all(|value| value.is_finite()) {
             return Err(Problem::Invalid("the RoPE base or one of its scaling factors is out of range".into()));
         }
@@ -141,8 +155,8 @@ impl<'a> Rotation<'a> {
 
     /// Llama 3's blend: the weight of the scaled frequency in each pair, by its rotations within the original context.
     fn llama3_shares(&self, frequencies: &[f32]) -> Result<Vec<f32>> {
-        let (low, high): (f64, f64) =
-            (self.section.require("low_freq_factor")?, self.section.require("high_freq_factor")?);
+        let low: f64 = self.section.require("low_freq_factor")?;
+        let high: f64 = self.section.require("high_freq_factor")?;
         let turns = frequencies.iter().map(|frequency| self.original_context as f32 / (TAU as f32 / frequency));
         Ok(turns.map(|turns| 1.0 - ((turns - low as f32) / (high - low) as f32).clamp(0.0, 1.0)).collect())
     }
@@ -186,7 +200,7 @@ impl<'a> Rotation<'a> {
     }
 }
 
-fn stored_divisors(settings: &Settings) -> Result<Vec<f32>> {
+fn stored_divisors(settings: &ModelSettings) -> Result<Vec<f32>> {
     let Some(tensor) = settings.gguf_tensor(ROPE_DIVISORS) else { return Ok(Vec::new()) };
     let (Ok(Format::F32), &[pairs]) = (&tensor.format, &tensor.shape[..]) else {
         return Err(Problem::Invalid(format!("tensor `{ROPE_DIVISORS}` is not a vector in F32")));

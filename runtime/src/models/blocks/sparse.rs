@@ -6,12 +6,12 @@ use super::*;
 
 /// The groups of positions that an indexer has chosen for each row.
 #[derive(Clone, Copy)]
-pub struct Selection {
+pub struct IndexerSelection {
     pub groups: ValueId,
     pub indexer: Indexer,
 }
 
-impl Selection {
+impl IndexerSelection {
     /// Every position of the chosen groups, and those of the unfinished one.
     pub fn positions(&self) -> Visible {
         Visible::Chosen { ratio: self.indexer.ratio, keep: self.indexer.keep }
@@ -22,15 +22,17 @@ impl Builder<'_> {
     /// Rotates each head of `x`, from its value number `first` on.
     pub fn rotate(&self, rope: Rope, [head_dim, first]: [usize; 2], x: ValueId) -> Result<ValueId> {
         even_within("rotary size", rope.width(), head_dim.saturating_sub(first))?;
-        Ok(self.node(Op::Rotate { rope: self.list_rope(rope), head_dim, first }, &[x]))
+        Ok(self.node(Op::Rotate { rope: self.intern_rope(rope), head_dim, first }, &[x]))
     }
 
     /// One vector for each group of rows, from `[values]` or `[values, gates]`. `bias` names the gates' position bias.
     pub fn compress(&self, shape: Compression, bias: Option<&'static str>, inputs: &[ValueId]) -> Result<ValueId> {
         within("compression ratio", shape.ratio, MAX_RATIO)?;
         within("compressed size", shape.width, Attention::MAX_HEAD_DIM)?;
-        let table =
-            |stem| Request { flat: true, ..self.matrix(stem, Role::Attention, [shape.ratio, shape.input_width()]) };
+        let table = |stem| TensorRequest {
+            flat: true,
+            ..self.matrix(stem, Role::Attention, [shape.ratio, shape.input_width()])
+        };
         let position_bias = bias.map(|stem| self.bind(table(stem))).transpose()?;
         Ok(self.node(Op::Compress { shape, position_bias }, inputs))
     }
@@ -54,8 +56,8 @@ impl Builder<'_> {
 
     /// Selects the top groups, from `[q, k]` or `[q, k, weights]`. The scores are not scaled, as only their order
     /// matters.
-    pub fn select(&self, indexer: Indexer, inputs: &[ValueId]) -> Selection {
-        Selection { groups: self.node(Op::Index(indexer), inputs), indexer }
+    pub fn select(&self, indexer: Indexer, inputs: &[ValueId]) -> IndexerSelection {
+        IndexerSelection { groups: self.node(Op::Index(indexer), inputs), indexer }
     }
 
     /// Attends, from the inputs that [`Sparse::input_widths`] lists.

@@ -6,14 +6,14 @@ use super::*;
 
 /// A model's residual streams: how many there are, and how blocks mix them.
 #[derive(Clone, Copy)]
-pub struct Streams {
+pub struct ResidualStreams {
     pub count: usize,
-    mixer: Mixer,
+    mixer: StreamMixer,
 }
 
 /// How the residual streams are mixed into a block's input.
 #[derive(Clone, Copy)]
-enum Mixer {
+enum StreamMixer {
     /// Qwen4's: a gate for each value, through this rank. It also does the work of a block's norm.
     LowRank(usize),
     /// DeepSeek's mHC: a weight for each stream, and a matrix that mixes the streams themselves.
@@ -24,7 +24,7 @@ enum Mixer {
 const MIXER_ROLE: Role = Role::Attention;
 
 /// A place where the streams are mixed, and the stems of the mixer's tensors there.
-struct Site {
+struct MixerSite {
     unit: UnitKind,
     /// Its norm, the two halves of its gates, and the gates of the block's result.
     low_rank: [&'static str; 4],
@@ -32,46 +32,47 @@ struct Site {
     sinkhorn: [&'static str; 4],
 }
 
-const ATTENTION: Site = Site {
+const ATTENTION: MixerSite = MixerSite {
     unit: UnitKind::Attention,
     low_rank: ["hc_attn_norm", "hc_attn_down", "hc_attn_up", "hc_attn_inject"],
     sinkhorn: ["hc_attn_fn", "hc_attn_base", "hc_attn_scale", "attn_norm"],
 };
-const FEED_FORWARD: Site = Site {
+const FEED_FORWARD: MixerSite = MixerSite {
     unit: UnitKind::FeedForward,
     low_rank: ["hc_ffn_norm", "hc_ffn_down", "hc_ffn_up", "hc_ffn_inject"],
     sinkhorn: ["hc_ffn_fn", "hc_ffn_base", "hc_ffn_scale", "ffn_norm"],
 };
-const HEAD: Site = Site {
+const HEAD: MixerSite = MixerSite {
     unit: UnitKind::Head,
     low_rank: ["output_hc_norm", "output_hc_down", "output_hc_up", "output_hc_inject"],
     sinkhorn: ["output_hc_fn", "output_hc_base", "output_hc_scale", "output_norm"],
 };
-const DRAFT_HEAD: Site = Site {
+const DRAFT_HEAD: MixerSite = MixerSite {
     unit: UnitKind::Head,
     low_rank: ["nextn.hc_head_norm", "nextn.hc_head_down", "nextn.hc_head_up", "nextn.hc_head_inject"],
     sinkhorn: ["nextn.hc_head_fn", "nextn.hc_head_base", "nextn.hc_head_scale", HEAD_NORM],
 };
 
 /// A block's input, and the weights with which its result is added to the streams. The LM head has none.
-type Reading = (ValueId, Option<ValueId>);
+type MixedInput = (ValueId, Option<ValueId>);
 
-impl Streams {
+impl ResidualStreams {
     /// Qwen4's, by `hc_count` and `hc_lowrank`.
-    pub fn low_rank(model: &Builder) -> Result<Streams> {
+    pub fn low_rank(model: &Builder) -> Result<ResidualStreams> {
         let rank = model.settings.require("hc_lowrank")?;
         within("hc_lowrank", rank, MAX_WIDTH)?;
-        Ok(Streams { count: count(model, "hc_count")?, mixer: Mixer::LowRank(rank) })
+        Ok(ResidualStreams { count: count(model, "hc_count")?, mixer: StreamMixer::LowRank(rank) })
     }
 
     /// DeepSeek's, by `hc_mult`, `hc_sinkhorn_iters` and `hc_eps`.
-    pub fn sinkhorn(model: &Builder) -> Result<Streams> {
+    pub fn sinkhorn(model: &Builder) -> Result<ResidualStreams> {
         let count = count(model, "hc_mult")?;
-        let (rounds, eps) = (model.settings.require("hc_sinkhorn_iters")?, model.settings.require::<f32>("hc_eps")?);
+        let rounds = model.settings.require("hc_sinkhorn_iters")?;
+        let eps = model.settings.require::<f32>("hc_eps")?;
         within("hc_sinkhorn_iters", rounds, HyperConnection::MAX_ROUNDS)?;
         finite("hc_eps", &[eps.sqrt()])?;
         let shape = HyperConnection { streams: count, norm_eps: model.eps, eps, rounds };
-        Ok(Streams { count, mixer: Mixer::Sinkhorn(shape) })
+        Ok(ResidualStreams { count, mixer: StreamMixer::Sinkhorn(shape) })
     }
 
     /// Each stream starts as `x`. The first layer makes the copies, so that they need not travel to it.
@@ -91,7 +92,7 @@ impl Streams {
         self.around(layer, &ATTENTION, streams, block)
     }
 
-    /// Like [`Streams::attention`], for the feed-forward block.
+    /// Like [`ResidualStreams::attention`], for the feed-forward block.
     pub fn feed_forward(
         &self,
         layer: &Builder,
@@ -103,14 +104,14 @@ impl Streams {
 
     /// The logits, through a last mixer.
     pub fn head(&self, model: &Builder, streams: ValueId) -> Result<ValueId> {
-        model.give_features(streams);
+        model.output_features(streams);
         let (hidden, _) = self.read(model, &HEAD, streams)?;
         model.logits(hidden, 1.0)
     }
 
-    /// Like [`Streams::head`], for a multi-token head, which has a mixer of its own.
+    /// Like [`ResidualStreams::head`], for a multi-token head, which has a mixer of its own.
     pub fn head_output(&self, layer: &Builder, streams: ValueId) -> Result<ValueId> {
-        layer.give_features(streams);
+        layer.output_features(streams);
         let (hidden, _) = self.read(layer, &DRAFT_HEAD, streams)?;
         layer.logits_of_head(hidden)
     }
@@ -129,7 +130,7 @@ impl Streams {
     fn around(
         &self,
         layer: &Builder,
-        site: &Site,
+        site: &MixerSite,
         streams: ValueId,
         block: impl FnOnce(ValueId) -> Result<ValueId>,
     ) -> Result<ValueId> {
@@ -138,23 +139,25 @@ impl Streams {
         Ok(layer.node(Op::AddToStreams, &[streams, update, mixing.expect("a block's mixer has gates")]))
     }
 
-    fn read(&self, builder: &Builder, site: &Site, streams: ValueId) -> Result<Reading> {
+    fn read(&self, builder: &Builder, site: &MixerSite, streams: ValueId) -> Result<MixedInput> {
         builder.enter(site.unit);
         match self.mixer {
-            Mixer::LowRank(rank) => self.read_gated(builder, site, rank, streams),
-            Mixer::Sinkhorn(shape) => read_weighted(builder, site, shape, streams),
+            StreamMixer::LowRank(rank) => self.read_gated(builder, site, rank, streams),
+            StreamMixer::Sinkhorn(shape) => read_weighted(builder, site, shape, streams),
         }
     }
 
-    fn read_gated(&self, builder: &Builder, site: &Site, rank: usize, streams: ValueId) -> Result<Reading> {
-        let ([norm, down, up, inject], wide) = (site.low_rank, self.count * builder.width);
+    fn read_gated(&self, builder: &Builder, site: &MixerSite, rank: usize, streams: ValueId) -> Result<MixedInput> {
+        let [norm, down, up, inject] = site.low_rank;
+        let wide = self.count * builder.width;
         let normed = self.norm(builder, norm, streams)?;
         let siblings = [(down, rank), (inject, self.count)];
-        let projection = |(stem, outputs): Part| -> Result<Projection> {
-            let matrix = Request { siblings: &siblings, ..builder.matrix(stem, MIXER_ROLE, [outputs, wide]) };
+        let projection = |(stem, outputs): MatrixSpec| -> Result<Projection> {
+            let matrix = TensorRequest { siblings: &siblings, ..builder.matrix(stem, MIXER_ROLE, [outputs, wide]) };
             Ok(Projection { weight: builder.bind(matrix)?, bias: None })
         };
-        let (low, scale) = (projection(siblings[0])?, 1.0 / self.count as f32);
+        let low = projection(siblings[0])?;
+        let scale = 1.0 / self.count as f32;
         let (low, mixing) = if site.unit == UnitKind::Head {
             (builder.product(low.weight, scale, normed), None)
         } else {
@@ -175,8 +178,9 @@ fn count(model: &Builder, name: &str) -> Result<usize> {
     Ok(count)
 }
 
-fn read_weighted(builder: &Builder, site: &Site, shape: HyperConnection, streams: ValueId) -> Result<Reading> {
-    let ([matrix, bias, scales, norm], is_head) = (site.sinkhorn, site.unit == UnitKind::Head);
+fn read_weighted(builder: &Builder, site: &MixerSite, shape: HyperConnection, streams: ValueId) -> Result<MixedInput> {
+    let [matrix, bias, scales, norm] = site.sinkhorn;
+    let is_head = site.unit == UnitKind::Head;
     let shape = if is_head { HyperConnection { rounds: 0, ..shape } } else { shape };
     // The norm before this product is one factor, which the few logits take in place of the wide row.
     let logits = builder.linear(matrix, Role::Router, shape.logits(), streams)?;

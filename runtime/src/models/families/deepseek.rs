@@ -7,7 +7,7 @@ pub const V2: Family = Family {
     architecture: Some("deepseek2"),
     forward,
     defaults: || json!({ "topk_method": "greedy", "n_shared_experts": 2 }),
-    spellings: &[YARN_TENTH],
+    aliases: &[YARN_TENTH],
     ..llama::LLAMA
 };
 pub const V3: Family = Family {
@@ -23,24 +23,30 @@ pub const V3: Family = Family {
     ..V2
 };
 
-pub const HEAD: Head = Head::new(head);
+pub const HEAD: DraftHead = DraftHead::new(head);
 pub const YARN_TENTH: (&str, &[&str]) = ("yarn_log_multiplier", &["{arch}.rope.scaling.yarn_log_multiplier"]);
 const SELECTION_BIAS: &str = "exp_probs_b.bias";
 
 pub fn forward(model: &Builder) -> Result<ValueId> {
-    let (settings, is_v3) = (model.settings, model.settings.family.name() != "deepseek_v2");
-    settings.insist("moe_layer_freq", 1)?;
-    settings.pass_over(&["n_shared_experts"]);
+    let settings = model.settings;
+    let is_v3 = model.settings.family.name() != "deepseek_v2";
+    settings.allow_only("moe_layer_freq", 1)?;
+    settings.ignore(&["n_shared_experts"]);
     let rotation = rotation(settings, is_v3)?;
-    let x = model.layers().try_fold(model.embed(1.0)?, |x, layer| decoder_layer(&layer, &rotation, is_v3, x))?;
+    let mut x = model.embed(1.0)?;
+    for layer in model.layers() {
+        x = decoder_layer(&layer, &rotation, is_v3, x)?;
+    }
     model.head(x, 1.0)
 }
 
 fn head(layer: &Builder) -> Result<ValueId> {
-    layer.head_output(decoder_layer(layer, &rotation(layer.settings, true)?, true, layer.head_input()?)?)
+    let rotation = rotation(layer.settings, true)?;
+    let x = decoder_layer(layer, &rotation, true, layer.head_input()?)?;
+    layer.head_output(x)
 }
 
-fn rotation<'a>(settings: &Settings<'a>, is_v3: bool) -> Result<Rotation<'a>> {
+fn rotation<'a>(settings: &ModelSettings<'a>, is_v3: bool) -> Result<Rotation<'a>> {
     let is_interleaved = !is_v3 || settings.get("rope_interleave")?.unwrap_or(true);
     Rotation::read(settings, if is_interleaved { Pairing::Neighbours } else { Pairing::Halves })
 }
@@ -95,10 +101,10 @@ pub fn experts(layer: &Builder, is_v3: bool) -> Result<Experts> {
         (Some(2), _) | (None, true) => (Scoring::Sigmoid, 2),
         (Some(other), _) => return Err(Problem::Unsupported(format!("the `expert_gating_func` {other}"))),
     };
-    settings.insist("scoring_func", if is_v3 { "sigmoid" } else { "softmax" })?;
+    settings.allow_only("scoring_func", if is_v3 { "sigmoid" } else { "softmax" })?;
     if !is_v3 && !settings.is_gguf() {
         // DeepSeek's own code and transformers disagree on what it does.
-        settings.insist("norm_topk_prob", false)?;
+        settings.allow_only("norm_topk_prob", false)?;
     }
     let count = match (is_v3, settings.get::<String>("topk_method")?.as_deref()) {
         (_, None) | (true, Some("noaux_tc")) => settings.get("n_group")?.unwrap_or(1),
@@ -113,7 +119,7 @@ pub fn experts(layer: &Builder, is_v3: bool) -> Result<Experts> {
 }
 
 /// The groups of experts, if there are several.
-pub fn groups(settings: &Settings, count: usize, ranked_by: usize) -> Result<Option<ExpertGroups>> {
+pub fn groups(settings: &ModelSettings, count: usize, ranked_by: usize) -> Result<Option<ExpertGroups>> {
     let used = (count > 1).then(|| settings.require("topk_group")).transpose()?;
     Ok(used.map(|used| ExpertGroups { count, used, ranked_by }))
 }

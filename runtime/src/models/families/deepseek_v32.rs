@@ -7,8 +7,8 @@ pub const V32: Family = Family {
     architecture: Some("deepseek32"),
     gguf_mark: None,
     forward: |model| forward(model, Pairing::Halves),
-    head: Some(Head::new(|layer| head(layer, Pairing::Halves))),
-    spellings: &[deepseek::YARN_TENTH, INDEX_HEADS, INDEX_HEAD_DIM, INDEX_BUDGET],
+    head: Some(DraftHead::new(|layer| head(layer, Pairing::Halves))),
+    aliases: &[deepseek::YARN_TENTH, INDEX_HEADS, INDEX_HEAD_DIM, INDEX_BUDGET],
     safetensors: INDEXER_TENSORS,
     ..deepseek::V3
 };
@@ -16,7 +16,7 @@ pub const GLM5: Family = Family {
     names: &["glm_moe_dsa"],
     architecture: Some("glm-dsa"),
     forward: |model| forward(model, Pairing::Neighbours),
-    head: Some(Head::new(|layer| head(layer, Pairing::Neighbours))),
+    head: Some(DraftHead::new(|layer| head(layer, Pairing::Neighbours))),
     defaults: || {
         json!({
             "rms_norm_eps": 1e-5, "first_k_dense_replace": 3,
@@ -30,7 +30,7 @@ pub const INDEX_HEADS: (&str, &[&str]) = ("index_n_heads", &["{arch}.attention.i
 pub const INDEX_HEAD_DIM: (&str, &[&str]) = ("index_head_dim", &["{arch}.attention.indexer.key_length"]);
 pub const INDEX_BUDGET: (&str, &[&str]) = ("index_topk", &["{arch}.attention.indexer.top_k"]);
 
-pub const INDEXER_TENSORS: &[Mapping] = &[
+const INDEXER_TENSORS: &[TensorMapping] = &[
     plain(&["indexer.attn_q_b"], "{attention}.indexer.wq_b.weight"),
     plain(&["indexer.attn_k"], "{attention}.indexer.wk.weight"),
     plain(&["indexer.k_norm"], "{attention}.indexer.k_norm.{kind}"),
@@ -43,42 +43,45 @@ pub const KEY_EPS: f32 = 1e-6;
 /// `pairing` is that of the indexer's RoPE. Attention rotates neighbouring values in both families.
 fn forward(model: &Builder, pairing: Pairing) -> Result<ValueId> {
     let settings = model.settings;
-    settings.insist("moe_layer_freq", 1)?;
-    settings.insist("rope_interleave", true)?;
-    settings.insist("indexer_rope_interleave", pairing == Pairing::Neighbours)?;
-    settings.pass_over(&["n_shared_experts"]);
+    settings.allow_only("moe_layer_freq", 1)?;
+    settings.allow_only("rope_interleave", true)?;
+    settings.allow_only("indexer_rope_interleave", pairing == Pairing::Neighbours)?;
+    settings.ignore(&["n_shared_experts"]);
     let rotation = Rotation::read(settings, Pairing::Neighbours)?;
 
-    let (mut x, mut latest) = (model.embed(1.0)?, None);
+    let mut x = model.embed(1.0)?;
+    let mut latest = None;
     for layer in model.layers() {
         let mut shared = None;
         if shares_selection(&layer)? {
-            INDEXER_TENSORS.iter().for_each(|mapping| layer.skip(mapping.stems[0]));
+            skip_indexer(&layer);
             shared = Some(latest.ok_or_else(|| Problem::Invalid("the first layer has no indexer".into()))?);
         }
         let selection;
-        (x, selection) = decoder_layer(&layer, (&rotation, pairing), shared, x)?;
+        (x, selection) = decoder_layer(&layer, &rotation, pairing, shared, x)?;
         latest = Some(selection);
     }
     model.head(x, 1.0)
 }
 
 fn head(layer: &Builder, pairing: Pairing) -> Result<ValueId> {
-    let (rotation, x) = (Rotation::read(layer.settings, Pairing::Neighbours)?, layer.head_input()?);
+    let rotation = Rotation::read(layer.settings, Pairing::Neighbours)?;
+    let x = layer.head_input()?;
     // llama.cpp's head attends to the whole context, so a file may lack its indexer.
     if layer.has_in_gguf("indexer.attn_k.weight") == Some(false) {
         return layer.head_output(deepseek::decoder_layer(layer, &rotation, true, x)?);
     }
-    layer.head_output(decoder_layer(layer, (&rotation, pairing), None, x)?.0)
+    layer.head_output(decoder_layer(layer, &rotation, pairing, None, x)?.0)
 }
 
 /// Also returns the tokens that it has attended to: the `shared` ones, or else its own indexer's.
 fn decoder_layer(
     layer: &Builder,
-    (rotation, pairing): (&Rotation, Pairing),
-    shared: Option<Selection>,
+    rotation: &Rotation,
+    pairing: Pairing,
+    shared: Option<IndexerSelection>,
     x: ValueId,
-) -> Result<(ValueId, Selection)> {
+) -> Result<(ValueId, IndexerSelection)> {
     let normed = layer.attention_norm(x)?;
     let block = layer.latent_block(LatentKind::Plain, Some(rotation), normed)?;
     let selection = match shared {
@@ -92,16 +95,23 @@ fn decoder_layer(
     Ok((deepseek::add_feed_forward(layer, true, x)?, selection))
 }
 
-fn select(layer: &Builder, rotation: &Rotation, query_latent: ValueId, x: ValueId) -> Result<Selection> {
+/// Lets the checkpoint hold an indexer for a layer that does not use one.
+pub fn skip_indexer(layer: &Builder) {
+    for mapping in INDEXER_TENSORS {
+        layer.skip(mapping.stems[0]);
+    }
+}
+
+fn select(layer: &Builder, rotation: &Rotation, query_latent: ValueId, x: ValueId) -> Result<IndexerSelection> {
     let settings = layer.settings;
     let [heads, head_dim] = [settings.require("index_n_heads")?, settings.require("index_head_dim")?];
     let indexer = layer.indexer([heads, head_dim], 1, settings.require("index_topk")?)?;
-    let turned = |x| layer.rotate(rotation.rope(settings.require("qk_rope_head_dim")?)?, [head_dim, 0], x);
+    let rotated = |x| layer.rotate(rotation.rope(settings.require("qk_rope_head_dim")?)?, [head_dim, 0], x);
 
     let q = layer.linear("indexer.attn_q_b", Role::Attention, heads * head_dim, query_latent)?;
     let [k, weights] = layer.project([("indexer.attn_k", head_dim), ("indexer.proj", heads)], false, x)?;
     let k = layer.layer_norm("indexer.k_norm", KEY_EPS, k)?;
-    Ok(layer.select(indexer, &[turned(q)?, turned(k)?, weights]))
+    Ok(layer.select(indexer, &[rotated(q)?, rotated(k)?, weights]))
 }
 
 /// Whether a layer reuses the selection of the last layer with an indexer, as most do from GLM-5.2 on.

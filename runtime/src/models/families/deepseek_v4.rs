@@ -9,18 +9,18 @@ use super::{
 };
 use crate::{
     checkpoint::limits::{MAX_HEADS, MAX_WIDTH},
-    models::tensors::Request,
+    models::tensors::TensorRequest,
 };
 
 pub const V4: Family = Family {
     names: &["deepseek_v4"],
     architecture: Some("deepseek4"),
     forward,
-    head: Some(Head {
+    head: Some(DraftHead {
         prefixes: &["mtp.0."],
         // GGUF has no place for it in a layer, so a head's own file has it in place of the model's.
         exceptions: &[plain(HEAD_MIXER, "output_hc_{part}.weight")],
-        ..Head::new(head)
+        ..DraftHead::new(head)
     }),
     defaults: || {
         json!({
@@ -31,7 +31,7 @@ pub const V4: Family = Family {
             "num_hash_layers": 3, "routed_scaling_factor": 1.5, "n_shared_experts": 1, "swiglu_limit": 10,
         })
     },
-    spellings: &[
+    aliases: &[
         INDEX_HEADS,
         INDEX_HEAD_DIM,
         INDEX_BUDGET,
@@ -44,8 +44,8 @@ pub const V4: Family = Family {
     ],
     safetensors: SAFETENSORS,
     gguf: &[
-        laid_out(&["attn_output_a"], "attn_output_a.weight", Layout::Joined),
-        laid_out(&[TABLE], "ffn_gate_tid2eid.weight", Layout::ExpertNumbers),
+        laid_out(&["attn_output_a"], "attn_output_a.weight", TensorLayout::Joined),
+        laid_out(&[TABLE], "ffn_gate_tid2eid.weight", TensorLayout::ExpertNumbers),
     ],
     attention_modules: &["attn", "self_attn"],
     ..llama::LLAMA
@@ -61,22 +61,24 @@ const INDEX_COMPRESSOR: [&str; 4] =
 
 /// The compressed groups of positions that a layer attends to beside its window. Indexed groups also overlap.
 #[derive(Clone, Copy)]
-struct Groups {
+struct CompressedGroups {
     ratio: usize,
     are_indexed: bool,
 }
 
 fn forward(model: &Builder) -> Result<ValueId> {
     let settings = model.settings;
-    settings.insist("num_key_value_heads", 1)?;
-    settings.insist("scoring_func", "sqrtsoftplus")?;
-    settings.insist("{arch}.expert_gating_func", 4)?;
-    settings.insist("norm_topk_prob", true)?;
+    settings.allow_only("num_key_value_heads", 1)?;
+    settings.allow_only("scoring_func", "sqrtsoftplus")?;
+    settings.allow_only("{arch}.expert_gating_func", 4)?;
+    settings.allow_only("norm_topk_prob", true)?;
     // The last is the width of what a multi-token head would read.
-    settings.pass_over(&["n_shared_experts", "partial_rotary_factor", "{arch}.embedding_length_out"]);
+    settings.ignore(&["n_shared_experts", "partial_rotary_factor", "{arch}.embedding_length_out"]);
     // A model may have no layer with an indexer.
-    [INDEX_HEADS, INDEX_HEAD_DIM, INDEX_BUDGET].iter().for_each(|(_, keys)| settings.pass_over(keys));
-    let streams = Streams::sinkhorn(model)?;
+    for (_, keys) in [INDEX_HEADS, INDEX_HEAD_DIM, INDEX_BUDGET] {
+        settings.ignore(keys);
+    }
+    let streams = ResidualStreams::sinkhorn(model)?;
 
     let mut x = streams.start(model, model.embed(1.0)?);
     for layer in model.layers() {
@@ -88,19 +90,18 @@ fn forward(model: &Builder) -> Result<ValueId> {
 
 /// The multi-token head, whose layer attends only to the sliding window.
 fn head(layer: &Builder) -> Result<ValueId> {
-    let (streams, width) = (Streams::sinkhorn(layer)?, layer.width);
-    let x = layer.head_streams(streams.count, |features| {
-        let weight = Some(layer.norm_weights("nextn.hnorm", width)?.weight);
-        Ok(layer.node(Op::HeadNorm { width, weight, eps: layer.eps }, &[features]))
-    })?;
+    let streams = ResidualStreams::sinkhorn(layer)?;
+    let x =
+        layer.head_streams(streams.count, |features| layer.head_norm(Some("nextn.hnorm"), layer.width, features))?;
     let x = streams.attention(layer, x, |x| attention(layer, None, x))?;
     streams.head_output(layer, streams.feed_forward(layer, x, |x| mixture(layer, x))?)
 }
 
 /// One vector is the key and the value of all heads. It is rotated, so the result is rotated back.
-fn attention(layer: &Builder, groups: Option<Groups>, x: ValueId) -> Result<ValueId> {
-    let (heads, head_dim, rank) =
-        (layer.size("num_attention_heads")?, layer.size("head_dim")?, layer.size("q_lora_rank")?);
+fn attention(layer: &Builder, groups: Option<CompressedGroups>, x: ValueId) -> Result<ValueId> {
+    let heads = layer.size("num_attention_heads")?;
+    let head_dim = layer.size("head_dim")?;
+    let rank = layer.size("q_lora_rank")?;
     within("head count", heads, MAX_HEADS)?;
     within("head size", head_dim, Attention::MAX_HEAD_DIM)?;
     within("q_lora_rank", rank, MAX_WIDTH)?;
@@ -111,7 +112,7 @@ fn attention(layer: &Builder, groups: Option<Groups>, x: ValueId) -> Result<Valu
     let [query_latent, kv] = layer.project([("attn_q_a", rank), ("attn_kv", head_dim)], false, x)?;
     let query_latent = layer.norm("attn_q_a_norm", query_latent)?;
     let q = layer.linear("attn_q_b", Role::Attention, heads * head_dim, query_latent)?;
-    let q = layer.node(Op::HeadNorm { width: head_dim, weight: None, eps: layer.eps }, &[q]);
+    let q = layer.head_norm(None, head_dim, q)?;
     let kv = layer.norm("attn_kv_a_norm", kv)?;
     let mut inputs = vec![rotate_ends(layer, &rope, head_dim, q)?, rotate_ends(layer, &rope, head_dim, kv)?];
 
@@ -122,7 +123,8 @@ fn attention(layer: &Builder, groups: Option<Groups>, x: ValueId) -> Result<Valu
         inputs.extend(selection.map(|selection| selection.groups));
         compressed = Some(Compressed { ratio: groups.ratio, keep: selection.map(|selection| selection.indexer.keep) });
     }
-    let (values, visible) = (SparseValues::Latent(head_dim), Visible::Window { size, compressed });
+    let values = SparseValues::Latent(head_dim);
+    let visible = Visible::Window { size, compressed };
     let shape = Sparse { heads, kv_heads: 1, key_dim: head_dim, values, scale: (head_dim as f32).powf(-0.5), visible };
     let attended = layer.attend_sparsely(shape, true, &inputs)?;
 
@@ -138,7 +140,7 @@ fn rotate_ends(layer: &Builder, rope: &Rope, head_dim: usize, x: ValueId) -> Res
 fn compress(
     layer: &Builder,
     [values, gates, bias, norm]: [&'static str; 4],
-    groups: Groups,
+    groups: CompressedGroups,
     rope: &Rope,
     width: usize,
     x: ValueId,
@@ -149,7 +151,13 @@ fn compress(
     rotate_ends(layer, &Rope { lag: groups.ratio as i32 - 1, ..rope.clone() }, width, compressed)
 }
 
-fn select(layer: &Builder, groups: Groups, rope: &Rope, query_latent: ValueId, x: ValueId) -> Result<Selection> {
+fn select(
+    layer: &Builder,
+    groups: CompressedGroups,
+    rope: &Rope,
+    query_latent: ValueId,
+    x: ValueId,
+) -> Result<IndexerSelection> {
     let [heads, head_dim] = [layer.size("index_n_heads")?, layer.size("index_head_dim")?];
     let indexer = layer.indexer([heads, head_dim], groups.ratio, layer.size("index_topk")?)?;
     let q = layer.linear("indexer.attn_q_b", Role::Attention, heads * head_dim, query_latent)?;
@@ -160,20 +168,23 @@ fn select(layer: &Builder, groups: Groups, rope: &Rope, query_latent: ValueId, x
 
 /// The grouped output projection: a matrix for each group of heads, and then one for all.
 fn output(layer: &Builder, attended: ValueId) -> Result<ValueId> {
-    let (runs, rank, width) = (layer.size("o_groups")?, layer.size("o_lora_rank")?, layer.width_of(attended));
+    let runs = layer.size("o_groups")?;
+    let rank = layer.size("o_lora_rank")?;
+    let width = layer.width_of(attended);
     shared_evenly(layer.size("num_attention_heads")?, "output", runs)?;
     within("size of the output's groups", runs.saturating_mul(rank), MAX_WIDTH)?;
-    let stack = Request { matrices: runs, ..layer.matrix("attn_output_a", Role::Attention, [rank, width / runs]) };
+    let stack =
+        TensorRequest { matrices: runs, ..layer.matrix("attn_output_a", Role::Attention, [rank, width / runs]) };
     let op = Op::HeadLinear { weight: layer.bind(stack)?, scale: 1.0 };
     layer.linear("attn_output_b", Role::Attention, layer.width, layer.node(op, &[layer.end_attention(attended)]))
 }
 
 /// DeepSeek lists each layer's ratio, and transformers its kind.
-fn groups(layer: &Builder) -> Result<Option<Groups>> {
+fn groups(layer: &Builder) -> Result<Option<CompressedGroups>> {
     let (settings, index) = (layer.settings, layer.index());
     let Some(kind) = settings.item::<String>("layer_types", index)? else {
         let ratio = layer.size("compress_ratios")?;
-        return Ok((ratio > 0).then_some(Groups { ratio, are_indexed: ratio == 4 }));
+        return Ok((ratio > 0).then_some(CompressedGroups { ratio, are_indexed: ratio == 4 }));
     };
     let (usual, are_indexed) = match &*kind {
         "sliding_attention" => return Ok(None),
@@ -182,13 +193,15 @@ fn groups(layer: &Builder) -> Result<Option<Groups>> {
         other => return Err(Problem::Unsupported(format!("the layer type `{other}`"))),
     };
     let ratio = settings.section(&["compress_rates"])?.get(&kind)?.unwrap_or(settings.require(usual)?);
-    Ok(Some(Groups { ratio, are_indexed }))
+    Ok(Some(CompressedGroups { ratio, are_indexed }))
 }
 
 /// Only layers with compressed groups have RoPE scaling, and they have a base of their own.
-fn rope(settings: &Settings, head_dim: usize, has_groups: bool) -> Result<Rope> {
-    let (scaling, kind) = (settings.rope_section()?, if has_groups { "compress" } else { "main" });
-    let (pairing, partial) = (Pairing::Neighbours, "partial_rotary_factor");
+fn rope(settings: &ModelSettings, head_dim: usize, has_groups: bool) -> Result<Rope> {
+    let scaling = settings.rope_section()?;
+    let kind = if has_groups { "compress" } else { "main" };
+    let pairing = Pairing::Neighbours;
+    let partial = "partial_rotary_factor";
     let width = |share: f64| (head_dim as f64 * share) as usize;
     let table = |rotation: Rotation, width: usize| {
         even_within("rotary size", width, head_dim)?;
@@ -202,7 +215,8 @@ fn rope(settings: &Settings, head_dim: usize, has_groups: bool) -> Result<Rope> 
     }
     let rotary = settings.get(partial)?.map(width).or(settings.get("qk_rope_head_dim")?).unwrap_or(head_dim / 8);
     let magnitude = scaling.get("attention_factor")?.filter(|_| has_groups).unwrap_or(1.0);
-    let (plain, theta) = (Rotation::in_section(settings, scaling, pairing)?, settings.require("compress_rope_theta")?);
+    let plain = Rotation::in_section(settings, scaling, pairing)?;
+    let theta = settings.require("compress_rope_theta")?;
     let rotation = if has_groups { Rotation { theta, ..plain } } else { Rotation { kind: "default".into(), ..plain } };
     Ok(Rope { magnitude, ..table(rotation, rotary)? })
 }
@@ -216,7 +230,8 @@ fn mixture(layer: &Builder, x: ValueId) -> Result<ValueId> {
     experts.routing.scale = layer.settings.require("routed_scaling_factor")?;
     experts.ffn.activation = routed_activation;
 
-    let (router, mut inputs) = (layer.router(&experts)?, vec![x]);
+    let router = layer.router(&experts)?;
+    let mut inputs = vec![x];
     // Only the rows of images use these.
     layer.skip("exp_probs_b_vl");
     if has_table {
@@ -239,7 +254,7 @@ pub fn clamped(layer: &Builder) -> Result<[Activation; 2]> {
 }
 
 /// DeepSeek's names, then those of transformers.
-const SAFETENSORS: &[Mapping] = &[
+const SAFETENSORS: &[TensorMapping] = &[
     plain(&["token_embd"], "{root}embed.weight"),
     plain(&["output"], "head.weight"),
     plain(&["output_hc_fn", "output_hc_base", "output_hc_scale"], "{root}hc_head_{part}"),
@@ -252,7 +267,7 @@ const SAFETENSORS: &[Mapping] = &[
     plain(&["attn_kv"], "attn.wkv.weight"),
     plain(&["attn_kv_a_norm"], "{attention}.kv_norm.weight"),
     plain(&["attn_sinks"], "attn.attn_sink"),
-    laid_out(&["attn_output_a"], "attn.wo_a.weight", Layout::Joined),
+    laid_out(&["attn_output_a"], "attn.wo_a.weight", TensorLayout::Joined),
     plain(&["attn_output_b"], "attn.wo_b.weight"),
     plain(&["attn_compressor_kv", "attn_compressor_gate"], "attn.compressor.w{part}.weight"),
     plain(&["attn_compressor_ape"], "attn.compressor.ape"),
@@ -266,10 +281,10 @@ const SAFETENSORS: &[Mapping] = &[
     plain(&["ffn_gate_inp"], "ffn.gate.weight"),
     plain(&["exp_probs_b"], "ffn.gate.{kind}"),
     plain(&["exp_probs_b_vl"], "ffn.gate.bias_vl"),
-    laid_out(&[TABLE], "ffn.gate.tid2eid", Layout::ExpertNumbers),
-    laid_out(&["ffn_gate_exps"], "ffn.experts.{expert}.w1.weight", Layout::Apart),
-    laid_out(&["ffn_up_exps"], "ffn.experts.{expert}.w3.weight", Layout::Apart),
-    laid_out(&["ffn_down_exps"], "ffn.experts.{expert}.w2.weight", Layout::Apart),
+    laid_out(&[TABLE], "ffn.gate.tid2eid", TensorLayout::ExpertNumbers),
+    laid_out(&["ffn_gate_exps"], "ffn.experts.{expert}.w1.weight", TensorLayout::PerExpert),
+    laid_out(&["ffn_up_exps"], "ffn.experts.{expert}.w3.weight", TensorLayout::PerExpert),
+    laid_out(&["ffn_down_exps"], "ffn.experts.{expert}.w2.weight", TensorLayout::PerExpert),
     plain(&["ffn_gate_shexp"], "ffn.shared_experts.w1.weight"),
     plain(&["ffn_up_shexp"], "ffn.shared_experts.w3.weight"),
     plain(&["ffn_down_shexp"], "ffn.shared_experts.w2.weight"),
@@ -284,7 +299,7 @@ const SAFETENSORS: &[Mapping] = &[
     plain(&["attn_kv"], "self_attn.kv_proj.weight"),
     plain(&["attn_kv_a_norm"], "attn.norm.weight"),
     plain(&["attn_sinks"], "self_attn.sinks"),
-    laid_out(&["attn_output_a"], "self_attn.o_a_proj.weight", Layout::Joined),
+    laid_out(&["attn_output_a"], "self_attn.o_a_proj.weight", TensorLayout::Joined),
     plain(&["attn_output_b"], "self_attn.o_b_proj.weight"),
     plain(&["attn_compressor_kv", "attn_compressor_gate"], "self_attn.compressor.{part}_proj.weight"),
     plain(&["attn_compressor_ape"], "self_attn.compressor.position_bias"),
@@ -294,7 +309,7 @@ const SAFETENSORS: &[Mapping] = &[
     plain(&["indexer_compressor_norm"], "self_attn.compressor.indexer.kv_norm.weight"),
     plain(&["indexer.attn_q_b"], "self_attn.compressor.indexer.q_b_proj.weight"),
     plain(&["indexer.proj"], "self_attn.compressor.indexer.scorer.weights_proj.weight"),
-    laid_out(&[TABLE], "mlp.gate.tid2eid", Layout::ExpertNumbers),
+    laid_out(&[TABLE], "mlp.gate.tid2eid", TensorLayout::ExpertNumbers),
 ];
 
 pub const ATTENTION_MIXER: &[&str] = &["hc_attn_fn", "hc_attn_base", "hc_attn_scale"];

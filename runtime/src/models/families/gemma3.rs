@@ -13,7 +13,7 @@ pub const GEMMA3: Family = Family {
             "max_position_embeddings": 131_072, "sliding_window": 4096, "rope_theta": 1e6, "tie_word_embeddings": true,
         })
     },
-    spellings: &[
+    aliases: &[
         ("sliding_window", &["{arch}.attention.sliding_window"]),
         ("sliding_window_pattern", &["{arch}.attention.sliding_window_pattern"]),
         ("rope_local_base_freq", &["{arch}.rope.freq_base_swa"]),
@@ -32,7 +32,7 @@ pub const GEMMA3: Family = Family {
 };
 
 /// In other families' GGUF files, this name is that of the norm before the feed-forward block.
-pub const POST_ATTENTION_NORM: Mapping = plain(&["post_attention_norm"], "post_attention_norm.weight");
+pub const POST_ATTENTION_NORM: TensorMapping = plain(&["post_attention_norm"], "post_attention_norm.weight");
 
 /// The layer count of Gemma 3 27B, by which llama.cpp recognizes it.
 const LAYERS_OF_27B: usize = 62;
@@ -69,23 +69,23 @@ fn score_scale(layer: &Builder, heads: &Heads) -> Result<f32> {
 }
 
 /// What multiplies the scores, from `query_pre_attn_scalar` or else from `unstated`.
-pub fn stated_scale(settings: &Settings, unstated: usize) -> Result<f32> {
+pub fn stated_scale(settings: &ModelSettings, unstated: usize) -> Result<f32> {
     let scalar: f64 = settings.get("query_pre_attn_scalar")?.unwrap_or(unstated as f64);
     let scale = scalar.powf(-0.5) as f32;
     finite("`query_pre_attn_scalar`", &[scale])?;
     Ok(scale)
 }
 
-pub fn activation(settings: &Settings) -> Result<Activation> {
-    settings.insist("hidden_activation", "gelu_pytorch_tanh")?;
-    settings.pass_over(&["hidden_act"]);
+pub fn activation(settings: &ModelSettings) -> Result<Activation> {
+    settings.allow_only("hidden_activation", "gelu_pytorch_tanh")?;
+    settings.ignore(&["hidden_act"]);
     Ok(Activation::GELU)
 }
 
 /// Whether a layer has a sliding window. The setting `pattern` is a list of flags, or a period whose last layer has
 /// none.
 pub fn slides(layer: &Builder, pattern: &str) -> Result<bool> {
-    if let Some(slides) = layer.is_listed_as("layer_types", ["full_attention", "sliding_attention"])? {
+    if let Some(slides) = layer.is_listed_as_sliding()? {
         return Ok(slides);
     }
     if layer.settings.get::<Value>(pattern)?.is_some_and(|pattern| pattern.is_array()) {
@@ -95,30 +95,31 @@ pub fn slides(layer: &Builder, pattern: &str) -> Result<bool> {
 }
 
 /// The rotations of the layers without a window, and of those with one.
-pub fn rotations<'a>(settings: &Settings<'a>) -> Result<[Rotation<'a>; 2]> {
+pub fn rotations<'a>(settings: &ModelSettings<'a>) -> Result<[Rotation<'a>; 2]> {
     let read = |section| Rotation::in_section(settings, section, Pairing::Halves);
     let local_theta = settings.get("rope_local_base_freq")?.unwrap_or(1e4);
     if settings.is_gguf() {
         // The keys and the divisors are those of the layers without a window.
         let global = read(settings.clone())?;
-        let local = Rotation { theta: local_theta, kind: "default".into(), divisors: Vec::new(), ..global.clone() };
+        let local = global.clone().unscaled(local_theta);
         return Ok([global, local]);
     }
     let by_kind = settings.section(&["rope_parameters"])?;
-    by_kind.insist("rope_type", "default")?;
-    let (full, sliding) = (by_kind.section(&["full_attention"])?, by_kind.section(&["sliding_attention"])?);
+    by_kind.allow_only("rope_type", "default")?;
+    let full = by_kind.section(&["full_attention"])?;
+    let sliding = by_kind.section(&["sliding_attention"])?;
     // transformers 4 states one scaling, which is that of the layers without a window.
     let older = settings.section(&["rope_scaling"])?;
-    older.insist("full_attention", Value::Null)?;
+    older.allow_only("full_attention", Value::Null)?;
     let global = read(if older.get::<String>("rope_type")?.is_some() { older } else { full.clone() })?;
     let global = Rotation { theta: full.get("rope_theta")?.unwrap_or(global.theta), ..global };
     let local = Rotation { theta: sliding.get("rope_theta")?.unwrap_or(local_theta), ..read(sliding)? };
 
-    settings.insist("partial_rotary_factor", 1)?;
+    settings.allow_only("partial_rotary_factor", 1)?;
     for rotation in [&global, &local].into_iter().filter(|rotation| rotation.kind != "proportional") {
         // A misspelt type is refused here, by its own name.
         rotation.rope(2)?;
-        rotation.section.insist("partial_rotary_factor", 1)?;
+        rotation.section.allow_only("partial_rotary_factor", 1)?;
     }
     Ok([global, local])
 }

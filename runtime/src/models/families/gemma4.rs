@@ -9,14 +9,14 @@ use offload_placement::{CacheId, UnitKind};
 use serde::Deserialize;
 
 use super::*;
-use crate::{checkpoint::limits::MAX_WIDTH, models::blocks::checks::within};
+use crate::checkpoint::limits::MAX_WIDTH;
 
 pub const GEMMA4: Family = Family {
     names: &["gemma4", "gemma4_text"],
     architecture: Some("gemma4"),
     forward,
     defaults: || defaults(131_072, 512, 256),
-    spellings: &[
+    aliases: &[
         ("head_dim", &["{arch}.attention.key_length_swa"]),
         ("global_head_dim", &["{arch}.attention.key_length"]),
         ("sliding_window", &["{arch}.attention.sliding_window"]),
@@ -51,7 +51,7 @@ fn defaults(context: usize, window: usize, per_layer_width: usize) -> Value {
 }
 
 /// What all sliding-window layers have in common, or all full-attention layers.
-struct LayerKind<'a> {
+struct AttentionKind<'a> {
     slides: bool,
     rotation: Rotation<'a>,
     /// The last cache that one of them has written.
@@ -71,15 +71,15 @@ struct LayerConfig {
 fn forward(model: &Builder) -> Result<ValueId> {
     let settings = model.settings;
     // Only an image's rows see each other both ways.
-    settings.insist("use_bidirectional_attention", "vision")?;
+    settings.allow_only("use_bidirectional_attention", "vision")?;
     let first_sharing = model.layer_count.saturating_sub(settings.get("num_kv_shared_layers")?.unwrap_or(0));
     let x = model.embed((model.width as f32).sqrt())?;
-    let x = layers(model, Sharing { first_sharing, caches: [None; 2], lag: 0 }, layer_embeddings(model, x)?, x)?;
+    let x = layers(model, KvSharing { first_sharing, caches: [None; 2], lag: 0 }, layer_embeddings(model, x)?, x)?;
     gemma3::capped_head(model, x)
 }
 
 /// KV sharing: which layers read an earlier layer's cache instead of writing their own.
-pub struct Sharing {
+pub struct KvSharing {
     /// The first layer that writes no cache.
     pub first_sharing: usize,
     /// The caches to read until a layer has written one: for full attention, and for the sliding window.
@@ -91,15 +91,16 @@ pub struct Sharing {
 /// `x` through all layers.
 pub fn layers(
     model: &Builder,
-    sharing: Sharing,
+    sharing: KvSharing,
     mut layer_embeddings: Option<ValueId>,
     mut x: ValueId,
 ) -> Result<ValueId> {
-    let (settings, Sharing { first_sharing, caches, lag }) = (model.settings, sharing);
+    let settings = model.settings;
+    let KvSharing { first_sharing, caches, lag } = sharing;
     let activation = gemma3::activation(settings)?;
     let [global, local] = gemma3::rotations(settings)?;
-    let mut full = LayerKind { slides: false, rotation: global, cache: caches[0], lag };
-    let mut sliding = LayerKind { slides: true, rotation: local, cache: caches[1], lag };
+    let mut full = AttentionKind { slides: false, rotation: global, cache: caches[0], lag };
+    let mut sliding = AttentionKind { slides: true, rotation: local, cache: caches[1], lag };
     let layer_configs = layer_configs(settings)?;
     for layer in model.layers() {
         let shares_kv = layer.index() >= first_sharing;
@@ -135,7 +136,7 @@ pub fn layers(
 /// Every layer's embedding side by side, times √2: a row of a table, plus a projection of the usual embedding `x`.
 fn layer_embeddings(model: &Builder, x: ValueId) -> Result<Option<ValueId>> {
     let Some(width) = model.settings.nonzero::<usize>("hidden_size_per_layer_input")? else { return Ok(None) };
-    model.settings.insist("vocab_size_per_layer_input", model.vocabulary)?;
+    model.settings.allow_only("vocab_size_per_layer_input", model.vocabulary)?;
     let all = width.saturating_mul(model.layer_count);
     within("size of all per-layer embeddings", all, MAX_WIDTH)?;
     let table = model.bind(model.matrix("per_layer_token_embd", Role::Embedding, [model.vocabulary, all]))?;
@@ -144,15 +145,14 @@ fn layer_embeddings(model: &Builder, x: ValueId) -> Result<Option<ValueId>> {
     model.layer(0).enter(UnitKind::Attention);
     let projection = model.bind(model.matrix("per_layer_model_proj", Role::Ffn, [all, model.width]))?;
     let projected = model.product(projection, (model.width as f32).sqrt().recip(), x);
-    let weight = Some(model.norm_weights("per_layer_proj_norm", width)?.weight);
-    let normed = model.node(Op::HeadNorm { width, weight, eps: model.eps }, &[projected]);
+    let normed = model.head_norm(Some("per_layer_proj_norm"), width, projected)?;
     Ok(Some(model.add(normed, looked_up)))
 }
 
 /// The layer's part of `all` the embeddings, gated by `x`.
 fn gated_embedding(layer: &Builder, activation: Activation, all: ValueId, x: ValueId) -> Result<ValueId> {
     let width = layer.width_of(all) / layer.layer_count;
-    let own = layer.node(Op::Columns(layer.index() * width..(layer.index() + 1) * width), &[all]);
+    let own = layer.chunk(layer.index(), width, all);
     let gated = layer.node(Op::Activate(activation), &[layer.linear("inp_gate", Role::Ffn, width, x)?, own]);
     let projection = layer.bind(layer.matrix("proj", Role::Ffn, [layer.width, width]))?;
     layer.norm("post_norm", layer.product(projection, std::f32::consts::FRAC_1_SQRT_2, gated))
@@ -166,7 +166,7 @@ fn slides(layer: &Builder) -> Result<bool> {
 
 fn attention(
     layer: &Builder,
-    kind: &mut LayerKind,
+    kind: &mut AttentionKind,
     own: Option<LayerConfig>,
     shares_kv: bool,
     x: ValueId,
@@ -187,7 +187,9 @@ fn attention(
 
     if shares_kv {
         // Published files hold these all the same.
-        [k.0, v.0, "attn_k_norm"].into_iter().for_each(|stem| layer.skip(stem));
+        for stem in [k.0, v.0, "attn_k_norm"] {
+            layer.skip(stem);
+        }
         let lacking = || Problem::Invalid(format!("layer {} has no earlier cache of its kind to share", layer.index()));
         let cache = kind.cache.ok_or_else(lacking)?;
         let projections = vec![layer.projection(q, &parts, heads.input_biases, x)?];
@@ -205,7 +207,7 @@ fn attention(
         let [q, k] = layer.project([q, k], heads.input_biases, x)?;
         [q, k, k]
     };
-    let v = layer.node(Op::HeadNorm { width: head_dim, weight: None, eps: layer.eps }, &[v]);
+    let v = layer.head_norm(None, head_dim, v)?;
     let attended = layer.attend(&heads, [q, k, v])?;
     kind.cache = Some(layer.latest_cache());
     layer.attention_output(heads.output_bias, attended)
@@ -224,7 +226,7 @@ fn sees_images_whole(layer: &Builder) -> Result<bool> {
 }
 
 /// Newer files list these. Published ones state the sizes of the layers without a window instead.
-fn layer_configs(settings: &Settings) -> Result<Option<BTreeMap<usize, LayerConfig>>> {
+fn layer_configs(settings: &ModelSettings) -> Result<Option<BTreeMap<usize, LayerConfig>>> {
     let listed: BTreeMap<String, LayerConfig> = settings.get("per_layer_config")?.unwrap_or_default();
     let numbered = listed.into_iter().map(|(key, own)| match key.parse() {
         Ok(index) => Ok((index, own)),
@@ -247,8 +249,8 @@ fn head_sizes(layer: &Builder, own: Option<LayerConfig>, slides: bool) -> Result
     };
     let head_dim = own.head_dim.map_or_else(|| settings.require("head_dim"), Ok)?;
     let ending = if slides { "_swa" } else { "" };
-    settings.insist(&format!("{{arch}}.attention.value_length{ending}"), head_dim)?;
-    settings.insist(&format!("{{arch}}.rope.dimension_count{ending}"), head_dim)?;
+    settings.allow_only(&format!("{{arch}}.attention.value_length{ending}"), head_dim)?;
+    settings.allow_only(&format!("{{arch}}.rope.dimension_count{ending}"), head_dim)?;
     Ok((own.num_key_value_heads.or(settings.item("num_key_value_heads", layer.index())?), head_dim))
 }
 
@@ -264,7 +266,11 @@ fn for_head_size(mut rotation: Rotation, head_dim: usize) -> Result<Rotation> {
         rotation.kind = "linear".into();
     }
     // A sine that is merely tiny would make subnormal products, which are slow.
-    rotation.divisors.iter_mut().filter(|divisor| **divisor >= STILL).for_each(|divisor| *divisor = f32::INFINITY);
+    for divisor in &mut rotation.divisors {
+        if *divisor >= STILL {
+            *divisor = f32::INFINITY;
+        }
+    }
     Ok(rotation)
 }
 
@@ -284,7 +290,7 @@ fn mixture(layer: &Builder, dense: Ffn, x: ValueId) -> Result<ValueId> {
     Ok(layer.add(fed, layer.norm("post_ffw_norm_2", routed)?))
 }
 
-const SAFETENSORS: &[Mapping] = &[
+const SAFETENSORS: &[TensorMapping] = &[
     plain(&["post_attention_norm"], "post_attention_layernorm.weight"),
     plain(&["ffn_norm"], "pre_feedforward_layernorm.weight"),
     plain(&["post_ffw_norm"], "post_feedforward_layernorm.weight"),
@@ -301,7 +307,7 @@ const SAFETENSORS: &[Mapping] = &[
     plain(&["pre_ffw_norm_2"], "pre_feedforward_layernorm_2.weight"),
     plain(GATE_UP, "experts.gate_up_proj"),
     plain(&["ffn_down_exps"], "experts.down_proj"),
-    laid_out(ROUTED, "experts.{expert}.{part}_proj.weight", Layout::Apart),
+    laid_out(ROUTED, "experts.{expert}.{part}_proj.weight", TensorLayout::PerExpert),
     plain(&["post_ffw_norm_1"], "post_feedforward_layernorm_1.weight"),
     plain(&["post_ffw_norm_2"], "post_feedforward_layernorm_2.weight"),
 ];

@@ -2,12 +2,12 @@
 
 use offload_placement::UnitKind;
 
-use super::{gemma4::Sharing, *};
+use super::{gemma4::KvSharing, *};
 
 pub const ASSISTANT: Family = Family {
     names: &["gemma4_assistant", "gemma4_unified_assistant"],
     architecture: Some("gemma4-assistant"),
-    head: Some(Head { kind: DraftKind::Assistant, ..Head::new(head) }),
+    head: Some(DraftHead { kind: DraftKind::Assistant, ..DraftHead::new(head) }),
     safetensors: &[
         plain(&["nextn.pre_projection"], "pre_projection.weight"),
         plain(&["nextn.post_projection"], "post_projection.weight"),
@@ -25,11 +25,11 @@ fn head(model: &Builder) -> Result<ValueId> {
     let x = model.linear("nextn.pre_projection", Role::Attention, model.width, model.join(inputs))?;
     // Its row stands at the last cached position, and is the token after that.
     let sharing =
-        Sharing { first_sharing: 0, caches: [false, true].map(|slides| model.models_last_cache(slides)), lag: -1 };
+        KvSharing { first_sharing: 0, caches: [false, true].map(|slides| model.last_model_cache(slides)), lag: -1 };
     let x = gemma4::layers(model, sharing, None, x)?;
 
     model.enter(UnitKind::Head);
     let normed = model.norm("output_norm", x)?;
-    model.give_features(model.linear("nextn.post_projection", Role::Attention, width, normed)?);
+    model.output_features(model.linear("nextn.post_projection", Role::Attention, width, normed)?);
     model.linear("token_embd", Role::Output, model.vocabulary, normed)
 }

@@ -6,7 +6,7 @@ pub const MIXTURE: Family = Family {
     names: &["glm4_moe"],
     architecture: Some("glm4moe"),
     forward,
-    head: Some(Head::new(head)),
+    head: Some(DraftHead::new(head)),
     defaults: || {
         json!({
             "rms_norm_eps": 1e-5, "partial_rotary_factor": 0.5, "num_nextn_predict_layers": 1,
@@ -32,9 +32,12 @@ pub const FLASH: Family = Family {
 
 fn forward(model: &Builder) -> Result<ValueId> {
     let settings = model.settings;
-    settings.pass_over(&["n_shared_experts"]);
+    settings.ignore(&["n_shared_experts"]);
     let rotation = Rotation::read(settings, Pairing::Halves)?;
-    let x = model.layers().try_fold(model.embed(1.0)?, |x, layer| decoder_layer(&layer, &rotation, x))?;
+    let mut x = model.embed(1.0)?;
+    for layer in model.layers() {
+        x = decoder_layer(&layer, &rotation, x)?;
+    }
     model.head(x, 1.0)
 }
 

@@ -5,7 +5,7 @@ use offload_kernels::Compression;
 
 use super::{
     deepseek_v4::{ATTENTION_MIXER, FEED_FORWARD_MIXER, clamped},
-    deepseek_v32::{INDEX_BUDGET, INDEX_HEAD_DIM, INDEX_HEADS, INDEXER_TENSORS, KEY_EPS, shares_selection},
+    deepseek_v32::{INDEX_BUDGET, INDEX_HEAD_DIM, INDEX_HEADS, KEY_EPS, shares_selection, skip_indexer},
     *,
 };
 
@@ -13,7 +13,7 @@ pub const FLASH: Family = Family {
     names: &["glm5_next", "glm5_next_text"],
     architecture: Some("glm5-next"),
     forward,
-    head: Some(Head::new(head)),
+    head: Some(DraftHead::new(head)),
     defaults: || {
         json!({
             "rms_norm_eps": 1e-5, "hc_mult": 4, "hc_sinkhorn_iters": 20, "hc_eps": 1e-6, "index_kpool": 16,
@@ -21,7 +21,7 @@ pub const FLASH: Family = Family {
             "norm_topk_prob": true, "routed_scaling_factor": 2.5, "n_shared_experts": 1, "swiglu_limit": 10,
         })
     },
-    spellings: &[
+    aliases: &[
         INDEX_HEADS,
         INDEX_HEAD_DIM,
         INDEX_BUDGET,
@@ -33,7 +33,7 @@ pub const FLASH: Family = Family {
         ("linear_conv_kernel_dim", &["{arch}.ssm.conv_kernel"]),
     ],
     safetensors: SAFETENSORS,
-    gguf: &[laid_out(&["ssm_a"], "ssm_a", Layout::Mapped(|rate| -rate))],
+    gguf: &[laid_out(&["ssm_a"], "ssm_a", TensorLayout::Mapped(|rate| -rate))],
     tensors_like: Some(&deepseek_v32::V32),
     ..llama::LLAMA
 };
@@ -44,12 +44,13 @@ const POOL_BIAS: &str = "indexer_compressor_ape";
 fn forward(model: &Builder) -> Result<ValueId> {
     let settings = model.settings;
     for always_on in ["mhc", "mla_use_nope", "index_kpool_compress", "index_kpool_always_select_tail"] {
-        settings.insist(always_on, true)?;
+        settings.allow_only(always_on, true)?;
     }
-    settings.pass_over(&["n_shared_experts"]);
-    let streams = Streams::sinkhorn(model)?;
+    settings.ignore(&["n_shared_experts"]);
+    let streams = ResidualStreams::sinkhorn(model)?;
 
-    let (mut x, mut latest) = (streams.start(model, model.embed(1.0)?), None);
+    let mut x = streams.start(model, model.embed(1.0)?);
+    let mut latest = None;
     for layer in model.layers() {
         x = if is_recurrent(&layer)? {
             streams.attention(&layer, x, |x| kimi_delta_attention(&layer, x))?
@@ -80,9 +81,10 @@ fn is_recurrent(layer: &Builder) -> Result<bool> {
 /// Kimi delta attention, with low-rank projections for the decays and the gates.
 fn kimi_delta_attention(layer: &Builder, x: ValueId) -> Result<ValueId> {
     // The published model has a section for these.
-    let (settings, section) = (layer.settings, layer.settings.section(&["linear_attn_config"])?);
-    settings.insist("linear_conv_kernel_dim", Delta::TAPS)?;
-    section.insist("short_conv_kernel_size", Delta::TAPS)?;
+    let settings = layer.settings;
+    let section = layer.settings.section(&["linear_attn_config"])?;
+    settings.allow_only("linear_conv_kernel_dim", Delta::TAPS)?;
+    section.allow_only("short_conv_kernel_size", Delta::TAPS)?;
     let heads = section.get("num_heads")?.unwrap_or(layer.size("linear_num_heads")?);
     let dim = section.get("head_dim")?.filter(|_| !settings.is_gguf()).unwrap_or(layer.size("linear_head_dim")?);
     let decay_floor = section.get("gate_lower_bound")?.or(settings.nullable("linear_lower_bound")?);
@@ -104,14 +106,17 @@ fn kimi_delta_attention(layer: &Builder, x: ValueId) -> Result<ValueId> {
 }
 
 /// `latest` is the choice of the last layer that has an indexer, which this one takes if it `shares`.
-fn indexed_attention(layer: &Builder, shares: bool, latest: &mut Option<Selection>, x: ValueId) -> Result<ValueId> {
+fn indexed_attention(
+    layer: &Builder,
+    shares: bool,
+    latest: &mut Option<IndexerSelection>,
+    x: ValueId,
+) -> Result<ValueId> {
     let block = layer.latent_block(LatentKind::WithModelEpsilon, None, x)?;
     if shares {
-        INDEXER_TENSORS
-            .iter()
-            .map(|mapping| mapping.stems[0])
-            .chain([POOL_GATES, POOL_BIAS])
-            .for_each(|it| layer.skip(it));
+        skip_indexer(layer);
+        layer.skip(POOL_GATES);
+        layer.skip(POOL_BIAS);
     } else {
         let query_latent = block.query_latent.ok_or_else(|| layer.settings.missing("q_lora_rank"))?;
         *latest = Some(select(layer, query_latent, x)?);
@@ -121,7 +126,7 @@ fn indexed_attention(layer: &Builder, shares: bool, latest: &mut Option<Selectio
 }
 
 /// The keys of each few tokens are pooled into one.
-fn select(layer: &Builder, query_latent: ValueId, x: ValueId) -> Result<Selection> {
+fn select(layer: &Builder, query_latent: ValueId, x: ValueId) -> Result<IndexerSelection> {
     let [heads, head_dim] = [layer.size("index_n_heads")?, layer.size("index_head_dim")?];
     let ratio = layer.size("index_kpool")?;
     let indexer = layer.indexer_within([heads, head_dim], ratio, layer.size("index_topk")?)?;
@@ -147,7 +152,7 @@ fn feed_forward(layer: &Builder, x: ValueId) -> Result<ValueId> {
 }
 
 /// The published names, then those that transformers can save.
-const SAFETENSORS: &[Mapping] = &[
+const SAFETENSORS: &[TensorMapping] = &[
     plain(ATTENTION_MIXER, "hc_attn_{part}"),
     plain(FEED_FORWARD_MIXER, "hc_ffn_{part}"),
     plain(CONVOLUTIONS, "self_attn.{part}_conv1d.weight"),
@@ -157,7 +162,7 @@ const SAFETENSORS: &[Mapping] = &[
     plain(&["ssm_g_b"], "self_attn.g_b_proj.weight"),
     plain(&["ssm_beta"], "self_attn.b_proj.weight"),
     plain(&["ssm_dt"], "self_attn.dt_bias"),
-    laid_out(&["ssm_a"], "self_attn.A_log", Layout::Mapped(f32::exp)),
+    laid_out(&["ssm_a"], "self_attn.A_log", TensorLayout::Mapped(f32::exp)),
     plain(&["ssm_norm"], "self_attn.o_norm.weight"),
     plain(&[POOL_GATES], "self_attn.indexer.index_kpool_compress_gate"),
     plain(&[POOL_BIAS], "self_attn.indexer.index_kpool_compress_ape"),
@@ -167,5 +172,5 @@ const SAFETENSORS: &[Mapping] = &[
     plain(&["ssm_f_a"], "self_attn.forget_gate.f_a_proj.weight"),
     plain(&["ssm_f_b"], "self_attn.forget_gate.f_b_proj.weight"),
     plain(&["ssm_dt"], "self_attn.forget_gate.dt_bias"),
-    laid_out(&["ssm_a"], "self_attn.forget_gate.A_log", Layout::Mapped(f32::exp)),
+    laid_out(&["ssm_a"], "self_attn.forget_gate.A_log", TensorLayout::Mapped(f32::exp)),
 ];

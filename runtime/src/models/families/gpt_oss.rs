@@ -14,15 +14,15 @@ pub const GPT_OSS: Family = Family {
             "{arch}.rope.scaling.yarn_truncate": false,
         })
     },
-    spellings: &[("sliding_window", &["{arch}.attention.sliding_window"])],
+    aliases: &[("sliding_window", &["{arch}.attention.sliding_window"])],
     safetensors: &[
         plain(&["attn_sinks"], "self_attn.sinks"),
         plain(&["ffn_gate_inp"], "mlp.router.{kind}"),
-        laid_out(GATE_UP, "mlp.experts.gate_up_proj", Layout::Transposed),
-        laid_out(GATE_UP, "mlp.experts.gate_up_proj", Layout::Packed),
-        laid_out(GATE_UP, "mlp.experts.gate_up_proj_bias", Layout::Alternating),
-        laid_out(&["ffn_down_exps"], "mlp.experts.down_proj", Layout::Transposed),
-        laid_out(&["ffn_down_exps"], "mlp.experts.down_proj", Layout::Packed),
+        laid_out(GATE_UP, "mlp.experts.gate_up_proj", TensorLayout::Transposed),
+        laid_out(GATE_UP, "mlp.experts.gate_up_proj", TensorLayout::Mxfp4Blocks),
+        laid_out(GATE_UP, "mlp.experts.gate_up_proj_bias", TensorLayout::Interleaved),
+        laid_out(&["ffn_down_exps"], "mlp.experts.down_proj", TensorLayout::Transposed),
+        laid_out(&["ffn_down_exps"], "mlp.experts.down_proj", TensorLayout::Mxfp4Blocks),
         plain(&["ffn_down_exps"], "mlp.experts.down_proj_bias"),
     ],
     ..llama::LLAMA
@@ -30,13 +30,13 @@ pub const GPT_OSS: Family = Family {
 
 fn forward(model: &Builder) -> Result<ValueId> {
     let settings = model.settings;
-    settings.insist("{arch}.attention.sliding_window_pattern", 2)?;
+    settings.allow_only("{arch}.attention.sliding_window_pattern", 2)?;
     let rotation = Rotation::read(settings, Pairing::Halves)?;
     let size = "sliding_window";
     let window = if settings.is_gguf() { Some(settings.require(size)?) } else { settings.nullable(size)? };
     // GGUF has no keys for these.
-    let (sharpness, limit) =
-        (settings.get("swiglu_alpha")?.unwrap_or(1.702), settings.get("swiglu_limit")?.unwrap_or(7.0));
+    let sharpness = settings.get("swiglu_alpha")?.unwrap_or(1.702);
+    let limit = settings.get("swiglu_limit")?.unwrap_or(7.0);
 
     let mut x = model.embed(1.0)?;
     for layer in model.layers() {

@@ -8,7 +8,7 @@ pub const DENSE: Family = Family {
     architecture: Some("granite"),
     forward,
     defaults: || json!({ "attention_multiplier": 1 }),
-    spellings: &[
+    aliases: &[
         ("embedding_multiplier", &["{arch}.embedding_scale"]),
         ("attention_multiplier", &["{arch}.attention.scale"]),
         ("residual_multiplier", &["{arch}.residual_scale"]),
@@ -68,11 +68,11 @@ fn forward(model: &Builder) -> Result<ValueId> {
     model.head(x, logits)
 }
 
-fn is_hybrid(settings: &Settings) -> bool {
+fn is_hybrid(settings: &ModelSettings) -> bool {
     settings.family.name() == HYBRID.name()
 }
 
-fn rotation<'a>(settings: &Settings<'a>) -> Result<Rotation<'a>> {
+fn rotation<'a>(settings: &ModelSettings<'a>) -> Result<Rotation<'a>> {
     let has_rope = if settings.is_gguf() {
         // Granite's GGUF files turn RoPE off with this key.
         settings.get("{arch}.rope.scaling.finetuned")?.unwrap_or(true)

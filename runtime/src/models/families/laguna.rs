@@ -14,7 +14,7 @@ pub const LAGUNA: Family = Family {
         });
         json!({ "head_dim": 128, "sliding_window": 512, "first_k_dense_replace": 1, "rope_parameters": rope })
     },
-    spellings: &[
+    aliases: &[
         ("num_attention_heads", &["num_attention_heads_per_layer", "num_attention_heads"]),
         ("routed_scaling_factor", &["moe_routed_scaling_factor"]),
         ("sliding_window", &["{arch}.attention.sliding_window"]),
@@ -29,7 +29,6 @@ pub const LAGUNA: Family = Family {
     ..llama::LLAMA
 };
 
-const LAYER_KINDS: [&str; 2] = ["full_attention", "sliding_attention"];
 /// In GGUF, the first layer of each such period has full attention, and the others any sliding window.
 const GGUF_PERIOD: usize = 4;
 const WINDOW_THETA: &str = "{arch}.rope.freq_base_swa";
@@ -46,8 +45,7 @@ fn forward(model: &Builder) -> Result<ValueId> {
             x = layer.add(x, layer.swiglu(normed)?);
         } else {
             let routed = layer.experts(&experts(&layer)?, normed)?;
-            let width =
-                layer.shared_width_in_gguf().map_or_else(|| layer.size("shared_expert_intermediate_size"), Ok)?;
+            let width = layer.shared_width("shared_expert_intermediate_size")?;
             x = layer.add(x, layer.shared_expert(Ffn::silu(width), normed)?);
             x = layer.add(x, routed);
         }
@@ -56,16 +54,16 @@ fn forward(model: &Builder) -> Result<ValueId> {
 }
 
 /// Refuses the variants that no published model has.
-fn check_settings(settings: &Settings) -> Result<()> {
-    settings.insist("attention_bias", false)?;
-    settings.insist("norm_topk_prob", true)?;
-    settings.insist("moe_router_logit_softcapping", 0)?;
-    settings.insist("moe_apply_router_weight_on_input", false)?;
-    settings.insist("{arch}.expert_gating_func", 2)?;
-    settings.insist("{arch}.attention.sliding_window_pattern", GGUF_PERIOD)?;
+fn check_settings(settings: &ModelSettings) -> Result<()> {
+    settings.allow_only("attention_bias", false)?;
+    settings.allow_only("norm_topk_prob", true)?;
+    settings.allow_only("moe_router_logit_softcapping", 0)?;
+    settings.allow_only("moe_apply_router_weight_on_input", false)?;
+    settings.allow_only("{arch}.expert_gating_func", 2)?;
+    settings.allow_only("{arch}.attention.sliding_window_pattern", GGUF_PERIOD)?;
     // These may describe a kind of layer that the model lacks.
-    settings.pass_over(&LAYER_KINDS);
-    settings.pass_over(&[WINDOW_THETA, WINDOW_ROTARY, "shared_expert_intermediate_size"]);
+    settings.ignore(&ATTENTION_TYPES);
+    settings.ignore(&[WINDOW_THETA, WINDOW_ROTARY, "shared_expert_intermediate_size"]);
     Ok(())
 }
 
@@ -73,7 +71,7 @@ fn gated_attention(layer: &Builder, x: ValueId) -> Result<ValueId> {
     let settings = layer.settings;
     let size = settings.nonzero("sliding_window")?;
     let slides_in_gguf = settings.is_gguf() && size.is_some() && !layer.index().is_multiple_of(GGUF_PERIOD);
-    let slides = layer.is_listed_as("layer_types", LAYER_KINDS)?.unwrap_or(slides_in_gguf);
+    let slides = layer.is_listed_as_sliding()?.unwrap_or(slides_in_gguf);
 
     let rotation = rotation(settings, slides)?;
     let usual = Heads::partly_rotated(layer, &rotation)?;
@@ -86,8 +84,8 @@ fn gated_attention(layer: &Builder, x: ValueId) -> Result<ValueId> {
     layer.attention_output(false, layer.node(Op::SoftplusGate, &[attended, gates]))
 }
 
-fn rotation<'a>(settings: &Settings<'a>, slides: bool) -> Result<Rotation<'a>> {
-    let section = settings.section(&["rope_parameters"])?.section(&[LAYER_KINDS[usize::from(slides)]])?;
+fn rotation<'a>(settings: &ModelSettings<'a>, slides: bool) -> Result<Rotation<'a>> {
+    let section = settings.section(&["rope_parameters"])?.section(&[ATTENTION_TYPES[usize::from(slides)]])?;
     let theta = section.require("rope_theta")?;
     let stated = Rotation::with_theta(settings, section, Pairing::Halves, theta)?;
     if !(slides && settings.is_gguf()) {
@@ -95,7 +93,7 @@ fn rotation<'a>(settings: &Settings<'a>, slides: bool) -> Result<Rotation<'a>> {
     }
     // GGUF's scaling is that of the layers without a window.
     let theta = settings.get(WINDOW_THETA)?.unwrap_or(theta);
-    Ok(Rotation { theta, kind: "default".into(), divisors: Vec::new(), ..stated })
+    Ok(stated.unscaled(theta))
 }
 
 /// There is a gate for each head, or for each value.

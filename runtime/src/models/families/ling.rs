@@ -6,7 +6,7 @@ pub const V3: Family = Family {
     names: &["bailing_hybrid", CLASSES[0], CLASSES[1]],
     architecture: Some("bailingmoe3"),
     forward,
-    head: Some(Head { exceptions: &[plain(&[HEAD_NORM], "layer_output_norm.weight")], ..Head::new(head) }),
+    head: Some(DraftHead { exceptions: &[plain(&[HEAD_NORM], "layer_output_norm.weight")], ..DraftHead::new(head) }),
     defaults: || {
         json!({
             "rope_theta": 6e6, "layer_group_size": 6, "linear_head_dim": 128, "kda_lower_bound": -5,
@@ -14,7 +14,7 @@ pub const V3: Family = Family {
             "norm_topk_prob": true, "routed_scaling_factor": 2.5, "n_shared_experts": 1,
         })
     },
-    spellings: &[
+    aliases: &[
         // When it saves a model, transformers puts the rotary size under `head_dim`.
         ("linear_head_dim", &["linear_head_dim", "head_dim", "{arch}.kda.head_dim"]),
         ("short_conv_kernel_size", &["{arch}.ssm.conv_kernel"]),
@@ -37,12 +37,12 @@ fn forward(model: &Builder) -> Result<ValueId> {
     if let Some(class) = settings.item::<String>("architectures", 0)?.filter(|class| !CLASSES.contains(&&**class)) {
         return Err(Problem::Unsupported(format!("the architecture `{class}`")));
     }
-    settings.insist("no_kda_lora", true)?;
-    settings.insist("gated_attention_proj_granularity_type", "head_wise")?;
-    settings.insist("score_function", "sigmoid")?;
-    settings.insist("rope_interleave", true)?;
-    settings.insist("short_conv_kernel_size", Delta::TAPS)?;
-    settings.pass_over(&["partial_rotary_factor", "n_shared_experts"]);
+    settings.allow_only("no_kda_lora", true)?;
+    settings.allow_only("gated_attention_proj_granularity_type", "head_wise")?;
+    settings.allow_only("score_function", "sigmoid")?;
+    settings.allow_only("rope_interleave", true)?;
+    settings.allow_only("short_conv_kernel_size", Delta::TAPS)?;
+    settings.ignore(&["partial_rotary_factor", "n_shared_experts"]);
     let rotation = Rotation::read(settings, Pairing::Neighbours)?;
 
     let mut x = model.embed(1.0)?;
@@ -59,7 +59,8 @@ fn forward(model: &Builder) -> Result<ValueId> {
 }
 
 fn head(layer: &Builder) -> Result<ValueId> {
-    let (rotation, x) = (Rotation::read(layer.settings, Pairing::Neighbours)?, layer.head_input()?);
+    let rotation = Rotation::read(layer.settings, Pairing::Neighbours)?;
+    let x = layer.head_input()?;
     let attended = layer.latent_attention(LatentKind::Gated, &rotation, layer.attention_norm(x)?)?;
     layer.head_output(add_feed_forward(layer, layer.add(x, attended))?)
 }
@@ -74,7 +75,8 @@ fn add_feed_forward(layer: &Builder, x: ValueId) -> Result<ValueId> {
 }
 
 fn kimi_delta_attention(layer: &Builder, x: ValueId) -> Result<ValueId> {
-    let (heads, dim) = (layer.size("num_attention_heads")?, layer.settings.require("linear_head_dim")?);
+    let heads = layer.size("num_attention_heads")?;
+    let dim = layer.settings.require("linear_head_dim")?;
     let is_bounded = layer.settings.get("kda_safe_gate")?.unwrap_or(true);
     let decay_floor = is_bounded.then(|| layer.settings.require("kda_lower_bound")).transpose()?;
     layer.delta_attention(kimi_shape(heads, dim, decay_floor), x)
@@ -102,7 +104,7 @@ pub fn limited(layer: &Builder, name: &str) -> Result<Activation> {
 }
 
 /// The published names, then those that transformers can save.
-const SAFETENSORS: &[Mapping] = &[
+const SAFETENSORS: &[TensorMapping] = &[
     plain(&["token_embd"], "{root}word_embeddings.weight"),
     plain(&["attn_output"], "{attention}.dense.{kind}"),
     plain(&["attn_gate"], "{attention}.g_proj.weight"),
@@ -110,11 +112,11 @@ const SAFETENSORS: &[Mapping] = &[
     plain(&["ssm_alpha"], "{attention}.f_proj.weight"),
     plain(&["ssm_beta"], "{attention}.b_proj.weight"),
     plain(&["ssm_dt"], "{attention}.dt_bias"),
-    laid_out(&["ssm_a"], "{attention}.A_log", Layout::Mapped(f32::exp)),
+    laid_out(&["ssm_a"], "{attention}.A_log", TensorLayout::Mapped(f32::exp)),
     plain(&["ssm_norm"], "{attention}.o_norm.weight"),
     plain(&["exp_probs_b"], "mlp.gate.expert_bias"),
     plain(CONVOLUTIONS, "{attention}.conv1d.weight"),
     plain(&["ssm_alpha"], "{attention}.forget_gate.f_proj.weight"),
     plain(&["ssm_dt"], "{attention}.forget_gate.dt_bias"),
-    laid_out(&["ssm_a"], "{attention}.forget_gate.A_log", Layout::Mapped(f32::exp)),
+    laid_out(&["ssm_a"], "{attention}.forget_gate.A_log", TensorLayout::Mapped(f32::exp)),
 ];

@@ -10,7 +10,7 @@ pub const LLAMA: Family = Family {
     forward,
     head: None,
     defaults: || json!({}),
-    spellings: &[],
+    aliases: &[],
     safetensors: &[],
     gguf: &[],
     tensors_like: None,
@@ -29,7 +29,8 @@ pub const MIXTRAL: Family = Family {
 };
 
 fn forward(model: &Builder) -> Result<ValueId> {
-    let (settings, family) = (model.settings, model.settings.family.name());
+    let settings = model.settings;
+    let family = model.settings.family.name();
     // llama.cpp's converter puts the rows of queries and keys in llama2.c's order.
     let is_reordered = settings.is_gguf() || family == llama2c::MODEL_TYPE;
     let rotation = Rotation::read(settings, if is_reordered { Pairing::Neighbours } else { Pairing::Halves })?;
@@ -56,11 +57,11 @@ pub fn feed_forward(layer: &Builder, is_mixture: bool, x: ValueId) -> Result<Val
 }
 
 /// Mixtral's and Granite's published names, then those that transformers 5 can save.
-pub const SPARSE_BLOCK: &[Mapping] = &[
+pub const SPARSE_BLOCK: &[TensorMapping] = &[
     plain(&["ffn_gate_inp"], "block_sparse_moe.gate.weight"),
-    laid_out(&["ffn_gate_exps"], "block_sparse_moe.experts.{expert}.w1.weight", Layout::Apart),
-    laid_out(&["ffn_up_exps"], "block_sparse_moe.experts.{expert}.w3.weight", Layout::Apart),
-    laid_out(&["ffn_down_exps"], "block_sparse_moe.experts.{expert}.w2.weight", Layout::Apart),
+    laid_out(&["ffn_gate_exps"], "block_sparse_moe.experts.{expert}.w1.weight", TensorLayout::PerExpert),
+    laid_out(&["ffn_up_exps"], "block_sparse_moe.experts.{expert}.w3.weight", TensorLayout::PerExpert),
+    laid_out(&["ffn_down_exps"], "block_sparse_moe.experts.{expert}.w2.weight", TensorLayout::PerExpert),
     plain(&["ffn_gate_inp"], "block_sparse_moe.router.layer.weight"),
     plain(GATE_UP, "block_sparse_moe.input_linear.weight"),
     plain(&["ffn_down_exps"], "block_sparse_moe.output_linear.weight"),

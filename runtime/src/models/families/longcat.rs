@@ -7,7 +7,7 @@ pub const FLASH: Family = Family {
     architecture: None,
     forward,
     defaults: || json!({ "rms_norm_eps": 1e-5, "rope_theta": 1e7 }),
-    spellings: &[
+    aliases: &[
         ("num_hidden_layers", &["num_layers"]),
         ("intermediate_size", &["ffn_hidden_size"]),
         ("num_local_experts", &["n_routed_experts"]),
@@ -27,11 +27,11 @@ pub const FLASH: Family = Family {
 
 fn forward(model: &Builder) -> Result<ValueId> {
     let settings = model.settings;
-    settings.insist("mla_scale_q_lora", true)?;
-    settings.insist("mla_scale_kv_lora", true)?;
-    settings.insist("zero_expert_type", "identity")?;
-    settings.insist("router_bias", false)?;
-    settings.insist("norm_topk_prob", false)?;
+    settings.allow_only("mla_scale_q_lora", true)?;
+    settings.allow_only("mla_scale_kv_lora", true)?;
+    settings.allow_only("zero_expert_type", "identity")?;
+    settings.allow_only("router_bias", false)?;
+    settings.allow_only("norm_topk_prob", false)?;
     settings.require::<usize>("q_lora_rank")?;
     let rotation = Rotation::read(settings, Pairing::Neighbours)?;
     let mut experts =
@@ -55,7 +55,9 @@ fn forward(model: &Builder) -> Result<ValueId> {
 
         x = second.add(x, second.latent_attention(LatentKind::Rescaled, &rotation, second.attention_norm(x)?)?);
         x = second.add(x, second.swiglu(second.ffn_norm(x)?)?);
-        x = shortcut.into_iter().fold(x, |x, term| second.add(x, term));
+        for term in shortcut {
+            x = second.add(x, term);
+        }
     }
     model.head(x, 1.0)
 }

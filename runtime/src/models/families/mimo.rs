@@ -2,7 +2,6 @@
 //! sinks, more KV heads and their own RoPE. Experts are routed as in DeepSeek V3.
 
 use super::*;
-use crate::models::blocks::checks::even_within;
 
 pub const FLASH: Family = Family {
     names: &["mimo_v2_flash"],
@@ -19,7 +18,7 @@ pub const FLASH: Family = Family {
             "{arch}.rope.freq_base_swa": 1e4,
         })
     },
-    spellings: &[
+    aliases: &[
         ("rms_norm_eps", &["rms_norm_eps", "layernorm_epsilon"]),
         ("sliding_window", &["sliding_window", "sliding_window_size", "{arch}.attention.sliding_window"]),
         ("hybrid_layer_pattern", &["{arch}.attention.sliding_window_pattern"]),
@@ -27,7 +26,7 @@ pub const FLASH: Family = Family {
         ("attention_value_scale", &["{arch}.attention.value_scale"]),
     ],
     safetensors: &[
-        laid_out(&["attn_k"], "self_attn.k_proj.weight", Layout::Sharded),
+        laid_out(&["attn_k"], "self_attn.k_proj.weight", TensorLayout::Fp8Shards),
         plain(&["attn_sinks"], "self_attn.attention_sink_bias"),
         plain(&["attn_sinks"], "self_attn.sinks"),
     ],
@@ -39,20 +38,19 @@ pub const V2: Family = Family {
     names: &["mimo_v2"],
     architecture: None,
     forward: |model| forward(model, None),
-    safetensors: &[laid_out(QKV, "self_attn.qkv_proj.weight", Layout::Sharded)],
+    safetensors: &[laid_out(QKV, "self_attn.qkv_proj.weight", TensorLayout::Fp8Shards)],
     tensors_like: Some(&FLASH),
     ..FLASH
 };
 
-const LAYER_KINDS: [&str; 2] = ["full_attention", "sliding_attention"];
 /// Unless the layers are listed, layer 0 and the last layer of each such period have full attention.
 const PERIOD: usize = 6;
 
 fn forward(model: &Builder, window: Option<usize>) -> Result<ValueId> {
     let settings = model.settings;
     // These may describe a kind of layer that the model lacks.
-    settings.pass_over(&LAYER_KINDS);
-    settings.pass_over(&["{arch}.rope.freq_base", "{arch}.rope.freq_base_swa"]);
+    settings.ignore(&ATTENTION_TYPES);
+    settings.ignore(&["{arch}.rope.freq_base", "{arch}.rope.freq_base_swa"]);
     let window = window.or(settings.get("sliding_window")?);
     // Scaling the values scales the block's result.
     let scale = settings.nullable("attention_value_scale")?.unwrap_or(1.0);
@@ -77,14 +75,15 @@ fn forward(model: &Builder, window: Option<usize>) -> Result<ValueId> {
 fn attention(layer: &Builder, window: Option<usize>, x: ValueId) -> Result<ValueId> {
     let settings = layer.settings;
     let usually_slides = layer.index() > 0 && !layer.ends_group(PERIOD);
-    let listed = layer.is_listed_as("layer_types", LAYER_KINDS)?.or(flag_of(layer, "hybrid_layer_pattern")?);
+    let listed = layer.is_listed_as_sliding()?.or(flag_of(layer, "hybrid_layer_pattern")?);
     let slides = listed.unwrap_or(usually_slides);
 
-    let (head_dim, value_dim) = (settings.require("head_dim")?, settings.require("v_head_dim")?);
+    let head_dim = settings.require("head_dim")?;
+    let value_dim = settings.require("v_head_dim")?;
     even_within("v_head_dim", value_dim, head_dim)?;
-    settings.insist("swa_head_dim", head_dim)?;
-    settings.insist("swa_v_head_dim", value_dim)?;
-    settings.insist("swa_num_attention_heads", layer.size("num_attention_heads")?)?;
+    settings.allow_only("swa_head_dim", head_dim)?;
+    settings.allow_only("swa_v_head_dim", value_dim)?;
+    settings.allow_only("swa_num_attention_heads", layer.size("num_attention_heads")?)?;
     let mut kv_heads = layer.size("num_key_value_heads")?;
     if slides && !settings.is_gguf() {
         kv_heads = settings.get("swa_num_key_value_heads")?.unwrap_or(kv_heads.saturating_mul(2));
@@ -103,9 +102,9 @@ fn attention(layer: &Builder, window: Option<usize>, x: ValueId) -> Result<Value
     layer.attention(&heads, x)
 }
 
-fn rotation<'a>(settings: &Settings<'a>, slides: bool) -> Result<Rotation<'a>> {
+fn rotation<'a>(settings: &ModelSettings<'a>, slides: bool) -> Result<Rotation<'a>> {
     let shared = settings.rope_section()?;
-    let kind = LAYER_KINDS[usize::from(slides)];
+    let kind = ATTENTION_TYPES[usize::from(slides)];
     let section = if shared.get::<Value>(kind)?.is_some() { shared.section(&[kind])? } else { shared.clone() };
     let theta = match section.get("rope_theta")? {
         // A base that both kinds of layer could read is that of the layers without a window.

@@ -7,7 +7,7 @@ pub const M2: Family = Family {
     architecture: Some("minimax-m2"),
     forward,
     defaults: || json!({ "head_dim": 128, "rope_theta": 5e6 }),
-    spellings: &[("num_nextn_predict_layers", &["num_mtp_modules"])],
+    aliases: &[("num_nextn_predict_layers", &["num_mtp_modules"])],
     safetensors: &[
         plain(&["exp_probs_b"], "block_sparse_moe.e_score_correction_bias"),
         plain(&["exp_probs_b"], "mlp.e_score_correction_bias"),
@@ -18,12 +18,12 @@ pub const M2: Family = Family {
 
 fn forward(model: &Builder) -> Result<ValueId> {
     let settings = model.settings;
-    settings.insist("use_qk_norm", true)?;
-    settings.insist("qk_norm_type", "per_layer")?;
-    settings.insist("use_routing_bias", true)?;
-    settings.insist("scoring_func", "sigmoid")?;
-    settings.insist("{arch}.expert_gating_func", 2)?;
-    settings.insist("sliding_window", Value::Null)?;
+    settings.allow_only("use_qk_norm", true)?;
+    settings.allow_only("qk_norm_type", "per_layer")?;
+    settings.allow_only("use_routing_bias", true)?;
+    settings.allow_only("scoring_func", "sigmoid")?;
+    settings.allow_only("{arch}.expert_gating_func", 2)?;
+    settings.allow_only("sliding_window", Value::Null)?;
     let rotation = Rotation::read(settings, Pairing::Halves)?;
 
     let mut x = model.embed(1.0)?;

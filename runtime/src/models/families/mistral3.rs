@@ -7,7 +7,7 @@ pub const MINISTRAL: Family = Family {
     architecture: Some("mistral3"),
     forward,
     defaults: || json!({ "rms_norm_eps": 1e-5, "head_dim": 128, "rope_parameters": usual_rope(1e6, 16.0, 16_384) }),
-    spellings: &[("mscale", &[YARN_STRENGTH]), ("mscale_all_dim", &[YARN_STRENGTH]), QUERY_GROWTH],
+    aliases: &[("mscale", &[YARN_STRENGTH]), ("mscale_all_dim", &[YARN_STRENGTH]), QUERY_GROWTH],
     ..llama::LLAMA
 };
 
@@ -19,9 +19,9 @@ fn forward(model: &Builder) -> Result<ValueId> {
     let settings = model.settings;
     // GGUF has no key for `mscale`, which is one.
     if settings.nonzero::<f64>(YARN_STRENGTH)?.is_some() {
-        settings.insist(YARN_STRENGTH, 1)?;
+        settings.allow_only(YARN_STRENGTH, 1)?;
     }
-    settings.insist("attention_bias", false)?;
+    settings.allow_only("attention_bias", false)?;
     let rotation = Rotation::read(settings, if settings.is_gguf() { Pairing::Neighbours } else { Pairing::Halves })?;
     let query_scale = query_scale(&rotation)?;
 

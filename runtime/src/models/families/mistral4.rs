@@ -13,7 +13,7 @@ pub const SMALL: Family = Family {
             "{arch}.attention.temperature_scale": 0.1,
         })
     },
-    spellings: &[deepseek::YARN_TENTH, mistral3::QUERY_GROWTH],
+    aliases: &[deepseek::YARN_TENTH, mistral3::QUERY_GROWTH],
     // As published. A configuration alone is taken to have the first layout.
     safetensors: &[plain(GATE_UP, "mlp.experts.gate_up_proj")],
     ..llama::LLAMA
@@ -22,7 +22,7 @@ pub const SMALL: Family = Family {
 fn forward(model: &Builder) -> Result<ValueId> {
     let settings = model.settings;
     // The share only restates `qk_rope_head_dim`.
-    settings.pass_over(&["n_shared_experts", "partial_rotary_factor"]);
+    settings.ignore(&["n_shared_experts", "partial_rotary_factor"]);
     let is_interleaved = settings.get("rope_interleave")?.unwrap_or(true);
     let rotation = Rotation::read(settings, if is_interleaved { Pairing::Neighbours } else { Pairing::Halves })?;
     let kind = mistral3::query_scale(&rotation)?.map_or(LatentKind::Plain, LatentKind::ScaledByPosition);

@@ -33,12 +33,13 @@ use offload_placement::{DraftKind, Op, Role, ValueId};
 use serde_json::{Value, json};
 
 use super::{
-    Result, Settings,
+    ModelSettings, Result,
     blocks::{
-        Builder, Experts, Ffn, Heads, LatentKind, Rotation, Selection, Streams, check_delta,
+        ATTENTION_TYPES, Builder, Experts, Ffn, Heads, IndexerSelection, LatentKind, ResidualStreams, Rotation,
+        check_delta,
         checks::{even_within, finite, shared_evenly, within},
     },
-    settings::Spellings,
+    settings::Aliases,
     tensors::names::*,
 };
 use crate::checkpoint::{Config, Problem, StoredTensors};
@@ -102,14 +103,14 @@ pub struct Family {
     /// Appends the model's nodes, and returns its logits.
     pub forward: fn(&Builder) -> Result<ValueId>,
     /// Its multi-token head, if offload runs that.
-    pub head: Option<Head>,
+    pub head: Option<DraftHead>,
     /// The defaults of transformers' configuration class. Each is listed under the setting's first alias in its format.
     pub defaults: fn() -> Value,
     /// Its own aliases for settings. They replace the usual aliases of the same file format.
-    pub spellings: Spellings,
+    pub aliases: Aliases,
     /// Its own names and layouts of tensors.
-    safetensors: &'static [Mapping],
-    gguf: &'static [Mapping],
+    safetensors: &'static [TensorMapping],
+    gguf: &'static [TensorMapping],
     /// A family whose names and layouts are tried after those.
     tensors_like: Option<&'static Family>,
     /// What `{attention}` may stand for in a name.
@@ -119,20 +120,20 @@ pub struct Family {
 }
 
 /// A family's draft head for speculative decoding: a multi-token prediction layer, or Gemma 4's assistant.
-pub struct Head {
+pub struct DraftHead {
     pub kind: DraftKind,
     /// Appends the head's nodes, and returns its logits. It gets the layer that follows the model's last.
     pub forward: fn(&Builder) -> Result<ValueId>,
     /// The prefixes of its tensors' names in safetensors, where it is not stored as an extra layer.
     pub prefixes: &'static [&'static str],
     /// Names that differ from those in the model's layers, in either container. They may also stand without a prefix.
-    pub exceptions: &'static [Mapping],
+    pub exceptions: &'static [TensorMapping],
 }
 
-impl Head {
+impl DraftHead {
     /// A head that is stored as an extra layer after the model's last.
-    const fn new(forward: fn(&Builder) -> Result<ValueId>) -> Head {
-        Head { kind: DraftKind::Head, forward, prefixes: &[], exceptions: &[] }
+    const fn new(forward: fn(&Builder) -> Result<ValueId>) -> DraftHead {
+        DraftHead { kind: DraftKind::Head, forward, prefixes: &[], exceptions: &[] }
     }
 }
 
@@ -142,7 +143,7 @@ impl Family {
     }
 
     /// Its names and layouts of tensors in one container, the likeliest first.
-    pub fn mappings(&self, is_gguf: bool) -> impl Iterator<Item = &'static Mapping> + Clone {
+    pub fn mappings(&self, is_gguf: bool) -> impl Iterator<Item = &'static TensorMapping> + Clone {
         let of = |family: &Family| if is_gguf { family.gguf } else { family.safetensors };
         of(self).iter().chain(self.tensors_like.map(of).unwrap_or_default())
     }

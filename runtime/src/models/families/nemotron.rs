@@ -7,14 +7,18 @@ pub const DENSE: Family = Family {
     names: &["nemotron_h"],
     architecture: Some("nemotron_h"),
     forward,
-    head: Some(Head { prefixes: &["mtp.layers.0.", "mtp.layers.1."], exceptions: HEAD_TENSORS, ..Head::new(head) }),
+    head: Some(DraftHead {
+        prefixes: &["mtp.layers.0.", "mtp.layers.1."],
+        exceptions: HEAD_TENSORS,
+        ..DraftHead::new(head)
+    }),
     defaults: || {
         json!({
             "layer_norm_epsilon": 1e-5, "head_dim": 128, "num_key_value_heads": 8, "norm_topk_prob": true,
             "mamba_num_heads": 128, "mamba_head_dim": 64, "ssm_state_size": 128, "mamba_n_groups": 8,
         })
     },
-    spellings: &[
+    aliases: &[
         ("rms_norm_eps", &["layer_norm_epsilon"]),
         ("rms_norm_eps", &["{arch}.attention.layer_norm_rms_epsilon", "{arch}.attention.layer_norm_epsilon"]),
         ("head_dim", &["head_dim", "attention_head_dim"]),
@@ -39,7 +43,7 @@ pub const MIXTURE: Family = Family { architecture: Some("nemotron_h_moe"), ..DEN
 
 /// The one block that a Nemotron layer consists of.
 #[derive(Clone, Copy)]
-enum Block {
+enum LayerBlock {
     Mamba,
     Attention,
     Dense,
@@ -48,25 +52,26 @@ enum Block {
 
 fn forward(model: &Builder) -> Result<ValueId> {
     let settings = model.settings;
-    settings.insist("mlp_hidden_act", "relu2")?;
-    settings.insist("mamba_hidden_act", "silu")?;
-    settings.insist("sliding_window", Value::Null)?;
+    settings.allow_only("mlp_hidden_act", "relu2")?;
+    settings.allow_only("mamba_hidden_act", "silu")?;
+    settings.allow_only("sliding_window", Value::Null)?;
     // There is always one shared expert, of a width of its own.
-    settings.pass_over(&["n_shared_experts"]);
-    let (rotation, blocks) = (Rotation::none(settings)?, blocks(model)?);
-    let last_mixer = blocks.iter().rposition(|block| matches!(block, Block::Mamba | Block::Attention));
+    settings.ignore(&["n_shared_experts"]);
+    let rotation = Rotation::none(settings)?;
+    let blocks = blocks(model)?;
+    let last_mixer = blocks.iter().rposition(|block| matches!(block, LayerBlock::Mamba | LayerBlock::Attention));
     let last_mixer = last_mixer.ok_or(Problem::Invalid("no layer has attention or Mamba".into()))?;
 
     let mut x = model.embed(1.0)?;
     for (layer, block) in model.layers().zip(blocks) {
         x = match block {
-            Block::Mamba => layer.add(x, layer.mamba(layer.attention_norm(x)?)?),
-            Block::Attention => add_attention(&layer, &rotation, x)?,
-            Block::Dense => {
+            LayerBlock::Mamba => layer.add(x, layer.mamba(layer.attention_norm(x)?)?),
+            LayerBlock::Attention => add_attention(&layer, &rotation, x)?,
+            LayerBlock::Dense => {
                 let ffn = Ffn::squared_relu(layer.size("intermediate_size")?);
                 layer.add(x, layer.dense(ffn, layer.ffn_norm(x)?)?)
             }
-            Block::Experts => add_mixture(&layer, x)?,
+            LayerBlock::Experts => add_mixture(&layer, x)?,
         };
         if layer.index() == last_mixer {
             x = layer.keep_wanted(x);
@@ -109,12 +114,15 @@ fn add_mixture(layer: &Builder, x: ValueId) -> Result<ValueId> {
 }
 
 /// Each layer's block. A GGUF file shows it in its tensors, and a configuration lists words or letters.
-fn blocks(model: &Builder) -> Result<Vec<Block>> {
+fn blocks(model: &Builder) -> Result<Vec<LayerBlock>> {
     let settings = model.settings;
     if settings.is_gguf() {
-        let marks = [("ssm_a", Block::Mamba), (ROUTER, Block::Experts), ("ffn_up.weight", Block::Dense)];
+        let marks = [("ssm_a", LayerBlock::Mamba), (ROUTER, LayerBlock::Experts), ("ffn_up.weight", LayerBlock::Dense)];
         let marked = |layer: Builder| marks.into_iter().find(|(name, _)| layer.has_in_gguf(name) == Some(true));
-        return Ok(model.layers().map(|layer| marked(layer).map_or(Block::Attention, |(_, block)| block)).collect());
+        return Ok(model
+            .layers()
+            .map(|layer| marked(layer).map_or(LayerBlock::Attention, |(_, block)| block))
+            .collect());
     }
     let listed: Vec<String> = match settings.get("layers_block_type")? {
         Some(words) => words,
@@ -125,16 +133,16 @@ fn blocks(model: &Builder) -> Result<Vec<Block>> {
         return Err(Problem::Invalid(format!("the pattern lists {listed} layers, but the model has {count}")));
     }
     let block = |name: &String| match name.as_str() {
-        "M" | "mamba" | "linear_attention" => Ok(Block::Mamba),
-        "*" | "attention" | "full_attention" => Ok(Block::Attention),
-        "-" | "mlp" => Ok(Block::Dense),
-        "E" | "moe" => Ok(Block::Experts),
+        "M" | "mamba" | "linear_attention" => Ok(LayerBlock::Mamba),
+        "*" | "attention" | "full_attention" => Ok(LayerBlock::Attention),
+        "-" | "mlp" => Ok(LayerBlock::Dense),
+        "E" | "moe" => Ok(LayerBlock::Experts),
         other => Err(Problem::Unsupported(format!("the layer type `{other}`"))),
     };
     listed.iter().map(block).collect()
 }
 
-const SAFETENSORS: &[Mapping] = &[
+const SAFETENSORS: &[TensorMapping] = &[
     plain(&["token_embd"], "{root}embeddings.weight"),
     plain(&["output_norm"], "{root}norm_f.weight"),
     plain(&["attn_norm"], "norm.weight"),
@@ -143,11 +151,11 @@ const SAFETENSORS: &[Mapping] = &[
     plain(SHARED, "mixer.shared_experts.{part}_proj.weight"),
     plain(&["ffn_gate_inp"], "mixer.gate.weight"),
     plain(&["exp_probs_b"], "mixer.gate.e_score_correction_bias"),
-    laid_out(ROUTED, "mixer.experts.{expert}.{part}_proj.weight", Layout::Apart),
+    laid_out(ROUTED, "mixer.experts.{expert}.{part}_proj.weight", TensorLayout::PerExpert),
     plain(ROUTED, "mixer.experts.{part}_proj"),
     plain(&["ffn_latent_down"], "mixer.fc1_latent_proj.weight"),
     plain(&["ffn_latent_up"], "mixer.fc2_latent_proj.weight"),
 ];
 
-const HEAD_TENSORS: &[Mapping] =
+const HEAD_TENSORS: &[TensorMapping] =
     &[plain(&["ffn_norm"], "mtp.layers.1.norm.weight"), plain(&["ffn_norm"], "post_attention_norm.weight")];

@@ -18,7 +18,8 @@ pub const QWEN3: Family = Family {
 pub const QWEN3_MOE: Family = Family { names: &["qwen3_moe"], architecture: Some("qwen3moe"), ..QWEN2 };
 
 fn forward(model: &Builder) -> Result<ValueId> {
-    let (settings, family) = (model.settings, model.settings.family.name());
+    let settings = model.settings;
+    let family = model.settings.family.name();
     let rotation = Rotation::read(settings, Pairing::Halves)?;
     let window = if settings.flag("use_sliding_window")? { settings.nullable("sliding_window")? } else { None };
     let first_windowed = if family == "qwen3_moe" { 0 } else { settings.get("max_window_layers")?.unwrap_or(28) };

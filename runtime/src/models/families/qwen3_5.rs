@@ -6,7 +6,7 @@ pub const DENSE: Family = Family {
     names: &["qwen3_5", "qwen3_5_text"],
     architecture: Some("qwen35"),
     forward,
-    head: Some(Head { prefixes: HEAD_PREFIXES, ..Head::new(|layer| head(layer, add_feed_forward)) }),
+    head: Some(DraftHead { prefixes: HEAD_PREFIXES, ..DraftHead::new(|layer| head(layer, add_feed_forward)) }),
     defaults: || json!({ "head_dim": 256, "full_attention_interval": 4, "partial_rotary_factor": 0.25 }),
     safetensors: SAFETENSORS,
     gguf: GGUF,
@@ -33,7 +33,8 @@ fn forward(model: &Builder) -> Result<ValueId> {
 
 /// The multi-token head, whose layer always has full attention.
 pub fn head(layer: &Builder, add_feed_forward: fn(&Builder, ValueId) -> Result<ValueId>) -> Result<ValueId> {
-    let (rotation, x) = (read_shared_settings(layer.settings)?, layer.head_input()?);
+    let rotation = read_shared_settings(layer.settings)?;
+    let x = layer.head_input()?;
     let attended = gated_attention(layer, &rotation, layer.attention_norm(x)?, |heads, qkv| layer.attend(heads, qkv))?;
     layer.head_output(add_feed_forward(layer, layer.add(x, attended))?)
 }
@@ -47,11 +48,11 @@ fn add_feed_forward(layer: &Builder, x: ValueId) -> Result<ValueId> {
 }
 
 /// Checks the settings that Qwen3-Next and Qwen4 have too, and returns the rotation.
-pub fn read_shared_settings<'a>(settings: &Settings<'a>) -> Result<Rotation<'a>> {
-    settings.insist("attn_output_gate", true)?;
-    settings.insist("linear_conv_kernel_dim", Delta::TAPS)?;
+pub fn read_shared_settings<'a>(settings: &ModelSettings<'a>) -> Result<Rotation<'a>> {
+    settings.allow_only("attn_output_gate", true)?;
+    settings.allow_only("linear_conv_kernel_dim", Delta::TAPS)?;
     // A model may lack the kinds of layer that read these.
-    settings.pass_over(&["partial_rotary_factor", "shared_expert_intermediate_size"]);
+    settings.ignore(&["partial_rotary_factor", "shared_expert_intermediate_size"]);
     Rotation::read(settings, Pairing::Halves)
 }
 
@@ -107,7 +108,7 @@ pub fn add_mixture(layer: &Builder, normalize: bool, x: ValueId) -> Result<Value
 }
 
 pub fn gated_shared_expert(layer: &Builder, x: ValueId) -> Result<ValueId> {
-    let width = layer.shared_width_in_gguf().map_or_else(|| layer.size("shared_expert_intermediate_size"), Ok)?;
+    let width = layer.shared_width("shared_expert_intermediate_size")?;
     let shared = layer.shared_expert(Ffn::silu(width), x)?;
     Ok(layer.node(Op::Gate, &[shared, layer.linear("ffn_gate_inp_shexp", Role::Router, 1, x)?]))
 }
@@ -115,7 +116,7 @@ pub fn gated_shared_expert(layer: &Builder, x: ValueId) -> Result<ValueId> {
 pub const HEAD_PREFIXES: &[&str] = &["mtp.layers.0.", "mtp.", "model.mtp.layers.0.", "model.mtp."];
 
 /// All norms but DeltaNet's are zero-centered: their weights are stored minus one.
-const SAFETENSORS: &[Mapping] = &[
+const SAFETENSORS: &[TensorMapping] = &[
     laid_out(&["output_norm"], "{root}norm.weight", PLUS_ONE),
     laid_out(&["attn_norm"], "input_layernorm.weight", PLUS_ONE),
     laid_out(&["ffn_norm"], "post_attention_layernorm.weight", PLUS_ONE),
@@ -126,20 +127,20 @@ const SAFETENSORS: &[Mapping] = &[
     plain(&["ssm_beta"], "linear_attn.in_proj_b.weight"),
     plain(CONVOLUTIONS, "linear_attn.conv1d.weight"),
     plain(&["ssm_dt"], "linear_attn.dt_bias"),
-    laid_out(&["ssm_a"], "linear_attn.A_log", Layout::Mapped(f32::exp)),
+    laid_out(&["ssm_a"], "linear_attn.A_log", TensorLayout::Mapped(f32::exp)),
     plain(&["ssm_norm"], "linear_attn.norm.weight"),
     plain(&["attn_output"], "linear_attn.out_proj.weight"),
     plain(&["ffn_gate_inp_shexp"], "mlp.shared_expert_gate.weight"),
     plain(SHARED, "mlp.shared_expert.{part}_proj.weight"),
-    laid_out(&[HEAD_MARK], "pre_fc_norm_embedding.weight", PLUS_ONE),
+    laid_out(&[HEAD_EMBEDDING_NORM], "pre_fc_norm_embedding.weight", PLUS_ONE),
     laid_out(&["nextn.hnorm"], "pre_fc_norm_hidden.weight", PLUS_ONE),
     plain(&["nextn.eh_proj"], "fc.weight"),
     laid_out(&[HEAD_NORM], "norm.weight", PLUS_ONE),
 ];
-const GGUF: &[Mapping] = &[
+const GGUF: &[TensorMapping] = &[
     plain(QKV_GATE, "attn_qkv_gate.weight"),
     plain(BETA_ALPHA, "ssm_beta_alpha.weight"),
     plain(CONVOLUTIONS, "ssm_conv1d.weight"),
-    laid_out(&["ssm_a"], "ssm_a", Layout::Mapped(|negated| -negated)),
+    laid_out(&["ssm_a"], "ssm_a", TensorLayout::Mapped(|negated| -negated)),
     plain(&["attn_output"], "ssm_out.weight"),
 ];

@@ -6,7 +6,10 @@ pub const NEXT: Family = Family {
     names: &["qwen3_next"],
     architecture: Some("qwen3next"),
     forward,
-    head: Some(Head { prefixes: qwen3_5::HEAD_PREFIXES, ..Head::new(|layer| qwen3_5::head(layer, add_feed_forward)) }),
+    head: Some(DraftHead {
+        prefixes: qwen3_5::HEAD_PREFIXES,
+        ..DraftHead::new(|layer| qwen3_5::head(layer, add_feed_forward))
+    }),
     defaults: || {
         let mut defaults = (qwen3_5::MIXTURE.defaults)();
         // The published models have a head, and do not say so.
@@ -23,7 +26,7 @@ pub const NEXT: Family = Family {
     ..qwen3_5::MIXTURE
 };
 
-const BY_KEY_HEAD: Layout = Layout::Grouped("linear_num_key_heads");
+const BY_KEY_HEAD: TensorLayout = TensorLayout::Grouped("linear_num_key_heads");
 
 fn forward(model: &Builder) -> Result<ValueId> {
     let rotation = qwen3_5::read_shared_settings(model.settings)?;

@@ -14,8 +14,8 @@ pub const MIXTURE: Family = Family {
     architecture: Some("qwen3vlmoe"),
     defaults: || json!({ "rope_theta": 5e5 }),
     safetensors: &[
-        laid_out(GATE_UP, "mlp.experts.gate_up_proj", Layout::MaybeTransposed),
-        laid_out(&["ffn_down_exps"], "mlp.experts.down_proj", Layout::MaybeTransposed),
+        laid_out(GATE_UP, "mlp.experts.gate_up_proj", TensorLayout::MaybeTransposed),
+        laid_out(&["ffn_down_exps"], "mlp.experts.down_proj", TensorLayout::MaybeTransposed),
     ],
     ..DENSE
 };
@@ -23,7 +23,7 @@ pub const MIXTURE: Family = Family {
 fn forward(model: &Builder) -> Result<ValueId> {
     let settings = model.settings;
     let is_mixture = settings.family.name() == "qwen3_vl_moe";
-    settings.insist("norm_topk_prob", true)?;
+    settings.allow_only("norm_topk_prob", true)?;
     let rotation = Rotation::read(settings, Pairing::Halves)?.with_sections([24, 20, 20])?;
 
     let mut x = model.embed(1.0)?;

@@ -4,15 +4,15 @@
 use offload_kernels::{Compression, Rope, Sparse, SparseValues};
 
 use super::*;
-use crate::models::blocks::{Ngrams, Selection, Streams};
+use crate::models::blocks::NgramEmbedding;
 
 pub const FLASH_NEXT: Family = Family {
     names: &["qwen4_exp", "qwen4_exp_text"],
     architecture: Some("qwen4exp"),
     forward,
-    head: Some(Head { prefixes: qwen3_5::HEAD_PREFIXES, ..Head::new(head) }),
+    head: Some(DraftHead { prefixes: qwen3_5::HEAD_PREFIXES, ..DraftHead::new(head) }),
     defaults: || defaults(json!({})),
-    spellings: &[
+    aliases: &[
         ("hc_count", &["{arch}.hyper_connection.count"]),
         ("hc_lowrank", &["{arch}.hyper_connection.low_rank"]),
         ("indexer_n_heads", &["{arch}.attention.indexer.head_count"]),
@@ -51,16 +51,18 @@ fn defaults(own: Value) -> Value {
         "ngram_vocab_size_base": 20_000_000, "make_ngram_vocab_size_divisible_by": 128, "split_ngram_parts": 512,
         "seed": 1234,
     });
-    own.as_object().into_iter().flatten().for_each(|(key, value)| all[key] = value.clone());
+    for (key, value) in own.as_object().into_iter().flatten() {
+        all[key] = value.clone();
+    }
     all
 }
 
 fn forward(model: &Builder) -> Result<ValueId> {
     let settings = model.settings;
-    settings.pass_over(&["{arch}.ple.image_token_id"]);
+    settings.ignore(&["{arch}.ple.image_token_id"]);
     let rotation = qwen3_5::read_shared_settings(settings)?.with_sections(qwen3_5::SECTIONS)?;
-    let ngrams = if is_dense(settings) { Vec::new() } else { Ngrams::read(model)? };
-    let streams = Streams::low_rank(model)?;
+    let ngrams = if is_dense(settings) { Vec::new() } else { NgramEmbedding::read(model)? };
+    let streams = ResidualStreams::low_rank(model)?;
 
     let mut x = streams.start(model, model.embed(1.0)?);
     for layer in model.layers() {
@@ -75,13 +77,14 @@ fn forward(model: &Builder) -> Result<ValueId> {
 
 /// The multi-token head, whose layer has attention and no n-gram embedding.
 fn head(layer: &Builder) -> Result<ValueId> {
-    let (rotation, streams) = (qwen3_5::read_shared_settings(layer.settings)?, Streams::low_rank(layer)?);
+    let rotation = qwen3_5::read_shared_settings(layer.settings)?;
+    let streams = ResidualStreams::low_rank(layer)?;
     let x = layer.head_streams(streams.count, |features| streams.norm(layer, "nextn.hnorm", features))?;
     let x = streams.attention(layer, x, |x| attention(layer, &rotation, x))?;
     streams.head_output(layer, streams.feed_forward(layer, x, |x| feed_forward(layer, x))?)
 }
 
-fn is_dense(settings: &Settings) -> bool {
+fn is_dense(settings: &ModelSettings) -> bool {
     settings.family.name() == DENSE.name()
 }
 
@@ -101,7 +104,7 @@ fn mixer(layer: &Builder, rotation: &Rotation, x: ValueId) -> Result<ValueId> {
 }
 
 /// GGUF has no key for DeltaNet's output gate. As in llama.cpp, it is the sigmoid.
-fn has_silu_gate(settings: &Settings) -> Result<bool> {
+fn has_silu_gate(settings: &ModelSettings) -> Result<bool> {
     match settings.get::<String>("output_gate_type")?.as_deref() {
         None => Ok(!settings.is_gguf()),
         Some("silu") => Ok(true),
@@ -129,9 +132,9 @@ fn sparse_attention(layer: &Builder, heads: &Heads, [q, k, v]: [ValueId; 3], x: 
 }
 
 /// A block's key is the mean of its rows' keys, rotated by the first row's position.
-fn choose_blocks(layer: &Builder, rope: Rope, x: ValueId) -> Result<Selection> {
+fn choose_blocks(layer: &Builder, rope: Rope, x: ValueId) -> Result<IndexerSelection> {
     let settings = layer.settings;
-    settings.insist("indexer_kv_heads", 1)?;
+    settings.allow_only("indexer_kv_heads", 1)?;
     let [heads, head_dim] = [settings.require("indexer_n_heads")?, settings.require("indexer_head_dim")?];
     // The converter writes zeros where transformers has renamed the layers' type.
     let ratio = match layer.size("indexer_compress_ratio")? {
@@ -148,8 +151,7 @@ fn choose_blocks(layer: &Builder, rope: Rope, x: ValueId) -> Result<Selection> {
 }
 
 fn norm_and_rotate(layer: &Builder, norm: &'static str, head_dim: usize, rope: Rope, x: ValueId) -> Result<ValueId> {
-    let weight = Some(layer.norm_weights(norm, head_dim)?.weight);
-    layer.rotate(rope, [head_dim, 0], layer.node(Op::HeadNorm { width: head_dim, weight, eps: layer.eps }, &[x]))
+    layer.rotate(rope, [head_dim, 0], layer.head_norm(Some(norm), head_dim, x)?)
 }
 
 fn feed_forward(layer: &Builder, x: ValueId) -> Result<ValueId> {
@@ -161,7 +163,7 @@ fn feed_forward(layer: &Builder, x: ValueId) -> Result<ValueId> {
     Ok(layer.add(qwen3_5::gated_shared_expert(layer, x)?, routed))
 }
 
-const SAFETENSORS: &[Mapping] = &[
+const SAFETENSORS: &[TensorMapping] = &[
     laid_out(&["hc_attn_norm"], "attn_hyper_connection.hc_norm.weight", PLUS_ONE),
     plain(&["hc_attn_down", "hc_attn_up"], "attn_hyper_connection.input_mix_weight_{part}.weight"),
     plain(&["hc_attn_inject"], "attn_hyper_connection.block_inject_weight.weight"),
@@ -177,9 +179,9 @@ const SAFETENSORS: &[Mapping] = &[
     plain(&["indexer.q_proj", "indexer.k_proj"], "self_attn.indexer.index_qk_proj.weight"),
     laid_out(&["indexer.q_norm"], "self_attn.indexer.q_layernorm.weight", PLUS_ONE),
     laid_out(&["indexer.k_norm"], "self_attn.indexer.k_layernorm.weight", PLUS_ONE),
-    laid_out(&["ngram_shards"], "ple.ple_embedding.ngram_embedding.shard_{expert}.weight", Layout::Shards),
-    laid_out(&["ngram_table"], "ple.ple_embedding.ngram_embedding.weight", Layout::Shards),
-    laid_out(&["ngram_scale"], "ple.ple_embedding.ngram_embedding.weight_scale", Layout::Mapped(|scale| scale)),
+    laid_out(&["ngram_shards"], "ple.ple_embedding.ngram_embedding.shard_{expert}.weight", TensorLayout::TableShards),
+    laid_out(&["ngram_table"], "ple.ple_embedding.ngram_embedding.weight", TensorLayout::TableShards),
+    laid_out(&["ngram_scale"], "ple.ple_embedding.ngram_embedding.weight_scale", TensorLayout::Mapped(|scale| scale)),
     plain(&["ngram_multipliers"], "ple.ple_embedding.layer_multipliers"),
     plain(&["ngram_offsets"], "ple.ple_embedding.ngram_heads_offsets"),
     plain(&["ngram_sizes"], "ple.ple_embedding.ngram_heads_vocab_sizes"),
@@ -188,12 +190,12 @@ const SAFETENSORS: &[Mapping] = &[
     laid_out(&["ple_norm_query"], "ple.norm_query.weight", PLUS_ONE),
     laid_out(&["ple_norm_key"], "ple.norm_key.weight", PLUS_ONE),
     laid_out(&["ple_norm_conv"], "ple.norm_conv.weight", PLUS_ONE),
-    laid_out(&["ple_taps"], "ple.conv1d.weight", Layout::Transposed),
+    laid_out(&["ple_taps"], "ple.conv1d.weight", TensorLayout::Transposed),
 ];
-const GGUF: &[Mapping] = &[
+const GGUF: &[TensorMapping] = &[
     plain(&["hc_attn_down", "hc_attn_inject"], "hc_attn_down_inject.weight"),
     plain(&["hc_ffn_down", "hc_ffn_inject"], "hc_ffn_down_inject.weight"),
-    laid_out(&["ngram_table"], "per_layer_token_embd.weight", Layout::Shards),
+    laid_out(&["ngram_table"], "per_layer_token_embd.weight", TensorLayout::TableShards),
     plain(&["ngram_scale"], "per_layer_token_embd.scale"),
-    laid_out(&["ple_taps"], "ple_conv1d.weight", Layout::Transposed),
+    laid_out(&["ple_taps"], "ple_conv1d.weight", TensorLayout::Transposed),
 ];

@@ -12,7 +12,7 @@ pub const FLASH: Family = Family {
             "rms_norm_eps": 1e-5, "head_dim": 128, "max_position_embeddings": 128_000, "norm_expert_weight": true,
         })
     },
-    spellings: &[
+    aliases: &[
         ("num_key_value_heads", &["num_attention_groups", "num_key_value_heads"]),
         ("num_local_experts", &["moe_num_experts", "n_routed_experts", "num_local_experts"]),
         ("num_experts_per_tok", &["moe_top_k", "num_experts_per_tok"]),
@@ -37,13 +37,12 @@ pub const FLASH: Family = Family {
     ..llama::LLAMA
 };
 
-const LAYER_KINDS: [&str; 2] = ["full_attention", "sliding_attention"];
-
 fn forward(model: &Builder) -> Result<ValueId> {
     let settings = model.settings;
     check_settings(settings)?;
     let sparse_layers = sparse_layers(settings)?;
-    let (full, sliding) = (LayerKind::read(settings, false)?, LayerKind::read(settings, true)?);
+    let full = AttentionSettings::read(settings, false)?;
+    let sliding = AttentionSettings::read(settings, true)?;
 
     let mut x = model.embed(1.0)?;
     for layer in model.layers() {
@@ -54,7 +53,7 @@ fn forward(model: &Builder) -> Result<ValueId> {
         let activation = ling::limited(&layer, "swiglu_limits_shared")?;
         if is_sparse(&layer, sparse_layers.as_deref())? {
             let routed = layer.experts(&experts(&layer)?, normed)?;
-            let width = layer.shared_width_in_gguf().map_or_else(|| layer.size("share_expert_dim"), Ok)?;
+            let width = layer.shared_width("share_expert_dim")?;
             x = layer.add(x, layer.shared_expert(Ffn { width, activation }, normed)?);
             x = layer.add(x, routed);
         } else {
@@ -65,49 +64,49 @@ fn forward(model: &Builder) -> Result<ValueId> {
 }
 
 /// Refuses the variants that no published model has, unless their tensors would show them.
-fn check_settings(settings: &Settings) -> Result<()> {
-    settings.insist("zero_centered", true)?;
-    settings.insist("sink", false)?;
-    settings.insist("attention_bias", false)?;
-    settings.insist("use_rope_layers", json!([]))?;
-    settings.insist("yarn_only_types", json!(["full_attention"]))?;
-    settings.insist("moe_router_activation", "sigmoid")?;
-    settings.insist("{arch}.expert_gating_func", 2)?;
+fn check_settings(settings: &ModelSettings) -> Result<()> {
+    settings.allow_only("zero_centered", true)?;
+    settings.allow_only("sink", false)?;
+    settings.allow_only("attention_bias", false)?;
+    settings.allow_only("use_rope_layers", json!([]))?;
+    settings.allow_only("yarn_only_types", json!(["full_attention"]))?;
+    settings.allow_only("moe_router_activation", "sigmoid")?;
+    settings.allow_only("{arch}.expert_gating_func", 2)?;
     // Whatever a file calls the activation, it is SiLU with the layer's limit.
-    settings.pass_over(&["hidden_act"]);
+    settings.ignore(&["hidden_act"]);
     Ok(())
 }
 
 /// The settings of all sliding-window layers, or of all full-attention layers.
-struct LayerKind<'a> {
+struct AttentionSettings<'a> {
     slides: bool,
     /// The section of the settings that describes their rotation.
-    rope: Settings<'a>,
+    rope: ModelSettings<'a>,
     /// Their numbers of heads and of KV heads, where those are not the model's.
     heads: Option<usize>,
     kv_heads: Option<usize>,
 }
 
-impl<'a> LayerKind<'a> {
-    fn read(settings: &Settings<'a>, slides: bool) -> Result<Self> {
-        let own = settings.section(&["rope_parameters"])?.section(&[LAYER_KINDS[usize::from(slides)]])?;
+impl<'a> AttentionSettings<'a> {
+    fn read(settings: &ModelSettings<'a>, slides: bool) -> Result<Self> {
+        let own = settings.section(&["rope_parameters"])?.section(&[ATTENTION_TYPES[usize::from(slides)]])?;
         // Published files state one scaling, which is that of the layers without a window.
         let is_stated = own.get::<String>("rope_type")?.is_some();
         let rope = if slides || is_stated { own } else { settings.rope_section()? };
         // GGUF lists the heads of each layer.
         if !slides || settings.is_gguf() {
-            return Ok(LayerKind { slides, rope, heads: None, kv_heads: None });
+            return Ok(AttentionSettings { slides, rope, heads: None, kv_heads: None });
         }
         let other = settings.section(&["attention_other_setting"])?;
-        other.insist("head_dim", settings.require::<usize>("head_dim")?)?;
+        other.allow_only("head_dim", settings.require::<usize>("head_dim")?)?;
         let heads = settings.get("num_sliding_attention_heads")?.or(other.get("num_attention_heads")?);
-        Ok(LayerKind { slides, rope, heads, kv_heads: other.get("num_key_value_heads")? })
+        Ok(AttentionSettings { slides, rope, heads, kv_heads: other.get("num_key_value_heads")? })
     }
 
     /// A layer's rotation, and the share of each head that it rotates.
     fn rotation(&self, layer: &Builder) -> Result<(Rotation<'a>, f64)> {
         let settings = layer.settings;
-        let stated_theta = |section: &Settings| section.item("rope_theta", layer.index());
+        let stated_theta = |section: &ModelSettings| section.item("rope_theta", layer.index());
         let theta = stated_theta(&self.rope)?.or(stated_theta(settings)?).unwrap_or(1e4);
         let rotation = Rotation::with_theta(settings, self.rope.clone(), Pairing::Halves, theta)?;
         if !settings.is_gguf() {
@@ -117,10 +116,7 @@ impl<'a> LayerKind<'a> {
         // GGUF has no keys for the shares.
         let local_theta = settings.get("{arch}.rope.freq_base_swa")?.unwrap_or(theta);
         if self.slides {
-            return Ok((
-                Rotation { theta: local_theta, kind: "default".into(), divisors: Vec::new(), ..rotation },
-                1.0,
-            ));
+            return Ok((rotation.unscaled(local_theta), 1.0));
         }
         // Its divisors are padded to a whole head.
         let divisors = rotation.divisors[..rotation.divisors.len() / 2].to_vec();
@@ -130,7 +126,7 @@ impl<'a> LayerKind<'a> {
 
 fn slides(layer: &Builder) -> Result<bool> {
     if !layer.settings.is_gguf() {
-        return Ok(layer.is_listed_as("layer_types", LAYER_KINDS)?.unwrap_or(false));
+        return Ok(layer.is_listed_as_sliding()?.unwrap_or(false));
     }
     // It holds flags or numbers.
     let name = "{arch}.attention.sliding_window_pattern";
@@ -139,7 +135,7 @@ fn slides(layer: &Builder) -> Result<bool> {
     Ok(*listed != false && *listed != 0)
 }
 
-fn gated_attention(layer: &Builder, kind: &LayerKind, x: ValueId) -> Result<ValueId> {
+fn gated_attention(layer: &Builder, kind: &AttentionSettings, x: ValueId) -> Result<ValueId> {
     let (rotation, rotary_share) = kind.rotation(layer)?;
     let usual = Heads::read(layer, &rotation)?.rotating(rotary_share);
     let heads = Heads {
@@ -158,7 +154,7 @@ fn gated_attention(layer: &Builder, kind: &LayerKind, x: ValueId) -> Result<Valu
 }
 
 /// The layers with experts, if they are stated as in published files: numbers between commas.
-fn sparse_layers(settings: &Settings) -> Result<Option<Vec<usize>>> {
+fn sparse_layers(settings: &ModelSettings) -> Result<Option<Vec<usize>>> {
     let name = "moe_layers_enum";
     let Some(Value::String(listed)) = settings.get(name)? else { return settings.get(name) };
     let numbers = listed.split(',').map(str::trim).filter(|number| !number.is_empty());

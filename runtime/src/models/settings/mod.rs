@@ -1,18 +1,18 @@
 //! Reads a model's hyperparameters ("settings") from either `config.json` or GGUF keys.
 //!
-//! A setting is asked for by transformers' name, and `spellings` lists its other keys. One that only GGUF has is asked
+//! A setting is asked for by transformers' name, and `aliases` lists its other keys. One that only GGUF has is asked
 //! for as `{arch}.KEY`.
 
-mod spellings;
+mod aliases;
 mod tower;
 mod unread;
 
 use std::{cell::RefCell, collections::BTreeSet, rc::Rc};
 
+pub use aliases::Aliases;
 use offload_placement::DraftKind;
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
-pub use spellings::Spellings;
 pub(crate) use tower::PROCESSOR_FILES;
 
 use super::{Result, families::Family};
@@ -20,7 +20,7 @@ use crate::checkpoint::{self, Checkpoint, Config, Problem, StoredTensor, StoredT
 
 /// A model's hyperparameters, by transformers' names. It records which keys were read, to refuse those that were not.
 #[derive(Clone)]
-pub struct Settings<'a> {
+pub struct ModelSettings<'a> {
     pub family: &'static Family,
     /// The file's own keys and values.
     pub stated: Rc<Config>,
@@ -31,12 +31,14 @@ pub struct Settings<'a> {
     read: Rc<RefCell<BTreeSet<String>>>,
 }
 
-impl<'a> Settings<'a> {
+impl<'a> ModelSettings<'a> {
     /// Finds a checkpoint's family, and the settings of its text model.
     pub fn open(checkpoint: &'a Checkpoint) -> Result<Self> {
         match &checkpoint.settings {
-            checkpoint::Settings::Gguf(metadata) => Settings::of_gguf(metadata, checkpoint.tensors.as_ref()),
-            checkpoint::Settings::Config(config) | checkpoint::Settings::Llama2c(config) => Settings::of_config(config),
+            checkpoint::Settings::Gguf(metadata) => ModelSettings::of_gguf(metadata, checkpoint.tensors.as_ref()),
+            checkpoint::Settings::Config(config) | checkpoint::Settings::Llama2c(config) => {
+                ModelSettings::of_config(config)
+            }
         }
     }
 
@@ -47,7 +49,7 @@ impl<'a> Settings<'a> {
         if let Some(is_tied) = outer.get::<bool>("tie_word_embeddings")? {
             text = text.with(json!({ "tie_word_embeddings": is_tied }));
         }
-        Ok(Settings::new(family, text, json!({ "rms_norm_eps": 1e-6 })))
+        Ok(ModelSettings::new(family, text, json!({ "rms_norm_eps": 1e-6 })))
     }
 
     fn of_gguf(metadata: &'a Metadata, tensors: Option<&'a StoredTensors>) -> Result<Self> {
@@ -62,13 +64,14 @@ impl<'a> Settings<'a> {
         if let Some(key) = metadata.keys().find(|key| key.starts_with("prism.hadamard.")) {
             return Err(Problem::Unsupported(format!("a model with rotated weights (`{key}`)")));
         }
-        let (stated, defaults) = (metadata.settings(architecture)?, json!({ "{arch}.rope.scaling.type": "linear" }));
-        Ok(Settings { gguf: Some((architecture, tensors)), ..Settings::new(family, stated, defaults) })
+        let stated = metadata.settings(architecture)?;
+        let defaults = json!({ "{arch}.rope.scaling.type": "linear" });
+        Ok(ModelSettings { gguf: Some((architecture, tensors)), ..ModelSettings::new(family, stated, defaults) })
     }
 
     fn new(family: &'static Family, stated: Config, usual_defaults: Value) -> Self {
         let defaults = Config::empty(stated.path()).with(usual_defaults).with((family.defaults)());
-        Settings { family, stated: stated.into(), defaults: defaults.into(), gguf: None, read: Rc::default() }
+        ModelSettings { family, stated: stated.into(), defaults: defaults.into(), gguf: None, read: Rc::default() }
     }
 
     pub fn is_gguf(&self) -> bool {
@@ -107,22 +110,22 @@ impl<'a> Settings<'a> {
     }
 
     /// The keys that a setting may have in this file format, in the order in which they are tried.
-    fn spellings<'n>(&self, name: &'n str) -> Vec<&'n str> {
-        let is_native = |spelling: &&str| spelling.starts_with("{arch}.") == self.is_gguf();
+    fn aliases<'n>(&self, name: &'n str) -> Vec<&'n str> {
+        let is_native = |alias: &&str| alias.starts_with("{arch}.") == self.is_gguf();
         let listed =
-            |table: Spellings| table.iter().filter(move |row| row.0 == name).flat_map(|row| row.1.iter().copied());
-        let own: Vec<&str> = listed(self.family.spellings).filter(is_native).collect();
-        let usual = [name].into_iter().chain(listed(spellings::USUAL)).filter(is_native);
+            |table: Aliases| table.iter().filter(move |row| row.0 == name).flat_map(|row| row.1.iter().copied());
+        let own: Vec<&str> = listed(self.family.aliases).filter(is_native).collect();
+        let usual = [name].into_iter().chain(listed(aliases::USUAL)).filter(is_native);
         if own.is_empty() { usual.collect() } else { own }
     }
 
-    fn key(&self, spelling: &str) -> String {
-        spelling.replace("{arch}", self.gguf.map_or("", |(architecture, _)| architecture))
+    fn key(&self, alias: &str) -> String {
+        alias.replace("{arch}", self.gguf.map_or("", |(architecture, _)| architecture))
     }
 
     /// The key under which the file states a setting, and its value. The key then counts as read.
     fn find<T: DeserializeOwned>(&self, name: &str) -> Result<Option<(String, T)>> {
-        for key in self.spellings(name).into_iter().map(|spelling| self.key(spelling)) {
+        for key in self.aliases(name).into_iter().map(|alias| self.key(alias)) {
             if let Some(value) = self.stated.get(&key)? {
                 self.read.borrow_mut().insert(key.clone());
                 return Ok(Some((key, value)));
@@ -133,8 +136,8 @@ impl<'a> Settings<'a> {
 
     /// A setting's value, or else its default if it has one.
     pub fn get<T: DeserializeOwned>(&self, name: &str) -> Result<Option<T>> {
-        match (self.find(name)?, self.spellings(name).first()) {
-            (None, Some(spelling)) => Ok(self.defaults.get(spelling)?),
+        match (self.find(name)?, self.aliases(name).first()) {
+            (None, Some(alias)) => Ok(self.defaults.get(alias)?),
             (stated, _) => Ok(stated.map(|(_, value)| value)),
         }
     }
@@ -144,7 +147,7 @@ impl<'a> Settings<'a> {
     }
 
     pub fn missing(&self, name: &str) -> Problem {
-        let key = self.key(self.spellings(name).first().unwrap_or(&name));
+        let key = self.key(self.aliases(name).first().unwrap_or(&name));
         if self.is_gguf() {
             Problem::Invalid(format!("the GGUF header lacks `{key}`"))
         } else {
@@ -176,7 +179,7 @@ impl<'a> Settings<'a> {
     }
 
     /// Refuses the setting if the file gives it any value but `only`.
-    pub fn insist(&self, name: &str, only: impl Into<Value>) -> Result<()> {
+    pub fn allow_only(&self, name: &str, only: impl Into<Value>) -> Result<()> {
         match self.find::<Value>(name)? {
             Some((key, value)) if !unread::same(&value, &only.into()) => Err(unread::refusal(&key, &value)),
             _ => Ok(()),
@@ -184,7 +187,7 @@ impl<'a> Settings<'a> {
     }
 
     /// Marks settings as read, because the family's reference implementation ignores them too.
-    pub fn pass_over(&self, names: &[&str]) {
+    pub fn ignore(&self, names: &[&str]) {
         self.read.borrow_mut().extend(names.iter().map(|name| self.key(name)));
     }
 
@@ -193,21 +196,28 @@ impl<'a> Settings<'a> {
         if self.is_gguf() {
             return Ok(self.clone());
         }
-        self.pass_over(keys);
-        let mut sections =
-            [&self.stated, &self.defaults].into_iter().flat_map(|it| keys.iter().map(|key| it.section(key)));
+        self.ignore(keys);
         let empty = Rc::new(Config::empty(self.stated.path()));
-        let stated = sections.find_map(Result::transpose).transpose()?.map_or(Rc::clone(&empty), Rc::new);
-        Ok(Settings { stated, defaults: empty, ..self.clone() })
+        let stated = self.first_section(keys)?.map_or(Rc::clone(&empty), Rc::new);
+        Ok(ModelSettings { stated, defaults: empty, ..self.clone() })
+    }
+
+    fn first_section(&self, keys: &[&str]) -> Result<Option<Config>> {
+        for config in [&self.stated, &self.defaults] {
+            for key in keys {
+                if let Some(section) = config.section(key)? {
+                    return Ok(Some(section));
+                }
+            }
+        }
+        Ok(None)
     }
 
     /// RoPE's section, as transformers 4 or 5 calls it.
     pub fn rope_section(&self) -> Result<Self> {
         self.section(&["rope_scaling", "rope_parameters"])
     }
-}
 
-impl Settings<'_> {
     /// Whether it is a folder that sentence-transformers has saved, which leaves the output matrix out.
     pub fn is_for_embeddings(&self) -> bool {
         crate::checkpoint::exists(&self.stated.path().with_file_name(crate::text::POOLING_FILES[1]))

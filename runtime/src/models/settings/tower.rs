@@ -7,7 +7,7 @@ use crate::models::families::towers::TowerFamily;
 pub(crate) const PROCESSOR_FILES: [&str; 2] = ["processor_config.json", "preprocessor_config.json"];
 const ARCHITECTURE: &str = "clip";
 
-impl<'a> Settings<'a> {
+impl<'a> ModelSettings<'a> {
     /// Finds a checkpoint's vision tower, if it has one.
     pub fn open_tower(checkpoint: &'a Checkpoint) -> Result<Option<(Self, &'static TowerFamily)>> {
         match (&checkpoint.settings, &checkpoint.tensors) {
@@ -17,7 +17,7 @@ impl<'a> Settings<'a> {
                 let inherited = ["scale_factor", "dtype", "torch_dtype"]
                     .map(|key| outer.value(key).map(|value| (key, value.clone())));
                 let stated = vision.with(inherited.into_iter().flatten().collect());
-                Ok(Some((Settings::new(&tower.family, stated, json!({ "rms_norm_eps": 1e-6 })), tower)))
+                Ok(Some((ModelSettings::new(&tower.family, stated, json!({ "rms_norm_eps": 1e-6 })), tower)))
             }
             (checkpoint::Settings::Gguf(metadata), Some(tensors))
                 if metadata.get("clip.has_vision_encoder")? == Some(true) =>
@@ -26,8 +26,8 @@ impl<'a> Settings<'a> {
                     .get("clip.vision.projector_type")?
                     .map_or_else(|| metadata.require("clip.projector_type"), Ok)?;
                 let tower = TowerFamily::named(kind)?;
-                let settings = Settings::new(&tower.family, metadata.settings(ARCHITECTURE)?, json!({}));
-                Ok(Some((Settings { gguf: Some((ARCHITECTURE, tensors)), ..settings }, tower)))
+                let settings = ModelSettings::new(&tower.family, metadata.settings(ARCHITECTURE)?, json!({}));
+                Ok(Some((ModelSettings { gguf: Some((ARCHITECTURE, tensors)), ..settings }, tower)))
             }
             _ => Ok(None),
         }

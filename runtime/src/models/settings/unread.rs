@@ -1,8 +1,9 @@
 //! Refuses the settings that the family has not read, if they could change the model's output.
 //!
 //! A GGUF key under the architecture's name is refused unless it is listed as harmless, so a key that a later converter
-//! adds cannot change a model in silence. A `config.json` holds whatever its authors' tools left there, and transformers
-//! ignores what a family does not know. So there, the keys that are known to change the arithmetic are refused.
+//! adds cannot change a model in silence. A `config.json` holds whatever its authors' tools left there, and
+//! transformers ignores what a family does not know. So there, the keys that are known to change the arithmetic are
+//! refused.
 
 use super::*;
 
@@ -89,7 +90,7 @@ const OFF: &[(&str, &[f64])] = &[
     ("rope.scaling.yarn_log_multiplier", &[0.0]),
 ];
 
-impl Settings<'_> {
+impl ModelSettings<'_> {
     /// Refuses the first setting that nothing has read, and that could change the model.
     pub fn refuse_unread(&self, has_experts: bool) -> Result<()> {
         let Some((architecture, _)) = self.gguf else { return self.refuse_in_config() };
@@ -121,7 +122,7 @@ impl Settings<'_> {
         {
             return Err(Problem::Unsupported(format!("a `{partial}` of {share}")));
         }
-        self.insist("is_causal", true)?;
+        self.allow_only("is_causal", true)?;
         match self.stated.get("hidden_act")?.filter(|_| self.is_unread("hidden_act")) {
             None | Some("silu" | "swish") => Ok(()),
             Some(other) => Err(Problem::Unsupported(format!("the activation `{other}`"))),

@@ -17,19 +17,19 @@ use super::{Problem, Result, storage::WHOLE_ROW};
 use crate::checkpoint::Config;
 
 /// A pattern is compiled once, and tried on every matrix.
-const MOST_PATTERN_BYTES: usize = 64 << 10;
+const MAX_PATTERN_BYTES: usize = 64 << 10;
 
 /// An entry of `config_groups`: some modules, and how their weights are quantized.
 #[derive(Deserialize)]
-struct Group {
+struct ConfigGroup {
     targets: Vec<String>,
-    weights: Option<Scheme>,
+    weights: Option<WeightScheme>,
     format: Option<String>,
 }
 
 /// The `weights` section of a group: the number type, and the granularity of the scales.
 #[derive(Deserialize)]
-struct Scheme {
+struct WeightScheme {
     r#type: String,
     num_bits: u32,
     symmetric: Option<bool>,
@@ -42,8 +42,8 @@ struct Scheme {
 pub struct CompressedTensors {
     /// The rows and columns that share a scale, or `None` for one scale per matrix.
     pub tile: Option<[usize; 2]>,
-    targets: Modules,
-    ignored: Modules,
+    targets: ModuleMatcher,
+    ignored: ModuleMatcher,
 }
 
 fn unsupported(what: &str) -> Problem {
@@ -62,14 +62,14 @@ impl CompressedTensors {
             return Err(unsupported("a `sparsity_config`"));
         }
         let format = section.value("format").and_then(Value::as_str).unwrap_or("unnamed");
-        let groups: BTreeMap<String, Group> = section.require("config_groups")?;
+        let groups: BTreeMap<String, ConfigGroup> = section.require("config_groups")?;
         let tiles = groups.values().map(|group| group.tile(format)).collect::<Result<HashSet<_>>>()?;
         let [tile] = Vec::from_iter(tiles)[..] else {
             return Err(unsupported("other than one kind of scales in `config_groups`"));
         };
         let ignored: Vec<String> = section.get("ignore")?.unwrap_or_default();
-        let targets = Modules::new(groups.into_values().flat_map(|group| group.targets))?;
-        Ok(CompressedTensors { tile, targets, ignored: Modules::new(ignored.into_iter())? })
+        let targets = ModuleMatcher::new(groups.into_values().flat_map(|group| group.targets))?;
+        Ok(CompressedTensors { tile, targets, ignored: ModuleMatcher::new(ignored.into_iter())? })
     }
 
     /// Whether a matrix of a layer is in FP8.
@@ -79,7 +79,7 @@ impl CompressedTensors {
     }
 }
 
-impl Group {
+impl ConfigGroup {
     /// The group's scale tile. `format` is the default for a group that has none.
     fn tile(&self, format: &str) -> Result<Option<[usize; 2]>> {
         let format = self.format.as_deref().unwrap_or(format);
@@ -104,25 +104,25 @@ impl Group {
 }
 
 /// Matches module names against whole names, and against `re:` patterns that are anchored at the start.
-struct Modules {
+struct ModuleMatcher {
     names: HashSet<String>,
     /// Erases a name that a pattern matches. The tokenizers' engine has the lookarounds of Python's.
     eraser: Option<Replace>,
 }
 
-impl Modules {
+impl ModuleMatcher {
     fn new(entries: impl Iterator<Item = String>) -> Result<Self> {
         let names: HashSet<String> = entries.collect();
         let patterns = names.iter().filter_map(|entry| entry.strip_prefix("re:"));
         let pattern = Vec::from_iter(patterns.map(|pattern| format!("^(?:{pattern}).*"))).join("|");
-        if pattern.len() > MOST_PATTERN_BYTES {
-            return Err(unsupported(&format!("more than {} KiB of patterns", MOST_PATTERN_BYTES >> 10)));
+        if pattern.len() > MAX_PATTERN_BYTES {
+            return Err(unsupported(&format!("more than {} KiB of patterns", MAX_PATTERN_BYTES >> 10)));
         }
         let erasing = || Replace::new(ReplacePattern::Regex(RegexPattern::from(&*pattern)), "");
         let eraser = (!pattern.is_empty()).then(erasing).transpose();
         let eraser = eraser
             .map_err(|error| Problem::Invalid(format!("a pattern in `quantization_config` is not valid: {error}")))?;
-        Ok(Modules { names, eraser })
+        Ok(ModuleMatcher { names, eraser })
     }
 
     fn has(&self, module: &str) -> bool {

@@ -4,71 +4,71 @@
 
 /// How a stored tensor holds the program's tensors. Only the first five are read wholly in place.
 #[derive(Clone, Copy, Debug)]
-pub enum Layout {
+pub enum TensorLayout {
     /// Fused matrices are concatenated by outputs, and any experts are stacked.
     Plain,
     /// One stored tensor for each `{expert}`.
-    Apart,
+    PerExpert,
     /// One stored tensor for each shard of a table, whose scale is requested separately.
-    Shards,
+    TableShards,
     /// A stack, which may have the shape of one tall matrix.
     Joined,
     /// A convolution's kernel, whose dimensions after the first make one row.
     Flattened,
     /// Latent attention's matrices of keys and then values, head by head. Programs take the keys transposed.
-    Heads,
+    LatentHeads,
     /// Fused matrices are interleaved in equal groups of outputs. The named setting is the number of groups.
     Grouped(&'static str),
     /// Like `Plain`, but FP8 may be cut into tensor-parallel shards, each with a share of every matrix and its own
     /// scales.
-    Sharded,
+    Fp8Shards,
     /// Stacks that are transposed, unless they have the shape of `Plain`.
     MaybeTransposed,
     /// A vector to whose values this function is applied.
     Mapped(fn(f32) -> f32),
     /// Vectors whose values are interleaved.
-    Alternating,
+    Interleaved,
     /// Transposed stacks whose outputs are interleaved.
     Transposed,
     /// Stacks whose outputs are interleaved, as MXFP4 codes in `NAME_blocks` and their exponents in `NAME_scales`.
-    Packed,
+    Mxfp4Blocks,
     /// Integer expert ids, all different within a row. Programs take them in F32.
     ExpertNumbers,
 }
 
 /// A stored tensor's name and layout, and the program's tensors that it holds.
 #[derive(Clone, Copy, Debug)]
-pub struct Mapping {
+pub struct TensorMapping {
     /// The tensors that it holds, in order.
     pub stems: &'static [&'static str],
     /// The stored name, less the layer's prefix. With `{part}` in it, each of the stems has a tensor of its own.
     pub pattern: &'static str,
-    pub layout: Layout,
+    pub layout: TensorLayout,
 }
 
-impl Mapping {
+impl TensorMapping {
     /// Sinks and position biases count as weights, whatever they are called.
     pub fn holds_bias(&self) -> bool {
         self.pattern.ends_with("bias") && self.stems != ["attn_sinks"] && !self.pattern.ends_with("position_bias")
     }
 }
 
-pub const fn laid_out(stems: &'static [&'static str], pattern: &'static str, layout: Layout) -> Mapping {
-    Mapping { stems, pattern, layout }
+pub const fn laid_out(stems: &'static [&'static str], pattern: &'static str, layout: TensorLayout) -> TensorMapping {
+    TensorMapping { stems, pattern, layout }
 }
 
-pub const fn plain(stems: &'static [&'static str], pattern: &'static str) -> Mapping {
-    laid_out(stems, pattern, Layout::Plain)
+pub const fn plain(stems: &'static [&'static str], pattern: &'static str) -> TensorMapping {
+    laid_out(stems, pattern, TensorLayout::Plain)
 }
 
 /// How a file format, GGUF or safetensors, names tensors.
-pub struct Naming {
+pub struct TensorNaming {
     /// What stands before the number in the names of a layer's tensors.
     pub layer_prefix: &'static str,
     /// The default pattern, for a tensor that no mapping lists.
     pub any: Option<&'static str>,
     /// Those that several families share. A family's own come first, and replace those of the same pattern.
-    pub mappings: &'static [Mapping],
+    pub mappings: &'static [TensorMapping],
     /// What follows a matrix's module in the name of its scales.
     pub scales: &'static [&'static str],
     /// The ends of the names of tensors that change nothing: RoPE's tables, and scales for rounding activations.
@@ -90,17 +90,17 @@ pub const CONVOLUTIONS: &[&str] = &["ssm_conv1d_q", "ssm_conv1d_k", "ssm_conv1d_
 /// Mamba-2's z, x, B, C and time step.
 pub const MAMBA_INPUTS: &[&str] = &["ssm_in_z", "ssm_in_x", "ssm_in_b", "ssm_in_c", "ssm_in_dt"];
 pub const MAMBA_CONVOLUTIONS: &[&str] = &["ssm_conv1d_x", "ssm_conv1d_b", "ssm_conv1d_c"];
-pub const MAMBA_IN_GGUF: &[Mapping] = &[
+pub const MAMBA_IN_GGUF: &[TensorMapping] = &[
     plain(MAMBA_INPUTS, "ssm_in.weight"),
     plain(MAMBA_CONVOLUTIONS, "ssm_conv1d.weight"),
-    laid_out(&["ssm_a"], "ssm_a", Layout::Mapped(|negated| -negated)),
+    laid_out(&["ssm_a"], "ssm_a", TensorLayout::Mapped(|negated| -negated)),
     plain(&["ssm_d"], "ssm_d"),
     plain(&["attn_output"], "ssm_out.weight"),
 ];
 /// For a zero-centered norm, whose weights are stored minus one.
-pub const PLUS_ONE: Layout = Layout::Mapped(|weight| weight + 1.0);
+pub const PLUS_ONE: TensorLayout = TensorLayout::Mapped(|weight| weight + 1.0);
 /// The stem of a multi-token head's embedding norm. Its presence shows that there is such a head.
-pub const HEAD_MARK: &str = "nextn.enorm";
+pub const HEAD_EMBEDDING_NORM: &str = "nextn.enorm";
 /// The stem of a multi-token head's final norm.
 pub const HEAD_NORM: &str = "nextn.shared_head_norm";
 pub const ROPE_DIVISORS: &str = "rope_freqs.weight";
@@ -109,22 +109,22 @@ pub const ROPE_DIVISORS: &str = "rope_freqs.weight";
 pub const ROOTS: [&str; 6] =
     ["model.", "model.language_model.", "model.text_model.", "language_model.model.", "backbone.", ""];
 
-pub static GGUF: Naming = Naming {
+pub static GGUF: TensorNaming = TensorNaming {
     layer_prefix: "blk.",
     any: Some("{stem}.{kind}"),
     mappings: &[
         plain(QKV, "attn_qkv.{kind}"),
-        laid_out(KEYS_VALUES, "attn_kv_b.weight", Layout::Heads),
+        laid_out(KEYS_VALUES, "attn_kv_b.weight", TensorLayout::LatentHeads),
         plain(&["ssm_a"], "ssm_a"),
         plain(&["ffn_norm"], "post_attention_norm.weight"),
         plain(GATE_UP, "ffn_gate_up_exps.{kind}"),
-        laid_out(ROUTED, "ffn_{part}.{expert}.{kind}", Layout::Apart),
+        laid_out(ROUTED, "ffn_{part}.{expert}.{kind}", TensorLayout::PerExpert),
     ],
     scales: &[".scale"],
     unneeded: &[ROPE_DIVISORS, ".input_scale"],
 };
 
-pub static SAFETENSORS: Naming = Naming {
+pub static SAFETENSORS: TensorNaming = TensorNaming {
     layer_prefix: "{root}layers.",
     any: None,
     mappings: &[
@@ -140,13 +140,13 @@ pub static SAFETENSORS: Naming = Naming {
         plain(&["attn_q_b"], "{attention}.q_b_proj.weight"),
         plain(&["attn_kv_a_mqa"], "{attention}.kv_a_proj_with_mqa.{kind}"),
         plain(&["attn_kv_a_norm"], "{attention}.kv_a_layernorm.weight"),
-        laid_out(KEYS_VALUES, "{attention}.kv_b_proj.weight", Layout::Heads),
+        laid_out(KEYS_VALUES, "{attention}.kv_b_proj.weight", TensorLayout::LatentHeads),
         plain(&["attn_output"], "{attention}.o_proj.{kind}"),
         plain(MAMBA_INPUTS, "{attention}.in_proj.weight"),
         plain(MAMBA_CONVOLUTIONS, "{attention}.conv1d.weight"),
         plain(&["ssm_conv1d"], "{attention}.conv1d.bias"),
         plain(&["ssm_dt"], "{attention}.dt_bias"),
-        laid_out(&["ssm_a"], "{attention}.A_log", Layout::Mapped(f32::exp)),
+        laid_out(&["ssm_a"], "{attention}.A_log", TensorLayout::Mapped(f32::exp)),
         plain(&["ssm_d"], "{attention}.D"),
         plain(&["ssm_norm"], "{attention}.norm.weight"),
         plain(&["attn_output"], "{attention}.out_proj.weight"),
@@ -155,10 +155,10 @@ pub static SAFETENSORS: Naming = Naming {
         plain(SHARED, "mlp.shared_experts.{part}_proj.weight"),
         plain(&["ffn_gate_inp"], "mlp.gate.weight"),
         plain(&["exp_probs_b"], "mlp.gate.e_score_correction_bias"),
-        laid_out(ROUTED, "mlp.experts.{expert}.{part}_proj.weight", Layout::Apart),
+        laid_out(ROUTED, "mlp.experts.{expert}.{part}_proj.weight", TensorLayout::PerExpert),
         plain(GATE_UP, "mlp.experts.gate_up_proj"),
         plain(&["ffn_down_exps"], "mlp.experts.down_proj"),
-        plain(&[HEAD_MARK], "enorm.weight"),
+        plain(&[HEAD_EMBEDDING_NORM], "enorm.weight"),
         plain(&["nextn.hnorm"], "hnorm.weight"),
         plain(&["nextn.eh_proj"], "eh_proj.weight"),
         plain(&[HEAD_NORM], "shared_head.norm.weight"),

@@ -14,8 +14,13 @@ fn bytes(extent: &Extent) -> &[u8] {
 
 /// MXFP4 from safetensors, where a byte holds two neighbours. In GGUF it holds values `i` and `i + 16`.
 /// Of each `turns` rows, it takes the one at `turn`.
-pub fn mxfp4(codes: Location, exponents: Location, [rows, columns]: [usize; 2], [turn, turns]: [usize; 2]) -> Stack {
-    let form = Form { format: Format::MXFP4, rows: rows / turns, columns, scale_tile: None };
+pub fn mxfp4(
+    codes: Location,
+    exponents: Location,
+    [rows, columns]: [usize; 2],
+    [turn, turns]: [usize; 2],
+) -> MatrixStack {
+    let form = MatrixForm { format: Format::MXFP4, rows: rows / turns, columns, scale_tile: None };
     let blocks = columns / Format::MXFP4.block_weights();
     let work = move |from: Vec<Vec<Extent>>| {
         write(form, &from[0], |index, out| {
@@ -31,13 +36,14 @@ pub fn mxfp4(codes: Location, exponents: Location, [rows, columns]: [usize; 2], 
             }
         })
     };
-    Stack { form, location: Location::made_from(vec![codes, exponents], work) }
+    MatrixStack { form, location: Location::made_from(vec![codes, exponents], work) }
 }
 
 /// Q2_0 from blocks twice as long, which one program writes with the scale first and another with the scale last.
-pub fn wide_q2_0(name: &str, blocks: Location, [rows, columns]: [usize; 2]) -> Stack {
-    let form = Form { format: Format::Q2_0, rows, columns, scale_tile: None };
-    let (name, count) = (name.to_owned(), rows * columns / wide_q2_0::WEIGHTS);
+pub fn wide_q2_0(name: &str, blocks: Location, [rows, columns]: [usize; 2]) -> MatrixStack {
+    let form = MatrixForm { format: Format::Q2_0, rows, columns, scale_tile: None };
+    let name = name.to_owned();
+    let count = rows * columns / wide_q2_0::WEIGHTS;
     let work = move |from: Vec<Vec<Extent>>| {
         let blocks = |index: usize| &bytes(&from[0][index]).as_chunks::<{ wide_q2_0::BYTES }>().0[..count];
         // Codes that are mistaken for a scale make it negative in about a third of the blocks.
@@ -64,12 +70,12 @@ pub fn wide_q2_0(name: &str, blocks: Location, [rows, columns]: [usize; 2]) -> S
             }
         })
     };
-    Stack { form, location: Location::made_from(vec![blocks], work) }
+    MatrixStack { form, location: Location::made_from(vec![blocks], work) }
 }
 
 /// F32 from bytes that are each the exponent of a power of two, plus 127.
-pub fn powers_of_two(exponents: Location, [rows, columns]: [usize; 2]) -> Stack {
-    let form = Form { format: Format::F32, rows, columns, scale_tile: None };
+pub fn powers_of_two(exponents: Location, [rows, columns]: [usize; 2]) -> MatrixStack {
+    let form = MatrixForm { format: Format::F32, rows, columns, scale_tile: None };
     let work = move |from: Vec<Vec<Extent>>| {
         write(form, &from[0], |index, out| {
             for (out, &exponent) in out.as_chunks_mut().0.iter_mut().zip(bytes(&from[0][index])) {
@@ -77,17 +83,18 @@ pub fn powers_of_two(exponents: Location, [rows, columns]: [usize; 2]) -> Stack 
             }
         })
     };
-    Stack { form, location: Location::made_from(vec![exponents], work) }
+    MatrixStack { form, location: Location::made_from(vec![exponents], work) }
 }
 
-/// F32 from integers of so many bytes. Those of a row must be different, and below `experts`.
+/// F32 from integers of `integer_bytes` each. Those of a row must be different, and below `experts`.
 pub fn expert_numbers(
     name: &str,
     (table, integer_bytes): (Location, usize),
     [rows, columns]: [usize; 2],
     experts: usize,
-) -> Stack {
-    let (form, name) = (Form { format: Format::F32, rows, columns, scale_tile: None }, name.to_owned());
+) -> MatrixStack {
+    let form = MatrixForm { format: Format::F32, rows, columns, scale_tile: None };
+    let name = name.to_owned();
     let work = move |from: Vec<Vec<Extent>>| {
         let invalid = |what: String| Problem::Invalid(format!("tensor `{name}` {what}"));
         let Extent { file, offset, .. } = &from[0][0];
@@ -106,5 +113,5 @@ pub fn expert_numbers(
             }
         })
     };
-    Stack { form, location: Location::made_from(vec![table], work) }
+    MatrixStack { form, location: Location::made_from(vec![table], work) }
 }

@@ -5,10 +5,17 @@ use super::*;
 /// No setting states the count. Where that of the KV heads does not fit the scales, these are tried, as in llama.cpp.
 const SHARD_COUNTS: [usize; 2] = [8, 4];
 
-impl Binder<'_> {
+impl TensorBinder<'_> {
     /// One of the matrices that `name` fuses, whose outputs are `parts`.
-    pub(super) fn read_sharded(&mut self, name: &str, parts: &[usize], part: usize, columns: usize) -> Result<Stack> {
-        let (first, all): (usize, usize) = (parts[..part].iter().sum(), parts.iter().sum());
+    pub(super) fn read_sharded(
+        &mut self,
+        name: &str,
+        parts: &[usize],
+        part: usize,
+        columns: usize,
+    ) -> Result<MatrixStack> {
+        let first: usize = parts[..part].iter().sum();
+        let all: usize = parts.iter().sum();
         let scales_name = format!("{name}_scale_inv");
         let tile @ [tile_rows, tile_columns] = self.storage.tile([all, columns]);
         let scale_rows = |count: usize| count * (all / count).div_ceil(tile_rows);
@@ -36,8 +43,9 @@ impl Binder<'_> {
         let own = first / count..(first + parts[part]) / count;
         let divides = |run: &usize| [tile_rows, own.start, own.end].iter().all(|row| row.is_multiple_of(*run));
         let run = (1..=tile_rows.min(own.len())).rev().find(divides).unwrap_or(1);
-        let form = Form { format: Format::F8_E4M3, rows: parts[part], columns, scale_tile: Some([run, tile_columns]) };
-        let Some(codes) = codes else { return Ok(Stack { form, location: Location::Stored(Vec::new()) }) };
+        let form =
+            MatrixForm { format: Format::F8_E4M3, rows: parts[part], columns, scale_tile: Some([run, tile_columns]) };
+        let Some(codes) = codes else { return Ok(MatrixStack { form, location: Location::Stored(Vec::new()) }) };
         let across = columns.div_ceil(tile_columns);
         let scales = self.read(&scales_name, [1, stored_rows, across], false)?.widened();
         let gather = move |from: Vec<Vec<Extent>>| {
@@ -54,6 +62,6 @@ impl Binder<'_> {
             })
         };
         let codes = Location::Stored(vec![Extent::new(&codes.start.file, codes.start.offset)]);
-        Ok(Stack { form, location: Location::made_from(vec![codes, scales.location], gather) })
+        Ok(MatrixStack { form, location: Location::made_from(vec![codes, scales.location], gather) })
     }
 }

@@ -6,18 +6,18 @@ use rayon::prelude::*;
 use super::*;
 
 /// A deferred conversion, which writes matrices into memory and returns where they are.
-pub type Make = Arc<dyn Fn() -> Result<Vec<Extent>> + Send + Sync>;
+pub type MakeMatrices = Arc<dyn Fn() -> Result<Vec<Extent>> + Send + Sync>;
 
 /// The shape and format of each matrix of a stack.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Form {
+pub struct MatrixForm {
     pub format: Format,
     pub rows: usize,
     pub columns: usize,
     pub scale_tile: Option<[usize; 2]>,
 }
 
-impl Form {
+impl MatrixForm {
     fn bytes(&self) -> usize {
         self.rows * self.format.row_bytes(self.columns)
     }
@@ -41,7 +41,7 @@ pub enum Location {
     /// They exist only once `make` has read `sources`.
     Made {
         sources: Vec<Arc<MappedFile>>,
-        make: Make,
+        make: MakeMatrices,
         /// Whether it copies the weights. If not, it makes only their scales, and they stay in their files.
         is_copy: bool,
     },
@@ -114,13 +114,13 @@ impl Location {
 
 /// A stack of matrices with one shape and format, such as a layer's experts.
 #[derive(Clone)]
-pub struct Stack {
-    pub form: Form,
+pub struct MatrixStack {
+    pub form: MatrixForm,
     pub location: Location,
 }
 
 /// Allocates a matrix of `form` for each of `origins`. `fill` gets its index, and writes its bytes and then any scales.
-pub fn write(form: Form, origins: &[Extent], fill: impl Fn(usize, &mut [u8]) + Sync) -> Result<Vec<Extent>> {
+pub fn write(form: MatrixForm, origins: &[Extent], fill: impl Fn(usize, &mut [u8]) + Sync) -> Result<Vec<Extent>> {
     let Some(first) = origins.first() else { return Ok(Vec::new()) };
     let stride = form.bytes() + form.tiles().map_or(0, |[down, across]| Format::F32.row_bytes(down * across));
     let file = Arc::new(MappedFile::in_memory(first.file.path(), origins.len() * stride, |bytes| {
@@ -133,13 +133,13 @@ pub fn write(form: Form, origins: &[Extent], fill: impl Fn(usize, &mut [u8]) + S
     Ok((0..origins.len()).map(|index| extent(index * stride)).collect())
 }
 
-impl Stack {
+impl MatrixStack {
     /// Each matrix, as `fill` writes it in another form.
-    fn rewritten(self, form: Form, fill: impl Fn(Weight<'_>, &mut [u8]) + Send + Sync + 'static) -> Stack {
+    fn rewritten(self, form: MatrixForm, fill: impl Fn(Weight<'_>, &mut [u8]) + Send + Sync + 'static) -> MatrixStack {
         let work = move |from: Vec<Vec<Extent>>| {
             write(form, &from[0], |index, out| fill(self.form.view(&from[0][index]), out))
         };
-        Stack { form, location: Location::made_from(vec![self.location], work) }
+        MatrixStack { form, location: Location::made_from(vec![self.location], work) }
     }
 
     /// Reads a matrix of one value.
@@ -150,14 +150,14 @@ impl Stack {
     }
 
     /// In F32, which holds any format without loss.
-    pub fn widened(self) -> Stack {
-        let form = Form { format: Format::F32, scale_tile: None, ..self.form };
+    pub fn widened(self) -> MatrixStack {
+        let form = MatrixForm { format: Format::F32, scale_tile: None, ..self.form };
         if form == self.form { self } else { self.mapped(|value| value) }
     }
 
     /// In F32, with `function` applied to each value.
-    pub fn mapped(self, function: fn(f32) -> f32) -> Stack {
-        let form = Form { format: Format::F32, scale_tile: None, ..self.form };
+    pub fn mapped(self, function: fn(f32) -> f32) -> MatrixStack {
+        let form = MatrixForm { format: Format::F32, scale_tile: None, ..self.form };
         self.rewritten(form, move |matrix, out| {
             for (row, values) in bytemuck::cast_slice_mut(out).chunks_exact_mut(form.columns).enumerate() {
                 dequantize(matrix, row, values);
@@ -167,7 +167,7 @@ impl Stack {
     }
 
     /// A matrix for each range of `rows` rows that begins at one of `starts`, in each matrix.
-    pub fn cut(self, starts: Vec<usize>, rows: usize) -> Stack {
+    pub fn cut(self, starts: Vec<usize>, rows: usize) -> MatrixStack {
         let whole = self.form;
         let tile_rows = whole.scale_tile.map_or(1, |[tile_rows, _]| tile_rows);
         let shares_tiles = |start: &usize| start.is_multiple_of(tile_rows) || start % tile_rows + rows <= tile_rows;
@@ -183,12 +183,12 @@ impl Stack {
         let parts = move |from: Vec<Vec<Extent>>| {
             from[0].iter().flat_map(|matrix| starts.iter().map(|&start| part(matrix, start))).collect()
         };
-        Stack { form: Form { rows, ..whole }, location: Location::arranged(vec![self.location], parts) }
+        MatrixStack { form: MatrixForm { rows, ..whole }, location: Location::arranged(vec![self.location], parts) }
     }
 
     /// Of each matrix, a copy of the ranges of `rows` rows that begin at `starts`, one after the other.
-    pub fn gathered(self, starts: Vec<usize>, rows: usize) -> Stack {
-        let form = Form { rows: starts.len() * rows, ..self.form };
+    pub fn gathered(self, starts: Vec<usize>, rows: usize) -> MatrixStack {
+        let form = MatrixForm { rows: starts.len() * rows, ..self.form };
         if form == self.form {
             return self;
         }
@@ -211,14 +211,17 @@ impl Stack {
     }
 
     /// The same values in rows of `columns`.
-    pub fn reshaped(self, columns: usize) -> Stack {
+    pub fn reshaped(self, columns: usize) -> MatrixStack {
         let plain = if self.form.format.is_integer() || self.form.scale_tile.is_some() { self.widened() } else { self };
-        Stack { form: Form { rows: plain.form.rows * plain.form.columns / columns, columns, ..plain.form }, ..plain }
+        MatrixStack {
+            form: MatrixForm { rows: plain.form.rows * plain.form.columns / columns, columns, ..plain.form },
+            ..plain
+        }
     }
 
     /// Deinterleaves: keeps row `turn` of every `turns` rows.
-    pub fn alternate_rows(self, turn: usize, turns: usize) -> Stack {
-        let form = Form { rows: self.form.rows / turns, ..self.form };
+    pub fn alternate_rows(self, turn: usize, turns: usize) -> MatrixStack {
+        let form = MatrixForm { rows: self.form.rows / turns, ..self.form };
         match self.form.scale_tile {
             _ if turns == 1 => self,
             Some(_) => self.widened().alternate_rows(turn, turns),
@@ -230,9 +233,9 @@ impl Stack {
     }
 
     /// Each matrix transposed. Blocks run along rows, so a format that has them is widened.
-    pub fn transposed(self) -> Stack {
-        let Form { format, rows, columns, scale_tile } = self.form;
-        let form = Form { format, rows: columns, columns: rows, scale_tile: scale_tile.map(|[a, b]| [b, a]) };
+    pub fn transposed(self) -> MatrixStack {
+        let MatrixForm { format, rows, columns, scale_tile } = self.form;
+        let form = MatrixForm { format, rows: columns, columns: rows, scale_tile: scale_tile.map(|[a, b]| [b, a]) };
         if format.is_integer() || form.scale_tile.is_some_and(|tile| !Weight::takes_scales(format, rows, tile)) {
             return self.widened().transposed();
         }
@@ -254,7 +257,8 @@ impl Stack {
 fn transpose<const BYTES: usize>(from: &[u8], columns: usize, to: &mut [u8]) {
     // Few enough rows that a cache line of each stays loaded while its columns are copied.
     const BAND: usize = 64;
-    let (from, to) = (from.as_chunks::<BYTES>().0, to.as_chunks_mut::<BYTES>().0);
+    let from = from.as_chunks::<BYTES>().0;
+    let to = to.as_chunks_mut::<BYTES>().0;
     let rows = from.len() / columns;
     for (band, first) in from.chunks(BAND * columns).zip((0..).step_by(BAND)) {
         for (column, out) in to.chunks_exact_mut(rows).enumerate() {

@@ -9,9 +9,9 @@ use crate::checkpoint::Config;
 pub const WHOLE_ROW: usize = usize::MAX;
 
 /// How a safetensors checkpoint stores its weights, according to its `config.json`.
-pub struct Storage {
+pub struct StorageConfig {
     pub dtype: Format,
-    pub quantization: Option<Quantization>,
+    pub quantization: Option<StoredQuantization>,
     /// Whether experts that are stored one by one are in FP4, whatever the other matrices are in.
     pub has_fp4_experts: bool,
     /// The modules that are not quantized, each cut where it has a `*`.
@@ -21,47 +21,35 @@ pub struct Storage {
 
 /// The quantization of a safetensors checkpoint.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Quantization {
+pub enum StoredQuantization {
     /// With a scale for each tile, or else for each matrix.
     Fp8 { tile: Option<[usize; 2]> },
     /// MXFP4, for the experts only.
     Mxfp4,
 }
 
-impl Storage {
-    pub fn read(config: &Config) -> Result<Storage> {
+impl StorageConfig {
+    pub fn read(config: &Config) -> Result<StorageConfig> {
         let dtype = match config.get("dtype")?.or(config.get("torch_dtype")?) {
             Some("float32") => Format::F32,
             Some("float16") => Format::F16,
             _ => Format::BF16,
         };
-        let Some(section) = config.section("quantization_config")? else {
-            return Ok(Storage {
-                dtype,
-                quantization: None,
-                has_fp4_experts: false,
-                kept: Vec::new(),
-                compressed: None,
-            });
-        };
+        let unquantized =
+            StorageConfig { dtype, quantization: None, has_fp4_experts: false, kept: Vec::new(), compressed: None };
+        let Some(section) = config.section("quantization_config")? else { return Ok(unquantized) };
         if section.get("quant_method")? == Some("compressed-tensors") {
             let compressed = CompressedTensors::read(&section)?;
-            let quantization = Some(Quantization::Fp8 { tile: compressed.tile });
-            return Ok(Storage {
-                dtype,
-                quantization,
-                has_fp4_experts: false,
-                kept: Vec::new(),
-                compressed: Some(compressed),
-            });
+            let quantization = Some(StoredQuantization::Fp8 { tile: compressed.tile });
+            return Ok(StorageConfig { quantization, compressed: Some(compressed), ..unquantized });
         }
         let quantization = match (section.get("quant_method")?.unwrap_or("unnamed"), section.get("fmt")?) {
             ("fp8", None | Some("e4m3" | "float8_e4m3fn")) => {
                 let tile: Option<[NonZeroU16; 2]> = section.get("weight_block_size")?;
-                Quantization::Fp8 { tile: tile.map(|tile| tile.map(|size| size.get().into())) }
+                StoredQuantization::Fp8 { tile: tile.map(|tile| tile.map(|size| size.get().into())) }
             }
             ("fp8", Some(other)) => return Err(Problem::Unsupported(format!("the setting `fmt` = {other:?}"))),
-            ("mxfp4", _) => Quantization::Mxfp4,
+            ("mxfp4", _) => StoredQuantization::Mxfp4,
             (other, _) => return Err(Problem::Unsupported(format!("`quantization_config` (method {other})"))),
         };
         let expert_type = section.get("expert_dtype")?.or(config.get("expert_dtype")?).or(section.get("store_dtype")?);
@@ -69,7 +57,7 @@ impl Storage {
         let kept: Vec<&str> =
             section.get("modules_to_not_convert")?.or(section.get("ignored_layers")?).unwrap_or_default();
         let cut = |module| format!("{module}.").split('*').filter(|part| !part.is_empty()).map(String::from).collect();
-        Ok(Storage {
+        Ok(StorageConfig {
             dtype,
             quantization: Some(quantization),
             has_fp4_experts,
@@ -81,8 +69,8 @@ impl Storage {
     /// The tile of a matrix that has scales.
     pub fn tile(&self, matrix: [usize; 2]) -> [usize; 2] {
         match self.quantization {
-            Some(Quantization::Fp8 { tile: Some([rows, WHOLE_ROW]) }) => [rows, matrix[1]],
-            Some(Quantization::Fp8 { tile: Some(tile) }) => tile,
+            Some(StoredQuantization::Fp8 { tile: Some([rows, WHOLE_ROW]) }) => [rows, matrix[1]],
+            Some(StoredQuantization::Fp8 { tile: Some(tile) }) => tile,
             _ => matrix,
         }
     }
@@ -92,9 +80,18 @@ impl Storage {
         if let Some(compressed) = &self.compressed {
             return compressed.covers(tensor);
         }
-        // Most parts are absent, which `contains` tells much sooner than `split_once`.
-        let after = |rest, part: &String| str::contains(rest, part).then(|| Some(rest.split_once(part)?.1))?;
-        let covers = |module: &Vec<String>| module.iter().try_fold(tensor, after).is_some();
-        matches!(self.quantization, Some(Quantization::Fp8 { .. })) && !self.kept.iter().any(covers)
+        let is_fp8_model = matches!(self.quantization, Some(StoredQuantization::Fp8 { .. }));
+        is_fp8_model && !self.kept.iter().any(|parts| contains_in_order(tensor, parts))
     }
+}
+
+fn contains_in_order(mut name: &str, parts: &[String]) -> bool {
+    for part in parts {
+        // Most parts are absent, which `contains` tells much sooner than `split_once`.
+        if !name.contains(part) {
+            return false;
+        }
+        name = name.split_once(part).map_or("", |(_, rest)| rest);
+    }
+    true
 }

@@ -6,7 +6,7 @@ use crate::checkpoint::{StoredTensor, gguf::wide_q2_0};
 /// The type of scales that have only an exponent.
 const POWERS_OF_TWO: &str = "F8_E8M0";
 
-impl<'a> Binder<'a> {
+impl<'a> TensorBinder<'a> {
     pub(super) fn has(&self, name: &str) -> bool {
         self.stored.is_some_and(|stored| stored.contains_key(name))
     }
@@ -16,29 +16,32 @@ impl<'a> Binder<'a> {
     }
 
     /// The matrices of `name`, with any scales. `is_quantized` is whether a `quantization_config` would cover them.
-    pub(super) fn read(&mut self, name: &str, shape: [usize; 3], is_quantized: bool) -> Result<Stack> {
+    pub(super) fn read(&mut self, name: &str, shape: [usize; 3], is_quantized: bool) -> Result<MatrixStack> {
         let stack = self.read_unscaled(name, shape, is_quantized)?;
         if self.stored.is_some() { self.with_scales(name, shape[0], stack) } else { Ok(stack) }
     }
 
     /// A matrix whose rows may be stored in several dimensions.
-    pub(super) fn read_flattened(&mut self, name: &str, [rows, columns]: [usize; 2]) -> Result<Stack> {
+    pub(super) fn read_flattened(&mut self, name: &str, [rows, columns]: [usize; 2]) -> Result<MatrixStack> {
         let shape = self.stored.and_then(|stored| stored.get(name)).map_or(&[][..], |tensor| &tensor.shape);
         match shape {
             [first, rest @ ..] if (*first, rest.iter().product()) == (rows, columns) => {
                 let tensor = self.find(name, shape)?.expect("it is stored");
                 let format = tensor.format.clone().ok().filter(|format| !format.is_integer());
                 let format = format.ok_or_else(|| Problem::Unsupported(format!("a quantized tensor `{name}`")))?;
-                Ok(Stack { form: Form { format, rows, columns, scale_tile: None }, location: spaced(tensor, 1, 0) })
+                Ok(MatrixStack {
+                    form: MatrixForm { format, rows, columns, scale_tile: None },
+                    location: spaced(tensor, 1, 0),
+                })
             }
             _ => self.read(name, [1, rows, columns], false),
         }
     }
 
     /// One shard of a table, which has no scale of its own.
-    pub(super) fn read_shard(&mut self, name: &str, shape: [usize; 3]) -> Result<Stack> {
-        let Stack { form, location } = self.read_unscaled(name, shape, true)?;
-        Ok(Stack { form: Form { scale_tile: None, ..form }, location })
+    pub(super) fn read_shard(&mut self, name: &str, shape: [usize; 3]) -> Result<MatrixStack> {
+        let MatrixStack { form, location } = self.read_unscaled(name, shape, true)?;
+        Ok(MatrixStack { form: MatrixForm { scale_tile: None, ..form }, location })
     }
 
     fn read_unscaled(
@@ -46,12 +49,12 @@ impl<'a> Binder<'a> {
         name: &str,
         [matrices, rows, columns]: [usize; 3],
         is_quantized: bool,
-    ) -> Result<Stack> {
+    ) -> Result<MatrixStack> {
         let Some(tensor) = self.find(name, &[matrices, rows, columns])? else {
             let tile = (is_quantized && self.storage.is_fp8(name)).then(|| self.storage.tile([rows, columns]));
             let format = if tile.is_some() { Format::F8_E4M3 } else { self.storage.dtype };
-            let form = Form { format, rows, columns, scale_tile: tile };
-            return Ok(Stack { form, location: Location::Stored(Vec::new()) });
+            let form = MatrixForm { format, rows, columns, scale_tile: tile };
+            return Ok(MatrixStack { form, location: Location::Stored(Vec::new()) });
         };
         // A dimension of one may hide that the stored rows, along which blocks run, are not the wanted ones.
         let has_wanted_rows = tensor.shape.last() == Some(&columns);
@@ -67,13 +70,13 @@ impl<'a> Binder<'a> {
             }
             Err(kind) => return Err(unsupported_type(kind, name)),
         };
-        let form = Form { format, rows, columns, scale_tile: None };
+        let form = MatrixForm { format, rows, columns, scale_tile: None };
         let location = spaced(tensor, matrices, rows * format.row_bytes(columns));
-        Ok(Stack { form, location })
+        Ok(MatrixStack { form, location })
     }
 
-    fn with_scales(&mut self, name: &str, matrices: usize, stack: Stack) -> Result<Stack> {
-        let Form { format, rows, columns, .. } = stack.form;
+    fn with_scales(&mut self, name: &str, matrices: usize, stack: MatrixStack) -> Result<MatrixStack> {
+        let MatrixForm { format, rows, columns, .. } = stack.form;
         let module = name.strip_suffix(".weight").unwrap_or(name);
         let names = || self.naming.scales.iter().map(|ending| format!("{module}{ending}"));
         // GGUF leaves out a scale of one. Elsewhere, reading the usual name says that it is missing.
@@ -87,7 +90,7 @@ impl<'a> Binder<'a> {
         if !Weight::takes_scales(format, columns, tile) {
             return Err(Problem::Unsupported(format!("a scale for each {tile:?} of tensor `{name}`")));
         }
-        let form = Form { scale_tile: Some(tile), ..stack.form };
+        let form = MatrixForm { scale_tile: Some(tile), ..stack.form };
         let [rows, columns] = form.tiles().expect("it has a tile");
         let scales = self.read(&scales_name, [matrices, rows, columns], false)?.widened();
         let join = |from: Vec<Vec<Extent>>| {
@@ -97,7 +100,10 @@ impl<'a> Binder<'a> {
             };
             from[0].iter().zip(&from[1]).map(scaled).collect()
         };
-        Ok(Stack { form, location: Location::arranged(vec![stack.location, scales.location.into_scales()], join) })
+        Ok(MatrixStack {
+            form,
+            location: Location::arranged(vec![stack.location, scales.location.into_scales()], join),
+        })
     }
 
     /// The MXFP4 matrices whose codes and exponents are stored under `name` and two endings.
@@ -107,7 +113,7 @@ impl<'a> Binder<'a> {
         name: &str,
         [matrices, rows, columns]: [usize; 3],
         turns: [usize; 2],
-    ) -> Result<Stack> {
+    ) -> Result<MatrixStack> {
         let blocks = mxfp4_blocks(name, columns)?;
         let mut part = |ending: &str, bytes: usize| {
             let name = format!("{name}_{ending}");
@@ -131,7 +137,7 @@ impl<'a> Binder<'a> {
     }
 
     /// Such matrices, for each `{expert}` in `pattern`, as MXFP4.
-    pub(super) fn read_fp4(&mut self, pattern: &str, [experts, rows, columns]: [usize; 3]) -> Result<Stack> {
+    pub(super) fn read_fp4(&mut self, pattern: &str, [experts, rows, columns]: [usize; 3]) -> Result<MatrixStack> {
         let blocks = mxfp4_blocks(pattern, columns)?;
         let beside = format!("{pattern}_scale");
         let exponents =
@@ -151,8 +157,8 @@ impl<'a> Binder<'a> {
         Ok(repack::mxfp4(codes, part(&exponents, blocks)?, [rows, columns], [0, 1]))
     }
 
-    /// A table whose rows each name some of so many experts.
-    pub(super) fn read_expert_numbers(&mut self, name: &str, shape: [usize; 2], experts: usize) -> Result<Stack> {
+    /// A table of expert ids for each token. All must be below `experts`.
+    pub(super) fn read_expert_numbers(&mut self, name: &str, shape: [usize; 2], experts: usize) -> Result<MatrixStack> {
         let Some(tensor) = self.find(name, &shape)? else {
             return Ok(repack::expert_numbers(name, (Location::Stored(Vec::new()), 4), shape, experts));
         };

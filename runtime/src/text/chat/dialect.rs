@@ -9,21 +9,21 @@ use serde_json::Map;
 
 use super::{
     ChatTemplate, Conversation, Said, Tool, ToolCall, ToolChoice, Turn,
-    abilities::{Abilities, PROBE},
+    capabilities::{Capabilities, PROBE},
     effort::{self, Efforts},
     messages,
 };
 use crate::text::{
     ReplyFormat, TextError, Tokenizer,
-    reply::{Marks, Syntax},
+    reply::{CallSyntax, ReplyMarks},
 };
 
 /// A model's chat format: its template, what that supports, and its syntax for thinking and tool calls.
 pub struct Dialect {
     template: ChatTemplate,
     tokenizer: Tokenizer,
-    marks: Arc<Marks>,
-    abilities: Abilities,
+    marks: Arc<ReplyMarks>,
+    capabilities: Capabilities,
     /// Whether the template exceeds a rendering limit even on a short conversation.
     is_runaway: bool,
     efforts: OnceLock<Efforts>,
@@ -33,7 +33,7 @@ fn question() -> Conversation {
     Conversation { turns: vec![Turn::User(PROBE.into())], ..Conversation::default() }
 }
 
-/// A conversation with a tool call, whose rendering identifies the template's [`Syntax`].
+/// A conversation with a tool call, whose rendering identifies the template's [`CallSyntax`].
 fn with_call() -> Conversation {
     let arguments = Map::from_iter([("key".into(), "value".into())]);
     let calls = vec![ToolCall { id: PROBE.into(), name: PROBE.into(), arguments }];
@@ -46,26 +46,26 @@ impl Dialect {
     /// Finds out what `template` can show, by trying it.
     pub fn new(template: ChatTemplate, tokenizer: &Tokenizer) -> Self {
         let source = template.source();
-        let syntax = Syntax::of(source);
+        let syntax = CallSyntax::of(source);
         let is_runaway = Cell::new(false);
-        let render = |conversation: &Conversation, abilities: &Abilities| {
+        let render = |conversation: &Conversation, capabilities: &Capabilities| {
             // Each further attempt would take as long.
             if is_runaway.get() {
                 return None;
             }
-            let text = template.render(tokenizer, &messages::chat(conversation, abilities, syntax));
+            let text = template.render(tokenizer, &messages::chat(conversation, capabilities, syntax));
             is_runaway.set(matches!(text, Err(TextError::TemplateLimit(_))));
             text.ok()
         };
-        let mut abilities = Abilities::probe(&render);
+        let mut capabilities = Capabilities::probe(&render);
         // Some notations differ only in their white space, which a template's source does not show.
-        let call = render(&with_call(), &abilities).filter(|_| abilities.calls).unwrap_or_default();
-        let marks = Arc::new(Marks::new(source, Syntax::of(&[source, &call].concat()), tokenizer));
+        let call = render(&with_call(), &capabilities).filter(|_| capabilities.calls).unwrap_or_default();
+        let marks = Arc::new(ReplyMarks::new(source, CallSyntax::of(&[source, &call].concat()), tokenizer));
         // Ministral's template takes thinking only as a part of the content.
         let is_mistral = |[open, _]: &[&str; 2]| *open == "[THINK]" && !source.contains("reasoning_content");
-        abilities.needs.thinking_in_text = marks.thinking.filter(is_mistral);
+        capabilities.needs.thinking_in_text = marks.thinking.filter(is_mistral);
         let (is_runaway, efforts) = (is_runaway.get(), OnceLock::new());
-        Dialect { template, tokenizer: tokenizer.clone(), marks, abilities, is_runaway, efforts }
+        Dialect { template, tokenizer: tokenizer.clone(), marks, capabilities, is_runaway, efforts }
     }
 
     /// The template that it was made from.
@@ -120,7 +120,8 @@ impl Dialect {
         encode: impl Fn(&Conversation) -> Option<Vec<u32>>,
     ) -> Vec<usize> {
         let with = |turns: Vec<Turn>| Conversation { turns, opening: String::new(), ..conversation.clone() };
-        let (turns, user) = (&conversation.turns[..], Turn::User(PROBE.into()));
+        let turns = &conversation.turns[..];
+        let user = Turn::User(PROBE.into());
         let instructions = turns.iter().take_while(|turn| matches!(turn, Turn::System(_))).cloned();
         let answer = Turn::Assistant(Said { text: PROBE.into(), ..Said::default() });
         let call = ToolCall { id: PROBE.into(), name: PROBE.into(), arguments: Default::default() };
@@ -160,11 +161,11 @@ impl Dialect {
     fn render(&self, conversation: &Conversation) -> Result<String, TextError> {
         if self.is_runaway {
             // It fails sooner on a question, which allows it little.
-            self.render_as(&question(), &self.abilities)?;
+            self.render_as(&question(), &self.capabilities)?;
         }
         let mut first_error = None;
-        for abilities in self.abilities.with_fallbacks() {
-            match self.render_as(conversation, &abilities) {
+        for capabilities in self.capabilities.with_fallbacks() {
+            match self.render_as(conversation, &capabilities) {
                 Err(TextError::TemplateLimit(limit)) if !self.is_runaway => {
                     return Err(TextError::TooLong(format!("the chat template cannot write it out, as {limit}")));
                 }
@@ -175,15 +176,15 @@ impl Dialect {
         Err(first_error.expect("there was an attempt"))
     }
 
-    fn render_as(&self, conversation: &Conversation, abilities: &Abilities) -> Result<String, TextError> {
-        self.template.render(&self.tokenizer, &messages::chat(conversation, abilities, self.marks.syntax))
+    fn render_as(&self, conversation: &Conversation, capabilities: &Capabilities) -> Result<String, TextError> {
+        self.template.render(&self.tokenizer, &messages::chat(conversation, capabilities, self.marks.syntax))
     }
 
     fn efforts(&self) -> &Efforts {
         let renders = |variables| {
             let mut question = Conversation { variables, ..question() };
             question.set_thinking(true);
-            !self.is_runaway && self.render_as(&question, &self.abilities).is_ok()
+            !self.is_runaway && self.render_as(&question, &self.capabilities).is_ok()
         };
         self.efforts.get_or_init(|| Efforts::probe(self.template.source(), renders))
     }

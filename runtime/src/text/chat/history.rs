@@ -4,8 +4,8 @@
 
 use std::collections::{HashMap, HashSet, VecDeque};
 
-use super::{Said, ToolCall, Turn, abilities::Abilities, conversation::add_paragraph};
-use crate::text::reply::{Ids, Syntax};
+use super::{Said, ToolCall, Turn, capabilities::Capabilities, conversation::add_paragraph};
+use crate::text::reply::{CallIds, CallSyntax};
 
 // What stands in for a turn that the template demands and the conversation lacks.
 const NO_QUESTION: &str = "Continue.";
@@ -13,7 +13,7 @@ const NO_ANSWER: &str = "OK.";
 const NO_RESULT: &str = "(no result)";
 
 /// Rearranges `turns` for a template. `tools` describes the tools in the system message, where the template cannot.
-pub(super) fn fit(turns: &[Turn], tools: &str, can: &Abilities, syntax: &Syntax) -> Vec<Turn> {
+pub(super) fn fit(turns: &[Turn], tools: &str, can: &Capabilities, syntax: &CallSyntax) -> Vec<Turn> {
     let (mut system, mut rest) = (String::new(), turns);
     while let [Turn::System(text), later @ ..] = rest {
         add_paragraph(&mut system, text);
@@ -21,8 +21,8 @@ pub(super) fn fit(turns: &[Turn], tools: &str, can: &Abilities, syntax: &Syntax)
     }
     add_paragraph(&mut system, tools);
 
-    let mut turns =
-        Writer { can, syntax, turns: Vec::new(), call_count: 0, ids: HashSet::new() }.write(merge_calls(rest));
+    let mut turns = ToolCallRewriter { can, syntax, turns: Vec::new(), call_count: 0, ids: HashSet::new() }
+        .write(merge_calls(rest));
     if !can.later_system {
         turns = join_system_messages(turns);
     }
@@ -84,20 +84,22 @@ fn take_results(calls: &[ToolCall], rest: &mut VecDeque<Turn>) -> Vec<String> {
             left.push(turn);
         }
     }
-    left.into_iter().rev().for_each(|turn| rest.push_front(turn));
+    for turn in left.into_iter().rev() {
+        rest.push_front(turn);
+    }
     results.into_iter().map(|result| result.unwrap_or_else(|| NO_RESULT.into())).collect()
 }
 
 /// Rewrites tool calls and their results into a form that the template can render.
-struct Writer<'a> {
-    can: &'a Abilities,
-    syntax: &'a Syntax,
+struct ToolCallRewriter<'a> {
+    can: &'a Capabilities,
+    syntax: &'a CallSyntax,
     turns: Vec<Turn>,
     call_count: usize,
     ids: HashSet<String>,
 }
 
-impl Writer<'_> {
+impl ToolCallRewriter<'_> {
     fn write(mut self, mut rest: VecDeque<Turn>) -> Vec<Turn> {
         let mut answers_left = rest.iter().filter(|turn| is_answer(turn)).count();
         while let Some(turn) = rest.pop_front() {
@@ -124,9 +126,9 @@ impl Writer<'_> {
         // Some clients use an id again, and some templates show only one result for each.
         let is_new = self.ids.insert(given.clone());
         match self.syntax.ids {
-            Ids::Any if is_new => given,
-            Ids::Any | Ids::NineCharacters => format!("call{count:05}"),
-            Ids::Counted => format!("functions.{name}:{count}"),
+            CallIds::Any if is_new => given,
+            CallIds::Any | CallIds::NineCharacters => format!("call{count:05}"),
+            CallIds::Counted => format!("functions.{name}:{count}"),
         }
     }
 
@@ -210,12 +212,16 @@ fn alternate(turns: Vec<Turn>) -> Vec<Turn> {
             (Some(Turn::User(last)), Turn::User(text)) => add_paragraph(last, &text),
             (Some(Turn::Assistant(last)), Turn::Assistant(said)) if said.calls.is_empty() => last.append(said),
             (_, turn @ Turn::User(_)) => {
-                alternating.extend(is_asked.then(|| Turn::Assistant(Said::default())));
+                if is_asked {
+                    alternating.push(Turn::Assistant(Said::default()));
+                }
                 alternating.push(turn);
                 is_asked = true;
             }
             (_, turn) if is_answer(&turn) => {
-                alternating.extend((!is_asked).then(|| Turn::User(NO_QUESTION.into())));
+                if !is_asked {
+                    alternating.push(Turn::User(NO_QUESTION.into()));
+                }
                 alternating.push(turn);
                 is_asked = false;
             }
@@ -234,7 +240,7 @@ fn alternate(turns: Vec<Turn>) -> Vec<Turn> {
 }
 
 /// Puts the instructions first, or else before a message by the user.
-fn place_system(turns: &mut Vec<Turn>, mut system: String, can: &Abilities) {
+fn place_system(turns: &mut Vec<Turn>, mut system: String, can: &Capabilities) {
     let is_user = |turn: &Turn| matches!(turn, Turn::User(_));
     let host = if !can.system {
         turns.iter().position(is_user)

@@ -32,12 +32,16 @@ pub(super) fn list_parts(chat: &mut Chat, is_needed: bool) {
     for message in &mut chat.messages {
         let (mut parts, mut rest) = (Vec::new(), &*message.content);
         while let Some([before, marker, after]) = split_at_marker(rest) {
-            parts.extend((!before.is_empty()).then(|| text_part(before)));
+            if !before.is_empty() {
+                parts.push(text_part(before));
+            }
             parts.extend([json!({ "type": "image" }), text_part(marker)]);
             rest = after;
         }
         if is_needed || message.role == "user" && !parts.is_empty() {
-            parts.extend((!rest.is_empty() || parts.is_empty()).then(|| text_part(rest)));
+            if !rest.is_empty() || parts.is_empty() {
+                parts.push(text_part(rest));
+            }
             message.fields.insert("content".into(), Value::Array(parts));
         }
     }

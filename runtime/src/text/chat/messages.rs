@@ -6,11 +6,11 @@ use serde_json::{Map, Value, json};
 
 use super::{
     Chat, Conversation, Message, Said, Tool, ToolCall, ToolChoice, Turn,
-    abilities::{Abilities, SCHEMA_KEYWORDS},
+    capabilities::{Capabilities, SCHEMA_KEYWORDS},
     conversation::add_paragraph,
     history, spaced,
 };
-use crate::text::{Tokenizer, reply::Syntax, tokenizer::Escape};
+use crate::text::{Tokenizer, reply::CallSyntax, tokenizer::Escape};
 
 /// A copy of `conversation` in which spelled-out special tokens will tokenize as plain text.
 pub(super) fn escaped(conversation: &Conversation, tokenizer: &Tokenizer) -> Conversation {
@@ -77,7 +77,7 @@ fn escape_value(tokenizer: &Tokenizer, value: &Value, escape: Escape) -> Value {
 }
 
 /// The input for a template with these capabilities.
-pub(super) fn chat(conversation: &Conversation, can: &Abilities, syntax: &Syntax) -> Chat {
+pub(super) fn chat(conversation: &Conversation, can: &Capabilities, syntax: &CallSyntax) -> Chat {
     let functions = conversation.tools.iter().map(|Tool { name, description, parameters }| {
         let mut description = description.clone();
         if can.tools && !can.keyword_parameters {
@@ -123,7 +123,7 @@ fn keyword_parameters(schema: &Value) -> Vec<(String, &Value)> {
 }
 
 /// Tells a model of tools that its template does not show.
-fn describe(functions: &[Value], syntax: &Syntax) -> String {
+fn describe(functions: &[Value], syntax: &CallSyntax) -> String {
     if functions.is_empty() {
         return String::new();
     }
@@ -133,7 +133,7 @@ fn describe(functions: &[Value], syntax: &Syntax) -> String {
     format!("You may call these tools:\n{list}\nTo call one, write:\n{example}")
 }
 
-fn messages(turns: Vec<Turn>, can: &Abilities) -> Vec<Message> {
+fn messages(turns: Vec<Turn>, can: &Capabilities) -> Vec<Message> {
     let mut names = HashMap::new();
     let mut messages = Vec::new();
     for turn in turns {
@@ -156,7 +156,7 @@ fn messages(turns: Vec<Turn>, can: &Abilities) -> Vec<Message> {
     messages
 }
 
-fn assistant(Said { thinking, text, calls }: Said, can: &Abilities) -> Message {
+fn assistant(Said { thinking, text, calls }: Said, can: &Capabilities) -> Message {
     let mut message = Message::assistant(text);
     if let Some(marks) = can.needs.thinking_in_text.filter(|_| !thinking.is_empty()) {
         message.content.insert_str(0, &marks.join(&thinking));

@@ -33,9 +33,9 @@ impl ObjectEnd {
 /// A schema, and those that it combines or refers to. `root` is where its references point.
 pub(super) fn branches<'a>(schema: &'a Value, root: &'a Value) -> Vec<&'a Value> {
     /// References may form a loop.
-    const MOST_VISITS: usize = 64;
+    const MAX_VISITS: usize = 64;
     let (mut branches, mut schemas) = (Vec::new(), vec![schema]);
-    for _ in 0..MOST_VISITS {
+    for _ in 0..MAX_VISITS {
         let Some(schema) = schemas.pop() else { break };
         branches.push(schema);
         schemas.extend(["anyOf", "oneOf", "allOf"].into_iter().flat_map(|key| items(&schema[key])));

@@ -63,7 +63,7 @@ struct OpenString {
 /// Rewrites an object as JSON while it arrives. It forgives what models get wrong: JSON's quotes, Python's constants,
 /// and commas or brackets that are missing. Whatever it is given, the result is valid.
 #[derive(Default)]
-pub(super) struct Translator {
+pub(super) struct BareKeyTranslator {
     /// What closes each open object and list.
     closers: Vec<char>,
     expected: Expected,
@@ -71,7 +71,7 @@ pub(super) struct Translator {
     has_begun: bool,
 }
 
-impl Translator {
+impl BareKeyTranslator {
     pub fn is_complete(&self) -> bool {
         self.has_begun && self.closers.is_empty()
     }

@@ -10,8 +10,8 @@ use std::sync::Arc;
 
 pub(crate) use grammar::{Constraint, Grammars};
 pub(crate) use parser::Parser;
+pub(super) use syntax::{CallIds, CallSyntax};
 use syntax::{DSML_TOKEN, thinking_of};
-pub(super) use syntax::{Ids, Syntax};
 
 use super::{Tokenizer, Tool};
 
@@ -37,15 +37,15 @@ pub struct Part {
 
 /// The markers of thinking and of tool calls in one model's replies.
 #[derive(Debug)]
-pub(super) struct Marks {
-    pub syntax: &'static Syntax,
+pub(super) struct ReplyMarks {
+    pub syntax: &'static CallSyntax,
     pub thinking: Option<[&'static str; 2]>,
     /// The control tokens among them. They have no text, so they are spelled out for the parser.
     controls: Vec<(u32, &'static str)>,
 }
 
-impl Marks {
-    pub fn new(template: &str, syntax: &'static Syntax, tokenizer: &Tokenizer) -> Self {
+impl ReplyMarks {
+    pub fn new(template: &str, syntax: &'static CallSyntax, tokenizer: &Tokenizer) -> Self {
         let thinking = thinking_of(template);
         let strings = syntax.strings().into_iter().chain(thinking.into_iter().flatten());
         let tags = strings.flat_map(|text| {
@@ -56,7 +56,7 @@ impl Marks {
             Ok(&[token]) if tokenizer.bytes_of(token).is_empty() => Some((token, tag)),
             _ => None,
         });
-        Marks { syntax, thinking, controls: controls.collect() }
+        ReplyMarks { syntax, thinking, controls: controls.collect() }
     }
 
     fn spelling(&self, token: u32) -> Option<&'static str> {
@@ -64,24 +64,24 @@ impl Marks {
     }
 
     /// The state in which a reply to `prompt` starts.
-    pub fn start_after(&self, prompt: &[u32], tokenizer: &Tokenizer) -> Start {
-        let Some([open, close]) = self.thinking else { return Start::Fresh };
+    pub fn start_after(&self, prompt: &[u32], tokenizer: &Tokenizer) -> ReplyStart {
+        let Some([open, close]) = self.thinking else { return ReplyStart::Fresh };
         let last = prompt[prompt.len().saturating_sub(open.len() + 4)..].iter();
         let bytes = last.flat_map(|&token| self.spelling(token).map_or(tokenizer.bytes_of(token), str::as_bytes));
         let end: Vec<u8> = bytes.copied().collect();
         if end.trim_ascii_end().ends_with(open.as_bytes()) {
-            Start::InThinking
+            ReplyStart::InThinking
         } else if end.ends_with(close.as_bytes()) {
-            Start::AfterThinking
+            ReplyStart::AfterThinking
         } else {
-            Start::Fresh
+            ReplyStart::Fresh
         }
     }
 }
 
 /// Whether a reply starts inside, after or before any thinking.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Start {
+pub(super) enum ReplyStart {
     Fresh,
     /// The prompt has opened the thinking.
     InThinking,
@@ -92,10 +92,10 @@ pub(super) enum Start {
 /// What is needed to parse one reply: the model's markers, and the tools that it may call.
 #[derive(Clone, Debug)]
 pub struct ReplyFormat {
-    pub(super) marks: Arc<Marks>,
+    pub(super) marks: Arc<ReplyMarks>,
     /// The tools that may be called. Without any, what looks like a call is text.
     pub(super) tools: Vec<Tool>,
-    pub(super) start: Start,
+    pub(super) start: ReplyStart,
     pub(super) has_one_call: bool,
 }
 
@@ -114,7 +114,7 @@ impl ReplyFormat {
     pub(crate) fn answer_start(&self, reply: &str) -> Option<usize> {
         let Some([open, close]) = self.marks.thinking else { return Some(0) };
         let opening = reply.trim_start();
-        if self.start != Start::InThinking && !opening.starts_with(open) {
+        if self.start != ReplyStart::InThinking && !opening.starts_with(open) {
             return (!open.starts_with(opening)).then_some(0);
         }
         let answer = reply.split_once(close)?.1.trim_start();

@@ -8,7 +8,7 @@ use crate::text::{ToolCall, chat::spaced};
 /// A family's syntax for tool calls. They are written as `section[0]`, then each call's `open`, body and `close` with
 /// `separator` between, then `section[1]`.
 #[derive(Debug)]
-pub(in crate::text) struct Syntax {
+pub(in crate::text) struct CallSyntax {
     /// A template uses this syntax if all of these are in its source, or in its rendering of the argument `key`:
     /// `value`.
     signs: &'static [&'static str],
@@ -16,7 +16,7 @@ pub(in crate::text) struct Syntax {
     pub triggers: &'static [&'static str],
     pub section: [&'static str; 2],
     pub open: &'static str,
-    pub body: Body,
+    pub body: CallBody,
     pub close: &'static str,
     pub separator: &'static str,
     /// Framing that is no part of the answer.
@@ -31,25 +31,25 @@ pub(in crate::text) struct Syntax {
     pub result: Option<&'static str>,
     /// What ends any turn and what starts the model's, where a template may leave a prompt between the two.
     pub turns: Option<[&'static str; 2]>,
-    pub ids: Ids,
+    pub ids: CallIds,
 }
 
 /// How a tool call's name and arguments are written.
 #[derive(Clone, Copy, Debug)]
-pub(in crate::text) enum Body {
+pub(in crate::text) enum CallBody {
     /// `{"name": NAME, KEY: ARGUMENTS}`.
     Object { key: &'static str },
     /// The name between two strings, then the arguments in JSON.
     Named([&'static str; 2]),
     /// The name between two strings, then tags for each argument.
-    Tagged([&'static str; 2], Tags),
+    Tagged([&'static str; 2], ArgumentTags),
     /// The name after a string, then the arguments in the notation of [`bare_keys`].
     BareKeys(&'static str),
 }
 
 /// The XML-like tags around each argument of a call. A string is written as it is, and any other value in JSON.
 #[derive(Clone, Copy, Debug)]
-pub(in crate::text) struct Tags {
+pub(in crate::text) struct ArgumentTags {
     pub key: [&'static str; 2],
     /// What stands between the key's tags and the value's: for a string, and for any other value.
     pub kinds: Option<[&'static str; 2]>,
@@ -57,7 +57,7 @@ pub(in crate::text) struct Tags {
     pub end: &'static str,
 }
 
-impl Tags {
+impl ArgumentTags {
     /// All that stands between a key and its value.
     pub fn after_key(&self, is_string: bool) -> String {
         let [string, other] = self.kinds.unwrap_or_default();
@@ -75,19 +75,19 @@ impl Tags {
 
 /// The form of tool call ids that a template requires.
 #[derive(Clone, Copy, Debug)]
-pub(in crate::text) enum Ids {
+pub(in crate::text) enum CallIds {
     Any,
     NineCharacters,
     /// `functions.NAME:COUNT`.
     Counted,
 }
 
-const PLAIN: Syntax = Syntax {
+const PLAIN: CallSyntax = CallSyntax {
     signs: &[],
     triggers: &[],
     section: ["", ""],
     open: "",
-    body: Body::Object { key: "arguments" },
+    body: CallBody::Object { key: "arguments" },
     close: "",
     separator: "",
     ignored: &[],
@@ -96,26 +96,26 @@ const PLAIN: Syntax = Syntax {
     thinks_anywhere: false,
     result: None,
     turns: None,
-    ids: Ids::Any,
+    ids: CallIds::Any,
 };
-const HERMES: Syntax =
-    Syntax { triggers: &["<tool_call>"], open: "<tool_call>\n", close: "\n</tool_call>", separator: "\n", ..PLAIN };
-const DEEPSEEK: Syntax = Syntax {
+const HERMES: CallSyntax =
+    CallSyntax { triggers: &["<tool_call>"], open: "<tool_call>\n", close: "\n</tool_call>", separator: "\n", ..PLAIN };
+const DEEPSEEK: CallSyntax = CallSyntax {
     signs: &["<｜tool▁sep｜>"],
     triggers: &["<｜tool▁call▁begin｜>"],
     section: ["<｜tool▁calls▁begin｜>", "<｜tool▁calls▁end｜>"],
     open: "<｜tool▁call▁begin｜>",
-    body: Body::Named(["", "<｜tool▁sep｜>"]),
+    body: CallBody::Named(["", "<｜tool▁sep｜>"]),
     close: "<｜tool▁call▁end｜>",
     ignored: &["<｜tool▁calls▁begin｜>"],
     ..PLAIN
 };
-const GLM: Syntax = Syntax {
+const GLM: CallSyntax = CallSyntax {
     signs: &["<arg_key>"],
     open: "<tool_call>",
-    body: Body::Tagged(
+    body: CallBody::Tagged(
         ["", "\n"],
-        Tags {
+        ArgumentTags {
             key: ["<arg_key>", "</arg_key>\n"],
             kinds: None,
             value: ["<arg_value>", "</arg_value>\n"],
@@ -125,23 +125,23 @@ const GLM: Syntax = Syntax {
     close: "",
     ..HERMES
 };
-const QWEN_TAGS: Tags =
-    Tags { key: ["<parameter=", ""], kinds: None, value: [">\n", "\n</parameter>\n"], end: "</function>" };
-const QWEN: Syntax = Syntax {
+const QWEN_TAGS: ArgumentTags =
+    ArgumentTags { key: ["<parameter=", ""], kinds: None, value: [">\n", "\n</parameter>\n"], end: "</function>" };
+const QWEN: CallSyntax = CallSyntax {
     signs: &["<function=", "<parameter="],
     triggers: &["<tool_call>", "<function="],
-    body: Body::Tagged(["<function=", ">\n"], QWEN_TAGS),
+    body: CallBody::Tagged(["<function=", ">\n"], QWEN_TAGS),
     ..HERMES
 };
 /// The token inside each of DSML's tags.
 pub(super) const DSML_TOKEN: &str = "｜DSML｜";
-const DSML: Syntax = Syntax {
+const DSML: CallSyntax = CallSyntax {
     signs: &[DSML_TOKEN],
     triggers: &["<｜DSML｜tool_calls>"],
     section: ["<｜DSML｜tool_calls>\n", "</｜DSML｜tool_calls>"],
-    body: Body::Tagged(
+    body: CallBody::Tagged(
         ["<｜DSML｜invoke name=\"", "\">\n"],
-        Tags {
+        ArgumentTags {
             key: ["<｜DSML｜parameter name=\"", "\" string=\""],
             kinds: Some(["true", "false"]),
             value: ["\">", "</｜DSML｜parameter>\n"],
@@ -150,16 +150,16 @@ const DSML: Syntax = Syntax {
     ),
     ..PLAIN
 };
-const MISTRAL: Syntax = Syntax { triggers: &["[TOOL_CALLS]"], ids: Ids::NineCharacters, ..PLAIN };
+const MISTRAL: CallSyntax = CallSyntax { triggers: &["[TOOL_CALLS]"], ids: CallIds::NineCharacters, ..PLAIN };
 
 /// The first that fits is taken.
-static SYNTAXES: [Syntax; 19] = [
+static SYNTAXES: [CallSyntax; 19] = [
     // Gemma 4
-    Syntax {
+    CallSyntax {
         signs: &["<|tool_call>call:"],
         triggers: &["<|tool_call>"],
         open: "<|tool_call>",
-        body: Body::BareKeys("call:"),
+        body: CallBody::BareKeys("call:"),
         close: bare_keys::CALL_END,
         ignored: &["<|channel>", "<channel|>"],
         thinks_anywhere: true,
@@ -168,7 +168,7 @@ static SYNTAXES: [Syntax; 19] = [
         ..PLAIN
     },
     // gpt-oss
-    Syntax {
+    CallSyntax {
         signs: &["<|channel|>"],
         triggers: &[
             "<|channel|>commentary to=functions.",
@@ -176,7 +176,7 @@ static SYNTAXES: [Syntax; 19] = [
             "<|start|>assistant to=functions.",
         ],
         open: "<|channel|>commentary to=functions.",
-        body: Body::Named(["", " <|constrain|>json<|message|>"]),
+        body: CallBody::Named(["", " <|constrain|>json<|message|>"]),
         ignored: &[
             "<|start|>assistant",
             "<|channel|>final",
@@ -190,21 +190,21 @@ static SYNTAXES: [Syntax; 19] = [
         ..PLAIN
     },
     // Kimi K2
-    Syntax {
+    CallSyntax {
         signs: &["<|tool_call_argument_begin|>"],
         triggers: &["<|tool_call_begin|>"],
         section: ["<|tool_calls_section_begin|>", "<|tool_calls_section_end|>"],
         open: "<|tool_call_begin|>",
-        body: Body::Named(["functions.", ":0<|tool_call_argument_begin|>"]),
+        body: CallBody::Named(["functions.", ":0<|tool_call_argument_begin|>"]),
         close: "<|tool_call_end|>",
         ignored: &["<|tool_calls_section_begin|>"],
-        ids: Ids::Counted,
+        ids: CallIds::Counted,
         ..PLAIN
     },
     // DeepSeek V3 and R1
-    Syntax {
+    CallSyntax {
         signs: &["<｜tool▁sep｜>", "```json"],
-        body: Body::Named(["function<｜tool▁sep｜>", "\n```json\n"]),
+        body: CallBody::Named(["function<｜tool▁sep｜>", "\n```json\n"]),
         close: "\n```<｜tool▁call▁end｜>",
         separator: "\n",
         ..DEEPSEEK
@@ -212,7 +212,7 @@ static SYNTAXES: [Syntax; 19] = [
     // DeepSeek V3.1
     DEEPSEEK,
     // DeepSeek V3.2
-    Syntax {
+    CallSyntax {
         signs: &[DSML_TOKEN, "function_calls>"],
         triggers: &["<｜DSML｜function_calls>"],
         section: ["<｜DSML｜function_calls>\n", "</｜DSML｜function_calls>"],
@@ -221,30 +221,35 @@ static SYNTAXES: [Syntax; 19] = [
     // DeepSeek V4
     DSML,
     // MiMo V2, to which the line ends around a value are part of it
-    Syntax {
+    CallSyntax {
         signs: &["<function=", "<parameter=key>value</parameter>"],
-        body: Body::Tagged(["<function=", ">\n"], Tags { value: [">", "</parameter>\n"], ..QWEN_TAGS }),
+        body: CallBody::Tagged(["<function=", ">\n"], ArgumentTags { value: [">", "</parameter>\n"], ..QWEN_TAGS }),
         ..QWEN
     },
     // Qwen3.5 and later, Qwen3-Coder, Step 3.5 and Nemotron 3
     QWEN,
     // MiniMax M2
-    Syntax {
+    CallSyntax {
         signs: &["<minimax:tool_call>"],
         triggers: &["<minimax:tool_call>"],
         section: ["<minimax:tool_call>\n", "</minimax:tool_call>"],
-        body: Body::Tagged(
+        body: CallBody::Tagged(
             ["<invoke name=\"", "\">\n"],
-            Tags { key: ["<parameter name=\"", ""], kinds: None, value: ["\">", "</parameter>\n"], end: "</invoke>\n" },
+            ArgumentTags {
+                key: ["<parameter name=\"", ""],
+                kinds: None,
+                value: ["\">", "</parameter>\n"],
+                end: "</invoke>\n",
+            },
         ),
         ..PLAIN
     },
     // Ling 3
-    Syntax {
+    CallSyntax {
         signs: &["<arg_key>", "<|role_end|>"],
-        body: Body::Tagged(
+        body: CallBody::Tagged(
             ["", "\n"],
-            Tags {
+            ArgumentTags {
                 key: ["<arg_key>", "</arg_key>\n"],
                 kinds: None,
                 value: ["<arg_value>", "</arg_value>"],
@@ -254,11 +259,11 @@ static SYNTAXES: [Syntax; 19] = [
         ..GLM
     },
     // GLM-4.7 and later, and Laguna S
-    Syntax {
+    CallSyntax {
         signs: &["</arg_key><arg_value>"],
-        body: Body::Tagged(
+        body: CallBody::Tagged(
             ["", ""],
-            Tags {
+            ArgumentTags {
                 key: ["<arg_key>", "</arg_key>"],
                 kinds: None,
                 value: ["<arg_value>", "</arg_value>"],
@@ -269,9 +274,9 @@ static SYNTAXES: [Syntax; 19] = [
         ..GLM
     },
     // GLM-4.5 and 4.6, and Laguna XS
-    Syntax { before_thinking: "\n", ..GLM },
+    CallSyntax { before_thinking: "\n", ..GLM },
     // LongCat
-    Syntax {
+    CallSyntax {
         signs: &["<longcat_tool_call>"],
         triggers: &["<longcat_tool_call>"],
         open: "<longcat_tool_call>\n",
@@ -279,7 +284,7 @@ static SYNTAXES: [Syntax; 19] = [
         ..HERMES
     },
     // Granite 3
-    Syntax {
+    CallSyntax {
         signs: &["<|tool_call|>"],
         triggers: &["<|tool_call|>", "<tool_call>"],
         section: ["<|tool_call|>[", "]"],
@@ -287,21 +292,21 @@ static SYNTAXES: [Syntax; 19] = [
         ..PLAIN
     },
     // Mistral, since Small 3.2
-    Syntax {
+    CallSyntax {
         signs: &["[TOOL_CALLS]", "[ARGS]"],
         open: "[TOOL_CALLS]",
-        body: Body::Named(["", "[ARGS]"]),
+        body: CallBody::Named(["", "[ARGS]"]),
         // Without its spelling, an id would run into the name.
         ignored: &["[CALL_ID]"],
         ..MISTRAL
     },
     // Mistral before, and Mixtral
-    Syntax { signs: &["[TOOL_CALLS]"], section: ["[TOOL_CALLS][", "]"], separator: ", ", ..MISTRAL },
+    CallSyntax { signs: &["[TOOL_CALLS]"], section: ["[TOOL_CALLS][", "]"], separator: ", ", ..MISTRAL },
     // Llama 3
-    Syntax {
+    CallSyntax {
         signs: &["<|start_header_id|>", "\"parameters\": "],
         triggers: &["{\"name\":", "{\"type\": \"function\""],
-        body: Body::Object { key: "parameters" },
+        body: CallBody::Object { key: "parameters" },
         separator: "\n",
         ..PLAIN
     },
@@ -323,20 +328,20 @@ pub(in crate::text) fn thinking_of(source: &str) -> Option<[&'static str; 2]> {
     THINKING.iter().find(|(sign, _)| source.contains(sign)).map(|(_, marks)| *marks)
 }
 
-impl Syntax {
+impl CallSyntax {
     /// The syntax of the model whose template is `source`.
-    pub fn of(source: &str) -> &'static Syntax {
-        let fits = |syntax: &&Syntax| syntax.signs.iter().all(|sign| source.contains(sign));
+    pub fn of(source: &str) -> &'static CallSyntax {
+        let fits = |syntax: &&CallSyntax| syntax.signs.iter().all(|sign| source.contains(sign));
         SYNTAXES.iter().find(fits).expect("the last one has no signs")
     }
 
     /// Every string that it writes or looks for.
     pub fn strings(&self) -> Vec<&'static str> {
         let body = match self.body {
-            Body::Object { .. } => Vec::new(),
-            Body::Named(name) => name.to_vec(),
-            Body::Tagged(name, tags) => [&name[..], &tags.key, &tags.value, &[tags.end]].concat(),
-            Body::BareKeys(before) => vec![before, bare_keys::QUOTE],
+            CallBody::Object { .. } => Vec::new(),
+            CallBody::Named(name) => name.to_vec(),
+            CallBody::Tagged(name, tags) => [&name[..], &tags.key, &tags.value, &[tags.end]].concat(),
+            CallBody::BareKeys(before) => vec![before, bare_keys::QUOTE],
         };
         [self.triggers, &self.section, &[self.open, self.close], self.ignored, self.result.as_slice(), &body].concat()
     }
@@ -344,14 +349,14 @@ impl Syntax {
     /// A call to `name`, but for its arguments: what stands before the name, the name, and what stands on either side
     /// of the arguments.
     pub fn call(&self, name: &str) -> [String; 4] {
-        let Syntax { open, close, .. } = self;
+        let CallSyntax { open, close, .. } = self;
         match self.body {
-            Body::Object { key } => {
+            CallBody::Object { key } => {
                 [format!("{open}{{\"name\": "), json!(name).to_string(), format!(", \"{key}\": "), format!("}}{close}")]
             }
-            Body::Named([before, after]) => [[*open, before].concat(), name.into(), after.into(), (*close).into()],
-            Body::BareKeys(before) => [[*open, before].concat(), name.into(), String::new(), (*close).into()],
-            Body::Tagged([before, after], tags) => {
+            CallBody::Named([before, after]) => [[*open, before].concat(), name.into(), after.into(), (*close).into()],
+            CallBody::BareKeys(before) => [[*open, before].concat(), name.into(), String::new(), (*close).into()],
+            CallBody::Tagged([before, after], tags) => {
                 [[*open, before].concat(), name.into(), after.into(), [tags.end, close].concat()]
             }
         }
@@ -361,9 +366,9 @@ impl Syntax {
     pub fn write(&self, calls: &[ToolCall]) -> String {
         let calls = calls.iter().map(|ToolCall { name, arguments: fields, .. }| {
             let arguments = match self.body {
-                Body::Tagged(_, tags) => fields.iter().map(|(key, value)| tags.argument(key, value)).collect(),
-                Body::BareKeys(_) => bare_keys::written(&json!(fields)),
-                Body::Object { .. } | Body::Named(_) => spaced(&json!(fields)),
+                CallBody::Tagged(_, tags) => fields.iter().map(|(key, value)| tags.argument(key, value)).collect(),
+                CallBody::BareKeys(_) => bare_keys::written(&json!(fields)),
+                CallBody::Object { .. } | CallBody::Named(_) => spaced(&json!(fields)),
             };
             let [opening, name, before, after] = self.call(name);
             [opening, name, before, arguments, after].concat()

@@ -5,6 +5,7 @@ mod sampler;
 use std::path::Path;
 
 pub use sampler::Sampler;
+pub(crate) use sampler::splitmix64;
 
 use super::{TextError, configs};
 use crate::checkpoint::gguf::Metadata;

@@ -1,8 +1,8 @@
 //! The sampler, which draws tokens from logits with no sorting and no allocation.
 //!
-//! A draw is an exponential race (the Gumbel-max trick): each token gets a random time from the seed, its id and the draw's number, and the least time over
-//! probability wins. A drafter that races with the same times picks the same token nearly as often as their
-//! probabilities allow, and no draft changes what a seed gives.
+//! A draw is an exponential race (the Gumbel-max trick): each token gets a random time from the seed, its id and the
+//! draw's number, and the least time over probability wins. A drafter that races with the same times picks the same
+//! token nearly as often as their probabilities allow, and no draft changes what a seed gives.
 
 use std::cmp::Ordering;
 
@@ -18,7 +18,7 @@ const RIVALS: usize = 16;
 
 /// A token that may be drawn, and its score.
 #[derive(Clone, Copy)]
-struct Candidate {
+struct TokenCandidate {
     /// A logit at first, and then a probability relative to the likeliest token's.
     value: f32,
     token: u32,
@@ -31,15 +31,15 @@ pub struct Sampler {
     top_k: Option<usize>,
     top_p: f32,
     min_p: f32,
-    penalty: Option<Penalty>,
-    candidates: Vec<Candidate>,
+    penalty: Option<RepeatPenalty>,
+    candidates: Vec<TokenCandidate>,
     seed: u64,
     /// The tokens drawn so far.
     draws: u64,
 }
 
 /// The state of the repeat penalty: the tokens seen so far, and a buffer for the penalized logits.
-struct Penalty {
+struct RepeatPenalty {
     factor: f32,
     is_seen: Vec<bool>,
     seen: Vec<u32>,
@@ -55,7 +55,7 @@ impl Sampler {
             top_k: settings.top_k.filter(|count| (1..vocabulary).contains(count)),
             top_p: settings.top_p.unwrap_or(1.0),
             min_p: settings.min_p.unwrap_or(0.0),
-            penalty: settings.repeat_penalty.filter(|&factor| factor != 1.0).map(|factor| Penalty {
+            penalty: settings.repeat_penalty.filter(|&factor| factor != 1.0).map(|factor| RepeatPenalty {
                 factor,
                 is_seen: vec![false; vocabulary],
                 seen: Vec::with_capacity(vocabulary),
@@ -99,13 +99,13 @@ impl Sampler {
     }
 
     /// Makes one draw. It leaves the tokens that it drew from in `candidates`: `greedy_rivals` of them if it is greedy.
-    fn choose(&mut self, logits: &[f32], draw: u64, greedy_rivals: usize) -> Option<Candidate> {
+    fn choose(&mut self, logits: &[f32], draw: u64, greedy_rivals: usize) -> Option<TokenCandidate> {
         let logits = self.penalty.as_mut().map_or(logits, |penalty| penalty.apply(logits));
         let is_greedy = self.temperature == 0.0;
         let count = if is_greedy { greedy_rivals } else { self.top_k.unwrap_or(1) };
         gather(&mut self.candidates, logits, count, f32::NEG_INFINITY);
         let best = self.candidates.iter().copied().min_by(likeliest_first)?;
-        let likeliest = Candidate { value: 1.0, ..best };
+        let likeliest = TokenCandidate { value: 1.0, ..best };
         if is_greedy {
             to_probabilities(&mut self.candidates, best.value, 1.0);
             return Some(likeliest);
@@ -122,23 +122,23 @@ impl Sampler {
             keep_nucleus(&mut self.candidates, self.top_p.into());
         }
         self.candidates.retain(|candidate| candidate.value >= self.min_p);
-        Some(race(&self.candidates, mix(mix(self.seed, 0), draw)).unwrap_or(likeliest))
+        Some(race(&self.candidates, splitmix64(splitmix64(self.seed, 0), draw)).unwrap_or(likeliest))
     }
 }
 
 /// Turns logits into probabilities, relative to that of the `best` logit.
-fn to_probabilities(candidates: &mut [Candidate], best: f32, temperature: f32) {
-    for Candidate { value, .. } in candidates {
+fn to_probabilities(candidates: &mut [TokenCandidate], best: f32, temperature: f32) {
+    for TokenCandidate { value, .. } in candidates {
         // The comparison keeps an infinite logit from becoming NaN.
         *value = if *value == best { 1.0 } else { ((*value - best) / temperature).exp() };
     }
 }
 
 /// Each candidate wins with its share of the mass, since its time is exponential with its probability as the rate.
-fn race(candidates: &[Candidate], key: u64) -> Option<Candidate> {
+fn race(candidates: &[TokenCandidate], key: u64) -> Option<TokenCandidate> {
     let (mut winner, mut least_time) = (None, f64::INFINITY);
     for &candidate in candidates {
-        let uniform = (mix(key, candidate.token.into()) >> 11) as f64 / (1u64 << 53) as f64;
+        let uniform = (splitmix64(key, candidate.token.into()) >> 11) as f64 / (1u64 << 53) as f64;
         let rate = f64::from(candidate.value);
         // The exponential is at least the uniform, so most candidates lose without a logarithm.
         if uniform < least_time * rate {
@@ -151,15 +151,15 @@ fn race(candidates: &[Candidate], key: u64) -> Option<Candidate> {
     winner
 }
 
-/// Number `index` of the SplitMix64 stream of `seed`.
-fn mix(seed: u64, index: u64) -> u64 {
+/// Output number `index`, from zero, of the SplitMix64 generator with this `seed`.
+pub(crate) fn splitmix64(seed: u64, index: u64) -> u64 {
     let mut bits = seed.wrapping_add((index + 1).wrapping_mul(0x9e37_79b9_7f4a_7c15));
     bits = (bits ^ bits >> 30).wrapping_mul(0xbf58_476d_1ce4_e5b9);
     bits = (bits ^ bits >> 27).wrapping_mul(0x94d0_49bb_1331_11eb);
     bits ^ bits >> 31
 }
 
-impl Penalty {
+impl RepeatPenalty {
     fn apply(&mut self, logits: &[f32]) -> &[f32] {
         logits.clone_into(&mut self.logits);
         for &token in &self.seen {
@@ -171,17 +171,17 @@ impl Penalty {
     }
 }
 
-fn likeliest_first(a: &Candidate, b: &Candidate) -> Ordering {
+fn likeliest_first(a: &TokenCandidate, b: &TokenCandidate) -> Ordering {
     b.value.total_cmp(&a.value).then(a.token.cmp(&b.token))
 }
 
-fn mass(candidates: &[Candidate]) -> f64 {
+fn mass(candidates: &[TokenCandidate]) -> f64 {
     candidates.iter().map(|candidate| f64::from(candidate.value)).sum()
 }
 
 /// Finds the `count` highest logits above `floor`, in no order. The floor rises as better ones turn up.
-fn gather(candidates: &mut Vec<Candidate>, logits: &[f32], count: usize, mut floor: f32) {
-    let keep_best = |candidates: &mut Vec<Candidate>| {
+fn gather(candidates: &mut Vec<TokenCandidate>, logits: &[f32], count: usize, mut floor: f32) {
+    let keep_best = |candidates: &mut Vec<TokenCandidate>| {
         let lowest = candidates.select_nth_unstable_by(count - 1, likeliest_first).1.value;
         candidates.truncate(count);
         lowest
@@ -192,8 +192,9 @@ fn gather(candidates: &mut Vec<Candidate>, logits: &[f32], count: usize, mut flo
             continue;
         }
         let tokens = (index * GROUP) as u32..;
-        candidates
-            .extend(tokens.zip(group).map(|(token, &value)| Candidate { value, token }).filter(|c| c.value > floor));
+        candidates.extend(
+            tokens.zip(group).map(|(token, &value)| TokenCandidate { value, token }).filter(|c| c.value > floor),
+        );
         if candidates.len() / 2 >= count {
             floor = keep_best(candidates);
         }
@@ -204,7 +205,7 @@ fn gather(candidates: &mut Vec<Candidate>, logits: &[f32], count: usize, mut flo
 }
 
 /// Keeps the fewest candidates that hold `share` of the mass, and at least one, by bisecting with partial sorts.
-fn keep_nucleus(candidates: &mut Vec<Candidate>, share: f64) {
+fn keep_nucleus(candidates: &mut Vec<TokenCandidate>, share: f64) {
     let total = mass(candidates);
     // All the candidates below this together weigh less than what is to be dropped.
     let too_light = ((1.0 - share) * total / candidates.len() as f64) as f32;

@@ -4,9 +4,9 @@ use tokenizers::models::bpe::Merges;
 use tokenizers::normalizers::NFC;
 use tokenizers::pipeline::Normalizer;
 
-use super::pre_tokenizers::Scheme;
+use super::pre_tokenizers::PreTokenizerSpec;
 use super::vocabulary::{NORMAL, Vocabulary};
-use super::{Conventions, Recipe, invalid_at};
+use super::{Conventions, TokenizerParts, invalid_at};
 use crate::checkpoint::gguf::{FromValue, Metadata};
 use crate::checkpoint::{CheckpointError, Problem};
 use crate::text::stop_tokens;
@@ -41,7 +41,7 @@ const START_OF_QUESTION: &str = "<|user|>";
 
 const MERGES: &str = "tokenizer.ggml.merges";
 
-pub(super) fn read(metadata: &Metadata) -> Result<Recipe, CheckpointError> {
+pub(super) fn read(metadata: &Metadata) -> Result<TokenizerParts, CheckpointError> {
     let read_model = match metadata.require("tokenizer.ggml.model")? {
         "gpt2" => byte_level,
         "llama" => sentencepiece,
@@ -55,13 +55,13 @@ pub(super) fn read(metadata: &Metadata) -> Result<Recipe, CheckpointError> {
     }
     let spellings: Vec<&str> = metadata.require("tokenizer.ggml.tokens")?;
     let types = per_token(metadata, "tokenizer.ggml.token_type", spellings.len(), NORMAL)?;
-    let mut recipe = read_model(metadata, &Vocabulary { spellings, types })?;
+    let mut parts = read_model(metadata, &Vocabulary { spellings, types })?;
     if let Some(composes) = metadata.get::<bool>("tokenizer.ggml.normalizer.nfc")? {
         // The file knows better than the name of its pre-tokenizer.
-        recipe.normalizers.retain(|normalizer| !matches!(normalizer, Normalizer::NFC(_)));
-        recipe.normalizers.splice(..0, composes.then_some(Normalizer::NFC(NFC)));
+        parts.normalizers.retain(|normalizer| !matches!(normalizer, Normalizer::NFC(_)));
+        parts.normalizers.splice(..0, composes.then_some(Normalizer::NFC(NFC)));
     }
-    Ok(recipe)
+    Ok(parts)
 }
 
 /// Refuses the file's vocabulary, and names the way around that.
@@ -93,22 +93,23 @@ fn split_merges(metadata: &Metadata, merges: Vec<&str>) -> Result<Merges, Checkp
     merges.into_iter().map(split).collect()
 }
 
-fn byte_level(metadata: &Metadata, vocabulary: &Vocabulary<'_>) -> Result<Recipe, CheckpointError> {
+fn byte_level(metadata: &Metadata, vocabulary: &Vocabulary<'_>) -> Result<TokenizerParts, CheckpointError> {
     let path = metadata.path();
     let name: Option<&str> = metadata.get("tokenizer.ggml.pre")?;
     let name = name.ok_or_else(|| unsupported(metadata, "an older vocabulary without `tokenizer.ggml.pre`"))?;
-    let scheme = Scheme::named(name).ok_or_else(|| unsupported(metadata, &format!("the pre-tokenizer `{name}`")))?;
+    let spec =
+        PreTokenizerSpec::named(name).ok_or_else(|| unsupported(metadata, &format!("the pre-tokenizer `{name}`")))?;
     let prepend_key = "tokenizer.ggml.metaspace.prepend_scheme";
     if metadata.get::<&str>(prepend_key)?.is_some_and(|prepend| prepend != "never") {
         return Err(unsupported(metadata, &format!("`{prepend_key}` in a byte-level vocabulary")));
     }
-    let merges = if scheme.ranked { metadata.get(MERGES)? } else { Some(metadata.require(MERGES)?) };
+    let merges = if spec.ranked { metadata.get(MERGES)? } else { Some(metadata.require(MERGES)?) };
     let merges = merges.map(|merges| split_merges(metadata, merges)).transpose()?;
-    let conventions = conventions(metadata, vocabulary, scheme.adds_bos, [None; 2])?;
-    vocabulary.byte_level(&scheme, merges, conventions).map_err(invalid_at(path))
+    let conventions = conventions(metadata, vocabulary, spec.adds_bos, [None; 2])?;
+    vocabulary.byte_level(&spec, merges, conventions).map_err(invalid_at(path))
 }
 
-fn sentencepiece(metadata: &Metadata, vocabulary: &Vocabulary<'_>) -> Result<Recipe, CheckpointError> {
+fn sentencepiece(metadata: &Metadata, vocabulary: &Vocabulary<'_>) -> Result<TokenizerParts, CheckpointError> {
     let scores = per_token(metadata, "tokenizer.ggml.scores", vocabulary.spellings.len(), 0.0)?;
     let conventions = Conventions {
         prefixes_space: metadata.get("tokenizer.ggml.add_space_prefix")?.unwrap_or(true),
@@ -118,7 +119,7 @@ fn sentencepiece(metadata: &Metadata, vocabulary: &Vocabulary<'_>) -> Result<Rec
 }
 
 /// SentencePiece's pieces, with a list of merges in place of their scores.
-fn gemma4(metadata: &Metadata, vocabulary: &Vocabulary<'_>) -> Result<Recipe, CheckpointError> {
+fn gemma4(metadata: &Metadata, vocabulary: &Vocabulary<'_>) -> Result<TokenizerParts, CheckpointError> {
     let merges = split_merges(metadata, metadata.require(MERGES)?)?;
     let mut conventions = conventions(metadata, vocabulary, true, [None; 2])?;
     // The model needs BOS, which early files deny.
@@ -146,13 +147,16 @@ fn conventions(
 ) -> Result<Conventions, CheckpointError> {
     let spellings = &vocabulary.spellings;
     let id = |role, default| token_id(metadata, vocabulary, role, default);
-    let (bos, eos) = (id("bos", bos)?, id("eos", eos)?);
+    let bos = id("bos", bos)?;
+    let eos = id("eos", eos)?;
     let adds_bos = metadata.get("tokenizer.ggml.add_bos_token")?.unwrap_or(adds_bos);
     let adds_eos = metadata.get("tokenizer.ggml.add_eos_token")?.unwrap_or(false);
 
     let goes_on = spellings.contains(&END_OF_ANSWER).then_some(END_OF_MESSAGE);
     let mut endings: Vec<&str> = END_OF_TURN.into_iter().filter(|&ending| Some(ending) != goes_on).collect();
-    endings.extend(spellings.contains(&START_OF_RESULT).then_some(START_OF_QUESTION));
+    if spellings.contains(&START_OF_RESULT) {
+        endings.push(START_OF_QUESTION);
+    }
     let ends_turn = vocabulary.tokens().filter(|(_, spelling, kind)| *kind != NORMAL && endings.contains(spelling));
     let declared_stops = stop_tokens::in_gguf(metadata)?;
     let suppressed: Vec<i32> = metadata.get("tokenizer.ggml.suppress_tokens")?.unwrap_or_default();

@@ -11,7 +11,7 @@ use tokenizers::piece_normalizers::{Metaspace, PrependScheme, WhitespaceMatch};
 use tokenizers::pipeline::{Model, Normalizer, PieceNormalizer, Token};
 use tokenizers::vocab::AddedToken;
 
-use super::{Conventions, METASPACE, Recipe, invalid_at, special_tokens};
+use super::{Conventions, METASPACE, TokenizerParts, invalid_at, special_tokens};
 use crate::checkpoint::limits::{MAX_STAGES_BYTES, MAX_TEXT_GROWTH, at_most};
 use crate::checkpoint::{CheckpointError, Config, Problem, read_text};
 use crate::text::configs;
@@ -86,7 +86,7 @@ impl<'de> Visitor<'de> for MergeVisitor {
     }
 }
 
-pub(super) fn read(path: &Path) -> Result<Recipe, CheckpointError> {
+pub(super) fn read(path: &Path) -> Result<TokenizerParts, CheckpointError> {
     if path.extension().is_some_and(|extension| extension == "gguf" || extension == "model") {
         return Err(Problem::Invalid("this is not a tokenizer.json".into()).at(path));
     }
@@ -97,20 +97,20 @@ pub(super) fn read(path: &Path) -> Result<Recipe, CheckpointError> {
         }
         _ => Problem::Invalid(format!("this is not a tokenizer.json: {error}")).at(path),
     })?;
-    let mut recipe = recipe(file).map_err(invalid_at(path))?;
+    let mut parts = parts_of(file).map_err(invalid_at(path))?;
 
     let config = configs::read(path.parent().unwrap_or(path), configs::TOKENIZER)?;
     if let Some(config) = &config {
-        modernize_llama(&mut recipe, config);
+        modernize_llama(&mut parts, config);
     }
-    recipe.conventions.prefixes_space = prefixes_space(&recipe);
-    special_tokens::add(&mut recipe, path, config)?;
-    Ok(recipe)
+    parts.conventions.prefixes_space = prefixes_space(&parts);
+    special_tokens::add(&mut parts, path, config)?;
+    Ok(parts)
 }
 
 /// The tokenizers crate reads an older file by rewriting it as JSON and parsing that again. So it is given the file
 /// without its vocabulary, which is nearly all of it, and the stages that it builds are taken over.
-fn recipe(file: TokenizerFile<BpeModel>) -> tokenizers::Result<Recipe> {
+fn parts_of(file: TokenizerFile<BpeModel>) -> tokenizers::Result<TokenizerParts> {
     let BpeModel { vocab, merges, unk_token, options } = file.model;
     let mut outline = Value::Object(file.stages);
     outline["model"] = Value::Object(options);
@@ -151,7 +151,7 @@ fn recipe(file: TokenizerFile<BpeModel>) -> tokenizers::Result<Recipe> {
         let token = AddedToken::from(entry.content, entry.special).normalized(entry.normalized);
         (entry.id, token.single_word(entry.single_word).lstrip(entry.lstrip).rstrip(entry.rstrip))
     });
-    Ok(Recipe {
+    Ok(TokenizerParts {
         bpe,
         added: added.collect(),
         normalizers: stages.get_normalizers().iter().map(copy_normalizer).collect::<Result<_, _>>()?,
@@ -189,9 +189,9 @@ fn copy_normalizer(normalizer: &Normalizer) -> tokenizers::Result<Normalizer> {
 }
 
 /// Llama 2's file puts a space after every control token. transformers replaces that stage as the configuration says.
-fn modernize_llama(recipe: &mut Recipe, config: &Config) {
+fn modernize_llama(parts: &mut TokenizerParts, config: &Config) {
     let class = config.value("tokenizer_class").and_then(Value::as_str).unwrap_or_default();
-    if !class.starts_with("LlamaTokenizer") || !matches!(recipe.normalizers[..], [Normalizer::Prepend(_), ..]) {
+    if !class.starts_with("LlamaTokenizer") || !matches!(parts.normalizers[..], [Normalizer::Prepend(_), ..]) {
         return;
     }
     let flag = |name: &str| config.value(name).and_then(Value::as_bool);
@@ -200,14 +200,14 @@ fn modernize_llama(recipe: &mut Recipe, config: &Config) {
         (_, Some(true)) => PrependScheme::Always,
         _ => PrependScheme::First,
     };
-    recipe.normalizers.clear();
+    parts.normalizers.clear();
     let metaspace = Metaspace::new(METASPACE, scheme, WhitespaceMatch::OnlySpace);
-    recipe.piece_normalizer = Some(PieceNormalizer::Metaspace(metaspace));
+    parts.piece_normalizer = Some(PieceNormalizer::Metaspace(metaspace));
 }
 
-fn prefixes_space(recipe: &Recipe) -> bool {
-    match &recipe.piece_normalizer {
+fn prefixes_space(parts: &TokenizerParts) -> bool {
+    match &parts.piece_normalizer {
         Some(PieceNormalizer::Metaspace(metaspace)) => metaspace.prepend() != PrependScheme::Never,
-        _ => recipe.normalizers.iter().any(|normalizer| matches!(normalizer, Normalizer::Prepend(_))),
+        _ => parts.normalizers.iter().any(|normalizer| matches!(normalizer, Normalizer::Prepend(_))),
     }
 }

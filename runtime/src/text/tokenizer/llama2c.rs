@@ -2,9 +2,9 @@
 
 use std::path::Path;
 
-use super::pieces::fallback_byte;
+use super::token_bytes::fallback_byte;
 use super::vocabulary::{BYTE, CONTROL, NORMAL, UNKNOWN, Vocabulary};
-use super::{Conventions, METASPACE, Recipe, invalid_at};
+use super::{Conventions, METASPACE, TokenizerParts, invalid_at};
 use crate::checkpoint::limits::{MAX_VOCABULARY, at_most};
 use crate::checkpoint::{CheckpointError, Problem, read_bytes};
 
@@ -13,7 +13,7 @@ const FIRST_TOKENS: [(&str, i32); 3] = [("<unk>", UNKNOWN), ("<s>", CONTROL), ("
 const BOS: u32 = 1;
 const EOS: u32 = 2;
 
-pub(super) fn read(path: &Path) -> Result<Recipe, CheckpointError> {
+pub(super) fn read(path: &Path) -> Result<TokenizerParts, CheckpointError> {
     let bytes = read_bytes(path)?;
     let foreign = || Problem::Invalid("this is not a llama2.c tokenizer, or it is cut short".into()).at(path);
     let (scores, pieces) = parse(&bytes).ok_or_else(foreign)?;
@@ -28,7 +28,9 @@ pub(super) fn read(path: &Path) -> Result<Recipe, CheckpointError> {
 }
 
 fn parse(bytes: &[u8]) -> Option<(Vec<f32>, Vec<String>)> {
-    let (mut rest, mut scores, mut pieces) = (bytes.get(size_of::<u32>()..)?, Vec::new(), Vec::new());
+    let mut rest = bytes.get(size_of::<u32>()..)?;
+    let mut scores = Vec::new();
+    let mut pieces = Vec::new();
     while !rest.is_empty() && pieces.len() <= MAX_VOCABULARY {
         let (score, after_score) = rest.split_first_chunk()?;
         let (length, after_length) = after_score.split_first_chunk()?;

@@ -1,15 +1,15 @@
-//! The tokenizer. Each file format's reader fills in a [`Recipe`], so no vocabulary passes through JSON twice.
+//! The tokenizer. Each file format's reader fills in a [`TokenizerParts`], so no vocabulary passes through JSON twice.
 
 mod escape;
 mod gguf;
 mod json;
 mod length;
 mod llama2c;
-mod pieces;
 mod pre_tokenizers;
 mod special_tokens;
 mod tekken;
 mod tiktoken;
+mod token_bytes;
 mod vocabulary;
 
 use std::borrow::Cow;
@@ -29,8 +29,8 @@ use crate::checkpoint::limits::{MAX_TOKEN_BYTES, MAX_VOCABULARY, at_most};
 use crate::checkpoint::{CheckpointError, Problem, exists};
 use escape::Escaper;
 pub(super) use escape::{BREAK, Escape};
-use pieces::Pieces;
 pub(super) use tekken::TekkenChat;
+use token_bytes::TokenBytes;
 
 /// The files that may hold a folder's tokenizer. The first that it has is read.
 pub(crate) const TOKENIZER_FILES: [&str; 3] = ["tokenizer.json", tiktoken::NAME, tekken::NAME];
@@ -40,12 +40,12 @@ const METASPACE: char = '▁';
 
 /// Turns text into token ids and back. Clones share one vocabulary.
 #[derive(Clone)]
-pub struct Tokenizer(Arc<Inner>);
+pub struct Tokenizer(Arc<TokenizerInner>);
 
 /// What the clones of a [`Tokenizer`] share.
-struct Inner {
+struct TokenizerInner {
     encoder: tokenizers::Tokenizer,
-    pieces: Pieces,
+    token_bytes: TokenBytes,
     escaper: Escaper,
     conventions: Conventions,
     /// The spelling of each token that is matched whole.
@@ -53,7 +53,7 @@ struct Inner {
 }
 
 /// The parts that a tokenizer is built from, whatever file they came from.
-struct Recipe {
+struct TokenizerParts {
     bpe: BpeConfig,
     /// Tokens that are matched whole before the rest is split.
     added: Vec<(u32, AddedToken)>,
@@ -138,16 +138,16 @@ impl Tokenizer {
 
     /// One more than the highest id. A model's logits may be padded beyond it.
     pub fn vocabulary(&self) -> usize {
-        self.0.pieces.len()
+        self.0.token_bytes.len()
     }
 
     /// A token's bytes, or the spelling of a control token, which has none in a text.
     pub fn spelling(&self, token: u32) -> &[u8] {
-        self.0
-            .added
-            .get(&token)
-            .filter(|_| self.bytes_of(token).is_empty())
-            .map_or(self.bytes_of(token), String::as_bytes)
+        let bytes = self.bytes_of(token);
+        match self.0.added.get(&token) {
+            Some(spelling) if bytes.is_empty() => spelling.as_bytes(),
+            _ => bytes,
+        }
     }
 
     /// The token that is matched whole with this spelling.
@@ -161,7 +161,7 @@ impl Tokenizer {
     }
 
     pub(crate) fn bytes_of(&self, token: u32) -> &[u8] {
-        self.0.pieces.get(token)
+        self.0.token_bytes.get(token)
     }
 
     pub(super) fn prefixes_space(&self) -> bool {
@@ -178,7 +178,7 @@ impl Tokenizer {
     }
 }
 
-impl Recipe {
+impl TokenizerParts {
     fn build(mut self) -> tokenizers::Result<Tokenizer> {
         let ids = self.bpe.vocab.values().chain(self.added.iter().map(|(id, _)| id));
         let highest = ids.copied().max().ok_or("its vocabulary is empty")?;
@@ -192,7 +192,7 @@ impl Recipe {
             token.normalized &= Escape::of(token).is_none();
         }
         let escaper = Escaper::new(&self.added)?;
-        let pieces = Pieces::new(highest as usize + 1, &self.bpe, &self.added);
+        let token_bytes = TokenBytes::new(highest as usize + 1, &self.bpe, &self.added);
         self.conventions.stop_tokens.sort_unstable();
         self.conventions.stop_tokens.dedup();
 
@@ -218,7 +218,7 @@ impl Recipe {
             None,
         );
         let added = self.added.into_iter().map(|(id, token)| (id, token.content)).collect();
-        Ok(Tokenizer(Arc::new(Inner { encoder, pieces, escaper, conventions: self.conventions, added })))
+        Ok(Tokenizer(Arc::new(TokenizerInner { encoder, token_bytes, escaper, conventions: self.conventions, added })))
     }
 }
 

@@ -75,7 +75,7 @@ const DEEPSEEK_WORD: &str = concat!(
 
 /// A byte-level pre-tokenizer: the patterns that split text into words, and the options that go with them.
 #[derive(Default)]
-pub(super) struct Scheme {
+pub(super) struct PreTokenizerSpec {
     /// First of all, the text is cut before each match of this.
     piece_start: Option<&'static str>,
     /// Each cuts the pieces that the one before it left.
@@ -90,7 +90,7 @@ pub(super) struct Scheme {
     pub ranked: bool,
 }
 
-impl Scheme {
+impl PreTokenizerSpec {
     pub const KIMI: Self = Self {
         piece_start: None,
         patterns: &[KIMI],

@@ -3,23 +3,23 @@
 use std::collections::BTreeMap;
 use std::path::Path;
 
-use super::Recipe;
+use super::TokenizerParts;
 use crate::checkpoint::{CheckpointError, Config};
 use crate::text::{configs, stop_tokens};
 
 /// Takes them from `config` and the other files beside `path`.
-pub(super) fn add(recipe: &mut Recipe, path: &Path, config: Option<Config>) -> Result<(), CheckpointError> {
+pub(super) fn add(parts: &mut TokenizerParts, path: &Path, config: Option<Config>) -> Result<(), CheckpointError> {
     let folder = path.parent().unwrap_or(path);
-    recipe.conventions.named_tokens.extend(named_tokens([config, configs::read(folder, "special_tokens_map.json")?]));
+    parts.conventions.named_tokens.extend(named_tokens([config, configs::read(folder, "special_tokens_map.json")?]));
 
-    let eos = recipe.conventions.named_tokens.get("eos_token").and_then(|spelling| {
-        let added = recipe.added.iter().find(|(_, token)| token.content == *spelling);
-        added.map(|(id, _)| id).or(recipe.bpe.vocab.get(spelling))
+    let eos = parts.conventions.named_tokens.get("eos_token").and_then(|spelling| {
+        let added = parts.added.iter().find(|(_, token)| token.content == *spelling);
+        added.map(|(id, _)| id).or(parts.bpe.vocab.get(spelling))
     });
-    recipe.conventions.stop_tokens.extend(eos);
-    recipe.conventions.stop_tokens.extend(stop_tokens::beside(path)?);
+    parts.conventions.stop_tokens.extend(eos);
+    parts.conventions.stop_tokens.extend(stop_tokens::beside(path)?);
     if let Some(generation) = configs::read(folder, configs::GENERATION)? {
-        recipe.conventions.suppressed_tokens = generation.get("suppress_tokens")?.unwrap_or_default();
+        parts.conventions.suppressed_tokens = generation.get("suppress_tokens")?.unwrap_or_default();
     }
     Ok(())
 }

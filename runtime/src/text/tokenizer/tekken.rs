@@ -4,10 +4,10 @@ use std::path::Path;
 
 use serde::{Deserialize, de::DeserializeOwned};
 
-use super::pieces::spell_base64;
-use super::pre_tokenizers::{Scheme, splitting_by};
+use super::pre_tokenizers::{PreTokenizerSpec, splitting_by};
+use super::token_bytes::spell_base64;
 use super::vocabulary::{CONTROL, NORMAL, Vocabulary};
-use super::{Conventions, Recipe, file_in, invalid_at, special_tokens};
+use super::{Conventions, TokenizerParts, file_in, invalid_at, special_tokens};
 use crate::checkpoint::limits::{MAX_STAGES_BYTES, MAX_VOCABULARY, at_most};
 use crate::checkpoint::{CheckpointError, Problem, read_text};
 use crate::text::configs;
@@ -53,11 +53,11 @@ impl TekkenConfig {
 #[derive(Deserialize)]
 pub(in crate::text) struct TekkenChat {
     config: TekkenConfig,
-    model_settings_builder: Option<ModelSettings>,
+    model_settings_builder: Option<TekkenSettings>,
 }
 
 #[derive(Deserialize)]
-struct ModelSettings {
+struct TekkenSettings {
     reasoning_effort: Option<TekkenEfforts>,
 }
 
@@ -108,15 +108,15 @@ fn parse<T: DeserializeOwned>(path: &Path) -> Result<T, CheckpointError> {
         .map_err(|error| Problem::Invalid(format!("this is not a {NAME}: {error}")).at(path))
 }
 
-pub(super) fn read(path: &Path) -> Result<Recipe, CheckpointError> {
+pub(super) fn read(path: &Path) -> Result<TokenizerParts, CheckpointError> {
     let file: TekkenFile = parse(path)?;
-    let mut recipe = recipe(&file).map_err(invalid_at(path))?;
+    let mut parts = parts_of(&file).map_err(invalid_at(path))?;
     let config = configs::read(path.parent().unwrap_or(path), configs::TOKENIZER)?;
-    special_tokens::add(&mut recipe, path, config)?;
-    Ok(recipe)
+    special_tokens::add(&mut parts, path, config)?;
+    Ok(parts)
 }
 
-fn recipe(file: &TekkenFile) -> tokenizers::Result<Recipe> {
+fn parts_of(file: &TekkenFile) -> tokenizers::Result<TokenizerParts> {
     at_most("vocabulary size", file.config.default_vocab_size, MAX_VOCABULARY)?;
     at_most("pattern's size", file.config.pattern.len(), MAX_STAGES_BYTES)?;
     let words = words(file)?;
@@ -125,9 +125,9 @@ fn recipe(file: &TekkenFile) -> tokenizers::Result<Recipe> {
         spellings: controls.iter().chain(&words).map(String::as_str).collect(),
         types: [vec![CONTROL; controls.len()], vec![NORMAL; words.len()]].concat(),
     };
-    let mut recipe = vocabulary.byte_level(&Scheme::TEKKEN, None, conventions(&controls))?;
-    recipe.pre_tokenizer = splitting_by(&file.config.pattern)?;
-    Ok(recipe)
+    let mut parts = vocabulary.byte_level(&PreTokenizerSpec::TEKKEN, None, conventions(&controls))?;
+    parts.pre_tokenizer = splitting_by(&file.config.pattern)?;
+    Ok(parts)
 }
 
 /// The spellings of the ordinary tokens that the model has.

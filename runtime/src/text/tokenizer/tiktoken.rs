@@ -6,10 +6,10 @@ use std::path::Path;
 use serde::Deserialize;
 use tokenizers::vocab::AddedToken;
 
-use super::pieces::spell_base64;
-use super::pre_tokenizers::Scheme;
+use super::pre_tokenizers::PreTokenizerSpec;
+use super::token_bytes::spell_base64;
 use super::vocabulary::{NORMAL, Vocabulary};
-use super::{Conventions, Recipe, invalid_at, special_tokens};
+use super::{Conventions, TokenizerParts, invalid_at, special_tokens};
 use crate::checkpoint::{CheckpointError, Config, Problem, read_text};
 use crate::text::configs;
 
@@ -19,13 +19,13 @@ const KIMI_CLASS: &str = "TikTokenTokenizer";
 
 /// An item of `added_tokens_decoder` in `tokenizer_config.json`.
 #[derive(Deserialize)]
-struct AddedTokenEntry {
+struct ConfiguredToken {
     content: String,
     #[serde(default)]
     special: bool,
 }
 
-pub(super) fn read(path: &Path) -> Result<Recipe, CheckpointError> {
+pub(super) fn read(path: &Path) -> Result<TokenizerParts, CheckpointError> {
     let config = Config::read(&path.with_file_name(configs::TOKENIZER))?;
     let class: String = config.require("tokenizer_class")?;
     if class != KIMI_CLASS {
@@ -40,11 +40,12 @@ pub(super) fn read(path: &Path) -> Result<Recipe, CheckpointError> {
     let spellings = text.trim_end().lines().enumerate().map(spell).collect::<Result<Vec<String>, _>>()?;
     let vocabulary =
         Vocabulary { types: vec![NORMAL; spellings.len()], spellings: spellings.iter().map(String::as_str).collect() };
-    let mut recipe = vocabulary.byte_level(&Scheme::KIMI, None, Conventions::default()).map_err(invalid_at(path))?;
+    let mut parts =
+        vocabulary.byte_level(&PreTokenizerSpec::KIMI, None, Conventions::default()).map_err(invalid_at(path))?;
 
-    let added: BTreeMap<u32, AddedTokenEntry> = config.get("added_tokens_decoder")?.unwrap_or_default();
+    let added: BTreeMap<u32, ConfiguredToken> = config.get("added_tokens_decoder")?.unwrap_or_default();
     let added = added.into_iter().map(|(id, entry)| (id, AddedToken::from(entry.content, entry.special)));
-    recipe.added.extend(added.map(|(id, token)| (id, token.normalized(false))));
-    special_tokens::add(&mut recipe, path, Some(config))?;
-    Ok(recipe)
+    parts.added.extend(added.map(|(id, token)| (id, token.normalized(false))));
+    special_tokens::add(&mut parts, path, Some(config))?;
+    Ok(parts)
 }

@@ -7,8 +7,8 @@ use tokenizers::normalizers::{NFC, Prepend, Replace};
 use tokenizers::pipeline::{Normalizer, PreTokenizer};
 use tokenizers::vocab::AddedToken;
 
-use super::pre_tokenizers::Scheme;
-use super::{Conventions, METASPACE, Recipe};
+use super::pre_tokenizers::PreTokenizerSpec;
+use super::{Conventions, METASPACE, TokenizerParts};
 use crate::checkpoint::Problem;
 use crate::checkpoint::limits::{MAX_TOKEN_SQUARES, at_most};
 
@@ -32,8 +32,8 @@ impl<'a> Vocabulary<'a> {
         (0..).zip(&self.spellings).zip(&self.types).map(|((id, &spelling), &kind)| (id, spelling, kind))
     }
 
-    /// A recipe that lacks its merges and its way of splitting text.
-    fn recipe(&self, conventions: Conventions) -> Recipe {
+    /// A tokenizer's parts, without the merges and the pre-tokenizer.
+    fn parts(&self, conventions: Conventions) -> TokenizerParts {
         let added = self
             .tokens()
             .filter(|(_, _, kind)| matches!(*kind, UNKNOWN | CONTROL | USER_DEFINED))
@@ -43,7 +43,7 @@ impl<'a> Vocabulary<'a> {
         let mut bpe = BpeConfig::default();
         bpe.vocab.reserve(self.spellings.len());
         bpe.vocab.extend(in_use.map(|(id, spelling, _)| (spelling.to_owned(), id)));
-        Recipe {
+        TokenizerParts {
             bpe,
             added: added.collect(),
             normalizers: Vec::new(),
@@ -53,40 +53,42 @@ impl<'a> Vocabulary<'a> {
         }
     }
 
-    pub fn sentencepiece(&self, scores: &[f32], conventions: Conventions) -> tokenizers::Result<Recipe> {
-        let mut recipe = self.merged_pieces(Merges::new(), conventions)?;
-        recipe.bpe.merges = self.merges_by_score(&recipe.bpe.vocab, |id| scores[id as usize])?;
-        Ok(recipe)
+    pub fn sentencepiece(&self, scores: &[f32], conventions: Conventions) -> tokenizers::Result<TokenizerParts> {
+        let mut parts = self.merged_pieces(Merges::new(), conventions)?;
+        parts.bpe.merges = self.merges_by_score(&parts.bpe.vocab, |id| scores[id as usize])?;
+        Ok(parts)
     }
 
     /// SentencePiece's spellings and byte fallback, with these merges.
-    pub fn merged_pieces(&self, merges: Merges, conventions: Conventions) -> tokenizers::Result<Recipe> {
-        let mut recipe = self.recipe(conventions);
-        recipe.bpe.merges = merges;
-        recipe.bpe.byte_fallback = true;
-        recipe.bpe.fuse_unk = true;
-        recipe.bpe.unk_token = self.tokens().find(|token| token.2 == UNKNOWN).map(|token| token.1.to_owned());
-        if recipe.conventions.prefixes_space {
-            recipe.normalizers.push(Normalizer::Prepend(Prepend::new(METASPACE.into())));
+    pub fn merged_pieces(&self, merges: Merges, conventions: Conventions) -> tokenizers::Result<TokenizerParts> {
+        let mut parts = self.parts(conventions);
+        parts.bpe.merges = merges;
+        parts.bpe.byte_fallback = true;
+        parts.bpe.fuse_unk = true;
+        parts.bpe.unk_token = self.tokens().find(|token| token.2 == UNKNOWN).map(|token| token.1.to_owned());
+        if parts.conventions.prefixes_space {
+            parts.normalizers.push(Normalizer::Prepend(Prepend::new(METASPACE.into())));
         }
-        recipe.normalizers.push(Normalizer::Replace(Replace::new(" ", METASPACE)?));
-        Ok(recipe)
+        parts.normalizers.push(Normalizer::Replace(Replace::new(" ", METASPACE)?));
+        Ok(parts)
     }
 
     /// Without `merges`, neighbours are joined in the order of their union's id, as tiktoken does.
     pub fn byte_level(
         &self,
-        scheme: &Scheme,
+        spec: &PreTokenizerSpec,
         merges: Option<Merges>,
         conventions: Conventions,
-    ) -> tokenizers::Result<Recipe> {
-        let mut recipe = self.recipe(conventions);
-        recipe.bpe.merges = merges.map_or_else(|| self.merges_by_score(&recipe.bpe.vocab, |id| -(id as f32)), Ok)?;
-        recipe.bpe.byte_level = true;
-        recipe.bpe.ignore_merges = scheme.whole_words;
-        recipe.normalizers.extend(scheme.composes.then_some(Normalizer::NFC(NFC)));
-        recipe.pre_tokenizer = scheme.pre_tokenizer()?;
-        Ok(recipe)
+    ) -> tokenizers::Result<TokenizerParts> {
+        let mut parts = self.parts(conventions);
+        parts.bpe.merges = merges.map_or_else(|| self.merges_by_score(&parts.bpe.vocab, |id| -(id as f32)), Ok)?;
+        parts.bpe.byte_level = true;
+        parts.bpe.ignore_merges = spec.whole_words;
+        if spec.composes {
+            parts.normalizers.push(Normalizer::NFC(NFC));
+        }
+        parts.pre_tokenizer = spec.pre_tokenizer()?;
+        Ok(parts)
     }
 
     /// SentencePiece joins the neighbours whose union scores highest, which is BPE with every way to halve a token as a

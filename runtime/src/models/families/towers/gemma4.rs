@@ -23,22 +23,24 @@ pub const TOWER: TowerFamily = TowerFamily {
     layer_prefix: "{root}vision_tower.encoder.layers.",
     forward,
     // The per-layer embeddings of an image's rows are those of the filler.
-    markup: Markup { placeholder: "<|image|>", open: "<|image>", filler: "<pad>", close: "<image|>" },
+    markup: ImageMarkup { placeholder: "<|image|>", open: "<|image>", filler: "<pad>", close: "<image|>" },
 };
 
 const USUAL_TOKENS: usize = 280;
 const USUAL_THETA: f32 = 100.0;
 
-fn forward(model: &Builder, processor: &Config, text_width: usize) -> Result<(ValueId, Intake)> {
-    let (settings, patch) = (model.settings, model.patch_side()?);
-    settings.insist("hidden_act", "gelu_pytorch_tanh")?;
-    let (group, patches) = (settings.require("scale_factor")?, model.patch_heads(Some(1.0))?);
+fn forward(model: &Builder, processor: &Config, text_width: usize) -> Result<(ValueId, Preprocessing)> {
+    let settings = model.settings;
+    let patch = model.patch_side()?;
+    settings.allow_only("hidden_act", "gelu_pytorch_tanh")?;
+    let group = settings.require("scale_factor")?;
+    let heads = model.patch_heads(Some(1.0))?;
     let theta = settings.rope_section()?.get("rope_theta")?.unwrap_or(USUAL_THETA);
 
     let mut x = model.embed_patches(&["patch_embd"], 3 * patch * patch, false)?;
     for layer in model.layers() {
         layer.enter(UnitKind::Attention);
-        let attended = attention(&layer, &patches, theta, layer.norm("ln1", x)?)?;
+        let attended = attention(&layer, &heads, theta, layer.norm("ln1", x)?)?;
         x = layer.add(x, layer.norm("attn_post_norm", attended)?);
         layer.enter(UnitKind::FeedForward);
         x = layer.add(x, layer.norm("ffn_post_norm", feed_forward(&layer, layer.norm("ln2", x)?)?)?);
@@ -49,13 +51,13 @@ fn forward(model: &Builder, processor: &Config, text_width: usize) -> Result<(Va
     let stored_positions =
         settings.gguf_tensor("v.position_embd.weight").and_then(|tables| tables.shape.get(1).copied());
     let positions = stored_positions.map_or_else(|| settings.require("position_embedding_size"), Ok)?;
-    let intake = Intake {
+    let intake = Preprocessing {
         patch,
         group,
-        sizing: Sizing::Filling { tokens: processor.get("max_soft_tokens")?.unwrap_or(USUAL_TOKENS) },
+        sizing: ResizeRule::Filling { tokens: processor.get("max_soft_tokens")?.unwrap_or(USUAL_TOKENS) },
         normalization: [[0.5; 3]; 2],
         order: if settings.is_gguf() { PixelOrder::Planes { frames: 1 } } else { PixelOrder::Interleaved },
-        positions: Positions::Axes { tables: model.position_tables(2, positions)?, length: positions },
+        positions: PositionEmbedding::Axes { tables: model.position_tables(2, positions)?, length: positions },
     };
     Ok((rows, intake))
 }
@@ -65,19 +67,19 @@ fn clamped_linear(layer: &Builder, (stem, outputs): (&'static str, usize), x: Va
     layer.clamp(stem, ["output_min", "output_max"], product)
 }
 
-fn attention(layer: &Builder, patches: &Patches, theta: f32, x: ValueId) -> Result<ValueId> {
-    let width = patches.shape.head_dim;
+fn attention(layer: &Builder, heads: &PatchHeads, theta: f32, x: ValueId) -> Result<ValueId> {
+    let width = heads.shape.head_dim;
     let normed = |part, norm: Option<&'static str>| -> Result<ValueId> {
         let weight = norm.map(|stem| layer.norm_weights(stem, width)).transpose()?.map(|norm| norm.weight);
         Ok(layer.node(Op::HeadNorm { width, weight, eps: layer.eps }, &[clamped_linear(layer, part, x)?]))
     };
-    let rotated = |heads: ValueId| {
-        let across = layer.rotate(axial_rope(theta, width / 2, &[Axis::Column]), [width, 0], heads)?;
+    let rotated = |x: ValueId| {
+        let across = layer.rotate(axial_rope(theta, width / 2, &[Axis::Column]), [width, 0], x)?;
         layer.rotate(axial_rope(theta, width / 2, &[Axis::Row]), [width, width / 2], across)
     };
-    let [q, k, v] = patches.qkv();
+    let [q, k, v] = heads.qkv();
     let qkv = [rotated(normed(q, Some("attn_q_norm"))?)?, rotated(normed(k, Some("attn_k_norm"))?)?, normed(v, None)?];
-    clamped_linear(layer, ("attn_out", layer.width), layer.attend_patches(patches, None, qkv))
+    clamped_linear(layer, ("attn_out", layer.width), layer.attend_patches(heads, None, qkv))
 }
 
 fn feed_forward(layer: &Builder, x: ValueId) -> Result<ValueId> {
@@ -94,9 +96,9 @@ fn feed_forward(layer: &Builder, x: ValueId) -> Result<ValueId> {
 
 /// The mean of each square of patches times the root of their width, standardized if the tower does that, and normed.
 fn pool(model: &Builder, group: usize, x: ValueId) -> Result<ValueId> {
-    let (width, joined) = (model.width, model.join_patches(group, x)?);
-    let patches =
-        (0..group * group).map(|index| model.node(Op::Columns(index * width..(index + 1) * width), &[joined]));
+    let width = model.width;
+    let joined = model.join_patches(group, x)?;
+    let patches = (0..group * group).map(|index| model.chunk(index, width, joined));
     let sum = patches.reduce(|sum, patch| model.add(sum, patch)).expect("a square has patches");
     let factor = (width as f32).sqrt() / (group * group) as f32;
     let normed = |eps: f32, x: ValueId| model.node(Op::HeadNorm { width, weight: None, eps }, &[x]);
@@ -109,7 +111,7 @@ fn pool(model: &Builder, group: usize, x: ValueId) -> Result<ValueId> {
     Ok(normed(model.eps, model.node(Op::Standardize { factor, mean, scales }, &[sum])))
 }
 
-const SAFETENSORS: &[Mapping] = &[
+const SAFETENSORS: &[TensorMapping] = &[
     plain(&["patch_embd"], "{root}vision_tower.patch_embedder.input_proj.weight"),
     plain(&["position_embd"], "{root}vision_tower.patch_embedder.position_embedding_table"),
     plain(&["ln1"], "input_layernorm.weight"),

@@ -9,14 +9,14 @@ use offload_placement::UnitKind;
 
 use super::*;
 use crate::{
-    models::blocks::{Patches, axial_rope},
-    vision::{Intake, Markup, PixelOrder, Positions, Sizing},
+    models::blocks::{PatchHeads, axial_rope},
+    vision::{ImageMarkup, PixelOrder, PositionEmbedding, Preprocessing, ResizeRule},
 };
 
 static TOWERS: [&TowerFamily; 3] = [&qwen::TOWER, &gemma4::TOWER, &smolvlm::TOWER];
 
 /// A tower's forward pass. It takes the image processor's settings and the text model's hidden size.
-type Forward = fn(&Builder, &Config, usize) -> Result<(ValueId, Intake)>;
+type Forward = fn(&Builder, &Config, usize) -> Result<(ValueId, Preprocessing)>;
 
 /// A vision tower's architecture: its names, its forward pass, and the tokens around an image in a prompt.
 pub struct TowerFamily {
@@ -29,10 +29,10 @@ pub struct TowerFamily {
     /// The prefix of the layer number in its safetensors names.
     pub layer_prefix: &'static str,
     pub forward: Forward,
-    pub markup: Markup,
+    pub markup: ImageMarkup,
 }
 
-const SPELLINGS: Spellings = &[
+const SPELLINGS: Aliases = &[
     ("hidden_size", &["{arch}.vision.embedding_length"]),
     ("intermediate_size", &["{arch}.vision.feed_forward_length"]),
     ("num_hidden_layers", &["num_hidden_layers", "depth", "{arch}.vision.block_count"]),
@@ -45,9 +45,9 @@ const SPELLINGS: Spellings = &[
     ("scale_factor", &["scale_factor", "pooling_kernel_size", "{arch}.vision.projector.scale_factor"]),
 ];
 
-const GGUF: &[Mapping] = &[
-    laid_out(&["patch_embd"], "v.patch_embd.weight", Layout::Flattened),
-    laid_out(&["patch_embd_1"], "v.patch_embd.weight.1", Layout::Flattened),
+const GGUF: &[TensorMapping] = &[
+    laid_out(&["patch_embd"], "v.patch_embd.weight", TensorLayout::Flattened),
+    laid_out(&["patch_embd_1"], "v.patch_embd.weight.1", TensorLayout::Flattened),
     plain(&["patch_embd"], "v.patch_embd.bias"),
     plain(&["position_embd"], "v.position_embd.weight"),
     plain(&["post_ln"], "v.post_ln.{kind}"),
@@ -58,7 +58,7 @@ const GGUF: &[Mapping] = &[
     plain(&["std_scale"], "v.std_scale"),
 ];
 
-const COMMON: Family = Family { spellings: SPELLINGS, gguf: GGUF, ..llama::LLAMA };
+const COMMON: Family = Family { aliases: SPELLINGS, gguf: GGUF, ..llama::LLAMA };
 
 impl TowerFamily {
     /// The tower of a model of this `model_type`, or of an `mmproj` file of this projector type.
@@ -77,7 +77,7 @@ impl TowerFamily {
 }
 
 /// Each channel's mean and deviation, from the `mmproj` file or else from the image processor.
-fn normalization(settings: &Settings, processor: &Config) -> Result<[[f32; 3]; 2]> {
+fn normalization(settings: &ModelSettings, processor: &Config) -> Result<[[f32; 3]; 2]> {
     let read = |name: &str| -> Result<[f32; 3]> {
         Ok(settings.get(&format!("{{arch}}.vision.{name}"))?.or(processor.get(name)?).unwrap_or([0.5; 3]))
     };

@@ -19,7 +19,7 @@ pub const TOWER: TowerFamily = TowerFamily {
     text_families: &[],
     layer_prefix: "{root}visual.blocks.",
     forward,
-    markup: Markup {
+    markup: ImageMarkup {
         placeholder: "<|vision_start|><|image_pad|><|vision_end|>",
         open: "<|vision_start|>",
         filler: "<|image_pad|>",
@@ -32,17 +32,19 @@ const TOKENS: [usize; 2] = [8, 4096];
 /// The norms' epsilon. It is fixed here, since the converter writes the text model's in its place.
 const EPS: f32 = 1e-6;
 
-fn forward(model: &Builder, processor: &Config, text_width: usize) -> Result<(ValueId, Intake)> {
-    let (settings, patch) = (model.settings, model.patch_side()?);
-    settings.insist("hidden_act", "gelu_pytorch_tanh")?;
-    settings.insist("temporal_patch_size", 2)?;
+fn forward(model: &Builder, processor: &Config, text_width: usize) -> Result<(ValueId, Preprocessing)> {
+    let settings = model.settings;
+    let patch = model.patch_side()?;
+    settings.allow_only("hidden_act", "gelu_pytorch_tanh")?;
+    settings.allow_only("temporal_patch_size", 2)?;
     let group: usize = settings.require("spatial_merge_size")?;
     let side = match settings.get::<usize>("num_position_embeddings")? {
         Some(positions) => positions.isqrt(),
         None => settings.require::<usize>("image_size")? / patch,
     };
-    let (patches, deep_layers) = (model.patch_heads(None)?, deep_layers(model)?);
-    let rope = axial_rope(1e4, patches.shape.head_dim / 2, &[Axis::Row, Axis::Column]);
+    let heads = model.patch_heads(None)?;
+    let deep_layers = deep_layers(model)?;
+    let rope = axial_rope(1e4, heads.shape.head_dim / 2, &[Axis::Row, Axis::Column]);
 
     // A still image is two equal frames. GGUF has a matrix for each.
     let (stems, frames) =
@@ -51,8 +53,10 @@ fn forward(model: &Builder, processor: &Config, text_width: usize) -> Result<(Va
     let mut deep_outputs = Vec::new();
     for mut layer in model.layers() {
         layer.eps = EPS;
-        x = layer.vit_layer(&patches, Some(rope.clone()), DENSE, x)?;
-        deep_outputs.extend(deep_layers.contains(&layer.index()).then_some((layer.index(), x)));
+        x = layer.vit_layer(&heads, Some(rope.clone()), DENSE, x)?;
+        if deep_layers.contains(&layer.index()) {
+            deep_outputs.push((layer.index(), x));
+        }
     }
 
     model.enter(UnitKind::Head);
@@ -66,16 +70,16 @@ fn forward(model: &Builder, processor: &Config, text_width: usize) -> Result<(Va
         let merger = model.layer(if settings.is_gguf() { layer } else { index });
         let normed = merger.layer_norm("deepstack.norm", EPS, model.join_patches(group, output)?)?;
         let features = merge(&merger, ["deepstack.fc1", "deepstack.fc2"], normed)?;
-        rows = model.node(Op::Join { parts: 1 }, &[rows, features]);
+        rows = model.join([rows, features]);
     }
 
-    let intake = Intake {
+    let intake = Preprocessing {
         patch,
         group,
         sizing: sizing(settings, processor, (patch * group).pow(2))?,
         normalization: normalization(settings, processor)?,
         order: PixelOrder::Planes { frames },
-        positions: Positions::Square { table: model.position_tables(1, side.saturating_mul(side))?, side },
+        positions: PositionEmbedding::Square { table: model.position_tables(1, side.saturating_mul(side))?, side },
     };
     Ok((rows, intake))
 }
@@ -89,20 +93,20 @@ fn deep_layers(model: &Builder) -> Result<Vec<usize>> {
     Ok(settings.get("deepstack_visual_indexes")?.unwrap_or_default())
 }
 
-fn sizing(settings: &Settings, processor: &Config, token_pixels: usize) -> Result<Sizing> {
+fn sizing(settings: &ModelSettings, processor: &Config, token_pixels: usize) -> Result<ResizeRule> {
     let bound = |name: &str, edge: &str| -> Result<Option<usize>> {
         let stated = settings.get(&format!("{{arch}}.vision.image_{name}"))?.or(processor.get(name)?);
         Ok(stated.or(size_in(processor, "size", edge)?))
     };
     let [least, most] = TOKENS.map(|tokens| tokens * token_pixels);
-    Ok(Sizing::Between {
+    Ok(ResizeRule::Between {
         least_pixels: bound("min_pixels", "shortest_edge")?.unwrap_or(least),
         most_pixels: bound("max_pixels", "longest_edge")?.unwrap_or(most).min(most),
     })
 }
 
-const SAFETENSORS: &[Mapping] = &[
-    laid_out(&["patch_embd"], "{root}visual.patch_embed.proj.weight", Layout::Flattened),
+const SAFETENSORS: &[TensorMapping] = &[
+    laid_out(&["patch_embd"], "{root}visual.patch_embed.proj.weight", TensorLayout::Flattened),
     plain(&["patch_embd"], "{root}visual.patch_embed.proj.bias"),
     plain(&["position_embd"], "{root}visual.pos_embed.weight"),
     plain(&["ln1"], "norm1.{kind}"),

@@ -18,7 +18,7 @@ pub const TOWER: TowerFamily = TowerFamily {
     text_families: &["llama"],
     layer_prefix: "{root}vision_model.encoder.layers.",
     forward,
-    markup: Markup {
+    markup: ImageMarkup {
         placeholder: "<image>",
         open: "<fake_token_around_image><global-img>",
         filler: "<image>",
@@ -29,11 +29,14 @@ pub const TOWER: TowerFamily = TowerFamily {
 /// The tiles along an image's longer side, where the files do not say.
 const USUAL_TILES: usize = 4;
 
-fn forward(model: &Builder, processor: &Config, text_width: usize) -> Result<(ValueId, Intake)> {
-    let (settings, patch) = (model.settings, model.patch_side()?);
-    settings.insist("hidden_act", "gelu_pytorch_tanh")?;
-    let (tile, group): (usize, usize) = (settings.require("image_size")?, settings.require("scale_factor")?);
-    let (patches, side) = (model.patch_heads(None)?, tile / patch);
+fn forward(model: &Builder, processor: &Config, text_width: usize) -> Result<(ValueId, Preprocessing)> {
+    let settings = model.settings;
+    let patch = model.patch_side()?;
+    settings.allow_only("hidden_act", "gelu_pytorch_tanh")?;
+    let tile: usize = settings.require("image_size")?;
+    let group: usize = settings.require("scale_factor")?;
+    let heads = model.patch_heads(None)?;
+    let side = tile / patch;
     // Early `mmproj` files have each of these two under the other's name.
     let down = settings.gguf_tensor("v.blk.0.ffn_down.weight");
     let is_swapped = down.is_some_and(|down| down.shape.first() != Some(&model.width));
@@ -41,7 +44,7 @@ fn forward(model: &Builder, processor: &Config, text_width: usize) -> Result<(Va
 
     let mut x = model.embed_patches(&["patch_embd"], 3 * patch * patch, true)?;
     for layer in model.layers() {
-        x = layer.vit_layer(&patches, None, stems, x)?;
+        x = layer.vit_layer(&heads, None, stems, x)?;
     }
     model.enter(UnitKind::Head);
     let joined = model.join_patches(group, model.layer_norm("post_ln", model.eps, x)?)?;
@@ -49,22 +52,22 @@ fn forward(model: &Builder, processor: &Config, text_width: usize) -> Result<(Va
 
     let longest = settings.get("{arch}.vision.preproc_image_size")?.or(size_in(processor, "size", "longest_edge")?);
     let is_split = processor.get("do_image_splitting")? != Some(false);
-    let intake = Intake {
+    let intake = Preprocessing {
         patch,
         group,
-        sizing: Sizing::Tiles {
+        sizing: ResizeRule::Tiles {
             tile,
             longest: if is_split { longest.unwrap_or(tile.saturating_mul(USUAL_TILES)) } else { tile },
         },
         normalization: normalization(settings, processor)?,
         order: PixelOrder::Planes { frames: 1 },
-        positions: Positions::Square { table: model.position_tables(1, side.saturating_mul(side))?, side },
+        positions: PositionEmbedding::Square { table: model.position_tables(1, side.saturating_mul(side))?, side },
     };
     Ok((rows, intake))
 }
 
-const SAFETENSORS: &[Mapping] = &[
-    laid_out(&["patch_embd"], "{root}vision_model.embeddings.patch_embedding.weight", Layout::Flattened),
+const SAFETENSORS: &[TensorMapping] = &[
+    laid_out(&["patch_embd"], "{root}vision_model.embeddings.patch_embedding.weight", TensorLayout::Flattened),
     plain(&["patch_embd"], "{root}vision_model.embeddings.patch_embedding.bias"),
     plain(&["position_embd"], "{root}vision_model.embeddings.position_embedding.weight"),
     plain(&["ln1"], "layer_norm1.{kind}"),

@@ -37,7 +37,8 @@ fn mistral(tekken: TekkenChat) -> Result<ChatTemplate, TextError> {
         _ => return Err(TextError::NoTemplate),
     };
     let efforts = tekken.efforts();
-    let (values, default) = (json!(efforts.values), json!(efforts.default.unwrap_or_default()));
+    let values = json!(efforts.values);
+    let default = json!(efforts.default.unwrap_or_default());
     let settings = format!("{{% set version, efforts, default_effort = [{version}, {values}, {default}] %}}");
     ChatTemplate::new(&(settings + source))
 }

@@ -15,14 +15,14 @@ use minijinja::{Environment, Error, ErrorKind, State, Value, value::ValueKind};
 
 use super::{
     failure,
-    python::{Generator, is_changing},
+    python::{PythonGenerator, is_changing},
 };
 
-pub const MOST_SOURCE_BYTES: usize = 512 << 10;
+pub const MAX_SOURCE_BYTES: usize = 512 << 10;
 /// Compiling recurses along a chain of operators, or of `elif`s.
 pub const LONGEST_CHAIN: usize = 2000;
 /// An instruction is a step, and so are [`STEP_BYTES`] that are made or searched.
-const MOST_STEPS: u64 = 10_000_000;
+const MAX_STEPS: u64 = 10_000_000;
 /// The steps that any conversation gets. It gets more for each of its bytes.
 const LEAST_STEPS: u64 = 250_000;
 const STEPS_PER_BYTE: u64 = 16;
@@ -31,13 +31,13 @@ const STEP_BYTES: usize = 64;
 const LEAST_TIME: Duration = Duration::from_millis(400);
 const TIME_PER_STEP: Duration = Duration::from_nanos(500);
 /// By the clock, for a single step that takes long.
-const MOST_TIME: Duration = Duration::from_secs(10);
+const MAX_TIME: Duration = Duration::from_secs(10);
 /// Of the text, and of a value with all that it holds.
-const MOST_BYTES: usize = 64 << 20;
+const MAX_BYTES: usize = 64 << 20;
 /// What a value takes beside its characters.
 pub const VALUE_BYTES: usize = 32;
 /// A request may nest 128 deep, and so may a call's arguments inside it.
-const MOST_DEPTH: usize = 300;
+const MAX_DEPTH: usize = 300;
 /// Enough for those depths without optimisation. Only what is used is touched.
 const STACK_BYTES: usize = 64 << 20;
 
@@ -69,16 +69,16 @@ pub fn is_past_limit(error: &Error) -> bool {
 
 /// The steps that a rendering with these variables may take.
 pub fn steps_for(variables: &Value) -> Result<u64, Error> {
-    Ok(MOST_STEPS.min(LEAST_STEPS + bytes_of(variables)? as u64 * STEPS_PER_BYTE))
+    Ok(MAX_STEPS.min(LEAST_STEPS + bytes_of(variables)? as u64 * STEPS_PER_BYTE))
 }
 
-/// Runs `work` on a stack of its own, and gives up on it after [`MOST_TIME`].
+/// Runs `work` on a stack of its own, and gives up on it after [`MAX_TIME`].
 pub fn within_time<T: Send + 'static>(work: impl FnOnce() -> Result<T, Error> + Send + 'static) -> Result<T, Error> {
     let (sender, outcome) = mpsc::channel();
     let thread = thread::Builder::new().name("template".into()).stack_size(STACK_BYTES);
     thread.spawn(move || _ = sender.send(work())).map_err(crate::Error::Thread).map_err(failure)?;
-    outcome.recv_timeout(MOST_TIME).map_err(|error| match error {
-        RecvTimeoutError::Timeout => late(MOST_TIME),
+    outcome.recv_timeout(MAX_TIME).map_err(|error| match error {
+        RecvTimeoutError::Timeout => late(MAX_TIME),
         RecvTimeoutError::Disconnected => failure("the template engine panicked"),
     })?
 }
@@ -101,19 +101,19 @@ pub fn enforce(environment: &mut Environment<'_>, steps: u64) {
     environment.add_test(STORED, move |state: &mut State, value: Value, name: String| {
         let mut bytes = 0;
         measure(&value, 1, &mut bytes)?;
-        state.get_or_insert_extension_with(Stored::default).add(name, bytes)?;
+        state.get_or_insert_extension_with(NamespaceSizes::default).add(name, bytes)?;
         timed()
     });
 }
 
 /// The largest value that any namespace has held under each name. No namespace is larger than their sum.
 #[derive(Default)]
-struct Stored {
+struct NamespaceSizes {
     most: HashMap<String, usize>,
     sum: usize,
 }
 
-impl Stored {
+impl NamespaceSizes {
     fn add(&mut self, name: String, bytes: usize) -> Result<(), Error> {
         let most = self.most.entry(name).or_default();
         self.sum += bytes.saturating_sub(*most);
@@ -123,7 +123,7 @@ impl Stored {
 }
 
 pub fn check_bytes(bytes: usize) -> Result<(), Error> {
-    if bytes > MOST_BYTES { Err(past_limit(format!("it made more than {} MiB", MOST_BYTES >> 20))) } else { Ok(()) }
+    if bytes > MAX_BYTES { Err(past_limit(format!("it made more than {} MiB", MAX_BYTES >> 20))) } else { Ok(()) }
 }
 
 /// Pays for bytes before they are made.
@@ -142,15 +142,15 @@ fn measure(value: &Value, depth: usize, bytes: &mut usize) -> Result<(), Error> 
     *bytes += VALUE_BYTES + value.as_str().map_or(0, str::len);
     check_bytes(*bytes)?;
     let Some(object) = value.as_object() else { return Ok(()) };
-    if depth > MOST_DEPTH {
-        return Err(failure(format!("a value is nested more than {MOST_DEPTH} deep")));
+    if depth > MAX_DEPTH {
+        return Err(failure(format!("a value is nested more than {MAX_DEPTH} deep")));
     }
     // These change after they were measured, and could come to hold themselves.
     if depth > 0 && is_changing(value) {
         return Err(failure("a namespace or a loop cannot be kept inside another value"));
     }
     let mut inner = |item: &Value| measure(item, depth + 1, bytes);
-    if let Some(generator) = value.downcast_object_ref::<Generator>() {
+    if let Some(generator) = value.downcast_object_ref::<PythonGenerator>() {
         generator.items.iter().try_for_each(inner)
     } else if value.kind() == ValueKind::Map {
         object

@@ -1,11 +1,11 @@
 //! Renders Jinja templates with minijinja, configured like transformers' environment and held within limits.
 
 mod limits;
+mod printing;
 mod program;
 mod python;
 mod source;
 mod strings;
-mod text;
 mod tojson;
 
 use std::{collections::BTreeMap, sync::Arc};
@@ -33,10 +33,14 @@ impl Jinja {
     }
 
     pub fn render(&self, variables: &serde_json::Value) -> Result<String, TextError> {
-        let (source, variables) = (Arc::clone(&self.0), Value::from(Serde(variables)));
+        let source = Arc::clone(&self.0);
+        let variables = Value::from(Serde(variables));
         Ok(limits::within_time(move || {
-            let (instructions, no_blocks, mut text) = (program::compile(&source)?, BTreeMap::new(), String::new());
-            let (mut environment, steps) = (Environment::new(), limits::steps_for(&variables)?);
+            let instructions = program::compile(&source)?;
+            let no_blocks = BTreeMap::new();
+            let mut text = String::new();
+            let mut environment = Environment::new();
+            let steps = limits::steps_for(&variables)?;
             limits::enforce(&mut environment, steps);
             python::imitate(&mut environment);
             let output = &mut make_string_output(&mut text);

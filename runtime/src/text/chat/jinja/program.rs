@@ -23,7 +23,9 @@ pub fn compile(source: &str) -> Result<Instructions<'_>, Error> {
     let has_markup =
         plain_instructions().any(|each| matches!(each, Instruction::ApplyFilter("safe" | "escape" | "e", ..)));
 
-    let (mut checked, mut starts, mut count) = (Instructions::new(NAME, source), Vec::new(), 0);
+    let mut checked = Instructions::new(NAME, source);
+    let mut starts = Vec::new();
+    let mut count = 0;
     for (instruction, index) in plain_instructions().zip(0u32..) {
         starts.push(count);
         let previous = index.checked_sub(1).and_then(|index| plain.get(index));

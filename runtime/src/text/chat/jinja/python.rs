@@ -9,7 +9,7 @@ use minijinja::value::{Enumerator, Object, ObjectRepr, ValueKind};
 use minijinja::{AutoEscape, Environment, Error, Output, State, Value, filters};
 
 use super::limits::check_bytes;
-use super::{failure, strings, text, tojson::tojson};
+use super::{failure, printing, strings, tojson::tojson};
 
 /// Filters and a test that [`program`](super::program) puts among the instructions. No template can spell their names.
 pub const ATTRIBUTE: &str = "#attribute";
@@ -27,13 +27,18 @@ const WIDEST_TIME_FIELD: usize = 255;
 
 /// Makes `environment` behave like transformers' Jinja.
 pub fn imitate(environment: &mut Environment<'_>) {
-    FOREIGN_FILTERS.into_iter().for_each(|name| environment.remove_filter(name));
+    for name in FOREIGN_FILTERS {
+        environment.remove_filter(name);
+    }
     environment.remove_global("debug");
     environment.set_formatter(emit);
     environment.set_unknown_method_callback(strings::method);
 
     environment.add_filter(GENERATOR, |items: Value| {
-        Ok::<_, Error>(Value::from_object(Generator { items: items.try_iter()?.collect(), taken: AtomicUsize::new(0) }))
+        Ok::<_, Error>(Value::from_object(PythonGenerator {
+            items: items.try_iter()?.collect(),
+            taken: AtomicUsize::new(0),
+        }))
     });
     environment
         .add_filter(ATTRIBUTE, |value: &Value, name: &str| method_of(value).map_or_else(|| value.get_attr(name), Ok));
@@ -42,7 +47,7 @@ pub fn imitate(environment: &mut Environment<'_>) {
     });
     environment.add_test(ITERABLE, |value: Value| iterable(value).map(|_| true));
     environment.add_filter(CONCATENATED, |state: &State, pair: Value| strings::join(state, pair, None));
-    environment.add_filter("string", text::printed);
+    environment.add_filter("string", printing::printed);
     environment.add_filter("tojson", tojson);
     environment.add_filter("list", |state: &State, items: Value| filters::list(state, iterable(items)?));
     environment.add_filter("join", strings::join);
@@ -66,12 +71,12 @@ pub fn imitate(environment: &mut Environment<'_>) {
 /// A Python generator, as `map` and `select` return. It is true even when empty, has no length, and yields each item
 /// once.
 #[derive(Debug)]
-pub struct Generator {
+pub struct PythonGenerator {
     pub items: Vec<Value>,
     taken: AtomicUsize,
 }
 
-impl Object for Generator {
+impl Object for PythonGenerator {
     fn repr(self: &Arc<Self>) -> ObjectRepr {
         ObjectRepr::Iterable
     }
@@ -111,7 +116,7 @@ pub fn is_changing(value: &Value) -> bool {
 }
 
 pub fn is_generator(value: &Value) -> bool {
-    value.downcast_object_ref::<Generator>().is_some()
+    value.downcast_object_ref::<PythonGenerator>().is_some()
 }
 
 fn is_iterable(value: &Value) -> bool {
@@ -124,10 +129,10 @@ pub fn iterable(value: Value) -> Result<Value, Error> {
 }
 
 fn emit(output: &mut Output, state: &mut State, value: &Value) -> Result<(), Error> {
-    let printed = text::printed(state, value.clone())?;
+    let printed = printing::printed(state, value.clone())?;
     let text = printed.as_str().unwrap_or_default();
     if value.is_safe() || *state.auto_escape() == AutoEscape::None {
         return Ok(output.write_str(text)?);
     }
-    Ok(text::write_escaped(output, text)?)
+    Ok(printing::write_escaped(output, text)?)
 }

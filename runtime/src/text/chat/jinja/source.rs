@@ -5,7 +5,7 @@ use minijinja::machinery::{Token, tokenize};
 use minijinja::syntax::SyntaxConfig;
 
 use super::failure;
-use super::limits::{LONGEST_CHAIN, MOST_SOURCE_BYTES};
+use super::limits::{LONGEST_CHAIN, MAX_SOURCE_BYTES};
 
 /// A variable whose value is 1.
 pub const ONE: &str = "__one";
@@ -16,12 +16,14 @@ pub fn syntax() -> Result<SyntaxConfig, Error> {
 
 /// A text with the same meaning and lines, which compiles in bounded time and depth.
 pub fn prepare(source: &str) -> Result<String, Error> {
-    if source.len() > MOST_SOURCE_BYTES {
-        return Err(failure(format!("it is longer than {} KiB", MOST_SOURCE_BYTES >> 10)));
+    if source.len() > MAX_SOURCE_BYTES {
+        return Err(failure(format!("it is longer than {} KiB", MAX_SOURCE_BYTES >> 10)));
     }
     // Jinja reads every kind of line end as a newline.
     let source = source.replace("\r\n", "\n").replace('\r', "\n");
-    let (mut prepared, mut copied, mut previous) = (String::new(), 0, Token::BlockEnd);
+    let mut prepared = String::new();
+    let mut copied = 0;
+    let mut previous = Token::BlockEnd;
     let (mut operators, mut branches) = (0, 0);
     for token in tokenize(&source, false, syntax()?) {
         let (token, span) = token?;

@@ -7,7 +7,7 @@ use minijinja::{Error, State, Value, filters};
 use minijinja_contrib::pycompat::unknown_method_callback;
 
 use super::limits::{VALUE_BYTES, bytes_of, charge, check_bytes};
-use super::text::{printed, write_escaped, written};
+use super::printing::{printed, write_escaped, written};
 use super::{failure, python::iterable};
 
 const LINE_ENDS: [char; 10] = ['\n', '\r', '\x0b', '\x0c', '\x1c', '\x1d', '\x1e', '\u{85}', '\u{2028}', '\u{2029}'];
@@ -165,7 +165,8 @@ pub fn indent(
     let (first, blank) =
         (first.or(named.get("first")?) == Some(true), named.get::<Option<bool>>("blank")? == Some(true));
     named.assert_all_used()?;
-    let (indentation, text) = (indentation(width)?, format!("{text}\n"));
+    let indentation = indentation(width)?;
+    let text = format!("{text}\n");
     written(state, |out| {
         for (index, line) in lines(&text, false).enumerate() {
             let (start, is_indented) = if index == 0 { ("", first) } else { ("\n", blank || !line.is_empty()) };

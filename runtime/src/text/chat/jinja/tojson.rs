@@ -5,12 +5,12 @@ use std::fmt::Write;
 use minijinja::value::{Kwargs, Serde, ValueKind};
 use minijinja::{Error, State, Value};
 
-use super::text::{write_float, written};
+use super::printing::{write_float, written};
 use super::{failure, python::is_generator, strings::indentation};
 use crate::text::tokenizer::BREAK;
 
 /// The options of `json.dumps`.
-struct Style {
+struct JsonStyle {
     ensure_ascii: bool,
     sort_keys: bool,
     indent: Option<String>,
@@ -19,7 +19,7 @@ struct Style {
 }
 
 pub fn tojson(state: &State, value: &Value, ensure_ascii: Option<bool>, options: Kwargs) -> Result<Value, Error> {
-    let mut style = Style::new(options.get::<Option<Value>>("indent")?.map(indentation).transpose()?);
+    let mut style = JsonStyle::new(options.get::<Option<Value>>("indent")?.map(indentation).transpose()?);
     if let Some(Serde(separators)) = options.get("separators")? {
         style.separators = separators;
     }
@@ -32,14 +32,14 @@ pub fn tojson(state: &State, value: &Value, ensure_ascii: Option<bool>, options:
 /// JSON on one line, spaced as Python writes it and as models are trained on it.
 pub fn spaced(json: &serde_json::Value) -> String {
     let mut text = String::new();
-    Style::new(None).write(&mut text, &Value::from(Serde(json)), 0).expect("it is JSON");
+    JsonStyle::new(None).write(&mut text, &Value::from(Serde(json)), 0).expect("it is JSON");
     text
 }
 
-impl Style {
+impl JsonStyle {
     fn new(indent: Option<String>) -> Self {
         let separators = (if indent.is_some() { "," } else { ", " }.to_owned(), ": ".to_owned());
-        Style { ensure_ascii: false, sort_keys: false, indent, separators }
+        JsonStyle { ensure_ascii: false, sort_keys: false, indent, separators }
     }
 
     fn write(&self, out: &mut impl Write, value: &Value, depth: usize) -> Result<(), Error> {
@@ -54,7 +54,8 @@ impl Style {
             ValueKind::Seq | ValueKind::Iterable => ['[', ']'],
             kind => return Err(failure(format!("a value that is {kind} cannot be written as JSON"))),
         };
-        let (is_map, mut items) = (open == '{', Vec::from_iter(value.try_iter()?));
+        let is_map = open == '{';
+        let mut items = Vec::from_iter(value.try_iter()?);
         if is_map && self.sort_keys {
             items.sort();
         }

@@ -18,7 +18,7 @@ use crate::text::{
 };
 
 /// Of the schemas that one value must meet through `$ref` and `allOf`, no more are looked at.
-const MOST_CONDITIONS: usize = 64;
+const MAX_CONDITIONS: usize = 64;
 /// A bound on a length above this is passed over, or lowered to it.
 const LONGEST_COUNTED: u64 = 1 << 16;
 const NUMBER_KEYWORDS: [&str; 5] = ["minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"];
@@ -31,7 +31,7 @@ const COMMA: &str = r#"",""#;
 /// The expression for a tool's arguments.
 pub(super) fn arguments(lark: &mut Lark<'_>, parameters: &Value) -> Result<String, TextError> {
     let conditions = Conditions::of(parameters, parameters);
-    let mut writer = Writer { lark, root: parameters, rules: HashMap::new() };
+    let mut writer = ArgumentGrammar { lark, root: parameters, rules: HashMap::new() };
     let branches: Vec<_> = conditions.branches().iter().map(|branch| Conditions::of(branch, parameters)).collect();
     let shapes = if branches.is_empty() { vec![conditions] } else { branches };
     let objects = shapes.iter().map(|shape| writer.object(shape, false));
@@ -48,13 +48,13 @@ struct Conditions<'a>(Vec<&'a Value>);
 impl<'a> Conditions<'a> {
     fn of(schema: &'a Value, root: &'a Value) -> Self {
         let (mut found, mut waiting) = (Vec::new(), vec![schema]);
-        for _ in 0..MOST_CONDITIONS {
+        for _ in 0..MAX_CONDITIONS {
             let Some(schema) = waiting.pop() else { break };
             let mut keywords = schema.as_object().into_iter().flat_map(Map::keys);
             if keywords.any(|keyword| !INERT_KEYWORDS.contains(&keyword.as_str())) {
                 found.push(schema);
             }
-            waiting.extend(schema["allOf"].as_array().into_iter().flatten().rev().take(MOST_CONDITIONS));
+            waiting.extend(schema["allOf"].as_array().into_iter().flatten().rev().take(MAX_CONDITIONS));
             waiting.extend(schema["$ref"].as_str().and_then(pointer).and_then(|pointer| root.pointer(&pointer)));
         }
         Conditions(found)
@@ -105,14 +105,14 @@ fn repeated(least: u64, most: Option<u64>) -> String {
 }
 
 /// Writes the grammar of one tool's arguments in Gemma's notation. Each method returns a Lark expression.
-struct Writer<'a, 'b> {
+struct ArgumentGrammar<'a, 'b> {
     lark: &'a mut Lark<'b>,
     root: &'a Value,
     /// The rule for each list of conditions, by their addresses. This also ends a cycle of references.
     rules: HashMap<Vec<*const Value>, String>,
 }
 
-impl<'a> Writer<'a, '_> {
+impl<'a> ArgumentGrammar<'a, '_> {
     fn value(&mut self, schema: &'a Value) -> Result<String, TextError> {
         let conditions = Conditions::of(schema, self.root);
         let addresses: Vec<_> = conditions.0.iter().map(|&schema| ptr::from_ref(schema)).collect();

@@ -4,18 +4,18 @@ use std::fmt::Write;
 
 use serde_json::{Value, json};
 
-use super::{bare_keys, refused, size::Budget};
+use super::{bare_keys, refused, size::NodeBudget};
 use crate::text::{
     TextError, Tool,
     reply::{
-        Marks, ReplyFormat, Start,
+        ReplyFormat, ReplyMarks, ReplyStart,
         arguments::{branches, is_string, listed_values, named_types, types},
-        syntax::{Body, Tags},
+        syntax::{ArgumentTags, CallBody},
     },
 };
 
 /// Each tagged argument repeats its tool's definitions, so a grammar can be far larger than its request.
-const MOST_GRAMMAR_BYTES: usize = 16 << 20;
+const MAX_GRAMMAR_BYTES: usize = 16 << 20;
 
 /// Whether `properties` has every argument that the rest of the schema may ask for.
 fn names_all(parameters: &Value) -> bool {
@@ -26,15 +26,15 @@ fn names_all(parameters: &Value) -> bool {
 
 /// The expressions for one tagged argument's value and its closing tag: for strings, and for other types.
 #[derive(Default)]
-struct Values {
+struct TaggedValues {
     strings: Vec<String>,
     others: Vec<String>,
 }
 
 /// Collects the rules of a Lark grammar. Most methods return an expression.
 pub(super) struct Lark<'a> {
-    marks: &'a Marks,
-    budget: &'a mut Budget,
+    marks: &'a ReplyMarks,
+    budget: &'a mut NodeBudget,
     rules: String,
     count: usize,
 }
@@ -45,7 +45,7 @@ impl Lark<'_> {
         format: &ReplyFormat,
         tools: &[Tool],
         schema: Option<&Value>,
-        budget: &mut Budget,
+        budget: &mut NodeBudget,
     ) -> Result<String, TextError> {
         let mut lark = Lark { marks: &format.marks, budget, rules: String::new(), count: 0 };
         let syntax = format.marks.syntax;
@@ -72,19 +72,19 @@ impl Lark<'_> {
         Ok(format!("start: {thinking} ({})\n{}{terminals}\n", choices.join(" | "), lark.rules))
     }
 
-    fn thinking(&mut self, start: Start) -> String {
+    fn thinking(&mut self, start: ReplyStart) -> String {
         let Some([open, close]) = self.marks.thinking else { return String::new() };
         let syntax = self.marks.syntax;
         let [next_message, _] = syntax.channels.unwrap_or_default();
         let space = if syntax.channels.is_some() { "" } else { "SPACE?" };
         let end = [close, next_message].concat();
         match start {
-            Start::Fresh => {
+            ReplyStart::Fresh => {
                 let opening = self.literal(&[syntax.before_thinking, open].concat());
                 format!("({opening} {} {space})?", self.until(&end))
             }
-            Start::InThinking => format!("{} {space}", self.until(&end)),
-            Start::AfterThinking => space.to_owned(),
+            ReplyStart::InThinking => format!("{} {space}", self.until(&end)),
+            ReplyStart::AfterThinking => space.to_owned(),
         }
     }
 
@@ -105,8 +105,8 @@ impl Lark<'_> {
     }
 
     pub fn check_size(&self) -> Result<(), TextError> {
-        if self.rules.len() > MOST_GRAMMAR_BYTES {
-            return Err(refused(format!("its grammar is larger than {} MiB", MOST_GRAMMAR_BYTES >> 20)));
+        if self.rules.len() > MAX_GRAMMAR_BYTES {
+            return Err(refused(format!("its grammar is larger than {} MiB", MAX_GRAMMAR_BYTES >> 20)));
         }
         Ok(())
     }
@@ -167,12 +167,12 @@ impl Lark<'_> {
 
     fn call(&mut self, tool: &Tool) -> Result<String, TextError> {
         let arguments = match self.marks.syntax.body {
-            Body::Tagged(_, tags) => self.tagged(&tool.parameters, tags)?,
-            Body::BareKeys(_) => {
+            CallBody::Tagged(_, tags) => self.tagged(&tool.parameters, tags)?,
+            CallBody::BareKeys(_) => {
                 self.budget.spend(&tool.parameters)?;
                 bare_keys::arguments(self, &tool.parameters)?
             }
-            Body::Object { .. } | Body::Named(_) => {
+            CallBody::Object { .. } | CallBody::Named(_) => {
                 let mut schema = tool.parameters.clone();
                 if let Some(fields) = schema.as_object_mut() {
                     fields.insert("type".into(), "object".into());
@@ -185,7 +185,7 @@ impl Lark<'_> {
         Ok(format!("{} {arguments} {}", self.around(&opening, &name, &before), self.literal(&after)))
     }
 
-    fn tagged(&mut self, parameters: &Value, tags: Tags) -> Result<String, TextError> {
+    fn tagged(&mut self, parameters: &Value, tags: ArgumentTags) -> Result<String, TextError> {
         // A string gets no schema of its own, so the strings are paid for here.
         self.budget.spend(parameters)?;
         let mut arguments = String::new();
@@ -207,9 +207,9 @@ impl Lark<'_> {
         key: &str,
         schema: &Value,
         parameters: &Value,
-        tags: Tags,
+        tags: ArgumentTags,
     ) -> Result<String, TextError> {
-        let Values { mut strings, mut others } = self.tagged_values(schema, parameters, tags)?;
+        let TaggedValues { mut strings, mut others } = self.tagged_values(schema, parameters, tags)?;
         if tags.kinds.is_none() {
             strings.append(&mut others);
         }
@@ -225,8 +225,13 @@ impl Lark<'_> {
     }
 
     /// A string has no quotes, even where other types are allowed too.
-    fn tagged_values(&mut self, schema: &Value, parameters: &Value, tags: Tags) -> Result<Values, TextError> {
-        let (mut values, end) = (Values::default(), tags.value[1]);
+    fn tagged_values(
+        &mut self,
+        schema: &Value,
+        parameters: &Value,
+        tags: ArgumentTags,
+    ) -> Result<TaggedValues, TextError> {
+        let (mut values, end) = (TaggedValues::default(), tags.value[1]);
         let types = types(schema, parameters);
         if !types.contains(&"string") {
             values.others.push(self.json_value(schema, parameters, end)?);
@@ -255,7 +260,7 @@ impl Lark<'_> {
             }
             for value in listed_values(branch) {
                 let choices = if value.is_string() { &mut values.strings } else { &mut values.others };
-                choices.push(self.around("", &Tags::text_of(value), end));
+                choices.push(self.around("", &ArgumentTags::text_of(value), end));
             }
         }
         for branch in open.into_iter().filter(|branch| named_types(branch).next().is_some()) {

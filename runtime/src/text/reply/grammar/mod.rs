@@ -21,7 +21,7 @@ use serde_json::Value;
 use super::ReplyFormat;
 use crate::text::{TextError, Tokenizer, Tool};
 use lark::Lark;
-use size::Budget;
+use size::NodeBudget;
 
 /// Enough for the longest chain of references that [`size`] allows, without optimisation. Only what is used is touched.
 const STACK_BYTES: usize = 256 << 20;
@@ -63,7 +63,7 @@ impl Grammars {
         let mut factory = ParserFactory::new_simple(&environment).map_err(|error| error.to_string())?;
         factory.quiet();
         // A whole chain of references ends at one token, and each link is an item there.
-        factory.limits_mut().max_items_in_row += size::MOST_SUBSCHEMAS;
+        factory.limits_mut().max_items_in_row += size::MAX_SUBSCHEMAS;
         Ok(factory)
     }
 
@@ -80,17 +80,17 @@ impl Grammars {
     /// An answer's schema is enforced exactly. A tool's is relaxed if need be, since refusing it would fail every
     /// request.
     fn compile_leniently(&self, format: &ReplyFormat, schema: Option<&Value>) -> Result<Constraint, TextError> {
-        let exact = self.build(format, &format.tools, schema, &mut Budget::new());
+        let exact = self.build(format, &format.tools, schema, &mut NodeBudget::new());
         if exact.is_ok() || format.tools.is_empty() {
             return exact;
         }
-        let mut budget = Budget::new();
+        let mut budget = NodeBudget::new();
         let tools: Vec<Tool> = format.tools.iter().map(|tool| self.enforceable(format, tool, &mut budget)).collect();
-        self.build(format, &tools, schema, &mut Budget::new())
+        self.build(format, &tools, schema, &mut NodeBudget::new())
     }
 
     /// `tool` with the strictest form of its schema that compiles. All attempts are paid for from `budget`.
-    fn enforceable(&self, format: &ReplyFormat, tool: &Tool, budget: &mut Budget) -> Tool {
+    fn enforceable(&self, format: &ReplyFormat, tool: &Tool, budget: &mut NodeBudget) -> Tool {
         let with = |parameters| Tool { name: tool.name.clone(), description: String::new(), parameters };
         let pruned = budget.spend(&tool.parameters).is_ok().then(|| relax::pruned(&tool.parameters));
         for parameters in pruned.into_iter().chain([relax::outline(&tool.parameters, usize::MAX)]) {
@@ -107,7 +107,7 @@ impl Grammars {
         format: &ReplyFormat,
         tools: &[Tool],
         schema: Option<&Value>,
-        budget: &mut Budget,
+        budget: &mut NodeBudget,
     ) -> Result<Constraint, TextError> {
         let grammar = TopLevelGrammar::from_lark(Lark::write(format, tools, schema, budget)?);
         let factory = self.factory.get_or_init(|| self.build_factory()).as_ref().map_err(refused)?;
@@ -121,8 +121,11 @@ impl Constraint {
     /// Sets the logit of every token that the grammar does not allow next to negative infinity.
     pub fn mask(&mut self, logits: &mut [f32]) -> Result<(), TextError> {
         let allowed = self.0.compute_mask_or_eos().map_err(refused)?;
-        let banned = (0..).zip(logits).filter(|(token, _)| !allowed.is_allowed(*token));
-        banned.for_each(|(_, logit)| *logit = f32::NEG_INFINITY);
+        for (token, logit) in (0..).zip(logits) {
+            if !allowed.is_allowed(token) {
+                *logit = f32::NEG_INFINITY;
+            }
+        }
         Ok(())
     }
 

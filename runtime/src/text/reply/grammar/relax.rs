@@ -34,7 +34,10 @@ pub(super) fn pruned(schema: &Value) -> Value {
 /// Adds the targets of its references to `pointers`.
 fn prune(schema: &mut Value, root: &Value, pointers: &mut Vec<String>) {
     if let Value::Array(schemas) = schema {
-        return schemas.iter_mut().for_each(|schema| prune(schema, root, pointers));
+        for schema in schemas {
+            prune(schema, root, pointers);
+        }
+        return;
     }
     let Value::Object(keywords) = schema else { return };
     let target = |reference: &Value| pointer(reference.as_str()?).filter(|pointer| root.pointer(pointer).is_some());
@@ -52,11 +55,9 @@ fn prune(schema: &mut Value, root: &Value, pointers: &mut Vec<String>) {
     for (keyword, value) in keywords {
         let keyword = keyword.as_str();
         if NAMED_PARTS.contains(&keyword) {
-            value
-                .as_object_mut()
-                .into_iter()
-                .flat_map(Map::values_mut)
-                .for_each(|schema| prune(schema, root, pointers));
+            for schema in value.as_object_mut().into_iter().flat_map(Map::values_mut) {
+                prune(schema, root, pointers);
+            }
         } else if PARTS.contains(&keyword) || ["allOf", "anyOf", "oneOf"].contains(&keyword) {
             prune(value, root, pointers);
         }

@@ -11,11 +11,11 @@ use super::refused;
 use crate::text::TextError;
 
 /// Subschemas in one schema. No chain of references is longer, which bounds the stack.
-pub(super) const MOST_SUBSCHEMAS: usize = 5_000;
+pub(super) const MAX_SUBSCHEMAS: usize = 5_000;
 /// Properties of one object. They take quadratic time.
-const MOST_PROPERTIES: usize = 1_000;
+const MAX_PROPERTIES: usize = 1_000;
 /// Nodes in all the schemas of one grammar.
-const MOST_NODES: usize = 200_000;
+const MAX_NODES: usize = 200_000;
 /// What a schema costs before it has any keywords.
 const BASE_NODES: usize = 20;
 /// So much of a constant or a name counts as a node.
@@ -38,21 +38,21 @@ pub(super) fn pointer(reference: &str) -> Option<String> {
 }
 
 /// The number of schema nodes that a grammar may still have.
-pub(super) struct Budget(usize);
+pub(super) struct NodeBudget(usize);
 
-impl Budget {
+impl NodeBudget {
     pub fn new() -> Self {
-        Budget(MOST_NODES)
+        NodeBudget(MAX_NODES)
     }
 
     /// Subtracts the estimated cost of `schema`, or refuses it and subtracts nothing.
     pub fn spend(&mut self, schema: &Value) -> Result<(), TextError> {
-        let mut walk = Walk { root: schema, referenced: HashMap::new(), subschemas: 0 };
-        let own = walk.size(schema)?.nodes;
-        let nodes = own + walk.referenced.values().map(|size| size.nodes).sum::<f64>();
+        let mut estimator = SizeEstimator { root: schema, referenced: HashMap::new(), subschemas: 0 };
+        let own = estimator.size(schema)?.nodes;
+        let nodes = own + estimator.referenced.values().map(|size| size.nodes).sum::<f64>();
         let cost = nodes + BASE_NODES as f64;
         if cost > self.0 as f64 {
-            return Err(refused(format!("it expands past the limit of {MOST_NODES} nodes")));
+            return Err(refused(format!("it expands past the limit of {MAX_NODES} nodes")));
         }
         self.0 -= cost as usize;
         Ok(())
@@ -61,7 +61,7 @@ impl Budget {
 
 /// Upper bounds on a compiled schema's size. They grow exponentially, so they are floats.
 #[derive(Clone, Copy)]
-struct Size {
+struct SchemaSize {
     /// With each reference as one node.
     nodes: f64,
     /// With each reference replaced by what it names.
@@ -72,18 +72,18 @@ struct Size {
     is_open: bool,
 }
 
-impl Size {
-    fn leaf(nodes: usize) -> Size {
-        Size { nodes: nodes as f64, inlined: nodes as f64, branches: 1.0, is_open: false }
+impl SchemaSize {
+    fn leaf(nodes: usize) -> SchemaSize {
+        SchemaSize { nodes: nodes as f64, inlined: nodes as f64, branches: 1.0, is_open: false }
     }
 
     /// With the schema of one of its parts.
-    fn holding(self, part: Size) -> Size {
-        Size { branches: self.branches.max(part.branches), ..self.or(part) }
+    fn holding(self, part: SchemaSize) -> SchemaSize {
+        SchemaSize { branches: self.branches.max(part.branches), ..self.or(part) }
     }
 
-    fn or(self, other: Size) -> Size {
-        Size {
+    fn or(self, other: SchemaSize) -> SchemaSize {
+        SchemaSize {
             nodes: self.nodes + other.nodes,
             inlined: self.inlined + other.inlined,
             branches: self.branches + other.branches,
@@ -92,14 +92,15 @@ impl Size {
     }
 
     /// With the work of comparing its branches in pairs.
-    fn compared(self) -> Size {
-        self.holding(Size::leaf((self.nodes * self.nodes / COMPARISONS_PER_NODE) as usize))
+    fn compared(self) -> SchemaSize {
+        self.holding(SchemaSize::leaf((self.nodes * self.nodes / COMPARISONS_PER_NODE) as usize))
     }
 
-    fn and(self, other: Size) -> Size {
-        let copied = |one: Size, into: Size| one.inlined * if one.is_open { into.inlined } else { into.branches };
+    fn and(self, other: SchemaSize) -> SchemaSize {
+        let copied =
+            |one: SchemaSize, into: SchemaSize| one.inlined * if one.is_open { into.inlined } else { into.branches };
         let nodes = copied(self, other) + copied(other, self);
-        Size { nodes, inlined: nodes, branches: self.branches * other.branches, ..self.or(other) }
+        SchemaSize { nodes, inlined: nodes, branches: self.branches * other.branches, ..self.or(other) }
     }
 }
 
@@ -121,9 +122,9 @@ fn constant_nodes(value: &Value) -> Result<usize, TextError> {
 }
 
 /// Each item of a constant list gets its own copy of a schema for items.
-fn constant(value: &Value) -> Result<Size, TextError> {
-    let size = Size::leaf(constant_nodes(value)?);
-    Ok(if value.is_array() || value.is_object() { Size { branches: size.nodes, ..size } } else { size })
+fn constant(value: &Value) -> Result<SchemaSize, TextError> {
+    let size = SchemaSize::leaf(constant_nodes(value)?);
+    Ok(if value.is_array() || value.is_object() { SchemaSize { branches: size.nodes, ..size } } else { size })
 }
 
 /// A class such as `\p{L}` stands for hundreds of ranges.
@@ -133,18 +134,18 @@ fn pattern_nodes(pattern: &str) -> usize {
 }
 
 /// The lexer has a state for each remainder of the divisor's digits. Divisors that meet are multiplied.
-fn multiples(divisor: f64) -> Size {
+fn multiples(divisor: f64) -> SchemaSize {
     let mut remainders = divisor.abs();
     while remainders.fract() > 0.0 {
         remainders *= 10.0;
     }
     let nodes = 1.0 + remainders * NODES_PER_REMAINDER;
-    Size { nodes, inlined: nodes, branches: remainders.max(1.0), is_open: false }
+    SchemaSize { nodes, inlined: nodes, branches: remainders.max(1.0), is_open: false }
 }
 
 fn check_properties(count: usize) -> Result<(), TextError> {
-    if count > MOST_PROPERTIES {
-        return Err(refused(format!("an object has more than the limit of {MOST_PROPERTIES} properties")));
+    if count > MAX_PROPERTIES {
+        return Err(refused(format!("an object has more than the limit of {MAX_PROPERTIES} properties")));
     }
     Ok(())
 }
@@ -154,19 +155,19 @@ fn is_bound(keyword: &str) -> bool {
 }
 
 /// Estimates a schema's compiled size, following each reference once.
-struct Walk<'a> {
+struct SizeEstimator<'a> {
     root: &'a Value,
-    referenced: HashMap<&'a str, Size>,
+    referenced: HashMap<&'a str, SchemaSize>,
     subschemas: usize,
 }
 
-impl<'a> Walk<'a> {
-    fn size(&mut self, schema: &'a Value) -> Result<Size, TextError> {
+impl<'a> SizeEstimator<'a> {
+    fn size(&mut self, schema: &'a Value) -> Result<SchemaSize, TextError> {
         self.subschemas += 1;
-        if self.subschemas > MOST_SUBSCHEMAS {
-            return Err(refused(format!("it has more than the limit of {MOST_SUBSCHEMAS} subschemas")));
+        if self.subschemas > MAX_SUBSCHEMAS {
+            return Err(refused(format!("it has more than the limit of {MAX_SUBSCHEMAS} subschemas")));
         }
-        let Some(keywords) = schema.as_object() else { return Ok(Size::leaf(1)) };
+        let Some(keywords) = schema.as_object() else { return Ok(SchemaSize::leaf(1)) };
         // A value must meet every one of these.
         let mut conditions = Vec::from_iter(self.own_size(keywords)?);
         for (keyword, value) in keywords {
@@ -174,69 +175,72 @@ impl<'a> Walk<'a> {
                 "$ref" => conditions.push(self.reference(value.as_str().unwrap_or_default())?),
                 "const" => conditions.push(constant(value)?),
                 "allOf" => conditions.extend(self.sizes(list(value))?),
-                "anyOf" => conditions.extend(self.sizes(list(value))?.into_iter().reduce(Size::or)),
-                "oneOf" => conditions.extend(self.sizes(list(value))?.into_iter().reduce(Size::or).map(Size::compared)),
+                "anyOf" => conditions.extend(self.sizes(list(value))?.into_iter().reduce(SchemaSize::or)),
+                "oneOf" => conditions
+                    .extend(self.sizes(list(value))?.into_iter().reduce(SchemaSize::or).map(SchemaSize::compared)),
                 "enum" => {
                     let constants = list(value).iter().map(constant).collect::<Result<Vec<_>, _>>()?;
-                    conditions.extend(constants.into_iter().reduce(Size::or));
+                    conditions.extend(constants.into_iter().reduce(SchemaSize::or));
                 }
                 _ => {}
             }
         }
-        Ok(conditions.into_iter().reduce(Size::and).unwrap_or(Size::leaf(1)))
+        Ok(conditions.into_iter().reduce(SchemaSize::and).unwrap_or(SchemaSize::leaf(1)))
     }
 
-    fn sizes(&mut self, schemas: impl IntoIterator<Item = &'a Value>) -> Result<Vec<Size>, TextError> {
+    fn sizes(&mut self, schemas: impl IntoIterator<Item = &'a Value>) -> Result<Vec<SchemaSize>, TextError> {
         schemas.into_iter().map(|schema| self.size(schema)).collect()
     }
 
-    fn reference(&mut self, reference: &'a str) -> Result<Size, TextError> {
+    fn reference(&mut self, reference: &'a str) -> Result<SchemaSize, TextError> {
         if !self.referenced.contains_key(reference) {
             // This stands in while the reference is followed, which ends a cycle.
-            self.referenced.insert(reference, Size::leaf(1));
+            self.referenced.insert(reference, SchemaSize::leaf(1));
             let target = pointer(reference).and_then(|pointer| self.root.pointer(&pointer));
             let size = self.size(target.unwrap_or(&Value::Null))?;
             self.referenced.insert(reference, size);
         }
-        Ok(Size { nodes: 1.0, ..self.referenced[reference] })
+        Ok(SchemaSize { nodes: 1.0, ..self.referenced[reference] })
     }
 
     /// That of the keywords which describe the value directly, if there are any.
-    fn own_size(&mut self, keywords: &'a Map<String, Value>) -> Result<Option<Size>, TextError> {
+    fn own_size(&mut self, keywords: &'a Map<String, Value>) -> Result<Option<SchemaSize>, TextError> {
         let mut sizes = Vec::new();
         let mut properties = 0;
         for (keyword, value) in keywords {
             let keyword = keyword.as_str();
-            if let (true, Some(named)) = (NAMED_PARTS.contains(&keyword), value.as_object()) {
+            if NAMED_PARTS.contains(&keyword)
+                && let Some(named) = value.as_object()
+            {
                 properties += named.len();
                 let name_bytes: usize = named.keys().map(String::len).sum();
                 // Patterns are compared in pairs.
                 let pattern_nodes =
                     named.keys().map(|name| pattern_nodes(name)).sum::<usize>().saturating_mul(named.len());
                 let is_open = keyword == "patternProperties";
-                let names = Size::leaf(if is_open { pattern_nodes } else { name_bytes / NODE_BYTES });
-                sizes.push(Size { is_open, ..names });
+                let names = SchemaSize::leaf(if is_open { pattern_nodes } else { name_bytes / NODE_BYTES });
+                sizes.push(SchemaSize { is_open, ..names });
                 sizes.extend(self.sizes(named.values())?);
             } else if PARTS.contains(&keyword) {
-                let part = self.sizes(list(value))?.into_iter().reduce(Size::or);
+                let part = self.sizes(list(value))?.into_iter().reduce(SchemaSize::or);
                 let is_open = keyword == "additionalProperties" && value.is_object();
-                sizes.extend(part.map(|part| Size { is_open: is_open || part.is_open, ..part }));
+                sizes.extend(part.map(|part| SchemaSize { is_open: is_open || part.is_open, ..part }));
             } else if let ("pattern", Some(pattern)) = (keyword, value.as_str()) {
-                sizes.push(Size::leaf(pattern_nodes(pattern)));
+                sizes.push(SchemaSize::leaf(pattern_nodes(pattern)));
             } else if let ("multipleOf", Some(divisor)) = (keyword, value.as_f64()) {
                 sizes.push(multiples(divisor));
             } else if SCALAR_KEYWORDS.contains(&keyword) || is_bound(keyword) {
-                sizes.push(Size::leaf(constant_nodes(value)?));
+                sizes.push(SchemaSize::leaf(constant_nodes(value)?));
             }
         }
         check_properties(properties.max(keywords.get("required").map_or(0, |names| list(names).len())))?;
-        let Some(mut size) = sizes.into_iter().reduce(Size::holding) else { return Ok(None) };
+        let Some(mut size) = sizes.into_iter().reduce(SchemaSize::holding) else { return Ok(None) };
         if keywords.contains_key("minProperties") || keywords.contains_key("maxProperties") {
             // llguidance then writes the object out once for each optional property.
-            size = size.holding(Size::leaf(properties * properties));
+            size = size.holding(SchemaSize::leaf(properties * properties));
         }
         if keywords.contains_key("patternProperties") && keywords.contains_key("properties") {
-            size = size.and(Size { branches: properties as f64, ..Size::leaf(1) });
+            size = size.and(SchemaSize { branches: properties as f64, ..SchemaSize::leaf(1) });
         }
         // Each type in a list of them is compiled with all the other keywords, even if it is named twice.
         let types = keywords.get("type").map_or(&[][..], list);

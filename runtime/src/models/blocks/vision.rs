@@ -6,11 +6,11 @@ use offload_placement::Cache;
 use super::*;
 use crate::{
     models::{TowerNetwork, families::towers::TowerFamily},
-    vision::MOST_PATCH_SIDE,
+    vision::MAX_PATCH_SIDE,
 };
 
 /// The attention heads of a vision tower. All of its layers reuse one KV cache.
-pub struct Patches {
+pub struct PatchHeads {
     pub shape: Attention,
     cache: CacheId,
 }
@@ -30,17 +30,19 @@ pub fn axial_rope(theta: f32, width: usize, axes: &[Axis]) -> Rope {
 impl<'a> Builder<'a> {
     /// Builds the vision tower of `checkpoint`, for a text model whose hidden size is `text_width`.
     pub fn run_tower(
-        (settings, tower): (&'a Settings<'a>, &TowerFamily),
+        settings: &'a ModelSettings<'a>,
+        tower: &TowerFamily,
         checkpoint: &'a Checkpoint,
         text_width: usize,
     ) -> Result<TowerNetwork> {
         let layers = settings.require("num_hidden_layers")?;
         within("layer count", layers, MAX_LAYERS)?;
-        let binder = Binder::for_tower(settings, checkpoint, tower)?;
+        let binder = TensorBinder::for_tower(settings, checkpoint, tower)?;
         let builder = Builder::new(settings, binder, Program::default(), [1, layers])?;
         let (embeddings, intake) = (tower.forward)(&builder, &settings.image_processor()?, text_width)?;
         intake.check()?;
-        let State { mut program, binder, .. } = Rc::into_inner(builder.state).expect("the pass has ended").into_inner();
+        let BuilderState { mut program, binder, .. } =
+            Rc::into_inner(builder.state).expect("the pass has ended").into_inner();
         program.add_output(Port::Embeddings, embeddings);
         let (weights, rewrites) = binder.finish(0..0)?;
         let image_rows = program[embeddings].width / text_width;
@@ -61,7 +63,8 @@ impl<'a> Builder<'a> {
     /// The side of a patch, in pixels.
     pub fn patch_side(&self) -> Result<usize> {
         let side = self.settings.require("patch_size")?;
-        within("patch size", side, MOST_PATCH_SIDE).map(|()| side)
+        within("patch size", side, MAX_PATCH_SIDE)?;
+        Ok(side)
     }
 
     /// Projects each patch's pixel `values` through the matrices `stems`, and adds its position embedding.
@@ -79,7 +82,7 @@ impl<'a> Builder<'a> {
     /// Binds the tables of position embeddings, which only the host reads.
     pub fn position_tables(&self, matrices: usize, rows: usize) -> Result<TensorId> {
         within("number of positions", rows, MAX_VOCABULARY)?;
-        self.bind(Request { matrices, ..self.matrix("position_embd", Role::Embedding, [rows, self.width]) })
+        self.bind(TensorRequest { matrices, ..self.matrix("position_embd", Role::Embedding, [rows, self.width]) })
     }
 
     /// A linear layer with an optional bias.
@@ -103,7 +106,7 @@ impl<'a> Builder<'a> {
     }
 
     /// Without a `scale`, scores are divided by the root of a head's size.
-    pub fn patch_heads(&self, scale: Option<f32>) -> Result<Patches> {
+    pub fn patch_heads(&self, scale: Option<f32>) -> Result<PatchHeads> {
         let heads: usize = self.settings.require("num_attention_heads")?;
         let kv_heads = self.settings.get("num_key_value_heads")?.unwrap_or(heads);
         shared_evenly(heads, "KV", kv_heads)?;
@@ -113,44 +116,44 @@ impl<'a> Builder<'a> {
         let scale = scale.unwrap_or((head_dim as f32).sqrt().recip());
         let shape = Attention { heads, kv_heads, head_dim, value_dim: head_dim, scale, window: None, is_causal: false };
         let cache = Cache::paged(shape.kv_shape(Default::default()), None);
-        Ok(Patches { shape, cache: self.state.borrow_mut().program.add_cache(cache) })
+        Ok(PatchHeads { shape, cache: self.state.borrow_mut().program.add_cache(cache) })
     }
 
     /// Lets every patch attend to all, after any rotation.
-    pub fn attend_patches(&self, patches: &Patches, rope: Option<Rope>, qkv: [ValueId; 3]) -> ValueId {
+    pub fn attend_patches(&self, heads: &PatchHeads, rope: Option<Rope>, qkv: [ValueId; 3]) -> ValueId {
         // The kernels rotate at least one pair, here by an angle of zero.
         let still = || Rope { frequencies: vec![0.0], ..axial_rope(1.0, 0, &[]) };
-        let rope = self.list_rope(rope.unwrap_or_else(still));
-        let op = Op::Attention { shape: patches.shape, rope, head_norms: [None; 2], sinks: None };
-        self.state.borrow_mut().program.push_with(op, &qkv, vec![patches.cache])[0]
+        let rope = self.intern_rope(rope.unwrap_or_else(still));
+        let op = Op::Attention { shape: heads.shape, rope, head_norms: [None; 2], sinks: None };
+        self.state.borrow_mut().program.push_with(op, &qkv, vec![heads.cache])[0]
     }
 
     /// A layer of the usual vision transformer: layer norms, biases, and a GELU network of these `stems`.
     pub fn vit_layer(
         &self,
-        patches: &Patches,
+        heads: &PatchHeads,
         rope: Option<Rope>,
         stems: &[&'static str; 3],
         x: ValueId,
     ) -> Result<ValueId> {
         self.enter(UnitKind::Attention);
-        let qkv = self.project(patches.qkv(), true, self.layer_norm("ln1", self.eps, x)?)?;
-        let x = self.add(x, self.affine("attn_out", self.width, true, self.attend_patches(patches, rope, qkv))?);
+        let qkv = self.project(heads.qkv(), true, self.layer_norm("ln1", self.eps, x)?)?;
+        let x = self.add(x, self.affine("attn_out", self.width, true, self.attend_patches(heads, rope, qkv))?);
         self.enter(UnitKind::FeedForward);
         Ok(self.add(x, self.biased_gelu(stems, self.layer_norm("ln2", self.eps, x)?)?))
     }
 
     /// Concatenates each square of `side` by `side` patches into one row.
     pub fn join_patches(&self, side: usize, x: ValueId) -> Result<ValueId> {
-        within("side of the patches that make a token", side, MOST_PATCH_SIDE)?;
+        within("side of the patches that make a token", side, MAX_PATCH_SIDE)?;
         within("width of the patches that make a token", side * side * self.width, MAX_WIDTH)?;
         Ok(self.node(Op::JoinRows(side * side), &[x]))
     }
 }
 
-impl Patches {
+impl PatchHeads {
     /// The query, key and value matrices.
-    pub fn qkv(&self) -> [Part; 3] {
+    pub fn qkv(&self) -> [MatrixSpec; 3] {
         let Attention { heads, kv_heads, head_dim, .. } = self.shape;
         [("attn_q", heads * head_dim), ("attn_k", kv_heads * head_dim), ("attn_v", kv_heads * head_dim)]
     }

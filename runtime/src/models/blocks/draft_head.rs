@@ -9,7 +9,7 @@ impl Builder<'_> {
         let (table, found) = {
             let program = &self.state.borrow().program;
             let features = program.output(GraphId::TEXT, Port::Features).expect("a text graph has features");
-            (self.models_tensor(EMBEDDING).expect("a model has an embedding"), program[features].width)
+            (self.model_tensor(EMBEDDING).expect("a model has an embedding"), program[features].width)
         };
         if found != feature_width {
             return Err(Problem::Invalid(format!("it is a head for rows of {feature_width} values, not of {found}")));
@@ -24,16 +24,18 @@ impl Builder<'_> {
     /// The input of a head's layer, in a model with one residual stream.
     pub fn head_input(&self) -> Result<ValueId> {
         let [embedded, features] = self.head_inputs(self.width, 1.0)?;
-        let normed = [self.norm(HEAD_MARK, embedded)?, self.norm("nextn.hnorm", features)?];
+        let normed = [self.norm(HEAD_EMBEDDING_NORM, embedded)?, self.norm("nextn.hnorm", features)?];
         self.linear("nextn.eh_proj", Role::Attention, self.width, self.join(normed))
     }
 
     /// Like [`Builder::head_input`], for `count` residual streams. Each gets the token and its own part of the normed
     /// features.
     pub fn head_streams(&self, count: usize, norm: impl FnOnce(ValueId) -> Result<ValueId>) -> Result<ValueId> {
-        let (width, [embedded, features]) = (self.width, self.head_inputs(count * self.width, 1.0)?);
-        let (embedded, features) = (self.norm(HEAD_MARK, embedded)?, norm(features)?);
-        let streams = (0..count).map(|index| self.node(Op::Columns(index * width..(index + 1) * width), &[features]));
+        let width = self.width;
+        let [embedded, features] = self.head_inputs(count * self.width, 1.0)?;
+        let embedded = self.norm(HEAD_EMBEDDING_NORM, embedded)?;
+        let features = norm(features)?;
+        let streams = (0..count).map(|index| self.chunk(index, width, features));
         let bind = |stem, inputs| self.bind(self.matrix(stem, Role::Attention, [width, inputs]));
         // GGUF has the two matrices side by side.
         let projected: Vec<ValueId> = if self.settings.is_gguf() {
@@ -56,13 +58,13 @@ impl Builder<'_> {
     pub fn head_output(&self, x: ValueId) -> Result<ValueId> {
         self.enter(UnitKind::Head);
         let normed = self.norm(HEAD_NORM, x)?;
-        self.give_features(normed);
+        self.output_features(normed);
         self.logits_of_head(normed)
     }
 
     /// The logits of a head's normed rows, by the model's own output matrix.
     pub fn logits_of_head(&self, normed: ValueId) -> Result<ValueId> {
-        let weight = self.models_tensor(OUTPUT).or(self.models_tensor(EMBEDDING)).expect("a model has an embedding");
+        let weight = self.model_tensor(OUTPUT).or(self.model_tensor(EMBEDDING)).expect("a model has an embedding");
         if self.state.borrow().program[weight].columns != self.width_of(normed) {
             return Err(Problem::Invalid("it is a head for a model of another width".into()));
         }
@@ -70,7 +72,7 @@ impl Builder<'_> {
     }
 
     /// Makes `x` the graph's `Features` output, which a draft head reads, unless it has one already.
-    pub fn give_features(&self, x: ValueId) {
+    pub fn output_features(&self, x: ValueId) {
         let program = &mut self.state.borrow_mut().program;
         let graph = GraphId(program.graphs().len() - 1);
         if program.draft_kind() != Some(DraftKind::Model) && program.output(graph, Port::Features).is_none() {
@@ -79,12 +81,12 @@ impl Builder<'_> {
     }
 
     /// The model's last cache with a sliding window, or its last without one.
-    pub fn models_last_cache(&self, has_window: bool) -> Option<CacheId> {
+    pub fn last_model_cache(&self, has_window: bool) -> Option<CacheId> {
         let caches = self.state.borrow().program.caches().to_vec();
         caches.iter().rposition(|cache| cache.window().is_some() == has_window).map(CacheId)
     }
 
-    fn models_tensor(&self, name: &str) -> Option<TensorId> {
+    fn model_tensor(&self, name: &str) -> Option<TensorId> {
         self.state.borrow().program.tensors().iter().position(|tensor| tensor.name == name).map(TensorId)
     }
 }

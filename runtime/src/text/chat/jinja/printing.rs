@@ -9,7 +9,7 @@ use super::limits::{charge, check_bytes};
 use super::{failure, python::is_generator};
 use crate::text::tokenizer::BREAK;
 
-/// Going through a value to print it costs as much as copying its text so many times.
+/// Printing a value is charged as this many copies of its text.
 const PRINTING_COPIES: u64 = 4;
 
 /// Python's `str`.
@@ -22,8 +22,8 @@ pub fn printed(state: &State, value: Value) -> Result<Value, Error> {
 }
 
 /// The text that `write` produces, charged to the template's fuel.
-pub fn written(state: &State, write: impl FnOnce(&mut Capped) -> Result<(), Error>) -> Result<Value, Error> {
-    let mut out = Capped::default();
+pub fn written(state: &State, write: impl FnOnce(&mut CappedString) -> Result<(), Error>) -> Result<Value, Error> {
+    let mut out = CappedString::default();
     let outcome = write(&mut out);
     (0..PRINTING_COPIES).try_for_each(|_| charge(state, out.0.len()))?;
     outcome.map(|()| out.0.into())
@@ -31,9 +31,9 @@ pub fn written(state: &State, write: impl FnOnce(&mut Capped) -> Result<(), Erro
 
 /// A string whose writes fail once it exceeds the size limit.
 #[derive(Default)]
-pub struct Capped(String);
+pub struct CappedString(String);
 
-impl Write for Capped {
+impl Write for CappedString {
     fn write_str(&mut self, text: &str) -> fmt::Result {
         self.0.push_str(text);
         check_bytes(self.0.len()).map_err(|_| fmt::Error)
@@ -41,7 +41,7 @@ impl Write for Capped {
 }
 
 /// Python's `repr`.
-fn represent(out: &mut Capped, value: &Value) -> Result<(), Error> {
+fn represent(out: &mut CappedString, value: &Value) -> Result<(), Error> {
     let [open, close] = match value.kind() {
         ValueKind::String => return Ok(quote(out, value.as_str().unwrap_or_default())?),
         ValueKind::Number if !value.is_integer() => return Ok(write_float(out, value.clone().try_into()?)?),

@@ -5,15 +5,15 @@ use offload_kernels::cpu::dequantize;
 use offload_placement::{Program, TensorId};
 use rayon::prelude::*;
 
-use super::{ImageError, Layout, Pixels, Sizing};
+use super::{ImageError, ImageLayout, Pixels, ResizeRule};
 use crate::checkpoint::Problem;
 
 /// The most pixels along a patch, and the most patches along a token.
-pub const MOST_PATCH_SIDE: usize = 64;
+pub const MAX_PATCH_SIDE: usize = 64;
 /// All the patches of a part share a batch, and a GPU takes no longer one.
-const MOST_PATCHES: usize = offload_placement::Limits::MAX_GPU_BATCH_ROWS;
+const MAX_PATCHES: usize = offload_placement::Limits::MAX_GPU_BATCH_ROWS;
 /// SmolVLM's tokenizer names no more tiles in either direction.
-const MOST_TILES: usize = 6;
+const MAX_TILES: usize = 6;
 
 /// The order of the pixel values within a patch.
 #[derive(Clone, Copy, Debug)]
@@ -26,7 +26,7 @@ pub enum PixelOrder {
 
 /// A vision tower's learned position embeddings.
 #[derive(Clone, Copy, Debug)]
-pub enum Positions {
+pub enum PositionEmbedding {
     /// A square grid, which is interpolated to the image's size.
     Square { table: TensorId, side: usize },
     /// One for the column plus one for the row.
@@ -35,19 +35,19 @@ pub enum Positions {
 
 /// A vision tower's preprocessing: its patch size, resizing, normalization and position embeddings.
 #[derive(Clone, Copy, Debug)]
-pub struct Intake {
+pub struct Preprocessing {
     /// The side of a patch, in pixels.
     pub patch: usize,
     /// The side of the square of patches that make one token.
     pub group: usize,
-    pub sizing: Sizing,
+    pub sizing: ResizeRule,
     /// Each channel's mean and deviation, on a scale from 0 to 1.
     pub normalization: [[f32; 3]; 2],
     pub order: PixelOrder,
-    pub positions: Positions,
+    pub positions: PositionEmbedding,
 }
 
-impl Intake {
+impl Preprocessing {
     /// The side of a token, in pixels.
     pub(super) fn cell(&self) -> usize {
         self.patch * self.group
@@ -61,8 +61,8 @@ impl Intake {
     /// Refuses sizes that no plan or table could hold.
     pub(crate) fn check(&self) -> Result<(), Problem> {
         let most = match self.positions {
-            Positions::Square { .. } => MOST_PATCHES / self.group.pow(2),
-            Positions::Axes { length, .. } => (length / self.group).min(MOST_PATCHES / self.group.pow(2)),
+            PositionEmbedding::Square { .. } => MAX_PATCHES / self.group.pow(2),
+            PositionEmbedding::Axes { length, .. } => (length / self.group).min(MAX_PATCHES / self.group.pow(2)),
         };
         if !(1..=most).contains(&self.most_tokens()) {
             return Err(Problem::Invalid(format!(
@@ -71,8 +71,8 @@ impl Intake {
             )));
         }
         match self.sizing {
-            Sizing::Tiles { tile, longest }
-                if !tile.is_multiple_of(self.cell()) || !(1..=MOST_TILES * tile).contains(&longest) =>
+            ResizeRule::Tiles { tile, longest }
+                if !tile.is_multiple_of(self.cell()) || !(1..=MAX_TILES * tile).contains(&longest) =>
             {
                 Err(Problem::Unsupported(format!("cutting {longest} pixels into tiles of {tile}")))
             }
@@ -80,7 +80,7 @@ impl Intake {
         }
     }
 
-    pub(crate) fn layout(&self, size: [usize; 2]) -> Result<Layout, ImageError> {
+    pub(crate) fn layout(&self, size: [usize; 2]) -> Result<ImageLayout, ImageError> {
         self.sizing.layout(size, self.cell())
     }
 
@@ -94,12 +94,13 @@ impl Intake {
     }
 
     fn pixel_values(&self) -> usize {
-        3 * self.patch.pow(2) * if let PixelOrder::Planes { frames } = self.order { frames } else { 1 }
+        let frames = if let PixelOrder::Planes { frames } = self.order { frames } else { 1 };
+        3 * self.patch.pow(2) * frames
     }
 
     /// The values of one patch: those of its pixels, and the embedding of its position.
     pub(super) fn width(&self, program: &Program) -> usize {
-        let (Positions::Square { table, .. } | Positions::Axes { tables: table, .. }) = self.positions;
+        let (PositionEmbedding::Square { table, .. } | PositionEmbedding::Axes { tables: table, .. }) = self.positions;
         self.pixel_values() + program[table].columns
     }
 
@@ -138,8 +139,8 @@ impl Intake {
     /// The tensor, the matrix and the row of each embedding that a patch gets, and its share.
     fn position_terms(&self, grid: Grid, [row, column]: [usize; 2]) -> Vec<(TensorId, usize, usize, f32)> {
         match self.positions {
-            Positions::Axes { tables, .. } => vec![(tables, 0, column, 1.0), (tables, 1, row, 1.0)],
-            Positions::Square { table, side } => {
+            PositionEmbedding::Axes { tables, .. } => vec![(tables, 0, column, 1.0), (tables, 1, row, 1.0)],
+            PositionEmbedding::Square { table, side } => {
                 let across = neighbours(column, grid.columns, side);
                 let in_row =
                     |(y, share): (usize, f32)| across.map(|(x, other)| (table, 0, y * side + x, share * other));

@@ -9,30 +9,30 @@ use tokenizers::vocab::AddedToken;
 use super::METASPACE;
 
 /// The bytes that each token decodes to.
-pub(super) struct Pieces {
+pub(super) struct TokenBytes {
     bytes: Vec<u8>,
     /// By token id. Those of control tokens are empty.
     ranges: Vec<Range<usize>>,
 }
 
-impl Pieces {
+impl TokenBytes {
     pub fn new(vocabulary: usize, bpe: &BpeConfig, added: &[(u32, AddedToken)]) -> Self {
-        let mut pieces = Self { bytes: Vec::new(), ranges: vec![0..0; vocabulary] };
+        let mut table = Self { bytes: Vec::new(), ranges: vec![0..0; vocabulary] };
         for (spelling, &id) in &bpe.vocab {
-            pieces.set(id, |bytes| match fallback_byte(spelling) {
+            table.set(id, |bytes| match fallback_byte(spelling) {
                 _ if bpe.byte_level => unspell_bytes(spelling, bytes),
                 Some(byte) if bpe.byte_fallback => bytes.push(byte),
                 _ => bytes.extend(spelling.replace(METASPACE, " ").bytes()),
             });
         }
         for (id, token) in added {
-            pieces.set(*id, |bytes| match token.special {
+            table.set(*id, |bytes| match token.special {
                 true => {}
                 false if bpe.byte_level => bytes.extend(token.content.bytes()),
                 false => bytes.extend(token.content.replace(METASPACE, " ").bytes()),
             });
         }
-        pieces
+        table
     }
 
     fn set(&mut self, id: u32, write: impl FnOnce(&mut Vec<u8>)) {

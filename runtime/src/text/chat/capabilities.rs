@@ -11,7 +11,7 @@ pub(super) const SCHEMA_KEYWORDS: [&str; 5] = ["description", "type", "propertie
 
 /// The parts of a conversation that a chat template can render.
 #[derive(Clone, Copy, Default)]
-pub(super) struct Abilities {
+pub(super) struct Capabilities {
     /// A system message at the start.
     pub system: bool,
     /// The same, when the last message is not the user's.
@@ -35,12 +35,12 @@ pub(super) struct Abilities {
     pub results: bool,
     /// Results that answer no call.
     pub lone_results: bool,
-    pub needs: Needs,
+    pub needs: TemplateNeeds,
 }
 
 /// The inputs that a chat template requires, or requires in a special form.
 #[derive(Clone, Copy, Default)]
-pub(super) struct Needs {
+pub(super) struct TemplateNeeds {
     /// A list of tools even if it is empty, and the date.
     pub variables: bool,
     /// Thinking in each of the model's messages, even if it is empty.
@@ -53,20 +53,22 @@ pub(super) struct Needs {
 
 /// A test conversation whose texts are all different.
 #[derive(Default)]
-struct Sample {
+struct ProbeConversation {
     turns: Vec<Turn>,
     texts: Vec<String>,
 }
 
-impl Sample {
+impl ProbeConversation {
     /// `roles` has a letter for each turn: `s`ystem, `u`ser, `a`nswer, `e`mpty answer, `c`all and `r`esult. Calls join
     /// the answer or the call before them.
     fn new(roles: &str) -> Self {
-        let mut sample = Sample::default();
+        let mut sample = ProbeConversation::default();
         let (mut calls, mut results) = (0.., 0..);
         for (index, role) in roles.chars().enumerate() {
             let text = format!("{PROBE}n{index}n");
-            sample.texts.extend((role != 'e').then(|| text.clone()));
+            if role != 'e' {
+                sample.texts.push(text.clone());
+            }
             sample.turns.push(match role {
                 's' => Turn::System(text),
                 'u' => Turn::User(text),
@@ -95,20 +97,20 @@ fn next_id(numbers: &mut impl Iterator<Item = usize>) -> String {
 }
 
 /// Renders a conversation as if the template had some abilities. It gives `None` if the template fails.
-pub(super) type Render<'a> = &'a dyn Fn(&Conversation, &Abilities) -> Option<String>;
+pub(super) type Render<'a> = &'a dyn Fn(&Conversation, &Capabilities) -> Option<String>;
 
 /// Renders test conversations to detect a template's capabilities, one after another.
 struct Prober<'a> {
     render: Render<'a>,
     /// What has been found so far. The rest is assumed, so that it reaches the template as it is.
-    can: Abilities,
+    can: Capabilities,
     tools: Vec<Tool>,
 }
 
 impl Prober<'_> {
     /// The prompt, and where the texts are in it, if it has them all and the tools too.
     fn prompt(&self, roles: &str) -> Option<(String, Vec<usize>)> {
-        let Sample { turns, texts } = Sample::new(roles);
+        let ProbeConversation { turns, texts } = ProbeConversation::new(roles);
         let conversation = Conversation { turns, tools: self.tools.clone(), ..Conversation::default() };
         let prompt = (self.render)(&conversation, &self.can)?;
         let places = texts.iter().map(|text| prompt.find(text)).collect::<Option<_>>()?;
@@ -164,9 +166,9 @@ impl Prober<'_> {
     }
 }
 
-impl Abilities {
-    pub fn probe(render: Render<'_>) -> Abilities {
-        let assumed = Abilities {
+impl Capabilities {
+    pub fn probe(render: Render<'_>) -> Capabilities {
+        let assumed = Capabilities {
             system: true,
             system_without_question: true,
             later_system: true,
@@ -180,7 +182,7 @@ impl Abilities {
             text_with_past_calls: true,
             results: true,
             lone_results: true,
-            needs: Needs::default(),
+            needs: TemplateNeeds::default(),
         };
         let mut prober = Prober { render, can: assumed, tools: Vec::new() };
         prober.can.needs.variables = !prober.shows(&["u"]);
@@ -203,9 +205,10 @@ impl Abilities {
 
     /// The capabilities to try in turn. A template may still fail on some schema or argument, which it then gets as
     /// text.
-    pub fn with_fallbacks(self) -> [Abilities; 3] {
-        let Abilities { system, system_without_question, needs, .. } = self;
-        let plain = Abilities { system, system_without_question, needs, several_calls: true, ..Abilities::default() };
-        [self, Abilities { tools: false, ..self }, plain]
+    pub fn with_fallbacks(self) -> [Capabilities; 3] {
+        let Capabilities { system, system_without_question, needs, .. } = self;
+        let plain =
+            Capabilities { system, system_without_question, needs, several_calls: true, ..Capabilities::default() };
+        [self, Capabilities { tools: false, ..self }, plain]
     }
 }

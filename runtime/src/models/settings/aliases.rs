@@ -1,10 +1,10 @@
 //! The aliases of transformers' setting names: other `config.json` keys, and GGUF keys.
 
 /// A table of transformers' names and their aliases. `{arch}` stands for a GGUF file's architecture.
-pub type Spellings = &'static [(&'static str, &'static [&'static str])];
+pub type Aliases = &'static [(&'static str, &'static [&'static str])];
 
 /// The aliases that all families share.
-pub const USUAL: Spellings = &[
+pub const USUAL: Aliases = &[
     ("hidden_size", &["{arch}.embedding_length"]),
     ("num_hidden_layers", &["{arch}.block_count"]),
     ("num_nextn_predict_layers", &["num_mtp_layers", "mtp_num_hidden_layers", "{arch}.nextn_predict_layers"]),
