@@ -1,4 +1,4 @@
-//! Attention over a cached latent, from which each head's keys and values are derived.
+//! Multi-head latent attention (MLA), which caches one low-rank vector per position for all heads.
 //!
 //! Keys and values are never expanded: queries go into the latent's space, and results out of it.
 
@@ -6,9 +6,10 @@ use offload_kernels::{Latent, PositionScale, Sparse, SparseValues};
 
 use super::*;
 
-/// The norms inside most such blocks ignore the model's own epsilon.
+/// The epsilon of the norms inside the block, which in most families is not the model's.
 const EPS: f32 = 1e-6;
 
+/// A family's variant of latent attention.
 #[derive(Clone, Copy, PartialEq)]
 pub enum LatentKind {
     Plain,
@@ -22,10 +23,10 @@ pub enum LatentKind {
     ScaledByPosition(PositionScale),
 }
 
-/// A block whose input has been projected, and which has yet to attend.
+/// A half-built block of latent attention: the queries and the latent, before the attention itself.
 pub struct LatentBlock<'a> {
     layer: Builder<'a>,
-    /// Its `rotary` is zero if nothing turns.
+    /// Its `rotary` is zero without RoPE.
     shape: Latent,
     /// The values of a query head that RoPE leaves alone, and those of a head's result.
     head_dims: [usize; 2],
@@ -35,13 +36,13 @@ pub struct LatentBlock<'a> {
     pub query_latent: Option<ValueId>,
     queries: ValueId,
     latent: ValueId,
-    /// The queries' parts that turn, and the key's.
+    /// The parts of the queries and of the key that RoPE rotates.
     rotary: Option<[ValueId; 2]>,
     gates: Option<ValueId>,
 }
 
 impl<'a> Builder<'a> {
-    /// The whole block, over all positions.
+    /// A whole block of latent attention over all positions.
     pub fn latent_attention(&self, kind: LatentKind, rotation: &Rotation, x: ValueId) -> Result<ValueId> {
         let block = self.latent_block(kind, Some(rotation), x)?;
         let [q_rotary, k_rotary] = block.rotary.expect("a block with a rotation has such parts");
@@ -52,14 +53,15 @@ impl<'a> Builder<'a> {
     /// Projects `x` into queries and a latent.
     pub fn latent_block(&self, kind: LatentKind, rotation: Option<&Rotation>, x: ValueId) -> Result<LatentBlock<'a>> {
         let settings = self.settings;
-        let (heads, query_rank) = (self.size("num_attention_heads")?, settings.nonzero("q_lora_rank")?);
+        let heads = self.size("num_attention_heads")?;
+        let query_rank = settings.nonzero("q_lora_rank")?;
         let rank = settings.require("kv_lora_rank")?;
         let rotary = if rotation.is_some() {
             let rotary = settings.require("qk_rope_head_dim")?;
             even_within("qk_rope_head_dim", rotary, Latent::MAX_ROTARY)?;
             rotary
         } else {
-            settings.insist("qk_rope_head_dim", 0)?;
+            settings.allow_only("qk_rope_head_dim", 0)?;
             0
         };
         let unrotated = if settings.is_gguf() {
@@ -76,7 +78,8 @@ impl<'a> Builder<'a> {
         let score_factor = rotation.map_or(Ok(1.0), Rotation::score_factor)?;
         finite("YaRN's `mscale_all_dim`", &[score_factor as f32])?;
 
-        let (biases, query_width) = (settings.flag("attention_bias")?, heads * (unrotated + rotary));
+        let biases = settings.flag("attention_bias")?;
+        let query_width = heads * (unrotated + rotary);
         let inner = Builder { eps: if kind == LatentKind::WithModelEpsilon { self.eps } else { EPS }, ..self.clone() };
         let query = match query_rank {
             Some(query_rank) => self.projection(("attn_q_a", query_rank), &[], biases, x)?,
@@ -124,15 +127,18 @@ impl<'a> Builder<'a> {
 
 impl LatentBlock<'_> {
     /// The rest of the block, over the positions that an indexer has chosen.
-    pub fn attend_to(&self, selection: Selection, rotation: Option<&Rotation>) -> Result<ValueId> {
-        let (layer, Latent { heads, rank, rotary, scale }) = (&self.layer, self.shape);
-        let (mut queries, mut keys) = (self.absorbed_queries()?, self.latent);
+    pub fn attend_to(&self, selection: IndexerSelection, rotation: Option<&Rotation>) -> Result<ValueId> {
+        let layer = &self.layer;
+        let Latent { heads, rank, rotary, scale } = self.shape;
+        let mut queries = self.absorbed_queries()?;
+        let mut keys = self.latent;
         if let Some((rotation, [q_rotary, k_rotary])) = rotation.zip(self.rotary) {
-            let turned = |x| layer.rotate(rotation.rope(rotary)?, [rotary, 0], x);
-            queries = layer.node(Op::Join { parts: heads }, &[queries, turned(q_rotary)?]);
-            keys = layer.node(Op::Join { parts: 1 }, &[keys, turned(k_rotary)?]);
+            let rotated = |x| layer.rotate(rotation.rope(rotary)?, [rotary, 0], x);
+            queries = layer.node(Op::Join { parts: heads }, &[queries, rotated(q_rotary)?]);
+            keys = layer.node(Op::Join { parts: 1 }, &[keys, rotated(k_rotary)?]);
         }
-        let (values, visible) = (SparseValues::Latent(rank), selection.positions());
+        let values = SparseValues::Latent(rank);
+        let visible = selection.positions();
         let shape = Sparse { heads, kv_heads: 1, key_dim: rank + rotary, values, scale, visible };
         self.output(layer.attend_sparsely(shape, false, &[queries, keys, selection.groups])?)
     }
@@ -150,7 +156,8 @@ impl LatentBlock<'_> {
 
     fn each_head(&self, stem: &'static str, shape: [usize; 2], x: ValueId) -> Result<ValueId> {
         let siblings = &[("attn_k_b", self.head_dims[0]), ("attn_v_b", self.head_dims[1])];
-        let stack = Request { matrices: self.shape.heads, siblings, ..self.layer.matrix(stem, Role::Attention, shape) };
+        let stack =
+            TensorRequest { matrices: self.shape.heads, siblings, ..self.layer.matrix(stem, Role::Attention, shape) };
         Ok(self.layer.node(Op::HeadLinear { weight: self.layer.bind(stack)?, scale: self.rescale }, &[x]))
     }
 }

@@ -1,10 +1,11 @@
-//! How the next token is chosen: the settings, and where their defaults come from.
+//! Sampling settings, and their defaults from a model's files.
 
 mod sampler;
 
 use std::path::Path;
 
 pub use sampler::Sampler;
+pub(crate) use sampler::splitmix64;
 
 use super::{TextError, configs};
 use crate::checkpoint::gguf::Metadata;

@@ -1,9 +1,10 @@
-//! The other keys under which a setting may be stated.
+//! The aliases of transformers' setting names: other `config.json` keys, and GGUF keys.
 
-/// Each row is transformers' name, and what is tried after it. `{arch}` stands for a GGUF file's architecture.
-pub type Spellings = &'static [(&'static str, &'static [&'static str])];
+/// A table of transformers' names and their aliases. `{arch}` stands for a GGUF file's architecture.
+pub type Aliases = &'static [(&'static str, &'static [&'static str])];
 
-pub const USUAL: Spellings = &[
+/// The aliases that all families share.
+pub const USUAL: Aliases = &[
     ("hidden_size", &["{arch}.embedding_length"]),
     ("num_hidden_layers", &["{arch}.block_count"]),
     ("num_nextn_predict_layers", &["num_mtp_layers", "mtp_num_hidden_layers", "{arch}.nextn_predict_layers"]),
