@@ -4,7 +4,7 @@
 const HALF_LIFE: f32 = 64.0;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum Place {
+enum ItemState {
     Absent,
     Arriving(usize),
     Present(usize),
@@ -12,9 +12,9 @@ enum Place {
 
 /// A fixed number of slots for items of one size. Nothing here allocates after `empty`.
 #[derive(Clone, Debug)]
-pub struct CachePolicy {
+pub(crate) struct CachePolicy {
     uses: Vec<f32>,
-    places: Vec<Place>,
+    states: Vec<ItemState>,
     /// The item that is in each slot, or on its way there.
     holders: Vec<Option<usize>>,
 }
@@ -22,7 +22,7 @@ pub struct CachePolicy {
 impl CachePolicy {
     /// A cache whose slots hold nothing.
     pub fn empty(items: usize, slots: usize) -> Self {
-        CachePolicy { uses: vec![0.0; items], places: vec![Place::Absent; items], holders: vec![None; slots] }
+        CachePolicy { uses: vec![0.0; items], states: vec![ItemState::Absent; items], holders: vec![None; slots] }
     }
 
     /// How many slots it has.
@@ -32,14 +32,14 @@ impl CachePolicy {
 
     /// Whether `item` is in a slot, or on its way to one.
     pub fn has_slot(&self, item: usize) -> bool {
-        self.places[item] != Place::Absent
+        self.states[item] != ItemState::Absent
     }
 
     /// The slot from which `item` can be read now.
     pub fn slot(&self, item: usize) -> Option<usize> {
-        match self.places[item] {
-            Place::Present(slot) => Some(slot),
-            Place::Absent | Place::Arriving(_) => None,
+        match self.states[item] {
+            ItemState::Present(slot) => Some(slot),
+            ItemState::Absent | ItemState::Arriving(_) => None,
         }
     }
 
@@ -62,34 +62,38 @@ impl CachePolicy {
 
     fn start_copy(&mut self, item: usize, slot: usize) {
         if let Some(evicted) = self.holders[slot].replace(item) {
-            self.places[evicted] = Place::Absent;
+            self.states[evicted] = ItemState::Absent;
         }
-        self.places[item] = Place::Arriving(slot);
+        self.states[item] = ItemState::Arriving(slot);
     }
 
     /// Finds a slot for an absent item that must be copied anyway: a free one, or that of the least used item that
     /// may go. Report the end to [`CachePolicy::arrived`] or [`CachePolicy::withdraw`].
     pub fn admit(&mut self, item: usize, may_evict: impl Fn(usize) -> bool) -> Option<usize> {
         let free = self.holders.iter().position(Option::is_none);
-        free.or_else(|| self.slot(self.least_used(may_evict)?)).inspect(|&slot| self.start_copy(item, slot))
+        let slot = free.or_else(|| self.slot(self.least_used(may_evict)?))?;
+        self.start_copy(item, slot);
+        Some(slot)
     }
 
     /// The copy of `item` was given up.
     pub fn withdraw(&mut self, item: usize) {
-        if let Place::Arriving(slot) = self.places[item] {
-            (self.places[item], self.holders[slot]) = (Place::Absent, None);
+        if let ItemState::Arriving(slot) = self.states[item] {
+            (self.states[item], self.holders[slot]) = (ItemState::Absent, None);
         }
     }
 
     /// Gives up the slots from `slots` on, and what they hold.
     pub fn shrink(&mut self, slots: usize) {
-        self.holders.drain(slots..).flatten().for_each(|item| self.places[item] = Place::Absent);
+        for item in self.holders.drain(slots..).flatten() {
+            self.states[item] = ItemState::Absent;
+        }
     }
 
     /// The copy of `item` has ended.
     pub fn arrived(&mut self, item: usize) {
-        if let Place::Arriving(slot) = self.places[item] {
-            self.places[item] = Place::Present(slot);
+        if let ItemState::Arriving(slot) = self.states[item] {
+            self.states[item] = ItemState::Present(slot);
         }
     }
 }

@@ -17,7 +17,7 @@ mod weights;
 
 pub use backend::{Backend, BackendError, CacheItem, DiskStats, Job, RemoteSegment, RemoteWork, SegmentStats, Ticket};
 pub use batch::{Batch, Outlook, Paging, Row};
-pub use cache_policy::CachePolicy;
+pub(crate) use cache_policy::CachePolicy;
 pub use descriptors::raise_descriptor_limit;
 pub use frame::{Frame, Mailboxes};
 pub use images::{Grid, ImageSpan};

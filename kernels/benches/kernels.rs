@@ -7,7 +7,7 @@ use std::time::Instant;
 use bytemuck::{Zeroable, cast_slice_mut};
 use offload_kernels::{
     Format, Phase, Weight,
-    cpu::{Activations, Isa, IsaLevel, Kernel, Panel, STRIP_ROWS, Strip, StripOf, limits, multiply},
+    cpu::{Activations, Isa, IsaLevel, MatmulKernel, Panel, STRIP_ROWS, Strip, StripOf, multiply, roofline},
 };
 
 /// More than any last-level cache that one core can use.
@@ -17,7 +17,7 @@ const RUNS: usize = 16;
 /// About how many weights a run multiplies by one row.
 const RUN_WEIGHTS: usize = 1 << 25;
 
-struct Selection {
+struct BenchCases {
     isas: Vec<Isa>,
     formats: Vec<Format>,
     phases: Vec<Phase>,
@@ -25,10 +25,10 @@ struct Selection {
     columns: usize,
 }
 
-impl Selection {
-    fn parse(words: impl Iterator<Item = String>) -> Result<Selection, String> {
+impl BenchCases {
+    fn parse(words: impl Iterator<Item = String>) -> Result<BenchCases, String> {
         let (formats, phases, rows) = Default::default();
-        let mut chosen = Selection { isas: vec![Isa::available()[0]], formats, phases, rows, columns: 2048 };
+        let mut chosen = BenchCases { isas: vec![Isa::available()[0]], formats, phases, rows, columns: 2048 };
         for word in words {
             if let Some(&format) = Format::ALL.iter().find(|format| format.name().eq_ignore_ascii_case(&word)) {
                 chosen.formats.push(format);
@@ -57,17 +57,17 @@ fn or_default<'a, T>(chosen: &'a [T], default: &'a [T]) -> &'a [T] {
 }
 
 /// Hands out bytes that no cache holds.
-struct Pool {
+struct UncachedBytes {
     bytes: Vec<u8>,
     used: usize,
 }
 
-impl Pool {
-    fn new() -> Pool {
+impl UncachedBytes {
+    fn new() -> UncachedBytes {
         // Any two of these bytes make a small finite float.
         let mut rng = fastrand::Rng::with_seed(0);
         let page: Vec<u8> = (0..1 << 16).map(|_| rng.u8(0x20..0x3C)).collect();
-        Pool { bytes: page.repeat(POOL_BYTES / page.len()), used: 0 }
+        UncachedBytes { bytes: page.repeat(POOL_BYTES / page.len()), used: 0 }
     }
 
     fn take(&mut self, count: usize) -> &[u8] {
@@ -89,7 +89,13 @@ fn per_second(mut work: impl FnMut() -> usize) -> f64 {
 }
 
 /// Multiplies as the CPU tier does: a strip from each half of the matrix at a time.
-fn weights_per_second(isa: Isa, format: Format, phase: Phase, [rows, columns]: [usize; 2], pool: &mut Pool) -> f64 {
+fn weights_per_second(
+    isa: Isa,
+    format: Format,
+    phase: Phase,
+    [rows, columns]: [usize; 2],
+    pool: &mut UncachedBytes,
+) -> f64 {
     let mut buffer =
         vec![Strip::zeroed(); (rows * Activations::row_bytes(columns, [format])).div_ceil(size_of::<Strip>())];
     let input = Activations::new(cast_slice_mut(&mut buffer), isa, phase, [rows, columns], [format]);
@@ -117,16 +123,16 @@ fn weights_per_second(isa: Isa, format: Format, phase: Phase, [rows, columns]: [
 }
 
 fn main() -> Result<(), String> {
-    let (chosen, mut pool) = (Selection::parse(std::env::args().skip(1))?, Pool::new());
+    let (chosen, mut pool) = (BenchCases::parse(std::env::args().skip(1))?, UncachedBytes::new());
     for &isa in &chosen.isas {
         print_table(isa, &chosen, &mut pool);
     }
     Ok(())
 }
 
-fn print_table(isa: Isa, chosen: &Selection, pool: &mut Pool) {
+fn print_table(isa: Isa, chosen: &BenchCases, pool: &mut UncachedBytes) {
     let bytes_per_second = per_second(|| {
-        limits::read_all(isa, pool.take(RUN_WEIGHTS));
+        roofline::read_all(isa, pool.take(RUN_WEIGHTS));
         RUN_WEIGHTS
     });
     println!("{isa}: one core reads {:.1} GB/s", bytes_per_second / 1e9);
@@ -136,13 +142,13 @@ fn print_table(isa: Isa, chosen: &Selection, pool: &mut Pool) {
         for &format in or_default(&chosen.formats, Format::ALL) {
             let columns = chosen.columns.next_multiple_of(format.block_weights());
             let memory_limit = bytes_per_second * columns as f64 / format.row_bytes(columns) as f64;
-            let multiply_adds = per_second(|| limits::multiply_in_registers(isa, format, phase, 4 * RUN_WEIGHTS));
+            let multiply_adds = per_second(|| roofline::multiply_in_registers(isa, format, phase, 4 * RUN_WEIGHTS));
             for &rows in or_default(&chosen.rows, &usual_rows) {
                 let rate = weights_per_second(isa, format, phase, [rows, columns], pool);
                 let limit = memory_limit.min(multiply_adds / rows as f64);
                 println!(
                     "{:18} {format:8} {:8} {rows:4} {:12.2} {:5.0}%  {}",
-                    Kernel::of(isa, format, phase).name,
+                    MatmulKernel::of(isa, format, phase).name,
                     format!("{phase:?}").to_lowercase(),
                     rate / 1e9,
                     100.0 * rate / limit,

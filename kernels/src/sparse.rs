@@ -214,8 +214,12 @@ impl Sparse {
     pub fn input_widths(&self) -> Vec<usize> {
         let keys = self.kv_heads * self.key_dim;
         let mut widths = vec![self.heads * self.key_dim, keys];
-        widths.extend((self.values == SparseValues::Separate).then_some(keys));
-        widths.extend(self.visible.compressed().map(|_| keys));
+        if self.values == SparseValues::Separate {
+            widths.push(keys);
+        }
+        if self.visible.compressed().is_some() {
+            widths.push(keys);
+        }
         widths.extend(self.visible.keep());
         widths
     }

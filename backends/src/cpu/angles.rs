@@ -11,24 +11,24 @@ use super::{
 };
 use crate::Batch;
 
-pub(super) struct Angles {
-    /// A table of `most_rows` rows for each rotation in turn.
+pub(super) struct RopeAngles {
+    /// A table of `max_rows` rows for each rotation in turn.
     tables: MmapMut,
-    most_rows: usize,
+    max_rows: usize,
     /// For each rotation, the coordinates that its table holds.
     coordinates: Vec<Vec<[u32; 3]>>,
 }
 
-impl Angles {
-    pub fn new(tables: MmapMut, program: &Program, most_rows: usize) -> Angles {
-        let coordinates = program.ropes().iter().map(|_| Vec::with_capacity(most_rows)).collect();
-        Angles { tables, most_rows, coordinates }
+impl RopeAngles {
+    pub fn new(tables: MmapMut, program: &Program, max_rows: usize) -> RopeAngles {
+        let coordinates = program.ropes().iter().map(|_| Vec::with_capacity(max_rows)).collect();
+        RopeAngles { tables, max_rows, coordinates }
     }
 
     /// One rotation's angles, for each row of `batch`.
     pub fn of(&mut self, id: RopeId, batch: &Batch, workers: &mut Workers<'_>) -> Input<'_> {
         let (rope, rows) = (&workers.program[id], batch.rows.len());
-        let start = self.most_rows * workers.program.ropes()[..id.0].iter().map(Rope::width).sum::<usize>();
+        let start = self.max_rows * workers.program.ropes()[..id.0].iter().map(Rope::width).sum::<usize>();
         let (held, wanted) = (&mut self.coordinates[id.0], (0..rows).map(|row| batch.coordinates(row, rope)));
         if !wanted.clone().eq(held.iter().copied()) {
             held.clear();

@@ -6,7 +6,7 @@ use bytemuck::cast_slice_mut;
 use offload_kernels::{
     Delta, Run,
     cpu::{
-        DeltaHead, DeltaRow, Isa, MambaRow, MambaStrip, RecentInputs, STATE_COLUMNS, apply_sigmoid_gates,
+        DeltaRow, DeltaScratch, Isa, MambaRow, MambaStrip, RecentInputs, STATE_COLUMNS, apply_sigmoid_gates,
         gate_and_norm, rms_norm,
     },
 };
@@ -34,7 +34,7 @@ pub(super) struct DeltaNode<'a> {
     /// Mamba-2's biases of the convolution, and its skips.
     pub mamba: Option<[&'a [f32]; 2]>,
     pub runs: &'a [Run],
-    pub slots: Slots<'a>,
+    pub slots: StateSlots<'a>,
     /// Queries, keys and values.
     pub inputs: [Input<'a>; 3],
     pub decay: Input<'a>,
@@ -45,15 +45,15 @@ pub(super) struct DeltaNode<'a> {
 
 /// A slot holds the states as `[head][strip][key channel][column]`, then the earlier inputs of the queries, the keys
 /// and the values, each as `[row][channel]`.
-pub(super) struct Slots<'a> {
+pub(super) struct StateSlots<'a> {
     shape: Delta,
     table: Table<'a, f32>,
 }
 
-impl<'a> Slots<'a> {
+impl<'a> StateSlots<'a> {
     pub fn new(shape: Delta, memory: &'a mut [u8]) -> Self {
         let (slots, floats) = (memory.len() / shape.state_bytes(), shape.state_bytes() / 4);
-        Slots { shape, table: Table::new(cast_slice_mut(memory), slots, floats) }
+        StateSlots { shape, table: Table::new(cast_slice_mut(memory), slots, floats) }
     }
 
     fn strip(&self, head: usize, strip: usize) -> Range<usize> {
@@ -73,7 +73,7 @@ impl<'a> Slots<'a> {
     ///
     /// # Safety
     /// Meanwhile no other thread may write `from`, or touch `to`.
-    unsafe fn carry(&self, run: Run, from: Range<usize>, to: Range<usize>) {
+    unsafe fn copy_state(&self, run: Run, from: Range<usize>, to: Range<usize>) {
         // SAFETY: the caller keeps other threads away, and ranges of one slot are either equal or apart.
         unsafe {
             if run.from == Run::FRESH {
@@ -86,7 +86,7 @@ impl<'a> Slots<'a> {
 }
 
 /// Rows of a run that are prepared together.
-struct Turn {
+struct RowChunk {
     run: Run,
     rows: Range<usize>,
     /// The slot with the state before them.
@@ -94,13 +94,13 @@ struct Turn {
 }
 
 /// The turns of one sequence. Each of its runs goes on from where the one before has ended.
-fn turns(runs: &[Run]) -> impl Iterator<Item = Turn> {
+fn row_chunks(runs: &[Run]) -> impl Iterator<Item = RowChunk> {
     let starts = [(0, runs[0].from)].into_iter().chain(runs.iter().map(|run| (run.rows as usize, run.to)));
     runs.iter().zip(starts).flat_map(|(&run, (done, slot))| {
         let end = run.rows as usize;
-        (done..end).step_by(DeltaHead::ROWS).map(move |first| {
+        (done..end).step_by(DeltaScratch::ROWS).map(move |first| {
             let source = if first == done { slot } else { run.to };
-            Turn { run, rows: first..end.min(first + DeltaHead::ROWS), source }
+            RowChunk { run, rows: first..end.min(first + DeltaScratch::ROWS), source }
         })
     })
 }
@@ -119,7 +119,7 @@ impl DeltaNode<'_> {
             let strips = block(piece % parts, strips_per_part, strips);
             let heads = block(piece / parts % bundles, together, usize::MAX);
             let runs = sequences.clone().nth(piece / parts / bundles).expect("each piece has a sequence");
-            self.recur(runs, heads, strips, &mut scratch.delta);
+            self.run_recurrence(runs, heads, strips, &mut scratch.delta);
         });
 
         let rows = self.gate.rows();
@@ -150,7 +150,7 @@ impl DeltaNode<'_> {
     }
 
     /// Goes through the `runs` of one sequence. `strips` count on through all of the `heads`.
-    fn recur(&self, runs: &[Run], heads: Range<usize>, strips: Range<usize>, room: &mut DeltaHead) {
+    fn run_recurrence(&self, runs: &[Run], heads: Range<usize>, strips: Range<usize>, scratch: &mut DeltaScratch) {
         let (Delta { key_dim, value_dim, .. }, head) = (self.shape, heads.start);
         let columns = |strips: Range<usize>| {
             let [start, end] =
@@ -159,42 +159,41 @@ impl DeltaNode<'_> {
         };
         let keys = block(self.shape.key_head(head), key_dim, usize::MAX);
         let channels = [keys.clone(), keys, columns(strips.clone())];
-        room.start([0, 1, 2].map(|part| {
+        scratch.start([0, 1, 2].map(|part| {
             &self.convolutions[part][Delta::TAPS * channels[part].start..Delta::TAPS * channels[part].end]
         }));
 
-        for Turn { run, rows, source } in turns(runs) {
+        for RowChunk { run, rows, source } in row_chunks(runs) {
             for (index, row) in rows.clone().enumerate() {
                 let taps =
                     |part: usize| std::array::from_fn(|tap| self.input(run, part, row + tap, channels[part].clone()));
                 let (inputs, row) = ([0, 1, 2].map(taps), run.first as usize + row);
                 match self.mamba {
-                    None => room.prepare(self.isa, &self.shape, index, &self.delta_row(inputs, row, head)),
+                    None => scratch.prepare(self.isa, &self.shape, index, &self.delta_row(inputs, row, head)),
                     Some([biases, _]) => {
                         let biases = self.biases_of(biases, &channels);
-                        room.prepare_mamba(self.isa, index, &self.mamba_row(inputs, biases, row, heads.clone()));
+                        scratch.prepare_mamba(self.isa, index, &self.mamba_row(inputs, biases, row, heads.clone()));
                     }
                 }
             }
             for (index, strip) in strips.clone().enumerate() {
                 let (cells, columns) = (self.slots.strip(head, strip), columns(strip..strip + 1));
-                let results = &mut [[0.0; STATE_COLUMNS]; DeltaHead::ROWS][..rows.len()];
+                let results = &mut [[0.0; STATE_COLUMNS]; DeltaScratch::ROWS][..rows.len()];
                 // SAFETY: each sequence, head and strip is one piece's, and none writes a slot that another touches.
                 unsafe {
-                    self.slots.carry(Run { from: source, ..run }, cells.clone(), cells.clone());
+                    self.slots.copy_state(Run { from: source, ..run }, cells.clone(), cells.clone());
                     let state = self.slots.table.cells(run.to as usize, cells).as_chunks_mut().0;
                     match self.mamba {
-                        None => room.advance(self.isa, index, state, results),
+                        None => scratch.advance(self.isa, index, state, results),
                         Some([_, skips]) => {
                             let own = strip * STATE_COLUMNS / value_dim;
                             let strip = MambaStrip { index, head: own, skip: skips[head + own] };
-                            room.advance_mamba(self.isa, strip, state, results);
+                            scratch.advance_mamba(self.isa, strip, state, results);
                         }
                     }
                     for (row, result) in rows.clone().zip(results) {
-                        self.out
-                            .cells(run.first as usize + row, columns.clone())
-                            .copy_from_slice(&result[..columns.len()]);
+                        let out = self.out.cells(run.first as usize + row, columns.clone());
+                        out.copy_from_slice(&result[..columns.len()]);
                     }
                 }
             }
@@ -243,8 +242,8 @@ impl DeltaNode<'_> {
     fn norm_and_gate(&self, row: usize) {
         let (value_dim, normed) = (self.shape.value_dim, &mut [0.0; Delta::MAX_DIM][..self.shape.value_dim]);
         // SAFETY: each row is one piece's.
-        for (out, gate) in unsafe { self.out.row(row) }.chunks_mut(value_dim).zip(self.gate.row(row).chunks(value_dim))
-        {
+        let heads = unsafe { self.out.row(row) }.chunks_mut(value_dim);
+        for (out, gate) in heads.zip(self.gate.row(row).chunks(value_dim)) {
             rms_norm(self.isa, out, Some(self.norm.0), self.norm.1, normed);
             if self.shape.silu_gate {
                 normed.iter_mut().zip(gate).for_each(|(normed, gate)| *normed *= gate);
@@ -261,12 +260,11 @@ impl DeltaNode<'_> {
                 // SAFETY: each run is one piece's, and no run writes a slot that another touches.
                 unsafe {
                     match source.checked_sub(EARLIER) {
-                        Some(own) => self
-                            .slots
-                            .table
-                            .cells(run.to as usize, cells(row))
-                            .copy_from_slice(input.row(run.first as usize + own)),
-                        None => self.slots.carry(run, cells(source), cells(row)),
+                        Some(own) => {
+                            let kept = self.slots.table.cells(run.to as usize, cells(row));
+                            kept.copy_from_slice(input.row(run.first as usize + own));
+                        }
+                        None => self.slots.copy_state(run, cells(source), cells(row)),
                     }
                 }
             }

@@ -3,17 +3,19 @@
 use bytemuck::{cast_slice, cast_slice_mut};
 use offload_kernels::{
     Choice,
-    cpu::{Activations, STRIP_ROWS, Strip, StripOf, apply_gate, apply_own_gate, mix, multiply, prefetch},
+    cpu::{
+        Activations, STRIP_ROWS, Strip, StripOf, activate_in_place, apply_gate, multiply, prefetch,
+        weighted_sum_of_strips,
+    },
 };
 use offload_placement::{Gated, TensorId};
 
 use super::{
-    Workspace,
     groups::Group,
-    linear::{STORES_AHEAD, Target, locate, project},
+    linear::{STORES_AHEAD, Target, find_in_lists, project},
+    matmul_split::MatmulSplit,
     memory::{Input, Table, block},
-    sharing::Sharing,
-    workers::Workers,
+    workers::{SharedBuffers, Workers},
 };
 
 /// Rows of one strip that a piece of the experts' sum adds up, at least.
@@ -38,14 +40,14 @@ fn add_bias(strip: &mut Strip, bias: &[f32]) {
 /// Returns the bytes of weights read.
 pub(super) fn dense(
     workers: &mut Workers<'_>,
-    space: &mut Workspace,
+    space: &mut SharedBuffers,
     gated: Gated,
     x: Input<'_>,
     out: Table<'_, f32>,
 ) -> u64 {
     space.groups.all_to_one(x.rows());
-    let buffers @ [_, hidden] = &encode(workers, gated, x, x.rows(), [&mut space.input, &mut space.hidden]);
-    activate(workers, gated, &space.groups.groups, &space.groups.rows, buffers);
+    let buffers = encode(workers, gated, x, x.rows(), [&mut space.input, &mut space.hidden]);
+    activate(workers, gated, &space.groups.groups, &space.groups.rows, &buffers);
     let target = Target {
         first: 0,
         weight: workers.matrix(gated.down, 0),
@@ -53,7 +55,7 @@ pub(super) fn dense(
         bias: biases(workers, gated).map(|[_, _, down]| down),
         out,
     };
-    project(workers, hidden, x.rows(), [target]);
+    project(workers, &buffers[1], x.rows(), [target]);
     expert_bytes(workers, gated)
 }
 
@@ -63,19 +65,19 @@ pub(super) fn dense(
 /// them, or gives up.
 pub(crate) fn routed(
     workers: &mut Workers<'_>,
-    space: &mut Workspace,
+    space: &mut SharedBuffers,
     gated: Gated,
     [x, choices]: [Input<'_>; 2],
     out: Table<'_, f32>,
     mut next_pass: impl FnMut(&mut [Group]) -> Option<usize>,
 ) -> u64 {
     let (choices, used): (&[Choice], _) = (cast_slice(choices.values), choices.width / 2);
-    let woken = space.groups.sort(choices, used);
+    let active_experts = space.groups.sort(choices, used);
     let (groups, strips) = (&mut space.groups, out.width.div_ceil(STRIP_ROWS));
     let places = groups.rows.len();
     // Strip by strip, so that each product writes one unbroken run.
     let results: &mut [Strip] = cast_slice_mut(&mut space.partial[..strips * places * size_of::<Strip>()]);
-    if woken > 0 {
+    if active_experts > 0 {
         let buffers = encode(workers, gated, x, places, [&mut space.input, &mut space.hidden]);
         let (table, mut left) = (Table::new(results, strips, places), &mut groups.groups[..]);
         while !left.is_empty() {
@@ -99,13 +101,14 @@ pub(crate) fn routed(
                 out.prefetch(row + STORES_AHEAD, columns.clone());
                 // In the router's order, so that a row's sum does not depend on its batch.
                 let here = choices.iter().zip(places).filter(|(choice, _)| choice.expert != Choice::ELSEWHERE);
-                let sum = mix(isa, here.map(|(choice, &place)| (choice.weight, &results[place as usize])));
+                let sum =
+                    weighted_sum_of_strips(isa, here.map(|(choice, &place)| (choice.weight, &results[place as usize])));
                 // SAFETY: each strip of columns is one piece's.
                 sum.store(1.0, unsafe { out.cells(row, columns.clone()) });
             }
         }
     });
-    woken as u64 * expert_bytes(workers, gated)
+    active_experts as u64 * expert_bytes(workers, gated)
 }
 
 /// `x` encoded for gate and up, and room for what so many `places` pass to down.
@@ -128,26 +131,28 @@ fn project_down(
     hidden: &Activations<'_>,
     results: Table<'_, Strip>,
 ) {
-    let (program, files, counting) = (workers.program, &workers.tensors.files, workers.counting);
+    let (program, files, row_indices) = (workers.program, &workers.tensors.files, workers.row_indices);
     let (width, biases) = (program[gated.down].rows, biases(workers, gated));
-    let least_rows = groups.iter().map(|group| group.places.len()).min().unwrap_or(0);
-    let sharing = Sharing::whole_strips(workers.team.threads(), least_rows, groups.len() * width);
-    let pieces = sharing.pieces(width);
+    let min_rows = groups.iter().map(|group| group.places.len()).min().unwrap_or(0);
+    let split = MatmulSplit::whole_strips(workers.team.threads(), min_rows, groups.len() * width);
+    let pieces = split.pieces(width);
     workers.team.run(groups.len() * pieces, |piece, scratch| {
         let group = &groups[piece / pieces];
         let weight = files.matrix(program, gated.down, group.expert);
         // SAFETY: each group and strip is one piece's, and `multiply` has let go of it before the bias is added.
         let results_of = |first: usize| unsafe { results.cells(first / STRIP_ROWS, group.places.clone()) };
-        let strips = sharing.strips(piece % pieces, width);
+        let strips = split.strips(piece % pieces, width);
         let next_group = groups.get(piece / pieces + 1).filter(|_| (piece + 1).is_multiple_of(pieces));
-        let starts = sharing.starts(next_group.map(|group| files.matrix(program, gated.down, group.expert)));
+        let starts = split.starts(next_group.map(|group| files.matrix(program, gated.down, group.expert)));
         let parts = strips.clone().zip(starts);
         let parts = parts.map(|(outputs, next)| StripOf { weight, next, out: results_of(outputs.start), outputs });
-        multiply(parts, hidden, &counting[group.places.clone()], &mut scratch.panel);
+        multiply(parts, hidden, &row_indices[group.places.clone()], &mut scratch.panel);
         if let Some([_, _, bias]) = biases {
             for strip in strips {
                 let bias = &bias[group.expert * width..][strip.clone()];
-                results_of(strip.start).iter_mut().for_each(|result| add_bias(result, bias));
+                for result in results_of(strip.start) {
+                    add_bias(result, bias);
+                }
             }
         }
     });
@@ -201,7 +206,9 @@ fn activate(
         if gated.has_gate() {
             let ([gate, up], columns) = (outs, block(piece % pieces, STRIP_ROWS, width));
             for (strips, bias) in [&mut *gate, &mut *up].into_iter().zip(biases.into_iter().flatten()) {
-                strips.iter_mut().for_each(|strip| add_bias(strip, &bias[group.expert * width..][columns.clone()]));
+                for strip in &mut *strips {
+                    add_bias(strip, &bias[group.expert * width..][columns.clone()]);
+                }
             }
             apply_gate(isa, gated.activation, gate, up);
             write(columns, gate);
@@ -209,9 +216,11 @@ fn activate(
             for ((_, strip), up) in present().zip(outs) {
                 let columns = block(strip, STRIP_ROWS, width);
                 if let Some([_, bias, _]) = biases {
-                    up.iter_mut().for_each(|strip| add_bias(strip, &bias[group.expert * width..][columns.clone()]));
+                    for strip in &mut *up {
+                        add_bias(strip, &bias[group.expert * width..][columns.clone()]);
+                    }
                 }
-                apply_own_gate(isa, gated.activation, up);
+                activate_in_place(isa, gated.activation, up);
                 write(columns, up);
             }
         }
@@ -220,7 +229,7 @@ fn activate(
         let count = groups.iter().map(|group| group.places.len()).sum();
         workers.for_rows(count, |index| {
             let (group, index) =
-                locate(groups.iter().map(|group| group.places.len()), index).expect("a group has the place");
+                find_in_lists(groups.iter().map(|group| group.places.len()), index).expect("a group has the place");
             // SAFETY: each place goes to one thread, and nothing multiplies it yet.
             unsafe { hidden.finish(groups[group].places.start + index) };
         });

@@ -14,7 +14,7 @@ pub(crate) struct Group {
 }
 
 /// Sized once, so that sorting allocates nothing.
-pub(crate) struct Groups {
+pub(crate) struct ChoicesByExpert {
     pub groups: Vec<Group>,
     /// The row at each place of the sorted order.
     pub rows: Vec<u32>,
@@ -24,9 +24,9 @@ pub(crate) struct Groups {
     tallies: Vec<usize>,
 }
 
-impl Groups {
+impl ChoicesByExpert {
     pub fn with_capacity(choices: usize, experts: usize) -> Self {
-        Groups {
+        ChoicesByExpert {
             groups: Vec::with_capacity(experts + choices.div_ceil(BLOCK_ROWS)),
             rows: Vec::with_capacity(choices),
             places: vec![0; choices],
@@ -51,8 +51,10 @@ impl Groups {
     pub fn sort(&mut self, choices: &[Choice], used: usize) -> usize {
         let here = || choices.iter().enumerate().filter(|(_, choice)| choice.expert != Choice::ELSEWHERE);
         self.tallies.fill(0);
-        here().for_each(|(_, choice)| self.tallies[choice.expert as usize] += 1);
-        let woken = self.tallies.iter().filter(|&&count| count > 0).count();
+        for (_, choice) in here() {
+            self.tallies[choice.expert as usize] += 1;
+        }
+        let active_experts = self.tallies.iter().filter(|&&count| count > 0).count();
 
         self.groups.clear();
         let mut end = 0;
@@ -67,6 +69,6 @@ impl Groups {
             (self.rows[*place], self.places[index]) = ((index / used) as u32, *place as u32);
             *place += 1;
         }
-        woken
+        active_experts
     }
 }

@@ -6,9 +6,9 @@ use offload_placement::{CpuWorkspace, TensorId};
 
 use super::{
     linear::{Target, project},
+    matmul_split::MatmulSplit,
     memory::{Input, Table, block},
-    sharing::Sharing,
-    workers::{BLOCK_ROWS, Room, Workers},
+    workers::{BLOCK_ROWS, ScratchBuffer, Workers},
 };
 
 /// Returns the bytes of weights read.
@@ -43,25 +43,25 @@ fn project_narrow_heads(
     x: Input<'_>,
     out: Table<'_, f32>,
 ) -> u64 {
-    let Workers { isa, phase, program, tensors, counting, .. } = *workers;
+    let Workers { isa, phase, program, tensors, row_indices, .. } = *workers;
     let (tensor, rows) = (&program[stack], x.rows());
-    let most_rows = BLOCK_ROWS.min(size_of::<Room>() / Activations::row_bytes(tensor.columns, [tensor.format]));
-    let (blocks, sharing) = (rows.div_ceil(most_rows), Sharing::whole_strips(1, rows, tensor.rows));
+    let max_rows = BLOCK_ROWS.min(size_of::<ScratchBuffer>() / Activations::row_bytes(tensor.columns, [tensor.format]));
+    let (blocks, split) = (rows.div_ceil(max_rows), MatmulSplit::whole_strips(1, rows, tensor.rows));
     workers.team.run(tensor.matrices * blocks, |piece, scratch| {
         let (head, rows) = (piece / blocks, block(piece % blocks, rows.div_ceil(blocks), rows));
         let size = [rows.len(), tensor.columns];
-        let input = Activations::new(cast_slice_mut(&mut scratch.room), isa, phase, size, [tensor.format]);
+        let input = Activations::new(cast_slice_mut(&mut scratch.buffer), isa, phase, size, [tensor.format]);
         for (index, row) in rows.clone().enumerate() {
             // SAFETY: the room is this thread's.
             unsafe { input.write(index, &x.row(row)[block(head, tensor.columns, x.width)]) };
         }
         let weight = tensors.files.matrix(program, stack, head);
-        for piece in 0..sharing.pieces(tensor.rows) {
-            let strips = sharing.strips(piece, tensor.rows);
+        for piece in 0..split.pieces(tensor.rows) {
+            let strips = split.strips(piece, tensor.rows);
             let parts = strips.clone().zip(&mut scratch.strips);
             let parts =
                 parts.map(|(outputs, out)| StripOf { weight, outputs, next: None, out: &mut out[..rows.len()] });
-            multiply(parts, &input, &counting[..rows.len()], &mut scratch.panel);
+            multiply(parts, &input, &row_indices[..rows.len()], &mut scratch.panel);
             for (columns, products) in strips.zip(&scratch.strips) {
                 let start = head * tensor.rows;
                 for (row, product) in rows.clone().zip(products) {

@@ -6,13 +6,13 @@ use offload_kernels::{
 };
 
 use super::{
+    matmul_split::MatmulSplit,
     memory::{Table, block},
-    sharing::Sharing,
     workers::Workers,
 };
 
 /// The most matrices that share one operation's pieces. More take turns.
-pub(super) const MOST_TOGETHER: usize = 4;
+pub(super) const MAX_FUSED_MATRICES: usize = 4;
 
 /// How many rows ahead a strip's place in the output is fetched. Its rows lie too far apart for the processor to guess.
 pub(super) const STORES_AHEAD: usize = 16;
@@ -30,7 +30,7 @@ pub(crate) struct Target<'a> {
 }
 
 /// Which of several lists with these `lengths` holds item `index` of them all, and the item's place in it.
-pub(super) fn locate(lengths: impl Iterator<Item = usize>, mut index: usize) -> Option<(usize, usize)> {
+pub(super) fn find_in_lists(lengths: impl Iterator<Item = usize>, mut index: usize) -> Option<(usize, usize)> {
     for (list, length) in lengths.enumerate() {
         if index < length {
             return Some((list, index));
@@ -47,27 +47,27 @@ pub(crate) fn project<'a>(
     rows: usize,
     targets: impl IntoIterator<Item = Target<'a>>,
 ) -> u64 {
-    let (mut targets, counting, mut bytes) = (targets.into_iter().peekable(), workers.counting, 0);
+    let (mut targets, row_indices, mut bytes) = (targets.into_iter().peekable(), workers.row_indices, 0);
     while targets.peek().is_some() {
-        let together: [_; MOST_TOGETHER] = std::array::from_fn(|_| targets.next());
+        let together: [_; MAX_FUSED_MATRICES] = std::array::from_fn(|_| targets.next());
         let outputs = together.iter().flatten().map(|target| target.weight.rows()).sum();
-        let sharing = Sharing::new(workers.team.threads(), rows, outputs);
-        let pieces_of = |target: &Target<'_>| sharing.pieces(target.weight.rows());
+        let split = MatmulSplit::new(workers.team.threads(), rows, outputs);
+        let pieces_of = |target: &Target<'_>| split.pieces(target.weight.rows());
         let pieces: usize = together.iter().flatten().map(pieces_of).sum();
         bytes += together.iter().flatten().map(|target| target.weight.bytes().len() as u64).sum::<u64>();
-        workers.team.run(sharing.blocks(rows) * pieces, |piece, scratch| {
-            let rows = block(piece / pieces, sharing.block_rows, rows);
-            let (index, own_piece) =
-                locate(together.iter().flatten().map(pieces_of), piece % pieces).expect("a target has the piece");
+        workers.team.run(split.blocks(rows) * pieces, |piece, scratch| {
+            let rows = block(piece / pieces, split.block_rows, rows);
+            let (index, own_piece) = find_in_lists(together.iter().flatten().map(pieces_of), piece % pieces)
+                .expect("a target has the piece");
             let mut rest = together[index..].iter().flatten();
             let target @ &Target { weight, scale, bias, out, first } = rest.next().expect("it was located");
             // Within a matrix, the next piece's strips follow this one's.
             let following = rest.next().filter(|_| own_piece + 1 == pieces_of(target)).map(|next| next.weight);
-            let strips = sharing.strips(own_piece, weight.rows());
-            let parts = strips.clone().zip(sharing.starts(following)).zip(&mut scratch.strips);
+            let strips = split.strips(own_piece, weight.rows());
+            let parts = strips.clone().zip(split.starts(following)).zip(&mut scratch.strips);
             let parts =
                 parts.map(|((outputs, next), out)| StripOf { weight, outputs, next, out: &mut out[..rows.len()] });
-            multiply(parts, input, &counting[rows.clone()], &mut scratch.panel);
+            multiply(parts, input, &row_indices[rows.clone()], &mut scratch.panel);
             for (columns, products) in strips.zip(&scratch.strips) {
                 let places = first + columns.start..first + columns.end;
                 for (row, product) in rows.clone().zip(products) {

@@ -58,7 +58,7 @@ impl SegmentRun<'_> {
         workers.team.run(sequences.clone().count() * spans, |piece, _| {
             let runs = sequences.clone().nth(piece / spans).expect("each piece has a sequence");
             let (run, channels) = (runs[runs.len() - 1], block(piece % spans, CHANNELS, shape.channels));
-            let history_of = |run| History { shape, run, channels: channels.clone(), input, slots };
+            let history_of = |run| ConvolutionInputs { shape, run, channels: channels.clone(), input, slots };
             let history = history_of(run);
             for step in 0..run.rows as usize {
                 let taps = (0..shape.taps).filter_map(|tap| {
@@ -69,7 +69,9 @@ impl SegmentRun<'_> {
                 let out = unsafe { out.cells(row, channels.clone()) };
                 add_convolved(isa, taps, &residual.row(row)[channels.clone()], out);
             }
-            runs.iter().for_each(|&run| history_of(run).keep_last_rows());
+            for &run in runs {
+                history_of(run).keep_last_rows();
+            }
         });
         (batch.runs.len() * shape.state_bytes()) as u64
     }
@@ -77,7 +79,7 @@ impl SegmentRun<'_> {
 
 /// Some channels of one run's inputs, after those that its slot has kept. No other thread has the same channels of
 /// the run, and no run writes a slot that another touches.
-struct History<'a> {
+struct ConvolutionInputs<'a> {
     shape: DilatedConvolution,
     run: Run,
     channels: Range<usize>,
@@ -85,7 +87,7 @@ struct History<'a> {
     slots: Table<'a, f32>,
 }
 
-impl History<'_> {
+impl ConvolutionInputs<'_> {
     fn cells(&self, step: usize) -> Range<usize> {
         let start = step * self.shape.channels;
         start + self.channels.start..start + self.channels.end

@@ -2,37 +2,34 @@
 
 use std::{f32::consts::SQRT_2, ops::Range};
 
-use bytemuck::{cast_slice, cast_slice_mut};
 use offload_kernels::{
-    Choice, KvFormat,
+    KvFormat,
     cpu::{
         activate, add_to_streams, apply_sigmoid_gates, apply_softplus_gates, hyper_connect, layer_norm,
-        mean_of_streams, rms_norm, rotate, route, route_to_named, scale, scaled_sum, soft_cap,
+        mean_of_streams, rms_norm, rotate, scale, scaled_sum, soft_cap,
     },
 };
 use offload_placement::{Node, NpuLayout, Op};
 
 use super::{
-    Workspace,
     arena::Values,
-    attention::Caches,
-    deal,
-    delta::{DeltaNode, Slots},
+    attention::NodeCaches,
+    delta::{DeltaNode, StateSlots},
     feed_forward,
     head_linear::project_heads,
     linear::{Target, project},
     memory::{Input, Table, block},
-    workers::Workers,
+    workers::{SharedBuffers, Workers},
 };
 use crate::Batch;
 
 /// Values in a piece of an operation whose rows are long enough to share between threads.
-const SPAN: usize = 4096;
+const PIECE_COLUMNS: usize = 4096;
 
 /// One segment's state from node to node.
 pub(crate) struct SegmentRun<'a> {
     pub workers: Workers<'a>,
-    pub space: &'a mut Workspace,
+    pub space: &'a mut SharedBuffers,
     pub values: Values<'a>,
     pub batch: &'a Batch,
     pub kv_format: KvFormat,
@@ -43,7 +40,7 @@ pub(crate) struct SegmentRun<'a> {
 
 impl SegmentRun<'_> {
     /// Runs `node`, with any caches that it has. Returns the bytes of weights and cache read.
-    pub fn run(&mut self, node: &Node, [cache, second_cache]: Caches<'_>) -> u64 {
+    pub fn run(&mut self, node: &Node, [cache, second_cache]: NodeCaches<'_>) -> u64 {
         let Self { workers, space, values, batch, .. } = self;
         let (isa, program) = (workers.isa, workers.program);
         let rows = batch.count(program[node.outputs[0]].rows);
@@ -96,9 +93,8 @@ impl SegmentRun<'_> {
                 fill_rows(workers, out, rows, |row, out| {
                     // SAFETY: each row goes to one thread.
                     let others = unsafe { others.row(row) }.chunks_mut(others.width / parts);
-                    for ((part, start), rest) in
-                        x.row(row).chunks(x.width / parts).zip(out.chunks_mut(first)).zip(others)
-                    {
+                    let parts = x.row(row).chunks(x.width / parts);
+                    for ((part, start), rest) in parts.zip(out.chunks_mut(first)).zip(others) {
                         start.copy_from_slice(&part[..first]);
                         rest.copy_from_slice(&part[first..]);
                     }
@@ -230,32 +226,7 @@ impl SegmentRun<'_> {
                 project(workers, &x, rows, targets)
             }
             &Op::HeadLinear { weight, scale } => project_heads(workers, &mut space.input, weight, scale, input(0), out),
-            &Op::Route { router, logit_scale, bias, selection_bias, expert_scales, routing } => {
-                let [bias, selection_bias, expert_scales] =
-                    [bias, selection_bias, expert_scales].map(|vector| vector.map(|vector| workers.vector(vector)));
-                let x = workers.encode(input(0), &mut space.input, [router].into_iter());
-                let logits = Table::new(cast_slice_mut(&mut space.partial), rows, routing.experts);
-                let target =
-                    Target { weight: workers.matrix(router, 0), scale: logit_scale, bias, out: logits, first: 0 };
-                let bytes = project(workers, &x, rows, [target]);
-                let named = (node.inputs.len() > 1).then(|| input(1));
-                let (x, identities) = (input(0), node.outputs.get(1).map(|&value| values.output(value)));
-                fill_rows(workers, out, rows, |row, out| {
-                    let choices: &mut [Choice] = cast_slice_mut(out);
-                    // SAFETY: each row goes to one thread.
-                    let (logits, identities) = unsafe { (logits.row(row), identities.map(|table| table.row(row))) };
-                    match named {
-                        Some(named) => route_to_named(isa, routing, logits, named.row(row), expert_scales, choices),
-                        None => route(isa, routing, logits, selection_bias, expert_scales, choices),
-                    }
-                    if let Some(identities) = identities {
-                        let chosen = choices.iter().filter(|choice| choice.expert == Choice::ELSEWHERE);
-                        let weight: f32 = chosen.map(|choice| choice.weight).sum();
-                        identities.iter_mut().zip(x.row(row)).for_each(|(out, x)| *out = weight * x);
-                    }
-                });
-                bytes
-            }
+            Op::Route { .. } => self.route(node, rows),
             &Op::Ffn(gated) => feed_forward::dense(workers, space, gated, input(0), out),
             &Op::Experts(gated) => {
                 feed_forward::routed(workers, space, gated, [input(0), input(1)], out, |all| Some(all.len()))
@@ -275,7 +246,7 @@ impl SegmentRun<'_> {
                     norm: (workers.vector(weights.norm.weight), weights.norm.eps),
                     mamba: weights.mamba.map(|mamba| [mamba.biases, mamba.skips].map(|own| workers.vector(own))),
                     runs: &batch.runs,
-                    slots: Slots::new(shape, cache.expect("delta attention has states")),
+                    slots: StateSlots::new(shape, cache.expect("delta attention has states")),
                     inputs: [0, 1, 2].map(input),
                     decay: input(3),
                     beta: input(4),
@@ -285,29 +256,11 @@ impl SegmentRun<'_> {
                 delta.run(workers)
             }
             Op::Deal { experts, hands } => {
-                let choices = input(0);
-                let all = (0..rows).flat_map(|row| cast_slice::<_, Choice>(choices.row(row)));
-                let dealt = deal::runs(hands, *experts, all, batch);
-                for ((hand, run), &output) in hands.iter().zip(dealt).zip(&node.outputs) {
-                    let first_held = hand.experts(*experts).start;
-                    fill_rows(workers, values.output(output), rows, |row, out| {
-                        out.copy_from_slice(choices.row(row));
-                        deal::keep(cast_slice_mut(out), &run, first_held);
-                    });
-                }
+                self.split_between_ranks(node, *experts, hands, rows);
                 0
             }
-            Op::Claim(gated) => {
-                let held = self.npu.share_of(gated.gate).expect("the host claims only for the NPU") as u32;
-                for (&output, is_claimed) in node.outputs.iter().zip([true, false]) {
-                    let choices = input(0);
-                    fill_rows(workers, values.output(output), rows, |row, out| {
-                        out.copy_from_slice(choices.row(row));
-                        let choices = cast_slice_mut::<_, Choice>(out).iter_mut();
-                        let others = choices.filter(|choice| (choice.expert < held) != is_claimed);
-                        others.for_each(|choice| choice.expert = Choice::ELSEWHERE);
-                    });
-                }
+            &Op::Claim(gated) => {
+                self.split_with_npu(node, gated, rows);
                 0
             }
         }
@@ -315,7 +268,12 @@ impl SegmentRun<'_> {
 }
 
 /// Gives each row of `out`, which nothing else refers to, to `fill`.
-fn fill_rows(workers: &mut Workers<'_>, out: Table<'_, f32>, rows: usize, fill: impl Fn(usize, &mut [f32]) + Sync) {
+pub(super) fn fill_rows(
+    workers: &mut Workers<'_>,
+    out: Table<'_, f32>,
+    rows: usize,
+    fill: impl Fn(usize, &mut [f32]) + Sync,
+) {
     // SAFETY: each row goes to one thread.
     workers.for_rows(rows, |row| fill(row, unsafe { out.row(row) }));
 }
@@ -341,9 +299,9 @@ fn fill_spans(
     rows: usize,
     fill: impl Fn(usize, Range<usize>, &mut [f32]) + Sync,
 ) {
-    let spans = out.width.div_ceil(SPAN);
+    let spans = out.width.div_ceil(PIECE_COLUMNS);
     workers.team.run(rows * spans, |piece, _| {
-        let (row, columns) = (piece / spans, block(piece % spans, SPAN, out.width));
+        let (row, columns) = (piece / spans, block(piece % spans, PIECE_COLUMNS, out.width));
         // SAFETY: each row and span is one piece's.
         fill(row, columns.clone(), unsafe { out.cells(row, columns) });
     });

@@ -22,13 +22,13 @@ use crossbeam::utils::CachePadded;
 use offload_kernels::cpu::prefetch;
 use rayon::ThreadPool;
 
-use super::upcoming::FirstReads;
+use super::prefetch::PrefetchRanges;
 
 /// How long a waiting thread spins before it sleeps.
 const SPIN: Duration = Duration::from_micros(50);
 
 /// The most pieces that a thread takes in one step.
-const MOST_AT_ONCE: usize = 16;
+const MAX_PIECES_AT_ONCE: usize = 16;
 
 /// The bytes of each run that a waiting thread fetches before it looks at the others again.
 const FETCH_STEP: usize = 512;
@@ -40,14 +40,14 @@ pub(super) fn first_piece(pieces: usize, thread: usize, threads: usize) -> usize
 
 /// A number that threads wait on.
 #[derive(Default)]
-struct Counter {
+struct WaitCounter {
     value: AtomicUsize,
     sleepers: AtomicUsize,
     lock: Mutex<()>,
     changed: Condvar,
 }
 
-impl Counter {
+impl WaitCounter {
     fn add(&self, amount: usize) {
         self.value.fetch_add(amount, Ordering::SeqCst);
         if self.sleepers.load(Ordering::SeqCst) > 0 {
@@ -57,7 +57,7 @@ impl Counter {
     }
 
     /// Returns the first value seen that is at least `least`, and fetches the `upcoming` runs until then.
-    fn wait_for(&self, least: usize, spin: Duration, mut upcoming: FirstReads) -> usize {
+    fn wait_for(&self, least: usize, spin: Duration, mut upcoming: PrefetchRanges) -> usize {
         let reached = || Some(self.value.load(Ordering::SeqCst)).filter(|&value| value >= least);
         while upcoming.iter().any(|run| !run.is_empty()) && reached().is_none() {
             for run in &mut upcoming {
@@ -74,7 +74,8 @@ impl Counter {
                 }
                 std::hint::spin_loop();
             }
-            if start.get_or_insert_with(Instant::now).elapsed() > spin {
+            let waited = start.get_or_insert_with(Instant::now).elapsed();
+            if waited > spin {
                 self.sleepers.fetch_add(1, Ordering::SeqCst);
                 let guard = self.lock.lock().unwrap_or_else(PoisonError::into_inner);
                 drop(self.changed.wait_while(guard, |()| reached().is_none()));
@@ -84,40 +85,41 @@ impl Counter {
     }
 }
 
-type Work<'a, S> = dyn Fn(usize, &mut S) + Sync + 'a;
+type PieceWork<'a, S> = dyn Fn(usize, &mut S) + Sync + 'a;
 
-struct Shared<S: 'static> {
+struct TeamState<S: 'static> {
     /// For each thread, the end of its run of pieces in the upper half, and the next piece in the lower.
     runs: Box<[CachePadded<AtomicU64>]>,
     /// The current operation. Only a thread that holds one of its pieces reads this.
-    work: UnsafeCell<&'static Work<'static, S>>,
+    work: UnsafeCell<&'static PieceWork<'static, S>>,
     /// For each thread and node, what it reads first after that node.
-    first_reads: Vec<Vec<FirstReads>>,
+    prefetch_ranges: Vec<Vec<PrefetchRanges>>,
     /// The node that the current operation belongs to, or a number past them all.
     node: AtomicUsize,
     /// Operations so far.
-    started: CachePadded<Counter>,
+    started: CachePadded<WaitCounter>,
     /// Pieces so far.
-    ended: CachePadded<Counter>,
+    ended: CachePadded<WaitCounter>,
     panicked: AtomicBool,
     /// One, once the team has been dropped.
-    stopped: Counter,
+    stopped: WaitCounter,
     spin: Duration,
 }
 
 // SAFETY: `work` is written only while no piece is open, and a piece is taken with acquire ordering.
-unsafe impl<S> Sync for Shared<S> {}
+unsafe impl<S> Sync for TeamState<S> {}
 
-impl<S> Shared<S> {
+impl<S> TeamState<S> {
     /// Takes a share of what is left of a run: many pieces at first, to save atomic steps, and single ones at its end.
     fn take_pieces(run: &AtomicU64) -> Option<Range<usize>> {
         let open = |state: u64| Some(state as u32 as usize..(state >> 32) as usize).filter(|left| !left.is_empty());
-        let wanted = (open(run.load(Ordering::Relaxed))?.len() / 2).clamp(1, MOST_AT_ONCE);
-        open(run.fetch_add(wanted as u64, Ordering::Acquire)).map(|left| left.start..left.end.min(left.start + wanted))
+        let wanted = (open(run.load(Ordering::Relaxed))?.len() / 2).clamp(1, MAX_PIECES_AT_ONCE);
+        let left = open(run.fetch_add(wanted as u64, Ordering::Acquire))?;
+        Some(left.start..left.end.min(left.start + wanted))
     }
 
-    fn upcoming(&self, thread: usize) -> FirstReads {
-        let of_thread = self.first_reads.get(thread);
+    fn upcoming(&self, thread: usize) -> PrefetchRanges {
+        let of_thread = self.prefetch_ranges.get(thread);
         of_thread.and_then(|reads| reads.get(self.node.load(Ordering::Relaxed))).cloned().unwrap_or_default()
     }
 
@@ -129,7 +131,8 @@ impl<S> Shared<S> {
                 // SAFETY: the operation stays in place until these pieces are counted as ended.
                 let work = unsafe { *self.work.get() };
                 ended += pieces.len();
-                if catch_unwind(AssertUnwindSafe(|| pieces.for_each(|piece| work(piece, scratch)))).is_err() {
+                let outcome = catch_unwind(AssertUnwindSafe(|| pieces.for_each(|piece| work(piece, scratch))));
+                if outcome.is_err() {
                     self.panicked.store(true, Ordering::Relaxed);
                 }
             }
@@ -142,7 +145,7 @@ impl<S> Shared<S> {
 
 /// The calling thread and its helpers, each with a scratch `S` of its own.
 pub(super) struct Team<S: 'static> {
-    shared: Arc<Shared<S>>,
+    shared: Arc<TeamState<S>>,
     scratch: Box<S>,
     pieces_so_far: usize,
     /// The node that operations now belong to, if threads should fetch what follows it.
@@ -154,16 +157,16 @@ impl<S: Zeroable> Team<S> {
     /// Takes over `pool`. The caller of [`Team::run`] works in the place of its thread 0, which sleeps.
     ///
     /// Helpers stay awake for `expected_gap` longer than usual between operations.
-    pub fn new(pool: ThreadPool, expected_gap: Duration, first_reads: Vec<Vec<FirstReads>>) -> Self {
-        let shared = Arc::new(Shared {
+    pub fn new(pool: ThreadPool, expected_gap: Duration, prefetch_ranges: Vec<Vec<PrefetchRanges>>) -> Self {
+        let shared = Arc::new(TeamState {
             runs: (0..pool.current_num_threads()).map(|_| CachePadded::default()).collect(),
             work: UnsafeCell::new(&|_, _| {}),
-            first_reads,
+            prefetch_ranges,
             node: AtomicUsize::new(usize::MAX),
             started: CachePadded::default(),
             ended: CachePadded::default(),
             panicked: AtomicBool::new(false),
-            stopped: Counter::default(),
+            stopped: WaitCounter::default(),
             spin: SPIN + expected_gap,
         });
         let (team, (ready, all_ready)) = (Arc::clone(&shared), crossbeam::channel::unbounded());
@@ -172,7 +175,7 @@ impl<S: Zeroable> Team<S> {
             // The receiver waits for every thread.
             let _ = ready.send(());
             if context.index() == 0 {
-                team.stopped.wait_for(1, Duration::ZERO, FirstReads::default());
+                team.stopped.wait_for(1, Duration::ZERO, PrefetchRanges::default());
             }
             while team.stopped.value.load(Ordering::SeqCst) == 0 {
                 seen = team.started.wait_for(seen + 1, team.spin, team.upcoming(context.index()));
@@ -195,7 +198,7 @@ impl<S: Zeroable> Team<S> {
         }
         // SAFETY: no piece is open, so no helper reads the cell. `work` outlives its pieces, because this
         // function catches their panics and waits for them all.
-        unsafe { *shared.work.get() = std::mem::transmute::<&Work<'_, S>, &'static Work<'static, S>>(&work) };
+        unsafe { *shared.work.get() = std::mem::transmute::<&PieceWork<'_, S>, &'static PieceWork<'static, S>>(&work) };
         for (thread, run) in shared.runs.iter().enumerate() {
             let [first, end] = [thread, thread + 1].map(|share| first_piece(pieces, share, threads) as u64);
             run.store(end << 32 | first, Ordering::Release);

@@ -1,13 +1,16 @@
 //! What every operation works with: the threads, the instruction set and the model's weights.
 
 use bytemuck::Zeroable;
+use memmap2::MmapMut;
 use offload_kernels::{
     Phase, Weight,
-    cpu::{Activations, DeltaHead, Isa, Panel, Query, Strip},
+    cpu::{Activations, DeltaScratch, Isa, Panel, Query, Strip},
 };
 use offload_placement::{Program, Rates, TensorId};
 
 use super::{
+    angles::RopeAngles,
+    groups::ChoicesByExpert,
     memory::{Input, block},
     team::Team,
 };
@@ -16,38 +19,50 @@ use crate::disk::HostWeights;
 /// Rows of activations that meet one unpacking of a strip. They should stay in the second-level cache.
 pub(super) const BLOCK_ROWS: usize = Rates::BLOCK_ROWS;
 /// The most queries that meet one reading of a KV page.
-pub(super) const MOST_QUERIES: usize = 64;
+pub(super) const MAX_QUERIES: usize = 64;
 /// Rows in a piece of an operation that does little per row.
 const LIGHT_ROWS: usize = 8;
 
 /// Holds a page of latents as floats, or rows of one head, and should stay in the second-level cache.
-pub(super) type Room = [Strip; 2048];
+pub(super) type ScratchBuffer = [Strip; 2048];
 
 /// One thread's own memory.
 #[derive(Zeroable)]
-pub(super) struct Scratch {
+pub(super) struct ThreadScratch {
     pub panel: Panel,
     pub strips: [[Strip; BLOCK_ROWS]; 2],
-    pub queries: [Query; MOST_QUERIES],
-    pub room: Room,
-    pub delta: DeltaHead,
+    pub queries: [Query; MAX_QUERIES],
+    pub buffer: ScratchBuffer,
+    pub delta: DeltaScratch,
+}
+
+/// The buffers that all threads share within a node. [`CpuWorkspace`](offload_placement::CpuWorkspace) sizes them.
+pub(crate) struct SharedBuffers {
+    /// A matmul's encoded input.
+    pub(super) input: MmapMut,
+    /// A feed-forward block's encoded hidden rows.
+    pub(super) hidden: MmapMut,
+    /// Results that a later step of the node combines: of each expert, or of each part of an attention.
+    pub(super) partial: MmapMut,
+    pub(super) angles: RopeAngles,
+    pub(super) groups: ChoicesByExpert,
 }
 
 /// The weights of the nodes that run here.
-pub(crate) struct Tensors {
+pub(crate) struct CpuWeights {
     pub files: HostWeights,
     /// Norm weights and biases as floats, by tensor. Other tensors have none.
     pub vectors: Vec<Vec<f32>>,
 }
 
 pub(crate) struct Workers<'a> {
-    pub(super) team: &'a mut Team<Scratch>,
+    pub(super) team: &'a mut Team<ThreadScratch>,
     pub isa: Isa,
     pub phase: Phase,
     pub program: &'a Program,
-    pub tensors: &'a Tensors,
+    pub tensors: &'a CpuWeights,
     /// `0, 1, 2, …`, for naming consecutive rows.
-    pub counting: &'a [u32],
+    pub row_indices: &'a [u32],
 }
 
 impl<'a> Workers<'a> {
@@ -72,13 +87,8 @@ impl<'a> Workers<'a> {
         readers: impl Iterator<Item = TensorId> + Clone,
     ) -> Activations<'b> {
         let columns = readers.clone().next().map_or(0, |reader| self.program[reader].columns);
-        Activations::new(
-            buffer,
-            self.isa,
-            self.phase,
-            [rows, columns],
-            readers.map(|reader| self.program[reader].format),
-        )
+        let formats = readers.map(|reader| self.program[reader].format);
+        Activations::new(buffer, self.isa, self.phase, [rows, columns], formats)
     }
 
     /// Encodes `x` once for all its `readers`.

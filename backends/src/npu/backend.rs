@@ -8,13 +8,13 @@ use offload_placement::{DeviceId, NodeId, Op, Plan};
 
 use super::{
     Npu, NpuError,
-    load::{Loader, Stack},
-    nodes::{NodeRun, Workspace},
+    load::{LoadedStack, MatrixLoader},
+    nodes::{NodeRun, NpuBuffers},
     timings::ms_since,
 };
 use crate::{
     Backend, BackendError, SegmentStats, Ticket, Weights,
-    cpu::{Processor, arena::Values, groups::Groups, memory::reserve, unpack_vectors},
+    cpu::{Processor, arena::Values, groups::ChoicesByExpert, memory::reserve, unpack_vectors},
 };
 
 /// The NPU, loaded with its part of a plan.
@@ -23,10 +23,10 @@ pub struct NpuBackend {
     plan: Arc<Plan>,
     device: DeviceId,
     isa: Isa,
-    stacks: BTreeMap<NodeId, Vec<Stack>>,
+    stacks: BTreeMap<NodeId, Vec<LoadedStack>>,
     vectors: Vec<Vec<f32>>,
-    counting: Vec<u32>,
-    space: Workspace,
+    row_indices: Vec<u32>,
+    space: NpuBuffers,
     /// One per frame.
     arenas: Vec<MmapMut>,
 }
@@ -43,24 +43,23 @@ impl NpuBackend {
     ) -> Result<Self, BackendError> {
         let (program, rows, vectors) =
             (plan.program(), plan.limits().batch_rows, unpack_vectors(&plan, device, weights));
-        let loader = Loader::new(npu, &plan, weights);
-        let nodes = plan
-            .npu()
-            .domains
-            .iter()
-            .enumerate()
-            .flat_map(|(domain, nodes)| nodes.iter().map(move |node| (node, domain)));
-        let stacks = processor.pool()?.install(|| {
-            nodes
-                .map(|(node, domain)| Ok((node.id, loader.node(node, domain)?)))
-                .collect::<Result<_, _>>()
-                .map_err(NpuError::of_tier)
-        })?;
+        let loader = MatrixLoader::new(npu, &plan, weights);
+        let mut stacks = BTreeMap::new();
+        let upload = || {
+            for (domain, nodes) in plan.npu().domains.iter().enumerate() {
+                for node in nodes {
+                    stacks.insert(node.id, loader.node(node, domain)?);
+                }
+            }
+            Ok(())
+        };
+        processor.pool()?.install(upload).map_err(NpuError::into_backend_error)?;
 
-        let blocks = plan.npu().nodes().filter(|node| matches!(program[node.id].op, Op::Experts(_)));
-        let [experts, used] = blocks.fold([0; 2], |[experts, used], node| {
-            [node.matrices.max(experts), program.experts_used(&program[node.id]).max(used)]
-        });
+        let (mut experts, mut used) = (0, 0);
+        for node in plan.npu().nodes().filter(|node| matches!(program[node.id].op, Op::Experts(_))) {
+            experts = experts.max(node.matrices);
+            used = used.max(program.experts_used(&program[node.id]));
+        }
         let arenas = (0..plan.schedule().batches_in_flight).map(|_| reserve(plan.schedule().arenas[device.0].bytes));
         Ok(NpuBackend {
             npu: npu.clone(),
@@ -69,8 +68,8 @@ impl NpuBackend {
             isa: processor.isa,
             stacks,
             vectors,
-            counting: (0..rows as u32).collect(),
-            space: Workspace::new(plan.npu().workspace, rows, Groups::with_capacity(rows * used, experts))?,
+            row_indices: (0..rows as u32).collect(),
+            space: NpuBuffers::new(plan.npu().workspace, rows, ChoicesByExpert::with_capacity(rows * used, experts))?,
             arenas: arenas.collect::<Result<_, _>>()?,
         })
     }
@@ -79,7 +78,7 @@ impl NpuBackend {
 /// The vendor's calls block, so the NPU has no queue.
 impl Backend for NpuBackend {
     fn finish(&mut self, Ticket { job }: Ticket) -> Result<SegmentStats, BackendError> {
-        let NpuBackend { npu, plan, device, isa, stacks, vectors, counting, space, arenas } = self;
+        let NpuBackend { npu, plan, device, isa, stacks, vectors, row_indices, space, arenas } = self;
         let (program, schedule) = (plan.program(), plan.schedule());
         let (segment, frame) = (&schedule.segments[job.segment], &*job.frame);
         let mut values = Values::new(&mut arenas[frame.index], &schedule.arenas[device.0], program, &frame.batch);
@@ -91,8 +90,8 @@ impl Backend for NpuBackend {
             let (node, stacks) = (&program[*id], &stacks[id]);
             let rows = frame.batch.count(program[node.outputs[0]].rows);
             if rows > 0 {
-                let run = NodeRun { npu, isa: *isa, program, node, stacks, vectors, counting, rows };
-                stats += run.run(space, &values).map_err(NpuError::of_tier)?;
+                let run = NodeRun { npu, isa: *isa, program, node, stacks, vectors, row_indices, rows };
+                stats += run.run(space, &values).map_err(NpuError::into_backend_error)?;
             }
         }
         stats.npu.total_ms = ms_since(start);

@@ -12,15 +12,15 @@ use offload_placement::{Bits, NpuShape};
 use super::{
     DynamicW4Linear, NpuError, W4LinearConfig, W4RunTimings,
     core::Core,
-    matrix::{Codes, Matrix},
-    memory::{Allocator, Buffer, Pool, Room},
+    matrix::{NpuMatrix, StoredRows},
+    memory::{Allocator, BufferRange, MatrixPool, NpuBuffer},
     process,
-    rknn::Library,
-    worker::{Worker, lock},
+    rknn::RknnLibrary,
+    worker::{NpuThread, lock},
 };
 
 /// For each core, whether it takes part.
-pub(super) type Cores = [bool; NpuShape::CORES];
+pub(super) type CoreMask = [bool; NpuShape::CORES];
 
 /// What the library says of itself and of the kernel's driver.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -31,25 +31,27 @@ pub struct Versions {
     pub driver: String,
 }
 
-struct Shared {
-    workers: [Worker; NpuShape::CORES],
+struct NpuState {
+    workers: [NpuThread; NpuShape::CORES],
     /// Each is used only on its worker.
     cores: [Mutex<Core>; NpuShape::CORES],
-    pools: [Mutex<Pool>; NpuShape::DOMAINS],
+    pools: [Mutex<MatrixPool>; NpuShape::DOMAINS],
     allocator: Arc<Allocator>,
     versions: Option<Versions>,
     /// Quantizes the rows that come as floats.
     isa: Isa,
 }
 
-impl Shared {
+impl NpuState {
     /// Frees the cores' contexts and buffers.
     fn forget_shapes(&self) {
-        self.workers.iter().zip(&self.cores).for_each(|(worker, core)| worker.run(|| lock(core).clear()));
+        for (worker, core) in self.workers.iter().zip(&self.cores) {
+            worker.run(|| lock(core).clear());
+        }
     }
 }
 
-impl Drop for Shared {
+impl Drop for NpuState {
     fn drop(&mut self) {
         self.forget_shapes();
     }
@@ -59,7 +61,7 @@ impl Drop for Shared {
 ///
 /// Contexts belong to it and not to a matrix: all matrices of one shape and domain run in the same ones.
 #[derive(Clone)]
-pub struct Npu(Arc<Shared>);
+pub struct Npu(Arc<NpuState>);
 
 impl Npu {
     /// The name under which the system finds the vendor's library.
@@ -69,25 +71,26 @@ impl Npu {
     ///
     /// This raises the process's limit on file descriptors to 65,536, where it may.
     pub fn open(library: impl AsRef<Path>) -> Result<Npu, NpuError> {
-        let library = Library::open(library.as_ref())?;
+        let library = RknnLibrary::open(library.as_ref())?;
         // Even asking for the versions makes a context.
         if !library.is_simulated {
             process::claim_hardware()?;
         }
         let allocator = Arc::new(Allocator::new(library)?);
         crate::raise_descriptor_limit();
-        let npu = Npu(Arc::new(Shared {
+        let isa =
+            Isa::available().into_iter().find(|&isa| agrees_with_plain(isa)).expect("plain Rust agrees with itself");
+        let npu = Npu(Arc::new(NpuState {
             versions: allocator.versions()?,
-            workers: [Worker::new("0")?, Worker::new("1")?, Worker::new("2")?],
+            workers: [NpuThread::new("0")?, NpuThread::new("1")?, NpuThread::new("2")?],
             cores: array::from_fn(|index| Mutex::new(Core::new(index, Arc::clone(&allocator)))),
             pools: Default::default(),
-            isa: Isa::available()
-                .into_iter()
-                .find(|&isa| agrees_with_plain(isa))
-                .expect("plain Rust agrees with itself"),
+            isa,
             allocator,
         }));
-        npu.versions().map_or(Ok(()), |versions| Npu::check_driver(&versions.driver))?;
+        if let Some(versions) = npu.versions() {
+            Npu::check_driver(&versions.driver)?;
+        }
         for bits in [Bits::Four, Bits::Eight] {
             // This goes to another domain, and comes back to the same contexts with another number of rows.
             for (domain, rows) in [(0, 1), (1, 1), (0, 3)] {
@@ -128,16 +131,11 @@ impl Npu {
             Bits::Four => (bytes[index / 2] << (4 - index % 2 * 4)) as i8 >> 4,
             Bits::Eight => bytes[index] as i8,
         };
-        let codes = Codes::new(bits, k, 2, bytes.chunks(bits.bytes(k)).map(|row| (1.0, row)).collect());
-        let linear = DynamicW4Linear::of(Matrix::upload(self, &codes, 2, domain)?, W4LinearConfig::new(k, n));
+        let codes = StoredRows::new(bits, k, 2, bytes.chunks(bits.bytes(k)).map(|row| (1.0, row)).collect());
+        let linear = DynamicW4Linear::of(NpuMatrix::upload(self, &codes, 2, domain)?, W4LinearConfig::new(k, n));
         let mut out = vec![0.0; rows * n];
-        linear.run_batch_quantized_rows(
-            &linear,
-            &table,
-            &vec![1.0; rows],
-            &Vec::from_iter(0..rows as u32),
-            &mut out,
-        )?;
+        let indices = Vec::from_iter(0..rows as u32);
+        linear.run_batch_quantized_rows(&linear, &table, &vec![1.0; rows], &indices, &mut out)?;
         let expected = (0..rows * n).map(|cell| {
             (0..k).map(|index| i32::from(table[cell / n * k + index]) * i32::from(weight(cell % n * k + index))).sum()
         });
@@ -147,18 +145,18 @@ impl Npu {
     /// Runs `work` on the threads of `cores`, side by side. Returns the first error, or the slowest core's timings.
     pub(super) fn on_threads(
         &self,
-        cores: Cores,
+        cores: CoreMask,
         work: impl Fn(usize) -> Result<W4RunTimings, NpuError> + Sync,
     ) -> Result<W4RunTimings, NpuError> {
         let workers: [_; NpuShape::CORES] = array::from_fn(|core| cores[core].then_some(&self.0.workers[core]));
-        let mut results = Worker::run_each(workers, work).into_iter().flatten();
+        let mut results = NpuThread::run_each(workers, work).into_iter().flatten();
         results.try_fold(W4RunTimings::default(), |slowest, timings| Ok(slowest.slower(timings?)))
     }
 
     /// Like [`Npu::on_threads`], with each core's state and its place among `cores`.
     pub(super) fn on_cores(
         &self,
-        cores: Cores,
+        cores: CoreMask,
         work: impl Fn(&mut Core, usize) -> Result<W4RunTimings, NpuError> + Sync,
     ) -> Result<W4RunTimings, NpuError> {
         self.on_threads(cores, |core| work(&mut lock(&self.0.cores[core]), count(&cores[..core])))
@@ -169,19 +167,19 @@ impl Npu {
     }
 
     pub(super) fn is_on_a_core(&self) -> bool {
-        self.0.workers.iter().any(Worker::is_current)
+        self.0.workers.iter().any(NpuThread::is_current)
     }
 
     pub(super) fn is(&self, other: &Npu) -> bool {
         Arc::ptr_eq(&self.0, &other.0)
     }
 
-    /// See [`Pool::reserve`].
-    pub(super) fn reserve(&self, domain: usize, bytes: usize) -> Result<Arc<Buffer>, NpuError> {
+    /// See [`MatrixPool::reserve`].
+    pub(super) fn reserve(&self, domain: usize, bytes: usize) -> Result<Arc<NpuBuffer>, NpuError> {
         lock(&self.0.pools[domain]).reserve(&self.0.allocator, domain, bytes)
     }
 
-    pub(super) fn take(&self, domain: usize, bytes: usize) -> Result<Room, NpuError> {
+    pub(super) fn take(&self, domain: usize, bytes: usize) -> Result<BufferRange, NpuError> {
         lock(&self.0.pools[domain]).take(&self.0.allocator, domain, bytes)
     }
 }

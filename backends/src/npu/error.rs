@@ -76,7 +76,7 @@ macro_rules! ensure {
 pub(super) use ensure;
 
 impl NpuError {
-    pub(super) fn of_tier(self) -> BackendError {
+    pub(super) fn into_backend_error(self) -> BackendError {
         match self {
             NpuError::OutOfMemory { .. } => BackendError::OutOfMemory(format!("{self}; lower --npu-memory")),
             _ => BackendError::Failed(self.to_string()),

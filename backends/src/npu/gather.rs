@@ -4,26 +4,26 @@ use std::{array, ops::Range};
 
 use offload_placement::{Bits, NpuShape};
 
-use super::{input::RunInput, matrix::Matrix};
+use super::{input::InputBlock, matrix::NpuMatrix};
 use crate::cpu::memory::Table;
 
 /// Outputs that are handled together.
 const OCTET: usize = 8;
-pub(super) type Sums = [i32; OCTET];
+pub(super) type OctetSums = [i32; OCTET];
 
 /// One run's results on their way out.
-pub(super) struct Gather<'a> {
-    pub matrix: &'a Matrix,
-    pub block: &'a RunInput<'a>,
+pub(super) struct ResultUnpacker<'a> {
+    pub matrix: &'a NpuMatrix,
+    pub block: &'a InputBlock<'a>,
     pub inputs: Range<usize>,
     pub outputs: Range<usize>,
     /// The sums of K's earlier parts, by octet and then by row.
-    pub earlier: &'a mut [Sums],
+    pub earlier: &'a mut [OctetSums],
     /// The block's rows and the run's outputs are this thread's alone.
     pub out: Table<'a, f32>,
 }
 
-impl Gather<'_> {
+impl ResultUnpacker<'_> {
     /// Adds the results of one part of K to those before it. The last part writes the rows.
     pub fn add(self, results: &[u8]) {
         let slots = self.block.slots();
@@ -47,8 +47,8 @@ impl Gather<'_> {
     }
 
     /// Goes band by band, so that reads are a few unbroken runs and writes are whole cache lines.
-    fn add_octets(self, read: impl Fn(usize, usize) -> Sums) {
-        let Gather { matrix, block, inputs, outputs, earlier, out } = self;
+    fn add_octets(self, read: impl Fn(usize, usize) -> OctetSums) {
+        let ResultUnpacker { matrix, block, inputs, outputs, earlier, out } = self;
         let (is_first, is_last, rows) = (inputs.start == 0, inputs.end == matrix.shape.k, block.scales.len());
         let corrections = matrix.corrections[outputs.clone()].as_chunks::<OCTET>().0;
         let scales = matrix.scales[outputs.clone()].as_chunks::<OCTET>().0;
@@ -59,7 +59,7 @@ impl Gather<'_> {
                 for (octet, values) in (first..).zip(&mut band) {
                     let before = if is_first { corrections[octet] } else { earlier[octet * rows + row] };
                     let part = read(octet, row);
-                    let sums: Sums = array::from_fn(|lane| before[lane].wrapping_add(part[lane]));
+                    let sums: OctetSums = array::from_fn(|lane| before[lane].wrapping_add(part[lane]));
                     if is_last {
                         // In the CPU's order, so that the two round alike.
                         *values = array::from_fn(|lane| sums[lane] as f32 * input_scale * scales[octet][lane]);

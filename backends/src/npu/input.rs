@@ -8,7 +8,7 @@ use offload_placement::{Bits, NpuShape};
 use super::matrix::TILE_K;
 
 /// The rows of one run.
-pub(super) struct RunInput<'a> {
+pub(super) struct InputBlock<'a> {
     /// Its first row's index in the batch.
     pub first: usize,
     /// One for each row.
@@ -16,7 +16,7 @@ pub(super) struct RunInput<'a> {
     bytes: &'a [u8],
 }
 
-impl RunInput<'_> {
+impl InputBlock<'_> {
     /// The rows that the run has room for. Those beyond the block's hold anything, and their results are not read.
     pub fn slots(&self) -> usize {
         self.scales.len().next_power_of_two()
@@ -31,7 +31,7 @@ impl RunInput<'_> {
 
 /// A batch of rows in host memory, where any core and any cut of K can take its part from.
 #[derive(Default)]
-pub(super) struct Input {
+pub(super) struct PackedInput {
     /// The weights' width and the K for which a caller has prepared it, if it is to be used again.
     pub prepared_for: Option<(Bits, usize)>,
     /// K, in whole tiles.
@@ -43,16 +43,18 @@ pub(super) struct Input {
     quantized: Vec<i8>,
 }
 
-impl Input {
+impl PackedInput {
     pub fn scales(&self) -> &[f32] {
         &self.scales
     }
 
-    pub fn blocks(&self) -> impl Iterator<Item = RunInput<'_>> {
-        (0..).step_by(NpuShape::RUN_ROWS).zip(self.scales.chunks(NpuShape::RUN_ROWS)).map(|(first, scales)| RunInput {
-            first,
-            scales,
-            bytes: &self.bytes[first * self.width..][..scales.len().next_power_of_two() * self.width],
+    pub fn blocks(&self) -> impl Iterator<Item = InputBlock<'_>> {
+        (0..).step_by(NpuShape::RUN_ROWS).zip(self.scales.chunks(NpuShape::RUN_ROWS)).map(|(first, scales)| {
+            InputBlock {
+                first,
+                scales,
+                bytes: &self.bytes[first * self.width..][..scales.len().next_power_of_two() * self.width],
+            }
         })
     }
 

@@ -11,11 +11,11 @@ use offload_placement::{Bits, NpuShape};
 
 use super::{
     Npu, NpuError, W4RunTimings,
-    device::{Cores, count},
+    device::{CoreMask, count},
     error::ensure,
-    input::Input,
-    matrix::{Codes, Matrix},
-    memory::Active,
+    input::PackedInput,
+    matrix::{NpuMatrix, StoredRows},
+    memory::DomainGuard,
     timings::ms_since,
     worker::lock,
 };
@@ -54,7 +54,7 @@ impl W4LinearConfig {
         Ok(())
     }
 
-    fn mask(&self) -> Cores {
+    fn mask(&self) -> CoreMask {
         array::from_fn(|core| self.cores.contains(&core))
     }
 }
@@ -77,9 +77,9 @@ impl W4LinearConfig {
 /// # Ok::<(), offload_backends::npu::NpuError>(())
 /// ```
 pub struct DynamicW4Linear {
-    matrix: Arc<Matrix>,
+    matrix: Arc<NpuMatrix>,
     config: W4LinearConfig,
-    input: Arc<Mutex<Input>>,
+    input: Arc<Mutex<PackedInput>>,
 }
 
 impl DynamicW4Linear {
@@ -100,7 +100,7 @@ impl DynamicW4Linear {
         ensure!(given == needed, "{n} rows of {k} need {needed:?} bytes, scales and corrections, not {given:?}");
         let rows = packed.chunks(k.div_ceil(2));
         ensure!(k % 2 == 0 || rows.clone().all(|row| row[k / 2] < 16), "an odd row must end with a zero nibble");
-        let codes = Codes::new(Bits::Four, k, config.k_splits, scales.iter().copied().zip(rows).collect());
+        let codes = StoredRows::new(Bits::Four, k, config.k_splits, scales.iter().copied().zip(rows).collect());
         for (row, (&given, needed)) in corrections.iter().zip(codes.corrections()).enumerate() {
             ensure!(given == needed, "the correction of row {row} is {given}, but 8 times its sum is {needed}");
         }
@@ -113,22 +113,22 @@ impl DynamicW4Linear {
         let (format, given, needed) = (weight.format(), [weight.rows(), weight.columns()], [config.n, config.k]);
         ensure!(given == needed, "the matrix is {given:?}, but n and k are {needed:?}");
         let bits = Bits::of(format).ok_or_else(|| NpuError::Invalid(format!("the NPU does not multiply {format}")))?;
-        let codes = Codes::new(bits, config.k, config.k_splits, stored_rows(weight).collect());
+        let codes = StoredRows::new(bits, config.k, config.k_splits, stored_rows(weight).collect());
         DynamicW4Linear::upload(npu, config, codes)
     }
 
-    fn upload(npu: &Npu, config: W4LinearConfig, codes: Codes<'_>) -> Result<DynamicW4Linear, NpuError> {
-        let splits = Codes::safe_splits(std::slice::from_ref(&codes), config.k_splits);
-        Ok(DynamicW4Linear::of(Matrix::upload(npu, &codes, splits, config.iommu_domain_id)?, config))
+    fn upload(npu: &Npu, config: W4LinearConfig, codes: StoredRows<'_>) -> Result<DynamicW4Linear, NpuError> {
+        let splits = StoredRows::safe_splits(std::slice::from_ref(&codes), config.k_splits);
+        Ok(DynamicW4Linear::of(NpuMatrix::upload(npu, &codes, splits, config.iommu_domain_id)?, config))
     }
 
-    pub(super) fn of(matrix: Matrix, config: W4LinearConfig) -> DynamicW4Linear {
+    pub(super) fn of(matrix: NpuMatrix, config: W4LinearConfig) -> DynamicW4Linear {
         let config = W4LinearConfig { k_splits: matrix.splits, iommu_domain_id: matrix.domain, ..config };
         DynamicW4Linear { matrix: Arc::new(matrix), config, input: Arc::default() }
     }
 
     /// Another linear over the same weights, which packs its rows in `input`.
-    pub(super) fn with_input(&self, input: &Arc<Mutex<Input>>) -> DynamicW4Linear {
+    pub(super) fn with_input(&self, input: &Arc<Mutex<PackedInput>>) -> DynamicW4Linear {
         DynamicW4Linear { matrix: Arc::clone(&self.matrix), config: self.config.clone(), input: Arc::clone(input) }
     }
 
@@ -157,7 +157,7 @@ impl DynamicW4Linear {
         ensure!(rows.saturating_mul(self.config.k) <= u32::MAX as usize, "{rows} rows are too many for one batch");
         lock(&self.input).clear(rows, self.config.k, indexed_input);
         let (matrix, cores) = (&*self.matrix, self.config.cores.len());
-        let _active = Active::enter(matrix.domain);
+        let _active = DomainGuard::enter(matrix.domain);
         let prepared = matrix.npu.on_cores(self.config.mask(), |core, place| {
             core.prepare(matrix, [place, cores], rows).map(|()| W4RunTimings::default())
         });
@@ -166,8 +166,12 @@ impl DynamicW4Linear {
 
     /// Readies its weights to be borrowed by linears of `cores` cores.
     pub(super) fn prepare_lending(&self, cores: usize) -> Result<(), NpuError> {
-        let mut parts = (0..cores).flat_map(|place| self.matrix.parts(place, cores));
-        parts.try_for_each(|[inputs, outputs]| self.matrix.part(&inputs, &outputs).map(drop))
+        for place in 0..cores {
+            for [inputs, outputs] in self.matrix.parts(place, cores) {
+                self.matrix.part(&inputs, &outputs)?;
+            }
+        }
+        Ok(())
     }
 
     /// Multiplies one row.
@@ -290,7 +294,7 @@ impl DynamicW4Linear {
         &self,
         weights: &DynamicW4Linear,
         output: &mut [f32],
-        pack: impl FnOnce(&mut Input) -> Result<(), NpuError>,
+        pack: impl FnOnce(&mut PackedInput) -> Result<(), NpuError>,
     ) -> Result<W4RunTimings, NpuError> {
         self.check_borrowed(weights)?;
         let (start, mut packed) = (Instant::now(), lock(&self.input));
@@ -300,7 +304,7 @@ impl DynamicW4Linear {
 
         let (matrix, cores) = (&*weights.matrix, self.config.cores.len());
         let out = Table::new(output, rows.scales().len(), self.config.n);
-        let _active = Active::enter(matrix.domain);
+        let _active = DomainGuard::enter(matrix.domain);
         let slowest =
             matrix.npu.on_cores(self.config.mask(), |core, place| core.multiply(matrix, [place, cores], rows, out))?;
         Ok(W4RunTimings { quantize_pack_ms, total_ms: ms_since(start), input_scale, ..slowest })

@@ -10,14 +10,14 @@ use rayon::prelude::*;
 
 use super::{
     DynamicW4Linear, Npu, NpuError, W4LinearConfig,
-    input::Input,
+    input::PackedInput,
     linear::stored_rows,
-    matrix::{Codes, Matrix},
+    matrix::{NpuMatrix, StoredRows},
 };
 use crate::{MappedFile, Weights};
 
 /// The matrices of one [`NpuStack`].
-pub(super) struct Stack {
+pub(super) struct LoadedStack {
     /// One for each expert, or else one. These only lend their weights.
     pub matrices: Vec<DynamicW4Linear>,
     /// What runs them: one for each core where a core takes whole experts, or else one for all cores.
@@ -25,7 +25,7 @@ pub(super) struct Stack {
     pub rotated: bool,
 }
 
-pub(super) struct Loader<'a> {
+pub(super) struct MatrixLoader<'a> {
     npu: &'a Npu,
     plan: &'a Plan,
     weights: &'a Weights,
@@ -34,40 +34,51 @@ pub(super) struct Loader<'a> {
     /// How many nodes read each tensor.
     readers: Vec<usize>,
     /// Where each core's runners pack their rows.
-    inputs: [Arc<Mutex<Input>>; NpuShape::CORES],
+    inputs: [Arc<Mutex<PackedInput>>; NpuShape::CORES],
 }
 
-impl<'a> Loader<'a> {
+impl<'a> MatrixLoader<'a> {
     /// Borrows the weights alone, since it empties those that were converted in memory.
     pub fn new(npu: &'a Npu, plan: &'a Plan, weights: &'a mut Weights) -> Self {
         let mut references = HashMap::new();
-        weights.0.iter().flatten().for_each(|extent| *references.entry(address(&extent.file)).or_default() += 1);
+        for extent in weights.0.iter().flatten() {
+            *references.entry(address(&extent.file)).or_default() += 1;
+        }
         let mut readers = vec![0; plan.program().tensors().len()];
-        plan.program().nodes().iter().flat_map(|node| node.op.tensors()).for_each(|tensor| readers[tensor.0] += 1);
-        Loader { npu, plan, weights, references, readers, inputs: Default::default() }
+        for tensor in plan.program().nodes().iter().flat_map(|node| node.op.tensors()) {
+            readers[tensor.0] += 1;
+        }
+        MatrixLoader { npu, plan, weights, references, readers, inputs: Default::default() }
     }
 
-    pub fn node(&self, node: &NpuNode, domain: usize) -> Result<Vec<Stack>, NpuError> {
+    pub fn node(&self, node: &NpuNode, domain: usize) -> Result<Vec<LoadedStack>, NpuError> {
         let _one_allocation = self.npu.reserve(domain, node.bytes())?;
         let matrices = node.stacks.iter().map(|stack| self.matrices(node, stack, domain));
         let matrices = matrices.collect::<Result<Vec<_>, _>>()?;
-        node.stacks.iter().flat_map(|stack| &stack.tensors).for_each(|&tensor| self.release(node, tensor));
+        for &tensor in node.stacks.iter().flat_map(|stack| &stack.tensors) {
+            self.release(node, tensor);
+        }
 
         // A feed-forward block passes its rows on one run at a time.
         let rows = if node.stacks.len() > 1 { node.rows.min(NpuShape::RUN_ROWS) } else { node.rows };
-        let stacks = matrices.into_iter().zip(&node.stacks).map(|(matrices, stack)| {
-            matrices.iter().try_for_each(|matrix| matrix.prepare_lending(node.cores()))?;
-            let runners = (0..NpuShape::CORES / node.cores()).map(|core| {
+        let mut stacks = Vec::new();
+        for (matrices, stack) in matrices.into_iter().zip(&node.stacks) {
+            for matrix in &matrices {
+                matrix.prepare_lending(node.cores())?;
+            }
+            let mut runners = Vec::new();
+            for core in 0..NpuShape::CORES / node.cores() {
                 let mut runner = matrices[0].with_input(&self.inputs[core]);
                 if node.expert_per_core {
                     runner.set_single_core(core)?;
                 }
-                runner.prepare_batch(rows, true).map(|()| runner)
-            });
+                runner.prepare_batch(rows, true)?;
+                runners.push(runner);
+            }
             let rotated = self.plan.program()[stack.tensors[0]].format.is_rotated();
-            Ok(Stack { runners: runners.collect::<Result<_, _>>()?, matrices, rotated })
-        });
-        stacks.collect()
+            stacks.push(LoadedStack { runners, matrices, rotated });
+        }
+        Ok(stacks)
     }
 
     fn matrices(&self, node: &NpuNode, stack: &NpuStack, domain: usize) -> Result<Vec<DynamicW4Linear>, NpuError> {
@@ -77,12 +88,12 @@ impl<'a> Loader<'a> {
         let codes = (0..node.matrices).into_par_iter().map(|index| {
             let rows =
                 stack.tensors.iter().flat_map(|&tensor| stored_rows(self.weights.matrix(program, tensor, index)));
-            Codes::new(stack.shape.bits, k, 1, rows.collect())
+            StoredRows::new(stack.shape.bits, k, 1, rows.collect())
         });
-        let codes: Vec<Codes<'_>> = codes.collect();
+        let codes: Vec<StoredRows<'_>> = codes.collect();
         // Experts share contexts, so all are cut as the worst one needs.
-        let splits = Codes::safe_splits(&codes, 1);
-        let matrices = codes.par_iter().map(|codes| Matrix::upload(self.npu, codes, splits, domain));
+        let splits = StoredRows::safe_splits(&codes, 1);
+        let matrices = codes.par_iter().map(|codes| NpuMatrix::upload(self.npu, codes, splits, domain));
         matrices.map(|matrix| Ok(DynamicW4Linear::of(matrix?, W4LinearConfig::new(k, n)))).collect()
     }
 

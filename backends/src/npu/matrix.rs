@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use offload_placement::{Bits, NpuShape};
 
-use super::{Npu, NpuError, memory::Room, rknn::Mem};
+use super::{Npu, NpuError, memory::BufferRange, rknn::RknnMem};
 
 /// Inputs in a tile of the NPU's layout.
 pub(super) const TILE_K: usize = 32;
@@ -23,7 +23,7 @@ const MAGNITUDES: [u32; 256] = {
 };
 
 /// The rows of a matrix as they are stored.
-pub(super) struct Codes<'a> {
+pub(super) struct StoredRows<'a> {
     shape: NpuShape,
     /// Each row's scale and its weights, with the even ones in the low nibbles.
     rows: Vec<(f32, &'a [u8])>,
@@ -31,7 +31,7 @@ pub(super) struct Codes<'a> {
     magnitudes: Vec<u32>,
 }
 
-impl<'a> Codes<'a> {
+impl<'a> StoredRows<'a> {
     /// Rows of `k` weights, padded so that K can be cut into `splits` parts.
     pub fn new(bits: Bits, k: usize, splits: usize, rows: Vec<(f32, &'a [u8])>) -> Self {
         let shape = NpuShape::new(bits, k.max(splits * NpuShape::K_STEP), rows.len());
@@ -42,7 +42,7 @@ impl<'a> Codes<'a> {
                 *sum = step.iter().map(|&byte| MAGNITUDES[usize::from(byte)]).sum();
             }
         }
-        Codes { shape, rows, magnitudes }
+        StoredRows { shape, rows, magnitudes }
     }
 
     /// For each row, the sum of its positive weights among these inputs, and that of its negative ones' magnitudes.
@@ -59,7 +59,7 @@ impl<'a> Codes<'a> {
     }
 
     /// The fewest parts of K, from `least` on, at which no input can saturate a 16-bit sum of any of these matrices.
-    pub fn safe_splits(matrices: &[Codes<'_>], least: usize) -> usize {
+    pub fn safe_splits(matrices: &[StoredRows<'_>], least: usize) -> usize {
         // Nibbles run from -8 to 7, and each may take the worst sign for its weight.
         let is_safe = |[up, down]: [i32; 2]| 7 * up + 8 * down <= 32_767 && 8 * up + 7 * down <= 32_768;
         let shape = matrices[0].shape;
@@ -86,8 +86,8 @@ impl<'a> Codes<'a> {
 }
 
 /// A matrix in the NPU's memory. Each part of K is tiled alone, so any panel of it is one run of bytes.
-pub(super) struct Matrix {
-    room: Room,
+pub(super) struct NpuMatrix {
+    memory: BufferRange,
     pub npu: Npu,
     pub shape: NpuShape,
     pub splits: usize,
@@ -98,27 +98,31 @@ pub(super) struct Matrix {
     pub corrections: Vec<i32>,
 }
 
-impl Matrix {
-    pub fn upload(npu: &Npu, codes: &Codes<'_>, splits: usize, domain: usize) -> Result<Matrix, NpuError> {
+impl NpuMatrix {
+    pub fn upload(npu: &Npu, codes: &StoredRows<'_>, splits: usize, domain: usize) -> Result<NpuMatrix, NpuError> {
         let shape = codes.shape;
-        let mut room = npu.take(domain, shape.bytes())?;
-        room.fill(|bytes| {
+        let mut memory = npu.take(domain, shape.bytes())?;
+        memory.fill(|bytes| {
             for inputs in shape.splits(splits) {
                 let [start, end] = [inputs.start, inputs.end].map(|bound| shape.bits.bytes(bound * shape.n));
                 codes.tile(inputs, &mut bytes[start..end]);
             }
         });
         let (mut scales, mut corrections) = (vec![0.0; shape.n], vec![0; shape.n]);
-        scales.iter_mut().zip(&codes.rows).for_each(|(scale, row)| *scale = row.0);
-        corrections.iter_mut().zip(codes.corrections()).for_each(|(slot, correction)| *slot = correction);
-        Ok(Matrix { room, npu: npu.clone(), shape, splits, domain, scales, corrections })
+        for (scale, row) in scales.iter_mut().zip(&codes.rows) {
+            *scale = row.0;
+        }
+        for (slot, correction) in corrections.iter_mut().zip(codes.corrections()) {
+            *slot = correction;
+        }
+        Ok(NpuMatrix { memory, npu: npu.clone(), shape, splits, domain, scales, corrections })
     }
 
     /// The weights between these inputs and outputs, to be bound. They are alive as long as the matrix.
-    pub fn part(&self, inputs: &Range<usize>, outputs: &Range<usize>) -> Result<Mem, NpuError> {
+    pub fn part(&self, inputs: &Range<usize>, outputs: &Range<usize>) -> Result<RknnMem, NpuError> {
         let NpuShape { bits, n, .. } = self.shape;
         let offset = bits.bytes(inputs.start * n + outputs.start * inputs.len());
-        self.room.view(offset, bits.bytes(inputs.len() * outputs.len()))
+        self.memory.view(offset, bits.bytes(inputs.len() * outputs.len()))
     }
 
     /// The inputs and outputs of each run on one of `cores` cores.

@@ -11,8 +11,8 @@ use offload_placement::{Bits, NpuShape};
 use super::{
     NpuError, Versions,
     process::check_descriptors,
-    rknn::{Context, Library, Mem, Towards},
-    worker::{Worker, lock},
+    rknn::{RknnContext, RknnLibrary, RknnMem, SyncTo},
+    worker::{NpuThread, lock},
 };
 
 /// The most by which a pool grows ahead of need.
@@ -23,18 +23,18 @@ static ACTIVE: Mutex<(usize, usize)> = Mutex::new((0, 0));
 static IDLE: Condvar = Condvar::new();
 
 /// Keeps one domain active. All cores share it, and the driver fails work that has waited 6 s for another.
-pub(super) struct Active(());
+pub(super) struct DomainGuard(());
 
-impl Active {
-    pub fn enter(domain: usize) -> Active {
+impl DomainGuard {
+    pub fn enter(domain: usize) -> DomainGuard {
         let waited = IDLE.wait_while(lock(&ACTIVE), |&mut (active, callers)| callers > 0 && active != domain);
         let mut state = waited.unwrap_or_else(PoisonError::into_inner);
         *state = (domain, state.1 + 1);
-        Active(())
+        DomainGuard(())
     }
 }
 
-impl Drop for Active {
+impl Drop for DomainGuard {
     fn drop(&mut self) {
         let mut state = lock(&ACTIVE);
         state.1 -= 1;
@@ -44,37 +44,37 @@ impl Drop for Active {
     }
 }
 
-struct Domain {
+struct IommuDomain {
     /// Never run: memory can only be had through a context of its domain.
-    context: Context,
+    context: RknnContext,
     held_bytes: u64,
 }
 
 /// Allocates and frees, on a thread of its own.
 pub(super) struct Allocator {
-    pub library: Library,
-    worker: Worker,
-    domains: Mutex<BTreeMap<usize, Domain>>,
+    pub library: RknnLibrary,
+    worker: NpuThread,
+    domains: Mutex<BTreeMap<usize, IommuDomain>>,
 }
 
 impl Allocator {
-    pub fn new(library: Library) -> Result<Allocator, NpuError> {
-        Ok(Allocator { library, worker: Worker::new("memory")?, domains: Mutex::default() })
+    pub fn new(library: RknnLibrary) -> Result<Allocator, NpuError> {
+        Ok(Allocator { library, worker: NpuThread::new("memory")?, domains: Mutex::default() })
     }
 
     fn within<R: Send>(
         &self,
         domain: usize,
-        work: impl Fn(&mut Domain) -> Result<R, NpuError> + Sync,
+        work: impl Fn(&mut IommuDomain) -> Result<R, NpuError> + Sync,
     ) -> Result<R, NpuError> {
-        let _active = Active::enter(domain);
+        let _active = DomainGuard::enter(domain);
         self.worker.run(|| {
             let mut domains = lock(&self.domains);
             if let Some(known) = domains.get_mut(&domain) {
                 return work(known);
             }
-            let context = Context::new(self.library, domain, 0, NpuShape::new(Bits::Four, 1, 1))?;
-            work(domains.entry(domain).or_insert(Domain { context, held_bytes: 0 }))
+            let context = RknnContext::new(self.library, domain, 0, NpuShape::new(Bits::Four, 1, 1))?;
+            work(domains.entry(domain).or_insert(IommuDomain { context, held_bytes: 0 }))
         })
     }
 
@@ -82,46 +82,49 @@ impl Allocator {
         self.within(0, |domain| Ok(domain.context.versions()))
     }
 
-    pub fn allocate(self: &Arc<Self>, domain: usize, bytes: usize) -> Result<Buffer, NpuError> {
+    pub fn allocate(self: &Arc<Self>, domain: usize, bytes: usize) -> Result<NpuBuffer, NpuError> {
         check_descriptors()?;
-        let mem = self.within(domain, |Domain { context, held_bytes }| {
+        let mem = self.within(domain, |IommuDomain { context, held_bytes }| {
             let (asked, held) = (bytes as u64, *held_bytes);
-            let mem = (held + asked <= NpuShape::DOMAIN_BYTES).then(|| context.allocate(bytes as u32)).flatten();
-            mem.inspect(|_| *held_bytes += asked).ok_or(NpuError::OutOfMemory { bytes: asked, domain, held })
+            let fits = held + asked <= NpuShape::DOMAIN_BYTES;
+            let mem = if fits { context.allocate(bytes as u32) } else { None };
+            let mem = mem.ok_or(NpuError::OutOfMemory { bytes: asked, domain, held })?;
+            *held_bytes += asked;
+            Ok(mem)
         })?;
-        Ok(Buffer { allocator: Arc::clone(self), domain, bytes, mem, views: Mutex::default() })
+        Ok(NpuBuffer { allocator: Arc::clone(self), domain, bytes, mem, views: Mutex::default() })
     }
 }
 
 impl Drop for Allocator {
     fn drop(&mut self) {
         while let Some(domain) = { lock(&self.domains).keys().next().copied() } {
-            let _active = Active::enter(domain);
+            let _active = DomainGuard::enter(domain);
             self.worker.run(|| drop(lock(&self.domains).remove(&domain)));
         }
     }
 }
 
 #[derive(Default)]
-struct Views {
+struct BufferViews {
     /// By offset and size.
-    made: BTreeMap<(usize, usize), Mem>,
+    made: BTreeMap<(usize, usize), RknnMem>,
     /// Whether the CPU has written since the last sync.
     stale: bool,
 }
 
 /// One allocation.
-pub(super) struct Buffer {
+pub(super) struct NpuBuffer {
     allocator: Arc<Allocator>,
     domain: usize,
     bytes: usize,
-    mem: Mem,
-    views: Mutex<Views>,
+    mem: RknnMem,
+    views: Mutex<BufferViews>,
 }
 
-impl Buffer {
+impl NpuBuffer {
     /// Alive as long as the buffer.
-    pub fn mem(&self) -> Mem {
+    pub fn mem(&self) -> RknnMem {
         self.mem
     }
 
@@ -131,12 +134,14 @@ impl Buffer {
     }
 }
 
-impl Drop for Buffer {
+impl Drop for NpuBuffer {
     fn drop(&mut self) {
         // The domain's context exists, so this cannot fail.
         let _ = self.allocator.within(self.domain, |domain| {
-            // SAFETY: the context made them all, and whatever used them has borrowed this buffer.
-            lock(&self.views).made.values().chain([&self.mem]).for_each(|&mem| unsafe { domain.context.free(mem) });
+            for &mem in lock(&self.views).made.values().chain([&self.mem]) {
+                // SAFETY: the context made them all, and whatever used them has borrowed this buffer.
+                unsafe { domain.context.free(mem) };
+            }
             domain.held_bytes -= self.bytes as u64;
             Ok(())
         });
@@ -144,12 +149,12 @@ impl Drop for Buffer {
 }
 
 /// A part of a pooled buffer, which is freed with its last part.
-pub(super) struct Room {
-    buffer: Arc<Buffer>,
+pub(super) struct BufferRange {
+    buffer: Arc<NpuBuffer>,
     range: Range<usize>,
 }
 
-impl Room {
+impl BufferRange {
     pub fn fill(&mut self, fill: impl FnOnce(&mut [u8])) {
         // SAFETY: the pool gives each range out once.
         fill(unsafe {
@@ -160,14 +165,14 @@ impl Room {
     }
 
     /// Some of it, as the NPU binds it. It is alive as long as the room, and costs nothing the second time.
-    pub fn view(&self, offset: usize, bytes: usize) -> Result<Mem, NpuError> {
+    pub fn view(&self, offset: usize, bytes: usize) -> Result<RknnMem, NpuError> {
         assert!(offset + bytes <= self.range.len());
-        let Buffer { allocator, domain, mem, .. } = &*self.buffer;
-        let (_active, offset) = (Active::enter(*domain), self.range.start + offset);
+        let NpuBuffer { allocator, domain, mem, .. } = &*self.buffer;
+        let (_active, offset) = (DomainGuard::enter(*domain), self.range.start + offset);
         let mut views = lock(&self.buffer.views);
         if views.stale {
             // SAFETY: the buffer is alive.
-            allocator.within(*domain, |domain| unsafe { domain.context.sync(*mem, Towards::Npu) })?;
+            allocator.within(*domain, |domain| unsafe { domain.context.sync(*mem, SyncTo::Npu) })?;
             views.stale = false;
         }
         if let Some(&view) = views.made.get(&(offset, bytes)) {
@@ -177,32 +182,34 @@ impl Room {
         let refused = NpuError::Call { function: "rknn_create_mem_from_fd", code: -1 };
         // SAFETY: the buffer is alive, and holds the room.
         let view = allocator.within(*domain, |domain| Ok(unsafe { domain.context.view(*mem, offset, bytes) }))?;
-        Ok(*views.made.entry((offset, bytes)).or_insert(view.ok_or(refused)?))
+        let view = view.ok_or(refused)?;
+        views.made.insert((offset, bytes), view);
+        Ok(view)
     }
 }
 
 /// Puts many matrices in few allocations, since each allocation holds a file descriptor.
 #[derive(Default)]
-pub(super) struct Pool {
-    open: Weak<Buffer>,
+pub(super) struct MatrixPool {
+    open: Weak<NpuBuffer>,
     taken: usize,
 }
 
-impl Pool {
+impl MatrixPool {
     /// Makes the next `bytes` that are taken come from one allocation of just that size, while it is kept.
     pub fn reserve(
         &mut self,
         allocator: &Arc<Allocator>,
         domain: usize,
         bytes: usize,
-    ) -> Result<Arc<Buffer>, NpuError> {
+    ) -> Result<Arc<NpuBuffer>, NpuError> {
         let buffer = Arc::new(allocator.allocate(domain, bytes)?);
-        *self = Pool { open: Arc::downgrade(&buffer), taken: 0 };
+        *self = MatrixPool { open: Arc::downgrade(&buffer), taken: 0 };
         Ok(buffer)
     }
 
     /// `bytes` is whole pages.
-    pub fn take(&mut self, allocator: &Arc<Allocator>, domain: usize, bytes: usize) -> Result<Room, NpuError> {
+    pub fn take(&mut self, allocator: &Arc<Allocator>, domain: usize, bytes: usize) -> Result<BufferRange, NpuError> {
         let buffer = match self.open.upgrade().filter(|open| bytes <= open.bytes - self.taken) {
             Some(open) => open,
             None => {
@@ -213,6 +220,6 @@ impl Pool {
             }
         };
         self.taken += bytes;
-        Ok(Room { buffer, range: self.taken - bytes..self.taken })
+        Ok(BufferRange { buffer, range: self.taken - bytes..self.taken })
     }
 }

@@ -6,17 +6,17 @@ use bytemuck::{cast_slice, cast_slice_mut};
 use memmap2::MmapMut;
 use offload_kernels::{
     Choice,
-    cpu::{Isa, STRIP_ROWS, Strip, apply_gate, apply_own_gate, quantize_row},
+    cpu::{Isa, STRIP_ROWS, Strip, activate_in_place, apply_gate, quantize_row},
     rotation::rotate,
 };
 use offload_placement::{Gated, Node, NpuShape, NpuWorkspace, Op, Program, Projection};
 
-use super::{Npu, NpuError, W4RunTimings, load::Stack, timings::timed, worker::lock};
+use super::{Npu, NpuError, W4RunTimings, load::LoadedStack, timings::timed, worker::lock};
 use crate::{
     BackendError, SegmentStats,
     cpu::{
         arena::Values,
-        groups::Groups,
+        groups::ChoicesByExpert,
         memory::{Input, Table, block, reserve},
     },
 };
@@ -25,14 +25,14 @@ use crate::{
 const ROWS_TO_SHARE: usize = 8;
 
 /// Rows in eight bits, each with its scale.
-struct Quantized {
+struct QuantizedRows {
     codes: MmapMut,
     scales: Vec<f32>,
 }
 
-impl Quantized {
-    fn new(bytes: usize, rows: usize) -> Result<Quantized, BackendError> {
-        Ok(Quantized { codes: reserve(bytes)?, scales: vec![0.0; rows] })
+impl QuantizedRows {
+    fn new(bytes: usize, rows: usize) -> Result<QuantizedRows, BackendError> {
+        Ok(QuantizedRows { codes: reserve(bytes)?, scales: vec![0.0; rows] })
     }
 
     fn tables(&mut self, rows: usize, width: usize) -> (Table<'_, i8>, Table<'_, f32>) {
@@ -44,7 +44,7 @@ impl Quantized {
         &self,
         rows: usize,
         indices: &[u32],
-        (stack, runner, matrix): (&Stack, usize, usize),
+        (stack, runner, matrix): (&LoadedStack, usize, usize),
         out: &mut [f32],
     ) -> Result<W4RunTimings, NpuError> {
         let (runner, weights) = (&stack.runners[runner], &stack.matrices[matrix]);
@@ -54,29 +54,29 @@ impl Quantized {
 }
 
 /// What lies between the two products of a feed-forward block.
-struct Hidden {
+struct HiddenBuffers {
     gate_and_up: MmapMut,
-    activated: Quantized,
+    activated: QuantizedRows,
 }
 
 /// The buffers that [`NpuWorkspace`] sizes.
-pub(super) struct Workspace {
-    input: Quantized,
+pub(super) struct NpuBuffers {
+    input: QuantizedRows,
     results: MmapMut,
-    groups: Groups,
+    groups: ChoicesByExpert,
     /// One of each for each core.
-    hidden: Vec<Mutex<Hidden>>,
+    hidden: Vec<Mutex<HiddenBuffers>>,
     rows: [Mutex<Vec<f32>>; NpuShape::CORES],
 }
 
-impl Workspace {
-    pub fn new(sizes: NpuWorkspace, rows: usize, groups: Groups) -> Result<Workspace, BackendError> {
+impl NpuBuffers {
+    pub fn new(sizes: NpuWorkspace, rows: usize, groups: ChoicesByExpert) -> Result<NpuBuffers, BackendError> {
         let hidden = (0..NpuShape::CORES).map(|_| {
-            let activated = Quantized::new(sizes.hidden_values, NpuShape::RUN_ROWS)?;
-            Ok(Mutex::new(Hidden { gate_and_up: reserve(8 * sizes.hidden_values)?, activated }))
+            let activated = QuantizedRows::new(sizes.hidden_values, NpuShape::RUN_ROWS)?;
+            Ok(Mutex::new(HiddenBuffers { gate_and_up: reserve(8 * sizes.hidden_values)?, activated }))
         });
-        Ok(Workspace {
-            input: Quantized::new(sizes.input_bytes, rows)?,
+        Ok(NpuBuffers {
+            input: QuantizedRows::new(sizes.input_bytes, rows)?,
             results: reserve(sizes.result_bytes)?,
             groups,
             hidden: hidden.collect::<Result<_, BackendError>>()?,
@@ -91,16 +91,16 @@ pub(super) struct NodeRun<'a> {
     pub isa: Isa,
     pub program: &'a Program,
     pub node: &'a Node,
-    pub stacks: &'a [Stack],
+    pub stacks: &'a [LoadedStack],
     /// Biases as floats, by tensor.
     pub vectors: &'a [Vec<f32>],
     /// `0, 1, 2, …`, for naming consecutive rows.
-    pub counting: &'a [u32],
+    pub row_indices: &'a [u32],
     pub rows: usize,
 }
 
 impl NodeRun<'_> {
-    pub fn run(&self, space: &mut Workspace, values: &Values<'_>) -> Result<SegmentStats, NpuError> {
+    pub fn run(&self, space: &mut NpuBuffers, values: &Values<'_>) -> Result<SegmentStats, NpuError> {
         let (mut timings, out) = (W4RunTimings::default(), values.output(self.node.outputs[0]));
         timed(&mut timings.quantize_pack_ms, || self.quantize(values.input(self.node.inputs[0]), space))?;
         let (more, matrices) = match self.node.op {
@@ -131,7 +131,13 @@ impl NodeRun<'_> {
     ///
     /// # Safety
     /// The row of the tables must be this thread's alone.
-    unsafe fn encode(&self, values: &mut [f32], stack: &Stack, tables: &(Table<'_, i8>, Table<'_, f32>), row: usize) {
+    unsafe fn encode(
+        &self,
+        values: &mut [f32],
+        stack: &LoadedStack,
+        tables: &(Table<'_, i8>, Table<'_, f32>),
+        row: usize,
+    ) {
         if stack.rotated {
             rotate(values);
         }
@@ -139,7 +145,7 @@ impl NodeRun<'_> {
         unsafe { tables.1.row(row)[0] = quantize_row(self.isa, values, tables.0.row(row)) };
     }
 
-    fn quantize(&self, x: Input<'_>, space: &mut Workspace) -> Result<(), NpuError> {
+    fn quantize(&self, x: Input<'_>, space: &mut NpuBuffers) -> Result<(), NpuError> {
         let tables = space.input.tables(self.rows, x.width);
         self.for_rows(self.rows, |row, thread| {
             let values = &mut lock(&space.rows[thread])[..x.width];
@@ -153,12 +159,12 @@ impl NodeRun<'_> {
         &self,
         projections: &[Projection],
         scale: f32,
-        space: &mut Workspace,
+        space: &mut NpuBuffers,
         values: &Values<'_>,
     ) -> Result<W4RunTimings, NpuError> {
         let (rows, width) = (self.rows, self.stacks[0].runners[0].config().n);
         let results = cast_slice_mut(&mut space.results[..4 * rows * width]);
-        let mut timings = space.input.multiply(rows, &self.counting[..rows], (&self.stacks[0], 0, 0), results)?;
+        let mut timings = space.input.multiply(rows, &self.row_indices[..rows], (&self.stacks[0], 0, 0), results)?;
         let (results, mut first) = (Input { values: results, width }, 0);
         for (projection, &output) in zip(projections, &self.node.outputs) {
             let out = values.output(output);
@@ -166,7 +172,9 @@ impl NodeRun<'_> {
                 // SAFETY: each row goes to one thread.
                 let out = unsafe { out.row(row) };
                 zip(&mut *out, &results.row(row)[first..]).for_each(|(out, product)| *out = scale * product);
-                projection.bias.inspect(|bias| add(out, &self.vectors[bias.0]));
+                if let Some(bias) = projection.bias {
+                    add(out, &self.vectors[bias.0]);
+                }
             };
             timed(&mut timings.gather_ms, || self.for_rows(rows, finish))?;
             first += out.width;
@@ -174,10 +182,10 @@ impl NodeRun<'_> {
         Ok(timings)
     }
 
-    fn dense(&self, gated: Gated, space: &Workspace, out: Table<'_, f32>) -> Result<W4RunTimings, NpuError> {
+    fn dense(&self, gated: Gated, space: &NpuBuffers, out: Table<'_, f32>) -> Result<W4RunTimings, NpuError> {
         // SAFETY: nothing else refers to the node's output.
         let out = unsafe { out.rows(0..self.rows) };
-        self.feed_forward(gated, [0, 0], &self.counting[..self.rows], (&space.input, &space.hidden), out)
+        self.feed_forward(gated, [0, 0], &self.row_indices[..self.rows], (&space.input, &space.hidden), out)
     }
 
     /// Also returns how many experts were woken.
@@ -185,11 +193,11 @@ impl NodeRun<'_> {
         &self,
         gated: Gated,
         choices: Input<'_>,
-        space: &mut Workspace,
+        space: &mut NpuBuffers,
         out: Table<'_, f32>,
     ) -> Result<(W4RunTimings, usize), NpuError> {
         let (choices, used): (&[Choice], _) = (cast_slice(choices.values), choices.width / 2);
-        let woken = space.groups.sort(choices, used);
+        let active_experts = space.groups.sort(choices, used);
         let results = Table::new(cast_slice_mut(&mut space.results), choices.len(), out.width);
         let (groups, space) = (&space.groups, (&space.input, &space.hidden[..]));
         let queue = Mutex::new(groups.groups.iter());
@@ -220,7 +228,7 @@ impl NodeRun<'_> {
             }
         };
         timed(&mut timings.gather_ms, || self.for_rows(self.rows, mix))?;
-        Ok((timings, woken))
+        Ok((timings, active_experts))
     }
 
     /// Passes the node's input `rows` through one expert.
@@ -229,14 +237,14 @@ impl NodeRun<'_> {
         gated: Gated,
         [runner, expert]: [usize; 2],
         rows: &[u32],
-        (input, hidden): (&Quantized, &[Mutex<Hidden>]),
+        (input, hidden): (&QuantizedRows, &[Mutex<HiddenBuffers>]),
         out: &mut [f32],
     ) -> Result<W4RunTimings, NpuError> {
         let (inner, width) = (self.program[gated.gate].rows, self.program[gated.down].rows);
         let bias = |matrix: usize, outputs: usize| {
             gated.biases.map_or(&[][..], |biases| &self.vectors[biases[matrix].0][expert * outputs..][..outputs])
         };
-        let Hidden { gate_and_up, activated } = &mut *lock(&hidden[runner]);
+        let HiddenBuffers { gate_and_up, activated } = &mut *lock(&hidden[runner]);
         let (outputs, mut timings) = (gated.first_tensors().count() * inner, W4RunTimings::default());
         for (rows, out) in zip(rows.chunks(NpuShape::RUN_ROWS), out.chunks_mut(NpuShape::RUN_ROWS * width)) {
             let (count, both) = (rows.len(), &mut gate_and_up[..4 * rows.len() * outputs]);
@@ -252,14 +260,14 @@ impl NodeRun<'_> {
                     add(cast_slice_mut(up), bias(1, inner));
                     apply_gate(self.isa, gated.activation, gate, up);
                 } else {
-                    apply_own_gate(self.isa, gated.activation, gate);
+                    activate_in_place(self.isa, gated.activation, gate);
                 }
                 // SAFETY: likewise.
                 unsafe { self.encode(cast_slice_mut(gate), &self.stacks[1], &tables, row) };
             };
             timed(&mut timings.quantize_pack_ms, || self.for_rows(count, activate))?;
 
-            timings += activated.multiply(count, &self.counting[..count], (&self.stacks[1], runner, expert), out)?;
+            timings += activated.multiply(count, &self.row_indices[..count], (&self.stacks[1], runner, expert), out)?;
             out.chunks_mut(width).for_each(|row| add(row, bias(2, width)));
         }
         Ok(timings)

@@ -20,7 +20,7 @@ const SHAPES: usize = NpuShape::RUN_ROWS.ilog2() as usize + 1;
 
 #[derive(Clone, Copy, Zeroable)]
 #[repr(C)]
-struct Shape {
+struct RknnShape {
     m: i32,
     k: i32,
     n: i32,
@@ -28,8 +28,8 @@ struct Shape {
 
 #[derive(Zeroable)]
 #[repr(C)]
-struct Info {
-    shape: Shape,
+struct RknnInfo {
+    shape: RknnShape,
     kind: i32,
     b_layout: i16,
     b_quant_type: i16,
@@ -42,7 +42,7 @@ struct Info {
 
 #[derive(Clone, Copy, Zeroable)]
 #[repr(C)]
-struct Attribute {
+struct RknnAttribute {
     name: [u8; 256],
     dim_count: u32,
     dims: [u32; 16],
@@ -62,22 +62,30 @@ struct TensorMem {
 }
 
 const _: () = {
-    assert!(size_of::<Info>() == 64 && offset_of!(Info, ac_layout) == 20 && offset_of!(Info, iommu_domain_id) == 24);
-    assert!(size_of::<Attribute>() == 332 && offset_of!(Attribute, dims) == 260 && offset_of!(Attribute, size) == 324);
+    assert!(
+        size_of::<RknnInfo>() == 64
+            && offset_of!(RknnInfo, ac_layout) == 20
+            && offset_of!(RknnInfo, iommu_domain_id) == 24
+    );
+    assert!(
+        size_of::<RknnAttribute>() == 332
+            && offset_of!(RknnAttribute, dims) == 260
+            && offset_of!(RknnAttribute, size) == 324
+    );
     assert!(size_of::<TensorMem>() == 40 && offset_of!(TensorMem, fd) == 16 && offset_of!(TensorMem, size) == 24);
 };
 
 macro_rules! library {
     ($($name:ident($($parameter:ty),*) -> $result:ty;)*) => {
         #[derive(Clone, Copy)]
-        pub(super) struct Library {
+        pub(super) struct RknnLibrary {
             $($name: unsafe extern "C" fn($($parameter),*) -> $result,)*
             /// Known without any call of the vendor's, so before the hardware could have been touched.
             pub is_simulated: bool,
         }
 
-        impl Library {
-            pub fn open(path: &Path) -> Result<Library, NpuError> {
+        impl RknnLibrary {
+            pub fn open(path: &Path) -> Result<RknnLibrary, NpuError> {
                 // SAFETY: the caller names this as the vendor's library, whose start-up is harmless.
                 let loaded = unsafe { libloading::Library::new(path) }.map_err(|error| {
                     NpuError::NoLibrary(error.source().map_or(error.to_string(), ToString::to_string))
@@ -86,7 +94,7 @@ macro_rules! library {
                 let loaded = ManuallyDrop::new(loaded);
                 // SAFETY: only the simulator has this function, with this type.
                 let simulator = unsafe { loaded.get::<extern "C" fn() -> bool>("rknn_sim_is_simulator") };
-                Ok(Library {
+                Ok(RknnLibrary {
                     is_simulated: simulator.is_ok_and(|is_simulator| is_simulator()),
                     // SAFETY: these are the header's types. SDKs with other types lack the first function.
                     $($name: *unsafe { loaded.get(stringify!($name)) }.or(Err(NpuError::OldSdk(stringify!($name))))?,)*
@@ -97,16 +105,16 @@ macro_rules! library {
 }
 
 library! {
-    rknn_matmul_create_dynamic_shape(*mut u64, *mut Info, i32, *mut Shape, *mut [Attribute; 3]) -> i32;
-    rknn_matmul_set_dynamic_shape(u64, *mut Shape) -> i32;
+    rknn_matmul_create_dynamic_shape(*mut u64, *mut RknnInfo, i32, *mut RknnShape, *mut [RknnAttribute; 3]) -> i32;
+    rknn_matmul_set_dynamic_shape(u64, *mut RknnShape) -> i32;
     rknn_matmul_set_core_mask(u64, u32) -> i32;
-    rknn_matmul_set_io_mem(u64, Mem, *mut Attribute) -> i32;
+    rknn_matmul_set_io_mem(u64, RknnMem, *mut RknnAttribute) -> i32;
     rknn_matmul_run(u64) -> i32;
     rknn_matmul_destroy(u64) -> i32;
-    rknn_create_mem(u64, u32) -> Option<Mem>;
-    rknn_create_mem_from_fd(u64, i32, *mut c_void, u32, i32) -> Option<Mem>;
-    rknn_destroy_mem(u64, Mem) -> i32;
-    rknn_mem_sync(u64, Mem, u32) -> i32;
+    rknn_create_mem(u64, u32) -> Option<RknnMem>;
+    rknn_create_mem_from_fd(u64, i32, *mut c_void, u32, i32) -> Option<RknnMem>;
+    rknn_destroy_mem(u64, RknnMem) -> i32;
+    rknn_mem_sync(u64, RknnMem, u32) -> i32;
     rknn_query(u64, u32, *mut [[u8; 256]; 2], u32) -> i32;
 }
 
@@ -123,14 +131,14 @@ macro_rules! call {
 /// An allocation of the library's, or a view of one.
 #[derive(Clone, Copy)]
 #[repr(transparent)]
-pub(super) struct Mem(NonNull<TensorMem>);
+pub(super) struct RknnMem(NonNull<TensorMem>);
 
 // SAFETY: the struct behind it does not change, and contexts on different threads may share a buffer.
-unsafe impl Send for Mem {}
+unsafe impl Send for RknnMem {}
 // SAFETY: likewise.
-unsafe impl Sync for Mem {}
+unsafe impl Sync for RknnMem {}
 
-impl Mem {
+impl RknnMem {
     /// Its first byte.
     ///
     /// # Safety
@@ -142,39 +150,40 @@ impl Mem {
 }
 
 #[derive(Clone, Copy)]
-pub(super) enum Towards {
+pub(super) enum SyncTo {
     Npu = 1,
     Cpu = 2,
 }
 
 /// Multiplies any power of two of rows by matrices of one shape. It must stay on the thread that made it.
-pub(super) struct Context {
-    library: Library,
+pub(super) struct RknnContext {
+    library: RknnLibrary,
     handle: u64,
-    shapes: [Shape; SHAPES],
+    shapes: [RknnShape; SHAPES],
     /// A, B and C of each shape.
-    attributes: Box<[[Attribute; 3]; SHAPES]>,
+    attributes: Box<[[RknnAttribute; 3]; SHAPES]>,
     chosen: Option<usize>,
 }
 
-impl Context {
-    pub fn new(library: Library, domain: usize, core: usize, shape: NpuShape) -> Result<Context, NpuError> {
+impl RknnContext {
+    pub fn new(library: RknnLibrary, domain: usize, core: usize, shape: NpuShape) -> Result<RknnContext, NpuError> {
         check_descriptors()?;
         let NpuShape { bits, k, n } = shape;
         // The matmul type, the last dimension of A, the third of B and the last of C.
         let (kind, [ga, gn, gc]) = if bits == Bits::Four { (10, [32, 64, 8]) } else { (2, [16, 32, 4]) };
         let rows = |index: usize| bits.rows_per_input() << index;
-        let mut shapes = std::array::from_fn(|index| Shape { m: rows(index) as i32, k: k as i32, n: n as i32 });
+        let mut shapes = std::array::from_fn(|index| RknnShape { m: rows(index) as i32, k: k as i32, n: n as i32 });
         let (b_layout, ac_layout, iommu_domain_id) = (NATIVE_LAYOUT, NATIVE_LAYOUT, domain as i32);
         // The manual says that this shape is ignored, but the vendor's demo passes the largest, to size buffers by.
-        let mut info = Info { shape: shapes[SHAPES - 1], kind, b_layout, ac_layout, iommu_domain_id, ..Info::zeroed() };
-        let (mut handle, mut attributes) = (0, bytemuck::zeroed_box::<[[Attribute; 3]; SHAPES]>());
+        let mut info =
+            RknnInfo { shape: shapes[SHAPES - 1], kind, b_layout, ac_layout, iommu_domain_id, ..RknnInfo::zeroed() };
+        let (mut handle, mut attributes) = (0, bytemuck::zeroed_box::<[[RknnAttribute; 3]; SHAPES]>());
         let (listed, described) = (shapes.as_mut_ptr(), attributes.as_mut_ptr());
         // SAFETY: both arrays have `SHAPES` elements.
         unsafe {
             call!(library, rknn_matmul_create_dynamic_shape(&mut handle, &mut info, SHAPES as i32, listed, described))
         }?;
-        let context = Context { library, handle, shapes, attributes, chosen: None };
+        let context = RknnContext { library, handle, shapes, attributes, chosen: None };
         // SAFETY: the context exists.
         unsafe { call!(library, rknn_matmul_set_core_mask(handle, 1 << core)) }?;
 
@@ -199,7 +208,7 @@ impl Context {
     ///
     /// # Safety
     /// The buffers must be alive, large enough, and in this context's domain.
-    pub unsafe fn run(&mut self, rows: usize, [a, b, c]: [Mem; 3]) -> Result<(), NpuError> {
+    pub unsafe fn run(&mut self, rows: usize, [a, b, c]: [RknnMem; 3]) -> Result<(), NpuError> {
         let (library, handle, index) = (&self.library, self.handle, rows.ilog2() as usize);
         let [for_a, for_b, for_c] = &mut self.attributes[index];
         // SAFETY: the caller vouches for the buffers. All three are bound anew, since it is not known what lasts.
@@ -219,13 +228,13 @@ impl Context {
     ///
     /// # Safety
     /// `mem` must be alive.
-    pub unsafe fn sync(&self, mem: Mem, towards: Towards) -> Result<(), NpuError> {
+    pub unsafe fn sync(&self, mem: RknnMem, side: SyncTo) -> Result<(), NpuError> {
         // SAFETY: the context and the buffer exist.
-        unsafe { call!(self.library, rknn_mem_sync(self.handle, mem, towards as u32)) }
+        unsafe { call!(self.library, rknn_mem_sync(self.handle, mem, side as u32)) }
     }
 
     /// Memory in this context's domain, to be freed before the context is dropped.
-    pub fn allocate(&self, bytes: u32) -> Option<Mem> {
+    pub fn allocate(&self, bytes: u32) -> Option<RknnMem> {
         // SAFETY: the context exists.
         unsafe { (self.library.rknn_create_mem)(self.handle, bytes) }
     }
@@ -234,7 +243,7 @@ impl Context {
     ///
     /// # Safety
     /// `whole` must be alive, and hold the range.
-    pub unsafe fn view(&self, whole: Mem, offset: usize, bytes: usize) -> Option<Mem> {
+    pub unsafe fn view(&self, whole: RknnMem, offset: usize, bytes: usize) -> Option<RknnMem> {
         // SAFETY: the caller vouches for the allocation.
         unsafe {
             let whole = whole.0.as_ref();
@@ -245,7 +254,7 @@ impl Context {
 
     /// # Safety
     /// `mem` must come from this context, and not be used again.
-    pub unsafe fn free(&self, mem: Mem) {
+    pub unsafe fn free(&self, mem: RknnMem) {
         // SAFETY: the caller vouches for it. Nothing could be done about a failure.
         unsafe { (self.library.rknn_destroy_mem)(self.handle, mem) };
     }
@@ -262,7 +271,7 @@ impl Context {
     }
 }
 
-impl Drop for Context {
+impl Drop for RknnContext {
     fn drop(&mut self) {
         // SAFETY: the context exists, and is not used again.
         unsafe { (self.library.rknn_matmul_destroy)(self.handle) };

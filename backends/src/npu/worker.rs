@@ -19,21 +19,21 @@ pub(super) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 }
 
 /// Hands one value at a time to another thread. A channel would allocate when a thread first sleeps on it.
-pub(super) struct Slot<T>(Mutex<Option<T>>, Condvar);
+struct Handoff<T>(Mutex<Option<T>>, Condvar);
 
-impl<T> Default for Slot<T> {
+impl<T> Default for Handoff<T> {
     fn default() -> Self {
-        Slot(Mutex::new(None), Condvar::new())
+        Handoff(Mutex::new(None), Condvar::new())
     }
 }
 
-impl<T> Slot<T> {
-    pub fn put(&self, value: T) {
+impl<T> Handoff<T> {
+    fn put(&self, value: T) {
         *lock(&self.0) = Some(value);
         self.1.notify_one();
     }
 
-    pub fn take(&self) -> T {
+    fn take(&self) -> T {
         let start = Instant::now();
         while lock(&self.0).is_none() && start.elapsed() < AWAKE {
             thread::yield_now();
@@ -43,31 +43,31 @@ impl<T> Slot<T> {
     }
 }
 
-pub(super) fn spawn(name: &str, body: impl FnOnce() + Send + 'static) -> Result<JoinHandle<()>, NpuError> {
+fn spawn(name: &str, body: impl FnOnce() + Send + 'static) -> Result<JoinHandle<()>, NpuError> {
     let thread = thread::Builder::new().name(format!("offload-npu-{name}")).spawn(body);
     thread.map_err(|error| NpuError::System(format!("a thread could not be started: {error}")))
 }
 
-type Task<'a> = &'a (dyn Fn() + Sync);
+type BorrowedTask<'a> = &'a (dyn Fn() + Sync);
 
 #[derive(Default)]
-struct Line {
+struct TaskChannel {
     /// Held by one caller at a time.
-    turn: Mutex<()>,
+    caller: Mutex<()>,
     /// `None` stops the thread.
-    task: Slot<Option<Task<'static>>>,
-    end: Slot<()>,
+    task: Handoff<Option<BorrowedTask<'static>>>,
+    end: Handoff<()>,
 }
 
-pub(super) struct Worker {
-    line: Arc<Line>,
+pub(super) struct NpuThread {
+    channel: Arc<TaskChannel>,
     thread: Option<JoinHandle<()>>,
 }
 
-impl Worker {
-    pub fn new(name: &str) -> Result<Worker, NpuError> {
-        let line = Arc::<Line>::default();
-        let served = Arc::clone(&line);
+impl NpuThread {
+    pub fn new(name: &str) -> Result<NpuThread, NpuError> {
+        let channel = Arc::<TaskChannel>::default();
+        let served = Arc::clone(&channel);
         let thread = spawn(name, move || {
             while let Some(task) = served.task.take() {
                 // A task that panics leaves no result, which its caller notices.
@@ -75,7 +75,7 @@ impl Worker {
                 served.end.put(());
             }
         })?;
-        Ok(Worker { line, thread: Some(thread) })
+        Ok(NpuThread { channel, thread: Some(thread) })
     }
 
     pub fn is_current(&self) -> bool {
@@ -84,13 +84,13 @@ impl Worker {
 
     /// Runs `work` on this thread.
     pub fn run<R: Send>(&self, work: impl Fn() -> R + Sync) -> R {
-        let [result] = Worker::run_each([Some(self)], |_| work());
+        let [result] = NpuThread::run_each([Some(self)], |_| work());
         result.expect("the worker was given")
     }
 
     /// Runs `work` on each worker given, side by side, with its index. A worker may only give itself.
     pub fn run_each<R: Send, const N: usize>(
-        workers: [Option<&Worker>; N],
+        workers: [Option<&NpuThread>; N],
         work: impl Fn(usize) -> R + Sync,
     ) -> [Option<R>; N] {
         if workers.iter().flatten().all(|worker| worker.is_current()) {
@@ -99,20 +99,24 @@ impl Worker {
         let results: [Mutex<Option<R>>; N] = array::from_fn(|_| Mutex::new(None));
         let (work, slots) = (&work, &results);
         let tasks: [_; N] = array::from_fn(|index| move || *lock(&slots[index]) = Some(work(index)));
-        let _turns = workers.map(|worker| worker.map(|worker| lock(&worker.line.turn)));
+        let _locks = workers.map(|worker| worker.map(|worker| lock(&worker.channel.caller)));
         for (worker, task) in workers.iter().zip(&tasks) {
             // SAFETY: nothing below returns or unwinds before every task has ended.
-            let task = unsafe { std::mem::transmute::<Task<'_>, Task<'static>>(task) };
-            worker.inspect(|worker| worker.line.task.put(Some(task)));
+            let task = unsafe { std::mem::transmute::<BorrowedTask<'_>, BorrowedTask<'static>>(task) };
+            if let Some(worker) = worker {
+                worker.channel.task.put(Some(task));
+            }
         }
-        workers.iter().flatten().for_each(|worker| worker.line.end.take());
+        for worker in workers.iter().flatten() {
+            worker.channel.end.take();
+        }
         array::from_fn(|index| workers[index].map(|_| lock(&results[index]).take().expect("an NPU thread panicked")))
     }
 }
 
-impl Drop for Worker {
+impl Drop for NpuThread {
     fn drop(&mut self) {
-        self.line.task.put(None);
+        self.channel.task.put(None);
         let _ = self.thread.take().map(JoinHandle::join);
     }
 }

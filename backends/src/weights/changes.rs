@@ -24,33 +24,33 @@ pub struct FileChanged {
 
 /// What any write changes. The system updates it before the bytes.
 #[derive(Debug, PartialEq)]
-struct Stamp {
+struct FileStamp {
     bytes: u64,
     modified: Option<SystemTime>,
 }
 
-impl From<Metadata> for Stamp {
-    fn from(metadata: Metadata) -> Stamp {
-        Stamp { bytes: metadata.len(), modified: metadata.modified().ok() }
+impl From<Metadata> for FileStamp {
+    fn from(metadata: Metadata) -> FileStamp {
+        FileStamp { bytes: metadata.len(), modified: metadata.modified().ok() }
     }
 }
 
 /// The file behind a mapping. It is held open, since its name may be deleted or given to another, which does no harm.
 #[derive(Debug)]
-pub(super) struct Original {
+pub(super) struct WatchedFile {
     file: File,
-    stamp: Stamp,
+    stamp: FileStamp,
     /// Windows refuses to cut a mapped file short.
     #[cfg(unix)]
     faults: FaultGuard,
 }
 
-impl Original {
+impl WatchedFile {
     /// # Safety
     /// `mapping` must be all of a read-only mapping of `file`, which outlives the result.
-    pub unsafe fn new(file: File, mapping: &[u8]) -> io::Result<Original> {
-        Ok(Original {
-            stamp: Stamp { bytes: mapping.len() as u64, ..file.metadata()?.into() },
+    pub unsafe fn new(file: File, mapping: &[u8]) -> io::Result<WatchedFile> {
+        Ok(WatchedFile {
+            stamp: FileStamp { bytes: mapping.len() as u64, ..file.metadata()?.into() },
             file,
             #[cfg(unix)]
             // SAFETY: the caller vouches for the mapping.
@@ -60,7 +60,7 @@ impl Original {
 
     fn change(&self) -> Option<&'static str> {
         const LOST: &str = "became unreadable";
-        match self.file.metadata().map(Stamp::from) {
+        match self.file.metadata().map(FileStamp::from) {
             Err(_) => Some(LOST),
             Ok(now) if now.bytes < self.stamp.bytes => Some("was cut short or written over"),
             Ok(now) if now != self.stamp => Some("was written over"),
@@ -94,17 +94,17 @@ impl WeightFiles {
     ///
     /// It takes one system call for each file, and allocates nothing unless it fails.
     pub fn check(&self) -> Result<(), FileChanged> {
-        self.find_change(|original, _| original.change())
+        self.find_change(|watched, _| watched.change())
     }
 
     /// Fails unless each path still leads to its file. Call it after opening them again by name.
     pub fn check_paths(&self) -> Result<(), FileChanged> {
-        self.find_change(Original::replacement)
+        self.find_change(WatchedFile::replacement)
     }
 
-    fn find_change(&self, change: impl Fn(&Original, &Path) -> Option<&'static str>) -> Result<(), FileChanged> {
+    fn find_change(&self, change: impl Fn(&WatchedFile, &Path) -> Option<&'static str>) -> Result<(), FileChanged> {
         for file in &self.0 {
-            if let Some(what) = file.original.as_ref().and_then(|original| change(original, &file.path)) {
+            if let Some(what) = file.watched.as_ref().and_then(|watched| change(watched, &file.path)) {
                 return Err(FileChanged { path: file.path.clone(), what });
             }
         }

@@ -19,28 +19,28 @@ use nix::{
 
 /// The addresses of one mapping. A handler may take no lock, so slots form a list that only grows, and are reused.
 #[derive(Debug)]
-struct Slot {
+struct GuardedRange {
     start: AtomicUsize,
     /// Zero while the slot is free. It is set last and cleared first.
     end: AtomicUsize,
     has_faulted: AtomicBool,
-    next: OnceLock<&'static Slot>,
+    next: OnceLock<&'static GuardedRange>,
 }
 
-static FIRST: Slot = Slot::free();
+static FIRST: GuardedRange = GuardedRange::free();
 /// What handled the signal before. Rust's own handler reports stack overflows with it.
 static EARLIER: OnceLock<SigAction> = OnceLock::new();
 
-impl Slot {
-    const fn free() -> Slot {
+impl GuardedRange {
+    const fn free() -> GuardedRange {
         let (start, end) = (AtomicUsize::new(0), AtomicUsize::new(0));
-        Slot { start, end, has_faulted: AtomicBool::new(false), next: OnceLock::new() }
+        GuardedRange { start, end, has_faulted: AtomicBool::new(false), next: OnceLock::new() }
     }
 }
 
 /// Guards a mapping until it is dropped, which must happen before the mapping goes.
 #[derive(Debug)]
-pub(super) struct FaultGuard(&'static Slot);
+pub(super) struct FaultGuard(&'static GuardedRange);
 
 impl FaultGuard {
     /// # Safety
@@ -51,7 +51,7 @@ impl FaultGuard {
         let _claiming = CLAIMING.lock().unwrap_or_else(PoisonError::into_inner);
         let mut slot = &FIRST;
         while slot.end.load(SeqCst) != 0 {
-            slot = slot.next.get_or_init(|| Box::leak(Box::new(Slot::free())));
+            slot = slot.next.get_or_init(|| Box::leak(Box::new(GuardedRange::free())));
         }
         let addresses = mapping.as_ptr_range();
         slot.has_faulted.store(false, SeqCst);

@@ -12,7 +12,7 @@ use std::{
     sync::Arc,
 };
 
-use changes::Original;
+use changes::WatchedFile;
 pub use changes::{FileChanged, WeightFiles};
 use memmap2::{Mmap, MmapMut};
 use offload_kernels::Weight;
@@ -31,7 +31,7 @@ pub(crate) fn whole_pages(range: Range<usize>) -> Option<Range<usize>> {
 pub struct MappedFile {
     path: PathBuf,
     /// None if it was made in memory. It must be dropped before the mapping.
-    original: Option<Original>,
+    watched: Option<WatchedFile>,
     map: Mmap,
 }
 
@@ -43,20 +43,20 @@ impl MappedFile {
         // Any bytes are valid weights, and `WeightFiles::check` has what was computed from changed ones thrown away.
         let map = unsafe { Mmap::map(&file) }?;
         // SAFETY: the mapping is this file's, and the order of the fields makes it last longer.
-        let original = unsafe { Original::new(file, &map) }?;
-        Ok(MappedFile { path: path.to_owned(), original: Some(original), map })
+        let watched = unsafe { WatchedFile::new(file, &map) }?;
+        Ok(MappedFile { path: path.to_owned(), watched: Some(watched), map })
     }
 
     /// Holds weights that `fill` makes at load. `name` stands for the path.
     pub fn in_memory(name: &Path, bytes: usize, fill: impl FnOnce(&mut [u8])) -> io::Result<Self> {
         let mut map = MmapMut::map_anon(bytes)?;
         fill(&mut map);
-        Ok(MappedFile { path: name.to_owned(), original: None, map: map.make_read_only()? })
+        Ok(MappedFile { path: name.to_owned(), watched: None, map: map.make_read_only()? })
     }
 
     /// Whether its path leads to its bytes.
     pub fn is_on_disk(&self) -> bool {
-        self.original.is_some()
+        self.watched.is_some()
     }
 
     /// Gives back the memory of the whole pages in `range`.

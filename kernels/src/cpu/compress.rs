@@ -3,7 +3,7 @@
 use super::{
     Isa,
     isa::{compiled_for, with_simd},
-    rowwise::{flushed, padded},
+    rowwise::{flush_tiny, load_padded},
     simd::{LANES, Simd},
 };
 
@@ -18,16 +18,16 @@ pub fn compress(isa: Isa, count: usize, values: GroupRows<'_>, gates: Option<Gro
             let (mut largest, mut total, mut sum) = (s.splat(f32::MIN), s.zeros(), s.zeros());
             if let Some(gates) = gates {
                 for row in 0..count {
-                    largest = s.max(largest, padded(s, &gates(row)[columns.clone()]));
+                    largest = s.max(largest, load_padded(s, &gates(row)[columns.clone()]));
                 }
             }
             for row in 0..count {
                 let weight = match gates {
-                    Some(gates) => flushed(s, s.exp(s.sub(padded(s, &gates(row)[columns.clone()]), largest))),
+                    Some(gates) => flush_tiny(s, s.exp(s.sub(load_padded(s, &gates(row)[columns.clone()]), largest))),
                     None => s.splat(1.0),
                 };
                 total = s.add(total, weight);
-                sum = s.mul_add(weight, padded(s, &values(row)[columns.clone()]), sum);
+                sum = s.mul_add(weight, load_padded(s, &values(row)[columns.clone()]), sum);
             }
             out.copy_from_slice(&s.to_array(s.div(sum, total))[..columns.len()]);
         }

@@ -3,7 +3,7 @@
 use super::simd::{LANES, Simd};
 
 /// The right-hand side of a product.
-pub(crate) trait Matrix: Copy {
+pub(crate) trait RightOperand: Copy {
     /// Whether a lane holds two bf16 values, on both sides of the product.
     const HAS_PAIRS: bool = false;
 
@@ -24,7 +24,7 @@ pub(crate) trait Matrix: Copy {
 /// # Safety
 /// `right` must have `depth` rows, with `VECTORS` vectors from `first_vector` on.
 #[inline(always)]
-pub(crate) unsafe fn add_products<S: Simd, M: Matrix, const ROWS: usize, const VECTORS: usize>(
+pub(crate) unsafe fn add_products<S: Simd, M: RightOperand, const ROWS: usize, const VECTORS: usize>(
     s: S,
     left: [&[f32]; ROWS],
     depth: usize,

@@ -12,10 +12,10 @@ use super::simd::{
 };
 
 #[derive(Clone, Copy)]
-pub(crate) enum Token {
+pub(crate) enum IsaToken {
     Plain(Plain),
     /// Plain Rust that runs the kernels for VBMI and BF16.
-    Twin(Plain),
+    Emulated(Plain),
     #[cfg(target_arch = "aarch64")]
     Neon(Neon),
     #[cfg(target_arch = "x86_64")]
@@ -28,7 +28,7 @@ pub(crate) enum Token {
 
 /// An instruction set that this processor has.
 #[derive(Clone, Copy)]
-pub struct Isa(pub(crate) Token);
+pub struct Isa(pub(crate) IsaToken);
 
 /// A vector width that users can cap the kernels at.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -59,44 +59,44 @@ impl FromStr for IsaLevel {
 
 impl Isa {
     /// Plain Rust, which runs anywhere.
-    pub const PLAIN: Isa = Isa(Token::Plain(Plain));
+    pub const PLAIN: Isa = Isa(IsaToken::Plain(Plain));
     /// The kernels for AVX-512 with VBMI and BF16 in plain Rust, so that tests can run them anywhere.
-    pub const TWIN: Isa = Isa(Token::Twin(Plain));
+    pub const TWIN: Isa = Isa(IsaToken::Emulated(Plain));
 
     /// Every instruction set of this processor, the fastest first.
     pub fn available() -> Vec<Isa> {
         let tokens = [
             #[cfg(target_arch = "x86_64")]
             Avx512::detect()
-                .map(|base| Token::Avx512(base, Avx512::detect(), Avx512::detect()))
-                .filter(|token| !matches!(token, Token::Avx512(_, None, None))),
+                .map(|base| IsaToken::Avx512(base, Avx512::detect(), Avx512::detect()))
+                .filter(|token| !matches!(token, IsaToken::Avx512(_, None, None))),
             #[cfg(target_arch = "x86_64")]
-            Avx512::detect().map(|base| Token::Avx512(base, None, None)),
+            Avx512::detect().map(|base| IsaToken::Avx512(base, None, None)),
             #[cfg(target_arch = "x86_64")]
-            Avx2::detect().map(Token::Avx2Vnni),
+            Avx2::detect().map(IsaToken::Avx2Vnni),
             #[cfg(target_arch = "x86_64")]
-            Avx2::detect().map(Token::Avx2),
+            Avx2::detect().map(IsaToken::Avx2),
             #[cfg(target_arch = "aarch64")]
-            Neon::detect().map(Token::Neon),
-            Some(Token::Plain(Plain)),
+            Neon::detect().map(IsaToken::Neon),
+            Some(IsaToken::Plain(Plain)),
         ];
         tokens.into_iter().flatten().map(Isa).collect()
     }
 
     fn describe(self) -> (IsaLevel, &'static str) {
         match self.0 {
-            Token::Plain(_) => (IsaLevel::Scalar, "plain Rust"),
-            Token::Twin(_) => (IsaLevel::Scalar, "plain Rust as if with BF16"),
+            IsaToken::Plain(_) => (IsaLevel::Scalar, "plain Rust"),
+            IsaToken::Emulated(_) => (IsaLevel::Scalar, "plain Rust as if with BF16"),
             #[cfg(target_arch = "aarch64")]
-            Token::Neon(_) => (IsaLevel::Neon, "NEON with dot products"),
+            IsaToken::Neon(_) => (IsaLevel::Neon, "NEON with dot products"),
             #[cfg(target_arch = "x86_64")]
-            Token::Avx2(_) => (IsaLevel::Avx2, "AVX2"),
+            IsaToken::Avx2(_) => (IsaLevel::Avx2, "AVX2"),
             #[cfg(target_arch = "x86_64")]
-            Token::Avx2Vnni(_) => (IsaLevel::Avx2, "AVX2 with VNNI"),
+            IsaToken::Avx2Vnni(_) => (IsaLevel::Avx2, "AVX2 with VNNI"),
             #[cfg(target_arch = "x86_64")]
-            Token::Avx512(_, None, _) => (IsaLevel::Avx512, "AVX-512 with VNNI"),
+            IsaToken::Avx512(_, None, _) => (IsaLevel::Avx512, "AVX-512 with VNNI"),
             #[cfg(target_arch = "x86_64")]
-            Token::Avx512(_, Some(_), _) => (IsaLevel::Avx512, "AVX-512 with VNNI and BF16"),
+            IsaToken::Avx512(_, Some(_), _) => (IsaLevel::Avx512, "AVX-512 with VNNI and BF16"),
         }
     }
 
@@ -112,40 +112,40 @@ impl Isa {
 
     /// Whether it multiplies bf16 values, which is twice as fast as floats.
     pub fn has_bf16(self) -> bool {
-        matches!(self.features(), Features::Bf16 | Features::VbmiAndBf16)
+        matches!(self.features(), IsaFeatures::Bf16 | IsaFeatures::VbmiAndBf16)
     }
 
-    /// The token for kernels that the table gives to [`Features::Avx2`] or [`Features::Avx2Vnni`].
+    /// The token for kernels that the table gives to [`IsaFeatures::Avx2`] or [`IsaFeatures::Avx2Vnni`].
     #[cfg(target_arch = "x86_64")]
     pub(crate) fn avx2(self) -> Avx2<false> {
         match self.0 {
-            Token::Avx2(token) => token,
-            Token::Avx2Vnni(token) => token.without_vnni(),
+            IsaToken::Avx2(token) => token,
+            IsaToken::Avx2Vnni(token) => token.without_vnni(),
             _ => unreachable!("{self} was given a kernel for AVX2"),
         }
     }
 
-    pub(crate) fn features(self) -> Features {
+    pub(crate) fn features(self) -> IsaFeatures {
         match self.0 {
-            Token::Twin(_) => Features::VbmiAndBf16,
+            IsaToken::Emulated(_) => IsaFeatures::VbmiAndBf16,
             #[cfg(target_arch = "x86_64")]
-            Token::Avx2(_) => Features::Avx2,
+            IsaToken::Avx2(_) => IsaFeatures::Avx2,
             #[cfg(target_arch = "x86_64")]
-            Token::Avx2Vnni(_) => Features::Avx2Vnni,
+            IsaToken::Avx2Vnni(_) => IsaFeatures::Avx2Vnni,
             #[cfg(target_arch = "x86_64")]
-            Token::Avx512(_, Some(_), None) => Features::Bf16,
+            IsaToken::Avx512(_, Some(_), None) => IsaFeatures::Bf16,
             #[cfg(target_arch = "x86_64")]
-            Token::Avx512(_, None, Some(_)) => Features::Vbmi,
+            IsaToken::Avx512(_, None, Some(_)) => IsaFeatures::Vbmi,
             #[cfg(target_arch = "x86_64")]
-            Token::Avx512(_, Some(_), Some(_)) => Features::VbmiAndBf16,
-            _ => Features::General,
+            IsaToken::Avx512(_, Some(_), Some(_)) => IsaFeatures::VbmiAndBf16,
+            _ => IsaFeatures::General,
         }
     }
 }
 
 /// What sets an instruction set apart when a kernel is chosen.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Features {
+pub(crate) enum IsaFeatures {
     /// Nothing: the general kernels suit it.
     General,
     /// AVX2 without VNNI, where bytes multiply into 16-bit sums.
@@ -156,14 +156,20 @@ pub(crate) enum Features {
     VbmiAndBf16,
 }
 
-impl Features {
-    pub const ALL: [Features; 6] =
-        [Features::General, Features::Avx2, Features::Avx2Vnni, Features::Bf16, Features::Vbmi, Features::VbmiAndBf16];
+impl IsaFeatures {
+    pub const ALL: [IsaFeatures; 6] = [
+        IsaFeatures::General,
+        IsaFeatures::Avx2,
+        IsaFeatures::Avx2Vnni,
+        IsaFeatures::Bf16,
+        IsaFeatures::Vbmi,
+        IsaFeatures::VbmiAndBf16,
+    ];
 }
 
 impl fmt::Display for Isa {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let has_vbmi = matches!(self.features(), Features::Vbmi | Features::VbmiAndBf16);
+        let has_vbmi = matches!(self.features(), IsaFeatures::Vbmi | IsaFeatures::VbmiAndBf16);
         write!(formatter, "{}{}", self.name(), if has_vbmi { ", and VBMI" } else { "" })
     }
 }
@@ -184,18 +190,18 @@ macro_rules! with_simd {
         $crate::cpu::isa::with_simd!(@match $isa, $s, $s, $body)
     };
     (@match $isa:expr, $s:ident, $vnni:expr, $body:expr) => {{
-        use $crate::cpu::isa::Token;
+        use $crate::cpu::isa::IsaToken;
         #[allow(clippy::redundant_locals)]
         match $isa.0 {
-            Token::Plain($s) | Token::Twin($s) => $body,
+            IsaToken::Plain($s) | IsaToken::Emulated($s) => $body,
             #[cfg(target_arch = "aarch64")]
-            Token::Neon($s) => $body,
+            IsaToken::Neon($s) => $body,
             #[cfg(target_arch = "x86_64")]
-            Token::Avx2($s) => $body,
+            IsaToken::Avx2($s) => $body,
             #[cfg(target_arch = "x86_64")]
-            Token::Avx2Vnni($s) => { let $s = $vnni; $body }
+            IsaToken::Avx2Vnni($s) => { let $s = $vnni; $body }
             #[cfg(target_arch = "x86_64")]
-            Token::Avx512($s, ..) => $body,
+            IsaToken::Avx512($s, ..) => $body,
         }
     }};
 }
@@ -205,9 +211,9 @@ pub(crate) use with_simd;
 macro_rules! with_permutes {
     ($isa:expr, $s:ident => $body:expr) => {
         match $isa.0 {
-            $crate::cpu::isa::Token::Twin($s) => $body,
+            $crate::cpu::isa::IsaToken::Emulated($s) => $body,
             #[cfg(target_arch = "x86_64")]
-            $crate::cpu::isa::Token::Avx512(_, _, Some($s)) => $body,
+            $crate::cpu::isa::IsaToken::Avx512(_, _, Some($s)) => $body,
             _ => unreachable!("the table gives these kernels only to processors with VBMI"),
         }
     };
@@ -218,9 +224,9 @@ pub(crate) use with_permutes;
 macro_rules! with_bf16 {
     ($isa:expr, $s:ident => $body:expr, else $otherwise:expr) => {
         match $isa.0 {
-            $crate::cpu::isa::Token::Twin($s) => $body,
+            $crate::cpu::isa::IsaToken::Emulated($s) => $body,
             #[cfg(target_arch = "x86_64")]
-            $crate::cpu::isa::Token::Avx512(_, Some($s), _) => $body,
+            $crate::cpu::isa::IsaToken::Avx512(_, Some($s), _) => $body,
             _ => $otherwise,
         }
     };

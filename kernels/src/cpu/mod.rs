@@ -10,12 +10,12 @@ mod dequantize;
 #[allow(unsafe_code)]
 mod float_tile;
 mod isa;
-pub mod limits;
 mod matmul;
 mod ngram;
 #[allow(unsafe_code)]
 mod prefetch;
 mod recurrent;
+pub mod roofline;
 mod routing;
 mod rowwise;
 #[allow(unsafe_code)]
@@ -25,21 +25,21 @@ mod streams;
 pub(crate) mod unpack;
 
 pub use attention::{
-    Entry, Gathered, IndexKeys, KvPages, Query, Scorer, attend, attend_gathered, attend_rounded, choose_largest,
+    EntryList, IndexKeys, IndexRow, KvEntry, KvPages, Query, attend, attend_gathered, attend_rounded, choose_largest,
     score_keys,
 };
 pub use compress::compress;
 pub use dequantize::dequantize;
 pub use isa::{Isa, IsaLevel};
 pub use matmul::{
-    Activations, GROUP, Kernel, Panel, STRIP_ROWS, Strip, StripOf, agrees_with_plain, multiply, quantize_row,
+    Activations, GROUP, MatmulKernel, Panel, STRIP_ROWS, Strip, StripOf, agrees_with_plain, multiply, quantize_row,
 };
 pub use ngram::{NgramStream, add_convolved, gate_ngram};
 pub use prefetch::prefetch;
-pub use recurrent::{DeltaHead, DeltaRow, MambaRow, MambaStrip, RecentInputs, STATE_COLUMNS, gate_and_norm};
+pub use recurrent::{DeltaRow, DeltaScratch, MambaRow, MambaStrip, RecentInputs, STATE_COLUMNS, gate_and_norm};
 pub use routing::{route, route_to_named};
 pub use rowwise::{
-    activate, add_scaled, apply_gate, apply_own_gate, apply_sigmoid_gates, apply_softplus_gates, layer_norm, mix,
-    rms_norm, rotate, scale, scaled_sum, soft_cap,
+    activate, activate_in_place, add_scaled, apply_gate, apply_sigmoid_gates, apply_softplus_gates, layer_norm,
+    rms_norm, rotate, scale, scaled_sum, soft_cap, weighted_sum_of_strips,
 };
 pub use streams::{add_to_streams, hyper_connect, mean_of_streams};

@@ -1,11 +1,11 @@
 //! Fetching memory that is needed later than the next few steps.
 
-use super::simd::Line;
+use super::simd::LINE_BYTES;
 
 /// Starts to bring `count` bytes into the second-level cache. Any address will do.
 #[inline]
 pub fn prefetch(start: *const u8, count: usize) {
-    for offset in (0..count).step_by(size_of::<Line>()) {
+    for offset in (0..count).step_by(LINE_BYTES) {
         let address = start.wrapping_add(offset);
         #[cfg(target_arch = "x86_64")]
         // SAFETY: a prefetch never faults, and every x86-64 processor has it.

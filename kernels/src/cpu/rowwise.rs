@@ -62,7 +62,7 @@ pub(super) fn softplus<S: Simd>(s: S, x: S::Floats) -> S::Floats {
 
 /// Rounds factors below 1e-27 to zero. They would make subnormal products, which some processors take very long over.
 #[inline(always)]
-pub(super) fn flushed<S: Simd>(s: S, factors: S::Floats) -> S::Floats {
+pub(super) fn flush_tiny<S: Simd>(s: S, factors: S::Floats) -> S::Floats {
     s.sub(s.add(factors, s.splat(1e-20)), s.splat(1e-20))
 }
 
@@ -89,7 +89,7 @@ pub fn layer_norm(isa: Isa, x: &[f32], [weight, bias]: [&[f32]; 2], eps: f32, ou
     with_simd!(floats isa, s => compiled_for!(s, {
         let mut sums = s.zeros();
         for values in x.chunks(LANES) {
-            sums = s.add(sums, padded(s, values));
+            sums = s.add(sums, load_padded(s, values));
         }
         let mean = s.sum(sums) / x.len() as f32;
         for (out, x) in out.iter_mut().zip(x) {
@@ -140,7 +140,7 @@ pub fn scaled_sum(isa: Isa, a: &[f32], b: &[f32], scale: f32, out: &mut [f32]) {
 }
 
 /// The sum of some strips, each times its weight, in their order.
-pub fn mix<'a>(isa: Isa, parts: impl Iterator<Item = (f32, &'a Strip)>) -> Strip {
+pub fn weighted_sum_of_strips<'a>(isa: Isa, parts: impl Iterator<Item = (f32, &'a Strip)>) -> Strip {
     with_simd!(floats isa, s => compiled_for!(s, {
         let mut sums = [s.zeros(); 2];
         for (weight, strip) in parts {
@@ -168,7 +168,7 @@ fn activated<S: Simd>(s: S, activation: Activation, mut gate: S::Floats, mut up:
     } else {
         let slope = s.mul_add(s.mul(gate, gate), s.splat(cubic), s.splat(sharpness));
         // GELU nears the subnormal numbers at a gate of only -10.
-        flushed(s, times_sigmoid(s, gate, s.mul(slope, gate)))
+        flush_tiny(s, times_sigmoid(s, gate, s.mul(slope, gate)))
     };
     if is_limited {
         opened = at_most(s, opened, limit);
@@ -188,7 +188,7 @@ pub fn apply_gate(isa: Isa, activation: Activation, gate: &mut [Strip], up: &mut
 }
 
 /// `up = activation(up, up)`.
-pub fn apply_own_gate(isa: Isa, activation: Activation, up: &mut [Strip]) {
+pub fn activate_in_place(isa: Isa, activation: Activation, up: &mut [Strip]) {
     with_simd!(floats isa, s => compiled_for!(s, {
         for strip in up {
             for up in strip.vectors() {
@@ -202,18 +202,15 @@ pub fn apply_own_gate(isa: Isa, activation: Activation, up: &mut [Strip]) {
 pub fn activate(isa: Isa, activation: Activation, gate: &[f32], up: &[f32], out: &mut [f32]) {
     with_simd!(floats isa, s => compiled_for!(s, {
         for ((out, gate), up) in out.chunks_mut(LANES).zip(gate.chunks(LANES)).zip(up.chunks(LANES)) {
-            let results = s.to_array(activated(s, activation, padded(s, gate), padded(s, up)));
-            match out.first_chunk_mut() {
-                Some(whole) => *whole = results,
-                None => out.copy_from_slice(&results[..out.len()]),
-            }
+            let results = s.to_array(activated(s, activation, load_padded(s, gate), load_padded(s, up)));
+            store_vector(results, out);
         }
     }))
 }
 
 /// Up to a vector of values, followed by zeros.
 #[inline(always)]
-pub(super) fn padded<S: Simd>(s: S, values: &[f32]) -> S::Floats {
+pub(super) fn load_padded<S: Simd>(s: S, values: &[f32]) -> S::Floats {
     if let Some(&whole) = values.first_chunk() {
         return s.floats(whole);
     }
@@ -222,12 +219,29 @@ pub(super) fn padded<S: Simd>(s: S, values: &[f32]) -> S::Floats {
     s.floats(vector)
 }
 
+/// Loads the `index`-th vector of `values`, with zeros past their end.
+#[inline(always)]
+pub(super) fn vector_of<S: Simd>(s: S, values: &[f32], index: usize) -> S::Floats {
+    load_padded(s, &values[index * LANES..])
+}
+
+/// Writes as much of a vector as `out` has room for.
+#[inline(always)]
+pub(super) fn store_vector(vector: [f32; LANES], out: &mut [f32]) {
+    match out.first_chunk_mut() {
+        Some(whole) => *whole = vector,
+        None => out.copy_from_slice(&vector[..out.len()]),
+    }
+}
+
 /// Fills an equal run of `out` with each gate.
 fn spread(gates: &[f32], out: &mut [f32]) {
     if gates.len() == out.len() {
         out.copy_from_slice(gates);
     } else {
-        out.chunks_mut(out.len() / gates.len()).zip(gates).for_each(|(run, &gate)| run.fill(gate));
+        for (run, &gate) in out.chunks_mut(out.len() / gates.len()).zip(gates) {
+            run.fill(gate);
+        }
     }
 }
 

@@ -3,13 +3,13 @@
 use super::{
     Isa,
     isa::{compiled_for, with_simd},
-    rowwise::{padded, sigmoid, sum_of_squares},
+    rowwise::{load_padded, sigmoid, store_vector, sum_of_squares},
     simd::{LANES, Simd},
 };
 use crate::{HyperConnection, MAX_STREAMS};
 
 /// Columns that are summed at once. Those of every stream stay in the first-level cache.
-const SPAN: usize = 512;
+const CHUNK_COLUMNS: usize = 512;
 
 fn logistic(x: f32) -> f32 {
     1.0 / (1.0 + (-x).exp())
@@ -33,10 +33,10 @@ fn add_scaled(out: &mut [f32], weight: f32, x: &[f32]) {
 fn weighted_sum(isa: Isa, streams: &[f32], weights: &[f32], out: &mut [f32]) {
     let width = out.len();
     with_simd!(floats isa, s => compiled_for!(s, {
-        for (span, out) in out.chunks_mut(SPAN).enumerate() {
-            set_scaled(out, weights[0], &streams[span * SPAN..]);
+        for (chunk, out) in out.chunks_mut(CHUNK_COLUMNS).enumerate() {
+            set_scaled(out, weights[0], &streams[chunk * CHUNK_COLUMNS..]);
             for stream in 1..weights.len() {
-                add_scaled(out, weights[stream], &streams[stream * width + span * SPAN..]);
+                add_scaled(out, weights[stream], &streams[stream * width + chunk * CHUNK_COLUMNS..]);
             }
         }
     }))
@@ -52,14 +52,11 @@ pub fn mean_of_streams(isa: Isa, streams: &[f32], gates: Option<&[f32]>, out: &m
             let mut sum = s.zeros();
             for stream in 0..count {
                 let start = stream * width + vector * LANES;
-                let gate = sigmoid(s, padded(s, &gates[start..][..out.len()]));
-                sum = s.mul_add(gate, padded(s, &streams[start..][..out.len()]), sum);
+                let gate = sigmoid(s, load_padded(s, &gates[start..][..out.len()]));
+                sum = s.mul_add(gate, load_padded(s, &streams[start..][..out.len()]), sum);
             }
             let means = s.to_array(s.mul(sum, s.splat(share)));
-            match out.first_chunk_mut() {
-                Some(whole) => *whole = means,
-                None => out.copy_from_slice(&means[..out.len()]),
-            }
+            store_vector(means, out);
         }
     }))
 }
@@ -124,16 +121,16 @@ pub fn add_to_streams(isa: Isa, streams: &[f32], update: &[f32], mixing: &[f32],
         *gate = 2.0 * logistic(logit);
     }
     with_simd!(floats isa, s => compiled_for!(s, {
-        for (span, update) in update.chunks(SPAN).enumerate() {
+        for (chunk, update) in update.chunks(CHUNK_COLUMNS).enumerate() {
             for to in 0..count {
-                let out = &mut out[to * width + span * SPAN..][..update.len()];
+                let out = &mut out[to * width + chunk * CHUNK_COLUMNS..][..update.len()];
                 set_scaled(out, gates[to], update);
                 if matrix.is_empty() {
-                    add_scaled(out, 1.0, &streams[to * width + span * SPAN..]);
+                    add_scaled(out, 1.0, &streams[to * width + chunk * CHUNK_COLUMNS..]);
                     continue;
                 }
                 for from in 0..count {
-                    add_scaled(out, matrix[from * count + to], &streams[from * width + span * SPAN..]);
+                    add_scaled(out, matrix[from * count + to], &streams[from * width + chunk * CHUNK_COLUMNS..]);
                 }
             }
         }

@@ -63,10 +63,11 @@ impl Encoding {
         let row_bytes = self.format().row_bytes(weight.columns());
         assert!(self.takes(weight.columns()) && out.len().is_multiple_of(row_bytes));
         let (mut values, mut codes) = (vec![0.0; weight.columns()], vec![0; weight.columns()]);
-        out.chunks_mut(row_bytes).enumerate().try_for_each(|(row, out)| {
+        for (row, out) in out.chunks_mut(row_bytes).enumerate() {
             dequantize(weight, first + row, &mut values);
-            self.encode_row(&mut values, &mut codes, out)
-        })
+            self.encode_row(&mut values, &mut codes, out)?;
+        }
+        Ok(())
     }
 
     fn encode_row(self, values: &mut [f32], codes: &mut [i8], out: &mut [u8]) -> Result<(), NotFinite> {
@@ -79,8 +80,8 @@ impl Encoding {
         }
         let scale = match self {
             Encoding::W4 => clip_to_four_bits(values, (squares / values.len() as f32).sqrt(), codes),
-            Encoding::W8 => spread_over(127.0, values, codes),
-            Encoding::Unary(planes) => spread_over(planes.into(), values, codes),
+            Encoding::W8 => quantize_absmax(127.0, values, codes),
+            Encoding::Unary(planes) => quantize_absmax(planes.into(), values, codes),
             Encoding::Q8_0 => return write_blocks(values, out, q8_0_block),
             Encoding::Q4_0 => return write_blocks(values, out, q4_0_block),
             Encoding::F32 => {
@@ -123,7 +124,7 @@ fn inverse(step: f32) -> f32 {
 const ROUNDER: f32 = 12_582_912.0;
 
 /// Takes the step at which the largest magnitude is `top`, and returns it.
-fn spread_over(top: f32, values: &[f32], codes: &mut [i8]) -> f32 {
+fn quantize_absmax(top: f32, values: &[f32], codes: &mut [i8]) -> f32 {
     let step = largest_magnitude(values) / top;
     let factor = inverse(step);
     codes.iter_mut().zip(values).for_each(|(code, value)| *code = (value * factor + ROUNDER).to_bits() as i8);
@@ -159,11 +160,14 @@ fn write_scaled_row(scale: f32, codes: &[i8], out: &mut [u8]) {
 #[inline(always)]
 fn write_blocks(values: &[f32], out: &mut [u8], codes: fn(&[f32; BLOCK], &mut [u8]) -> f32) -> Result<(), NotFinite> {
     let blocks = values.as_chunks().0;
-    blocks.iter().zip(out.chunks_mut(out.len() / blocks.len())).try_for_each(|(block, out)| {
+    for (block, out) in blocks.iter().zip(out.chunks_mut(out.len() / blocks.len())) {
         let scale = f16::from_f32(codes(block, &mut out[2..]));
         out[..2].copy_from_slice(&scale.to_le_bytes());
-        if scale.is_finite() { Ok(()) } else { Err(NotFinite) }
-    })
+        if !scale.is_finite() {
+            return Err(NotFinite);
+        }
+    }
+    Ok(())
 }
 
 fn q8_0_block(values: &[f32; BLOCK], out: &mut [u8]) -> f32 {
@@ -226,8 +230,11 @@ impl Planes<'_> {
                 for bits in self.magnitudes[word..].iter().step_by(plane) {
                     codes.iter_mut().enumerate().for_each(|(bit, code)| *code += (bits >> bit & 1) as i8);
                 }
-                let negative = codes.iter_mut().enumerate().filter(|(bit, _)| self.signs[word] >> bit & 1 == 1);
-                negative.for_each(|(_, code)| *code = -*code);
+                for (bit, code) in codes.iter_mut().enumerate() {
+                    if self.signs[word] >> bit & 1 == 1 {
+                        *code = -*code;
+                    }
+                }
             }
             write_scaled_row(scale, &codes[..self.columns], out);
         }

@@ -24,26 +24,26 @@ pub const fn flips(column: usize) -> bool {
 /// If the length is not a multiple of 16.
 #[inline(always)]
 pub fn rotate(row: &mut [f32]) {
-    flip(row);
-    mix(row);
+    flip_signs(row);
+    hadamard(row);
 }
 
 /// Undoes [`rotate`].
 #[inline(always)]
 pub fn unrotate(row: &mut [f32]) {
-    mix(row);
-    flip(row);
+    hadamard(row);
+    flip_signs(row);
 }
 
 #[inline(always)]
-fn flip(row: &mut [f32]) {
+fn flip_signs(row: &mut [f32]) {
     for (column, value) in row.iter_mut().enumerate() {
         *value = f32::from_bits(value.to_bits() ^ u32::from(flips(column)) << 31);
     }
 }
 
 #[inline(always)]
-fn mix(row: &mut [f32]) {
+fn hadamard(row: &mut [f32]) {
     const LANES: usize = 16;
     assert!(row.len().is_multiple_of(LANES));
     let block = block(row.len());

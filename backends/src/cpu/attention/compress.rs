@@ -7,7 +7,7 @@ use offload_kernels::{
     ends_group,
 };
 
-use super::run_of;
+use super::nth_range;
 use crate::{
     Paging, Row,
     cpu::{
@@ -44,7 +44,7 @@ impl CompressNode<'_> {
             // SAFETY: each row has a position of its own, and nothing reads yet.
             let (values, gates) = unsafe { cache.row(slot(row, position)) }.split_at_mut(input_width);
             values.copy_from_slice(self.values.row(index));
-            let bias = self.bias.map(|bias| &bias[run_of(position % ratio, input_width)]);
+            let bias = self.bias.map(|bias| &bias[nth_range(position % ratio, input_width)]);
             match (self.gates.map(|gates| gates.row(index)), bias) {
                 (Some(given), Some(bias)) => scaled_sum(isa, given, bias, 1.0, gates),
                 (Some(given), None) => gates[..input_width].copy_from_slice(given),

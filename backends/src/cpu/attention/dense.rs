@@ -4,28 +4,28 @@ use std::ops::Range;
 
 use offload_kernels::{
     Attention, PAGE_TOKENS, Pairing, Phase,
-    cpu::{Gathered, Isa, Query, attend, attend_gathered, attend_rounded, rms_norm, rotate},
+    cpu::{EntryList, Isa, Query, attend, attend_gathered, attend_rounded, rms_norm, rotate},
 };
 use offload_placement::Rows;
 
 use super::{
-    Cache,
-    pieces::{Context, LEAST_PIECE_HEADS, Pieces},
-    run_of, sequences,
+    PagedCache, nth_range,
+    parallel::{AttentionSource, MIN_PIECE_HEADS, ParallelAttention},
+    sequences,
 };
 use crate::{
     Batch, Row,
     cpu::{
         memory::{Input, Table, block},
-        workers::{Room, Workers},
+        workers::{ScratchBuffer, Workers},
     },
 };
 
 /// Queries that meet one reading of a KV page.
-const TURN_QUERIES: usize = 48;
+const QUERIES_PER_PASS: usize = 48;
 
 /// What queries, keys and values are made of. Each pair is for the queries, then for the keys.
-pub(super) enum Operands<'a> {
+pub(super) enum AttentionInputs<'a> {
     Heads {
         queries: Input<'a>,
         /// The keys and the values, unless an earlier node has cached them.
@@ -49,8 +49,8 @@ pub(super) struct DenseNode<'a> {
     pub batch: &'a Batch,
     /// Which rows of the batch its operands have.
     pub rows: Rows,
-    pub cache: Cache<'a>,
-    pub operands: Operands<'a>,
+    pub cache: PagedCache<'a>,
+    pub operands: AttentionInputs<'a>,
 }
 
 const QUERIES: usize = 0;
@@ -65,14 +65,25 @@ impl DenseNode<'_> {
         out: Table<'_, f32>,
         partial: &mut [u8],
     ) -> u64 {
-        if !matches!(self.operands, Operands::Heads { new_kv: None, .. }) {
+        if !matches!(self.operands, AttentionInputs::Heads { new_kv: None, .. }) {
             self.store(workers);
         }
         let (Attention { heads, kv_heads, head_dim: key_dim, scale, .. }, rows) = (self.shape, self.row_count());
-        let least_heads = if let Operands::Latent { .. } = self.operands { LEAST_PIECE_HEADS } else { 2 };
-        let (isa, turn_queries) = (self.isa, TURN_QUERIES);
-        Pieces { context: self, isa, heads, kv_heads, key_dim, scale, sinks, turn_queries, least_heads, out }
-            .run(workers, rows, partial);
+        let min_heads = if let AttentionInputs::Latent { .. } = self.operands { MIN_PIECE_HEADS } else { 2 };
+        let (isa, pass_queries) = (self.isa, QUERIES_PER_PASS);
+        let work = ParallelAttention {
+            source: self,
+            isa,
+            heads,
+            kv_heads,
+            key_dim,
+            scale,
+            sinks,
+            pass_queries,
+            min_heads,
+            out,
+        };
+        work.run(workers, rows, partial);
 
         let positions_read: usize = match self.batch.phase {
             Phase::Prefill => sequences(0..rows, |row| self.list_of(row))
@@ -101,28 +112,28 @@ impl DenseNode<'_> {
 
     /// A head's place in a row of values or results.
     fn head(&self, head: usize) -> Range<usize> {
-        run_of(head, self.shape.value_dim)
+        nth_range(head, self.shape.value_dim)
     }
 
     /// Norms and rotates one head of the queries or the keys.
     fn prepare(&self, input: usize, row: usize, head: usize, out: &mut [f32]) {
         let rotated = match &self.operands {
-            Operands::Heads { queries, new_kv, norms } => {
+            AttentionInputs::Heads { queries, new_kv, norms } => {
                 let heads = match new_kv {
                     Some([keys, _]) if input == KEYS => keys,
                     _ => queries,
                 };
-                let values = &heads.row(row)[run_of(head, self.shape.head_dim)];
+                let values = &heads.row(row)[nth_range(head, self.shape.head_dim)];
                 match norms[input] {
                     Some((weight, eps)) => rms_norm(self.isa, values, Some(weight), eps, out),
                     None => out.copy_from_slice(values),
                 }
                 out
             }
-            Operands::Latent { latents, rotary } => {
+            AttentionInputs::Latent { latents, rotary } => {
                 let (latent, rest) = out.split_at_mut(self.shape.value_dim);
                 latent.copy_from_slice(&latents[input].row(row)[self.head(head)]);
-                rest.copy_from_slice(&rotary[input].row(row)[run_of(head, rest.len())]);
+                rest.copy_from_slice(&rotary[input].row(row)[nth_range(head, rest.len())]);
                 rest
             }
         };
@@ -139,7 +150,9 @@ impl DenseNode<'_> {
                 let page = *self.cache.paging.pages_of(row).last().expect("a row lies in a page");
                 self.prepare(KEYS, index, head, key);
                 let vectors: &[&[f32]] = match &self.operands {
-                    Operands::Heads { new_kv: Some([_, values]), .. } => &[key, &values.row(index)[self.head(head)]],
+                    AttentionInputs::Heads { new_kv: Some([_, values]), .. } => {
+                        &[key, &values.row(index)[self.head(head)]]
+                    }
                     _ => &[key],
                 };
                 // SAFETY: each row has a position of its own, each head and row is one piece's, and nothing attends yet.
@@ -149,7 +162,7 @@ impl DenseNode<'_> {
     }
 }
 
-impl Context for DenseNode<'_> {
+impl AttentionSource for DenseNode<'_> {
     fn list_of(&self, row: usize) -> usize {
         self.entry(row).pages as usize
     }
@@ -164,14 +177,16 @@ impl Context for DenseNode<'_> {
         self.prepare(QUERIES, row, head, out);
     }
 
-    fn attend(&self, last_row: usize, kv_head: usize, queries: &mut [Query], room: &mut Room) {
+    fn attend(&self, last_row: usize, kv_head: usize, queries: &mut [Query], buffer: &mut ScratchBuffer) {
         let (row, cache) = (self.entry(last_row), &self.cache.pages);
         let pages = self.cache.paging.pages_up_to(row, self.visible(last_row).end - 1);
         match self.operands {
-            Operands::Heads { .. } if self.may_round => attend_rounded(self.isa, cache, pages, kv_head, queries, room),
-            Operands::Heads { .. } => attend(self.isa, cache, pages, kv_head, queries),
-            Operands::Latent { .. } => {
-                let list = Gathered {
+            AttentionInputs::Heads { .. } if self.may_round => {
+                attend_rounded(self.isa, cache, pages, kv_head, queries, buffer)
+            }
+            AttentionInputs::Heads { .. } => attend(self.isa, cache, pages, kv_head, queries),
+            AttentionInputs::Latent { .. } => {
+                let list = EntryList {
                     keys: &|position| self.cache.entry(row, position, kv_head),
                     values: None,
                     count: row.position as usize + 1,
@@ -179,7 +194,7 @@ impl Context for DenseNode<'_> {
                     value_dim: self.shape.value_dim,
                     format: cache.shape().format,
                 };
-                attend_gathered(self.isa, list, self.may_round, queries, room);
+                attend_gathered(self.isa, list, self.may_round, queries, buffer);
             }
         }
     }

@@ -5,12 +5,12 @@ use std::ops::Range;
 use bytemuck::cast_slice_mut;
 use offload_kernels::{
     Indexer, PAGE_TOKENS,
-    cpu::{IndexKeys, Scorer, choose_largest, score_keys},
+    cpu::{IndexKeys, IndexRow, choose_largest, score_keys},
     finished_groups,
 };
 use offload_placement::CpuWorkspace;
 
-use super::{Cache, sequences};
+use super::{PagedCache, sequences};
 use crate::{
     Row,
     cpu::{
@@ -26,7 +26,7 @@ const PIECE_GROUPS: usize = 4 * PAGE_TOKENS;
 pub(super) struct IndexNode<'a> {
     pub shape: Indexer,
     pub rows: &'a [Row],
-    pub cache: Cache<'a>,
+    pub cache: PagedCache<'a>,
     pub queries: Input<'a>,
     pub weights: Option<Input<'a>>,
     pub out: Table<'a, f32>,
@@ -64,7 +64,7 @@ impl IndexNode<'_> {
         let table = Table::new(partial, rows.len(), 2 * count);
         workers.team.run(count.div_ceil(PIECE_GROUPS), |piece, scratch| {
             let groups = block(piece, PIECE_GROUPS, count);
-            let mut scorers: [Scorer; CpuWorkspace::INDEX_ROWS] = Default::default();
+            let mut scorers: [IndexRow; CpuWorkspace::INDEX_ROWS] = Default::default();
             for (scorer, row) in scorers.iter_mut().zip(rows.clone()) {
                 let columns = groups.start..self.finished(row).clamp(groups.start, groups.end);
                 scorer.queries = self.queries.row(row);
@@ -74,13 +74,13 @@ impl IndexNode<'_> {
             }
             let lookup = &|group| self.cache.entry(last_row, group, 0);
             let keys = IndexKeys { lookup, dim: self.shape.head_dim, format: self.cache.pages.shape().format };
-            score_keys(isa, keys, groups, &mut scorers[..rows.len()], &mut scratch.room);
+            score_keys(isa, keys, groups, &mut scorers[..rows.len()], &mut scratch.buffer);
         });
         workers.team.run(rows.len(), |index, _| {
             let (row, finished) = (rows.start + index, self.finished(rows.start + index));
             // SAFETY: each row is one piece's.
-            let (room, chosen) = unsafe { (table.row(index), self.out.row(row)) };
-            let (scores, spare) = room[..2 * finished].split_at_mut(finished);
+            let (buffer, chosen) = unsafe { (table.row(index), self.out.row(row)) };
+            let (scores, spare) = buffer[..2 * finished].split_at_mut(finished);
             choose_largest(scores, spare, cast_slice_mut(chosen));
         });
     }

@@ -3,7 +3,7 @@
 mod compress;
 mod dense;
 mod index;
-mod pieces;
+mod parallel;
 mod sparse;
 
 use std::ops::Range;
@@ -11,14 +11,14 @@ use std::ops::Range;
 use memmap2::MmapMut;
 use offload_kernels::{
     Attention, KvShape, PAGE_TOKENS, Phase, SparseValues,
-    cpu::{Entry, KvPages},
+    cpu::{KvEntry, KvPages},
     ends_group,
 };
 use offload_placement::{Node, Op, Pool};
 
 use self::{
     compress::CompressNode,
-    dense::{DenseNode, Operands},
+    dense::{AttentionInputs, DenseNode},
     index::IndexNode,
     sparse::SparseNode,
 };
@@ -30,13 +30,13 @@ use super::{
 use crate::{Paging, Row};
 
 /// The memory of a node's caches, in their order.
-pub(crate) type Caches<'a> = [Option<&'a mut MmapMut>; 2];
+pub(crate) type NodeCaches<'a> = [Option<&'a mut MmapMut>; 2];
 
 impl<'a> SegmentRun<'a> {
     /// Runs a node that has KV pages. Returns the bytes of them that it read.
-    pub(super) fn run_paged(&mut self, node: &Node, [first, second]: Caches<'_>) -> u64 {
+    pub(super) fn run_paged(&mut self, node: &Node, [first, second]: NodeCaches<'_>) -> u64 {
         let (bytes, kv_shape, paging) = self.open(node, 0, first.expect("the node has a cache"));
-        let second = second.map(|memory| self.open(node, 1, memory)).map(Cache::new);
+        let second = second.map(|memory| self.open(node, 1, memory)).map(PagedCache::new);
         let Self { workers, space, values, batch, .. } = self;
         let (isa, program) = (workers.isa, workers.program);
         let (input, out) = (|index: usize| values.input(node.inputs[index]), values.output(node.outputs[0]));
@@ -49,14 +49,14 @@ impl<'a> SegmentRun<'a> {
                 return node.run(workers, bytes);
             }
             Op::Index(shape) => {
-                let cache = Cache::new((bytes, kv_shape, paging));
+                let cache = PagedCache::new((bytes, kv_shape, paging));
                 cache.store(workers, &batch.rows, &[input(1)]);
                 let weights = (node.inputs.len() > 2).then(|| input(2));
                 let node = IndexNode { shape, rows: &batch.rows, cache, queries: input(0), weights, out };
                 return node.run(workers, &mut space.partial);
             }
             Op::SparseAttention { shape, sinks } => {
-                let cache = Cache::new((bytes, kv_shape, paging));
+                let cache = PagedCache::new((bytes, kv_shape, paging));
                 match shape.values {
                     SparseValues::Separate => cache.store(workers, &batch.rows, &[input(1), input(2)]),
                     SparseValues::Latent(_) => cache.store(workers, &batch.rows, &[input(1)]),
@@ -73,7 +73,7 @@ impl<'a> SegmentRun<'a> {
             Op::Attention { shape, rope, head_norms, sinks } => {
                 let norms = head_norms.map(|norm| norm.map(|norm| (workers.vector(norm.weight), norm.eps)));
                 let new_kv = node.fills_cache().then(|| [1, 2].map(input));
-                (shape, rope, sinks, Operands::Heads { queries: input(0), new_kv, norms })
+                (shape, rope, sinks, AttentionInputs::Heads { queries: input(0), new_kv, norms })
             }
             Op::LatentAttention { shape, rope } => {
                 let (heads, head_dim, scale) = (shape.heads, shape.rank + shape.rotary, shape.scale);
@@ -86,7 +86,7 @@ impl<'a> SegmentRun<'a> {
                     window: None,
                     is_causal: true,
                 };
-                (shape, rope, None, Operands::Latent { latents: [0, 2].map(input), rotary: [1, 3].map(input) })
+                (shape, rope, None, AttentionInputs::Latent { latents: [0, 2].map(input), rotary: [1, 3].map(input) })
             }
             _ => unreachable!("no other node has KV pages"),
         };
@@ -98,7 +98,7 @@ impl<'a> SegmentRun<'a> {
             angles: space.angles.of(rope, batch, workers),
             batch,
             rows: program[node.inputs[0]].rows,
-            cache: Cache::new((bytes, kv_shape, paging)),
+            cache: PagedCache::new((bytes, kv_shape, paging)),
             operands,
         };
         node.run(workers, sinks.map(|sinks| workers.vector(sinks)), out, &mut space.partial)
@@ -120,18 +120,18 @@ impl<'a> SegmentRun<'a> {
 }
 
 /// A cache, and where the batch's sequences lie in it.
-struct Cache<'a> {
+struct PagedCache<'a> {
     pages: KvPages<'a>,
     paging: &'a Paging,
 }
 
-impl<'a> Cache<'a> {
+impl<'a> PagedCache<'a> {
     fn new((bytes, shape, paging): (&'a mut [u8], KvShape, &'a Paging)) -> Self {
-        Cache { pages: KvPages::new(shape, bytes), paging }
+        PagedCache { pages: KvPages::new(shape, bytes), paging }
     }
 
     /// One head of an entry of `row`'s sequence.
-    fn entry(&self, row: &Row, index: usize, head: usize) -> Entry<'_> {
+    fn entry(&self, row: &Row, index: usize, head: usize) -> KvEntry<'_> {
         let last = (index + 1) * self.pages.shape().ratio - 1;
         self.pages.entry(self.paging.pages_of(row)[last / PAGE_TOKENS], last, head)
     }
@@ -147,9 +147,8 @@ impl<'a> Cache<'a> {
             let position = rows[index].position as usize;
             if ends_group(position, shape.ratio) {
                 let page = self.paging.pages_of(&rows[index])[position / PAGE_TOKENS];
-                for (head, vector) in
-                    inputs.iter().flat_map(|input| input.row(index).chunks(shape.head_dim)).enumerate()
-                {
+                let heads = inputs.iter().flat_map(|input| input.row(index).chunks(shape.head_dim));
+                for (head, vector) in heads.enumerate() {
                     // SAFETY: each row has an entry of its own, and nothing reads yet.
                     unsafe { self.pages.store(isa, page, position, head, &[vector]) };
                 }
@@ -168,6 +167,6 @@ fn sequences(rows: Range<usize>, sequence_of: impl Fn(usize) -> usize) -> impl I
 }
 
 /// The `index`-th run of `width` values.
-fn run_of(index: usize, width: usize) -> Range<usize> {
+fn nth_range(index: usize, width: usize) -> Range<usize> {
     block(index, width, usize::MAX)
 }

@@ -4,20 +4,19 @@ use std::ops::Range;
 
 use offload_kernels::{
     Sparse, SparseValues, Visible,
-    cpu::{Entry, Gathered, Isa, Query, attend_gathered},
+    cpu::{EntryList, Isa, KvEntry, Query, attend_gathered},
     finished_groups,
 };
 
 use super::{
-    Cache,
-    pieces::{Context, LEAST_PIECE_HEADS, Pieces},
-    run_of,
+    PagedCache, nth_range,
+    parallel::{AttentionSource, MIN_PIECE_HEADS, ParallelAttention},
 };
 use crate::{
     Row,
     cpu::{
         memory::{Input, Table},
-        workers::{MOST_QUERIES, Room, Workers},
+        workers::{MAX_QUERIES, ScratchBuffer, Workers},
     },
 };
 
@@ -28,8 +27,8 @@ pub(super) struct SparseNode<'a> {
     /// Whether its products may be rounded to bf16.
     pub may_round: bool,
     pub rows: &'a [Row],
-    pub cache: Cache<'a>,
-    pub compressed: Option<Cache<'a>>,
+    pub cache: PagedCache<'a>,
+    pub compressed: Option<PagedCache<'a>>,
     pub queries: Input<'a>,
     pub chosen: Option<Input<'a>>,
 }
@@ -44,18 +43,26 @@ impl SparseNode<'_> {
         partial: &mut [u8],
     ) -> u64 {
         let Sparse { heads, kv_heads, key_dim, scale, .. } = self.shape;
-        let (isa, turn_queries, least_heads) = (self.isa, MOST_QUERIES, LEAST_PIECE_HEADS);
-        Pieces { context: self, isa, heads, kv_heads, key_dim, scale, sinks, turn_queries, least_heads, out }.run(
-            workers,
-            self.rows.len(),
-            partial,
-        );
+        let (isa, pass_queries, min_heads) = (self.isa, MAX_QUERIES, MIN_PIECE_HEADS);
+        let work = ParallelAttention {
+            source: self,
+            isa,
+            heads,
+            kv_heads,
+            key_dim,
+            scale,
+            sinks,
+            pass_queries,
+            min_heads,
+            out,
+        };
+        work.run(workers, self.rows.len(), partial);
         let entries: usize = (0..self.rows.len()).map(|row| self.visible(row).len()).sum();
         (entries * self.cache.entry_bytes()) as u64
     }
 
     /// Finds any entry of a row's list, by its index and its head.
-    fn lookup<'s>(&'s self, row: usize) -> impl Fn(usize, usize) -> Entry<'s> {
+    fn lookup<'s>(&'s self, row: usize) -> impl Fn(usize, usize) -> KvEntry<'s> {
         let (chosen, row) = (self.chosen.map(|chosen| chosen.row(row)), &self.rows[row]);
         let position = row.position as usize;
         let (from_groups, latest) = self.shape.visible.at(position);
@@ -73,7 +80,7 @@ impl SparseNode<'_> {
     }
 }
 
-impl Context for SparseNode<'_> {
+impl AttentionSource for SparseNode<'_> {
     fn list_of(&self, row: usize) -> usize {
         row
     }
@@ -83,13 +90,13 @@ impl Context for SparseNode<'_> {
     }
 
     fn query(&self, row: usize, head: usize, out: &mut [f32]) {
-        out.copy_from_slice(&self.queries.row(row)[run_of(head, self.shape.key_dim)]);
+        out.copy_from_slice(&self.queries.row(row)[nth_range(head, self.shape.key_dim)]);
     }
 
-    fn attend(&self, row: usize, kv_head: usize, queries: &mut [Query], room: &mut Room) {
+    fn attend(&self, row: usize, kv_head: usize, queries: &mut [Query], buffer: &mut ScratchBuffer) {
         let entry = self.lookup(row);
         let values = |index| entry(index, self.shape.kv_heads + kv_head);
-        let list = Gathered {
+        let list = EntryList {
             keys: &|index| entry(index, kv_head),
             values: if self.shape.values == SparseValues::Separate { Some(&values) } else { None },
             count: self.visible(row).end,
@@ -97,6 +104,6 @@ impl Context for SparseNode<'_> {
             value_dim: self.shape.value_dim(),
             format: self.cache.pages.shape().format,
         };
-        attend_gathered(self.isa, list, self.may_round, queries, room);
+        attend_gathered(self.isa, list, self.may_round, queries, buffer);
     }
 }

@@ -4,48 +4,48 @@
 
 use bytemuck::cast_slice_mut;
 
-use super::{PAGE_VECTORS, Page, Query, attend, attend_in_tiles, planes_of, seen, walk};
+use super::{HeadPage, PAGE_VECTORS, Query, attend, attend_in_tiles, pages_of, planes_of, visible_positions};
 use crate::{
     KvFormat, PAGE_TOKENS,
     cpu::{
         Isa, KvPages, Strip,
-        float_tile::Matrix,
+        float_tile::RightOperand,
         isa::{compiled_for, with_bf16},
         simd::{LANES, Line, Simd},
     },
 };
 
-/// As [`attend`], in bf16 if that is faster and the cache is rounded already. `room` takes a page of one head.
+/// As [`attend`], in bf16 if that is faster and the cache is rounded already. `scratch` takes a page of one head.
 ///
 /// It leaves the queries' vectors rounded, so they must be started again before they attend again.
 ///
 /// # Panics
-/// As [`attend`], or if `room` has fewer than 256 bytes for each of a head's values, counted in whole vectors.
+/// As [`attend`], or if `scratch` has fewer than 256 bytes for each of a head's values, counted in whole vectors.
 pub fn attend_rounded(
     isa: Isa,
     cache: &KvPages<'_>,
     pages: &[u32],
     head: usize,
     queries: &mut [Query],
-    room: &mut [Strip],
+    scratch: &mut [Strip],
 ) {
-    let room = cast_slice_mut(room);
+    let scratch = cast_slice_mut(scratch);
     with_bf16!(isa, s => match cache.shape().format {
         KvFormat::F32 => attend(isa, cache, pages, head, queries),
-        KvFormat::F16 => attend_pages::<_, 2>(s, cache, pages, head, queries, room),
-        KvFormat::Q8 => attend_pages::<_, 1>(s, cache, pages, head, queries, room),
+        KvFormat::F16 => attend_pages::<_, 2>(s, cache, pages, head, queries, scratch),
+        KvFormat::Q8 => attend_pages::<_, 1>(s, cache, pages, head, queries, scratch),
     }, else attend(isa, cache, pages, head, queries))
 }
 
 /// A plane in which a lane holds the values of two neighbouring rows.
 #[derive(Clone, Copy)]
-pub(super) struct Pairs<'a> {
+pub(super) struct Bf16Plane<'a> {
     pub lines: &'a [Line],
     /// Vectors in a row.
     pub width: usize,
 }
 
-impl Matrix for Pairs<'_> {
+impl RightOperand for Bf16Plane<'_> {
     const HAS_PAIRS: bool = true;
 
     #[inline(always)]
@@ -61,14 +61,14 @@ fn attend_pages<S: Simd, const BYTES: usize>(
     pages: &[u32],
     head: usize,
     queries: &mut [Query],
-    room: &mut [Line],
+    scratch: &mut [Line],
 ) {
-    let (dim, value_dim, positions) = (cache.shape().head_dim, cache.shape().value_dim, seen(queries));
+    let (dim, value_dim, positions) = (cache.shape().head_dim, cache.shape().value_dim, visible_positions(queries));
     let (key_rows, value_vectors) = (dim.div_ceil(2), value_dim.div_ceil(LANES));
-    let (keys, values) = room.split_at_mut(key_rows * PAGE_VECTORS);
+    let (keys, values) = scratch.split_at_mut(key_rows * PAGE_VECTORS);
     let values = &mut values[..PAGE_TOKENS / 2 * value_vectors];
     compiled_for!(s, round_queries(s, queries, dim));
-    for (first_position, starts) in walk(cache, pages, head, positions.clone()) {
+    for (first_position, starts) in pages_of(cache, pages, head, positions.clone()) {
         let (key_plane, value_plane) = planes_of::<BYTES>(cache, starts);
         let slots = (positions.end - first_position).min(PAGE_TOKENS);
         // SAFETY: a plane of keys has a row for each dimension, and a plane of values one for each slot.
@@ -77,8 +77,8 @@ fn attend_pages<S: Simd, const BYTES: usize>(
             pair_rows(s, value_plane, [slots, value_vectors], values);
         });
         let (keys, values) =
-            (Pairs { lines: keys, width: PAGE_VECTORS }, Pairs { lines: values, width: value_vectors });
-        attend_in_tiles(s, Page { keys, values, key_dim: key_rows, value_dim, first_position }, queries);
+            (Bf16Plane { lines: keys, width: PAGE_VECTORS }, Bf16Plane { lines: values, width: value_vectors });
+        attend_in_tiles(s, HeadPage { keys, values, key_dim: key_rows, value_dim, first_position }, queries);
     }
 }
 
@@ -97,7 +97,7 @@ pub(super) fn round_queries<S: Simd>(s: S, queries: &mut [Query], dim: usize) {
 /// # Safety
 /// The plane must have those rows, of so many `vectors`.
 #[inline(always)]
-pub(super) unsafe fn pair_rows<S: Simd>(s: S, plane: impl Matrix, [rows, vectors]: [usize; 2], to: &mut [Line]) {
+pub(super) unsafe fn pair_rows<S: Simd>(s: S, plane: impl RightOperand, [rows, vectors]: [usize; 2], to: &mut [Line]) {
     for (row, lines) in (0..rows).step_by(2).zip(to.chunks_exact_mut(vectors)) {
         for (vector, line) in lines.iter_mut().enumerate() {
             plane.fetch_ahead(s, row * vectors + 2 * vector, 2);

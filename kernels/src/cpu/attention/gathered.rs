@@ -5,31 +5,31 @@
 use bytemuck::{Zeroable, cast_slice_mut};
 
 use super::{
-    PAGE_VECTORS, Page, Query, attend_in_tiles,
-    bf16::{Pairs, pair_rows, round_queries},
-    kv_pages::Entry,
-    seen,
+    HeadPage, PAGE_VECTORS, Query, attend_in_tiles,
+    bf16::{Bf16Plane, pair_rows, round_queries},
+    kv_pages::KvEntry,
+    visible_positions,
 };
 use crate::{
     KvFormat, PAGE_TOKENS,
     cpu::{
         GROUP, Isa, Strip,
-        float_tile::Matrix,
+        float_tile::RightOperand,
         isa::{compiled_for, with_bf16, with_simd},
-        simd::{LANES, Line, Simd},
+        simd::{LANES, LINE_BYTES, Line, Simd},
     },
 };
 
 /// Finds a list's entry by its index.
-pub type Lookup<'a> = &'a dyn Fn(usize) -> Entry<'a>;
+pub type EntryLookup<'a> = &'a dyn Fn(usize) -> KvEntry<'a>;
 
 /// A list of cached entries, which queries see by their indices.
 #[derive(Clone, Copy)]
-pub struct Gathered<'a> {
+pub struct EntryList<'a> {
     /// Each one's key.
-    pub keys: Lookup<'a>,
+    pub keys: EntryLookup<'a>,
     /// Each one's value, unless that is the start of its key.
-    pub values: Option<Lookup<'a>>,
+    pub values: Option<EntryLookup<'a>>,
     /// The length of the list. It may go on past what the queries see.
     pub count: usize,
     /// Values in a key.
@@ -40,82 +40,86 @@ pub struct Gathered<'a> {
     pub format: KvFormat,
 }
 
-/// As [`attend`](super::attend), over a list. `room` takes 64 keys as floats.
+/// As [`attend`](super::attend), over a list. `scratch` takes 64 keys as floats.
 ///
 /// If it `may_round`, it does so as [`attend_rounded`](super::attend_rounded) does.
 ///
 /// # Panics
 /// If an entry is narrower than the list says, or of another format.
-pub fn attend_gathered(isa: Isa, list: Gathered<'_>, may_round: bool, queries: &mut [Query], room: &mut [Strip]) {
-    let room = cast_slice_mut(room);
+pub fn attend_gathered(isa: Isa, list: EntryList<'_>, may_round: bool, queries: &mut [Query], scratch: &mut [Strip]) {
+    let scratch = cast_slice_mut(scratch);
     let mut exactly = |queries: &mut [Query]| {
         with_simd!(floats isa, s => match list.format {
-            KvFormat::F32 => attend_list::<_, 4, false>(s, list, queries, room),
-            KvFormat::F16 => attend_list::<_, 2, false>(s, list, queries, room),
-            KvFormat::Q8 => attend_list::<_, 1, false>(s, list, queries, room),
+            KvFormat::F32 => attend_list::<_, 4, false>(s, list, queries, scratch),
+            KvFormat::F16 => attend_list::<_, 2, false>(s, list, queries, scratch),
+            KvFormat::Q8 => attend_list::<_, 1, false>(s, list, queries, scratch),
         })
     };
     with_bf16!(isa, s => match (list.format, may_round) {
-        (KvFormat::F16, true) => attend_list::<_, 2, true>(s, list, queries, room),
-        (KvFormat::Q8, true) => attend_list::<_, 1, true>(s, list, queries, room),
+        (KvFormat::F16, true) => attend_list::<_, 2, true>(s, list, queries, scratch),
+        (KvFormat::Q8, true) => attend_list::<_, 1, true>(s, list, queries, scratch),
         _ => exactly(queries),
     }, else exactly(queries))
 }
 
 fn attend_list<S: Simd, const BYTES: usize, const PAIRS: bool>(
     s: S,
-    list: Gathered<'_>,
+    list: EntryList<'_>,
     queries: &mut [Query],
-    room: &mut [Line],
+    scratch: &mut [Line],
 ) {
-    let Gathered { key_dim, value_dim, count, .. } = list;
-    let indices = seen(queries);
+    let EntryList { key_dim, value_dim, count, .. } = list;
+    let indices = visible_positions(queries);
     if indices.is_empty() {
         return;
     }
     if PAIRS {
         compiled_for!(s, round_queries(s, queries, key_dim));
     }
-    let (key_room, value_room) = room.split_at_mut(Transposed::<BYTES, PAIRS>::lines(key_dim));
+    let (key_scratch, value_scratch) = scratch.split_at_mut(TransposedKeys::<BYTES, PAIRS>::lines(key_dim));
     let first = indices.start - indices.start % PAGE_TOKENS;
-    let mut key_walk = Walk::<BYTES>::new(list.keys, first, count, key_dim);
-    let mut value_walk = list.values.map(|values| Walk::<BYTES>::new(values, first, count, value_dim));
-    assert!(value_walk.is_some() || value_dim <= key_dim);
+    let mut key_cursor = EntryCursor::<BYTES>::new(list.keys, first, count, key_dim);
+    let mut value_cursor = list.values.map(|values| EntryCursor::<BYTES>::new(values, first, count, value_dim));
+    assert!(value_cursor.is_some() || value_dim <= key_dim);
 
     for first_position in (first..indices.end).step_by(PAGE_TOKENS) {
         let slots = (indices.end - first_position).min(PAGE_TOKENS);
-        let key_rows = key_walk.step();
-        let values = value_walk.as_mut().map_or(key_rows, Walk::step);
-        let keys = Transposed::<BYTES, PAIRS>::of(s, key_rows, slots, key_room);
+        let key_rows = key_cursor.next_page();
+        let values = value_cursor.as_mut().map_or(key_rows, EntryCursor::next_page);
+        let keys = TransposedKeys::<BYTES, PAIRS>::of(s, key_rows, slots, key_scratch);
         if PAIRS {
             let vectors = value_dim.div_ceil(LANES);
             // SAFETY: each of the entries has that many vectors.
-            compiled_for!(s, unsafe { pair_rows(s, values, [slots, vectors], value_room) });
-            let values = Pairs { lines: value_room, width: vectors };
-            attend_in_tiles(s, Page { keys, values, key_dim: key_dim.div_ceil(2), value_dim, first_position }, queries);
+            compiled_for!(s, unsafe { pair_rows(s, values, [slots, vectors], value_scratch) });
+            let values = Bf16Plane { lines: value_scratch, width: vectors };
+            attend_in_tiles(
+                s,
+                HeadPage { keys, values, key_dim: key_dim.div_ceil(2), value_dim, first_position },
+                queries,
+            );
         } else {
-            attend_in_tiles(s, Page { keys, values, key_dim, value_dim, first_position }, queries);
+            attend_in_tiles(s, HeadPage { keys, values, key_dim, value_dim, first_position }, queries);
         }
     }
 }
 
 /// Goes through a list, a page's worth of entries at a time. The last entry stands in for those past the end.
-pub(super) struct Walk<'a, const BYTES: usize> {
-    lookup: Lookup<'a>,
+pub(super) struct EntryCursor<'a, const BYTES: usize> {
+    lookup: EntryLookup<'a>,
     count: usize,
     dim: usize,
     /// The index that `upcoming` starts at.
     next: usize,
-    current: [Entry<'a>; PAGE_TOKENS],
-    upcoming: [Entry<'a>; PAGE_TOKENS],
+    current: [KvEntry<'a>; PAGE_TOKENS],
+    upcoming: [KvEntry<'a>; PAGE_TOKENS],
 }
 
-impl<'a, const BYTES: usize> Walk<'a, BYTES> {
-    pub fn new(lookup: Lookup<'a>, first: usize, count: usize, dim: usize) -> Self {
+impl<'a, const BYTES: usize> EntryCursor<'a, BYTES> {
+    pub fn new(lookup: EntryLookup<'a>, first: usize, count: usize, dim: usize) -> Self {
         let unread = [lookup(first); PAGE_TOKENS];
-        let mut walk = Walk { lookup, count, dim, next: first, current: unread, upcoming: unread };
-        walk.look_ahead();
-        walk
+        let mut cursor = EntryCursor { lookup, count, dim, next: first, current: unread, upcoming: unread };
+        cursor.look_ahead();
+        cursor
     }
 
     fn look_ahead(&mut self) {
@@ -125,40 +129,40 @@ impl<'a, const BYTES: usize> Walk<'a, BYTES> {
         }
     }
 
-    pub fn step(&mut self) -> Rows<'_, BYTES> {
+    pub fn next_page(&mut self) -> EntryRows<'_, BYTES> {
         self.current = self.upcoming;
         self.next += PAGE_TOKENS;
         self.look_ahead();
-        Rows { entries: &self.current, ahead: Ahead(&self.upcoming), dim: self.dim }
+        EntryRows { entries: &self.current, ahead: NextEntries(&self.upcoming), dim: self.dim }
     }
 }
 
 /// The entries that are needed next.
 #[derive(Clone, Copy)]
-struct Ahead<'a, const BYTES: usize>(&'a [Entry<'a>; PAGE_TOKENS]);
+struct NextEntries<'a, const BYTES: usize>(&'a [KvEntry<'a>; PAGE_TOKENS]);
 
-impl<const BYTES: usize> Ahead<'_, BYTES> {
+impl<const BYTES: usize> NextEntries<'_, BYTES> {
     /// Fetches as many of their values as `count` vectors hold, after `done` vectors' worth.
     #[inline(always)]
     fn fetch<S: Simd>(self, s: S, done: usize, count: usize) {
         // A run of four vectors of each entry in turn needs no division by its width.
         let run = done / 4;
         let first = (run / PAGE_TOKENS * 4 + done % 4) * LANES * BYTES;
-        for line in 0..(count * LANES * BYTES).div_ceil(size_of::<Line>()) {
-            s.prefetch(self.0[run % PAGE_TOKENS].start.wrapping_add(first + line * size_of::<Line>()));
+        for line in 0..(count * LANES * BYTES).div_ceil(LINE_BYTES) {
+            s.prefetch(self.0[run % PAGE_TOKENS].start.wrapping_add(first + line * LINE_BYTES));
         }
     }
 }
 
 /// Entries as the rows of a matrix.
 #[derive(Clone, Copy)]
-pub(super) struct Rows<'a, const BYTES: usize> {
-    entries: &'a [Entry<'a>; PAGE_TOKENS],
-    ahead: Ahead<'a, BYTES>,
+pub(super) struct EntryRows<'a, const BYTES: usize> {
+    entries: &'a [KvEntry<'a>; PAGE_TOKENS],
+    ahead: NextEntries<'a, BYTES>,
     dim: usize,
 }
 
-impl<const BYTES: usize> Matrix for Rows<'_, BYTES> {
+impl<const BYTES: usize> RightOperand for EntryRows<'_, BYTES> {
     #[inline(always)]
     fn fetch_ahead<S: Simd>(self, s: S, done: usize, count: usize) {
         self.ahead.fetch(s, done, count);
@@ -184,14 +188,14 @@ impl<const BYTES: usize> Matrix for Rows<'_, BYTES> {
 
 /// Entries as keys: `[sixteen slots][dimension]`, or with `PAIRS`, two dimensions in each lane.
 #[derive(Clone, Copy)]
-pub(super) struct Transposed<'a, const BYTES: usize, const PAIRS: bool> {
+pub(super) struct TransposedKeys<'a, const BYTES: usize, const PAIRS: bool> {
     lines: &'a [Line],
     /// Lines for each sixteen slots.
     depth: usize,
-    ahead: Ahead<'a, BYTES>,
+    ahead: NextEntries<'a, BYTES>,
 }
 
-impl<'a, const BYTES: usize, const PAIRS: bool> Transposed<'a, BYTES, PAIRS> {
+impl<'a, const BYTES: usize, const PAIRS: bool> TransposedKeys<'a, BYTES, PAIRS> {
     /// How many of an entry's vectors make one vector of lanes.
     const PACKED: usize = if PAIRS { 2 } else { 1 };
 
@@ -201,9 +205,9 @@ impl<'a, const BYTES: usize, const PAIRS: bool> Transposed<'a, BYTES, PAIRS> {
     }
 
     /// Transposes the first `slots` of `rows`, and any others that share their vectors.
-    pub fn of<S: Simd>(s: S, rows: Rows<'a, BYTES>, slots: usize, room: &'a mut [Line]) -> Self {
+    pub fn of<S: Simd>(s: S, rows: EntryRows<'a, BYTES>, slots: usize, scratch: &'a mut [Line]) -> Self {
         let (depth, vectors) = (Self::lines(rows.dim) / PAGE_VECTORS, rows.dim.div_ceil(LANES));
-        let lines = &mut room[..Self::lines(rows.dim)];
+        let lines = &mut scratch[..Self::lines(rows.dim)];
         compiled_for!(s, {
             let mut square = [Line::zeroed(); LANES];
             for (sixteen, keys) in lines.chunks_mut(depth).enumerate().take(slots.div_ceil(LANES)) {
@@ -223,11 +227,11 @@ impl<'a, const BYTES: usize, const PAIRS: bool> Transposed<'a, BYTES, PAIRS> {
                 }
             }
         });
-        Transposed { lines, depth, ahead: rows.ahead }
+        TransposedKeys { lines, depth, ahead: rows.ahead }
     }
 }
 
-impl<const BYTES: usize, const PAIRS: bool> Matrix for Transposed<'_, BYTES, PAIRS> {
+impl<const BYTES: usize, const PAIRS: bool> RightOperand for TransposedKeys<'_, BYTES, PAIRS> {
     const HAS_PAIRS: bool = PAIRS;
 
     #[inline(always)]

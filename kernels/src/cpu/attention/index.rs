@@ -6,13 +6,13 @@ use bytemuck::cast_slice_mut;
 
 use super::{
     PAGE_VECTORS, add_all_products,
-    gathered::{Lookup, Transposed, Walk},
+    gathered::{EntryCursor, EntryLookup, TransposedKeys},
 };
 use crate::{
     KvFormat, PAGE_TOKENS,
     cpu::{
         Isa, Strip,
-        float_tile::Matrix,
+        float_tile::RightOperand,
         isa::{compiled_for, with_simd},
         simd::{LANES, Line, Simd, for_tiles},
     },
@@ -20,7 +20,7 @@ use crate::{
 
 /// One row's part in [`score_keys`].
 #[derive(Default)]
-pub struct Scorer<'a> {
+pub struct IndexRow<'a> {
     /// Its query heads.
     pub queries: &'a [f32],
     /// A weight for each, or else ones.
@@ -33,20 +33,26 @@ pub struct Scorer<'a> {
 #[derive(Clone, Copy)]
 pub struct IndexKeys<'a> {
     /// Finds a group's key.
-    pub lookup: Lookup<'a>,
+    pub lookup: EntryLookup<'a>,
     /// Values in a key.
     pub dim: usize,
     /// How they are stored.
     pub format: KvFormat,
 }
 
-/// Scores the keys of some `groups` for each row, as [`Indexer`](crate::Indexer) says. `room` takes 64 keys as floats.
-pub fn score_keys(isa: Isa, keys: IndexKeys<'_>, groups: Range<usize>, rows: &mut [Scorer<'_>], room: &mut [Strip]) {
-    let room = cast_slice_mut(room);
+/// Scores the keys of some `groups` for each row, as [`Indexer`](crate::Indexer) says. `scratch` takes 64 keys as floats.
+pub fn score_keys(
+    isa: Isa,
+    keys: IndexKeys<'_>,
+    groups: Range<usize>,
+    rows: &mut [IndexRow<'_>],
+    scratch: &mut [Strip],
+) {
+    let scratch = cast_slice_mut(scratch);
     with_simd!(floats isa, s => match keys.format {
-        KvFormat::F32 => score_groups::<_, 4>(s, keys, groups, rows, room),
-        KvFormat::F16 => score_groups::<_, 2>(s, keys, groups, rows, room),
-        KvFormat::Q8 => score_groups::<_, 1>(s, keys, groups, rows, room),
+        KvFormat::F32 => score_groups::<_, 4>(s, keys, groups, rows, scratch),
+        KvFormat::F16 => score_groups::<_, 2>(s, keys, groups, rows, scratch),
+        KvFormat::Q8 => score_groups::<_, 1>(s, keys, groups, rows, scratch),
     })
 }
 
@@ -54,12 +60,12 @@ fn score_groups<S: Simd, const BYTES: usize>(
     s: S,
     keys: IndexKeys<'_>,
     groups: Range<usize>,
-    rows: &mut [Scorer<'_>],
-    room: &mut [Line],
+    rows: &mut [IndexRow<'_>],
+    scratch: &mut [Line],
 ) {
-    let mut walk = Walk::<BYTES>::new(keys.lookup, groups.start, groups.end, keys.dim);
+    let mut cursor = EntryCursor::<BYTES>::new(keys.lookup, groups.start, groups.end, keys.dim);
     for first in (0..groups.len()).step_by(PAGE_TOKENS) {
-        let transposed = Transposed::<BYTES, false>::of(s, walk.step(), PAGE_TOKENS, room);
+        let transposed = TransposedKeys::<BYTES, false>::of(s, cursor.next_page(), PAGE_TOKENS, scratch);
         for row in rows.iter_mut().filter(|row| row.scores.len() > first) {
             let mut sums = [[0.0; LANES]; PAGE_VECTORS];
             for_tiles!((head, HEADS) in row.queries.len() / keys.dim, sizes [6, 4, 2, 1] {
@@ -73,11 +79,11 @@ fn score_groups<S: Simd, const BYTES: usize>(
 }
 
 #[inline(always)]
-fn add_heads<S: Simd, Keys: Matrix, const HEADS: usize>(
+fn add_heads<S: Simd, Keys: RightOperand, const HEADS: usize>(
     s: S,
     keys: Keys,
     dim: usize,
-    row: &Scorer<'_>,
+    row: &IndexRow<'_>,
     first_head: usize,
     sums: &mut [[f32; LANES]; PAGE_VECTORS],
 ) {

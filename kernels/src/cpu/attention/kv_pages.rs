@@ -13,10 +13,10 @@ use crate::{
     KvFormat, KvShape, PAGE_TOKENS,
     cpu::{
         GROUP, Isa,
-        float_tile::Matrix,
+        float_tile::RightOperand,
         isa::{compiled_for, with_simd},
         matmul::encoding::quantize,
-        simd::{LANES, Line, Simd},
+        simd::{LANES, LINE_BYTES, Line, Simd},
     },
 };
 
@@ -62,7 +62,7 @@ impl<'a> KvPages<'a> {
     ///
     /// # Panics
     /// If the cache holds keys and values.
-    pub fn entry(&self, page: u32, position: usize, head: usize) -> Entry<'_> {
+    pub fn entry(&self, page: u32, position: usize, head: usize) -> KvEntry<'_> {
         assert!(self.shape.value_dim == 0, "the keys of this cache are transposed");
         let element_bytes = match self.shape.format {
             KvFormat::F32 => 4,
@@ -73,7 +73,7 @@ impl<'a> KvPages<'a> {
         let (slot, slots) = (self.shape.slot(position), self.shape.slots());
         let start = plane.wrapping_add(slot * dim * element_bytes);
         let scales = plane.wrapping_add(slots * dim).cast::<f32>().wrapping_add(slot);
-        Entry { start, scales, scale_stride: slots, element_bytes, dim, cache: PhantomData }
+        KvEntry { start, scales, scale_stride: slots, element_bytes, dim, cache: PhantomData }
     }
 
     /// Stores one head's key and value, or its latent, for `position`, which lies in `page`.
@@ -92,7 +92,7 @@ impl<'a> KvPages<'a> {
                 for (group, values) in vector.chunks(GROUP).enumerate() {
                     let mut padded = [0.0; GROUP];
                     padded[..values.len()].copy_from_slice(values);
-                    let to = Scatter { plane, first: first + group * GROUP * stride, stride, count: values.len() };
+                    let to = StridedCells { plane, first: first + group * GROUP * stride, stride, count: values.len() };
                     // SAFETY: these are this position's places in the plane, which the caller keeps to this thread.
                     unsafe {
                         match self.shape.format {
@@ -115,7 +115,7 @@ impl<'a> KvPages<'a> {
 
 /// Where one cached vector lies.
 #[derive(Clone, Copy)]
-pub struct Entry<'a> {
+pub struct KvEntry<'a> {
     pub(super) start: *const u8,
     /// In `q8`, the scale of its first group, and the distance to the next.
     pub(super) scales: *const f32,
@@ -138,14 +138,14 @@ fn to_f16<S: Simd>(s: S, mut values: [f32; GROUP]) -> [[u16; LANES]; 2] {
 }
 
 /// Evenly spaced elements of a plane.
-struct Scatter {
+struct StridedCells {
     plane: *mut u8,
     first: usize,
     stride: usize,
     count: usize,
 }
 
-impl Scatter {
+impl StridedCells {
     /// # Safety
     /// The elements must lie in the plane, and be this thread's alone.
     #[inline(always)]
@@ -159,19 +159,19 @@ impl Scatter {
 
 /// A plane as the right-hand side of a product. `BYTES` is the size of an element: 4, 2 or 1.
 #[derive(Clone, Copy)]
-pub(crate) struct Plane<const BYTES: usize, const KEYS: bool> {
+pub(crate) struct KvPlane<const BYTES: usize, const KEYS: bool> {
     pub start: *const u8,
     /// Two runs of the next page, each half a plane long, to fetch meanwhile. A core reads two faster than one.
     pub ahead: [*const u8; 2],
     pub padded_dim: usize,
 }
 
-impl<const BYTES: usize, const KEYS: bool> Matrix for Plane<BYTES, KEYS> {
+impl<const BYTES: usize, const KEYS: bool> RightOperand for KvPlane<BYTES, KEYS> {
     #[inline(always)]
     fn fetch_ahead<S: Simd>(self, s: S, done: usize, count: usize) {
-        for line in 0..(BYTES * LANES / 2 * count).div_ceil(size_of::<Line>()) {
+        for line in 0..(BYTES * LANES / 2 * count).div_ceil(LINE_BYTES) {
             for run in self.ahead {
-                s.prefetch(run.wrapping_add(BYTES * LANES / 2 * done + line * size_of::<Line>()));
+                s.prefetch(run.wrapping_add(BYTES * LANES / 2 * done + line * LINE_BYTES));
             }
         }
     }

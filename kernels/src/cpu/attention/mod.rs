@@ -12,16 +12,16 @@ use std::ops::Range;
 
 pub use bf16::attend_rounded;
 use bytemuck::{Pod, Zeroable};
-pub use gathered::{Gathered, attend_gathered};
-pub use index::{IndexKeys, Scorer, choose_largest, score_keys};
-use kv_pages::Plane;
-pub use kv_pages::{Entry, KvPages};
+pub use gathered::{EntryList, attend_gathered};
+pub use index::{IndexKeys, IndexRow, choose_largest, score_keys};
+use kv_pages::KvPlane;
+pub use kv_pages::{KvEntry, KvPages};
 
 use super::{
     Isa,
-    float_tile::{Matrix, add_products},
+    float_tile::{RightOperand, add_products},
     isa::{compiled_for, with_simd},
-    rowwise::flushed,
+    rowwise::flush_tiny,
     simd::{LANES, Simd, for_tiles},
 };
 use crate::{Attention, KvFormat, Latent, PAGE_TOKENS, Sparse};
@@ -84,7 +84,7 @@ pub fn attend(isa: Isa, cache: &KvPages<'_>, pages: &[u32], head: usize, queries
 
 /// One head's planes in one page.
 #[derive(Clone, Copy)]
-struct Page<Keys, Values> {
+struct HeadPage<Keys, Values> {
     keys: Keys,
     values: Values,
     /// The rows of the keys.
@@ -94,14 +94,15 @@ struct Page<Keys, Values> {
 }
 
 /// The positions that any of the queries sees.
-fn seen(queries: &[Query]) -> Range<usize> {
+fn visible_positions(queries: &[Query]) -> Range<usize> {
     let first = queries.iter().map(|query| query.first_visible as usize).min().unwrap_or(0);
-    first..queries.iter().map(|query| query.end_visible as usize).max().unwrap_or(0)
+    let end = queries.iter().map(|query| query.end_visible as usize).max().unwrap_or(0);
+    first..end
 }
 
 /// For each page of `positions`: its first position, the start of a head's planes, and their start in the next page.
 /// That may lie past `positions`, since the same thread is likely to take the next part too.
-fn walk(
+fn pages_of(
     cache: &KvPages<'_>,
     pages: &[u32],
     head: usize,
@@ -109,10 +110,9 @@ fn walk(
 ) -> impl Iterator<Item = (usize, [*const u8; 2])> {
     let end = positions.end.div_ceil(PAGE_TOKENS);
     (positions.start / PAGE_TOKENS..end).map(move |index| {
-        (
-            index * PAGE_TOKENS,
-            [index, (index + 1).min(pages.len() - 1)].map(|index| cache.planes(pages[index], head).cast_const()),
-        )
+        let next = (index + 1).min(pages.len() - 1);
+        let starts = [index, next].map(|index| cache.planes(pages[index], head).cast_const());
+        (index * PAGE_TOKENS, starts)
     })
 }
 
@@ -124,27 +124,31 @@ fn attend_pages<S: Simd, const BYTES: usize>(
     queries: &mut [Query],
 ) {
     let (key_dim, value_dim) = (cache.shape().head_dim, cache.shape().value_dim);
-    for (first_position, starts) in walk(cache, pages, head, seen(queries)) {
+    for (first_position, starts) in pages_of(cache, pages, head, visible_positions(queries)) {
         let (keys, values) = planes_of::<BYTES>(cache, starts);
-        attend_in_tiles(s, Page { keys, values, key_dim, value_dim, first_position }, queries);
+        attend_in_tiles(s, HeadPage { keys, values, key_dim, value_dim, first_position }, queries);
     }
 }
 
-/// The keys and the values at one of [`walk`]'s steps.
+/// The keys and the values at one of [`pages_of`]'s steps.
 #[inline(always)]
 fn planes_of<const BYTES: usize>(
     cache: &KvPages<'_>,
     [start, next]: [*const u8; 2],
-) -> (Plane<BYTES, true>, Plane<BYTES, false>) {
+) -> (KvPlane<BYTES, true>, KvPlane<BYTES, false>) {
     let (shape, values) = (cache.shape(), cache.shape().values());
     assert!(shape.value_dim > 0 && shape.ratio == 1, "the cache must hold keys and values");
     let ahead = |first: usize| [next.wrapping_add(first), next.wrapping_add(shape.head_bytes() / 2 + first)];
-    let keys = Plane { start, ahead: ahead(0), padded_dim: shape.padded_dim() };
+    let keys = KvPlane { start, ahead: ahead(0), padded_dim: shape.padded_dim() };
     let start = start.wrapping_add(shape.plane_bytes());
-    (keys, Plane { start, ahead: ahead(shape.plane_bytes() / 2), padded_dim: values.padded_dim() })
+    (keys, KvPlane { start, ahead: ahead(shape.plane_bytes() / 2), padded_dim: values.padded_dim() })
 }
 
-fn attend_in_tiles<S: Simd, Keys: Matrix, Values: Matrix>(s: S, page: Page<Keys, Values>, queries: &mut [Query]) {
+fn attend_in_tiles<S: Simd, Keys: RightOperand, Values: RightOperand>(
+    s: S,
+    page: HeadPage<Keys, Values>,
+    queries: &mut [Query],
+) {
     for_tiles!((start, ROWS) in queries.len(), sizes [6, 4, 3, 2, 1] {
         let tile = queries[start..].first_chunk_mut().expect("the tile fits");
         compiled_for!(s, attend_page::<S, Keys, Values, ROWS>(s, page, tile));
@@ -152,9 +156,9 @@ fn attend_in_tiles<S: Simd, Keys: Matrix, Values: Matrix>(s: S, page: Page<Keys,
 }
 
 #[inline(always)]
-fn attend_page<S: Simd, Keys: Matrix, Values: Matrix, const ROWS: usize>(
+fn attend_page<S: Simd, Keys: RightOperand, Values: RightOperand, const ROWS: usize>(
     s: S,
-    page: Page<Keys, Values>,
+    page: HeadPage<Keys, Values>,
     queries: &mut [Query; ROWS],
 ) {
     let slot = |position: u32| (position as usize).saturating_sub(page.first_position).min(PAGE_TOKENS);
@@ -173,7 +177,7 @@ fn attend_page<S: Simd, Keys: Matrix, Values: Matrix, const ROWS: usize>(
             scores[row].as_flattened_mut()[..visible[row].start].fill(f32::NEG_INFINITY);
             scores[row].as_flattened_mut()[visible[row].end..].fill(f32::NEG_INFINITY);
         }
-        fold_in_scores(s, &mut queries[row], &mut scores[row], value_vectors);
+        update_softmax(s, &mut queries[row], &mut scores[row], value_vectors);
         if Values::HAS_PAIRS {
             bf16::round_in_place(s, &mut scores[row]);
         }
@@ -188,7 +192,7 @@ fn attend_page<S: Simd, Keys: Matrix, Values: Matrix, const ROWS: usize>(
 
 /// Turns a page's scores into weights, and rescales what came before if one of them is the largest yet.
 #[inline(always)]
-fn fold_in_scores<S: Simd>(s: S, query: &mut Query, scores: &mut [[f32; LANES]; PAGE_VECTORS], value_vectors: usize) {
+fn update_softmax<S: Simd>(s: S, query: &mut Query, scores: &mut [[f32; LANES]; PAGE_VECTORS], value_vectors: usize) {
     let mut largest = s.splat(query.largest);
     for vector in &*scores {
         largest = s.max(largest, s.floats(*vector));
@@ -203,7 +207,7 @@ fn fold_in_scores<S: Simd>(s: S, query: &mut Query, scores: &mut [[f32; LANES]; 
         query.largest = largest;
     }
     for vector in scores {
-        let weight = flushed(s, s.exp(s.sub(s.floats(*vector), s.splat(largest))));
+        let weight = flush_tiny(s, s.exp(s.sub(s.floats(*vector), s.splat(largest))));
         weights = s.add(weights, weight);
         *vector = s.to_array(weight);
     }
@@ -215,7 +219,7 @@ fn fold_in_scores<S: Simd>(s: S, query: &mut Query, scores: &mut [[f32; LANES]; 
 /// # Safety
 /// `right` must have `depth` rows of that many vectors.
 #[inline(always)]
-unsafe fn add_all_products<S: Simd, M: Matrix, const ROWS: usize>(
+unsafe fn add_all_products<S: Simd, M: RightOperand, const ROWS: usize>(
     s: S,
     left: [&[f32]; ROWS],
     depth: usize,

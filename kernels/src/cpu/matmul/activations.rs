@@ -3,44 +3,49 @@
 use std::{marker::PhantomData, ops::Range};
 
 use super::{
-    encoding::{Encoding, GROUP, IntegerSpan, Totals, finish_staged, write_groups},
+    encoding::{GROUP, InputEncoding, IntegerSpan, RowTotals, finish_staged, write_groups},
     nibble_tables::TableSpan,
     table::choose,
 };
 use crate::{
     Format, Phase,
-    cpu::{Isa, Strip, isa::Features, simd::Line, unpack::SPAN},
+    cpu::{
+        Isa, Strip,
+        isa::IsaFeatures,
+        simd::{LINE_BYTES, Line},
+        unpack::SPAN,
+    },
 };
 
 /// Where a row keeps each of its encodings.
 struct RowLayout {
-    offsets: [Option<(Encoding, usize)>; Format::ALL.len()],
+    offsets: [Option<(InputEncoding, usize)>; Format::ALL.len()],
     bytes: usize,
 }
 
 impl RowLayout {
-    fn new(columns: usize, formats: impl IntoIterator<Item = Format>, phase: Phase, features: Features) -> Self {
+    fn new(columns: usize, formats: impl IntoIterator<Item = Format>, phase: Phase, features: IsaFeatures) -> Self {
         let (mut layout, mut count) = (RowLayout { offsets: [None; _], bytes: 0 }, 0);
         for format in formats {
             let (_, encoding) = choose(features, format, phase);
             if layout.offset_of(encoding).is_none() {
                 layout.offsets[count] = Some((encoding, layout.bytes));
-                layout.bytes += encoding.row_bytes(columns).next_multiple_of(size_of::<Line>());
+                layout.bytes += encoding.row_bytes(columns).next_multiple_of(LINE_BYTES);
                 count += 1;
             }
         }
         // An odd number of lines keeps the rows of a tile in different cache sets.
-        layout.bytes |= size_of::<Line>();
+        layout.bytes |= LINE_BYTES;
         layout
     }
 
     #[inline(always)]
-    fn entries(&self) -> impl Iterator<Item = (Encoding, usize)> {
+    fn entries(&self) -> impl Iterator<Item = (InputEncoding, usize)> {
         self.offsets.iter().map_while(|entry| *entry)
     }
 
     #[inline]
-    fn offset_of(&self, encoding: Encoding) -> Option<usize> {
+    fn offset_of(&self, encoding: InputEncoding) -> Option<usize> {
         self.entries().find(|&(each, _)| each == encoding).map(|(_, offset)| offset)
     }
 }
@@ -64,7 +69,7 @@ impl<'a> Activations<'a> {
     pub fn row_bytes(columns: usize, formats: impl IntoIterator<Item = Format> + Clone) -> usize {
         let bytes = |phase, features| RowLayout::new(columns, formats.clone(), phase, features).bytes;
         let most = |features| bytes(Phase::Prefill, features).max(bytes(Phase::Decode, features));
-        Features::ALL.into_iter().map(most).fold(0, usize::max)
+        IsaFeatures::ALL.into_iter().map(most).fold(0, usize::max)
     }
 
     /// Lays out `rows` rows for weights in these formats. Each must be written before it is multiplied.
@@ -94,7 +99,7 @@ impl<'a> Activations<'a> {
 
     /// Gives each row in `encoding`.
     #[inline(always)]
-    pub(crate) fn viewer<'b, T: 'b>(&'b self, encoding: Encoding) -> impl Fn(u32) -> &'b [T] + Copy {
+    pub(crate) fn row_reader<'b, T: 'b>(&'b self, encoding: InputEncoding) -> impl Fn(u32) -> &'b [T] + Copy {
         let offset = self.layout.offset_of(encoding).expect("the activations were laid out for this format");
         let count = encoding.encoded_bytes(self.columns) / size_of::<T>();
         let (start, stride, rows) = (self.start.wrapping_add(offset), self.layout.bytes, self.rows);
@@ -106,28 +111,28 @@ impl<'a> Activations<'a> {
     }
 
     #[inline(always)]
-    fn view<T>(&self, row: u32, encoding: Encoding) -> &[T] {
-        self.viewer(encoding)(row)
+    fn view<T>(&self, row: u32, encoding: InputEncoding) -> &[T] {
+        self.row_reader(encoding)(row)
     }
 
     #[inline(always)]
     pub(crate) fn spans(&self, row: u32) -> &[IntegerSpan] {
-        self.view(row, Encoding::Spans)
+        self.view(row, InputEncoding::Spans)
     }
 
     #[inline(always)]
-    pub(crate) fn tables(&self, row: u32, encoding: Encoding) -> &[TableSpan] {
+    pub(crate) fn tables(&self, row: u32, encoding: InputEncoding) -> &[TableSpan] {
         self.view(row, encoding)
     }
 
     /// A row in any other encoding.
     #[inline(always)]
-    pub(crate) fn lines(&self, row: u32, encoding: Encoding) -> &[Line] {
+    pub(crate) fn lines(&self, row: u32, encoding: InputEncoding) -> &[Line] {
         self.view(row, encoding)
     }
 
     #[inline(always)]
-    pub(crate) fn totals(&self, row: u32, encoding: Encoding) -> Totals {
+    pub(crate) fn totals(&self, row: u32, encoding: InputEncoding) -> RowTotals {
         let lines = self.lines(row, encoding);
         bytemuck::cast_slice(&lines[lines.len() - 1..])[0]
     }
@@ -139,18 +144,13 @@ impl<'a> Activations<'a> {
     pub unsafe fn write(&self, row: usize, values: &[f32]) {
         assert_eq!(values.len(), self.columns);
         for (encoding, offset) in self.layout.entries() {
-            // SAFETY: the caller keeps other threads from the row.
-            unsafe {
-                match encoding.is_staged() {
-                    true => finish_staged(
-                        self.isa,
-                        encoding,
-                        self.lines_mut(row, encoding, offset),
-                        self.columns,
-                        Some(values),
-                    ),
-                    false => self.write_from(row, encoding, offset, 0, values),
-                }
+            if encoding.is_staged() {
+                // SAFETY: the caller keeps other threads from the row.
+                let lines = unsafe { self.lines_mut(row, encoding, offset) };
+                finish_staged(self.isa, encoding, lines, self.columns, Some(values));
+            } else {
+                // SAFETY: likewise.
+                unsafe { self.write_from(row, encoding, offset, 0, values) };
             }
         }
     }
@@ -180,7 +180,7 @@ impl<'a> Activations<'a> {
     ///
     /// # Safety
     /// The encoding must lie at `offset`, and meanwhile no other thread may use those columns.
-    unsafe fn write_from(&self, row: usize, encoding: Encoding, offset: usize, first: usize, values: &[f32]) {
+    unsafe fn write_from(&self, row: usize, encoding: InputEncoding, offset: usize, first: usize, values: &[f32]) {
         let ((groups, rest), start) = (values.as_chunks::<GROUP>(), self.row_start(row).wrapping_add(offset));
         let write = |groups: &[[f32; GROUP]], first_group: usize| {
             // SAFETY: the row has room for its padding, and the caller keeps other threads away.
@@ -198,10 +198,10 @@ impl<'a> Activations<'a> {
     /// # Safety
     /// The encoding must lie at `offset`, and meanwhile no other thread may use the row.
     #[expect(clippy::mut_from_ref)]
-    unsafe fn lines_mut(&self, row: usize, encoding: Encoding, offset: usize) -> &mut [Line] {
+    unsafe fn lines_mut(&self, row: usize, encoding: InputEncoding, offset: usize) -> &mut [Line] {
         let (start, bytes) = (self.row_start(row).wrapping_add(offset), encoding.row_bytes(self.columns));
         // SAFETY: the encoding lies in the row, on a line, and the caller keeps other threads from it.
-        unsafe { std::slice::from_raw_parts_mut(start.cast(), bytes / size_of::<Line>()) }
+        unsafe { std::slice::from_raw_parts_mut(start.cast(), bytes / LINE_BYTES) }
     }
 
     /// Whether a row that was written in parts must be finished, because a format needs all of it at once.

@@ -4,14 +4,14 @@ use bytemuck::{Pod, Zeroable, cast, cast_slice_mut};
 
 use super::{
     nibble_tables::{TableSpan, tabulate},
-    vbmi::record::Record,
+    vbmi::record::RecordLayout,
 };
 use crate::{
     Format,
     cpu::{
         Isa,
         isa::{compiled_for, with_bf16, with_permutes, with_simd},
-        simd::{LANES, Line, Simd},
+        simd::{LANES, LINE_BYTES, Line, Simd},
         unpack::{SPAN, quarter_of},
     },
     rotation::rotate,
@@ -19,7 +19,6 @@ use crate::{
 
 /// Values that are encoded together. As 8-bit integers they share a scale.
 pub const GROUP: usize = 32;
-const LINE: usize = size_of::<Line>();
 
 /// A span of activations as 8-bit integers, in the order of the weights' codes.
 ///
@@ -120,21 +119,21 @@ impl ShiftedSpan {
 /// What goes with the codes of a row that has one scale.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
-pub(crate) struct Totals {
+pub(crate) struct RowTotals {
     pub scale: f32,
     pub sum: i32,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Encoding {
+pub(crate) enum InputEncoding {
     Spans,
     Groups,
     #[cfg_attr(not(target_arch = "x86_64"), expect(dead_code, reason = "only the kernels for AVX2 ask for it"))]
     Words,
-    /// One [`Record`] after another.
-    Records(Record),
-    /// Sixteen [`Record`]s side by side, and then the next sixteen.
-    RecordsInLanes(Record),
+    /// One [`RecordLayout`] after another.
+    Records(RecordLayout),
+    /// Sixteen [`RecordLayout`]s side by side, and then the next sixteen.
+    RecordsInLanes(RecordLayout),
     /// [`ShiftedSpan`]s, and the floats that they are made from.
     #[cfg_attr(not(target_arch = "x86_64"), expect(dead_code, reason = "only the kernels for AVX2 ask for it"))]
     Shifted,
@@ -142,35 +141,35 @@ pub(crate) enum Encoding {
     Bf16,
     /// [`TableSpan`]s for weights of this many bits, and the floats that they are made from.
     Tables(usize),
-    /// The codes of a row with one scale, a line for its [`Totals`], and the floats that they are made from.
+    /// The codes of a row with one scale, a line for its [`RowTotals`], and the floats that they are made from.
     /// Where a byte of weights holds two `planes` of codes, a line of weights meets a line of each.
-    Whole {
+    RowScaled {
         planes: usize,
         rotated: bool,
     },
 }
 
-/// The lines of codes in an [`Encoding::Whole`].
-pub(crate) const fn whole_lines(columns: usize, planes: usize) -> usize {
-    columns.div_ceil(LINE * planes) * planes
+/// The lines of codes in an [`InputEncoding::RowScaled`].
+pub(crate) const fn row_scaled_lines(columns: usize, planes: usize) -> usize {
+    columns.div_ceil(LINE_BYTES * planes) * planes
 }
 
-impl Encoding {
+impl InputEncoding {
     /// The encoding for a `W` format.
     #[inline(always)]
-    pub fn whole(format: Format) -> Encoding {
+    pub fn row_scaled(format: Format) -> InputEncoding {
         let planes = if matches!(format, Format::W4 | Format::W4Plain) { 2 } else { 1 };
-        Encoding::Whole { planes, rotated: format.is_rotated() }
+        InputEncoding::RowScaled { planes, rotated: format.is_rotated() }
     }
 
     /// What zeros fill a row up to a multiple of, so that kernels may read past the end of a row of weights.
     pub fn padding(self) -> usize {
-        if matches!(self, Encoding::Spans | Encoding::RecordsInLanes(_)) { SPAN } else { GROUP }
+        if matches!(self, InputEncoding::Spans | InputEncoding::RecordsInLanes(_)) { SPAN } else { GROUP }
     }
 
     /// Whether it needs more than a group at once. Its values then wait as floats at its end, until the row is finished.
     pub fn is_staged(self) -> bool {
-        matches!(self, Encoding::Shifted | Encoding::Tables(_) | Encoding::Whole { .. })
+        matches!(self, InputEncoding::Shifted | InputEncoding::Tables(_) | InputEncoding::RowScaled { .. })
     }
 
     #[inline(always)]
@@ -182,16 +181,18 @@ impl Encoding {
     #[inline(always)]
     pub fn encoded_bytes(self, columns: usize) -> usize {
         match self {
-            Encoding::Spans => columns.div_ceil(SPAN) * size_of::<IntegerSpan>(),
-            Encoding::Groups => columns.div_ceil(GROUP) * size_of::<IntegerGroup>(),
-            Encoding::Words => columns.div_ceil(GROUP) * size_of::<WordGroup>(),
-            Encoding::Records(record) => columns.div_ceil(GROUP) * record.words() * size_of::<u32>(),
-            Encoding::RecordsInLanes(record) => (columns.div_ceil(SPAN) - columns / (2 * SPAN)) * record.words() * LINE,
-            Encoding::Shifted => columns / SPAN * size_of::<ShiftedSpan>(),
-            Encoding::Float => 4 * columns.next_multiple_of(GROUP),
-            Encoding::Bf16 => 2 * columns.next_multiple_of(GROUP),
-            Encoding::Tables(bits) => columns.div_ceil(TableSpan::columns(bits)) * size_of::<TableSpan>(),
-            Encoding::Whole { planes, .. } => (whole_lines(columns, planes) + 1) * LINE,
+            InputEncoding::Spans => columns.div_ceil(SPAN) * size_of::<IntegerSpan>(),
+            InputEncoding::Groups => columns.div_ceil(GROUP) * size_of::<IntegerGroup>(),
+            InputEncoding::Words => columns.div_ceil(GROUP) * size_of::<WordGroup>(),
+            InputEncoding::Records(record) => columns.div_ceil(GROUP) * record.words() * size_of::<u32>(),
+            InputEncoding::RecordsInLanes(record) => {
+                (columns.div_ceil(SPAN) - columns / (2 * SPAN)) * record.words() * LINE_BYTES
+            }
+            InputEncoding::Shifted => columns / SPAN * size_of::<ShiftedSpan>(),
+            InputEncoding::Float => 4 * columns.next_multiple_of(GROUP),
+            InputEncoding::Bf16 => 2 * columns.next_multiple_of(GROUP),
+            InputEncoding::Tables(bits) => columns.div_ceil(TableSpan::columns(bits)) * size_of::<TableSpan>(),
+            InputEncoding::RowScaled { planes, .. } => (row_scaled_lines(columns, planes) + 1) * LINE_BYTES,
         }
     }
 }
@@ -202,20 +203,20 @@ impl Encoding {
 /// Those must be rows of `columns` in `encoding`, whose groups there are this thread's alone.
 pub(crate) unsafe fn write_groups(
     isa: Isa,
-    encoding: Encoding,
+    encoding: InputEncoding,
     columns: usize,
     groups: &[[f32; GROUP]],
     place: impl Fn(usize) -> (*mut u8, usize),
 ) {
-    if let Encoding::Records(record) | Encoding::RecordsInLanes(record) = encoding {
-        let in_lanes = matches!(encoding, Encoding::RecordsInLanes(_));
+    if let InputEncoding::Records(record) | InputEncoding::RecordsInLanes(record) = encoding {
+        let in_lanes = matches!(encoding, InputEncoding::RecordsInLanes(_));
         // SAFETY: the caller vouches for the places.
         return with_permutes!(isa, s => compiled_for!(s, unsafe { record.write(s, groups, place, in_lanes, columns) }));
     }
     // SAFETY: the caller vouches for the places.
     unsafe {
         match encoding {
-            Encoding::Bf16 => {
+            InputEncoding::Bf16 => {
                 with_bf16!(isa, s => write_each(s, encoding, columns, groups, place), else unreachable!("{isa} lacks BF16"))
             }
             _ => with_simd!(floats isa, s => write_each(s, encoding, columns, groups, place)),
@@ -227,7 +228,7 @@ pub(crate) unsafe fn write_groups(
 /// As for [`write_groups`].
 unsafe fn write_each<S: Simd>(
     s: S,
-    encoding: Encoding,
+    encoding: InputEncoding,
     columns: usize,
     groups: &[[f32; GROUP]],
     place: impl Fn(usize) -> (*mut u8, usize),
@@ -246,7 +247,7 @@ unsafe fn write_each<S: Simd>(
 #[inline(always)]
 unsafe fn write_group<S: Simd>(
     s: S,
-    encoding: Encoding,
+    encoding: InputEncoding,
     row: *mut u8,
     [index, columns]: [usize; 2],
     values: &[f32; GROUP],
@@ -254,20 +255,21 @@ unsafe fn write_group<S: Simd>(
     // SAFETY: only the bytes of this group are written, through raw pointers.
     unsafe {
         match encoding {
-            Encoding::Float => row.cast::<[f32; GROUP]>().add(index).write(*values),
-            Encoding::Shifted | Encoding::Tables(_) | Encoding::Whole { .. } => {
+            InputEncoding::Float => row.cast::<[f32; GROUP]>().add(index).write(*values),
+            InputEncoding::Shifted | InputEncoding::Tables(_) | InputEncoding::RowScaled { .. } => {
                 row.add(encoding.encoded_bytes(columns)).cast::<[f32; GROUP]>().add(index).write(*values);
             }
-            Encoding::Bf16 => {
+            InputEncoding::Bf16 => {
                 let halves: [[f32; LANES]; 2] = cast(*values);
-                row.cast::<[f32; LANES]>()
-                    .add(index)
-                    .write(s.to_array(s.narrow_bf16(s.floats(halves[0]), s.floats(halves[1]))));
+                let rounded = s.narrow_bf16(s.floats(halves[0]), s.floats(halves[1]));
+                row.cast::<[f32; LANES]>().add(index).write(s.to_array(rounded));
             }
-            Encoding::Groups => row.cast::<IntegerGroup>().add(index).write(IntegerGroup::new(s, values)),
-            Encoding::Words => row.cast::<WordGroup>().add(index).write(WordGroup::new(s, values)),
-            Encoding::Records(_) | Encoding::RecordsInLanes(_) => unreachable!("records are written in batches"),
-            Encoding::Spans => {
+            InputEncoding::Groups => row.cast::<IntegerGroup>().add(index).write(IntegerGroup::new(s, values)),
+            InputEncoding::Words => row.cast::<WordGroup>().add(index).write(WordGroup::new(s, values)),
+            InputEncoding::Records(_) | InputEncoding::RecordsInLanes(_) => {
+                unreachable!("records are written in batches")
+            }
+            InputEncoding::Spans => {
                 let IntegerGroup { quads, scale, sums } = IntegerGroup::new(s, values);
                 let codes: [[i8; LANES]; 2] = bytemuck::cast(quads);
                 let (span, group) = (row.cast::<IntegerSpan>().add(index / 8), index % 8);
@@ -327,27 +329,35 @@ pub fn quantize_row(isa: Isa, values: &[f32], codes: &mut [i8]) -> f32 {
 }
 
 /// Makes a staged encoding from `values`, or else from the floats at its end. It may overwrite those.
-pub(crate) fn finish_staged(isa: Isa, encoding: Encoding, row: &mut [Line], columns: usize, values: Option<&[f32]>) {
+pub(crate) fn finish_staged(
+    isa: Isa,
+    encoding: InputEncoding,
+    row: &mut [Line],
+    columns: usize,
+    values: Option<&[f32]>,
+) {
     let (lines, staged) = row.split_at_mut(row.len() - columns / LANES);
     let staged: &mut [f32] = cast_slice_mut(staged);
-    if let Encoding::Whole { planes, rotated } = encoding {
-        values.into_iter().for_each(|values| staged.copy_from_slice(values));
-        return encode_whole(isa, staged, lines, planes, rotated);
+    if let InputEncoding::RowScaled { planes, rotated } = encoding {
+        if let Some(values) = values {
+            staged.copy_from_slice(values);
+        }
+        return encode_row_scaled(isa, staged, lines, planes, rotated);
     }
     let values = values.unwrap_or(staged);
     match (encoding, isa.0) {
         #[cfg(target_arch = "x86_64")]
-        (Encoding::Shifted, crate::cpu::isa::Token::Avx2(s)) => {
+        (InputEncoding::Shifted, crate::cpu::isa::IsaToken::Avx2(s)) => {
             super::avx2::shifted::encode(s, values, cast_slice_mut(lines))
         }
-        (Encoding::Tables(1), _) => {
+        (InputEncoding::Tables(1), _) => {
             with_simd!(floats isa, s => compiled_for!(s, tabulate::<_, 4>(s, values, cast_slice_mut(lines))))
         }
         _ => with_simd!(floats isa, s => compiled_for!(s, tabulate::<_, 2>(s, values, cast_slice_mut(lines)))),
     }
 }
 
-fn encode_whole(isa: Isa, staged: &mut [f32], lines: &mut [Line], planes: usize, rotated: bool) {
+fn encode_row_scaled(isa: Isa, staged: &mut [f32], lines: &mut [Line], planes: usize, rotated: bool) {
     let (totals, codes) = lines.split_last_mut().expect("the row has totals");
     let (codes, columns): (&mut [i8], _) = (cast_slice_mut(codes), staged.len());
     if rotated {
@@ -357,14 +367,14 @@ fn encode_whole(isa: Isa, staged: &mut [f32], lines: &mut [Line], planes: usize,
     codes[columns..].fill(0);
     let sum = with_simd!(floats isa, s => compiled_for!(s, {
         if planes == 2 {
-            for lines in codes.as_chunks_mut::<{ 2 * LINE }>().0 {
-                let pairs: [[i8; 2]; LINE] = cast(*lines);
-                for index in 0..LINE {
-                    [lines[index], lines[LINE + index]] = pairs[index];
+            for lines in codes.as_chunks_mut::<{ 2 * LINE_BYTES }>().0 {
+                let pairs: [[i8; 2]; LINE_BYTES] = cast(*lines);
+                for index in 0..LINE_BYTES {
+                    [lines[index], lines[LINE_BYTES + index]] = pairs[index];
                 }
             }
         }
         codes.iter().map(|&code| i32::from(code)).sum()
     }));
-    totals.0[..2].copy_from_slice(&cast::<_, [f32; 2]>(Totals { scale, sum }));
+    totals.0[..2].copy_from_slice(&cast::<_, [f32; 2]>(RowTotals { scale, sum }));
 }

@@ -8,32 +8,32 @@ use bytemuck::bytes_of;
 
 use super::{
     encoding::IntegerSpan,
-    gemv::{Spread, Sums, add_span, gather},
-    multiply::Product,
+    gemv::{DotSums, LaneSums, add_span, sum_lanes},
+    multiply::StripProduct,
 };
 use crate::{
     Format,
     cpu::{
         Panel, Strip,
         isa::compiled_for,
-        simd::{Line, Simd},
+        simd::{LINE_BYTES, Simd},
         unpack::{IntegerFormat, Padding, SPAN, line_at},
     },
 };
 
 /// Fewer rows are faster with their sums in registers, and more of them where unpacking is cheap.
-pub(crate) const fn least<F: IntegerFormat>() -> usize {
+pub(crate) const fn min_rows<F: IntegerFormat>() -> usize {
     if F::MEMORY_BOUND { 6 } else { 3 }
 }
 
-const MOST: usize = 8;
+const MAX_ROWS: usize = 8;
 /// Rows of weights that meet a span of the activations while it is in the first-level cache.
 const BLOCK: usize = 8;
 
 /// A span of `F` as [`IntegerFormat::lines`] leaves it.
-struct Unpacked<F>(PhantomData<F>);
+struct UnpackedSpan<F>(PhantomData<F>);
 
-impl<F: IntegerFormat> IntegerFormat for Unpacked<F> {
+impl<F: IntegerFormat> IntegerFormat for UnpackedSpan<F> {
     const FORMAT: Format = F::FORMAT;
     const HEADERS: usize = F::HEADERS;
     const MAX_CODE: u8 = F::MAX_CODE;
@@ -42,12 +42,12 @@ impl<F: IntegerFormat> IntegerFormat for Unpacked<F> {
 
     #[inline(always)]
     fn header<S: Simd>(s: S, span: &[u8], half: usize) -> S::Floats {
-        s.as_floats(line_at(s, &span[(4 + half) * size_of::<Line>()..]))
+        s.as_floats(line_at(s, &span[(4 + half) * LINE_BYTES..]))
     }
 
     #[inline(always)]
     fn stored_codes<S: Simd>(s: S, span: &[u8], run: usize, half: usize) -> S::Bytes {
-        line_at(s, &span[(2 * run + half) * size_of::<Line>()..])
+        line_at(s, &span[(2 * run + half) * LINE_BYTES..])
     }
 
     #[inline(always)]
@@ -56,21 +56,26 @@ impl<F: IntegerFormat> IntegerFormat for Unpacked<F> {
     }
 }
 
-pub(crate) fn multiply<S: Simd, F: IntegerFormat>(s: S, product: &Product<'_>, out: &mut [Strip], panel: &mut Panel) {
-    let spread = panel.spread();
-    let size = out.len().div_ceil(out.len().div_ceil(MOST));
+pub(crate) fn multiply<S: Simd, F: IntegerFormat>(
+    s: S,
+    product: &StripProduct<'_>,
+    out: &mut [Strip],
+    panel: &mut Panel,
+) {
+    let lane_sums = panel.lane_sums();
+    let size = out.len().div_ceil(out.len().div_ceil(MAX_ROWS));
     for (rows, out) in product.rows.chunks(size).zip(out.chunks_mut(size)) {
-        let mut inputs = [&[][..]; MOST];
+        let mut inputs = [&[][..]; MAX_ROWS];
         inputs.iter_mut().zip(rows).for_each(|(input, &row)| *input = product.input.spans(row));
-        compiled_for!(s, tile::<S, F>(s, product, &inputs[..rows.len()], spread));
-        gather(s, spread, F::UNITS[0], out);
+        compiled_for!(s, tile::<S, F>(s, product, &inputs[..rows.len()], lane_sums));
+        sum_lanes(s, lane_sums, F::UNITS[0], out);
     }
 }
 
 #[inline(always)]
-fn tile<S: Simd, F: IntegerFormat>(s: S, product: &Product<'_>, inputs: &[&[IntegerSpan]], out: &mut [Spread]) {
+fn tile<S: Simd, F: IntegerFormat>(s: S, product: &StripProduct<'_>, inputs: &[&[IntegerSpan]], out: &mut [LaneSums]) {
     let (row_bytes, mut padding) = (product.weight.row_bytes(), Padding::new());
-    let (mut sums, mut spans) = ([[Sums::zero(s); MOST]; BLOCK], [&inputs[0][0]; MOST]);
+    let (mut sums, mut spans) = ([[DotSums::zero(s); MAX_ROWS]; BLOCK], [&inputs[0][0]; MAX_ROWS]);
     for first in (0..product.height()).step_by(BLOCK) {
         let (bytes, height) = (product.bytes_from(first), BLOCK.min(product.height() - first));
         let mut ahead = bytes.as_ptr().wrapping_add(BLOCK * row_bytes);
@@ -79,15 +84,15 @@ fn tile<S: Simd, F: IntegerFormat>(s: S, product: &Product<'_>, inputs: &[&[Inte
                 *span = &input[index];
             }
             for (row, sums) in sums[..height].iter_mut().enumerate() {
-                for line in 0..F::SPAN_BYTES.div_ceil(size_of::<Line>()) {
-                    s.prefetch(ahead.wrapping_add(line * size_of::<Line>()));
+                for line in 0..F::SPAN_BYTES.div_ceil(LINE_BYTES) {
+                    s.prefetch(ahead.wrapping_add(line * LINE_BYTES));
                 }
                 ahead = ahead.wrapping_add(F::SPAN_BYTES);
                 // The last span may run on into the next row, where the activations are zero.
                 let span = padding.extend(&bytes[row * row_bytes + index * F::SPAN_BYTES..], F::SPAN_BYTES);
                 let lines = F::lines(s, span);
                 for (&input, sums) in spans[..inputs.len()].iter().zip(sums) {
-                    add_span::<S, Unpacked<F>, 1, false>(
+                    add_span::<S, UnpackedSpan<F>, 1, false>(
                         s,
                         bytes_of(&lines),
                         SPAN,
@@ -99,7 +104,7 @@ fn tile<S: Simd, F: IntegerFormat>(s: S, product: &Product<'_>, inputs: &[&[Inte
         }
         for (row, sums) in sums[..height].iter_mut().enumerate() {
             for (out, sums) in out[..inputs.len()].iter_mut().zip(sums) {
-                out[first + row] = std::mem::replace(sums, Sums::zero(s)).total::<F>(s);
+                out[first + row] = std::mem::replace(sums, DotSums::zero(s)).total::<F>(s);
             }
         }
     }

@@ -4,43 +4,43 @@
 use std::array::from_fn;
 
 use super::{
-    encoding::Encoding,
-    gemv::{Spread, gather},
-    multiply::Product,
+    encoding::InputEncoding,
+    gemv::{LaneSums, sum_lanes},
+    multiply::StripProduct,
 };
 use crate::{
     Format, Phase,
     cpu::{
-        GROUP, Kernel, Panel, Strip,
-        isa::{Features, compiled_for, with_simd},
-        simd::{LANES, Line, Simd, for_tiles, unroll},
+        GROUP, MatmulKernel, Panel, Strip,
+        isa::{IsaFeatures, compiled_for, with_simd},
+        simd::{LANES, LINE_BYTES, Line, Simd, for_tiles, unroll},
         unpack::{FloatFormat, Padding, with_format},
     },
 };
 
-pub(crate) static KERNEL: Kernel = Kernel {
+pub(crate) static KERNEL: MatmulKernel = MatmulKernel {
     name: "float-stream",
-    features: &Features::ALL,
+    features: &IsaFeatures::ALL,
     phases: &[Phase::Decode],
     encoding: encoding_of,
     multiply: |products, out, panel| {
         with_format!([F32 F16 BF16] products[0].weight.format(), F => {
-            with_simd!(floats products[0].input.isa, s => multiply::<_, _, F>(s, Whole(s), products, out, panel))
+            with_simd!(floats products[0].input.isa, s => multiply::<_, _, F>(s, NativeVectors(s), products, out, panel))
         })
     },
 };
 
-const MOST_ROWS: usize = 6;
+const MAX_ROWS: usize = 6;
 
-pub(super) fn encoding_of(format: Format) -> Option<Encoding> {
-    matches!(format, Format::F32 | Format::F16 | Format::BF16).then_some(Encoding::Float)
+pub(super) fn encoding_of(format: Format) -> Option<InputEncoding> {
+    matches!(format, Format::F32 | Format::F16 | Format::BF16).then_some(InputEncoding::Float)
 }
 
 /// A group of activations.
-pub(super) type Group = [Line; GROUP / LANES];
+pub(super) type FloatGroup = [Line; GROUP / LANES];
 
 /// The vectors that sums are kept in. Their methods take the `index`-th vector of a group.
-pub(super) trait Vectors: Copy {
+pub(super) trait SumVectors: Copy {
     type Vector: Copy;
     const PER_GROUP: usize;
     /// How many fit the registers.
@@ -50,16 +50,16 @@ pub(super) trait Vectors: Copy {
 
     fn zeros(self) -> Self::Vector;
     fn weights<F: FloatFormat>(self, group: &[u8], index: usize) -> Self::Vector;
-    fn activations(self, group: &Group, index: usize) -> Self::Vector;
+    fn activations(self, group: &FloatGroup, index: usize) -> Self::Vector;
     fn mul_add(self, a: Self::Vector, b: Self::Vector, sum: Self::Vector) -> Self::Vector;
     fn to_line(self, sum: Self::Vector) -> Line;
 }
 
 /// An instruction set's own vectors.
 #[derive(Clone, Copy)]
-struct Whole<S>(S);
+struct NativeVectors<S>(S);
 
-impl<S: Simd> Vectors for Whole<S> {
+impl<S: Simd> SumVectors for NativeVectors<S> {
     type Vector = S::Floats;
     const PER_GROUP: usize = GROUP / LANES;
     const IN_REGISTERS: usize = if S::MANY_REGISTERS { 32 } else { 8 };
@@ -76,7 +76,7 @@ impl<S: Simd> Vectors for Whole<S> {
     }
 
     #[inline(always)]
-    fn activations(self, group: &Group, index: usize) -> S::Floats {
+    fn activations(self, group: &FloatGroup, index: usize) -> S::Floats {
         self.0.floats(group[index].0)
     }
 
@@ -93,42 +93,42 @@ impl<S: Simd> Vectors for Whole<S> {
 
 /// Consecutive rows of a strip, which are one run of memory.
 #[derive(Clone, Copy)]
-struct Run<'a> {
-    product: &'a Product<'a>,
+struct WeightRows<'a> {
+    product: &'a StripProduct<'a>,
     first: usize,
     /// Where the sums of its strip with the first input go.
-    spread: usize,
+    lane_sums: usize,
 }
 
 /// Whether the registers hold a tile's sums, a vector of each run, and one of activations.
-const fn fits<V: Vectors>(runs: usize, rows: usize) -> bool {
+const fn fits<V: SumVectors>(runs: usize, rows: usize) -> bool {
     runs * (rows + 1) < V::IN_REGISTERS
 }
 
-pub(super) fn multiply<S: Simd, V: Vectors, F: FloatFormat>(
+pub(super) fn multiply<S: Simd, V: SumVectors, F: FloatFormat>(
     s: S,
     v: V,
-    products: &[Product<'_>],
+    products: &[StripProduct<'_>],
     out: &mut [&mut [Strip]],
     panel: &mut Panel,
 ) {
-    let (rows, spread) = (products[0].rows, panel.spread());
-    let input_of = |index: usize| products[0].input.lines(rows[index], Encoding::Float).as_chunks().0;
-    let most_rows = if fits::<V>(2, MOST_ROWS) { MOST_ROWS } else { 2 };
+    let (rows, lane_sums) = (products[0].rows, panel.lane_sums());
+    let input_of = |index: usize| products[0].input.lines(rows[index], InputEncoding::Float).as_chunks().0;
+    let max_rows = if fits::<V>(2, MAX_ROWS) { MAX_ROWS } else { 2 };
     // Equal tiles: a last one of a single row would take nearly as long as a full one.
-    let size = rows.len().div_ceil(rows.len().div_ceil(most_rows));
+    let size = rows.len().div_ceil(rows.len().div_ceil(max_rows));
     for first in (0..rows.len()).step_by(size) {
         for_tiles!((start, ROWS) in size.min(rows.len() - first), sizes [6, 5, 4, 3, 2, 1] {
-            let inputs: [&[Group]; ROWS] = from_fn(|index| input_of(first + start + index));
+            let inputs: [&[FloatGroup]; ROWS] = from_fn(|index| input_of(first + start + index));
             if const { fits::<V>(4, ROWS) } {
-                compiled_for!(s, stream::<S, V, F, 4, ROWS>(s, v, products, inputs, spread));
+                compiled_for!(s, stream::<S, V, F, 4, ROWS>(s, v, products, inputs, lane_sums));
             } else if const { fits::<V>(2, ROWS) } {
-                compiled_for!(s, stream::<S, V, F, 2, ROWS>(s, v, products, inputs, spread));
+                compiled_for!(s, stream::<S, V, F, 2, ROWS>(s, v, products, inputs, lane_sums));
             } else {
                 unreachable!("no tile is larger than the registers");
             }
             for (strip, out) in out.iter_mut().enumerate() {
-                gather(s, &spread[strip * ROWS..][..ROWS], 1.0, &mut out[first + start..]);
+                sum_lanes(s, &lane_sums[strip * ROWS..][..ROWS], 1.0, &mut out[first + start..]);
             }
         });
     }
@@ -136,19 +136,19 @@ pub(super) fn multiply<S: Simd, V: Vectors, F: FloatFormat>(
 
 /// Cuts the strips into `RUNS` runs, and follows them side by side. A strip's last run may overlap the one before.
 #[inline(always)]
-fn stream<S: Simd, V: Vectors, F: FloatFormat, const RUNS: usize, const ROWS: usize>(
+fn stream<S: Simd, V: SumVectors, F: FloatFormat, const RUNS: usize, const ROWS: usize>(
     s: S,
     v: V,
-    products: &[Product<'_>],
-    inputs: [&[Group]; ROWS],
-    out: &mut [Spread],
+    products: &[StripProduct<'_>],
+    inputs: [&[FloatGroup]; ROWS],
+    out: &mut [LaneSums],
 ) {
     let (weight, height, runs_per_strip) = (products[0].weight, products[0].height(), RUNS / products.len());
     let length = height.div_ceil(runs_per_strip);
-    let runs: [Run<'_>; RUNS] = from_fn(|index| Run {
+    let runs: [WeightRows<'_>; RUNS] = from_fn(|index| WeightRows {
         product: &products[index / runs_per_strip],
         first: (index % runs_per_strip * length).min(height - length),
-        spread: index / runs_per_strip * ROWS,
+        lane_sums: index / runs_per_strip * ROWS,
     });
     let (row_bytes, group_bytes, whole_groups) = (weight.row_bytes(), 2 * F::VECTOR_BYTES, weight.columns() / GROUP);
     assert!(whole_groups * group_bytes <= row_bytes && inputs.iter().all(|input| input.len() >= whole_groups));
@@ -161,8 +161,8 @@ fn stream<S: Simd, V: Vectors, F: FloatFormat, const RUNS: usize, const ROWS: us
             for run in 0..RUNS {
                 // SAFETY: the group lies in the row, as checked above.
                 groups[run] = unsafe { rows[run].get_unchecked(index * group_bytes..(index + 1) * group_bytes) };
-                for line in 0..group_bytes / size_of::<Line>() {
-                    s.prefetch(groups[run].as_ptr().wrapping_add(V::AHEAD_BYTES + line * size_of::<Line>()));
+                for line in 0..group_bytes / LINE_BYTES {
+                    s.prefetch(groups[run].as_ptr().wrapping_add(V::AHEAD_BYTES + line * LINE_BYTES));
                 }
             }
             for input in 0..ROWS {
@@ -178,19 +178,19 @@ fn stream<S: Simd, V: Vectors, F: FloatFormat, const RUNS: usize, const ROWS: us
             add_group::<V, F, RUNS, ROWS>(v, groups, inputs.map(|input| &input[whole_groups]), &mut sums);
         }
         for run in 0..RUNS {
-            let Run { first, spread, .. } = runs[run];
+            let WeightRows { first, lane_sums, .. } = runs[run];
             for input in 0..ROWS {
-                out[spread + input][first + row] = v.to_line(sums[run][input]);
+                out[lane_sums + input][first + row] = v.to_line(sums[run][input]);
             }
         }
     }
 }
 
 #[inline(always)]
-fn add_group<V: Vectors, F: FloatFormat, const RUNS: usize, const ROWS: usize>(
+fn add_group<V: SumVectors, F: FloatFormat, const RUNS: usize, const ROWS: usize>(
     v: V,
     weights: [&[u8]; RUNS],
-    inputs: [&Group; ROWS],
+    inputs: [&FloatGroup; ROWS],
     sums: &mut [[V::Vector; ROWS]; RUNS],
 ) {
     unroll!(for INDEX in [0, 1, 2, 3] {

@@ -3,25 +3,25 @@
 use std::sync::atomic::{Ordering, compiler_fence};
 
 use super::{
-    encoding::{Encoding, IntegerSpan},
+    encoding::{InputEncoding, IntegerSpan},
     few_rows,
-    multiply::Product,
+    multiply::StripProduct,
 };
 use crate::{
-    Format, Phase,
+    Phase,
     cpu::{
-        GROUP, Kernel, Panel, STRIP_ROWS, Strip,
-        isa::{Features, compiled_for, with_simd},
-        simd::{LANES, Line, Simd, unroll},
-        unpack::{F8_E4M3, F16, FloatFormat, IntegerFormat, Padding, SPAN, e4m3_as_f16, with_format},
+        MatmulKernel, Panel, STRIP_ROWS, Strip,
+        isa::{IsaFeatures, compiled_for, with_simd},
+        simd::{LINE_BYTES, Line, Simd, unroll},
+        unpack::{IntegerFormat, Padding, SPAN, with_format},
     },
 };
 
-pub(crate) static INTEGER_KERNEL: Kernel = Kernel {
+pub(crate) static KERNEL: MatmulKernel = MatmulKernel {
     name: "stream",
-    features: &Features::ALL,
+    features: &IsaFeatures::ALL,
     phases: &[Phase::Decode],
-    encoding: |format| format.has_groups().then_some(Encoding::Spans),
+    encoding: |format| format.has_groups().then_some(InputEncoding::Spans),
     multiply: |products, out, panel| {
         with_format!(groups products[0].weight.format(), F => {
             with_simd!(integers products[0].input.isa, s => integers::<_, F>(s, products, out, panel))
@@ -29,34 +29,26 @@ pub(crate) static INTEGER_KERNEL: Kernel = Kernel {
     },
 };
 
-pub(crate) static FP8_KERNEL: Kernel = Kernel {
-    name: "fp8-stream",
-    features: &Features::ALL,
-    phases: &[Phase::Decode],
-    encoding: |format| (format == Format::F8_E4M3).then_some(Encoding::Float),
-    multiply: |products, out, panel| with_simd!(floats products[0].input.isa, s => fp8(s, products, out, panel)),
-};
-
 /// A strip's outputs, each still spread over a vector. Summing one at a time would stall each row's end.
-pub(crate) type Spread = [Line; STRIP_ROWS];
+pub(crate) type LaneSums = [Line; STRIP_ROWS];
 
 impl Panel {
-    pub(crate) fn spread(&mut self) -> &mut [Spread] {
+    pub(crate) fn lane_sums(&mut self) -> &mut [LaneSums] {
         self.0.as_chunks_mut().0
     }
 }
 
-/// Covers one or two equally shaped products with tiles of strips by rows. `$tile` fills a [`Spread`] for each of
-/// its `$strips` and then each of its `$inputs`, and `$gather` turns some of those into strips.
+/// Covers one or two equally shaped products with tiles of strips by rows. `$tile` fills a [`LaneSums`] for each of
+/// its `$strips` and then each of its `$inputs`, and `$sum_lanes` turns some of those into strips.
 ///
 /// Tiles of up to `$paired` rows meet two strips at once, since a core reads two runs of memory faster than one.
 macro_rules! tiles {
     ($s:ident, $products:ident, $out:ident, $panel:ident, paired: $paired:expr,
         input: |$row:ident| $input:expr,
-        tile: |$strips:ident, $inputs:ident, $spread:ident| $tile:expr,
-        gather: $gather:expr $(,)?
+        tile: |$strips:ident, $inputs:ident, $lane_sums:ident| $tile:expr,
+        sum_lanes: $sum_lanes:expr $(,)?
     ) => {{
-        let ($spread, rows) = ($panel.spread(), $products[0].rows);
+        let ($lane_sums, rows) = ($panel.lane_sums(), $products[0].rows);
         let input = |index: usize| { let $row = rows[index]; $input };
         // Tiles of a single row would unpack the weights again for each.
         let pairs_strips = rows.len().min(2) <= $paired;
@@ -64,15 +56,15 @@ macro_rules! tiles {
             $crate::cpu::simd::for_tiles!((start, ROWS) in rows.len(), sizes [6, 5, 4, 3, 2, 1] up to ($paired) {
                 let ($strips, $inputs) = ([first, second], std::array::from_fn::<_, ROWS, _>(|index| input(start + index)));
                 compiled_for!($s, $tile);
-                $gather(&$spread[..ROWS], &mut ones[start..]);
-                $gather(&$spread[ROWS..2 * ROWS], &mut others[start..]);
+                $sum_lanes(&$lane_sums[..ROWS], &mut ones[start..]);
+                $sum_lanes(&$lane_sums[ROWS..2 * ROWS], &mut others[start..]);
             });
         } else {
             for (product, out) in $products.iter().zip(&mut *$out) {
                 $crate::cpu::simd::for_tiles!((start, ROWS) in rows.len(), sizes [2, 1] {
                     let ($strips, $inputs) = ([product], std::array::from_fn::<_, ROWS, _>(|index| input(start + index)));
                     compiled_for!($s, $tile);
-                    $gather(&$spread[..ROWS], &mut out[start..]);
+                    $sum_lanes(&$lane_sums[..ROWS], &mut out[start..]);
                 });
             }
         }
@@ -85,28 +77,28 @@ pub(crate) const fn paired_rows<S: Simd>() -> usize {
     if S::MANY_REGISTERS { 6 } else { 1 }
 }
 
-fn integers<S: Simd, F: IntegerFormat>(s: S, products: &[Product<'_>], out: &mut [&mut [Strip]], panel: &mut Panel) {
-    if out[0].len() >= few_rows::least::<F>() {
-        return products.iter().zip(out).for_each(|(product, out)| few_rows::multiply::<S, F>(s, product, out, panel));
+fn integers<S: Simd, F: IntegerFormat>(
+    s: S,
+    products: &[StripProduct<'_>],
+    out: &mut [&mut [Strip]],
+    panel: &mut Panel,
+) {
+    if out[0].len() >= few_rows::min_rows::<F>() {
+        for (product, out) in products.iter().zip(out) {
+            few_rows::multiply::<S, F>(s, product, out, panel);
+        }
+        return;
     }
     tiles!(s, products, out, panel, paired: if F::MEMORY_BOUND { 1 } else { 0 },
         input: |row| products[0].input.spans(row),
-        tile: |strips, inputs, spread| integer_tile::<S, F, _, _>(s, strips, inputs, spread),
-        gather: |spread, out| gather(s, spread, F::UNITS[0], out),
+        tile: |strips, inputs, lane_sums| integer_tile::<S, F, _, _>(s, strips, inputs, lane_sums),
+        sum_lanes: |lane_sums, out| sum_lanes(s, lane_sums, F::UNITS[0], out),
     );
 }
 
-fn fp8<S: Simd>(s: S, products: &[Product<'_>], out: &mut [&mut [Strip]], panel: &mut Panel) {
-    tiles!(s, products, out, panel, paired: paired_rows::<S>(),
-        input: |row| products[0].input.lines(row, Encoding::Float),
-        tile: |strips, inputs, spread| fp8_tile(s, strips, inputs, spread),
-        gather: |spread, out| gather(s, spread, F8_E4M3::UNIT, out),
-    );
-}
-
-pub(crate) fn gather<S: Simd>(s: S, spread: &[Spread], unit: f32, out: &mut [Strip]) {
+pub(crate) fn sum_lanes<S: Simd>(s: S, lane_sums: &[LaneSums], unit: f32, out: &mut [Strip]) {
     compiled_for!(s, {
-        for (strip, lines) in out.iter_mut().zip(spread) {
+        for (strip, lines) in out.iter_mut().zip(lane_sums) {
             for (vector, lines) in strip.vectors().iter_mut().zip(lines.as_chunks().0) {
                 *vector = s.to_array(s.mul(s.sum_each(lines), s.splat(unit)));
             }
@@ -116,16 +108,16 @@ pub(crate) fn gather<S: Simd>(s: S, spread: &[Spread], unit: f32, out: &mut [Str
 
 /// The sums of one row of weights with one row of activations.
 #[derive(Clone, Copy)]
-pub(crate) struct Sums<S: Simd> {
+pub(crate) struct DotSums<S: Simd> {
     products: S::Floats,
     /// Only the upper half counts.
     offsets: S::Floats,
 }
 
-impl<S: Simd> Sums<S> {
+impl<S: Simd> DotSums<S> {
     #[inline(always)]
     pub fn zero(s: S) -> Self {
-        Sums { products: s.zeros(), offsets: s.zeros() }
+        DotSums { products: s.zeros(), offsets: s.zeros() }
     }
 
     /// Lanes that add up to the product, in the unit of the format's scales.
@@ -139,9 +131,9 @@ impl<S: Simd> Sums<S> {
 #[inline(always)]
 fn integer_tile<S: Simd, F: IntegerFormat, const STRIPS: usize, const ROWS: usize>(
     s: S,
-    products: [&Product<'_>; STRIPS],
+    products: [&StripProduct<'_>; STRIPS],
     mut inputs: [&[IntegerSpan]; ROWS],
-    out: &mut [Spread],
+    out: &mut [LaneSums],
 ) {
     let (columns, row_bytes) = (products[0].weight.columns(), products[0].weight.row_bytes());
     let (whole_spans, rest) = (columns / SPAN, columns % SPAN);
@@ -153,7 +145,7 @@ fn integer_tile<S: Simd, F: IntegerFormat, const STRIPS: usize, const ROWS: usiz
     let (height, strips) = (products[0].height(), products.map(|product| product.bytes_from(0)));
     assert!(whole_spans * F::SPAN_BYTES <= row_bytes && strips.iter().all(|bytes| bytes.len() >= height * row_bytes));
     for row in 0..height {
-        let mut sums = [[Sums::zero(s); ROWS]; STRIPS];
+        let mut sums = [[DotSums::zero(s); ROWS]; STRIPS];
         let mut offset = row * row_bytes;
         for index in 0..whole_spans {
             let mut spans = lasts;
@@ -191,7 +183,7 @@ pub(crate) fn add_span<S: Simd, F: IntegerFormat, const ROWS: usize, const FETCH
     span: &[u8],
     weights: usize,
     inputs: [&IntegerSpan; ROWS],
-    sums: &mut [Sums<S>; ROWS],
+    sums: &mut [DotSums<S>; ROWS],
 ) {
     unroll!(for HEADER in [0, 1] {
         if HEADER < F::HEADERS {
@@ -211,9 +203,9 @@ pub(crate) fn add_span<S: Simd, F: IntegerFormat, const ROWS: usize, const FETCH
                 unroll!(for HALF in [0, 1] {
                     if 64 * RUN < weights && HALF % F::HEADERS == HEADER {
                         let (lines, quarter) =
-                            (if FETCHES { F::SPAN_BYTES.div_ceil(size_of::<Line>()) } else { 0 }, 2 * RUN + HALF);
+                            (if FETCHES { F::SPAN_BYTES.div_ceil(LINE_BYTES) } else { 0 }, 2 * RUN + HALF);
                         for line in (quarter * lines).div_ceil(4)..((quarter + 1) * lines).div_ceil(4) {
-                            s.prefetch(span.as_ptr().wrapping_add(S::PREFETCH_BYTES + line * size_of::<Line>()));
+                            s.prefetch(span.as_ptr().wrapping_add(S::PREFETCH_BYTES + line * LINE_BYTES));
                         }
                         let codes = F::codes(s, span, RUN, HALF);
                         for input in 0..ROWS {
@@ -231,79 +223,10 @@ pub(crate) fn add_span<S: Simd, F: IntegerFormat, const ROWS: usize, const FETCH
     });
 }
 
-/// Weights pass through the first-level cache as f16. In one go, the chains of steps would be too long to overlap.
-#[inline(always)]
-fn fp8_tile<S: Simd, const STRIPS: usize, const ROWS: usize>(
-    s: S,
-    products: [&Product<'_>; STRIPS],
-    inputs: [&[Line]; ROWS],
-    out: &mut [Spread],
-) {
-    const STAGED: usize = 128;
-    let (columns, mut padding) = (products[0].weight.columns(), Padding::new());
-    let tile_columns = products[0].tile_columns::<F8_E4M3>().unwrap_or(columns);
-    let mut staged = [[Line([0.0; LANES]); STAGED / GROUP]; STRIPS];
-    for row in 0..products[0].height() {
-        let rows = products.map(|product| product.bytes_from(row));
-        let scales = products.map(|product| product.tile_scales::<F8_E4M3>(row));
-        for tile in 0..scales[0].len() {
-            let (mut sums, end) = ([[[s.zeros(); 2]; ROWS]; STRIPS], columns.min((tile + 1) * tile_columns));
-            let mut first = tile * tile_columns;
-            while first < end {
-                for strip in 0..STRIPS {
-                    // This may read on into the next row, where the activations are zero.
-                    let bytes = padding.extend(&rows[strip][first..], STAGED);
-                    prefetch_after(s, bytes.as_ptr(), STAGED);
-                    for (line, bytes) in staged[strip].iter_mut().zip(bytes.as_chunks::<GROUP>().0) {
-                        *line = bytemuck::cast(e4m3_as_f16(bytes));
-                    }
-                }
-                let staged = std::hint::black_box(&staged);
-                for pair in 0..(end - first).min(STAGED).div_ceil(GROUP) {
-                    for strip in 0..STRIPS {
-                        let bytes = bytemuck::bytes_of(&staged[strip][pair]);
-                        add_pair::<S, F16, ROWS>(s, bytes, inputs, first / GROUP + pair, &mut sums[strip]);
-                    }
-                }
-                first += STAGED;
-            }
-            for strip in 0..STRIPS {
-                for input in 0..ROWS {
-                    let sum = s.add(sums[strip][input][0], sums[strip][input][1]);
-                    let (scale, total) =
-                        (f32::from_le_bytes(scales[strip][tile]), &mut out[strip * ROWS + input][row].0);
-                    *total = s.to_array(s.mul_add(
-                        sum,
-                        s.splat(scale),
-                        if tile == 0 { s.zeros() } else { s.floats(*total) },
-                    ));
-                }
-            }
-        }
-    }
-}
-
 /// Fetches `count` bytes, some way after `start`.
 #[inline(always)]
 pub(crate) fn prefetch_after<S: Simd>(s: S, start: *const u8, count: usize) {
-    for line in 0..count.div_ceil(size_of::<Line>()) {
-        s.prefetch(start.wrapping_add(S::PREFETCH_BYTES + line * size_of::<Line>()));
-    }
-}
-
-#[inline(always)]
-fn add_pair<S: Simd, F: FloatFormat, const ROWS: usize>(
-    s: S,
-    pair: &[u8],
-    inputs: [&[Line]; ROWS],
-    index: usize,
-    sums: &mut [[S::Floats; 2]; ROWS],
-) {
-    for half in 0..2 {
-        let weights = F::values(s, &pair[half * F::VECTOR_BYTES..]);
-        for input in 0..ROWS {
-            let activations = s.floats(inputs[input].as_chunks::<2>().0[index][half].0);
-            sums[input][half] = s.mul_add(weights, activations, sums[input][half]);
-        }
+    for line in 0..count.div_ceil(LINE_BYTES) {
+        s.prefetch(start.wrapping_add(S::PREFETCH_BYTES + line * LINE_BYTES));
     }
 }

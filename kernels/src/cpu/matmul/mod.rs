@@ -10,6 +10,7 @@ pub(super) mod encoding;
 mod few_rows;
 #[allow(unsafe_code)]
 mod float_stream;
+mod fp8_stream;
 #[allow(unsafe_code)]
 mod gemm;
 #[allow(unsafe_code)]
@@ -29,4 +30,4 @@ pub use activations::Activations;
 pub use encoding::{GROUP, quantize_row};
 pub use multiply::{Panel, STRIP_ROWS, Strip, StripOf, multiply};
 pub use self_check::agrees_with_plain;
-pub use table::Kernel;
+pub use table::MatmulKernel;

@@ -5,7 +5,7 @@ use std::ops::Range;
 use crate::{
     Format, Weight,
     cpu::{
-        Activations, GROUP, Kernel,
+        Activations, GROUP, MatmulKernel,
         simd::{LANES, Line},
         unpack::FloatFormat,
     },
@@ -47,7 +47,7 @@ pub struct Panel(pub(crate) [Line; 512]);
 
 /// One call's operands.
 #[derive(Clone, Copy)]
-pub(crate) struct Product<'a> {
+pub(crate) struct StripProduct<'a> {
     pub weight: &'a Weight<'a>,
     /// The strip's first row of `weight`.
     pub first: usize,
@@ -58,7 +58,7 @@ pub(crate) struct Product<'a> {
     pub rows: &'a [u32],
 }
 
-impl<'a> Product<'a> {
+impl<'a> StripProduct<'a> {
     #[inline(always)]
     fn new(
         weight: &'a Weight<'a>,
@@ -70,7 +70,7 @@ impl<'a> Product<'a> {
         assert!(weight.columns() == input.columns);
         assert!(outputs.end <= weight.rows() && (1..=STRIP_ROWS).contains(&outputs.len()));
         let next = next.unwrap_or(&weight.bytes()[outputs.end * weight.row_bytes()..]).as_ptr();
-        Product { weight, first: outputs.start, height: outputs.len(), next, input, rows }
+        StripProduct { weight, first: outputs.start, height: outputs.len(), next, input, rows }
     }
 
     /// Where reading goes on after the strip's first `rows`.
@@ -147,12 +147,13 @@ pub fn multiply<'a>(
     while !rows.is_empty()
         && let Some(StripOf { ref weight, outputs, next, out }) = strips.next()
     {
-        let product = Product::new(weight, outputs, next, input, rows);
+        let product = StripProduct::new(weight, outputs, next, input, rows);
         let Some(StripOf { ref weight, outputs, next, out: other_out }) = strips.next() else {
             return multiply_alike(&[product], &mut [out], panel);
         };
-        let other = Product::new(weight, outputs, next, input, rows);
-        let kind = |product: &Product<'_>| (product.weight.format(), product.height(), product.weight.scale_tile());
+        let other = StripProduct::new(weight, outputs, next, input, rows);
+        let kind =
+            |product: &StripProduct<'_>| (product.weight.format(), product.height(), product.weight.scale_tile());
         if kind(&product) == kind(&other) {
             multiply_alike(&[product, other], &mut [out, other_out], panel);
         } else {
@@ -163,9 +164,11 @@ pub fn multiply<'a>(
 }
 
 /// Multiplies one strip, or two of one format and height.
-fn multiply_alike(products: &[Product<'_>], out: &mut [&mut [Strip]], panel: &mut Panel) {
+fn multiply_alike(products: &[StripProduct<'_>], out: &mut [&mut [Strip]], panel: &mut Panel) {
     let (input, format) = (products[0].input, products[0].weight.format());
     assert!(out.iter().all(|strips| strips.len() == products[0].rows.len()));
-    (Kernel::of(input.isa, format, input.phase).multiply)(products, out, panel);
-    products.iter().zip(out).for_each(|(product, out)| product.scale_rows(out));
+    (MatmulKernel::of(input.isa, format, input.phase).multiply)(products, out, panel);
+    for (product, out) in products.iter().zip(out) {
+        product.scale_rows(out);
+    }
 }

@@ -6,20 +6,20 @@
 
 use bytemuck::{Zeroable, cast, cast_slice_mut};
 
-use super::{encoding::Encoding, multiply::Product};
+use super::{encoding::InputEncoding, multiply::StripProduct};
 use crate::{
     Format, Phase,
     cpu::{
-        Kernel, Panel, STRIP_ROWS, Strip,
-        isa::{Features, compiled_for, with_simd},
-        simd::{LANES, Line, Simd, unroll},
+        MatmulKernel, Panel, STRIP_ROWS, Strip,
+        isa::{IsaFeatures, compiled_for, with_simd},
+        simd::{LANES, LINE_BYTES, Line, Simd, unroll},
         unpack::{at, read},
     },
 };
 
-pub(crate) static KERNEL: Kernel = Kernel {
+pub(crate) static KERNEL: MatmulKernel = MatmulKernel {
     name: "nibble-tables",
-    features: &Features::ALL,
+    features: &IsaFeatures::ALL,
     phases: &[Phase::Decode],
     encoding,
     multiply: |products, out, panel| {
@@ -29,10 +29,10 @@ pub(crate) static KERNEL: Kernel = Kernel {
     },
 };
 
-fn encoding(format: Format) -> Option<Encoding> {
+fn encoding(format: Format) -> Option<InputEncoding> {
     match format {
-        Format::Q1_0 => Some(Encoding::Tables(1)),
-        Format::Q2_0 => Some(Encoding::Tables(2)),
+        Format::Q1_0 => Some(InputEncoding::Tables(1)),
+        Format::Q2_0 => Some(InputEncoding::Tables(2)),
         _ => None,
     }
 }
@@ -112,7 +112,7 @@ pub(crate) fn tabulate<S: Simd, const PER_NIBBLE: usize>(s: S, values: &[f32], s
 /// One span of sixteen rows, half transposed.
 #[derive(Clone, Copy, bytemuck::Pod, Zeroable)]
 #[repr(C)]
-struct Staged {
+struct StagedSpan {
     /// For each four bytes of a block, and each four rows: every row's first byte, then their second, and so on.
     codes: [[Line; 4]; 4],
     /// For each four rows, and each block: their scales.
@@ -120,14 +120,15 @@ struct Staged {
 }
 
 /// For each four rows of weights, their products with each block of the spans so far.
-type Totals = [Line; 4];
+type BlockTotals = [Line; 4];
 
-fn multiply<S: Simd>(s: S, product: &Product<'_>, out: &mut [Strip], panel: &mut Panel) {
+fn multiply<S: Simd>(s: S, product: &StripProduct<'_>, out: &mut [Strip], panel: &mut Panel) {
     let encoding = encoding(product.weight.format()).expect("the table chose this kernel for the format");
     let spans = product.weight.row_bytes().div_ceil(SPAN_BYTES);
-    let (stages, rest) = panel.0.split_at_mut(2 * size_of::<Staged>() / size_of::<Line>());
-    let totals = &mut rest[..TILE_ROWS * SETS * size_of::<Totals>() / size_of::<Line>()];
-    let (stages, totals): (&mut [Staged], &mut [[Totals; SETS]]) = (cast_slice_mut(stages), cast_slice_mut(totals));
+    let (stages, rest) = panel.0.split_at_mut(2 * size_of::<StagedSpan>() / LINE_BYTES);
+    let totals = &mut rest[..TILE_ROWS * SETS * size_of::<BlockTotals>() / LINE_BYTES];
+    let (stages, totals): (&mut [StagedSpan], &mut [[BlockTotals; SETS]]) =
+        (cast_slice_mut(stages), cast_slice_mut(totals));
     for (rows, out) in product.rows.chunks(TILE_ROWS).zip(out.chunks_mut(TILE_ROWS)) {
         let mut inputs = [&[][..]; TILE_ROWS];
         inputs.iter_mut().zip(rows).for_each(|(input, &row)| *input = product.input.tables(row, encoding));
@@ -147,9 +148,9 @@ fn multiply<S: Simd>(s: S, product: &Product<'_>, out: &mut [Strip], panel: &mut
                 // The next step is staged meanwhile, so that waiting for its weights overlaps with arithmetic.
                 unroll!(for FOUR in [0, 1, 2, 3] {
                     for line in 0..4 + FOUR % 2 {
-                        s.prefetch(ahead.wrapping_add(line * size_of::<Line>()));
+                        s.prefetch(ahead.wrapping_add(line * LINE_BYTES));
                     }
-                    ahead = ahead.wrapping_add((4 + FOUR % 2) * size_of::<Line>());
+                    ahead = ahead.wrapping_add((4 + FOUR % 2) * LINE_BYTES);
                     stage(s, strip, next_start + 4 * FOUR * row_bytes, row_bytes, &mut padding, next, FOUR);
                     look_up(s, ready, input, FOUR, &mut words);
                 });
@@ -183,7 +184,7 @@ fn stage<S: Simd>(
     start: usize,
     row_bytes: usize,
     padding: &mut [[u8; SPAN_BYTES]; 4],
-    staged: &mut Staged,
+    staged: &mut StagedSpan,
     four: usize,
 ) {
     let (first, stride) = match strip.get(start..start + 3 * row_bytes + SPAN_BYTES) {
@@ -216,7 +217,7 @@ fn pad<'a>(strip: &[u8], start: usize, row_bytes: usize, padding: &'a mut [[u8; 
 
 /// Adds the entries for four bytes of each row to its 16-bit sum.
 #[inline(always)]
-fn look_up<S: Simd>(s: S, staged: &Staged, input: &TableSpan, four: usize, words: &mut [S::Bytes; 2]) {
+fn look_up<S: Simd>(s: S, staged: &StagedSpan, input: &TableSpan, four: usize, words: &mut [S::Bytes; 2]) {
     let (codes, tables) = (&staged.codes[four], &input.tables[8 * four..][..8]);
     let bytes = |line: &Line| s.as_bytes(s.floats(line.0));
     let mut sums = [s.splat_quad(0); 2];
@@ -241,7 +242,7 @@ fn look_up<S: Simd>(s: S, staged: &Staged, input: &TableSpan, four: usize, words
 }
 
 #[inline(always)]
-fn add_blocks<S: Simd>(s: S, words: [S::Bytes; 2], staged: &Staged, input: &TableSpan, totals: &mut Totals) {
+fn add_blocks<S: Simd>(s: S, words: [S::Bytes; 2], staged: &StagedSpan, input: &TableSpan, totals: &mut BlockTotals) {
     unroll!(for FOUR in [0, 1, 2, 3] {
         let sums = s.integers_to_floats(s.interleave(2, words[FOUR / 2], s.splat_quad(0))[FOUR % 2]);
         let products = s.mul_add(sums, s.floats(input.steps.0), s.floats(input.least.0));

@@ -2,53 +2,55 @@
 //!
 //! Their sums are exact integers. So both phases, every instruction set and the NPU give the same bits.
 
-use std::{array::from_fn, ops::Range};
+use std::{
+    array::from_fn,
+    ops::Range,
+    sync::atomic::{Ordering, compiler_fence},
+};
 
 use bytemuck::{Zeroable, cast, pod_read_unaligned};
 
 use super::{
-    encoding::{Encoding, whole_lines},
-    gemm::{Lookahead, PanelKernel, Tile, sweep},
-    gemv::{Spread, paired_rows, prefetch_after, tiles},
-    multiply::Product,
+    encoding::{InputEncoding, row_scaled_lines},
+    gemm::{PanelKernel, Tile, WeightPrefetcher, multiply_panels},
+    gemv::{LaneSums, paired_rows, prefetch_after, tiles},
+    multiply::StripProduct,
 };
 use crate::{
     Format, Phase,
     cpu::{
-        Kernel, Panel, Strip,
-        isa::{Features, compiled_for, with_simd},
-        simd::{LANES, Line, SIGNED, Simd, unroll},
+        MatmulKernel, Panel, Strip,
+        isa::{IsaFeatures, compiled_for, with_simd},
+        simd::{LANES, LINE_BYTES, Line, SIGNED, Simd, unroll},
         unpack::{Padding, line_at, with_format},
     },
 };
 
-pub(crate) static STREAM_KERNEL: Kernel = Kernel {
+pub(crate) static STREAM_KERNEL: MatmulKernel = MatmulKernel {
     name: "row-scaled-stream",
-    features: &Features::ALL,
+    features: &IsaFeatures::ALL,
     phases: &[Phase::Decode],
-    encoding: |format| format.has_row_scale().then(|| Encoding::whole(format)),
+    encoding: |format| format.has_row_scale().then(|| InputEncoding::row_scaled(format)),
     multiply: |products, out, panel| {
         with_format!(row_scaled products[0].weight.format(), PLANES => {
-            with_simd!(integers products[0].input.isa, s => generated::<_, PLANES>(s, products, out, panel))
+            with_simd!(integers products[0].input.isa, s => decode::<_, PLANES>(s, products, out, panel))
         })
     },
 };
 
-pub(crate) static PANEL_KERNEL: Kernel = Kernel {
+pub(crate) static PANEL_KERNEL: MatmulKernel = MatmulKernel {
     name: "row-scaled-panel",
-    features: &Features::ALL,
+    features: &IsaFeatures::ALL,
     phases: &[Phase::Prefill],
-    encoding: |format| format.has_row_scale().then(|| Encoding::whole(format)),
+    encoding: |format| format.has_row_scale().then(|| InputEncoding::row_scaled(format)),
     multiply: |products, out, panel| {
         for (product, out) in products.iter().zip(out) {
             with_format!(row_scaled product.weight.format(), PLANES => {
-                with_simd!(integers product.input.isa, s => prompt::<_, PLANES>(s, product, out, panel))
+                with_simd!(integers product.input.isa, s => prefill::<_, PLANES>(s, product, out, panel))
             })
         }
     },
 };
-
-const LINE: usize = size_of::<Line>();
 
 /// The bound on the codes of a format with `planes` weights in a byte.
 const fn max_code(planes: usize) -> u8 {
@@ -70,12 +72,12 @@ fn codes<S: Simd, const PLANES: usize>(s: S, bytes: &[u8]) -> [S::Bytes; PLANES]
 }
 
 /// Turns the integer sums of raised codes in `out` into products.
-fn scale<S: Simd, const PLANES: usize>(s: S, product: &Product<'_>, out: &mut [Strip]) {
+fn scale<S: Simd, const PLANES: usize>(s: S, product: &StripProduct<'_>, out: &mut [Strip]) {
     let mut row_scales = Strip(from_fn(|row| pod_read_unaligned(&product.bytes_from(row)[..Format::ROW_SCALE_BYTES])));
     let raise = if PLANES == 2 { 8 } else { S::SIGNED_BIAS as i32 };
     compiled_for!(s, {
         for (strip, &row) in out.iter_mut().zip(product.rows) {
-            let totals = product.input.totals(row, Encoding::whole(product.weight.format()));
+            let totals = product.input.totals(row, InputEncoding::row_scaled(product.weight.format()));
             let excess = s.splat_quad(totals.sum.wrapping_mul(-raise) as u32);
             for (vector, row_scales) in strip.vectors().iter_mut().zip(row_scales.vectors()) {
                 let sums = s.integers_to_floats(s.add_integers(s.as_bytes(s.floats(*vector)), excess));
@@ -86,29 +88,31 @@ fn scale<S: Simd, const PLANES: usize>(s: S, product: &Product<'_>, out: &mut [S
 }
 
 /// For generated rows.
-fn generated<S: Simd, const PLANES: usize>(
+fn decode<S: Simd, const PLANES: usize>(
     s: S,
-    products: &[Product<'_>],
+    products: &[StripProduct<'_>],
     out: &mut [&mut [Strip]],
     panel: &mut Panel,
 ) {
-    let encoding = Encoding::whole(products[0].weight.format());
+    let encoding = InputEncoding::row_scaled(products[0].weight.format());
     tiles!(s, products, out, panel, paired: paired_rows::<S>(),
         input: |row| products[0].input.lines(row, encoding),
-        tile: |strips, inputs, spread| stream::<S, PLANES, _, _>(s, strips, inputs, spread),
-        gather: |spread, out| gather(s, spread, out),
+        tile: |strips, inputs, lane_sums| stream::<S, PLANES, _, _>(s, strips, inputs, lane_sums),
+        sum_lanes: |lane_sums, out| sum_lanes(s, lane_sums, out),
     );
-    products.iter().zip(out).for_each(|(product, out)| scale::<S, PLANES>(s, product, out));
+    for (product, out) in products.iter().zip(out) {
+        scale::<S, PLANES>(s, product, out);
+    }
 }
 
 #[inline(always)]
 fn stream<S: Simd, const PLANES: usize, const STRIPS: usize, const ROWS: usize>(
     s: S,
-    products: [&Product<'_>; STRIPS],
+    products: [&StripProduct<'_>; STRIPS],
     inputs: [&[Line]; ROWS],
-    out: &mut [Spread],
+    out: &mut [LaneSums],
 ) {
-    let lines = products[0].weight.columns().div_ceil(LINE * PLANES);
+    let lines = products[0].weight.columns().div_ceil(LINE_BYTES * PLANES);
     let mut padding = [Padding::new(), Padding::new()];
     let inputs = inputs.map(|input| &input.as_chunks::<PLANES>().0[..lines]);
     for row in 0..products[0].height() {
@@ -117,8 +121,8 @@ fn stream<S: Simd, const PLANES: usize, const STRIPS: usize, const ROWS: usize>(
         // The last line may run on into the next row, where the activations are zero.
         for line in 0..lines {
             for strip in 0..STRIPS {
-                let bytes = padding[strip].extend(&rows[strip][line * LINE..], LINE);
-                prefetch_after(s, bytes.as_ptr(), LINE);
+                let bytes = padding[strip].extend(&rows[strip][line * LINE_BYTES..], LINE_BYTES);
+                prefetch_after(s, bytes.as_ptr(), LINE_BYTES);
                 let codes = codes::<S, PLANES>(s, bytes);
                 for input in 0..ROWS {
                     let mut partial = s.splat_quad(0);
@@ -126,7 +130,7 @@ fn stream<S: Simd, const PLANES: usize, const STRIPS: usize, const ROWS: usize>(
                         let activations = s.as_bytes(s.floats(inputs[input][line][plane].0));
                         partial = s.dot(max_code(PLANES), partial, codes[plane], activations);
                     }
-                    sums[strip][input] = s.settle(max_code(PLANES), sums[strip][input], partial);
+                    sums[strip][input] = s.add_partial(max_code(PLANES), sums[strip][input], partial);
                 }
             }
         }
@@ -138,9 +142,9 @@ fn stream<S: Simd, const PLANES: usize, const STRIPS: usize, const ROWS: usize>(
     }
 }
 
-fn gather<S: Simd>(s: S, spread: &[Spread], out: &mut [Strip]) {
+fn sum_lanes<S: Simd>(s: S, lane_sums: &[LaneSums], out: &mut [Strip]) {
     compiled_for!(s, {
-        for (strip, lines) in out.iter_mut().zip(spread) {
+        for (strip, lines) in out.iter_mut().zip(lane_sums) {
             for (vector, lines) in strip.vectors().iter_mut().zip(lines.chunks_exact(LANES)) {
                 let (mut columns, mut sums) = ([Line::zeroed(); LANES], s.splat_quad(0));
                 s.transpose(lines, 1, &mut columns, from_fn(|lane| lane));
@@ -157,19 +161,19 @@ fn gather<S: Simd>(s: S, spread: &[Spread], out: &mut [Strip]) {
 const DEPTH: usize = 256;
 
 /// For prompt rows.
-fn prompt<S: Simd, const PLANES: usize>(s: S, product: &Product<'_>, out: &mut [Strip], panel: &mut Panel) {
-    let lines_of = product.input.viewer::<Line>(Encoding::whole(product.weight.format()));
-    let lines = whole_lines(product.weight.columns(), PLANES);
+fn prefill<S: Simd, const PLANES: usize>(s: S, product: &StripProduct<'_>, out: &mut [Strip], panel: &mut Panel) {
+    let lines_of = product.input.row_reader::<Line>(InputEncoding::row_scaled(product.weight.format()));
+    let lines = row_scaled_lines(product.weight.columns(), PLANES);
     let input_of = move |row| &lines_of(row)[..lines];
-    sweep::<S, Quads<PLANES>>(s, pack::<S, PLANES>, product, input_of, out, panel);
+    multiply_panels::<S, RowScaledPanel<PLANES>>(s, pack::<S, PLANES>, product, input_of, out, panel);
     scale::<S, PLANES>(s, product, out);
 }
 
-struct Quads<const PLANES: usize>;
+struct RowScaledPanel<const PLANES: usize>;
 
-impl<S: Simd, const PLANES: usize> PanelKernel<S> for Quads<PLANES> {
+impl<S: Simd, const PLANES: usize> PanelKernel<S> for RowScaledPanel<PLANES> {
     type Input = Line;
-    const INPUT_COLUMNS: usize = LINE;
+    const INPUT_COLUMNS: usize = LINE_BYTES;
     const DEPTH: usize = 4 * DEPTH;
     const LINES: usize = DEPTH;
 
@@ -181,22 +185,22 @@ impl<S: Simd, const PLANES: usize> PanelKernel<S> for Quads<PLANES> {
 
 fn pack<S: Simd, const PLANES: usize>(
     s: S,
-    product: &Product<'_>,
+    product: &StripProduct<'_>,
     first_row: usize,
     columns: Range<usize>,
     to: &mut [Line],
-    lookahead: &mut Lookahead,
+    prefetcher: &mut WeightPrefetcher,
 ) {
-    let (first, to) = (columns.start / PLANES, &mut to[..whole_lines(columns.len(), PLANES) * LANES]);
+    let (first, to) = (columns.start / PLANES, &mut to[..row_scaled_lines(columns.len(), PLANES) * LANES]);
     let (mut staged, mut padding) = ([[Line::zeroed(); PLANES]; LANES], Padding::new());
     compiled_for!(s, {
         for (line, to) in to.chunks_exact_mut(PLANES * LANES).enumerate() {
             for (row, staged) in staged.iter_mut().enumerate() {
                 if row % (8 / PLANES) == 0 {
-                    lookahead.catch_up(s);
+                    prefetcher.fetch_in_pack(s);
                 }
-                let bytes = &product.bytes_from(first_row + row)[Format::ROW_SCALE_BYTES + first + line * LINE..];
-                let codes = codes::<S, PLANES>(s, padding.extend(bytes, LINE));
+                let bytes = &product.bytes_from(first_row + row)[Format::ROW_SCALE_BYTES + first + line * LINE_BYTES..];
+                let codes = codes::<S, PLANES>(s, padding.extend(bytes, LINE_BYTES));
                 for plane in 0..PLANES {
                     staged[plane] = Line(s.to_array(s.as_floats(codes[plane])));
                 }
@@ -211,13 +215,13 @@ fn pack<S: Simd, const PLANES: usize>(
 #[inline(always)]
 fn multiply_tile<S: Simd, const PLANES: usize, const VECTORS: usize, const ROWS: usize>(
     s: S,
-    Tile { panel, inputs, out, first_vector, lookahead, .. }: Tile<'_, Line, ROWS>,
+    Tile { panel, inputs, out, first_vector, prefetcher, .. }: Tile<'_, Line, ROWS>,
 ) {
     let (max_code, lines) = (max_code(PLANES), inputs[0].len());
     assert!(lines <= DEPTH / LANES && first_vector + VECTORS <= out[0].vectors().len());
     let mut partials = [[s.splat_quad(0); VECTORS]; ROWS];
     for eight in 0..2 * lines {
-        lookahead.trickle(s);
+        prefetcher.fetch_in_tile(s);
         unroll!(for QUAD in [0, 1, 2, 3, 4, 5, 6, 7] {
             let mut codes = [s.splat_quad(0); VECTORS];
             for vector in 0..VECTORS {
@@ -237,9 +241,9 @@ fn multiply_tile<S: Simd, const PLANES: usize, const VECTORS: usize, const ROWS:
                 for vector in 0..VECTORS {
                     let stored = &mut out[row].vectors()[first_vector + vector];
                     let partial = std::mem::replace(&mut partials[row][vector], s.splat_quad(0));
-                    *stored = s.to_array(s.as_floats(s.settle(max_code, s.as_bytes(s.floats(*stored)), partial)));
+                    *stored = s.to_array(s.as_floats(s.add_partial(max_code, s.as_bytes(s.floats(*stored)), partial)));
                     // Left alone, the optimiser keeps the sums in registers and spills the partial ones.
-                    std::sync::atomic::compiler_fence(std::sync::atomic::Ordering::SeqCst);
+                    compiler_fence(Ordering::SeqCst);
                 }
             }
         }

@@ -5,7 +5,11 @@ use bytemuck::{Zeroable, cast_slice_mut};
 use super::multiply;
 use crate::{
     Format, Phase, Weight,
-    cpu::{Activations, Isa, Panel, STRIP_ROWS, Strip, StripOf, simd::Line, unpack::SPAN},
+    cpu::{
+        Activations, Isa, Panel, STRIP_ROWS, Strip, StripOf,
+        simd::{LINE_BYTES, Line},
+        unpack::SPAN,
+    },
 };
 
 /// Some kernels take spans in pairs, and one that is left over in another way.
@@ -30,7 +34,7 @@ fn product(isa: Isa, phase: Phase, weight: Weight<'_>, panel: &mut Panel) -> Str
     // Small integers are exact in every encoding.
     let x: [f32; COLUMNS] =
         std::array::from_fn(|index| if index % 32 == 0 { 127.0 } else { (index * 5 % 61) as f32 - 20.0 });
-    let mut buffer = vec![Line::zeroed(); Activations::row_bytes(COLUMNS, [weight.format()]) / size_of::<Line>()];
+    let mut buffer = vec![Line::zeroed(); Activations::row_bytes(COLUMNS, [weight.format()]) / LINE_BYTES];
     let input = Activations::new(cast_slice_mut(&mut buffer), isa, phase, [1, COLUMNS], [weight.format()]);
     // SAFETY: no other thread has the activations.
     unsafe { input.write(0, &x) };

@@ -4,26 +4,29 @@ use std::{array::from_fn, sync::LazyLock};
 
 #[cfg(target_arch = "x86_64")]
 use super::avx2;
-use super::{encoding::Encoding, float_stream, gemm, gemv, multiply::Product, nibble_tables, row_scaled, vbmi};
+use super::{
+    encoding::InputEncoding, float_stream, fp8_stream, gemm, gemv, multiply::StripProduct, nibble_tables, row_scaled,
+    vbmi,
+};
 use crate::{
     Format, Phase,
-    cpu::{Isa, Panel, Strip, isa::Features},
+    cpu::{Isa, Panel, Strip, isa::IsaFeatures},
 };
 
 /// A way to multiply rows of activations by strips of weights. It has its own tiles and its own prefetching.
-pub struct Kernel {
+pub struct MatmulKernel {
     /// What benchmarks and tests call it.
     pub name: &'static str,
-    pub(crate) features: &'static [Features],
+    pub(crate) features: &'static [IsaFeatures],
     pub(crate) phases: &'static [Phase],
     /// The form in which it reads the activations for a format, or `None` if it does not take that format.
-    pub(crate) encoding: fn(Format) -> Option<Encoding>,
+    pub(crate) encoding: fn(Format) -> Option<InputEncoding>,
     /// Multiplies by one strip, or by two of one format and height.
-    pub(crate) multiply: fn(&[Product<'_>], &mut [&mut [Strip]], &mut Panel),
+    pub(crate) multiply: fn(&[StripProduct<'_>], &mut [&mut [Strip]], &mut Panel),
 }
 
 /// The first kernel that fits is the fastest.
-static KERNELS: &[&Kernel] = &[
+static KERNELS: &[&MatmulKernel] = &[
     &vbmi::stream::KERNEL,
     &vbmi::panel::KERNEL,
     #[cfg(target_arch = "x86_64")]
@@ -36,39 +39,43 @@ static KERNELS: &[&Kernel] = &[
     &nibble_tables::KERNEL,
     &row_scaled::STREAM_KERNEL,
     &row_scaled::PANEL_KERNEL,
-    &gemv::INTEGER_KERNEL,
+    &gemv::KERNEL,
     &float_stream::KERNEL,
-    &gemv::FP8_KERNEL,
+    &fp8_stream::KERNEL,
     &gemm::groups::KERNEL,
     &gemm::floats::KERNEL,
 ];
 
 /// A kernel, and the encoding that it wants for one format.
-pub(crate) type Selection = (&'static Kernel, Encoding);
+pub(crate) type KernelChoice = (&'static MatmulKernel, InputEncoding);
 
 const PHASES: [Phase; 2] = [Phase::Prefill, Phase::Decode];
 
 /// Every choice is made once.
-static SELECTIONS: LazyLock<[[[Selection; 2]; Format::ALL.len()]; Features::ALL.len()]> = LazyLock::new(|| {
-    Features::ALL.map(|features| from_fn(|format| PHASES.map(|phase| search(features, Format::ALL[format], phase))))
-});
+static KERNEL_CHOICES: LazyLock<[[[KernelChoice; 2]; Format::ALL.len()]; IsaFeatures::ALL.len()]> =
+    LazyLock::new(|| {
+        IsaFeatures::ALL
+            .map(|features| from_fn(|format| PHASES.map(|phase| search(features, Format::ALL[format], phase))))
+    });
 
-fn search(features: Features, format: Format, phase: Phase) -> Selection {
-    let mut kernels =
-        KERNELS.iter().filter(|kernel| kernel.features.contains(&features) && kernel.phases.contains(&phase));
-    kernels
-        .find_map(|&kernel| Some((kernel, (kernel.encoding)(format)?)))
-        .expect("the general kernels take every format")
+fn search(features: IsaFeatures, format: Format, phase: Phase) -> KernelChoice {
+    for &kernel in KERNELS {
+        let runs_here = kernel.features.contains(&features) && kernel.phases.contains(&phase);
+        if runs_here && let Some(encoding) = (kernel.encoding)(format) {
+            return (kernel, encoding);
+        }
+    }
+    unreachable!("the general kernels take every format")
 }
 
 #[inline]
-pub(crate) fn choose(features: Features, format: Format, phase: Phase) -> Selection {
-    SELECTIONS[features as usize][format as usize][usize::from(phase == Phase::Decode)]
+pub(crate) fn choose(features: IsaFeatures, format: Format, phase: Phase) -> KernelChoice {
+    KERNEL_CHOICES[features as usize][format as usize][usize::from(phase == Phase::Decode)]
 }
 
-impl Kernel {
+impl MatmulKernel {
     /// The one that multiplies weights of `format` on `isa`.
-    pub fn of(isa: Isa, format: Format, phase: Phase) -> &'static Kernel {
+    pub fn of(isa: Isa, format: Format, phase: Phase) -> &'static MatmulKernel {
         choose(isa.features(), format, phase).0
     }
 }
@@ -79,7 +86,8 @@ mod tests {
 
     #[test]
     fn every_kernel_is_chosen_for_something() {
-        let chosen: Vec<_> = SELECTIONS.as_flattened().as_flattened().iter().map(|(kernel, _)| kernel.name).collect();
+        let chosen: Vec<_> =
+            KERNEL_CHOICES.as_flattened().as_flattened().iter().map(|(kernel, _)| kernel.name).collect();
         for kernel in KERNELS {
             assert!(chosen.contains(&kernel.name), "{} is never chosen", kernel.name);
         }

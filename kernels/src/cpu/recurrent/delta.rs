@@ -9,7 +9,7 @@ use crate::{
     cpu::{
         Isa,
         isa::{compiled_for, with_simd},
-        rowwise::{flushed, sigmoid, silu, softplus, sum_of_squares},
+        rowwise::{flush_tiny, sigmoid, silu, softplus, sum_of_squares, vector_of},
         simd::{LANES, Simd},
     },
 };
@@ -17,9 +17,9 @@ use crate::{
 /// Columns of the state that are advanced together. They are stored as `[key channel][column]`.
 pub const STATE_COLUMNS: usize = LANES;
 
-pub(super) type Vectors = [[f32; LANES]; Delta::MAX_DIM / LANES];
+pub(super) type HeadVectors = [[f32; LANES]; Delta::MAX_DIM / LANES];
 /// The convolutions of the query, the key and the values, tap by tap.
-pub(super) type Taps = [[Vectors; Delta::TAPS]; 3];
+pub(super) type ConvolutionWeights = [[HeadVectors; Delta::TAPS]; 3];
 /// For the query, the key and the values: their inputs in the last four rows, this one last.
 pub type RecentInputs<'a> = [[&'a [f32]; Delta::TAPS]; 3];
 
@@ -40,12 +40,12 @@ pub struct DeltaRow<'a> {
 /// A row, as the recurrence reads it.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C, align(64))]
-pub(super) struct Step {
+pub(super) struct PreparedRow {
     /// The query, the key and the values.
-    pub convolved: [Vectors; 3],
+    pub convolved: [HeadVectors; 3],
     /// For each key channel. Mamba-2 has one for each head, in the first vector.
-    pub decay: Vectors,
-    decayed_key: Vectors,
+    pub decay: HeadVectors,
+    decayed_key: HeadVectors,
     /// The same in every lane. Mamba-2 has each head's time step.
     pub beta: [f32; LANES],
 }
@@ -53,12 +53,12 @@ pub(super) struct Step {
 /// One thread's room for a few rows of a head, which stay in its first-level cache with the columns that they meet.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C, align(64))]
-pub struct DeltaHead {
-    pub(super) taps: Taps,
-    pub(super) steps: [Step; DeltaHead::ROWS],
+pub struct DeltaScratch {
+    pub(super) taps: ConvolutionWeights,
+    pub(super) steps: [PreparedRow; DeltaScratch::ROWS],
 }
 
-impl DeltaHead {
+impl DeltaScratch {
     /// How many rows it holds.
     pub const ROWS: usize = 8;
 
@@ -67,7 +67,9 @@ impl DeltaHead {
         for (taps, weights) in self.taps.iter_mut().zip(convolutions) {
             for (tap, vectors) in taps.iter_mut().enumerate() {
                 let channels = weights.as_chunks::<{ Delta::TAPS }>().0;
-                vectors.as_flattened_mut().iter_mut().zip(channels).for_each(|(to, channel)| *to = channel[tap]);
+                for (to, channel) in vectors.as_flattened_mut().iter_mut().zip(channels) {
+                    *to = channel[tap];
+                }
             }
         }
     }
@@ -88,26 +90,14 @@ impl DeltaHead {
     }
 }
 
-/// The `index`-th vector of `values`, with zeros past their end.
-#[inline(always)]
-pub(super) fn vector_of<S: Simd>(s: S, values: &[f32], index: usize) -> S::Floats {
-    let rest = &values[index * LANES..];
-    if let Some(whole) = rest.first_chunk() {
-        return s.floats(*whole);
-    }
-    let mut padded = [0.0; LANES];
-    padded[..rest.len()].copy_from_slice(rest);
-    s.floats(padded)
-}
-
 /// The causal convolution and its SiLU.
 #[inline(always)]
 pub(super) fn convolve<S: Simd>(
     s: S,
-    taps: &Taps,
+    taps: &ConvolutionWeights,
     biases: Option<[&[f32]; 3]>,
     inputs: &RecentInputs<'_>,
-    step: &mut Step,
+    step: &mut PreparedRow,
 ) {
     for part in 0..3 {
         for index in 0..inputs[part][0].len().div_ceil(LANES) {
@@ -124,7 +114,7 @@ pub(super) fn convolve<S: Simd>(
 }
 
 #[inline(always)]
-fn prepare<S: Simd>(s: S, shape: &Delta, taps: &Taps, row: &DeltaRow<'_>, step: &mut Step) {
+fn prepare<S: Simd>(s: S, shape: &Delta, taps: &ConvolutionWeights, row: &DeltaRow<'_>, step: &mut PreparedRow) {
     convolve(s, taps, None, &row.inputs, step);
     let [query, key, _] = &mut step.convolved;
     let length = |squares: f32| (squares + Delta::LENGTH_EPS).sqrt();
@@ -134,12 +124,8 @@ fn prepare<S: Simd>(s: S, shape: &Delta, taps: &Taps, row: &DeltaRow<'_>, step: 
     let (key_factor, mut decay) = (s.splat(1.0 / key_length), s.zeros());
     for index in 0..shape.key_dim.div_ceil(LANES) {
         if shape.channel_decay {
-            decay = decay_of(
-                s,
-                shape,
-                row.rate,
-                s.add(vector_of(s, row.decay, index), vector_of(s, row.decay_bias, index)),
-            );
+            let biased = s.add(vector_of(s, row.decay, index), vector_of(s, row.decay_bias, index));
+            decay = decay_of(s, shape, row.rate, biased);
         } else if index == 0 {
             decay = decay_of(s, shape, row.rate, s.splat(row.decay[0] + row.decay_bias[0]));
         }
@@ -157,7 +143,7 @@ fn decay_of<S: Simd>(s: S, shape: &Delta, rate: f32, x: S::Floats) -> S::Floats 
         Some(floor) => s.mul(s.splat(floor), sigmoid(s, s.mul(s.splat(rate), x))),
         None => s.mul(s.splat(-rate), softplus(s, x)),
     };
-    flushed(s, s.exp(logarithm))
+    flush_tiny(s, s.exp(logarithm))
 }
 
 /// Sums that run side by side, to hide the latency of each.
@@ -169,7 +155,7 @@ fn total<S: Simd>(s: S, sums: [S::Floats; CHAINS]) -> S::Floats {
 }
 
 #[inline(always)]
-fn advance<S: Simd>(s: S, step: &Step, strip: usize, state: &mut [[f32; LANES]]) -> [f32; LANES] {
+fn advance<S: Simd>(s: S, step: &PreparedRow, strip: usize, state: &mut [[f32; LANES]]) -> [f32; LANES] {
     let next_strip = size_of_val(state);
     let state = state.as_chunks_mut::<CHAINS>().0;
     let [query, key, decay, decayed_key] = [&step.convolved[0], &step.convolved[1], &step.decay, &step.decayed_key]

@@ -4,13 +4,13 @@
 
 use bytemuck::cast_ref;
 
-use super::delta::{DeltaHead, RecentInputs, Step, convolve, vector_of};
+use super::delta::{DeltaScratch, PreparedRow, RecentInputs, convolve};
 use crate::{
     Delta,
     cpu::{
         Isa,
         isa::{compiled_for, with_simd},
-        rowwise::{flushed, silu, softplus, sum_of_squares},
+        rowwise::{flush_tiny, silu, softplus, store_vector, sum_of_squares, vector_of},
         simd::{LANES, Simd},
     },
 };
@@ -40,7 +40,7 @@ pub struct MambaStrip {
     pub skip: f32,
 }
 
-impl DeltaHead {
+impl DeltaScratch {
     /// Makes `row` the one at `index`.
     pub fn prepare_mamba(&mut self, isa: Isa, index: usize, row: &MambaRow<'_>) {
         let (taps, step) = (&self.taps, &mut self.steps[index]);
@@ -48,8 +48,8 @@ impl DeltaHead {
             convolve(s, taps, Some(row.biases), &row.inputs, step);
             let steps = softplus(s, s.add(vector_of(s, row.steps, 0), vector_of(s, row.step_biases, 0)));
             let logarithms = s.sub(s.zeros(), s.mul(vector_of(s, row.rates, 0), steps));
-            step.decay[0] = s.to_array(flushed(s, s.exp(logarithms)));
-            step.beta = s.to_array(flushed(s, steps));
+            step.decay[0] = s.to_array(flush_tiny(s, s.exp(logarithms)));
+            step.beta = s.to_array(flush_tiny(s, steps));
         }))
     }
 
@@ -75,7 +75,7 @@ const CHAINS: usize = 2;
 #[inline(always)]
 fn advance<S: Simd, const ROWS: usize>(
     s: S,
-    steps: &[Step; ROWS],
+    steps: &[PreparedRow; ROWS],
     strip: MambaStrip,
     state: &mut [[f32; LANES]],
 ) -> [[f32; LANES]; ROWS] {
@@ -115,10 +115,7 @@ pub fn gate_and_norm(isa: Isa, x: &mut [f32], gate: &[f32], weight: &[f32], eps:
     with_simd!(floats isa, s => compiled_for!(s, {
         for (index, x) in x.chunks_mut(LANES).enumerate() {
             let gated = s.to_array(s.mul(vector_of(s, x, 0), silu(s, vector_of(s, gate, index))));
-            match x.first_chunk_mut() {
-                Some(whole) => *whole = gated,
-                None => x.copy_from_slice(&gated[..x.len()]),
-            }
+            store_vector(gated, x);
         }
         let factor = 1.0 / (sum_of_squares(s, x) / x.len() as f32 + eps).sqrt();
         for (x, weight) in x.iter_mut().zip(weight) {

@@ -3,5 +3,5 @@
 mod delta;
 mod mamba;
 
-pub use delta::{DeltaHead, DeltaRow, RecentInputs, STATE_COLUMNS};
+pub use delta::{DeltaRow, DeltaScratch, RecentInputs, STATE_COLUMNS};
 pub use mamba::{MambaRow, MambaStrip, gate_and_norm};

@@ -2,7 +2,7 @@
 
 use std::{arch::x86_64::*, mem::transmute};
 
-use super::{Entries, LANES, Line, SIGNED, Simd, primitives, unroll};
+use super::{EntryPoints, LANES, Line, SIGNED, Simd, primitives, unroll};
 
 #[derive(Clone, Copy)]
 pub(crate) struct Avx2<const VNNI: bool>(());
@@ -102,7 +102,7 @@ pub(crate) fn opaque(mut sum: __m256i) -> __m256i {
 /// As [`opaque`], but free to be moved, or shared between uses.
 #[inline]
 #[target_feature(enable = "avx2")]
-fn whole(mut x: __m256i) -> __m256i {
+fn opaque_pure(mut x: __m256i) -> __m256i {
     // SAFETY: the template is only a comment.
     unsafe { std::arch::asm!("/* {} */", inout(ymm_reg) x, options(pure, nomem, nostack, preserves_flags)) };
     x
@@ -146,7 +146,7 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
     const SIGNED_BIAS: f32 = if VNNI { 128.0 } else { 0.0 };
 
     #[inline(always)]
-    fn enter<E: Entries, R>(self, kernel: impl FnOnce() -> R) -> R {
+    fn enter<E: EntryPoints, R>(self, kernel: impl FnOnce() -> R) -> R {
         // SAFETY: `self` proves that the processor has the instructions.
         unsafe { if VNNI { E::avx2_vnni(kernel) } else { E::avx2(kernel) } }
     }
@@ -230,7 +230,7 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
 
         fn quarters(quarters: [&[u8; 16]; 4]) -> Bytes { both!(H => load_pair(quarters[2 * H], quarters[2 * H + 1])) }
         fn collect(word: impl Fn(usize) -> u32) -> Bytes { both!(H => collect_eight(&word, 8 * H)) }
-        fn twice(words: [u32; 8]) -> Bytes { [whole(transmute(words)); 2] }
+        fn twice(words: [u32; 8]) -> Bytes { [opaque_pure(transmute(words)); 2] }
         fn add_integers(a: Bytes, b: Bytes) -> Bytes { both!(H => opaque(_mm256_add_epi32(a[H], b[H]))) }
         fn splat_quad(quad: u32) -> Bytes { [_mm256_set1_epi32(quad as i32); 2] }
         fn as_floats(x: Bytes) -> Floats { transmute(x) }
@@ -279,7 +279,7 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
                 opaque(_mm256_add_epi32(partial[H], widen_pairs(pairs)))
             })
         }
-        fn settle(max_code: u8, sums: Bytes, partial: Bytes) -> Bytes {
+        fn add_partial(max_code: u8, sums: Bytes, partial: Bytes) -> Bytes {
             let wide = VNNI || max_code == SIGNED;
             both!(H => _mm256_add_epi32(sums[H], if wide { partial[H] } else { widen_pairs(partial[H]) }))
         }

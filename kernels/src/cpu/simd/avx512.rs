@@ -3,7 +3,7 @@
 use std::{arch::x86_64::*, mem::transmute};
 
 use super::{
-    Entries, GROUPS, LANES, Line, Permutes, Simd,
+    EntryPoints, GROUP_ORDER, LANES, Line, Permutes, Simd,
     avx2::{collect_eight, gather_words, load_pair, sum_eight},
     primitives,
 };
@@ -43,7 +43,7 @@ impl<const EXTENSION: u8> Simd for Avx512<EXTENSION> {
     const PREFETCH_BYTES: usize = 6144;
 
     #[inline(always)]
-    fn enter<E: Entries, R>(self, kernel: impl FnOnce() -> R) -> R {
+    fn enter<E: EntryPoints, R>(self, kernel: impl FnOnce() -> R) -> R {
         // SAFETY: `self` proves that the processor has the instructions.
         unsafe {
             match EXTENSION {
@@ -149,10 +149,10 @@ impl<const EXTENSION: u8> Simd for Avx512<EXTENSION> {
         fn dot(_max_code: u8, partial: __m512i, codes: __m512i, activations: __m512i) -> __m512i {
             _mm512_dpbusd_epi32(partial, codes, activations)
         }
-        fn settle(_max_code: u8, sums: __m512i, partial: __m512i) -> __m512i { _mm512_add_epi32(sums, partial) }
+        fn add_partial(_max_code: u8, sums: __m512i, partial: __m512i) -> __m512i { _mm512_add_epi32(sums, partial) }
         fn add_groups(_max_code: u8, _dots: usize, runs: [__m512i; 2], scales: __m512, total: __m512) -> __m512 {
             let mut total = total;
-            for (run, [a, b, c, d]) in runs.into_iter().zip(GROUPS) {
+            for (run, [a, b, c, d]) in runs.into_iter().zip(GROUP_ORDER) {
                 let lanes = transmute([[a as i32; 4], [b as i32; 4], [c as i32; 4], [d as i32; 4]]);
                 total = _mm512_fmadd_ps(_mm512_cvtepi32_ps(run), _mm512_permutexvar_ps(lanes, scales), total);
             }

@@ -7,7 +7,7 @@
 /// # Safety
 /// The processor must have the instruction set that a function is named after.
 #[allow(dead_code, reason = "each architecture uses its own")]
-pub(crate) trait Entries {
+pub(crate) trait EntryPoints {
     fn plain<R>(kernel: impl FnOnce() -> R) -> R;
     unsafe fn neon<R>(kernel: impl FnOnce() -> R) -> R;
     unsafe fn avx2<R>(kernel: impl FnOnce() -> R) -> R;
@@ -38,7 +38,7 @@ macro_rules! compiled_for {
         struct $type;
 
         #[allow(unsafe_code)]
-        impl $crate::cpu::simd::Entries for $type {
+        impl $crate::cpu::simd::EntryPoints for $type {
             #[inline(never)]
             fn plain<R>(kernel: impl FnOnce() -> R) -> R {
                 kernel()

@@ -23,7 +23,7 @@ pub(crate) use {
     avx512::Avx512,
 };
 pub(crate) use {
-    entry::{Entries, compiled_for},
+    entry::{EntryPoints, compiled_for},
     permutes::Permutes,
     plain::Plain,
 };
@@ -36,9 +36,12 @@ pub(crate) const LANES: usize = 16;
 #[repr(C, align(64))]
 pub(crate) struct Line(pub [f32; LANES]);
 
+/// The size of a cache line, and of a vector.
+pub(crate) const LINE_BYTES: usize = size_of::<Line>();
+
 /// The group in each quarter of two runs' vectors. In this order an AVX2 register holds groups `i` and `i + 4`,
 /// which then meet their scales without crossing its middle.
-pub(crate) const GROUPS: [[usize; 4]; 2] = [[0, 4, 1, 5], [2, 6, 3, 7]];
+pub(crate) const GROUP_ORDER: [[usize; 4]; 2] = [[0, 4, 1, 5], [2, 6, 3, 7]];
 
 /// Stands for the largest code of a format whose codes are signed bytes.
 pub(crate) const SIGNED: u8 = u8::MAX;
@@ -61,7 +64,7 @@ pub(crate) trait Simd: Copy {
     const PREFETCH_BYTES: usize = 2048;
 
     /// Runs `kernel` in the one of `E`'s functions that is compiled for this instruction set.
-    fn enter<E: Entries, R>(self, kernel: impl FnOnce() -> R) -> R;
+    fn enter<E: EntryPoints, R>(self, kernel: impl FnOnce() -> R) -> R;
 
     fn splat(self, value: f32) -> Self::Floats;
     fn floats(self, values: [f32; LANES]) -> Self::Floats;
@@ -119,9 +122,9 @@ pub(crate) trait Simd: Copy {
     /// Adds to each 32-bit lane the products of its four codes and four activations in `-127..=127`.
     fn dot(self, max_code: u8, partial: Self::Bytes, codes: Self::Bytes, activations: Self::Bytes) -> Self::Bytes;
     /// Adds a partial sum to 32-bit `sums`.
-    fn settle(self, max_code: u8, sums: Self::Bytes, partial: Self::Bytes) -> Self::Bytes;
+    fn add_partial(self, max_code: u8, sums: Self::Bytes, partial: Self::Bytes) -> Self::Bytes;
     /// Adds eight groups' sums, each times its lane of `scales`, somewhere among the lanes of `total`.
-    /// Each quarter of the two `runs` is a partial sum of `dots` steps, for the group that `GROUPS` names.
+    /// Each quarter of the two `runs` is a partial sum of `dots` steps, for the group that `GROUP_ORDER` names.
     fn add_groups(
         self,
         max_code: u8,
@@ -143,7 +146,7 @@ pub(crate) trait Simd: Copy {
     /// Adds 32-bit lanes, wrapping.
     #[inline(always)]
     fn add_integers(self, a: Self::Bytes, b: Self::Bytes) -> Self::Bytes {
-        self.settle(SIGNED, a, b)
+        self.add_partial(SIGNED, a, b)
     }
 
     #[inline(always)]

@@ -5,7 +5,7 @@ use std::{
     mem::transmute,
 };
 
-use super::{Entries, GROUPS, LANES, Line, Simd, primitives};
+use super::{EntryPoints, GROUP_ORDER, LANES, Line, Simd, primitives};
 
 #[derive(Clone, Copy)]
 pub(crate) struct Neon(());
@@ -74,7 +74,7 @@ impl Simd for Neon {
     const SIGNED_BIAS: f32 = 0.0;
 
     #[inline(always)]
-    fn enter<E: Entries, R>(self, kernel: impl FnOnce() -> R) -> R {
+    fn enter<E: EntryPoints, R>(self, kernel: impl FnOnce() -> R) -> R {
         // SAFETY: `self` proves that the processor has the instructions.
         unsafe { E::neon(kernel) }
     }
@@ -190,11 +190,11 @@ impl Simd for Neon {
         fn dot(_max_code: u8, partial: Bytes, codes: Bytes, activations: Bytes) -> Bytes {
             each!(Q => signed_dot(partial[Q], codes[Q], activations[Q]))
         }
-        fn settle(_max_code: u8, sums: Bytes, partial: Bytes) -> Bytes {
+        fn add_partial(_max_code: u8, sums: Bytes, partial: Bytes) -> Bytes {
             each!(Q => vreinterpretq_u8_s32(vaddq_s32(vreinterpretq_s32_u8(sums[Q]), vreinterpretq_s32_u8(partial[Q]))))
         }
         fn add_groups(_max_code: u8, _dots: usize, runs: [Bytes; 2], scales: Floats, total: Floats) -> Floats {
-            const { assert!(matches!(GROUPS, [[0, 4, 1, 5], [2, 6, 3, 7]])) };
+            const { assert!(matches!(GROUP_ORDER, [[0, 4, 1, 5], [2, 6, 3, 7]])) };
             let runs: [[int32x4_t; 4]; 2] = transmute(runs);
             let [low, high] = each!(H => {
                 let sums = vpaddq_s32(vpaddq_s32(runs[0][H], runs[0][2 + H]), vpaddq_s32(runs[1][H], runs[1][2 + H]));

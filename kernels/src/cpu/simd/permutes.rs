@@ -9,7 +9,7 @@ use super::{LANES, Plain, Simd};
 /// An instruction set in which a table of 128 bytes is looked up at the cost of a multiplication.
 pub(crate) trait Permutes: Simd {
     /// Whether it only stands in for such an instruction set, in tests.
-    const IS_TWIN: bool = false;
+    const IS_EMULATED: bool = false;
 
     /// The same value, which the optimiser must have computed by now.
     fn pinned(self, x: Self::Floats) -> Self::Floats;
@@ -45,7 +45,7 @@ fn zip_lanes(x: Bytes, counts: Bytes, combine: fn(u32, u32) -> u32) -> Bytes {
 }
 
 impl Permutes for Plain {
-    const IS_TWIN: bool = true;
+    const IS_EMULATED: bool = true;
 
     fn pinned(self, x: [f32; LANES]) -> [f32; LANES] {
         x

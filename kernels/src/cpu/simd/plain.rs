@@ -5,7 +5,7 @@ use std::array::from_fn;
 use bytemuck::cast;
 use half::f16;
 
-use super::{Entries, GROUPS, LANES, Line, SIGNED, Simd};
+use super::{EntryPoints, GROUP_ORDER, LANES, Line, SIGNED, Simd};
 
 #[derive(Clone, Copy)]
 pub(crate) struct Plain;
@@ -36,7 +36,7 @@ impl Simd for Plain {
     const MANY_REGISTERS: bool = true;
     const SIGNED_BIAS: f32 = 0.0;
 
-    fn enter<E: Entries, R>(self, kernel: impl FnOnce() -> R) -> R {
+    fn enter<E: EntryPoints, R>(self, kernel: impl FnOnce() -> R) -> R {
         E::plain(kernel)
     }
 
@@ -202,14 +202,14 @@ impl Simd for Plain {
         cast::<[i32; LANES], _>(from_fn(|lane| partial[lane] + quads[lane].map(i32::from).iter().sum::<i32>()))
     }
 
-    fn settle(self, _max_code: u8, sums: Bytes, partial: Bytes) -> Bytes {
+    fn add_partial(self, _max_code: u8, sums: Bytes, partial: Bytes) -> Bytes {
         let [sums, partial]: [[i32; LANES]; 2] = cast([sums, partial]);
         cast::<[i32; LANES], _>(from_fn(|lane| sums[lane].wrapping_add(partial[lane])))
     }
 
     #[inline]
     fn add_groups(self, _max_code: u8, _dots: usize, runs: [Bytes; 2], scales: Floats, total: Floats) -> Floats {
-        runs.into_iter().zip(GROUPS).fold(total, |total, (run, groups)| {
+        runs.into_iter().zip(GROUP_ORDER).fold(total, |total, (run, groups)| {
             self.mul_add(self.integers_to_floats(run), from_fn(|lane| scales[groups[lane / 4]]), total)
         })
     }

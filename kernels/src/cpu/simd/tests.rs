@@ -8,7 +8,7 @@ use fastrand::Rng;
 use super::{LANES, Line, Permutes, Plain, SIGNED, Simd};
 use crate::cpu::{
     Isa,
-    isa::{Features, compiled_for, with_bf16, with_permutes, with_simd},
+    isa::{IsaFeatures, compiled_for, with_bf16, with_permutes, with_simd},
 };
 
 type Results = Vec<(&'static str, [u32; LANES])>;
@@ -100,7 +100,7 @@ fn longest_dot<S: Simd, const MAX_CODE: u8>(s: S, rng: &mut Rng) -> S::Floats {
         }
         partial = s.dot(MAX_CODE, partial, codes, s.as_bytes(s.floats(cast(activations))));
         if step == 8 || step.is_multiple_of(S::dots_per_partial(MAX_CODE)) {
-            (sums, partial) = (s.settle(MAX_CODE, sums, partial), s.splat_quad(0));
+            (sums, partial) = (s.add_partial(MAX_CODE, sums, partial), s.splat_quad(0));
         }
     }
     s.sub(s.integers_to_floats(sums), s.floats(bias))
@@ -129,7 +129,7 @@ fn primitives_match_their_plain_twins() {
                 ours.extend(compiled_for!(s, exercise_bf16(s, seed)));
                 plain.extend(exercise_bf16(Plain, seed));
             }, else ());
-            if matches!(isa.features(), Features::Vbmi | Features::VbmiAndBf16) {
+            if matches!(isa.features(), IsaFeatures::Vbmi | IsaFeatures::VbmiAndBf16) {
                 ours.extend(with_permutes!(isa, s => compiled_for!(s, exercise_permutes(s, seed))));
                 plain.extend(exercise_permutes(Plain, seed));
             }

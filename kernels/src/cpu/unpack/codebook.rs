@@ -8,7 +8,7 @@ use bytemuck::{Pod, Zeroable, cast, from_bytes};
 use super::{IntegerFormat, at, factors, integer_formats, per_quarter, read};
 use crate::{
     Format,
-    cpu::simd::{GROUPS, LANES, SIGNED, Simd},
+    cpu::simd::{GROUP_ORDER, LANES, SIGNED, Simd},
 };
 
 const fn parse<const ENTRIES: usize, const WEIGHTS: usize>(text: &[u8]) -> [[u8; WEIGHTS]; ENTRIES] {
@@ -60,7 +60,7 @@ macro_rules! per_eight {
 
 /// The codes for the `levels` of a vector, whose `signs` are 8 or zero.
 #[inline(always)]
-fn coded<S: Simd>(s: S, codes: [[i8; 8]; 2], levels: S::Bytes, signs: S::Bytes) -> S::Bytes {
+fn signed_levels<S: Simd>(s: S, codes: [[i8; 8]; 2], levels: S::Bytes, signs: S::Bytes) -> S::Bytes {
     s.lookup(s.words(cast([codes; 4])), s.or(levels, signs))
 }
 
@@ -68,7 +68,7 @@ fn coded<S: Simd>(s: S, codes: [[i8; 8]; 2], levels: S::Bytes, signs: S::Bytes) 
 #[inline(always)]
 fn signs<S: Simd>(s: S, bits: [u32; 8], run: usize, half: usize, value: u8) -> S::Bytes {
     // Even quarters hold groups of the span's first half, and odd ones those of its second.
-    const { assert!(matches!(GROUPS, [[0..4, 4..8, 0..4, 4..8], [0..4, 4..8, 0..4, 4..8]])) };
+    const { assert!(matches!(GROUP_ORDER, [[0..4, 4..8, 0..4, 4..8], [0..4, 4..8, 0..4, 4..8]])) };
     let places = per_eight!(run, half, |eighth| [(eighth % 16) as u8; 8]);
     s.own_bits(s.lookup(s.twice(bits), s.words(cast(places))), value)
 }
@@ -76,7 +76,7 @@ fn signs<S: Simd>(s: S, bits: [u32; 8], run: usize, half: usize, value: u8) -> S
 /// Which of a span's runs of four weights lies in a lane of a vector.
 #[inline(always)]
 fn four_in(run: usize, half: usize, lane: usize) -> usize {
-    8 * GROUPS[run][lane / 4] + 4 * half + lane % 4
+    8 * GROUP_ORDER[run][lane / 4] + 4 * half + lane % 4
 }
 
 /// A header: the f16 `$factor` times one more than twice each group's `$number`.
@@ -104,7 +104,7 @@ integer_formats! {
         }
         codes(run, half) {
             s.words(cast(per_eight!(run, half, |eighth| {
-                IQ1_BOOK[index(alone(&span[2 + eighth]), read::<u16>(span, 34 + eighth / 4 * 2) >> (eighth % 4 * 3) & 7)]
+                IQ1_BOOK[index(read_scalar(&span[2 + eighth]), read::<u16>(span, 34 + eighth / 4 * 2) >> (eighth % 4 * 3) & 7)]
             })))
         }
     }
@@ -122,18 +122,18 @@ integer_formats! {
             let bytes = s.lookup(s.quarters([at(span, 32); 4]), s.words(cast(places)));
             let [low, high] = [s.field(bytes, [3; 4], 3, 1), s.field(bytes, [7; 4], 3, 1)];
             let [first, second] = [s.words(cast([[!0u64, 0]; 4])), s.words(cast([[0u64, !0]; 4]))];
-            coded(s, IQ1_CODES, s.words(cast(levels)), s.or(s.and(low, first), s.and(high, second)))
+            signed_levels(s, IQ1_CODES, s.words(cast(levels)), s.or(s.and(low, first), s.and(high, second)))
         }
     }
     IQ2_XXS { headers: 1, max_code: SIGNED, units: [0.125, 0.0], memory_bound: false,
         header(s, span, _) { odd_multiples!(s, factors(s, span, [0, 0]), |group| read::<u32>(span, 6 + 8 * group) >> 28) }
         codes(run, half) {
-            let levels = per_eight!(run, half, |eighth| IQ2_XXS_BOOK[usize::from(alone(&span[2 + eighth / 4 * 8 + eighth % 4]))]);
+            let levels = per_eight!(run, half, |eighth| IQ2_XXS_BOOK[usize::from(read_scalar(&span[2 + eighth / 4 * 8 + eighth % 4]))]);
             let (pairs, mut words): ([[u32; 2]; 8], _) = (read(span, 2), [0; 8]);
             for group in 0..8 {
                 words[group] = pairs[group][1];
             }
-            coded(s, IQ2_CODES, s.words(cast(levels)), signs(s, made_even(spread_sevens(words)), run, half, 8))
+            signed_levels(s, IQ2_CODES, s.words(cast(levels)), signs(s, with_parity(spread_sevens(words)), run, half, 8))
         }
     }
     IQ2_XS { headers: 2, max_code: SIGNED, units: [0.125, 0.0], memory_bound: false,
@@ -141,7 +141,7 @@ integer_formats! {
             odd_multiples!(s, factors(s, span, [0, 0]), |group| u32::from(span[66 + group]) >> (4 * half) & 15)
         }
         codes(run, half) {
-            let levels = per_eight!(run, half, |eighth| IQ2_XS_BOOK[usize::from(alone(from_bytes::<Unaligned>(&span[2 + 2 * eighth..][..2])).0 & 511)]);
+            let levels = per_eight!(run, half, |eighth| IQ2_XS_BOOK[usize::from(read_scalar(from_bytes::<Unaligned>(&span[2 + 2 * eighth..][..2])).0 & 511)]);
             // Seven signs lie above each index. Those of every second eight entries move between the eight before.
             let earlier = s.to_array(s.as_floats(s.quarters([at(span, 2), at(span, 34), at(span, 2), at(span, 34)])));
             let later = s.to_array(s.as_floats(s.quarters([at(span, 18), at(span, 50), at(span, 18), at(span, 50)])));
@@ -150,7 +150,7 @@ integer_formats! {
                 sevens[word] = earlier[word].to_bits() >> 9 & 0x007F_007F | later[word].to_bits() >> 1 & 0x7F00_7F00;
             }
             let places = per_eight!(run, half, |eighth| [(eighth % 8 * 2 + eighth / 8 % 2) as u8; 8]);
-            coded(s, IQ2_CODES, s.words(cast(levels)), s.own_bits(s.lookup(s.twice(made_even(sevens)), s.words(cast(places))), 8))
+            signed_levels(s, IQ2_CODES, s.words(cast(levels)), s.own_bits(s.lookup(s.twice(with_parity(sevens)), s.words(cast(places))), 8))
         }
     }
     IQ2_S { headers: 2, max_code: SIGNED, units: [0.125, 0.0], memory_bound: false,
@@ -159,16 +159,16 @@ integer_formats! {
         }
         codes(run, half) {
             let levels = per_eight!(run, half, |eighth| {
-                IQ2_S_BOOK[index(alone(&span[2 + eighth]), u16::from(span[66 + eighth / 4]) >> (eighth % 4 * 2) & 3)]
+                IQ2_S_BOOK[index(read_scalar(&span[2 + eighth]), u16::from(span[66 + eighth / 4]) >> (eighth % 4 * 2) & 3)]
             });
-            coded(s, IQ2_CODES, s.words(cast(levels)), signs(s, read(span, 34), run, half, 8))
+            signed_levels(s, IQ2_CODES, s.words(cast(levels)), signs(s, read(span, 34), run, half, 8))
         }
     }
     IQ3_XXS { headers: 1, max_code: 63, units: [0.5, -15.5], memory_bound: false,
         header(s, span, _) { odd_multiples!(s, factors(s, span, [0, 0]), |group| read::<u32>(span, 66 + 4 * group) >> 28) }
         codes(run, half) {
-            let levels = s.collect(#[inline(always)] |lane| IQ3_XXS_BOOK[usize::from(alone(&span[2 + four_in(run, half, lane)]))]);
-            coded(s, IQ3_XXS_CODES, levels, signs(s, made_even(spread_sevens(read(span, 66))), run, half, 8))
+            let levels = s.collect(#[inline(always)] |lane| IQ3_XXS_BOOK[usize::from(read_scalar(&span[2 + four_in(run, half, lane)]))]);
+            signed_levels(s, IQ3_XXS_CODES, levels, signs(s, with_parity(spread_sevens(read(span, 66))), run, half, 8))
         }
     }
     IQ3_S { headers: 1, max_code: 15, units: [2.0, -15.0], memory_bound: false,
@@ -205,7 +205,7 @@ fn entry_of<T: Copy, const ENTRIES: usize, const PER_BYTE: usize>(
         }
         table
     };
-    let index = u32::from(alone(&low[entry])) + higher[usize::from(high[entry / PER_BYTE])][entry % PER_BYTE];
+    let index = u32::from(read_scalar(&low[entry])) + higher[usize::from(high[entry / PER_BYTE])][entry % PER_BYTE];
     // SAFETY: the table holds multiples of 256 below the book's length, to which a byte was added.
     unsafe { *book.get_unchecked(index as usize) }
 }
@@ -216,7 +216,7 @@ struct Unaligned(u16);
 
 /// Reads an index by itself. The optimiser would move several through a vector, which takes three times as long.
 #[inline(always)]
-fn alone<T: Copy>(index: &T) -> T {
+fn read_scalar<T: Copy>(index: &T) -> T {
     // SAFETY: a reference can be read.
     unsafe { std::ptr::read_volatile(index) }
 }
@@ -233,7 +233,7 @@ fn spread_sevens(mut words: [u32; 8]) -> [u32; 8] {
 
 /// Gives each byte of seven bits an eighth, which makes their count even.
 #[inline(always)]
-fn made_even(mut words: [u32; 8]) -> [u32; 8] {
+fn with_parity(mut words: [u32; 8]) -> [u32; 8] {
     for word in &mut words {
         let twos = *word ^ *word << 4;
         let fours = twos ^ twos << 2;

@@ -5,7 +5,7 @@ use bytemuck::cast;
 use super::{IntegerFormat, at, bit_fields, block_nibbles, e4m3_as_f16, factors, integer_formats, per_quarter, read};
 use crate::{
     Format,
-    cpu::simd::{GROUPS, LANES, Simd},
+    cpu::simd::{GROUP_ORDER, LANES, Simd},
 };
 
 /// Twice each E2M1 value, raised so that none is negative.

@@ -4,7 +4,7 @@ use std::{arch::x86_64::*, ops::Range};
 
 use crate::cpu::{
     Strip,
-    matmul::multiply::Product,
+    matmul::multiply::StripProduct,
     simd::{gather_words, load_pair},
     unpack::{at, read},
 };
@@ -20,19 +20,19 @@ pub(super) fn totals(strip: &mut Strip, vector: usize) -> &mut [__m256; 2] {
 
 /// One block of each of eight rows.
 #[derive(Clone, Copy)]
-pub(super) struct Rows<'a, const BYTES: usize>([&'a [u8; BYTES]; 8]);
+pub(super) struct EightRows<'a, const BYTES: usize>([&'a [u8; BYTES]; 8]);
 
-impl<'a, const BYTES: usize> Rows<'a, BYTES> {
+impl<'a, const BYTES: usize> EightRows<'a, BYTES> {
     /// Some `blocks` of the eight rows from one of the strip's on.
     #[inline(always)]
-    pub fn of_strip(product: &Product<'a>, first_row: usize, blocks: Range<usize>) -> impl Iterator<Item = Self> {
+    pub fn of_strip(product: &StripProduct<'a>, first_row: usize, blocks: Range<usize>) -> impl Iterator<Item = Self> {
         Self::blocks([(product, first_row), (product, first_row + 4)], blocks)
     }
 
     /// Some `blocks` of four rows from each of two places.
     #[inline(always)]
     pub fn blocks(
-        fours: [(&Product<'a>, usize); 2],
+        fours: [(&StripProduct<'a>, usize); 2],
         blocks: Range<usize>,
     ) -> impl Iterator<Item = Self> + use<'a, BYTES> {
         let mut rows: [&[[u8; BYTES]]; 8] = [&[]; 8];
@@ -43,10 +43,8 @@ impl<'a, const BYTES: usize> Rows<'a, BYTES> {
                 // Rows past the end repeat the last.
                 let start = (row * stride).min(bytes.len() - stride);
                 // SAFETY: a whole row starts there, and the blocks lie in it, as checked above.
-                rows[4 * side + row] =
-                    unsafe { bytes.get_unchecked(start + blocks.start * BYTES..start + blocks.end * BYTES) }
-                        .as_chunks()
-                        .0;
+                let stored = unsafe { bytes.get_unchecked(start + blocks.start * BYTES..start + blocks.end * BYTES) };
+                rows[4 * side + row] = stored.as_chunks().0;
             }
         }
         (0..blocks.len()).map(
@@ -57,7 +55,7 @@ impl<'a, const BYTES: usize> Rows<'a, BYTES> {
                     // SAFETY: each row was cut to this many blocks.
                     each[row] = unsafe { rows[row].get_unchecked(block) };
                 }
-                Rows(each)
+                EightRows(each)
             },
         )
     }

@@ -8,17 +8,17 @@ use super::S;
 use crate::{
     Format, Phase,
     cpu::{
-        GROUP, Kernel,
-        isa::Features,
-        matmul::float_stream::{Group, Vectors, encoding_of, multiply},
+        GROUP, MatmulKernel,
+        isa::IsaFeatures,
+        matmul::float_stream::{FloatGroup, SumVectors, encoding_of, multiply},
         simd::{Line, opaque},
         unpack::{FloatFormat, read, with_format},
     },
 };
 
-pub(crate) static KERNEL: Kernel = Kernel {
+pub(crate) static KERNEL: MatmulKernel = MatmulKernel {
     name: "avx2-float-stream",
-    features: &[Features::Avx2, Features::Avx2Vnni],
+    features: &[IsaFeatures::Avx2, IsaFeatures::Avx2Vnni],
     phases: &[Phase::Decode],
     encoding: encoding_of,
     multiply: |products, out, panel| {
@@ -31,7 +31,7 @@ pub(crate) static KERNEL: Kernel = Kernel {
 const TO_UPPER_HALVES: [[i16; 2]; 8] =
     [[-1, 0x100], [-1, 0x302], [-1, 0x504], [-1, 0x706], [-1, 0x908], [-1, 0xb0a], [-1, 0xd0c], [-1, 0xf0e]];
 
-impl Vectors for S {
+impl SumVectors for S {
     type Vector = __m256;
     const PER_GROUP: usize = GROUP / 8;
     const IN_REGISTERS: usize = 16;
@@ -60,7 +60,7 @@ impl Vectors for S {
 
     /// One load serves all the runs.
     #[inline(always)]
-    fn activations(self, group: &Group, index: usize) -> __m256 {
+    fn activations(self, group: &FloatGroup, index: usize) -> __m256 {
         // SAFETY: `self` proves that the processor has the instructions.
         cast(unsafe { opaque(read(bytes_of(group), index * size_of::<__m256>())) })
     }
@@ -73,6 +73,6 @@ impl Vectors for S {
 
     #[inline(always)]
     fn to_line(self, sum: __m256) -> Line {
-        cast([sum, Vectors::zeros(self)])
+        cast([sum, SumVectors::zeros(self)])
     }
 }

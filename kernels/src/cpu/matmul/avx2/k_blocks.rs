@@ -7,7 +7,7 @@ use std::arch::x86_64::*;
 
 use bytemuck::{cast, cast_ref};
 
-use super::eight_rows::Rows;
+use super::eight_rows::EightRows;
 use crate::cpu::matmul::{encoding::ShiftedSpan, gemm::groups::QUADS};
 
 /// Evaluates `$body` with the width of a format's codes and the size of its blocks as constants.
@@ -46,17 +46,17 @@ pub(super) const fn step(bits: usize, step: usize) -> (usize, usize) {
 
 /// One half of each group of a pair, still as stored.
 #[derive(Clone, Copy)]
-pub(super) struct Sixteens<const BITS: usize> {
+pub(super) struct StoredCodes<const BITS: usize> {
     nibbles: [__m256i; 4],
     higher: [__m256i; 4],
     groups: [usize; 2],
 }
 
-impl<const BITS: usize> Sixteens<BITS> {
+impl<const BITS: usize> StoredCodes<BITS> {
     /// # Safety
     /// The processor must have AVX2.
     #[inline(always)]
-    pub unsafe fn read<const BYTES: usize>(block: Rows<'_, BYTES>, pair: usize, half: usize) -> Self {
+    pub unsafe fn read<const BYTES: usize>(block: EightRows<'_, BYTES>, pair: usize, half: usize) -> Self {
         let (low, high) = match BITS {
             4 => (16 + 32 * pair, 16 + 32 * pair),
             5 => (48 + 32 * pair, 16),
@@ -64,7 +64,7 @@ impl<const BITS: usize> Sixteens<BITS> {
         };
         // SAFETY: the caller vouches for the instructions.
         let (nibbles, higher) = unsafe { (block.quads(low + 16 * half), block.quads(high + 16 * half)) };
-        Sixteens { nibbles, higher, groups: groups_of(BITS, pair) }
+        StoredCodes { nibbles, higher, groups: groups_of(BITS, pair) }
     }
 
     /// One of the four quads of the first or the second group.
@@ -81,25 +81,25 @@ impl<const BITS: usize> Sixteens<BITS> {
 
 /// A block's scales and minimums, a byte each, and the floats that they are multiples of.
 #[derive(Clone, Copy)]
-pub(super) struct Header<const BITS: usize> {
+pub(super) struct KQuantScales<const BITS: usize> {
     /// Eight scales and eight minimums, or Q6_K's sixteen signed scales.
     numbers: [__m256i; 4],
     pub factors: [__m256; 2],
 }
 
-impl<const BITS: usize> Header<BITS> {
+impl<const BITS: usize> KQuantScales<BITS> {
     #[inline]
     #[target_feature(enable = "avx2,f16c")]
-    pub fn read<const BYTES: usize>(block: Rows<'_, BYTES>) -> Self {
+    pub fn read<const BYTES: usize>(block: EightRows<'_, BYTES>) -> Self {
         if BITS == 6 {
-            return Header { numbers: block.quads(192), factors: [block.f16s::<208>(), _mm256_setzero_ps()] };
+            return KQuantScales { numbers: block.quads(192), factors: [block.f16s::<208>(), _mm256_setzero_ps()] };
         }
         // The first four of each kind are whole. The others are a nibble of the last word, under the first four's top bits.
         let [factors, scales, minimums, nibbles] = block.quads(0);
         let later = |first, from| _mm256_or_si256(field(nibbles, from, 0, 4), field(first, 6, 4, 2));
         let apart = _mm256_shuffle_epi8(factors, cast([[0u8, 1, 4, 5, 8, 9, 12, 13, 2, 3, 6, 7, 10, 11, 14, 15]; 2]));
         let apart: [__m128i; 2] = cast(_mm256_permute4x64_epi64::<0b11_01_10_00>(apart));
-        Header {
+        KQuantScales {
             numbers: [field(scales, 0, 0, 6), later(scales, 0), field(minimums, 0, 0, 6), later(minimums, 4)],
             factors: [_mm256_cvtph_ps(apart[0]), _mm256_cvtph_ps(apart[1])],
         }

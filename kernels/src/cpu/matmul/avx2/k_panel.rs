@@ -10,28 +10,28 @@ use bytemuck::{Pod, Zeroable, cast_slice, cast_slice_mut};
 
 use super::{
     S,
-    eight_rows::{Halves, Rows, totals},
-    k_blocks::{Header, Sixteens, add_block, groups_of, run, step, with_k_format},
+    eight_rows::{EightRows, Halves, totals},
+    k_blocks::{KQuantScales, StoredCodes, add_block, groups_of, run, step, with_k_format},
 };
 use crate::cpu::{
     Panel, Strip,
     matmul::{
-        encoding::{Encoding, ShiftedSpan},
+        encoding::{InputEncoding, ShiftedSpan},
         gemm::{
-            Lookahead, Pack, PanelKernel, Tile,
+            Pack, PanelKernel, Tile, WeightPrefetcher,
             groups::{QUADS, SPAN_GROUPS},
-            sweep,
+            multiply_panels,
         },
-        multiply::Product,
+        multiply::StripProduct,
     },
-    simd::{Line, Simd, opaque, unroll},
+    simd::{LINE_BYTES, Line, Simd, opaque, unroll},
     unpack::SPAN,
 };
 
 /// A block of sixteen rows.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
-struct Packed {
+struct PackedBlock {
     quads: [[Halves; QUADS]; SPAN_GROUPS],
     /// Each group's scale, times each power of two. Only Q6_K has others for the groups' second halves.
     scales: [[[Halves; ShiftedSpan::SHIFTS]; SPAN_GROUPS]; 2],
@@ -42,13 +42,13 @@ struct Packed {
 const PANEL_BLOCKS: usize = 2;
 
 /// The format with codes of this many bits.
-struct Blocks<const BITS: usize>;
+struct KQuantPanel<const BITS: usize>;
 
-impl<const BITS: usize> PanelKernel<S> for Blocks<BITS> {
+impl<const BITS: usize> PanelKernel<S> for KQuantPanel<BITS> {
     type Input = ShiftedSpan;
     const INPUT_COLUMNS: usize = SPAN;
     const DEPTH: usize = PANEL_BLOCKS * SPAN;
-    const LINES: usize = PANEL_BLOCKS * size_of::<Packed>() / size_of::<Line>();
+    const LINES: usize = PANEL_BLOCKS * size_of::<PackedBlock>() / LINE_BYTES;
 
     #[inline(always)]
     fn multiply<const VECTORS: usize, const ROWS: usize>(s: S, tile: Tile<'_, ShiftedSpan, ROWS>) {
@@ -57,41 +57,42 @@ impl<const BITS: usize> PanelKernel<S> for Blocks<BITS> {
     }
 }
 
-pub(crate) fn multiply(s: S, product: &Product<'_>, out: &mut [Strip], panel: &mut Panel) {
+pub(crate) fn multiply(s: S, product: &StripProduct<'_>, out: &mut [Strip], panel: &mut Panel) {
     with_k_format!(product.weight.format(), BITS, BYTES => {
         // SAFETY: `s` proves that the processor has the instructions.
         let pack: Pack<S> = |s, product, row, columns, to, ahead| unsafe { pack::<BITS, BYTES>(s, product, row, columns, to, ahead) };
-        sweep::<S, Blocks<BITS>>(s, pack, product, product.input.viewer(Encoding::Shifted), out, panel);
+        multiply_panels::<S, KQuantPanel<BITS>>(s, pack, product, product.input.row_reader(InputEncoding::Shifted), out, panel);
     })
 }
 
 #[target_feature(enable = "avx2,f16c")]
 fn pack<const BITS: usize, const BYTES: usize>(
     s: S,
-    product: &Product<'_>,
+    product: &StripProduct<'_>,
     first_row: usize,
     columns: Range<usize>,
     to: &mut [Line],
-    lookahead: &mut Lookahead,
+    prefetcher: &mut WeightPrefetcher,
 ) {
-    let (to, mut ahead): (&mut [Packed], _) = (cast_slice_mut(to), *lookahead);
+    let (to, mut ahead): (&mut [PackedBlock], _) = (cast_slice_mut(to), *prefetcher);
     for half in 0..2 {
-        let blocks = Rows::<BYTES>::of_strip(product, first_row + 8 * half, columns.start / SPAN..columns.end / SPAN);
+        let blocks =
+            EightRows::<BYTES>::of_strip(product, first_row + 8 * half, columns.start / SPAN..columns.end / SPAN);
         for (block, to) in blocks.zip(&mut *to) {
             unroll!(for STEP in [0, 1, 2, 3, 4, 5, 6, 7] {
                 if STEP.is_multiple_of(2) {
-                    ahead.catch_up(s);
+                    ahead.fetch_in_pack(s);
                 }
                 let (pair, sixteen) = step(BITS, STEP);
                 // SAFETY: this function has the instructions.
-                let stored = unsafe { Sixteens::<BITS>::read(block, pair, sixteen) };
+                let stored = unsafe { StoredCodes::<BITS>::read(block, pair, sixteen) };
                 for quad in 0..4 {
                     for (which, group) in groups_of(BITS, pair).into_iter().enumerate() {
                         to.quads[group][4 * sixteen + quad][half] = stored.codes(which, quad);
                     }
                 }
             });
-            let header = Header::<BITS>::read(block);
+            let header = KQuantScales::<BITS>::read(block);
             unroll!(for GROUP in [0, 1, 2, 3, 4, 5, 6, 7] {
                 for sixteen in 0..if BITS == 6 { 2 } else { 1 } {
                     let mut scales = header.scale(GROUP, sixteen);
@@ -104,16 +105,16 @@ fn pack<const BITS: usize, const BYTES: usize>(
             (to.minimums[half], to.factors[half]) = (header.minimums(), header.factors);
         }
     }
-    *lookahead = ahead;
+    *prefetcher = ahead;
 }
 
 /// Fetches a group's share of the next tile's inputs. Those of a long prompt outgrow the second-level cache.
 #[inline(always)]
 fn fetch_upcoming<const ROWS: usize>(s: S, upcoming: &[*const u8; ROWS], group: usize) {
     let bytes = ROWS * size_of::<ShiftedSpan>() / SPAN_GROUPS;
-    if ROWS == Blocks::<4>::TILE_ROWS[0] {
-        for line in 0..bytes / size_of::<Line>() {
-            s.prefetch(upcoming[group % ROWS].wrapping_add(group / ROWS * bytes + line * size_of::<Line>()));
+    if ROWS == KQuantPanel::<4>::TILE_ROWS[0] {
+        for line in 0..bytes / LINE_BYTES {
+            s.prefetch(upcoming[group % ROWS].wrapping_add(group / ROWS * bytes + line * LINE_BYTES));
         }
     }
 }
@@ -121,8 +122,8 @@ fn fetch_upcoming<const ROWS: usize>(s: S, upcoming: &[*const u8; ROWS], group: 
 #[inline]
 #[target_feature(enable = "avx2,fma")]
 fn multiply_tile<const BITS: usize, const ROWS: usize>(s: S, tile: Tile<'_, ShiftedSpan, ROWS>) {
-    let Tile { panel, inputs, upcoming, out, first_vector, lookahead } = tile;
-    let packed: &[Packed] = &cast_slice(&panel.0[..Blocks::<BITS>::LINES])[..inputs[0].len()];
+    let Tile { panel, inputs, upcoming, out, first_vector, prefetcher } = tile;
+    let packed: &[PackedBlock] = &cast_slice(&panel.0[..KQuantPanel::<BITS>::LINES])[..inputs[0].len()];
     let (zero, run) = (_mm256_setzero_si256(), run(BITS));
     for (block, packed) in packed.iter().enumerate() {
         let mut spans = [&inputs[0][block]; ROWS];
@@ -132,7 +133,7 @@ fn multiply_tile<const BITS: usize, const ROWS: usize>(s: S, tile: Tile<'_, Shif
         let mut sums = [[zero; 2]; ROWS];
         let sums = std::hint::black_box(&mut sums);
         for group in 0..SPAN_GROUPS {
-            lookahead.trickle(s);
+            prefetcher.fetch_in_tile(s);
             fetch_upcoming(s, upcoming, block * SPAN_GROUPS + group);
             let (mut partials, mut shifts) = ([[zero; 2]; ROWS], [0; ROWS]);
             for row in 0..ROWS {

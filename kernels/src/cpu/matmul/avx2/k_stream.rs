@@ -6,44 +6,44 @@ use bytemuck::cast;
 
 use super::{
     S,
-    eight_rows::Rows,
-    k_blocks::{Header, Sixteens, add_block, groups_of, run, step, with_k_format},
+    eight_rows::EightRows,
+    k_blocks::{KQuantScales, StoredCodes, add_block, groups_of, run, step, with_k_format},
 };
 use crate::cpu::{
     Strip,
     matmul::{
-        encoding::{Encoding, ShiftedSpan},
-        multiply::Product,
+        encoding::{InputEncoding, ShiftedSpan},
+        multiply::StripProduct,
     },
-    simd::{Line, Simd, opaque, unroll},
+    simd::{LINE_BYTES, Simd, opaque, unroll},
     unpack::SPAN,
 };
 
 /// More rows are faster through a panel.
-pub(crate) const MOST_ROWS: usize = 4;
+pub(crate) const MAX_ROWS: usize = 4;
 /// How far beyond the four rows in hand weights are fetched.
 const AHEAD_BYTES: usize = 512;
 
 /// Some rows of a strip.
 #[derive(Clone, Copy)]
-struct Run<'a> {
-    product: &'a Product<'a>,
+struct WeightRows<'a> {
+    product: &'a StripProduct<'a>,
     /// Which of the outputs is its.
     out: usize,
     first: usize,
 }
 
-/// Multiplies up to [`MOST_ROWS`] by one strip, or by two that are equally shaped.
+/// Multiplies up to [`MAX_ROWS`] by one strip, or by two that are equally shaped.
 ///
 /// A core reads two runs of memory faster than one. So half of the lanes follow each strip, or each half of the one.
-pub(crate) fn multiply(s: S, products: &[Product<'_>], out: &mut [&mut [Strip]]) {
+pub(crate) fn multiply(s: S, products: &[StripProduct<'_>], out: &mut [&mut [Strip]]) {
     let (product, height) = (&products[0], products[0].height());
-    let first = Run { product, out: 0, first: 0 };
+    let first = WeightRows { product, out: 0, first: 0 };
     let (second, length) = match products.get(1) {
-        Some(product) => (Run { product, out: 1, first: 0 }, height),
-        None => (Run { first: height.div_ceil(8) * 4, ..first }, height.div_ceil(8) * 4),
+        Some(product) => (WeightRows { product, out: 1, first: 0 }, height),
+        None => (WeightRows { first: height.div_ceil(8) * 4, ..first }, height.div_ceil(8) * 4),
     };
-    let spans_of = product.input.viewer(Encoding::Shifted);
+    let spans_of = product.input.row_reader(InputEncoding::Shifted);
     with_k_format!(product.weight.format(), BITS, BYTES => {
         unroll!(for ROWS in [1, 2, 3, 4] {
             if let Ok(rows) = <[u32; ROWS]>::try_from(product.rows) {
@@ -57,9 +57,9 @@ pub(crate) fn multiply(s: S, products: &[Product<'_>], out: &mut [&mut [Strip]])
 /// Fetches one quad's share of four blocks from each run. In bursts, the same fetches would cost a tenth of the speed.
 #[inline(always)]
 fn fetch<const BYTES: usize>(s: S, ahead: [*const u8; 2], quad: usize) {
-    let (lines, quads) = (2 * (4 * BYTES).div_ceil(size_of::<Line>()), SPAN / 4);
+    let (lines, quads) = (2 * (4 * BYTES).div_ceil(LINE_BYTES), SPAN / 4);
     for line in quad * lines / quads..(quad + 1) * lines / quads {
-        s.prefetch(ahead[line % 2].wrapping_add(line / 2 * size_of::<Line>()));
+        s.prefetch(ahead[line % 2].wrapping_add(line / 2 * LINE_BYTES));
     }
 }
 
@@ -67,21 +67,22 @@ fn fetch<const BYTES: usize>(s: S, ahead: [*const u8; 2], quad: usize) {
 #[target_feature(enable = "avx2,fma,f16c")]
 fn stream<const BITS: usize, const BYTES: usize, const ROWS: usize>(
     s: S,
-    runs: [Run<'_>; 2],
+    runs: [WeightRows<'_>; 2],
     length: usize,
     inputs: [&[ShiftedSpan]; ROWS],
     out: &mut [&mut [Strip]],
 ) {
     let (blocks, zero) = (runs[0].product.weight.columns() / SPAN, _mm256_setzero_si256());
     let distance = 4 * blocks * BYTES + AHEAD_BYTES;
-    let start = |run: Run<'_>| run.product.bytes_from(run.first).as_ptr().wrapping_add(distance);
+    let start = |run: WeightRows<'_>| run.product.bytes_from(run.first).as_ptr().wrapping_add(distance);
     let mut ahead = [start(runs[0]), start(runs[1])];
     assert!(inputs.iter().all(|input| input.len() == blocks));
     for four in (0..length).step_by(4) {
         let mut totals = [_mm256_setzero_ps(); ROWS];
         let fours = [(runs[0].product, runs[0].first + four), (runs[1].product, runs[1].first + four)];
-        for (index, block) in Rows::<BYTES>::blocks(fours, 0..blocks).enumerate() {
-            let (header, mut sums, mut spans) = (Header::<BITS>::read(block), [zero; ROWS], [&inputs[0][index]; ROWS]);
+        for (index, block) in EightRows::<BYTES>::blocks(fours, 0..blocks).enumerate() {
+            let (header, mut sums, mut spans) =
+                (KQuantScales::<BITS>::read(block), [zero; ROWS], [&inputs[0][index]; ROWS]);
             for row in 1..ROWS {
                 spans[row] = &inputs[row][index];
             }
@@ -90,7 +91,7 @@ fn stream<const BITS: usize, const BYTES: usize, const ROWS: usize>(
                 let (pair, half) = step(BITS, STEP);
                 let groups = groups_of(BITS, pair);
                 // SAFETY: this function has the instructions.
-                let stored = unsafe { Sixteens::<BITS>::read(block, pair, half) };
+                let stored = unsafe { StoredCodes::<BITS>::read(block, pair, half) };
                 unroll!(for WHICH in [0, 1] {
                     unroll!(for QUAD in [0, 1, 2, 3] {
                         fetch::<BYTES>(s, ahead, 8 * STEP + 4 * WHICH + QUAD);
@@ -123,7 +124,7 @@ fn stream<const BITS: usize, const BYTES: usize, const ROWS: usize>(
         for row in 0..ROWS {
             let totals: [[f32; 4]; 2] = cast(totals[row]);
             for side in 0..2 {
-                let Run { out: which, first, .. } = runs[side];
+                let WeightRows { out: which, first, .. } = runs[side];
                 out[which][row].0.as_chunks_mut().0[(first + four) / 4] = totals[side];
             }
         }

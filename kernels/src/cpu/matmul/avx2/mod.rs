@@ -12,23 +12,23 @@ mod k_stream;
 pub(crate) mod shifted;
 pub(crate) mod words;
 
-use super::encoding::Encoding;
+use super::encoding::InputEncoding;
 use crate::{
     Format, Phase,
-    cpu::{Kernel, isa::Features, simd::Avx2},
+    cpu::{MatmulKernel, isa::IsaFeatures, simd::Avx2},
 };
 
 type S = Avx2<false>;
 
 /// Its two loops give the same bits, so the number of rows alone chooses between them.
-pub(crate) static K_BLOCKS: Kernel = Kernel {
+pub(crate) static K_BLOCKS: MatmulKernel = MatmulKernel {
     name: "avx2-k-blocks",
-    features: &[Features::Avx2],
+    features: &[IsaFeatures::Avx2],
     phases: &[Phase::Prefill, Phase::Decode],
-    encoding: |format| matches!(format, Format::Q4_K | Format::Q5_K | Format::Q6_K).then_some(Encoding::Shifted),
+    encoding: |format| matches!(format, Format::Q4_K | Format::Q5_K | Format::Q6_K).then_some(InputEncoding::Shifted),
     multiply: |products, out, panel| {
         let s = products[0].input.isa.avx2();
-        if out[0].len() <= k_stream::MOST_ROWS {
+        if out[0].len() <= k_stream::MAX_ROWS {
             return k_stream::multiply(s, products, out);
         }
         for (product, out) in products.iter().zip(out) {

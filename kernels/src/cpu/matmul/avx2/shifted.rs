@@ -24,7 +24,7 @@ pub(crate) fn encode(s: S, values: &[f32], spans: &mut [ShiftedSpan]) {
 #[inline]
 #[target_feature(enable = "avx2")]
 fn encode_span(values: &[[f32; GROUP]; SPAN_GROUPS], span: &mut ShiftedSpan) {
-    const MOST: i32 = ShiftedSpan::SHIFTS as i32 - 1;
+    const MAX_SHIFT: i32 = ShiftedSpan::SHIFTS as i32 - 1;
     let eights = |group: usize| cast::<_, [__m256; 4]>(values[group]);
     // Without their signs, floats are ordered as integers are, and a NaN is the largest.
     let size = |x: __m256| _mm256_and_si256(_mm256_castps_si256(x), _mm256_set1_epi32(i32::MAX));
@@ -38,11 +38,11 @@ fn encode_span(values: &[[f32; GROUP]; SPAN_GROUPS], span: &mut ShiftedSpan) {
     let largest = _mm256_max_epi32(_mm256_blend_epi32::<0xF0>(low, high), _mm256_permute2x128_si256::<0x21>(low, high));
     let top = cast::<_, [i32; SPAN_GROUPS]>(largest).into_iter().fold(0, i32::max);
 
-    span.scale = f32::from_bits(top as u32) / (127 << MOST) as f32;
+    span.scale = f32::from_bits(top as u32) / (127 << MAX_SHIFT) as f32;
     let inverse = if span.scale >= f32::MIN_POSITIVE { 1.0 / span.scale } else { 0.0 };
     // A float's exponent starts at bit 23, so this counts the doublings that leave a group below the top.
     let room = _mm256_srli_epi32::<23>(_mm256_sub_epi32(_mm256_set1_epi32(top), largest));
-    let shifts = _mm256_sub_epi32(_mm256_set1_epi32(MOST), _mm256_min_epi32(room, _mm256_set1_epi32(MOST)));
+    let shifts = _mm256_sub_epi32(_mm256_set1_epi32(MAX_SHIFT), _mm256_min_epi32(room, _mm256_set1_epi32(MAX_SHIFT)));
     let halvings = _mm256_slli_epi32::<23>(_mm256_sub_epi32(_mm256_set1_epi32(127), shifts));
     let inverses: [f32; SPAN_GROUPS] = cast(_mm256_mul_ps(_mm256_set1_ps(inverse), _mm256_castsi256_ps(halvings)));
 

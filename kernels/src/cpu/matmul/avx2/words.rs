@@ -14,32 +14,32 @@ use bytemuck::{Pod, Zeroable, cast, cast_slice, cast_slice_mut};
 
 use super::{
     S,
-    eight_rows::{Halves, Rows, totals},
+    eight_rows::{EightRows, Halves, totals},
 };
 use crate::{
     Format, Phase,
     cpu::{
-        GROUP, Kernel, Panel, Strip,
-        isa::{Features, compiled_for},
+        GROUP, MatmulKernel, Panel, Strip,
+        isa::{IsaFeatures, compiled_for},
         matmul::{
-            encoding::{Encoding, WordGroup},
+            encoding::{InputEncoding, WordGroup},
             gemm::{
-                Lookahead, Pack, PanelKernel, Tile,
+                Pack, PanelKernel, Tile, WeightPrefetcher,
                 groups::{self, QUADS, SPAN_GROUPS, group_lines},
-                sweep,
+                multiply_panels,
             },
-            multiply::Product,
+            multiply::StripProduct,
         },
-        simd::{Line, opaque, unroll},
+        simd::{LINE_BYTES, Line, opaque, unroll},
         unpack::{IQ4_NL, IQ4_XS, IntegerFormat, SPAN},
     },
 };
 
-pub(crate) static KERNEL: Kernel = Kernel {
+pub(crate) static KERNEL: MatmulKernel = MatmulKernel {
     name: "avx2-words",
-    features: &[Features::Avx2],
+    features: &[IsaFeatures::Avx2],
     phases: &[Phase::Prefill],
-    encoding: |format| matches!(format, Format::Q8_0 | Format::IQ4_NL | Format::IQ4_XS).then_some(Encoding::Words),
+    encoding: |format| matches!(format, Format::Q8_0 | Format::IQ4_NL | Format::IQ4_XS).then_some(InputEncoding::Words),
     multiply: |products, out, panel| {
         for (product, out) in products.iter().zip(out) {
             multiply(product.input.isa.avx2(), product, out, panel);
@@ -50,7 +50,7 @@ pub(crate) static KERNEL: Kernel = Kernel {
 /// A group of sixteen rows.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
-struct Packed {
+struct PackedGroup {
     /// Each pair of columns in the group's first half, beside the same pair in its second.
     pairs: [[Halves; 2]; QUADS],
     /// Minus the sum of their products.
@@ -60,13 +60,13 @@ struct Packed {
 
 const PANEL_GROUPS: usize = 16;
 
-struct Words;
+struct WordPanel;
 
-impl PanelKernel<S> for Words {
+impl PanelKernel<S> for WordPanel {
     type Input = WordGroup;
     const INPUT_COLUMNS: usize = GROUP;
     const DEPTH: usize = PANEL_GROUPS * GROUP;
-    const LINES: usize = PANEL_GROUPS * size_of::<Packed>() / size_of::<Line>();
+    const LINES: usize = PANEL_GROUPS * size_of::<PackedGroup>() / LINE_BYTES;
 
     #[inline(always)]
     fn multiply<const VECTORS: usize, const ROWS: usize>(s: S, tile: Tile<'_, WordGroup, ROWS>) {
@@ -75,7 +75,7 @@ impl PanelKernel<S> for Words {
     }
 }
 
-fn multiply(s: S, product: &Product<'_>, out: &mut [Strip], panel: &mut Panel) {
+fn multiply(s: S, product: &StripProduct<'_>, out: &mut [Strip], panel: &mut Panel) {
     let pack: Pack<S> = match product.weight.format() {
         Format::Q8_0 => |s, product, first_row, columns, to, ahead| {
             // SAFETY: `s` proves that the processor has the instructions.
@@ -85,13 +85,13 @@ fn multiply(s: S, product: &Product<'_>, out: &mut [Strip], panel: &mut Panel) {
         Format::IQ4_XS => pack_unpacked::<IQ4_XS>,
         format => unreachable!("{format} is not multiplied in words"),
     };
-    sweep::<S, Words>(s, pack, product, product.input.viewer(Encoding::Words), out, panel);
+    multiply_panels::<S, WordPanel>(s, pack, product, product.input.row_reader(InputEncoding::Words), out, panel);
 }
 
 /// Fills one half of a group from the quads of its first and its last sixteen columns.
 #[inline]
 #[target_feature(enable = "avx2")]
-fn widen(quads: [[__m256i; 4]; 2], scales: __m256i, to: &mut Packed, half: usize) {
+fn widen(quads: [[__m256i; 4]; 2], scales: __m256i, to: &mut PackedGroup, half: usize) {
     // Each byte goes to the top of a word, from where a shift brings it down with its sign.
     const fn spread(first: u32) -> [[u32; 4]; 2] {
         let lane = 0x0100_0000 + first * 0x0100_0100;
@@ -111,38 +111,39 @@ fn widen(quads: [[__m256i; 4]; 2], scales: __m256i, to: &mut Packed, half: usize
 #[target_feature(enable = "avx2,f16c")]
 fn pack_q8_0(
     s: S,
-    product: &Product<'_>,
+    product: &StripProduct<'_>,
     first_row: usize,
     columns: Range<usize>,
     to: &mut [Line],
-    lookahead: &mut Lookahead,
+    prefetcher: &mut WeightPrefetcher,
 ) {
     const BLOCK: usize = Format::Q8_0.row_bytes(GROUP);
-    let (to, mut ahead): (&mut [Packed], _) = (cast_slice_mut(to), *lookahead);
+    let (to, mut ahead): (&mut [PackedGroup], _) = (cast_slice_mut(to), *prefetcher);
     for half in 0..2 {
-        let blocks = Rows::<BLOCK>::of_strip(product, first_row + 8 * half, columns.start / GROUP..columns.end / GROUP);
+        let blocks =
+            EightRows::<BLOCK>::of_strip(product, first_row + 8 * half, columns.start / GROUP..columns.end / GROUP);
         for (index, (block, to)) in blocks.zip(&mut *to).enumerate() {
             if index % 2 == half {
-                ahead.catch_up(s);
+                ahead.fetch_in_pack(s);
             }
             let scales = _mm256_castps_si256(block.f16s::<0>());
             widen([block.quads(2), block.quads(18)], scales, to, half);
         }
     }
-    *lookahead = ahead;
+    *prefetcher = ahead;
 }
 
 fn pack_unpacked<F: IntegerFormat>(
     s: S,
-    product: &Product<'_>,
+    product: &StripProduct<'_>,
     first_row: usize,
     columns: Range<usize>,
     to: &mut [Line],
-    lookahead: &mut Lookahead,
+    prefetcher: &mut WeightPrefetcher,
 ) {
     let mut lines = [Line::zeroed(); SPAN_GROUPS * group_lines(1)];
-    for (first, to) in columns.step_by(SPAN).zip(cast_slice_mut::<_, Packed>(to).chunks_mut(SPAN_GROUPS)) {
-        groups::pack::<S, F>(s, product, first_row, first..first + SPAN, &mut lines, lookahead);
+    for (first, to) in columns.step_by(SPAN).zip(cast_slice_mut::<_, PackedGroup>(to).chunks_mut(SPAN_GROUPS)) {
+        groups::pack::<S, F>(s, product, first_row, first..first + SPAN, &mut lines, prefetcher);
         let groups: &[[Halves; group_lines(1)]] = cast_slice(&lines);
         compiled_for!(s, {
             for (group, to) in groups.iter().zip(to) {
@@ -161,10 +162,10 @@ fn pack_unpacked<F: IntegerFormat>(
 #[inline]
 #[target_feature(enable = "avx2,fma")]
 fn multiply_tile<const ROWS: usize>(s: S, tile: Tile<'_, WordGroup, ROWS>) {
-    let Tile { panel, inputs, out, first_vector, lookahead, .. } = tile;
-    let packed: &[Packed] = &cast_slice(&panel.0[..Words::LINES])[..inputs[0].len()];
+    let Tile { panel, inputs, out, first_vector, prefetcher, .. } = tile;
+    let packed: &[PackedGroup] = &cast_slice(&panel.0[..WordPanel::LINES])[..inputs[0].len()];
     for (group, packed) in packed.iter().enumerate() {
-        lookahead.trickle(s);
+        prefetcher.fetch_in_tile(s);
         let mut sums = [packed.start; ROWS];
         unroll!(for PAIR in [0, 1, 2, 3, 4, 5, 6, 7] {
             let [first, second] = packed.pairs[PAIR];

@@ -4,24 +4,24 @@ use std::ops::Range;
 
 use bytemuck::Zeroable;
 
-use super::{Lookahead, PanelKernel, Tile, rows::Rows, sweep};
+use super::{PanelKernel, Tile, WeightPrefetcher, multiply_panels, rows::PaddedRows};
 use crate::{
     Format, Phase,
     cpu::{
-        GROUP, Kernel, Panel, Strip,
-        float_tile::{Matrix, add_products},
-        isa::{Features, compiled_for, with_bf16, with_simd},
-        matmul::{encoding::Encoding, multiply::Product},
+        GROUP, MatmulKernel, Panel, Strip,
+        float_tile::{RightOperand, add_products},
+        isa::{IsaFeatures, compiled_for, with_bf16, with_simd},
+        matmul::{encoding::InputEncoding, multiply::StripProduct},
         simd::{LANES, Line, Simd},
         unpack::{F32, FloatFormat, with_format},
     },
 };
 
-pub(crate) static KERNEL: Kernel = Kernel {
+pub(crate) static KERNEL: MatmulKernel = MatmulKernel {
     name: "float-panel",
-    features: &Features::ALL,
+    features: &IsaFeatures::ALL,
     phases: &[Phase::Prefill],
-    encoding: |format| (!format.is_integer()).then_some(Encoding::Float),
+    encoding: |format| (!format.is_integer()).then_some(InputEncoding::Float),
     multiply: |products, out, panel| {
         for (product, out) in products.iter().zip(out) {
             with_format!(floats product.weight.format(), F => {
@@ -32,16 +32,16 @@ pub(crate) static KERNEL: Kernel = Kernel {
 };
 
 /// Multiplies BF16 weights as they are: a pair of them moves through the panel as one float would.
-pub(crate) static BF16_KERNEL: Kernel = Kernel {
+pub(crate) static BF16_KERNEL: MatmulKernel = MatmulKernel {
     name: "bf16-panel",
-    features: &[Features::Bf16, Features::VbmiAndBf16],
+    features: &[IsaFeatures::Bf16, IsaFeatures::VbmiAndBf16],
     phases: &[Phase::Prefill],
-    encoding: |format| (format == Format::BF16).then_some(Encoding::Bf16),
+    encoding: |format| (format == Format::BF16).then_some(InputEncoding::Bf16),
     multiply: |products, out, panel| {
         for (product, out) in products.iter().zip(out) {
-            let input_of = product.input.viewer(Encoding::Bf16);
+            let input_of = product.input.row_reader(InputEncoding::Bf16);
             with_bf16!(product.input.isa, s => {
-                sweep::<_, Transposed<'_, true>>(s, pack::<_, F32, true>, product, input_of, out, panel)
+                multiply_panels::<_, FloatPanel<'_, true>>(s, pack::<_, F32, true>, product, input_of, out, panel)
             }, else unreachable!("the table gives this kernel only to processors with BF16"))
         }
     },
@@ -52,13 +52,13 @@ const DEPTH: usize = 256;
 
 /// A panel whose lanes are floats, or else pairs of bf16 values.
 #[derive(Clone, Copy)]
-struct Transposed<'a, const PAIRS: bool> {
+struct FloatPanel<'a, const PAIRS: bool> {
     panel: &'a Panel,
     /// The later weights that are fetched meanwhile, and their bytes for each row of the panel.
     ahead: (*const u8, usize),
 }
 
-impl<const PAIRS: bool> Matrix for Transposed<'_, PAIRS> {
+impl<const PAIRS: bool> RightOperand for FloatPanel<'_, PAIRS> {
     const HAS_PAIRS: bool = PAIRS;
 
     #[inline(always)]
@@ -73,20 +73,20 @@ impl<const PAIRS: bool> Matrix for Transposed<'_, PAIRS> {
     }
 }
 
-impl<S: Simd, const PAIRS: bool> PanelKernel<S> for Transposed<'_, PAIRS> {
+impl<S: Simd, const PAIRS: bool> PanelKernel<S> for FloatPanel<'_, PAIRS> {
     type Input = f32;
     const INPUT_COLUMNS: usize = per_lane(PAIRS);
     const DEPTH: usize = DEPTH * per_lane(PAIRS);
     const LINES: usize = DEPTH;
     const TILE_ROWS: &'static [usize] = if S::MANY_REGISTERS { &[8, 7, 6, 5, 4, 3, 2, 1] } else { &[6, 4, 2, 1] };
-    const TRICKLE_LINES: usize = 16;
+    const PREFETCH_LINES: usize = 16;
 
     #[inline(always)]
     fn multiply<const VECTORS: usize, const ROWS: usize>(s: S, tile: Tile<'_, f32, ROWS>) {
-        let Tile { panel, inputs, out, first_vector, lookahead, .. } = tile;
+        let Tile { panel, inputs, out, first_vector, prefetcher, .. } = tile;
         let mut sums = out.each_mut().map(|strip| &mut strip.vectors()[first_vector..]);
         let depth = inputs[0].len().min(DEPTH);
-        let panel = Transposed::<PAIRS> { panel, ahead: lookahead.hand_over(depth * per_lane(PAIRS), depth) };
+        let panel = FloatPanel::<PAIRS> { panel, ahead: prefetcher.hand_over(depth * per_lane(PAIRS), depth) };
         // SAFETY: the panel has room for `DEPTH` rows of two vectors.
         unsafe { add_products::<S, _, ROWS, VECTORS>(s, inputs, depth, panel, 0, &mut sums) };
     }
@@ -96,28 +96,28 @@ const fn per_lane(pairs: bool) -> usize {
     if pairs { 2 } else { 1 }
 }
 
-fn multiply<S: Simd, F: FloatFormat>(s: S, product: &Product<'_>, out: &mut [Strip], panel: &mut Panel) {
-    let input_of = product.input.viewer(Encoding::Float);
-    sweep::<S, Transposed<'_, false>>(s, pack::<S, F, false>, product, input_of, out, panel);
+fn multiply<S: Simd, F: FloatFormat>(s: S, product: &StripProduct<'_>, out: &mut [Strip], panel: &mut Panel) {
+    let input_of = product.input.row_reader(InputEncoding::Float);
+    multiply_panels::<S, FloatPanel<'_, false>>(s, pack::<S, F, false>, product, input_of, out, panel);
 }
 
 fn pack<S: Simd, F: FloatFormat, const PAIRS: bool>(
     s: S,
-    product: &Product<'_>,
+    product: &StripProduct<'_>,
     first_row: usize,
     columns: Range<usize>,
     to: &mut [Line],
-    lookahead: &mut Lookahead,
+    prefetcher: &mut WeightPrefetcher,
 ) {
     let first_vector = columns.start / (per_lane(PAIRS) * LANES);
     let to = &mut to.as_chunks_mut::<LANES>().0[..columns.len().next_multiple_of(GROUP) / (per_lane(PAIRS) * LANES)];
     let (matrix, stride) = (product.bytes_from(first_row), product.weight.row_bytes());
     let tile_columns = product.tile_columns::<F>();
     compiled_for!(s, {
-        let (mut ahead, mut padded, mut scales) = (*lookahead, None, s.splat(F::UNIT));
+        let (mut ahead, mut padded, mut scales) = (*prefetcher, None, s.splat(F::UNIT));
         for (vector, to) in (first_vector..).zip(to) {
             if vector.is_multiple_of(2 / per_lane(PAIRS)) {
-                ahead.catch_up(s);
+                ahead.fetch_in_pack(s);
             }
             if let Some(columns) = tile_columns
                 && (vector == first_vector || (vector * LANES).is_multiple_of(columns))
@@ -128,7 +128,8 @@ fn pack<S: Simd, F: FloatFormat, const PAIRS: bool>(
             }
             // A row's last vector may run on into the next row, where the activations are zero.
             let start = matrix.get(vector * F::VECTOR_BYTES..).unwrap_or_default();
-            let (rows, mut lines) = (Rows::new(start, stride, F::VECTOR_BYTES, &mut padded), [Line::zeroed(); LANES]);
+            let (rows, mut lines) =
+                (PaddedRows::new(start, stride, F::VECTOR_BYTES, &mut padded), [Line::zeroed(); LANES]);
             for row in 0..LANES {
                 lines[row].0 = s.to_array(F::values(s, rows.part(row, 0, F::VECTOR_BYTES)));
             }
@@ -139,6 +140,6 @@ fn pack<S: Simd, F: FloatFormat, const PAIRS: bool>(
                 }
             }
         }
-        *lookahead = ahead;
+        *prefetcher = ahead;
     });
 }

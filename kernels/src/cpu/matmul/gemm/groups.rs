@@ -7,26 +7,26 @@ use std::{
     sync::atomic::{Ordering, compiler_fence},
 };
 
-use super::{Lookahead, Pack, PanelKernel, Tile, sweep, vectors};
+use super::{Pack, PanelKernel, Tile, WeightPrefetcher, multiply_panels, vectors};
 use crate::{
     Phase,
     cpu::{
-        GROUP, Kernel, Panel, Strip,
-        isa::{Features, compiled_for, with_simd},
+        GROUP, MatmulKernel, Panel, Strip,
+        isa::{IsaFeatures, compiled_for, with_simd},
         matmul::{
-            encoding::{Encoding, IntegerGroup},
-            multiply::Product,
+            encoding::{InputEncoding, IntegerGroup},
+            multiply::StripProduct,
         },
-        simd::{GROUPS, LANES, Line, SIGNED, Simd, unroll},
+        simd::{GROUP_ORDER, LANES, Line, SIGNED, Simd, unroll},
         unpack::{IntegerFormat, Padding, SPAN, with_format},
     },
 };
 
-pub(crate) static KERNEL: Kernel = Kernel {
+pub(crate) static KERNEL: MatmulKernel = MatmulKernel {
     name: "panel",
-    features: &Features::ALL,
+    features: &IsaFeatures::ALL,
     phases: &[Phase::Prefill],
-    encoding: |format| format.has_groups().then_some(Encoding::Groups),
+    encoding: |format| format.has_groups().then_some(InputEncoding::Groups),
     multiply: |products, out, panel| {
         for (product, out) in products.iter().zip(out) {
             with_format!(groups product.weight.format(), F => {
@@ -46,17 +46,17 @@ pub(crate) const fn group_lines(headers: usize) -> usize {
     QUADS + 2 * headers
 }
 
-fn multiply<S: Simd, F: IntegerFormat>(s: S, product: &Product<'_>, out: &mut [Strip], panel: &mut Panel) {
-    let sweep = match const { (F::HEADERS, F::MAX_CODE) } {
-        (2, 15) => Groups::<2, 15>::sweep,
-        (2, SIGNED) => Groups::<2, SIGNED>::sweep,
-        (2, _) => Groups::<2, 63>::sweep,
-        (_, 15) => Groups::<1, 15>::sweep,
-        (_, 31) => Groups::<1, 31>::sweep,
-        (_, 63) => Groups::<1, 63>::sweep,
-        _ => Groups::<1, SIGNED>::sweep,
+fn multiply<S: Simd, F: IntegerFormat>(s: S, product: &StripProduct<'_>, out: &mut [Strip], panel: &mut Panel) {
+    let multiply_panels = match const { (F::HEADERS, F::MAX_CODE) } {
+        (2, 15) => IntegerPanel::<2, 15>::multiply_panels,
+        (2, SIGNED) => IntegerPanel::<2, SIGNED>::multiply_panels,
+        (2, _) => IntegerPanel::<2, 63>::multiply_panels,
+        (_, 15) => IntegerPanel::<1, 15>::multiply_panels,
+        (_, 31) => IntegerPanel::<1, 31>::multiply_panels,
+        (_, 63) => IntegerPanel::<1, 63>::multiply_panels,
+        _ => IntegerPanel::<1, SIGNED>::multiply_panels,
     };
-    sweep(s, pack::<S, F>, product, out, panel);
+    multiply_panels(s, pack::<S, F>, product, out, panel);
 }
 
 /// Four vectors of codes and two headers.
@@ -64,23 +64,23 @@ const ROW_LINES: usize = 6;
 
 pub(crate) fn pack<S: Simd, F: IntegerFormat>(
     s: S,
-    product: &Product<'_>,
+    product: &StripProduct<'_>,
     first_row: usize,
     columns: Range<usize>,
     to: &mut [Line],
-    lookahead: &mut Lookahead,
+    prefetcher: &mut WeightPrefetcher,
 ) {
     // Zeroing these first would cost a tenth of the packing.
     let mut rows = [[MaybeUninit::<Line>::uninit(); ROW_LINES]; LANES];
     let mut padding = Padding::new();
     for (first, to) in columns.step_by(SPAN).zip(to.chunks_exact_mut(SPAN_GROUPS * group_lines(F::HEADERS))) {
         compiled_for!(s, {
-            let (units, mut ahead) = (F::units::<S>(), *lookahead);
+            let (units, mut ahead) = (F::units::<S>(), *prefetcher);
             let units = s.floats(bytemuck::cast([[units[0]; 8], [units[1]; 8]]));
             let (bytes, stride) = (product.bytes_from(first_row), product.weight.row_bytes());
             for (row, lines) in rows.iter_mut().enumerate() {
                 if row % 2 == 0 {
-                    ahead.catch_up(s);
+                    ahead.fetch_in_pack(s);
                 }
                 let span = bytes.get(row * stride + first / SPAN * F::SPAN_BYTES..).unwrap_or_default();
                 let unpacked = F::lines(s, padding.extend(span, F::SPAN_BYTES));
@@ -92,7 +92,7 @@ pub(crate) fn pack<S: Simd, F: IntegerFormat>(
                     lines[5].write(unpacked[0]);
                 }
             }
-            *lookahead = ahead;
+            *prefetcher = ahead;
         });
         // SAFETY: the loop above wrote every line.
         let rows = unsafe { rows.as_flattened().assume_init_ref() };
@@ -106,7 +106,7 @@ fn transpose<S: Simd, const HEADERS: usize>(s: S, rows: &[Line], to: &mut [Line]
         let (rows, lines) = (&rows[..LANES * ROW_LINES], group_lines(HEADERS));
         let to = &mut to[..SPAN_GROUPS * lines];
         unroll!(for VECTOR in [0, 1, 2, 3] {
-            let places = from_fn(|quad| GROUPS[VECTOR / 2][quad / 4] * lines + VECTOR % 2 * 4 + quad % 4);
+            let places = from_fn(|quad| GROUP_ORDER[VECTOR / 2][quad / 4] * lines + VECTOR % 2 * 4 + quad % 4);
             s.transpose(&rows[VECTOR..], ROW_LINES, to, places);
         });
         for header in 0..HEADERS {
@@ -116,15 +116,15 @@ fn transpose<S: Simd, const HEADERS: usize>(s: S, rows: &[Line], to: &mut [Line]
     });
 }
 
-struct Groups<const HEADERS: usize, const MAX_CODE: u8>;
+struct IntegerPanel<const HEADERS: usize, const MAX_CODE: u8>;
 
-impl<const HEADERS: usize, const MAX_CODE: u8> Groups<HEADERS, MAX_CODE> {
-    fn sweep<S: Simd>(s: S, pack: Pack<S>, product: &Product<'_>, out: &mut [Strip], panel: &mut Panel) {
-        sweep::<S, Self>(s, pack, product, product.input.viewer(Encoding::Groups), out, panel);
+impl<const HEADERS: usize, const MAX_CODE: u8> IntegerPanel<HEADERS, MAX_CODE> {
+    fn multiply_panels<S: Simd>(s: S, pack: Pack<S>, product: &StripProduct<'_>, out: &mut [Strip], panel: &mut Panel) {
+        multiply_panels::<S, Self>(s, pack, product, product.input.row_reader(InputEncoding::Groups), out, panel);
     }
 }
 
-impl<S: Simd, const HEADERS: usize, const MAX_CODE: u8> PanelKernel<S> for Groups<HEADERS, MAX_CODE> {
+impl<S: Simd, const HEADERS: usize, const MAX_CODE: u8> PanelKernel<S> for IntegerPanel<HEADERS, MAX_CODE> {
     type Input = IntegerGroup;
     const INPUT_COLUMNS: usize = GROUP;
     const DEPTH: usize = PANEL_SPANS / vectors::<S>() * SPAN;
@@ -139,12 +139,12 @@ impl<S: Simd, const HEADERS: usize, const MAX_CODE: u8> PanelKernel<S> for Group
 #[inline(always)]
 fn multiply_tile<S: Simd, const HEADERS: usize, const MAX_CODE: u8, const VECTORS: usize, const ROWS: usize>(
     s: S,
-    Tile { panel, inputs, out, first_vector, lookahead, .. }: Tile<'_, IntegerGroup, ROWS>,
+    Tile { panel, inputs, out, first_vector, prefetcher, .. }: Tile<'_, IntegerGroup, ROWS>,
 ) {
     let (panel_groups, groups) = (PANEL_SPANS / VECTORS * SPAN_GROUPS, inputs[0].len());
     assert!(groups <= panel_groups && first_vector + VECTORS <= out[0].vectors().len());
     for group in 0..groups {
-        lookahead.trickle(s);
+        prefetcher.fetch_in_tile(s);
         let line = |vector: usize, line: usize| (vector * panel_groups + group) * group_lines(HEADERS) + line;
         let input = |row: usize| &inputs[row][group];
         let zero = [[s.splat_quad(0); VECTORS]; ROWS];
@@ -161,7 +161,7 @@ fn multiply_tile<S: Simd, const HEADERS: usize, const MAX_CODE: u8, const VECTOR
                     let (partial, sum) = (&mut partials[row][vector], &mut sums[row][vector]);
                     *partial = s.dot(MAX_CODE, *partial, codes[vector], activations);
                     if scales_change || (QUAD + 1).is_multiple_of(S::dots_per_partial(MAX_CODE)) {
-                        (*sum, *partial) = (s.settle(MAX_CODE, *sum, *partial), s.splat_quad(0));
+                        (*sum, *partial) = (s.add_partial(MAX_CODE, *sum, *partial), s.splat_quad(0));
                     }
                 }
             }

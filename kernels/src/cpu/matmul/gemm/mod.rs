@@ -10,11 +10,11 @@ pub(crate) mod rows;
 
 use std::ops::Range;
 
-use super::multiply::Product;
+use super::multiply::StripProduct;
 use crate::cpu::{
     Panel, STRIP_ROWS, Strip,
     isa::compiled_for,
-    simd::{LANES, Line, Simd, unroll},
+    simd::{LANES, LINE_BYTES, Line, Simd, unroll},
 };
 
 /// A way to multiply by a panel. Formats that unpack alike share one, so that it is compiled once for them all.
@@ -31,15 +31,15 @@ pub(crate) trait PanelKernel<S: Simd> {
     const TILE_ROWS: &'static [usize] = if S::MANY_REGISTERS { &[8, 4, 2, 1] } else { &[4, 2, 1] };
 
     /// The most lines of later weights that a tile fetches during 32 columns.
-    const TRICKLE_LINES: usize = 1;
+    const PREFETCH_LINES: usize = 1;
 
-    /// Adds the products of a tile. It fetches [`Lookahead::trickle`]'s bytes for every 32 columns.
+    /// Adds the products of a tile. It fetches [`WeightPrefetcher::fetch_in_tile`]'s bytes for every 32 columns.
     fn multiply<const VECTORS: usize, const ROWS: usize>(s: S, tile: Tile<'_, Self::Input, ROWS>);
 }
 
 /// Fills one vector's part of a panel with some columns of the sixteen rows that start at a row of the strip.
-/// It calls [`Lookahead::catch_up`] for every 32 columns.
-pub(crate) type Pack<S> = fn(S, &Product<'_>, usize, Range<usize>, &mut [Line], &mut Lookahead);
+/// It calls [`WeightPrefetcher::fetch_in_pack`] for every 32 columns.
+pub(crate) type Pack<S> = fn(S, &StripProduct<'_>, usize, Range<usize>, &mut [Line], &mut WeightPrefetcher);
 
 /// A few rows of activations, and the panel that they meet.
 pub(crate) struct Tile<'a, Input, const ROWS: usize> {
@@ -51,7 +51,7 @@ pub(crate) struct Tile<'a, Input, const ROWS: usize> {
     pub out: &'a mut [Strip; ROWS],
     /// The first of each strip's vectors that the panel adds to.
     pub first_vector: usize,
-    pub lookahead: &'a mut Lookahead,
+    pub prefetcher: &'a mut WeightPrefetcher,
 }
 
 /// The vectors of weights in a panel.
@@ -68,52 +68,51 @@ const fn contains(sizes: &[usize], size: usize) -> bool {
 
 /// Fetches the next rows of weights from memory, evenly over the work on these. A burst would stall the core.
 #[derive(Clone, Copy)]
-pub(crate) struct Lookahead {
+pub(crate) struct WeightPrefetcher {
     next: *const u8,
     /// Bytes for each 32 columns of a tile.
-    trickle: usize,
+    tile_bytes: usize,
     /// Lines for each 32 columns of packing, which takes what the tiles leave.
-    catch_up: usize,
+    pack_lines: usize,
 }
 
-impl Lookahead {
+impl WeightPrefetcher {
     const COLUMNS: usize = 32;
 
     #[inline(always)]
-    fn new(product: &Product<'_>, rows: Range<usize>, tiles: usize, trickle_lines: usize) -> Self {
+    fn new(product: &StripProduct<'_>, rows: Range<usize>, tiles: usize, prefetch_lines: usize) -> Self {
         let (bytes, steps) =
             (rows.len() * product.weight.row_bytes(), product.weight.columns().div_ceil(Self::COLUMNS));
         let (per_step, packs) = (bytes.div_ceil(steps), rows.len() / LANES);
-        let catch_up =
-            per_step.saturating_sub(tiles * trickle_lines * size_of::<Line>()).div_ceil(packs * size_of::<Line>());
-        let trickle = per_step.saturating_sub(catch_up * packs * size_of::<Line>()).div_ceil(tiles);
-        Lookahead { next: product.after(rows.end), trickle, catch_up }
+        let pack_lines = per_step.saturating_sub(tiles * prefetch_lines * LINE_BYTES).div_ceil(packs * LINE_BYTES);
+        let tile_bytes = per_step.saturating_sub(pack_lines * packs * LINE_BYTES).div_ceil(tiles);
+        WeightPrefetcher { next: product.after(rows.end), tile_bytes, pack_lines }
     }
 
     /// For a kernel whose tiles fetch a line at most.
     #[inline(always)]
-    pub fn trickle<S: Simd>(&mut self, s: S) {
-        self.trickle_within(s, 1);
+    pub fn fetch_in_tile<S: Simd>(&mut self, s: S) {
+        self.fetch_in_tile_within(s, 1);
     }
 
     /// For a kernel whose tiles fetch so many `lines` at most.
     #[inline(always)]
-    pub fn trickle_within<S: Simd>(&mut self, s: S, lines: usize) {
-        self.fetch(s, self.trickle, lines);
+    pub fn fetch_in_tile_within<S: Simd>(&mut self, s: S, lines: usize) {
+        self.fetch(s, self.tile_bytes, lines);
     }
 
     /// Leaves the trickle of all a tile's `columns` to its caller: where it starts, and the bytes for each of its `steps`.
     #[inline(always)]
     pub fn hand_over(&mut self, columns: usize, steps: usize) -> (*const u8, usize) {
-        let (start, bytes) = (self.next, self.trickle * columns.div_ceil(Self::COLUMNS));
+        let (start, bytes) = (self.next, self.tile_bytes * columns.div_ceil(Self::COLUMNS));
         self.next = start.wrapping_add(bytes);
         (start, bytes.div_ceil(steps))
     }
 
-    /// As [`Lookahead::catch_up`] without a loop, for weights that take at most so many `lines` for 32 columns.
+    /// As [`WeightPrefetcher::fetch_in_pack`] without a loop, for weights that take at most so many `lines` for 32 columns.
     #[inline(always)]
-    pub fn catch_up_within<S: Simd>(&mut self, s: S, lines: usize) {
-        self.fetch(s, self.catch_up * size_of::<Line>(), lines);
+    pub fn fetch_in_pack_within<S: Simd>(&mut self, s: S, lines: usize) {
+        self.fetch(s, self.pack_lines * LINE_BYTES, lines);
     }
 
     /// Fetches `bytes` in so many steps, none of which may be longer than a line.
@@ -126,10 +125,10 @@ impl Lookahead {
     }
 
     #[inline(always)]
-    pub fn catch_up<S: Simd>(&mut self, s: S) {
-        for _ in 0..self.catch_up {
+    pub fn fetch_in_pack<S: Simd>(&mut self, s: S) {
+        for _ in 0..self.pack_lines {
             s.prefetch(self.next);
-            self.next = self.next.wrapping_add(size_of::<Line>());
+            self.next = self.next.wrapping_add(LINE_BYTES);
         }
     }
 }
@@ -147,10 +146,10 @@ fn prepare<S: Simd, const ROWS: usize>(s: S, out: &mut [Strip; ROWS], first_vect
 }
 
 /// Multiplies the strip, panel by panel. `input_of` gives an encoded row.
-pub(crate) fn sweep<'a, S: Simd, K: PanelKernel<S, Input: 'a>>(
+pub(crate) fn multiply_panels<'a, S: Simd, K: PanelKernel<S, Input: 'a>>(
     s: S,
     pack: Pack<S>,
-    product: &Product<'_>,
+    product: &StripProduct<'_>,
     input_of: impl Fn(u32) -> &'a [K::Input] + Copy,
     out: &mut [Strip],
     panel: &mut Panel,
@@ -158,12 +157,12 @@ pub(crate) fn sweep<'a, S: Simd, K: PanelKernel<S, Input: 'a>>(
     let (height, width) = (vectors::<S>() * LANES, product.weight.columns());
     let tiles = out.len().div_ceil(K::TILE_ROWS[0]);
     for first_row in (0..product.height()).step_by(height) {
-        let mut lookahead = Lookahead::new(product, first_row..first_row + height, tiles, K::TRICKLE_LINES);
+        let mut prefetcher = WeightPrefetcher::new(product, first_row..first_row + height, tiles, K::PREFETCH_LINES);
         let first_vector = (first_row / LANES).min((STRIP_ROWS - height) / LANES);
         for first in (0..width).step_by(K::DEPTH) {
             let columns = first..width.min(first + K::DEPTH);
             for (vector, to) in panel.0.chunks_exact_mut(K::LINES).take(vectors::<S>()).enumerate() {
-                pack(s, product, first_row + vector * LANES, columns.clone(), to, &mut lookahead);
+                pack(s, product, first_row + vector * LANES, columns.clone(), to, &mut prefetcher);
             }
             let (mut start, skipped) = (0, first / K::INPUT_COLUMNS);
             let count = (input_of(product.rows[0]).len() - skipped).min(K::DEPTH / K::INPUT_COLUMNS);
@@ -171,7 +170,7 @@ pub(crate) fn sweep<'a, S: Simd, K: PanelKernel<S, Input: 'a>>(
                 if const { contains(K::TILE_ROWS, ROWS) } && start + ROWS <= out.len() {
                     compiled_for!(s, {
                         // These copies stay in registers.
-                        let (input_of, count, skipped, mut ahead) = (input_of, count, skipped, lookahead);
+                        let (input_of, count, skipped, mut ahead) = (input_of, count, skipped, prefetcher);
                         let (rows, _) = product.rows[start..].as_chunks::<ROWS>();
                         let mut next = [&[][..]; ROWS];
                         for row in 0..ROWS {
@@ -189,14 +188,14 @@ pub(crate) fn sweep<'a, S: Simd, K: PanelKernel<S, Input: 'a>>(
                             }
                             prepare(s, out, first_vector, first == 0);
                             let tile =
-                                Tile { panel, inputs, upcoming: &upcoming, out, first_vector, lookahead: &mut ahead };
+                                Tile { panel, inputs, upcoming: &upcoming, out, first_vector, prefetcher: &mut ahead };
                             if const { S::MANY_REGISTERS } {
                                 K::multiply::<2, ROWS>(s, tile)
                             } else {
                                 K::multiply::<1, ROWS>(s, tile)
                             }
                         }
-                        (lookahead, start) = (ahead, start + rows.len() * ROWS);
+                        (prefetcher, start) = (ahead, start + rows.len() * ROWS);
                     });
                 }
             });

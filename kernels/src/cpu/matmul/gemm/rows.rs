@@ -1,26 +1,26 @@
 //! Sixteen rows of stored weights, as a panel is packed from them.
 
-use crate::cpu::{simd::LANES, unpack::MOST_SPAN_BYTES};
+use crate::cpu::{simd::LANES, unpack::MAX_SPAN_BYTES};
 
 /// Room for rows at the end of a matrix.
-pub(crate) type Padded = Option<[u8; LANES * MOST_SPAN_BYTES]>;
+pub(crate) type PaddingBuffer = Option<[u8; LANES * MAX_SPAN_BYTES]>;
 
 /// The first `length` bytes of sixteen rows.
 #[derive(Clone, Copy)]
-pub(crate) struct Rows<'a> {
+pub(crate) struct PaddedRows<'a> {
     bytes: &'a [u8],
     stride: usize,
     length: usize,
 }
 
-impl<'a> Rows<'a> {
+impl<'a> PaddedRows<'a> {
     /// The rows that start at `matrix`. One may run on into the next, and zeros take the place of what the matrix lacks.
     #[inline(always)]
-    pub fn new(matrix: &'a [u8], stride: usize, length: usize, padded: &'a mut Padded) -> Self {
+    pub fn new(matrix: &'a [u8], stride: usize, length: usize, padded: &'a mut PaddingBuffer) -> Self {
         if (LANES - 1) * stride + length <= matrix.len() {
-            return Rows { bytes: matrix, stride, length };
+            return PaddedRows { bytes: matrix, stride, length };
         }
-        Rows { bytes: pad(matrix, stride, length, padded), stride: length, length }
+        PaddedRows { bytes: pad(matrix, stride, length, padded), stride: length, length }
     }
 
     /// So many bytes of a row, from `offset` on.
@@ -34,7 +34,7 @@ impl<'a> Rows<'a> {
 }
 
 #[cold]
-fn pad<'a>(matrix: &[u8], stride: usize, length: usize, padded: &'a mut Padded) -> &'a [u8] {
+fn pad<'a>(matrix: &[u8], stride: usize, length: usize, padded: &'a mut PaddingBuffer) -> &'a [u8] {
     let rows = &mut padded.get_or_insert_with(|| [0; _])[..LANES * length];
     rows.fill(0);
     for (row, start) in rows.chunks_mut(length).zip((0..matrix.len()).step_by(stride)) {

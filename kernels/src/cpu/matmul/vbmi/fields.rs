@@ -8,16 +8,15 @@ use bytemuck::cast;
 use super::array;
 use crate::cpu::{
     matmul::gemm::groups::SPAN_GROUPS,
-    simd::{LANES, Line, Permutes, unroll},
+    simd::{LANES, LINE_BYTES, Line, Permutes, unroll},
     unpack::at,
 };
 
-const LINE: usize = size_of::<Line>();
 /// Times a byte, this is that byte four times.
 pub(super) const EVERY_BYTE: u32 = 0x0101_0101;
 
 /// Sixteen groups of stored weights, one for each lane.
-pub(super) trait Fields<S: Permutes>: Copy {
+pub(super) trait GroupFields<S: Permutes>: Copy {
     /// The same groups, with offsets that count from `origin`. Fields within 64 bytes of it take the fewest steps.
     fn starting_at(self, origin: usize) -> Self;
     /// A constant for each group.
@@ -131,15 +130,15 @@ impl<'a> TwoSpans<'a> {
     /// Spans are read in windows of 64 bytes from the origin on. The last one ends where the span does.
     #[inline(always)]
     fn window_start(self, window: usize) -> usize {
-        (self.origin + window * LINE).min(self.spans[0].len().saturating_sub(LINE))
+        (self.origin + window * LINE_BYTES).min(self.spans[0].len().saturating_sub(LINE_BYTES))
     }
 
     /// A vector whose quarters start at these rising offsets of a span.
     #[inline(always)]
     fn quarters<S: Permutes>(self, s: S, span: usize, offsets: [usize; 4]) -> S::Bytes {
         let span = &self.spans[span][self.origin..];
-        let end = (offsets[3] + 16).next_multiple_of(LINE).min(span.len());
-        let first = (offsets[0] / LINE * LINE).max(end.saturating_sub(2 * LINE));
+        let end = (offsets[3] + 16).next_multiple_of(LINE_BYTES).min(span.len());
+        let first = (offsets[0] / LINE_BYTES * LINE_BYTES).max(end.saturating_sub(2 * LINE_BYTES));
         if first > offsets[0] {
             return s.quarters(array!(quarter in 0..4 => at(span, offsets[quarter])));
         }
@@ -147,19 +146,19 @@ impl<'a> TwoSpans<'a> {
         let starts = array!(quarter in 0..4 => [(offsets[quarter] - first) as u32 * EVERY_BYTE; 4]);
         let indices =
             s.add_integers(s.words(cast(starts)), s.words(cast([array!(word in 0..4 => own_bytes(word)); 4])));
-        let windows = [s.load_start(&span[first..]), s.load_start(&span[end.min(first + LINE)..])];
+        let windows = [s.load_start(&span[first..]), s.load_start(&span[end.min(first + LINE_BYTES)..])];
         s.opaque(s.permute_two(windows, indices))
     }
 
     /// A byte's index in its window, and a bit that names that window.
     #[inline(always)]
     fn locate(self, offset: usize) -> (u8, u8) {
-        let window = offset / LINE;
+        let window = offset / LINE_BYTES;
         ((self.origin + offset - self.window_start(window)) as u8, 1 << window)
     }
 }
 
-impl<S: Permutes> Fields<S> for TwoSpans<'_> {
+impl<S: Permutes> GroupFields<S> for TwoSpans<'_> {
     #[inline(always)]
     fn starting_at(self, origin: usize) -> Self {
         TwoSpans { origin, ..self }
@@ -189,7 +188,7 @@ impl<S: Permutes> Fields<S> for TwoSpans<'_> {
                 used |= window;
             }
         });
-        let second_span = s.words(cast([[[0; 2], [LINE as u32 * EVERY_BYTE; 2]]; 4]));
+        let second_span = s.words(cast([[[0; 2], [LINE_BYTES as u32 * EVERY_BYTE; 2]]; 4]));
         let indices = s.or(self.each(s, |group| indices[group]), second_span);
         let windows = self.each(s, |group| windows[group]);
         let mut found = s.splat_quad(0);
@@ -224,7 +223,7 @@ impl<'a> SixteenRows<'a> {
     }
 }
 
-impl<S: Permutes> Fields<S> for SixteenRows<'_> {
+impl<S: Permutes> GroupFields<S> for SixteenRows<'_> {
     #[inline(always)]
     fn starting_at(self, origin: usize) -> Self {
         SixteenRows { origin, ..self }
@@ -243,7 +242,7 @@ impl<S: Permutes> Fields<S> for SixteenRows<'_> {
         let (mut indices, mut is_far) = (0, 0);
         for (byte, offset) in offsets.into_iter().enumerate() {
             let (word, place) = ((self.origin + offset) / 4 - first, (self.origin + offset) % 4);
-            indices |= ((word % 2 * LINE + place) as u32) << (8 * byte);
+            indices |= ((word % 2 * LINE_BYTES + place) as u32) << (8 * byte);
             is_far |= ((word / 2) as u32) << (8 * byte);
         }
         let mut own_lanes = [0; LANES];

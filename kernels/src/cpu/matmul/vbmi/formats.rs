@@ -4,9 +4,9 @@ use bytemuck::cast;
 
 use super::{
     array,
-    fields::{EVERY_BYTE, Fields, spread, widen_f16},
-    record::{Order::*, Record, Scale::*, Zero::*},
-    tile::Weights,
+    fields::{EVERY_BYTE, GroupFields, spread, widen_f16},
+    record::{QuadOrder::*, RecordLayout, ScaleKind::*, ZeroPoint::*},
+    tile::LaneWeights,
 };
 use crate::{
     Format,
@@ -20,34 +20,34 @@ use crate::{
 };
 
 pub(super) trait GroupFormat: IntegerFormat {
-    const RECORD: Record;
+    const RECORD: RecordLayout;
 
-    fn weights<S: Permutes>(s: S, span: impl Fields<S>) -> Weights<S>;
+    fn weights<S: Permutes>(s: S, span: impl GroupFields<S>) -> LaneWeights<S>;
 
     #[inline(always)]
-    fn unpack<S: Permutes>(s: S, span: impl Fields<S>) -> Weights<S> {
-        if const { S::IS_TWIN } { Self::unpack_apart(s, span) } else { Self::weights(s, span) }
+    fn unpack<S: Permutes>(s: S, span: impl GroupFields<S>) -> LaneWeights<S> {
+        if const { S::IS_EMULATED } { Self::unpack_apart(s, span) } else { Self::weights(s, span) }
     }
 
     /// A twin needs no speed, and inlining it everywhere would double the time to compile.
     #[inline(never)]
-    fn unpack_apart<S: Permutes>(s: S, span: impl Fields<S>) -> Weights<S> {
+    fn unpack_apart<S: Permutes>(s: S, span: impl GroupFields<S>) -> LaneWeights<S> {
         Self::weights(s, span)
     }
 }
 
 /// What a format's activations must be, if it has groups.
-pub(super) fn record_of(format: Format) -> Option<Record> {
+pub(super) fn record_of(format: Format) -> Option<RecordLayout> {
     format.has_groups().then(|| with_format!(groups format, F => F::RECORD))
 }
 
 macro_rules! group_formats {
     ($($name:ident($order:ident, $scale:ident, $zero:expr, parts: $parts:literal) |$s:ident, $span:ident| $body:block)*) => {$(
         impl GroupFormat for $name {
-            const RECORD: Record = Record { order: $order, scale: $scale, zero: $zero, parts: $parts };
+            const RECORD: RecordLayout = RecordLayout { order: $order, scale: $scale, zero: $zero, parts: $parts };
 
             #[inline(always)]
-            fn weights<S: Permutes>($s: S, $span: impl Fields<S>) -> Weights<S> $body
+            fn weights<S: Permutes>($s: S, $span: impl GroupFields<S>) -> LaneWeights<S> $body
         }
     )*};
 }
@@ -57,31 +57,31 @@ group_formats! {
     Q8_0(Natural, Exact, Bias(128), parts: 1) |s, span| {
         let words = span.eight_words(s, |g| 34 * g + 2);
         let quads = array!(quad in 0..8 => s.xor(words[quad], s.splat_quad(128 * EVERY_BYTE)));
-        Weights::new(quads, [span.f16(s, |g| 34 * g); 2])
+        LaneWeights::new(quads, [span.f16(s, |g| 34 * g); 2])
     }
     Q4_0(Natural, Exact, Bias(8), parts: 1) |s, span| {
-        Weights::new(masked(s, nibbles(s, span, 2, 18)), [span.f16(s, |g| 18 * g); 2])
+        LaneWeights::new(masked(s, nibbles(s, span, 2, 18)), [span.f16(s, |g| 18 * g); 2])
     }
     Q4_1(Natural, Exact, Minimum, parts: 1) |s, span| {
         with_block_offsets(s, span, 20, masked(s, nibbles(s, span, 4, 20)))
     }
     Q5_0(Natural, Exact, Bias(16), parts: 1) |s, span| {
-        Weights::new(five_bits(s, span, 2, 22), [span.f16(s, |g| 22 * g); 2])
+        LaneWeights::new(five_bits(s, span, 2, 22), [span.f16(s, |g| 22 * g); 2])
     }
     Q5_1(Natural, Exact, Minimum, parts: 1) |s, span| {
         with_block_offsets(s, span, 24, five_bits(s, span, 4, 24))
     }
     IQ4_NL(Natural, Exact, Bias(128), parts: 1) |s, span| {
-        Weights::new(looked_up(s, Format::IQ4_VALUES, nibbles(s, span, 2, 18)), [span.f16(s, |g| 18 * g); 2])
+        LaneWeights::new(looked_up(s, Format::IQ4_VALUES, nibbles(s, span, 2, 18)), [span.f16(s, |g| 18 * g); 2])
     }
     IQ4_XS(Natural, PowerOfTwo, Bias(128), parts: 1) |s, span| {
         let number = six_bits(s, span, |g| 32 + 4 * g, |g| 16 + 2 * g);
         let scale = s.mul(s.sub(number, s.splat(32.0)), span.f16(s, |_| 0));
-        Weights::new(looked_up(s, Format::IQ4_VALUES, nibbles(s, span.starting_at(8), 0, 16)), [scale; 2])
+        LaneWeights::new(looked_up(s, Format::IQ4_VALUES, nibbles(s, span.starting_at(8), 0, 16)), [scale; 2])
     }
     MXFP4(Natural, Exact, Bias(128), parts: 1) |s, span| {
         let power = s.bits_to_exponent(s.as_floats(span.number(s, 8, |g| 8 * 17 * g)));
-        Weights::new(looked_up(s, Format::DOUBLED_E2M1, nibbles(s, span, 1, 17)), [s.mul(power, s.splat(0.5)); 2])
+        LaneWeights::new(looked_up(s, Format::DOUBLED_E2M1, nibbles(s, span, 1, 17)), [s.mul(power, s.splat(0.5)); 2])
     }
     NVFP4(Natural, Exact, Bias(128), parts: 2) |s, span| {
         // Each half has eight bytes, whose low nibbles come first.
@@ -94,7 +94,7 @@ group_formats! {
             let e4m3 = s.blend(carry, s.splat_quad(0x80), e4m3, s.splat_quad(0));
             s.mul(widen_f16(s, s.rotate_right(e4m3, s.splat_quad(32 - 7)), [0, 1]), s.splat(128.0))
         });
-        Weights::new(looked_up(s, Format::DOUBLED_E2M1, indices), scales)
+        LaneWeights::new(looked_up(s, Format::DOUBLED_E2M1, indices), scales)
     }
     Q2_K(Natural, PowerOfTwo, Minimum, parts: 2) |s, span| {
         // Codes stay where they are in their bytes, and their scales make up for that.
@@ -107,7 +107,7 @@ group_formats! {
             let number = s.and(s.shift_right(numbers, s.splat_quad((24 * half + 4 * kind) as u32)), s.splat_quad(15));
             s.mul(s.integers_to_floats(number), factors[kind])
         }));
-        Weights { quads, scales, minimums }
+        LaneWeights { quads, scales, minimums }
     }
     Q3_K(Natural, PowerOfTwo, Bias(4), parts: 2) |s, span| {
         let (low, high, header) = (planes::<S, 2>(s, span.starting_at(32), 0), planes::<S, 1>(s, span, 2), span.starting_at(96));
@@ -116,7 +116,7 @@ group_formats! {
             let high_bit = |g: usize| 64 + (2 * g + half) % 4 * 8 + g / 2 * 2;
             s.mul(s.sub(six_bits(s, header, low_bit, high_bit), s.splat(32.0)), header.f16(s, |_| 12))
         });
-        Weights::new(array!(quad in 0..8 => s.or(low[quad], high[quad])), scales)
+        LaneWeights::new(array!(quad in 0..8 => s.or(low[quad], high[quad])), scales)
     }
     Q4_K(Natural, PowerOfTwo, Minimum, parts: 1) |s, span| {
         // A high nibble stays where it is, and its scale makes up for that.
@@ -124,12 +124,12 @@ group_formats! {
         let words = span.starting_at(16).eight_words(s, |g| g / 2 * 32);
         let quads = array!(quad in 0..8 => s.and(words[quad], masks));
         let (scale, minimum) = k_header(s, span, |g| if g % 2 == 0 { 1.0 } else { 1.0 / 16.0 });
-        Weights { quads, scales: [scale; 2], minimums: [minimum; 2] }
+        LaneWeights { quads, scales: [scale; 2], minimums: [minimum; 2] }
     }
     Q5_K(Natural, PowerOfTwo, Minimum, parts: 1) |s, span| {
         let (low, high) = (planes::<S, 4>(s, span.starting_at(48), 0), planes::<S, 1>(s, span.starting_at(16), 4));
         let (scale, minimum) = k_header(s, span, |_| 1.0);
-        Weights { quads: array!(quad in 0..8 => s.or(low[quad], high[quad])), scales: [scale; 2], minimums: [minimum; 2] }
+        LaneWeights { quads: array!(quad in 0..8 => s.or(low[quad], high[quad])), scales: [scale; 2], minimums: [minimum; 2] }
     }
     Q6_K(Natural, PowerOfTwo, Bias(32), parts: 2) |s, span| {
         let (high, header) = (planes::<S, 2>(s, span.starting_at(128), 4), span.starting_at(192));
@@ -141,21 +141,21 @@ group_formats! {
             let number = s.and(header.bytes(s, |g| [2 * g + half; 4]), s.splat_quad(0xFF << 24));
             s.mul(s.integers_to_floats(number), factor)
         });
-        Weights::new(quads, scales)
+        LaneWeights::new(quads, scales)
     }
     Q1_0(Strided, Exact, Bias(1), parts: 1) |s, span| {
         let bits = span.word(s, |g| g / 4 * 18 + 2 + g % 4 * 4);
         let halves = [spread(s, bits, [0, 4, 8, 12]), spread(s, bits, [16, 20, 24, 28])];
         let quads = array!(quad in 0..8 => s.permute(line_at(s, &DOUBLED_BITS[quad % 4]), halves[quad / 4]));
-        Weights::new(quads, [span.f16(s, |g| g / 4 * 18); 2])
+        LaneWeights::new(quads, [span.f16(s, |g| g / 4 * 18); 2])
     }
     Q2_0(Strided, Exact, Bias(1), parts: 1) |s, span| {
         let halves = array!(half in 0..2 => span.word(s, |g| g / 2 * 18 + 2 + g % 2 * 8 + 4 * half));
         let quads = array!(quad in 0..8 => span.moved(s, halves[quad / 4], [2, 0], |_| quad % 4 * 2));
-        Weights::new(quads, [span.f16(s, |g| g / 2 * 18); 2])
+        LaneWeights::new(quads, [span.f16(s, |g| g / 2 * 18); 2])
     }
     TQ2_0(Natural, PowerOfTwo, Bias(1), parts: 1) |s, span| {
-        Weights::new(planes::<S, 2>(s, span, 0), [span.f16(s, |_| 64); 2])
+        LaneWeights::new(planes::<S, 2>(s, span, 0), [span.f16(s, |_| 64); 2])
     }
     TQ1_0(Natural, PowerOfTwo, Bias(1), parts: 1) |s, span| {
         let quads = array!(quad in 0..8 => {
@@ -167,7 +167,7 @@ group_formats! {
             let [even, odd] = [s.combine_bytes(even, s.splat_quad(0x0003_0003)), s.combine_bytes(odd, s.splat_quad(0x0003_0003))];
             s.or(s.and(s.shift_right(even, s.splat_quad(8)), s.splat_quad(0x0003_0003)), s.and(odd, s.splat_quad(0x0300_0300)))
         });
-        Weights::new(quads, [span.f16(s, |_| 52); 2])
+        LaneWeights::new(quads, [span.f16(s, |_| 52); 2])
     }
 }
 
@@ -193,7 +193,7 @@ fn ternary_place(group: usize, quad: usize) -> (usize, u32) {
 
 /// Sixteen bytes for each group, `stride` apart, whose low nibbles are its first half. The upper bits are left in.
 #[inline(always)]
-fn nibbles<S: Permutes>(s: S, span: impl Fields<S>, first: usize, stride: usize) -> [S::Bytes; 8] {
+fn nibbles<S: Permutes>(s: S, span: impl GroupFields<S>, first: usize, stride: usize) -> [S::Bytes; 8] {
     let words = span.four_words(s, |g| first + stride * g);
     array!(quad in 0..8 => s.shift_right(words[quad % 4], s.splat_quad(quad as u32 / 4 * 4)))
 }
@@ -212,7 +212,7 @@ fn looked_up<S: Permutes>(s: S, values: [i8; 16], nibbles: [S::Bytes; 8]) -> [S:
 
 /// Blocks with a word of fifth bits before their nibbles.
 #[inline(always)]
-fn five_bits<S: Permutes>(s: S, span: impl Fields<S>, first: usize, stride: usize) -> [S::Bytes; 8] {
+fn five_bits<S: Permutes>(s: S, span: impl GroupFields<S>, first: usize, stride: usize) -> [S::Bytes; 8] {
     let (fifth_bits, low) = (span.word(s, |g| first + stride * g), masked(s, nibbles(s, span, first + 4, stride)));
     array!(quad in 0..8 => {
         let bit = 4 * quad as i32 - 4;
@@ -222,15 +222,20 @@ fn five_bits<S: Permutes>(s: S, span: impl Fields<S>, first: usize, stride: usiz
 
 /// Blocks that start with a scale, and an offset that is added to each weight.
 #[inline(always)]
-fn with_block_offsets<S: Permutes>(s: S, span: impl Fields<S>, stride: usize, quads: [S::Bytes; 8]) -> Weights<S> {
+fn with_block_offsets<S: Permutes>(
+    s: S,
+    span: impl GroupFields<S>,
+    stride: usize,
+    quads: [S::Bytes; 8],
+) -> LaneWeights<S> {
     let header = span.word(s, |g| stride * g);
     let minimum = s.sub(s.zeros(), widen_f16(s, header, [2, 3]));
-    Weights { quads, scales: [widen_f16(s, header, [0, 1]); 2], minimums: [minimum; 2] }
+    LaneWeights { quads, scales: [widen_f16(s, header, [0, 1]); 2], minimums: [minimum; 2] }
 }
 
 /// Rows of 32 bytes, in which one group after another takes the next `WIDTH` bits. They move to bit `to`.
 #[inline(always)]
-fn planes<S: Permutes, const WIDTH: usize>(s: S, rows: impl Fields<S>, to: u32) -> [S::Bytes; 8] {
+fn planes<S: Permutes, const WIDTH: usize>(s: S, rows: impl GroupFields<S>, to: u32) -> [S::Bytes; 8] {
     let words = rows.eight_words(s, |g| g * WIDTH / 8 * 32);
     array!(quad in 0..8 => rows.moved(s, words[quad], [WIDTH as u32, to], |g| g * WIDTH % 8))
 }
@@ -239,7 +244,7 @@ fn planes<S: Permutes, const WIDTH: usize>(s: S, rows: impl Fields<S>, to: u32) 
 #[inline(always)]
 fn six_bits<S: Permutes>(
     s: S,
-    span: impl Fields<S>,
+    span: impl GroupFields<S>,
     low_bit: impl Fn(usize) -> usize,
     high_bit: impl Fn(usize) -> usize,
 ) -> S::Floats {
@@ -252,7 +257,7 @@ fn six_bits<S: Permutes>(
 /// After two f16 factors come four scales and four minimums of six bits. The other four of each have a nibble in the last
 /// word, under the spare top bits of those.
 #[inline(always)]
-fn k_header<S: Permutes>(s: S, span: impl Fields<S>, unit: impl Fn(usize) -> f32) -> (S::Floats, S::Floats) {
+fn k_header<S: Permutes>(s: S, span: impl GroupFields<S>, unit: impl Fn(usize) -> f32) -> (S::Floats, S::Floats) {
     let pieces = span.bytes(s, |g| if g < 4 { [4 + g, 4 + g, 8 + g, 8 + g] } else { [8 + g, g, 8 + g, 4 + g] });
     let masks = span.each(s, |g| u32::from_le_bytes(if g < 4 { [0x3F, 0, 0x3F, 0] } else { [0x0F, 0xC0, 0xF0, 0xC0] }));
     // Each number comes out times 16, since multiplying its pieces up takes fewer steps than shifting them down.

@@ -11,10 +11,10 @@ mod codebooks;
 mod fields;
 mod formats;
 pub(crate) mod panel;
+mod read_order;
 pub(crate) mod record;
 pub(crate) mod stream;
 mod tile;
-mod walk;
 
 /// An array with `$value` for each `$index`. Unlike a loop or a closure, it is certain to be unrolled and inlined.
 macro_rules! array {

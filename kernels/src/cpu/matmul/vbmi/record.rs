@@ -15,7 +15,7 @@ use crate::cpu::{
 
 /// Which weights of a group share a quad.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Order {
+pub(crate) enum QuadOrder {
     /// Four neighbours.
     Natural,
     /// Every fourth of a half. They come so from four bytes that each stand for four neighbours.
@@ -24,7 +24,7 @@ pub(crate) enum Order {
 
 /// The scale of a group of activations.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Scale {
+pub(crate) enum ScaleKind {
     /// It takes the largest to 127. This is for the formats that llama.cpp gives a scale for every 32 activations.
     Exact,
     /// The next power of two, which saves a multiplication. This is for those that it gives one for every 256.
@@ -33,7 +33,7 @@ pub(crate) enum Scale {
 
 /// What a weight's code is counted from.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Zero {
+pub(crate) enum ZeroPoint {
     /// A weight is `scale * (code - bias)`.
     Bias(u8),
     /// A weight is `scale * code - minimum`.
@@ -46,10 +46,10 @@ pub(crate) enum Zero {
 /// - The factor is the scale, or for a power of two, that times [`ROUNDER`].
 /// - With a bias, a term is where the part's integer sum starts. With a minimum, it is minus the part's total.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) struct Record {
-    pub order: Order,
-    pub scale: Scale,
-    pub zero: Zero,
+pub(crate) struct RecordLayout {
+    pub order: QuadOrder,
+    pub scale: ScaleKind,
+    pub zero: ZeroPoint,
     /// How many scales a group of weights has: one, or one for each half.
     pub parts: usize,
 }
@@ -57,13 +57,13 @@ pub(crate) struct Record {
 /// An integer below 2^22 that is added to the bits of this, times a power of two, adds itself times that power.
 const ROUNDER: f32 = 1.5 * (1 << 23) as f32;
 
-impl Record {
+impl RecordLayout {
     pub const FACTOR: usize = QUADS;
     pub const TERMS: usize = QUADS + 1;
 
     #[inline(always)]
     pub const fn words(self) -> usize {
-        Record::TERMS + self.parts
+        RecordLayout::TERMS + self.parts
     }
 
     /// Encodes `groups`. `place` gives each one's row, and its index there. A row has one record after another, or if
@@ -80,18 +80,18 @@ impl Record {
         in_lanes: bool,
         columns: usize,
     ) {
-        let mut batch = Batch::zeroed();
-        for (turn, groups) in groups.chunks(LANES).enumerate() {
+        let mut batch = PendingRecords::zeroed();
+        for (chunk_index, groups) in groups.chunks(LANES).enumerate() {
             if !in_lanes {
                 // A prompt's records outgrow the caches, and stores to them would wait one by one.
                 for group in 0..groups.len() {
-                    let (row, index) = place(turn * LANES + group);
+                    let (row, index) = place(chunk_index * LANES + group);
                     s.prefetch(row.wrapping_add((index + 2) * self.words() * size_of::<u32>()));
                 }
             }
             self.encode(s, groups, &mut batch);
             for group in 0..groups.len() {
-                let (row, index) = place(turn * LANES + group);
+                let (row, index) = place(chunk_index * LANES + group);
                 let row = row.cast::<u32>();
                 // SAFETY: the caller vouches for the record.
                 unsafe {
@@ -106,7 +106,7 @@ impl Record {
 
     /// Encodes up to sixteen groups. Their scales and sums are found together, since each alone is a long chain of steps.
     #[inline(always)]
-    fn encode<S: Permutes>(self, s: S, groups: &[[f32; GROUP]], batch: &mut Batch) {
+    fn encode<S: Permutes>(self, s: S, groups: &[[f32; GROUP]], batch: &mut PendingRecords) {
         for (line, values) in batch.lines[0].iter_mut().zip(groups) {
             line.0 = s.to_array(magnitudes(s, values.as_chunks().0));
         }
@@ -125,20 +125,20 @@ impl Record {
             batch.lines[1][group].0 = s.to_array(rounded[1]);
         }
         let (factors, starts) = match self.scale {
-            Scale::Exact => (scales, s.zeros()),
-            Scale::PowerOfTwo => (s.mul(scales, s.splat(ROUNDER)), s.mul(scales, s.splat(ROUNDER))),
+            ScaleKind::Exact => (scales, s.zeros()),
+            ScaleKind::PowerOfTwo => (s.mul(scales, s.splat(ROUNDER)), s.mul(scales, s.splat(ROUNDER))),
         };
         batch.headers[0] = cast(s.to_array(factors));
         for part in 0..self.parts {
             let lines = &batch.lines[part];
             let sums = if groups.len() == 1 { s.splat(s.sum(s.floats(lines[0].0))) } else { s.sum_each(lines) };
             let terms = match self.zero {
-                Zero::Bias(bias) => {
+                ZeroPoint::Bias(bias) => {
                     let raised = s.as_bytes(s.mul_add(sums, s.splat(-f32::from(bias)), s.splat(ROUNDER)));
                     let excess = s.add_integers(raised, s.splat_quad(ROUNDER.to_bits().wrapping_neg()));
                     s.as_floats(s.add_integers(s.as_bytes(starts), excess))
                 }
-                Zero::Minimum => s.mul(s.sub(s.zeros(), scales), sums),
+                ZeroPoint::Minimum => s.mul(s.sub(s.zeros(), scales), sums),
             };
             batch.headers[1 + part] = cast(s.to_array(terms));
         }
@@ -147,14 +147,14 @@ impl Record {
     /// # Safety
     /// `record` must have room for one, which no other thread uses.
     #[inline(always)]
-    unsafe fn write_in_order(self, batch: &Batch, group: usize, record: *mut u32) {
+    unsafe fn write_in_order(self, batch: &PendingRecords, group: usize, record: *mut u32) {
         // SAFETY: the caller vouches for the record.
         unsafe {
             record.cast::<[u32; QUADS]>().write(batch.quads[group]);
-            record.add(Record::FACTOR).write(batch.headers[0][group]);
-            record.add(Record::TERMS).write(batch.headers[1][group]);
+            record.add(RecordLayout::FACTOR).write(batch.headers[0][group]);
+            record.add(RecordLayout::TERMS).write(batch.headers[1][group]);
             if self.parts == 2 {
-                record.add(Record::TERMS + 1).write(batch.headers[2][group]);
+                record.add(RecordLayout::TERMS + 1).write(batch.headers[2][group]);
             }
         }
     }
@@ -164,7 +164,7 @@ impl Record {
     /// # Safety
     /// `row` must have the record at `index`, which no other thread uses.
     #[inline(always)]
-    unsafe fn write_in_lane(self, batch: &Batch, group: usize, row: *mut u32, [index, columns]: [usize; 2]) {
+    unsafe fn write_in_lane(self, batch: &PendingRecords, group: usize, row: *mut u32, [index, columns]: [usize; 2]) {
         let (span, pairs) = (index / SPAN_GROUPS, columns / (2 * SPAN));
         let (step, sides) = if span < 2 * pairs { (span / 2, span % 2..span % 2 + 1) } else { (span - pairs, 0..2) };
         for side in sides {
@@ -174,10 +174,10 @@ impl Record {
             for quad in 0..QUADS {
                 put(quad, batch.quads[group][quad]);
             }
-            put(Record::FACTOR, batch.headers[0][group]);
-            put(Record::TERMS, batch.headers[1][group]);
+            put(RecordLayout::FACTOR, batch.headers[0][group]);
+            put(RecordLayout::TERMS, batch.headers[1][group]);
             if self.parts == 2 {
-                put(Record::TERMS + 1, batch.headers[2][group]);
+                put(RecordLayout::TERMS + 1, batch.headers[2][group]);
             }
         }
     }
@@ -185,7 +185,7 @@ impl Record {
 
 /// Sixteen records on their way to their rows.
 #[derive(Zeroable)]
-struct Batch {
+struct PendingRecords {
     quads: [[u32; QUADS]; LANES],
     /// The factors, and each part's terms.
     headers: [[u32; LANES]; 3],
@@ -193,19 +193,19 @@ struct Batch {
     lines: [[Line; LANES]; 2],
 }
 
-/// For each [`Order`], where each of a group's codes lies in the two vectors of its rounded values.
+/// For each [`QuadOrder`], where each of a group's codes lies in the two vectors of its rounded values.
 static LOWEST_BYTES: [[u8; 64]; 2] = {
     let (mut places, mut code) = ([[0; 64]; 2], 0);
     while code < GROUP {
         let (half, quad, byte) = (code / LANES, code / 4 % 4, code % 4);
-        places[Order::Natural as usize][code] = 4 * code as u8;
-        places[Order::Strided as usize][code] = 4 * (LANES * half + 4 * byte + quad) as u8;
+        places[QuadOrder::Natural as usize][code] = 4 * code as u8;
+        places[QuadOrder::Strided as usize][code] = 4 * (LANES * half + 4 * byte + quad) as u8;
         code += 1;
     }
     places
 };
 
-impl Scale {
+impl ScaleKind {
     /// The scales that bring these largest magnitudes within 127. An infinite one stays so.
     #[inline(always)]
     fn for_magnitudes<S: Simd>(self, s: S, largest: S::Floats) -> S::Floats {
@@ -213,8 +213,8 @@ impl Scale {
         // The floor gives zeros an inverse, and keeps products from being subnormal.
         let largest = s.max(largest, s.splat(1e-28));
         match self {
-            Scale::Exact => s.div(largest, s.splat(127.0)),
-            Scale::PowerOfTwo => {
+            ScaleKind::Exact => s.div(largest, s.splat(127.0)),
+            ScaleKind::PowerOfTwo => {
                 // Anything below 127.5 rounds to a code that fits.
                 let least = s.as_bytes(s.mul(largest, s.splat(1.0 / 127.49)));
                 s.as_floats(s.and(s.add_integers(least, s.splat_quad(MANTISSA)), s.splat_quad(!MANTISSA)))

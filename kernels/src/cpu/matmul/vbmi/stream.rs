@@ -8,25 +8,25 @@ use super::{
     array,
     fields::{TwoSpans, own_bytes},
     formats::{GroupFormat, record_of},
-    tile::{Weights, add_groups},
-    walk::Walk,
+    read_order::ReadOrder,
+    tile::{LaneWeights, add_groups},
 };
 use crate::{
     Phase,
     cpu::{
-        Kernel, Panel, Strip,
-        isa::{Features, compiled_for, with_permutes},
-        matmul::{encoding::Encoding, multiply::Product},
-        simd::{LANES, Line, Permutes},
+        MatmulKernel, Panel, Strip,
+        isa::{IsaFeatures, compiled_for, with_permutes},
+        matmul::{encoding::InputEncoding, multiply::StripProduct},
+        simd::{LANES, LINE_BYTES, Line, Permutes},
         unpack::{Padding, SPAN, with_format},
     },
 };
 
-pub(crate) static KERNEL: Kernel = Kernel {
+pub(crate) static KERNEL: MatmulKernel = MatmulKernel {
     name: "vbmi-stream",
-    features: &[Features::Vbmi, Features::VbmiAndBf16],
+    features: &[IsaFeatures::Vbmi, IsaFeatures::VbmiAndBf16],
     phases: &[Phase::Decode],
-    encoding: |format| record_of(format).map(Encoding::RecordsInLanes),
+    encoding: |format| record_of(format).map(InputEncoding::RecordsInLanes),
     multiply: |products, out, panel| {
         with_format!(groups products[0].weight.format(), F => {
             with_permutes!(products[0].input.isa, s => multiply::<_, F>(s, products, out, panel))
@@ -35,7 +35,7 @@ pub(crate) static KERNEL: Kernel = Kernel {
 };
 
 /// Rows of activations that meet one unpacking.
-const MOST_ROWS: usize = 16;
+const MAX_ROWS: usize = 16;
 /// Rows of each run that meet a chunk of the activations while it is in the first-level cache, and whose lanes are then
 /// summed together.
 const BLOCK: usize = LANES / 2;
@@ -43,16 +43,16 @@ const BLOCK: usize = LANES / 2;
 /// The sums of a block.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
-struct Sums {
+struct BlockSums {
     /// For each row that is under way, each input and each run. A row leaves its own at zero.
-    open: [[Line; 2]; BLOCK * MOST_ROWS],
+    open: [[Line; 2]; BLOCK * MAX_ROWS],
     /// For each input and each row: the lanes of [`TwoSpans`], with one run's in each span's place.
-    folded: [[Line; BLOCK]; MOST_ROWS],
+    folded: [[Line; BLOCK]; MAX_ROWS],
 }
 
 /// Some rows of a strip, which are read in order.
 #[derive(Clone, Copy)]
-struct Run<'a> {
+struct WeightRows<'a> {
     /// The matrix from the strip's first row on.
     bytes: &'a [u8],
     /// The offset in those at which it ends.
@@ -66,7 +66,12 @@ struct Run<'a> {
 }
 
 /// Multiplies by two equally shaped strips, or by the two halves of one.
-fn multiply<S: Permutes, F: GroupFormat>(s: S, products: &[Product<'_>], out: &mut [&mut [Strip]], panel: &mut Panel) {
+fn multiply<S: Permutes, F: GroupFormat>(
+    s: S,
+    products: &[StripProduct<'_>],
+    out: &mut [&mut [Strip]],
+    panel: &mut Panel,
+) {
     let (product, row_bytes) = (&products[0], products[0].weight.row_bytes());
     let length = match (products.len(), product.height()) {
         (2, height) => height,
@@ -76,40 +81,42 @@ fn multiply<S: Permutes, F: GroupFormat>(s: S, products: &[Product<'_>], out: &m
     let run = |out: usize, first: usize| {
         let end = (first + length) * row_bytes;
         let next = products[out].after(product.height()).wrapping_add(first * row_bytes).wrapping_sub(end);
-        Run { bytes: products[out].bytes_from(0), end, next, out, first }
+        WeightRows { bytes: products[out].bytes_from(0), end, next, out, first }
     };
     let runs = [run(0, 0), if products.len() == 2 { run(1, 0) } else { run(0, length) }];
-    let (columns, lines_of) = (product.weight.columns(), product.input.viewer(Encoding::RecordsInLanes(F::RECORD)));
-    let sums: &mut Sums = &mut cast_slice_mut(&mut panel.0[..size_of::<Sums>() / size_of::<Line>()])[0];
-    for (turn, rows) in product.rows.chunks(MOST_ROWS).enumerate() {
-        let mut inputs = [&[][..]; MOST_ROWS];
+    let (columns, lines_of) =
+        (product.weight.columns(), product.input.row_reader(InputEncoding::RecordsInLanes(F::RECORD)));
+    let sums: &mut BlockSums = &mut cast_slice_mut(&mut panel.0[..size_of::<BlockSums>() / LINE_BYTES])[0];
+    for (chunk_index, rows) in product.rows.chunks(MAX_ROWS).enumerate() {
+        let mut inputs = [&[][..]; MAX_ROWS];
         for (input, &row) in inputs.iter_mut().zip(rows) {
             *input = lines_of(row);
         }
-        let input_bytes = rows.len() * F::RECORD.words() * size_of::<Line>();
-        let walk = Walk::new(row_bytes, 2 * F::SPAN_BYTES, columns / (2 * SPAN), input_bytes, S::PREFETCH_BYTES);
-        let stream = Stream { runs, row_bytes, height: product.height(), columns, inputs: &inputs[..rows.len()], walk };
-        if rows.len() == 1 && walk.chunks == 1 {
-            stream.multiply::<S, F, true>(s, length, sums, out, turn * MOST_ROWS);
+        let input_bytes = rows.len() * F::RECORD.words() * LINE_BYTES;
+        let order = ReadOrder::new(row_bytes, 2 * F::SPAN_BYTES, columns / (2 * SPAN), input_bytes, S::PREFETCH_BYTES);
+        let stream =
+            GemvOperands { runs, row_bytes, height: product.height(), columns, inputs: &inputs[..rows.len()], order };
+        if rows.len() == 1 && order.chunks == 1 {
+            stream.multiply::<S, F, true>(s, length, sums, out, chunk_index * MAX_ROWS);
         } else {
-            stream.multiply::<S, F, false>(s, length, sums, out, turn * MOST_ROWS);
+            stream.multiply::<S, F, false>(s, length, sums, out, chunk_index * MAX_ROWS);
         }
     }
 }
 
 /// Two runs of weights, and the rows of activations that they meet.
 #[derive(Clone, Copy)]
-struct Stream<'a> {
-    runs: [Run<'a>; 2],
+struct GemvOperands<'a> {
+    runs: [WeightRows<'a>; 2],
     row_bytes: usize,
     /// The rows in a strip. A run's rows past those repeat the last.
     height: usize,
     columns: usize,
     inputs: &'a [&'a [Line]],
-    walk: Walk,
+    order: ReadOrder,
 }
 
-impl Stream<'_> {
+impl GemvOperands<'_> {
     /// Multiplies `length` rows of each run, into the outputs from `first_input` on.
     ///
     /// A `SINGLE` input in one chunk is the usual case. It needs no loops over either, and keeps its sums in registers.
@@ -117,16 +124,17 @@ impl Stream<'_> {
         &self,
         s: S,
         length: usize,
-        sums: &mut Sums,
+        sums: &mut BlockSums,
         out: &mut [&mut [Strip]],
         first_input: usize,
     ) {
         compiled_for!(s, {
             let (mut stream, mut padding) = (*self, [Padding::new(), Padding::new()]);
             if SINGLE {
-                (stream.inputs, stream.walk.chunks) = (&stream.inputs[..1], 1);
+                (stream.inputs, stream.order.chunks) = (&stream.inputs[..1], 1);
             }
-            sums.open[..stream.inputs.len() * if stream.walk.chunks == 1 { 1 } else { BLOCK }].fill(Zeroable::zeroed());
+            sums.open[..stream.inputs.len() * if stream.order.chunks == 1 { 1 } else { BLOCK }]
+                .fill(Zeroable::zeroed());
             for first in (0..length).step_by(BLOCK) {
                 stream.multiply_block::<S, F, SINGLE>(s, first..length.min(first + BLOCK), sums, &mut padding);
                 for (input, folded) in sums.folded[..stream.inputs.len()].iter().enumerate() {
@@ -145,19 +153,17 @@ impl Stream<'_> {
         &self,
         s: S,
         block: Range<usize>,
-        sums: &mut Sums,
+        sums: &mut BlockSums,
         padding: &mut [Padding; 2],
     ) {
-        let Stream { runs, row_bytes, height, columns, inputs, walk } = *self;
+        let GemvOperands { runs, row_bytes, height, columns, inputs, order } = *self;
         let (words, whole_pairs) = (F::RECORD.words(), columns / (2 * SPAN));
         assert!(inputs.iter().all(|input| input.len() >= whole_pairs * words));
-        assert!(
-            runs.iter().all(|run| run.bytes.len() >= height * row_bytes)
-                && whole_pairs * 2 * F::SPAN_BYTES <= row_bytes
-        );
-        let open_stride = if walk.chunks == 1 { 0 } else { inputs.len() };
-        for chunk in 0..walk.chunks {
-            let (pairs, (early_rows, aheads)) = (walk.pairs(chunk), walk.ahead(chunk, block.len()));
+        assert!(runs.iter().all(|run| run.bytes.len() >= height * row_bytes));
+        assert!(whole_pairs * 2 * F::SPAN_BYTES <= row_bytes);
+        let open_stride = if order.chunks == 1 { 0 } else { inputs.len() };
+        for chunk in 0..order.chunks {
+            let (pairs, (early_rows, aheads)) = (order.pairs(chunk), order.ahead(chunk, block.len()));
             for (place, row) in block.clone().enumerate() {
                 let mut in_registers = [Zeroable::zeroed()];
                 let open =
@@ -178,15 +184,11 @@ impl Stream<'_> {
                     });
                     for (input, open) in inputs.iter().zip(&mut *open) {
                         // SAFETY: every input has records for each pair, as checked above.
-                        add::<S, F, 2>(
-                            s,
-                            &weights,
-                            unsafe { input.get_unchecked(pair * words..(pair + 1) * words) },
-                            open,
-                        );
+                        let records = unsafe { input.get_unchecked(pair * words..(pair + 1) * words) };
+                        add::<S, F, 2>(s, &weights, records, open);
                     }
                 }
-                if chunk + 1 == walk.chunks {
+                if chunk + 1 == order.chunks {
                     for (open, folded) in open.iter_mut().zip(&mut sums.folded) {
                         let both = array!(run in 0..2 => s.as_bytes(s.floats(open[run].0)));
                         folded[place % BLOCK].0 = s.to_array(s.as_floats(add_interleaved(s, 8, both[0], both[1])));
@@ -219,8 +221,8 @@ impl Stream<'_> {
 /// Fetches `count` bytes, and moves on past them. Leaving out some lines would halve the speed.
 #[inline(always)]
 fn fetch<S: Permutes>(s: S, next: &mut *const u8, count: usize) {
-    for line in 0..count.div_ceil(size_of::<Line>()) {
-        s.prefetch(next.wrapping_add(line * size_of::<Line>()));
+    for line in 0..count.div_ceil(LINE_BYTES) {
+        s.prefetch(next.wrapping_add(line * LINE_BYTES));
     }
     *next = next.wrapping_add(count);
 }
@@ -228,7 +230,7 @@ fn fetch<S: Permutes>(s: S, next: &mut *const u8, count: usize) {
 #[inline(always)]
 fn add<S: Permutes, F: GroupFormat, const SETS: usize>(
     s: S,
-    weights: &[Weights<S>; SETS],
+    weights: &[LaneWeights<S>; SETS],
     records: &[Line],
     sums: &mut [Line; SETS],
 ) {

@@ -2,7 +2,7 @@
 
 use std::sync::atomic::{Ordering, compiler_fence};
 
-use super::record::{Record, Scale, Zero};
+use super::record::{RecordLayout, ScaleKind, ZeroPoint};
 use crate::cpu::{
     matmul::gemm::groups::QUADS,
     simd::{Permutes, SIGNED, Simd, unroll},
@@ -10,8 +10,8 @@ use crate::cpu::{
 
 /// A group of weights in each lane.
 #[derive(Clone, Copy)]
-pub(super) struct Weights<S: Simd> {
-    /// Unsigned, in the [`Order`](super::record::Order) of the format's record.
+pub(super) struct LaneWeights<S: Simd> {
+    /// Unsigned, in the [`QuadOrder`](super::record::QuadOrder) of the format's record.
     pub quads: [S::Bytes; QUADS],
     /// For each part.
     pub scales: [S::Floats; 2],
@@ -19,15 +19,15 @@ pub(super) struct Weights<S: Simd> {
     pub minimums: [S::Floats; 2],
 }
 
-impl<S: Simd> Weights<S> {
+impl<S: Simd> LaneWeights<S> {
     #[inline(always)]
     pub fn new(quads: [S::Bytes; QUADS], scales: [S::Floats; 2]) -> Self {
-        Weights { quads, scales, minimums: scales }
+        LaneWeights { quads, scales, minimums: scales }
     }
 
     /// One of its [`vectors_of`]: the quads, each part's scales, and then each part's minimums.
     #[inline(always)]
-    pub fn vector(&self, s: S, record: Record, index: usize) -> S::Bytes {
+    pub fn vector(&self, s: S, record: RecordLayout, index: usize) -> S::Bytes {
         match index.checked_sub(QUADS) {
             None => self.quads[index],
             Some(part) if part < record.parts => s.as_bytes(self.scales[part]),
@@ -36,22 +36,22 @@ impl<S: Simd> Weights<S> {
     }
 }
 
-/// How many vectors the [`Weights`] for a record have.
-pub(super) const fn vectors_of(record: Record) -> usize {
-    QUADS + record.parts * if matches!(record.zero, Zero::Minimum) { 2 } else { 1 }
+/// How many vectors the [`LaneWeights`] for a record have.
+pub(super) const fn vectors_of(record: RecordLayout) -> usize {
+    QUADS + record.parts * if matches!(record.zero, ZeroPoint::Minimum) { 2 } else { 1 }
 }
 
 /// Any unsigned byte, for [`Simd::dot`].
 const UNSIGNED: u8 = SIGNED - 1;
 
-/// Adds the products of some sets of weights and some rows to `totals`. `weights` gives a [`Weights::vector`] of a set,
+/// Adds the products of some sets of weights and some rows to `totals`. `weights` gives a [`LaneWeights::vector`] of a set,
 /// and `input` a word of a row's records.
 ///
 /// Each total takes the same steps, whatever the size of the tile.
 #[inline(always)]
 pub(super) fn add_groups<S: Permutes, const SETS: usize, const ROWS: usize>(
     s: S,
-    record: Record,
+    record: RecordLayout,
     weights: impl Fn(usize, usize) -> S::Bytes,
     input: impl Fn(usize, usize) -> S::Bytes,
     totals: &mut [[S::Floats; SETS]; ROWS],
@@ -68,9 +68,9 @@ pub(super) fn add_groups<S: Permutes, const SETS: usize, const ROWS: usize>(
         for row in 0..ROWS {
             if QUAD.is_multiple_of(part_quads) {
                 sums[row] = match (record.zero, record.scale) {
-                    (Zero::Bias(_), _) => [input(row, Record::TERMS + part); SETS],
-                    (Zero::Minimum, Scale::PowerOfTwo) => [input(row, Record::FACTOR); SETS],
-                    (Zero::Minimum, Scale::Exact) => zeros[0],
+                    (ZeroPoint::Bias(_), _) => [input(row, RecordLayout::TERMS + part); SETS],
+                    (ZeroPoint::Minimum, ScaleKind::PowerOfTwo) => [input(row, RecordLayout::FACTOR); SETS],
+                    (ZeroPoint::Minimum, ScaleKind::Exact) => zeros[0],
                 };
             }
             if splits && QUAD == QUADS / 2 {
@@ -92,20 +92,20 @@ pub(super) fn add_groups<S: Permutes, const SETS: usize, const ROWS: usize>(
             let (mut scales, mut minimums) = ([s.zeros(); SETS], [s.zeros(); SETS]);
             for set in 0..SETS {
                 scales[set] = s.as_floats(weights(set, QUADS + part));
-                if record.zero == Zero::Minimum {
+                if record.zero == ZeroPoint::Minimum {
                     minimums[set] = s.as_floats(weights(set, QUADS + record.parts + part));
                 }
             }
             for row in 0..ROWS {
-                let factor = s.as_floats(input(row, Record::FACTOR));
+                let factor = s.as_floats(input(row, RecordLayout::FACTOR));
                 for set in 0..SETS {
                     let (sum, total) = (s.add_integers(sums[row][set], first_halves[row][set]), &mut totals[row][set]);
                     let products = match record.scale {
-                        Scale::Exact => s.mul(s.integers_to_floats(sum), factor),
-                        Scale::PowerOfTwo => s.sub(s.as_floats(sum), factor),
+                        ScaleKind::Exact => s.mul(s.integers_to_floats(sum), factor),
+                        ScaleKind::PowerOfTwo => s.sub(s.as_floats(sum), factor),
                     };
-                    if record.zero == Zero::Minimum {
-                        *total = s.mul_add(minimums[set], s.as_floats(input(row, Record::TERMS + part)), *total);
+                    if record.zero == ZeroPoint::Minimum {
+                        *total = s.mul_add(minimums[set], s.as_floats(input(row, RecordLayout::TERMS + part)), *total);
                     }
                     *total = s.mul_add(products, scales[set], *total);
                     if ROWS > 1 {

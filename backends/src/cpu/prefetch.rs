@@ -9,28 +9,34 @@ use offload_placement::{DeviceId, NodeId, Op, Plan};
 
 use super::{
     feed_forward::{piece_rows, piece_strips},
-    linear::{MOST_TOGETHER, locate},
-    sharing::Sharing,
+    linear::{MAX_FUSED_MATRICES, find_in_lists},
+    matmul_split::MatmulSplit,
     team::first_piece,
 };
 use crate::disk::HostWeights;
 
 /// The addresses of the two runs of weights that a thread reads first. They are only fetched, never read.
-pub(super) type FirstReads = [Range<usize>; 2];
+pub(super) type PrefetchRanges = [Range<usize>; 2];
 
 /// The most of each run that is fetched. More gained nothing on Zen 5, and few waits last that long.
-const MOST_BYTES: usize = 128 << 10;
+const MAX_PREFETCH_BYTES: usize = 128 << 10;
 
 /// For each thread and each node, what it reads first in the next node on `device` that multiplies.
-pub(super) fn first_reads(plan: &Plan, device: DeviceId, files: &HostWeights, threads: usize) -> Vec<Vec<FirstReads>> {
+pub(super) fn prefetch_ranges(
+    plan: &Plan,
+    device: DeviceId,
+    files: &HostWeights,
+    threads: usize,
+) -> Vec<Vec<PrefetchRanges>> {
     let nodes: Vec<NodeId> = plan.nodes_on(device).map(|(id, _)| id).collect();
     let of_thread = |thread: usize| {
-        let (mut reads, mut next) = (vec![FirstReads::default(); plan.program().nodes().len()], FirstReads::default());
+        let (mut reads, mut next) =
+            (vec![PrefetchRanges::default(); plan.program().nodes().len()], PrefetchRanges::default());
         for &id in nodes.iter().rev() {
             reads[id.0] = next.clone();
             if plan.disk().block_of.contains_key(&id) {
-                next = FirstReads::default();
-            } else if let Some(own) = first_reads_of(plan, id, files, [thread, threads]) {
+                next = PrefetchRanges::default();
+            } else if let Some(own) = first_ranges_of(plan, id, files, [thread, threads]) {
                 next = own;
             }
         }
@@ -40,11 +46,16 @@ pub(super) fn first_reads(plan: &Plan, device: DeviceId, files: &HostWeights, th
 }
 
 /// `None` for a node that multiplies nothing.
-fn first_reads_of(plan: &Plan, id: NodeId, files: &HostWeights, [thread, threads]: [usize; 2]) -> Option<FirstReads> {
+fn first_ranges_of(
+    plan: &Plan,
+    id: NodeId,
+    files: &HostWeights,
+    [thread, threads]: [usize; 2],
+) -> Option<PrefetchRanges> {
     let matrix = |tensor| files.matrix(plan.program(), tensor, 0);
     let weights: Vec<Weight<'_>> = match &plan.program()[id].op {
         Op::Linear { projections, .. } => {
-            projections.iter().take(MOST_TOGETHER).map(|each| matrix(each.weight)).collect()
+            projections.iter().take(MAX_FUSED_MATRICES).map(|each| matrix(each.weight)).collect()
         }
         Op::Route { router, .. } => vec![matrix(*router)],
         Op::Ffn(gated) => {
@@ -53,14 +64,14 @@ fn first_reads_of(plan: &Plan, id: NodeId, files: &HostWeights, [thread, threads
             return Some(strips.map(|(tensor, strip)| addresses(matrix(tensor), strip * STRIP_ROWS)));
         }
         // Which experts are read is not known in time.
-        Op::Experts(_) | Op::HeadLinear { .. } => return Some(FirstReads::default()),
+        Op::Experts(_) | Op::HeadLinear { .. } => return Some(PrefetchRanges::default()),
         _ => return None,
     };
-    let sharing = Sharing::new(threads, 1, weights.iter().map(Weight::rows).sum());
-    let counts = weights.iter().map(|weight| sharing.pieces(weight.rows()));
-    let mut reads = FirstReads::default();
-    if let Some((index, piece)) = locate(counts.clone(), first_piece(counts.sum(), thread, threads)) {
-        for (run, strip) in reads.iter_mut().zip(sharing.strips(piece, weights[index].rows())) {
+    let split = MatmulSplit::new(threads, 1, weights.iter().map(Weight::rows).sum());
+    let counts = weights.iter().map(|weight| split.pieces(weight.rows()));
+    let mut reads = PrefetchRanges::default();
+    if let Some((index, piece)) = find_in_lists(counts.clone(), first_piece(counts.sum(), thread, threads)) {
+        for (run, strip) in reads.iter_mut().zip(split.strips(piece, weights[index].rows())) {
             *run = addresses(weights[index], strip.start);
         }
     }
@@ -69,5 +80,5 @@ fn first_reads_of(plan: &Plan, id: NodeId, files: &HostWeights, [thread, threads
 
 fn addresses(weight: Weight<'_>, first_row: usize) -> Range<usize> {
     let bytes = weight.slice(first_row.min(weight.rows())..weight.rows()).bytes();
-    bytes.as_ptr().addr()..bytes.as_ptr().addr() + bytes.len().min(MOST_BYTES)
+    bytes.as_ptr().addr()..bytes.as_ptr().addr() + bytes.len().min(MAX_PREFETCH_BYTES)
 }

@@ -11,7 +11,7 @@ const CACHED_BYTES: usize = 28 << 10;
 const CHUNK_BYTES: usize = 14 << 10;
 
 #[derive(Clone, Copy)]
-pub(super) struct Walk {
+pub(super) struct ReadOrder {
     row_bytes: usize,
     pair_bytes: usize,
     /// Whole pairs of spans in a row.
@@ -25,22 +25,22 @@ pub(super) struct Walk {
 
 /// What to fetch during a chunk of a row.
 #[derive(Clone, Copy)]
-pub(super) struct Ahead {
+pub(super) struct PrefetchTarget {
     /// Its offset from the start of that row. It may wrap around to an earlier row.
     pub offset: usize,
     /// How much longer it is than the chunk.
     pub extra: usize,
 }
 
-impl Walk {
+impl ReadOrder {
     /// `input_bytes` is the size of all the activations for a pair of spans, and `distance` is in bytes.
-    pub fn new(row_bytes: usize, pair_bytes: usize, pairs: usize, input_bytes: usize, distance: usize) -> Walk {
+    pub fn new(row_bytes: usize, pair_bytes: usize, pairs: usize, input_bytes: usize, distance: usize) -> ReadOrder {
         if pairs * input_bytes <= CACHED_BYTES {
-            return Walk { row_bytes, pair_bytes, pairs, chunks: 1, chunk_pairs: pairs, distance };
+            return ReadOrder { row_bytes, pair_bytes, pairs, chunks: 1, chunk_pairs: pairs, distance };
         }
         let chunk_pairs = pairs.div_ceil(pairs.div_ceil(CHUNK_BYTES / input_bytes));
         let distance = distance.div_ceil(chunk_pairs * pair_bytes);
-        Walk { row_bytes, pair_bytes, pairs, chunks: pairs.div_ceil(chunk_pairs), chunk_pairs, distance }
+        ReadOrder { row_bytes, pair_bytes, pairs, chunks: pairs.div_ceil(chunk_pairs), chunk_pairs, distance }
     }
 
     #[inline(always)]
@@ -50,12 +50,12 @@ impl Walk {
 
     /// For a chunk of a block of `rows`: how many of them fetch the first of two things, while the rest fetch the second.
     #[inline(always)]
-    pub fn ahead(&self, chunk: usize, rows: usize) -> (usize, [Ahead; 2]) {
+    pub fn ahead(&self, chunk: usize, rows: usize) -> (usize, [PrefetchTarget; 2]) {
         if self.chunks == 1 {
-            return (rows, [Ahead { offset: self.distance, extra: 0 }; 2]);
+            return (rows, [PrefetchTarget { offset: self.distance, extra: 0 }; 2]);
         }
         let distance = self.distance.min(rows);
-        let ahead = |later_chunk: usize, rows_back: usize| Ahead {
+        let ahead = |later_chunk: usize, rows_back: usize| PrefetchTarget {
             offset: (distance * self.row_bytes + self.start(later_chunk)).wrapping_sub(rows_back * self.row_bytes),
             // A chunk need not start on a cache line, so it may touch one more than its size fills.
             extra: self.bytes(later_chunk).saturating_sub(self.bytes(chunk)) + 1,

@@ -6,7 +6,7 @@ use super::{
     Isa,
     isa::{compiled_for, with_bf16, with_simd},
     matmul::gemv::prefetch_after,
-    simd::{LANES, Line, Simd},
+    simd::{LANES, LINE_BYTES, Simd},
     unpack::line_at,
 };
 use crate::{Format, Phase};
@@ -16,7 +16,7 @@ pub fn read_all(isa: Isa, bytes: &[u8]) {
     let (first, second) = bytes.split_at(bytes.len() / 2);
     with_simd!(floats isa, s => compiled_for!(s, {
         let mut all = s.splat_quad(0);
-        for (first, second) in first.chunks_exact(size_of::<Line>()).zip(second.chunks_exact(size_of::<Line>())) {
+        for (first, second) in first.chunks_exact(LINE_BYTES).zip(second.chunks_exact(LINE_BYTES)) {
             for line in [first, second] {
                 prefetch_after(s, line.as_ptr(), line.len());
                 all = s.or(all, line_at(s, line));
@@ -35,7 +35,11 @@ pub fn multiply_in_registers(isa: Isa, format: Format, phase: Phase, count: usiz
             })
         }));
     }
-    let in_floats = || with_simd!(floats isa, s => compiled_for!(s, repeat(s, count, LANES, #[inline(always)] |x, sum| s.mul_add(x, x, sum))));
+    let in_floats = || {
+        with_simd!(floats isa, s => compiled_for!(s, {
+            repeat(s, count, LANES, #[inline(always)] |x, sum| s.mul_add(x, x, sum))
+        }))
+    };
     if (format, phase) != (Format::BF16, Phase::Prefill) {
         return in_floats();
     }

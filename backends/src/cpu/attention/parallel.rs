@@ -9,20 +9,20 @@ use offload_kernels::{
 };
 use offload_placement::CpuWorkspace;
 
-use super::{run_of, sequences};
+use super::{nth_range, sequences};
 use crate::cpu::{
     memory::{Table, block},
-    workers::{Room, Scratch, Workers},
+    workers::{ScratchBuffer, ThreadScratch, Workers},
 };
 
 /// The fewest pages that are worth a piece of their own.
-const LEAST_PART_PAGES: usize = 4;
+const MIN_PART_PAGES: usize = 4;
 
 /// Query heads that are worth a piece of their own, where very many read one KV head.
-pub(super) const LEAST_PIECE_HEADS: usize = 12;
+pub(super) const MIN_PIECE_HEADS: usize = 12;
 
 /// What each row attends to: a run of a list of cached entries.
-pub(super) trait Context: Sync {
+pub(super) trait AttentionSource: Sync {
     /// Names the row's list. Neighbouring rows that have the same one share their reading of it.
     fn list_of(&self, row: usize) -> usize;
     /// The part of its list that the row sees.
@@ -30,12 +30,12 @@ pub(super) trait Context: Sync {
     /// Writes one head of a row's queries, unscaled.
     fn query(&self, row: usize, head: usize, out: &mut [f32]);
     /// Lets `queries` attend to one KV head of the list of `last_row`, which is the last of their rows.
-    fn attend(&self, last_row: usize, kv_head: usize, queries: &mut [Query], room: &mut Room);
+    fn attend(&self, last_row: usize, kv_head: usize, queries: &mut [Query], buffer: &mut ScratchBuffer);
 }
 
 /// One node's heads, and how they are best cut apart.
-pub(super) struct Pieces<'a, C> {
-    pub context: &'a C,
+pub(super) struct ParallelAttention<'a, C> {
+    pub source: &'a C,
     pub isa: Isa,
     pub heads: usize,
     pub kv_heads: usize,
@@ -43,20 +43,20 @@ pub(super) struct Pieces<'a, C> {
     pub scale: f32,
     pub sinks: Option<&'a [f32]>,
     /// Queries that meet one reading of the list.
-    pub turn_queries: usize,
+    pub pass_queries: usize,
     /// The fewest heads of a generated row that are worth a reading of their own.
-    pub least_heads: usize,
+    pub min_heads: usize,
     pub out: Table<'a, f32>,
 }
 
-impl<C: Context> Pieces<'_, C> {
+impl<C: AttentionSource> ParallelAttention<'_, C> {
     pub fn run(&self, workers: &mut Workers<'_>, rows: usize, partial: &mut [u8]) {
         match workers.phase {
-            Phase::Prefill => self.attend_prompt(workers, rows),
+            Phase::Prefill => self.prefill(workers, rows),
             Phase::Decode => {
                 for wave in 0..rows.div_ceil(CpuWorkspace::ATTENTION_ROWS) {
                     let rows = block(wave, CpuWorkspace::ATTENTION_ROWS, rows);
-                    self.attend_generated(workers, rows, cast_slice_mut(partial));
+                    self.decode(workers, rows, cast_slice_mut(partial));
                 }
             }
         }
@@ -74,84 +74,90 @@ impl<C: Context> Pieces<'_, C> {
     fn attend_rows(
         &self,
         [rows, heads, positions]: [Range<usize>; 3],
-        scratch: &mut Scratch,
+        scratch: &mut ThreadScratch,
         finish: impl Fn(usize, usize, &Query),
     ) {
         let (count, kv_head) = (rows.len() * heads.len(), heads.start / self.heads_per_kv());
         let name = |index: usize| (rows.start + index / heads.len(), heads.start + index % heads.len());
-        for turn in 0..count.div_ceil(self.turn_queries) {
-            let names = block(turn, self.turn_queries, count).map(name);
+        for pass in 0..count.div_ceil(self.pass_queries) {
+            let names = block(pass, self.pass_queries, count).map(name);
             let queries = &mut scratch.queries[..names.len()];
             for (query, (row, head)) in queries.iter_mut().zip(names.clone()) {
-                let visible = self.context.visible(row);
+                let visible = self.source.visible(row);
                 let seen = visible.start.max(positions.start)..visible.end.min(positions.end);
                 let vector = query.start(self.key_dim, seen);
-                self.context.query(row, head, vector);
+                self.source.query(row, head, vector);
                 vector.iter_mut().for_each(|value| *value *= self.scale);
                 if let Some(sinks) = self.sinks.filter(|_| positions.contains(&visible.start)) {
                     query.add_sink(sinks[head]);
                 }
             }
-            self.context.attend(rows.end - 1, kv_head, queries, &mut scratch.room);
-            queries.iter().zip(names).for_each(|(query, (row, head))| finish(row, head, query));
+            self.source.attend(rows.end - 1, kv_head, queries, &mut scratch.buffer);
+            for (query, (row, head)) in queries.iter().zip(names) {
+                finish(row, head, query);
+            }
         }
     }
 
-    fn attend_prompt(&self, workers: &mut Workers<'_>, rows: usize) {
+    fn prefill(&self, workers: &mut Workers<'_>, rows: usize) {
         let group = self.heads_per_kv();
         // Three rows of 32, 64 or 128 heads make whole turns of 48.
-        let block_rows = if 2 * group > self.turn_queries { 3 } else { self.turn_queries / group };
+        let block_rows = if 2 * group > self.pass_queries { 3 } else { self.pass_queries / group };
         let blocks = rows.div_ceil(block_rows);
         workers.team.run(self.kv_heads * blocks, |piece, scratch| {
             // Later rows see more, so they go first and the short pieces even out the end.
             let rows = block(blocks - 1 - piece % blocks, block_rows, rows);
-            for rows in sequences(rows, |row| self.context.list_of(row)) {
-                self.attend_rows([rows, run_of(piece / blocks, group), 0..usize::MAX], scratch, |row, head, query| {
-                    // SAFETY: each row and head is one piece's.
-                    query.finish(unsafe { self.out.cells(row, run_of(head, self.value_dim())) });
-                });
+            for rows in sequences(rows, |row| self.source.list_of(row)) {
+                self.attend_rows(
+                    [rows, nth_range(piece / blocks, group), 0..usize::MAX],
+                    scratch,
+                    |row, head, query| {
+                        // SAFETY: each row and head is one piece's.
+                        query.finish(unsafe { self.out.cells(row, nth_range(head, self.value_dim())) });
+                    },
+                );
             }
         });
     }
 
     /// A generated row's positions in parts, which depend on its position alone.
     fn parts(&self, row: usize) -> impl ExactSizeIterator<Item = Range<usize>> + use<C> {
-        let visible = self.context.visible(row);
+        let visible = self.source.visible(row);
         let pages = visible.start / PAGE_TOKENS..visible.end.div_ceil(PAGE_TOKENS);
-        let size = pages.len().div_ceil(CpuWorkspace::ATTENTION_PARTS).max(LEAST_PART_PAGES);
+        let size = pages.len().div_ceil(CpuWorkspace::ATTENTION_PARTS).max(MIN_PART_PAGES);
         pages.step_by(size).map(move |page| page * PAGE_TOKENS..(page + size) * PAGE_TOKENS)
     }
 
-    fn attend_generated(&self, workers: &mut Workers<'_>, rows: Range<usize>, partial: &mut [f32]) {
+    fn decode(&self, workers: &mut Workers<'_>, rows: Range<usize>, partial: &mut [f32]) {
         let (heads, kv_heads, value_dim, group) = (self.heads, self.kv_heads, self.value_dim(), self.heads_per_kv());
-        let most_parts = rows.clone().map(|row| self.parts(row).len()).max().unwrap_or(0);
+        let max_parts = rows.clone().map(|row| self.parts(row).len()).max().unwrap_or(0);
         // For each row and head, each part's result and then the logarithm of its weight.
-        let results = Table::new(partial, rows.len() * heads, most_parts * (value_dim + 1));
+        let results = Table::new(partial, rows.len() * heads, max_parts * (value_dim + 1));
         let results_row = |row: usize, head: usize| (row - rows.start) * heads + head;
         // The heads of a KV head share their reading of it, so they are cut apart only to occupy every thread.
-        let slices = workers.team.threads().div_ceil(rows.len() * kv_heads * most_parts);
-        let slice_heads = group.div_ceil(slices.min(group / self.least_heads).max(1));
+        let slices = workers.team.threads().div_ceil(rows.len() * kv_heads * max_parts);
+        let slice_heads = group.div_ceil(slices.min(group / self.min_heads).max(1));
         let slices = group.div_ceil(slice_heads);
-        workers.team.run(rows.len() * kv_heads * most_parts * slices, |piece, scratch| {
+        workers.team.run(rows.len() * kv_heads * max_parts * slices, |piece, scratch| {
             let (piece, slice) = (piece / slices, block(piece % slices, slice_heads, group));
             let (row, kv_head, part) =
-                (rows.start + piece / most_parts / kv_heads, piece / most_parts % kv_heads, piece % most_parts);
+                (rows.start + piece / max_parts / kv_heads, piece / max_parts % kv_heads, piece % max_parts);
             let Some(positions) = self.parts(row).nth(part) else { return };
             let heads = kv_head * group + slice.start..kv_head * group + slice.end;
             self.attend_rows([row..row + 1, heads, positions], scratch, |row, head, query| {
                 // SAFETY: each row, head and part is one piece's.
-                let result = unsafe { results.cells(results_row(row, head), run_of(part, value_dim + 1)) };
+                let result = unsafe { results.cells(results_row(row, head), nth_range(part, value_dim + 1)) };
                 result[value_dim] = query.finish(&mut result[..value_dim]);
             });
         });
-        let piece_heads = if most_parts == 1 { heads } else { group.min(LEAST_PIECE_HEADS) };
+        let piece_heads = if max_parts == 1 { heads } else { group.min(MIN_PIECE_HEADS) };
         let pieces = heads.div_ceil(piece_heads);
         workers.team.run(rows.len() * pieces, |piece, _| {
             let row = rows.start + piece / pieces;
             for head in block(piece % pieces, piece_heads, heads) {
                 // SAFETY: each row and head is one piece's.
                 let (parts, out) =
-                    unsafe { (results.row(results_row(row, head)), self.out.cells(row, run_of(head, value_dim))) };
+                    unsafe { (results.row(results_row(row, head)), self.out.cells(row, nth_range(head, value_dim))) };
                 self.merge(&parts[..self.parts(row).len() * (value_dim + 1)], out);
             }
         });
@@ -162,6 +168,8 @@ impl<C: Context> Pieces<'_, C> {
         let largest = parts.clone().map(|part| part[value_dim]).fold(f32::MIN, f32::max);
         let total: f32 = parts.clone().map(|part| (part[value_dim] - largest).exp()).sum();
         out.fill(0.0);
-        parts.for_each(|part| add_scaled(self.isa, out, part, (part[value_dim] - largest).exp() / total));
+        for part in parts {
+            add_scaled(self.isa, out, part, (part[value_dim] - largest).exp() / total);
+        }
     }
 }

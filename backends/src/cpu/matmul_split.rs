@@ -13,12 +13,12 @@ const STREAMED_ROWS: usize = 16;
 /// Up to these many rows, a strip takes time in proportion to its height.
 const FEW_ROWS: usize = 4;
 /// With fewer rows in a block, unpacking the weights again would cost more than idle threads do.
-const LEAST_BLOCK_ROWS: usize = 32;
+const MIN_BLOCK_ROWS: usize = 32;
 /// The fewest rows of weights in a strip. Kernels that work on more at once take as long as for those, and no longer.
-const LEAST_HEIGHT: usize = 8;
+const MIN_HEIGHT: usize = 8;
 
 #[derive(Clone, Copy)]
-pub(super) struct Sharing {
+pub(super) struct MatmulSplit {
     /// Rows of activations in a piece.
     pub block_rows: usize,
     /// Rows of weights in a strip.
@@ -27,26 +27,26 @@ pub(super) struct Sharing {
     strips_per_piece: usize,
 }
 
-impl Sharing {
+impl MatmulSplit {
     /// For `rows` rows of activations times matrices with `outputs` rows in all.
     pub fn new(threads: usize, rows: usize, outputs: usize) -> Self {
-        let mut sharing = Sharing::whole_strips(threads, rows, outputs);
-        while rows <= FEW_ROWS && sharing.height > LEAST_HEIGHT && sharing.pieces(outputs) < threads {
-            sharing.height /= 2;
+        let mut split = MatmulSplit::whole_strips(threads, rows, outputs);
+        while rows <= FEW_ROWS && split.height > MIN_HEIGHT && split.pieces(outputs) < threads {
+            split.height /= 2;
         }
         // Long pieces need to be several to a thread, or the last of them leave most threads waiting.
-        while sharing.block_rows > LEAST_BLOCK_ROWS && sharing.blocks(rows) * sharing.pieces(outputs) < 4 * threads {
-            sharing.block_rows /= 2;
+        while split.block_rows > MIN_BLOCK_ROWS && split.blocks(rows) * split.pieces(outputs) < 4 * threads {
+            split.block_rows /= 2;
         }
-        sharing
+        split
     }
 
     /// For results that are kept strip by strip.
     pub fn whole_strips(threads: usize, rows: usize, outputs: usize) -> Self {
         // Pieces with more rows take longer, so a thread needs more of them for the threads to end together.
-        let least_strips = if rows <= FEW_ROWS { 4 * threads } else { 16 * threads };
-        let paired = rows <= STREAMED_ROWS && outputs.div_ceil(STRIP_ROWS) >= least_strips;
-        Sharing { block_rows: BLOCK_ROWS, height: STRIP_ROWS, strips_per_piece: if paired { 2 } else { 1 } }
+        let min_strips = if rows <= FEW_ROWS { 4 * threads } else { 16 * threads };
+        let paired = rows <= STREAMED_ROWS && outputs.div_ceil(STRIP_ROWS) >= min_strips;
+        MatmulSplit { block_rows: BLOCK_ROWS, height: STRIP_ROWS, strips_per_piece: if paired { 2 } else { 1 } }
     }
 
     pub fn blocks(self, rows: usize) -> usize {
@@ -85,8 +85,8 @@ mod tests {
         for (threads, rows, outputs) in
             [(1, 1, 5), (2, 1, 32), (2, 1, 1000), (2, 300, 33), (64, 1, 1030), (64, 3, 9999)]
         {
-            let sharing = Sharing::new(threads, rows, outputs);
-            let strips = (0..sharing.pieces(outputs)).flat_map(|piece| sharing.strips(piece, outputs));
+            let split = MatmulSplit::new(threads, rows, outputs);
+            let strips = (0..split.pieces(outputs)).flat_map(|piece| split.strips(piece, outputs));
             let mut covered: Vec<usize> = strips.flatten().collect();
             covered.sort_unstable();
             assert!(covered.into_iter().eq(0..outputs));
@@ -98,8 +98,8 @@ mod tests {
         for (rows, outputs) in
             [1, 4, 128, 512].into_iter().flat_map(|rows| [512, 1024, 2048].map(|outputs| (rows, outputs)))
         {
-            let sharing = Sharing::new(64, rows, outputs);
-            assert!(sharing.blocks(rows) * sharing.pieces(outputs) >= 64, "{rows} rows, {outputs} outputs");
+            let split = MatmulSplit::new(64, rows, outputs);
+            assert!(split.blocks(rows) * split.pieces(outputs) >= 64, "{rows} rows, {outputs} outputs");
         }
     }
 }
