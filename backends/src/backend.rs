@@ -1,4 +1,4 @@
-//! What the executor asks of every device.
+//! The `Backend` trait that every device implements, with its jobs, errors and statistics.
 
 use std::{
     ops::Range,
@@ -30,7 +30,7 @@ impl BackendError {
     }
 }
 
-/// One segment of one batch.
+/// A unit of work for a device: one segment of the plan, for one batch.
 #[derive(Clone)]
 pub struct Job {
     /// An index into the plan's segments.
@@ -39,14 +39,14 @@ pub struct Job {
     pub frame: Arc<Frame>,
 }
 
-/// A job that has been started, and has yet to be finished.
+/// The handle of a job that has been started, and has yet to be finished.
 #[must_use]
 pub struct Ticket {
     /// The job.
     pub job: Job,
 }
 
-/// What a device reports of a finished segment.
+/// A device's counters for one finished segment.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct SegmentStats {
     /// Bytes of weights and KV cache that it read.
@@ -65,7 +65,7 @@ pub struct SegmentStats {
     pub disk: DiskStats,
 }
 
-/// What the disk tier reports.
+/// The disk tier's counters: reads, waits and cache hits.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct DiskStats {
     /// All that was read.
@@ -139,7 +139,7 @@ pub struct RemoteSegment {
     pub stats: SegmentStats,
 }
 
-/// How the time of a job on other ranks was spent.
+/// The timings of a job that ran on other ranks.
 #[derive(Clone, Debug)]
 pub struct RemoteWork {
     /// The time that no rank held the job, as one stretch that ends with its return.
@@ -190,12 +190,14 @@ pub trait Backend: Send {
         Err(BackendError::Failed("its caches cannot be read out".into()))
     }
 
-    /// The reverse. No page from `pages` on is held, in each pool.
+    /// Fills these items from `bytes`, as [`Backend::read_caches`] wrote them.
+    ///
+    /// In each pool, no page from `pages` on is in use.
     fn write_caches(&mut self, _items: &[CacheItem], _bytes: &[u8], _pages: [usize; 2]) -> Result<(), BackendError> {
         Err(BackendError::Failed("its caches cannot be filled".into()))
     }
 
-    /// What its expert cache has learnt, for a later run to start from.
+    /// How often its expert cache saw each expert used, for a later run to start from.
     fn expert_rates(&self) -> ExpertRates {
         ExpertRates::new()
     }

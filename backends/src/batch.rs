@@ -1,4 +1,4 @@
-//! The rows that go through the graph together.
+//! A batch: the tokens of one forward pass, with their positions, KV pages and state slots.
 
 use std::ops::Index;
 
@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::images::SequenceImages;
 
-/// One token of one sequence.
+/// One row of a batch: a token of some sequence.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Row {
     /// Its id, which is within the vocabulary.
@@ -19,7 +19,7 @@ pub struct Row {
     pub pages: u32,
 }
 
-/// Where a batch's sequences lie in one pool of KV pages.
+/// A batch's page table for one pool of KV pages.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Paging {
     /// Each sequence's pages, in order of position. Any page may stand for one that none of its rows sees.
@@ -40,10 +40,10 @@ impl Paging {
     }
 }
 
-/// The most that the step of a batch takes until it ends. A GPU's expert cache has the rest of that room.
+/// The most KV pages and rows that a batch's whole step needs. A GPU lends what is left over to its expert cache.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Outlook {
-    /// For each [`Pool`], the number from which on no page will be held.
+    /// For each [`Pool`], a bound on the numbers of the pages that will be in use.
     pub pages: [usize; 2],
     /// The rows of the whole step.
     pub rows: usize,
@@ -51,7 +51,7 @@ pub struct Outlook {
     pub prompt_rows: usize,
 }
 
-/// Rows of one phase. A sequence's rows are adjacent, and their positions count up by one.
+/// The rows of one forward pass, all in one phase. A sequence's rows are adjacent, and their positions count up by one.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Batch {
     /// The phase of every row.
@@ -84,7 +84,7 @@ impl Index<Pool> for Batch {
 }
 
 impl Batch {
-    /// See [`Batch::needs_only_likeliest`].
+    /// How many logits must be exact under [`Batch::needs_only_likeliest`].
     pub const LIKELIEST: usize = 64;
 
     /// An empty batch with room for the largest, so that filling it allocates nothing.

@@ -1,8 +1,9 @@
-//! Which items a small, fast store should hold, by how often they were used of late. No device is involved.
+//! An LFU cache policy with decaying counts. It only decides which item has which slot, and moves no data.
 
 /// Tokens after which a use counts half. Counts outlive eviction.
 const HALF_LIFE: f32 = 64.0;
 
+/// Whether an item has a slot, and whether its copy into that slot has ended.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum ItemState {
     Absent,
@@ -10,7 +11,7 @@ enum ItemState {
     Present(usize),
 }
 
-/// A fixed number of slots for items of one size. Nothing here allocates after `empty`.
+/// The bookkeeping of an LFU cache with a fixed number of equal slots. Nothing allocates after `empty`.
 #[derive(Clone, Debug)]
 pub(crate) struct CachePolicy {
     uses: Vec<f32>,
@@ -43,7 +44,7 @@ impl CachePolicy {
         }
     }
 
-    /// Lets so many tokens pass.
+    /// Decays all counts by so many tokens.
     pub fn age(&mut self, tokens: f32) {
         let decay = (-tokens / HALF_LIFE).exp2();
         // Subnormal numbers would slow this loop down a hundredfold.
@@ -76,7 +77,7 @@ impl CachePolicy {
         Some(slot)
     }
 
-    /// The copy of `item` was given up.
+    /// Frees the slot of an `item` whose copy was given up.
     pub fn withdraw(&mut self, item: usize) {
         if let ItemState::Arriving(slot) = self.states[item] {
             (self.states[item], self.holders[slot]) = (ItemState::Absent, None);
@@ -90,7 +91,7 @@ impl CachePolicy {
         }
     }
 
-    /// The copy of `item` has ended.
+    /// Marks the copy of `item` as ended, so that it can be read.
     pub fn arrived(&mut self, item: usize) {
         if let ItemState::Arriving(slot) = self.states[item] {
             self.states[item] = ItemState::Present(slot);

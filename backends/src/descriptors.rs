@@ -1,4 +1,4 @@
-//! The process's limit on open files.
+//! Raises the process's limit on open files.
 
 /// Raises the limit to 65,536 where it may. The usual one is 1,024, or 256 on macOS, and each of a model's files and
 /// each allocation on the NPU holds a descriptor.

@@ -1,4 +1,4 @@
-//! What the host holds of one batch in flight.
+//! The host's buffers for one batch in flight: its rows, and the mailboxes that carry values between devices.
 
 use std::{
     sync::{
@@ -12,7 +12,7 @@ use offload_placement::{Plan, Schedule};
 
 use crate::Batch;
 
-/// The buffers of one batch in flight. A plan has a frame for each, and batches take them in turn.
+/// The host's buffers for one batch in flight. A plan has a fixed number of frames, which batches take in turn.
 pub struct Frame {
     /// Which frame this is. Each device has a copy of its arena and its tables under the same index.
     pub index: usize,

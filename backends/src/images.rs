@@ -1,4 +1,4 @@
-//! The rows of a batch that are parts of images.
+//! Where images lie in a sequence, and from that each row's embedding, RoPE coordinates and attention mask.
 
 use std::{ops::Range, sync::Arc};
 
@@ -6,7 +6,7 @@ use offload_kernels::Rope;
 
 use crate::Batch;
 
-/// Cells that are listed group by group. Groups, and the cells in each, go in reading order.
+/// An image's grid of patches or tokens, listed by square groups. Groups, and the cells in each, go in reading order.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Grid {
     /// Cells from top to bottom.
@@ -41,7 +41,7 @@ pub struct ImageSpan {
     pub start: usize,
     /// A cell for each position.
     pub grid: Grid,
-    /// An equal number for each position. They may be missing while no step has these positions.
+    /// The embeddings, equally wide for each position. They may be missing while no step has these positions.
     pub values: Option<Arc<[f32]>>,
 }
 
@@ -67,7 +67,7 @@ impl Batch {
         Some((span, position - span.start))
     }
 
-    /// What came with a row, if it is part of an image.
+    /// A row's embedding, if it is part of an image.
     pub(crate) fn image_values(&self, row: usize) -> Option<&[f32]> {
         let (span, cell) = self.cell_of(row)?;
         let values = span.values.as_deref().expect("a step checks its images");
@@ -79,7 +79,7 @@ impl Batch {
         self.cell_of(row).map_or(0, |(span, cell)| span.grid.cells() - 1 - cell)
     }
 
-    /// Where a row stands for `rope`. On axes, an image takes as long as its longer side.
+    /// A row's three coordinates for `rope`. In multimodal RoPE, an image advances the position by its longer side.
     pub(crate) fn coordinates(&self, row: usize, rope: &Rope) -> [u32; 3] {
         let position = rope.lagged(self.rows[row].position) as usize;
         let spans = if rope.axes.is_empty() { &[] } else { self.spans_of(row) };

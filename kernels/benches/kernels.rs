@@ -17,6 +17,7 @@ const RUNS: usize = 16;
 /// About how many weights a run multiplies by one row.
 const RUN_WEIGHTS: usize = 1 << 25;
 
+/// The cases to time, as the command line chose them.
 struct BenchCases {
     isas: Vec<Isa>,
     formats: Vec<Format>,
@@ -56,7 +57,7 @@ fn or_default<'a, T>(chosen: &'a [T], default: &'a [T]) -> &'a [T] {
     if chosen.is_empty() { default } else { chosen }
 }
 
-/// Hands out bytes that no cache holds.
+/// A buffer larger than any CPU cache, handed out in turn so that weights always come from RAM.
 struct UncachedBytes {
     bytes: Vec<u8>,
     used: usize,
@@ -107,7 +108,8 @@ fn weights_per_second(
             input.write(row, &values)
         };
     }
-    let (row_numbers, mut panel): (Vec<u32>, _) = ((0..rows as u32).collect(), bytemuck::zeroed_box::<Panel>());
+    let row_numbers: Vec<u32> = (0..rows as u32).collect();
+    let mut panel = bytemuck::zeroed_box::<Panel>();
     let mut outs = [vec![Strip::zeroed(); rows], vec![Strip::zeroed(); rows]];
     let half = (RUN_WEIGHTS / rows.div_ceil(16) / columns / 2).next_multiple_of(STRIP_ROWS);
     per_second(|| {
@@ -123,7 +125,8 @@ fn weights_per_second(
 }
 
 fn main() -> Result<(), String> {
-    let (chosen, mut pool) = (BenchCases::parse(std::env::args().skip(1))?, UncachedBytes::new());
+    let chosen = BenchCases::parse(std::env::args().skip(1))?;
+    let mut pool = UncachedBytes::new();
     for &isa in &chosen.isas {
         print_table(isa, &chosen, &mut pool);
     }

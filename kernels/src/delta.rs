@@ -1,8 +1,10 @@
-//! The parameters of delta attention and of Mamba-2, which keep a state of fixed size in place of a KV cache.
+//! The parameters of recurrent layers, which keep a state of fixed size in place of a KV cache.
 
 use bytemuck::{Pod, Zeroable};
 
-/// Gated DeltaNet, or Kimi delta attention. For each row and head `h`, with a state `S` of `key_dim` by `value_dim`:
+/// The shape of a recurrent layer: Gated DeltaNet, Kimi delta attention or Mamba-2.
+///
+/// For each row and head `h`, with a state `S` of `key_dim` by `value_dim`, the first two compute:
 ///
 /// ```text
 /// q, k, v = silu(convolution of this row's inputs and those of the three before it)
@@ -88,7 +90,7 @@ impl Delta {
         [self.key_heads * self.key_dim, self.key_heads * self.key_dim, self.heads * self.value_dim]
     }
 
-    /// The weights of the norm: one head's, which all share, or in Mamba-2 the whole row's.
+    /// How many weights the norm has: one head's, which all share, or in Mamba-2 the whole row's.
     pub const fn norm_weights(&self) -> usize {
         if self.is_mamba { self.heads * self.value_dim } else { self.value_dim }
     }
@@ -111,7 +113,7 @@ impl Delta {
     }
 }
 
-/// One sequence's rows of a batch, and the slots that hold its state.
+/// One sequence's rows in a batch, with the slots that its recurrent state is read from and written to.
 ///
 /// `from` may equal `to`. No run writes a slot that another run of its batch reads or writes.
 ///
@@ -134,7 +136,7 @@ impl Run {
     /// Stands for the state of an empty sequence, which is all zeros.
     pub const FRESH: u32 = u32::MAX;
 
-    /// The runs of each sequence of a batch.
+    /// Groups a batch's runs by sequence.
     pub fn by_sequence(runs: &[Run]) -> impl Iterator<Item = &[Run]> + Clone {
         runs.chunk_by(|a, b| a.first == b.first)
     }

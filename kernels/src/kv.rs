@@ -1,4 +1,4 @@
-//! The size of the paged key and value cache. Each device lays a page out in its own way.
+//! The formats and page sizes of the KV cache. Each device lays a page out in its own way.
 
 use std::{fmt, str::FromStr};
 
@@ -48,7 +48,7 @@ impl FromStr for KvFormat {
     }
 }
 
-/// The cache of one attention block.
+/// The shape of one attention block's KV cache, from which the size of its pages follows.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct KvShape {
     /// How values are stored.
@@ -79,7 +79,7 @@ impl KvShape {
         position % PAGE_TOKENS / self.ratio
     }
 
-    /// Its values alone, as if they were the keys of a cache.
+    /// The shape of its values alone, as if they were the keys of a cache.
     pub const fn values(&self) -> KvShape {
         KvShape { head_dim: self.value_dim, value_dim: 0, ..*self }
     }

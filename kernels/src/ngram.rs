@@ -2,10 +2,12 @@
 
 use std::ops::Range;
 
-/// The tokens before one, the latest first. [`NgramHash::NO_TOKEN`] fills the places before the start of a sequence.
+/// The tokens before a given one, the latest first. [`NgramHash::NO_TOKEN`] stands for those before the start.
 pub type EarlierTokens = [u32; NgramHash::MAX_TOKENS - 1];
 
-/// Finds a token's rows in a table of n-grams. Each n from 2 on has an equal share of the heads, and a head reads row
+/// The hash that finds a token's rows in a table of n-grams.
+///
+/// Each n from 2 on has an equal share of the heads, and a head reads row
 ///
 /// ```text
 /// head.start + (token[t] * multipliers[0] ^ ... ^ token[t - n + 1] * multipliers[n - 1]) % head.len()
@@ -54,7 +56,7 @@ impl NgramHash {
 /// The least magnitude of a score whose square root an n-gram gate takes.
 pub const LEAST_NGRAM_SCORE: f32 = 1e-6;
 
-/// A causal convolution of each channel by itself, whose taps lie `dilation` rows apart.
+/// The shape of a causal depthwise convolution, whose taps lie `dilation` rows apart.
 ///
 /// The last tap meets the row itself. Rows before the start of a sequence are zero.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -1,8 +1,8 @@
-//! The parameters of each operation, the same for every device.
+//! The parameters of RoPE, attention and activation functions, which are the same for every device.
 
 use crate::{KvFormat, KvShape};
 
-/// Where a row comes from. This picks its kernels, so its result never depends on its batch.
+/// Whether a row is prefilled or decoded. This picks its kernels, so its result never depends on its batch.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, serde::Serialize, serde::Deserialize)]
 pub enum Phase {
     /// A prompt row: there are many, and arithmetic limits the speed.
@@ -11,7 +11,7 @@ pub enum Phase {
     Decode,
 }
 
-/// Which two values of a head rotate together.
+/// Which two values of a head RoPE rotates together.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Pairing {
     /// `(i, i + width / 2)`, as in Hugging Face checkpoints.
@@ -29,13 +29,13 @@ pub struct Rope {
     pub frequencies: Vec<f32>,
     /// Multiplies the cosine and the sine; YaRN's attention factor.
     pub magnitude: f32,
-    /// A row turns as the position this many before its own does, or as the first. A negative lag leads.
+    /// Subtracted from each row's position, stopping at zero. It may be negative.
     pub lag: i32,
-    /// For each pair, which coordinate of an image's row turns it. If this is empty, images count as text does.
+    /// For multimodal RoPE, the coordinate that rotates each pair. If this is empty, images count as text does.
     pub axes: Vec<Axis>,
 }
 
-/// One of a row's three coordinates. Text has the same number in all of them.
+/// One of a row's three coordinates in multimodal RoPE. Text has the same number in all of them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Axis {
     /// The same for a whole image.
@@ -47,12 +47,12 @@ pub enum Axis {
 }
 
 impl Rope {
-    /// How many values it turns: the first of each head, which may have more.
+    /// How many values it rotates: the first of each head, which may have more.
     pub fn width(&self) -> usize {
         2 * self.frequencies.len()
     }
 
-    /// The position that a row at `position` turns as.
+    /// `position` less the lag.
     pub fn lagged(&self, position: u32) -> u32 {
         position.saturating_sub_signed(self.lag)
     }
@@ -84,7 +84,7 @@ impl PositionScale {
     }
 }
 
-/// Attention with grouped queries.
+/// The shape of grouped-query attention.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Attention {
     /// Query heads. Head `h` reads KV head `h / (heads / kv_heads)`.
@@ -99,7 +99,7 @@ pub struct Attention {
     pub scale: f32,
     /// How many positions a row sees, its own included, if not all.
     pub window: Option<usize>,
-    /// If not, a row of an image also sees that image's later rows.
+    /// Whether a row sees no later ones. If not, a row of an image also sees that image's later rows.
     pub is_causal: bool,
 }
 
@@ -125,7 +125,7 @@ impl Attention {
     }
 }
 
-/// Causal attention over one compressed vector per position, which all heads share.
+/// The shape of multi-head latent attention (MLA): all heads share one cached vector per position.
 ///
 /// A key is a latent followed by a rotated part, and its value is the latent alone.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -158,7 +158,9 @@ impl Latent {
     }
 }
 
-/// What a feed-forward block makes of its two products. With `g = min(gate, gate_limit)`, it is
+/// The gated activation function of a feed-forward block, such as SwiGLU or GeGLU.
+///
+/// With `g = min(gate, gate_limit)`, it is
 /// `min(g * sigmoid(sharpness * g + cubic * g³), limit) * (up_scale * clamp(up, -limit, limit) + up_offset)`.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Activation {

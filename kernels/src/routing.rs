@@ -1,8 +1,8 @@
-//! How a row chooses its experts.
+//! The parameters of a mixture of experts' router, and the choices that it makes.
 
 use bytemuck::{Pod, Zeroable};
 
-/// Turns a router's logits into scores.
+/// The function that turns a router's logits into scores.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Scoring {
     /// Over all experts. With [`Routing::normalize`] this is also a softmax over the chosen logits alone.
@@ -13,7 +13,7 @@ pub enum Scoring {
     SqrtSoftplus,
 }
 
-/// Limits a row to the experts of its best groups. A group is a run of neighbouring experts.
+/// Group-limited routing: a row chooses only among its best groups of neighbouring experts.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct ExpertGroups {
     /// Groups of equal size, at most [`ExpertGroups::MAX_COUNT`].
@@ -29,9 +29,9 @@ impl ExpertGroups {
     pub const MAX_COUNT: usize = 64;
 }
 
-/// Chooses the experts of highest rank, and weights them by their scores. Ties go to the lower index.
+/// The parameters of a top-k router: it takes the experts of highest rank, and weights them by their scores.
 ///
-/// An expert's rank is its score, plus its selection bias if the router has one.
+/// An expert's rank is its score, plus its selection bias if the router has one. Ties go to the lower index.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Routing {
     /// Experts to choose from, identities included.
@@ -78,7 +78,7 @@ impl Routing {
     }
 }
 
-/// One expert chosen for one row. A row of routing holds `used` of these, the highest rank first.
+/// One expert chosen for one row, with its weight. A router writes `used` of these per row, the highest rank first.
 #[derive(Clone, Copy, Debug, PartialEq, Pod, Zeroable)]
 #[repr(C)]
 pub struct Choice {

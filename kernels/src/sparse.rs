@@ -19,7 +19,7 @@ pub const fn ends_group(position: usize, ratio: usize) -> bool {
     (position + 1).is_multiple_of(ratio)
 }
 
-/// Makes one vector of each group of rows.
+/// The shape of a KV compressor, which pools each group of rows into one vector.
 ///
 /// Without gates it is their mean. With gates, each channel is weighted by the softmax of its gates over the group.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -58,9 +58,10 @@ impl Compression {
     }
 }
 
-/// Chooses the finished groups that a row attends to: those with the largest `Σ weight[h] * relu(query[h] · key)`.
+/// The shape of a top-k indexer, which chooses the finished groups that a row attends to.
 ///
-/// Of equal scores the earliest wins. The choice is `keep` words, which start with [`Indexer::chosen`] rising groups.
+/// A group's score is `Σ weight[h] * relu(query[h] · key)`, and of equal scores the earliest wins. The choice is `keep`
+/// words, which start with [`Indexer::chosen`] rising groups.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Indexer {
     /// Query heads, which all read one key.
@@ -94,7 +95,7 @@ impl Indexer {
     }
 }
 
-/// What a row of [`Sparse`] attention sees.
+/// Which cached entries a row of [`Sparse`] attention attends to.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Visible {
     /// Every position of the groups that an [`Indexer`] chose, and then those of its own group if that is unfinished.
@@ -113,7 +114,7 @@ pub enum Visible {
     },
 }
 
-/// Finished groups, each of which is seen as one entry.
+/// The compressed part of a sparse attention's context: one entry for each finished group of positions.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Compressed {
     /// Positions in a group.
@@ -168,7 +169,9 @@ pub enum SparseValues {
     Latent(usize),
 }
 
-/// Attention over a list of cached entries. Queries and keys come normed and rotated.
+/// The shape of sparse attention, in which each row attends to its own list of cached entries.
+///
+/// Queries and keys come normed and rotated.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Sparse {
     /// Query heads. Head `h` reads KV head `h / (heads / kv_heads)`.

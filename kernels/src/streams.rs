@@ -1,4 +1,4 @@
-//! Several residual streams, which lie side by side in one row.
+//! The parameters of hyper-connections, which keep several residual streams side by side in one row.
 
 /// The most streams that the kernels take.
 pub const MAX_STREAMS: usize = 8;

@@ -1,4 +1,4 @@
-//! The suite's tests of the CPU kernels alone, which build for another processor without the rest of the workspace.
+//! Runs the suite's CPU kernel tests without the rest of the workspace, so that they can be cross-compiled.
 
 #[allow(unsafe_code)]
 #[path = "../../tests/suite/ops/cpu_kernels.rs"]

@@ -1,4 +1,4 @@
-//! The cosines and sines of a batch's positions, computed once for all the layers that share a rotation.
+//! RoPE's cosines and sines for a batch's positions, computed once for all the layers that share them.
 
 use bytemuck::{cast_slice, cast_slice_mut};
 use memmap2::MmapMut;
@@ -11,6 +11,7 @@ use super::{
 };
 use crate::Batch;
 
+/// A cache of each RoPE's cosines and sines for the latest batch.
 pub(super) struct RopeAngles {
     /// A table of `max_rows` rows for each rotation in turn.
     tables: MmapMut,
@@ -29,7 +30,8 @@ impl RopeAngles {
     pub fn of(&mut self, id: RopeId, batch: &Batch, workers: &mut Workers<'_>) -> Input<'_> {
         let (rope, rows) = (&workers.program[id], batch.rows.len());
         let start = self.max_rows * workers.program.ropes()[..id.0].iter().map(Rope::width).sum::<usize>();
-        let (held, wanted) = (&mut self.coordinates[id.0], (0..rows).map(|row| batch.coordinates(row, rope)));
+        let held = &mut self.coordinates[id.0];
+        let wanted = (0..rows).map(|row| batch.coordinates(row, rope));
         if !wanted.clone().eq(held.iter().copied()) {
             held.clear();
             let table = Table::new(&mut cast_slice_mut(&mut self.tables)[start..], rows, rope.width());

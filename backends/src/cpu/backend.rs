@@ -28,7 +28,7 @@ use crate::{
     gpu::Counter,
 };
 
-/// A processor, loaded with its part of a plan.
+/// The CPU, loaded with its part of a plan.
 pub struct CpuBackend {
     plan: Arc<Plan>,
     device: DeviceId,
@@ -76,7 +76,8 @@ impl CpuBackend {
                 used = used.max(program.experts_used(node));
             }
         }
-        let (sizes, choices) = (CpuWorkspace::of(&plan, device), limits.batch_rows * used);
+        let sizes = CpuWorkspace::of(&plan, device);
+        let choices = limits.batch_rows * used;
         let space = SharedBuffers {
             input: reserve(sizes.input_bytes)?,
             hidden: reserve(sizes.hidden_bytes)?,
@@ -85,7 +86,7 @@ impl CpuBackend {
             groups: ChoicesByExpert::with_capacity(choices, experts),
         };
         let arenas = (0..plan.schedule().batches_in_flight).map(|_| reserve(plan.schedule().arenas[device.0].bytes));
-        // Between two of our segments another device has its turn, which is too short to sleep through.
+        // Between two of our segments another device works, for too short a time to sleep through.
         let gap = if plan.schedule().segments.len() > 2 { Duration::from_micros(250) } else { Duration::ZERO };
         Ok(CpuBackend {
             isa: processor.isa,
@@ -112,7 +113,7 @@ fn caches_of<'a>(node: &Node, all: &'a mut HashMap<CacheId, MmapMut>) -> NodeCac
     }
 }
 
-/// Whether any matrix of the text model is quantized or in BF16. A drafter must not change its answers.
+/// Whether any matrix of the text model is quantized or in BF16. A drafter's do not count: it must not change answers.
 fn rounds_activations(program: &Program) -> bool {
     let tensors = program.nodes_of(GraphId::TEXT).iter().flat_map(|node| node.op.tensors());
     let mut matrices = tensors.map(|tensor| &program[tensor]).filter(|tensor| tensor.rows > 1);
@@ -135,6 +136,7 @@ fn touch_weights(plan: &Plan, device: DeviceId, weights: &Weights, loaded_bytes:
     });
 }
 
+/// Dequantizes the norm weights and biases on `device`, by tensor. Other tensors get an empty vector.
 pub(crate) fn unpack_vectors(plan: &Plan, device: DeviceId, weights: &Weights) -> Vec<Vec<f32>> {
     let mut vectors = vec![Vec::new(); plan.program().tensors().len()];
     for tensor in plan.tensors_on(device).into_iter().filter(|&tensor| plan.program()[tensor].rows == 1) {
@@ -166,7 +168,8 @@ impl Backend for CpuBackend {
 
     fn finish(&mut self, Ticket { job }: Ticket) -> Result<SegmentStats, BackendError> {
         let (plan, batch) = (&*self.plan, &job.frame.batch);
-        let (program, segment) = (plan.program(), &plan.schedule().segments[job.segment]);
+        let program = plan.program();
+        let segment = &plan.schedule().segments[job.segment];
         let (tensors, row_indices) = (&self.tensors, &self.row_indices[..]);
         let arena = &mut self.arenas[job.frame.index];
         let mut run = SegmentRun {

@@ -1,4 +1,4 @@
-//! A node of delta attention or Mamba-2: each sequence's rows go through its state, shared between threads by heads and columns.
+//! Runs delta attention or Mamba-2. Threads share the recurrent states by sequence, head and columns.
 
 use std::ops::Range;
 
@@ -22,7 +22,7 @@ const EARLIER: usize = Delta::TAPS - 1;
 const NORM_ROWS: usize = 4;
 static ZEROS: [f32; Delta::MAX_DIM] = [0.0; _];
 
-/// One node's operands.
+/// The operands of a delta attention or Mamba-2 node.
 pub(super) struct DeltaNode<'a> {
     pub isa: Isa,
     pub shape: Delta,
@@ -43,6 +43,8 @@ pub(super) struct DeltaNode<'a> {
     pub out: Table<'a, f32>,
 }
 
+/// A node's recurrent states, in numbered slots.
+///
 /// A slot holds the states as `[head][strip][key channel][column]`, then the earlier inputs of the queries, the keys
 /// and the values, each as `[row][channel]`.
 pub(super) struct StateSlots<'a> {
@@ -52,7 +54,8 @@ pub(super) struct StateSlots<'a> {
 
 impl<'a> StateSlots<'a> {
     pub fn new(shape: Delta, memory: &'a mut [u8]) -> Self {
-        let (slots, floats) = (memory.len() / shape.state_bytes(), shape.state_bytes() / 4);
+        let slots = memory.len() / shape.state_bytes();
+        let floats = shape.state_bytes() / 4;
         StateSlots { shape, table: Table::new(cast_slice_mut(memory), slots, floats) }
     }
 
@@ -85,7 +88,7 @@ impl<'a> StateSlots<'a> {
     }
 }
 
-/// Rows of a run that are prepared together.
+/// A few rows of a run, which are prepared together.
 struct RowChunk {
     run: Run,
     rows: Range<usize>,
@@ -93,7 +96,7 @@ struct RowChunk {
     source: u32,
 }
 
-/// The turns of one sequence. Each of its runs goes on from where the one before has ended.
+/// Cuts one sequence's rows into chunks. Each of its runs goes on from where the one before has ended.
 fn row_chunks(runs: &[Run]) -> impl Iterator<Item = RowChunk> {
     let starts = [(0, runs[0].from)].into_iter().chain(runs.iter().map(|run| (run.rows as usize, run.to)));
     runs.iter().zip(starts).flat_map(|(&run, (done, slot))| {
@@ -109,7 +112,8 @@ impl DeltaNode<'_> {
     /// Returns the bytes of state read.
     pub fn run(&self, workers: &mut Workers<'_>) -> u64 {
         let together = self.heads_together();
-        let (bundles, strips) = (self.shape.heads / together, together * self.shape.value_dim.div_ceil(STATE_COLUMNS));
+        let bundles = self.shape.heads / together;
+        let strips = together * self.shape.value_dim.div_ceil(STATE_COLUMNS);
         let sequences = Run::by_sequence(self.runs);
         let sequence_count = sequences.clone().count();
         // Each part of a head prepares its queries and keys again, so heads are only cut to occupy every thread.
@@ -177,7 +181,8 @@ impl DeltaNode<'_> {
                 }
             }
             for (index, strip) in strips.clone().enumerate() {
-                let (cells, columns) = (self.slots.strip(head, strip), columns(strip..strip + 1));
+                let cells = self.slots.strip(head, strip);
+                let columns = columns(strip..strip + 1);
                 let results = &mut [[0.0; STATE_COLUMNS]; DeltaScratch::ROWS][..rows.len()];
                 // SAFETY: each sequence, head and strip is one piece's, and none writes a slot that another touches.
                 unsafe {
@@ -211,7 +216,7 @@ impl DeltaNode<'_> {
         }
     }
 
-    /// Those of some channels of the queries, the keys and the values, which are stored in the opposite order.
+    /// The biases for some channels of the queries, the keys and the values, which are stored in the opposite order.
     fn biases_of<'b>(&self, biases: &'b [f32], channels: &[Range<usize>; 3]) -> [&'b [f32]; 3] {
         let [_, keys, values] = self.shape.widths();
         let starts = [values + keys, values, 0];
@@ -231,7 +236,8 @@ impl DeltaNode<'_> {
     }
 
     fn gate_and_norm_groups(&self, row: usize) {
-        let ((weights, eps), width) = (self.norm, self.out.width / self.shape.key_heads);
+        let (weights, eps) = self.norm;
+        let width = self.out.width / self.shape.key_heads;
         // SAFETY: each row is one piece's.
         let groups = unsafe { self.out.row(row) }.chunks_mut(width);
         for ((out, gate), weights) in groups.zip(self.gate.row(row).chunks(width)).zip(weights.chunks(width)) {
@@ -240,7 +246,8 @@ impl DeltaNode<'_> {
     }
 
     fn norm_and_gate(&self, row: usize) {
-        let (value_dim, normed) = (self.shape.value_dim, &mut [0.0; Delta::MAX_DIM][..self.shape.value_dim]);
+        let value_dim = self.shape.value_dim;
+        let normed = &mut [0.0; Delta::MAX_DIM][..self.shape.value_dim];
         // SAFETY: each row is one piece's.
         let heads = unsafe { self.out.row(row) }.chunks_mut(value_dim);
         for (out, gate) in heads.zip(self.gate.row(row).chunks(value_dim)) {

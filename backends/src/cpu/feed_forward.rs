@@ -1,4 +1,4 @@
-//! Feed-forward blocks, dense and routed.
+//! Runs feed-forward blocks: dense ones, and mixtures of experts.
 
 use bytemuck::{cast_slice, cast_slice_mut};
 use offload_kernels::{
@@ -37,7 +37,7 @@ fn add_bias(strip: &mut Strip, bias: &[f32]) {
     strip.0.iter_mut().zip(bias).for_each(|(value, bias)| *value += bias);
 }
 
-/// Returns the bytes of weights read.
+/// Runs a dense block. Returns the bytes of weights read.
 pub(super) fn dense(
     workers: &mut Workers<'_>,
     space: &mut SharedBuffers,
@@ -59,7 +59,7 @@ pub(super) fn dense(
     expert_bytes(workers, gated)
 }
 
-/// Returns the bytes of weights read.
+/// Runs each row through the experts that it chose, and adds their weighted results. Returns the bytes of weights read.
 ///
 /// Experts run in passes. Given the groups that are left, `next_pass` moves those that can run to the front and counts
 /// them, or gives up.
@@ -79,7 +79,8 @@ pub(crate) fn routed(
     let results: &mut [Strip] = cast_slice_mut(&mut space.partial[..strips * places * size_of::<Strip>()]);
     if active_experts > 0 {
         let buffers = encode(workers, gated, x, places, [&mut space.input, &mut space.hidden]);
-        let (table, mut left) = (Table::new(results, strips, places), &mut groups.groups[..]);
+        let table = Table::new(results, strips, places);
+        let mut left = &mut groups.groups[..];
         while !left.is_empty() {
             let Some(ready) = next_pass(left) else { return 0 };
             let pass;
@@ -89,11 +90,13 @@ pub(crate) fn routed(
         }
     }
 
-    let (results, strips_per_piece) = (&*results, SUMS_PER_PIECE.div_ceil(x.rows()));
+    let results = &*results;
+    let strips_per_piece = SUMS_PER_PIECE.div_ceil(x.rows());
     let (isa, ahead) = (workers.isa, MIX_AHEAD.next_multiple_of(places.max(1)));
     workers.team.run(strips.div_ceil(strips_per_piece), |piece, _| {
         for strip in block(piece, strips_per_piece, strips) {
-            let (results, columns) = (&results[strip * places..], block(strip, STRIP_ROWS, out.width));
+            let results = &results[strip * places..];
+            let columns = block(strip, STRIP_ROWS, out.width);
             for (row, (choices, places)) in choices.chunks(used).zip(groups.places.chunks(used)).enumerate() {
                 // Rows take a strip's results in no order, so each fetches its share of a later strip's.
                 let later = results.as_ptr().wrapping_add(ahead + row * used);
@@ -101,8 +104,8 @@ pub(crate) fn routed(
                 out.prefetch(row + STORES_AHEAD, columns.clone());
                 // In the router's order, so that a row's sum does not depend on its batch.
                 let here = choices.iter().zip(places).filter(|(choice, _)| choice.expert != Choice::ELSEWHERE);
-                let sum =
-                    weighted_sum_of_strips(isa, here.map(|(choice, &place)| (choice.weight, &results[place as usize])));
+                let parts = here.map(|(choice, &place)| (choice.weight, &results[place as usize]));
+                let sum = weighted_sum_of_strips(isa, parts);
                 // SAFETY: each strip of columns is one piece's.
                 sum.store(1.0, unsafe { out.cells(row, columns.clone()) });
             }
@@ -111,7 +114,7 @@ pub(crate) fn routed(
     active_experts as u64 * expert_bytes(workers, gated)
 }
 
-/// `x` encoded for gate and up, and room for what so many `places` pass to down.
+/// Encodes `x` for gate and up, and lays out so many `places` of hidden rows for down.
 fn encode<'b>(
     workers: &mut Workers<'_>,
     gated: Gated,
@@ -123,7 +126,7 @@ fn encode<'b>(
     [input, workers.activations(hidden, places, [gated.down].into_iter())]
 }
 
-/// Writes each place of the groups in `results`, which has a row for each strip.
+/// Multiplies the groups' hidden rows by down. `results` has a row for each strip, and a column for each place.
 fn project_down(
     workers: &mut Workers<'_>,
     gated: Gated,
@@ -131,7 +134,9 @@ fn project_down(
     hidden: &Activations<'_>,
     results: Table<'_, Strip>,
 ) {
-    let (program, files, row_indices) = (workers.program, &workers.tensors.files, workers.row_indices);
+    let program = workers.program;
+    let files = &workers.tensors.files;
+    let row_indices = workers.row_indices;
     let (width, biases) = (program[gated.down].rows, biases(workers, gated));
     let min_rows = groups.iter().map(|group| group.places.len()).min().unwrap_or(0);
     let split = MatmulSplit::whole_strips(workers.team.threads(), min_rows, groups.len() * width);
@@ -180,13 +185,16 @@ fn activate(
     rows: &[u32],
     [input, hidden]: &[Activations<'_>; 2],
 ) {
-    let (isa, program, files) = (workers.isa, workers.program, &workers.tensors.files);
+    let isa = workers.isa;
+    let program = workers.program;
+    let files = &workers.tensors.files;
     let (width, biases) = (program[gated.gate].rows, biases(workers, gated));
     let pieces = width.div_ceil(piece_rows(gated));
     // The next weights are this node's own, so the next node's are not yet worth fetching.
     let node = workers.team.node.take();
     workers.team.run(groups.len() * pieces, |piece, scratch| {
-        let (group, strips) = (&groups[piece / pieces], piece_strips(gated, piece % pieces));
+        let group = &groups[piece / pieces];
+        let strips = piece_strips(gated, piece % pieces);
         let rows = &rows[group.places.clone()];
         let mut outs = scratch.strips.each_mut().map(|strips| &mut strips[..rows.len()]);
         let next_group = groups.get(piece / pieces + 1).filter(|_| (piece + 1).is_multiple_of(pieces));

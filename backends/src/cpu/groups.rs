@@ -6,14 +6,14 @@ use offload_kernels::Choice;
 
 use super::workers::BLOCK_ROWS;
 
-/// Up to a block of rows that chose one expert.
+/// The rows that chose one expert, or one block of them if they are many.
 pub(crate) struct Group {
     pub expert: usize,
     /// Its part of the sorted order.
     pub places: Range<usize>,
 }
 
-/// Sized once, so that sorting allocates nothing.
+/// A batch's choices, sorted by expert. A place is an index in that order. Sorting allocates nothing.
 pub(crate) struct ChoicesByExpert {
     pub groups: Vec<Group>,
     /// The row at each place of the sorted order.
@@ -47,7 +47,7 @@ impl ChoicesByExpert {
         self.rows.extend(0..rows as u32);
     }
 
-    /// Sorts the `used` choices of each row. Returns how many experts they wake.
+    /// Sorts the `used` choices of each row. Returns how many different experts they name.
     pub fn sort(&mut self, choices: &[Choice], used: usize) -> usize {
         let here = || choices.iter().enumerate().filter(|(_, choice)| choice.expert != Choice::ELSEWHERE);
         self.tallies.fill(0);

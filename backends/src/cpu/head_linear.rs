@@ -1,4 +1,4 @@
-//! Products of each head of a row with a matrix of its own.
+//! Multiplies each head of a row by a matrix of its own, as latent attention does around its cache.
 
 use bytemuck::cast_slice_mut;
 use offload_kernels::cpu::{Activations, StripOf, multiply};
@@ -11,7 +11,7 @@ use super::{
     workers::{BLOCK_ROWS, ScratchBuffer, Workers},
 };
 
-/// Returns the bytes of weights read.
+/// Multiplies each head of `x` by its matrix of `stack`. Returns the bytes of weights read.
 pub(super) fn project_heads(
     workers: &mut Workers<'_>,
     buffer: &mut [u8],
@@ -46,13 +46,15 @@ fn project_narrow_heads(
     let Workers { isa, phase, program, tensors, row_indices, .. } = *workers;
     let (tensor, rows) = (&program[stack], x.rows());
     let max_rows = BLOCK_ROWS.min(size_of::<ScratchBuffer>() / Activations::row_bytes(tensor.columns, [tensor.format]));
-    let (blocks, split) = (rows.div_ceil(max_rows), MatmulSplit::whole_strips(1, rows, tensor.rows));
+    let blocks = rows.div_ceil(max_rows);
+    let split = MatmulSplit::whole_strips(1, rows, tensor.rows);
     workers.team.run(tensor.matrices * blocks, |piece, scratch| {
-        let (head, rows) = (piece / blocks, block(piece % blocks, rows.div_ceil(blocks), rows));
+        let head = piece / blocks;
+        let rows = block(piece % blocks, rows.div_ceil(blocks), rows);
         let size = [rows.len(), tensor.columns];
         let input = Activations::new(cast_slice_mut(&mut scratch.buffer), isa, phase, size, [tensor.format]);
         for (index, row) in rows.clone().enumerate() {
-            // SAFETY: the room is this thread's.
+            // SAFETY: the buffer is this thread's.
             unsafe { input.write(index, &x.row(row)[block(head, tensor.columns, x.width)]) };
         }
         let weight = tensors.files.matrix(program, stack, head);

@@ -1,4 +1,4 @@
-//! Products of every row with whole matrices.
+//! Runs linear layers: multiplies all rows by one or more matrices, on all threads.
 
 use offload_kernels::{
     Weight,
@@ -17,7 +17,7 @@ pub(super) const MAX_FUSED_MATRICES: usize = 4;
 /// How many rows ahead a strip's place in the output is fetched. Its rows lie too far apart for the processor to guess.
 pub(super) const STORES_AHEAD: usize = 16;
 
-/// `out = scale * (weight x) + bias`.
+/// One matrix of a linear layer, and where its product goes: `out = scale * (weight x) + bias`.
 #[derive(Clone, Copy)]
 pub(crate) struct Target<'a> {
     pub weight: Weight<'a>,
@@ -47,7 +47,9 @@ pub(crate) fn project<'a>(
     rows: usize,
     targets: impl IntoIterator<Item = Target<'a>>,
 ) -> u64 {
-    let (mut targets, row_indices, mut bytes) = (targets.into_iter().peekable(), workers.row_indices, 0);
+    let mut targets = targets.into_iter().peekable();
+    let row_indices = workers.row_indices;
+    let mut bytes = 0;
     while targets.peek().is_some() {
         let together: [_; MAX_FUSED_MATRICES] = std::array::from_fn(|_| targets.next());
         let outputs = together.iter().flatten().map(|target| target.weight.rows()).sum();

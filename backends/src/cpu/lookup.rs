@@ -1,4 +1,4 @@
-//! The nodes that look rows up in a table.
+//! Runs embedding lookups, of tokens and of n-grams.
 
 use offload_kernels::{Weight, cpu::dequantize};
 use offload_placement::{Lookup, Node, Op, Tensor};
@@ -6,7 +6,7 @@ use offload_placement::{Lookup, Node, Op, Tensor};
 use super::nodes::SegmentRun;
 use crate::Batch;
 
-/// The matrix of `table`, and the row of that, which one of a batch's rows reads for its `read`-th part.
+/// Where a batch's `row` finds its `read`-th embedding in `table`: the matrix, and the row in that.
 pub(crate) fn locate(op: &Op, table: &Tensor, batch: &Batch, [row, read]: [usize; 2]) -> [usize; 2] {
     let token = batch.rows[row].token;
     let index = match op {
@@ -21,7 +21,9 @@ impl SegmentRun<'_> {
     pub fn look_up(&mut self, node: &Node, fetched: Option<&[u8]>) -> u64 {
         let Self { workers, values, batch, .. } = self;
         let Lookup { table: id, reads } = node.op.lookup().expect("the node is a lookup");
-        let (program, files, rows) = (workers.program, &workers.tensors.files, batch.rows.len());
+        let program = workers.program;
+        let files = &workers.tensors.files;
+        let rows = batch.rows.len();
         let (table, out) = (&program[id], values.output(node.outputs[0]));
         let scale = match node.op {
             Op::Embed { scale, .. } => scale,

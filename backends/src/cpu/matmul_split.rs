@@ -17,6 +17,7 @@ const MIN_BLOCK_ROWS: usize = 32;
 /// The fewest rows of weights in a strip. Kernels that work on more at once take as long as for those, and no longer.
 const MIN_HEIGHT: usize = 8;
 
+/// The size of the pieces into which a matmul is cut for the threads.
 #[derive(Clone, Copy)]
 pub(super) struct MatmulSplit {
     /// Rows of activations in a piece.

@@ -1,4 +1,4 @@
-//! The CPU tier: weights read in place from their files, by a team of threads.
+//! The CPU tier: a team of threads that multiplies weights in place, in their mapped files.
 
 #[allow(unsafe_code)]
 mod angles;

@@ -1,4 +1,4 @@
-//! The nodes that bring an n-gram embedding into the residual streams.
+//! Runs the gate and the convolution that bring an n-gram embedding into the residual streams.
 
 use std::ops::Range;
 
@@ -23,9 +23,12 @@ impl SegmentRun<'_> {
         let Self { workers, values, .. } = self;
         let [x, keys, value] = [0, 1, 2].map(|input| values.input(node.inputs[input]));
         let [sum, normed] = [0, 1].map(|output| values.output(node.outputs[output]));
-        let (isa, norms, streams) = (workers.isa, norms.map(|weight| workers.vector(weight)), x.width / value.width);
+        let isa = workers.isa;
+        let norms = norms.map(|weight| workers.vector(weight));
+        let streams = x.width / value.width;
         workers.team.run(x.rows() * streams, |piece, _| {
-            let (row, columns) = (piece / streams, block(piece % streams, value.width, x.width));
+            let row = piece / streams;
+            let columns = block(piece % streams, value.width, x.width);
             let stream = NgramStream {
                 x: &x.row(row)[columns.clone()],
                 key: &keys.row(row)[columns.clone()],
@@ -57,7 +60,8 @@ impl SegmentRun<'_> {
         let sequences = Run::by_sequence(&batch.runs);
         workers.team.run(sequences.clone().count() * spans, |piece, _| {
             let runs = sequences.clone().nth(piece / spans).expect("each piece has a sequence");
-            let (run, channels) = (runs[runs.len() - 1], block(piece % spans, CHANNELS, shape.channels));
+            let run = runs[runs.len() - 1];
+            let channels = block(piece % spans, CHANNELS, shape.channels);
             let history_of = |run| ConvolutionInputs { shape, run, channels: channels.clone(), input, slots };
             let history = history_of(run);
             for step in 0..run.rows as usize {
@@ -77,8 +81,9 @@ impl SegmentRun<'_> {
     }
 }
 
-/// Some channels of one run's inputs, after those that its slot has kept. No other thread has the same channels of
-/// the run, and no run writes a slot that another touches.
+/// Some channels of a convolution's inputs for one run: the earlier rows in its slot, and then its own.
+///
+/// No other thread has the same channels of the run, and no run writes a slot that another touches.
 struct ConvolutionInputs<'a> {
     shape: DilatedConvolution,
     run: Run,

@@ -1,4 +1,4 @@
-//! Runs one node of the graph.
+//! Runs one node of the graph on the CPU: dispatches on its operation, and does the row-wise ones itself.
 
 use std::{f32::consts::SQRT_2, ops::Range};
 
@@ -26,7 +26,7 @@ use crate::Batch;
 /// Values in a piece of an operation whose rows are long enough to share between threads.
 const PIECE_COLUMNS: usize = 4096;
 
-/// One segment's state from node to node.
+/// All that the nodes of one segment work with: the threads, the buffers, the values and the batch.
 pub(crate) struct SegmentRun<'a> {
     pub workers: Workers<'a>,
     pub space: &'a mut SharedBuffers,
@@ -47,7 +47,8 @@ impl SegmentRun<'_> {
         if rows == 0 {
             return 0;
         }
-        let (input, out) = (|index: usize| values.input(node.inputs[index]), values.output(node.outputs[0]));
+        let input = |index: usize| values.input(node.inputs[index]);
+        let out = values.output(node.outputs[0]);
         match &node.op {
             Op::Embed { .. } | Op::NgramEmbed { .. } => self.look_up(node, None),
             Op::ImageRows(columns) => {
@@ -69,7 +70,8 @@ impl SegmentRun<'_> {
                 size_of_val(weight) as u64
             }
             &Op::LayerNorm { norm, bias } => {
-                let (x, vectors) = (input(0), [norm.weight, bias].map(|vector| workers.vector(vector)));
+                let x = input(0);
+                let vectors = [norm.weight, bias].map(|vector| workers.vector(vector));
                 fill_rows(workers, out, rows, |row, out| layer_norm(isa, x.row(row), vectors, norm.eps, out));
                 2 * size_of_val(vectors[0]) as u64
             }
@@ -187,7 +189,8 @@ impl SegmentRun<'_> {
                 0
             }
             &Op::HyperConnection { shape, scales, bias } => {
-                let (vectors, inputs) = ([scales, bias].map(|vector| workers.vector(vector)), [0, 1].map(input));
+                let vectors = [scales, bias].map(|vector| workers.vector(vector));
+                let inputs = [0, 1].map(input);
                 let mixing = node.outputs.get(1).map(|&value| values.output(value));
                 fill_rows(workers, out, rows, |row, out| {
                     // SAFETY: each row goes to one thread.
@@ -301,7 +304,8 @@ fn fill_spans(
 ) {
     let spans = out.width.div_ceil(PIECE_COLUMNS);
     workers.team.run(rows * spans, |piece, _| {
-        let (row, columns) = (piece / spans, block(piece % spans, PIECE_COLUMNS, out.width));
+        let row = piece / spans;
+        let columns = block(piece % spans, PIECE_COLUMNS, out.width);
         // SAFETY: each row and span is one piece's.
         fill(row, columns.clone(), unsafe { out.cells(row, columns) });
     });

@@ -1,4 +1,4 @@
-//! Where each thread starts to read the weights of a generated token's next product.
+//! Finds, for decode, the weights that each thread reads first in the next matmul.
 //!
 //! A thread that waits, for the others or for a serial step, fetches those weights meanwhile.
 
@@ -15,7 +15,7 @@ use super::{
 };
 use crate::disk::HostWeights;
 
-/// The addresses of the two runs of weights that a thread reads first. They are only fetched, never read.
+/// The addresses of the two runs of weights that a thread reads first. They are only prefetched, never dereferenced.
 pub(super) type PrefetchRanges = [Range<usize>; 2];
 
 /// The most of each run that is fetched. More gained nothing on Zen 5, and few waits last that long.
@@ -30,8 +30,8 @@ pub(super) fn prefetch_ranges(
 ) -> Vec<Vec<PrefetchRanges>> {
     let nodes: Vec<NodeId> = plan.nodes_on(device).map(|(id, _)| id).collect();
     let of_thread = |thread: usize| {
-        let (mut reads, mut next) =
-            (vec![PrefetchRanges::default(); plan.program().nodes().len()], PrefetchRanges::default());
+        let mut reads = vec![PrefetchRanges::default(); plan.program().nodes().len()];
+        let mut next = PrefetchRanges::default();
         for &id in nodes.iter().rev() {
             reads[id.0] = next.clone();
             if plan.disk().block_of.contains_key(&id) {
@@ -45,7 +45,7 @@ pub(super) fn prefetch_ranges(
     (0..threads).map(of_thread).collect()
 }
 
-/// `None` for a node that multiplies nothing.
+/// What a thread reads first in one node, or `None` if the node multiplies nothing.
 fn first_ranges_of(
     plan: &Plan,
     id: NodeId,

@@ -1,4 +1,4 @@
-//! The threads that share each operation.
+//! The team of spinning threads that shares each CPU operation, with work stealing.
 //!
 //! A fork and join per operation would cost a small model a third of its speed. So helpers enter
 //! the rayon pool once and stay. Each thread works through its own run of pieces, which keeps its
@@ -38,7 +38,7 @@ pub(super) fn first_piece(pieces: usize, thread: usize, threads: usize) -> usize
     (pieces * thread).div_ceil(threads)
 }
 
-/// A number that threads wait on.
+/// A counter that threads wait on. They spin for a while, and then sleep.
 #[derive(Default)]
 struct WaitCounter {
     value: AtomicUsize,
@@ -85,8 +85,10 @@ impl WaitCounter {
     }
 }
 
+/// A function that does one piece of an operation, with its thread's scratch memory.
 type PieceWork<'a, S> = dyn Fn(usize, &mut S) + Sync + 'a;
 
+/// The state that a team's threads share.
 struct TeamState<S: 'static> {
     /// For each thread, the end of its run of pieces in the upper half, and the next piece in the lower.
     runs: Box<[CachePadded<AtomicU64>]>,
@@ -169,7 +171,8 @@ impl<S: Zeroable> Team<S> {
             stopped: WaitCounter::default(),
             spin: SPIN + expected_gap,
         });
-        let (team, (ready, all_ready)) = (Arc::clone(&shared), crossbeam::channel::unbounded());
+        let team = Arc::clone(&shared);
+        let (ready, all_ready) = crossbeam::channel::unbounded();
         pool.spawn_broadcast(move |context| {
             let (mut scratch, mut seen) = (bytemuck::zeroed_box::<S>(), 0);
             // The receiver waits for every thread.

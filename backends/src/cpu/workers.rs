@@ -1,4 +1,4 @@
-//! What every operation works with: the threads, the instruction set and the model's weights.
+//! The resources of every CPU operation: the threads, their scratch memory, the shared buffers and the weights.
 
 use bytemuck::Zeroable;
 use memmap2::MmapMut;
@@ -16,17 +16,17 @@ use super::{
 };
 use crate::disk::HostWeights;
 
-/// Rows of activations that meet one unpacking of a strip. They should stay in the second-level cache.
+/// Rows of activations that share one unpacking of a strip. They should stay in the second-level cache.
 pub(super) const BLOCK_ROWS: usize = Rates::BLOCK_ROWS;
-/// The most queries that meet one reading of a KV page.
+/// The most queries that share one pass over a KV page.
 pub(super) const MAX_QUERIES: usize = 64;
 /// Rows in a piece of an operation that does little per row.
 const LIGHT_ROWS: usize = 8;
 
-/// Holds a page of latents as floats, or rows of one head, and should stay in the second-level cache.
+/// A thread's buffer for a page of latents as floats, or rows of one head. It should fit the second-level cache.
 pub(super) type ScratchBuffer = [Strip; 2048];
 
-/// One thread's own memory.
+/// One thread's scratch memory.
 #[derive(Zeroable)]
 pub(super) struct ThreadScratch {
     pub panel: Panel,
@@ -55,6 +55,7 @@ pub(crate) struct CpuWeights {
     pub vectors: Vec<Vec<f32>>,
 }
 
+/// The threads, with the instruction set, the phase and the weights that they work with.
 pub(crate) struct Workers<'a> {
     pub(super) team: &'a mut Team<ThreadScratch>,
     pub isa: Isa,
@@ -79,7 +80,7 @@ impl<'a> Workers<'a> {
         self.team.run(rows.div_ceil(LIGHT_ROWS), |piece, _| block(piece, LIGHT_ROWS, rows).for_each(&work));
     }
 
-    /// Room in `buffer` for `rows` inputs of the `readers`, which are equally wide.
+    /// Lays out `rows` input rows in `buffer` for the matrices `readers`, which are equally wide.
     pub fn activations<'b>(
         &self,
         buffer: &'b mut [u8],

@@ -1,4 +1,4 @@
-//! The NPU as a tier: its part of a plan, and the way of a segment through it.
+//! The NPU backend: loads the NPU's part of a plan, and runs its segments node by node.
 
 use std::{collections::BTreeMap, sync::Arc, time::Instant};
 
@@ -41,8 +41,9 @@ impl NpuBackend {
         (plan, device): (Arc<Plan>, DeviceId),
         weights: &mut Weights,
     ) -> Result<Self, BackendError> {
-        let (program, rows, vectors) =
-            (plan.program(), plan.limits().batch_rows, unpack_vectors(&plan, device, weights));
+        let program = plan.program();
+        let rows = plan.limits().batch_rows;
+        let vectors = unpack_vectors(&plan, device, weights);
         let loader = MatrixLoader::new(npu, &plan, weights);
         let mut stacks = BTreeMap::new();
         let upload = || {

@@ -1,4 +1,4 @@
-//! One of the NPU's cores: its contexts, its buffers, and its share of a product.
+//! One of the NPU's three cores: its RKNN contexts, its buffers, and its share of a matmul.
 
 use std::{
     collections::{BTreeMap, btree_map::Entry},
@@ -20,7 +20,7 @@ use super::{
 };
 use crate::cpu::memory::Table;
 
-/// What a core has in one domain. The buffers are dropped before the contexts that they were bound to.
+/// A core's contexts and buffers in one IOMMU domain. The buffers are dropped before the contexts they were bound to.
 #[derive(Default)]
 struct DomainResources {
     /// By size, as are the outputs.
@@ -29,7 +29,7 @@ struct DomainResources {
     contexts: BTreeMap<NpuShape, RknnContext>,
 }
 
-/// What one run needs.
+/// The context and the buffers for one matmul call.
 struct RunResources<'a> {
     context: &'a mut RknnContext,
     input: &'a mut NpuBuffer,
@@ -37,7 +37,7 @@ struct RunResources<'a> {
     earlier: &'a mut [OctetSums],
 }
 
-/// Used only on its own thread, with the matrix's domain active.
+/// One core's contexts and buffers. It is used only on its own thread, with the matrix's domain active.
 pub(super) struct Core {
     index: usize,
     allocator: Arc<Allocator>,

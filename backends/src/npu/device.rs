@@ -1,4 +1,4 @@
-//! Opens the NPU, and checks it.
+//! Opens the NPU, checks its results against the CPU's, and runs work on its cores' threads.
 
 use std::{
     array,
@@ -22,7 +22,7 @@ use super::{
 /// For each core, whether it takes part.
 pub(super) type CoreMask = [bool; NpuShape::CORES];
 
-/// What the library says of itself and of the kernel's driver.
+/// The versions of Rockchip's library and of the kernel's driver.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Versions {
     /// That of `librknnrt.so`.
@@ -31,6 +31,7 @@ pub struct Versions {
     pub driver: String,
 }
 
+/// The threads and the memory that all clones of an [`Npu`] share.
 struct NpuState {
     workers: [NpuThread; NpuShape::CORES],
     /// Each is used only on its worker.
@@ -120,13 +121,13 @@ impl Npu {
         self.0.allocator.library.is_simulated
     }
 
-    /// Each core gets several tiles in both directions, since wrong layouts agree on a single tile.
+    /// Compares a matmul with the CPU's. Each core gets several tiles both ways, since wrong layouts agree on one tile.
     fn check(&self, bits: Bits, domain: usize, rows: usize) -> Result<(), NpuError> {
         let (k, n) = (256, 384);
         let scrambled =
             |count: usize| (0..count as u32).map(|index| (index.wrapping_pow(2).wrapping_mul(0x9e37_79b9) >> 24) as u8);
-        let (bytes, table): (Vec<u8>, Vec<i8>) =
-            (scrambled(bits.bytes(n * k)).collect(), scrambled(rows * k).map(u8::cast_signed).collect());
+        let bytes: Vec<u8> = scrambled(bits.bytes(n * k)).collect();
+        let table: Vec<i8> = scrambled(rows * k).map(u8::cast_signed).collect();
         let weight = |index: usize| match bits {
             Bits::Four => (bytes[index / 2] << (4 - index % 2 * 4)) as i8 >> 4,
             Bits::Eight => bytes[index] as i8,

@@ -1,4 +1,4 @@
-//! Why the NPU cannot be used, or a call on it failed.
+//! The errors of the NPU: it cannot be used, or a call on it failed.
 
 use bytesize::ByteSize;
 

@@ -9,9 +9,10 @@ use crate::cpu::memory::Table;
 
 /// Outputs that are handled together.
 const OCTET: usize = 8;
+/// The integer sums of eight neighbouring outputs.
 pub(super) type OctetSums = [i32; OCTET];
 
-/// One run's results on their way out.
+/// Reads one matmul call's integer results, adds them up over the parts of K, and writes rows of floats.
 pub(super) struct ResultUnpacker<'a> {
     pub matrix: &'a NpuMatrix,
     pub block: &'a InputBlock<'a>,
@@ -49,11 +50,14 @@ impl ResultUnpacker<'_> {
     /// Goes band by band, so that reads are a few unbroken runs and writes are whole cache lines.
     fn add_octets(self, read: impl Fn(usize, usize) -> OctetSums) {
         let ResultUnpacker { matrix, block, inputs, outputs, earlier, out } = self;
-        let (is_first, is_last, rows) = (inputs.start == 0, inputs.end == matrix.shape.k, block.scales.len());
+        let is_first = inputs.start == 0;
+        let is_last = inputs.end == matrix.shape.k;
+        let rows = block.scales.len();
         let corrections = matrix.corrections[outputs.clone()].as_chunks::<OCTET>().0;
         let scales = matrix.scales[outputs.clone()].as_chunks::<OCTET>().0;
         for start in outputs.clone().step_by(NpuShape::N_STEP) {
-            let (first, end) = ((start - outputs.start) / OCTET, out.width.min(start + NpuShape::N_STEP));
+            let first = (start - outputs.start) / OCTET;
+            let end = out.width.min(start + NpuShape::N_STEP);
             for (row, &input_scale) in block.scales.iter().enumerate() {
                 let mut band = [[0.0; OCTET]; NpuShape::N_STEP / OCTET];
                 for (octet, values) in (first..).zip(&mut band) {

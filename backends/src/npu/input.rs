@@ -1,4 +1,4 @@
-//! Input rows in the NPU's layout.
+//! Quantizes input rows, and packs them in the NPU's layout.
 
 use std::ops::Range;
 
@@ -7,7 +7,7 @@ use offload_placement::{Bits, NpuShape};
 
 use super::matrix::TILE_K;
 
-/// The rows of one run.
+/// The packed rows of one matmul call.
 pub(super) struct InputBlock<'a> {
     /// Its first row's index in the batch.
     pub first: usize,
@@ -29,7 +29,7 @@ impl InputBlock<'_> {
     }
 }
 
-/// A batch of rows in host memory, where any core and any cut of K can take its part from.
+/// A batch of packed rows in host memory, from which each core copies its part of K.
 #[derive(Default)]
 pub(super) struct PackedInput {
     /// The weights' width and the K for which a caller has prepared it, if it is to be used again.

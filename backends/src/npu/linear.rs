@@ -1,4 +1,4 @@
-//! One matrix on the NPU, multiplied by rows that are quantized as they come.
+//! [`DynamicW4Linear`]: a linear layer on the NPU, whose input rows are quantized as they come.
 
 use std::{
     array,
@@ -95,11 +95,14 @@ impl DynamicW4Linear {
         corrections: &[i32],
     ) -> Result<DynamicW4Linear, NpuError> {
         config.check()?;
-        let (k, n, given) = (config.k, config.n, [packed.len(), scales.len(), corrections.len()]);
+        let k = config.k;
+        let n = config.n;
+        let given = [packed.len(), scales.len(), corrections.len()];
         let needed = [n * k.div_ceil(2), n, n];
         ensure!(given == needed, "{n} rows of {k} need {needed:?} bytes, scales and corrections, not {given:?}");
         let rows = packed.chunks(k.div_ceil(2));
-        ensure!(k % 2 == 0 || rows.clone().all(|row| row[k / 2] < 16), "an odd row must end with a zero nibble");
+        let is_padded = k.is_multiple_of(2) || rows.clone().all(|row| row[k / 2] < 16);
+        ensure!(is_padded, "an odd row must end with a zero nibble");
         let codes = StoredRows::new(Bits::Four, k, config.k_splits, scales.iter().copied().zip(rows).collect());
         for (row, (&given, needed)) in corrections.iter().zip(codes.corrections()).enumerate() {
             ensure!(given == needed, "the correction of row {row} is {given}, but 8 times its sum is {needed}");
@@ -110,7 +113,9 @@ impl DynamicW4Linear {
     /// Copies a stored `w4` or `w8` matrix to the NPU. The NPU multiplies 8-bit weights too, and every method takes them.
     pub fn from_weight(npu: &Npu, config: W4LinearConfig, weight: Weight<'_>) -> Result<DynamicW4Linear, NpuError> {
         config.check()?;
-        let (format, given, needed) = (weight.format(), [weight.rows(), weight.columns()], [config.n, config.k]);
+        let format = weight.format();
+        let given = [weight.rows(), weight.columns()];
+        let needed = [config.n, config.k];
         ensure!(given == needed, "the matrix is {given:?}, but n and k are {needed:?}");
         let bits = Bits::of(format).ok_or_else(|| NpuError::Invalid(format!("the NPU does not multiply {format}")))?;
         let codes = StoredRows::new(bits, config.k, config.k_splits, stored_rows(weight).collect());
@@ -164,7 +169,7 @@ impl DynamicW4Linear {
         prepared.map(drop)
     }
 
-    /// Readies its weights to be borrowed by linears of `cores` cores.
+    /// Makes the views of its weights that linears of `cores` cores need to multiply by them.
     pub(super) fn prepare_lending(&self, cores: usize) -> Result<(), NpuError> {
         for place in 0..cores {
             for [inputs, outputs] in self.matrix.parts(place, cores) {
@@ -241,7 +246,8 @@ impl DynamicW4Linear {
         let (start, mut packed) = (Instant::now(), lock(&self.input));
         packed.pack_floats(self.matrix.npu.isa(), self.matrix.shape.bits, self.config.k, input);
         packed.prepared_for = Some(self.input_kind());
-        let (ms, input_scale) = (ms_since(start), packed.scales().first().copied().unwrap_or_default());
+        let ms = ms_since(start);
+        let input_scale = packed.scales().first().copied().unwrap_or_default();
         Ok(W4RunTimings { quantize_pack_ms: ms, total_ms: ms, input_scale, ..W4RunTimings::default() })
     }
 

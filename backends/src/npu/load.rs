@@ -16,7 +16,7 @@ use super::{
 };
 use crate::{MappedFile, Weights};
 
-/// The matrices of one [`NpuStack`].
+/// The matrices of one [`NpuStack`] on the NPU, and the linears that multiply by them.
 pub(super) struct LoadedStack {
     /// One for each expert, or else one. These only lend their weights.
     pub matrices: Vec<DynamicW4Linear>,
@@ -25,6 +25,7 @@ pub(super) struct LoadedStack {
     pub rotated: bool,
 }
 
+/// Copies the matrices of a plan's nodes to the NPU.
 pub(super) struct MatrixLoader<'a> {
     npu: &'a Npu,
     plan: &'a Plan,
@@ -38,7 +39,7 @@ pub(super) struct MatrixLoader<'a> {
 }
 
 impl<'a> MatrixLoader<'a> {
-    /// Borrows the weights alone, since it empties those that were converted in memory.
+    /// Borrows the weights exclusively, since it empties those that were converted in memory.
     pub fn new(npu: &'a Npu, plan: &'a Plan, weights: &'a mut Weights) -> Self {
         let mut references = HashMap::new();
         for extent in weights.0.iter().flatten() {
@@ -83,8 +84,8 @@ impl<'a> MatrixLoader<'a> {
 
     fn matrices(&self, node: &NpuNode, stack: &NpuStack, domain: usize) -> Result<Vec<DynamicW4Linear>, NpuError> {
         let program = self.plan.program();
-        let (k, n) =
-            (program[stack.tensors[0]].columns, stack.tensors.iter().map(|&tensor| program[tensor].rows).sum());
+        let k = program[stack.tensors[0]].columns;
+        let n = stack.tensors.iter().map(|&tensor| program[tensor].rows).sum();
         let codes = (0..node.matrices).into_par_iter().map(|index| {
             let rows =
                 stack.tensors.iter().flat_map(|&tensor| stored_rows(self.weights.matrix(program, tensor, index)));
@@ -97,7 +98,7 @@ impl<'a> MatrixLoader<'a> {
         matrices.map(|matrix| Ok(DynamicW4Linear::of(matrix?, W4LinearConfig::new(k, n)))).collect()
     }
 
-    /// A file's pages can be read again. Converted weights cannot, so they go only if nothing else can want them.
+    /// Frees the RAM of an uploaded tensor. Converted weights cannot be read again, so they go only if unshared.
     fn release(&self, node: &NpuNode, tensor: TensorId) {
         // The host's half of a shared block reads other experts.
         let is_read_elsewhere = self.readers[tensor.0] > 1 + usize::from(self.plan.npu().share_of(tensor).is_some());

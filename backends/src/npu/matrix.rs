@@ -1,4 +1,4 @@
-//! A matrix on its way into the NPU's memory, and there.
+//! Tiles a weight matrix into the NPU's memory, with K cut so that no 16-bit sum can saturate.
 
 use std::ops::Range;
 
@@ -22,7 +22,7 @@ const MAGNITUDES: [u32; 256] = {
     table
 };
 
-/// The rows of a matrix as they are stored.
+/// A matrix's rows in host memory, with the sums that decide how K must be cut.
 pub(super) struct StoredRows<'a> {
     shape: NpuShape,
     /// Each row's scale and its weights, with the even ones in the low nibbles.
@@ -72,7 +72,8 @@ impl<'a> StoredRows<'a> {
     /// Writes one part of K in the NPU's layout: `[n / tile_n][k / 32][tile_n][32]`.
     fn tile(&self, inputs: Range<usize>, out: &mut [u8]) {
         let bits = self.shape.bits;
-        let (tile_n, run) = (if bits == Bits::Four { 64 } else { 32 }, bits.bytes(TILE_K));
+        let tile_n = if bits == Bits::Four { 64 } else { 32 };
+        let run = bits.bytes(TILE_K);
         for (band, out) in out.chunks_mut(tile_n * bits.bytes(inputs.len())).enumerate() {
             out.fill(0);
             for (place, (_, row)) in self.rows.iter().skip(band * tile_n).take(tile_n).enumerate() {

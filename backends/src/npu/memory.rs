@@ -1,4 +1,4 @@
-//! The NPU's memory: its IOMMU domains, their buffers, and the pool from which matrices take their room.
+//! The NPU's memory: its IOMMU domains, their buffers, and the pool in which matrices are allocated.
 
 use std::{
     collections::BTreeMap,
@@ -22,7 +22,9 @@ const POOL_STEP_BYTES: usize = 64 << 20;
 static ACTIVE: Mutex<(usize, usize)> = Mutex::new((0, 0));
 static IDLE: Condvar = Condvar::new();
 
-/// Keeps one domain active. All cores share it, and the driver fails work that has waited 6 s for another.
+/// A guard that keeps one IOMMU domain active.
+///
+/// All cores share the active domain, and the driver fails work that has waited 6 s for another.
 pub(super) struct DomainGuard(());
 
 impl DomainGuard {
@@ -44,13 +46,14 @@ impl Drop for DomainGuard {
     }
 }
 
+/// One IOMMU domain, and how much is allocated in it.
 struct IommuDomain {
     /// Never run: memory can only be had through a context of its domain.
     context: RknnContext,
     held_bytes: u64,
 }
 
-/// Allocates and frees, on a thread of its own.
+/// The allocator of the NPU's memory, which calls the library on a thread of its own.
 pub(super) struct Allocator {
     pub library: RknnLibrary,
     worker: NpuThread,
@@ -105,6 +108,7 @@ impl Drop for Allocator {
     }
 }
 
+/// The views of parts of a buffer that have been made so far.
 #[derive(Default)]
 struct BufferViews {
     /// By offset and size.
@@ -113,7 +117,7 @@ struct BufferViews {
     stale: bool,
 }
 
-/// One allocation.
+/// One allocation of the NPU's memory.
 pub(super) struct NpuBuffer {
     allocator: Arc<Allocator>,
     domain: usize,
@@ -164,11 +168,12 @@ impl BufferRange {
         lock(&self.buffer.views).stale = true;
     }
 
-    /// Some of it, as the NPU binds it. It is alive as long as the room, and costs nothing the second time.
+    /// Some of it, as the NPU binds it. The view lives as long as this range, and costs nothing the second time.
     pub fn view(&self, offset: usize, bytes: usize) -> Result<RknnMem, NpuError> {
         assert!(offset + bytes <= self.range.len());
         let NpuBuffer { allocator, domain, mem, .. } = &*self.buffer;
-        let (_active, offset) = (DomainGuard::enter(*domain), self.range.start + offset);
+        let _active = DomainGuard::enter(*domain);
+        let offset = self.range.start + offset;
         let mut views = lock(&self.buffer.views);
         if views.stale {
             // SAFETY: the buffer is alive.
@@ -180,7 +185,7 @@ impl BufferRange {
         }
         check_descriptors()?;
         let refused = NpuError::Call { function: "rknn_create_mem_from_fd", code: -1 };
-        // SAFETY: the buffer is alive, and holds the room.
+        // SAFETY: the buffer is alive, and holds the range.
         let view = allocator.within(*domain, |domain| Ok(unsafe { domain.context.view(*mem, offset, bytes) }))?;
         let view = view.ok_or(refused)?;
         views.made.insert((offset, bytes), view);
@@ -188,7 +193,7 @@ impl BufferRange {
     }
 }
 
-/// Puts many matrices in few allocations, since each allocation holds a file descriptor.
+/// A bump allocator that puts many matrices in few buffers, since each buffer holds a file descriptor.
 #[derive(Default)]
 pub(super) struct MatrixPool {
     open: Weak<NpuBuffer>,
@@ -208,7 +213,7 @@ impl MatrixPool {
         Ok(buffer)
     }
 
-    /// `bytes` is whole pages.
+    /// Takes `bytes`, which is whole pages.
     pub fn take(&mut self, allocator: &Arc<Allocator>, domain: usize, bytes: usize) -> Result<BufferRange, NpuError> {
         let buffer = match self.open.upgrade().filter(|open| bytes <= open.bytes - self.taken) {
             Some(open) => open,

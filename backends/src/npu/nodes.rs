@@ -1,4 +1,4 @@
-//! Runs a linear, a feed-forward block or a block of experts. All but the products is the CPU's arithmetic, in its order.
+//! Runs a linear, a feed-forward block or a block of experts. The NPU multiplies, and the CPU's kernels do the rest.
 
 use std::{array, iter::zip, sync::Mutex};
 
@@ -53,7 +53,7 @@ impl QuantizedRows {
     }
 }
 
-/// What lies between the two products of a feed-forward block.
+/// The hidden rows of a feed-forward block, before and after their activation.
 struct HiddenBuffers {
     gate_and_up: MmapMut,
     activated: QuantizedRows,
@@ -85,7 +85,7 @@ impl NpuBuffers {
     }
 }
 
-/// One node of one batch.
+/// The operands of one node, for one batch.
 pub(super) struct NodeRun<'a> {
     pub npu: &'a Npu,
     pub isa: Isa,
@@ -101,7 +101,8 @@ pub(super) struct NodeRun<'a> {
 
 impl NodeRun<'_> {
     pub fn run(&self, space: &mut NpuBuffers, values: &Values<'_>) -> Result<SegmentStats, NpuError> {
-        let (mut timings, out) = (W4RunTimings::default(), values.output(self.node.outputs[0]));
+        let mut timings = W4RunTimings::default();
+        let out = values.output(self.node.outputs[0]);
         timed(&mut timings.quantize_pack_ms, || self.quantize(values.input(self.node.inputs[0]), space))?;
         let (more, matrices) = match self.node.op {
             Op::Linear { ref projections, scale } => (self.linear(projections, scale, space, values)?, 1),
@@ -127,7 +128,7 @@ impl NodeRun<'_> {
         shared.map(drop)
     }
 
-    /// Encodes a row for `stack`, and spoils it.
+    /// Quantizes a row for `stack`. It may overwrite `values`.
     ///
     /// # Safety
     /// The row of the tables must be this thread's alone.
@@ -188,7 +189,7 @@ impl NodeRun<'_> {
         self.feed_forward(gated, [0, 0], &self.row_indices[..self.rows], (&space.input, &space.hidden), out)
     }
 
-    /// Also returns how many experts were woken.
+    /// Runs a block of experts. Also returns how many different experts were chosen.
     fn routed(
         &self,
         gated: Gated,
@@ -245,7 +246,8 @@ impl NodeRun<'_> {
             gated.biases.map_or(&[][..], |biases| &self.vectors[biases[matrix].0][expert * outputs..][..outputs])
         };
         let HiddenBuffers { gate_and_up, activated } = &mut *lock(&hidden[runner]);
-        let (outputs, mut timings) = (gated.first_tensors().count() * inner, W4RunTimings::default());
+        let outputs = gated.first_tensors().count() * inner;
+        let mut timings = W4RunTimings::default();
         for (rows, out) in zip(rows.chunks(NpuShape::RUN_ROWS), out.chunks_mut(NpuShape::RUN_ROWS * width)) {
             let (count, both) = (rows.len(), &mut gate_and_up[..4 * rows.len() * outputs]);
             timings += input.multiply(self.rows, rows, (&self.stacks[0], runner, expert), cast_slice_mut(both))?;

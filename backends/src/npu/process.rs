@@ -1,4 +1,4 @@
-//! What Rockchip's library needs of the process that loads it.
+//! Prepares the process for Rockchip's library: spare file descriptors, a lock on the NPU, and `malloc`'s settings.
 
 use std::{
     fs::{File, TryLockError},

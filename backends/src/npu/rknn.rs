@@ -1,4 +1,4 @@
-//! The matmul interface of `librknnrt.so`, as RKNN SDK 2.1.0 to 2.3.2 declare it.
+//! Bindings to the matmul interface of `librknnrt.so`, as RKNN SDK 2.1.0 to 2.3.2 declare it.
 
 use std::{
     error::Error,
@@ -18,6 +18,7 @@ const QUERY_VERSIONS: u32 = 5;
 /// A context has a shape for each power of two of rows.
 const SHAPES: usize = NpuShape::RUN_ROWS.ilog2() as usize + 1;
 
+/// The header's `rknn_matmul_shape`.
 #[derive(Clone, Copy, Zeroable)]
 #[repr(C)]
 struct RknnShape {
@@ -26,6 +27,7 @@ struct RknnShape {
     n: i32,
 }
 
+/// The header's `rknn_matmul_info`.
 #[derive(Zeroable)]
 #[repr(C)]
 struct RknnInfo {
@@ -40,6 +42,7 @@ struct RknnInfo {
     reserved: [i8; 34],
 }
 
+/// The header's `rknn_matmul_tensor_attr`.
 #[derive(Clone, Copy, Zeroable)]
 #[repr(C)]
 struct RknnAttribute {
@@ -50,6 +53,7 @@ struct RknnAttribute {
     kind: u32,
 }
 
+/// The header's `rknn_tensor_mem`.
 #[repr(C)]
 struct TensorMem {
     base: *mut c_void,
@@ -77,6 +81,7 @@ const _: () = {
 
 macro_rules! library {
     ($($name:ident($($parameter:ty),*) -> $result:ty;)*) => {
+        /// The functions of the loaded library.
         #[derive(Clone, Copy)]
         pub(super) struct RknnLibrary {
             $($name: unsafe extern "C" fn($($parameter),*) -> $result,)*
@@ -149,13 +154,14 @@ impl RknnMem {
     }
 }
 
+/// The side that a sync makes the other's writes visible to.
 #[derive(Clone, Copy)]
 pub(super) enum SyncTo {
     Npu = 1,
     Cpu = 2,
 }
 
-/// Multiplies any power of two of rows by matrices of one shape. It must stay on the thread that made it.
+/// A matmul context for matrices of one shape, and any power of two of rows. It must stay on the thread that made it.
 pub(super) struct RknnContext {
     library: RknnLibrary,
     handle: u64,
@@ -173,11 +179,14 @@ impl RknnContext {
         let (kind, [ga, gn, gc]) = if bits == Bits::Four { (10, [32, 64, 8]) } else { (2, [16, 32, 4]) };
         let rows = |index: usize| bits.rows_per_input() << index;
         let mut shapes = std::array::from_fn(|index| RknnShape { m: rows(index) as i32, k: k as i32, n: n as i32 });
-        let (b_layout, ac_layout, iommu_domain_id) = (NATIVE_LAYOUT, NATIVE_LAYOUT, domain as i32);
+        let b_layout = NATIVE_LAYOUT;
+        let ac_layout = NATIVE_LAYOUT;
+        let iommu_domain_id = domain as i32;
         // The manual says that this shape is ignored, but the vendor's demo passes the largest, to size buffers by.
         let mut info =
             RknnInfo { shape: shapes[SHAPES - 1], kind, b_layout, ac_layout, iommu_domain_id, ..RknnInfo::zeroed() };
-        let (mut handle, mut attributes) = (0, bytemuck::zeroed_box::<[[RknnAttribute; 3]; SHAPES]>());
+        let mut handle = 0;
+        let mut attributes = bytemuck::zeroed_box::<[[RknnAttribute; 3]; SHAPES]>();
         let (listed, described) = (shapes.as_mut_ptr(), attributes.as_mut_ptr());
         // SAFETY: both arrays have `SHAPES` elements.
         unsafe {
@@ -209,7 +218,9 @@ impl RknnContext {
     /// # Safety
     /// The buffers must be alive, large enough, and in this context's domain.
     pub unsafe fn run(&mut self, rows: usize, [a, b, c]: [RknnMem; 3]) -> Result<(), NpuError> {
-        let (library, handle, index) = (&self.library, self.handle, rows.ilog2() as usize);
+        let library = &self.library;
+        let handle = self.handle;
+        let index = rows.ilog2() as usize;
         let [for_a, for_b, for_c] = &mut self.attributes[index];
         // SAFETY: the caller vouches for the buffers. All three are bound anew, since it is not known what lasts.
         unsafe {

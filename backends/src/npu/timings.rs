@@ -1,8 +1,8 @@
-//! Where the time of a run went.
+//! The timings of the stages of a matmul on the NPU.
 
 use std::{ops::AddAssign, time::Instant};
 
-/// The stages of one run, or the sums of many. Where cores work side by side, their stages are the slowest one's.
+/// The time of each stage of one run, or the sums of many. Of cores that work side by side, the slowest one's count.
 #[derive(Clone, Copy, Debug, Default, PartialEq, serde::Serialize, serde::Deserialize)]
 pub struct W4RunTimings {
     /// Quantizing the input, and packing it into the NPU's layout.

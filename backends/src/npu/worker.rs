@@ -1,4 +1,6 @@
-//! Threads that run borrowed closures. A context is not known to survive a change of thread, so each stays on one.
+//! The threads that call Rockchip's library.
+//!
+//! A context is not known to survive a change of thread, so each stays on one.
 
 use std::{
     array,
@@ -13,12 +15,12 @@ use super::NpuError;
 /// Waking a thread takes three times as long as a small run, so a wait stays awake this long, yielding.
 const AWAKE: Duration = Duration::from_micros(200);
 
-/// Nothing here is left half-changed by a panic.
+/// Locks a mutex even if it is poisoned: a panic leaves nothing here half-changed.
 pub(super) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-/// Hands one value at a time to another thread. A channel would allocate when a thread first sleeps on it.
+/// A place that hands one value at a time to another thread. A channel would allocate when a thread first sleeps on it.
 struct Handoff<T>(Mutex<Option<T>>, Condvar);
 
 impl<T> Default for Handoff<T> {
@@ -50,6 +52,7 @@ fn spawn(name: &str, body: impl FnOnce() + Send + 'static) -> Result<JoinHandle<
 
 type BorrowedTask<'a> = &'a (dyn Fn() + Sync);
 
+/// The link between an [`NpuThread`] and its callers: a task goes one way, and word of its end comes back.
 #[derive(Default)]
 struct TaskChannel {
     /// Held by one caller at a time.
@@ -59,6 +62,7 @@ struct TaskChannel {
     end: Handoff<()>,
 }
 
+/// A thread that runs borrowed closures, one at a time.
 pub(super) struct NpuThread {
     channel: Arc<TaskChannel>,
     thread: Option<JoinHandle<()>>,

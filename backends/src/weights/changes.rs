@@ -12,7 +12,7 @@ use std::{
 use super::faults::FaultGuard;
 use super::{Extent, MappedFile};
 
-/// A model's file was written to, or lost, while it was in use.
+/// The error for a model's file that was written to, or lost, while it was in use.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("{}: the file {what} while the model was in use; load the model again", path.display())]
 pub struct FileChanged {
@@ -22,7 +22,7 @@ pub struct FileChanged {
     pub what: &'static str,
 }
 
-/// What any write changes. The system updates it before the bytes.
+/// A file's size and modification time. A write updates them before the bytes.
 #[derive(Debug, PartialEq)]
 struct FileStamp {
     bytes: u64,
@@ -35,7 +35,7 @@ impl From<Metadata> for FileStamp {
     }
 }
 
-/// The file behind a mapping. It is held open, since its name may be deleted or given to another, which does no harm.
+/// The file behind a mapping, held open to notice changes. Its name may be deleted or reused, which does no harm.
 #[derive(Debug)]
 pub(super) struct WatchedFile {
     file: File,

@@ -1,7 +1,7 @@
-//! Survives a read of a mapped file whose bytes are gone, because it was cut short or its disk failed.
+//! A SIGBUS handler that survives reads of a mapped file which was cut short, or whose disk failed.
 //!
-//! Such a read raises SIGBUS. The handler puts zeros in place of the mapping and marks it, so the work in hand ends
-//! and is then thrown away, with an error that names the file.
+//! The handler puts zeros in place of the mapping and marks it. So the work in hand ends, and is then thrown away with
+//! an error that names the file.
 
 use std::{
     ffi::{c_int, c_void},
@@ -17,7 +17,7 @@ use nix::{
     sys::signal::{SaFlags, SigAction, SigHandler, SigSet, Signal::SIGBUS, sigaction},
 };
 
-/// The addresses of one mapping. A handler may take no lock, so slots form a list that only grows, and are reused.
+/// A slot for one mapping's addresses. A handler may take no lock, so slots form a list that only grows.
 #[derive(Debug)]
 struct GuardedRange {
     start: AtomicUsize,
@@ -38,7 +38,7 @@ impl GuardedRange {
     }
 }
 
-/// Guards a mapping until it is dropped, which must happen before the mapping goes.
+/// Registers a mapping with the SIGBUS handler. It must be dropped before the mapping is.
 #[derive(Debug)]
 pub(super) struct FaultGuard(&'static GuardedRange);
 

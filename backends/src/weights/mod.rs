@@ -1,4 +1,4 @@
-//! Where each tensor's bytes are.
+//! Memory-mapped weight files, and the place of each tensor in them.
 
 mod changes;
 #[cfg(unix)]
@@ -106,7 +106,7 @@ impl MappedFile {
     }
 }
 
-/// The start of one matrix.
+/// The location of one matrix: its file and offset, and those of its scales.
 #[derive(Clone, Debug)]
 pub struct Extent {
     /// The file that holds it.
@@ -124,19 +124,19 @@ impl Extent {
     }
 }
 
-/// The place of every matrix of every tensor of a graph, in the graph's order.
+/// The location of every matrix of every tensor of a program, by tensor.
 ///
 /// A tensor's matrices need not be adjacent: experts may be stored one by one, or with gate and up fused.
 #[derive(Clone, Debug, Default)]
 pub struct Weights(pub Vec<Vec<Extent>>);
 
 impl Weights {
-    /// The files on disk among theirs.
+    /// The files on disk that hold them.
     pub fn files(&self) -> WeightFiles {
         WeightFiles::of(self.0.iter().flatten())
     }
 
-    /// Makes them the weights of a plan's `program`, which may lack a drafter's tensors and have subsets of others.
+    /// Adapts them to a plan's `program`, which may lack a drafter's tensors and have subsets of others.
     pub fn fit_to(&mut self, program: &Program) {
         self.0.truncate(program.own_tensors());
         for subset in (self.0.len()..program.tensors().len()).filter_map(|index| program.subset(TensorId(index))) {

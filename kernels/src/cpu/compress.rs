@@ -1,4 +1,4 @@
-//! One vector from a group of rows, as [`Compression`](crate::Compression) says.
+//! The KV compressor's kernel, which pools a group of rows into one vector as [`Compression`](crate::Compression) says.
 
 use super::{
     Isa,
@@ -7,7 +7,7 @@ use super::{
     simd::{LANES, Simd},
 };
 
-/// Finds the values, or the gates, of a group's row.
+/// A function from a row's index in its group to its values, or to its gates.
 pub type GroupRows<'a> = &'a dyn Fn(usize) -> &'a [f32];
 
 /// `out` is the mean of `count` rows of `values`, with each channel weighted by the softmax of its `gates`, if any.
@@ -15,7 +15,9 @@ pub fn compress(isa: Isa, count: usize, values: GroupRows<'_>, gates: Option<Gro
     with_simd!(floats isa, s => compiled_for!(s, {
         for (vector, out) in out.chunks_mut(LANES).enumerate() {
             let columns = vector * LANES..vector * LANES + out.len();
-            let (mut largest, mut total, mut sum) = (s.splat(f32::MIN), s.zeros(), s.zeros());
+            let mut largest = s.splat(f32::MIN);
+            let mut total = s.zeros();
+            let mut sum = s.zeros();
             if let Some(gates) = gates {
                 for row in 0..count {
                     largest = s.max(largest, load_padded(s, &gates(row)[columns.clone()]));

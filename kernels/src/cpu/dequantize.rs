@@ -1,4 +1,4 @@
-//! Weights as floats.
+//! Dequantizes a row of weights in any format to `f32`.
 
 use bytemuck::pod_read_unaligned;
 
@@ -39,7 +39,8 @@ fn integers<F: IntegerFormat>(bytes: &[u8], out: &mut [f32]) {
         let headers = [0, 1].map(|half| F::header(Plain, span, half));
         for (index, out) in out.chunks_mut(16).enumerate() {
             let (group, half) = (index / 2, index % 2);
-            let (scale, offset) = (headers[half][group] * F::UNITS[0], headers[half][8 + group] * F::UNITS[1]);
+            let scale = headers[half][group] * F::UNITS[0];
+            let offset = headers[half][8 + group] * F::UNITS[1];
             for (value, &code) in out.iter_mut().zip(&codes.as_flattened()[16 * quarter_of(group, half)..]) {
                 *value = scale * if F::MAX_CODE == SIGNED { f32::from(code as i8) } else { f32::from(code) } + offset;
             }

@@ -1,8 +1,8 @@
-//! The one inner loop of all float products: rows of scalars times a matrix that is read in vectors.
+//! The register tile of float GEMM, which attention and prefill share: scalars times a matrix that is read in vectors.
 
 use super::simd::{LANES, Simd};
 
-/// The right-hand side of a product.
+/// The right-hand matrix of a float product, which is loaded one vector at a time.
 pub(crate) trait RightOperand: Copy {
     /// Whether a lane holds two bf16 values, on both sides of the product.
     const HAS_PAIRS: bool = false;

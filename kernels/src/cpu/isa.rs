@@ -1,4 +1,4 @@
-//! Chooses an instruction set at run time.
+//! Detects the processor's instruction sets at run time, and dispatches kernels to one.
 
 use std::{fmt, str::FromStr};
 
@@ -11,10 +11,11 @@ use super::simd::{
     avx512::{BASE, BF16, VBMI},
 };
 
+/// The [`Simd`](super::simd::Simd) token of each instruction set. Only detecting the set can make its token.
 #[derive(Clone, Copy)]
 pub(crate) enum IsaToken {
     Plain(Plain),
-    /// Plain Rust that runs the kernels for VBMI and BF16.
+    /// Plain Rust that emulates VBMI and BF16, for tests.
     Emulated(Plain),
     #[cfg(target_arch = "aarch64")]
     Neon(Neon),
@@ -30,7 +31,7 @@ pub(crate) enum IsaToken {
 #[derive(Clone, Copy)]
 pub struct Isa(pub(crate) IsaToken);
 
-/// A vector width that users can cap the kernels at.
+/// A family of instruction sets by vector width, at which users can cap the kernels.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum IsaLevel {
     /// Plain Rust.
@@ -100,7 +101,7 @@ impl Isa {
         }
     }
 
-    /// Its width and its multipliers, in words. A processor's profile is kept under this name.
+    /// Its name for people, such as "AVX2 with VNNI". A processor's profile is kept under this name.
     pub fn name(self) -> &'static str {
         self.describe().1
     }
@@ -143,7 +144,7 @@ impl Isa {
     }
 }
 
-/// What sets an instruction set apart when a kernel is chosen.
+/// The features of an instruction set that decide which matmul kernels it gets.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum IsaFeatures {
     /// Nothing: the general kernels suit it.

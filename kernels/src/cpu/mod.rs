@@ -1,4 +1,4 @@
-//! The arithmetic on the CPU. Each function is one thread's piece of an operation.
+//! The CPU kernels. Each function does one thread's piece of an operation.
 //!
 //! A format says how to unpack a block, an instruction set supplies a few vector primitives, and
 //! each loop is written once over both.

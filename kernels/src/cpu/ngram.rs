@@ -8,7 +8,7 @@ use super::{
 };
 use crate::LEAST_NGRAM_SCORE;
 
-/// One stream of one row, on its way through an n-gram gate. All its slices are equally long.
+/// The operands of an n-gram gate, for one residual stream of one row. All its slices are equally long.
 pub struct NgramStream<'a> {
     /// The stream.
     pub x: &'a [f32],

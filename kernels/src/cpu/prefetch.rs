@@ -1,4 +1,4 @@
-//! Fetching memory that is needed later than the next few steps.
+//! Software prefetch into the second-level cache, for memory that is not needed at once.
 
 use super::simd::LINE_BYTES;
 

@@ -1,4 +1,4 @@
-//! Loops that do nothing but read or multiply. Timing them gives the limits that the kernels are measured against.
+//! Loops that only read or only multiply. Timing them gives the roofline that the kernel benchmark compares with.
 
 use std::hint::black_box;
 

@@ -1,4 +1,4 @@
-//! Choosing a row's experts.
+//! The router's kernel: turns one row's logits into its top-k experts and their weights.
 
 use bytemuck::Zeroable;
 

@@ -1,4 +1,4 @@
-//! The operations that work on one row at a time.
+//! The kernels that work on one row at a time: norms, activations, gates, sums and RoPE.
 
 use super::{
     Isa, Strip,
@@ -66,7 +66,7 @@ pub(super) fn flush_tiny<S: Simd>(s: S, factors: S::Floats) -> S::Floats {
     s.sub(s.add(factors, s.splat(1e-20)), s.splat(1e-20))
 }
 
-/// NaN stays NaN.
+/// `min(x, limit)`, except that NaN stays NaN.
 #[inline(always)]
 fn at_most<S: Simd>(s: S, x: S::Floats, limit: f32) -> S::Floats {
     s.sub(s.zeros(), s.max(s.splat(-limit), s.sub(s.zeros(), x)))
@@ -187,7 +187,7 @@ pub fn apply_gate(isa: Isa, activation: Activation, gate: &mut [Strip], up: &mut
     }))
 }
 
-/// `up = activation(up, up)`.
+/// `up = activation(up, up)`, for a feed-forward block without a gate.
 pub fn activate_in_place(isa: Isa, activation: Activation, up: &mut [Strip]) {
     with_simd!(floats isa, s => compiled_for!(s, {
         for strip in up {

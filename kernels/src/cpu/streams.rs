@@ -1,4 +1,4 @@
-//! Reading and writing one row of several residual streams.
+//! The kernels of hyper-connections, which read and update one row's several residual streams.
 
 use super::{
     Isa,

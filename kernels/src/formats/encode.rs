@@ -1,4 +1,4 @@
-//! Turns weights into narrower formats, a row at a time.
+//! Quantizes weights a row at a time, and repacks bit-plane matrices.
 //!
 //! The loops are plain Rust over fixed lanes, so every processor writes the same bytes.
 
@@ -15,7 +15,7 @@ const BLOCK: usize = 32;
 /// 0.34 is best on average; the row's own tails and rounding luck decide among its neighbours.
 const W4_STEPS: [f32; 7] = [0.295, 0.31, 0.325, 0.34, 0.355, 0.37, 0.39];
 
-/// A way to store a row.
+/// A quantization method for a row of weights. Each writes one [`Format`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Encoding {
     /// Rotated, in 4 bits, with the clipping that loses least.
@@ -32,7 +32,7 @@ pub enum Encoding {
     F32,
 }
 
-/// A weight is infinite or not a number, or too large for its format's scale.
+/// The error for a weight that is infinite or NaN, or too large for its format's scale.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct NotFinite;
 
@@ -62,7 +62,8 @@ impl Encoding {
     pub fn encode(self, weight: Weight<'_>, first: usize, out: &mut [u8]) -> Result<(), NotFinite> {
         let row_bytes = self.format().row_bytes(weight.columns());
         assert!(self.takes(weight.columns()) && out.len().is_multiple_of(row_bytes));
-        let (mut values, mut codes) = (vec![0.0; weight.columns()], vec![0; weight.columns()]);
+        let mut values = vec![0.0; weight.columns()];
+        let mut codes = vec![0; weight.columns()];
         for (row, out) in out.chunks_mut(row_bytes).enumerate() {
             dequantize(weight, first + row, &mut values);
             self.encode_row(&mut values, &mut codes, out)?;
@@ -114,7 +115,7 @@ fn largest_magnitude(values: &[f32]) -> f32 {
     fold_lanes(values, larger).into_iter().fold(0.0, larger)
 }
 
-/// Zero for a step too small to divide by, which makes every code zero.
+/// `1 / step`, or zero for a step too small to divide by, which makes every code zero.
 fn inverse(step: f32) -> f32 {
     if step.is_normal() { 1.0 / step } else { 0.0 }
 }
@@ -123,7 +124,7 @@ fn inverse(step: f32) -> f32 {
 /// Unlike `round_ties_even`, that is a vector instruction on every processor.
 const ROUNDER: f32 = 12_582_912.0;
 
-/// Takes the step at which the largest magnitude is `top`, and returns it.
+/// Rounds to multiples of the step that takes the largest magnitude to `top`. Returns that step.
 fn quantize_absmax(top: f32, values: &[f32], codes: &mut [i8]) -> f32 {
     let step = largest_magnitude(values) / top;
     let factor = inverse(step);
@@ -131,7 +132,7 @@ fn quantize_absmax(top: f32, values: &[f32], codes: &mut [i8]) -> f32 {
     step
 }
 
-/// Takes the step with the least squared error, and returns the scale that keeps the row's length along itself.
+/// Rounds to four bits with the step of least squared error. Returns a scale that makes up for the clipping.
 fn clip_to_four_bits(values: &[f32], root_mean_square: f32, codes: &mut [i8]) -> f32 {
     let shifted = |steps: f32| steps.clamp(-8.0, 7.0) + ROUNDER;
     let steps = W4_STEPS.map(|share| share * root_mean_square).into_iter().chain([largest_magnitude(values) / 7.0]);
@@ -147,7 +148,7 @@ fn clip_to_four_bits(values: &[f32], root_mean_square: f32, codes: &mut [i8]) ->
     if overlap > 0.0 { root_mean_square * root_mean_square * values.len() as f32 / overlap } else { 0.0 }
 }
 
-/// The size of `out` says whether codes take four bits or eight.
+/// Writes a row of a `W` format. The size of `out` says whether codes take four bits or eight.
 fn write_scaled_row(scale: f32, codes: &[i8], out: &mut [u8]) {
     let (head, out) = out.split_at_mut(size_of::<f32>());
     head.copy_from_slice(&scale.to_le_bytes());
@@ -189,7 +190,7 @@ fn q4_0_block(values: &[f32; BLOCK], out: &mut [u8]) -> f32 {
     step
 }
 
-/// A unary matrix: a weight is its row's scale times the number of planes that have its bit set.
+/// A matrix as bit planes: a weight's magnitude is its row's scale times the number of planes with its bit set.
 ///
 /// A row takes `columns.div_ceil(64)` words, and column `j` is bit `j % 64` of word `j / 64`.
 #[derive(Clone, Copy, Debug)]
@@ -208,7 +209,7 @@ impl Planes<'_> {
     /// How many planes a matrix may have.
     pub const COUNTS: RangeInclusive<u8> = 1..=127;
 
-    /// The same weights, without loss, as `W4Plain` for up to 7 planes and `W8Plain` for more. Or what is wrong.
+    /// Converts the weights without loss: to `W4Plain` for up to 7 planes, and to `W8Plain` for more.
     pub fn repack(&self) -> Result<(Format, Vec<u8>), &'static str> {
         let (words, plane) = (self.columns.div_ceil(64), self.signs.len());
         if !Encoding::Unary(1).takes(self.columns) {
@@ -223,7 +224,8 @@ impl Planes<'_> {
         let format = Encoding::Unary(count.ok_or("the magnitudes are not 1 to 127 whole planes")?).format();
 
         let row_bytes = format.row_bytes(self.columns);
-        let (mut bytes, mut codes) = (vec![0; self.scales.len() * row_bytes], vec![0i8; 64 * words]);
+        let mut bytes = vec![0; self.scales.len() * row_bytes];
+        let mut codes = vec![0i8; 64 * words];
         for (row, (&scale, out)) in self.scales.iter().zip(bytes.chunks_mut(row_bytes)).enumerate() {
             for (word, codes) in (row * words..).zip(codes.as_chunks_mut::<64>().0) {
                 *codes = [0; 64];

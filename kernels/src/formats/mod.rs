@@ -1,4 +1,4 @@
-//! The ways in which weights are stored.
+//! The weight formats: GGUF's tensor types and offload's own, with their block sizes.
 
 pub mod encode;
 pub mod rotation;
@@ -10,7 +10,7 @@ pub use weight::Weight;
 
 macro_rules! formats {
     ($($name:ident = $gguf_id:literal, $weights:literal weights in $bytes:literal bytes;)*) => {
-        /// A storage format. Rows are runs of blocks, laid out as GGUF defines them.
+        /// A weight format, such as F16 or Q4_K. Rows are runs of blocks, laid out as GGUF defines them.
         ///
         /// The `W` formats are offload's own. A row is an `f32` scale and then signed codes; of two nibbles, the low
         /// one comes first. `W4` and `W8` hold rows after the [`rotation`](crate::rotation), the plain ones as they are.

@@ -1,4 +1,4 @@
-//! The rotation of `W4` and `W8`, which spreads a row's outliers so that one scale suits all of it.
+//! The randomized Hadamard rotation of `W4` and `W8`, which spreads a row's outliers so that one scale suits all of it.
 //!
 //! It is orthonormal, so rotating both a row of weights and its input keeps their product. Stored files depend on
 //! every detail here. It only adds, subtracts and multiplies, in a fixed order, so all processors give the same bits.
@@ -47,7 +47,8 @@ fn hadamard(row: &mut [f32]) {
     const LANES: usize = 16;
     assert!(row.len().is_multiple_of(LANES));
     let block = block(row.len());
-    let (lines, scale) = (row.as_chunks_mut::<LANES>().0, 1.0 / (block as f32).sqrt());
+    let lines = row.as_chunks_mut::<LANES>().0;
+    let scale = 1.0 / (block as f32).sqrt();
     for line in &mut *lines {
         let mut values = *line;
         for distance in [1, 2, 4, 8] {

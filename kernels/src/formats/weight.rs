@@ -1,10 +1,10 @@
-//! A view of one matrix, in place.
+//! A borrowed view of one weight matrix, in its stored format.
 
 use std::ops::Range;
 
 use crate::Format;
 
-/// A row-major matrix in its stored format. Each row makes one output.
+/// A borrowed row-major weight matrix in its stored format. Each row makes one output.
 #[derive(Clone, Copy)]
 pub struct Weight<'a> {
     format: Format,
@@ -15,7 +15,7 @@ pub struct Weight<'a> {
     scales: Option<Scales<'a>>,
 }
 
-/// Factors that are stored apart from the weights, one for each tile.
+/// Scales that are stored apart from the weights, one for each tile, as in FP8 checkpoints.
 #[derive(Clone, Copy)]
 struct Scales<'a> {
     values: &'a [[u8; 4]],

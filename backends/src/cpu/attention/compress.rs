@@ -1,4 +1,4 @@
-//! A compressor: every row is cached as it comes, and the row that ends a group reads the group back.
+//! Runs a KV compressor: every row is cached as it comes, and the row that ends a group pools that group.
 
 use bytemuck::cast_slice_mut;
 use offload_kernels::{
@@ -16,7 +16,7 @@ use crate::{
     },
 };
 
-/// One node's operands.
+/// The operands of a compressor node.
 pub(super) struct CompressNode<'a> {
     pub shape: Compression,
     pub rows: &'a [Row],
@@ -31,7 +31,8 @@ impl CompressNode<'_> {
     /// Returns the bytes of `cache` read.
     pub fn run(&self, workers: &mut Workers<'_>, cache: &mut [u8]) -> u64 {
         let (isa, Compression { ratio, width, .. }) = (workers.isa, self.shape);
-        let (input_width, stride) = (self.shape.input_width(), self.shape.kv_shape().padded_dim());
+        let input_width = self.shape.input_width();
+        let stride = self.shape.kv_shape().padded_dim();
         let cells: &mut [f32] = cast_slice_mut(cache);
         let slots = cells.len() / stride;
         let cache = Table::new(cells, slots, stride);

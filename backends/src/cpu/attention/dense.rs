@@ -1,4 +1,4 @@
-//! Attention over all of a sequence's positions, or over a window of them.
+//! Runs attention over all of a sequence's positions, or over a sliding window of them.
 
 use std::ops::Range;
 
@@ -21,10 +21,10 @@ use crate::{
     },
 };
 
-/// Queries that meet one reading of a KV page.
+/// Queries that share one pass over a KV page.
 const QUERIES_PER_PASS: usize = 48;
 
-/// What queries, keys and values are made of. Each pair is for the queries, then for the keys.
+/// The inputs from which queries, keys and values are made. Each pair is for the queries, then for the keys.
 pub(super) enum AttentionInputs<'a> {
     Heads {
         queries: Input<'a>,
@@ -37,7 +37,7 @@ pub(super) enum AttentionInputs<'a> {
     Latent { latents: [Input<'a>; 2], rotary: [Input<'a>; 2] },
 }
 
-/// One node's operands.
+/// The operands of an attention node or a latent attention node.
 pub(super) struct DenseNode<'a> {
     pub isa: Isa,
     pub shape: Attention,
@@ -142,9 +142,11 @@ impl DenseNode<'_> {
 
     fn store(&self, workers: &mut Workers<'_>) {
         // Neighbouring positions share cache lines, so a piece takes a page's worth of them.
-        let (rows, blocks) = (self.row_count(), self.row_count().div_ceil(PAGE_TOKENS));
+        let rows = self.row_count();
+        let blocks = self.row_count().div_ceil(PAGE_TOKENS);
         workers.team.run(self.shape.kv_heads * blocks, |piece, _| {
-            let (head, key) = (piece / blocks, &mut [0.0; Query::MAX_DIM][..self.shape.head_dim]);
+            let head = piece / blocks;
+            let key = &mut [0.0; Query::MAX_DIM][..self.shape.head_dim];
             for index in block(piece % blocks, PAGE_TOKENS, rows) {
                 let row = self.entry(index);
                 let page = *self.cache.paging.pages_of(row).last().expect("a row lies in a page");

@@ -1,4 +1,4 @@
-//! An indexer: threads share the scoring of a few rows' groups, and then the rows' choices.
+//! Runs sparse attention's indexer. Threads share the scoring of a few rows' groups, and then the rows' top-k choices.
 
 use std::ops::Range;
 
@@ -22,7 +22,7 @@ use crate::{
 /// Groups in a piece.
 const PIECE_GROUPS: usize = 4 * PAGE_TOKENS;
 
-/// One node's operands. Its cache holds the batch's keys already.
+/// The operands of an indexer node. Its cache holds the batch's keys already.
 pub(super) struct IndexNode<'a> {
     pub shape: Indexer,
     pub rows: &'a [Row],
@@ -59,7 +59,9 @@ impl IndexNode<'_> {
 
     /// Scores and chooses for some rows of one sequence.
     fn choose(&self, workers: &mut Workers<'_>, rows: Range<usize>, partial: &mut [f32]) {
-        let (isa, last_row, count) = (workers.isa, &self.rows[rows.end - 1], self.finished(rows.end - 1));
+        let isa = workers.isa;
+        let last_row = &self.rows[rows.end - 1];
+        let count = self.finished(rows.end - 1);
         // For each row, its scores and then as much room again.
         let table = Table::new(partial, rows.len(), 2 * count);
         workers.team.run(count.div_ceil(PIECE_GROUPS), |piece, scratch| {

@@ -1,4 +1,4 @@
-//! The nodes that keep KV pages.
+//! Runs the nodes that have a paged KV cache: dense, latent and sparse attention, indexers and compressors.
 
 mod compress;
 mod dense;
@@ -39,12 +39,14 @@ impl<'a> SegmentRun<'a> {
         let second = second.map(|memory| self.open(node, 1, memory)).map(PagedCache::new);
         let Self { workers, space, values, batch, .. } = self;
         let (isa, program) = (workers.isa, workers.program);
-        let (input, out) = (|index: usize| values.input(node.inputs[index]), values.output(node.outputs[0]));
+        let input = |index: usize| values.input(node.inputs[index]);
+        let out = values.output(node.outputs[0]);
         let may_round = self.rounds_activations && batch.phase == Phase::Prefill;
 
         let (shape, rope, sinks, operands) = match node.op {
             Op::Compress { shape, position_bias } => {
-                let (bias, gates) = (position_bias.map(|bias| workers.vector(bias)), shape.gated.then(|| input(1)));
+                let bias = position_bias.map(|bias| workers.vector(bias));
+                let gates = shape.gated.then(|| input(1));
                 let node = CompressNode { shape, rows: &batch.rows, paging, values: input(0), gates, bias, out };
                 return node.run(workers, bytes);
             }
@@ -64,7 +66,8 @@ impl<'a> SegmentRun<'a> {
                 if let Some(compressed) = &second {
                     compressed.store(workers, &batch.rows, &[input(2)]);
                 }
-                let (queries, chosen) = (input(0), shape.visible.keep().map(|_| input(node.inputs.len() - 1)));
+                let queries = input(0);
+                let chosen = shape.visible.keep().map(|_| input(node.inputs.len() - 1));
                 let node =
                     SparseNode { isa, shape, may_round, rows: &batch.rows, cache, compressed: second, queries, chosen };
                 let sinks = sinks.map(|sinks| workers.vector(sinks));
@@ -76,7 +79,9 @@ impl<'a> SegmentRun<'a> {
                 (shape, rope, sinks, AttentionInputs::Heads { queries: input(0), new_kv, norms })
             }
             Op::LatentAttention { shape, rope } => {
-                let (heads, head_dim, scale) = (shape.heads, shape.rank + shape.rotary, shape.scale);
+                let heads = shape.heads;
+                let head_dim = shape.rank + shape.rotary;
+                let scale = shape.scale;
                 let shape = Attention {
                     heads,
                     kv_heads: 1,
@@ -119,7 +124,7 @@ impl<'a> SegmentRun<'a> {
     }
 }
 
-/// A cache, and where the batch's sequences lie in it.
+/// A KV cache, with the batch's page table for it.
 struct PagedCache<'a> {
     pages: KvPages<'a>,
     paging: &'a Paging,
@@ -140,7 +145,7 @@ impl<'a> PagedCache<'a> {
         self.pages.shape().page_bytes() / self.pages.shape().slots()
     }
 
-    /// Makes an entry of each row that ends one. Its heads are those of each input in turn.
+    /// Caches an entry for each row that ends a group. Its heads are those of each input in turn.
     fn store(&self, workers: &mut Workers<'_>, rows: &[Row], inputs: &[Input<'_>]) {
         let (isa, shape) = (workers.isa, self.pages.shape());
         workers.for_rows(rows.len(), |index| {

@@ -1,4 +1,4 @@
-//! Sharing the queries of any attention between threads.
+//! Divides dense or sparse attention between threads: by rows and heads in prefill, and by positions too in decode.
 
 use std::ops::Range;
 
@@ -21,9 +21,9 @@ const MIN_PART_PAGES: usize = 4;
 /// Query heads that are worth a piece of their own, where very many read one KV head.
 pub(super) const MIN_PIECE_HEADS: usize = 12;
 
-/// What each row attends to: a run of a list of cached entries.
+/// An attention node as the threads see it: each row's queries, and the list of cached entries that it attends to.
 pub(super) trait AttentionSource: Sync {
-    /// Names the row's list. Neighbouring rows that have the same one share their reading of it.
+    /// An id for the row's list. Neighbouring rows with the same id share one pass over it.
     fn list_of(&self, row: usize) -> usize;
     /// The part of its list that the row sees.
     fn visible(&self, row: usize) -> Range<usize>;
@@ -33,7 +33,7 @@ pub(super) trait AttentionSource: Sync {
     fn attend(&self, last_row: usize, kv_head: usize, queries: &mut [Query], buffer: &mut ScratchBuffer);
 }
 
-/// One node's heads, and how they are best cut apart.
+/// One attention node's shape and output, with the sizes by which it is cut into pieces.
 pub(super) struct ParallelAttention<'a, C> {
     pub source: &'a C,
     pub isa: Isa,
@@ -42,9 +42,9 @@ pub(super) struct ParallelAttention<'a, C> {
     pub key_dim: usize,
     pub scale: f32,
     pub sinks: Option<&'a [f32]>,
-    /// Queries that meet one reading of the list.
+    /// Queries that share one pass over the list.
     pub pass_queries: usize,
-    /// The fewest heads of a generated row that are worth a reading of their own.
+    /// In decode, the fewest heads that are worth a pass of their own.
     pub min_heads: usize,
     pub out: Table<'a, f32>,
 }
@@ -77,7 +77,8 @@ impl<C: AttentionSource> ParallelAttention<'_, C> {
         scratch: &mut ThreadScratch,
         finish: impl Fn(usize, usize, &Query),
     ) {
-        let (count, kv_head) = (rows.len() * heads.len(), heads.start / self.heads_per_kv());
+        let count = rows.len() * heads.len();
+        let kv_head = heads.start / self.heads_per_kv();
         let name = |index: usize| (rows.start + index / heads.len(), heads.start + index % heads.len());
         for pass in 0..count.div_ceil(self.pass_queries) {
             let names = block(pass, self.pass_queries, count).map(name);
@@ -101,7 +102,7 @@ impl<C: AttentionSource> ParallelAttention<'_, C> {
 
     fn prefill(&self, workers: &mut Workers<'_>, rows: usize) {
         let group = self.heads_per_kv();
-        // Three rows of 32, 64 or 128 heads make whole turns of 48.
+        // Three rows of 32, 64 or 128 heads make whole passes of 48.
         let block_rows = if 2 * group > self.pass_queries { 3 } else { self.pass_queries / group };
         let blocks = rows.div_ceil(block_rows);
         workers.team.run(self.kv_heads * blocks, |piece, scratch| {
@@ -120,7 +121,7 @@ impl<C: AttentionSource> ParallelAttention<'_, C> {
         });
     }
 
-    /// A generated row's positions in parts, which depend on its position alone.
+    /// Cuts a decoded row's positions into parts, which depend on its position alone.
     fn parts(&self, row: usize) -> impl ExactSizeIterator<Item = Range<usize>> + use<C> {
         let visible = self.source.visible(row);
         let pages = visible.start / PAGE_TOKENS..visible.end.div_ceil(PAGE_TOKENS);
@@ -129,7 +130,10 @@ impl<C: AttentionSource> ParallelAttention<'_, C> {
     }
 
     fn decode(&self, workers: &mut Workers<'_>, rows: Range<usize>, partial: &mut [f32]) {
-        let (heads, kv_heads, value_dim, group) = (self.heads, self.kv_heads, self.value_dim(), self.heads_per_kv());
+        let heads = self.heads;
+        let kv_heads = self.kv_heads;
+        let value_dim = self.value_dim();
+        let group = self.heads_per_kv();
         let max_parts = rows.clone().map(|row| self.parts(row).len()).max().unwrap_or(0);
         // For each row and head, each part's result and then the logarithm of its weight.
         let results = Table::new(partial, rows.len() * heads, max_parts * (value_dim + 1));
@@ -140,8 +144,9 @@ impl<C: AttentionSource> ParallelAttention<'_, C> {
         let slices = group.div_ceil(slice_heads);
         workers.team.run(rows.len() * kv_heads * max_parts * slices, |piece, scratch| {
             let (piece, slice) = (piece / slices, block(piece % slices, slice_heads, group));
-            let (row, kv_head, part) =
-                (rows.start + piece / max_parts / kv_heads, piece / max_parts % kv_heads, piece % max_parts);
+            let row = rows.start + piece / max_parts / kv_heads;
+            let kv_head = piece / max_parts % kv_heads;
+            let part = piece % max_parts;
             let Some(positions) = self.parts(row).nth(part) else { return };
             let heads = kv_head * group + slice.start..kv_head * group + slice.end;
             self.attend_rows([row..row + 1, heads, positions], scratch, |row, head, query| {

@@ -1,4 +1,4 @@
-//! Attention in which each row has a list of its own: an indexer's choice, or a window and compressed groups.
+//! Runs sparse attention, where each row has its own list of entries: an indexer's choice, or a window and groups.
 
 use std::ops::Range;
 
@@ -20,7 +20,7 @@ use crate::{
     },
 };
 
-/// One node's operands. Its caches hold the batch's rows already.
+/// The operands of a sparse attention node. Its caches hold the batch's rows already.
 pub(super) struct SparseNode<'a> {
     pub isa: Isa,
     pub shape: Sparse,
@@ -43,7 +43,9 @@ impl SparseNode<'_> {
         partial: &mut [u8],
     ) -> u64 {
         let Sparse { heads, kv_heads, key_dim, scale, .. } = self.shape;
-        let (isa, pass_queries, min_heads) = (self.isa, MAX_QUERIES, MIN_PIECE_HEADS);
+        let isa = self.isa;
+        let pass_queries = MAX_QUERIES;
+        let min_heads = MIN_PIECE_HEADS;
         let work = ParallelAttention {
             source: self,
             isa,
@@ -63,7 +65,8 @@ impl SparseNode<'_> {
 
     /// Finds any entry of a row's list, by its index and its head.
     fn lookup<'s>(&'s self, row: usize) -> impl Fn(usize, usize) -> KvEntry<'s> {
-        let (chosen, row) = (self.chosen.map(|chosen| chosen.row(row)), &self.rows[row]);
+        let chosen = self.chosen.map(|chosen| chosen.row(row));
+        let row = &self.rows[row];
         let position = row.position as usize;
         let (from_groups, latest) = self.shape.visible.at(position);
         let ratio = match self.shape.visible {

@@ -1,4 +1,4 @@
-//! Attention whose two products take bf16 values, where the processor multiplies those twice as fast as floats.
+//! Attention with both products in bf16, for processors that multiply it twice as fast as `f32`.
 //!
 //! A page is rounded once for all the queries. Scores, the softmax and every sum stay in `f32`.
 
@@ -15,7 +15,7 @@ use crate::{
     },
 };
 
-/// As [`attend`], in bf16 if that is faster and the cache is rounded already. `scratch` takes a page of one head.
+/// As [`attend`], in bf16 if that is faster and the cache is not `f32`. `scratch` must hold a page of one head.
 ///
 /// It leaves the queries' vectors rounded, so they must be started again before they attend again.
 ///
@@ -37,7 +37,7 @@ pub fn attend_rounded(
     }, else attend(isa, cache, pages, head, queries))
 }
 
-/// A plane in which a lane holds the values of two neighbouring rows.
+/// A page's keys or values in bf16. A lane holds the values of two neighbouring rows.
 #[derive(Clone, Copy)]
 pub(super) struct Bf16Plane<'a> {
     pub lines: &'a [Line],
@@ -63,7 +63,9 @@ fn attend_pages<S: Simd, const BYTES: usize>(
     queries: &mut [Query],
     scratch: &mut [Line],
 ) {
-    let (dim, value_dim, positions) = (cache.shape().head_dim, cache.shape().value_dim, visible_positions(queries));
+    let dim = cache.shape().head_dim;
+    let value_dim = cache.shape().value_dim;
+    let positions = visible_positions(queries);
     let (key_rows, value_vectors) = (dim.div_ceil(2), value_dim.div_ceil(LANES));
     let (keys, values) = scratch.split_at_mut(key_rows * PAGE_VECTORS);
     let values = &mut values[..PAGE_TOKENS / 2 * value_vectors];
@@ -76,8 +78,8 @@ fn attend_pages<S: Simd, const BYTES: usize>(
             pair_rows(s, key_plane, [dim, PAGE_VECTORS], keys);
             pair_rows(s, value_plane, [slots, value_vectors], values);
         });
-        let (keys, values) =
-            (Bf16Plane { lines: keys, width: PAGE_VECTORS }, Bf16Plane { lines: values, width: value_vectors });
+        let keys = Bf16Plane { lines: keys, width: PAGE_VECTORS };
+        let values = Bf16Plane { lines: values, width: value_vectors };
         attend_in_tiles(s, HeadPage { keys, values, key_dim: key_rows, value_dim, first_position }, queries);
     }
 }

@@ -20,7 +20,7 @@ use crate::{
     },
 };
 
-/// Finds a list's entry by its index.
+/// A function from an index in a list to that cached entry.
 pub type EntryLookup<'a> = &'a dyn Fn(usize) -> KvEntry<'a>;
 
 /// A list of cached entries, which queries see by their indices.
@@ -40,7 +40,7 @@ pub struct EntryList<'a> {
     pub format: KvFormat,
 }
 
-/// As [`attend`](super::attend), over a list. `scratch` takes 64 keys as floats.
+/// As [`attend`](super::attend), over a list of entries. `scratch` must hold 64 keys as floats.
 ///
 /// If it `may_round`, it does so as [`attend_rounded`](super::attend_rounded) does.
 ///
@@ -103,7 +103,7 @@ fn attend_list<S: Simd, const BYTES: usize, const PAIRS: bool>(
     }
 }
 
-/// Goes through a list, a page's worth of entries at a time. The last entry stands in for those past the end.
+/// A cursor over a list of entries, a page's worth at a time. The last entry stands in for those past the end.
 pub(super) struct EntryCursor<'a, const BYTES: usize> {
     lookup: EntryLookup<'a>,
     count: usize,
@@ -137,12 +137,12 @@ impl<'a, const BYTES: usize> EntryCursor<'a, BYTES> {
     }
 }
 
-/// The entries that are needed next.
+/// The next page's worth of entries, which are prefetched while these are multiplied.
 #[derive(Clone, Copy)]
 struct NextEntries<'a, const BYTES: usize>(&'a [KvEntry<'a>; PAGE_TOKENS]);
 
 impl<const BYTES: usize> NextEntries<'_, BYTES> {
-    /// Fetches as many of their values as `count` vectors hold, after `done` vectors' worth.
+    /// Prefetches as many of their values as `count` vectors hold, after `done` vectors' worth.
     #[inline(always)]
     fn fetch<S: Simd>(self, s: S, done: usize, count: usize) {
         // A run of four vectors of each entry in turn needs no division by its width.
@@ -154,7 +154,7 @@ impl<const BYTES: usize> NextEntries<'_, BYTES> {
     }
 }
 
-/// Entries as the rows of a matrix.
+/// A page's worth of cached entries, read in place as the rows of a matrix.
 #[derive(Clone, Copy)]
 pub(super) struct EntryRows<'a, const BYTES: usize> {
     entries: &'a [KvEntry<'a>; PAGE_TOKENS],
@@ -186,7 +186,7 @@ impl<const BYTES: usize> RightOperand for EntryRows<'_, BYTES> {
     }
 }
 
-/// Entries as keys: `[sixteen slots][dimension]`, or with `PAIRS`, two dimensions in each lane.
+/// A page's worth of keys, transposed to `[sixteen slots][dimension]`. With `PAIRS`, a lane has two bf16 dimensions.
 #[derive(Clone, Copy)]
 pub(super) struct TransposedKeys<'a, const BYTES: usize, const PAIRS: bool> {
     lines: &'a [Line],
@@ -199,14 +199,15 @@ impl<'a, const BYTES: usize, const PAIRS: bool> TransposedKeys<'a, BYTES, PAIRS>
     /// How many of an entry's vectors make one vector of lanes.
     const PACKED: usize = if PAIRS { 2 } else { 1 };
 
-    /// The room that keys of `dim` values take.
+    /// The lines of scratch memory that keys of `dim` values take.
     pub fn lines(dim: usize) -> usize {
         PAGE_VECTORS * dim.div_ceil(Self::PACKED).next_multiple_of(LANES)
     }
 
     /// Transposes the first `slots` of `rows`, and any others that share their vectors.
     pub fn of<S: Simd>(s: S, rows: EntryRows<'a, BYTES>, slots: usize, scratch: &'a mut [Line]) -> Self {
-        let (depth, vectors) = (Self::lines(rows.dim) / PAGE_VECTORS, rows.dim.div_ceil(LANES));
+        let depth = Self::lines(rows.dim) / PAGE_VECTORS;
+        let vectors = rows.dim.div_ceil(LANES);
         let lines = &mut scratch[..Self::lines(rows.dim)];
         compiled_for!(s, {
             let mut square = [Line::zeroed(); LANES];

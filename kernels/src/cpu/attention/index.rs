@@ -1,4 +1,4 @@
-//! An indexer's scores, and its choice of the best.
+//! The kernels of sparse attention's indexer: scoring cached keys, and choosing the top k.
 
 use std::ops::Range;
 
@@ -18,7 +18,7 @@ use crate::{
     },
 };
 
-/// One row's part in [`score_keys`].
+/// One row's queries for [`score_keys`], and the place for its scores.
 #[derive(Default)]
 pub struct IndexRow<'a> {
     /// Its query heads.
@@ -40,7 +40,9 @@ pub struct IndexKeys<'a> {
     pub format: KvFormat,
 }
 
-/// Scores the keys of some `groups` for each row, as [`Indexer`](crate::Indexer) says. `scratch` takes 64 keys as floats.
+/// Scores the keys of some `groups` for each row, as [`Indexer`](crate::Indexer) says.
+///
+/// `scratch` must hold 64 keys as floats.
 pub fn score_keys(
     isa: Isa,
     keys: IndexKeys<'_>,

@@ -22,7 +22,7 @@ use crate::{
 
 const _: () = assert!(GROUP == KvFormat::Q8_GROUP);
 
-/// One attention block's cache in a borrowed buffer, which several threads fill and then read.
+/// One attention block's paged KV cache in a borrowed buffer, which several threads fill and then read.
 pub struct KvPages<'a> {
     shape: KvShape,
     pages: usize,
@@ -69,7 +69,8 @@ impl<'a> KvPages<'a> {
             KvFormat::F16 => 2,
             KvFormat::Q8 => 1,
         };
-        let (plane, dim) = (self.planes(page, head).cast_const(), self.shape.padded_dim());
+        let plane = self.planes(page, head).cast_const();
+        let dim = self.shape.padded_dim();
         let (slot, slots) = (self.shape.slot(position), self.shape.slots());
         let start = plane.wrapping_add(slot * dim * element_bytes);
         let scales = plane.wrapping_add(slots * dim).cast::<f32>().wrapping_add(slot);
@@ -87,7 +88,8 @@ impl<'a> KvPages<'a> {
         let slots = self.shape.slots();
         with_simd!(floats isa, s => compiled_for!(s, {
             for (index, vector) in vectors.iter().enumerate() {
-                let (plane, dims) = (start.wrapping_add(index * self.shape.plane_bytes()), planes[index].padded_dim());
+                let plane = start.wrapping_add(index * self.shape.plane_bytes());
+                let dims = planes[index].padded_dim();
                 let (first, stride) = if index + 1 == vectors.len() { (slot * dims, 1) } else { (slot, slots) };
                 for (group, values) in vector.chunks(GROUP).enumerate() {
                     let mut padded = [0.0; GROUP];
@@ -113,7 +115,7 @@ impl<'a> KvPages<'a> {
     }
 }
 
-/// Where one cached vector lies.
+/// A pointer to one cached vector: one head of one entry, with its scales.
 #[derive(Clone, Copy)]
 pub struct KvEntry<'a> {
     pub(super) start: *const u8,
@@ -126,7 +128,7 @@ pub struct KvEntry<'a> {
     cache: PhantomData<&'a [u8]>,
 }
 
-/// A value that is too large becomes NaN, which reaches the logits. An infinite key might only lose its weight.
+/// Rounds to f16. A value that is too large becomes NaN, which reaches the logits; an infinite key might not.
 #[inline(always)]
 fn to_f16<S: Simd>(s: S, mut values: [f32; GROUP]) -> [[u16; LANES]; 2] {
     let limit = half::f16::MAX.to_f32_const();
@@ -157,7 +159,7 @@ impl StridedCells {
     }
 }
 
-/// A plane as the right-hand side of a product. `BYTES` is the size of an element: 4, 2 or 1.
+/// One head's keys or values in a page, as a product's right operand. An element has 4, 2 or 1 `BYTES`.
 #[derive(Clone, Copy)]
 pub(crate) struct KvPlane<const BYTES: usize, const KEYS: bool> {
     pub start: *const u8,

@@ -1,7 +1,7 @@
-//! Attention over paged keys and values, with a running softmax.
+//! Attention over a paged KV cache, with an online softmax as in FlashAttention.
 //!
-//! A query meets pages in order, and a masked position adds exactly nothing. So its result does not
-//! depend on which queries share its tile.
+//! A query takes pages in order, and a masked position adds exactly nothing. So its result does not depend on which
+//! queries share its tile.
 
 mod bf16;
 mod gathered;
@@ -29,7 +29,7 @@ use crate::{Attention, KvFormat, Latent, PAGE_TOKENS, Sparse};
 const PAGE_VECTORS: usize = PAGE_TOKENS / LANES;
 const _: () = assert!(Attention::MAX_HEAD_DIM <= Latent::MAX_RANK);
 
-/// One head of one row, part way through its positions.
+/// One query head of one row, with the running state of its online softmax.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C, align(64))]
 pub struct Query {
@@ -56,7 +56,7 @@ impl Query {
         &mut self.vector[..head_dim]
     }
 
-    /// Gives a query that has just started a score with no value.
+    /// Adds an attention sink, which is a score with no value. Call it right after [`Query::start`].
     pub fn add_sink(&mut self, score: f32) {
         (self.weights[0], self.largest) = (1.0, score.max(f32::MIN));
     }
@@ -82,7 +82,7 @@ pub fn attend(isa: Isa, cache: &KvPages<'_>, pages: &[u32], head: usize, queries
     })
 }
 
-/// One head's planes in one page.
+/// One head's keys and values in one page.
 #[derive(Clone, Copy)]
 struct HeadPage<Keys, Values> {
     keys: Keys,
@@ -130,7 +130,7 @@ fn attend_pages<S: Simd, const BYTES: usize>(
     }
 }
 
-/// The keys and the values at one of [`pages_of`]'s steps.
+/// The planes of keys and values of a page from [`pages_of`].
 #[inline(always)]
 fn planes_of<const BYTES: usize>(
     cache: &KvPages<'_>,
@@ -166,8 +166,8 @@ fn attend_page<S: Simd, Keys: RightOperand, Values: RightOperand, const ROWS: us
     let Some(slots) = visible.iter().filter(|slots| !slots.is_empty()).map(|slots| slots.end).max() else { return };
 
     let mut scores = [[[0.0; LANES]; PAGE_VECTORS]; ROWS];
-    let (vectors, mut out) =
-        (queries.each_ref().map(|query| &query.vector[..]), scores.each_mut().map(|row| &mut row[..]));
+    let vectors = queries.each_ref().map(|query| &query.vector[..]);
+    let mut out = scores.each_mut().map(|row| &mut row[..]);
     // SAFETY: a plane of keys has a row for each dimension, and a lane for each slot.
     unsafe { add_all_products(s, vectors, page.key_dim, page.keys, slots.div_ceil(LANES), &mut out) };
 

@@ -1,4 +1,4 @@
-//! The rows that weights multiply, encoded once for all the matrices that read them.
+//! The input rows of a matmul, quantized once for all the matrices that read them.
 
 use std::{marker::PhantomData, ops::Range};
 
@@ -17,7 +17,7 @@ use crate::{
     },
 };
 
-/// Where a row keeps each of its encodings.
+/// The offset of each encoding within a row of activations.
 struct RowLayout {
     offsets: [Option<(InputEncoding, usize)>; Format::ALL.len()],
     bytes: usize,
@@ -50,7 +50,7 @@ impl RowLayout {
     }
 }
 
-/// Rows of activations in a borrowed buffer, which several threads fill and then read.
+/// A matmul's input rows, in the encodings that its kernels read. Several threads fill the buffer and then read it.
 pub struct Activations<'a> {
     pub(crate) isa: Isa,
     pub(crate) phase: Phase,
@@ -97,12 +97,14 @@ impl<'a> Activations<'a> {
         self.start.wrapping_add(row * self.layout.bytes)
     }
 
-    /// Gives each row in `encoding`.
+    /// A function from a row's index to that row in `encoding`.
     #[inline(always)]
     pub(crate) fn row_reader<'b, T: 'b>(&'b self, encoding: InputEncoding) -> impl Fn(u32) -> &'b [T] + Copy {
         let offset = self.layout.offset_of(encoding).expect("the activations were laid out for this format");
         let count = encoding.encoded_bytes(self.columns) / size_of::<T>();
-        let (start, stride, rows) = (self.start.wrapping_add(offset), self.layout.bytes, self.rows);
+        let start = self.start.wrapping_add(offset);
+        let stride = self.layout.bytes;
+        let rows = self.rows;
         move |row| {
             assert!((row as usize) < rows);
             // SAFETY: the row lies in the buffer, on a line; any bits make a `T`; and writers keep away meanwhile.
@@ -181,13 +183,15 @@ impl<'a> Activations<'a> {
     /// # Safety
     /// The encoding must lie at `offset`, and meanwhile no other thread may use those columns.
     unsafe fn write_from(&self, row: usize, encoding: InputEncoding, offset: usize, first: usize, values: &[f32]) {
-        let ((groups, rest), start) = (values.as_chunks::<GROUP>(), self.row_start(row).wrapping_add(offset));
+        let (groups, rest) = values.as_chunks::<GROUP>();
+        let start = self.row_start(row).wrapping_add(offset);
         let write = |groups: &[[f32; GROUP]], first_group: usize| {
             // SAFETY: the row has room for its padding, and the caller keeps other threads away.
             unsafe { write_groups(self.isa, encoding, self.columns, groups, |group| (start, first_group + group)) }
         };
         write(groups, first / GROUP);
-        let (whole, padded) = (self.columns / GROUP, self.columns.next_multiple_of(encoding.padding()) / GROUP);
+        let whole = self.columns / GROUP;
+        let padded = self.columns.next_multiple_of(encoding.padding()) / GROUP;
         if whole < padded {
             let mut last = [[0.0; GROUP]; SPAN / GROUP];
             last[0][..rest.len()].copy_from_slice(rest);
@@ -199,7 +203,8 @@ impl<'a> Activations<'a> {
     /// The encoding must lie at `offset`, and meanwhile no other thread may use the row.
     #[expect(clippy::mut_from_ref)]
     unsafe fn lines_mut(&self, row: usize, encoding: InputEncoding, offset: usize) -> &mut [Line] {
-        let (start, bytes) = (self.row_start(row).wrapping_add(offset), encoding.row_bytes(self.columns));
+        let start = self.row_start(row).wrapping_add(offset);
+        let bytes = encoding.row_bytes(self.columns);
         // SAFETY: the encoding lies in the row, on a line, and the caller keeps other threads from it.
         unsafe { std::slice::from_raw_parts_mut(start.cast(), bytes / LINE_BYTES) }
     }

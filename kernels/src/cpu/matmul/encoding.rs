@@ -1,4 +1,4 @@
-//! The forms that a row of activations takes, one for each kind of kernel.
+//! The layouts of quantized activations, one for each kind of matmul kernel, and the code that writes them.
 
 use bytemuck::{Pod, Zeroable, cast, cast_slice_mut};
 
@@ -101,6 +101,7 @@ pub(crate) struct ShiftedSpan {
     padding: [u32; 3],
 }
 
+/// One group of a [`ShiftedSpan`].
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 pub(crate) struct ShiftedGroup {
@@ -116,7 +117,7 @@ impl ShiftedSpan {
     pub const SHIFTS: usize = 4;
 }
 
-/// What goes with the codes of a row that has one scale.
+/// The scale and the sum of the codes, for a row of activations that has one scale.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 pub(crate) struct RowTotals {
@@ -124,15 +125,19 @@ pub(crate) struct RowTotals {
     pub sum: i32,
 }
 
+/// The layout in which a matmul kernel reads a row of activations.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum InputEncoding {
+    /// [`IntegerSpan`]s, for the generic decode kernel.
     Spans,
+    /// [`IntegerGroup`]s, for the generic prefill kernel.
     Groups,
+    /// [`WordGroup`]s.
     #[cfg_attr(not(target_arch = "x86_64"), expect(dead_code, reason = "only the kernels for AVX2 ask for it"))]
     Words,
-    /// One [`RecordLayout`] after another.
+    /// One record of the VBMI kernels after another.
     Records(RecordLayout),
-    /// Sixteen [`RecordLayout`]s side by side, and then the next sixteen.
+    /// Sixteen such records side by side, and then the next sixteen.
     RecordsInLanes(RecordLayout),
     /// [`ShiftedSpan`]s, and the floats that they are made from.
     #[cfg_attr(not(target_arch = "x86_64"), expect(dead_code, reason = "only the kernels for AVX2 ask for it"))]
@@ -162,7 +167,7 @@ impl InputEncoding {
         InputEncoding::RowScaled { planes, rotated: format.is_rotated() }
     }
 
-    /// What zeros fill a row up to a multiple of, so that kernels may read past the end of a row of weights.
+    /// A row is padded with zeros to a multiple of this, so that kernels may read past the end of a row of weights.
     pub fn padding(self) -> usize {
         if matches!(self, InputEncoding::Spans | InputEncoding::RecordsInLanes(_)) { SPAN } else { GROUP }
     }
@@ -177,7 +182,7 @@ impl InputEncoding {
         self.encoded_bytes(columns) + if self.is_staged() { 4 * columns } else { 0 }
     }
 
-    /// Without the staged floats.
+    /// The size of a row without its staged floats.
     #[inline(always)]
     pub fn encoded_bytes(self, columns: usize) -> usize {
         match self {

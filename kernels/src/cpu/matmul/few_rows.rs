@@ -1,4 +1,4 @@
-//! Integer weights times several generated rows, as in speculation and batching.
+//! The generic decode kernel for quantized weights and several rows, as in speculation and batching.
 //!
 //! A span is unpacked once for up to eight rows. Each sum then takes the steps of `gemv`, and so has the same bits.
 
@@ -21,7 +21,7 @@ use crate::{
     },
 };
 
-/// Fewer rows are faster with their sums in registers, and more of them where unpacking is cheap.
+/// The fewest rows for which it beats `gemv`, which keeps its sums in registers but unpacks for every two rows.
 pub(crate) const fn min_rows<F: IntegerFormat>() -> usize {
     if F::MEMORY_BOUND { 6 } else { 3 }
 }
@@ -30,7 +30,7 @@ const MAX_ROWS: usize = 8;
 /// Rows of weights that meet a span of the activations while it is in the first-level cache.
 const BLOCK: usize = 8;
 
-/// A span of `F` as [`IntegerFormat::lines`] leaves it.
+/// A span of `F` that [`IntegerFormat::lines`] has unpacked, read as a format of its own.
 struct UnpackedSpan<F>(PhantomData<F>);
 
 impl<F: IntegerFormat> IntegerFormat for UnpackedSpan<F> {
@@ -75,9 +75,11 @@ pub(crate) fn multiply<S: Simd, F: IntegerFormat>(
 #[inline(always)]
 fn tile<S: Simd, F: IntegerFormat>(s: S, product: &StripProduct<'_>, inputs: &[&[IntegerSpan]], out: &mut [LaneSums]) {
     let (row_bytes, mut padding) = (product.weight.row_bytes(), Padding::new());
-    let (mut sums, mut spans) = ([[DotSums::zero(s); MAX_ROWS]; BLOCK], [&inputs[0][0]; MAX_ROWS]);
+    let mut sums = [[DotSums::zero(s); MAX_ROWS]; BLOCK];
+    let mut spans = [&inputs[0][0]; MAX_ROWS];
     for first in (0..product.height()).step_by(BLOCK) {
-        let (bytes, height) = (product.bytes_from(first), BLOCK.min(product.height() - first));
+        let bytes = product.bytes_from(first);
+        let height = BLOCK.min(product.height() - first);
         let mut ahead = bytes.as_ptr().wrapping_add(BLOCK * row_bytes);
         for index in 0..product.weight.columns().div_ceil(SPAN) {
             for (span, input) in spans.iter_mut().zip(inputs) {

@@ -1,5 +1,7 @@
-//! Float weights times generated rows. Several rows of weights share each load of the activations, which for more than
-//! a few rows come from the second-level cache.
+//! The generic decode kernel (GEMV) for F32, F16 and BF16 weights.
+//!
+//! Several rows of weights share each load of the activations, which for more than a few rows come from the
+//! second-level cache.
 
 use std::array::from_fn;
 
@@ -25,7 +27,9 @@ pub(crate) static KERNEL: MatmulKernel = MatmulKernel {
     encoding: encoding_of,
     multiply: |products, out, panel| {
         with_format!([F32 F16 BF16] products[0].weight.format(), F => {
-            with_simd!(floats products[0].input.isa, s => multiply::<_, _, F>(s, NativeVectors(s), products, out, panel))
+            with_simd!(floats products[0].input.isa, s => {
+                multiply::<_, _, F>(s, NativeVectors(s), products, out, panel)
+            })
         })
     },
 };
@@ -36,10 +40,10 @@ pub(super) fn encoding_of(format: Format) -> Option<InputEncoding> {
     matches!(format, Format::F32 | Format::F16 | Format::BF16).then_some(InputEncoding::Float)
 }
 
-/// A group of activations.
+/// A group of activations as floats.
 pub(super) type FloatGroup = [Line; GROUP / LANES];
 
-/// The vectors that sums are kept in. Their methods take the `index`-th vector of a group.
+/// The vector type in which the kernel keeps its sums. Its loads take the `index`-th vector of a group.
 pub(super) trait SumVectors: Copy {
     type Vector: Copy;
     const PER_GROUP: usize;
@@ -55,7 +59,7 @@ pub(super) trait SumVectors: Copy {
     fn to_line(self, sum: Self::Vector) -> Line;
 }
 
-/// An instruction set's own vectors.
+/// Sums in the 64-byte vectors of [`Simd`].
 #[derive(Clone, Copy)]
 struct NativeVectors<S>(S);
 
@@ -91,7 +95,7 @@ impl<S: Simd> SumVectors for NativeVectors<S> {
     }
 }
 
-/// Consecutive rows of a strip, which are one run of memory.
+/// Consecutive rows of a strip of weights, which are one run of memory.
 #[derive(Clone, Copy)]
 struct WeightRows<'a> {
     product: &'a StripProduct<'a>,
@@ -143,20 +147,26 @@ fn stream<S: Simd, V: SumVectors, F: FloatFormat, const RUNS: usize, const ROWS:
     inputs: [&[FloatGroup]; ROWS],
     out: &mut [LaneSums],
 ) {
-    let (weight, height, runs_per_strip) = (products[0].weight, products[0].height(), RUNS / products.len());
+    let weight = products[0].weight;
+    let height = products[0].height();
+    let runs_per_strip = RUNS / products.len();
     let length = height.div_ceil(runs_per_strip);
     let runs: [WeightRows<'_>; RUNS] = from_fn(|index| WeightRows {
         product: &products[index / runs_per_strip],
         first: (index % runs_per_strip * length).min(height - length),
         lane_sums: index / runs_per_strip * ROWS,
     });
-    let (row_bytes, group_bytes, whole_groups) = (weight.row_bytes(), 2 * F::VECTOR_BYTES, weight.columns() / GROUP);
+    let row_bytes = weight.row_bytes();
+    let group_bytes = 2 * F::VECTOR_BYTES;
+    let whole_groups = weight.columns() / GROUP;
     assert!(whole_groups * group_bytes <= row_bytes && inputs.iter().all(|input| input.len() >= whole_groups));
     let mut paddings: [Padding; RUNS] = from_fn(|_| Padding::new());
 
     for row in 0..length {
         let rows = runs.map(|run| &run.product.bytes_from(run.first + row)[..row_bytes]);
-        let (mut sums, mut groups, mut activations) = ([[v.zeros(); ROWS]; RUNS], rows, [&inputs[0][0]; ROWS]);
+        let mut sums = [[v.zeros(); ROWS]; RUNS];
+        let mut groups = rows;
+        let mut activations = [&inputs[0][0]; ROWS];
         for index in 0..whole_groups {
             for run in 0..RUNS {
                 // SAFETY: the group lies in the row, as checked above.

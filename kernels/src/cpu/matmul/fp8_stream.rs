@@ -31,7 +31,7 @@ fn multiply<S: Simd>(s: S, products: &[StripProduct<'_>], out: &mut [&mut [Strip
     );
 }
 
-/// Weights pass through the first-level cache as f16. In one go, the chains of steps would be too long to overlap.
+/// Widens the weights to f16 in a small buffer, and then multiplies. In one pass, dependency chains are too long.
 #[inline(always)]
 fn fp8_tile<S: Simd, const STRIPS: usize, const ROWS: usize>(
     s: S,
@@ -47,7 +47,8 @@ fn fp8_tile<S: Simd, const STRIPS: usize, const ROWS: usize>(
         let rows = products.map(|product| product.bytes_from(row));
         let scales = products.map(|product| product.tile_scales::<F8_E4M3>(row));
         for tile in 0..scales[0].len() {
-            let (mut sums, end) = ([[[s.zeros(); 2]; ROWS]; STRIPS], columns.min((tile + 1) * tile_columns));
+            let mut sums = [[[s.zeros(); 2]; ROWS]; STRIPS];
+            let end = columns.min((tile + 1) * tile_columns);
             let mut first = tile * tile_columns;
             while first < end {
                 for strip in 0..STRIPS {
@@ -70,8 +71,8 @@ fn fp8_tile<S: Simd, const STRIPS: usize, const ROWS: usize>(
             for strip in 0..STRIPS {
                 for input in 0..ROWS {
                     let sum = s.add(sums[strip][input][0], sums[strip][input][1]);
-                    let (scale, total) =
-                        (f32::from_le_bytes(scales[strip][tile]), &mut out[strip * ROWS + input][row].0);
+                    let scale = f32::from_le_bytes(scales[strip][tile]);
+                    let total = &mut out[strip * ROWS + input][row].0;
                     let earlier = if tile == 0 { s.zeros() } else { s.floats(*total) };
                     *total = s.to_array(s.mul_add(sum, s.splat(scale), earlier));
                 }

@@ -1,4 +1,6 @@
-//! Products for generated rows: weights stream from memory through registers, once.
+//! The generic decode kernel (GEMV) for quantized weights, which streams them from memory once.
+//!
+//! The other decode kernels share its tiling, its sums across lanes and its prefetching.
 
 use std::sync::atomic::{Ordering, compiler_fence};
 
@@ -29,7 +31,7 @@ pub(crate) static KERNEL: MatmulKernel = MatmulKernel {
     },
 };
 
-/// A strip's outputs, each still spread over a vector. Summing one at a time would stall each row's end.
+/// A strip's outputs, each as a vector whose lanes are yet to be summed. Summing each at its row's end would stall.
 pub(crate) type LaneSums = [Line; STRIP_ROWS];
 
 impl Panel {
@@ -96,6 +98,7 @@ fn integers<S: Simd, F: IntegerFormat>(
     );
 }
 
+/// Adds up the lanes of each output, and multiplies by `unit`.
 pub(crate) fn sum_lanes<S: Simd>(s: S, lane_sums: &[LaneSums], unit: f32, out: &mut [Strip]) {
     compiled_for!(s, {
         for (strip, lines) in out.iter_mut().zip(lane_sums) {
@@ -106,7 +109,7 @@ pub(crate) fn sum_lanes<S: Simd>(s: S, lane_sums: &[LaneSums], unit: f32, out: &
     });
 }
 
-/// The sums of one row of weights with one row of activations.
+/// The running dot product of one row of weights with one row of activations.
 #[derive(Clone, Copy)]
 pub(crate) struct DotSums<S: Simd> {
     products: S::Floats,
@@ -142,7 +145,8 @@ fn integer_tile<S: Simd, F: IntegerFormat, const STRIPS: usize, const ROWS: usiz
         lasts[input] = inputs[input].last().expect("a row has a span");
         inputs[input] = &inputs[input][..whole_spans];
     }
-    let (height, strips) = (products[0].height(), products.map(|product| product.bytes_from(0)));
+    let height = products[0].height();
+    let strips = products.map(|product| product.bytes_from(0));
     assert!(whole_spans * F::SPAN_BYTES <= row_bytes && strips.iter().all(|bytes| bytes.len() >= height * row_bytes));
     for row in 0..height {
         let mut sums = [[DotSums::zero(s); ROWS]; STRIPS];
@@ -202,8 +206,8 @@ pub(crate) fn add_span<S: Simd, F: IntegerFormat, const ROWS: usize, const FETCH
             unroll!(for RUN in [0, 1] {
                 unroll!(for HALF in [0, 1] {
                     if 64 * RUN < weights && HALF % F::HEADERS == HEADER {
-                        let (lines, quarter) =
-                            (if FETCHES { F::SPAN_BYTES.div_ceil(LINE_BYTES) } else { 0 }, 2 * RUN + HALF);
+                        let lines = if FETCHES { F::SPAN_BYTES.div_ceil(LINE_BYTES) } else { 0 };
+                        let quarter = 2 * RUN + HALF;
                         for line in (quarter * lines).div_ceil(4)..((quarter + 1) * lines).div_ceil(4) {
                             s.prefetch(span.as_ptr().wrapping_add(S::PREFETCH_BYTES + line * LINE_BYTES));
                         }

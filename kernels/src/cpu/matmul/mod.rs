@@ -1,4 +1,4 @@
-//! Matrix products. `avx2` and `vbmi` have faster loops than the general ones, and `table` chooses among them all.
+//! Matrix multiplication: generic kernels, faster ones in `avx2` and `vbmi`, and the `table` that chooses among them.
 
 #[allow(unsafe_code)]
 mod activations;

@@ -1,4 +1,4 @@
-//! Matrix products, a strip of weight rows at a time.
+//! The entry point of matrix multiplication, which takes a strip of 32 rows of weights at a time.
 
 use std::ops::Range;
 
@@ -14,7 +14,7 @@ use crate::{
 /// Weight rows in a strip. A strip's outputs are one group of the next product's input.
 pub const STRIP_ROWS: usize = GROUP;
 
-/// One row of activations times one strip of weights.
+/// The outputs of one strip of weights, for one row of activations.
 #[derive(Clone, Copy, bytemuck::Pod, bytemuck::Zeroable)]
 #[repr(C, align(64))]
 pub struct Strip(pub [f32; STRIP_ROWS]);
@@ -40,19 +40,19 @@ impl Strip {
     }
 }
 
-/// One thread's room for unpacked weights, which stays in its first-level cache.
+/// One thread's scratch memory for packed weights, which stays in its first-level cache.
 #[derive(Clone, Copy, bytemuck::Pod, bytemuck::Zeroable)]
 #[repr(C)]
 pub struct Panel(pub(crate) [Line; 512]);
 
-/// One call's operands.
+/// A kernel's operands: one strip of weights, and the rows of activations to multiply it by.
 #[derive(Clone, Copy)]
 pub(crate) struct StripProduct<'a> {
     pub weight: &'a Weight<'a>,
     /// The strip's first row of `weight`.
     pub first: usize,
     height: usize,
-    /// Where the strip that is multiplied in this one's place next starts.
+    /// The start of the weights that the next call has in this strip's place, for prefetching.
     next: *const u8,
     pub input: &'a Activations<'a>,
     pub rows: &'a [u32],
@@ -118,7 +118,7 @@ impl<'a> StripProduct<'a> {
     }
 }
 
-/// A strip of a matrix, and room for its products.
+/// A strip of a weight matrix, and the buffer for its outputs.
 pub struct StripOf<'a> {
     /// The matrix.
     pub weight: Weight<'a>,

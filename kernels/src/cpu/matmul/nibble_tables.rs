@@ -1,4 +1,4 @@
-//! Generated rows times Q1_0 and Q2_0, by looking sums up instead of multiplying.
+//! The decode kernel (GEMV) for Q1_0 and Q2_0, which looks partial sums up in tables instead of multiplying.
 //!
 //! A nibble of weights has sixteen possible products with its activations, which make a table. Sixteen rows of weights
 //! are transposed, so that one lookup serves the same nibble of them all. An entry has ten bits, kept as two of five,
@@ -45,7 +45,7 @@ const SETS: usize = STRIP_ROWS / LANES;
 /// Rows of activations that share one transposition.
 const TILE_ROWS: usize = 16;
 
-/// The activations for four blocks, one in each quarter of every line.
+/// The lookup tables of the activations for four blocks of weights, one block in each quarter of every line.
 #[derive(Clone, Copy, bytemuck::Pod, Zeroable)]
 #[repr(C)]
 pub(crate) struct TableSpan {
@@ -109,7 +109,7 @@ pub(crate) fn tabulate<S: Simd, const PER_NIBBLE: usize>(s: S, values: &[f32], s
     }
 }
 
-/// One span of sixteen rows, half transposed.
+/// One span of sixteen rows of weights, transposed halfway.
 #[derive(Clone, Copy, bytemuck::Pod, Zeroable)]
 #[repr(C)]
 struct StagedSpan {
@@ -127,8 +127,8 @@ fn multiply<S: Simd>(s: S, product: &StripProduct<'_>, out: &mut [Strip], panel:
     let spans = product.weight.row_bytes().div_ceil(SPAN_BYTES);
     let (stages, rest) = panel.0.split_at_mut(2 * size_of::<StagedSpan>() / LINE_BYTES);
     let totals = &mut rest[..TILE_ROWS * SETS * size_of::<BlockTotals>() / LINE_BYTES];
-    let (stages, totals): (&mut [StagedSpan], &mut [[BlockTotals; SETS]]) =
-        (cast_slice_mut(stages), cast_slice_mut(totals));
+    let stages: &mut [StagedSpan] = cast_slice_mut(stages);
+    let totals: &mut [[BlockTotals; SETS]] = cast_slice_mut(totals);
     for (rows, out) in product.rows.chunks(TILE_ROWS).zip(out.chunks_mut(TILE_ROWS)) {
         let mut inputs = [&[][..]; TILE_ROWS];
         inputs.iter_mut().zip(rows).for_each(|(input, &row)| *input = product.input.tables(row, encoding));

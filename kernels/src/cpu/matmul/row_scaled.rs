@@ -1,4 +1,4 @@
-//! Products of the `W` formats, which have one scale for a row of weights and one for a row of inputs.
+//! The matmul kernels for the `W` formats, which have one scale for a row of weights and one for a row of inputs.
 //!
 //! Their sums are exact integers. So both phases, every instruction set and the NPU give the same bits.
 
@@ -87,7 +87,7 @@ fn scale<S: Simd, const PLANES: usize>(s: S, product: &StripProduct<'_>, out: &m
     });
 }
 
-/// For generated rows.
+/// The GEMV, which streams the weights.
 fn decode<S: Simd, const PLANES: usize>(
     s: S,
     products: &[StripProduct<'_>],
@@ -160,7 +160,7 @@ fn sum_lanes<S: Simd>(s: S, lane_sums: &[LaneSums], out: &mut [Strip]) {
 /// Lines in a panel for each sixteen rows of weights. Each has four codes of every row.
 const DEPTH: usize = 256;
 
-/// For prompt rows.
+/// The GEMM, which packs them into panels.
 fn prefill<S: Simd, const PLANES: usize>(s: S, product: &StripProduct<'_>, out: &mut [Strip], panel: &mut Panel) {
     let lines_of = product.input.row_reader::<Line>(InputEncoding::row_scaled(product.weight.format()));
     let lines = row_scaled_lines(product.weight.columns(), PLANES);
@@ -169,6 +169,7 @@ fn prefill<S: Simd, const PLANES: usize>(s: S, product: &StripProduct<'_>, out: 
     scale::<S, PLANES>(s, product, out);
 }
 
+/// The panel kernel for a `W` format with `PLANES` codes in a byte.
 struct RowScaledPanel<const PLANES: usize>;
 
 impl<S: Simd, const PLANES: usize> PanelKernel<S> for RowScaledPanel<PLANES> {
@@ -191,8 +192,10 @@ fn pack<S: Simd, const PLANES: usize>(
     to: &mut [Line],
     prefetcher: &mut WeightPrefetcher,
 ) {
-    let (first, to) = (columns.start / PLANES, &mut to[..row_scaled_lines(columns.len(), PLANES) * LANES]);
-    let (mut staged, mut padding) = ([[Line::zeroed(); PLANES]; LANES], Padding::new());
+    let first = columns.start / PLANES;
+    let to = &mut to[..row_scaled_lines(columns.len(), PLANES) * LANES];
+    let mut staged = [[Line::zeroed(); PLANES]; LANES];
+    let mut padding = Padding::new();
     compiled_for!(s, {
         for (line, to) in to.chunks_exact_mut(PLANES * LANES).enumerate() {
             for (row, staged) in staged.iter_mut().enumerate() {

@@ -1,4 +1,4 @@
-//! A short check of an instruction set against plain Rust, for processors that claim more than they do.
+//! A start-up check of an instruction set against plain Rust, for processors that report features which do not work.
 
 use bytemuck::{Zeroable, cast_slice_mut};
 

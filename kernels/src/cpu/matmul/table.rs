@@ -13,7 +13,7 @@ use crate::{
     cpu::{Isa, Panel, Strip, isa::IsaFeatures},
 };
 
-/// A way to multiply rows of activations by strips of weights. It has its own tiles and its own prefetching.
+/// One matmul kernel, with the instruction sets, phases and formats that it takes.
 pub struct MatmulKernel {
     /// What benchmarks and tests call it.
     pub name: &'static str,
@@ -25,7 +25,7 @@ pub struct MatmulKernel {
     pub(crate) multiply: fn(&[StripProduct<'_>], &mut [&mut [Strip]], &mut Panel),
 }
 
-/// The first kernel that fits is the fastest.
+/// All kernels, the fastest first.
 static KERNELS: &[&MatmulKernel] = &[
     &vbmi::stream::KERNEL,
     &vbmi::panel::KERNEL,
@@ -51,7 +51,7 @@ pub(crate) type KernelChoice = (&'static MatmulKernel, InputEncoding);
 
 const PHASES: [Phase; 2] = [Phase::Prefill, Phase::Decode];
 
-/// Every choice is made once.
+/// The choice for each instruction set, format and phase, made at first use.
 static KERNEL_CHOICES: LazyLock<[[[KernelChoice; 2]; Format::ALL.len()]; IsaFeatures::ALL.len()]> =
     LazyLock::new(|| {
         IsaFeatures::ALL

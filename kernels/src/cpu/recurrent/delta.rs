@@ -1,4 +1,4 @@
-//! Delta attention for one head. A column of the state depends on no other, so it goes sixteen columns at a time.
+//! The kernels of delta attention, for one head. The state's columns are independent, and go sixteen at a time.
 //!
 //! Both phases run the same recurrence, row by row, which makes any cut between rows exact.
 
@@ -17,13 +17,14 @@ use crate::{
 /// Columns of the state that are advanced together. They are stored as `[key channel][column]`.
 pub const STATE_COLUMNS: usize = LANES;
 
+/// The values of one head, as whole vectors.
 pub(super) type HeadVectors = [[f32; LANES]; Delta::MAX_DIM / LANES];
 /// The convolutions of the query, the key and the values, tap by tap.
 pub(super) type ConvolutionWeights = [[HeadVectors; Delta::TAPS]; 3];
-/// For the query, the key and the values: their inputs in the last four rows, this one last.
+/// The convolution's inputs for the query, the key and the values: the last four rows of each, this one last.
 pub type RecentInputs<'a> = [[&'a [f32]; Delta::TAPS]; 3];
 
-/// One head's operands in one row.
+/// The operands of delta attention, for one head of one row.
 pub struct DeltaRow<'a> {
     /// What the convolution sees.
     pub inputs: RecentInputs<'a>,
@@ -37,7 +38,7 @@ pub struct DeltaRow<'a> {
     pub beta: f32,
 }
 
-/// A row, as the recurrence reads it.
+/// One row after its convolution, norms and gates, as the recurrence reads it.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C, align(64))]
 pub(super) struct PreparedRow {
@@ -50,7 +51,7 @@ pub(super) struct PreparedRow {
     pub beta: [f32; LANES],
 }
 
-/// One thread's room for a few rows of a head, which stay in its first-level cache with the columns that they meet.
+/// One thread's scratch memory for a few prepared rows of a head. It stays in the first-level cache.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C, align(64))]
 pub struct DeltaScratch {
@@ -62,7 +63,7 @@ impl DeltaScratch {
     /// How many rows it holds.
     pub const ROWS: usize = 8;
 
-    /// Takes the convolutions of the channels that later rows have, each as `[channel][tap]`.
+    /// Loads the convolution weights for the rows that follow, each as `[channel][tap]`.
     pub fn start(&mut self, convolutions: [&[f32]; 3]) {
         for (taps, weights) in self.taps.iter_mut().zip(convolutions) {
             for (tap, vectors) in taps.iter_mut().enumerate() {
@@ -74,13 +75,13 @@ impl DeltaScratch {
         }
     }
 
-    /// Makes `row` the one at `index`.
+    /// Convolves, norms and gates `row`, and keeps it at `index`.
     pub fn prepare(&mut self, isa: Isa, shape: &Delta, index: usize, row: &DeltaRow<'_>) {
         let (taps, step) = (&self.taps, &mut self.steps[index]);
         with_simd!(floats isa, s => compiled_for!(s, prepare(s, shape, taps, row, step)))
     }
 
-    /// Takes `state`, which is the `strip`-th run of columns of the prepared values, through the first `out.len()` rows.
+    /// Runs the first `out.len()` prepared rows through `state`, which has their `strip`-th run of columns.
     pub fn advance(&self, isa: Isa, strip: usize, state: &mut [[f32; LANES]], out: &mut [[f32; LANES]]) {
         with_simd!(floats isa, s => compiled_for!(s, {
             for (step, out) in self.steps.iter().zip(out) {

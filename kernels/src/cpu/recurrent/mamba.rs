@@ -1,4 +1,4 @@
-//! Mamba-2 for a few heads of one group, in the room and the layout of delta attention.
+//! The kernels of Mamba-2, for a few heads of one group. They use delta attention's scratch memory and state layout.
 //!
 //! The heads share their query and key, so they go as one wide head whose strips differ in their decay.
 
@@ -15,7 +15,7 @@ use crate::{
     },
 };
 
-/// The operands of up to sixteen heads in one row.
+/// The operands of Mamba-2, for up to sixteen heads of one row.
 pub struct MambaRow<'a> {
     /// What the convolution sees.
     pub inputs: RecentInputs<'a>,
@@ -29,10 +29,10 @@ pub struct MambaRow<'a> {
     pub rates: &'a [f32],
 }
 
-/// A run of columns of the prepared values.
+/// Sixteen columns of a Mamba-2 state, and the head that they belong to.
 #[derive(Clone, Copy)]
 pub struct MambaStrip {
-    /// Which one.
+    /// Which run of sixteen among the prepared values.
     pub index: usize,
     /// The prepared head that it belongs to.
     pub head: usize,
@@ -41,7 +41,7 @@ pub struct MambaStrip {
 }
 
 impl DeltaScratch {
-    /// Makes `row` the one at `index`.
+    /// Convolves `row` and computes its time steps, and keeps it at `index`.
     pub fn prepare_mamba(&mut self, isa: Isa, index: usize, row: &MambaRow<'_>) {
         let (taps, step) = (&self.taps, &mut self.steps[index]);
         with_simd!(floats isa, s => compiled_for!(s, {
@@ -53,7 +53,7 @@ impl DeltaScratch {
         }))
     }
 
-    /// Takes `state`, which is that strip's, through the first `out.len()` rows.
+    /// Runs the first `out.len()` prepared rows through the `state` of `strip`.
     pub fn advance_mamba(&self, isa: Isa, strip: MambaStrip, state: &mut [[f32; LANES]], out: &mut [[f32; LANES]]) {
         let (pairs, last) = self.steps[..out.len()].as_chunks::<2>();
         let (out_pairs, last_out) = out.as_chunks_mut();
@@ -71,7 +71,7 @@ impl DeltaScratch {
 /// Sums of one row that run side by side.
 const CHAINS: usize = 2;
 
-/// No row needs a sum over the state before it changes it, so several share one pass. Each gets the same bits as alone.
+/// Advances the state by several rows in one pass, which gives each the same bits as a pass of its own.
 #[inline(always)]
 fn advance<S: Simd, const ROWS: usize>(
     s: S,
@@ -83,7 +83,9 @@ fn advance<S: Simd, const ROWS: usize>(
     let state = state.as_chunks_mut::<CHAINS>().0;
     // This spares the loop its bounds checks.
     assert!(state.len() <= Delta::MAX_DIM / CHAINS);
-    let (mut decays, mut changes, mut sums) = ([s.zeros(); ROWS], [s.zeros(); ROWS], [[s.zeros(); CHAINS]; ROWS]);
+    let mut decays = [s.zeros(); ROWS];
+    let mut changes = [s.zeros(); ROWS];
+    let mut sums = [[s.zeros(); CHAINS]; ROWS];
     for row in 0..ROWS {
         let values = s.floats(steps[row].convolved[2][strip.index]);
         decays[row] = s.splat(steps[row].decay[0][strip.head]);

@@ -1,4 +1,4 @@
-//! Mixers that keep a state of fixed size in place of a KV cache.
+//! The kernels of recurrent layers, which keep a state of fixed size in place of a KV cache.
 
 mod delta;
 mod mamba;

@@ -1,9 +1,10 @@
-//! The primitives on AVX2 with FMA and F16C, and optionally VNNI. A vector is two registers.
+//! The SIMD primitives on AVX2 with FMA and F16C, and optionally VNNI. A vector is two registers.
 
 use std::{arch::x86_64::*, mem::transmute};
 
 use super::{EntryPoints, LANES, Line, SIGNED, Simd, primitives, unroll};
 
+/// Proof that the processor has AVX2, FMA, F16C and BMI2, and `VNNI` if that is set.
 #[derive(Clone, Copy)]
 pub(crate) struct Avx2<const VNNI: bool>(());
 
@@ -40,7 +41,7 @@ pub(crate) fn gather_words(words: [u16; 8]) -> __m128i {
     register
 }
 
-/// Broadcasts and blends, which take half the time of the insertions that the optimiser would make of them.
+/// Gathers eight words by broadcasts and blends, twice as fast as the insertions that the optimiser would choose.
 ///
 /// # Safety
 /// The processor must have AVX2.
@@ -90,7 +91,7 @@ macro_rules! reduce {
     }};
 }
 
-/// Hides a value from the optimiser, which would regroup a chain of sums, for one, into a tree that spills.
+/// Hides a value from the optimiser, which might otherwise regroup a chain of sums into a tree that spills.
 #[inline]
 #[target_feature(enable = "avx2")]
 pub(crate) fn opaque(mut sum: __m256i) -> __m256i {
@@ -285,9 +286,11 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
         }
         fn add_groups(max_code: u8, dots: usize, runs: [Bytes; 2], scales: Floats, total: Floats) -> Floats {
             // Two rounds of transposing and adding leave each group in one lane. Each stays in 16 bits if it can.
-            let (narrow, room) = (!VNNI && max_code != SIGNED, Self::dots_per_partial(max_code) / dots);
+            let narrow = !VNNI && max_code != SIGNED;
+            let room = Self::dots_per_partial(max_code) / dots;
             let pairs = both!(R => {
-                let (low, high) = (_mm256_unpacklo_epi32(runs[R][0], runs[R][1]), _mm256_unpackhi_epi32(runs[R][0], runs[R][1]));
+                let low = _mm256_unpacklo_epi32(runs[R][0], runs[R][1]);
+                let high = _mm256_unpackhi_epi32(runs[R][0], runs[R][1]);
                 match (narrow, room) {
                     (false, _) => _mm256_add_epi32(low, high),
                     (true, 4..) => _mm256_add_epi16(low, high),
@@ -295,7 +298,8 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
                     (true, _) => _mm256_add_epi32(widen_pairs(low), widen_pairs(high)),
                 }
             });
-            let (low, high) = (_mm256_unpacklo_epi64(pairs[0], pairs[1]), _mm256_unpackhi_epi64(pairs[0], pairs[1]));
+            let low = _mm256_unpacklo_epi64(pairs[0], pairs[1]);
+            let high = _mm256_unpackhi_epi64(pairs[0], pairs[1]);
             let sums = if narrow && room >= 4 { widen_pairs(_mm256_add_epi16(low, high)) } else { _mm256_add_epi32(low, high) };
             [_mm256_fmadd_ps(_mm256_cvtepi32_ps(sums), scales[0], total[0]), total[1]]
         }

@@ -1,4 +1,4 @@
-//! The primitives on AVX-512 with VNNI, and its extensions. A vector is one register.
+//! The SIMD primitives on AVX-512 with VNNI, and its extensions. A vector is one register.
 
 use std::{arch::x86_64::*, mem::transmute};
 
@@ -8,7 +8,7 @@ use super::{
     primitives,
 };
 
-/// AVX-512 with VNNI, and one `EXTENSION`: [`BASE`], [`BF16`] or [`VBMI`].
+/// Proof that the processor has AVX-512 with VNNI, and one `EXTENSION`: [`BASE`], [`BF16`] or [`VBMI`].
 #[derive(Clone, Copy)]
 pub(crate) struct Avx512<const EXTENSION: u8>(());
 
@@ -116,7 +116,8 @@ impl<const EXTENSION: u8> Simd for Avx512<EXTENSION> {
         }
 
         fn quarters(quarters: [&[u8; 16]; 4]) -> __m512i {
-            let (low, high) = (load_pair(quarters[0], quarters[1]), load_pair(quarters[2], quarters[3]));
+            let low = load_pair(quarters[0], quarters[1]);
+            let high = load_pair(quarters[2], quarters[3]);
             _mm512_inserti64x4::<1>(_mm512_castsi256_si512(low), high)
         }
         fn collect(word: impl Fn(usize) -> u32) -> __m512i {

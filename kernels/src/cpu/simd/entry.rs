@@ -1,8 +1,8 @@
-//! The functions through which a kernel enters an instruction set.
+//! The `#[target_feature]` functions into which a generic kernel is inlined, one for each instruction set.
 //!
 //! Each kernel has its own, so that a profile shows it by name.
 
-/// Runs a kernel in a function that is compiled for one instruction set.
+/// One kernel's entry points: a function for each instruction set, compiled with its features.
 ///
 /// # Safety
 /// The processor must have the instruction set that a function is named after.

@@ -1,4 +1,4 @@
-//! The few vector primitives that the kernels are written in.
+//! The portable SIMD primitives that the kernels are written in.
 //!
 //! Every instruction set presents vectors of 64 bytes, in one, two or four registers. So a loop is
 //! written once, and plain Rust runs it at the same shapes as AVX-512.
@@ -39,14 +39,15 @@ pub(crate) struct Line(pub [f32; LANES]);
 /// The size of a cache line, and of a vector.
 pub(crate) const LINE_BYTES: usize = size_of::<Line>();
 
-/// The group in each quarter of two runs' vectors. In this order an AVX2 register holds groups `i` and `i + 4`,
-/// which then meet their scales without crossing its middle.
+/// Which of a span's eight groups lies in each quarter of a vector, for each of its two runs of four groups.
+///
+/// In this order an AVX2 register holds groups `i` and `i + 4`, which then meet their scales without crossing lanes.
 pub(crate) const GROUP_ORDER: [[usize; 4]; 2] = [[0, 4, 1, 5], [2, 6, 3, 7]];
 
 /// Stands for the largest code of a format whose codes are signed bytes.
 pub(crate) const SIGNED: u8 = u8::MAX;
 
-/// An instruction set. Holding a value proves that the processor has it.
+/// The vector primitives of an instruction set. Holding a value proves that the processor has it.
 ///
 /// The primitives become single instructions only when inlined into [`Simd::enter`]. So all code
 /// between the two is `#[inline(always)]`, and uses loops where iterators would take closures.
@@ -98,8 +99,9 @@ pub(crate) trait Simd: Copy {
     /// Turns sixteen lines, `stride` lines apart, into the sixteen lines of their transpose, at `places`.
     fn transpose(self, from: &[Line], stride: usize, to: &mut [Line], places: [usize; LANES]);
 
-    /// By reference, because the optimiser takes arrays of bytes apart when they are passed by value.
+    /// Joins four runs of sixteen bytes. The optimiser would take them apart if they were passed by value.
     fn quarters(self, quarters: [&[u8; 16]; 4]) -> Self::Bytes;
+    /// Fills every lane with the same four bytes, which the kernels call a quad.
     fn splat_quad(self, quad: u32) -> Self::Bytes;
     fn as_floats(self, x: Self::Bytes) -> Self::Floats;
     fn as_bytes(self, x: Self::Floats) -> Self::Bytes;
@@ -202,7 +204,7 @@ pub(crate) trait Simd: Copy {
         self.as_bytes(self.floats(bytemuck::cast(words)))
     }
 
-    /// Eight words, twice. They are computed as one, where the optimiser would compute a few anew for each use.
+    /// Eight words, repeated. They are computed once, where the optimiser would compute a few anew for each use.
     #[inline(always)]
     fn twice(self, words: [u32; 8]) -> Self::Bytes {
         self.words(bytemuck::cast([words; 2]))

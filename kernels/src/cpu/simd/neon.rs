@@ -1,4 +1,4 @@
-//! The primitives on NEON with the dot product extension. A vector is four registers.
+//! The SIMD primitives on NEON with the dot product extension. A vector is four registers.
 
 use std::{
     arch::{aarch64::*, asm, is_aarch64_feature_detected},
@@ -7,6 +7,7 @@ use std::{
 
 use super::{EntryPoints, GROUP_ORDER, LANES, Line, Simd, primitives};
 
+/// Proof that the processor has NEON with dot products.
 #[derive(Clone, Copy)]
 pub(crate) struct Neon(());
 
@@ -90,7 +91,8 @@ impl Simd for Neon {
                 let lines: [Floats; 4] = each!(R => transmute(from[(4 * rows + R) * stride]));
                 for quarter in 0..4 {
                     let [a, b, c, d] = each!(R => lines[R][quarter]);
-                    let (low, high) = ([vzip1q_f32(a, c), vzip1q_f32(b, d)], [vzip2q_f32(a, c), vzip2q_f32(b, d)]);
+                    let low = [vzip1q_f32(a, c), vzip1q_f32(b, d)];
+                    let high = [vzip2q_f32(a, c), vzip2q_f32(b, d)];
                     let columns = [
                         vzip1q_f32(low[0], low[1]),
                         vzip2q_f32(low[0], low[1]),

@@ -1,4 +1,4 @@
-//! Primitives that move bytes across a whole vector, as AVX-512 with VBMI does in one step, and their plain twins.
+//! The byte permutations of AVX-512 VBMI as SIMD primitives, and their emulation in plain Rust.
 
 use std::array::from_fn;
 
@@ -6,14 +6,14 @@ use bytemuck::cast;
 
 use super::{LANES, Plain, Simd};
 
-/// An instruction set in which a table of 128 bytes is looked up at the cost of a multiplication.
+/// An instruction set that permutes bytes across whole vectors, and so looks up a table of 128 bytes in one step.
 pub(crate) trait Permutes: Simd {
-    /// Whether it only stands in for such an instruction set, in tests.
+    /// Whether plain Rust only emulates such an instruction set, for tests.
     const IS_EMULATED: bool = false;
 
-    /// The same value, which the optimiser must have computed by now.
+    /// Returns `x`, and makes the optimiser finish computing it here.
     fn pinned(self, x: Self::Floats) -> Self::Floats;
-    /// The same value, whose making the optimiser cannot see. It would split some permutations into many narrow ones.
+    /// Returns `x`, and hides how it was made. The optimiser would split some permutations into many narrow ones.
     fn opaque(self, x: Self::Bytes) -> Self::Bytes;
     /// The first 64 of `bytes`, or all of them and then zeros.
     fn load_start(self, bytes: &[u8]) -> Self::Bytes;

@@ -1,4 +1,4 @@
-//! The primitives in plain Rust: the fallback, and the twin that the others are tested against.
+//! The SIMD primitives in plain Rust: the fallback, and the reference that the others are tested against.
 
 use std::array::from_fn;
 
@@ -7,6 +7,7 @@ use half::f16;
 
 use super::{EntryPoints, GROUP_ORDER, LANES, Line, SIGNED, Simd};
 
+/// The token for plain Rust, which runs on any processor.
 #[derive(Clone, Copy)]
 pub(crate) struct Plain;
 

@@ -1,4 +1,4 @@
-//! Each primitive of each instruction set that this processor has, beside its plain twin.
+//! Tests each SIMD primitive of each instruction set that this processor has against plain Rust.
 
 use std::array::from_fn;
 

@@ -1,4 +1,4 @@
-//! The IQ1, IQ2 and IQ3 formats, whose codes name runs of four or eight weights in a codebook.
+//! Unpacks the IQ1, IQ2 and IQ3 formats, whose codes name runs of four or eight weights in a codebook.
 //!
 //! The codebooks are those that ggml defines in `ggml-common.h`. Their files give each entry as digits, one for
 //! each weight, which count that format's levels from the lowest.
@@ -104,7 +104,8 @@ integer_formats! {
         }
         codes(run, half) {
             s.words(cast(per_eight!(run, half, |eighth| {
-                IQ1_BOOK[index(read_scalar(&span[2 + eighth]), read::<u16>(span, 34 + eighth / 4 * 2) >> (eighth % 4 * 3) & 7)]
+                let low = read_scalar(&span[2 + eighth]);
+                IQ1_BOOK[index(low, read::<u16>(span, 34 + eighth / 4 * 2) >> (eighth % 4 * 3) & 7)]
             })))
         }
     }
@@ -128,12 +129,15 @@ integer_formats! {
     IQ2_XXS { headers: 1, max_code: SIGNED, units: [0.125, 0.0], memory_bound: false,
         header(s, span, _) { odd_multiples!(s, factors(s, span, [0, 0]), |group| read::<u32>(span, 6 + 8 * group) >> 28) }
         codes(run, half) {
-            let levels = per_eight!(run, half, |eighth| IQ2_XXS_BOOK[usize::from(read_scalar(&span[2 + eighth / 4 * 8 + eighth % 4]))]);
+            let levels = per_eight!(run, half, |eighth| {
+                IQ2_XXS_BOOK[usize::from(read_scalar(&span[2 + eighth / 4 * 8 + eighth % 4]))]
+            });
             let (pairs, mut words): ([[u32; 2]; 8], _) = (read(span, 2), [0; 8]);
             for group in 0..8 {
                 words[group] = pairs[group][1];
             }
-            signed_levels(s, IQ2_CODES, s.words(cast(levels)), signs(s, with_parity(spread_sevens(words)), run, half, 8))
+            let negative = signs(s, with_parity(spread_sevens(words)), run, half, 8);
+            signed_levels(s, IQ2_CODES, s.words(cast(levels)), negative)
         }
     }
     IQ2_XS { headers: 2, max_code: SIGNED, units: [0.125, 0.0], memory_bound: false,
@@ -141,7 +145,9 @@ integer_formats! {
             odd_multiples!(s, factors(s, span, [0, 0]), |group| u32::from(span[66 + group]) >> (4 * half) & 15)
         }
         codes(run, half) {
-            let levels = per_eight!(run, half, |eighth| IQ2_XS_BOOK[usize::from(read_scalar(from_bytes::<Unaligned>(&span[2 + 2 * eighth..][..2])).0 & 511)]);
+            let levels = per_eight!(run, half, |eighth| {
+                IQ2_XS_BOOK[usize::from(read_scalar(from_bytes::<Unaligned>(&span[2 + 2 * eighth..][..2])).0 & 511)]
+            });
             // Seven signs lie above each index. Those of every second eight entries move between the eight before.
             let earlier = s.to_array(s.as_floats(s.quarters([at(span, 2), at(span, 34), at(span, 2), at(span, 34)])));
             let later = s.to_array(s.as_floats(s.quarters([at(span, 18), at(span, 50), at(span, 18), at(span, 50)])));
@@ -150,7 +156,8 @@ integer_formats! {
                 sevens[word] = earlier[word].to_bits() >> 9 & 0x007F_007F | later[word].to_bits() >> 1 & 0x7F00_7F00;
             }
             let places = per_eight!(run, half, |eighth| [(eighth % 8 * 2 + eighth / 8 % 2) as u8; 8]);
-            signed_levels(s, IQ2_CODES, s.words(cast(levels)), s.own_bits(s.lookup(s.twice(with_parity(sevens)), s.words(cast(places))), 8))
+            let negative = s.own_bits(s.lookup(s.twice(with_parity(sevens)), s.words(cast(places))), 8);
+            signed_levels(s, IQ2_CODES, s.words(cast(levels)), negative)
         }
     }
     IQ2_S { headers: 2, max_code: SIGNED, units: [0.125, 0.0], memory_bound: false,
@@ -159,7 +166,8 @@ integer_formats! {
         }
         codes(run, half) {
             let levels = per_eight!(run, half, |eighth| {
-                IQ2_S_BOOK[index(read_scalar(&span[2 + eighth]), u16::from(span[66 + eighth / 4]) >> (eighth % 4 * 2) & 3)]
+                let low = read_scalar(&span[2 + eighth]);
+                IQ2_S_BOOK[index(low, u16::from(span[66 + eighth / 4]) >> (eighth % 4 * 2) & 3)]
             });
             signed_levels(s, IQ2_CODES, s.words(cast(levels)), signs(s, read(span, 34), run, half, 8))
         }
@@ -167,7 +175,9 @@ integer_formats! {
     IQ3_XXS { headers: 1, max_code: 63, units: [0.5, -15.5], memory_bound: false,
         header(s, span, _) { odd_multiples!(s, factors(s, span, [0, 0]), |group| read::<u32>(span, 66 + 4 * group) >> 28) }
         codes(run, half) {
-            let levels = s.collect(#[inline(always)] |lane| IQ3_XXS_BOOK[usize::from(read_scalar(&span[2 + four_in(run, half, lane)]))]);
+            let levels = s.collect(#[inline(always)] |lane| {
+                IQ3_XXS_BOOK[usize::from(read_scalar(&span[2 + four_in(run, half, lane)]))]
+            });
             signed_levels(s, IQ3_XXS_CODES, levels, signs(s, with_parity(spread_sevens(read(span, 66))), run, half, 8))
         }
     }
@@ -175,7 +185,9 @@ integer_formats! {
         header(s, span, _) { odd_multiples!(s, factors(s, span, [0, 0]), |group| read::<u32>(span, 106) >> (4 * group) & 15) }
         codes(run, half) {
             // The levels are the odd numbers to 15. Raised by 15 and halved, they are 8 to 15, and their negatives 7 to 0.
-            let levels = s.collect(#[inline(always)] |lane| entry_of::<_, _, 8>(&IQ3_S_BOOK, &span[2..], &span[66..], four_in(run, half, lane)));
+            let levels = s.collect(#[inline(always)] |lane| {
+                entry_of::<_, _, 8>(&IQ3_S_BOOK, &span[2..], &span[66..], four_in(run, half, lane))
+            });
             s.xor(s.or(levels, s.splat_quad(0x0808_0808)), signs(s, read(span, 74), run, half, 15))
         }
     }
@@ -210,11 +222,12 @@ fn entry_of<T: Copy, const ENTRIES: usize, const PER_BYTE: usize>(
     unsafe { *book.get_unchecked(index as usize) }
 }
 
+/// A `u16` at any address.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C, packed)]
 struct Unaligned(u16);
 
-/// Reads an index by itself. The optimiser would move several through a vector, which takes three times as long.
+/// Reads an index with a scalar load. The optimiser would move several through a vector, three times as slowly.
 #[inline(always)]
 fn read_scalar<T: Copy>(index: &T) -> T {
     // SAFETY: a reference can be read.
@@ -231,7 +244,7 @@ fn spread_sevens(mut words: [u32; 8]) -> [u32; 8] {
     words
 }
 
-/// Gives each byte of seven bits an eighth, which makes their count even.
+/// Sets the top bit of each byte of seven signs, so that an even number of its bits are set.
 #[inline(always)]
 fn with_parity(mut words: [u32; 8]) -> [u32; 8] {
     for word in &mut words {

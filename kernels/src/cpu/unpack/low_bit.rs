@@ -1,4 +1,4 @@
-//! The 1-bit, ternary and 4-bit float formats.
+//! Unpacks the 1-bit, 2-bit, ternary and 4-bit float formats.
 
 use bytemuck::cast;
 

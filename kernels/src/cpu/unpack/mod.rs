@@ -1,4 +1,4 @@
-//! How each format's blocks become vectors. This is all that the general loops know of a format.
+//! Unpacks each weight format's blocks into vectors. This is all that the generic kernels know of a format.
 //!
 //! An integer format is read a span of 256 weights at a time: eight groups of 32, each in two halves.
 //! A weight is `scale * code + offset`, with a scale and an offset for each group or for each half.
@@ -29,6 +29,7 @@ pub(crate) const fn quarter_of(group: usize, half: usize) -> usize {
     (group & 2) * 4 + half * 4 + (group & 1) * 2 + (group & 4) / 4
 }
 
+/// A quantized format with a scale for each group of weights, and how one span of it unpacks.
 pub(crate) trait IntegerFormat {
     const FORMAT: Format;
     /// How many headers a span has: one, or one for each half of its groups.
@@ -72,6 +73,7 @@ pub(crate) trait IntegerFormat {
     }
 }
 
+/// A float format, and how one vector of it widens to `f32`.
 pub(crate) trait FloatFormat {
     const FORMAT: Format;
     /// What [`FloatFormat::values`] must be multiplied by.
@@ -233,7 +235,7 @@ fn bit_fields<S: Simd, const WIDTH: usize>(s: S, first: &[u8], run: usize, half:
     s.field(bytes, per_quarter!(group in run => (group * WIDTH % 8) as i32), to, WIDTH as i32)
 }
 
-/// Room for the end of a matrix, padded with zeros to a whole span or vector.
+/// A buffer for the last bytes of a matrix, padded with zeros to a whole span or vector.
 pub(crate) struct Padding([u8; MAX_SPAN_BYTES]);
 
 impl Padding {

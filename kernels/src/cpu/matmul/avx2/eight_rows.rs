@@ -9,7 +9,7 @@ use crate::cpu::{
     unpack::{at, read},
 };
 
-/// A line of a panel: the first eight rows' lanes, and the other eight's.
+/// One line of a panel as two registers: for its first eight rows, and for the other eight.
 pub(super) type Halves = [__m256i; 2];
 
 /// One of a strip's two vectors.
@@ -18,7 +18,7 @@ pub(super) fn totals(strip: &mut Strip, vector: usize) -> &mut [__m256; 2] {
     &mut bytemuck::cast_mut::<_, [[__m256; 2]; 2]>(strip)[vector % 2]
 }
 
-/// One block of each of eight rows.
+/// The stored bytes of one block in each of eight rows of weights.
 #[derive(Clone, Copy)]
 pub(super) struct EightRows<'a, const BYTES: usize>([&'a [u8; BYTES]; 8]);
 
@@ -37,7 +37,8 @@ impl<'a, const BYTES: usize> EightRows<'a, BYTES> {
     ) -> impl Iterator<Item = Self> + use<'a, BYTES> {
         let mut rows: [&[[u8; BYTES]]; 8] = [&[]; 8];
         for (side, (product, first_row)) in fours.into_iter().enumerate() {
-            let (bytes, stride) = (product.bytes_from(first_row), product.weight.row_bytes());
+            let bytes = product.bytes_from(first_row);
+            let stride = product.weight.row_bytes();
             assert!(blocks.start <= blocks.end && blocks.end * BYTES <= stride && stride <= bytes.len());
             for row in 0..4 {
                 // Rows past the end repeat the last.

@@ -1,4 +1,4 @@
-//! Float weights times generated rows, with each sum in one register. So up to six rows share a pass over the weights.
+//! The AVX2 decode kernel (GEMV) for float weights. A sum takes one register, so up to six rows share a pass.
 
 use std::arch::x86_64::*;
 

@@ -1,7 +1,7 @@
 //! Unpacks Q4_K, Q5_K and Q6_K, eight rows at a time. `BITS` names the format by the width of its codes.
 //!
-//! A group's 16-bit sums are widened by a multiplication, which applies the group's integer scale for nothing. So a block
-//! adds up exactly, as integers, and meets floats once. Any kernel that then takes the blocks in order gives the same bits.
+//! A group's 16-bit sums are widened by a multiplication, which applies the group's integer scale for free. So a block
+//! adds up exactly, as integers, and becomes a float once. Any kernel that adds blocks in order gives the same bits.
 
 use std::arch::x86_64::*;
 
@@ -44,7 +44,7 @@ pub(super) const fn step(bits: usize, step: usize) -> (usize, usize) {
     if bits == 4 { (step / 2, step % 2) } else { (step % 4, step / 4) }
 }
 
-/// One half of each group of a pair, still as stored.
+/// Sixteen codes from each of two groups in eight rows, transposed but not yet unpacked.
 #[derive(Clone, Copy)]
 pub(super) struct StoredCodes<const BITS: usize> {
     nibbles: [__m256i; 4],
@@ -79,7 +79,7 @@ impl<const BITS: usize> StoredCodes<BITS> {
     }
 }
 
-/// A block's scales and minimums, a byte each, and the floats that they are multiples of.
+/// A block's 8-bit scales and minimums in eight rows, and the floats that they are multiples of.
 #[derive(Clone, Copy)]
 pub(super) struct KQuantScales<const BITS: usize> {
     /// Eight scales and eight minimums, or Q6_K's sixteen signed scales.

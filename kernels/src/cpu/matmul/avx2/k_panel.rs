@@ -1,4 +1,4 @@
-//! The K formats times many rows, through a panel.
+//! The AVX2 GEMM kernel for Q4_K, Q5_K and Q6_K, which multiplies many rows by a packed panel of weights.
 
 use std::{
     arch::x86_64::*,
@@ -28,7 +28,7 @@ use crate::cpu::{
     unpack::SPAN,
 };
 
-/// A block of sixteen rows.
+/// One block of sixteen rows of weights, as a panel holds it.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 struct PackedBlock {
@@ -41,7 +41,7 @@ struct PackedBlock {
 
 const PANEL_BLOCKS: usize = 2;
 
-/// The format with codes of this many bits.
+/// The panel kernel for the K-quant whose codes have this many bits.
 struct KQuantPanel<const BITS: usize>;
 
 impl<const BITS: usize> PanelKernel<S> for KQuantPanel<BITS> {
@@ -61,7 +61,8 @@ pub(crate) fn multiply(s: S, product: &StripProduct<'_>, out: &mut [Strip], pane
     with_k_format!(product.weight.format(), BITS, BYTES => {
         // SAFETY: `s` proves that the processor has the instructions.
         let pack: Pack<S> = |s, product, row, columns, to, ahead| unsafe { pack::<BITS, BYTES>(s, product, row, columns, to, ahead) };
-        multiply_panels::<S, KQuantPanel<BITS>>(s, pack, product, product.input.row_reader(InputEncoding::Shifted), out, panel);
+        let input_of = product.input.row_reader(InputEncoding::Shifted);
+        multiply_panels::<S, KQuantPanel<BITS>>(s, pack, product, input_of, out, panel);
     })
 }
 
@@ -74,7 +75,8 @@ fn pack<const BITS: usize, const BYTES: usize>(
     to: &mut [Line],
     prefetcher: &mut WeightPrefetcher,
 ) {
-    let (to, mut ahead): (&mut [PackedBlock], _) = (cast_slice_mut(to), *prefetcher);
+    let to: &mut [PackedBlock] = cast_slice_mut(to);
+    let mut ahead = *prefetcher;
     for half in 0..2 {
         let blocks =
             EightRows::<BYTES>::of_strip(product, first_row + 8 * half, columns.start / SPAN..columns.end / SPAN);

@@ -1,4 +1,4 @@
-//! The K formats times a few rows: weights stream from memory through registers, once.
+//! The AVX2 GEMV kernel for Q4_K, Q5_K and Q6_K, which streams the weights from memory once for up to four rows.
 
 use std::arch::x86_64::*;
 
@@ -24,11 +24,11 @@ pub(crate) const MAX_ROWS: usize = 4;
 /// How far beyond the four rows in hand weights are fetched.
 const AHEAD_BYTES: usize = 512;
 
-/// Some rows of a strip.
+/// Consecutive rows of a strip of weights, which are one run of memory.
 #[derive(Clone, Copy)]
 struct WeightRows<'a> {
     product: &'a StripProduct<'a>,
-    /// Which of the outputs is its.
+    /// The index of its strip among the outputs.
     out: usize,
     first: usize,
 }
@@ -72,7 +72,8 @@ fn stream<const BITS: usize, const BYTES: usize, const ROWS: usize>(
     inputs: [&[ShiftedSpan]; ROWS],
     out: &mut [&mut [Strip]],
 ) {
-    let (blocks, zero) = (runs[0].product.weight.columns() / SPAN, _mm256_setzero_si256());
+    let blocks = runs[0].product.weight.columns() / SPAN;
+    let zero = _mm256_setzero_si256();
     let distance = 4 * blocks * BYTES + AHEAD_BYTES;
     let start = |run: WeightRows<'_>| run.product.bytes_from(run.first).as_ptr().wrapping_add(distance);
     let mut ahead = [start(runs[0]), start(runs[1])];
@@ -81,8 +82,9 @@ fn stream<const BITS: usize, const BYTES: usize, const ROWS: usize>(
         let mut totals = [_mm256_setzero_ps(); ROWS];
         let fours = [(runs[0].product, runs[0].first + four), (runs[1].product, runs[1].first + four)];
         for (index, block) in EightRows::<BYTES>::blocks(fours, 0..blocks).enumerate() {
-            let (header, mut sums, mut spans) =
-                (KQuantScales::<BITS>::read(block), [zero; ROWS], [&inputs[0][index]; ROWS]);
+            let header = KQuantScales::<BITS>::read(block);
+            let mut sums = [zero; ROWS];
+            let mut spans = [&inputs[0][index]; ROWS];
             for row in 1..ROWS {
                 spans[row] = &inputs[row][index];
             }
@@ -97,7 +99,8 @@ fn stream<const BITS: usize, const BYTES: usize, const ROWS: usize>(
                         fetch::<BYTES>(s, ahead, 8 * STEP + 4 * WHICH + QUAD);
                         let codes = stored.codes(WHICH, QUAD);
                         for row in 0..ROWS {
-                            let (input, partial) = (&spans[row].groups[groups[WHICH]], &mut partials[row][WHICH]);
+                            let input = &spans[row].groups[groups[WHICH]];
+                            let partial = &mut partials[row][WHICH];
                             if (4 * half + QUAD).is_multiple_of(run(BITS)) {
                                 *partial = if BITS == 6 { _mm256_set1_epi32(input.starts[half] as i32) } else { zero };
                             }

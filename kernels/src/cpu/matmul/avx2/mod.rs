@@ -1,8 +1,7 @@
-//! Products for AVX2, where the general loops leave too much speed unused.
+//! The matmul kernels for AVX2, where the generic ones are much slower than they could be.
 //!
-//! It has few registers. And without VNNI, bytes multiply into 16-bit sums, which must be widened before they overflow.
-//! How that is done decides the speed, and it differs from format to format. So these kernels are written in the
-//! instructions themselves.
+//! AVX2 has few registers. Without VNNI, bytes multiply into 16-bit sums, which must be widened before they overflow.
+//! The fastest way to do that differs from format to format, so these kernels are written in intrinsics.
 
 mod eight_rows;
 pub(crate) mod float_stream;
@@ -20,7 +19,7 @@ use crate::{
 
 type S = Avx2<false>;
 
-/// Its two loops give the same bits, so the number of rows alone chooses between them.
+/// The kernel for K-quants. Its GEMV and GEMM give the same bits, so the number of rows alone chooses between them.
 pub(crate) static K_BLOCKS: MatmulKernel = MatmulKernel {
     name: "avx2-k-blocks",
     features: &[IsaFeatures::Avx2],

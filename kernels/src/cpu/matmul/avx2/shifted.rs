@@ -1,4 +1,4 @@
-//! Encodes activations for the K formats.
+//! Quantizes activations into the [`ShiftedSpan`]s that the AVX2 kernels for K-quants read.
 
 use std::arch::x86_64::*;
 
@@ -34,7 +34,8 @@ fn encode_span(values: &[[f32; GROUP]; SPAN_GROUPS], span: &mut ShiftedSpan) {
     };
     let two = |a, b| _mm256_max_epi32(_mm256_unpacklo_epi32(a, b), _mm256_unpackhi_epi32(a, b));
     let four = |a, b| _mm256_max_epi32(_mm256_unpacklo_epi64(a, b), _mm256_unpackhi_epi64(a, b));
-    let (low, high) = (four(two(one(0), one(1)), two(one(2), one(3))), four(two(one(4), one(5)), two(one(6), one(7))));
+    let low = four(two(one(0), one(1)), two(one(2), one(3)));
+    let high = four(two(one(4), one(5)), two(one(6), one(7)));
     let largest = _mm256_max_epi32(_mm256_blend_epi32::<0xF0>(low, high), _mm256_permute2x128_si256::<0x21>(low, high));
     let top = cast::<_, [i32; SPAN_GROUPS]>(largest).into_iter().fold(0, i32::max);
 
@@ -57,16 +58,15 @@ fn encode_span(values: &[[f32; GROUP]; SPAN_GROUPS], span: &mut ShiftedSpan) {
     }
     let two = |a, b| _mm256_add_epi16(_mm256_unpacklo_epi32(a, b), _mm256_unpackhi_epi32(a, b));
     let four = |a, b| _mm256_add_epi16(_mm256_unpacklo_epi64(a, b), _mm256_unpackhi_epi64(a, b));
-    let (low, high) = (
-        four(two(pairs[0], pairs[1]), two(pairs[2], pairs[3])),
-        four(two(pairs[4], pairs[5]), two(pairs[6], pairs[7])),
-    );
+    let low = four(two(pairs[0], pairs[1]), two(pairs[2], pairs[3]));
+    let high = four(two(pairs[4], pairs[5]), two(pairs[6], pairs[7]));
     let halves = [_mm256_permute2x128_si256::<0x20>(low, high), _mm256_permute2x128_si256::<0x31>(low, high)];
     let sums =
         _mm256_sllv_epi32(_mm256_madd_epi16(_mm256_add_epi16(halves[0], halves[1]), _mm256_set1_epi16(1)), shifts);
     span.sums = cast(_mm_packs_epi32(_mm256_castsi256_si128(sums), _mm256_extracti128_si256::<1>(sums)));
     let starts = |half: usize| cast::<_, [u32; SPAN_GROUPS]>(_mm256_mullo_epi16(halves[half], _mm256_set1_epi16(-32)));
-    let (starts, shifts): (_, [u32; SPAN_GROUPS]) = ([starts(0), starts(1)], cast(shifts));
+    let starts = [starts(0), starts(1)];
+    let shifts: [u32; SPAN_GROUPS] = cast(shifts);
     for (index, group) in span.groups.iter_mut().enumerate() {
         (group.starts, group.shift) = ([starts[0][index], starts[1][index]], shifts[index]);
     }

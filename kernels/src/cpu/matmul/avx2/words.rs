@@ -1,4 +1,4 @@
-//! Signed 8-bit codes on AVX2 without VNNI, by Winograd's inner product.
+//! The AVX2 prefill kernel (GEMM) for Q8_0 and IQ4 without VNNI, which uses Winograd's inner product on 16-bit words.
 //!
 //! Two products of full bytes overflow a 16-bit lane, so the codes are widened to words. The multipliers then limit
 //! the speed, and `(x + v)(y + w) = xw + yv + xy + vw` halves their work: `xy` and `vw` each depend on one side only,
@@ -47,7 +47,7 @@ pub(crate) static KERNEL: MatmulKernel = MatmulKernel {
     },
 };
 
-/// A group of sixteen rows.
+/// One group of sixteen rows of weights, as a panel holds it.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 struct PackedGroup {
@@ -60,6 +60,7 @@ struct PackedGroup {
 
 const PANEL_GROUPS: usize = 16;
 
+/// The panel kernel for codes that are widened to 16-bit words.
 struct WordPanel;
 
 impl PanelKernel<S> for WordPanel {
@@ -118,7 +119,8 @@ fn pack_q8_0(
     prefetcher: &mut WeightPrefetcher,
 ) {
     const BLOCK: usize = Format::Q8_0.row_bytes(GROUP);
-    let (to, mut ahead): (&mut [PackedGroup], _) = (cast_slice_mut(to), *prefetcher);
+    let to: &mut [PackedGroup] = cast_slice_mut(to);
+    let mut ahead = *prefetcher;
     for half in 0..2 {
         let blocks =
             EightRows::<BLOCK>::of_strip(product, first_row + 8 * half, columns.start / GROUP..columns.end / GROUP);
@@ -171,7 +173,8 @@ fn multiply_tile<const ROWS: usize>(s: S, tile: Tile<'_, WordGroup, ROWS>) {
             let [first, second] = packed.pairs[PAIR];
             for row in 0..ROWS {
                 let pairs = &inputs[row][group].pairs;
-                let (x, y) = (_mm256_set1_epi32(pairs[0][PAIR] as i32), _mm256_set1_epi32(pairs[1][PAIR] as i32));
+                let x = _mm256_set1_epi32(pairs[0][PAIR] as i32);
+                let y = _mm256_set1_epi32(pairs[1][PAIR] as i32);
                 let left = [opaque(_mm256_add_epi16(x, second[0])), opaque(_mm256_add_epi16(x, second[1]))];
                 let right = [opaque(_mm256_add_epi16(y, first[0])), opaque(_mm256_add_epi16(y, first[1]))];
                 let products =
@@ -182,7 +185,8 @@ fn multiply_tile<const ROWS: usize>(s: S, tile: Tile<'_, WordGroup, ROWS>) {
             }
         });
         for row in 0..ROWS {
-            let (input, totals) = (&inputs[row][group], totals(&mut out[row], first_vector));
+            let input = &inputs[row][group];
+            let totals = totals(&mut out[row], first_vector);
             let (scale, excess) = (_mm256_set1_ps(input.scale), _mm256_set1_ps(input.excess));
             for half in 0..2 {
                 let sum = _mm256_fmsub_ps(_mm256_cvtepi32_ps(sums[row][half]), scale, excess);

@@ -1,4 +1,4 @@
-//! Float weights. A lane holds one weight, or two where the processor multiplies pairs of bf16 values.
+//! The prefill kernels (GEMM) for float weights. A lane holds one weight, or two where the processor multiplies bf16.
 
 use std::ops::Range;
 
@@ -50,7 +50,7 @@ pub(crate) static BF16_KERNEL: MatmulKernel = MatmulKernel {
 /// Lines in a panel for each sixteen rows of weights.
 const DEPTH: usize = 256;
 
-/// A panel whose lanes are floats, or else pairs of bf16 values.
+/// A packed panel of weights whose lanes are floats, or else pairs of bf16 values.
 #[derive(Clone, Copy)]
 struct FloatPanel<'a, const PAIRS: bool> {
     panel: &'a Panel,
@@ -111,10 +111,13 @@ fn pack<S: Simd, F: FloatFormat, const PAIRS: bool>(
 ) {
     let first_vector = columns.start / (per_lane(PAIRS) * LANES);
     let to = &mut to.as_chunks_mut::<LANES>().0[..columns.len().next_multiple_of(GROUP) / (per_lane(PAIRS) * LANES)];
-    let (matrix, stride) = (product.bytes_from(first_row), product.weight.row_bytes());
+    let matrix = product.bytes_from(first_row);
+    let stride = product.weight.row_bytes();
     let tile_columns = product.tile_columns::<F>();
     compiled_for!(s, {
-        let (mut ahead, mut padded, mut scales) = (*prefetcher, None, s.splat(F::UNIT));
+        let mut ahead = *prefetcher;
+        let mut padded = None;
+        let mut scales = s.splat(F::UNIT);
         for (vector, to) in (first_vector..).zip(to) {
             if vector.is_multiple_of(2 / per_lane(PAIRS)) {
                 ahead.fetch_in_pack(s);
@@ -128,8 +131,8 @@ fn pack<S: Simd, F: FloatFormat, const PAIRS: bool>(
             }
             // A row's last vector may run on into the next row, where the activations are zero.
             let start = matrix.get(vector * F::VECTOR_BYTES..).unwrap_or_default();
-            let (rows, mut lines) =
-                (PaddedRows::new(start, stride, F::VECTOR_BYTES, &mut padded), [Line::zeroed(); LANES]);
+            let rows = PaddedRows::new(start, stride, F::VECTOR_BYTES, &mut padded);
+            let mut lines = [Line::zeroed(); LANES];
             for row in 0..LANES {
                 lines[row].0 = s.to_array(F::values(s, rows.part(row, 0, F::VECTOR_BYTES)));
             }

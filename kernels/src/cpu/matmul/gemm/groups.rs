@@ -1,4 +1,4 @@
-//! Any integer format, on any instruction set. A lane holds four codes, and each group's sums are scaled as floats.
+//! The generic prefill kernel (GEMM) for quantized weights. A lane holds four codes, and each group is scaled in `f32`.
 
 use std::{
     array::from_fn,
@@ -77,7 +77,8 @@ pub(crate) fn pack<S: Simd, F: IntegerFormat>(
         compiled_for!(s, {
             let (units, mut ahead) = (F::units::<S>(), *prefetcher);
             let units = s.floats(bytemuck::cast([[units[0]; 8], [units[1]; 8]]));
-            let (bytes, stride) = (product.bytes_from(first_row), product.weight.row_bytes());
+            let bytes = product.bytes_from(first_row);
+            let stride = product.weight.row_bytes();
             for (row, lines) in rows.iter_mut().enumerate() {
                 if row % 2 == 0 {
                     ahead.fetch_in_pack(s);
@@ -116,6 +117,7 @@ fn transpose<S: Simd, const HEADERS: usize>(s: S, rows: &[Line], to: &mut [Line]
     });
 }
 
+/// The panel kernel for formats with so many headers in a span, and codes up to `MAX_CODE`.
 struct IntegerPanel<const HEADERS: usize, const MAX_CODE: u8>;
 
 impl<const HEADERS: usize, const MAX_CODE: u8> IntegerPanel<HEADERS, MAX_CODE> {
@@ -141,7 +143,8 @@ fn multiply_tile<S: Simd, const HEADERS: usize, const MAX_CODE: u8, const VECTOR
     s: S,
     Tile { panel, inputs, out, first_vector, prefetcher, .. }: Tile<'_, IntegerGroup, ROWS>,
 ) {
-    let (panel_groups, groups) = (PANEL_SPANS / VECTORS * SPAN_GROUPS, inputs[0].len());
+    let panel_groups = PANEL_SPANS / VECTORS * SPAN_GROUPS;
+    let groups = inputs[0].len();
     assert!(groups <= panel_groups && first_vector + VECTORS <= out[0].vectors().len());
     for group in 0..groups {
         prefetcher.fetch_in_tile(s);
@@ -168,10 +171,11 @@ fn multiply_tile<S: Simd, const HEADERS: usize, const MAX_CODE: u8, const VECTOR
             if scales_change {
                 let header = QUAD * HEADERS / QUADS;
                 for row in 0..ROWS {
-                    let (scale, sum) = (s.splat(input(row).scale), s.splat(input(row).sums[HEADERS - 1 + header]));
+                    let scale = s.splat(input(row).scale);
+                    let sum = s.splat(input(row).sums[HEADERS - 1 + header]);
                     for vector in 0..VECTORS {
-                        let (scales, stored) =
-                            (line(vector, QUADS + 2 * header), &mut out[row].vectors()[first_vector + vector]);
+                        let scales = line(vector, QUADS + 2 * header);
+                        let stored = &mut out[row].vectors()[first_vector + vector];
                         let mut total = s.floats(*stored);
                         if MAX_CODE != SIGNED || S::SIGNED_BIAS != 0.0 {
                             total = s.mul_add(s.floats(panel.0[scales + 1].0), sum, total);

@@ -1,8 +1,8 @@
-//! Products with many rows: a prompt's, and in the K formats on AVX2, generated ones too.
+//! The GEMM driver for prefill and large decode batches, which multiplies many rows by packed panels of weights.
 //!
-//! A panel of weights is unpacked and transposed, so that a vector holds the same few columns of sixteen rows.
-//! Every row of activations then passes over it. This module walks the panels, and each kernel says how to fill one
-//! and how to multiply a tile of rows by it.
+//! A panel of weights is unpacked and transposed, so that a vector holds the same few columns of sixteen rows. Every
+//! row of activations then passes over it. This module loops over the panels, and each kernel says how to pack one and
+//! how to multiply a tile of rows by it.
 
 pub(crate) mod floats;
 pub(crate) mod groups;
@@ -17,7 +17,7 @@ use crate::cpu::{
     simd::{LANES, LINE_BYTES, Line, Simd, unroll},
 };
 
-/// A way to multiply by a panel. Formats that unpack alike share one, so that it is compiled once for them all.
+/// A GEMM micro-kernel and its sizes. Formats that unpack alike share one, so that it is compiled once for them all.
 pub(crate) trait PanelKernel<S: Simd> {
     /// A piece of an encoded row of activations.
     type Input;
@@ -33,15 +33,16 @@ pub(crate) trait PanelKernel<S: Simd> {
     /// The most lines of later weights that a tile fetches during 32 columns.
     const PREFETCH_LINES: usize = 1;
 
-    /// Adds the products of a tile. It fetches [`WeightPrefetcher::fetch_in_tile`]'s bytes for every 32 columns.
+    /// Adds the products of a tile. It calls [`WeightPrefetcher::fetch_in_tile`] for every 32 columns.
     fn multiply<const VECTORS: usize, const ROWS: usize>(s: S, tile: Tile<'_, Self::Input, ROWS>);
 }
 
-/// Fills one vector's part of a panel with some columns of the sixteen rows that start at a row of the strip.
+/// A function that packs some columns of sixteen rows of weights, from a given row of the strip on, into a panel.
+///
 /// It calls [`WeightPrefetcher::fetch_in_pack`] for every 32 columns.
 pub(crate) type Pack<S> = fn(S, &StripProduct<'_>, usize, Range<usize>, &mut [Line], &mut WeightPrefetcher);
 
-/// A few rows of activations, and the panel that they meet.
+/// The operands of a micro-kernel: a few rows of activations, a panel of weights, and the sums to add to.
 pub(crate) struct Tile<'a, Input, const ROWS: usize> {
     pub panel: &'a Panel,
     /// Each row's part for the panel's columns. They are equally long.
@@ -66,7 +67,7 @@ const fn contains(sizes: &[usize], size: usize) -> bool {
     }
 }
 
-/// Fetches the next rows of weights from memory, evenly over the work on these. A burst would stall the core.
+/// Prefetches the next rows of weights, spread evenly over the work on these. A burst would stall the core.
 #[derive(Clone, Copy)]
 pub(crate) struct WeightPrefetcher {
     next: *const u8,
@@ -81,35 +82,36 @@ impl WeightPrefetcher {
 
     #[inline(always)]
     fn new(product: &StripProduct<'_>, rows: Range<usize>, tiles: usize, prefetch_lines: usize) -> Self {
-        let (bytes, steps) =
-            (rows.len() * product.weight.row_bytes(), product.weight.columns().div_ceil(Self::COLUMNS));
+        let bytes = rows.len() * product.weight.row_bytes();
+        let steps = product.weight.columns().div_ceil(Self::COLUMNS);
         let (per_step, packs) = (bytes.div_ceil(steps), rows.len() / LANES);
         let pack_lines = per_step.saturating_sub(tiles * prefetch_lines * LINE_BYTES).div_ceil(packs * LINE_BYTES);
         let tile_bytes = per_step.saturating_sub(pack_lines * packs * LINE_BYTES).div_ceil(tiles);
         WeightPrefetcher { next: product.after(rows.end), tile_bytes, pack_lines }
     }
 
-    /// For a kernel whose tiles fetch a line at most.
+    /// Prefetches a tile's share for 32 columns, which must be a line at most.
     #[inline(always)]
     pub fn fetch_in_tile<S: Simd>(&mut self, s: S) {
         self.fetch_in_tile_within(s, 1);
     }
 
-    /// For a kernel whose tiles fetch so many `lines` at most.
+    /// Prefetches a tile's share for 32 columns, which must be so many `lines` at most.
     #[inline(always)]
     pub fn fetch_in_tile_within<S: Simd>(&mut self, s: S, lines: usize) {
         self.fetch(s, self.tile_bytes, lines);
     }
 
-    /// Leaves the trickle of all a tile's `columns` to its caller: where it starts, and the bytes for each of its `steps`.
+    /// Leaves the prefetching for all of a tile's `columns` to the caller. Returns its start, and the bytes per step.
     #[inline(always)]
     pub fn hand_over(&mut self, columns: usize, steps: usize) -> (*const u8, usize) {
-        let (start, bytes) = (self.next, self.tile_bytes * columns.div_ceil(Self::COLUMNS));
+        let start = self.next;
+        let bytes = self.tile_bytes * columns.div_ceil(Self::COLUMNS);
         self.next = start.wrapping_add(bytes);
         (start, bytes.div_ceil(steps))
     }
 
-    /// As [`WeightPrefetcher::fetch_in_pack`] without a loop, for weights that take at most so many `lines` for 32 columns.
+    /// As [`Self::fetch_in_pack`] without a loop, for weights that take at most so many `lines` for 32 columns.
     #[inline(always)]
     pub fn fetch_in_pack_within<S: Simd>(&mut self, s: S, lines: usize) {
         self.fetch(s, self.pack_lines * LINE_BYTES, lines);
@@ -124,6 +126,7 @@ impl WeightPrefetcher {
         self.next = self.next.wrapping_add(bytes);
     }
 
+    /// Prefetches the packing's share for 32 columns.
     #[inline(always)]
     pub fn fetch_in_pack<S: Simd>(&mut self, s: S) {
         for _ in 0..self.pack_lines {

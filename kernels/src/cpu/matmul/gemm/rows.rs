@@ -1,11 +1,11 @@
-//! Sixteen rows of stored weights, as a panel is packed from them.
+//! Reads sixteen rows of stored weights for packing, with zeros past the end of the matrix.
 
 use crate::cpu::{simd::LANES, unpack::MAX_SPAN_BYTES};
 
-/// Room for rows at the end of a matrix.
+/// A buffer for a padded copy of a matrix's last rows. It is only made when it is needed.
 pub(crate) type PaddingBuffer = Option<[u8; LANES * MAX_SPAN_BYTES]>;
 
-/// The first `length` bytes of sixteen rows.
+/// The first `length` bytes of sixteen rows of weights, which can be read without further bounds checks.
 #[derive(Clone, Copy)]
 pub(crate) struct PaddedRows<'a> {
     bytes: &'a [u8],

@@ -1,4 +1,4 @@
-//! The IQ1, IQ2 and IQ3 formats, with their codebooks in registers.
+//! Unpacks IQ1, IQ2 and IQ3 for the VBMI kernels, which look their codebooks up in registers.
 //!
 //! A codebook is cut into planes that have one byte for each entry, so that one step looks 64 indices up in 128 entries.
 //! The signs are merged into those bytes, and a last lookup turns a level and its sign into a code.
@@ -44,8 +44,10 @@ group_formats! {
     IQ2_XXS(Strided, PowerOfTwo, Bias(128), parts: 1) |s, span| {
         let [indices, header] = array!(word in 0..2 => span.starting_at(2).word(s, |g| 8 * g + 4 * word));
         let planes = array!(plane in 0..2 => look_up(s, &IQ2_XXS_PLANES[plane], indices, indices));
-        let quads = eights(s, &IQ2_CODES, planes, pairs_of_signs(s, with_parity(s, spread(s, header, [0, 7, 14, 21])), 4));
-        LaneWeights::new(quads, [odd_multiple(s, s.shift_right(header, s.splat_quad(28)), 0.125, span.f16(s, |_| 0)); 2])
+        let signs = with_parity(s, spread(s, header, [0, 7, 14, 21]));
+        let quads = eights(s, &IQ2_CODES, planes, pairs_of_signs(s, signs, 4));
+        let scale = odd_multiple(s, s.shift_right(header, s.splat_quad(28)), 0.125, span.f16(s, |_| 0));
+        LaneWeights::new(quads, [scale; 2])
     }
     IQ2_XS(Strided, PowerOfTwo, Bias(128), parts: 2) |s, span| {
         // Each entry has sixteen bits: nine of an index, under seven signs.
@@ -74,16 +76,18 @@ group_formats! {
     IQ3_S(Strided, PowerOfTwo, Bias(128), parts: 1) |s, span| {
         let ninth_bits = span.starting_at(66).bytes(s, |g| [g; 4]);
         let planes = array!(half in 0..2 => {
-            let (low, bit) = (span.starting_at(2).word(s, |g| 8 * g + 4 * half), 4 * half as i32);
+            let low = span.starting_at(2).word(s, |g| 8 * g + 4 * half);
+            let bit = 4 * half as i32;
             let high = spread(s, ninth_bits, [bit, bit + 1, bit + 2, bit + 3]);
             array!(plane in 0..2 => look_up(s, &IQ3_S_PLANES[plane], low, high))
         });
         let quads = fours(s, &IQ3_S_CODES, planes, span.starting_at(74).word(s, |g| 4 * g));
-        LaneWeights::new(quads, [odd_multiple(s, span.starting_at(106).bits_from(s, |g| 4 * g), 1.0, span.f16(s, |_| 0)); 2])
+        let scale = odd_multiple(s, span.starting_at(106).bits_from(s, |g| 4 * g), 1.0, span.f16(s, |_| 0));
+        LaneWeights::new(quads, [scale; 2])
     }
 }
 
-/// Bytes that start on a cache line.
+/// A lookup table of bytes that starts on a cache line.
 #[repr(C, align(64))]
 struct ByteTable<const BYTES: usize>([u8; BYTES]);
 
@@ -208,7 +212,7 @@ fn iq1_planes<S: Permutes>(s: S, low: S::Bytes, high: S::Bytes) -> [S::Bytes; 2]
     [look_up_seven_bits(s, &LEVELS.0, ranks), s.blend(ranks, s.splat_quad(0x80 * EVERY_BYTE), first, last)]
 }
 
-/// Gives the lowest seven bits of each byte an eighth, which makes their count even.
+/// Sets the top bit of each byte of seven signs, so that an even number of its bits are set.
 #[inline(always)]
 fn with_parity<S: Permutes>(s: S, sevens: S::Bytes) -> S::Bytes {
     static EVEN: ByteTable<128> = table!(128, |bits| (bits | (bits.count_ones() as usize % 2) << 7) as u8);

@@ -1,4 +1,4 @@
-//! Reading the fields of a span of weights, for the group that each lane holds.
+//! Reads the fields of stored blocks into vectors that have one group of weights in each lane.
 //!
 //! An offset is a function of the group's number in its span. All of them are known when the kernel is compiled, and
 //! the optimiser turns each into constant indices.
@@ -15,7 +15,7 @@ use crate::cpu::{
 /// Times a byte, this is that byte four times.
 pub(super) const EVERY_BYTE: u32 = 0x0101_0101;
 
-/// Sixteen groups of stored weights, one for each lane.
+/// Sixteen groups of stored weights, one for each lane, whose fields can be read by their offsets.
 pub(super) trait GroupFields<S: Permutes>: Copy {
     /// The same groups, with offsets that count from `origin`. Fields within 64 bytes of it take the fewest steps.
     fn starting_at(self, origin: usize) -> Self;
@@ -114,7 +114,7 @@ pub(super) const fn lane_of(span: usize, group: usize) -> usize {
     group / 2 * 4 + span * 2 + group % 2
 }
 
-/// The sixteen groups of two spans. A quarter of a vector has two groups of one, and the same two of the other.
+/// Decode's layout of lanes: the sixteen groups of two spans. Each quarter has the same two groups of both.
 #[derive(Clone, Copy)]
 pub(super) struct TwoSpans<'a> {
     spans: [&'a [u8]; 2],
@@ -179,7 +179,9 @@ impl<S: Permutes> GroupFields<S> for TwoSpans<'_> {
 
     #[inline(always)]
     fn bytes(self, s: S, offsets: impl Fn(usize) -> [usize; 4]) -> S::Bytes {
-        let (mut indices, mut windows, mut used) = ([0; SPAN_GROUPS], [0; SPAN_GROUPS], 0);
+        let mut indices = [0; SPAN_GROUPS];
+        let mut windows = [0; SPAN_GROUPS];
+        let mut used = 0;
         unroll!(for GROUP in [0, 1, 2, 3, 4, 5, 6, 7] {
             for (byte, offset) in offsets(GROUP).into_iter().enumerate() {
                 let (index, window) = self.locate(offset);
@@ -203,7 +205,7 @@ impl<S: Permutes> GroupFields<S> for TwoSpans<'_> {
     }
 }
 
-/// One group of sixteen rows, whose span has been transposed: a line holds the same word of each.
+/// Prefill's layout of lanes: one group of sixteen rows, transposed so that a line holds the same word of each.
 #[derive(Clone, Copy)]
 pub(super) struct SixteenRows<'a> {
     words: &'a [Line],
@@ -238,10 +240,12 @@ impl<S: Permutes> GroupFields<S> for SixteenRows<'_> {
     fn bytes(self, s: S, offsets: impl Fn(usize) -> [usize; 4]) -> S::Bytes {
         let offsets = offsets(self.group);
         let [a, b, c, d] = offsets;
-        let (first, last) = ((self.origin + a.min(b).min(c).min(d)) / 4, (self.origin + a.max(b).max(c).max(d)) / 4);
+        let first = (self.origin + a.min(b).min(c).min(d)) / 4;
+        let last = (self.origin + a.max(b).max(c).max(d)) / 4;
         let (mut indices, mut is_far) = (0, 0);
         for (byte, offset) in offsets.into_iter().enumerate() {
-            let (word, place) = ((self.origin + offset) / 4 - first, (self.origin + offset) % 4);
+            let word = (self.origin + offset) / 4 - first;
+            let place = (self.origin + offset) % 4;
             indices |= ((word % 2 * LINE_BYTES + place) as u32) << (8 * byte);
             is_far |= ((word / 2) as u32) << (8 * byte);
         }

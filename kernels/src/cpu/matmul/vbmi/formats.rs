@@ -1,4 +1,4 @@
-//! How one group of each format unpacks. The layouts are those of `ggml-common.h`.
+//! Unpacks one group of each format for the VBMI kernels. The layouts are those of `ggml-common.h`.
 
 use bytemuck::cast;
 
@@ -19,6 +19,7 @@ use crate::{
     },
 };
 
+/// A quantized format as the VBMI kernels read it: how a group unpacks, and the activations that it needs.
 pub(super) trait GroupFormat: IntegerFormat {
     const RECORD: RecordLayout;
 
@@ -29,14 +30,14 @@ pub(super) trait GroupFormat: IntegerFormat {
         if const { S::IS_EMULATED } { Self::unpack_apart(s, span) } else { Self::weights(s, span) }
     }
 
-    /// A twin needs no speed, and inlining it everywhere would double the time to compile.
+    /// For emulation, which needs no speed. Inlining it everywhere would double the time to compile.
     #[inline(never)]
     fn unpack_apart<S: Permutes>(s: S, span: impl GroupFields<S>) -> LaneWeights<S> {
         Self::weights(s, span)
     }
 }
 
-/// What a format's activations must be, if it has groups.
+/// The layout of the activations for a format, if it has groups.
 pub(super) fn record_of(format: Format) -> Option<RecordLayout> {
     format.has_groups().then(|| with_format!(groups format, F => F::RECORD))
 }
@@ -98,7 +99,8 @@ group_formats! {
     }
     Q2_K(Natural, PowerOfTwo, Minimum, parts: 2) |s, span| {
         // Codes stay where they are in their bytes, and their scales make up for that.
-        let (words, masks) = (span.starting_at(16).eight_words(s, |g| g / 4 * 32), span.each(s, |g| (3 << (g % 4 * 2)) * EVERY_BYTE));
+        let words = span.starting_at(16).eight_words(s, |g| g / 4 * 32);
+        let masks = span.each(s, |g| (3 << (g % 4 * 2)) * EVERY_BYTE);
         let quads = array!(quad in 0..8 => s.and(words[quad], masks));
         let units = s.as_floats(span.each(s, |g| (1.0 / (1 << (g % 4 * 2)) as f32).to_bits()));
         let factors = [s.mul(span.f16(s, |_| 80), units), span.f16(s, |_| 82)];
@@ -129,7 +131,8 @@ group_formats! {
     Q5_K(Natural, PowerOfTwo, Minimum, parts: 1) |s, span| {
         let (low, high) = (planes::<S, 4>(s, span.starting_at(48), 0), planes::<S, 1>(s, span.starting_at(16), 4));
         let (scale, minimum) = k_header(s, span, |_| 1.0);
-        LaneWeights { quads: array!(quad in 0..8 => s.or(low[quad], high[quad])), scales: [scale; 2], minimums: [minimum; 2] }
+        let quads = array!(quad in 0..8 => s.or(low[quad], high[quad]));
+        LaneWeights { quads, scales: [scale; 2], minimums: [minimum; 2] }
     }
     Q6_K(Natural, PowerOfTwo, Bias(32), parts: 2) |s, span| {
         let (high, header) = (planes::<S, 2>(s, span.starting_at(128), 4), span.starting_at(192));
@@ -213,7 +216,8 @@ fn looked_up<S: Permutes>(s: S, values: [i8; 16], nibbles: [S::Bytes; 8]) -> [S:
 /// Blocks with a word of fifth bits before their nibbles.
 #[inline(always)]
 fn five_bits<S: Permutes>(s: S, span: impl GroupFields<S>, first: usize, stride: usize) -> [S::Bytes; 8] {
-    let (fifth_bits, low) = (span.word(s, |g| first + stride * g), masked(s, nibbles(s, span, first + 4, stride)));
+    let fifth_bits = span.word(s, |g| first + stride * g);
+    let low = masked(s, nibbles(s, span, first + 4, stride));
     array!(quad in 0..8 => {
         let bit = 4 * quad as i32 - 4;
         s.or(low[quad], s.and(spread(s, fifth_bits, [bit, bit + 1, bit + 2, bit + 3]), s.splat_quad(16 * EVERY_BYTE)))

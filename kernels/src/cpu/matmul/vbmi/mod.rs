@@ -1,4 +1,4 @@
-//! Integer products for AVX-512 with VBMI: Zen 4, Ice Lake and their successors.
+//! The matmul kernels for quantized weights on AVX-512 with VBMI: Zen 4, Ice Lake and their successors.
 //!
 //! There one step takes any bytes from two vectors. So each lane can be given a whole group of 32 weights, whose
 //! products add up in that lane and are scaled once, and a codebook can be looked up in registers.

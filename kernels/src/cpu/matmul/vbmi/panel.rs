@@ -1,5 +1,7 @@
-//! Prompts: the stored bytes of sixteen rows are transposed, which is cheaper than transposing their codes, and are
-//! then unpacked into a panel.
+//! The VBMI prefill kernel (GEMM).
+//!
+//! It transposes the stored bytes of sixteen rows, which is cheaper than transposing their codes, and then unpacks them
+//! into a panel.
 
 use std::{mem::MaybeUninit, ops::Range};
 
@@ -64,11 +66,15 @@ fn pack<S: Permutes, F: GroupFormat>(
     to: &mut [Line],
     prefetcher: &mut WeightPrefetcher,
 ) {
-    let (matrix, stride) = (product.bytes_from(first_row), product.weight.row_bytes());
+    let matrix = product.bytes_from(first_row);
+    let stride = product.weight.row_bytes();
     compiled_for!(s, {
-        let (mut ahead, lines, mut padded) = (*prefetcher, vectors_of(F::RECORD), None);
+        let mut ahead = *prefetcher;
+        let lines = vectors_of(F::RECORD);
+        let mut padded = None;
         // Whole vectors transpose faster than quarters, unless most of one would be wasted.
-        let (vectors, quarters) = ((F::SPAN_BYTES + 31) / LINE_BYTES, F::SPAN_BYTES.div_ceil(16));
+        let vectors = (F::SPAN_BYTES + 31) / LINE_BYTES;
+        let quarters = F::SPAN_BYTES.div_ceil(16);
         let length = (LINE_BYTES * vectors).max(16 * quarters);
         for (first, to) in columns.step_by(SPAN).zip(to.chunks_exact_mut(SPAN_GROUPS * lines)) {
             let rows = PaddedRows::new(&matrix[first / SPAN * F::SPAN_BYTES..], stride, length, &mut padded);
@@ -124,7 +130,7 @@ fn write_words<S: Permutes>(s: S, fours: [S::Bytes; 4], words: &mut [MaybeUninit
     }
 }
 
-/// The words of a [`RecordLayout`] with so many parts.
+/// One record of activations in memory, for a [`RecordLayout`] with so many parts.
 #[derive(Clone, Copy)]
 #[repr(C)]
 struct StoredRecord<const PARTS: usize> {
@@ -132,6 +138,7 @@ struct StoredRecord<const PARTS: usize> {
     terms: [u32; PARTS],
 }
 
+/// The panel kernel for all formats whose records agree in these three respects.
 struct VbmiPanel<const PARTS: usize, const MINIMUMS: bool, const EXACT: bool>;
 
 impl<const PARTS: usize, const MINIMUMS: bool, const EXACT: bool> VbmiPanel<PARTS, MINIMUMS, EXACT> {

@@ -1,4 +1,4 @@
-//! The order in which a block of rows is read, and what is fetched meanwhile.
+//! Cache blocking for the VBMI decode kernel: the order in which it reads weights, and what it prefetches meanwhile.
 //!
 //! Rows are read from start to end while their activations fit in the first-level cache. Past that, a chunk of every
 //! row is read, and then the next chunk.
@@ -10,6 +10,7 @@ const CACHED_BYTES: usize = 28 << 10;
 /// More than that are cut into chunks of this size.
 const CHUNK_BYTES: usize = 14 << 10;
 
+/// How rows of weights are cut into chunks of columns, and how far ahead they are prefetched.
 #[derive(Clone, Copy)]
 pub(super) struct ReadOrder {
     row_bytes: usize,
@@ -23,7 +24,7 @@ pub(super) struct ReadOrder {
     distance: usize,
 }
 
-/// What to fetch during a chunk of a row.
+/// The weights to prefetch during one chunk of a row.
 #[derive(Clone, Copy)]
 pub(super) struct PrefetchTarget {
     /// Its offset from the start of that row. It may wrap around to an earlier row.
@@ -48,7 +49,7 @@ impl ReadOrder {
         chunk * self.chunk_pairs..self.pairs.min((chunk + 1) * self.chunk_pairs)
     }
 
-    /// For a chunk of a block of `rows`: how many of them fetch the first of two things, while the rest fetch the second.
+    /// What a chunk of a block of `rows` prefetches: how many rows take the first target. The rest take the second.
     #[inline(always)]
     pub fn ahead(&self, chunk: usize, rows: usize) -> (usize, [PrefetchTarget; 2]) {
         if self.chunks == 1 {

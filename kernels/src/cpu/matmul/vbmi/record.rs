@@ -1,4 +1,4 @@
-//! A group of activations, as the kernels for VBMI read it.
+//! Quantizes activations for the VBMI kernels, into one record for each group of 32.
 
 use bytemuck::{Zeroable, cast};
 
@@ -13,7 +13,7 @@ use crate::cpu::{
     unpack::{SPAN, line_at},
 };
 
-/// Which weights of a group share a quad.
+/// Which four codes of a group share a 32-bit lane.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum QuadOrder {
     /// Four neighbours.
@@ -22,7 +22,7 @@ pub(crate) enum QuadOrder {
     Strided,
 }
 
-/// The scale of a group of activations.
+/// How the scale of a group of activations is chosen.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum ScaleKind {
     /// It takes the largest to 127. This is for the formats that llama.cpp gives a scale for every 32 activations.
@@ -31,7 +31,7 @@ pub(crate) enum ScaleKind {
     PowerOfTwo,
 }
 
-/// What a weight's code is counted from.
+/// The kind of zero point that a format's codes have.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum ZeroPoint {
     /// A weight is `scale * (code - bias)`.
@@ -40,7 +40,7 @@ pub(crate) enum ZeroPoint {
     Minimum,
 }
 
-/// What a format needs to know of each group of activations.
+/// The layout of a record, which is one group of quantized activations, for the weights of some format.
 ///
 /// A record's words are eight quads of codes, a factor, and a term for each part.
 /// - The factor is the scale, or for a power of two, that times [`ROUNDER`].
@@ -114,7 +114,8 @@ impl RecordLayout {
         let inverses = s.to_array(s.div(s.splat(1.0), scales));
         let places = line_at(s, &LOWEST_BYTES[self.order as usize]);
         for (group, values) in groups.iter().enumerate() {
-            let (halves, inverse): ([[f32; LANES]; 2], _) = (cast(*values), s.splat(inverses[group]));
+            let halves: [[f32; LANES]; 2] = cast(*values);
+            let inverse = s.splat(inverses[group]);
             // Each lane's lowest byte is then its code.
             let raised = array!(half in 0..2 => s.mul_add(s.floats(halves[half]), inverse, s.splat(ROUNDER)));
             let codes = s.permute_two([s.as_bytes(raised[0]), s.as_bytes(raised[1])], places);
@@ -183,7 +184,7 @@ impl RecordLayout {
     }
 }
 
-/// Sixteen records on their way to their rows.
+/// Sixteen records that have been encoded together, and are yet to be written to their rows.
 #[derive(Zeroable)]
 struct PendingRecords {
     quads: [[u32; QUADS]; LANES],

@@ -1,4 +1,4 @@
-//! Generated rows: two runs of weights stream from memory, and are unpacked once for up to sixteen rows.
+//! The VBMI decode kernel (GEMV). Two runs of weights stream from memory, and are unpacked once for up to sixteen rows.
 
 use std::ops::Range;
 
@@ -34,13 +34,13 @@ pub(crate) static KERNEL: MatmulKernel = MatmulKernel {
     },
 };
 
-/// Rows of activations that meet one unpacking.
+/// Rows of activations that share one unpacking of the weights.
 const MAX_ROWS: usize = 16;
 /// Rows of each run that meet a chunk of the activations while it is in the first-level cache, and whose lanes are then
 /// summed together.
 const BLOCK: usize = LANES / 2;
 
-/// The sums of a block.
+/// The partial sums of a block of rows of weights, with every row of activations.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 struct BlockSums {
@@ -50,7 +50,7 @@ struct BlockSums {
     folded: [[Line; BLOCK]; MAX_ROWS],
 }
 
-/// Some rows of a strip, which are read in order.
+/// Consecutive rows of a strip of weights, which are one run of memory.
 #[derive(Clone, Copy)]
 struct WeightRows<'a> {
     /// The matrix from the strip's first row on.
@@ -59,7 +59,7 @@ struct WeightRows<'a> {
     end: usize,
     /// Where the same run of the next strip starts, less `end`.
     next: *const u8,
-    /// Which of the outputs is its.
+    /// The index of its strip among the outputs.
     out: usize,
     /// Its first row in the strip.
     first: usize,
@@ -84,8 +84,8 @@ fn multiply<S: Permutes, F: GroupFormat>(
         WeightRows { bytes: products[out].bytes_from(0), end, next, out, first }
     };
     let runs = [run(0, 0), if products.len() == 2 { run(1, 0) } else { run(0, length) }];
-    let (columns, lines_of) =
-        (product.weight.columns(), product.input.row_reader(InputEncoding::RecordsInLanes(F::RECORD)));
+    let columns = product.weight.columns();
+    let lines_of = product.input.row_reader(InputEncoding::RecordsInLanes(F::RECORD));
     let sums: &mut BlockSums = &mut cast_slice_mut(&mut panel.0[..size_of::<BlockSums>() / LINE_BYTES])[0];
     for (chunk_index, rows) in product.rows.chunks(MAX_ROWS).enumerate() {
         let mut inputs = [&[][..]; MAX_ROWS];
@@ -104,7 +104,7 @@ fn multiply<S: Permutes, F: GroupFormat>(
     }
 }
 
-/// Two runs of weights, and the rows of activations that they meet.
+/// Two runs of weights, and the rows of activations to multiply them by.
 #[derive(Clone, Copy)]
 struct GemvOperands<'a> {
     runs: [WeightRows<'a>; 2],
@@ -163,7 +163,8 @@ impl GemvOperands<'_> {
         assert!(whole_pairs * 2 * F::SPAN_BYTES <= row_bytes);
         let open_stride = if order.chunks == 1 { 0 } else { inputs.len() };
         for chunk in 0..order.chunks {
-            let (pairs, (early_rows, aheads)) = (order.pairs(chunk), order.ahead(chunk, block.len()));
+            let pairs = order.pairs(chunk);
+            let (early_rows, aheads) = order.ahead(chunk, block.len());
             for (place, row) in block.clone().enumerate() {
                 let mut in_registers = [Zeroable::zeroed()];
                 let open =

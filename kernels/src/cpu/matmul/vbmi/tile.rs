@@ -1,4 +1,4 @@
-//! The arithmetic that generated rows and prompts share: groups of weights times groups of activations.
+//! The inner loop that both VBMI kernels share: groups of weights times groups of activations.
 
 use std::sync::atomic::{Ordering, compiler_fence};
 
@@ -8,7 +8,7 @@ use crate::cpu::{
     simd::{Permutes, SIGNED, Simd, unroll},
 };
 
-/// A group of weights in each lane.
+/// Unpacked weights with one group in each lane: their codes, scales and minimums.
 #[derive(Clone, Copy)]
 pub(super) struct LaneWeights<S: Simd> {
     /// Unsigned, in the [`QuadOrder`](super::record::QuadOrder) of the format's record.
@@ -44,8 +44,8 @@ pub(super) const fn vectors_of(record: RecordLayout) -> usize {
 /// Any unsigned byte, for [`Simd::dot`].
 const UNSIGNED: u8 = SIGNED - 1;
 
-/// Adds the products of some sets of weights and some rows to `totals`. `weights` gives a [`LaneWeights::vector`] of a set,
-/// and `input` a word of a row's records.
+/// Adds the products of some sets of weights and some rows to `totals`. `weights` gives a [`LaneWeights::vector`] of a
+/// set, and `input` a word of a row's records.
 ///
 /// Each total takes the same steps, whatever the size of the tile.
 #[inline(always)]
@@ -57,7 +57,9 @@ pub(super) fn add_groups<S: Permutes, const SETS: usize, const ROWS: usize>(
     totals: &mut [[S::Floats; SETS]; ROWS],
 ) {
     let zeros = [[s.splat_quad(0); SETS]; ROWS];
-    let (mut sums, mut first_halves, part_quads) = (zeros, zeros, QUADS / record.parts);
+    let mut sums = zeros;
+    let mut first_halves = zeros;
+    let part_quads = QUADS / record.parts;
     // With few sums, two short chains of steps overlap better than one long one.
     let splits = record.parts == 1 && SETS * ROWS <= 2;
     unroll!(for QUAD in [0, 1, 2, 3, 4, 5, 6, 7] {
@@ -99,7 +101,8 @@ pub(super) fn add_groups<S: Permutes, const SETS: usize, const ROWS: usize>(
             for row in 0..ROWS {
                 let factor = s.as_floats(input(row, RecordLayout::FACTOR));
                 for set in 0..SETS {
-                    let (sum, total) = (s.add_integers(sums[row][set], first_halves[row][set]), &mut totals[row][set]);
+                    let sum = s.add_integers(sums[row][set], first_halves[row][set]);
+                    let total = &mut totals[row][set];
                     let products = match record.scale {
                         ScaleKind::Exact => s.mul(s.integers_to_floats(sum), factor),
                         ScaleKind::PowerOfTwo => s.sub(s.as_floats(sum), factor),
