@@ -1,20 +1,21 @@
-//! Which items a small, fast store should hold, by how often they were used of late. No device is involved.
+//! An LFU cache policy with decaying counts. It only decides which item has which slot, and moves no data.
 
 /// Tokens after which a use counts half. Counts outlive eviction.
 const HALF_LIFE: f32 = 64.0;
 
+/// Whether an item has a slot, and whether its copy into that slot has ended.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum Place {
+enum ItemState {
     Absent,
     Arriving(usize),
     Present(usize),
 }
 
-/// A fixed number of slots for items of one size. Nothing here allocates after `empty`.
+/// The bookkeeping of an LFU cache with a fixed number of equal slots. Nothing allocates after `empty`.
 #[derive(Clone, Debug)]
-pub struct CachePolicy {
+pub(crate) struct CachePolicy {
     uses: Vec<f32>,
-    places: Vec<Place>,
+    states: Vec<ItemState>,
     /// The item that is in each slot, or on its way there.
     holders: Vec<Option<usize>>,
 }
@@ -22,7 +23,7 @@ pub struct CachePolicy {
 impl CachePolicy {
     /// A cache whose slots hold nothing.
     pub fn empty(items: usize, slots: usize) -> Self {
-        CachePolicy { uses: vec![0.0; items], places: vec![Place::Absent; items], holders: vec![None; slots] }
+        CachePolicy { uses: vec![0.0; items], states: vec![ItemState::Absent; items], holders: vec![None; slots] }
     }
 
     /// How many slots it has.
@@ -32,18 +33,18 @@ impl CachePolicy {
 
     /// Whether `item` is in a slot, or on its way to one.
     pub fn has_slot(&self, item: usize) -> bool {
-        self.places[item] != Place::Absent
+        self.states[item] != ItemState::Absent
     }
 
     /// The slot from which `item` can be read now.
     pub fn slot(&self, item: usize) -> Option<usize> {
-        match self.places[item] {
-            Place::Present(slot) => Some(slot),
-            Place::Absent | Place::Arriving(_) => None,
+        match self.states[item] {
+            ItemState::Present(slot) => Some(slot),
+            ItemState::Absent | ItemState::Arriving(_) => None,
         }
     }
 
-    /// Lets so many tokens pass.
+    /// Decays all counts by so many tokens.
     pub fn age(&mut self, tokens: f32) {
         let decay = (-tokens / HALF_LIFE).exp2();
         // Subnormal numbers would slow this loop down a hundredfold.
@@ -62,34 +63,38 @@ impl CachePolicy {
 
     fn start_copy(&mut self, item: usize, slot: usize) {
         if let Some(evicted) = self.holders[slot].replace(item) {
-            self.places[evicted] = Place::Absent;
+            self.states[evicted] = ItemState::Absent;
         }
-        self.places[item] = Place::Arriving(slot);
+        self.states[item] = ItemState::Arriving(slot);
     }
 
     /// Finds a slot for an absent item that must be copied anyway: a free one, or that of the least used item that
     /// may go. Report the end to [`CachePolicy::arrived`] or [`CachePolicy::withdraw`].
     pub fn admit(&mut self, item: usize, may_evict: impl Fn(usize) -> bool) -> Option<usize> {
         let free = self.holders.iter().position(Option::is_none);
-        free.or_else(|| self.slot(self.least_used(may_evict)?)).inspect(|&slot| self.start_copy(item, slot))
+        let slot = free.or_else(|| self.slot(self.least_used(may_evict)?))?;
+        self.start_copy(item, slot);
+        Some(slot)
     }
 
-    /// The copy of `item` was given up.
+    /// Frees the slot of an `item` whose copy was given up.
     pub fn withdraw(&mut self, item: usize) {
-        if let Place::Arriving(slot) = self.places[item] {
-            (self.places[item], self.holders[slot]) = (Place::Absent, None);
+        if let ItemState::Arriving(slot) = self.states[item] {
+            (self.states[item], self.holders[slot]) = (ItemState::Absent, None);
         }
     }
 
     /// Gives up the slots from `slots` on, and what they hold.
     pub fn shrink(&mut self, slots: usize) {
-        self.holders.drain(slots..).flatten().for_each(|item| self.places[item] = Place::Absent);
+        for item in self.holders.drain(slots..).flatten() {
+            self.states[item] = ItemState::Absent;
+        }
     }
 
-    /// The copy of `item` has ended.
+    /// Marks the copy of `item` as ended, so that it can be read.
     pub fn arrived(&mut self, item: usize) {
-        if let Place::Arriving(slot) = self.places[item] {
-            self.places[item] = Place::Present(slot);
+        if let ItemState::Arriving(slot) = self.states[item] {
+            self.states[item] = ItemState::Present(slot);
         }
     }
 }

@@ -1,4 +1,4 @@
-//! Products of each head of a row with a matrix of its own.
+//! Multiplies each head of a row by a matrix of its own, as latent attention does around its cache.
 
 use bytemuck::cast_slice_mut;
 use offload_kernels::cpu::{Activations, StripOf, multiply};
@@ -6,12 +6,12 @@ use offload_placement::{CpuWorkspace, TensorId};
 
 use super::{
     linear::{Target, project},
+    matmul_split::MatmulSplit,
     memory::{Input, Table, block},
-    sharing::Sharing,
-    workers::{BLOCK_ROWS, Room, Workers},
+    workers::{BLOCK_ROWS, ScratchBuffer, Workers},
 };
 
-/// Returns the bytes of weights read.
+/// Multiplies each head of `x` by its matrix of `stack`. Returns the bytes of weights read.
 pub(super) fn project_heads(
     workers: &mut Workers<'_>,
     buffer: &mut [u8],
@@ -43,25 +43,27 @@ fn project_narrow_heads(
     x: Input<'_>,
     out: Table<'_, f32>,
 ) -> u64 {
-    let Workers { isa, phase, program, tensors, counting, .. } = *workers;
+    let Workers { isa, phase, program, tensors, row_indices, .. } = *workers;
     let (tensor, rows) = (&program[stack], x.rows());
-    let most_rows = BLOCK_ROWS.min(size_of::<Room>() / Activations::row_bytes(tensor.columns, [tensor.format]));
-    let (blocks, sharing) = (rows.div_ceil(most_rows), Sharing::whole_strips(1, rows, tensor.rows));
+    let max_rows = BLOCK_ROWS.min(size_of::<ScratchBuffer>() / Activations::row_bytes(tensor.columns, [tensor.format]));
+    let blocks = rows.div_ceil(max_rows);
+    let split = MatmulSplit::whole_strips(1, rows, tensor.rows);
     workers.team.run(tensor.matrices * blocks, |piece, scratch| {
-        let (head, rows) = (piece / blocks, block(piece % blocks, rows.div_ceil(blocks), rows));
+        let head = piece / blocks;
+        let rows = block(piece % blocks, rows.div_ceil(blocks), rows);
         let size = [rows.len(), tensor.columns];
-        let input = Activations::new(cast_slice_mut(&mut scratch.room), isa, phase, size, [tensor.format]);
+        let input = Activations::new(cast_slice_mut(&mut scratch.buffer), isa, phase, size, [tensor.format]);
         for (index, row) in rows.clone().enumerate() {
-            // SAFETY: the room is this thread's.
+            // SAFETY: the buffer is this thread's.
             unsafe { input.write(index, &x.row(row)[block(head, tensor.columns, x.width)]) };
         }
         let weight = tensors.files.matrix(program, stack, head);
-        for piece in 0..sharing.pieces(tensor.rows) {
-            let strips = sharing.strips(piece, tensor.rows);
+        for piece in 0..split.pieces(tensor.rows) {
+            let strips = split.strips(piece, tensor.rows);
             let parts = strips.clone().zip(&mut scratch.strips);
             let parts =
                 parts.map(|(outputs, out)| StripOf { weight, outputs, next: None, out: &mut out[..rows.len()] });
-            multiply(parts, &input, &counting[..rows.len()], &mut scratch.panel);
+            multiply(parts, &input, &row_indices[..rows.len()], &mut scratch.panel);
             for (columns, products) in strips.zip(&scratch.strips) {
                 let start = head * tensor.rows;
                 for (row, product) in rows.clone().zip(products) {

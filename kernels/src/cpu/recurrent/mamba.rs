@@ -1,21 +1,21 @@
-//! Mamba-2 for a few heads of one group, in the room and the layout of delta attention.
+//! The kernels of Mamba-2, for a few heads of one group. They use delta attention's scratch memory and state layout.
 //!
 //! The heads share their query and key, so they go as one wide head whose strips differ in their decay.
 
 use bytemuck::cast_ref;
 
-use super::delta::{DeltaHead, RecentInputs, Step, convolve, vector_of};
+use super::delta::{DeltaScratch, PreparedRow, RecentInputs, convolve};
 use crate::{
     Delta,
     cpu::{
         Isa,
         isa::{compiled_for, with_simd},
-        rowwise::{flushed, silu, softplus, sum_of_squares},
+        rowwise::{flush_tiny, silu, softplus, store_vector, sum_of_squares, vector_of},
         simd::{LANES, Simd},
     },
 };
 
-/// The operands of up to sixteen heads in one row.
+/// The operands of Mamba-2, for up to sixteen heads of one row.
 pub struct MambaRow<'a> {
     /// What the convolution sees.
     pub inputs: RecentInputs<'a>,
@@ -29,10 +29,10 @@ pub struct MambaRow<'a> {
     pub rates: &'a [f32],
 }
 
-/// A run of columns of the prepared values.
+/// Sixteen columns of a Mamba-2 state, and the head that they belong to.
 #[derive(Clone, Copy)]
 pub struct MambaStrip {
-    /// Which one.
+    /// Which run of sixteen among the prepared values.
     pub index: usize,
     /// The prepared head that it belongs to.
     pub head: usize,
@@ -40,20 +40,20 @@ pub struct MambaStrip {
     pub skip: f32,
 }
 
-impl DeltaHead {
-    /// Makes `row` the one at `index`.
+impl DeltaScratch {
+    /// Convolves `row` and computes its time steps, and keeps it at `index`.
     pub fn prepare_mamba(&mut self, isa: Isa, index: usize, row: &MambaRow<'_>) {
         let (taps, step) = (&self.taps, &mut self.steps[index]);
         with_simd!(floats isa, s => compiled_for!(s, {
             convolve(s, taps, Some(row.biases), &row.inputs, step);
             let steps = softplus(s, s.add(vector_of(s, row.steps, 0), vector_of(s, row.step_biases, 0)));
             let logarithms = s.sub(s.zeros(), s.mul(vector_of(s, row.rates, 0), steps));
-            step.decay[0] = s.to_array(flushed(s, s.exp(logarithms)));
-            step.beta = s.to_array(flushed(s, steps));
+            step.decay[0] = s.to_array(flush_tiny(s, s.exp(logarithms)));
+            step.beta = s.to_array(flush_tiny(s, steps));
         }))
     }
 
-    /// Takes `state`, which is that strip's, through the first `out.len()` rows.
+    /// Runs the first `out.len()` prepared rows through the `state` of `strip`.
     pub fn advance_mamba(&self, isa: Isa, strip: MambaStrip, state: &mut [[f32; LANES]], out: &mut [[f32; LANES]]) {
         let (pairs, last) = self.steps[..out.len()].as_chunks::<2>();
         let (out_pairs, last_out) = out.as_chunks_mut();
@@ -71,11 +71,11 @@ impl DeltaHead {
 /// Sums of one row that run side by side.
 const CHAINS: usize = 2;
 
-/// No row needs a sum over the state before it changes it, so several share one pass. Each gets the same bits as alone.
+/// Advances the state by several rows in one pass, which gives each the same bits as a pass of its own.
 #[inline(always)]
 fn advance<S: Simd, const ROWS: usize>(
     s: S,
-    steps: &[Step; ROWS],
+    steps: &[PreparedRow; ROWS],
     strip: MambaStrip,
     state: &mut [[f32; LANES]],
 ) -> [[f32; LANES]; ROWS] {
@@ -83,7 +83,9 @@ fn advance<S: Simd, const ROWS: usize>(
     let state = state.as_chunks_mut::<CHAINS>().0;
     // This spares the loop its bounds checks.
     assert!(state.len() <= Delta::MAX_DIM / CHAINS);
-    let (mut decays, mut changes, mut sums) = ([s.zeros(); ROWS], [s.zeros(); ROWS], [[s.zeros(); CHAINS]; ROWS]);
+    let mut decays = [s.zeros(); ROWS];
+    let mut changes = [s.zeros(); ROWS];
+    let mut sums = [[s.zeros(); CHAINS]; ROWS];
     for row in 0..ROWS {
         let values = s.floats(steps[row].convolved[2][strip.index]);
         decays[row] = s.splat(steps[row].decay[0][strip.head]);
@@ -115,10 +117,7 @@ pub fn gate_and_norm(isa: Isa, x: &mut [f32], gate: &[f32], weight: &[f32], eps:
     with_simd!(floats isa, s => compiled_for!(s, {
         for (index, x) in x.chunks_mut(LANES).enumerate() {
             let gated = s.to_array(s.mul(vector_of(s, x, 0), silu(s, vector_of(s, gate, index))));
-            match x.first_chunk_mut() {
-                Some(whole) => *whole = gated,
-                None => x.copy_from_slice(&gated[..x.len()]),
-            }
+            store_vector(gated, x);
         }
         let factor = 1.0 / (sum_of_squares(s, x) / x.len() as f32 + eps).sqrt();
         for (x, weight) in x.iter_mut().zip(weight) {

@@ -1,4 +1,4 @@
-//! The few vector primitives that the kernels are written in.
+//! The portable SIMD primitives that the kernels are written in.
 //!
 //! Every instruction set presents vectors of 64 bytes, in one, two or four registers. So a loop is
 //! written once, and plain Rust runs it at the same shapes as AVX-512.
@@ -23,7 +23,7 @@ pub(crate) use {
     avx512::Avx512,
 };
 pub(crate) use {
-    entry::{Entries, compiled_for},
+    entry::{EntryPoints, compiled_for},
     permutes::Permutes,
     plain::Plain,
 };
@@ -36,14 +36,18 @@ pub(crate) const LANES: usize = 16;
 #[repr(C, align(64))]
 pub(crate) struct Line(pub [f32; LANES]);
 
-/// The group in each quarter of two runs' vectors. In this order an AVX2 register holds groups `i` and `i + 4`,
-/// which then meet their scales without crossing its middle.
-pub(crate) const GROUPS: [[usize; 4]; 2] = [[0, 4, 1, 5], [2, 6, 3, 7]];
+/// The size of a cache line, and of a vector.
+pub(crate) const LINE_BYTES: usize = size_of::<Line>();
+
+/// Which of a span's eight groups lies in each quarter of a vector, for each of its two runs of four groups.
+///
+/// In this order an AVX2 register holds groups `i` and `i + 4`, which then meet their scales without crossing lanes.
+pub(crate) const GROUP_ORDER: [[usize; 4]; 2] = [[0, 4, 1, 5], [2, 6, 3, 7]];
 
 /// Stands for the largest code of a format whose codes are signed bytes.
 pub(crate) const SIGNED: u8 = u8::MAX;
 
-/// An instruction set. Holding a value proves that the processor has it.
+/// The vector primitives of an instruction set. Holding a value proves that the processor has it.
 ///
 /// The primitives become single instructions only when inlined into [`Simd::enter`]. So all code
 /// between the two is `#[inline(always)]`, and uses loops where iterators would take closures.
@@ -61,7 +65,7 @@ pub(crate) trait Simd: Copy {
     const PREFETCH_BYTES: usize = 2048;
 
     /// Runs `kernel` in the one of `E`'s functions that is compiled for this instruction set.
-    fn enter<E: Entries, R>(self, kernel: impl FnOnce() -> R) -> R;
+    fn enter<E: EntryPoints, R>(self, kernel: impl FnOnce() -> R) -> R;
 
     fn splat(self, value: f32) -> Self::Floats;
     fn floats(self, values: [f32; LANES]) -> Self::Floats;
@@ -95,8 +99,9 @@ pub(crate) trait Simd: Copy {
     /// Turns sixteen lines, `stride` lines apart, into the sixteen lines of their transpose, at `places`.
     fn transpose(self, from: &[Line], stride: usize, to: &mut [Line], places: [usize; LANES]);
 
-    /// By reference, because the optimiser takes arrays of bytes apart when they are passed by value.
+    /// Joins four runs of sixteen bytes. The optimiser would take them apart if they were passed by value.
     fn quarters(self, quarters: [&[u8; 16]; 4]) -> Self::Bytes;
+    /// Fills every lane with the same four bytes, which the kernels call a quad.
     fn splat_quad(self, quad: u32) -> Self::Bytes;
     fn as_floats(self, x: Self::Bytes) -> Self::Floats;
     fn as_bytes(self, x: Self::Floats) -> Self::Bytes;
@@ -119,9 +124,9 @@ pub(crate) trait Simd: Copy {
     /// Adds to each 32-bit lane the products of its four codes and four activations in `-127..=127`.
     fn dot(self, max_code: u8, partial: Self::Bytes, codes: Self::Bytes, activations: Self::Bytes) -> Self::Bytes;
     /// Adds a partial sum to 32-bit `sums`.
-    fn settle(self, max_code: u8, sums: Self::Bytes, partial: Self::Bytes) -> Self::Bytes;
+    fn add_partial(self, max_code: u8, sums: Self::Bytes, partial: Self::Bytes) -> Self::Bytes;
     /// Adds eight groups' sums, each times its lane of `scales`, somewhere among the lanes of `total`.
-    /// Each quarter of the two `runs` is a partial sum of `dots` steps, for the group that `GROUPS` names.
+    /// Each quarter of the two `runs` is a partial sum of `dots` steps, for the group that `GROUP_ORDER` names.
     fn add_groups(
         self,
         max_code: u8,
@@ -143,7 +148,7 @@ pub(crate) trait Simd: Copy {
     /// Adds 32-bit lanes, wrapping.
     #[inline(always)]
     fn add_integers(self, a: Self::Bytes, b: Self::Bytes) -> Self::Bytes {
-        self.settle(SIGNED, a, b)
+        self.add_partial(SIGNED, a, b)
     }
 
     #[inline(always)]
@@ -199,7 +204,7 @@ pub(crate) trait Simd: Copy {
         self.as_bytes(self.floats(bytemuck::cast(words)))
     }
 
-    /// Eight words, twice. They are computed as one, where the optimiser would compute a few anew for each use.
+    /// Eight words, repeated. They are computed once, where the optimiser would compute a few anew for each use.
     #[inline(always)]
     fn twice(self, words: [u32; 8]) -> Self::Bytes {
         self.words(bytemuck::cast([words; 2]))
