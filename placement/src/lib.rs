@@ -1,4 +1,4 @@
-//! Models as programs, machines as hardware, and the planner that joins them.
+//! The planner: it decides which device holds and runs each part of a model, and predicts the speed of that.
 //!
 //! Everything here is a pure function of plain data: no I/O, no threads and no model families.
 
@@ -10,13 +10,14 @@ mod schedule;
 mod search;
 mod targets;
 
-pub use cost::{Bottleneck, Drafting, Load, Prediction};
+pub use cost::{Bottleneck, DraftPrediction, Load, Prediction};
 pub use graph::*;
 pub use hardware::*;
 pub use plan::{
-    Limits, Part, Pin, Placement, Plan, PlanError, Pool, Residence, Share, Split, SplitKind, Stage, WindowPool, lower,
+    Limits, Pin, PipelineStage, Placement, Plan, PlanError, Pool, RankPlan, Residence, Share, Split, SplitKind,
+    WindowPool, lower,
 };
-pub use schedule::{ALIGNMENT, Arena, Pass, Schedule, Segment, Transfer};
+pub use schedule::{ALIGNMENT, Arena, GraphPass, Schedule, Segment, Transfer};
 pub use search::plan;
 pub use targets::{
     Footprint,

@@ -1,4 +1,4 @@
-//! What a batch spends most of its time on.
+//! Finds the device and the kind of work that take most of a batch's predicted time.
 
 use std::collections::BTreeMap;
 
@@ -19,7 +19,9 @@ impl Plan {
     /// The tier and the work that take the longest.
     pub fn bottleneck(&self, load: &Load) -> Bottleneck {
         let mut parts = BTreeMap::new();
-        self.machines().into_iter().for_each(|plan| plan.add_busy_seconds(load, &mut parts));
+        for plan in self.machines() {
+            plan.add_busy_seconds(load, &mut parts);
+        }
         let all: f64 = parts.values().sum();
         let ((device, work), seconds) = parts.into_iter().max_by(|a, b| a.1.total_cmp(&b.1)).expect("a plan has nodes");
         Bottleneck { device, work, share: seconds / all }

@@ -1,21 +1,21 @@
-//! What a draft graph is expected to gain.
+//! The cost model of speculative decoding with a draft graph.
 
 use offload_kernels::Phase;
 
 use crate::{DraftKind, GraphId, Load, Plan, Rows};
 
-/// The speed that is predicted with drafts, and what it assumes.
+/// The predicted decode speed with speculative decoding, and what it assumes.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Drafting {
-    /// The chance that a guess is right, if those before it are.
+pub struct DraftPrediction {
+    /// The chance that a drafted token is accepted, if those before it are.
     pub acceptance: f64,
-    /// The guesses in each step.
+    /// The tokens drafted in each step.
     pub guesses: usize,
-    /// The tokens that an answer then gets.
+    /// The resulting decode speed.
     pub decode_tokens_per_s: f64,
 }
 
-impl Drafting {
+impl DraftPrediction {
     /// The most guesses in a step that a plan provides for. An answer may make more where they pay.
     pub const MOST_GUESSES: usize = 3;
     /// The search weighs its many placements with this one number of guesses.
@@ -34,11 +34,17 @@ impl DraftKind {
 
 impl Plan {
     /// The best number of guesses with `depth` tokens in the context, if the program has a draft graph.
-    pub fn drafting(&self, depth: usize) -> Option<Drafting> {
-        let (acceptance, [_, token]) = (self.program.draft_kind()?.acceptance(), Load::predicted(&self.limits, depth));
-        let with =
-            |guesses| Drafting { acceptance, guesses, decode_tokens_per_s: 1.0 / self.token_seconds(&token, guesses) };
-        (1..=Drafting::MOST_GUESSES).map(with).max_by(|a, b| a.decode_tokens_per_s.total_cmp(&b.decode_tokens_per_s))
+    pub fn drafting(&self, depth: usize) -> Option<DraftPrediction> {
+        let acceptance = self.program.draft_kind()?.acceptance();
+        let [_, token] = Load::predicted(&self.limits, depth);
+        let with = |guesses| DraftPrediction {
+            acceptance,
+            guesses,
+            decode_tokens_per_s: 1.0 / self.token_seconds(&token, guesses),
+        };
+        (1..=DraftPrediction::MOST_GUESSES)
+            .map(with)
+            .max_by(|a, b| a.decode_tokens_per_s.total_cmp(&b.decode_tokens_per_s))
     }
 
     /// [`Plan::typical_seconds`], with this many guesses in each step if the program has a draft graph.
@@ -50,7 +56,7 @@ impl Plan {
         })
     }
 
-    /// The time of a step that makes and checks so many guesses, over the tokens that it yields.
+    /// The time per token of a step that drafts and verifies this many tokens.
     fn token_seconds(&self, token: &Load, guesses: usize) -> f64 {
         let Some(kind) = self.program.draft_kind() else { return self.batch_seconds(token) };
         let rows = self.limits.max_rows(Rows::Wanted).min(1 + guesses);

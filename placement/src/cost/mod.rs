@@ -1,21 +1,21 @@
 //! The cost model: how long a plan's segments should take.
 
 mod bottleneck;
-mod choices;
 mod drafting;
+mod routing;
 mod wire;
 mod work;
 
 use std::ops::Range;
 
 pub use bottleneck::Bottleneck;
-pub(crate) use choices::{served_share, woken_share};
-pub use drafting::Drafting;
+pub use drafting::DraftPrediction;
 use offload_kernels::{PAGE_TOKENS, Phase};
+pub(crate) use routing::{active_share, hit_rate};
 
 use crate::{DeviceId, GraphId, Limits, Node, NodeId, Op, Plan, Rows, Segment, ValueId};
 
-/// What one batch asks of the model.
+/// The phase, size and position of a batch, which are all that the cost model knows of it.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Load {
     /// The phase of its rows.
@@ -29,7 +29,7 @@ pub struct Load {
 }
 
 impl Load {
-    /// A batch of the predicted prompt and a token of the predicted answer, after `depth` tokens.
+    /// The prefill batch and the decode batch that a [`Prediction`] is made for, after `depth` tokens.
     pub fn predicted(limits: &Limits, depth: usize) -> [Load; 2] {
         let rows = Prediction::PROMPT_TOKENS.min(limits.batch_rows);
         let midway = |tokens: usize| (depth + tokens / 2) as f64;
@@ -62,7 +62,7 @@ impl Load {
     }
 }
 
-/// Predicted speeds.
+/// A plan's predicted prefill and decode speeds.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Prediction {
     /// For a prompt of [`Prediction::PROMPT_TOKENS`].
@@ -90,7 +90,7 @@ impl Plan {
 
     /// The time of a prompt of 512 tokens and an answer of 256, an eighth into the context. The planner minimises this.
     pub fn typical_seconds(&self) -> f64 {
-        self.typical_seconds_with(Drafting::USUAL_GUESSES)
+        self.typical_seconds_with(DraftPrediction::USUAL_GUESSES)
     }
 
     /// The time of one batch alone: the critical path through the text graph's segments.
@@ -118,9 +118,10 @@ impl Plan {
         self.program.text_graphs().map(mean).sum()
     }
 
-    /// The time of a batch alone, and the time by which each further batch of a prompt follows it.
+    /// A batch's latency when it runs alone, and the interval between a prompt's batches when they overlap.
     fn alone_and_interval(&self, graph: GraphId, load: &Load) -> [f64; 2] {
-        let (first, spans) = (self.schedule.passes[graph.0].segments.start, self.timeline(graph, load));
+        let first = self.schedule.passes[graph.0].segments.start;
+        let spans = self.timeline(graph, load);
         let alone = spans.iter().map(|span| span.end).fold(0.0, f64::max);
         // Each batch after the first waits for room in flight, for the busiest device, and for the caches that it uses.
         let mut interval = alone / self.schedule.batches_in_flight as f64;
@@ -139,7 +140,8 @@ impl Plan {
 
     /// When each of a graph's segments runs, in a batch that has the devices to itself.
     fn timeline(&self, graph: GraphId, load: &Load) -> Vec<Range<f64>> {
-        let (first, mut spans) = (self.schedule.passes[graph.0].segments.start, Vec::<Range<f64>>::new());
+        let first = self.schedule.passes[graph.0].segments.start;
+        let mut spans: Vec<Range<f64>> = Vec::new();
         for segment in self.schedule.segments_of(graph) {
             let start = segment.after.iter().map(|&earlier| spans[earlier - first].end).fold(0.0, f64::max);
             spans.push(start..start + self.segment_seconds(segment, load));
@@ -162,7 +164,7 @@ impl Plan {
         self.target(on).seconds(self, on, id, load).max(self.contended_seconds(id, load))
     }
 
-    /// The part of a segment's time in which its values cross a bus or the wire.
+    /// The part of a segment's time that goes to transfers over a bus or the network.
     pub fn crossing_seconds(&self, segment: &Segment, load: &Load) -> f64 {
         if let Some(graph) = self.remote_graph(segment) {
             return self.wire_seconds(graph, load);
@@ -170,7 +172,8 @@ impl Plan {
         if segment.device == DeviceId::HOST {
             return 0.0;
         }
-        let (link, transfers) = (self.hardware.link(segment.device), segment.receives.iter().chain(&segment.sends));
+        let link = self.hardware.link(segment.device);
+        let transfers = segment.receives.iter().chain(&segment.sends);
         let bytes: f64 = transfers.map(|transfer| self.value_bytes(transfer.value, load)).sum();
         link.latency_s + bytes / link.bytes_per_s
     }
@@ -182,7 +185,7 @@ impl Plan {
         }
         let unused = self.unused_kv_share(load.position);
         let missed = segment.nodes.iter().filter(|id| self.disk.block_of.contains_key(id)).map(|&id| {
-            let share = self.disk.missed_share(&self.program, id, load.phase, [unused, self.share_on_gpu(id, load)]);
+            let share = self.disk.missed_share(&self.program, id, load.phase, unused, self.share_on_gpu(id, load));
             share * self.work(id, segment.device, load).bytes
         });
         let tables = self.disk.tables.iter().filter(|table| segment.nodes.contains(&table.node));
@@ -195,33 +198,26 @@ impl Plan {
         let unused = self.unused_kv_share(depth as f64);
         let uncached = self.disk.blocks.iter().map(|block| {
             let (node, tensors) = (block.nodes[0], block.tensors.iter());
-            let above = self.share_on_gpu(node, &Load::token_at(depth as f64));
+            let on_gpu = self.share_on_gpu(node, &Load::token_at(depth as f64));
             // A prompt reads every weight once.
-            let share = (1.0 - above) * self.disk.missed_share(&self.program, node, Phase::Prefill, [unused, above]);
+            let share = (1.0 - on_gpu) * self.disk.missed_share(&self.program, node, Phase::Prefill, unused, on_gpu);
             (share * tensors.map(|&tensor| self.program[tensor].bytes() as f64).sum::<f64>()) as u64
         });
         uncached.sum()
     }
 
-    /// The share of an answer's choices that predictions expect a device's expert cache to serve at depth 0, if it has one.
+    /// The hit rate that predictions assume for a device's expert cache in decode at depth 0, if it has one.
     /// The host's is the cache of experts on disk, which gets only the choices that no GPU has served.
     pub fn assumed_hit_rate(&self, device: DeviceId) -> Option<f64> {
         let first = Load::token_at(0.0);
         let of_block = |(id, node): (NodeId, &Node)| {
             let Op::Experts(gated) = node.op else { return None };
+            let on_gpu = self.share_on_gpu(id, &first);
             if self.disk.block_of.contains_key(&id) {
-                return Some(
-                    1.0 - self.disk.missed_share(
-                        &self.program,
-                        id,
-                        Phase::Decode,
-                        [1.0, self.share_on_gpu(id, &first)],
-                    ),
-                );
+                let missed = self.disk.missed_share(&self.program, id, Phase::Decode, 1.0, on_gpu);
+                return Some(1.0 - missed);
             }
-            self.expert_cache(device)
-                .slots_of(gated)
-                .map(|_| served_share(Phase::Decode, self.share_on_gpu(id, &first)))
+            self.expert_cache(device).slots_of(gated).map(|_| hit_rate(Phase::Decode, on_gpu))
         };
         let rates: Vec<f64> = self.nodes_on(device).filter_map(of_block).collect();
         (!rates.is_empty()).then(|| rates.iter().sum::<f64>() / rates.len() as f64)

@@ -1,12 +1,12 @@
-//! What the cost model expects of other ranks, and of the wire between them.
+//! The cost model of a cluster: the time on other ranks and on the network, and the batch sizes that pipeline best.
 
 use offload_kernels::Phase;
 
-use crate::{GraphId, Load, Plan, Port, Segment, Split, Subset, ValueId};
+use crate::{GraphId, Load, Plan, Port, Segment, ShardTensor, Split, ValueId};
 
-/// What it takes to pack a job, and to unpack it.
+/// The time to encode a message and to decode it.
 const HANDLING_S: f64 = 5e-6;
-/// About what a batch's description takes of a message, and what each of its rows adds.
+/// The approximate size of a batch's description in a message, and what each of its rows adds.
 const BATCH_BYTES: f64 = 100.0;
 const ROW_BYTES: f64 = 6.0;
 /// A prompt is not cut into shorter batches than this to overlap them.
@@ -15,14 +15,14 @@ const LEAST_OVERLAPPED_ROWS: usize = 96;
 const ROW_MULTIPLE: usize = 16;
 
 impl Plan {
-    /// From the start of a job on the wire to its return.
+    /// The time from sending a job to other ranks until its result is back.
     pub(super) fn remote_seconds(&self, graph: GraphId, load: &Load) -> f64 {
         let each = self.parts().iter().map(|part| part.plan.graph_seconds(graph, load));
         let working = if self.stages() > 1 { each.sum() } else { each.fold(0.0, f64::max) };
         working + self.wire_seconds(graph, load)
     }
 
-    /// The part of that in which no rank holds the job.
+    /// The part of that time which is spent on the network.
     pub(super) fn wire_seconds(&self, graph: GraphId, load: &Load) -> f64 {
         let hops = self.hops(graph, load);
         let sending: f64 = hops.iter().map(|hop| hop.sending_s + HANDLING_S).sum();
@@ -35,8 +35,8 @@ impl Plan {
     fn hops(&self, graph: GraphId, load: &Load) -> Vec<Hop> {
         let hop = |ranks: [usize; 2], ports: &[(Port, ValueId)]| {
             let values: f64 = ports.iter().map(|&(_, value)| self.value_bytes(value, load)).sum();
-            let (link, bytes) =
-                (self.hardware.link_between(ranks), BATCH_BYTES + ROW_BYTES * load.rows as f64 + values);
+            let bytes = BATCH_BYTES + ROW_BYTES * load.rows as f64 + values;
+            let link = self.hardware.link_between(ranks);
             Hop { latency_s: link.latency_s, sending_s: bytes / link.bytes_per_s }
         };
         let (mut hops, mut sender) = (Vec::new(), 0);
@@ -52,12 +52,12 @@ impl Plan {
         hops
     }
 
-    /// How many ranks a batch passes through, one after another.
+    /// The number of pipeline stages: how many ranks a batch passes through, one after another.
     pub fn stages(&self) -> usize {
         if let Some(Split::Layers(stages)) = self.split() { stages.len() + 1 } else { 1 }
     }
 
-    /// For a segment that is other ranks' runs of layers, the time by which one batch can follow another through it.
+    /// For a segment that stands for other ranks' pipeline stages, the least interval between two batches.
     pub(super) fn slowest_stage_seconds(&self, segment: &Segment, load: &Load) -> Option<f64> {
         let graph = self.remote_graph(segment).filter(|_| self.stages() > 1)?;
         let of_rank = |plan: &Plan| match load.phase {
@@ -91,14 +91,14 @@ impl Plan {
     /// The time of such a prompt in batches of `rows`, on several machines.
     pub(super) fn prompt_seconds(&self, tokens: usize, rows: usize, position: f64) -> f64 {
         let load = Load { phase: Phase::Prefill, rows: rows.min(tokens), wanted: 1, position };
-        let ([alone, interval], batches) =
-            (self.alone_and_interval(GraphId::TEXT, &load), tokens as f64 / load.rows as f64);
-        // With shares of experts, all ranks are at work from the first layer on.
+        let [alone, interval] = self.alone_and_interval(GraphId::TEXT, &load);
+        let batches = tokens as f64 / load.rows as f64;
+        // With shards of experts, all ranks are at work from the first layer on.
         if self.stages() == 1 && tokens > rows { batches * interval } else { alone + (batches - 1.0) * interval }
     }
 
-    /// How many groups so many answers are best cut into, each on a stage of its own, and the time in which all then
-    /// get a token. Smaller groups read the weights more often.
+    /// The best number of micro-batches for decoding this many answers, and the time in which each answer then gets a
+    /// token. Smaller micro-batches read the weights more often.
     pub fn best_groups(&self, answers: usize, position: f64) -> (usize, f64) {
         let round_seconds = |groups: usize| {
             let rows = answers.div_ceil(groups);
@@ -113,25 +113,26 @@ impl Plan {
     }
 }
 
+/// The cost of one message between two ranks.
 struct Hop {
     latency_s: f64,
     sending_s: f64,
 }
 
-impl Subset {
-    /// The share of a batch's work that the cost model gives its hand, when `woken` of all the experts are chosen.
+impl ShardTensor {
+    /// The share of a batch's work that its shard is expected to get, when `active` of all the experts are chosen.
     ///
-    /// All wait for the hand with the most, so each is taken to be that one.
-    pub(super) fn expected_share(&self, load: &Load, woken: f64) -> f64 {
+    /// All wait for the shard with the most, so each is taken to be that one.
+    pub(super) fn expected_share(&self, load: &Load, active: f64) -> f64 {
         if load.phase == Phase::Prefill && load.rows >= LEAST_OVERLAPPED_ROWS {
-            return self.hand.overlapped_share;
+            return self.shard.overlapped_share;
         }
-        let (share, held) = (self.hand.share, &self.hand.held);
-        // Experts are drawn without replacement, and this is about the largest of as many normal deviates as hands.
-        let variance = woken * share * (1.0 - share) * (1.0 - woken / self.all_experts as f64);
-        let surplus = variance.max(f64::EPSILON).sqrt() * (self.hands as f64).ln().sqrt();
-        let movable = woken * (held.end - held.start - share).max(0.0);
-        let own = woken * share + surplus * (-movable / surplus).exp();
-        (own.max(1.0) / woken).min(1.0)
+        let (share, held) = (self.shard.share, &self.shard.held);
+        // Experts are drawn without replacement. The surplus is about the largest of one normal deviate for each shard.
+        let variance = active * share * (1.0 - share) * (1.0 - active / self.all_experts as f64);
+        let surplus = variance.max(f64::EPSILON).sqrt() * (self.shards as f64).ln().sqrt();
+        let movable = active * (held.end - held.start - share).max(0.0);
+        let own = active * share + surplus * (-movable / surplus).exp();
+        (own.max(1.0) / active).min(1.0)
     }
 }

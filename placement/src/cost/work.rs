@@ -1,13 +1,13 @@
-//! What each operation reads and computes.
+//! Counts the bytes that each operation reads and the arithmetic that it does.
 
 use offload_kernels::{KvShape, Phase};
 
-use super::{served_share, woken_share};
+use super::{active_share, hit_rate};
 use crate::{Corrections, DeviceId, ExpertTimes, Gated, Hardware, Load, NodeId, Op, Plan, Rates, TensorId, slot_bytes};
 
-/// What a node reads and computes.
+/// The memory traffic and the arithmetic of one node for one batch.
 #[derive(Default)]
-pub(crate) struct Work {
+pub(crate) struct NodeWork {
     pub bytes: f64,
     integer_ops: f64,
     float_ops: f64,
@@ -19,27 +19,29 @@ pub(crate) struct Work {
     values: f64,
 }
 
-impl Work {
+impl NodeWork {
     /// Attention in which each row makes `products` multiplications and `scores` scores for each of the entries `seen`.
     fn attention(
-        (load, rows): (&Load, f64),
+        load: &Load,
+        rows: f64,
         rates: &Rates,
         cache: KvShape,
         seen: f64,
-        [products, scores]: [usize; 2],
-    ) -> Work {
+        products: usize,
+        scores: usize,
+    ) -> NodeWork {
         // Prompt rows share their reads of the cache.
         let passes = if load.phase == Phase::Decode { rows } else { 1.0 };
         let bytes = passes * seen * cache.page_bytes() as f64 / cache.slots() as f64;
         let Some(rates) = rates.attention.get(cache.format.name()) else {
-            return Work { bytes, float_ops: 2.0 * rows * seen * products as f64, ..Work::default() };
+            return NodeWork { bytes, float_ops: 2.0 * rows * seen * products as f64, ..NodeWork::default() };
         };
         let values = (cache.heads * (cache.head_dim + cache.value_dim)) as f64;
         let each = match load.phase {
             Phase::Decode => products as f64 * rates.decode_product_s + values * rates.decode_value_s,
             Phase::Prefill => products as f64 * rates.prefill_product_s + scores as f64 * rates.prefill_score_s,
         };
-        Work { bytes, measured_s: rows * seen * each, ..Work::default() }
+        NodeWork { bytes, measured_s: rows * seen * each, ..NodeWork::default() }
     }
 
     pub fn seconds(&self, hardware: &Hardware, id: DeviceId) -> f64 {
@@ -53,24 +55,36 @@ impl Work {
     }
 }
 
+/// How much of the work on a layer's experts falls to the GPU that caches them.
+struct GpuShares {
+    /// The share of the choices that hit its cache.
+    cached: f64,
+    /// The share whose experts are copied over the bus.
+    streamed: f64,
+    /// The seconds of those copies that pass before the layer's turn.
+    lead_s: f64,
+}
+
 impl Plan {
-    /// The share of a block's choices that a GPU has cached, the share that crosses the bus for it, and the seconds
-    /// of those copies that pass before the block's turn.
-    fn gpu_shares(&self, id: NodeId, gated: Gated, load: &Load, choices: f64) -> Option<[f64; 3]> {
+    /// `None` unless a GPU caches the block's experts.
+    fn gpu_shares(&self, id: NodeId, gated: Gated, load: &Load, choices: f64) -> Option<GpuShares> {
         let gpu = self.cache_of(gated)?;
-        let cached = served_share(load.phase, self.cache_room(gpu, load));
+        let cached = hit_rate(load.phase, self.cache_room(gpu, load));
         if load.phase == Phase::Decode {
-            return Some([cached, (1.0 - cached) * self.fetched_share(gated, gpu), 0.0]);
+            let streamed = (1.0 - cached) * self.fetched_share(gated, gpu);
+            return Some(GpuShares { cached, streamed, lead_s: 0.0 });
         }
-        let (ring_slots, times) = (self.expert_cache(gpu).ring_slots, self.expert_times(gated, gpu, Corrections::NONE));
+        let ring_slots = self.expert_cache(gpu).ring_slots;
         if ring_slots == 0 {
-            return Some([cached, 0.0, 0.0]);
+            return Some(GpuShares { cached, streamed: 0.0, lead_s: 0.0 });
         }
+        let times = self.expert_times(gated, gpu, Corrections::NONE);
         let experts = self.program[gated.gate].matrices as f64;
         // Only experts that are all but sure to be chosen are sent ahead.
         let ahead = if choices >= ExpertTimes::SURE_ROWS * experts { ring_slots as f64 } else { 0.0 };
         let lead_s = self.seconds_since_experts(id, gpu, load).min(ahead * times.bus_s);
-        Some([cached, (1.0 - cached) * times.streamed_share(experts, choices, cached, lead_s), lead_s])
+        let streamed = (1.0 - cached) * times.streamed_share(experts, choices, cached, lead_s);
+        Some(GpuShares { cached, streamed, lead_s })
     }
 
     /// How long `gpu` works between the block of experts before and that of node `id`.
@@ -80,27 +94,28 @@ impl Plan {
         between.filter(|other| self.homes[other.0] == gpu).map(|other| self.node_seconds(other, gpu, load)).sum()
     }
 
-    /// How many of a node's experts so many rows wake, and how many of their choices it multiplies.
+    /// How many of a node's experts this many rows activate, and how many of their choices it multiplies.
     fn demand(&self, id: NodeId, gated: Gated, load: &Load, rows: f64) -> [f64; 2] {
         let of_all =
-            |experts: usize, used: f64| [experts as f64 * woken_share(experts as f64, used, rows), rows * used];
+            |experts: usize, used: f64| [experts as f64 * active_share(experts as f64, used, rows), rows * used];
         let used = self.program.experts_multiplied(id);
         let Some(subset) = self.program.subset(gated.gate) else {
             return of_all(self.program[gated.gate].matrices, used);
         };
-        let [woken, choices] = of_all(subset.all_experts, used / subset.hand.share);
-        let share = subset.expected_share(load, woken);
-        [share * woken, share * choices]
+        let [active, choices] = of_all(subset.all_experts, used / subset.shard.share);
+        let share = subset.expected_share(load, active);
+        [share * active, share * choices]
     }
 
-    pub(crate) fn work(&self, id: NodeId, device: DeviceId, load: &Load) -> Work {
+    pub(crate) fn work(&self, id: NodeId, device: DeviceId, load: &Load) -> NodeWork {
         let node = &self.program[id];
         let rows = load.rows_of(self.program[node.outputs[0]].rows);
-        let mut work = Work::default();
+        let mut work = NodeWork::default();
         if rows == 0.0 {
             return work;
         }
-        let (rates, mut inner_values) = (&self.hardware[device].rates, 0.0);
+        let (rates, kv_format) = (&self.hardware[device].rates, self.limits.kv_format);
+        let mut inner_values = 0.0;
         let mut multiply = |tensor: TensorId, matrices: f64, products: f64| {
             let tensor = &self.program[tensor];
             work.bytes += matrices * tensor.matrix_bytes() as f64;
@@ -134,43 +149,38 @@ impl Plan {
             Op::Ffn(gated) => gated.tensors().for_each(|tensor| multiply(tensor, 1.0, rows)),
             Op::Experts(gated) => {
                 let experts = self.program[gated.gate].matrices as f64;
-                let [woken, choices] = self.demand(id, *gated, load, rows);
+                let [active, choices] = self.demand(id, *gated, load, rows);
                 let (share, streamed, lead_s) = match self.gpu_shares(id, *gated, load, choices) {
                     None => (self.matrices_on(device, gated.gate).len() as f64 / experts, 0.0, 0.0),
-                    Some([cached, streamed, _]) if device == DeviceId::HOST => (1.0 - cached - streamed, 0.0, 0.0),
-                    Some([cached, streamed, lead_s]) => (cached + streamed, streamed, lead_s),
+                    Some(GpuShares { cached, streamed, .. }) if device == DeviceId::HOST => {
+                        (1.0 - cached - streamed, 0.0, 0.0)
+                    }
+                    Some(GpuShares { cached, streamed, lead_s }) => (cached + streamed, streamed, lead_s),
                 };
-                gated.tensors().for_each(|tensor| multiply(tensor, share * woken, share * choices));
-                let bytes = streamed * woken * slot_bytes(&self.program, *gated) as f64;
+                gated.tensors().for_each(|tensor| multiply(tensor, share * active, share * choices));
+                let bytes = streamed * active * slot_bytes(&self.program, *gated) as f64;
                 work.streamed_bytes = (bytes - lead_s * self.hardware.link(device).bytes_per_s).max(0.0);
             }
             Op::Attention { shape, .. } => {
-                let (cache, products) =
-                    (shape.kv_shape(self.limits.kv_format), shape.heads * (shape.head_dim + shape.value_dim));
                 let seen = (load.position + 1.0).min(shape.window.map_or(f64::MAX, |window| window as f64));
-                work = Work::attention((load, rows), rates, cache, seen, [products, shape.heads]);
+                let products = shape.heads * (shape.head_dim + shape.value_dim);
+                work = NodeWork::attention(load, rows, rates, shape.kv_shape(kv_format), seen, products, shape.heads);
             }
             Op::LatentAttention { shape, .. } => {
+                let seen = load.position + 1.0;
                 let products = shape.heads * (2 * shape.rank + shape.rotary);
-                work = Work::attention(
-                    (load, rows),
-                    rates,
-                    shape.kv_shape(self.limits.kv_format),
-                    load.position + 1.0,
-                    [products, shape.heads],
-                );
+                work = NodeWork::attention(load, rows, rates, shape.kv_shape(kv_format), seen, products, shape.heads);
             }
             Op::SparseAttention { shape, .. } => {
-                let (cache, seen) =
-                    (shape.kv_shape(self.limits.kv_format), shape.visible.count(load.position as usize));
+                let seen = shape.visible.count(load.position as usize) as f64;
                 let products = shape.heads * (shape.key_dim + shape.value_dim());
-                work = Work::attention((load, rows), rates, cache, seen as f64, [products, shape.heads]);
+                work = NodeWork::attention(load, rows, rates, shape.kv_shape(kv_format), seen, products, shape.heads);
             }
             Op::Index(shape) => {
                 let groups = (load.position + 1.0) / shape.ratio as f64;
                 let scored = if groups > shape.keep as f64 { groups } else { 0.0 };
-                let cache = shape.kv_shape(self.limits.kv_format);
-                work = Work::attention((load, rows), rates, cache, scored, [shape.heads * shape.head_dim, 1]);
+                let products = shape.heads * shape.head_dim;
+                work = NodeWork::attention(load, rows, rates, shape.kv_shape(kv_format), scored, products, 1);
             }
             Op::DeltaAttention { shape, .. } => {
                 work.bytes = if load.phase == Phase::Decode { rows } else { 1.0 } * shape.state_bytes() as f64;

@@ -1,4 +1,4 @@
-//! Nodes, what flows between them, and the ways in which they are grouped.
+//! The parts of a program: graphs, their nodes, the values between nodes, caches, and the units that the planner moves.
 
 use std::ops::Range;
 
@@ -29,9 +29,9 @@ pub struct Value {
 pub struct Node {
     /// What it computes.
     pub op: Op,
-    /// In the order that the operation lists.
+    /// The values that it reads, in the order that the operation lists.
     pub inputs: Vec<ValueId>,
-    /// Written by this node alone.
+    /// The values that it writes. No other node writes them.
     pub outputs: Vec<ValueId>,
     /// One for each of [`Op::caches`]. Nodes that share a cache run on one device.
     pub caches: Vec<CacheId>,
@@ -47,16 +47,16 @@ impl Node {
     }
 }
 
-/// What nodes keep of each sequence from one step to the next.
+/// What a node keeps of each sequence between steps: a paged KV cache, or a recurrent state.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Cache {
-    /// Something for each position, in pages.
+    /// A KV cache, in pages.
     Paged {
         /// What a position holds.
         shape: KvShape,
-        /// Whether the shape's format stands. Otherwise each plan chooses one.
+        /// Whether the format in `shape` is fixed. Otherwise each plan chooses one.
         has_own_format: bool,
-        /// How many positions are needed, if not all.
+        /// The length of the sliding window, if there is one.
         window: Option<usize>,
     },
     /// A recurrent state.
@@ -104,13 +104,13 @@ pub struct Unit {
     pub kind: UnitKind,
 }
 
-/// The parts of a model.
+/// The parts into which the planner divides a model.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub enum UnitKind {
     /// Lookups by token.
     #[default]
     Embedding,
-    /// Whatever mixes positions, with its norms and its sum.
+    /// Attention or a recurrent block, with its norms and its residual sum.
     Attention,
     /// The norms, the router, any dense network and the sums that follow attention.
     FeedForward,
@@ -131,7 +131,7 @@ pub enum Port {
     Features,
     /// A score for each token of the vocabulary.
     Logits,
-    /// A value that crosses between ranks. Only a rank's own slice of a program has such ports.
+    /// A value that is sent between ranks. Only a rank's slice of a program has such ports.
     Crossing,
 }
 

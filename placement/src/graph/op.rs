@@ -9,7 +9,7 @@ use offload_kernels::{
 
 use crate::{Cache, Hand, RopeId, TensorId};
 
-/// An RMS norm.
+/// The weights and the epsilon of an RMS norm.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Norm {
     /// One weight for each value normed together.
@@ -18,7 +18,7 @@ pub struct Norm {
     pub eps: f32,
 }
 
-/// One matrix product of a [`Op::Linear`].
+/// One matrix of an [`Op::Linear`], with its bias.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Projection {
     /// The matrix.
@@ -27,7 +27,7 @@ pub struct Projection {
     pub bias: Option<TensorId>,
 }
 
-/// `down(activation(gate(x), up(x)))`.
+/// The weights of a feed-forward network or of a layer's experts: `down(activation(gate(x), up(x)))`.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Gated {
     /// Feeds the activation. In a block without a gate it is `up` itself, which is stored and multiplied once.
@@ -64,7 +64,7 @@ impl Gated {
     }
 }
 
-/// The vectors of an [`Op::DeltaAttention`].
+/// The weights of an [`Op::DeltaAttention`], which are all vectors.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct DeltaWeights {
     /// For the queries, the keys and the values: each channel's [`Delta::TAPS`] taps in turn, the earliest row's first.
@@ -79,7 +79,7 @@ pub struct DeltaWeights {
     pub mamba: Option<MambaWeights>,
 }
 
-/// The further vectors of Mamba-2.
+/// The weights that Mamba-2 has besides [`DeltaWeights`].
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct MambaWeights {
     /// Added to the convolutions of the values, the keys and the queries, in that order.
@@ -88,7 +88,7 @@ pub struct MambaWeights {
     pub skips: TensorId,
 }
 
-/// What a node reads of a table, which its tokens alone decide.
+/// An embedding table, and how many of its rows a node reads for each token.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Lookup {
     /// The table. The rows of its matrices follow each other.
@@ -97,7 +97,7 @@ pub struct Lookup {
     pub reads: usize,
 }
 
-/// What a node computes. Each has one output unless it says otherwise.
+/// The operation of a node. Each lists its inputs in brackets, and has one output unless it says otherwise.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Op {
     /// No input. Each token's row of `table`, times `scale`.
@@ -294,13 +294,14 @@ pub enum Op {
     /// Only the planner adds this, in front of experts that a GPU caches or streams. The host claims for the NPU.
     /// Each output has [`offload_kernels::Choice::ELSEWHERE`] in the places of the other.
     Claim(Gated),
-    /// `[choices]`. An output for each hand: the choices that its rank takes, numbered among the experts that it holds.
+    /// `[choices]`. An output for each shard: the choices that its rank takes, numbered among the experts that it
+    /// holds.
     ///
     /// Only the planner adds this. Each output has [`offload_kernels::Choice::ELSEWHERE`] in the places of the others.
     Deal {
         /// How many experts there are.
         experts: usize,
-        /// In the order of their experts.
+        /// The shards, in the order of their experts.
         hands: Vec<Hand>,
     },
     /// `[a, b]`. `a + scale * b`.
@@ -370,7 +371,7 @@ impl Op {
         }
     }
 
-    /// What it keeps of each sequence from one step to the next.
+    /// The KV caches or recurrent states that it needs.
     pub fn caches(&self) -> Vec<Cache> {
         let format = KvFormat::default();
         match self {
@@ -390,7 +391,7 @@ impl Op {
         }
     }
 
-    /// What it looks up, if it does. Such a node can leave its table on disk.
+    /// The embedding table that it reads, if any. Such a node can leave its table on disk.
     pub fn lookup(&self) -> Option<Lookup> {
         match self {
             &Op::Embed { table, .. } => Some(Lookup { table, reads: 1 }),

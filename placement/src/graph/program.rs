@@ -1,11 +1,11 @@
-//! A whole model, built node by node and checked as it grows.
+//! A model's program: its tensors, caches and graphs, with shapes checked as each node is added.
 
 use std::{ops::Index, sync::Arc};
 
 use offload_kernels::{Format, Rope};
 use serde::{Deserialize, Serialize};
 
-use crate::{Cache, Graph, Node, Op, Port, Rows, Subset, Tensor, Unit, UnitKind, Value};
+use crate::{Cache, Graph, Node, Op, Port, Rows, ShardTensor, Tensor, Unit, UnitKind, Value};
 
 macro_rules! lists {
     ($($id:ident indexes $list:ident: $item:ty;)*) => {$(
@@ -46,18 +46,18 @@ impl GraphId {
     pub const DRAFT: GraphId = GraphId(1);
 }
 
-/// What a draft graph is.
+/// The kind of drafter that a program has for speculative decoding.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum DraftKind {
     /// A multi-token head. It fills a cache of its own from each row's features and the token that follows.
     Head,
-    /// A head that takes only the last row's features, and attends to the text graph's caches.
+    /// Gemma 4's assistant: a head that takes only the last row's features, and attends to the text graph's caches.
     Assistant,
     /// A smaller model, which takes only tokens.
     Model,
 }
 
-/// One or more graphs, which share weights and caches. Every node follows those it reads.
+/// A model's whole computation: one or more graphs, which share weights and caches. Every node follows those it reads.
 ///
 /// Backends rely on its shapes for memory safety, so its methods panic at anything that does not fit.
 /// Shapes from files must be checked before.
@@ -73,9 +73,10 @@ pub struct Program {
     pub(super) draft_kind: Option<DraftKind>,
     /// Where the last graph's values begin.
     first_value: usize,
+    /// The unit that new nodes join.
     unit: Unit,
-    /// What the last tensors are parts of, if experts have been dealt to ranks.
-    pub(super) subsets: Arc<Vec<Subset>>,
+    /// Describes the last tensors, if experts have been sharded over ranks.
+    pub(super) shard_tensors: Arc<Vec<ShardTensor>>,
     /// The program that this is one rank's slice of.
     pub(super) whole: Option<Arc<Program>>,
 }
@@ -83,44 +84,42 @@ pub struct Program {
 impl Default for Program {
     /// An empty program, whose text graph has begun.
     fn default() -> Program {
-        let (tensors, ropes, caches, values, nodes, unit, subsets, whole) = Default::default();
-        let graphs = vec![Graph::default()];
         Program {
-            tensors,
-            ropes,
-            caches,
-            values,
-            nodes,
-            graphs,
+            tensors: Arc::default(),
+            ropes: Vec::new(),
+            caches: Vec::new(),
+            values: Vec::new(),
+            nodes: Vec::new(),
+            graphs: vec![Graph::default()],
             draft_kind: None,
             first_value: 0,
-            unit,
-            subsets,
-            whole,
+            unit: Unit::default(),
+            shard_tensors: Arc::default(),
+            whole: None,
         }
     }
 }
 
 impl Program {
-    /// Lists a tensor. Any number of nodes may read it.
+    /// Adds a tensor. Any number of nodes may read it.
     pub fn add_tensor(&mut self, tensor: Tensor) -> TensorId {
         Arc::make_mut(&mut self.tensors).push(tensor);
         TensorId(self.tensors.len() - 1)
     }
 
-    /// Says that a tensor is stored in another way.
+    /// Changes the format in which a tensor is stored.
     pub fn set_format(&mut self, id: TensorId, format: Format, scale_tile: Option<[usize; 2]>) {
         let tensor = &mut Arc::make_mut(&mut self.tensors)[id.0];
         (tensor.format, tensor.scale_tile) = (format, scale_tile);
     }
 
-    /// Lists a rotation.
+    /// Adds a rotary position embedding.
     pub fn add_rope(&mut self, rope: Rope) -> RopeId {
         self.ropes.push(rope);
         RopeId(self.ropes.len() - 1)
     }
 
-    /// Lists a cache, for [`Program::push_with`].
+    /// Adds a cache, for [`Program::push_with`].
     pub fn add_cache(&mut self, cache: Cache) -> CacheId {
         self.caches.push(cache);
         CacheId(self.caches.len() - 1)
@@ -140,7 +139,7 @@ impl Program {
         Program { draft_kind: Some(kind), ..program }
     }
 
-    /// The same text graph, but for where it drops the rows that want no logits: only after their features.
+    /// A copy whose text graph computes features for every row, and only then drops the rows that want no logits.
     fn with_features_of_every_row(&self) -> Program {
         let (tensors, ropes, caches) = (Arc::clone(&self.tensors), self.ropes.clone(), self.caches.clone());
         let mut wide = Program { tensors, ropes, caches, ..Program::default() };
@@ -153,7 +152,9 @@ impl Program {
                 Op::KeepWanted => &inputs,
                 _ => wide.push_with(node.op.clone(), &inputs, node.caches.clone()),
             };
-            node.outputs.iter().zip(outputs).for_each(|(old, &new)| renamed[old.0] = new);
+            for (old, &new) in node.outputs.iter().zip(outputs) {
+                renamed[old.0] = new;
+            }
             if node.outputs.contains(&features) {
                 wide.add_output(Port::Features, renamed[features.0]);
                 [renamed[features.0]] = wide.push(Op::KeepWanted, &[renamed[features.0]]);
@@ -165,7 +166,7 @@ impl Program {
         wide
     }
 
-    /// What its [`GraphId::DRAFT`] is, if it has one.
+    /// The kind of its [`GraphId::DRAFT`], if it has one.
     pub fn draft_kind(&self) -> Option<DraftKind> {
         self.draft_kind
     }
@@ -234,7 +235,7 @@ impl Program {
         self.graphs.last_mut().expect("a program has a graph")
     }
 
-    /// The same but for its nodes, which lowering replaces with [`Program::set_nodes`].
+    /// A copy without nodes, which lowering then adds with [`Program::set_nodes`].
     pub(crate) fn without_nodes(&self) -> Program {
         Program {
             tensors: Arc::clone(&self.tensors),
@@ -243,13 +244,13 @@ impl Program {
             values: self.values.clone(),
             nodes: Vec::with_capacity(self.nodes.len()),
             graphs: self.graphs.clone(),
-            subsets: Arc::clone(&self.subsets),
+            shard_tensors: Arc::clone(&self.shard_tensors),
             whole: self.whole.clone(),
             ..*self
         }
     }
 
-    /// Gives each graph its nodes, in turn.
+    /// Appends the nodes of a graph. Graphs must get theirs in order.
     pub(crate) fn set_nodes(&mut self, graph: GraphId, nodes: impl Iterator<Item = Node>) {
         let start = self.nodes.len();
         self.nodes.extend(nodes);
@@ -277,7 +278,7 @@ impl Program {
         self.caches_of(graph).any(|cache| matches!(cache, Cache::State { .. }))
     }
 
-    /// Whether any attention looks ahead within an image, whose rows must then share a batch.
+    /// Whether attention is bidirectional within an image, whose rows must then share a batch.
     pub fn sees_images_whole(&self) -> bool {
         self.nodes.iter().any(|node| matches!(node.op, Op::Attention { shape, .. } if !shape.is_causal))
     }
@@ -309,16 +310,16 @@ impl Program {
         self.caches.iter().map(|cache| if let Cache::State { bytes } = cache { *bytes } else { 0 }).sum()
     }
 
-    /// The node that makes one of `reader`'s inputs, unless it comes through a port. It is seldom far back.
-    pub(crate) fn maker(&self, reader: NodeId, input: usize) -> Option<NodeId> {
+    /// The node that produces one of `reader`'s inputs, unless it comes through a port. It is seldom far back.
+    pub(crate) fn producer(&self, reader: NodeId, input: usize) -> Option<NodeId> {
         let value = self[reader].inputs[input];
         self.nodes[..reader.0].iter().rposition(|node| node.outputs.contains(&value)).map(NodeId)
     }
 
-    /// The node that chooses for an [`Op::Experts`] node, past any claim.
+    /// The router of an [`Op::Experts`] node, looking past any [`Op::Claim`].
     pub(crate) fn router(&self, experts: NodeId) -> Option<NodeId> {
-        let maker = self.maker(experts, 1)?;
-        if matches!(self[maker].op, Op::Claim(_)) { self.maker(maker, 0) } else { Some(maker) }
+        let producer = self.producer(experts, 1)?;
+        if matches!(self[producer].op, Op::Claim(_)) { self.producer(producer, 0) } else { Some(producer) }
     }
 
     /// How many of a row's choices an [`Op::Experts`] node multiplies, on average: identities and other ranks take
@@ -329,7 +330,7 @@ impl Program {
             _ => 1.0,
         };
         let subset = if let Op::Experts(gated) = self[experts].op { self.subset(gated.gate) } else { None };
-        share * subset.map_or(1.0, |subset| subset.hand.share) * self.experts_used(&self[experts]) as f64
+        share * subset.map_or(1.0, |subset| subset.shard.share) * self.experts_used(&self[experts]) as f64
     }
 
     /// How many experts each row of an [`Op::Experts`] node chooses.

@@ -1,22 +1,24 @@
-//! One rank's slice of a program.
+//! Cuts out the part of a program that one rank of a cluster runs.
 
 use std::{collections::BTreeSet, ops::Range, sync::Arc};
 
 use crate::{Graph, GraphId, Port, Program, ValueId};
 
-/// Nodes that a rank runs in one go, and the values that cross to it before and from it afterwards.
-pub(crate) struct Stretch {
+/// One graph of a rank's slice: consecutive nodes, with the values that the rank receives and sends for them.
+pub(crate) struct SliceGraph {
     pub nodes: Range<usize>,
     pub inputs: BTreeSet<ValueId>,
     pub outputs: BTreeSet<ValueId>,
 }
 
 impl Program {
-    /// A program with a graph for each stretch. Tensors, values and caches keep their ids.
-    pub(crate) fn slice(self: &Arc<Self>, stretches: impl Iterator<Item = Stretch>) -> Program {
+    /// A program with these graphs. Tensors, values and caches keep their ids.
+    pub(crate) fn slice(self: &Arc<Self>, graphs: impl Iterator<Item = SliceGraph>) -> Program {
         let mut slice = self.without_nodes();
-        (slice.graphs, slice.draft_kind, slice.whole) = (Vec::new(), None, Some(Arc::clone(self)));
-        for (index, Stretch { nodes, inputs, outputs }) in stretches.enumerate() {
+        slice.graphs.clear();
+        slice.draft_kind = None;
+        slice.whole = Some(Arc::clone(self));
+        for (index, SliceGraph { nodes, inputs, outputs }) in graphs.enumerate() {
             let ports = |values: BTreeSet<ValueId>| values.into_iter().map(|value| (Port::Crossing, value)).collect();
             slice.graphs.push(Graph { inputs: ports(inputs), outputs: ports(outputs), nodes: 0..0 });
             slice.set_nodes(GraphId(index), self.nodes()[nodes].iter().cloned());
@@ -31,7 +33,8 @@ impl Program {
 
     /// The graphs that a batch of text passes through: the text graph, or every graph of a slice.
     pub(crate) fn text_graphs(&self) -> impl Iterator<Item = GraphId> + use<> {
-        (0..if self.whole.is_some() { self.graphs.len() } else { 1 }).map(GraphId)
+        let count = if self.whole.is_some() { self.graphs.len() } else { 1 };
+        (0..count).map(GraphId)
     }
 
     /// The values that are made before the node `cut`, and read from there on.

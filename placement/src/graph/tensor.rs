@@ -2,7 +2,7 @@
 
 use offload_kernels::Format;
 
-/// What a tensor is for.
+/// The part of a model that a tensor belongs to.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub enum Role {
     /// A table that is looked up. The token embedding may be the output head too.

@@ -1,4 +1,4 @@
-//! Which inputs and tensors fit each operation, and how wide its outputs then are.
+//! Shape inference: checks each operation's inputs and tensors, and gives the widths of its outputs.
 
 use offload_kernels::{Attention, Delta, MAX_STREAMS};
 

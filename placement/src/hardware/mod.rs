@@ -1,4 +1,4 @@
-//! A machine as lists of memories, of the devices that work in them, and of the links that fill them.
+//! A machine as the planner sees it: its devices, their memories, and the links that fill those.
 
 mod peers;
 mod presets;
@@ -22,7 +22,7 @@ impl DeviceId {
     pub const HOST: DeviceId = DeviceId(0);
 }
 
-/// Somewhere for weights to be.
+/// A device's memory, such as RAM or VRAM.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Memory {
     /// What a plan may use.
@@ -40,7 +40,7 @@ impl Memory {
     }
 }
 
-/// The way between two memories: a bus, a network, or direct reads from disk.
+/// The connection between two memories: a bus, a network, or direct reads from disk.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Link {
     /// Sustained speed.
@@ -54,14 +54,14 @@ impl Link {
     pub const USUAL_DISK: Link = Link { bytes_per_s: 2e9, latency_s: 0.0 };
 }
 
-/// Something that computes, with the rates that our kernels reach on it.
+/// A CPU, GPU or NPU, with the rates that our kernels reach on it.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Device {
     /// The name shown to users.
     pub name: String,
     /// Its kind.
     pub tier: Tier,
-    /// How fast it reads weights.
+    /// The memory bandwidth at which it reads weights.
     pub read_bytes_per_s: f64,
     /// Multiplications and additions on integer formats.
     pub integer_ops_per_s: f64,
@@ -73,7 +73,7 @@ pub struct Device {
     pub required: bool,
     /// Whether it is a software driver or a simulator, whose times say nothing about real hardware.
     pub software: bool,
-    /// What was measured of it in more detail.
+    /// The measured speeds of its kernels, which refine the rates above.
     pub rates: Rates,
 }
 
@@ -85,18 +85,18 @@ impl Device {
     }
 }
 
-/// A device beside the host, with its memory and its bus to RAM.
+/// A GPU or an NPU, with its memory and its bus to RAM.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Accelerator {
-    /// What computes.
+    /// The device itself.
     pub device: Device,
-    /// What it works in.
+    /// Its memory.
     pub memory: Memory,
-    /// How that is reached.
+    /// Its bus to RAM.
     pub link: Link,
 }
 
-/// All that a plan may use.
+/// The devices, memories and links that a plan may use.
 ///
 /// The three lists are in step: each device works in one memory, which one link fills from the memory beneath it.
 /// That is RAM for an accelerator. For RAM it is the disk, which holds the model's files and so needs no budget.
@@ -134,7 +134,7 @@ impl Hardware {
         Accelerator { device: self[id].clone(), memory: *self.memory(id), link: *self.link(id) }
     }
 
-    /// The host, with those of the other devices that `keep` chooses, and no other machine. Their ids close up.
+    /// A copy with the host and the devices that `keep` chooses, and no other machine. Devices are renumbered.
     pub fn filtered(&self, keep: impl Fn(DeviceId) -> bool) -> Hardware {
         let mut kept = Hardware::new(self[DeviceId::HOST].clone(), self.memory(DeviceId::HOST).budget_bytes);
         kept.links[0] = self.links[0];

@@ -2,12 +2,12 @@
 
 use crate::{Accelerator, Device, DeviceId, Hardware, Link, Memory, Rates, Tier};
 
-/// Another machine.
+/// A machine of the cluster other than rank 0.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Peer {
     /// Its own devices.
     pub hardware: Hardware,
-    /// The way from rank 0 to it. The latency is that of one direction.
+    /// The network from rank 0 to it. The latency is that of one direction.
     pub link: Link,
 }
 
@@ -29,14 +29,14 @@ impl Link {
         NETWORKS.iter().find(|(each, _)| each.eq_ignore_ascii_case(name)).map(|&(_, link)| link)
     }
 
-    /// The worse of both in each respect.
+    /// The lower bandwidth and the higher latency of the two.
     pub(crate) fn slower(self, other: Link) -> Link {
         Link { bytes_per_s: self.bytes_per_s.min(other.bytes_per_s), latency_s: self.latency_s.max(other.latency_s) }
     }
 }
 
 impl Hardware {
-    /// The same machine as one of a cluster, which its labels then show.
+    /// The same machine as one rank of a cluster, which its labels then show.
     pub fn as_rank(self, rank: usize) -> Hardware {
         Hardware { rank: Some(rank), ..self }
     }
@@ -58,12 +58,12 @@ impl Hardware {
         self.rank.unwrap_or(0)
     }
 
-    /// Ranks 1 and on.
+    /// The machines of ranks 1 and up.
     pub fn peers(&self) -> &[Peer] {
         &self.peers
     }
 
-    /// The device that stands for them.
+    /// The device that stands for all other ranks, if there are any.
     pub fn wire(&self) -> Option<DeviceId> {
         self.of_tier(Tier::Wire).next()
     }

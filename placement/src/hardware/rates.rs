@@ -1,11 +1,13 @@
-//! What was measured of a processor's kernels. Every `_s` is the seconds that the whole team takes for one of something.
+//! The measured speeds of a device's kernels.
+//!
+//! Every `_s` is the seconds that all its threads together take for one item.
 
 use std::collections::BTreeMap;
 
 use offload_kernels::Format;
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
-/// Where a device's figures come from.
+/// How a device's rates were obtained.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Origin {
@@ -29,10 +31,10 @@ impl Origin {
     }
 }
 
-/// The products of one weight format.
+/// The measured speed of matrix multiplication in one weight format.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct FormatRates {
-    /// A weight from memory, times one generated row.
+    /// Reading a weight from memory and multiplying it by one decode row.
     pub decode_s: f64,
     /// Unpacking a weight for a block of prompt rows.
     pub unpack_s: f64,
@@ -40,7 +42,7 @@ pub struct FormatRates {
     pub product_s: f64,
 }
 
-/// Attention over one KV format.
+/// The measured speed of attention over one KV cache format.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct AttentionRates {
     /// A multiplication for a generated row.
@@ -57,7 +59,7 @@ pub struct AttentionRates {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Rates {
-    /// How they were come by.
+    /// How they were obtained.
     pub origin: Origin,
     /// By weight format.
     #[serde(serialize_with = "write_formats", deserialize_with = "read_formats")]

@@ -1,4 +1,4 @@
-//! The names by which users know devices.
+//! Tiers, which are kinds of devices, and the labels by which users name devices.
 
 use std::{fmt, str::FromStr};
 
@@ -16,7 +16,7 @@ pub enum Tier {
     Npu,
     /// The model's own files, read as needed. It is no device: the processor multiplies what it holds.
     Disk,
-    /// The way to the other machines of a cluster, whose own devices do the work that is placed on it.
+    /// The network to the other machines of a cluster, whose own devices do the work that is placed on it.
     Wire,
 }
 
@@ -50,8 +50,7 @@ impl FromStr for Tier {
     }
 }
 
-/// A tier, or one of its devices: `gpu`, or `gpu:1` for the second card in use. Among several machines,
-/// `rank1/gpu`.
+/// The name of a tier or of one device: `gpu`, `gpu:1` for the second card in use, or `rank1/gpu` in a cluster.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Label {
     /// The machine, if there are several.

@@ -1,11 +1,11 @@
-//! Why no plan exists.
+//! The errors of planning.
 
 use bytesize::ByteSize;
 use offload_kernels::{Format, gpu::MAX_EXPERTS};
 
 use crate::{Footprint, Label, SplitKind, Tier};
 
-/// A request that the hardware cannot meet.
+/// Why a model cannot be placed on the hardware as asked.
 #[derive(Clone, Debug, PartialEq, thiserror::Error)]
 pub enum PlanError {
     /// A device has too little memory.

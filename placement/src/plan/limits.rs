@@ -1,4 +1,4 @@
-//! What the user asks of a plan, apart from the budgets that each device carries.
+//! The context length, batch sizes and tensor pins that a plan is made for.
 
 use std::str::FromStr;
 
@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::{Label, Port, Rows, SplitKind, Value};
 
-/// The sizes that a plan must provide for.
+/// The context length, the batch sizes and the other settings that a plan is made for.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Limits {
     /// Positions in one sequence.
@@ -96,7 +96,7 @@ impl Limits {
     }
 }
 
-/// `GLOB=TIER`: tensors with matching names go to that tier.
+/// A user's `GLOB=TIER` override, which sends the tensors with matching names to that tier.
 #[derive(Clone, Debug)]
 pub struct Pin {
     /// Matches whole tensor names.

@@ -1,25 +1,25 @@
-//! From a choice of devices to a plan: the one way in which every plan is made.
+//! Lowering: turns a placement into a plan, and checks its budgets. Every plan is made here.
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
 
-use super::order::{Placed, overlapped};
+use super::order::{PlacedNode, overlapped};
 use crate::{
     DeviceId, Disk, ExpertCache, GraphId, Hardware, Limits, Node, NodeId, NpuLayout, Op, Plan, PlanError, Program,
     Schedule, Tier, WindowPool,
 };
 
-/// How a device keeps some of a node's experts.
+/// Whether a device holds a fixed set of a node's experts, or caches them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Residence {
-    /// It holds the first ones for good, as an NPU does.
+    /// It holds the first experts permanently, as an NPU does.
     Held,
     /// It keeps copies of those that are used most, as a GPU does.
     Cached,
 }
 
-/// The part of a node's experts that a device takes off the host.
+/// The part of a node's experts that a GPU or an NPU takes over from the host.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Share {
     /// Which device.
@@ -30,7 +30,7 @@ pub struct Share {
     pub residence: Residence,
 }
 
-/// All that a search decides. The rest of a plan follows from it.
+/// The search's decisions: each node's device, what is cached, and what stays on disk. A plan follows from them.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Placement {
     /// The device of each node.
@@ -45,12 +45,12 @@ pub struct Placement {
     pub caches_borrow: bool,
     /// Overrides [`Limits::batch_rows`].
     pub batch_rows: Option<usize>,
-    /// How many devices should each have a batch of their own to work on.
+    /// The least number of batches in flight, so that each device of a pipeline has one to work on.
     pub pipeline_depth: usize,
 }
 
 impl Placement {
-    /// Each node whole on its home.
+    /// A placement with each node wholly on its device, and nothing on disk.
     pub fn new(homes: Vec<DeviceId>) -> Placement {
         Placement { homes, ..Placement::default() }
     }
@@ -92,12 +92,12 @@ pub fn lower(
     placement: &Placement,
 ) -> Result<Plan, PlanError> {
     placement.check(program, hardware)?;
-    Plan::draft(program, hardware, limits, placement).finish()
+    Plan::unchecked(program, hardware, limits, placement).finish()
 }
 
 impl Plan {
-    /// A plan that may exceed its budgets, and has only the least of disk caches. A search measures many.
-    pub(crate) fn draft(model: &Program, hardware: &Hardware, limits: &Limits, placement: &Placement) -> Plan {
+    /// A plan whose budgets are not checked yet, and whose disk cache has its minimum size. A search measures many.
+    pub(crate) fn unchecked(model: &Program, hardware: &Hardware, limits: &Limits, placement: &Placement) -> Plan {
         let most_rows = hardware.find(Tier::Gpu.into()).map_or(usize::MAX, |_| Limits::MAX_GPU_BATCH_ROWS);
         let batch_rows = placement.batch_rows.unwrap_or(limits.batch_rows).min(most_rows);
         let limits = Limits { batch_rows, ..limits.clone() };
@@ -106,7 +106,7 @@ impl Plan {
         for (index, graph) in model.graphs().iter().enumerate() {
             let mut placed = Vec::with_capacity(graph.nodes.len());
             for origin in graph.nodes.clone().map(NodeId) {
-                let whole = Placed { node: model[origin].clone(), home: placement.homes[origin.0], origin };
+                let whole = PlacedNode { node: model[origin].clone(), home: placement.homes[origin.0], origin };
                 match placement.shares.get(&origin) {
                     Some(share) => placed.extend(split(&mut program, &whole, share)),
                     None => placed.push(whole),
@@ -121,7 +121,7 @@ impl Plan {
         let mut plan = Plan {
             schedule: Schedule::new(&program, &homes, hardware.devices().len(), &limits, placement.pipeline_depth),
             expert_caches: hardware.ids().map(|device| ExpertCache::of(model, placement, device)).collect(),
-            loans: vec![Default::default(); hardware.devices().len()],
+            borrowable: vec![Default::default(); hardware.devices().len()],
             npu: NpuLayout::default(),
             disk: Disk::default(),
             windows: WindowPool::of(&program, &limits),
@@ -156,14 +156,14 @@ impl Plan {
 }
 
 /// Cuts a node of experts into two that run side by side: the share's, and the host's for the others.
-fn split(program: &mut Program, whole: &Placed, share: &Share) -> [Placed; 4] {
+fn split(program: &mut Program, whole: &PlacedNode, share: &Share) -> [PlacedNode; 4] {
     let (&Op::Experts(gated), &[x, choices]) = (&whole.node.op, &whole.node.inputs[..]) else {
         unreachable!("only experts are shared")
     };
     let [claimed, left, of_share, of_host] = [choices, choices, x, x].map(|like| program.add_value(program[like]));
     let place = |op, inputs: &[_], outputs: &[_], home| {
         let node = Node { op, inputs: inputs.to_vec(), outputs: outputs.to_vec(), caches: Vec::new(), ..whole.node };
-        Placed { node, home, origin: whole.origin }
+        PlacedNode { node, home, origin: whole.origin }
     };
     let on_share = place(Op::Experts(gated), &[x, claimed], &[of_share], share.device);
     let on_host = place(Op::Experts(gated), &[x, left], &[of_host], DeviceId::HOST);

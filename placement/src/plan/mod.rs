@@ -1,4 +1,4 @@
-//! A program with a home for every node, checked against its hardware.
+//! The plan: a program with a device for every node, checked against the hardware's budgets.
 
 mod error;
 mod limits;
@@ -17,17 +17,17 @@ pub use error::PlanError;
 pub use limits::{Limits, Pin};
 pub use lower::{Placement, Residence, Share, lower};
 pub use pools::{Pool, WindowPool};
-pub use remote::Part;
-pub(crate) use remote::Remote;
-pub(crate) use split::Divided;
-pub use split::{Split, SplitKind, Stage};
+pub use remote::RankPlan;
+pub(crate) use remote::RemotePlans;
+pub(crate) use split::RankedProgram;
+pub use split::{PipelineStage, Split, SplitKind};
 
 use crate::{
     DeviceId, Disk, ExpertCache, Footprint, Hardware, Node, NodeId, NpuLayout, Op, Program, Schedule, TensorId,
-    targets::{Target, gpu::Loans},
+    targets::{Target, gpu::BorrowableBytes},
 };
 
-/// Where everything lives and runs. A plan moves tensors and never changes them.
+/// Where each of a model's tensors lives and each of its nodes runs. A plan moves tensors and never changes them.
 ///
 /// Backends rely on it for memory safety, so only [`lower`] and [`plan`](crate::plan) make one, and both check it.
 #[derive(Clone, Debug)]
@@ -42,12 +42,12 @@ pub struct Plan {
     /// By device.
     pub(crate) expert_caches: Vec<ExpertCache>,
     /// By device. Few of a search's plans are ever timed, so these are found on demand.
-    pub(crate) loans: Vec<OnceLock<Loans>>,
+    pub(crate) borrowable: Vec<OnceLock<BorrowableBytes>>,
     pub(crate) npu: NpuLayout,
     pub(crate) disk: Disk,
     pub(crate) windows: Option<WindowPool>,
-    /// What other ranks do with the nodes on the wire.
-    pub(crate) remote: Option<Arc<Remote>>,
+    /// The plans of the other ranks, which run the nodes on the wire.
+    pub(crate) remote: Option<Arc<RemotePlans>>,
 }
 
 impl Plan {
@@ -61,7 +61,7 @@ impl Plan {
         &self.hardware
     }
 
-    /// The sizes that it provides for.
+    /// The limits that it was made for.
     pub fn limits(&self) -> &Limits {
         &self.limits
     }
@@ -81,7 +81,7 @@ impl Plan {
         &self.expert_caches[device.0]
     }
 
-    /// What the NPU holds.
+    /// The layout of the NPU's memory.
     pub fn npu(&self) -> &NpuLayout {
         &self.npu
     }
@@ -139,7 +139,7 @@ impl Plan {
         self.target(device).footprint(self, device)
     }
 
-    /// What a device's own part may take. The memory of the NPU and of an integrated GPU comes out of the host's.
+    /// A device's budget. The host's is less what an NPU or an integrated GPU takes of RAM.
     pub fn allowance_bytes(&self, device: DeviceId) -> u64 {
         let in_ram = self.devices().filter(|&other| device == DeviceId::HOST && self.hardware.memory(other).shares_ram);
         let taken = in_ram.map(|other| self.footprint(other).total_bytes());

@@ -6,7 +6,7 @@ use offload_kernels::PAGE_TOKENS;
 
 use crate::{Cache, CacheId, DeviceId, Limits, Plan, Program};
 
-/// A numbering of KV pages, which attention blocks share.
+/// Which pool a layer's KV pages are numbered in: that for full attention, or that for sliding windows.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Pool {
     /// For blocks that see the whole context.
@@ -22,16 +22,16 @@ impl Pool {
     }
 }
 
-/// The sizes of [`Pool::Window`].
+/// The size of the pool of KV pages for sliding windows.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct WindowPool {
     /// The longest window.
     pub window: usize,
     /// The pages of each block.
     pub pages: usize,
-    /// The most that one sequence cannot do without.
+    /// The most pages that one sequence needs at a time.
     pub sequence_pages: usize,
-    /// Those that the rows of a batch need besides.
+    /// The pages that the rows of a batch need besides.
     pub batch_pages: usize,
 }
 
@@ -54,7 +54,7 @@ impl WindowPool {
 }
 
 impl Limits {
-    /// What it takes to keep one more of [`Limits::saved_states`].
+    /// The memory that each of [`Limits::saved_states`] takes. Zero for a model that can rewind to any position.
     pub fn saved_state_bytes(&self, program: &Program) -> usize {
         let windowed = program.caches().iter().filter(|cache| cache.window().is_some());
         let page_bytes: usize =
@@ -65,6 +65,11 @@ impl Limits {
 }
 
 impl Plan {
+    /// Whether a sequence can go back only to lengths that were saved, as with recurrent states or sliding windows.
+    pub fn needs_saved_states(&self) -> bool {
+        self.limits.saved_state_bytes(&self.program) > 0
+    }
+
     /// The pages in the cache of each block of a pool.
     pub fn pages(&self, pool: Pool) -> usize {
         match pool {

@@ -1,21 +1,22 @@
-//! The plans of other ranks, within that of rank 0.
+//! The plans of a cluster's other ranks, which rank 0's plan contains.
 
 use crate::{GraphId, Node, NodeId, Placement, Plan, Segment, Split};
 
-/// What a rank other than 0 runs.
+/// The plan of a rank other than 0.
 #[derive(Clone, Debug)]
-pub struct Part {
+pub struct RankPlan {
     /// The plan of its slice of the program.
     pub plan: Plan,
     /// What [`Split::lower`] makes that plan from, on the rank itself.
     pub placement: Placement,
 }
 
+/// How a model is split over a cluster, with the plan of every rank but 0.
 #[derive(Debug)]
-pub(crate) struct Remote {
+pub(crate) struct RemotePlans {
     pub split: Split,
     /// In the order of [`Split::other_ranks`].
-    pub parts: Vec<Part>,
+    pub parts: Vec<RankPlan>,
     /// For each graph of the parts, the node with which its job begins.
     pub job_starts: Vec<NodeId>,
 }
@@ -26,8 +27,8 @@ impl Plan {
         self.remote.as_ref().map(|remote| &remote.split)
     }
 
-    /// What other ranks run.
-    pub fn parts(&self) -> &[Part] {
+    /// The plans of the other ranks.
+    pub fn parts(&self) -> &[RankPlan] {
         self.remote.as_ref().map_or(&[], |remote| &remote.parts)
     }
 
@@ -38,7 +39,7 @@ impl Plan {
         plans
     }
 
-    /// The plan of one of those.
+    /// The plan of one rank.
     pub fn of_rank(&self, rank: usize) -> &Plan {
         let mut others = self.parts().iter().map(|part| &part.plan);
         others.find(|plan| plan.hardware.rank() == rank).unwrap_or(self)

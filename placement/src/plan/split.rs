@@ -1,12 +1,12 @@
-//! The two ways to divide a model between machines.
+//! The two ways to split a model over machines: pipeline parallelism by layers, and expert parallelism.
 
 use std::{fmt, str::FromStr, sync::Arc};
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Hand, Hardware, Limits, NodeId, Placement, Plan, PlanError, Program, graph::Stretch, lower};
+use crate::{Hand, Hardware, Limits, NodeId, Placement, Plan, PlanError, Program, graph::SliceGraph, lower};
 
-/// What each machine gets of a model.
+/// Whether a model is split over machines by layers or by experts.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum SplitKind {
     /// A run of layers. That adds memory, and lets a prompt's batches and several answers overlap.
@@ -34,21 +34,21 @@ impl FromStr for SplitKind {
     }
 }
 
-/// One rank's run of layers.
+/// A pipeline stage: the consecutive layers that one rank runs.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Stage {
+pub struct PipelineStage {
     /// The rank.
     pub rank: usize,
-    /// The first node of the next run.
+    /// The first node of the next stage.
     pub end: usize,
 }
 
-/// What each rank runs.
+/// Which layers, or which experts, each rank of a cluster runs.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Split {
-    /// A batch passes through these in turn. Rank 0 has the rest, so the logits are made where they are needed.
-    Layers(Vec<Stage>),
-    /// Rank 0 has the first of these, and all that is not routed experts.
+    /// A batch passes through these stages in turn. Rank 0 has the rest, so the logits are made where they are needed.
+    Layers(Vec<PipelineStage>),
+    /// Rank 0 has the first of these shards, and everything but routed experts.
     Experts(Vec<Hand>),
 }
 
@@ -65,11 +65,11 @@ impl Split {
     pub fn other_ranks(&self) -> Vec<usize> {
         match self {
             Split::Layers(stages) => stages.iter().map(|stage| stage.rank).collect(),
-            Split::Experts(hands) => hands[1..].iter().map(|hand| hand.rank).collect(),
+            Split::Experts(shards) => shards[1..].iter().map(|shard| shard.rank).collect(),
         }
     }
 
-    /// The ways on which a job leaves rank 0 and comes back, all at once. Each lists the ranks that it passes.
+    /// The routes along which a job leaves rank 0 and comes back, all at once. Each lists the ranks that it passes.
     pub fn routes(&self) -> Vec<Vec<usize>> {
         match self {
             Split::Layers(_) => vec![self.other_ranks()],
@@ -77,7 +77,7 @@ impl Split {
         }
     }
 
-    /// The plan of the slice that the rank of `hardware` has of `model`, which must be what the split was made for.
+    /// The plan of the slice of `model` that the rank of `hardware` runs. The split must have been made for `model`.
     pub fn lower(
         &self,
         model: &Program,
@@ -85,32 +85,33 @@ impl Split {
         limits: &Limits,
         placement: &Placement,
     ) -> Result<Plan, PlanError> {
-        lower(&self.divide(model).slice(hardware.rank()), hardware, limits, placement)
+        lower(&self.assign_ranks(model).slice(hardware.rank()), hardware, limits, placement)
     }
 
-    pub(crate) fn divide(&self, model: &Program) -> Divided {
+    pub(crate) fn assign_ranks(&self, model: &Program) -> RankedProgram {
         let (program, ranks) = match self {
-            Split::Experts(hands) => model.with_dealt_experts(hands),
+            Split::Experts(shards) => model.with_sharded_experts(shards),
             Split::Layers(stages) => {
                 let rank_of = |node| stages.iter().find(|stage| node < stage.end).map_or(0, |stage| stage.rank);
                 (model.clone(), (0..model.nodes().len()).map(rank_of).collect())
             }
         };
-        Divided { program: Arc::new(program), ranks, kind: self.kind() }
+        RankedProgram { program: Arc::new(program), ranks, kind: self.kind() }
     }
 }
 
 /// A model's program with a rank for each node.
-pub(crate) struct Divided {
+pub(crate) struct RankedProgram {
     pub program: Arc<Program>,
     pub ranks: Vec<usize>,
     kind: SplitKind,
 }
 
-impl Divided {
+impl RankedProgram {
     /// The program of a rank other than 0. It has a graph for each job that a batch sends over the wire.
     pub fn slice(&self, rank: usize) -> Program {
-        let (program, mut start, mut stretches) = (&self.program, 0, Vec::new());
+        let program = &self.program;
+        let (mut start, mut graphs) = (0, Vec::new());
         for run in self.ranks.chunk_by(|a, b| a == b) {
             let nodes = start..start + run.len();
             start = nodes.end;
@@ -125,9 +126,9 @@ impl Divided {
                     [&node.inputs, &node.outputs].map(|values| values.iter().copied().collect())
                 }
             };
-            stretches.push(Stretch { nodes, inputs, outputs });
+            graphs.push(SliceGraph { nodes, inputs, outputs });
         }
-        program.slice(stretches.into_iter())
+        program.slice(graphs.into_iter())
     }
 
     /// The first node of each job that a batch sends over the wire.

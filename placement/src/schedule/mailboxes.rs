@@ -1,9 +1,9 @@
-//! Gives each value that crosses between devices a host buffer.
+//! Assigns mailboxes: the host buffers that carry values between devices.
 
-use crate::{DeviceId, Limits, Pass, Port, Program, Segment, Transfer, ValueId};
+use crate::{DeviceId, GraphPass, Limits, Port, Program, Segment, Transfer, ValueId};
 
-/// The mailboxes of all graphs so far.
-pub(super) struct Mailboxes<'a> {
+/// Assigns the mailboxes of one graph after another, and reuses them where it can.
+pub(super) struct MailboxAllocator<'a> {
     program: &'a Program,
     limits: &'a Limits,
     /// The size of each.
@@ -12,9 +12,9 @@ pub(super) struct Mailboxes<'a> {
     spare: Vec<usize>,
 }
 
-impl<'a> Mailboxes<'a> {
+impl<'a> MailboxAllocator<'a> {
     pub fn new(program: &'a Program, limits: &'a Limits) -> Self {
-        Mailboxes { program, limits, bytes: Vec::new(), spare: Vec::new() }
+        MailboxAllocator { program, limits, bytes: Vec::new(), spare: Vec::new() }
     }
 
     fn add(&mut self, value: ValueId) -> usize {
@@ -34,7 +34,7 @@ impl<'a> Mailboxes<'a> {
         first: usize,
         devices: usize,
         ports: [&[(Port, ValueId)]; 2],
-    ) -> Pass {
+    ) -> GraphPass {
         self.spare = (0..self.bytes.len()).collect();
         let values = self.program.values().len();
         let mut mailbox_of: Vec<Option<usize>> = vec![None; values];
@@ -47,7 +47,9 @@ impl<'a> Mailboxes<'a> {
         });
         let mut readers: Vec<Vec<(DeviceId, usize)>> = vec![Vec::new(); values];
         for (index, segment) in all.iter().enumerate().skip(first) {
-            segment.receives.iter().for_each(|transfer| readers[transfer.value.0].push((segment.device, index)));
+            for transfer in &segment.receives {
+                readers[transfer.value.0].push((segment.device, index));
+            }
         }
 
         // For each segment and device, all of that device's segments below this index have ended.
@@ -57,7 +59,9 @@ impl<'a> Mailboxes<'a> {
         for index in first..all.len() {
             let mut known = vec![0; devices];
             for &earlier in &all[index].after {
-                known.iter_mut().zip(&ended[earlier]).for_each(|(known, &through)| *known = through.max(*known));
+                for (known, &through) in known.iter_mut().zip(&ended[earlier]) {
+                    *known = through.max(*known);
+                }
                 let device = all[earlier].device.0;
                 known[device] = known[device].max(earlier + 1);
             }
@@ -69,7 +73,10 @@ impl<'a> Mailboxes<'a> {
                 let bytes = self.limits.value_bytes(self.program[value]);
                 let is_read = |held: ValueId| readers[held.0].iter().all(|&(device, reader)| reader < known[device.0]);
                 let free = reusable.iter().position(|held| self.bytes[held.mailbox] == bytes && is_read(held.value));
-                let mailbox = free.map_or_else(|| self.add(value), |free| reusable.remove(free).mailbox);
+                let mailbox = match free {
+                    Some(free) => reusable.remove(free).mailbox,
+                    None => self.add(value),
+                };
                 reusable.push(Transfer { value, mailbox });
                 mailbox_of[value.0] = Some(mailbox);
             }
@@ -78,6 +85,6 @@ impl<'a> Mailboxes<'a> {
             }
             ended.push(known);
         }
-        Pass { segments: first..all.len(), inputs, outputs }
+        GraphPass { segments: first..all.len(), inputs, outputs }
     }
 }

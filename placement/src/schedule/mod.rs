@@ -1,20 +1,17 @@
 //! Cuts a placed graph into segments, and gives every value its place in memory.
 
+mod arena;
 mod mailboxes;
 mod packing;
 
 use std::ops::Range;
 
+pub use arena::Arena;
+pub(crate) use arena::lay_out;
 pub use packing::ALIGNMENT;
 
-use self::{
-    mailboxes::Mailboxes,
-    packing::{Lifetime, pack},
-};
+use self::mailboxes::MailboxAllocator;
 use crate::{DeviceId, Graph, GraphId, Limits, NodeId, Port, Program, ValueId};
-
-/// A GPU may run this many neighbouring nodes as one kernel, so their values must not share memory.
-const FUSED_NODES: usize = 3;
 
 /// A value on its way between devices, and the host buffer that carries it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -46,9 +43,9 @@ pub struct Segment {
     pub is_last: bool,
 }
 
-/// How one graph runs.
+/// One graph's part of the schedule: its segments, and the mailboxes of its inputs and outputs.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Pass {
+pub struct GraphPass {
     /// Indices into [`Schedule::segments`].
     pub segments: Range<usize>,
     /// The mailboxes that its caller fills.
@@ -57,29 +54,13 @@ pub struct Pass {
     pub outputs: Vec<(Port, Transfer)>,
 }
 
-/// Where one device keeps the values of one batch.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Arena {
-    /// By value.
-    offsets: Vec<Option<usize>>,
-    /// Its size.
-    pub bytes: usize,
-}
-
-impl Arena {
-    /// The first byte of a value that the device reads or writes. Rows are dense.
-    pub fn offset(&self, value: ValueId) -> usize {
-        self.offsets[value.0].expect("the device uses the value")
-    }
-}
-
-/// The order of work and the layout of its values.
+/// A plan's segments in running order, and the memory layout of the values between them.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Schedule {
     /// Those of each graph in turn. Each follows those it waits for.
     pub segments: Vec<Segment>,
     /// One for each graph. Batches that are in flight together must be of one graph.
-    pub passes: Vec<Pass>,
+    pub passes: Vec<GraphPass>,
     /// One per device. A device holds one copy for each batch in flight.
     pub arenas: Vec<Arena>,
     /// The size of each mailbox. The host holds one copy for each batch in flight.
@@ -91,7 +72,8 @@ pub struct Schedule {
 impl Schedule {
     /// Schedules `program` with each node on the device that `homes` gives it.
     pub(crate) fn new(program: &Program, homes: &[DeviceId], devices: usize, limits: &Limits, depth: usize) -> Self {
-        let (mut segments, mut passes, mut mailboxes) = (Vec::new(), Vec::new(), Mailboxes::new(program, limits));
+        let (mut segments, mut passes, mut mailboxes) =
+            (Vec::new(), Vec::new(), MailboxAllocator::new(program, limits));
         for (index, graph) in program.graphs().iter().enumerate() {
             let mut outputs = graph.outputs.clone();
             let is_needed = |port: Port| match port {
@@ -138,7 +120,9 @@ fn cut(program: &Program, graph: &Graph, homes: &[DeviceId], devices: usize, seg
         let arriving = node.inputs.iter().filter(|input| !is_here[input.0]);
         let mut senders = arriving.filter_map(|value| made_in[value.0]);
         let last = segments[first..].last();
-        if !last.is_some_and(|last| last.device == device && senders.all(|sender| last.after.contains(&sender))) {
+        let joins_last =
+            last.is_some_and(|last| last.device == device && senders.all(|sender| last.after.contains(&sender)));
+        if !joins_last {
             let previous = last_of_device[device.0].replace(segments.len());
             segments.push(Segment::new(device, segments.len(), previous));
         }
@@ -157,20 +141,31 @@ fn cut(program: &Program, graph: &Graph, homes: &[DeviceId], devices: usize, seg
             (is_here[output.0], made_in[output.0]) = (true, Some(current));
         }
     }
-    graph.outputs.iter().for_each(|(_, value)| is_sent[value.0] = true);
+    for (_, value) in &graph.outputs {
+        is_sent[value.0] = true;
+    }
     for value in (0..values).filter(|&value| is_sent[value]) {
         if let Some(sender) = made_in[value] {
             segments[sender].sends.push(Transfer { value: ValueId(value), mailbox: 0 });
         }
     }
-    last_of_device.into_iter().flatten().for_each(|last| segments[last].is_last = true);
+    for last in last_of_device.into_iter().flatten() {
+        segments[last].is_last = true;
+    }
 }
 
 impl Segment {
     fn new(device: DeviceId, index: usize, previous: Option<usize>) -> Segment {
-        let (receives, nodes, sends) = Default::default();
-        let (after, is_first) = (previous.into_iter().collect(), previous.is_none());
-        Segment { device, receives, nodes, sends, after, after_previous: index, is_first, is_last: false }
+        Segment {
+            device,
+            receives: Vec::new(),
+            nodes: Vec::new(),
+            sends: Vec::new(),
+            after: Vec::from_iter(previous),
+            after_previous: index,
+            is_first: previous.is_none(),
+            is_last: false,
+        }
     }
 }
 
@@ -183,27 +178,4 @@ fn order_batches(program: &Program, segments: &mut [Segment], first: usize) {
             segment.after_previous = segment.after_previous.max(last);
         }
     }
-}
-
-/// A device runs its segments in order, so its values' lifetimes lie on one line.
-pub(crate) fn lay_out(program: &Program, segments: &[Segment], device: DeviceId, limits: &Limits) -> Arena {
-    let (mut lifetimes, mut places, mut step) = (Vec::<Lifetime>::new(), vec![None; program.values().len()], 0);
-    let lingering = if device == DeviceId::HOST { 0 } else { FUSED_NODES - 1 };
-    let mut take_step = |touched: &mut dyn Iterator<Item = &ValueId>| {
-        for &value in touched {
-            let place = *places[value.0].get_or_insert_with(|| {
-                lifetimes.push(Lifetime { bytes: limits.value_bytes(program[value]), steps: step..step });
-                lifetimes.len() - 1
-            });
-            lifetimes[place].steps.end = step + 1 + lingering;
-        }
-        step += 1;
-    };
-    for segment in segments.iter().filter(|segment| segment.device == device) {
-        take_step(&mut segment.receives.iter().map(|transfer| &transfer.value));
-        segment.nodes.iter().for_each(|&id| take_step(&mut program[id].inputs.iter().chain(&program[id].outputs)));
-        take_step(&mut segment.sends.iter().map(|transfer| &transfer.value));
-    }
-    let (offsets, bytes) = pack(&lifetimes);
-    Arena { offsets: places.into_iter().map(|place| Some(offsets[place?])).collect(), bytes }
 }

@@ -1,8 +1,8 @@
-//! Which cards to use, and which run of layers each one gets.
+//! Chooses which GPUs to use, and which consecutive layers each one gets.
 
 use std::{cmp::Reverse, ops::Range};
 
-use super::{Search, largest::largest};
+use super::{PlacementSearch, largest::largest};
 use crate::{DeviceId, Hardware, Label, Tier, UnitKind};
 
 /// Every subset of this many cards is tried, so that a further card never makes a plan worse.
@@ -34,8 +34,8 @@ pub(super) fn sets(hardware: &Hardware, pins: &[Option<Label>]) -> Vec<Vec<Devic
     sets
 }
 
-impl Search<'_> {
-    /// Without the cards that would leave even a single layer to the host, unless none is left then.
+impl PlacementSearch<'_> {
+    /// Drops the cards that cannot hold even one dense layer, unless that would drop them all.
     pub(super) fn able_to_hold_a_layer(&self, cards: Vec<DeviceId>) -> Vec<DeviceId> {
         if cards.len() < 2 {
             return cards;
@@ -46,7 +46,7 @@ impl Search<'_> {
         if able.is_empty() { cards } else { able }
     }
 
-    /// The excess of one of `depth` cards, if it held these kinds of units in these spans.
+    /// By how much one of `depth` cards would exceed its budget, if it held these kinds of units in these spans.
     fn excess_with_whole(&self, card: DeviceId, spans: Range<usize>, kinds: &[UnitKind], depth: usize) -> f64 {
         let empty = self.all_on_host(depth);
         let run = self.run(card, spans.clone(), &empty);
@@ -54,9 +54,10 @@ impl Search<'_> {
         self.excess(&run.with(&empty, groups), &run)
     }
 
-    /// The ways to give each card a range of spans. In proportion to the budgets, every card caches the same share of
-    /// its experts. Where the cards hold everything, filling them from either end also lets a fast one do the most.
-    pub(super) fn deal_layers(&self, cards: &[DeviceId]) -> Vec<Vec<Range<usize>>> {
+    /// Candidate ways to give each card a range of spans. In proportion to the budgets, every card caches the same
+    /// share of its experts. Where the cards hold everything, filling them from either end also lets a fast one do the
+    /// most.
+    pub(super) fn layer_ranges(&self, cards: &[DeviceId]) -> Vec<Vec<Range<usize>>> {
         let spans = self.groups.iter().map(|group| group.span + 1).fold(1, usize::max);
         if cards.len() < 2 {
             return vec![vec![0..spans; cards.len()]];
@@ -64,7 +65,7 @@ impl Search<'_> {
         if let Some(runs) = self.runs_as_pinned(cards, spans) {
             return vec![runs];
         }
-        let (bare, mut span_bytes) = (self.draft(&self.all_on_host(0)), vec![0.0; spans]);
+        let (bare, mut span_bytes) = (self.unchecked_plan(&self.all_on_host(0)), vec![0.0; spans]);
         for group in self.groups.iter().filter(|group| group.kind != UnitKind::Embedding) {
             span_bytes[group.span] += self.bytes_of(&group.nodes, &bare) as f64;
         }

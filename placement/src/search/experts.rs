@@ -1,42 +1,42 @@
-//! Gives each device its layers' experts, or else room for some of them, and rings to stream the others.
+//! Places routed experts: whole on a device if they fit, or else as a cache, with ring buffers to stream the rest.
 
-use super::{Search, fill::Run, largest::largest};
+use super::{PlacementSearch, by_kind::LayerRun, largest::largest};
 use crate::{Corrections, DeviceId, Gated, NodeId, Op, Placement, Plan, Residence, Share, UnitKind, slot_bytes};
 
 /// The longest batch that a GPU streams experts for.
 const MOST_STREAMED_ROWS: usize = 8192;
 
-/// The nodes of experts that a device has no room to hold whole.
-struct Sharing<'a> {
-    run: &'a Run,
+/// The expert nodes of which a device has room for only some experts.
+struct PartialExperts<'a> {
+    run: &'a LayerRun,
     residence: Residence,
     nodes: Vec<(NodeId, Gated)>,
     /// The most experts in one of them.
     experts: usize,
 }
 
-impl Search<'_> {
-    pub(super) fn with_experts(&self, base: &Placement, team: &[Run]) -> Placement {
-        let excess = |placement: &Placement, run: &Run| self.excess_of(placement, run.device, run.guards_ram);
-        let (mut held, mut sharings) = (base.clone(), Vec::new());
-        for run in team {
+impl PlacementSearch<'_> {
+    pub(super) fn with_experts(&self, base: &Placement, runs: &[LayerRun]) -> Placement {
+        let excess = |placement: &Placement, run: &LayerRun| self.excess_of(placement, run.device, run.guards_ram);
+        let (mut held, mut partials) = (base.clone(), Vec::new());
+        for run in runs {
             let whole = run.with(&held, run.of_kind(UnitKind::Experts));
             if whole == held || excess(&whole, run) <= 0.0 {
                 held = whole;
             } else {
-                sharings.extend(self.sharing(&held, run));
+                partials.extend(self.partial_experts(&held, run));
             }
         }
-        let mut shared = self.with_streaming(&held, team, &sharings).unwrap_or_else(|| held.clone());
-        for sharing in &sharings {
-            let excess = |total| excess(&self.with_shares(&shared, sharing, total), sharing.run);
-            shared = self.with_shares(&shared, sharing, largest(sharing.nodes.len() * sharing.experts, excess));
+        let mut shared = self.with_streaming(&held, runs, &partials).unwrap_or_else(|| held.clone());
+        for partial in &partials {
+            let excess = |total| excess(&self.with_shares(&shared, partial, total), partial.run);
+            shared = self.with_shares(&shared, partial, largest(partial.nodes.len() * partial.experts, excess));
         }
         if (&shared.homes, &shared.shares) == (&held.homes, &held.shares) { held } else { shared }
     }
 
-    /// A cache needs its router beside it.
-    fn sharing<'a>(&self, base: &Placement, run: &'a Run) -> Option<Sharing<'a>> {
+    /// The expert nodes that a run's device can take a share of. A cache needs its router on the same device.
+    fn partial_experts<'a>(&self, base: &Placement, run: &'a LayerRun) -> Option<PartialExperts<'a>> {
         let residence = self.hardware[run.device].tier.target().residence()?;
         let is_routed_here = |id| self.program.router(id).is_some_and(|router| base.homes[router.0] == run.device);
         let mut nodes = Vec::new();
@@ -47,18 +47,18 @@ impl Search<'_> {
             }
         }
         let experts = nodes.iter().map(|(_, gated)| self.program[gated.gate].matrices).max()?;
-        Some(Sharing { run, residence, nodes, experts })
+        Some(PartialExperts { run, residence, nodes, experts })
     }
 
-    /// With `total` experts dealt evenly to the nodes. One that gets all of its own moves there whole.
-    fn with_shares(&self, base: &Placement, sharing: &Sharing<'_>, total: usize) -> Placement {
-        let (mut more, device, count) = (base.clone(), sharing.run.device, sharing.nodes.len());
-        for (index, &(id, gated)) in sharing.nodes.iter().enumerate() {
+    /// With `total` experts spread evenly over the nodes. A node that gets all of its experts moves there whole.
+    fn with_shares(&self, base: &Placement, partial: &PartialExperts<'_>, total: usize) -> Placement {
+        let (mut more, device, count) = (base.clone(), partial.run.device, partial.nodes.len());
+        for (index, &(id, gated)) in partial.nodes.iter().enumerate() {
             let experts = (total + count - 1 - index) / count;
             if experts >= self.program[gated.gate].matrices {
                 more.homes[id.0] = device;
             } else if experts > 0 {
-                more.shares.insert(id, Share { device, experts, residence: sharing.residence });
+                more.shares.insert(id, Share { device, experts, residence: partial.residence });
                 more.caches_borrow = true;
             }
         }
@@ -67,13 +67,18 @@ impl Search<'_> {
 
     /// With rings on the devices that cache, and the longest batch that they can afford, if streaming then pays.
     /// A cache has that room whenever no prompt needs it, so whatever fits is affordable.
-    fn with_streaming(&self, base: &Placement, team: &[Run], sharings: &[Sharing<'_>]) -> Option<Placement> {
-        let caching = || sharings.iter().filter(|sharing| sharing.residence == Residence::Cached);
+    fn with_streaming(
+        &self,
+        base: &Placement,
+        runs: &[LayerRun],
+        partials: &[PartialExperts<'_>],
+    ) -> Option<Placement> {
+        let caching = || partials.iter().filter(|partial| partial.residence == Residence::Cached);
         caching().next()?;
-        let before = self.draft(base);
+        let before = self.unchecked_plan(base);
         let spare_bytes = |device| before.spare_bytes(device).unwrap_or(0);
         let mut usual = base.clone();
-        for Sharing { run, nodes, experts, .. } in caching() {
+        for PartialExperts { run, nodes, experts, .. } in caching() {
             let expert = nodes.iter().map(|&(_, gated)| slot_bytes(self.program, gated)).fold(1, usize::max);
             // A ring holds up to a whole block, and together they may take a quarter of what is spare.
             let each = spare_bytes(run.device) / 4 / base.pipeline_depth.max(2) as u64;
@@ -82,11 +87,13 @@ impl Search<'_> {
         }
 
         let with_one_slot_each = |placement: &Placement| {
-            self.draft(&caching().fold(placement.clone(), |base, it| self.with_shares(&base, it, it.nodes.len())))
+            self.unchecked_plan(
+                &caching().fold(placement.clone(), |base, it| self.with_shares(&base, it, it.nodes.len())),
+            )
         };
         let usual_plan = with_one_slot_each(&usual);
         let is_affordable = |plan: &Plan, device: DeviceId| {
-            if caching().any(|sharing| sharing.run.device == device) {
+            if caching().any(|partial| partial.run.device == device) {
                 return plan.limits.batch_rows == usual_plan.limits.batch_rows || plan.excess(device) <= 0.0;
             }
             // Elsewhere a longer batch's scratch is lost to other uses, so it may take an eighth of what is spare.
@@ -96,8 +103,8 @@ impl Search<'_> {
         let if_it_pays = |mut candidate: Placement, plan: &Plan| {
             let rows = plan.limits.batch_rows;
             candidate.ring_slots.retain(|&device, _| plan.streams(device, rows, Corrections::NONE));
-            let host = (rows > Search::LONG_BATCH_ROWS).then_some(DeviceId::HOST);
-            let mut devices = team.iter().map(|run| run.device).chain(host);
+            let host = (rows > PlacementSearch::LONG_BATCH_ROWS).then_some(DeviceId::HOST);
+            let mut devices = runs.iter().map(|run| run.device).chain(host);
             (!candidate.ring_slots.is_empty() && devices.all(|id| is_affordable(plan, id))).then_some(candidate)
         };
         let longer = self.longer_batches(&usual, MOST_STREAMED_ROWS).into_iter().find_map(|longer| {

@@ -1,22 +1,22 @@
-//! The units of a program, joined where they must move together.
+//! Groups a program's nodes into the sets that the search moves together: units, joined where they share a cache.
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::Given;
+use super::FixedPlacement;
 use crate::{Node, NodeId, Program, Role, Unit, UnitKind};
 
-/// Nodes that go to one device.
-pub(super) struct Group {
+/// Nodes that the search moves to a device together.
+pub(super) struct NodeGroup {
     pub kind: UnitKind,
-    /// The run of layers that it lies in, counted from 0. That is one layer, unless some share a cache.
-    /// The embedding lies in the first, and the head in the last.
+    /// The index of its span: one layer, or several that share a cache. The embedding lies in the first span, and the
+    /// head in the last.
     pub span: usize,
     pub nodes: Vec<NodeId>,
 }
 
-/// Of the nodes that are free to move, in the order of their first nodes.
-pub(super) fn of(program: &Program, given: &Given) -> Vec<Group> {
-    let is_free = |index: usize| given.is_free(program, NodeId(index));
+/// The groups of the nodes that are free to move, in the order of their first nodes.
+pub(super) fn of(program: &Program, fixed: &FixedPlacement) -> Vec<NodeGroup> {
+    let is_free = |index: usize| fixed.is_free(program, NodeId(index));
     let layers = program.nodes().iter().filter_map(|node| node.unit.layer).max().map_or(1, |last| last + 1);
     let own_layers = program.nodes().iter().enumerate().filter(|&(index, _)| is_free(index));
     let lowest = own_layers.filter_map(|(_, node)| node.unit.layer).min().unwrap_or(layers - 1);
@@ -31,19 +31,23 @@ pub(super) fn of(program: &Program, given: &Given) -> Vec<Group> {
             let (first, own) = (units[*first_user[cache.0].get_or_insert(index)], units[index]);
             if first != own {
                 let (earlier, later) = (first.min(own), first.max(own));
-                units.iter_mut().filter(|unit| **unit == later).for_each(|unit| *unit = earlier);
-                begins_span.iter_mut().take(layer_of(later) + 1).skip(layer_of(earlier) + 1).for_each(|it| *it = false);
+                for unit in units.iter_mut().filter(|unit| **unit == later) {
+                    *unit = earlier;
+                }
+                for begins in begins_span.iter_mut().take(layer_of(later) + 1).skip(layer_of(earlier) + 1) {
+                    *begins = false;
+                }
             }
         }
     }
 
     let span_starts: Vec<usize> = (lowest..layers).filter(|&layer| begins_span[layer]).collect();
-    let (mut groups, mut group_of) = (Vec::<Group>::new(), BTreeMap::new());
+    let (mut groups, mut group_of) = (Vec::<NodeGroup>::new(), BTreeMap::new());
     for (index, unit) in units.into_iter().enumerate().filter(|&(index, _)| is_free(index)) {
         let group = *group_of.entry(unit).or_insert(groups.len());
         if group == groups.len() {
             let span = span_starts.partition_point(|&start| start <= layer_of(unit)) - 1;
-            groups.push(Group { kind: unit.kind, span, nodes: Vec::new() });
+            groups.push(NodeGroup { kind: unit.kind, span, nodes: Vec::new() });
         }
         groups[group].nodes.push(NodeId(index));
     }

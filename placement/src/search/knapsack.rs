@@ -1,7 +1,9 @@
-//! Chooses which blocks of a chain go to a device with limited memory, where each change of side has a price.
+//! A knapsack solver that chooses which blocks of a chain go to a device with limited memory.
+//!
+//! Each change of device along the chain costs time.
 
-/// One block of the chain.
-pub(super) struct Item {
+/// One block of the chain, with the time that it saves on the device and the memory that it takes there.
+pub(super) struct KnapsackItem {
     /// The time that the device saves on it, which may be negative.
     pub gain_s: f64,
     /// What it takes there, apart from scratch.
@@ -18,46 +20,51 @@ const NEAR_MISS: u64 = 8;
 const NEARLY: f64 = 0.97;
 const MOST_MOVES: usize = 24;
 
-/// A longer front is thinned out, which keeps the search linear in the number of blocks.
+/// A longer Pareto front is thinned out, which keeps the search linear in the number of blocks.
 const MOST_POINTS: usize = 256;
 
-/// A choice for the blocks so far.
+/// One choice among the blocks so far, as a point of memory against time saved.
 #[derive(Clone, Copy)]
-struct Point {
+struct ParetoPoint {
     bytes: u64,
     gain_s: f64,
-    /// The last block taken, as an index into [`Choices::taken`].
+    /// The last block taken, as an index into [`Knapsack::taken`].
     last: Option<usize>,
 }
 
-/// For each set of kinds, the choices that no other beats in both memory and time.
-pub(super) struct Choices<'a> {
-    items: &'a [Item],
+/// The solved knapsack: for each set of kinds, the Pareto front of choices in memory and time.
+pub(super) struct Knapsack<'a> {
+    items: &'a [KnapsackItem],
     visit_s: f64,
     budget_bytes: u64,
     /// In order of memory, and so of gain.
-    fronts: Vec<Vec<Point>>,
+    fronts: Vec<Vec<ParetoPoint>>,
     /// A block, and the one taken before it.
     taken: Vec<(usize, Option<usize>)>,
 }
 
-fn keep_unbeaten(points: &mut Vec<Point>) {
+/// Keeps the Pareto front: the choices that no other beats in both memory and time.
+fn keep_unbeaten(points: &mut Vec<ParetoPoint>) {
     points.sort_by(|a, b| a.bytes.cmp(&b.bytes).then(b.gain_s.total_cmp(&a.gain_s)));
-    let mut best = f64::NEG_INFINITY;
-    points.retain(|point| {
+    let mut kept: usize = 0;
+    for index in 0..points.len() {
+        let point = points[index];
+        let best = kept.checked_sub(1).map_or(f64::NEG_INFINITY, |last| points[last].gain_s);
         // Equal blocks in another order differ by rounding alone.
-        let is_better = point.gain_s - 1e-4 * point.gain_s.abs() > best;
-        best = if is_better { point.gain_s } else { best };
-        is_better
-    });
+        if point.gain_s - 1e-4 * point.gain_s.abs() > best {
+            points[kept] = point;
+            kept += 1;
+        }
+    }
+    points.truncate(kept);
     if points.len() > MOST_POINTS {
         thin_out(points);
     }
 }
 
 /// Drops every other choice, unless it lies above the line between its neighbours. The best for any price of memory stay.
-fn thin_out(points: &mut Vec<Point>) {
-    let stands_out = |[before, own, after]: [Point; 3]| {
+fn thin_out(points: &mut Vec<ParetoPoint>) {
+    let stands_out = |[before, own, after]: [ParetoPoint; 3]| {
         let along = (own.bytes - before.bytes) as f64 / (after.bytes - before.bytes) as f64;
         own.gain_s - before.gain_s > 1.001 * along * (after.gain_s - before.gain_s)
     };
@@ -68,18 +75,18 @@ fn thin_out(points: &mut Vec<Point>) {
     *points = (0..points.len()).filter(stays).map(|index| points[index]).collect();
 }
 
-impl<'a> Choices<'a> {
+impl<'a> Knapsack<'a> {
     /// Each unbroken run of blocks on the device costs `visit_s`.
-    pub fn new(items: &'a [Item], visit_s: f64, budget_bytes: u64) -> Self {
+    pub fn new(items: &'a [KnapsackItem], visit_s: f64, budget_bytes: u64) -> Self {
         // By set of kinds, for a last block on the host, and for one on the device.
-        let [mut on_host, mut on_device] = [(); 2].map(|()| vec![Vec::<Point>::new(); 1 << KINDS]);
-        on_host[0].push(Point { bytes: 0, gain_s: 0.0, last: None });
+        let [mut on_host, mut on_device] = [(); 2].map(|()| vec![Vec::<ParetoPoint>::new(); 1 << KINDS]);
+        on_host[0].push(ParetoPoint { bytes: 0, gain_s: 0.0, last: None });
         let mut taken = Vec::new();
         for (index, item) in items.iter().enumerate() {
             let mut with_item = vec![Vec::new(); 1 << KINDS];
             for (kinds, (host, device)) in on_host.iter_mut().zip(&on_device).enumerate() {
                 let before = host.iter().map(|point| (point, visit_s)).chain(device.iter().map(|point| (point, 0.0)));
-                let grown = before.map(|(point, price)| Point {
+                let grown = before.map(|(point, price)| ParetoPoint {
                     bytes: point.bytes.saturating_add(item.bytes),
                     gain_s: point.gain_s + item.gain_s - price,
                     last: point.last,
@@ -98,7 +105,7 @@ impl<'a> Choices<'a> {
             host.extend(device);
             keep_unbeaten(host);
         }
-        Choices { items, visit_s, budget_bytes, fronts: on_host, taken }
+        Knapsack { items, visit_s, budget_bytes, fronts: on_host, taken }
     }
 
     /// The choices that have an equally large block in the place of one of `blocks`, with their gains.
@@ -115,7 +122,8 @@ impl<'a> Choices<'a> {
 
     /// The best choice that fits, if it gains anything. `excess` gives the bytes by which a choice really overruns.
     pub fn best(mut self, mut excess: impl FnMut(&[usize]) -> u64) -> Option<Vec<usize>> {
-        let (gain, mut near_misses) = (|front: &Vec<Point>| front.last().map_or(0.0, |point| point.gain_s), Vec::new());
+        let gain = |front: &Vec<ParetoPoint>| front.last().map_or(0.0, |point| point.gain_s);
+        let mut near_misses = Vec::new();
         let fitting = loop {
             let front = self.fronts.iter_mut().max_by(|a, b| gain(a).total_cmp(&gain(b)))?;
             let Some(point) = front.pop().filter(|point| point.gain_s > 0.0) else { break None };
@@ -127,7 +135,9 @@ impl<'a> Choices<'a> {
             }
             // The others of these kinds need about the same scratch.
             front.retain(|other| other.bytes.saturating_add(over) <= point.bytes);
-            near_misses.extend((over <= self.budget_bytes / NEAR_MISS).then_some((point.gain_s, blocks)));
+            if over <= self.budget_bytes / NEAR_MISS {
+                near_misses.push((point.gain_s, blocks));
+            }
         };
         let to_beat = fitting.as_ref().map_or(0.0, |(gain_s, _)| gain_s / NEARLY);
         let promising = near_misses.iter().rev().filter(|(gain_s, _)| *gain_s > to_beat);
@@ -146,11 +156,13 @@ mod tests {
     #[test]
     fn a_long_chain_takes_memory_in_proportion_and_loses_next_to_nothing() {
         let links = [100, 1000].map(|layers| {
-            let layer = |_| [Item { gain_s: 3.0, bytes: 70, kind: 0 }, Item { gain_s: 5.0, bytes: 1010, kind: 1 }];
-            let items: Vec<Item> = (0..layers).flat_map(layer).collect();
-            let choices = Choices::new(&items, 0.0, layers * 70 + layers / 4 * 1010);
-            let links = choices.taken.len();
-            let gain_s: f64 = choices.best(|_| 0).unwrap().into_iter().map(|block| items[block].gain_s).sum();
+            let layer = |_| {
+                [KnapsackItem { gain_s: 3.0, bytes: 70, kind: 0 }, KnapsackItem { gain_s: 5.0, bytes: 1010, kind: 1 }]
+            };
+            let items: Vec<KnapsackItem> = (0..layers).flat_map(layer).collect();
+            let knapsack = Knapsack::new(&items, 0.0, layers * 70 + layers / 4 * 1010);
+            let links = knapsack.taken.len();
+            let gain_s: f64 = knapsack.best(|_| 0).unwrap().into_iter().map(|block| items[block].gain_s).sum();
             assert!(gain_s >= 0.99 * 4.25 * layers as f64, "{gain_s} s of {layers} layers");
             links as f64 / items.len() as f64
         });

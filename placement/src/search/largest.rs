@@ -1,4 +1,4 @@
-//! Finds how much of something fits.
+//! Finds the largest count that fits a budget, by interpolation and then bisection.
 
 /// The largest count up to `most` whose `excess` is not positive, given that larger ones need more. Zero if there is none.
 ///

@@ -1,8 +1,8 @@
-//! From the patterns that users give to a tier for each node.
+//! Resolves the user's `GLOB=TIER` pins to a tier for each node.
 
 use std::ops::Range;
 
-use super::{Given, Search};
+use super::{FixedPlacement, PlacementSearch};
 use crate::{DeviceId, Disk, Hardware, Label, Limits, Node, NodeId, Op, Placement, PlanError, Program, TensorId, Tier};
 
 /// Where the user's pins send each node, if anywhere.
@@ -10,7 +10,7 @@ pub(super) fn of_nodes(
     program: &Program,
     hardware: &Hardware,
     limits: &Limits,
-    given: &Given,
+    fixed: &FixedPlacement,
 ) -> Result<Vec<Option<Label>>, PlanError> {
     let of_tensors = of_tensors(program, hardware, limits)?;
     let mut of_values = vec![None; program.values().len()];
@@ -18,7 +18,7 @@ pub(super) fn of_nodes(
     for (index, node) in program.nodes().iter().enumerate() {
         let runs = |pin: &Label| pin.tier.target().supports(program, node);
         let pin = match of_own_tensors(program, node, &of_tensors)? {
-            _ if !given.is_free(program, NodeId(index)) => None,
+            _ if !fixed.is_free(program, NodeId(index)) => None,
             // Pins to the NPU pass over norms, routers and the like, so that a whole layer can be named.
             Some(pin) if pin.tier == Tier::Npu && node.op.matrices().is_empty() => None,
             // Likewise, pins to a GPU pass over a table of n-grams, and the like.
@@ -31,7 +31,9 @@ pub(super) fn of_nodes(
             }
             None => None,
         };
-        node.outputs.iter().for_each(|output| of_values[output.0] = pin.map(runs_on));
+        for output in &node.outputs {
+            of_values[output.0] = pin.map(runs_on);
+        }
         pins.push(pin);
     }
     spread_over_caches(program, &mut pins)?;
@@ -42,7 +44,7 @@ fn is_always_on_host(node: &Node) -> bool {
     matches!(node.op, Op::NgramEmbed { .. } | Op::Standardize { .. })
 }
 
-/// The processor multiplies what is on disk.
+/// The tier that computes with what is pinned: the CPU multiplies what is on disk.
 fn runs_on(pin: Label) -> Label {
     if pin.tier == Tier::Disk { Tier::Cpu.into() } else { pin }
 }
@@ -53,7 +55,7 @@ fn meeting_both(a: Label, b: Label) -> Option<Label> {
     agree.then(|| a.max(b))
 }
 
-/// Refuses a pin that could have no effect.
+/// The pin of each tensor, if any. It refuses a pin that could have no effect.
 fn of_tensors(program: &Program, hardware: &Hardware, limits: &Limits) -> Result<Vec<Option<Label>>, PlanError> {
     let mut pins = vec![None; program.tensors().len()];
     for pin in &limits.pins {
@@ -75,13 +77,16 @@ fn of_tensors(program: &Program, hardware: &Hardware, limits: &Limits) -> Result
             Tier::Disk if !nodes.any(|node| names_any(Disk::takes(program, node))) => {
                 return Err(PlanError::NothingForDisk(pattern));
             }
-            _ => (0..pins.len()).filter(|&tensor| is_named[tensor]).for_each(|tensor| pins[tensor] = Some(device)),
+            _ => {}
+        }
+        for tensor in (0..pins.len()).filter(|&tensor| is_named[tensor]) {
+            pins[tensor] = Some(device);
         }
     }
     Ok(pins)
 }
 
-/// A node's tensors must agree on its device, and its matrices also on whether they are on disk.
+/// The pin that a node's tensors give it. They must agree on its device, and its matrices on whether they are on disk.
 fn of_own_tensors(program: &Program, node: &Node, pins: &[Option<Label>]) -> Result<Option<Label>, PlanError> {
     let agreed = |tensors: Vec<TensorId>, view: fn(Label) -> Label| {
         let mut pinned = tensors.into_iter().filter_map(|id| Some((&program[id].name, view(pins[id.0]?))));
@@ -117,7 +122,7 @@ fn spread_over_caches(program: &Program, pins: &mut [Option<Label>]) -> Result<(
     Ok(())
 }
 
-impl Search<'_> {
+impl PlacementSearch<'_> {
     /// Everything on the host, but for what is pinned. A pin to `gpu` means the card that has the node's layer.
     pub(super) fn pinned(&self, cards: &[DeviceId], spans: &[Range<usize>]) -> Placement {
         let mut placement = self.all_on_host(cards.len());
@@ -129,16 +134,20 @@ impl Search<'_> {
                     }
                     _ => self.hardware.find(runs_on(pin)).expect("pins name devices that exist"),
                 };
-                placement.on_disk.extend((pin.tier == Tier::Disk).then_some(id));
+                if pin.tier == Tier::Disk {
+                    placement.on_disk.insert(id);
+                }
             }
             // The sums of a group whose weights are all on one card go there too.
             let (weighted, others): (Vec<NodeId>, Vec<NodeId>) =
                 group.nodes.iter().partition(|&&id| !self.program[id].op.tensors().is_empty());
             let Some(home) = weighted.first().map(|id| placement.homes[id.0]) else { continue };
             if cards.contains(&home) && weighted.iter().all(|id| placement.homes[id.0] == home) {
-                let follow =
-                    others.into_iter().filter(|&id| self.program[id].caches.is_empty() && self.may_move(id, home));
-                follow.for_each(|id| placement.homes[id.0] = home);
+                for id in others {
+                    if self.program[id].caches.is_empty() && self.may_move(id, home) {
+                        placement.homes[id.0] = home;
+                    }
+                }
             }
         }
         placement

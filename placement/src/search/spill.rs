@@ -1,30 +1,29 @@
-//! Makes the host's part fit: first its lookup tables go to disk, then its routed experts, then as few dense layers as
-//! it takes.
+//! Spills weights to disk until the host fits: embedding tables, then routed experts, then dense layers.
 
 use std::cmp::Reverse;
 
-use super::{Found, Search, largest::largest};
+use super::{PlacementSearch, SearchResult, largest::largest};
 use crate::{DeviceId, Disk, NodeId, Op, Placement, Plan, PlanError, Residence};
 
-impl Search<'_> {
+impl PlacementSearch<'_> {
     /// The plan of a placement, with whatever the host has no room for on disk.
-    pub(super) fn fit(&self, placement: Placement) -> Result<Found, PlanError> {
-        let Found { placement, plan } = self.spill_tables(placement);
+    pub(super) fn fit(&self, placement: Placement) -> Result<SearchResult, PlanError> {
+        let SearchResult { placement, plan } = self.spill_tables(placement);
         let shortfall = plan.excess(DeviceId::HOST);
         if shortfall <= 0.0 && !plan.disk.has_blocks() {
-            return Found { placement, plan }.finish();
+            return SearchResult { placement, plan }.finish();
         }
         let scratch = |plan: &Plan| plan.footprint(DeviceId::HOST).scratch_bytes;
         let most_scratch = scratch(&plan) + plan.allowance_bytes(DeviceId::HOST) / 32;
         let spilled = self.spill(placement.clone(), plan);
         // Slots are whole sectors, so a tiny model can grow on disk.
         if spilled.plan.excess(DeviceId::HOST) > shortfall.max(0.0) {
-            return Found { plan: self.draft(&placement), placement }.finish();
+            return SearchResult { plan: self.unchecked_plan(&placement), placement }.finish();
         }
         // An NPU's shares were made for the usual length.
         if spilled.plan.disk.has_blocks() && spilled.plan.npu_device().is_none() {
-            for longer in self.longer_batches(&placement, Search::LONG_BATCH_ROWS) {
-                let plan = self.draft(&longer);
+            for longer in self.longer_batches(&placement, PlacementSearch::LONG_BATCH_ROWS) {
+                let plan = self.unchecked_plan(&longer);
                 if scratch(&plan) <= most_scratch
                     && let Ok(found) = self.spill(longer, plan).finish()
                 {
@@ -36,8 +35,8 @@ impl Search<'_> {
     }
 
     /// Leaves tables on disk, the largest first, until the host fits. A token reads so little of one that this is cheap.
-    pub(super) fn spill_tables(&self, mut placement: Placement) -> Found {
-        let (program, mut plan) = (self.program, self.draft(&placement));
+    pub(super) fn spill_tables(&self, mut placement: Placement) -> SearchResult {
+        let (program, mut plan) = (self.program, self.unchecked_plan(&placement));
         let lookups = (0..program.nodes().len()).map(NodeId).filter_map(|id| Some((id, program[id].op.lookup()?)));
         let mut lookups: Vec<_> = lookups.collect();
         lookups.sort_by_key(|(_, lookup)| (Reverse(program[lookup.table].bytes()), lookup.table));
@@ -52,12 +51,14 @@ impl Search<'_> {
                 plan.disk = Disk::of(&plan, &placement.on_disk);
                 // A batch may have more rows than a tiny table.
                 if plan.excess(DeviceId::HOST) >= excess {
-                    readers.for_each(|id| _ = placement.on_disk.remove(&id));
+                    for id in readers {
+                        placement.on_disk.remove(&id);
+                    }
                     plan.disk = Disk::of(&plan, &placement.on_disk);
                 }
             }
         }
-        Found { placement, plan }
+        SearchResult { placement, plan }
     }
 
     fn may_spill(&self, placement: &Placement, id: NodeId) -> bool {
@@ -66,9 +67,9 @@ impl Search<'_> {
         is_unpinned && !is_partly_held && !Disk::takes(self.program, &self.program[id]).is_empty()
     }
 
-    fn spill(&self, mut placement: Placement, mut plan: Plan) -> Found {
+    fn spill(&self, mut placement: Placement, mut plan: Plan) -> SearchResult {
         if plan.room_beside_disk() >= 0.0 {
-            return Found { placement, plan };
+            return SearchResult { placement, plan };
         }
         let program = self.program;
         let is_free = |&id: &NodeId| program[id].op.lookup().is_none() && self.may_spill(&placement, id);
@@ -87,17 +88,18 @@ impl Search<'_> {
             plan.disk = Disk::of(&plan, &placement.on_disk);
             -plan.room_beside_disk()
         };
-        if keep_layers(layers.len()) > 0.0 {
+        let excess_with_all = keep_layers(layers.len());
+        if excess_with_all > 0.0 {
             // Memory grows evenly with the layers that stay, so this takes a few tries for any number of them.
             let staying = largest(layers.len().saturating_sub(1), &mut keep_layers);
             keep_layers(staying);
         }
-        Found { placement, plan }
+        SearchResult { placement, plan }
     }
 }
 
-impl Found {
-    fn finish(self) -> Result<Found, PlanError> {
-        Ok(Found { plan: self.plan.finish()?, ..self })
+impl SearchResult {
+    fn finish(self) -> Result<SearchResult, PlanError> {
+        Ok(SearchResult { plan: self.plan.finish()?, ..self })
     }
 }

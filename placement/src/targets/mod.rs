@@ -7,7 +7,7 @@ mod wire;
 
 use crate::{DeviceId, Load, Node, NodeId, Plan, PlanError, Program, Residence, Tier};
 
-/// A kind of device.
+/// What the planner knows of a kind of device: the nodes that it supports, their memory and their time.
 pub(crate) trait Target {
     /// Says why it cannot run `node`, if so.
     fn supports(&self, program: &Program, node: &Node) -> Result<(), PlanError>;
@@ -37,15 +37,15 @@ pub(crate) trait Target {
 impl Tier {
     pub(crate) fn target(self) -> &'static dyn Target {
         match self {
-            Tier::Cpu | Tier::Disk => &cpu::Cpu,
-            Tier::Gpu => &gpu::Gpu,
-            Tier::Npu => &npu::Npu,
-            Tier::Wire => &wire::Wire,
+            Tier::Cpu | Tier::Disk => &cpu::CpuTarget,
+            Tier::Gpu => &gpu::GpuTarget,
+            Tier::Npu => &npu::NpuTarget,
+            Tier::Wire => &wire::WireTarget,
         }
     }
 }
 
-/// Bytes of one device's memory, by use.
+/// The bytes that a plan takes of one device's memory, by use.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Footprint {
     /// Tensors that live there.

@@ -1,11 +1,14 @@
-//! The way to other ranks. Their own plans account for the memory and the time of the nodes that are placed on it.
+//! The network to other ranks as a target of the planner.
+//!
+//! Those ranks' own plans account for the memory and the time of its nodes.
 
 use super::Target;
 use crate::{DeviceId, Footprint, Load, Node, NodeId, Plan, PlanError, Program, Residence};
 
-pub(super) struct Wire;
+/// The [`Target`] that stands for all other ranks.
+pub(super) struct WireTarget;
 
-impl Target for Wire {
+impl Target for WireTarget {
     fn supports(&self, _: &Program, _: &Node) -> Result<(), PlanError> {
         Ok(())
     }

@@ -6,14 +6,14 @@ use std::collections::BTreeMap;
 
 use offload_kernels::Phase;
 
-use crate::{Lookup, NodeId, Op, Program, TensorId, cost::served_share};
+use crate::{Lookup, NodeId, Op, Program, TensorId, cost::hit_rate};
 
-/// The host's weights that are read when they are needed.
+/// The weights that stay on disk, and the slots of RAM that they are read into when needed.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Disk {
     /// Slots of one size each.
     pub pools: Vec<SlotPool>,
-    /// What passes through them.
+    /// The experts and dense layers that are read into them.
     pub blocks: Vec<DiskBlock>,
     /// The block of each node that has one.
     pub block_of: BTreeMap<NodeId, usize>,
@@ -21,7 +21,7 @@ pub struct Disk {
     pub tables: Vec<DiskTable>,
 }
 
-/// A lookup whose table is on disk.
+/// An embedding table on disk, whose rows are read as tokens need them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct DiskTable {
     /// Its node.
@@ -42,7 +42,7 @@ impl DiskTable {
     }
 }
 
-/// Equal slots of RAM, each for one expert or one layer.
+/// Equally large slots of RAM, each of which caches one expert or one layer from disk.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct SlotPool {
     /// The size of a slot.
@@ -57,7 +57,7 @@ pub struct SlotPool {
     pub used: usize,
 }
 
-/// The routed experts of one node, or the matrices of one dense layer.
+/// Weights on disk that share a slot layout: the routed experts of one node, or the matrices of one dense layer.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct DiskBlock {
     /// The nodes that read it, in order.
@@ -70,7 +70,7 @@ pub struct DiskBlock {
     pub lookahead: Option<Lookahead>,
 }
 
-/// Applies the next block's router early, to this block's input.
+/// What it takes to predict the next layer's experts for prefetching: its router, applied to this layer's input.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Lookahead {
     /// The next block's [`Op::Route`].
@@ -83,7 +83,7 @@ pub struct Lookahead {
 
 impl Lookahead {
     pub(crate) fn between(program: &Program, experts: NodeId, next: NodeId) -> Option<Lookahead> {
-        let norm_of = |reader: NodeId| match program[program.maker(reader, 0)?].op {
+        let norm_of = |reader: NodeId| match program[program.producer(reader, 0)?].op {
             Op::Norm(norm) => Some(norm.weight),
             _ => None,
         };
@@ -91,7 +91,7 @@ impl Lookahead {
         let norms = [norm_of(experts)?, norm_of(route)?];
         let table = match program[route].inputs.len() {
             1 => None,
-            _ => match program[program.maker(route, 1)?].op {
+            _ => match program[program.producer(route, 1)?].op {
                 Op::Embed { table, .. } => Some(table),
                 _ => return None,
             },
@@ -146,8 +146,8 @@ impl Disk {
     }
 
     /// For a node of one of the blocks, the share of its reads that is expected to go to disk. A share of the KV cache
-    /// is `unused`, and a GPU has room for the share `above` of the node's experts.
-    pub(crate) fn missed_share(&self, program: &Program, node: NodeId, phase: Phase, [unused, above]: [f64; 2]) -> f64 {
+    /// is `unused`, and a GPU has room for the share `on_gpu` of the node's experts.
+    pub(crate) fn missed_share(&self, program: &Program, node: NodeId, phase: Phase, unused: f64, on_gpu: f64) -> f64 {
         let block = &self.blocks[self.block_of[&node]];
         let room = self.pools[block.pool].room(unused);
         if !block.is_routed(program) {
@@ -155,7 +155,7 @@ impl Disk {
             return if room < 1.0 { 1.0 } else { 0.0 };
         }
         // The GPU has the most used experts, so RAM holds the next most.
-        (1.0 - served_share(phase, above + room)) / (1.0 - served_share(phase, above))
+        (1.0 - hit_rate(phase, on_gpu + room)) / (1.0 - hit_rate(phase, on_gpu))
     }
 }
 

@@ -74,14 +74,19 @@ impl Disk {
     fn add_layers(&mut self, program: &Program, nodes: &[NodeId]) {
         let mut pool = SlotPool { slot_bytes: 0, slots: 0, borrowed_slots: 0, items: 0, used: 1 };
         for layer in nodes.chunk_by(|&a, &b| program[a].unit.layer == program[b].unit.layer) {
-            let mut seen = BTreeSet::new();
-            let mut tensors: Vec<TensorId> = layer.iter().flat_map(|&id| program[id].op.matrices()).collect();
-            tensors.retain(|&tensor| seen.insert(tensor));
+            let mut tensors = Vec::new();
+            for tensor in layer.iter().flat_map(|&id| program[id].op.matrices()) {
+                if !tensors.contains(&tensor) {
+                    tensors.push(tensor);
+                }
+            }
             pool.slot_bytes = pool.slot_bytes.max(slot_bytes(program, &tensors));
             pool.items += 1;
             self.add_block(DiskBlock { nodes: layer.to_vec(), tensors, pool: self.pools.len(), lookahead: None });
         }
-        self.pools.extend((pool.items > 0).then_some(SlotPool { slots: pool.items.min(LAYER_SLOTS), ..pool }));
+        if pool.items > 0 {
+            self.pools.push(SlotPool { slots: pool.items.min(LAYER_SLOTS), ..pool });
+        }
     }
 }
 
@@ -115,17 +120,17 @@ impl Plan {
         let spare = self.room_beside_disk() as u64;
 
         let pools = &mut self.disk.pools[..count];
-        for (index, more) in deal(spare, pools).into_iter().enumerate() {
+        for (index, more) in divide_among(spare, pools).into_iter().enumerate() {
             pools[index].slots += more;
         }
-        for (index, more) in deal(lent, pools).into_iter().enumerate() {
+        for (index, more) in divide_among(lent, pools).into_iter().enumerate() {
             pools[index].borrowed_slots = more;
         }
     }
 }
 
-/// The slots that each pool gets out of `bytes`.
-fn deal(bytes: u64, pools: &[SlotPool]) -> Vec<usize> {
+/// Divides `bytes` among the pools in proportion to what they lack. Returns the slots that each gets.
+fn divide_among(bytes: u64, pools: &[SlotPool]) -> Vec<usize> {
     let lacking = |pool: &SlotPool| (pool.items - pool.slots) as u128;
     let all: u128 = pools.iter().map(|pool| lacking(pool) * pool.slot_bytes as u128).sum();
     pools.iter().map(|pool| (lacking(pool) * all.min(bytes.into()) / all.max(1)) as usize).collect()

@@ -1,4 +1,4 @@
-//! The processor, which runs every node, and the disk beneath it.
+//! The CPU as a target of the planner, with the disk beneath it. It runs every node.
 
 mod disk;
 mod disk_layout;
@@ -10,9 +10,10 @@ pub use workspace::CpuWorkspace;
 use super::Target;
 use crate::{DeviceId, Footprint, GraphId, Node, Plan, PlanError, Port, Program, Residence, Tier};
 
-pub(super) struct Cpu;
+/// The [`Target`] of the host's CPU.
+pub(super) struct CpuTarget;
 
-impl Target for Cpu {
+impl Target for CpuTarget {
     fn supports(&self, _: &Program, _: &Node) -> Result<(), PlanError> {
         Ok(())
     }

@@ -1,4 +1,4 @@
-//! The working space that the CPU's operations share.
+//! Sizes the scratch buffers that the CPU's operations share.
 
 use offload_kernels::{
     Attention, Latent, Rope, Sparse,
@@ -7,7 +7,7 @@ use offload_kernels::{
 
 use crate::{DeviceId, Gated, Op, Plan, TensorId};
 
-/// The size of each buffer: the most that any one of a device's nodes needs.
+/// The size of each of the CPU's scratch buffers: the most that any one node needs.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct CpuWorkspace {
     /// A node's input, encoded for its weights.

@@ -1,16 +1,16 @@
-//! Experts that stay on the host while a GPU caches some of them, and streams more for a prompt.
+//! Sizes a GPU's cache of the experts that live on the host.
 
 use std::collections::BTreeMap;
 
 use offload_kernels::{PAGE_TOKENS, Phase};
 
-use super::pool::Tenant;
+use super::pool::PoolUser;
 use crate::{DeviceId, Gated, Load, Op, Placement, Plan, Pool, Program, Residence, TensorId, gpu_regions};
 
 /// Locked pages cannot make way for other programs, so they may take no more than this share of RAM's budget.
 const MOST_LOCKED: f64 = 0.75;
 
-/// What a GPU keeps for experts that it does not hold whole.
+/// The size of a GPU's expert cache, and of the ring buffers through which prefill streams the other experts.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct ExpertCache {
     /// The slots that each block adds to the cache for good, by its gate tensor. Any block's experts may fill them.
@@ -55,32 +55,35 @@ impl ExpertCache {
     }
 }
 
-/// About the bytes that a cache can borrow, in whole slots. A search times too many plans to lay out each one's pool.
+/// An estimate of the bytes that an expert cache can borrow from KV pages and scratch, in whole slots. A search times
+/// too many plans to lay out each one's pool.
 #[derive(Clone, Copy, Debug, Default)]
-pub(crate) struct Loans {
+pub(crate) struct BorrowableBytes {
     /// From each [`Pool`] of KV pages.
     pages: [f64; 2],
     scratch: f64,
 }
 
-impl Loans {
-    fn of(plan: &Plan, gpu: DeviceId) -> Loans {
-        let (mut loans, slot_bytes) = (Loans::default(), plan.expert_cache(gpu).slot_bytes);
+impl BorrowableBytes {
+    fn of(plan: &Plan, gpu: DeviceId) -> BorrowableBytes {
+        let (mut borrowable, slot_bytes) = (BorrowableBytes::default(), plan.expert_cache(gpu).slot_bytes);
         let in_slots = |bytes: usize| (bytes / slot_bytes * slot_bytes) as f64;
         for (region, bytes) in gpu_regions(plan, gpu) {
-            match Tenant::of(plan, region) {
-                Some(Tenant::Pages(pool)) => loans.pages[pool as usize] += in_slots(bytes - bytes / plan.pages(pool)),
-                Some(Tenant::Scratch) => loans.scratch += in_slots(bytes),
-                Some(Tenant::Ring(_)) | None => {}
+            match PoolUser::of(plan, region) {
+                Some(PoolUser::Pages(pool)) => {
+                    borrowable.pages[pool as usize] += in_slots(bytes - bytes / plan.pages(pool))
+                }
+                Some(PoolUser::Scratch) => borrowable.scratch += in_slots(bytes),
+                Some(PoolUser::Ring(_)) | None => {}
             }
         }
-        loans
+        borrowable
     }
 }
 
 impl Plan {
     /// The GPU that caches some of a block's experts.
-    pub fn cache_of(&self, gated: Gated) -> Option<DeviceId> {
+    pub(crate) fn cache_of(&self, gated: Gated) -> Option<DeviceId> {
         self.devices().find(|&device| self.expert_cache(device).slots_of(gated).is_some())
     }
 
@@ -100,13 +103,13 @@ impl Plan {
         let cache = self.expert_cache(gpu);
         let mut bytes = cache.own_bytes as f64;
         if cache.borrows {
-            let loans = self.loans[gpu.0].get_or_init(|| Loans::of(self, gpu));
+            let borrowable = self.borrowable[gpu.0].get_or_init(|| BorrowableBytes::of(self, gpu));
             for pool in [Pool::Context, Pool::Window] {
                 let used = load.position / (self.pages(pool).max(1) * PAGE_TOKENS) as f64;
-                bytes += loans.pages[pool as usize] * (1.0 - used).max(0.0);
+                bytes += borrowable.pages[pool as usize] * (1.0 - used).max(0.0);
             }
             let used = load.rows.next_power_of_two() as f64 / self.limits.batch_rows as f64;
-            bytes += loans.scratch * (1.0 - used).max(0.0);
+            bytes += borrowable.scratch * (1.0 - used).max(0.0);
             if load.phase == Phase::Decode || cache.ring_slots == 0 {
                 bytes += (self.schedule.batches_in_flight * cache.ring_bytes) as f64;
             }

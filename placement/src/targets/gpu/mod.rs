@@ -1,4 +1,4 @@
-//! A graphics card, through either API.
+//! A GPU as a target of the planner, for CUDA and wgpu alike.
 
 mod expert_cache;
 mod pool;
@@ -7,7 +7,7 @@ mod shortlist;
 mod staging;
 mod streaming;
 
-pub(crate) use expert_cache::Loans;
+pub(crate) use expert_cache::BorrowableBytes;
 pub use expert_cache::{ExpertCache, slot_bytes};
 use offload_kernels::gpu::MAX_EXPERTS;
 pub use pool::{CachePool, CacheSlot, Demand, Span, Workspace};
@@ -18,9 +18,10 @@ pub use streaming::{Backlog, Corrections, ExpertTimes};
 use super::Target;
 use crate::{DeviceId, Footprint, Node, Op, Plan, PlanError, Program, Residence, Tier};
 
-pub(super) struct Gpu;
+/// The [`Target`] of a GPU.
+pub(super) struct GpuTarget;
 
-/// An operation that is not listed runs on the CPU alone.
+/// Whether GPUs implement an operation. Any other runs on the CPU alone.
 fn has_kernels(op: &Op) -> bool {
     use Op::*;
     matches!(op, Embed { .. } | Norm(_) | Add { .. } | Split { .. } | Gate | SoftplusGate | KeepWanted)
@@ -33,7 +34,7 @@ fn has_kernels(op: &Op) -> bool {
         || matches!(op, Attention { .. } | LatentAttention { .. } | DeltaAttention { .. })
 }
 
-impl Target for Gpu {
+impl Target for GpuTarget {
     fn supports(&self, program: &Program, node: &Node) -> Result<(), PlanError> {
         if !has_kernels(&node.op) {
             return Err(PlanError::NoKernel(Tier::Gpu));

@@ -1,7 +1,7 @@
-//! The memory that a GPU's expert cache shares with KV pages, scratch and the rings of streamed experts.
+//! Lays out the VRAM that a GPU's expert cache shares with KV pages, scratch and the ring buffers of streamed experts.
 //!
-//! Each of those tenants has a fixed place of its full size, and uses it from the start. Slots lie over the rest, and
-//! hold experts until the tenant reaches them. So nothing moves, and recorded commands stay valid.
+//! Each of those users has a fixed place of its full size, and uses it from the start. Slots lie over the rest, and
+//! hold experts until the user reaches them. So nothing moves, and recorded commands stay valid.
 
 use std::{cmp::Reverse, collections::BTreeMap};
 
@@ -10,32 +10,32 @@ use crate::{Arena, DeviceId, Limits, Plan, Pool, Region, gpu_regions, schedule::
 /// The rows of the smallest [`Workspace`].
 const LEAST_ROWS: usize = 8;
 
-/// What decides how much of a region is in use.
+/// A user of the pool whose need varies, and whose unused memory the expert cache borrows.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Tenant {
+pub(super) enum PoolUser {
     Pages(Pool),
     Scratch,
-    /// That of one frame.
+    /// The ring buffer of one batch in flight.
     Ring(usize),
 }
 
-impl Tenant {
+impl PoolUser {
     /// `None` for a region that lies outside the pool, or is the cache's own.
-    pub fn of(plan: &Plan, region: Region) -> Option<Tenant> {
+    pub fn of(plan: &Plan, region: Region) -> Option<PoolUser> {
         use Region::{Arena, Groups, Hidden, HiddenQuantized, Keys, Parts, Quantized, Ring, Rotated, Values};
         match region {
-            Keys(cache) | Values(cache) => Some(Tenant::Pages(Pool::of(plan.program[cache].window()))),
-            Arena(_) | Quantized | Rotated | Hidden | HiddenQuantized | Parts | Groups => Some(Tenant::Scratch),
-            Ring(frame) => Some(Tenant::Ring(frame)),
+            Keys(cache) | Values(cache) => Some(PoolUser::Pages(Pool::of(plan.program[cache].window()))),
+            Arena(_) | Quantized | Rotated | Hidden | HiddenQuantized | Parts | Groups => Some(PoolUser::Scratch),
+            Ring(frame) => Some(PoolUser::Ring(frame)),
             _ => None,
         }
     }
 }
 
-/// How much of the pool its tenants use.
+/// How much of the pool the KV cache, the scratch and the ring buffers use at one time.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Demand {
-    /// For each [`Pool`], the number from which on no page is held.
+    /// For each [`Pool`], one more than the highest page in use.
     pub pages: [usize; 2],
     /// The rows of the longest batch.
     pub rows: usize,
@@ -44,10 +44,10 @@ pub struct Demand {
 }
 
 impl Demand {
-    /// That of the first generated token.
+    /// The demand of the first generated token.
     pub const LEAST: Demand = Demand { pages: [1; 2], rows: 1, rings: 0 };
 
-    /// That of a generated token when every page is held.
+    /// The demand of a generated token when every page is in use.
     pub fn of_full_context(plan: &Plan) -> Demand {
         Demand { pages: [Pool::Context, Pool::Window].map(|pool| plan.pages(pool)), ..Demand::LEAST }
     }
@@ -61,16 +61,16 @@ impl Demand {
         }
     }
 
-    fn on(&self, tenant: Tenant) -> usize {
-        match tenant {
-            Tenant::Pages(pool) => self.pages[pool as usize],
-            Tenant::Scratch => self.rows,
-            Tenant::Ring(frame) => usize::from(frame < self.rings),
+    fn on(&self, user: PoolUser) -> usize {
+        match user {
+            PoolUser::Pages(pool) => self.pages[pool as usize],
+            PoolUser::Scratch => self.rows,
+            PoolUser::Ring(frame) => usize::from(frame < self.rings),
         }
     }
 }
 
-/// A part of one of the pool's buffers.
+/// A byte range in one of the pool's buffers.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Span {
     /// An index into [`CachePool::banks`].
@@ -81,28 +81,28 @@ pub struct Span {
     pub bytes: usize,
 }
 
-/// Room for one expert of at most its size.
+/// One slot of the expert cache, with room for one expert.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct CacheSlot {
     /// Where it is.
     pub span: Span,
-    /// The tenant whose room it lies in, and the greatest demand on that tenant which stops short of it.
-    lender: Option<(Tenant, usize)>,
+    /// The user whose memory it borrows, and the greatest demand of that user which leaves it free.
+    lender: Option<(PoolUser, usize)>,
 }
 
 impl CacheSlot {
     /// Whether every long prompt takes it.
     pub fn is_for_prompts(&self) -> bool {
-        matches!(self.lender, Some((Tenant::Scratch | Tenant::Ring(_), _)))
+        matches!(self.lender, Some((PoolUser::Scratch | PoolUser::Ring(_), _)))
     }
 
-    /// Whether the cache has it.
+    /// Whether the cache may use it under this demand.
     pub fn is_left_by(&self, demand: &Demand) -> bool {
-        self.lender.is_none_or(|(tenant, most)| demand.on(tenant) <= most)
+        self.lender.is_none_or(|(user, most)| demand.on(user) <= most)
     }
 }
 
-/// The scratch of batches of up to so many rows.
+/// The layout of a GPU's scratch for batches of up to a number of rows.
 #[derive(Clone, Debug)]
 pub struct Workspace {
     /// How many.
@@ -113,7 +113,7 @@ pub struct Workspace {
     pub sizes: BTreeMap<Region, usize>,
 }
 
-/// The layout of the pool.
+/// The layout of the VRAM that the expert cache shares with KV pages, scratch and ring buffers.
 #[derive(Clone, Debug)]
 pub struct CachePool {
     /// The size of each buffer. There are several only if one may not be so large.
@@ -127,9 +127,9 @@ pub struct CachePool {
     pub workspaces: Vec<Workspace>,
 }
 
-/// The experts of one size in one bank.
+/// The number of experts of one size in one bank, and of the slots for them.
 #[derive(Clone, Copy, Default)]
-struct Class {
+struct SizeClass {
     experts: usize,
     slots: usize,
 }
@@ -142,14 +142,14 @@ impl CachePool {
             return None;
         }
         let mut sizes = gpu_regions(plan, gpu);
-        sizes.retain(|&region, _| matches!(region, Region::Slots(_)) || Tenant::of(plan, region).is_some());
+        sizes.retain(|&region, _| matches!(region, Region::Slots(_)) || PoolUser::of(plan, region).is_some());
         let least_banks = sizes.values().sum::<usize>().div_ceil(limit_bytes).min(sizes.len());
         let mut packings = (least_banks..=sizes.len()).map(|banks| pack(&sizes, banks));
         let (banks, regions) = packings
             .find(|(banks, _)| banks.len() == sizes.len() || banks.iter().all(|&bytes| bytes <= limit_bytes))?;
         let mut pool = CachePool { banks, regions, slots: Vec::new(), workspaces: workspaces(plan, gpu) };
 
-        let mut classes = vec![BTreeMap::<usize, Class>::new(); pool.banks.len()];
+        let mut classes = vec![BTreeMap::<usize, SizeClass>::new(); pool.banks.len()];
         for gated in plan.cached_blocks(gpu) {
             let (own, bytes) = (pool.regions[&Region::Slots(gated.gate)], slot_bytes(&plan.program, gated));
             let spans = (0..own.bytes / bytes).map(|slot| Span { offset: own.offset + slot * bytes, bytes, ..own });
@@ -169,15 +169,15 @@ impl CachePool {
         self.slots.iter().filter(|slot| slot.is_left_by(demand)).count()
     }
 
-    /// Lays slots over each tenant from its end, such that every size of expert has about the same share of room.
-    fn add_borrowed_slots(&mut self, plan: &Plan, classes: &mut [BTreeMap<usize, Class>]) {
+    /// Lays slots over each user's memory from its end, such that every size of expert has about the same share of room.
+    fn add_borrowed_slots(&mut self, plan: &Plan, classes: &mut [BTreeMap<usize, SizeClass>]) {
         let mut offered = Vec::new();
         for (&region, &whole) in &self.regions {
-            let Some(tenant) = Tenant::of(plan, region) else { continue };
+            let Some(user) = PoolUser::of(plan, region) else { continue };
             let (classes, mut end) = (&mut classes[whole.bank], whole.bytes);
             let slot_before = |end: usize, bytes: usize| {
                 let start = end.checked_sub(bytes)?;
-                let lender = Some((tenant, self.demand_within(plan, (region, tenant), start)));
+                let lender = Some((user, self.demand_within(plan, (region, user), start)));
                 let slot = CacheSlot { span: Span { offset: whole.offset + start, bytes, ..whole }, lender };
                 slot.is_left_by(&Demand::LEAST).then_some(slot)
             };
@@ -192,32 +192,33 @@ impl CachePool {
         }
         // Every long prompt takes the scratch and the rings, but few contexts reach the last pages.
         offered.sort_by_key(|slot| match slot.lender {
-            Some((Tenant::Pages(_), pages)) => Reverse(pages),
+            Some((PoolUser::Pages(_), pages)) => Reverse(pages),
             _ => Reverse(0),
         });
         self.slots.extend(offered);
     }
 
-    /// The greatest demand on a tenant that uses no more than `bytes` of its region.
-    fn demand_within(&self, plan: &Plan, (region, tenant): (Region, Tenant), bytes: usize) -> usize {
-        match tenant {
-            Tenant::Pages(pool) => bytes / self.regions[&region].bytes.div_ceil(plan.pages(pool)),
-            Tenant::Scratch => {
+    /// The greatest demand of a user that uses no more than `bytes` of its region.
+    fn demand_within(&self, plan: &Plan, (region, user): (Region, PoolUser), bytes: usize) -> usize {
+        match user {
+            PoolUser::Pages(pool) => bytes / self.regions[&region].bytes.div_ceil(plan.pages(pool)),
+            PoolUser::Scratch => {
                 let within = self.workspaces.iter().take_while(|workspace| workspace.sizes[&region] <= bytes);
                 within.last().map_or(0, |workspace| workspace.rows)
             }
-            Tenant::Ring(_) => 0,
+            PoolUser::Ring(_) => 0,
         }
     }
 }
 
-/// Deals the blocks to the banks in turn, which gives each bank layers of every depth. The tenants even them out.
+/// Assigns the blocks to the banks in turn, which gives each bank layers of every depth. The other regions even them
+/// out.
 fn pack(sizes: &BTreeMap<Region, usize>, count: usize) -> (Vec<usize>, BTreeMap<Region, Span>) {
-    let (blocks, mut tenants): (Vec<_>, Vec<_>) =
+    let (blocks, mut users): (Vec<_>, Vec<_>) =
         sizes.iter().partition(|(region, _)| matches!(region, Region::Slots(_)));
-    tenants.sort_by_key(|&(_, &bytes)| Reverse(bytes));
+    users.sort_by_key(|&(_, &bytes)| Reverse(bytes));
     let (mut banks, mut regions) = (vec![0; count], BTreeMap::new());
-    for (index, (&region, &bytes)) in blocks.iter().copied().chain(tenants).enumerate() {
+    for (index, (&region, &bytes)) in blocks.iter().copied().chain(users).enumerate() {
         let emptiest = (0..count).min_by_key(|&bank| banks[bank]).unwrap_or(0);
         let bank = if index < blocks.len() { index % count } else { emptiest };
         regions.insert(region, Span { bank, offset: banks[bank], bytes });
@@ -234,7 +235,7 @@ fn workspaces(plan: &Plan, gpu: DeviceId) -> Vec<Workspace> {
         let arena = lay_out(&plan.program, &plan.schedule.segments, gpu, &shorter.limits);
         shorter.schedule.arenas[gpu.0] = arena.clone();
         let mut sizes = gpu_regions(&shorter, gpu);
-        sizes.retain(|&region, _| Tenant::of(plan, region) == Some(Tenant::Scratch));
+        sizes.retain(|&region, _| PoolUser::of(plan, region) == Some(PoolUser::Scratch));
         Workspace { rows, arena, sizes }
     };
     let full = workspace(plan.limits.batch_rows);

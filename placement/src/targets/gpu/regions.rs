@@ -1,4 +1,4 @@
-//! Everything that a plan keeps in a GPU's memory. The backend allocates this list and nothing else.
+//! Lists every allocation that a plan needs in a GPU's memory. The backend allocates this list and nothing else.
 
 use std::{collections::BTreeMap, ops::Range};
 
@@ -17,7 +17,7 @@ const PART_ROWS: usize = 128;
 /// The tables in [`Region::StreamTables`]: one for a claim, and one for each launch that may be unfinished.
 pub const STREAM_TABLES: usize = 4;
 
-/// One use of a GPU's memory. A number is the frame of a batch in flight, unless it says otherwise.
+/// One allocation in a GPU's memory. A number is the frame of a batch in flight, unless it says otherwise.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Region {
     /// One matrix, as stored. It may be cut into [`matrix_parts`].
@@ -113,7 +113,7 @@ pub fn table_stride(plan: &Plan) -> usize {
 
 /// The size of each region on `device`, a multiple of [`ALIGNMENT`].
 pub fn gpu_regions(plan: &Plan, device: DeviceId) -> BTreeMap<Region, usize> {
-    let mut regions = Regions { plan, device, table_stride: table_stride(plan), sizes: BTreeMap::new() };
+    let mut regions = RegionSizes { plan, device, table_stride: table_stride(plan), sizes: BTreeMap::new() };
     plan.nodes_on(device).for_each(|(_, node)| regions.add_node(node));
     for segment in plan.schedule.segments.iter().filter(|segment| segment.device == device) {
         if let Some(logits) = plan.shortlisted(segment) {
@@ -125,14 +125,15 @@ pub fn gpu_regions(plan: &Plan, device: DeviceId) -> BTreeMap<Region, usize> {
     regions.sizes
 }
 
-struct Regions<'a> {
+/// Collects the size of each region on one GPU: the most that any node needs.
+struct RegionSizes<'a> {
     plan: &'a Plan,
     device: DeviceId,
     table_stride: usize,
     sizes: BTreeMap<Region, usize>,
 }
 
-impl Regions<'_> {
+impl RegionSizes<'_> {
     fn need(&mut self, region: Region, bytes: usize) {
         if bytes > 0 {
             let size = self.sizes.entry(region).or_default();
@@ -193,6 +194,12 @@ impl Regions<'_> {
         self.need_per_frame(|frame| Region::PageTable(frame, pool), 4 * self.plan.limits.kv_pages());
     }
 
+    /// A recurrent state's slots, and the table by which a batch's rows find them.
+    fn need_states(&mut self, cache: CacheId, rows: usize) {
+        self.need(Region::States(cache), self.plan.cache_bytes(cache));
+        self.need_per_frame(Region::RunTable, rows * size_of::<Run>());
+    }
+
     fn need_angles(&mut self, rope: RopeId) {
         let bytes = 4 * self.plan.limits.batch_rows * self.plan.program[rope].width();
         self.need_per_frame(|frame| Region::Angles(frame, rope), bytes);
@@ -211,8 +218,7 @@ impl Regions<'_> {
             }
             Op::DilatedConvolution { weights, .. } => {
                 self.need_vectors([weights]);
-                self.need(Region::States(node.caches[0]), self.plan.cache_bytes(node.caches[0]));
-                self.need_per_frame(Region::RunTable, rows * size_of::<Run>());
+                self.need_states(node.caches[0], rows);
             }
             Op::ScaleByPosition(_) => self.need_per_frame(Region::RowTable, rows * size_of::<RowEntry>()),
             Op::Linear { ref projections, .. } => {
@@ -264,8 +270,7 @@ impl Regions<'_> {
             }
             Op::DeltaAttention { shape, .. } => {
                 self.need_vectors(node.op.tensors());
-                self.need(Region::States(node.caches[0]), self.plan.cache_bytes(node.caches[0]));
-                self.need_per_frame(Region::RunTable, rows * size_of::<Run>());
+                self.need_states(node.caches[0], rows);
                 self.need(Region::Hidden, delta_scratch_bytes(&shape, rows));
             }
             Op::Ffn(gated) => {

@@ -1,4 +1,4 @@
-//! Which logits a GPU can cut down to the likeliest before it sends them.
+//! Decides where a GPU sends back only its highest logits, instead of the whole vocabulary's.
 
 use offload_kernels::gpu::{Candidate, Shortlist};
 

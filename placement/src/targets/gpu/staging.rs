@@ -1,4 +1,6 @@
-//! The RAM through which values, tables and weights reach a GPU. It is pinned, and counts against the host's budget.
+//! Sizes the pinned staging buffers through which values, tables and weights reach a GPU.
+//!
+//! They count against the host's budget.
 
 use std::collections::BTreeMap;
 
@@ -9,7 +11,7 @@ pub const UPLOADER_BYTES: usize = 6 << 20;
 /// Enough to stage what the fastest bus carries, at the 3 to 4 GB/s of a server's core.
 pub const MAX_UPLOAD_THREADS: usize = 16;
 
-/// The staging of one batch in flight: its sizes, or whatever is made of them.
+/// The pinned staging buffers of one batch in flight. `T` is a buffer's size, or the buffer.
 #[derive(Clone, Debug)]
 pub struct Ports<T> {
     /// For the values that the GPU receives, by mailbox.

@@ -1,4 +1,4 @@
-//! Which of the experts that a cache lacks are worth a trip over the bus.
+//! Decides how many of the experts that a GPU's cache lacks are copied to it, and how many the CPU runs.
 
 use crate::{Device, DeviceId, Gated, Op, Plan};
 
@@ -7,7 +7,7 @@ const LEAST_GAIN: f64 = 0.05;
 /// RAM is taken to serve the cores and the bus together this much faster than the cores alone.
 const MEMORY_HEADROOM: f64 = 1.25;
 
-/// Measured over predicted times.
+/// Factors that correct the predicted times of experts: each is measured time over predicted time.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Corrections {
     /// Of the host's experts.
@@ -23,7 +23,7 @@ impl Corrections {
     pub const NONE: Corrections = Corrections { host: 1.0, bus: 1.0, card: 1.0 };
 }
 
-/// The seconds of work that the GPU's side has anyway.
+/// The seconds of work that a GPU and its bus already have, before any expert is streamed.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Backlog {
     /// Copies. A head start is negative.
@@ -32,7 +32,7 @@ pub struct Backlog {
     pub card_s: f64,
 }
 
-/// The seconds that one expert of a block takes on each side.
+/// The seconds that one expert takes on the CPU, on the bus and on the GPU.
 #[derive(Clone, Copy, Debug)]
 pub struct ExpertTimes {
     /// For the host to read it.
@@ -61,8 +61,8 @@ impl ExpertTimes {
     ///
     /// `missing` counts the rows of each expert that is chosen and not on the GPU, the busiest first.
     pub fn experts_to_stream(&self, missing: &[f64], Backlog { mut bus_s, mut card_s }: Backlog) -> usize {
-        let (mut host_s, memory_s) =
-            (self.host_seconds(missing, 0), missing.len() as f64 * self.read_s / MEMORY_HEADROOM);
+        let mut host_s = self.host_seconds(missing, 0);
+        let memory_s = missing.len() as f64 * self.read_s / MEMORY_HEADROOM;
         let (mut best, mut least) = (0, (1.0 - LEAST_GAIN) * host_s.max(bus_s).max(card_s));
         for (index, rows) in missing.iter().enumerate() {
             host_s += self.staging_s - self.read_s - rows * self.host_row_s;
@@ -79,10 +79,10 @@ impl ExpertTimes {
     /// The share of the missing experts that is streamed, if `choices` spread evenly over a block's `experts`, of which
     /// a share is `cached`. The bus starts `lead_s` before the routing is known.
     pub(crate) fn streamed_share(&self, experts: f64, choices: f64, cached: f64, lead_s: f64) -> f64 {
-        let woken = (((1.0 - cached) * experts.min(choices)) as usize).max(1);
-        let each = vec![(choices / experts).max(1.0); woken];
+        let active = (((1.0 - cached) * experts.min(choices)) as usize).max(1);
+        let each = vec![(choices / experts).max(1.0); active];
         let backlog = Backlog { bus_s: -lead_s, card_s: cached * choices * self.card_row_s };
-        self.experts_to_stream(&each, backlog) as f64 / woken as f64
+        self.experts_to_stream(&each, backlog) as f64 / active as f64
     }
 }
 

@@ -1,8 +1,8 @@
-//! How long the RK3588's NPU should take. The figures are published measurements of one board with pinned clocks.
+//! The cost model of the RK3588's NPU. The figures are published measurements of one board with pinned clocks.
 
 use crate::{
     Accelerator, Bits, Device, DeviceId, Link, Load, Memory, NodeId, NpuNode, NpuShape, Op, Plan, Tier,
-    cost::woken_share,
+    cost::active_share,
 };
 
 /// One core's weight streaming.
@@ -67,10 +67,10 @@ impl Plan {
         };
         let Op::Experts(gated) = node.op else { return each(rows) };
         let (experts, used) = (self.program[gated.gate].matrices as f64, self.program.experts_multiplied(id));
-        let awake = woken_share(experts, used, rows);
-        let woken = *matrices as f64 * awake;
-        let turns = if *expert_per_core { (woken / NpuShape::CORES as f64).ceil().min(woken) } else { woken };
-        turns * each((rows * used / experts / awake).max(1.0))
+        let active_fraction = active_share(experts, used, rows);
+        let active = *matrices as f64 * active_fraction;
+        let turns = if *expert_per_core { (active / NpuShape::CORES as f64).ceil().min(active) } else { active };
+        turns * each((rows * used / experts / active_fraction).max(1.0))
     }
 
     /// The least time for either half of a shared block, since both read from one memory at once.
@@ -81,7 +81,8 @@ impl Plan {
             return 0.0;
         }
         let (experts, used) = (self.program[gated.gate].matrices as f64, self.program.experts_multiplied(id));
-        let awake = woken_share(experts, used, load.rows_of(self.program[node.outputs[0]].rows));
-        gated.tensors().map(|tensor| awake * self.program[tensor].bytes() as f64).sum::<f64>() / SHARED_BYTES_PER_S
+        let active_fraction = active_share(experts, used, load.rows_of(self.program[node.outputs[0]].rows));
+        gated.tensors().map(|tensor| active_fraction * self.program[tensor].bytes() as f64).sum::<f64>()
+            / SHARED_BYTES_PER_S
     }
 }

@@ -1,4 +1,4 @@
-//! What a plan keeps on the NPU, in which IOMMU domain, and the working space for it.
+//! Lays out the NPU's memory: its matrices, the IOMMU domain of each, and the scratch buffers.
 
 use std::{collections::BTreeMap, ops::Range};
 
@@ -39,7 +39,7 @@ impl NpuStack {
     }
 }
 
-/// One node on the NPU.
+/// A node that runs on the NPU, with the shapes of its matrices.
 #[derive(Clone, Debug)]
 pub struct NpuNode {
     /// The node.
@@ -116,7 +116,7 @@ impl NpuWorkspace {
     }
 }
 
-/// Everything that a plan puts on the NPU.
+/// The nodes that a plan puts on the NPU, by IOMMU domain, and their scratch.
 #[derive(Clone, Debug, Default)]
 pub struct NpuLayout {
     /// The nodes of each IOMMU domain. Only one domain is active at a time, so they fill in the graph's order.
@@ -184,9 +184,9 @@ impl NpuLayout {
         let arenas = plan.schedule.batches_in_flight * plan.schedule.arenas[device.0].bytes;
         // The sums of K's parts take as much as the largest outputs, and so less than a domain's buffers.
         let buffers = self.buffer_bytes * (2 * self.domains.len() as u64 + 1) / 2;
+        let weight_bytes: usize = matrices.map(|(count, shape)| count * shape.resident_bytes()).chain(biases).sum();
         Footprint {
-            weight_bytes: matrices.map(|(count, shape)| count * shape.resident_bytes()).chain(biases).sum::<usize>()
-                as u64,
+            weight_bytes: weight_bytes as u64,
             scratch_bytes: buffers + (arenas + self.workspace.bytes()) as u64,
             ..Footprint::default()
         }

@@ -1,4 +1,4 @@
-//! The RK3588's NPU, which multiplies 4-bit and 8-bit matrices for the host.
+//! The RK3588's NPU as a target of the planner. It multiplies 4-bit and 8-bit matrices for the host.
 
 mod cost;
 mod layout;
@@ -10,9 +10,10 @@ pub use shape::{Bits, NpuShape};
 use super::Target;
 use crate::{DeviceId, Footprint, Load, Node, NodeId, Plan, PlanError, Program, Residence, Tier};
 
-pub(super) struct Npu;
+/// The [`Target`] of the NPU.
+pub(super) struct NpuTarget;
 
-impl Target for Npu {
+impl Target for NpuTarget {
     fn supports(&self, program: &Program, node: &Node) -> Result<(), PlanError> {
         if NpuStack::of(program, &node.op).is_some() {
             return Ok(());

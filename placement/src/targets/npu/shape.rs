@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use offload_kernels::Format;
 
-/// The width of a weight.
+/// The number of bits in a weight that the NPU multiplies.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Bits {
     /// The NPU has no product of 8 by 4 bits, so each input becomes two rows of 4.

@@ -1,28 +1,32 @@
-//! The ways to give each rank a run of layers.
+//! Proposes splits by layers, in which each rank is one stage of a pipeline.
 
 use std::collections::BTreeSet;
 
-use super::{Capacity, Cluster, SAME_SPEED, least_sufficient};
-use crate::{DeviceId, GraphId, Load, NodeId, Program, Split, Stage, UnitKind};
+use super::{ClusterSearch, RankCapacity, SAME_SPEED, least_sufficient};
+use crate::{DeviceId, GraphId, Load, NodeId, PipelineStage, Program, Split, UnitKind};
 
-/// A pace by which one rank takes all that it has room for.
+/// A `pace` so high that its rank takes all that it has room for.
 const FAR_AHEAD: f64 = 1e6;
 
 /// The nodes between two places where the model can be cut.
-struct Block {
+struct LayerBlock {
     end: usize,
     /// Weights and caches.
     bytes: f64,
-    /// For a prompt's batch and for a token, on rank 0's processor.
-    seconds: [f64; 2],
+    /// The time of a prefill batch on rank 0's CPU.
+    prefill_s: f64,
+    /// The time of a decoded token there.
+    decode_s: f64,
 }
 
-/// The nodes at which a layer or the head begins, and before which no cache of a later node is used and no output made.
+/// The nodes at which a stage may begin: each starts a layer or the head, with no shared cache and no output before it.
 fn cuts(program: &Program) -> Vec<usize> {
     let (nodes, text) = (program.nodes(), &program[GraphId::TEXT]);
     let mut last_user = vec![0; program.caches().len()];
     for (index, node) in nodes.iter().enumerate() {
-        node.caches.iter().for_each(|cache| last_user[cache.0] = index);
+        for cache in &node.caches {
+            last_user[cache.0] = index;
+        }
     }
     let (mut cuts, mut deepest, mut caches_end) = (Vec::new(), None, 0);
     for (index, node) in program.nodes_of(GraphId::TEXT).iter().enumerate() {
@@ -39,9 +43,9 @@ fn cuts(program: &Program) -> Vec<usize> {
     cuts
 }
 
-impl Cluster<'_> {
-    /// The last has the head, and any drafter.
-    fn blocks(&self) -> Vec<Block> {
+impl ClusterSearch<'_> {
+    /// The program, cut wherever a stage may begin. The last block has the head, and any drafter.
+    fn blocks(&self) -> Vec<LayerBlock> {
         let (program, loads) = (self.program, Load::predicted(self.limits, self.limits.context / 8));
         let (mut blocks, mut start) = (Vec::new(), 0);
         for end in cuts(program).into_iter().chain([program.nodes().len()]) {
@@ -51,9 +55,9 @@ impl Cluster<'_> {
             let weight_bytes: f64 = tensors.into_iter().map(|tensor| program[tensor].bytes() as f64).sum();
             let cache_bytes: f64 = caches.into_iter().map(|&cache| self.bare.cache_bytes(cache) as f64).sum();
             let of_text = (start..end.min(program[GraphId::TEXT].nodes.end)).map(NodeId);
-            let seconds =
+            let [prefill_s, decode_s] =
                 loads.map(|load| of_text.clone().map(|id| self.bare.node_seconds(id, DeviceId::HOST, &load)).sum());
-            blocks.push(Block { end, bytes: weight_bytes + cache_bytes, seconds });
+            blocks.push(LayerBlock { end, bytes: weight_bytes + cache_bytes, prefill_s, decode_s });
             start = end;
         }
         blocks
@@ -70,10 +74,10 @@ impl Cluster<'_> {
         ranks[0].room_bytes -= ranks.len() as f64 * self.frame_bytes();
         ranks.rotate_left(1);
         let fastest = ranks.iter().map(|rank| rank.read_bytes_per_s).fold(0.0, f64::max);
-        let is_fastest = |rank: &Capacity| SAME_SPEED * rank.read_bytes_per_s >= fastest;
+        let is_fastest = |rank: &RankCapacity| SAME_SPEED * rank.read_bytes_per_s >= fastest;
         let ways = [
-            even_out(&blocks, &ranks, |block| block.seconds[0], |rank| rank.speeds[0], true),
-            even_out(&blocks, &ranks, |block| block.seconds[1], |rank| rank.speeds[1], true),
+            even_out(&blocks, &ranks, |block| block.prefill_s, |rank| rank.prefill_speed, true),
+            even_out(&blocks, &ranks, |block| block.decode_s, |rank| rank.decode_speed, true),
             even_out(&blocks, &ranks, |block| block.bytes, |rank| if is_fastest(rank) { FAR_AHEAD } else { 1.0 }, true),
             even_out(&blocks, &ranks, |block| block.bytes, |rank| rank.card_bytes.max(1.0), true),
             even_out(&blocks, &ranks, |block| block.bytes, |rank| rank.room_bytes.max(1.0), false),
@@ -88,17 +92,17 @@ impl Cluster<'_> {
     }
 }
 
-/// The runs in which the rank with the most `work` for its `pace` has the least. Each gets a block or more, and rank 0,
-/// which is the last, gets no stage. `None` if it `keeps_to_room` and the blocks do not fit.
+/// The stages that minimise the largest `work` over `pace` of any rank. Each rank gets a block or more. Rank 0 comes
+/// last and is not listed. `None` if it `keeps_to_room` and the blocks do not fit.
 fn even_out(
-    blocks: &[Block],
-    ranks: &[Capacity],
-    work: impl Fn(&Block) -> f64,
-    pace: impl Fn(&Capacity) -> f64,
+    blocks: &[LayerBlock],
+    ranks: &[RankCapacity],
+    work: impl Fn(&LayerBlock) -> f64,
+    pace: impl Fn(&RankCapacity) -> f64,
     keeps_to_room: bool,
-) -> Option<Vec<Stage>> {
+) -> Option<Vec<PipelineStage>> {
     let within = |limit: f64| {
-        let suits = |rank: &Capacity, run: &[Block]| {
+        let suits = |rank: &RankCapacity, run: &[LayerBlock]| {
             let has_room = !keeps_to_room || run.iter().map(|block| block.bytes).sum::<f64>() <= rank.room_bytes;
             run.len() == 1 || has_room && run.iter().map(&work).sum::<f64>() <= limit * pace(rank)
         };
@@ -107,7 +111,7 @@ fn even_out(
         for (index, rank) in others.iter().enumerate() {
             let most = rest.len() - (others.len() - index);
             let taken = (1..=most).take_while(|&count| suits(rank, &rest[..count])).count();
-            stages.push(Stage { rank: rank.rank, end: rest[taken - 1].end });
+            stages.push(PipelineStage { rank: rank.rank, end: rest[taken - 1].end });
             rest = &rest[taken..];
         }
         suits(last, rest).then_some(stages)
