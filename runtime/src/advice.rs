@@ -1,4 +1,4 @@
-//! What would make a plan faster, found by planning each change.
+//! Suggests settings that would make a plan faster, by planning again with each change.
 
 use offload_kernels::KvFormat;
 use offload_placement::{DeviceId, Hardware, Limits, Plan, Program, Tier};
@@ -13,7 +13,7 @@ use crate::{
 const LEAST_GAIN: f64 = 0.04;
 const SHORTEST_CONTEXT: usize = 4096;
 
-/// Something that a user could do.
+/// A change of settings that a user could make.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Change {
     /// Store the KV cache in this format.
@@ -28,7 +28,7 @@ pub enum Change {
     NoPins,
 }
 
-/// A change, and what it is predicted to bring.
+/// A change of settings, with its predicted gain in speed and memory.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Advice {
     /// What to do.
@@ -68,7 +68,7 @@ impl Model {
     }
 }
 
-/// Each change that it tries costs a whole plan.
+/// Tries changes to one plan. Each try costs a whole search.
 struct Adviser<'a> {
     /// The model's own, as it was before planning.
     program: &'a Program,

@@ -1,4 +1,4 @@
-//! What drafts for a model: the multi-token head in its files or beside them, or a checkpoint that the user names.
+//! A model's drafter for speculative decoding: its own multi-token head, or a checkpoint that the user names.
 
 use offload_placement::{DraftKind, GraphId, Port, Program};
 
@@ -7,13 +7,13 @@ use crate::{
     quantize::QuantizeError, text::Tokenizer,
 };
 
-/// Models of one family differ in so many special tokens, or in so much padding, at most.
+/// The most tokens in which a draft model's vocabulary may differ, as special tokens or as padding.
 const MOST_ODD_TOKENS: usize = 256;
 
-/// Whether a plan has the model's drafter.
+/// Whether a plan includes the model's drafter for speculative decoding.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum DrafterChoice {
-    /// It does not.
+    /// Never.
     #[default]
     Off,
     /// If the cost model expects it to pay.
@@ -22,8 +22,9 @@ pub enum DrafterChoice {
     On,
 }
 
+/// A model's program with a draft graph added, and the checkpoint that the graph comes from.
 #[derive(Debug)]
-pub(crate) struct Drafter {
+pub(crate) struct DraftProgram {
     /// The model's program, with the draft graph behind it.
     pub program: Program,
     /// Its files, if the user has named them.
@@ -57,7 +58,7 @@ impl Model {
         Ok(())
     }
 
-    /// What drafts for it, if anything does.
+    /// The kind of its drafter, if it has one.
     #[doc(hidden)]
     pub fn draft_kind(&self) -> Option<DraftKind> {
         self.drafter()?.program.draft_kind()

@@ -1,4 +1,4 @@
-//! Everything that can go wrong between a model's name and its answer.
+//! The library's error type.
 
 use std::{io, path::PathBuf};
 

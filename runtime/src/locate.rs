@@ -1,4 +1,4 @@
-//! Turns the name that a user gives a model into its files.
+//! Resolves a model's name, a path or a hub id, to a checkpoint, and downloads it if need be.
 
 use std::{
     io,
@@ -16,7 +16,7 @@ use crate::{
 /// Names with these endings are files, although `models/small.gguf` reads like a hub id too.
 const FILE_ENDINGS: [&str; 5] = [".gguf", ".offload", ".json", ".safetensors", ".bin"];
 
-/// Where a model's files are.
+/// Where a model's files are: on this machine, or on the hub.
 pub(crate) enum Source {
     Local(PathBuf),
     Hub(ModelId),
@@ -44,7 +44,10 @@ fn hub_id(name: &Path) -> Result<Option<ModelId>, Error> {
         return text.parse().map(Some).map_err(failure(name));
     }
     let is_file = !text.contains(':') && FILE_ENDINGS.iter().any(|ending| text.ends_with(ending));
-    text.parse().ok().filter(|_| !is_file).map(Some).ok_or_else(|| Error::NotFound(name.to_owned()))
+    match text.parse() {
+        Ok(id) if !is_file => Ok(Some(id)),
+        _ => Err(Error::NotFound(name.to_owned())),
+    }
 }
 
 /// Opens a local file or folder, or else a hub id, of which it downloads what the cache lacks.
@@ -122,7 +125,9 @@ pub fn outline(name: &Path) -> Result<Checkpoint, Error> {
 fn open_outline(path: &Path) -> Result<Checkpoint, Error> {
     let mut checkpoint = open_fetched(path.to_owned(), Want::SmallFiles)?;
     // They would read as zeros, and a plan does not depend on them.
-    checkpoint.tensors.iter_mut().for_each(|tensors| tensors.retain(|name, tensor| !tensor.is_setting(name)));
+    if let Some(tensors) = &mut checkpoint.tensors {
+        tensors.retain(|name, tensor| !tensor.is_setting(name));
+    }
     Ok(checkpoint)
 }
 

@@ -1,4 +1,4 @@
-//! A model that has been opened, and the way from there to its weights and an engine.
+//! An opened model, from which weights are converted and an engine is loaded.
 
 use std::{collections::BTreeSet, path::Path, sync::Arc};
 
@@ -8,7 +8,7 @@ use offload_placement::{Plan, Program, TensorId};
 use crate::{
     Error, Machine, Observer, PlanOptions,
     checkpoint::{Checkpoint, Problem},
-    drafter::{Drafter, own_head},
+    drafter::{DraftProgram, own_head},
     engine::Engine,
     hub::Want,
     locate,
@@ -18,19 +18,20 @@ use crate::{
     weight_sources::{WeightSources, needed_by},
 };
 
-/// A model's files and its graph. No weight has been read yet.
+/// A model's checkpoint and its program. No weight has been read yet.
 #[derive(Debug)]
 pub struct Model {
     checkpoint: Checkpoint,
     /// With the formats that the weights will have.
     network: Network,
-    drafter: Option<Drafter>,
+    drafter: Option<DraftProgram>,
     /// Why the head that its files have is not used.
     head_problem: Option<String>,
     /// Its vision tower, or else why the one that it has is not used.
     tower: Result<Arc<Tower>, Option<String>>,
     /// Those of the drafter too.
     sources: WeightSources,
+    /// Whether it has been quantized, or had a matrix replaced.
     is_changed: bool,
     /// Set if its formats are only predicted. It then has no weights.
     planned_as: Option<FileType>,
@@ -72,10 +73,19 @@ impl Model {
         let (mut network, rewrites) = Network::outline_for_images(&checkpoint, image_rows)?;
         let sources = WeightSources::new(network.weights.take(), rewrites);
         let head = own_head(&checkpoint, &network.program);
-        let (drafter, head_problem, is_changed, planned_as) = Default::default();
-        let mut model = Model { checkpoint, network, drafter, head_problem, tower, sources, is_changed, planned_as };
+        let mut model = Model {
+            checkpoint,
+            network,
+            drafter: None,
+            head_problem: None,
+            tower,
+            sources,
+            is_changed: false,
+            planned_as: None,
+        };
         match head {
-            Ok(head) => head.into_iter().for_each(|head| model.attach(head, None)),
+            Ok(Some(head)) => model.attach(head, None),
+            Ok(None) => {}
             Err(error) => model.head_problem = Some(error.to_string()),
         }
         Ok(model)
@@ -83,10 +93,11 @@ impl Model {
 
     pub(crate) fn attach(&mut self, Drafted { program, weights, rewrites }: Drafted, named: Option<Checkpoint>) {
         self.sources.set_drafter(self.network.program.tensors().len(), weights, rewrites);
-        (self.drafter, self.head_problem) = (Some(Drafter { program, named }), None);
+        self.drafter = Some(DraftProgram { program, named });
+        self.head_problem = None;
     }
 
-    pub(crate) fn drafter(&self) -> Option<&Drafter> {
+    pub(crate) fn drafter(&self) -> Option<&DraftProgram> {
         self.drafter.as_ref()
     }
 
@@ -140,8 +151,8 @@ impl Model {
     /// Replaces the matrix, or the stack of matrices, that `plan --tensors` calls `name`.
     pub fn set_planes(&mut self, name: &str, planes: Planes<'_>) -> Result<(), Error> {
         self.check_loadable()?;
-        let (program, refused) =
-            (&self.network.program, |problem| QuantizeError::Planes { tensor: name.to_owned(), problem });
+        let program = &self.network.program;
+        let refused = |problem| QuantizeError::Planes { tensor: name.to_owned(), problem };
         let id = matrices(program).into_iter().find(|&id| program[id].name == name);
         let id = id.ok_or_else(|| refused("the model has no matrix of that name"))?;
         let tensor = &program[id];
@@ -166,7 +177,7 @@ impl Model {
         &self.network
     }
 
-    /// Whether a tensor is written into memory at load, and so is in no file.
+    /// Whether a tensor is converted into memory at load, and so is in no file.
     pub(crate) fn is_made(&self, tensor: TensorId) -> bool {
         self.sources.is_made(tensor)
     }
@@ -218,9 +229,13 @@ impl Model {
         self.check_loadable()?;
         let plan = self.plan(machine.hardware(), options)?;
         self.check_room(&plan)?;
-        machine.cluster.iter().for_each(|cluster| cluster.assign(self, &plan));
+        if let Some(cluster) = &machine.cluster {
+            cluster.assign(self, &plan);
+        }
         let engine = self.load_plan(machine, plan)?;
-        machine.cluster.iter().try_for_each(|cluster| cluster.wait_until_loaded(engine.plan()))?;
+        if let Some(cluster) = &machine.cluster {
+            cluster.wait_until_loaded(engine.plan())?;
+        }
         Ok(engine)
     }
 

@@ -18,7 +18,7 @@ const KV_SHARE_BESIDE_DISK: u64 = 4;
 /// A drafter must promise this much more speed, since its guesses may be worse than is usual.
 const LEAST_GAIN_OF_DRAFTER: f64 = 1.05;
 
-/// What a plan must provide for. The defaults suit generating one answer at a time.
+/// The context length, the KV cache format and the other settings of a plan. The defaults suit one answer at a time.
 #[derive(Clone, Debug, Default)]
 pub struct PlanOptions {
     /// Positions in a sequence. By default [`Model::default_context`], or less where RAM is short.
@@ -113,6 +113,17 @@ impl Model {
         tensors.any(|(id, tensor)| tensor.role == Role::Expert && tensor.matrices > 1 && self.is_made(TensorId(id)))
     }
 
+    /// Whether a plan leaves nothing on disk but embedding tables, which cost too little to give up any context for.
+    /// Such a table must be in a file. It must not be tied to the head either, even if that is on another rank.
+    fn is_in_ram(&self, plan: &Plan) -> bool {
+        let is_tied = |table| plan.local_nodes().any(|node| node.op.matrices().contains(&table));
+        plan.machines().into_iter().all(|machine| {
+            let has_tied_table = machine.disk().tables.iter().any(|table| is_tied(table.lookup.table));
+            !machine.disk().has_blocks() && !self.has_made_on_disk(machine) && !has_tied_table
+        })
+    }
+
+    /// Plans for the context that the user has asked for, or else for the default one, shortened where RAM is short.
     fn plan_program(&self, program: &Program, hardware: &Hardware, options: &PlanOptions) -> Result<Plan, Error> {
         let context = options.context.unwrap_or(self.default_context());
         if !(1..=MAX_CONTEXT).contains(&context) {
@@ -120,24 +131,20 @@ impl Model {
         }
         let plan_for = |context| offload_placement::plan(program, hardware, &options.limits(context));
         let whole = plan_for(context);
-        // A table on disk costs too little to give up any context for, but it must be in a file.
-        let is_in_ram = |plan: &Plan| {
-            // Nor does a tied embedding go there, although on another rank than the head it is only a table.
-            let is_tied = |table| plan.local_nodes().any(|node| node.op.matrices().contains(&table));
-            let has_tied_table = |it: &Plan| it.disk().tables.iter().any(|table| is_tied(table.lookup.table));
-            plan.machines()
-                .iter()
-                .all(|it| !it.disk().has_blocks() && !self.has_made_on_disk(it) && !has_tied_table(it))
+        let is_in_ram = |plan: &Plan| self.is_in_ram(plan);
+        let is_short = match &whole {
+            Ok(plan) => !is_in_ram(plan),
+            Err(error) => matches!(error, PlanError::OverBudget { .. }),
         };
-        let is_short =
-            whole.as_ref().map_or_else(|error| matches!(error, PlanError::OverBudget { .. }), |plan| !is_in_ram(plan));
         if options.context.is_some() || !is_short {
             return Ok(whole?);
         }
         let contexts: Vec<usize> = (PAGE_TOKENS..context).step_by(PAGE_TOKENS).chain([context]).collect();
         // A GPU that must be filled needs no search, and leaves RAM the least.
         let mut filled = hardware.clone();
-        hardware.of_tier(Tier::Gpu).for_each(|card| filled[card].required = true);
+        for card in hardware.of_tier(Tier::Gpu) {
+            filled[card].required = true;
+        }
         let outline = |context| offload_placement::plan(program, &filled, &options.limits(context));
         let longest = |contexts: &[usize], suits: &dyn Fn(&Plan) -> bool| {
             let suits = |&context: &usize| outline(context).is_ok_and(|plan| suits(&plan));
@@ -153,7 +160,10 @@ impl Model {
             |it: &Plan| it.footprint(host).kv_bytes <= it.allowance_bytes(host) / KV_SHARE_BESIDE_DISK;
         let leaves_room = |plan: &Plan| plan.machines().into_iter().all(has_small_cache);
         let with_disk = whole.ok().filter(leaves_room).or_else(|| longest(&contexts, &leaves_room));
-        // If none fits, the error is that of the shortest.
-        Ok(with_disk.or_else(|| longest(&contexts, &is_in_ram)).map_or_else(|| plan_for(contexts[0]), Ok)?)
+        match with_disk.or_else(|| longest(&contexts, &is_in_ram)) {
+            Some(plan) => Ok(plan),
+            // If none fits, the error is that of the shortest.
+            None => Ok(plan_for(contexts[0])?),
+        }
     }
 }

@@ -1,4 +1,4 @@
-//! How far slow work has come, for whoever waits for it.
+//! Progress reports for slow work: converting weights, loading them, and prefill.
 
 use std::{
     fmt,
@@ -9,14 +9,14 @@ use std::{
     time::{Duration, Instant},
 };
 
-/// Work that can take long.
+/// A kind of slow work whose progress is reported.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Task {
     /// Weights are given other formats. It is counted in bytes.
     Converting,
     /// Weights go to their devices. It is counted in bytes.
     Loading,
-    /// Prompts are read. It is counted in tokens.
+    /// Prefill. It is counted in tokens.
     Reading,
 }
 
@@ -31,7 +31,7 @@ impl Task {
     }
 }
 
-/// How far a task has come. In the last report of each, `done` and `total` are zero.
+/// One progress report. In the last report of each task, `done` and `total` are zero.
 #[derive(Clone, Copy, Debug)]
 pub struct TaskProgress {
     /// What is being done.
@@ -45,13 +45,13 @@ pub struct TaskProgress {
 }
 
 impl TaskProgress {
-    /// At the pace so far, if there is one.
+    /// The time left at the speed so far, once anything is done.
     pub fn time_left(&self) -> Option<Duration> {
         (self.done > 0).then(|| self.elapsed.mul_f64(self.total.saturating_sub(self.done) as f64 / self.done as f64))
     }
 }
 
-/// Hears of progress, on any thread. The default hears nothing.
+/// A callback for progress reports, which may be called on any thread. The default ignores them.
 #[derive(Clone, Default)]
 pub struct Observer(Option<Arc<dyn Fn(TaskProgress) + Send + Sync>>);
 
@@ -62,37 +62,39 @@ impl fmt::Debug for Observer {
 }
 
 impl Observer {
-    /// One that passes each report to `hear`.
-    pub fn new(hear: impl Fn(TaskProgress) + Send + Sync + 'static) -> Observer {
-        Observer(Some(Arc::new(hear)))
+    /// An observer that passes each report to `callback`.
+    pub fn new(callback: impl Fn(TaskProgress) + Send + Sync + 'static) -> Observer {
+        Observer(Some(Arc::new(callback)))
     }
 
     pub(crate) fn is_listening(&self) -> bool {
         self.0.is_some()
     }
 
-    pub(crate) fn begin(&self, task: Task) -> Meter {
-        Meter { observer: self.clone(), task, start: Instant::now(), has_reported: AtomicBool::new(false) }
+    pub(crate) fn begin(&self, task: Task) -> ProgressReporter {
+        ProgressReporter { observer: self.clone(), task, start: Instant::now(), has_reported: AtomicBool::new(false) }
     }
 }
 
 /// Reports on one task, which ends when this is dropped.
-pub(crate) struct Meter {
+pub(crate) struct ProgressReporter {
     observer: Observer,
     task: Task,
     start: Instant,
     has_reported: AtomicBool,
 }
 
-impl Meter {
+impl ProgressReporter {
     pub fn report(&self, done: u64, total: u64) {
         let progress = TaskProgress { task: self.task, done: done.min(total), total, elapsed: self.start.elapsed() };
         self.has_reported.store(true, Relaxed);
-        self.observer.0.iter().for_each(|hear| hear(progress));
+        if let Some(callback) = &self.observer.0 {
+            callback(progress);
+        }
     }
 }
 
-impl Drop for Meter {
+impl Drop for ProgressReporter {
     fn drop(&mut self) {
         if self.has_reported.load(Relaxed) {
             self.report(0, 0);

@@ -1,4 +1,4 @@
-//! Where a model's tokenizer, chat template and sampling defaults come from.
+//! Loads a model's tokenizer, chat template and sampling defaults from its checkpoint.
 
 use std::path::{Path, PathBuf};
 
@@ -7,7 +7,7 @@ use crate::{
     text::{ChatTemplate, Pooling, Sampling, TOKENIZER_FILES, TextError, Tokenizer, declared_stop_tokens},
 };
 
-/// Files that stand in for the model's own.
+/// Files that override the model's own tokenizer and chat template.
 #[derive(Clone, Debug, Default)]
 pub struct TextOptions {
     /// What [`Tokenizer::from_file`] reads.
@@ -16,7 +16,7 @@ pub struct TextOptions {
     pub chat_template: Option<PathBuf>,
 }
 
-/// Reads the parts of a checkpoint that deal in text, each only when asked.
+/// Loads a checkpoint's tokenizer, chat template and sampling defaults, each only when asked.
 #[derive(Clone, Debug)]
 pub struct TextSource {
     settings: Settings,

@@ -1,4 +1,4 @@
-//! Rayon's global pool, which would panic at its first use if the system refused its threads.
+//! Starts rayon's global pool, which would otherwise panic at its first use if the system refused its threads.
 
 use std::{error::Error as _, io, sync::LazyLock};
 

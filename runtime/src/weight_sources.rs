@@ -1,4 +1,4 @@
-//! Where a model's weights come from: its files as they are, or memory that is written as it loads.
+//! Where a model's weights come from: its files as they are, or memory that they are converted into at load.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -20,6 +20,7 @@ pub(crate) fn needed_by(plan: &Plan) -> BTreeSet<TensorId> {
     plan.local_nodes().flat_map(|node| node.op.tensors()).map(|tensor| plan.program().source_of(tensor)).collect()
 }
 
+/// The source of each of a model's tensors: a file, a rewrite, a quantization or the caller's own bytes.
 pub(crate) struct WeightSources {
     /// None for a configuration alone.
     stored: Option<Weights>,
@@ -43,7 +44,7 @@ impl WeightSources {
         WeightSources { stored, rewrites, recipe: None, given: BTreeMap::new() }
     }
 
-    /// Puts a drafter's weights after the model's so many, in place of any earlier drafter's.
+    /// Puts a drafter's weights after the model's `own_tensors`, in place of any earlier drafter's.
     pub fn set_drafter(&mut self, own_tensors: usize, weights: Option<Weights>, rewrites: Vec<Rewrite>) {
         if let Some(stored) = &mut self.stored {
             stored.0.truncate(own_tensors);
@@ -101,10 +102,11 @@ impl WeightSources {
         }
         // One after the other, so that only one tensor is ever in memory both rewritten and quantized.
         let bytes_to_make = |id: TensorId| if self.is_made(id) { program[id].bytes() } else { 0 };
-        let (meter, total, mut done) =
-            (observer.begin(Task::Converting), needed.iter().copied().map(bytes_to_make).sum(), 0);
+        let total = needed.iter().copied().map(bytes_to_make).sum();
+        let reporter = observer.begin(Task::Converting);
+        let mut done = 0;
         for &id in needed {
-            meter.report(done, total);
+            reporter.report(done, total);
             done += bytes_to_make(id);
             if let Some(bytes) = self.given.get(&id) {
                 weights.0[id.0] = in_memory(&program[id], |out| out.copy_from_slice(bytes))?;

@@ -1,4 +1,4 @@
-//! The life of a rank other than 0: it offers its hardware, loads its part of the model, and runs the jobs that come.
+//! The main loop of a rank other than 0: it reports its hardware, loads its part of the model, and runs jobs.
 
 use std::{collections::VecDeque, convert::Infallible, time::Instant};
 
@@ -6,25 +6,25 @@ use offload_placement::{GraphId, Transfer};
 
 use super::{
     Cluster, ClusterError,
-    identity::Identity,
-    mesh::Arrival,
-    message::{Assignment, Message, Visit},
+    fingerprint::ModelFingerprint,
+    mesh::ReceivedMessage,
+    message::{Assignment, RankMessage, RankTiming},
 };
 use crate::{
     Error, Machine, Model,
     engine::{
         Engine,
-        crossing::{read_values, write_values},
+        remote::{read_values, write_values},
     },
     files::StoredHardware,
 };
 
-/// A job that this rank's engine has taken.
-struct Taken {
+/// A job that this rank's engine has started and not yet finished.
+struct RunningJob {
     graph: GraphId,
     arrival: Instant,
     arrived_bytes: usize,
-    visits: Vec<Visit>,
+    timings: Vec<RankTiming>,
 }
 
 /// The ranks before and after this one on its route.
@@ -44,17 +44,17 @@ impl Cluster {
     }
 
     fn work(&self, machine: &Machine, model: Option<&Model>) -> Result<Infallible, Error> {
-        let offer = serde_json::json!(StoredHardware::new(machine.hardware())).to_string();
-        self.mesh.send(0, &Message::Offer(offer), &[]);
+        let report = serde_json::json!(StoredHardware::new(machine.hardware())).to_string();
+        self.mesh.send(0, &RankMessage::Hardware(report), &[]);
         let (assignment, model) = loop {
             match (self.mesh.receive(0)?.message, model) {
-                (Message::Ping, _) => self.mesh.send(0, &Message::Ping, &[]),
-                (Message::Assignment(assignment), Some(model)) => break (assignment, model),
+                (RankMessage::Ping, _) => self.mesh.send(0, &RankMessage::Ping, &[]),
+                (RankMessage::Assignment(assignment), Some(model)) => break (assignment, model),
                 _ => return Err(self.mesh.unexpected(0).into()),
             }
         };
         let mut engine = load(machine, model, &assignment)?;
-        self.mesh.send(0, &Message::Ready, &[]);
+        self.mesh.send(0, &RankMessage::Ready, &[]);
         let route = assignment.split.routes().into_iter().find(|route| route.contains(&self.rank()));
         let ring = [&[0][..], &route.expect("it has a part"), &[0]].concat();
         let around = ring.windows(3).find(|around| around[1] == self.rank()).expect("it is on its route");
@@ -62,43 +62,44 @@ impl Cluster {
     }
 
     fn run_jobs(&self, engine: &mut Engine, Neighbours { previous, next }: Neighbours) -> Result<Infallible, Error> {
-        let (mut taken, mut waiting) = (VecDeque::new(), None);
+        let (mut running, mut waiting) = (VecDeque::new(), None);
         loop {
-            if waiting.is_none() && (taken.is_empty() || self.mesh.has_mail([previous].into_iter())) {
+            if waiting.is_none() && (running.is_empty() || self.mesh.has_messages([previous].into_iter())) {
                 waiting = Some(self.mesh.receive(previous)?);
             }
-            let has_room = |arrival: &mut Arrival| match &arrival.message {
-                Message::Job { graph, batch, .. } => engine.has_room_for(*graph, batch.phase),
+            let has_room = |arrival: &mut ReceivedMessage| match &arrival.message {
+                RankMessage::Job { graph, batch, .. } => engine.has_room_for(*graph, batch.phase),
                 _ => true,
             };
             match waiting.take_if(has_room) {
-                Some(arrival) => taken.push_back(self.take_job(engine, arrival, previous)?),
-                None => self.pass_on(engine, taken.pop_front().expect("an idle engine has room"), next)?,
+                Some(arrival) => running.push_back(self.take_job(engine, arrival, previous)?),
+                None => self.pass_on(engine, running.pop_front().expect("an idle engine has room"), next)?,
             }
         }
     }
 
-    fn take_job(&self, engine: &mut Engine, mut arrival: Arrival, from: usize) -> Result<Taken, Error> {
-        let Message::Job { graph, batch, visits } = std::mem::replace(&mut arrival.message, Message::Ready) else {
+    fn take_job(&self, engine: &mut Engine, mut arrival: ReceivedMessage, from: usize) -> Result<RunningJob, Error> {
+        let RankMessage::Job { graph, batch, timings } = std::mem::replace(&mut arrival.message, RankMessage::Ready)
+        else {
             return Err(self.mesh.unexpected(from).into());
         };
         let mut fits = false;
         engine.submit_batch(graph, *batch, |plan, frame| {
             fits = write_values(plan, frame, &transfers(&plan.schedule().passes[graph.0].inputs), arrival.values());
         })?;
-        let taken = Taken { graph, arrival: arrival.time, arrived_bytes: arrival.bytes.len(), visits };
-        if fits { Ok(taken) } else { Err(self.mesh.unexpected(from).into()) }
+        let running = RunningJob { graph, arrival: arrival.time, arrived_bytes: arrival.bytes.len(), timings };
+        if fits { Ok(running) } else { Err(self.mesh.unexpected(from).into()) }
     }
 
     /// Finishes the oldest job, and sends it on.
-    fn pass_on(&self, engine: &mut Engine, job: Taken, next: usize) -> Result<(), Error> {
-        let Taken { graph, arrival, arrived_bytes, mut visits } = job;
+    fn pass_on(&self, engine: &mut Engine, job: RunningJob, next: usize) -> Result<(), Error> {
+        let RunningJob { graph, arrival, arrived_bytes, mut timings } = job;
         let (plan, frame, records) = engine.collect_batch()?;
         let segments = records.iter().map(|it| (it.segment, it.start - arrival..it.end - arrival, it.stats)).collect();
-        visits.push(Visit { rank: self.rank(), held: arrival.elapsed(), arrived_bytes, segments });
+        timings.push(RankTiming { rank: self.rank(), held: arrival.elapsed(), arrived_bytes, segments });
         let message = match next {
-            0 => Message::Done(visits),
-            _ => Message::Job { graph, batch: Box::new(frame.batch.clone()), visits },
+            0 => RankMessage::Done(timings),
+            _ => RankMessage::Job { graph, batch: Box::new(frame.batch.clone()), timings },
         };
         let outputs = transfers(&plan.schedule().passes[graph.0].outputs);
         read_values(plan, frame, &outputs, |values| self.mesh.send(next, &message, values));
@@ -111,9 +112,9 @@ fn transfers<Port>(ports: &[(Port, Transfer)]) -> Vec<Transfer> {
 }
 
 fn load(machine: &Machine, model: &Model, assignment: &Assignment) -> Result<Engine, Error> {
-    let Assignment { model: identity, has_drafter, split, limits, placement } = assignment;
+    let Assignment { model: fingerprint, has_drafter, split, limits, placement } = assignment;
     let program = if *has_drafter { model.whole_program() } else { &model.network().program };
-    if !identity.matches(&Identity::of(model, program)) {
+    if !fingerprint.matches(&ModelFingerprint::of(model, program)) {
         return Err(ClusterError::OtherModel.into());
     }
     model.load_plan(machine, split.lower(program, machine.hardware(), limits, placement)?)

@@ -1,4 +1,4 @@
-//! Messages between all ranks, and the heartbeats by which each knows that the others live.
+//! Sends and receives messages between all ranks, with heartbeats to detect a rank that has died.
 
 use std::{
     collections::VecDeque,
@@ -7,10 +7,11 @@ use std::{
     time::{Duration, Instant},
 };
 
-use super::{ClusterError, Transport, message::Message};
+use super::{ClusterError, Transport, message::RankMessage};
 use crate::Error;
 
 const HEARTBEAT: Duration = Duration::from_millis(100);
+/// A rank that is silent for this long is taken for dead.
 const PATIENCE: Duration = Duration::from_secs(8);
 /// A wait spins this long, since a core that has slept is slow for a while. Then it naps between polls.
 const SPINNING: Duration = Duration::from_millis(50);
@@ -21,51 +22,54 @@ const IDLE_AFTER: Duration = Duration::from_secs(2);
 const TICK: Duration = Duration::from_millis(10);
 const TRANSFER_TICK: Duration = Duration::from_millis(1);
 
-/// A message that has arrived.
-pub(super) struct Arrival {
-    pub message: Message,
-    /// That of the last poll before it, so that time in which this rank did not look is not put down to the wire.
+/// A received message, with the values that follow it.
+pub(super) struct ReceivedMessage {
+    pub message: RankMessage,
+    /// The time of the last poll before it, so that time in which this rank did not poll is not put down to the
+    /// network.
     pub time: Instant,
-    /// All of it.
+    /// The encoded message and its values.
     pub bytes: Vec<u8>,
     header_bytes: usize,
 }
 
-impl Arrival {
+impl ReceivedMessage {
     pub fn values(&self) -> &[u8] {
         &self.bytes[self.header_bytes..]
     }
 }
 
-/// What is known of another rank.
+/// Another rank's host name, its unread messages, and how long it has been silent.
 #[derive(Default)]
-struct Contact {
+struct RankState {
     host: Option<String>,
-    inbox: VecDeque<Arrival>,
+    inbox: VecDeque<ReceivedMessage>,
     silence: Duration,
 }
 
-struct State {
+/// The part of a [`Mesh`] that its polling thread shares.
+struct MeshState {
     /// `None` once it is closed.
     transport: Option<Box<dyn Transport>>,
     /// By rank.
-    contacts: Vec<Contact>,
+    by_rank: Vec<RankState>,
     patience: Duration,
     failure: Option<ClusterError>,
     last_poll: Instant,
     last_heartbeat: Instant,
 }
 
+/// This rank's connections to all others. A background thread polls them and sends heartbeats.
 pub(super) struct Mesh {
     pub rank: usize,
-    state: Mutex<State>,
+    state: Mutex<MeshState>,
 }
 
 impl Mesh {
     pub fn start(transport: Box<dyn Transport>) -> Result<Arc<Mesh>, Error> {
         let (rank, now) = (transport.rank(), Instant::now());
-        let state = State {
-            contacts: (0..transport.ranks()).map(|_| Contact::default()).collect(),
+        let state = MeshState {
+            by_rank: (0..transport.ranks()).map(|_| RankState::default()).collect(),
             transport: Some(transport),
             patience: PATIENCE,
             failure: None,
@@ -78,12 +82,12 @@ impl Mesh {
         Ok(mesh)
     }
 
-    fn state(&self) -> MutexGuard<'_, State> {
+    fn state(&self) -> MutexGuard<'_, MeshState> {
         self.state.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     /// Sends a message, followed by each of `values`.
-    pub fn send(&self, to: usize, message: &Message, values: &[&[u8]]) {
+    pub fn send(&self, to: usize, message: &RankMessage, values: &[&[u8]]) {
         let mut bytes = postcard::to_stdvec(message).expect("every message can be encoded");
         bytes.reserve_exact(values.iter().map(|part| part.len()).sum());
         values.iter().for_each(|part| bytes.extend_from_slice(part));
@@ -93,16 +97,16 @@ impl Mesh {
     }
 
     /// Whether [`Mesh::receive`] would return at once for each of these ranks.
-    pub fn has_mail(&self, mut from: impl Iterator<Item = usize>) -> bool {
+    pub fn has_messages(&self, mut from: impl Iterator<Item = usize>) -> bool {
         let mut state = self.state();
         state.poll();
-        state.failure.is_some() || from.all(|rank| !state.contacts[rank].inbox.is_empty())
+        state.failure.is_some() || from.all(|rank| !state.by_rank[rank].inbox.is_empty())
     }
 
     /// Waits for a rank's next message.
-    pub fn receive(&self, from: usize) -> Result<Arrival, ClusterError> {
+    pub fn receive(&self, from: usize) -> Result<ReceivedMessage, ClusterError> {
         let start = Instant::now();
-        while !self.has_mail([from].into_iter()) {
+        while !self.has_messages([from].into_iter()) {
             match start.elapsed() {
                 waited if waited < SPINNING => pause(),
                 waited if waited < IDLE_AFTER => thread::sleep(SHORT_NAP),
@@ -110,7 +114,7 @@ impl Mesh {
             }
         }
         let mut state = self.state();
-        match (state.failure.clone(), state.contacts[from].inbox.pop_front()) {
+        match (state.failure.clone(), state.by_rank[from].inbox.pop_front()) {
             // A rank that was slow to start still has greetings to read when rank 0 has ended.
             (None | Some(ClusterError::Ended), Some(arrival)) => Ok(arrival),
             (failure, _) => Err(failure.expect("there is mail or a failure")),
@@ -158,28 +162,29 @@ fn keep_polling(mesh: &Weak<Mesh>) {
     }
 }
 
-impl State {
+impl MeshState {
     fn name(&self, rank: usize) -> String {
-        let host = self.contacts[rank].host.as_ref().map_or(String::new(), |host| format!(" ({host})"));
+        let host = self.by_rank[rank].host.as_ref().map_or(String::new(), |host| format!(" ({host})"));
         format!("rank {rank}{host}")
     }
 
     fn poll(&mut self) {
         while let Some((from, bytes)) = self.transport.as_mut().and_then(|transport| transport.poll()) {
-            self.contacts[from].silence = Duration::ZERO;
+            self.by_rank[from].silence = Duration::ZERO;
             // A heartbeat is empty.
             if !bytes.is_empty() {
                 self.take_in(from, bytes);
             }
         }
-        let (now, Some(transport)) = (Instant::now(), &mut self.transport) else { return };
+        let Some(transport) = &mut self.transport else { return };
+        let now = Instant::now();
         let (own_rank, is_due) = (transport.rank(), now - self.last_heartbeat >= HEARTBEAT);
         // Time in which this process itself stood still, as in a suspended job, is nobody's silence.
         let listened = HEARTBEAT.min(now - self.last_poll);
         let mut silent = None;
-        for (rank, contact) in self.contacts.iter_mut().enumerate().filter(|&(rank, _)| rank != own_rank) {
-            contact.silence += listened;
-            if contact.silence > self.patience {
+        for (rank, other) in self.by_rank.iter_mut().enumerate().filter(|&(rank, _)| rank != own_rank) {
+            other.silence += listened;
+            if other.silence > self.patience {
                 silent.get_or_insert(rank);
             } else if is_due {
                 transport.send(rank, Vec::new());
@@ -200,13 +205,13 @@ impl State {
         };
         let header_bytes = bytes.len() - values.len();
         match message {
-            Message::Goodbye => return self.fail(ClusterError::Ended),
-            Message::Failed(cause) => return self.fail(ClusterError::Failed { rank: self.name(from), cause }),
-            Message::Note(note) => return log::warn!("{}: {note}", self.name(from)),
-            Message::Greeting(ref member) => self.contacts[from].host = Some(member.host.clone()),
+            RankMessage::Goodbye => return self.fail(ClusterError::Ended),
+            RankMessage::Failed(cause) => return self.fail(ClusterError::Failed { rank: self.name(from), cause }),
+            RankMessage::Note(note) => return log::warn!("{}: {note}", self.name(from)),
+            RankMessage::Greeting(ref member) => self.by_rank[from].host = Some(member.host.clone()),
             _ => {}
         }
-        self.contacts[from].inbox.push_back(Arrival { message, time: self.last_poll, bytes, header_bytes });
+        self.by_rank[from].inbox.push_back(ReceivedMessage { message, time: self.last_poll, bytes, header_bytes });
     }
 
     /// The first failure is the cause of any other.

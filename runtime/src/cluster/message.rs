@@ -1,4 +1,4 @@
-//! What ranks tell each other. A message is one of these in postcard's encoding, and then any rows of values.
+//! The messages between ranks. Each is encoded with postcard, and followed by any rows of values.
 
 use std::{ops::Range, time::Duration};
 
@@ -6,55 +6,55 @@ use offload_backends::{Batch, SegmentStats};
 use offload_placement::{GraphId, Limits, Placement, Split};
 use serde::{Deserialize, Serialize};
 
-use super::identity::Identity;
+use super::fingerprint::ModelFingerprint;
 
+/// A message from one rank to another.
 #[derive(Serialize, Deserialize)]
-pub(super) enum Message {
+pub(super) enum RankMessage {
     /// From each rank to every other. It stays first and unchanged, so that any two versions can tell that they differ.
-    Greeting(Member),
+    Greeting(RankInfo),
     /// A rank's hardware, in the JSON of a profile.
-    Offer(String),
+    Hardware(String),
     /// From rank 0, and back without its values.
     Ping,
+    /// From rank 0: the part of the model that the receiver is to load.
     Assignment(Box<Assignment>),
     /// The assigned part is loaded.
     Ready,
     /// A batch for one of a rank's graphs, with that graph's inputs.
-    Job {
-        graph: GraphId,
-        batch: Box<Batch>,
-        visits: Vec<Visit>,
-    },
+    Job { graph: GraphId, batch: Box<Batch>, timings: Vec<RankTiming> },
     /// To rank 0, with the outputs of the last graph that a job has passed.
-    Done(Vec<Visit>),
+    Done(Vec<RankTiming>),
     /// To rank 0, for the user.
     Note(String),
     /// To rank 0, with the cause.
     Failed(String),
+    /// From rank 0, as it ends.
     Goodbye,
 }
 
+/// What a rank tells the others of itself when it joins.
 #[derive(Clone, Serialize, Deserialize)]
-pub(super) struct Member {
+pub(super) struct RankInfo {
     pub version: String,
     pub host: String,
-    /// Those that it may run on.
+    /// The cores that it may run on.
     pub cores: Vec<usize>,
 }
 
-/// All that a rank needs to make the plan of its part.
+/// Everything that a rank needs to rebuild the plan of its part of the model.
 #[derive(Serialize, Deserialize)]
 pub(super) struct Assignment {
-    pub model: Identity,
+    pub model: ModelFingerprint,
     pub has_drafter: bool,
     pub split: Split,
     pub limits: Limits,
     pub placement: Placement,
 }
 
-/// A job's stay on one rank. Ranks share no clock, so its times count from the job's arrival.
+/// The timing of a job on one rank. Ranks share no clock, so its times count from the job's arrival.
 #[derive(Serialize, Deserialize)]
-pub(super) struct Visit {
+pub(super) struct RankTiming {
     pub rank: usize,
     pub held: Duration,
     /// The size of the message that brought it.

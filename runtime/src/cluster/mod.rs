@@ -1,9 +1,9 @@
-//! Several machines as one. Rank 0 plans, and sends batches to the others, which each load their own part of the model.
+//! Runs one model on several machines. Rank 0 plans and sends batches to the others, which each load their own part.
 //!
 //! No weight crosses the network. Whatever moves the messages is a [`Transport`].
 
+mod fingerprint;
 mod follower;
-mod identity;
 mod mesh;
 mod message;
 mod survey;
@@ -18,10 +18,10 @@ use std::{
 use offload_backends::cpu::Processor;
 use offload_placement::Peer;
 
-pub(crate) use self::{identity::Identity, wire::WireBackend};
+pub(crate) use self::{fingerprint::ModelFingerprint, wire::WireBackend};
 use self::{
     mesh::Mesh,
-    message::{Member, Message},
+    message::{RankInfo, RankMessage},
 };
 
 /// Carries messages between the ranks of a cluster. No call waits.
@@ -76,12 +76,12 @@ pub enum ClusterError {
     SavedPlan,
 }
 
-/// This process's place in a cluster. Clones share it.
+/// This process's handle on a cluster of ranks. Clones share it.
 #[derive(Clone)]
 pub struct Cluster {
     mesh: Arc<Mesh>,
     /// By rank.
-    members: Arc<[Member]>,
+    members: Arc<[RankInfo]>,
     /// For rank 0, once it has heard from them all.
     peers: Arc<OnceLock<Vec<Peer>>>,
 }
@@ -95,16 +95,17 @@ impl fmt::Debug for Cluster {
 impl Cluster {
     /// Greets the other ranks, which must all do the same. `host` is this machine's name.
     pub fn join(transport: Box<dyn Transport>, host: &str) -> Result<Cluster, crate::Error> {
-        let (own_rank, ranks, mesh) = (transport.rank(), transport.ranks(), Mesh::start(transport)?);
+        let (own_rank, ranks) = (transport.rank(), transport.ranks());
+        let mesh = Mesh::start(transport)?;
         let version = env!("CARGO_PKG_VERSION").to_owned();
-        let own = Member { version, host: host.to_owned(), cores: Processor::allowed_cores() };
+        let own = RankInfo { version, host: host.to_owned(), cores: Processor::allowed_cores() };
         for rank in (0..ranks).filter(|&rank| rank != own_rank) {
-            mesh.send(rank, &Message::Greeting(own.clone()), &[]);
+            mesh.send(rank, &RankMessage::Greeting(own.clone()), &[]);
         }
         let mut members = vec![own.clone(); ranks];
         for rank in (0..ranks).filter(|&rank| rank != own_rank) {
             match mesh.receive(rank)?.message {
-                Message::Greeting(member) if member.version == own.version => members[rank] = member,
+                RankMessage::Greeting(member) if member.version == own.version => members[rank] = member,
                 _ => return Err(mesh.unexpected(rank).into()),
             }
         }
@@ -128,18 +129,20 @@ impl Cluster {
 
     /// Has rank 0 log a warning in this rank's name.
     pub fn note(&self, remark: impl fmt::Display) {
-        self.mesh.send(0, &Message::Note(remark.to_string()), &[]);
+        self.mesh.send(0, &RankMessage::Note(remark.to_string()), &[]);
     }
 
     /// Tells rank 0 why this rank cannot go on.
     pub fn give_up(&self, cause: impl fmt::Display) {
-        self.mesh.send(0, &Message::Failed(cause.to_string()), &[]);
+        self.mesh.send(0, &RankMessage::Failed(cause.to_string()), &[]);
     }
 
     /// Drops the transport, once all messages have left. Rank 0 first tells the others to do the same.
     pub fn leave(&self) {
-        for rank in (1..self.members.len()).filter(|_| self.rank() == 0) {
-            self.mesh.send(rank, &Message::Goodbye, &[]);
+        if self.rank() == 0 {
+            for rank in 1..self.members.len() {
+                self.mesh.send(rank, &RankMessage::Goodbye, &[]);
+            }
         }
         self.mesh.close();
     }

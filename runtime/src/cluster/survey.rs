@@ -1,10 +1,10 @@
-//! How rank 0 learns each other rank's hardware, and times the link to it.
+//! Rank 0's survey of a cluster: it collects each other rank's hardware, and measures the network to it.
 
 use std::time::Instant;
 
 use offload_placement::{Link, Peer};
 
-use super::{Cluster, ClusterError, message::Message};
+use super::{Cluster, ClusterError, message::RankMessage};
 use crate::files::StoredHardware;
 
 const SHORT_PINGS: usize = 21;
@@ -20,12 +20,12 @@ impl Cluster {
             return Ok(());
         }
         let others = 1..self.members.len();
-        let offers: Vec<Message> =
+        let reports: Vec<RankMessage> =
             others.clone().map(|rank| Ok(self.mesh.receive(rank)?.message)).collect::<Result<_, _>>()?;
         let mut peers = Vec::new();
         // Only now is every rank quiet enough to be timed.
-        for (rank, offer) in others.zip(offers) {
-            let Message::Offer(json) = offer else { return Err(self.mesh.unexpected(rank)) };
+        for (rank, report) in others.zip(reports) {
+            let RankMessage::Hardware(json) = report else { return Err(self.mesh.unexpected(rank)) };
             let hardware = serde_json::from_str::<StoredHardware>(&json).ok().and_then(|stored| stored.read().ok());
             peers.push(Peer {
                 hardware: hardware.ok_or_else(|| self.mesh.unexpected(rank))?,
@@ -47,7 +47,7 @@ impl Cluster {
         let mut seconds = Vec::new();
         for _ in 0..count {
             let start = Instant::now();
-            self.mesh.send(rank, &Message::Ping, &[load]);
+            self.mesh.send(rank, &RankMessage::Ping, &[load]);
             self.mesh.receive(rank)?;
             seconds.push(start.elapsed().as_secs_f64());
         }

@@ -7,15 +7,16 @@ use offload_placement::{GraphId, Plan, Port, Split, Transfer, ValueId};
 
 use super::{
     Cluster, ClusterError,
-    identity::Identity,
+    fingerprint::ModelFingerprint,
     mesh::Mesh,
-    message::{Assignment, Message, Visit},
+    message::{Assignment, RankMessage, RankTiming},
 };
 use crate::{
     Model,
-    engine::crossing::{read_values, write_values},
+    engine::remote::{read_values, write_values},
 };
 
+/// A backend that sends a segment's inputs to other ranks, and receives its outputs from them.
 pub(crate) struct WireBackend {
     plan: Arc<Plan>,
     mesh: Arc<Mesh>,
@@ -36,23 +37,23 @@ impl Cluster {
     /// Has the other ranks begin to load their parts of `plan`.
     pub(crate) fn assign(&self, model: &Model, plan: &Plan) {
         let Some(split) = plan.split() else { return };
-        let identity = Identity::of(model, model.program_of(plan));
+        let fingerprint = ModelFingerprint::of(model, model.program_of(plan));
         for part in plan.parts() {
             let assignment = Assignment {
-                model: identity.clone(),
+                model: fingerprint.clone(),
                 has_drafter: plan.program().draft_kind().is_some(),
                 split: split.clone(),
                 limits: part.plan.limits().clone(),
                 placement: part.placement.clone(),
             };
-            self.mesh.send(part.plan.hardware().rank(), &Message::Assignment(Box::new(assignment)), &[]);
+            self.mesh.send(part.plan.hardware().rank(), &RankMessage::Assignment(Box::new(assignment)), &[]);
         }
     }
 
     /// Waits until they have.
     pub(crate) fn wait_until_loaded(&self, plan: &Plan) -> Result<(), ClusterError> {
         for rank in plan.split().map(Split::other_ranks).unwrap_or_default() {
-            let Message::Ready = self.mesh.receive(rank)?.message else { return Err(self.mesh.unexpected(rank)) };
+            let RankMessage::Ready = self.mesh.receive(rank)?.message else { return Err(self.mesh.unexpected(rank)) };
         }
         Ok(())
     }
@@ -86,7 +87,7 @@ impl Backend for WireBackend {
 
     fn start(&mut self, job: Job) -> Result<Ticket, BackendError> {
         let (graph, segment) = (self.graph_of(&job), &self.plan.schedule().segments[job.segment]);
-        let message = Message::Job { graph, batch: Box::new(job.frame.batch.clone()), visits: Vec::new() };
+        let message = RankMessage::Job { graph, batch: Box::new(job.frame.batch.clone()), timings: Vec::new() };
         self.departures.push_back(Instant::now());
         for route in &self.routes {
             let inputs = transfers_for(&self.plan.of_rank(route[0]).program()[graph].inputs, &segment.receives);
@@ -96,7 +97,7 @@ impl Backend for WireBackend {
     }
 
     fn has_ended(&self) -> bool {
-        self.mesh.has_mail(self.routes.iter().map(|route| last_rank(route)))
+        self.mesh.has_messages(self.routes.iter().map(|route| last_rank(route)))
     }
 
     fn finish(&mut self, Ticket { job }: Ticket) -> Result<SegmentStats, BackendError> {
@@ -107,13 +108,13 @@ impl Backend for WireBackend {
         for rank in self.routes.iter().map(|route| last_rank(route)) {
             let arrival = self.mesh.receive(rank)?;
             let outputs = transfers_for(&self.plan.of_rank(rank).program()[graph].outputs, &segment.sends);
-            let (Message::Done(visits), true) =
-                (&arrival.message, write_values(&self.plan, &job.frame, &outputs, arrival.values()))
-            else {
+            let RankMessage::Done(timings) = &arrival.message else { return Err(self.mesh.unexpected(rank).into()) };
+            let fits = write_values(&self.plan, &job.frame, &outputs, arrival.values());
+            if !fits {
                 return Err(self.mesh.unexpected(rank).into());
-            };
-            bytes += arrival.bytes.len() + visits.iter().map(|visit| visit.arrived_bytes).sum::<usize>();
-            add_route(&mut work, visits, departure, arrival.time);
+            }
+            bytes += arrival.bytes.len() + timings.iter().map(|timing| timing.arrived_bytes).sum::<usize>();
+            add_route(&mut work, timings, departure, arrival.time);
         }
         self.last_work = Some(work);
         Ok(SegmentStats { bytes_read: bytes as u64, ..SegmentStats::default() })
@@ -124,13 +125,13 @@ impl Backend for WireBackend {
     }
 }
 
-/// Puts a route's visits on this rank's clock, with the time that no rank held the job divided evenly between its hops.
+/// Puts a route's timings on this rank's clock, with the time that no rank held the job divided evenly between its hops.
 /// The wire's time is that of the route that came back last.
-fn add_route(work: &mut RemoteWork, visits: &[Visit], departure: Instant, arrival: Instant) {
-    let held = visits.iter().map(|visit| visit.held).sum();
+fn add_route(work: &mut RemoteWork, timings: &[RankTiming], departure: Instant, arrival: Instant) {
+    let held = timings.iter().map(|timing| timing.held).sum();
     let on_wire = arrival.saturating_duration_since(departure).saturating_sub(held);
-    let (hop, mut now) = (on_wire / (visits.len() as u32 + 1), departure);
-    for Visit { rank, held, segments, .. } in visits {
+    let (hop, mut now) = (on_wire / (timings.len() as u32 + 1), departure);
+    for RankTiming { rank, held, segments, .. } in timings {
         now += hop;
         for (segment, time, stats) in segments {
             let time = now + time.start..now + time.end;

@@ -6,15 +6,16 @@ use offload_placement::{Limits, Rows};
 
 use super::{Input, Logits, StepOptions, memory::SequenceMemory};
 
-/// Where a row comes from.
+/// The input, and the token in it, that a row of a batch comes from.
 #[derive(Clone, Copy, Default)]
-pub(super) struct Origin {
+pub(super) struct RowSource {
     /// An index into the step's inputs.
     pub input: usize,
     /// An index into that input's tokens.
     pub token: usize,
 }
 
+/// Fills one batch after another from a step's inputs.
 pub(super) struct Batcher<'a> {
     inputs: &'a [Input<'a>],
     options: StepOptions,
@@ -23,7 +24,7 @@ pub(super) struct Batcher<'a> {
     /// The most rows in a batch of a prompt.
     prompt_batch_rows: usize,
     /// The first token that no batch has taken.
-    next: Origin,
+    next: RowSource,
     /// The tokens before it, of all inputs together.
     pub rows_taken: usize,
 }
@@ -31,7 +32,7 @@ pub(super) struct Batcher<'a> {
 impl<'a> Batcher<'a> {
     pub fn new(inputs: &'a [Input<'a>], options: StepOptions, only_reads: bool, prompt_batch_rows: usize) -> Self {
         let mut batcher =
-            Batcher { inputs, options, only_reads, prompt_batch_rows, next: Origin::default(), rows_taken: 0 };
+            Batcher { inputs, options, only_reads, prompt_batch_rows, next: RowSource::default(), rows_taken: 0 };
         batcher.advance(0);
         batcher
     }
@@ -46,13 +47,19 @@ impl<'a> Batcher<'a> {
         self.rows_taken += rows;
         self.next.token += rows;
         while self.inputs.get(self.next.input).is_some_and(|input| input.tokens.len() == self.next.token) {
-            self.next = Origin { input: self.next.input + 1, token: 0 };
+            self.next = RowSource { input: self.next.input + 1, token: 0 };
         }
     }
 
-    /// Moves tokens into `batch` until it is full, or the phase changes. `origins` gets one for each row.
-    pub fn fill(&mut self, batch: &mut Batch, origins: &mut Vec<Origin>, memory: &mut SequenceMemory, limits: &Limits) {
-        origins.clear();
+    /// Moves tokens into `batch` until it is full, or the phase changes. `sources` gets one for each row.
+    pub fn fill(
+        &mut self,
+        batch: &mut Batch,
+        sources: &mut Vec<RowSource>,
+        memory: &mut SequenceMemory,
+        limits: &Limits,
+    ) {
+        sources.clear();
         batch.needs_only_likeliest = self.options.needs_only_likeliest;
         memory.start_batch();
         let batch_rows = if batch.phase == Phase::Prefill { self.prompt_batch_rows } else { limits.batch_rows };
@@ -77,7 +84,7 @@ impl<'a> Batcher<'a> {
                 if input.logits == Logits::All || input.logits == Logits::Last && is_last {
                     batch.wanted.push(batch.rows.len() as u32);
                 }
-                origins.push(Origin { token: self.next.token + offset, ..self.next });
+                sources.push(RowSource { token: self.next.token + offset, ..self.next });
                 batch.rows.push(Row { token: left[offset], position: position as u32, pages });
             }
             self.advance(positions.len());

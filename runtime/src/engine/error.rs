@@ -1,4 +1,4 @@
-//! Why a step was refused, or failed.
+//! The engine's errors, and the check of logits for NaN.
 
 use offload_backends::{BackendError, FileChanged};
 use offload_kernels::KvFormat;

@@ -23,9 +23,8 @@ impl Engine {
     /// Fails unless the images among an input's positions can run.
     pub(super) fn check_images(&self, input: &Input<'_>) -> Result<(), EngineError> {
         let (memory, limits) = (&self.memories[GraphId::TEXT], self.plan.limits());
-        let (Some(spans), first) = (memory.images_of(input.sequence), memory.len(input.sequence)?) else {
-            return Ok(());
-        };
+        let first = memory.len(input.sequence)?;
+        let Some(spans) = memory.images_of(input.sequence) else { return Ok(()) };
         let end = first + input.tokens.len();
         for span in spans.iter().filter(|span| span.start.max(first) < span.positions().end.min(end)) {
             let most_rows = limits.max_rows(if input.logits == Logits::All { Rows::Wanted } else { Rows::All });
@@ -56,12 +55,12 @@ impl Engine {
         let start = Instant::now();
         let rows = self.run_patches(sequence, grid);
         self.timings.add_step(start.elapsed().as_secs_f64(), Some(Phase::Prefill));
-        self.failure = rows.as_ref().err().cloned();
+        let rows = self.remember_failure(rows);
         self.release(sequence).and(rows)
     }
 
     fn run_patches(&mut self, sequence: SequenceId, grid: Grid) -> Result<Arc<[f32]>, EngineError> {
-        self.failure.clone().map_or(Ok(()), Err)?;
+        self.check_not_failed()?;
         let (rows, group, limits) = (grid.cells(), grid.group.pow(2), self.plan.limits());
         assert!(
             rows <= limits.batch_rows && rows / group <= limits.logit_rows,

@@ -1,4 +1,4 @@
-//! All that sequences hold in one graph: KV pages, the pages of sliding windows, recurrent states, and the tokens.
+//! Allocates what sequences hold in one graph: KV pages, the pages of sliding windows, and recurrent states.
 
 use std::{collections::HashMap, ops::Range, sync::Arc};
 
@@ -7,19 +7,21 @@ use offload_kernels::{PAGE_TOKENS, Phase};
 use offload_placement::{Cache, GraphId, Op, Plan, Pool, WindowPool};
 
 use super::{
-    EngineError, Portion, SequenceId, sequences::Sequences, span_cut_at, states::States, token_pages::TokenPages,
-    windows::Windows,
+    CachePart, EngineError, SequenceId, sequences::Sequences, span_cut_at, states::RecurrentStates,
+    token_pages::TokenPages, windows::SlidingWindows,
 };
 
-/// What cannot be rewound is saved at each multiple of this many tokens of a prompt, or of a longer batch.
+/// Recurrent states and sliding windows are saved at each multiple of this many tokens of a prompt, or of a longer
+/// batch.
 const SAVE_INTERVAL: usize = 2048;
 
+/// The KV pages and recurrent states of all sequences in one graph. It numbers them, and the devices hold them.
 pub(super) struct SequenceMemory {
     sequences: Sequences,
     /// If the graph has sliding windows.
-    windows: Option<Windows>,
+    windows: Option<SlidingWindows>,
     /// If the graph has recurrent states.
-    states: Option<States>,
+    states: Option<RecurrentStates>,
     /// If the graph looks up n-grams.
     tokens: Option<TokenPages>,
     /// For each sequence that has any.
@@ -39,8 +41,10 @@ impl SequenceMemory {
         let has_windows = program.caches_of(graph).any(|cache| cache.window().is_some());
         SequenceMemory {
             sequences: Sequences::new(limits),
-            windows: WindowPool::of(program, limits).filter(|_| has_windows).map(|sizes| Windows::new(sizes, limits)),
-            states: program.is_recurrent(graph).then(|| States::new(limits)),
+            windows: WindowPool::of(program, limits)
+                .filter(|_| has_windows)
+                .map(|sizes| SlidingWindows::new(sizes, limits)),
+            states: program.is_recurrent(graph).then(|| RecurrentStates::new(limits)),
             tokens: has_ngrams.then(|| TokenPages::new(limits.kv_pages())),
             images: HashMap::new(),
             keeps_images_whole: program.sees_images_whole(),
@@ -60,7 +64,8 @@ impl SequenceMemory {
     }
 
     pub fn fork(&mut self, parent: SequenceId) -> Result<SequenceId, EngineError> {
-        self.sequences.fork(parent).map(|id| self.open(id, Some(parent)))
+        let id = self.sequences.fork(parent)?;
+        Ok(self.open(id, Some(parent)))
     }
 
     fn open(&mut self, id: SequenceId, parent: Option<SequenceId>) -> SequenceId {
@@ -122,17 +127,18 @@ impl SequenceMemory {
                 if let Some(windows) = &mut self.windows {
                     windows.truncate(id, kept);
                 }
-                return self.sequences.truncate(id, kept).map(|()| kept);
+                self.sequences.truncate(id, kept)?;
+                return Ok(kept);
             }
         }
     }
 
     /// How many rows of a step can each keep their state.
     pub fn rewindable_rows(&self) -> usize {
-        self.states.as_ref().map_or(usize::MAX, States::slots_for_drafts)
+        self.states.as_ref().map_or(usize::MAX, RecurrentStates::slots_for_drafts)
     }
 
-    /// Whether each sequence can grow by its number of tokens. With true beside them, each token keeps its state.
+    /// Fails unless each sequence can grow by its number of tokens. The flag says that each token keeps its own state.
     pub fn check_room(&self, all: impl Iterator<Item = (SequenceId, usize, bool)> + Clone) -> Result<(), EngineError> {
         let growth = all.clone().map(|(id, tokens, _)| (id, tokens));
         let (needed, free) = (self.sequences.pages_needed(growth.clone()), self.sequences.free_pages());
@@ -157,7 +163,7 @@ impl SequenceMemory {
         Ok(())
     }
 
-    /// For each pool, the number from which on no page is held, even after that growth.
+    /// For each pool, one more than the highest page that will be held after this `growth`.
     pub fn pages_after(&self, growth: impl Iterator<Item = (SequenceId, usize)> + Clone) -> [usize; 2] {
         let context = self.sequences.end_after(self.sequences.pages_needed(growth.clone()));
         [context, self.windows.as_ref().map_or(0, |windows| windows.end_after(growth))]
@@ -168,21 +174,27 @@ impl SequenceMemory {
         self.check_room([(id, tokens.len(), false)].into_iter())?;
         let mut paging = Paging { table: Vec::new(), copies: Vec::new() };
         self.sequences.grow(id, tokens.len(), &mut paging);
-        self.tokens.iter_mut().for_each(|pages| pages.fill(&paging.table, tokens));
-        self.windows.iter_mut().for_each(|windows| windows.adopt(id, tokens.len(), &mut paging));
-        self.states.iter_mut().for_each(|states| _ = states.grow(id, tokens.len(), &mut Vec::new()));
+        if let Some(pages) = &mut self.tokens {
+            pages.fill(&paging.table, tokens);
+        }
+        if let Some(windows) = &mut self.windows {
+            windows.adopt(id, tokens.len(), &mut paging);
+        }
+        if let Some(states) = &mut self.states {
+            states.grow(id, tokens.len(), &mut Vec::new());
+        }
         Ok(())
     }
 
-    /// The pages or the slot that a portion of a sequence has in a cache of this kind.
-    pub fn indices_of(&self, id: SequenceId, cache: Cache, portion: Portion) -> Vec<u32> {
+    /// The pages or the slot that a part of a sequence has in a cache of this kind.
+    pub fn indices_of(&self, id: SequenceId, cache: Cache, part: CachePart) -> Vec<u32> {
         let (pages, length) = (self.sequences.pages_of(id), self.len(id).expect("the sequence exists"));
-        match (cache, portion) {
-            (Cache::Paged { window: None, .. }, Portion::Page(page)) => vec![pages[page]],
-            (_, Portion::Page(_)) => Vec::new(),
-            (Cache::Paged { window: None, .. }, Portion::End) => pages[length / PAGE_TOKENS..].to_vec(),
-            (Cache::Paged { .. }, Portion::End) => self.windows.iter().flat_map(|it| it.needed_pages(id)).collect(),
-            (Cache::State { .. }, Portion::End) => self.states.iter().flat_map(|it| it.current_slot(id)).collect(),
+        match (cache, part) {
+            (Cache::Paged { window: None, .. }, CachePart::Page(page)) => vec![pages[page]],
+            (_, CachePart::Page(_)) => Vec::new(),
+            (Cache::Paged { window: None, .. }, CachePart::End) => pages[length / PAGE_TOKENS..].to_vec(),
+            (Cache::Paged { .. }, CachePart::End) => self.windows.iter().flat_map(|it| it.needed_pages(id)).collect(),
+            (Cache::State { .. }, CachePart::End) => self.states.iter().flat_map(|it| it.current_slot(id)).collect(),
         }
     }
 
@@ -208,7 +220,9 @@ impl SequenceMemory {
         }
         let [context, window] = &mut batch.paging;
         self.sequences.list(id, context);
-        self.windows.iter().for_each(|windows| windows.list(id, window));
+        if let Some(windows) = &self.windows {
+            windows.list(id, window);
+        }
         Some((length - 1..length, table as u32))
     }
 

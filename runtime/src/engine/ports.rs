@@ -7,7 +7,7 @@ use offload_placement::{GraphId, Plan, Port, Rows, Transfer, Value};
 
 use super::EngineError;
 
-/// The rows of one input port: one for each token of a step, in the order of its inputs.
+/// The rows for one input port of a graph: one for each token of a step, in the order of its inputs.
 #[derive(Clone, Copy, Debug)]
 pub struct PortInput<'a> {
     /// The port.

@@ -11,16 +11,17 @@ use offload_placement::Limits;
 
 use super::EngineError;
 
-/// Names one sequence of an [`Engine`](super::Engine). Names are never reused.
+/// The id of a sequence in an [`Engine`](super::Engine). Ids are never reused.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct SequenceId(u64);
 
+/// A sequence's length, and its KV pages in order.
 struct Sequence {
     tokens: usize,
     pages: Vec<u32>,
 }
 
-/// Counts the holders of each page.
+/// An allocator of KV pages, with a reference count for each.
 pub(super) struct PagePool {
     holders: Vec<u32>,
     /// The lowest goes first. So memory already touched is reused, and a GPU's expert cache keeps the far end.
@@ -34,7 +35,7 @@ impl PagePool {
         PagePool { holders: vec![0; pages], free: (0..pages as u32).map(Reverse).collect(), end: 0 }
     }
 
-    /// The number from which on no page is held, even after so many more have been taken.
+    /// One more than the highest page that will be held after `taken` more have been allocated.
     pub fn end_after(&self, taken: usize) -> usize {
         self.end.max(self.holders.len() - self.free.len().saturating_sub(taken))
     }
@@ -67,6 +68,7 @@ impl PagePool {
     }
 }
 
+/// The open sequences, and the pool of their KV pages for full attention.
 pub(super) struct Sequences {
     open: HashMap<SequenceId, Sequence>,
     created: u64,
@@ -157,15 +159,14 @@ impl Sequences {
     pub fn grow(&mut self, id: SequenceId, tokens: usize, paging: &mut Paging) {
         let shared = self.shared_tail(&self.open[&id]);
         let sequence = self.open.get_mut(&id).expect("a step checks its sequences");
-        let copy = shared.map(|tail| {
+        if let Some(tail) = shared {
             let own = self.pool.take();
             self.pool.release(tail);
             sequence.pages[sequence.tokens / PAGE_TOKENS] = own;
-            (tail, own)
-        });
+            paging.copies.push((tail, own));
+        }
         sequence.tokens += tokens;
         sequence.pages.resize_with(sequence.tokens.div_ceil(PAGE_TOKENS), || self.pool.take());
-        paging.copies.extend(copy);
         self.list(id, paging);
     }
 

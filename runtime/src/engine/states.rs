@@ -1,4 +1,4 @@
-//! The slots that hold sequences' recurrent states.
+//! Allocates the slots that hold sequences' recurrent states.
 //!
 //! A state cannot be rewound, so a sequence goes back only to one that was saved. Forks and saved states share a slot
 //! until a sequence grows: its next run then reads that slot and writes another, so nothing is ever copied.
@@ -11,52 +11,54 @@ use offload_placement::Limits;
 
 use super::SequenceId;
 
-/// Where a plan has no states for drafts, saved ones give way for up to so many rows.
+/// Where a plan has no states for drafts, saved states are evicted for up to this many drafted rows.
 const BORROWED_FOR_DRAFTS: usize = 3;
 
-/// The state after some tokens.
+/// The slot that holds a sequence's recurrent state after a number of tokens.
 #[derive(Clone, Copy)]
-struct Saved {
+struct StateSlot {
     tokens: usize,
     slot: u32,
 }
 
-struct History {
+/// A sequence's current recurrent state, and the earlier ones that it can go back to.
+struct StateHistory {
     /// An empty sequence has none.
-    current: Option<Saved>,
+    current: Option<StateSlot>,
     /// In order of length.
-    saved: Vec<Saved>,
+    saved: Vec<StateSlot>,
     /// The states before each row of a draft, in order. They count as current until it has been settled.
-    drafted: Vec<Saved>,
+    drafted: Vec<StateSlot>,
 }
 
-/// Who holds a slot.
+/// The reference counts of a slot.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
-struct Holders {
+struct SlotHolders {
     /// Sequences that continue from it.
     current: usize,
     /// Sequences that can go back to it.
     saved: usize,
 }
 
-pub(super) struct States {
-    histories: HashMap<SequenceId, History>,
-    slots: Vec<Holders>,
+/// The allocator of recurrent state slots for all sequences.
+pub(super) struct RecurrentStates {
+    histories: HashMap<SequenceId, StateHistory>,
+    slots: Vec<SlotHolders>,
     /// The slots that drafts may take from saved states.
     draft_slots: usize,
 }
 
-impl States {
+impl RecurrentStates {
     pub fn new(limits: &Limits) -> Self {
-        let slots = vec![Holders::default(); limits.state_slots()];
-        States { histories: HashMap::new(), slots, draft_slots: limits.draft_states.max(BORROWED_FOR_DRAFTS) }
+        let slots = vec![SlotHolders::default(); limits.state_slots()];
+        RecurrentStates { histories: HashMap::new(), slots, draft_slots: limits.draft_states.max(BORROWED_FOR_DRAFTS) }
     }
 
     /// Starts a sequence, with the history of `parent` if it is a fork.
     pub fn open(&mut self, id: SequenceId, parent: Option<SequenceId>) {
         // Saving later must not allocate.
         let [saved, drafted] = [(); 2].map(|()| Vec::with_capacity(self.slots.len()));
-        let mut history = History { current: None, saved, drafted };
+        let mut history = StateHistory { current: None, saved, drafted };
         if let Some(parent) = parent.map(|parent| &self.histories[&parent]) {
             history.current = parent.current;
             history.saved.extend(&parent.saved);
@@ -76,7 +78,7 @@ impl States {
     }
 
     pub fn save(&mut self, id: SequenceId) {
-        let History { current, saved, .. } = self.histories.get_mut(&id).expect("the engine checks its sequences");
+        let StateHistory { current, saved, .. } = self.histories.get_mut(&id).expect("the engine checks its sequences");
         if let Some(state) = current.filter(|state| saved.last().is_none_or(|last| last.slot != state.slot)) {
             self.slots[state.slot as usize].saved += 1;
             saved.push(state);
@@ -85,7 +87,8 @@ impl States {
 
     /// Goes back to the longest state of at most `tokens`. Returns its length.
     pub fn rewind(&mut self, id: SequenceId, tokens: usize) -> usize {
-        let History { current, saved, drafted } = self.histories.get_mut(&id).expect("the engine checks its sequences");
+        let StateHistory { current, saved, drafted } =
+            self.histories.get_mut(&id).expect("the engine checks its sequences");
         for earlier in drafted.drain(..).rev() {
             let dropped = current.take_if(|state| state.tokens > tokens).unwrap_or(earlier);
             self.slots[dropped.slot as usize].current -= 1;
@@ -116,7 +119,7 @@ impl States {
 
     /// The slots that the rows of drafts can have.
     pub fn slots_for_drafts(&self) -> usize {
-        let free = self.slots.iter().filter(|&&holders| holders == Holders::default()).count();
+        let free = self.slots.iter().filter(|&&holders| holders == SlotHolders::default()).count();
         free.max(self.draft_slots.min(self.spare_slots()))
     }
 
@@ -146,7 +149,7 @@ impl States {
         Some(())
     }
 
-    /// The same with a run for each row, so that the next [`States::rewind`] can go back to any of them.
+    /// The same with a run for each row, so that the next [`RecurrentStates::rewind`] can go back to any of them.
     pub fn grow_keeping_each(&mut self, id: SequenceId, rows: usize, runs: &mut Vec<Run>) -> Option<()> {
         let from = self.histories[&id].current.map_or(Run::FRESH, |state| state.slot);
         // An earlier run may still read a slot that its sequence has left.
@@ -157,7 +160,8 @@ impl States {
         let first = end_of(runs);
         for rows in 1..=rows as u32 {
             let to = self.slot_after(None);
-            let History { current, drafted, .. } = self.histories.get_mut(&id).expect("a step checks its sequences");
+            let StateHistory { current, drafted, .. } =
+                self.histories.get_mut(&id).expect("a step checks its sequences");
             drafted.extend(*current);
             self.advance(id, 1, to);
             runs.push(Run { first, rows, from, to });
@@ -169,30 +173,32 @@ impl States {
     fn advance(&mut self, id: SequenceId, rows: usize, slot: u32) {
         self.slots[slot as usize].current += 1;
         let current = &mut self.histories.get_mut(&id).expect("a step checks its sequences").current;
-        *current = Some(Saved { tokens: current.map_or(0, |state| state.tokens) + rows, slot });
+        *current = Some(StateSlot { tokens: current.map_or(0, |state| state.tokens) + rows, slot });
     }
 
-    /// A slot that may be overwritten with the state that follows `before`. A saved state gives way if none is free.
-    fn slot_after(&mut self, before: Option<Saved>) -> u32 {
+    /// A slot that may be overwritten with the state that follows `before`. A saved state is evicted if none is free.
+    fn slot_after(&mut self, before: Option<StateSlot>) -> u32 {
         let own = before.map(|state| state.slot).filter(|&slot| self.slots[slot as usize].current == 1);
         let unsaved = own.filter(|&slot| self.slots[slot as usize].saved == 0);
-        let free = || self.slots.iter().position(|&holders| holders == Holders::default()).map(|slot| slot as u32);
-        unsaved.or_else(free).unwrap_or_else(|| {
-            let slot = self.least_missed().or(own).expect("a step checks that it has its slots");
-            for history in self.histories.values_mut() {
-                history.saved.retain(|state| state.slot != slot);
-            }
-            self.slots[slot as usize].saved = 0;
-            slot
-        })
+        let free = || self.slots.iter().position(|&holders| holders == SlotHolders::default()).map(|slot| slot as u32);
+        if let Some(slot) = unsaved.or_else(free) {
+            return slot;
+        }
+        let slot = self.cheapest_to_evict().or(own).expect("a step checks that it has its slots");
+        for history in self.histories.values_mut() {
+            history.saved.retain(|state| state.slot != slot);
+        }
+        self.slots[slot as usize].saved = 0;
+        slot
     }
 
-    fn least_missed(&self) -> Option<u32> {
-        let losses = self.histories.values().flat_map(|History { current, saved, .. }| {
+    /// The slot of the saved state that is cheapest to evict. See [`eviction_costs`].
+    fn cheapest_to_evict(&self) -> Option<u32> {
+        let eviction_costs = self.histories.values().flat_map(|StateHistory { current, saved, .. }| {
             let end = current.map_or(0, |state| state.tokens);
-            losses(saved.iter().map(|state| state.tokens), end).zip(saved.iter().map(|state| state.slot))
+            eviction_costs(saved.iter().map(|state| state.tokens), end).zip(saved.iter().map(|state| state.slot))
         });
-        losses.filter(|&(_, slot)| self.slots[slot as usize].current == 0).min().map(|(_, slot)| slot)
+        eviction_costs.filter(|&(_, slot)| self.slots[slot as usize].current == 0).min().map(|(_, slot)| slot)
     }
 }
 
@@ -201,9 +207,10 @@ fn end_of(runs: &[Run]) -> u32 {
     runs.last().map_or(0, |run| run.first + run.rows)
 }
 
-/// What a sequence of `end` tokens would lose with each of the `lengths` that it can go back to: the gap left, over
-/// its distance from the end. Dropping the least thins them out towards the start, which is less often rewritten.
-pub(super) fn losses(lengths: impl Iterator<Item = usize> + Clone, end: usize) -> impl Iterator<Item = usize> {
+/// The cost of evicting each of the saved `lengths` of a sequence of `end` tokens: the gap that it would leave, over
+/// its distance from the end. Evicting the cheapest first keeps more near the end, where prompts are more often
+/// rewritten.
+pub(super) fn eviction_costs(lengths: impl Iterator<Item = usize> + Clone, end: usize) -> impl Iterator<Item = usize> {
     let (before, after) = ([0].into_iter().chain(lengths.clone()), lengths.clone().skip(1).chain([end]));
     before.zip(after).take(lengths.count()).map(move |(before, after)| ((after - before) << 16) / (end - before))
 }

@@ -1,19 +1,16 @@
-//! The engine, which runs steps and hands back their logits.
+//! A step of the engine: its inputs and outputs, and how it is checked, cut into batches and run.
 
-use std::{sync::Arc, time::Instant};
+use std::time::Instant;
 
-use offload_backends::{Backend, Batch, Frame, Outlook, WeightFiles};
+use offload_backends::{Batch, Frame, Outlook};
 use offload_kernels::Phase;
 use offload_placement::{DraftKind, GraphId, Plan, Port};
 
 use super::{
-    EngineError, PortInput, SequenceId, Timings,
-    batcher::{Batcher, Origin},
-    executor::Executor,
-    memories::Memories,
+    Engine, EngineError, PortInput, SequenceId,
+    batcher::{Batcher, RowSource},
     ports::{self, PortOutput},
 };
-use crate::files::ExpertRatesFile;
 
 /// Which of an input's tokens want logits.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -39,7 +36,7 @@ pub struct Input<'a> {
     pub logits: Logits,
 }
 
-/// What a caller of [`Engine::step_graph`] will do with its results.
+/// The options of [`Engine::step_graph`], which say what the caller will do with the results.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct StepOptions {
     /// Whether generated inputs that want all their logits are drafts. A recurrent state is then kept for each of their
@@ -71,7 +68,7 @@ pub struct LogitsRow<'a> {
     pub hidden: Option<&'a [f32]>,
 }
 
-/// What one of a graph's outputs holds for one token.
+/// One token's row of one of a graph's outputs.
 #[derive(Clone, Copy, Debug)]
 pub struct OutputRow<'a> {
     /// The index of the token's input.
@@ -84,167 +81,18 @@ pub struct OutputRow<'a> {
     pub values: &'a [f32],
 }
 
-/// A plan, loaded onto its devices.
-pub struct Engine {
-    pub(super) plan: Arc<Plan>,
-    pub(super) executor: Executor,
-    pub(super) memories: Memories,
-    /// By graph, the number of tokens that it takes.
-    vocabularies: Vec<usize>,
-    pub(super) timings: Timings,
-    /// For each frame, where its rows come from.
-    origins: Vec<Vec<Origin>>,
-    pub(super) files: WeightFiles,
-    rates_file: Option<ExpertRatesFile>,
-    pub(super) failure: Option<EngineError>,
-}
-
-impl Drop for Engine {
-    fn drop(&mut self) {
-        self.save_expert_rates();
-    }
-}
-
 impl Engine {
-    /// Takes a loaded backend for each of the plan's devices.
-    #[doc(hidden)]
-    pub fn new(plan: Arc<Plan>, backends: Vec<Box<dyn Backend>>) -> Result<Self, EngineError> {
-        let (program, rows) = (plan.program(), plan.limits().batch_rows);
-        Ok(Engine {
-            executor: Executor::new(Arc::clone(&plan), backends)?,
-            memories: Memories::new(&plan),
-            vocabularies: (0..program.graphs().len()).map(|graph| program.vocabulary(GraphId(graph))).collect(),
-            timings: Timings::new(Arc::clone(&plan)),
-            origins: (0..plan.schedule().batches_in_flight).map(|_| Vec::with_capacity(rows)).collect(),
-            files: WeightFiles::default(),
-            rates_file: None,
-            failure: None,
-            plan,
-        })
-    }
-
-    /// Makes it fail, rather than give logits, once one of `files` has changed.
-    pub(crate) fn watching(mut self, files: WeightFiles) -> Self {
-        self.files = files;
-        self
-    }
-
-    /// Says where what its expert caches learn is kept, now and then and at the end.
-    pub(crate) fn keeping_expert_rates(mut self, file: Option<ExpertRatesFile>) -> Self {
-        self.rates_file = file;
-        self
-    }
-
-    /// Keeps this run's choices of experts from later runs, for tokens that are no real text.
-    #[doc(hidden)]
-    pub fn discard_expert_rates(&mut self) {
-        self.rates_file = None;
-    }
-
-    fn save_expert_rates(&mut self) {
-        if let Some(file) = self.rates_file.as_mut().filter(|_| self.executor.is_idle()) {
-            file.save(self.plan.program(), self.executor.expert_rates());
-        }
-    }
-
-    pub(super) fn save_expert_rates_if_due(&mut self) {
-        if self.rates_file.as_ref().is_some_and(ExpertRatesFile::is_due) {
-            self.save_expert_rates();
-        }
-    }
-
-    /// The plan that it runs.
-    pub fn plan(&self) -> &Plan {
-        &self.plan
-    }
-
-    /// The number of logits in a row.
-    pub fn vocabulary(&self) -> usize {
-        self.plan.program()[self.plan.program().logits()].width
-    }
-
-    /// Starts an empty sequence.
-    pub fn create_sequence(&mut self) -> SequenceId {
-        self.memories.create()
-    }
-
-    /// Starts a sequence with the same tokens. The two share their cache until one of them grows.
-    pub fn fork(&mut self, sequence: SequenceId) -> Result<SequenceId, EngineError> {
-        self.memories.fork(sequence)
-    }
-
-    /// Keeps at most the first `tokens` of a sequence, and returns how many remain.
-    ///
-    /// A recurrent state cannot be rewound, and a sliding window gives up its old pages. Such a model goes back to the
-    /// greatest length that is still saved, or to the start, and the caller appends the missing tokens again.
-    pub fn truncate(&mut self, sequence: SequenceId, tokens: usize) -> Result<usize, EngineError> {
-        self.memories.truncate(sequence, tokens)
-    }
-
-    /// Marks the sequence's end as a place that [`Engine::truncate`] should be able to return to.
-    ///
-    /// A prompt also gets a mark every 2,048 tokens, or every batch if those are longer.
-    /// Saved states give way when the plan's slots for them run out.
-    pub fn save_state(&mut self, sequence: SequenceId) -> Result<(), EngineError> {
-        self.memories.save(sequence)
-    }
-
-    /// Ends a sequence and frees its cache.
-    pub fn release(&mut self, sequence: SequenceId) -> Result<(), EngineError> {
-        self.memories.release(sequence)
-    }
-
-    /// The number of tokens in a sequence.
-    pub fn sequence_len(&self, sequence: SequenceId) -> Result<usize, EngineError> {
-        self.memories[GraphId::TEXT].len(sequence)
-    }
-
-    /// Like [`Engine::truncate`], in the draft graph alone.
-    pub(crate) fn truncate_draft(&mut self, sequence: SequenceId, tokens: usize) -> Result<usize, EngineError> {
-        self.memories[GraphId::DRAFT].truncate(sequence, tokens)
-    }
-
-    /// Like [`Engine::save_state`], in the draft graph alone.
-    pub(crate) fn save_draft_state(&mut self, sequence: SequenceId) -> Result<(), EngineError> {
-        self.memories[GraphId::DRAFT].save(sequence)
-    }
-
-    /// The number of a sequence's rows that the draft graph has taken.
-    pub(crate) fn draft_len(&self, sequence: SequenceId) -> Result<usize, EngineError> {
-        self.memories[GraphId::DRAFT].len(sequence)
-    }
-
-    /// How many rows of drafts a step can have, if the model keeps a state for each.
-    pub(crate) fn rewindable_rows(&self) -> usize {
-        self.memories[GraphId::TEXT].rewindable_rows()
-    }
-
-    /// Where the time has gone since the start or the last reset.
-    pub fn timings(&self) -> &Timings {
-        &self.timings
-    }
-
-    /// Sets the totals to zero. Records that were kept stay.
-    pub fn reset_timings(&mut self) {
-        self.timings.reset_totals();
-    }
-
-    /// Keeps every record from now on, which takes memory that grows with each step.
-    pub fn keep_records(&mut self) {
-        self.timings.keep_records();
-    }
-
     /// Appends each input's tokens to its sequence, and passes the logits asked for to `sink`, in order.
     ///
     /// Neighbouring inputs of one phase share batches. On the CPU tier, nothing is allocated.
     pub fn step(&mut self, inputs: &[Input<'_>], mut sink: impl FnMut(LogitsRow<'_>)) -> Result<(), EngineError> {
         let logits = self.plan.schedule().output(GraphId::TEXT, Port::Logits).ok_or(EngineError::NoLogits)?;
         let hidden = self.plan.schedule().output(GraphId::TEXT, Port::Hidden);
-        self.run_step(GraphId::TEXT, inputs, &[], StepOptions::default(), |plan, frame, origins| {
+        self.run_step(GraphId::TEXT, inputs, &[], StepOptions::default(), |plan, frame, sources| {
             let logits = PortOutput::new(plan, logits, frame);
             let hidden = hidden.map(|hidden| PortOutput::new(plan, hidden, frame));
             for (index, &row) in frame.batch.wanted.iter().enumerate() {
-                let Origin { input, token } = origins[row as usize];
+                let RowSource { input, token } = sources[row as usize];
                 let hidden = hidden.as_ref().map(|hidden| hidden.row(index));
                 sink(LogitsRow { input, token, values: logits.row(index), hidden });
             }
@@ -263,8 +111,8 @@ impl Engine {
         options: StepOptions,
         mut sink: impl FnMut(OutputRow<'_>),
     ) -> Result<(), EngineError> {
-        self.run_step(graph, inputs, given, options, |plan, frame, origins| {
-            deliver_outputs(plan, graph, frame, origins, &mut sink)
+        self.run_step(graph, inputs, given, options, |plan, frame, sources| {
+            deliver_outputs(plan, graph, frame, sources, &mut sink)
         })
     }
 
@@ -273,26 +121,25 @@ impl Engine {
     pub(crate) fn start_step(&mut self, inputs: &[Input<'_>], options: StepOptions) -> Result<(), EngineError> {
         self.check(GraphId::TEXT, inputs, options)?;
         let (start, outlook) = (Instant::now(), self.outlook(GraphId::TEXT, inputs));
-        let (mut batcher, memory) = (Batcher::new(inputs, options, false, 0), &mut self.memories[GraphId::TEXT]);
+        let mut batcher = Batcher::new(inputs, options, false, 0);
+        let memory = &mut self.memories[GraphId::TEXT];
         let outcome = self.executor.submit(GraphId::TEXT, Phase::Decode, |frame| {
             frame.batch.outlook = outlook;
-            batcher.fill(&mut frame.batch, &mut self.origins[frame.index], memory, self.plan.limits());
+            batcher.fill(&mut frame.batch, &mut self.sources[frame.index], memory, self.plan.limits());
         });
         assert!(batcher.next_phase().is_none(), "the rows make one batch");
         self.timings.add_step(start.elapsed().as_secs_f64(), Some(Phase::Decode));
-        self.failure = outcome.clone().err();
-        outcome
+        self.remember_failure(outcome)
     }
 
     /// Ends the oldest step that [`Engine::start_step`] has begun.
     pub(crate) fn finish_step(&mut self, mut sink: impl FnMut(OutputRow<'_>)) -> Result<(), EngineError> {
-        self.failure.clone().map_or(Ok(()), Err)?;
+        self.check_not_failed()?;
         let start = Instant::now();
         let outcome =
-            self.collect(|plan, frame, origins| deliver_outputs(plan, GraphId::TEXT, frame, origins, &mut sink));
+            self.collect(|plan, frame, sources| deliver_outputs(plan, GraphId::TEXT, frame, sources, &mut sink));
         self.timings.add_step(start.elapsed().as_secs_f64(), Some(Phase::Decode));
-        self.failure = outcome.clone().err();
-        outcome
+        self.remember_failure(outcome)
     }
 
     /// `deliver` gets each batch that has ended, in order, with the origins of its rows.
@@ -302,14 +149,14 @@ impl Engine {
         inputs: &[Input<'_>],
         given: &[PortInput<'_>],
         options: StepOptions,
-        deliver: impl FnMut(&Plan, &Frame, &[Origin]),
+        deliver: impl FnMut(&Plan, &Frame, &[RowSource]),
     ) -> Result<(), EngineError> {
         ports::check(&self.plan, graph, given, inputs.iter().map(|input| input.tokens.len()).sum())?;
         self.check(graph, inputs, options)?;
         let start = Instant::now();
         let outcome = self.run_batches(graph, inputs, given, options, deliver);
         self.timings.add_step(start.elapsed().as_secs_f64(), None);
-        self.failure = outcome.clone().err();
+        let outcome = self.remember_failure(outcome);
         self.save_expert_rates_if_due();
         outcome
     }
@@ -320,9 +167,7 @@ impl Engine {
     }
 
     fn check(&self, graph: GraphId, inputs: &[Input<'_>], options: StepOptions) -> Result<(), EngineError> {
-        if let Some(failure) = &self.failure {
-            return Err(failure.clone());
-        }
+        self.check_not_failed()?;
         let (context, vocabulary) = (self.plan.limits().context, self.vocabularies[graph.0]);
         for (index, input) in inputs.iter().enumerate() {
             if self.only_reads(graph) && self.sequence_len(input.sequence)? == 0 {
@@ -367,7 +212,7 @@ impl Engine {
         self.plan.batch_rows_for(outlook.prompt_rows, (depth + outlook.prompt_rows / 2) as f64)
     }
 
-    /// Pages and state slots are dealt out as if each batch had ended before the next is filled. That is right for any
+    /// Pages and state slots are assigned as if each batch had ended before the next is filled. That is right for any
     /// number in flight, because the executor lets each cache see the batches in order.
     fn run_batches(
         &mut self,
@@ -375,7 +220,7 @@ impl Engine {
         inputs: &[Input<'_>],
         given: &[PortInput<'_>],
         options: StepOptions,
-        mut deliver: impl FnMut(&Plan, &Frame, &[Origin]),
+        mut deliver: impl FnMut(&Plan, &Frame, &[RowSource]),
     ) -> Result<(), EngineError> {
         let (only_reads, outlook) = (self.only_reads(graph), self.outlook(graph, inputs));
         let mut batcher = Batcher::new(inputs, options, only_reads, self.prompt_batch_rows(graph, inputs, outlook));
@@ -387,7 +232,7 @@ impl Engine {
                 self.executor.submit(graph, phase, |frame| {
                     let first_row = batcher.rows_taken;
                     frame.batch.outlook = outlook;
-                    batcher.fill(&mut frame.batch, &mut self.origins[frame.index], memory, self.plan.limits());
+                    batcher.fill(&mut frame.batch, &mut self.sources[frame.index], memory, self.plan.limits());
                     ports::fill(&self.plan, graph, given, first_row, frame);
                 })?;
             }
@@ -399,11 +244,11 @@ impl Engine {
     }
 
     /// Runs until the oldest batch has ended, and delivers it.
-    pub(super) fn collect(&mut self, deliver: impl FnOnce(&Plan, &Frame, &[Origin])) -> Result<(), EngineError> {
+    pub(super) fn collect(&mut self, deliver: impl FnOnce(&Plan, &Frame, &[RowSource])) -> Result<(), EngineError> {
         let (frame, records) = self.executor.collect()?;
         self.timings.add_records(records);
         self.files.check()?;
-        deliver(&self.plan, frame, &self.origins[frame.index]);
+        deliver(&self.plan, frame, &self.sources[frame.index]);
         Ok(())
     }
 }
@@ -413,12 +258,12 @@ fn deliver_outputs(
     plan: &Plan,
     graph: GraphId,
     frame: &Frame,
-    origins: &[Origin],
+    sources: &[RowSource],
     mut sink: impl FnMut(OutputRow<'_>),
 ) {
     for &(port, transfer) in &plan.schedule().passes[graph.0].outputs {
-        for (row, values) in PortOutput::new(plan, transfer, frame).rows(origins.len()) {
-            let Origin { input, token } = origins[row];
+        for (row, values) in PortOutput::new(plan, transfer, frame).rows(sources.len()) {
+            let RowSource { input, token } = sources[row];
             sink(OutputRow { input, token, port, values });
         }
     }

@@ -1,4 +1,4 @@
-//! Timing records, one per segment that ran, and the report that sums them and sets them beside the cost model.
+//! Timing records, one per segment that ran, and their totals for each device beside the cost model's predictions.
 
 use std::{
     sync::Arc,
@@ -9,7 +9,7 @@ use offload_backends::{DiskStats, SegmentStats};
 use offload_kernels::Phase;
 use offload_placement::{DeviceId, Label, Load, Plan, Tier};
 
-/// One segment of one batch, as it was measured.
+/// The measured time of one segment of one batch.
 #[derive(Clone, Copy, Debug)]
 pub struct Record {
     /// The machine that it ran on: 0, unless there are several.
@@ -48,7 +48,7 @@ impl Record {
     }
 }
 
-/// The part of a device's totals that falls to one phase.
+/// A device's total times in one phase, prefill or decode.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct PhaseTotals {
     /// Time in its segments.
@@ -61,7 +61,7 @@ pub struct PhaseTotals {
     pub bytes_read: u64,
 }
 
-/// The sums of one device's records.
+/// A device's total times and statistics, summed over its records.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct TierTotals {
     /// The device's tier.
@@ -101,7 +101,7 @@ impl TierTotals {
     }
 }
 
-/// Where an engine's time has gone.
+/// An engine's total times for each device, and its records if they are kept.
 #[derive(Clone, Debug)]
 pub struct Timings {
     plan: Arc<Plan>,
@@ -185,7 +185,9 @@ impl Timings {
     /// Counts a whole step as waiting; its records take their own time back out. Unless it is of one known
     /// `phase`, they also divide it between the two.
     pub(super) fn add_step(&mut self, seconds: f64, phase: Option<Phase>) {
-        phase.into_iter().for_each(|phase| self.in_step[phase as usize] += seconds);
+        if let Some(phase) = phase {
+            self.in_step[phase as usize] += seconds;
+        }
         let [prefill, decode] = std::mem::take(&mut self.in_step);
         let prefill_s = if prefill > 0.0 { seconds * prefill / (prefill + decode) } else { 0.0 };
         let decode_s = if decode > 0.0 { seconds - prefill_s } else { 0.0 };

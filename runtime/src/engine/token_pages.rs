@@ -1,5 +1,6 @@
-//! The tokens themselves, for a model that looks back at them. They lie in pages that are numbered like the KV cache's,
-//! so they follow every fork and rewind.
+//! Stores the token ids of sequences, for models with n-gram embeddings.
+//!
+//! They lie in pages that are numbered like the KV cache's, so they follow every fork and rewind.
 
 use std::array::from_fn;
 
@@ -7,6 +8,7 @@ use offload_backends::Batch;
 use offload_kernels::{NgramHash, PAGE_TOKENS};
 use offload_placement::Pool;
 
+/// The token id at each position of each KV page.
 pub(super) struct TokenPages(Vec<u32>);
 
 impl TokenPages {

@@ -1,27 +1,19 @@
-//! One answer on its way: its tokens, and what it brings to each step.
+//! The state of one request, from its prompt to its finished [`Generation`].
 
 use std::time::Instant;
 
-use offload_kernels::{KvFormat, Phase};
-use offload_placement::Port;
-
 use super::{
-    AnswerId, FinishReason, Generation, Prompt, Prompter, Request, Savings, Timing,
-    drafting::{Draft, Ngrams},
-    prompt_images::PromptImages,
-    readings::Readings,
-    request::joined,
-    sampler_chain::SamplerChain,
-    thinking_budget::ThinkingBudget,
-    transcript::Transcript,
+    AnswerId, FinishReason, Generation, Prompt, Prompter, Request, Savings, Timing, drafting::NgramLookup,
+    extra_outputs::ExtraOutputs, prompt_images::PromptImages, request::joined, sampler_chain::SamplerChain,
+    thinking_budget::ThinkingBudget, transcript::Transcript,
 };
 use crate::{
     Error,
-    engine::{Engine, EngineError, Input, Logits, OutputRow, SequenceId, StepOptions, TierTotals, check_logits},
-    files::Key,
+    engine::{Engine, StepOptions, TierTotals},
     text::{Parser, PartKind, StopStrings, TextStream},
 };
 
+/// One request that is waiting or running: its tokens, its sampler and its text so far.
 pub(super) struct Answer {
     pub id: AnswerId,
     /// The prompt's, then those generated.
@@ -36,8 +28,8 @@ pub(super) struct Answer {
     pub limit: usize,
     /// Lengths of the prompt at which the sequence's state is saved.
     pub boundaries: Vec<usize>,
-    /// `None` unless it is guessed for.
-    pub ngrams: Option<Ngrams>,
+    /// `None` without speculative decoding.
+    pub ngrams: Option<NgramLookup>,
     pub transcript: Transcript,
     pub savings: Savings,
     pub outcome: Option<Result<FinishReason, Error>>,
@@ -45,7 +37,7 @@ pub(super) struct Answer {
     first_token: Option<Instant>,
     pub sampler: SamplerChain,
     pub end_tokens: Vec<u32>,
-    pub readings: Readings,
+    pub extra_outputs: ExtraOutputs,
     thinking_budget: Option<ThinkingBudget>,
 }
 
@@ -79,7 +71,7 @@ impl Answer {
         let thinking_budget = budgeted.map(|(format, tokens)| ThinkingBudget::new(&prompter.tokenizer, format, tokens));
         Ok(Answer {
             thinking_budget: thinking_budget.transpose()?.flatten(),
-            readings: Readings::new(request, &tokens),
+            extra_outputs: ExtraOutputs::new(request, &tokens),
             sampler: SamplerChain::new(prompter, &tokens, constraint, &biased)?,
             transcript: Transcript::new(
                 if is_continued { stream.continuing() } else { stream },
@@ -87,7 +79,7 @@ impl Answer {
                 inline_thinking,
                 StopStrings::new(&request.stop)?,
             ),
-            ngrams: speculates.then(|| Ngrams::new(limit)),
+            ngrams: speculates.then(|| NgramLookup::new(limit)),
             end_tokens: if request.ignore_eos { Vec::new() } else { [&prompter.end_tokens[..], &end_tokens].concat() },
             savings: Savings::default(),
             keys: images.keys(&tokens),
@@ -106,21 +98,21 @@ impl Answer {
 
     /// Whether none but the [`StepOptions::LIKELIEST`] highest logits of its rows matter.
     pub fn needs_only_likeliest(&self) -> bool {
-        self.sampler.needs_only(StepOptions::LIKELIEST) && !self.readings.needs_all_logits()
+        self.sampler.needs_only(StepOptions::LIKELIEST) && !self.extra_outputs.needs_all_logits()
     }
 
-    /// What caches know its tokens by. These tell one image from another.
+    /// Its tokens as the prefix caches know them. Unlike token ids, these tell one image from another.
     pub fn keys(&self) -> &[u32] {
         self.keys.as_ref().unwrap_or(&self.tokens)
     }
 
     /// The keys of the tokens that may come from a cache. The last is always run, for its logits.
     pub fn cacheable(&self) -> &[u32] {
-        &self.keys()[..self.readings.next_row(self.prompt_length).unwrap_or(self.tokens.len() - 1)]
+        &self.keys()[..self.extra_outputs.next_row(self.prompt_length).unwrap_or(self.tokens.len() - 1)]
     }
 
     /// Adds the token that `logits` lead to, and returns it.
-    fn extend(&mut self, logits: &[f32]) -> Option<u32> {
+    pub fn extend(&mut self, logits: &[f32]) -> Option<u32> {
         self.first_token.get_or_insert_with(Instant::now);
         if self.tokens.len() == self.limit {
             self.outcome = Some(Ok(FinishReason::Length));
@@ -138,9 +130,13 @@ impl Answer {
             }
         };
         self.tokens.push(token);
-        self.keys.iter_mut().for_each(|keys| keys.push(token));
-        self.readings.score(token, logits);
-        self.thinking_budget.iter_mut().for_each(|budget| budget.push(token));
+        if let Some(keys) = &mut self.keys {
+            keys.push(token);
+        }
+        self.extra_outputs.score(token, logits);
+        if let Some(budget) = &mut self.thinking_budget {
+            budget.push(token);
+        }
         let is_end_token = self.end_tokens.contains(&token);
         if !is_end_token {
             self.transcript.push(token);
@@ -164,7 +160,8 @@ impl Answer {
     ) -> Result<Generation, Error> {
         let finish_reason = self.outcome.unwrap_or(Ok(FinishReason::Stop))?;
         let thinking_tokens = self.transcript.thinking_tokens;
-        let (token_ids, (parts, stop)) = (self.tokens[self.prompt_length..].to_vec(), self.transcript.into_parts());
+        let token_ids = self.tokens[self.prompt_length..].to_vec();
+        let (parts, stop) = self.transcript.into_parts();
         let rate =
             |tokens: usize, seconds: f64| if tokens == 0 || seconds == 0.0 { 0.0 } else { tokens as f64 / seconds };
         let first_token_s = self.started.zip(self.first_token).map_or(0.0, |(start, end)| (end - start).as_secs_f64());
@@ -179,7 +176,8 @@ impl Answer {
             tower_tiers: tower_tiers.to_vec(),
         };
         let text = joined(&parts, &PartKind::Text);
-        let (embedding, logprobs, savings) = (self.readings.embedding(), self.readings.logprobs, self.savings);
+        let (embedding, logprobs, savings) =
+            (self.extra_outputs.embedding(), self.extra_outputs.logprobs, self.savings);
         Ok(Generation {
             text,
             parts,
@@ -192,98 +190,5 @@ impl Answer {
             savings,
             timing,
         })
-    }
-}
-
-/// An answer that has a sequence.
-pub(super) struct Running {
-    pub answer: Answer,
-    pub sequence: SequenceId,
-    /// How many of the answer's tokens the sequence holds.
-    pub held: usize,
-    pub rows: Rows,
-    pub draft: Draft,
-    /// The keys of those of its pages that the cache on disk has been offered.
-    pub stored_pages: Vec<Key>,
-}
-
-/// An answer's rows in one step: tokens that it has, and then guesses.
-#[derive(Clone, Copy, Default)]
-pub(super) struct Rows {
-    /// Where they start among the step's tokens.
-    pub start: usize,
-    pub known: usize,
-    pub guesses: usize,
-    /// How many of the guesses have proved right.
-    pub right: usize,
-}
-
-impl Running {
-    pub fn prompt_left(&self) -> usize {
-        self.answer.prompt_length.saturating_sub(self.held)
-    }
-
-    /// Whether this step brings the sequence up to the answer's last token.
-    pub fn catches_up(&self) -> bool {
-        self.held + self.rows.known == self.answer.tokens.len()
-    }
-
-    pub fn input<'a>(&self, step_tokens: &'a [u32]) -> Input<'a> {
-        let Rows { start, known, guesses, .. } = self.rows;
-        // Rounding a prompt's activations to bf16 would move the score of a phrase by up to 0.1.
-        let is_prefill = self.prompt_left() > 0 && !self.answer.readings.scores_prompt;
-        Input {
-            sequence: self.sequence,
-            tokens: &step_tokens[start..start + known + guesses],
-            // A token keeps its phase when it is run again, so that it gives the same logits.
-            phase: if is_prefill { Phase::Prefill } else { Phase::Decode },
-            logits: match (self.catches_up(), guesses) {
-                _ if self.answer.readings.next_row(self.answer.prompt_length).is_some() => Logits::All,
-                (false, _) => Logits::None,
-                (true, 0) => Logits::Last,
-                (true, _) => Logits::All,
-            },
-        }
-    }
-
-    /// Takes one of the text graph's outputs for one of its rows.
-    pub fn take_output(&mut self, row: OutputRow<'_>, step_tokens: &[u32], kv_format: KvFormat) {
-        let (position, Answer { tokens, prompt_length, readings, ngrams, .. }) =
-            (self.held + row.token, &mut self.answer);
-        match row.port {
-            Port::Logits => {}
-            Port::Hidden => return readings.pool(position, *prompt_length, row.values),
-            Port::Features if ngrams.is_some() => return self.draft.features.extend(row.values),
-            _ => return,
-        }
-        let follows_wrong_guess = row.token >= self.rows.known + self.rows.right;
-        match check_logits(row.values, kv_format) {
-            Ok(()) if position + 1 < *prompt_length => readings.score_prompt(tokens, position, row.values),
-            Ok(()) => self.take_logits(row.token, row.values, step_tokens),
-            Err(_) if follows_wrong_guess => {}
-            Err(error) => _ = self.answer.outcome.get_or_insert(Err(error.into())),
-        }
-    }
-
-    /// Takes the logits after one of its rows. A token is drawn from them as if there were no guess, and the next
-    /// row counts only if its guess is that token. So guessing changes neither the distribution nor a seed's draws.
-    fn take_logits(&mut self, row: usize, logits: &[f32], step_tokens: &[u32]) {
-        let Rows { start, known, guesses, right } = self.rows;
-        if row + 1 == known + right && self.answer.outcome.is_none() {
-            let token = self.answer.extend(logits);
-            self.rows.right += usize::from(right < guesses && token == Some(step_tokens[start + row + 1]));
-        }
-    }
-
-    /// After a step, takes wrong guesses back out of the sequence.
-    pub fn settle(&mut self, engine: &mut Engine) -> Result<(), EngineError> {
-        let Rows { known, guesses, right, .. } = std::mem::take(&mut self.rows);
-        self.answer.savings.drafted_tokens += guesses;
-        self.answer.savings.accepted_tokens += right;
-        self.held = engine.truncate(self.sequence, self.held + known + right)?;
-        if self.answer.images.forget_read(self.held) {
-            engine.set_images(self.sequence, &self.answer.images.spans)?;
-        }
-        if self.answer.boundaries.contains(&self.held) { engine.save_state(self.sequence) } else { Ok(()) }
     }
 }

@@ -1,4 +1,4 @@
-//! How much context and cache to plan for when serving.
+//! Chooses a server's context length and the size of its KV cache.
 
 use offload_kernels::PAGE_TOKENS;
 use offload_placement::{Hardware, Limits, Plan};

@@ -1,17 +1,17 @@
-//! Keeps sequences in a [`CacheFolder`], a page to a file, so that prompts which begin alike share their files.
+//! The prefix cache on disk: a file in a [`CacheFolder`] for each KV page, which prompts that begin alike share.
 //!
 //! A file's key is a hash of the model, of the devices that hold its caches, and of all tokens up to the file's end.
-//! A model with recurrent states or sliding windows also needs the [`Portion::End`] of the length that it resumes from.
+//! A model with recurrent states or sliding windows also needs the [`CachePart::End`] of the length that it resumes from.
 
 use offload_kernels::PAGE_TOKENS;
 use offload_placement::WindowPool;
 use sha2::{Digest, Sha256};
 
-use super::{answer::Running, prompt_images::before_any_image};
+use super::{prompt_images::before_any_image, running::RunningAnswer};
 use crate::{
     CacheFolder, Machine, Model,
-    cluster::Identity,
-    engine::{Engine, EngineError, Portion, SequenceId},
+    cluster::ModelFingerprint,
+    engine::{CachePart, Engine, EngineError, SequenceId},
     files::Key,
 };
 
@@ -20,10 +20,12 @@ const LEAST_TOKENS_OF_END: usize = 256;
 /// A restore reads every page, so it must gain this share of its tokens over what memory holds.
 const LEAST_GAIN: usize = 16;
 
+/// Saves and restores one model's KV pages and states in a cache folder.
 pub(super) struct DiskCache {
     folder: CacheFolder,
     /// The hash that every key starts from.
     root: [u8; 32],
+    /// Whether the model has recurrent states or sliding windows.
     needs_ends: bool,
 }
 
@@ -33,13 +35,13 @@ fn hash(earlier: &[u8; 32], tokens: &[u32]) -> [u8; 32] {
 
 /// All that the bytes of a cache depend on, apart from the tokens and from rounding.
 fn describe(model: &Model, machine: &Machine, engine: &Engine) -> String {
-    let (plan, identity) = (engine.plan(), Identity::of(model, &model.network().program));
+    let (plan, fingerprint) = (engine.plan(), ModelFingerprint::of(model, &model.network().program));
     let files = model.checkpoint().weight_stamps();
     let homes =
         Vec::from_iter(engine.text_caches().into_iter().map(|(device, cache)| (cache, &plan.hardware()[device].name)));
     let window = WindowPool::of(plan.program(), plan.limits()).map(|pool| pool.window);
     let (version, kv_format) = (env!("CARGO_PKG_VERSION"), plan.limits().kv_format);
-    format!("{version} {identity:?} {files:?} {} {homes:?} {kv_format} {window:?}", machine.isa().name())
+    format!("{version} {fingerprint:?} {files:?} {} {homes:?} {kv_format} {window:?}", machine.isa().name())
 }
 
 impl DiskCache {
@@ -86,35 +88,40 @@ impl DiskCache {
     pub fn restore(&self, engine: &mut Engine, sequence: SequenceId, tokens: &[u32]) -> Result<bool, EngineError> {
         let (mut pages, mut buffer) = (Vec::new(), Vec::new());
         self.extend_keys(&mut pages, tokens);
-        let end = self.needs_ends.then(|| (Portion::End, self.key_of_end(&pages, tokens)));
-        let portions = (0..).map(Portion::Page).zip(pages.iter().copied()).chain(end);
+        let end = self.needs_ends.then(|| (CachePart::End, self.key_of_end(&pages, tokens)));
+        let parts = (0..).map(CachePart::Page).zip(pages.iter().copied()).chain(end);
         let mut is_sound = true;
-        for (portion, key) in portions.clone() {
+        for (part, key) in parts.clone() {
             // Reading on deletes every damaged file at once, so that all are written anew.
-            match self.folder.read(key, engine.portion_bytes(sequence, portion), &mut buffer) {
-                Some(bytes) if is_sound => engine.import(sequence, portion, bytes)?,
+            match self.folder.read(key, engine.part_bytes(sequence, part), &mut buffer) {
+                Some(bytes) if is_sound => engine.import(sequence, part, bytes)?,
                 _ => is_sound = false,
             }
         }
-        self.folder.touch(portions.map(|(_, key)| key).collect());
+        self.folder.touch(parts.map(|(_, key)| key).collect());
         Ok(is_sound)
     }
 
     /// Queues an answer's new pages, as far as the disk keeps up. Its end is queued too if it `can_resume_here`.
-    pub fn keep(&self, engine: &mut Engine, running: &mut Running, can_resume_here: bool) -> Result<(), EngineError> {
-        let Running { answer, sequence, held, stored_pages, .. } = running;
+    pub fn keep(
+        &self,
+        engine: &mut Engine,
+        running: &mut RunningAnswer,
+        can_resume_here: bool,
+    ) -> Result<(), EngineError> {
+        let RunningAnswer { answer, sequence, held, stored_pages, .. } = running;
         let tokens = &answer.keys()[..*held];
         while stored_pages.len() < tokens.len() / PAGE_TOKENS && (can_resume_here || !self.folder.is_behind()) {
             let page = stored_pages.len();
             self.extend_keys(stored_pages, &tokens[..(page + 1) * PAGE_TOKENS]);
-            self.write(engine, (*sequence, Portion::Page(page)), stored_pages[page], page)?;
+            self.write(engine, (*sequence, CachePart::Page(page)), stored_pages[page], page)?;
         }
         if !can_resume_here {
             return Ok(());
         }
         let end = (self.needs_ends && *held >= LEAST_TOKENS_OF_END).then(|| self.key_of_end(stored_pages, tokens));
         if let Some(key) = end {
-            self.write(engine, (*sequence, Portion::End), key, stored_pages.len())?;
+            self.write(engine, (*sequence, CachePart::End), key, stored_pages.len())?;
         }
         self.folder.touch(stored_pages.iter().copied().chain(end).collect());
         Ok(())
@@ -124,15 +131,15 @@ impl DiskCache {
     fn write(
         &self,
         engine: &mut Engine,
-        (sequence, portion): (SequenceId, Portion),
+        (sequence, part): (SequenceId, CachePart),
         key: Key,
         earlier: usize,
     ) -> Result<(), EngineError> {
         let mut bytes = key.header();
-        let [page, own] = [Portion::Page(0), portion].map(|it| engine.portion_bytes(sequence, it) + 2 * bytes.len());
+        let [page, own] = [CachePart::Page(0), part].map(|it| engine.part_bytes(sequence, it) + 2 * bytes.len());
         if !self.folder.knows(key) && (earlier * page + own) as u64 <= self.folder.most_bytes() {
             bytes.reserve_exact(own);
-            engine.export(sequence, portion, &mut bytes)?;
+            engine.export(sequence, part, &mut bytes)?;
             self.folder.write(key, bytes);
         }
         Ok(())

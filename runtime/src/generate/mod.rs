@@ -1,19 +1,20 @@
-//! Text in, text out: a loaded model with its tokenizer, which works on one answer or on several at once.
+//! Text generation: a loaded model with its tokenizer, which works on one answer or on several at once.
 
 mod answer;
 mod capacity;
 mod disk_cache;
 mod drafting;
-mod groups;
+mod extra_outputs;
+mod image_prompter;
+mod micro_batches;
 mod pacing;
 mod prefix_cache;
 mod prompt_images;
 mod prompter;
-mod readings;
 mod request;
+mod running;
 mod sampler_chain;
 mod scheduler;
-mod sight;
 mod thinking_budget;
 mod transcript;
 
@@ -27,7 +28,7 @@ use crate::{
     TextSource,
     engine::Engine,
     placement::{Hardware, Plan},
-    progress::Meter,
+    progress::ProgressReporter,
     text::{Chat, PartKind},
     vision::Encoder,
 };
@@ -35,8 +36,8 @@ use answer::Answer;
 use disk_cache::DiskCache;
 use scheduler::Scheduler;
 
-/// Whether to guess tokens ahead, from repeats in the text and with the model's drafter. The answer is the same
-/// either way.
+/// The setting of speculative decoding, which drafts from repeats in the text and with the model's drafter. The answer
+/// is the same with or without it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Speculation {
     /// As many as the cost model expects to pay.
@@ -59,7 +60,7 @@ impl Speculation {
     }
 }
 
-/// How to load a [`Generator`].
+/// The settings for loading a [`Generator`].
 #[derive(Clone, Debug, Default)]
 pub struct Options {
     /// Which devices to use, and how much of them.
@@ -68,12 +69,12 @@ pub struct Options {
     pub plan: PlanOptions,
     /// Stand-ins for the model's tokenizer and template.
     pub text: TextOptions,
-    /// Whether to guess tokens ahead.
+    /// Whether to use speculative decoding.
     pub speculation: Speculation,
     /// For a server: how many answers to work on at once, up to [`Options::MAX_PARALLEL`].
     /// The default context is then as long as fits, up to 131,072.
     pub parallel: Option<NonZeroUsize>,
-    /// Where what has been read of prompts is kept for later runs.
+    /// The folder in which prompts' KV caches are kept for later runs.
     pub cache: Option<CacheFolder>,
 }
 
@@ -88,11 +89,14 @@ impl Options {
     /// What [`Generator::load`] plans `model` with, on this hardware.
     pub fn plan_options(&self, model: &Model, hardware: &Hardware) -> Result<PlanOptions, Error> {
         let plan = PlanOptions { drafter: self.speculation.drafter_choice(), ..self.plan.clone() };
-        self.most_answers().map_or(Ok(plan.clone()), |count| capacity::for_serving(model, hardware, &plan, count))
+        match self.most_answers() {
+            Some(count) => capacity::for_serving(model, hardware, &plan, count),
+            None => Ok(plan),
+        }
     }
 }
 
-/// A model on its devices, ready to answer. It keeps what it has read, for prompts that begin the same way.
+/// A loaded model that generates text. It caches prefixes, for prompts that begin the same way.
 ///
 /// [`Generator::generate`] gives one answer. For several at once, [`Generator::submit`] each and call
 /// [`Generator::step`] until it is idle.
@@ -102,8 +106,8 @@ pub struct Generator {
     prompter: Arc<Prompter>,
     /// If the model has a vision tower, and room for it.
     encoder: Option<Encoder>,
-    /// While prompts are being read.
-    reading: Option<Meter>,
+    /// Reports the progress of prefill, while there is any.
+    reading: Option<ProgressReporter>,
     submitted: u64,
     load_s: f64,
 }
@@ -213,20 +217,24 @@ impl Generator {
     ) -> Result<Generation, Error> {
         assert!(self.is_idle(), "submitted answers are under way");
         self.scheduler.engine.reset_timings();
-        self.encoder.iter_mut().for_each(Encoder::reset_timings);
+        if let Some(encoder) = &mut self.encoder {
+            encoder.reset_timings();
+        }
         let id = self.submit(prompt.clone(), request)?;
         loop {
-            let (mut is_heard, mut ended) = (true, None);
+            let (mut wants_more, mut ended) = (true, None);
             let stepped = self.step(|_, event| match event {
-                Event::Piece(piece) => is_heard = is_heard && watch(Some(piece)).is_continue(),
+                Event::Piece(piece) => wants_more = wants_more && watch(Some(piece)).is_continue(),
                 Event::Ended(generation) => ended = Some(generation),
             });
             if let Some(generation) = ended {
                 return generation;
             }
-            if stepped.is_err() || !is_heard || watch(None).is_break() {
-                let cancelled = self.cancel(id).expect("it has not ended");
-                return stepped.and(cancelled);
+            if stepped.is_err() || !wants_more || watch(None).is_break() {
+                let cancelled = self.cancel(id);
+                // A step that fails while it admits an answer has dropped that answer.
+                stepped?;
+                return cancelled.expect("it has not ended");
             }
         }
     }
@@ -252,17 +260,17 @@ impl Generator {
 
     /// Takes all answers a step further. An error means that a device has failed, and with it every answer.
     pub fn step(&mut self, mut on_event: impl FnMut(AnswerId, Event<'_>)) -> Result<(), Error> {
-        let meter = self.reading.take().unwrap_or_else(|| self.machine.observer.begin(Task::Reading));
+        let reporter = self.reading.take().unwrap_or_else(|| self.machine.observer.begin(Task::Reading));
         let Generator { scheduler, encoder, machine, .. } = self;
         scheduler.step(&mut |image, part| encoder.as_mut().ok_or(Error::NoTower)?.encode(machine, image, part))?;
-        self.go_on_reading(meter);
+        self.report_prefill(reporter);
         for index in (0..self.scheduler.running.len()).rev() {
-            let Answer { id, transcript, outcome, readings, .. } = &mut self.scheduler.running[index].answer;
+            let Answer { id, transcript, outcome, extra_outputs, .. } = &mut self.scheduler.running[index].answer;
             let id = *id;
             if let Some(Ok(reason)) = outcome {
                 transcript.finish(*reason == FinishReason::Stop);
             }
-            transcript.tell(&readings.logprobs, |piece| on_event(id, Event::Piece(piece)));
+            transcript.stream_new(&extra_outputs.logprobs, |piece| on_event(id, Event::Piece(piece)));
             if outcome.is_some() {
                 on_event(id, Event::Ended(self.cancel(id).expect("it is running")));
             }
@@ -271,17 +279,19 @@ impl Generator {
     }
 
     /// Reports on the prompts that are left, or else ends the task.
-    fn go_on_reading(&mut self, meter: Meter) {
+    fn report_prefill(&mut self, reporter: ProgressReporter) {
         if let Some([done, total]) = self.scheduler.prompts_read() {
-            meter.report(done as u64, total as u64);
-            self.reading = Some(meter);
+            reporter.report(done as u64, total as u64);
+            self.reading = Some(reporter);
         }
     }
 
     /// Ends an answer now, unless it has ended, and returns what there is of it. What it has read stays cached.
     pub fn cancel(&mut self, id: AnswerId) -> Option<Result<Generation, Error>> {
         let answer = self.scheduler.remove(id).map_err(Error::from).transpose()?;
-        self.reading.take().into_iter().for_each(|meter| self.go_on_reading(meter));
+        if let Some(reporter) = self.reading.take() {
+            self.report_prefill(reporter);
+        }
         let tower_tiers = self.encoder.as_ref().map_or(&[][..], Encoder::tiers);
         Some(answer.and_then(|answer| answer.into_generation(&self.scheduler.engine, tower_tiers, self.load_s)))
     }

@@ -1,4 +1,4 @@
-//! How many rows of prompts a step may have while other answers stream, so that those keep flowing.
+//! Chunked prefill: limits the prompt rows in a step while other answers are decoding, so that those keep streaming.
 
 /// A stream gets a token at least this often,
 const LONGEST_GAP_S: f64 = 0.25;
@@ -11,16 +11,17 @@ const LEAST_ROWS: usize = 4;
 /// How far one measurement moves an estimate towards longer steps. Towards shorter ones it moves all the way.
 const LEARNING_RATE: f64 = 0.25;
 
-pub(super) struct Pace {
+/// Chooses the size of a prefill chunk from the measured times of recent steps.
+pub(super) struct PrefillPacer {
     /// The time of a step's generated rows.
     decode_s: f64,
     /// Measured over predicted time, of prompt rows.
     prefill_scale: f64,
 }
 
-impl Pace {
+impl PrefillPacer {
     pub fn new() -> Self {
-        Pace { decode_s: 0.0, prefill_scale: 1.0 }
+        PrefillPacer { decode_s: 0.0, prefill_scale: 1.0 }
     }
 
     /// Up to `most` rows, given the seconds that the cost model predicts for any number.
@@ -52,13 +53,13 @@ mod tests {
     /// The time of each step on a made-up machine, whose prompt rows the cost model takes for `error` times as fast.
     fn steps(decode_s: f64, row_s: f64, error: f64) -> Vec<f64> {
         let prefill_s = |rows: usize| decode_s + rows as f64 * row_s;
-        let mut pace = Pace::new();
+        let mut pacer = PrefillPacer::new();
         // The stream's own prompt came first.
-        pace.learn_prefill(prefill_s(20), prefill_s(20) / error);
+        pacer.learn_prefill(prefill_s(20), prefill_s(20) / error);
         let step = |_| {
-            let seconds = prefill_s(pace.prompt_rows(512, |rows| prefill_s(rows) / error));
-            pace.learn_decode(decode_s);
-            pace.learn_prefill(seconds, seconds / error);
+            let seconds = prefill_s(pacer.prompt_rows(512, |rows| prefill_s(rows) / error));
+            pacer.learn_decode(decode_s);
+            pacer.learn_prefill(seconds, seconds / error);
             decode_s + seconds
         };
         (0..30).map(step).collect()
@@ -77,7 +78,7 @@ mod tests {
 
     #[test]
     fn prompts_advance_however_slow_they_are_and_take_one_batch_however_fast() {
-        assert_eq!([1e3, 1e-9].map(|seconds| Pace::new().prompt_rows(512, |_| seconds)), [LEAST_ROWS, 512]);
-        assert_eq!(Pace::new().prompt_rows(2, |_| 1e3), 2);
+        assert_eq!([1e3, 1e-9].map(|seconds| PrefillPacer::new().prompt_rows(512, |_| seconds)), [LEAST_ROWS, 512]);
+        assert_eq!(PrefillPacer::new().prompt_rows(2, |_| 1e3), 2);
     }
 }

@@ -1,9 +1,10 @@
-//! The sequences of finished answers, kept for prompts that begin the same way.
+//! The prefix cache in memory: the sequences of finished answers, kept for prompts that begin the same way.
 
 use super::prompt_images::before_any_image;
 use crate::engine::{Engine, EngineError, SequenceId};
 
-struct Entry {
+/// A finished answer's sequence, with its tokens.
+struct CachedSequence {
     sequence: SequenceId,
     tokens: Vec<u32>,
     /// How many of them a later entry has too.
@@ -11,15 +12,16 @@ struct Entry {
     last_used: u64,
 }
 
+/// The finished sequences from which new ones are forked.
 pub(super) struct PrefixCache {
-    entries: Vec<Entry>,
+    entries: Vec<CachedSequence>,
     capacity: usize,
     /// Counts prompts.
     clock: u64,
 }
 
-/// The start of a new sequence.
-pub(super) struct Resumed {
+/// A new sequence that already holds the cached prefix of its prompt.
+pub(super) struct CachedPrefix {
     pub sequence: SequenceId,
     /// The tokens that it holds.
     pub length: usize,
@@ -42,9 +44,9 @@ impl PrefixCache {
         engine: &mut Engine,
         tokens: &[u32],
         running: impl Iterator<Item = (SequenceId, &'a [u32])>,
-    ) -> Result<Resumed, EngineError> {
+    ) -> Result<CachedPrefix, EngineError> {
         self.clock += 1;
-        let mut best = Resumed { sequence: engine.create_sequence(), length: 0, common: 0 };
+        let mut best = CachedPrefix { sequence: engine.create_sequence(), length: 0, common: 0 };
         let mut try_source = |source, held: &[u32]| {
             let common = before_any_image(tokens, common_length(held, tokens));
             best.common = best.common.max(common);
@@ -55,7 +57,8 @@ impl PrefixCache {
             let length = engine.truncate(fork, common)?;
             let is_better = length > best.length;
             if is_better {
-                (fork, best.sequence, best.length) = (best.sequence, fork, length);
+                std::mem::swap(&mut fork, &mut best.sequence);
+                best.length = length;
             }
             engine.release(fork).map(|()| is_better)
         };
@@ -77,25 +80,27 @@ impl PrefixCache {
 
     /// Takes over a sequence that holds `tokens`.
     pub fn keep(&mut self, engine: &mut Engine, sequence: SequenceId, tokens: &[u32]) -> Result<(), EngineError> {
-        let is_covered = |entry: &Entry| entry.tokens.len() > tokens.len() && entry.tokens.starts_with(tokens);
+        let is_covered = |entry: &CachedSequence| entry.tokens.len() > tokens.len() && entry.tokens.starts_with(tokens);
         if tokens.is_empty() || self.entries.iter().any(is_covered) {
             return engine.release(sequence);
         }
         for entry in self.entries.extract_if(.., |entry| tokens.starts_with(&entry.tokens)) {
             engine.release(entry.sequence)?;
         }
-        self.entries.iter_mut().for_each(|entry| entry.shared = entry.shared.max(common_length(&entry.tokens, tokens)));
-        self.entries.push(Entry { sequence, tokens: tokens.to_vec(), shared: 0, last_used: self.clock });
+        for entry in &mut self.entries {
+            entry.shared = entry.shared.max(common_length(&entry.tokens, tokens));
+        }
+        self.entries.push(CachedSequence { sequence, tokens: tokens.to_vec(), shared: 0, last_used: self.clock });
         if self.entries.len() > self.capacity {
-            self.give_up(engine, usize::MAX)?;
+            self.evict(engine, usize::MAX)?;
         }
         Ok(())
     }
 
-    /// Drops up to so many tokens from the end of the entry that has the fewest of its own for its age.
-    /// So a long conversation outlasts short requests. Returns whether there was any.
-    pub fn give_up(&mut self, engine: &mut Engine, tokens: usize) -> Result<bool, EngineError> {
-        let worth = |entry: &Entry| {
+    /// Evicts up to this many tokens from the end of the entry that has the fewest of its own for its age. So a long
+    /// conversation outlasts short requests. Returns whether there was any entry.
+    pub fn evict(&mut self, engine: &mut Engine, tokens: usize) -> Result<bool, EngineError> {
+        let worth = |entry: &CachedSequence| {
             ((entry.tokens.len().saturating_sub(entry.shared) as u64) << 16) / (1 + self.clock - entry.last_used)
         };
         let Some(index) = (0..self.entries.len()).min_by_key(|&index| worth(&self.entries[index])) else {

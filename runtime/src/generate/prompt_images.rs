@@ -1,4 +1,4 @@
-//! The images of a prompt, from their places to their rows.
+//! Tracks the images of a prompt: their positions, their keys in the prefix caches, and their embeddings once encoded.
 
 use std::sync::Arc;
 
@@ -9,7 +9,7 @@ use crate::{Error, Image, engine::span_cut_at};
 /// Set in the key of each row of an image, and in no token.
 const IMAGE_BIT: u32 = 1 << 31;
 
-/// What a span shows.
+/// The image, or the tile of one, that a span of a prompt shows.
 #[derive(Clone, Debug)]
 pub(crate) struct ImagePart {
     pub image: Image,
@@ -18,6 +18,7 @@ pub(crate) struct ImagePart {
     pub digest: [u8; 32],
 }
 
+/// The spans of a prompt that hold images, and what each shows.
 #[derive(Clone, Debug, Default)]
 pub(crate) struct PromptImages {
     pub spans: Vec<ImageSpan>,
@@ -72,8 +73,12 @@ impl PromptImages {
 
     /// Lets go of the rows that a sequence of this length has read. Returns whether there were any.
     pub fn forget_read(&mut self, held: usize) -> bool {
-        let read = self.spans.iter_mut().filter(|span| span.positions().end <= held);
-        read.filter_map(|span| span.values.take()).count() > 0
+        let mut had_rows = false;
+        for span in self.spans.iter_mut().filter(|span| span.positions().end <= held) {
+            had_rows |= span.values.is_some();
+            span.values = None;
+        }
+        had_rows
     }
 
     /// Gives the next span its rows.
@@ -86,5 +91,5 @@ impl PromptImages {
     }
 }
 
-/// Gives the rows for one part of an image.
+/// Runs the vision tower on one part of an image, and returns its embeddings.
 pub(super) type Encode<'a> = dyn FnMut(&Image, usize) -> Result<Arc<[f32]>, Error> + 'a;

@@ -1,4 +1,4 @@
-//! Makes prompts, on any thread, while the engine is busy.
+//! Turns text and conversations into prompts. It works on any thread, while the engine is busy.
 
 use std::{
     cell::Cell,
@@ -7,7 +7,7 @@ use std::{
 
 use offload_placement::{Plan, Port};
 
-use super::{Prompt, Request, prompt_images::PromptImages, sight::Sight};
+use super::{Prompt, Request, image_prompter::ImagePrompter, prompt_images::PromptImages};
 use crate::{
     Error, ImageError, TextSource,
     engine::EngineError,
@@ -20,7 +20,7 @@ use crate::{
 /// What changes in a system message, such as the date, tends to stand this close to its end.
 const VOLATILE_TOKENS: usize = 128;
 
-/// A loaded model's tokenizer and template.
+/// Makes prompts with a loaded model's tokenizer and chat template.
 pub struct Prompter {
     source: TextSource,
     pub(super) tokenizer: Tokenizer,
@@ -34,7 +34,7 @@ pub struct Prompter {
     dialect: OnceLock<Dialect>,
     grammars: Grammars,
     /// Or else why it can be shown no images.
-    sight: Result<Sight, String>,
+    image_prompter: Result<ImagePrompter, String>,
 }
 
 impl Prompter {
@@ -44,15 +44,18 @@ impl Prompter {
         plan: &Plan,
         tower: Result<Arc<Tower>, Error>,
     ) -> Result<Self, Error> {
-        let (end_tokens, vocabulary) = (source.end_tokens(&tokenizer)?, plan.program()[plan.program().logits()].width);
+        let end_tokens = source.end_tokens(&tokenizer)?;
+        let vocabulary = plan.program()[plan.program().logits()].width;
         Ok(Prompter {
             grammars: Grammars::new(&tokenizer, vocabulary, &end_tokens),
             sampling: source.sampling()?,
             context: plan.limits().context,
-            needs_saved_states: plan.limits().saved_state_bytes(plan.program()) > 0,
+            needs_saved_states: plan.needs_saved_states(),
             has_hidden_rows: plan.limits().outputs.contains(&Port::Hidden),
             dialect: OnceLock::new(),
-            sight: tower.and_then(|tower| Sight::new(tower, &tokenizer)).map_err(|error| error.to_string()),
+            image_prompter: tower
+                .and_then(|tower| ImagePrompter::new(tower, &tokenizer))
+                .map_err(|error| error.to_string()),
             source,
             tokenizer,
             end_tokens,
@@ -75,9 +78,9 @@ impl Prompter {
         Ok(Prompt { is_continued: !text.is_empty(), ..Prompt::from_tokens(self.tokenizer.encode(text)?) })
     }
 
-    /// Why the model can be shown no images, if so.
+    /// Why the model takes no images, if it takes none.
     pub fn blind_because(&self) -> Option<&str> {
-        self.sight.as_ref().err().map(String::as_str)
+        self.image_prompter.as_ref().err().map(String::as_str)
     }
 
     /// The model's tokenizer.
@@ -118,7 +121,9 @@ impl Prompter {
         self.tokenizer.refuse_overflow(&texts, self.context)?;
         let (token_ids, images) = self.encode_with_images(conversation)?;
         self.check_length(token_ids.len())?;
-        self.sight.iter().try_for_each(|sight| sight.check(&images))?;
+        if let Ok(image_prompter) = &self.image_prompter {
+            image_prompter.check(&images)?;
+        }
         let format = dialect.reply_format(conversation, &token_ids)?;
         let constraint = match (&conversation.tool_choice, &conversation.schema) {
             (ToolChoice::Required | ToolChoice::Named(_), _) => Some(self.grammars.compile(&format, None)?),
@@ -165,9 +170,9 @@ impl Prompter {
         conversation: &Conversation,
         encode: impl Fn(&str) -> Result<Vec<u32>, Error>,
     ) -> Result<(Vec<u32>, PromptImages), Error> {
-        match (&self.sight, conversation.images.iter().find(|image| text.contains(&image.marker()))) {
+        match (&self.image_prompter, conversation.images.iter().find(|image| text.contains(&image.marker()))) {
             (_, None) => Ok((encode(text)?, PromptImages::default())),
-            (Ok(sight), Some(_)) => sight.lay_out(text, &conversation.images, encode),
+            (Ok(image_prompter), Some(_)) => image_prompter.lay_out(text, &conversation.images, encode),
             (Err(reason), Some(image)) => Err(image.error(ImageError::Unseen(reason.clone()))),
         }
     }

@@ -1,4 +1,4 @@
-//! What is asked of a [`Generator`](super::Generator), and what comes back.
+//! The requests that a [`Generator`](super::Generator) takes, and the events and results that it returns.
 
 use super::prompt_images::PromptImages;
 use crate::{
@@ -7,7 +7,7 @@ use crate::{
     text::{Constraint, Part, PartKind, Pooling, ReplyFormat, Sampling},
 };
 
-/// The tokens that an answer follows.
+/// A tokenized prompt, with any images and the format of the reply.
 #[derive(Clone, Debug, Default)]
 pub struct Prompt {
     /// Their ids.
@@ -33,7 +33,7 @@ impl Prompt {
     }
 }
 
-/// How to generate one answer.
+/// The sampling settings and the limits for one answer.
 #[derive(Clone, Debug, Default)]
 pub struct Request {
     /// The most tokens to generate. An answer also ends when the context is full.
@@ -60,7 +60,7 @@ pub struct Request {
     pub pooling: Option<Pooling>,
 }
 
-/// How likely the model found a token, before any bias, penalty or temperature.
+/// A token's log-probability, before any bias, penalty or temperature.
 #[derive(Clone, Debug, PartialEq)]
 pub struct TokenLogprob {
     /// The token.
@@ -71,11 +71,11 @@ pub struct TokenLogprob {
     pub likeliest: Vec<(u32, f32)>,
 }
 
-/// Names an answer from [`Generator::submit`](super::Generator::submit) on. Names are never reused.
+/// The id that [`Generator::submit`](super::Generator::submit) gives an answer. Ids are never reused.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct AnswerId(pub(super) u64);
 
-/// New text for one of an answer's parts. A call's first piece may be empty.
+/// A streamed piece of text for one of an answer's parts. A tool call's first piece may be empty.
 #[derive(Clone, Copy, Debug)]
 pub struct Piece<'a> {
     /// The index of the part in [`Generation::parts`].
@@ -88,7 +88,7 @@ pub struct Piece<'a> {
     pub logprobs: &'a [TokenLogprob],
 }
 
-/// What a step did for one answer.
+/// What a step reports of one answer: new text, or its end.
 #[derive(Debug)]
 #[expect(clippy::large_enum_variant, reason = "an event is passed on at once, and never stored")]
 pub enum Event<'a> {
@@ -117,7 +117,7 @@ impl FinishReason {
     }
 }
 
-/// Where an answer's time went. A rate is zero if nothing ran in its phase.
+/// An answer's latencies and speeds. A rate is zero if nothing ran in its phase.
 #[derive(Clone, Debug)]
 pub struct Timing {
     /// What [`Generator::load`](super::Generator::load) took.
@@ -136,18 +136,18 @@ pub struct Timing {
     pub tower_tiers: Vec<TierTotals>,
 }
 
-/// The work that an answer was spared.
+/// How many tokens the prefix cache and speculative decoding saved an answer.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Savings {
     /// Tokens of the prompt that were found in the cache.
     pub cached_tokens: usize,
-    /// Tokens that were guessed ahead.
+    /// Tokens that were drafted.
     pub drafted_tokens: usize,
-    /// Guesses that were right.
+    /// Drafted tokens that were accepted.
     pub accepted_tokens: usize,
 }
 
-/// One answer.
+/// A finished answer: its text, its tokens and its timing.
 #[derive(Clone, Debug)]
 pub struct Generation {
     /// Its text, without any thinking or calls that [`Prompt::format`] told apart.

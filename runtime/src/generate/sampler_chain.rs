@@ -5,18 +5,20 @@ use std::collections::HashMap;
 use super::{Prompter, Request};
 use crate::text::{Constraint, Sampler, TextError};
 
+/// One answer's logit biases, penalties, grammar and sampler, in the order in which they apply.
 pub(super) struct SamplerChain {
     sampler: Sampler,
     constraint: Option<Constraint>,
     /// What is added to some tokens' logits.
-    offsets: HashMap<u32, Offset>,
+    offsets: HashMap<u32, LogitOffset>,
     presence_penalty: f32,
     frequency_penalty: f32,
     logits: Vec<f32>,
 }
 
+/// What the bias and the penalties add to one token's logit.
 #[derive(Default)]
-struct Offset {
+struct LogitOffset {
     value: f32,
     is_used: bool,
 }
@@ -30,7 +32,7 @@ impl SamplerChain {
     ) -> Result<Self, TextError> {
         let mut sampler = Sampler::new(&request.sampling.or(prompter.sampling), prompter.vocabulary)?;
         sampler.observe(prompt);
-        let offsets = request.logit_bias.iter().map(|&(token, value)| (token, Offset { value, is_used: false }));
+        let offsets = request.logit_bias.iter().map(|&(token, value)| (token, LogitOffset { value, is_used: false }));
         let Request { presence_penalty, frequency_penalty, .. } = *request;
         let (offsets, logits) = (offsets.collect(), Vec::new());
         Ok(SamplerChain { sampler, constraint, offsets, presence_penalty, frequency_penalty, logits })
@@ -62,14 +64,19 @@ impl SamplerChain {
     fn add_offsets(&mut self, logits: &[f32]) {
         logits.clone_into(&mut self.logits);
         for (&token, offset) in &self.offsets {
-            self.logits.get_mut(token as usize).into_iter().for_each(|logit| *logit += offset.value);
+            if let Some(logit) = self.logits.get_mut(token as usize) {
+                *logit += offset.value;
+            }
         }
     }
 
     /// Takes a token that it had no say in.
     pub fn force(&mut self, token: u32) -> Result<u32, TextError> {
         self.sampler.observe(&[token]);
-        self.constraint.iter_mut().try_for_each(|constraint| constraint.accept(token)).map(|()| token)
+        if let Some(constraint) = &mut self.constraint {
+            constraint.accept(token)?;
+        }
+        Ok(token)
     }
 
     pub fn sample(&mut self, logits: &[f32]) -> Result<u32, TextError> {

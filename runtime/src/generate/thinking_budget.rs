@@ -1,8 +1,9 @@
-//! Closes an answer's thinking once it has had its tokens.
+//! Ends a model's thinking when it has used up its budget of tokens.
 
 use super::transcript::Transcript;
 use crate::text::{Parser, ReplyFormat, StopStrings, TextError, TextStream, Tokenizer};
 
+/// Counts an answer's thinking tokens, and forces the closing tag when there are enough.
 pub(super) struct ThinkingBudget {
     /// Its own, since the answer's may not take thinking apart.
     transcript: Transcript,

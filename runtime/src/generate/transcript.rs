@@ -1,15 +1,16 @@
-//! An answer's tokens as text, in parts, and how much of that has been handed out.
+//! Detokenizes an answer for streaming: it splits the text into parts, and holds back what may begin a stop string.
 
 use super::{Piece, TokenLogprob};
 use crate::text::{Parser, Part, PartKind, ReplyFormat, StopStrings, TextStream, append};
 
-/// A place in the parts.
+/// A byte position in one of an answer's parts.
 #[derive(Clone, Copy, Default)]
-struct Place {
+struct TextPosition {
     part: usize,
     byte: usize,
 }
 
+/// An answer's text so far, in parts, and how much of it has been streamed.
 pub(super) struct Transcript {
     stream: TextStream,
     parser: Option<Parser>,
@@ -18,9 +19,9 @@ pub(super) struct Transcript {
     stops: StopStrings,
     parts: Vec<Part>,
     /// No stop string starts before this.
-    settled: Place,
-    /// The end of what was handed out.
-    told: Option<Place>,
+    settled: TextPosition,
+    /// The end of what has been streamed.
+    streamed: Option<TextPosition>,
     stop: Option<String>,
     pub thinking_tokens: usize,
 }
@@ -36,8 +37,8 @@ impl Transcript {
         Transcript {
             inline_thinking: inline_thinking.filter(|_| parser.is_none() && !stops.is_empty()),
             parts: Vec::new(),
-            settled: Place::default(),
-            told: None,
+            settled: TextPosition::default(),
+            streamed: None,
             stop: None,
             thinking_tokens: 0,
             stream,
@@ -78,17 +79,17 @@ impl Transcript {
         self.settled = self.end();
     }
 
-    /// Hands out what is new.
-    pub fn tell(&mut self, logprobs: &[TokenLogprob], mut on_piece: impl FnMut(Piece<'_>)) {
-        let first = self.told.map_or(0, |told| told.part);
+    /// Passes on the text that has not been streamed yet.
+    pub fn stream_new(&mut self, logprobs: &[TokenLogprob], mut on_piece: impl FnMut(Piece<'_>)) {
+        let first = self.streamed.map_or(0, |streamed| streamed.part);
         for (part, Part { kind, text }) in self.parts.iter().enumerate().skip(first) {
-            let start = self.told.filter(|told| told.part == part).map(|told| told.byte);
+            let start = self.streamed.filter(|streamed| streamed.part == part).map(|streamed| streamed.byte);
             let end = if part == self.settled.part { self.settled.byte } else { text.len() };
             let new = &text[start.unwrap_or(0)..end];
             let begins_call = start.is_none() && matches!(kind, PartKind::Call(_));
             if begins_call || !new.is_empty() {
                 on_piece(Piece { part, kind, text: new, logprobs });
-                self.told = Some(Place { part, byte: end });
+                self.streamed = Some(TextPosition { part, byte: end });
             }
         }
     }
@@ -99,11 +100,14 @@ impl Transcript {
         (self.parts, self.stop)
     }
 
-    fn end(&self) -> Place {
-        Place { part: self.parts.len().saturating_sub(1), byte: self.parts.last().map_or(0, |last| last.text.len()) }
+    fn end(&self) -> TextPosition {
+        TextPosition {
+            part: self.parts.len().saturating_sub(1),
+            byte: self.parts.last().map_or(0, |last| last.text.len()),
+        }
     }
 
-    fn cut(&mut self, place: Place) {
+    fn cut(&mut self, place: TextPosition) {
         self.parts.truncate(place.part + 1);
         if let Some(part) = self.parts.get_mut(place.part) {
             part.text.truncate(place.byte);
@@ -137,12 +141,12 @@ impl Transcript {
             let Part { kind, text } = &self.parts[part];
             let from = if part == self.settled.part { self.settled.byte } else { 0 };
             if *kind != PartKind::Text {
-                self.settled = Place { part, byte: text.len() };
+                self.settled = TextPosition { part, byte: text.len() };
             } else if let Some((start, stop)) = self.stops.find(&text[from..]) {
                 self.stop = Some(stop.to_owned());
-                return self.cut(Place { part, byte: from + start });
+                return self.cut(TextPosition { part, byte: from + start });
             } else {
-                self.settled = Place { part, byte: from + self.stops.settled(&text[from..]) };
+                self.settled = TextPosition { part, byte: from + self.stops.settled(&text[from..]) };
             }
         }
     }

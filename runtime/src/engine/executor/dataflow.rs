@@ -1,4 +1,4 @@
-//! Which segments of the batches in flight can start. This is bookkeeping alone: it runs nothing.
+//! Tracks the dependencies between the segments of the batches in flight, to tell which can start. It runs nothing.
 
 use std::{ops::Range, sync::Arc};
 
@@ -6,33 +6,35 @@ use offload_placement::{DeviceId, GraphId, Plan};
 
 /// One segment of one batch. The order is that in which a single device would run them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) struct Task {
+pub(super) struct SegmentTask {
     /// Batches are numbered as they are submitted.
     pub batch: usize,
     pub segment: usize,
 }
 
+/// Whether a task has started, or finished.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-enum Stage {
+enum TaskState {
     Waiting,
     Started,
     Finished,
 }
 
-/// How far one batch has come.
+/// The state of each segment of one batch.
 #[derive(Clone)]
-struct Progress {
+struct BatchProgress {
     /// By segment.
-    stages: Vec<Stage>,
+    states: Vec<TaskState>,
     /// For each device, its first segment that is waiting.
     next: Vec<Option<usize>>,
     unfinished: usize,
 }
 
+/// The state of every batch in flight.
 pub(super) struct Dataflow {
     plan: Arc<Plan>,
     /// By frame.
-    progress: Vec<Progress>,
+    progress: Vec<BatchProgress>,
     /// For each segment, its device's next in the same graph.
     successors: Vec<Option<usize>>,
     /// The numbers of the batches in flight.
@@ -52,7 +54,11 @@ impl Dataflow {
                 successors[previous] = Some(index);
             }
         }
-        let idle = Progress { stages: vec![Stage::Finished; segments.len()], next: vec![None; devices], unfinished: 0 };
+        let idle = BatchProgress {
+            states: vec![TaskState::Finished; segments.len()],
+            next: vec![None; devices],
+            unfinished: 0,
+        };
         Dataflow {
             progress: vec![idle; schedule.batches_in_flight],
             successors,
@@ -62,12 +68,12 @@ impl Dataflow {
         }
     }
 
-    /// Batches take the frames in turn. One that flies alone takes the first, which is then in cache.
+    /// Batches take the frames in turn. One that is in flight alone takes the first, which is then in cache.
     pub fn frame_of(&self, batch: usize) -> usize {
         (batch - self.first_of_run) % self.progress.len()
     }
 
-    fn progress(&self, batch: usize) -> &Progress {
+    fn progress(&self, batch: usize) -> &BatchProgress {
         &self.progress[self.frame_of(batch)]
     }
 
@@ -81,7 +87,7 @@ impl Dataflow {
         let segments = schedule.passes[graph.0].segments.clone();
         progress.unfinished = segments.len();
         for index in segments {
-            progress.stages[index] = Stage::Waiting;
+            progress.states[index] = TaskState::Waiting;
             if schedule.segments[index].is_first {
                 progress.next[schedule.segments[index].device.0] = Some(index);
             }
@@ -91,28 +97,28 @@ impl Dataflow {
     }
 
     /// The next task of `device` in a batch, if it can start.
-    pub fn ready(&self, batch: usize, device: DeviceId) -> Option<Task> {
+    pub fn ready(&self, batch: usize, device: DeviceId) -> Option<SegmentTask> {
         let segments = &self.plan.schedule().segments;
         let segment = self.progress(batch).next[device.0]?;
         // A device keeps its jobs in order, so one may be queued behind another that it needs.
         let has_passed = |batch: usize, earlier: usize| {
-            let needed = if segments[earlier].device == device { Stage::Started } else { Stage::Finished };
-            self.progress(batch).stages[earlier] >= needed
+            let needed = if segments[earlier].device == device { TaskState::Started } else { TaskState::Finished };
+            self.progress(batch).states[earlier] >= needed
         };
         let has_inputs = segments[segment].after.iter().all(|&earlier| has_passed(batch, earlier));
         let has_caches = batch == self.in_flight.start || has_passed(batch - 1, segments[segment].after_previous);
-        (has_inputs && has_caches).then_some(Task { batch, segment })
+        (has_inputs && has_caches).then_some(SegmentTask { batch, segment })
     }
 
-    pub fn mark_started(&mut self, Task { batch, segment }: Task) {
+    pub fn mark_started(&mut self, SegmentTask { batch, segment }: SegmentTask) {
         let (frame, device) = (self.frame_of(batch), self.plan.schedule().segments[segment].device);
-        self.progress[frame].stages[segment] = Stage::Started;
+        self.progress[frame].states[segment] = TaskState::Started;
         self.progress[frame].next[device.0] = self.successors[segment];
     }
 
-    pub fn mark_finished(&mut self, Task { batch, segment }: Task) {
+    pub fn mark_finished(&mut self, SegmentTask { batch, segment }: SegmentTask) {
         let frame = self.frame_of(batch);
-        self.progress[frame].stages[segment] = Stage::Finished;
+        self.progress[frame].states[segment] = TaskState::Finished;
         self.progress[frame].unfinished -= 1;
     }
 

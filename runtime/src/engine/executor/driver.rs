@@ -1,4 +1,4 @@
-//! One device as the executor drives it: from the calling thread, or through its worker.
+//! Starts and finishes one device's jobs for the executor: from the calling thread, or through the device's worker.
 
 use std::{
     collections::VecDeque,
@@ -10,15 +10,15 @@ use offload_backends::{Backend, BackendError, Job, gpu::ExpertRates};
 use offload_kernels::Phase;
 
 use super::{
-    dataflow::Task,
+    dataflow::SegmentTask,
     lock,
-    timed::{Ended, Started, Timed},
-    worker::Worker,
+    timed::{FinishedJob, StartedJob, TimedBackend},
+    worker::DeviceWorker,
 };
 
-/// Who does the work of a job.
+/// The thread or the device that does the work of a job.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Runner {
+pub(super) enum JobRunner {
     /// The device itself, once the calling thread has queued it.
     Queue,
     /// The calling thread, as it finishes the job.
@@ -29,34 +29,35 @@ pub(super) enum Runner {
     Ranks,
 }
 
-pub(super) struct Driver {
+/// One device's backend, its worker thread if it has one, and its unfinished jobs.
+pub(super) struct DeviceDriver {
     /// Only one thread at a time has jobs of the device, so this lock is never contended.
-    backend: Arc<Mutex<Timed>>,
+    backend: Arc<Mutex<TimedBackend>>,
     /// By phase.
     has_queue: [bool; 2],
-    worker: Option<Worker>,
+    worker: Option<DeviceWorker>,
     /// Who has the unfinished jobs.
-    runner: Runner,
+    runner: JobRunner,
     /// The oldest first. The worker keeps the tickets of its own.
-    unfinished: VecDeque<(Task, Option<Started>)>,
+    unfinished: VecDeque<(SegmentTask, Option<StartedJob>)>,
     room: usize,
 }
 
-impl Driver {
+impl DeviceDriver {
     /// `room` is the most jobs that may be started and not yet finished.
     pub fn new(backend: Box<dyn Backend>, room: usize) -> Self {
-        Driver {
+        DeviceDriver {
             has_queue: [Phase::Prefill, Phase::Decode].map(|phase| backend.has_queue(phase)),
-            backend: Arc::new(Mutex::new(Timed::new(backend))),
+            backend: Arc::new(Mutex::new(TimedBackend::new(backend))),
             worker: None,
-            runner: Runner::Caller,
+            runner: JobRunner::Caller,
             unfinished: VecDeque::with_capacity(room),
             room,
         }
     }
 
     pub fn spawn_worker(&mut self, name: String, caller: Unparker) -> Result<(), BackendError> {
-        self.worker = Some(Worker::spawn(name, Arc::clone(&self.backend), self.room, caller)?);
+        self.worker = Some(DeviceWorker::spawn(name, Arc::clone(&self.backend), self.room, caller)?);
         Ok(())
     }
 
@@ -77,26 +78,27 @@ impl Driver {
     }
 
     /// The device changes hands only while it is idle, which keeps its jobs in order.
-    pub fn accepts(&self, runner: Runner) -> bool {
+    pub fn accepts(&self, runner: JobRunner) -> bool {
         self.unfinished.is_empty() || self.runner == runner
     }
 
-    /// The task that [`Driver::finish`] would finish, and who has it.
-    pub fn oldest(&self) -> Option<(Task, Runner)> {
+    /// The task that [`DeviceDriver::finish`] would finish, and who has it.
+    pub fn oldest(&self) -> Option<(SegmentTask, JobRunner)> {
         self.unfinished.front().map(|&(task, _)| (task, self.runner))
     }
 
     pub fn awaits_ranks(&self) -> bool {
-        self.runner == Runner::Ranks && !self.unfinished.is_empty()
+        self.runner == JobRunner::Ranks && !self.unfinished.is_empty()
     }
 
     /// Whether the worker or other ranks have ended a job that is yet to be finished.
     pub fn has_outcome(&self) -> bool {
-        self.worker.as_ref().is_some_and(Worker::has_outcome) || self.awaits_ranks() && lock(&self.backend).has_ended()
+        self.worker.as_ref().is_some_and(DeviceWorker::has_outcome)
+            || self.awaits_ranks() && lock(&self.backend).has_ended()
     }
 
-    pub fn start(&mut self, task: Task, job: Job, runner: Runner) -> Result<(), BackendError> {
-        let started = if runner == Runner::Worker {
+    pub fn start(&mut self, task: SegmentTask, job: Job, runner: JobRunner) -> Result<(), BackendError> {
+        let started = if runner == JobRunner::Worker {
             self.worker().start(job);
             None
         } else {
@@ -107,7 +109,7 @@ impl Driver {
         Ok(())
     }
 
-    pub fn finish(&mut self) -> Result<(Task, Ended), BackendError> {
+    pub fn finish(&mut self) -> Result<(SegmentTask, FinishedJob), BackendError> {
         let (task, started) = self.unfinished.pop_front().expect("only a busy device is asked to finish");
         let ended = match started {
             Some(started) => lock(&self.backend).finish(started)?,
@@ -116,7 +118,7 @@ impl Driver {
         Ok((task, ended))
     }
 
-    fn worker(&self) -> &Worker {
+    fn worker(&self) -> &DeviceWorker {
         self.worker.as_ref().expect("a job goes only to a worker that exists")
     }
 }

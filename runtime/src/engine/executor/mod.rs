@@ -19,9 +19,9 @@ use offload_kernels::Phase;
 use offload_placement::{DeviceId, GraphId, Plan};
 
 use self::{
-    dataflow::{Dataflow, Task, find_overlaps},
-    driver::{Driver, Runner},
-    timed::Ended,
+    dataflow::{Dataflow, SegmentTask, find_overlaps},
+    driver::{DeviceDriver, JobRunner},
+    timed::FinishedJob,
     worker::stay_awake,
 };
 use super::{EngineError, Record};
@@ -29,10 +29,11 @@ use super::{EngineError, Record};
 /// While a worker runs, the calling thread asks this often whether other ranks have done. Each time takes a core from it.
 const NAP: Duration = Duration::from_millis(5);
 
+/// Runs batches through a plan's segments, on all its devices.
 pub(super) struct Executor {
     plan: Arc<Plan>,
     /// By device.
-    drivers: Vec<Driver>,
+    drivers: Vec<DeviceDriver>,
     dataflow: Dataflow,
     /// Jobs hold their frame until they are finished. Between batches, the executor is its only holder.
     frames: Vec<Arc<Frame>>,
@@ -57,7 +58,7 @@ impl Executor {
         let mut drivers = Vec::new();
         for (device, backend) in plan.devices().zip(backends) {
             let own = segments.iter().filter(|segment| segment.device == device).count();
-            let mut driver = Driver::new(backend, own * frames);
+            let mut driver = DeviceDriver::new(backend, own * frames);
             // A device that runs everything has nothing to work beside.
             if 0 < own && own < segments.len() && plan.hardware().wire() != Some(device) {
                 let name = format!("offload-{}", plan.hardware().label(device));
@@ -84,9 +85,9 @@ impl Executor {
         self.dataflow.in_flight.is_empty()
     }
 
-    /// What the devices' expert caches have learnt. It must be idle.
+    /// How often the devices' expert caches have seen each expert chosen. The executor must be idle.
     pub fn expert_rates(&self) -> ExpertRates {
-        self.drivers.iter().flat_map(Driver::expert_rates).collect()
+        self.drivers.iter().flat_map(DeviceDriver::expert_rates).collect()
     }
 
     /// Calls a device's backend, while no batch is in flight.
@@ -101,7 +102,7 @@ impl Executor {
 
     /// Whether such a batch can be submitted now.
     ///
-    /// A batch of generated rows flies alone. It should not queue behind a prompt's long segments, and a GPU's expert
+    /// A batch of generated rows is in flight alone. It should not queue behind a prompt's long segments, and a GPU's expert
     /// cache changes only between batches. Only while they are on other ranks can several follow each other.
     pub fn has_room_for(&self, graph: GraphId, phase: Phase) -> bool {
         let can_overlap = phase == Phase::Prefill || self.plan.stages() > 1 && graph == GraphId::TEXT;
@@ -147,18 +148,18 @@ impl Executor {
     ///
     /// A generated token's segments take no longer than waking a thread. So the calling thread queues them, or runs
     /// them itself, unless it would then hold up another device.
-    fn runner_of(&self, device: DeviceId, segment: usize) -> Runner {
+    fn runner_of(&self, device: DeviceId, segment: usize) -> JobRunner {
         let driver = &self.drivers[device.0];
         if self.wire == Some(device) {
-            Runner::Ranks
+            JobRunner::Ranks
         } else if driver.has_worker() && self.phase == Phase::Prefill {
-            Runner::Worker
+            JobRunner::Worker
         } else if driver.has_queue(self.phase) {
-            Runner::Queue
+            JobRunner::Queue
         } else if device != DeviceId::HOST && self.overlaps[segment] {
-            Runner::Worker
+            JobRunner::Worker
         } else {
-            Runner::Caller
+            JobRunner::Caller
         }
     }
 
@@ -180,7 +181,7 @@ impl Executor {
         Ok(())
     }
 
-    fn start_task(&mut self, device: DeviceId, task: Task, runner: Runner) -> Result<(), EngineError> {
+    fn start_task(&mut self, device: DeviceId, task: SegmentTask, runner: JobRunner) -> Result<(), EngineError> {
         let frame = Arc::clone(&self.frames[self.dataflow.frame_of(task.batch)]);
         let started = self.drivers[device.0].start(task, Job { segment: task.segment, frame }, runner);
         started.map_err(|cause| EngineError::of_device(self.plan.hardware(), device, cause))?;
@@ -196,22 +197,22 @@ impl Executor {
         }
         // Queues and workers go on by themselves, so they are waited for only when there is nothing else to do.
         let is_only_busy_device = busy.clone().count() == 1;
-        let most_urgent = busy.min_by_key(|&((task, runner), _)| (runner != Runner::Caller, task));
+        let most_urgent = busy.min_by_key(|&((task, runner), _)| (runner != JobRunner::Caller, task));
         let ((_, runner), device) = most_urgent.expect("a batch in flight has a job under way");
         match runner {
-            Runner::Caller | Runner::Queue => Some(device),
-            Runner::Ranks => is_only_busy_device.then_some(device),
-            Runner::Worker => None,
+            JobRunner::Caller | JobRunner::Queue => Some(device),
+            JobRunner::Ranks => is_only_busy_device.then_some(device),
+            JobRunner::Worker => None,
         }
     }
 
     fn finish_oldest_task(&mut self, device: DeviceId) -> Result<(), EngineError> {
         let finished = self.drivers[device.0].finish();
-        let (task, Ended { start, end, stats, remote }) =
+        let (task, FinishedJob { start, end, stats, remote }) =
             finished.map_err(|cause| EngineError::of_device(self.plan.hardware(), device, cause))?;
         self.dataflow.mark_finished(task);
         let frame = self.dataflow.frame_of(task.batch);
-        let (Task { batch, segment }, load) = (task, self.frames[frame].batch.load());
+        let (SegmentTask { batch, segment }, load) = (task, self.frames[frame].batch.load());
         self.frames[frame].set_duration(segment, end - start);
         let record = Record { rank: 0, device, batch, segment, load, start, end, stats };
         let Some(remote) = remote else {
@@ -236,14 +237,14 @@ impl Executor {
 
     /// May return early, so the caller looks again.
     fn wait_for_an_outcome(&self) {
-        let has_outcome = || self.drivers.iter().any(Driver::has_outcome);
+        let has_outcome = || self.drivers.iter().any(DeviceDriver::has_outcome);
         if self.phase == Phase::Decode {
             stay_awake(has_outcome);
         }
         if has_outcome() {
             return;
         }
-        if self.drivers.iter().any(Driver::awaits_ranks) {
+        if self.drivers.iter().any(DeviceDriver::awaits_ranks) {
             self.parker.park_timeout(NAP);
         } else {
             self.parker.park();

@@ -1,4 +1,4 @@
-//! A backend's two calls, timed, and with its panics turned into errors.
+//! Wraps a backend to time its jobs, and to turn its panics into errors.
 
 use std::{
     panic::{AssertUnwindSafe, catch_unwind},
@@ -8,29 +8,30 @@ use std::{
 use offload_backends::{Backend, BackendError, Job, RemoteWork, SegmentStats, Ticket, gpu::ExpertRates};
 
 /// A job that has been started.
-pub(super) struct Started {
+pub(super) struct StartedJob {
     ticket: Ticket,
     /// When it joined the device's queue. `None` if the work begins only when it is finished.
     queued_at: Option<Instant>,
 }
 
-/// A job that has ended.
-pub(super) struct Ended {
+/// A finished job's times and statistics.
+pub(super) struct FinishedJob {
     pub start: Instant,
     pub end: Instant,
     pub stats: SegmentStats,
     pub remote: Option<RemoteWork>,
 }
 
-pub(super) struct Timed {
+/// A backend whose jobs are timed, and whose panics become errors.
+pub(super) struct TimedBackend {
     backend: Box<dyn Backend>,
     /// When the last job ended.
     idle_since: Instant,
 }
 
-impl Timed {
+impl TimedBackend {
     pub fn new(backend: Box<dyn Backend>) -> Self {
-        Timed { backend, idle_since: Instant::now() }
+        TimedBackend { backend, idle_since: Instant::now() }
     }
 
     pub fn expert_rates(&self) -> ExpertRates {
@@ -49,13 +50,13 @@ impl Timed {
         self.backend.has_ended()
     }
 
-    pub fn start(&mut self, job: Job) -> Result<Started, BackendError> {
+    pub fn start(&mut self, job: Job) -> Result<StartedJob, BackendError> {
         let queued_at = self.backend.has_queue(job.frame.batch.phase).then(Instant::now);
         let ticket = caught(|| self.backend.start(job))?;
-        Ok(Started { ticket, queued_at })
+        Ok(StartedJob { ticket, queued_at })
     }
 
-    pub fn finish(&mut self, Started { ticket, queued_at }: Started) -> Result<Ended, BackendError> {
+    pub fn finish(&mut self, StartedJob { ticket, queued_at }: StartedJob) -> Result<FinishedJob, BackendError> {
         let mut start = queued_at.unwrap_or_else(Instant::now);
         let stats = caught(|| self.backend.finish(ticket))?;
         let mut end = Instant::now();
@@ -67,7 +68,7 @@ impl Timed {
             }
         }
         self.idle_since = end;
-        Ok(Ended { start, end, stats, remote: self.backend.take_remote_work() })
+        Ok(FinishedJob { start, end, stats, remote: self.backend.take_remote_work() })
     }
 }
 

@@ -13,7 +13,7 @@ use crossbeam::{
 use offload_backends::{BackendError, Job};
 use offload_kernels::Phase;
 
-use super::timed::{Ended, Timed};
+use super::timed::{FinishedJob, TimedBackend};
 
 /// Waking a thread can take longer than a generated token's segment, so a wait for one stays awake this long.
 const AWAKE: Duration = Duration::from_micros(200);
@@ -26,9 +26,11 @@ pub(super) fn stay_awake(is_over: impl Fn() -> bool) {
     }
 }
 
-type Outcome = Result<Ended, BackendError>;
+/// The result of a job on a worker thread.
+type Outcome = Result<FinishedJob, BackendError>;
 
-pub(super) struct Worker {
+/// A device's worker thread, with the channels for its jobs and their results.
+pub(super) struct DeviceWorker {
     /// Closing this stops the thread.
     jobs: Option<Sender<Job>>,
     /// The far end of `jobs`, to empty it.
@@ -37,11 +39,11 @@ pub(super) struct Worker {
     thread: Option<JoinHandle<()>>,
 }
 
-impl Worker {
+impl DeviceWorker {
     /// `room` is the most jobs that may be started and not yet finished. `caller` is woken as each ends.
     pub fn spawn(
         name: String,
-        backend: Arc<Mutex<Timed>>,
+        backend: Arc<Mutex<TimedBackend>>,
         room: usize,
         caller: Unparker,
     ) -> Result<Self, BackendError> {
@@ -50,7 +52,7 @@ impl Worker {
         let inbox = waiting.clone();
         let thread = thread::Builder::new().name(name).spawn(move || serve(&backend, &inbox, &report, &caller));
         let thread = thread.map_err(BackendError::no_thread)?;
-        Ok(Worker { jobs: Some(jobs), waiting, outcomes, thread: Some(thread) })
+        Ok(DeviceWorker { jobs: Some(jobs), waiting, outcomes, thread: Some(thread) })
     }
 
     pub fn start(&self, job: Job) {
@@ -58,7 +60,7 @@ impl Worker {
         jobs.send(job).expect("`waiting` keeps the channel open");
     }
 
-    /// Whether [`Worker::finish`] would return at once.
+    /// Whether [`DeviceWorker::finish`] would return at once.
     pub fn has_outcome(&self) -> bool {
         !self.outcomes.is_empty()
     }
@@ -69,7 +71,7 @@ impl Worker {
     }
 }
 
-fn serve(backend: &Mutex<Timed>, jobs: &Receiver<Job>, report: &Sender<Outcome>, caller: &Unparker) {
+fn serve(backend: &Mutex<TimedBackend>, jobs: &Receiver<Job>, report: &Sender<Outcome>, caller: &Unparker) {
     for job in jobs {
         let phase = job.frame.batch.phase;
         let outcome = run(&mut super::lock(backend), job);
@@ -85,12 +87,12 @@ fn serve(backend: &Mutex<Timed>, jobs: &Receiver<Job>, report: &Sender<Outcome>,
     }
 }
 
-fn run(backend: &mut Timed, job: Job) -> Outcome {
+fn run(backend: &mut TimedBackend, job: Job) -> Outcome {
     let started = backend.start(job)?;
     backend.finish(started)
 }
 
-impl Drop for Worker {
+impl Drop for DeviceWorker {
     fn drop(&mut self) {
         self.jobs = None;
         self.waiting.try_iter().for_each(drop);

@@ -1,4 +1,4 @@
-//! What a guess's row costs, and what a token is worth: the cost model, corrected by the steps so far.
+//! Estimates the time that verifying a drafted token adds to a step, and the time that an accepted one saves.
 //!
 //! A step is taken to last `scale * (predicted + surcharge * guesses * a step of one row)`. A Kalman filter follows both
 //! numbers. It puts a change down to the surcharge only as far as the number of guesses has changed too, so a machine
@@ -28,22 +28,23 @@ const DRIFT_WHILE_FADING: f64 = 0.02;
 /// How far one step moves the tokens and the time that steps have lately had.
 const LEARNING_RATE: f64 = 0.0625;
 
-/// The decode rows of a step, so far.
+/// The number of decode rows in a step, known and drafted.
 #[derive(Clone, Copy, Default)]
-pub struct Tally {
-    /// Those of tokens that the answers have.
+pub struct DecodeRows {
+    /// The rows of tokens that the answers already have.
     pub known: usize,
     pub guesses: usize,
     /// Their mean position.
     pub position: f64,
 }
 
-impl Tally {
-    pub fn rows(self) -> usize {
+impl DecodeRows {
+    pub fn total(self) -> usize {
         self.known + self.guesses
     }
 }
 
+/// The cost model's times of decode steps, corrected by the steps measured so far.
 #[derive(Default)]
 pub(super) struct StepCosts {
     /// For 1 row and up, the seconds at position 0 and at [`FAR_POSITION`].
@@ -80,45 +81,47 @@ impl StepCosts {
     }
 
     /// The time of a step.
-    fn step_s(&self, tally: Tally) -> f64 {
-        let [one, known, all] = [1, tally.known, tally.rows()].map(|rows| self.predicted(rows, tally.position));
-        self.log_scale.exp() * known.max(all + self.surcharge * tally.guesses as f64 * one)
+    fn step_s(&self, decode_rows: DecodeRows) -> f64 {
+        let [one, known, all] =
+            [1, decode_rows.known, decode_rows.total()].map(|rows| self.predicted(rows, decode_rows.position));
+        self.log_scale.exp() * known.max(all + self.surcharge * decode_rows.guesses as f64 * one)
     }
 
-    fn plain_step_s(&self, tally: Tally) -> f64 {
-        self.step_s(Tally { guesses: 0, ..tally })
+    fn plain_step_s(&self, decode_rows: DecodeRows) -> f64 {
+        self.step_s(DecodeRows { guesses: 0, ..decode_rows })
     }
 
     /// What one more guess would add to a step.
-    pub fn next_row_s(&self, tally: Tally) -> f64 {
-        let added_s = self.step_s(Tally { guesses: tally.guesses + 1, ..tally }) - self.step_s(tally);
-        added_s.max(0.0) + MARGIN * self.token_s(tally)
+    pub fn next_row_s(&self, decode_rows: DecodeRows) -> f64 {
+        let added_s =
+            self.step_s(DecodeRows { guesses: decode_rows.guesses + 1, ..decode_rows }) - self.step_s(decode_rows);
+        added_s.max(0.0) + MARGIN * self.token_s(decode_rows)
     }
 
     /// What a token has lately cost, drafts included. That is what a right guess saves.
-    pub fn token_s(&self, tally: Tally) -> f64 {
-        self.plain_step_s(tally) / tally.known as f64 * (self.time / self.tokens).min(1.0)
+    pub fn token_s(&self, decode_rows: DecodeRows) -> f64 {
+        self.plain_step_s(decode_rows) / decode_rows.known as f64 * (self.time / self.tokens).min(1.0)
     }
 
     pub fn needs_plain_step(&self) -> bool {
         self.steps < FIRST_PLAIN_STEPS || self.steps_since_plain >= PLAIN_STEP_INTERVAL
     }
 
-    fn covers(&self, tally: Tally) -> bool {
-        (1..=self.predicted.len()).contains(&tally.rows())
+    fn covers(&self, decode_rows: DecodeRows) -> bool {
+        (1..=self.predicted.len()).contains(&decode_rows.total())
     }
 
     /// Takes in the time of a step that had only these rows.
-    pub fn learn_time(&mut self, tally: Tally, seconds: f64) {
+    pub fn learn_time(&mut self, decode_rows: DecodeRows, seconds: f64) {
         // The first step with so many guesses touches new memory for their states, which can treble its time.
-        let is_first = tally.guesses > self.most_guesses;
-        self.most_guesses = self.most_guesses.max(tally.guesses);
-        if is_first || !self.covers(tally) {
+        let is_first = decode_rows.guesses > self.most_guesses;
+        self.most_guesses = self.most_guesses.max(decode_rows.guesses);
+        if is_first || !self.covers(decode_rows) {
             return;
         }
         self.steps += 1;
-        self.steps_since_plain = if tally.guesses == 0 { 0 } else { self.steps_since_plain + 1 };
-        if tally.guesses == 0 {
+        self.steps_since_plain = if decode_rows.guesses == 0 { 0 } else { self.steps_since_plain + 1 };
+        if decode_rows.guesses == 0 {
             self.surcharge *= FADING;
             self.covariance[1][1] += DRIFT_WHILE_FADING * DRIFT_WHILE_FADING;
         }
@@ -127,9 +130,9 @@ impl StepCosts {
                 (self.covariance[index][index] + drift * drift).min(FIRST_SPREADS[index].powi(2));
         }
 
-        let expected_s = self.step_s(tally);
-        let one_row_s = self.log_scale.exp() * self.predicted(1, tally.position);
-        let slopes = [1.0, tally.guesses as f64 * one_row_s / expected_s];
+        let expected_s = self.step_s(decode_rows);
+        let one_row_s = self.log_scale.exp() * self.predicted(1, decode_rows.position);
+        let slopes = [1.0, decode_rows.guesses as f64 * one_row_s / expected_s];
         let shared = self.covariance.map(|row| row[0] * slopes[0] + row[1] * slopes[1]);
         let variance = shared[0] * slopes[0] + shared[1] * slopes[1] + NOISE * NOISE;
         // The limit keeps one step that was held up from deciding much.
@@ -147,12 +150,13 @@ impl StepCosts {
     }
 
     /// Takes in how many of a step's guesses were `right`, and the time that making them took.
-    pub fn learn_yield(&mut self, tally: Tally, right: usize, guessing_s: f64) {
-        if self.covers(tally) {
-            let plain_s = self.plain_step_s(tally);
-            let time = (self.step_s(tally) + guessing_s.min(2.0 * plain_s)) / plain_s;
+    pub fn learn_yield(&mut self, decode_rows: DecodeRows, right: usize, guessing_s: f64) {
+        if self.covers(decode_rows) {
+            let plain_s = self.plain_step_s(decode_rows);
+            let time = (self.step_s(decode_rows) + guessing_s.min(2.0 * plain_s)) / plain_s;
             self.time += LEARNING_RATE * (time - self.time);
-            self.tokens += LEARNING_RATE * ((tally.known + right) as f64 / tally.known as f64 - self.tokens);
+            self.tokens +=
+                LEARNING_RATE * ((decode_rows.known + right) as f64 / decode_rows.known as f64 - self.tokens);
         }
     }
 }
@@ -170,8 +174,8 @@ mod tests {
         costs
     }
 
-    fn with(guesses: usize) -> Tally {
-        Tally { known: 1, guesses, position: 0.0 }
+    fn with(guesses: usize) -> DecodeRows {
+        DecodeRows { known: 1, guesses, position: 0.0 }
     }
 
     /// The guesses that pay, if each has this chance.

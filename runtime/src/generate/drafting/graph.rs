@@ -7,11 +7,11 @@ use std::{ops::Range, time::Instant};
 use offload_kernels::Phase;
 use offload_placement::{DraftKind, GraphId, Plan, Port};
 
-use super::{Asks, Drafter, Guess, Stake, chance::Chance};
+use super::{Drafter, DrafterIndex, Guess, GuessValue, chance::MovingProbability};
 use crate::{
     Options,
     engine::{Engine, EngineError, Input, Logits, OutputRow, PortInput, SequenceId, StepOptions},
-    generate::answer::Running,
+    generate::running::RunningAnswer,
 };
 
 /// For guesses of at least this confidence: their chance of being right, and their share, until answers show otherwise.
@@ -27,13 +27,14 @@ const MOST_DECODE_ROWS: usize = 8;
 /// How far one measurement moves the time of a guess.
 const LEARNING_RATE: f64 = 0.125;
 
-/// What is known of the guesses of one confidence.
+/// For the guesses in one range of confidence, how often they are made and how often they are right.
 #[derive(Clone, Copy)]
-struct Class {
-    is_right: Chance,
-    is_made: Chance,
+struct ConfidenceBucket {
+    is_right: MovingProbability,
+    is_made: MovingProbability,
 }
 
+/// A drafter that runs the program's draft graph, and learns its acceptance rates.
 pub(super) struct GraphDrafter {
     kind: DraftKind,
     /// Zero for a model.
@@ -41,7 +42,7 @@ pub(super) struct GraphDrafter {
     /// The tokens that both graphs know.
     vocabulary: usize,
     /// Those of first guesses, and then those of later ones, which rest on the graph's own features.
-    classes: [[Class; PRIORS.len()]; 2],
+    buckets: [[ConfidenceBucket; PRIORS.len()]; 2],
     later_guesses: usize,
     /// Until it has, its guesses get no rows. The next token shows whether they were right all the same.
     has_been_right: bool,
@@ -56,12 +57,14 @@ pub(super) struct GraphDrafter {
 
 impl GraphDrafter {
     pub fn new(plan: &Plan) -> Option<Self> {
-        let (program, chance) = (plan.program(), |mean| Chance { mean, outcomes: PRIOR_OUTCOMES });
+        let program = plan.program();
+        let chance = |mean| MovingProbability { mean, outcomes: PRIOR_OUTCOMES };
+        let priors = PRIORS.map(|(_, right, made)| ConfidenceBucket { is_right: chance(right), is_made: chance(made) });
         Some(GraphDrafter {
             kind: program.draft_kind()?,
             feature_width: program[GraphId::DRAFT].inputs.iter().map(|&(_, value)| program[value].width).sum(),
             vocabulary: program.vocabulary(GraphId::DRAFT).min(program.vocabulary(GraphId::TEXT)),
-            classes: [PRIORS.map(|(_, right, made)| Class { is_right: chance(right), is_made: chance(made) }); 2],
+            buckets: [priors; 2],
             later_guesses: 0,
             has_been_right: false,
             guess_s: None,
@@ -81,13 +84,13 @@ impl GraphDrafter {
     }
 
     /// The tokens that follow the rows whose features a head has yet to take.
-    fn tokens_after_features<'a>(&self, running: &'a Running) -> &'a [u32] {
+    fn tokens_after_features<'a>(&self, running: &'a RunningAnswer) -> &'a [u32] {
         let (rows, tokens) = (running.draft.features.len() / self.feature_width, &running.answer.tokens);
         &tokens[running.held + 1 - rows..tokens.len().min(running.held + 1)]
     }
 
     /// Adds the rows that lead to an answer's next guess.
-    fn push_rows(&mut self, engine: &mut Engine, running: &mut Running) -> Result<(), EngineError> {
+    fn push_rows(&mut self, engine: &mut Engine, running: &mut RunningAnswer) -> Result<(), EngineError> {
         if let Some(last) = running.draft.guesses.last() {
             self.push_tokens(&[last.token]);
             self.features.extend(&running.draft.chained);
@@ -106,7 +109,7 @@ impl GraphDrafter {
     }
 
     /// After an answer's first guess, marks the place to which wrong ones are taken back.
-    fn mark_real_rows(&self, engine: &mut Engine, running: &mut Running) -> Result<(), EngineError> {
+    fn mark_real_rows(&self, engine: &mut Engine, running: &mut RunningAnswer) -> Result<(), EngineError> {
         running.draft.features.clear();
         match self.kind {
             DraftKind::Head => running.draft.real_rows = Some(engine.draft_len(running.sequence)?),
@@ -116,7 +119,7 @@ impl GraphDrafter {
         Ok(())
     }
 
-    /// Returns whether there was room for the rows. Without any, an answer only goes without guesses.
+    /// Runs the draft graph, and returns whether its caches had room. If not, the answers only go without guesses.
     fn step(
         &self,
         engine: &mut Engine,
@@ -131,16 +134,16 @@ impl GraphDrafter {
         }
     }
 
-    fn take_output(&self, running: &mut Running, row: OutputRow<'_>) {
-        let Running { answer, draft, .. } = running;
+    fn take_output(&self, running: &mut RunningAnswer, row: OutputRow<'_>) {
+        let RunningAnswer { answer, draft, .. } = running;
         if row.port == Port::Features {
             return row.values.clone_into(&mut draft.chained);
         }
         let ahead = draft.guesses.len();
         let Some((token, confidence)) = answer.sampler.guess(&row.values[..self.vocabulary], ahead) else { return };
-        let class = ahead.min(1) * PRIORS.len() + PRIORS[1..].partition_point(|&(least, ..)| least <= confidence);
-        let chance = if self.has_been_right { self.classes.as_flattened()[class].is_right.mean } else { 0.0 };
-        draft.guesses.push(Guess { token, chance, class });
+        let bucket = ahead.min(1) * PRIORS.len() + PRIORS[1..].partition_point(|&(least, ..)| least <= confidence);
+        let chance = if self.has_been_right { self.buckets.as_flattened()[bucket].is_right.mean } else { 0.0 };
+        draft.guesses.push(Guess { token, chance, bucket });
     }
 
     fn learn_time(&mut self, seconds: f64) {
@@ -149,7 +152,12 @@ impl GraphDrafter {
         *estimate = (*estimate + LEARNING_RATE * (seconds.min(2.0 * *estimate) - *estimate)).min(2.0 * seconds);
     }
 
-    fn catch_up_head(&mut self, engine: &mut Engine, running: &mut Running, all: bool) -> Result<(), EngineError> {
+    fn catch_up_head(
+        &mut self,
+        engine: &mut Engine,
+        running: &mut RunningAnswer,
+        all: bool,
+    ) -> Result<(), EngineError> {
         take_back_guesses(engine, running)?;
         let tokens = self.tokens_after_features(running);
         if tokens.is_empty() || !all && tokens.len() <= LAGGING_ROWS {
@@ -166,7 +174,7 @@ impl GraphDrafter {
     }
 
     /// A model reads a prompt along with the text graph. It reads an answer's tokens only when it is to guess.
-    fn catch_up_model(&mut self, engine: &mut Engine, running: &Running) -> Result<(), EngineError> {
+    fn catch_up_model(&mut self, engine: &mut Engine, running: &RunningAnswer) -> Result<(), EngineError> {
         let unread = engine.draft_len(running.sequence)?..running.held + running.rows.known;
         if running.prompt_left() == 0 || unread.is_empty() {
             return Ok(());
@@ -183,26 +191,35 @@ fn input(sequence: SequenceId, tokens: &[u32], logits: Logits) -> Input<'_> {
 }
 
 /// A head's rows for its own guesses give way to real ones, even where the guesses were right.
-fn take_back_guesses(engine: &mut Engine, running: &mut Running) -> Result<(), EngineError> {
-    running.draft.real_rows.take().map_or(Ok(()), |rows| engine.truncate_draft(running.sequence, rows).map(drop))
+fn take_back_guesses(engine: &mut Engine, running: &mut RunningAnswer) -> Result<(), EngineError> {
+    if let Some(rows) = running.draft.real_rows.take() {
+        engine.truncate_draft(running.sequence, rows)?;
+    }
+    Ok(())
 }
 
 impl Drafter for GraphDrafter {
-    fn promise(&self, Running { draft, .. }: &Running, stake: Stake) -> Option<f64> {
+    fn expected_saving(&self, RunningAnswer { draft, .. }: &RunningAnswer, value: GuessValue) -> Option<f64> {
         if self.feature_width > 0 && draft.guesses.is_empty() && draft.features.is_empty() {
             return None;
         }
         // Its confidence is known before its row is paid for, so a doubtful guess costs only its making.
-        let saved_s = |class: &Class| f64::from(class.is_made.mean) * stake.saved_s(class.is_right.mean).max(0.0);
-        Some(self.classes[draft.guesses.len().min(1)].iter().map(saved_s).sum::<f64>() - self.guess_s.unwrap_or(0.0))
+        let saved_s =
+            |bucket: &ConfidenceBucket| f64::from(bucket.is_made.mean) * value.saved_s(bucket.is_right.mean).max(0.0);
+        Some(self.buckets[draft.guesses.len().min(1)].iter().map(saved_s).sum::<f64>() - self.guess_s.unwrap_or(0.0))
     }
 
-    fn guess(&mut self, engine: &mut Engine, answers: &mut [Running], asks: Asks) -> Result<(), EngineError> {
+    fn guess(
+        &mut self,
+        engine: &mut Engine,
+        answers: &mut [RunningAnswer],
+        drafter: DrafterIndex,
+    ) -> Result<(), EngineError> {
         let start = Instant::now();
         self.tokens.clear();
         self.features.clear();
         self.members.clear();
-        for (index, running) in answers.iter_mut().enumerate().filter(|(_, running)| asks.includes(running)) {
+        for (index, running) in answers.iter_mut().enumerate().filter(|(_, running)| drafter.is_asked_by(running)) {
             let first = self.tokens.len();
             self.push_rows(engine, running)?;
             self.members.push((index, first..self.tokens.len()));
@@ -218,7 +235,9 @@ impl Drafter for GraphDrafter {
             return Ok(());
         }
         if is_first {
-            self.members.iter().try_for_each(|&(index, _)| self.mark_real_rows(engine, &mut answers[index]))?;
+            for &(index, _) in &self.members {
+                self.mark_real_rows(engine, &mut answers[index])?;
+            }
         }
         if inputs.iter().all(|input| input.phase == Phase::Decode) {
             self.learn_time(start.elapsed().as_secs_f64() / inputs.len() as f64);
@@ -227,17 +246,19 @@ impl Drafter for GraphDrafter {
     }
 
     fn learn(&mut self, guess: Guess, was_right: bool) {
-        let (kind, own) = (guess.class / PRIORS.len(), guess.class % PRIORS.len());
+        let (kind, own) = (guess.bucket / PRIORS.len(), guess.bucket % PRIORS.len());
         self.later_guesses += kind;
         self.has_been_right |= was_right;
         let last_kind = if self.later_guesses < FEW_LATER_GUESSES { 1 } else { kind };
-        for classes in &mut self.classes[kind..=last_kind] {
-            classes[own].is_right.learn(was_right);
-            classes.iter_mut().enumerate().for_each(|(index, class)| class.is_made.learn(index == own));
+        for buckets in &mut self.buckets[kind..=last_kind] {
+            buckets[own].is_right.learn(was_right);
+            for (index, bucket) in buckets.iter_mut().enumerate() {
+                bucket.is_made.learn(index == own);
+            }
         }
     }
 
-    fn catch_up(&mut self, engine: &mut Engine, running: &mut Running, all: bool) -> Result<(), EngineError> {
+    fn catch_up(&mut self, engine: &mut Engine, running: &mut RunningAnswer, all: bool) -> Result<(), EngineError> {
         match self.kind {
             DraftKind::Head => self.catch_up_head(engine, running, all),
             DraftKind::Model if !all => self.catch_up_model(engine, running),

@@ -1,6 +1,10 @@
-//! Guesses that a text goes on as it did the last time that it ended the same way.
+//! Prompt lookup decoding: drafts the tokens that followed the last time that the text ended in the same n-gram.
 
-use super::chance::Chance;
+use super::{Drafter, DrafterIndex, Guess, GuessValue, chance::MovingProbability};
+use crate::{
+    engine::{Engine, EngineError},
+    generate::running::RunningAnswer,
+};
 
 /// Places are chained by the hash of the two tokens before them.
 const HASH_BITS: u32 = 14;
@@ -21,12 +25,13 @@ struct Match {
     length: usize,
 }
 
-pub struct Ngrams {
+/// A hash index of one answer's tokens, which finds the longest earlier match of their end.
+pub struct NgramLookup {
     /// For each hash its latest place, and for each place the one before. 0 is none.
     latest: Vec<u32>,
     earlier: Vec<u32>,
     best: Option<Match>,
-    chances: [Chance; PRIORS.len()],
+    chances: [MovingProbability; PRIORS.len()],
 }
 
 fn hash(tokens: &[u32], place: usize) -> usize {
@@ -34,17 +39,17 @@ fn hash(tokens: &[u32], place: usize) -> usize {
     (pair.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> (64 - HASH_BITS)) as usize
 }
 
-fn class(length: usize) -> usize {
+fn bucket(length: usize) -> usize {
     PRIORS.partition_point(|&(shortest, _)| shortest <= length) - 1
 }
 
-impl Ngrams {
+impl NgramLookup {
     /// For a text that will have at most `capacity` tokens.
     pub fn new(capacity: usize) -> Self {
         let mut earlier = Vec::with_capacity(capacity + 2);
         earlier.extend([0, 0]);
-        let chances = PRIORS.map(|(_, mean)| Chance { mean, outcomes: PRIOR_OUTCOMES });
-        Ngrams { latest: vec![0; 1 << HASH_BITS], earlier, best: None, chances }
+        let chances = PRIORS.map(|(_, mean)| MovingProbability { mean, outcomes: PRIOR_OUTCOMES });
+        NgramLookup { latest: vec![0; 1 << HASH_BITS], earlier, best: None, chances }
     }
 
     /// Takes in the text after each generated token. It learns from every guess, whether or not that was tried.
@@ -52,7 +57,7 @@ impl Ngrams {
         let end = tokens.len();
         let continued = self.best.and_then(|Match { place, length }| {
             let was_right = tokens[place] == tokens[end - 1];
-            self.chances[class(length)].learn(was_right);
+            self.chances[bucket(length)].learn(was_right);
             was_right.then_some(Match { place: place + 1, length: (length + 1).min(LONGEST_MATCH) })
         });
         for place in self.earlier.len()..end {
@@ -73,7 +78,34 @@ impl Ngrams {
         self.best.into_iter().flat_map(move |Match { place, length }| {
             // A match that runs into the text's end is a text that repeats itself.
             let repeated = tokens[place..].iter().cycle();
-            repeated.zip(length..).map(|(&token, length)| (token, self.chances[class(length)].mean))
+            repeated.zip(length..).map(|(&token, length)| (token, self.chances[bucket(length)].mean))
         })
+    }
+}
+
+/// A drafter that asks each answer's [`NgramLookup`], which learn their own chances. Its guesses cost nothing to make.
+pub(super) struct NgramDrafter;
+
+fn next_guess(RunningAnswer { answer, draft, .. }: &RunningAnswer) -> Option<Guess> {
+    let (token, chance) = answer.ngrams.as_ref()?.guesses(&answer.tokens).nth(draft.guesses.len())?;
+    Some(Guess { token, chance, bucket: 0 })
+}
+
+impl Drafter for NgramDrafter {
+    fn expected_saving(&self, running: &RunningAnswer, value: GuessValue) -> Option<f64> {
+        next_guess(running).map(|guess| value.saved_s(guess.chance))
+    }
+
+    fn guess(
+        &mut self,
+        _: &mut Engine,
+        answers: &mut [RunningAnswer],
+        drafter: DrafterIndex,
+    ) -> Result<(), EngineError> {
+        for running in answers.iter_mut().filter(|running| drafter.is_asked_by(running)) {
+            let guess = next_guess(running);
+            running.draft.guesses.extend(guess);
+        }
+        Ok(())
     }
 }

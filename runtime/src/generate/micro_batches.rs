@@ -1,35 +1,37 @@
-//! Answers in groups, for a model whose layers are on several machines: each works on another group at a time.
+//! Pipelined decoding: splits answers into micro-batches, so that each machine of a cluster has one to work on.
 //!
-//! A group's step begins as soon as its last one has ended, so steps overlap. None has guesses or prompt rows.
+//! A micro-batch's step begins as soon as its last one has ended, so steps overlap. None has guesses or prompt rows.
 
 use std::collections::VecDeque;
 
-use offload_placement::Plan;
+use offload_placement::{Plan, Rows};
 
-use super::answer::{Rows, Running};
+use super::running::{RunningAnswer, StepRows};
 use crate::engine::{Engine, EngineError, StepOptions};
 
 /// A multi-token head takes in the rows of so many rounds at a time, in a step that nothing overlaps.
 const ROUNDS_OF_FEATURES: usize = 32;
 
+/// The micro-batches of answers that are in flight in a pipeline of ranks.
 #[derive(Default)]
-pub(super) struct Groups {
+pub(super) struct MicroBatches {
     /// The indices of the answers of each step that has begun, the oldest first. Meanwhile no answer may move.
     in_flight: VecDeque<Vec<usize>>,
-    /// A number of answers, and the number of groups that suits it.
-    best: (usize, usize),
+    /// The best number of micro-batches for `planned_answers` answers.
+    count: usize,
+    planned_answers: usize,
     /// Since the last step that overlapped none.
     steps: usize,
 }
 
-impl Groups {
+impl MicroBatches {
     pub fn are_in_flight(&self) -> bool {
         !self.in_flight.is_empty()
     }
 
-    /// Whether the next step of these answers should overlap others.
-    pub fn suit(&mut self, plan: &Plan, running: &[Running]) -> bool {
-        let needs_one_row = |running: &Running| {
+    /// Whether the next step of these answers should be split into micro-batches.
+    pub fn should_split(&mut self, plan: &Plan, running: &[RunningAnswer]) -> bool {
+        let needs_one_row = |running: &RunningAnswer| {
             running.prompt_left() == 0
                 && running.held + 1 == running.answer.tokens.len()
                 && running.answer.outcome.is_none()
@@ -37,12 +39,13 @@ impl Groups {
         if plan.stages() == 1 || running.len() < 2 || !running.iter().all(needs_one_row) {
             return false;
         }
-        if self.best.0 != running.len() {
-            self.best = (running.len(), plan.best_groups(running.len(), running[0].held as f64).0);
+        if self.planned_answers != running.len() {
+            self.planned_answers = running.len();
+            self.count = plan.best_groups(running.len(), running[0].held as f64).0;
         }
-        let is_head_due = plan.program().drafts_from_features() && self.steps >= ROUNDS_OF_FEATURES * self.best.1;
-        let fits_batch = running.len().div_ceil(self.best.1) <= plan.limits().max_rows(offload_placement::Rows::Wanted);
-        self.best.1 > 1 && fits_batch && !is_head_due
+        let is_head_due = plan.program().drafts_from_features() && self.steps >= ROUNDS_OF_FEATURES * self.count;
+        let fits_batch = running.len().div_ceil(self.count) <= plan.limits().max_rows(Rows::Wanted);
+        self.count > 1 && fits_batch && !is_head_due
     }
 
     /// Notes a step that has overlapped none.
@@ -51,12 +54,12 @@ impl Groups {
     }
 
     /// Begins a step for each answer that has none. Returns whether there was room for them all.
-    pub fn start(&mut self, engine: &mut Engine, running: &mut [Running]) -> Result<bool, EngineError> {
+    pub fn start(&mut self, engine: &mut Engine, running: &mut [RunningAnswer]) -> Result<bool, EngineError> {
         let is_idle = |index: &usize| !self.in_flight.iter().any(|group| group.contains(index));
         let idle: Vec<usize> = (0..running.len()).filter(is_idle).collect();
-        for group in idle.chunks(running.len().div_ceil(self.best.1)) {
+        for group in idle.chunks(running.len().div_ceil(self.count)) {
             for &index in group {
-                running[index].rows = Rows { start: running[index].held, known: 1, ..Rows::default() };
+                running[index].rows = StepRows { start: running[index].held, known: 1, ..StepRows::default() };
                 running[index].draft.guesses.clear();
             }
             let members = || group.iter().map(|&index| &running[index]);
@@ -72,18 +75,20 @@ impl Groups {
     }
 
     /// Ends the oldest step.
-    pub fn finish(&mut self, engine: &mut Engine, running: &mut [Running]) -> Result<(), EngineError> {
-        let (Some(group), kv_format) = (self.in_flight.pop_front(), engine.plan().limits().kv_format) else {
-            return Ok(());
-        };
+    pub fn finish(&mut self, engine: &mut Engine, running: &mut [RunningAnswer]) -> Result<(), EngineError> {
+        let Some(group) = self.in_flight.pop_front() else { return Ok(()) };
+        let kv_format = engine.plan().limits().kv_format;
         self.steps += 1;
         let finished = engine.finish_step(|row| running[group[row.input]].take_output(row, &[], kv_format));
-        finished.inspect_err(|_| self.in_flight.clear())?;
+        if finished.is_err() {
+            self.in_flight.clear();
+            return finished;
+        }
         group.into_iter().try_for_each(|index| running[index].settle(engine))
     }
 
     /// Ends them all.
-    pub fn drain(&mut self, engine: &mut Engine, running: &mut [Running]) -> Result<(), EngineError> {
+    pub fn drain(&mut self, engine: &mut Engine, running: &mut [RunningAnswer]) -> Result<(), EngineError> {
         while self.are_in_flight() {
             self.finish(engine, running)?;
         }

@@ -1,9 +1,10 @@
-//! What an answer keeps of the model's rows besides its tokens: log-probabilities, and an embedding.
+//! Computes what a request may ask for besides tokens: log-probabilities, and an embedding of the prompt.
 
 use super::{Request, TokenLogprob};
 use crate::text::Pooling;
 
-pub(super) struct Readings {
+/// One answer's log-probabilities and pooled embedding so far.
+pub(super) struct ExtraOutputs {
     /// How many of the likeliest tokens go with each log-probability, if those are wanted.
     likeliest: Option<usize>,
     pub scores_prompt: bool,
@@ -14,12 +15,12 @@ pub(super) struct Readings {
     pooled_rows: usize,
 }
 
-impl Readings {
+impl ExtraOutputs {
     pub fn new(request: &Request, prompt: &[u32]) -> Self {
         let scores_prompt = request.scores_prompt && request.logprobs.is_some();
         let first = scores_prompt.then(|| TokenLogprob { token: prompt[0], logprob: None, likeliest: Vec::new() });
         let (likeliest, logprobs, pooling) = (request.logprobs, Vec::from_iter(first), request.pooling);
-        Readings { likeliest, scores_prompt, logprobs, pooling, pooled: Vec::new(), pooled_rows: 0 }
+        ExtraOutputs { likeliest, scores_prompt, logprobs, pooling, pooled: Vec::new(), pooled_rows: 0 }
     }
 
     pub fn is_pooled(&self) -> bool {
@@ -47,6 +48,7 @@ impl Readings {
     /// Takes the logits that `token` follows.
     pub fn score(&mut self, token: u32, logits: &[f32]) {
         let Some(count) = self.likeliest else { return };
+        let count = count.min(logits.len());
         let largest = logits.iter().copied().fold(f32::NEG_INFINITY, f32::max);
         let total: f64 = logits.iter().map(|logit| f64::from((logit - largest).exp())).sum();
         let logprob = |logit: f32| logit - largest - total.ln() as f32;
@@ -75,5 +77,18 @@ impl Readings {
     pub fn embedding(&self) -> Vec<f32> {
         let length = self.pooled.iter().map(|&value| f64::from(value).powi(2)).sum::<f64>().sqrt();
         self.pooled.iter().map(|&value| (f64::from(value) / length.max(f64::MIN_POSITIVE)) as f32).collect()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn asking_for_more_of_the_likeliest_tokens_than_there_are_gives_them_all() {
+        let mut outputs = ExtraOutputs::new(&Request { logprobs: Some(usize::MAX), ..Request::default() }, &[0]);
+        outputs.score(0, &[1.0, 3.0, 2.0]);
+        let tokens: Vec<u32> = outputs.logprobs[0].likeliest.iter().map(|&(token, _)| token).collect();
+        assert_eq!(tokens, [1, 2, 0]);
     }
 }

@@ -1,4 +1,4 @@
-//! Writes images into a prompt.
+//! Replaces the image markers in a rendered chat template with the model's image tokens.
 
 use std::{
     collections::VecDeque,
@@ -18,8 +18,8 @@ use crate::{
 /// So many images are remembered to be sound. A conversation sends its own again with every turn.
 const REMEMBERED: usize = 1024;
 
-/// What a prompter needs to know of a vision tower.
-pub(super) struct Sight {
+/// Tokenizes prompts that have images, for one vision tower.
+pub(super) struct ImagePrompter {
     tower: Arc<Tower>,
     /// The token of an image's rows.
     filler: u32,
@@ -27,11 +27,11 @@ pub(super) struct Sight {
     sound: Mutex<VecDeque<[u8; 32]>>,
 }
 
-impl Sight {
-    pub fn new(tower: Arc<Tower>, tokenizer: &Tokenizer) -> Result<Sight, Error> {
+impl ImagePrompter {
+    pub fn new(tower: Arc<Tower>, tokenizer: &Tokenizer) -> Result<ImagePrompter, Error> {
         let name = tower.markup.filler;
         match tokenizer.encode_bare(name)?[..] {
-            [filler] => Ok(Sight { tower, filler, sound: Mutex::default() }),
+            [filler] => Ok(ImagePrompter { tower, filler, sound: Mutex::default() }),
             _ => Err(Error::UnusedTower(format!("the tokenizer has no token `{name}`"))),
         }
     }
@@ -45,7 +45,10 @@ impl Sight {
     ) -> Result<(Vec<u32>, PromptImages), Error> {
         let Tower { intake, markup, identity, .. } = &*self.tower;
         let markers = Vec::from_iter(images.iter().map(Image::marker));
-        let (mut tokens, mut shown, mut pending, mut count) = (Vec::new(), PromptImages::default(), String::new(), 0);
+        let (mut tokens, mut shown) = (Vec::new(), PromptImages::default());
+        // The text since the last image, which is encoded in one piece.
+        let mut pending = String::new();
+        let mut count = 0;
         while let Some([before, marker, after]) = split_at_marker(text) {
             text = after;
             let Some(image) = markers.iter().position(|own| own == marker).map(|index| &images[index]) else {

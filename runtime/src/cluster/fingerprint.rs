@@ -1,4 +1,4 @@
-//! Tells whether two ranks have the same model, without reading much of it.
+//! A fingerprint of a model, which tells two models apart without reading much of either.
 
 use offload_placement::Program;
 use serde::{Deserialize, Serialize};
@@ -9,8 +9,9 @@ use crate::{Checkpoint, Model, stored::checksum};
 const SAMPLED_TENSORS: usize = 64;
 const SAMPLE_BYTES: usize = 256;
 
+/// Checksums of a model's program and of samples of its weights.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub(crate) struct Identity {
+pub(crate) struct ModelFingerprint {
     /// Of every shape, format, operation and setting.
     program: String,
     /// Of the start of some tensors, which tells a fine-tune from its base. `None` if not all files are at hand.
@@ -19,18 +20,18 @@ pub(crate) struct Identity {
     commit: Option<String>,
 }
 
-impl Identity {
+impl ModelFingerprint {
     /// `program` is the model's, with or without its drafter.
-    pub fn of(model: &Model, program: &Program) -> Identity {
+    pub fn of(model: &Model, program: &Program) -> ModelFingerprint {
         let (checkpoint, parts) = (model.checkpoint(), model.checkpoint().parts.as_ref());
-        Identity {
+        ModelFingerprint {
             program: checksum(format!("{program:?}")),
             samples: parts.is_none_or(|parts| parts.is_whole()).then(|| checksum(samples(checkpoint))),
             commit: parts.and_then(|parts| parts.commit()),
         }
     }
 
-    pub fn matches(&self, other: &Identity) -> bool {
+    pub fn matches(&self, other: &ModelFingerprint) -> bool {
         let has_same_weights = match self.samples.as_ref().zip(other.samples.as_ref()) {
             Some((ours, theirs)) => ours == theirs,
             None => self.commit == other.commit,

@@ -1,4 +1,4 @@
-//! What an engine does for the wire: values as bytes, and batches that another rank has filled.
+//! The engine's part in a cluster: it copies mailboxes to and from bytes, and runs batches that rank 0 has filled.
 
 use bytemuck::{cast_slice, cast_slice_mut};
 use offload_backends::{Batch, Frame};
