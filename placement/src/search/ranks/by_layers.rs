@@ -9,7 +9,7 @@ use crate::{DeviceId, GraphId, Load, NodeId, PipelineStage, Program, Split, Unit
 const FAR_AHEAD: f64 = 1e6;
 
 /// The nodes between two places where the model can be cut.
-struct LayerBlock {
+struct StageBlock {
     end: usize,
     /// Weights and caches.
     bytes: f64,
@@ -45,7 +45,7 @@ fn cuts(program: &Program) -> Vec<usize> {
 
 impl ClusterSearch<'_> {
     /// The program, cut wherever a stage may begin. The last block has the head, and any drafter.
-    fn blocks(&self) -> Vec<LayerBlock> {
+    fn blocks(&self) -> Vec<StageBlock> {
         let (program, loads) = (self.program, Load::predicted(self.limits, self.limits.context / 8));
         let (mut blocks, mut start) = (Vec::new(), 0);
         for end in cuts(program).into_iter().chain([program.nodes().len()]) {
@@ -57,7 +57,7 @@ impl ClusterSearch<'_> {
             let of_text = (start..end.min(program[GraphId::TEXT].nodes.end)).map(NodeId);
             let [prefill_s, decode_s] =
                 loads.map(|load| of_text.clone().map(|id| self.bare.node_seconds(id, DeviceId::HOST, &load)).sum());
-            blocks.push(LayerBlock { end, bytes: weight_bytes + cache_bytes, prefill_s, decode_s });
+            blocks.push(StageBlock { end, bytes: weight_bytes + cache_bytes, prefill_s, decode_s });
             start = end;
         }
         blocks
@@ -95,14 +95,14 @@ impl ClusterSearch<'_> {
 /// The stages that minimise the largest `work` over `pace` of any rank. Each rank gets a block or more. Rank 0 comes
 /// last and is not listed. `None` if it `keeps_to_room` and the blocks do not fit.
 fn even_out(
-    blocks: &[LayerBlock],
+    blocks: &[StageBlock],
     ranks: &[RankCapacity],
-    work: impl Fn(&LayerBlock) -> f64,
+    work: impl Fn(&StageBlock) -> f64,
     pace: impl Fn(&RankCapacity) -> f64,
     keeps_to_room: bool,
 ) -> Option<Vec<PipelineStage>> {
     let within = |limit: f64| {
-        let suits = |rank: &RankCapacity, run: &[LayerBlock]| {
+        let suits = |rank: &RankCapacity, run: &[StageBlock]| {
             let has_room = !keeps_to_room || run.iter().map(|block| block.bytes).sum::<f64>() <= rank.room_bytes;
             run.len() == 1 || has_room && run.iter().map(&work).sum::<f64>() <= limit * pace(rank)
         };
