@@ -13,9 +13,9 @@ use std::{
 
 use offload::hub::{HubError, Progress, Want};
 
-use super::Setup;
+use super::{FOLDER, Setup};
 use crate::support::{
-    command::{assert_mentions, ending_with, offload},
+    command::{assert_mentions, ending_with, json_of, offload},
     fixtures::path,
 };
 
@@ -27,6 +27,12 @@ fn with_file_of(bytes: usize) -> Setup {
     let (setup, mut content) = (Setup::new(&[]), vec![0; bytes]);
     fastrand::Rng::with_seed(0).fill(&mut content);
     setup.server.state().files.insert("m.gguf".into(), content);
+    setup
+}
+
+fn with_real_model() -> Setup {
+    let setup = Setup::new(&[]);
+    setup.server.state().files.insert("m.gguf".into(), fs::read(path("llama.gguf")).unwrap());
     setup
 }
 
@@ -61,6 +67,21 @@ fn no_range_is_larger_than_16_mib_and_progress_only_grows() {
     let sizes = requests.iter().filter(|asked| asked.is_for_storage).map(|asked| asked.end.unwrap() - asked.offset);
     assert!(sizes.clone().all(|size| size <= 16 * MIB));
     assert_eq!(sizes.sum::<usize>(), 130 * MIB);
+}
+
+#[test]
+fn small_files_and_headers_are_asked_for_in_bounded_ranges_too() {
+    let (folder, gguf) = (Setup::new(&FOLDER), with_real_model());
+    folder.fetch("org/name").unwrap();
+    // `plan` reads only the header, and `run` reads it before the whole file.
+    for (subcommand, flags) in [("plan", "--gpu off"), ("run", "Hi -n 1 --gpu off")] {
+        json_of(gguf.server.serve(&mut offload(subcommand, "org/name", flags), gguf.home.path()));
+    }
+    for setup in [folder, gguf] {
+        let requests = &setup.server.state().requests;
+        let for_bytes = Vec::from_iter(requests.iter().filter(|request| !request.path.starts_with("/api/")));
+        assert!(for_bytes.len() >= 6 && for_bytes.iter().all(|request| request.end.is_some()), "{for_bytes:?}");
+    }
 }
 
 #[test]
@@ -102,8 +123,10 @@ fn the_client_waits_as_it_is_told() {
         ("503 Busy\r\nretry-after: Sun, 06 Nov 1994 08:49:37 GMT", 1),
         ("502 Bad Gateway", 1),
     ] {
-        for server in [HUB, STORAGE] {
+        // The hub is asked for the commit, then for its list of files, and then for a file.
+        for (server, earlier_requests) in [(HUB, 0), (HUB, 1), (HUB, 2), (STORAGE, 0)] {
             let setup = with_file_of(1000);
+            setup.server.state().next_refusals[server].extend(vec![None; earlier_requests]);
             setup.server.state().next_refusals[server].push_back(Some(refusal));
             assert_arrives(&setup);
             assert_eq!(waits(&setup), [seconds], "{refusal}");
@@ -131,54 +154,99 @@ fn waiting_has_an_end() {
 
 #[test]
 fn an_expired_token_is_left_out_with_a_note() {
-    let setup = Setup::new(&[]);
-    setup.server.state().files.insert("m.gguf".into(), fs::read(path("llama.gguf")).unwrap());
-    setup.server.state().refuses_tokens = true;
-    let mut command = offload("tokenize", "org/name", "Hi");
-    let output = setup.server.serve(&mut command, setup.home.path()).env("HF_TOKEN", "secret").output().unwrap();
-    let notes = ending_with(0, output).1;
-    assert!(notes.contains("refused your access token") && !notes.contains("secret"), "{notes}");
-    assert_eq!(setup.server.state().requests.iter().filter(|asked| asked.authorization.is_some()).count(), 1);
+    for is_stored in [false, true] {
+        let setup = with_real_model();
+        setup.server.state().refuses_tokens = true;
+        let mut command = offload("tokenize", "org/name", "Hi");
+        setup.server.serve(&mut command, setup.home.path());
+        if is_stored {
+            fs::write(setup.home.path().join("token"), "secret").unwrap();
+        } else {
+            command.env("HF_TOKEN", "secret");
+        }
+        let notes = ending_with(0, command.output().unwrap()).1;
+        assert!(notes.contains("refused your access token") && !notes.contains("secret"), "{notes}");
+        assert_eq!(setup.server.state().requests.iter().filter(|asked| asked.authorization.is_some()).count(), 1);
+    }
 }
 
-/// A SOCKS5 proxy for loopback addresses. Returns its address, and its count of connections.
-fn socks_proxy() -> (String, Arc<AtomicUsize>) {
-    fn relay(mut client: TcpStream) -> io::Result<u64> {
-        let (mut greeting, mut request) = ([0; 3], [0; 10]);
-        client.read_exact(&mut greeting)?;
-        client.write_all(&[5, 0])?;
-        client.read_exact(&mut request)?;
-        let mut server = TcpStream::connect((Ipv4Addr::LOCALHOST, u16::from_be_bytes([request[8], request[9]])))?;
-        client.write_all(&[5, 0, 0, 1, 0, 0, 0, 0, 0, 0])?;
-        let (mut from, mut to) = (client.try_clone()?, server.try_clone()?);
-        thread::spawn(move || io::copy(&mut from, &mut to));
-        io::copy(&mut server, &mut client)
-    }
+/// A proxy on a loopback port, which passes each connection to `attend`. Returns its address and its count of those.
+fn start_proxy(scheme: &str, attend: fn(TcpStream) -> io::Result<u64>) -> (String, Arc<AtomicUsize>) {
     let (listener, connections) = (TcpListener::bind("127.0.0.1:0").unwrap(), Arc::new(AtomicUsize::new(0)));
-    let (address, counted) = (format!("socks5://{}", listener.local_addr().unwrap()), Arc::clone(&connections));
+    let (address, counted) = (format!("{scheme}://{}", listener.local_addr().unwrap()), Arc::clone(&connections));
     thread::spawn(move || {
         for client in listener.incoming().flatten() {
             counted.fetch_add(1, SeqCst);
-            thread::spawn(move || relay(client));
+            thread::spawn(move || attend(client));
         }
     });
     (address, connections)
 }
 
+/// Copies bytes both ways between `client` and the mock hub's `port`, after sending that `first`.
+fn relay(mut client: TcpStream, port: u16, first: &[u8]) -> io::Result<u64> {
+    let mut server = TcpStream::connect((Ipv4Addr::LOCALHOST, port))?;
+    server.write_all(first)?;
+    let (mut from, mut to) = (client.try_clone()?, server.try_clone()?);
+    thread::spawn(move || io::copy(&mut from, &mut to));
+    io::copy(&mut server, &mut client)
+}
+
+fn speak_socks5(mut client: TcpStream) -> io::Result<u64> {
+    let (mut greeting, mut request) = ([0; 3], [0; 10]);
+    client.read_exact(&mut greeting)?;
+    client.write_all(&[5, 0])?;
+    client.read_exact(&mut request)?;
+    client.write_all(&[5, 0, 0, 1, 0, 0, 0, 0, 0, 0])?;
+    relay(client, u16::from_be_bytes([request[8], request[9]]), b"")
+}
+
+/// A request to an HTTP proxy begins with `GET http://HOST:PORT/PATH`.
+fn speak_http(mut client: TcpStream) -> io::Result<u64> {
+    let (mut head, mut byte) = (String::new(), [0]);
+    while !head.ends_with("\r\n\r\n") {
+        client.read_exact(&mut byte)?;
+        head.push(byte[0].into());
+    }
+    let (port, rest) = head.strip_prefix("GET http://127.0.0.1:").unwrap().split_once('/').unwrap();
+    relay(client, port.parse().unwrap(), format!("GET /{rest}").as_bytes())
+}
+
 #[test]
 fn a_proxy_that_is_set_carries_every_request() {
-    let (proxy, connections) = socks_proxy();
-    for (variables, is_used) in [
-        (&[("ALL_PROXY", &*proxy)][..], true),
-        (&[("ALL_PROXY", "not an address"), ("http_proxy", &proxy)], true),
-        (&[("HTTPS_PROXY", &proxy), ("NO_PROXY", "example.com,")], true),
-        (&[("ALL_PROXY", &proxy), ("no_proxy", "example.com, 127.0.0.1")], false),
-    ] {
-        let setup = Setup::new(&["m.gguf"]);
-        setup.fetch_with("org/name", variables).unwrap();
-        let expected = if is_used { setup.server.state().requests.len() } else { 0 };
-        assert_eq!(connections.swap(0, SeqCst), expected, "{variables:?}");
+    for (proxy, connections) in [start_proxy("socks5", speak_socks5), start_proxy("http", speak_http)] {
+        for (variables, is_used) in [
+            (&[("ALL_PROXY", &*proxy)][..], true),
+            (&[("ALL_PROXY", "not an address"), ("http_proxy", &proxy)], true),
+            (&[("HTTPS_PROXY", &proxy), ("NO_PROXY", "example.com,")], true),
+            (&[("ALL_PROXY", &proxy), ("no_proxy", "example.com, 127.0.0.1")], false),
+        ] {
+            let setup = Setup::new(&["m.gguf"]);
+            setup.fetch_with("org/name", variables).unwrap();
+            let expected = if is_used { setup.server.state().requests.len() } else { 0 };
+            assert_eq!(connections.swap(0, SeqCst), expected, "{variables:?}");
+        }
     }
+}
+
+#[test]
+fn a_proxy_that_hangs_up_is_not_passed_over() {
+    for scheme in ["socks5", "http"] {
+        let (setup, (proxy, connections)) = (Setup::new(&["m.gguf"]), start_proxy(scheme, |_| Ok(0)));
+        let error = setup.fetch_with("org/name", &[("ALL_PROXY", &proxy)]).unwrap_err();
+        assert!(matches!(error, HubError::Unreachable { .. }), "{error}");
+        assert!(connections.load(SeqCst) > 0 && setup.server.state().requests.is_empty());
+    }
+}
+
+#[test]
+fn an_https_hub_takes_https_proxy_before_all_proxy() {
+    let [(own, to_own), (general, to_general)] = ["http", "socks5"].map(|scheme| start_proxy(scheme, |_| Ok(0)));
+    let setup = Setup::new(&["m.gguf"]);
+    let endpoint = setup.server.endpoint.replace("http:", "https:");
+    let variables = [("HF_ENDPOINT", &*endpoint), ("ALL_PROXY", &general), ("HTTPS_PROXY", &own)];
+    setup.fetch_with("org/name", &variables).unwrap_err();
+    assert_eq!([to_own.load(SeqCst), to_general.load(SeqCst)], [1, 0]);
 }
 
 #[test]
