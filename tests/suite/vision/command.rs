@@ -1,14 +1,17 @@
-//! `--image`, `--mmproj`, and how a tower is found.
+//! The flags for images, how a vision tower is found, and the notes for flags that have no effect.
 
 use std::{fs, path::Path, process::Command};
 
 use serde_json::Value;
 
 use super::{PICTURES, path};
-use crate::support::{
-    command::{assert_mentions, assert_refused, ending_with, json_of, offload},
-    fixtures,
-    hub_server::Server,
+use crate::{
+    server::served::Served,
+    support::{
+        command::{assert_mentions, assert_refused, ending_with, json_of, offload},
+        fixtures,
+        hub_server::Server,
+    },
 };
 
 const FLAGS: &str = "Describe. --gpu off --kv f32 -n 8 --ignore-eos --temperature 0";
@@ -94,4 +97,46 @@ fn a_plan_and_a_report_show_the_tower() {
     assert_eq!((&without["tower"], &without["tiers"][0]["budget_bytes"]), (&Value::Null, &1_000_000_000.into()));
     let (_, report) = ending_with(0, run(&path("smolvlm"), "--report").output().unwrap());
     assert_mentions(&report, &["the vision tower:", "; images "]);
+}
+
+#[test]
+fn a_flag_for_images_is_named_where_no_image_can_come() {
+    let notes = |mut command: Command| ending_with(0, command.output().unwrap()).1;
+    let text_only = |flags: &str| offload("run", path("smolvlm"), &format!("{FLAGS} {flags}"));
+    assert!(!notes(text_only("--vision off")).contains("no effect"));
+    assert_mentions(
+        &notes(text_only("--mmproj tower.gguf --vision on --image-max-tokens 64")),
+        &["no --image, so --mmproj has no effect", "--vision on has no effect", "--image-max-tokens has no effect"],
+    );
+    assert_refused(&mut text_only("--mmproj tower.gguf --vision off"), 2, &["--mmproj has no use"]);
+
+    let unused = "without a vision tower, so --image-max-tokens has no effect";
+    for (model, flags) in [(path("smolvlm"), "--vision off"), (fixtures::path("llama"), "")] {
+        let plan = offload("plan", model, &format!("--gpu off --image-max-tokens 64 {flags}"));
+        assert_mentions(&notes(plan), &[unused]);
+    }
+    assert_mentions(&Served::new("--image-max-tokens 64").log(), &[unused]);
+    assert!(!notes(run(&path("smolvlm"), "--image-max-tokens 64")).contains("no effect"));
+}
+
+#[test]
+fn a_flag_for_text_is_named_where_it_is_not_read() {
+    let (model, folder) = (fixtures::path("llama"), tempfile::tempdir().unwrap());
+    fs::write(folder.path().join("ids"), "[5, 6, 7]").unwrap();
+    for (subcommand, flags, unused) in [
+        ("run", "Hi -n 1 --gpu off", &[][..]),
+        ("run", "Hi -n 1 --gpu off --raw", &["--chat-template"]),
+        ("tokenize", "Hi", &[]),
+        ("tokenize", "Hi --raw", &["--chat-template"]),
+        ("eval", "--gpu off --file ids", &["--chat-template"]),
+        ("eval", "--gpu off --tokens ids", &["--tokenizer", "--chat-template"]),
+        ("plan", "--gpu off", &["--tokenizer", "--chat-template"]),
+        ("bench", "--gpu off -p 2 -n 0 --rows 2", &["--tokenizer", "--chat-template", "--rows"]),
+    ] {
+        let mut command = offload(subcommand, &model, flags);
+        command.arg("--tokenizer").arg(&model).arg("--chat-template").arg(model.join("chat_template.jinja"));
+        let (_, notes) = ending_with(0, command.current_dir(&folder).output().unwrap());
+        let named = notes.lines().filter_map(|line| line.strip_suffix(" has no effect")?.rsplit(' ').next());
+        assert_eq!(Vec::from_iter(named), unused, "{subcommand} {flags}");
+    }
 }

@@ -13,7 +13,7 @@ use serde_json::json;
 
 use crate::{
     WrongCall,
-    flags::{ModelFlags, PlacementFlags, Subject, VisionFlags},
+    flags::{ModelFlags, PlacementFlags, Subject, VisionFlags, note_unused},
     output, timing,
     trace::{self, TraceFlag},
 };
@@ -110,6 +110,10 @@ impl Bench {
     pub fn execute(&self) -> Result<()> {
         if self.prompt == 0 && self.generate == 0 {
             return Err(WrongCall("with -p 0 and -n 0 there is nothing to measure".into()).into());
+        }
+        self.model.note_unused_text_flags("bench runs on random tokens");
+        if self.generate == 0 {
+            note_unused("-n 0 skips the generation test", &[("--rows", self.rows.get() > 1)]);
         }
         let options = self.placement.options_for(self.depth.saturating_add(self.prompt.max(self.generate)))?;
         let trace = self.trace.draft()?;

@@ -7,6 +7,7 @@ use clap::{ArgGroup, Args};
 use offload::{
     Draft, Model, Phase, PlanOptions, TextSource,
     engine::{Engine, Input, Logits, check_logits},
+    hub::Want,
     internals::checkpoint::read_text,
 };
 use serde_json::json;
@@ -59,7 +60,13 @@ impl Eval {
         let path = self.file.as_ref().or(self.tokens.as_ref()).expect("the parser requires one of them");
         let text = input::with_plain_line_ends(&read_text(path)?);
         let logits = self.logits.as_deref().map(|path| Draft::create(path, npy::MAGIC)).transpose()?;
-        let model = self.model.open(&self.placement, None, &VisionFlags::OFF)?;
+        let model = if self.file.is_some() {
+            self.model.note_unused_template("eval scores the text as it is");
+            self.model.open(&self.placement, None, &VisionFlags::OFF)?
+        } else {
+            self.model.note_unused_text_flags("--tokens gives the token ids");
+            self.model.open_for(Want::Weights, &self.placement, None, &VisionFlags::OFF)?
+        };
         if self.report {
             self.placement.probe_ahead(&model)?;
         }

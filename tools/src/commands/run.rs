@@ -61,7 +61,14 @@ impl Run {
             return trace::write(trace, generator.engine());
         }
         let text = self.prompt.read_prompt()?;
-        let mut generator = self.load(trace.is_some(), for_images.as_ref().unwrap_or(&VisionFlags::OFF))?;
+        if self.prompt.raw {
+            self.model.note_unused_template("--raw uses no template");
+        }
+        let vision = match for_images {
+            Some(vision) => vision,
+            None => self.generator.vision.for_text_only()?,
+        };
+        let mut generator = self.load(trace.is_some(), &vision)?;
         let prompt = if conversation.schema.is_some() || !markers.is_empty() {
             conversation.turns.push(Turn::User(markers + &text));
             generator.prompter().conversation(&conversation)?

@@ -25,6 +25,7 @@ impl Tokenize {
         let source = TextSource::new(&self.model.checkpoint(Want::SmallFiles)?, &self.model.text_options());
         let tokenizer = source.tokenizer()?;
         let token_ids = if self.prompt.raw {
+            self.model.note_unused_template("--raw uses no template");
             tokenizer.encode_bare(&text)?
         } else {
             let chat =

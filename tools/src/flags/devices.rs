@@ -10,6 +10,7 @@ use offload::{
     placement::{DeviceId, Hardware, Tier},
 };
 
+use super::note_unused;
 use crate::{
     WrongCall, launch, notes,
     output::{self, size},
@@ -141,10 +142,9 @@ impl DeviceFlags {
     /// Says which flags make no difference to `hardware`, or less than they ask for.
     pub fn remark_on_budgets(&self, hardware: &Hardware) {
         self.remark_on_gpus(hardware);
-        for (flag, size) in [("--npu-memory", self.npu_memory), ("--npu-domain", self.npu_domain)] {
-            if size.is_some() && hardware.find(Tier::Npu.into()).is_none() {
-                output::note(format_args!("no NPU is in use, so {flag} has no effect"));
-            }
+        if hardware.find(Tier::Npu.into()).is_none() {
+            let flags = [("--npu-memory", self.npu_memory.is_some()), ("--npu-domain", self.npu_domain.is_some())];
+            note_unused("no NPU is in use", &flags);
         }
     }
 

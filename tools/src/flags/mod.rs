@@ -22,3 +22,11 @@ pub use self::{
     template::TemplateFlags,
     vision::VisionFlags,
 };
+use crate::output;
+
+/// Notes that each of `flags` that was given has no effect, for this `reason`.
+pub fn note_unused(reason: &str, flags: &[(&str, bool)]) {
+    for (flag, _) in flags.iter().filter(|&&(_, is_given)| is_given) {
+        output::note(format_args!("{reason}, so {flag} has no effect"));
+    }
+}

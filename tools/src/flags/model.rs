@@ -12,7 +12,7 @@ use offload::{
     internals::{Cluster, locate_parts},
 };
 
-use super::{PlacementFlags, VisionFlags};
+use super::{PlacementFlags, VisionFlags, note_unused};
 use crate::{commands::plan, launch, output};
 
 #[derive(Args, Clone)]
@@ -87,6 +87,7 @@ impl ModelFlags {
             }
         };
         notes.iter().for_each(output::note);
+        vision.remark_on(&model, &self.name());
         Ok(model)
     }
 
@@ -111,6 +112,17 @@ impl ModelFlags {
     pub fn name(&self) -> String {
         let last = self.model.file_name().filter(|_| self.model.exists());
         last.unwrap_or(self.model.as_os_str()).to_string_lossy().into_owned()
+    }
+
+    /// Notes that `--chat-template` has no effect, if it was given.
+    pub fn note_unused_template(&self, reason: &str) {
+        note_unused(reason, &[("--chat-template", self.chat_template.is_some())]);
+    }
+
+    /// The same for `--tokenizer` too.
+    pub fn note_unused_text_flags(&self, reason: &str) {
+        note_unused(reason, &[("--tokenizer", self.tokenizer.is_some())]);
+        self.note_unused_template(reason);
     }
 
     pub fn text_options(&self) -> TextOptions {

@@ -7,9 +7,12 @@ use std::{
 
 use anyhow::Result;
 use clap::{Args, ValueEnum};
-use offload::{Checkpoint, VisionOptions, hub::Want};
+use offload::{Checkpoint, Model, VisionOptions, hub::Want};
 
-use super::model::{locate, watcher};
+use super::{
+    model::{locate, watcher},
+    note_unused,
+};
 use crate::{WrongCall, launch, output};
 
 #[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
@@ -45,23 +48,49 @@ impl VisionFlags {
         }
     }
 
+    /// The flags for a prompt without images, which needs no tower. Notes those that it leaves without effect.
+    pub fn for_text_only(&self) -> Result<VisionFlags, WrongCall> {
+        self.check()?;
+        let flags = [
+            ("--mmproj", self.mmproj.is_some()),
+            ("--vision on", self.vision == Choice::On),
+            ("--image-max-tokens", self.image_max_tokens.is_some()),
+        ];
+        note_unused("there is no --image", &flags);
+        Ok(VisionFlags::OFF)
+    }
+
+    /// Notes a limit on images for a model that will see none. The other flags are refused for such a model.
+    pub fn remark_on(&self, model: &Model, name: &str) {
+        if model.tower().is_err() {
+            let reason = format!("{name} runs without a vision tower");
+            note_unused(&reason, &[("--image-max-tokens", self.image_max_tokens.is_some())]);
+        }
+    }
+
+    fn check(&self) -> Result<(), WrongCall> {
+        if self.vision == Choice::Off && self.mmproj.is_some() {
+            return Err(WrongCall("--mmproj has no use with --vision off".into()));
+        }
+        Ok(())
+    }
+
     pub fn names_a_tower(&self) -> bool {
         self.mmproj.is_some()
     }
 
     /// `None` if no tower is to be used. `open` opens the one that is named.
     pub fn options(&self, is_alone: bool, open: impl Fn(&Path) -> Result<Checkpoint>) -> Result<Option<VisionOptions>> {
+        self.check()?;
         let is_required = self.vision == Choice::On;
-        match (self.vision, &self.mmproj) {
-            (Choice::Off, Some(_)) => Err(WrongCall("--mmproj has no use with --vision off".into()).into()),
-            (Choice::On, _) | (_, Some(_)) if !is_alone => Err(offload::ClusterError::Images.into()),
-            (Choice::Off, None) => Ok(None),
-            _ if !is_alone => Ok(None),
-            (_, named) => {
-                let tower = named.as_deref().map(open).transpose()?;
-                Ok(Some(VisionOptions { tower, most_tokens: self.image_max_tokens, is_required }))
-            }
+        if !is_alone && (is_required || self.mmproj.is_some()) {
+            return Err(offload::ClusterError::Images.into());
         }
+        if !is_alone || self.vision == Choice::Off {
+            return Ok(None);
+        }
+        let tower = self.mmproj.as_deref().map(open).transpose()?;
+        Ok(Some(VisionOptions { tower, most_tokens: self.image_max_tokens, is_required }))
     }
 
     /// The same for a model that is to run, once it has been downloaded. This downloads its tower.

@@ -81,6 +81,7 @@ impl ShowPlan {
         let page = self.html.as_deref().map(html::draft).transpose()?;
         let (name, devices) = (&self.model.model, &self.placement.devices);
         devices.check()?;
+        self.model.note_unused_text_flags("a plan reads no text");
         let mut target = self.target.target(devices)?;
         self.remark_on_devices(target.hardware());
         let offers = self.offers(&mut target)?;
@@ -96,6 +97,7 @@ impl ShowPlan {
         notes.iter().for_each(output::note);
         self.placement.remark_on_context(&model, &plan, self.depth);
         self.speculation.remark_on(&model, &plan, &self.placement);
+        self.vision.remark_on(&model, &self.model.name());
         if let Err(refusal) = model.check_room(&plan) {
             output::note(format_args!(
                 "this plan runs only from a GGUF file or a file that `offload quantize` wrote, since {refusal}"
