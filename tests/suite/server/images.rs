@@ -114,6 +114,18 @@ fn a_bad_image_is_refused_in_the_question_and_left_out_of_a_result() {
 }
 
 #[test]
+fn a_bad_image_is_refused_in_the_question_even_before_a_tool_s_result() {
+    let (server, whole) = (seeing(), fs::read(path("wide.png")).unwrap());
+    // The first fault shows as the request is read, and the second only when the image is decoded.
+    for file in [b"<html>", &whole[..whole.len() / 2]] {
+        let mut body = after_a_call(MESSAGES, json!("Done"));
+        let result = body["messages"][2]["content"][0].take();
+        body["messages"][2]["content"] = json!([block(MESSAGES, file), result, "And this?"]);
+        server.assert_refused(MESSAGES, body, "messages[2].content[0]");
+    }
+}
+
+#[test]
 fn a_model_that_reads_only_text_refuses_a_new_image_and_goes_on_after_any_number_of_old_ones() {
     let (server, image) = (Served::new("--context 16384"), block(CHAT, &plain_png([8, 8], 0)));
     let error = server.assert_refused(CHAT, asking(CHAT, json!([user(json!([image]))])), "messages[0].content[0]");

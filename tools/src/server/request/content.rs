@@ -16,8 +16,16 @@ pub struct Content {
     texts: Vec<String>,
     /// Whether the last of them ends in an image's marker. No line break goes beside one.
     ends_in_image: bool,
-    /// The refusal of the first block that cannot be shown.
-    pub attachment: Option<Failure>,
+    pub attachments: Attachments,
+}
+
+/// The blocks of a message that are not text.
+#[derive(Default)]
+pub struct Attachments {
+    /// The markers of the images that were read.
+    pub image_markers: Vec<String>,
+    /// The error for the first block that cannot be shown.
+    pub refusal: Option<Failure>,
 }
 
 impl Content {
@@ -79,6 +87,7 @@ impl Content {
                 let before = self.texts.pop().unwrap_or_default();
                 self.texts.push(before + &marker);
                 self.ends_in_image = true;
+                self.attachments.image_markers.push(marker);
             }
             Err(reason) => {
                 self.leave_out(block, &format!("an image: {reason}"), &reason);
@@ -89,7 +98,7 @@ impl Content {
 
     fn leave_out(&mut self, block: &Field<'_>, what: &str, reason: &str) {
         block.leave_out(what);
-        self.attachment.get_or_insert_with(|| block.wrong(&format!("cannot be shown: {reason}")));
+        self.attachments.refusal.get_or_insert_with(|| block.wrong(&format!("cannot be shown: {reason}")));
     }
 
     /// Takes out the billing header's line, wherever it begins a block.

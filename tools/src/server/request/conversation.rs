@@ -5,7 +5,11 @@ use std::sync::Arc;
 use offload::text::{Conversation, Said, ToolChoice};
 use serde_json::{Value, json};
 
-use super::{Ask, Body, Field, History, Input, Toolbox, images::Images, settings};
+use super::{
+    Ask, Body, Field, History, Input, Toolbox,
+    images::{ImageChecks, Images},
+    settings,
+};
 use crate::server::Failure;
 
 const FORMATS: [&str; 4] = ["response_format", "text.format", "output_config.format", "output_format"];
@@ -41,7 +45,10 @@ pub fn read(
     if history.turns.len() == instructions {
         return Err(input.wrong("must have a message to answer"));
     }
-    history.check_attachments()?;
+    let required = history.take_required_attachments();
+    if let Some(refusal) = required.refusal {
+        return Err(refusal);
+    }
 
     let (mut conversation, callees) = history.tools.offer(body)?;
     let Images { read, excess } = body.images.take();
@@ -66,7 +73,8 @@ pub fn read(
     let mut ask = Ask::new(body, vec![Input::Conversation(conversation.into())], rules.input, None)?;
     ask.request.thinking_budget =
         settings::limit(&body.first(&THINKING_BUDGETS), body.defaults.request.thinking_budget)?;
-    Ok(Ask { callees: Arc::new(callees), grammar_field, excess_image: excess, ..ask })
+    let image_checks = ImageChecks { excess, required_markers: required.image_markers };
+    Ok(Ask { callees: Arc::new(callees), grammar_field, image_checks, ..ask })
 }
 
 /// Adds a list of messages.

@@ -5,7 +5,7 @@ use serde_json::{Map, Value};
 
 use super::{
     Field, Toolbox,
-    content::{Content, blocks},
+    content::{Attachments, Content, blocks},
     custom_input,
     tools::SEARCH_TOOL,
 };
@@ -15,8 +15,8 @@ use crate::server::Failure;
 pub struct History {
     pub tools: Toolbox,
     pub turns: Vec<Turn>,
-    /// The refusal of an attachment in the last user message, and the count of turns up to that message's end.
-    attachment: Option<(Failure, usize)>,
+    /// The attachments of the last user message, and the count of turns up to that message's end.
+    last_attachments: Option<(Attachments, usize)>,
 }
 
 /// Arguments that are no JSON object, as when they were cut short, are shown to the model as they are.
@@ -31,7 +31,7 @@ fn arguments(field: &Field<'_>) -> Map<String, Value> {
 
 impl History {
     pub fn new(tools: Toolbox) -> Self {
-        History { tools, turns: Vec::new(), attachment: None }
+        History { tools, turns: Vec::new(), last_attachments: None }
     }
 
     /// Adds a message with a `role`, as any of the protocols writes it.
@@ -77,7 +77,7 @@ impl History {
         if self.turns.len() == start {
             self.turns.push(Turn::User(String::new()));
         }
-        self.attachment = text.attachment.map(|refusal| (refusal, self.turns.len()));
+        self.last_attachments = Some((text.attachments, self.turns.len()));
         Ok(())
     }
 
@@ -167,14 +167,13 @@ impl History {
         }
     }
 
-    /// Refuses an attachment in the message that is to be answered, since the model would invent what it shows.
-    /// Earlier ones pass, or the conversation could never go on.
-    pub fn check_attachments(&self) -> Result<(), Failure> {
-        match &self.attachment {
-            Some((refusal, end)) if !self.turns[*end..].iter().any(|turn| matches!(turn, Turn::Assistant(_))) => {
-                Err(refusal.clone())
-            }
-            _ => Ok(()),
-        }
+    /// Takes the attachments of the message that is to be answered: the user's last, unless the model has replied.
+    ///
+    /// These must be shown or refused, since the model would invent what they show. Any others may be left out:
+    /// clients send them again with every request, so a refusal would end the conversation.
+    pub fn take_required_attachments(&mut self) -> Attachments {
+        let Some((attachments, end)) = self.last_attachments.take() else { return Attachments::default() };
+        let is_answered = self.turns[end..].iter().any(|turn| matches!(turn, Turn::Assistant(_)));
+        if is_answered { Attachments::default() } else { attachments }
     }
 }

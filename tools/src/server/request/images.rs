@@ -62,42 +62,44 @@ impl Images {
     }
 }
 
-/// What `make` makes of a conversation, less any earlier images that the model cannot be shown.
-///
-/// One in the message that is to be answered is an error, since the model would invent what it shows. If the others
-/// were too, the conversation could never go on.
-pub fn with_what_can_be_shown<T>(
-    conversation: &mut Conversation,
-    (prompter, excess): (&Prompter, Option<&str>),
-    make: impl Fn(&Conversation) -> Result<T, Error>,
-) -> Result<T, Error> {
-    match (prompter.blind_because(), excess) {
-        (None, Some(path)) => return Err(Error::Image { name: path.to_owned(), problem: ImageError::TooMany }),
-        (None, None) => {}
-        (Some(_), _) => {
-            for image in conversation.images.clone() {
+/// The checks on a request's images that must wait until its model is known.
+#[derive(Default)]
+pub struct ImageChecks {
+    /// See [`Images::excess`].
+    pub excess: Option<String>,
+    /// The images that may not be left out. See [`History::take_required_attachments`](super::History).
+    pub required_markers: Vec<String>,
+}
+
+impl ImageChecks {
+    /// Calls `encode` on the conversation. Images that the model cannot be shown are left out, unless they are required.
+    pub fn encode<T>(
+        &self,
+        conversation: &mut Conversation,
+        prompter: &Prompter,
+        encode: fn(&Prompter, &Conversation) -> Result<T, Error>,
+    ) -> Result<T, Error> {
+        let is_optional = |image: &Image| !self.required_markers.contains(&image.marker());
+        if prompter.blind_because().is_some() {
+            for image in conversation.images.clone().into_iter().filter(is_optional) {
                 leave_out(conversation, &image, "this model reads only text");
             }
+        } else if let Some(path) = &self.excess {
+            return Err(Error::Image { name: path.clone(), problem: ImageError::TooMany });
         }
-    }
-    loop {
-        let outcome = make(conversation);
-        let Err(Error::Image { name, problem }) = &outcome else { return outcome };
-        let image = conversation.images.iter().find(|image| image.name() == name).cloned();
-        if !image.is_some_and(|image| leave_out(conversation, &image, &problem.to_string())) {
-            return outcome;
+        loop {
+            let outcome = encode(prompter, conversation);
+            let Err(Error::Image { name, problem }) = &outcome else { return outcome };
+            let at_fault = conversation.images.iter().find(|image| image.name() == name).cloned();
+            let Some(image) = at_fault.filter(is_optional) else { return outcome };
+            leave_out(conversation, &image, &problem.to_string());
         }
     }
 }
 
-/// Puts a note in its place, unless it is in the message that is to be answered. Returns whether it did.
-fn leave_out(conversation: &mut Conversation, image: &Image, reason: &str) -> bool {
+/// Puts a note for the model in an image's place, and logs that.
+fn leave_out(conversation: &mut Conversation, image: &Image, reason: &str) {
     let marker = image.marker();
-    // Clients keep a message that was refused, and send it again before the next.
-    let last = conversation.turns.iter().rfind(|turn| matches!(turn, Turn::User(_) | Turn::Assistant(_)));
-    if matches!(last, Some(Turn::User(text)) if text.contains(&marker)) {
-        return false;
-    }
     let replace = |text: &mut String| *text = text.replace(&marker, &note(reason));
     for turn in &mut conversation.turns {
         match turn {
@@ -107,5 +109,4 @@ fn leave_out(conversation: &mut Conversation, image: &Image, reason: &str) -> bo
     }
     conversation.images.retain(|other| other != image);
     output::note(format_args!("left out of a request: `{}` (an image: {reason})", image.name()));
-    true
 }

@@ -26,7 +26,7 @@ pub use content::Content;
 pub use custom_input::CustomInput;
 pub use field::{Body, Field};
 pub use history::History;
-use images::with_what_can_be_shown;
+use images::ImageChecks;
 pub use inputs::{copies, texts_or_tokens};
 use tools::Toolbox;
 pub use tools::{Callee, Callees, ToolKind};
@@ -58,8 +58,7 @@ pub struct Ask {
     pub grammar_field: &'static str,
     pub input_field: &'static str,
     pub stop_field: &'static str,
-    /// The path of the first image past the limit.
-    pub excess_image: Option<String>,
+    pub image_checks: ImageChecks,
 }
 
 pub enum Input {
@@ -91,7 +90,7 @@ impl Ask {
             grammar_field: input_field,
             input_field,
             stop_field: "stop",
-            excess_image: None,
+            image_checks: ImageChecks::default(),
         }
     }
 
@@ -118,11 +117,11 @@ impl Ask {
             let pooling = if pooling.is_some() { *pooling } else { prompter.pooling()? };
             self.request.pooling = Some(pooling.unwrap_or_default());
         }
-        let (sight, request) = ((&**prompter, self.excess_image.as_deref()), &self.request);
+        let (image_checks, request) = (&self.image_checks, &self.request);
         let prompt = |input: &mut Input| {
             let prompt = match input {
                 Input::Conversation(conversation) => {
-                    with_what_can_be_shown(conversation, sight, |it| prompter.conversation(it))?
+                    image_checks.encode(conversation, prompter, Prompter::conversation)?
                 }
                 Input::Text(text) => prompter.raw(text)?,
                 Input::Tokens(tokens) => Prompt::from_tokens(tokens.clone()),
@@ -141,8 +140,7 @@ impl Ask {
         let [Input::Conversation(conversation)] = &mut self.inputs[..] else {
             unreachable!("only messages are counted")
         };
-        let sight = (prompter, self.excess_image.as_deref());
-        with_what_can_be_shown(conversation, sight, |it| prompter.count(it)).map_err(|error| self.blame(error))
+        self.image_checks.encode(conversation, prompter, Prompter::count).map_err(|error| self.blame(error))
     }
 
     /// An error of the library's, with the field that it comes from.
