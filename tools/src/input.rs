@@ -1,4 +1,4 @@
-//! The text that a command works on: an argument, a file or standard input.
+//! Reads a command's prompt from an argument, a file or standard input.
 
 use std::{
     io,
@@ -12,8 +12,9 @@ use offload::{
     text::{Chat, Conversation, Message, Turn},
 };
 
-use crate::{WrongCall, flags::TemplateFlags, launch::Stdin, output};
+use crate::{UsageError, flags::TemplateFlags, launch::StdinKind, output};
 
+/// The prompt, and the flags that say how it goes into the chat template.
 #[derive(Args)]
 pub struct PromptFlags {
     /// The text, which follows any that is piped in or in --file
@@ -39,23 +40,23 @@ pub fn with_plain_line_ends(text: &str) -> String {
 impl PromptFlags {
     /// Whether there is no text, and a user at a terminal.
     pub fn is_left_to_terminal(&self) -> bool {
-        self.prompt.is_none() && self.file.is_none() && Stdin::find() == Stdin::Terminal
+        self.prompt.is_none() && self.file.is_none() && StdinKind::find() == StdinKind::Terminal
     }
 
     /// What is piped in, then the file, then the argument, less any byte-order marks. Raw text is joined as it is,
     /// and the parts of a message by a blank line.
     pub fn read(&self) -> Result<String> {
         if self.is_left_to_terminal() {
-            return Err(WrongCall("give the text as an argument, with -f FILE or through a pipe".into()).into());
+            return Err(UsageError("give the text as an argument, with -f FILE or through a pipe".into()).into());
         }
         let names_stdin = |path: &Path| path == "-" || path == "/dev/stdin";
         let mut parts = Vec::new();
         let is_needed = self.file.as_deref().map_or(self.prompt.is_none(), names_stdin);
-        match Stdin::find() {
-            stdin if is_needed || stdin == Stdin::Data => {
+        match StdinKind::find() {
+            stdin if is_needed || stdin == StdinKind::Data => {
                 parts.push(read_text_from(io::stdin(), Path::new("standard input"))?);
             }
-            Stdin::Unknown => output::note("behind this launcher, text that is piped in is read only with `-f -`"),
+            StdinKind::Unknown => output::note("behind this launcher, text that is piped in is read only with `-f -`"),
             _ => {}
         }
         if let Some(path) = self.file.as_deref().filter(|path| !names_stdin(path)) {
@@ -63,7 +64,9 @@ impl PromptFlags {
         }
         if !self.raw {
             // Editors and `echo` end a text with white space that its writer never meant.
-            parts.iter_mut().for_each(|part| part.truncate(part.trim_end().len()));
+            for part in &mut parts {
+                part.truncate(part.trim_end().len());
+            }
         }
         parts.extend(self.prompt.clone());
         parts.retain(|part| !part.is_empty());

@@ -1,4 +1,4 @@
-//! The offload command.
+//! The `offload` command: parses the command line, runs a subcommand, and reports its error.
 
 mod commands;
 mod flags;
@@ -23,7 +23,7 @@ use offload::{placement::PlanError, quantize::QuantizeError};
 
 use crate::{
     commands::{bench, devices, downloads, eval, plan, quantize, run, serve, tokenize},
-    flags::Subject,
+    flags::FollowerJob,
 };
 
 const EXAMPLES: &str = "\
@@ -36,35 +36,36 @@ Examples:
 #[derive(Parser)]
 #[command(name = "offload", bin_name = "offload", version, mut_subcommands = |each: clap::Command| each.next_line_help(true))]
 #[command(after_help = EXAMPLES)]
-struct Call {
+struct Cli {
     #[command(subcommand)]
-    command: Command,
+    command: CliCommand,
 }
 
+/// The subcommands.
 #[derive(Subcommand)]
-enum Command {
+enum CliCommand {
     /// Answer a prompt, or chat
-    Run(run::Run),
+    Run(run::RunCommand),
     /// Serve the OpenAI and Anthropic protocols, and a chat page
-    Serve(serve::Serve),
+    Serve(serve::ServeCommand),
     /// Show where each tensor would go, and predict the speed
-    Plan(plan::ShowPlan),
+    Plan(plan::PlanCommand),
     /// Measure the speed of prompts and of generation
-    Bench(bench::Bench),
+    Bench(bench::BenchCommand),
     /// Measure perplexity, and save logits
-    Eval(eval::Eval),
+    Eval(eval::EvalCommand),
     /// Convert a model into one file with fewer bits
-    Quantize(quantize::Quantize),
+    Quantize(quantize::QuantizeCommand),
     /// Print the token ids of a text
-    Tokenize(tokenize::Tokenize),
+    Tokenize(tokenize::TokenizeCommand),
     /// Download a model
-    Pull(downloads::Pull),
+    Pull(downloads::PullCommand),
     /// List the models on this machine
-    List(downloads::List),
+    List(downloads::ListCommand),
     /// Delete a downloaded model
-    Rm(downloads::Remove),
+    Rm(downloads::RemoveCommand),
     /// List this machine's devices
-    Devices(devices::Devices),
+    Devices(devices::DevicesCommand),
     /// Print the script with which a shell completes these commands
     Completions {
         /// The shell
@@ -72,62 +73,62 @@ enum Command {
     },
 }
 
-/// A mistake in the call that its parser cannot see.
+/// A mistake on the command line that its parser cannot see. It ends the command with status 2.
 #[derive(Debug, thiserror::Error)]
 #[error("{0}")]
-struct WrongCall(String);
+struct UsageError(String);
 
 fn execute() -> Result<()> {
     #[cfg(unix)]
     signals::survive_size_limit()?;
-    if let Some(advice) = flags::llama::advice(&Call::command(), &Vec::from_iter(env::args_os())) {
-        return Err(WrongCall(advice).into());
+    if let Some(advice) = flags::llama::advice(&Cli::command(), &Vec::from_iter(env::args_os())) {
+        return Err(UsageError(advice).into());
     }
-    let command = Call::parse().command;
+    let command = Cli::parse().command;
     warnings::show();
     let launched = launch::launched();
     let is_follower = launched.is_some_and(|launched| launched.rank > 0);
     // A server has its own way to end.
-    if is_follower || !matches!(command, Command::Serve(_)) {
+    if is_follower || !matches!(command, CliCommand::Serve(_)) {
         signals::watch()?;
     }
-    match launched.zip(command.subject()) {
-        Some((launched, subject)) => launched.run(subject, || command.execute()),
+    match launched.zip(command.follower_job()) {
+        Some((launched, follower_job)) => launched.run(follower_job, || command.execute()),
         None if is_follower => Ok(()),
         None => command.execute(),
     }
 }
 
-impl Command {
+impl CliCommand {
     /// `None` for a command that has no use for other machines.
-    fn subject(&self) -> Option<Subject<'_>> {
+    fn follower_job(&self) -> Option<FollowerJob<'_>> {
         match self {
-            Command::Run(command) => Some(command.subject()),
-            Command::Serve(command) => Some(command.subject()),
-            Command::Plan(command) => command.subject(),
-            Command::Bench(command) => Some(command.subject()),
-            Command::Eval(command) => Some(command.subject()),
+            CliCommand::Run(command) => Some(command.follower_job()),
+            CliCommand::Serve(command) => Some(command.follower_job()),
+            CliCommand::Plan(command) => command.follower_job(),
+            CliCommand::Bench(command) => Some(command.follower_job()),
+            CliCommand::Eval(command) => Some(command.follower_job()),
             _ => None,
         }
     }
 
     fn execute(&self) -> Result<()> {
         match self {
-            Command::Run(command) => command.execute(),
-            Command::Serve(command) => command.execute(),
-            Command::Plan(command) => command.execute(),
-            Command::Bench(command) => command.execute(),
-            Command::Eval(command) => command.execute(),
-            Command::Quantize(command) => command.execute(),
-            Command::Tokenize(command) => command.execute(),
-            Command::Pull(command) => command.execute(),
-            Command::List(command) => command.execute(),
-            Command::Rm(command) => command.execute(),
-            Command::Devices(command) => command.execute(),
-            Command::Completions { shell } => {
+            CliCommand::Run(command) => command.execute(),
+            CliCommand::Serve(command) => command.execute(),
+            CliCommand::Plan(command) => command.execute(),
+            CliCommand::Bench(command) => command.execute(),
+            CliCommand::Eval(command) => command.execute(),
+            CliCommand::Quantize(command) => command.execute(),
+            CliCommand::Tokenize(command) => command.execute(),
+            CliCommand::Pull(command) => command.execute(),
+            CliCommand::List(command) => command.execute(),
+            CliCommand::Rm(command) => command.execute(),
+            CliCommand::Devices(command) => command.execute(),
+            CliCommand::Completions { shell } => {
                 // The generator would panic on a closed pipe.
                 let mut script = Vec::new();
-                clap_complete::generate(*shell, &mut Call::command(), "offload", &mut script);
+                clap_complete::generate(*shell, &mut Cli::command(), "offload", &mut script);
                 output::print(String::from_utf8(script)?.trim_end())
             }
         }
@@ -145,7 +146,7 @@ pub fn main() -> ExitCode {
     if let Some(hint) = error.downcast_ref().and_then(hint) {
         output::tell(format_args!("hint: {hint}"));
     }
-    ExitCode::from(if error.is::<WrongCall>() { 2 } else { 1 })
+    ExitCode::from(if error.is::<UsageError>() { 2 } else { 1 })
 }
 
 /// The flags that help, which the library does not know of.

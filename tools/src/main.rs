@@ -1,4 +1,4 @@
-//! The `offload` command.
+//! The entry point of the `offload` binary.
 
 fn main() -> std::process::ExitCode {
     offload_cli::main()

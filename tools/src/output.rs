@@ -1,4 +1,4 @@
-//! Results go to standard output, and everything else to standard error.
+//! Prints and formats text. Results go to standard output, and everything else to standard error.
 
 use std::{
     fmt::Display,
@@ -16,7 +16,7 @@ pub const WIDTH: usize = 80;
 
 /// Prints a result and a newline. Unlike `println!`, it does not panic on a closed pipe.
 pub fn print(result: impl Display) -> Result<()> {
-    Ok(write(&mut io::stdout(), &format!("{result}\n")).map_err(unprinted)?)
+    Ok(write(&mut io::stdout(), &format!("{result}\n")).map_err(stdout_error)?)
 }
 
 /// Writes text at once: as it is to a pipe or a file, and to a terminal with its control characters spelled out.
@@ -41,18 +41,18 @@ pub fn write(stream: &mut (impl Write + IsTerminal), text: &str) -> io::Result<(
 }
 
 /// Names standard output in one of its errors.
-pub fn unprinted(error: io::Error) -> io::Error {
+pub fn stdout_error(error: io::Error) -> io::Error {
     io::Error::new(error.kind(), format!("standard output: {error}"))
 }
 
-/// Prints a remark. If nobody reads those, there is nobody to tell.
+/// Prints a line to standard error. A failure is ignored, since there is nowhere to report it.
 pub fn tell(remark: impl Display) {
     // It may quote a model's files.
-    let lines = Vec::from_iter(remark.to_string().split('\n').map(harmless));
+    let lines = Vec::from_iter(remark.to_string().split('\n').map(sanitized));
     crate::progress::suspend(|| _ = writeln!(io::stderr(), "{}", lines.join("\n")));
 }
 
-/// Prints what a user would not expect. In a cluster, rank 0 prints it.
+/// Prints a `note:` about something that a user would not expect. In a cluster, rank 0 prints it.
 pub fn note(remark: impl Display) {
     match crate::launch::cluster().filter(|cluster| cluster.rank() > 0) {
         Some(cluster) => cluster.note(remark),
@@ -77,23 +77,27 @@ pub fn size(bytes: u64) -> String {
     ByteSize(bytes).to_string()
 }
 
-/// Text from a file or a hub, with nothing in it that a terminal would obey.
-pub fn harmless(text: &str) -> String {
+/// Text from a file or a hub, with its control characters replaced.
+pub fn sanitized(text: &str) -> String {
     text.replace(char::is_control, "?")
 }
 
-/// [`harmless`], in at most `width` characters.
+/// [`sanitized`], in at most `width` characters.
 pub fn clipped(text: &str, width: usize) -> String {
-    let text = harmless(text);
+    let text = sanitized(text);
     if text.chars().count() > width { text.chars().take(width - 2).chain(['.'; 2]).collect() } else { text }
 }
 
-/// [`harmless`], broken between words into lines of [`WIDTH`].
+/// [`sanitized`], broken between words into lines of [`WIDTH`].
 pub fn wrapped(text: &str) -> String {
     let mut lines = vec![String::new()];
-    for word in harmless(text).split_inclusive(' ') {
+    for word in sanitized(text).split_inclusive(' ') {
         let line = lines.last_mut().expect("there is a first line");
-        if line.len() + word.trim_end().len() <= WIDTH { *line += word } else { lines.push(format!("    {word}")) }
+        if line.len() + word.trim_end().len() <= WIDTH {
+            *line += word;
+        } else {
+            lines.push(format!("    {word}"));
+        }
     }
     lines.iter().map(|line| line.trim_end()).collect::<Vec<_>>().join("\n")
 }

@@ -16,33 +16,34 @@ use crate::{launch, output};
 const BAR_DELAY: Duration = Duration::from_millis(400);
 const LINE_INTERVAL: Duration = Duration::from_secs(15);
 
-struct Shown {
+/// A task that is under way, with its bar, or the time of its next line in the log.
+struct ShownTask {
     progress: TaskProgress,
     bar: Option<ProgressBar>,
     next_line: Duration,
 }
 
 /// The tasks that are under way.
-static TASKS: Mutex<Vec<Shown>> = Mutex::new(Vec::new());
+static TASKS: Mutex<Vec<ShownTask>> = Mutex::new(Vec::new());
 
-fn tasks() -> MutexGuard<'static, Vec<Shown>> {
+fn tasks() -> MutexGuard<'static, Vec<ShownTask>> {
     TASKS.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 /// Of a cluster's ranks, only the first prints.
 pub fn observer() -> Observer {
     let is_follower = launch::launched().is_some_and(|launched| launched.rank > 0);
-    if is_follower { Observer::default() } else { Observer::new(hear) }
+    if is_follower { Observer::default() } else { Observer::new(on_progress) }
 }
 
-fn hear(progress: TaskProgress) {
+fn on_progress(progress: TaskProgress) {
     let mut tasks = tasks();
     if progress.total == 0 {
         return tasks.retain(|shown| shown.progress.task != progress.task);
     }
     let has_bar = tasks.iter().any(|shown| shown.bar.is_some());
     let index = tasks.iter().position(|shown| shown.progress.task == progress.task).unwrap_or_else(|| {
-        tasks.push(Shown { progress, bar: None, next_line: LINE_INTERVAL });
+        tasks.push(ShownTask { progress, bar: None, next_line: LINE_INTERVAL });
         tasks.len() - 1
     });
     let shown = &mut tasks[index];
@@ -54,11 +55,11 @@ fn hear(progress: TaskProgress) {
         if let Some(bar) = &shown.bar {
             bar.set_length(progress.total);
             bar.set_position(progress.done);
-            bar.set_message(words(&progress));
+            bar.set_message(describe_task(&progress));
         }
     } else if progress.elapsed >= shown.next_line {
         shown.next_line = progress.elapsed + LINE_INTERVAL;
-        let _ = writeln!(io::stderr(), "{}", words(&progress));
+        let _ = writeln!(io::stderr(), "{}", describe_task(&progress));
     }
 }
 
@@ -67,7 +68,7 @@ fn new_bar() -> ProgressBar {
     ProgressBar::no_length().with_style(style).with_finish(ProgressFinish::AndClear)
 }
 
-fn words(progress: &TaskProgress) -> String {
+fn describe_task(progress: &TaskProgress) -> String {
     let TaskProgress { task, done, total, .. } = *progress;
     let amount = match task {
         Task::Reading => format!("{done} of {total} tokens"),
@@ -87,13 +88,13 @@ pub fn suspend(print: impl FnOnce()) {
 }
 
 pub fn json() -> Value {
-    let describe = |Shown { progress, .. }: &Shown| {
+    let describe = |ShownTask { progress, .. }: &ShownTask| {
         json!({
             "task": progress.task.name(),
             "done": progress.done,
             "total": progress.total,
             "seconds_left": progress.time_left().map(|time| time.as_secs_f64()),
-            "text": words(progress),
+            "text": describe_task(progress),
         })
     };
     tasks().iter().map(describe).collect()

@@ -1,4 +1,4 @@
-//! An answer as it arrives, and its timings.
+//! Prints an answer as it is generated, and then its timings.
 
 use std::{
     io::{self, Write},
@@ -18,7 +18,8 @@ pub fn stream(generator: &mut Generator, prompt: &Prompt, request: &Request) -> 
     let answer = generator.stream(prompt, request, |piece| {
         if let Some(Piece { kind, text, .. }) = piece {
             let is_thinking = *kind == PartKind::Thinking;
-            if is_thinking != std::mem::replace(&mut was_thinking, is_thinking) {
+            if is_thinking != was_thinking {
+                was_thinking = is_thinking;
                 output::tell(if is_thinking { "[thinking]" } else { "\n[answer]" });
             }
             if is_thinking {
@@ -33,7 +34,7 @@ pub fn stream(generator: &mut Generator, prompt: &Prompt, request: &Request) -> 
     // The line ends before an error is told, too.
     let ended = written.and_then(|()| if has_begun || answer.is_ok() { writeln!(stdout) } else { Ok(()) });
     let answer = answer?;
-    ended.map_err(output::unprinted)?;
+    ended.map_err(output::stdout_error)?;
     Ok(answer)
 }
 
@@ -44,12 +45,12 @@ pub fn remark_if_full(generator: &Generator, prompt: &Prompt, answer: &Generatio
     }
 }
 
-/// The tokens and speeds of a prompt of `read` tokens and of its answer.
-pub fn speeds(read: usize, answer: &Generation) -> String {
+/// The tokens and speeds of a prompt and of its answer.
+pub fn speeds(prompt_tokens: usize, answer: &Generation) -> String {
     let (written, timing, cached) = (answer.token_ids.len(), &answer.timing, answer.savings.cached_tokens);
     let cached = if cached > 0 { format!(" ({cached} cached)") } else { String::new() };
     let (prefill, decode) = (timing.prefill_tokens_per_s, timing.decode_tokens_per_s);
-    format!("prompt {read}{cached} at {prefill:.1} tok/s, answer {written} at {decode:.1} tok/s")
+    format!("prompt {prompt_tokens}{cached} at {prefill:.1} tok/s, answer {written} at {decode:.1} tok/s")
 }
 
 pub fn tell_timing(prompt: &Prompt, answer: &Generation, is_detailed: bool) {

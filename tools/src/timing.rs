@@ -1,4 +1,4 @@
-//! Views of each device's timing totals.
+//! Formats each device's timings as a table, a summary line or JSON.
 
 use offload::{
     engine::{DiskStats, PhaseTotals, TierTotals},
@@ -32,7 +32,7 @@ fn disk(totals: &TierTotals) -> Option<DiskStats> {
     (totals.tier == Tier::Disk).then_some(totals.stats.disk)
 }
 
-/// The share of the misses that were read early.
+/// The share of the RAM cache's misses that were prefetched.
 fn guessed_rate(totals: &TierTotals) -> Option<f64> {
     disk(totals)
         .filter(|disk| disk.choices > disk.hits)
@@ -109,15 +109,16 @@ pub fn table(tiers: &[TierTotals]) -> String {
     });
     let mut text = output::table(["phase", "tier", "busy", "predicted", "waiting", "read", "bandwidth"], 2, rows);
     for totals in tiers {
-        text.extend(
-            hit_rate(totals)
-                .map(|rate| format!("\nthe {} served {:.1}% of the choices", cache_name(totals), 100.0 * rate)),
-        );
+        if let Some(rate) = hit_rate(totals) {
+            text += &format!("\nthe {} served {:.1}% of the choices", cache_name(totals), 100.0 * rate);
+        }
         if let Some(stages) = stages(totals) {
             let line = format!("npu stages: {}", stages.map(|(name, ms)| format!("{name} {ms:.1}")).join(", "));
             text += &format!("\n{}", output::wrapped(&line));
         }
-        text.extend(guessed_rate(totals).map(|rate| format!("\n{:.1}% of the others were read early", 100.0 * rate)));
+        if let Some(rate) = guessed_rate(totals) {
+            text += &format!("\n{:.1}% of the others were read early", 100.0 * rate);
+        }
         if let Some(DiskStats { useful_bytes, stalled, .. }) = disk(totals) {
             let (useful, stalled) = (output::size(useful_bytes), stalled.as_secs_f64());
             text +=

@@ -1,4 +1,4 @@
-//! Timing records in the Chrome trace format, which Perfetto opens.
+//! Writes timing records in the Chrome trace format, which Perfetto opens.
 
 use std::{ops::Range, path::PathBuf, time::Instant};
 
@@ -11,6 +11,7 @@ use offload::{
 };
 use serde_json::{Value, json};
 
+/// `--trace`.
 #[derive(Args)]
 pub struct TraceFlag {
     /// Write a trace that Perfetto opens, with a track for each device
@@ -60,8 +61,8 @@ fn track_names(plan: &Plan) -> Vec<String> {
     names
 }
 
-/// What one record shows on one track.
-struct Slice {
+/// One bar on one track of the trace.
+struct TraceSlice {
     track: usize,
     time: Range<Instant>,
     predicted_s: f64,
@@ -69,11 +70,15 @@ struct Slice {
 }
 
 /// The device's part of a record, and the disk's if it read anything.
-fn slices(plan: &Plan, timings: &Timings, record: &Record) -> impl Iterator<Item = Slice> {
+fn slices(plan: &Plan, timings: &Timings, record: &Record) -> impl Iterator<Item = TraceSlice> {
     let (Record { start, end, stats, .. }, (device, disk)) = (*record, timings.tiers_of(record));
-    let on_device =
-        Slice { track: device, time: start..end, predicted_s: record.predicted_s(plan), bytes_read: stats.bytes_read };
-    let on_disk = disk.filter(|_| stats.disk.bytes_read > 0).map(|track| Slice {
+    let on_device = TraceSlice {
+        track: device,
+        time: start..end,
+        predicted_s: record.predicted_s(plan),
+        bytes_read: stats.bytes_read,
+    };
+    let on_disk = disk.filter(|_| stats.disk.bytes_read > 0).map(|track| TraceSlice {
         track,
         time: start..end.min(start + stats.disk.busy),
         predicted_s: record.predicted_disk_s(plan),
@@ -102,7 +107,7 @@ pub fn write(draft: Option<Draft>, engine: &Engine) -> Result<()> {
     let mut track_ends = vec![0; tracks.len()];
     for record in &records {
         let phase = if record.load.phase == Phase::Prefill { "prompt" } else { "answer" };
-        for Slice { track, time, predicted_s, bytes_read } in slices(plan, engine.timings(), record) {
+        for TraceSlice { track, time, predicted_s, bytes_read } in slices(plan, engine.timings(), record) {
             let start = (time.start - records[0].start).as_nanos().max(track_ends[track]);
             let end = (time.end - records[0].start).as_nanos().max(start);
             track_ends[track] = end;

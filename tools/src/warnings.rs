@@ -4,9 +4,10 @@ use log::{Level, LevelFilter, Log, Metadata, Record};
 
 use crate::output;
 
-struct Notes;
+/// A logger that prints offload's warnings as notes, and nothing else.
+struct NoteLogger;
 
-impl Log for Notes {
+impl Log for NoteLogger {
     fn enabled(&self, metadata: &Metadata<'_>) -> bool {
         metadata.level() <= Level::Warn && metadata.target().starts_with("offload")
     }
@@ -21,7 +22,7 @@ impl Log for Notes {
 }
 
 pub fn show() {
-    if log::set_logger(&Notes).is_ok() {
+    if log::set_logger(&NoteLogger).is_ok() {
         log::set_max_level(LevelFilter::Warn);
     }
 }

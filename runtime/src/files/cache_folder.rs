@@ -1,6 +1,7 @@
-//! A folder of checksummed files under a bound on their size, written in the background, and read by their owner alone.
+//! The prompt cache's files: checksummed, private to their owner, written in the background, and evicted by LRU.
 //!
-//! A file is [`MAGIC`], its key, its content, and the CRC-32 of those. Nothing is synced: what a crash tears is a miss.
+//! A file is [`MAGIC`], its key, its content, and the CRC-32 of those. Nothing is synced: a file that a crash
+//! has damaged fails its checksum, and counts as a miss.
 
 use std::{
     collections::HashMap,
@@ -22,11 +23,11 @@ const UNFINISHED: &str = "incomplete";
 /// A writer waits while so much is queued.
 const MOST_QUEUED_BYTES: usize = 64 << 20;
 
-/// Names one file.
+/// The name of one file in a [`CacheFolder`].
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub(crate) struct Key {
     pub hash: [u8; 32],
-    /// For the end of a sequence its length, by which it can be looked for. Zero for a page.
+    /// Zero for a whole KV page. For the end of a sequence, the sequence's length, by which it is looked up.
     pub length: usize,
 }
 
@@ -51,53 +52,60 @@ impl Key {
     }
 }
 
-struct Entry {
+/// What the index knows of one file.
+struct CachedFile {
     bytes: u64,
     last_used: SystemTime,
     is_written: bool,
 }
 
+/// The files that are on disk or queued for writing.
 #[derive(Default)]
-struct Index {
-    entries: HashMap<Key, Entry>,
+struct FileIndex {
+    entries: HashMap<Key, CachedFile>,
     queued_bytes: usize,
 }
 
-struct Shared {
+/// What a [`CacheFolder`] shares with its writer thread.
+struct FolderState {
     path: PathBuf,
     most_bytes: u64,
-    index: Mutex<Index>,
+    index: Mutex<FileIndex>,
     has_written: Condvar,
 }
 
-enum Chore {
+/// A job for the writer thread.
+enum WriterCommand {
     /// The header and the content.
     Write(Key, Vec<u8>),
-    /// They were used, and the last is the least worth keeping.
+    /// Marks files as just used. The last of them will be evicted first.
     Touch(Vec<Key>),
 }
 
-struct Writer {
+/// The thread that writes the files, and the folder's lock. Dropping it waits for the queued writes.
+struct WriterThread {
     /// Closing this ends the thread, once it has done all.
-    chores: Option<mpsc::Sender<Chore>>,
+    commands: Option<mpsc::Sender<WriterCommand>>,
     thread: Option<JoinHandle<()>>,
     _lock: File,
 }
 
-impl Drop for Writer {
+impl Drop for WriterThread {
     fn drop(&mut self) {
-        self.chores = None;
-        let _ = self.thread.take().map(JoinHandle::join);
+        self.commands = None;
+        if let Some(thread) = self.thread.take() {
+            let _ = thread.join();
+        }
     }
 }
 
-/// A folder that keeps what [`Generator`](crate::Generator)s have read of prompts, from one run to the next.
+/// A folder in which [`Generator`](crate::Generator)s keep the KV cache of prompts from one run to the next.
 ///
 /// Clones share it, and any number of models may. Dropping the last waits for its writes.
 #[derive(Clone)]
 pub struct CacheFolder {
-    shared: Arc<Shared>,
-    writer: Arc<Writer>,
+    shared: Arc<FolderState>,
+    writer: Arc<WriterThread>,
 }
 
 impl fmt::Debug for CacheFolder {
@@ -125,8 +133,8 @@ fn create_private_file(path: &Path) -> io::Result<File> {
 }
 
 /// Lists the files, and deletes those that a killed process left unfinished.
-fn read_index(path: &Path) -> io::Result<Index> {
-    let mut index = Index::default();
+fn read_index(path: &Path) -> io::Result<FileIndex> {
+    let mut index = FileIndex::default();
     for file in fs::read_dir(path)? {
         let (path, metadata) = file.and_then(|file| Ok((file.path(), file.metadata()?)))?;
         let Some(key) = path.file_stem().and_then(|stem| Key::parse(stem.to_str()?)) else { continue };
@@ -134,7 +142,7 @@ fn read_index(path: &Path) -> io::Result<Index> {
             fs::remove_file(&path)?;
         } else if path.extension().is_none() {
             let last_used = metadata.modified()?.min(SystemTime::now());
-            index.entries.insert(key, Entry { bytes: metadata.len(), last_used, is_written: true });
+            index.entries.insert(key, CachedFile { bytes: metadata.len(), last_used, is_written: true });
         }
     }
     Ok(index)
@@ -151,11 +159,11 @@ impl CacheFolder {
             Ok((lock, read_index(&path)?))
         };
         let (_lock, index) = open().map_err(FileError::at(&path))?;
-        let shared = Arc::new(Shared { path, most_bytes, index: Mutex::new(index), has_written: Condvar::new() });
+        let shared = Arc::new(FolderState { path, most_bytes, index: Mutex::new(index), has_written: Condvar::new() });
         shared.make_room(0);
-        let ((chores, inbox), theirs) = (mpsc::channel(), Arc::clone(&shared));
+        let ((commands, inbox), theirs) = (mpsc::channel(), Arc::clone(&shared));
         let thread = thread::Builder::new().name("offload-cache".into()).spawn(move || theirs.work(inbox));
-        let writer = Writer { chores: Some(chores), thread: Some(thread.map_err(Error::Thread)?), _lock };
+        let writer = WriterThread { commands: Some(commands), thread: Some(thread.map_err(Error::Thread)?), _lock };
         Ok(CacheFolder { shared, writer: Arc::new(writer) })
     }
 
@@ -187,19 +195,24 @@ impl CacheFolder {
         let waited = self.shared.has_written.wait_while(self.shared.index(), |it| it.queued_bytes >= MOST_QUEUED_BYTES);
         let mut index = waited.unwrap_or_else(PoisonError::into_inner);
         index.queued_bytes += bytes.len();
-        let entry =
-            Entry { bytes: (bytes.len() + size_of::<u32>()) as u64, last_used: SystemTime::now(), is_written: false };
+        let entry = CachedFile {
+            bytes: (bytes.len() + size_of::<u32>()) as u64,
+            last_used: SystemTime::now(),
+            is_written: false,
+        };
         index.entries.insert(key, entry);
-        self.ask(Chore::Write(key, bytes));
+        self.send(WriterCommand::Write(key, bytes));
     }
 
     /// Counts these as just used. The later ones are the first to go, since they are of no use without the earlier.
     pub(crate) fn touch(&self, keys: Vec<Key>) {
-        self.ask(Chore::Touch(keys));
+        self.send(WriterCommand::Touch(keys));
     }
 
-    fn ask(&self, chore: Chore) {
-        self.writer.chores.iter().zip([chore]).for_each(|(chores, chore)| _ = chores.send(chore));
+    fn send(&self, command: WriterCommand) {
+        if let Some(commands) = &self.writer.commands {
+            let _ = commands.send(command);
+        }
     }
 
     /// The content of a file, if that is sound and has so many bytes. Any other file is deleted.
@@ -217,8 +230,8 @@ impl CacheFolder {
     }
 }
 
-impl Shared {
-    fn index(&self) -> MutexGuard<'_, Index> {
+impl FolderState {
+    fn index(&self) -> MutexGuard<'_, FileIndex> {
         self.index.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
@@ -236,26 +249,27 @@ impl Shared {
         loop {
             let index = self.index();
             let written = || index.entries.iter().filter(|(_, entry)| entry.is_written);
-            let is_full = written().map(|(_, entry)| entry.bytes).sum::<u64>() + bytes > self.most_bytes;
-            let Some((&oldest, _)) = written().min_by_key(|(_, entry)| entry.last_used).filter(|_| is_full) else {
+            let used_bytes: u64 = written().map(|(_, entry)| entry.bytes).sum();
+            if used_bytes + bytes <= self.most_bytes {
                 return;
-            };
+            }
+            let Some((&oldest, _)) = written().min_by_key(|(_, entry)| entry.last_used) else { return };
             drop(index);
             self.delete(oldest);
         }
     }
 
-    fn work(&self, chores: mpsc::Receiver<Chore>) {
+    fn work(&self, commands: mpsc::Receiver<WriterCommand>) {
         let mut has_warned = false;
-        for chore in chores {
-            match chore {
-                Chore::Touch(keys) => self.touch(&keys),
-                Chore::Write(key, bytes) => {
-                    let failure = self.write(key, &bytes).err();
-                    if let Some(error) = failure.as_ref().filter(|_| !has_warned) {
+        for command in commands {
+            match command {
+                WriterCommand::Touch(keys) => self.touch(&keys),
+                WriterCommand::Write(key, bytes) => {
+                    let written = self.write(key, &bytes);
+                    if let (Err(error), false) = (written, has_warned) {
                         log::warn!("prompts are not being kept in {}: {error}", self.path.display());
+                        has_warned = true;
                     }
-                    has_warned |= failure.is_some();
                     self.index().queued_bytes -= bytes.len();
                     self.has_written.notify_all();
                 }

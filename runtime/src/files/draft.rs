@@ -1,4 +1,4 @@
-//! The one way in which a file is written: under another name, until it is whole and on the disk.
+//! Atomic writes: a file is written under a temporary name, synced, and then renamed.
 
 use std::{
     fs::{self, File, TryLockError},
@@ -15,7 +15,7 @@ use crate::files::Temporary;
 /// The bytes of a file that tell its kind.
 const START_BYTES: u64 = 256;
 
-/// What went wrong with a file.
+/// An I/O error, with the path of its file.
 #[derive(Debug, thiserror::Error)]
 #[error("{}: {cause}", path.display())]
 pub struct FileError {
@@ -32,19 +32,21 @@ impl FileError {
     }
 }
 
-enum Ending {
-    /// It takes this name, or else is deleted.
+/// What happens to a [`Draft`] when it is finished or dropped.
+enum FinishMode {
+    /// It is renamed to this path, and deleted if it is never finished.
     Replace(Temporary, PathBuf),
-    /// It takes its target's name, or else waits for the next attempt.
+    /// It is renamed to its target, and kept for the next attempt if it is never finished.
     Resume,
     /// It is a pipe or a terminal, which is written directly.
     Stream,
 }
 
-/// A file in the making, called `NAME.incomplete`. Make it before the work that fills it, so that a bad path costs none.
+/// A file that is being written, as `NAME.incomplete`. Create it before the work that fills it, so that a bad path
+/// fails early.
 pub struct Draft {
     /// Dropped before the file, whose lock guards the name.
-    ending: Ending,
+    mode: FinishMode,
     file: Mutex<File>,
     target: PathBuf,
 }
@@ -55,14 +57,14 @@ impl Draft {
     /// So that a slip of the hand cannot cost a model, it replaces only a file that is empty or starts with
     /// `signature`, white space and a byte-order mark aside.
     pub fn create(target: &Path, signature: &[u8]) -> Result<Draft, FileError> {
-        let (ending, file) = begin(target, signature).map_err(FileError::at(target))?;
-        Ok(Draft { ending, file: Mutex::new(file), target: target.to_owned() })
+        let (mode, file) = begin(target, signature).map_err(FileError::at(target))?;
+        Ok(Draft { mode, file: Mutex::new(file), target: target.to_owned() })
     }
 
     /// A draft that keeps its bytes from one attempt to the next. The caller keeps other writers away.
     pub(crate) fn resume(target: &Path) -> Result<Draft, FileError> {
         let file = open(&Draft::path_for(target)).map_err(FileError::at(target))?;
-        Ok(Draft { ending: Ending::Resume, file: Mutex::new(file), target: target.to_owned() })
+        Ok(Draft { mode: FinishMode::Resume, file: Mutex::new(file), target: target.to_owned() })
     }
 
     /// Where the draft of `target` grows.
@@ -81,12 +83,14 @@ impl Draft {
 
     /// Fails unless its disk has so many bytes free.
     pub fn check_room(&self, bytes: u64) -> Result<(), FileError> {
-        let Ending::Replace(_, destination) = &self.ending else { return Ok(()) };
-        let enough = fs4::available_space(Draft::path_for(destination)).and_then(|free| {
-            let lack = || format!("it needs {}, and its disk has {} free", ByteSize(bytes), ByteSize(free));
-            if bytes > free { Err(io::Error::other(lack())) } else { Ok(()) }
-        });
-        enough.map_err(FileError::at(&self.target))
+        let FinishMode::Replace(_, destination) = &self.mode else { return Ok(()) };
+        let failure = FileError::at(&self.target);
+        let free = fs4::available_space(Draft::path_for(destination)).map_err(&failure)?;
+        if bytes > free {
+            let lack = format!("it needs {}, and its disk has {} free", ByteSize(bytes), ByteSize(free));
+            return Err(failure(io::Error::other(lack)));
+        }
+        Ok(())
     }
 
     /// Writes on from where the last write ended.
@@ -100,13 +104,13 @@ impl Draft {
 
     /// Gives the file its name.
     pub fn finish(self) -> Result<(), FileError> {
-        if !matches!(self.ending, Ending::Stream) {
+        if !matches!(self.mode, FinishMode::Stream) {
             self.with_file(|file| file.sync_all())?;
         }
-        let renamed = match self.ending {
-            Ending::Replace(name, destination) => name.rename(&destination),
-            Ending::Resume => fs::rename(Draft::path_for(&self.target), &self.target),
-            Ending::Stream => Ok(()),
+        let renamed = match self.mode {
+            FinishMode::Replace(temporary, destination) => temporary.rename(&destination),
+            FinishMode::Resume => fs::rename(Draft::path_for(&self.target), &self.target),
+            FinishMode::Stream => Ok(()),
         };
         renamed.map_err(FileError::at(&self.target))
     }
@@ -118,14 +122,14 @@ impl Draft {
     }
 }
 
-fn begin(target: &Path, signature: &[u8]) -> io::Result<(Ending, File)> {
+fn begin(target: &Path, signature: &[u8]) -> io::Result<(FinishMode, File)> {
     let earlier = fs::metadata(target).ok();
     if target.is_dir() || target.to_string_lossy().trim_end_matches('.').ends_with(path::is_separator) {
         return Err(io::Error::other("this names a folder; name a file"));
     }
     if let Some(earlier) = &earlier {
         if is_stream(earlier.file_type()) {
-            return Ok((Ending::Stream, File::options().write(true).open(target)?));
+            return Ok((FinishMode::Stream, File::options().write(true).open(target)?));
         } else if !earlier.is_file() || !is_of_kind(target, signature)? {
             return Err(io::Error::other("a file of another kind is there; remove it, or choose another name"));
         } else if earlier.permissions().readonly() {
@@ -141,12 +145,12 @@ fn begin(target: &Path, signature: &[u8]) -> io::Result<(Ending, File)> {
     if is_held || Handle::from_path(&path).ok() != Some(Handle::from_file(file.try_clone()?)?) {
         return Err(io::Error::other("it is being written already"));
     }
-    let name = Temporary::new(&path)?;
+    let temporary = Temporary::new(&path)?;
     file.set_len(0)?;
     if let Some(earlier) = earlier.filter(|it| file.metadata().is_ok_and(|own| own.permissions() != it.permissions())) {
         file.set_permissions(earlier.permissions())?;
     }
-    Ok((Ending::Replace(name, destination), file))
+    Ok((FinishMode::Replace(temporary, destination), file))
 }
 
 fn open(draft: &Path) -> io::Result<File> {

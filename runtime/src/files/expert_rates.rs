@@ -1,4 +1,4 @@
-//! How often a model's experts were chosen, kept so that the next run's GPU caches start warm.
+//! Saves how often each expert is chosen, so that the next run's expert caches start warm.
 //!
 //! The file holds one number for each expert, and nothing of any text.
 
@@ -19,21 +19,22 @@ use crate::{Draft, stored};
 const KIND: &str = "experts";
 /// A process that is killed loses no more than this.
 const SAVE_INTERVAL: Duration = Duration::from_secs(60);
-/// Rates are stored as whole numbers of this many tokens.
+/// A rate is stored as the number of tokens, out of this many, that chose the expert.
 const TOKENS: f32 = 10_000.0;
 
+/// The file's JSON.
 #[derive(Serialize, Deserialize)]
-struct StoredRates {
+struct StoredExpertRates {
     model: String,
     /// For the gate tensor of each block, how many of [`TOKENS`] chose each expert.
     blocks: BTreeMap<String, Vec<u16>>,
 }
 
-/// The file of one model.
+/// One model's file of expert rates, which is saved in the background from time to time.
 pub(crate) struct ExpertRatesFile {
     path: PathBuf,
     model: String,
-    /// With the blocks that this run does not cache.
+    /// This includes the blocks that this run does not cache.
     pub rates: ExpertRates,
     saved: Instant,
     /// The last save, which may still be waiting for the disk.
@@ -63,7 +64,7 @@ impl ExpertRatesFile {
     pub fn open(folder: &Path, plan: &Plan, weights: &Weights) -> ExpertRatesFile {
         let (program, model) = (plan.program(), fingerprint(plan, weights));
         let path = folder.join(format!("experts-{model}.json"));
-        let kept = stored::read::<StoredRates>(&path, KIND).ok().filter(|kept| kept.model == model);
+        let kept = stored::read::<StoredExpertRates>(&path, KIND).ok().filter(|kept| kept.model == model);
         let (blocks, mut rates) = (kept.map(|kept| kept.blocks).unwrap_or_default(), ExpertRates::new());
         for (index, tensor) in program.tensors().iter().enumerate() {
             if let Some(counts) = blocks.get(&tensor.name).filter(|counts| counts.len() == tensor.matrices) {
@@ -81,10 +82,12 @@ impl ExpertRatesFile {
     }
 
     fn finish_writing(&mut self) {
-        let _ = self.writing.take().map(JoinHandle::join);
+        if let Some(thread) = self.writing.take() {
+            let _ = thread.join();
+        }
     }
 
-    /// Another thread writes, so that no token waits for the disk. A failure costs only a cold start, so it is not reported.
+    /// Another thread writes, so that no token waits for the disk. A failure costs only a cold start, and is ignored.
     pub fn save(&mut self, program: &Program, newer: ExpertRates) {
         self.saved = Instant::now();
         if newer.is_empty() {
@@ -93,14 +96,16 @@ impl ExpertRatesFile {
         self.rates.extend(newer);
         let counts = |rates: &[f32]| rates.iter().map(|rate| (rate * TOKENS).round() as u16).collect();
         let blocks = self.rates.iter().map(|(&gate, rates)| (program[gate].name.clone(), counts(rates))).collect();
-        let (path, content) = (self.path.clone(), StoredRates { model: self.model.clone(), blocks });
+        let (path, content) = (self.path.clone(), StoredExpertRates { model: self.model.clone(), blocks });
         self.finish_writing();
         self.writing = thread::Builder::new().name("offload-save".into()).spawn(move || write(&path, &content)).ok();
     }
 }
 
-fn write(path: &Path, content: &StoredRates) {
-    let _ = path.parent().map(fs::create_dir_all);
+fn write(path: &Path, content: &StoredExpertRates) {
+    if let Some(folder) = path.parent() {
+        let _ = fs::create_dir_all(folder);
+    }
     // The name is our own, so even a damaged file is replaced.
     if let Ok(draft) = Draft::create(path, &[]) {
         let _ = stored::write(draft, KIND, 1, content);

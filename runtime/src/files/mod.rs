@@ -1,4 +1,4 @@
-//! The files that offload writes, and the safe way in which it writes them.
+//! The files that offload writes: plans, profiles and caches, and atomic writes for all of them.
 
 mod cache_folder;
 mod draft;

@@ -1,4 +1,4 @@
-//! Finds the devices of a saved plan among those that a machine has now.
+//! Matches the devices of a saved plan to those that the machine has now.
 
 use std::cmp::Reverse;
 
@@ -7,11 +7,11 @@ use offload_placement::{DeviceId, Hardware};
 /// For each of the `saved` devices, a different one of `actual`: that of the same name, or else one that is as large.
 fn counterparts(saved: &Hardware, actual: &Hardware) -> Result<Vec<DeviceId>, String> {
     let has_namesake = |id: DeviceId| actual.devices().iter().any(|device| device.name == saved[id].name);
-    let mut choosers: Vec<DeviceId> = saved.ids().collect();
-    choosers.sort_by_key(|&id| (!has_namesake(id), Reverse(saved.memory(id).budget_bytes)));
+    let mut in_order: Vec<DeviceId> = saved.ids().collect();
+    in_order.sort_by_key(|&id| (!has_namesake(id), Reverse(saved.memory(id).budget_bytes)));
 
-    let mut found = vec![None; choosers.len()];
-    for id in choosers {
+    let mut found = vec![None; in_order.len()];
+    for id in in_order {
         let tier = saved[id].tier;
         let free = actual.of_tier(tier).filter(|&other| !found.contains(&Some(other)));
         let best = free.min_by_key(|&other| {

@@ -1,4 +1,4 @@
-//! A plan in a file: what it was made from, and the device that it gave each tensor.
+//! Saves a plan to a file and restores it. The file has the planner's inputs, and the device of each tensor.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -18,6 +18,7 @@ use crate::{
 /// Few enough that a pattern which lists them is quick to compile and to match.
 const NAMES_PER_PIN: usize = 256;
 
+/// The file's JSON.
 #[derive(Serialize, Deserialize)]
 struct SavedPlan {
     family: String,
@@ -118,18 +119,14 @@ impl Model {
         }
         let used = plan.hardware().filtered(|id| plan.homes().contains(&id));
         let label = |label| label_among_used(plan, label).to_string();
+        let pins = plan.limits().pins.iter().map(|pin| format!("{}={}", pin.pattern.glob(), label(pin.device)));
         let saved = SavedPlan {
             family: self.network().family.to_owned(),
             parameters: plan.program().parameters(),
             fingerprint: fingerprint(plan.program()),
             context: plan.limits().context,
             kv: plan.limits().kv_format.to_string(),
-            place: plan
-                .limits()
-                .pins
-                .iter()
-                .map(|pin| format!("{}={}", pin.pattern.glob(), label(pin.device)))
-                .collect(),
+            place: pins.collect(),
             hardware: StoredHardware::new(&used),
             tensors: sole_homes(plan).into_iter().map(|(name, home)| (name, label(home))).collect(),
         };

@@ -1,4 +1,4 @@
-//! offload's own small files: JSON objects whose first key names their kind and gives their version.
+//! Reads and writes offload's own JSON files, whose first key names their kind and gives their version.
 
 use std::{fmt::Display, path::Path};
 

@@ -1,13 +1,15 @@
-//! Hardware as profiles and plans store it: a list of devices, each with its own memory and link.
+//! The JSON form of [`Hardware`] in profiles and saved plans.
 
 use offload_placement::{Accelerator, Device, DeviceId, Hardware, Link, Memory, Rates, Tier};
 use serde::{Deserialize, Serialize};
 
+/// A list of devices, each with its own memory and link. The first is the host.
 #[derive(Serialize, Deserialize)]
 pub(crate) struct StoredHardware {
     devices: Vec<StoredDevice>,
 }
 
+/// A [`Device`] with its budget and link.
 #[derive(Serialize, Deserialize)]
 struct StoredDevice {
     name: String,
@@ -22,9 +24,10 @@ struct StoredDevice {
     required: bool,
     software: bool,
     #[serde(default)]
-    rates: StoredRates,
+    rates: StoredDeviceRates,
 }
 
+/// An accelerator's link to the host, and the limits of its memory.
 #[derive(Serialize, Deserialize)]
 struct StoredLink {
     bytes_per_s: f64,
@@ -35,8 +38,9 @@ struct StoredLink {
     shares_ram: bool,
 }
 
+/// A device's kernel speeds, and for the host the disk's too.
 #[derive(Default, Serialize, Deserialize)]
-struct StoredRates {
+struct StoredDeviceRates {
     #[serde(flatten)]
     kernels: Rates,
     /// Only the host's counts.
@@ -62,7 +66,7 @@ impl StoredHardware {
                 link: (!is_host).then_some(StoredLink { bytes_per_s, latency_s, max_buffer_bytes, shares_ram }),
                 required: hardware[id].required,
                 software: hardware[id].software,
-                rates: StoredRates {
+                rates: StoredDeviceRates {
                     kernels: hardware[id].rates.clone(),
                     disk_bytes_per_s: is_host.then_some(bytes_per_s),
                 },

@@ -1,4 +1,4 @@
-//! Files and folders that must not outlive the work that they serve, even if that is interrupted.
+//! Temporary files and folders, which are deleted on drop, or when a signal ends the process.
 
 use std::{
     collections::BTreeSet,
@@ -13,7 +13,7 @@ fn alive() -> MutexGuard<'static, BTreeSet<PathBuf>> {
     ALIVE.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-/// What stays is taken over by the next attempt.
+/// A failure is ignored, since the next attempt takes over whatever is left.
 fn delete(path: &Path) {
     let _ = if path.is_dir() { fs::remove_dir_all(path) } else { fs::remove_file(path) };
 }
@@ -31,7 +31,9 @@ impl Temporary {
     /// Gives it a name under which it stays.
     pub fn rename(self, to: &Path) -> io::Result<()> {
         let mut alive = alive();
-        fs::rename(&self.0, to).map(|()| _ = alive.remove(&self.0))
+        fs::rename(&self.0, to)?;
+        alive.remove(&self.0);
+        Ok(())
     }
 }
 

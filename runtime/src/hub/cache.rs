@@ -10,7 +10,7 @@ use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
-use super::listing::{Entry, Listing, is_checksum};
+use super::listing::{ListedFile, Listing, is_checksum};
 use super::select::{CONFIG, is_weights};
 use super::{HubError, ModelId};
 use crate::Draft;
@@ -19,25 +19,27 @@ use crate::text::TOKENIZER_FILES;
 
 const TREE_FORMAT: u32 = 1;
 
+/// The content of `trees/COMMIT.json`.
 #[derive(Deserialize, Serialize)]
-struct Tree<Files> {
+struct TreeFile<Files> {
     format_version: u32,
     files: Files,
 }
 
-/// A folder that is its holder's alone, and is deleted before the lock is released.
-pub(super) struct Scratch {
+/// A locked temporary folder in the cache. It is deleted before the lock is released.
+pub(super) struct ScratchFolder {
     pub folder: PathBuf,
     _name: Temporary,
     _lock: File,
 }
 
-pub(super) struct Repository {
+/// The paths of one repository in the cache.
+pub(super) struct CachedRepository {
     folder: PathBuf,
     locks: PathBuf,
 }
 
-impl Repository {
+impl CachedRepository {
     pub fn new(cache: &Path, id: &ModelId) -> Self {
         let name = format!("models--{}", id.repository.replace('/', "--"));
         Self { folder: cache.join(&name), locks: cache.join(".locks").join(name) }
@@ -61,14 +63,14 @@ impl Repository {
         self.folder.join("trees").join(commit).with_extension("json")
     }
 
-    fn read_tree(&self, commit: &str) -> Option<BTreeMap<String, Entry>> {
-        let tree: Tree<_> = serde_json::from_slice(&fs::read(self.tree_path(commit)).ok()?).ok()?;
+    fn read_tree(&self, commit: &str) -> Option<BTreeMap<String, ListedFile>> {
+        let tree: TreeFile<_> = serde_json::from_slice(&fs::read(self.tree_path(commit)).ok()?).ok()?;
         (tree.format_version == TREE_FORMAT).then_some(tree.files)
     }
 
     /// Other programs fetch single files and leave no list. Then a commit is taken to have the files that are there,
     /// and those that every model's folder has.
-    fn infer_tree(&self, commit: &str) -> BTreeMap<String, Entry> {
+    fn infer_tree(&self, commit: &str) -> BTreeMap<String, ListedFile> {
         let mut files = BTreeMap::new();
         let mut folders = vec![(self.folder.join("snapshots").join(commit), String::new())];
         while let Some((folder, prefix)) = folders.pop() {
@@ -76,8 +78,8 @@ impl Repository {
                 let name = format!("{prefix}{}", item.file_name().to_string_lossy());
                 if item.file_type().is_ok_and(|kind| kind.is_dir()) {
                     folders.push((item.path(), name + "/"));
-                } else if let Some(size) = size_of(&item.path()) {
-                    files.insert(name, Entry { size, ..Entry::default() });
+                } else if let Some(size) = file_size(&item.path()) {
+                    files.insert(name, ListedFile { size, ..ListedFile::default() });
                 }
             }
         }
@@ -97,19 +99,19 @@ impl Repository {
         is_whole(&self.snapshot(listing).join(name), name, &listing.files[name])
     }
 
-    pub fn blob(&self, entry: &Entry) -> PathBuf {
+    pub fn blob(&self, entry: &ListedFile) -> PathBuf {
         self.folder.join("blobs").join(entry.checksum())
     }
 
-    pub fn has_blob(&self, name: &str, entry: &Entry) -> bool {
+    pub fn has_blob(&self, name: &str, entry: &ListedFile) -> bool {
         is_whole(&self.blob(entry), name, entry)
     }
 
-    pub fn bytes_on_disk(&self, name: &str, entry: &Entry) -> u64 {
+    pub fn bytes_on_disk(&self, name: &str, entry: &ListedFile) -> u64 {
         if self.has_blob(name, entry) {
             entry.size
         } else {
-            size_of(&Draft::path_for(&self.blob(entry))).unwrap_or(0).min(entry.size)
+            file_size(&Draft::path_for(&self.blob(entry))).unwrap_or(0).min(entry.size)
         }
     }
 
@@ -119,14 +121,15 @@ impl Repository {
         let needed = names.iter().map(rest).fold(0, u64::saturating_add);
         let blobs = self.folder.join("blobs");
         let free = fs::create_dir_all(&blobs).and_then(|()| fs4::available_space(&blobs));
-        match free.map_err(HubError::at(&blobs))? {
-            free if free < needed => Err(HubError::DiskFull { needed, free, cache: self.folder.clone() }),
-            _ => Ok(()),
+        let free = free.map_err(HubError::at(&blobs))?;
+        if free < needed {
+            return Err(HubError::DiskFull { needed, free, cache: self.folder.clone() });
         }
+        Ok(())
     }
 
     /// Waits for the lock that `huggingface_hub` also takes to write this blob. Dropping the file releases it.
-    pub fn lock(&self, entry: &Entry) -> Result<File, HubError> {
+    pub fn lock(&self, entry: &ListedFile) -> Result<File, HubError> {
         self.lock_named(entry.checksum())
     }
 
@@ -139,12 +142,12 @@ impl Repository {
     }
 
     /// An empty folder for `job` beside the blobs. Jobs of one name take turns.
-    pub fn scratch(&self, job: &str) -> Result<Scratch, HubError> {
+    pub fn scratch(&self, job: &str) -> Result<ScratchFolder, HubError> {
         let (folder, _lock) = (self.folder.join(job), self.lock_named(job)?);
         if folder.exists() {
             fs::remove_dir_all(&folder).map_err(HubError::at(&folder))?;
         }
-        Ok(Scratch { _name: Temporary::new(&folder).map_err(HubError::at(&folder))?, _lock, folder })
+        Ok(ScratchFolder { _name: Temporary::new(&folder).map_err(HubError::at(&folder))?, _lock, folder })
     }
 
     /// Makes the listed file `name` appear in the snapshot. The caller holds its blob's lock.
@@ -169,7 +172,7 @@ impl Repository {
             self.link(listing, name)?;
         }
         let _lock = self.lock_named("main")?;
-        let tree = serde_json::json!(Tree { format_version: TREE_FORMAT, files: &listing.files });
+        let tree = serde_json::json!(TreeFile { format_version: TREE_FORMAT, files: &listing.files });
         replace(&self.tree_path(&listing.commit), &tree.to_string())?;
         replace(&self.folder.join("refs/main"), &listing.commit)
     }
@@ -179,18 +182,20 @@ impl Repository {
 pub(super) fn link_blob(blob: &Path, target: &Path, path: &Path) -> io::Result<()> {
     #[cfg(unix)]
     let (_, linked) = (blob, std::os::unix::fs::symlink(target, path));
-    // Symbolic links take a privilege there.
+    // On Windows, symbolic links need a privilege.
     #[cfg(not(unix))]
     let (_, linked) = (target, fs::hard_link(blob, path));
     linked
 }
 
+/// Whether the file at `path` is complete.
+///
 /// A small file of another size has been edited, as users do to turn on YaRN, and must not be fetched over.
-fn is_whole(path: &Path, name: &str, entry: &Entry) -> bool {
-    size_of(path).is_some_and(|size| size == entry.size || !is_weights(name))
+fn is_whole(path: &Path, name: &str, entry: &ListedFile) -> bool {
+    file_size(path).is_some_and(|size| size == entry.size || !is_weights(name))
 }
 
-fn size_of(path: &Path) -> Option<u64> {
+fn file_size(path: &Path) -> Option<u64> {
     fs::metadata(path).ok().map(|metadata| metadata.len())
 }
 

@@ -1,4 +1,4 @@
-//! The hub's HTTP interface, for one repository.
+//! An HTTP client for one repository on the hub.
 
 use std::ops::Range;
 use std::sync::Once;
@@ -12,9 +12,9 @@ use ureq::http::{Response, Uri};
 use ureq::tls::{RootCerts, TlsConfig};
 use ureq::{Agent, Body};
 
-use super::listing::{Entry, Listing, is_checksum};
-use super::retry::{Retries, Waiter, asked_wait};
-use super::settings::Settings;
+use super::listing::{ListedFile, Listing, is_checksum};
+use super::retry::{Backoff, Retries, asked_wait};
+use super::settings::HubSettings;
 use super::{HubError, ModelId};
 
 /// Ranges of a file that are fetched at once.
@@ -26,11 +26,13 @@ const MAX_REDIRECTS: usize = 10;
 const MAX_PAGES: usize = 1000;
 const ESCAPED_IN_PATHS: &AsciiSet = &NON_ALPHANUMERIC.remove(b'/').remove(b'.').remove(b'-').remove(b'_');
 
+/// The API's description of a branch.
 #[derive(Deserialize)]
 struct Revision {
     sha: String,
 }
 
+/// A file or a folder in the API's listing of a commit.
 #[derive(Deserialize)]
 struct TreeItem {
     r#type: String,
@@ -44,30 +46,32 @@ struct TreeItem {
     xet_hash: Option<String>,
 }
 
+/// The Git LFS details of a listed file.
 #[derive(Deserialize)]
 struct LargeFile {
     oid: String,
 }
 
 /// A successful response.
-pub(super) struct Answer {
+pub(super) struct HubResponse {
     pub response: Response<Body>,
     /// Where it came from, if redirects led to another server.
     pub elsewhere: Option<String>,
 }
 
-pub(super) struct Client {
+/// Lists a repository and requests its files, with the user's token and proxy.
+pub(super) struct HubClient {
     agent: Agent,
     endpoint: String,
     origin: String,
     token: Option<String>,
     is_token_refused: AtomicBool,
     id: ModelId,
-    pub waiter: Waiter,
+    pub backoff: Backoff,
 }
 
-impl Client {
-    pub fn new(settings: &Settings, id: &ModelId, waiter: Waiter) -> Result<Self, HubError> {
+impl HubClient {
+    pub fn new(settings: &HubSettings, id: &ModelId, backoff: Backoff) -> Result<Self, HubError> {
         let origin = origin_of(&settings.endpoint)
             .ok_or(HubError::BadSetting { variable: "HF_ENDPOINT", problem: "must start with https:// or http://" })?;
         let config = Agent::config_builder()
@@ -90,7 +94,7 @@ impl Client {
             token: settings.token()?,
             is_token_refused: AtomicBool::new(false),
             id: id.clone(),
-            waiter,
+            backoff,
         })
     }
 
@@ -117,8 +121,8 @@ impl Client {
         Err(HubError::bad_answer(repository, "its list of files does not end"))
     }
 
-    fn entry(&self, item: TreeItem) -> Result<(String, Entry), HubError> {
-        let entry = Entry {
+    fn entry(&self, item: TreeItem) -> Result<(String, ListedFile), HubError> {
+        let entry = ListedFile {
             size: item.size,
             blob_id: item.oid,
             lfs_size: item.lfs.is_some().then_some(item.size),
@@ -140,7 +144,7 @@ impl Client {
 
     /// An answer of the API, and the address of its next page.
     fn get_json<T: DeserializeOwned>(&self, url: String) -> Result<(T, Option<String>), HubError> {
-        let (what, mut retries) = (&self.id.repository, Retries::new(&self.waiter));
+        let (what, mut retries) = (&self.id.repository, Retries::new(&self.backoff));
         let mut response = loop {
             match self.get(&url, None, what) {
                 Ok(answer) => break answer.response,
@@ -159,9 +163,8 @@ impl Client {
     }
 
     /// Asks for `url`, or a range of it. Errors call it `what`.
-    pub fn get(&self, url: &str, range: Option<&Range<u64>>, what: &str) -> Result<Answer, HubError> {
-        let is_to_hub = origin_of(url).as_ref() == Some(&self.origin);
-        let token = self.token.as_deref().filter(|_| is_to_hub && !self.is_token_refused.load(Relaxed));
+    pub fn get(&self, url: &str, range: Option<&Range<u64>>, what: &str) -> Result<HubResponse, HubError> {
+        let token = self.token.as_deref().filter(|_| self.is_hub(url) && !self.is_token_refused.load(Relaxed));
         let mut answer = self.follow(url, range, token, what)?;
         // An expired token is refused even where none is needed.
         if token.is_some() && answer.response.status() == 401 && answer.elsewhere.is_none() {
@@ -169,25 +172,29 @@ impl Client {
             answer = self.follow(url, range, None, what)?;
         }
         let (status, what) = (answer.response.status().as_u16(), what.to_owned());
+        if answer.response.status().is_success() {
+            return Ok(answer);
+        }
+        if header(&answer.response, "x-error-code") == Some("GatedRepo") {
+            return Err(self.gated());
+        }
         match asked_wait(&answer.response) {
-            _ if answer.response.status().is_success() => Ok(answer),
-            _ if header(&answer.response, "x-error-code") == Some("GatedRepo") => Err(self.gated()),
             Some(wait) => Err(HubError::Busy { status, what, wait }),
             None => Err(HubError::Status { status, what }),
         }
     }
 
-    /// The first response that is no redirect.
+    /// Follows redirects, and returns the last response. The token goes to no server but the hub.
     fn follow(
         &self,
         url: &str,
         range: Option<&Range<u64>>,
         mut token: Option<&str>,
         what: &str,
-    ) -> Result<Answer, HubError> {
+    ) -> Result<HubResponse, HubError> {
         let mut url = url.to_owned();
         for _ in 0..=MAX_REDIRECTS {
-            let is_to_hub = origin_of(&url).as_ref() == Some(&self.origin);
+            let is_to_hub = self.is_hub(&url);
             token = token.filter(|_| is_to_hub);
             let mut request = self.agent.get(&url).header("accept-encoding", "identity");
             if let Some(token) = token {
@@ -199,10 +206,14 @@ impl Client {
             let response = request.call().map_err(|error| self.unreachable(error))?;
             match header(&response, "location") {
                 Some(location) if response.status().is_redirection() => url = resolve(&url, location),
-                _ => return Ok(Answer { response, elsewhere: (!is_to_hub).then_some(url) }),
+                _ => return Ok(HubResponse { response, elsewhere: (!is_to_hub).then_some(url) }),
             }
         }
         Err(HubError::bad_answer(what, "it redirects without end"))
+    }
+
+    fn is_hub(&self, url: &str) -> bool {
+        origin_of(url).as_ref() == Some(&self.origin)
     }
 
     fn give_up_token(&self) {
@@ -249,7 +260,10 @@ fn origin_of(url: &str) -> Option<String> {
 /// The address that `reference` means in an answer from `base`. The hub's own are relative to its root.
 fn resolve(base: &str, reference: &str) -> String {
     match origin_of(base) {
-        Some(origin) if reference.starts_with("//") => origin.split_inclusive(':').take(1).chain([reference]).collect(),
+        Some(origin) if reference.starts_with("//") => {
+            let (scheme, _) = origin.split_once(':').expect("an origin has a scheme");
+            format!("{scheme}:{reference}")
+        }
         Some(origin) if reference.starts_with('/') => origin + reference,
         _ => reference.to_owned(),
     }

@@ -1,4 +1,4 @@
-//! Why a model could not be fetched.
+//! The errors of downloads and of the hub's cache.
 
 use std::io;
 use std::path::{Path, PathBuf};

@@ -1,4 +1,4 @@
-//! A model's name on the hub.
+//! Parses a model's id on the hub, from `org/name:TAG` or from a URL.
 
 use std::fmt;
 use std::str::FromStr;
@@ -85,6 +85,9 @@ fn is_name(name: &str) -> bool {
 impl fmt::Display for ModelId {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(&self.repository)?;
-        self.tag.iter().try_for_each(|tag| write!(f, ":{tag}"))
+        match &self.tag {
+            Some(tag) => write!(f, ":{tag}"),
+            None => Ok(()),
+        }
     }
 }

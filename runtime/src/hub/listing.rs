@@ -1,18 +1,19 @@
-//! The files of one commit of a repository.
+//! The list of files in one commit of a repository.
 
 use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
+/// A commit's hash and its files.
 pub(super) struct Listing {
     pub commit: String,
     /// By path. Each path stays inside the folder that it is joined to.
-    pub files: BTreeMap<String, Entry>,
+    pub files: BTreeMap<String, ListedFile>,
 }
 
-/// A file, as `huggingface_hub` writes it into the cache's `trees` folder.
+/// A file's size and checksums, as `huggingface_hub` writes them into the cache's `trees` folder.
 #[derive(Default, Deserialize, Serialize)]
-pub(super) struct Entry {
+pub(super) struct ListedFile {
     pub size: u64,
     /// Git's SHA-1. Of a large file, it is that of the pointer.
     pub blob_id: String,
@@ -25,8 +26,8 @@ pub(super) struct Entry {
 }
 
 impl Listing {
-    /// Leaves out the files whose names could lead out of the cache, or command a terminal.
-    pub fn new(commit: String, files: impl IntoIterator<Item = (String, Entry)>) -> Self {
+    /// Leaves out the files whose names could lead out of the cache, or hold control characters.
+    pub fn new(commit: String, files: impl IntoIterator<Item = (String, ListedFile)>) -> Self {
         let is_odd = |letter: char| letter.is_control() || matches!(letter, '\\' | ':');
         let is_plain = |part: &str| !part.trim_matches(['.', ' ']).is_empty() && !part.contains(is_odd);
         Self { commit, files: files.into_iter().filter(|(path, _)| path.split('/').all(is_plain)).collect() }
@@ -38,7 +39,7 @@ impl Listing {
     }
 }
 
-impl Entry {
+impl ListedFile {
     /// The checksum of the content, which is also its name among the cache's blobs.
     pub fn checksum(&self) -> &str {
         self.lfs_sha256.as_ref().unwrap_or(&self.blob_id)

@@ -1,4 +1,4 @@
-//! A hub model of which one rank of a cluster downloads only the files that its part of the plan reads.
+//! Partial downloads: a rank of a cluster fetches only the shards that its part of the plan reads.
 
 use std::{
     collections::BTreeSet,
@@ -7,12 +7,13 @@ use std::{
     sync::{Mutex, PoisonError},
 };
 
-use super::{Found, Hub, HubError, ModelId, Progress, Repository, Shards, Want};
+use super::{CachedRepository, Hub, HubError, ModelId, ModelLocation, Progress, Shards, Want};
 use crate::Error;
 
-/// Hears of each download. It is called anew for each, and what it returns is dropped at the end.
+/// Makes a progress callback for each download. The callback is dropped when its download ends.
 pub type Watcher = Box<dyn Fn() -> Box<dyn FnMut(Progress<'_>)> + Send + Sync>;
 
+/// A hub model whose shards are downloaded into the cache as they are asked for.
 pub(crate) struct Parts {
     id: ModelId,
     commit: Option<String>,
@@ -31,12 +32,12 @@ impl Hub {
     /// The model as the cache has it, or else its small files and its headers in a scratch folder for `job`.
     pub(crate) fn parts(&self, id: &ModelId, job: &str, watcher: Watcher) -> Result<Parts, HubError> {
         let (commit, is_whole, shards) = match self.find(id, Want::Weights)? {
-            Found::Cached(path) => {
-                let listing = Repository::new(&self.settings.cache, id).listing();
+            ModelLocation::Cached(path) => {
+                let listing = CachedRepository::new(&self.settings.cache, id).listing();
                 (listing.map(|listing| listing.commit), true, Shards::at_hand(path))
             }
-            Found::Listed(source, selection) => {
-                (Some(source.listing.commit.clone()), false, Shards::start(*source, &selection, job)?)
+            ModelLocation::OnHub(remote, selection) => {
+                (Some(remote.listing.commit.clone()), false, Shards::start(*remote, &selection, job)?)
             }
         };
         Ok(Parts { id: id.clone(), commit, is_whole, shards: Mutex::new(shards), watcher })
@@ -44,7 +45,7 @@ impl Hub {
 }
 
 impl Parts {
-    /// What to open.
+    /// The model's folder, or its first GGUF file.
     pub fn path(&self) -> PathBuf {
         self.shards.lock().unwrap_or_else(PoisonError::into_inner).path().to_owned()
     }

@@ -1,7 +1,7 @@
-//! Fetches a file in pieces, several at once, and hands its bytes over in order.
+//! Downloads a file in ranges, over several connections at once, and hands its bytes over in order.
 //!
-//! The pieces ahead of the first wait in memory, each filled by a thread. Such a thread stops at its first failure.
-//! What it left is fetched once the piece's turn comes, so only the first piece ever tries again or gives up.
+//! Threads prefetch the later pieces into memory, and each stops at its first failure. What it left is fetched when
+//! that piece is next in order, so only one connection at a time retries or gives up.
 
 use std::collections::VecDeque;
 use std::ops::Range;
@@ -18,15 +18,16 @@ const LEAST_PIECE_BYTES: u64 = 1 << 20;
 /// This much for each connection may wait in memory.
 const MOST_PIECE_BYTES: u64 = 16 << 20;
 
+/// Takes a file's bytes in order.
 type Sink<'a> = &'a mut dyn FnMut(&[u8]) -> Result<(), HubError>;
 
 /// Passes the bytes of `file` from `start` on to `sink`.
 pub(super) fn fetch_from(file: &Arc<RemoteFile>, start: u64, sink: Sink<'_>) -> Result<(), HubError> {
-    let mut pieces = cut(start..file.size);
+    let mut pieces = split_into_pieces(start..file.size);
     let Some(first) = pieces.next() else { return Ok(()) };
     // The first answer shows where the file is stored, and whether it comes in ranges.
     let mut reader = RangeReader::new(file, first);
-    sink(&reader.read_patiently()?.unwrap_or_default())?;
+    sink(&reader.read_with_retries()?.unwrap_or_default())?;
     if reader.gets_whole_file {
         reader.range.end = file.size;
         return drain(reader, sink);
@@ -46,7 +47,7 @@ pub(super) fn fetch_from(file: &Arc<RemoteFile>, start: u64, sink: Sink<'_>) -> 
 }
 
 /// Equal pieces, so many that every connection is busy until the end.
-fn cut(whole: Range<u64>) -> impl Iterator<Item = Range<u64>> {
+fn split_into_pieces(whole: Range<u64>) -> impl Iterator<Item = Range<u64>> {
     let share = whole.end.saturating_sub(whole.start).div_ceil(CONNECTIONS as u64);
     let rounds = share.div_ceil(MOST_PIECE_BYTES).max(1);
     let bytes = share.div_ceil(rounds).max(LEAST_PIECE_BYTES);
@@ -55,13 +56,13 @@ fn cut(whole: Range<u64>) -> impl Iterator<Item = Range<u64>> {
 }
 
 fn drain(mut reader: RangeReader, sink: Sink<'_>) -> Result<(), HubError> {
-    while let Some(chunk) = reader.read_patiently()? {
+    while let Some(chunk) = reader.read_with_retries()? {
         sink(&chunk)?;
     }
     Ok(())
 }
 
-/// A piece that is fetched before its turn.
+/// A piece that a thread downloads ahead of time.
 struct Prefetch {
     range: Range<u64>,
     chunks: Receiver<Vec<u8>>,
@@ -74,7 +75,7 @@ impl Prefetch {
         let (reader, client) = (RangeReader::new(file, range.clone()), Arc::clone(&file.client));
         let fetch = move || {
             if let Err(error) = forward(reader, &sender) {
-                client.waiter.wait_as_asked(&error);
+                client.backoff.wait_as_asked(&error);
             }
         };
         // Without a thread, all of the piece is left for its turn.

@@ -1,4 +1,4 @@
-//! The proxy that the environment names. One that is set is used or is an error, and is never passed over.
+//! Reads the proxy variables. A proxy that is set is used or is an error, and is never bypassed.
 
 use ureq::Proxy;
 
@@ -8,6 +8,7 @@ use super::HubError;
 const FOR_HTTPS: [&str; 6] = ["https_proxy", "HTTPS_PROXY", "all_proxy", "ALL_PROXY", "http_proxy", "HTTP_PROXY"];
 const FOR_HTTP: [&str; 6] = ["http_proxy", "HTTP_PROXY", "all_proxy", "ALL_PROXY", "https_proxy", "HTTPS_PROXY"];
 
+/// The values of `HTTPS_PROXY` or its like, and of `NO_PROXY`.
 pub(super) struct ProxySettings {
     /// A variable and its value.
     address: Option<(&'static str, String)>,

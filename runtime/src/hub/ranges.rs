@@ -11,7 +11,7 @@ use ureq::http::Response;
 use ureq::{Body, BodyReader};
 
 use super::HubError;
-use super::client::{Client, header};
+use super::client::{HubClient, header};
 use super::retry::Retries;
 
 /// The most that one read takes.
@@ -19,17 +19,17 @@ const CHUNK_BYTES: usize = 128 << 10;
 
 /// A file on the hub, shared by the readers of its ranges.
 pub(super) struct RemoteFile {
-    pub client: Arc<Client>,
+    pub client: Arc<HubClient>,
     pub size: u64,
     name: String,
     address: String,
-    /// Where the hub last redirected to. Going there directly spares its limit on requests.
+    /// Where the hub last redirected to. Going there directly does not count against the hub's rate limit.
     storage: Mutex<Option<String>>,
     received_bytes: AtomicU64,
 }
 
 impl RemoteFile {
-    pub fn new(client: &Arc<Client>, commit: &str, name: &str, size: u64) -> Self {
+    pub fn new(client: &Arc<HubClient>, commit: &str, name: &str, size: u64) -> Self {
         Self {
             client: Arc::clone(client),
             size,
@@ -63,6 +63,7 @@ impl RemoteFile {
     }
 }
 
+/// Reads one byte range of a [`RemoteFile`], and reconnects where it broke off.
 pub(super) struct RangeReader {
     file: Arc<RemoteFile>,
     /// What is left to read.
@@ -78,10 +79,10 @@ impl RangeReader {
         Self { file: Arc::clone(file), range, gets_whole_file: false, body: None, buffer: vec![0; CHUNK_BYTES] }
     }
 
-    /// The next bytes, or None at the end. A connection that breaks is made anew, for as long as that gets further.
-    pub fn read_patiently(&mut self) -> Result<Option<Vec<u8>>, HubError> {
+    /// The next bytes, or None at the end. A broken connection is reopened, until too many attempts in a row fail.
+    pub fn read_with_retries(&mut self) -> Result<Option<Vec<u8>>, HubError> {
         let file = Arc::clone(&self.file);
-        let mut retries = Retries::new(&file.client.waiter);
+        let mut retries = Retries::new(&file.client.backoff);
         loop {
             let had_progress = self.body.is_some();
             match self.read() {
@@ -97,7 +98,10 @@ impl RangeReader {
         let left = self.range.end - self.range.start;
         if left == 0 {
             // A connection is used again only once its body is seen to have ended.
-            let _ = self.body.take().filter(|_| !self.gets_whole_file).map(|mut body| body.read(&mut [0]));
+            let body = self.body.take();
+            if let Some(mut body) = body.filter(|_| !self.gets_whole_file) {
+                let _ = body.read(&mut [0]);
+            }
             return Ok(None);
         }
         let mut body = self.body.take().map_or_else(|| self.connect(), Ok)?;

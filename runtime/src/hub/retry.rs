@@ -1,4 +1,4 @@
-//! When to try a request again, and how long to wait first.
+//! Retries of failed requests: backoff, `Retry-After` and `RateLimit`.
 
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::{Duration, Instant};
@@ -16,7 +16,8 @@ const PAUSES: [u64; 5] = [1, 2, 4, 8, 8];
 /// The hub counts requests over five minutes. A server that asks for much more than that is not waited for.
 const LONGEST_WAIT: Duration = Duration::from_secs(900);
 
-pub(super) type Sleep = Arc<dyn Fn(Duration) + Send + Sync>;
+/// [`std::thread::sleep`], or a test's stand-in for it.
+pub(super) type SleepFn = Arc<dyn Fn(Duration) + Send + Sync>;
 
 /// How long a server that turns a request away for now asks its client to wait.
 pub(super) fn asked_wait(response: &Response<Body>) -> Option<Duration> {
@@ -24,7 +25,7 @@ pub(super) fn asked_wait(response: &Response<Body>) -> Option<Duration> {
     let until_reset = header(response, "ratelimit").filter(|_| status == 429).and_then(seconds_until_reset);
     let seconds = until_reset.or_else(|| seconds_until(header(response, "retry-after")?));
     // The server has rounded its figure down.
-    seconds.filter(|_| is_passing(status)).map(|seconds| Duration::from_secs(seconds.saturating_add(1)))
+    seconds.filter(|_| is_transient(status)).map(|seconds| Duration::from_secs(seconds.saturating_add(1)))
 }
 
 /// Each limit reads `"api";r=0;t=55`: no request is left for 55 seconds.
@@ -44,19 +45,19 @@ fn seconds_until(moment: &str) -> Option<u64> {
     })
 }
 
-fn is_passing(status: u16) -> bool {
+fn is_transient(status: u16) -> bool {
     matches!(status, 408 | 429 | 500..)
 }
 
-/// Passes the time between attempts, for all of a client's threads.
-pub(super) struct Waiter {
-    sleep: Sleep,
+/// Sleeps between attempts. A client's threads share it, so that the user is told of each wait only once.
+pub(super) struct Backoff {
+    sleep: SleepFn,
     /// The end of the last wait that the user was told of.
     told_until: Mutex<Instant>,
 }
 
-impl Waiter {
-    pub fn new(sleep: Sleep) -> Self {
+impl Backoff {
+    pub fn new(sleep: SleepFn) -> Self {
         Self { sleep, told_until: Mutex::new(Instant::now()) }
     }
 
@@ -79,23 +80,23 @@ impl Waiter {
 
 /// The attempts that are left for one request.
 pub(super) struct Retries<'a> {
-    waiter: &'a Waiter,
+    backoff: &'a Backoff,
     pauses: std::slice::Iter<'static, u64>,
 }
 
 impl<'a> Retries<'a> {
-    pub fn new(waiter: &'a Waiter) -> Self {
-        Self { waiter, pauses: PAUSES.iter() }
+    pub fn new(backoff: &'a Backoff) -> Self {
+        Self { backoff, pauses: PAUSES.iter() }
     }
 
     /// Waits until another attempt is due, or gives `error` back if none is.
     pub fn wait_after(&mut self, error: HubError) -> Result<(), HubError> {
         let Some(&pause) = self.pauses.next() else { return Err(error) };
         match error {
-            HubError::Busy { .. } => self.waiter.wait_as_asked(&error).then_some(()).ok_or(error),
-            HubError::Status { status, .. } if !is_passing(status) => Err(error),
+            HubError::Busy { .. } => self.backoff.wait_as_asked(&error).then_some(()).ok_or(error),
+            HubError::Status { status, .. } if !is_transient(status) => Err(error),
             HubError::Status { .. } | HubError::Unreachable { .. } => {
-                (self.waiter.sleep)(Duration::from_secs(pause));
+                (self.backoff.sleep)(Duration::from_secs(pause));
                 Ok(())
             }
             _ => Err(error),

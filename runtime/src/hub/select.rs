@@ -1,4 +1,4 @@
-//! Which of a repository's files make up the model that was asked for.
+//! Chooses which of a repository's files to download for a model's id.
 
 use std::path::PathBuf;
 
@@ -27,7 +27,8 @@ const SETTINGS_FILES: [&str; 11] = [
 ];
 const DEFAULT_TAG: &str = "Q4_K_M";
 
-pub(super) struct Selection {
+/// The files that make up one model.
+pub(super) struct FileSelection {
     /// Each is in the listing.
     pub files: Vec<String>,
     pub is_gguf: bool,
@@ -35,7 +36,7 @@ pub(super) struct Selection {
     pub needed: usize,
 }
 
-impl Selection {
+impl FileSelection {
     /// `locate` gives the local path of the shard index, if one is needed.
     pub fn new(
         listing: &Listing,
@@ -56,14 +57,14 @@ impl Selection {
             _ if has(WHOLE) => files.push(WHOLE.to_owned()),
             _ => files.extend([INDEX.to_owned()].into_iter().chain(shard_names(&locate(INDEX)?)?)),
         }
-        match files.iter().find(|name| !has(name)) {
-            Some(file) => Err(HubError::MissingFile { repository: id.repository.clone(), file: file.clone() }),
-            None => {
-                let needed = files.len();
-                files.extend(head.filter(|head| head.iter().all(|name| has(name))).into_iter().flatten());
-                Ok(Self { files, is_gguf, needed })
-            }
+        if let Some(file) = files.iter().find(|name| !has(name)) {
+            return Err(HubError::MissingFile { repository: id.repository.clone(), file: file.clone() });
         }
+        let needed = files.len();
+        if let Some(head) = head.filter(|head| head.iter().all(|name| has(name))) {
+            files.extend(head);
+        }
+        Ok(Self { files, is_gguf, needed })
     }
 
     /// Its files, less the weights.
@@ -115,7 +116,7 @@ fn has_word(model: &GgufName<'_>, word: &str) -> bool {
     })
 }
 
-/// The files of the GGUF model that `id` names, and those of its head. A tag may also be the whole name of a head or a tower.
+/// The files of the GGUF model that `id` names, and those of its head. A tag may also name a head or a tower.
 fn gguf_files(
     listing: &Listing,
     models: &[GgufName<'_>],
@@ -137,13 +138,13 @@ fn choose_gguf<'a>(models: &'a [GgufName<'a>], id: &ModelId) -> Result<&'a GgufN
         (None, _) => DEFAULT_TAG,
         (Some(tag), _) => GgufName::parse(tag).map_or(tag.as_str(), |file| file.stem),
     };
-    let from_closest: [fn(&GgufName, &str) -> bool; 3] = [
+    let strictest_first: [fn(&GgufName, &str) -> bool; 3] = [
         |model, tag| model.stem.eq_ignore_ascii_case(tag),
         |model, tag| model.tag().eq_ignore_ascii_case(tag),
         has_word,
     ];
     let matching = |rule: fn(&GgufName, &str) -> bool| Vec::from_iter(models.iter().filter(|model| rule(model, tag)));
-    let candidates = match from_closest.into_iter().map(matching).find(|found| !found.is_empty()) {
+    let candidates = match strictest_first.into_iter().map(matching).find(|found| !found.is_empty()) {
         Some(found) if found.len() == 1 => return Ok(found[0]),
         Some(found) => found,
         None => models.iter().collect(),

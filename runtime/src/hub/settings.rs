@@ -1,4 +1,4 @@
-//! The environment variables of `huggingface_hub`, with its order of precedence.
+//! Reads the `HF_*` variables, with the precedence that `huggingface_hub` gives them.
 
 use std::ffi::OsString;
 use std::path::PathBuf;
@@ -7,7 +7,8 @@ use std::{env, fs, io};
 use super::HubError;
 use super::proxy::ProxySettings;
 
-pub(super) struct Settings {
+/// The hub's address, the cache's folder, the proxy and the token.
+pub(super) struct HubSettings {
     /// Without a trailing slash.
     pub endpoint: String,
     pub cache: PathBuf,
@@ -17,7 +18,7 @@ pub(super) struct Settings {
     token_file: Option<PathBuf>,
 }
 
-impl Settings {
+impl HubSettings {
     pub fn read(lookup: impl Fn(&str) -> Option<OsString>) -> Result<Self, HubError> {
         let variable = |name: &str| lookup(name).filter(|value| !value.is_empty());
         let text = |name: &str| variable(name).map(|value| value.to_string_lossy().trim().to_owned());

@@ -1,4 +1,4 @@
-//! Moves one file from the hub into a blob: resumed where it broke off, checked, then renamed.
+//! Downloads one file into a blob of the cache: resumes it, verifies its checksum, and renames it.
 
 use std::fs;
 use std::io::{Read, Seek};
@@ -7,22 +7,23 @@ use std::sync::Arc;
 use sha1::Sha1;
 use sha2::{Digest, Sha256};
 
-use super::listing::Entry;
+use super::listing::ListedFile;
 use super::ranges::RemoteFile;
-use super::source::Source;
+use super::remote::RemoteCommit;
 use super::{HubError, pieces};
 use crate::Draft;
 
 const READ_BYTES: usize = 1 << 20;
 
 /// The caller holds the blob's lock. `report` is told how many bytes have arrived.
-pub(super) fn fetch_blob(source: &Source, name: &str, report: &mut dyn FnMut(u64)) -> Result<(), HubError> {
-    let entry = &source.listing.files[name];
-    let blob = source.repository.blob(entry);
-    let mut partial = Partial::open(Draft::resume(&blob)?, entry)?;
+pub(super) fn fetch_blob(remote: &RemoteCommit, name: &str, report: &mut dyn FnMut(u64)) -> Result<(), HubError> {
+    let entry = &remote.listing.files[name];
+    let blob = remote.repository.blob(entry);
+    let mut partial = PartialBlob::open(Draft::resume(&blob)?, entry)?;
     // What an earlier attempt left may be damaged, as after a power cut. That earns a second try, from the start.
-    for _ in 0..=usize::from(partial.len > 0) {
-        partial.complete(&source.remote_file(name), report)?;
+    let attempts = if partial.len > 0 { 2 } else { 1 };
+    for _ in 0..attempts {
+        partial.complete(&remote.remote_file(name), report)?;
         if partial.checksum.in_hexadecimal().eq_ignore_ascii_case(entry.checksum()) && partial.len == entry.size {
             return Ok(partial.draft.finish()?);
         }
@@ -32,16 +33,16 @@ pub(super) fn fetch_blob(source: &Source, name: &str, report: &mut dyn FnMut(u64
     Err(HubError::Corrupt(name.to_owned()))
 }
 
-/// A blob in the making, with the checksum of what it has so far.
-struct Partial<'a> {
-    entry: &'a Entry,
+/// An unfinished download, with the checksum of what it has so far.
+struct PartialBlob<'a> {
+    entry: &'a ListedFile,
     draft: Draft,
     len: u64,
     checksum: Checksum,
 }
 
-impl<'a> Partial<'a> {
-    fn open(draft: Draft, entry: &'a Entry) -> Result<Self, HubError> {
+impl<'a> PartialBlob<'a> {
+    fn open(draft: Draft, entry: &'a ListedFile) -> Result<Self, HubError> {
         let mut partial = Self { entry, draft, len: 0, checksum: Checksum::new(entry) };
         let mut buffer = vec![0; READ_BYTES];
         loop {
@@ -74,14 +75,14 @@ impl<'a> Partial<'a> {
     }
 }
 
-/// Large files are named by their SHA-256, and the others as Git names its objects.
+/// A running checksum: SHA-256 for an LFS file, and Git's SHA-1 of a blob for any other.
 enum Checksum {
     Large(Sha256),
     Git(Sha1),
 }
 
 impl Checksum {
-    fn new(entry: &Entry) -> Checksum {
+    fn new(entry: &ListedFile) -> Checksum {
         match entry.lfs_sha256 {
             Some(_) => Checksum::Large(Sha256::new()),
             None => Checksum::Git(Sha1::new_with_prefix(format!("blob {}\0", entry.size))),

@@ -12,13 +12,14 @@ use crate::checkpoint::{limits::MAX_SETTINGS_BYTES, read_text_up_to};
 
 const WEIGHTS: &str = "application/vnd.ollama.image.model";
 /// Where its service on Linux keeps them.
-const OF_SERVICE: &str = "/usr/share/ollama/.ollama/models";
+const SERVICE_FOLDER: &str = "/usr/share/ollama/.ollama/models";
 
 pub(super) fn models() -> Vec<LocalModel> {
     let roots = match env::var_os("OLLAMA_MODELS").filter(|folder| !folder.is_empty()) {
         Some(folder) => vec![PathBuf::from(folder)],
         None => {
-            env::home_dir().map(|home| home.join(".ollama/models")).into_iter().chain([OF_SERVICE.into()]).collect()
+            let in_home = env::home_dir().map(|home| home.join(".ollama/models"));
+            in_home.into_iter().chain([SERVICE_FOLDER.into()]).collect()
         }
     };
     let children = |folder: PathBuf| fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path());
@@ -42,8 +43,10 @@ fn read(root: &Path, manifest: &Path) -> Option<LocalModel> {
     let manifest: Value = serde_json::from_str(&read_text_up_to(manifest, MAX_SETTINGS_BYTES).ok()?).ok()?;
     let layer = manifest["layers"].as_array()?.iter().find(|layer| layer["mediaType"] == WEIGHTS)?;
     let digest = layer["digest"].as_str()?.strip_prefix("sha256:")?;
-    // Any other could lead out of the folder.
-    let digest = Some(digest).filter(|digest| digest.bytes().all(|digit| digit.is_ascii_hexdigit()))?;
+    // Other characters could lead out of the folder.
+    if !digest.bytes().all(|digit| digit.is_ascii_hexdigit()) {
+        return None;
+    }
     let path = root.join("blobs").join(format!("sha256-{digest}"));
     let bytes = fs::metadata(&path).ok().map(|metadata| metadata.len());
     Some(LocalModel { name, path, bytes: bytes.unwrap_or(0), is_whole: bytes.is_some() })

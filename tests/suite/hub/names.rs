@@ -1,9 +1,9 @@
-//! The ways of naming a model, and which files count as one.
+//! Hub ids and URLs, and which GGUF files count as models.
 
 use offload::hub::ModelId;
 use tempfile::TempDir;
 
-use super::Setup;
+use super::HubFixture;
 use crate::{
     support::hub_server::Server,
     support::{
@@ -57,18 +57,20 @@ fn a_command_takes_the_address_of_a_file() {
 #[test]
 fn a_drafter_is_not_a_model() {
     let drafters = ["eagle3-m-Q8_0.gguf", "dflash-m-Q4_K_M.gguf", "DSpark-m-Q8_0.gguf", "m-dspark-Q8_0.gguf"];
-    let setup = Setup::new(&[&drafters[..], &["m.imatrix.gguf", "mtp-m-Q8_0.gguf", "m-MTP-MXFP4.gguf"]].concat());
-    assert!(setup.fetch("org/name").unwrap().ends_with("m-MTP-MXFP4.gguf"));
-    assert!(setup.error("org/name:Q8_0").ends_with("tags: MXFP4"));
+    let fixture =
+        HubFixture::new(&[&drafters[..], &["m.imatrix.gguf", "mtp-m-Q8_0.gguf", "m-MTP-MXFP4.gguf"]].concat());
+    assert!(fixture.fetch("org/name").unwrap().ends_with("m-MTP-MXFP4.gguf"));
+    assert!(fixture.error("org/name:Q8_0").ends_with("tags: MXFP4"));
 }
 
 #[test]
 fn a_model_s_head_comes_with_it_but_a_cached_model_does_not_wait_for_one() {
-    let setup = Setup::new(&["Q4_K_M/m-Q4_K_M.gguf", "mtp-m-BF16.gguf", "mtp-m-Q8_0.gguf", "mtp-other-Q4_K_M.gguf"]);
-    let model = setup.fetch("org/name").unwrap();
+    let fixture =
+        HubFixture::new(&["Q4_K_M/m-Q4_K_M.gguf", "mtp-m-BF16.gguf", "mtp-m-Q8_0.gguf", "mtp-other-Q4_K_M.gguf"]);
+    let model = fixture.fetch("org/name").unwrap();
     let snapshot = model.ancestors().nth(2).unwrap();
     assert_eq!(super::names_in(snapshot), ["Q4_K_M", "mtp-m-Q8_0.gguf"]);
     std::fs::remove_file(snapshot.join("mtp-m-Q8_0.gguf")).unwrap();
-    assert_eq!(setup.fetch_with("org/name", &[super::OFFLINE]).unwrap(), model);
-    assert_eq!(setup.fetch("org/name:mtp-m-BF16.gguf").unwrap(), snapshot.join("mtp-m-BF16.gguf"));
+    assert_eq!(fixture.fetch_with("org/name", &[super::OFFLINE]).unwrap(), model);
+    assert_eq!(fixture.fetch("org/name:mtp-m-BF16.gguf").unwrap(), snapshot.join("mtp-m-BF16.gguf"));
 }

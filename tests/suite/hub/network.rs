@@ -1,4 +1,4 @@
-//! Ranges, waits, expired tokens and proxies.
+//! Range requests, rate limits, expired tokens and proxies.
 
 use std::{
     fs,
@@ -13,7 +13,7 @@ use std::{
 
 use offload::hub::{HubError, Progress, Want};
 
-use super::{FOLDER, Setup};
+use super::{FOLDER, HubFixture};
 use crate::support::{
     command::{assert_mentions, ending_with, json_of, offload},
     fixtures::path,
@@ -23,47 +23,47 @@ const MIB: usize = 1 << 20;
 const HUB: usize = 0;
 const STORAGE: usize = 1;
 
-fn with_file_of(bytes: usize) -> Setup {
-    let (setup, mut content) = (Setup::new(&[]), vec![0; bytes]);
+fn with_file_of(bytes: usize) -> HubFixture {
+    let (fixture, mut content) = (HubFixture::new(&[]), vec![0; bytes]);
     fastrand::Rng::with_seed(0).fill(&mut content);
-    setup.server.state().files.insert("m.gguf".into(), content);
-    setup
+    fixture.server.state().files.insert("m.gguf".into(), content);
+    fixture
 }
 
-fn with_real_model() -> Setup {
-    let setup = Setup::new(&[]);
-    setup.server.state().files.insert("m.gguf".into(), fs::read(path("llama.gguf")).unwrap());
-    setup
+fn with_real_model() -> HubFixture {
+    let fixture = HubFixture::new(&[]);
+    fixture.server.state().files.insert("m.gguf".into(), fs::read(path("llama.gguf")).unwrap());
+    fixture
 }
 
 #[track_caller]
-fn assert_arrives(setup: &Setup) {
-    let fetched = fs::read(setup.fetch("org/name").unwrap()).unwrap();
-    assert!(fetched == setup.server.state().files["m.gguf"]);
+fn assert_arrives(fixture: &HubFixture) {
+    let fetched = fs::read(fixture.fetch("org/name").unwrap()).unwrap();
+    assert!(fetched == fixture.server.state().files["m.gguf"]);
 }
 
-fn waits(setup: &Setup) -> Vec<u64> {
-    std::mem::take(&mut setup.waits.lock().unwrap())
+fn waits(fixture: &HubFixture) -> Vec<u64> {
+    std::mem::take(&mut fixture.waits.lock().unwrap())
 }
 
 #[test]
 fn a_large_file_comes_in_eight_ranges_at_once_with_one_request_to_the_hub() {
-    let setup = with_file_of(8 * MIB);
-    setup.server.state().gathers = Some(Arc::new(Barrier::new(8)));
-    assert_arrives(&setup);
-    assert_eq!(setup.server.state().requests.iter().filter(|asked| asked.path.contains("resolve")).count(), 1 + 8);
-    let mut offsets = setup.transfers();
+    let fixture = with_file_of(8 * MIB);
+    fixture.server.state().gathers = Some(Arc::new(Barrier::new(8)));
+    assert_arrives(&fixture);
+    assert_eq!(fixture.server.state().requests.iter().filter(|asked| asked.path.contains("resolve")).count(), 1 + 8);
+    let mut offsets = fixture.transfers();
     offsets.sort();
     assert_eq!(offsets, Vec::from_iter((0..8).map(|piece| piece * MIB)));
 }
 
 #[test]
 fn no_range_is_larger_than_16_mib_and_progress_only_grows() {
-    let (setup, mut reports) = (with_file_of(130 * MIB), Vec::new());
+    let (fixture, mut reports) = (with_file_of(130 * MIB), Vec::new());
     let mut record = |progress: Progress| reports.push(progress.done as usize);
-    setup.hub(&[]).fetch(&"org/name".parse().unwrap(), Want::Everything, &mut record).unwrap();
+    fixture.hub(&[]).fetch(&"org/name".parse().unwrap(), Want::Everything, &mut record).unwrap();
     assert!(reports.is_sorted() && reports.last() == Some(&(130 * MIB)));
-    let requests = &setup.server.state().requests;
+    let requests = &fixture.server.state().requests;
     let sizes = requests.iter().filter(|asked| asked.is_for_storage).map(|asked| asked.end.unwrap() - asked.offset);
     assert!(sizes.clone().all(|size| size <= 16 * MIB));
     assert_eq!(sizes.sum::<usize>(), 130 * MIB);
@@ -71,14 +71,14 @@ fn no_range_is_larger_than_16_mib_and_progress_only_grows() {
 
 #[test]
 fn small_files_and_headers_are_asked_for_in_bounded_ranges_too() {
-    let (folder, gguf) = (Setup::new(&FOLDER), with_real_model());
+    let (folder, gguf) = (HubFixture::new(&FOLDER), with_real_model());
     folder.fetch("org/name").unwrap();
     // `plan` reads only the header, and `run` reads it before the whole file.
     for (subcommand, flags) in [("plan", "--gpu off"), ("run", "Hi -n 1 --gpu off")] {
         json_of(gguf.server.serve(&mut offload(subcommand, "org/name", flags), gguf.home.path()));
     }
-    for setup in [folder, gguf] {
-        let requests = &setup.server.state().requests;
+    for fixture in [folder, gguf] {
+        let requests = &fixture.server.state().requests;
         let for_bytes = Vec::from_iter(requests.iter().filter(|request| !request.path.starts_with("/api/")));
         assert!(for_bytes.len() >= 6 && for_bytes.iter().all(|request| request.end.is_some()), "{for_bytes:?}");
     }
@@ -86,30 +86,30 @@ fn small_files_and_headers_are_asked_for_in_bounded_ranges_too() {
 
 #[test]
 fn a_server_without_ranges_is_asked_once() {
-    let setup = with_file_of(3 * MIB);
-    setup.server.state().ignores_ranges = true;
-    assert_arrives(&setup);
-    assert_eq!(setup.transfers(), [0]);
+    let fixture = with_file_of(3 * MIB);
+    fixture.server.state().ignores_ranges = true;
+    assert_arrives(&fixture);
+    assert_eq!(fixture.transfers(), [0]);
 }
 
 #[test]
 fn a_break_in_a_later_range_keeps_all_before_it() {
-    let (setup, cut) = (with_file_of(4 * MIB), 2 * MIB + 5);
-    setup.server.state().cut_at = Some(cut);
-    assert_mentions(&setup.error("org/name"), &[&format!("{cut} of")]);
-    assert_eq!(waits(&setup), [1, 2, 4, 8, 8]);
-    setup.server.state().cut_at = None;
-    setup.transfers();
-    assert_arrives(&setup);
-    assert_eq!(setup.transfers(), [cut, cut + MIB]);
+    let (fixture, cut) = (with_file_of(4 * MIB), 2 * MIB + 5);
+    fixture.server.state().cut_at = Some(cut);
+    assert_mentions(&fixture.error("org/name"), &[&format!("{cut} of")]);
+    assert_eq!(waits(&fixture), [1, 2, 4, 8, 8]);
+    fixture.server.state().cut_at = None;
+    fixture.transfers();
+    assert_arrives(&fixture);
+    assert_eq!(fixture.transfers(), [cut, cut + MIB]);
 }
 
 #[test]
 fn an_expired_address_and_a_refused_range_are_asked_for_again() {
     for refusals in [&[None, Some("403 Forbidden")][..], &[None, Some("503 Busy"), Some("503 Busy"), Some("403 No")]] {
-        let setup = with_file_of(4 * MIB);
-        setup.server.state().next_refusals[STORAGE].extend(refusals);
-        assert_arrives(&setup);
+        let fixture = with_file_of(4 * MIB);
+        fixture.server.state().next_refusals[STORAGE].extend(refusals);
+        assert_arrives(&fixture);
     }
 }
 
@@ -125,48 +125,48 @@ fn the_client_waits_as_it_is_told() {
     ] {
         // The hub is asked for the commit, then for its list of files, and then for a file.
         for (server, earlier_requests) in [(HUB, 0), (HUB, 1), (HUB, 2), (STORAGE, 0)] {
-            let setup = with_file_of(1000);
-            setup.server.state().next_refusals[server].extend(vec![None; earlier_requests]);
-            setup.server.state().next_refusals[server].push_back(Some(refusal));
-            assert_arrives(&setup);
-            assert_eq!(waits(&setup), [seconds], "{refusal}");
+            let fixture = with_file_of(1000);
+            fixture.server.state().next_refusals[server].extend(vec![None; earlier_requests]);
+            fixture.server.state().next_refusals[server].push_back(Some(refusal));
+            assert_arrives(&fixture);
+            assert_eq!(waits(&fixture), [seconds], "{refusal}");
         }
     }
-    let setup = with_file_of(2 * MIB);
-    setup.server.state().next_refusals[STORAGE].extend([None, Some("429 Slow\r\nretry-after: 7")]);
-    assert_arrives(&setup);
-    assert_eq!(waits(&setup), [8]);
+    let fixture = with_file_of(2 * MIB);
+    fixture.server.state().next_refusals[STORAGE].extend([None, Some("429 Slow\r\nretry-after: 7")]);
+    assert_arrives(&fixture);
+    assert_eq!(waits(&fixture), [8]);
 }
 
 #[test]
 fn waiting_has_an_end() {
-    let setup = with_file_of(1000);
+    let fixture = with_file_of(1000);
     for (refusal, expected) in [
         ("429 Slow\r\nretry-after: 9", &[10; 5][..]),
         ("429 Slow\r\nretry-after: 86400", &[]),
         ("403 No\r\nretry-after: 9", &[]),
     ] {
-        setup.server.state().refusal = Some(refusal);
-        assert_mentions(&setup.error("org/name"), &[&format!("status {}", &refusal[..3])]);
-        assert_eq!(waits(&setup), expected);
+        fixture.server.state().refusal = Some(refusal);
+        assert_mentions(&fixture.error("org/name"), &[&format!("status {}", &refusal[..3])]);
+        assert_eq!(waits(&fixture), expected);
     }
 }
 
 #[test]
 fn an_expired_token_is_left_out_with_a_note() {
     for is_stored in [false, true] {
-        let setup = with_real_model();
-        setup.server.state().refuses_tokens = true;
+        let fixture = with_real_model();
+        fixture.server.state().refuses_tokens = true;
         let mut command = offload("tokenize", "org/name", "Hi");
-        setup.server.serve(&mut command, setup.home.path());
+        fixture.server.serve(&mut command, fixture.home.path());
         if is_stored {
-            fs::write(setup.home.path().join("token"), "secret").unwrap();
+            fs::write(fixture.home.path().join("token"), "secret").unwrap();
         } else {
             command.env("HF_TOKEN", "secret");
         }
         let notes = ending_with(0, command.output().unwrap()).1;
         assert!(notes.contains("refused your access token") && !notes.contains("secret"), "{notes}");
-        assert_eq!(setup.server.state().requests.iter().filter(|asked| asked.authorization.is_some()).count(), 1);
+        assert_eq!(fixture.server.state().requests.iter().filter(|asked| asked.authorization.is_some()).count(), 1);
     }
 }
 
@@ -221,9 +221,9 @@ fn a_proxy_that_is_set_carries_every_request() {
             (&[("HTTPS_PROXY", &proxy), ("NO_PROXY", "example.com,")], true),
             (&[("ALL_PROXY", &proxy), ("no_proxy", "example.com, 127.0.0.1")], false),
         ] {
-            let setup = Setup::new(&["m.gguf"]);
-            setup.fetch_with("org/name", variables).unwrap();
-            let expected = if is_used { setup.server.state().requests.len() } else { 0 };
+            let fixture = HubFixture::new(&["m.gguf"]);
+            fixture.fetch_with("org/name", variables).unwrap();
+            let expected = if is_used { fixture.server.state().requests.len() } else { 0 };
             assert_eq!(connections.swap(0, SeqCst), expected, "{variables:?}");
         }
     }
@@ -232,27 +232,27 @@ fn a_proxy_that_is_set_carries_every_request() {
 #[test]
 fn a_proxy_that_hangs_up_is_not_passed_over() {
     for scheme in ["socks5", "http"] {
-        let (setup, (proxy, connections)) = (Setup::new(&["m.gguf"]), start_proxy(scheme, |_| Ok(0)));
-        let error = setup.fetch_with("org/name", &[("ALL_PROXY", &proxy)]).unwrap_err();
+        let (fixture, (proxy, connections)) = (HubFixture::new(&["m.gguf"]), start_proxy(scheme, |_| Ok(0)));
+        let error = fixture.fetch_with("org/name", &[("ALL_PROXY", &proxy)]).unwrap_err();
         assert!(matches!(error, HubError::Unreachable { .. }), "{error}");
-        assert!(connections.load(SeqCst) > 0 && setup.server.state().requests.is_empty());
+        assert!(connections.load(SeqCst) > 0 && fixture.server.state().requests.is_empty());
     }
 }
 
 #[test]
 fn an_https_hub_takes_https_proxy_before_all_proxy() {
     let [(own, to_own), (general, to_general)] = ["http", "socks5"].map(|scheme| start_proxy(scheme, |_| Ok(0)));
-    let setup = Setup::new(&["m.gguf"]);
-    let endpoint = setup.server.endpoint.replace("http:", "https:");
+    let fixture = HubFixture::new(&["m.gguf"]);
+    let endpoint = fixture.server.endpoint.replace("http:", "https:");
     let variables = [("HF_ENDPOINT", &*endpoint), ("ALL_PROXY", &general), ("HTTPS_PROXY", &own)];
-    setup.fetch_with("org/name", &variables).unwrap_err();
+    fixture.fetch_with("org/name", &variables).unwrap_err();
     assert_eq!([to_own.load(SeqCst), to_general.load(SeqCst)], [1, 0]);
 }
 
 #[test]
 fn a_proxy_that_cannot_be_used_is_not_passed_over() {
-    let setup = Setup::new(&["m.gguf"]);
-    let error = setup.fetch_with("org/name", &[("ALL_PROXY", "ftp://user:secret@127.0.0.1")]).unwrap_err();
+    let fixture = HubFixture::new(&["m.gguf"]);
+    let error = fixture.fetch_with("org/name", &[("ALL_PROXY", "ftp://user:secret@127.0.0.1")]).unwrap_err();
     assert!(matches!(error, HubError::BadSetting { variable: "ALL_PROXY", .. }), "{error}");
-    assert!(!error.to_string().contains("secret") && setup.server.state().requests.is_empty());
+    assert!(!error.to_string().contains("secret") && fixture.server.state().requests.is_empty());
 }

@@ -1,4 +1,4 @@
-//! What the small files or the headers show to be unsupported is refused before any weights are fetched.
+//! A model whose configuration or header is unsupported is refused before its weights are downloaded.
 
 use std::fs;
 

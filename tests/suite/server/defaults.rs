@@ -1,4 +1,4 @@
-//! Flags that stand in where a request is silent, and budgets for thinking.
+//! The server's flags as defaults for requests, and budgets for thinking.
 
 use std::fs;
 

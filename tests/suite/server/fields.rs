@@ -1,4 +1,4 @@
-//! A field is honoured, refused by name, or logged.
+//! Each field of a request is honoured, refused by name, or logged.
 
 use std::collections::HashSet;
 

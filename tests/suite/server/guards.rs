@@ -1,4 +1,4 @@
-//! Who is kept out, and the limits on a request.
+//! API keys, hosts and origins, and the limits on a request.
 
 use std::io::Read;
 

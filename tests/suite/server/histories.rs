@@ -1,4 +1,4 @@
-//! What a conversation's turns become. Each is compared with a plain chat that must have the same prompt.
+//! The prompts that conversations become. Each is compared with a plain chat that must have the same prompt.
 
 use serde_json::{Value, json};
 
@@ -32,10 +32,6 @@ fn round_trip(path: &str, arguments: Value, result: Value) -> [Value; 2] {
             user(json!([{ "type": "tool_result", "tool_use_id": "1", "content": result }])),
         ],
     }
-}
-
-fn asking(path: &str, turns: Value) -> Value {
-    greeting(path, json!({ turns_field(path): turns }))
 }
 
 #[test]

@@ -28,10 +28,6 @@ pub fn block(protocol: &str, file: &[u8]) -> Value {
     }
 }
 
-fn asking(protocol: &str, turns: Value) -> Value {
-    greeting(protocol, json!({ turns_field(protocol): turns }))
-}
-
 /// A question, a call, and a result that has this block.
 fn after_a_call(protocol: &str, block: Value) -> Value {
     let call = json!({ "id": "1", "type": "function", "function": { "name": "look", "arguments": "{}" } });

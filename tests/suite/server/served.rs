@@ -33,6 +33,7 @@ pub static REFERENCE: LazyLock<Value> =
 const FIRST_MERGE: usize = 259;
 const END_TOKEN: usize = 2;
 
+/// A running `offload serve`, which is killed when this is dropped.
 pub struct Served {
     pub process: Child,
     pub port: u16,
@@ -40,6 +41,7 @@ pub struct Served {
     agent: Agent,
 }
 
+/// A response's status and body.
 #[derive(Debug)]
 pub struct Reply {
     pub status: u16,
@@ -81,6 +83,11 @@ pub fn greeting(path: &str, more: Value) -> Value {
 /// The field that has a conversation's turns.
 pub fn turns_field(path: &str) -> &'static str {
     if path == RESPONSES { "input" } else { "messages" }
+}
+
+/// A request for one token after these `turns`.
+pub fn asking(path: &str, turns: Value) -> Value {
+    greeting(path, json!({ turns_field(path): turns }))
 }
 
 /// A request for an answer that lasts until the context is full.

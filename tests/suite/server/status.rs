@@ -1,4 +1,4 @@
-//! Metrics and tokens.
+//! `/metrics`, `/tokenize` and `/detokenize`.
 
 use serde_json::json;
 

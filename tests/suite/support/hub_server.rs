@@ -1,4 +1,4 @@
-//! A stand-in for the hub on a loopback port. Like the real one, it pages its lists and redirects large files to
+//! A mock of the hub on a loopback port. Like the real one, it pages its lists and redirects large files to
 //! another server.
 
 use std::collections::{BTreeMap, VecDeque};
@@ -14,6 +14,7 @@ use serde_json::{Value, json};
 
 const FILES_PER_PAGE: usize = 4;
 
+/// A request that the mock has received.
 #[derive(Debug)]
 pub struct Request {
     pub is_for_storage: bool,
@@ -52,6 +53,7 @@ pub struct State {
     pub watch: Option<Box<dyn Fn() + Send>>,
 }
 
+/// A running mock hub, with a second port that stands for its storage.
 pub struct Server {
     pub endpoint: String,
     state: Arc<Mutex<State>>,
@@ -95,9 +97,14 @@ fn attend(mut stream: TcpStream, is_storage: bool, state: &Mutex<State>, hosts: 
     drop(state);
     let (start, end) = answer.split_at(answer.len() - usize::from(gathers.is_some()));
     stream.write_all(start).ok()?;
-    gathers.map(|barrier| barrier.wait());
+    if let Some(barrier) = gathers {
+        barrier.wait();
+    }
     stream.write_all(end).ok()?;
-    stalls.then(|| stream.read(&mut [0]).ok()).map(drop)
+    if stalls {
+        let _ = stream.read(&mut [0]);
+    }
+    Some(())
 }
 
 pub fn content_of(name: &str) -> Vec<u8> {
@@ -138,7 +145,9 @@ fn response(head: &str, body: &[u8]) -> Vec<u8> {
 
 impl State {
     fn answer(&mut self, request: Request, [hub, storage]: &[String; 2]) -> Vec<u8> {
-        self.watch.iter().for_each(|watch| watch());
+        if let Some(watch) = &self.watch {
+            watch();
+        }
         let (path, is_back) = request.path.strip_prefix("/back").map_or((&*request.path, false), |path| (path, true));
         let redirect = |to: String| response(&format!("302 Found\r\nlocation: {to}"), b"");
         let file = path.strip_prefix(&format!("/org/name/resolve/{}/", self.commit));

@@ -20,7 +20,9 @@ const FLAGS: &str = "Describe. --gpu off --kv f32 -n 8 --ignore-eos --temperatur
 fn run(model: &Path, flags: &str) -> Command {
     let mut command = offload("run", model, &format!("{FLAGS} {flags}"));
     command.arg("--tokenizer").arg(path("smolvlm")).arg("--chat-template").arg(path("smolvlm/chat_template.jinja"));
-    PICTURES.iter().for_each(|picture| _ = command.arg("--image").arg(path(picture)));
+    for picture in PICTURES {
+        command.arg("--image").arg(path(picture));
+    }
     command
 }
 

@@ -4,7 +4,7 @@ use std::fs;
 
 use offload::{Error, Image, ImageError};
 
-use super::{Stored, difference, image, path, plain_png};
+use super::{ReferenceTensors, difference, image, path, plain_png};
 
 fn problem(bytes: &[u8]) -> Option<ImageError> {
     match Image::new("x", bytes.to_vec()).and_then(|image| image.decode()) {
@@ -16,7 +16,7 @@ fn problem(bytes: &[u8]) -> Option<ImageError> {
 
 #[test]
 fn every_kind_of_file_gives_the_pixels_that_transformers_gets() {
-    let expected = Stored::read("formats/expected.safetensors");
+    let expected = ReferenceTensors::read("formats/expected.safetensors");
     assert_eq!(expected.0.len(), 12);
     for name in expected.0.keys() {
         let off = difference(&image(&format!("formats/{name}")).decode().unwrap(), &expected.pixels(name).unwrap());
@@ -27,7 +27,7 @@ fn every_kind_of_file_gives_the_pixels_that_transformers_gets() {
 
 #[test]
 fn a_file_that_is_cut_off_anywhere_is_refused_unless_its_pixels_are_all_there() {
-    for name in Stored::read("formats/expected.safetensors").0.keys() {
+    for name in ReferenceTensors::read("formats/expected.safetensors").0.keys() {
         let whole = fs::read(path(&format!("formats/{name}"))).unwrap();
         let pixels = Image::new(name, whole.clone()).unwrap().decode().unwrap();
         for length in (0..whole.len()).step_by(7) {

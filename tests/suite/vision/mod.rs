@@ -37,17 +37,19 @@ pub fn plain_png([width, height]: [u32; 2], shade: u8) -> Vec<u8> {
 }
 
 /// The tensors of a file from transformers, each with its shape.
-struct Stored(BTreeMap<String, (Vec<usize>, Vec<u8>)>);
+struct ReferenceTensors(BTreeMap<String, (Vec<usize>, Vec<u8>)>);
 
-impl Stored {
-    fn read(name: &str) -> Stored {
+impl ReferenceTensors {
+    fn read(name: &str) -> ReferenceTensors {
         let bytes = fs::read(path(name)).unwrap();
         let tensors = SafeTensors::deserialize(&bytes).unwrap().tensors().into_iter();
-        Stored(tensors.map(|(name, tensor)| (name, (tensor.shape().to_vec(), tensor.data().to_vec()))).collect())
+        ReferenceTensors(
+            tensors.map(|(name, tensor)| (name, (tensor.shape().to_vec(), tensor.data().to_vec()))).collect(),
+        )
     }
 
-    fn of_model(model: &str) -> Stored {
-        Stored::read(&format!("{model}.logits.safetensors"))
+    fn of_model(model: &str) -> ReferenceTensors {
+        ReferenceTensors::read(&format!("{model}.logits.safetensors"))
     }
 
     fn values<T: bytemuck::Pod>(&self, name: &str) -> Vec<T> {

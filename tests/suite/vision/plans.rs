@@ -1,4 +1,4 @@
-//! What a tower may take from the text model, unasked.
+//! How a vision tower and its text model share the memory budget.
 
 use std::num::NonZeroUsize;
 

@@ -8,7 +8,7 @@ use offload::{
     text::{Conversation, Said, Sampling, Turn},
 };
 
-use super::{MODELS, PICTURES, Stored, image, open, path, plain_png, towers::with_fillers};
+use super::{MODELS, PICTURES, ReferenceTensors, image, open, path, plain_png, towers::with_fillers};
 use crate::support::fixtures::cpu;
 
 fn options() -> Options {
@@ -57,7 +57,7 @@ fn answer(generator: &mut Generator, conversation: &Conversation) -> Generation 
 #[test]
 fn a_prompt_has_transformers_tokens_for_every_shape_of_image() {
     for name in MODELS {
-        let (generator, stored) = (load(name), Stored::of_model(name));
+        let (generator, stored) = (load(name), ReferenceTensors::of_model(name));
         assert_eq!(prompt(&generator, &question()).token_ids, with_fillers(&open(name), &stored), "{name}");
         for &[width, height, length] in stored.values::<u32>("lengths").as_chunks().0 {
             let conversation = showing([Image::new("plain", plain_png([width, height], 0)).unwrap()], &["", ""]);
@@ -73,7 +73,8 @@ fn a_prompt_has_transformers_tokens_for_every_shape_of_image() {
 #[test]
 fn the_first_token_is_transformers() {
     for name in MODELS {
-        let (answer, logits) = (answer(&mut load(name), &question()), Stored::of_model(name).values::<f32>("logits"));
+        let (answer, logits) =
+            (answer(&mut load(name), &question()), ReferenceTensors::of_model(name).values::<f32>("logits"));
         let last = &logits[logits.len() - load(name).engine().vocabulary()..];
         let expected = last[answer.token_ids[0] as usize] - last.iter().map(|logit| logit.exp()).sum::<f32>().ln();
         let found = answer.logprobs[0].logprob.unwrap();

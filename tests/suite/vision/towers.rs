@@ -13,7 +13,7 @@ use offload_backends::{Grid, ImageSpan, gpu::Api};
 use safetensors::{Dtype, tensor::TensorView};
 use tempfile::TempDir;
 
-use super::{MODELS, PICTURES, Stored, difference, image, open, path};
+use super::{MODELS, PICTURES, ReferenceTensors, difference, image, open, path};
 use crate::{
     gpu::{
         apis::{self, on_both_apis},
@@ -25,23 +25,24 @@ use crate::{
 /// The prompt's last tokens are run as generated ones, whose positions must go on from the images'.
 const GENERATED: usize = 5;
 
-struct Loaded {
+/// A text model's engine, and the encoder of its vision tower.
+struct VisionEngine {
     engine: Engine,
     encoder: Encoder,
     machine: Machine,
 }
 
-fn load(model: &Model, devices: &DeviceOptions, options: PlanOptions) -> Loaded {
+fn load(model: &Model, devices: &DeviceOptions, options: PlanOptions) -> VisionEngine {
     let (machine, options) =
         (Machine::detect(devices).unwrap(), PlanOptions { context: Some(512), logit_rows: Some(512), ..options });
     let engine = model.load(&machine, &options).unwrap();
     let plan = model.plan_tower(engine.plan(), machine.hardware(), &options).unwrap();
-    Loaded { encoder: Encoder::new(Arc::clone(model.tower().unwrap()), plan), engine, machine }
+    VisionEngine { encoder: Encoder::new(Arc::clone(model.tower().unwrap()), plan), engine, machine }
 }
 
-impl Loaded {
+impl VisionEngine {
     /// A new sequence that is to have the reference's images, and its tokens.
-    fn begin(&mut self, model: &Model, stored: &Stored) -> (SequenceId, Vec<u32>) {
+    fn begin(&mut self, model: &Model, stored: &ReferenceTensors) -> (SequenceId, Vec<u32>) {
         let (tower, is_image) = (model.tower().unwrap(), stored.values::<i32>("is_image"));
         let starts = (1..is_image.len()).filter(|&index| is_image[index] > is_image[index - 1]);
         let cell = tower.intake.patch * tower.intake.group;
@@ -55,7 +56,7 @@ impl Loaded {
         (sequence, with_fillers(model, stored))
     }
 
-    fn distance(&mut self, model: &Model, stored: &Stored) -> f32 {
+    fn distance(&mut self, model: &Model, stored: &ReferenceTensors) -> f32 {
         let (sequence, tokens) = self.begin(model, stored);
         let (mut logits, (prompt, generated)) = (Vec::new(), tokens.split_at(tokens.len() - GENERATED));
         for (tokens, phase) in [(prompt, Phase::Prefill), (generated, Phase::Decode)] {
@@ -67,7 +68,7 @@ impl Loaded {
 }
 
 /// The reference's tokens. transformers gives Gemma's image rows the padding token, which is the first, only inside.
-pub(super) fn with_fillers(model: &Model, stored: &Stored) -> Vec<u32> {
+pub(super) fn with_fillers(model: &Model, stored: &ReferenceTensors) -> Vec<u32> {
     let is_padded = model.tower().unwrap().markup.filler == "<pad>";
     let tokens = stored.values::<u32>("tokens").into_iter().zip(stored.values::<i32>("is_image"));
     tokens.map(|(token, is_image)| if is_padded && is_image == 1 { 0 } else { token }).collect()
@@ -88,7 +89,7 @@ fn check_both_containers(devices: &DeviceOptions, tier: Tier) {
             let homes =
                 (0..plan.homes().len()).filter(is_attention).map(|index| plan.hardware()[plan.homes()[index]].tier);
             assert_eq!(homes.max_by_key(|&home| home != tier), Some(tier), "{file}");
-            let distance = loaded.distance(&model, &Stored::of_model(name));
+            let distance = loaded.distance(&model, &ReferenceTensors::of_model(name));
             assert!(distance < EXACT, "{file} is off by {distance}");
         }
     }
@@ -109,8 +110,8 @@ fn every_tower_matches_on_a_gpu(api: Api) -> Option<()> {
 fn an_image_is_seen_whole_from_an_f16_cache(api: Api) -> Option<()> {
     apis::adapter(api)?;
     let model = open("gemma4-large");
-    let distance =
-        load(&model, &asking_for(api), PlanOptions::default()).distance(&model, &Stored::of_model("gemma4-large"));
+    let distance = load(&model, &asking_for(api), PlanOptions::default())
+        .distance(&model, &ReferenceTensors::of_model("gemma4-large"));
     assert!(distance < 1e-2, "{distance}");
     Some(())
 }
@@ -136,7 +137,7 @@ fn a_tower_gets_only_the_vram_that_is_left_unless_it_is_pinned(api: Api) -> Opti
     let pinned = PlanOptions { pins: vec!["v.*=gpu".parse().unwrap(), "blk.*=cpu".parse().unwrap()], ..exact() };
     let mut loaded = load(&model, &asking_for(api), pinned);
     assert!(loaded.encoder.plan().homes().contains(&card));
-    assert!(loaded.distance(&model, &Stored::of_model("gemma4-large")) < EXACT);
+    assert!(loaded.distance(&model, &ReferenceTensors::of_model("gemma4-large")) < EXACT);
     Some(())
 }
 
@@ -150,8 +151,10 @@ on_both_apis!(
 fn resizing_and_tiling_give_transformers_pixels() {
     for name in MODELS {
         let encoder = load(&open(name), &cpu(), exact()).encoder;
-        let (ours, theirs) =
-            (PICTURES.map(|it| encoder.parts_of(&image(it)).unwrap()).concat(), Stored::of_model(name).parts());
+        let (ours, theirs) = (
+            PICTURES.map(|it| encoder.parts_of(&image(it)).unwrap()).concat(),
+            ReferenceTensors::of_model(name).parts(),
+        );
         assert_eq!(ours.len(), theirs.len(), "{name}");
         let largest = ours.iter().zip(&theirs).map(|(ours, theirs)| difference(ours, theirs)).max().unwrap();
         assert!(largest <= 2, "{name} is off by {largest}");
@@ -162,7 +165,7 @@ fn resizing_and_tiling_give_transformers_pixels() {
 fn a_step_may_not_end_inside_an_image_that_is_seen_whole() {
     let model = open("gemma4-large");
     let mut loaded = load(&model, &cpu(), exact());
-    let (sequence, tokens) = loaded.begin(&model, &Stored::of_model("gemma4-large"));
+    let (sequence, tokens) = loaded.begin(&model, &ReferenceTensors::of_model("gemma4-large"));
     let input = Input { sequence, tokens: &tokens[..30], phase: Phase::Prefill, logits: Logits::Last };
     assert!(matches!(loaded.engine.step(&[input], |_| {}), Err(EngineError::Image(_))));
     assert_eq!(loaded.engine.sequence_len(sequence), Ok(0));
@@ -170,12 +173,12 @@ fn a_step_may_not_end_inside_an_image_that_is_seen_whole() {
 
 #[test]
 fn an_f16_tower_runs_in_bf16_only_where_that_changes_no_weight() {
-    let stored = Stored::of_model("smolvlm");
+    let stored = ReferenceTensors::of_model("smolvlm");
     let largest_difference = |round: fn(f32) -> f32| {
         let [in_f32, in_f16] = [Dtype::F32, Dtype::F16].map(|dtype| {
             let folder = with_tower_in(dtype, round);
             let model = Model::with_vision(Checkpoint::open(folder.path()).unwrap(), &Default::default()).unwrap();
-            let Loaded { mut encoder, machine, .. } = load(&model, &cpu(), exact());
+            let VisionEngine { mut encoder, machine, .. } = load(&model, &cpu(), exact());
             encoder.encode_pixels(&machine, &stored.parts()[0]).unwrap().to_vec()
         });
         Reference { tokens: Vec::new(), logits: in_f32 }.distance(&in_f16)
@@ -187,7 +190,7 @@ fn an_f16_tower_runs_in_bf16_only_where_that_changes_no_weight() {
 
 /// SmolVLM's fixture, with the matrices of its tower rounded and stored in this type.
 fn with_tower_in(dtype: Dtype, round: fn(f32) -> f32) -> TempDir {
-    let (folder, original) = (copy("vision/smolvlm"), Stored::read("smolvlm/model.safetensors"));
+    let (folder, original) = (copy("vision/smolvlm"), ReferenceTensors::read("smolvlm/model.safetensors"));
     let tensors = Vec::from_iter(original.0.iter().map(|(name, (shape, bytes))| {
         let weights = original.values::<f32>(name).into_iter().map(round);
         let (dtype, bytes) = match dtype {

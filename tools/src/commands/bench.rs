@@ -1,4 +1,4 @@
-//! `offload bench`: the speed of prompts and of generation, measured as llama-bench does.
+//! `offload bench`: measures the speed of prefill and decode, as llama-bench does.
 
 use std::{num::NonZeroUsize, time::Instant};
 
@@ -7,19 +7,21 @@ use clap::Args;
 use offload::{
     Phase,
     engine::{Engine, Input, Logits, SequenceId, TierTotals},
+    hub::Want,
     placement::Prediction,
 };
 use serde_json::json;
 
 use crate::{
-    WrongCall,
-    flags::{ModelFlags, PlacementFlags, Subject, VisionFlags, note_unused},
+    UsageError,
+    flags::{FollowerJob, ModelFlags, PlacementFlags, VisionFlags, note_unused},
     output, timing,
     trace::{self, TraceFlag},
 };
 
+/// The arguments of `offload bench`.
 #[derive(Args)]
-pub struct Bench {
+pub struct BenchCommand {
     #[command(flatten)]
     model: ModelFlags,
     /// Tokens in the prompt test; 0 skips it
@@ -49,26 +51,26 @@ pub struct Bench {
     placement: PlacementFlags,
 }
 
-/// The runs of one test, in tokens per second. All is zero or empty if it was skipped.
+/// The speed of one test over its runs, in tokens per second. All is zero or empty if it was skipped.
 #[derive(Default)]
-struct Speed {
+struct BenchResult {
     mean: f64,
     deviation: f64,
     tiers: Vec<TierTotals>,
 }
 
 /// Feeds random tokens to one sequence, so that routing varies as it does on text.
-struct Runner {
+struct BenchRunner {
     engine: Engine,
     sequence: SequenceId,
     random: fastrand::Rng,
     generated_rows: usize,
 }
 
-impl Runner {
+impl BenchRunner {
     /// The seconds that `count` tokens take after the first `depth`, which stay.
     fn time(&mut self, phase: Phase, count: usize, depth: usize) -> Result<f64> {
-        // Without room to save it, a recurrent state is made again.
+        // A recurrent state that could not be saved is recomputed.
         let kept = self.engine.truncate(self.sequence, depth)?;
         self.append(Phase::Prefill, depth - kept)?;
         self.engine.save_state(self.sequence)?;
@@ -88,9 +90,9 @@ impl Runner {
         Ok(start.elapsed().as_secs_f64())
     }
 
-    fn measure(&mut self, phase: Phase, count: usize, bench: &Bench) -> Result<Speed> {
+    fn measure(&mut self, phase: Phase, count: usize, bench: &BenchCommand) -> Result<BenchResult> {
         if count == 0 {
-            return Ok(Speed::default());
+            return Ok(BenchResult::default());
         }
         self.engine.reset_timings();
         let runs = (0..bench.repeats.get()).map(|_| Ok(count as f64 / self.time(phase, count, bench.depth)?));
@@ -98,18 +100,18 @@ impl Runner {
         let mean = rates.iter().sum::<f64>() / rates.len() as f64;
         let squares: f64 = rates.iter().map(|rate| (rate - mean).powi(2)).sum();
         let deviation = (squares / (rates.len() - 1).max(1) as f64).sqrt();
-        Ok(Speed { mean, deviation, tiers: self.engine.timings().tiers().to_vec() })
+        Ok(BenchResult { mean, deviation, tiers: self.engine.timings().tiers().to_vec() })
     }
 }
 
-impl Bench {
-    pub fn subject(&self) -> Subject<'_> {
-        Subject { model: &self.model, placement: &self.placement, draft: None, is_loaded: true }
+impl BenchCommand {
+    pub fn follower_job(&self) -> FollowerJob<'_> {
+        FollowerJob { model: &self.model, placement: &self.placement, draft: None, is_loaded: true }
     }
 
     pub fn execute(&self) -> Result<()> {
         if self.prompt == 0 && self.generate == 0 {
-            return Err(WrongCall("with -p 0 and -n 0 there is nothing to measure".into()).into());
+            return Err(UsageError("with -p 0 and -n 0 there is nothing to measure".into()).into());
         }
         self.model.note_unused_text_flags("bench runs on random tokens");
         if self.generate == 0 {
@@ -117,22 +119,18 @@ impl Bench {
         }
         let options = self.placement.options_for(self.depth.saturating_add(self.prompt.max(self.generate)))?;
         let trace = self.trace.draft()?;
-        let (model, mut machine) = (
-            self.model.open_for(offload::hub::Want::Weights, &self.placement, None, &VisionFlags::OFF)?,
-            self.placement.devices.detect()?,
-        );
+        let model = self.model.open_for(Want::Weights, &self.placement, None, &VisionFlags::OFF)?;
+        let mut machine = self.placement.devices.detect()?;
         if self.report {
             self.placement.probe(&mut machine, &model)?;
         }
-        let mut engine = model.load(&machine, &options)?;
-        crate::notes::gpu::tell_refused_locks(&machine);
-        self.placement.remark_on_split(engine.plan());
+        let mut engine = self.placement.load_engine(&model, &machine, &options)?;
         engine.discard_expert_rates();
         for device in engine.plan().hardware().devices().iter().filter(|device| device.software) {
             output::note(format_args!("{} is software, so these are not a card's speeds", device.name));
         }
         let (sequence, random) = (engine.create_sequence(), fastrand::Rng::with_seed(0));
-        let mut runner = Runner { engine, sequence, random, generated_rows: self.rows.get() };
+        let mut runner = BenchRunner { engine, sequence, random, generated_rows: self.rows.get() };
 
         // One warm-up, and then the tokens that both tests start from.
         runner.time(Phase::Prefill, self.prompt, 0)?;
@@ -148,7 +146,7 @@ impl Bench {
         trace::write(trace, &runner.engine).and(printed)
     }
 
-    fn print(&self, prefill: &Speed, decode: &Speed) -> Result<()> {
+    fn print(&self, prefill: &BenchResult, decode: &BenchResult) -> Result<()> {
         let tests = [("prefill", self.prompt, prefill), ("decode", self.generate, decode)];
         let tests = tests.into_iter().filter(|(_, tokens, _)| *tokens > 0);
         for (name, _, speed) in tests.clone().filter(|_| self.report) {

@@ -1,4 +1,4 @@
-//! `offload devices`: what this machine has, and why any of it is unused.
+//! `offload devices`: lists and calibrates this machine's devices, and says why any is unused.
 
 use std::path::PathBuf;
 
@@ -13,8 +13,9 @@ use serde_json::{Value, json};
 
 use crate::{flags::DeviceFlags, output};
 
+/// The arguments of `offload devices`.
 #[derive(Args)]
-pub struct Devices {
+pub struct DevicesCommand {
     /// Measure the devices for up to 20 s, and keep their rates for plans
     #[arg(long)]
     calibrate: bool,
@@ -28,14 +29,16 @@ pub struct Devices {
     devices: DeviceFlags,
 }
 
-impl Devices {
+impl DevicesCommand {
     pub fn execute(&self) -> Result<()> {
         let saved = self.save.as_deref().map(stored::profile_draft).transpose()?;
         let mut machine = self.devices.detect()?;
         if self.calibrate {
             self.measure(&mut machine)?;
         }
-        saved.map_or(Ok(()), |draft| stored::write_profile(draft, machine.hardware()))?;
+        if let Some(draft) = saved {
+            stored::write_profile(draft, machine.hardware())?;
+        }
         let listing = machine.listing();
         if self.json {
             let devices = listing.iter().map(|device| {
@@ -67,9 +70,8 @@ impl Devices {
             output::note(format_args!("the disk was not measured: {error}"));
         }
         match machine.keep_rates() {
-            Ok(kept) => {
-                kept.iter().for_each(|path| output::tell(format_args!("the rates are kept in {}", path.display())))
-            }
+            Ok(Some(path)) => output::tell(format_args!("the rates are kept in {}", path.display())),
+            Ok(None) => {}
             Err(error) => output::note(format_args!("the rates are not kept: {error}")),
         }
         Ok(())

@@ -1,4 +1,4 @@
-//! `offload pull`, `list` and `rm`: the models on this machine.
+//! `offload pull`, `list` and `rm`: download, list and delete models.
 
 use std::path::{Path, PathBuf};
 
@@ -6,28 +6,29 @@ use anyhow::{Result, bail};
 use clap::Args;
 use offload::{
     hub::{Hub, HubError, ModelId, Removal, Want},
-    local::{self, Keeper, LocalModel},
+    local::{self, LocalModel, ModelStore},
 };
 use serde_json::{Value, json};
 
 use crate::{
-    WrongCall,
+    UsageError,
     flags::{locate, watcher},
     output,
 };
 
+/// The arguments of `offload pull`.
 #[derive(Args)]
-pub struct Pull {
+pub struct PullCommand {
     /// Hub ids, such as org/name or org/name:Q4_K_M
     #[arg(required = true, value_name = "MODEL")]
     models: Vec<PathBuf>,
 }
 
-impl Pull {
+impl PullCommand {
     pub fn execute(&self) -> Result<()> {
         for name in &self.models {
             if name.exists() {
-                return Err(WrongCall(format!("{} is a local path, and needs no download", name.display())).into());
+                return Err(UsageError(format!("{} is a local path, and needs no download", name.display())).into());
             }
             locate(name, Want::Everything)?;
             offload::locate_tower(name, &mut watcher(name))?;
@@ -37,21 +38,22 @@ impl Pull {
     }
 }
 
+/// The arguments of `offload list`.
 #[derive(Args)]
-pub struct List {
+pub struct ListCommand {
     /// Print one JSON object
     #[arg(long)]
     json: bool,
 }
 
-impl List {
+impl ListCommand {
     pub fn execute(&self) -> Result<()> {
         let models = local::list()?;
         if self.json {
-            let describe = |(keeper, model): &(Keeper, LocalModel)| {
+            let describe = |(store, model): &(ModelStore, LocalModel)| {
                 let LocalModel { name, path, bytes, is_whole } = model;
                 let path = path.to_string_lossy();
-                json!({ "name": name, "kept_by": keeper.name(), "path": path, "bytes": bytes, "complete": is_whole })
+                json!({ "name": name, "kept_by": store.name(), "path": path, "bytes": bytes, "complete": is_whole })
             };
             return output::print(json!({ "models": models.iter().map(describe).collect::<Value>() }));
         }
@@ -59,16 +61,17 @@ impl List {
             output::tell("there are no models here; `offload pull org/name:Q4_K_M` downloads one");
             return Ok(());
         }
-        let rows = models.iter().map(|(keeper, model)| {
-            let place = format!("{}{}", keeper.name(), if model.is_whole { "" } else { ", incomplete" });
-            [output::harmless(&model.name), place, output::size(model.bytes)]
+        let rows = models.iter().map(|(store, model)| {
+            let place = format!("{}{}", store.name(), if model.is_whole { "" } else { ", incomplete" });
+            [output::sanitized(&model.name), place, output::size(model.bytes)]
         });
         output::print(output::table(["model", "kept by", "size"], 2, rows))
     }
 }
 
+/// The arguments of `offload rm`.
 #[derive(Args)]
-pub struct Remove {
+pub struct RemoveCommand {
     /// Names as `offload list` shows them
     #[arg(required = true, value_name = "MODEL")]
     models: Vec<String>,
@@ -77,7 +80,7 @@ pub struct Remove {
     all: bool,
 }
 
-impl Remove {
+impl RemoveCommand {
     pub fn execute(&self) -> Result<()> {
         let hub = Hub::from_env()?;
         for name in &self.models {
@@ -94,7 +97,7 @@ impl Remove {
     fn remove(&self, hub: &Hub, name: &str) -> Result<Removal> {
         let id = name.parse::<ModelId>();
         if self.all && id.as_ref().is_ok_and(|id| id.to_string().contains(':')) {
-            return Err(WrongCall(format!("--all takes a repository, so leave the tag out of {name}")).into());
+            return Err(UsageError(format!("--all takes a repository, so leave the tag out of {name}")).into());
         }
         let outcome = id.map(|id| if self.all { hub.remove_repository(&id) } else { hub.remove(&id) });
         let absence = match outcome {
@@ -102,7 +105,7 @@ impl Remove {
             Ok(removal) => return Ok(removal?),
         };
         match local::kept_by_another_program(Path::new(name)) {
-            Some((keeper, _)) => bail!("{name} belongs to {}, so delete it there", keeper.name()),
+            Some((store, _)) => bail!("{name} belongs to {}, so delete it there", store.name()),
             None => bail!(absence),
         }
     }

@@ -1,4 +1,4 @@
-//! `offload eval`: the perplexity of a text, and the logits behind it.
+//! `offload eval`: measures the perplexity of a text, and saves its logits.
 
 use std::{num::NonZeroUsize, path::PathBuf};
 
@@ -14,16 +14,17 @@ use serde_json::json;
 
 use super::npy;
 use crate::{
-    flags::{ModelFlags, PlacementFlags, Subject, VisionFlags},
+    flags::{FollowerJob, ModelFlags, PlacementFlags, VisionFlags},
     input, output, timing,
 };
 
 /// Enough rows of logits at once to keep the matrix kernels busy.
 const LOGIT_ROWS: usize = 128;
 
+/// The arguments of `offload eval`.
 #[derive(Args)]
 #[command(group = ArgGroup::new("input").required(true).args(["file", "tokens"]))]
-pub struct Eval {
+pub struct EvalCommand {
     #[command(flatten)]
     model: ModelFlags,
     /// Score this text, with no chat template
@@ -51,9 +52,9 @@ pub struct Eval {
     placement: PlacementFlags,
 }
 
-impl Eval {
-    pub fn subject(&self) -> Subject<'_> {
-        Subject { model: &self.model, placement: &self.placement, draft: None, is_loaded: true }
+impl EvalCommand {
+    pub fn follower_job(&self) -> FollowerJob<'_> {
+        FollowerJob { model: &self.model, placement: &self.placement, draft: None, is_loaded: true }
     }
 
     pub fn execute(&self) -> Result<()> {
@@ -89,7 +90,7 @@ impl Eval {
 
         let phase = if self.batch == Some(NonZeroUsize::MIN) { Phase::Decode } else { Phase::Prefill };
         let kv_format = engine.plan().limits().kv_format;
-        let (mut surprise, mut scored) = (0.0, 0);
+        let (mut total_loss, mut scored) = (0.0, 0);
         for tokens in tokens.chunks(window) {
             let (sequence, mut checked, mut written) = (engine.create_sequence(), Ok(()), Ok(()));
             engine.step(&[Input { sequence, tokens, phase, logits: Logits::All }], |row| {
@@ -100,7 +101,7 @@ impl Eval {
                     written = logits.write(bytemuck::cast_slice(row.values));
                 }
                 if let Some(&next) = tokens.get(row.token + 1) {
-                    surprise += negative_log_probability(row.values, next);
+                    total_loss += negative_log_probability(row.values, next);
                     scored += 1;
                 }
             })?;
@@ -108,9 +109,11 @@ impl Eval {
             written?;
             engine.release(sequence)?;
         }
-        let perplexity = (scored > 0).then(|| (surprise / f64::from(scored)).exp());
+        let perplexity = (scored > 0).then(|| (total_loss / f64::from(scored)).exp());
         ensure!(perplexity.is_none_or(f64::is_finite), "the perplexity overflows, so the weights must be damaged");
-        logits.map_or(Ok(()), Draft::finish)?;
+        if let Some(logits) = logits {
+            logits.finish()?;
+        }
 
         if self.report {
             output::tell(timing::table(engine.timings().tiers()));
@@ -131,11 +134,7 @@ impl Eval {
             logit_rows: Some(self.batch.map_or(LOGIT_ROWS, NonZeroUsize::get)),
             ..self.placement.options_for(window)?
         };
-        let machine = self.placement.devices.detect()?;
-        let engine = model.load(&machine, &options)?;
-        crate::notes::gpu::tell_refused_locks(&machine);
-        self.placement.remark_on_split(engine.plan());
-        Ok(engine)
+        self.placement.load_engine(model, &self.placement.devices.detect()?, &options)
     }
 }
 

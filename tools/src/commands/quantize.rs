@@ -7,10 +7,11 @@ use clap::Args;
 use offload::quantize::{Quantization, Step, save};
 use serde_json::json;
 
-use crate::{WrongCall, output};
+use crate::{UsageError, output};
 
+/// The arguments of `offload quantize`.
 #[derive(Args)]
-pub struct Quantize {
+pub struct QuantizeCommand {
     /// A hub id (org/name, org/name:Q8_0), a folder or a model file
     model: PathBuf,
     /// The file to write, such as model.offload
@@ -23,11 +24,11 @@ pub struct Quantize {
     json: bool,
 }
 
-impl Quantize {
+impl QuantizeCommand {
     pub fn execute(&self) -> Result<()> {
         if self.out.extension().is_some_and(|ending| ending.eq_ignore_ascii_case("gguf") || ending == "safetensors") {
             let better = self.out.with_extension("offload");
-            return Err(WrongCall(format!("only offload reads the result, so name it {}", better.display())).into());
+            return Err(UsageError(format!("only offload reads the result, so name it {}", better.display())).into());
         }
         let (start, bar, mut was_downloading) = (Instant::now(), output::progress_bar(0), None);
         let saved = save(&self.model, &self.out, self.quantization, &mut |step| {
@@ -35,7 +36,8 @@ impl Quantize {
             let is_downloading = matches!(step, Step::Downloading(_));
             bar.set_length(progress.total);
             output::advance(&bar, progress);
-            if was_downloading.replace(is_downloading) != Some(is_downloading) {
+            if was_downloading != Some(is_downloading) {
+                was_downloading = Some(is_downloading);
                 bar.reset_eta();
             }
         });

@@ -12,16 +12,17 @@ use serde_json::json;
 
 use super::chat;
 use crate::{
-    flags::{AnswerFlags, GeneratorFlags, ModelFlags, Subject, VisionFlags},
+    flags::{AnswerFlags, FollowerJob, GeneratorFlags, ModelFlags, VisionFlags},
     input::PromptFlags,
     output, show_answer, signals,
     trace::{self, TraceFlag},
 };
 
+/// The arguments of `offload run`.
 #[derive(Args)]
 #[command(mut_arg("prompt", |prompt| prompt.help("The text, which follows any that is piped in [default: a chat]")))]
 #[command(mut_arg("raw", |raw| raw.conflicts_with_all(["json_schema", "json_schema_file", "think_budget", "image"])))]
-pub struct Run {
+pub struct RunCommand {
     #[command(flatten)]
     model: ModelFlags,
     #[command(flatten)]
@@ -43,9 +44,9 @@ pub struct Run {
     generator: GeneratorFlags,
 }
 
-impl Run {
-    pub fn subject(&self) -> Subject<'_> {
-        self.generator.subject(&self.model)
+impl RunCommand {
+    pub fn follower_job(&self) -> FollowerJob<'_> {
+        self.generator.follower_job(&self.model)
     }
 
     pub fn execute(&self) -> Result<()> {

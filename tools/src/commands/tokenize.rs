@@ -1,4 +1,4 @@
-//! `offload tokenize`: the ids that a prompt turns into.
+//! `offload tokenize`: prints the token ids of a prompt.
 
 use anyhow::Result;
 use clap::Args;
@@ -7,9 +7,10 @@ use serde_json::json;
 
 use crate::{flags::ModelFlags, input::PromptFlags, output};
 
+/// The arguments of `offload tokenize`.
 #[derive(Args)]
 #[command(mut_arg("raw", |raw| raw.help("Use no chat template, add no tokens and keep line ends as they are")))]
-pub struct Tokenize {
+pub struct TokenizeCommand {
     #[command(flatten)]
     model: ModelFlags,
     #[command(flatten)]
@@ -19,7 +20,7 @@ pub struct Tokenize {
     json: bool,
 }
 
-impl Tokenize {
+impl TokenizeCommand {
     pub fn execute(&self) -> Result<()> {
         let text = if self.prompt.raw { self.prompt.read()? } else { self.prompt.read_prompt()? };
         let source = TextSource::new(&self.model.checkpoint(Want::SmallFiles)?, &self.model.text_options());

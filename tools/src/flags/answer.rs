@@ -1,4 +1,4 @@
-//! The flags that shape an answer. To `serve` they are the defaults of requests.
+//! The flags for sampling, stopping and JSON schemas. To `serve` they are the defaults of requests.
 
 use std::path::PathBuf;
 
@@ -8,11 +8,12 @@ use offload::{Request, internals::checkpoint::read_text, text::Sampling};
 use serde_json::{Map, Value};
 
 use super::template::parse_object;
-use crate::WrongCall;
+use crate::UsageError;
 
 /// The largest bias or penalty. It outweighs any logit, and sums of it stay finite.
 pub const MOST_BIAS: f32 = 1e6;
 
+/// The flags that make a [`Request`].
 #[derive(Args)]
 #[command(next_help_heading = "The answer")]
 pub struct AnswerFlags {
@@ -39,6 +40,7 @@ pub struct AnswerFlags {
     sampling: SamplingFlags,
 }
 
+/// The sampler's flags.
 #[derive(Args)]
 #[command(next_help_heading = "Sampling (the defaults are the model's)")]
 struct SamplingFlags {
@@ -84,10 +86,10 @@ fn parse_token_bias(text: &str) -> Result<(u32, f32), String> {
 }
 
 impl AnswerFlags {
-    pub fn request(&self) -> Result<Request, WrongCall> {
+    pub fn request(&self) -> Result<Request, UsageError> {
         let SamplingFlags { temperature, top_k, top_p, min_p, repeat_penalty, seed, .. } = self.sampling;
         let sampling = Sampling { temperature, top_k, top_p, min_p, repeat_penalty, seed };
-        sampling.validate().map_err(|error| WrongCall(error.to_string()))?;
+        sampling.validate().map_err(|error| UsageError(error.to_string()))?;
         Ok(Request {
             max_tokens: self.max_tokens,
             sampling,

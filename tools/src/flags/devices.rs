@@ -12,7 +12,7 @@ use offload::{
 
 use super::note_unused;
 use crate::{
-    WrongCall, launch, notes,
+    UsageError, launch, notes,
     output::{self, size},
     progress,
 };
@@ -20,6 +20,7 @@ use crate::{
 /// Names the folder where measured rates are kept, or is `off`.
 const PROFILES_VARIABLE: &str = "OFFLOAD_PROFILES";
 
+/// The flags that make the [`DeviceOptions`].
 #[derive(Args)]
 #[command(next_help_heading = "Devices")]
 pub struct DeviceFlags {
@@ -49,7 +50,7 @@ pub struct DeviceFlags {
     npu_domain: Option<u64>,
 }
 
-/// A bare number is of bytes, which nobody means by a small one.
+/// A bare number counts bytes, so a small one is refused as a forgotten unit.
 pub(super) fn parse_size(text: &str) -> Result<u64, String> {
     let text = text.trim();
     match text.parse::<f64>() {
@@ -81,7 +82,7 @@ fn parse_gpu(text: &str) -> Result<(GpuChoice, Vec<NamedGpu>), String> {
     Ok((GpuChoice::default(), named.collect::<Result<_, _>>()?))
 }
 
-/// `None` if rates are not to be measured unasked, nor kept.
+/// The folder for measured rates. With `None`, they are neither kept nor measured unasked.
 pub fn profiles() -> Option<PathBuf> {
     let variable = |name| env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from);
     let cache = || variable("XDG_CACHE_HOME").or_else(|| Some(env::home_dir()?.join(".cache")));
@@ -123,7 +124,7 @@ impl DeviceFlags {
 
     /// Refuses flags that contradict each other, before any download or work.
     pub fn check(&self) -> Result<()> {
-        Ok(self.options().check().map_err(|error| WrongCall(error.to_string()))?)
+        Ok(self.options().check().map_err(|error| UsageError(error.to_string()))?)
     }
 
     pub fn detect(&self) -> Result<Machine> {

@@ -6,9 +6,10 @@ use anyhow::Result;
 use clap::Args;
 use offload::{CacheFolder, Generator, Model, Options};
 
-use super::{ModelFlags, PlacementFlags, SpeculationFlags, Subject, VisionFlags, devices::parse_size};
+use super::{FollowerJob, ModelFlags, PlacementFlags, SpeculationFlags, VisionFlags, devices::parse_size};
 use crate::output;
 
+/// The flags for the prompt cache, speculation, images and placement.
 #[derive(Args)]
 #[command(next_help_heading = "Prompt cache")]
 pub struct GeneratorFlags {
@@ -27,11 +28,11 @@ pub struct GeneratorFlags {
 }
 
 impl GeneratorFlags {
-    pub fn subject<'a>(&'a self, model: &'a ModelFlags) -> Subject<'a> {
-        Subject { model, placement: &self.placement, draft: self.speculation.draft(), is_loaded: true }
+    pub fn follower_job<'a>(&'a self, model: &'a ModelFlags) -> FollowerJob<'a> {
+        FollowerJob { model, placement: &self.placement, draft: self.speculation.draft(), is_loaded: true }
     }
 
-    /// For one answer at a time. This takes the prompt cache for the process.
+    /// The options for one answer at a time. This locks `--cache-dir` for the process.
     pub fn options(&self, model: &ModelFlags) -> Result<Options> {
         Ok(Options {
             devices: self.placement.devices.options(),

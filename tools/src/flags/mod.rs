@@ -2,23 +2,23 @@
 
 mod answer;
 mod devices;
+mod follower_job;
 mod generator;
 pub mod llama;
 mod model;
 mod placement;
 mod speculation;
-mod subject;
 mod template;
 mod vision;
 
 pub use self::{
     answer::{AnswerFlags, MOST_BIAS},
     devices::DeviceFlags,
+    follower_job::FollowerJob,
     generator::GeneratorFlags,
     model::{ModelFlags, locate, watcher},
     placement::PlacementFlags,
     speculation::SpeculationFlags,
-    subject::Subject,
     template::TemplateFlags,
     vision::VisionFlags,
 };

@@ -1,4 +1,4 @@
-//! The flags that name a model and its text files.
+//! The flags that name a model, its tokenizer and its chat template, and the download and opening of those.
 
 use std::path::{Path, PathBuf};
 
@@ -15,6 +15,7 @@ use offload::{
 use super::{PlacementFlags, VisionFlags, note_unused};
 use crate::{commands::plan, launch, output};
 
+/// The model's name, `--tokenizer` and `--chat-template`.
 #[derive(Args, Clone)]
 pub struct ModelFlags {
     /// A hub id (org/name:Q4_K_M), a folder, or a GGUF or llama2.c file
@@ -76,11 +77,12 @@ impl ModelFlags {
             Some(cluster) => {
                 vision.fetch(&self.model)?;
                 let opened = self.open_parts(placement, draft, cluster)?;
-                cluster.survey().map(|()| opened)?
+                cluster.survey()?;
+                opened
             }
             None => {
                 plan::forecast(&self.model, placement);
-                // It is the smaller download, so a slip in its name shows sooner.
+                // It is the smaller download, so a mistake in its name shows sooner.
                 let draft = draft.map(|name| locate(name, Want::Weights)).transpose()?;
                 let checkpoint = self.checkpoint(want)?;
                 placement.model(checkpoint, draft, vision.fetch(&self.model)?)?

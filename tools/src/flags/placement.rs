@@ -1,4 +1,4 @@
-//! The flags that a plan is made from.
+//! The flags that the planner takes: context, formats, pinned tensors and devices.
 
 use std::{num::NonZeroUsize, path::PathBuf};
 
@@ -6,6 +6,7 @@ use anyhow::Result;
 use clap::Args;
 use offload::{
     Checkpoint, KvFormat, Machine, Model, PlanOptions, VisionOptions,
+    engine::Engine,
     placement::{Pin, Plan, SplitKind},
     quantize::Quantization,
 };
@@ -13,6 +14,7 @@ use offload::{
 use super::{DeviceFlags, devices::profiles};
 use crate::{notes, output};
 
+/// The flags that make the [`PlanOptions`], with those for devices.
 #[derive(Args)]
 #[command(next_help_heading = "Placement")]
 pub struct PlacementFlags {
@@ -48,11 +50,13 @@ fn parse_context(text: &str) -> Result<NonZeroUsize, &'static str> {
 impl PlacementFlags {
     /// Refuses flags with which no model could run, before any download or work.
     pub fn check_for_running(&self) -> Result<()> {
-        self.quantize.map_or(Ok(()), Quantization::check_convertible)?;
+        if let Some(quantization) = self.quantize {
+            quantization.check_convertible()?;
+        }
         self.devices.check()
     }
 
-    /// The model in the formats asked for, and what a user would not expect of those.
+    /// Builds the model and applies `--quantize`. Returns the quantizer's notes too.
     pub fn model(
         &self,
         checkpoint: Checkpoint,
@@ -63,7 +67,9 @@ impl PlacementFlags {
             Some(options) => Model::with_vision(checkpoint, &options)?,
             None => Model::new(checkpoint)?,
         };
-        draft.map(|draft| model.set_drafter(draft)).transpose()?;
+        if let Some(draft) = draft {
+            model.set_drafter(draft)?;
+        }
         let notes = self.quantize.map(|quantization| model.quantize(quantization)).transpose()?;
         Ok((model, notes.unwrap_or_default()))
     }
@@ -76,7 +82,7 @@ impl PlacementFlags {
         Ok(())
     }
 
-    /// Leaves the same in a profile, for a run whose times will be shown beside predicted ones.
+    /// Does the same before the devices are opened, so that a report can show predicted times beside measured ones.
     pub fn probe_ahead(&self, model: &Model) -> Result<()> {
         self.probe(&mut Machine::detect(&self.devices.host_options())?, model)
     }
@@ -98,6 +104,14 @@ impl PlacementFlags {
         let context = self.context.map_or(tokens, NonZeroUsize::get);
         anyhow::ensure!(tokens <= context, "{tokens} tokens do not fit the context of {context}");
         Ok(PlanOptions { context: Some(context), ..self.options() })
+    }
+
+    /// Loads a bare engine, and remarks on its plan.
+    pub fn load_engine(&self, model: &Model, machine: &Machine, options: &PlanOptions) -> Result<Engine> {
+        let engine = model.load(machine, options)?;
+        notes::gpu::tell_refused_locks(machine);
+        self.remark_on_split(engine.plan());
+        Ok(engine)
     }
 
     /// Says so if the plan's context is shorter than the model could have had, or longer than it knows,
@@ -123,10 +137,12 @@ impl PlacementFlags {
     }
 
     /// Says so if a machine is idle, or there is none to split the model with.
-    pub fn remark_on_split(&self, plan: &Plan) {
+    fn remark_on_split(&self, plan: &Plan) {
         if self.split.is_some() && plan.hardware().wire().is_none() {
             output::note("there is only one machine, so --split has no effect");
         }
-        notes::ranks::idle(plan).into_iter().for_each(output::note);
+        if let Some(idle) = notes::ranks::idle(plan) {
+            output::note(idle);
+        }
     }
 }

@@ -1,4 +1,4 @@
-//! The flags that say how tokens are guessed ahead, which `run`, `serve` and `plan` share.
+//! The flags for speculative decoding, which `run`, `serve` and `plan` share.
 
 use std::path::{Path, PathBuf};
 
@@ -8,7 +8,7 @@ use offload::{DrafterChoice, Model, Speculation, placement::Plan};
 use super::PlacementFlags;
 use crate::{notes, output};
 
-fn speculation(choice: &str) -> Result<Speculation, &'static str> {
+fn parse_speculation(choice: &str) -> Result<Speculation, &'static str> {
     match choice {
         "auto" => Ok(Speculation::Auto),
         "off" => Ok(Speculation::Off),
@@ -16,11 +16,12 @@ fn speculation(choice: &str) -> Result<Speculation, &'static str> {
     }
 }
 
+/// `--speculate` and `--draft`.
 #[derive(Args)]
 #[command(next_help_heading = "Speculation")]
 pub struct SpeculationFlags {
     /// Guess tokens with a multi-token head and from repeats
-    #[arg(long, value_name = "auto|off|N", default_value = "auto", value_parser = speculation)]
+    #[arg(long, value_name = "auto|off|N", default_value = "auto", value_parser = parse_speculation)]
     pub speculate: Speculation,
     /// Guess with this smaller model of the same vocabulary, or this head
     #[arg(long, alias = "model-draft", value_name = "MODEL")]
@@ -36,9 +37,10 @@ impl SpeculationFlags {
     /// Says so if the model has a drafter that its plan lacks.
     pub fn remark_on(&self, model: &Model, plan: &Plan, placement: &PlacementFlags) {
         if self.speculate.drafter_choice() != DrafterChoice::Off {
-            notes::drafter::left_out(model, plan, placement.options().saved.is_some())
-                .into_iter()
-                .for_each(output::note);
+            let is_saved = placement.options().saved.is_some();
+            if let Some(reason) = notes::drafter::left_out(model, plan, is_saved) {
+                output::note(reason);
+            }
         } else if self.draft.is_some() {
             output::note("--draft has no effect while --speculate is off");
         }

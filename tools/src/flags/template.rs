@@ -4,6 +4,7 @@ use clap::{Args, builder::BoolishValueParser};
 use offload::text::Conversation;
 use serde_json::{Map, Value};
 
+/// The flags for thinking, and `--chat-template-kwargs`.
 #[derive(Args)]
 pub struct TemplateFlags {
     /// Whether the model thinks first [default: as its template has it]

@@ -13,22 +13,24 @@ use super::{
     model::{locate, watcher},
     note_unused,
 };
-use crate::{WrongCall, launch, output};
+use crate::{UsageError, launch, output};
 
+/// The value of `--vision`.
 #[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
-enum Choice {
+enum VisionMode {
     Auto,
     On,
     Off,
 }
 
+/// The flags that make the [`VisionOptions`].
 #[derive(Args, Clone)]
 #[command(next_help_heading = "Images")]
 pub struct VisionFlags {
     /// Set RAM aside for the model's vision tower: if there is some to spare,
     /// always, or never
     #[arg(long, value_name = "auto|on|off", default_value = "auto", hide_possible_values = true, verbatim_doc_comment)]
-    vision: Choice,
+    vision: VisionMode,
     /// The tower of a GGUF model [default: the mmproj file beside it]
     #[arg(long, value_name = "FILE")]
     mmproj: Option<PathBuf>,
@@ -38,22 +40,22 @@ pub struct VisionFlags {
 }
 
 impl VisionFlags {
-    pub const OFF: VisionFlags = VisionFlags { vision: Choice::Off, mmproj: None, image_max_tokens: None };
+    pub const OFF: VisionFlags = VisionFlags { vision: VisionMode::Off, mmproj: None, image_max_tokens: None };
 
-    /// The same flags, where images are sure to come.
-    pub fn for_images(&self) -> Result<VisionFlags, WrongCall> {
+    /// The flags for a prompt with images, which requires the tower.
+    pub fn for_images(&self) -> Result<VisionFlags, UsageError> {
         match self.vision {
-            Choice::Off => Err(WrongCall("--image needs the vision tower, so leave out --vision off".into())),
-            _ => Ok(VisionFlags { vision: Choice::On, ..self.clone() }),
+            VisionMode::Off => Err(UsageError("--image needs the vision tower, so leave out --vision off".into())),
+            _ => Ok(VisionFlags { vision: VisionMode::On, ..self.clone() }),
         }
     }
 
     /// The flags for a prompt without images, which needs no tower. Notes those that it leaves without effect.
-    pub fn for_text_only(&self) -> Result<VisionFlags, WrongCall> {
+    pub fn for_text_only(&self) -> Result<VisionFlags, UsageError> {
         self.check()?;
         let flags = [
             ("--mmproj", self.mmproj.is_some()),
-            ("--vision on", self.vision == Choice::On),
+            ("--vision on", self.vision == VisionMode::On),
             ("--image-max-tokens", self.image_max_tokens.is_some()),
         ];
         note_unused("there is no --image", &flags);
@@ -68,9 +70,9 @@ impl VisionFlags {
         }
     }
 
-    fn check(&self) -> Result<(), WrongCall> {
-        if self.vision == Choice::Off && self.mmproj.is_some() {
-            return Err(WrongCall("--mmproj has no use with --vision off".into()));
+    fn check(&self) -> Result<(), UsageError> {
+        if self.vision == VisionMode::Off && self.mmproj.is_some() {
+            return Err(UsageError("--mmproj has no use with --vision off".into()));
         }
         Ok(())
     }
@@ -80,13 +82,17 @@ impl VisionFlags {
     }
 
     /// `None` if no tower is to be used. `open` opens the one that is named.
-    pub fn options(&self, is_alone: bool, open: impl Fn(&Path) -> Result<Checkpoint>) -> Result<Option<VisionOptions>> {
+    pub fn options(
+        &self,
+        is_one_machine: bool,
+        open: impl Fn(&Path) -> Result<Checkpoint>,
+    ) -> Result<Option<VisionOptions>> {
         self.check()?;
-        let is_required = self.vision == Choice::On;
-        if !is_alone && (is_required || self.mmproj.is_some()) {
+        let is_required = self.vision == VisionMode::On;
+        if !is_one_machine && (is_required || self.mmproj.is_some()) {
             return Err(offload::ClusterError::Images.into());
         }
-        if !is_alone || self.vision == Choice::Off {
+        if !is_one_machine || self.vision == VisionMode::Off {
             return Ok(None);
         }
         let tower = self.mmproj.as_deref().map(open).transpose()?;
@@ -98,7 +104,7 @@ impl VisionFlags {
         let options = self.options(launch::cluster().is_none(), |name| locate(name, Want::Weights))?;
         if options.as_ref().is_some_and(|options| options.tower.is_none()) {
             match offload::locate_tower(model, &mut watcher(model)) {
-                Err(error) if self.vision == Choice::Auto => {
+                Err(error) if self.vision == VisionMode::Auto => {
                     output::note(format_args!("the model will see no images: {error}"));
                     return Ok(None);
                 }

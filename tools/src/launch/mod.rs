@@ -12,8 +12,8 @@ use std::{env, process, sync::OnceLock, thread, time::Duration};
 use anyhow::Result;
 use offload::internals::Cluster;
 
-pub use self::stdin::Stdin;
-use crate::{flags::Subject, output};
+pub use self::stdin::StdinKind;
+use crate::{flags::FollowerJob, output};
 
 /// The variables in which Open MPI, MPICH and Slurm give a process its number, and the number of processes.
 const VARIABLES: [[&str; 2]; 3] = [
@@ -25,23 +25,24 @@ const VARIABLES: [[&str; 2]; 3] = [
 const GRACE: Duration = Duration::from_secs(2);
 /// A launcher that has lost a rank sends the others SIGTERM, and kills them a second later.
 const PATIENCE_AFTER_SIGNAL: Duration = Duration::from_millis(500);
-/// MPI's own farewell waits for every rank, even for one that has died since the work ended.
-const FAREWELL: Duration = Duration::from_secs(10);
+/// `MPI_Finalize` waits for every rank, even for one that has died since the work ended.
+const FINALIZE_TIMEOUT: Duration = Duration::from_secs(10);
 
 static CLUSTER: OnceLock<Cluster> = OnceLock::new();
 
-/// This process's place among those that a launcher has started.
+/// This process's rank among those that a launcher has started.
 #[derive(Clone, Copy)]
-pub struct Launched {
+pub struct LaunchedRank {
     pub rank: usize,
     ranks: usize,
 }
 
 /// `None` unless there are several.
-pub fn launched() -> Option<Launched> {
+pub fn launched() -> Option<LaunchedRank> {
     let number = |name| env::var(name).ok()?.parse().ok();
-    let told =
-        VARIABLES.into_iter().find_map(|[rank, ranks]| Some(Launched { rank: number(rank)?, ranks: number(ranks)? }));
+    let told = VARIABLES
+        .into_iter()
+        .find_map(|[rank, ranks]| Some(LaunchedRank { rank: number(rank)?, ranks: number(ranks)? }));
     told.filter(|launched| launched.ranks > 1)
 }
 
@@ -50,7 +51,7 @@ pub fn cluster() -> Option<&'static Cluster> {
     CLUSTER.get()
 }
 
-impl Launched {
+impl LaunchedRank {
     #[cfg(feature = "mpi")]
     fn join(self) -> Result<Option<Cluster>> {
         let (transport, host) = mpi::start(self.ranks)?;
@@ -68,22 +69,22 @@ impl Launched {
         Ok(None)
     }
 
-    /// Joins the cluster. Rank 0 then does `lead`, and the others work for it on the `subject`.
-    pub fn run(self, subject: Subject<'_>, lead: impl FnOnce() -> Result<()>) -> Result<()> {
+    /// Joins the cluster. Rank 0 then calls `lead`, and the others run their parts of the model in `job`.
+    pub fn run(self, job: FollowerJob<'_>, lead: impl FnOnce() -> Result<()>) -> Result<()> {
         #[cfg(all(feature = "mpi", target_os = "linux"))]
-        binding::widen(subject.placement.devices.host_options().threads);
+        binding::widen(job.placement.devices.host_options().threads);
         let Some(cluster) = self.join()? else { return Ok(()) };
         let cluster = CLUSTER.get_or_init(|| cluster);
         let watchdog = spawn(|| watch(cluster))?;
         if self.rank == 0 {
             lead()?;
-        } else if let Err(error) = subject.follow(cluster) {
+        } else if let Err(error) = job.follow(cluster) {
             // Rank 0 tells the user, and its end is then this rank's too.
             cluster.give_up(&error);
             let _ = watchdog.join();
         }
         spawn(|| {
-            thread::sleep(FAREWELL);
+            thread::sleep(FINALIZE_TIMEOUT);
             process::exit(0)
         })?;
         cluster.leave();
@@ -110,7 +111,9 @@ fn watch(cluster: &Cluster) {
 
 /// For a server that got a signal: running requests must hear of a dead rank before this process is killed.
 pub fn hurry() {
-    cluster().inspect(|cluster| cluster.set_patience(PATIENCE_AFTER_SIGNAL));
+    if let Some(cluster) = cluster() {
+        cluster.set_patience(PATIENCE_AFTER_SIGNAL);
+    }
 }
 
 /// For any other process that got SIGTERM. Every rank lives on for a moment, so that only a dead one falls silent.

@@ -1,12 +1,13 @@
-//! Where standard input comes from. A launcher always gives rank 0 a pipe, which a terminal behind it never closes.
+//! Tells whether standard input is a terminal. Behind a launcher it is always a pipe, which a terminal never closes.
 
 use std::{
     fs,
     io::{self, IsTerminal},
 };
 
+/// What standard input is connected to.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Stdin {
+pub enum StdinKind {
     Terminal,
     /// A pipe or a file.
     Data,
@@ -14,17 +15,17 @@ pub enum Stdin {
     Unknown,
 }
 
-impl Stdin {
-    pub fn find() -> Stdin {
+impl StdinKind {
+    pub fn find() -> StdinKind {
         if super::launched().is_none() {
-            return if io::stdin().is_terminal() { Stdin::Terminal } else { Stdin::Data };
+            return if io::stdin().is_terminal() { StdinKind::Terminal } else { StdinKind::Data };
         }
-        let Ok(source) = launchers_input() else { return Stdin::Unknown };
+        let Ok(source) = launchers_input() else { return StdinKind::Unknown };
         match source {
-            _ if source.starts_with("/dev/pts/") || source.starts_with("/dev/tty") => Stdin::Terminal,
+            _ if source.starts_with("/dev/pts/") || source.starts_with("/dev/tty") => StdinKind::Terminal,
             // A launcher's daemon has this.
-            _ if source == "/dev/null" => Stdin::Unknown,
-            _ => Stdin::Data,
+            _ if source == "/dev/null" => StdinKind::Unknown,
+            _ => StdinKind::Data,
         }
     }
 }

@@ -1,4 +1,4 @@
-//! What the commands say of the disk tier.
+//! Describes which weights a plan leaves on disk.
 
 use offload::placement::{DeviceId, Plan, Tier};
 use serde_json::{Value, json};

@@ -1,4 +1,4 @@
-//! What a plan does with the model's drafter, in words.
+//! Describes what a plan does with the draft model or multi-token head.
 
 use offload::{
     Model,

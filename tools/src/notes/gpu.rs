@@ -1,4 +1,4 @@
-//! What a plan does with the GPUs, in words.
+//! Describes what a plan does with the GPUs and their expert caches.
 
 use std::collections::BTreeSet;
 

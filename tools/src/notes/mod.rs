@@ -1,4 +1,4 @@
-//! What a plan does with each tier, in words.
+//! Sentences that describe a plan, for `offload plan` and for the notes of other commands.
 
 pub mod disk;
 pub mod drafter;

@@ -1,4 +1,4 @@
-//! What a plan does with the NPU, in words.
+//! Describes what a plan does with the NPU.
 
 use offload::internals::placement::{DeviceId, NpuStack, Op, Plan};
 

@@ -1,4 +1,4 @@
-//! How a plan divides a model between machines, in words.
+//! Describes how a plan divides a model between machines.
 
 use std::collections::BTreeSet;
 

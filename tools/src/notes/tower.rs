@@ -1,4 +1,4 @@
-//! Where a model's vision tower goes, in words.
+//! Describes where a model's vision tower goes.
 
 use offload::{Error, internals::placement::Plan};
 

@@ -1,4 +1,4 @@
-//! Why a request got no answer, for the log and in the form that its protocol gives errors.
+//! The server's errors, for the log and in each protocol's JSON.
 
 use axum::{
     Json,
@@ -13,6 +13,7 @@ use crate::output;
 /// Agents look for this code, or for the words "prompt is too long", and then shorten their conversation.
 const TOO_LONG: &str = "context_length_exceeded";
 
+/// An error response: its status, its message and the field at fault.
 #[derive(Clone, Debug)]
 pub struct Failure {
     status: StatusCode,
@@ -40,7 +41,7 @@ impl Failure {
         Failure::new(StatusCode::BAD_REQUEST, cause)
     }
 
-    /// `problem` carries on the sentence that the field's name begins.
+    /// A fault of one field. The message is its name, followed by `problem`.
     pub fn of_field(field: &str, problem: &str) -> Self {
         Failure { field: Some(field.to_owned()), ..Failure::invalid(format!("`{field}` {problem}")) }
     }

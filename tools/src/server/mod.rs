@@ -1,7 +1,7 @@
-//! The OpenAI and Anthropic protocols and a chat page, over one model or several.
+//! The HTTP server: the OpenAI and Anthropic protocols and a chat page, over one model or several.
 
-mod exchange;
 mod failure;
+mod handler;
 mod http;
 mod metrics;
 mod models;
@@ -10,10 +10,10 @@ mod protocols;
 mod reply;
 mod request;
 mod routes;
+mod stats;
 mod status;
 mod stream;
 mod tokens;
-mod totals;
 mod worker;
 
 use std::{
@@ -32,42 +32,42 @@ use rayon::{ThreadPool, ThreadPoolBuilder};
 use tokio::sync::{Semaphore, oneshot};
 
 use failure::Failure;
-pub use http::Guard;
-use http::{Bodies, Limits};
-pub use models::{Loader, Offer};
-use models::{Models, keeper::Keeper};
-pub use request::Defaults;
-use worker::Order;
+pub use http::AccessControl;
+use http::{BodyReceiver, ConnectionLimits};
+pub use models::{ModelLoader, ServedModel};
+use models::{ModelRegistry, swapper::ModelSwapper};
+pub use request::RequestDefaults;
+use worker::WorkerCommand;
 
-/// Threads that read requests and tokenize them. They share their cores with the model.
+/// Threads that parse requests and tokenize them. They share their cores with the model.
 const PREPARERS: usize = 4;
 /// Connections that may be open beside those of running and waiting requests. All fit the usual 1,024 descriptors.
 const IDLE_CONNECTIONS: usize = 512;
 
-/// How to serve, and to whom.
-pub struct Settings {
-    pub defaults: Defaults,
-    pub guard: Guard,
+/// The server's defaults, access control and limits.
+pub struct ServerSettings {
+    pub defaults: RequestDefaults,
+    pub guard: AccessControl,
     /// How many answers a model works on at once.
     pub parallel: usize,
     /// How many requests may run or wait.
-    pub place_count: usize,
+    pub max_requests: usize,
     pub max_request: ByteSize,
     pub client_timeout: Duration,
     pub shutdown_timeout: Duration,
 }
 
-/// What the handlers share.
+/// The state that the handlers share.
 struct Server {
-    models: Arc<Models>,
+    models: Arc<ModelRegistry>,
     started: u64,
-    defaults: Arc<Defaults>,
-    bodies: Bodies,
+    defaults: Arc<RequestDefaults>,
+    bodies: BodyReceiver,
     /// A permit for each request that may run or wait.
-    places: Arc<Semaphore>,
-    place_count: usize,
+    request_permits: Arc<Semaphore>,
+    max_requests: usize,
     preparers: ThreadPool,
-    orders: mpsc::Sender<Order>,
+    commands: mpsc::Sender<WorkerCommand>,
 }
 
 impl Drop for Server {
@@ -77,38 +77,39 @@ impl Drop for Server {
 }
 
 /// Answers requests until a signal comes, or the device of an only model fails.
-pub fn serve(listener: TcpListener, loader: &Loader<'_>, settings: Settings) -> Result<()> {
-    let Settings { defaults, guard, parallel, place_count, max_request, client_timeout, shutdown_timeout } = settings;
-    let models = Arc::new(Models::new(loader.offers.iter().map(|offer| offer.name.clone()).collect()));
-    let (orders, inbox) = mpsc::channel();
-    let keeper = Keeper { models: &models, loader, orders: orders.clone() };
+pub fn serve(listener: TcpListener, loader: &ModelLoader<'_>, settings: ServerSettings) -> Result<()> {
+    let ServerSettings { defaults, guard, parallel, max_requests, max_request, client_timeout, shutdown_timeout } =
+        settings;
+    let models = Arc::new(ModelRegistry::new(loader.served_models.iter().map(|served| served.name.clone()).collect()));
+    let (commands, inbox) = mpsc::channel();
+    let swapper = ModelSwapper { models: &models, loader, commands: commands.clone() };
     let address = listener.local_addr()?;
     let greeting = match &models.names[..] {
-        [name] => format!("serving {name} at http://{address}, with a context of {} tokens", keeper.load(0)?),
+        [name] => format!("serving {name} at http://{address}, with a context of {} tokens", swapper.load(0)?),
         names => format!(
             "serving {} models at http://{address}, each loaded on demand:\n  {}",
             names.len(),
             names.join("\n  ")
         ),
     };
-    let limits = Limits { connections: place_count + IDLE_CONNECTIONS, client_timeout, shutdown_timeout };
+    let limits = ConnectionLimits { connections: max_requests + IDLE_CONNECTIONS, client_timeout, shutdown_timeout };
     let server = Server {
         models: Arc::clone(&models),
         started: reply::now(),
         defaults: Arc::new(defaults),
-        bodies: Bodies::new(max_request, place_count, client_timeout),
-        places: Arc::new(Semaphore::new(place_count)),
+        bodies: BodyReceiver::new(max_request, max_requests, client_timeout),
+        request_permits: Arc::new(Semaphore::new(max_requests)),
         preparers: preparers()?,
-        place_count,
-        orders,
+        max_requests,
+        commands,
     };
     let (is_working, work_ended) = oneshot::channel::<()>();
     let serve = move || http::serve(listener, routes::routes(server, guard), limits, &greeting, work_ended);
     thread::scope(|scope| {
         let named = |name: &str| thread::Builder::new().name(name.into());
-        named("offload-keeper").spawn_scoped(scope, || keeper.work()).map_err(Error::Thread)?;
+        named("offload-swapper").spawn_scoped(scope, || swapper.work()).map_err(Error::Thread)?;
         let http = named("offload-http").spawn_scoped(scope, serve).map_err(Error::Thread)?;
-        // The work ends when the last handler and the keeper have, or when a device fails.
+        // The work ends when the last handler and the swapper have, or when a device fails.
         let worked = worker::work(inbox, &models, parallel);
         drop(is_working);
         http.join().unwrap_or_else(|payload| panic::resume_unwind(payload))?;

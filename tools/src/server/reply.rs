@@ -1,4 +1,4 @@
-//! An answer as its client will see it, whatever the protocol.
+//! An answer in the form that all protocols write from: items of thinking, text and tool calls.
 
 use std::{
     mem,
@@ -11,7 +11,7 @@ use serde_json::Value;
 
 use super::{
     Failure,
-    request::{Callee, Callees, CustomInput, ToolKind},
+    request::{ClientTool, ClientTools, CustomInput, ToolKind},
 };
 
 /// Seconds since 1970.
@@ -19,8 +19,8 @@ pub fn now() -> u64 {
     SystemTime::now().duration_since(UNIX_EPOCH).map_or(0, |time| time.as_secs())
 }
 
-/// Writes an answer in one protocol.
-pub trait Writer: Send + 'static {
+/// Writes replies as one protocol's JSON.
+pub trait ReplyWriter: Send + 'static {
     /// Whether events are named after their `type`.
     const NAMES_EVENTS: bool = false;
     /// Whether a stream ends with `[DONE]`.
@@ -28,17 +28,18 @@ pub trait Writer: Send + 'static {
     /// Whether a streaming client expects to hear in the stream that its prompt is too long, and not by a status.
     const STREAMS_OVERFLOW: bool = false;
 
-    /// There is one answer, unless the protocol has asked for more.
+    /// The body of a reply that is not streamed. There is one answer, unless the request has asked for more.
     fn whole(&self, answers: &[(Reply, Generation)]) -> Result<Value, Failure>;
 
-    fn events(&mut self, reply: &Reply, moment: Moment<'_>) -> Vec<Value>;
+    /// The server-sent events for one step of a stream.
+    fn events(&mut self, reply: &Reply, step: StreamStep<'_>) -> Vec<Value>;
 }
 
-/// What happens in a stream.
-pub enum Moment<'a> {
+/// A step in a streamed reply, for which a protocol writes its own events.
+pub enum StreamStep<'a> {
     Start,
     /// Nothing has happened for a while.
-    Pulse,
+    KeepAlive,
     /// The item with this index begins, and is still empty.
     Open(usize),
     Text(usize, &'a str),
@@ -49,22 +50,23 @@ pub enum Moment<'a> {
     Failure(&'a Failure),
 }
 
-pub enum ItemKind {
+/// What a [`ReplyItem`] holds.
+pub enum ReplyItemKind {
     Thinking,
     Text,
     /// The item's text is a function's arguments, or a custom tool's input.
-    Call(Callee),
+    Call(ClientTool),
 }
 
-/// One of the answer's parts.
-pub struct Item {
-    pub kind: ItemKind,
+/// A part of a reply: thinking, text or a tool call.
+pub struct ReplyItem {
+    pub kind: ReplyItemKind,
     pub text: String,
     /// Whether the token limit ended it.
     pub is_cut: bool,
 }
 
-/// An answer so far.
+/// One answer to a request, as far as it has been generated.
 pub struct Reply {
     /// Unique to the request. Each protocol puts its own prefixes before it.
     pub id: String,
@@ -78,15 +80,15 @@ pub struct Reply {
     pub repeats_prompt: bool,
     /// The prompt's text, if the answer is to begin with it.
     pub echo: Option<Arc<str>>,
-    pub items: Vec<Item>,
+    pub items: Vec<ReplyItem>,
     pub logprobs: Vec<TokenLogprob>,
-    callees: Arc<Callees>,
+    client_tools: Arc<ClientTools>,
     /// Set while the last item is the call of a custom tool.
     custom_input: Option<CustomInput>,
 }
 
 impl Reply {
-    pub fn new(model: String, prompter: Arc<Prompter>, callees: Arc<Callees>) -> Self {
+    pub fn new(model: String, prompter: Arc<Prompter>, client_tools: Arc<ClientTools>) -> Self {
         Reply {
             id: std::iter::repeat_with(fastrand::alphanumeric).take(22).collect(),
             index: 0,
@@ -98,14 +100,14 @@ impl Reply {
             echo: None,
             items: Vec::new(),
             logprobs: Vec::new(),
-            callees,
+            client_tools,
             custom_input: None,
         }
     }
 
     /// An empty reply to the same request.
     pub fn sibling(&self, index: usize, prompt_tokens: usize, repeats_prompt: bool, echo: Option<Arc<str>>) -> Self {
-        let empty = Reply::new(self.model.clone(), Arc::clone(&self.prompter), Arc::clone(&self.callees));
+        let empty = Reply::new(self.model.clone(), Arc::clone(&self.prompter), Arc::clone(&self.client_tools));
         Reply { id: self.id.clone(), created: self.created, index, prompt_tokens, repeats_prompt, echo, ..empty }
     }
 
@@ -116,19 +118,19 @@ impl Reply {
 
     /// Whether the client should now run tools.
     pub fn ends_in_calls(&self, answer: &Generation) -> bool {
-        answer.finish_reason == FinishReason::Stop && self.items.iter().any(Item::is_call)
+        answer.finish_reason == FinishReason::Stop && self.items.iter().any(ReplyItem::is_call)
     }
 
     /// Begins an item.
     pub fn open(&mut self, kind: &PartKind) {
         let kind = match kind {
-            PartKind::Thinking => ItemKind::Thinking,
-            PartKind::Text => ItemKind::Text,
-            PartKind::Call(name) => ItemKind::Call(self.callees.resolve(name)),
+            PartKind::Thinking => ReplyItemKind::Thinking,
+            PartKind::Text => ReplyItemKind::Text,
+            PartKind::Call(name) => ReplyItemKind::Call(self.client_tools.resolve(name)),
         };
-        let is_custom = matches!(kind, ItemKind::Call(Callee { kind: ToolKind::Custom, .. }));
+        let is_custom = matches!(kind, ReplyItemKind::Call(ClientTool { kind: ToolKind::Custom, .. }));
         self.custom_input = is_custom.then(CustomInput::default);
-        self.items.push(Item { kind, text: String::new(), is_cut: false });
+        self.items.push(ReplyItem { kind, text: String::new(), is_cut: false });
     }
 
     /// Takes more of the model's text for the last item, and returns what that adds to it.
@@ -158,13 +160,13 @@ impl Reply {
         (self, answer)
     }
 
-    fn last(&mut self) -> &mut Item {
+    fn last(&mut self) -> &mut ReplyItem {
         self.items.last_mut().expect("an item has been opened")
     }
 }
 
-impl Item {
+impl ReplyItem {
     pub fn is_call(&self) -> bool {
-        matches!(self.kind, ItemKind::Call(_))
+        matches!(self.kind, ReplyItemKind::Call(_))
     }
 }

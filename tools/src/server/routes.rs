@@ -1,4 +1,4 @@
-//! The paths that are served.
+//! Maps the server's paths to their handlers.
 
 use std::{future, sync::Arc};
 
@@ -12,8 +12,8 @@ use serde_json::json;
 
 use super::{
     Failure, Server,
-    exchange::answer,
-    http::Guard,
+    handler::answer,
+    http::AccessControl,
     metrics::metrics,
     page,
     protocols::{ChatCompletions, Completions, Embeddings, FillInMiddle, Messages, Responses},
@@ -22,7 +22,7 @@ use super::{
 };
 
 /// Each path is served with `/v1` and without, since clients differ on whether a base address has it.
-pub fn routes(server: Server, guard: Guard) -> Router {
+pub fn routes(server: Server, guard: AccessControl) -> Router {
     let refuse = |status, cause: &'static str| move |uri: Uri| future::ready(Failure::new(status, cause).at(&uri));
     let mut router = page::routes();
     for (path, handler) in [
@@ -49,6 +49,6 @@ pub fn routes(server: Server, guard: Guard) -> Router {
     router
         .fallback(refuse(StatusCode::NOT_FOUND, "this path is not served here"))
         .method_not_allowed_fallback(refuse(StatusCode::METHOD_NOT_ALLOWED, "this path takes another method"))
-        .layer(middleware::from_fn_with_state(Arc::new(guard), Guard::check))
+        .layer(middleware::from_fn_with_state(Arc::new(guard), AccessControl::check))
         .with_state(Arc::new(server))
 }

@@ -1,4 +1,4 @@
-//! The endpoints that describe the models, and load none.
+//! `/models`, `/plan` and `/timings`, which describe the models and load none.
 
 use std::sync::Arc;
 
@@ -11,9 +11,10 @@ use axum::{
 };
 use serde_json::{Value, json};
 
-use super::{Failure, Server, models::Status, protocols::merged};
+use super::{Failure, Server, models::ModelStatus, protocols::merged};
 use crate::progress;
 
+/// Describes one model as JSON.
 type View = fn(&Server, usize) -> Result<Value, Failure>;
 
 /// Shows a view of the model that the path ends in, or else of the one that was used last.
@@ -53,8 +54,8 @@ pub fn plan(server: &Server, model: usize) -> Result<Value, Failure> {
 }
 
 pub fn timings(server: &Server, model: usize) -> Result<Value, Failure> {
-    let Status { loaded, totals } = server.models.status(model);
+    let ModelStatus { loaded, stats } = server.models.status(model);
     let state =
         json!({ "model": server.models.names[model], "loaded": loaded.is_some(), "progress": progress::json() });
-    Ok(merged(totals.json(), state))
+    Ok(merged(stats.json(), state))
 }

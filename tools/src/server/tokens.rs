@@ -1,4 +1,4 @@
-//! The endpoints that need only a model's tokenizer.
+//! `/tokenize`, `/detokenize` and `/messages/count_tokens`.
 
 use std::sync::Arc;
 
@@ -15,32 +15,33 @@ use serde_json::{Value, json};
 
 use super::{
     Failure, Server,
-    exchange::{Place, Protocol},
+    handler::{Admission, Protocol},
     protocols::Messages,
-    request::Body,
+    request::RequestBody,
 };
 
 /// No context is longer, and a tokenizer takes a hundred times its text's memory.
 const MOST_TEXT: ByteSize = ByteSize::mib(2);
 
-fn respond(outcome: Result<(Value, Place), Failure>, uri: &Uri) -> Response {
+fn respond(outcome: Result<(Value, Admission), Failure>, uri: &Uri) -> Response {
     outcome.map_or_else(|failure| failure.at(uri), |(value, _)| Json(value).into_response())
 }
 
 pub async fn count(State(server): State<Arc<Server>>, uri: Uri, request: Request) -> Response {
-    let counted = server.prepare(request, Messages::read, |(mut ask, _), place| {
-        Ok(json!({ "input_tokens": ask.count(&place.lease.prompter)? }))
+    let counted = server.prepare(request, Messages::read, |(mut parsed, _), admission| {
+        Ok(json!({ "input_tokens": parsed.count(&admission.lease.prompter)? }))
     });
     respond(counted.await, &uri)
 }
 
-struct Tokenize {
+/// The fields of a request to `/tokenize`.
+struct TokenizeRequest {
     text: String,
     adds_special: bool,
     with_pieces: bool,
 }
 
-fn read_text(body: &Body) -> Result<Tokenize, Failure> {
+fn read_text(body: &RequestBody) -> Result<TokenizeRequest, Failure> {
     let (field, parses_special) = (body.first(&["content", "prompt"]), body.get("parse_special"));
     let text = field.required_string()?;
     if text.len() as u64 > MOST_TEXT.0 {
@@ -49,7 +50,7 @@ fn read_text(body: &Body) -> Result<Tokenize, Failure> {
     if parses_special.boolean()? == Some(false) {
         return Err(parses_special.wrong("may not be false here"));
     }
-    Ok(Tokenize {
+    Ok(TokenizeRequest {
         text: text.to_owned(),
         adds_special: body.first(&["add_special", "add_special_tokens"]).boolean()?.unwrap_or(false),
         with_pieces: body.get("with_pieces").boolean()?.unwrap_or(false),
@@ -57,27 +58,30 @@ fn read_text(body: &Body) -> Result<Tokenize, Failure> {
 }
 
 pub async fn tokenize(State(server): State<Arc<Server>>, uri: Uri, request: Request) -> Response {
-    let tokenized = server.prepare(request, read_text, |Tokenize { text, adds_special, with_pieces }, place| {
-        let tokenizer = place.lease.prompter.tokenizer();
-        let ids = if adds_special { tokenizer.encode(&text) } else { tokenizer.encode_bare(&text) };
-        let describe = |id: u32| match (with_pieces, str::from_utf8(tokenizer.spelling(id))) {
-            (false, _) => json!(id),
-            (true, Ok(piece)) => json!({ "id": id, "piece": piece }),
-            (true, Err(_)) => json!({ "id": id, "piece": tokenizer.spelling(id) }),
-        };
-        Ok(Value::from_iter([("tokens", Value::from_iter(ids.map_err(Error::from)?.into_iter().map(describe)))]))
-    });
+    let tokenized =
+        server.prepare(request, read_text, |TokenizeRequest { text, adds_special, with_pieces }, admission| {
+            let tokenizer = admission.lease.prompter.tokenizer();
+            let ids = if adds_special { tokenizer.encode(&text) } else { tokenizer.encode_bare(&text) };
+            let describe = |id: u32| match (with_pieces, str::from_utf8(tokenizer.spelling(id))) {
+                (false, _) => json!(id),
+                (true, Ok(piece)) => json!({ "id": id, "piece": piece }),
+                (true, Err(_)) => json!({ "id": id, "piece": tokenizer.spelling(id) }),
+            };
+            let tokens: Value = ids.map_err(Error::from)?.into_iter().map(describe).collect();
+            // `json!` would copy them.
+            Ok(Value::from_iter([("tokens", tokens)]))
+        });
     respond(tokenized.await, &uri)
 }
 
-fn read_tokens(body: &Body) -> Result<Vec<u32>, Failure> {
+fn read_tokens(body: &RequestBody) -> Result<Vec<u32>, Failure> {
     let field = body.get("tokens");
     Vec::deserialize(field.value).map_err(|_| field.wrong("must be a list of token ids"))
 }
 
 pub async fn detokenize(State(server): State<Arc<Server>>, uri: Uri, request: Request) -> Response {
-    let spelled = server.prepare(request, read_tokens, |tokens, place| {
-        let tokenizer = place.lease.prompter.tokenizer();
+    let spelled = server.prepare(request, read_tokens, |tokens, admission| {
+        let tokenizer = admission.lease.prompter.tokenizer();
         if tokens.iter().any(|&token| token as usize >= tokenizer.vocabulary()) {
             return Err(Failure::of_field("tokens", &format!("must be ids below {}", tokenizer.vocabulary())));
         }

@@ -1,6 +1,6 @@
-//! A chat in the terminal.
+//! The interactive chat of `offload run`, with its slash commands.
 
-mod keyboard;
+mod line_editor;
 mod saved;
 
 use std::{env, mem, path::PathBuf};
@@ -12,7 +12,7 @@ use offload::{
     text::{Conversation, Said, TextError, Turn},
 };
 
-use self::keyboard::{Entry, Keyboard};
+use self::line_editor::{LineEditor, UserInput};
 use crate::{input, output, show_answer, signals};
 
 const GREETING: &str = "Ctrl-C stops an answer, and Ctrl-D leaves. /help lists the commands.";
@@ -31,9 +31,10 @@ const LEAST_ROOM: usize = 16;
 /// Dropping turns frees one part in this many, so that the rest need not be read again at every turn.
 const ROOM_AFTER_DROPPING: usize = 4;
 
-struct Chat<'a> {
+/// The state of a chat in the terminal.
+struct ChatSession<'a> {
     generator: &'a mut Generator,
-    keyboard: Keyboard,
+    line_editor: LineEditor,
     opening: &'a Conversation,
     conversation: Conversation,
     request: Request,
@@ -51,18 +52,22 @@ pub fn converse(
     reports: bool,
 ) -> Result<()> {
     generator.prompter().dialect()?;
-    let (keyboard, conversation, request) = (Keyboard::new()?, opening.clone(), request.clone());
-    let mut chat = Chat { generator, keyboard, opening, conversation, request, attached, last: None };
+    let (line_editor, conversation, request) = (LineEditor::new()?, opening.clone(), request.clone());
+    let mut chat = ChatSession { generator, line_editor, opening, conversation, request, attached, last: None };
     output::tell(GREETING);
-    while let Some(entry) = chat.keyboard.read()? {
-        let question = match entry {
-            Entry::Command { name, argument } if name == "exit" && argument.is_empty() => break,
-            Entry::Command { name, argument } => chat.obey(&name, &argument),
-            Entry::Message(text) => Ok(Some(chat.with_message(&text))),
+    while let Some(typed) = chat.line_editor.read()? {
+        let question = match typed {
+            UserInput::Command { name, argument } if name == "exit" && argument.is_empty() => break,
+            UserInput::Command { name, argument } => chat.run_command(&name, &argument),
+            UserInput::Message(text) => Ok(Some(chat.with_message(&text))),
         };
-        match question.and_then(|question| question.map(|question| chat.fit(question)).transpose()) {
-            Ok(Some((question, prompt))) => chat.answer(question, prompt, reports)?,
-            Ok(None) => {}
+        let fitted = match question {
+            Ok(Some(question)) => chat.fit(question),
+            Ok(None) => continue,
+            Err(error) => Err(error),
+        };
+        match fitted {
+            Ok((question, prompt)) => chat.answer(question, prompt, reports)?,
             Err(error) => output::tell(format_args!("error: {error}")),
         }
     }
@@ -73,21 +78,25 @@ pub fn converse(
 fn path_of(argument: &str) -> Result<PathBuf> {
     ensure!(!argument.is_empty(), "name a file after the command");
     let unquoted = ['"', '\''].into_iter().find_map(|quote| argument.strip_prefix(quote)?.strip_suffix(quote));
-    let path = unquoted.map_or_else(|| argument.replace(if cfg!(windows) { " " } else { "\\ " }, " "), str::to_owned);
+    let path = match unquoted {
+        Some(path) => path.to_owned(),
+        None if cfg!(windows) => argument.to_owned(),
+        None => argument.replace("\\ ", " "),
+    };
     let in_home = path.strip_prefix("~/").zip(env::home_dir()).map(|(rest, home)| home.join(rest));
     Ok(in_home.unwrap_or_else(|| path.into()))
 }
 
 /// Where each of the user's messages is among the turns.
-fn messages(conversation: &Conversation) -> Vec<usize> {
+fn message_indices(conversation: &Conversation) -> Vec<usize> {
     let turns = conversation.turns.iter().enumerate();
     turns.filter(|(_, turn)| matches!(turn, Turn::User(_))).map(|(index, _)| index).collect()
 }
 
-impl Chat<'_> {
+impl ChatSession<'_> {
     /// Returns a conversation if the command asks for an answer to it.
-    fn obey(&mut self, name: &str, argument: &str) -> Result<Option<Conversation>> {
-        let last_message = messages(&self.conversation).pop();
+    fn run_command(&mut self, name: &str, argument: &str) -> Result<Option<Conversation>> {
+        let last_message = message_indices(&self.conversation).pop();
         match (name, last_message) {
             ("file", _) => self.attach(argument)?,
             ("image", _) => self.attach_image(argument)?,
@@ -161,9 +170,12 @@ impl Chat<'_> {
             Ok(prompt) => !leaves(prompt, LEAST_ROOM),
             Err(error) => matches!(error, Error::PromptTooLong { .. } | Error::Text(TextError::TooLong(_))),
         };
-        let starts = messages(&whole);
+        if !is_full {
+            return with_hint(whole, prompt);
+        }
+        let starts = message_indices(&whole);
         let mut shortened = None;
-        for dropped in (1..starts.len()).filter(|_| is_full) {
+        for dropped in 1..starts.len() {
             let mut rest = whole.clone();
             rest.turns.drain(starts[0]..starts[dropped]);
             shortened = prompter.conversation(&rest).ok().map(|prompt| (dropped, rest, prompt));
@@ -173,14 +185,11 @@ impl Chat<'_> {
         }
         if let Some((dropped, rest, prompt)) = shortened {
             let offer = format!("The context is full. Drop the oldest {dropped} of {} messages?", starts.len());
-            if self.keyboard.confirm(&offer)? {
+            if self.line_editor.confirm(&offer)? {
                 return Ok((rest, prompt));
             }
         }
-        match prompt {
-            Ok(prompt) => Ok((whole, prompt)),
-            Err(error) => bail!("{error}\nhint: that message was left out; /clear starts anew"),
-        }
+        with_hint(whole, prompt)
     }
 
     /// The conversation stays as it was if nothing is said.
@@ -199,6 +208,13 @@ impl Chat<'_> {
         }
         self.last = Some((prompt, answer));
         Ok(())
+    }
+}
+
+fn with_hint(conversation: Conversation, prompt: Result<Prompt, Error>) -> Result<(Conversation, Prompt)> {
+    match prompt {
+        Ok(prompt) => Ok((conversation, prompt)),
+        Err(error) => bail!("{error}\nhint: that message was left out; /clear starts anew"),
     }
 }
 

@@ -1,4 +1,4 @@
-//! A conversation in a file, with its messages as OpenAI's chat protocol has them.
+//! The files of the chat's `/save` and `/load`, with messages as in OpenAI's chat protocol.
 
 use std::path::Path;
 
@@ -12,17 +12,19 @@ use serde::{Deserialize, Serialize};
 const KIND: &str = "chat";
 const VERSION: u64 = 1;
 
+/// The file's JSON.
 #[derive(Serialize, Deserialize)]
-struct Saved {
-    messages: Vec<Message>,
+struct SavedChat {
+    messages: Vec<SavedMessage>,
     /// In base64, the files of the images whose markers are in the messages.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     images: Vec<String>,
 }
 
+/// One message in the file.
 #[derive(Serialize, Deserialize)]
 #[serde(tag = "role", rename_all = "lowercase", deny_unknown_fields)]
-enum Message {
+enum SavedMessage {
     System {
         content: String,
     },
@@ -41,17 +43,17 @@ pub fn write(path: &Path, Conversation { turns, images, .. }: &Conversation) -> 
     let shown = images.iter().filter(|image| turns.iter().any(|turn| turn.text().contains(&image.marker())));
     let images = shown.map(|image| BASE64_STANDARD.encode(image.bytes())).collect();
     let messages = turns.iter().cloned().map(|turn| match turn {
-        Turn::System(content) => Message::System { content },
-        Turn::User(content) => Message::User { content },
-        Turn::Assistant(said) => Message::Assistant { content: said.text, reasoning_content: said.thinking },
+        Turn::System(content) => SavedMessage::System { content },
+        Turn::User(content) => SavedMessage::User { content },
+        Turn::Assistant(said) => SavedMessage::Assistant { content: said.text, reasoning_content: said.thinking },
         Turn::Result { .. } => unreachable!("a chat has no tools"),
     });
-    stored::write(stored::draft(path, KIND)?, KIND, VERSION, &Saved { messages: messages.collect(), images })
+    stored::write(stored::draft(path, KIND)?, KIND, VERSION, &SavedChat { messages: messages.collect(), images })
 }
 
 /// Puts the saved turns in place of those of `conversation`, unless the file is at fault.
 pub fn read(path: &Path, conversation: &mut Conversation) -> Result<(), Error> {
-    let Saved { messages, images } = stored::read_up_to(path, KIND, VERSION)?;
+    let SavedChat { messages, images } = stored::read_up_to(path, KIND, VERSION)?;
     for (index, encoded) in images.iter().enumerate() {
         let damaged =
             |_| Error::Stored { path: path.to_owned(), problem: format!("image {} is not base64", index + 1) };
@@ -59,9 +61,9 @@ pub fn read(path: &Path, conversation: &mut Conversation) -> Result<(), Error> {
         conversation.attach(Image::new(&format!("image {} of {}", index + 1, path.display()), bytes)?);
     }
     let turns = messages.into_iter().map(|message| match message {
-        Message::System { content } => Turn::System(content),
-        Message::User { content } => Turn::User(content),
-        Message::Assistant { content, reasoning_content } => {
+        SavedMessage::System { content } => Turn::System(content),
+        SavedMessage::User { content } => Turn::User(content),
+        SavedMessage::Assistant { content, reasoning_content } => {
             Turn::Assistant(Said { thinking: reasoning_content, text: content, calls: Vec::new() })
         }
     });

@@ -1,4 +1,4 @@
-//! A plan as JSON.
+//! Renders a plan as JSON, for `offload plan --json` and the server's `/plan`.
 
 use offload::{
     Advice, Model,
@@ -6,7 +6,7 @@ use offload::{
 };
 use serde_json::{Value, json};
 
-use super::{picture, placed};
+use super::{overview, placed};
 use crate::notes;
 
 pub fn speeds(predicted: Prediction) -> Value {
@@ -58,7 +58,7 @@ pub fn bottlenecks(plan: &Plan, depth: usize) -> Value {
 
 pub fn advice(advice: &Advice) -> Value {
     json!({
-        "change": picture::action(advice.change),
+        "change": overview::action(advice.change),
         "freed_bytes": advice.freed_bytes,
         "prefill_gain": advice.prefill_gain,
         "decode_gain": advice.decode_gain,

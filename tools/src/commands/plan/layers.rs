@@ -1,4 +1,4 @@
-//! The map that shows where each layer's matrices are.
+//! Works out the plan's map of layers: which device has each layer's attention, FFN and experts.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -7,9 +7,9 @@ use offload::internals::placement::{Label, Plan, Role, Tier};
 use super::holders;
 use crate::notes;
 
-/// Where one layer's tensors of one role are.
+/// One cell of the map: where a layer's tensors of one role are.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Home {
+pub enum LayerLocation {
     On(Label),
     /// On a slower tier, with some of the experts on this device.
     Partly(Label),
@@ -18,13 +18,13 @@ pub enum Home {
     Rank(usize),
 }
 
-impl Home {
-    fn among(role: Role, devices: &BTreeSet<Label>) -> Home {
+impl LayerLocation {
+    fn among(role: Role, devices: &BTreeSet<Label>) -> LayerLocation {
         let faster = devices.iter().find(|device| matches!(device.tier, Tier::Gpu | Tier::Npu));
         match (devices.first(), faster) {
-            (Some(&only), _) if devices.len() == 1 => Home::On(only),
-            (_, Some(&faster)) if role == Role::Expert => Home::Partly(faster),
-            _ => Home::Mixed,
+            (Some(&only), _) if devices.len() == 1 => LayerLocation::On(only),
+            (_, Some(&faster)) if role == Role::Expert => LayerLocation::Partly(faster),
+            _ => LayerLocation::Mixed,
         }
     }
 
@@ -33,25 +33,25 @@ impl Home {
         let initial = |device: Label| char::from(device.tier.name().as_bytes()[0]);
         let of_card = |letters: &str, device: Label| letters.chars().nth(device.index?);
         match self {
-            Home::On(device) => of_card("0123456789", device).unwrap_or(initial(device).to_ascii_uppercase()),
-            Home::Partly(device) => of_card("abcdefhijk", device).unwrap_or(initial(device)),
-            Home::Mixed => '*',
-            Home::Rank(rank) => char::from_digit(rank as u32 % 10, 10).expect("it is a digit"),
+            LayerLocation::On(device) => of_card("0123456789", device).unwrap_or(initial(device).to_ascii_uppercase()),
+            LayerLocation::Partly(device) => of_card("abcdefhijk", device).unwrap_or(initial(device)),
+            LayerLocation::Mixed => '*',
+            LayerLocation::Rank(rank) => char::from_digit(rank as u32 % 10, 10).expect("it is a digit"),
         }
     }
 
     pub fn meaning(self) -> String {
         match self {
-            Home::On(device) => device.to_string(),
-            Home::Partly(device) => format!("partly {device}"),
-            Home::Mixed => "several tiers".into(),
-            Home::Rank(rank) => format!("rank {rank}"),
+            LayerLocation::On(device) => device.to_string(),
+            LayerLocation::Partly(device) => format!("partly {device}"),
+            LayerLocation::Mixed => "several tiers".into(),
+            LayerLocation::Rank(rank) => format!("rank {rank}"),
         }
     }
 }
 
-/// For each role, its home in each layer that has it.
-pub fn homes(plan: &Plan) -> Vec<(&'static str, Vec<Option<Home>>)> {
+/// For each role, where its tensors are in each layer that has any.
+pub fn locations(plan: &Plan) -> Vec<(&'static str, Vec<Option<LayerLocation>>)> {
     let program = plan.program();
     let mut layer_of = BTreeMap::new();
     for node in program.nodes() {
@@ -71,14 +71,16 @@ pub fn homes(plan: &Plan) -> Vec<(&'static str, Vec<Option<Home>>)> {
     }
     let count = devices.keys().map(|&(_, layer)| layer + 1).max().unwrap_or(0);
     let row = |role: Role| {
-        let home = |layer| devices.get(&(role, layer)).map(|found| Home::among(role, found));
-        (role.name(), (0..count).map(home).collect::<Vec<_>>())
+        let location = |layer| devices.get(&(role, layer)).map(|found| LayerLocation::among(role, found));
+        (role.name(), (0..count).map(location).collect::<Vec<_>>())
     };
     let rows = [Role::Attention, Role::Ffn, Role::Expert].into_iter().map(row);
     let mut ranks = vec![None; count];
     for machine in plan.machines().into_iter().filter(|_| plan.stages() > 1) {
         let layers = notes::ranks::layers_of(machine).into_iter().filter(|&layer| layer < count);
-        layers.for_each(|layer| ranks[layer] = Some(Home::Rank(machine.hardware().rank())));
+        for layer in layers {
+            ranks[layer] = Some(LayerLocation::Rank(machine.hardware().rank()));
+        }
     }
-    rows.chain([("rank", ranks)]).filter(|(_, homes)| homes.iter().any(Option::is_some)).collect()
+    rows.chain([("rank", ranks)]).filter(|(_, locations)| locations.iter().any(Option::is_some)).collect()
 }

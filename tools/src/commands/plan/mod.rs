@@ -1,10 +1,10 @@
-//! `offload plan`: where every tensor would go, and how fast that should be.
+//! `offload plan`: shows where every tensor would go, and predicts the speed.
 
 mod html;
 mod json;
 mod layers;
-mod offers;
-mod picture;
+mod overview;
+mod quantizations;
 mod target;
 mod text;
 
@@ -25,24 +25,25 @@ use serde_json::json;
 
 pub use self::{
     json::{to_json, tower},
-    offers::forecast,
+    quantizations::forecast,
 };
 use self::{
-    offers::Offer,
-    picture::Picture,
-    target::{Target, TargetFlags},
+    overview::PlanOverview,
+    quantizations::QuantizationPlan,
+    target::{TargetFlags, TargetHardware},
 };
 use crate::{
-    flags::{ModelFlags, PlacementFlags, SpeculationFlags, Subject, VisionFlags},
+    flags::{FollowerJob, ModelFlags, PlacementFlags, SpeculationFlags, VisionFlags},
     notes,
     output::{self, size},
 };
 
 const TENSOR_COLUMNS: [&str; 6] = ["tensor", "role", "tier", "format", "shape", "size"];
 
+/// The arguments of `offload plan`.
 #[derive(Args)]
 #[command(mut_arg("model", |model| model.help("A hub id, a folder, a GGUF file or a bare config.json")))]
-pub struct ShowPlan {
+pub struct PlanCommand {
     #[command(flatten)]
     model: ModelFlags,
     #[command(flatten)]
@@ -70,10 +71,11 @@ pub struct ShowPlan {
     vision: VisionFlags,
 }
 
-impl ShowPlan {
-    pub fn subject(&self) -> Option<Subject<'_>> {
-        let subject = Subject { model: &self.model, placement: &self.placement, draft: None, is_loaded: false };
-        self.target.is_here().then_some(subject)
+impl PlanCommand {
+    pub fn follower_job(&self) -> Option<FollowerJob<'_>> {
+        let follower_job =
+            FollowerJob { model: &self.model, placement: &self.placement, draft: None, is_loaded: false };
+        self.target.is_here().then_some(follower_job)
     }
 
     pub fn execute(&self) -> Result<()> {
@@ -84,12 +86,12 @@ impl ShowPlan {
         self.model.note_unused_text_flags("a plan reads no text");
         let mut target = self.target.target(devices)?;
         self.remark_on_devices(target.hardware());
-        let offers = self.offers(&mut target)?;
-        let listed = (!offers.is_empty()).then(|| offers::table(&offers, self.depth) + "\n");
+        let quantizations = self.quantizations(&mut target)?;
+        let listed = (!quantizations.is_empty()).then(|| quantizations::table(&quantizations, self.depth) + "\n");
         let (model, plan, notes) = match (self.plan(name, &mut target), &listed) {
             // The list answers the question even where the repository has no usual file, or that one does not fit.
             (Err(error), Some(table)) if self.save.is_none() && self.html.is_none() && is_covered_by_list(&error) => {
-                let list = json!({ "quantizations": offers::json(&offers, self.depth) });
+                let list = json!({ "quantizations": quantizations::json(&quantizations, self.depth) });
                 return output::print(if self.json { list.to_string() } else { table.trim_end().to_owned() });
             }
             (planned, _) => planned?,
@@ -110,11 +112,17 @@ impl ShowPlan {
         title += &self.target.suffix();
         let alone = plan.hardware().wire().map(|_| self.alone(&model, &plan));
         let tower = model.plan_tower(&plan, &self.hardware(&target), &self.placement.options());
-        let mut picture =
-            Picture { alone: alone.map(alone_in_words), ..Picture::new(title, &model, &plan, self.depth, &advice) };
-        picture.notes.extend(notes::tower::description(&tower));
-        saved.map_or(Ok(()), |draft| model.save_plan(&plan, draft))?;
-        page.map_or(Ok(()), |draft| html::write(draft, &picture, &plan))?;
+        let mut overview = PlanOverview {
+            alone: alone.map(alone_in_words),
+            ..PlanOverview::new(title, &model, &plan, self.depth, &advice)
+        };
+        overview.notes.extend(notes::tower::description(&tower));
+        if let Some(draft) = saved {
+            model.save_plan(&plan, draft)?;
+        }
+        if let Some(draft) = page {
+            html::write(draft, &overview, &plan)?;
+        }
         if self.json {
             let mut fields = to_json(&model, &plan, plan.predict(self.depth));
             fields["bottleneck"] = json::bottlenecks(&plan, self.depth);
@@ -122,12 +130,14 @@ impl ShowPlan {
             fields["tower"] = json::tower(tower.as_ref().ok());
             fields["alone"] = alone.flatten().map(json::speeds).into();
             fields["advice"] = advice.iter().map(json::advice).collect();
-            fields["quantizations"] = offers::json(&offers, self.depth);
+            fields["quantizations"] = quantizations::json(&quantizations, self.depth);
             return output::print(fields);
         }
-        listed.iter().try_for_each(output::print)?;
+        if let Some(listed) = listed {
+            output::print(listed)?;
+        }
         let table = if self.tensors { output::table(TENSOR_COLUMNS, 4, tensor_rows(&plan)) } else { role_table(&plan) };
-        output::print(text::render(&picture, &table))
+        output::print(text::render(&overview, &table))
     }
 
     /// The speeds of a cluster's first machine by itself, with the same context, if it has a plan for that.
@@ -147,7 +157,7 @@ impl ShowPlan {
     }
 
     /// Each quantization of a GGUF repository that has several, the smallest first.
-    fn offers(&self, target: &mut Target) -> Result<Vec<Offer>> {
+    fn quantizations(&self, target: &mut TargetHardware) -> Result<Vec<QuantizationPlan>> {
         let mut tags = offload::quantizations(&self.model.model)?;
         if tags.len() < 2 {
             return Ok(Vec::new());
@@ -156,20 +166,20 @@ impl ShowPlan {
         tags.sort_by_key(|&(_, bytes)| bytes);
         let each = tags.into_iter().map(|(tag, bytes)| {
             let id = format!("{}:{tag}", self.model.model.display());
-            Offer { plan: self.plan(id.as_ref(), target).map(|(_, plan, _)| plan), tag, bytes }
+            QuantizationPlan { plan: self.plan(id.as_ref(), target).map(|(_, plan, _)| plan), tag, bytes }
         });
         Ok(each.collect())
     }
 
-    fn hardware(&self, target: &Target) -> Hardware {
+    fn hardware(&self, target: &TargetHardware) -> Hardware {
         self.placement.devices.options().with_estimated_cards(target.hardware().clone())
     }
 
-    fn plan(&self, name: &Path, target: &mut Target) -> Result<(Model, Plan, Vec<String>)> {
+    fn plan(&self, name: &Path, target: &mut TargetHardware) -> Result<(Model, Plan, Vec<String>)> {
         let draft = self.speculation.draft().map(offload::outline).transpose()?;
         let vision = self.vision.options(target.hardware().wire().is_none(), |name| Ok(offload::outline(name)?))?;
         let (model, notes) = self.placement.model(offload::outline(name)?, draft, vision)?;
-        if let Target::Here(machine) = target {
+        if let TargetHardware::Here(machine) = target {
             self.placement.probe(machine, &model)?;
         }
         let options = PlanOptions { drafter: self.speculation.speculate.drafter_choice(), ..self.placement.options() };

@@ -1,4 +1,4 @@
-//! What a plan is for: this machine with any cluster that it leads, or machines that are only named.
+//! The hardware that `offload plan` plans for: this machine and its cluster, or presets and profiles.
 
 use std::path::{Path, PathBuf};
 
@@ -10,10 +10,11 @@ use offload::{
     stored,
 };
 
-use crate::{WrongCall, flags::DeviceFlags, launch, notes};
+use crate::{UsageError, flags::DeviceFlags, launch, notes};
 
 const USUAL_NETWORK: &str = "1gbe";
 
+/// `--hardware` and `--link`.
 #[derive(Args)]
 pub struct TargetFlags {
     /// Plan for a saved profile, or for a preset: rtx3060-32g,
@@ -31,16 +32,17 @@ fn parse_link(text: &str) -> Result<Link, String> {
     Link::network(text).ok_or_else(|| format!("use one of {}", Vec::from_iter(Link::network_names()).join(", ")))
 }
 
-pub enum Target {
+/// This machine, which can be measured, or hardware that `--hardware` describes.
+pub enum TargetHardware {
     Here(Box<Machine>),
     Elsewhere(Hardware),
 }
 
-impl Target {
+impl TargetHardware {
     pub fn hardware(&self) -> &Hardware {
         match self {
-            Target::Here(machine) => machine.hardware(),
-            Target::Elsewhere(hardware) => hardware,
+            TargetHardware::Here(machine) => machine.hardware(),
+            TargetHardware::Elsewhere(hardware) => hardware,
         }
     }
 }
@@ -62,22 +64,26 @@ impl TargetFlags {
     }
 
     /// The budgets of `devices` hold for each machine.
-    pub fn target(&self, devices: &DeviceFlags) -> Result<Target> {
+    pub fn target(&self, devices: &DeviceFlags) -> Result<TargetHardware> {
         if self.link.is_some() && self.hardware.len() < 2 {
-            return Err(WrongCall("--link joins machines, so give --hardware for each of them".into()).into());
+            return Err(UsageError("--link joins machines, so give --hardware for each of them".into()).into());
         }
         let options = devices.options();
         let Some((first, others)) = self.hardware.split_first() else {
-            launch::cluster().map_or(Ok(()), |cluster| cluster.survey())?;
-            return Ok(Target::Here(Box::new(Machine::detect(&options).inspect(notes::gpu::tell_rejected)?)));
+            if let Some(cluster) = launch::cluster() {
+                cluster.survey()?;
+            }
+            let machine = Machine::detect(&options)?;
+            notes::gpu::tell_rejected(&machine);
+            return Ok(TargetHardware::Here(Box::new(machine)));
         };
         let link = self.link.or(Link::network(USUAL_NETWORK)).expect("it is a network");
         let mut peers = Vec::new();
         for name in others {
-            peers
-                .push(Peer { hardware: options.with_estimated_cards(options.apply_to(&named_hardware(name)?)?), link });
+            let hardware = options.apply_to(&named_hardware(name)?)?;
+            peers.push(Peer { hardware: options.with_estimated_cards(hardware), link });
         }
-        Ok(Target::Elsewhere(options.apply_to(&named_hardware(first)?)?.with_peers(peers)))
+        Ok(TargetHardware::Elsewhere(options.apply_to(&named_hardware(first)?)?.with_peers(peers)))
     }
 
     /// What follows a model's name in a title.

@@ -1,4 +1,4 @@
-//! Turns the command's arguments into the models on offer.
+//! Turns the model names and folders on the command line into the list of models to serve.
 
 use std::path::PathBuf;
 
@@ -6,55 +6,56 @@ use anyhow::Result;
 use offload::{Checkpoint, local::models_in};
 
 use crate::{
-    WrongCall,
+    UsageError,
     flags::{GeneratorFlags, ModelFlags},
     launch, output,
-    server::Offer,
+    server::ServedModel,
 };
 
-/// Of several models, each is opened once, so that a slip shows now and no request waits for a download.
-pub fn find(first: &ModelFlags, more: &[PathBuf], flags: &GeneratorFlags) -> Result<Vec<Offer>> {
+/// The models to serve. Each of several is opened once, so that a mistake shows now, and no request waits
+/// for a download.
+pub fn find(first: &ModelFlags, more: &[PathBuf], flags: &GeneratorFlags) -> Result<Vec<ServedModel>> {
     let named: Vec<ModelFlags> =
         [&first.model].into_iter().chain(more).map(|it| first.with_model(it.clone())).collect();
-    if more.is_empty() && within(first).is_empty() {
-        return Ok(vec![Offer { name: first.name(), flags: first.clone() }]);
+    if more.is_empty() && models_in_folder(first).is_empty() {
+        return Ok(vec![ServedModel { name: first.name(), flags: first.clone() }]);
     }
-    refuse_what_suits_one_model(first, flags)?;
-    let mut offers = Vec::new();
+    refuse_single_model_flags(first, flags)?;
+    let mut models = Vec::new();
     for model in &named {
-        let found = within(model);
+        let found = models_in_folder(model);
         if found.is_empty() {
             flags.open(model)?;
             let is_ambiguous = named.iter().filter(|other| other.name() == model.name()).count() > 1;
             let name = if is_ambiguous { model.model.display().to_string() } else { model.name() };
-            offers.push(Offer { name, flags: model.clone() });
+            models.push(ServedModel { name, flags: model.clone() });
         }
-        for offer in found {
-            match flags.open(&offer.flags) {
-                Ok(_) => offers.push(offer),
-                Err(error) => output::note(format_args!("{} is not served: {error}", offer.name)),
+        for served in found {
+            match flags.open(&served.flags) {
+                Ok(_) => models.push(served),
+                Err(error) => output::note(format_args!("{} is not served: {error}", served.name)),
             }
         }
     }
-    anyhow::ensure!(!offers.is_empty(), "none of the models in {} can be served", first.model.display());
-    let repeats = |index: &usize| offers[..*index].iter().any(|earlier| earlier.name == offers[*index].name);
-    match (0..offers.len()).find(repeats) {
-        Some(index) => Err(WrongCall(format!("two models have the name {}", offers[index].name)).into()),
-        None => Ok(offers),
+    anyhow::ensure!(!models.is_empty(), "none of the models in {} can be served", first.model.display());
+    let repeats = |index: &usize| models[..*index].iter().any(|earlier| earlier.name == models[*index].name);
+    match (0..models.len()).find(repeats) {
+        Some(index) => Err(UsageError(format!("two models have the name {}", models[index].name)).into()),
+        None => Ok(models),
     }
 }
 
 /// The models in a folder that is no model itself.
-fn within(folder: &ModelFlags) -> Vec<Offer> {
+fn models_in_folder(folder: &ModelFlags) -> Vec<ServedModel> {
     let found = models_in(&folder.model);
     let is_itself = found.iter().any(|model| model.name.is_empty());
     if is_itself || found.len() == 1 && Checkpoint::open(&folder.model).is_ok() {
         return Vec::new();
     }
-    found.into_iter().map(|model| Offer { name: model.name, flags: folder.with_model(model.path) }).collect()
+    found.into_iter().map(|model| ServedModel { name: model.name, flags: folder.with_model(model.path) }).collect()
 }
 
-fn refuse_what_suits_one_model(model: &ModelFlags, flags: &GeneratorFlags) -> Result<(), WrongCall> {
+fn refuse_single_model_flags(model: &ModelFlags, flags: &GeneratorFlags) -> Result<(), UsageError> {
     let text = model.text_options();
     let uses = [
         ("--tokenizer", text.tokenizer.is_some()),
@@ -65,7 +66,7 @@ fn refuse_what_suits_one_model(model: &ModelFlags, flags: &GeneratorFlags) -> Re
         ("a server on several machines", launch::cluster().is_some()),
     ];
     match uses.into_iter().find(|&(_, is_used)| is_used) {
-        Some((what, _)) => Err(WrongCall(format!("{what} is for one model, so name only that one"))),
+        Some((what, _)) => Err(UsageError(format!("{what} is for one model, so name only that one"))),
         None => Ok(()),
     }
 }

@@ -23,13 +23,14 @@ use offload::{
 };
 
 use crate::{
-    WrongCall,
-    flags::{AnswerFlags, GeneratorFlags, ModelFlags, Subject, TemplateFlags},
-    server::{self, Defaults, Guard, Loader, Settings},
+    UsageError,
+    flags::{AnswerFlags, FollowerJob, GeneratorFlags, ModelFlags, TemplateFlags},
+    server::{self, AccessControl, ModelLoader, RequestDefaults, ServerSettings},
 };
 
+/// The arguments of `offload serve`.
 #[derive(Args)]
-pub struct Serve {
+pub struct ServeCommand {
     #[command(flatten)]
     model: ModelFlags,
     /// Further models, which are loaded as requests name them. A folder stands
@@ -90,37 +91,37 @@ fn parse_origin(text: &str) -> Result<String, &'static str> {
     Ok(origin.trim_end_matches(usual_port).to_owned())
 }
 
-impl Serve {
-    pub fn subject(&self) -> Subject<'_> {
-        self.generator.subject(&self.model)
+impl ServeCommand {
+    pub fn follower_job(&self) -> FollowerJob<'_> {
+        self.generator.follower_job(&self.model)
     }
 
     pub fn execute(&self) -> Result<()> {
         let conversation = Conversation { schema: self.answer.schema()?, ..self.template.conversation() };
-        let defaults = Defaults { request: self.answer.request()?, conversation };
+        let defaults = RequestDefaults { request: self.answer.request()?, conversation };
         let key = self.api_key.clone().or_else(|| env::var("OFFLOAD_API_KEY").ok().filter(|key| !key.is_empty()));
         // A port that is taken should not cost a model's load.
         let listener = self.listen(key.is_some())?;
         let hosts = listener.local_addr()?.ip().is_loopback().then(|| self.allow_host.clone());
-        let offers = catalog::find(&self.model, &self.more, &self.generator)?;
+        let models = catalog::find(&self.model, &self.more, &self.generator)?;
         let options = Options { parallel: NonZeroUsize::new(self.parallel), ..self.generator.options(&self.model)? };
-        let settings = Settings {
+        let settings = ServerSettings {
             defaults,
-            guard: Guard { key, hosts, origins: self.allow_origin.clone() },
+            guard: AccessControl { key, hosts, origins: self.allow_origin.clone() },
             parallel: self.parallel,
-            place_count: self.parallel + usize::from(self.queue),
+            max_requests: self.parallel + usize::from(self.queue),
             max_request: self.max_request,
             client_timeout: Duration::from_secs(self.client_timeout.into()),
             shutdown_timeout: Duration::from_secs(self.shutdown_timeout.into()),
         };
-        server::serve(listener, &Loader::new(offers, &self.generator, options, self.pooling)?, settings)
+        server::serve(listener, &ModelLoader::new(models, &self.generator, options, self.pooling)?, settings)
     }
 
     fn listen(&self, has_key: bool) -> Result<TcpListener> {
         let failed = |error| anyhow!("cannot listen on port {} of {}: {error}", self.port, self.host);
         let addresses: Vec<SocketAddr> = (&*self.host, self.port).to_socket_addrs().map_err(failed)?.collect();
         if !has_key && addresses.iter().any(|address| !address.ip().is_loopback()) {
-            return Err(WrongCall(format!("other machines can reach {}, so it needs --api-key", self.host)).into());
+            return Err(UsageError(format!("other machines can reach {}, so it needs --api-key", self.host)).into());
         }
         TcpListener::bind(&addresses[..]).map_err(failed)
     }

@@ -1,4 +1,4 @@
-//! Receives bodies, within limits on the size and time of each and on the memory of all.
+//! Receives request bodies, within limits on the size and time of each and on the memory of all.
 
 use std::{sync::Arc, time::Duration};
 
@@ -9,7 +9,8 @@ use tokio_stream::StreamExt;
 
 use crate::server::Failure;
 
-pub struct Bodies {
+/// The limits on request bodies, and the memory that those in transit share.
+pub struct BodyReceiver {
     most_bytes: ByteSize,
     timeout: Duration,
     /// A permit for each whole MiB that has arrived. So a client that stalls holds only as much as it has sent, and
@@ -17,12 +18,12 @@ pub struct Bodies {
     mebibytes: Arc<Semaphore>,
 }
 
-impl Bodies {
+impl BodyReceiver {
     /// With room for `count` of the largest size to arrive at once.
     pub fn new(most_bytes: ByteSize, count: usize, timeout: Duration) -> Self {
         let each = usize::try_from(most_bytes.0 / MIB).unwrap_or(usize::MAX);
         let mebibytes = Semaphore::new(each.saturating_mul(count).min(Semaphore::MAX_PERMITS));
-        Bodies { most_bytes, timeout, mebibytes: Arc::new(mebibytes) }
+        BodyReceiver { most_bytes, timeout, mebibytes: Arc::new(mebibytes) }
     }
 
     pub async fn receive(&self, body: Body) -> Result<Vec<u8>, Failure> {
@@ -50,8 +51,7 @@ impl Bodies {
     }
 
     fn reserve(&self) -> Result<OwnedSemaphorePermit, Failure> {
-        let permit = Arc::clone(&self.mebibytes).try_acquire_owned();
-        permit
-            .map_err(|_| Failure::new(StatusCode::TOO_MANY_REQUESTS, "too many large bodies are arriving; see --queue"))
+        let full = |_| Failure::new(StatusCode::TOO_MANY_REQUESTS, "too many large bodies are arriving; see --queue");
+        Arc::clone(&self.mebibytes).try_acquire_owned().map_err(full)
     }
 }

@@ -1,4 +1,4 @@
-//! The open connections. No client can hold one for ever, or keep others out by holding many.
+//! Accepts and closes connections. No client can hold one for ever, or keep others out by holding many.
 
 use std::{
     io::ErrorKind,
@@ -32,8 +32,9 @@ const LINGER: Duration = Duration::from_secs(2);
 /// How often to look again, while waiting for connections to close.
 const POLL: Duration = Duration::from_millis(20);
 
+/// The limit on open connections, and their timeouts.
 #[derive(Clone, Copy)]
-pub struct Limits {
+pub struct ConnectionLimits {
     /// With more than this many, the one that has been idle the longest is closed.
     pub connections: usize,
     /// How long a client may take over its headers, or leave its answer unread.
@@ -45,12 +46,12 @@ pub struct Limits {
 /// Since when a connection has been waiting for its client: `None` while the server works on its request.
 /// Each request has it as an extension.
 #[derive(Clone)]
-pub struct Activity(watch::Sender<Option<Instant>>);
+pub struct IdleClock(watch::Sender<Option<Instant>>);
 
-/// Keeps a connection from counting as idle.
-pub struct Busy(Activity);
+/// Keeps a connection from counting as idle, until it is dropped.
+pub struct BusyGuard(IdleClock);
 
-impl Activity {
+impl IdleClock {
     fn idle_since(&self) -> Option<Instant> {
         *self.0.borrow()
     }
@@ -59,26 +60,28 @@ impl Activity {
         self.0.send_replace(Some(Instant::now()));
     }
 
-    pub fn busy(self) -> Busy {
+    pub fn busy(self) -> BusyGuard {
         self.0.send_replace(None);
-        Busy(self)
+        BusyGuard(self)
     }
 }
 
-impl Drop for Busy {
+impl Drop for BusyGuard {
     fn drop(&mut self) {
         self.0.touch();
     }
 }
 
+/// An open connection, and the task that serves it.
 struct Connection {
     task: JoinHandle<()>,
-    activity: Activity,
+    idle_clock: IdleClock,
 }
 
+/// All open connections.
 pub struct Connections {
     routes: Router,
-    limits: Limits,
+    limits: ConnectionLimits,
     open: Vec<Connection>,
     /// Tells each connection to close after its current request.
     closing: watch::Sender<()>,
@@ -86,7 +89,7 @@ pub struct Connections {
 }
 
 impl Connections {
-    pub fn new(routes: Router, limits: Limits) -> Self {
+    pub fn new(routes: Router, limits: ConnectionLimits) -> Self {
         Connections { routes, limits, open: Vec::new(), closing: watch::Sender::new(()), has_evicted: false }
     }
 
@@ -107,15 +110,16 @@ impl Connections {
     }
 
     fn start(&mut self, stream: TcpStream) {
-        let activity = Activity(watch::Sender::new(Some(Instant::now())));
+        let idle_clock = IdleClock(watch::Sender::new(Some(Instant::now())));
         let (routes, closing) = (self.routes.clone(), self.closing.subscribe());
-        let task = tokio::spawn(serve(stream, routes, activity.clone(), self.limits.client_timeout, closing));
-        self.open.push(Connection { task, activity });
+        let task = tokio::spawn(serve(stream, routes, idle_clock.clone(), self.limits.client_timeout, closing));
+        self.open.push(Connection { task, idle_clock });
     }
 
     /// Closes the connection that has been idle the longest.
     async fn evict(&mut self) {
-        let idle = self.open.iter().enumerate().filter_map(|(index, each)| Some((each.activity.idle_since()?, index)));
+        let idle =
+            self.open.iter().enumerate().filter_map(|(index, each)| Some((each.idle_clock.idle_since()?, index)));
         let Some((_, index)) = idle.min() else { return sleep(POLL).await };
         if !self.has_evicted {
             output::note(format_args!("{} connections are open, so idle ones are being closed", self.open.len()));
@@ -132,15 +136,15 @@ impl Connections {
         self.closing.send_replace(());
         let start = Instant::now();
         while !self.open.is_empty() && start.elapsed() < self.limits.shutdown_timeout {
-            for Connection { task, activity } in &self.open {
-                if activity.idle_since().is_some_and(|since| since.elapsed() > LINGER) {
+            for Connection { task, idle_clock } in &self.open {
+                if idle_clock.idle_since().is_some_and(|since| since.elapsed() > LINGER) {
                     task.abort();
                 }
             }
             sleep(POLL).await;
             self.open.retain(|connection| !connection.task.is_finished());
         }
-        let unfinished = self.open.iter().filter(|connection| connection.activity.idle_since().is_none()).count();
+        let unfinished = self.open.iter().filter(|connection| connection.idle_clock.idle_since().is_none()).count();
         if unfinished > 0 {
             output::tell(format_args!(
                 "ending the requests that are still running ({unfinished}); see --shutdown-timeout"
@@ -153,7 +157,7 @@ impl Connections {
 async fn serve(
     stream: TcpStream,
     routes: Router,
-    activity: Activity,
+    idle_clock: IdleClock,
     timeout: Duration,
     mut closing: watch::Receiver<()>,
 ) {
@@ -163,8 +167,8 @@ async fn serve(
     stream.set_write_timeout(Some(timeout));
     let routes = TowerToHyperService::new(routes);
     let service = service_fn(move |mut request: Request<Incoming>| {
-        activity.touch();
-        request.extensions_mut().insert(activity.clone());
+        idle_clock.touch();
+        request.extensions_mut().insert(idle_clock.clone());
         routes.call(request)
     });
     let mut builder = http1::Builder::new();

@@ -1,4 +1,4 @@
-//! Keeps out those without the key, and strangers' web pages that a browser on this machine has open.
+//! Checks the API key, `Host` and `Origin`, so that strangers and their web pages cannot use the server.
 
 use std::{net::IpAddr, sync::Arc};
 
@@ -11,7 +11,8 @@ use axum::{
 
 use crate::server::{Failure, page};
 
-pub struct Guard {
+/// The key, host names and CORS origins that the server accepts.
+pub struct AccessControl {
     pub key: Option<String>,
     /// On loopback, the names to answer to beside loopback's own. Elsewhere the key protects, and any name will do.
     pub hosts: Option<Vec<String>>,
@@ -19,14 +20,14 @@ pub struct Guard {
     pub origins: Vec<String>,
 }
 
-/// Takes as long wherever the two differ.
+/// Compares in constant time.
 fn is_same(given: &str, key: &str) -> bool {
     let difference =
         given.bytes().zip(key.bytes()).fold(0, |difference, (a, b)| std::hint::black_box(difference | (a ^ b)));
     given.len() == key.len() && difference == 0
 }
 
-/// The answer to a browser that asks what a page may send. It asks without the key.
+/// The answer to a CORS preflight request, which a browser sends without the key.
 fn preflight(asked: &HeaderMap) -> Response {
     let allowed = [("access-control-allow-methods", "GET, POST"), ("access-control-max-age", "600")];
     let mut response = (StatusCode::NO_CONTENT, allowed).into_response();
@@ -36,8 +37,8 @@ fn preflight(asked: &HeaderMap) -> Response {
     response
 }
 
-impl Guard {
-    pub async fn check(State(guard): State<Arc<Guard>>, request: Request, next: Next) -> Response {
+impl AccessControl {
+    pub async fn check(State(guard): State<Arc<AccessControl>>, request: Request, next: Next) -> Response {
         let origin = request.headers().get(header::ORIGIN).filter(|origin| guard.admits(origin)).cloned();
         let mut response = if origin.is_some() && request.method() == Method::OPTIONS {
             preflight(request.headers())
@@ -80,7 +81,7 @@ impl Guard {
         (!is_known).then(|| Failure::new(StatusCode::UNAUTHORIZED, "the API key is missing or wrong"))
     }
 
-    /// A page whose own name has been pointed at loopback still sends that name.
+    /// Guards against DNS rebinding: a page whose own name has been pointed at loopback still sends that name.
     fn answers_to(&self, host: &str) -> bool {
         let Some(allowed) = &self.hosts else { return true };
         host.parse::<Authority>().is_ok_and(|authority| {

@@ -1,4 +1,4 @@
-//! HTTP itself: who may connect, how long a client may take, and how the server ends.
+//! The HTTP layer: access control, connections, timeouts and graceful shutdown.
 
 mod body;
 mod connections;
@@ -10,16 +10,16 @@ use axum::Router;
 use tokio::sync::oneshot;
 
 use crate::{launch, output};
-pub use body::Bodies;
+pub use body::BodyReceiver;
 use connections::Connections;
-pub use connections::{Activity, Busy, Limits};
-pub use guard::Guard;
+pub use connections::{BusyGuard, ConnectionLimits, IdleClock};
+pub use guard::AccessControl;
 
 /// Serves until a signal or the end of the work, and then lets the running requests finish.
 pub fn serve(
     listener: TcpListener,
     routes: Router,
-    limits: Limits,
+    limits: ConnectionLimits,
     greeting: &str,
     work_ended: oneshot::Receiver<()>,
 ) -> io::Result<()> {

@@ -1,4 +1,4 @@
-//! Opens and loads the models on offer, and says what each takes of the budgets.
+//! Opens and loads the served models, and says what each takes of the memory budgets.
 
 use std::sync::Arc;
 
@@ -18,14 +18,16 @@ use crate::{
 /// A model that pools every row of a text reads it in batches of this many.
 const POOLED_ROWS: usize = 128;
 
-pub struct Offer {
+/// A model that the server lists, whether or not it is loaded.
+pub struct ServedModel {
     /// What requests call it.
     pub name: String,
     pub flags: ModelFlags,
 }
 
-pub struct Loader<'a> {
-    pub offers: Vec<Offer>,
+/// The served models, and the flags with which they are loaded.
+pub struct ModelLoader<'a> {
+    pub served_models: Vec<ServedModel>,
     flags: &'a GeneratorFlags,
     options: Options,
     pooling: Option<Pooling>,
@@ -34,49 +36,49 @@ pub struct Loader<'a> {
 }
 
 /// A model that is about to be loaded.
-pub struct Opened {
+pub struct OpenedModel {
     model: Model,
     options: Options,
     /// What it will take of each budget.
     pub bytes: Vec<u64>,
 }
 
-/// What handlers need of a loaded model.
-pub struct Loaded {
+/// What the handlers need of a loaded model. Its generator is with the worker thread.
+pub struct LoadedModel {
     pub prompter: Arc<Prompter>,
     /// As `offload plan --json` shows it.
     pub plan: Value,
     pub context: usize,
-    /// The user's choice.
+    /// The value of `--pooling`.
     pub pooling: Option<Pooling>,
     /// What it takes of each budget.
     pub bytes: Vec<u64>,
 }
 
 /// What a model's plan and that of its vision tower take of each device's budget.
-fn taken(plan: &Plan, tower: Option<&Plan>) -> Vec<u64> {
+fn budget_use(plan: &Plan, tower: Option<&Plan>) -> Vec<u64> {
     let of_tower = |id: DeviceId| {
         tower.filter(|tower| tower.devices().any(|own| own == id)).map_or(0, |tower| tower.taken_bytes(id))
     };
     plan.hardware().local_ids().map(|id| plan.taken_bytes(id) + of_tower(id)).collect()
 }
 
-impl<'a> Loader<'a> {
+impl<'a> ModelLoader<'a> {
     pub fn new(
-        offers: Vec<Offer>,
+        served_models: Vec<ServedModel>,
         flags: &'a GeneratorFlags,
         mut options: Options,
         pooling: Option<Pooling>,
     ) -> Result<Self> {
         options.plan.hidden = true;
-        let shared = (offers.len() > 1).then(|| Machine::detect(&options.devices)).transpose()?;
+        let shared = (served_models.len() > 1).then(|| Machine::detect(&options.devices)).transpose()?;
         let shared = shared.map(|machine| machine.hardware().clone());
         if let Some(hardware) = &shared {
             // What is free shrinks with each model that is loaded.
             options.devices.ram = Some(hardware.memory(DeviceId::HOST).budget_bytes);
             options.plan.sequences = Some(1);
         }
-        Ok(Loader { offers, flags, options, pooling, shared })
+        Ok(ModelLoader { served_models, flags, options, pooling, shared })
     }
 
     /// Whether models that take so much fit together.
@@ -87,38 +89,38 @@ impl<'a> Loader<'a> {
         })
     }
 
-    pub fn open(&self, index: usize) -> Result<Opened> {
-        let model = self.flags.open(&self.offers[index].flags)?;
+    pub fn open(&self, index: usize) -> Result<OpenedModel> {
+        let model = self.flags.open(&self.served_models[index].flags)?;
         let mut options = self.options.clone();
         // If the model's files are at fault, a request for an embedding hears of it.
         let own_pooling = || TextSource::new(model.checkpoint(), &options.text).pooling().ok().flatten();
         if self.pooling.or_else(own_pooling).is_some_and(|pooling| pooling != Pooling::Last) {
             options.plan.logit_rows = Some(POOLED_ROWS);
         }
-        let Some(hardware) = &self.shared else { return Ok(Opened { model, options, bytes: Vec::new() }) };
+        let Some(hardware) = &self.shared else { return Ok(OpenedModel { model, options, bytes: Vec::new() }) };
         let mut planned = options.plan_options(&model, hardware)?;
         if options.plan.context.is_none() {
             // The longest context that fits would leave no room for another model.
             planned.context = planned.context.map(|longest| longest.min(model.default_context()));
         }
         let plan = model.plan(hardware, &planned)?;
-        let bytes = taken(&plan, model.plan_tower(&plan, hardware, &planned).as_ref().ok());
+        let bytes = budget_use(&plan, model.plan_tower(&plan, hardware, &planned).as_ref().ok());
         options.plan.context = planned.context;
-        Ok(Opened { model, options, bytes })
+        Ok(OpenedModel { model, options, bytes })
     }
 
-    pub fn load(&self, Opened { model, options, .. }: Opened) -> Result<(Generator, Loaded)> {
+    pub fn load(&self, OpenedModel { model, options, .. }: OpenedModel) -> Result<(Generator, LoadedModel)> {
         let generator = self.flags.load(&model, &options)?;
         let (plan, prompter) = (generator.engine().plan(), Arc::clone(generator.prompter()));
         // The template is read now, while a descriptor is surely free. Completions need none, so it may be missing.
         let _ = prompter.dialect();
         let mut described = plan::to_json(&model, plan, plan.predict(0));
         described["tower"] = plan::tower(generator.tower_plan());
-        let loaded = Loaded {
+        let loaded = LoadedModel {
             plan: described,
             context: plan.limits().context,
             pooling: self.pooling,
-            bytes: taken(plan, generator.tower_plan()),
+            bytes: budget_use(plan, generator.tower_plan()),
             prompter,
         };
         Ok((generator, loaded))

@@ -27,7 +27,8 @@ pub fn has(path: &str) -> bool {
 }
 
 pub fn routes<S: Clone + Send + Sync + 'static>() -> Router<S> {
-    FILES.into_iter().fold(Router::new(), |router, (path, kind, content)| {
+    let mut router = Router::new();
+    for (path, kind, content) in FILES {
         let headers = [
             (CONTENT_TYPE, kind),
             (CONTENT_SECURITY_POLICY, POLICY),
@@ -35,6 +36,7 @@ pub fn routes<S: Clone + Send + Sync + 'static>() -> Router<S> {
             (REFERRER_POLICY, "same-origin"),
             (CACHE_CONTROL, "no-cache"),
         ];
-        router.route(path, get((headers, content)))
-    })
+        router = router.route(path, get((headers, content)));
+    }
+    router
 }

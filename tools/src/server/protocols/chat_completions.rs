@@ -1,52 +1,56 @@
-//! `/v1/chat/completions`.
+//! OpenAI's `/v1/chat/completions`.
 
 use offload::Generation;
 use serde_json::{Value, json};
 
 use super::{
-    envelope::{Envelope, Names},
-    logprobs::{Layout, MOST_LIKELIEST},
+    envelope::{Envelope, EnvelopeNames},
+    logprobs::{LogprobsFormat, MOST_TOP_LOGPROBS},
 };
 use crate::server::{
     Failure,
-    exchange::Protocol,
-    reply::{Item, ItemKind, Moment, Reply, Writer},
+    handler::Protocol,
+    reply::{Reply, ReplyItem, ReplyItemKind, ReplyWriter, StreamStep},
     request::{
-        self, Ask, Body, Callee, ToolKind,
-        conversation::{self, Rules},
+        self, ClientTool, ParsedRequest, RequestBody, ToolKind,
+        conversation::{self, ProtocolRules},
     },
 };
 
-const RULES: Rules = Rules { input: "messages", tool_types: &["custom"], continues: false, thinks: None };
-const NAMES: Names = Names {
+const RULES: ProtocolRules =
+    ProtocolRules { input: "messages", tool_types: &["custom"], continues: false, thinks: None };
+const NAMES: EnvelopeNames = EnvelopeNames {
     id_prefix: "chatcmpl",
     whole: ["chat.completion", "message"],
     chunk: ["chat.completion.chunk", "delta"],
-    logprobs: Layout::Chat,
+    logprobs: LogprobsFormat::Chat,
 };
 
+/// The [`Protocol`] of `/v1/chat/completions`.
 pub struct ChatCompletions(Envelope);
 
 impl Protocol for ChatCompletions {
-    fn read(body: &Body) -> Result<(Ask, Self), Failure> {
-        let mut ask =
-            Ask { copies: request::copies(body, 1)?, ..conversation::read(body, &RULES, conversation::messages)? };
-        let likeliest = body.get("top_logprobs").count(0..=MOST_LIKELIEST)?.unwrap_or(0);
+    fn read(body: &RequestBody) -> Result<(ParsedRequest, Self), Failure> {
+        let mut parsed = ParsedRequest {
+            copies: request::copies(body, 1)?,
+            ..conversation::read(body, &RULES, conversation::messages)?
+        };
+        let likeliest = body.get("top_logprobs").count(0..=MOST_TOP_LOGPROBS)?.unwrap_or(0);
         let has_logprobs = body.get("logprobs").boolean()? == Some(true) || likeliest > 0;
-        ask.request.logprobs = has_logprobs.then_some(likeliest);
-        Ok((ask, ChatCompletions(Envelope::new(body, &NAMES, has_logprobs)?)))
+        parsed.request.logprobs = has_logprobs.then_some(likeliest);
+        Ok((parsed, ChatCompletions(Envelope::new(body, &NAMES, has_logprobs)?)))
     }
 }
 
 /// A call's type, which is also the key of its fields, and the key of its text among those.
-fn keys(callee: &Callee) -> (&'static str, &'static str) {
-    if callee.kind == ToolKind::Custom { ("custom", "input") } else { ("function", "arguments") }
+fn keys(client_tool: &ClientTool) -> (&'static str, &'static str) {
+    if client_tool.kind == ToolKind::Custom { ("custom", "input") } else { ("function", "arguments") }
 }
 
 fn call(reply: &Reply, index: usize) -> Option<Value> {
-    let Item { kind: ItemKind::Call(callee), text, .. } = &reply.items[index] else { return None };
-    let (kind, key) = keys(callee);
-    Some(json!({ "id": reply.item_id("call", index), "type": kind, kind: { "name": callee.name, key: text } }))
+    let ReplyItem { kind: ReplyItemKind::Call(client_tool), text, .. } = &reply.items[index] else { return None };
+    let (kind, key) = keys(client_tool);
+    Some(json!({ "id": reply.item_id("call", index), "type": kind, kind: { "name": client_tool.name, key: text } }))
 }
 
 fn message(reply: &Reply, answer: &Generation) -> Value {
@@ -62,32 +66,32 @@ fn message(reply: &Reply, answer: &Generation) -> Value {
     message
 }
 
-impl Writer for ChatCompletions {
+impl ReplyWriter for ChatCompletions {
     const SAYS_DONE: bool = true;
 
     fn whole(&self, answers: &[(Reply, Generation)]) -> Result<Value, Failure> {
         Ok(self.0.whole(answers, message))
     }
 
-    fn events(&mut self, reply: &Reply, moment: Moment<'_>) -> Vec<Value> {
+    fn events(&mut self, reply: &Reply, step: StreamStep<'_>) -> Vec<Value> {
         let of_call = |index: usize, mut call: Value| {
             call["index"] = reply.items[..index].iter().filter(|item| item.is_call()).count().into();
             json!({ "tool_calls": [call] })
         };
-        let delta = match moment {
-            Moment::Start => Some(json!({ "role": "assistant", "content": "" })),
-            Moment::Open(index) => call(reply, index).map(|call| of_call(index, call)),
-            Moment::Text(index, text) => Some(match &reply.items[index].kind {
-                ItemKind::Thinking => json!({ "reasoning_content": text }),
-                ItemKind::Text => json!({ "content": text }),
-                ItemKind::Call(callee) => {
-                    let (kind, key) = keys(callee);
+        let delta = match step {
+            StreamStep::Start => Some(json!({ "role": "assistant", "content": "" })),
+            StreamStep::Open(index) => call(reply, index).map(|call| of_call(index, call)),
+            StreamStep::Text(index, text) => Some(match &reply.items[index].kind {
+                ReplyItemKind::Thinking => json!({ "reasoning_content": text }),
+                ReplyItemKind::Text => json!({ "content": text }),
+                ReplyItemKind::Call(client_tool) => {
+                    let (kind, key) = keys(client_tool);
                     of_call(index, json!({ kind: { key: text } }))
                 }
             }),
-            Moment::Close(_) | Moment::Done | Moment::Failure(_) => None,
-            Moment::Pulse | Moment::End(_) => Some(json!({})),
+            StreamStep::Close(_) | StreamStep::Done | StreamStep::Failure(_) => None,
+            StreamStep::KeepAlive | StreamStep::End(_) => Some(json!({})),
         };
-        self.0.chunks(reply, delta, &moment)
+        self.0.chunks(reply, delta, &step)
     }
 }

@@ -1,4 +1,4 @@
-//! `/v1/embeddings`.
+//! OpenAI's `/v1/embeddings`.
 
 use base64::{Engine, prelude::BASE64_STANDARD};
 use offload::{Generation, Request};
@@ -6,18 +6,19 @@ use serde_json::{Value, json};
 
 use crate::server::{
     Failure,
-    exchange::Protocol,
-    reply::{Moment, Reply, Writer},
-    request::{self, Ask, Body},
+    handler::Protocol,
+    reply::{Reply, ReplyWriter, StreamStep},
+    request::{self, ParsedRequest, RequestBody},
 };
 
+/// The [`Protocol`] of `/v1/embeddings`.
 pub struct Embeddings {
     is_base64: bool,
     dimensions: Option<usize>,
 }
 
 impl Protocol for Embeddings {
-    fn read(body: &Body) -> Result<(Ask, Self), Failure> {
+    fn read(body: &RequestBody) -> Result<(ParsedRequest, Self), Failure> {
         let inputs = request::texts_or_tokens(&body.get("input"))?;
         let format = body.get("encoding_format");
         let is_base64 = match format.string()? {
@@ -26,8 +27,8 @@ impl Protocol for Embeddings {
             Some(_) => return Err(format.wrong("must be float or base64")),
         };
         let dimensions = body.get("dimensions").count(1..=u16::MAX.into())?;
-        let ask = Ask::plain(inputs, "input", Request { max_tokens: Some(0), ..Request::default() });
-        Ok((Ask { embeds: true, ..ask }, Embeddings { is_base64, dimensions }))
+        let parsed = ParsedRequest::plain(inputs, "input", Request { max_tokens: Some(0), ..Request::default() });
+        Ok((ParsedRequest { embeds: true, ..parsed }, Embeddings { is_base64, dimensions }))
     }
 }
 
@@ -49,7 +50,7 @@ impl Embeddings {
     }
 }
 
-impl Writer for Embeddings {
+impl ReplyWriter for Embeddings {
     fn whole(&self, answers: &[(Reply, Generation)]) -> Result<Value, Failure> {
         let mut data = Vec::new();
         for (reply, answer) in answers {
@@ -68,7 +69,7 @@ impl Writer for Embeddings {
     }
 
     /// It is never streamed.
-    fn events(&mut self, _: &Reply, _: Moment<'_>) -> Vec<Value> {
+    fn events(&mut self, _: &Reply, _: StreamStep<'_>) -> Vec<Value> {
         Vec::new()
     }
 }

@@ -1,37 +1,39 @@
-//! What surrounds the choices of a completion or a chat completion.
+//! The JSON that completions and chat completions share: ids, `choices` and `usage`.
 
 use std::collections::HashMap;
 
 use offload::Generation;
 use serde_json::{Value, json};
 
-use super::logprobs::{Cursor, Layout};
+use super::logprobs::{LogprobsCursor, LogprobsFormat};
 use crate::server::{
     Failure,
-    reply::{Moment, Reply},
-    request::Body,
+    reply::{Reply, StreamStep},
+    request::RequestBody,
 };
 
-/// How one of the two protocols names things.
-pub struct Names {
+/// The keys and values in which the two protocols differ.
+pub struct EnvelopeNames {
     pub id_prefix: &'static str,
     /// The `object` of a whole answer, and the key of a choice's content in it.
     pub whole: [&'static str; 2],
     /// The same for a chunk.
     pub chunk: [&'static str; 2],
-    pub logprobs: Layout,
+    pub logprobs: LogprobsFormat,
 }
 
+/// Wraps a protocol's content in a whole reply, or in the chunks of a stream.
 pub struct Envelope {
-    names: &'static Names,
+    names: &'static EnvelopeNames,
     has_logprobs: bool,
     streams_usage: bool,
     /// Of the answers that a stream has ended.
     usage: Usage,
     /// How far the log-probabilities of each answer have been streamed.
-    cursors: HashMap<usize, Cursor>,
+    cursors: HashMap<usize, LogprobsCursor>,
 }
 
+/// The token counts of `usage`.
 #[derive(Clone, Copy, Default)]
 struct Usage {
     prompt_tokens: usize,
@@ -72,7 +74,7 @@ fn choice(reply: &Reply, key: &str, content: Value, logprobs: Option<Value>, ans
 }
 
 impl Envelope {
-    pub fn new(body: &Body, names: &'static Names, has_logprobs: bool) -> Result<Self, Failure> {
+    pub fn new(body: &RequestBody, names: &'static EnvelopeNames, has_logprobs: bool) -> Result<Self, Failure> {
         let streams_usage = body.get("stream_options.include_usage").boolean()? == Some(true);
         Ok(Envelope { names, has_logprobs, streams_usage, usage: Usage::default(), cursors: HashMap::new() })
     }
@@ -92,22 +94,26 @@ impl Envelope {
         let ([object, key], mut usage, mut choices) = (self.names.whole, Usage::default(), Vec::new());
         for (reply, answer) in answers {
             usage.add(reply, answer);
-            let logprobs = self.has_logprobs.then(|| Cursor::default().take(reply, self.names.logprobs));
+            let logprobs = self.has_logprobs.then(|| LogprobsCursor::default().take(reply, self.names.logprobs));
             choices.push(choice(reply, key, content(reply, answer), logprobs, Some(answer)));
         }
         self.wrap(&answers[0].0, object, choices, Some(usage))
     }
 
-    /// The chunks for a moment, which may have `content` to show.
-    pub fn chunks(&mut self, reply: &Reply, content: Option<Value>, moment: &Moment<'_>) -> Vec<Value> {
+    /// The chunks for a step of the stream, which may have `content` to show.
+    pub fn chunks(&mut self, reply: &Reply, content: Option<Value>, step: &StreamStep<'_>) -> Vec<Value> {
         let [object, key] = self.names.chunk;
-        let answer = match *moment {
-            Moment::Failure(failure) => return vec![failure.for_openai()],
-            Moment::Done if self.streams_usage => return vec![self.wrap(reply, object, Vec::new(), Some(self.usage))],
-            Moment::End(answer) => Some(answer),
+        let answer = match *step {
+            StreamStep::Failure(failure) => return vec![failure.for_openai()],
+            StreamStep::Done if self.streams_usage => {
+                return vec![self.wrap(reply, object, Vec::new(), Some(self.usage))];
+            }
+            StreamStep::End(answer) => Some(answer),
             _ => None,
         };
-        answer.into_iter().for_each(|answer| self.usage.add(reply, answer));
+        if let Some(answer) = answer {
+            self.usage.add(reply, answer);
+        }
         let Some(content) = content else { return Vec::new() };
         let cursor = self.cursors.entry(reply.index).or_default();
         let logprobs = cursor.is_behind(reply).then(|| cursor.take(reply, self.names.logprobs));

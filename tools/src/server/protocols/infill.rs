@@ -1,18 +1,19 @@
-//! llama-server's `/infill`, which editors call.
+//! llama-server's `/infill`, with which editors fill in the middle of a file.
 
 use offload::{FinishReason, Generation, text::Infill};
 use serde_json::{Value, json};
 
 use crate::server::{
     Failure,
-    exchange::Protocol,
-    reply::{Moment, Reply, Writer},
-    request::{Ask, Body, Field, Input},
+    handler::Protocol,
+    reply::{Reply, ReplyWriter, StreamStep},
+    request::{Field, ParsedRequest, PromptInput, RequestBody},
 };
 
 /// llama.vim sends these with every request, so a refusal would shut it out.
 const LEFT_OUT: [&str; 4] = ["n_indent", "samplers", "t_max_prompt_ms", "t_max_predict_ms"];
 
+/// The [`Protocol`] of `/infill`.
 pub struct FillInMiddle;
 
 fn text_of(field: &Field<'_>) -> Result<String, Failure> {
@@ -20,7 +21,7 @@ fn text_of(field: &Field<'_>) -> Result<String, Failure> {
 }
 
 impl Protocol for FillInMiddle {
-    fn read(body: &Body) -> Result<(Ask, Self), Failure> {
+    fn read(body: &RequestBody) -> Result<(ParsedRequest, Self), Failure> {
         let file =
             |file: Field<'_>| Ok((text_of(&file.get("filename"))?, file.get("text").required_string()?.to_owned()));
         let infill = Infill {
@@ -29,12 +30,13 @@ impl Protocol for FillInMiddle {
             opening: text_of(&body.get("prompt"))?,
             files: body.get("input_extra").items()?.map(file).collect::<Result<_, Failure>>()?,
         };
-        LEFT_OUT
-            .map(|path| body.get(path))
-            .iter()
-            .filter(|it| it.is_given())
-            .for_each(|it| it.leave_out("not supported"));
-        Ok((Ask::new(body, vec![Input::Infill(Box::new(infill))], "input_prefix", None)?, FillInMiddle))
+        for path in LEFT_OUT {
+            let field = body.get(path);
+            if field.is_given() {
+                field.leave_out("not supported");
+            }
+        }
+        Ok((ParsedRequest::new(body, vec![PromptInput::Infill(Box::new(infill))], "input_prefix", None)?, FillInMiddle))
     }
 }
 
@@ -68,19 +70,19 @@ fn ending(reply: &Reply, answer: &Generation, content: &str) -> Value {
     })
 }
 
-impl Writer for FillInMiddle {
+impl ReplyWriter for FillInMiddle {
     fn whole(&self, answers: &[(Reply, Generation)]) -> Result<Value, Failure> {
         let (reply, answer) = &answers[0];
         Ok(ending(reply, answer, &answer.text))
     }
 
-    fn events(&mut self, reply: &Reply, moment: Moment<'_>) -> Vec<Value> {
-        vec![match moment {
-            Moment::Text(_, text) => json!({ "content": text, "stop": false }),
-            Moment::Pulse => json!({ "content": "", "stop": false }),
-            Moment::End(answer) => ending(reply, answer, ""),
-            Moment::Failure(failure) => failure.for_openai(),
-            Moment::Start | Moment::Open(_) | Moment::Close(_) | Moment::Done => return Vec::new(),
+    fn events(&mut self, reply: &Reply, step: StreamStep<'_>) -> Vec<Value> {
+        vec![match step {
+            StreamStep::Text(_, text) => json!({ "content": text, "stop": false }),
+            StreamStep::KeepAlive => json!({ "content": "", "stop": false }),
+            StreamStep::End(answer) => ending(reply, answer, ""),
+            StreamStep::Failure(failure) => failure.for_openai(),
+            StreamStep::Start | StreamStep::Open(_) | StreamStep::Close(_) | StreamStep::Done => return Vec::new(),
         }]
     }
 }

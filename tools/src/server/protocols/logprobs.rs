@@ -1,4 +1,4 @@
-//! Log-probabilities, in OpenAI's two layouts.
+//! Writes log-probabilities in OpenAI's two formats.
 
 use offload::{TokenLogprob, text::Tokenizer};
 use serde_json::{Map, Value, json};
@@ -6,10 +6,11 @@ use serde_json::{Map, Value, json};
 use crate::server::reply::Reply;
 
 /// The most tokens that may be listed beside each, as in OpenAI's API.
-pub const MOST_LIKELIEST: usize = 20;
+pub const MOST_TOP_LOGPROBS: usize = 20;
 
+/// The shape of `logprobs` in a choice.
 #[derive(Clone, Copy)]
-pub enum Layout {
+pub enum LogprobsFormat {
     /// An object for each token.
     Chat,
     /// A list for each property.
@@ -18,42 +19,42 @@ pub enum Layout {
 
 /// How much of an answer's log-probabilities has been written.
 #[derive(Default)]
-pub struct Cursor {
+pub struct LogprobsCursor {
     tokens: usize,
     characters: usize,
 }
 
-/// A part of a character is spelled as OpenAI spells it.
+/// A token's text. One that is not valid UTF-8 reads `bytes:\xNN`, as in OpenAI's API.
 fn text_of(tokenizer: &Tokenizer, token: u32) -> String {
     let bytes = tokenizer.spelling(token);
     let escaped = || bytes.iter().fold("bytes:".to_owned(), |text, byte| text + &format!("\\x{byte:02x}"));
     str::from_utf8(bytes).map_or_else(|_| escaped(), str::to_owned)
 }
 
-impl Cursor {
+impl LogprobsCursor {
     pub fn is_behind(&self, reply: &Reply) -> bool {
         self.tokens < reply.logprobs.len()
     }
 
     /// Those that have not been written yet.
-    pub fn take(&mut self, reply: &Reply, layout: Layout) -> Value {
+    pub fn take(&mut self, reply: &Reply, layout: LogprobsFormat) -> Value {
         let (tokenizer, fresh) = (reply.prompter.tokenizer(), &reply.logprobs[self.tokens..]);
         self.tokens = reply.logprobs.len();
         match layout {
-            Layout::Chat => {
+            LogprobsFormat::Chat => {
                 json!({ "content": Value::from_iter(fresh.iter().map(|it| for_chat(tokenizer, it))), "refusal": null })
             }
-            Layout::Completion => Value::from_iter([
+            LogprobsFormat::Completion => Value::from_iter([
                 ("tokens", Value::from_iter(fresh.iter().map(|it| text_of(tokenizer, it.token)))),
                 ("token_logprobs", fresh.iter().map(|it| it.logprob).collect()),
                 ("top_logprobs", fresh.iter().map(|it| by_text(tokenizer, it)).collect()),
-                ("text_offset", fresh.iter().map(|it| self.pass(tokenizer.spelling(it.token))).collect()),
+                ("text_offset", fresh.iter().map(|it| self.advance(tokenizer.spelling(it.token))).collect()),
             ]),
         }
     }
 
-    /// Returns how many characters came before these bytes.
-    fn pass(&mut self, bytes: &[u8]) -> usize {
+    /// Moves past these bytes, and returns their offset in characters.
+    fn advance(&mut self, bytes: &[u8]) -> usize {
         let begins_character = |byte: &&u8| !(0x80..0xc0).contains(*byte);
         let before = self.characters;
         self.characters += bytes.iter().filter(begins_character).count();
@@ -62,7 +63,10 @@ impl Cursor {
 }
 
 fn for_chat(tokenizer: &Tokenizer, scored: &TokenLogprob) -> Value {
-    let describe = |token: u32, logprob: Option<f32>| json!({ "token": text_of(tokenizer, token), "logprob": logprob, "bytes": tokenizer.spelling(token) });
+    let describe = |token: u32, logprob: Option<f32>| {
+        let (text, bytes) = (text_of(tokenizer, token), tokenizer.spelling(token));
+        json!({ "token": text, "logprob": logprob, "bytes": bytes })
+    };
     let mut described = describe(scored.token, scored.logprob);
     described["top_logprobs"] =
         scored.likeliest.iter().map(|&(token, logprob)| describe(token, Some(logprob))).collect();

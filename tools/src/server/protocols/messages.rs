@@ -5,33 +5,34 @@ use serde_json::{Map, Value, json};
 
 use crate::server::{
     Failure,
-    exchange::Protocol,
-    reply::{Item, ItemKind, Moment, Reply, Writer},
+    handler::Protocol,
+    reply::{Reply, ReplyItem, ReplyItemKind, ReplyWriter, StreamStep},
     request::{
-        Ask, Body,
-        conversation::{self, Rules},
+        ParsedRequest, RequestBody,
+        conversation::{self, ProtocolRules},
     },
 };
 
-const RULES: Rules = Rules { input: "messages", tool_types: &[], continues: true, thinks: Some(false) };
+const RULES: ProtocolRules = ProtocolRules { input: "messages", tool_types: &[], continues: true, thinks: Some(false) };
 
+/// The [`Protocol`] of `/v1/messages`.
 pub struct Messages;
 
 impl Protocol for Messages {
-    fn read(body: &Body) -> Result<(Ask, Self), Failure> {
+    fn read(body: &RequestBody) -> Result<(ParsedRequest, Self), Failure> {
         Ok((conversation::read(body, &RULES, conversation::messages)?, Messages))
     }
 }
 
 fn block(reply: &Reply, index: usize) -> Value {
-    let Item { kind, text, .. } = &reply.items[index];
+    let ReplyItem { kind, text, .. } = &reply.items[index];
     match kind {
-        ItemKind::Thinking => json!({ "type": "thinking", "thinking": text, "signature": "" }),
-        ItemKind::Text => json!({ "type": "text", "text": text }),
-        ItemKind::Call(callee) => {
+        ReplyItemKind::Thinking => json!({ "type": "thinking", "thinking": text, "signature": "" }),
+        ReplyItemKind::Text => json!({ "type": "text", "text": text }),
+        ReplyItemKind::Call(client_tool) => {
             // Arguments that were cut short are no object, and the stop reason says why.
             let input: Map<String, Value> = serde_json::from_str(text).unwrap_or_default();
-            json!({ "type": "tool_use", "id": reply.item_id("toolu", index), "name": callee.name, "input": input })
+            json!({ "type": "tool_use", "id": reply.item_id("toolu", index), "name": client_tool.name, "input": input })
         }
     }
 }
@@ -62,7 +63,7 @@ fn message(reply: &Reply, answer: Option<&Generation>) -> Value {
     })
 }
 
-impl Writer for Messages {
+impl ReplyWriter for Messages {
     const NAMES_EVENTS: bool = true;
 
     fn whole(&self, answers: &[(Reply, Generation)]) -> Result<Value, Failure> {
@@ -70,30 +71,30 @@ impl Writer for Messages {
         Ok(message(reply, Some(answer)))
     }
 
-    fn events(&mut self, reply: &Reply, moment: Moment<'_>) -> Vec<Value> {
-        vec![match moment {
-            Moment::Start => json!({ "type": "message_start", "message": message(reply, None) }),
-            Moment::Pulse => json!({ "type": "ping" }),
-            Moment::Open(index) => {
+    fn events(&mut self, reply: &Reply, step: StreamStep<'_>) -> Vec<Value> {
+        vec![match step {
+            StreamStep::Start => json!({ "type": "message_start", "message": message(reply, None) }),
+            StreamStep::KeepAlive => json!({ "type": "ping" }),
+            StreamStep::Open(index) => {
                 json!({ "type": "content_block_start", "index": index, "content_block": block(reply, index) })
             }
-            Moment::Text(index, text) => {
+            StreamStep::Text(index, text) => {
                 let delta = match reply.items[index].kind {
-                    ItemKind::Thinking => json!({ "type": "thinking_delta", "thinking": text }),
-                    ItemKind::Text => json!({ "type": "text_delta", "text": text }),
-                    ItemKind::Call(_) => json!({ "type": "input_json_delta", "partial_json": text }),
+                    ReplyItemKind::Thinking => json!({ "type": "thinking_delta", "thinking": text }),
+                    ReplyItemKind::Text => json!({ "type": "text_delta", "text": text }),
+                    ReplyItemKind::Call(_) => json!({ "type": "input_json_delta", "partial_json": text }),
                 };
                 json!({ "type": "content_block_delta", "index": index, "delta": delta })
             }
-            Moment::Close(index) => json!({ "type": "content_block_stop", "index": index }),
-            Moment::End(answer) => {
+            StreamStep::Close(index) => json!({ "type": "content_block_stop", "index": index }),
+            StreamStep::End(answer) => {
                 let whole = message(reply, Some(answer));
                 let delta = json!({ "stop_reason": whole["stop_reason"], "stop_sequence": whole["stop_sequence"] });
                 let ending = json!({ "type": "message_delta", "delta": delta, "usage": whole["usage"] });
                 return vec![ending, json!({ "type": "message_stop" })];
             }
-            Moment::Done => return Vec::new(),
-            Moment::Failure(failure) => failure.for_anthropic(),
+            StreamStep::Done => return Vec::new(),
+            StreamStep::Failure(failure) => failure.for_anthropic(),
         }]
     }
 }

@@ -1,4 +1,4 @@
-//! Each protocol's own way to ask and to answer.
+//! The APIs that are served. Each parses its own requests and writes its own replies.
 
 mod chat_completions;
 mod completions;

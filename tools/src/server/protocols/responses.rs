@@ -1,4 +1,4 @@
-//! `/v1/responses`, without stored state.
+//! OpenAI's `/v1/responses`, without stored state.
 
 use offload::{FinishReason, Generation, text::Turn};
 use serde_json::{Value, json};
@@ -6,20 +6,25 @@ use serde_json::{Value, json};
 use super::response_items::{item_events, merged, output_item};
 use crate::server::{
     Failure,
-    exchange::Protocol,
-    reply::{Moment, Reply, Writer},
+    handler::Protocol,
+    reply::{Reply, ReplyWriter, StreamStep},
     request::{
-        Ask, Body, Content, Field, History,
-        conversation::{self, Rules},
+        ChatHistory, Field, MessageContent, ParsedRequest, RequestBody,
+        conversation::{self, ProtocolRules},
     },
 };
 
-const RULES: Rules =
-    Rules { input: "input", tool_types: &["custom", "namespace", "tool_search"], continues: false, thinks: None };
+const RULES: ProtocolRules = ProtocolRules {
+    input: "input",
+    tool_types: &["custom", "namespace", "tool_search"],
+    continues: false,
+    thinks: None,
+};
 const STATELESS: &str = "is not supported: nothing is stored here, so send the whole conversation as input";
 /// Several events of a stream have copies of the repeated fields, which are made on the thread that all streams share.
 const MOST_REPEATED_VALUES: usize = 50_000;
 
+/// The [`Protocol`] of `/v1/responses`.
 pub struct Responses {
     /// The fields of the request that a response repeats.
     asked: Value,
@@ -27,7 +32,7 @@ pub struct Responses {
 }
 
 impl Protocol for Responses {
-    fn read(body: &Body) -> Result<(Ask, Self), Failure> {
+    fn read(body: &RequestBody) -> Result<(ParsedRequest, Self), Failure> {
         for stored in [body.get("previous_response_id"), body.get("conversation")] {
             if stored.is_given() && stored.value != "" {
                 return Err(stored.wrong(STATELESS));
@@ -37,7 +42,7 @@ impl Protocol for Responses {
         if background.boolean()? == Some(true) {
             return Err(background.wrong("is not supported: nothing is stored here, so wait for the answer"));
         }
-        let ask = conversation::read(body, &RULES, read_input)?;
+        let parsed = conversation::read(body, &RULES, read_input)?;
         let asked = json!({
             "instructions": repeated(&body.get("instructions"), Value::Null),
             "tools": repeated(&body.get("tools"), json!([])),
@@ -45,7 +50,7 @@ impl Protocol for Responses {
             "parallel_tool_calls": repeated(&body.get("parallel_tool_calls"), json!(true)),
             "store": false,
         });
-        Ok((ask, Responses { asked, events: 0 }))
+        Ok((parsed, Responses { asked, events: 0 }))
     }
 }
 
@@ -62,7 +67,7 @@ fn count_values(value: &Value) -> usize {
     }
 }
 
-fn read_input(history: &mut History, input: &Field<'_>) -> Result<(), Failure> {
+fn read_input(history: &mut ChatHistory, input: &Field<'_>) -> Result<(), Failure> {
     match input.value {
         Value::String(text) => history.turns.push(Turn::User(text.clone())),
         Value::Array(_) => input.items()?.try_for_each(|item| read_item(history, &item))?,
@@ -71,7 +76,7 @@ fn read_input(history: &mut History, input: &Field<'_>) -> Result<(), Failure> {
     Ok(())
 }
 
-fn read_item(history: &mut History, item: &Field<'_>) -> Result<(), Failure> {
+fn read_item(history: &mut ChatHistory, item: &Field<'_>) -> Result<(), Failure> {
     let call_id = item.get("call_id");
     match item.get("type").string()?.unwrap_or("message") {
         "message" => history.message(item),
@@ -80,7 +85,7 @@ fn read_item(history: &mut History, item: &Field<'_>) -> Result<(), Failure> {
         "custom_tool_call" => history.custom_call(&call_id, item),
         "tool_search_call" => history.search_call(&call_id, item),
         "function_call_output" | "custom_tool_call_output" => {
-            history.result(&call_id, Content::text_of(&item.get("output"))?)
+            history.result(&call_id, MessageContent::text_of(&item.get("output"))?)
         }
         "tool_search_output" => {
             let found = history.tools.load(&item.get("tools"))?;
@@ -97,7 +102,7 @@ fn read_item(history: &mut History, item: &Field<'_>) -> Result<(), Failure> {
 }
 
 /// Another provider's thinking comes only as a summary, or encrypted.
-fn read_reasoning(history: &mut History, item: &Field<'_>) -> Result<(), Failure> {
+fn read_reasoning(history: &mut ChatHistory, item: &Field<'_>) -> Result<(), Failure> {
     for text in [item.get("content"), item.get("summary")] {
         if text.is_given() && *text.value != json!([]) {
             return history.thinking(&text);
@@ -141,7 +146,7 @@ impl Responses {
     }
 }
 
-impl Writer for Responses {
+impl ReplyWriter for Responses {
     const NAMES_EVENTS: bool = true;
     const STREAMS_OVERFLOW: bool = true;
 
@@ -150,19 +155,21 @@ impl Writer for Responses {
         Ok(self.ended(reply, answer))
     }
 
-    fn events(&mut self, reply: &Reply, moment: Moment<'_>) -> Vec<Value> {
+    fn events(&mut self, reply: &Reply, step: StreamStep<'_>) -> Vec<Value> {
         let event = |response: Value| {
             let kind = format!("response.{}", response["status"].as_str().unwrap_or_default());
             json!({ "type": kind, "response": response })
         };
         let working = || event(self.response(reply, "in_progress"));
-        let mut events = match moment {
-            Moment::Start => vec![merged(working(), json!({ "type": "response.created" })), working()],
-            Moment::Pulse => vec![working()],
-            Moment::Open(index) | Moment::Text(index, _) | Moment::Close(index) => item_events(reply, index, &moment),
-            Moment::End(answer) => vec![event(self.ended(reply, answer))],
-            Moment::Done => Vec::new(),
-            Moment::Failure(failure) => {
+        let mut events = match step {
+            StreamStep::Start => vec![merged(working(), json!({ "type": "response.created" })), working()],
+            StreamStep::KeepAlive => vec![working()],
+            StreamStep::Open(index) | StreamStep::Text(index, _) | StreamStep::Close(index) => {
+                item_events(reply, index, &step)
+            }
+            StreamStep::End(answer) => vec![event(self.ended(reply, answer))],
+            StreamStep::Done => Vec::new(),
+            StreamStep::Failure(failure) => {
                 let error = json!({ "error": { "code": failure.response_code(), "message": failure.message() } });
                 vec![event(merged(self.response(reply, "failed"), error))]
             }

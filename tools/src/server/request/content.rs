@@ -1,4 +1,4 @@
-//! The text of a message or of a tool's result.
+//! Reads the content blocks of a message or of a tool's result into text, with markers for images.
 
 use std::{iter, mem};
 
@@ -10,9 +10,9 @@ use crate::server::Failure;
 /// A system block that starts with this differs in every request, and would defeat the prefix cache.
 const BILLING_HEADER: &str = "x-anthropic-billing-header";
 
-/// Blocks, as far as they have been read.
+/// The text and attachments of the content blocks that have been read so far.
 #[derive(Default)]
-pub struct Content {
+pub struct MessageContent {
     texts: Vec<String>,
     /// Whether the last of them ends in an image's marker. No line break goes beside one.
     ends_in_image: bool,
@@ -28,10 +28,10 @@ pub struct Attachments {
     pub refusal: Option<Failure>,
 }
 
-impl Content {
+impl MessageContent {
     /// The text of a string or of a list of blocks.
     pub fn text_of(content: &Field<'_>) -> Result<String, Failure> {
-        let mut all = Content::default();
+        let mut all = MessageContent::default();
         all.extend(content)?;
         Ok(all.take().unwrap_or_default())
     }

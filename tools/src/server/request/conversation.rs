@@ -1,4 +1,4 @@
-//! What the three protocols for conversations have in common. Each takes the others' names for a field too.
+//! Parses the fields that chat completions, responses and messages share. Each takes the others' names for a field too.
 
 use std::sync::Arc;
 
@@ -6,8 +6,8 @@ use offload::text::{Conversation, Said, ToolChoice};
 use serde_json::{Value, json};
 
 use super::{
-    Ask, Body, Field, History, Input, Toolbox,
-    images::{ImageChecks, Images},
+    ChatHistory, Field, ParsedRequest, PromptInput, RequestBody, ToolSet,
+    images::{ImageChecks, RequestImages},
     settings,
 };
 use crate::server::Failure;
@@ -16,25 +16,25 @@ const FORMATS: [&str; 4] = ["response_format", "text.format", "output_config.for
 const THINKING_BUDGETS: [&str; 4] =
     ["thinking.budget_tokens", "reasoning.max_tokens", "reasoning_budget_tokens", "thinking_budget_tokens"];
 
-/// How one protocol differs.
-pub struct Rules {
+/// How one of those protocols differs from the others.
+pub struct ProtocolRules {
     /// The field that has the turns.
     pub input: &'static str,
     /// The types of tool beside functions.
     pub tool_types: &'static [&'static str],
-    /// Whether the answer carries on a last message of the model's, unless the request says.
+    /// The default of `continue_final_message`: whether the answer continues a final assistant message.
     pub continues: bool,
-    /// Whether the model thinks, unless the request or the server says. `None` leaves it to the effort, and then to the template.
+    /// Whether the model thinks, unless the request or the server says. With `None`, the effort or the template does.
     pub thinks: Option<bool>,
 }
 
-/// `read_turns` adds the turns in the field [`Rules::input`].
+/// `read_turns` adds the turns in the field [`ProtocolRules::input`].
 pub fn read(
-    body: &Body,
-    rules: &Rules,
-    read_turns: impl FnOnce(&mut History, &Field<'_>) -> Result<(), Failure>,
-) -> Result<Ask, Failure> {
-    let mut history = History::new(Toolbox::new(rules.tool_types));
+    body: &RequestBody,
+    rules: &ProtocolRules,
+    read_turns: impl FnOnce(&mut ChatHistory, &Field<'_>) -> Result<(), Failure>,
+) -> Result<ParsedRequest, Failure> {
+    let mut history = ChatHistory::new(ToolSet::new(rules.tool_types));
     history.tools.list(&body.get("tools"))?;
     history.system(&body.get("system"))?;
     history.system(&body.get("instructions"))?;
@@ -50,10 +50,12 @@ pub fn read(
         return Err(refusal);
     }
 
-    let (mut conversation, callees) = history.tools.offer(body)?;
-    let Images { read, excess } = body.images.take();
+    let (mut conversation, client_tools) = history.tools.into_conversation(body)?;
+    let RequestImages { read, excess } = body.images.take();
     conversation.turns = history.turns;
-    read.into_iter().for_each(|image| _ = conversation.attach(image));
+    for image in read {
+        conversation.attach(image);
+    }
     conversation.variables = body.get("chat_template_kwargs").object()?.cloned().unwrap_or_default();
     if let Some(said) = opening {
         if !said.thinking.is_empty() {
@@ -70,20 +72,20 @@ pub fn read(
     conversation.schema = schema.or_else(|| body.defaults.conversation.schema.clone().filter(|_| !has_format));
     let must_call = matches!(conversation.tool_choice, ToolChoice::Required | ToolChoice::Named(_));
     let grammar_field = schema_field.filter(|_| !must_call).unwrap_or("tools");
-    let mut ask = Ask::new(body, vec![Input::Conversation(conversation.into())], rules.input, None)?;
-    ask.request.thinking_budget =
+    let mut parsed = ParsedRequest::new(body, vec![PromptInput::Conversation(conversation.into())], rules.input, None)?;
+    parsed.request.thinking_budget =
         settings::limit(&body.first(&THINKING_BUDGETS), body.defaults.request.thinking_budget)?;
     let image_checks = ImageChecks { excess, required_markers: required.image_markers };
-    Ok(Ask { callees: Arc::new(callees), grammar_field, image_checks, ..ask })
+    Ok(ParsedRequest { client_tools: Arc::new(client_tools), grammar_field, image_checks, ..parsed })
 }
 
 /// Adds a list of messages.
-pub fn messages(history: &mut History, messages: &Field<'_>) -> Result<(), Failure> {
+pub fn messages(history: &mut ChatHistory, messages: &Field<'_>) -> Result<(), Failure> {
     messages.items()?.try_for_each(|message| history.message(&message))
 }
 
-/// Takes out the message that the answer is to carry on, if there is one.
-fn opening(body: &Body, rules: &Rules, history: &mut History) -> Result<Option<Said>, Failure> {
+/// Takes out the final assistant message, if the answer is to continue it.
+fn opening(body: &RequestBody, rules: &ProtocolRules, history: &mut ChatHistory) -> Result<Option<Said>, Failure> {
     let continues = body.get("continue_final_message");
     let opening = if continues.boolean()?.unwrap_or(rules.continues) { history.pop_opening() } else { None };
     let opens = body.get("add_generation_prompt");
@@ -95,7 +97,7 @@ fn opening(body: &Body, rules: &Rules, history: &mut History) -> Result<Option<S
     }
 }
 
-fn read_thinking(body: &Body, rules: &Rules, conversation: &mut Conversation) -> Result<(), Failure> {
+fn read_thinking(body: &RequestBody, rules: &ProtocolRules, conversation: &mut Conversation) -> Result<(), Failure> {
     let effort = body.first(&["reasoning_effort", "reasoning.effort", "output_config.effort"]).string()?;
     let effort = effort.filter(|effort| !effort.is_empty());
     let by_type = body.get("thinking.type").string()?.map(|kind| kind != "disabled");
@@ -110,12 +112,14 @@ fn read_thinking(body: &Body, rules: &Rules, conversation: &mut Conversation) ->
     for (name, value) in &body.defaults.conversation.variables {
         conversation.variables.entry(name).or_insert_with(|| value.clone());
     }
-    rules.thinks.into_iter().for_each(|thinks| conversation.set_thinking(thinks));
+    if let Some(thinks) = rules.thinks {
+        conversation.set_thinking(thinks);
+    }
     Ok(())
 }
 
 /// The schema that the answer must fit, and the field that has it.
-fn schema(body: &Body) -> Result<Option<(Value, &'static str)>, Failure> {
+fn schema(body: &RequestBody) -> Result<Option<(Value, &'static str)>, Failure> {
     let mut schemas = Vec::new();
     for path in ["json_schema", "guided_json"] {
         let field = body.get(path);

@@ -1,4 +1,4 @@
-//! A custom tool takes plain text. Models only know functions, so they are shown one with a single string parameter.
+//! OpenAI's custom tools, which take plain text. Models are shown a function with one string parameter instead.
 
 use serde_json::{Value, json};
 

@@ -1,4 +1,4 @@
-//! A request's JSON, read so that each error names its field and each field that nothing reads is known.
+//! Typed access to a request's JSON, in which each error names its field and unread fields are tracked.
 
 use std::{
     cell::{Cell, RefCell},
@@ -8,7 +8,7 @@ use std::{
 
 use serde_json::{Map, Value};
 
-use super::{Defaults, images::Images, json};
+use super::{RequestDefaults, images::RequestImages, json};
 use crate::server::Failure;
 
 /// A long conversation may have something to leave out in every turn.
@@ -16,34 +16,35 @@ const MOST_OMISSIONS: usize = 8;
 /// A name is repeated: a model's in every chunk, and a namespace's in each of its tools.
 const MOST_NAME_BYTES: usize = 1024;
 
-pub struct Body {
-    pub defaults: Arc<Defaults>,
+/// A request's JSON, with a record of which fields have been read or left out.
+pub struct RequestBody {
+    pub defaults: Arc<RequestDefaults>,
     root: Value,
     /// The count of JSON values so far, those in strings that were parsed included.
     values: Cell<usize>,
     read: RefCell<Vec<&'static str>>,
     omissions: RefCell<Vec<String>>,
     omission_count: Cell<usize>,
-    pub(super) images: RefCell<Images>,
+    pub(super) images: RefCell<RequestImages>,
 }
 
-/// A value and its path. One that is absent is null.
+/// A value in a request, with its path. One that is absent is null.
 #[derive(Clone)]
 pub struct Field<'a> {
     pub value: &'a Value,
     pub path: String,
-    body: &'a Body,
+    body: &'a RequestBody,
 }
 
-impl Body {
-    pub fn parse(bytes: Vec<u8>, defaults: Arc<Defaults>) -> Result<Body, Failure> {
+impl RequestBody {
+    pub fn parse(bytes: Vec<u8>, defaults: Arc<RequestDefaults>) -> Result<RequestBody, Failure> {
         let mut values = 0;
         let root = json::parse(bytes, &mut values)?;
         if !root.is_object() {
             return Err(Failure::invalid("the request must be a JSON object"));
         }
         let (read, omissions, omission_count, images) = Default::default();
-        Ok(Body { defaults, root, values: values.into(), read, omissions, omission_count, images })
+        Ok(RequestBody { defaults, root, values: values.into(), read, omissions, omission_count, images })
     }
 
     /// The field at a path such as `seed` or `reasoning.effort`, which now counts as read.
@@ -113,17 +114,17 @@ impl<'a> Field<'a> {
         self.value["type"].as_str().unwrap_or_default()
     }
 
-    /// `problem` carries on the sentence that the field's path begins.
+    /// An error that reads as the field's path, followed by `problem`.
     pub fn wrong(&self, problem: &str) -> Failure {
         Failure::of_field(&self.path, problem)
     }
 
-    /// See [`Body::leave_out`]. `what` says what the field is.
+    /// See [`RequestBody::leave_out`]. `what` says what the field is.
     pub fn leave_out(&self, what: &str) {
         self.body.leave_out(format!("`{}` ({what})", self.path));
     }
 
-    /// See [`Images::add`].
+    /// See [`RequestImages::add`].
     pub(super) fn add_image(&self) -> Result<String, String> {
         self.body.images.borrow_mut().add(self)
     }

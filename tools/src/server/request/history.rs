@@ -1,19 +1,20 @@
-//! The turns of a conversation, in the order sent, from the messages of any protocol.
+//! Turns the messages of any protocol into the turns of a conversation.
 
 use offload::text::{Said, ToolCall, Turn};
 use serde_json::{Map, Value};
 
 use super::{
-    Field, Toolbox,
-    content::{Attachments, Content, blocks},
+    Field, ToolSet,
+    content::{Attachments, MessageContent, blocks},
     custom_input,
     tools::SEARCH_TOOL,
 };
 use crate::server::Failure;
 
-/// The tools come along because their names are needed for calls, and some turns bring more of them.
-pub struct History {
-    pub tools: Toolbox,
+/// The turns and tools that have been read from a request so far.
+pub struct ChatHistory {
+    /// Calls need the tools' names, and some turns bring more tools.
+    pub tools: ToolSet,
     pub turns: Vec<Turn>,
     /// The attachments of the last user message, and the count of turns up to that message's end.
     last_attachments: Option<(Attachments, usize)>,
@@ -29,9 +30,9 @@ fn arguments(field: &Field<'_>) -> Map<String, Value> {
     }
 }
 
-impl History {
-    pub fn new(tools: Toolbox) -> Self {
-        History { tools, turns: Vec::new(), last_attachments: None }
+impl ChatHistory {
+    pub fn new(tools: ToolSet) -> Self {
+        ChatHistory { tools, turns: Vec::new(), last_attachments: None }
     }
 
     /// Adds a message with a `role`, as any of the protocols writes it.
@@ -41,7 +42,9 @@ impl History {
             "system" | "developer" => self.system(&content)?,
             "user" => self.user(message)?,
             "assistant" => self.assistant(message)?,
-            "tool" | "function" => return self.result(&message.get("tool_call_id"), Content::text_of(&content)?),
+            "tool" | "function" => {
+                return self.result(&message.get("tool_call_id"), MessageContent::text_of(&content)?);
+            }
             _ => return Err(role.wrong("must be system, developer, user, assistant or tool")),
         }
         for unshown in [message.get("name"), message.get("audio")].iter().filter(|field| field.is_given()) {
@@ -52,7 +55,7 @@ impl History {
 
     /// Adds instructions, unless there are none.
     pub fn system(&mut self, content: &Field<'_>) -> Result<(), Failure> {
-        let mut text = Content::default();
+        let mut text = MessageContent::default();
         text.extend(content)?;
         text.drop_billing_header();
         self.turns.extend(text.take().filter(|text| !text.is_empty()).map(Turn::System));
@@ -60,14 +63,16 @@ impl History {
     }
 
     fn user(&mut self, message: &Field<'_>) -> Result<(), Failure> {
-        let (mut text, start) = (Content::default(), self.turns.len());
+        let (mut text, start) = (MessageContent::default(), self.turns.len());
         // Ollama's clients put images beside the content.
-        message.get("images").items()?.for_each(|image| text.push_image(&image));
+        for image in message.get("images").items()? {
+            text.push_image(&image);
+        }
         for block in blocks(&message.get("content"))? {
             if block.kind() == "tool_result" {
                 self.turns.extend(text.take().map(Turn::User));
                 let label = if block.get("is_error").boolean()? == Some(true) { "Error: " } else { "" };
-                let result = Content::text_of(&block.get("content"))?;
+                let result = MessageContent::text_of(&block.get("content"))?;
                 self.result(&block.get("tool_use_id"), format!("{label}{result}"))?;
             } else {
                 text.push(&block)?;
@@ -91,7 +96,7 @@ impl History {
             Value::Null | Value::String(_) => self.thinking(&thinking)?,
             _ => thinking.leave_out("thinking that is not a string"),
         }
-        let mut text = Content::default();
+        let mut text = MessageContent::default();
         for block in blocks(&message.get("content").or(message.get("refusal")))? {
             match block.kind() {
                 "thinking" => self.thinking(&block.get("thinking"))?,
@@ -103,7 +108,7 @@ impl History {
                 _ => text.push(&block)?,
             }
         }
-        self.said().append(Said { text: text.take().unwrap_or_default(), ..Said::default() });
+        self.assistant_turn().append(Said { text: text.take().unwrap_or_default(), ..Said::default() });
         for call in message.get("tool_calls").items()? {
             match call.kind() {
                 "custom" => self.custom_call(&call.get("id"), &call.get("custom"))?,
@@ -115,8 +120,8 @@ impl History {
     }
 
     pub fn thinking(&mut self, content: &Field<'_>) -> Result<(), Failure> {
-        let thinking = Content::text_of(content)?;
-        self.said().append(Said { thinking, ..Said::default() });
+        let thinking = MessageContent::text_of(content)?;
+        self.assistant_turn().append(Said { thinking, ..Said::default() });
         Ok(())
     }
 
@@ -140,7 +145,7 @@ impl History {
 
     fn push_call(&mut self, id: &Field<'_>, name: String, arguments: Map<String, Value>) -> Result<(), Failure> {
         let id = id.string()?.unwrap_or_default().to_owned();
-        self.said().calls.push(ToolCall { id, name, arguments });
+        self.assistant_turn().calls.push(ToolCall { id, name, arguments });
         Ok(())
     }
 
@@ -150,8 +155,8 @@ impl History {
         Ok(())
     }
 
-    /// The model's turn at the end, which is begun if need be. Protocols send its parts one by one.
-    fn said(&mut self) -> &mut Said {
+    /// The final assistant turn, which is begun if need be. Protocols send its parts one by one.
+    fn assistant_turn(&mut self) -> &mut Said {
         if !matches!(self.turns.last(), Some(Turn::Assistant(_))) {
             self.turns.push(Turn::Assistant(Said::default()));
         }
@@ -159,7 +164,7 @@ impl History {
         said
     }
 
-    /// Takes out a last turn of the model's that its answer can carry on.
+    /// Takes out a final assistant turn without calls, which the answer can continue.
     pub fn pop_opening(&mut self) -> Option<Said> {
         match self.turns.pop_if(|turn| matches!(turn, Turn::Assistant(said) if said.calls.is_empty())) {
             Some(Turn::Assistant(said)) => Some(said),

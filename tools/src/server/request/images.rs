@@ -18,9 +18,9 @@ const BASE64: GeneralPurpose = GeneralPurpose::new(
 );
 const NOT_INLINE: &str = "the server takes images only as base64 data, and never fetches a URL or opens a path";
 
-/// The images of a body, as far as it has been read.
+/// The images that have been read from a request so far.
 #[derive(Clone, Default)]
-pub struct Images {
+pub struct RequestImages {
     pub read: Vec<Image>,
     /// The path of the first one past [`Image::MAX_PER_PROMPT`]. From there on, none is read.
     pub excess: Option<String>,
@@ -44,7 +44,7 @@ fn file_in(block: &Field<'_>) -> Result<Vec<u8>, &'static str> {
     BASE64.decode(data.split_ascii_whitespace().collect::<String>()).map_err(|_| failure)
 }
 
-impl Images {
+impl RequestImages {
     /// Returns the marker of the block's image, or else why it cannot be shown.
     pub fn add(&mut self, block: &Field<'_>) -> Result<String, String> {
         if self.read.len() == Image::MAX_PER_PROMPT {
@@ -65,14 +65,14 @@ impl Images {
 /// The checks on a request's images that must wait until its model is known.
 #[derive(Default)]
 pub struct ImageChecks {
-    /// See [`Images::excess`].
+    /// See [`RequestImages::excess`].
     pub excess: Option<String>,
-    /// The images that may not be left out. See [`History::take_required_attachments`](super::History).
+    /// The images that may not be left out. See [`super::ChatHistory::take_required_attachments`].
     pub required_markers: Vec<String>,
 }
 
 impl ImageChecks {
-    /// Calls `encode` on the conversation. Images that the model cannot be shown are left out, unless they are required.
+    /// Calls `encode` on the conversation. An image that the model cannot be shown is left out, unless required.
     pub fn encode<T>(
         &self,
         conversation: &mut Conversation,

@@ -31,7 +31,10 @@ fn check_shape(json: &[u8], values: &mut usize) -> Result<(), Failure> {
             b'"' => in_string = !in_string,
             b'\\' => _ = bytes.next(),
             _ if in_string => continue,
-            b'[' | b'{' => (depth, *values) = (depth + 1, *values + 1),
+            b'[' | b'{' => {
+                depth += 1;
+                *values += 1;
+            }
             b']' | b'}' => depth = depth.saturating_sub(1),
             b',' => *values += 1,
             _ => continue,

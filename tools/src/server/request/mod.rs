@@ -1,4 +1,4 @@
-//! From a request's JSON to what the model is asked. Nothing in it is dropped in silence: a field is honoured,
+//! Parses a request's JSON into prompts and settings. Nothing in it is dropped in silence: a field is honoured,
 //! refused by name, or left out with a line in the log.
 
 mod content;
@@ -21,29 +21,29 @@ use offload::{
     text::{Conversation, Infill, TextError},
 };
 
-use super::{Failure, models::Loaded};
-pub use content::Content;
+use super::{Failure, models::LoadedModel};
+pub use content::MessageContent;
 pub use custom_input::CustomInput;
-pub use field::{Body, Field};
-pub use history::History;
+pub use field::{Field, RequestBody};
+pub use history::ChatHistory;
 use images::ImageChecks;
 pub use inputs::{copies, texts_or_tokens};
-use tools::Toolbox;
-pub use tools::{Callee, Callees, ToolKind};
+use tools::ToolSet;
+pub use tools::{ClientTool, ClientTools, ToolKind};
 
 const MOST_INTERVAL_MS: usize = 1000;
 
-/// What a request gets where it is silent.
-pub struct Defaults {
+/// The values, from the server's flags, of the fields that a request leaves out.
+pub struct RequestDefaults {
     pub request: Request,
     /// Its template variables and its schema.
     pub conversation: Conversation,
 }
 
-/// A request, whatever its protocol.
-pub struct Ask {
-    pub inputs: Vec<Input>,
-    /// How many answers each of those gets.
+/// A request in the form that all protocols share, before it is tokenized.
+pub struct ParsedRequest {
+    pub inputs: Vec<PromptInput>,
+    /// How many answers each of those gets: OpenAI's `n`.
     pub copies: usize,
     pub request: Request,
     pub streams: bool,
@@ -53,7 +53,7 @@ pub struct Ask {
     pub echoes: bool,
     /// Whether it wants embeddings.
     pub embeds: bool,
-    pub callees: Arc<Callees>,
+    pub client_tools: Arc<ClientTools>,
     /// The field that an error in the grammar comes from.
     pub grammar_field: &'static str,
     pub input_field: &'static str,
@@ -61,24 +61,25 @@ pub struct Ask {
     pub image_checks: ImageChecks,
 }
 
-pub enum Input {
+/// One prompt of a request, before it is tokenized.
+pub enum PromptInput {
     Conversation(Box<Conversation>),
     Text(String),
     Tokens(Vec<u32>),
     Infill(Box<Infill>),
 }
 
-impl Input {
+impl PromptInput {
     /// Its text, given the tokens of its prompt.
     pub fn text(&self, tokens: &[u32], prompter: &Prompter) -> String {
-        if let Input::Text(text) = self { text.clone() } else { prompter.tokenizer().decode(tokens) }
+        if let PromptInput::Text(text) = self { text.clone() } else { prompter.tokenizer().decode(tokens) }
     }
 }
 
-impl Ask {
+impl ParsedRequest {
     /// One answer to each input, with these settings.
-    pub fn plain(inputs: Vec<Input>, input_field: &'static str, request: Request) -> Self {
-        Ask {
+    pub fn plain(inputs: Vec<PromptInput>, input_field: &'static str, request: Request) -> Self {
+        ParsedRequest {
             inputs,
             copies: 1,
             request,
@@ -86,7 +87,7 @@ impl Ask {
             interval: Duration::ZERO,
             echoes: false,
             embeds: false,
-            callees: Arc::default(),
+            client_tools: Arc::default(),
             grammar_field: input_field,
             input_field,
             stop_field: "stop",
@@ -96,55 +97,56 @@ impl Ask {
 
     /// The same with the body's settings. `default_tokens` is the limit if neither it nor the server has one.
     pub fn new(
-        body: &Body,
-        inputs: Vec<Input>,
+        body: &RequestBody,
+        inputs: Vec<PromptInput>,
         input_field: &'static str,
         default_tokens: Option<usize>,
     ) -> Result<Self, Failure> {
         let request = settings::read(body, default_tokens)?;
         let interval_ms = body.get("stream_interval_ms").count(0..=MOST_INTERVAL_MS)?.unwrap_or(0);
-        Ok(Ask {
+        Ok(ParsedRequest {
             interval: Duration::from_millis(interval_ms as u64),
             streams: body.get("stream").boolean()?.unwrap_or(false),
             stop_field: if body.get("stop").is_given() { "stop" } else { "stop_sequences" },
-            ..Ask::plain(inputs, input_field, request)
+            ..ParsedRequest::plain(inputs, input_field, request)
         })
     }
 
     /// Its prompts, which the model's generator will take.
-    pub fn prompts(&mut self, Loaded { prompter, pooling, .. }: &Loaded) -> Result<Vec<Prompt>, Failure> {
+    pub fn prompts(&mut self, LoadedModel { prompter, pooling, .. }: &LoadedModel) -> Result<Vec<Prompt>, Failure> {
         if self.embeds {
             let pooling = if pooling.is_some() { *pooling } else { prompter.pooling()? };
             self.request.pooling = Some(pooling.unwrap_or_default());
         }
         let (image_checks, request) = (&self.image_checks, &self.request);
-        let prompt = |input: &mut Input| {
+        let prompt = |input: &mut PromptInput| {
             let prompt = match input {
-                Input::Conversation(conversation) => {
+                PromptInput::Conversation(conversation) => {
                     image_checks.encode(conversation, prompter, Prompter::conversation)?
                 }
-                Input::Text(text) => prompter.raw(text)?,
-                Input::Tokens(tokens) => Prompt::from_tokens(tokens.clone()),
-                Input::Infill(infill) => prompter.infill(infill)?,
+                PromptInput::Text(text) => prompter.raw(text)?,
+                PromptInput::Tokens(tokens) => Prompt::from_tokens(tokens.clone()),
+                PromptInput::Infill(infill) => prompter.infill(infill)?,
             };
-            prompter.check(&prompt, request).map(|()| prompt)
+            prompter.check(&prompt, request)?;
+            Ok(prompt)
         };
-        let prompts: Vec<Prompt> =
-            self.inputs.iter_mut().map(prompt).collect::<Result<_, _>>().map_err(|it| self.blame(it))?;
+        let prompts: Result<Vec<Prompt>, Error> = self.inputs.iter_mut().map(prompt).collect();
+        let prompts = prompts.map_err(|error| self.blame(error))?;
         inputs::check_echo(self, &prompts)?;
         Ok(prompts)
     }
 
     /// The tokens in the prompt for its conversation.
     pub fn count(&mut self, prompter: &Prompter) -> Result<usize, Failure> {
-        let [Input::Conversation(conversation)] = &mut self.inputs[..] else {
+        let [PromptInput::Conversation(conversation)] = &mut self.inputs[..] else {
             unreachable!("only messages are counted")
         };
         self.image_checks.encode(conversation, prompter, Prompter::count).map_err(|error| self.blame(error))
     }
 
     /// An error of the library's, with the field that it comes from.
-    pub fn blame(&self, error: Error) -> Failure {
+    fn blame(&self, error: Error) -> Failure {
         let is_biased = |token: u32| self.request.logit_bias.iter().any(|&(biased, _)| biased == token);
         let field = match &error {
             Error::Text(TextError::Grammar(_)) => self.grammar_field,

@@ -1,16 +1,16 @@
-//! How to generate. Every protocol takes all of these fields.
+//! Parses the fields for sampling, stopping and length, which every protocol takes.
 
 use offload::{Error, Request, text::Sampling};
 use serde_json::Value;
 
-use super::{Body, Field};
+use super::{Field, RequestBody};
 use crate::{flags::MOST_BIAS, server::Failure};
 
 /// Each costs time for every token.
 const MOST_STOPS: usize = 64;
 
 /// `default_tokens` is the limit if neither the request nor the server has one.
-pub fn read(body: &Body, default_tokens: Option<usize>) -> Result<Request, Failure> {
+pub fn read(body: &RequestBody, default_tokens: Option<usize>) -> Result<Request, Failure> {
     let defaults = &body.defaults.request;
     let max_tokens = body.first(&["max_completion_tokens", "max_output_tokens", "n_predict", "max_tokens"]);
     Ok(Request {
@@ -35,7 +35,7 @@ pub fn limit(field: &Field<'_>, default: Option<usize>) -> Result<Option<usize>,
     }
 }
 
-fn sampling(body: &Body) -> Result<Sampling, Failure> {
+fn sampling(body: &RequestBody) -> Result<Sampling, Failure> {
     let mut sampling = Sampling::default();
     // The settings are checked one by one, so that an error is the last one's.
     let mut set = |field: Field<'_>, setting: fn(&mut Sampling) -> &mut Option<f32>| {
@@ -89,7 +89,7 @@ fn logit_bias(field: &Field<'_>) -> Result<Option<Vec<(u32, f32)>>, Failure> {
     })
 }
 
-fn stops(body: &Body) -> Result<Option<Vec<String>>, Failure> {
+fn stops(body: &RequestBody) -> Result<Option<Vec<String>>, Failure> {
     let (mut stops, fields) = (Vec::new(), [body.get("stop"), body.get("stop_sequences")]);
     for field in &fields {
         let given = field.optional("a string or a list of strings", |value| match value {

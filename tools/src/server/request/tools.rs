@@ -5,7 +5,7 @@ use std::collections::{HashMap, HashSet};
 use offload::text::{Conversation, Tool, ToolChoice};
 use serde_json::{Value, json};
 
-use super::{Body, Field, custom_input};
+use super::{Field, RequestBody, custom_input};
 use crate::server::Failure;
 
 /// The name of the tool with which the model asks its client for more tools.
@@ -13,6 +13,7 @@ pub const SEARCH_TOOL: &str = "tool_search";
 /// A tool of a few bytes takes a thousand once it is read.
 const MOST_TOOLS: usize = 10_000;
 
+/// How a client takes a tool's calls.
 #[derive(Clone, Copy, Default, PartialEq)]
 pub enum ToolKind {
     #[default]
@@ -23,26 +24,27 @@ pub enum ToolKind {
     Search,
 }
 
-/// A tool as its client knows it.
+/// A tool's kind and name as its client knows them.
 #[derive(Clone, Default)]
-pub struct Callee {
+pub struct ClientTool {
     pub kind: ToolKind,
     pub namespace: Option<String>,
     pub name: String,
 }
 
-/// The tools, by the names that the model knows.
+/// Maps the tool names that the model sees back to the client's.
 #[derive(Default)]
-pub struct Callees(HashMap<String, Callee>);
+pub struct ClientTools(HashMap<String, ClientTool>);
 
-impl Callees {
+impl ClientTools {
     /// A name that the model made up is passed on, for the client to answer.
-    pub fn resolve(&self, name: &str) -> Callee {
-        self.0.get(name).cloned().unwrap_or_else(|| Callee { name: name.to_owned(), ..Callee::default() })
+    pub fn resolve(&self, name: &str) -> ClientTool {
+        self.0.get(name).cloned().unwrap_or_else(|| ClientTool { name: name.to_owned(), ..ClientTool::default() })
     }
 }
 
-pub struct Toolbox {
+/// The tools that have been read from a request so far.
+pub struct ToolSet {
     /// The types of tool that the protocol has beside functions.
     types: &'static [&'static str],
     /// Those that the template lists.
@@ -50,7 +52,7 @@ pub struct Toolbox {
     /// Those that the result of a search describes.
     loaded: Vec<Tool>,
     count: usize,
-    callees: Callees,
+    client_tools: ClientTools,
     /// The model's name for each namespace and name.
     names: HashMap<(Option<String>, String), String>,
 }
@@ -93,14 +95,14 @@ fn description(definition: &Field<'_>, preface: Option<&str>) -> Result<String, 
     Ok(paragraphs.join("\n\n"))
 }
 
-impl Toolbox {
+impl ToolSet {
     pub fn new(types: &'static [&'static str]) -> Self {
-        Toolbox {
+        ToolSet {
             types,
             listed: Vec::new(),
             loaded: Vec::new(),
             count: 0,
-            callees: Callees::default(),
+            client_tools: ClientTools::default(),
             names: HashMap::new(),
         }
     }
@@ -174,22 +176,22 @@ impl Toolbox {
             strict.leave_out("enforced only where a call is required");
         }
         Ok(Some(Tool {
-            name: self.register(Callee { kind, namespace: namespace.map(str::to_owned), name: name.to_owned() }),
+            name: self.register(ClientTool { kind, namespace: namespace.map(str::to_owned), name: name.to_owned() }),
             description: description(&definition, preface)?,
             parameters: if kind == ToolKind::Custom { custom_input::parameters() } else { parameters(&definition)? },
         }))
     }
 
     /// Gives a tool a name that no other has.
-    fn register(&mut self, callee: Callee) -> String {
-        let name = self.names.entry((callee.namespace.clone(), callee.name.clone())).or_insert_with(|| {
-            let mut name = flat_name(callee.namespace.as_deref(), &callee.name);
-            while self.callees.0.contains_key(&name) {
-                name += &format!("_{}", self.callees.0.len());
+    fn register(&mut self, client_tool: ClientTool) -> String {
+        let name = self.names.entry((client_tool.namespace.clone(), client_tool.name.clone())).or_insert_with(|| {
+            let mut name = flat_name(client_tool.namespace.as_deref(), &client_tool.name);
+            while self.client_tools.0.contains_key(&name) {
+                name += &format!("_{}", self.client_tools.0.len());
             }
             name
         });
-        self.callees.0.insert(name.clone(), callee);
+        self.client_tools.0.insert(name.clone(), client_tool);
         name.clone()
     }
 
@@ -212,7 +214,7 @@ impl Toolbox {
             };
         }
         let is_allowed = |tool: &Tool| {
-            let namespace = self.callees.resolve(&tool.name).namespace;
+            let namespace = self.client_tools.resolve(&tool.name).namespace;
             names.contains(&tool.name) || namespace.is_some_and(|namespace| namespaces.contains(&*namespace))
         };
         self.listed.retain(is_allowed);
@@ -238,12 +240,12 @@ impl Toolbox {
     }
 
     /// A conversation with no turns yet, that has the tools and what `body` says of calling them.
-    pub fn offer(mut self, body: &Body) -> Result<(Conversation, Callees), Failure> {
+    pub fn into_conversation(mut self, body: &RequestBody) -> Result<(Conversation, ClientTools), Failure> {
         let choice = body.get("tool_choice");
         let tool_choice = self.choose(&choice)?;
         let is_parallel = body.get("parallel_tool_calls").boolean()? != Some(false);
         let has_one_call = !is_parallel || choice.get("disable_parallel_tool_use").boolean()? == Some(true);
-        let Toolbox { listed: tools, loaded: loaded_tools, callees, .. } = self;
-        Ok((Conversation { tools, loaded_tools, tool_choice, has_one_call, ..Conversation::default() }, callees))
+        let ToolSet { listed: tools, loaded: loaded_tools, client_tools, .. } = self;
+        Ok((Conversation { tools, loaded_tools, tool_choice, has_one_call, ..Conversation::default() }, client_tools))
     }
 }

@@ -1,9 +1,9 @@
-//! What becomes of the fields that nothing has read. Those known to change the answer are refused, and those known
+//! Checks a request's fields that nothing has read. Those known to change the answer are refused, and those known
 //! not to are passed over. The rest are logged, since agents add fields with every release.
 
 use serde_json::{Value, json};
 
-use super::Body;
+use super::RequestBody;
 use crate::server::Failure;
 
 /// Fields that have no bearing on the answer.
@@ -85,7 +85,7 @@ fn is_name(path: &str) -> bool {
     path.len() <= 48 && path.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"_.".contains(&byte))
 }
 
-pub fn check(body: &Body) -> Result<(), Failure> {
+pub fn check(body: &RequestBody) -> Result<(), Failure> {
     for field in body.unread()? {
         match changes_answer(&field.path, field.value) {
             Some(true) => return Err(field.wrong("is not supported here, and would change the answer")),

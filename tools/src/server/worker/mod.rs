@@ -1,6 +1,6 @@
-//! The thread that owns the generators. It steps them in turn, and takes orders in between.
+//! The worker thread, which owns the generators. It steps them in turn, and takes commands in between.
 
-mod batch;
+mod model_worker;
 
 use std::{
     collections::BTreeMap,
@@ -10,31 +10,33 @@ use std::{
 use offload::{Error, Generation, Generator, Prompt, Request, TokenLogprob, text::PartKind};
 use tokio::sync::mpsc::UnboundedSender;
 
-use self::batch::Batch;
-use super::{Failure, exchange::Place, models::Models};
+use self::model_worker::ModelWorker;
+use super::{Failure, handler::Admission, models::ModelRegistry};
 use crate::output;
 
-pub enum Order {
-    Answer(Box<Job>),
+/// A message to the worker thread.
+pub enum WorkerCommand {
+    Answer(Box<GenerationJob>),
     /// A model has been loaded.
     Add(usize, Box<Generator>),
     /// A model has no more requests, and its generator is to be handed back.
     Remove(usize, Sender<Generator>),
 }
 
-/// A request, which asks for `copies` answers to each of its prompts.
-pub struct Job {
+/// A tokenized request, which asks for `copies` answers to each of its prompts.
+pub struct GenerationJob {
     pub prompts: Vec<Prompt>,
     pub copies: usize,
     pub request: Request,
     /// Each update has the index of its answer. It closes when the client has gone.
-    pub updates: UnboundedSender<(usize, Update)>,
+    pub updates: UnboundedSender<(usize, AnswerUpdate)>,
     /// Once a prompt has been taken, only its grammar can still fail through the client's fault.
     pub grammar_field: &'static str,
-    pub place: Place,
+    pub admission: Admission,
 }
 
-pub enum Update {
+/// A message from the worker thread about one answer: more of its text, or its end.
+pub enum AnswerUpdate {
     /// `logprobs` are those that are new.
     Piece {
         part: usize,
@@ -45,31 +47,39 @@ pub enum Update {
     Ended(Result<Box<Generation>, Failure>),
 }
 
-/// Works until nobody can send orders any more, or the device of an only model fails.
-pub fn work(orders: Receiver<Order>, models: &Models, parallel: usize) -> Result<(), Error> {
-    let mut batches: BTreeMap<usize, Batch> = BTreeMap::new();
+/// Works until every sender of commands has gone, or the device of an only model fails.
+pub fn work(commands: Receiver<WorkerCommand>, models: &ModelRegistry, parallel: usize) -> Result<(), Error> {
+    let mut workers: BTreeMap<usize, ModelWorker> = BTreeMap::new();
     loop {
-        let is_idle = batches.values().all(Batch::is_idle);
-        let Ok(awaited) = is_idle.then(|| orders.recv()).transpose() else { return Ok(()) };
-        for order in awaited.into_iter().chain(orders.try_iter()) {
-            match order {
-                Order::Answer(job) => match batches.get_mut(&job.place.lease.model) {
-                    Some(batch) => batch.take(*job),
-                    None => _ = job.updates.send((0, Update::Ended(Err(Failure::unavailable())))),
+        let is_idle = workers.values().all(ModelWorker::is_idle);
+        let Ok(awaited) = is_idle.then(|| commands.recv()).transpose() else { return Ok(()) };
+        for command in awaited.into_iter().chain(commands.try_iter()) {
+            match command {
+                WorkerCommand::Answer(job) => match workers.get_mut(&job.admission.lease.model) {
+                    Some(worker) => worker.add(*job),
+                    None => _ = job.updates.send((0, AnswerUpdate::Ended(Err(Failure::unavailable())))),
                 },
-                Order::Add(model, generator) => {
-                    _ = batches.insert(model, Batch::new(models, model, *generator, parallel))
+                WorkerCommand::Add(model, generator) => {
+                    workers.insert(model, ModelWorker::new(models, model, *generator, parallel));
                 }
-                Order::Remove(model, back) => {
-                    batches.remove(&model).into_iter().for_each(|batch| _ = back.send(batch.generator))
+                WorkerCommand::Remove(model, back) => {
+                    if let Some(worker) = workers.remove(&model) {
+                        let _ = back.send(worker.generator);
+                    }
                 }
             }
         }
-        let busy = batches.iter_mut().filter(|(_, batch)| !batch.is_idle());
-        let failures: Vec<_> = busy.filter_map(|(&model, batch)| Some((model, batch.step().err()?))).collect();
+        let mut failures = Vec::new();
+        for (&model, worker) in workers.iter_mut().filter(|(_, worker)| !worker.is_idle()) {
+            if let Err(error) = worker.step() {
+                failures.push((model, error));
+            }
+        }
         for (model, error) in failures {
             models.mark_failed(model);
-            batches.remove(&model).into_iter().for_each(|batch| batch.fail(&Failure::from(&error)));
+            if let Some(worker) = workers.remove(&model) {
+                worker.fail(&Failure::from(&error));
+            }
             if models.names.len() == 1 {
                 return Err(error);
             }

@@ -1,20 +1,21 @@
-//! One commit of a repository on the hub, from which files come into the cache.
+//! Downloads files of one commit into the cache.
 
 use std::sync::Arc;
 
-use super::cache::Repository;
-use super::client::Client;
+use super::cache::CachedRepository;
+use super::client::HubClient;
 use super::listing::Listing;
 use super::ranges::RemoteFile;
 use super::{HubError, Progress, transfer};
 
-pub(super) struct Source {
-    pub client: Arc<Client>,
-    pub repository: Repository,
+/// A commit on the hub: its list of files, the client that fetches them, and the cache that they go to.
+pub(super) struct RemoteCommit {
+    pub client: Arc<HubClient>,
+    pub repository: CachedRepository,
     pub listing: Listing,
 }
 
-impl Source {
+impl RemoteCommit {
     /// The listed file `name`, to be read from the hub.
     pub fn remote_file(&self, name: &str) -> Arc<RemoteFile> {
         Arc::new(RemoteFile::new(&self.client, &self.listing.commit, name, self.listing.files[name].size))
@@ -27,7 +28,7 @@ impl Source {
 
     /// Brings the listed files `names` into the commit's snapshot.
     pub fn download(&self, names: &[String], progress: &mut dyn FnMut(Progress)) -> Result<(), HubError> {
-        let (Source { repository, listing, .. }, missing) = (self, self.missing(names));
+        let (RemoteCommit { repository, listing, .. }, missing) = (self, self.missing(names));
         repository.check_room(listing, &missing)?;
         let (mut finished, total) = (0, listing.bytes_of(&missing));
         for file in &missing {

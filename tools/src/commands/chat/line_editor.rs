@@ -1,4 +1,4 @@
-//! Reads the user's messages and commands.
+//! Reads the user's messages and slash commands from the terminal.
 
 use anyhow::Result;
 use rustyline::{DefaultEditor, error::ReadlineError};
@@ -6,27 +6,29 @@ use rustyline::{DefaultEditor, error::ReadlineError};
 /// Around a message of several lines.
 const FENCE: &str = r#"""""#;
 
-pub enum Entry {
+/// What the user has typed at the chat's prompt.
+pub enum UserInput {
     Message(String),
     Command { name: String, argument: String },
 }
 
-pub struct Keyboard(DefaultEditor);
+/// The chat's prompt, with line editing and history.
+pub struct LineEditor(DefaultEditor);
 
 /// The command on a line that starts with a slash and a word, and so with neither a path nor a comment.
-fn command(line: &str) -> Option<Entry> {
+fn command(line: &str) -> Option<UserInput> {
     let (first_word, rest) = line.split_once(char::is_whitespace).unwrap_or((line, ""));
     let name = first_word.strip_prefix('/').filter(|name| !name.contains(['/', '*', '.']))?;
-    Some(Entry::Command { name: name.to_owned(), argument: rest.trim().to_owned() })
+    Some(UserInput::Command { name: name.to_owned(), argument: rest.trim().to_owned() })
 }
 
-impl Keyboard {
-    pub fn new() -> Result<Keyboard> {
-        Ok(Keyboard(DefaultEditor::new()?))
+impl LineEditor {
+    pub fn new() -> Result<LineEditor> {
+        Ok(LineEditor(DefaultEditor::new()?))
     }
 
     /// `None` after Ctrl-D.
-    pub fn read(&mut self) -> Result<Option<Entry>> {
+    pub fn read(&mut self) -> Result<Option<UserInput>> {
         loop {
             let typed = match self.read_lines() {
                 Ok(typed) => typed,
@@ -38,7 +40,7 @@ impl Keyboard {
             let fenced = typed.strip_prefix(FENCE).and_then(|rest| rest.trim_end().strip_suffix(FENCE));
             let text = fenced.map_or(&*typed, |text| text.trim_matches('\n'));
             if !text.trim().is_empty() {
-                return Ok(Some(command(&typed).unwrap_or_else(|| Entry::Message(text.to_owned()))));
+                return Ok(Some(command(&typed).unwrap_or_else(|| UserInput::Message(text.to_owned()))));
             }
         }
     }

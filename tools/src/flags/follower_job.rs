@@ -1,4 +1,4 @@
-//! The flags of a command that say what the other ranks of a cluster must open, and on which devices.
+//! What the ranks other than 0 do in a cluster, in place of the command.
 
 use std::path::Path;
 
@@ -7,8 +7,9 @@ use offload::internals::Cluster;
 
 use super::{ModelFlags, PlacementFlags};
 
+/// The flags that tell a follower rank which model to open, and on which devices.
 #[derive(Clone, Copy)]
-pub struct Subject<'a> {
+pub struct FollowerJob<'a> {
     pub model: &'a ModelFlags,
     pub placement: &'a PlacementFlags,
     pub draft: Option<&'a Path>,
@@ -16,10 +17,10 @@ pub struct Subject<'a> {
     pub is_loaded: bool,
 }
 
-impl Subject<'_> {
+impl FollowerJob<'_> {
     /// What a rank other than 0 does instead of the command.
     pub fn follow(self, cluster: &Cluster) -> Result<()> {
-        let Subject { model, placement, draft, is_loaded } = self;
+        let FollowerJob { model, placement, draft, is_loaded } = self;
         if is_loaded {
             let (model, _) = model.open_parts(placement, draft, cluster)?;
             return Ok(cluster.follow(&placement.devices.detect()?, Some(&model))?);

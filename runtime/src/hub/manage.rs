@@ -1,4 +1,4 @@
-//! Lists what the cache holds, and deletes from it.
+//! Lists and deletes the models in the hub's cache.
 
 use std::{
     collections::BTreeSet,
@@ -7,13 +7,13 @@ use std::{
 };
 
 use super::{
-    Hub, HubError, ModelId, Repository, Want, cached,
+    CachedRepository, Hub, HubError, ModelId, Want, cached,
     listing::Listing,
-    select::{self, Selection},
+    select::{self, FileSelection},
 };
 use crate::{Draft, checkpoint::gguf::GgufName, local::LocalModel};
 
-/// What [`Hub::remove`] did.
+/// The bytes that [`Hub::remove`] freed, and those that it had to leave.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Removal {
     /// What was deleted.
@@ -39,7 +39,7 @@ fn delete(path: &Path) -> Result<u64, HubError> {
     Ok(if metadata.is_file() { metadata.len() } else { 0 })
 }
 
-impl Repository {
+impl CachedRepository {
     /// What is on disk of a listed file, whole or not.
     fn held_bytes(&self, listing: &Listing, name: &str) -> u64 {
         let linked = fs::metadata(self.snapshot(listing).join(name)).ok().map(|metadata| metadata.len());
@@ -74,8 +74,12 @@ impl Repository {
             let listed = entry.map(|entry| self.blob(entry));
             let blob = blobs.iter().find(|blob| is_same(blob, &link)).cloned();
             let link_bytes = delete(&link)?;
-            removal.freed_bytes += if blob.is_none() { link_bytes } else { 0 };
-            removal.freed_bytes += listed.as_ref().map_or(Ok(0), |blob| delete(&Draft::path_for(blob)))?;
+            if blob.is_none() {
+                removal.freed_bytes += link_bytes;
+            }
+            if let Some(listed) = &listed {
+                removal.freed_bytes += delete(&Draft::path_for(listed))?;
+            }
             contents.extend(blob.or(listed));
         }
         let links = files_below(&self.folder().join("snapshots"));
@@ -105,7 +109,7 @@ impl Hub {
         };
         let mut models = Vec::new();
         for id in folders.filter_map(id_of) {
-            let repository = Repository::new(&self.settings.cache, &id);
+            let repository = CachedRepository::new(&self.settings.cache, &id);
             let Some(listing) = repository.listing() else { continue };
             for (id, files) in repository.models(&id, &listing) {
                 let bytes = files.iter().map(|name| repository.held_bytes(&listing, name)).sum();
@@ -120,12 +124,13 @@ impl Hub {
 
     /// Whether the cache has all that it takes to run a model.
     pub(crate) fn has(&self, id: &ModelId) -> bool {
-        cached(&Repository::new(&self.settings.cache, id), id, Want::Everything).is_ok()
+        cached(&CachedRepository::new(&self.settings.cache, id), id, Want::Everything).is_ok()
     }
 
     /// Deletes a model from the commit in use. Without a tag, that must be its repository's only model here.
     pub fn remove(&self, id: &ModelId) -> Result<Removal, HubError> {
-        let (repository, absent) = (Repository::new(&self.settings.cache, id), || HubError::NotCached(id.to_string()));
+        let (repository, absent) =
+            (CachedRepository::new(&self.settings.cache, id), || HubError::NotCached(id.to_string()));
         let listing = repository.listing().ok_or_else(absent)?;
         let mut held = repository.models(id, &listing);
         let index = match (&id.tag, &held[..]) {
@@ -138,11 +143,9 @@ impl Hub {
                 });
             }
             (Some(_), _) => {
-                let first = Selection::new(&listing, id, Want::Weights, |_| Err(absent()))
-                    .map_err(|_| absent())?
-                    .files
-                    .remove(0);
-                held.iter().position(|(_, files)| files[0] == first).ok_or_else(absent)?
+                let selection =
+                    FileSelection::new(&listing, id, Want::Weights, |_| Err(absent())).map_err(|_| absent())?;
+                held.iter().position(|(_, files)| files[0] == selection.files[0]).ok_or_else(absent)?
             }
         };
         let (_, files) = held.remove(index);
@@ -157,7 +160,7 @@ impl Hub {
 
     /// Deletes a repository with all its models, revisions and unfinished downloads.
     pub fn remove_repository(&self, id: &ModelId) -> Result<Removal, HubError> {
-        let repository = Repository::new(&self.settings.cache, id);
+        let repository = CachedRepository::new(&self.settings.cache, id);
         if repository.folder().is_dir() { repository.remove_all() } else { Err(HubError::NotCached(id.to_string())) }
     }
 }

@@ -1,12 +1,13 @@
-//! What a model has done since the server started.
+//! The counters behind `/timings` and `/metrics`.
 
 use offload::{Generation, engine::TierTotals};
 use serde_json::{Value, json};
 
 use crate::{show_answer, timing};
 
+/// One model's requests, tokens and timings since the server started.
 #[derive(Clone, Default)]
-pub struct Totals {
+pub struct ModelStats {
     pub running: usize,
     pub waiting: usize,
     pub answered: usize,
@@ -19,10 +20,11 @@ pub struct Totals {
     pub loads: usize,
     /// Since it was last loaded.
     pub tiers: Vec<TierTotals>,
+    /// The timings of the last answer.
     pub last: Value,
 }
 
-impl Totals {
+impl ModelStats {
     pub fn add(&mut self, prompt_tokens: usize, answer: &Generation) {
         self.prompt_tokens += prompt_tokens;
         self.cached_tokens += answer.savings.cached_tokens;

@@ -1,4 +1,4 @@
-//! What the terminal and the web page both show of a plan.
+//! The overview of a plan that both the terminal and the web page show.
 
 use std::collections::BTreeSet;
 
@@ -7,19 +7,20 @@ use offload::{
     internals::placement::{Label, Load, Origin, Plan, Tier},
 };
 
-use super::layers::{self, Home};
+use super::layers::{self, LayerLocation};
 use crate::{notes, output::size};
 
-/// The parts of a budget, in the order of [`Budget::parts`].
+/// The parts of a budget, in the order of [`BudgetUse::parts`].
 pub const USES: [&str; 5] = ["weights", "KV", "cache", "scratch", "free"];
 
-pub struct Budget {
+/// How one device's memory budget is divided between the [`USES`].
+pub struct BudgetUse {
     pub label: Label,
     pub device: String,
     pub parts: [u64; 5],
 }
 
-impl Budget {
+impl BudgetUse {
     pub fn bytes(&self) -> u64 {
         self.parts.iter().sum()
     }
@@ -29,12 +30,13 @@ impl Budget {
     }
 }
 
-pub struct Picture {
+/// A plan's memory use, map of layers, predicted speeds and advice, ready to be rendered.
+pub struct PlanOverview {
     pub name: String,
     pub subtitle: String,
-    pub budgets: Vec<Budget>,
-    /// For each role, its home in each layer that has it.
-    pub layers: Vec<(&'static str, Vec<Option<Home>>)>,
+    pub budgets: Vec<BudgetUse>,
+    /// For each role, its location in each layer that has it.
+    pub layers: Vec<(&'static str, Vec<Option<LayerLocation>>)>,
     pub notes: Vec<String>,
     /// What the speeds are for, and what they rest on.
     pub basis: String,
@@ -45,8 +47,8 @@ pub struct Picture {
     pub advice: Vec<String>,
 }
 
-impl Picture {
-    pub fn new(name: String, model: &Model, plan: &Plan, depth: usize, advice: &[Advice]) -> Picture {
+impl PlanOverview {
+    pub fn new(name: String, model: &Model, plan: &Plan, depth: usize, advice: &[Advice]) -> PlanOverview {
         let (family, parameters, limits) =
             (model.network().family, abbreviated(model.network().program.parameters()), plan.limits());
         let devices =
@@ -55,18 +57,18 @@ impl Picture {
             let (device, memory) = (&plan.hardware()[id], plan.footprint(id));
             let free = plan.allowance_bytes(id).saturating_sub(memory.total_bytes());
             let parts = [memory.weight_bytes, memory.kv_bytes, memory.expert_cache_bytes, memory.scratch_bytes, free];
-            Budget { label: plan.hardware().label(id), device: device.name.clone(), parts }
+            BudgetUse { label: plan.hardware().label(id), device: device.name.clone(), parts }
         });
         let (predicted, [prefill, decode]) = (plan.predict(depth), Load::predicted(limits, depth));
         let speed = |name, rate, load| {
             let slowest = plan.bottleneck(&load);
             (name, rate, format!("{}, {} ({:.0}%)", slowest.device, slowest.work, 100.0 * slowest.share))
         };
-        Picture {
+        PlanOverview {
             name,
             subtitle: format!("{family}, {parameters} parameters, context {}, {} KV", limits.context, limits.kv_format),
             budgets: budgets.collect(),
-            layers: layers::homes(plan),
+            layers: layers::locations(plan),
             notes: [
                 notes::ranks::description(plan, depth),
                 plan.machines().into_iter().flat_map(notes::gpu::description).collect(),
@@ -85,10 +87,10 @@ impl Picture {
         }
     }
 
-    /// The homes that the map of layers shows.
-    pub fn legend(&self) -> BTreeSet<Home> {
-        let homes = self.layers.iter().flat_map(|(_, homes)| homes).flatten().copied();
-        homes.filter(|home| !matches!(home, Home::Rank(_))).collect()
+    /// The locations that the map of layers shows.
+    pub fn legend(&self) -> BTreeSet<LayerLocation> {
+        let locations = self.layers.iter().flat_map(|(_, locations)| locations).flatten().copied();
+        locations.filter(|location| !matches!(location, LayerLocation::Rank(_))).collect()
     }
 }
 
