@@ -123,7 +123,7 @@ fn a_flag_for_images_is_named_where_no_image_can_come() {
 
 #[test]
 fn a_flag_for_text_is_named_where_it_is_not_read() {
-    let (model, folder) = (fixtures::path("llama"), tempfile::tempdir().unwrap());
+    let (model, folder) = (fixtures::path("llama").canonicalize().unwrap(), tempfile::tempdir().unwrap());
     fs::write(folder.path().join("ids"), "[5, 6, 7]").unwrap();
     for (subcommand, flags, unused) in [
         ("run", "Hi -n 1 --gpu off", &[][..]),
