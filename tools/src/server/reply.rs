@@ -32,11 +32,11 @@ pub trait ReplyWriter: Send + 'static {
     fn whole(&self, answers: &[(Reply, Generation)]) -> Result<Value, Failure>;
 
     /// The server-sent events for one step of a stream.
-    fn events(&mut self, reply: &Reply, step: StreamStep<'_>) -> Vec<Value>;
+    fn events(&mut self, reply: &Reply, step: ReplyStep<'_>) -> Vec<Value>;
 }
 
 /// A step in a streamed reply, for which a protocol writes its own events.
-pub enum StreamStep<'a> {
+pub enum ReplyStep<'a> {
     Start,
     /// Nothing has happened for a while.
     KeepAlive,

@@ -15,7 +15,7 @@ use tokio_stream::{StreamExt, wrappers::ReceiverStream};
 
 use super::{
     Failure,
-    reply::{Reply, ReplyWriter, StreamStep},
+    reply::{Reply, ReplyStep, ReplyWriter},
     worker::AnswerUpdate,
 };
 
@@ -56,13 +56,13 @@ impl<W: ReplyWriter> SseStream<W> {
     async fn run(mut self, inbox: Inbox, uri: Uri) -> Option<()> {
         for index in 0..self.replies.len() {
             self.current = index;
-            self.emit(StreamStep::Start).await?;
+            self.emit(ReplyStep::Start).await?;
         }
         match self.relay(inbox).await? {
-            Ok(()) => self.emit(StreamStep::Done).await?,
+            Ok(()) => self.emit(ReplyStep::Done).await?,
             Err(failure) => {
                 failure.log(&uri);
-                self.emit(StreamStep::Failure(&failure)).await?;
+                self.emit(ReplyStep::Failure(&failure)).await?;
             }
         }
         if W::SAYS_DONE {
@@ -84,7 +84,7 @@ impl<W: ReplyWriter> SseStream<W> {
             };
             let Ok(received) = received else {
                 self.current = first;
-                self.emit(StreamStep::KeepAlive).await?;
+                self.emit(ReplyStep::KeepAlive).await?;
                 continue;
             };
             let Some((index, update)) = received else { return Some(Err(Failure::unavailable())) };
@@ -94,7 +94,7 @@ impl<W: ReplyWriter> SseStream<W> {
                     if part == self.reply().items.len() {
                         self.close_item(false).await?;
                         self.reply().open(&kind);
-                        self.emit(StreamStep::Open(part)).await?;
+                        self.emit(ReplyStep::Open(part)).await?;
                     }
                     self.reply().logprobs.extend(logprobs);
                     let added = self.reply().push(&text);
@@ -103,7 +103,7 @@ impl<W: ReplyWriter> SseStream<W> {
                 AnswerUpdate::Ended(Ok(mut answer)) => {
                     self.reply().logprobs = mem::take(&mut answer.logprobs);
                     self.close_item(answer.finish_reason == FinishReason::Length).await?;
-                    self.emit(StreamStep::End(&answer)).await?;
+                    self.emit(ReplyStep::End(&answer)).await?;
                     unfinished.remove(&index);
                 }
                 AnswerUpdate::Ended(Err(failure)) => return Some(Err(failure)),
@@ -120,14 +120,14 @@ impl<W: ReplyWriter> SseStream<W> {
         let Some(last) = self.reply().items.len().checked_sub(1) else { return Some(()) };
         let added = self.reply().close(is_cut);
         self.emit_text(last, &added).await?;
-        self.emit(StreamStep::Close(last)).await
+        self.emit(ReplyStep::Close(last)).await
     }
 
     async fn emit_text(&mut self, index: usize, text: &str) -> Option<()> {
-        if text.is_empty() { Some(()) } else { self.emit(StreamStep::Text(index, text)).await }
+        if text.is_empty() { Some(()) } else { self.emit(ReplyStep::Text(index, text)).await }
     }
 
-    async fn emit(&mut self, step: StreamStep<'_>) -> Option<()> {
+    async fn emit(&mut self, step: ReplyStep<'_>) -> Option<()> {
         for data in self.writer.events(&self.replies[self.current], step) {
             let name = data["type"].as_str().filter(|_| W::NAMES_EVENTS);
             let event = name.map_or_else(Event::default, |name| Event::default().event(name));

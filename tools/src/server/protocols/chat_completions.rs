@@ -10,7 +10,7 @@ use super::{
 use crate::server::{
     Failure,
     handler::Protocol,
-    reply::{Reply, ReplyItem, ReplyItemKind, ReplyWriter, StreamStep},
+    reply::{Reply, ReplyItem, ReplyItemKind, ReplyStep, ReplyWriter},
     request::{
         self, ClientTool, ParsedRequest, RequestBody, ToolKind,
         conversation::{self, ProtocolRules},
@@ -73,15 +73,15 @@ impl ReplyWriter for ChatCompletions {
         Ok(self.0.whole(answers, message))
     }
 
-    fn events(&mut self, reply: &Reply, step: StreamStep<'_>) -> Vec<Value> {
+    fn events(&mut self, reply: &Reply, step: ReplyStep<'_>) -> Vec<Value> {
         let of_call = |index: usize, mut call: Value| {
             call["index"] = reply.items[..index].iter().filter(|item| item.is_call()).count().into();
             json!({ "tool_calls": [call] })
         };
         let delta = match step {
-            StreamStep::Start => Some(json!({ "role": "assistant", "content": "" })),
-            StreamStep::Open(index) => call(reply, index).map(|call| of_call(index, call)),
-            StreamStep::Text(index, text) => Some(match &reply.items[index].kind {
+            ReplyStep::Start => Some(json!({ "role": "assistant", "content": "" })),
+            ReplyStep::Open(index) => call(reply, index).map(|call| of_call(index, call)),
+            ReplyStep::Text(index, text) => Some(match &reply.items[index].kind {
                 ReplyItemKind::Thinking => json!({ "reasoning_content": text }),
                 ReplyItemKind::Text => json!({ "content": text }),
                 ReplyItemKind::Call(client_tool) => {
@@ -89,8 +89,8 @@ impl ReplyWriter for ChatCompletions {
                     of_call(index, json!({ kind: { key: text } }))
                 }
             }),
-            StreamStep::Close(_) | StreamStep::Done | StreamStep::Failure(_) => None,
-            StreamStep::KeepAlive | StreamStep::End(_) => Some(json!({})),
+            ReplyStep::Close(_) | ReplyStep::Done | ReplyStep::Failure(_) => None,
+            ReplyStep::KeepAlive | ReplyStep::End(_) => Some(json!({})),
         };
         self.0.chunks(reply, delta, &step)
     }

@@ -10,7 +10,7 @@ use super::{
 use crate::server::{
     Failure,
     handler::Protocol,
-    reply::{Reply, ReplyWriter, StreamStep},
+    reply::{Reply, ReplyStep, ReplyWriter},
     request::{self, ParsedRequest, PromptInput, RequestBody},
 };
 
@@ -64,12 +64,12 @@ impl ReplyWriter for Completions {
         Ok(self.0.whole(answers, text))
     }
 
-    fn events(&mut self, reply: &Reply, step: StreamStep<'_>) -> Vec<Value> {
+    fn events(&mut self, reply: &Reply, step: ReplyStep<'_>) -> Vec<Value> {
         let text = match step {
-            StreamStep::Start => reply.echo.as_deref(),
-            StreamStep::Text(_, text) => Some(text),
-            StreamStep::KeepAlive | StreamStep::End(_) => Some(""),
-            StreamStep::Open(_) | StreamStep::Close(_) | StreamStep::Done | StreamStep::Failure(_) => None,
+            ReplyStep::Start => reply.echo.as_deref(),
+            ReplyStep::Text(_, text) => Some(text),
+            ReplyStep::KeepAlive | ReplyStep::End(_) => Some(""),
+            ReplyStep::Open(_) | ReplyStep::Close(_) | ReplyStep::Done | ReplyStep::Failure(_) => None,
         };
         self.0.chunks(reply, text.map(Value::from), &step)
     }

@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 use crate::server::{
     Failure,
     handler::Protocol,
-    reply::{Reply, ReplyWriter, StreamStep},
+    reply::{Reply, ReplyStep, ReplyWriter},
     request::{self, ParsedRequest, RequestBody},
 };
 
@@ -69,7 +69,7 @@ impl ReplyWriter for Embeddings {
     }
 
     /// It is never streamed.
-    fn events(&mut self, _: &Reply, _: StreamStep<'_>) -> Vec<Value> {
+    fn events(&mut self, _: &Reply, _: ReplyStep<'_>) -> Vec<Value> {
         Vec::new()
     }
 }

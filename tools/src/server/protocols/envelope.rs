@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 use super::logprobs::{LogprobsCursor, LogprobsFormat};
 use crate::server::{
     Failure,
-    reply::{Reply, StreamStep},
+    reply::{Reply, ReplyStep},
     request::RequestBody,
 };
 
@@ -101,14 +101,14 @@ impl Envelope {
     }
 
     /// The chunks for a step of the stream, which may have `content` to show.
-    pub fn chunks(&mut self, reply: &Reply, content: Option<Value>, step: &StreamStep<'_>) -> Vec<Value> {
+    pub fn chunks(&mut self, reply: &Reply, content: Option<Value>, step: &ReplyStep<'_>) -> Vec<Value> {
         let [object, key] = self.names.chunk;
         let answer = match *step {
-            StreamStep::Failure(failure) => return vec![failure.for_openai()],
-            StreamStep::Done if self.streams_usage => {
+            ReplyStep::Failure(failure) => return vec![failure.for_openai()],
+            ReplyStep::Done if self.streams_usage => {
                 return vec![self.wrap(reply, object, Vec::new(), Some(self.usage))];
             }
-            StreamStep::End(answer) => Some(answer),
+            ReplyStep::End(answer) => Some(answer),
             _ => None,
         };
         if let Some(answer) = answer {

@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 use crate::server::{
     Failure,
     handler::Protocol,
-    reply::{Reply, ReplyWriter, StreamStep},
+    reply::{Reply, ReplyStep, ReplyWriter},
     request::{Field, ParsedRequest, PromptInput, RequestBody},
 };
 
@@ -76,13 +76,13 @@ impl ReplyWriter for FillInMiddle {
         Ok(ending(reply, answer, &answer.text))
     }
 
-    fn events(&mut self, reply: &Reply, step: StreamStep<'_>) -> Vec<Value> {
+    fn events(&mut self, reply: &Reply, step: ReplyStep<'_>) -> Vec<Value> {
         vec![match step {
-            StreamStep::Text(_, text) => json!({ "content": text, "stop": false }),
-            StreamStep::KeepAlive => json!({ "content": "", "stop": false }),
-            StreamStep::End(answer) => ending(reply, answer, ""),
-            StreamStep::Failure(failure) => failure.for_openai(),
-            StreamStep::Start | StreamStep::Open(_) | StreamStep::Close(_) | StreamStep::Done => return Vec::new(),
+            ReplyStep::Text(_, text) => json!({ "content": text, "stop": false }),
+            ReplyStep::KeepAlive => json!({ "content": "", "stop": false }),
+            ReplyStep::End(answer) => ending(reply, answer, ""),
+            ReplyStep::Failure(failure) => failure.for_openai(),
+            ReplyStep::Start | ReplyStep::Open(_) | ReplyStep::Close(_) | ReplyStep::Done => return Vec::new(),
         }]
     }
 }

@@ -6,7 +6,7 @@ use serde_json::{Map, Value, json};
 use crate::server::{
     Failure,
     handler::Protocol,
-    reply::{Reply, ReplyItem, ReplyItemKind, ReplyWriter, StreamStep},
+    reply::{Reply, ReplyItem, ReplyItemKind, ReplyStep, ReplyWriter},
     request::{
         ParsedRequest, RequestBody,
         conversation::{self, ProtocolRules},
@@ -71,14 +71,14 @@ impl ReplyWriter for Messages {
         Ok(message(reply, Some(answer)))
     }
 
-    fn events(&mut self, reply: &Reply, step: StreamStep<'_>) -> Vec<Value> {
+    fn events(&mut self, reply: &Reply, step: ReplyStep<'_>) -> Vec<Value> {
         vec![match step {
-            StreamStep::Start => json!({ "type": "message_start", "message": message(reply, None) }),
-            StreamStep::KeepAlive => json!({ "type": "ping" }),
-            StreamStep::Open(index) => {
+            ReplyStep::Start => json!({ "type": "message_start", "message": message(reply, None) }),
+            ReplyStep::KeepAlive => json!({ "type": "ping" }),
+            ReplyStep::Open(index) => {
                 json!({ "type": "content_block_start", "index": index, "content_block": block(reply, index) })
             }
-            StreamStep::Text(index, text) => {
+            ReplyStep::Text(index, text) => {
                 let delta = match reply.items[index].kind {
                     ReplyItemKind::Thinking => json!({ "type": "thinking_delta", "thinking": text }),
                     ReplyItemKind::Text => json!({ "type": "text_delta", "text": text }),
@@ -86,15 +86,15 @@ impl ReplyWriter for Messages {
                 };
                 json!({ "type": "content_block_delta", "index": index, "delta": delta })
             }
-            StreamStep::Close(index) => json!({ "type": "content_block_stop", "index": index }),
-            StreamStep::End(answer) => {
+            ReplyStep::Close(index) => json!({ "type": "content_block_stop", "index": index }),
+            ReplyStep::End(answer) => {
                 let whole = message(reply, Some(answer));
                 let delta = json!({ "stop_reason": whole["stop_reason"], "stop_sequence": whole["stop_sequence"] });
                 let ending = json!({ "type": "message_delta", "delta": delta, "usage": whole["usage"] });
                 return vec![ending, json!({ "type": "message_stop" })];
             }
-            StreamStep::Done => return Vec::new(),
-            StreamStep::Failure(failure) => failure.for_anthropic(),
+            ReplyStep::Done => return Vec::new(),
+            ReplyStep::Failure(failure) => failure.for_anthropic(),
         }]
     }
 }

@@ -3,7 +3,7 @@
 use serde_json::{Map, Value, json};
 
 use crate::server::{
-    reply::{Reply, ReplyItem, ReplyItemKind, StreamStep},
+    reply::{Reply, ReplyItem, ReplyItemKind, ReplyStep},
     request::ToolKind,
 };
 
@@ -75,7 +75,7 @@ pub fn output_item(reply: &Reply, index: usize, is_done: bool) -> Value {
 }
 
 /// `step` is `Open`, `Text` or `Close`.
-pub fn item_events(reply: &Reply, index: usize, step: &StreamStep<'_>) -> Vec<Value> {
+pub fn item_events(reply: &Reply, index: usize, step: &ReplyStep<'_>) -> Vec<Value> {
     let item = &reply.items[index];
     let names = names(item);
     let of_item = |stage: &str, is_done| {
@@ -90,8 +90,8 @@ pub fn item_events(reply: &Reply, index: usize, step: &StreamStep<'_>) -> Vec<Va
     let of_content = |stage| Some(within("content_part", stage, json!({ "part": content_part(item)? })));
     let of_text = |stage, fields| Some(within(names.events?, stage, fields));
     let events = match step {
-        StreamStep::Open(_) => vec![of_item("added", false), of_content("added")],
-        StreamStep::Text(_, text) => vec![of_text("delta", json!({ "delta": text }))],
+        ReplyStep::Open(_) => vec![of_item("added", false), of_content("added")],
+        ReplyStep::Text(_, text) => vec![of_text("delta", json!({ "delta": text }))],
         _ => {
             let mut whole = json!({ names.key: item.text });
             if let ReplyItemKind::Call(client_tool) = &item.kind {

@@ -7,7 +7,7 @@ use super::response_items::{item_events, merged, output_item};
 use crate::server::{
     Failure,
     handler::Protocol,
-    reply::{Reply, ReplyWriter, StreamStep},
+    reply::{Reply, ReplyStep, ReplyWriter},
     request::{
         ChatHistory, Field, MessageContent, ParsedRequest, RequestBody,
         conversation::{self, ProtocolRules},
@@ -155,21 +155,21 @@ impl ReplyWriter for Responses {
         Ok(self.ended(reply, answer))
     }
 
-    fn events(&mut self, reply: &Reply, step: StreamStep<'_>) -> Vec<Value> {
+    fn events(&mut self, reply: &Reply, step: ReplyStep<'_>) -> Vec<Value> {
         let event = |response: Value| {
             let kind = format!("response.{}", response["status"].as_str().unwrap_or_default());
             json!({ "type": kind, "response": response })
         };
         let working = || event(self.response(reply, "in_progress"));
         let mut events = match step {
-            StreamStep::Start => vec![merged(working(), json!({ "type": "response.created" })), working()],
-            StreamStep::KeepAlive => vec![working()],
-            StreamStep::Open(index) | StreamStep::Text(index, _) | StreamStep::Close(index) => {
+            ReplyStep::Start => vec![merged(working(), json!({ "type": "response.created" })), working()],
+            ReplyStep::KeepAlive => vec![working()],
+            ReplyStep::Open(index) | ReplyStep::Text(index, _) | ReplyStep::Close(index) => {
                 item_events(reply, index, &step)
             }
-            StreamStep::End(answer) => vec![event(self.ended(reply, answer))],
-            StreamStep::Done => Vec::new(),
-            StreamStep::Failure(failure) => {
+            ReplyStep::End(answer) => vec![event(self.ended(reply, answer))],
+            ReplyStep::Done => Vec::new(),
+            ReplyStep::Failure(failure) => {
                 let error = json!({ "error": { "code": failure.response_code(), "message": failure.message() } });
                 vec![event(merged(self.response(reply, "failed"), error))]
             }
