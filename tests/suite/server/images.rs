@@ -28,10 +28,6 @@ pub fn block(protocol: &str, file: &[u8]) -> Value {
     }
 }
 
-fn asking(protocol: &str, turns: Value) -> Value {
-    greeting(protocol, json!({ turns_field(protocol): turns }))
-}
-
 /// A question, a call, and a result that has this block.
 fn after_a_call(protocol: &str, block: Value) -> Value {
     let call = json!({ "id": "1", "type": "function", "function": { "name": "look", "arguments": "{}" } });
@@ -111,6 +107,18 @@ fn a_bad_image_is_refused_in_the_question_and_left_out_of_a_result() {
     let many = asking(CHAT, json!([user(vec![block(CHAT, &whole); 101])]));
     let error = server.assert_refused(CHAT, many, "messages[0].content[100]");
     assert!(error["message"].as_str().unwrap().contains("at most 100 images"), "{error}");
+}
+
+#[test]
+fn a_bad_image_is_refused_in_the_question_even_before_a_tool_s_result() {
+    let (server, whole) = (seeing(), fs::read(path("wide.png")).unwrap());
+    // The first fault shows as the request is read, and the second only when the image is decoded.
+    for file in [b"<html>", &whole[..whole.len() / 2]] {
+        let mut body = after_a_call(MESSAGES, json!("Done"));
+        let result = body["messages"][2]["content"][0].take();
+        body["messages"][2]["content"] = json!([block(MESSAGES, file), result, "And this?"]);
+        server.assert_refused(MESSAGES, body, "messages[2].content[0]");
+    }
 }
 
 #[test]

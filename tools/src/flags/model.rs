@@ -1,4 +1,4 @@
-//! The flags that name a model and its text files.
+//! The flags that name a model, its tokenizer and its chat template, and the download and opening of those.
 
 use std::path::{Path, PathBuf};
 
@@ -12,9 +12,10 @@ use offload::{
     internals::{Cluster, locate_parts},
 };
 
-use super::{PlacementFlags, VisionFlags};
+use super::{PlacementFlags, VisionFlags, note_unused};
 use crate::{commands::plan, launch, output};
 
+/// The model's name, `--tokenizer` and `--chat-template`.
 #[derive(Args, Clone)]
 pub struct ModelFlags {
     /// A hub id (org/name:Q4_K_M), a folder, or a GGUF or llama2.c file
@@ -76,17 +77,19 @@ impl ModelFlags {
             Some(cluster) => {
                 vision.fetch(&self.model)?;
                 let opened = self.open_parts(placement, draft, cluster)?;
-                cluster.survey().map(|()| opened)?
+                cluster.survey()?;
+                opened
             }
             None => {
                 plan::forecast(&self.model, placement);
-                // It is the smaller download, so a slip in its name shows sooner.
+                // It is the smaller download, so a mistake in its name shows sooner.
                 let draft = draft.map(|name| locate(name, Want::Weights)).transpose()?;
                 let checkpoint = self.checkpoint(want)?;
                 placement.model(checkpoint, draft, vision.fetch(&self.model)?)?
             }
         };
         notes.iter().for_each(output::note);
+        vision.remark_on(&model, &self.name());
         Ok(model)
     }
 
@@ -111,6 +114,17 @@ impl ModelFlags {
     pub fn name(&self) -> String {
         let last = self.model.file_name().filter(|_| self.model.exists());
         last.unwrap_or(self.model.as_os_str()).to_string_lossy().into_owned()
+    }
+
+    /// Notes that `--chat-template` has no effect, if it was given.
+    pub fn note_unused_template(&self, reason: &str) {
+        note_unused(reason, &[("--chat-template", self.chat_template.is_some())]);
+    }
+
+    /// The same for `--tokenizer` too.
+    pub fn note_unused_text_flags(&self, reason: &str) {
+        note_unused(reason, &[("--tokenizer", self.tokenizer.is_some())]);
+        self.note_unused_template(reason);
     }
 
     pub fn text_options(&self) -> TextOptions {
