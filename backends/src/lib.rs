@@ -13,6 +13,8 @@ pub mod gpu;
 mod images;
 pub mod npu;
 #[allow(unsafe_code)]
+mod sparse_file;
+#[allow(unsafe_code)]
 mod weights;
 
 pub use backend::{Backend, BackendError, CacheItem, DiskStats, Job, RemoteSegment, RemoteWork, SegmentStats, Ticket};
@@ -21,4 +23,5 @@ pub(crate) use cache_policy::CachePolicy;
 pub use descriptors::raise_descriptor_limit;
 pub use frame::{Frame, Mailboxes};
 pub use images::{Grid, ImageSpan};
+pub use sparse_file::extend_sparsely;
 pub use weights::{Extent, FileChanged, MappedFile, WeightFiles, Weights};

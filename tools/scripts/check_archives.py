@@ -21,7 +21,7 @@ from array import array
 from pathlib import Path
 from typing import Any
 
-import local_hub
+from local_hub import local_hub
 from release import COMPLETIONS, GLIBC, ROOT
 
 FIXTURES = ROOT / "tests/fixtures"
@@ -147,7 +147,7 @@ class Archive(unittest.TestCase):
         self.assertGreater(disk["bytes_read"], 0)
 
     def test_a_model_is_downloaded_used_offline_and_removed(self) -> None:
-        with local_hub.serving(self.model) as endpoint:
+        with local_hub({"org/name": self.model}) as endpoint:
             self.assertEqual(self.answer("org/name", "--gpu", "off", HF_ENDPOINT=endpoint)["text"], CHAT["text"])
         self.assertEqual(self.answer("org/name", "--gpu", "off", HF_HUB_OFFLINE="1")["text"], CHAT["text"])
         self.assertIn("org/name", json.dumps(self.offload("list")))

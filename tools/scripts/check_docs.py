@@ -13,10 +13,10 @@ import sys
 import tempfile
 from pathlib import Path
 
-from docs.hub import local_hub
-from docs.pages import ROOT, Command, Page, read_manual
-from docs.rules import NOT_RUN, RUN
+from docs.pages import FIXTURES, ROOT, Command, Page, read_manual
+from docs.rules import REPOSITORIES, RUN, RUN_BY_CI
 from docs.shell import CommandFailed, Shell
+from local_hub import local_hub
 
 GUIDE_WORD_LIMIT = 4000
 FLAG = re.compile(r"(?<![\w-])--?[a-z][a-z-]*")
@@ -80,7 +80,7 @@ def commands_to_run(page: Page) -> list[Command]:
     for command in page.commands:
         if any(re.match(pattern, command.text) for pattern in RUN):
             commands.append(command)
-        elif not any(re.match(pattern, command.text) for pattern in NOT_RUN):
+        elif not any(re.match(pattern, command.text) for pattern in RUN_BY_CI):
             page.report(command.line, f"no rule in tools/scripts/docs/rules.py covers `{command.text}`")
         elif (script := SOURCE_PATH.search(command.text)) and not (ROOT / script[0]).exists():
             page.report(command.line, f"the script {script[0]} does not exist")
@@ -109,7 +109,7 @@ def main() -> None:
     manual, flags = read_manual(), flags_by_subcommand(offload)
 
     run = 0
-    with local_hub() as hub:
+    with local_hub({name: FIXTURES / fixture for name, fixture in REPOSITORIES.items()}) as hub:
         for page in manual:
             check_links(page, manual)
             check_spans(page, flags)
@@ -124,7 +124,7 @@ def main() -> None:
     if problems:
         sys.exit("\n".join(problems))
     exempt = sum(len(page.commands) for page in manual) - run
-    print(f"{len(manual)} pages: {run} commands ran, {exempt} are exempt; the README and the guide have {words} words")
+    print(f"{len(manual)} pages: {run} commands ran, {exempt} are left to CI; the README and the guide have {words} words")
 
 
 if __name__ == "__main__":

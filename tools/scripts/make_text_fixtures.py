@@ -2,7 +2,7 @@
 """Records what transformers and SentencePiece make of texts, conversations and logits, for the text tests.
 
     make_text_fixtures.py                     rewrites tests/fixtures/text
-    make_text_fixtures.py --wide OUT.json ... records the larger comparison that docs/text.md describes
+    make_text_fixtures.py --wide OUT.json ... records the larger comparison that docs/benchmarks.md describes
 
 Needs transformers, torch, sentencepiece, tiktoken, mistral-common and gguf.
 """

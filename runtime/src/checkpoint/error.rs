@@ -58,7 +58,7 @@ pub enum Problem {
     #[error("{0}")]
     Invalid(String),
     /// It is of a family that offload does not know.
-    #[error("the model family `{name}` is not supported; see docs/models.md")]
+    #[error("the model family `{name}` is not supported; see docs/reference/models.md")]
     UnknownFamily {
         /// The file's name for its family.
         name: String,

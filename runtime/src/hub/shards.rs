@@ -109,7 +109,7 @@ pub(super) fn header_only_copy(
         create_parent(&path)?;
         let written = if is_weights(name) {
             let (head, size) = (fetch_header(remote, name)?, remote.listing.files[name].size);
-            File::create(&path).and_then(|mut file| file.write_all(&head).and_then(|()| file.set_len(size)))
+            File::create(&path).and_then(|mut file| file.write_all(&head).and_then(|()| offload_backends::extend_sparsely(&file, size)))
         } else {
             fs::copy(snapshot.join(name), &path).map(drop)
         };

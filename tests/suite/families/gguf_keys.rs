@@ -90,7 +90,7 @@ fn outcome(file: &std::path::Path) -> Option<(Program, usize)> {
 
 #[test]
 fn a_key_that_changes_nothing_is_listed_as_harmless() {
-    let docs = fs::read_to_string(fixtures::path("../../docs/models.md")).unwrap();
+    let docs = fs::read_to_string(fixtures::path("../../docs/reference/models.md")).unwrap();
     let (_, listed) = docs.split_once("### Harmless keys").unwrap();
     let listed = listed.split("\n#").next().unwrap();
     let is_listed = |key: &str| listed.contains(&format!("`{key}`"));

@@ -132,7 +132,7 @@ fn settings_that_these_families_lack_are_refused() {
 
 #[test]
 fn a_refused_family_gets_one_line_that_points_to_the_docs() {
-    let ending = |name: &str| format!("the model family `{name}` is not supported; see docs/models.md");
+    let ending = |name: &str| format!("the model family `{name}` is not supported; see docs/reference/models.md");
     for name in ["falcon_h1", "minimax_m3_vl"] {
         let folder = copy_with_config("mistral", &json!({ "model_type": name }));
         assert!(Model::open(folder.path()).unwrap_err().to_string().ends_with(&ending(name)));

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[3]
+FIXTURES = ROOT / "tests/fixtures"
 # A code block must say what it is, so that no command hides in one that is skipped.
 OTHER_LANGUAGES = {"json", "rust", "text", "toml"}
 # Code within a line is a command if it starts one of these programs.

@@ -1,4 +1,4 @@
-"""What stands in for the models and files that the manual names, and which of its commands cannot run here."""
+"""What stands in for the models and files that the manual names, and which of its commands CI runs elsewhere."""
 
 import json
 
@@ -46,7 +46,7 @@ SUBSTITUTIONS = {
     r"^curl (.*)http://127\.0\.0\.1:8080": r"curl --fail --show-error \1http://127.0.0.1:{port}",
     # `cargo test` has built the simulators and the examples.
     r"^(offload .*--gpu cuda)": r"CUDA_SIM_MIB=64,32 LD_LIBRARY_PATH={build}/deps LD_PRELOAD=libcuda_sim.so \1",
-    r"target/release/librknn_sim\.so": "{build}/deps/librknn_sim.so",
+    r"target/debug/deps/": "{build}/deps/",
     r"^cargo run --release -p offload --example (\w+) --": r"{build}/examples/\1",
     # `source` would hide a failure.
     r"^source <\((.*)\)$": r"\1 >completions && source completions",
@@ -65,15 +65,13 @@ RUN = [
     r"python tools/scripts/measure_(answers|cluster)\.py ",
 ]
 
-# The commands that are not run, each with the check that covers it, or else the reason.
-NOT_RUN = {
-    r"cargo test --workspace$": ".ci/run runs it",
-    r"cargo (install --locked --path tools|build --release --workspace)": ".ci/run compiles the same, also with mpi",
-    r"python3 tools/scripts/release\.py$": "it makes a release build for each system",
-    r"python tools/scripts/ptx\.py build$": "it rewrites the tree; .ci/run checks its result with `ptx.py check`",
-    r"python tools/scripts/make_fixtures\.py ": "it needs torch and llama.cpp; the suite reads its result",
-    r"cargo (bench -p offload-kernels|doc -p offload) ": "it needs a build of its own; .ci/run compiles the same code",
-    r"cargo test --workspace --test suite \w+ -- --ignored": "it needs outside files, or runs for ten minutes",
-    r"tests/fuzz/(run|generate) ": "it runs for ten minutes; the suite runs the same entry points briefly",
-    r"(python tools/scripts|tar xf card\.tar\.gz && python card)/real_card\.py ": "it needs a real GPU",
+# The commands that compile, each with the step of CI that runs it. There the profile is an unoptimised one.
+RUN_BY_CI = {
+    r"cargo test --workspace( --test suite NAME -- --ignored)?$": ".ci/run, where NAME is smollm2",
+    r"cargo doc --workspace --no-deps$": ".ci/run",
+    r"cargo bench -p offload-kernels ": ".ci/run, through `cargo test --bench`",
+    r"cargo install --locked (--path tools|--git URL offload-cli)$": ".ci/archives, from a git URL",
+    r"cargo install --locked --path tools --features mpi$": ".ci/run builds and tests that feature",
+    r"python3 tools/scripts/release\.py$": ".ci/archives",
+    r"python tools/scripts/ptx\.py build$": ".ci/run, as `ptx.py check`, which compiles the same and compares it",
 }

@@ -12,8 +12,7 @@ import sys
 import time
 from pathlib import Path
 
-from .hub import FIXTURES
-from .pages import ROOT, Command
+from .pages import FIXTURES, ROOT, Command
 from .rules import FIXTURE_FILES, SUBSTITUTIONS, TEXT_FILES
 
 TIMEOUT_S = 120
