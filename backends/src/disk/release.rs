@@ -18,8 +18,15 @@ pub(super) unsafe fn release(memory: &MmapRaw, range: Range<usize>) {
     }
 }
 
+/// Linux frees them at this advice. A fixed mapping that it refused could leave a hole for another mapping to take.
+#[cfg(target_os = "linux")]
+unsafe fn release_pages(start: *mut std::ffi::c_void, bytes: usize) {
+    // SAFETY: the caller owns the pages, and has no use for what they hold.
+    unsafe { nix::libc::madvise(start, bytes, nix::libc::MADV_DONTNEED) };
+}
+
 /// Maps fresh pages over them. macOS takes `MADV_DONTNEED` as a mere hint, and keeps what they hold.
-#[cfg(unix)]
+#[cfg(all(unix, not(target_os = "linux")))]
 unsafe fn release_pages(start: *mut std::ffi::c_void, bytes: usize) {
     use nix::libc::{MAP_ANON, MAP_FIXED, MAP_NORESERVE, MAP_PRIVATE, PROT_READ, PROT_WRITE, mmap};
 

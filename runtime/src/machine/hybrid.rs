@@ -46,7 +46,10 @@ fn request_seconds(processor: &Processor) -> Result<f64, Error> {
     // The pool that fills the weights must not inherit that binding either.
     crate::thread_pool::start()?;
     let measure = || Bench::new(processor, false)?.request_seconds();
-    thread::scope(|scope| scope.spawn(measure).join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
+    thread::scope(|scope| {
+        let measuring = thread::Builder::new().spawn_scoped(scope, measure).map_err(Error::Thread)?;
+        measuring.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+    })
 }
 
 #[cfg(test)]

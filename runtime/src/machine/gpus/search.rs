@@ -104,14 +104,20 @@ impl Search {
                 continue;
             }
             let adapters = self.ask(Api::Wgpu).unwrap_or_default();
-            let Some(twin) = adapters.iter().find(|adapter| adapter.is_same_card(&cuda.adapter)) else { continue };
-            if self.pick(twin) {
-                let wgpu = self.picked.pop().expect("it has just been picked");
-                if wgpu.0.speeds.request_seconds() < cuda.speeds.request_seconds() {
-                    self.picked[position] = wgpu;
-                }
+            let Some(twin) = self.unused_twin(&cuda.adapter, &adapters) else { continue };
+            // CUDA drives the card, so a failure here is not worth a warning.
+            let Ok((wgpu, open)) = Card::try_out(twin) else { continue };
+            if wgpu.speeds.request_seconds() < cuda.speeds.request_seconds() {
+                self.picked[position] = (wgpu, Some(open));
             }
         }
+    }
+
+    /// The same card among `adapters`. Without PCI addresses, cards of one model match each other's adapters too.
+    fn unused_twin<'a>(&self, card: &Adapter, adapters: &'a [Adapter]) -> Option<&'a Adapter> {
+        let is_picked = |adapter: &Adapter| self.picked.iter().any(|(picked, _)| picked.adapter == *adapter);
+        let mut twins = adapters.iter().filter(|adapter| adapter.is_same_card(card) && adapter.unusable.is_none());
+        twins.find(|twin| !is_picked(twin))
     }
 
     /// Starts wgpu only for a card that is known to be there and that CUDA cannot drive. So an ordinary machine does
@@ -148,5 +154,28 @@ impl Search {
         }
         let explain = |adapter: &Adapter| Some(format!("{}: {}", adapter.name, fault(adapter, &self.failed)?));
         Err(adapters.iter().filter_map(explain).collect::<Vec<_>>().join("; "))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn adapter(api: Api, index: usize) -> Adapter {
+        let name = "GTX 1660".into();
+        Adapter { api, index, name, kind: Kind::Discrete, total_bytes: None, pci_address: None, unusable: None }
+    }
+
+    #[test]
+    fn two_cards_of_one_model_get_an_adapter_each_and_never_an_unusable_one() {
+        let unusable = Adapter { unusable: Some("too old".into()), ..adapter(Api::Wgpu, 0) };
+        let adapters = [unusable, adapter(Api::Wgpu, 1), adapter(Api::Wgpu, 2)];
+        let mut search = Search::default();
+        for index in 0..2 {
+            let twin = search.unused_twin(&adapter(Api::Cuda, index), &adapters).unwrap().clone();
+            assert_eq!(twin, adapters[index + 1]);
+            let card = Card { adapter: twin, free_bytes: None, speeds: Speeds::SLOW_GPU, locks_files: false };
+            search.picked.push((card, None));
+        }
     }
 }
