@@ -4,7 +4,6 @@
 
 mod backend;
 mod batch;
-mod cache_policy;
 pub mod cpu;
 mod descriptors;
 pub mod disk;
@@ -17,7 +16,6 @@ mod weights;
 
 pub use backend::{Backend, BackendError, CacheItem, DiskStats, Job, RemoteSegment, RemoteWork, SegmentStats, Ticket};
 pub use batch::{Batch, Outlook, Paging, Row};
-pub(crate) use cache_policy::CachePolicy;
 pub use descriptors::raise_descriptor_limit;
 pub use frame::{Frame, Mailboxes};
 pub use images::{Grid, ImageSpan};

@@ -1,4 +1,4 @@
-//! The values of one batch, at the offsets that the schedule gave them.
+//! The CPU's arena: one batch's activations, at the offsets that the schedule gave them.
 
 use std::{marker::PhantomData, ops::Range};
 
@@ -7,6 +7,7 @@ use offload_placement::{Arena, Program, ValueId};
 use super::memory::{Input, Table};
 use crate::Batch;
 
+/// A view of the arena that finds each of a batch's values by its id.
 pub(crate) struct Values<'a> {
     start: *mut f32,
     layout: &'a Arena,

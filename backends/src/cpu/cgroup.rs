@@ -2,18 +2,18 @@
 
 use std::{fs, path::Path};
 
-/// Where one version of control groups keeps its figures.
-struct Version {
+/// The files in which one version of cgroups keeps its limits and its usage.
+struct CgroupVersion {
     /// How `/proc/self/cgroup` names the hierarchy, which is also its folder.
     controller: &'static str,
     limits: &'static [&'static str],
-    /// The keys of `memory.stat` that the kernel cannot reclaim. It can the page cache, which is where weights go.
+    /// The keys of `memory.stat` that the kernel cannot reclaim. The page cache, which holds the weights, is not one.
     held: [&'static str; 2],
 }
 
-const VERSIONS: [Version; 2] = [
-    Version { controller: "memory", limits: &["memory.limit_in_bytes"], held: ["total_rss", "total_shmem"] },
-    Version { controller: "", limits: &["memory.max", "memory.high"], held: ["anon", "shmem"] },
+const VERSIONS: [CgroupVersion; 2] = [
+    CgroupVersion { controller: "memory", limits: &["memory.limit_in_bytes"], held: ["total_rss", "total_shmem"] },
+    CgroupVersion { controller: "", limits: &["memory.max", "memory.high"], held: ["anon", "shmem"] },
 ];
 
 /// The least that the process's group, or any above it, has room for. `None` if none has a limit.
@@ -31,7 +31,7 @@ fn free_bytes_under(mount: &Path, memberships: &str) -> Option<u64> {
     each.min()
 }
 
-impl Version {
+impl CgroupVersion {
     fn free_bytes(&self, group: &Path) -> Option<u64> {
         let text = |file: &str| fs::read_to_string(group.join(file)).unwrap_or_default();
         // Without a limit, the file says `max`.

@@ -1,4 +1,4 @@
-//! How much RAM this process could take.
+//! The RAM that this process could still take, within any cgroup limit.
 
 use std::fs;
 

@@ -1,4 +1,4 @@
-//! Buffers that cost nothing until they are touched, and views that threads fill together.
+//! Lazily committed buffers, and views of activations as rows for the CPU's threads.
 
 use std::{marker::PhantomData, ops::Range};
 
@@ -24,7 +24,7 @@ pub(crate) fn reserve(bytes: usize) -> Result<MmapMut, BackendError> {
     Ok(map)
 }
 
-/// A table whose disjoint parts are written by different threads.
+/// A row-major output matrix, whose disjoint parts are written by different threads.
 #[derive(Clone, Copy)]
 pub(crate) struct Table<'a, T> {
     start: *mut T,
@@ -98,7 +98,7 @@ impl<'a, T> Table<'a, T> {
     }
 }
 
-/// Dense rows that are only read.
+/// A row-major matrix of activations that is only read.
 #[derive(Clone, Copy)]
 pub(crate) struct Input<'a> {
     pub values: &'a [f32],

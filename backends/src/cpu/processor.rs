@@ -1,4 +1,4 @@
-//! Finds out what the processor and its memory offer.
+//! Detects the host's CPU: its instruction set, its cores and its free memory.
 
 use std::{collections::BTreeSet, num::NonZero, sync::Arc};
 
@@ -47,7 +47,8 @@ impl Processor {
 
         let mut allowed = Isa::available();
         allowed.retain(|isa| cap.is_none_or(|cap| isa.level() <= cap));
-        let sound = allowed.iter().position(|&isa| agrees_with_plain(isa)).expect("plain Rust agrees with itself");
+        let first_correct =
+            allowed.iter().position(|&isa| agrees_with_plain(isa)).expect("plain Rust agrees with itself");
 
         // This heeds affinity masks and CPU quotas.
         let runnable = std::thread::available_parallelism().map_or(1, NonZero::get);
@@ -64,8 +65,8 @@ impl Processor {
         let nodes: BTreeSet<usize> = usable.iter().filter_map(|core| topology.nodes.get(core).copied()).collect();
         Processor {
             name: name.unwrap_or("CPU").to_owned(),
-            isa: allowed[sound],
-            rejected: allowed[..sound].to_vec(),
+            isa: allowed[first_correct],
+            rejected: allowed[..first_correct].to_vec(),
             threads: threads.map_or(default_threads, NonZero::get),
             physical_cores,
             cores: fast,

@@ -1,4 +1,4 @@
-//! What Linux tells of the cores and the memory: which cores are the fast ones, and which memory nodes there are.
+//! The CPU's topology from Linux's sysfs: its performance cores and its NUMA nodes.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -6,7 +6,7 @@ use std::{
     path::Path,
 };
 
-/// The layout of a machine. Everything is empty where the system does not tell.
+/// A machine's performance cores and NUMA nodes. Both are empty where the system does not tell.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Topology {
     /// If some cores are slower than others: each logical core of the fast kind, with the first of its physical core.

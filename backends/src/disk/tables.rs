@@ -1,5 +1,6 @@
-//! Lookup tables that stay in their files. A batch's tokens name all the rows that it needs, so they are asked for
-//! together when the host first sees the batch, and arrive while the nodes before the lookup run.
+//! Embedding tables that stay on disk, of which each batch reads only its own rows.
+//!
+//! A batch's tokens name all those rows, so the reads start when the host first sees it, and overlap earlier nodes.
 
 use std::{sync::Arc, time::Instant};
 
@@ -8,9 +9,9 @@ use offload_kernels::Phase;
 use offload_placement::{DeviceId, DiskTable, Plan};
 
 use super::{
-    burst::Burst,
-    readers::{Readers, Span},
-    source::Sources,
+    aio::AioBatch,
+    direct_file::DirectFiles,
+    readers::{FileRange, ReaderPool},
 };
 use crate::{
     BackendError, DiskStats, Job, Weights,
@@ -19,26 +20,27 @@ use crate::{
 
 /// Reads in flight at once. They are small, so only their number fills a drive.
 const THREADS: usize = 16;
-/// Up to this many generated rows are read without those threads, where the system allows.
-const BURST_ROWS: usize = 16;
+/// Up to this many generated rows are read with AIO instead of those threads, where the system allows.
+const AIO_ROWS: usize = 16;
 
-/// One of the plan's tables.
-struct Table {
+/// Where one table is on disk, and where its rows arrive.
+struct OpenTable {
     /// The host's first segment in the graph that reads it.
     first_segment: usize,
-    /// The source and the first byte of each of its matrices.
+    /// The file and the first byte of each of its matrices.
     starts: Vec<(usize, usize)>,
     /// Where its rows arrive, for the first frame.
-    place: usize,
-    burst: Option<Burst>,
-    /// When the last burst began.
-    burst_start: Instant,
+    to_offset: usize,
+    aio: Option<AioBatch>,
+    /// When the last AIO batch began.
+    aio_start: Instant,
 }
 
+/// Reads the rows of the plan's tables on disk.
 pub(crate) struct DiskTables {
-    readers: Readers,
+    readers: ReaderPool,
     memory: Arc<MmapRaw>,
-    tables: Vec<Table>,
+    tables: Vec<OpenTable>,
     stats: DiskStats,
 }
 
@@ -46,36 +48,36 @@ impl DiskTables {
     /// Opens their files, and reads nothing.
     pub fn open(plan: &Plan, weights: &Weights) -> Result<DiskTables, BackendError> {
         let (schedule, frames) = (plan.schedule(), plan.schedule().batches_in_flight);
-        let (mut sources, mut tables) = (Sources::default(), Vec::new());
+        let (mut files, mut tables) = (DirectFiles::default(), Vec::new());
         let (mut bytes, mut reads, mut longest_row) = (0, 0, 0);
         for table in &plan.disk().tables {
             let own = schedule.segments.iter().position(|segment| segment.nodes.contains(&table.node));
             let mut before = schedule.segments[..=own.expect("every node has a segment")].iter();
             let first_segment = before.rposition(|segment| segment.device == DeviceId::HOST && segment.is_first);
             let extents = weights.0[table.lookup.table.0].iter();
-            let starts = extents.map(|extent| Ok((sources.number_of(&extent.file)?, extent.offset)));
+            let starts = extents.map(|extent| Ok((files.index_of(&extent.file)?, extent.offset)));
             let row_bytes = plan.program()[table.lookup.table].row_bytes();
-            tables.push(Table {
+            tables.push(OpenTable {
                 first_segment: first_segment.expect("the host runs the lookup"),
                 starts: starts.collect::<Result<_, BackendError>>()?,
-                place: bytes,
-                burst: Burst::new(BURST_ROWS * table.lookup.reads, row_bytes),
-                burst_start: Instant::now(),
+                to_offset: bytes,
+                aio: AioBatch::new(AIO_ROWS * table.lookup.reads, row_bytes),
+                aio_start: Instant::now(),
             });
             bytes += frames * table.batch_bytes;
             reads += frames * plan.limits().batch_rows * table.lookup.reads;
             longest_row = longest_row.max(row_bytes);
         }
         let memory = Arc::new(MmapRaw::from(reserve(bytes)?));
-        let tickets = frames * tables.len();
-        let readers = Readers::of_rows(sources, Arc::clone(&memory), [tickets, reads], THREADS, longest_row)?;
+        let tags = frames * tables.len();
+        let readers = ReaderPool::for_rows(files, Arc::clone(&memory), [tags, reads], THREADS, longest_row)?;
         Ok(DiskTables { readers, memory, tables, stats: DiskStats::default() })
     }
 
-    /// The ticket and the place in memory of a job's rows of one table.
-    fn slot(&self, index: usize, table: &DiskTable, job: &Job) -> [usize; 2] {
+    /// The tag and the place in memory of a job's rows of one table.
+    fn tag_and_offset(&self, index: usize, table: &DiskTable, job: &Job) -> [usize; 2] {
         let frame = job.frame.index;
-        [frame * self.tables.len() + index, self.tables[index].place + frame * table.batch_bytes]
+        [frame * self.tables.len() + index, self.tables[index].to_offset + frame * table.batch_bytes]
     }
 
     /// Asks for the rows of a job's batch, if the job is the batch's first on the host.
@@ -86,25 +88,26 @@ impl DiskTables {
                 continue;
             }
             let (tensor, reads) = (&program[table.lookup.table], table.lookup.reads);
-            let ([ticket, place], row_bytes) = (self.slot(index, table, job), tensor.row_bytes());
-            let Table { starts, burst, burst_start, .. } = &mut self.tables[index];
-            let spans = |place: usize| {
+            let ([tag, to_offset], row_bytes) = (self.tag_and_offset(index, table, job), tensor.row_bytes());
+            let OpenTable { starts, aio, aio_start, .. } = &mut self.tables[index];
+            let ranges = |to_offset: usize| {
                 let starts = &*starts;
                 (0..batch.rows.len() * reads).map(move |read| {
                     let [matrix, row] = locate(&program[table.node].op, tensor, batch, [read / reads, read % reads]);
-                    let (source, offset) = starts[matrix];
+                    let (file, offset) = starts[matrix];
                     let start = offset + row * row_bytes;
-                    Span { source, bytes: start..start + row_bytes, to: place + read * row_bytes }
+                    FileRange { file, bytes: start..start + row_bytes, to: to_offset + read * row_bytes }
                 })
             };
             // A batch of generated rows is in flight alone, so the next to wait for this table is this batch.
-            match burst.as_mut().filter(|burst| batch.phase == Phase::Decode && burst.takes(batch.rows.len() * reads)) {
-                Some(burst) => {
-                    *burst_start = Instant::now();
-                    burst.start(self.readers.sources(), spans(0));
+            match aio.as_mut().filter(|aio| batch.phase == Phase::Decode && aio.has_room_for(batch.rows.len() * reads))
+            {
+                Some(aio) => {
+                    *aio_start = Instant::now();
+                    aio.start(self.readers.files(), ranges(0));
                 }
-                // SAFETY: only `rows` shows this memory. It waits for the ticket, and borrows `self` while it shows it.
-                None => unsafe { self.readers.start_rows(ticket, spans(place)) },
+                // SAFETY: only `rows` shows this memory. It waits for the tag, and borrows `self` while it shows it.
+                None => unsafe { self.readers.start_rows(tag, ranges(to_offset)) },
             }
         }
     }
@@ -112,17 +115,20 @@ impl DiskTables {
     /// Waits for a job's rows of one of the plan's tables.
     pub fn rows(&mut self, plan: &Plan, index: usize, job: &Job) -> Result<&[u8], BackendError> {
         let table = &plan.disk().tables[index];
-        let [ticket, place] = self.slot(index, table, job);
+        let [tag, to_offset] = self.tag_and_offset(index, table, job);
         let length = job.frame.batch.rows.len() * table.lookup.reads * plan.program()[table.lookup.table].row_bytes();
-        assert!(length <= table.batch_bytes && place + length <= self.memory.len(), "the batch is larger than planned");
+        assert!(
+            length <= table.batch_bytes && to_offset + length <= self.memory.len(),
+            "the batch is larger than planned"
+        );
         let start = Instant::now();
-        self.readers.wait_for(ticket)?;
+        self.readers.wait_for(tag)?;
         // SAFETY: the bytes are within the memory, their reads have ended, and no other starts while `self` is borrowed.
-        let rows = unsafe { std::slice::from_raw_parts_mut(self.memory.as_mut_ptr().add(place), length) };
-        let Table { burst, burst_start, .. } = &mut self.tables[index];
-        if let Some(burst) = burst.as_mut().filter(|burst| burst.is_started()) {
-            self.stats.bytes_read += burst.finish(self.readers.sources(), rows)?;
-            self.stats.busy += burst_start.elapsed();
+        let rows = unsafe { std::slice::from_raw_parts_mut(self.memory.as_mut_ptr().add(to_offset), length) };
+        let OpenTable { aio, aio_start, .. } = &mut self.tables[index];
+        if let Some(aio) = aio.as_mut().filter(|aio| aio.is_started()) {
+            self.stats.bytes_read += aio.finish(self.readers.files(), rows)?;
+            self.stats.busy += aio_start.elapsed();
         }
         self.stats.stalled += start.elapsed();
         self.stats.useful_bytes += length as u64;

@@ -1,4 +1,4 @@
-//! A GPU, loaded with its part of a plan.
+//! The GPU backend: it loads a device's part of a plan, and queues its segments.
 
 use std::{
     collections::{HashMap, VecDeque},
@@ -16,7 +16,7 @@ use super::{
     cache::{CachedExperts, ExpertRates, Fetching, lock_experts},
     cache_copies::CacheCopies,
     compiler::{Compiler, Shape},
-    counters::{Counted, Recorded},
+    counters::{Counted, CountedRecording},
     reads::Reads,
     routing::{ChoiceReader, expert_bytes},
     shortlists::ShortlistReader,
@@ -31,31 +31,31 @@ use crate::{Backend, BackendError, Batch, CacheItem, Job, Outlook, SegmentStats,
 const RECORDED_ROWS: usize = 8;
 
 /// A job on the device's queue.
-struct Queued {
+struct QueuedJob {
     shape: Shape,
     /// None if it had no rows to work on.
     submission: Option<Submission>,
-    /// All that is known before its routers have run.
+    /// Its statistics, except those that depend on its routers' choices.
     stats: SegmentStats,
 }
 
 /// A segment's commands for one shape, ready to replay.
-struct Replay {
+struct RecordedSegment {
     /// None if there are no commands.
-    recorded: Option<Recorded>,
+    recorded: Option<CountedRecording>,
     reads: Reads,
 }
 
 /// The device's memory as batches of each length see it, from the shortest to the longest.
-struct Storages(Vec<Storage>);
+struct StorageByRows(Vec<Storage>);
 
-impl Storages {
+impl StorageByRows {
     fn of(&self, rows: usize) -> &Storage {
         &self.0[self.0.partition_point(|storage| storage.rows < rows)]
     }
 }
 
-/// A GPU, loaded with its part of a plan.
+/// A GPU with its weights loaded, which runs the plan's segments for that device.
 pub struct GpuBackend {
     // Threads that upload end before the device's memory is freed.
     cache: Option<CachedExperts>,
@@ -63,13 +63,13 @@ pub struct GpuBackend {
     fetching: Option<Fetching>,
     card: Counted,
     plan: Arc<Plan>,
-    storages: Storages,
+    storages: StorageByRows,
     tables: BatchTables,
     choices: ChoiceReader,
     shortlists: ShortlistReader,
     cache_copies: CacheCopies,
-    replays: HashMap<Shape, Replay>,
-    queued: VecDeque<Queued>,
+    replays: HashMap<Shape, RecordedSegment>,
+    queued: VecDeque<QueuedJob>,
     /// Jobs that wait for the fetches of the last one that is queued.
     held: VecDeque<Job>,
     last_submission: Option<Submission>,
@@ -90,25 +90,25 @@ impl GpuBackend {
         let mut card = Counted { device, counters };
         let pool = CachePool::of(&plan, id, buffer_limit(&card, &plan, id));
         let storage = Storage::allocate(&mut card, &plan, id, pool.as_ref())?;
-        let storages = Storages(match &pool {
+        let storages = StorageByRows(match &pool {
             Some(pool) => pool.workspaces.iter().map(|workspace| storage.within(workspace)).collect(),
             None => vec![storage.clone()],
         });
         let fetching = plan.locks_experts(id).then(|| Fetching::new(&mut card, (&plan, id), weights, RECORDED_ROWS));
         let fetching = fetching.transpose()?;
 
-        let (model, mut all) = ((&plan, &Arc::new(weights.clone())), storage.uploads(&plan));
+        let (model, mut weight_uploads) = ((&plan, &Arc::new(weights.clone())), storage.uploads(&plan));
         let mut cache = pool.map(|pool| CachedExperts::new(&mut card, model, (pool, &storage), rates)).transpose()?;
-        all.extend(cache.iter_mut().flat_map(CachedExperts::first_uploads));
+        weight_uploads.extend(cache.iter_mut().flat_map(CachedExperts::first_uploads));
         let ring_slots = plan.schedule().batches_in_flight * plan.expert_cache(id).ring_slots;
-        let size = [threads.min(MAX_UPLOAD_THREADS), all.len().max(ring_slots)];
-        let mut uploads = Uploads::new(card.device.as_mut(), model, size, || {})?;
+        let (upload_threads, room) = (threads.min(MAX_UPLOAD_THREADS), weight_uploads.len().max(ring_slots));
+        let mut uploads = Uploads::new(card.device.as_mut(), model, [upload_threads, room], || {})?;
         // Locking comes last, since it could use up the pinned memory that the staging needs.
         let is_refused = plan.locks_experts(id) && !lock_experts(&mut card, (&plan, id), weights);
         let plan = if is_refused { Arc::new(Plan::clone(&plan).without_locking(id)) } else { plan };
         let footprint = plan.footprint(id);
-        let mean_bytes = (footprint.weight_bytes + footprint.expert_cache_bytes) as usize / all.len().max(1);
-        for upload in all {
+        let mean_bytes = (footprint.weight_bytes + footprint.expert_cache_bytes) as usize / weight_uploads.len().max(1);
+        for upload in weight_uploads {
             uploads.start(0, upload);
         }
         write_constants(&mut card, &storage)?;
@@ -136,7 +136,7 @@ impl GpuBackend {
             last_submission: None,
             open_batches: 0,
         };
-        // A generated batch flies alone, so it always has the first frame.
+        // A decode batch is in flight alone, so it always has the first frame.
         for segment in own {
             let whole = Shape { segment, frame: 0, phase: Phase::Decode, rows: 1, wanted: 1, runs, shortlisted: None };
             backend.record(whole)?;
@@ -158,23 +158,23 @@ impl GpuBackend {
         let reads = take(&mut compiler.reads);
         let commands = compiler.finish();
         let recorded = if commands.is_empty() { None } else { Some(self.card.record(&commands)?) };
-        self.replays.insert(shape, Replay { recorded, reads });
+        self.replays.insert(shape, RecordedSegment { recorded, reads });
         Ok(())
     }
 
-    /// What the rest of a batch's step takes of the pool.
+    /// How much of the expert cache's pool the rest of a batch's step needs for KV pages, scratch and streaming.
     fn demand(&self, batch: &Batch) -> Demand {
         let (plan, Outlook { pages, rows, prompt_rows }) = (&self.plan, batch.outlook);
         let (batch_rows, frames) = (plan.limits().batch_rows, plan.schedule().batches_in_flight);
         let storage = self.storages.of(rows.min(batch_rows));
-        let pays =
+        let is_worth_streaming =
             |streams: &Streams| prompt_rows > 0 && streams.pays(plan, storage.device, prompt_rows.min(batch_rows));
         let first_rows = if batch.phase == Phase::Prefill { batch.rows.len() } else { batch_rows };
         let batches = 1 + prompt_rows.saturating_sub(first_rows).div_ceil(batch_rows);
         Demand {
             pages,
             rows: storage.rows,
-            rings: if self.streams.as_ref().is_some_and(pays) { batches.min(frames) } else { 0 },
+            rings: if self.streams.as_ref().is_some_and(is_worth_streaming) { batches.min(frames) } else { 0 },
         }
     }
 
@@ -196,7 +196,7 @@ impl GpuBackend {
         cache.stage_tables(&mut self.card, self.storages.of(1))
     }
 
-    /// The fetching, for a batch that may use it.
+    /// What copies missed experts to the GPU, if this batch may use it.
     fn fetching_for(&mut self, batch: &Batch) -> Option<&mut Fetching> {
         self.fetching.as_mut().filter(|_| is_short_decode(batch))
     }
@@ -208,14 +208,16 @@ impl GpuBackend {
         if segment.is_first && self.open_batches == 0 {
             let is_text = plan.schedule().passes[GraphId::TEXT.0].segments.contains(&job.segment);
             self.update_cache(&frame.batch, is_text)?;
-            self.fetching_for(&frame.batch).into_iter().for_each(|fetching| fetching.start_batch(is_text));
+            if let Some(fetching) = self.fetching_for(&frame.batch) {
+                fetching.start_batch(is_text);
+            }
         }
         let storage = self.storages.of(frame.batch.rows.len());
         if segment.is_first {
             self.open_batches += 1;
             self.tables.stage(frame, (&plan, storage), self.card.device.as_mut())?;
         }
-        for (Transfer { mailbox, .. }, words) in carried(&self.plan, &segment.receives, &frame.batch) {
+        for (Transfer { mailbox, .. }, words) in nonempty_transfers(&self.plan, &segment.receives, &frame.batch) {
             let staging = storage.ports[frame.index].inbound[&mailbox];
             self.card.device.write(staging, 0, cast_slice(&frame.mailboxes.read(mailbox)[..words]))?;
         }
@@ -230,17 +232,21 @@ impl GpuBackend {
         Ok(())
     }
 
-    fn replay(&mut self, shape: Shape, batch: &Batch) -> Result<Queued, BackendError> {
+    fn replay(&mut self, shape: Shape, batch: &Batch) -> Result<QueuedJob, BackendError> {
         if !self.replays.contains_key(&shape) {
             self.record(shape)?;
         }
-        let Replay { recorded, reads } = &self.replays[&shape];
+        let RecordedSegment { recorded, reads } = &self.replays[&shape];
         let submission = recorded.map(|recorded| self.card.replay(recorded)).transpose()?;
-        Ok(Queued { shape, submission, stats: SegmentStats { bytes_read: reads.bytes(batch), ..Default::default() } })
+        Ok(QueuedJob {
+            shape,
+            submission,
+            stats: SegmentStats { bytes_read: reads.bytes(batch), ..Default::default() },
+        })
     }
 
     /// Compiles commands that run only once.
-    fn submit(&mut self, shape: Shape, job: &Job) -> Result<Queued, BackendError> {
+    fn submit(&mut self, shape: Shape, job: &Job) -> Result<QueuedJob, BackendError> {
         let (plan, storage, card) = (&*self.plan, self.storages.of(shape.rows), &mut self.card);
         let batch = &job.frame.batch;
         let page_copies = batch.paging.each_ref().map(|paging| &paging.copies[..]);
@@ -255,10 +261,10 @@ impl GpuBackend {
         stats.bytes_read = compiler.reads.bytes(batch) + stats.streamed_bytes;
         let commands = compiler.finish();
         let submission = if commands.is_empty() { None } else { Some(card.submit(&commands)?) };
-        Ok(Queued { shape, submission, stats })
+        Ok(QueuedJob { shape, submission, stats })
     }
 
-    /// Whether a job must wait until the one before it has ended, and its misses have been divided.
+    /// Whether a job must wait until the cache misses of the one before it are divided between GPU and CPU.
     fn must_hold(&mut self, job: &Job) -> bool {
         let (plan, last) = (Arc::clone(&self.plan), self.queued.back().map(|queued| queued.shape.segment));
         let fetching = self.fetching_for(&job.frame.batch).zip(last);
@@ -299,7 +305,7 @@ fn is_short_decode(batch: &Batch) -> bool {
 }
 
 /// The transfers that carry anything, each with its number of words.
-fn carried(plan: &Plan, transfers: &[Transfer], batch: &Batch) -> impl Iterator<Item = (Transfer, usize)> {
+fn nonempty_transfers(plan: &Plan, transfers: &[Transfer], batch: &Batch) -> impl Iterator<Item = (Transfer, usize)> {
     let sized = transfers.iter().map(|transfer| {
         let value = plan.program()[transfer.value];
         (*transfer, value.width * batch.count(value.rows))
@@ -327,14 +333,17 @@ impl Backend for GpuBackend {
         }
         let storage = self.storages.of(frame.batch.rows.len());
         let oldest = self.queued.pop_front().filter(|queued| queued.shape == Shape::of(&job, &self.plan, storage));
-        let Queued { shape, submission, mut stats } = oldest.expect("jobs are finished in the order of their starts");
+        let QueuedJob { shape, submission, mut stats } =
+            oldest.expect("jobs are finished in the order of their starts");
         let (device, segment) = (self.card.device.as_mut(), &self.plan.schedule().segments[job.segment]);
         self.last_submission = submission;
         if let Some(submission) = submission {
             device.wait(submission)?;
         }
-        self.fetching.iter_mut().for_each(Fetching::segment_ended);
-        for (transfer, words) in carried(&self.plan, &segment.sends, &frame.batch) {
+        if let Some(fetching) = &mut self.fetching {
+            fetching.segment_ended();
+        }
+        for (transfer, words) in nonempty_transfers(&self.plan, &segment.sends, &frame.batch) {
             let staging = storage.ports[frame.index].outbound[&transfer.mailbox];
             if shape.shortlisted == Some(transfer.value) {
                 self.shortlists.deliver((&self.plan, frame), transfer, (device, staging))?;

@@ -1,4 +1,4 @@
-//! Copies KV pages and recurrent states between a GPU and the host, through a little staging.
+//! Copies KV pages and recurrent states between a GPU and the host, through a small staging buffer.
 
 use offload_kernels::gpu::{SLICE_ALIGNMENT, Slice};
 use offload_placement::{Plan, Region};
@@ -8,7 +8,7 @@ use crate::{BackendError, CacheItem};
 
 const STAGING_BYTES: usize = 2 << 20;
 
-/// Its staging is allocated at first use.
+/// The staging buffers for those copies, each allocated at first use.
 #[derive(Default)]
 pub(super) struct CacheCopies {
     inbound: Option<Staging>,

@@ -1,10 +1,10 @@
-//! Finds the GPUs of both APIs, and readies one for planning.
+//! Lists the GPUs of both APIs, and checks, times and describes one for the planner.
 
 use offload_placement::{self as placement, Accelerator, Link, Memory, Origin, Rates, Tier};
 
 use super::{
-    Adapter, Api, Device, Gpu, Kind, cuda, nvml,
-    trial::{self, Speeds},
+    Adapter, Api, Device, Gpu, Kind, cuda, nvml, self_check,
+    speeds::{self, Speeds},
     wgpu,
 };
 use crate::{BackendError, cpu::free_memory};
@@ -12,7 +12,7 @@ use crate::{BackendError, cpu::free_memory};
 /// Left free for the driver's kernels and recordings, and for the desktop.
 /// Windows takes more, since it moves memory to RAM without a word once the card is full.
 const MARGIN_BYTES: u64 = if cfg!(windows) { 768 << 20 } else { 384 << 20 };
-/// Between two kernels of a recording.
+/// The gap between two kernels of a recording.
 const LAUNCH_S: f64 = 4e-6;
 
 impl Api {
@@ -63,7 +63,7 @@ fn free_bytes(adapter: &Adapter, device: &dyn Device) -> Option<u64> {
     })
 }
 
-/// A GPU that has passed its check.
+/// A GPU that has passed its self-check, with its free memory and its speeds.
 #[derive(Clone, Debug)]
 pub struct Card {
     /// How it was listed.
@@ -80,13 +80,13 @@ impl Card {
     /// Opens, checks and times an adapter. The open device is handed back, since opening is slow.
     pub fn try_out(adapter: &Adapter) -> Result<(Card, Gpu), BackendError> {
         let Gpu(mut device) = adapter.open()?;
-        trial::check(device.as_mut())?;
+        self_check::check(device.as_mut())?;
         let speeds = if adapter.kind == Kind::Software {
             let max_buffer_bytes = device.max_buffer_bytes() as u64;
             let link = Link { bytes_per_s: 1e10, latency_s: 1e-4 };
             Speeds { read_bytes_per_s: 1e9, ops_per_s: 1e10, link, max_buffer_bytes }
         } else {
-            trial::measure(device.as_mut())?
+            speeds::measure(device.as_mut())?
         };
         device.set_speeds(speeds);
         let margin = if adapter.kind == Kind::Software { 0 } else { MARGIN_BYTES };

@@ -1,4 +1,4 @@
-//! Counts what is asked of a device, whatever its API.
+//! Counters of a GPU's submissions, allocations and traffic, whatever its API.
 
 use std::sync::{
     Arc,
@@ -10,7 +10,7 @@ use offload_kernels::gpu::Slice;
 use super::{Command, Device, Recording, Submission};
 use crate::BackendError;
 
-/// A number that only grows.
+/// An atomic count that only grows.
 #[derive(Debug, Default)]
 pub struct Counter(AtomicU64);
 
@@ -25,7 +25,7 @@ impl Counter {
     }
 }
 
-/// What the GPU tier has done so far.
+/// The running totals of one GPU.
 #[derive(Debug, Default)]
 pub struct Counters {
     /// Submissions to the queue, recorded or not.
@@ -58,20 +58,25 @@ pub struct Counters {
 
 /// A recording, and the bytes that each run of it receives and sends.
 #[derive(Clone, Copy)]
-pub(super) struct Recorded(Recording, [usize; 2]);
+pub(super) struct CountedRecording(Recording, [usize; 2]);
 
-/// A device, with the calls that are counted.
+/// A device whose allocations and submissions are added to its [`Counters`].
 pub(super) struct Counted {
     pub device: Box<dyn Device>,
     pub counters: Arc<Counters>,
 }
 
+/// The bytes that the device receives, and those that it sends.
 fn traffic(commands: &[Command]) -> [usize; 2] {
-    commands.iter().fold([0, 0], |[received, sent], command| match command {
-        Command::Run(_) => [received, sent],
-        Command::Receive { to, .. } => [received + to.bytes, sent],
-        Command::Send { from, .. } => [received, sent + from.bytes],
-    })
+    let (mut received, mut sent) = (0, 0);
+    for command in commands {
+        match command {
+            Command::Run(_) => {}
+            Command::Receive { to, .. } => received += to.bytes,
+            Command::Send { from, .. } => sent += from.bytes,
+        }
+    }
+    [received, sent]
 }
 
 impl Counted {
@@ -99,12 +104,15 @@ impl Counted {
         self.device.wait(submission)
     }
 
-    pub fn record(&mut self, commands: &[Command]) -> Result<Recorded, BackendError> {
+    pub fn record(&mut self, commands: &[Command]) -> Result<CountedRecording, BackendError> {
         self.counters.captures.add(1);
-        Ok(Recorded(self.device.record(commands)?, traffic(commands)))
+        Ok(CountedRecording(self.device.record(commands)?, traffic(commands)))
     }
 
-    pub fn replay(&mut self, Recorded(recording, traffic): Recorded) -> Result<Submission, BackendError> {
+    pub fn replay(
+        &mut self,
+        CountedRecording(recording, traffic): CountedRecording,
+    ) -> Result<Submission, BackendError> {
         self.count_submission(traffic);
         self.device.replay(recording)
     }

@@ -1,4 +1,4 @@
-//! What the GPU backend asks of an API.
+//! The traits that each GPU API implements, and the handles and commands that they take.
 //!
 //! Each API's module also has `adapters() -> Result<Vec<Adapter>, String>`, whose error says why the API is absent,
 //! and `open(&Adapter) -> Result<Box<dyn Device>, BackendError>`. Nothing here panics on a device's failure:
@@ -11,7 +11,7 @@ use offload_kernels::gpu::{Kernel, Slice};
 use super::Speeds;
 use crate::{BackendError, MappedFile};
 
-/// A way to drive a GPU.
+/// A GPU programming interface.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Api {
     /// NVIDIA's driver.
@@ -29,7 +29,7 @@ impl fmt::Display for Api {
     }
 }
 
-/// What stands behind an adapter, best first.
+/// The kind of device behind an adapter, best first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Kind {
     /// A card with its own memory.
@@ -59,19 +59,19 @@ pub struct Adapter {
     pub unusable: Option<String>,
 }
 
-/// Host memory that the device can reach: pinned, or mappable. Only its device knows what the number means.
+/// The handle of a staging buffer: host memory, pinned or mapped, that the device can reach.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Staging(pub usize);
 
-/// Commands that are ready to replay.
+/// The handle of recorded commands, such as a CUDA graph, that can be replayed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Recording(pub usize);
 
-/// Names a submission, to wait for it. Later submissions have larger numbers.
+/// The handle of a submission, to wait for it. Later submissions have larger numbers.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Submission(pub u64);
 
-/// One step of a submission. Offsets into staging are multiples of 256.
+/// A kernel launch or a copy in a submission. Offsets into staging are multiples of 256.
 #[derive(Clone, Debug, PartialEq)]
 #[allow(missing_docs, clippy::large_enum_variant, reason = "the fields are plain, and most commands are kernels")]
 pub enum Command {

@@ -1,4 +1,4 @@
-//! An open GPU as other crates hold it.
+//! The safe handle by which other crates hold an open GPU.
 
 use super::Device;
 

@@ -1,4 +1,4 @@
-//! Where the bytes of an expert lie: in their files, and in a slot.
+//! The layout of an expert's matrices, in their files and in a slot of the expert cache.
 
 use std::{iter::once, ops::Range, sync::Arc};
 
@@ -26,7 +26,8 @@ impl<'a> Piece<'a> {
 /// Each matrix of an expert, with its place in a slot.
 pub(super) fn slot_layout(program: &Program, gated: Gated) -> impl Iterator<Item = (TensorId, usize)> {
     gated.tensors().scan(0, |end, tensor| {
-        let offset = std::mem::replace(end, *end + program[tensor].gpu_bytes(program[tensor].rows));
+        let offset = *end;
+        *end += program[tensor].gpu_bytes(program[tensor].rows);
         Some((tensor, offset))
     })
 }

@@ -1,4 +1,4 @@
-//! Counts the weights and the cache that a segment's kernels read, by the same rules as the CPU tier.
+//! Counts the bytes of weights and KV cache that a segment's kernels read, by the same rules as the CPU tier.
 
 use offload_kernels::{
     Compression, Indexer, KvShape, PAGE_TOKENS, Phase, Visible, ends_group, finished_groups,
@@ -9,14 +9,14 @@ use offload_placement::{CpuWorkspace, Region};
 use super::storage::Storage;
 use crate::{Batch, Row};
 
-/// What some kernels read, but for routed experts, which [`ChoiceReader`](super::routing::ChoiceReader) counts.
+/// A count of the bytes that some kernels read. [`ChoiceReader`](super::routing::ChoiceReader) counts routed experts.
 #[derive(Default)]
 pub(super) struct Reads {
     /// Weights and recurrent states, which are the same for every batch of a shape.
     fixed_bytes: usize,
     /// KV caches, of which each batch sees its own part.
     caches: Vec<CacheRead>,
-    /// Caches of entries, each with the size of one.
+    /// The caches of compressors, indexers and sparse attention, each with the size of an entry.
     entries: Vec<(EntryRead, usize)>,
 }
 
@@ -137,7 +137,8 @@ impl CacheRead {
 
     /// A generated row reads all that it sees. A prompt's rows share their reads within a sequence.
     fn positions<'a>(&self, rows: impl Iterator<Item = &'a Row>) -> usize {
-        let (mut count, mut previous) = (0, None::<&Row>);
+        let mut count = 0;
+        let mut previous: Option<&Row> = None;
         for row in rows {
             let end = row.position as usize + 1;
             let first = match previous {

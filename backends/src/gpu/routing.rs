@@ -1,4 +1,4 @@
-//! What the host learns from a GPU's routers: which experts to cache, and how many were read.
+//! Reads back the choices of a GPU's routers, for the expert cache and for the count of bytes read.
 
 use bytemuck::{Zeroable, cast_slice_mut};
 use offload_kernels::{Choice, Phase, gpu::MAX_EXPERTS};
@@ -26,6 +26,7 @@ fn count_distinct(experts: impl Iterator<Item = usize>) -> u64 {
     count
 }
 
+/// The host's copy of the routers' latest choices.
 pub(super) struct ChoiceReader {
     choices: Vec<Choice>,
     /// For each frame, the cached experts that its last claim took. A later segment multiplies them.

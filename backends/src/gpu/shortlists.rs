@@ -1,4 +1,4 @@
-//! Makes whole rows of logits of the likeliest few that a GPU has sent.
+//! Expands the top-k logits that a GPU has sent into whole rows of logits.
 
 use bytemuck::{Zeroable, cast_slice_mut};
 use offload_kernels::gpu::{Candidate, Shortlist};
@@ -12,6 +12,7 @@ const UNLIKELY: f32 = -1e20;
 
 const _: () = assert!(Batch::LIKELIEST <= Shortlist::KEPT, "a row's likeliest may all lie in one span");
 
+/// The host's buffer for the top-k candidates of a batch.
 pub(super) struct ShortlistReader(Vec<Candidate>);
 
 impl ShortlistReader {
@@ -36,7 +37,9 @@ impl ShortlistReader {
         let mut mailbox = frame.mailboxes.write(logits.mailbox);
         for (row, list) in mailbox.chunks_mut(value.width).zip(lists.chunks(listed)) {
             row.fill(UNLIKELY);
-            list.iter().for_each(|candidate| row[candidate.token as usize] = candidate.logit);
+            for candidate in list {
+                row[candidate.token as usize] = candidate.logit;
+            }
         }
         Ok(())
     }

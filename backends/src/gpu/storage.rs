@@ -1,4 +1,4 @@
-//! The plan's regions, placed in a device's buffers, and the staging that serves them.
+//! Allocates a GPU's buffers and staging, and places the plan's weights, caches and scratch in them.
 
 use std::{collections::BTreeMap, ops::Index};
 
@@ -17,6 +17,7 @@ const BUFFER_BYTES: usize = 1 << 30;
 /// A matrix is uploaded in runs of about this size, so that threads can share it.
 const RUN_BYTES: usize = 16 << 20;
 
+/// Where each region of a plan lies in one GPU's memory.
 #[derive(Clone)]
 pub(super) struct Storage {
     /// Only a matrix has several parts.
@@ -35,7 +36,7 @@ pub(super) struct Storage {
     /// The distance between slot tables.
     pub table_stride: usize,
     pub device: DeviceId,
-    /// Whether a router can choose an expert that has no weights.
+    /// Whether a router can choose a zero-computation expert, which has no weights.
     has_identities: bool,
 }
 
@@ -118,15 +119,11 @@ impl Storage {
         }
         let limit = buffer_limit(card, plan, device).min(BUFFER_BYTES);
         let mut rest = &parts[..];
-        while let [(first, first_bytes), others @ ..] = rest {
-            let mut total = *first_bytes;
-            let sharing = others.iter().take_while(|(region, bytes)| {
-                total += bytes;
-                total <= limit && region.is_weights() == first.is_weights()
-            });
-            let together;
-            (together, rest) = rest.split_at(1 + sharing.count());
-            let (buffer, mut offset) = (card.allocate(together.iter().map(|(_, bytes)| bytes).sum())?, 0);
+        while !rest.is_empty() {
+            let (together, later) = rest.split_at(parts_in_next_buffer(rest, limit));
+            rest = later;
+            let buffer = card.allocate(together.iter().map(|(_, bytes)| bytes).sum())?;
+            let mut offset = 0;
             for &(region, bytes) in together {
                 self.regions.entry(region).or_default().push(buffer.part(offset, bytes));
                 offset += bytes;
@@ -179,7 +176,7 @@ impl Storage {
         })
     }
 
-    /// What fills every region of weights.
+    /// The uploads that fill every region of weights.
     pub fn uploads(&self, plan: &Plan) -> Vec<Upload> {
         let (program, mut uploads) = (plan.program(), Vec::new());
         for (&region, parts) in &self.regions {
@@ -206,6 +203,18 @@ impl Storage {
         }
         uploads
     }
+}
+
+/// How many of `parts` share a buffer: at least one, and no more than fit `limit`. Weights share only with weights.
+fn parts_in_next_buffer(parts: &[(Region, usize)], limit: usize) -> usize {
+    let (first, mut total) = parts[0];
+    for (count, &(region, bytes)) in parts.iter().enumerate().skip(1) {
+        total += bytes;
+        if total > limit || region.is_weights() != first.is_weights() {
+            return count;
+        }
+    }
+    parts.len()
 }
 
 fn chooses_identities(node: &Node) -> bool {

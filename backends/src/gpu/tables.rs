@@ -1,4 +1,4 @@
-//! The tables that the host writes for a GPU's kernels: some once, and others for each batch.
+//! The small inputs that the host writes for a GPU's kernels: tokens, positions, page tables and RoPE angles.
 
 use bytemuck::cast_slice;
 use offload_kernels::{Rope, gpu::RowEntry};
@@ -23,7 +23,7 @@ pub(super) fn write_constants(card: &mut Counted, storage: &Storage) -> Result<(
     Ok(())
 }
 
-/// Room to build a batch's tables in.
+/// The host's scratch for a batch's row entries and RoPE angles.
 pub(super) struct BatchTables {
     entries: Vec<RowEntry>,
     angles: Vec<f32>,

@@ -1,4 +1,4 @@
-//! Threads that bring weights from their files to the device, beside its queue.
+//! Threads that upload weights from their files to a GPU, beside its queue of kernels.
 
 use std::{
     ops::Range,
@@ -18,7 +18,7 @@ use offload_placement::{Gated, Plan, TensorId};
 use super::{Device, Uploader, pieces::expert_pieces};
 use crate::{BackendError, Weights, disk::read_directly};
 
-/// Something to upload, and where it goes.
+/// Some weights to upload, and where they go.
 #[derive(Clone, Debug)]
 pub(super) enum Upload {
     /// Some rows of `to`, which holds a tensor's matrix `index` from row `first` on. Its scales go with its first rows.
@@ -79,23 +79,22 @@ impl Upload {
     }
 }
 
-/// An upload with its tag.
-type Order = (usize, Upload);
-type Report = Result<Arrival, BackendError>;
+type TaggedUpload = (usize, Upload);
+type UploadResult = Result<Arrival, BackendError>;
 
-/// An upload that has ended.
+/// A finished upload, with its timing.
 pub(super) struct Arrival {
     pub tag: usize,
     /// When a thread took it up, and when it was on the device.
     pub span: Range<Instant>,
 }
 
-/// Each upload comes back with the tag that it was given, once it is on the device.
+/// A pool of upload threads. Each upload is reported with the tag that it was given, once it is on the device.
 pub(super) struct Uploads {
-    queue: Option<Sender<Order>>,
+    queue: Option<Sender<TaggedUpload>>,
     /// The far end of the queue, to empty it.
-    waiting: Receiver<Order>,
-    ended: Receiver<Report>,
+    waiting: Receiver<TaggedUpload>,
+    ended: Receiver<UploadResult>,
     threads: Vec<JoinHandle<()>>,
     on_end: Box<dyn Fn() + Send>,
     unreported: usize,
@@ -111,7 +110,7 @@ impl Uploads {
         [threads, room]: [usize; 2],
         on_end: impl Fn() + Clone + Send + 'static,
     ) -> Result<Self, BackendError> {
-        let ((queue, waiting), (report, ended)) = (bounded::<Order>(room), bounded(room));
+        let ((queue, waiting), (report, ended)) = (bounded::<TaggedUpload>(room), bounded(room));
         let start = |index| {
             let (plan, weights, on_end) = (Arc::clone(plan), Arc::clone(weights), on_end.clone());
             let (mut uploader, waiting, report) = (device.uploader()?, waiting.clone(), report.clone());
@@ -143,7 +142,7 @@ impl Uploads {
         self.room - self.unreported
     }
 
-    fn accept(&mut self, report: Report) -> Report {
+    fn accept(&mut self, report: UploadResult) -> UploadResult {
         self.unreported -= 1;
         report
     }

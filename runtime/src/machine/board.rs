@@ -1,4 +1,4 @@
-//! What Linux tells of an RK3588 board: its NPU's driver and its frequency governors.
+//! Detects an RK3588 board from sysfs, with its NPU driver's version and its frequency governors.
 
 use std::{
     collections::BTreeMap,
@@ -9,7 +9,7 @@ use std::{
 use offload_backends::cpu::Topology;
 use offload_placement::Device;
 
-/// What the four big cores read together. Adding the little ones halves it.
+/// The memory bandwidth of the four big cores together. Adding the little ones halves it.
 const READ_BYTES_PER_S: f64 = 25e9;
 /// Governors that hold a clock still.
 const STEADY_GOVERNORS: [&str; 2] = ["performance", "userspace"];
@@ -47,7 +47,7 @@ impl Board {
         (!files.is_empty()).then(|| format!("{advice} {}", files.join(" ")))
     }
 
-    pub(super) fn limit(&self, host: &mut Device) {
+    pub(super) fn limit_bandwidth(&self, host: &mut Device) {
         host.read_bytes_per_s = host.read_bytes_per_s.min(READ_BYTES_PER_S);
     }
 }

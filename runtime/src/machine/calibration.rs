@@ -1,4 +1,4 @@
-//! Times the processor's real kernels, by running small made-up models through the engine.
+//! Benchmarks the CPU's kernels, by running small synthetic models through the engine.
 
 use std::{
     path::Path,
@@ -22,7 +22,7 @@ use crate::{
     engine::{Engine, EngineError, Input, Logits, SequenceId},
 };
 
-/// The format of the model from which the small steps are measured.
+/// The format of the model from which the overheads of nodes and values are measured.
 pub(super) const LAYER_FORMAT: Format = Format::Q4_0;
 const COLUMNS: usize = 2048;
 const FEW_ROWS: usize = 16;
@@ -31,20 +31,20 @@ const DEPTH: usize = 1024;
 const ATTENDING_ROWS: usize = 128;
 
 /// The line through two points, as its value at zero and its slope. Noise makes neither negative.
-fn line_through([(x0, y0), (x1, y1)]: [(f64, f64); 2]) -> [f64; 2] {
+fn fit_line([(x0, y0), (x1, y1)]: [(f64, f64); 2]) -> [f64; 2] {
     let slope = ((y1 - y0) / (x1 - x0)).clamp(0.0, (y0 / x0).min(y1 / x1));
     [((y0 + y1 - slope * (x0 + x1)) / 2.0).max(0.0), slope]
 }
 
-/// A made-up model under construction. Its tensors follow each other round the bench's memory.
-struct Sketch<'a> {
+/// A synthetic model under construction. Its tensors follow each other in the benchmark's memory, and wrap around.
+struct SyntheticModel<'a> {
     memory: &'a Arc<MappedFile>,
     program: Program,
     weights: Weights,
     bytes: usize,
 }
 
-impl Sketch<'_> {
+impl SyntheticModel<'_> {
     fn is_full(&self) -> bool {
         self.bytes >= self.memory.bytes().len() / 8 * 7
     }
@@ -123,14 +123,14 @@ impl Sketch<'_> {
     }
 }
 
-/// A made-up model, loaded.
-struct Trial {
+/// A synthetic model that is loaded, and how long each of its measurements is repeated.
+struct TimedModel {
     engine: Engine,
     sequence: SequenceId,
     duration: Duration,
 }
 
-impl Trial {
+impl TimedModel {
     fn run(&mut self, phase: Phase, rows: usize, depth: usize) -> Result<f64, Error> {
         self.engine.truncate(self.sequence, depth)?;
         let (tokens, start) = (&[0; DEPTH][..rows], Instant::now());
@@ -151,14 +151,14 @@ impl Trial {
     }
 }
 
-/// A processor, and more made-up weights than its caches hold.
-pub(super) struct Bench<'a> {
+/// A benchmark of one processor, with more random weights than its caches hold.
+pub(super) struct CpuBenchmark<'a> {
     processor: &'a Processor,
     memory: Arc<MappedFile>,
     is_thorough: bool,
 }
 
-impl<'a> Bench<'a> {
+impl<'a> CpuBenchmark<'a> {
     pub fn new(processor: &'a Processor, is_thorough: bool) -> Result<Self, Error> {
         // Caches grow with the cores.
         let wanted = (16 * processor.threads).clamp(160, 1024) << (20 + usize::from(is_thorough));
@@ -170,80 +170,83 @@ impl<'a> Bench<'a> {
         let fill = |memory: &mut [u8]| memory.par_chunks_mut(page.len()).for_each(|to| to.copy_from_slice(&page));
         let name = Path::new("the weights to measure with");
         let memory = MappedFile::in_memory(name, bytes, fill).map_err(|error| crate::stored::refusal(name, error))?;
-        Ok(Bench { processor, memory: Arc::new(memory), is_thorough })
+        Ok(CpuBenchmark { processor, memory: Arc::new(memory), is_thorough })
     }
 
     /// Loads the nodes that `build` adds to an input of `width`.
-    fn trial(
+    fn load(
         &self,
         width: usize,
         kv_format: KvFormat,
-        build: impl FnOnce(&mut Sketch, ValueId),
-    ) -> Result<Trial, Error> {
-        let mut sketch =
-            Sketch { memory: &self.memory, program: Program::default(), weights: Weights::default(), bytes: 0 };
-        let x = sketch.input(width);
-        build(&mut sketch, x);
-        let wanted = sketch.push(Op::KeepWanted, &[x]);
-        sketch.program.add_output(Port::Logits, wanted);
+        build: impl FnOnce(&mut SyntheticModel, ValueId),
+    ) -> Result<TimedModel, Error> {
+        let mut model =
+            SyntheticModel { memory: &self.memory, program: Program::default(), weights: Weights::default(), bytes: 0 };
+        let x = model.input(width);
+        build(&mut model, x);
+        let wanted = model.push(Op::KeepWanted, &[x]);
+        model.program.add_output(Port::Logits, wanted);
         let host = self.processor.profile();
-        let placement = Placement::new(vec![DeviceId::HOST; sketch.program.nodes().len()]);
+        let placement = Placement::new(vec![DeviceId::HOST; model.program.nodes().len()]);
         let limits = Limits { kv_format, ..Limits::new(DEPTH) };
-        let plan = Arc::new(lower(&sketch.program, &Hardware::new(host, u64::MAX), &limits, &placement)?);
-        let backend = CpuBackend::load(self.processor, Arc::clone(&plan), DeviceId::HOST, &sketch.weights);
+        let plan = Arc::new(lower(&model.program, &Hardware::new(host, u64::MAX), &limits, &placement)?);
+        let backend = CpuBackend::load(self.processor, Arc::clone(&plan), DeviceId::HOST, &model.weights);
         let backend = backend.map_err(|cause| EngineError::of_device(plan.hardware(), DeviceId::HOST, cause))?;
         let mut engine = Engine::new(plan, vec![Box::new(backend)])?;
         let duration = Duration::from_millis(if self.is_thorough { 50 } else { 10 });
-        Ok(Trial { sequence: engine.create_sequence(), engine, duration })
+        Ok(TimedModel { sequence: engine.create_sequence(), engine, duration })
     }
 
+    /// Measures matrix products in one weight format, in decode and in prefill.
     pub fn format(&self, format: Format) -> Result<FormatRates, Error> {
-        // Large teams need more rows to share.
+        // Many threads need more rows to share.
         let rows = (COLUMNS * self.processor.threads.div_ceil(16)).min(self.memory.bytes().len() / (8 * COLUMNS));
         let products = |most: usize| {
-            let trial = self.trial(COLUMNS, KvFormat::default(), |sketch, x| {
-                while sketch.program.nodes().len() <= most && !sketch.is_full() {
-                    sketch.linear(format, x, [rows]);
+            let timed = self.load(COLUMNS, KvFormat::default(), |model, x| {
+                while model.program.nodes().len() <= most && !model.is_full() {
+                    model.linear(format, x, [rows]);
                 }
             })?;
-            Ok::<_, Error>((trial.engine.plan().program().parameters() as f64, trial))
+            Ok::<_, Error>((timed.engine.plan().program().parameters() as f64, timed))
         };
-        let (weights, mut trial) = products(usize::MAX)?;
-        let decode_s = trial.seconds(Phase::Decode, 1, 0)? / weights;
-        let (weights, mut trial) = products(self.processor.threads.min(16).div_ceil(2))?;
-        let mut point = |rows| Ok::<_, Error>((rows as f64, trial.seconds(Phase::Prefill, rows, 0)? / weights));
+        let (weights, mut timed) = products(usize::MAX)?;
+        let decode_s = timed.seconds(Phase::Decode, 1, 0)? / weights;
+        let (weights, mut timed) = products(self.processor.threads.min(16).div_ceil(2))?;
+        let mut point = |rows| Ok::<_, Error>((rows as f64, timed.seconds(Phase::Prefill, rows, 0)? / weights));
         let [few, many] = [point(FEW_ROWS)?, point(Rates::BLOCK_ROWS)?];
-        let unpack_s = line_through([few, many])[0].min(many.1 / 2.0);
+        let unpack_s = fit_line([few, many])[0].min(many.1 / 2.0);
         Ok(FormatRates { decode_s, unpack_s, product_s: (many.1 - unpack_s) / many.0 })
     }
 
-    /// From two shapes: many small heads with much cache, and large ones that share a little.
+    /// Measures attention on two shapes: many small heads with a large KV cache, and large ones that share a small one.
     pub fn attention(&self, format: KvFormat) -> Result<AttentionRates, Error> {
         let (layers, scale) = (if self.is_thorough { 20 } else { 1 }, self.processor.threads.div_ceil(8));
         let measure = |shape @ [heads, kv_heads, head_dim]: [usize; 3]| {
-            let mut trial = self.trial(heads * head_dim, format, |sketch, q| {
-                let kv = sketch.input(kv_heads * head_dim);
-                (0..layers).for_each(|_| _ = sketch.attend(shape, [q, kv, kv]));
+            let mut timed = self.load(heads * head_dim, format, |model, q| {
+                let kv = model.input(kv_heads * head_dim);
+                for _ in 0..layers {
+                    model.attend(shape, [q, kv, kv]);
+                }
             })?;
             let (depth, products) = (DEPTH - ATTENDING_ROWS, (2 * layers * heads * head_dim) as f64);
-            trial.run(Phase::Prefill, depth, 0)?;
+            timed.run(Phase::Prefill, depth, 0)?;
             let seen = (ATTENDING_ROWS * (depth + ATTENDING_ROWS / 2)) as f64;
-            let prefill = trial.seconds(Phase::Prefill, ATTENDING_ROWS, depth)? / (seen * products);
-            let decode = trial.seconds(Phase::Decode, 1, DEPTH - 1)? / (DEPTH as f64 * products);
+            let prefill = timed.seconds(Phase::Prefill, ATTENDING_ROWS, depth)? / (seen * products);
+            let decode = timed.seconds(Phase::Decode, 1, DEPTH - 1)? / (DEPTH as f64 * products);
             Ok::<_, Error>([(0.5 / head_dim as f64, prefill), (kv_heads as f64 / heads as f64, decode)])
         };
         let [small, large] = [measure([16 * scale, 8 * scale, 64])?, measure([8 * scale, scale, 128])?];
         let [[prefill_product_s, prefill_score_s], [decode_product_s, decode_value_s]] =
-            [0, 1].map(|phase| line_through([large[phase], small[phase]]));
+            [0, 1].map(|phase| fit_line([large[phase], small[phase]]));
         Ok(AttentionRates { decode_product_s, decode_value_s, prefill_product_s, prefill_score_s })
     }
 
     /// Loads up to so many layers of a small mixture, as far as the weights go.
-    fn layers(&self, most: usize) -> Result<Trial, Error> {
-        self.trial(1024, KvFormat::default(), |sketch, x| {
+    fn layers(&self, most: usize) -> Result<TimedModel, Error> {
+        self.load(1024, KvFormat::default(), |model, x| {
             for _ in 0..most {
-                if !sketch.is_full() {
-                    sketch.layer(x);
+                if !model.is_full() {
+                    model.layer(x);
                 }
             }
         })
@@ -251,9 +254,9 @@ impl<'a> Bench<'a> {
 
     /// The time that each weight takes for a prompt of 512 tokens and an answer of 128.
     pub fn request_seconds(&self) -> Result<f64, Error> {
-        let seconds_per_weight = |mut trial: Trial, phase, rows| {
-            trial.duration *= 4;
-            Ok::<_, Error>(trial.seconds(phase, rows, 0)? / trial.engine.plan().program().parameters() as f64)
+        let seconds_per_weight = |mut timed: TimedModel, phase, rows| {
+            timed.duration *= 4;
+            Ok::<_, Error>(timed.seconds(phase, rows, 0)? / timed.engine.plan().program().parameters() as f64)
         };
         let prefill_s = seconds_per_weight(self.layers(1)?, Phase::Prefill, 128)?;
         let decode_s = seconds_per_weight(self.layers(256)?, Phase::Decode, 1)?;
@@ -261,13 +264,13 @@ impl<'a> Bench<'a> {
     }
 
     /// Sets the costs of a node and of a value to what whole layers take beyond the kernels that `host` has rates for.
-    pub fn small_steps(&self, host: &mut Device) -> Result<(), Error> {
+    pub fn fit_overheads(&self, host: &mut Device) -> Result<(), Error> {
         (host.launch_s, host.rates.value_s) = (0.0, 0.0);
-        let fit = |mut trial: Trial, load: Load, host: &Device, set: fn(&mut Device)| {
-            trial.duration *= 5;
-            let measured = trial.seconds(load.phase, load.rows, 0)?;
+        let fit = |mut timed: TimedModel, load: Load, host: &Device, set: fn(&mut Device)| {
+            timed.duration *= 5;
+            let measured = timed.seconds(load.phase, load.rows, 0)?;
             let predicted = |host: &Device| {
-                trial.engine.plan().clone().with_rates_of(&Hardware::new(host.clone(), u64::MAX)).batch_seconds(&load)
+                timed.engine.plan().clone().with_rates_of(&Hardware::new(host.clone(), u64::MAX)).batch_seconds(&load)
             };
             let (bare, mut changed) = (predicted(host), host.clone());
             set(&mut changed);

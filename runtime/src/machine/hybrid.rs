@@ -6,7 +6,7 @@ use std::{fs, path::Path, thread};
 
 use offload_backends::cpu::Processor;
 
-use super::{calibration::Bench, profiles};
+use super::{calibration::CpuBenchmark, profiles};
 use crate::Error;
 
 /// All cores are used only if they take at most this share of the time, so that noise does not decide.
@@ -41,11 +41,11 @@ fn kept_threads(file: &Path) -> Option<usize> {
     text.parse().ok()
 }
 
-/// On a thread of its own, since the thread that loads a model is bound to the processor's cores for good.
+/// Measures on a thread of its own, since a thread that loads a model stays bound to the processor's cores.
 fn request_seconds(processor: &Processor) -> Result<f64, Error> {
     // The pool that fills the weights must not inherit that binding either.
     crate::thread_pool::start()?;
-    let measure = || Bench::new(processor, false)?.request_seconds();
+    let measure = || CpuBenchmark::new(processor, false)?.request_seconds();
     thread::scope(|scope| {
         let measuring = thread::Builder::new().spawn_scoped(scope, measure).map_err(Error::Thread)?;
         measuring.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))

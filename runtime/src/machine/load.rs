@@ -17,7 +17,7 @@ use offload_backends::{
 };
 use offload_placement::{DeviceId, Plan, Tier};
 
-use super::{Machine, gpus::Chosen, npu::Found};
+use super::{Machine, gpus::SelectedGpu, npu::NpuStatus};
 use crate::{
     Task,
     cluster::WireBackend,
@@ -25,8 +25,8 @@ use crate::{
     files::ExpertRatesFile,
 };
 
-/// From this many threads on, one is left to refill an expert cache. Memory limits so large a team anyway,
-/// and a refill that displaced one of its members would hold up the token.
+/// From this many threads on, one is left to refill an expert cache. Memory limits so many threads anyway,
+/// and a refill that displaced one of them would hold up the token.
 const THREADS_TO_SPARE_ONE: usize = 8;
 
 const REPORT_INTERVAL: Duration = Duration::from_millis(100);
@@ -88,7 +88,7 @@ impl Machine {
             backends.push(backend.map_err(|cause| EngineError::of_device(plan.hardware(), id, cause))?);
         }
         backends.reverse();
-        self.gpus.chosen.iter().for_each(Chosen::close_if_unused);
+        self.gpus.chosen.iter().for_each(SelectedGpu::close_if_unused);
         if plan.disk().is_used() {
             // The disk tier has opened the files again, by name.
             files.check_paths()?;
@@ -123,7 +123,7 @@ impl Machine {
         let absent = || BackendError::Failed(format!("this machine uses no {}", plan.hardware().label(id)));
         let part = (Arc::clone(plan), id);
         Ok(match plan.hardware()[id].tier {
-            Tier::Cpu => Box::new(CpuBackend::load(&self.team(plan), part.0, id, weights)?),
+            Tier::Cpu => Box::new(CpuBackend::load(&self.compute_threads(plan), part.0, id, weights)?),
             Tier::Gpu if !plan.homes().contains(&id) => Box::new(UnusedCard),
             Tier::Gpu => {
                 let gpu = self.gpu_for(plan, id).ok_or_else(absent)?;
@@ -133,23 +133,23 @@ impl Machine {
                 Box::new(backend)
             }
             Tier::Npu => {
-                let Found::Chosen(npu, _) = &self.npu else { return Err(absent()) };
-                Box::new(NpuBackend::load(npu, &self.team(plan), part, weights)?)
+                let NpuStatus::InUse(npu, _) = &self.npu else { return Err(absent()) };
+                Box::new(NpuBackend::load(npu, &self.compute_threads(plan), part, weights)?)
             }
             Tier::Wire => Box::new(WireBackend::new(self.cluster.as_ref().ok_or_else(absent)?, part.0)),
             Tier::Disk => return Err(absent()),
         })
     }
 
-    /// The threads that compute.
-    fn team(&self, plan: &Plan) -> Processor {
+    /// The processor, less any thread that is left to refill an expert cache.
+    fn compute_threads(&self, plan: &Plan) -> Processor {
         let spare_one = caches_experts(plan) && self.processor.threads >= THREADS_TO_SPARE_ONE;
         Processor { threads: self.processor.threads - usize::from(spare_one), ..self.processor.clone() }
     }
 
     /// The card with the name of the plan's, since a saved plan leaves out those that it does not use.
     /// For another machine's plan, it is the one in the same position.
-    fn gpu_for(&self, plan: &Plan, id: DeviceId) -> Option<&Chosen> {
+    fn gpu_for(&self, plan: &Plan, id: DeviceId) -> Option<&SelectedGpu> {
         let hardware = plan.hardware();
         let by_name = self.gpus.chosen.iter().find(|gpu| gpu.name == hardware[id].name);
         by_name.or(self.gpus.chosen.get(hardware.label(id).index.unwrap_or(0)))

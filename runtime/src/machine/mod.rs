@@ -4,7 +4,7 @@ mod board;
 mod calibration;
 mod gpus;
 mod hybrid;
-mod imagined;
+mod hypothetical;
 mod load;
 mod npu;
 mod options;
@@ -29,7 +29,7 @@ pub use self::{
     npu::NpuChoice,
     options::{DeviceOptions, GpuChoice, NamedGpu},
 };
-use self::{gpus::Gpus, npu::Found};
+use self::{gpus::Gpus, npu::NpuStatus};
 use crate::{Observer, cluster::Cluster};
 
 /// The variable that caps the CPU's instruction set.
@@ -84,11 +84,11 @@ pub struct DeviceListing {
     pub unused_because: Option<String>,
 }
 
-/// The devices of this machine.
+/// This machine's devices, detected and checked. Plans are made for its hardware and loaded onto it.
 pub struct Machine {
     processor: Processor,
     gpus: Gpus,
-    npu: Found,
+    npu: NpuStatus,
     board: Option<Board>,
     hardware: Hardware,
     /// The file for the rates of this processor, with these threads and instructions.
@@ -120,11 +120,15 @@ impl Machine {
             card.device.name.clone_from(&gpu.name);
             hardware.attach(card);
         }
-        board.iter().for_each(|board| board.limit(&mut hardware[DeviceId::HOST]));
+        if let Some(board) = &board {
+            board.limit_bandwidth(&mut hardware[DeviceId::HOST]);
+        }
         let profile = options.profiles.as_deref().map(|folder| profiles::path_in(folder, &processor));
-        profile.iter().for_each(|path| profiles::adopt(path, &mut hardware));
-        let npu = Found::detect(options, board.as_ref(), ram_bytes)?;
-        if let Found::Chosen(_, profile) = &npu {
+        if let Some(path) = &profile {
+            profiles::load_rates(path, &mut hardware);
+        }
+        let npu = NpuStatus::detect(options, board.as_ref(), ram_bytes)?;
+        if let NpuStatus::InUse(_, profile) = &npu {
             hardware.attach(profile.clone());
         }
         if let Some(cluster) = &options.cluster {
@@ -163,7 +167,7 @@ impl Machine {
     /// What the owner of an NPU would want to hear of: why it does not work, and what slows the board down.
     pub fn notes(&self) -> Vec<String> {
         let unused =
-            if let Found::Unused(why, true) = &self.npu { Some(format!("the NPU is unused: {why}")) } else { None };
+            if let NpuStatus::Failed(why) = &self.npu { Some(format!("the NPU is unused: {why}")) } else { None };
         unused.into_iter().chain(self.board.as_ref().and_then(Board::governor_advice)).collect()
     }
 

@@ -32,22 +32,24 @@ impl FromStr for NpuChoice {
     }
 }
 
-/// What was found.
-pub(super) enum Found {
-    Chosen(Npu, Accelerator),
-    /// With the reason, and whether there is an NPU that its owner would expect to be used.
-    Unused(String, bool),
+/// The NPU that plans may use, or why there is none.
+pub(super) enum NpuStatus {
+    InUse(Npu, Accelerator),
+    /// There is none that its owner would expect to be used.
+    Unused(String),
+    /// There is one, and it does not work.
+    Failed(String),
 }
 
-impl Found {
+impl NpuStatus {
     /// `host_bytes` is the budget of RAM, which the NPU's memory is part of.
-    pub fn detect(options: &DeviceOptions, board: Option<&Board>, host_bytes: u64) -> Result<Found, MachineError> {
+    pub fn detect(options: &DeviceOptions, board: Option<&Board>, host_bytes: u64) -> Result<NpuStatus, MachineError> {
         let open = |library: &std::path::Path| {
             board.and_then(|board| board.driver.as_deref()).map_or(Ok(()), Npu::check_driver)?;
             Npu::open(library)
         };
         let npu = match &options.npu {
-            NpuChoice::Off => return Ok(Found::Unused("--npu is off".into(), false)),
+            NpuChoice::Off => return Ok(NpuStatus::Unused("--npu is off".into())),
             NpuChoice::Library(library) => {
                 // The system would search for a bare name, and pass over the file that the user sees.
                 let library = std::path::absolute(library).ok().filter(|path| path.exists()).unwrap_or(library.clone());
@@ -55,16 +57,16 @@ impl Found {
             }
             NpuChoice::Auto => match open(Npu::LIBRARY.as_ref()) {
                 Ok(npu) if npu.is_simulated() => {
-                    return Ok(Found::Unused(
-                        format!("it is a simulator; `--npu {}` picks it anyway", Npu::LIBRARY),
-                        false,
-                    ));
+                    return Ok(NpuStatus::Unused(format!(
+                        "it is a simulator; `--npu {}` picks it anyway",
+                        Npu::LIBRARY
+                    )));
                 }
                 Ok(npu) => npu,
                 Err(NpuError::NoLibrary(_)) if board.is_none() => {
-                    return Ok(Found::Unused(format!("this is no RK3588 board, and has no {}", Npu::LIBRARY), false));
+                    return Ok(NpuStatus::Unused(format!("this is no RK3588 board, and has no {}", Npu::LIBRARY)));
                 }
-                Err(error) => return Ok(Found::Unused(error.to_string(), true)),
+                Err(error) => return Ok(NpuStatus::Failed(error.to_string())),
             },
         };
         let domain_bytes = options.npu_domain.unwrap_or(u64::MAX).min(NpuShape::DOMAIN_BYTES);
@@ -73,13 +75,13 @@ impl Found {
             Accelerator::rk3588_npu(options.npu_memory.map_or(most, |asked| asked.min(most)), domain_bytes);
         profile.device.required = options.npu != NpuChoice::Auto;
         profile.device.software = npu.is_simulated();
-        Ok(Found::Chosen(npu, profile))
+        Ok(NpuStatus::InUse(npu, profile))
     }
 
     pub fn listing(&self) -> DeviceListing {
         let (detail, unused_because) = match self {
-            Found::Unused(why, _) => (String::new(), Some(why.clone())),
-            Found::Chosen(npu, profile) => {
+            NpuStatus::Unused(why) | NpuStatus::Failed(why) => (String::new(), Some(why.clone())),
+            NpuStatus::InUse(npu, profile) => {
                 let versions =
                     npu.versions().map(|found| format!("library {}, driver {}", found.library, found.driver));
                 let versions = versions.unwrap_or("the library does not tell its version".into());

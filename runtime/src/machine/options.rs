@@ -1,4 +1,4 @@
-//! Which devices a user wants, and how much of each.
+//! The options that choose devices, threads and memory budgets.
 
 use std::{fmt, path::PathBuf, str::FromStr};
 

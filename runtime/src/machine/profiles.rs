@@ -1,6 +1,7 @@
-//! Measures the host, and keeps its rates from one run to the next.
+//! Measures the host's rates, in a quick probe or a full calibration, and stores them for later runs.
 
 use std::{
+    cmp::Reverse,
     collections::BTreeMap,
     fs,
     path::{Path, PathBuf},
@@ -13,7 +14,7 @@ use offload_placement::{Device, DeviceId, Hardware, Link, Origin, Program};
 
 use super::{
     Machine,
-    calibration::{Bench, LAYER_FORMAT},
+    calibration::{CpuBenchmark, LAYER_FORMAT},
 };
 use crate::{Draft, Error, FileError, files::Temporary, stored};
 
@@ -22,7 +23,7 @@ const PROBE_LIFE: Duration = Duration::from_secs(3600);
 /// No further format is begun after this, in a probe and in a calibration.
 const PROBE_TIME: Duration = Duration::from_millis(800);
 const CALIBRATION_TIME: Duration = Duration::from_secs(18);
-const DISK_TRIAL_MIB: usize = 256;
+const DISK_TEST_MIB: usize = 256;
 
 pub(super) fn path_in(folder: &Path, processor: &Processor) -> PathBuf {
     let name = format!("v1 {} {} {}t", processor.name, processor.isa.name(), processor.threads);
@@ -36,7 +37,7 @@ pub(super) fn is_recent(path: &Path) -> bool {
 }
 
 /// Gives the host the rates in a kept profile. One that is missing or damaged is as good as none.
-pub(super) fn adopt(path: &Path, hardware: &mut Hardware) {
+pub(super) fn load_rates(path: &Path, hardware: &mut Hardware) {
     let (Ok(kept), host) = (stored::read_profile(path), DeviceId::HOST) else { return };
     if kept[host].rates.origin == Origin::Calibrated || is_recent(path) {
         hardware[host] = kept[host].clone();
@@ -45,7 +46,7 @@ pub(super) fn adopt(path: &Path, hardware: &mut Hardware) {
 }
 
 /// Measures `formats` in turn, until `deadline`.
-fn add_formats(bench: &Bench, host: &mut Device, formats: &[Format], deadline: Instant) -> Result<(), Error> {
+fn add_formats(bench: &CpuBenchmark, host: &mut Device, formats: &[Format], deadline: Instant) -> Result<(), Error> {
     for &format in formats.iter().take_while(|_| Instant::now() < deadline) {
         host.rates.formats.insert(format, bench.format(format)?);
     }
@@ -56,14 +57,19 @@ fn add_formats(bench: &Bench, host: &mut Device, formats: &[Format], deadline: I
     Ok(())
 }
 
-/// The rates that every model needs. Attention over each of `caches` is measured too.
-fn add_basics(bench: &Bench, host: &mut Device, caches: &[KvFormat], deadline: Instant) -> Result<(), Error> {
+/// Measures the rates that every model needs, and attention over each of `caches`.
+fn add_common_rates(
+    bench: &CpuBenchmark,
+    host: &mut Device,
+    caches: &[KvFormat],
+    deadline: Instant,
+) -> Result<(), Error> {
     for &format in caches {
         host.rates.attention.insert(format.to_string(), bench.attention(format)?);
     }
     if !host.rates.formats.contains_key(&LAYER_FORMAT) {
         add_formats(bench, host, &[LAYER_FORMAT], deadline + CALIBRATION_TIME)?;
-        bench.small_steps(host)?;
+        bench.fit_overheads(host)?;
     }
     Ok(())
 }
@@ -75,7 +81,7 @@ fn measure_disk(folder: &Path) -> Result<f64, Box<dyn std::error::Error>> {
     let _deleted = Temporary::new(&name)?;
     // Some disks would compress anything regular.
     fastrand::Rng::with_seed(0).fill(&mut block);
-    for _ in (0..DISK_TRIAL_MIB / 32).take_while(|_| start.elapsed() < Duration::from_secs(2)) {
+    for _ in (0..DISK_TEST_MIB / 32).take_while(|_| start.elapsed() < Duration::from_secs(2)) {
         (0..32).try_for_each(|_| draft.write(&block))?;
         draft.with_file(|file| file.sync_all())?;
     }
@@ -84,7 +90,7 @@ fn measure_disk(folder: &Path) -> Result<f64, Box<dyn std::error::Error>> {
 }
 
 impl Machine {
-    /// Measures those of the processor's rates that `graph` needs and that are not known yet, in under a second.
+    /// Measures those of the processor's rates that `program` needs and that are not known yet, in under a second.
     pub fn probe(&mut self, program: &Program, kv_format: KvFormat) -> Result<(), Error> {
         let (deadline, host) = (Instant::now() + PROBE_TIME, &mut self.hardware[DeviceId::HOST]);
         let mut weights = BTreeMap::<Format, u64>::new();
@@ -94,15 +100,15 @@ impl Machine {
         weights
             .retain(|format, count| *count >= program.parameters() / 100 && !host.rates.formats.contains_key(format));
         let mut formats: Vec<Format> = weights.keys().copied().filter(|&format| format != LAYER_FORMAT).collect();
-        formats.sort_by_key(|format| u64::MAX - weights[format]);
+        formats.sort_by_key(|format| Reverse(weights[format]));
         let is_missing = |format: &KvFormat| !host.rates.attention.contains_key(format.name());
         let mut caches: Vec<KvFormat> = [KvFormat::default(), kv_format].into_iter().filter(is_missing).collect();
         caches.dedup();
         if formats.is_empty() && caches.is_empty() {
             return Ok(());
         }
-        let bench = Bench::new(&self.processor, false)?;
-        add_basics(&bench, host, &caches, deadline)?;
+        let bench = CpuBenchmark::new(&self.processor, false)?;
+        add_common_rates(&bench, host, &caches, deadline)?;
         add_formats(&bench, host, &formats, deadline)?;
         if host.rates.origin == Origin::Estimated {
             host.rates.origin = Origin::Probed;
@@ -120,8 +126,8 @@ impl Machine {
         self.hardware.link_mut(DeviceId::HOST).bytes_per_s = *disk.as_ref().unwrap_or(&Link::USUAL_DISK.bytes_per_s);
         let host = &mut self.hardware[DeviceId::HOST];
         host.rates = Default::default();
-        let bench = Bench::new(&self.processor, true)?;
-        add_basics(&bench, host, &KvFormat::ALL, deadline)?;
+        let bench = CpuBenchmark::new(&self.processor, true)?;
+        add_common_rates(&bench, host, &KvFormat::ALL, deadline)?;
         let others: Vec<Format> = Format::ALL.iter().copied().filter(|&format| format != LAYER_FORMAT).collect();
         add_formats(&bench, host, &others, deadline)?;
         host.rates.origin = Origin::Calibrated;

@@ -1,4 +1,4 @@
-//! Commands that the system refuses threads.
+//! Tests that commands end with an error, and no panic, when the system refuses them a thread.
 
 use std::{fs, os::unix::fs::MetadataExt, process::Command};
 
@@ -11,7 +11,7 @@ use crate::support::{
     skip::missing,
 };
 
-/// `command` with room for so many threads. They are counted for a user, so it gets one of its own.
+/// `command` with a limit of so many threads. The limit counts a user's threads, so it runs as a user of its own.
 fn limited(threads: usize, command: &Command) -> Command {
     let user = match fs::metadata("/proc/self").unwrap().uid() {
         // The limit does not hold for root, nor for whoever has these capabilities.

@@ -1,4 +1,4 @@
-//! The disk tier: the same bits as from RAM, within the budget, reading no more than it must.
+//! Tests the disk tier: it gives the same bits as RAM, keeps the budget, and reads no more than it must.
 
 use std::{fs, path::Path};
 

@@ -1,4 +1,4 @@
-//! The prompt cache on disk, for every kind of state.
+//! Tests the prompt cache on disk, with every kind of KV cache and recurrent state.
 
 use std::{
     fs,

@@ -1,4 +1,4 @@
-//! The simulator refuses what a card or its driver would, so that a pass on it means something.
+//! Tests that the CUDA simulator refuses what a card or its driver would, so that a pass on it means something.
 
 use std::ffi::{CString, c_void};
 use std::mem::MaybeUninit;
@@ -59,7 +59,8 @@ macro_rules! made {
     }};
 }
 
-struct Bench {
+/// A simulated card with a context, a stream, the kernels above and two buffers, for direct calls to the driver.
+struct RawDriver {
     card: Card,
     context: sys::CUcontext,
     stream: sys::CUstream,
@@ -68,26 +69,26 @@ struct Bench {
     pinned: *mut c_void,
 }
 
-impl Bench {
-    fn new() -> Option<Bench> {
+impl RawDriver {
+    fn new() -> Option<RawDriver> {
         let card = apis::simulator(Model { bytes: 1 << 20, ..Model::default() })?;
-        Some(Bench::on(card, 0))
+        Some(RawDriver::on(card, 0))
     }
 
     /// Two cards of different sizes. The second's context is current.
-    fn pair() -> Option<[Bench; 2]> {
-        let first = Bench::new()?;
+    fn pair() -> Option<[RawDriver; 2]> {
+        let first = RawDriver::new()?;
         let second = first.card.insert_another(Model { bytes: 2 << 20, ..Model::default() });
-        Some([first, Bench::on(second, 1)])
+        Some([first, RawDriver::on(second, 1)])
     }
 
-    fn on(card: Card, ordinal: i32) -> Bench {
+    fn on(card: Card, ordinal: i32) -> RawDriver {
         assert_eq!(cu!(cuInit(0)), CUDA_SUCCESS);
         let device = made!(cuDeviceGet(ordinal));
         let context = made!(cuDevicePrimaryCtxRetain(device));
         assert_eq!(cu!(cuCtxSetCurrent(context)), CUDA_SUCCESS);
         let source = CString::new(SOURCE).unwrap();
-        Bench {
+        RawDriver {
             card,
             context,
             stream: made!(cuStreamCreate(1)),
@@ -155,38 +156,38 @@ fn reversed() -> [f32; WORDS] {
 
 #[test]
 fn work_runs_only_as_far_as_it_is_waited_for() {
-    let Some(bench) = Bench::new() else { return };
+    let Some(driver) = RawDriver::new() else { return };
     let (event, other_stream) = (made!(cuEventCreate(0)), made!(cuStreamCreate(1)));
-    bench.launch("reverse", 1);
-    assert_eq!(cu!(cuEventRecord(event, bench.stream)), CUDA_SUCCESS);
-    assert_eq!(bench.copy_back(4 * WORDS), CUDA_SUCCESS);
+    driver.launch("reverse", 1);
+    assert_eq!(cu!(cuEventRecord(event, driver.stream)), CUDA_SUCCESS);
+    assert_eq!(driver.copy_back(4 * WORDS), CUDA_SUCCESS);
     assert_eq!(cu!(cuStreamSynchronize(other_stream)), CUDA_SUCCESS);
     assert_eq!(cu!(cuEventQuery(event)), CUDA_ERROR_NOT_READY);
     assert_eq!(cu!(cuEventSynchronize(event)), CUDA_SUCCESS);
-    assert!(bench.pinned().iter().all(|value| value.is_nan()));
+    assert!(driver.pinned().iter().all(|value| value.is_nan()));
 
-    assert_eq!(bench.wait(), CUDA_SUCCESS);
-    assert_eq!(bench.pinned(), reversed());
-    let counters = bench.card.counters();
+    assert_eq!(driver.wait(), CUDA_SUCCESS);
+    assert_eq!(driver.pinned(), reversed());
+    let counters = driver.card.counters();
     assert_eq!((counters.kernel_launches, counters.bytes_out, counters.violations), (1, 4 * WORDS, 0));
 }
 
 #[test]
 fn a_missing_barrier_reads_poison_even_after_a_good_run() {
-    let Some(bench) = Bench::new() else { return };
-    bench.launch("reverse", 1);
-    bench.launch("reverse", 0);
-    assert_eq!(bench.read().iter().filter(|value| value.is_nan()).count(), WORDS / 2);
+    let Some(driver) = RawDriver::new() else { return };
+    driver.launch("reverse", 1);
+    driver.launch("reverse", 0);
+    assert_eq!(driver.read().iter().filter(|value| value.is_nan()).count(), WORDS / 2);
 }
 
 #[test]
 fn an_asynchronous_copy_spoils_its_destination_until_it_is_waited_for() {
-    let Some(bench) = Bench::new() else { return };
-    bench.launch("reverse", 1);
-    bench.launch("copy_twice", 0);
-    assert_eq!(bench.read(), reversed());
-    bench.launch("copy_twice", 1);
-    assert!(bench.read().iter().all(|value| value.is_nan()));
+    let Some(driver) = RawDriver::new() else { return };
+    driver.launch("reverse", 1);
+    driver.launch("copy_twice", 0);
+    assert_eq!(driver.read(), reversed());
+    driver.launch("copy_twice", 1);
+    assert!(driver.read().iter().all(|value| value.is_nan()));
 }
 
 #[test]
@@ -203,80 +204,80 @@ fn a_faulty_kernel_loses_the_card() {
         ("forgotten_copy", 0, CUDA_ERROR_LAUNCH_FAILED),
     ];
     for (kernel, number, error) in faults {
-        let Some(bench) = Bench::new() else { return };
-        bench.launch("store_at", WORDS as u64 - 1);
-        assert_eq!(bench.wait(), CUDA_SUCCESS);
-        bench.launch(kernel, number);
-        assert_eq!([bench.wait(), bench.copy_back(4)], [error; 2], "{kernel}");
+        let Some(driver) = RawDriver::new() else { return };
+        driver.launch("store_at", WORDS as u64 - 1);
+        assert_eq!(driver.wait(), CUDA_SUCCESS);
+        driver.launch(kernel, number);
+        assert_eq!([driver.wait(), driver.copy_back(4)], [error; 2], "{kernel}");
     }
 }
 
 #[test]
 fn memory_freed_under_queued_work_is_a_fault() {
-    let Some(bench) = Bench::new() else { return };
-    bench.launch("store_at", 0);
-    assert_eq!(cu!(cuMemFree_v2(bench.buffer)), CUDA_SUCCESS);
-    assert_eq!(bench.wait(), CUDA_ERROR_LAUNCH_FAILED);
+    let Some(driver) = RawDriver::new() else { return };
+    driver.launch("store_at", 0);
+    assert_eq!(cu!(cuMemFree_v2(driver.buffer)), CUDA_SUCCESS);
+    assert_eq!(driver.wait(), CUDA_ERROR_LAUNCH_FAILED);
 }
 
 #[test]
 fn calls_outside_the_limits_are_refused() {
-    let Some(bench) = Bench::new() else { return };
+    let Some(driver) = RawDriver::new() else { return };
     for (grid_y, threads) in [(0, 64), (65536, 64), (1, 96)] {
-        assert_eq!(bench.launch_as("store_at", 0, grid_y, threads), CUDA_ERROR_INVALID_VALUE);
+        assert_eq!(driver.launch_as("store_at", 0, grid_y, threads), CUDA_ERROR_INVALID_VALUE);
     }
-    assert_eq!(bench.copy_back(4 * WORDS + 1), CUDA_ERROR_INVALID_VALUE);
-    assert_eq!(bench.card.counters().violations, 4);
+    assert_eq!(driver.copy_back(4 * WORDS + 1), CUDA_ERROR_INVALID_VALUE);
+    assert_eq!(driver.card.counters().violations, 4);
     let without_context = std::thread::spawn(|| cu!(cuMemAlloc_v2(&mut 0, 4)));
     assert_eq!(without_context.join().unwrap(), CUDA_ERROR_INVALID_CONTEXT);
 }
 
 #[test]
 fn captured_work_runs_only_when_its_graph_is_launched() {
-    let Some(bench) = Bench::new() else { return };
-    bench.begin_capture();
-    bench.launch("reverse", 1);
+    let Some(driver) = RawDriver::new() else { return };
+    driver.begin_capture();
+    driver.launch("reverse", 1);
     let mut graph = null_mut();
-    assert_eq!(cu!(cuStreamEndCapture(bench.stream, &mut graph)), CUDA_SUCCESS);
-    assert!(bench.read().iter().all(|value| value.is_nan()));
+    assert_eq!(cu!(cuStreamEndCapture(driver.stream, &mut graph)), CUDA_SUCCESS);
+    assert!(driver.read().iter().all(|value| value.is_nan()));
 
     let executable = made!(cuGraphInstantiateWithFlags(graph, 0));
-    assert_eq!(cu!(cuGraphLaunch(executable, bench.stream)), CUDA_SUCCESS);
-    assert_eq!(bench.read(), reversed());
-    let counters = bench.card.counters();
+    assert_eq!(cu!(cuGraphLaunch(executable, driver.stream)), CUDA_SUCCESS);
+    assert_eq!(driver.read(), reversed());
+    let counters = driver.card.counters();
     assert_eq!((counters.captures, counters.graph_launches, counters.kernel_launches), (1, 1, 0));
 }
 
 #[test]
 fn waiting_or_allocating_spoils_a_capture() {
-    let Some(bench) = Bench::new() else { return };
-    for forbidden in [Bench::wait, |_: &Bench| cu!(cuMemAlloc_v2(&mut 0, 4))] {
-        bench.begin_capture();
-        assert_eq!(forbidden(&bench), CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED);
-        assert_eq!(cu!(cuStreamEndCapture(bench.stream, &mut null_mut())), CUDA_ERROR_STREAM_CAPTURE_INVALIDATED);
+    let Some(driver) = RawDriver::new() else { return };
+    for forbidden in [RawDriver::wait, |_: &RawDriver| cu!(cuMemAlloc_v2(&mut 0, 4))] {
+        driver.begin_capture();
+        assert_eq!(forbidden(&driver), CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED);
+        assert_eq!(cu!(cuStreamEndCapture(driver.stream, &mut null_mut())), CUDA_ERROR_STREAM_CAPTURE_INVALIDATED);
     }
 }
 
 #[test]
 fn memory_runs_out_and_cards_get_lost() {
-    let Some(bench) = Bench::new() else { return };
+    let Some(driver) = RawDriver::new() else { return };
     let allocate = |bytes| cu!(cuMemAlloc_v2(&mut 0, bytes));
     assert_eq!([allocate(1 << 20), allocate(1 << 19)], [CUDA_ERROR_OUT_OF_MEMORY, CUDA_SUCCESS]);
-    bench.card.inject(Fault::MemoryTaken { leaving: 1000 });
+    driver.card.inject(Fault::MemoryTaken { leaving: 1000 });
     assert_eq!([allocate(1001), allocate(1000)], [CUDA_ERROR_OUT_OF_MEMORY, CUDA_SUCCESS]);
-    bench.card.inject(Fault::Lost { after_calls: 1 });
-    assert_eq!([bench.wait(), bench.wait(), bench.wait()], [CUDA_SUCCESS, CUDA_ERROR_UNKNOWN, CUDA_ERROR_UNKNOWN]);
+    driver.card.inject(Fault::Lost { after_calls: 1 });
+    assert_eq!([driver.wait(), driver.wait(), driver.wait()], [CUDA_SUCCESS, CUDA_ERROR_UNKNOWN, CUDA_ERROR_UNKNOWN]);
 }
 
 #[test]
 fn each_card_has_its_own_memory_and_is_lost_alone() {
-    let Some([small, large]) = Bench::pair() else { return };
+    let Some([small, large]) = RawDriver::pair() else { return };
     assert_eq!(made!(cuDeviceGetCount()), 2);
     let allocate = || cu!(cuMemAlloc_v2(&mut 0, 1 << 20));
     assert_eq!(allocate(), CUDA_SUCCESS);
     small.enter();
     assert_eq!(allocate(), CUDA_ERROR_OUT_OF_MEMORY);
-    assert_eq!([&small, &large].map(|bench| bench.card.counters().bytes), [4 * WORDS, 4 * WORDS + (1 << 20)]);
+    assert_eq!([&small, &large].map(|driver| driver.card.counters().bytes), [4 * WORDS, 4 * WORDS + (1 << 20)]);
 
     small.card.inject(Fault::Lost { after_calls: 0 });
     assert_eq!(small.wait(), CUDA_ERROR_UNKNOWN);
@@ -287,7 +288,7 @@ fn each_card_has_its_own_memory_and_is_lost_alone() {
 
 #[test]
 fn what_one_card_made_is_refused_in_the_context_of_another() {
-    let Some([first, second]) = Bench::pair() else { return };
+    let Some([first, second]) = RawDriver::pair() else { return };
     first.enter();
     let event = made!(cuEventCreate(0));
     assert_eq!([cu!(cuEventRecord(event, first.stream)), first.wait()], [CUDA_SUCCESS; 2]);
@@ -313,20 +314,20 @@ fn what_one_card_made_is_refused_in_the_context_of_another() {
     ];
     assert_eq!(addresses, [CUDA_ERROR_INVALID_VALUE; 3]);
 
-    let stray = Bench { buffer: first.buffer, ..second };
+    let stray = RawDriver { buffer: first.buffer, ..second };
     stray.launch("store_at", 0);
     assert_eq!(stray.wait(), CUDA_ERROR_ILLEGAL_ADDRESS);
-    assert_eq!([&first, &stray].map(|bench| bench.card.counters().violations), [0, 9]);
+    assert_eq!([&first, &stray].map(|driver| driver.card.counters().violations), [0, 9]);
 }
 
 #[test]
 fn a_context_lives_until_its_last_release() {
-    let Some(bench) = Bench::new() else { return };
+    let Some(driver) = RawDriver::new() else { return };
     let device = made!(cuDeviceGet(0));
-    assert_eq!(made!(cuDevicePrimaryCtxRetain(device)), bench.context);
-    assert_eq!([cu!(cuDevicePrimaryCtxRelease_v2(device)), bench.wait()], [CUDA_SUCCESS; 2]);
+    assert_eq!(made!(cuDevicePrimaryCtxRetain(device)), driver.context);
+    assert_eq!([cu!(cuDevicePrimaryCtxRelease_v2(device)), driver.wait()], [CUDA_SUCCESS; 2]);
     assert_eq!(cu!(cuDevicePrimaryCtxRelease_v2(device)), CUDA_SUCCESS);
-    assert_eq!(bench.wait(), CUDA_ERROR_CONTEXT_IS_DESTROYED);
-    assert_eq!(cu!(cuCtxSetCurrent(bench.context)), CUDA_ERROR_INVALID_CONTEXT);
-    assert_eq!((bench.card.counters().retained, bench.card.counters().bytes), (0, 0));
+    assert_eq!(driver.wait(), CUDA_ERROR_CONTEXT_IS_DESTROYED);
+    assert_eq!(cu!(cuCtxSetCurrent(driver.context)), CUDA_ERROR_INVALID_CONTEXT);
+    assert_eq!((driver.card.counters().retained, driver.card.counters().bytes), (0, 0));
 }

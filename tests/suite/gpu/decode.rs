@@ -1,4 +1,4 @@
-//! What a generated token costs on a GPU, the expert cache, and both tiers at work at once.
+//! Tests decode on a GPU: its submissions and traffic, the expert cache, and the overlap with the CPU.
 
 use std::{sync::Arc, sync::mpsc, time::Duration};
 

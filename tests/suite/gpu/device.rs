@@ -1,4 +1,4 @@
-//! What both APIs promise of a device, apart from its kernels.
+//! Tests uploads, submissions and replays on both GPU APIs, without kernels.
 
 use offload_backends::gpu::{Api, Command, Device, Staging};
 use offload_kernels::gpu::Slice;
@@ -8,7 +8,7 @@ use crate::gpu::apis::{self, on_both_apis};
 on_both_apis!(
     uploads_of_any_length_arrive_whole,
     a_replay_reads_what_staging_holds_now,
-    an_old_ticket_can_still_be_waited_for,
+    an_old_submission_can_still_be_waited_for,
     a_cleared_device_starts_afresh,
 );
 
@@ -26,8 +26,8 @@ fn read(device: &mut dyn Device, staging: Staging, offset: usize, bytes: usize) 
 
 fn download(device: &mut dyn Device, from: Slice) -> Vec<u8> {
     let to = device.allocate_outbound(from.bytes).unwrap();
-    let ticket = device.submit(&[Command::Send { from, to, offset: 0 }]).unwrap();
-    device.wait(ticket).unwrap();
+    let submission = device.submit(&[Command::Send { from, to, offset: 0 }]).unwrap();
+    device.wait(submission).unwrap();
     read(device, to, 0, from.bytes)
 }
 
@@ -69,15 +69,15 @@ fn a_replay_reads_what_staging_holds_now(api: Api) -> Option<()> {
         for (seed, written) in [(1, bytes), (2, bytes), (3, 4)] {
             expected[..written].copy_from_slice(&noise(written, seed));
             device.write(inbound, 0, &expected[..written]).unwrap();
-            let ticket = device.replay(recording).unwrap();
-            device.wait(ticket).unwrap();
+            let submission = device.replay(recording).unwrap();
+            device.wait(submission).unwrap();
             assert!(read(&mut *device, outbound, 0, bytes) == expected, "{written} of {bytes} bytes");
         }
     }
     Some(())
 }
 
-fn an_old_ticket_can_still_be_waited_for(api: Api) -> Option<()> {
+fn an_old_submission_can_still_be_waited_for(api: Api) -> Option<()> {
     let mut device = apis::bare(api)?;
     let submit = |seed| {
         let (inbound, commands, outbound) = round_trip(&mut *device, 64);
@@ -85,8 +85,8 @@ fn an_old_ticket_can_still_be_waited_for(api: Api) -> Option<()> {
         (seed, device.submit(&commands).unwrap(), outbound)
     };
     let submissions: Vec<_> = (0..40).map(submit).collect();
-    for (seed, ticket, outbound) in submissions {
-        device.wait(ticket).unwrap();
+    for (seed, submission, outbound) in submissions {
+        device.wait(submission).unwrap();
         assert_eq!(read(&mut *device, outbound, 0, 64), noise(64, seed));
     }
     Some(())
@@ -98,8 +98,8 @@ fn a_cleared_device_starts_afresh(api: Api) -> Option<()> {
         let (inbound, commands, outbound) = round_trip(&mut *device, 256);
         let recording = device.record(&commands).unwrap();
         device.write(inbound, 0, &noise(256, seed)).unwrap();
-        let ticket = device.replay(recording).unwrap();
-        device.wait(ticket).unwrap();
+        let submission = device.replay(recording).unwrap();
+        device.wait(submission).unwrap();
         assert_eq!(read(&mut *device, outbound, 0, 256), noise(256, seed));
         // It is cleared with work under way.
         device.replay(recording).unwrap();

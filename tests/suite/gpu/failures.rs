@@ -1,4 +1,4 @@
-//! Cards that are lost, short of memory, too old, or not cards at all.
+//! Tests GPUs that are lost, short of memory, too old, or only software.
 
 use cuda_sim::{Fault, Model};
 use offload::{

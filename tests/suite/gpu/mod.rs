@@ -1,4 +1,4 @@
-//! The GPU tier, on the CUDA simulator and on wgpu.
+//! Tests the GPU tier, on the CUDA simulator and on wgpu.
 
 pub mod apis;
 #[allow(unsafe_code)]

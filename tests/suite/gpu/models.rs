@@ -1,4 +1,4 @@
-//! Every small model on a GPU, whole or split with the CPU, against transformers.
+//! Tests every small model on a GPU, whole or split with the CPU, against transformers' logits.
 
 use std::ops::Range;
 
@@ -34,10 +34,10 @@ on_both_apis!(
     rows_that_all_choose_the_same_experts_match,
 );
 
-/// They round a prompt's activations to eleven significant bits. This is two steps of such a number.
+/// The tolerance for tensor cores, which round a prompt's activations to F16. This is two steps of such a number.
 const F16_TENSOR_CORES: f32 = 1e-3;
 
-/// Their routers so favour two experts that the misses of a prompt are worth streaming only from a far slower host.
+/// Models whose routers so favour two experts that a prompt's misses are worth streaming only from a far slower host.
 const SKEWED: [&str; 3] = ["glm4_moe-fp8", "glm4_moe-fp8-block", "glm4_moe_lite-fp8"];
 
 pub fn has_experts(network: &Network) -> bool {
@@ -58,7 +58,8 @@ fn check_model(engine: &mut Engine, fixture: &Fixture) {
     assert!(distances.iter().all(|&distance| distance <= fixture.bar), "{} is off by {distances:?}", fixture.name);
 }
 
-/// Every file runs resident on one card. A model's folder and its GGUF differ in no kernel beyond that, so they share the splits.
+/// Every file runs resident on one card.
+/// A model's folder and its GGUF differ in no kernel beyond that, so they share the splits.
 fn fixtures_for(split: Split, cards: usize) -> impl Iterator<Item = Fixture> {
     let models = FIXTURES.chunk_by(|folder, file| file.name.strip_suffix(".gguf") == Some(folder.name));
     let taken = models.flat_map(move |files| match split {

@@ -1,4 +1,4 @@
-//! Which of several cards are used, and with what budgets.
+//! Tests which of several cards are used, and with what budgets.
 
 use cuda_sim::{Card, Fault, Model};
 use offload::{

@@ -1,4 +1,4 @@
-//! The room that an expert cache shares with the context and with prompts, and the experts that cross the bus.
+//! Tests the VRAM that the expert cache shares with the KV cache and with prefill, and the uploads of experts.
 
 use std::{fs, sync::Arc, sync::mpsc, thread, time::Duration, time::Instant};
 

@@ -1,4 +1,4 @@
-//! What a GPU says that it has read, beside the CPU's count of the same work.
+//! Tests that the bytes that GPUs report as read agree with the CPU's count of the same work.
 
 use offload::{
     Phase,
@@ -19,7 +19,7 @@ on_both_apis!(all_devices_together_read_what_the_cpu_alone_does);
 /// The bytes that all devices have read after each of some steps, in which two sequences share batches.
 fn bytes_read(engine: &mut Engine, tokens: &[u32]) -> Vec<u64> {
     let sequences = [(); 2].map(|()| engine.create_sequence());
-    // Rows of each sequence. A short prompt leaves some experts asleep, and so do generated rows.
+    // Rows of each sequence. A short prompt leaves some experts unused, and so do generated rows.
     let steps = [([2, 0], Phase::Prefill), ([14, 5], Phase::Prefill), ([1, 0], Phase::Decode), ([2, 1], Phase::Decode)];
     let mut totals = Vec::new();
     for (rows, phase) in steps {

@@ -1,4 +1,4 @@
-//! Engines that are split between test GPUs and the CPU.
+//! A test machine with GPUs, which plans and loads models that are split between them and the CPU.
 
 use std::collections::BTreeMap;
 
@@ -24,19 +24,20 @@ pub const ROOMY: u64 = 1 << 30;
 /// How much of a model the GPU has room for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Split {
-    /// All of it, or with a table of n-grams, all but lookups.
+    /// The whole model, except the lookups in a table of n-grams.
     Resident,
     /// All but the experts and an untied embedding. Each block caches as many as one token uses, and at most half.
     Cached,
-    /// That, and rings through which most of a prompt's other experts are streamed one by one.
+    /// As `Cached`, with ring buffers through which most of a prompt's other experts are streamed one by one.
     Streamed,
-    /// That, and the cache borrows the room of the KV cache, the scratch and the rings, as the planner's always do.
+    /// As `Streamed`, and the cache borrows the room of the KV cache, the scratch and the rings, as in any real plan.
     /// A small model's generated tokens then miss nothing, which is why the other splits do not borrow.
     Pooled,
     /// One block of attention.
     AlmostNone,
 }
 
+/// A machine with test GPUs. On drop, it fails the test if the simulator has seen the driver misused.
 pub struct GpuRig {
     pub machine: Machine,
     /// For each GPU, its card if it is the simulator's.
@@ -48,7 +49,7 @@ pub fn asking_for(api: Api) -> DeviceOptions {
     DeviceOptions { gpu: api.to_string().parse().unwrap(), ..fixtures::cpu() }
 }
 
-/// A reference's prompt then takes many batches, two of them in flight at a time.
+/// Limits under which a reference's prompt takes many batches, two of them in flight at a time.
 pub fn short_batches() -> Limits {
     Limits { batch_rows: 11, ..fixtures::limits() }
 }
@@ -109,8 +110,8 @@ impl GpuRig {
         self.machine.hardware().of_tier(Tier::Gpu)
     }
 
-    /// The rates are fixed, so that plans are the same on every machine: the host multiplies so slowly that
-    /// streaming pays, or so fast that it never does.
+    /// The machine's hardware with these budgets. The rates are fixed, so that plans are the same on every machine:
+    /// the host multiplies so slowly that streaming pays, or so fast that it never does.
     pub fn hardware(&self, budgets: &[u64], slow_host: bool) -> Hardware {
         let mut hardware = self.machine.hardware().clone();
         let host = (DeviceId::HOST, if slow_host { 1e6 } else { 1e15 });
@@ -128,7 +129,8 @@ impl GpuRig {
         plan(&network.program, &self.hardware(&vec![budget_bytes; self.cards.len()], slow_host), limits).unwrap()
     }
 
-    /// The experts of most small models take less than a split's scratch, so no budget would give them a cache.
+    /// A plan with an expert cache, placed by hand. The experts of most small models take less than a split's scratch,
+    /// so no budget would give them a cache.
     fn plan_with_cache(&self, program: &Program, limits: &Limits, split: Split) -> Plan {
         self.plan_with_cache_on(
             program,

@@ -1,4 +1,4 @@
-//! Models that are divided between two cards: simulated ones of different sizes, lavapipe twice, and one of each.
+//! Tests models that are divided between two cards: two simulated ones, lavapipe twice, and one of each.
 
 use std::collections::BTreeSet;
 

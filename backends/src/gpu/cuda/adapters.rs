@@ -1,4 +1,4 @@
-//! Lists the cards, and opens one.
+//! Lists the cards that the CUDA driver knows, and opens one.
 
 use cudarc::driver::{
     result,

@@ -1,4 +1,4 @@
-//! Owners of the driver's handles. Each keeps its context alive, and frees what it holds.
+//! Owned handles of the CUDA driver API: contexts, streams, events, graphs and memory. Each is freed on drop.
 
 use std::{
     ffi::c_void,
@@ -81,7 +81,7 @@ impl Drop for Context {
     }
 }
 
-/// A handle, with the call that frees it.
+/// A driver handle that keeps its context alive, with the call that frees it.
 pub(super) struct Owned<T: Copy> {
     pub raw: T,
     free: unsafe fn(T) -> CUresult,
@@ -219,7 +219,7 @@ impl Event {
         unsafe { call!(cuEventSynchronize(self.raw)) }
     }
 
-    /// Like `wait`, for a sleeping event that is likely to happen sooner than a sleeper would wake.
+    /// Like `wait`, but it polls first, for a `Sleep` event that is likely to happen sooner than a thread would wake.
     pub fn wait_briefly_awake(&self) -> Result<(), BackendError> {
         let start = Instant::now();
         while start.elapsed() < AWAKE {
@@ -232,7 +232,7 @@ impl Event {
         self.wait()
     }
 
-    /// For two spinning events that have happened.
+    /// The device's time between two `Spin` events that have happened.
     pub fn since(&self, earlier: &Event) -> Option<Duration> {
         self.context.enter().ok()?;
         // SAFETY: both events are alive.

@@ -1,4 +1,4 @@
-//! Lists the adapters, and opens one.
+//! Lists wgpu's adapters, and opens one.
 
 use std::sync::LazyLock;
 
@@ -15,7 +15,7 @@ use crate::{
 };
 
 /// Found once, so that an index keeps its meaning.
-static FOUND: LazyLock<Vec<wgpu::Adapter>> = LazyLock::new(|| {
+static ADAPTERS: LazyLock<Vec<wgpu::Adapter>> = LazyLock::new(|| {
     let flags = wgpu::InstanceFlags::empty();
     let descriptor = wgpu::InstanceDescriptor { flags, ..wgpu::InstanceDescriptor::new_without_display_handle() };
     let instance = wgpu::Instance::new(descriptor.with_env());
@@ -25,14 +25,14 @@ static FOUND: LazyLock<Vec<wgpu::Adapter>> = LazyLock::new(|| {
         (a.backend, b.backend) == (Backend::Dx12, Backend::Vulkan) && (a.vendor, a.device) == (b.vendor, b.device)
     };
     let is_spare = |adapter: &wgpu::Adapter| {
-        all.iter().any(|other| twins(&adapter.get_info(), &other.get_info()) && shortfall(other).is_none())
+        all.iter().any(|other| twins(&adapter.get_info(), &other.get_info()) && unmet_limit(other).is_none())
     };
     all.iter().filter(|adapter| !is_spare(adapter)).cloned().collect()
 });
 
 /// Every adapter, usable or not.
 pub fn adapters() -> Result<Vec<Adapter>, String> {
-    if FOUND.is_empty() {
+    if ADAPTERS.is_empty() {
         return Err("no Vulkan, Metal or Direct3D 12 driver offers a device".into());
     }
     let describe = |(index, adapter): (usize, &wgpu::Adapter)| {
@@ -44,9 +44,17 @@ pub fn adapters() -> Result<Vec<Adapter>, String> {
         };
         let total_bytes = memory::query(adapter).map(|memory| memory.total_bytes);
         let pci_address = Some(info.device_pci_bus_id).filter(|address| !address.is_empty());
-        Adapter { api: Api::Wgpu, index, name: info.name, kind, total_bytes, pci_address, unusable: shortfall(adapter) }
+        Adapter {
+            api: Api::Wgpu,
+            index,
+            name: info.name,
+            kind,
+            total_bytes,
+            pci_address,
+            unusable: unmet_limit(adapter),
+        }
     };
-    Ok(FOUND.iter().enumerate().map(describe).collect())
+    Ok(ADAPTERS.iter().enumerate().map(describe).collect())
 }
 
 /// Opens an adapter of [`adapters`], with its own limits.
@@ -56,12 +64,12 @@ pub fn open(adapter: &Adapter) -> Result<Box<dyn Device>, BackendError> {
 
 fn connect(adapter: &Adapter) -> Result<Context, BackendError> {
     let refuse = |reason: String| BackendError::Failed(format!("cannot open {}: {reason}", adapter.name));
-    let found = FOUND.get(adapter.index).ok_or_else(|| refuse("wgpu does not list it".into()))?;
-    shortfall(found).map_or_else(|| Context::open(found), Err).map_err(refuse)
+    let found = ADAPTERS.get(adapter.index).ok_or_else(|| refuse("wgpu does not list it".into()))?;
+    unmet_limit(found).map_or_else(|| Context::open(found), Err).map_err(refuse)
 }
 
-/// What the kernels need and the adapter lacks.
-fn shortfall(adapter: &wgpu::Adapter) -> Option<String> {
+/// The first limit of the adapter's that is too low for the kernels, in words.
+fn unmet_limit(adapter: &wgpu::Adapter) -> Option<String> {
     let limits = adapter.limits();
     let threads = limits.max_compute_invocations_per_workgroup.min(limits.max_compute_workgroup_size_x);
     let needs = [

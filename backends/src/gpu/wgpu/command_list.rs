@@ -1,13 +1,13 @@
-//! Commands with their pipelines and bind groups, from which command buffers are quick to make.
+//! A list of commands with their pipelines and bind groups, from which command buffers are quickly encoded.
 
 use offload_kernels::gpu::{Slice, wgsl};
 
 use super::{
-    context::{Context, unknown},
-    mapped::Mapped,
+    context::{Context, unknown_handle},
+    mapped::MappedBuffer,
     pipelines::{BoundShader, Pipelines},
-    queue::{Encoded, Queue},
-    time_slices::{self, COPY_UNIT_BYTES, Divisible, StepPart},
+    queue::{EncodedSubmission, Queue},
+    time_slices::{self, COPY_UNIT_BYTES, CommandPart, DivisibleWork},
 };
 use crate::{
     BackendError,
@@ -23,23 +23,23 @@ enum BoundCommand {
     Copy { from: BufferOffset, to: BufferOffset, bytes: usize },
 }
 
-/// Bound commands in order, each with the work that it is.
-pub(super) struct CommandList(Vec<(BoundCommand, Divisible)>);
+/// Bound commands in order, each with its predicted work.
+pub(super) struct CommandList(Vec<(BoundCommand, DivisibleWork)>);
 
 impl CommandList {
     pub fn bind(
         context: &Context,
         pipelines: &mut Pipelines,
-        staging: &[Mapped],
+        staging: &[MappedBuffer],
         commands: &[Command],
     ) -> Result<CommandList, BackendError> {
         let on_device = |slice: Slice| Ok::<_, BackendError>((context.buffer(slice)?, slice.offset));
         let on_host = |name: Staging, offset: usize| {
-            staging.get(name.0).map(|mapped| (mapped.buffer.clone(), offset)).ok_or_else(|| unknown(name))
+            staging.get(name.0).map(|mapped| (mapped.buffer.clone(), offset)).ok_or_else(|| unknown_handle(name))
         };
-        let copy = |from, to, bytes| (BoundCommand::Copy { from, to, bytes }, Divisible::Copy { bytes });
-        context.attempt("bind a kernel's buffers", || {
-            let mut steps = Vec::new();
+        let copy = |from, to, bytes| (BoundCommand::Copy { from, to, bytes }, DivisibleWork::Copy { bytes });
+        context.catching_errors("bind a kernel's buffers", || {
+            let mut bound = Vec::new();
             for command in commands {
                 match *command {
                     Command::Run(ref kernel) => {
@@ -47,32 +47,32 @@ impl CommandList {
                             let buffers = launch.bindings().iter().map(|binding| context.buffer(binding.slice));
                             let shader = pipelines.bind(context, &launch, &buffers.collect::<Result<Vec<_>, _>>()?)?;
                             let (workgroups, cost) = (launch.workgroups(), launch.workgroup_cost());
-                            steps.push((BoundCommand::Dispatch(shader), Divisible::Dispatch { workgroups, cost }));
+                            bound.push((BoundCommand::Dispatch(shader), DivisibleWork::Dispatch { workgroups, cost }));
                         }
                     }
                     Command::Receive { from, offset, to } => {
-                        steps.push(copy(on_host(from, offset)?, on_device(to)?, to.bytes));
+                        bound.push(copy(on_host(from, offset)?, on_device(to)?, to.bytes));
                     }
                     Command::Send { from, to, offset } => {
-                        steps.push(copy(on_device(from)?, on_host(to, offset)?, from.bytes));
+                        bound.push(copy(on_device(from)?, on_host(to, offset)?, from.bytes));
                     }
                 }
             }
-            Ok(CommandList(steps))
+            Ok(CommandList(bound))
         })
     }
 
     /// The submissions that run the list once, if no row sees more than `depth` positions.
-    pub fn submissions(&self, speeds: &Speeds, depth: usize) -> Vec<Vec<StepPart>> {
+    pub fn submissions(&self, speeds: &Speeds, depth: usize) -> Vec<Vec<CommandPart>> {
         time_slices::cut(self.0.iter().map(|(_, work)| *work), speeds, depth)
     }
 
     /// Encodes one of the [`CommandList::submissions`].
-    pub fn encode(&self, queue: &Queue, parts: &[StepPart]) -> Result<Encoded, BackendError> {
-        let is_dispatch = |part: &StepPart| matches!(self.0[part.step].0, BoundCommand::Dispatch(_));
+    pub fn encode(&self, queue: &Queue, parts: &[CommandPart]) -> Result<EncodedSubmission, BackendError> {
+        let is_dispatch = |part: &CommandPart| matches!(self.0[part.command].0, BoundCommand::Dispatch(_));
         queue.encode(|encoder| {
             for alike in parts.chunk_by(|a, b| is_dispatch(a) && is_dispatch(b)) {
-                match &self.0[alike[0].step].0 {
+                match &self.0[alike[0].command].0 {
                     BoundCommand::Dispatch(_) => encoder.compute_pass(|pass| self.dispatch(pass, alike)),
                     BoundCommand::Copy { from, to, bytes } => {
                         let start = alike[0].units.start * COPY_UNIT_BYTES;
@@ -84,9 +84,9 @@ impl CommandList {
         })
     }
 
-    fn dispatch(&self, pass: &mut wgpu::ComputePass<'_>, parts: &[StepPart]) {
+    fn dispatch(&self, pass: &mut wgpu::ComputePass<'_>, parts: &[CommandPart]) {
         for part in parts {
-            if let BoundCommand::Dispatch(shader) = &self.0[part.step].0 {
+            if let BoundCommand::Dispatch(shader) = &self.0[part.command].0 {
                 shader.dispatch(pass, part.units.clone());
             }
         }

@@ -43,7 +43,11 @@ impl Context {
     }
 
     /// Runs calls to wgpu, and returns any error that they raised on this thread.
-    pub fn attempt<T>(&self, what: &str, calls: impl FnOnce() -> Result<T, BackendError>) -> Result<T, BackendError> {
+    pub fn catching_errors<T>(
+        &self,
+        what: &str,
+        calls: impl FnOnce() -> Result<T, BackendError>,
+    ) -> Result<T, BackendError> {
         // The innermost is asked first. Running out of memory makes later calls invalid, so it is the cause to report.
         let filters = [ErrorFilter::Validation, ErrorFilter::Internal, ErrorFilter::OutOfMemory];
         let scopes = filters.map(|filter| self.device.push_error_scope(filter));
@@ -59,7 +63,7 @@ impl Context {
     }
 
     /// Makes every later call fail, since the device's memory no longer holds what the host believes.
-    pub fn give_up(&self, reason: &str) {
+    pub fn mark_lost(&self, reason: &str) {
         self.loss.get_or_init(|| reason.to_owned());
     }
 
@@ -76,11 +80,11 @@ impl Context {
         let usage = BufferUsages::STORAGE | BufferUsages::COPY_SRC | BufferUsages::COPY_DST;
         let size = (bytes + READ_AHEAD) as u64;
         let descriptor = wgpu::BufferDescriptor { label: None, size, usage, mapped_at_creation: false };
-        self.attempt(&format!("allocate {bytes} bytes"), || Ok(self.device.create_buffer(&descriptor)))
+        self.catching_errors(&format!("allocate {bytes} bytes"), || Ok(self.device.create_buffer(&descriptor)))
     }
 
     pub fn submit(&self, commands: &wgpu::CommandBuffer) -> Result<Submission, BackendError> {
-        self.attempt("submit commands", || {
+        self.catching_errors("submit commands", || {
             let index = self.core_queue.submit(commands.as_core().as_slice());
             index.map(Submission).ok_or_else(|| BackendError::Failed("wgpu refused a submission".into()))
         })
@@ -102,11 +106,11 @@ impl Context {
     /// The buffer in which a slice lies.
     pub fn buffer(&self, slice: Slice) -> Result<wgpu::Buffer, BackendError> {
         let Buffer(index) = slice.buffer;
-        self.buffers().get(index as usize).cloned().ok_or_else(|| unknown(slice))
+        self.buffers().get(index as usize).cloned().ok_or_else(|| unknown_handle(slice))
     }
 }
 
 /// The error for a handle that this device did not give out, or has freed.
-pub(super) fn unknown(handle: impl std::fmt::Debug) -> BackendError {
+pub(super) fn unknown_handle(handle: impl std::fmt::Debug) -> BackendError {
     BackendError::Failed(format!("the device has no {handle:?}"))
 }

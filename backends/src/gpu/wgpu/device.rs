@@ -1,4 +1,4 @@
-//! The device trait over an open wgpu device.
+//! The [`Device`] trait for wgpu: buffers, submissions and replays.
 
 use std::{collections::VecDeque, sync::Arc};
 
@@ -6,12 +6,12 @@ use offload_kernels::gpu::{Buffer, SLICE_ALIGNMENT, Slice, wgsl::READ_AHEAD};
 
 use super::{
     command_list::CommandList,
-    context::{Context, unknown},
-    mapped::Mapped,
+    context::{Context, unknown_handle},
+    mapped::MappedBuffer,
     memory,
     pipelines::Pipelines,
-    queue::{Encoded, Queue, RECEIPTS},
-    time_slices::StepPart,
+    queue::{EncodedSubmission, Queue, RECEIPTS},
+    time_slices::CommandPart,
     uploader::WgpuUploader,
 };
 use crate::{
@@ -29,15 +29,15 @@ const _: () = assert!(NATIVE_BUFFERS_AHEAD / 3 < RECEIPTS);
 /// A recording's first submission, encoded before its replay. A command buffer runs only once.
 struct EncodedAhead {
     recording: Recording,
-    parts: Vec<StepPart>,
-    encoded: Encoded,
+    parts: Vec<CommandPart>,
+    encoded: EncodedSubmission,
 }
 
 /// A GPU that wgpu drives.
 pub(super) struct WgpuDevice {
     queue: Arc<Queue>,
     pipelines: Pipelines,
-    staging: Vec<Mapped>,
+    staging: Vec<MappedBuffer>,
     recordings: Vec<CommandList>,
     /// Least recently used first.
     encoded_ahead: VecDeque<EncodedAhead>,
@@ -58,7 +58,7 @@ impl WgpuDevice {
         })
     }
 
-    fn keep(&mut self, mapped: Mapped) -> Staging {
+    fn keep(&mut self, mapped: MappedBuffer) -> Staging {
         self.staging.push(mapped);
         Staging(self.staging.len() - 1)
     }
@@ -121,19 +121,19 @@ impl Device for WgpuDevice {
     }
 
     fn allocate_inbound(&mut self, bytes: usize) -> Result<Staging, BackendError> {
-        Mapped::inbound(&self.queue.context, bytes).map(|mapped| self.keep(mapped))
+        MappedBuffer::inbound(&self.queue.context, bytes).map(|mapped| self.keep(mapped))
     }
 
     fn allocate_outbound(&mut self, bytes: usize) -> Result<Staging, BackendError> {
-        Mapped::outbound(&self.queue.context, bytes).map(|mapped| self.keep(mapped))
+        MappedBuffer::outbound(&self.queue.context, bytes).map(|mapped| self.keep(mapped))
     }
 
     fn write(&mut self, to: Staging, offset: usize, bytes: &[u8]) -> Result<(), BackendError> {
-        self.staging.get_mut(to.0).ok_or_else(|| unknown(to))?.write(offset, bytes)
+        self.staging.get_mut(to.0).ok_or_else(|| unknown_handle(to))?.write(offset, bytes)
     }
 
     fn read(&mut self, from: Staging, offset: usize, bytes: &mut [u8]) -> Result<(), BackendError> {
-        self.staging.get(from.0).ok_or_else(|| unknown(from))?.read(offset, bytes)
+        self.staging.get(from.0).ok_or_else(|| unknown_handle(from))?.read(offset, bytes)
     }
 
     fn set_speeds(&mut self, speeds: Speeds) {
@@ -159,7 +159,7 @@ impl Device for WgpuDevice {
     }
 
     fn replay(&mut self, recording: Recording) -> Result<Submission, BackendError> {
-        let list = self.recordings.get(recording.0).ok_or_else(|| unknown(recording))?;
+        let list = self.recordings.get(recording.0).ok_or_else(|| unknown_handle(recording))?;
         let position = self.encoded_ahead.iter().position(|ahead| ahead.recording == recording);
         let ahead = position.and_then(|position| self.encoded_ahead.remove(position));
         let submission = self.run(list, ahead)?;

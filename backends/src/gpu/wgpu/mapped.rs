@@ -1,4 +1,4 @@
-//! Staging that stays mapped while the device uses it.
+//! Staging buffers that stay mapped while the device uses them.
 //!
 //! wgpu would unmap a whole buffer for every submission, or else allocate one for every write. The layer below it keeps
 //! a mapping on all three APIs.
@@ -11,7 +11,7 @@ use super::context::Context;
 use crate::BackendError;
 
 /// A staging buffer, and the host's view of it.
-pub(super) struct Mapped {
+pub(super) struct MappedBuffer {
     pub buffer: wgpu::Buffer,
     mapping: HostView,
 }
@@ -20,25 +20,25 @@ pub(super) struct Mapped {
 struct HostView {
     start: NonNull<u8>,
     /// Runs a copy while the buffer is sure to exist, since wgpu destroys it when the device is lost.
-    pinning: fn(&wgpu::Buffer, &mut dyn FnMut()) -> Option<()>,
+    while_alive: fn(&wgpu::Buffer, &mut dyn FnMut()) -> Option<()>,
 }
 
 // SAFETY: the memory belongs to a buffer, which may move between threads.
 unsafe impl Send for HostView {}
 
-impl Mapped {
+impl MappedBuffer {
     /// What the host writes and the device reads.
-    pub fn inbound(context: &Context, bytes: usize) -> Result<Mapped, BackendError> {
-        Mapped::new(context, bytes, BufferUsages::MAP_WRITE | BufferUsages::COPY_SRC)
+    pub fn inbound(context: &Context, bytes: usize) -> Result<MappedBuffer, BackendError> {
+        MappedBuffer::new(context, bytes, BufferUsages::MAP_WRITE | BufferUsages::COPY_SRC)
     }
 
     /// What the device writes and the host reads.
-    pub fn outbound(context: &Context, bytes: usize) -> Result<Mapped, BackendError> {
-        Mapped::new(context, bytes, BufferUsages::MAP_READ | BufferUsages::COPY_DST)
+    pub fn outbound(context: &Context, bytes: usize) -> Result<MappedBuffer, BackendError> {
+        MappedBuffer::new(context, bytes, BufferUsages::MAP_READ | BufferUsages::COPY_DST)
     }
 
-    fn new(context: &Context, bytes: usize, usage: BufferUsages) -> Result<Mapped, BackendError> {
-        context.attempt(&format!("allocate {bytes} bytes of staging"), || {
+    fn new(context: &Context, bytes: usize, usage: BufferUsages) -> Result<MappedBuffer, BackendError> {
+        context.catching_errors(&format!("allocate {bytes} bytes of staging"), || {
             // wgpu zeroes a buffer at first use unless it has seen it filled, which a mapping at creation counts as.
             let mapped_at_creation = usage.contains(BufferUsages::MAP_WRITE);
             let size = bytes.next_multiple_of(4).max(4) as u64;
@@ -58,7 +58,7 @@ impl Mapped {
             };
             let mapping =
                 mapping.ok_or_else(|| BackendError::Failed("the device cannot map staging coherently".into()))?;
-            Ok(Mapped { buffer, mapping })
+            Ok(MappedBuffer { buffer, mapping })
         })
     }
 
@@ -82,7 +82,7 @@ impl Mapped {
             return Err(BackendError::Failed(format!("{bytes} bytes at {offset} run past staging of {size} bytes")));
         }
         // SAFETY: the offset lies within the mapping.
-        let copied = (self.mapping.pinning)(&self.buffer, &mut || copy(unsafe { self.mapping.start.add(offset) }));
+        let copied = (self.mapping.while_alive)(&self.buffer, &mut || copy(unsafe { self.mapping.start.add(offset) }));
         copied.ok_or_else(|| BackendError::Failed("the device was lost".into()))
     }
 }
@@ -94,10 +94,10 @@ fn map<A: hal::Api>(device: &wgpu::Device, buffer: &wgpu::Buffer) -> Option<Host
         let (raw_device, raw_buffer) = (device.as_hal::<A>()?, buffer.as_hal::<A>()?);
         hal::Device::map_buffer(&*raw_device, &raw_buffer, 0..buffer.size()).ok()?
     };
-    mapping.is_coherent.then_some(HostView { start: mapping.ptr, pinning: pinning::<A> })
+    mapping.is_coherent.then_some(HostView { start: mapping.ptr, while_alive: while_alive::<A> })
 }
 
-fn pinning<A: hal::Api>(buffer: &wgpu::Buffer, copy: &mut dyn FnMut()) -> Option<()> {
+fn while_alive<A: hal::Api>(buffer: &wgpu::Buffer, copy: &mut dyn FnMut()) -> Option<()> {
     // SAFETY: the handle is not used. Holding it keeps wgpu from destroying the buffer.
     let _pin = unsafe { buffer.as_hal::<A>() }?;
     copy();

@@ -1,4 +1,4 @@
-//! Asks the API below wgpu for an adapter's memory, which wgpu does not report.
+//! Asks Vulkan or Metal for an adapter's total and free memory, which wgpu does not report.
 
 /// The size of an adapter's memory.
 pub(super) struct AdapterMemory {

@@ -1,4 +1,4 @@
-//! The device trait over wgpu: Vulkan, Metal and Direct3D 12.
+//! The wgpu implementation of a GPU, for Vulkan, Metal and Direct3D 12.
 
 mod adapters;
 mod command_list;

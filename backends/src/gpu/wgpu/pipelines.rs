@@ -39,7 +39,7 @@ impl Pipelines {
             Entry::Occupied(known) => known.into_mut(),
             Entry::Vacant(place) => {
                 let what = format!("compile the {} kernel", launch.name());
-                place.insert(context.attempt(&what, || Ok(compile(&context.device, launch)))?)
+                place.insert(context.catching_errors(&what, || Ok(compile(&context.device, launch)))?)
             }
         };
         let mut entries = Vec::with_capacity(buffers.len());

@@ -15,7 +15,7 @@ use wgpu::BufferUsages;
 
 use super::{
     context::Context,
-    mapped::Mapped,
+    mapped::MappedBuffer,
     pipelines::{BoundShader, Pipelines},
 };
 use crate::{BackendError, gpu::Submission};
@@ -24,7 +24,7 @@ use crate::{BackendError, gpu::Submission};
 pub(super) const RECEIPTS: usize = 1024;
 const WORD: usize = size_of::<u32>();
 
-/// A submission's word in both staging buffers. It is free again once this is dropped.
+/// Where a submission's sequence number lies in both staging buffers. The place is free again once this is dropped.
 struct Receipt {
     offset: usize,
     free_offsets: Sender<usize>,
@@ -38,13 +38,13 @@ impl Drop for Receipt {
 }
 
 /// A command buffer that is ready to submit.
-pub(super) struct Encoded {
+pub(super) struct EncodedSubmission {
     commands: wgpu::CommandBuffer,
     passes: u32,
     receipt: Receipt,
 }
 
-impl Encoded {
+impl EncodedSubmission {
     /// How many of the API's command buffers it holds, at most: wgpu puts barriers and copies between the passes.
     pub fn native_buffers(&self) -> usize {
         3 * (self.passes as usize + 1)
@@ -52,19 +52,19 @@ impl Encoded {
 }
 
 /// A submission whose receipt has not been read.
-struct Unchecked {
+struct UncheckedSubmission {
     submission: Submission,
     expected: u32,
     receipt: Receipt,
 }
 
-/// The host's side of the receipts.
-struct Ledger {
-    issued: Mapped,
-    returned: Mapped,
+/// The staging through which sequence numbers go to the device and come back, and the numbers still due.
+struct Receipts {
+    issued: MappedBuffer,
+    returned: MappedBuffer,
     /// The last number that a submission is to return.
     last_number: u32,
-    unchecked: VecDeque<Unchecked>,
+    unchecked: VecDeque<UncheckedSubmission>,
 }
 
 /// An open device with its one queue, which the uploaders share.
@@ -72,7 +72,7 @@ pub(super) struct Queue {
     pub context: Context,
     counter: wgpu::Buffer,
     increment: BoundShader,
-    ledger: Mutex<Ledger>,
+    receipts: Mutex<Receipts>,
     free_offsets: (Sender<usize>, Receiver<usize>),
 }
 
@@ -115,19 +115,19 @@ impl Queue {
         let counter = context.create_storage(WORD)?;
         let launch = wgsl::increment(Slice { buffer: Buffer(0), offset: 0, bytes: WORD });
         let bind = || Pipelines::default().bind(&context, &launch, std::slice::from_ref(&counter));
-        let increment = context.attempt("bind the queue's counter", bind)?;
-        let issued = Mapped::inbound(&context, RECEIPTS * WORD)?;
-        let returned = Mapped::outbound(&context, RECEIPTS * WORD)?;
-        let ledger = Mutex::new(Ledger { issued, returned, last_number: 0, unchecked: VecDeque::new() });
+        let increment = context.catching_errors("bind the queue's counter", bind)?;
+        let issued = MappedBuffer::inbound(&context, RECEIPTS * WORD)?;
+        let returned = MappedBuffer::outbound(&context, RECEIPTS * WORD)?;
+        let receipts = Mutex::new(Receipts { issued, returned, last_number: 0, unchecked: VecDeque::new() });
         let free_offsets = bounded(RECEIPTS);
         for index in 0..RECEIPTS {
             free_offsets.0.send(index * WORD).expect("the channel has room for every receipt");
         }
-        Ok(Queue { context, counter, increment, ledger, free_offsets })
+        Ok(Queue { context, counter, increment, receipts, free_offsets })
     }
 
-    fn ledger(&self) -> MutexGuard<'_, Ledger> {
-        self.ledger.lock().unwrap_or_else(PoisonError::into_inner)
+    fn receipts(&self) -> MutexGuard<'_, Receipts> {
+        self.receipts.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     fn new_receipt(&self) -> Result<Receipt, BackendError> {
@@ -140,13 +140,13 @@ impl Queue {
     }
 
     /// Encodes one submission.
-    pub fn encode(&self, commands: impl FnOnce(&mut SubmissionEncoder<'_>)) -> Result<Encoded, BackendError> {
+    pub fn encode(&self, commands: impl FnOnce(&mut SubmissionEncoder<'_>)) -> Result<EncodedSubmission, BackendError> {
         let receipt = self.new_receipt()?;
         let [issued, returned] = {
-            let ledger = self.ledger();
-            [ledger.issued.buffer.clone(), ledger.returned.buffer.clone()]
+            let receipts = self.receipts();
+            [receipts.issued.buffer.clone(), receipts.returned.buffer.clone()]
         };
-        self.context.attempt("encode commands", || {
+        self.context.catching_errors("encode commands", || {
             let mut encoder = self.context.device.create_command_encoder(&Default::default());
             let mut submission = SubmissionEncoder {
                 encoder: &mut encoder,
@@ -158,32 +158,35 @@ impl Queue {
             commands(&mut submission);
             submission.copy((&self.counter, 0), (&returned, receipt.offset), WORD);
             let passes = submission.finish();
-            Ok(Encoded { commands: encoder.finish(), passes, receipt })
+            Ok(EncodedSubmission { commands: encoder.finish(), passes, receipt })
         })
     }
 
-    pub fn submit(&self, Encoded { commands, passes, receipt }: Encoded) -> Result<Submission, BackendError> {
-        let mut ledger = self.ledger();
-        let number = ledger.last_number.wrapping_add(1);
+    pub fn submit(
+        &self,
+        EncodedSubmission { commands, passes, receipt }: EncodedSubmission,
+    ) -> Result<Submission, BackendError> {
+        let mut receipts = self.receipts();
+        let number = receipts.last_number.wrapping_add(1);
         let expected = number.wrapping_add(passes);
-        ledger.last_number = expected;
-        ledger.issued.write(receipt.offset, &number.to_ne_bytes())?;
+        receipts.last_number = expected;
+        receipts.issued.write(receipt.offset, &number.to_ne_bytes())?;
         let submission = self.context.submit(&commands)?;
-        ledger.unchecked.push_back(Unchecked { submission, expected, receipt });
+        receipts.unchecked.push_back(UncheckedSubmission { submission, expected, receipt });
         Ok(submission)
     }
 
     /// Waits for one submission and those before it, or else for all. It fails if any of them did not run.
     pub fn wait(&self, submission: Option<Submission>) -> Result<(), BackendError> {
-        let newest = self.ledger().unchecked.back().map(|unchecked| unchecked.submission);
+        let newest = self.receipts().unchecked.back().map(|unchecked| unchecked.submission);
         let last = submission.or(newest);
         self.context.wait(last)?;
-        let mut ledger = self.ledger();
-        while let Some(ended) = ledger.unchecked.pop_front_if(|unchecked| Some(unchecked.submission) <= last) {
+        let mut receipts = self.receipts();
+        while let Some(ended) = receipts.unchecked.pop_front_if(|unchecked| Some(unchecked.submission) <= last) {
             let mut returned = [0; WORD];
-            ledger.returned.read(ended.receipt.offset, &mut returned)?;
+            receipts.returned.read(ended.receipt.offset, &mut returned)?;
             if u32::from_ne_bytes(returned) != ended.expected {
-                self.context.give_up("the system dropped a submission, or ended it early");
+                self.context.mark_lost("the system dropped a submission, or ended it early");
             }
         }
         // Another thread may have read this submission's receipt.
@@ -216,7 +219,7 @@ mod tests {
         let Some(context) = software_context() else { return };
         let queue = Queue::new(context).unwrap();
         let nothing = queue.context.device.create_command_encoder(&Default::default()).finish();
-        let killed = Encoded { commands: nothing, ..queue.encode(|_| {}).unwrap() };
+        let killed = EncodedSubmission { commands: nothing, ..queue.encode(|_| {}).unwrap() };
         queue.submit(killed).unwrap();
         let later = queue.submit(queue.encode(|_| {}).unwrap()).unwrap();
         assert!(is_dropped(queue.wait(Some(later))));
@@ -227,7 +230,8 @@ mod tests {
     fn a_submission_whose_copies_ran_without_one_of_its_passes_fails() {
         let Some(context) = software_context() else { return };
         let queue = Queue::new(context).unwrap();
-        let one_of_two = Encoded { passes: 2, ..queue.encode(|encoder| encoder.compute_pass(|_| {})).unwrap() };
+        let one_of_two =
+            EncodedSubmission { passes: 2, ..queue.encode(|encoder| encoder.compute_pass(|_| {})).unwrap() };
         let submission = queue.submit(one_of_two).unwrap();
         assert!(is_dropped(queue.wait(Some(submission))));
     }

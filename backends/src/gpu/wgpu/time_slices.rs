@@ -11,58 +11,62 @@ use crate::gpu::Speeds;
 /// The most predicted work in one submission.
 const SUBMISSION_S: f64 = 0.1;
 /// The host's and the device's own time for a dispatch or a copy.
-const STEP_S: f64 = 10e-6;
+const COMMAND_S: f64 = 10e-6;
 /// The unit in which copies are cut.
 pub(super) const COPY_UNIT_BYTES: usize = 64 << 10;
 
 /// The work of a dispatch or of a copy, as equal units that can run apart.
 #[derive(Clone, Copy)]
-pub(super) enum Divisible {
+pub(super) enum DivisibleWork {
     Dispatch { workgroups: usize, cost: WorkgroupCost },
     Copy { bytes: usize },
 }
 
-impl Divisible {
+impl DivisibleWork {
     /// The number of its units, and the predicted time of each.
     fn units(&self, speeds: &Speeds, depth: usize) -> (usize, f64) {
         match *self {
-            Divisible::Dispatch { workgroups, cost } => {
+            DivisibleWork::Dispatch { workgroups, cost } => {
                 let cost = cost.at(depth);
                 (workgroups, cost.ops / speeds.ops_per_s + cost.bytes / speeds.read_bytes_per_s)
             }
-            Divisible::Copy { bytes } => {
+            DivisibleWork::Copy { bytes } => {
                 (bytes.div_ceil(COPY_UNIT_BYTES), bytes.min(COPY_UNIT_BYTES) as f64 / speeds.link.bytes_per_s)
             }
         }
     }
 }
 
-/// A run of the units of one step of a list.
+/// A range of the workgroups or copy units of one command, which is given by its index.
 #[derive(Clone, Debug, PartialEq)]
-pub(super) struct StepPart {
-    pub step: usize,
+pub(super) struct CommandPart {
+    pub command: usize,
     pub units: Range<usize>,
 }
 
 /// The parts of each submission, of which there is at least one. A unit that is too long by itself goes alone.
-pub(super) fn cut(steps: impl Iterator<Item = Divisible>, speeds: &Speeds, depth: usize) -> Vec<Vec<StepPart>> {
+pub(super) fn cut(
+    commands: impl Iterator<Item = DivisibleWork>,
+    speeds: &Speeds,
+    depth: usize,
+) -> Vec<Vec<CommandPart>> {
     let (mut submissions, mut parts) = (Vec::new(), Vec::new());
     let mut seconds = 0.0;
-    for (step, work) in steps.enumerate() {
+    for (command, work) in commands.enumerate() {
         let (units, unit_s) = work.units(speeds, depth);
         let mut done = 0;
         while done < units {
-            // A step that fits a submission stays whole, since a small dispatch leaves most of a card idle.
-            let rest_s = STEP_S + (units - done) as f64 * unit_s;
+            // A command that fits a submission stays whole, since a small dispatch leaves most of a card idle.
+            let rest_s = COMMAND_S + (units - done) as f64 * unit_s;
             if seconds + rest_s > SUBMISSION_S && !parts.is_empty() {
                 submissions.push(std::mem::take(&mut parts));
                 seconds = 0.0;
             }
-            let fitting = ((SUBMISSION_S - STEP_S) / unit_s).max(1.0) as usize;
+            let fitting = ((SUBMISSION_S - COMMAND_S) / unit_s).max(1.0) as usize;
             let dispatches = (units - done).div_ceil(fitting);
             let count = (units - done).div_ceil(dispatches);
-            parts.push(StepPart { step, units: done..done + count });
-            seconds += STEP_S + count as f64 * unit_s;
+            parts.push(CommandPart { command, units: done..done + count });
+            seconds += COMMAND_S + count as f64 * unit_s;
             done += count;
         }
     }
@@ -108,23 +112,23 @@ mod tests {
     /// Checks that the submissions are short and hold all the work once and in order, and counts them.
     fn submissions(kernels: &[Kernel], speeds: &Speeds, depth: usize) -> usize {
         let launches = kernels.iter().flat_map(wgsl::launches);
-        let mut steps = vec![Divisible::Copy { bytes: 100 << 10 }];
+        let mut commands = vec![DivisibleWork::Copy { bytes: 100 << 10 }];
         for launch in launches {
-            steps.push(Divisible::Dispatch { workgroups: launch.workgroups(), cost: launch.workgroup_cost() });
+            commands.push(DivisibleWork::Dispatch { workgroups: launch.workgroups(), cost: launch.workgroup_cost() });
         }
-        let submissions = cut(steps.iter().copied(), speeds, depth);
-        let (mut step, mut done) = (0, 0);
+        let submissions = cut(commands.iter().copied(), speeds, depth);
+        let (mut command, mut done) = (0, 0);
         for parts in &submissions {
             let mut seconds = 0.0;
             for part in parts {
-                assert_eq!((part.step, part.units.start), (step, done));
-                let (units, unit_s) = steps[step].units(speeds, depth);
+                assert_eq!((part.command, part.units.start), (command, done));
+                let (units, unit_s) = commands[command].units(speeds, depth);
                 seconds += part.units.len() as f64 * unit_s;
-                (step, done) = if part.units.end == units { (step + 1, 0) } else { (step, part.units.end) };
+                (command, done) = if part.units.end == units { (command + 1, 0) } else { (command, part.units.end) };
             }
             assert!(seconds <= 0.1, "{seconds} s at depth {depth}");
         }
-        assert_eq!(step, steps.len());
+        assert_eq!(command, commands.len());
         submissions.len()
     }
 
@@ -158,7 +162,7 @@ mod tests {
 
     #[test]
     fn a_long_copy_is_cut_too() {
-        let submissions = cut([Divisible::Copy { bytes: 2_500_000_000 }].into_iter(), &card(1e13), 1);
+        let submissions = cut([DivisibleWork::Copy { bytes: 2_500_000_000 }].into_iter(), &card(1e13), 1);
         assert_eq!(submissions.len(), 3);
     }
 }

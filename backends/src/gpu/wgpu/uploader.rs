@@ -1,11 +1,11 @@
-//! Uploads through a ring of staging buffers. wgpu has one queue, so they are small enough not to hold it up.
+//! Uploads through a ring of staging buffers, which are small enough not to hold up wgpu's one queue.
 
 use std::{collections::VecDeque, sync::Arc};
 
 use offload_kernels::gpu::Slice;
 use offload_placement::UPLOADER_BYTES;
 
-use super::{mapped::Mapped, queue::Queue};
+use super::{mapped::MappedBuffer, queue::Queue};
 use crate::{
     BackendError,
     gpu::{Submission, Uploader},
@@ -18,7 +18,7 @@ const STAGE_BYTES: usize = UPLOADER_BYTES / STAGES;
 pub(super) struct WgpuUploader {
     queue: Arc<Queue>,
     /// Each stage, with the last submission that reads it. The first is being filled.
-    stages: VecDeque<(Mapped, Option<Submission>)>,
+    stages: VecDeque<(MappedBuffer, Option<Submission>)>,
     /// Where the first stage's bytes go, in order: a buffer, an offset and a length.
     copies: Vec<(wgpu::Buffer, usize, usize)>,
     filled: usize,
@@ -26,7 +26,7 @@ pub(super) struct WgpuUploader {
 
 impl WgpuUploader {
     pub fn new(queue: Arc<Queue>) -> Result<Self, BackendError> {
-        let stage = |_| Mapped::inbound(&queue.context, STAGE_BYTES).map(|mapped| (mapped, None));
+        let stage = |_| MappedBuffer::inbound(&queue.context, STAGE_BYTES).map(|mapped| (mapped, None));
         let stages = (0..STAGES).map(stage).collect::<Result<_, _>>()?;
         Ok(WgpuUploader { queue, stages, copies: Vec::new(), filled: 0 })
     }

@@ -1,4 +1,4 @@
-//! How much memory each GPU in use may take.
+//! The VRAM budget of each GPU in use: what was asked for or a default, cut to what is free.
 
 use offload_backends::gpu::{Api, Card, Kind};
 

@@ -4,13 +4,13 @@ use bytesize::ByteSize;
 use offload_backends::gpu::{Adapter, Api, Kind};
 use offload_placement::Tier;
 
-use super::{Gpus, search::fault};
+use super::{Gpus, search::why_unusable};
 use crate::machine::DeviceListing;
 
 impl Gpus {
     fn why_unused(&self, adapter: &Adapter) -> String {
-        if let Some(fault) = fault(adapter, &self.failed) {
-            return fault;
+        if let Some(why) = why_unusable(adapter, &self.failed) {
+            return why;
         }
         if self.is_off {
             return "--gpu is off".into();
@@ -65,7 +65,8 @@ impl Gpus {
             return Vec::new();
         }
         let found = self.asked.iter().flat_map(|(_, found)| found).flatten();
-        found.filter(|adapter| fault(adapter, &self.failed).is_some()).map(|adapter| self.describe(adapter)).collect()
+        let unusable = found.filter(|adapter| why_unusable(adapter, &self.failed).is_some());
+        unusable.map(|adapter| self.describe(adapter)).collect()
     }
 
     fn listing_of(&self, api: Api) -> Vec<DeviceListing> {

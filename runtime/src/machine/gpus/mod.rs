@@ -3,7 +3,7 @@
 mod budgets;
 mod listing;
 mod search;
-mod survey;
+mod system;
 
 use std::{
     path::Path,
@@ -15,13 +15,13 @@ use offload_backends::{
     gpu::{Adapter, Api, Card, Counters, Gpu},
 };
 
-use self::search::Search;
+use self::search::GpuSearch;
 use super::{DeviceOptions, GpuChoice, MachineError};
 
 /// A GPU that plans may use. A card that is named twice gives two.
-pub(super) struct Chosen {
+pub(super) struct SelectedGpu {
     pub card: Card,
-    /// No other has it, so a plan's device is recognised by it.
+    /// Unique among the GPUs in use, so that a plan's device is recognised by it.
     pub name: String,
     pub budget_bytes: u64,
     pub counters: Arc<Counters>,
@@ -29,7 +29,7 @@ pub(super) struct Chosen {
     open: Mutex<Option<Gpu>>,
 }
 
-impl Chosen {
+impl SelectedGpu {
     fn take_open(&self) -> Option<Gpu> {
         self.open.lock().unwrap_or_else(PoisonError::into_inner).take()
     }
@@ -44,9 +44,9 @@ impl Chosen {
     }
 }
 
-/// What was found.
+/// The GPUs in use, and what is known of the others.
 pub(super) struct Gpus {
-    pub chosen: Vec<Chosen>,
+    pub chosen: Vec<SelectedGpu>,
     /// Whether the user named them, so that they are used even where the CPU would be faster.
     pub are_named: bool,
     is_off: bool,
@@ -58,27 +58,27 @@ impl Gpus {
     /// `host_bytes` is the host's free memory, a part of which the GPUs without their own may use.
     pub fn detect(options: &DeviceOptions, host_bytes: u64, sysfs: &Path) -> Result<Gpus, MachineError> {
         let named = options.named_gpus()?;
-        let mut search = Search::default();
+        let mut search = GpuSearch::default();
         for &gpu in &named {
             search.pick_named(gpu).map_err(|why| MachineError::NoGpu(format!("{gpu}: {why}")))?;
         }
         if named.is_empty() && options.gpu == GpuChoice::Auto {
             search.pick_all(sysfs);
         }
-        let Search { picked, asked, failed } = search;
+        let GpuSearch { picked, asked, failed } = search;
         if (1..picked.len()).contains(&options.vram_each.len()) {
             return Err(MachineError::Budgets { budgets: options.vram_each.len(), gpus: picked.len() });
         }
 
         let cards: Vec<&Card> = picked.iter().map(|(card, _)| card).collect();
         let budgets = budgets::budgets(&cards, |position| options.vram_of(position), host_bytes);
-        let mut chosen: Vec<Chosen> = Vec::new();
+        let mut chosen: Vec<SelectedGpu> = Vec::new();
         for ((card, open), budget_bytes) in picked.into_iter().zip(budgets) {
             let name = match chosen.iter().filter(|earlier| earlier.card.adapter == card.adapter).count() {
                 0 => card.name(),
                 earlier => format!("{} #{}", card.name(), earlier + 1),
             };
-            chosen.push(Chosen { card, name, budget_bytes, counters: Arc::default(), open: Mutex::new(open) });
+            chosen.push(SelectedGpu { card, name, budget_bytes, counters: Arc::default(), open: Mutex::new(open) });
         }
         let is_off = named.is_empty() && options.gpu == GpuChoice::Off;
         Ok(Gpus { chosen, are_named: !named.is_empty(), is_off, asked, failed })

@@ -4,12 +4,12 @@ use std::{cmp::Reverse, path::Path};
 
 use offload_backends::gpu::{Adapter, Api, Card, Gpu, Kind, Speeds};
 
-use super::survey;
+use super::system;
 use crate::machine::NamedGpu;
 
-/// What looking for GPUs has turned up so far.
+/// The state of the search for GPUs: those picked, those listed and those that failed.
 #[derive(Default)]
-pub(super) struct Search {
+pub(super) struct GpuSearch {
     /// The cards to use, in order. Each is still open from its check, unless it is listed for the second time.
     pub picked: Vec<(Card, Option<Gpu>)>,
     /// Only the APIs that had to be asked, since starting one is slow.
@@ -19,7 +19,7 @@ pub(super) struct Search {
 }
 
 /// Why an adapter cannot be used at all, if that is known.
-pub(super) fn fault(adapter: &Adapter, failed: &[(Adapter, String)]) -> Option<String> {
+pub(super) fn why_unusable(adapter: &Adapter, failed: &[(Adapter, String)]) -> Option<String> {
     let failure = failed.iter().find(|(failed, _)| failed == adapter);
     adapter.unusable.clone().or(failure.map(|(_, why)| format!("it failed its check: {why}")))
 }
@@ -31,7 +31,7 @@ fn lacks_tensor_cores(speeds: &Speeds) -> bool {
     speeds.ops_per_s < 30.0 * speeds.read_bytes_per_s
 }
 
-impl Search {
+impl GpuSearch {
     fn ask(&mut self, api: Api) -> Result<Vec<Adapter>, String> {
         if let Some((_, known)) = self.asked.iter().find(|(asked, _)| *asked == api) {
             return known.clone();
@@ -43,7 +43,7 @@ impl Search {
 
     /// Picks the adapter if it works, and says whether it does.
     fn pick(&mut self, adapter: &Adapter) -> bool {
-        if fault(adapter, &self.failed).is_some() {
+        if why_unusable(adapter, &self.failed).is_some() {
             return false;
         }
         let outcome = match self.picked.iter().find(|(card, _)| card.adapter == *adapter) {
@@ -86,7 +86,7 @@ impl Search {
             self.prefer_faster_api();
             return self.pick_beside_cuda(&adapters, sysfs);
         }
-        if survey::may_have_a_gpu() {
+        if system::may_have_a_gpu() {
             adapters.extend(self.ask(Api::Wgpu).unwrap_or_default());
             self.pick_discrete(&adapters);
         }
@@ -123,9 +123,9 @@ impl Search {
     /// Starts wgpu only for a card that is known to be there and that CUDA cannot drive. So an ordinary machine does
     /// not wait for it, and a card that `CUDA_VISIBLE_DEVICES` hides stays hidden.
     fn pick_beside_cuda(&mut self, cuda_adapters: &[Adapter], sysfs: &Path) {
-        let faulty = cuda_adapters.iter().filter(|adapter| fault(adapter, &self.failed).is_some());
-        let mut addresses = survey::cards_without_cuda(sysfs);
-        addresses.extend(faulty.filter_map(|adapter| adapter.pci_address.clone()));
+        let unusable = cuda_adapters.iter().filter(|adapter| why_unusable(adapter, &self.failed).is_some());
+        let mut addresses = system::cards_without_cuda(sysfs);
+        addresses.extend(unusable.filter_map(|adapter| adapter.pci_address.clone()));
         if !addresses.is_empty() {
             let mut adapters = self.ask(Api::Wgpu).unwrap_or_default();
             adapters.retain(|adapter| adapter.pci_address.as_ref().is_some_and(|address| addresses.contains(address)));
@@ -152,7 +152,7 @@ impl Search {
         if self.pick_best(adapters.clone()) {
             return Ok(());
         }
-        let explain = |adapter: &Adapter| Some(format!("{}: {}", adapter.name, fault(adapter, &self.failed)?));
+        let explain = |adapter: &Adapter| Some(format!("{}: {}", adapter.name, why_unusable(adapter, &self.failed)?));
         Err(adapters.iter().filter_map(explain).collect::<Vec<_>>().join("; "))
     }
 }
@@ -170,7 +170,7 @@ mod tests {
     fn two_cards_of_one_model_get_an_adapter_each_and_never_an_unusable_one() {
         let unusable = Adapter { unusable: Some("too old".into()), ..adapter(Api::Wgpu, 0) };
         let adapters = [unusable, adapter(Api::Wgpu, 1), adapter(Api::Wgpu, 2)];
-        let mut search = Search::default();
+        let mut search = GpuSearch::default();
         for index in 0..2 {
             let twin = search.unused_twin(&adapter(Api::Cuda, index), &adapters).unwrap().clone();
             assert_eq!(twin, adapters[index + 1]);

@@ -1,7 +1,7 @@
-//! Where the host finds its matrices: in their files, or beside a disk tier in memory of its own.
+//! The weights as the CPU reads them: from their mapped files, or with a disk tier from copies in RAM and from slots.
 //!
-//! Memory is short then. The system would drop mapped pages to read ahead in the experts, and a mapped file that shrank
-//! would kill the process without a word. So what stays is copied, and the page cache is left empty.
+//! With a disk tier, memory is short. The system would drop mapped pages to read ahead in the experts, and a mapped
+//! file that shrank would kill the process without a word. So what stays is copied, and the page cache is left empty.
 
 use std::{
     ops::Range,
@@ -21,22 +21,22 @@ use super::release;
 use crate::{BackendError, Extent, MappedFile, Weights};
 
 /// The slots' memory, and where in it each matrix on disk was last read to.
-pub(super) struct Places {
+pub(super) struct SlotAddresses {
     memory: Arc<MmapRaw>,
     /// By tensor and matrix. Empty for a tensor that is not on disk.
     offsets: Vec<Vec<AtomicUsize>>,
 }
 
-impl Places {
-    pub fn new(plan: &Plan, memory: Arc<MmapRaw>) -> Places {
+impl SlotAddresses {
+    pub fn new(plan: &Plan, memory: Arc<MmapRaw>) -> SlotAddresses {
         let mut offsets: Vec<Vec<AtomicUsize>> = plan.program().tensors().iter().map(|_| Vec::new()).collect();
-        plan.disk()
-            .tensors()
-            .for_each(|tensor| offsets[tensor.0].resize_with(plan.program()[tensor].matrices, Default::default));
-        Places { memory, offsets }
+        for tensor in plan.disk().tensors() {
+            offsets[tensor.0].resize_with(plan.program()[tensor].matrices, Default::default);
+        }
+        SlotAddresses { memory, offsets }
     }
 
-    /// The team's threads see it through the start of their next operation.
+    /// The CPU's threads synchronise at the start of their next operation, so the store can be relaxed.
     pub fn set(&self, tensor: usize, matrix: usize, offset: usize) {
         self.offsets[tensor][matrix].store(offset, Ordering::Relaxed);
     }
@@ -51,26 +51,26 @@ impl Places {
     }
 }
 
-/// The weights as the host's nodes read them.
+/// Finds each matrix that the host's nodes multiply.
 pub(crate) struct HostWeights {
     weights: Weights,
-    places: Option<Arc<Places>>,
+    addresses: Option<Arc<SlotAddresses>>,
 }
 
 impl HostWeights {
     pub fn in_place(weights: &Weights) -> HostWeights {
-        HostWeights { weights: weights.clone(), places: None }
+        HostWeights { weights: weights.clone(), addresses: None }
     }
 
-    pub(super) fn beside_disk(
+    pub(super) fn copied_to_ram(
         plan: &Plan,
         weights: &Weights,
-        places: Arc<Places>,
+        addresses: Arc<SlotAddresses>,
     ) -> Result<HostWeights, BackendError> {
         let (mut weights, resident) = (weights.clone(), plan.tensors_on(DeviceId::HOST));
         weights.0.par_iter_mut().enumerate().try_for_each(|(index, extents)| {
             let (tensor, is_resident) = (&plan.program().tensors()[index], resident.contains(&TensorId(index)));
-            if is_resident || !places.offsets[index].is_empty() {
+            if is_resident || !addresses.offsets[index].is_empty() {
                 let scales = extents.iter_mut().filter_map(|extent| extent.scales.as_mut());
                 let count = tensor
                     .scale_tile
@@ -81,16 +81,17 @@ impl HostWeights {
             let held = held.iter_mut().filter(|_| is_resident).map(|Extent { file, offset, .. }| (file, offset));
             copy_to_memory(held.collect(), tensor.matrix_bytes() as usize)
         })?;
-        Ok(HostWeights { weights, places: Some(places) })
+        Ok(HostWeights { weights, addresses: Some(addresses) })
     }
 
-    /// One matrix of `tensor`. One on disk must have arrived, and be held for as long as it is used.
+    /// One matrix of `tensor`. One on disk must have arrived, and stay pinned for as long as it is used.
     pub fn matrix(&self, program: &Program, tensor: TensorId, index: usize) -> Weight<'_> {
-        let slot = self.places.as_ref().and_then(|places| Some((&places.memory, places.offsets[tensor.0].get(index)?)));
+        let addresses = self.addresses.as_deref();
+        let slot = addresses.and_then(|all| Some((&all.memory, all.offsets[tensor.0].get(index)?)));
         let Some((memory, offset)) = slot else { return self.weights.matrix(program, tensor, index) };
         let (offset, length) = (offset.load(Ordering::Relaxed), program[tensor].matrix_bytes() as usize);
         assert!(offset + length <= memory.len());
-        // SAFETY: the bytes are within the memory, and the disk tier starts no read into the slot of an item that is held.
+        // SAFETY: the bytes are within the memory, and the disk tier starts no read into the slot of a pinned item.
         let bytes = unsafe { std::slice::from_raw_parts(memory.as_ptr().add(offset), length) };
         self.weights.matrix_in(program, tensor, index, bytes)
     }

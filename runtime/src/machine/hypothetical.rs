@@ -1,4 +1,4 @@
-//! Machines that are only planned for: presets, saved profiles, and cards that the user does not have.
+//! Applies device options to hardware that is only planned for: presets, saved profiles, and cards that the user lacks.
 
 use offload_placement::{Accelerator, DeviceId, Hardware, NpuShape, Tier};
 

@@ -13,17 +13,17 @@ enum ItemState {
 
 /// The bookkeeping of an LFU cache with a fixed number of equal slots. Nothing allocates after `empty`.
 #[derive(Clone, Debug)]
-pub(crate) struct CachePolicy {
+pub(super) struct LfuPolicy {
     uses: Vec<f32>,
     states: Vec<ItemState>,
     /// The item that is in each slot, or on its way there.
     holders: Vec<Option<usize>>,
 }
 
-impl CachePolicy {
+impl LfuPolicy {
     /// A cache whose slots hold nothing.
     pub fn empty(items: usize, slots: usize) -> Self {
-        CachePolicy { uses: vec![0.0; items], states: vec![ItemState::Absent; items], holders: vec![None; slots] }
+        LfuPolicy { uses: vec![0.0; items], states: vec![ItemState::Absent; items], holders: vec![None; slots] }
     }
 
     /// How many slots it has.
@@ -69,7 +69,7 @@ impl CachePolicy {
     }
 
     /// Finds a slot for an absent item that must be copied anyway: a free one, or that of the least used item that
-    /// may go. Report the end to [`CachePolicy::arrived`] or [`CachePolicy::withdraw`].
+    /// may go. Report the end to [`LfuPolicy::arrived`] or [`LfuPolicy::withdraw`].
     pub fn admit(&mut self, item: usize, may_evict: impl Fn(usize) -> bool) -> Option<usize> {
         let free = self.holders.iter().position(Option::is_none);
         let slot = free.or_else(|| self.slot(self.least_used(may_evict)?))?;
@@ -103,13 +103,13 @@ impl CachePolicy {
 mod tests {
     use super::*;
 
-    fn held(cache: &CachePolicy) -> Vec<usize> {
+    fn held(cache: &LfuPolicy) -> Vec<usize> {
         (0..cache.uses.len()).filter(|&item| cache.slot(item).is_some()).collect()
     }
 
     #[test]
     fn items_that_pass_through_share_the_slot_of_the_least_used() {
-        let mut cache = CachePolicy::empty(9, 3);
+        let mut cache = LfuPolicy::empty(9, 3);
         for (item, uses) in [10.0, 0.0, 10.0].into_iter().enumerate() {
             cache.count(item, uses);
             assert_eq!((cache.admit(item, |_| false), cache.slot(item)), (Some(item), None));

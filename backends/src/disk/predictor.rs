@@ -1,4 +1,4 @@
-//! Guesses the next block's experts, by showing its router this block's input.
+//! Predicts the next block's experts for prefetching, by running its router on this block's input.
 //!
 //! A layer changes the hidden state little, so most guesses are right. They decide only what is read early.
 
@@ -19,41 +19,43 @@ use crate::{
     },
 };
 
-/// The rows of a batch that are shown. So many name more experts than can be read ahead.
+/// The most rows of a batch that are routed. So many choose more experts than can be prefetched.
 const ROWS: usize = 32;
 /// An expert that was guessed this often in a row and not needed is no longer read early. Most likely a GPU has it.
-const MOST_DOUBTS: u8 = 2;
+const MOST_WRONG_GUESSES: u8 = 2;
 
-pub(super) struct Guesses {
+/// The predictions, with the scratch in which they are made.
+pub(super) struct ExpertPredictor {
     inputs: Vec<f32>,
     encoded: MmapMut,
     logits: Vec<f32>,
-    /// One row of a table of experts.
-    named: Vec<f32>,
+    /// One token's experts, for a model that takes them from a table.
+    table_row: Vec<f32>,
     choices: Vec<Choice>,
     /// For each block and expert, the guesses since it was last needed.
-    doubts: Vec<Vec<u8>>,
-    is_named: Vec<bool>,
+    wrong_guesses: Vec<Vec<u8>>,
+    is_guessed: Vec<bool>,
     experts: Vec<usize>,
 }
 
-impl Guesses {
-    pub fn new(plan: &Plan) -> Result<Guesses, BackendError> {
-        let (program, [mut width, mut row_bytes, mut experts]) = (plan.program(), [1; 3]);
+impl ExpertPredictor {
+    pub fn new(plan: &Plan) -> Result<ExpertPredictor, BackendError> {
+        let program = plan.program();
+        let (mut width, mut row_bytes, mut experts) = (1, 1, 1);
         for lookahead in plan.disk().blocks.iter().filter_map(|block| block.lookahead) {
             let Op::Route { router, .. } = program[lookahead.route].op else { continue };
             let router = &program[router];
             (width, experts) = (router.columns.max(width), router.rows.max(experts));
             row_bytes = Activations::row_bytes(router.columns, [router.format]).max(row_bytes);
         }
-        Ok(Guesses {
+        Ok(ExpertPredictor {
             inputs: vec![0.0; ROWS * width],
             encoded: reserve(ROWS * row_bytes)?,
             logits: vec![0.0; ROWS * experts],
-            named: vec![0.0; experts],
+            table_row: vec![0.0; experts],
             choices: vec![Choice::zeroed(); ROWS * experts],
-            doubts: plan.disk().blocks.iter().map(|block| vec![0; block.items(program)]).collect(),
-            is_named: vec![false; experts],
+            wrong_guesses: plan.disk().blocks.iter().map(|block| vec![0; block.items(program)]).collect(),
+            is_guessed: vec![false; experts],
             experts: Vec::with_capacity(experts),
         })
     }
@@ -63,17 +65,21 @@ impl Guesses {
         &self.experts
     }
 
-    /// Guesses for the block after `block`, which has the input `x` and whose experts were chosen `tallies` times.
-    pub fn make(
+    /// Guesses for the block after `block`, which has the input `x` and whose experts were chosen `choice_counts` times.
+    pub fn predict(
         &mut self,
         plan: &Plan,
         block: usize,
-        tallies: &[u32],
+        choice_counts: &[u32],
         workers: &mut Workers<'_>,
         x: Input<'_>,
         batch: &Batch,
     ) {
-        self.doubts[block].iter_mut().zip(tallies).filter(|(_, tally)| **tally > 0).for_each(|(doubts, _)| *doubts = 0);
+        for (wrong_guesses, &count) in self.wrong_guesses[block].iter_mut().zip(choice_counts) {
+            if count > 0 {
+                *wrong_guesses = 0;
+            }
+        }
         self.experts.clear();
         let Some(Lookahead { route: id, norms, table }) = plan.disk().blocks[block].lookahead else { return };
         let node = &plan.program()[id];
@@ -104,22 +110,26 @@ impl Guesses {
         for ((logits, choices), row) in each_row.zip(&batch.rows[batch.rows.len() - rows..]) {
             // The scales of experts change their weights, and not which are chosen.
             if let Some(table) = table {
-                let named = &mut self.named[..routing.used];
-                dequantize(workers.matrix(table, 0), row.token as usize, named);
-                route_to_named(workers.isa, routing, logits, named, None, choices);
+                let table_row = &mut self.table_row[..routing.used];
+                dequantize(workers.matrix(table, 0), row.token as usize, table_row);
+                route_to_named(workers.isa, routing, logits, table_row, None, choices);
             } else {
                 route(workers.isa, routing, logits, selection_bias, None, choices);
             }
         }
 
-        self.is_named.fill(false);
+        self.is_guessed.fill(false);
         let by_rank = (0..routing.used).flat_map(|rank| choices.iter().skip(rank).step_by(routing.used));
         for expert in by_rank.filter(|choice| choice.expert != Choice::ELSEWHERE).map(|choice| choice.expert as usize) {
-            if !std::mem::replace(&mut self.is_named[expert], true) {
-                let doubts = &mut self.doubts[block + 1][expert];
-                self.experts.extend((*doubts < MOST_DOUBTS).then_some(expert));
-                *doubts = doubts.saturating_add(1);
+            if self.is_guessed[expert] {
+                continue;
             }
+            self.is_guessed[expert] = true;
+            let wrong_guesses = &mut self.wrong_guesses[block + 1][expert];
+            if *wrong_guesses < MOST_WRONG_GUESSES {
+                self.experts.push(expert);
+            }
+            *wrong_guesses = wrong_guesses.saturating_add(1);
         }
     }
 }

@@ -1,4 +1,4 @@
-//! A model's file, read in whole sectors and past the page cache.
+//! Direct I/O on a model's files: reads of whole sectors that bypass the page cache.
 
 use std::{
     collections::HashMap,
@@ -17,11 +17,11 @@ use crate::{BackendError, Extent, MappedFile};
 
 /// Reads in flight at once.
 pub(super) const THREADS: usize = 8;
-/// The most that one read takes. A wrong guess can be called off only between reads.
+/// The most that one read takes. A wrong guess can be cancelled only between reads.
 pub(super) const READ_BYTES: usize = 512 << 10;
 
 /// A model's file, opened for direct reads.
-pub(super) struct Source {
+pub(super) struct DirectFile {
     path: PathBuf,
     file: Arc<File>,
 }
@@ -30,29 +30,29 @@ fn failure(path: &Path, cause: impl std::fmt::Display) -> BackendError {
     BackendError::Failed(format!("{} could not be read from disk: {cause}", path.display()))
 }
 
-impl Source {
-    pub fn open(mapped: &MappedFile) -> Result<Source, BackendError> {
+impl DirectFile {
+    pub fn open(mapped: &MappedFile) -> Result<DirectFile, BackendError> {
         let path = mapped.path();
         if !mapped.is_on_disk() {
             return Err(failure(path, "it was converted at load, and is in no file"));
         }
         let file = open_direct_or_cached(path).map_err(|cause| failure(path, cause))?;
-        match file.metadata().map_err(|cause| failure(path, cause))?.len() {
-            now if now == mapped.bytes().len() as u64 => Ok(Source { path: path.to_owned(), file: Arc::new(file) }),
-            now => {
-                Err(failure(path, format_args!("its size has changed from {} to {now} bytes", mapped.bytes().len())))
-            }
+        let size = file.metadata().map_err(|cause| failure(path, cause))?.len();
+        if size != mapped.bytes().len() as u64 {
+            let cause = format!("its size has changed from {} to {size} bytes", mapped.bytes().len());
+            return Err(failure(path, cause));
         }
+        Ok(DirectFile { path: path.to_owned(), file: Arc::new(file) })
     }
 
     /// The same file, for a thread that reads beside others. Windows runs the reads of one handle one at a time.
-    pub fn for_another_thread(&self) -> Result<Source, BackendError> {
+    pub fn for_another_thread(&self) -> Result<DirectFile, BackendError> {
         let file = if cfg!(windows) {
             Arc::new(open_direct_or_cached(&self.path).map_err(|cause| failure(&self.path, cause))?)
         } else {
             Arc::clone(&self.file)
         };
-        Ok(Source { path: self.path.clone(), file })
+        Ok(DirectFile { path: self.path.clone(), file })
     }
 
     /// Its number for Linux's system calls.
@@ -67,23 +67,24 @@ impl Source {
     pub fn read(&self, offset: usize, to: &mut [u8], needed: usize) -> Result<(), BackendError> {
         let mut done = 0;
         while done < needed {
-            let outcome = read_at(&self.file, &mut to[done..], (offset + done) as u64);
-            done += outcome.as_ref().map_or(0, |count| *count);
-            match outcome {
-                Err(cause) if cause.kind() != io::ErrorKind::Interrupted => return Err(failure(&self.path, cause)),
-                Ok(count) if done < needed && (count == 0 || !count.is_multiple_of(Disk::SECTOR)) => {
-                    let size = self.file.metadata().map_err(|cause| failure(&self.path, cause))?.len();
-                    let cause = format!("the file has shrunk to {size} bytes, but needs at least {}", offset + needed);
-                    return Err(failure(&self.path, cause));
-                }
-                _ => {}
+            let count = match read_at(&self.file, &mut to[done..], (offset + done) as u64) {
+                Ok(count) => count,
+                Err(cause) if cause.kind() == io::ErrorKind::Interrupted => continue,
+                Err(cause) => return Err(failure(&self.path, cause)),
+            };
+            done += count;
+            let is_at_end = count == 0 || !count.is_multiple_of(Disk::SECTOR);
+            if is_at_end && done < needed {
+                let size = self.file.metadata().map_err(|cause| failure(&self.path, cause))?.len();
+                let cause = format!("the file has shrunk to {size} bytes, but needs at least {}", offset + needed);
+                return Err(failure(&self.path, cause));
             }
         }
         Ok(())
     }
 
-    /// Any `bytes`, by way of the sectors around them.
-    pub fn read_through<'a>(&self, bytes: Range<usize>, buffer: &'a mut [u8]) -> Result<&'a [u8], BackendError> {
+    /// Reads any `bytes`, by reading the sectors around them into `buffer`.
+    pub fn read_unaligned<'a>(&self, bytes: Range<usize>, buffer: &'a mut [u8]) -> Result<&'a [u8], BackendError> {
         let lead = bytes.start % Disk::SECTOR;
         let start = buffer.as_ptr().align_offset(Disk::SECTOR);
         let sectors = &mut buffer[start..][..(lead + bytes.len()).next_multiple_of(Disk::SECTOR)];
@@ -92,25 +93,25 @@ impl Source {
     }
 }
 
-/// Numbers files as they are met, and opens each once.
+/// The files that a tier reads, each opened once.
 #[derive(Default)]
-pub(super) struct Sources {
-    pub opened: Vec<Source>,
-    numbers: HashMap<*const MappedFile, usize>,
+pub(super) struct DirectFiles {
+    pub opened: Vec<DirectFile>,
+    indices: HashMap<*const MappedFile, usize>,
 }
 
-impl Sources {
-    pub fn number_of(&mut self, file: &Arc<MappedFile>) -> Result<usize, BackendError> {
-        let number = *self.numbers.entry(Arc::as_ptr(file)).or_insert(self.opened.len());
-        if number == self.opened.len() {
-            self.opened.push(Source::open(file)?);
+impl DirectFiles {
+    pub fn index_of(&mut self, file: &Arc<MappedFile>) -> Result<usize, BackendError> {
+        let index = *self.indices.entry(Arc::as_ptr(file)).or_insert(self.opened.len());
+        if index == self.opened.len() {
+            self.opened.push(DirectFile::open(file)?);
         }
-        Ok(number)
+        Ok(index)
     }
 }
 
-/// The size of a buffer for [`Source::read_through`] that holds `length` bytes, wherever they start.
-pub(super) fn room_to_read(length: usize) -> usize {
+/// The size of a buffer for [`DirectFile::read_unaligned`] that holds `length` bytes, wherever they start.
+pub(super) fn buffer_bytes_for(length: usize) -> usize {
     length.next_multiple_of(Disk::SECTOR) + 2 * Disk::SECTOR
 }
 
@@ -120,22 +121,22 @@ pub(crate) fn read_directly<'a>(
     length: usize,
     buffer: &'a mut Vec<u8>,
 ) -> Result<&'a [u8], BackendError> {
-    buffer.resize(buffer.len().max(room_to_read(length)), 0);
-    Source::open(&extent.file)?.read_through(extent.offset..extent.offset + length, buffer)
+    buffer.resize(buffer.len().max(buffer_bytes_for(length)), 0);
+    DirectFile::open(&extent.file)?.read_unaligned(extent.offset..extent.offset + length, buffer)
 }
 
 /// How fast a file is read in the disk tier's way, from its start, for a few seconds at most.
 pub fn disk_bytes_per_s(file: &MappedFile) -> Result<f64, BackendError> {
     // Through the page cache it would measure RAM.
     open_direct(file.path()).map_err(|cause| failure(file.path(), cause))?;
-    let (source, start) = (&Source::open(file)?, Instant::now());
+    let (direct, start) = (&DirectFile::open(file)?, Instant::now());
     let read = move |first: usize| {
-        let source = source.for_another_thread()?;
+        let direct = direct.for_another_thread()?;
         let mut buffer = vec![0; READ_BYTES + Disk::SECTOR];
         let aligned = buffer.as_ptr().align_offset(Disk::SECTOR);
         let pieces = (first..file.bytes().len() / READ_BYTES).step_by(THREADS);
         pieces.take_while(|_| start.elapsed() < Duration::from_secs(2)).try_fold(0, |bytes, piece| {
-            source.read(piece * READ_BYTES, &mut buffer[aligned..][..READ_BYTES], READ_BYTES)?;
+            direct.read(piece * READ_BYTES, &mut buffer[aligned..][..READ_BYTES], READ_BYTES)?;
             Ok(bytes + READ_BYTES)
         })
     };
@@ -198,9 +199,9 @@ mod tests {
         // The kernel's own files are on one.
         let path = Path::new("/proc/version");
         assert_eq!(open_direct(path).unwrap_err().kind(), io::ErrorKind::InvalidInput);
-        let (source, mut sector) =
-            (Source { path: path.into(), file: Arc::new(open_direct_or_cached(path).unwrap()) }, [0; Disk::SECTOR]);
-        source.read(0, &mut sector, 5).unwrap();
+        let (direct, mut sector) =
+            (DirectFile { path: path.into(), file: Arc::new(open_direct_or_cached(path).unwrap()) }, [0; Disk::SECTOR]);
+        direct.read(0, &mut sector, 5).unwrap();
         assert!(sector.starts_with(b"Linux"));
     }
 }

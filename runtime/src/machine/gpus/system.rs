@@ -1,4 +1,4 @@
-//! What the system tells of its GPUs before any driver is started, which is slow.
+//! Looks for GPUs in device files and sysfs, which is much faster than starting a driver.
 
 use std::{fs, path::Path};
 
