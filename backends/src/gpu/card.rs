@@ -31,6 +31,11 @@ impl Adapter {
         format!("{}:{}", self.api, self.index)
     }
 
+    /// Whether it is the GPU of a Mac, a Jetson or a DGX Spark, which has no memory but the host's.
+    pub fn has_unified_memory(&self) -> bool {
+        self.kind == Kind::Integrated && (self.api == Api::Cuda || cfg!(target_os = "macos"))
+    }
+
     /// Whether both stand for one physical card, as two APIs or two Vulkan drivers may list it.
     pub fn is_same_card(&self, other: &Adapter) -> bool {
         match (&self.pci_address, &other.pci_address) {
@@ -108,8 +113,9 @@ impl Card {
 
     /// The card as the planner sees it, beside a host with `free_ram` bytes.
     pub fn profile(&self, budget_bytes: u64, free_ram: u64, required: bool) -> Accelerator {
-        // More than the host has can only be memory that the firmware has set aside.
-        let shares_ram = self.adapter.kind == Kind::Integrated && budget_bytes <= free_ram;
+        // On a PC, more than the host has can only be memory that the firmware has set aside.
+        let borrows_ram = self.adapter.kind == Kind::Integrated && budget_bytes <= free_ram;
+        let shares_ram = borrows_ram || self.adapter.has_unified_memory();
         let device = placement::Device {
             name: self.name(),
             tier: Tier::Gpu,

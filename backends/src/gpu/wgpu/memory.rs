@@ -13,6 +13,8 @@ pub(super) fn query(adapter: &wgpu::Adapter) -> Option<AdapterMemory> {
         wgpu::Backend::Vulkan => vulkan(adapter),
         #[cfg(target_os = "macos")]
         wgpu::Backend::Metal => metal(adapter),
+        #[cfg(windows)]
+        wgpu::Backend::Dx12 => direct3d(adapter),
         _ => None,
     }
 }
@@ -54,4 +56,14 @@ fn metal(adapter: &wgpu::Adapter) -> Option<AdapterMemory> {
     let total_bytes = metal.raw_device().recommendedMaxWorkingSetSize();
     let taken_bytes = metal.raw_device().currentAllocatedSize() as u64;
     Some(AdapterMemory { total_bytes, free_bytes: Some(total_bytes.saturating_sub(taken_bytes)) })
+}
+
+/// Windows gives each process a budget, beyond which it pages the card's memory to RAM.
+#[cfg(windows)]
+fn direct3d(adapter: &wgpu::Adapter) -> Option<AdapterMemory> {
+    // SAFETY: the handle is only asked questions, while `adapter` keeps it alive.
+    let direct3d = unsafe { adapter.as_hal::<wgpu::hal::api::Dx12>() }?;
+    // The default group, zero, is `DXGI_MEMORY_SEGMENT_GROUP_LOCAL`.
+    let local = direct3d.raw_adapter().query_video_memory_info(Default::default()).ok()?;
+    Some(AdapterMemory { total_bytes: local.Budget, free_bytes: Some(local.Budget.saturating_sub(local.CurrentUsage)) })
 }

@@ -1,6 +1,6 @@
 //! The VRAM budget of each GPU in use: what was asked for or a default, cut to what is free.
 
-use offload_backends::gpu::{Api, Card, Kind};
+use offload_backends::gpu::{Card, Kind};
 
 /// The budget of a card whose API does not tell its memory.
 const UNKNOWN_MEMORY_BYTES: u64 = 2 << 30;
@@ -19,9 +19,8 @@ fn default_budget(card: &Card, cards: &[&Card], host_bytes: u64) -> u64 {
         return likely_free.unwrap_or(UNKNOWN_MEMORY_BYTES) / openings;
     }
     let borrowers = cards.iter().filter(|other| other.adapter.kind != Kind::Discrete).count() as u64;
-    // On a Mac, a Jetson or a DGX Spark the GPU is the main processor, and its limit is known.
-    let is_main = card.adapter.kind == Kind::Integrated && (card.adapter.api == Api::Cuda || cfg!(target_os = "macos"));
-    let quarters = if is_main { 3 } else { 2 };
+    // Such a GPU is the machine's main processor.
+    let quarters = if card.adapter.has_unified_memory() { 3 } else { 2 };
     let share = host_bytes * quarters / 4 / borrowers;
     card.free_bytes.map_or(share, |free| share.min(free / openings))
 }
