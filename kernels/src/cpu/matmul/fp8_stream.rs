@@ -10,7 +10,7 @@ use crate::{
     cpu::{
         GROUP, MatmulKernel, Panel, Strip,
         isa::{IsaFeatures, compiled_for, with_simd},
-        simd::{LANES, Line, Simd},
+        simd::{LANES, Line, Simd, unroll},
         unpack::{F8_E4M3, F16, FloatFormat, Padding, e4m3_as_f16},
     },
 };
@@ -69,13 +69,14 @@ fn fp8_tile<S: Simd, const STRIPS: usize, const ROWS: usize>(
                 first += STAGED;
             }
             for strip in 0..STRIPS {
-                for input in 0..ROWS {
+                // Rust 1.94 leaves this loop rolled, which keeps the sums in memory.
+                unroll!(for input in ..ROWS {
                     let sum = s.add(sums[strip][input][0], sums[strip][input][1]);
                     let scale = f32::from_le_bytes(scales[strip][tile]);
                     let total = &mut out[strip * ROWS + input][row].0;
                     let earlier = if tile == 0 { s.zeros() } else { s.floats(*total) };
                     *total = s.to_array(s.mul_add(sum, s.splat(scale), earlier));
-                }
+                });
             }
         }
     }

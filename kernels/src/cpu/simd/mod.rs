@@ -269,12 +269,23 @@ macro_rules! primitives {
 use primitives;
 
 /// Repeats `$body` with each value as a constant, where a loop would be left to the compiler's whim.
+///
+/// The second form counts up to a constant of at most eight, such as a tile's rows.
 macro_rules! unroll {
     (for $name:ident in [$($value:literal),*] $body:block) => {
         $({
             const $name: usize = $value;
             $body
         })*
+    };
+    (for $name:ident in ..$count:ident $body:block) => {
+        const { assert!($count <= 8) };
+        $crate::cpu::simd::unroll!(for INDEX in [0, 1, 2, 3, 4, 5, 6, 7] {
+            if const { INDEX < $count } {
+                let $name = INDEX % $count;
+                $body
+            }
+        });
     };
 }
 pub(crate) use unroll;

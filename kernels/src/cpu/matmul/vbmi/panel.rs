@@ -197,11 +197,9 @@ impl<S: Permutes, const PARTS: usize, const MINIMUMS: bool, const EXACT: bool> P
                 }
             }
             let sets = array!(set in 0..2 => &panel.0[(set * PANEL_GROUPS + group) * lines..][..lines]);
-            // With a bounds check left in it, the loop over the rows is not unrolled by every compiler.
-            let records: [_; ROWS] = std::array::from_fn(|row| &inputs[row][group]);
             let word = |row: usize, word: usize| match word.checked_sub(RecordLayout::TERMS) {
-                Some(part) => records[row].terms[part],
-                None => records[row].common[word],
+                Some(part) => inputs[row][group].terms[part],
+                None => inputs[row][group].common[word],
             };
             add_groups(
                 s,

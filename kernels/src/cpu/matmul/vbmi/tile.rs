@@ -98,7 +98,8 @@ pub(super) fn add_groups<S: Permutes, const SETS: usize, const ROWS: usize>(
                     minimums[set] = s.as_floats(weights(set, QUADS + record.parts + part));
                 }
             }
-            for row in 0..ROWS {
+            // Rust 1.94 leaves this loop rolled, which keeps the whole tile in memory.
+            unroll!(for row in ..ROWS {
                 let factor = s.as_floats(input(row, RecordLayout::FACTOR));
                 for set in 0..SETS {
                     let sum = s.add_integers(sums[row][set], first_halves[row][set]);
@@ -115,7 +116,7 @@ pub(super) fn add_groups<S: Permutes, const SETS: usize, const ROWS: usize>(
                         *total = s.pinned(*total);
                     }
                 }
-            }
+            });
             if ROWS > 1 {
                 compiler_fence(Ordering::SeqCst);
             }
