@@ -4,7 +4,6 @@
 
 mod backend;
 mod batch;
-mod cache_policy;
 pub mod cpu;
 mod descriptors;
 pub mod disk;
@@ -13,12 +12,14 @@ pub mod gpu;
 mod images;
 pub mod npu;
 #[allow(unsafe_code)]
+mod sparse_file;
+#[allow(unsafe_code)]
 mod weights;
 
 pub use backend::{Backend, BackendError, CacheItem, DiskStats, Job, RemoteSegment, RemoteWork, SegmentStats, Ticket};
 pub use batch::{Batch, Outlook, Paging, Row};
-pub use cache_policy::CachePolicy;
 pub use descriptors::raise_descriptor_limit;
 pub use frame::{Frame, Mailboxes};
 pub use images::{Grid, ImageSpan};
+pub use sparse_file::extend_sparsely;
 pub use weights::{Extent, FileChanged, MappedFile, WeightFiles, Weights};

@@ -1,4 +1,4 @@
-//! A node of delta attention or Mamba-2: each sequence's rows go through its state, shared between threads by heads and columns.
+//! Runs delta attention or Mamba-2. Threads share the recurrent states by sequence, head and columns.
 
 use std::ops::Range;
 
@@ -6,7 +6,7 @@ use bytemuck::cast_slice_mut;
 use offload_kernels::{
     Delta, Run,
     cpu::{
-        DeltaHead, DeltaRow, Isa, MambaRow, MambaStrip, RecentInputs, STATE_COLUMNS, apply_sigmoid_gates,
+        DeltaRow, DeltaScratch, Isa, MambaRow, MambaStrip, RecentInputs, STATE_COLUMNS, apply_sigmoid_gates,
         gate_and_norm, rms_norm,
     },
 };
@@ -22,7 +22,7 @@ const EARLIER: usize = Delta::TAPS - 1;
 const NORM_ROWS: usize = 4;
 static ZEROS: [f32; Delta::MAX_DIM] = [0.0; _];
 
-/// One node's operands.
+/// The operands of a delta attention or Mamba-2 node.
 pub(super) struct DeltaNode<'a> {
     pub isa: Isa,
     pub shape: Delta,
@@ -34,7 +34,7 @@ pub(super) struct DeltaNode<'a> {
     /// Mamba-2's biases of the convolution, and its skips.
     pub mamba: Option<[&'a [f32]; 2]>,
     pub runs: &'a [Run],
-    pub slots: Slots<'a>,
+    pub slots: StateSlots<'a>,
     /// Queries, keys and values.
     pub inputs: [Input<'a>; 3],
     pub decay: Input<'a>,
@@ -43,17 +43,20 @@ pub(super) struct DeltaNode<'a> {
     pub out: Table<'a, f32>,
 }
 
+/// A node's recurrent states, in numbered slots.
+///
 /// A slot holds the states as `[head][strip][key channel][column]`, then the earlier inputs of the queries, the keys
 /// and the values, each as `[row][channel]`.
-pub(super) struct Slots<'a> {
+pub(super) struct StateSlots<'a> {
     shape: Delta,
     table: Table<'a, f32>,
 }
 
-impl<'a> Slots<'a> {
+impl<'a> StateSlots<'a> {
     pub fn new(shape: Delta, memory: &'a mut [u8]) -> Self {
-        let (slots, floats) = (memory.len() / shape.state_bytes(), shape.state_bytes() / 4);
-        Slots { shape, table: Table::new(cast_slice_mut(memory), slots, floats) }
+        let slots = memory.len() / shape.state_bytes();
+        let floats = shape.state_bytes() / 4;
+        StateSlots { shape, table: Table::new(cast_slice_mut(memory), slots, floats) }
     }
 
     fn strip(&self, head: usize, strip: usize) -> Range<usize> {
@@ -73,7 +76,7 @@ impl<'a> Slots<'a> {
     ///
     /// # Safety
     /// Meanwhile no other thread may write `from`, or touch `to`.
-    unsafe fn carry(&self, run: Run, from: Range<usize>, to: Range<usize>) {
+    unsafe fn copy_state(&self, run: Run, from: Range<usize>, to: Range<usize>) {
         // SAFETY: the caller keeps other threads away, and ranges of one slot are either equal or apart.
         unsafe {
             if run.from == Run::FRESH {
@@ -85,22 +88,22 @@ impl<'a> Slots<'a> {
     }
 }
 
-/// Rows of a run that are prepared together.
-struct Turn {
+/// A few rows of a run, which are prepared together.
+struct RowChunk {
     run: Run,
     rows: Range<usize>,
     /// The slot with the state before them.
     source: u32,
 }
 
-/// The turns of one sequence. Each of its runs goes on from where the one before has ended.
-fn turns(runs: &[Run]) -> impl Iterator<Item = Turn> {
+/// Cuts one sequence's rows into chunks. Each of its runs goes on from where the one before has ended.
+fn row_chunks(runs: &[Run]) -> impl Iterator<Item = RowChunk> {
     let starts = [(0, runs[0].from)].into_iter().chain(runs.iter().map(|run| (run.rows as usize, run.to)));
     runs.iter().zip(starts).flat_map(|(&run, (done, slot))| {
         let end = run.rows as usize;
-        (done..end).step_by(DeltaHead::ROWS).map(move |first| {
+        (done..end).step_by(DeltaScratch::ROWS).map(move |first| {
             let source = if first == done { slot } else { run.to };
-            Turn { run, rows: first..end.min(first + DeltaHead::ROWS), source }
+            RowChunk { run, rows: first..end.min(first + DeltaScratch::ROWS), source }
         })
     })
 }
@@ -109,7 +112,8 @@ impl DeltaNode<'_> {
     /// Returns the bytes of state read.
     pub fn run(&self, workers: &mut Workers<'_>) -> u64 {
         let together = self.heads_together();
-        let (bundles, strips) = (self.shape.heads / together, together * self.shape.value_dim.div_ceil(STATE_COLUMNS));
+        let bundles = self.shape.heads / together;
+        let strips = together * self.shape.value_dim.div_ceil(STATE_COLUMNS);
         let sequences = Run::by_sequence(self.runs);
         let sequence_count = sequences.clone().count();
         // Each part of a head prepares its queries and keys again, so heads are only cut to occupy every thread.
@@ -119,7 +123,7 @@ impl DeltaNode<'_> {
             let strips = block(piece % parts, strips_per_part, strips);
             let heads = block(piece / parts % bundles, together, usize::MAX);
             let runs = sequences.clone().nth(piece / parts / bundles).expect("each piece has a sequence");
-            self.recur(runs, heads, strips, &mut scratch.delta);
+            self.run_recurrence(runs, heads, strips, &mut scratch.delta);
         });
 
         let rows = self.gate.rows();
@@ -150,7 +154,7 @@ impl DeltaNode<'_> {
     }
 
     /// Goes through the `runs` of one sequence. `strips` count on through all of the `heads`.
-    fn recur(&self, runs: &[Run], heads: Range<usize>, strips: Range<usize>, room: &mut DeltaHead) {
+    fn run_recurrence(&self, runs: &[Run], heads: Range<usize>, strips: Range<usize>, scratch: &mut DeltaScratch) {
         let (Delta { key_dim, value_dim, .. }, head) = (self.shape, heads.start);
         let columns = |strips: Range<usize>| {
             let [start, end] =
@@ -159,42 +163,42 @@ impl DeltaNode<'_> {
         };
         let keys = block(self.shape.key_head(head), key_dim, usize::MAX);
         let channels = [keys.clone(), keys, columns(strips.clone())];
-        room.start([0, 1, 2].map(|part| {
+        scratch.start([0, 1, 2].map(|part| {
             &self.convolutions[part][Delta::TAPS * channels[part].start..Delta::TAPS * channels[part].end]
         }));
 
-        for Turn { run, rows, source } in turns(runs) {
+        for RowChunk { run, rows, source } in row_chunks(runs) {
             for (index, row) in rows.clone().enumerate() {
                 let taps =
                     |part: usize| std::array::from_fn(|tap| self.input(run, part, row + tap, channels[part].clone()));
                 let (inputs, row) = ([0, 1, 2].map(taps), run.first as usize + row);
                 match self.mamba {
-                    None => room.prepare(self.isa, &self.shape, index, &self.delta_row(inputs, row, head)),
+                    None => scratch.prepare(self.isa, &self.shape, index, &self.delta_row(inputs, row, head)),
                     Some([biases, _]) => {
                         let biases = self.biases_of(biases, &channels);
-                        room.prepare_mamba(self.isa, index, &self.mamba_row(inputs, biases, row, heads.clone()));
+                        scratch.prepare_mamba(self.isa, index, &self.mamba_row(inputs, biases, row, heads.clone()));
                     }
                 }
             }
             for (index, strip) in strips.clone().enumerate() {
-                let (cells, columns) = (self.slots.strip(head, strip), columns(strip..strip + 1));
-                let results = &mut [[0.0; STATE_COLUMNS]; DeltaHead::ROWS][..rows.len()];
+                let cells = self.slots.strip(head, strip);
+                let columns = columns(strip..strip + 1);
+                let results = &mut [[0.0; STATE_COLUMNS]; DeltaScratch::ROWS][..rows.len()];
                 // SAFETY: each sequence, head and strip is one piece's, and none writes a slot that another touches.
                 unsafe {
-                    self.slots.carry(Run { from: source, ..run }, cells.clone(), cells.clone());
+                    self.slots.copy_state(Run { from: source, ..run }, cells.clone(), cells.clone());
                     let state = self.slots.table.cells(run.to as usize, cells).as_chunks_mut().0;
                     match self.mamba {
-                        None => room.advance(self.isa, index, state, results),
+                        None => scratch.advance(self.isa, index, state, results),
                         Some([_, skips]) => {
                             let own = strip * STATE_COLUMNS / value_dim;
                             let strip = MambaStrip { index, head: own, skip: skips[head + own] };
-                            room.advance_mamba(self.isa, strip, state, results);
+                            scratch.advance_mamba(self.isa, strip, state, results);
                         }
                     }
                     for (row, result) in rows.clone().zip(results) {
-                        self.out
-                            .cells(run.first as usize + row, columns.clone())
-                            .copy_from_slice(&result[..columns.len()]);
+                        let out = self.out.cells(run.first as usize + row, columns.clone());
+                        out.copy_from_slice(&result[..columns.len()]);
                     }
                 }
             }
@@ -212,7 +216,7 @@ impl DeltaNode<'_> {
         }
     }
 
-    /// Those of some channels of the queries, the keys and the values, which are stored in the opposite order.
+    /// The biases for some channels of the queries, the keys and the values, which are stored in the opposite order.
     fn biases_of<'b>(&self, biases: &'b [f32], channels: &[Range<usize>; 3]) -> [&'b [f32]; 3] {
         let [_, keys, values] = self.shape.widths();
         let starts = [values + keys, values, 0];
@@ -232,7 +236,8 @@ impl DeltaNode<'_> {
     }
 
     fn gate_and_norm_groups(&self, row: usize) {
-        let ((weights, eps), width) = (self.norm, self.out.width / self.shape.key_heads);
+        let (weights, eps) = self.norm;
+        let width = self.out.width / self.shape.key_heads;
         // SAFETY: each row is one piece's.
         let groups = unsafe { self.out.row(row) }.chunks_mut(width);
         for ((out, gate), weights) in groups.zip(self.gate.row(row).chunks(width)).zip(weights.chunks(width)) {
@@ -241,10 +246,11 @@ impl DeltaNode<'_> {
     }
 
     fn norm_and_gate(&self, row: usize) {
-        let (value_dim, normed) = (self.shape.value_dim, &mut [0.0; Delta::MAX_DIM][..self.shape.value_dim]);
+        let value_dim = self.shape.value_dim;
+        let normed = &mut [0.0; Delta::MAX_DIM][..self.shape.value_dim];
         // SAFETY: each row is one piece's.
-        for (out, gate) in unsafe { self.out.row(row) }.chunks_mut(value_dim).zip(self.gate.row(row).chunks(value_dim))
-        {
+        let heads = unsafe { self.out.row(row) }.chunks_mut(value_dim);
+        for (out, gate) in heads.zip(self.gate.row(row).chunks(value_dim)) {
             rms_norm(self.isa, out, Some(self.norm.0), self.norm.1, normed);
             if self.shape.silu_gate {
                 normed.iter_mut().zip(gate).for_each(|(normed, gate)| *normed *= gate);
@@ -261,12 +267,11 @@ impl DeltaNode<'_> {
                 // SAFETY: each run is one piece's, and no run writes a slot that another touches.
                 unsafe {
                     match source.checked_sub(EARLIER) {
-                        Some(own) => self
-                            .slots
-                            .table
-                            .cells(run.to as usize, cells(row))
-                            .copy_from_slice(input.row(run.first as usize + own)),
-                        None => self.slots.carry(run, cells(source), cells(row)),
+                        Some(own) => {
+                            let kept = self.slots.table.cells(run.to as usize, cells(row));
+                            kept.copy_from_slice(input.row(run.first as usize + own));
+                        }
+                        None => self.slots.copy_state(run, cells(source), cells(row)),
                     }
                 }
             }

@@ -6,15 +6,15 @@ use offload_kernels::Choice;
 
 use super::workers::BLOCK_ROWS;
 
-/// Up to a block of rows that chose one expert.
+/// The rows that chose one expert, or one block of them if they are many.
 pub(crate) struct Group {
     pub expert: usize,
     /// Its part of the sorted order.
     pub places: Range<usize>,
 }
 
-/// Sized once, so that sorting allocates nothing.
-pub(crate) struct Groups {
+/// A batch's choices, sorted by expert. A place is an index in that order. Sorting allocates nothing.
+pub(crate) struct ChoicesByExpert {
     pub groups: Vec<Group>,
     /// The row at each place of the sorted order.
     pub rows: Vec<u32>,
@@ -24,9 +24,9 @@ pub(crate) struct Groups {
     tallies: Vec<usize>,
 }
 
-impl Groups {
+impl ChoicesByExpert {
     pub fn with_capacity(choices: usize, experts: usize) -> Self {
-        Groups {
+        ChoicesByExpert {
             groups: Vec::with_capacity(experts + choices.div_ceil(BLOCK_ROWS)),
             rows: Vec::with_capacity(choices),
             places: vec![0; choices],
@@ -47,12 +47,14 @@ impl Groups {
         self.rows.extend(0..rows as u32);
     }
 
-    /// Sorts the `used` choices of each row. Returns how many experts they wake.
+    /// Sorts the `used` choices of each row. Returns how many different experts they name.
     pub fn sort(&mut self, choices: &[Choice], used: usize) -> usize {
         let here = || choices.iter().enumerate().filter(|(_, choice)| choice.expert != Choice::ELSEWHERE);
         self.tallies.fill(0);
-        here().for_each(|(_, choice)| self.tallies[choice.expert as usize] += 1);
-        let woken = self.tallies.iter().filter(|&&count| count > 0).count();
+        for (_, choice) in here() {
+            self.tallies[choice.expert as usize] += 1;
+        }
+        let active_experts = self.tallies.iter().filter(|&&count| count > 0).count();
 
         self.groups.clear();
         let mut end = 0;
@@ -67,6 +69,6 @@ impl Groups {
             (self.rows[*place], self.places[index]) = ((index / used) as u32, *place as u32);
             *place += 1;
         }
-        woken
+        active_experts
     }
 }

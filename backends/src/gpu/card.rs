@@ -1,17 +1,18 @@
-//! Finds the GPUs of both APIs, and readies one for planning.
+//! Lists the GPUs of both APIs, and checks, times and describes one for the planner.
 
 use offload_placement::{self as placement, Accelerator, Link, Memory, Origin, Rates, Tier};
 
 use super::{
-    Adapter, Api, Gpu, Kind, cuda,
-    trial::{self, Speeds},
+    Adapter, Api, Device, Gpu, Kind, cuda, nvml, self_check,
+    speeds::{self, Speeds},
     wgpu,
 };
-use crate::BackendError;
+use crate::{BackendError, cpu::free_memory};
 
 /// Left free for the driver's kernels and recordings, and for the desktop.
-const MARGIN_BYTES: u64 = 384 << 20;
-/// Between two kernels of a recording.
+/// Windows takes more, since it moves memory to RAM without a word once the card is full.
+const MARGIN_BYTES: u64 = if cfg!(windows) { 768 << 20 } else { 384 << 20 };
+/// The gap between two kernels of a recording.
 const LAUNCH_S: f64 = 4e-6;
 
 impl Api {
@@ -28,6 +29,11 @@ impl Adapter {
     /// What `--gpu` takes to pick it, such as `cuda:1`.
     pub fn id(&self) -> String {
         format!("{}:{}", self.api, self.index)
+    }
+
+    /// Whether it is the GPU of a Mac, a Jetson or a DGX Spark, which has no memory but the host's.
+    pub fn has_unified_memory(&self) -> bool {
+        self.kind == Kind::Integrated && (self.api == Api::Cuda || cfg!(target_os = "macos"))
     }
 
     /// Whether both stand for one physical card, as two APIs or two Vulkan drivers may list it.
@@ -50,7 +56,19 @@ impl Adapter {
     }
 }
 
-/// A GPU that has passed its check.
+/// The memory that an open device can still take. CUDA's own figure is wrong in two cases.
+fn free_bytes(adapter: &Adapter, device: &dyn Device) -> Option<u64> {
+    let reported = device.free_bytes()?;
+    Some(match (adapter.api, adapter.kind) {
+        // On a Jetson or a DGX Spark it leaves out the page cache, which the system gives up when asked.
+        (Api::Cuda, Kind::Integrated) => reported.max(free_memory::bytes()),
+        // Under Windows it ignores what other processes hold.
+        (Api::Cuda, Kind::Discrete) => reported.min(nvml::free_bytes_under_windows(adapter).unwrap_or(u64::MAX)),
+        _ => reported,
+    })
+}
+
+/// A GPU that has passed its self-check, with its free memory and its speeds.
 #[derive(Clone, Debug)]
 pub struct Card {
     /// How it was listed.
@@ -67,17 +85,25 @@ impl Card {
     /// Opens, checks and times an adapter. The open device is handed back, since opening is slow.
     pub fn try_out(adapter: &Adapter) -> Result<(Card, Gpu), BackendError> {
         let Gpu(mut device) = adapter.open()?;
-        trial::check(device.as_mut())?;
+        self_check::check(device.as_mut())?;
         let speeds = if adapter.kind == Kind::Software {
             let max_buffer_bytes = device.max_buffer_bytes() as u64;
             let link = Link { bytes_per_s: 1e10, latency_s: 1e-4 };
             Speeds { read_bytes_per_s: 1e9, ops_per_s: 1e10, link, max_buffer_bytes }
         } else {
-            trial::measure(device.as_mut())?
+            speeds::measure(device.as_mut())?
         };
+        device.set_speeds(speeds);
         let margin = if adapter.kind == Kind::Software { 0 } else { MARGIN_BYTES };
-        let free_bytes = device.free_bytes().map(|free| free.saturating_sub(margin));
+        let free_bytes = free_bytes(adapter, device.as_ref()).map(|free| free.saturating_sub(margin));
         Ok((Card { adapter: adapter.clone(), free_bytes, speeds, locks_files: device.locks_files() }, Gpu(device)))
+    }
+
+    /// Opens it again.
+    pub fn open(&self) -> Result<Gpu, BackendError> {
+        let Gpu(mut device) = self.adapter.open()?;
+        device.set_speeds(self.speeds);
+        Ok(Gpu(device))
     }
 
     /// The name shown to users, which tells cards of one model apart.
@@ -87,8 +113,9 @@ impl Card {
 
     /// The card as the planner sees it, beside a host with `free_ram` bytes.
     pub fn profile(&self, budget_bytes: u64, free_ram: u64, required: bool) -> Accelerator {
-        // More than the host has can only be memory that the firmware has set aside.
-        let shares_ram = self.adapter.kind == Kind::Integrated && budget_bytes <= free_ram;
+        // On a PC, more than the host has can only be memory that the firmware has set aside.
+        let borrows_ram = self.adapter.kind == Kind::Integrated && budget_bytes <= free_ram;
+        let shares_ram = borrows_ram || self.adapter.has_unified_memory();
         let device = placement::Device {
             name: self.name(),
             tier: Tier::Gpu,

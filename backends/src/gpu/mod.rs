@@ -10,14 +10,17 @@ mod cuda;
 mod device;
 #[allow(unsafe_code)]
 mod handle;
+#[allow(unsafe_code)]
+mod nvml;
 mod pieces;
 mod reads;
 mod routing;
+mod self_check;
 mod shortlists;
+mod speeds;
 mod storage;
 mod streaming;
 mod tables;
-mod trial;
 mod uploads;
 mod wgpu;
 
@@ -27,4 +30,4 @@ pub use card::Card;
 pub use counters::{Counter, Counters};
 pub use device::{Adapter, Api, Command, Device, Kind, Recording, Staging, Submission, Uploader};
 pub use handle::Gpu;
-pub use trial::Speeds;
+pub use speeds::Speeds;

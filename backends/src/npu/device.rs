@@ -1,4 +1,4 @@
-//! Opens the NPU, and checks it.
+//! Opens the NPU, checks its results against the CPU's, and runs work on its cores' threads.
 
 use std::{
     array,
@@ -12,17 +12,17 @@ use offload_placement::{Bits, NpuShape};
 use super::{
     DynamicW4Linear, NpuError, W4LinearConfig, W4RunTimings,
     core::Core,
-    matrix::{Codes, Matrix},
-    memory::{Allocator, Buffer, Pool, Room},
+    matrix::{NpuMatrix, StoredRows},
+    memory::{Allocator, BufferRange, MatrixPool, NpuBuffer},
     process,
-    rknn::Library,
-    worker::{Worker, lock},
+    rknn::RknnLibrary,
+    worker::{NpuThread, lock},
 };
 
 /// For each core, whether it takes part.
-pub(super) type Cores = [bool; NpuShape::CORES];
+pub(super) type CoreMask = [bool; NpuShape::CORES];
 
-/// What the library says of itself and of the kernel's driver.
+/// The versions of Rockchip's library and of the kernel's driver.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Versions {
     /// That of `librknnrt.so`.
@@ -31,25 +31,28 @@ pub struct Versions {
     pub driver: String,
 }
 
-struct Shared {
-    workers: [Worker; NpuShape::CORES],
+/// The threads and the memory that all clones of an [`Npu`] share.
+struct NpuState {
+    workers: [NpuThread; NpuShape::CORES],
     /// Each is used only on its worker.
     cores: [Mutex<Core>; NpuShape::CORES],
-    pools: [Mutex<Pool>; NpuShape::DOMAINS],
+    pools: [Mutex<MatrixPool>; NpuShape::DOMAINS],
     allocator: Arc<Allocator>,
     versions: Option<Versions>,
     /// Quantizes the rows that come as floats.
     isa: Isa,
 }
 
-impl Shared {
+impl NpuState {
     /// Frees the cores' contexts and buffers.
     fn forget_shapes(&self) {
-        self.workers.iter().zip(&self.cores).for_each(|(worker, core)| worker.run(|| lock(core).clear()));
+        for (worker, core) in self.workers.iter().zip(&self.cores) {
+            worker.run(|| lock(core).clear());
+        }
     }
 }
 
-impl Drop for Shared {
+impl Drop for NpuState {
     fn drop(&mut self) {
         self.forget_shapes();
     }
@@ -59,7 +62,7 @@ impl Drop for Shared {
 ///
 /// Contexts belong to it and not to a matrix: all matrices of one shape and domain run in the same ones.
 #[derive(Clone)]
-pub struct Npu(Arc<Shared>);
+pub struct Npu(Arc<NpuState>);
 
 impl Npu {
     /// The name under which the system finds the vendor's library.
@@ -69,25 +72,26 @@ impl Npu {
     ///
     /// This raises the process's limit on file descriptors to 65,536, where it may.
     pub fn open(library: impl AsRef<Path>) -> Result<Npu, NpuError> {
-        let library = Library::open(library.as_ref())?;
+        let library = RknnLibrary::open(library.as_ref())?;
         // Even asking for the versions makes a context.
         if !library.is_simulated {
             process::claim_hardware()?;
         }
         let allocator = Arc::new(Allocator::new(library)?);
         crate::raise_descriptor_limit();
-        let npu = Npu(Arc::new(Shared {
+        let isa =
+            Isa::available().into_iter().find(|&isa| agrees_with_plain(isa)).expect("plain Rust agrees with itself");
+        let npu = Npu(Arc::new(NpuState {
             versions: allocator.versions()?,
-            workers: [Worker::new("0")?, Worker::new("1")?, Worker::new("2")?],
+            workers: [NpuThread::new("0")?, NpuThread::new("1")?, NpuThread::new("2")?],
             cores: array::from_fn(|index| Mutex::new(Core::new(index, Arc::clone(&allocator)))),
             pools: Default::default(),
-            isa: Isa::available()
-                .into_iter()
-                .find(|&isa| agrees_with_plain(isa))
-                .expect("plain Rust agrees with itself"),
+            isa,
             allocator,
         }));
-        npu.versions().map_or(Ok(()), |versions| Npu::check_driver(&versions.driver))?;
+        if let Some(versions) = npu.versions() {
+            Npu::check_driver(&versions.driver)?;
+        }
         for bits in [Bits::Four, Bits::Eight] {
             // This goes to another domain, and comes back to the same contexts with another number of rows.
             for (domain, rows) in [(0, 1), (1, 1), (0, 3)] {
@@ -117,27 +121,22 @@ impl Npu {
         self.0.allocator.library.is_simulated
     }
 
-    /// Each core gets several tiles in both directions, since wrong layouts agree on a single tile.
+    /// Compares a matmul with the CPU's. Each core gets several tiles both ways, since wrong layouts agree on one tile.
     fn check(&self, bits: Bits, domain: usize, rows: usize) -> Result<(), NpuError> {
         let (k, n) = (256, 384);
         let scrambled =
             |count: usize| (0..count as u32).map(|index| (index.wrapping_pow(2).wrapping_mul(0x9e37_79b9) >> 24) as u8);
-        let (bytes, table): (Vec<u8>, Vec<i8>) =
-            (scrambled(bits.bytes(n * k)).collect(), scrambled(rows * k).map(u8::cast_signed).collect());
+        let bytes: Vec<u8> = scrambled(bits.bytes(n * k)).collect();
+        let table: Vec<i8> = scrambled(rows * k).map(u8::cast_signed).collect();
         let weight = |index: usize| match bits {
             Bits::Four => (bytes[index / 2] << (4 - index % 2 * 4)) as i8 >> 4,
             Bits::Eight => bytes[index] as i8,
         };
-        let codes = Codes::new(bits, k, 2, bytes.chunks(bits.bytes(k)).map(|row| (1.0, row)).collect());
-        let linear = DynamicW4Linear::of(Matrix::upload(self, &codes, 2, domain)?, W4LinearConfig::new(k, n));
+        let codes = StoredRows::new(bits, k, 2, bytes.chunks(bits.bytes(k)).map(|row| (1.0, row)).collect());
+        let linear = DynamicW4Linear::of(NpuMatrix::upload(self, &codes, 2, domain)?, W4LinearConfig::new(k, n));
         let mut out = vec![0.0; rows * n];
-        linear.run_batch_quantized_rows(
-            &linear,
-            &table,
-            &vec![1.0; rows],
-            &Vec::from_iter(0..rows as u32),
-            &mut out,
-        )?;
+        let indices = Vec::from_iter(0..rows as u32);
+        linear.run_batch_quantized_rows(&linear, &table, &vec![1.0; rows], &indices, &mut out)?;
         let expected = (0..rows * n).map(|cell| {
             (0..k).map(|index| i32::from(table[cell / n * k + index]) * i32::from(weight(cell % n * k + index))).sum()
         });
@@ -147,18 +146,18 @@ impl Npu {
     /// Runs `work` on the threads of `cores`, side by side. Returns the first error, or the slowest core's timings.
     pub(super) fn on_threads(
         &self,
-        cores: Cores,
+        cores: CoreMask,
         work: impl Fn(usize) -> Result<W4RunTimings, NpuError> + Sync,
     ) -> Result<W4RunTimings, NpuError> {
         let workers: [_; NpuShape::CORES] = array::from_fn(|core| cores[core].then_some(&self.0.workers[core]));
-        let mut results = Worker::run_each(workers, work).into_iter().flatten();
+        let mut results = NpuThread::run_each(workers, work).into_iter().flatten();
         results.try_fold(W4RunTimings::default(), |slowest, timings| Ok(slowest.slower(timings?)))
     }
 
     /// Like [`Npu::on_threads`], with each core's state and its place among `cores`.
     pub(super) fn on_cores(
         &self,
-        cores: Cores,
+        cores: CoreMask,
         work: impl Fn(&mut Core, usize) -> Result<W4RunTimings, NpuError> + Sync,
     ) -> Result<W4RunTimings, NpuError> {
         self.on_threads(cores, |core| work(&mut lock(&self.0.cores[core]), count(&cores[..core])))
@@ -169,19 +168,19 @@ impl Npu {
     }
 
     pub(super) fn is_on_a_core(&self) -> bool {
-        self.0.workers.iter().any(Worker::is_current)
+        self.0.workers.iter().any(NpuThread::is_current)
     }
 
     pub(super) fn is(&self, other: &Npu) -> bool {
         Arc::ptr_eq(&self.0, &other.0)
     }
 
-    /// See [`Pool::reserve`].
-    pub(super) fn reserve(&self, domain: usize, bytes: usize) -> Result<Arc<Buffer>, NpuError> {
+    /// See [`MatrixPool::reserve`].
+    pub(super) fn reserve(&self, domain: usize, bytes: usize) -> Result<Arc<NpuBuffer>, NpuError> {
         lock(&self.0.pools[domain]).reserve(&self.0.allocator, domain, bytes)
     }
 
-    pub(super) fn take(&self, domain: usize, bytes: usize) -> Result<Room, NpuError> {
+    pub(super) fn take(&self, domain: usize, bytes: usize) -> Result<BufferRange, NpuError> {
         lock(&self.0.pools[domain]).take(&self.0.allocator, domain, bytes)
     }
 }

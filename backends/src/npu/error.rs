@@ -1,4 +1,4 @@
-//! Why the NPU cannot be used, or a call on it failed.
+//! The errors of the NPU: it cannot be used, or a call on it failed.
 
 use bytesize::ByteSize;
 
@@ -76,7 +76,7 @@ macro_rules! ensure {
 pub(super) use ensure;
 
 impl NpuError {
-    pub(super) fn of_tier(self) -> BackendError {
+    pub(super) fn into_backend_error(self) -> BackendError {
         match self {
             NpuError::OutOfMemory { .. } => BackendError::OutOfMemory(format!("{self}; lower --npu-memory")),
             _ => BackendError::Failed(self.to_string()),

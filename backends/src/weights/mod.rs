@@ -1,4 +1,4 @@
-//! Where each tensor's bytes are.
+//! Memory-mapped weight files, and the place of each tensor in them.
 
 mod changes;
 #[cfg(unix)]
@@ -12,14 +12,13 @@ use std::{
     sync::Arc,
 };
 
-use changes::Original;
+use changes::WatchedFile;
 pub use changes::{FileChanged, WeightFiles};
 use memmap2::{Mmap, MmapMut};
 use offload_kernels::Weight;
 use offload_placement::{Program, TensorId};
 
 /// The part of a mapping's `range` that is whole pages, if any.
-#[cfg(unix)]
 pub(crate) fn whole_pages(range: Range<usize>) -> Option<Range<usize>> {
     // A multiple of every usual page size.
     const PAGE: usize = 64 << 10;
@@ -31,7 +30,7 @@ pub(crate) fn whole_pages(range: Range<usize>) -> Option<Range<usize>> {
 pub struct MappedFile {
     path: PathBuf,
     /// None if it was made in memory. It must be dropped before the mapping.
-    original: Option<Original>,
+    watched: Option<WatchedFile>,
     map: Mmap,
 }
 
@@ -43,20 +42,20 @@ impl MappedFile {
         // Any bytes are valid weights, and `WeightFiles::check` has what was computed from changed ones thrown away.
         let map = unsafe { Mmap::map(&file) }?;
         // SAFETY: the mapping is this file's, and the order of the fields makes it last longer.
-        let original = unsafe { Original::new(file, &map) }?;
-        Ok(MappedFile { path: path.to_owned(), original: Some(original), map })
+        let watched = unsafe { WatchedFile::new(file, &map) }?;
+        Ok(MappedFile { path: path.to_owned(), watched: Some(watched), map })
     }
 
     /// Holds weights that `fill` makes at load. `name` stands for the path.
     pub fn in_memory(name: &Path, bytes: usize, fill: impl FnOnce(&mut [u8])) -> io::Result<Self> {
         let mut map = MmapMut::map_anon(bytes)?;
         fill(&mut map);
-        Ok(MappedFile { path: name.to_owned(), original: None, map: map.make_read_only()? })
+        Ok(MappedFile { path: name.to_owned(), watched: None, map: map.make_read_only()? })
     }
 
     /// Whether its path leads to its bytes.
     pub fn is_on_disk(&self) -> bool {
-        self.original.is_some()
+        self.watched.is_some()
     }
 
     /// Gives back the memory of the whole pages in `range`.
@@ -106,7 +105,7 @@ impl MappedFile {
     }
 }
 
-/// The start of one matrix.
+/// The location of one matrix: its file and offset, and those of its scales.
 #[derive(Clone, Debug)]
 pub struct Extent {
     /// The file that holds it.
@@ -124,19 +123,19 @@ impl Extent {
     }
 }
 
-/// The place of every matrix of every tensor of a graph, in the graph's order.
+/// The location of every matrix of every tensor of a program, by tensor.
 ///
 /// A tensor's matrices need not be adjacent: experts may be stored one by one, or with gate and up fused.
 #[derive(Clone, Debug, Default)]
 pub struct Weights(pub Vec<Vec<Extent>>);
 
 impl Weights {
-    /// The files on disk among theirs.
+    /// The files on disk that hold them.
     pub fn files(&self) -> WeightFiles {
         WeightFiles::of(self.0.iter().flatten())
     }
 
-    /// Makes them the weights of a plan's `program`, which may lack a drafter's tensors and have subsets of others.
+    /// Adapts them to a plan's `program`, which may lack a drafter's tensors and have subsets of others.
     pub fn fit_to(&mut self, program: &Program) {
         self.0.truncate(program.own_tensors());
         for subset in (self.0.len()..program.tensors().len()).filter_map(|index| program.subset(TensorId(index))) {

@@ -1,4 +1,4 @@
-//! The rotation of `W4` and `W8`, which spreads a row's outliers so that one scale suits all of it.
+//! The randomized Hadamard rotation of `W4` and `W8`, which spreads a row's outliers so that one scale suits all of it.
 //!
 //! It is orthonormal, so rotating both a row of weights and its input keeps their product. Stored files depend on
 //! every detail here. It only adds, subtracts and multiplies, in a fixed order, so all processors give the same bits.
@@ -24,30 +24,31 @@ pub const fn flips(column: usize) -> bool {
 /// If the length is not a multiple of 16.
 #[inline(always)]
 pub fn rotate(row: &mut [f32]) {
-    flip(row);
-    mix(row);
+    flip_signs(row);
+    hadamard(row);
 }
 
 /// Undoes [`rotate`].
 #[inline(always)]
 pub fn unrotate(row: &mut [f32]) {
-    mix(row);
-    flip(row);
+    hadamard(row);
+    flip_signs(row);
 }
 
 #[inline(always)]
-fn flip(row: &mut [f32]) {
+fn flip_signs(row: &mut [f32]) {
     for (column, value) in row.iter_mut().enumerate() {
         *value = f32::from_bits(value.to_bits() ^ u32::from(flips(column)) << 31);
     }
 }
 
 #[inline(always)]
-fn mix(row: &mut [f32]) {
+fn hadamard(row: &mut [f32]) {
     const LANES: usize = 16;
     assert!(row.len().is_multiple_of(LANES));
     let block = block(row.len());
-    let (lines, scale) = (row.as_chunks_mut::<LANES>().0, 1.0 / (block as f32).sqrt());
+    let lines = row.as_chunks_mut::<LANES>().0;
+    let scale = 1.0 / (block as f32).sqrt();
     for line in &mut *lines {
         let mut values = *line;
         for distance in [1, 2, 4, 8] {

@@ -1,4 +1,4 @@
-//! The tensors of a checkpoint, under the names that its container gives them.
+//! The tensors of a checkpoint, under the names that they have in its files.
 
 use std::collections::BTreeMap;
 
@@ -10,7 +10,7 @@ use super::{
     limits::{MAX_DIMENSIONS, MAX_NAME_BYTES, MAX_TENSORS, at_most},
 };
 
-/// One tensor. If its format is known, all of it lies within its file, in rows of whole blocks.
+/// A tensor in a checkpoint's file. If its format is known, it lies within the file and its rows are whole blocks.
 #[derive(Clone, Debug)]
 pub struct StoredTensor {
     /// Its dimensions, outermost first.
@@ -21,7 +21,7 @@ pub struct StoredTensor {
     pub start: Extent,
 }
 
-/// Every tensor of every file of a checkpoint.
+/// All tensors of a checkpoint, by name.
 pub type StoredTensors = BTreeMap<String, StoredTensor>;
 
 pub(super) fn insert(tensors: &mut StoredTensors, name: &str, tensor: StoredTensor) -> Result<(), Problem> {
@@ -38,6 +38,7 @@ impl StoredTensor {
     /// Whether the tensor of this `name` is a setting, whose values go into the graph: RoPE's factors, or the
     /// integers of an n-gram hash.
     pub(crate) fn is_setting(&self, name: &str) -> bool {
-        (name.starts_with("rope_") || name.contains(".ple_embedding.") && self.format.is_err()) && self.shape.len() == 1
+        let is_hash_constant = name.contains(".ple_embedding.") && self.format.is_err();
+        (name.starts_with("rope_") || is_hash_constant) && self.shape.len() == 1
     }
 }

@@ -1,4 +1,4 @@
-//! Which tensor gets which format, from shapes alone, and the conversion of their rows.
+//! Chooses each tensor's quantized format from its shape and role, and converts its rows.
 
 use std::{collections::BTreeSet, ops::Range, sync::Arc};
 
@@ -12,16 +12,16 @@ use super::{EMBEDDING_PROJECTION, Quantization, QuantizeError};
 /// About this many weights are one thread's piece of work.
 const PIECE_WEIGHTS: usize = 1 << 19;
 
-/// What becomes of each tensor of a graph.
+/// The format that quantization gives to each tensor of a program.
 #[derive(Clone, Debug)]
 pub(crate) struct Recipe {
-    /// The graph before.
+    /// The program before quantization.
     original: Program,
     /// The graph's tensors afterwards.
     pub tensors: Vec<Tensor>,
     /// None for a tensor that stays as it is.
     encodings: Vec<Option<Encoding>>,
-    /// What a user would not expect.
+    /// Warnings for the user.
     pub notes: Vec<String>,
 }
 
@@ -55,13 +55,16 @@ fn encoding_of(quantization: Quantization, Tensor { name, role, format, .. }: &T
 impl Recipe {
     pub fn new(program: &Program, quantization: Quantization) -> Result<Recipe, QuantizeError> {
         quantization.check_convertible()?;
-        let (mut encodings, mut uneven, mut again) = (vec![None; program.tensors().len()], Vec::new(), Vec::new());
+        let (mut encodings, mut uneven, mut requantized) =
+            (vec![None; program.tensors().len()], Vec::new(), Vec::new());
         for id in matrices(program) {
             let tensor = &program[id];
             match encoding_of(quantization, tensor) {
                 Some(encoding) if !encoding.takes(tensor.columns) => uneven.push(tensor),
                 Some(encoding) if encoding.format() != tensor.format || matches!(encoding, Encoding::Unary(_)) => {
-                    again.extend(tensor.format.is_integer().then_some(tensor));
+                    if tensor.format.is_integer() {
+                        requantized.push(tensor);
+                    }
                     encodings[id.0] = Some(encoding);
                 }
                 _ => {}
@@ -83,13 +86,18 @@ impl Recipe {
                 uneven.len()
             )
         });
-        let again = again.first().map(|Tensor { name, format, .. }| {
+        let requantized = requantized.first().map(|Tensor { name, format, .. }| {
             format!(
                 "{} of the tensors are quantized already (`{name}` is {format}); starting from floats loses less",
-                again.len()
+                requantized.len()
             )
         });
-        Ok(Recipe { original: program.clone(), tensors, encodings, notes: uneven.into_iter().chain(again).collect() })
+        Ok(Recipe {
+            original: program.clone(),
+            tensors,
+            encodings,
+            notes: uneven.into_iter().chain(requantized).collect(),
+        })
     }
 
     /// Gives `program` the formats that its tensors will have. It may lack the last ones, which are a drafter's.
@@ -105,7 +113,8 @@ impl Recipe {
 
     /// The runs of rows into which a matrix of `tensor` is cut for the threads.
     pub(super) fn pieces(&self, tensor: TensorId) -> impl IndexedParallelIterator<Item = Range<usize>> + use<> {
-        let (rows, step) = (self.tensors[tensor.0].rows, self.piece_rows(tensor));
+        let rows = self.tensors[tensor.0].rows;
+        let step = self.piece_rows(tensor);
         (0..rows).into_par_iter().step_by(step).map(move |first| first..rows.min(first + step))
     }
 
@@ -121,7 +130,7 @@ impl Recipe {
         weights.matrix(&self.original, tensor, matrix)
     }
 
-    /// Fills `out` with what the rows of `source`, a matrix of `tensor`, become from `first` on.
+    /// Converts rows of `source`, a matrix of `tensor`, into `out`, starting at row `first`.
     pub(super) fn convert(
         &self,
         tensor: TensorId,
@@ -146,7 +155,7 @@ impl Recipe {
         self.encodings[tensor.0].is_some()
     }
 
-    /// What `tensor` of the original's `weights` becomes, in memory.
+    /// Converts one tensor of the original `weights` into memory.
     pub fn convert_in_memory(&self, weights: &Weights, id: TensorId) -> Result<Vec<Extent>, QuantizeError> {
         let (tensor, mut outcome) = (&self.tensors[id.0], Ok(()));
         let extents = in_memory(tensor, |bytes| {
@@ -166,7 +175,8 @@ impl Recipe {
 pub(crate) fn in_memory(tensor: &Tensor, fill: impl FnOnce(&mut [u8])) -> Result<Vec<Extent>, QuantizeError> {
     let file =
         MappedFile::in_memory(tensor.name.as_ref(), tensor.bytes() as usize, fill).map_err(QuantizeError::Memory)?;
-    let (file, matrix_bytes) = (Arc::new(file), tensor.matrix_bytes() as usize);
+    let file = Arc::new(file);
+    let matrix_bytes = tensor.matrix_bytes() as usize;
     let extent = |matrix| Extent::new(&file, matrix * matrix_bytes);
     Ok((0..tensor.matrices).map(extent).collect())
 }

@@ -1,4 +1,5 @@
-//! From text to tokens and back: tokenizers, chat templates, sampling, streaming, and the parts of a reply.
+//! Text processing: tokenizers, chat templates, sampling, detokenizing, and parsing replies for thinking and tool
+//! calls.
 
 mod chat;
 mod configs;
@@ -20,6 +21,7 @@ pub(crate) use pooling::POOLING_FILES;
 pub use pooling::Pooling;
 pub(crate) use reply::{Constraint, Grammars, Parser, append};
 pub use reply::{Part, PartKind, ReplyFormat};
+pub(crate) use sampling::splitmix64;
 pub use sampling::{Sampler, Sampling};
 pub(crate) use stop_strings::StopStrings;
 pub use stop_tokens::declared_stop_tokens;

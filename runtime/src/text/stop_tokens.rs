@@ -1,4 +1,4 @@
-//! The tokens that a model declares to end an answer.
+//! Reads the end-of-generation token ids from a model's files.
 
 use std::path::Path;
 
@@ -8,9 +8,10 @@ use super::{TextError, configs};
 use crate::checkpoint::gguf::Metadata;
 use crate::checkpoint::{CheckpointError, Settings};
 
+/// The value of `eos_token_id`.
 #[derive(Deserialize)]
 #[serde(untagged, expecting = "expected a token id, or a list of them")]
-enum Ids {
+enum EosIds {
     One(i64),
     Many(Vec<i64>),
 }
@@ -31,7 +32,7 @@ pub(super) fn in_gguf(metadata: &Metadata) -> Result<Vec<u32>, CheckpointError> 
     ["eos", "eot", "eom", "fim_pad", "fim_rep", "fim_sep"].into_iter().filter_map(id).collect()
 }
 
-/// Those of the folder that holds `file`.
+/// The stop tokens in the configuration files beside `file`.
 pub(super) fn beside(file: &Path) -> Result<Vec<u32>, CheckpointError> {
     let mut listed = Vec::new();
     for name in ["config.json", configs::GENERATION] {
@@ -39,8 +40,8 @@ pub(super) fn beside(file: &Path) -> Result<Vec<u32>, CheckpointError> {
         // Gemma lists the end of a turn beside its `text_config`, and only the end of a text inside it.
         for level in config.section("text_config")?.iter().chain([&config]) {
             match level.get("eos_token_id")? {
-                Some(Ids::One(id)) => listed.push(id),
-                Some(Ids::Many(ids)) => listed.extend(ids),
+                Some(EosIds::One(id)) => listed.push(id),
+                Some(EosIds::Many(ids)) => listed.extend(ids),
                 None => {}
             }
         }

@@ -10,8 +10,9 @@ use offload::{
     placement::{DeviceId, Hardware, Tier},
 };
 
+use super::note_unused;
 use crate::{
-    WrongCall, launch, notes,
+    UsageError, launch, notes,
     output::{self, size},
     progress,
 };
@@ -19,6 +20,7 @@ use crate::{
 /// Names the folder where measured rates are kept, or is `off`.
 const PROFILES_VARIABLE: &str = "OFFLOAD_PROFILES";
 
+/// The flags that make the [`DeviceOptions`].
 #[derive(Args)]
 #[command(next_help_heading = "Devices")]
 pub struct DeviceFlags {
@@ -48,7 +50,7 @@ pub struct DeviceFlags {
     npu_domain: Option<u64>,
 }
 
-/// A bare number is of bytes, which nobody means by a small one.
+/// A bare number counts bytes, so a small one is refused as a forgotten unit.
 pub(super) fn parse_size(text: &str) -> Result<u64, String> {
     let text = text.trim();
     match text.parse::<f64>() {
@@ -80,7 +82,7 @@ fn parse_gpu(text: &str) -> Result<(GpuChoice, Vec<NamedGpu>), String> {
     Ok((GpuChoice::default(), named.collect::<Result<_, _>>()?))
 }
 
-/// `None` if rates are not to be measured unasked, nor kept.
+/// The folder for measured rates. With `None`, they are neither kept nor measured unasked.
 pub fn profiles() -> Option<PathBuf> {
     let variable = |name| env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from);
     let cache = || variable("XDG_CACHE_HOME").or_else(|| Some(env::home_dir()?.join(".cache")));
@@ -122,7 +124,7 @@ impl DeviceFlags {
 
     /// Refuses flags that contradict each other, before any download or work.
     pub fn check(&self) -> Result<()> {
-        Ok(self.options().check().map_err(|error| WrongCall(error.to_string()))?)
+        Ok(self.options().check().map_err(|error| UsageError(error.to_string()))?)
     }
 
     pub fn detect(&self) -> Result<Machine> {
@@ -141,10 +143,9 @@ impl DeviceFlags {
     /// Says which flags make no difference to `hardware`, or less than they ask for.
     pub fn remark_on_budgets(&self, hardware: &Hardware) {
         self.remark_on_gpus(hardware);
-        for (flag, size) in [("--npu-memory", self.npu_memory), ("--npu-domain", self.npu_domain)] {
-            if size.is_some() && hardware.find(Tier::Npu.into()).is_none() {
-                output::note(format_args!("no NPU is in use, so {flag} has no effect"));
-            }
+        if hardware.find(Tier::Npu.into()).is_none() {
+            let flags = [("--npu-memory", self.npu_memory.is_some()), ("--npu-domain", self.npu_domain.is_some())];
+            note_unused("no NPU is in use", &flags);
         }
     }
 

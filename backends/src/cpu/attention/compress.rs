@@ -1,4 +1,4 @@
-//! A compressor: every row is cached as it comes, and the row that ends a group reads the group back.
+//! Runs a KV compressor: every row is cached as it comes, and the row that ends a group pools that group.
 
 use bytemuck::cast_slice_mut;
 use offload_kernels::{
@@ -7,7 +7,7 @@ use offload_kernels::{
     ends_group,
 };
 
-use super::run_of;
+use super::nth_range;
 use crate::{
     Paging, Row,
     cpu::{
@@ -16,7 +16,7 @@ use crate::{
     },
 };
 
-/// One node's operands.
+/// The operands of a compressor node.
 pub(super) struct CompressNode<'a> {
     pub shape: Compression,
     pub rows: &'a [Row],
@@ -31,7 +31,8 @@ impl CompressNode<'_> {
     /// Returns the bytes of `cache` read.
     pub fn run(&self, workers: &mut Workers<'_>, cache: &mut [u8]) -> u64 {
         let (isa, Compression { ratio, width, .. }) = (workers.isa, self.shape);
-        let (input_width, stride) = (self.shape.input_width(), self.shape.kv_shape().padded_dim());
+        let input_width = self.shape.input_width();
+        let stride = self.shape.kv_shape().padded_dim();
         let cells: &mut [f32] = cast_slice_mut(cache);
         let slots = cells.len() / stride;
         let cache = Table::new(cells, slots, stride);
@@ -44,7 +45,7 @@ impl CompressNode<'_> {
             // SAFETY: each row has a position of its own, and nothing reads yet.
             let (values, gates) = unsafe { cache.row(slot(row, position)) }.split_at_mut(input_width);
             values.copy_from_slice(self.values.row(index));
-            let bias = self.bias.map(|bias| &bias[run_of(position % ratio, input_width)]);
+            let bias = self.bias.map(|bias| &bias[nth_range(position % ratio, input_width)]);
             match (self.gates.map(|gates| gates.row(index)), bias) {
                 (Some(given), Some(bias)) => scaled_sum(isa, given, bias, 1.0, gates),
                 (Some(given), None) => gates[..input_width].copy_from_slice(given),

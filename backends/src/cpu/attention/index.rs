@@ -1,16 +1,16 @@
-//! An indexer: threads share the scoring of a few rows' groups, and then the rows' choices.
+//! Runs sparse attention's indexer. Threads share the scoring of a few rows' groups, and then the rows' top-k choices.
 
 use std::ops::Range;
 
 use bytemuck::cast_slice_mut;
 use offload_kernels::{
     Indexer, PAGE_TOKENS,
-    cpu::{IndexKeys, Scorer, choose_largest, score_keys},
+    cpu::{IndexKeys, IndexRow, choose_largest, score_keys},
     finished_groups,
 };
 use offload_placement::CpuWorkspace;
 
-use super::{Cache, sequences};
+use super::{PagedCache, sequences};
 use crate::{
     Row,
     cpu::{
@@ -22,11 +22,11 @@ use crate::{
 /// Groups in a piece.
 const PIECE_GROUPS: usize = 4 * PAGE_TOKENS;
 
-/// One node's operands. Its cache holds the batch's keys already.
+/// The operands of an indexer node. Its cache holds the batch's keys already.
 pub(super) struct IndexNode<'a> {
     pub shape: Indexer,
     pub rows: &'a [Row],
-    pub cache: Cache<'a>,
+    pub cache: PagedCache<'a>,
     pub queries: Input<'a>,
     pub weights: Option<Input<'a>>,
     pub out: Table<'a, f32>,
@@ -59,12 +59,14 @@ impl IndexNode<'_> {
 
     /// Scores and chooses for some rows of one sequence.
     fn choose(&self, workers: &mut Workers<'_>, rows: Range<usize>, partial: &mut [f32]) {
-        let (isa, last_row, count) = (workers.isa, &self.rows[rows.end - 1], self.finished(rows.end - 1));
+        let isa = workers.isa;
+        let last_row = &self.rows[rows.end - 1];
+        let count = self.finished(rows.end - 1);
         // For each row, its scores and then as much room again.
         let table = Table::new(partial, rows.len(), 2 * count);
         workers.team.run(count.div_ceil(PIECE_GROUPS), |piece, scratch| {
             let groups = block(piece, PIECE_GROUPS, count);
-            let mut scorers: [Scorer; CpuWorkspace::INDEX_ROWS] = Default::default();
+            let mut scorers: [IndexRow; CpuWorkspace::INDEX_ROWS] = Default::default();
             for (scorer, row) in scorers.iter_mut().zip(rows.clone()) {
                 let columns = groups.start..self.finished(row).clamp(groups.start, groups.end);
                 scorer.queries = self.queries.row(row);
@@ -74,13 +76,13 @@ impl IndexNode<'_> {
             }
             let lookup = &|group| self.cache.entry(last_row, group, 0);
             let keys = IndexKeys { lookup, dim: self.shape.head_dim, format: self.cache.pages.shape().format };
-            score_keys(isa, keys, groups, &mut scorers[..rows.len()], &mut scratch.room);
+            score_keys(isa, keys, groups, &mut scorers[..rows.len()], &mut scratch.buffer);
         });
         workers.team.run(rows.len(), |index, _| {
             let (row, finished) = (rows.start + index, self.finished(rows.start + index));
             // SAFETY: each row is one piece's.
-            let (room, chosen) = unsafe { (table.row(index), self.out.row(row)) };
-            let (scores, spare) = room[..2 * finished].split_at_mut(finished);
+            let (buffer, chosen) = unsafe { (table.row(index), self.out.row(row)) };
+            let (scores, spare) = buffer[..2 * finished].split_at_mut(finished);
             choose_largest(scores, spare, cast_slice_mut(chosen));
         });
     }

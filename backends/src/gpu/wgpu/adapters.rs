@@ -1,4 +1,4 @@
-//! Lists the adapters, and opens one.
+//! Lists wgpu's adapters, and opens one.
 
 use std::sync::LazyLock;
 
@@ -15,7 +15,7 @@ use crate::{
 };
 
 /// Found once, so that an index keeps its meaning.
-static FOUND: LazyLock<Vec<wgpu::Adapter>> = LazyLock::new(|| {
+static ADAPTERS: LazyLock<Vec<wgpu::Adapter>> = LazyLock::new(|| {
     let flags = wgpu::InstanceFlags::empty();
     let descriptor = wgpu::InstanceDescriptor { flags, ..wgpu::InstanceDescriptor::new_without_display_handle() };
     let instance = wgpu::Instance::new(descriptor.with_env());
@@ -25,14 +25,14 @@ static FOUND: LazyLock<Vec<wgpu::Adapter>> = LazyLock::new(|| {
         (a.backend, b.backend) == (Backend::Dx12, Backend::Vulkan) && (a.vendor, a.device) == (b.vendor, b.device)
     };
     let is_spare = |adapter: &wgpu::Adapter| {
-        all.iter().any(|other| twins(&adapter.get_info(), &other.get_info()) && shortfall(other).is_none())
+        all.iter().any(|other| twins(&adapter.get_info(), &other.get_info()) && unmet_limit(other).is_none())
     };
     all.iter().filter(|adapter| !is_spare(adapter)).cloned().collect()
 });
 
 /// Every adapter, usable or not.
 pub fn adapters() -> Result<Vec<Adapter>, String> {
-    if FOUND.is_empty() {
+    if ADAPTERS.is_empty() {
         return Err("no Vulkan, Metal or Direct3D 12 driver offers a device".into());
     }
     let describe = |(index, adapter): (usize, &wgpu::Adapter)| {
@@ -42,26 +42,34 @@ pub fn adapters() -> Result<Vec<Adapter>, String> {
             DeviceType::IntegratedGpu | DeviceType::VirtualGpu | DeviceType::Other => Kind::Integrated,
             DeviceType::Cpu => Kind::Software,
         };
-        let total_bytes = memory::of(adapter).map(|memory| memory.total_bytes);
+        let total_bytes = memory::query(adapter).map(|memory| memory.total_bytes);
         let pci_address = Some(info.device_pci_bus_id).filter(|address| !address.is_empty());
-        Adapter { api: Api::Wgpu, index, name: info.name, kind, total_bytes, pci_address, unusable: shortfall(adapter) }
+        Adapter {
+            api: Api::Wgpu,
+            index,
+            name: info.name,
+            kind,
+            total_bytes,
+            pci_address,
+            unusable: unmet_limit(adapter),
+        }
     };
-    Ok(FOUND.iter().enumerate().map(describe).collect())
+    Ok(ADAPTERS.iter().enumerate().map(describe).collect())
 }
 
 /// Opens an adapter of [`adapters`], with its own limits.
 pub fn open(adapter: &Adapter) -> Result<Box<dyn Device>, BackendError> {
-    Ok(Box::new(WgpuDevice::new(connect(adapter)?)))
+    Ok(Box::new(WgpuDevice::new(connect(adapter)?)?))
 }
 
-pub(super) fn connect(adapter: &Adapter) -> Result<Context, BackendError> {
+fn connect(adapter: &Adapter) -> Result<Context, BackendError> {
     let refuse = |reason: String| BackendError::Failed(format!("cannot open {}: {reason}", adapter.name));
-    let found = FOUND.get(adapter.index).ok_or_else(|| refuse("wgpu does not list it".into()))?;
-    shortfall(found).map_or_else(|| Context::open(found), Err).map_err(refuse)
+    let found = ADAPTERS.get(adapter.index).ok_or_else(|| refuse("wgpu does not list it".into()))?;
+    unmet_limit(found).map_or_else(|| Context::open(found), Err).map_err(refuse)
 }
 
-/// What the kernels need and the adapter lacks.
-fn shortfall(adapter: &wgpu::Adapter) -> Option<String> {
+/// The first limit of the adapter's that is too low for the kernels, in words.
+fn unmet_limit(adapter: &wgpu::Adapter) -> Option<String> {
     let limits = adapter.limits();
     let threads = limits.max_compute_invocations_per_workgroup.min(limits.max_compute_workgroup_size_x);
     let needs = [
@@ -76,4 +84,15 @@ fn shortfall(adapter: &wgpu::Adapter) -> Option<String> {
     let alignment = limits.min_storage_buffer_offset_alignment as usize;
     (alignment > SLICE_ALIGNMENT)
         .then(|| format!("it binds buffers at multiples of {alignment} bytes, and the kernels need {SLICE_ALIGNMENT}"))
+}
+
+/// A software device for a test, which is skipped without one, except in CI.
+#[cfg(test)]
+pub(super) fn software_context() -> Option<Context> {
+    let software = adapters().unwrap_or_default().into_iter().find(|adapter| adapter.kind == Kind::Software);
+    if software.is_none() {
+        assert!(std::env::var_os("CI").is_none_or(|ci| ci != "true"), "wgpu has no software device");
+        eprintln!("skipped: wgpu has no software device");
+    }
+    software.map(|adapter| connect(&adapter).unwrap())
 }

@@ -13,16 +13,16 @@ use crate::{
     KvFormat, KvShape, PAGE_TOKENS,
     cpu::{
         GROUP, Isa,
-        float_tile::Matrix,
+        float_tile::RightOperand,
         isa::{compiled_for, with_simd},
         matmul::encoding::quantize,
-        simd::{LANES, Line, Simd},
+        simd::{LANES, LINE_BYTES, Line, Simd},
     },
 };
 
 const _: () = assert!(GROUP == KvFormat::Q8_GROUP);
 
-/// One attention block's cache in a borrowed buffer, which several threads fill and then read.
+/// One attention block's paged KV cache in a borrowed buffer, which several threads fill and then read.
 pub struct KvPages<'a> {
     shape: KvShape,
     pages: usize,
@@ -62,18 +62,19 @@ impl<'a> KvPages<'a> {
     ///
     /// # Panics
     /// If the cache holds keys and values.
-    pub fn entry(&self, page: u32, position: usize, head: usize) -> Entry<'_> {
+    pub fn entry(&self, page: u32, position: usize, head: usize) -> KvEntry<'_> {
         assert!(self.shape.value_dim == 0, "the keys of this cache are transposed");
         let element_bytes = match self.shape.format {
             KvFormat::F32 => 4,
             KvFormat::F16 => 2,
             KvFormat::Q8 => 1,
         };
-        let (plane, dim) = (self.planes(page, head).cast_const(), self.shape.padded_dim());
+        let plane = self.planes(page, head).cast_const();
+        let dim = self.shape.padded_dim();
         let (slot, slots) = (self.shape.slot(position), self.shape.slots());
         let start = plane.wrapping_add(slot * dim * element_bytes);
         let scales = plane.wrapping_add(slots * dim).cast::<f32>().wrapping_add(slot);
-        Entry { start, scales, scale_stride: slots, element_bytes, dim, cache: PhantomData }
+        KvEntry { start, scales, scale_stride: slots, element_bytes, dim, cache: PhantomData }
     }
 
     /// Stores one head's key and value, or its latent, for `position`, which lies in `page`.
@@ -87,12 +88,13 @@ impl<'a> KvPages<'a> {
         let slots = self.shape.slots();
         with_simd!(floats isa, s => compiled_for!(s, {
             for (index, vector) in vectors.iter().enumerate() {
-                let (plane, dims) = (start.wrapping_add(index * self.shape.plane_bytes()), planes[index].padded_dim());
+                let plane = start.wrapping_add(index * self.shape.plane_bytes());
+                let dims = planes[index].padded_dim();
                 let (first, stride) = if index + 1 == vectors.len() { (slot * dims, 1) } else { (slot, slots) };
                 for (group, values) in vector.chunks(GROUP).enumerate() {
                     let mut padded = [0.0; GROUP];
                     padded[..values.len()].copy_from_slice(values);
-                    let to = Scatter { plane, first: first + group * GROUP * stride, stride, count: values.len() };
+                    let to = StridedCells { plane, first: first + group * GROUP * stride, stride, count: values.len() };
                     // SAFETY: these are this position's places in the plane, which the caller keeps to this thread.
                     unsafe {
                         match self.shape.format {
@@ -113,9 +115,9 @@ impl<'a> KvPages<'a> {
     }
 }
 
-/// Where one cached vector lies.
+/// A pointer to one cached vector: one head of one entry, with its scales.
 #[derive(Clone, Copy)]
-pub struct Entry<'a> {
+pub struct KvEntry<'a> {
     pub(super) start: *const u8,
     /// In `q8`, the scale of its first group, and the distance to the next.
     pub(super) scales: *const f32,
@@ -126,7 +128,7 @@ pub struct Entry<'a> {
     cache: PhantomData<&'a [u8]>,
 }
 
-/// A value that is too large becomes NaN, which reaches the logits. An infinite key might only lose its weight.
+/// Rounds to f16. A value that is too large becomes NaN, which reaches the logits; an infinite key might not.
 #[inline(always)]
 fn to_f16<S: Simd>(s: S, mut values: [f32; GROUP]) -> [[u16; LANES]; 2] {
     let limit = half::f16::MAX.to_f32_const();
@@ -138,14 +140,14 @@ fn to_f16<S: Simd>(s: S, mut values: [f32; GROUP]) -> [[u16; LANES]; 2] {
 }
 
 /// Evenly spaced elements of a plane.
-struct Scatter {
+struct StridedCells {
     plane: *mut u8,
     first: usize,
     stride: usize,
     count: usize,
 }
 
-impl Scatter {
+impl StridedCells {
     /// # Safety
     /// The elements must lie in the plane, and be this thread's alone.
     #[inline(always)]
@@ -157,21 +159,21 @@ impl Scatter {
     }
 }
 
-/// A plane as the right-hand side of a product. `BYTES` is the size of an element: 4, 2 or 1.
+/// One head's keys or values in a page, as a product's right operand. An element has 4, 2 or 1 `BYTES`.
 #[derive(Clone, Copy)]
-pub(crate) struct Plane<const BYTES: usize, const KEYS: bool> {
+pub(crate) struct KvPlane<const BYTES: usize, const KEYS: bool> {
     pub start: *const u8,
     /// Two runs of the next page, each half a plane long, to fetch meanwhile. A core reads two faster than one.
     pub ahead: [*const u8; 2],
     pub padded_dim: usize,
 }
 
-impl<const BYTES: usize, const KEYS: bool> Matrix for Plane<BYTES, KEYS> {
+impl<const BYTES: usize, const KEYS: bool> RightOperand for KvPlane<BYTES, KEYS> {
     #[inline(always)]
     fn fetch_ahead<S: Simd>(self, s: S, done: usize, count: usize) {
-        for line in 0..(BYTES * LANES / 2 * count).div_ceil(size_of::<Line>()) {
+        for line in 0..(BYTES * LANES / 2 * count).div_ceil(LINE_BYTES) {
             for run in self.ahead {
-                s.prefetch(run.wrapping_add(BYTES * LANES / 2 * done + line * size_of::<Line>()));
+                s.prefetch(run.wrapping_add(BYTES * LANES / 2 * done + line * LINE_BYTES));
             }
         }
     }

@@ -1,11 +1,11 @@
-//! Matrix products, a strip of weight rows at a time.
+//! The entry point of matrix multiplication, which takes a strip of 32 rows of weights at a time.
 
 use std::ops::Range;
 
 use crate::{
     Format, Weight,
     cpu::{
-        Activations, GROUP, Kernel,
+        Activations, GROUP, MatmulKernel,
         simd::{LANES, Line},
         unpack::FloatFormat,
     },
@@ -14,7 +14,7 @@ use crate::{
 /// Weight rows in a strip. A strip's outputs are one group of the next product's input.
 pub const STRIP_ROWS: usize = GROUP;
 
-/// One row of activations times one strip of weights.
+/// The outputs of one strip of weights, for one row of activations.
 #[derive(Clone, Copy, bytemuck::Pod, bytemuck::Zeroable)]
 #[repr(C, align(64))]
 pub struct Strip(pub [f32; STRIP_ROWS]);
@@ -40,25 +40,25 @@ impl Strip {
     }
 }
 
-/// One thread's room for unpacked weights, which stays in its first-level cache.
+/// One thread's scratch memory for packed weights, which stays in its first-level cache.
 #[derive(Clone, Copy, bytemuck::Pod, bytemuck::Zeroable)]
 #[repr(C)]
 pub struct Panel(pub(crate) [Line; 512]);
 
-/// One call's operands.
+/// A kernel's operands: one strip of weights, and the rows of activations to multiply it by.
 #[derive(Clone, Copy)]
-pub(crate) struct Product<'a> {
+pub(crate) struct StripProduct<'a> {
     pub weight: &'a Weight<'a>,
     /// The strip's first row of `weight`.
     pub first: usize,
     height: usize,
-    /// Where the strip that is multiplied in this one's place next starts.
+    /// The start of the weights that the next call has in this strip's place, for prefetching.
     next: *const u8,
     pub input: &'a Activations<'a>,
     pub rows: &'a [u32],
 }
 
-impl<'a> Product<'a> {
+impl<'a> StripProduct<'a> {
     #[inline(always)]
     fn new(
         weight: &'a Weight<'a>,
@@ -70,7 +70,7 @@ impl<'a> Product<'a> {
         assert!(weight.columns() == input.columns);
         assert!(outputs.end <= weight.rows() && (1..=STRIP_ROWS).contains(&outputs.len()));
         let next = next.unwrap_or(&weight.bytes()[outputs.end * weight.row_bytes()..]).as_ptr();
-        Product { weight, first: outputs.start, height: outputs.len(), next, input, rows }
+        StripProduct { weight, first: outputs.start, height: outputs.len(), next, input, rows }
     }
 
     /// Where reading goes on after the strip's first `rows`.
@@ -118,7 +118,7 @@ impl<'a> Product<'a> {
     }
 }
 
-/// A strip of a matrix, and room for its products.
+/// A strip of a weight matrix, and the buffer for its outputs.
 pub struct StripOf<'a> {
     /// The matrix.
     pub weight: Weight<'a>,
@@ -147,12 +147,13 @@ pub fn multiply<'a>(
     while !rows.is_empty()
         && let Some(StripOf { ref weight, outputs, next, out }) = strips.next()
     {
-        let product = Product::new(weight, outputs, next, input, rows);
+        let product = StripProduct::new(weight, outputs, next, input, rows);
         let Some(StripOf { ref weight, outputs, next, out: other_out }) = strips.next() else {
             return multiply_alike(&[product], &mut [out], panel);
         };
-        let other = Product::new(weight, outputs, next, input, rows);
-        let kind = |product: &Product<'_>| (product.weight.format(), product.height(), product.weight.scale_tile());
+        let other = StripProduct::new(weight, outputs, next, input, rows);
+        let kind =
+            |product: &StripProduct<'_>| (product.weight.format(), product.height(), product.weight.scale_tile());
         if kind(&product) == kind(&other) {
             multiply_alike(&[product, other], &mut [out, other_out], panel);
         } else {
@@ -163,9 +164,11 @@ pub fn multiply<'a>(
 }
 
 /// Multiplies one strip, or two of one format and height.
-fn multiply_alike(products: &[Product<'_>], out: &mut [&mut [Strip]], panel: &mut Panel) {
+fn multiply_alike(products: &[StripProduct<'_>], out: &mut [&mut [Strip]], panel: &mut Panel) {
     let (input, format) = (products[0].input, products[0].weight.format());
     assert!(out.iter().all(|strips| strips.len() == products[0].rows.len()));
-    (Kernel::of(input.isa, format, input.phase).multiply)(products, out, panel);
-    products.iter().zip(out).for_each(|(product, out)| product.scale_rows(out));
+    (MatmulKernel::of(input.isa, format, input.phase).multiply)(products, out, panel);
+    for (product, out) in products.iter().zip(out) {
+        product.scale_rows(out);
+    }
 }

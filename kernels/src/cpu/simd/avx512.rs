@@ -1,14 +1,14 @@
-//! The primitives on AVX-512 with VNNI, and its extensions. A vector is one register.
+//! The SIMD primitives on AVX-512 with VNNI, and its extensions. A vector is one register.
 
 use std::{arch::x86_64::*, mem::transmute};
 
 use super::{
-    Entries, GROUPS, LANES, Line, Permutes, Simd,
+    EntryPoints, GROUP_ORDER, LANES, Line, Permutes, Simd,
     avx2::{collect_eight, gather_words, load_pair, sum_eight},
     primitives,
 };
 
-/// AVX-512 with VNNI, and one `EXTENSION`: [`BASE`], [`BF16`] or [`VBMI`].
+/// Proof that the processor has AVX-512 with VNNI, and one `EXTENSION`: [`BASE`], [`BF16`] or [`VBMI`].
 #[derive(Clone, Copy)]
 pub(crate) struct Avx512<const EXTENSION: u8>(());
 
@@ -43,7 +43,7 @@ impl<const EXTENSION: u8> Simd for Avx512<EXTENSION> {
     const PREFETCH_BYTES: usize = 6144;
 
     #[inline(always)]
-    fn enter<E: Entries, R>(self, kernel: impl FnOnce() -> R) -> R {
+    fn enter<E: EntryPoints, R>(self, kernel: impl FnOnce() -> R) -> R {
         // SAFETY: `self` proves that the processor has the instructions.
         unsafe {
             match EXTENSION {
@@ -116,7 +116,8 @@ impl<const EXTENSION: u8> Simd for Avx512<EXTENSION> {
         }
 
         fn quarters(quarters: [&[u8; 16]; 4]) -> __m512i {
-            let (low, high) = (load_pair(quarters[0], quarters[1]), load_pair(quarters[2], quarters[3]));
+            let low = load_pair(quarters[0], quarters[1]);
+            let high = load_pair(quarters[2], quarters[3]);
             _mm512_inserti64x4::<1>(_mm512_castsi256_si512(low), high)
         }
         fn collect(word: impl Fn(usize) -> u32) -> __m512i {
@@ -149,10 +150,10 @@ impl<const EXTENSION: u8> Simd for Avx512<EXTENSION> {
         fn dot(_max_code: u8, partial: __m512i, codes: __m512i, activations: __m512i) -> __m512i {
             _mm512_dpbusd_epi32(partial, codes, activations)
         }
-        fn settle(_max_code: u8, sums: __m512i, partial: __m512i) -> __m512i { _mm512_add_epi32(sums, partial) }
+        fn add_partial(_max_code: u8, sums: __m512i, partial: __m512i) -> __m512i { _mm512_add_epi32(sums, partial) }
         fn add_groups(_max_code: u8, _dots: usize, runs: [__m512i; 2], scales: __m512, total: __m512) -> __m512 {
             let mut total = total;
-            for (run, [a, b, c, d]) in runs.into_iter().zip(GROUPS) {
+            for (run, [a, b, c, d]) in runs.into_iter().zip(GROUP_ORDER) {
                 let lanes = transmute([[a as i32; 4], [b as i32; 4], [c as i32; 4], [d as i32; 4]]);
                 total = _mm512_fmadd_ps(_mm512_cvtepi32_ps(run), _mm512_permutexvar_ps(lanes, scales), total);
             }

@@ -1,10 +1,11 @@
-//! Attention over cached keys and values, delta attention, and the projections around any mixer.
+//! Attention blocks: multi-head attention with a KV cache, delta (linear) attention, and their projections.
 
 use offload_kernels::{Delta, Rope};
 use offload_placement::{DeltaWeights, RopeId};
 
 use super::*;
 
+/// The configuration of a layer's attention heads: counts, sizes, sliding window, RoPE and biases.
 #[derive(Clone, Copy)]
 pub struct Heads<'r> {
     pub heads: usize,
@@ -16,7 +17,7 @@ pub struct Heads<'r> {
     pub scale: f32,
     pub window: Option<usize>,
     pub rotation: &'r Rotation<'r>,
-    /// How many of a head's first values RoPE turns.
+    /// How many of a head's leading values RoPE rotates.
     pub rotary: usize,
     /// As in [`Rope`].
     pub lag: i32,
@@ -30,47 +31,49 @@ pub struct Heads<'r> {
 }
 
 impl<'r> Heads<'r> {
-    /// A layer's heads, where RoPE turns the whole of each, or nothing.
+    /// Reads a layer's heads from the settings. RoPE rotates the whole of each head, or nothing.
     pub fn read(layer: &Builder, rotation: &'r Rotation) -> Result<Self> {
         let heads = Heads::stated(layer, rotation)?;
         if rotation.is_none() {
-            // The kernels turn at least one pair, here by no angle.
+            // The kernels rotate at least one pair, here by an angle of zero.
             return Ok(Heads { rotary: 2, ..heads });
         }
-        layer.settings.insist("{arch}.rope.dimension_count", heads.head_dim)?;
+        layer.settings.allow_only("{arch}.rope.dimension_count", heads.head_dim)?;
         Ok(heads)
     }
 
-    /// The same, where the settings say how much of each head it turns.
+    /// Like [`Heads::read`], for partial RoPE.
     pub fn partly_rotated(layer: &Builder, rotation: &'r Rotation) -> Result<Self> {
         Heads::stated(layer, rotation)?.rotating_as_stated(layer.settings)
     }
 
-    /// These heads, with RoPE turning as much of each as the settings say.
-    pub fn rotating_as_stated(self, settings: &Settings) -> Result<Self> {
+    /// Applies `partial_rotary_factor` or `rotary_dim`.
+    pub fn rotating_as_stated(self, settings: &ModelSettings) -> Result<Self> {
         let share = "partial_rotary_factor";
-        settings.pass_over(&[share]);
+        settings.ignore(&[share]);
         Ok(match self.rotation.section.get(share)?.or(settings.get(share)?) {
             Some(share) => self.rotating(share),
             None => Heads { rotary: settings.get("rotary_dim")?.unwrap_or(self.head_dim), ..self },
         })
     }
 
-    /// These heads, with RoPE turning this share of each.
+    /// Makes RoPE rotate this share of each head.
     pub fn rotating(self, share: f64) -> Self {
         Heads { rotary: (self.head_dim as f64 * share) as usize, ..self }
     }
 
     fn stated(layer: &Builder, rotation: &'r Rotation) -> Result<Self> {
-        let (settings, heads) = (layer.settings, layer.size("num_attention_heads")?);
+        let settings = layer.settings;
+        let heads = layer.size("num_attention_heads")?;
         let head_dim = settings.get("head_dim")?.unwrap_or(layer.width / heads.max(1));
-        settings.insist("{arch}.attention.value_length", head_dim)?;
+        settings.allow_only("{arch}.attention.value_length", head_dim)?;
         Heads::sized(layer, rotation, settings.item("num_key_value_heads", layer.index())?, head_dim)
     }
 
-    /// Wholly rotated heads of sizes that the family has read. Without `kv_heads`, no head is shared.
+    /// Heads of the given sizes, with full RoPE. Without `kv_heads`, each query head has its own KV head.
     pub fn sized(layer: &Builder, rotation: &'r Rotation, kv_heads: Option<usize>, head_dim: usize) -> Result<Self> {
-        let (heads, biases) = (layer.size("num_attention_heads")?, layer.settings.flag("attention_bias")?);
+        let heads = layer.size("num_attention_heads")?;
+        let biases = layer.settings.flag("attention_bias")?;
         let kv_heads = kv_heads.unwrap_or(heads);
         shared_evenly(heads, "KV", kv_heads)?;
         even_within("head_dim", head_dim, Attention::MAX_HEAD_DIM)?;
@@ -92,15 +95,16 @@ impl<'r> Heads<'r> {
         })
     }
 
-    /// The stems and outputs of the three projections.
-    pub fn qkv(&self) -> [Part; 3] {
-        let (k, v) = (self.kv_heads * self.head_dim, self.kv_heads * self.value_dim);
+    /// The query, key and value matrices.
+    pub fn qkv(&self) -> [MatrixSpec; 3] {
+        let k = self.kv_heads * self.head_dim;
+        let v = self.kv_heads * self.value_dim;
         [("attn_q", self.heads * self.head_dim), ("attn_k", k), ("attn_v", v)]
     }
 }
 
 impl Builder<'_> {
-    /// The whole block, from the projections of `x` to that of the result.
+    /// A whole attention block: the QKV projections, attention, and the output projection.
     pub fn attention(&self, heads: &Heads, x: ValueId) -> Result<ValueId> {
         let attended = self.attend(heads, self.project(heads.qkv(), heads.input_biases, x)?)?;
         self.attention_output(heads.output_bias, attended)
@@ -111,7 +115,7 @@ impl Builder<'_> {
         Ok(self.node(self.attention_op(heads, true)?, &qkv))
     }
 
-    /// The cache that the last mixer writes.
+    /// The cache that was added last.
     pub fn latest_cache(&self) -> CacheId {
         CacheId(self.state.borrow().program.caches().len() - 1)
     }
@@ -134,11 +138,11 @@ impl Builder<'_> {
         let sinks = self.bind_if(layout.sinks, self.vector("attn_sinks", Role::Attention, heads))?;
         even_within("rotary size", rotary, head_dim)?;
         let shape = Attention { heads, kv_heads, head_dim, value_dim, scale, window, is_causal: layout.is_causal };
-        let rope = self.list_rope(Rope { lag: layout.lag, ..rotation.rope(rotary)? });
+        let rope = self.intern_rope(Rope { lag: layout.lag, ..rotation.rope(rotary)? });
         Ok(Op::Attention { shape, rope, head_norms, sinks })
     }
 
-    /// The whole block of Gated DeltaNet or Kimi delta attention.
+    /// A whole block of Gated DeltaNet or Kimi delta attention.
     pub fn delta_attention(&self, shape: Delta, x: ValueId) -> Result<ValueId> {
         check_delta(shape)?;
         let heads = shape.heads;
@@ -148,7 +152,7 @@ impl Builder<'_> {
         self.attend_by_delta_rule(shape, self.project(parts, false, x)?)
     }
 
-    /// The rest of that block, from the inputs of [`Op::DeltaAttention`].
+    /// Delta attention and its output projection, from the inputs of [`Op::DeltaAttention`].
     pub fn attend_by_delta_rule(&self, shape: Delta, inputs: [ValueId; 6]) -> Result<ValueId> {
         let Delta { heads, value_dim, .. } = shape;
         let ([q, k, v], decays) = (shape.widths(), heads * shape.decays());
@@ -163,51 +167,59 @@ impl Builder<'_> {
     }
 
     /// The taps of three causal convolutions, which may be stored as one.
-    pub(super) fn convolutions(&self, parts: [Part; 3]) -> Result<[TensorId; 3]> {
+    pub(super) fn convolutions(&self, parts: [MatrixSpec; 3]) -> Result<[TensorId; 3]> {
         let [first, second, third] = parts.map(|(stem, channels)| {
             let taps = self.matrix(stem, Role::Attention, [channels, Delta::TAPS]);
-            self.bind(Request { flat: true, siblings: &parts, ..taps })
+            self.bind(TensorRequest { flat: true, siblings: &parts, ..taps })
         });
         Ok([first?, second?, third?])
     }
 
-    /// Takes the heads' results back to the model's width.
+    /// The output projection, back to the hidden size.
     pub fn attention_output(&self, has_bias: bool, attended: ValueId) -> Result<ValueId> {
         let [output] = self.project([("attn_output", self.width)], has_bias, self.end_attention(attended))?;
         Ok(output)
     }
 
-    /// The rows of the heads' results that go on. After the last layer's nothing mixes rows, so only the wanted ones do.
+    /// In the last layer, drops the rows that need no logits, since nothing after this mixes positions.
     pub fn end_attention(&self, attended: ValueId) -> ValueId {
         if self.index() + 1 < self.layer_count {
             return attended;
         }
-        let (wanted, residual) = (self.keep_wanted(attended), self.state.borrow().residual);
+        let wanted = self.keep_wanted(attended);
+        let residual = self.state.borrow().residual;
         self.keep_wanted(residual.expect("attention starts with its norm"));
         wanted
     }
 
-    /// Projects `x` through several of a mixer's matrices at once.
-    pub fn project<const N: usize>(&self, parts: [Part; N], biases: bool, x: ValueId) -> Result<[ValueId; N]> {
+    /// Multiplies `x` by several attention matrices in one node.
+    pub fn project<const N: usize>(&self, parts: [MatrixSpec; N], biases: bool, x: ValueId) -> Result<[ValueId; N]> {
         let projections = parts.iter().map(|&part| self.projection(part, &parts, biases, x)).collect::<Result<_>>()?;
         Ok(self.push(Op::Linear { projections, scale: 1.0 }, &[x]))
     }
 
-    /// One such matrix, which may be stored fused with `siblings`. In GGUF it has a bias if the file holds one.
-    pub fn projection(&self, part: Part, siblings: &[Part], has_bias: bool, x: ValueId) -> Result<Projection> {
-        let matrix = Request { siblings, ..self.matrix(part.0, Role::Attention, [part.1, self.width_of(x)]) };
+    /// Binds an attention matrix, which may be stored fused with `siblings`. In GGUF it has a bias if the file holds
+    /// one.
+    pub fn projection(
+        &self,
+        part: MatrixSpec,
+        siblings: &[MatrixSpec],
+        has_bias: bool,
+        x: ValueId,
+    ) -> Result<Projection> {
+        let matrix = TensorRequest { siblings, ..self.matrix(part.0, Role::Attention, [part.1, self.width_of(x)]) };
         let has_bias =
             if self.settings.is_gguf() { self.state.borrow().binder.is_stored(&matrix.bias()) } else { has_bias };
         Ok(Projection { weight: self.bind(matrix)?, bias: self.bind_if(has_bias, matrix.bias())? })
     }
 
-    /// The table for turning `width` values.
+    /// Adds the RoPE table for `width` values to the program.
     pub fn rope(&self, rotation: &Rotation, width: usize) -> Result<RopeId> {
-        Ok(self.list_rope(rotation.rope(width)?))
+        Ok(self.intern_rope(rotation.rope(width)?))
     }
 
     /// Layers that rotate alike share one table.
-    pub(super) fn list_rope(&self, rope: Rope) -> RopeId {
+    pub(super) fn intern_rope(&self, rope: Rope) -> RopeId {
         let program = &mut self.state.borrow_mut().program;
         let listed = program.ropes().iter().position(|listed| *listed == rope);
         listed.map_or_else(|| program.add_rope(rope), RopeId)

@@ -1,11 +1,11 @@
-//! The blocks that forward passes are written in. Each checks its sizes, finds its tensors and appends its nodes.
+//! The graph builder, and the blocks that families write their forward passes in. Each block checks its sizes, binds
+//! its tensors and appends its nodes.
 
 mod attention;
 pub mod checks;
+mod draft_head;
 mod drafter;
 mod feed_forward;
-mod head;
-mod images;
 mod latent;
 mod layer;
 mod mamba;
@@ -14,59 +14,62 @@ mod ngram_hash;
 mod rope;
 mod sparse;
 mod streams;
+mod vision;
 
 use std::{cell::RefCell, collections::HashMap, rc::Rc};
 
 pub use attention::{Heads, check_delta};
 use checks::{even_within, finite, shared_evenly, within};
 pub use feed_forward::{Experts, Ffn};
-pub use images::{Patches, axial_rope};
 pub use latent::LatentKind;
-pub use ngram::Ngrams;
+pub use layer::ATTENTION_TYPES;
+pub use ngram::NgramEmbedding;
 use offload_kernels::Attention;
 use offload_placement::{
     CacheId, DraftKind, GraphId, Norm, Op, Port, Program, Projection, Role, Rows, TensorId, Unit, UnitKind, ValueId,
 };
 pub use rope::Rotation;
-pub use sparse::Selection;
-pub use streams::Streams;
+pub use sparse::IndexerSelection;
+pub use streams::ResidualStreams;
+pub use vision::{PatchHeads, axial_rope};
 
 use super::{
-    Network, Result, Rewrite, Settings,
-    tensors::{Binder, HEAD_MARK, HEAD_NORM, Part, Request},
+    ModelSettings, Network, Result, Rewrite,
+    tensors::{HEAD_EMBEDDING_NORM, HEAD_NORM, MatrixSpec, TensorBinder, TensorRequest},
 };
 use crate::checkpoint::{Checkpoint, Problem, limits::*};
 
-/// Appends to a model's program, on behalf of the whole model or of one of its layers.
+/// Builds a model's program node by node. A clone from [`Builder::layer`] builds one layer of the same program.
 #[derive(Clone)]
 pub struct Builder<'a> {
-    pub settings: &'a Settings<'a>,
+    pub settings: &'a ModelSettings<'a>,
     pub vocabulary: usize,
     pub width: usize,
     pub eps: f32,
     pub layer_count: usize,
     layer: Option<usize>,
-    /// What the planner adds to the numbers of its layers, since a drafter's follow the model's.
+    /// The offset of this graph's layer numbers in the program, since a drafter's layers follow the model's.
     first_layer: usize,
-    /// How many rows of its width come with each position of an image. None do without a vision tower.
+    /// Input rows per image token, or zero without a vision tower.
     image_rows: usize,
-    state: Rc<RefCell<State<'a>>>,
+    state: Rc<RefCell<BuilderState<'a>>>,
 }
 
-struct State<'a> {
+/// What all clones of a [`Builder`] share.
+struct BuilderState<'a> {
     program: Program,
-    binder: Binder<'a>,
+    binder: TensorBinder<'a>,
     embedding: Option<TensorId>,
     /// The input of the current layer.
     residual: Option<ValueId>,
-    /// The wanted rows of those values that have been cut down to them.
+    /// The results of [`Builder::keep_wanted`], by input.
     narrowed: HashMap<ValueId, ValueId>,
 }
 
 impl<'a> Builder<'a> {
     /// Runs the family's forward pass, and refuses any setting or tensor that it should have used.
     pub fn run(
-        settings: &'a Settings<'a>,
+        settings: &'a ModelSettings<'a>,
         checkpoint: &'a Checkpoint,
         image_rows: usize,
     ) -> Result<(Network, Vec<Rewrite>)> {
@@ -75,17 +78,18 @@ impl<'a> Builder<'a> {
                 "this only drafts for another model; name that, and pass this with --draft".into(),
             ));
         }
-        Builder::run_on(settings, Binder::new(settings, checkpoint)?, Program::default(), image_rows)
+        Builder::run_on(settings, TensorBinder::new(settings, checkpoint)?, Program::default(), image_rows)
     }
 
-    /// The same, in the graph that `program` has begun.
+    /// Like [`Builder::run`], into the last graph of `program`.
     fn run_on(
-        settings: &'a Settings<'a>,
-        binder: Binder<'a>,
+        settings: &'a ModelSettings<'a>,
+        binder: TensorBinder<'a>,
         program: Program,
         image_rows: usize,
     ) -> Result<(Network, Vec<Rewrite>)> {
-        let (family, (layers, draft_layers)) = (settings.family, settings.layer_counts()?);
+        let family = settings.family;
+        let (layers, draft_layers) = settings.layer_counts()?;
         within("layer count", layers, MAX_LAYERS)?;
         let trained_context = settings.require("max_position_embeddings")?;
         within("context length", trained_context, usize::MAX)?;
@@ -108,17 +112,18 @@ impl<'a> Builder<'a> {
     }
 
     fn new(
-        settings: &'a Settings<'a>,
-        binder: Binder<'a>,
+        settings: &'a ModelSettings<'a>,
+        binder: TensorBinder<'a>,
         program: Program,
         [vocabulary, layer_count]: [usize; 2],
     ) -> Result<Self> {
-        let (width, eps): (usize, f32) = (settings.require("hidden_size")?, settings.require("rms_norm_eps")?);
+        let width: usize = settings.require("hidden_size")?;
+        let eps: f32 = settings.require("rms_norm_eps")?;
         within("vocabulary size", vocabulary, MAX_VOCABULARY)?;
         within("hidden size", width, MAX_WIDTH)?;
         finite("the norm's epsilon", &[eps.sqrt()])?;
         let first_layer = drafter::layers_of(&program);
-        let state = State { program, binder, embedding: None, residual: None, narrowed: HashMap::new() };
+        let state = BuilderState { program, binder, embedding: None, residual: None, narrowed: HashMap::new() };
         Ok(Builder {
             settings,
             vocabulary,
@@ -133,8 +138,9 @@ impl<'a> Builder<'a> {
     }
 
     /// Ends the graph with its logits.
-    fn end(self, logits: ValueId) -> (Program, Binder<'a>) {
-        let State { mut program, binder, .. } = Rc::into_inner(self.state).expect("the pass has ended").into_inner();
+    fn end(self, logits: ValueId) -> (Program, TensorBinder<'a>) {
+        let BuilderState { mut program, binder, .. } =
+            Rc::into_inner(self.state).expect("the pass has ended").into_inner();
         program.add_output(Port::Logits, logits);
         (program, binder)
     }
@@ -147,14 +153,14 @@ impl<'a> Builder<'a> {
         (0..self.layer_count).map(|index| self.layer(index))
     }
 
-    /// Says which unit the next nodes belong to. The planner moves a unit's nodes together.
+    /// Starts a unit. The planner places the nodes of a unit together.
     pub fn enter(&self, kind: UnitKind) {
         let is_in_layer = !matches!(kind, UnitKind::Embedding | UnitKind::Head);
         let layer = self.layer.filter(|_| is_in_layer).map(|own| self.first_layer + own);
         self.state.borrow_mut().program.enter(Unit { layer, kind });
     }
 
-    /// Each token's row of the embedding, times `scale`, or else an image's row.
+    /// Each token's embedding times `scale`. At an image's positions, the vision tower's rows replace it.
     pub fn embed(&self, scale: f32) -> Result<ValueId> {
         self.enter(UnitKind::Embedding);
         let table = self.bind(self.matrix("token_embd", Role::Embedding, [self.vocabulary, self.width]))?;
@@ -163,7 +169,7 @@ impl<'a> Builder<'a> {
         Ok(if self.takes_images() { self.node(Op::ImageRows(0..self.width), &[x]) } else { x })
     }
 
-    /// The last norm, and the logits times `scale`.
+    /// The final norm and the LM head. The logits are multiplied by `scale`.
     pub fn head(&self, x: ValueId, scale: f32) -> Result<ValueId> {
         self.enter(UnitKind::Head);
         self.logits(self.norm("output_norm", x)?, scale)
@@ -171,7 +177,7 @@ impl<'a> Builder<'a> {
 
     /// The logits of rows that are normed already, times `scale`.
     fn logits(&self, hidden: ValueId, scale: f32) -> Result<ValueId> {
-        self.give_features(hidden);
+        self.output_features(hidden);
         if self.state.borrow().program.draft_kind().is_none() {
             self.state.borrow_mut().program.add_output(Port::Hidden, hidden);
         }
@@ -185,16 +191,18 @@ impl<'a> Builder<'a> {
         Ok(self.product(weight, scale, hidden))
     }
 
-    /// Appends a node. If one input has only the wanted rows, the others are cut down to those.
+    /// Appends a node. If one input has only the rows that need logits, the other inputs are cut down to those too.
     pub fn push<const N: usize>(&self, op: Op, inputs: &[ValueId]) -> [ValueId; N] {
         let mut inputs = inputs.to_vec();
         if inputs.iter().any(|&input| self.is_narrowed(input)) {
-            inputs.iter_mut().for_each(|input| *input = self.keep_wanted(*input));
+            for input in &mut inputs {
+                *input = self.keep_wanted(*input);
+            }
         }
         self.state.borrow_mut().program.push(op, &inputs)
     }
 
-    /// The same, for a node with one output.
+    /// Like [`Builder::push`], for a node with one output.
     pub fn node(&self, op: Op, inputs: &[ValueId]) -> ValueId {
         let [output] = self.push(op, inputs);
         output
@@ -204,12 +212,12 @@ impl<'a> Builder<'a> {
         self.state.borrow().program[x].rows == Rows::Wanted
     }
 
-    /// Only the rows that want logits. No cache may be written from those alone.
+    /// Drops the rows that need no logits. The result must not be written to a cache.
     pub fn keep_wanted(&self, x: ValueId) -> ValueId {
         if self.is_narrowed(x) {
             return x;
         }
-        let State { program, narrowed, .. } = &mut *self.state.borrow_mut();
+        let BuilderState { program, narrowed, .. } = &mut *self.state.borrow_mut();
         *narrowed.entry(x).or_insert_with(|| program.push::<1>(Op::KeepWanted, &[x])[0])
     }
 
@@ -217,38 +225,39 @@ impl<'a> Builder<'a> {
         self.state.borrow().program[x].width
     }
 
-    pub fn matrix(&self, stem: &'static str, role: Role, shape: [usize; 2]) -> Request<'static> {
+    /// A request for a weight matrix, whose `shape` is outputs by inputs.
+    pub fn matrix(&self, stem: &'static str, role: Role, shape: [usize; 2]) -> TensorRequest<'static> {
         let (layer, [outputs, inputs]) = (self.layer, shape);
-        Request { layer, stem, kind: "weight", role, matrices: 1, outputs, inputs, flat: false, siblings: &[] }
+        TensorRequest { layer, stem, kind: "weight", role, matrices: 1, outputs, inputs, flat: false, siblings: &[] }
     }
 
-    pub fn vector(&self, stem: &'static str, role: Role, length: usize) -> Request<'static> {
-        Request { flat: true, ..self.matrix(stem, role, [length, 1]) }
+    pub fn vector(&self, stem: &'static str, role: Role, length: usize) -> TensorRequest<'static> {
+        TensorRequest { flat: true, ..self.matrix(stem, role, [length, 1]) }
     }
 
     /// Finds a tensor in the checkpoint, and lists it in the program.
-    pub fn bind(&self, request: Request<'_>) -> Result<TensorId> {
-        let State { program, binder, .. } = &mut *self.state.borrow_mut();
+    pub fn bind(&self, request: TensorRequest<'_>) -> Result<TensorId> {
+        let BuilderState { program, binder, .. } = &mut *self.state.borrow_mut();
         binder.bind(program, request)
     }
 
-    /// The same, under a name that is not made of the request's stem.
-    fn bind_as(&self, name: &str, request: Request<'_>) -> Result<TensorId> {
-        let State { program, binder, .. } = &mut *self.state.borrow_mut();
+    /// Like [`Builder::bind`], with another `name` in the program.
+    fn bind_as(&self, name: &str, request: TensorRequest<'_>) -> Result<TensorId> {
+        let BuilderState { program, binder, .. } = &mut *self.state.borrow_mut();
         binder.bind_as(program, name.to_owned(), request)
     }
 
-    pub fn bind_if(&self, is_needed: bool, request: Request<'_>) -> Result<Option<TensorId>> {
+    pub fn bind_if(&self, is_needed: bool, request: TensorRequest<'_>) -> Result<Option<TensorId>> {
         is_needed.then(|| self.bind(request)).transpose()
     }
 
     /// Whether the checkpoint's files hold a tensor.
-    fn is_stored(&self, request: &Request<'_>) -> bool {
+    fn is_stored(&self, request: &TensorRequest<'_>) -> bool {
         self.state.borrow().binder.is_stored(request)
     }
 
     /// Whether [`Builder::bind`] would find a tensor. A converted file may lack one that its original had.
-    pub fn can_bind(&self, request: &Request<'_>) -> bool {
+    pub fn can_bind(&self, request: &TensorRequest<'_>) -> bool {
         self.state.borrow().binder.can_bind(request)
     }
 
@@ -261,14 +270,22 @@ impl<'a> Builder<'a> {
         Ok(Norm { weight: self.bind(self.vector(stem, Role::Norm, width))?, eps: self.eps })
     }
 
+    /// RMSNorm.
     pub fn norm(&self, stem: &'static str, x: ValueId) -> Result<ValueId> {
         Ok(self.node(Op::Norm(self.norm_weights(stem, self.width_of(x))?), &[x]))
     }
 
-    /// A norm that takes away the mean, and has a bias.
+    /// RMSNorm of each head of `width` values, with the weights `stem` if there are any.
+    pub fn head_norm(&self, stem: Option<&'static str>, width: usize, x: ValueId) -> Result<ValueId> {
+        let weight = stem.map(|stem| self.bind(self.vector(stem, Role::Norm, width))).transpose()?;
+        Ok(self.node(Op::HeadNorm { width, weight, eps: self.eps }, &[x]))
+    }
+
+    /// LayerNorm with a bias.
     pub fn layer_norm(&self, stem: &'static str, eps: f32, x: ValueId) -> Result<ValueId> {
         let weight = self.vector(stem, Role::Norm, self.width_of(x));
-        let (norm, bias) = (Norm { weight: self.bind(weight)?, eps }, self.bind(weight.bias())?);
+        let norm = Norm { weight: self.bind(weight)?, eps };
+        let bias = self.bind(weight.bias())?;
         Ok(self.node(Op::LayerNorm { norm, bias }, &[x]))
     }
 
@@ -277,9 +294,14 @@ impl<'a> Builder<'a> {
         self.node(Op::Linear { projections: vec![Projection { weight, bias: None }], scale }, &[x])
     }
 
-    /// `x` through one matrix.
+    /// A linear layer without a bias.
     pub fn linear(&self, stem: &'static str, role: Role, outputs: usize, x: ValueId) -> Result<ValueId> {
         Ok(self.product(self.bind(self.matrix(stem, role, [outputs, self.width_of(x)]))?, 1.0, x))
+    }
+
+    /// Chunk number `index` of a row that is cut into chunks of `width` values.
+    pub fn chunk(&self, index: usize, width: usize, x: ValueId) -> ValueId {
+        self.node(Op::Columns(index * width..(index + 1) * width), &[x])
     }
 
     pub fn add(&self, x: ValueId, update: ValueId) -> ValueId {

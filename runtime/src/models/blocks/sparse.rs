@@ -1,4 +1,4 @@
-//! The parts of sparse attention: compressors, indexers, and attention to what they give.
+//! The blocks of sparse attention: compressors that pool positions, indexers that select them, and the attention.
 
 use offload_kernels::{Compression, Indexer, MAX_RATIO, Rope, Sparse, Visible};
 
@@ -6,12 +6,12 @@ use super::*;
 
 /// The groups of positions that an indexer has chosen for each row.
 #[derive(Clone, Copy)]
-pub struct Selection {
+pub struct IndexerSelection {
     pub groups: ValueId,
     pub indexer: Indexer,
 }
 
-impl Selection {
+impl IndexerSelection {
     /// Every position of the chosen groups, and those of the unfinished one.
     pub fn positions(&self) -> Visible {
         Visible::Chosen { ratio: self.indexer.ratio, keep: self.indexer.keep }
@@ -22,15 +22,17 @@ impl Builder<'_> {
     /// Rotates each head of `x`, from its value number `first` on.
     pub fn rotate(&self, rope: Rope, [head_dim, first]: [usize; 2], x: ValueId) -> Result<ValueId> {
         even_within("rotary size", rope.width(), head_dim.saturating_sub(first))?;
-        Ok(self.node(Op::Rotate { rope: self.list_rope(rope), head_dim, first }, &[x]))
+        Ok(self.node(Op::Rotate { rope: self.intern_rope(rope), head_dim, first }, &[x]))
     }
 
     /// One vector for each group of rows, from `[values]` or `[values, gates]`. `bias` names the gates' position bias.
     pub fn compress(&self, shape: Compression, bias: Option<&'static str>, inputs: &[ValueId]) -> Result<ValueId> {
         within("compression ratio", shape.ratio, MAX_RATIO)?;
         within("compressed size", shape.width, Attention::MAX_HEAD_DIM)?;
-        let table =
-            |stem| Request { flat: true, ..self.matrix(stem, Role::Attention, [shape.ratio, shape.input_width()]) };
+        let table = |stem| TensorRequest {
+            flat: true,
+            ..self.matrix(stem, Role::Attention, [shape.ratio, shape.input_width()])
+        };
         let position_bias = bias.map(|stem| self.bind(table(stem))).transpose()?;
         Ok(self.node(Op::Compress { shape, position_bias }, inputs))
     }
@@ -44,7 +46,7 @@ impl Builder<'_> {
         Ok(Indexer { heads, head_dim, ratio, keep })
     }
 
-    /// The same, where it keeps a `budget` of positions.
+    /// Like [`Builder::indexer`], with a `budget` of positions instead of groups.
     pub fn indexer_within(&self, heads: [usize; 2], ratio: usize, budget: usize) -> Result<Indexer> {
         if ratio == 0 || !budget.is_multiple_of(ratio) {
             return Err(Problem::Invalid(format!("an indexer cannot keep {budget} tokens in pools of {ratio}")));
@@ -52,9 +54,10 @@ impl Builder<'_> {
         self.indexer(heads, ratio, budget / ratio)
     }
 
-    /// Chooses groups, from `[q, k]` or `[q, k, weights]`. A positive factor of the scores would change nothing.
-    pub fn select(&self, indexer: Indexer, inputs: &[ValueId]) -> Selection {
-        Selection { groups: self.node(Op::Index(indexer), inputs), indexer }
+    /// Selects the top groups, from `[q, k]` or `[q, k, weights]`. The scores are not scaled, as only their order
+    /// matters.
+    pub fn select(&self, indexer: Indexer, inputs: &[ValueId]) -> IndexerSelection {
+        IndexerSelection { groups: self.node(Op::Index(indexer), inputs), indexer }
     }
 
     /// Attends, from the inputs that [`Sparse::input_widths`] lists.

@@ -40,6 +40,7 @@ pub(super) fn written(value: &Value) -> String {
     }
 }
 
+/// What the translator expects next.
 #[derive(Clone, Copy, Default, PartialEq)]
 enum Expected {
     /// The first key or item of an object or a list, or its end.
@@ -51,6 +52,7 @@ enum Expected {
     Value,
 }
 
+/// A string whose closing quote has not arrived.
 #[derive(Clone, Copy)]
 struct OpenString {
     is_key: bool,
@@ -61,7 +63,7 @@ struct OpenString {
 /// Rewrites an object as JSON while it arrives. It forgives what models get wrong: JSON's quotes, Python's constants,
 /// and commas or brackets that are missing. Whatever it is given, the result is valid.
 #[derive(Default)]
-pub(super) struct Translator {
+pub(super) struct BareKeyTranslator {
     /// What closes each open object and list.
     closers: Vec<char>,
     expected: Expected,
@@ -69,7 +71,7 @@ pub(super) struct Translator {
     has_begun: bool,
 }
 
-impl Translator {
+impl BareKeyTranslator {
     pub fn is_complete(&self) -> bool {
         self.has_begun && self.closers.is_empty()
     }

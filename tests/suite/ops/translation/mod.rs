@@ -16,13 +16,17 @@ use naga::{
     back::{hlsl, msl, spv},
     valid::{Capabilities, FunctionInfo, ModuleInfo, ValidationFlags, Validator},
 };
-use offload_kernels::gpu::wgsl::{self, Launch};
+use offload_kernels::gpu::{
+    Buffer, Slice,
+    wgsl::{self, Launch},
+};
 
 const SHADER_FOLDER: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../kernels/src/gpu/wgsl");
 
 /// One launch of each distinct shader.
 fn shaders() -> Vec<Launch> {
     let mut launches = Vec::from_iter(kernels::all().iter().flat_map(wgsl::launches));
+    launches.push(wgsl::increment(Slice { buffer: Buffer(0), offset: 0, bytes: 4 }));
     launches.sort_by_cached_key(Launch::key);
     launches.dedup_by_key(|launch| launch.key());
     launches

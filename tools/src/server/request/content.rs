@@ -1,4 +1,4 @@
-//! The text of a message or of a tool's result.
+//! Reads the content blocks of a message or of a tool's result into text, with markers for images.
 
 use std::{iter, mem};
 
@@ -10,20 +10,28 @@ use crate::server::Failure;
 /// A system block that starts with this differs in every request, and would defeat the prefix cache.
 const BILLING_HEADER: &str = "x-anthropic-billing-header";
 
-/// Blocks, as far as they have been read.
+/// The text and attachments of the content blocks that have been read so far.
 #[derive(Default)]
-pub struct Content {
+pub struct MessageContent {
     texts: Vec<String>,
     /// Whether the last of them ends in an image's marker. No line break goes beside one.
     ends_in_image: bool,
-    /// The refusal of the first block that cannot be shown.
-    pub attachment: Option<Failure>,
+    pub attachments: Attachments,
 }
 
-impl Content {
+/// The blocks of a message that are not text.
+#[derive(Default)]
+pub struct Attachments {
+    /// The markers of the images that were read.
+    pub image_markers: Vec<String>,
+    /// The error for the first block that cannot be shown.
+    pub refusal: Option<Failure>,
+}
+
+impl MessageContent {
     /// The text of a string or of a list of blocks.
     pub fn text_of(content: &Field<'_>) -> Result<String, Failure> {
-        let mut all = Content::default();
+        let mut all = MessageContent::default();
         all.extend(content)?;
         Ok(all.take().unwrap_or_default())
     }
@@ -79,6 +87,7 @@ impl Content {
                 let before = self.texts.pop().unwrap_or_default();
                 self.texts.push(before + &marker);
                 self.ends_in_image = true;
+                self.attachments.image_markers.push(marker);
             }
             Err(reason) => {
                 self.leave_out(block, &format!("an image: {reason}"), &reason);
@@ -89,7 +98,7 @@ impl Content {
 
     fn leave_out(&mut self, block: &Field<'_>, what: &str, reason: &str) {
         block.leave_out(what);
-        self.attachment.get_or_insert_with(|| block.wrong(&format!("cannot be shown: {reason}")));
+        self.attachments.refusal.get_or_insert_with(|| block.wrong(&format!("cannot be shown: {reason}")));
     }
 
     /// Takes out the billing header's line, wherever it begins a block.

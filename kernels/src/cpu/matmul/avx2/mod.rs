@@ -1,8 +1,7 @@
-//! Products for AVX2, where the general loops leave too much speed unused.
+//! The matmul kernels for AVX2, where the generic ones are much slower than they could be.
 //!
-//! It has few registers. And without VNNI, bytes multiply into 16-bit sums, which must be widened before they overflow.
-//! How that is done decides the speed, and it differs from format to format. So these kernels are written in the
-//! instructions themselves.
+//! AVX2 has few registers. Without VNNI, bytes multiply into 16-bit sums, which must be widened before they overflow.
+//! The fastest way to do that differs from format to format, so these kernels are written in intrinsics.
 
 mod eight_rows;
 pub(crate) mod float_stream;
@@ -12,23 +11,23 @@ mod k_stream;
 pub(crate) mod shifted;
 pub(crate) mod words;
 
-use super::encoding::Encoding;
+use super::encoding::InputEncoding;
 use crate::{
     Format, Phase,
-    cpu::{Kernel, isa::Features, simd::Avx2},
+    cpu::{MatmulKernel, isa::IsaFeatures, simd::Avx2},
 };
 
 type S = Avx2<false>;
 
-/// Its two loops give the same bits, so the number of rows alone chooses between them.
-pub(crate) static K_BLOCKS: Kernel = Kernel {
+/// The kernel for K-quants. Its GEMV and GEMM give the same bits, so the number of rows alone chooses between them.
+pub(crate) static K_BLOCKS: MatmulKernel = MatmulKernel {
     name: "avx2-k-blocks",
-    features: &[Features::Avx2],
+    features: &[IsaFeatures::Avx2],
     phases: &[Phase::Prefill, Phase::Decode],
-    encoding: |format| matches!(format, Format::Q4_K | Format::Q5_K | Format::Q6_K).then_some(Encoding::Shifted),
+    encoding: |format| matches!(format, Format::Q4_K | Format::Q5_K | Format::Q6_K).then_some(InputEncoding::Shifted),
     multiply: |products, out, panel| {
         let s = products[0].input.isa.avx2();
-        if out[0].len() <= k_stream::MOST_ROWS {
+        if out[0].len() <= k_stream::MAX_ROWS {
             return k_stream::multiply(s, products, out);
         }
         for (product, out) in products.iter().zip(out) {

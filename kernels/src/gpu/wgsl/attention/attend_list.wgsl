@@ -33,8 +33,8 @@ fn run(block: u32, thread: u32) {
     let kv_blocks = div_ceil(args.shared_heads, 4u * QUADS);
     let head_blocks = args.heads / args.shared_heads * kv_blocks;
     // The last rows have the most to do, so they start first.
-    let row = args.first_row + args.wave_rows - 1u - block / head_blocks % args.wave_rows;
-    let split = block / (head_blocks * args.wave_rows);
+    let row = args.rows - 1u - block / head_blocks % args.rows;
+    let split = block / (head_blocks * args.rows);
     let entry = row_table[row];
     let own_position = broadcast(entry.position, thread);
     let list = list_of(own_position);

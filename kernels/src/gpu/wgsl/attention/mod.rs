@@ -2,11 +2,12 @@
 
 mod entries;
 
-use std::ops::Range;
-
 pub(super) use entries::{attend_latent, attend_sparse, compress, index, store};
 
-use super::launch::{Launch, launch};
+use super::{
+    cost::{FLOAT_OPS, WorkgroupCost},
+    launch::{Launch, launch},
+};
 use crate::{
     KvFormat, KvShape, PAGE_TOKENS, Pairing, Phase,
     gpu::{Attend, KvCache, Rotate, RotateHeads, Slice, attention_splits},
@@ -18,11 +19,6 @@ const PREFILL_LANE_KEYS: usize = 4;
 /// Threads that join a head's splits: no fewer than there are splits.
 const MERGE_THREADS: usize = attention_splits(Phase::Decode, 1);
 
-/// A prompt's rows attend in waves of about so many values of output, which take 275 GFLOP at a depth of 32,768.
-const WAVE_VALUES: usize = 1 << 21;
-/// The fewest and the most rows of a wave. No block takes more than the fewest.
-const WAVE_ROWS: [usize; 2] = [64, 512];
-
 /// Runs of eight values in a cached head.
 fn chunks(stored: KvShape) -> usize {
     stored.padded_dim() / 8
@@ -31,6 +27,13 @@ fn chunks(stored: KvShape) -> usize {
 /// The threads of a team, which has one for each chunk.
 fn lanes(stored: KvShape) -> usize {
     chunks(stored).next_power_of_two().max(8)
+}
+
+/// The cost of a workgroup that scores cached keys for so many `queries`, and adds up their values.
+fn attention_cost(stored: KvShape, queries: usize, most_keys: usize, splits: usize) -> WorkgroupCost {
+    let ops = 2 * 2 * FLOAT_OPS * queries * stored.padded_dim();
+    let bytes = 2 * stored.plane_bytes() / stored.slots();
+    WorkgroupCost::per_key(ops, bytes, most_keys, splits)
 }
 
 fn stored(cache: &KvCache) -> KvShape {
@@ -138,18 +141,6 @@ impl ContextSplits {
         attention_splits(self.phase, self.rows).min(self.most_keys.div_ceil(self.step_keys))
     }
 
-    /// Copies of `launch` that each take one wave of rows, with the `blocks` for so many. Decode has a single one.
-    fn waves(&self, launch: &Launch, blocks: impl Fn(usize) -> usize) -> Vec<Launch> {
-        let ([fewest, most], is_prompt) = (WAVE_ROWS, self.phase == Phase::Prefill);
-        let fitting = (WAVE_VALUES / (self.heads * self.value_dim)).next_multiple_of(fewest).clamp(fewest, most);
-        let size = if is_prompt { fitting } else { self.rows };
-        let wave = |rows: Range<usize>| {
-            let launch = launch.clone().number("first_row", rows.start).number("wave_rows", rows.len());
-            launch.blocks(blocks(rows.len())).long_if(is_prompt && rows.len() >= fewest)
-        };
-        (0..self.rows).step_by(size).map(|first| wave(first..self.rows.min(first + size))).collect()
-    }
-
     /// Joins the splits, if there may be several. It still needs to be told what a row sees.
     fn merge(&self, row_table: Slice) -> Option<Launch> {
         let head_blocks = self.value_dim.div_ceil(MERGE_THREADS);
@@ -211,13 +202,19 @@ pub(super) fn attend(attend: &Attend) -> Vec<Launch> {
     let (heads, value_dim, lanes) = (cache.shape.heads, cache.shape.value_dim, lanes(stored(&cache)));
     let most_keys = capacity(cache.keys, stored(&cache));
     let splits = ContextSplits { phase, rows, heads, value_dim, step_keys: THREADS, most_keys, sinks, partials, out };
+    let most_seen = most_keys.min(cache.shape.window.unwrap_or(usize::MAX));
     if phase == Phase::Prefill {
+        let block_rows = 4 * THREADS / lanes;
+        let cost = attention_cost(stored(&cache), block_rows, most_seen, 1);
         let lane_keys = PREFILL_LANE_KEYS.min(PAGE_TOKENS / lanes);
-        let prefill = launch!("attend_prefill", THREADS).attention(attend, &splits, lane_keys);
-        return splits.waves(&prefill, |rows| rows.div_ceil(4 * THREADS / lanes) * heads);
+        let prefill = launch!("attend_prefill", THREADS).attention(attend, &splits, lane_keys).cost(cost);
+        return vec![prefill.blocks(rows.div_ceil(block_rows) * heads)];
     }
     let quads = cache.shape.kv_heads * (heads / cache.shape.kv_heads).div_ceil(4);
-    let decode = launch!("attend_decode", THREADS).attention(attend, &splits, 1).blocks(rows * quads * splits.count());
+    let decode = launch!("attend_decode", THREADS)
+        .attention(attend, &splits, 1)
+        .cost(attention_cost(stored(&cache), 4, most_seen, splits.count()))
+        .blocks(rows * quads * splits.count());
     [decode].into_iter().chain(splits.merge(attend.row_table).map(|merge| merge.visible_positions(attend))).collect()
 }
 

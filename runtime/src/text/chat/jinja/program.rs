@@ -1,4 +1,5 @@
-//! Compiles a template, and puts checks and Python's ways among its instructions, where minijinja has no hooks.
+//! Compiles a template, and inserts limit checks and Python's semantics into its bytecode, where minijinja has no
+//! hooks.
 
 use minijinja::machinery::{CodeGenerator, Instruction, Instructions, parse};
 use minijinja::{Error, Value};
@@ -22,7 +23,9 @@ pub fn compile(source: &str) -> Result<Instructions<'_>, Error> {
     let has_markup =
         plain_instructions().any(|each| matches!(each, Instruction::ApplyFilter("safe" | "escape" | "e", ..)));
 
-    let (mut checked, mut starts, mut count) = (Instructions::new(NAME, source), Vec::new(), 0);
+    let mut checked = Instructions::new(NAME, source);
+    let mut starts = Vec::new();
+    let mut count = 0;
     for (instruction, index) in plain_instructions().zip(0u32..) {
         starts.push(count);
         let previous = index.checked_sub(1).and_then(|index| plain.get(index));
@@ -48,7 +51,7 @@ pub fn compile(source: &str) -> Result<Instructions<'_>, Error> {
     Ok(checked)
 }
 
-/// What stands in the place of one instruction.
+/// The instructions that replace `instruction`.
 fn expand<'a>(
     instruction: Instruction<'a>,
     previous: Option<&Instruction<'_>>,

@@ -7,7 +7,7 @@ use minijinja::{Error, State, Value, filters};
 use minijinja_contrib::pycompat::unknown_method_callback;
 
 use super::limits::{VALUE_BYTES, bytes_of, charge, check_bytes};
-use super::text::{printed, write_escaped, written};
+use super::printing::{printed, write_escaped, written};
 use super::{failure, python::iterable};
 
 const LINE_ENDS: [char; 10] = ['\n', '\r', '\x0b', '\x0c', '\x1c', '\x1d', '\x1e', '\u{85}', '\u{2028}', '\u{2029}'];
@@ -41,7 +41,7 @@ fn list<'a>(pieces: impl Iterator<Item = &'a str>) -> Result<Vec<Value>, Error> 
     pieces.enumerate().map(|(index, piece)| check_bytes(index * VALUE_BYTES).map(|()| piece.into())).collect()
 }
 
-/// At most so many pieces. Without a separator, any run of white space is one.
+/// Python's `split` and `rsplit`, into at most `most` pieces. Without a separator, it splits at runs of white space.
 fn split(text: &str, separator: Option<&str>, most: usize, is_from_end: bool) -> Result<Value, Error> {
     let mut pieces = match (separator, is_from_end) {
         (Some(""), _) => return Err(failure("a separator must not be empty")),
@@ -165,7 +165,8 @@ pub fn indent(
     let (first, blank) =
         (first.or(named.get("first")?) == Some(true), named.get::<Option<bool>>("blank")? == Some(true));
     named.assert_all_used()?;
-    let (indentation, text) = (indentation(width)?, format!("{text}\n"));
+    let indentation = indentation(width)?;
+    let text = format!("{text}\n");
     written(state, |out| {
         for (index, line) in lines(&text, false).enumerate() {
             let (start, is_indented) = if index == 0 { ("", first) } else { ("\n", blank || !line.is_empty()) };

@@ -1,4 +1,4 @@
-//! Looser forms of a tool's schema, for when it cannot be enforced as it is.
+//! Relaxes a tool's JSON schema, for when it cannot be enforced as it is.
 
 use std::collections::HashSet;
 
@@ -12,7 +12,7 @@ use super::size::{NAMED_PARTS, PARTS, pointer};
 
 pub(super) const TYPES: [&str; 7] = ["null", "boolean", "integer", "number", "string", "array", "object"];
 
-/// Lookarounds and backreferences are not.
+/// Whether llguidance can compile `pattern`. It cannot compile lookarounds or backreferences.
 fn is_regular(pattern: &str) -> bool {
     RegexBuilder::new().mk(&RegexAst::SearchRegex(regex_to_lark(pattern, "dw"))).is_ok()
 }
@@ -34,7 +34,10 @@ pub(super) fn pruned(schema: &Value) -> Value {
 /// Adds the targets of its references to `pointers`.
 fn prune(schema: &mut Value, root: &Value, pointers: &mut Vec<String>) {
     if let Value::Array(schemas) = schema {
-        return schemas.iter_mut().for_each(|schema| prune(schema, root, pointers));
+        for schema in schemas {
+            prune(schema, root, pointers);
+        }
+        return;
     }
     let Value::Object(keywords) = schema else { return };
     let target = |reference: &Value| pointer(reference.as_str()?).filter(|pointer| root.pointer(pointer).is_some());
@@ -52,18 +55,16 @@ fn prune(schema: &mut Value, root: &Value, pointers: &mut Vec<String>) {
     for (keyword, value) in keywords {
         let keyword = keyword.as_str();
         if NAMED_PARTS.contains(&keyword) {
-            value
-                .as_object_mut()
-                .into_iter()
-                .flat_map(Map::values_mut)
-                .for_each(|schema| prune(schema, root, pointers));
+            for schema in value.as_object_mut().into_iter().flat_map(Map::values_mut) {
+                prune(schema, root, pointers);
+            }
         } else if PARTS.contains(&keyword) || ["allOf", "anyOf", "oneOf"].contains(&keyword) {
             prune(value, root, pointers);
         }
     }
 }
 
-/// The types, names and choices of `schema`, through so many levels of it.
+/// Only the types, property names and enums of `schema`, to a depth of `levels`.
 pub(super) fn outline(schema: &Value, levels: usize) -> Value {
     let mut kept = Map::new();
     let Some(deeper) = levels.checked_sub(1) else { return kept.into() };
