@@ -3,14 +3,18 @@
 use std::ops::Range;
 
 use bytemuck::Pod;
-use offload_backends::gpu::{Api, Command, Device};
+use offload_backends::gpu::{Api, Command, Device, Speeds};
 use offload_kernels::gpu::{Kernel, SLICE_ALIGNMENT, Slice};
+use offload_placement::Link;
 
 use crate::gpu::apis;
 
 const BUFFER_BYTES: usize = 16 << 20;
 /// Every word of this is NaN, in both precisions.
 const POISON: u8 = 0xFF;
+/// At these speeds wgpu cuts most kernels and copies into several submissions. The tests of graphs run them whole.
+const CRAWLING: Speeds =
+    Speeds { read_bytes_per_s: 2e6, ops_per_s: 1e8, link: Link { bytes_per_s: 2e6, latency_s: 0.0 }, ..Speeds::SLOW_GPU };
 
 /// A buffer, and the host's copy of the part in use.
 struct MirroredBuffer {
@@ -43,6 +47,7 @@ impl KernelRunner {
     }
 
     pub fn on(mut device: Box<dyn Device>) -> KernelRunner {
+        device.set_speeds(CRAWLING);
         let mut mirrored =
             || MirroredBuffer { buffer: device.allocate(BUFFER_BYTES).unwrap(), bytes: Vec::new(), gaps: Vec::new() };
         KernelRunner { weights: mirrored(), values: mirrored(), device }
