@@ -2,8 +2,8 @@
 
 use std::ops::Index;
 
-use offload_kernels::{EarlierTokens, PAGE_TOKENS, Phase, Run};
-use offload_placement::{Limits, Load, Pool, Rows};
+use offload_kernels::{EarlierTokens, PAGE_TOKENS, Phase, SequenceRun};
+use offload_placement::{BatchLoad, KvPool, Limits, Rows};
 use serde::{Deserialize, Serialize};
 
 use crate::images::SequenceImages;
@@ -15,20 +15,20 @@ pub struct Row {
     pub token: u32,
     /// Its position in its sequence.
     pub position: u32,
-    /// Where its sequence's pages start in each [`Paging::table`].
+    /// Where its sequence's pages start in each [`BatchPages::table`].
     pub pages: u32,
 }
 
 /// A batch's page table for one pool of KV pages.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Paging {
+pub struct BatchPages {
     /// Each sequence's pages, in order of position. Any page may stand for one that none of its rows sees.
     pub table: Vec<u32>,
     /// `(from, to)`: pages to copy first, because a sequence is about to write to one that it shared.
     pub copies: Vec<(u32, u32)>,
 }
 
-impl Paging {
+impl BatchPages {
     /// The pages that hold `row` and everything before it.
     pub fn pages_of(&self, row: &Row) -> &[u32] {
         self.pages_up_to(row, row.position as usize)
@@ -42,8 +42,8 @@ impl Paging {
 
 /// The most KV pages and rows that a batch's whole step needs. A GPU lends what is left over to its expert cache.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Outlook {
-    /// For each [`Pool`], a bound on the numbers of the pages that will be in use.
+pub struct StepDemand {
+    /// For each [`KvPool`], a bound on the numbers of the pages that will be in use.
     pub pages: [usize; 2],
     /// The rows of the whole step.
     pub rows: usize,
@@ -60,25 +60,25 @@ pub struct Batch {
     pub rows: Vec<Row>,
     /// The indices of the rows that want logits, rising. There may be none.
     pub wanted: Vec<u32>,
-    /// The pages of each [`Pool`]. That of windows is empty if the model has none.
-    pub paging: [Paging; 2],
+    /// The pages of each [`KvPool`]. That of windows is empty if the model has none.
+    pub paging: [BatchPages; 2],
     /// Each sequence's rows and state slots, in order. Empty if the graph has no recurrent state.
-    pub runs: Vec<Run>,
+    pub runs: Vec<SequenceRun>,
     /// For each row, the tokens before it. Empty if the model looks up no n-grams.
     pub earlier_tokens: Vec<EarlierTokens>,
     /// For each sequence that has images.
     #[serde(skip)]
     pub images: Vec<SequenceImages>,
     /// The same for all batches of a step.
-    pub outlook: Outlook,
+    pub outlook: StepDemand,
     /// Whether only the [`Batch::LIKELIEST`] highest logits of each row are needed. Any other may then come out lower.
     pub needs_only_likeliest: bool,
 }
 
-impl Index<Pool> for Batch {
-    type Output = Paging;
+impl Index<KvPool> for Batch {
+    type Output = BatchPages;
 
-    fn index(&self, pool: Pool) -> &Paging {
+    fn index(&self, pool: KvPool) -> &BatchPages {
         &self.paging[pool as usize]
     }
 }
@@ -93,14 +93,14 @@ impl Batch {
             phase: Phase::Prefill,
             rows: Vec::with_capacity(limits.batch_rows),
             wanted: Vec::with_capacity(limits.max_rows(Rows::Wanted)),
-            paging: [(); 2].map(|()| Paging {
+            paging: [(); 2].map(|()| BatchPages {
                 table: Vec::with_capacity(limits.kv_pages()),
                 copies: Vec::with_capacity(limits.batch_rows),
             }),
             runs: Vec::with_capacity(limits.batch_rows),
             earlier_tokens: Vec::with_capacity(limits.batch_rows),
             images: Vec::new(),
-            outlook: Outlook::default(),
+            outlook: StepDemand::default(),
             needs_only_likeliest: false,
         }
     }
@@ -128,9 +128,9 @@ impl Batch {
     }
 
     /// The batch as the cost model sees it.
-    pub fn load(&self) -> Load {
+    pub fn load(&self) -> BatchLoad {
         let positions: f64 = self.rows.iter().map(|row| f64::from(row.position)).sum();
         let rows = self.rows.len();
-        Load { phase: self.phase, rows, wanted: self.wanted.len(), position: positions / rows as f64 }
+        BatchLoad { phase: self.phase, rows, wanted: self.wanted.len(), position: positions / rows as f64 }
     }
 }

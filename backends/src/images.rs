@@ -8,7 +8,7 @@ use crate::Batch;
 
 /// An image's grid of patches or tokens, listed by square groups. Groups, and the cells in each, go in reading order.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Grid {
+pub struct PatchGrid {
     /// Cells from top to bottom.
     pub rows: usize,
     /// Cells from left to right.
@@ -17,7 +17,7 @@ pub struct Grid {
     pub group: usize,
 }
 
-impl Grid {
+impl PatchGrid {
     /// How many cells it has.
     pub fn cells(&self) -> usize {
         self.rows * self.columns
@@ -40,7 +40,7 @@ pub struct ImageSpan {
     /// The first position.
     pub start: usize,
     /// A cell for each position.
-    pub grid: Grid,
+    pub grid: PatchGrid,
     /// The embeddings, equally wide for each position. They may be missing while no step has these positions.
     pub values: Option<Arc<[f32]>>,
 }

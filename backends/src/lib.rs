@@ -17,9 +17,9 @@ mod sparse_file;
 mod weights;
 
 pub use backend::{Backend, BackendError, CacheItem, DiskStats, Job, RemoteSegment, RemoteWork, SegmentStats, Ticket};
-pub use batch::{Batch, Outlook, Paging, Row};
+pub use batch::{Batch, BatchPages, Row, StepDemand};
 pub use descriptors::raise_descriptor_limit;
 pub use frame::{Frame, Mailboxes};
-pub use images::{Grid, ImageSpan};
+pub use images::{ImageSpan, PatchGrid};
 pub use sparse_file::extend_sparsely;
 pub use weights::{Extent, FileChanged, MappedFile, WeightFiles, Weights};

@@ -7,7 +7,7 @@ use std::time::Instant;
 use bytemuck::{Zeroable, cast_slice_mut};
 use offload_kernels::{
     Format, Phase, Weight,
-    cpu::{Activations, Isa, IsaLevel, MatmulKernel, Panel, STRIP_ROWS, Strip, StripOf, multiply, roofline},
+    cpu::{Activations, Isa, IsaLevel, MatmulKernel, Panel, STRIP_ROWS, Strip, WeightStrip, multiply, roofline},
 };
 
 /// More than any last-level cache that one core can use.
@@ -117,7 +117,7 @@ fn weights_per_second(
         for first in (0..half).step_by(STRIP_ROWS) {
             let starts = [first, half + first].into_iter().zip(&mut outs);
             let strips =
-                starts.map(|(start, out)| StripOf { weight, outputs: start..start + STRIP_ROWS, next: None, out });
+                starts.map(|(start, out)| WeightStrip { weight, outputs: start..start + STRIP_ROWS, next: None, out });
             multiply(strips, &input, &row_numbers, &mut panel);
         }
         2 * half * columns

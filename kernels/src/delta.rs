@@ -121,23 +121,23 @@ impl Delta {
 /// and each is longer than the one before.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable, serde::Serialize, serde::Deserialize)]
 #[repr(C)]
-pub struct Run {
+pub struct SequenceRun {
     /// Its first row.
     pub first: u32,
     /// How many rows it has: at least one.
     pub rows: u32,
-    /// The slot with the state before those rows, or [`Run::FRESH`].
+    /// The slot with the state before those rows, or [`SequenceRun::FRESH`].
     pub from: u32,
     /// The slot that gets the state after them.
     pub to: u32,
 }
 
-impl Run {
+impl SequenceRun {
     /// Stands for the state of an empty sequence, which is all zeros.
     pub const FRESH: u32 = u32::MAX;
 
     /// Groups a batch's runs by sequence.
-    pub fn by_sequence(runs: &[Run]) -> impl Iterator<Item = &[Run]> + Clone {
+    pub fn by_sequence(runs: &[SequenceRun]) -> impl Iterator<Item = &[SequenceRun]> + Clone {
         runs.chunk_by(|a, b| a.first == b.first)
     }
 }

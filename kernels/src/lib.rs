@@ -16,12 +16,12 @@ mod routing;
 mod sparse;
 mod streams;
 
-pub use delta::{Delta, Run};
+pub use delta::{Delta, SequenceRun};
 pub use formats::{Format, Weight, encode, rotation};
 pub use kv::{KvFormat, KvShape, PAGE_TOKENS};
 pub use ngram::{DilatedConvolution, EarlierTokens, LEAST_NGRAM_SCORE, NgramHash};
 pub use ops::{Activation, Attention, Axis, Latent, Pairing, Phase, PositionScale, Rope};
-pub use routing::{Choice, ExpertGroups, Routing, Scoring};
+pub use routing::{ExpertChoice, ExpertGroups, Routing, Scoring};
 pub use sparse::{
     Compressed, Compression, Indexer, MAX_RATIO, Sparse, SparseValues, Visible, ends_group, finished_groups,
 };

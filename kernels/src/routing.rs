@@ -47,7 +47,7 @@ pub struct Routing {
     /// Multiplies each weight, last.
     pub scale: f32,
     /// How many of the last experts have no weights and return their input.
-    /// Their choices keep their weights and are marked [`Choice::ELSEWHERE`].
+    /// Their choices keep their weights and are marked [`ExpertChoice::ELSEWHERE`].
     pub identities: usize,
 }
 
@@ -81,14 +81,14 @@ impl Routing {
 /// One expert chosen for one row, with its weight. A router writes `used` of these per row, the highest rank first.
 #[derive(Clone, Copy, Debug, PartialEq, Pod, Zeroable)]
 #[repr(C)]
-pub struct Choice {
-    /// The expert's index, or [`Choice::ELSEWHERE`].
+pub struct ExpertChoice {
+    /// The expert's index, or [`ExpertChoice::ELSEWHERE`].
     pub expert: u32,
     /// Multiplies the expert's output.
     pub weight: f32,
 }
 
-impl Choice {
+impl ExpertChoice {
     /// Stands for an expert that another device runs, or that has no weights.
     pub const ELSEWHERE: u32 = u32::MAX;
 }

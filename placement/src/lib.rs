@@ -10,21 +10,22 @@ mod schedule;
 mod search;
 mod targets;
 
-pub use cost::{Bottleneck, DraftPrediction, Load, Prediction};
+pub use cost::{BatchLoad, Bottleneck, DraftPrediction, Prediction};
 pub use graph::*;
 pub use hardware::*;
 pub use plan::{
-    Limits, Pin, PipelineStage, Placement, Plan, PlanError, Pool, RankPlan, Residence, Share, Split, SplitKind,
-    WindowPool, lower,
+    ExpertShare, KvPool, Limits, Pin, PipelineStage, Placement, Plan, PlanError, RankPlan, RankSplit, Residence,
+    SplitKind, WindowPool, lower,
 };
 pub use schedule::{ALIGNMENT, Arena, GraphPass, Schedule, Segment, Transfer};
 pub use search::plan;
 pub use targets::{
     Footprint,
-    cpu::{CpuWorkspace, Disk, DiskBlock, DiskTable, Lookahead, SlotPool},
+    cpu::{CpuWorkspace, DiskBlock, DiskLayout, DiskTable, RouterLookahead, SlotPool},
     gpu::{
-        Backlog, CachePool, CacheSlot, Corrections, Demand, ExpertCache, ExpertTimes, MAX_UPLOAD_THREADS, Ports,
-        Region, STREAM_TABLES, Span, UPLOADER_BYTES, Workspace, gpu_regions, matrix_parts, slot_bytes, table_stride,
+        CachePool, CacheSlot, ExpertCache, ExpertTimes, GpuBacklog, GpuWorkspace, MAX_UPLOAD_THREADS, PoolDemand,
+        PoolSpan, Region, STREAM_TABLES, StagingBuffers, TimeCorrections, UPLOADER_BYTES, gpu_regions, matrix_parts,
+        slot_bytes, table_stride,
     },
-    npu::{Bits, NpuLayout, NpuNode, NpuShape, NpuStack, NpuWorkspace},
+    npu::{NpuBits, NpuLayout, NpuNode, NpuShape, NpuStack, NpuWorkspace},
 };

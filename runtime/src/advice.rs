@@ -6,7 +6,7 @@ use rayon::prelude::*;
 
 use crate::{
     Model,
-    quantize::{Quantization, Recipe},
+    quantize::{Quantization, QuantizationRecipe},
 };
 
 /// A smaller gain is within the error of a prediction.
@@ -185,7 +185,7 @@ fn replan(mut program: Program, plan: &Plan, change: Change) -> Option<Plan> {
     match change {
         Change::Kv(format) => limits.kv_format = format,
         Change::Context(tokens) => limits.context = tokens,
-        Change::Quantize(quantization) => Recipe::new(&program, quantization).ok()?.apply_to(&mut program),
+        Change::Quantize(quantization) => QuantizationRecipe::new(&program, quantization).ok()?.apply_to(&mut program),
         Change::Budget(tier, bytes) => set_budget(&mut hardware, tier, bytes),
         Change::NoPins => limits.pins.clear(),
     }

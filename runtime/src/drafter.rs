@@ -3,7 +3,7 @@
 use offload_placement::{DraftKind, GraphId, Port, Program};
 
 use crate::{
-    Checkpoint, CheckpointError, Error, Model, TextOptions, TextSource, checkpoint::Problem, models::Drafted,
+    Checkpoint, CheckpointError, Error, Model, TextOptions, TextSource, checkpoint::Problem, models::DraftNetwork,
     quantize::QuantizeError, text::Tokenizer,
 };
 
@@ -32,9 +32,9 @@ pub(crate) struct DraftProgram {
 }
 
 /// The head in a model's files, or else in the file beside them.
-pub(crate) fn own_head(checkpoint: &Checkpoint, program: &Program) -> Result<Option<Drafted>, CheckpointError> {
-    match (Drafted::by_head(checkpoint, program)?, &checkpoint.head) {
-        (None, Some(Ok(beside))) => Drafted::by_head(beside, program),
+pub(crate) fn own_head(checkpoint: &Checkpoint, program: &Program) -> Result<Option<DraftNetwork>, CheckpointError> {
+    match (DraftNetwork::by_head(checkpoint, program)?, &checkpoint.head) {
+        (None, Some(Ok(beside))) => DraftNetwork::by_head(beside, program),
         (None, Some(Err(error))) => Err(Problem::Invalid(error.to_string()).at(&checkpoint.path)),
         (embedded, _) => Ok(embedded),
     }
@@ -47,7 +47,7 @@ impl Model {
         if self.is_changed() {
             return Err(QuantizeError::AlreadyChanged.into());
         }
-        let drafted = Drafted::by_checkpoint(&draft, &self.network().program)?;
+        let drafted = DraftNetwork::by_checkpoint(&draft, &self.network().program)?;
         let logits = drafted.program.output(GraphId::DRAFT, Port::Logits);
         let [ours, theirs] = [drafted.program.logits(), logits.expect("a draft graph has logits")];
         let [ours, theirs] = [ours, theirs].map(|logits| drafted.program[logits].width);

@@ -7,7 +7,7 @@ pub use crate::{
     cluster::{Cluster, Transport},
     locate::locate_parts,
     machine::Board,
-    vision::{Encoder, Pixels},
+    vision::{ImageEncoder, Pixels},
 };
 
 /// How many of the tokens of `reply` the prompt's grammar allows, from the first on. Logits have `vocabulary` values.

@@ -8,7 +8,7 @@ use std::{
 use crate::{
     Error, Model, TextOptions, TextSource,
     checkpoint::{Checkpoint, Config},
-    hub::{Hub, HubError, ModelId, Progress, Want, Watcher},
+    hub::{Hub, HubError, ModelId, Progress, ProgressFactory, Want},
     local::kept_by_another_program,
     models::{is_only_a_head, is_only_a_tower},
 };
@@ -17,20 +17,20 @@ use crate::{
 const FILE_ENDINGS: [&str; 5] = [".gguf", ".offload", ".json", ".safetensors", ".bin"];
 
 /// Where a model's files are: on this machine, or on the hub.
-pub(crate) enum Source {
+pub(crate) enum CheckpointLocation {
     Local(PathBuf),
     Hub(ModelId),
 }
 
 /// A path comes first, then the hub's cache, then the folders of other programs, and only then a download.
-pub(crate) fn source_of(name: &Path) -> Result<Source, Error> {
+pub(crate) fn location_of(name: &Path) -> Result<CheckpointLocation, Error> {
     let id = match hub_id(name) {
-        Ok(None) => return Ok(Source::Local(name.to_owned())),
-        Ok(Some(id)) if Hub::from_env().is_ok_and(|hub| hub.has(&id)) => return Ok(Source::Hub(id)),
-        Ok(Some(id)) => Ok(Source::Hub(id)),
+        Ok(None) => return Ok(CheckpointLocation::Local(name.to_owned())),
+        Ok(Some(id)) if Hub::from_env().is_ok_and(|hub| hub.has(&id)) => return Ok(CheckpointLocation::Hub(id)),
+        Ok(Some(id)) => Ok(CheckpointLocation::Hub(id)),
         Err(error) => Err(error),
     };
-    kept_by_another_program(name).map_or(id, |(_, model)| Ok(Source::Local(model.path)))
+    kept_by_another_program(name).map_or(id, |(_, model)| Ok(CheckpointLocation::Local(model.path)))
 }
 
 /// The hub id that `name` is, unless it is a local path.
@@ -54,9 +54,9 @@ fn hub_id(name: &Path) -> Result<Option<ModelId>, Error> {
 ///
 /// A model whose small files or headers show that it cannot run is refused before its weights are downloaded.
 pub fn locate(name: &Path, want: Want, progress: &mut dyn FnMut(Progress<'_>)) -> Result<Checkpoint, Error> {
-    let id = match source_of(name)? {
-        Source::Local(path) => return Ok(Checkpoint::open(&path)?),
-        Source::Hub(id) => id,
+    let id = match location_of(name)? {
+        CheckpointLocation::Local(path) => return Ok(Checkpoint::open(&path)?),
+        CheckpointLocation::Hub(id) => id,
     };
     let vet = |path: &Path| check_outline(path, want).map_err(|error| HubError::Refused(error.to_string()));
     let fetched = Hub::from_env().and_then(|hub| match want {
@@ -68,17 +68,17 @@ pub fn locate(name: &Path, want: Want, progress: &mut dyn FnMut(Progress<'_>)) -
 
 /// After [`locate`], downloads what a hub model needs besides to see images, such as its `mmproj` file.
 pub fn locate_tower(name: &Path, progress: &mut dyn FnMut(Progress<'_>)) -> Result<(), Error> {
-    let Source::Hub(id) = source_of(name)? else { return Ok(()) };
+    let CheckpointLocation::Hub(id) = location_of(name)? else { return Ok(()) };
     Hub::from_env().and_then(|hub| hub.fetch_vision(&id, progress)).map_err(failure(name))
 }
 
 /// Like [`locate`], for a rank of a cluster. Of a hub id, a file of weights is downloaded only when a load needs it.
 ///
 /// Models that are open together, on one host, need different names for their `job`.
-pub fn locate_parts(name: &Path, job: &str, watcher: Watcher) -> Result<Checkpoint, Error> {
-    let id = match source_of(name)? {
-        Source::Local(path) => return Ok(Checkpoint::open(&path)?),
-        Source::Hub(id) => id,
+pub fn locate_parts(name: &Path, job: &str, watcher: ProgressFactory) -> Result<Checkpoint, Error> {
+    let id = match location_of(name)? {
+        CheckpointLocation::Local(path) => return Ok(Checkpoint::open(&path)?),
+        CheckpointLocation::Hub(id) => id,
     };
     let parts = Hub::from_env().and_then(|hub| hub.parts(&id, job, watcher)).map_err(failure(name))?;
     parts.fetch(&Checkpoint::open(&parts.path())?.setting_files())?;
@@ -113,9 +113,9 @@ fn open_fetched(mut path: PathBuf, want: Want) -> Result<Checkpoint, Error> {
 
 /// Opens a model only to plan it. Of a hub id, no weights are downloaded, so those of the result must not be read.
 pub fn outline(name: &Path) -> Result<Checkpoint, Error> {
-    let id = match source_of(name)? {
-        Source::Local(path) => return Ok(Checkpoint::open(&path)?),
-        Source::Hub(id) => id,
+    let id = match location_of(name)? {
+        CheckpointLocation::Local(path) => return Ok(Checkpoint::open(&path)?),
+        CheckpointLocation::Hub(id) => id,
     };
     let hub = Hub::from_env().map_err(failure(name))?;
     open_outline(hub.outline(&id).map_err(failure(name))?.path())
@@ -133,12 +133,12 @@ fn open_outline(path: &Path) -> Result<Checkpoint, Error> {
 
 /// How much [`locate`] would download to run the model.
 pub fn download_bytes(name: &Path) -> Result<u64, Error> {
-    let Source::Hub(id) = source_of(name)? else { return Ok(0) };
+    let CheckpointLocation::Hub(id) = location_of(name)? else { return Ok(0) };
     Hub::from_env().and_then(|hub| hub.missing_bytes(&id)).map_err(failure(name))
 }
 
 /// The tag and the size of each model, if `name` is a GGUF repository on the hub and has no tag itself.
 pub fn quantizations(name: &Path) -> Result<Vec<(String, u64)>, Error> {
-    let Source::Hub(id) = source_of(name)? else { return Ok(Vec::new()) };
+    let CheckpointLocation::Hub(id) = location_of(name)? else { return Ok(Vec::new()) };
     Hub::from_env().and_then(|hub| hub.quantizations(&id)).map_err(failure(name))
 }

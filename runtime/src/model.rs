@@ -12,9 +12,9 @@ use crate::{
     engine::Engine,
     hub::Want,
     locate,
-    models::{Drafted, Network},
-    quantize::{FileType, Planes, Quantization, QuantizeError, Recipe, matrices, predict_formats},
-    vision::{Tower, VisionOptions},
+    models::{DraftNetwork, Network},
+    quantize::{FileType, Planes, Quantization, QuantizationRecipe, QuantizeError, matrices, predict_formats},
+    vision::{VisionOptions, VisionTower},
     weight_sources::{WeightSources, needed_by},
 };
 
@@ -28,7 +28,7 @@ pub struct Model {
     /// Why the head that its files have is not used.
     head_problem: Option<String>,
     /// Its vision tower, or else why the one that it has is not used.
-    tower: Result<Arc<Tower>, Option<String>>,
+    tower: Result<Arc<VisionTower>, Option<String>>,
     /// Those of the drafter too.
     sources: WeightSources,
     /// Whether it has been quantized, or had a matrix replaced.
@@ -50,7 +50,7 @@ impl Model {
 
     /// The same, for images too if the model has a vision tower that offload runs.
     pub fn with_vision(checkpoint: Checkpoint, options: &VisionOptions) -> Result<Model, Error> {
-        let tower = match Tower::open(&checkpoint, options) {
+        let tower = match VisionTower::open(&checkpoint, options) {
             Ok(tower) => Ok(Arc::new(tower)),
             Err(Error::NoTower) if options.is_required => {
                 return Err(Problem::Invalid(Error::NoTower.to_string()).at(&checkpoint.path).into());
@@ -64,11 +64,11 @@ impl Model {
 
     /// Its vision tower, or why it sees no images.
     #[doc(hidden)]
-    pub fn tower(&self) -> Result<&Arc<Tower>, Error> {
+    pub fn tower(&self) -> Result<&Arc<VisionTower>, Error> {
         self.tower.as_ref().map_err(|problem| problem.clone().map_or(Error::NoTower, Error::UnusedTower))
     }
 
-    fn build(checkpoint: Checkpoint, tower: Result<Arc<Tower>, Option<String>>) -> Result<Model, Error> {
+    fn build(checkpoint: Checkpoint, tower: Result<Arc<VisionTower>, Option<String>>) -> Result<Model, Error> {
         let image_rows = tower.as_ref().map_or(0, |tower| tower.image_rows);
         let (mut network, rewrites) = Network::outline_for_images(&checkpoint, image_rows)?;
         let sources = WeightSources::new(network.weights.take(), rewrites);
@@ -91,7 +91,11 @@ impl Model {
         Ok(model)
     }
 
-    pub(crate) fn attach(&mut self, Drafted { program, weights, rewrites }: Drafted, named: Option<Checkpoint>) {
+    pub(crate) fn attach(
+        &mut self,
+        DraftNetwork { program, weights, rewrites }: DraftNetwork,
+        named: Option<Checkpoint>,
+    ) {
         self.sources.set_drafter(self.network.program.tensors().len(), weights, rewrites);
         self.drafter = Some(DraftProgram { program, named });
         self.head_problem = None;
@@ -140,7 +144,7 @@ impl Model {
             self.is_changed = true;
             return Ok(Vec::new());
         }
-        let recipe = Recipe::new(self.whole_program(), quantization)?;
+        let recipe = QuantizationRecipe::new(self.whole_program(), quantization)?;
         self.is_changed = true;
         let notes = recipe.notes.clone();
         self.programs().for_each(|program| recipe.apply_to(program));

@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use crate::{
-    checkpoint::{Checkpoint, Config, Problem, Settings, exists, llama2c},
+    checkpoint::{Checkpoint, CheckpointConfig, Config, Problem, exists, llama2c},
     text::{ChatTemplate, Pooling, Sampling, TOKENIZER_FILES, TextError, Tokenizer, declared_stop_tokens},
 };
 
@@ -19,7 +19,7 @@ pub struct TextOptions {
 /// Loads a checkpoint's tokenizer, chat template and sampling defaults, each only when asked.
 #[derive(Clone, Debug)]
 pub struct TextSource {
-    settings: Settings,
+    settings: CheckpointConfig,
     options: TextOptions,
 }
 
@@ -48,9 +48,9 @@ impl TextSource {
     pub fn tokenizer(&self) -> Result<Tokenizer, TextError> {
         match (&self.options.tokenizer, &self.settings) {
             (Some(path), _) => Tokenizer::from_file(path),
-            (None, Settings::Gguf(metadata)) => Tokenizer::from_gguf(metadata),
-            (None, Settings::Config(config)) => tokenizer_in(folder_of(config)),
-            (None, Settings::Llama2c(config)) => match folder_of(config).join(llama2c::TOKENIZER) {
+            (None, CheckpointConfig::Gguf(metadata)) => Tokenizer::from_gguf(metadata),
+            (None, CheckpointConfig::Config(config)) => tokenizer_in(folder_of(config)),
+            (None, CheckpointConfig::Llama2c(config)) => match folder_of(config).join(llama2c::TOKENIZER) {
                 path if exists(&path) => Tokenizer::from_file(&path),
                 _ => Err(TextError::NoTokenizer),
             },
@@ -66,9 +66,11 @@ impl TextSource {
     pub fn chat_template(&self) -> Result<ChatTemplate, TextError> {
         let (own, folder) = match (&self.options.chat_template, &self.settings) {
             (Some(path), _) => return ChatTemplate::from_file(path),
-            (None, Settings::Gguf(metadata)) => (ChatTemplate::from_gguf(metadata), None),
-            (None, Settings::Config(config)) => (ChatTemplate::from_folder(folder_of(config)), Some(folder_of(config))),
-            (None, Settings::Llama2c(_)) => return Err(TextError::NoTemplate),
+            (None, CheckpointConfig::Gguf(metadata)) => (ChatTemplate::from_gguf(metadata), None),
+            (None, CheckpointConfig::Config(config)) => {
+                (ChatTemplate::from_folder(folder_of(config)), Some(folder_of(config)))
+            }
+            (None, CheckpointConfig::Llama2c(_)) => return Err(TextError::NoTemplate),
         };
         match own {
             Err(TextError::NoTemplate) => {
@@ -86,8 +88,10 @@ impl TextSource {
     /// Reads the sampling settings that the model's makers recommend.
     pub fn sampling(&self) -> Result<Sampling, TextError> {
         match &self.settings {
-            Settings::Gguf(metadata) => Sampling::from_gguf(metadata),
-            Settings::Config(config) | Settings::Llama2c(config) => Sampling::from_folder(folder_of(config)),
+            CheckpointConfig::Gguf(metadata) => Sampling::from_gguf(metadata),
+            CheckpointConfig::Config(config) | CheckpointConfig::Llama2c(config) => {
+                Sampling::from_folder(folder_of(config))
+            }
         }
     }
 }

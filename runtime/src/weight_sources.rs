@@ -11,8 +11,8 @@ use offload_placement::{DeviceId, Plan, Program, TensorId};
 
 use crate::{
     Error, Observer, Task,
-    models::Rewrite,
-    quantize::{QuantizeError, Recipe, in_memory},
+    models::TensorRewrite,
+    quantize::{QuantizationRecipe, QuantizeError, in_memory},
 };
 
 /// The model's own tensors that the machine of `plan` reads, whole or in part.
@@ -25,9 +25,9 @@ pub(crate) struct WeightSources {
     /// None for a configuration alone.
     stored: Option<Weights>,
     /// What the family must lay out differently.
-    rewrites: BTreeMap<TensorId, Rewrite>,
+    rewrites: BTreeMap<TensorId, TensorRewrite>,
     /// What is quantized after that.
-    pub recipe: Option<Recipe>,
+    pub recipe: Option<QuantizationRecipe>,
     /// What the caller has replaced.
     pub given: BTreeMap<TensorId, Vec<u8>>,
 }
@@ -39,13 +39,13 @@ impl fmt::Debug for WeightSources {
 }
 
 impl WeightSources {
-    pub fn new(stored: Option<Weights>, rewrites: Vec<Rewrite>) -> Self {
+    pub fn new(stored: Option<Weights>, rewrites: Vec<TensorRewrite>) -> Self {
         let rewrites = rewrites.into_iter().map(|rewrite| (rewrite.tensor, rewrite)).collect();
         WeightSources { stored, rewrites, recipe: None, given: BTreeMap::new() }
     }
 
     /// Puts a drafter's weights after the model's `own_tensors`, in place of any earlier drafter's.
-    pub fn set_drafter(&mut self, own_tensors: usize, weights: Option<Weights>, rewrites: Vec<Rewrite>) {
+    pub fn set_drafter(&mut self, own_tensors: usize, weights: Option<Weights>, rewrites: Vec<TensorRewrite>) {
         if let Some(stored) = &mut self.stored {
             stored.0.truncate(own_tensors);
             stored.0.extend(weights.unwrap_or_default().0);
@@ -54,7 +54,7 @@ impl WeightSources {
         self.rewrites.extend(rewrites.into_iter().map(|rewrite| (rewrite.tensor, rewrite)));
     }
 
-    fn recipe_for(&self, tensor: TensorId) -> Option<&Recipe> {
+    fn recipe_for(&self, tensor: TensorId) -> Option<&QuantizationRecipe> {
         self.recipe.as_ref().filter(|recipe| recipe.converts(tensor))
     }
 

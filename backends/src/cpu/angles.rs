@@ -6,7 +6,7 @@ use offload_kernels::Rope;
 use offload_placement::{Program, RopeId};
 
 use super::{
-    memory::{Input, Table},
+    memory::{InputRows, SharedTable},
     workers::Workers,
 };
 use crate::Batch;
@@ -27,18 +27,18 @@ impl RopeAngles {
     }
 
     /// One rotation's angles, for each row of `batch`.
-    pub fn of(&mut self, id: RopeId, batch: &Batch, workers: &mut Workers<'_>) -> Input<'_> {
+    pub fn of(&mut self, id: RopeId, batch: &Batch, workers: &mut Workers<'_>) -> InputRows<'_> {
         let (rope, rows) = (&workers.program[id], batch.rows.len());
         let start = self.max_rows * workers.program.ropes()[..id.0].iter().map(Rope::width).sum::<usize>();
         let held = &mut self.coordinates[id.0];
         let wanted = (0..rows).map(|row| batch.coordinates(row, rope));
         if !wanted.clone().eq(held.iter().copied()) {
             held.clear();
-            let table = Table::new(&mut cast_slice_mut(&mut self.tables)[start..], rows, rope.width());
+            let table = SharedTable::new(&mut cast_slice_mut(&mut self.tables)[start..], rows, rope.width());
             // SAFETY: each row goes to one thread.
             workers.for_rows(rows, |row| rope.angles(batch.coordinates(row, rope), unsafe { table.row(row) }));
             held.extend(wanted);
         }
-        Input { values: &cast_slice(&self.tables)[start..], width: rope.width() }
+        InputRows { values: &cast_slice(&self.tables)[start..], width: rope.width() }
     }
 }

@@ -4,11 +4,11 @@ use std::{marker::PhantomData, ops::Range};
 
 use offload_placement::{Arena, Program, ValueId};
 
-use super::memory::{Input, Table};
+use super::memory::{InputRows, SharedTable};
 use crate::Batch;
 
 /// A view of the arena that finds each of a batch's values by its id.
-pub(crate) struct Values<'a> {
+pub(crate) struct ArenaValues<'a> {
     start: *mut f32,
     layout: &'a Arena,
     program: &'a Program,
@@ -16,10 +16,10 @@ pub(crate) struct Values<'a> {
     borrowed: PhantomData<&'a mut [f32]>,
 }
 
-impl<'a> Values<'a> {
+impl<'a> ArenaValues<'a> {
     pub fn new(memory: &'a mut [u8], layout: &'a Arena, program: &'a Program, batch: &'a Batch) -> Self {
         let start = bytemuck::cast_slice_mut(&mut memory[..layout.bytes]).as_mut_ptr();
-        Values { start, layout, program, batch, borrowed: PhantomData }
+        ArenaValues { start, layout, program, batch, borrowed: PhantomData }
     }
 
     fn words(&self, value: ValueId) -> Range<usize> {
@@ -30,18 +30,18 @@ impl<'a> Values<'a> {
     }
 
     /// A value, to read.
-    pub fn input(&self, value: ValueId) -> Input<'_> {
+    pub fn input(&self, value: ValueId) -> InputRows<'_> {
         let words = self.words(value);
         // SAFETY: the words are in the arena. Whoever writes through `output` keeps clear of them.
         let values = unsafe { std::slice::from_raw_parts(self.start.add(words.start), words.len()) };
-        Input { values, width: self.program[value].width }
+        InputRows { values, width: self.program[value].width }
     }
 
     /// A value, to write. The schedule keeps it clear of everything else that its node touches.
-    pub fn output(&self, value: ValueId) -> Table<'_, f32> {
+    pub fn output(&self, value: ValueId) -> SharedTable<'_, f32> {
         let (words, shape) = (self.words(value), self.program[value]);
         // SAFETY: the words are in the arena, and a table only writes through unsafe methods.
-        unsafe { Table::from_raw(self.start.add(words.start), self.batch.count(shape.rows), shape.width) }
+        unsafe { SharedTable::from_raw(self.start.add(words.start), self.batch.count(shape.rows), shape.width) }
     }
 
     /// Copies a value to the start of `to`.

@@ -7,13 +7,13 @@ use offload_kernels::{
     Format, Phase,
     cpu::{Isa, dequantize},
 };
-use offload_placement::{CacheId, CpuWorkspace, DeviceId, GraphId, Node, Op, Plan, Pool, Program, TensorId};
+use offload_placement::{CacheId, CpuWorkspace, DeviceId, GraphId, KvPool, Node, Op, Plan, Program, TensorId};
 use rayon::prelude::*;
 
 use super::{
     Processor,
     angles::RopeAngles,
-    arena::Values,
+    arena::ArenaValues,
     attention::NodeCaches,
     groups::ChoicesByExpert,
     memory::reserve,
@@ -156,7 +156,7 @@ impl Backend for CpuBackend {
 
     fn write_caches(&mut self, items: &[CacheItem], mut bytes: &[u8], pages: [usize; 2]) -> Result<(), BackendError> {
         if let Some(disk) = &mut self.disk {
-            disk.make_room(&self.plan, pages[Pool::Context as usize])?;
+            disk.make_room(&self.plan, pages[KvPool::Context as usize])?;
         }
         for item in items {
             let cache = self.caches.get_mut(&item.cache).expect("the cache is on this device");
@@ -175,7 +175,7 @@ impl Backend for CpuBackend {
         let mut run = SegmentRun {
             workers: Workers { team: &mut self.team, isa: self.isa, phase: batch.phase, program, tensors, row_indices },
             space: &mut self.space,
-            values: Values::new(arena, &plan.schedule().arenas[self.device.0], program, batch),
+            values: ArenaValues::new(arena, &plan.schedule().arenas[self.device.0], program, batch),
             batch,
             kv_format: plan.limits().kv_format,
             rounds_activations: self.rounds_activations,
@@ -189,7 +189,7 @@ impl Backend for CpuBackend {
         }
         let mut stats = SegmentStats::default();
         if let Some(disk) = &mut self.disk {
-            let last_page = batch[Pool::Context].table.iter().max();
+            let last_page = batch[KvPool::Context].table.iter().max();
             disk.make_room(plan, last_page.map_or(0, |&page| page as usize + 1))?;
         }
         for node in &segment.nodes {

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use bytemuck::cast_slice_mut;
 use offload_kernels::{
-    Delta, Run,
+    Delta, SequenceRun,
     cpu::{
         DeltaRow, DeltaScratch, Isa, MambaRow, MambaStrip, RecentInputs, STATE_COLUMNS, apply_sigmoid_gates,
         gate_and_norm, rms_norm,
@@ -12,7 +12,7 @@ use offload_kernels::{
 };
 
 use super::{
-    memory::{Input, Table, block},
+    memory::{InputRows, SharedTable, block},
     workers::Workers,
 };
 
@@ -33,14 +33,14 @@ pub(super) struct DeltaNode<'a> {
     pub norm: (&'a [f32], f32),
     /// Mamba-2's biases of the convolution, and its skips.
     pub mamba: Option<[&'a [f32]; 2]>,
-    pub runs: &'a [Run],
+    pub runs: &'a [SequenceRun],
     pub slots: StateSlots<'a>,
     /// Queries, keys and values.
-    pub inputs: [Input<'a>; 3],
-    pub decay: Input<'a>,
-    pub beta: Input<'a>,
-    pub gate: Input<'a>,
-    pub out: Table<'a, f32>,
+    pub inputs: [InputRows<'a>; 3],
+    pub decay: InputRows<'a>,
+    pub beta: InputRows<'a>,
+    pub gate: InputRows<'a>,
+    pub out: SharedTable<'a, f32>,
 }
 
 /// A node's recurrent states, in numbered slots.
@@ -49,14 +49,14 @@ pub(super) struct DeltaNode<'a> {
 /// and the values, each as `[row][channel]`.
 pub(super) struct StateSlots<'a> {
     shape: Delta,
-    table: Table<'a, f32>,
+    table: SharedTable<'a, f32>,
 }
 
 impl<'a> StateSlots<'a> {
     pub fn new(shape: Delta, memory: &'a mut [u8]) -> Self {
         let slots = memory.len() / shape.state_bytes();
         let floats = shape.state_bytes() / 4;
-        StateSlots { shape, table: Table::new(cast_slice_mut(memory), slots, floats) }
+        StateSlots { shape, table: SharedTable::new(cast_slice_mut(memory), slots, floats) }
     }
 
     fn strip(&self, head: usize, strip: usize) -> Range<usize> {
@@ -76,10 +76,10 @@ impl<'a> StateSlots<'a> {
     ///
     /// # Safety
     /// Meanwhile no other thread may write `from`, or touch `to`.
-    unsafe fn copy_state(&self, run: Run, from: Range<usize>, to: Range<usize>) {
+    unsafe fn copy_state(&self, run: SequenceRun, from: Range<usize>, to: Range<usize>) {
         // SAFETY: the caller keeps other threads away, and ranges of one slot are either equal or apart.
         unsafe {
-            if run.from == Run::FRESH {
+            if run.from == SequenceRun::FRESH {
                 self.table.cells(run.to as usize, to).fill(0.0);
             } else if (run.from, &from) != (run.to, &to) {
                 self.table.cells(run.to as usize, to).copy_from_slice(self.table.read(run.from as usize, from));
@@ -90,14 +90,14 @@ impl<'a> StateSlots<'a> {
 
 /// A few rows of a run, which are prepared together.
 struct RowChunk {
-    run: Run,
+    run: SequenceRun,
     rows: Range<usize>,
     /// The slot with the state before them.
     source: u32,
 }
 
 /// Cuts one sequence's rows into chunks. Each of its runs goes on from where the one before has ended.
-fn row_chunks(runs: &[Run]) -> impl Iterator<Item = RowChunk> {
+fn row_chunks(runs: &[SequenceRun]) -> impl Iterator<Item = RowChunk> {
     let starts = [(0, runs[0].from)].into_iter().chain(runs.iter().map(|run| (run.rows as usize, run.to)));
     runs.iter().zip(starts).flat_map(|(&run, (done, slot))| {
         let end = run.rows as usize;
@@ -114,7 +114,7 @@ impl DeltaNode<'_> {
         let together = self.heads_together();
         let bundles = self.shape.heads / together;
         let strips = together * self.shape.value_dim.div_ceil(STATE_COLUMNS);
-        let sequences = Run::by_sequence(self.runs);
+        let sequences = SequenceRun::by_sequence(self.runs);
         let sequence_count = sequences.clone().count();
         // Each part of a head prepares its queries and keys again, so heads are only cut to occupy every thread.
         let strips_per_part = strips.div_ceil((2 * workers.team.threads()).div_ceil(sequence_count * bundles));
@@ -144,17 +144,23 @@ impl DeltaNode<'_> {
     }
 
     /// Some channels of an input. Rows count from the earliest that the run's first row sees.
-    fn input(&self, run: Run, part: usize, row: usize, channels: Range<usize>) -> &[f32] {
+    fn input(&self, run: SequenceRun, part: usize, row: usize, channels: Range<usize>) -> &[f32] {
         match row.checked_sub(EARLIER) {
             Some(row) => &self.inputs[part].row(run.first as usize + row)[channels],
-            None if run.from == Run::FRESH => &ZEROS[..channels.len()],
+            None if run.from == SequenceRun::FRESH => &ZEROS[..channels.len()],
             // SAFETY: earlier inputs are written only after every head has run.
             None => unsafe { self.slots.table.read(run.from as usize, self.slots.earlier_input(part, row, channels)) },
         }
     }
 
     /// Goes through the `runs` of one sequence. `strips` count on through all of the `heads`.
-    fn run_recurrence(&self, runs: &[Run], heads: Range<usize>, strips: Range<usize>, scratch: &mut DeltaScratch) {
+    fn run_recurrence(
+        &self,
+        runs: &[SequenceRun],
+        heads: Range<usize>,
+        strips: Range<usize>,
+        scratch: &mut DeltaScratch,
+    ) {
         let (Delta { key_dim, value_dim, .. }, head) = (self.shape, heads.start);
         let columns = |strips: Range<usize>| {
             let [start, end] =
@@ -186,7 +192,7 @@ impl DeltaNode<'_> {
                 let results = &mut [[0.0; STATE_COLUMNS]; DeltaScratch::ROWS][..rows.len()];
                 // SAFETY: each sequence, head and strip is one piece's, and none writes a slot that another touches.
                 unsafe {
-                    self.slots.copy_state(Run { from: source, ..run }, cells.clone(), cells.clone());
+                    self.slots.copy_state(SequenceRun { from: source, ..run }, cells.clone(), cells.clone());
                     let state = self.slots.table.cells(run.to as usize, cells).as_chunks_mut().0;
                     match self.mamba {
                         None => scratch.advance(self.isa, index, state, results),
@@ -259,7 +265,7 @@ impl DeltaNode<'_> {
         }
     }
 
-    fn keep_last_inputs(&self, run: Run) {
+    fn keep_last_inputs(&self, run: SequenceRun) {
         for (part, input) in self.inputs.iter().enumerate() {
             let cells = |row| self.slots.earlier_input(part, row, 0..input.width);
             for row in 0..EARLIER {

@@ -2,19 +2,19 @@
 
 use bytemuck::{cast_slice, cast_slice_mut};
 use offload_kernels::{
-    Choice,
+    ExpertChoice,
     cpu::{
-        Activations, STRIP_ROWS, Strip, StripOf, activate_in_place, apply_gate, multiply, prefetch,
+        Activations, STRIP_ROWS, Strip, WeightStrip, activate_in_place, apply_gate, multiply, prefetch,
         weighted_sum_of_strips,
     },
 };
-use offload_placement::{Gated, TensorId};
+use offload_placement::{GatedFfn, TensorId};
 
 use super::{
-    groups::Group,
-    linear::{STORES_AHEAD, Target, find_in_lists, project},
+    groups::ExpertRows,
+    linear::{LinearOutput, STORES_AHEAD, find_in_lists, project},
     matmul_split::MatmulSplit,
-    memory::{Input, Table, block},
+    memory::{InputRows, SharedTable, block},
     workers::{SharedBuffers, Workers},
 };
 
@@ -24,12 +24,12 @@ const SUMS_PER_PIECE: usize = 128;
 /// How many of the experts' results are fetched before they are added up, at least.
 const MIX_AHEAD: usize = 32;
 
-fn expert_bytes(workers: &Workers<'_>, gated: Gated) -> u64 {
+fn expert_bytes(workers: &Workers<'_>, gated: GatedFfn) -> u64 {
     gated.tensors().map(|tensor| workers.program[tensor].matrix_bytes()).sum()
 }
 
 /// The biases of gate, up and down.
-fn biases<'a>(workers: &Workers<'a>, gated: Gated) -> Option<[&'a [f32]; 3]> {
+fn biases<'a>(workers: &Workers<'a>, gated: GatedFfn) -> Option<[&'a [f32]; 3]> {
     gated.biases.map(|biases| biases.map(|bias| workers.vector(bias)))
 }
 
@@ -41,14 +41,14 @@ fn add_bias(strip: &mut Strip, bias: &[f32]) {
 pub(super) fn dense(
     workers: &mut Workers<'_>,
     space: &mut SharedBuffers,
-    gated: Gated,
-    x: Input<'_>,
-    out: Table<'_, f32>,
+    gated: GatedFfn,
+    x: InputRows<'_>,
+    out: SharedTable<'_, f32>,
 ) -> u64 {
     space.groups.all_to_one(x.rows());
     let buffers = encode(workers, gated, x, x.rows(), [&mut space.input, &mut space.hidden]);
     activate(workers, gated, &space.groups.groups, &space.groups.rows, &buffers);
-    let target = Target {
+    let target = LinearOutput {
         first: 0,
         weight: workers.matrix(gated.down, 0),
         scale: 1.0,
@@ -66,12 +66,12 @@ pub(super) fn dense(
 pub(crate) fn routed(
     workers: &mut Workers<'_>,
     space: &mut SharedBuffers,
-    gated: Gated,
-    [x, choices]: [Input<'_>; 2],
-    out: Table<'_, f32>,
-    mut next_pass: impl FnMut(&mut [Group]) -> Option<usize>,
+    gated: GatedFfn,
+    [x, choices]: [InputRows<'_>; 2],
+    out: SharedTable<'_, f32>,
+    mut next_pass: impl FnMut(&mut [ExpertRows]) -> Option<usize>,
 ) -> u64 {
-    let (choices, used): (&[Choice], _) = (cast_slice(choices.values), choices.width / 2);
+    let (choices, used): (&[ExpertChoice], _) = (cast_slice(choices.values), choices.width / 2);
     let active_experts = space.groups.sort(choices, used);
     let (groups, strips) = (&mut space.groups, out.width.div_ceil(STRIP_ROWS));
     let places = groups.rows.len();
@@ -79,7 +79,7 @@ pub(crate) fn routed(
     let results: &mut [Strip] = cast_slice_mut(&mut space.partial[..strips * places * size_of::<Strip>()]);
     if active_experts > 0 {
         let buffers = encode(workers, gated, x, places, [&mut space.input, &mut space.hidden]);
-        let table = Table::new(results, strips, places);
+        let table = SharedTable::new(results, strips, places);
         let mut left = &mut groups.groups[..];
         while !left.is_empty() {
             let Some(ready) = next_pass(left) else { return 0 };
@@ -103,7 +103,7 @@ pub(crate) fn routed(
                 prefetch(later.cast(), used * size_of::<Strip>());
                 out.prefetch(row + STORES_AHEAD, columns.clone());
                 // In the router's order, so that a row's sum does not depend on its batch.
-                let here = choices.iter().zip(places).filter(|(choice, _)| choice.expert != Choice::ELSEWHERE);
+                let here = choices.iter().zip(places).filter(|(choice, _)| choice.expert != ExpertChoice::ELSEWHERE);
                 let parts = here.map(|(choice, &place)| (choice.weight, &results[place as usize]));
                 let sum = weighted_sum_of_strips(isa, parts);
                 // SAFETY: each strip of columns is one piece's.
@@ -117,8 +117,8 @@ pub(crate) fn routed(
 /// Encodes `x` for gate and up, and lays out so many `places` of hidden rows for down.
 fn encode<'b>(
     workers: &mut Workers<'_>,
-    gated: Gated,
-    x: Input<'_>,
+    gated: GatedFfn,
+    x: InputRows<'_>,
     places: usize,
     [input, hidden]: [&'b mut [u8]; 2],
 ) -> [Activations<'b>; 2] {
@@ -129,10 +129,10 @@ fn encode<'b>(
 /// Multiplies the groups' hidden rows by down. `results` has a row for each strip, and a column for each place.
 fn project_down(
     workers: &mut Workers<'_>,
-    gated: Gated,
-    groups: &[Group],
+    gated: GatedFfn,
+    groups: &[ExpertRows],
     hidden: &Activations<'_>,
-    results: Table<'_, Strip>,
+    results: SharedTable<'_, Strip>,
 ) {
     let program = workers.program;
     let files = &workers.tensors.files;
@@ -150,7 +150,7 @@ fn project_down(
         let next_group = groups.get(piece / pieces + 1).filter(|_| (piece + 1).is_multiple_of(pieces));
         let starts = split.starts(next_group.map(|group| files.matrix(program, gated.down, group.expert)));
         let parts = strips.clone().zip(starts);
-        let parts = parts.map(|(outputs, next)| StripOf { weight, next, out: results_of(outputs.start), outputs });
+        let parts = parts.map(|(outputs, next)| WeightStrip { weight, next, out: results_of(outputs.start), outputs });
         multiply(parts, hidden, &row_indices[group.places.clone()], &mut scratch.panel);
         if let Some([_, _, bias]) = biases {
             for strip in strips {
@@ -164,12 +164,12 @@ fn project_down(
 }
 
 /// Hidden values in a piece of [`activate`].
-pub(super) fn piece_rows(gated: Gated) -> usize {
+pub(super) fn piece_rows(gated: GatedFfn) -> usize {
     if gated.has_gate() { STRIP_ROWS } else { 2 * STRIP_ROWS }
 }
 
 /// The two strips that such a piece reads side by side: one of gate and one of up, or two of up.
-pub(super) fn piece_strips(gated: Gated, piece: usize) -> [(TensorId, usize); 2] {
+pub(super) fn piece_strips(gated: GatedFfn, piece: usize) -> [(TensorId, usize); 2] {
     if gated.has_gate() {
         [(gated.gate, piece), (gated.up, piece)]
     } else {
@@ -180,8 +180,8 @@ pub(super) fn piece_strips(gated: Gated, piece: usize) -> [(TensorId, usize); 2]
 /// `activation(gate x, up x)` for each place of the groups, encoded for `down` as it is made. `rows` has each place's.
 fn activate(
     workers: &mut Workers<'_>,
-    gated: Gated,
-    groups: &[Group],
+    gated: GatedFfn,
+    groups: &[ExpertRows],
     rows: &[u32],
     [input, hidden]: &[Activations<'_>; 2],
 ) {
@@ -201,7 +201,7 @@ fn activate(
         let present = || strips.into_iter().filter(|(_, strip)| strip * STRIP_ROWS < width);
         let parts = present().zip(piece_strips(gated, 0)).zip(&mut outs).map(|(((tensor, strip), (_, first)), out)| {
             let next = next_group.map(|group| files.matrix(program, tensor, group.expert));
-            StripOf {
+            WeightStrip {
                 weight: files.matrix(program, tensor, group.expert),
                 outputs: block(strip, STRIP_ROWS, width),
                 next: next.map(|next| next.slice(first * STRIP_ROWS..width).bytes()),

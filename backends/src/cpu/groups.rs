@@ -2,12 +2,12 @@
 
 use std::ops::Range;
 
-use offload_kernels::Choice;
+use offload_kernels::ExpertChoice;
 
 use super::workers::BLOCK_ROWS;
 
 /// The rows that chose one expert, or one block of them if they are many.
-pub(crate) struct Group {
+pub(crate) struct ExpertRows {
     pub expert: usize,
     /// Its part of the sorted order.
     pub places: Range<usize>,
@@ -15,7 +15,7 @@ pub(crate) struct Group {
 
 /// A batch's choices, sorted by expert. A place is an index in that order. Sorting allocates nothing.
 pub(crate) struct ChoicesByExpert {
-    pub groups: Vec<Group>,
+    pub groups: Vec<ExpertRows>,
     /// The row at each place of the sorted order.
     pub rows: Vec<u32>,
     /// The place of each choice that runs here.
@@ -34,9 +34,9 @@ impl ChoicesByExpert {
         }
     }
 
-    fn add_groups(groups: &mut Vec<Group>, expert: usize, places: Range<usize>) {
+    fn add_groups(groups: &mut Vec<ExpertRows>, expert: usize, places: Range<usize>) {
         let starts = places.clone().step_by(BLOCK_ROWS);
-        groups.extend(starts.map(|start| Group { expert, places: start..places.end.min(start + BLOCK_ROWS) }));
+        groups.extend(starts.map(|start| ExpertRows { expert, places: start..places.end.min(start + BLOCK_ROWS) }));
     }
 
     /// Gives every row to expert 0, as in a dense block.
@@ -48,8 +48,8 @@ impl ChoicesByExpert {
     }
 
     /// Sorts the `used` choices of each row. Returns how many different experts they name.
-    pub fn sort(&mut self, choices: &[Choice], used: usize) -> usize {
-        let here = || choices.iter().enumerate().filter(|(_, choice)| choice.expert != Choice::ELSEWHERE);
+    pub fn sort(&mut self, choices: &[ExpertChoice], used: usize) -> usize {
+        let here = || choices.iter().enumerate().filter(|(_, choice)| choice.expert != ExpertChoice::ELSEWHERE);
         self.tallies.fill(0);
         for (_, choice) in here() {
             self.tallies[choice.expert as usize] += 1;

@@ -1,13 +1,13 @@
 //! Multiplies each head of a row by a matrix of its own, as latent attention does around its cache.
 
 use bytemuck::cast_slice_mut;
-use offload_kernels::cpu::{Activations, StripOf, multiply};
+use offload_kernels::cpu::{Activations, WeightStrip, multiply};
 use offload_placement::{CpuWorkspace, TensorId};
 
 use super::{
-    linear::{Target, project},
+    linear::{LinearOutput, project},
     matmul_split::MatmulSplit,
-    memory::{Input, Table, block},
+    memory::{InputRows, SharedTable, block},
     workers::{BLOCK_ROWS, ScratchBuffer, Workers},
 };
 
@@ -17,8 +17,8 @@ pub(super) fn project_heads(
     buffer: &mut [u8],
     stack: TensorId,
     scale: f32,
-    x: Input<'_>,
-    out: Table<'_, f32>,
+    x: InputRows<'_>,
+    out: SharedTable<'_, f32>,
 ) -> u64 {
     let (tensor, rows) = (&workers.program[stack], x.rows());
     if tensor.columns <= CpuWorkspace::NARROW_HEAD {
@@ -29,7 +29,8 @@ pub(super) fn project_heads(
         let input = workers.activations(buffer, rows, [stack].into_iter());
         // SAFETY: each row goes to one thread, and nothing multiplies meanwhile.
         workers.for_rows(rows, |row| unsafe { input.write(row, &x.row(row)[block(head, tensor.columns, x.width)]) });
-        let target = Target { weight: workers.matrix(stack, head), scale, bias: None, out, first: head * tensor.rows };
+        let target =
+            LinearOutput { weight: workers.matrix(stack, head), scale, bias: None, out, first: head * tensor.rows };
         project(workers, &input, rows, [target]);
     }
     tensor.bytes()
@@ -40,8 +41,8 @@ fn project_narrow_heads(
     workers: &mut Workers<'_>,
     stack: TensorId,
     scale: f32,
-    x: Input<'_>,
-    out: Table<'_, f32>,
+    x: InputRows<'_>,
+    out: SharedTable<'_, f32>,
 ) -> u64 {
     let Workers { isa, phase, program, tensors, row_indices, .. } = *workers;
     let (tensor, rows) = (&program[stack], x.rows());
@@ -62,7 +63,7 @@ fn project_narrow_heads(
             let strips = split.strips(piece, tensor.rows);
             let parts = strips.clone().zip(&mut scratch.strips);
             let parts =
-                parts.map(|(outputs, out)| StripOf { weight, outputs, next: None, out: &mut out[..rows.len()] });
+                parts.map(|(outputs, out)| WeightStrip { weight, outputs, next: None, out: &mut out[..rows.len()] });
             multiply(parts, &input, &row_indices[..rows.len()], &mut scratch.panel);
             for (columns, products) in strips.zip(&scratch.strips) {
                 let start = head * tensor.rows;

@@ -2,12 +2,12 @@
 
 use offload_kernels::{
     Weight,
-    cpu::{Activations, StripOf, multiply},
+    cpu::{Activations, WeightStrip, multiply},
 };
 
 use super::{
     matmul_split::MatmulSplit,
-    memory::{Table, block},
+    memory::{SharedTable, block},
     workers::Workers,
 };
 
@@ -19,12 +19,12 @@ pub(super) const STORES_AHEAD: usize = 16;
 
 /// One matrix of a linear layer, and where its product goes: `out = scale * (weight x) + bias`.
 #[derive(Clone, Copy)]
-pub(crate) struct Target<'a> {
+pub(crate) struct LinearOutput<'a> {
     pub weight: Weight<'a>,
     pub scale: f32,
     pub bias: Option<&'a [f32]>,
     /// Written by nothing else meanwhile.
-    pub out: Table<'a, f32>,
+    pub out: SharedTable<'a, f32>,
     /// The column of `out` that the matrix's first row makes.
     pub first: usize,
 }
@@ -45,7 +45,7 @@ pub(crate) fn project<'a>(
     workers: &mut Workers<'_>,
     input: &Activations<'_>,
     rows: usize,
-    targets: impl IntoIterator<Item = Target<'a>>,
+    targets: impl IntoIterator<Item = LinearOutput<'a>>,
 ) -> u64 {
     let mut targets = targets.into_iter().peekable();
     let row_indices = workers.row_indices;
@@ -54,7 +54,7 @@ pub(crate) fn project<'a>(
         let together: [_; MAX_FUSED_MATRICES] = std::array::from_fn(|_| targets.next());
         let outputs = together.iter().flatten().map(|target| target.weight.rows()).sum();
         let split = MatmulSplit::new(workers.team.threads(), rows, outputs);
-        let pieces_of = |target: &Target<'_>| split.pieces(target.weight.rows());
+        let pieces_of = |target: &LinearOutput<'_>| split.pieces(target.weight.rows());
         let pieces: usize = together.iter().flatten().map(pieces_of).sum();
         bytes += together.iter().flatten().map(|target| target.weight.bytes().len() as u64).sum::<u64>();
         workers.team.run(split.blocks(rows) * pieces, |piece, scratch| {
@@ -62,13 +62,13 @@ pub(crate) fn project<'a>(
             let (index, own_piece) = find_in_lists(together.iter().flatten().map(pieces_of), piece % pieces)
                 .expect("a target has the piece");
             let mut rest = together[index..].iter().flatten();
-            let target @ &Target { weight, scale, bias, out, first } = rest.next().expect("it was located");
+            let target @ &LinearOutput { weight, scale, bias, out, first } = rest.next().expect("it was located");
             // Within a matrix, the next piece's strips follow this one's.
             let following = rest.next().filter(|_| own_piece + 1 == pieces_of(target)).map(|next| next.weight);
             let strips = split.strips(own_piece, weight.rows());
             let parts = strips.clone().zip(split.starts(following)).zip(&mut scratch.strips);
             let parts =
-                parts.map(|((outputs, next), out)| StripOf { weight, outputs, next, out: &mut out[..rows.len()] });
+                parts.map(|((outputs, next), out)| WeightStrip { weight, outputs, next, out: &mut out[..rows.len()] });
             multiply(parts, input, &row_indices[rows.clone()], &mut scratch.panel);
             for (columns, products) in strips.zip(&scratch.strips) {
                 let places = first + columns.start..first + columns.end;

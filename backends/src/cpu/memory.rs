@@ -26,7 +26,7 @@ pub(crate) fn reserve(bytes: usize) -> Result<MmapMut, BackendError> {
 
 /// A row-major output matrix, whose disjoint parts are written by different threads.
 #[derive(Clone, Copy)]
-pub(crate) struct Table<'a, T> {
+pub(crate) struct SharedTable<'a, T> {
     start: *mut T,
     rows: usize,
     pub width: usize,
@@ -34,18 +34,18 @@ pub(crate) struct Table<'a, T> {
 }
 
 // SAFETY: all access is through unsafe methods, whose callers keep threads apart.
-unsafe impl<T: Send + Sync> Sync for Table<'_, T> {}
+unsafe impl<T: Send + Sync> Sync for SharedTable<'_, T> {}
 
-impl<'a, T> Table<'a, T> {
+impl<'a, T> SharedTable<'a, T> {
     pub fn new(cells: &'a mut [T], rows: usize, width: usize) -> Self {
         // SAFETY: the cells are borrowed for as long as the table lives.
-        unsafe { Table::from_raw(cells[..rows * width].as_mut_ptr(), rows, width) }
+        unsafe { SharedTable::from_raw(cells[..rows * width].as_mut_ptr(), rows, width) }
     }
 
     /// # Safety
     /// `start` must point to that many cells, which outlive the table.
     pub unsafe fn from_raw(start: *mut T, rows: usize, width: usize) -> Self {
-        Table { start, rows, width, borrowed: PhantomData }
+        SharedTable { start, rows, width, borrowed: PhantomData }
     }
 
     /// Some cells of a row.
@@ -81,7 +81,7 @@ impl<'a, T> Table<'a, T> {
     /// Some whole rows.
     ///
     /// # Safety
-    /// As for [`Table::cells`].
+    /// As for [`SharedTable::cells`].
     pub unsafe fn rows(&self, rows: Range<usize>) -> &'a mut [T] {
         assert!(rows.start <= rows.end && rows.end <= self.rows);
         // SAFETY: the rows are within the table, and the caller has them alone.
@@ -91,7 +91,7 @@ impl<'a, T> Table<'a, T> {
     /// A whole row.
     ///
     /// # Safety
-    /// As for [`Table::cells`].
+    /// As for [`SharedTable::cells`].
     pub unsafe fn row(&self, row: usize) -> &'a mut [T] {
         // SAFETY: the caller has the row alone.
         unsafe { self.cells(row, 0..self.width) }
@@ -100,12 +100,12 @@ impl<'a, T> Table<'a, T> {
 
 /// A row-major matrix of activations that is only read.
 #[derive(Clone, Copy)]
-pub(crate) struct Input<'a> {
+pub(crate) struct InputRows<'a> {
     pub values: &'a [f32],
     pub width: usize,
 }
 
-impl<'a> Input<'a> {
+impl<'a> InputRows<'a> {
     pub fn rows(&self) -> usize {
         self.values.len() / self.width
     }

@@ -4,13 +4,13 @@ use std::ops::Range;
 
 use bytemuck::cast_slice_mut;
 use offload_kernels::{
-    DilatedConvolution, Run,
+    DilatedConvolution, SequenceRun,
     cpu::{NgramStream, add_convolved, gate_ngram},
 };
 use offload_placement::{Node, TensorId};
 
 use super::{
-    memory::{Input, Table, block},
+    memory::{InputRows, SharedTable, block},
     nodes::SegmentRun,
 };
 
@@ -53,11 +53,11 @@ impl SegmentRun<'_> {
         let Self { workers, values, batch, .. } = self;
         let [input, residual] = [0, 1].map(|input| values.input(node.inputs[input]));
         let (isa, out) = (workers.isa, values.output(node.outputs[0]));
-        let weights = Input { values: workers.vector(weights), width: shape.channels };
+        let weights = InputRows { values: workers.vector(weights), width: shape.channels };
         let count = states.len() / shape.state_bytes();
-        let slots = Table::new(cast_slice_mut(states), count, shape.state_bytes() / 4);
+        let slots = SharedTable::new(cast_slice_mut(states), count, shape.state_bytes() / 4);
         let spans = shape.channels.div_ceil(CHANNELS);
-        let sequences = Run::by_sequence(&batch.runs);
+        let sequences = SequenceRun::by_sequence(&batch.runs);
         workers.team.run(sequences.clone().count() * spans, |piece, _| {
             let runs = sequences.clone().nth(piece / spans).expect("each piece has a sequence");
             let run = runs[runs.len() - 1];
@@ -86,10 +86,10 @@ impl SegmentRun<'_> {
 /// No other thread has the same channels of the run, and no run writes a slot that another touches.
 struct ConvolutionInputs<'a> {
     shape: DilatedConvolution,
-    run: Run,
+    run: SequenceRun,
     channels: Range<usize>,
-    input: Input<'a>,
-    slots: Table<'a, f32>,
+    input: InputRows<'a>,
+    slots: SharedTable<'a, f32>,
 }
 
 impl ConvolutionInputs<'_> {
@@ -102,7 +102,7 @@ impl ConvolutionInputs<'_> {
     fn at(&self, step: usize) -> Option<&[f32]> {
         match step.checked_sub(self.shape.earlier_rows()) {
             Some(row) => Some(&self.input.row(self.run.first as usize + row)[self.channels.clone()]),
-            None if self.run.from == Run::FRESH => None,
+            None if self.run.from == SequenceRun::FRESH => None,
             // SAFETY: only `keep_last_rows` writes these cells, and never those that it is reading.
             None => Some(unsafe { self.slots.read(self.run.from as usize, self.cells(step)) }),
         }

@@ -12,13 +12,13 @@ use offload_kernels::{
 use offload_placement::{Node, NpuLayout, Op};
 
 use super::{
-    arena::Values,
+    arena::ArenaValues,
     attention::NodeCaches,
     delta::{DeltaNode, StateSlots},
     feed_forward,
     head_linear::project_heads,
-    linear::{Target, project},
-    memory::{Input, Table, block},
+    linear::{LinearOutput, project},
+    memory::{InputRows, SharedTable, block},
     workers::{SharedBuffers, Workers},
 };
 use crate::Batch;
@@ -30,7 +30,7 @@ const PIECE_COLUMNS: usize = 4096;
 pub(crate) struct SegmentRun<'a> {
     pub workers: Workers<'a>,
     pub space: &'a mut SharedBuffers,
-    pub values: Values<'a>,
+    pub values: ArenaValues<'a>,
     pub batch: &'a Batch,
     pub kv_format: KvFormat,
     /// Whether the weights multiply rounded activations, so that attention loses little by rounding too.
@@ -219,7 +219,7 @@ impl SegmentRun<'_> {
             Op::Linear { projections, scale } => {
                 let x = workers.encode(input(0), &mut space.input, projections.iter().map(|each| each.weight));
                 let tensors = workers.tensors;
-                let targets = projections.iter().zip(&node.outputs).map(|(projection, &output)| Target {
+                let targets = projections.iter().zip(&node.outputs).map(|(projection, &output)| LinearOutput {
                     weight: tensors.files.matrix(program, projection.weight, 0),
                     scale: *scale,
                     bias: projection.bias.map(|bias| &tensors.vectors[bias.0][..]),
@@ -258,8 +258,8 @@ impl SegmentRun<'_> {
                 };
                 delta.run(workers)
             }
-            Op::Deal { experts, hands } => {
-                self.split_between_ranks(node, *experts, hands, rows);
+            Op::ShardChoices { experts, shards } => {
+                self.split_between_ranks(node, *experts, shards, rows);
                 0
             }
             &Op::Claim(gated) => {
@@ -273,7 +273,7 @@ impl SegmentRun<'_> {
 /// Gives each row of `out`, which nothing else refers to, to `fill`.
 pub(super) fn fill_rows(
     workers: &mut Workers<'_>,
-    out: Table<'_, f32>,
+    out: SharedTable<'_, f32>,
     rows: usize,
     fill: impl Fn(usize, &mut [f32]) + Sync,
 ) {
@@ -284,8 +284,8 @@ pub(super) fn fill_rows(
 /// Fills `out` with what `function` makes of each column's number and value in `x`.
 fn map_values(
     workers: &mut Workers<'_>,
-    x: Input<'_>,
-    out: Table<'_, f32>,
+    x: InputRows<'_>,
+    out: SharedTable<'_, f32>,
     function: impl Fn(usize, f32) -> f32 + Sync,
 ) {
     fill_rows(workers, out, x.rows(), |row, out| {
@@ -298,7 +298,7 @@ fn map_values(
 /// As [`fill_rows`], for a span of columns at a time, so that one long row occupies every thread.
 fn fill_spans(
     workers: &mut Workers<'_>,
-    out: Table<'_, f32>,
+    out: SharedTable<'_, f32>,
     rows: usize,
     fill: impl Fn(usize, Range<usize>, &mut [f32]) + Sync,
 ) {

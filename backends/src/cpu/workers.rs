@@ -11,7 +11,7 @@ use offload_placement::{Program, Rates, TensorId};
 use super::{
     angles::RopeAngles,
     groups::ChoicesByExpert,
-    memory::{Input, block},
+    memory::{InputRows, block},
     team::Team,
 };
 use crate::disk::HostWeights;
@@ -95,7 +95,7 @@ impl<'a> Workers<'a> {
     /// Encodes `x` once for all its `readers`.
     pub fn encode<'b>(
         &mut self,
-        x: Input<'_>,
+        x: InputRows<'_>,
         buffer: &'b mut [u8],
         readers: impl Iterator<Item = TensorId> + Clone,
     ) -> Activations<'b> {

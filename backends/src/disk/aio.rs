@@ -6,7 +6,7 @@
 use std::{io, ops::Range};
 
 use memmap2::MmapMut;
-use offload_placement::Disk;
+use offload_placement::DiskLayout;
 
 use super::{
     direct_file::{DirectFile, buffer_bytes_for},
@@ -100,7 +100,7 @@ impl AioBatch {
                 descriptor: files[range.file].descriptor(),
                 buffer: (sectors + index * self.stride) as u64,
                 bytes: range.sector_bytes() as u64,
-                offset: (range.bytes.start - range.bytes.start % Disk::SECTOR) as u64,
+                offset: (range.bytes.start - range.bytes.start % DiskLayout::SECTOR) as u64,
                 ..Iocb::default()
             };
         }
@@ -120,7 +120,7 @@ impl AioBatch {
             let buffer = self.buffer_of(index);
             let sectors = &mut self.sectors[buffer];
             let bytes = if self.has_arrived[index] {
-                &sectors[range.bytes.start % Disk::SECTOR..][..range.bytes.len()]
+                &sectors[range.bytes.start % DiskLayout::SECTOR..][..range.bytes.len()]
             } else {
                 // An ordinary read either mends a failure or names its cause.
                 files[range.file].read_unaligned(range.bytes.clone(), sectors)?
@@ -142,7 +142,7 @@ impl AioBatch {
             };
             for event in &self.events[..count] {
                 let bytes = &self.ranges[event.index as usize].bytes;
-                let needed = bytes.start % Disk::SECTOR + bytes.len();
+                let needed = bytes.start % DiskLayout::SECTOR + bytes.len();
                 self.has_arrived[event.index as usize] = event.bytes_or_error >= needed as i64;
             }
             self.in_flight -= count;

@@ -11,7 +11,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use offload_placement::Disk;
+use offload_placement::DiskLayout;
 
 use crate::{BackendError, Extent, MappedFile};
 
@@ -73,7 +73,7 @@ impl DirectFile {
                 Err(cause) => return Err(failure(&self.path, cause)),
             };
             done += count;
-            let is_at_end = count == 0 || !count.is_multiple_of(Disk::SECTOR);
+            let is_at_end = count == 0 || !count.is_multiple_of(DiskLayout::SECTOR);
             if is_at_end && done < needed {
                 let size = self.file.metadata().map_err(|cause| failure(&self.path, cause))?.len();
                 let cause = format!("the file has shrunk to {size} bytes, but needs at least {}", offset + needed);
@@ -85,9 +85,9 @@ impl DirectFile {
 
     /// Reads any `bytes`, by reading the sectors around them into `buffer`.
     pub fn read_unaligned<'a>(&self, bytes: Range<usize>, buffer: &'a mut [u8]) -> Result<&'a [u8], BackendError> {
-        let lead = bytes.start % Disk::SECTOR;
-        let start = buffer.as_ptr().align_offset(Disk::SECTOR);
-        let sectors = &mut buffer[start..][..(lead + bytes.len()).next_multiple_of(Disk::SECTOR)];
+        let lead = bytes.start % DiskLayout::SECTOR;
+        let start = buffer.as_ptr().align_offset(DiskLayout::SECTOR);
+        let sectors = &mut buffer[start..][..(lead + bytes.len()).next_multiple_of(DiskLayout::SECTOR)];
         self.read(bytes.start - lead, sectors, lead + bytes.len())?;
         Ok(&sectors[lead..][..bytes.len()])
     }
@@ -112,7 +112,7 @@ impl DirectFiles {
 
 /// The size of a buffer for [`DirectFile::read_unaligned`] that holds `length` bytes, wherever they start.
 pub(super) fn buffer_bytes_for(length: usize) -> usize {
-    length.next_multiple_of(Disk::SECTOR) + 2 * Disk::SECTOR
+    length.next_multiple_of(DiskLayout::SECTOR) + 2 * DiskLayout::SECTOR
 }
 
 /// The `length` bytes at `extent`, read now and past the page cache. `buffer` grows to hold them.
@@ -132,8 +132,8 @@ pub fn disk_bytes_per_s(file: &MappedFile) -> Result<f64, BackendError> {
     let (direct, start) = (&DirectFile::open(file)?, Instant::now());
     let read = move |first: usize| {
         let direct = direct.for_another_thread()?;
-        let mut buffer = vec![0; READ_BYTES + Disk::SECTOR];
-        let aligned = buffer.as_ptr().align_offset(Disk::SECTOR);
+        let mut buffer = vec![0; READ_BYTES + DiskLayout::SECTOR];
+        let aligned = buffer.as_ptr().align_offset(DiskLayout::SECTOR);
         let pieces = (first..file.bytes().len() / READ_BYTES).step_by(THREADS);
         pieces.take_while(|_| start.elapsed() < Duration::from_secs(2)).try_fold(0, |bytes, piece| {
             direct.read(piece * READ_BYTES, &mut buffer[aligned..][..READ_BYTES], READ_BYTES)?;
@@ -199,8 +199,10 @@ mod tests {
         // The kernel's own files are on one.
         let path = Path::new("/proc/version");
         assert_eq!(open_direct(path).unwrap_err().kind(), io::ErrorKind::InvalidInput);
-        let (direct, mut sector) =
-            (DirectFile { path: path.into(), file: Arc::new(open_direct_or_cached(path).unwrap()) }, [0; Disk::SECTOR]);
+        let (direct, mut sector) = (
+            DirectFile { path: path.into(), file: Arc::new(open_direct_or_cached(path).unwrap()) },
+            [0; DiskLayout::SECTOR],
+        );
         direct.read(0, &mut sector, 5).unwrap();
         assert!(sector.starts_with(b"Linux"));
     }

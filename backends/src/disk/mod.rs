@@ -28,14 +28,14 @@ pub use direct_file::disk_bytes_per_s;
 pub(crate) use direct_file::read_directly;
 pub(crate) use host_weights::HostWeights;
 pub use host_weights::evict_from_page_cache;
-use offload_kernels::{Choice, Phase};
+use offload_kernels::{ExpertChoice, Phase};
 use offload_placement::{NodeId, Op, Plan};
 pub(crate) use tables::DiskTables;
 
 use self::{predictor::ExpertPredictor, store::SlotStore};
 use crate::{
     BackendError, DiskStats, Weights,
-    cpu::{feed_forward, groups::Group, nodes::SegmentRun},
+    cpu::{feed_forward, groups::ExpertRows, nodes::SegmentRun},
 };
 
 /// A batch counts as at most this many tokens, so a prompt hints at what its answer will need and flushes nothing.
@@ -149,7 +149,7 @@ impl DiskTier {
         let most = (store.pools[pool].max_fetches / 2).max(plan.program().experts_used(node));
         let mut outcome = Ok(());
         let out = values.output(node.outputs[0]);
-        let bytes = feed_forward::routed(workers, space, gated, inputs, out, |groups: &mut [Group]| {
+        let bytes = feed_forward::routed(workers, space, gated, inputs, out, |groups: &mut [ExpertRows]| {
             in_use.drain(..).for_each(|expert| store.release(pool, first + expert));
             let ready = store.wait(pool, |pool| {
                 let pending = (0..items[block].len()).filter(|&expert| choice_counts[expert] > 0);
@@ -180,11 +180,11 @@ impl DiskTier {
     }
 
     /// Counts a block's choices, for the passes, the cache's policy and the report.
-    fn count_choices(&mut self, plan: &Plan, block: usize, choices: &[Choice], rows: usize, phase: Phase) {
+    fn count_choices(&mut self, plan: &Plan, block: usize, choices: &[ExpertChoice], rows: usize, phase: Phase) {
         let (SlotStore { pools, stats, .. }, items) = (&mut self.store, self.items[block].clone());
         let (pool, tokens) = (&mut pools[plan.disk().blocks[block].pool], rows.min(MOST_TOKENS_COUNTED) as f32);
         self.choice_counts.fill(0);
-        let here = choices.iter().filter(|choice| choice.expert != Choice::ELSEWHERE);
+        let here = choices.iter().filter(|choice| choice.expert != ExpertChoice::ELSEWHERE);
         here.for_each(|choice| self.choice_counts[choice.expert as usize] += 1);
         if items.start == 0 {
             pool.policy.age(tokens);

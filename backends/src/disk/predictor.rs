@@ -5,16 +5,16 @@
 use bytemuck::Zeroable;
 use memmap2::MmapMut;
 use offload_kernels::{
-    Choice,
+    ExpertChoice,
     cpu::{Activations, dequantize, route, route_to_named},
 };
-use offload_placement::{Lookahead, Op, Plan};
+use offload_placement::{Op, Plan, RouterLookahead};
 
 use crate::{
     BackendError, Batch,
     cpu::{
-        linear::{Target, project},
-        memory::{Input, Table, reserve},
+        linear::{LinearOutput, project},
+        memory::{InputRows, SharedTable, reserve},
         workers::Workers,
     },
 };
@@ -31,7 +31,7 @@ pub(super) struct ExpertPredictor {
     logits: Vec<f32>,
     /// One token's experts, for a model that takes them from a table.
     table_row: Vec<f32>,
-    choices: Vec<Choice>,
+    choices: Vec<ExpertChoice>,
     /// For each block and expert, the guesses since it was last needed.
     wrong_guesses: Vec<Vec<u8>>,
     is_guessed: Vec<bool>,
@@ -53,7 +53,7 @@ impl ExpertPredictor {
             encoded: reserve(ROWS * row_bytes)?,
             logits: vec![0.0; ROWS * experts],
             table_row: vec![0.0; experts],
-            choices: vec![Choice::zeroed(); ROWS * experts],
+            choices: vec![ExpertChoice::zeroed(); ROWS * experts],
             wrong_guesses: plan.disk().blocks.iter().map(|block| vec![0; block.items(program)]).collect(),
             is_guessed: vec![false; experts],
             experts: Vec::with_capacity(experts),
@@ -72,7 +72,7 @@ impl ExpertPredictor {
         block: usize,
         choice_counts: &[u32],
         workers: &mut Workers<'_>,
-        x: Input<'_>,
+        x: InputRows<'_>,
         batch: &Batch,
     ) {
         for (wrong_guesses, &count) in self.wrong_guesses[block].iter_mut().zip(choice_counts) {
@@ -81,7 +81,7 @@ impl ExpertPredictor {
             }
         }
         self.experts.clear();
-        let Some(Lookahead { route: id, norms, table }) = plan.disk().blocks[block].lookahead else { return };
+        let Some(RouterLookahead { route: id, norms, table }) = plan.disk().blocks[block].lookahead else { return };
         let node = &plan.program()[id];
         let Op::Route { router, logit_scale, bias, selection_bias, routing, .. } = node.op else { return };
         let rows = batch.count(plan.program()[node.outputs[0]].rows).min(x.rows()).min(ROWS);
@@ -96,14 +96,15 @@ impl ExpertPredictor {
                 *input = if applied.is_normal() { value / applied * expected } else { 0.0 };
             }
         }
-        let encoded = workers.encode(Input { values: inputs, width: x.width }, &mut self.encoded, [router].into_iter());
+        let encoded =
+            workers.encode(InputRows { values: inputs, width: x.width }, &mut self.encoded, [router].into_iter());
         let [bias, selection_bias] = [bias, selection_bias].map(|bias| bias.map(|bias| workers.vector(bias)));
-        let out = Table::new(&mut self.logits, rows, routing.experts);
+        let out = SharedTable::new(&mut self.logits, rows, routing.experts);
         project(
             workers,
             &encoded,
             rows,
-            [Target { weight: workers.matrix(router, 0), scale: logit_scale, bias, out, first: 0 }],
+            [LinearOutput { weight: workers.matrix(router, 0), scale: logit_scale, bias, out, first: 0 }],
         );
         let choices = &mut self.choices[..rows * routing.used];
         let each_row = self.logits.chunks_mut(routing.experts).zip(choices.chunks_mut(routing.used));
@@ -120,7 +121,9 @@ impl ExpertPredictor {
 
         self.is_guessed.fill(false);
         let by_rank = (0..routing.used).flat_map(|rank| choices.iter().skip(rank).step_by(routing.used));
-        for expert in by_rank.filter(|choice| choice.expert != Choice::ELSEWHERE).map(|choice| choice.expert as usize) {
+        for expert in
+            by_rank.filter(|choice| choice.expert != ExpertChoice::ELSEWHERE).map(|choice| choice.expert as usize)
+        {
             if self.is_guessed[expert] {
                 continue;
             }

@@ -9,7 +9,7 @@ use std::{
 };
 
 use memmap2::MmapRaw;
-use offload_placement::Disk;
+use offload_placement::DiskLayout;
 
 use super::direct_file::{DirectFile, DirectFiles, READ_BYTES, THREADS, buffer_bytes_for};
 use crate::BackendError;
@@ -26,7 +26,7 @@ pub(super) struct FileRange {
 impl FileRange {
     /// The size of the sectors that hold it.
     pub fn sector_bytes(&self) -> usize {
-        (self.bytes.start % Disk::SECTOR + self.bytes.len()).next_multiple_of(Disk::SECTOR)
+        (self.bytes.start % DiskLayout::SECTOR + self.bytes.len()).next_multiple_of(DiskLayout::SECTOR)
     }
 }
 
@@ -180,11 +180,11 @@ impl ReaderPool {
     pub unsafe fn start(&self, tag: usize, ranges: impl Iterator<Item = FileRange>) {
         let mut state = self.shared.state();
         for FileRange { file, bytes, to } in ranges {
-            let first = bytes.start - bytes.start % Disk::SECTOR;
-            assert!(to + (bytes.end - first).next_multiple_of(Disk::SECTOR) <= self.shared.memory.len());
-            let sectors = (bytes.end - first).div_ceil(Disk::SECTOR);
+            let first = bytes.start - bytes.start % DiskLayout::SECTOR;
+            assert!(to + (bytes.end - first).next_multiple_of(DiskLayout::SECTOR) <= self.shared.memory.len());
+            let sectors = (bytes.end - first).div_ceil(DiskLayout::SECTOR);
             // Equal parts, so that no matrix ends in a read of one sector.
-            let step = sectors.div_ceil(bytes.len().div_ceil(READ_BYTES)) * Disk::SECTOR;
+            let step = sectors.div_ceil(bytes.len().div_ceil(READ_BYTES)) * DiskLayout::SECTOR;
             for start in (first..bytes.end).step_by(step) {
                 let range = FileRange { file, bytes: start..bytes.end.min(start + step), to: to + start - first };
                 self.queue(&mut state, ReadRequest { tag, range, is_whole_sectors: true });

@@ -3,7 +3,7 @@
 use std::{ops::Range, sync::Arc, time::Instant};
 
 use memmap2::MmapRaw;
-use offload_placement::{Disk, Plan};
+use offload_placement::{DiskLayout, Plan};
 
 use super::{
     direct_file::{DirectFiles, READ_BYTES},
@@ -54,7 +54,7 @@ impl SlotStore {
                     let file = files.index_of(&extent.file)?;
                     let bytes = extent.offset..extent.offset + program[tensor].matrix_bytes() as usize;
                     item.push(ItemMatrix { tensor: tensor.0, matrix, range: FileRange { file, bytes, to } });
-                    to += Disk::room_for(program, tensor);
+                    to += DiskLayout::room_for(program, tensor);
                 }
                 matrices.push(item);
             }
@@ -92,7 +92,11 @@ impl SlotStore {
             self.pools[index].collect(&self.readers)?;
             while let Some([item, slot_offset, tag]) = self.pools[index].next_fetch() {
                 let ranges = self.matrices[index][item].iter().map(|ItemMatrix { tensor, matrix, range }| {
-                    self.addresses.set(*tensor, *matrix, slot_offset + range.to + range.bytes.start % Disk::SECTOR);
+                    self.addresses.set(
+                        *tensor,
+                        *matrix,
+                        slot_offset + range.to + range.bytes.start % DiskLayout::SECTOR,
+                    );
                     FileRange { to: slot_offset + range.to, ..range.clone() }
                 });
                 // SAFETY: no node reads the slot's last item, which is not pinned, or this one before it arrives.

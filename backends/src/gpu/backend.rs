@@ -9,30 +9,30 @@ use std::{
 
 use bytemuck::{cast_slice, cast_slice_mut};
 use offload_kernels::Phase;
-use offload_placement::{CachePool, Demand, DeviceId, GraphId, MAX_UPLOAD_THREADS, Plan, Transfer};
+use offload_placement::{CachePool, DeviceId, GraphId, MAX_UPLOAD_THREADS, Plan, PoolDemand, Transfer};
 
 use super::{
-    Counters, Gpu, Submission,
-    cache::{CachedExperts, ExpertRates, Fetching, lock_experts},
+    Gpu, GpuCounters, Submission,
+    cache::{CachedExperts, ExpertRates, MissFetcher, lock_experts},
     cache_copies::CacheCopies,
-    compiler::{Compiler, Shape},
-    counters::{Counted, CountedRecording},
-    reads::Reads,
+    compiler::{Compiler, SegmentShape},
+    counters::{CountedRecording, CountingDevice},
+    reads::ReadCounter,
     routing::{ChoiceReader, expert_bytes},
     shortlists::ShortlistReader,
-    storage::{Storage, buffer_limit},
-    streaming::{Streaming, Streams},
+    storage::{GpuStorage, buffer_limit},
+    streaming::{Streaming, StreamingState},
     tables::{BatchTables, write_constants},
     uploads::Uploads,
 };
-use crate::{Backend, BackendError, Batch, CacheItem, Job, Outlook, SegmentStats, Ticket, Weights};
+use crate::{Backend, BackendError, Batch, CacheItem, Job, SegmentStats, StepDemand, Ticket, Weights};
 
 /// Decode batches of up to this many rows are recorded. In longer ones the launches hardly count.
 const RECORDED_ROWS: usize = 8;
 
 /// A job on the device's queue.
 struct QueuedJob {
-    shape: Shape,
+    shape: SegmentShape,
     /// None if it had no rows to work on.
     submission: Option<Submission>,
     /// Its statistics, except those that depend on its routers' choices.
@@ -43,14 +43,14 @@ struct QueuedJob {
 struct RecordedSegment {
     /// None if there are no commands.
     recorded: Option<CountedRecording>,
-    reads: Reads,
+    reads: ReadCounter,
 }
 
 /// The device's memory as batches of each length see it, from the shortest to the longest.
-struct StorageByRows(Vec<Storage>);
+struct StorageByRows(Vec<GpuStorage>);
 
 impl StorageByRows {
-    fn of(&self, rows: usize) -> &Storage {
+    fn of(&self, rows: usize) -> &GpuStorage {
         &self.0[self.0.partition_point(|storage| storage.rows < rows)]
     }
 }
@@ -59,16 +59,16 @@ impl StorageByRows {
 pub struct GpuBackend {
     // Threads that upload end before the device's memory is freed.
     cache: Option<CachedExperts>,
-    streams: Option<Streams>,
-    fetching: Option<Fetching>,
-    card: Counted,
+    streams: Option<StreamingState>,
+    fetching: Option<MissFetcher>,
+    card: CountingDevice,
     plan: Arc<Plan>,
     storages: StorageByRows,
     tables: BatchTables,
     choices: ChoiceReader,
     shortlists: ShortlistReader,
     cache_copies: CacheCopies,
-    replays: HashMap<Shape, RecordedSegment>,
+    replays: HashMap<SegmentShape, RecordedSegment>,
     queued: VecDeque<QueuedJob>,
     /// Jobs that wait for the fetches of the last one that is queued.
     held: VecDeque<Job>,
@@ -82,19 +82,19 @@ impl GpuBackend {
     /// `threads`, and records a decode step. An expert cache starts with the experts that `rates` favours.
     pub fn load(
         Gpu(device): Gpu,
-        counters: Arc<Counters>,
+        counters: Arc<GpuCounters>,
         (plan, id): (Arc<Plan>, DeviceId),
         (weights, rates): (&Weights, &ExpertRates),
         threads: usize,
     ) -> Result<Self, BackendError> {
-        let mut card = Counted { device, counters };
+        let mut card = CountingDevice { device, counters };
         let pool = CachePool::of(&plan, id, buffer_limit(&card, &plan, id));
-        let storage = Storage::allocate(&mut card, &plan, id, pool.as_ref())?;
+        let storage = GpuStorage::allocate(&mut card, &plan, id, pool.as_ref())?;
         let storages = StorageByRows(match &pool {
             Some(pool) => pool.workspaces.iter().map(|workspace| storage.within(workspace)).collect(),
             None => vec![storage.clone()],
         });
-        let fetching = plan.locks_experts(id).then(|| Fetching::new(&mut card, (&plan, id), weights, RECORDED_ROWS));
+        let fetching = plan.locks_experts(id).then(|| MissFetcher::new(&mut card, (&plan, id), weights, RECORDED_ROWS));
         let fetching = fetching.transpose()?;
 
         let (model, mut weight_uploads) = ((&plan, &Arc::new(weights.clone())), storage.uploads(&plan));
@@ -121,7 +121,7 @@ impl GpuBackend {
         let runs = usize::from(storage.is_recurrent());
         let mut backend = GpuBackend {
             cache,
-            streams: (ring_slots > 0).then(|| Streams::new(uploads, &plan, id)),
+            streams: (ring_slots > 0).then(|| StreamingState::new(uploads, &plan, id)),
             fetching: fetching.filter(|_| !is_refused),
             card,
             plan: Arc::clone(&plan),
@@ -138,10 +138,11 @@ impl GpuBackend {
         };
         // A decode batch is in flight alone, so it always has the first frame.
         for segment in own {
-            let whole = Shape { segment, frame: 0, phase: Phase::Decode, rows: 1, wanted: 1, runs, shortlisted: None };
+            let whole =
+                SegmentShape { segment, frame: 0, phase: Phase::Decode, rows: 1, wanted: 1, runs, shortlisted: None };
             backend.record(whole)?;
             if let Some(logits) = plan.shortlisted(&segments[segment]) {
-                backend.record(Shape { shortlisted: Some(logits.value), ..whole })?;
+                backend.record(SegmentShape { shortlisted: Some(logits.value), ..whole })?;
             }
         }
         Ok(backend)
@@ -152,7 +153,7 @@ impl GpuBackend {
         &self.plan
     }
 
-    fn record(&mut self, shape: Shape) -> Result<(), BackendError> {
+    fn record(&mut self, shape: SegmentShape) -> Result<(), BackendError> {
         let mut compiler = Compiler::new(&self.plan, self.storages.of(shape.rows), shape, [&[]; 2]);
         compiler.nodes(&self.plan.schedule().segments[shape.segment].nodes);
         let reads = take(&mut compiler.reads);
@@ -163,15 +164,16 @@ impl GpuBackend {
     }
 
     /// How much of the expert cache's pool the rest of a batch's step needs for KV pages, scratch and streaming.
-    fn demand(&self, batch: &Batch) -> Demand {
-        let (plan, Outlook { pages, rows, prompt_rows }) = (&self.plan, batch.outlook);
+    fn demand(&self, batch: &Batch) -> PoolDemand {
+        let (plan, StepDemand { pages, rows, prompt_rows }) = (&self.plan, batch.outlook);
         let (batch_rows, frames) = (plan.limits().batch_rows, plan.schedule().batches_in_flight);
         let storage = self.storages.of(rows.min(batch_rows));
-        let is_worth_streaming =
-            |streams: &Streams| prompt_rows > 0 && streams.pays(plan, storage.device, prompt_rows.min(batch_rows));
+        let is_worth_streaming = |streams: &StreamingState| {
+            prompt_rows > 0 && streams.pays(plan, storage.device, prompt_rows.min(batch_rows))
+        };
         let first_rows = if batch.phase == Phase::Prefill { batch.rows.len() } else { batch_rows };
         let batches = 1 + prompt_rows.saturating_sub(first_rows).div_ceil(batch_rows);
-        Demand {
+        PoolDemand {
             pages,
             rows: storage.rows,
             rings: if self.streams.as_ref().is_some_and(is_worth_streaming) { batches.min(frames) } else { 0 },
@@ -197,7 +199,7 @@ impl GpuBackend {
     }
 
     /// What copies missed experts to the GPU, if this batch may use it.
-    fn fetching_for(&mut self, batch: &Batch) -> Option<&mut Fetching> {
+    fn fetching_for(&mut self, batch: &Batch) -> Option<&mut MissFetcher> {
         self.fetching.as_mut().filter(|_| is_short_decode(batch))
     }
 
@@ -221,7 +223,7 @@ impl GpuBackend {
             let staging = storage.ports[frame.index].inbound[&mailbox];
             self.card.device.write(staging, 0, cast_slice(&frame.mailboxes.read(mailbox)[..words]))?;
         }
-        let (shape, batch) = (Shape::of(job, &plan, storage), &frame.batch);
+        let (shape, batch) = (SegmentShape::of(job, &plan, storage), &frame.batch);
         // A row of an image may also see the rows after it.
         let last_position = batch.rows.iter().map(|row| row.position as usize).max().unwrap_or(0);
         self.card.device.set_depth(last_position + batch.rows.len());
@@ -232,7 +234,7 @@ impl GpuBackend {
         Ok(())
     }
 
-    fn replay(&mut self, shape: Shape, batch: &Batch) -> Result<QueuedJob, BackendError> {
+    fn replay(&mut self, shape: SegmentShape, batch: &Batch) -> Result<QueuedJob, BackendError> {
         if !self.replays.contains_key(&shape) {
             self.record(shape)?;
         }
@@ -246,7 +248,7 @@ impl GpuBackend {
     }
 
     /// Compiles commands that run only once.
-    fn submit(&mut self, shape: Shape, job: &Job) -> Result<QueuedJob, BackendError> {
+    fn submit(&mut self, shape: SegmentShape, job: &Job) -> Result<QueuedJob, BackendError> {
         let (plan, storage, card) = (&*self.plan, self.storages.of(shape.rows), &mut self.card);
         let batch = &job.frame.batch;
         let page_copies = batch.paging.each_ref().map(|paging| &paging.copies[..]);
@@ -332,7 +334,8 @@ impl Backend for GpuBackend {
             self.enqueue(&job)?;
         }
         let storage = self.storages.of(frame.batch.rows.len());
-        let oldest = self.queued.pop_front().filter(|queued| queued.shape == Shape::of(&job, &self.plan, storage));
+        let oldest =
+            self.queued.pop_front().filter(|queued| queued.shape == SegmentShape::of(&job, &self.plan, storage));
         let QueuedJob { shape, submission, mut stats } =
             oldest.expect("jobs are finished in the order of their starts");
         let (device, segment) = (self.card.device.as_mut(), &self.plan.schedule().segments[job.segment]);
@@ -366,7 +369,7 @@ impl Backend for GpuBackend {
 
     fn write_caches(&mut self, items: &[CacheItem], bytes: &[u8], pages: [usize; 2]) -> Result<(), BackendError> {
         if let Some(cache) = &mut self.cache {
-            cache.lend(cache.demand().together_with(Demand { pages, ..Demand::LEAST }))?;
+            cache.lend(cache.demand().together_with(PoolDemand { pages, ..PoolDemand::LEAST }))?;
         }
         self.cache_copies.write(&mut self.card, (&self.plan, self.storages.of(1)), items, bytes)
     }

@@ -3,7 +3,7 @@
 use offload_kernels::gpu::{SLICE_ALIGNMENT, Slice};
 use offload_placement::{Plan, Region};
 
-use super::{Command, Staging, counters::Counted, storage::Storage};
+use super::{GpuCommand, Staging, counters::CountingDevice, storage::GpuStorage};
 use crate::{BackendError, CacheItem};
 
 const STAGING_BYTES: usize = 2 << 20;
@@ -16,7 +16,7 @@ pub(super) struct CacheCopies {
 }
 
 /// Where an item lies: a state, or a page's keys and then any values.
-fn slices_of(plan: &Plan, storage: &Storage, item: &CacheItem) -> Vec<Slice> {
+fn slices_of(plan: &Plan, storage: &GpuStorage, item: &CacheItem) -> Vec<Slice> {
     let regions = match plan.program()[item.cache].kv_shape(plan.limits().kv_format) {
         None => vec![(Region::States(item.cache), item.bytes)],
         Some(shape) => {
@@ -34,7 +34,7 @@ fn slices_of(plan: &Plan, storage: &Storage, item: &CacheItem) -> Vec<Slice> {
 }
 
 /// The items' slices in order, as submissions that each fit the staging. Each slice comes with its offset there.
-fn submissions(plan: &Plan, storage: &Storage, items: &[CacheItem]) -> Vec<Vec<(usize, Slice)>> {
+fn submissions(plan: &Plan, storage: &GpuStorage, items: &[CacheItem]) -> Vec<Vec<(usize, Slice)>> {
     let (mut submissions, mut used) = (Vec::<Vec<_>>::new(), STAGING_BYTES);
     for whole in items.iter().flat_map(|item| slices_of(plan, storage, item)) {
         for start in (0..whole.bytes).step_by(STAGING_BYTES) {
@@ -53,15 +53,15 @@ fn submissions(plan: &Plan, storage: &Storage, items: &[CacheItem]) -> Vec<Vec<(
 impl CacheCopies {
     pub fn read(
         &mut self,
-        card: &mut Counted,
-        (plan, storage): (&Plan, &Storage),
+        card: &mut CountingDevice,
+        (plan, storage): (&Plan, &GpuStorage),
         items: &[CacheItem],
         bytes: &mut Vec<u8>,
     ) -> Result<(), BackendError> {
         let to = self.outbound.map_or_else(|| card.device.allocate_outbound(STAGING_BYTES), Ok)?;
         self.outbound = Some(to);
         for pieces in submissions(plan, storage, items) {
-            card.run(&Vec::from_iter(pieces.iter().map(|&(offset, from)| Command::Send { from, to, offset })))?;
+            card.run(&Vec::from_iter(pieces.iter().map(|&(offset, from)| GpuCommand::Send { from, to, offset })))?;
             for (offset, piece) in pieces {
                 let start = bytes.len();
                 bytes.resize(start + piece.bytes, 0);
@@ -73,8 +73,8 @@ impl CacheCopies {
 
     pub fn write(
         &mut self,
-        card: &mut Counted,
-        (plan, storage): (&Plan, &Storage),
+        card: &mut CountingDevice,
+        (plan, storage): (&Plan, &GpuStorage),
         items: &[CacheItem],
         mut bytes: &[u8],
     ) -> Result<(), BackendError> {
@@ -84,7 +84,7 @@ impl CacheCopies {
             for &(offset, piece) in &pieces {
                 card.device.write(from, offset, bytes.split_off(..piece.bytes).expect("every item has its bytes"))?;
             }
-            card.run(&Vec::from_iter(pieces.iter().map(|&(offset, to)| Command::Receive { from, offset, to })))?;
+            card.run(&Vec::from_iter(pieces.iter().map(|&(offset, to)| GpuCommand::Receive { from, offset, to })))?;
         }
         Ok(())
     }

@@ -1,9 +1,9 @@
 //! Lists the GPUs of both APIs, and checks, times and describes one for the planner.
 
-use offload_placement::{self as placement, Accelerator, Link, Memory, Origin, Rates, Tier};
+use offload_placement::{self as placement, Accelerator, Link, Memory, RateOrigin, Rates, Tier};
 
 use super::{
-    Adapter, Api, Device, Gpu, Kind, cuda, nvml, self_check,
+    Adapter, AdapterKind, Api, Gpu, GpuDevice, cuda, nvml, self_check,
     speeds::{self, Speeds},
     wgpu,
 };
@@ -33,7 +33,7 @@ impl Adapter {
 
     /// Whether it is the GPU of a Mac, a Jetson or a DGX Spark, which has no memory but the host's.
     pub fn has_unified_memory(&self) -> bool {
-        self.kind == Kind::Integrated && (self.api == Api::Cuda || cfg!(target_os = "macos"))
+        self.kind == AdapterKind::Integrated && (self.api == Api::Cuda || cfg!(target_os = "macos"))
     }
 
     /// Whether both stand for one physical card, as two APIs or two Vulkan drivers may list it.
@@ -57,13 +57,13 @@ impl Adapter {
 }
 
 /// The memory that an open device can still take. CUDA's own figure is wrong in two cases.
-fn free_bytes(adapter: &Adapter, device: &dyn Device) -> Option<u64> {
+fn free_bytes(adapter: &Adapter, device: &dyn GpuDevice) -> Option<u64> {
     let reported = device.free_bytes()?;
     Some(match (adapter.api, adapter.kind) {
         // On a Jetson or a DGX Spark it leaves out the page cache, which the system gives up when asked.
-        (Api::Cuda, Kind::Integrated) => reported.max(free_memory::bytes()),
+        (Api::Cuda, AdapterKind::Integrated) => reported.max(free_memory::bytes()),
         // Under Windows it ignores what other processes hold.
-        (Api::Cuda, Kind::Discrete) => reported.min(nvml::free_bytes_under_windows(adapter).unwrap_or(u64::MAX)),
+        (Api::Cuda, AdapterKind::Discrete) => reported.min(nvml::free_bytes_under_windows(adapter).unwrap_or(u64::MAX)),
         _ => reported,
     })
 }
@@ -86,7 +86,7 @@ impl Card {
     pub fn try_out(adapter: &Adapter) -> Result<(Card, Gpu), BackendError> {
         let Gpu(mut device) = adapter.open()?;
         self_check::check(device.as_mut())?;
-        let speeds = if adapter.kind == Kind::Software {
+        let speeds = if adapter.kind == AdapterKind::Software {
             let max_buffer_bytes = device.max_buffer_bytes() as u64;
             let link = Link { bytes_per_s: 1e10, latency_s: 1e-4 };
             Speeds { read_bytes_per_s: 1e9, ops_per_s: 1e10, link, max_buffer_bytes }
@@ -94,7 +94,7 @@ impl Card {
             speeds::measure(device.as_mut())?
         };
         device.set_speeds(speeds);
-        let margin = if adapter.kind == Kind::Software { 0 } else { MARGIN_BYTES };
+        let margin = if adapter.kind == AdapterKind::Software { 0 } else { MARGIN_BYTES };
         let free_bytes = free_bytes(adapter, device.as_ref()).map(|free| free.saturating_sub(margin));
         Ok((Card { adapter: adapter.clone(), free_bytes, speeds, locks_files: device.locks_files() }, Gpu(device)))
     }
@@ -114,7 +114,7 @@ impl Card {
     /// The card as the planner sees it, beside a host with `free_ram` bytes.
     pub fn profile(&self, budget_bytes: u64, free_ram: u64, required: bool) -> Accelerator {
         // On a PC, more than the host has can only be memory that the firmware has set aside.
-        let borrows_ram = self.adapter.kind == Kind::Integrated && budget_bytes <= free_ram;
+        let borrows_ram = self.adapter.kind == AdapterKind::Integrated && budget_bytes <= free_ram;
         let shares_ram = borrows_ram || self.adapter.has_unified_memory();
         let device = placement::Device {
             name: self.name(),
@@ -124,9 +124,13 @@ impl Card {
             float_ops_per_s: self.speeds.ops_per_s,
             launch_s: LAUNCH_S,
             required,
-            software: self.adapter.kind == Kind::Software,
+            software: self.adapter.kind == AdapterKind::Software,
             rates: Rates {
-                origin: if self.adapter.kind == Kind::Software { Origin::Estimated } else { Origin::Probed },
+                origin: if self.adapter.kind == AdapterKind::Software {
+                    RateOrigin::Estimated
+                } else {
+                    RateOrigin::Probed
+                },
                 locks_files: self.locks_files,
                 ..Rates::default()
             },

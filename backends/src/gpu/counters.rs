@@ -7,7 +7,7 @@ use std::sync::{
 
 use offload_kernels::gpu::Slice;
 
-use super::{Command, Device, Recording, Submission};
+use super::{GpuCommand, GpuDevice, Recording, Submission};
 use crate::BackendError;
 
 /// An atomic count that only grows.
@@ -27,7 +27,7 @@ impl Counter {
 
 /// The running totals of one GPU.
 #[derive(Debug, Default)]
-pub struct Counters {
+pub struct GpuCounters {
     /// Submissions to the queue, recorded or not.
     pub submissions: Counter,
     /// Recordings made.
@@ -60,26 +60,26 @@ pub struct Counters {
 #[derive(Clone, Copy)]
 pub(super) struct CountedRecording(Recording, [usize; 2]);
 
-/// A device whose allocations and submissions are added to its [`Counters`].
-pub(super) struct Counted {
-    pub device: Box<dyn Device>,
-    pub counters: Arc<Counters>,
+/// A device whose allocations and submissions are added to its [`GpuCounters`].
+pub(super) struct CountingDevice {
+    pub device: Box<dyn GpuDevice>,
+    pub counters: Arc<GpuCounters>,
 }
 
 /// The bytes that the device receives, and those that it sends.
-fn traffic(commands: &[Command]) -> [usize; 2] {
+fn traffic(commands: &[GpuCommand]) -> [usize; 2] {
     let (mut received, mut sent) = (0, 0);
     for command in commands {
         match command {
-            Command::Run(_) => {}
-            Command::Receive { to, .. } => received += to.bytes,
-            Command::Send { from, .. } => sent += from.bytes,
+            GpuCommand::Run(_) => {}
+            GpuCommand::Receive { to, .. } => received += to.bytes,
+            GpuCommand::Send { from, .. } => sent += from.bytes,
         }
     }
     [received, sent]
 }
 
-impl Counted {
+impl CountingDevice {
     fn count_submission(&self, [received, sent]: [usize; 2]) {
         self.counters.submissions.add(1);
         self.counters.received_bytes.add(received);
@@ -93,18 +93,18 @@ impl Counted {
         Ok(buffer)
     }
 
-    pub fn submit(&mut self, commands: &[Command]) -> Result<Submission, BackendError> {
+    pub fn submit(&mut self, commands: &[GpuCommand]) -> Result<Submission, BackendError> {
         self.count_submission(traffic(commands));
         self.device.submit(commands)
     }
 
     /// Submits and waits.
-    pub fn run(&mut self, commands: &[Command]) -> Result<(), BackendError> {
+    pub fn run(&mut self, commands: &[GpuCommand]) -> Result<(), BackendError> {
         let submission = self.submit(commands)?;
         self.device.wait(submission)
     }
 
-    pub fn record(&mut self, commands: &[Command]) -> Result<CountedRecording, BackendError> {
+    pub fn record(&mut self, commands: &[GpuCommand]) -> Result<CountedRecording, BackendError> {
         self.counters.captures.add(1);
         Ok(CountedRecording(self.device.record(commands)?, traffic(commands)))
     }

@@ -31,7 +31,7 @@ impl fmt::Display for Api {
 
 /// The kind of device behind an adapter, best first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Kind {
+pub enum AdapterKind {
     /// A card with its own memory.
     Discrete,
     /// A GPU that shares the host's memory.
@@ -50,7 +50,7 @@ pub struct Adapter {
     /// The name shown to users.
     pub name: String,
     /// What it is.
-    pub kind: Kind,
+    pub kind: AdapterKind,
     /// Its memory, if the API tells.
     pub total_bytes: Option<u64>,
     /// Where it is on the bus, as in `0000:01:00.0`, if the API tells.
@@ -74,7 +74,7 @@ pub struct Submission(pub u64);
 /// A kernel launch or a copy in a submission. Offsets into staging are multiples of 256.
 #[derive(Clone, Debug, PartialEq)]
 #[allow(missing_docs, clippy::large_enum_variant, reason = "the fields are plain, and most commands are kernels")]
-pub enum Command {
+pub enum GpuCommand {
     /// Runs a kernel.
     Run(Kernel),
     /// Fills `to` from an inbound staging buffer.
@@ -86,7 +86,7 @@ pub enum Command {
 /// An open GPU with one queue, whose submissions run in order. Calls may come from any thread, one at a time.
 ///
 /// It checks no address. [`Gpu::into_device`](super::Gpu::into_device) says what its callers must promise.
-pub trait Device: Send {
+pub trait GpuDevice: Send {
     /// The largest buffer that can be allocated and given to a kernel whole.
     fn max_buffer_bytes(&self) -> usize;
 
@@ -96,10 +96,10 @@ pub trait Device: Send {
     /// A new buffer, whole, with any contents. `bytes` is a positive multiple of four.
     fn allocate(&mut self, bytes: usize) -> Result<Slice, BackendError>;
 
-    /// Staging for [`Command::Receive`].
+    /// Staging for [`GpuCommand::Receive`].
     fn allocate_inbound(&mut self, bytes: usize) -> Result<Staging, BackendError>;
 
-    /// Staging for [`Command::Send`].
+    /// Staging for [`GpuCommand::Send`].
     fn allocate_outbound(&mut self, bytes: usize) -> Result<Staging, BackendError>;
 
     /// Writes whole words to a part of inbound staging that no unfinished submission reads. They stay until overwritten.
@@ -115,10 +115,10 @@ pub trait Device: Send {
     fn set_depth(&mut self, _positions: usize) {}
 
     /// Starts commands that run only once, and does not wait.
-    fn submit(&mut self, commands: &[Command]) -> Result<Submission, BackendError>;
+    fn submit(&mut self, commands: &[GpuCommand]) -> Result<Submission, BackendError>;
 
     /// Does all the work that repeated runs of these commands can share. Nothing runs yet.
-    fn record(&mut self, commands: &[Command]) -> Result<Recording, BackendError>;
+    fn record(&mut self, commands: &[GpuCommand]) -> Result<Recording, BackendError>;
 
     /// Starts a recording, and does not wait. It allocates nothing on the device.
     fn replay(&mut self, recording: Recording) -> Result<Submission, BackendError>;
@@ -132,7 +132,7 @@ pub trait Device: Send {
         None
     }
 
-    /// Whether [`Device::lock`] may succeed.
+    /// Whether [`GpuDevice::lock`] may succeed.
     fn locks_files(&self) -> bool {
         false
     }

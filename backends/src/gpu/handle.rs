@@ -1,17 +1,17 @@
 //! The safe handle by which other crates hold an open GPU.
 
-use super::Device;
+use super::GpuDevice;
 
 /// An open GPU, for [`GpuBackend::load`](super::GpuBackend::load).
 ///
-/// A [`Device`] trusts every address that it is given, so only unsafe code can have one:
+/// A [`GpuDevice`] trusts every address that it is given, so only unsafe code can have one:
 ///
 /// ```compile_fail,E0133
 /// fn bare(gpu: offload_backends::gpu::Gpu) -> Box<dyn offload_backends::gpu::Device> {
 ///     gpu.into_device()
 /// }
 /// ```
-pub struct Gpu(pub(super) Box<dyn Device>);
+pub struct Gpu(pub(super) Box<dyn GpuDevice>);
 
 impl Gpu {
     /// The bare device, to run commands of one's own.
@@ -21,7 +21,7 @@ impl Gpu {
     /// - give them only slices, staging, recordings and submissions that this device has made since it was last cleared,
     ///   or parts of those;
     /// - give each kernel slices as large as its contract says, and tables whose indices stay within those.
-    pub unsafe fn into_device(self) -> Box<dyn Device> {
+    pub unsafe fn into_device(self) -> Box<dyn GpuDevice> {
         self.0
     }
 }

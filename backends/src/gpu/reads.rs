@@ -6,12 +6,12 @@ use offload_kernels::{
 };
 use offload_placement::{CpuWorkspace, Region};
 
-use super::storage::Storage;
+use super::storage::GpuStorage;
 use crate::{Batch, Row};
 
 /// A count of the bytes that some kernels read. [`ChoiceReader`](super::routing::ChoiceReader) counts routed experts.
 #[derive(Default)]
-pub(super) struct Reads {
+pub(super) struct ReadCounter {
     /// Weights and recurrent states, which are the same for every batch of a shape.
     fixed_bytes: usize,
     /// KV caches, of which each batch sees its own part.
@@ -61,8 +61,8 @@ fn entry_bytes(shape: KvShape) -> usize {
     shape.page_bytes() / shape.slots()
 }
 
-impl Reads {
-    pub fn add(&mut self, kernel: &Kernel, storage: &Storage) {
+impl ReadCounter {
+    pub fn add(&mut self, kernel: &Kernel, storage: &GpuStorage) {
         match kernel {
             // Each row is looked up in one part of the table, so the first part stands for all.
             Kernel::Embed(embed) if embed.first_token == 0 => self.fixed_bytes += embed.rows * row_bytes(&embed.table),
@@ -119,7 +119,7 @@ fn row_bytes(matrix: &Matrix) -> usize {
 }
 
 /// The matrices of a stack that has one for each head, or zero for a stack of experts.
-fn heads_of(routed: Routed, storage: &Storage) -> usize {
+fn heads_of(routed: Routed, storage: &GpuStorage) -> usize {
     let every_head = storage.get(Region::EveryHead(routed.experts));
     let is_heads = every_head.is_some_and(|table| table.part(0, 0) == routed.choices.part(0, 0));
     if is_heads { routed.experts } else { 0 }

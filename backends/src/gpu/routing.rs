@@ -1,18 +1,18 @@
 //! Reads back the choices of a GPU's routers, for the expert cache and for the count of bytes read.
 
 use bytemuck::{Zeroable, cast_slice_mut};
-use offload_kernels::{Choice, Phase, gpu::MAX_EXPERTS};
-use offload_placement::{Gated, Op, Plan, Program};
+use offload_kernels::{ExpertChoice, Phase, gpu::MAX_EXPERTS};
+use offload_placement::{GatedFfn, Op, Plan, Program};
 
 use super::{
-    Device, Staging,
+    GpuDevice, Staging,
     cache::{CachedExperts, real_experts},
-    storage::Storage,
+    storage::GpuStorage,
 };
 use crate::{BackendError, Job, SegmentStats};
 
 /// The stored size of one expert.
-pub(super) fn expert_bytes(program: &Program, gated: Gated) -> u64 {
+pub(super) fn expert_bytes(program: &Program, gated: GatedFfn) -> u64 {
     gated.tensors().map(|tensor| program[tensor].matrix_bytes()).sum()
 }
 
@@ -28,7 +28,7 @@ fn count_distinct(experts: impl Iterator<Item = usize>) -> u64 {
 
 /// The host's copy of the routers' latest choices.
 pub(super) struct ChoiceReader {
-    choices: Vec<Choice>,
+    choices: Vec<ExpertChoice>,
     /// For each frame, the cached experts that its last claim took. A later segment multiplies them.
     claimed: Vec<u64>,
 }
@@ -39,18 +39,23 @@ impl ChoiceReader {
         let mixtures = program.nodes().iter().filter(|node| matches!(node.op, Op::Experts(_)));
         let used = mixtures.map(|node| program.experts_used(node)).max().unwrap_or(0);
         ChoiceReader {
-            choices: vec![Choice::zeroed(); plan.limits().batch_rows * used],
+            choices: vec![ExpertChoice::zeroed(); plan.limits().batch_rows * used],
             claimed: vec![0; plan.schedule().batches_in_flight],
         }
     }
 
-    fn read(&mut self, device: &mut dyn Device, from: Staging, count: usize) -> Result<&[Choice], BackendError> {
+    fn read(
+        &mut self,
+        device: &mut dyn GpuDevice,
+        from: Staging,
+        count: usize,
+    ) -> Result<&[ExpertChoice], BackendError> {
         device.read(from, 0, cast_slice_mut(&mut self.choices[..count]))?;
         Ok(&self.choices[..count])
     }
 
     /// The start of the choices that were read last.
-    pub fn last_read(&self, count: usize) -> &[Choice] {
+    pub fn last_read(&self, count: usize) -> &[ExpertChoice] {
         &self.choices[..count]
     }
 
@@ -58,8 +63,8 @@ impl ChoiceReader {
     pub fn observe(
         &mut self,
         job: &Job,
-        (plan, storage): (&Plan, &Storage),
-        device: &mut dyn Device,
+        (plan, storage): (&Plan, &GpuStorage),
+        device: &mut dyn GpuDevice,
         mut cache: Option<&mut CachedExperts>,
     ) -> Result<SegmentStats, BackendError> {
         let (program, frame, batch) = (plan.program(), job.frame.index, &job.frame.batch);

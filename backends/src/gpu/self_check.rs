@@ -10,17 +10,17 @@ use offload_kernels::{
     },
 };
 
-use super::{Command, Device};
+use super::{GpuCommand, GpuDevice};
 use crate::BackendError;
 
 /// The most common format, so that the driver seldom compiles kernels for the check alone.
 pub(super) const FORMAT: Format = Format::Q4_K;
 
 /// A device under its self-check.
-struct GpuSelfCheck<'a>(&'a mut dyn Device);
+struct GpuSelfCheck<'a>(&'a mut dyn GpuDevice);
 
 /// Fails unless products and attention, in both phases, give what the CPU computes.
-pub fn check(device: &mut dyn Device) -> Result<(), BackendError> {
+pub fn check(device: &mut dyn GpuDevice) -> Result<(), BackendError> {
     let mut gpu = GpuSelfCheck(device);
     gpu.check_products()?;
     gpu.check_attention()?;
@@ -52,7 +52,7 @@ pub(super) fn product_kernels(
 }
 
 impl GpuSelfCheck<'_> {
-    fn run(&mut self, commands: &[Command]) -> Result<(), BackendError> {
+    fn run(&mut self, commands: &[GpuCommand]) -> Result<(), BackendError> {
         let submission = self.0.submit(commands)?;
         self.0.wait(submission)
     }
@@ -60,7 +60,7 @@ impl GpuSelfCheck<'_> {
     fn upload<T: Pod>(&mut self, values: &[T]) -> Result<Slice, BackendError> {
         let (to, from) = (self.0.allocate(size_of_val(values))?, self.0.allocate_inbound(size_of_val(values))?);
         self.0.write(from, 0, cast_slice(values))?;
-        self.run(&[Command::Receive { from, offset: 0, to }])?;
+        self.run(&[GpuCommand::Receive { from, offset: 0, to }])?;
         Ok(to)
     }
 
@@ -73,8 +73,8 @@ impl GpuSelfCheck<'_> {
     ) -> Result<(), BackendError> {
         let mut found = vec![f32::NAN; expected.len()];
         let (from, to) = (self.upload(&found)?, self.0.allocate_outbound(4 * found.len())?);
-        let [first, second] = kernels(from).map(Command::Run);
-        self.run(&[first, second, Command::Send { from, to, offset: 0 }])?;
+        let [first, second] = kernels(from).map(GpuCommand::Run);
+        self.run(&[first, second, GpuCommand::Send { from, to, offset: 0 }])?;
         self.0.read(to, 0, cast_slice_mut(&mut found))?;
         let error: f32 = found.iter().zip(expected).map(|(found, expected)| (found - expected).powi(2)).sum();
         let close = error <= 1e-3 * dot(expected, expected);

@@ -1,10 +1,10 @@
 //! Expands the top-k logits that a GPU has sent into whole rows of logits.
 
 use bytemuck::{Zeroable, cast_slice_mut};
-use offload_kernels::gpu::{Candidate, Shortlist};
+use offload_kernels::gpu::{Shortlist, TokenLogit};
 use offload_placement::{Plan, Transfer};
 
-use super::{Device, Staging};
+use super::{GpuDevice, Staging};
 use crate::{BackendError, Batch, Frame};
 
 /// Stands for each logit that was left out. It stays finite even when it is divided by a small temperature.
@@ -13,14 +13,14 @@ const UNLIKELY: f32 = -1e20;
 const _: () = assert!(Batch::LIKELIEST <= Shortlist::KEPT, "a row's likeliest may all lie in one span");
 
 /// The host's buffer for the top-k candidates of a batch.
-pub(super) struct ShortlistReader(Vec<Candidate>);
+pub(super) struct ShortlistReader(Vec<TokenLogit>);
 
 impl ShortlistReader {
     pub fn new(plan: &Plan) -> ShortlistReader {
         let logits = plan.schedule().segments.iter().filter_map(|segment| plan.shortlisted(segment));
         let values = logits.map(|transfer| plan.program()[transfer.value]);
         let most = values.map(|value| plan.limits().max_rows(value.rows) * Shortlist::candidates(value.width)).max();
-        ShortlistReader(vec![Candidate::zeroed(); most.unwrap_or(0)])
+        ShortlistReader(vec![TokenLogit::zeroed(); most.unwrap_or(0)])
     }
 
     /// Fills the mailbox of `logits` from the shortlists in their staging.
@@ -28,7 +28,7 @@ impl ShortlistReader {
         &mut self,
         (plan, frame): (&Plan, &Frame),
         logits: Transfer,
-        (device, staging): (&mut dyn Device, Staging),
+        (device, staging): (&mut dyn GpuDevice, Staging),
     ) -> Result<(), BackendError> {
         let value = plan.program()[logits.value];
         let (rows, listed) = (frame.batch.count(value.rows), Shortlist::candidates(value.width));

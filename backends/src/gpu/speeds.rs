@@ -6,7 +6,7 @@ use offload_kernels::{Phase, gpu::Matrix};
 use offload_placement::Link;
 
 use super::{
-    Command, Device,
+    GpuCommand, GpuDevice,
     self_check::{FORMAT, product_kernels},
 };
 use crate::BackendError;
@@ -41,7 +41,7 @@ impl Speeds {
 }
 
 /// Times a few large operations, which takes some tens of milliseconds.
-pub fn measure(device: &mut dyn Device) -> Result<Speeds, BackendError> {
+pub fn measure(device: &mut dyn GpuDevice) -> Result<Speeds, BackendError> {
     // The weights outgrow a card's caches. What they hold does not matter.
     let (outputs, columns, rows, link_bytes) = (48 << 10, 4096, 256, 8 << 20);
     let data = device.allocate(outputs * FORMAT.row_bytes(columns))?;
@@ -50,18 +50,19 @@ pub fn measure(device: &mut dyn Device) -> Result<Speeds, BackendError> {
     let (from, to) = (device.allocate_inbound(link_bytes)?, device.allocate_outbound(4)?);
 
     let word = input.part(0, 4);
-    let round_trip = [Command::Receive { from, offset: 0, to: word }, Command::Send { from: word, to, offset: 0 }];
+    let round_trip =
+        [GpuCommand::Receive { from, offset: 0, to: word }, GpuCommand::Send { from: word, to, offset: 0 }];
     let latency_s = best_seconds(device, &round_trip)?;
     let mut beyond_latency =
-        |commands: &[Command]| best_seconds(device, commands).map(|all| (all - latency_s).max(all / 2.0));
+        |commands: &[GpuCommand]| best_seconds(device, commands).map(|all| (all - latency_s).max(all / 2.0));
     let product = |phase, rows, outputs| {
         let matrix = Matrix { data, format: FORMAT, rows: outputs, columns, scale_tile: None, is_scattered: false };
-        product_kernels(phase, rows, matrix, [input, quantized, out]).map(Command::Run)
+        product_kernels(phase, rows, matrix, [input, quantized, out]).map(GpuCommand::Run)
     };
     let decode_s = beyond_latency(&product(Phase::Decode, 1, outputs))?;
     let prefill_outputs = 2 * columns;
     let prefill_s = beyond_latency(&product(Phase::Prefill, rows, prefill_outputs))?;
-    let copy_s = beyond_latency(&[Command::Receive { from, offset: 0, to: input }])?;
+    let copy_s = beyond_latency(&[GpuCommand::Receive { from, offset: 0, to: input }])?;
 
     device.clear()?;
     Ok(Speeds {
@@ -73,7 +74,7 @@ pub fn measure(device: &mut dyn Device) -> Result<Speeds, BackendError> {
 }
 
 /// The best of three runs, since the first finds the card's clocks low.
-fn best_seconds(device: &mut dyn Device, commands: &[Command]) -> Result<f64, BackendError> {
+fn best_seconds(device: &mut dyn GpuDevice, commands: &[GpuCommand]) -> Result<f64, BackendError> {
     let recording = device.record(commands)?;
     let mut best = f64::MAX;
     for _ in 0..3 {

@@ -5,11 +5,11 @@ use std::{collections::BTreeMap, ops::Index};
 use bytesize::ByteSize;
 use offload_kernels::gpu::{Matrix, SLICE_ALIGNMENT, Slice};
 use offload_placement::{
-    Arena, CachePool, DeviceId, Node, NodeId, Op, Plan, Ports, Region, Tensor, TensorId, ValueId, Workspace,
-    gpu_regions, matrix_parts, table_stride,
+    Arena, CachePool, DeviceId, GpuWorkspace, Node, NodeId, Op, Plan, Region, StagingBuffers, Tensor, TensorId,
+    ValueId, gpu_regions, matrix_parts, table_stride,
 };
 
-use super::{Staging, counters::Counted, uploads::Upload};
+use super::{Staging, counters::CountingDevice, uploads::Upload};
 use crate::BackendError;
 
 /// Regions share buffers of up to this size, since a driver rounds each allocation up by megabytes.
@@ -19,7 +19,7 @@ const RUN_BYTES: usize = 16 << 20;
 
 /// Where each region of a plan lies in one GPU's memory.
 #[derive(Clone)]
-pub(super) struct Storage {
+pub(super) struct GpuStorage {
     /// Only a matrix has several parts.
     regions: BTreeMap<Region, Vec<Slice>>,
     /// The buffers of the [`CachePool`], if there is one.
@@ -30,7 +30,7 @@ pub(super) struct Storage {
     /// The staging of each region that the host fills.
     pub tables: BTreeMap<Region, Staging>,
     /// By frame.
-    pub ports: Vec<Ports<Staging>>,
+    pub ports: Vec<StagingBuffers<Staging>>,
     /// The gate of each block of cached experts, in the order of the slot tables.
     pub cached: Vec<TensorId>,
     /// The distance between slot tables.
@@ -40,7 +40,7 @@ pub(super) struct Storage {
     has_identities: bool,
 }
 
-impl Index<Region> for Storage {
+impl Index<Region> for GpuStorage {
     type Output = Slice;
 
     fn index(&self, region: Region) -> &Slice {
@@ -55,18 +55,18 @@ pub(super) fn matrix_at(tensor: &Tensor, data: Slice) -> Matrix {
 }
 
 /// The largest buffer that both the plan and the device allow.
-pub(super) fn buffer_limit(card: &Counted, plan: &Plan, device: DeviceId) -> usize {
+pub(super) fn buffer_limit(card: &CountingDevice, plan: &Plan, device: DeviceId) -> usize {
     plan.hardware().memory(device).max_buffer_bytes.min(card.device.max_buffer_bytes() as u64) as usize
 }
 
-impl Storage {
+impl GpuStorage {
     pub fn allocate(
-        card: &mut Counted,
+        card: &mut CountingDevice,
         plan: &Plan,
         device: DeviceId,
         pool: Option<&CachePool>,
-    ) -> Result<Storage, BackendError> {
-        let mut storage = Storage {
+    ) -> Result<GpuStorage, BackendError> {
+        let mut storage = GpuStorage {
             regions: BTreeMap::new(),
             banks: Vec::new(),
             arena: plan.schedule().arenas[device.0].clone(),
@@ -93,13 +93,18 @@ impl Storage {
         for (&region, parts) in storage.regions.iter().filter(|(region, _)| region.is_table()) {
             storage.tables.insert(region, card.device.allocate_inbound(parts[0].bytes)?);
         }
-        let sizes = Ports::of(plan, device);
+        let sizes = StagingBuffers::of(plan, device);
         storage.ports =
             (0..plan.schedule().batches_in_flight).map(|_| ports(card, &sizes)).collect::<Result<_, _>>()?;
         Ok(storage)
     }
 
-    fn place_regions(&mut self, card: &mut Counted, plan: &Plan, pool: Option<&CachePool>) -> Result<(), BackendError> {
+    fn place_regions(
+        &mut self,
+        card: &mut CountingDevice,
+        plan: &Plan,
+        pool: Option<&CachePool>,
+    ) -> Result<(), BackendError> {
         if let Some(pool) = pool {
             self.banks = pool.banks.iter().map(|&bytes| card.allocate(bytes)).collect::<Result<_, _>>()?;
             for (&region, span) in &pool.regions {
@@ -133,8 +138,8 @@ impl Storage {
     }
 
     /// The same, with only the scratch of a workspace. The rest may hold experts, so no kernel is shown it.
-    pub fn within(&self, workspace: &Workspace) -> Storage {
-        let mut storage = Storage { arena: workspace.arena.clone(), rows: workspace.rows, ..self.clone() };
+    pub fn within(&self, workspace: &GpuWorkspace) -> GpuStorage {
+        let mut storage = GpuStorage { arena: workspace.arena.clone(), rows: workspace.rows, ..self.clone() };
         for (&region, &bytes) in &workspace.sizes {
             storage.regions.insert(region, vec![self[region].part(0, bytes)]);
         }
@@ -221,9 +226,9 @@ fn chooses_identities(node: &Node) -> bool {
     matches!(node.op, Op::Route { routing, .. } if routing.identities > 0)
 }
 
-fn ports(card: &mut Counted, sizes: &Ports<usize>) -> Result<Ports<Staging>, BackendError> {
+fn ports(card: &mut CountingDevice, sizes: &StagingBuffers<usize>) -> Result<StagingBuffers<Staging>, BackendError> {
     let device = &mut card.device;
-    Ok(Ports {
+    Ok(StagingBuffers {
         inbound: allocate_each(&sizes.inbound, |bytes| device.allocate_inbound(bytes))?,
         outbound: allocate_each(&sizes.outbound, |bytes| device.allocate_outbound(bytes))?,
         routing: sizes.routing.map(|bytes| device.allocate_outbound(bytes)).transpose()?,

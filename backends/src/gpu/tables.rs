@@ -4,11 +4,11 @@ use bytemuck::cast_slice;
 use offload_kernels::{Rope, gpu::RowEntry};
 use offload_placement::{Plan, Region};
 
-use super::{Command, Device, counters::Counted, storage::Storage};
+use super::{GpuCommand, GpuDevice, counters::CountingDevice, storage::GpuStorage};
 use crate::{BackendError, Frame, Row};
 
 /// Brings the tables that never change to the device.
-pub(super) fn write_constants(card: &mut Counted, storage: &Storage) -> Result<(), BackendError> {
+pub(super) fn write_constants(card: &mut CountingDevice, storage: &GpuStorage) -> Result<(), BackendError> {
     for (&region, &from) in &storage.tables {
         let (to, words) = (storage[region], 0..storage[region].bytes as u32 / 4);
         let table: Vec<u32> = match region {
@@ -18,7 +18,7 @@ pub(super) fn write_constants(card: &mut Counted, storage: &Storage) -> Result<(
             _ => continue,
         };
         card.device.write(from, 0, cast_slice(&table))?;
-        card.run(&[Command::Receive { from, offset: 0, to }])?;
+        card.run(&[GpuCommand::Receive { from, offset: 0, to }])?;
     }
     Ok(())
 }
@@ -40,8 +40,8 @@ impl BatchTables {
     pub fn stage(
         &mut self,
         frame: &Frame,
-        (plan, storage): (&Plan, &Storage),
-        device: &mut dyn Device,
+        (plan, storage): (&Plan, &GpuStorage),
+        device: &mut dyn GpuDevice,
     ) -> Result<(), BackendError> {
         let batch = &frame.batch;
         for (&region, &staging) in &storage.tables {

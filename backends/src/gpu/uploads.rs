@@ -13,9 +13,9 @@ use offload_kernels::{
     cpu::dequantize,
     gpu::{Matrix, Slice, codebooks},
 };
-use offload_placement::{Gated, Plan, TensorId};
+use offload_placement::{GatedFfn, Plan, TensorId};
 
-use super::{Device, Uploader, pieces::expert_pieces};
+use super::{GpuDevice, Uploader, pieces::expert_pieces};
 use crate::{BackendError, Weights, disk::read_directly};
 
 /// Some weights to upload, and where they go.
@@ -28,7 +28,7 @@ pub(super) enum Upload {
     /// The table of codebooks.
     Codebooks { to: Slice },
     /// An expert, into a slot.
-    Expert { gated: Gated, expert: usize, to: Slice },
+    Expert { gated: GatedFfn, expert: usize, to: Slice },
 }
 
 impl Upload {
@@ -80,10 +80,10 @@ impl Upload {
 }
 
 type TaggedUpload = (usize, Upload);
-type UploadResult = Result<Arrival, BackendError>;
+type UploadResult = Result<FinishedUpload, BackendError>;
 
 /// A finished upload, with its timing.
-pub(super) struct Arrival {
+pub(super) struct FinishedUpload {
     pub tag: usize,
     /// When a thread took it up, and when it was on the device.
     pub span: Range<Instant>,
@@ -105,7 +105,7 @@ impl Uploads {
     /// `room` is the most uploads that may be started and not yet reported. `on_end` runs after each, and for
     /// each that is given up.
     pub fn new(
-        device: &mut dyn Device,
+        device: &mut dyn GpuDevice,
         (plan, weights): (&Arc<Plan>, &Arc<Weights>),
         [threads, room]: [usize; 2],
         on_end: impl Fn() + Clone + Send + 'static,
@@ -124,7 +124,7 @@ impl Uploads {
                     let outcome =
                         catch_unwind(run).unwrap_or_else(|_| Err(BackendError::Failed("an upload panicked".into())));
                     // The channel has room, and outlives this thread.
-                    let _ = report.send(outcome.map(|()| Arrival { tag, span: start..Instant::now() }));
+                    let _ = report.send(outcome.map(|()| FinishedUpload { tag, span: start..Instant::now() }));
                     on_end();
                 }
             };
@@ -155,12 +155,12 @@ impl Uploads {
     }
 
     /// An upload that has ended, if there is one.
-    pub fn poll(&mut self) -> Result<Option<Arrival>, BackendError> {
+    pub fn poll(&mut self) -> Result<Option<FinishedUpload>, BackendError> {
         self.ended.try_recv().ok().map(|report| self.accept(report)).transpose()
     }
 
     /// The next upload to end, unless all have been reported.
-    pub fn wait(&mut self) -> Result<Option<Arrival>, BackendError> {
+    pub fn wait(&mut self) -> Result<Option<FinishedUpload>, BackendError> {
         if self.unreported == 0 {
             return Ok(None);
         }

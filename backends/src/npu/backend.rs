@@ -14,7 +14,7 @@ use super::{
 };
 use crate::{
     Backend, BackendError, SegmentStats, Ticket, Weights,
-    cpu::{Processor, arena::Values, groups::ChoicesByExpert, memory::reserve, unpack_vectors},
+    cpu::{Processor, arena::ArenaValues, groups::ChoicesByExpert, memory::reserve, unpack_vectors},
 };
 
 /// The NPU, loaded with its part of a plan.
@@ -82,7 +82,7 @@ impl Backend for NpuBackend {
         let NpuBackend { npu, plan, device, isa, stacks, vectors, row_indices, space, arenas } = self;
         let (program, schedule) = (plan.program(), plan.schedule());
         let (segment, frame) = (&schedule.segments[job.segment], &*job.frame);
-        let mut values = Values::new(&mut arenas[frame.index], &schedule.arenas[device.0], program, &frame.batch);
+        let mut values = ArenaValues::new(&mut arenas[frame.index], &schedule.arenas[device.0], program, &frame.batch);
         for transfer in &segment.receives {
             values.receive(transfer.value, &frame.mailboxes.read(transfer.mailbox));
         }

@@ -18,7 +18,7 @@ use super::{
     rknn::{RknnContext, SyncTo},
     timings::{ms_since, timed},
 };
-use crate::cpu::memory::Table;
+use crate::cpu::memory::SharedTable;
 
 /// A core's contexts and buffers in one IOMMU domain. The buffers are dropped before the contexts they were bound to.
 #[derive(Default)]
@@ -101,7 +101,7 @@ impl Core {
         matrix: &NpuMatrix,
         [place, cores]: [usize; 2],
         rows: &PackedInput,
-        out: Table<'_, f32>,
+        out: SharedTable<'_, f32>,
     ) -> Result<W4RunTimings, NpuError> {
         let (start, mut timings) = (Instant::now(), W4RunTimings::default());
         for block in rows.blocks() {

@@ -7,7 +7,7 @@ use std::{
 };
 
 use offload_kernels::cpu::{Isa, agrees_with_plain};
-use offload_placement::{Bits, NpuShape};
+use offload_placement::{NpuBits, NpuShape};
 
 use super::{
     DynamicW4Linear, NpuError, W4LinearConfig, W4RunTimings,
@@ -92,7 +92,7 @@ impl Npu {
         if let Some(versions) = npu.versions() {
             Npu::check_driver(&versions.driver)?;
         }
-        for bits in [Bits::Four, Bits::Eight] {
+        for bits in [NpuBits::Four, NpuBits::Eight] {
             // This goes to another domain, and comes back to the same contexts with another number of rows.
             for (domain, rows) in [(0, 1), (1, 1), (0, 3)] {
                 npu.check(bits, domain, rows)?;
@@ -122,15 +122,15 @@ impl Npu {
     }
 
     /// Compares a matmul with the CPU's. Each core gets several tiles both ways, since wrong layouts agree on one tile.
-    fn check(&self, bits: Bits, domain: usize, rows: usize) -> Result<(), NpuError> {
+    fn check(&self, bits: NpuBits, domain: usize, rows: usize) -> Result<(), NpuError> {
         let (k, n) = (256, 384);
         let scrambled =
             |count: usize| (0..count as u32).map(|index| (index.wrapping_pow(2).wrapping_mul(0x9e37_79b9) >> 24) as u8);
         let bytes: Vec<u8> = scrambled(bits.bytes(n * k)).collect();
         let table: Vec<i8> = scrambled(rows * k).map(u8::cast_signed).collect();
         let weight = |index: usize| match bits {
-            Bits::Four => (bytes[index / 2] << (4 - index % 2 * 4)) as i8 >> 4,
-            Bits::Eight => bytes[index] as i8,
+            NpuBits::Four => (bytes[index / 2] << (4 - index % 2 * 4)) as i8 >> 4,
+            NpuBits::Eight => bytes[index] as i8,
         };
         let codes = StoredRows::new(bits, k, 2, bytes.chunks(bits.bytes(k)).map(|row| (1.0, row)).collect());
         let linear = DynamicW4Linear::of(NpuMatrix::upload(self, &codes, 2, domain)?, W4LinearConfig::new(k, n));

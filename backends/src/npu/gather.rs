@@ -2,10 +2,10 @@
 
 use std::{array, ops::Range};
 
-use offload_placement::{Bits, NpuShape};
+use offload_placement::{NpuBits, NpuShape};
 
 use super::{input::InputBlock, matrix::NpuMatrix};
-use crate::cpu::memory::Table;
+use crate::cpu::memory::SharedTable;
 
 /// Outputs that are handled together.
 const OCTET: usize = 8;
@@ -21,7 +21,7 @@ pub(super) struct ResultUnpacker<'a> {
     /// The sums of K's earlier parts, by octet and then by row.
     pub earlier: &'a mut [OctetSums],
     /// The block's rows and the run's outputs are this thread's alone.
-    pub out: Table<'a, f32>,
+    pub out: SharedTable<'a, f32>,
 }
 
 impl ResultUnpacker<'_> {
@@ -29,7 +29,7 @@ impl ResultUnpacker<'_> {
     pub fn add(self, results: &[u8]) {
         let slots = self.block.slots();
         match self.matrix.shape.bits {
-            Bits::Four => {
+            NpuBits::Four => {
                 // `[n / 8][2 * slots][8]`, with each input's high row before its low one.
                 let tiles: &[[[i16; OCTET]; 2]] = bytemuck::cast_slice(results);
                 self.add_octets(|octet, row| {
@@ -37,7 +37,7 @@ impl ResultUnpacker<'_> {
                     array::from_fn(|lane| 16 * i32::from(high[lane]) + i32::from(low[lane]))
                 });
             }
-            Bits::Eight => {
+            NpuBits::Eight => {
                 // `[n / 4][slots][4]`.
                 let tiles: &[[i32; OCTET / 2]] = bytemuck::cast_slice(results);
                 self.add_octets(|octet, row| {

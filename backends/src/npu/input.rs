@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use offload_kernels::cpu::{Isa, quantize_row};
-use offload_placement::{Bits, NpuShape};
+use offload_placement::{NpuBits, NpuShape};
 
 use super::matrix::TILE_K;
 
@@ -33,7 +33,7 @@ impl InputBlock<'_> {
 #[derive(Default)]
 pub(super) struct PackedInput {
     /// The weights' width and the K for which a caller has prepared it, if it is to be used again.
-    pub prepared_for: Option<(Bits, usize)>,
+    pub prepared_for: Option<(NpuBits, usize)>,
     /// K, in whole tiles.
     width: usize,
     bytes: Vec<u8>,
@@ -72,7 +72,7 @@ impl PackedInput {
         }
     }
 
-    pub fn pack_floats(&mut self, isa: Isa, bits: Bits, k: usize, values: &[f32]) {
+    pub fn pack_floats(&mut self, isa: Isa, bits: NpuBits, k: usize, values: &[f32]) {
         let rows = values.len() / k;
         self.clear(rows, k, false);
         let mut quantized = std::mem::take(&mut self.quantized);
@@ -84,7 +84,7 @@ impl PackedInput {
         self.quantized = quantized;
     }
 
-    pub fn pack_indexed(&mut self, bits: Bits, k: usize, table: &[i8], scales: &[f32], indices: &[u32]) {
+    pub fn pack_indexed(&mut self, bits: NpuBits, k: usize, table: &[i8], scales: &[f32], indices: &[u32]) {
         self.clear(indices.len(), k, true);
         for index in indices.iter().map(|&index| index as usize) {
             self.push(bits, indices.len(), &table[index * k..][..k], scales[index]);
@@ -92,7 +92,7 @@ impl PackedInput {
     }
 
     /// Appends one of `rows` rows.
-    fn push(&mut self, bits: Bits, rows: usize, row: &[i8], scale: f32) {
+    fn push(&mut self, bits: NpuBits, rows: usize, row: &[i8], scale: f32) {
         let place = self.scales.len() % NpuShape::RUN_ROWS;
         let first = self.scales.len() - place;
         let slots = (rows - first).min(NpuShape::RUN_ROWS).next_power_of_two();
@@ -105,8 +105,8 @@ impl PackedInput {
         for (tile, values) in tiles.zip(whole.iter().chain([&last])) {
             let tile = tile.as_chunks_mut::<16>().0;
             match bits {
-                Bits::Four => [tile[2 * place], tile[2 * place + 1]] = nibbles(values),
-                Bits::Eight => [tile[place], tile[slots + place]] = bytemuck::cast(*values),
+                NpuBits::Four => [tile[2 * place], tile[2 * place + 1]] = nibbles(values),
+                NpuBits::Eight => [tile[place], tile[slots + place]] = bytemuck::cast(*values),
             }
         }
     }

@@ -7,7 +7,7 @@ use std::{
 };
 
 use offload_kernels::Weight;
-use offload_placement::{Bits, NpuShape};
+use offload_placement::{NpuBits, NpuShape};
 
 use super::{
     Npu, NpuError, W4RunTimings,
@@ -19,7 +19,7 @@ use super::{
     timings::ms_since,
     worker::lock,
 };
-use crate::cpu::memory::Table;
+use crate::cpu::memory::SharedTable;
 
 /// The shape of a [`DynamicW4Linear`], and where it runs.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -103,7 +103,7 @@ impl DynamicW4Linear {
         let rows = packed.chunks(k.div_ceil(2));
         let is_padded = k.is_multiple_of(2) || rows.clone().all(|row| row[k / 2] < 16);
         ensure!(is_padded, "an odd row must end with a zero nibble");
-        let codes = StoredRows::new(Bits::Four, k, config.k_splits, scales.iter().copied().zip(rows).collect());
+        let codes = StoredRows::new(NpuBits::Four, k, config.k_splits, scales.iter().copied().zip(rows).collect());
         for (row, (&given, needed)) in corrections.iter().zip(codes.corrections()).enumerate() {
             ensure!(given == needed, "the correction of row {row} is {given}, but 8 times its sum is {needed}");
         }
@@ -117,7 +117,8 @@ impl DynamicW4Linear {
         let given = [weight.rows(), weight.columns()];
         let needed = [config.n, config.k];
         ensure!(given == needed, "the matrix is {given:?}, but n and k are {needed:?}");
-        let bits = Bits::of(format).ok_or_else(|| NpuError::Invalid(format!("the NPU does not multiply {format}")))?;
+        let bits =
+            NpuBits::of(format).ok_or_else(|| NpuError::Invalid(format!("the NPU does not multiply {format}")))?;
         let codes = StoredRows::new(bits, config.k, config.k_splits, stored_rows(weight).collect());
         DynamicW4Linear::upload(npu, config, codes)
     }
@@ -270,7 +271,7 @@ impl DynamicW4Linear {
         Ok(())
     }
 
-    fn input_kind(&self) -> (Bits, usize) {
+    fn input_kind(&self) -> (NpuBits, usize) {
         (self.matrix.shape.bits, self.config.k)
     }
 
@@ -309,7 +310,7 @@ impl DynamicW4Linear {
         let Some(&input_scale) = rows.scales().first() else { return Ok(W4RunTimings::default()) };
 
         let (matrix, cores) = (&*weights.matrix, self.config.cores.len());
-        let out = Table::new(output, rows.scales().len(), self.config.n);
+        let out = SharedTable::new(output, rows.scales().len(), self.config.n);
         let _active = DomainGuard::enter(matrix.domain);
         let slowest =
             matrix.npu.on_cores(self.config.mask(), |core, place| core.multiply(matrix, [place, cores], rows, out))?;

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use offload_placement::{Bits, NpuShape};
+use offload_placement::{NpuBits, NpuShape};
 
 use super::{Npu, NpuError, memory::BufferRange, rknn::RknnMem};
 
@@ -33,10 +33,10 @@ pub(super) struct StoredRows<'a> {
 
 impl<'a> StoredRows<'a> {
     /// Rows of `k` weights, padded so that K can be cut into `splits` parts.
-    pub fn new(bits: Bits, k: usize, splits: usize, rows: Vec<(f32, &'a [u8])>) -> Self {
+    pub fn new(bits: NpuBits, k: usize, splits: usize, rows: Vec<(f32, &'a [u8])>) -> Self {
         let shape = NpuShape::new(bits, k.max(splits * NpuShape::K_STEP), rows.len());
         let steps = shape.k / NpuShape::K_STEP;
-        let mut magnitudes = vec![0; if bits == Bits::Four { rows.len() * steps } else { 0 }];
+        let mut magnitudes = vec![0; if bits == NpuBits::Four { rows.len() * steps } else { 0 }];
         for (sums, (_, row)) in magnitudes.chunks_mut(steps).zip(&rows) {
             for (sum, step) in sums.iter_mut().zip(row.chunks(NpuShape::K_STEP / 2)) {
                 *sum = step.iter().map(|&byte| MAGNITUDES[usize::from(byte)]).sum();
@@ -72,7 +72,7 @@ impl<'a> StoredRows<'a> {
     /// Writes one part of K in the NPU's layout: `[n / tile_n][k / 32][tile_n][32]`.
     fn tile(&self, inputs: Range<usize>, out: &mut [u8]) {
         let bits = self.shape.bits;
-        let tile_n = if bits == Bits::Four { 64 } else { 32 };
+        let tile_n = if bits == NpuBits::Four { 64 } else { 32 };
         let run = bits.bytes(TILE_K);
         for (band, out) in out.chunks_mut(tile_n * bits.bytes(inputs.len())).enumerate() {
             out.fill(0);

@@ -6,7 +6,7 @@ use std::{
     sync::{Arc, Condvar, Mutex, PoisonError, Weak},
 };
 
-use offload_placement::{Bits, NpuShape};
+use offload_placement::{NpuBits, NpuShape};
 
 use super::{
     NpuError, Versions,
@@ -76,7 +76,7 @@ impl Allocator {
             if let Some(known) = domains.get_mut(&domain) {
                 return work(known);
             }
-            let context = RknnContext::new(self.library, domain, 0, NpuShape::new(Bits::Four, 1, 1))?;
+            let context = RknnContext::new(self.library, domain, 0, NpuShape::new(NpuBits::Four, 1, 1))?;
             work(domains.entry(domain).or_insert(IommuDomain { context, held_bytes: 0 }))
         })
     }

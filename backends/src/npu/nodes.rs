@@ -5,19 +5,19 @@ use std::{array, iter::zip, sync::Mutex};
 use bytemuck::{cast_slice, cast_slice_mut};
 use memmap2::MmapMut;
 use offload_kernels::{
-    Choice,
+    ExpertChoice,
     cpu::{Isa, STRIP_ROWS, Strip, activate_in_place, apply_gate, quantize_row},
     rotation::rotate,
 };
-use offload_placement::{Gated, Node, NpuShape, NpuWorkspace, Op, Program, Projection};
+use offload_placement::{GatedFfn, Node, NpuShape, NpuWorkspace, Op, Program, Projection};
 
 use super::{Npu, NpuError, W4RunTimings, load::LoadedStack, timings::timed, worker::lock};
 use crate::{
     BackendError, SegmentStats,
     cpu::{
-        arena::Values,
+        arena::ArenaValues,
         groups::ChoicesByExpert,
-        memory::{Input, Table, block, reserve},
+        memory::{InputRows, SharedTable, block, reserve},
     },
 };
 
@@ -35,8 +35,8 @@ impl QuantizedRows {
         Ok(QuantizedRows { codes: reserve(bytes)?, scales: vec![0.0; rows] })
     }
 
-    fn tables(&mut self, rows: usize, width: usize) -> (Table<'_, i8>, Table<'_, f32>) {
-        (Table::new(cast_slice_mut(&mut self.codes), rows, width), Table::new(&mut self.scales, rows, 1))
+    fn tables(&mut self, rows: usize, width: usize) -> (SharedTable<'_, i8>, SharedTable<'_, f32>) {
+        (SharedTable::new(cast_slice_mut(&mut self.codes), rows, width), SharedTable::new(&mut self.scales, rows, 1))
     }
 
     /// Multiplies some of its first `rows` rows by one matrix of a stack.
@@ -100,7 +100,7 @@ pub(super) struct NodeRun<'a> {
 }
 
 impl NodeRun<'_> {
-    pub fn run(&self, space: &mut NpuBuffers, values: &Values<'_>) -> Result<SegmentStats, NpuError> {
+    pub fn run(&self, space: &mut NpuBuffers, values: &ArenaValues<'_>) -> Result<SegmentStats, NpuError> {
         let mut timings = W4RunTimings::default();
         let out = values.output(self.node.outputs[0]);
         timed(&mut timings.quantize_pack_ms, || self.quantize(values.input(self.node.inputs[0]), space))?;
@@ -136,7 +136,7 @@ impl NodeRun<'_> {
         &self,
         values: &mut [f32],
         stack: &LoadedStack,
-        tables: &(Table<'_, i8>, Table<'_, f32>),
+        tables: &(SharedTable<'_, i8>, SharedTable<'_, f32>),
         row: usize,
     ) {
         if stack.rotated {
@@ -146,7 +146,7 @@ impl NodeRun<'_> {
         unsafe { tables.1.row(row)[0] = quantize_row(self.isa, values, tables.0.row(row)) };
     }
 
-    fn quantize(&self, x: Input<'_>, space: &mut NpuBuffers) -> Result<(), NpuError> {
+    fn quantize(&self, x: InputRows<'_>, space: &mut NpuBuffers) -> Result<(), NpuError> {
         let tables = space.input.tables(self.rows, x.width);
         self.for_rows(self.rows, |row, thread| {
             let values = &mut lock(&space.rows[thread])[..x.width];
@@ -161,12 +161,12 @@ impl NodeRun<'_> {
         projections: &[Projection],
         scale: f32,
         space: &mut NpuBuffers,
-        values: &Values<'_>,
+        values: &ArenaValues<'_>,
     ) -> Result<W4RunTimings, NpuError> {
         let (rows, width) = (self.rows, self.stacks[0].runners[0].config().n);
         let results = cast_slice_mut(&mut space.results[..4 * rows * width]);
         let mut timings = space.input.multiply(rows, &self.row_indices[..rows], (&self.stacks[0], 0, 0), results)?;
-        let (results, mut first) = (Input { values: results, width }, 0);
+        let (results, mut first) = (InputRows { values: results, width }, 0);
         for (projection, &output) in zip(projections, &self.node.outputs) {
             let out = values.output(output);
             let finish = |row, _| {
@@ -183,7 +183,7 @@ impl NodeRun<'_> {
         Ok(timings)
     }
 
-    fn dense(&self, gated: Gated, space: &NpuBuffers, out: Table<'_, f32>) -> Result<W4RunTimings, NpuError> {
+    fn dense(&self, gated: GatedFfn, space: &NpuBuffers, out: SharedTable<'_, f32>) -> Result<W4RunTimings, NpuError> {
         // SAFETY: nothing else refers to the node's output.
         let out = unsafe { out.rows(0..self.rows) };
         self.feed_forward(gated, [0, 0], &self.row_indices[..self.rows], (&space.input, &space.hidden), out)
@@ -192,14 +192,14 @@ impl NodeRun<'_> {
     /// Runs a block of experts. Also returns how many different experts were chosen.
     fn routed(
         &self,
-        gated: Gated,
-        choices: Input<'_>,
+        gated: GatedFfn,
+        choices: InputRows<'_>,
         space: &mut NpuBuffers,
-        out: Table<'_, f32>,
+        out: SharedTable<'_, f32>,
     ) -> Result<(W4RunTimings, usize), NpuError> {
-        let (choices, used): (&[Choice], _) = (cast_slice(choices.values), choices.width / 2);
+        let (choices, used): (&[ExpertChoice], _) = (cast_slice(choices.values), choices.width / 2);
         let active_experts = space.groups.sort(choices, used);
-        let results = Table::new(cast_slice_mut(&mut space.results), choices.len(), out.width);
+        let results = SharedTable::new(cast_slice_mut(&mut space.results), choices.len(), out.width);
         let (groups, space) = (&space.groups, (&space.input, &space.hidden[..]));
         let queue = Mutex::new(groups.groups.iter());
         let work = |runner: usize| {
@@ -222,7 +222,7 @@ impl NodeRun<'_> {
             sum.fill(0.0);
             // In the router's order, so that a row's sum does not depend on its batch.
             let chosen = zip(&choices[row * used..][..used], &groups.places[row * used..]);
-            for (choice, &place) in chosen.filter(|(choice, _)| choice.expert != Choice::ELSEWHERE) {
+            for (choice, &place) in chosen.filter(|(choice, _)| choice.expert != ExpertChoice::ELSEWHERE) {
                 // SAFETY: each place is one row's.
                 let result = unsafe { results.row(place as usize) };
                 zip(&mut *sum, &*result).for_each(|(sum, value)| *sum += choice.weight * value);
@@ -235,7 +235,7 @@ impl NodeRun<'_> {
     /// Passes the node's input `rows` through one expert.
     fn feed_forward(
         &self,
-        gated: Gated,
+        gated: GatedFfn,
         [runner, expert]: [usize; 2],
         rows: &[u32],
         (input, hidden): (&QuantizedRows, &[Mutex<HiddenBuffers>]),
@@ -252,7 +252,7 @@ impl NodeRun<'_> {
             let (count, both) = (rows.len(), &mut gate_and_up[..4 * rows.len() * outputs]);
             timings += input.multiply(self.rows, rows, (&self.stacks[0], runner, expert), cast_slice_mut(both))?;
 
-            let both: Table<'_, Strip> = Table::new(cast_slice_mut(both), count, outputs / STRIP_ROWS);
+            let both: SharedTable<'_, Strip> = SharedTable::new(cast_slice_mut(both), count, outputs / STRIP_ROWS);
             let tables = activated.tables(count, inner);
             let activate = |row, _| {
                 // SAFETY: each row goes to one thread.

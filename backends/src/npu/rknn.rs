@@ -9,7 +9,7 @@ use std::{
 };
 
 use bytemuck::Zeroable;
-use offload_placement::{Bits, NpuShape};
+use offload_placement::{NpuBits, NpuShape};
 
 use super::{NpuError, Versions, process::check_descriptors};
 
@@ -176,7 +176,7 @@ impl RknnContext {
         check_descriptors()?;
         let NpuShape { bits, k, n } = shape;
         // The matmul type, the last dimension of A, the third of B and the last of C.
-        let (kind, [ga, gn, gc]) = if bits == Bits::Four { (10, [32, 64, 8]) } else { (2, [16, 32, 4]) };
+        let (kind, [ga, gn, gc]) = if bits == NpuBits::Four { (10, [32, 64, 8]) } else { (2, [16, 32, 4]) };
         let rows = |index: usize| bits.rows_per_input() << index;
         let mut shapes = std::array::from_fn(|index| RknnShape { m: rows(index) as i32, k: k as i32, n: n as i32 });
         let b_layout = NATIVE_LAYOUT;

@@ -138,7 +138,8 @@ impl Weights {
     /// Adapts them to a plan's `program`, which may lack a drafter's tensors and have subsets of others.
     pub fn fit_to(&mut self, program: &Program) {
         self.0.truncate(program.own_tensors());
-        for subset in (self.0.len()..program.tensors().len()).filter_map(|index| program.subset(TensorId(index))) {
+        for subset in (self.0.len()..program.tensors().len()).filter_map(|index| program.shard_tensor(TensorId(index)))
+        {
             let (experts, tensor) = (subset.experts(), &program[subset.whole]);
             let extents = match &self.0[subset.whole.0][..] {
                 // Only the ranks that need a tensor make it.

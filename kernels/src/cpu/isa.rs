@@ -62,7 +62,7 @@ impl Isa {
     /// Plain Rust, which runs anywhere.
     pub const PLAIN: Isa = Isa(IsaToken::Plain(Plain));
     /// The kernels for AVX-512 with VBMI and BF16 in plain Rust, so that tests can run them anywhere.
-    pub const TWIN: Isa = Isa(IsaToken::Emulated(Plain));
+    pub const EMULATED: Isa = Isa(IsaToken::Emulated(Plain));
 
     /// Every instruction set of this processor, the fastest first.
     pub fn available() -> Vec<Isa> {

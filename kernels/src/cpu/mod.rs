@@ -32,7 +32,7 @@ pub use compress::compress;
 pub use dequantize::dequantize;
 pub use isa::{Isa, IsaLevel};
 pub use matmul::{
-    Activations, GROUP, MatmulKernel, Panel, STRIP_ROWS, Strip, StripOf, agrees_with_plain, multiply, quantize_row,
+    Activations, GROUP, MatmulKernel, Panel, STRIP_ROWS, Strip, WeightStrip, agrees_with_plain, multiply, quantize_row,
 };
 pub use ngram::{NgramStream, add_convolved, gate_ngram};
 pub use prefetch::prefetch;

@@ -8,7 +8,7 @@ use super::{
     rowwise::{map_vectors, sigmoid, softplus},
     simd::Simd,
 };
-use crate::{Choice, ExpertGroups, Routing, Scoring};
+use crate::{ExpertChoice, ExpertGroups, Routing, Scoring};
 
 /// Chooses `routing.used` experts. `scores` holds the router's logits at first.
 ///
@@ -19,7 +19,7 @@ pub fn route(
     scores: &mut [f32],
     selection_bias: Option<&[f32]>,
     expert_scales: Option<&[f32]>,
-    choices: &mut [Choice],
+    choices: &mut [ExpertChoice],
 ) {
     score(isa, routing.scoring, scores);
     let ranked = |expert: usize| (expert, scores[expert] + selection_bias.map_or(0.0, |bias| bias[expert]));
@@ -29,11 +29,11 @@ pub fn route(
             let members =
                 |group: usize| (group * routing.experts / count..(group + 1) * routing.experts / count).map(ranked);
             let group_ranks = (0..count).map(|group| {
-                let best = &mut [Choice::zeroed(); 2][..ranked_by];
+                let best = &mut [ExpertChoice::zeroed(); 2][..ranked_by];
                 keep_best(members(group), best);
                 (group, best.iter().map(|member| member.weight).sum())
             });
-            let groups = &mut [Choice::zeroed(); ExpertGroups::MAX_COUNT][..used];
+            let groups = &mut [ExpertChoice::zeroed(); ExpertGroups::MAX_COUNT][..used];
             keep_best(group_ranks, groups);
             groups.sort_unstable_by_key(|group| group.expert);
             keep_best(groups.iter().flat_map(|group| members(group.expert as usize)), choices);
@@ -49,7 +49,7 @@ pub fn route_to_named(
     scores: &mut [f32],
     named: &[f32],
     expert_scales: Option<&[f32]>,
-    choices: &mut [Choice],
+    choices: &mut [ExpertChoice],
 ) {
     score(isa, routing.scoring, scores);
     // Ranking, and not copying, gives different and real experts whatever is named.
@@ -58,13 +58,13 @@ pub fn route_to_named(
     weigh(routing, scores, expert_scales, choices);
 }
 
-fn weigh(routing: Routing, scores: &[f32], expert_scales: Option<&[f32]>, choices: &mut [Choice]) {
+fn weigh(routing: Routing, scores: &[f32], expert_scales: Option<&[f32]>, choices: &mut [ExpertChoice]) {
     let chosen_scores = choices.iter().map(|choice| scores[choice.expert as usize]);
     let total = if routing.normalize { chosen_scores.sum::<f32>() + Routing::LEAST_SUM } else { 1.0 };
     for choice in choices {
         choice.weight = scores[choice.expert as usize] / total * routing.scale;
         if choice.expert as usize >= routing.stored_experts() {
-            choice.expert = Choice::ELSEWHERE;
+            choice.expert = ExpertChoice::ELSEWHERE;
         } else if let Some(scales) = expert_scales {
             choice.weight *= scales[choice.expert as usize];
         }
@@ -90,7 +90,7 @@ fn score(isa: Isa, scoring: Scoring, logits: &mut [f32]) {
 }
 
 /// An insertion sort of the best candidates so far, with each rank in the place of a weight. Ties keep their order.
-fn keep_best(candidates: impl Iterator<Item = (usize, f32)>, best: &mut [Choice]) {
+fn keep_best(candidates: impl Iterator<Item = (usize, f32)>, best: &mut [ExpertChoice]) {
     for (seen, (index, rank)) in candidates.enumerate() {
         let mut place = seen.min(best.len());
         while place > 0 && rank > best[place - 1].weight {
@@ -100,7 +100,7 @@ fn keep_best(candidates: impl Iterator<Item = (usize, f32)>, best: &mut [Choice]
             place -= 1;
         }
         if let Some(choice) = best.get_mut(place) {
-            *choice = Choice { expert: index as u32, weight: rank };
+            *choice = ExpertChoice { expert: index as u32, weight: rank };
         }
     }
 }

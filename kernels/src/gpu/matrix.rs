@@ -61,7 +61,7 @@ pub fn stored_bytes(format: Format, [rows, columns]: [usize; 2], scale_tile: Opt
 
 /// How activations are quantized to int8 for the weights of an integer format.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Rounding {
+pub enum InputQuantization {
     /// With a scale for each group of 32, by [`Prepare`](super::Prepare).
     Groups,
     /// With a scale for each row, by [`QuantizeRows`](super::QuantizeRows).
@@ -70,13 +70,13 @@ pub enum Rounding {
     RotatedRows,
 }
 
-impl Rounding {
+impl InputQuantization {
     /// `None` for a float format, which takes its input as it is.
-    pub fn of(format: Format) -> Option<Rounding> {
+    pub fn of(format: Format) -> Option<InputQuantization> {
         format.is_integer().then(|| match (format.has_row_scale(), format.is_rotated()) {
-            (false, _) => Rounding::Groups,
-            (true, false) => Rounding::Rows,
-            (true, true) => Rounding::RotatedRows,
+            (false, _) => InputQuantization::Groups,
+            (true, false) => InputQuantization::Rows,
+            (true, true) => InputQuantization::RotatedRows,
         })
     }
 }

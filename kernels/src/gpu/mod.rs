@@ -19,7 +19,7 @@ pub mod wgsl;
 
 pub use codebooks::{codebook_offset, codebooks, codebooks_bytes};
 pub use contract::*;
-pub use matrix::{Matrix, Rounding, stored_bytes};
+pub use matrix::{InputQuantization, Matrix, stored_bytes};
 pub use memory::{
     ABSENT, Buffer, MAX_EXPERTS, QUANTIZED_GROUP, SLICE_ALIGNMENT, Slice, attention_splits, delta_scratch_bytes,
     groups_bytes, latent_partials_bytes, partials_bytes, quantized_bytes,

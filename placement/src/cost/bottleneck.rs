@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use crate::{Label, Load, Plan, Role};
+use crate::{BatchLoad, Label, Plan, Role};
 
 /// The largest part of a batch's predicted time.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -17,7 +17,7 @@ pub struct Bottleneck {
 
 impl Plan {
     /// The tier and the work that take the longest.
-    pub fn bottleneck(&self, load: &Load) -> Bottleneck {
+    pub fn bottleneck(&self, load: &BatchLoad) -> Bottleneck {
         let mut parts = BTreeMap::new();
         for plan in self.machines() {
             plan.add_busy_seconds(load, &mut parts);
@@ -27,7 +27,7 @@ impl Plan {
         Bottleneck { device, work, share: seconds / all }
     }
 
-    fn add_busy_seconds(&self, load: &Load, parts: &mut BTreeMap<(Label, &'static str), f64>) {
+    fn add_busy_seconds(&self, load: &BatchLoad, parts: &mut BTreeMap<(Label, &'static str), f64>) {
         for segment in self.program.text_graphs().flat_map(|graph| self.schedule.segments_of(graph)) {
             let device = self.hardware.label(segment.device);
             for &id in &segment.nodes {

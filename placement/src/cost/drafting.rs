@@ -2,7 +2,7 @@
 
 use offload_kernels::Phase;
 
-use crate::{DraftKind, GraphId, Load, Plan, Rows};
+use crate::{BatchLoad, DraftKind, GraphId, Plan, Rows};
 
 /// The predicted decode speed with speculative decoding, and what it assumes.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -36,7 +36,7 @@ impl Plan {
     /// The best number of guesses with `depth` tokens in the context, if the program has a draft graph.
     pub fn drafting(&self, depth: usize) -> Option<DraftPrediction> {
         let acceptance = self.program.draft_kind()?.acceptance();
-        let [_, token] = Load::predicted(&self.limits, depth);
+        let [_, token] = BatchLoad::predicted(&self.limits, depth);
         let with = |guesses| DraftPrediction {
             acceptance,
             guesses,
@@ -49,7 +49,7 @@ impl Plan {
 
     /// [`Plan::typical_seconds`], with this many guesses in each step if the program has a draft graph.
     pub fn typical_seconds_with(&self, guesses: usize) -> f64 {
-        Load::typical_seconds(&self.limits, |load| match (load.phase, self.program.draft_kind()) {
+        BatchLoad::typical_seconds(&self.limits, |load| match (load.phase, self.program.draft_kind()) {
             (Phase::Decode, _) => self.token_seconds(load, guesses),
             (Phase::Prefill, None | Some(DraftKind::Assistant)) => self.mean_batch_seconds(load),
             (Phase::Prefill, Some(_)) => self.mean_batch_seconds(load) + self.graph_seconds(GraphId::DRAFT, load),
@@ -57,10 +57,10 @@ impl Plan {
     }
 
     /// The time per token of a step that drafts and verifies this many tokens.
-    fn token_seconds(&self, token: &Load, guesses: usize) -> f64 {
+    fn token_seconds(&self, token: &BatchLoad, guesses: usize) -> f64 {
         let Some(kind) = self.program.draft_kind() else { return self.batch_seconds(token) };
         let rows = self.limits.max_rows(Rows::Wanted).min(1 + guesses);
-        let checking = self.batch_seconds(&Load { rows, wanted: rows, ..*token });
+        let checking = self.batch_seconds(&BatchLoad { rows, wanted: rows, ..*token });
         let guessing = (rows - 1) as f64 * self.graph_seconds(GraphId::DRAFT, token);
         let tokens: f64 = (0..rows as i32).map(|right| kind.acceptance().powi(right)).sum();
         (checking + guessing) / tokens

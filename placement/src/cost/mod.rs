@@ -17,7 +17,7 @@ use crate::{DeviceId, GraphId, Limits, Node, NodeId, Op, Plan, Rows, Segment, Va
 
 /// The phase, size and position of a batch, which are all that the cost model knows of it.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Load {
+pub struct BatchLoad {
     /// The phase of its rows.
     pub phase: Phase,
     /// How many rows it has.
@@ -28,25 +28,25 @@ pub struct Load {
     pub position: f64,
 }
 
-impl Load {
+impl BatchLoad {
     /// The prefill batch and the decode batch that a [`Prediction`] is made for, after `depth` tokens.
-    pub fn predicted(limits: &Limits, depth: usize) -> [Load; 2] {
+    pub fn predicted(limits: &Limits, depth: usize) -> [BatchLoad; 2] {
         let rows = Prediction::PROMPT_TOKENS.min(limits.batch_rows);
         let midway = |tokens: usize| (depth + tokens / 2) as f64;
         [
-            Load { phase: Phase::Prefill, rows, wanted: 1, position: midway(Prediction::PROMPT_TOKENS) },
-            Load::token_at(midway(Prediction::GENERATED_TOKENS)),
+            BatchLoad { phase: Phase::Prefill, rows, wanted: 1, position: midway(Prediction::PROMPT_TOKENS) },
+            BatchLoad::token_at(midway(Prediction::GENERATED_TOKENS)),
         ]
     }
 
-    fn token_at(position: f64) -> Load {
-        Load { phase: Phase::Decode, rows: 1, wanted: 1, position }
+    fn token_at(position: f64) -> BatchLoad {
+        BatchLoad { phase: Phase::Decode, rows: 1, wanted: 1, position }
     }
 
     /// The time of a typical exchange, given that of a batch: a prompt and its answer, an eighth into the context.
-    pub(crate) fn typical_seconds(limits: &Limits, seconds: impl Fn(&Load) -> f64) -> f64 {
+    pub(crate) fn typical_seconds(limits: &Limits, seconds: impl Fn(&BatchLoad) -> f64) -> f64 {
         const ANSWER_TOKENS: f64 = 256.0;
-        let [prefill, decode] = Load::predicted(limits, limits.context / 8);
+        let [prefill, decode] = BatchLoad::predicted(limits, limits.context / 8);
         seconds(&prefill) * prefill.batches_in_prompt() + ANSWER_TOKENS * seconds(&decode)
     }
 
@@ -81,7 +81,7 @@ impl Prediction {
 impl Plan {
     /// The speeds with `depth` tokens already in the context, without drafts.
     pub fn predict(&self, depth: usize) -> Prediction {
-        let [prefill, decode] = Load::predicted(&self.limits, depth);
+        let [prefill, decode] = BatchLoad::predicted(&self.limits, depth);
         Prediction {
             prefill_tokens_per_s: prefill.rows as f64 / self.mean_batch_seconds(&prefill),
             decode_tokens_per_s: 1.0 / self.batch_seconds(&decode),
@@ -94,16 +94,16 @@ impl Plan {
     }
 
     /// The time of one batch alone: the critical path through the text graph's segments.
-    pub fn batch_seconds(&self, load: &Load) -> f64 {
+    pub fn batch_seconds(&self, load: &BatchLoad) -> f64 {
         self.program.text_graphs().map(|graph| self.graph_seconds(graph, load)).sum()
     }
 
-    fn graph_seconds(&self, graph: GraphId, load: &Load) -> f64 {
+    fn graph_seconds(&self, graph: GraphId, load: &BatchLoad) -> f64 {
         self.timeline(graph, load).iter().map(|span| span.end).fold(0.0, f64::max)
     }
 
     /// The time that a batch adds to its step. A token waits for the one before it, but a prompt's batches overlap.
-    fn mean_batch_seconds(&self, load: &Load) -> f64 {
+    fn mean_batch_seconds(&self, load: &BatchLoad) -> f64 {
         if load.phase == Phase::Decode {
             return self.batch_seconds(load);
         }
@@ -119,7 +119,7 @@ impl Plan {
     }
 
     /// A batch's latency when it runs alone, and the interval between a prompt's batches when they overlap.
-    fn alone_and_interval(&self, graph: GraphId, load: &Load) -> [f64; 2] {
+    fn alone_and_interval(&self, graph: GraphId, load: &BatchLoad) -> [f64; 2] {
         let first = self.schedule.passes[graph.0].segments.start;
         let spans = self.timeline(graph, load);
         let alone = spans.iter().map(|span| span.end).fold(0.0, f64::max);
@@ -139,7 +139,7 @@ impl Plan {
     }
 
     /// When each of a graph's segments runs, in a batch that has the devices to itself.
-    fn timeline(&self, graph: GraphId, load: &Load) -> Vec<Range<f64>> {
+    fn timeline(&self, graph: GraphId, load: &BatchLoad) -> Vec<Range<f64>> {
         let first = self.schedule.passes[graph.0].segments.start;
         let mut spans: Vec<Range<f64>> = Vec::new();
         for segment in self.schedule.segments_of(graph) {
@@ -150,7 +150,7 @@ impl Plan {
     }
 
     /// How long a segment keeps its device busy, transfers included.
-    pub fn segment_seconds(&self, segment: &Segment, load: &Load) -> f64 {
+    pub fn segment_seconds(&self, segment: &Segment, load: &BatchLoad) -> f64 {
         if let Some(graph) = self.remote_graph(segment) {
             return self.remote_seconds(graph, load);
         }
@@ -160,12 +160,12 @@ impl Plan {
         computing.max(reading) + 0.5 * computing.min(reading) + self.crossing_seconds(segment, load)
     }
 
-    pub(crate) fn node_seconds(&self, id: NodeId, on: DeviceId, load: &Load) -> f64 {
+    pub(crate) fn node_seconds(&self, id: NodeId, on: DeviceId, load: &BatchLoad) -> f64 {
         self.target(on).seconds(self, on, id, load).max(self.contended_seconds(id, load))
     }
 
     /// The part of a segment's time that goes to transfers over a bus or the network.
-    pub fn crossing_seconds(&self, segment: &Segment, load: &Load) -> f64 {
+    pub fn crossing_seconds(&self, segment: &Segment, load: &BatchLoad) -> f64 {
         if let Some(graph) = self.remote_graph(segment) {
             return self.wire_seconds(graph, load);
         }
@@ -179,7 +179,7 @@ impl Plan {
     }
 
     /// How long a segment keeps the disk busy.
-    pub fn disk_seconds(&self, segment: &Segment, load: &Load) -> f64 {
+    pub fn disk_seconds(&self, segment: &Segment, load: &BatchLoad) -> f64 {
         if !self.disk.is_used() {
             return 0.0;
         }
@@ -198,7 +198,7 @@ impl Plan {
         let unused = self.unused_kv_share(depth as f64);
         let uncached = self.disk.blocks.iter().map(|block| {
             let (node, tensors) = (block.nodes[0], block.tensors.iter());
-            let on_gpu = self.share_on_gpu(node, &Load::token_at(depth as f64));
+            let on_gpu = self.share_on_gpu(node, &BatchLoad::token_at(depth as f64));
             // A prompt reads every weight once.
             let share = (1.0 - on_gpu) * self.disk.missed_share(&self.program, node, Phase::Prefill, unused, on_gpu);
             (share * tensors.map(|&tensor| self.program[tensor].bytes() as f64).sum::<f64>()) as u64
@@ -209,7 +209,7 @@ impl Plan {
     /// The hit rate that predictions assume for a device's expert cache in decode at depth 0, if it has one.
     /// The host's is the cache of experts on disk, which gets only the choices that no GPU has served.
     pub fn assumed_hit_rate(&self, device: DeviceId) -> Option<f64> {
-        let first = Load::token_at(0.0);
+        let first = BatchLoad::token_at(0.0);
         let of_block = |(id, node): (NodeId, &Node)| {
             let Op::Experts(gated) = node.op else { return None };
             let on_gpu = self.share_on_gpu(id, &first);
@@ -228,12 +228,12 @@ impl Plan {
     }
 
     /// The share of a node's weights that a GPU caches.
-    fn share_on_gpu(&self, id: NodeId, load: &Load) -> f64 {
+    fn share_on_gpu(&self, id: NodeId, load: &BatchLoad) -> f64 {
         let Op::Experts(gated) = self.program[id].op else { return 0.0 };
         self.cache_of(gated).map_or(0.0, |gpu| self.cache_room(gpu, load))
     }
 
-    pub(crate) fn value_bytes(&self, value: ValueId, load: &Load) -> f64 {
+    pub(crate) fn value_bytes(&self, value: ValueId, load: &BatchLoad) -> f64 {
         4.0 * self.program[value].width as f64 * load.rows_of(self.program[value].rows)
     }
 }

@@ -2,7 +2,7 @@
 
 use offload_kernels::Phase;
 
-use crate::{GraphId, Load, Plan, Port, Segment, ShardTensor, Split, ValueId};
+use crate::{BatchLoad, GraphId, Plan, Port, RankSplit, Segment, ShardTensor, ValueId};
 
 /// The time to encode a message and to decode it.
 const HANDLING_S: f64 = 5e-6;
@@ -16,14 +16,14 @@ const ROW_MULTIPLE: usize = 16;
 
 impl Plan {
     /// The time from sending a job to other ranks until its result is back.
-    pub(super) fn remote_seconds(&self, graph: GraphId, load: &Load) -> f64 {
+    pub(super) fn remote_seconds(&self, graph: GraphId, load: &BatchLoad) -> f64 {
         let each = self.parts().iter().map(|part| part.plan.graph_seconds(graph, load));
         let working = if self.stages() > 1 { each.sum() } else { each.fold(0.0, f64::max) };
         working + self.wire_seconds(graph, load)
     }
 
     /// The part of that time which is spent on the network.
-    pub(super) fn wire_seconds(&self, graph: GraphId, load: &Load) -> f64 {
+    pub(super) fn wire_seconds(&self, graph: GraphId, load: &BatchLoad) -> f64 {
         let hops = self.hops(graph, load);
         let sending: f64 = hops.iter().map(|hop| hop.sending_s + HANDLING_S).sum();
         let latencies = hops.iter().map(|hop| hop.latency_s);
@@ -32,7 +32,7 @@ impl Plan {
     }
 
     /// Each message of one job.
-    fn hops(&self, graph: GraphId, load: &Load) -> Vec<Hop> {
+    fn hops(&self, graph: GraphId, load: &BatchLoad) -> Vec<Hop> {
         let hop = |ranks: [usize; 2], ports: &[(Port, ValueId)]| {
             let values: f64 = ports.iter().map(|&(_, value)| self.value_bytes(value, load)).sum();
             let bytes = BATCH_BYTES + ROW_BYTES * load.rows as f64 + values;
@@ -54,11 +54,11 @@ impl Plan {
 
     /// The number of pipeline stages: how many ranks a batch passes through, one after another.
     pub fn stages(&self) -> usize {
-        if let Some(Split::Layers(stages)) = self.split() { stages.len() + 1 } else { 1 }
+        if let Some(RankSplit::Layers(stages)) = self.split() { stages.len() + 1 } else { 1 }
     }
 
     /// For a segment that stands for other ranks' pipeline stages, the least interval between two batches.
-    pub(super) fn slowest_stage_seconds(&self, segment: &Segment, load: &Load) -> Option<f64> {
+    pub(super) fn slowest_stage_seconds(&self, segment: &Segment, load: &BatchLoad) -> Option<f64> {
         let graph = self.remote_graph(segment).filter(|_| self.stages() > 1)?;
         let of_rank = |plan: &Plan| match load.phase {
             Phase::Prefill => plan.alone_and_interval(graph, load)[1],
@@ -90,7 +90,7 @@ impl Plan {
 
     /// The time of such a prompt in batches of `rows`, on several machines.
     pub(super) fn prompt_seconds(&self, tokens: usize, rows: usize, position: f64) -> f64 {
-        let load = Load { phase: Phase::Prefill, rows: rows.min(tokens), wanted: 1, position };
+        let load = BatchLoad { phase: Phase::Prefill, rows: rows.min(tokens), wanted: 1, position };
         let [alone, interval] = self.alone_and_interval(GraphId::TEXT, &load);
         let batches = tokens as f64 / load.rows as f64;
         // With shards of experts, all ranks are at work from the first layer on.
@@ -102,7 +102,7 @@ impl Plan {
     pub fn best_groups(&self, answers: usize, position: f64) -> (usize, f64) {
         let round_seconds = |groups: usize| {
             let rows = answers.div_ceil(groups);
-            let load = Load { phase: Phase::Decode, rows, wanted: rows, position };
+            let load = BatchLoad { phase: Phase::Decode, rows, wanted: rows, position };
             let (alone, first) = (self.batch_seconds(&load), &self.schedule.segments[0]);
             let Some(elsewhere) = self.slowest_stage_seconds(first, &load) else { return alone };
             let here = alone - self.segment_seconds(first, &load);
@@ -123,7 +123,7 @@ impl ShardTensor {
     /// The share of a batch's work that its shard is expected to get, when `active` of all the experts are chosen.
     ///
     /// All wait for the shard with the most, so each is taken to be that one.
-    pub(super) fn expected_share(&self, load: &Load, active: f64) -> f64 {
+    pub(super) fn expected_share(&self, load: &BatchLoad, active: f64) -> f64 {
         if load.phase == Phase::Prefill && load.rows >= LEAST_OVERLAPPED_ROWS {
             return self.shard.overlapped_share;
         }

@@ -3,7 +3,10 @@
 use offload_kernels::{KvShape, Phase};
 
 use super::{active_share, hit_rate};
-use crate::{Corrections, DeviceId, ExpertTimes, Gated, Hardware, Load, NodeId, Op, Plan, Rates, TensorId, slot_bytes};
+use crate::{
+    BatchLoad, DeviceId, ExpertTimes, GatedFfn, Hardware, NodeId, Op, Plan, Rates, TensorId, TimeCorrections,
+    slot_bytes,
+};
 
 /// The memory traffic and the arithmetic of one node for one batch.
 #[derive(Default)]
@@ -22,7 +25,7 @@ pub(crate) struct NodeWork {
 impl NodeWork {
     /// Attention in which each row makes `products` multiplications and `scores` scores for each of the entries `seen`.
     fn attention(
-        load: &Load,
+        load: &BatchLoad,
         rows: f64,
         rates: &Rates,
         cache: KvShape,
@@ -67,7 +70,7 @@ struct GpuShares {
 
 impl Plan {
     /// `None` unless a GPU caches the block's experts.
-    fn gpu_shares(&self, id: NodeId, gated: Gated, load: &Load, choices: f64) -> Option<GpuShares> {
+    fn gpu_shares(&self, id: NodeId, gated: GatedFfn, load: &BatchLoad, choices: f64) -> Option<GpuShares> {
         let gpu = self.cache_of(gated)?;
         let cached = hit_rate(load.phase, self.cache_room(gpu, load));
         if load.phase == Phase::Decode {
@@ -78,7 +81,7 @@ impl Plan {
         if ring_slots == 0 {
             return Some(GpuShares { cached, streamed: 0.0, lead_s: 0.0 });
         }
-        let times = self.expert_times(gated, gpu, Corrections::NONE);
+        let times = self.expert_times(gated, gpu, TimeCorrections::NONE);
         let experts = self.program[gated.gate].matrices as f64;
         // Only experts that are all but sure to be chosen are sent ahead.
         let ahead = if choices >= ExpertTimes::SURE_ROWS * experts { ring_slots as f64 } else { 0.0 };
@@ -88,18 +91,18 @@ impl Plan {
     }
 
     /// How long `gpu` works between the block of experts before and that of node `id`.
-    fn seconds_since_experts(&self, id: NodeId, gpu: DeviceId, load: &Load) -> f64 {
+    fn seconds_since_experts(&self, id: NodeId, gpu: DeviceId, load: &BatchLoad) -> f64 {
         let earlier = (0..id.0).rev().filter(|&index| self.origins[index] != self.origins[id.0]).map(NodeId);
         let between = earlier.take_while(|&other| !matches!(self.program[other].op, Op::Experts(_)));
         between.filter(|other| self.homes[other.0] == gpu).map(|other| self.node_seconds(other, gpu, load)).sum()
     }
 
     /// How many of a node's experts this many rows activate, and how many of their choices it multiplies.
-    fn demand(&self, id: NodeId, gated: Gated, load: &Load, rows: f64) -> [f64; 2] {
+    fn demand(&self, id: NodeId, gated: GatedFfn, load: &BatchLoad, rows: f64) -> [f64; 2] {
         let of_all =
             |experts: usize, used: f64| [experts as f64 * active_share(experts as f64, used, rows), rows * used];
         let used = self.program.experts_multiplied(id);
-        let Some(subset) = self.program.subset(gated.gate) else {
+        let Some(subset) = self.program.shard_tensor(gated.gate) else {
             return of_all(self.program[gated.gate].matrices, used);
         };
         let [active, choices] = of_all(subset.all_experts, used / subset.shard.share);
@@ -107,7 +110,7 @@ impl Plan {
         [share * active, share * choices]
     }
 
-    pub(crate) fn work(&self, id: NodeId, device: DeviceId, load: &Load) -> NodeWork {
+    pub(crate) fn work(&self, id: NodeId, device: DeviceId, load: &BatchLoad) -> NodeWork {
         let node = &self.program[id];
         let rows = load.rows_of(self.program[node.outputs[0]].rows);
         let mut work = NodeWork::default();

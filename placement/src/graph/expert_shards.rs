@@ -4,13 +4,13 @@ use std::{ops::Range, sync::Arc};
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Gated, GraphId, Node, NodeId, Op, Program, Tensor, TensorId, ValueId};
+use crate::{GatedFfn, GraphId, Node, NodeId, Op, Program, Tensor, TensorId, ValueId};
 
 /// One rank's shard of every layer's experts.
 ///
 /// Neighbouring shards may hold some of the same experts. Each batch's work can then be evened out between them.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Hand {
+pub struct ExpertShard {
     /// The rank.
     pub rank: usize,
     /// The experts that it holds, as fractions of their number.
@@ -21,7 +21,7 @@ pub struct Hand {
     pub overlapped_share: f64,
 }
 
-impl Hand {
+impl ExpertShard {
     /// The indices of the experts that it holds, out of `count`. It holds at least one.
     pub fn experts(&self, count: usize) -> Range<usize> {
         let [start, end] = [self.held.start, self.held.end].map(|fraction| (fraction * count as f64).round() as usize);
@@ -38,7 +38,7 @@ pub struct ShardTensor {
     /// The number of experts in that tensor.
     pub all_experts: usize,
     /// The shard that it holds.
-    pub shard: Hand,
+    pub shard: ExpertShard,
     /// The number of shards.
     pub shards: usize,
 }
@@ -57,17 +57,17 @@ impl Program {
     }
 
     /// The shard that a tensor holds, unless it is one of the model's own.
-    pub fn subset(&self, tensor: TensorId) -> Option<&ShardTensor> {
+    pub fn shard_tensor(&self, tensor: TensorId) -> Option<&ShardTensor> {
         self.shard_tensors.get(tensor.0.checked_sub(self.own_tensors())?)
     }
 
     /// The model's own tensor that holds the weights of `tensor`.
     pub fn source_of(&self, tensor: TensorId) -> TensorId {
-        self.subset(tensor).map_or(tensor, |subset| subset.whole)
+        self.shard_tensor(tensor).map_or(tensor, |subset| subset.whole)
     }
 
     /// The text graph's expert nodes that can be cut into this many shards.
-    pub(crate) fn shardable(&self, shards: usize) -> impl Iterator<Item = (NodeId, Gated)> {
+    pub(crate) fn shardable(&self, shards: usize) -> impl Iterator<Item = (NodeId, GatedFfn)> {
         self[GraphId::TEXT].nodes.clone().map(NodeId).filter_map(move |id| {
             let Op::Experts(gated) = self[id].op else { return None };
             // An expert's biases need not begin a block of an integer format.
@@ -77,7 +77,7 @@ impl Program {
     }
 
     /// A copy in which those nodes are sharded, and the rank of each of its nodes. The first shard is rank 0's.
-    pub(crate) fn with_sharded_experts(&self, shards: &[Hand]) -> (Program, Vec<usize>) {
+    pub(crate) fn with_sharded_experts(&self, shards: &[ExpertShard]) -> (Program, Vec<usize>) {
         let shardable: Vec<_> = self.shardable(shards.len()).collect();
         let (mut sharded, mut ranks) = (self.without_nodes(), Vec::new());
         for (index, graph) in self.graphs().iter().enumerate() {
@@ -99,12 +99,18 @@ impl Program {
 
     /// The nodes that replace `whole`, each with its rank: a dispatch, each shard's experts, and the sums of their
     /// results. The sums join the unit of the `router`.
-    fn shard_node(&mut self, whole: &Node, router: &Node, gated: Gated, shards: &[Hand]) -> Vec<(Node, usize)> {
+    fn shard_node(
+        &mut self,
+        whole: &Node,
+        router: &Node,
+        gated: GatedFfn,
+        shards: &[ExpertShard],
+    ) -> Vec<(Node, usize)> {
         let (x, choices, experts) = (whole.inputs[0], whole.inputs[1], self[gated.gate].matrices);
         let node = |op, inputs, outputs, unit| Node { op, inputs, outputs, caches: Vec::new(), unit };
         let taken: Vec<ValueId> = shards.iter().map(|_| self.add_value(self[choices])).collect();
         let results: Vec<ValueId> = shards.iter().map(|_| self.add_value(self[x])).collect();
-        let assign = Op::Deal { experts, hands: shards.to_vec() };
+        let assign = Op::ShardChoices { experts, shards: shards.to_vec() };
         let mut nodes = vec![(node(assign, vec![choices], taken.clone(), whole.unit), 0)];
         // Rank 0's own part comes last, so that the others can start at once.
         for index in (1..shards.len()).chain([0]) {
@@ -121,7 +127,7 @@ impl Program {
     }
 
     /// Adds the tensors of one shard of a layer's experts.
-    fn add_shard_tensors(&mut self, gated: Gated, shard: &Hand, shards: usize) -> Gated {
+    fn add_shard_tensors(&mut self, gated: GatedFfn, shard: &ExpertShard, shards: usize) -> GatedFfn {
         let all_experts = self[gated.gate].matrices;
         let held = shard.experts(all_experts).len();
         let mut add = |whole: TensorId| {
@@ -140,6 +146,6 @@ impl Program {
         };
         let up = add(gated.up);
         let gate = if gated.has_gate() { add(gated.gate) } else { up };
-        Gated { gate, up, down: add(gated.down), biases: gated.biases.map(|biases| biases.map(add)), ..gated }
+        GatedFfn { gate, up, down: add(gated.down), biases: gated.biases.map(|biases| biases.map(add)), ..gated }
     }
 }

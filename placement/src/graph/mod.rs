@@ -8,7 +8,7 @@ mod slice;
 mod tensor;
 mod widths;
 
-pub use expert_shards::{Hand, ShardTensor};
+pub use expert_shards::{ExpertShard, ShardTensor};
 pub use node::{Cache, Graph, Node, Port, Rows, Unit, UnitKind, Value};
 pub use op::*;
 pub use program::{CacheId, DraftKind, GraphId, NodeId, Program, RopeId, TensorId, ValueId};

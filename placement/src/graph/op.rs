@@ -7,7 +7,7 @@ use offload_kernels::{
     NgramHash, PositionScale, Routing, Sparse,
 };
 
-use crate::{Cache, Hand, RopeId, TensorId};
+use crate::{Cache, ExpertShard, RopeId, TensorId};
 
 /// The weights and the epsilon of an RMS norm.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -29,7 +29,7 @@ pub struct Projection {
 
 /// The weights of a feed-forward network or of a layer's experts: `down(activation(gate(x), up(x)))`.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Gated {
+pub struct GatedFfn {
     /// Feeds the activation. In a block without a gate it is `up` itself, which is stored and multiplied once.
     pub gate: TensorId,
     /// Multiplies the activation.
@@ -42,10 +42,10 @@ pub struct Gated {
     pub activation: Activation,
 }
 
-impl Gated {
+impl GatedFfn {
     /// With SiLU and no biases.
-    pub fn plain(gate: TensorId, up: TensorId, down: TensorId) -> Gated {
-        Gated { gate, up, down, biases: None, activation: Activation::SILU }
+    pub fn plain(gate: TensorId, up: TensorId, down: TensorId) -> GatedFfn {
+        GatedFfn { gate, up, down, biases: None, activation: Activation::SILU }
     }
 
     /// Whether the gate is a matrix of its own. If not, its bias is that of `up` too.
@@ -58,7 +58,7 @@ impl Gated {
         self.has_gate().then_some(self.gate).into_iter().chain([self.up])
     }
 
-    /// The two or three matrices: [`Gated::first_tensors`], and down.
+    /// The two or three matrices: [`GatedFfn::first_tensors`], and down.
     pub fn tensors(&self) -> impl Iterator<Item = TensorId> + Clone + use<> {
         self.first_tensors().chain([self.down])
     }
@@ -267,8 +267,8 @@ pub enum Op {
         weights: DeltaWeights,
     },
     /// `[x]`, through a dense feed-forward block.
-    Ffn(Gated),
-    /// `[x]`. Each row's [`offload_kernels::Choice`]s, two words each.
+    Ffn(GatedFfn),
+    /// `[x]`. Each row's [`offload_kernels::ExpertChoice`]s, two words each.
     ///
     /// With `[x, named]`, each row takes the experts whose numbers `named` holds, and the scores only weight them.
     ///
@@ -288,21 +288,21 @@ pub enum Op {
         routing: Routing,
     },
     /// `[x, choices]`. The weighted sum of the chosen experts, less those that run elsewhere.
-    Experts(Gated),
+    Experts(GatedFfn),
     /// `[choices]`. Two outputs: the choices that this device takes, and those that it leaves.
     ///
     /// Only the planner adds this, in front of experts that a GPU caches or streams. The host claims for the NPU.
-    /// Each output has [`offload_kernels::Choice::ELSEWHERE`] in the places of the other.
-    Claim(Gated),
+    /// Each output has [`offload_kernels::ExpertChoice::ELSEWHERE`] in the places of the other.
+    Claim(GatedFfn),
     /// `[choices]`. An output for each shard: the choices that its rank takes, numbered among the experts that it
     /// holds.
     ///
-    /// Only the planner adds this. Each output has [`offload_kernels::Choice::ELSEWHERE`] in the places of the others.
-    Deal {
+    /// Only the planner adds this. Each output has [`offload_kernels::ExpertChoice::ELSEWHERE`] in the places of the others.
+    ShardChoices {
         /// How many experts there are.
         experts: usize,
         /// The shards, in the order of their experts.
-        hands: Vec<Hand>,
+        shards: Vec<ExpertShard>,
     },
     /// `[a, b]`. `a + scale * b`.
     Add {

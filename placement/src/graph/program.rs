@@ -329,7 +329,7 @@ impl Program {
             Some(Op::Route { routing, .. }) => routing.stored_experts() as f64 / routing.experts as f64,
             _ => 1.0,
         };
-        let subset = if let Op::Experts(gated) = self[experts].op { self.subset(gated.gate) } else { None };
+        let subset = if let Op::Experts(gated) = self[experts].op { self.shard_tensor(gated.gate) } else { None };
         share * subset.map_or(1.0, |subset| subset.shard.share) * self.experts_used(&self[experts]) as f64
     }
 

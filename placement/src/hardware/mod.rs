@@ -9,7 +9,7 @@ use std::ops::{Index, IndexMut};
 
 use offload_kernels::Format;
 pub use peers::Peer;
-pub use rates::{AttentionRates, FormatRates, Origin, Rates};
+pub use rates::{AttentionRates, FormatRates, RateOrigin, Rates};
 use serde::{Deserialize, Serialize};
 pub use tier::{Label, Tier};
 

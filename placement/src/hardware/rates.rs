@@ -10,7 +10,7 @@ use serde::{Deserialize, Deserializer, Serialize, Serializer};
 /// How a device's rates were obtained.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
-pub enum Origin {
+pub enum RateOrigin {
     /// From its kind, or from published figures.
     #[default]
     Estimated,
@@ -20,13 +20,13 @@ pub enum Origin {
     Calibrated,
 }
 
-impl Origin {
+impl RateOrigin {
     /// The word shown to users.
     pub fn name(self) -> &'static str {
         match self {
-            Origin::Estimated => "estimated",
-            Origin::Probed => "probed",
-            Origin::Calibrated => "calibrated",
+            RateOrigin::Estimated => "estimated",
+            RateOrigin::Probed => "probed",
+            RateOrigin::Calibrated => "calibrated",
         }
     }
 }
@@ -60,7 +60,7 @@ pub struct AttentionRates {
 #[serde(default)]
 pub struct Rates {
     /// How they were obtained.
-    pub origin: Origin,
+    pub origin: RateOrigin,
     /// By weight format.
     #[serde(serialize_with = "write_formats", deserialize_with = "read_formats")]
     pub formats: BTreeMap<Format, FormatRates>,

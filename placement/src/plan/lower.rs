@@ -6,8 +6,8 @@ use serde::{Deserialize, Serialize};
 
 use super::order::{PlacedNode, overlapped};
 use crate::{
-    DeviceId, Disk, ExpertCache, GraphId, Hardware, Limits, Node, NodeId, NpuLayout, Op, Plan, PlanError, Program,
-    Schedule, Tier, WindowPool,
+    DeviceId, DiskLayout, ExpertCache, GraphId, Hardware, Limits, Node, NodeId, NpuLayout, Op, Plan, PlanError,
+    Program, Schedule, Tier, WindowPool,
 };
 
 /// Whether a device holds a fixed set of a node's experts, or caches them.
@@ -21,7 +21,7 @@ pub enum Residence {
 
 /// The part of a node's experts that a GPU or an NPU takes over from the host.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Share {
+pub struct ExpertShare {
     /// Which device.
     pub device: DeviceId,
     /// How many experts it has room for at all times: some, but not all.
@@ -36,7 +36,7 @@ pub struct Placement {
     /// The device of each node.
     pub homes: Vec<DeviceId>,
     /// The nodes of experts whose home is the host, and of which another device has a share.
-    pub shares: BTreeMap<NodeId, Share>,
+    pub shares: BTreeMap<NodeId, ExpertShare>,
     /// The host's nodes whose tables or matrices are read from disk as they are needed.
     pub on_disk: BTreeSet<NodeId>,
     /// For each GPU that streams the experts which its cache lacks, [`ExpertCache::ring_slots`].
@@ -123,7 +123,7 @@ impl Plan {
             expert_caches: hardware.ids().map(|device| ExpertCache::of(model, placement, device)).collect(),
             borrowable: vec![Default::default(); hardware.devices().len()],
             npu: NpuLayout::default(),
-            disk: Disk::default(),
+            disk: DiskLayout::default(),
             windows: WindowPool::of(&program, &limits),
             hardware: hardware.clone(),
             remote: None,
@@ -133,7 +133,7 @@ impl Plan {
             origins,
         };
         plan.npu = NpuLayout::of(&plan, model, placement);
-        plan.disk = Disk::of(&plan, &placement.on_disk);
+        plan.disk = DiskLayout::of(&plan, &placement.on_disk);
         plan
     }
 
@@ -156,7 +156,7 @@ impl Plan {
 }
 
 /// Cuts a node of experts into two that run side by side: the share's, and the host's for the others.
-fn split(program: &mut Program, whole: &PlacedNode, share: &Share) -> [PlacedNode; 4] {
+fn split(program: &mut Program, whole: &PlacedNode, share: &ExpertShare) -> [PlacedNode; 4] {
     let (&Op::Experts(gated), &[x, choices]) = (&whole.node.op, &whole.node.inputs[..]) else {
         unreachable!("only experts are shared")
     };

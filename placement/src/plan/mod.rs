@@ -15,15 +15,15 @@ use std::{
 
 pub use error::PlanError;
 pub use limits::{Limits, Pin};
-pub use lower::{Placement, Residence, Share, lower};
-pub use pools::{Pool, WindowPool};
+pub use lower::{ExpertShare, Placement, Residence, lower};
+pub use pools::{KvPool, WindowPool};
 pub use remote::RankPlan;
 pub(crate) use remote::RemotePlans;
 pub(crate) use split::RankedProgram;
-pub use split::{PipelineStage, Split, SplitKind};
+pub use split::{PipelineStage, RankSplit, SplitKind};
 
 use crate::{
-    DeviceId, Disk, ExpertCache, Footprint, Hardware, Node, NodeId, NpuLayout, Op, Program, Schedule, TensorId,
+    DeviceId, DiskLayout, ExpertCache, Footprint, Hardware, Node, NodeId, NpuLayout, Op, Program, Schedule, TensorId,
     targets::{Target, gpu::BorrowableBytes},
 };
 
@@ -44,7 +44,7 @@ pub struct Plan {
     /// By device. Few of a search's plans are ever timed, so these are found on demand.
     pub(crate) borrowable: Vec<OnceLock<BorrowableBytes>>,
     pub(crate) npu: NpuLayout,
-    pub(crate) disk: Disk,
+    pub(crate) disk: DiskLayout,
     pub(crate) windows: Option<WindowPool>,
     /// The plans of the other ranks, which run the nodes on the wire.
     pub(crate) remote: Option<Arc<RemotePlans>>,
@@ -87,7 +87,7 @@ impl Plan {
     }
 
     /// What the host reads from disk as it needs it.
-    pub fn disk(&self) -> &Disk {
+    pub fn disk(&self) -> &DiskLayout {
         &self.disk
     }
 

@@ -8,17 +8,17 @@ use crate::{Cache, CacheId, DeviceId, Limits, Plan, Program};
 
 /// Which pool a layer's KV pages are numbered in: that for full attention, or that for sliding windows.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Pool {
+pub enum KvPool {
     /// For blocks that see the whole context.
     Context,
     /// For blocks with a sliding window. A page that the window has left may be taken back.
     Window,
 }
 
-impl Pool {
+impl KvPool {
     /// The pool of a cache with this window.
-    pub fn of(window: Option<usize>) -> Pool {
-        window.map_or(Pool::Context, |_| Pool::Window)
+    pub fn of(window: Option<usize>) -> KvPool {
+        window.map_or(KvPool::Context, |_| KvPool::Window)
     }
 }
 
@@ -71,10 +71,10 @@ impl Plan {
     }
 
     /// The pages in the cache of each block of a pool.
-    pub fn pages(&self, pool: Pool) -> usize {
+    pub fn pages(&self, pool: KvPool) -> usize {
         match pool {
-            Pool::Context => self.limits.kv_pages(),
-            Pool::Window => self.windows.map_or(0, |windows| windows.pages),
+            KvPool::Context => self.limits.kv_pages(),
+            KvPool::Window => self.windows.map_or(0, |windows| windows.pages),
         }
     }
 
@@ -86,7 +86,7 @@ impl Plan {
     /// The size of a cache, for all sequences.
     pub fn cache_bytes(&self, id: CacheId) -> usize {
         let items = match self.program[id] {
-            Cache::Paged { window, .. } => self.pages(Pool::of(window)),
+            Cache::Paged { window, .. } => self.pages(KvPool::of(window)),
             Cache::State { .. } => self.limits.state_slots(),
         };
         items.saturating_mul(self.program[id].item_bytes(self.limits.kv_format))

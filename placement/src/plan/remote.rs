@@ -1,21 +1,21 @@
 //! The plans of a cluster's other ranks, which rank 0's plan contains.
 
-use crate::{GraphId, Node, NodeId, Placement, Plan, Segment, Split};
+use crate::{GraphId, Node, NodeId, Placement, Plan, RankSplit, Segment};
 
 /// The plan of a rank other than 0.
 #[derive(Clone, Debug)]
 pub struct RankPlan {
     /// The plan of its slice of the program.
     pub plan: Plan,
-    /// What [`Split::lower`] makes that plan from, on the rank itself.
+    /// What [`RankSplit::lower`] makes that plan from, on the rank itself.
     pub placement: Placement,
 }
 
 /// How a model is split over a cluster, with the plan of every rank but 0.
 #[derive(Debug)]
 pub(crate) struct RemotePlans {
-    pub split: Split,
-    /// In the order of [`Split::other_ranks`].
+    pub split: RankSplit,
+    /// In the order of [`RankSplit::other_ranks`].
     pub parts: Vec<RankPlan>,
     /// For each graph of the parts, the node with which its job begins.
     pub job_starts: Vec<NodeId>,
@@ -23,7 +23,7 @@ pub(crate) struct RemotePlans {
 
 impl Plan {
     /// How it divides the model between machines, if it does.
-    pub fn split(&self) -> Option<&Split> {
+    pub fn split(&self) -> Option<&RankSplit> {
         self.remote.as_ref().map(|remote| &remote.split)
     }
 

@@ -4,7 +4,7 @@ use std::{fmt, str::FromStr, sync::Arc};
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Hand, Hardware, Limits, NodeId, Placement, Plan, PlanError, Program, graph::SliceGraph, lower};
+use crate::{ExpertShard, Hardware, Limits, NodeId, Placement, Plan, PlanError, Program, graph::SliceGraph, lower};
 
 /// Whether a model is split over machines by layers or by experts.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -45,35 +45,35 @@ pub struct PipelineStage {
 
 /// Which layers, or which experts, each rank of a cluster runs.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub enum Split {
+pub enum RankSplit {
     /// A batch passes through these stages in turn. Rank 0 has the rest, so the logits are made where they are needed.
     Layers(Vec<PipelineStage>),
     /// Rank 0 has the first of these shards, and everything but routed experts.
-    Experts(Vec<Hand>),
+    Experts(Vec<ExpertShard>),
 }
 
-impl Split {
+impl RankSplit {
     /// Which of the two it is.
     pub fn kind(&self) -> SplitKind {
         match self {
-            Split::Layers(_) => SplitKind::Layers,
-            Split::Experts(_) => SplitKind::Experts,
+            RankSplit::Layers(_) => SplitKind::Layers,
+            RankSplit::Experts(_) => SplitKind::Experts,
         }
     }
 
     /// The ranks that it uses besides rank 0.
     pub fn other_ranks(&self) -> Vec<usize> {
         match self {
-            Split::Layers(stages) => stages.iter().map(|stage| stage.rank).collect(),
-            Split::Experts(shards) => shards[1..].iter().map(|shard| shard.rank).collect(),
+            RankSplit::Layers(stages) => stages.iter().map(|stage| stage.rank).collect(),
+            RankSplit::Experts(shards) => shards[1..].iter().map(|shard| shard.rank).collect(),
         }
     }
 
     /// The routes along which a job leaves rank 0 and comes back, all at once. Each lists the ranks that it passes.
     pub fn routes(&self) -> Vec<Vec<usize>> {
         match self {
-            Split::Layers(_) => vec![self.other_ranks()],
-            Split::Experts(_) => self.other_ranks().into_iter().map(|rank| vec![rank]).collect(),
+            RankSplit::Layers(_) => vec![self.other_ranks()],
+            RankSplit::Experts(_) => self.other_ranks().into_iter().map(|rank| vec![rank]).collect(),
         }
     }
 
@@ -90,8 +90,8 @@ impl Split {
 
     pub(crate) fn assign_ranks(&self, model: &Program) -> RankedProgram {
         let (program, ranks) = match self {
-            Split::Experts(shards) => model.with_sharded_experts(shards),
-            Split::Layers(stages) => {
+            RankSplit::Experts(shards) => model.with_sharded_experts(shards),
+            RankSplit::Layers(stages) => {
                 let rank_of = |node| stages.iter().find(|stage| node < stage.end).map_or(0, |stage| stage.rank);
                 (model.clone(), (0..model.nodes().len()).map(rank_of).collect())
             }

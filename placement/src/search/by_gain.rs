@@ -8,7 +8,7 @@ use super::{
     groups::NodeGroup,
     knapsack::{Knapsack, KnapsackItem},
 };
-use crate::{DeviceId, DraftPrediction, GraphId, Load, Placement, Plan, Rows, UnitKind};
+use crate::{BatchLoad, DeviceId, DraftPrediction, GraphId, Placement, Plan, Rows, UnitKind};
 
 impl PlacementSearch<'_> {
     /// The knapsack's choice, with and without the embedding, and the most groups that fit from either end.
@@ -31,9 +31,9 @@ impl PlacementSearch<'_> {
             run.groups.iter().filter(|group| group.kind != UnitKind::Embedding).filter(is_free).collect();
         let items: Vec<KnapsackItem> = chain.iter().map(|group| self.item(group, run.device, bare)).collect();
         let (link, stream) = (self.hardware.link(run.device), self.program.nodes()[0].outputs[0]);
-        let visit = |load: &Load| link.latency_s + 2.0 * bare.value_bytes(stream, load) / link.bytes_per_s;
+        let visit = |load: &BatchLoad| link.latency_s + 2.0 * bare.value_bytes(stream, load) / link.bytes_per_s;
         let budget_bytes = self.hardware.memory(run.device).budget_bytes;
-        let knapsack = Knapsack::new(&items, Load::typical_seconds(self.limits, visit), budget_bytes);
+        let knapsack = Knapsack::new(&items, BatchLoad::typical_seconds(self.limits, visit), budget_bytes);
         let with = |indices: &[usize]| run.with(base, indices.iter().map(|&index| chain[index]));
         with(&knapsack.best(|indices| self.excess(&with(indices), run) as u64).unwrap_or_default())
     }
@@ -41,14 +41,14 @@ impl PlacementSearch<'_> {
     /// The time that moving a group to `device` would save, and the memory that it would take. `bare` has it on the
     /// host.
     fn item(&self, group: &NodeGroup, device: DeviceId, bare: &Plan) -> KnapsackItem {
-        let node_seconds = |id, device, load: &Load| {
+        let node_seconds = |id, device, load: &BatchLoad| {
             let is_of_drafter = self.program.draft_kind().is_some() && self.program.graph_of(id) == GraphId::DRAFT;
             let is_drafting = load.phase == Phase::Decode && is_of_drafter;
             let repeats = if is_drafting { DraftPrediction::USUAL_GUESSES } else { 1 };
             repeats as f64 * bare.node_seconds(id, device, load)
         };
-        let on = |device, load: &Load| group.nodes.iter().map(|&id| node_seconds(id, device, load)).sum::<f64>();
-        let gain_s = Load::typical_seconds(self.limits, |load| on(DeviceId::HOST, load) - on(device, load));
+        let on = |device, load: &BatchLoad| group.nodes.iter().map(|&id| node_seconds(id, device, load)).sum::<f64>();
+        let gain_s = BatchLoad::typical_seconds(self.limits, |load| on(DeviceId::HOST, load) - on(device, load));
         // The end of the last layer runs on the wanted rows alone, and so needs less scratch than its kind.
         let narrow = group.nodes.iter().filter(|&&id| self.program[self.program[id].outputs[0]].rows == Rows::Wanted);
         let kind = match narrow.count() {

@@ -1,7 +1,9 @@
 //! Places routed experts: whole on a device if they fit, or else as a cache, with ring buffers to stream the rest.
 
 use super::{PlacementSearch, by_kind::LayerRun, largest::largest};
-use crate::{Corrections, DeviceId, Gated, NodeId, Op, Placement, Plan, Residence, Share, UnitKind, slot_bytes};
+use crate::{
+    DeviceId, ExpertShare, GatedFfn, NodeId, Op, Placement, Plan, Residence, TimeCorrections, UnitKind, slot_bytes,
+};
 
 /// The longest batch that a GPU streams experts for.
 const MOST_STREAMED_ROWS: usize = 8192;
@@ -10,7 +12,7 @@ const MOST_STREAMED_ROWS: usize = 8192;
 struct PartialExperts<'a> {
     run: &'a LayerRun,
     residence: Residence,
-    nodes: Vec<(NodeId, Gated)>,
+    nodes: Vec<(NodeId, GatedFfn)>,
     /// The most experts in one of them.
     experts: usize,
 }
@@ -58,7 +60,7 @@ impl PlacementSearch<'_> {
             if experts >= self.program[gated.gate].matrices {
                 more.homes[id.0] = device;
             } else if experts > 0 {
-                more.shares.insert(id, Share { device, experts, residence: partial.residence });
+                more.shares.insert(id, ExpertShare { device, experts, residence: partial.residence });
                 more.caches_borrow = true;
             }
         }
@@ -102,7 +104,7 @@ impl PlacementSearch<'_> {
         };
         let if_it_pays = |mut candidate: Placement, plan: &Plan| {
             let rows = plan.limits.batch_rows;
-            candidate.ring_slots.retain(|&device, _| plan.streams(device, rows, Corrections::NONE));
+            candidate.ring_slots.retain(|&device, _| plan.streams(device, rows, TimeCorrections::NONE));
             let host = (rows > PlacementSearch::LONG_BATCH_ROWS).then_some(DeviceId::HOST);
             let mut devices = runs.iter().map(|run| run.device).chain(host);
             (!candidate.ring_slots.is_empty() && devices.all(|id| is_affordable(plan, id))).then_some(candidate)

@@ -51,7 +51,7 @@ impl FixedPlacement {
     }
 
     fn is_free(&self, program: &Program, id: NodeId) -> bool {
-        self.placement.homes[id.0] == DeviceId::HOST && !matches!(program[id].op, Op::Deal { .. })
+        self.placement.homes[id.0] == DeviceId::HOST && !matches!(program[id].op, Op::ShardChoices { .. })
     }
 }
 

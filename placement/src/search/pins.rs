@@ -3,7 +3,9 @@
 use std::ops::Range;
 
 use super::{FixedPlacement, PlacementSearch};
-use crate::{DeviceId, Disk, Hardware, Label, Limits, Node, NodeId, Op, Placement, PlanError, Program, TensorId, Tier};
+use crate::{
+    DeviceId, DiskLayout, Hardware, Label, Limits, Node, NodeId, Op, Placement, PlanError, Program, TensorId, Tier,
+};
 
 /// Where the user's pins send each node, if anywhere.
 pub(super) fn of_nodes(
@@ -74,7 +76,7 @@ fn of_tensors(program: &Program, hardware: &Hardware, limits: &Limits) -> Result
             Tier::Gpu if !nodes.any(|node| !is_always_on_host(node) && names_any(node.op.tensors())) => {
                 return Err(PlanError::NoKernel(Tier::Gpu));
             }
-            Tier::Disk if !nodes.any(|node| names_any(Disk::takes(program, node))) => {
+            Tier::Disk if !nodes.any(|node| names_any(DiskLayout::takes(program, node))) => {
                 return Err(PlanError::NothingForDisk(pattern));
             }
             _ => {}
@@ -101,7 +103,7 @@ fn of_own_tensors(program: &Program, node: &Node, pins: &[Option<Label>]) -> Res
     };
     let device = agreed(node.op.tensors(), runs_on)?;
     if device.is_some() {
-        return Ok(agreed(Disk::takes(program, node), |pin| pin)?.or(device));
+        return Ok(agreed(DiskLayout::takes(program, node), |pin| pin)?.or(device));
     }
     Ok(device)
 }

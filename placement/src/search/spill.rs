@@ -3,7 +3,7 @@
 use std::cmp::Reverse;
 
 use super::{PlacementSearch, SearchResult, largest::largest};
-use crate::{DeviceId, Disk, NodeId, Op, Placement, Plan, PlanError, Residence};
+use crate::{DeviceId, DiskLayout, NodeId, Op, Placement, Plan, PlanError, Residence};
 
 impl PlacementSearch<'_> {
     /// The plan of a placement, with whatever the host has no room for on disk.
@@ -48,13 +48,13 @@ impl PlacementSearch<'_> {
             }
             if readers.clone().all(|id| self.may_spill(&placement, id)) {
                 placement.on_disk.extend(readers.clone());
-                plan.disk = Disk::of(&plan, &placement.on_disk);
+                plan.disk = DiskLayout::of(&plan, &placement.on_disk);
                 // A batch may have more rows than a tiny table.
                 if plan.excess(DeviceId::HOST) >= excess {
                     for id in readers {
                         placement.on_disk.remove(&id);
                     }
-                    plan.disk = Disk::of(&plan, &placement.on_disk);
+                    plan.disk = DiskLayout::of(&plan, &placement.on_disk);
                 }
             }
         }
@@ -64,7 +64,7 @@ impl PlacementSearch<'_> {
     fn may_spill(&self, placement: &Placement, id: NodeId) -> bool {
         let is_partly_held = placement.shares.get(&id).is_some_and(|share| share.residence == Residence::Held);
         let is_unpinned = placement.homes[id.0] == DeviceId::HOST && self.pins[id.0].is_none();
-        is_unpinned && !is_partly_held && !Disk::takes(self.program, &self.program[id]).is_empty()
+        is_unpinned && !is_partly_held && !DiskLayout::takes(self.program, &self.program[id]).is_empty()
     }
 
     fn spill(&self, mut placement: Placement, mut plan: Plan) -> SearchResult {
@@ -85,7 +85,7 @@ impl PlacementSearch<'_> {
             let chosen = (0..layers.len()).filter(|&index| chosen_before(index + 1) > chosen_before(index));
             placement.on_disk.clone_from(&without_layers);
             placement.on_disk.extend(chosen.flat_map(|index| layers[index]));
-            plan.disk = Disk::of(&plan, &placement.on_disk);
+            plan.disk = DiskLayout::of(&plan, &placement.on_disk);
             -plan.room_beside_disk()
         };
         let excess_with_all = keep_layers(layers.len());

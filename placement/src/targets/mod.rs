@@ -5,7 +5,7 @@ pub(crate) mod gpu;
 pub(crate) mod npu;
 mod wire;
 
-use crate::{DeviceId, Load, Node, NodeId, Plan, PlanError, Program, Residence, Tier};
+use crate::{BatchLoad, DeviceId, Node, NodeId, Plan, PlanError, Program, Residence, Tier};
 
 /// What the planner knows of a kind of device: the nodes that it supports, their memory and their time.
 pub(crate) trait Target {
@@ -21,7 +21,7 @@ pub(crate) trait Target {
     }
 
     /// How long it takes over a node.
-    fn seconds(&self, plan: &Plan, device: DeviceId, node: NodeId, load: &Load) -> f64 {
+    fn seconds(&self, plan: &Plan, device: DeviceId, node: NodeId, load: &BatchLoad) -> f64 {
         plan.work(node, device, load).seconds(&plan.hardware, device)
     }
 

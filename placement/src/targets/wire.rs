@@ -3,7 +3,7 @@
 //! Those ranks' own plans account for the memory and the time of its nodes.
 
 use super::Target;
-use crate::{DeviceId, Footprint, Load, Node, NodeId, Plan, PlanError, Program, Residence};
+use crate::{BatchLoad, DeviceId, Footprint, Node, NodeId, Plan, PlanError, Program, Residence};
 
 /// The [`Target`] that stands for all other ranks.
 pub(super) struct WireTarget;
@@ -17,7 +17,7 @@ impl Target for WireTarget {
         Footprint::default()
     }
 
-    fn seconds(&self, _: &Plan, _: DeviceId, _: NodeId, _: &Load) -> f64 {
+    fn seconds(&self, _: &Plan, _: DeviceId, _: NodeId, _: &BatchLoad) -> f64 {
         0.0
     }
 

@@ -10,7 +10,7 @@ use offload_kernels::Format;
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
 use super::{
-    Checkpoint, CheckpointError, Config, Problem, Settings, StoredTensor, StoredTensors,
+    Checkpoint, CheckpointConfig, CheckpointError, Config, Problem, StoredTensor, StoredTensors,
     file::expect_size,
     gguf::Metadata,
     limits::{MAX_HEADER_BYTES, at_most},
@@ -162,9 +162,9 @@ pub(super) fn open(file: &Arc<MappedFile>) -> Result<Checkpoint, CheckpointError
         bytes_at(file, range.clone()).map_err(here)?;
     }
     let settings = match documents.get(GGUF_METADATA) {
-        Some(range) => Settings::Gguf(Metadata::embedded(file, range.start).map_err(here)?),
-        None if documents.contains_key(LLAMA2C) => Settings::Llama2c(Config::read(&path.join(LLAMA2C))?),
-        None => Settings::Config(Config::read(&path.join(Config::NAME))?),
+        Some(range) => CheckpointConfig::Gguf(Metadata::embedded(file, range.start).map_err(here)?),
+        None if documents.contains_key(LLAMA2C) => CheckpointConfig::Llama2c(Config::read(&path.join(LLAMA2C))?),
+        None => CheckpointConfig::Config(Config::read(&path.join(Config::NAME))?),
     };
     let contents = documents.get(CONTENTS).ok_or_else(|| here(damaged("it lists no tensors")))?;
     let contents: TensorIndex = parse(file, contents.clone()).map_err(here)?;

@@ -26,11 +26,11 @@ use gguf::{Gguf, Metadata};
 use offload_backends::WeightFiles;
 pub use tensors::{StoredTensor, StoredTensors};
 
-use crate::hub::Parts;
+use crate::hub::PartialDownload;
 
 /// A model's configuration, in the form that its file format stores.
 #[derive(Clone, Debug)]
-pub enum Settings {
+pub enum CheckpointConfig {
     /// A GGUF header.
     Gguf(Metadata),
     /// A Hugging Face `config.json`.
@@ -45,7 +45,7 @@ pub struct Checkpoint {
     /// The file or folder that was opened.
     pub path: PathBuf,
     /// The model's configuration.
-    pub settings: Settings,
+    pub settings: CheckpointConfig,
     /// Its tensors, or `None` for a `config.json` without weights.
     pub tensors: Option<StoredTensors>,
     /// The graph's own tensors, if `offload quantize` wrote it. `tensors` then has only the original's names and
@@ -54,7 +54,7 @@ pub struct Checkpoint {
     /// The `mtp-*.gguf` that lies beside a GGUF file, if one does.
     pub(crate) head: Option<Result<Box<Checkpoint>, CheckpointError>>,
     /// Set if it is a hub model that a rank of a cluster has opened. Its files may then lack their weights.
-    pub(crate) parts: Option<Parts>,
+    pub(crate) parts: Option<PartialDownload>,
 }
 
 impl Checkpoint {
@@ -66,7 +66,7 @@ impl Checkpoint {
                 file::map_part(&first)?;
                 return Checkpoint::open(&first);
             }
-            (Settings::Config(folder::config(path)?), folder::tensors(path)?)
+            (CheckpointConfig::Config(folder::config(path)?), folder::tensors(path)?)
         } else {
             let file = file::map(path)?;
             if file.bytes().starts_with(converted::MAGIC) {
@@ -75,9 +75,9 @@ impl Checkpoint {
                 let head = folder::head_beside(path).map(|head| Checkpoint::of_gguf(&head).map(Box::new));
                 return Ok(Checkpoint { head, ..Checkpoint::of_gguf(path)? });
             } else if Config::could_be(path, file.bytes()) {
-                (Settings::Config(Config::read(path)?), None)
+                (CheckpointConfig::Config(Config::read(path)?), None)
             } else if let Some((config, tensors)) = llama2c::read(&file).map_err(|problem| problem.at(path))? {
-                (Settings::Llama2c(config), Some(tensors))
+                (CheckpointConfig::Llama2c(config), Some(tensors))
             } else {
                 return Err(unrecognized(path, file.bytes()).at(path));
             }
@@ -85,7 +85,7 @@ impl Checkpoint {
         Ok(Checkpoint::new(path, settings, tensors))
     }
 
-    fn new(path: &Path, settings: Settings, tensors: Option<StoredTensors>) -> Checkpoint {
+    fn new(path: &Path, settings: CheckpointConfig, tensors: Option<StoredTensors>) -> Checkpoint {
         Checkpoint { path: path.to_owned(), settings, tensors, converted: None, head: None, parts: None }
     }
 
@@ -96,7 +96,7 @@ impl Checkpoint {
 
     fn of_gguf(path: &Path) -> Result<Checkpoint, CheckpointError> {
         let Gguf { metadata, tensors } = Gguf::open(path)?;
-        Ok(Checkpoint::new(path, Settings::Gguf(metadata), Some(tensors)))
+        Ok(Checkpoint::new(path, CheckpointConfig::Gguf(metadata), Some(tensors)))
     }
 
     /// GGUF keeps some of RoPE's settings as tensors, which are read when the graph is built.

@@ -3,7 +3,7 @@
 use std::{ops::Range, time::Duration};
 
 use offload_backends::{Batch, SegmentStats};
-use offload_placement::{GraphId, Limits, Placement, Split};
+use offload_placement::{GraphId, Limits, Placement, RankSplit};
 use serde::{Deserialize, Serialize};
 
 use super::fingerprint::ModelFingerprint;
@@ -47,7 +47,7 @@ pub(super) struct RankInfo {
 pub(super) struct Assignment {
     pub model: ModelFingerprint,
     pub has_drafter: bool,
-    pub split: Split,
+    pub split: RankSplit,
     pub limits: Limits,
     pub placement: Placement,
 }

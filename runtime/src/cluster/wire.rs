@@ -3,7 +3,7 @@
 use std::{collections::VecDeque, sync::Arc, time::Instant};
 
 use offload_backends::{Backend, BackendError, Job, RemoteSegment, RemoteWork, SegmentStats, Ticket};
-use offload_placement::{GraphId, Plan, Port, Split, Transfer, ValueId};
+use offload_placement::{GraphId, Plan, Port, RankSplit, Transfer, ValueId};
 
 use super::{
     Cluster, ClusterError,
@@ -20,7 +20,7 @@ use crate::{
 pub(crate) struct WireBackend {
     plan: Arc<Plan>,
     mesh: Arc<Mesh>,
-    /// See [`Split::routes`].
+    /// See [`RankSplit::routes`].
     routes: Vec<Vec<usize>>,
     /// When each unfinished job left.
     departures: VecDeque<Instant>,
@@ -52,7 +52,7 @@ impl Cluster {
 
     /// Waits until they have.
     pub(crate) fn wait_until_loaded(&self, plan: &Plan) -> Result<(), ClusterError> {
-        for rank in plan.split().map(Split::other_ranks).unwrap_or_default() {
+        for rank in plan.split().map(RankSplit::other_ranks).unwrap_or_default() {
             let RankMessage::Ready = self.mesh.receive(rank)?.message else { return Err(self.mesh.unexpected(rank)) };
         }
         Ok(())
@@ -61,7 +61,7 @@ impl Cluster {
 
 impl WireBackend {
     pub fn new(cluster: &Cluster, plan: Arc<Plan>) -> Self {
-        let (mesh, routes) = (Arc::clone(&cluster.mesh), plan.split().map(Split::routes).unwrap_or_default());
+        let (mesh, routes) = (Arc::clone(&cluster.mesh), plan.split().map(RankSplit::routes).unwrap_or_default());
         WireBackend { plan, mesh, routes, departures: VecDeque::new(), last_work: None }
     }
 

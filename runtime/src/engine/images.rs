@@ -2,7 +2,7 @@
 
 use std::{ops::Range, sync::Arc, time::Instant};
 
-use offload_backends::{Grid, ImageSpan, Outlook, Row};
+use offload_backends::{ImageSpan, PatchGrid, Row, StepDemand};
 use offload_kernels::{PAGE_TOKENS, Phase};
 use offload_placement::{GraphId, Op, Port, Rows};
 
@@ -49,7 +49,7 @@ impl Engine {
     }
 
     /// Runs a vision tower on the values of a grid of patches. Returns a row for each of the grid's groups.
-    pub(crate) fn encode_image(&mut self, grid: Grid, values: Arc<[f32]>) -> Result<Arc<[f32]>, EngineError> {
+    pub(crate) fn encode_image(&mut self, grid: PatchGrid, values: Arc<[f32]>) -> Result<Arc<[f32]>, EngineError> {
         let sequence = self.create_sequence();
         self.set_images(sequence, &[ImageSpan { start: 0, grid, values: Some(values) }])?;
         let start = Instant::now();
@@ -59,7 +59,7 @@ impl Engine {
         self.release(sequence).and(rows)
     }
 
-    fn run_patches(&mut self, sequence: SequenceId, grid: Grid) -> Result<Arc<[f32]>, EngineError> {
+    fn run_patches(&mut self, sequence: SequenceId, grid: PatchGrid) -> Result<Arc<[f32]>, EngineError> {
         self.check_not_failed()?;
         let (rows, group, limits) = (grid.cells(), grid.group.pow(2), self.plan.limits());
         assert!(
@@ -69,7 +69,7 @@ impl Engine {
         let memory = &mut self.memories[GraphId::TEXT];
         self.executor.submit(GraphId::TEXT, Phase::Prefill, |frame| {
             let batch = &mut frame.batch;
-            batch.outlook = Outlook { pages: [rows.div_ceil(PAGE_TOKENS), 0], rows, prompt_rows: rows };
+            batch.outlook = StepDemand { pages: [rows.div_ceil(PAGE_TOKENS), 0], rows, prompt_rows: rows };
             memory.start_batch();
             let (positions, pages) = memory.grow(sequence, rows, false, batch).expect("the batch is empty");
             batch.rows.extend(positions.map(|position| Row { token: 0, position: position as u32, pages }));

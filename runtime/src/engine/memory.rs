@@ -2,9 +2,9 @@
 
 use std::{collections::HashMap, ops::Range, sync::Arc};
 
-use offload_backends::{Batch, ImageSpan, Paging};
+use offload_backends::{Batch, BatchPages, ImageSpan};
 use offload_kernels::{PAGE_TOKENS, Phase};
-use offload_placement::{Cache, GraphId, Op, Plan, Pool, WindowPool};
+use offload_placement::{Cache, GraphId, KvPool, Op, Plan, WindowPool};
 
 use super::{
     CachePart, EngineError, SequenceId, sequences::Sequences, span_cut_at, states::RecurrentStates,
@@ -172,7 +172,7 @@ impl SequenceMemory {
     /// Gives an empty sequence the pages and the state that it would hold after `tokens`, with any contents.
     pub fn adopt(&mut self, id: SequenceId, tokens: &[u32]) -> Result<(), EngineError> {
         self.check_room([(id, tokens.len(), false)].into_iter())?;
-        let mut paging = Paging { table: Vec::new(), copies: Vec::new() };
+        let mut paging = BatchPages { table: Vec::new(), copies: Vec::new() };
         self.sequences.grow(id, tokens.len(), &mut paging);
         if let Some(pages) = &mut self.tokens {
             pages.fill(&paging.table, tokens);
@@ -214,7 +214,7 @@ impl SequenceMemory {
 
     /// Like [`SequenceMemory::grow`], for one row that only reads the caches. It takes the last position again.
     pub fn revisit(&self, id: SequenceId, batch: &mut Batch) -> Option<(Range<usize>, u32)> {
-        let (length, table) = (self.len(id).expect("a step checks its sequences"), batch[Pool::Context].table.len());
+        let (length, table) = (self.len(id).expect("a step checks its sequences"), batch[KvPool::Context].table.len());
         if table + length.div_ceil(PAGE_TOKENS) > self.table_pages {
             return None;
         }
@@ -245,7 +245,7 @@ impl SequenceMemory {
         keeps_each_state: bool,
         batch: &mut Batch,
     ) -> Option<(Range<usize>, u32)> {
-        let (first, table) = (self.len(id).expect("a step checks its sequences"), batch[Pool::Context].table.len());
+        let (first, table) = (self.len(id).expect("a step checks its sequences"), batch[KvPool::Context].table.len());
         let saves = batch.phase == Phase::Prefill && (self.states.is_some() || self.windows.is_some());
         let until_save = if saves { self.save_interval - first % self.save_interval } else { usize::MAX };
         let count = self.without_cutting_image(id, first, most.min(until_save), most)?;

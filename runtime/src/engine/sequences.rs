@@ -5,7 +5,7 @@ use std::{
     collections::{BinaryHeap, HashMap},
 };
 
-use offload_backends::Paging;
+use offload_backends::BatchPages;
 use offload_kernels::PAGE_TOKENS;
 use offload_placement::Limits;
 
@@ -156,7 +156,7 @@ impl Sequences {
     }
 
     /// Makes room for more tokens, and adds the sequence to a batch's `paging`.
-    pub fn grow(&mut self, id: SequenceId, tokens: usize, paging: &mut Paging) {
+    pub fn grow(&mut self, id: SequenceId, tokens: usize, paging: &mut BatchPages) {
         let shared = self.shared_tail(&self.open[&id]);
         let sequence = self.open.get_mut(&id).expect("a step checks its sequences");
         if let Some(tail) = shared {
@@ -175,7 +175,7 @@ impl Sequences {
     }
 
     /// Adds a sequence's pages to a batch's `paging`.
-    pub fn list(&self, id: SequenceId, paging: &mut Paging) {
+    pub fn list(&self, id: SequenceId, paging: &mut BatchPages) {
         paging.table.extend(self.pages_of(id));
     }
 }

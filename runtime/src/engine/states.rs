@@ -6,7 +6,7 @@
 
 use std::collections::HashMap;
 
-use offload_kernels::Run;
+use offload_kernels::SequenceRun;
 use offload_placement::Limits;
 
 use super::SequenceId;
@@ -135,9 +135,9 @@ impl RecurrentStates {
     }
 
     /// Adds the run that grows a sequence by `rows`, unless it must wait for a later batch than the one of `runs`.
-    pub fn grow(&mut self, id: SequenceId, rows: usize, runs: &mut Vec<Run>) -> Option<()> {
+    pub fn grow(&mut self, id: SequenceId, rows: usize, runs: &mut Vec<SequenceRun>) -> Option<()> {
         let before = self.histories[&id].current;
-        let (from, to) = (before.map_or(Run::FRESH, |state| state.slot), self.slot_after(before));
+        let (from, to) = (before.map_or(SequenceRun::FRESH, |state| state.slot), self.slot_after(before));
         if runs.iter().any(|run| run.to == from || run.to == to || run.from == to) {
             return None;
         }
@@ -145,13 +145,13 @@ impl RecurrentStates {
             self.slots[state.slot as usize].current -= 1;
         }
         self.advance(id, rows, to);
-        runs.push(Run { first: end_of(runs), rows: rows as u32, from, to });
+        runs.push(SequenceRun { first: end_of(runs), rows: rows as u32, from, to });
         Some(())
     }
 
     /// The same with a run for each row, so that the next [`RecurrentStates::rewind`] can go back to any of them.
-    pub fn grow_keeping_each(&mut self, id: SequenceId, rows: usize, runs: &mut Vec<Run>) -> Option<()> {
-        let from = self.histories[&id].current.map_or(Run::FRESH, |state| state.slot);
+    pub fn grow_keeping_each(&mut self, id: SequenceId, rows: usize, runs: &mut Vec<SequenceRun>) -> Option<()> {
+        let from = self.histories[&id].current.map_or(SequenceRun::FRESH, |state| state.slot);
         // An earlier run may still read a slot that its sequence has left.
         let is_left = |slot: u32| self.slots.get(slot as usize).is_some_and(|holders| holders.current == 0);
         if runs.iter().any(|run| run.to == from || is_left(run.from)) {
@@ -164,7 +164,7 @@ impl RecurrentStates {
                 self.histories.get_mut(&id).expect("a step checks its sequences");
             drafted.extend(*current);
             self.advance(id, 1, to);
-            runs.push(Run { first, rows, from, to });
+            runs.push(SequenceRun { first, rows, from, to });
         }
         Some(())
     }
@@ -203,7 +203,7 @@ impl RecurrentStates {
 }
 
 /// The first row that no run covers.
-fn end_of(runs: &[Run]) -> u32 {
+fn end_of(runs: &[SequenceRun]) -> u32 {
     runs.last().map_or(0, |run| run.first + run.rows)
 }
 

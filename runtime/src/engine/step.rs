@@ -2,7 +2,7 @@
 
 use std::time::Instant;
 
-use offload_backends::{Batch, Frame, Outlook};
+use offload_backends::{Batch, Frame, StepDemand};
 use offload_kernels::Phase;
 use offload_placement::{DraftKind, GraphId, Plan, Port};
 
@@ -195,16 +195,16 @@ impl Engine {
         self.memories[graph].check_room(growth)
     }
 
-    fn outlook(&self, graph: GraphId, inputs: &[Input<'_>]) -> Outlook {
+    fn outlook(&self, graph: GraphId, inputs: &[Input<'_>]) -> StepDemand {
         let prompts = inputs.iter().filter(|input| input.phase == Phase::Prefill);
-        Outlook {
+        StepDemand {
             pages: self.memories.pages_after(graph, inputs.iter().map(|input| (input.sequence, input.tokens.len()))),
             rows: inputs.iter().map(|input| input.tokens.len()).sum(),
             prompt_rows: prompts.map(|input| input.tokens.len()).sum(),
         }
     }
 
-    fn prompt_batch_rows(&self, graph: GraphId, inputs: &[Input<'_>], outlook: Outlook) -> usize {
+    fn prompt_batch_rows(&self, graph: GraphId, inputs: &[Input<'_>], outlook: StepDemand) -> usize {
         let last = inputs.last().filter(|_| graph == GraphId::TEXT);
         let Some(Ok(depth)) = last.map(|input| self.sequence_len(input.sequence)) else {
             return self.plan.limits().batch_rows;

@@ -7,7 +7,7 @@ use std::{
 
 use offload_backends::{DiskStats, SegmentStats};
 use offload_kernels::Phase;
-use offload_placement::{DeviceId, Label, Load, Plan, Tier};
+use offload_placement::{BatchLoad, DeviceId, Label, Plan, Tier};
 
 /// The measured time of one segment of one batch.
 #[derive(Clone, Copy, Debug)]
@@ -21,7 +21,7 @@ pub struct Record {
     /// Its index in that machine's plan.
     pub segment: usize,
     /// The phase and the size of its batch.
-    pub load: Load,
+    pub load: BatchLoad,
     /// When its device took it up.
     pub start: Instant,
     /// When its results were ready.

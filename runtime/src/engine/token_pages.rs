@@ -6,7 +6,7 @@ use std::array::from_fn;
 
 use offload_backends::Batch;
 use offload_kernels::{NgramHash, PAGE_TOKENS};
-use offload_placement::Pool;
+use offload_placement::KvPool;
 
 /// The token id at each position of each KV page.
 pub(super) struct TokenPages(Vec<u32>);
@@ -25,7 +25,7 @@ impl TokenPages {
 
     /// Keeps the tokens of a batch that has been filled, and tells it those before each.
     pub fn record(&mut self, batch: &mut Batch) {
-        let paging = &batch.paging[Pool::Context as usize];
+        let paging = &batch.paging[KvPool::Context as usize];
         for &(from, to) in &paging.copies {
             let [from, to] = [from, to].map(|page| page as usize * PAGE_TOKENS);
             self.0.copy_within(from..from + PAGE_TOKENS, to);

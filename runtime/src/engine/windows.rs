@@ -5,7 +5,7 @@
 
 use std::{collections::HashMap, ops::Range};
 
-use offload_backends::Paging;
+use offload_backends::BatchPages;
 use offload_kernels::PAGE_TOKENS;
 use offload_placement::{Limits, WindowPool};
 
@@ -130,7 +130,7 @@ impl SlidingWindows {
     }
 
     /// Makes room for more tokens, and adds the sequence to a batch's `paging`.
-    pub fn grow(&mut self, id: SequenceId, tokens: usize, paging: &mut Paging) {
+    pub fn grow(&mut self, id: SequenceId, tokens: usize, paging: &mut BatchPages) {
         let first = self.sequences[&id].tokens;
         for index in first / PAGE_TOKENS..(first + tokens).div_ceil(PAGE_TOKENS) {
             let held = self.sequences[&id].pages.get(index).copied().flatten();
@@ -156,7 +156,7 @@ impl SlidingWindows {
     }
 
     /// Grows an empty sequence to so many tokens, with only the pages that it needs to go on.
-    pub fn adopt(&mut self, id: SequenceId, tokens: usize, paging: &mut Paging) {
+    pub fn adopt(&mut self, id: SequenceId, tokens: usize, paging: &mut BatchPages) {
         let lost = needed_after(self.sizes.window, tokens).start;
         let sequence = self.sequences.get_mut(&id).expect("the engine checks its sequences");
         sequence.pages.resize(lost, None);
@@ -173,7 +173,7 @@ impl SlidingWindows {
     }
 
     /// Adds a sequence's pages to a batch's `paging`. No row sees a lost page, so any page may stand for it.
-    pub fn list(&self, id: SequenceId, paging: &mut Paging) {
+    pub fn list(&self, id: SequenceId, paging: &mut BatchPages) {
         paging.table.extend(self.sequences[&id].pages.iter().map(|page| page.unwrap_or(0)));
     }
 

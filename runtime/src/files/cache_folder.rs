@@ -25,24 +25,25 @@ const MOST_QUEUED_BYTES: usize = 64 << 20;
 
 /// The name of one file in a [`CacheFolder`].
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub(crate) struct Key {
+pub(crate) struct CacheFileKey {
     pub hash: [u8; 32],
     /// Zero for a whole KV page. For the end of a sequence, the sequence's length, by which it is looked up.
     pub length: usize,
 }
 
-impl fmt::Display for Key {
+impl fmt::Display for CacheFileKey {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.hash.iter().try_for_each(|byte| write!(formatter, "{byte:02x}"))?;
         write!(formatter, "-{}", self.length)
     }
 }
 
-impl Key {
-    fn parse(name: &str) -> Option<Key> {
+impl CacheFileKey {
+    fn parse(name: &str) -> Option<CacheFileKey> {
         let (digits, length) = name.split_once('-')?;
         let bytes = (0..32).map(|byte| u8::from_str_radix(digits.get(2 * byte..2 * byte + 2)?, 16).ok());
-        let key = Key { hash: bytes.collect::<Option<Vec<_>>>()?.try_into().ok()?, length: length.parse().ok()? };
+        let key =
+            CacheFileKey { hash: bytes.collect::<Option<Vec<_>>>()?.try_into().ok()?, length: length.parse().ok()? };
         (key.to_string() == name).then_some(key)
     }
 
@@ -62,7 +63,7 @@ struct CachedFile {
 /// The files that are on disk or queued for writing.
 #[derive(Default)]
 struct FileIndex {
-    entries: HashMap<Key, CachedFile>,
+    entries: HashMap<CacheFileKey, CachedFile>,
     queued_bytes: usize,
 }
 
@@ -77,9 +78,9 @@ struct FolderState {
 /// A job for the writer thread.
 enum WriterCommand {
     /// The header and the content.
-    Write(Key, Vec<u8>),
+    Write(CacheFileKey, Vec<u8>),
     /// Marks files as just used. The last of them will be evicted first.
-    Touch(Vec<Key>),
+    Touch(Vec<CacheFileKey>),
 }
 
 /// The thread that writes the files, and the folder's lock. Dropping it waits for the queued writes.
@@ -137,7 +138,7 @@ fn read_index(path: &Path) -> io::Result<FileIndex> {
     let mut index = FileIndex::default();
     for file in fs::read_dir(path)? {
         let (path, metadata) = file.and_then(|file| Ok((file.path(), file.metadata()?)))?;
-        let Some(key) = path.file_stem().and_then(|stem| Key::parse(stem.to_str()?)) else { continue };
+        let Some(key) = path.file_stem().and_then(|stem| CacheFileKey::parse(stem.to_str()?)) else { continue };
         if path.extension().is_some_and(|extension| extension == UNFINISHED) {
             fs::remove_file(&path)?;
         } else if path.extension().is_none() {
@@ -172,15 +173,15 @@ impl CacheFolder {
     }
 
     /// Whether it is written, or about to be.
-    pub(crate) fn knows(&self, key: Key) -> bool {
+    pub(crate) fn knows(&self, key: CacheFileKey) -> bool {
         self.shared.index().entries.contains_key(&key)
     }
 
-    pub(crate) fn can_read(&self, key: Key) -> bool {
+    pub(crate) fn can_read(&self, key: CacheFileKey) -> bool {
         self.shared.index().entries.get(&key).is_some_and(|entry| entry.is_written)
     }
 
-    /// Every [`Key::length`] but zero.
+    /// Every [`CacheFileKey::length`] but zero.
     pub(crate) fn lengths(&self) -> Vec<usize> {
         self.shared.index().entries.keys().map(|key| key.length).filter(|&length| length > 0).collect()
     }
@@ -190,8 +191,8 @@ impl CacheFolder {
         self.shared.index().queued_bytes >= MOST_QUEUED_BYTES
     }
 
-    /// Queues a file, whose `bytes` begin with [`Key::header`].
-    pub(crate) fn write(&self, key: Key, bytes: Vec<u8>) {
+    /// Queues a file, whose `bytes` begin with [`CacheFileKey::header`].
+    pub(crate) fn write(&self, key: CacheFileKey, bytes: Vec<u8>) {
         let waited = self.shared.has_written.wait_while(self.shared.index(), |it| it.queued_bytes >= MOST_QUEUED_BYTES);
         let mut index = waited.unwrap_or_else(PoisonError::into_inner);
         index.queued_bytes += bytes.len();
@@ -205,7 +206,7 @@ impl CacheFolder {
     }
 
     /// Counts these as just used. The later ones are the first to go, since they are of no use without the earlier.
-    pub(crate) fn touch(&self, keys: Vec<Key>) {
+    pub(crate) fn touch(&self, keys: Vec<CacheFileKey>) {
         self.send(WriterCommand::Touch(keys));
     }
 
@@ -216,7 +217,7 @@ impl CacheFolder {
     }
 
     /// The content of a file, if that is sound and has so many bytes. Any other file is deleted.
-    pub(crate) fn read<'a>(&self, key: Key, bytes: usize, buffer: &'a mut Vec<u8>) -> Option<&'a [u8]> {
+    pub(crate) fn read<'a>(&self, key: CacheFileKey, bytes: usize, buffer: &'a mut Vec<u8>) -> Option<&'a [u8]> {
         let header = key.header();
         buffer.resize(header.len() + bytes + size_of::<u32>(), 0);
         let is_read = File::open(self.shared.path_of(key)).and_then(|mut file| file.read_exact(buffer)).is_ok();
@@ -235,11 +236,11 @@ impl FolderState {
         self.index.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    fn path_of(&self, key: Key) -> PathBuf {
+    fn path_of(&self, key: CacheFileKey) -> PathBuf {
         self.path.join(key.to_string())
     }
 
-    fn delete(&self, key: Key) {
+    fn delete(&self, key: CacheFileKey) {
         self.index().entries.remove(&key);
         let _ = fs::remove_file(self.path_of(key));
     }
@@ -277,7 +278,7 @@ impl FolderState {
         }
     }
 
-    fn write(&self, key: Key, bytes: &[u8]) -> io::Result<()> {
+    fn write(&self, key: CacheFileKey, bytes: &[u8]) -> io::Result<()> {
         let (checksum, path) = (crc32fast::hash(bytes).to_le_bytes(), self.path_of(key));
         self.make_room((bytes.len() + checksum.len()) as u64);
         let unfinished = path.with_extension(UNFINISHED);
@@ -293,7 +294,7 @@ impl FolderState {
         written
     }
 
-    fn touch(&self, keys: &[Key]) {
+    fn touch(&self, keys: &[CacheFileKey]) {
         let now = SystemTime::now();
         for (place, &key) in keys.iter().enumerate() {
             let last_used = now + Duration::from_micros((keys.len() - place) as u64);

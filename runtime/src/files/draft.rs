@@ -10,7 +10,7 @@ use std::{
 use bytesize::ByteSize;
 use same_file::Handle;
 
-use crate::files::Temporary;
+use crate::files::TemporaryPath;
 
 /// The bytes of a file that tell its kind.
 const START_BYTES: u64 = 256;
@@ -35,7 +35,7 @@ impl FileError {
 /// What happens to a [`Draft`] when it is finished or dropped.
 enum FinishMode {
     /// It is renamed to this path, and deleted if it is never finished.
-    Replace(Temporary, PathBuf),
+    Replace(TemporaryPath, PathBuf),
     /// It is renamed to its target, and kept for the next attempt if it is never finished.
     Resume,
     /// It is a pipe or a terminal, which is written directly.
@@ -145,7 +145,7 @@ fn begin(target: &Path, signature: &[u8]) -> io::Result<(FinishMode, File)> {
     if is_held || Handle::from_path(&path).ok() != Some(Handle::from_file(file.try_clone()?)?) {
         return Err(io::Error::other("it is being written already"));
     }
-    let temporary = Temporary::new(&path)?;
+    let temporary = TemporaryPath::new(&path)?;
     file.set_len(0)?;
     if let Some(earlier) = earlier.filter(|it| file.metadata().is_ok_and(|own| own.permissions() != it.permissions())) {
         file.set_permissions(earlier.permissions())?;

@@ -9,10 +9,10 @@ pub mod stored;
 mod stored_hardware;
 mod temporary;
 
+pub(crate) use cache_folder::CacheFileKey;
 pub use cache_folder::CacheFolder;
-pub(crate) use cache_folder::Key;
 pub use draft::{Draft, FileError};
 pub(crate) use expert_rates::ExpertRatesFile;
 pub(crate) use stored_hardware::StoredHardware;
-pub(crate) use temporary::Temporary;
+pub(crate) use temporary::TemporaryPath;
 pub use temporary::abandon_writes;

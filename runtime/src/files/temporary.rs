@@ -19,13 +19,13 @@ fn delete(path: &Path) {
 }
 
 /// A path that is deleted when this is dropped.
-pub(crate) struct Temporary(PathBuf);
+pub(crate) struct TemporaryPath(PathBuf);
 
-impl Temporary {
-    pub fn new(path: &Path) -> io::Result<Temporary> {
+impl TemporaryPath {
+    pub fn new(path: &Path) -> io::Result<TemporaryPath> {
         let path = path::absolute(path)?;
         alive().insert(path.clone());
-        Ok(Temporary(path))
+        Ok(TemporaryPath(path))
     }
 
     /// Gives it a name under which it stays.
@@ -37,7 +37,7 @@ impl Temporary {
     }
 }
 
-impl Drop for Temporary {
+impl Drop for TemporaryPath {
     fn drop(&mut self) {
         let mut alive = alive();
         if alive.remove(&self.0) {

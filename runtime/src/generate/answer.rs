@@ -10,7 +10,7 @@ use super::{
 use crate::{
     Error,
     engine::{Engine, StepOptions, TierTotals},
-    text::{Parser, PartKind, StopStrings, TextStream},
+    text::{PartKind, ReplyParser, StopStrings, TextStream},
 };
 
 /// One request that is waiting or running: its tokens, its sampler and its text so far.
@@ -75,7 +75,7 @@ impl Answer {
             sampler: SamplerChain::new(prompter, &tokens, constraint, &biased)?,
             transcript: Transcript::new(
                 if is_continued { stream.continuing() } else { stream },
-                format.map(Parser::new),
+                format.map(ReplyParser::new),
                 inline_thinking,
                 StopStrings::new(&request.stop)?,
             ),

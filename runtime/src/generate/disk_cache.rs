@@ -12,7 +12,7 @@ use crate::{
     CacheFolder, Machine, Model,
     cluster::ModelFingerprint,
     engine::{CachePart, Engine, EngineError, SequenceId},
-    files::Key,
+    files::CacheFileKey,
 };
 
 /// An end is as large as a thousand tokens' pages, so a shorter sequence is read again instead.
@@ -51,18 +51,18 @@ impl DiskCache {
     }
 
     /// Makes `keys` those of the full pages of `tokens`. It may have the first ones already.
-    fn extend_keys(&self, keys: &mut Vec<Key>, tokens: &[u32]) {
+    fn extend_keys(&self, keys: &mut Vec<CacheFileKey>, tokens: &[u32]) {
         keys.truncate(tokens.len() / PAGE_TOKENS);
         for page in tokens.chunks_exact(PAGE_TOKENS).skip(keys.len()) {
-            keys.push(Key { hash: hash(keys.last().map_or(&self.root, |key| &key.hash), page), length: 0 });
+            keys.push(CacheFileKey { hash: hash(keys.last().map_or(&self.root, |key| &key.hash), page), length: 0 });
         }
     }
 
     /// `pages` has at least the keys of their full pages.
-    fn key_of_end(&self, pages: &[Key], tokens: &[u32]) -> Key {
+    fn key_of_end(&self, pages: &[CacheFileKey], tokens: &[u32]) -> CacheFileKey {
         let full = tokens.len() / PAGE_TOKENS;
         let earlier = pages[..full].last().map_or(&self.root, |key| &key.hash);
-        Key { hash: hash(earlier, &tokens[full * PAGE_TOKENS..]), length: tokens.len() }
+        CacheFileKey { hash: hash(earlier, &tokens[full * PAGE_TOKENS..]), length: tokens.len() }
     }
 
     /// The longest start of `tokens` that it has, if that is worth more than the `held` ones that are in memory.
@@ -132,7 +132,7 @@ impl DiskCache {
         &self,
         engine: &mut Engine,
         (sequence, part): (SequenceId, CachePart),
-        key: Key,
+        key: CacheFileKey,
         earlier: usize,
     ) -> Result<(), EngineError> {
         let mut bytes = key.header();

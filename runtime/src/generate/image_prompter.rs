@@ -12,7 +12,7 @@ use super::prompt_images::{ImagePart, PromptImages};
 use crate::{
     Error, Image, ImageError,
     text::{Tokenizer, split_at_marker},
-    vision::Tower,
+    vision::VisionTower,
 };
 
 /// So many images are remembered to be sound. A conversation sends its own again with every turn.
@@ -20,7 +20,7 @@ const REMEMBERED: usize = 1024;
 
 /// Tokenizes prompts that have images, for one vision tower.
 pub(super) struct ImagePrompter {
-    tower: Arc<Tower>,
+    tower: Arc<VisionTower>,
     /// The token of an image's rows.
     filler: u32,
     /// The digests of the latest images that have been decoded.
@@ -28,7 +28,7 @@ pub(super) struct ImagePrompter {
 }
 
 impl ImagePrompter {
-    pub fn new(tower: Arc<Tower>, tokenizer: &Tokenizer) -> Result<ImagePrompter, Error> {
+    pub fn new(tower: Arc<VisionTower>, tokenizer: &Tokenizer) -> Result<ImagePrompter, Error> {
         let name = tower.markup.filler;
         match tokenizer.encode_bare(name)?[..] {
             [filler] => Ok(ImagePrompter { tower, filler, sound: Mutex::default() }),
@@ -43,7 +43,7 @@ impl ImagePrompter {
         images: &[Image],
         encode: impl Fn(&str) -> Result<Vec<u32>, Error>,
     ) -> Result<(Vec<u32>, PromptImages), Error> {
-        let Tower { intake, markup, identity, .. } = &*self.tower;
+        let VisionTower { preprocessing, markup, identity, .. } = &*self.tower;
         let markers = Vec::from_iter(images.iter().map(Image::marker));
         let (mut tokens, mut shown) = (Vec::new(), PromptImages::default());
         // The text since the last image, which is encoded in one piece.
@@ -60,10 +60,10 @@ impl ImagePrompter {
                 return Err(image.error(ImageError::TooMany));
             }
             pending += before.strip_suffix(markup.placeholder).unwrap_or(before);
-            let layout = intake.layout(image.size()).map_err(|problem| image.error(problem))?;
+            let layout = preprocessing.layout(image.size()).map_err(|problem| image.error(problem))?;
             for (part, opening) in markup.before_parts(layout).into_iter().enumerate() {
                 tokens.extend(encode(&(std::mem::take(&mut pending) + &opening))?);
-                let span = ImageSpan { start: tokens.len(), grid: intake.tokens(layout.part), values: None };
+                let span = ImageSpan { start: tokens.len(), grid: preprocessing.tokens(layout.part), values: None };
                 tokens.resize(span.positions().end, self.filler);
                 let digest =
                     Sha256::new().chain_update(identity).chain_update(image.digest()).chain_update(part.to_le_bytes());

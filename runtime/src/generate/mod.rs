@@ -30,7 +30,7 @@ use crate::{
     placement::{Hardware, Plan},
     progress::ProgressReporter,
     text::{Chat, PartKind},
-    vision::Encoder,
+    vision::ImageEncoder,
 };
 use answer::Answer;
 use disk_cache::DiskCache;
@@ -105,7 +105,7 @@ pub struct Generator {
     scheduler: Scheduler,
     prompter: Arc<Prompter>,
     /// If the model has a vision tower, and room for it.
-    encoder: Option<Encoder>,
+    encoder: Option<ImageEncoder>,
     /// Reports the progress of prefill, while there is any.
     reading: Option<ProgressReporter>,
     submitted: u64,
@@ -137,7 +137,7 @@ impl Generator {
         let (tower, encoder) = match model.plan_tower(engine.plan(), machine.hardware(), &options.plan) {
             Ok(plan) => {
                 let tower = model.tower()?;
-                (Ok(Arc::clone(tower)), Some(Encoder::new(Arc::clone(tower), plan)))
+                (Ok(Arc::clone(tower)), Some(ImageEncoder::new(Arc::clone(tower), plan)))
             }
             Err(error) => (Err(error), None),
         };
@@ -167,7 +167,7 @@ impl Generator {
 
     /// The plan of its vision tower, if it can be shown images.
     pub fn tower_plan(&self) -> Option<&Plan> {
-        self.encoder.as_ref().map(Encoder::plan)
+        self.encoder.as_ref().map(ImageEncoder::plan)
     }
 
     /// See [`Engine::keep_records`].
@@ -292,7 +292,7 @@ impl Generator {
         if let Some(reporter) = self.reading.take() {
             self.report_prefill(reporter);
         }
-        let tower_tiers = self.encoder.as_ref().map_or(&[][..], Encoder::tiers);
+        let tower_tiers = self.encoder.as_ref().map_or(&[][..], ImageEncoder::tiers);
         Some(answer.and_then(|answer| answer.into_generation(&self.scheduler.engine, tower_tiers, self.load_s)))
     }
 }

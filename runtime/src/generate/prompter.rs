@@ -12,9 +12,10 @@ use crate::{
     Error, ImageError, TextSource,
     engine::EngineError,
     text::{
-        Chat, Conversation, Dialect, Grammars, Infill, Pooling, Sampling, StopStrings, Tokenizer, ToolChoice, Turn,
+        Chat, Conversation, Dialect, GrammarCompiler, Infill, Pooling, Sampling, StopStrings, Tokenizer, ToolChoice,
+        Turn,
     },
-    vision::Tower,
+    vision::VisionTower,
 };
 
 /// What changes in a system message, such as the date, tends to stand this close to its end.
@@ -32,7 +33,7 @@ pub struct Prompter {
     needs_saved_states: bool,
     has_hidden_rows: bool,
     dialect: OnceLock<Dialect>,
-    grammars: Grammars,
+    grammars: GrammarCompiler,
     /// Or else why it can be shown no images.
     image_prompter: Result<ImagePrompter, String>,
 }
@@ -42,12 +43,12 @@ impl Prompter {
         source: TextSource,
         tokenizer: Tokenizer,
         plan: &Plan,
-        tower: Result<Arc<Tower>, Error>,
+        tower: Result<Arc<VisionTower>, Error>,
     ) -> Result<Self, Error> {
         let end_tokens = source.end_tokens(&tokenizer)?;
         let vocabulary = plan.program()[plan.program().logits()].width;
         Ok(Prompter {
-            grammars: Grammars::new(&tokenizer, vocabulary, &end_tokens),
+            grammars: GrammarCompiler::new(&tokenizer, vocabulary, &end_tokens),
             sampling: source.sampling()?,
             context: plan.limits().context,
             needs_saved_states: plan.needs_saved_states(),
@@ -79,7 +80,7 @@ impl Prompter {
     }
 
     /// Why the model takes no images, if it takes none.
-    pub fn blind_because(&self) -> Option<&str> {
+    pub fn why_no_images(&self) -> Option<&str> {
         self.image_prompter.as_ref().err().map(String::as_str)
     }
 

@@ -6,7 +6,7 @@ use offload_placement::Port;
 use super::{answer::Answer, drafting::DraftState};
 use crate::{
     engine::{Engine, EngineError, Input, Logits, OutputRow, SequenceId, check_logits},
-    files::Key,
+    files::CacheFileKey,
 };
 
 /// An answer that the scheduler has admitted, with its sequence in the engine.
@@ -18,7 +18,7 @@ pub(super) struct RunningAnswer {
     pub rows: StepRows,
     pub draft: DraftState,
     /// The keys of those of its pages that the cache on disk has been offered.
-    pub stored_pages: Vec<Key>,
+    pub stored_pages: Vec<CacheFileKey>,
 }
 
 /// An answer's rows in one step: tokens that it already has, and then drafted ones.

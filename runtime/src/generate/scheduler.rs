@@ -3,7 +3,7 @@
 use std::{cmp::Reverse, collections::VecDeque, ops::Range, time::Instant};
 
 use offload_kernels::{PAGE_TOKENS, Phase};
-use offload_placement::{DraftKind, GraphId, Load, Rows};
+use offload_placement::{BatchLoad, DraftKind, GraphId, Rows};
 
 use super::{
     AnswerId, Options, Speculation,
@@ -347,7 +347,7 @@ impl Scheduler {
     }
 
     fn predicted_prefill_s(&self, rows: usize, position: f64) -> f64 {
-        self.engine.plan().batch_seconds(&Load { phase: Phase::Prefill, rows, wanted: 1, position })
+        self.engine.plan().batch_seconds(&BatchLoad { phase: Phase::Prefill, rows, wanted: 1, position })
     }
 
     /// Returns the seconds that the decode rows took, and those that the prompts took after them.

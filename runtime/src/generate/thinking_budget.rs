@@ -1,7 +1,7 @@
 //! Ends a model's thinking when it has used up its budget of tokens.
 
 use super::transcript::Transcript;
-use crate::text::{Parser, ReplyFormat, StopStrings, TextError, TextStream, Tokenizer};
+use crate::text::{ReplyFormat, ReplyParser, StopStrings, TextError, TextStream, Tokenizer};
 
 /// Counts an answer's thinking tokens, and forces the closing tag when there are enough.
 pub(super) struct ThinkingBudget {
@@ -17,7 +17,7 @@ impl ThinkingBudget {
     /// `None` for a model that does not think.
     pub fn new(tokenizer: &Tokenizer, format: &ReplyFormat, most_tokens: usize) -> Result<Option<Self>, TextError> {
         let Some(mark) = format.end_of_thinking() else { return Ok(None) };
-        let (stream, parser) = (TextStream::new(tokenizer, &[])?, Parser::new(format.clone()));
+        let (stream, parser) = (TextStream::new(tokenizer, &[])?, ReplyParser::new(format.clone()));
         let transcript = Transcript::new(stream, Some(parser), None, StopStrings::default());
         Ok(Some(ThinkingBudget { transcript, most_tokens, closing: tokenizer.encode_bare(mark)?, forced: 0 }))
     }

@@ -1,7 +1,7 @@
 //! Detokenizes an answer for streaming: it splits the text into parts, and holds back what may begin a stop string.
 
 use super::{Piece, TokenLogprob};
-use crate::text::{Parser, Part, PartKind, ReplyFormat, StopStrings, TextStream, append};
+use crate::text::{Part, PartKind, ReplyFormat, ReplyParser, StopStrings, TextStream, append};
 
 /// A byte position in one of an answer's parts.
 #[derive(Clone, Copy, Default)]
@@ -13,7 +13,7 @@ struct TextPosition {
 /// An answer's text so far, in parts, and how much of it has been streamed.
 pub(super) struct Transcript {
     stream: TextStream,
-    parser: Option<Parser>,
+    parser: Option<ReplyParser>,
     /// For a reply that is not taken apart, until its answer has begun: how to tell where that is.
     inline_thinking: Option<ReplyFormat>,
     stops: StopStrings,
@@ -30,7 +30,7 @@ impl Transcript {
     /// `stops` end the answer's text. They mean nothing in thinking or in a call.
     pub fn new(
         stream: TextStream,
-        parser: Option<Parser>,
+        parser: Option<ReplyParser>,
         inline_thinking: Option<ReplyFormat>,
         stops: StopStrings,
     ) -> Self {
@@ -62,12 +62,12 @@ impl Transcript {
     }
 
     pub fn is_thinking(&self) -> bool {
-        self.parser.as_ref().is_some_and(Parser::is_thinking)
+        self.parser.as_ref().is_some_and(ReplyParser::is_thinking)
     }
 
     /// Whether a stop string, or the last call that may be made, has ended the text.
     pub fn has_ended(&self) -> bool {
-        self.stop.is_some() || self.parser.as_ref().is_some_and(Parser::is_done)
+        self.stop.is_some() || self.parser.as_ref().is_some_and(ReplyParser::is_done)
     }
 
     /// Adds what was held back.

@@ -14,7 +14,7 @@ use super::listing::{ListedFile, Listing, is_checksum};
 use super::select::{CONFIG, is_weights};
 use super::{HubError, ModelId};
 use crate::Draft;
-use crate::files::Temporary;
+use crate::files::TemporaryPath;
 use crate::text::TOKENIZER_FILES;
 
 const TREE_FORMAT: u32 = 1;
@@ -29,7 +29,7 @@ struct TreeFile<Files> {
 /// A locked temporary folder in the cache. It is deleted before the lock is released.
 pub(super) struct ScratchFolder {
     pub folder: PathBuf,
-    _name: Temporary,
+    _name: TemporaryPath,
     _lock: File,
 }
 
@@ -147,7 +147,7 @@ impl CachedRepository {
         if folder.exists() {
             fs::remove_dir_all(&folder).map_err(HubError::at(&folder))?;
         }
-        Ok(ScratchFolder { _name: Temporary::new(&folder).map_err(HubError::at(&folder))?, _lock, folder })
+        Ok(ScratchFolder { _name: TemporaryPath::new(&folder).map_err(HubError::at(&folder))?, _lock, folder })
     }
 
     /// Makes the listed file `name` appear in the snapshot. The caller holds its blob's lock.

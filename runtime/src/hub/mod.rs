@@ -26,7 +26,7 @@ use std::time::Duration;
 pub use error::HubError;
 pub use id::ModelId;
 pub use manage::Removal;
-pub(crate) use parts::{Parts, Watcher};
+pub(crate) use parts::{PartialDownload, ProgressFactory};
 pub(crate) use select::small_files;
 pub(crate) use shards::Shards;
 

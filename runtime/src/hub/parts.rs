@@ -11,18 +11,18 @@ use super::{CachedRepository, Hub, HubError, ModelId, ModelLocation, Progress, S
 use crate::Error;
 
 /// Makes a progress callback for each download. The callback is dropped when its download ends.
-pub type Watcher = Box<dyn Fn() -> Box<dyn FnMut(Progress<'_>)> + Send + Sync>;
+pub type ProgressFactory = Box<dyn Fn() -> Box<dyn FnMut(Progress<'_>)> + Send + Sync>;
 
 /// A hub model whose shards are downloaded into the cache as they are asked for.
-pub(crate) struct Parts {
+pub(crate) struct PartialDownload {
     id: ModelId,
     commit: Option<String>,
     is_whole: bool,
     shards: Mutex<Shards>,
-    watcher: Watcher,
+    watcher: ProgressFactory,
 }
 
-impl fmt::Debug for Parts {
+impl fmt::Debug for PartialDownload {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         formatter.debug_struct("Parts").field("id", &self.id).finish_non_exhaustive()
     }
@@ -30,7 +30,7 @@ impl fmt::Debug for Parts {
 
 impl Hub {
     /// The model as the cache has it, or else its small files and its headers in a scratch folder for `job`.
-    pub(crate) fn parts(&self, id: &ModelId, job: &str, watcher: Watcher) -> Result<Parts, HubError> {
+    pub(crate) fn parts(&self, id: &ModelId, job: &str, watcher: ProgressFactory) -> Result<PartialDownload, HubError> {
         let (commit, is_whole, shards) = match self.find(id, Want::Weights)? {
             ModelLocation::Cached(path) => {
                 let listing = CachedRepository::new(&self.settings.cache, id).listing();
@@ -40,11 +40,11 @@ impl Hub {
                 (Some(remote.listing.commit.clone()), false, Shards::start(*remote, &selection, job)?)
             }
         };
-        Ok(Parts { id: id.clone(), commit, is_whole, shards: Mutex::new(shards), watcher })
+        Ok(PartialDownload { id: id.clone(), commit, is_whole, shards: Mutex::new(shards), watcher })
     }
 }
 
-impl Parts {
+impl PartialDownload {
     /// The model's folder, or its first GGUF file.
     pub fn path(&self) -> PathBuf {
         self.shards.lock().unwrap_or_else(PoisonError::into_inner).path().to_owned()

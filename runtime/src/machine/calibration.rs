@@ -12,8 +12,8 @@ use offload_backends::{
 };
 use offload_kernels::{Attention, Format, KvFormat, Pairing, Phase, Rope, Routing};
 use offload_placement::{
-    AttentionRates, Device, DeviceId, FormatRates, Gated, Hardware, Limits, Load, Norm, Op, Placement, Port, Program,
-    Projection, Rates, Role, Tensor, TensorId, ValueId, lower,
+    AttentionRates, BatchLoad, Device, DeviceId, FormatRates, GatedFfn, Hardware, Limits, Norm, Op, Placement, Port,
+    Program, Projection, Rates, Role, Tensor, TensorId, ValueId, lower,
 };
 use rayon::prelude::*;
 
@@ -118,7 +118,7 @@ impl SyntheticModel<'_> {
         );
         let shapes = [[experts, hidden, width], [experts, hidden, width], [experts, width, hidden]];
         let [gate, up, down] = shapes.map(|shape| self.tensor(LAYER_FORMAT, shape));
-        let mixed = self.push(Op::Experts(Gated::plain(gate, up, down)), &[normed, choices]);
+        let mixed = self.push(Op::Experts(GatedFfn::plain(gate, up, down)), &[normed, choices]);
         self.push(Op::Add { scale: 1.0 }, &[x, mixed]);
     }
 }
@@ -266,7 +266,7 @@ impl<'a> CpuBenchmark<'a> {
     /// Sets the costs of a node and of a value to what whole layers take beyond the kernels that `host` has rates for.
     pub fn fit_overheads(&self, host: &mut Device) -> Result<(), Error> {
         (host.launch_s, host.rates.value_s) = (0.0, 0.0);
-        let fit = |mut timed: TimedModel, load: Load, host: &Device, set: fn(&mut Device)| {
+        let fit = |mut timed: TimedModel, load: BatchLoad, host: &Device, set: fn(&mut Device)| {
             timed.duration *= 5;
             let measured = timed.seconds(load.phase, load.rows, 0)?;
             let predicted = |host: &Device| {
@@ -276,9 +276,9 @@ impl<'a> CpuBenchmark<'a> {
             set(&mut changed);
             Ok::<_, Error>(((measured - bare) / (predicted(&changed) - bare)).max(0.0))
         };
-        let decode = Load { phase: Phase::Decode, rows: 1, wanted: 1, position: 0.0 };
+        let decode = BatchLoad { phase: Phase::Decode, rows: 1, wanted: 1, position: 0.0 };
         host.launch_s = fit(self.layers(256)?, decode, host, |host| host.launch_s = 1.0)?;
-        let prefill = Load { phase: Phase::Prefill, rows: 128, wanted: 1, position: 63.5 };
+        let prefill = BatchLoad { phase: Phase::Prefill, rows: 128, wanted: 1, position: 63.5 };
         let few = self.layers(if self.is_thorough { 4 } else { 1 })?;
         host.rates.value_s = fit(few, prefill, host, |host| host.rates.value_s = 1.0)?;
         Ok(())

@@ -18,7 +18,7 @@ use std::{
 use bytesize::ByteSize;
 use offload_backends::{
     cpu::{Processor, Topology},
-    gpu::Counters,
+    gpu::GpuCounters,
     npu::NpuError,
 };
 use offload_kernels::cpu::Isa;
@@ -181,7 +181,7 @@ impl Machine {
     /// # Panics
     /// If the device is no GPU.
     #[doc(hidden)]
-    pub fn gpu_counters(&self, gpu: DeviceId) -> &Counters {
+    pub fn gpu_counters(&self, gpu: DeviceId) -> &GpuCounters {
         let position = self.hardware.of_tier(Tier::Gpu).position(|id| id == gpu);
         &self.gpus.chosen[position.expect("the device is a GPU")].counters
     }

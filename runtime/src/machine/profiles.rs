@@ -10,13 +10,13 @@ use std::{
 
 use offload_backends::{MappedFile, cpu::Processor, disk::disk_bytes_per_s};
 use offload_kernels::{Format, KvFormat};
-use offload_placement::{Device, DeviceId, Hardware, Link, Origin, Program};
+use offload_placement::{Device, DeviceId, Hardware, Link, Program, RateOrigin};
 
 use super::{
     Machine,
     calibration::{CpuBenchmark, LAYER_FORMAT},
 };
-use crate::{Draft, Error, FileError, files::Temporary, stored};
+use crate::{Draft, Error, FileError, files::TemporaryPath, stored};
 
 /// A probe may have caught the machine at a busy moment, so it is soon made again. A calibration stays.
 const PROBE_LIFE: Duration = Duration::from_secs(3600);
@@ -39,7 +39,7 @@ pub(super) fn is_recent(path: &Path) -> bool {
 /// Gives the host the rates in a kept profile. One that is missing or damaged is as good as none.
 pub(super) fn load_rates(path: &Path, hardware: &mut Hardware) {
     let (Ok(kept), host) = (stored::read_profile(path), DeviceId::HOST) else { return };
-    if kept[host].rates.origin == Origin::Calibrated || is_recent(path) {
+    if kept[host].rates.origin == RateOrigin::Calibrated || is_recent(path) {
         hardware[host] = kept[host].clone();
         *hardware.link_mut(host) = *kept.link(host);
     }
@@ -78,7 +78,7 @@ fn measure_disk(folder: &Path) -> Result<f64, Box<dyn std::error::Error>> {
     fs::create_dir_all(folder)?;
     let name = folder.join("offload-disk-trial");
     let (draft, mut block, start) = (Draft::create(&name, &[])?, vec![0; 1 << 20], Instant::now());
-    let _deleted = Temporary::new(&name)?;
+    let _deleted = TemporaryPath::new(&name)?;
     // Some disks would compress anything regular.
     fastrand::Rng::with_seed(0).fill(&mut block);
     for _ in (0..DISK_TEST_MIB / 32).take_while(|_| start.elapsed() < Duration::from_secs(2)) {
@@ -110,8 +110,8 @@ impl Machine {
         let bench = CpuBenchmark::new(&self.processor, false)?;
         add_common_rates(&bench, host, &caches, deadline)?;
         add_formats(&bench, host, &formats, deadline)?;
-        if host.rates.origin == Origin::Estimated {
-            host.rates.origin = Origin::Probed;
+        if host.rates.origin == RateOrigin::Estimated {
+            host.rates.origin = RateOrigin::Probed;
         }
         // Without a place to keep them, they are measured again next time.
         let _ = self.keep_rates();
@@ -130,7 +130,7 @@ impl Machine {
         add_common_rates(&bench, host, &KvFormat::ALL, deadline)?;
         let others: Vec<Format> = Format::ALL.iter().copied().filter(|&format| format != LAYER_FORMAT).collect();
         add_formats(&bench, host, &others, deadline)?;
-        host.rates.origin = Origin::Calibrated;
+        host.rates.origin = RateOrigin::Calibrated;
         Ok(disk.err().map(|error| stored::refusal(folder, error)))
     }
 

@@ -13,7 +13,7 @@ use offload_backends::Weights;
 use offload_placement::Program;
 use settings::ModelSettings;
 pub(crate) use settings::PROCESSOR_FILES;
-pub use tensors::Rewrite;
+pub use tensors::TensorRewrite;
 
 use crate::{
     checkpoint::{Checkpoint, CheckpointError, Problem, limits::MAX_WIDTH},
@@ -40,7 +40,7 @@ impl Network {
     pub fn build(checkpoint: &Checkpoint) -> Result<Network, CheckpointError> {
         let (mut network, rewrites) = Network::outline(checkpoint)?;
         if let Some(weights) = &mut network.weights {
-            for Rewrite { tensor, make, .. } in rewrites {
+            for TensorRewrite { tensor, make, .. } in rewrites {
                 weights.0[tensor.0] = make().map_err(|problem| problem.at(&checkpoint.path))?;
             }
         }
@@ -49,9 +49,9 @@ impl Network {
     }
 
     /// Like [`Network::outline`], with any multi-token head in the same files that can be run.
-    pub fn outline_with_head(checkpoint: &Checkpoint) -> Result<(Network, Vec<Rewrite>), CheckpointError> {
+    pub fn outline_with_head(checkpoint: &Checkpoint) -> Result<(Network, Vec<TensorRewrite>), CheckpointError> {
         let (mut network, mut rewrites) = Network::outline(checkpoint)?;
-        if let Ok(Some(head)) = Drafted::by_head(checkpoint, &network.program) {
+        if let Ok(Some(head)) = DraftNetwork::by_head(checkpoint, &network.program) {
             network.program = head.program;
             if let (Some(weights), Some(head_weights)) = (&mut network.weights, head.weights) {
                 weights.0.extend(head_weights.0);
@@ -62,7 +62,7 @@ impl Network {
     }
 
     /// Like [`Network::build`], from the files' headers alone. Also returns the tensors that must still be rewritten.
-    pub fn outline(checkpoint: &Checkpoint) -> Result<(Network, Vec<Rewrite>), CheckpointError> {
+    pub fn outline(checkpoint: &Checkpoint) -> Result<(Network, Vec<TensorRewrite>), CheckpointError> {
         Network::outline_for_images(checkpoint, 0)
     }
 
@@ -70,7 +70,7 @@ impl Network {
     pub(crate) fn outline_for_images(
         checkpoint: &Checkpoint,
         image_rows: usize,
-    ) -> Result<(Network, Vec<Rewrite>), CheckpointError> {
+    ) -> Result<(Network, Vec<TensorRewrite>), CheckpointError> {
         let outlined =
             ModelSettings::open(checkpoint).and_then(|settings| Builder::run(&settings, checkpoint, image_rows));
         outlined.map_err(|problem| problem.at(&checkpoint.path))
@@ -81,8 +81,8 @@ impl Network {
 pub(crate) struct TowerNetwork {
     pub program: Program,
     pub weights: Option<Weights>,
-    pub rewrites: Vec<Rewrite>,
-    pub intake: Preprocessing,
+    pub rewrites: Vec<TensorRewrite>,
+    pub preprocessing: Preprocessing,
     pub markup: ImageMarkup,
     /// Output rows per image token: an embedding, plus any DeepStack features for later layers.
     pub image_rows: usize,
@@ -109,13 +109,13 @@ impl TowerNetwork {
 }
 
 /// A model's program extended by a draft graph for speculative decoding, and the drafter's weights.
-pub struct Drafted {
+pub struct DraftNetwork {
     /// The model's tensors come first, under the same ids.
     pub program: Program,
     /// Where the drafter's tensors are, or `None` for a `config.json` without weights.
     pub weights: Option<Weights>,
     /// As for [`Network::outline`].
-    pub rewrites: Vec<Rewrite>,
+    pub rewrites: Vec<TensorRewrite>,
 }
 
 /// Whether `checkpoint` holds only a draft head, which cannot run without its model.
@@ -128,16 +128,16 @@ pub(crate) fn is_only_a_tower(checkpoint: &Checkpoint) -> bool {
     ModelSettings::open_tower(checkpoint).is_ok_and(|found| found.is_some_and(|(settings, _)| settings.is_gguf()))
 }
 
-impl Drafted {
+impl DraftNetwork {
     /// Extends `program` by the multi-token prediction head in `checkpoint`, if there is one.
-    pub fn by_head(checkpoint: &Checkpoint, program: &Program) -> Result<Option<Drafted>, CheckpointError> {
+    pub fn by_head(checkpoint: &Checkpoint, program: &Program) -> Result<Option<DraftNetwork>, CheckpointError> {
         let built =
             ModelSettings::open(checkpoint).and_then(|settings| Builder::run_head(&settings, checkpoint, program));
         built.map_err(|problem| problem.at(&checkpoint.path))
     }
 
     /// Extends `program` by a separate checkpoint: a draft head, or a whole draft model.
-    pub fn by_checkpoint(checkpoint: &Checkpoint, program: &Program) -> Result<Drafted, CheckpointError> {
+    pub fn by_checkpoint(checkpoint: &Checkpoint, program: &Program) -> Result<DraftNetwork, CheckpointError> {
         let build = |settings: ModelSettings| {
             if !settings.is_only_a_head() {
                 return Builder::run_draft_model(&settings, checkpoint, program);

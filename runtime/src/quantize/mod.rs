@@ -13,7 +13,7 @@ use bytesize::ByteSize;
 pub use file_type::FileType;
 pub use offload_kernels::encode::Planes;
 pub(crate) use predict::predict_formats;
-pub(crate) use recipe::{Recipe, in_memory, matrices};
+pub(crate) use recipe::{QuantizationRecipe, in_memory, matrices};
 pub use save::{Saved, Step, save};
 
 /// Gemma 4 makes a part of every layer's embedding with this matrix, so its errors reach all layers.

@@ -14,7 +14,7 @@ const PIECE_WEIGHTS: usize = 1 << 19;
 
 /// The format that quantization gives to each tensor of a program.
 #[derive(Clone, Debug)]
-pub(crate) struct Recipe {
+pub(crate) struct QuantizationRecipe {
     /// The program before quantization.
     original: Program,
     /// The graph's tensors afterwards.
@@ -52,8 +52,8 @@ fn encoding_of(quantization: Quantization, Tensor { name, role, format, .. }: &T
     }
 }
 
-impl Recipe {
-    pub fn new(program: &Program, quantization: Quantization) -> Result<Recipe, QuantizeError> {
+impl QuantizationRecipe {
+    pub fn new(program: &Program, quantization: Quantization) -> Result<QuantizationRecipe, QuantizeError> {
         quantization.check_convertible()?;
         let (mut encodings, mut uneven, mut requantized) =
             (vec![None; program.tensors().len()], Vec::new(), Vec::new());
@@ -92,7 +92,7 @@ impl Recipe {
                 requantized.len()
             )
         });
-        Ok(Recipe {
+        Ok(QuantizationRecipe {
             original: program.clone(),
             tensors,
             encodings,

@@ -10,16 +10,16 @@ use offload_backends::Weights;
 use offload_placement::TensorId;
 use rayon::prelude::*;
 
-use super::{Quantization, QuantizeError, Recipe};
+use super::{Quantization, QuantizationRecipe, QuantizeError};
 use crate::{
     Draft, Error, FileError,
     checkpoint::{
-        self, Checkpoint, Problem, Settings, StoredTensor,
+        self, Checkpoint, CheckpointConfig, Problem, StoredTensor,
         converted::{self, ConvertedTensor, Documents, TensorIndex},
         llama2c,
     },
     hub::{Hub, Progress, Shards, small_files},
-    locate::{Source, source_of},
+    locate::{CheckpointLocation, location_of},
     models::Network,
 };
 
@@ -66,9 +66,9 @@ pub fn save(
     crate::thread_pool::start()?;
     let draft = Draft::create(out, converted::MAGIC)?;
     let failed = |cause| Error::Download { name: name.to_owned(), cause };
-    let mut shards = match source_of(name)? {
-        Source::Hub(id) => Hub::from_env().and_then(|hub| hub.shards(&id)).map_err(failed)?,
-        Source::Local(path) => Shards::at_hand(path),
+    let mut shards = match location_of(name)? {
+        CheckpointLocation::Hub(id) => Hub::from_env().and_then(|hub| hub.shards(&id)).map_err(failed)?,
+        CheckpointLocation::Local(path) => Shards::at_hand(path),
     };
     let settings = Checkpoint::open(shards.path())?.setting_files();
     shards.hold(&settings, &mut |step| progress(Step::Downloading(step))).map_err(failed)?;
@@ -90,7 +90,7 @@ pub fn save(
 /// Writes a `.offload` file, a matrix at a time as its shards arrive.
 struct ConvertedWriter {
     draft: Draft,
-    recipe: Recipe,
+    recipe: QuantizationRecipe,
     /// Where each tensor starts.
     offsets: Vec<usize>,
     /// For each tensor, the matrices that are not written yet.
@@ -106,7 +106,7 @@ impl ConvertedWriter {
     fn start(draft: Draft, checkpoint: &Checkpoint, quantization: Quantization) -> Result<ConvertedWriter, Error> {
         let stored = checkpoint.tensors.as_ref().ok_or_else(|| Error::NoWeights(checkpoint.path.clone()))?;
         let program = Network::outline_with_head(checkpoint)?.0.program;
-        let mut recipe = Recipe::new(&program, quantization)?;
+        let mut recipe = QuantizationRecipe::new(&program, quantization)?;
         if let (None, Some(Ok(head))) = (program.draft_kind(), &checkpoint.head) {
             let name = head.path.file_name().unwrap_or_default().display();
             recipe.notes.push(format!("the multi-token head {name} is not included; name it with --draft"));
@@ -136,12 +136,14 @@ impl ConvertedWriter {
         let original = stored.iter().map(|(name, tensor)| (name.clone(), tensor.shape.clone())).collect();
         writer.add_document(converted::CONTENTS, &to_json(&TensorIndex { tensors, original, settings }))?;
         match &checkpoint.settings {
-            Settings::Gguf(metadata) => writer.add_document(converted::GGUF_METADATA, &metadata.to_embedded())?,
-            Settings::Config(config) => {
+            CheckpointConfig::Gguf(metadata) => {
+                writer.add_document(converted::GGUF_METADATA, &metadata.to_embedded())?
+            }
+            CheckpointConfig::Config(config) => {
                 let names = small_files(|name| checkpoint::exists(&config.path().with_file_name(name)));
                 writer.add_files_beside(config.path(), &names)?;
             }
-            Settings::Llama2c(config) => {
+            CheckpointConfig::Llama2c(config) => {
                 writer.add_document(converted::LLAMA2C, &to_json(config.fields()))?;
                 writer.add_files_beside(config.path(), &[llama2c::TOKENIZER])?;
             }

@@ -19,7 +19,7 @@ pub use error::TextError;
 pub use infill::Infill;
 pub(crate) use pooling::POOLING_FILES;
 pub use pooling::Pooling;
-pub(crate) use reply::{Constraint, Grammars, Parser, append};
+pub(crate) use reply::{Constraint, GrammarCompiler, ReplyParser, append};
 pub use reply::{Part, PartKind, ReplyFormat};
 pub(crate) use sampling::splitmix64;
 pub use sampling::{Sampler, Sampling};

@@ -5,7 +5,7 @@ use std::{path::Path, str::FromStr};
 use serde_json::Value;
 
 use super::configs;
-use crate::checkpoint::{CheckpointError, Problem, Settings, exists, read_text};
+use crate::checkpoint::{CheckpointConfig, CheckpointError, Problem, exists, read_text};
 
 /// The files in which sentence-transformers describes a model's steps, and its pooling.
 pub(crate) const POOLING_FILES: [&str; 2] = ["modules.json", "1_Pooling/config.json"];
@@ -42,15 +42,15 @@ impl FromStr for Pooling {
 
 impl Pooling {
     /// The pooling that a model's files state, if any.
-    pub(crate) fn of(settings: &Settings) -> Result<Option<Pooling>, CheckpointError> {
+    pub(crate) fn of(settings: &CheckpointConfig) -> Result<Option<Pooling>, CheckpointError> {
         match settings {
-            Settings::Gguf(metadata) => {
+            CheckpointConfig::Gguf(metadata) => {
                 let key = format!("{}.pooling_type", metadata.require::<&str>("general.architecture")?);
                 let known = [None, Some(Pooling::Mean), Some(Pooling::First), Some(Pooling::Last)];
                 Ok(known.get(metadata.get::<usize>(&key)?.unwrap_or(0)).copied().flatten())
             }
-            Settings::Config(config) => in_folder(config.path().parent().expect("a file is in a folder")),
-            Settings::Llama2c(_) => Ok(None),
+            CheckpointConfig::Config(config) => in_folder(config.path().parent().expect("a file is in a folder")),
+            CheckpointConfig::Llama2c(_) => Ok(None),
         }
     }
 

@@ -6,7 +6,7 @@ use serde::Deserialize;
 
 use super::{TextError, configs};
 use crate::checkpoint::gguf::Metadata;
-use crate::checkpoint::{CheckpointError, Settings};
+use crate::checkpoint::{CheckpointConfig, CheckpointError};
 
 /// The value of `eos_token_id`.
 #[derive(Deserialize)]
@@ -18,11 +18,11 @@ enum EosIds {
 
 /// The ids that the model's own files list. [`Tokenizer::stop_tokens`](super::Tokenizer::stop_tokens) includes them,
 /// unless the tokenizer comes from elsewhere.
-pub fn declared_stop_tokens(settings: &Settings) -> Result<Vec<u32>, TextError> {
+pub fn declared_stop_tokens(settings: &CheckpointConfig) -> Result<Vec<u32>, TextError> {
     Ok(match settings {
-        Settings::Gguf(metadata) => in_gguf(metadata)?,
-        Settings::Config(config) => beside(config.path())?,
-        Settings::Llama2c(_) => Vec::new(),
+        CheckpointConfig::Gguf(metadata) => in_gguf(metadata)?,
+        CheckpointConfig::Config(config) => beside(config.path())?,
+        CheckpointConfig::Llama2c(_) => Vec::new(),
     })
 }
 

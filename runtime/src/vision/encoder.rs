@@ -5,7 +5,7 @@ use std::{collections::VecDeque, sync::Arc};
 use offload_backends::Weights;
 use offload_placement::{DeviceId, Placement, Plan, lower};
 
-use super::{Image, Pixels, Tower, bf16};
+use super::{Image, Pixels, VisionTower, bf16};
 use crate::{
     Error, Machine,
     engine::{Engine, TierTotals},
@@ -18,8 +18,8 @@ const CACHE_BYTES: usize = 64 << 20;
 type PartName = ([u8; 32], usize);
 
 /// Turns images into embeddings for the text model, by running a planned vision tower.
-pub struct Encoder {
-    tower: Arc<Tower>,
+pub struct ImageEncoder {
+    tower: Arc<VisionTower>,
     plan: Plan,
     loaded: Option<(Engine, Weights)>,
     /// The parts of the image that is being encoded.
@@ -28,10 +28,10 @@ pub struct Encoder {
     cache: VecDeque<(PartName, Arc<[f32]>)>,
 }
 
-impl Encoder {
+impl ImageEncoder {
     /// Loads nothing yet.
-    pub fn new(tower: Arc<Tower>, plan: Plan) -> Encoder {
-        Encoder { tower, plan, loaded: None, cut: None, cache: VecDeque::new() }
+    pub fn new(tower: Arc<VisionTower>, plan: Plan) -> ImageEncoder {
+        ImageEncoder { tower, plan, loaded: None, cut: None, cache: VecDeque::new() }
     }
 
     /// Where the tower runs.
@@ -53,8 +53,8 @@ impl Encoder {
 
     /// An image, resized and cut as the tower takes it.
     pub fn parts_of(&self, image: &Image) -> Result<Vec<Pixels>, Error> {
-        let layout = self.tower.intake.layout(image.size()).map_err(|problem| image.error(problem))?;
-        Ok(self.tower.intake.sizing.cut(image.decode()?, layout))
+        let layout = self.tower.preprocessing.layout(image.size()).map_err(|problem| image.error(problem))?;
+        Ok(self.tower.preprocessing.sizing.cut(image.decode()?, layout))
     }
 
     /// The text model's rows for one part of an image.
@@ -76,12 +76,13 @@ impl Encoder {
         Ok(rows)
     }
 
-    /// Like [`Encoder::encode`], for pixels that are already resized to whole tokens within the tower's limit.
+    /// Like [`ImageEncoder::encode`], for pixels that are already resized to whole tokens within the tower's limit.
     pub fn encode_pixels(&mut self, machine: &Machine, part: &Pixels) -> Result<Arc<[f32]>, Error> {
         // After a failure, the next image loads it anew.
         let (mut engine, weights) = self.loaded.take().map_or_else(|| self.load(machine), Ok)?;
-        let Tower { program, intake, .. } = &*self.tower;
-        let rows = engine.encode_image(intake.patches(part.size), intake.values(part, program, &weights).into())?;
+        let VisionTower { program, preprocessing, .. } = &*self.tower;
+        let rows = engine
+            .encode_image(preprocessing.patches(part.size), preprocessing.values(part, program, &weights).into())?;
         self.loaded = Some((engine, weights));
         Ok(rows)
     }

@@ -12,10 +12,10 @@ mod preprocessing;
 mod sizing;
 mod tower;
 
-pub use encoder::Encoder;
+pub use encoder::ImageEncoder;
 pub use file::{Image, ImageError};
 pub use markup::ImageMarkup;
 pub use pixels::Pixels;
 pub use preprocessing::{MAX_PATCH_SIDE, PixelOrder, PositionEmbedding, Preprocessing};
 pub use sizing::{ImageLayout, ResizeRule};
-pub use tower::{Tower, VisionOptions};
+pub use tower::{VisionOptions, VisionTower};

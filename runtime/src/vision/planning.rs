@@ -3,17 +3,17 @@
 use offload_kernels::KvFormat;
 use offload_placement::{DeviceId, Hardware, Limits, Pin, Plan, PlanError, Port, Program, Tier};
 
-use super::Tower;
+use super::VisionTower;
 use crate::{Error, Model, PlanOptions};
 
-impl Tower {
+impl VisionTower {
     fn most_patches(&self) -> usize {
-        self.intake.most_tokens() * self.intake.group.pow(2)
+        self.preprocessing.most_tokens() * self.preprocessing.group.pow(2)
     }
 
     /// The RAM that the largest image takes outside the plan: its patches' values, twice while they are made.
     fn input_bytes(&self) -> u64 {
-        (2 * size_of::<f32>() * self.most_patches() * self.intake.width(&self.program)) as u64
+        (2 * size_of::<f32>() * self.most_patches() * self.preprocessing.width(&self.program)) as u64
     }
 
     /// Places it on `hardware`, with room for the largest image. `options` has only its own pins.
@@ -24,7 +24,7 @@ impl Tower {
             // One layer's cache is too small to be worth eight bits.
             kv_format: if options.kv_format == KvFormat::Q8 { KvFormat::F16 } else { options.kv_format },
             batch_rows: self.most_patches(),
-            logit_rows: self.intake.most_tokens(),
+            logit_rows: self.preprocessing.most_tokens(),
             outputs: vec![Port::Embeddings],
             pins: options.pins.clone(),
             ..Limits::new(self.most_patches())
@@ -72,7 +72,7 @@ impl Model {
     /// the text model would then need the disk, or have a shorter context.
     pub(crate) fn plan_beside_tower(
         &self,
-        tower: &Tower,
+        tower: &VisionTower,
         hardware: &Hardware,
         options: &PlanOptions,
     ) -> Result<Plan, Error> {
@@ -81,7 +81,8 @@ impl Model {
         let mut text = options.clone();
         text.pins.retain(|pin| names_any(pin, self.whole_program()) || !names_any(pin, &tower.program));
         if self.network().program.sees_images_whole() {
-            text.batch_rows = Some(text.batch_rows.unwrap_or(Limits::USUAL_BATCH_ROWS).max(tower.intake.most_tokens()));
+            text.batch_rows =
+                Some(text.batch_rows.unwrap_or(Limits::USUAL_BATCH_ROWS).max(tower.preprocessing.most_tokens()));
         }
         let with_room = tower.plan(hardware, &own, is_pinned_to_gpu).map_err(Error::from).and_then(|reserved| {
             let mut left = left_by(&reserved, hardware);

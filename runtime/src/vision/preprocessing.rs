@@ -1,6 +1,6 @@
 //! Image preprocessing: turns pixels into a vision tower's input, of normalized patches and position embeddings.
 
-use offload_backends::{Grid, Weights};
+use offload_backends::{PatchGrid, Weights};
 use offload_kernels::cpu::dequantize;
 use offload_placement::{Program, TensorId};
 use rayon::prelude::*;
@@ -85,12 +85,12 @@ impl Preprocessing {
     }
 
     /// The tokens of a part of this size.
-    pub(crate) fn tokens(&self, [width, height]: [usize; 2]) -> Grid {
-        Grid { rows: height / self.cell(), columns: width / self.cell(), group: 1 }
+    pub(crate) fn tokens(&self, [width, height]: [usize; 2]) -> PatchGrid {
+        PatchGrid { rows: height / self.cell(), columns: width / self.cell(), group: 1 }
     }
 
-    pub(super) fn patches(&self, [width, height]: [usize; 2]) -> Grid {
-        Grid { rows: height / self.patch, columns: width / self.patch, group: self.group }
+    pub(super) fn patches(&self, [width, height]: [usize; 2]) -> PatchGrid {
+        PatchGrid { rows: height / self.patch, columns: width / self.patch, group: self.group }
     }
 
     fn pixel_values(&self) -> usize {
@@ -137,7 +137,7 @@ impl Preprocessing {
     }
 
     /// The tensor, the matrix and the row of each embedding that a patch gets, and its share.
-    fn position_terms(&self, grid: Grid, [row, column]: [usize; 2]) -> Vec<(TensorId, usize, usize, f32)> {
+    fn position_terms(&self, grid: PatchGrid, [row, column]: [usize; 2]) -> Vec<(TensorId, usize, usize, f32)> {
         match self.positions {
             PositionEmbedding::Axes { tables, .. } => vec![(tables, 0, column, 1.0), (tables, 1, row, 1.0)],
             PositionEmbedding::Square { table, side } => {

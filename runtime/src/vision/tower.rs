@@ -22,9 +22,9 @@ pub struct VisionOptions {
 
 /// A vision tower's program and files. No weight has been read yet.
 #[derive(Debug)]
-pub struct Tower {
+pub struct VisionTower {
     pub program: Program,
-    pub intake: Preprocessing,
+    pub preprocessing: Preprocessing,
     pub markup: ImageMarkup,
     /// Differs between towers that could give other rows for the same image.
     pub identity: String,
@@ -34,28 +34,28 @@ pub struct Tower {
     sources: WeightSources,
 }
 
-impl Tower {
+impl VisionTower {
     /// The tower for the model of `text`, or why it has none.
-    pub(crate) fn open(text: &Checkpoint, options: &VisionOptions) -> Result<Tower, Error> {
+    pub(crate) fn open(text: &Checkpoint, options: &VisionOptions) -> Result<VisionTower, Error> {
         let beside = if options.tower.is_none() { text.tower_beside()? } else { None };
         let checkpoint = options.tower.as_ref().or(beside.as_ref()).unwrap_or(text);
-        let Some(TowerNetwork { program, weights, rewrites, mut intake, markup, image_rows }) =
+        let Some(TowerNetwork { program, weights, rewrites, mut preprocessing, markup, image_rows }) =
             TowerNetwork::outline(checkpoint, text)?
         else {
             let absent = || Problem::Invalid("it has no vision tower".into()).at(&checkpoint.path).into();
             return Err(if options.tower.is_some() { absent() } else { Error::NoTower });
         };
         if let Some(tokens) = options.most_tokens {
-            intake.sizing = intake.sizing.within(tokens.get(), intake.cell());
-            intake.check().map_err(|problem| problem.at(&checkpoint.path))?;
+            preprocessing.sizing = preprocessing.sizing.within(tokens.get(), preprocessing.cell());
+            preprocessing.check().map_err(|problem| problem.at(&checkpoint.path))?;
         }
-        Ok(Tower {
-            identity: format!("{:?} {:?} {intake:?}", checkpoint.weight_files(), checkpoint.weight_stamps()),
+        Ok(VisionTower {
+            identity: format!("{:?} {:?} {preprocessing:?}", checkpoint.weight_files(), checkpoint.weight_stamps()),
             is_required: options.is_required,
             path: checkpoint.path.clone(),
             sources: WeightSources::new(weights, rewrites),
             program,
-            intake,
+            preprocessing,
             markup,
             image_rows,
         })

@@ -8,7 +8,7 @@ use libloading::{Library, Symbol};
 /// The properties of a simulated card.
 #[derive(Clone, Copy, Debug)]
 #[repr(C)]
-pub struct Model {
+pub struct CardModel {
     /// Its memory.
     pub bytes: usize,
     /// Its compute capability, such as 86 for 8.6.
@@ -20,16 +20,16 @@ pub struct Model {
     pub locks_files: bool,
 }
 
-impl Default for Model {
-    fn default() -> Model {
-        Model { bytes: 8 << 30, capability: 86, poses_as_real: false, locks_files: false }
+impl Default for CardModel {
+    fn default() -> CardModel {
+        CardModel { bytes: 8 << 30, capability: 86, poses_as_real: false, locks_files: false }
     }
 }
 
 /// A failure that a test injects into a simulated card.
 #[derive(Clone, Copy, Debug)]
 #[repr(C)]
-pub enum Fault {
+pub enum CardFault {
     /// The card falls off the bus.
     Lost {
         /// How many more calls on its context succeed.
@@ -49,7 +49,7 @@ pub enum Fault {
 /// Counts of the calls, allocations and copies that a simulated card has seen.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[repr(C)]
-pub struct Counters {
+pub struct CardCounters {
     /// How often its context is retained now. A real context takes some hundreds of megabytes.
     pub retained: usize,
     /// Calls on its context.
@@ -103,37 +103,37 @@ static LIBRARY: LazyLock<Result<Library, String>> = LazyLock::new(|| {
 
 /// A test's handle to one simulated card.
 #[derive(Debug)]
-pub struct Card {
+pub struct SimulatedCard {
     library: &'static Library,
     number: usize,
 }
 
-impl Card {
+impl SimulatedCard {
     /// Makes a new card the only one that the calling thread finds, so that tests running side by side have one each.
     /// Threads that never call this share the cards of [`SIZES_VARIABLE`]. The error says why there can be no simulator.
-    pub fn insert(model: Model) -> Result<Card, String> {
-        Ok(Card::insert_into(LIBRARY.as_ref()?, model, true))
+    pub fn insert(model: CardModel) -> Result<SimulatedCard, String> {
+        Ok(SimulatedCard::insert_into(LIBRARY.as_ref()?, model, true))
     }
 
     /// Adds a new card after those that the calling thread finds.
-    pub fn insert_another(&self, model: Model) -> Card {
-        Card::insert_into(self.library, model, false)
+    pub fn insert_another(&self, model: CardModel) -> SimulatedCard {
+        SimulatedCard::insert_into(self.library, model, false)
     }
 
-    fn insert_into(library: &'static Library, model: Model, is_alone: bool) -> Card {
-        let mut card = Card { library, number: 0 };
-        card.number = card.function::<extern "C" fn(Model, bool) -> usize>("simulator_insert")(model, is_alone);
+    fn insert_into(library: &'static Library, model: CardModel, is_alone: bool) -> SimulatedCard {
+        let mut card = SimulatedCard { library, number: 0 };
+        card.number = card.function::<extern "C" fn(CardModel, bool) -> usize>("simulator_insert")(model, is_alone);
         card
     }
 
     /// Arranges for something to go wrong.
-    pub fn inject(&self, fault: Fault) {
-        self.function::<extern "C" fn(usize, Fault)>("simulator_inject")(self.number, fault);
+    pub fn inject(&self, fault: CardFault) {
+        self.function::<extern "C" fn(usize, CardFault)>("simulator_inject")(self.number, fault);
     }
 
     /// Its counters so far.
-    pub fn counters(&self) -> Counters {
-        self.function::<extern "C" fn(usize) -> Counters>("simulator_counters")(self.number)
+    pub fn counters(&self) -> CardCounters {
+        self.function::<extern "C" fn(usize) -> CardCounters>("simulator_counters")(self.number)
     }
 
     fn function<F>(&self, name: &str) -> Symbol<'static, F> {

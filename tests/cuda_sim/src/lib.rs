@@ -1,5 +1,5 @@
 //! A simulated NVIDIA driver for Linux. It exports the driver's symbols, so the product's own loading and calling code
-//! is what gets tested. Tests reach it through [`Card`]; a program, through `LD_PRELOAD=libcuda_sim.so`.
+//! is what gets tested. Tests reach it through [`SimulatedCard`]; a program, through `LD_PRELOAD=libcuda_sim.so`.
 //!
 //! In place of a module's PTX it runs the source that the PTX was made from, compiled as C++ on first use and cached
 //! in the build folder. The threads of a block are fibers. Nothing about it says how fast a card would be.
@@ -20,7 +20,7 @@ mod control;
 #[cfg(target_os = "linux")]
 mod driver;
 
-pub use control::{Card, Counters, Fault, Model, SIZES_VARIABLE, library_path};
+pub use control::{CardCounters, CardFault, CardModel, SIZES_VARIABLE, SimulatedCard, library_path};
 
 /// The command that compiles the kernels.
 fn compiler() -> std::process::Command {

@@ -2,14 +2,14 @@
 
 use std::{fs, path::Path, process::Command};
 
-use cuda_sim::Model;
+use cuda_sim::CardModel;
 use serde_json::{Value, json};
 
 use super::gpu::with_simulator;
 use crate::{
     gpu::apis,
     support::{
-        command::{assert_mentions, assert_refused, ending_with, json_of, offload},
+        command::{assert_mentions, assert_refused, expect_exit, json_of, offload},
         fixtures::{large_mixture_config, path},
         json::read_json,
         reference_chat::{chat_arguments, reference_chat},
@@ -30,7 +30,7 @@ fn of_cards(tiers: &Value, key: &str) -> Value {
 
 #[test]
 fn two_cards_match_transformers_and_are_both_listed() {
-    let Some(_simulator) = apis::simulator(Model::default()) else { return };
+    let Some(_simulator) = apis::simulator(CardModel::default()) else { return };
     let mut run = on_two_cards("run", path("llama.gguf"), "--gpu cuda:1,cuda:0 --kv f32 -c 128 --temperature 0 -n 24");
     let answer = json_of(run.args(chat_arguments()));
     assert_eq!(answer["token_ids"], reference_chat()["token_ids"]);
@@ -38,7 +38,7 @@ fn two_cards_match_transformers_and_are_both_listed() {
     assert!(matches!(&busy.as_array().unwrap()[..], [a, b] if a.as_f64() > Some(0.0) && b.as_f64() > Some(0.0)));
 
     let mut devices = on_two_cards("devices", "--gpu", "cuda:1,cuda:0 --vram 48MiB,16MiB");
-    let (listing, notes) = ending_with(0, devices.output().unwrap());
+    let (listing, notes) = expect_exit(0, devices.output().unwrap());
     assert_mentions(&listing, &["gpu:0, with a budget of 32.0 MiB", "gpu:1, with a budget of 16.0 MiB"]);
     assert_mentions(&notes, &["--vram is 48.0 MiB, but gpu:0 has only 32.0 MiB"]);
     assert_refused(&mut on_two_cards("devices", "--gpu", "cuda:0,cuda:2"), 1, &["cuda:2", "no number 2"]);
@@ -86,7 +86,7 @@ fn a_plan_shows_each_card_and_the_hit_rate_that_it_assumes() {
     let plan = || offload("plan", config.path(), "-c 4096 --hardware rtx3060-32g --vram 2G,4G --gpu cuda:0,cuda:1");
     let fields = json_of(&mut plan());
     assert_eq!(of_cards(&fields["tiers"], "label"), json!(["gpu:0", "gpu:1"]));
-    let (text, _) = ending_with(0, plan().arg("--html").arg(page.path()).output().unwrap());
+    let (text, _) = expect_exit(0, plan().arg("--html").arg(page.path()).output().unwrap());
     assert!(text.lines().all(|line| line.len() <= 80), "{text}");
     assert_mentions(&text, &["attention 00", "11\nexpert    aa", "b partly gpu:1", "it works on layers 0 to"]);
     assert_mentions(&fs::read_to_string(&page).unwrap(), &["<b>gpu:1</b> RTX 3060", r#"class="partly gpu card1""#]);
@@ -100,7 +100,7 @@ fn a_plan_shows_each_card_and_the_hit_rate_that_it_assumes() {
 
 #[test]
 fn a_saved_plan_is_restored_onto_the_same_cards() {
-    let Some(_simulator) = apis::simulator(Model::default()) else { return };
+    let Some(_simulator) = apis::simulator(CardModel::default()) else { return };
     let file = tempfile::NamedTempFile::new().unwrap();
     let command = |subcommand, flags: &str| {
         let mut command = on_two_cards(subcommand, path("llama"), flags);
@@ -131,7 +131,7 @@ fn a_saved_plan_is_restored_onto_the_same_cards() {
 
 #[test]
 fn a_profile_holds_several_cards() {
-    let Some(_simulator) = apis::simulator(Model::default()) else { return };
+    let Some(_simulator) = apis::simulator(CardModel::default()) else { return };
     let file = tempfile::NamedTempFile::new().unwrap();
     json_of(on_two_cards("devices", "--gpu", "cuda:0,cuda:1 --save").arg(file.path()));
     assert_eq!(read_json(file.path())["offload_profile"], 2);
@@ -148,7 +148,7 @@ fn a_saved_plan_keeps_each_cache_with_its_layers_when_a_card_has_less_memory() {
     let (config, file) = (large_mixture_config(8), tempfile::NamedTempFile::new().unwrap());
     let plan = |flags: &str| {
         let mut command = offload("plan", config.path(), &format!("--hardware rtx3060-32g {flags}"));
-        ending_with(0, command.arg(file.path()).output().unwrap()).0
+        expect_exit(0, command.arg(file.path()).output().unwrap()).0
     };
     let map = "attention 00001111\nexpert    aaaabbbb";
     assert_mentions(&plan("--vram 4G,5G -c 4096 --save"), &[map]);
@@ -157,7 +157,7 @@ fn a_saved_plan_keeps_each_cache_with_its_layers_when_a_card_has_less_memory() {
 
 #[test]
 fn the_timings_the_report_and_the_trace_show_each_card() {
-    let Some(_simulator) = apis::simulator(Model::default()) else { return };
+    let Some(_simulator) = apis::simulator(CardModel::default()) else { return };
     let folder = tempfile::tempdir().unwrap();
     let trace = folder.path().join("trace.json");
     let flags = "--gpu cuda:0,cuda:1 -c 128 -n 3 --place blk.0.*=gpu:0 --place blk.1.*=gpu:1 question";

@@ -6,9 +6,9 @@ use serde_json::json;
 use tempfile::NamedTempFile;
 
 use crate::support::{
-    command::{assert_mentions, assert_refused, ending_with, json_of, offload},
+    command::{assert_mentions, assert_refused, expect_exit, json_of, offload},
     fixtures::{copy, path},
-    hub_server::Server,
+    hub_server::MockHub,
     json::{config_file, read_json},
 };
 
@@ -75,10 +75,10 @@ fn plan_includes_a_drafter_only_if_it_is_faster_and_states_the_assumed_acceptanc
     assert!(drafter["decode_tokens_per_s"].as_f64() > without["predicted"]["decode_tokens_per_s"].as_f64());
     assert!(used(&paying) > used(&without) && without["drafter"].is_null());
     assert_eq!(paying["parameters"], without["parameters"]);
-    let (text, _) = ending_with(0, plan("", &small).output().unwrap());
+    let (text, _) = expect_exit(0, plan("", &small).output().unwrap());
     assert_mentions(&text, &["the draft model is layers 32 to 35", "if 70% of its guesses are right"]);
 
-    let (_, notes) = ending_with(0, plan("", &large).output().unwrap());
+    let (_, notes) = expect_exit(0, plan("", &large).output().unwrap());
     assert_mentions(&notes, &["leaves out the draft model", "--speculate 2"]);
     assert!(json_of(&mut plan("--speculate 2", &large))["drafter"].is_object());
 }
@@ -91,14 +91,14 @@ fn a_saved_plan_keeps_its_drafter_or_its_lack_of_one() {
         json_of(offload("plan", &model, &format!("--gpu off --npu off {flags} --save")).arg(&saved));
         let restored = json_of(offload("plan", &model, "--gpu off --npu off --plan").arg(&saved));
         assert_eq!(restored["drafter"].is_object(), has_drafter);
-        let (_, notes) = ending_with(0, run_with_tokenizer(&model).arg("--plan").arg(&saved).output().unwrap());
+        let (_, notes) = expect_exit(0, run_with_tokenizer(&model).arg("--plan").arg(&saved).output().unwrap());
         assert_eq!(notes.contains("save the plan again"), !has_drafter, "{notes}");
     }
 }
 
 #[test]
 fn an_mtp_head_is_downloaded_by_its_file_name() {
-    let (server, home, pair) = (Server::start(&[]), tempfile::tempdir().unwrap(), copy("qwen3_5_moe-mtp-apart"));
+    let (server, home, pair) = (MockHub::start(&[]), tempfile::tempdir().unwrap(), copy("qwen3_5_moe-mtp-apart"));
     let head = pair.path().join("mtp-model.gguf");
     server.state().files.insert("mtp-model.gguf".into(), fs::read(&head).unwrap());
     fs::remove_file(head).unwrap();
@@ -111,11 +111,11 @@ fn an_mtp_head_is_downloaded_by_its_file_name() {
 #[test]
 fn an_unused_drafter_gets_a_note() {
     let mut run = offload("run", path("llama"), RUN);
-    let (_, notes) = ending_with(0, run.args(["--speculate", "off", "--draft"]).arg(path("llama")).output().unwrap());
+    let (_, notes) = expect_exit(0, run.args(["--speculate", "off", "--draft"]).arg(path("llama")).output().unwrap());
     assert_mentions(&notes, &["--draft has no effect"]);
 
     let folder = tempfile::tempdir().unwrap();
     let mut quantize = offload("quantize", path("qwen3_5_moe-mtp-apart/model.gguf"), "--type w8");
-    let (_, notes) = ending_with(0, quantize.arg(folder.path().join("model.offload")).output().unwrap());
+    let (_, notes) = expect_exit(0, quantize.arg(folder.path().join("model.offload")).output().unwrap());
     assert_mentions(&notes, &["mtp-model.gguf is not included", "--draft"]);
 }

@@ -3,7 +3,7 @@
 use std::{fs, process::Command};
 
 use crate::support::{
-    command::{assert_mentions, assert_refused, ending_with, json_of, offload},
+    command::{assert_mentions, assert_refused, expect_exit, json_of, offload},
     fixtures::path,
 };
 
@@ -31,7 +31,7 @@ fn llama_cpps_flags_work_or_say_what_to_type() {
     assert_refused(&mut offload("devices", "--gpu", "Vulkan"), 2, &["use wgpu"]);
     assert_refused(&mut offload("-m", "model.gguf", ""), 2, &["offload run model.gguf"]);
     json_of(&mut offload("bench", path("llama"), "--gpu off -p 2 -r 1 --n-gen 1"));
-    ending_with(0, offload("tokenize", path("llama"), "-- -ngl").output().unwrap());
+    expect_exit(0, offload("tokenize", path("llama"), "-- -ngl").output().unwrap());
 }
 
 #[test]
@@ -63,16 +63,16 @@ fn input_files_with_a_byte_order_mark_or_crlf_give_the_same_result() {
 #[test]
 fn every_shell_gets_completions() {
     for shell in ["bash", "zsh", "fish", "elvish", "powershell"] {
-        assert_mentions(&ending_with(0, offload("completions", shell, "").output().unwrap()).0, &["quantize", "vram"]);
+        assert_mentions(&expect_exit(0, offload("completions", shell, "").output().unwrap()).0, &["quantize", "vram"]);
     }
 }
 
 #[test]
 #[cfg(unix)]
 fn bash_completes_commands_and_flags() {
-    let script = ending_with(0, offload("completions", "bash", "").output().unwrap()).0;
+    let script = expect_exit(0, offload("completions", "bash", "").output().unwrap()).0;
     let ask = r#"COMP_WORDS=(offload plan --hard); COMP_CWORD=2; _offload offload --hard plan; echo "${COMPREPLY[@]}""#;
     let file = tempfile::NamedTempFile::new().unwrap();
     fs::write(&file, script + ask).unwrap();
-    assert_eq!(ending_with(0, Command::new("bash").arg(file.path()).output().unwrap()).0, "--hardware\n");
+    assert_eq!(expect_exit(0, Command::new("bash").arg(file.path()).output().unwrap()).0, "--hardware\n");
 }

@@ -2,7 +2,7 @@
 
 use std::process::Command;
 
-use offload_backends::gpu::{Adapter, Api, Kind};
+use offload_backends::gpu::{Adapter, AdapterKind, Api};
 use serde_json::Value;
 
 use crate::{
@@ -26,7 +26,7 @@ pub fn with_simulator(mut command: Command) -> Command {
 
 /// Lets a command find the adapter.
 fn with_adapter(adapter: &Adapter, command: Command) -> Command {
-    if (adapter.api, adapter.kind) == (Api::Cuda, Kind::Software) { with_simulator(command) } else { command }
+    if (adapter.api, adapter.kind) == (Api::Cuda, AdapterKind::Software) { with_simulator(command) } else { command }
 }
 
 fn gpu_tier(tiers: &Value) -> &Value {
@@ -48,7 +48,7 @@ fn a_split_model_answers_as_transformers_does(api: Api) -> Option<()> {
     assert_eq!(answer["token_ids"], reference_chat()["token_ids"]);
     let tiers = &answer["timing"]["tiers"];
     assert!(tiers.as_array().unwrap().iter().all(|tier| tier["busy_s"].as_f64().unwrap() > 0.0), "{tiers}");
-    assert_eq!(gpu_tier(tiers)["software"], adapter.kind == Kind::Software);
+    assert_eq!(gpu_tier(tiers)["software"], adapter.kind == AdapterKind::Software);
     Some(())
 }
 
@@ -61,7 +61,7 @@ fn devices_shows_which_gpu_a_flag_picks(api: Api) -> Option<()> {
         own.any(|device| device["unused_because"].is_null())
     };
     assert!(is_used(&format!("{api}:{}", adapter.index)) && !is_used("off"));
-    assert!(adapter.kind != Kind::Software || !is_used("auto"));
+    assert!(adapter.kind != AdapterKind::Software || !is_used("auto"));
     assert_refused(&mut devices(&format!("{api}:99")), 1, &["no number 99"]);
     Some(())
 }

@@ -23,9 +23,9 @@ use tempfile::TempDir;
 
 use super::quantize::quantize;
 use crate::support::{
-    command::{assert_mentions, ending_with, offload},
+    command::{assert_mentions, expect_exit, offload},
     fixtures::path,
-    hub_server::{Request, Server, checksum},
+    hub_server::{MockHub, MockHubRequest, checksum},
     json::read_json,
 };
 
@@ -64,7 +64,7 @@ fn a_download_killed_among_several_ranges_resumes_too() {
 }
 
 fn kill_downloads(content: Vec<u8>) {
-    let server = Server::start(&[]);
+    let server = MockHub::start(&[]);
     server.state().files.insert("m.gguf".into(), content.clone());
     let mut random = fastrand::Rng::with_seed(0);
     // The last ones come once every byte is there, while the file is checked, renamed and listed.
@@ -93,7 +93,7 @@ fn kill_downloads(content: Vec<u8>) {
         assert!(fetch("0").unwrap());
         if is_midway {
             assert!(ended.status.signal() == Some(9) && (1..content.len()).contains(&left), "{ended:?}");
-            let asked = |request: &Request| request.is_for_storage && request.offset == left;
+            let asked = |request: &MockHubRequest| request.is_for_storage && request.offset == left;
             assert!(server.state().requests.iter().any(asked));
         }
     }
@@ -135,7 +135,7 @@ fn a_killed_quantize_leaves_the_earlier_file_and_the_next_succeeds() {
 
 #[test]
 fn a_signal_deletes_what_is_unfinished_and_keeps_the_download() {
-    let (server, content) = (Server::start(&[]), fs::read(path("llama/model.safetensors")).unwrap());
+    let (server, content) = (MockHub::start(&[]), fs::read(path("llama/model.safetensors")).unwrap());
     for name in ["config.json", "tokenizer.json"] {
         server.state().files.insert(name.into(), fs::read(path("llama").join(name)).unwrap());
     }
@@ -173,12 +173,12 @@ fn ctrl_c_ends_an_answer_with_its_timings_and_its_trace() {
 
 #[test]
 fn commands_that_download_at_the_same_time_all_succeed() {
-    let (server, home) = (Server::start(&[]), TempDir::new().unwrap());
+    let (server, home) = (MockHub::start(&[]), TempDir::new().unwrap());
     server.state().files.insert("m.gguf".into(), fs::read(path("llama.gguf")).unwrap());
     let children = [(); 4].map(|()| start(server.serve(&mut offload("tokenize", "org/name", "Hi"), home.path())));
-    let expected = ending_with(0, offload("tokenize", path("llama.gguf"), "Hi").output().unwrap()).0;
+    let expected = expect_exit(0, offload("tokenize", path("llama.gguf"), "Hi").output().unwrap()).0;
     for child in children {
-        assert_eq!(ending_with(0, child.wait_with_output().unwrap()).0, expected);
+        assert_eq!(expect_exit(0, child.wait_with_output().unwrap()).0, expected);
     }
     assert_eq!(server.state().requests.iter().filter(|request| request.is_for_storage).count(), 1);
 }

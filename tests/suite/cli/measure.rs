@@ -7,7 +7,7 @@ use tempfile::TempDir;
 
 use crate::support::{
     command::{assert_mentions, assert_refused, json_of, offload},
-    fixtures::{EXACT, Fixture, Reference, path},
+    fixtures::{EXACT, Fixture, ReferenceLogits, path},
 };
 
 /// An `eval` of `tokens` that saves `logits.npy` in `folder`.
@@ -19,7 +19,7 @@ fn eval(folder: &TempDir, model: &str, tokens: &str, flags: &str) -> Command {
     command
 }
 
-fn perplexity(reference: &Reference) -> f64 {
+fn perplexity(reference: &ReferenceLogits) -> f64 {
     let rows = reference.logits.chunks(reference.logits.len() / reference.tokens.len());
     let surprises = rows.zip(&reference.tokens[1..]).map(|(row, &next)| {
         row.iter().map(|&logit| f64::from(logit).exp()).sum::<f64>().ln() - f64::from(row[next as usize])

@@ -12,9 +12,9 @@ use offload::Draft;
 use tempfile::TempDir;
 
 use crate::support::{
-    command::{after, assert_mentions, assert_refused, ending_with, json_of, offload},
+    command::{after, assert_mentions, assert_refused, expect_exit, json_of, offload},
     fixtures::path,
-    hub_server::Server,
+    hub_server::MockHub,
 };
 
 /// Each subcommand and its flags, the last of which takes the file to write.
@@ -68,7 +68,7 @@ fn a_full_disk_leaves_the_earlier_file_and_nothing_else() {
         let mut command = writing(writer, &path("llama"), &out);
         json_of(&mut command);
         let earlier = fs::read(&out).unwrap();
-        let (_, stderr) = ending_with(1, after("sh", "ulimit -f 0", &command).output().unwrap());
+        let (_, stderr) = expect_exit(1, after("sh", "ulimit -f 0", &command).output().unwrap());
         assert_mentions(&stderr, &[out.to_str().unwrap(), "too large"]);
         assert!(fs::read(&out).unwrap() == earlier && count_files(&folder) == 1, "{writer:?}");
     }
@@ -76,7 +76,7 @@ fn a_full_disk_leaves_the_earlier_file_and_nothing_else() {
 
 #[test]
 fn a_download_that_filled_the_disk_resumes() {
-    let (server, home) = (Server::start(&[]), TempDir::new().unwrap());
+    let (server, home) = (MockHub::start(&[]), TempDir::new().unwrap());
     server.state().files.insert("m.gguf".into(), fs::read(path("llama.gguf")).unwrap());
     let mut command = offload("tokenize", "org/name", "Hi");
     let mut limited = after("/bin/sh", "ulimit -f 100", server.serve(&mut command, home.path()));
@@ -94,12 +94,12 @@ fn every_command_ends_cleanly_if_its_result_cannot_be_printed() {
     for mut command in writers.chain([offload("tokenize", path("llama"), "Hi"), offload("completions", "zsh", "")]) {
         let closed = || io::pipe().unwrap().1;
         if let Ok(full) = File::options().write(true).open("/dev/full") {
-            let (_, stderr) = ending_with(1, command.stdout(full).output().unwrap());
+            let (_, stderr) = expect_exit(1, command.stdout(full).output().unwrap());
             assert_mentions(&stderr, &["standard output", "No space"]);
         }
-        let (_, stderr) = ending_with(0, command.stdout(closed()).output().unwrap());
+        let (_, stderr) = expect_exit(0, command.stdout(closed()).output().unwrap());
         assert!(!stderr.contains("pipe"), "{stderr}");
-        ending_with(0, command.stderr(closed()).output().unwrap());
+        expect_exit(0, command.stderr(closed()).output().unwrap());
     }
 }
 
@@ -124,5 +124,5 @@ fn a_replaced_file_keeps_its_links_and_permissions() {
 #[test]
 fn a_pipe_is_written_directly() {
     let mut command = writing(("plan", "--gpu off --save"), &path("llama"), "/dev/stderr".as_ref());
-    assert_mentions(&ending_with(0, command.output().unwrap()).1, &["\"offload_plan\": 1"]);
+    assert_mentions(&expect_exit(0, command.output().unwrap()).1, &["\"offload_plan\": 1"]);
 }

@@ -3,7 +3,7 @@
 use serde_json::{Value, json};
 
 use crate::support::{
-    command::{assert_mentions, assert_refused, ending_with, json_of, offload},
+    command::{assert_mentions, assert_refused, expect_exit, json_of, offload},
     fixtures::{large_mixture_config, path},
     json::config_file,
 };
@@ -40,7 +40,7 @@ fn a_published_shape_is_planned_without_its_weights() {
 fn the_default_context_shrinks_to_the_budget_but_a_chosen_one_does_not() {
     let plan = |flags: &str| offload("plan", path("mixtral"), &format!("--gpu off -t 1 {flags}"));
     let used = json_of(&mut plan("-c 128"))["tiers"][0]["used_bytes"].as_u64().unwrap();
-    let (stdout, stderr) = ending_with(0, plan(&format!("--ram {used} --json")).output().unwrap());
+    let (stdout, stderr) = expect_exit(0, plan(&format!("--ram {used} --json")).output().unwrap());
     assert_eq!(serde_json::from_str::<Value>(&stdout).unwrap()["context"], 128);
     assert_mentions(&stderr, &["128 tokens", "256 do not fit"]);
     assert_refused(&mut plan(&format!("--ram {used} -c 192")), 1, &["budget"]);
@@ -51,7 +51,7 @@ fn vram_without_a_gpu_plans_for_an_estimated_card_and_unused_flags_get_a_note() 
     let config = large_mixture_config(4);
     let plan = |flags: &str| {
         let mut command = offload("plan", config.path(), &format!("--hardware laptop-16g --json {flags}"));
-        let (stdout, stderr) = ending_with(0, command.output().unwrap());
+        let (stdout, stderr) = expect_exit(0, command.output().unwrap());
         (serde_json::from_str::<Value>(&stdout).unwrap()["tiers"].clone(), stderr)
     };
     let (tiers, notes) = plan("--vram 12G");
@@ -67,7 +67,7 @@ fn vram_without_a_gpu_plans_for_an_estimated_card_and_unused_flags_get_a_note() 
         assert_mentions(&notes, &[&format!("{flag} has no effect")]);
     }
     let run = offload("run", path("llama"), "Hi -n 1 --gpu off --vram 12G").output().unwrap();
-    assert_mentions(&ending_with(0, run).1, &["no GPU", "--vram has no effect"]);
+    assert_mentions(&expect_exit(0, run).1, &["no GPU", "--vram has no effect"]);
 }
 
 #[test]
@@ -76,7 +76,7 @@ fn notes_on_disk_reads_agree_with_the_predicted_speed_and_advice_for_ram_frees_n
     let config = large_mixture_config(8);
     let plan = |flags: &str| {
         let mut command = offload("plan", config.path(), &format!("--hardware rtx4090-64g --json {flags}"));
-        let (stdout, stderr) = ending_with(0, command.output().unwrap());
+        let (stdout, stderr) = expect_exit(0, command.output().unwrap());
         let plan: Value = serde_json::from_str(&stdout).unwrap();
         for advice in plan["advice"].as_array().unwrap() {
             assert!(!advice["change"].as_str().unwrap().ends_with("RAM") || advice["freed_bytes"] == 0, "{advice}");
@@ -100,7 +100,7 @@ fn notes_on_disk_reads_agree_with_the_predicted_speed_and_advice_for_ram_frees_n
 fn a_plan_that_run_would_refuse_says_so() {
     let notes = |flags: &str| {
         let mut plan = offload("plan", path("qwen3_moe"), &format!("--gpu off --quantize q8_0 {flags}"));
-        ending_with(0, plan.output().unwrap()).1
+        expect_exit(0, plan.output().unwrap()).1
     };
     assert_mentions(&notes("--place *_exps.*=disk"), &["`offload quantize`"]);
     assert!(!notes("").contains("`offload quantize`"));
@@ -118,7 +118,7 @@ fn place_patterns_must_match_a_tensor_and_a_device() {
 fn tables_fit_80_columns() {
     for (flags, part) in [("", "expert"), ("--tensors", "blk.1.ffn_down_exps.weight")] {
         let mut command = offload("plan", path("qwen3_moe.gguf"), &format!("--gpu off {flags}"));
-        let (stdout, _) = ending_with(0, command.output().unwrap());
+        let (stdout, _) = expect_exit(0, command.output().unwrap());
         assert_mentions(&stdout, &["qwen3_moe", part, "budget", "predicted"]);
         assert!(stdout.lines().all(|line| line.len() <= 80), "{stdout}");
     }
@@ -128,14 +128,14 @@ fn tables_fit_80_columns() {
 fn devices_lists_the_cpu() {
     let cpu = &json_of(&mut offload("devices", "--gpu", "off"))["devices"][0];
     assert!(cpu["tier"] == "cpu" && cpu["unused_because"].is_null());
-    let (stdout, _) = ending_with(0, offload("devices", "--gpu", "off").output().unwrap());
+    let (stdout, _) = expect_exit(0, offload("devices", "--gpu", "off").output().unwrap());
     assert_mentions(&stdout, &[cpu["name"].as_str().unwrap()]);
 }
 
 #[test]
 fn help_fits_80_columns() {
     for command in ["run", "plan", "bench", "eval", "quantize", "tokenize", "devices"] {
-        let (stdout, _) = ending_with(0, offload(command, "--help", "").output().unwrap());
+        let (stdout, _) = expect_exit(0, offload(command, "--help", "").output().unwrap());
         assert!(stdout.lines().all(|line| line.len() <= 80), "{stdout}");
     }
 }

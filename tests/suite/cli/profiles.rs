@@ -6,9 +6,9 @@ use offload::placement::Hardware;
 use serde_json::{Value, json};
 
 use crate::support::{
-    command::{assert_mentions, assert_refused, ending_with, json_of, offload},
+    command::{assert_mentions, assert_refused, expect_exit, json_of, offload},
     fixtures::{large_mixture_config, path},
-    hub_server::Server,
+    hub_server::MockHub,
     json::read_json,
 };
 
@@ -28,10 +28,10 @@ fn tier_of(plan: &Value, name: &str) -> Value {
 fn every_preset_plans_a_large_mixture_in_80_columns_and_says_that_it_estimates() {
     let file = large_mixture_config(12);
     let plan = |flags: &str| offload("plan", file.path(), &format!("--hardware {flags}"));
-    let help = ending_with(0, offload("plan", "--help", "").output().unwrap()).0;
+    let help = expect_exit(0, offload("plan", "--help", "").output().unwrap()).0;
     for name in Hardware::preset_names() {
         assert_eq!(Hardware::preset(name).unwrap().validate(), Ok(()));
-        let text = ending_with(0, plan(name).output().unwrap()).0;
+        let text = expect_exit(0, plan(name).output().unwrap()).0;
         assert_mentions(&text, &["estimated", "bottleneck", "[#", "layer"]);
         assert!(text.lines().all(|line| line.len() <= 80) && help.contains(name), "{text}");
     }
@@ -145,7 +145,7 @@ fn file_names_are_escaped_in_html_and_in_the_terminal() {
     let folder = tempfile::tempdir().unwrap();
     let (model, page) = (folder.path().join("<em>a&b\u{1b}.json"), folder.path().join("plan.html"));
     fs::copy(path("mixtral/config.json"), &model).unwrap();
-    let text = ending_with(0, offload("plan", model, "--hardware rtx3060-32g --html").arg(&page).output().unwrap()).0;
+    let text = expect_exit(0, offload("plan", model, "--hardware rtx3060-32g --html").arg(&page).output().unwrap()).0;
     assert!(text.starts_with("<em>a&b?.json"), "{text}");
     let page = fs::read_to_string(page).unwrap();
     assert_mentions(&page, &["&lt;em&gt;a&amp;b", "blk.1.ffn_up_exps.weight", "bottleneck"]);
@@ -173,7 +173,7 @@ fn the_trace_and_the_phases_add_up_to_the_totals() {
 
 #[test]
 fn a_repository_is_planned_from_its_headers_and_a_large_download_shows_its_predicted_speed() {
-    let (server, home) = (Server::start(&["m-Q2_K.gguf"]), tempfile::tempdir().unwrap());
+    let (server, home) = (MockHub::start(&["m-Q2_K.gguf"]), tempfile::tempdir().unwrap());
     for (name, fixture) in [("m-F32.gguf", "llama.gguf"), ("m-Q8_0.gguf", "llama-q8_0.gguf")] {
         server.state().files.insert(name.to_owned(), fs::read(path(fixture)).unwrap());
     }
@@ -190,9 +190,9 @@ fn a_repository_is_planned_from_its_headers_and_a_large_download_shows_its_predi
     let listed = &json_of(&mut command("plan", "org/name", "--hardware laptop-16g"))["quantizations"];
     assert_eq!([0, 1, 2].map(|index| listed[index]["tag"].clone()), ["F32", "Q2_K", "Q8_0"]);
     assert!(listed[2]["predicted"] == local["predicted"] && listed[1]["error"].is_string(), "{listed}");
-    let text = ending_with(0, command("plan", "org/name", "--hardware laptop-16g").output().unwrap()).0;
+    let text = expect_exit(0, command("plan", "org/name", "--hardware laptop-16g").output().unwrap()).0;
     assert_mentions(&text, &["Q8_0", "cpu 100%", "1.0 GiB", "no plan"]);
 
-    let stderr = ending_with(1, command("run", "org/name:Q8_0", RUN).output().unwrap()).1;
+    let stderr = expect_exit(1, command("run", "org/name:Q8_0", RUN).output().unwrap()).1;
     assert!(stderr.starts_with("1.0 GiB to download. Weights on cpu 100%; predicted"), "{stderr}");
 }

@@ -14,9 +14,9 @@ use offload::quantize::Quantization;
 use tempfile::TempDir;
 
 use crate::support::{
-    command::{assert_mentions, assert_refused, ending_with, json_of, offload},
+    command::{assert_mentions, assert_refused, expect_exit, json_of, offload},
     fixtures::{copy, path},
-    hub_server::Server,
+    hub_server::MockHub,
 };
 
 pub fn quantize(model: impl AsRef<Path>, out: &Path, quantization: &str) -> Command {
@@ -40,7 +40,7 @@ fn a_saved_file_answers_as_the_model_converted_at_load_does() {
 #[test]
 fn a_config_alone_is_planned_in_the_quantized_formats() {
     let mut command = offload("plan", path("qwen3_moe/config.json"), "--gpu off --quantize unary:3 --tensors");
-    let (stdout, stderr) = ending_with(0, command.output().unwrap());
+    let (stdout, stderr) = expect_exit(0, command.output().unwrap());
     assert_mentions(&stdout, &["W4Plain"]);
     assert_mentions(&stderr, &["note:", "wider format"]);
 }
@@ -90,7 +90,7 @@ fn a_hub_model_is_converted_one_shard_at_a_time() {
     let parts = ["mixtral-00001-of-00002.gguf", "mixtral-00002-of-00002.gguf"].map(path).to_vec();
     let folder: Vec<_> = fs::read_dir(path("mixtral")).unwrap().map(|entry| entry.unwrap().path()).collect();
     for (model, files) in [(path("mixtral"), folder), (parts[0].clone(), parts)] {
-        let (server, home) = (Server::start(&[]), TempDir::new().unwrap());
+        let (server, home) = (MockHub::start(&[]), TempDir::new().unwrap());
         let named =
             files.iter().map(|file| (file.file_name().unwrap().to_str().unwrap().to_owned(), fs::read(file).unwrap()));
         server.state().files.extend(named);

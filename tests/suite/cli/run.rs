@@ -10,7 +10,7 @@ use std::{
 use serde_json::{Value, json};
 
 use crate::support::{
-    command::{assert_mentions, assert_refused, ending_with, json_of, offload},
+    command::{assert_mentions, assert_refused, expect_exit, json_of, offload},
     fixtures::{copy, edit_json, path},
     reference_chat::{chat_arguments, chat_text, reference_chat},
 };
@@ -47,12 +47,12 @@ fn safetensors_and_gguf_answer_as_transformers_does() {
 
 #[test]
 fn the_answer_streams_to_stdout_and_one_line_of_timings_to_stderr() {
-    let (stdout, stderr) = ending_with(0, ask(&path("llama"), "-n 24").output().unwrap());
+    let (stdout, stderr) = expect_exit(0, ask(&path("llama"), "-n 24").output().unwrap());
     assert_eq!(stdout, chat_text("text") + "\n");
     assert_eq!(stderr.lines().count(), 1);
     assert_mentions(&stderr, &["prompt 47", "answer 24", "cpu"]);
     assert_mentions(
-        &ending_with(0, ask(&path("llama"), "-n 2 --report").output().unwrap()).1,
+        &expect_exit(0, ask(&path("llama"), "-n 2 --report").output().unwrap()).1,
         &["predicted", "loaded"],
     );
 }
@@ -129,7 +129,7 @@ fn a_pipe_a_file_and_a_question_are_all_read_in_that_order() {
 fn a_closed_pipe_ends_quietly() {
     let (reader, writer) = io::pipe().unwrap();
     drop(reader);
-    assert_eq!(ending_with(0, ask(&path("llama"), "").stdout(writer).output().unwrap()).1, "");
+    assert_eq!(expect_exit(0, ask(&path("llama"), "").stdout(writer).output().unwrap()).1, "");
 }
 
 #[test]
@@ -168,7 +168,7 @@ fn another_template_or_none_may_be_used() {
     assert_eq!(answer["prompt_token_ids"], reference_chat()["question_token_ids"]);
 
     fs::remove_file(folder.path().join("chat_template.jinja")).unwrap();
-    assert_mentions(&ending_with(0, run("Hi").output().unwrap()).1, &["no chat template"]);
+    assert_mentions(&expect_exit(0, run("Hi").output().unwrap()).1, &["no chat template"]);
     assert_refused(&mut run("Hi --system Brief"), 1, &["no chat template", "--raw"]);
 }
 

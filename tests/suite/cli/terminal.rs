@@ -9,7 +9,7 @@ use std::{
 use serde_json::json;
 
 use crate::support::{
-    command::{assert_mentions, ending_with, offload},
+    command::{assert_mentions, expect_exit, offload},
     fixtures::{copy, path},
     json::read_json,
     reference_chat::{chat_arguments, reference_chat},
@@ -72,7 +72,7 @@ fn control_characters_are_escaped_at_a_terminal_and_kept_in_a_pipe() {
 
     let mut run = offload("run", folder.path(), "--gpu off --kv f32 --temperature 0 -n 5");
     run.args(chat_arguments());
-    assert_mentions(&ending_with(0, run.output().unwrap()).0, &[RETITLE]);
+    assert_mentions(&expect_exit(0, run.output().unwrap()).0, &[RETITLE]);
     for shown in [at_terminal(&run, &[]), at_terminal(run.arg("--json"), &[])] {
         assert_mentions(&shown, &[r"\u001b]0;owned\u0007\u009b2J"]);
         assert!(shown.chars().all(|character| !character.is_control() || "\r\n".contains(character)), "{shown:?}");

@@ -17,7 +17,7 @@ use crate::{
     support::{
         fixtures::{FIXTURES, Fixture, path},
         rig::logits,
-        talker::{Talker, greedy},
+        test_model::{TestModel, greedy},
     },
 };
 
@@ -128,9 +128,10 @@ fn a_layer_split_gives_the_same_tokens_batched_and_from_the_prefix_cache() {
         // A cache of one short context cannot hold them all, so requests must wait and be preempted.
         let (context, sequences) = if index % 2 == 0 { (1024, None) } else { (320, Some(1)) };
         let split = Some(SplitKind::Layers);
-        let talker = Talker { draft, speculation, parallel: 5, context, sequences, split, ..Talker::new(model) };
-        let ranks = ThreadCluster::start([talker.open()]);
-        let mut generator = Talker { devices: ranks.devices.clone(), ..talker }.load();
+        let test_model =
+            TestModel { draft, speculation, parallel: 5, context, sequences, split, ..TestModel::new(model) };
+        let ranks = ThreadCluster::start([test_model.open()]);
+        let mut generator = TestModel { devices: ranks.devices.clone(), ..test_model }.load();
         assert_batched_tokens(&mut generator, &prompts, &request, &expected, model);
         ranks.end();
     }
@@ -138,9 +139,9 @@ fn a_layer_split_gives_the_same_tokens_batched_and_from_the_prefix_cache() {
 
 #[test]
 fn a_layer_split_pipelines_two_groups_of_requests() {
-    let talker = Talker { parallel: 8, split: Some(SplitKind::Layers), ..Talker::new("granitemoe") };
-    let ranks = ThreadCluster::start([talker.open()]);
-    let mut generator = Talker { devices: ranks.devices.clone(), ..talker }.load();
+    let test_model = TestModel { parallel: 8, split: Some(SplitKind::Layers), ..TestModel::new("granitemoe") };
+    let ranks = ThreadCluster::start([test_model.open()]);
+    let mut generator = TestModel { devices: ranks.devices.clone(), ..test_model }.load();
     generator.keep_records();
     answer_batched(&mut generator, &Vec::from_iter((0..8).map(|seed| random_prompt(9, seed))), &greedy(30));
     let rows =

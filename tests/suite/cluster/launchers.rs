@@ -1,7 +1,7 @@
 //! Tests that need no MPI: the environment variables of MPI launchers, and plans for several `--hardware` presets.
 
 use crate::support::{
-    command::{assert_mentions, assert_refused, ending_with, json_of, offload},
+    command::{assert_mentions, assert_refused, expect_exit, json_of, offload},
     fixtures::{large_mixture_config, path},
 };
 
@@ -25,7 +25,7 @@ fn without_the_mpi_feature_rank_0_says_so_and_no_rank_runs() {
 fn a_command_for_one_machine_runs_on_rank_0_alone() {
     let printed = ["0", "1"].map(|rank| {
         let mut command = offload("tokenize", path("llama"), "--raw Hi");
-        ending_with(0, command.envs([("PMI_RANK", rank), ("PMI_SIZE", "2")]).output().unwrap()).0
+        expect_exit(0, command.envs([("PMI_RANK", rank), ("PMI_SIZE", "2")]).output().unwrap()).0
     });
     assert!(!printed[0].is_empty() && printed[1].is_empty(), "{printed:?}");
 }
@@ -41,7 +41,7 @@ fn a_plan_says_whether_a_second_machine_would_help() {
     assert!(together > 2.0 * alone, "20 GB fit two of them, and spill to the disk of one: {together} and {alone}");
 
     let (text, _) =
-        ending_with(0, offload("plan", config.path(), &format!("{flags} --split layers")).output().unwrap());
+        expect_exit(0, offload("plan", config.path(), &format!("{flags} --split layers")).output().unwrap());
     assert_mentions(&text, &["on 2 x laptop-16g", "split by layers: rank 1 has layers 0 to", "rank 0 alone: prompt"]);
     assert!(text.lines().all(|line| line.chars().count() <= 80), "{text}");
 

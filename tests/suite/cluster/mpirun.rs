@@ -15,11 +15,11 @@ use nix::{
 use serde_json::{Value, json};
 
 use crate::{
-    server::served::{CHAT, REFERENCE, Served, endless, until, user},
+    server::served::{CHAT, REFERENCE, TestServer, endless, until, user},
     support::{
-        command::{assert_mentions, ending_with, json_of, offload},
+        command::{assert_mentions, expect_exit, json_of, offload},
         fixtures::{self, path},
-        hub_server::Server,
+        hub_server::MockHub,
         json::read_json,
     },
 };
@@ -42,7 +42,7 @@ fn mpirun(commands: [&Command; 2]) -> Command {
 }
 
 fn json_under_mpirun(commands: [&Command; 2]) -> Value {
-    serde_json::from_str(&ending_with(0, mpirun(commands).output().unwrap()).0).unwrap()
+    serde_json::from_str(&expect_exit(0, mpirun(commands).output().unwrap()).0).unwrap()
 }
 
 fn labels(tiers: &Value) -> Vec<&str> {
@@ -82,7 +82,7 @@ fn mpirun_passes_piped_text_to_rank_0() {
 #[test]
 fn mpirun_names_a_rank_that_lacks_the_model() {
     let commands = ["llama", "absent.gguf"].map(|name| offload("run", path(name), &format!("Hi {RUN}")));
-    let (stdout, stderr) = ending_with(1, mpirun(commands.each_ref()).output().unwrap());
+    let (stdout, stderr) = expect_exit(1, mpirun(commands.each_ref()).output().unwrap());
     assert_eq!(stdout, "");
     assert_mentions(&stderr, &["error: rank 1 (", "absent.gguf: there is no such file"]);
 }
@@ -95,7 +95,7 @@ fn cached_shards(home: &Path) -> Vec<String> {
 
 #[test]
 fn mpirun_has_each_rank_download_only_its_own_shards() {
-    let hub = Server::start(&[]);
+    let hub = MockHub::start(&[]);
     for file in fs::read_dir(path("mixtral")).unwrap().map(Result::unwrap) {
         hub.state().files.insert(file.file_name().into_string().unwrap(), fs::read(file.path()).unwrap());
     }
@@ -113,11 +113,11 @@ fn mpirun_has_each_rank_download_only_its_own_shards() {
     assert!(shards.iter().any(|own| own.len() < 3), "{shards:?}");
 }
 
-fn serve() -> Served {
-    Served::start(fixtures::copy("llama"), "--context 30000", |command| mpirun([&command; 2]))
+fn serve() -> TestServer {
+    TestServer::start(fixtures::copy("llama"), "--context 30000", |command| mpirun([&command; 2]))
 }
 
-fn process_of_rank(served: &Served, rank: usize) -> Pid {
+fn process_of_rank(served: &TestServer, rank: usize) -> Pid {
     let id = served.process.id();
     let children = fs::read_to_string(format!("/proc/{id}/task/{id}/children")).unwrap();
     let is_it = |child: &&str| {

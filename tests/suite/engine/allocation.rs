@@ -16,15 +16,15 @@ use offload_backends::{Backend, Job, gpu::Api};
 use offload_kernels::Phase;
 
 use crate::{
-    engine::executor::{Hooked, experts_apart},
+    engine::executor::{HookedBackend, experts_apart},
     gpu::{
         apis,
-        rig::{GPU, GpuRig, Split},
+        rig::{GPU, GpuFit, GpuRig},
     },
     npu::tier::{SyntheticMoe, with_npu},
     support::{
         fixtures::{Fixture, large_mixture_config, limits},
-        rig::Rig,
+        rig::CpuRig,
     },
 };
 
@@ -94,12 +94,12 @@ fn decoding_allocates_nothing() {
         ("gpt_oss", 1),
         ("gemma4", 1),
     ] {
-        let mut rig = Rig::new(fixture);
+        let mut rig = CpuRig::new(fixture);
         rig.processor.threads = 2;
         // A channel allocates once, when a thread first sleeps on it. So each worker's first segments are slow.
         let slow_at_first = |_, backend| -> Box<dyn Backend> {
             let mut delays = [Duration::from_millis(200); 2].into_iter();
-            Box::new(Hooked(backend, move |_: &Job| {
+            Box::new(HookedBackend(backend, move |_: &Job| {
                 std::thread::sleep(delays.next().unwrap_or_default());
                 Ok(())
             }))
@@ -109,7 +109,7 @@ fn decoding_allocates_nothing() {
         engines.push(engine);
     }
     for fixture in ["qwen3_moe-mixed", "qwen4_exp"] {
-        let rig = Rig::new(fixture);
+        let rig = CpuRig::new(fixture);
         let mut engine = crate::engine::disk::on_disk("*", &rig.network, rig.limits.clone(), 5);
         assert_eq!(allocations(&mut engine, &rig.tokens(100, 0), 0), 0, "{fixture} from disk");
         engines.push(engine);
@@ -126,7 +126,7 @@ fn decoding_on_cuda_allocates_nothing() {
         return;
     }
     let fixture = Fixture::named("qwen3_moe");
-    let _kept = [Split::Resident, Split::Cached].map(|split| {
+    let _kept = [GpuFit::Resident, GpuFit::Cached].map(|split| {
         let mut engine = GpuRig::new(Api::Cuda).unwrap().engine(&fixture.network(), &limits(), split);
         assert_eq!(allocations(&mut engine, &fixture.reference().tokens, 30), 0, "{split:?}");
         engine
@@ -135,12 +135,12 @@ fn decoding_on_cuda_allocates_nothing() {
 
 #[test]
 fn fetching_expert_cache_misses_allocates_nothing() {
-    let Some(rig) = GpuRig::simulated(cuda_sim::Model { locks_files: true, ..Default::default() }) else { return };
+    let Some(rig) = GpuRig::simulated(cuda_sim::CardModel { locks_files: true, ..Default::default() }) else { return };
     if !is_in_own_process("fetching_expert_cache_misses_allocates_nothing") {
         return;
     }
     let fixture = Fixture::named("qwen3_moe");
-    let mut engine = rig.engine(&fixture.network(), &limits(), Split::Streamed);
+    let mut engine = rig.engine(&fixture.network(), &limits(), GpuFit::Streamed);
     assert_eq!(allocations(&mut engine, &fixture.reference().tokens, 30), 0);
     assert!(rig.machine.gpu_counters(GPU).fetched_bytes.get() > 0);
 }

@@ -15,11 +15,11 @@ use serde_json::{Value, json};
 use tempfile::TempDir;
 
 use crate::{
-    gpu::rig::{GpuRig, Split, short_batches},
-    support::rig::{Bits, logits},
+    gpu::rig::{GpuFit, GpuRig, short_batches},
+    support::rig::{LogitBits, logits},
     support::{
-        command::{assert_mentions, assert_refused, ending_with, json_of, offload},
-        fixtures::{EXACT, FIXTURES, Fixture, Reference, cpu, limits, load, path},
+        command::{assert_mentions, assert_refused, expect_exit, json_of, offload},
+        fixtures::{EXACT, FIXTURES, Fixture, ReferenceLogits, cpu, limits, load, path},
     },
 };
 
@@ -79,7 +79,7 @@ fn tokens(count: usize) -> Vec<u32> {
     (0..count).map(|_| rng.u32(..WIDTH as u32)).collect()
 }
 
-fn both_phases(engine: &mut Engine, tokens: &[u32]) -> [Bits; 2] {
+fn both_phases(engine: &mut Engine, tokens: &[u32]) -> [LogitBits; 2] {
     [logits(engine, tokens, Phase::Prefill, 23), logits(engine, tokens, Phase::Decode, 1)]
 }
 
@@ -191,7 +191,7 @@ fn vram_ram_and_disk_serve_one_run() {
         let Some(rig) = GpuRig::new(api) else { continue };
         let folder = model(true);
         let (network, limits, tokens) = (network(&folder), short_batches(), tokens(16));
-        let mut hardware = rig.plan(&Fixture::named("qwen3").network(), &limits, Split::Resident).hardware().clone();
+        let mut hardware = rig.plan(&Fixture::named("qwen3").network(), &limits, GpuFit::Resident).hardware().clone();
         let whole: u64 = network.program.tensors().iter().map(|tensor| tensor.bytes()).sum();
         (hardware.memory_mut(DeviceId::HOST).budget_bytes, hardware.memory_mut(DeviceId(1)).budget_bytes) =
             (whole / 3 + UPLOADER_BYTES as u64, whole / 2);
@@ -202,7 +202,7 @@ fn vram_ram_and_disk_serve_one_run() {
         let [ours, exact] = [&mut engine, &mut load(&network, &cpu(), &limits)]
             .map(|engine| both_phases(engine, &tokens).concat().concat());
         let [ours, exact] = [ours, exact].map(bytemuck::cast_vec::<u32, f32>);
-        let distance = Reference { tokens: Vec::new(), logits: exact }.distance(&ours);
+        let distance = ReferenceLogits { tokens: Vec::new(), logits: exact }.distance(&ours);
         assert!(distance <= EXACT, "{distance}");
         let [_, gpu, disk] = engine.timings().tiers() else { panic!("there are three tiers") };
         assert!(gpu.stats.cache_hits > 0 && disk.stats.cache_hits > 0 && disk.stats.disk.useful_bytes > 0);
@@ -224,7 +224,7 @@ fn the_plan_of_a_large_model_fills_the_budget_and_is_as_fast_as_the_disk() {
     let disk_bytes = Link::USUAL_DISK.bytes_per_s / plan["predicted"]["decode_tokens_per_s"].as_f64().unwrap();
     assert!((1.8e9..2.9e9).contains(&disk_bytes), "{disk_bytes}");
 
-    let (stdout, stderr) = ending_with(0, command("--ram 16G").output().unwrap());
+    let (stdout, stderr) = expect_exit(0, command("--ram 16G").output().unwrap());
     assert_mentions(&(stdout + &stderr), &["disk: 54.6 GiB", "RAM caches", "RAM is short"]);
     assert_eq!(json_of(&mut command("--ram 128G"))["tiers"].as_array().unwrap().len(), 1);
     assert_refused(&mut command("--ram 16G --place *_exps.*=cpu"), 1, &["budget"]);
@@ -242,7 +242,7 @@ fn the_report_shows_the_disk_and_quantizing_at_load_points_to_a_file() {
     assert!(disk["tier"] == "disk" && disk["cache_hit_rate"].is_f64() && disk["stalled_s"].is_f64());
     assert!(disk["useful_bytes"].as_u64() > Some(0) && disk["bytes_read"].as_u64() > Some(0));
     assert_mentions(
-        &ending_with(0, bench(folder.path(), "--report").output().unwrap()).1,
+        &expect_exit(0, bench(folder.path(), "--report").output().unwrap()).1,
         &["RAM cache served", "useful", "waited"],
     );
 
@@ -285,5 +285,5 @@ fn fp8_with_scales_of_another_type_runs_from_disk() {
 fn a_plan_from_a_configuration_says_that_rewritten_experts_cannot_be_on_disk() {
     let mut command =
         offload("plan", path("deepseek_v4-fp4/config.json"), "--hardware laptop-16g --place *_exps*=disk");
-    assert_mentions(&ending_with(0, command.output().unwrap()).1, &["runs only from a GGUF file", "offload quantize"]);
+    assert_mentions(&expect_exit(0, command.output().unwrap()).1, &["runs only from a GGUF file", "offload quantize"]);
 }

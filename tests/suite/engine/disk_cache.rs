@@ -14,7 +14,7 @@ use crate::{
         apis::{adapter, on_both_apis},
         rig::asking_for,
     },
-    support::talker::{Talker, answer, greedy},
+    support::test_model::{TestModel, answer, greedy},
 };
 
 on_both_apis!(a_card_s_caches_come_back);
@@ -28,8 +28,8 @@ fn prompt(seed: u64) -> Prompt {
 }
 
 /// Starts a generator with the cache, and returns its answer and how many tokens were cached.
-fn restart(talker: Talker<'_>, folder: &Path, most_bytes: u64, prompt: &Prompt) -> (Vec<TokenLogprob>, usize) {
-    let mut generator = Talker { cache: Some(CacheFolder::open(folder, most_bytes).unwrap()), ..talker }.load();
+fn restart(test_model: TestModel<'_>, folder: &Path, most_bytes: u64, prompt: &Prompt) -> (Vec<TokenLogprob>, usize) {
+    let mut generator = TestModel { cache: Some(CacheFolder::open(folder, most_bytes).unwrap()), ..test_model }.load();
     let answer = answer(&mut generator, prompt, &Request { logprobs: Some(0), ..greedy(6) });
     (answer.logprobs, answer.savings.cached_tokens)
 }
@@ -54,7 +54,7 @@ fn every_kind_of_state_comes_back_to_the_bit() {
     ];
     let folder = tempfile::tempdir().unwrap();
     for name in kinds {
-        let [first, second] = [(); 2].map(|()| restart(Talker::new(name), folder.path(), AMPLE, &prompt(0)));
+        let [first, second] = [(); 2].map(|()| restart(TestModel::new(name), folder.path(), AMPLE, &prompt(0)));
         assert_eq!((&first.0, first.1), (&second.0, 0), "{name}");
         assert!(second.1 > TOKENS - PAGE_TOKENS, "{name} had {} tokens", second.1);
     }
@@ -64,8 +64,8 @@ fn every_kind_of_state_comes_back_to_the_bit() {
 fn a_drafter_follows_a_prompt_from_the_disk() {
     for (name, draft) in [("qwen3_5-mtp", None), ("deepseek_v3-mtp", None), ("qwen3", Some("qwen3_5"))] {
         let folder = tempfile::tempdir().unwrap();
-        let talker = || Talker { draft, speculation: Speculation::Fixed(2), ..Talker::new(name) };
-        let [first, second] = [(); 2].map(|()| restart(talker(), folder.path(), AMPLE, &prompt(0)));
+        let test_model = || TestModel { draft, speculation: Speculation::Fixed(2), ..TestModel::new(name) };
+        let [first, second] = [(); 2].map(|()| restart(test_model(), folder.path(), AMPLE, &prompt(0)));
         assert!(first.0 == second.0 && second.1 > 0, "{name}");
     }
 }
@@ -74,8 +74,8 @@ fn a_card_s_caches_come_back(api: Api) {
     let Some(_adapter) = adapter(api) else { return };
     for name in ["qwen3_5", "gpt_oss"] {
         let folder = tempfile::tempdir().unwrap();
-        let talker = || Talker { devices: asking_for(api), pin: Some("*=gpu"), ..Talker::new(name) };
-        let [first, second] = [(); 2].map(|()| restart(talker(), folder.path(), AMPLE, &prompt(0)));
+        let test_model = || TestModel { devices: asking_for(api), pin: Some("*=gpu"), ..TestModel::new(name) };
+        let [first, second] = [(); 2].map(|()| restart(test_model(), folder.path(), AMPLE, &prompt(0)));
         assert_eq!(second.1, TOKENS - 1, "{name}");
         for (before, after) in first.0.iter().zip(&second.0) {
             assert!(before.token == after.token && (before.logprob.unwrap() - after.logprob.unwrap()).abs() < 1e-3);
@@ -96,8 +96,8 @@ fn a_damaged_or_foreign_entry_is_a_miss() {
     ];
     for name in ["granitemoe", "qwen3_5"] {
         let folder = tempfile::tempdir().unwrap();
-        let run = |talker| restart(talker, folder.path(), AMPLE, &prompt(0));
-        let (expected, _) = run(Talker::new(name));
+        let run = |test_model| restart(test_model, folder.path(), AMPLE, &prompt(0));
+        let (expected, _) = run(TestModel::new(name));
         let paths = entries(folder.path());
         let contents = Vec::from_iter(paths.iter().map(|path| fs::read(path).unwrap()));
         for damage in damages {
@@ -106,17 +106,17 @@ fn a_damaged_or_foreign_entry_is_a_miss() {
                 damage(&mut bytes, &contents[(index + 1) % contents.len()]);
                 fs::write(path, bytes).unwrap();
             }
-            assert_eq!(run(Talker::new(name)), (expected.clone(), 0), "{name}");
-            assert!(run(Talker::new(name)).1 > TOKENS - PAGE_TOKENS, "{name} was not written anew");
+            assert_eq!(run(TestModel::new(name)), (expected.clone(), 0), "{name}");
+            assert!(run(TestModel::new(name)).1 > TOKENS - PAGE_TOKENS, "{name} was not written anew");
         }
-        assert_eq!(run(Talker { kv_format: KvFormat::F32, ..Talker::new(name) }).1, 0);
+        assert_eq!(run(TestModel { kv_format: KvFormat::F32, ..TestModel::new(name) }).1, 0);
     }
 }
 
 #[test]
 fn the_folder_keeps_its_bound_and_the_latest_prompt() {
     let folder = tempfile::tempdir().unwrap();
-    let run = |most_bytes, seed| restart(Talker::new("granitemoe"), folder.path(), most_bytes, &prompt(seed)).1;
+    let run = |most_bytes, seed| restart(TestModel::new("granitemoe"), folder.path(), most_bytes, &prompt(seed)).1;
     let held = || entries(folder.path()).iter().map(|path| path.metadata().unwrap().len()).sum::<u64>();
     run(AMPLE, 0);
     let room = held() * 5 / 2;

@@ -13,12 +13,12 @@ use super::generation::{assert_batched_tokens, random_prompt, repetitive, tokens
 use crate::{
     gpu::{
         apis::on_both_apis,
-        rig::{GpuRig, Split, asking_for},
+        rig::{GpuFit, GpuRig, asking_for},
     },
     support::{
         fixtures::{Fixture, cpu, limits, load},
         heads::{self, first_drafts, next_draft},
-        talker::{Talker, answer, greedy},
+        test_model::{TestModel, answer, greedy},
     },
 };
 
@@ -38,14 +38,14 @@ const PAIRS: [(&str, Option<&str>); 9] = [
     ("gemma4", Some("granitemoe")),
 ];
 
-fn drafting<'a>((model, draft): (&'a str, Option<&'a str>), drafts: usize) -> Talker<'a> {
-    Talker { draft, speculation: Speculation::Fixed(drafts), ..Talker::new(model) }
+fn drafting<'a>((model, draft): (&'a str, Option<&'a str>), drafts: usize) -> TestModel<'a> {
+    TestModel { draft, speculation: Speculation::Fixed(drafts), ..TestModel::new(model) }
 }
 
 #[test]
 fn a_drafter_gives_the_same_tokens_greedy_or_sampled() {
     for pair in PAIRS {
-        let (mut plain, mut drafted, mut accepted) = (Talker::new(pair.0).load(), 0, 0);
+        let (mut plain, mut drafted, mut accepted) = (TestModel::new(pair.0).load(), 0, 0);
         for (seed, temperature, drafts) in [(1, 0.0, 5), (2, 0.7, 3), (3, 3.0, 1)] {
             let (prompt, request) = (random_prompt(70, seed), repetitive(100, temperature));
             let got = answer(&mut drafting(pair, drafts).load(), &prompt, &request);
@@ -64,7 +64,7 @@ fn a_drafter_gives_the_same_tokens_batched_and_from_the_prefix_cache() {
         let expected = tokens_alone(pair.0, &prompts, &request);
         // A cache of one short context cannot hold them all, so requests must wait and be preempted.
         for (context, sequences) in [(1024, None), (320, Some(1))] {
-            let mut generator = Talker { parallel: 5, context, sequences, ..drafting(pair, 2) }.load();
+            let mut generator = TestModel { parallel: 5, context, sequences, ..drafting(pair, 2) }.load();
             let case = format!("{pair:?}, context {context}");
             assert_batched_tokens(&mut generator, &prompts, &request, &expected, &case);
         }
@@ -78,10 +78,13 @@ fn drafts_keep_to_a_grammar_and_run_from_disk() {
         Conversation { turns: vec![Turn::User("List".into())], schema: Some(schema), ..Default::default() };
     let template = "{% for message in messages %}{{ message.content }}{% endfor %}";
     let request = Request { ignore_eos: false, ..greedy(200) };
-    let [plain, drafted] = [Talker::new(PAIRS[0].0), drafting(PAIRS[0], 3)].map(|talker| {
-        let mut generator =
-            Talker { template, pin: (talker.speculation != Speculation::Off).then_some("*_exps*=disk"), ..talker }
-                .load();
+    let [plain, drafted] = [TestModel::new(PAIRS[0].0), drafting(PAIRS[0], 3)].map(|test_model| {
+        let mut generator = TestModel {
+            template,
+            pin: (test_model.speculation != Speculation::Off).then_some("*_exps*=disk"),
+            ..test_model
+        }
+        .load();
         let prompt = generator.prompter().conversation(&conversation).unwrap();
         answer(&mut generator, &prompt, &request)
     });
@@ -127,7 +130,7 @@ fn a_head_gets_the_right_hidden_states_in_decode_and_from_the_prefix_cache() {
     for pair in [PAIRS[0], PAIRS[2], PAIRS[4], PAIRS[5]] {
         let mut engine = load(&heads::network(&heads::open(pair.0, false)), &cpu(), &limits());
         let (mut generator, mut tokens) =
-            (Talker { kv_format: limits().kv_format, ..drafting(pair, 2) }.load(), Vec::new());
+            (TestModel { kv_format: limits().kv_format, ..drafting(pair, 2) }.load(), Vec::new());
         for turn in 0..2 {
             tokens.extend(random_prompt(36, turn).token_ids);
             let (length, prompt) = (tokens.len(), Prompt::from_tokens(tokens.clone()));
@@ -212,7 +215,7 @@ fn recurrent_states_rewind_to_any_draft_on_the_cpu() {
 fn recurrent_states_rewind_to_any_draft_on_a_gpu(api: Api) -> Option<()> {
     let rig = GpuRig::new(api)?;
     for fixture in RECURRENT.map(Fixture::named) {
-        check_rewinds(fixture, &mut rig.engine(&fixture.network(), &for_two(), Split::Resident));
+        check_rewinds(fixture, &mut rig.engine(&fixture.network(), &for_two(), GpuFit::Resident));
     }
     Some(())
 }
@@ -220,8 +223,8 @@ fn recurrent_states_rewind_to_any_draft_on_a_gpu(api: Api) -> Option<()> {
 fn a_head_drafts_on_a_gpu(api: Api) -> Option<()> {
     let _rig = GpuRig::new(api)?;
     let (prompt, request, kv_format) = (random_prompt(40, 0), repetitive(20, 0.0), limits().kv_format);
-    let on_cpu = answer(&mut Talker { kv_format, ..drafting(PAIRS[0], 2) }.load(), &prompt, &request);
-    let mut generator = Talker { kv_format, devices: asking_for(api), ..drafting(PAIRS[0], 2) }.load();
+    let on_cpu = answer(&mut TestModel { kv_format, ..drafting(PAIRS[0], 2) }.load(), &prompt, &request);
+    let mut generator = TestModel { kv_format, devices: asking_for(api), ..drafting(PAIRS[0], 2) }.load();
     let on_gpu = answer(&mut generator, &prompt, &request);
     assert!(generator.engine().plan().homes().iter().any(|&home| home != offload::placement::DeviceId::HOST));
     assert_eq!((on_gpu.token_ids, on_gpu.savings), (on_cpu.token_ids, on_cpu.savings));

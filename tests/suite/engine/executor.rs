@@ -12,14 +12,14 @@ use offload_placement::{DeviceId, Node, Op};
 use proptest::prelude::*;
 
 use crate::support::{
-    rig::{Rig, logits},
+    rig::{CpuRig, logits},
     seeded::seeded,
 };
 
 /// A backend that calls a hook before it finishes each job.
-pub struct Hooked<B, H>(pub B, pub H);
+pub struct HookedBackend<B, H>(pub B, pub H);
 
-impl<B: Backend, H: FnMut(&Job) -> Result<(), BackendError> + Send> Backend for Hooked<B, H> {
+impl<B: Backend, H: FnMut(&Job) -> Result<(), BackendError> + Send> Backend for HookedBackend<B, H> {
     fn has_queue(&self, phase: Phase) -> bool {
         self.0.has_queue(phase)
     }
@@ -36,7 +36,7 @@ impl<B: Backend, H: FnMut(&Job) -> Result<(), BackendError> + Send> Backend for 
 
 /// A hook that makes segment 1 of batch 0 and segment 0 of batch 1 wait for each other, so a step ends only if they
 /// overlap.
-pub fn meeting() -> impl FnMut(&Job) -> Result<(), BackendError> + Clone + Send {
+pub fn rendezvous_hook() -> impl FnMut(&Job) -> Result<(), BackendError> + Clone + Send {
     let meeting = Arc::new((Mutex::new(0), Condvar::new()));
     move |job| {
         if let (0, 1) | (1, 0) = (job.frame.index, job.segment) {
@@ -67,7 +67,7 @@ proptest! {
 
     #[test]
     fn any_split_gives_the_logits_of_one_worker(workers in 2..=3usize, batch_rows in 1..40usize, seed: u64) {
-        let (mut rig, mut rng) = (Rig::new("qwen3_moe-mixed"), fastrand::Rng::with_seed(seed));
+        let (mut rig, mut rng) = (CpuRig::new("qwen3_moe-mixed"), fastrand::Rng::with_seed(seed));
         let tokens = rig.tokens(70, seed);
         let expected = logits(&mut rig.engine(), &tokens, Phase::Prefill, 70);
         rig.limits.batch_rows = batch_rows;
@@ -78,7 +78,7 @@ proptest! {
 
 #[test]
 fn one_worker_runs_a_step_as_one_segment() {
-    let rig = Rig::new("granitemoe");
+    let rig = CpuRig::new("granitemoe");
     let mut engine = rig.engine();
     engine.keep_records();
     logits(&mut engine, &rig.tokens(3, 0), Phase::Decode, 1);
@@ -90,7 +90,7 @@ fn one_worker_runs_a_step_as_one_segment() {
 
 #[test]
 fn a_token_reads_only_the_experts_that_it_chooses() {
-    let rig = Rig::new("granitemoe");
+    let rig = CpuRig::new("granitemoe");
     let mut engine = rig.engine_on(2, experts_apart, |_, backend| Box::new(backend));
     logits(&mut engine, &[1], Phase::Decode, 1);
     // Two layers, two experts each, three matrices of 42 by 19 floats.
@@ -99,10 +99,10 @@ fn a_token_reads_only_the_experts_that_it_chooses() {
 
 #[test]
 fn attention_overlaps_the_experts_of_the_previous_batch() {
-    let mut rig = Rig::new("granitemoe");
+    let mut rig = CpuRig::new("granitemoe");
     rig.limits.batch_rows = 8;
-    let meet = meeting();
-    let mut engine = rig.engine_on(2, experts_apart, |_, backend| Box::new(Hooked(backend, meet.clone())));
+    let meet = rendezvous_hook();
+    let mut engine = rig.engine_on(2, experts_apart, |_, backend| Box::new(HookedBackend(backend, meet.clone())));
     engine.keep_records();
     logits(&mut engine, &rig.tokens(16, 0), Phase::Prefill, 16);
     assert!(tiers_overlap(engine.timings().records()));

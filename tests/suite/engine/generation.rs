@@ -8,7 +8,7 @@ use offload::{
     text::{Conversation, Said, Sampling, Turn},
 };
 
-use crate::support::talker::{Talker, answer, greedy};
+use crate::support::test_model::{TestModel, answer, greedy};
 
 /// Models with experts, recurrent states, a sliding window, shared KV caches and n-grams.
 const MODELS: [&str; 6] = ["granitemoe", "qwen3_5", "granite4-h", "gpt_oss", "gemma4", "qwen4_exp"];
@@ -44,7 +44,7 @@ pub fn answer_batched(generator: &mut Generator, prompts: &[Prompt], request: &R
 
 /// The tokens that `model` answers each prompt with, one prompt at a time and without drafts.
 pub fn tokens_alone(model: &str, prompts: &[Prompt], request: &Request) -> Vec<Vec<u32>> {
-    let mut generator = Talker::new(model).load();
+    let mut generator = TestModel::new(model).load();
     prompts.iter().map(|prompt| answer(&mut generator, prompt, request).token_ids).collect()
 }
 
@@ -67,7 +67,7 @@ pub fn assert_batched_tokens(
 #[test]
 fn speculation_gives_the_same_tokens_greedy_or_sampled() {
     for model in MODELS {
-        let mut plain = Talker::new(model).load();
+        let mut plain = TestModel::new(model).load();
         let (mut drafted, mut accepted) = (0, 0);
         for (seed, temperature, draft_tokens) in [(1, 0.0, 100), (2, 0.7, 4), (3, 3.0, 1)] {
             let (prompt, request) = (random_prompt(40, seed), repetitive(150, temperature));
@@ -75,7 +75,7 @@ fn speculation_gives_the_same_tokens_greedy_or_sampled() {
             assert_eq!(expected.savings.drafted_tokens, 0);
             // How many `Auto` drafts depends on the clock, so only the others are counted.
             let [_, fixed] = [Speculation::Auto, Speculation::Fixed(draft_tokens)].map(|speculation| {
-                let got = answer(&mut Talker { speculation, ..Talker::new(model) }.load(), &prompt, &request);
+                let got = answer(&mut TestModel { speculation, ..TestModel::new(model) }.load(), &prompt, &request);
                 assert_eq!(got.token_ids, expected.token_ids, "{model} at temperature {temperature}, {speculation:?}");
                 got.savings
             });
@@ -92,10 +92,15 @@ fn an_answer_is_the_same_alone_in_a_batch_of_eight_and_from_the_prefix_cache() {
         let expected = tokens_alone(model, &prompts, &greedy(60));
         // A cache of one short context cannot hold them all, so requests must wait and be preempted.
         for (context, sequences) in [(1024, None), (320, Some(1))] {
-            let talker =
-                Talker { parallel: 8, speculation: Speculation::Fixed(3), context, sequences, ..Talker::new(model) };
+            let test_model = TestModel {
+                parallel: 8,
+                speculation: Speculation::Fixed(3),
+                context,
+                sequences,
+                ..TestModel::new(model)
+            };
             let case = format!("{model}, context {context}");
-            assert_batched_tokens(&mut talker.load(), &prompts, &greedy(60), &expected, &case);
+            assert_batched_tokens(&mut test_model.load(), &prompts, &greedy(60), &expected, &case);
         }
     }
 }
@@ -113,14 +118,14 @@ fn prompt_of(generator: &Generator, turns: &[Turn]) -> Prompt {
 fn cached_tokens_of(generator: &mut Generator, model: &str, turns: &[Turn]) -> usize {
     let prompt = prompt_of(generator, turns);
     let got = answer(generator, &prompt, &greedy(12));
-    assert_eq!(got.token_ids, answer(&mut Talker::new(model).load(), &prompt, &greedy(12)).token_ids, "{model}");
+    assert_eq!(got.token_ids, answer(&mut TestModel::new(model).load(), &prompt, &greedy(12)).token_ids, "{model}");
     got.savings.cached_tokens
 }
 
 #[test]
 fn a_second_turn_prefills_only_new_tokens_although_the_template_strips_thinking() {
     for model in MODELS {
-        let mut generator = Talker::new(model).load();
+        let mut generator = TestModel::new(model).load();
         let mut turns = vec![Turn::System(random_letters(100, 0)), Turn::User(random_letters(150, 1))];
         assert_eq!(cached_tokens_of(&mut generator, model, &turns), 0);
         for turn in 0..3 {
@@ -136,7 +141,7 @@ fn a_second_turn_prefills_only_new_tokens_although_the_template_strips_thinking(
 #[test]
 fn a_system_message_whose_end_changes_is_reused_up_to_the_change() {
     for model in MODELS {
-        let mut generator = Talker::new(model).load();
+        let mut generator = TestModel::new(model).load();
         let on = |day: &str| [Turn::System(random_letters(400, 0) + day), Turn::User(random_letters(50, 1))];
         let until_change = 1 + "system\n".len() + 400;
         cached_tokens_of(&mut generator, model, &on("Monday"));
@@ -149,7 +154,7 @@ fn a_system_message_whose_end_changes_is_reused_up_to_the_change() {
 #[test]
 fn a_long_conversation_stays_cached_through_side_requests_and_a_cancelled_one() {
     for model in MODELS {
-        let mut generator = Talker { parallel: 2, sequences: Some(1), ..Talker::new(model) }.load();
+        let mut generator = TestModel { parallel: 2, sequences: Some(1), ..TestModel::new(model) }.load();
         let mut turns = vec![Turn::User(random_letters(600, 0))];
         cached_tokens_of(&mut generator, model, &turns);
         let kept = prompt_of(&generator, &turns).token_ids.len() - 2;
@@ -168,7 +173,7 @@ fn a_long_conversation_stays_cached_through_side_requests_and_a_cancelled_one() 
 
 #[test]
 fn a_cancelled_request_frees_its_slot() {
-    let mut generator = Talker { parallel: 1, ..Talker::new("granitemoe") }.load();
+    let mut generator = TestModel { parallel: 1, ..TestModel::new("granitemoe") }.load();
     let [first, second] = [0, 1].map(|seed| generator.submit(random_prompt(10, seed), &greedy(500)).unwrap());
     generator.step(|_, _| {}).unwrap();
     assert_eq!(generator.under_way(), [1, 1]);
@@ -180,7 +185,7 @@ fn a_cancelled_request_frees_its_slot() {
 
 #[test]
 fn penalties_count_the_tokens_of_the_answer() {
-    let mut generator = Talker::new("granitemoe").load();
+    let mut generator = TestModel::new("granitemoe").load();
     // The biases dwarf the model's own logits.
     let request = Request { logit_bias: vec![(10, 4500.0), (11, 3000.0)], ..greedy(5) };
     let mut tokens = |presence_penalty, frequency_penalty| {
@@ -194,7 +199,7 @@ fn penalties_count_the_tokens_of_the_answer() {
 /// How many steps a prompt of `length` takes, while each of `clients` sends prompts of its length back to back. Answers
 /// have one token, so nothing decodes and timing cannot affect a step's size.
 fn prefill_steps_among(length: usize, clients: &[usize]) -> usize {
-    let mut generator = Talker { parallel: 8, context: 4096, ..Talker::new("granitemoe") }.load();
+    let mut generator = TestModel { parallel: 8, context: 4096, ..TestModel::new("granitemoe") }.load();
     let (mut lengths, mut ended) = (HashMap::new(), clients.to_vec());
     let (mut seed, mut watched) = (0, None);
     for step in 1..100 {
@@ -236,7 +241,7 @@ fn a_short_prompt_does_not_wait_for_a_long_one_and_a_middling_one_does_not_starv
 
 #[test]
 fn a_stream_decodes_in_every_step_of_a_long_prefill() {
-    let mut generator = Talker { parallel: 2, context: 2048, ..Talker::new("granitemoe") }.load();
+    let mut generator = TestModel { parallel: 2, context: 2048, ..TestModel::new("granitemoe") }.load();
     let stream = generator.submit(random_prompt(10, 0), &greedy(2000)).unwrap();
     generator.step(|_, _| {}).unwrap();
     generator.submit(random_prompt(1500, 1), &greedy(1)).unwrap();
@@ -251,7 +256,7 @@ fn a_stream_decodes_in_every_step_of_a_long_prefill() {
 #[test]
 fn a_scored_prompt_has_the_log_probabilities_of_the_answer_that_it_repeats() {
     for name in ["qwen3_5-mtp", "gpt_oss", "deepseek_v4"] {
-        let mut generator = Talker { speculation: Speculation::Fixed(2), ..Talker::new(name) }.load();
+        let mut generator = TestModel { speculation: Speculation::Fixed(2), ..TestModel::new(name) }.load();
         let request = Request { logprobs: Some(2), scores_prompt: true, ..greedy(100) };
         let generated = answer(&mut generator, &Prompt::from_tokens(vec![7, 8, 9]), &request).logprobs;
         let prompt = Prompt::from_tokens(generated.iter().map(|scored| scored.token).collect());

@@ -11,7 +11,7 @@ use offload_backends::{Backend, BackendError, Job, SegmentStats, Ticket, cpu::Cp
 use offload_kernels::Phase;
 use offload_placement::{DeviceId, Placement};
 
-use crate::support::rig::Rig;
+use crate::support::rig::CpuRig;
 
 /// Only a test that is failing ever waits this long.
 const TIMEOUT: Duration = Duration::from_secs(60);
@@ -125,7 +125,7 @@ impl Backend for MockBackend {
 
 /// A machine of mock devices: the host, and a device of each of `kinds`.
 pub struct MockMachine<'a> {
-    pub rig: &'a Rig,
+    pub rig: &'a CpuRig,
     pub kinds: &'a [MockKind],
     /// The device of each node.
     pub homes: &'a [usize],

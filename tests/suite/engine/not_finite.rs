@@ -21,7 +21,7 @@ use crate::{
         containers::edit_tensor,
         fixtures::{Fixture, copy, cpu},
         reference_chat::{chat_arguments, reference_chat},
-        talker::{Talker, answer, greedy},
+        test_model::{TestModel, answer, greedy},
     },
 };
 
@@ -137,9 +137,9 @@ fn eval_gives_neither_a_perplexity_nor_logits_that_are_nan() {
 #[test]
 fn an_answer_that_meets_nan_fails_alone_and_is_not_cached() {
     let folder = with_bad_token("mistral");
-    let mut generator = Talker { parallel: 2, ..Talker::new(folder.path().to_str().unwrap()) }.load();
+    let mut generator = TestModel { parallel: 2, ..TestModel::new(folder.path().to_str().unwrap()) }.load();
     let (good, bad) = (Prompt::from_tokens(vec![20, 21, 22]), Prompt::from_tokens(vec![20, 21, BAD_TOKEN, 22]));
-    let expected = answer(&mut Talker::new("mistral").load(), &good, &greedy(1)).token_ids;
+    let expected = answer(&mut TestModel::new("mistral").load(), &good, &greedy(1)).token_ids;
     let [spoiled, _] = [&bad, &good].map(|prompt| generator.submit(prompt.clone(), &greedy(1)).unwrap());
     let mut ended = 0;
     let on_event = |id, event: Event<'_>| {

@@ -5,14 +5,14 @@ use std::thread;
 use offload::engine::{Engine, EngineError, Input, Logits};
 use offload_backends::BackendError;
 use offload_kernels::{PAGE_TOKENS, Phase};
-use offload_placement::{CacheId, Limits, Op, Plan, Pool, Port, Program};
+use offload_placement::{CacheId, KvPool, Limits, Op, Plan, Port, Program};
 use proptest::prelude::*;
 
 use super::mocks::{BackendCall, CallEvent, MockKind, MockMachine};
 use crate::{
-    ops::{case::Case, naive::uniform},
+    ops::{case::GraphCase, naive::uniform},
     support::{
-        rig::{Rig, logits},
+        rig::{CpuRig, logits},
         seeded::seeded,
     },
 };
@@ -23,24 +23,24 @@ const VOCABULARY: usize = 8;
 
 /// A graph of an embedding, an addition for each pair of earlier nodes, and a last node that keeps the rows for logits.
 /// Each batch has one row.
-fn sums(pairs: &[[usize; 2]]) -> Rig {
-    let mut case = Case::new();
+fn sums(pairs: &[[usize; 2]]) -> CpuRig {
+    let mut case = GraphCase::new();
     let mut values = vec![case.input(VOCABULARY, |rng| uniform(VOCABULARY, rng)).0];
     for pair in pairs {
         values.push(case.push(Op::Add { scale: 0.5 }, &pair.map(|node| values[node])));
     }
     let wanted = case.push(Op::KeepWanted, &[values[pairs.len()]]);
     case.program.add_output(Port::Logits, wanted);
-    Rig::of_case(&case, Limits { batch_rows: 1, ..Limits::new(64) })
+    CpuRig::of_case(&case, Limits { batch_rows: 1, ..Limits::new(64) })
 }
 
 /// A model of this many nodes, each of which needs the one before.
-fn chain(nodes: usize) -> Rig {
+fn chain(nodes: usize) -> CpuRig {
     sums(&Vec::from_iter((0..nodes - 2).map(|node| [node; 2])))
 }
 
 /// A layer whose experts are split: nodes 1 and 2 both need node 0, and node 3 joins them.
-fn fork_and_join() -> Rig {
+fn fork_and_join() -> CpuRig {
     sums(&[[0, 0], [0, 0], [1, 2]])
 }
 
@@ -249,7 +249,7 @@ fn random_homes(program: &Program, devices: usize, rng: &mut fastrand::Rng) -> V
 /// A new batch may be given sliding-window pages that batches in flight still read, in layers that share a KV cache.
 #[test]
 fn sliding_window_pages_are_reused_safely_with_many_batches_in_flight() {
-    let mut rig = Rig::new("gemma4");
+    let mut rig = CpuRig::new("gemma4");
     rig.limits = Limits { batch_rows: PAGE_TOKENS, saved_states: 0, logit_rows: PAGE_TOKENS, ..Limits::new(4096) };
     let program = &rig.network.program;
     assert!(program.nodes().iter().flat_map(|node| &node.caches).count() > program.caches().len());
@@ -258,7 +258,7 @@ fn sliding_window_pages_are_reused_safely_with_many_batches_in_flight() {
 
     let homes = random_homes(program, 3, &mut fastrand::Rng::with_seed(0));
     let (mut engine, log) = MockMachine { rig: &rig, kinds: &KINDS, homes: &homes, depth: 16 }.engine(|_, _| Ok(()));
-    assert!(engine.plan().pages(Pool::Window) < engine.plan().schedule().batches_in_flight);
+    assert!(engine.plan().pages(KvPool::Window) < engine.plan().schedule().batches_in_flight);
     assert!(logits(&mut engine, &tokens, Phase::Prefill, tokens.len()) == expected);
     check_order(engine.plan(), &log.events());
 }
@@ -275,7 +275,7 @@ proptest! {
         batch_rows in 3..10usize,
         seed: u64,
     ) {
-        let mut rig = Rig::new(fixture);
+        let mut rig = CpuRig::new(fixture);
         rig.limits.batch_rows = batch_rows;
         if shares_a_cache {
             rig.network.program = with_one_cache(&rig.network.program);

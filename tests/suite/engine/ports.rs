@@ -16,10 +16,10 @@ use crate::{
         rig::{GPU, GpuRig},
     },
     ops::{
-        case::Case,
+        case::GraphCase,
         naive::{self, EXACT, assert_close, uniform},
     },
-    support::{fixtures, rig::Rig},
+    support::{fixtures, rig::CpuRig},
 };
 
 on_both_apis!(hidden_rows_come_from_a_gpu, a_second_graph_runs_on_a_gpu_and_across_devices);
@@ -79,17 +79,17 @@ const SECOND: GraphId = GraphId(1);
 /// A text graph of an embedding and a head, and a second graph in the manner of a multi-token head: it adds a given
 /// row to the same embedding, and multiplies that by `mixer` and then by the same head.
 struct TwoGraphs {
-    case: Case,
+    case: GraphCase,
     embedding: TensorId,
     mixer: TensorId,
     head: TensorId,
 }
 
-fn linear(case: &mut Case, weight: TensorId, x: ValueId) -> ValueId {
+fn linear(case: &mut GraphCase, weight: TensorId, x: ValueId) -> ValueId {
     case.push(Op::Linear { projections: vec![Projection { weight, bias: None }], scale: 1.0 }, &[x])
 }
 
-fn end_with_head(case: &mut Case, head: TensorId, x: ValueId) {
+fn end_with_head(case: &mut GraphCase, head: TensorId, x: ValueId) {
     let wanted = case.push(Op::KeepWanted, &[x]);
     let logits = linear(case, head, wanted);
     case.program.add_output(Port::Logits, logits);
@@ -97,7 +97,7 @@ fn end_with_head(case: &mut Case, head: TensorId, x: ValueId) {
 
 impl TwoGraphs {
     fn new() -> TwoGraphs {
-        let mut case = Case::new();
+        let mut case = GraphCase::new();
         let embedding = case.random(Role::Embedding, Format::F32, [1, VOCABULARY, WIDTH]);
         let [mixer, head] = [WIDTH, VOCABULARY].map(|rows| case.random(Role::Embedding, Format::F32, [1, rows, WIDTH]));
         let embedded = case.push(Op::Embed { table: embedding, scale: 1.0 }, &[]);
@@ -113,8 +113,8 @@ impl TwoGraphs {
         TwoGraphs { case, embedding, mixer, head }
     }
 
-    fn rig(&self) -> Rig {
-        Rig::of_case(&self.case, Limits { batch_rows: 4, sequences: 3, ..Limits::new(64) })
+    fn rig(&self) -> CpuRig {
+        CpuRig::of_case(&self.case, Limits { batch_rows: 4, sequences: 3, ..Limits::new(64) })
     }
 
     fn embed(&self, token: u32) -> &[f32] {
@@ -179,7 +179,7 @@ fn a_second_graph_runs_on_the_cpu() {
 
 fn a_second_graph_runs_on_a_gpu_and_across_devices(api: Api) -> Option<()> {
     let (gpu, model) = (GpuRig::new(api)?, TwoGraphs::new());
-    let Rig { network, limits, .. } = model.rig();
+    let CpuRig { network, limits, .. } = model.rig();
     // Bit `n` of each says whether node `n` is on the GPU. The text graph has the first three.
     for on_gpu in [0b11111111, 0b11111000, 0b00000111, 0b10101010, 0b01010101] {
         let homes = (0..8).map(|node| if on_gpu >> node & 1 == 1 { GPU } else { DeviceId::HOST });

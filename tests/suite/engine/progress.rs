@@ -6,7 +6,7 @@ use offload::{DeviceOptions, Generator, Model, Observer, Options, PlanOptions, P
 
 use crate::support::{
     fixtures::{cpu, path},
-    talker::{answer, greedy},
+    test_model::{answer, greedy},
 };
 
 #[test]

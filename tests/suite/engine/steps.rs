@@ -3,7 +3,7 @@
 use offload::engine::{EngineError, Input, Logits};
 use offload_kernels::{KvFormat, Phase, cpu::Isa};
 
-use crate::support::rig::{Bits, Rig, append, logits};
+use crate::support::rig::{CpuRig, LogitBits, append, logits};
 
 const PHASES: [Phase; 2] = [Phase::Prefill, Phase::Decode];
 
@@ -26,13 +26,13 @@ fn logits_are_identical_for_any_chunk_length_batch_size_and_thread_count() {
         ("gemma4", KvFormat::F16),
     ];
     for (fixture, kv_format) in cases {
-        let mut rig = Rig::new(fixture);
+        let mut rig = CpuRig::new(fixture);
         rig.limits.kv_format = kv_format;
         // Long enough that a generated row's attention comes in parts, and a batch in blocks.
         let tokens = rig.tokens(300, 0);
         let expected = PHASES.map(|phase| logits(&mut rig.engine(), &tokens, phase, 1));
         for (chunk, batch_rows, threads) in [(300, 512, 3), (300, 37, 2), (64, 512, 1), (7, 5, 4)] {
-            let mut other = Rig { limits: rig.limits.clone(), ..Rig::new(fixture) };
+            let mut other = CpuRig { limits: rig.limits.clone(), ..CpuRig::new(fixture) };
             (other.limits.batch_rows, other.processor.threads) = (batch_rows, threads);
             for (phase, expected) in PHASES.into_iter().zip(&expected) {
                 let same = logits(&mut other.engine(), &tokens, phase, chunk) == *expected;
@@ -45,7 +45,7 @@ fn logits_are_identical_for_any_chunk_length_batch_size_and_thread_count() {
 #[test]
 fn a_prompt_has_the_same_logits_at_every_length() {
     for fixture in ["llama-q8_0.gguf", "qwen3_moe-mixed", "llama-bf16"] {
-        let rig = Rig::new(fixture);
+        let rig = CpuRig::new(fixture);
         let (tokens, mut engine) = (rig.tokens(257, 0), rig.engine());
         let expected = logits(&mut engine, &tokens, Phase::Prefill, tokens.len());
         // Every tile's height, and either side of a KV page and of a block of rows.
@@ -58,10 +58,10 @@ fn a_prompt_has_the_same_logits_at_every_length() {
 
 #[test]
 fn phases_instruction_sets_and_kv_formats_agree_closely_on_a_long_sequence() {
-    let mut rig = Rig::new("qwen3");
+    let mut rig = CpuRig::new("qwen3");
     let tokens = rig.tokens(600, 1);
     rig.limits.kv_format = KvFormat::F32;
-    let floats = |bits: Bits| -> Vec<f32> { bits.concat().into_iter().map(f32::from_bits).collect() };
+    let floats = |bits: LogitBits| -> Vec<f32> { bits.concat().into_iter().map(f32::from_bits).collect() };
     let exact = floats(logits(&mut rig.engine(), &tokens, Phase::Prefill, 600));
     let range = 2.0 * exact.iter().fold(0.0, |largest, value| value.abs().max(largest));
     for isa in Isa::available() {
@@ -76,7 +76,7 @@ fn phases_instruction_sets_and_kv_formats_agree_closely_on_a_long_sequence() {
 
 #[test]
 fn a_step_that_mixes_sequences_and_phases_gives_each_its_own_logits() {
-    let mut rig = Rig::new("granitemoe");
+    let mut rig = CpuRig::new("granitemoe");
     (rig.limits.sequences, rig.limits.batch_rows, rig.limits.logit_rows) = (2, 50, 4);
     let mut engine = rig.engine();
     let cases = [
@@ -103,7 +103,7 @@ fn a_step_that_mixes_sequences_and_phases_gives_each_its_own_logits() {
 
 #[test]
 fn forks_and_truncated_sequences_continue_as_fresh_ones_would() {
-    let mut rig = Rig::new("qwen3_moe");
+    let mut rig = CpuRig::new("qwen3_moe");
     rig.limits.sequences = 2;
     let mut engine = rig.engine();
     let stem = rig.tokens(150, 0);
@@ -125,7 +125,7 @@ fn forks_and_truncated_sequences_continue_as_fresh_ones_would() {
 
 #[test]
 fn forks_that_grow_in_one_step_take_only_the_pages_that_they_need() {
-    let mut rig = Rig::new("llama");
+    let mut rig = CpuRig::new("llama");
     rig.limits.context = 3 * 64;
     let mut engine = rig.engine();
     let (stem, parent) = (rig.tokens(100, 0), engine.create_sequence());
@@ -138,14 +138,14 @@ fn forks_that_grow_in_one_step_take_only_the_pages_that_they_need() {
         phase: Phase::Decode,
         logits: Logits::Last,
     });
-    let mut rows = Bits::new();
+    let mut rows = LogitBits::new();
     engine.step(&inputs, |row| rows.push(bytemuck::cast_slice(row.values).to_vec())).unwrap();
     assert!(rows == expected);
 }
 
 #[test]
 fn a_refused_step_changes_nothing() {
-    let mut rig = Rig::new("granitemoe");
+    let mut rig = CpuRig::new("granitemoe");
     rig.limits.context = 100;
     let mut engine = rig.engine();
     let tokens = rig.tokens(101, 0);

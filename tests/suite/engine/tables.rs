@@ -17,7 +17,7 @@ use crate::{
     gpu::rig::{GpuRig, ROOMY, short_batches},
     support::{
         checkpoints::network_at,
-        command::{assert_mentions, ending_with, json_of, offload},
+        command::{assert_mentions, expect_exit, json_of, offload},
         fixtures::{Fixture, copy, cpu, load, path},
         rig::logits,
     },
@@ -117,7 +117,7 @@ fn plans_and_reports_show_a_table_on_disk_and_a_saved_plan_keeps_it_there() {
     let is_in_place = |tensor: &Value| (tensor["tier"] == "disk") == (tensor["name"] == TABLE);
     assert!(plan["tensors"].as_array().unwrap().iter().all(is_in_place));
     assert_eq!(plan["tiers"][1]["table_bytes"], 256 * 6 * 4);
-    let (stdout, _) = ending_with(0, offload("plan", &model, &flags).output().unwrap());
+    let (stdout, _) = expect_exit(0, offload("plan", &model, &flags).output().unwrap());
     assert_mentions(&stdout, &["6.0 KiB of lookup tables stay on disk", "reads 4 of their rows"]);
 
     let report = json_of(offload("bench", &model, "--gpu off -p 8 -n 8 -r 1").arg("--plan").arg(&saved));

@@ -1,7 +1,7 @@
 //! Tests Gemma 3 and 4: shared KV caches, per-layer embeddings, scales, and the settings that are refused.
 
 use offload::internals::{
-    checkpoint::gguf::Value,
+    checkpoint::gguf::GgufValue,
     placement::{Limits, Op, Rows},
 };
 use offload_kernels::Pairing;
@@ -77,8 +77,8 @@ fn skipping_kv_sharing_layers_in_prefill_leaves_the_last_logits_unchanged() {
 fn a_gguf_of_62_layers_has_the_scale_of_gemma_3_27b() {
     for (layers, scalar) in [(61, 8.0_f32), (62, 16.0)] {
         let file = edited_gguf("gemma3.gguf", |gguf| {
-            gguf.set("gemma3.block_count", Value::Integer(layers));
-            gguf.set("gemma3.attention.head_count", Value::Integer(2));
+            gguf.set("gemma3.block_count", GgufValue::Integer(layers));
+            gguf.set("gemma3.attention.head_count", GgufValue::Integer(2));
             for (stem, shape) in [("attn_q", [16, 32]), ("attn_output", [32, 16])] {
                 gguf.tensors.insert(format!("blk.0.{stem}.weight"), GgufTensor::floats(&shape, &[0.0; 512]));
             }
@@ -158,7 +158,7 @@ fn settings_that_gemma_lacks_are_refused_by_name() {
         let folder = copy_with_config(fixture, &changes);
         assert_open_fails(folder.path(), &[cause]);
     }
-    let file = edited_gguf("gemma4.gguf", |gguf| gguf.set("gemma4.rope.dimension_count_swa", Value::Integer(4)));
+    let file = edited_gguf("gemma4.gguf", |gguf| gguf.set("gemma4.rope.dimension_count_swa", GgufValue::Integer(4)));
     assert_open_fails(file.path(), &["`gemma4.rope.dimension_count_swa` = 4"]);
 }
 

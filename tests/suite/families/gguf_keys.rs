@@ -5,7 +5,7 @@ use std::fs;
 use offload::{
     Checkpoint,
     internals::{
-        checkpoint::gguf::{Gguf, Value},
+        checkpoint::gguf::{Gguf, GgufValue},
         models::Network,
         placement::Program,
     },
@@ -78,7 +78,7 @@ fn full_key(fixture: &str, key: &str) -> String {
     format!("{}.{key}", metadata.require::<&str>("general.architecture").unwrap())
 }
 
-fn with_key(fixture: &str, key: &str, value: Value<'_>) -> tempfile::NamedTempFile {
+fn with_key(fixture: &str, key: &str, value: GgufValue<'_>) -> tempfile::NamedTempFile {
     edited_gguf(fixture, |gguf| gguf.set(&full_key(fixture, key), value))
 }
 
@@ -100,7 +100,7 @@ fn a_key_that_changes_nothing_is_listed_as_harmless() {
         let lacks_rope = usual.0.ropes().iter().all(|rope| rope.frequencies == [0.0]);
         for key in KEYS.split_whitespace() {
             let does_nothing = |value| outcome(with_key(fixture, key, value).path()).as_ref() == Some(&usual);
-            let is_passed_over = [Value::Integer(7), Value::Integer(11)].into_iter().all(does_nothing);
+            let is_passed_over = [GgufValue::Integer(7), GgufValue::Integer(11)].into_iter().all(does_nothing);
             let is_harmless =
                 is_listed(key) || (is_dense && key.starts_with("expert_")) || (lacks_rope && key.starts_with("rope."));
             assert!(!is_passed_over || is_harmless, "{key} of {fixture}");
@@ -111,7 +111,7 @@ fn a_key_that_changes_nothing_is_listed_as_harmless() {
 #[test]
 fn a_yarn_attn_factor_below_one_is_not_the_magnitude() {
     // DeepSeek-R1-0528-Qwen3-8B's value. Its factor is 4, as here, for which transformers gives 1.139.
-    let file = with_key("qwen2-yarn.gguf", "rope.scaling.yarn_attn_factor", Value::Float(0.878_248_856_286_941_9));
+    let file = with_key("qwen2-yarn.gguf", "rope.scaling.yarn_attn_factor", GgufValue::Float(0.878_248_856_286_941_9));
     let network = network_at(file.path());
     assert!((network.program.ropes()[0].magnitude - 1.138_629).abs() < 1e-6);
     Fixture::named("qwen2-yarn.gguf").check_engine(&mut fixtures::load(
@@ -124,12 +124,12 @@ fn a_yarn_attn_factor_below_one_is_not_the_magnitude() {
 #[test]
 fn keys_that_llama_cpp_ignores_or_treats_as_unset_change_nothing() {
     for (fixture, key, value) in [
-        ("qwen2-yarn.gguf", "attention.sliding_window", Value::Integer(8)),
-        ("qwen2-yarn.gguf", "use_parallel_residual", Value::Bool(true)),
-        ("qwen3.gguf", "vision.block_count", Value::Integer(27)),
-        ("qwen3_moe.gguf", "expert_group_count", Value::Integer(0)),
-        ("qwen3_moe.gguf", "expert_weights_scale", Value::Float(0.0)),
-        ("gpt_oss.gguf", "attention.sliding_window_pattern", Value::Integer(2)),
+        ("qwen2-yarn.gguf", "attention.sliding_window", GgufValue::Integer(8)),
+        ("qwen2-yarn.gguf", "use_parallel_residual", GgufValue::Bool(true)),
+        ("qwen3.gguf", "vision.block_count", GgufValue::Integer(27)),
+        ("qwen3_moe.gguf", "expert_group_count", GgufValue::Integer(0)),
+        ("qwen3_moe.gguf", "expert_weights_scale", GgufValue::Float(0.0)),
+        ("gpt_oss.gguf", "attention.sliding_window_pattern", GgufValue::Integer(2)),
     ] {
         assert_same_model(with_key(fixture, key, value).path(), fixture);
     }
@@ -138,20 +138,20 @@ fn keys_that_llama_cpp_ignores_or_treats_as_unset_change_nothing() {
 #[test]
 fn keys_that_would_change_the_arithmetic_in_llama_cpp_are_refused_by_name() {
     for (fixture, key, value) in [
-        ("gpt_oss.gguf", "rope.freq_base_swa", Value::Float(10.0)),
-        ("gpt_oss.gguf", "attention.sliding_window_pattern", Value::Integer(3)),
-        ("gpt_oss.gguf", "attention.key_length_swa", Value::Integer(4)),
-        ("llama.gguf", "embedding_scale", Value::Float(3.0)),
-        ("qwen2-yarn.gguf", "rope.scaling.attn_factor", Value::Float(0.5)),
-        ("qwen2-yarn.gguf", "rope.scaling.yarn_log_multiplier", Value::Float(1.0)),
-        ("qwen3.gguf", "classifier_free_guidance", Value::Bool(true)),
-        ("qwen3_moe.gguf", "expert_group_count", Value::Integer(2)),
-        ("deepseek_v3.gguf", "attention.temperature_scale", Value::Float(0.1)),
-        ("ministral3.gguf", "rope.scaling.yarn_log_multiplier", Value::Float(0.5)),
-        ("laguna.gguf", "attention.sliding_window_pattern", Value::Integer(2)),
+        ("gpt_oss.gguf", "rope.freq_base_swa", GgufValue::Float(10.0)),
+        ("gpt_oss.gguf", "attention.sliding_window_pattern", GgufValue::Integer(3)),
+        ("gpt_oss.gguf", "attention.key_length_swa", GgufValue::Integer(4)),
+        ("llama.gguf", "embedding_scale", GgufValue::Float(3.0)),
+        ("qwen2-yarn.gguf", "rope.scaling.attn_factor", GgufValue::Float(0.5)),
+        ("qwen2-yarn.gguf", "rope.scaling.yarn_log_multiplier", GgufValue::Float(1.0)),
+        ("qwen3.gguf", "classifier_free_guidance", GgufValue::Bool(true)),
+        ("qwen3_moe.gguf", "expert_group_count", GgufValue::Integer(2)),
+        ("deepseek_v3.gguf", "attention.temperature_scale", GgufValue::Float(0.1)),
+        ("ministral3.gguf", "rope.scaling.yarn_log_multiplier", GgufValue::Float(0.5)),
+        ("laguna.gguf", "attention.sliding_window_pattern", GgufValue::Integer(2)),
     ] {
         assert_open_fails(with_key(fixture, key, value).path(), &[&full_key(fixture, key), "not supported"]);
     }
-    let adapter = edited_gguf("llama.gguf", |gguf| gguf.set("general.type", Value::String(b"adapter")));
+    let adapter = edited_gguf("llama.gguf", |gguf| gguf.set("general.type", GgufValue::String(b"adapter")));
     assert_open_fails(adapter.path(), &["not a model", "`adapter`"]);
 }

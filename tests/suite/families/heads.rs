@@ -15,7 +15,7 @@ use crate::{
     engine::disk::on_disk,
     gpu::{
         apis::on_both_apis,
-        rig::{GpuRig, Split, short_batches},
+        rig::{GpuFit, GpuRig, short_batches},
     },
     support::{
         command::assert_mentions,
@@ -38,10 +38,10 @@ fn heads_match_their_references_from_safetensors_and_gguf() {
 fn heads_match_their_references_on_a_gpu(api: Api) -> Option<()> {
     let rig = GpuRig::new(api)?;
     for (name, split) in [
-        ("qwen3_5_moe-mtp", Split::Pooled),
-        ("deepseek_v4-mtp", Split::Resident),
-        ("qwen4_exp-mtp", Split::Cached),
-        ("gemma4-mtp", Split::Resident),
+        ("qwen3_5_moe-mtp", GpuFit::Pooled),
+        ("deepseek_v4-mtp", GpuFit::Resident),
+        ("qwen4_exp-mtp", GpuFit::Cached),
+        ("gemma4-mtp", GpuFit::Resident),
     ] {
         heads::check(name, &mut rig.engine(&network(&open(name, true)), &short_batches(), split));
     }

@@ -5,7 +5,7 @@ use std::fs;
 use offload::{
     Model, PlanOptions,
     internals::{
-        checkpoint::gguf::Value,
+        checkpoint::gguf::GgufValue,
         placement::{Hardware, Op, Rows},
     },
 };
@@ -77,7 +77,7 @@ fn the_token_to_expert_table_must_name_distinct_experts_that_exist() {
 #[test]
 fn v4_may_state_a_multi_token_layer_that_it_lacks_and_hold_biases_for_images() {
     let file = edited_gguf("deepseek_v4.gguf", |gguf| {
-        gguf.set("deepseek4.nextn_predict_layers", Value::Integer(1));
+        gguf.set("deepseek4.nextn_predict_layers", GgufValue::Integer(1));
         gguf.tensors.insert("blk.0.exp_probs_b_vl.bias".into(), GgufTensor::floats(&[6], &[1.0; 6]));
         gguf.tensors.get_mut("blk.1.attn_output_a.weight").unwrap().shape = vec![2, 10, 32];
     });

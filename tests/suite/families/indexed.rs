@@ -1,6 +1,6 @@
 //! Tests DeepSeek V3.2 and GLM-5, whose indexer chooses the tokens for sparse attention.
 
-use offload::internals::{checkpoint::gguf::Value, placement::Op};
+use offload::internals::{checkpoint::gguf::GgufValue, placement::Op};
 use offload_kernels::{Pairing, Sparse, Visible};
 use serde_json::json;
 
@@ -63,8 +63,9 @@ fn an_indexer_that_cannot_run_is_refused() {
         let folder = copy_with_config("glm_moe_dsa", &settings);
         assert_open_fails(folder.path(), &[cause]);
     }
-    let file =
-        edited_gguf("deepseek_v32.gguf", |gguf| gguf.set("deepseek32.attention.indexer.head_count", Value::Integer(0)));
+    let file = edited_gguf("deepseek_v32.gguf", |gguf| {
+        gguf.set("deepseek32.attention.indexer.head_count", GgufValue::Integer(0))
+    });
     assert_open_fails(file.path(), &["indexer's head count"]);
 }
 

@@ -4,7 +4,7 @@ use half::f16;
 use offload::{
     Checkpoint, Model,
     internals::{
-        checkpoint::gguf::{Gguf, Value},
+        checkpoint::gguf::{Gguf, GgufValue},
         models::Network,
         placement::Role,
     },
@@ -209,7 +209,7 @@ fn all_three_block_layouts_of_gguf_type_42_are_read() {
 
 #[test]
 fn bonsai_with_rotated_weights_is_refused() {
-    let file = edited_gguf("bonsai-q1_0.gguf", |gguf| gguf.set("prism.hadamard.version", Value::Integer(1)));
+    let file = edited_gguf("bonsai-q1_0.gguf", |gguf| gguf.set("prism.hadamard.version", GgufValue::Integer(1)));
     assert_open_fails(file.path(), &["prism.hadamard.version"]);
 }
 

@@ -87,7 +87,7 @@ fn an_added_rope_or_a_wrong_decay_rate_is_caught() {
 #[test]
 fn a_key_turns_rope_off_in_any_granite_file() {
     let file =
-        edited_gguf("granite4.gguf", |gguf| gguf.set("granite.rope.scaling.finetuned", gguf::Value::Bool(false)));
+        edited_gguf("granite4.gguf", |gguf| gguf.set("granite.rope.scaling.finetuned", gguf::GgufValue::Bool(false)));
     assert_eq!(network_at(file.path()).program.ropes()[0].frequencies, [0.0]);
 }
 

@@ -1,6 +1,6 @@
 //! Tests Mistral 3 and 4, which scale their queries by position.
 
-use offload::internals::{checkpoint::gguf::Value, placement::Op};
+use offload::internals::{checkpoint::gguf::GgufValue, placement::Op};
 use offload_kernels::PositionScale;
 use serde_json::json;
 
@@ -29,8 +29,8 @@ fn a_wrong_query_scale_or_period_is_caught() {
 #[test]
 fn a_mistral4_gguf_may_state_its_attention_temperature() {
     let file = edited_gguf("mistral4.gguf", |gguf| {
-        gguf.set("mistral4.attention.temperature_scale", Value::Float(0.5));
-        gguf.set("mistral4.attention.temperature_length", Value::Integer(9));
+        gguf.set("mistral4.attention.temperature_scale", GgufValue::Float(0.5));
+        gguf.set("mistral4.attention.temperature_length", GgufValue::Integer(9));
     });
     let stated = Op::ScaleByPosition(PositionScale { beta: 0.5, period: 9 });
     assert_eq!(network_at(file.path()).program.nodes().iter().filter(|node| node.op == stated).count(), 2);

@@ -3,7 +3,7 @@
 use offload::{
     Checkpoint, Model,
     internals::{
-        checkpoint::gguf::Value,
+        checkpoint::gguf::GgufValue,
         models::Network,
         placement::{Op, Role},
     },
@@ -138,7 +138,8 @@ fn a_refused_family_gets_one_line_that_points_to_the_docs() {
         assert!(Model::open(folder.path()).unwrap_err().to_string().ends_with(&ending(name)));
     }
     for name in ["falcon-h1", "rwkv7"] {
-        let file = edited_gguf("llama.gguf", |gguf| gguf.set("general.architecture", Value::String(name.as_bytes())));
+        let file =
+            edited_gguf("llama.gguf", |gguf| gguf.set("general.architecture", GgufValue::String(name.as_bytes())));
         assert!(Model::open(file.path()).unwrap_err().to_string().ends_with(&ending(name)));
     }
 }

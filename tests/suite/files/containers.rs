@@ -24,7 +24,7 @@ use crate::{
         command::{assert_mentions, assert_refused, json_of, offload},
         containers::{GgufTensor, edited_gguf},
         fixtures::{self, Fixture, copy, edit_json},
-        hub_server::Server,
+        hub_server::MockHub,
         json::{copy_with_config, read_json},
     },
 };
@@ -410,7 +410,7 @@ fn a_tied_embedding_is_counted_once_on_each_tier_that_reads_it() {
 
 #[test]
 fn a_gguf_with_rope_factors_is_planned_before_it_is_downloaded() {
-    let (server, home) = (Server::start(&[]), tempfile::tempdir().unwrap());
+    let (server, home) = (MockHub::start(&[]), tempfile::tempdir().unwrap());
     // The factors must lie beyond the piece that is fetched with the header.
     let file = edited_gguf("llama.gguf", |gguf| {
         assert!(gguf.tensors.contains_key("rope_freqs.weight"));

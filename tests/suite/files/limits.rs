@@ -5,7 +5,7 @@ use std::{fs, path::Path};
 use offload::{
     Model, PlanOptions,
     internals::{
-        checkpoint::{gguf::Value, limits::*, read_text},
+        checkpoint::{gguf::GgufValue, limits::*, read_text},
         placement::{Hardware, Op, Pin},
     },
     stored::read_profile,
@@ -90,7 +90,7 @@ fn gguf_lists_and_layer_counts_have_limits() {
     gguf.keys.insert("llama.attention.head_count".into(), list);
     gguf.write(file.path());
     assert_open_fails(file.path(), &["head_count", "past the limit"]);
-    gguf.set("llama.block_count", Value::Integer(1 << 40));
+    gguf.set("llama.block_count", GgufValue::Integer(1 << 40));
     gguf.write(file.path());
     assert_open_fails(file.path(), &["layer count", "past the limit"]);
 }

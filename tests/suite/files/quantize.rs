@@ -20,7 +20,7 @@ use crate::{
     ops::cpu_kernels::product,
     support::{
         command::assert_mentions,
-        fixtures::{FIXTURES, Fixture, Reference, copy, cpu, path},
+        fixtures::{FIXTURES, Fixture, ReferenceLogits, copy, cpu, path},
     },
 };
 
@@ -33,7 +33,7 @@ fn quantized(name: &str, quantization: Quantization) -> Model {
     model
 }
 
-fn logits(model: &Model, reference: &Reference) -> Vec<f32> {
+fn logits(model: &Model, reference: &ReferenceLogits) -> Vec<f32> {
     let options = PlanOptions { context: Some(128), ..PlanOptions::default() };
     reference.run(&mut model.load(&Machine::detect(&cpu()).unwrap(), &options).unwrap(), Phase::Prefill)
 }

@@ -4,7 +4,7 @@ use std::ffi::{CString, c_void};
 use std::mem::MaybeUninit;
 use std::ptr::null_mut;
 
-use cuda_sim::{Card, Fault, Model};
+use cuda_sim::{CardFault, CardModel, SimulatedCard};
 use cudarc::driver::sys::{self, CUresult, CUresult::*, CUstreamCaptureMode};
 
 use crate::gpu::apis;
@@ -61,7 +61,7 @@ macro_rules! made {
 
 /// A simulated card with a context, a stream, the kernels above and two buffers, for direct calls to the driver.
 struct RawDriver {
-    card: Card,
+    card: SimulatedCard,
     context: sys::CUcontext,
     stream: sys::CUstream,
     module: sys::CUmodule,
@@ -71,18 +71,18 @@ struct RawDriver {
 
 impl RawDriver {
     fn new() -> Option<RawDriver> {
-        let card = apis::simulator(Model { bytes: 1 << 20, ..Model::default() })?;
+        let card = apis::simulator(CardModel { bytes: 1 << 20, ..CardModel::default() })?;
         Some(RawDriver::on(card, 0))
     }
 
     /// Two cards of different sizes. The second's context is current.
     fn pair() -> Option<[RawDriver; 2]> {
         let first = RawDriver::new()?;
-        let second = first.card.insert_another(Model { bytes: 2 << 20, ..Model::default() });
+        let second = first.card.insert_another(CardModel { bytes: 2 << 20, ..CardModel::default() });
         Some([first, RawDriver::on(second, 1)])
     }
 
-    fn on(card: Card, ordinal: i32) -> RawDriver {
+    fn on(card: SimulatedCard, ordinal: i32) -> RawDriver {
         assert_eq!(cu!(cuInit(0)), CUDA_SUCCESS);
         let device = made!(cuDeviceGet(ordinal));
         let context = made!(cuDevicePrimaryCtxRetain(device));
@@ -263,9 +263,9 @@ fn memory_runs_out_and_cards_get_lost() {
     let Some(driver) = RawDriver::new() else { return };
     let allocate = |bytes| cu!(cuMemAlloc_v2(&mut 0, bytes));
     assert_eq!([allocate(1 << 20), allocate(1 << 19)], [CUDA_ERROR_OUT_OF_MEMORY, CUDA_SUCCESS]);
-    driver.card.inject(Fault::MemoryTaken { leaving: 1000 });
+    driver.card.inject(CardFault::MemoryTaken { leaving: 1000 });
     assert_eq!([allocate(1001), allocate(1000)], [CUDA_ERROR_OUT_OF_MEMORY, CUDA_SUCCESS]);
-    driver.card.inject(Fault::Lost { after_calls: 1 });
+    driver.card.inject(CardFault::Lost { after_calls: 1 });
     assert_eq!([driver.wait(), driver.wait(), driver.wait()], [CUDA_SUCCESS, CUDA_ERROR_UNKNOWN, CUDA_ERROR_UNKNOWN]);
 }
 
@@ -279,7 +279,7 @@ fn each_card_has_its_own_memory_and_is_lost_alone() {
     assert_eq!(allocate(), CUDA_ERROR_OUT_OF_MEMORY);
     assert_eq!([&small, &large].map(|driver| driver.card.counters().bytes), [4 * WORDS, 4 * WORDS + (1 << 20)]);
 
-    small.card.inject(Fault::Lost { after_calls: 0 });
+    small.card.inject(CardFault::Lost { after_calls: 0 });
     assert_eq!(small.wait(), CUDA_ERROR_UNKNOWN);
     large.enter();
     large.launch("reverse", 1);

@@ -2,7 +2,7 @@
 
 use std::{sync::Arc, sync::mpsc, time::Duration};
 
-use cuda_sim::{Fault, Model};
+use cuda_sim::{CardFault, CardModel};
 use offload::{
     Phase,
     engine::Engine,
@@ -15,12 +15,12 @@ use offload_backends::{
 };
 
 use crate::{
-    engine::executor::{Hooked, meeting, tiers_overlap},
+    engine::executor::{HookedBackend, rendezvous_hook, tiers_overlap},
     gpu::apis::{self, on_both_apis},
     gpu::models::check_step,
-    gpu::rig::{GPU, GpuRig, ROOMY, Split},
-    support::fixtures::{Fixture, Reference, limits},
-    support::rig::Rig,
+    gpu::rig::{GPU, GpuFit, GpuRig, ROOMY},
+    support::fixtures::{Fixture, ReferenceLogits, limits},
+    support::rig::CpuRig,
 };
 
 on_both_apis!(
@@ -41,7 +41,7 @@ const EXPERTS: u64 = 8;
 const USED: u64 = 3;
 const VOCABULARY: u64 = 101;
 
-fn start(rig: &GpuRig, split: Split) -> (Engine, Reference) {
+fn start(rig: &GpuRig, split: GpuFit) -> (Engine, ReferenceLogits) {
     let fixture = Fixture::named(MODEL);
     (rig.engine(&fixture.network(), &limits(), split), fixture.reference())
 }
@@ -55,10 +55,10 @@ fn a_token_replays_recordings_and_moves_only_vectors(api: Api) -> Option<()> {
     let (slots, routing) = (EXPERTS.next_multiple_of(64), 2 * 2 * USED);
     let split = [2 * LAYERS, tables + HIDDEN + LAYERS * (HIDDEN + slots), VOCABULARY + LAYERS * (HIDDEN + routing)];
     let cases = [
-        (Split::Resident, [1, tables, VOCABULARY]),
-        (Split::Cached, split),
-        (Split::Streamed, split),
-        (Split::AlmostNone, split),
+        (GpuFit::Resident, [1, tables, VOCABULARY]),
+        (GpuFit::Cached, split),
+        (GpuFit::Streamed, split),
+        (GpuFit::AlmostNone, split),
     ];
     for (split, [submissions, words_in, words_out]) in cases {
         let (mut engine, reference) = start(&rig, split);
@@ -85,7 +85,7 @@ fn a_token_replays_recordings_and_moves_only_vectors(api: Api) -> Option<()> {
                 assert!((after.bytes_in - before.bytes_in) as u64 <= refilled, "{split:?}");
                 let graph_launches = before.graph_launches + submitted as usize;
                 let expected =
-                    cuda_sim::Counters { graph_launches, calls: after.calls, bytes_in: after.bytes_in, ..before };
+                    cuda_sim::CardCounters { graph_launches, calls: after.calls, bytes_in: after.bytes_in, ..before };
                 assert_eq!(after, expected, "{split:?}");
             }
         }
@@ -106,7 +106,7 @@ fn a_token_of_every_family_is_as_cheap(api: Api) -> Option<()> {
         let choices = if name == "longcat_flash" { LAYERS * 2 * USED } else { 0 };
         let resident = [1, 32, VOCABULARY + choices];
         let split = [2 * layers, 32 + HIDDEN + layers * (HIDDEN + 64), VOCABULARY + layers * (HIDDEN + 4 * USED)];
-        for (split, most) in [(Split::Resident, resident), (Split::Cached, split)] {
+        for (split, most) in [(GpuFit::Resident, resident), (GpuFit::Cached, split)] {
             let mut engine = rig.engine(&network, &limits(), split);
             let sequence = engine.create_sequence();
             let moved =
@@ -128,7 +128,7 @@ fn a_token_of_every_family_is_as_cheap(api: Api) -> Option<()> {
 }
 
 /// Generates the reference's first token afresh, which always chooses the same experts. Returns the cache's hits.
-fn repeat_first_token(engine: &mut Engine, reference: &Reference) -> u64 {
+fn repeat_first_token(engine: &mut Engine, reference: &ReferenceLogits) -> u64 {
     let hits = |engine: &Engine| engine.timings().tiers()[GPU.0].stats.cache_hits;
     let (sequence, before) = (engine.create_sequence(), hits(engine));
     check_step(engine, reference, &[(sequence, 0..1, Phase::Decode)]);
@@ -138,7 +138,7 @@ fn repeat_first_token(engine: &mut Engine, reference: &Reference) -> u64 {
 
 fn the_cache_learns_the_experts_in_use(api: Api) -> Option<()> {
     let rig = GpuRig::new(api)?;
-    let (mut engine, reference) = start(&rig, Split::Cached);
+    let (mut engine, reference) = start(&rig, GpuFit::Cached);
     let hits = [(); 8].map(|()| {
         rig.settle();
         repeat_first_token(&mut engine, &reference)
@@ -151,16 +151,16 @@ fn the_cache_learns_the_experts_in_use(api: Api) -> Option<()> {
 
 #[test]
 fn tokens_go_on_while_a_refill_is_stuck() {
-    let Some(rig) = GpuRig::simulated(Model::default()) else { return };
-    let (mut engine, reference) = start(&rig, Split::Cached);
+    let Some(rig) = GpuRig::simulated(CardModel::default()) else { return };
+    let (mut engine, reference) = start(&rig, GpuFit::Cached);
     let (counters, (report, reports)) = (rig.machine.gpu_counters(GPU), mpsc::channel());
-    rig.card().inject(Fault::CopiesStall(true));
+    rig.card().inject(CardFault::CopiesStall(true));
     let (hits, refills) = std::thread::scope(|scope| {
         let (engine, reference) = (&mut engine, &reference);
         scope.spawn(move || report.send([(); 8].map(|()| repeat_first_token(engine, reference))));
         let hits = reports.recv_timeout(Duration::from_secs(60));
         let refills = [&counters.refills_started, &counters.refills_ended].map(|counter| counter.get());
-        rig.card().inject(Fault::CopiesStall(false));
+        rig.card().inject(CardFault::CopiesStall(false));
         (hits.expect("no token waits for a refill"), refills)
     });
     assert!(hits == [hits[0]; 8] && refills[0] > 0 && refills[1] == 0, "{hits:?}, {refills:?}");
@@ -171,7 +171,7 @@ fn tokens_go_on_while_a_refill_is_stuck() {
 /// One thread queues the hits, then runs the misses, and only then waits. So no race decides this.
 fn hits_run_on_the_gpu_while_misses_run_on_the_cpu(api: Api) -> Option<()> {
     let rig = GpuRig::new(api)?;
-    let (mut engine, reference) = start(&rig, Split::Cached);
+    let (mut engine, reference) = start(&rig, GpuFit::Cached);
     engine.keep_records();
     let sequence = engine.create_sequence();
     for position in 0..8 {
@@ -186,7 +186,7 @@ fn the_dense_path_runs_on_the_gpu_while_shortcut_experts_run_on_the_cpu(api: Api
     let (rig, fixture) = (GpuRig::new(api)?, Fixture::named("longcat_flash"));
     let (network, reference) = (fixture.network(), fixture.reference());
     let pinned = Limits { pins: vec!["*_exps.weight=cpu".parse().unwrap()], ..limits() };
-    for plan in [rig.plan_within(&network, &pinned, ROOMY, false), rig.plan(&network, &limits(), Split::Cached)] {
+    for plan in [rig.plan_within(&network, &pinned, ROOMY, false), rig.plan(&network, &limits(), GpuFit::Cached)] {
         let mut engine = rig.load(&network, plan);
         engine.keep_records();
         let sequence = engine.create_sequence();
@@ -216,15 +216,16 @@ fn the_dense_path_runs_on_the_gpu_while_shortcut_experts_run_on_the_cpu(api: Api
 }
 
 fn one_chunk_is_on_the_gpu_while_the_last_is_on_the_cpu(api: Api) -> Option<()> {
-    let (rig, host) = (GpuRig::new(api)?, Rig::new("granitemoe"));
-    let plan = Arc::new(rig.plan(&host.network, &Limits { batch_rows: 8, ..limits() }, Split::Cached));
+    let (rig, host) = (GpuRig::new(api)?, CpuRig::new("granitemoe"));
+    let plan = Arc::new(rig.plan(&host.network, &Limits { batch_rows: 8, ..limits() }, GpuFit::Cached));
     assert_eq!([0, 1].map(|segment| plan.schedule().segments[segment].device), [GPU, DeviceId::HOST]);
-    let (weights, meet) = (host.network.weights.as_ref().unwrap(), meeting());
+    let (weights, meet) = (host.network.weights.as_ref().unwrap(), rendezvous_hook());
     let cpu = CpuBackend::load(&host.processor, Arc::clone(&plan), DeviceId::HOST, weights).unwrap();
     let gpu =
         GpuBackend::load(apis::open(api)?, Arc::default(), (Arc::clone(&plan), GPU), (weights, &Default::default()), 1)
             .unwrap();
-    let backends: Vec<Box<dyn Backend>> = vec![Box::new(Hooked(cpu, meet.clone())), Box::new(Hooked(gpu, meet))];
+    let backends: Vec<Box<dyn Backend>> =
+        vec![Box::new(HookedBackend(cpu, meet.clone())), Box::new(HookedBackend(gpu, meet))];
     let mut engine = Engine::new(plan, backends).unwrap();
     engine.keep_records();
     let sequence = engine.create_sequence();

@@ -1,6 +1,6 @@
 //! Tests uploads, submissions and replays on both GPU APIs, without kernels.
 
-use offload_backends::gpu::{Api, Command, Device, Staging};
+use offload_backends::gpu::{Api, GpuCommand, GpuDevice, Staging};
 use offload_kernels::gpu::Slice;
 
 use crate::gpu::apis::{self, on_both_apis};
@@ -18,25 +18,25 @@ fn noise(bytes: usize, seed: u64) -> Vec<u8> {
     noise
 }
 
-fn read(device: &mut dyn Device, staging: Staging, offset: usize, bytes: usize) -> Vec<u8> {
+fn read(device: &mut dyn GpuDevice, staging: Staging, offset: usize, bytes: usize) -> Vec<u8> {
     let mut contents = vec![0; bytes];
     device.read(staging, offset, &mut contents).unwrap();
     contents
 }
 
-fn download(device: &mut dyn Device, from: Slice) -> Vec<u8> {
+fn download(device: &mut dyn GpuDevice, from: Slice) -> Vec<u8> {
     let to = device.allocate_outbound(from.bytes).unwrap();
-    let submission = device.submit(&[Command::Send { from, to, offset: 0 }]).unwrap();
+    let submission = device.submit(&[GpuCommand::Send { from, to, offset: 0 }]).unwrap();
     device.wait(submission).unwrap();
     read(device, to, 0, from.bytes)
 }
 
 /// Commands that take `bytes` from new inbound staging, through a new buffer, to new outbound staging.
-fn round_trip(device: &mut dyn Device, bytes: usize) -> (Staging, [Command; 2], Staging) {
+fn round_trip(device: &mut dyn GpuDevice, bytes: usize) -> (Staging, [GpuCommand; 2], Staging) {
     let (inbound, outbound) = (device.allocate_inbound(bytes).unwrap(), device.allocate_outbound(bytes).unwrap());
     let buffer = device.allocate(bytes).unwrap();
-    let receive = Command::Receive { from: inbound, offset: 0, to: buffer };
-    (inbound, [receive, Command::Send { from: buffer, to: outbound, offset: 0 }], outbound)
+    let receive = GpuCommand::Receive { from: inbound, offset: 0, to: buffer };
+    (inbound, [receive, GpuCommand::Send { from: buffer, to: outbound, offset: 0 }], outbound)
 }
 
 fn uploads_of_any_length_arrive_whole(api: Api) -> Option<()> {

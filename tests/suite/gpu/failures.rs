@@ -1,6 +1,6 @@
 //! Tests GPUs that are lost, short of memory, too old, or only software.
 
-use cuda_sim::{Fault, Model};
+use cuda_sim::{CardFault, CardModel};
 use offload::{
     DeviceOptions, GpuChoice, Machine, Phase,
     engine::{EngineError, Input, Logits},
@@ -9,12 +9,12 @@ use offload::{
 };
 use offload_backends::{
     BackendError,
-    gpu::{Api, Kind},
+    gpu::{AdapterKind, Api},
 };
 
 use crate::{
     gpu::apis::{self, on_both_apis},
-    gpu::rig::{GPU, GpuRig, Split, asking_for, short_batches},
+    gpu::rig::{GPU, GpuFit, GpuRig, asking_for, short_batches},
     support::{
         command::assert_mentions,
         fixtures::{self, Fixture, limits},
@@ -28,7 +28,7 @@ fn software_is_never_chosen_unasked(api: Api) -> Option<()> {
     let machine = Machine::detect(&DeviceOptions { gpu: GpuChoice::Auto, ..fixtures::cpu() }).unwrap();
     assert!(machine.hardware().devices().iter().all(|device| !device.software));
     let listed = machine.listing().into_iter().find(|device| device.name == adapter.name).unwrap();
-    if adapter.kind == Kind::Software {
+    if adapter.kind == AdapterKind::Software {
         assert_mentions(&listed.unused_because.unwrap(), &["software", &format!("--gpu {api}")]);
     }
     Some(())
@@ -36,7 +36,7 @@ fn software_is_never_chosen_unasked(api: Api) -> Option<()> {
 
 #[test]
 fn a_card_that_is_passed_over_unasked_is_reported() {
-    let Some(_card) = apis::simulator(Model { capability: 61, ..Model::default() }) else { return };
+    let Some(_card) = apis::simulator(CardModel { capability: 61, ..CardModel::default() }) else { return };
     let machine = Machine::detect(&DeviceOptions { gpu: GpuChoice::Auto, ..fixtures::cpu() }).unwrap();
     assert_mentions(&machine.rejected_gpus().remove(0).unused_because.unwrap(), &["compute capability is 6.1"]);
 }
@@ -45,8 +45,8 @@ fn a_card_that_is_passed_over_unasked_is_reported() {
 fn a_card_that_is_too_old_or_fails_its_check_is_refused_with_the_reason() {
     let cases = [(61, usize::MAX / 2, "compute capability is 6.1"), (86, 80, "failed its check")];
     for (capability, after_calls, reason) in cases {
-        let Some(card) = apis::simulator(Model { capability, ..Model::default() }) else { return };
-        card.inject(Fault::Lost { after_calls });
+        let Some(card) = apis::simulator(CardModel { capability, ..CardModel::default() }) else { return };
+        card.inject(CardFault::Lost { after_calls });
         let error = Machine::detect(&asking_for(Api::Cuda)).err().unwrap();
         assert_mentions(&error.to_string(), &["cuda", "CUDA simulator", reason]);
     }
@@ -62,23 +62,23 @@ fn use_every_part(rig: &GpuRig, network: &Network, plan: Plan) -> Result<(), Eng
         outcome.inspect_err(|error| assert_eq!(engine.step(&inputs, |_| {}).as_ref(), Err(error)))?;
         rig.settle();
     }
-    rig.card().inject(Fault::Lost { after_calls: 0 });
+    rig.card().inject(CardFault::Lost { after_calls: 0 });
     engine.step(&[Input { sequence, tokens: &[5], phase: Phase::Decode, logits: Logits::Last }], |_| {})
 }
 
 #[test]
 fn a_card_lost_at_any_point_gives_an_error_that_names_the_tier() {
-    let Some(healthy) = GpuRig::simulated(Model::default()) else { return };
+    let Some(healthy) = GpuRig::simulated(CardModel::default()) else { return };
     let network = Fixture::named("granitemoe").network();
-    let plan = healthy.plan(&network, &Limits { batch_rows: 6, ..limits() }, Split::Streamed);
+    let plan = healthy.plan(&network, &Limits { batch_rows: 6, ..limits() }, GpuFit::Streamed);
     let before = healthy.card().counters().calls;
     use_every_part(&healthy, &network, plan.clone()).unwrap_err();
     let (calls, counters) = (healthy.card().counters().calls - before, healthy.machine.gpu_counters(GPU));
     assert!(counters.streamed_bytes.get() > 0 && counters.refills_ended.get() > 0);
 
     for after_calls in (0..=calls).step_by(calls / 40) {
-        let rig = GpuRig::simulated(Model::default()).unwrap();
-        rig.card().inject(Fault::Lost { after_calls });
+        let rig = GpuRig::simulated(CardModel::default()).unwrap();
+        rig.card().inject(CardFault::Lost { after_calls });
         let error = use_every_part(&rig, &network, plan.clone()).unwrap_err();
         assert_mentions(&error.to_string(), &["the gpu tier (CUDA simulator", "CUDA_ERROR_UNKNOWN"]);
     }
@@ -86,12 +86,12 @@ fn a_card_lost_at_any_point_gives_an_error_that_names_the_tier() {
 
 #[test]
 fn memory_taken_after_planning_gives_a_clear_error_and_then_a_smaller_plan() {
-    let Some(rig) = GpuRig::simulated(Model::default()) else { return };
+    let Some(rig) = GpuRig::simulated(CardModel::default()) else { return };
     let fixture = Fixture::named("qwen3_moe");
     let network = fixture.network();
-    let plan = rig.plan(&network, &limits(), Split::Resident);
+    let plan = rig.plan(&network, &limits(), GpuFit::Resident);
     let leaving = plan.footprint(GPU).total_bytes() as usize * 9 / 10;
-    rig.card().inject(Fault::MemoryTaken { leaving });
+    rig.card().inject(CardFault::MemoryTaken { leaving });
     let error = rig.machine.load(plan, network.weights.as_ref().unwrap()).err().unwrap();
     assert!(matches!(error, EngineError::Tier { tier: Tier::Gpu, cause: BackendError::OutOfMemory(_), .. }), "{error}");
     assert_mentions(&error.to_string(), &["the gpu tier", "out of memory"]);
@@ -110,7 +110,7 @@ fn memory_taken_after_planning_gives_a_clear_error_on_wgpu() {
     const ALONE: &str = "OFFLOAD_TEST_ALONE";
 
     let Some(adapter) = apis::adapter(Api::Wgpu) else { return };
-    if adapter.kind != Kind::Software {
+    if adapter.kind != AdapterKind::Software {
         return crate::support::skip::inapplicable("a real card's memory is not the process's").unwrap_or_default();
     }
     if env::var_os(ALONE).is_none() {
@@ -121,7 +121,7 @@ fn memory_taken_after_planning_gives_a_clear_error_on_wgpu() {
     }
     let (rig, fixture) = (GpuRig::new(Api::Wgpu).unwrap(), Fixture::named("qwen3_moe"));
     let network = fixture.network();
-    let plan = rig.plan(&network, &Limits { context: 1 << 19, ..limits() }, Split::Resident);
+    let plan = rig.plan(&network, &Limits { context: 1 << 19, ..limits() }, GpuFit::Resident);
     let limit = |bytes: String| {
         let flags = [format!("--pid={}", std::process::id()), format!("--as={bytes}:")];
         assert!(Command::new("prlimit").args(flags).status().unwrap().success());
@@ -137,14 +137,14 @@ fn memory_taken_after_planning_gives_a_clear_error_on_wgpu() {
     );
 
     limit("unlimited".into());
-    fixture.check_engine(&mut rig.engine(&network, &limits(), Split::Resident));
+    fixture.check_engine(&mut rig.engine(&network, &limits(), GpuFit::Resident));
 }
 
 #[test]
 fn memory_taken_after_loading_changes_nothing() {
-    let Some(rig) = GpuRig::simulated(Model::default()) else { return };
+    let Some(rig) = GpuRig::simulated(CardModel::default()) else { return };
     let fixture = Fixture::named("granitemoe");
-    let mut engine = rig.engine(&fixture.network(), &short_batches(), Split::Streamed);
-    rig.card().inject(Fault::MemoryTaken { leaving: 0 });
+    let mut engine = rig.engine(&fixture.network(), &short_batches(), GpuFit::Streamed);
+    rig.card().inject(CardFault::MemoryTaken { leaving: 0 });
     fixture.check_engine(&mut engine);
 }

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use cuda_sim::Model;
+use cuda_sim::CardModel;
 use offload::{
     KvFormat, Phase,
     engine::{Engine, Input, Logits, SequenceId},
@@ -16,8 +16,8 @@ use offload_kernels::Format;
 
 use crate::{
     gpu::apis::on_both_apis,
-    gpu::rig::{GPU, GpuRig, ROOMY, Split, has_ngrams, short_batches},
-    support::fixtures::{EXACT, FIXTURES, Fixture, Reference, limits},
+    gpu::rig::{GPU, GpuFit, GpuRig, ROOMY, has_ngrams, short_batches},
+    support::fixtures::{EXACT, FIXTURES, Fixture, ReferenceLogits, limits},
 };
 
 on_both_apis!(
@@ -60,24 +60,24 @@ fn check_model(engine: &mut Engine, fixture: &Fixture) {
 
 /// Every file runs resident on one card.
 /// A model's folder and its GGUF differ in no kernel beyond that, so they share the splits.
-fn fixtures_for(split: Split, cards: usize) -> impl Iterator<Item = Fixture> {
+fn fixtures_for(split: GpuFit, cards: usize) -> impl Iterator<Item = Fixture> {
     let models = FIXTURES.chunk_by(|folder, file| file.name.strip_suffix(".gguf") == Some(folder.name));
     let taken = models.flat_map(move |files| match split {
-        Split::Resident if cards == 1 => files,
-        Split::Streamed | Split::Pooled => &files[files.len() - 1..],
-        Split::Resident | Split::Cached | Split::AlmostNone => &files[..1],
+        GpuFit::Resident if cards == 1 => files,
+        GpuFit::Streamed | GpuFit::Pooled => &files[files.len() - 1..],
+        GpuFit::Resident | GpuFit::Cached | GpuFit::AlmostNone => &files[..1],
     });
     taken.copied()
 }
 
-pub fn check_every_model(rig: &GpuRig, split: Split) {
+pub fn check_every_model(rig: &GpuRig, split: GpuFit) {
     let cuda_cards = rig.gpus().filter(|&gpu| rig.machine.hardware()[gpu].name.contains("(cuda:")).count();
     // How a model is divided does not depend on the interfaces, so the three kinds of pair take the models in turns.
     let (first, stride) = if rig.cards.len() > 1 { (cuda_cards, 3) } else { (0, 1) };
     let allocations = || Vec::from_iter(rig.gpus().map(|gpu| rig.machine.gpu_counters(gpu).allocations.get()));
     for mut fixture in fixtures_for(split, rig.cards.len()).skip(first).step_by(stride) {
         let (network, name) = (fixture.network(), fixture.name);
-        let cached = matches!(split, Split::Cached | Split::Streamed | Split::Pooled);
+        let cached = matches!(split, GpuFit::Cached | GpuFit::Streamed | GpuFit::Pooled);
         // Cards divide whole layers between them.
         let has_one_layer = network.program.nodes().iter().all(|node| node.unit.layer <= Some(0));
         if cached && !has_experts(&network) || rig.cards.len() > 1 && has_one_layer {
@@ -89,7 +89,7 @@ pub fn check_every_model(rig: &GpuRig, split: Split) {
         let limits = if cached || rig.cards.len() > 1 { short_batches() } else { limits() };
         let mut plan = rig.plan(&network, &limits, split);
         // Of several cards, one may have only a block that is skewed.
-        if split == Split::Streamed && (SKEWED.contains(&name) || rig.cards.len() > 1) {
+        if split == GpuFit::Streamed && (SKEWED.contains(&name) || rig.cards.len() > 1) {
             let mut hardware = plan.hardware().clone();
             hardware[DeviceId::HOST].float_ops_per_s /= 100.0;
             hardware[DeviceId::HOST].integer_ops_per_s /= 100.0;
@@ -100,7 +100,7 @@ pub fn check_every_model(rig: &GpuRig, split: Split) {
         check_model(&mut engine, &fixture);
         assert_eq!(allocations(), at_load, "{name}");
 
-        if split == Split::Pooled {
+        if split == GpuFit::Pooled {
             // Whether anything is left to the host depends on the sizes of the model's experts.
             assert!(engine.timings().tiers()[GPU.0].stats.cache_hits > 0, "{name}");
             continue;
@@ -109,7 +109,7 @@ pub fn check_every_model(rig: &GpuRig, split: Split) {
         let stats = |device: DeviceId| engine.timings().tiers()[device.0].stats;
         assert_eq!(
             stats(DeviceId::HOST).bytes_read > 0,
-            split != Split::Resident || has_ngrams(&network.program),
+            split != GpuFit::Resident || has_ngrams(&network.program),
             "{name}"
         );
         let has_cache = |gpu| !engine.plan().expert_cache(gpu).slots.is_empty();
@@ -118,29 +118,29 @@ pub fn check_every_model(rig: &GpuRig, split: Split) {
             let stats = stats(gpu);
             assert!(stats.bytes_read > 0, "{name}");
             assert_eq!((1..stats.expert_choices).contains(&stats.cache_hits), has_cache(gpu), "{name}: {stats:?}");
-            assert_eq!(stats.streamed_bytes > 0, has_cache(gpu) && split == Split::Streamed, "{name}");
+            assert_eq!(stats.streamed_bytes > 0, has_cache(gpu) && split == GpuFit::Streamed, "{name}");
         }
     }
 }
 
 fn every_model_matches_when_resident(api: Api) -> Option<()> {
-    GpuRig::new(api).map(|rig| check_every_model(&rig, Split::Resident))
+    GpuRig::new(api).map(|rig| check_every_model(&rig, GpuFit::Resident))
 }
 
 fn every_model_matches_with_almost_no_vram(api: Api) -> Option<()> {
-    GpuRig::new(api).map(|rig| check_every_model(&rig, Split::AlmostNone))
+    GpuRig::new(api).map(|rig| check_every_model(&rig, GpuFit::AlmostNone))
 }
 
 fn every_mixture_matches_with_a_small_cache(api: Api) -> Option<()> {
-    GpuRig::new(api).map(|rig| check_every_model(&rig, Split::Cached))
+    GpuRig::new(api).map(|rig| check_every_model(&rig, GpuFit::Cached))
 }
 
 fn every_mixture_matches_with_streamed_prompts(api: Api) -> Option<()> {
-    GpuRig::new(api).map(|rig| check_every_model(&rig, Split::Streamed))
+    GpuRig::new(api).map(|rig| check_every_model(&rig, GpuFit::Streamed))
 }
 
 fn every_mixture_matches_with_a_pool(api: Api) -> Option<()> {
-    GpuRig::new(api).map(|rig| check_every_model(&rig, Split::Pooled))
+    GpuRig::new(api).map(|rig| check_every_model(&rig, GpuFit::Pooled))
 }
 
 /// The models have dense blocks, experts and shortcuts, so these budgets cut them in every kind of place.
@@ -154,7 +154,7 @@ fn every_budget_holds_and_matches(api: Api) -> Option<()> {
 fn check_every_budget(rig: &GpuRig, fixture: Fixture, least_plans: usize) {
     let (network, reference) = (fixture.network(), fixture.reference());
     let limits = Limits { batch_rows: 7, ..limits() };
-    let whole = rig.plan(&network, &limits, Split::Resident).footprint(GPU).total_bytes();
+    let whole = rig.plan(&network, &limits, GpuFit::Resident).footprint(GPU).total_bytes();
     let mut seen = Vec::new();
     for step in 0..=60 {
         let plan = rig.plan_within(&network, &limits, whole * step / 60, true);
@@ -176,31 +176,31 @@ fn rounded_kv_caches_stay_close(api: Api) -> Option<()> {
     for (kv_format, bar) in [(KvFormat::F16, 2e-3), (KvFormat::Q8, 3e-2)] {
         let limits = Limits { kv_format, ..limits() };
         fixture.bar = bar;
-        check_model(&mut rig.engine(&fixture.network(), &limits, Split::Resident), &fixture);
+        check_model(&mut rig.engine(&fixture.network(), &limits, GpuFit::Resident), &fixture);
     }
     Some(())
 }
 
 #[test]
 fn the_oldest_supported_card_matches_without_bf16_tensor_cores() {
-    let Some(rig) = GpuRig::simulated(Model { capability: 75, ..Model::default() }) else { return };
+    let Some(rig) = GpuRig::simulated(CardModel { capability: 75, ..CardModel::default() }) else { return };
     let fixture = Fixture::named("llama-bf16");
-    check_model(&mut rig.engine(&fixture.network(), &limits(), Split::Resident), &fixture);
+    check_model(&mut rig.engine(&fixture.network(), &limits(), GpuFit::Resident), &fixture);
 }
 
 #[test]
 fn kernels_start_early_from_hopper_on() {
     for capability in [89, 90] {
-        let Some(rig) = GpuRig::simulated(Model { capability, ..Model::default() }) else { return };
+        let Some(rig) = GpuRig::simulated(CardModel { capability, ..CardModel::default() }) else { return };
         let fixture = Fixture::named("llama-bf16");
-        check_model(&mut rig.engine(&fixture.network(), &limits(), Split::Resident), &fixture);
+        check_model(&mut rig.engine(&fixture.network(), &limits(), GpuFit::Resident), &fixture);
         assert_eq!(rig.card().counters().early_launches > 0, capability == 90);
     }
 }
 
 /// Appends runs of the reference's tokens to sequences in one step, and fails unless each gives the reference's logits.
 #[track_caller]
-pub fn check_step(engine: &mut Engine, reference: &Reference, runs: &[(SequenceId, Range<usize>, Phase)]) {
+pub fn check_step(engine: &mut Engine, reference: &ReferenceLogits, runs: &[(SequenceId, Range<usize>, Phase)]) {
     let input = |(sequence, run, phase): &(_, Range<usize>, _)| Input {
         sequence: *sequence,
         tokens: &reference.tokens[run.clone()],
@@ -211,7 +211,7 @@ pub fn check_step(engine: &mut Engine, reference: &Reference, runs: &[(SequenceI
     engine.step(&inputs, |row| logits.extend_from_slice(row.values)).unwrap();
     let rows: Vec<&[f32]> = reference.logits.chunks(engine.vocabulary()).collect();
     let expected = runs.iter().flat_map(|(_, run, _)| rows[run.clone()].concat()).collect();
-    let distance = Reference { tokens: Vec::new(), logits: expected }.distance(&logits);
+    let distance = ReferenceLogits { tokens: Vec::new(), logits: expected }.distance(&logits);
     assert!(distance <= EXACT, "{runs:?} is off by {distance} of the range");
 }
 
@@ -219,7 +219,7 @@ fn forks_truncations_and_mixed_steps_match(api: Api) -> Option<()> {
     use Phase::{Decode, Prefill};
     let (rig, fixture) = (GpuRig::new(api)?, Fixture::named("qwen3_moe"));
     let (network, reference) = (fixture.network(), fixture.reference());
-    for split in [Split::Resident, Split::Streamed, Split::Pooled, Split::AlmostNone] {
+    for split in [GpuFit::Resident, GpuFit::Streamed, GpuFit::Pooled, GpuFit::AlmostNone] {
         let engine = &mut rig.engine(&network, &Limits { sequences: 4, ..limits() }, split);
         let parent = engine.create_sequence();
         check_step(engine, &reference, &[(parent, 0..70, Prefill)]);
@@ -250,7 +250,7 @@ fn forks_truncations_and_mixed_steps_match(api: Api) -> Option<()> {
 
 fn layers_that_share_a_cache_match_on_the_wanted_rows_alone(api: Api) -> Option<()> {
     let (rig, fixture) = (GpuRig::new(api)?, Fixture::named("gemma4"));
-    for split in [Split::Resident, Split::AlmostNone] {
+    for split in [GpuFit::Resident, GpuFit::AlmostNone] {
         fixture.check_last_rows(&mut rig.engine(&fixture.network(), &Limits { sequences: 2, ..limits() }, split));
     }
     Some(())
@@ -260,10 +260,10 @@ fn recurrent_states_fork_and_go_back(api: Api) -> Option<()> {
     use Phase::{Decode, Prefill};
     let rig = GpuRig::new(api)?;
     let cases = [
-        ("qwen3_5", Split::Resident),
-        ("ling", Split::Streamed),
-        ("nemotron3", Split::Cached),
-        ("ling", Split::Pooled),
+        ("qwen3_5", GpuFit::Resident),
+        ("ling", GpuFit::Streamed),
+        ("nemotron3", GpuFit::Cached),
+        ("ling", GpuFit::Pooled),
     ];
     for (name, split) in cases {
         let (fixture, limits) = (Fixture::named(name), Limits { sequences: 4, batch_rows: 17, ..limits() });

@@ -1,11 +1,11 @@
 //! Tests which of several cards are used, and with what budgets.
 
-use cuda_sim::{Card, Fault, Model};
+use cuda_sim::{CardFault, CardModel, SimulatedCard};
 use offload::{
     DeviceOptions, GpuChoice, Machine, MachineError,
     internals::placement::{DeviceId, Limits, Tier, plan},
 };
-use offload_backends::gpu::{Adapter, Api, Kind};
+use offload_backends::gpu::{Adapter, AdapterKind, Api};
 
 use crate::{
     gpu::{apis, rig::GPU},
@@ -20,8 +20,8 @@ const GIB: u64 = 1 << 30;
 const MARGIN: u64 = 384 << 20;
 
 /// Cards of these sizes in GiB, which pass for real ones.
-fn posing_cards<const N: usize>(sizes: [usize; N]) -> Option<Vec<Card>> {
-    apis::simulators(&sizes.map(|gib| Model { bytes: gib << 30, poses_as_real: true, ..Model::default() }))
+fn posing_cards<const N: usize>(sizes: [usize; N]) -> Option<Vec<SimulatedCard>> {
+    apis::simulators(&sizes.map(|gib| CardModel { bytes: gib << 30, poses_as_real: true, ..CardModel::default() }))
 }
 
 fn auto() -> DeviceOptions {
@@ -41,7 +41,7 @@ fn budgets(options: &DeviceOptions) -> Result<Vec<u64>, MachineError> {
 #[test]
 fn auto_offers_every_card_that_works_and_reports_the_others() {
     let Some(cards) = posing_cards([2, 4, 8]) else { return };
-    cards[1].inject(Fault::Lost { after_calls: 80 });
+    cards[1].inject(CardFault::Lost { after_calls: 80 });
     let machine = Machine::detect(&auto()).unwrap();
     let offered = &machine.hardware().devices()[1..];
     assert_eq!(Vec::from_iter(offered.iter().map(|card| &card.name)), ["Mock card (cuda:0)", "Mock card (cuda:2)"]);
@@ -68,7 +68,7 @@ fn budgets_go_to_the_cards_in_order_and_are_cut_to_what_is_free() {
 
 #[test]
 fn a_card_that_is_named_twice_gives_no_more_than_it_has() {
-    let Some(card) = apis::simulator(Model { bytes: 6 << 20, ..Model::default() }) else { return };
+    let Some(card) = apis::simulator(CardModel { bytes: 6 << 20, ..CardModel::default() }) else { return };
     let twice = naming(&["cuda:0", "cuda:0"]);
     assert_eq!(budgets(&twice).unwrap(), [3 << 20, 3 << 20]);
     assert_eq!(
@@ -92,7 +92,7 @@ fn a_card_that_is_named_twice_gives_no_more_than_it_has() {
 
 #[test]
 fn a_card_that_the_plan_leaves_unused_is_closed() {
-    let Some(cards) = apis::simulators(&[Model::default(); 2]) else { return };
+    let Some(cards) = apis::simulators(&[CardModel::default(); 2]) else { return };
     let (fixture, machine) = (Fixture::named("qwen3"), Machine::detect(&naming(&["cuda:0", "cuda:1"])).unwrap());
     let (network, limits) = (fixture.network(), Limits { pins: vec!["*=gpu:1".parse().unwrap()], ..limits() });
     let plan = plan(&network.program, machine.hardware(), &limits).unwrap();
@@ -107,7 +107,7 @@ fn one_card_is_recognised_through_two_drivers() {
         api,
         index,
         name: name.into(),
-        kind: Kind::Discrete,
+        kind: AdapterKind::Discrete,
         total_bytes: None,
         pci_address: address.map(String::from),
         unusable: None,

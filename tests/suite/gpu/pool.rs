@@ -2,28 +2,30 @@
 
 use std::{fs, sync::Arc, sync::mpsc, thread, time::Duration, time::Instant};
 
-use cuda_sim::{Fault, Model};
+use cuda_sim::{CardFault, CardModel};
 use offload::{
     DeviceOptions, Machine, Phase,
     engine::{Engine, Input, Logits},
-    internals::placement::{CachePool, Corrections, Demand, DeviceId, Limits, NodeId, Op, Plan, Region, slot_bytes},
+    internals::placement::{
+        CachePool, DeviceId, Limits, NodeId, Op, Plan, PoolDemand, Region, TimeCorrections, slot_bytes,
+    },
 };
 use offload_backends::{
     Backend, Job,
     cpu::CpuBackend,
-    gpu::{Api, Counters, GpuBackend},
+    gpu::{Api, GpuBackend, GpuCounters},
 };
 
 use crate::{
-    engine::executor::Hooked,
+    engine::executor::HookedBackend,
     gpu::{
         apis::on_both_apis,
         models::check_step,
-        rig::{GPU, GpuRig, ROOMY, Split, asking_for, short_batches},
+        rig::{GPU, GpuFit, GpuRig, ROOMY, asking_for, short_batches},
     },
     support::{
-        fixtures::{Fixture, Reference, limits},
-        rig::Rig,
+        fixtures::{Fixture, ReferenceLogits, limits},
+        rig::CpuRig,
     },
 };
 
@@ -40,7 +42,7 @@ fn pool_of(plan: &Plan) -> CachePool {
 }
 
 /// Generates some of the reference's tokens afresh. Returns the cache's hits and the choices.
-fn generate(engine: &mut Engine, reference: &Reference, tokens: usize) -> [u64; 2] {
+fn generate(engine: &mut Engine, reference: &ReferenceLogits, tokens: usize) -> [u64; 2] {
     let sequence = engine.create_sequence();
     engine.reset_timings();
     for position in 0..tokens {
@@ -57,9 +59,10 @@ fn every_kind_of_cache_and_batch_takes_its_room_from_the_experts(api: Api) -> Op
     let mut lenders = 0;
     for name in ["qwen3_moe-mixed", "gpt_oss", "glm_moe_dsa", "qwen4_exp", "nemotron3"] {
         let (network, reference) = (Fixture::named(name).network(), Fixture::named(name).reference());
-        let mut engine = rig.engine(&network, &Limits { sequences: 4, batch_rows: 32, ..limits() }, Split::Pooled);
+        let mut engine = rig.engine(&network, &Limits { sequences: 4, batch_rows: 32, ..limits() }, GpuFit::Pooled);
         let pool = pool_of(engine.plan());
-        let lent = pool.slots_left_by(&Demand::LEAST) - pool.slots_left_by(&Demand::of_full_context(engine.plan()));
+        let lent =
+            pool.slots_left_by(&PoolDemand::LEAST) - pool.slots_left_by(&PoolDemand::of_full_context(engine.plan()));
         // Slots lie in every cache whose last seven pages have room for one.
         let smallest = pool.slots.iter().map(|slot| slot.span.bytes).min().unwrap();
         let mut paged = pool.regions.iter().filter(|(region, _)| matches!(region, Region::Keys(_) | Region::Values(_)));
@@ -84,10 +87,10 @@ fn the_cache_has_the_room_until_the_context_needs_it_and_gets_it_back(api: Api) 
     let (rig, fixture) = (GpuRig::new(api)?, Fixture::named("qwen3_moe"));
     let (network, reference) = (fixture.network(), fixture.reference());
     let limits = Limits { sequences: 4, batch_rows: 8, ..limits() };
-    let plan = rig.plan(&network, &limits, Split::Pooled);
+    let plan = rig.plan(&network, &limits, GpuFit::Pooled);
     let (pool, experts) = (pool_of(&plan), 16);
-    let full = pool.slots_left_by(&Demand::of_full_context(&plan));
-    assert!(pool.slots_left_by(&Demand::LEAST) >= experts && full < experts, "{full} of {}", pool.slots.len());
+    let full = pool.slots_left_by(&PoolDemand::of_full_context(&plan));
+    assert!(pool.slots_left_by(&PoolDemand::LEAST) >= experts && full < experts, "{full} of {}", pool.slots.len());
     let is_all_hits = |[hits, choices]: [u64; 2]| hits == choices;
     let mut engine = rig.load(&network, plan.clone());
     assert!(is_all_hits(generate(&mut engine, &reference, 8)));
@@ -111,9 +114,9 @@ fn a_pool_that_is_cut_between_buffers_matches(api: Api) -> Option<()> {
     let (rig, fixture) = (GpuRig::new(api)?, Fixture::named("qwen3_moe"));
     let (network, reference, limits) = (fixture.network(), fixture.reference(), short_batches());
     let mut hardware = rig.hardware(&[ROOMY], true);
-    let whole = pool_of(&rig.plan(&network, &limits, Split::Pooled)).banks[0] as u64;
+    let whole = pool_of(&rig.plan(&network, &limits, GpuFit::Pooled)).banks[0] as u64;
     hardware.memory_mut(GPU).max_buffer_bytes = whole / 3;
-    let plan = rig.plan_with_cache_on(&network.program, &hardware, &limits, Split::Pooled);
+    let plan = rig.plan_with_cache_on(&network.program, &hardware, &limits, GpuFit::Pooled);
     let banks = pool_of(&plan).banks;
     assert!(banks.len() >= 3 && banks.iter().all(|&bytes| bytes as u64 <= whole / 3), "{banks:?}");
     let mut engine = rig.load(&network, plan);
@@ -126,7 +129,7 @@ fn a_pool_that_is_cut_between_buffers_matches(api: Api) -> Option<()> {
 fn the_next_blocks_experts_cross_early_and_none_crosses_twice(api: Api) -> Option<()> {
     let (rig, fixture) = (GpuRig::new(api)?, Fixture::named("qwen3_moe"));
     let (network, reference) = (fixture.network(), fixture.reference());
-    let mut engine = rig.engine(&network, &limits(), Split::Streamed);
+    let mut engine = rig.engine(&network, &limits(), GpuFit::Streamed);
     let bytes_in = || rig.cards[0].as_ref().map(|card| card.counters().bytes_in as u64);
     let (sequence, before) = (engine.create_sequence(), bytes_in());
     engine.keep_records();
@@ -159,9 +162,9 @@ fn the_next_blocks_experts_cross_early_and_none_crosses_twice(api: Api) -> Optio
 /// The second layer is held back before its first kernel, and its experts arrive all the same.
 #[test]
 fn copies_for_the_next_layer_reach_the_card_before_that_layer_starts() {
-    let Some(rig) = GpuRig::simulated(Model::default()) else { return };
-    let (host, counters) = (Rig::new("qwen3_moe"), Arc::<Counters>::default());
-    let plan = Arc::new(rig.plan(&host.network, &limits(), Split::Streamed));
+    let Some(rig) = GpuRig::simulated(CardModel::default()) else { return };
+    let (host, counters) = (CpuRig::new("qwen3_moe"), Arc::<GpuCounters>::default());
+    let plan = Arc::new(rig.plan(&host.network, &limits(), GpuFit::Streamed));
     let is_of_second_layer = |&id: &NodeId| plan.program()[id].unit.layer == Some(1);
     let second = plan.schedule().segments.iter().position(|it| it.nodes.iter().any(is_of_second_layer)).unwrap();
     let ((tell, reached), (release, released)) = (mpsc::channel(), mpsc::channel::<()>());
@@ -176,7 +179,7 @@ fn copies_for_the_next_layer_reach_the_card_before_that_layer_starts() {
     let cpu = CpuBackend::load(&host.processor, Arc::clone(&plan), DeviceId::HOST, weights).unwrap();
     let gpu =
         GpuBackend::load(card, Arc::clone(&counters), (Arc::clone(&plan), GPU), (weights, &Default::default()), 1);
-    let backends: Vec<Box<dyn Backend>> = vec![Box::new(cpu), Box::new(Hooked(gpu.unwrap(), hold))];
+    let backends: Vec<Box<dyn Backend>> = vec![Box::new(cpu), Box::new(HookedBackend(gpu.unwrap(), hold))];
     let (mut engine, at_load) = (Engine::new(plan, backends).unwrap(), rig.card().counters().bytes_in);
     engine.keep_records();
 
@@ -202,12 +205,12 @@ fn copies_for_the_next_layer_reach_the_card_before_that_layer_starts() {
 fn short_prompts_give_back_the_room_of_a_long_one(api: Api) -> Option<()> {
     let (rig, fixture) = (GpuRig::new(api)?, Fixture::named("qwen3_moe"));
     let (network, reference) = (fixture.network(), fixture.reference());
-    let (mut hardware, usual) = (rig.hardware(&[ROOMY], true), rig.plan(&network, &limits(), Split::Streamed));
-    let times = usual.expert_times(usual.cached_blocks(GPU)[0], GPU, Corrections::NONE);
+    let (mut hardware, usual) = (rig.hardware(&[ROOMY], true), rig.plan(&network, &limits(), GpuFit::Streamed));
+    let times = usual.expert_times(usual.cached_blocks(GPU)[0], GPU, TimeCorrections::NONE);
     hardware.link_mut(GPU).bytes_per_s *= times.bus_s / (4.0 * times.host_row_s);
     hardware[GPU].software = true;
-    let plan = rig.plan_with_cache_on(&network.program, &hardware, &limits(), Split::Streamed);
-    assert_eq!([1, 50].map(|rows| plan.streams(GPU, rows, Corrections::NONE)), [false, true]);
+    let plan = rig.plan_with_cache_on(&network.program, &hardware, &limits(), GpuFit::Streamed);
+    assert_eq!([1, 50].map(|rows| plan.streams(GPU, rows, TimeCorrections::NONE)), [false, true]);
     let (mut engine, counters) = (rig.load(&network, plan), rig.machine.gpu_counters(GPU));
     let sequence = engine.create_sequence();
     check_step(&mut engine, &reference, &[(sequence, 0..50, Phase::Prefill)]);
@@ -220,12 +223,12 @@ fn short_prompts_give_back_the_room_of_a_long_one(api: Api) -> Option<()> {
 #[test]
 fn locked_experts_are_copied_directly_and_a_tokens_misses_go_both_ways() {
     for (name, is_refused) in [("qwen3_moe", false), ("longcat_flash", false), ("qwen3_moe", true)] {
-        let Some(rig) = GpuRig::simulated(Model { locks_files: true, ..Model::default() }) else { return };
+        let Some(rig) = GpuRig::simulated(CardModel { locks_files: true, ..CardModel::default() }) else { return };
         if is_refused {
-            rig.card().inject(Fault::LocksRefused);
+            rig.card().inject(CardFault::LocksRefused);
         }
         let (network, reference) = (Fixture::named(name).network(), Fixture::named(name).reference());
-        let mut engine = rig.engine(&network, &limits(), Split::Streamed);
+        let mut engine = rig.engine(&network, &limits(), GpuFit::Streamed);
         assert_eq!(engine.plan().locks_experts(GPU), !is_refused);
         assert_eq!(rig.machine.refused_locks().len(), usize::from(is_refused));
         let (sequence, at_load) = (engine.create_sequence(), rig.card().counters().direct_bytes_in);
@@ -247,11 +250,11 @@ fn locked_experts_are_copied_directly_and_a_tokens_misses_go_both_ways() {
 /// The plan takes the bus for useless and the host for slow. What is measured depends on the machine; the results do not.
 #[test]
 fn a_card_that_is_timed_tries_the_bus_whatever_the_estimates_say() {
-    let Some(rig) = GpuRig::simulated(Model { locks_files: true, ..Model::default() }) else { return };
+    let Some(rig) = GpuRig::simulated(CardModel { locks_files: true, ..CardModel::default() }) else { return };
     let (network, reference) = (Fixture::named("qwen3_moe").network(), Fixture::named("qwen3_moe").reference());
     let mut hardware = rig.hardware(&[ROOMY], true);
     (hardware[GPU].software, hardware.link_mut(GPU).bytes_per_s) = (false, 1e-3);
-    let plan = rig.plan_with_cache_on(&network.program, &hardware, &short_batches(), Split::Streamed);
+    let plan = rig.plan_with_cache_on(&network.program, &hardware, &short_batches(), GpuFit::Streamed);
     let (mut engine, counters) = (rig.load(&network, plan), rig.machine.gpu_counters(GPU));
     let sequence = engine.create_sequence();
     check_step(&mut engine, &reference, &[(sequence, 0..44, Phase::Prefill)]);
@@ -263,12 +266,12 @@ fn a_card_that_is_timed_tries_the_bus_whatever_the_estimates_say() {
 
 #[test]
 fn a_second_run_starts_warm_unless_its_counts_are_gone_damaged_or_foreign() {
-    let Some(mut rig) = GpuRig::simulated(Model::default()) else { return };
+    let Some(mut rig) = GpuRig::simulated(CardModel::default()) else { return };
     let folder = tempfile::tempdir().unwrap();
     let options = DeviceOptions { profiles: Some(folder.path().to_owned()), ..asking_for(Api::Cuda) };
     rig.machine = Machine::detect(&options).unwrap();
     let (network, reference) = (Fixture::named("qwen3_moe").network(), Fixture::named("qwen3_moe").reference());
-    let first_token = || generate(&mut rig.engine(&network, &limits(), Split::Cached), &reference, 1);
+    let first_token = || generate(&mut rig.engine(&network, &limits(), GpuFit::Cached), &reference, 1);
     let cold = first_token();
     assert!(cold[0] < cold[1]);
     assert_eq!(first_token(), [cold[1]; 2]);
@@ -288,7 +291,7 @@ fn a_second_run_starts_warm_unless_its_counts_are_gone_damaged_or_foreign() {
         assert_eq!(first_token(), cold, "{text}");
     }
     fs::remove_file(&path).unwrap();
-    let mut engine = rig.engine(&network, &limits(), Split::Cached);
+    let mut engine = rig.engine(&network, &limits(), GpuFit::Cached);
     let sequence = engine.create_sequence();
     engine.step(&[Input { sequence, tokens: &[5], phase: Phase::Decode, logits: Logits::Last }], |_| {}).unwrap();
     engine.discard_expert_rates();

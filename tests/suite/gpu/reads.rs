@@ -9,7 +9,7 @@ use offload_backends::gpu::Api;
 use crate::{
     gpu::{
         apis::on_both_apis,
-        rig::{GpuRig, Split, short_batches},
+        rig::{GpuFit, GpuRig, short_batches},
     },
     support::fixtures::{self, Fixture},
 };
@@ -40,7 +40,7 @@ fn all_devices_together_read_what_the_cpu_alone_does(api: Api) -> Option<()> {
     for name in ["qwen3_moe", "longcat_flash", "ling", "nemotron3-latent", "gpt_oss", "gemma4-moe", "glm_moe_dsa"] {
         let (network, tokens) = (Fixture::named(name).network(), Fixture::named(name).reference().tokens);
         let expected = bytes_read(&mut fixtures::load(&network, &fixtures::cpu(), &short_batches()), &tokens);
-        for split in [Split::Resident, Split::Cached, Split::Streamed] {
+        for split in [GpuFit::Resident, GpuFit::Cached, GpuFit::Streamed] {
             let mut engine = rig.engine(&network, &short_batches(), split);
             assert_eq!(bytes_read(&mut engine, &tokens), expected, "{name}, {split:?}");
         }

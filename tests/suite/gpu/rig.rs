@@ -2,18 +2,18 @@
 
 use std::collections::BTreeMap;
 
-use cuda_sim::{Card, Model};
+use cuda_sim::{CardModel, SimulatedCard};
 use offload::{
     DeviceOptions, Machine,
     engine::Engine,
     internals::{
         models::Network,
         placement::{
-            DeviceId, Hardware, Limits, NodeId, Op, Placement, Plan, Program, Residence, Share, Tier, lower, plan,
+            DeviceId, ExpertShare, Hardware, Limits, NodeId, Op, Placement, Plan, Program, Residence, Tier, lower, plan,
         },
     },
 };
-use offload_backends::gpu::{Adapter, Api, Kind};
+use offload_backends::gpu::{Adapter, AdapterKind, Api};
 
 use crate::{gpu::apis, support::fixtures};
 
@@ -23,7 +23,7 @@ pub const ROOMY: u64 = 1 << 30;
 
 /// How much of a model the GPU has room for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Split {
+pub enum GpuFit {
     /// The whole model, except the lookups in a table of n-grams.
     Resident,
     /// All but the experts and an untied embedding. Each block caches as many as one token uses, and at most half.
@@ -41,7 +41,7 @@ pub enum Split {
 pub struct GpuRig {
     pub machine: Machine,
     /// For each GPU, its card if it is the simulator's.
-    pub cards: Vec<Option<Card>>,
+    pub cards: Vec<Option<SimulatedCard>>,
 }
 
 /// The options that ask for an API by name.
@@ -68,15 +68,15 @@ impl GpuRig {
     /// Any other test device is opened once for each time that its API is listed.
     pub fn several(apis: &[Api]) -> Option<GpuRig> {
         let adapters: Vec<Adapter> = apis.iter().map(|&api| apis::adapter(api)).collect::<Option<_>>()?;
-        let (mut names, mut cards) = (Vec::new(), Vec::<Option<Card>>::new());
+        let (mut names, mut cards) = (Vec::new(), Vec::<Option<SimulatedCard>>::new());
         for adapter in adapters {
-            if (adapter.api, adapter.kind) != (Api::Cuda, Kind::Software) {
+            if (adapter.api, adapter.kind) != (Api::Cuda, AdapterKind::Software) {
                 names.push(adapter.id());
                 cards.push(None);
                 continue;
             }
             let ordinal = cards.iter().flatten().count();
-            let model = Model { bytes: Model::default().bytes >> ordinal, ..Model::default() };
+            let model = CardModel { bytes: CardModel::default().bytes >> ordinal, ..CardModel::default() };
             let card = match cards.iter().flatten().next() {
                 Some(first) => first.insert_another(model),
                 None => apis::simulator(model)?,
@@ -87,22 +87,22 @@ impl GpuRig {
         Some(GpuRig::detect(names, cards))
     }
 
-    pub fn simulated(model: Model) -> Option<GpuRig> {
+    pub fn simulated(model: CardModel) -> Option<GpuRig> {
         GpuRig::simulating(&[model])
     }
 
-    pub fn simulating(models: &[Model]) -> Option<GpuRig> {
+    pub fn simulating(models: &[CardModel]) -> Option<GpuRig> {
         let cards = apis::simulators(models)?.into_iter().map(Some).collect();
         Some(GpuRig::detect((0..models.len()).map(|ordinal| format!("cuda:{ordinal}")).collect(), cards))
     }
 
-    fn detect(names: Vec<String>, cards: Vec<Option<Card>>) -> GpuRig {
+    fn detect(names: Vec<String>, cards: Vec<Option<SimulatedCard>>) -> GpuRig {
         let gpus = names.iter().map(|name| name.parse().unwrap()).collect();
         GpuRig { machine: Machine::detect(&DeviceOptions { gpus, ..fixtures::cpu() }).unwrap(), cards }
     }
 
     /// The first card of a rig that is known to have a simulated one.
-    pub fn card(&self) -> &Card {
+    pub fn card(&self) -> &SimulatedCard {
         self.cards[0].as_ref().unwrap()
     }
 
@@ -131,17 +131,17 @@ impl GpuRig {
 
     /// A plan with an expert cache, placed by hand. The experts of most small models take less than a split's scratch,
     /// so no budget would give them a cache.
-    fn plan_with_cache(&self, program: &Program, limits: &Limits, split: Split) -> Plan {
+    fn plan_with_cache(&self, program: &Program, limits: &Limits, split: GpuFit) -> Plan {
         self.plan_with_cache_on(
             program,
-            &self.hardware(&vec![ROOMY; self.cards.len()], split != Split::Cached),
+            &self.hardware(&vec![ROOMY; self.cards.len()], split != GpuFit::Cached),
             limits,
             split,
         )
     }
 
-    pub fn plan_with_cache_on(&self, program: &Program, hardware: &Hardware, limits: &Limits, split: Split) -> Plan {
-        let (budgets, streams) = (vec![ROOMY; self.cards.len()], split != Split::Cached);
+    pub fn plan_with_cache_on(&self, program: &Program, hardware: &Hardware, limits: &Limits, split: GpuFit) -> Plan {
+        let (budgets, streams) = (vec![ROOMY; self.cards.len()], split != GpuFit::Cached);
         let resident = plan(program, &self.hardware(&budgets, false), limits).unwrap();
         let units = resident.program().nodes().iter().map(|node| node.unit);
         let cards: BTreeMap<_, _> = units.zip(resident.homes().iter().copied()).collect();
@@ -149,7 +149,7 @@ impl GpuRig {
         let head = program.nodes().last().unwrap().op.tensors();
         let mut placement = Placement {
             pipeline_depth: self.cards.len(),
-            caches_borrow: split == Split::Pooled,
+            caches_borrow: split == GpuFit::Pooled,
             ..Placement::default()
         };
         for (index, node) in program.nodes().iter().enumerate() {
@@ -158,7 +158,7 @@ impl GpuRig {
             placement.homes.push(if is_untied || matches!(node.op, Op::Experts(_)) { DeviceId::HOST } else { device });
             if let Op::Experts(gated) = node.op {
                 let experts = program.experts_used(node).min(program[gated.gate].matrices / 2);
-                placement.shares.insert(NodeId(index), Share { device, experts, residence: Residence::Cached });
+                placement.shares.insert(NodeId(index), ExpertShare { device, experts, residence: Residence::Cached });
                 placement.ring_slots.insert(device, if streams { 3 } else { 0 });
             }
         }
@@ -166,11 +166,11 @@ impl GpuRig {
     }
 
     /// The plan for a split.
-    pub fn plan(&self, network: &Network, limits: &Limits, split: Split) -> Plan {
+    pub fn plan(&self, network: &Network, limits: &Limits, split: GpuFit) -> Plan {
         let plan = match split {
-            Split::Resident => self.plan_within(network, limits, ROOMY, false),
-            Split::Cached | Split::Streamed | Split::Pooled => self.plan_with_cache(&network.program, limits, split),
-            Split::AlmostNone => {
+            GpuFit::Resident => self.plan_within(network, limits, ROOMY, false),
+            GpuFit::Cached | GpuFit::Streamed | GpuFit::Pooled => self.plan_with_cache(&network.program, limits, split),
+            GpuFit::AlmostNone => {
                 // From the top down, each budget is one byte short of the plan before.
                 let smaller = |plan: &Plan| {
                     let budget = plan.footprint(GPU).total_bytes().checked_sub(1)?;
@@ -182,7 +182,7 @@ impl GpuRig {
         };
         let has_ngrams = has_ngrams(plan.program());
         let is_resident = plan.nodes_on(DeviceId::HOST).all(|(_, node)| has_ngrams && node.op.lookup().is_some());
-        assert_eq!(is_resident, split == Split::Resident);
+        assert_eq!(is_resident, split == GpuFit::Resident);
         plan
     }
 
@@ -195,7 +195,7 @@ impl GpuRig {
             let planned = engine.plan().footprint(gpu).total_bytes();
             assert!(planned <= engine.plan().hardware().memory(gpu).budget_bytes);
             assert_eq!(allocated(gpu) - before, planned);
-            if let Some(counters) = card.as_ref().map(Card::counters) {
+            if let Some(counters) = card.as_ref().map(SimulatedCard::counters) {
                 assert_eq!(counters.bytes as u64, planned);
                 assert!(counters.pinned_bytes <= engine.plan().staging_bytes(gpu), "{counters:?}");
             }
@@ -203,7 +203,7 @@ impl GpuRig {
         engine
     }
 
-    pub fn engine(&self, network: &Network, limits: &Limits, split: Split) -> Engine {
+    pub fn engine(&self, network: &Network, limits: &Limits, split: GpuFit) -> Engine {
         self.load(network, self.plan(network, limits, split))
     }
 

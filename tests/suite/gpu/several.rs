@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use cuda_sim::{Fault, Model};
+use cuda_sim::{CardFault, CardModel};
 use offload::{
     Phase,
     engine::{Input, Logits},
@@ -13,7 +13,7 @@ use offload_backends::gpu::Api;
 use crate::{
     gpu::{
         models::{check_every_model, check_step, has_experts},
-        rig::{GpuRig, Split, short_batches},
+        rig::{GpuFit, GpuRig, short_batches},
     },
     support::{
         command::assert_mentions,
@@ -57,13 +57,13 @@ on_every_pair!(
 );
 
 fn every_model_matches_when_resident(rig: GpuRig) {
-    check_every_model(&rig, Split::Resident);
+    check_every_model(&rig, GpuFit::Resident);
 }
 
 fn every_mixture_matches_with_a_cache_on_each_card(rig: GpuRig) {
-    let plan = rig.plan(&Fixture::named("qwen3_moe").network(), &limits(), Split::Streamed);
+    let plan = rig.plan(&Fixture::named("qwen3_moe").network(), &limits(), GpuFit::Streamed);
     assert_eq!(CARDS.map(|card| plan.expert_cache(card).slots.len()), [1, 1]);
-    check_every_model(&rig, Split::Streamed);
+    check_every_model(&rig, GpuFit::Streamed);
 }
 
 /// An assistant reads the model's caches, so its layers must go wherever those are.
@@ -71,7 +71,7 @@ fn a_head_drafts_for_layers_on_both_cards(rig: GpuRig) {
     for name in ["qwen3_5_moe-mtp", "gemma4-mtp"] {
         heads::check(
             name,
-            &mut rig.engine(&heads::network(&heads::open(name, true)), &short_batches(), Split::Resident),
+            &mut rig.engine(&heads::network(&heads::open(name, true)), &short_batches(), GpuFit::Resident),
         );
     }
 }
@@ -81,7 +81,7 @@ fn every_pair_of_budgets_holds_and_matches(rig: GpuRig) {
     let fixture = Fixture::named("qwen3_moe-mixed");
     let (network, reference) = (fixture.network(), fixture.reference());
     let limits = Limits { batch_rows: 7, ..limits() };
-    let resident = rig.plan(&network, &limits, Split::Resident);
+    let resident = rig.plan(&network, &limits, GpuFit::Resident);
     let whole: u64 = CARDS.iter().map(|&card| resident.footprint(card).total_bytes()).sum();
     let mut seen = BTreeSet::new();
     for [first, second] in (0..=6).flat_map(|first| (0..=6).map(move |second| [first, second])) {
@@ -115,12 +115,12 @@ fn only_hidden_rows_pass_between_cards(rig: GpuRig) {
         let (network, reference) = (Fixture::named(name).network(), Fixture::named(name).reference());
         let hidden = hidden_width(&network.program);
         if has_experts(&network) {
-            let cached = rig.plan(&network, &short_batches(), Split::Cached);
+            let cached = rig.plan(&network, &short_batches(), GpuFit::Cached);
             assert_eq!(widths_between_cards(&cached), [hidden], "{name}");
         }
 
         // With no cache, the first card sends these to the second, and to the host only its routers' choices.
-        let mut engine = rig.engine(&network, &short_batches(), Split::Resident);
+        let mut engine = rig.engine(&network, &short_batches(), GpuFit::Resident);
         assert_eq!(widths_between_cards(engine.plan()), [hidden], "{name}");
         let mixtures = engine.plan().nodes_on(CARDS[0]).filter(|(_, node)| matches!(node.op, Op::Experts(_)));
         let choices: usize = mixtures.map(|(_, node)| 2 * network.program.experts_used(node)).sum();
@@ -143,9 +143,9 @@ fn hidden_width(program: &Program) -> usize {
 fn two_cards_hold_what_neither_can() {
     let fixture = Fixture::named("qwen3");
     let (network, limits) = (fixture.network(), Limits { context: 1 << 14, ..limits() });
-    let Some(roomy) = GpuRig::simulated(Model::default()) else { return };
-    let whole = roomy.plan(&network, &limits, Split::Resident).footprint(CARDS[0]).total_bytes() as usize;
-    let models = [70, 90].map(|percent| Model { bytes: whole * percent / 100, ..Model::default() });
+    let Some(roomy) = GpuRig::simulated(CardModel::default()) else { return };
+    let whole = roomy.plan(&network, &limits, GpuFit::Resident).footprint(CARDS[0]).total_bytes() as usize;
+    let models = [70, 90].map(|percent| CardModel { bytes: whole * percent / 100, ..CardModel::default() });
     let rig = GpuRig::simulating(&models).unwrap();
     let plan = plan(&network.program, rig.machine.hardware(), &limits).unwrap();
     assert!(!plan.homes().contains(&DeviceId::HOST));
@@ -157,26 +157,26 @@ fn two_cards_hold_what_neither_can() {
 fn losing_either_card_at_any_point_gives_an_error_that_names_it() {
     let network = Fixture::named("granitemoe").network();
     let run = |rig: &GpuRig, lost: usize, after_calls| {
-        let plan = rig.plan(&network, &Limits { batch_rows: 4, ..limits() }, Split::Streamed);
+        let plan = rig.plan(&network, &Limits { batch_rows: 4, ..limits() }, GpuFit::Streamed);
         let card = rig.cards[lost].as_ref().unwrap();
         let before = card.counters().calls;
-        card.inject(Fault::Lost { after_calls });
+        card.inject(CardFault::Lost { after_calls });
         let mut engine = rig.machine.load(plan, network.weights.as_ref().unwrap())?;
         let sequence = engine.create_sequence();
         for (tokens, phase) in [(&[5; 12][..], Phase::Prefill), (&[5], Phase::Decode), (&[5], Phase::Decode)] {
             engine.step(&[Input { sequence, tokens, phase, logits: Logits::Last }], |_| {})?;
         }
         let calls = card.counters().calls - before;
-        card.inject(Fault::Lost { after_calls: 0 });
+        card.inject(CardFault::Lost { after_calls: 0 });
         let error =
             engine.step(&[Input { sequence, tokens: &[5], phase: Phase::Decode, logits: Logits::Last }], |_| {});
         Ok((calls, error.unwrap_err()))
     };
     for lost in [0, 1] {
-        let Some(healthy) = GpuRig::simulating(&[Model::default(); 2]) else { return };
+        let Some(healthy) = GpuRig::simulating(&[CardModel::default(); 2]) else { return };
         let (calls, _) = run(&healthy, lost, usize::MAX / 2).unwrap();
         for after_calls in (0..=calls).step_by(calls / 10) {
-            let rig = GpuRig::simulating(&[Model::default(); 2]).unwrap();
+            let rig = GpuRig::simulating(&[CardModel::default(); 2]).unwrap();
             let error = run(&rig, lost, after_calls).map_or_else(|early| early, |(_, last)| last);
             assert_mentions(&error.to_string(), &[&format!("CUDA simulator (cuda:{lost})"), "CUDA_ERROR_UNKNOWN"]);
             // The other card has given everything back.

@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 
 use super::{HubFixture, names_in};
 use crate::support::{
-    command::{assert_mentions, assert_refused, ending_with, json_of},
+    command::{assert_mentions, assert_refused, expect_exit, json_of},
     fixtures,
     hub_server::content_of,
 };
@@ -20,7 +20,7 @@ impl HubFixture {
     }
 
     fn output(&self, words: &str) -> String {
-        ending_with(0, self.command(words).output().unwrap()).0
+        expect_exit(0, self.command(words).output().unwrap()).0
     }
 
     /// Each model's name, store, size, and whether it is complete.

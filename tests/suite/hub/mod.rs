@@ -13,7 +13,7 @@ use offload::hub::{Hub, HubError, ModelId, Want};
 use serde_json::json;
 use tempfile::TempDir;
 
-use crate::support::hub_server::{Server, checksum, content_of};
+use crate::support::hub_server::{MockHub, checksum, content_of};
 
 const FOLDER: [&str; 4] = ["config.json", "model.safetensors", "tokenizer.json", "tokenizer_config.json"];
 const INDEX: &str = "model.safetensors.index.json";
@@ -21,7 +21,7 @@ const OFFLINE: (&str, &str) = ("HF_HUB_OFFLINE", "1");
 
 /// A mock hub, and an empty cache to download into.
 struct HubFixture {
-    server: Server,
+    server: MockHub,
     home: TempDir,
     /// The seconds that the client would have slept.
     waits: Arc<Mutex<Vec<u64>>>,
@@ -29,7 +29,7 @@ struct HubFixture {
 
 impl HubFixture {
     fn new(files: &[&str]) -> Self {
-        Self { server: Server::start(files), home: TempDir::with_prefix("hub home").unwrap(), waits: Arc::default() }
+        Self { server: MockHub::start(files), home: TempDir::with_prefix("hub home").unwrap(), waits: Arc::default() }
     }
 
     fn hub(&self, variables: &[(&str, &str)]) -> Hub {

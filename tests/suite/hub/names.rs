@@ -5,7 +5,7 @@ use tempfile::TempDir;
 
 use super::HubFixture;
 use crate::{
-    support::hub_server::Server,
+    support::hub_server::MockHub,
     support::{
         command::{assert_mentions, json_of, offload},
         fixtures::path,
@@ -46,7 +46,7 @@ fn an_address_is_an_id() {
 
 #[test]
 fn a_command_takes_the_address_of_a_file() {
-    let (server, home) = (Server::start(&["m-Q4_K_M.gguf"]), TempDir::new().unwrap());
+    let (server, home) = (MockHub::start(&["m-Q4_K_M.gguf"]), TempDir::new().unwrap());
     server.state().files.insert("m-F32.gguf".into(), std::fs::read(path("llama.gguf")).unwrap());
     let expected = json_of(&mut offload("tokenize", path("llama.gguf"), "Hi"));
     for name in ["hf.co/org/name:F32", "huggingface.co/org/name/blob/main/m-F32.gguf"] {

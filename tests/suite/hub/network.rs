@@ -15,7 +15,7 @@ use offload::hub::{HubError, Progress, Want};
 
 use super::{FOLDER, HubFixture};
 use crate::support::{
-    command::{assert_mentions, ending_with, json_of, offload},
+    command::{assert_mentions, expect_exit, json_of, offload},
     fixtures::path,
 };
 
@@ -164,7 +164,7 @@ fn an_expired_token_is_left_out_with_a_note() {
         } else {
             command.env("HF_TOKEN", "secret");
         }
-        let notes = ending_with(0, command.output().unwrap()).1;
+        let notes = expect_exit(0, command.output().unwrap()).1;
         assert!(notes.contains("refused your access token") && !notes.contains("secret"), "{notes}");
         assert_eq!(fixture.server.state().requests.iter().filter(|asked| asked.authorization.is_some()).count(), 1);
     }

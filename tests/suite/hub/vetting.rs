@@ -2,12 +2,12 @@
 
 use std::fs;
 
-use offload::internals::checkpoint::gguf::Value;
+use offload::internals::checkpoint::gguf::GgufValue;
 use serde_json::json;
 use tempfile::{NamedTempFile, TempDir};
 
 use crate::{
-    support::hub_server::Server,
+    support::hub_server::MockHub,
     support::{
         command::{assert_refused, json_of, offload},
         containers::GgufFile,
@@ -17,8 +17,8 @@ use crate::{
 
 const RUN: &str = "Hi --gpu off -n 1";
 
-fn hub_with(folder: &TempDir) -> Server {
-    let server = Server::start(&[]);
+fn hub_with(folder: &TempDir) -> MockHub {
+    let server = MockHub::start(&[]);
     for file in fs::read_dir(folder).unwrap().map(Result::unwrap) {
         server.state().files.insert(file.file_name().into_string().unwrap(), fs::read(file.path()).unwrap());
     }
@@ -26,7 +26,7 @@ fn hub_with(folder: &TempDir) -> Server {
 }
 
 #[track_caller]
-fn assert_refused_first(server: &Server, cause: &str) {
+fn assert_refused_first(server: &MockHub, cause: &str) {
     let home = TempDir::new().unwrap();
     assert_refused(server.serve(&mut offload("run", "org/name", RUN), home.path()), 1, &["not fetched", cause]);
     let blobs = fs::read_dir(home.path().join("hub/models--org--name/blobs")).unwrap();
@@ -73,9 +73,9 @@ fn a_repository_with_only_tekken_json_continues_text_and_asks_for_a_template() {
 fn a_gguf_is_judged_by_its_header() {
     let hub_with_key = |key, value: &str| {
         let (mut gguf, file) = (GgufFile::read("llama.gguf"), NamedTempFile::new().unwrap());
-        gguf.set(key, Value::String(value.as_bytes()));
+        gguf.set(key, GgufValue::String(value.as_bytes()));
         gguf.write(file.path());
-        let server = Server::start(&[]);
+        let server = MockHub::start(&[]);
         server.state().files.insert("m.gguf".into(), fs::read(file).unwrap());
         server
     };

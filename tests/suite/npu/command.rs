@@ -6,7 +6,7 @@ use rknn_sim::SimulatedNpu;
 use serde_json::Value;
 
 use crate::support::{
-    command::{after, assert_mentions, assert_refused, ending_with, json_of, offload},
+    command::{after, assert_mentions, assert_refused, expect_exit, json_of, offload},
     fixtures::path,
 };
 
@@ -26,7 +26,7 @@ fn with_library_path(simulator: &SimulatedNpu, faults: &str, mut command: Comman
 }
 
 fn notes(command: &mut Command) -> String {
-    ending_with(0, command.output().unwrap()).1
+    expect_exit(0, command.output().unwrap()).1
 }
 
 fn npu(tiers: &Value) -> &Value {
@@ -50,7 +50,7 @@ fn a_plan_shows_the_budget_or_why_the_npu_is_idle() {
     let plan = |flags: &str| with_npu_flag(&simulator, "plan", &format!("--gpu off {flags}"));
     let tiers = &json_of(&mut plan("--quantize w4 --npu-memory 50MB"))["tiers"];
     assert!(npu(tiers)["budget_bytes"] == 50_000_000 && npu(tiers)["weight_bytes"].as_u64() > Some(0), "{tiers}");
-    let text = ending_with(0, plan("--quantize w4").output().unwrap()).0;
+    let text = expect_exit(0, plan("--quantize w4").output().unwrap()).0;
     assert_mentions(&text, &["RK3588 NPU, simulated", "its memory is RAM, in 1 IOMMU domain"]);
     assert_mentions(&notes(&mut plan("")), &["the NPU is idle", "--quantize w4"]);
     assert_mentions(&notes(&mut plan("--quantize w4 --npu-memory 1kB")), &["the NPU is idle", "no room"]);

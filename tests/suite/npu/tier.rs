@@ -10,7 +10,7 @@ use offload::{
 use offload_backends::{Extent, MappedFile, Weights, gpu::Api};
 use offload_kernels::{Activation, Attention, Format, Pairing, Rope, Routing};
 use offload_placement::{
-    Accelerator, Device, DeviceId, Gated, Hardware, Limits, Memory, Norm, Op, Plan, PlanError, Port, Program,
+    Accelerator, Device, DeviceId, GatedFfn, Hardware, Limits, Memory, Norm, Op, Plan, PlanError, Port, Program,
     Projection, Role, Tensor, TensorId, Tier, Unit, UnitKind, ValueId, plan,
 };
 use rknn_sim::{NpuFault, SimulatedNpu};
@@ -21,7 +21,7 @@ use crate::{
     support::{
         command::assert_mentions,
         fixtures,
-        rig::{Bits, logits},
+        rig::{LogitBits, logits},
     },
 };
 
@@ -101,7 +101,7 @@ impl SyntheticMoe {
                 if unusual { model.program.push::<2>(route, &[x]).to_vec() } else { vec![model.push(route, &[x])] };
             let routed = model.gated(&name("ffn_exps"), Role::Expert, [Format::W4; 2], [experts, inner], unusual);
             let has_gelu = unusual && layer == 1;
-            let activated = |gated| if has_gelu { Gated { activation: Activation::GELU, ..gated } } else { gated };
+            let activated = |gated| if has_gelu { GatedFfn { activation: Activation::GELU, ..gated } } else { gated };
             updates[0] = model.push(Op::Experts(activated(routed)), &[x, updates[0]]);
             let shared = model.gated(&name("ffn_shexp"), Role::Ffn, [Format::W4Plain, Format::W8], [1, 64], unusual);
             updates.push(model.push(Op::Ffn(activated(shared)), &[x]));
@@ -132,21 +132,21 @@ impl SyntheticMoe {
         formats: [Format; 2],
         [count, inner]: [usize; 2],
         unusual: bool,
-    ) -> Gated {
+    ) -> GatedFfn {
         let parts =
             [("gate", formats[0], inner, WIDTH), ("up", formats[0], inner, WIDTH), ("down", formats[1], WIDTH, inner)];
         let [gate, up, down] = parts.map(|(part, format, rows, columns)| {
             self.tensor(&format!("{name}.{part}"), role, format, [count, rows, columns])
         });
         if !unusual {
-            return Gated::plain(gate, up, down);
+            return GatedFfn::plain(gate, up, down);
         }
         let biases = parts.map(|(part, _, rows, _)| {
             self.tensor(&format!("{name}.{part}_bias"), role, Format::F32, [1, 1, count * rows])
         });
         let activation =
             Activation { sharpness: 1.702, gate_limit: 0.9, limit: 0.9, up_offset: 1.0, ..Activation::SILU };
-        Gated { gate, up, down, biases: Some(biases), activation }
+        GatedFfn { gate, up, down, biases: Some(biases), activation }
     }
 
     fn tensor(&mut self, name: &str, role: Role, format: Format, [matrices, rows, columns]: [usize; 3]) -> TensorId {
@@ -204,7 +204,7 @@ fn tokens(count: usize) -> Vec<u32> {
 }
 
 /// The logits of a prefill whose batches take one and two NPU runs, then of decode steps with one row and with three.
-fn answers(engine: &mut Engine) -> Bits {
+fn answers(engine: &mut Engine) -> LogitBits {
     let steps = [(Phase::Prefill, 170, 170), (Phase::Decode, 5, 1), (Phase::Decode, 6, 3)];
     steps.into_iter().flat_map(|(phase, count, chunk)| logits(engine, &tokens(count), phase, chunk)).collect()
 }
@@ -217,7 +217,7 @@ fn assert_near_the_cpu(model: &SyntheticMoe, engine: &mut Engine, bar: f32) {
     let mut host = model.engine(&fixtures::cpu(), &[]);
     for (phase, chunk) in [(Phase::Prefill, 3), (Phase::Decode, 1)] {
         let [ours, expected] = [&mut *engine, &mut host].map(|engine| {
-            Bits::from_iter(tokens(15).chunks(3).flat_map(|tokens| logits(engine, tokens, phase, chunk)))
+            LogitBits::from_iter(tokens(15).chunks(3).flat_map(|tokens| logits(engine, tokens, phase, chunk)))
         });
         let errors = ours.iter().zip(&expected).map(|(ours, expected)| {
             let [ours, expected] = [ours, expected].map(|row| bytemuck::cast_slice::<u32, f32>(row));

@@ -7,7 +7,7 @@ use offload_kernels::{self as kernels, Attention, Delta, KvFormat, Latent, Pairi
 use offload_placement::{DeltaWeights, MambaWeights, Norm, Op, Role, Rows, ValueId};
 
 use super::{
-    case::{CONTEXT, Case, TestBackend, TokenRun, batch},
+    case::{CONTEXT, GraphCase, TestBackend, TokenRun, batch},
     naive::{self, EXACT, assert_close, cache_bar, uniform},
 };
 
@@ -38,14 +38,14 @@ pub fn forking_steps() -> Vec<Batch> {
         let mut step = batch(phase, runs);
         for (run, &(from, to)) in runs.iter().zip(slots) {
             let first = step.runs.iter().map(|run| run.rows).sum();
-            step.runs.push(kernels::Run { first, rows: run.positions.len() as u32, from, to });
+            step.runs.push(kernels::SequenceRun { first, rows: run.positions.len() as u32, from, to });
         }
         step
     };
     let mut steps = vec![
         // This leaves something in the page and the slot that the sequence starts in.
-        step(Phase::Prefill, &[forked(0..5)], &[(kernels::Run::FRESH, 3)]),
-        step(Phase::Decode, &[first(0..1)], &[(kernels::Run::FRESH, 3)]),
+        step(Phase::Prefill, &[forked(0..5)], &[(kernels::SequenceRun::FRESH, 3)]),
+        step(Phase::Decode, &[first(0..1)], &[(kernels::SequenceRun::FRESH, 3)]),
         step(Phase::Prefill, &[first(1..150)], &[(3, 3)]),
         step(Phase::Prefill, &[first(150..FORK)], &[(3, 1)]),
         step(Phase::Prefill, &[forked(FORK..FORK + 2), first(FORK..319)], &[(1, 0), (1, 3)]),
@@ -68,7 +68,7 @@ pub(super) fn history(token: usize) -> Vec<usize> {
 /// Runs [`forking_steps`], and holds each wanted token's result to `expected`.
 pub(super) fn check(
     tested: TestBackend,
-    case: &Case,
+    case: &GraphCase,
     result: ValueId,
     bar: f64,
     what: &str,
@@ -79,7 +79,7 @@ pub(super) fn check(
 
 fn check_steps(
     tested: TestBackend,
-    (case, result): (&Case, ValueId),
+    (case, result): (&GraphCase, ValueId),
     steps: &[Batch],
     bar: f64,
     what: &str,
@@ -92,7 +92,7 @@ fn check_steps(
     Some(())
 }
 
-pub(super) fn input(case: &mut Case, width: usize) -> (ValueId, Vec<Vec<f32>>) {
+pub(super) fn input(case: &mut GraphCase, width: usize) -> (ValueId, Vec<Vec<f32>>) {
     case.input(CONTEXT + END, |rng| uniform(width, rng))
 }
 
@@ -110,7 +110,7 @@ fn what_the_cache_cannot_hold_spoils_its_own_sequence_alone(tested: TestBackend)
     let cases = [(KvFormat::F16, -1e5), (KvFormat::F16, f32::NAN), (KvFormat::Q8, f32::NAN), (KvFormat::F32, f32::NAN)];
     for (kv_format, bad) in cases {
         for is_key in [true, false] {
-            let mut case = Case::new();
+            let mut case = GraphCase::new();
             case.kv_format = kv_format;
             let mut input = |is_spoiled: bool| {
                 let token = Cell::new(0);
@@ -151,7 +151,7 @@ fn check_with_values(
     has_sinks: bool,
 ) -> Option<()> {
     let (kv_format, [heads, kv_heads, head_dim], window, pairing, is_normed) = setting;
-    let (mut case, rope) = (Case::new(), naive::rope(rotary, pairing));
+    let (mut case, rope) = (GraphCase::new(), naive::rope(rotary, pairing));
     case.kv_format = kv_format;
     let shape =
         Attention { value_dim, window, ..naive::causal([heads, kv_heads, head_dim], 2.0 / (head_dim as f32).sqrt()) };
@@ -209,7 +209,7 @@ fn values_narrower_than_keys(tested: TestBackend) -> Option<()> {
 
 /// One node fills a cache, and a second has only queries.
 struct SharedCache {
-    case: Case,
+    case: GraphCase,
     result: ValueId,
     /// For each token, the second node's queries and the first's keys and values, as they meet.
     operands: [Vec<Vec<f32>>; 3],
@@ -217,7 +217,7 @@ struct SharedCache {
 
 impl SharedCache {
     fn new(kv_format: KvFormat, shape: Attention, rows: Rows) -> SharedCache {
-        let (mut case, rotation) = (Case::new(), naive::rope(shape.head_dim, Pairing::Halves));
+        let (mut case, rotation) = (GraphCase::new(), naive::rope(shape.head_dim, Pairing::Halves));
         case.kv_format = kv_format;
         let rope = case.program.add_rope(rotation.clone());
         let attention = |head_norms| Op::Attention { shape, rope, head_norms, sinks: None };
@@ -290,7 +290,7 @@ fn a_shared_cache_gives_the_same_bits_whichever_rows_are_wanted() {
 #[test]
 #[should_panic = "no earlier node fills the cache"]
 fn queries_alone_need_a_cache_that_is_filled() {
-    let mut case = Case::new();
+    let mut case = GraphCase::new();
     let shape = naive::causal([1, 1, 8], 1.0);
     let (rope, (queries, _)) = (case.program.add_rope(naive::rope(8, Pairing::Halves)), input(&mut case, 8));
     case.push(Op::Attention { shape, rope, head_norms: [None; 2], sinks: None }, &[queries]);
@@ -299,7 +299,7 @@ fn queries_alone_need_a_cache_that_is_filled() {
 #[test]
 #[should_panic = "a cache needs every row"]
 fn the_wanted_rows_alone_cannot_fill_a_cache() {
-    let mut case = Case::new();
+    let mut case = GraphCase::new();
     let shape = naive::causal([1, 1, 8], 1.0);
     let (rope, (all, _)) = (case.program.add_rope(naive::rope(8, Pairing::Halves)), input(&mut case, 8));
     let wanted = case.push(Op::KeepWanted, &[all]);
@@ -309,7 +309,7 @@ fn the_wanted_rows_alone_cannot_fill_a_cache() {
 /// Nodes take turns between a narrow rotation and a wide one, in which most frequencies are zero.
 fn two_rotations(tested: TestBackend) -> Option<()> {
     const WIDTH: usize = 32;
-    let mut case = Case::new();
+    let mut case = GraphCase::new();
     case.kv_format = KvFormat::F32;
     let mut rotations = [WIDTH / 2, WIDTH].map(|width| naive::rope(width, Pairing::Halves));
     rotations[1].frequencies[WIDTH / 8..].fill(0.0);
@@ -337,7 +337,7 @@ fn a_long_batch_attends_as_short_ones_do(tested: TestBackend) -> Option<()> {
     let pages = Vec::from_iter(0..9);
     let step = |positions| batch(Phase::Prefill, &[TokenRun { positions, first_token: 0, pages: &pages }]);
     for is_latent in [false, true] {
-        let mut case = Case::new();
+        let mut case = GraphCase::new();
         case.kv_format = KvFormat::F32;
         let (rope, (x, _)) = (case.program.add_rope(naive::rope(8, Pairing::Halves)), input(&mut case, 8));
         let result = if is_latent {
@@ -360,7 +360,7 @@ fn latent(tested: TestBackend) -> Option<()> {
         (KvFormat::Q8, [7, 40, 8], Pairing::Neighbours),
     ];
     for setting @ (kv_format, [heads, rank, rotary], pairing) in settings {
-        let (mut case, rope, head_dim) = (Case::new(), naive::rope(rotary, pairing), rank + rotary);
+        let (mut case, rope, head_dim) = (GraphCase::new(), naive::rope(rotary, pairing), rank + rotary);
         case.kv_format = kv_format;
         let shape = Latent { heads, rank, rotary, scale: 2.0 / (head_dim as f32).sqrt() };
         let inputs = [heads * rank, heads * rotary, rank, rotary].map(|width| input(&mut case, width));
@@ -386,7 +386,7 @@ fn latent(tested: TestBackend) -> Option<()> {
 }
 
 /// A delta attention node's vectors. Some heads forget at once, and some remember the whole sequence.
-pub fn delta_weights(case: &mut Case, shape: &Delta) -> DeltaWeights {
+pub fn delta_weights(case: &mut GraphCase, shape: &Delta) -> DeltaWeights {
     let mut vector = |width| case.drawn(Role::Attention, 1, |rng| uniform(width, rng));
     let convolutions = shape.widths().map(|width| vector(Delta::TAPS * width));
     let norm = Norm { weight: vector(shape.norm_weights()), eps: 1e-5 };
@@ -431,7 +431,7 @@ fn mamba(tested: TestBackend) -> Option<()> {
 
 fn check_recurrence(tested: TestBackend, shapes: &[Delta]) -> Option<()> {
     for &shape in shapes {
-        let (mut case, [q, k, v]) = (Case::new(), shape.widths());
+        let (mut case, [q, k, v]) = (GraphCase::new(), shape.widths());
         let inputs = [q, k, v, shape.heads * shape.decays(), shape.heads, v].map(|width| input(&mut case, width));
         let weights = delta_weights(&mut case, &shape);
         let mut values = inputs.each_ref().map(|input| input.0);
@@ -458,7 +458,7 @@ fn check_recurrence(tested: TestBackend, shapes: &[Delta]) -> Option<()> {
 }
 
 fn delta_row(
-    case: &Case,
+    case: &GraphCase,
     (shape, weights): (&Delta, DeltaWeights),
     inputs: &[Vec<Vec<f32>>; 6],
     token: usize,
@@ -484,7 +484,7 @@ fn delta_row(
 }
 
 fn mamba_row(
-    case: &Case,
+    case: &GraphCase,
     (shape, weights): (&Delta, DeltaWeights),
     inputs: &[Vec<Vec<f32>>; 6],
     token: usize,

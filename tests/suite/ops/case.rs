@@ -27,7 +27,7 @@ pub enum TestBackend {
 pub const CONTEXT: usize = 640;
 
 /// A program under construction, with its weights both as stored and as the reference unpacks them.
-pub struct Case {
+pub struct GraphCase {
     pub program: Program,
     pub rng: Rng,
     pub kv_format: KvFormat,
@@ -41,10 +41,19 @@ pub struct Case {
     scales: HashMap<usize, usize>,
 }
 
-impl Case {
-    pub fn new() -> Case {
+impl GraphCase {
+    pub fn new() -> GraphCase {
         let (program, kv_format, file, offsets, values, scales) = Default::default();
-        Case { program, rng: Rng::with_seed(1), kv_format, max_buffer_bytes: u64::MAX, file, offsets, values, scales }
+        GraphCase {
+            program,
+            rng: Rng::with_seed(1),
+            kv_format,
+            max_buffer_bytes: u64::MAX,
+            file,
+            offsets,
+            values,
+            scales,
+        }
     }
 
     fn store(&mut self, role: Role, format: Format, rows: usize, matrices: Vec<(Vec<u8>, Vec<f32>)>) -> TensorId {

@@ -5,7 +5,7 @@ use fastrand::Rng;
 use offload_kernels::{
     Activation, Format, KvFormat, KvShape, PAGE_TOKENS, Phase, Weight,
     cpu::{
-        Activations, Isa, KvPages, Panel, Query, STRIP_ROWS, Strip, StripOf, activate, agrees_with_plain, attend,
+        Activations, Isa, KvPages, Panel, Query, STRIP_ROWS, Strip, WeightStrip, activate, agrees_with_plain, attend,
         attend_rounded, dequantize, multiply, soft_cap,
     },
     rotation::{block, flips, rotate, unrotate},
@@ -23,7 +23,7 @@ fn aligned(bytes: usize) -> Vec<Strip> {
 }
 
 fn every_isa() -> impl Iterator<Item = Isa> {
-    Isa::available().into_iter().chain([Isa::TWIN])
+    Isa::available().into_iter().chain([Isa::EMULATED])
 }
 
 fn every_path() -> impl Iterator<Item = (Isa, Phase)> {
@@ -45,7 +45,7 @@ pub fn product(isa: Isa, phase: Phase, weight: Weight<'_>, x: &[&[f32]]) -> Vec<
     let height = STRIP_ROWS >> (x.len() % 3);
     let mut strips = vec![vec![Strip([f32::NAN; STRIP_ROWS]); x.len()]; weight.rows().div_ceil(height)];
     let outputs = (0..weight.rows()).step_by(height).map(|first| first..weight.rows().min(first + height));
-    let parts = outputs.zip(&mut strips).map(|(outputs, out)| StripOf { weight, outputs, next: None, out });
+    let parts = outputs.zip(&mut strips).map(|(outputs, out)| WeightStrip { weight, outputs, next: None, out });
     multiply(parts, &input, &rows, &mut panel);
     (0..x.len())
         .map(|row| strips.iter().flat_map(|strip| strip[row].0[..height].to_vec()).take(weight.rows()).collect())

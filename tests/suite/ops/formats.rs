@@ -10,26 +10,26 @@ use offload_kernels::{Activation, Format, Phase, Routing};
 use offload_placement::{Limits, Op, Port, Projection, Role, TensorId, ValueId};
 
 use super::{
-    case::{Case, TestBackend, TokenRun, batch},
+    case::{GraphCase, TestBackend, TokenRun, batch},
     graphs::{FeedForwards, RouterCase, TOKENS, check},
     naive::{self, EXACT, activation_bar, assert_close, uniform},
 };
 use crate::{
     gpu::apis::on_both_apis,
-    gpu::rig::{GPU, GpuRig, Split},
+    gpu::rig::{GPU, GpuFit, GpuRig},
     support::numbers::exact_input,
 };
 
 on_every_backend!(side_scales, side_scales_of_an_oversized_matrix, one_input_in_every_rounding);
 on_both_apis!(cached_and_streamed_experts_keep_their_scales_and_biases);
 
-fn product(case: &mut Case, weight: TensorId, input: ValueId) -> ValueId {
+fn product(case: &mut GraphCase, weight: TensorId, input: ValueId) -> ValueId {
     case.push(Op::Linear { projections: vec![Projection { weight, bias: None }], scale: 1.0 }, &[input])
 }
 
 fn side_scales(tested: TestBackend) -> Option<()> {
     for (format, width, tile) in [(Format::F8_E4M3, 331, [24, 64]), (Format::NVFP4, 128, [usize::MAX; 2])] {
-        let (mut case, what) = (Case::new(), format!("{format} in tiles of {tile:?}"));
+        let (mut case, what) = (GraphCase::new(), format!("{format} in tiles of {tile:?}"));
         let table = case.random(Role::Embedding, format, [1, 139, width]);
         case.scale(table, tile);
         let rows = case.push(Op::Embed { table, scale: 1.0 }, &[]);
@@ -43,7 +43,7 @@ fn side_scales(tested: TestBackend) -> Option<()> {
 
 /// A GPU cuts this tied embedding after 144 and 288 rows, between rows of tiles. The tokens lie across the first cut.
 fn side_scales_of_an_oversized_matrix(tested: TestBackend) -> Option<()> {
-    let (mut case, width, first_token) = (Case::new(), 1008, 142);
+    let (mut case, width, first_token) = (GraphCase::new(), 1008, 142);
     case.max_buffer_bytes = 150_000;
     let table = case.random(Role::Embedding, Format::F8_E4M3, [1, 300, width]);
     case.scale(table, [48, 128]);
@@ -62,7 +62,7 @@ fn side_scales_of_an_oversized_matrix(tested: TestBackend) -> Option<()> {
 fn one_input_in_every_rounding(tested: TestBackend) -> Option<()> {
     let formats = [Format::W8, Format::Q8_0, Format::W4Plain, Format::W4];
     for (index, format) in formats.into_iter().enumerate() {
-        let (mut case, width) = (Case::new(), 96);
+        let (mut case, width) = (GraphCase::new(), 96);
         let (input, x) = case.input(TOKENS, |rng| uniform(width, rng));
         let weights = formats.map(|format| case.random(Role::Attention, format, [1, 50, width]));
         let projections = weights.map(|weight| Projection { weight, bias: None }).into();
@@ -83,7 +83,7 @@ fn cached_and_streamed_experts_keep_their_scales_and_biases(api: Api) -> Option<
         ([Format::IQ2_XXS, Format::IQ3_XXS, Format::Q1_0], None),
     ];
     for (formats, tile) in cases {
-        let (mut case, experts) = (Case::new(), 12);
+        let (mut case, experts) = (GraphCase::new(), 12);
         let width = 192usize.next_multiple_of(formats[0].block_weights());
         let blocks = FeedForwards::new(&mut case, Role::Expert, experts, (formats, width, 128));
         let blocks = blocks.with_biases(&mut case, Activation::SILU);
@@ -96,7 +96,7 @@ fn cached_and_streamed_experts_keep_their_scales_and_biases(api: Api) -> Option<
 
         let (weights, program) = (Some(case.weights()), case.program.clone());
         let network = Network { family: "experts", trained_context: TOKENS, weights, program };
-        let mut engine = rig.engine(&network, &Limits::new(TOKENS), Split::Streamed);
+        let mut engine = rig.engine(&network, &Limits::new(TOKENS), GpuFit::Streamed);
         let (sequence, tokens) = (engine.create_sequence(), Vec::from_iter(0..TOKENS as u32));
         for (phase, tokens) in [Phase::Prefill, Phase::Decode].into_iter().zip(tokens.chunks(55)) {
             let mut next = tokens.iter().map(|&token| token as usize);

@@ -3,12 +3,13 @@
 use fastrand::Rng;
 use offload_backends::gpu::Api;
 use offload_kernels::{
-    Activation, Attention, Choice, Format, Indexer, KvFormat, Latent, PAGE_TOKENS, Pairing, Phase, Routing, Run,
+    Activation, Attention, ExpertChoice, Format, Indexer, KvFormat, Latent, PAGE_TOKENS, Pairing, Phase, Routing,
+    SequenceRun,
     gpu::{
-        ABSENT, Attend, AttendDelta, AttendLatent, Claim, Embed, EntryCache, GatherRows, GroupChoices, Index, Kernel,
-        KvCache, MAX_EXPERTS, Matrix, MixExperts, Multiply, Normalize, Prepare, Product, QuantizeChosen, ResidualAdd,
-        Rotate, Route, Routed, RowEntry, SLICE_ALIGNMENT, StoreEntries, codebooks, delta_scratch_bytes, groups_bytes,
-        latent_partials_bytes, partials_bytes, quantized_bytes,
+        ABSENT, Attend, AttendDelta, AttendLatent, Claim, Embed, EntryCache, GatherRows, GroupChoices, Kernel, KvCache,
+        MAX_EXPERTS, Matrix, MixExperts, Multiply, Normalize, Prepare, Product, QuantizeChosen, ResidualAdd, Rotate,
+        Route, Routed, RowEntry, SLICE_ALIGNMENT, SelectGroups, StoreEntries, codebooks, delta_scratch_bytes,
+        groups_bytes, latent_partials_bytes, partials_bytes, quantized_bytes,
     },
 };
 
@@ -177,8 +178,9 @@ fn experts_run_only_where_they_have_a_slot(api: Api) -> Option<()> {
                 (96usize.next_multiple_of(format.block_weights()), if phase == Phase::Decode { 45 } else { 260 });
             let [(gate, gates), (up, ups)] = [(); 2].map(|()| stack(runner, format, [4, outputs, columns], rng));
             // Expert 4 fills several tiles, or in decode two windows of choices. Expert 3 is never chosen.
-            let experts = (0..rows).flat_map(|row| [4, row % 2, if row % 3 == 0 { Choice::ELSEWHERE } else { 2 }]);
-            let chosen: Vec<_> = experts.map(|expert| Choice { expert, weight: f32::NAN }).collect();
+            let experts =
+                (0..rows).flat_map(|row| [4, row % 2, if row % 3 == 0 { ExpertChoice::ELSEWHERE } else { 2 }]);
+            let chosen: Vec<_> = experts.map(|expert| ExpertChoice { expert, weight: f32::NAN }).collect();
             let (choices, slots, count, rows) =
                 (runner.put(&chosen), runner.put(&slot_of), chosen.len(), rows as usize);
             let (x, multiply) = multiplying(runner, phase, &gate, if input_per_choice { count } else { rows }, rng);
@@ -215,8 +217,8 @@ fn only_the_rows_of_experts_with_a_slot_are_rounded(api: Api) -> Option<()> {
     for width in [32, 1056] {
         runner.reset();
         // Expert 0 has rows for several turns of each block, and expert 3 has none.
-        let experts = (0..count).map(|index| [0, 1, 0, Choice::ELSEWHERE, 0, 2][index % 6]);
-        let chosen = Vec::from_iter(experts.map(|expert| Choice { expert, weight: 1.0 }));
+        let experts = (0..count).map(|index| [0, 1, 0, ExpertChoice::ELSEWHERE, 0, 2][index % 6]);
+        let chosen = Vec::from_iter(experts.map(|expert| ExpertChoice { expert, weight: 1.0 }));
         let (choices, slots, input) =
             (runner.put(&chosen), runner.put(&slot_of), runner.put(&uniform(count * width, rng)));
         let (experts, groups) = (slot_of.len(), runner.blank(groups_bytes(count, slot_of.len(), 1)));
@@ -307,7 +309,7 @@ fn an_index_works_in_waves_over_a_long_context(api: Api) -> Option<()> {
     let positions = [GROUPS - 3, GROUPS - 2, GROUPS - 1];
     let (queries, weights) = (small_integers(3 * 4, rng), [1.0, 2.0, -1.0, 3.0, 2.0, -2.0]);
     let out = runner.blank(3 * 4 * shape.keep);
-    let index = Index {
+    let index = SelectGroups {
         shape,
         queries: runner.put(&queries),
         weights: Some(runner.put(&weights)),
@@ -315,7 +317,7 @@ fn an_index_works_in_waves_over_a_long_context(api: Api) -> Option<()> {
         rows: 3,
         cache,
         most_groups: GROUPS,
-        scores: runner.blank(Index::scores_bytes(GROUPS, 2)),
+        scores: runner.blank(SelectGroups::scores_bytes(GROUPS, 2)),
         out,
     };
     runner.run([Kernel::StoreEntries(store), Kernel::Index(index)]);
@@ -381,10 +383,10 @@ fn a_run_touches_only_its_own_slots(api: Api) -> Option<()> {
     let slots = |runner: &KernelRunner| {
         Vec::from_iter(runner.get::<u32>(states).chunks(shape.state_bytes() / 4).map(Vec::from))
     };
-    for (rows, from, to) in [(2, Run::FRESH, [3, 1]), (5, 3, [0, 2])] {
+    for (rows, from, to) in [(2, SequenceRun::FRESH, [3, 1]), (5, 3, [0, 2])] {
         let [q, k, v, decay, beta, gate] =
             [q, k, v, heads, heads, v].map(|width| runner.put(&uniform(rows * width, rng).repeat(2)));
-        let runs = [0, 1].map(|run| Run { first: (run * rows) as u32, rows: rows as u32, from, to: to[run] });
+        let runs = [0, 1].map(|run| SequenceRun { first: (run * rows) as u32, rows: rows as u32, from, to: to[run] });
         let (run_table, scratch, out) =
             (runner.put(&runs), runner.blank(delta_scratch_bytes(&shape, 2 * rows)), runner.blank(v.bytes));
         let (inputs, convolutions, before) = ([q, k, v], [q_taps, k_taps, v_taps], slots(runner));
@@ -439,7 +441,7 @@ fn routing_survives_ties_and_nan(api: Api) -> Option<()> {
             choices,
             identity: None,
         })]);
-        for (ours, scores) in runner.get::<Choice>(choices).chunks(used).zip(&rows) {
+        for (ours, scores) in runner.get::<ExpertChoice>(choices).chunks(used).zip(&rows) {
             if scores.iter().all(|score| score.is_finite()) {
                 assert_same_choices(ours, &naive::route(scores, routing), &format!("{routing:?}"));
             }
@@ -453,9 +455,9 @@ fn claimed_choices_are_grouped_and_mixed(api: Api) -> Option<()> {
     let (runner, rng) = (&mut KernelRunner::open(api)?, &mut Rng::with_seed(1));
     let (rows, used, experts, width) = (150, 4, 300, 7);
     let chosen: Vec<_> =
-        (0..rows * used).map(|_| Choice { expert: rng.u32(..experts as u32), weight: rng.f32() }).collect();
+        (0..rows * used).map(|_| ExpertChoice { expert: rng.u32(..experts as u32), weight: rng.f32() }).collect();
     let slot_of: Vec<_> = (0..experts as u32).map(|expert| if rng.bool() { expert } else { ABSENT }).collect();
-    let has_slot = |choice: &Choice| slot_of[choice.expert as usize] != ABSENT;
+    let has_slot = |choice: &ExpertChoice| slot_of[choice.expert as usize] != ABSENT;
     let values: Vec<_> = chosen
         .iter()
         .map(|choice| if has_slot(choice) { uniform(width, rng) } else { vec![f32::NAN; width] })
@@ -471,10 +473,10 @@ fn claimed_choices_are_grouped_and_mixed(api: Api) -> Option<()> {
     ]);
 
     for (slice, gets) in [(taken, true), (left, false)] {
-        let share = |&choice: &Choice| {
-            if has_slot(&choice) == gets { choice } else { Choice { expert: Choice::ELSEWHERE, ..choice } }
+        let share = |&choice: &ExpertChoice| {
+            if has_slot(&choice) == gets { choice } else { ExpertChoice { expert: ExpertChoice::ELSEWHERE, ..choice } }
         };
-        assert_eq!(runner.get::<Choice>(slice), chosen.iter().map(share).collect::<Vec<_>>());
+        assert_eq!(runner.get::<ExpertChoice>(slice), chosen.iter().map(share).collect::<Vec<_>>());
     }
     let mut groups = runner.get::<u32>(groups);
     let (starts, list) = groups.split_at_mut(experts + 1);

@@ -1,11 +1,11 @@
 //! Tests of products, norms, routers and experts, each as a tiny graph, in every format and both phases.
 
 use offload_backends::Batch;
-use offload_kernels::{Activation, Choice, ExpertGroups, Format, Phase, Routing, Scoring};
-use offload_placement::{Gated, Norm, Op, Projection, Role, Tensor, TensorId, ValueId};
+use offload_kernels::{Activation, ExpertChoice, ExpertGroups, Format, Phase, Routing, Scoring};
+use offload_placement::{GatedFfn, Norm, Op, Projection, Role, Tensor, TensorId, ValueId};
 
 use super::{
-    case::{Case, TestBackend, TokenRun, batch},
+    case::{GraphCase, TestBackend, TokenRun, batch},
     naive::{self, EXACT, activation_bar, assert_close, assert_same_choices, uniform},
 };
 use crate::support::numbers::{dot, exact_input};
@@ -27,7 +27,7 @@ fn steps() -> Vec<Batch> {
 /// Runs [`steps`], and holds each token's result to `expected`.
 pub fn check(
     tested: TestBackend,
-    case: &Case,
+    case: &GraphCase,
     result: ValueId,
     bar: f64,
     what: &str,
@@ -51,7 +51,7 @@ fn formats_and_widths() -> impl Iterator<Item = (Format, usize)> {
 
 fn embed(tested: TestBackend) -> Option<()> {
     for (format, width) in formats_and_widths() {
-        let mut case = Case::new();
+        let mut case = GraphCase::new();
         let table = case.random(Role::Embedding, format, [1, TOKENS, width]);
         let result = case.push(Op::Embed { table, scale: 12.0 }, &[]);
         let expected =
@@ -63,7 +63,7 @@ fn embed(tested: TestBackend) -> Option<()> {
 
 /// Each matrix is 1.2 MB, so a GPU cuts it into parts of 128 rows.
 fn oversized_matrices(tested: TestBackend) -> Option<()> {
-    let (mut case, rows, width, first_token) = (Case::new(), 300, 1000, 120);
+    let (mut case, rows, width, first_token) = (GraphCase::new(), 300, 1000, 120);
     case.max_buffer_bytes = 600_000;
     let (input, x) = case.input(rows, |rng| uniform(width, rng));
     let weight = case.random(Role::Output, Format::F32, [1, rows, width]);
@@ -82,7 +82,7 @@ fn oversized_matrices(tested: TestBackend) -> Option<()> {
 }
 
 fn keep_wanted(tested: TestBackend) -> Option<()> {
-    let mut case = Case::new();
+    let mut case = GraphCase::new();
     let (input, x) = case.input(TOKENS, |rng| uniform(131, rng));
     let mut steps = steps();
     steps
@@ -95,7 +95,7 @@ fn keep_wanted(tested: TestBackend) -> Option<()> {
 
 fn add_and_norm(tested: TestBackend) -> Option<()> {
     for (format, width) in [(Format::F32, 7), (Format::BF16, 172), (Format::F16, 2560)] {
-        let mut case = Case::new();
+        let mut case = GraphCase::new();
         let [(first, a), (second, b)] = [(); 2].map(|()| case.input(TOKENS, |rng| uniform(width, rng)));
         let (weight, eps) = (case.random(Role::Norm, format, [1, 1, width]), 0.01);
         let sum = case.push(Op::Add { scale: 0.22 }, &[first, second]);
@@ -113,7 +113,7 @@ fn add_and_norm(tested: TestBackend) -> Option<()> {
 fn split(tested: TestBackend) -> Option<()> {
     for (parts, first, rest) in [(1, 512, 64), (5, 3, 70), (16, 128, 128)] {
         for kept in 0..2 {
-            let mut case = Case::new();
+            let mut case = GraphCase::new();
             let (input, x) = case.input(TOKENS, |rng| uniform(parts * (first + rest), rng));
             let outputs: [_; 2] = case.program.push(Op::Split { parts, first }, &[input]);
             check(tested, &case, outputs[kept], 0.0, &format!("output {kept} of {parts} parts"), |token| {
@@ -126,7 +126,7 @@ fn split(tested: TestBackend) -> Option<()> {
 
 fn gate(tested: TestBackend) -> Option<()> {
     for (width, count) in [(171, 171), (171, 1), (640, 5)] {
-        let mut case = Case::new();
+        let mut case = GraphCase::new();
         let (input, x) = case.input(TOKENS, |rng| uniform(width, rng));
         let (gate, gates) = case.input(TOKENS, |rng| uniform(count, rng).iter().map(|gate| 9.0 * gate).collect());
         let result = case.push(Op::Gate, &[input, gate]);
@@ -149,7 +149,7 @@ fn head_linear(tested: TestBackend) -> Option<()> {
         (Format::Q8_0, [2, 37, 544]),
     ];
     for (format, shape @ [heads, _, width]) in shapes {
-        let (mut case, scale) = (Case::new(), 1e-3);
+        let (mut case, scale) = (GraphCase::new(), 1e-3);
         let (input, x) = case.input(TOKENS, |rng| (0..heads).flat_map(|_| exact_input(format, width, rng)).collect());
         let weight = case.random(Role::Attention, format, shape);
         let result = case.push(Op::HeadLinear { weight, scale }, &[input]);
@@ -167,7 +167,7 @@ fn head_linear(tested: TestBackend) -> Option<()> {
 /// The activations lose nothing in any encoding, so every format is held to `f32` arithmetic.
 fn linear(tested: TestBackend) -> Option<()> {
     for (format, width) in formats_and_widths() {
-        let (mut case, outputs, scale) = (Case::new(), 139, 1e-3);
+        let (mut case, outputs, scale) = (GraphCase::new(), 139, 1e-3);
         let (input, x) = case.input(TOKENS, |rng| exact_input(format, width, rng));
         let [plain, biased] = [(); 2].map(|()| case.random(Role::Attention, format, [1, outputs, width]));
         let bias = case.drawn(Role::Attention, 1, |rng| uniform(outputs, rng));
@@ -193,7 +193,7 @@ const BLOCKS: [([Format; 3], usize, usize); 3] = [
 
 /// A stack of feed-forward blocks, with an input that keeps their gates near one.
 pub struct FeedForwards {
-    pub gated: Gated,
+    pub gated: GatedFfn,
     pub input: ValueId,
     x: Vec<Vec<f32>>,
     pub bar: f64,
@@ -201,7 +201,7 @@ pub struct FeedForwards {
 
 impl FeedForwards {
     pub fn new(
-        case: &mut Case,
+        case: &mut GraphCase,
         role: Role,
         count: usize,
         (formats, width, hidden): ([Format; 3], usize, usize),
@@ -213,28 +213,28 @@ impl FeedForwards {
         let scale = (64.0 * (dot(gates, gates) / hidden as f64).sqrt()).log2().round().exp2() as f32;
         let (input, x) =
             case.input(TOKENS, |rng| exact_input(formats[0], width, rng).iter().map(|x| x / scale).collect());
-        FeedForwards { gated: Gated::plain(gate, up, down), input, x, bar: activation_bar(formats[2]) }
+        FeedForwards { gated: GatedFfn::plain(gate, up, down), input, x, bar: activation_bar(formats[2]) }
     }
 
-    pub fn with_biases(mut self, case: &mut Case, activation: Activation) -> FeedForwards {
+    pub fn with_biases(mut self, case: &mut GraphCase, activation: Activation) -> FeedForwards {
         let bias = |matrix: TensorId| {
             let Tensor { role, matrices, rows, .. } = case.program[matrix];
             case.drawn(role, 1, |rng| uniform(matrices * rows, rng))
         };
-        self.gated = Gated { biases: Some(self.matrices().map(bias)), activation, ..self.gated };
+        self.gated = GatedFfn { biases: Some(self.matrices().map(bias)), activation, ..self.gated };
         self
     }
 
     fn without_gate(self) -> FeedForwards {
-        let Gated { gate, down, .. } = self.gated;
-        FeedForwards { gated: Gated { activation: Activation::RELU, ..Gated::plain(gate, gate, down) }, ..self }
+        let GatedFfn { gate, down, .. } = self.gated;
+        FeedForwards { gated: GatedFfn { activation: Activation::RELU, ..GatedFfn::plain(gate, gate, down) }, ..self }
     }
 
     fn matrices(&self) -> [TensorId; 3] {
         [self.gated.gate, self.gated.up, self.gated.down]
     }
 
-    fn result(&self, case: &Case, index: usize, token: usize) -> Vec<f32> {
+    fn result(&self, case: &GraphCase, index: usize, token: usize) -> Vec<f32> {
         let project = |which: usize, x: &[f32]| {
             let product = naive::product(case.matrix(self.matrices()[which], index), 1.0, x);
             let Some(biases) = self.gated.biases else { return product };
@@ -245,8 +245,8 @@ impl FeedForwards {
     }
 
     /// The sum of the chosen experts' results.
-    pub fn mixed(&self, case: &Case, choices: &[Choice], token: usize) -> Vec<f32> {
-        let stored = choices.iter().filter(|choice| choice.expert != Choice::ELSEWHERE);
+    pub fn mixed(&self, case: &GraphCase, choices: &[ExpertChoice], token: usize) -> Vec<f32> {
+        let stored = choices.iter().filter(|choice| choice.expert != ExpertChoice::ELSEWHERE);
         stored.fold(vec![0.0; self.x[token].len()], |sum, choice| {
             naive::add(&sum, choice.weight, &self.result(case, choice.expert as usize, token))
         })
@@ -261,7 +261,7 @@ const LIMITED: [Activation; 2] = [
 
 fn ffn(tested: TestBackend) -> Option<()> {
     for shape in BLOCKS {
-        let mut case = Case::new();
+        let mut case = GraphCase::new();
         let blocks = FeedForwards::new(&mut case, Role::Ffn, 1, shape);
         let result = case.push(Op::Ffn(blocks.gated), &[blocks.input]);
         check(tested, &case, result, blocks.bar, &format!("{shape:?}"), |token| blocks.result(&case, 0, token))?;
@@ -271,7 +271,7 @@ fn ffn(tested: TestBackend) -> Option<()> {
 
 fn limited_ffn(tested: TestBackend) -> Option<()> {
     for activation in LIMITED {
-        let mut case = Case::new();
+        let mut case = GraphCase::new();
         let blocks = FeedForwards::new(&mut case, Role::Ffn, 1, BLOCKS[0]).with_biases(&mut case, activation);
         let result = case.push(Op::Ffn(blocks.gated), &[blocks.input]);
         check(tested, &case, result, blocks.bar, &format!("{activation:?}"), |token| blocks.result(&case, 0, token))?;
@@ -285,16 +285,16 @@ pub struct RouterCase {
     /// The result of the identities, if it has any.
     identities: Option<ValueId>,
     x: Vec<Vec<f32>>,
-    pub chosen: Vec<Vec<Choice>>,
+    pub chosen: Vec<Vec<ExpertChoice>>,
 }
 
 impl RouterCase {
-    pub fn new(case: &mut Case, routing: Routing, is_biased: bool, width: usize) -> RouterCase {
+    pub fn new(case: &mut GraphCase, routing: Routing, is_biased: bool, width: usize) -> RouterCase {
         RouterCase::scaled(case, routing, is_biased, width, (1.0, None))
     }
 
     fn scaled(
-        case: &mut Case,
+        case: &mut GraphCase,
         routing: Routing,
         is_biased: bool,
         width: usize,
@@ -312,7 +312,7 @@ impl RouterCase {
         let choose = |x: &Vec<f32>| {
             let logits = naive::add(&naive::product(case.matrix(router, 0), logit_scale, x), 1.0, vector(bias));
             let mut choices = naive::route_with_bias(&logits, vector(selection_bias), routing);
-            for choice in choices.iter_mut().filter(|choice| choice.expert != Choice::ELSEWHERE) {
+            for choice in choices.iter_mut().filter(|choice| choice.expert != ExpertChoice::ELSEWHERE) {
                 choice.weight *= expert_scales.map_or(1.0, |scales| case.matrix(scales, 0)[choice.expert as usize]);
             }
             choices
@@ -328,7 +328,7 @@ impl RouterCase {
 }
 
 fn check_routing(tested: TestBackend, routing: Routing, is_biased: bool) -> Option<()> {
-    let mut case = Case::new();
+    let mut case = GraphCase::new();
     let router = RouterCase::new(&mut case, routing, is_biased, 12);
     for (ours, expected) in case.run(tested, router.choices, &steps())?.iter().zip(router.chosen) {
         assert_same_choices(bytemuck::cast_slice(ours), &expected, &format!("{routing:?}"));
@@ -361,7 +361,7 @@ fn route_variants(tested: TestBackend) -> Option<()> {
 /// The named experts may have very low scores. Names that are no experts, or come twice, leave room for the first.
 fn route_to_named_experts(tested: TestBackend) -> Option<()> {
     let routing = Routing { scoring: Scoring::SqrtSoftplus, scale: 1.5, ..Routing::softmax(300, 6, true) };
-    let mut case = Case::new();
+    let mut case = GraphCase::new();
     let (input, x) = case.input(TOKENS, |rng| vec![f32::from(rng.i8(-30..=30))]);
     let router = case.drawn(Role::Router, routing.experts, |rng| vec![f32::from(rng.u8(4..=8)) / 8.0]);
     let (named, names) = case.input(TOKENS, |rng| {
@@ -378,9 +378,11 @@ fn route_to_named_experts(tested: TestBackend) -> Option<()> {
         let scores = naive::scores(&naive::product(case.matrix(router, 0), 1.0, &x), routing.scoring);
         let experts = if names[4] == names[0] { [&names[..4], &[0.0, 1.0]].concat() } else { names };
         let total: f64 = experts.iter().map(|&expert| scores[expert as usize]).sum();
-        let choice =
-            |expert: f32| Choice { expert: expert as u32, weight: (1.5 * scores[expert as usize] / total) as f32 };
-        let expected: Vec<Choice> = experts.into_iter().map(choice).collect();
+        let choice = |expert: f32| ExpertChoice {
+            expert: expert as u32,
+            weight: (1.5 * scores[expert as usize] / total) as f32,
+        };
+        let expected: Vec<ExpertChoice> = experts.into_iter().map(choice).collect();
         assert_same_choices(bytemuck::cast_slice(ours), &expected, &format!("logits of {x:?}"));
     }
     Some(())
@@ -389,7 +391,7 @@ fn route_to_named_experts(tested: TestBackend) -> Option<()> {
 /// The scales change the weights, some even to below zero, and never which experts are chosen.
 fn scaled_route(tested: TestBackend) -> Option<()> {
     for routing in [Routing::softmax(128, 8, true), Routing { identities: 3, ..Routing::softmax(7, 4, false) }] {
-        let mut case = Case::new();
+        let mut case = GraphCase::new();
         let scales = case.drawn(Role::Router, 1, |rng| uniform(routing.stored_experts(), rng));
         let router = RouterCase::scaled(&mut case, routing, false, 12, (0.25, Some(scales)));
         for (ours, expected) in case.run(tested, router.choices, &steps())?.iter().zip(router.chosen) {
@@ -401,13 +403,13 @@ fn scaled_route(tested: TestBackend) -> Option<()> {
 
 fn gelu_ffn_and_experts(tested: TestBackend) -> Option<()> {
     for shape in BLOCKS {
-        let mut case = Case::new();
+        let mut case = GraphCase::new();
         let mut dense = FeedForwards::new(&mut case, Role::Ffn, 1, shape);
         dense.gated.activation = Activation::GELU;
         let result = case.push(Op::Ffn(dense.gated), &[dense.input]);
         check(tested, &case, result, dense.bar, &format!("{shape:?}"), |token| dense.result(&case, 0, token))?;
 
-        let mut case = Case::new();
+        let mut case = GraphCase::new();
         let mut experts = FeedForwards::new(&mut case, Role::Expert, 4, shape);
         experts.gated.activation = Activation::GELU;
         check_experts(tested, case, &experts, Routing::softmax(4, 2, true))?;
@@ -417,19 +419,19 @@ fn gelu_ffn_and_experts(tested: TestBackend) -> Option<()> {
 
 fn ffn_and_experts_without_a_gate(tested: TestBackend) -> Option<()> {
     for shape in BLOCKS {
-        let mut case = Case::new();
+        let mut case = GraphCase::new();
         let dense = FeedForwards::new(&mut case, Role::Ffn, 1, shape).without_gate();
         let result = case.push(Op::Ffn(dense.gated), &[dense.input]);
         check(tested, &case, result, dense.bar, &format!("{shape:?}"), |token| dense.result(&case, 0, token))?;
 
-        let mut case = Case::new();
+        let mut case = GraphCase::new();
         let experts = FeedForwards::new(&mut case, Role::Expert, 4, shape).without_gate();
         check_experts(tested, case, &experts, Routing::softmax(4, 2, true))?;
     }
     Some(())
 }
 
-fn check_experts(tested: TestBackend, mut case: Case, blocks: &FeedForwards, routing: Routing) -> Option<()> {
+fn check_experts(tested: TestBackend, mut case: GraphCase, blocks: &FeedForwards, routing: Routing) -> Option<()> {
     let router = RouterCase::new(&mut case, routing, false, 12);
     let result = case.push(Op::Experts(blocks.gated), &[blocks.input, router.choices]);
     check(tested, &case, result, blocks.bar, &format!("{routing:?}"), |token| {
@@ -440,7 +442,7 @@ fn check_experts(tested: TestBackend, mut case: Case, blocks: &FeedForwards, rou
 fn experts(tested: TestBackend) -> Option<()> {
     // With many experts some get no row, and with few each gets more than a tile.
     for (shape, (experts, used)) in BLOCKS.into_iter().zip([(70, 1), (5, 2), (3, 3)]) {
-        let mut case = Case::new();
+        let mut case = GraphCase::new();
         let blocks = FeedForwards::new(&mut case, Role::Expert, experts, shape);
         check_experts(tested, case, &blocks, Routing::softmax(experts, used, true))?;
     }
@@ -449,7 +451,7 @@ fn experts(tested: TestBackend) -> Option<()> {
 
 fn biased_experts(tested: TestBackend) -> Option<()> {
     for (shape, activation) in BLOCKS.into_iter().zip([LIMITED[0], LIMITED[1], Activation::SILU]) {
-        let mut case = Case::new();
+        let mut case = GraphCase::new();
         let blocks = FeedForwards::new(&mut case, Role::Expert, 4, shape).with_biases(&mut case, activation);
         check_experts(tested, case, &blocks, Routing::softmax(4, 2, true))?;
     }
@@ -458,14 +460,14 @@ fn biased_experts(tested: TestBackend) -> Option<()> {
 
 /// Some rows choose identities alone, and some none.
 fn identity_experts(tested: TestBackend) -> Option<()> {
-    let mut case = Case::new();
+    let mut case = GraphCase::new();
     let blocks = FeedForwards::new(&mut case, Role::Expert, 4, BLOCKS[0]);
     let routing = Routing { identities: 3, scale: 6.0, ..Routing::softmax(7, 2, false) };
     let router = RouterCase::new(&mut case, routing, true, BLOCKS[0].1);
     let stored = case.push(Op::Experts(blocks.gated), &[blocks.input, router.choices]);
     let result = case.push(Op::Add { scale: 1.0 }, &[stored, router.identities.unwrap()]);
     check(tested, &case, result, blocks.bar, "identities", |token| {
-        let identities = router.chosen[token].iter().filter(|choice| choice.expert == Choice::ELSEWHERE);
+        let identities = router.chosen[token].iter().filter(|choice| choice.expert == ExpertChoice::ELSEWHERE);
         let weight = identities.map(|choice| choice.weight).sum();
         naive::add(&blocks.mixed(&case, &router.chosen[token], token), weight, &router.x[token])
     })

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use bytemuck::Pod;
-use offload_backends::gpu::{Api, Command, Device, Speeds};
+use offload_backends::gpu::{Api, GpuCommand, GpuDevice, Speeds};
 use offload_kernels::gpu::{Kernel, SLICE_ALIGNMENT, Slice};
 use offload_placement::Link;
 
@@ -13,8 +13,12 @@ const BUFFER_BYTES: usize = 16 << 20;
 /// Every word of this is NaN, in both precisions.
 const POISON: u8 = 0xFF;
 /// At these speeds wgpu cuts most kernels and copies into several submissions. The tests of graphs run them whole.
-const CRAWLING: Speeds =
-    Speeds { read_bytes_per_s: 2e6, ops_per_s: 1e8, link: Link { bytes_per_s: 2e6, latency_s: 0.0 }, ..Speeds::SLOW_GPU };
+const CRAWLING: Speeds = Speeds {
+    read_bytes_per_s: 2e6,
+    ops_per_s: 1e8,
+    link: Link { bytes_per_s: 2e6, latency_s: 0.0 },
+    ..Speeds::SLOW_GPU
+};
 
 /// A buffer, and the host's copy of the part in use.
 struct MirroredBuffer {
@@ -36,7 +40,7 @@ impl MirroredBuffer {
 
 /// A GPU with two buffers, from which a test takes slices for its kernels' weights and values.
 pub struct KernelRunner {
-    device: Box<dyn Device>,
+    device: Box<dyn GpuDevice>,
     weights: MirroredBuffer,
     values: MirroredBuffer,
 }
@@ -46,7 +50,7 @@ impl KernelRunner {
         apis::bare(api).map(KernelRunner::on)
     }
 
-    pub fn on(mut device: Box<dyn Device>) -> KernelRunner {
+    pub fn on(mut device: Box<dyn GpuDevice>) -> KernelRunner {
         device.set_speeds(CRAWLING);
         let mut mirrored =
             || MirroredBuffer { buffer: device.allocate(BUFFER_BYTES).unwrap(), bytes: Vec::new(), gaps: Vec::new() };
@@ -86,7 +90,7 @@ impl KernelRunner {
         let from = self.values.buffer.part(0, self.values.bytes.len());
         let to = self.device.allocate_outbound(from.bytes).unwrap();
         let commands: Vec<_> =
-            kernels.into_iter().map(Command::Run).chain([Command::Send { from, to, offset: 0 }]).collect();
+            kernels.into_iter().map(GpuCommand::Run).chain([GpuCommand::Send { from, to, offset: 0 }]).collect();
         let recording = self.device.record(&commands).unwrap();
         let ticket = self.device.replay(recording).unwrap();
         self.device.wait(ticket).unwrap();

@@ -1,7 +1,7 @@
 //! The reference implementation of each operation: as its definition reads, with sums in double precision.
 
 use fastrand::Rng;
-use offload_kernels::{Activation, Attention, Choice, Delta, Format, KvFormat, Pairing, Rope, Routing, Scoring};
+use offload_kernels::{Activation, Attention, Delta, ExpertChoice, Format, KvFormat, Pairing, Rope, Routing, Scoring};
 
 use crate::support::numbers::dot;
 
@@ -96,7 +96,7 @@ fn softmax(scores: &[f64]) -> Vec<f64> {
     scores.iter().map(|score| (score - highest).exp() / total).collect()
 }
 
-pub fn route(logits: &[f32], routing: Routing) -> Vec<Choice> {
+pub fn route(logits: &[f32], routing: Routing) -> Vec<ExpertChoice> {
     route_with_bias(logits, &vec![0.0; routing.experts], routing)
 }
 
@@ -108,7 +108,7 @@ pub fn scores(logits: &[f32], scoring: Scoring) -> Vec<f64> {
     }
 }
 
-pub fn route_with_bias(logits: &[f32], selection_bias: &[f32], routing: Routing) -> Vec<Choice> {
+pub fn route_with_bias(logits: &[f32], selection_bias: &[f32], routing: Routing) -> Vec<ExpertChoice> {
     let scores = scores(logits, routing.scoring);
     let best_first = |ranks: &[f64]| {
         let mut order: Vec<usize> = (0..ranks.len()).collect();
@@ -125,16 +125,16 @@ pub fn route_with_bias(logits: &[f32], selection_bias: &[f32], routing: Routing)
     }
     experts.truncate(routing.used);
     let total = if routing.normalize { experts.iter().map(|&expert| scores[expert]).sum() } else { 1.0 };
-    let choice = |expert: usize| Choice {
-        expert: if expert + routing.identities < routing.experts { expert as u32 } else { Choice::ELSEWHERE },
+    let choice = |expert: usize| ExpertChoice {
+        expert: if expert + routing.identities < routing.experts { expert as u32 } else { ExpertChoice::ELSEWHERE },
         weight: routing.scale * (scores[expert] / total) as f32,
     };
     experts.into_iter().map(choice).collect()
 }
 
 #[track_caller]
-pub fn assert_same_choices(ours: &[Choice], expected: &[Choice], what: &str) {
-    let split = |choices: &[Choice]| choices.iter().map(|choice| (choice.expert, choice.weight)).unzip();
+pub fn assert_same_choices(ours: &[ExpertChoice], expected: &[ExpertChoice], what: &str) {
+    let split = |choices: &[ExpertChoice]| choices.iter().map(|choice| (choice.expert, choice.weight)).unzip();
     let (ours, expected): ((Vec<_>, Vec<_>), (Vec<_>, Vec<_>)) = (split(ours), split(expected));
     assert_eq!(ours.0, expected.0, "{what}");
     assert_close(&ours.1, &expected.1, EXACT, what);

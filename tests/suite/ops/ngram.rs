@@ -10,12 +10,12 @@ use offload_placement::{Limits, Op, Port, Role, ValueId};
 
 use super::{
     attention::{self, history},
-    case::{Case, TestBackend},
+    case::{GraphCase, TestBackend},
     graphs::{TOKENS, check},
     naive::{self, EXACT, assert_close, uniform},
     states::check_any_mix,
 };
-use crate::support::rig::{Rig, logits};
+use crate::support::rig::{CpuRig, logits};
 
 on_every_backend!(gate, dilated_convolution);
 
@@ -30,7 +30,7 @@ fn sigmoid(x: f64) -> f64 {
 fn gate(tested: TestBackend) -> Option<()> {
     // Keys of zero make a score of zero, which has no sign.
     for (streams, width, key_size) in [(4, 320, 1.0), (3, 7, 1.0), (2, 37, 0.0)] {
-        let (mut case, eps) = (Case::new(), 0.01);
+        let (mut case, eps) = (GraphCase::new(), 0.01);
         let (x, xs) = case.input(TOKENS, |rng| uniform(streams * width, rng));
         let (key, keys) =
             case.input(TOKENS, |rng| uniform(streams * width, rng).iter().map(|key| key_size * key).collect());
@@ -58,7 +58,7 @@ fn gate(tested: TestBackend) -> Option<()> {
 
 fn dilated_convolution(tested: TestBackend) -> Option<()> {
     for (channels, taps, dilation) in [(531, 4, 3), (7, 2, 1)] {
-        let (mut case, shape) = (Case::new(), DilatedConvolution { channels, taps, dilation });
+        let (mut case, shape) = (GraphCase::new(), DilatedConvolution { channels, taps, dilation });
         let (x, xs) = attention::input(&mut case, channels);
         let (residual, residuals) = attention::input(&mut case, channels);
         let weights = case.drawn(Role::Attention, 1, |rng| uniform(taps * channels, rng));
@@ -84,8 +84,8 @@ fn hash() -> NgramHash {
 }
 
 /// A model whose logits are the rows that it looks up, convolved if it `has_state`. Also returns its scaled table.
-fn model(limits: Limits, has_state: bool) -> (Rig, Vec<f32>) {
-    let mut case = Case::new();
+fn model(limits: Limits, has_state: bool) -> (CpuRig, Vec<f32>) {
+    let mut case = GraphCase::new();
     let table = case.random(Role::Embedding, Format::F8_E4M3, [4, SHARD_ROWS, COLUMNS]);
     let scale = Some(case.drawn(Role::Embedding, 1, |_| vec![0.75]));
     let mut x = case.push(Op::NgramEmbed { table, scale, hash: hash() }, &[]);
@@ -99,7 +99,7 @@ fn model(limits: Limits, has_state: bool) -> (Rig, Vec<f32>) {
     let rows = (0..4).flat_map(|shard| case.matrix(table, shard)).map(|value| 0.75 * value).collect();
     let weights = Some(case.weights());
     let network = Network { family: "n-grams", trained_context: limits.context, weights, program: case.program };
-    (Rig { network, limits, processor: Processor::detect(NonZero::new(2), None, &Default::default()) }, rows)
+    (CpuRig { network, limits, processor: Processor::detect(NonZero::new(2), None, &Default::default()) }, rows)
 }
 
 #[test]

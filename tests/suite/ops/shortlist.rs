@@ -4,11 +4,11 @@ use fastrand::Rng;
 use offload_backends::{Batch, gpu::Api};
 use offload_kernels::{
     Phase,
-    gpu::{Candidate, Kernel, Shortlist},
+    gpu::{Kernel, Shortlist, TokenLogit},
 };
 
 use super::{
-    case::{Case, TestBackend, TokenRun, batch},
+    case::{GraphCase, TestBackend, TokenRun, batch},
     kernel_runner::KernelRunner,
     naive::uniform,
 };
@@ -35,11 +35,11 @@ fn each_span_lists_its_highest_and_whatever_is_not_finite(api: Api) -> Option<()
     }
     let tied = Vec::from_iter((0..width).map(|_| [0.0, -0.0, -1.0, f32::MIN][rng.usize(..4)]));
     let rows = [spoiled, tied];
-    let out = runner.blank(rows.len() * Shortlist::candidates(width) * size_of::<Candidate>());
+    let out = runner.blank(rows.len() * Shortlist::candidates(width) * size_of::<TokenLogit>());
     let logits = runner.put(&rows.concat());
     runner.run([Kernel::Shortlist(Shortlist { logits, rows: rows.len(), width, out })]);
 
-    for (ours, row) in runner.get::<Candidate>(out).chunks(Shortlist::candidates(width)).zip(&rows) {
+    for (ours, row) in runner.get::<TokenLogit>(out).chunks(Shortlist::candidates(width)).zip(&rows) {
         for (span, (ours, values)) in ours.chunks(Shortlist::KEPT).zip(row.chunks(Shortlist::SPAN)).enumerate() {
             let mut tokens = Vec::from_iter(ranked(values).into_iter().map(|index| span * Shortlist::SPAN + index));
             tokens.resize(Shortlist::KEPT, width - 1);
@@ -52,7 +52,7 @@ fn each_span_lists_its_highest_and_whatever_is_not_finite(api: Api) -> Option<()
 
 fn only_the_likeliest_cross_where_a_batch_needs_no_more(api: Api) -> Option<()> {
     for (width, is_worth_it) in [(8 * Shortlist::SPAN + 100, true), (1000, false)] {
-        let mut case = Case::new();
+        let mut case = GraphCase::new();
         let (logits, rows) = case.input(3, |rng| uniform(width, rng));
         let step = |(phase, positions, needs_only_likeliest)| Batch {
             needs_only_likeliest,

@@ -9,7 +9,7 @@ use offload_placement::{Norm, Op, Role, ValueId};
 
 use super::{
     attention::{END, check, forking_steps, history, input},
-    case::{CONTEXT, Case, TestBackend, TokenRun, batch},
+    case::{CONTEXT, GraphCase, TestBackend, TokenRun, batch},
     naive::{self, EXACT, assert_close, cache_bar, uniform},
 };
 use crate::support::numbers::dot;
@@ -27,7 +27,7 @@ fn norm_rotate_and_join(tested: TestBackend) -> Option<()> {
     const HEADS: usize = 3;
     let settings = [(Pairing::Halves, 100, 90, 0), (Pairing::Neighbours, 13, 3, 3)];
     for (pairing, head_dim, first, lag) in settings {
-        let (mut case, rope) = (Case::new(), Rope { lag, ..naive::rope(6, pairing) });
+        let (mut case, rope) = (GraphCase::new(), Rope { lag, ..naive::rope(6, pairing) });
         let (xs, x) = case.input(9, |rng| uniform(HEADS * head_dim, rng).iter().map(|value| value + 3.0).collect());
         let (tails, tail) = case.input(9, |rng| uniform(HEADS * 5, rng));
         let [weight, bias] = [(); 2].map(|()| case.drawn(Role::Norm, 1, |rng| uniform(HEADS * head_dim, rng)));
@@ -65,7 +65,7 @@ fn every_row() -> (Vec<Batch>, Vec<usize>) {
 fn compress(tested: TestBackend) -> Option<()> {
     let settings = [(4, 6, true, true), (128, 130, true, false), (3, 5, false, false), (2, 3, false, true)];
     for (ratio, width, gated, overlaps) in settings {
-        let (mut case, shape) = (Case::new(), Compression { ratio, width, gated, overlaps });
+        let (mut case, shape) = (GraphCase::new(), Compression { ratio, width, gated, overlaps });
         let row_width = if overlaps { 2 * width } else { width };
         let inputs: Vec<_> = (0..1 + usize::from(gated)).map(|_| input(&mut case, row_width)).collect();
         let position_bias = gated.then(|| case.drawn(Role::Attention, 1, |rng| uniform(ratio * row_width, rng)));
@@ -135,7 +135,7 @@ struct ExactIndex {
 }
 
 impl ExactIndex {
-    fn new(case: &mut Case, shape: Indexer, is_weighted: bool) -> ExactIndex {
+    fn new(case: &mut GraphCase, shape: Indexer, is_weighted: bool) -> ExactIndex {
         let (q, queries) = case.input(CONTEXT + END, |rng| small_integers(shape.heads * shape.head_dim, rng));
         let (k, keys) = case.input(CONTEXT + END, |rng| exact_key(shape.head_dim, rng));
         let (w, weights) =
@@ -165,7 +165,7 @@ fn index(tested: TestBackend) -> Option<()> {
         (KvFormat::Q8, [2, 130, 100, 1], true),
     ];
     for (kv_format, [heads, head_dim, ratio, keep], is_weighted) in settings {
-        let mut case = Case::new();
+        let mut case = GraphCase::new();
         case.kv_format = kv_format;
         let index = ExactIndex::new(&mut case, Indexer { heads, head_dim, ratio, keep }, is_weighted);
         let (steps, tokens) = every_row();
@@ -181,7 +181,7 @@ fn an_index_of_nan_stays_in_range(tested: TestBackend) -> Option<()> {
     const ROWS: usize = 40;
     let shape = Indexer { heads: 2, head_dim: 4, ratio: 1, keep: 7 };
     for kv_format in KvFormat::ALL {
-        let mut case = Case::new();
+        let mut case = GraphCase::new();
         case.kv_format = kv_format;
         let draw =
             |rng: &mut Rng| *[f32::NAN, -f32::NAN, f32::INFINITY, -1e38].get(rng.usize(..24)).unwrap_or(&rng.f32());
@@ -203,7 +203,7 @@ type SparseSetting = (KvFormat, [usize; 3], SparseValues, bool);
 
 fn check_sparse(tested: TestBackend, setting: SparseSetting, visible: Visible) -> Option<()> {
     let (kv_format, [heads, kv_heads, key_dim], values, has_sinks) = setting;
-    let mut case = Case::new();
+    let mut case = GraphCase::new();
     case.kv_format = kv_format;
     let shape = Sparse { heads, kv_heads, key_dim, values, scale: 2.0 / (key_dim as f32).sqrt(), visible };
     let (ratio, keep) = match visible {

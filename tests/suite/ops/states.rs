@@ -9,21 +9,21 @@ use offload::{
 };
 use offload_backends::cpu::Processor;
 use offload_kernels::{Attention, KvFormat, Pairing, Phase};
-use offload_placement::{DeviceId, Hardware, Limits, Op, Placement, Pool, Port, lower, plan};
+use offload_placement::{DeviceId, Hardware, KvPool, Limits, Op, Placement, Port, lower, plan};
 
 use super::{
     attention::{SMALL_DELTA, delta_weights},
-    case::{Case, TestBackend},
+    case::{GraphCase, TestBackend},
     naive::{self, EXACT, assert_close, uniform},
 };
 use crate::{
     gpu::rig::{GPU, GpuRig},
-    support::rig::{Bits, Rig, append, logits},
+    support::rig::{CpuRig, LogitBits, append, logits},
 };
 
 /// Delta attention if it `recurs`, then attention with each of the windows.
-fn model(limits: Limits, recurs: bool, windows: &[Option<usize>]) -> Rig {
-    let (mut case, shape) = (Case::new(), SMALL_DELTA);
+fn model(limits: Limits, recurs: bool, windows: &[Option<usize>]) -> CpuRig {
+    let (mut case, shape) = (GraphCase::new(), SMALL_DELTA);
     let [q, k, v] = shape.widths();
     let inputs = [q, k, v, shape.heads, shape.heads, v].map(|width| case.input(v, |rng| uniform(width, rng)).0);
     let weights = delta_weights(&mut case, &shape);
@@ -41,11 +41,11 @@ fn model(limits: Limits, recurs: bool, windows: &[Option<usize>]) -> Rig {
         weights: Some(case.weights()),
         program: case.program,
     };
-    Rig { network, limits, processor: Processor::detect(NonZero::new(2), None, &Default::default()) }
+    CpuRig { network, limits, processor: Processor::detect(NonZero::new(2), None, &Default::default()) }
 }
 
 /// A sequence of this model has both a state and pages.
-fn hybrid(limits: Limits) -> Rig {
+fn hybrid(limits: Limits) -> CpuRig {
     model(limits, true, &[None])
 }
 
@@ -115,13 +115,13 @@ fn a_step_without_a_slot_for_each_sequence_is_refused() {
     );
 
     engine.release(all[2]).unwrap();
-    let mut rows = Bits::new();
+    let mut rows = LogitBits::new();
     engine.step(&inputs[..2], |row| rows.push(cast_slice(row.values).to_vec())).unwrap();
     assert!(rows == [expected[8].clone(), expected[8].clone()]);
 }
 
 /// Forks, saves, truncates and releases at random, and grows all sequences by up to `stride` tokens in between.
-pub(super) fn check_any_mix(mut rig: Rig, phase: Phase, rounds: usize, stride: usize) {
+pub(super) fn check_any_mix(mut rig: CpuRig, phase: Phase, rounds: usize, stride: usize) {
     let (mut engine, mut rng) = (rig.engine(), fastrand::Rng::with_seed(stride as u64));
     // With room for everything, this one gives up no page.
     (rig.limits.batch_rows, rig.limits.saved_states, rig.processor.threads) = (512, 100, 1);
@@ -149,7 +149,7 @@ pub(super) fn check_any_mix(mut rig: Rig, phase: Phase, rounds: usize, stride: u
             phase,
             logits: Logits::All,
         });
-        let mut rows = vec![Bits::new(); open.len()];
+        let mut rows = vec![LogitBits::new(); open.len()];
         engine.step(&inputs.collect::<Vec<_>>(), |row| rows[row.input].push(cast_slice(row.values).to_vec())).unwrap();
         for (((_, tokens), tail), rows) in open.iter_mut().zip(&tails).zip(rows) {
             let alone = fresh.create_sequence();
@@ -181,7 +181,7 @@ fn windows_continue_as_fresh_sequences_would_after_any_mix_of_forks_saves_and_tr
 fn compressed_groups_continue_as_fresh_sequences_would_after_any_such_mix() {
     for (fixture, phase) in [("deepseek_v4", Phase::Prefill), ("glm5_next", Phase::Decode)] {
         let limits = Limits { sequences: 3, saved_states: 2, batch_rows: 13, ..Limits::new(640) };
-        check_any_mix(Rig { limits, ..Rig::new(fixture) }, phase, 16, 19);
+        check_any_mix(CpuRig { limits, ..CpuRig::new(fixture) }, phase, 16, 19);
     }
 }
 
@@ -189,7 +189,7 @@ fn compressed_groups_continue_as_fresh_sequences_would_after_any_such_mix() {
 fn a_window_keeps_few_pages_and_goes_back_to_those() {
     let rig = model(Limits { saved_states: 2, batch_rows: 128, ..Limits::new(4096) }, false, &[Some(100)]);
     let (mut engine, tokens) = (rig.engine(), rig.tokens(3500, 0));
-    assert_eq!(engine.plan().pages(Pool::Window), 17);
+    assert_eq!(engine.plan().pages(KvPool::Window), 17);
     let sequence = engine.create_sequence();
     let mut expected = append(&mut engine, sequence, &tokens[..700], Phase::Prefill, 700);
     engine.save_state(sequence).unwrap();
@@ -227,7 +227,7 @@ fn window_pool(tested: TestBackend) -> Option<()> {
         ),
         None => rig.engine(),
     };
-    assert_eq!(engine.plan().pages(Pool::Window), 5);
+    assert_eq!(engine.plan().pages(KvPool::Window), 5);
     rig.limits.saved_states = 100;
     let tokens = rig.tokens(460, 0);
     let expected = logits(&mut rig.engine(), &tokens, Phase::Prefill, 460);

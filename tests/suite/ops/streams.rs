@@ -4,7 +4,7 @@ use offload_kernels::{Format, HyperConnection};
 use offload_placement::{Op, Role};
 
 use super::{
-    case::{Case, TestBackend},
+    case::{GraphCase, TestBackend},
     graphs::{TOKENS, check},
     naive::{self, EXACT, sigmoid, uniform},
 };
@@ -23,7 +23,7 @@ fn weighted_sum(streams: &[f32], width: usize, weight: impl Fn(usize, usize) -> 
 
 fn repeat(tested: TestBackend) -> Option<()> {
     for (count, width) in SHAPES {
-        let mut case = Case::new();
+        let mut case = GraphCase::new();
         let (input, x) = case.input(TOKENS, |rng| uniform(width, rng));
         let result = case.push(Op::Repeat(count), &[input]);
         check(tested, &case, result, 0.0, &format!("{count} of {width}"), |token| x[token].repeat(count))?;
@@ -33,7 +33,7 @@ fn repeat(tested: TestBackend) -> Option<()> {
 
 fn norm_by_stream(tested: TestBackend) -> Option<()> {
     for (count, width) in SHAPES {
-        let (mut case, eps) = (Case::new(), 0.01);
+        let (mut case, eps) = (GraphCase::new(), 0.01);
         let (input, x) = case.input(TOKENS, |rng| uniform(count * width, rng));
         let weight = case.random(Role::Norm, Format::F32, [1, 1, count * width]);
         let result = case.push(Op::HeadNorm { width, weight: Some(weight), eps }, &[input]);
@@ -47,7 +47,7 @@ fn norm_by_stream(tested: TestBackend) -> Option<()> {
 
 fn mean(tested: TestBackend) -> Option<()> {
     for ((count, width), is_gated) in SHAPES.into_iter().zip([true, true, false, true]) {
-        let mut case = Case::new();
+        let mut case = GraphCase::new();
         let (input, x) = case.input(TOKENS, |rng| uniform(count * width, rng));
         let (gate, gates) = case.input(TOKENS, |rng| uniform(count * width, rng).iter().map(|x| 9.0 * x).collect());
         let result = case.push(Op::MeanOfStreams(count), &[input, gate][..1 + usize::from(is_gated)]);
@@ -81,7 +81,7 @@ fn sinkhorn(logits: &[f32], HyperConnection { streams, eps, rounds, .. }: HyperC
 
 fn hyper_connection(tested: TestBackend) -> Option<()> {
     for ((streams, width), rounds) in SHAPES.into_iter().zip([3, 0, 20, 1]) {
-        let (mut case, shape) = (Case::new(), HyperConnection { streams, norm_eps: 0.02, eps: 0.01, rounds });
+        let (mut case, shape) = (GraphCase::new(), HyperConnection { streams, norm_eps: 0.02, eps: 0.01, rounds });
         let (input, x) = case.input(TOKENS, |rng| uniform(streams * width, rng));
         let (product, products) = case.input(TOKENS, |rng| uniform(shape.logits(), rng));
         let scales = case.drawn(Role::Router, 1, |_| [0.7, -1.3, 2.5][..shape.sections()].to_vec());
@@ -111,7 +111,7 @@ fn hyper_connection(tested: TestBackend) -> Option<()> {
 
 fn add(tested: TestBackend) -> Option<()> {
     for ((count, width), mixes) in SHAPES.into_iter().zip([true, false, true, false]) {
-        let mut case = Case::new();
+        let mut case = GraphCase::new();
         let (input, x) = case.input(TOKENS, |rng| uniform(count * width, rng));
         let (update, updates) = case.input(TOKENS, |rng| uniform(width, rng));
         let (mixing, mixings) = case.input(TOKENS, |rng| uniform(if mixes { count * (1 + count) } else { count }, rng));

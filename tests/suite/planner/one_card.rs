@@ -3,9 +3,9 @@
 use std::sync::LazyLock;
 
 use offload::internals::placement::{
-    DeviceId, Hardware, Label, Limits, Load, Op, Plan, PlanError, Program, Role, TensorId, Tier, plan,
+    BatchLoad, DeviceId, Hardware, Label, Limits, Op, Plan, PlanError, Program, Role, TensorId, Tier, plan,
 };
-use offload_backends::gpu::{Adapter, Api, Card, Kind, Speeds};
+use offload_backends::gpu::{Adapter, AdapterKind, Api, Card, Speeds};
 use offload_kernels::Format;
 use proptest::prelude::*;
 
@@ -113,7 +113,8 @@ fn an_integrated_gpu_adds_no_memory_to_the_hosts() {
         Card { adapter, free_bytes: None, speeds, locks_files: false }
     };
     // The model takes 8.1 GiB. The last budget is more than the host has, as where firmware sets memory aside.
-    let cases = [(Kind::Integrated, 4, true), (Kind::Discrete, 4, false), (Kind::Integrated, 12, false)];
+    let cases =
+        [(AdapterKind::Integrated, 4, true), (AdapterKind::Discrete, 4, false), (AdapterKind::Integrated, 12, false)];
     for ((kind, vram_gib, shares), required) in cases.into_iter().flat_map(|case| [(case, false), (case, true)]) {
         let ram = 8 * GIB;
         let mut hardware = Hardware::new(cpu_and_gpu(0)[DeviceId::HOST].clone(), ram);
@@ -142,7 +143,7 @@ fn only_experts_that_neither_vram_nor_ram_has_room_for_are_expected_from_disk() 
         assert!(
             plan.expert_cache(GPU).slots.len() == LAYERS && plan.disk().cached_share(plan.program()).unwrap() < 0.9
         );
-        for load in Load::predicted(plan.limits(), 0) {
+        for load in BatchLoad::predicted(plan.limits(), 0) {
             let seconds: f64 = plan.schedule().segments.iter().map(|segment| plan.disk_seconds(segment, &load)).sum();
             assert_eq!(seconds > 0.0, reads, "{ram_gib} GiB: {seconds} s for {load:?}");
         }

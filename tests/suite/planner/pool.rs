@@ -2,7 +2,7 @@
 
 use offload::{
     Model, PlanOptions,
-    internals::placement::{CachePool, Demand, DeviceId, Hardware, Plan, Region},
+    internals::placement::{CachePool, DeviceId, Hardware, Plan, PoolDemand, Region},
 };
 
 use crate::{gpu::rig::GPU, support::fixtures::large_mixture_config};
@@ -22,7 +22,7 @@ fn an_empty_context_costs_no_experts_and_no_speed() {
     assert_eq!([&short, &long].map(|plan| plan.limits().batch_rows), [4096, 8192]);
     for limit in [usize::MAX, 2 << 30] {
         let [few, many] =
-            [&short, &long].map(|plan| CachePool::of(plan, GPU, limit).unwrap().slots_left_by(&Demand::LEAST));
+            [&short, &long].map(|plan| CachePool::of(plan, GPU, limit).unwrap().slots_left_by(&PoolDemand::LEAST));
         assert!(few.abs_diff(many) * 100 <= 3 * few, "{few} and {many} experts");
     }
     let speeds = [0, 30_000].map(|depth| long.predict(depth).decode_tokens_per_s);
@@ -36,7 +36,7 @@ fn no_expert_slot_overlaps_another_or_a_buffer_in_use() {
     assert_eq!(pool.banks.len(), pool.banks.iter().filter(|&&bytes| bytes <= 2 << 30).count());
     for (pages, workspace, rings) in [(1, 0, 0), (2, 3, 1), (77, 7, 2), (512, 10, 2)] {
         let workspace = &pool.workspaces[workspace];
-        let demand = Demand { pages: [pages, 0], rows: workspace.rows, rings };
+        let demand = PoolDemand { pages: [pages, 0], rows: workspace.rows, rings };
         let in_use = pool.regions.iter().map(|(region, span)| match *region {
             // Sixty-four positions of four heads of 128, in two bytes each.
             Region::Keys(_) | Region::Values(_) => (span.bank, span.offset, pages * 64 * 4 * 128 * 2),

@@ -24,7 +24,7 @@ fn reference_request(path: &str) -> Value {
 
 #[test]
 fn whole_streamed_and_cached_answers_are_those_of_transformers() {
-    let server = Served::new("");
+    let server = TestServer::new("");
     let tokens = REFERENCE["prompt_token_ids"].as_array().unwrap().len() as u64;
     for (path, in_whole, in_events) in TEXTS {
         let streamed = server.post(path, with(reference_request(path), json!({ "stream": true })));
@@ -43,7 +43,7 @@ fn whole_streamed_and_cached_answers_are_those_of_transformers() {
 
 #[test]
 fn a_reply_repeats_the_model_s_name_that_was_asked_for() {
-    let server = Served::new("");
+    let server = TestServer::new("");
     for (path, in_first_event) in
         [(CHAT, "/model"), (COMPLETIONS, "/model"), (RESPONSES, "/response/model"), (MESSAGES, "/message/model")]
     {
@@ -59,7 +59,7 @@ fn a_reply_repeats_the_model_s_name_that_was_asked_for() {
 
 #[test]
 fn a_prompt_past_the_context_is_reported_in_the_form_that_each_client_acts_on() {
-    let server = Served::new("--context 64");
+    let server = TestServer::new("--context 64");
     // The longer one is refused without being counted.
     for text in ["x".repeat(100), " ".repeat(100_000)] {
         for path in CONVERSATIONS {
@@ -80,7 +80,7 @@ fn a_prompt_past_the_context_is_reported_in_the_form_that_each_client_acts_on() 
 #[test]
 fn each_protocol_has_its_own_default_and_switches_for_thinking() {
     let server =
-        Served::with_template("{{ messages[0].content }}{% if enable_thinking is not false %}<think>{% endif %}");
+        TestServer::with_template("{{ messages[0].content }}{% if enable_thinking is not false %}<think>{% endif %}");
     let thinks = |path, more| {
         let reply = server.post(path, greeting(path, with(more, json!({ "max_tokens": 16 })))).json();
         match path {
@@ -108,7 +108,7 @@ fn each_protocol_has_its_own_default_and_switches_for_thinking() {
 #[test]
 fn each_protocol_s_effort_reaches_the_template() {
     let server =
-        Served::with_template("{{ messages[0].content }} Reasoning: {{ reasoning_effort | default('medium') }}");
+        TestServer::with_template("{{ messages[0].content }} Reasoning: {{ reasoning_effort | default('medium') }}");
     for (path, more) in [
         (CHAT, json!({ "reasoning_effort": "high" })),
         (RESPONSES, json!({ "reasoning": { "effort": "high" } })),

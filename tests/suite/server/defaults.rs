@@ -15,19 +15,19 @@ const SAYS_AB: &str = "--logit-bias 35+200 -l 36+100 --presence-penalty 150 --ma
 const THINKER: &str =
     "{{ messages[0].content }}{{ reasoning_effort }}{% if enable_thinking is not false %}<think>{% endif %}";
 
-fn message(server: &Served, more: Value) -> Value {
+fn message(server: &TestServer, more: Value) -> Value {
     server.post(CHAT, with(json!({ "messages": [user("Hi")] }), more)).json()["choices"][0]["message"].take()
 }
 
 #[test]
 fn a_flag_is_a_default_that_a_request_overrides() {
-    let server = Served::new(SAYS_AB);
+    let server = TestServer::new(SAYS_AB);
     let asks = [json!({}), json!({ "presence_penalty": 0, "max_tokens": 3 }), json!({ "logit_bias": { "37": 999 } })];
     assert_eq!(asks.map(|more| message(&server, more)["content"].take()), ["AB", "AAA", "CC"]);
-    let stopped = Served::new(&format!("{SAYS_AB} --stop B"));
+    let stopped = TestServer::new(&format!("{SAYS_AB} --stop B"));
     assert_eq!([json!({}), json!({ "stop": [] })].map(|more| message(&stopped, more)["content"].take()), ["A", "AB"]);
 
-    let held = Served::new(r#"--json-schema {"const":7} --logit-bias 35+200 -n 3"#);
+    let held = TestServer::new(r#"--json-schema {"const":7} --logit-bias 35+200 -n 3"#);
     let asks = [json!({}), json!({ "json_schema": { "const": 8 } }), json!({ "response_format": { "type": "text" } })];
     assert_eq!(asks.map(|more| message(&held, more)["content"].take()), ["7", "8", "AAA"]);
 }
@@ -47,15 +47,15 @@ fn run_takes_the_same_flags() {
     }
 }
 
-fn thinker(flags: &str) -> Served {
+fn thinker(flags: &str) -> TestServer {
     let folder = fixtures::copy("llama");
     fs::write(folder.path().join("chat_template.jinja"), THINKER).unwrap();
-    Served::start(folder, &format!("--logit-bias 35+200 --max-tokens 20 {flags}"), |command| command)
+    TestServer::start(folder, &format!("--logit-bias 35+200 --max-tokens 20 {flags}"), |command| command)
 }
 
 #[test]
 fn thinking_is_off_or_ends_with_its_budget() {
-    let thought = |server: &Served, more| {
+    let thought = |server: &TestServer, more| {
         let message = message(server, more);
         let [thinking, text] = ["reasoning_content", "content"].map(|key| message[key].as_str().unwrap_or_default());
         (thinking.len(), text.starts_with('A'))
@@ -76,6 +76,6 @@ fn thinking_is_off_or_ends_with_its_budget() {
     }
     // Messages are answered without thinking, unless the server is told otherwise.
     let first_block =
-        |server: &Served| server.post(MESSAGES, greeting(MESSAGES, json!({}))).json()["content"][0]["type"].take();
+        |server: &TestServer| server.post(MESSAGES, greeting(MESSAGES, json!({}))).json()["content"][0]["type"].take();
     assert_eq!([&budgeted, &thinker("--reasoning-effort high")].map(first_block), ["text", "thinking"]);
 }

@@ -23,7 +23,7 @@ fn cosine(a: &[f32], b: &[f32]) -> f64 {
 }
 
 /// `weight` is that of a position, in a text of so many tokens.
-fn check_pooling(server: &Served, weight: fn(usize, usize) -> f32) {
+fn check_pooling(server: &TestServer, weight: fn(usize, usize) -> f32) {
     let (reference, file) = (Fixture::named("llama").reference(), fs::read(fixtures::path("llama/model.safetensors")));
     let head: Vec<f32> =
         pod_collect_to_vec(SafeTensors::deserialize(&file.unwrap()).unwrap().tensor("lm_head.weight").unwrap().data());
@@ -50,17 +50,17 @@ fn a_text_is_pooled_as_the_model_or_the_flag_says_alone_and_in_a_batch() {
         let config = json!({ "pooling_mode_mean_tokens": true, "pooling_mode_lasttoken": false });
         fs::create_dir(folder.path().join("1_Pooling")).unwrap();
         fs::write(folder.path().join("1_Pooling/config.json"), config.to_string()).unwrap();
-        Served::start(folder, flags, |command| command)
+        TestServer::start(folder, flags, |command| command)
     };
-    check_pooling(&Served::new(""), |position, length| f32::from(position + 1 == length));
+    check_pooling(&TestServer::new(""), |position, length| f32::from(position + 1 == length));
     check_pooling(&with_mean_pooling(""), |_, _| 1.0);
     check_pooling(&with_mean_pooling("--pooling weightedmean"), |position, _| position as f32 + 1.0);
-    check_pooling(&Served::new("--pooling cls"), |position, _| f32::from(position == 0));
+    check_pooling(&TestServer::new("--pooling cls"), |position, _| f32::from(position == 0));
 }
 
 #[test]
 fn an_embedding_is_shortened_on_request_and_bad_input_is_refused() {
-    let server = Served::new("--context 64");
+    let server = TestServer::new("--context 64");
     let embed = |more| vector(&server.post(EMBEDDINGS, with(json!({ "input": "Hi" }), more)).json()["data"][0]);
     let (whole, short) = (embed(json!({})), embed(json!({ "dimensions": 8 })));
     assert!(cosine(&whole[..8], &short) > 0.999_99 && (dot(&short, &short) - 1.0).abs() < 1e-5);

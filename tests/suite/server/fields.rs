@@ -9,14 +9,14 @@ use crate::support::command::assert_mentions;
 
 const PATHS: [&str; 4] = [CHAT, COMPLETIONS, RESPONSES, MESSAGES];
 
-fn content(server: &Served, more: Value) -> String {
+fn content(server: &TestServer, more: Value) -> String {
     let reply = server.post(CHAT, greeting(CHAT, with(json!({ "max_tokens": 24 }), more))).json();
     reply["choices"][0]["message"]["content"].as_str().unwrap().to_owned()
 }
 
 #[test]
 fn a_seed_of_minus_one_is_random_and_any_other_repeats() {
-    let server = Served::new("--seed 7");
+    let server = TestServer::new("--seed 7");
     let answers = |seed: Value| -> HashSet<String> {
         (0..3).map(|_| content(&server, json!({ "seed": seed, "temperature": 5, "ignore_eos": true }))).collect()
     };
@@ -26,7 +26,7 @@ fn a_seed_of_minus_one_is_random_and_any_other_repeats() {
 
 #[test]
 fn what_llama_server_takes_is_taken() {
-    let server = Served::new("--context 64");
+    let server = TestServer::new("--context 64");
     for path in [CHAT, COMPLETIONS] {
         for limit in [json!({ "max_tokens": -1 }), json!({ "n_predict": -1 }), json!({ "max_tokens": 1e12 })] {
             let reply = server.post(path, greeting(path, with(limit, json!({ "ignore_eos": true })))).json();
@@ -45,7 +45,7 @@ fn what_llama_server_takes_is_taken() {
 
 #[test]
 fn a_schema_is_enforced_under_each_of_its_names() {
-    let server = Served::new("");
+    let server = TestServer::new("");
     let schema = json!({ "const": { "sky": "blue" } });
     let format = json!({ "type": "json_schema", "schema": schema });
     for more in [
@@ -69,7 +69,7 @@ fn a_schema_is_enforced_under_each_of_its_names() {
 
 #[test]
 fn a_field_that_would_change_the_answer_is_refused_unless_it_is_off() {
-    let server = Served::new("");
+    let server = TestServer::new("");
     for (name, on, off) in [
         ("grammar", json!("root ::= \"yes\""), json!("")),
         ("guided_regex", json!("a+"), json!(null)),
@@ -107,7 +107,7 @@ fn a_field_that_would_change_the_answer_is_refused_unless_it_is_off() {
 
 #[test]
 fn a_field_that_is_not_known_is_logged() {
-    let server = Served::new("");
+    let server = TestServer::new("");
     let more = json!({ "novelty": 1, "text": { "verbosity": "low" }, "a secret, as a key": 1, "user": "secret" });
     let (reply, log) = server.logging(|| server.post(RESPONSES, greeting(RESPONSES, more)));
     assert_eq!(reply.status, 200);
@@ -117,7 +117,8 @@ fn a_field_that_is_not_known_is_logged() {
 
 #[test]
 fn every_400_names_its_field_and_is_logged_without_the_user_s_text() {
-    let server = Served::with_template("{{ raise_exception(messages[0].content) if fail else messages[0].content }}");
+    let server =
+        TestServer::with_template("{{ raise_exception(messages[0].content) if fail else messages[0].content }}");
     let message = |fields: Value| json!({ "messages": [with(user("secret"), fields)] });
     let tool = |fields: Value| json!({ "tools": [{ "type": "function", "function": fields }] });
     for (more, field) in [

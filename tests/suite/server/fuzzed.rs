@@ -124,7 +124,7 @@ fn change(body: &mut Value, other: &mut Value, random: &mut Rng) {
 }
 
 /// Sends the request that `seed` stands for, and returns whether it was answered, and after how long.
-fn send(server: &Served, seed: u64) -> (bool, Duration) {
+fn send(server: &TestServer, seed: u64) -> (bool, Duration) {
     let (mut random, seeds) = (Rng::with_seed(seed), seeds());
     let [(path, mut body), (_, mut other)] = [(); 2].map(|()| random.choice(&seeds).unwrap().clone());
     for _ in 0..random.choice([1, 1, 1, 2, 4]).unwrap() {
@@ -149,16 +149,16 @@ fn send(server: &Served, seed: u64) -> (bool, Duration) {
     (reply.status == 200, start.elapsed())
 }
 
-fn capped_server() -> Served {
+fn capped_server() -> TestServer {
     let capped = |command: Command| match cfg!(target_os = "linux") {
         true => after("sh", &format!("ulimit -d {MOST_DATA_KIB}"), &command),
         false => command,
     };
-    Served::start(fixtures::copy("llama"), "--context 1024", capped)
+    TestServer::start(fixtures::copy("llama"), "--context 1024", capped)
 }
 
 /// Calls `client` with each seed, from several threads, and waits for the server to be idle.
-fn concurrently(server: &Served, seeds: Range<u64>, client: impl Fn(u64) + Sync) {
+fn concurrently(server: &TestServer, seeds: Range<u64>, client: impl Fn(u64) + Sync) {
     thread::scope(|scope| {
         for index in 0..CLIENTS {
             let (share, client) = (seeds.clone().skip(index).step_by(CLIENTS), &client);
@@ -170,7 +170,7 @@ fn concurrently(server: &Served, seeds: Range<u64>, client: impl Fn(u64) + Sync)
 }
 
 /// Sends these requests. Returns how many were answered, and the seed of the slowest.
-fn fuzz(server: &Served, seeds: Range<u64>) -> (usize, u64) {
+fn fuzz(server: &TestServer, seeds: Range<u64>) -> (usize, u64) {
     let (outcomes, received) = mpsc::channel();
     concurrently(server, seeds, move |seed| outcomes.send((seed, send(server, seed))).unwrap());
     let outcomes = Vec::from_iter(received);
@@ -179,7 +179,7 @@ fn fuzz(server: &Served, seeds: Range<u64>) -> (usize, u64) {
 }
 
 /// A figure in KiB from Linux's account of the server's memory.
-fn memory(server: &Served, key: &str) -> usize {
+fn memory(server: &TestServer, key: &str) -> usize {
     let status = fs::read_to_string(format!("/proc/{}/status", server.process.id())).unwrap();
     status.split_once(key).unwrap().1.split_whitespace().next().unwrap().parse().unwrap()
 }
@@ -216,7 +216,7 @@ fn fuzz_request_bodies() {
 #[test]
 #[cfg(target_os = "linux")]
 fn memory_stays_flat_over_2000_mixed_requests() {
-    let server = Served::start(fixtures::copy("llama"), "--context 128", |mut command| {
+    let server = TestServer::start(fixtures::copy("llama"), "--context 128", |mut command| {
         // With a pool for each thread, glibc keeps each one's peak, which depends on how requests happen to overlap.
         command.env("MALLOC_ARENA_MAX", "1");
         command

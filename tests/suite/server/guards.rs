@@ -8,7 +8,7 @@ use super::served::*;
 use crate::support::command::{assert_mentions, assert_refused, offload};
 
 /// The status of a request, which must be in the log unless it is 200.
-fn status(server: &Served, path: &str, headers: &[(&str, &str)], body: &[u8]) -> u16 {
+fn status(server: &TestServer, path: &str, headers: &[(&str, &str)], body: &[u8]) -> u16 {
     let (reply, log) = server.logging(|| server.send(path, headers, body).unwrap());
     assert_eq!(log.starts_with(&format!("status {} for {path}: ", reply.status)), reply.status != 200, "{log}");
     reply.status
@@ -16,7 +16,7 @@ fn status(server: &Served, path: &str, headers: &[(&str, &str)], body: &[u8]) ->
 
 #[test]
 fn other_hosts_web_pages_and_wrong_requests_are_refused_and_logged() {
-    let server = Served::new("--max-request 2KiB --allow-host proxy.test");
+    let server = TestServer::new("--max-request 2KiB --allow-host proxy.test");
     let hosts = ["localhost:1", "[::1]", "proxy.test", "other.test", "localhost.other.test"];
     assert_eq!(hosts.map(|host| status(&server, "/health", &[("host", host)], b"")), [200, 200, 200, 403, 403]);
     assert_eq!(status(&server, CHAT, &[("origin", "https://other.test")], b"{}"), 403);
@@ -34,7 +34,7 @@ fn other_hosts_web_pages_and_wrong_requests_are_refused_and_logged() {
 
 #[test]
 fn a_key_is_needed_for_all_but_health_and_off_loopback() {
-    let server = Served::new("--api-key right");
+    let server = TestServer::new("--api-key right");
     for (header, expected) in [
         (("authorization", "Bearer right"), 200),
         (("x-api-key", "right"), 200),
@@ -52,7 +52,7 @@ fn a_key_is_needed_for_all_but_health_and_off_loopback() {
 
 #[test]
 fn a_body_past_a_limit_or_in_another_encoding_is_refused_with_the_cause() {
-    let server = Served::new("--context 8192");
+    let server = TestServer::new("--context 8192");
     let nested =
         |depth| (1..depth).fold(json!({ "type": "null" }), |items, _| json!({ "type": "array", "items": items }));
     let asking = |more: Value| greeting(CHAT, more).to_string().into_bytes();
@@ -80,7 +80,7 @@ fn a_body_past_a_limit_or_in_another_encoding_is_refused_with_the_cause() {
 
 #[test]
 fn a_response_repeats_its_tools_unless_they_are_huge() {
-    let server = Served::new("");
+    let server = TestServer::new("");
     for (count, repeated) in [(3, 3), (30_000, 0)] {
         let body = greeting(RESPONSES, json!({ "tools": vec![json!({ "type": "web_search" }); count] }));
         assert_eq!(server.post(RESPONSES, body).json()["tools"].as_array().unwrap().len(), repeated);
@@ -90,7 +90,7 @@ fn a_response_repeats_its_tools_unless_they_are_huge() {
 
 #[test]
 fn a_full_queue_is_refused_and_a_client_that_leaves_frees_its_place() {
-    let server = Served::new("--parallel 1 --queue 1 --context 100000");
+    let server = TestServer::new("--parallel 1 --queue 1 --context 100000");
     let clients = [true, false].map(|streams| server.begin(CHAT, &endless(json!({ "stream": streams })), None));
     server.await_count("running", 1);
     server.await_count("waiting", 1);
@@ -102,14 +102,14 @@ fn a_full_queue_is_refused_and_a_client_that_leaves_frees_its_place() {
 
 #[test]
 fn its_own_page_and_allowed_origins_are_admitted() {
-    let head = |server: &Served, request: &str, origin: &str| {
+    let head = |server: &TestServer, request: &str, origin: &str| {
         let asking = "Access-Control-Request-Headers: authorization\r\nConnection: close";
         let request = format!("{request} HTTP/1.1\r\nHost: localhost:1\r\nOrigin: {origin}\r\n{asking}\r\n\r\n");
         let mut reply = String::new();
         server.connect(&request).read_to_string(&mut reply).unwrap();
         reply
     };
-    let open = Served::new("--allow-origin HTTP://App.test:80/");
+    let open = TestServer::new("--allow-origin HTTP://App.test:80/");
     assert_mentions(&head(&open, "GET /models", "http://localhost:1"), &["200 OK"]);
     assert_mentions(&head(&open, "GET /models", "http://app.test"), &["200 OK", "allow-origin: http://app.test"]);
     for stranger in ["http://localhost:2", "http://app.test.other.test", "https://app.test", "null"] {
@@ -118,7 +118,7 @@ fn its_own_page_and_allowed_origins_are_admitted() {
             assert!(reply.contains("403 Forbidden") && !reply.contains("access-control"), "{reply}");
         }
     }
-    let locked = Served::new("--allow-origin http://app.test --api-key right");
+    let locked = TestServer::new("--allow-origin http://app.test --api-key right");
     assert_mentions(&head(&locked, "OPTIONS /models", "http://app.test"), &["204", "allow-headers: authorization"]);
     assert_mentions(&head(&locked, "GET /models", "http://app.test"), &["401", "allow-origin: http://app.test"]);
     assert_mentions(&head(&locked, "GET /", "http://localhost:1"), &["200 OK", "default-src 'none'", "<title>"]);

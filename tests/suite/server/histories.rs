@@ -36,7 +36,7 @@ fn round_trip(path: &str, arguments: Value, result: Value) -> [Value; 2] {
 
 #[test]
 fn an_attachment_is_refused_in_the_last_user_message() {
-    let server = Served::new("");
+    let server = TestServer::new("");
     for path in CONVERSATIONS {
         let field = format!("{}[0].content[1]", turns_field(path));
         for attachment in [image(path), json!({ "type": "input_audio" }), json!({ "type": "document" })] {
@@ -52,7 +52,7 @@ fn an_attachment_is_refused_in_the_last_user_message() {
 
 #[test]
 fn an_earlier_image_is_left_out_and_logged() {
-    let server = Served::new("");
+    let server = TestServer::new("");
     for path in CONVERSATIONS {
         let shown = user(json!([image(path)]));
         let [call, result] = round_trip(path, json!({}), json!([images::block(path, &plain_png([8, 8], 255))]));
@@ -74,7 +74,7 @@ fn an_earlier_image_is_left_out_and_logged() {
 
 #[test]
 fn half_an_emoji_becomes_the_replacement_character() {
-    let server = Served::new("");
+    let server = TestServer::new("");
     let (written, meant) = (r"a\ud83d b\ude00 \ud83d\ud83d\ude00 \\ud83d\uD83D", "a� b� �😀 \\ud83d�");
     for path in CONVERSATIONS {
         let body = asking(path, json!([user("HERE")])).to_string().replace("HERE", written);
@@ -89,7 +89,7 @@ fn half_an_emoji_becomes_the_replacement_character() {
 
 #[test]
 fn arguments_that_were_cut_short_reach_the_prompt() {
-    let server = Served::new("");
+    let server = TestServer::new("");
     let cut = r#"{"city": "Os"#;
     let [call, result] = round_trip(CHAT, json!(cut), json!("Error"));
     let [plain_call, _] = round_trip(CHAT, json!({ "arguments": cut }), json!("Error"));
@@ -99,7 +99,7 @@ fn arguments_that_were_cut_short_reach_the_prompt() {
 
 #[test]
 fn blocks_keep_their_order_and_all_their_text() {
-    let server = Served::new("");
+    let server = TestServer::new("");
     let text = |text: &str| json!({ "type": "text", "text": text });
     let [call, _] = round_trip(MESSAGES, json!({}), json!(null));
     let blocks = json!([
@@ -118,7 +118,7 @@ fn blocks_keep_their_order_and_all_their_text() {
 
 #[test]
 fn leading_system_and_developer_messages_become_one() {
-    let server = Served::new("");
+    let server = TestServer::new("");
     let apart = json!([{ "role": "system", "content": "A" }, { "role": "developer", "content": "B" }, user("Hi")]);
     let joined = json!([{ "role": "system", "content": "A\n\nB" }, user("Hi")]);
     for path in CONVERSATIONS {
@@ -128,7 +128,7 @@ fn leading_system_and_developer_messages_become_one() {
 
 #[test]
 fn a_last_message_of_the_model_s_is_carried_on_where_that_is_asked() {
-    let server = Served::new("");
+    let server = TestServer::new("");
     let turns = json!([user("Hi"), assistant("Well")]);
     let prompt = "<|im_start|>user\nHi<|im_end|>\n<|im_start|>assistant\nWell";
     let continued = json!({ "messages": turns, "continue_final_message": true, "add_generation_prompt": false });

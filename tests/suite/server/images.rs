@@ -11,8 +11,8 @@ use crate::{
     vision::{path, plain_png},
 };
 
-fn seeing() -> Served {
-    Served::start(fixtures::copy("vision/qwen3_vl"), "--context 1024", |command| command)
+fn seeing() -> TestServer {
+    TestServer::start(fixtures::copy("vision/qwen3_vl"), "--context 1024", |command| command)
 }
 
 fn url(file: &[u8]) -> String {
@@ -123,7 +123,7 @@ fn a_bad_image_is_refused_in_the_question_even_before_a_tool_s_result() {
 
 #[test]
 fn a_model_that_reads_only_text_refuses_a_new_image_and_goes_on_after_any_number_of_old_ones() {
-    let (server, image) = (Served::new("--context 16384"), block(CHAT, &plain_png([8, 8], 0)));
+    let (server, image) = (TestServer::new("--context 16384"), block(CHAT, &plain_png([8, 8], 0)));
     let error = server.assert_refused(CHAT, asking(CHAT, json!([user(json!([image]))])), "messages[0].content[0]");
     assert!(error["message"].as_str().unwrap().contains("reads only text"), "{error}");
     let later = json!([user(vec![image; 101]), { "role": "assistant", "content": "Yes." }, user("And?")]);

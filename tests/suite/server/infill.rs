@@ -12,7 +12,7 @@ const MARKS: [&str; 4] = ["<|fim_prefix|>", "<|fim_suffix|>", "<|fim_middle|>", 
 const FIRST_MARK: usize = 259;
 
 /// The fixture with Qwen's marks in place of its merges.
-fn coder() -> Served {
+fn coder() -> TestServer {
     let folder = fixtures::copy("llama");
     let file = folder.path().join("tokenizer.json");
     let mut tokenizer: Value = serde_json::from_slice(&fs::read(&file).unwrap()).unwrap();
@@ -24,7 +24,7 @@ fn coder() -> Served {
         tokenizer["model"]["vocab"][mark] = id.into();
     }
     fs::write(file, tokenizer.to_string()).unwrap();
-    Served::start(folder, "", |command| command)
+    TestServer::start(folder, "", |command| command)
 }
 
 #[test]
@@ -60,5 +60,5 @@ fn a_mark_in_the_file_stays_text_and_one_in_the_answer_ends_it() {
     let [plain, marked] = ["", MARKS[2]].map(fill);
     assert_eq!(marked["tokens_evaluated"], plain["tokens_evaluated"].as_u64().unwrap() + MARKS[2].len() as u64);
     assert_eq!([&plain["content"], &plain["stop_type"]], ["", "eos"]);
-    Served::new("").assert_refused(INFILL, json!({ "input_prefix": "a", "input_suffix": "b" }), "input_prefix");
+    TestServer::new("").assert_refused(INFILL, json!({ "input_prefix": "a", "input_suffix": "b" }), "input_prefix");
 }

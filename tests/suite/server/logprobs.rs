@@ -28,7 +28,7 @@ fn assert_close(value: &Value, expected: f64) {
 
 #[test]
 fn a_list_of_prompts_is_scored_as_transformers_scores_it() {
-    let (server, (tokens, rows)) = (Served::new("--parallel 2"), reference());
+    let (server, (tokens, rows)) = (TestServer::new("--parallel 2"), reference());
     let lengths = [tokens.len(), 1, 70, 2, 70];
     let prompts = lengths.map(|length| &tokens[..length]);
     let ask = json!({ "prompt": prompts, "echo": true, "logprobs": 3, "max_tokens": 1 });
@@ -54,7 +54,7 @@ fn a_list_of_prompts_is_scored_as_transformers_scores_it() {
 
 #[test]
 fn an_echo_is_the_prompt_and_its_offsets_count_characters() {
-    let server = Served::new("");
+    let server = TestServer::new("");
     let ask = json!({ "prompt": "Né à", "echo": true, "logprobs": 0, "max_tokens": 0 });
     let choice = server.post(COMPLETIONS, &ask).json()["choices"][0].take();
     assert_eq!(choice["text"], "Né à");
@@ -69,7 +69,7 @@ fn an_echo_is_the_prompt_and_its_offsets_count_characters() {
 
 #[test]
 fn a_chat_s_log_probabilities_spell_its_text_whole_and_streamed() {
-    let server = Served::new("");
+    let server = TestServer::new("");
     let messages = json!([{ "role": "system", "content": REFERENCE["system"] }, user(REFERENCE["question"].clone())]);
     let ask = json!({ "messages": messages, "max_tokens": 24, "logprobs": true, "top_logprobs": 2 });
     let whole = server.post(CHAT, &ask).json()["choices"][0]["logprobs"]["content"].take();
@@ -85,7 +85,7 @@ fn a_chat_s_log_probabilities_spell_its_text_whole_and_streamed() {
 
 #[test]
 fn each_of_n_answers_has_its_own_seed_and_its_prompt_counts_once() {
-    let server = Served::new("--parallel 3");
+    let server = TestServer::new("--parallel 3");
     let ask =
         json!({ "prompt": ["Hi", "Ho"], "n": 4, "seed": 9, "temperature": 5, "max_tokens": 12, "ignore_eos": true });
     let reply = server.post(COMPLETIONS, &ask).json();
@@ -109,7 +109,7 @@ fn each_of_n_answers_has_its_own_seed_and_its_prompt_counts_once() {
 
 #[test]
 fn a_request_for_many_answers_lets_others_pass_and_ends_with_its_client() {
-    let server = Served::new("--parallel 2");
+    let server = TestServer::new("--parallel 2");
     let many = json!({ "prompt": vec!["Hi"; 16], "n": 128, "max_tokens": 50, "ignore_eos": true });
     let client = server.begin(COMPLETIONS, &many, None);
     until(|| (server.get("/timings")["generated_tokens"] != 0).then_some(()));

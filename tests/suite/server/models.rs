@@ -22,11 +22,11 @@ fn add_model(folder: &Path, length: usize) {
 }
 
 /// A folder of three models, with RAM for so many at once. Returns that budget too.
-fn serving(at_once: u64) -> (Served, u64) {
+fn serving(at_once: u64) -> (TestServer, u64) {
     let start = |flags: &str| {
         let folder = tempfile::tempdir().unwrap();
         NAMES.iter().zip(1..).for_each(|(name, length)| add_model(&folder.path().join(name), length));
-        Served::start(folder, &format!("--context 16384 {flags}"), |command| command)
+        TestServer::start(folder, &format!("--context 16384 {flags}"), |command| command)
     };
     let unlimited = start("");
     assert_eq!(answering(&unlimited, "a"), 0);
@@ -36,11 +36,11 @@ fn serving(at_once: u64) -> (Served, u64) {
 }
 
 /// The index of the model that answers a request for `name`.
-fn answering(server: &Served, name: &str) -> u64 {
+fn answering(server: &TestServer, name: &str) -> u64 {
     server.post(CHAT, greeting(CHAT, json!({ "model": name, "max_tokens": 3 }))).prompt_tokens()[0] - 1
 }
 
-fn loaded(server: &Served) -> Vec<Value> {
+fn loaded(server: &TestServer) -> Vec<Value> {
     let models = server.get("/v1/models")["data"].take();
     models.as_array().unwrap().iter().filter(|model| model["loaded"] == true).map(|model| model["id"].clone()).collect()
 }
@@ -112,7 +112,7 @@ fn an_unknown_name_lists_the_models_and_a_broken_model_harms_no_other() {
 #[test]
 fn models_are_named_on_the_command_line_too() {
     let gguf = fixtures::path("llama.gguf");
-    let server = Served::new(gguf.to_str().unwrap());
+    let server = TestServer::new(gguf.to_str().unwrap());
     let names = server.get("/v1/models")["data"].take();
     assert!(names[0]["id"].as_str().unwrap().starts_with("a model") && names[1]["id"] == "llama.gguf", "{names}");
     let ask = json!({ "model": "llama", "prompt": REFERENCE["prompt_token_ids"], "max_tokens": 24 });

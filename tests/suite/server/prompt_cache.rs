@@ -11,15 +11,15 @@ use crate::support::{
 };
 
 /// A copy of the fixture would count as another model.
-fn serving(cache: &Path, wrap: fn(Command) -> Command) -> Served {
+fn serving(cache: &Path, wrap: fn(Command) -> Command) -> TestServer {
     let flags = "--gpu off --threads 1 --temperature 0 --port 0 --context 2048";
     let mut command = offload("serve", fixtures::path("llama"), flags);
     command.arg("--cache-dir").arg(cache);
-    Served::start(tempfile::tempdir().unwrap(), "", |_| wrap(command))
+    TestServer::start(tempfile::tempdir().unwrap(), "", |_| wrap(command))
 }
 
 /// The answer to a prompt of 1,000 tokens, and how many of those were cached.
-fn ask(server: &Served) -> (Value, u64) {
+fn ask(server: &TestServer) -> (Value, u64) {
     let prompt = Vec::from_iter((0..1000).map(|index| 3 + index * index % 251));
     let reply = server.post(COMPLETIONS, json!({ "prompt": prompt, "logprobs": 2, "ignore_eos": true }));
     (reply.json()["choices"].take(), reply.prompt_tokens()[1])

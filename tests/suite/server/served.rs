@@ -34,7 +34,7 @@ const FIRST_MERGE: usize = 259;
 const END_TOKEN: usize = 2;
 
 /// A running `offload serve`, which is killed when this is dropped.
-pub struct Served {
+pub struct TestServer {
     pub process: Child,
     pub port: u16,
     pub folder: TempDir,
@@ -43,7 +43,7 @@ pub struct Served {
 
 /// A response's status and body.
 #[derive(Debug)]
-pub struct Reply {
+pub struct HttpReply {
     pub status: u16,
     pub text: String,
 }
@@ -95,30 +95,30 @@ pub fn endless(more: Value) -> Value {
     with(greeting(CHAT, json!({ "max_tokens": -1, "ignore_eos": true, "stream": true })), more)
 }
 
-/// Fields with which a [`Served::scripted`] model says these of its pieces in order, and ends.
+/// Fields with which a [`TestServer::scripted`] model says these of its pieces in order, and ends.
 pub fn saying(pieces: impl IntoIterator<Item = usize>) -> Value {
     let tokens = pieces.into_iter().map(|piece| FIRST_MERGE + piece).chain([END_TOKEN]);
     let biases = Vec::from_iter(tokens.zip(0..).map(|(token, place)| json!([token, 10_000 - 100 * place])));
     json!({ "logit_bias": biases, "presence_penalty": 100_000, "max_tokens": -1 })
 }
 
-impl Served {
-    pub fn new(flags: &str) -> Served {
-        Served::start(fixtures::copy("llama"), flags, |command| command)
+impl TestServer {
+    pub fn new(flags: &str) -> TestServer {
+        TestServer::start(fixtures::copy("llama"), flags, |command| command)
     }
 
-    pub fn with_template(template: &str) -> Served {
+    pub fn with_template(template: &str) -> TestServer {
         let folder = fixtures::copy("llama");
         fs::write(folder.path().join("chat_template.jinja"), template).unwrap();
-        Served::start(folder, "", |command| command)
+        TestServer::start(folder, "", |command| command)
     }
 
     /// The fixture with a token for each of `pieces`, which are ASCII. See [`saying`].
-    pub fn scripted(pieces: &[&str]) -> Served {
-        Served::scripted_with_template(pieces, None)
+    pub fn scripted(pieces: &[&str]) -> TestServer {
+        TestServer::scripted_with_template(pieces, None)
     }
 
-    pub fn scripted_with_template(pieces: &[&str], template: Option<&str>) -> Served {
+    pub fn scripted_with_template(pieces: &[&str], template: Option<&str>) -> TestServer {
         let folder = fixtures::copy("llama");
         if let Some(template) = template {
             fs::write(folder.path().join("chat_template.jinja"), template).unwrap();
@@ -132,18 +132,18 @@ impl Served {
         }
         tokenizer["model"]["merges"] = json!([]);
         fs::write(file, tokenizer.to_string()).unwrap();
-        Served::start(folder, "", |command| command)
+        TestServer::start(folder, "", |command| command)
     }
 
     /// Serves the model in `folder`, with the command that `wrap` makes of the server's.
-    pub fn start(folder: TempDir, flags: &str, wrap: impl FnOnce(Command) -> Command) -> Served {
+    pub fn start(folder: TempDir, flags: &str, wrap: impl FnOnce(Command) -> Command) -> TestServer {
         let context = if flags.contains("--context") { "" } else { "--context 2048" };
         let flags = format!("--gpu off --kv f32 --threads 1 --temperature 0 --port 0 {context} {flags}");
         let mut command = wrap(offload("serve", folder.path(), &flags));
         let log = File::create(folder.path().join("log")).unwrap();
         let process = command.env_remove("OFFLOAD_API_KEY").stdin(Stdio::null()).stderr(log).spawn().unwrap();
         let config = Agent::config_builder().proxy(None).http_status_as_error(false).timeout_global(Some(PATIENCE));
-        let mut served = Served { process, port: 0, folder, agent: config.max_idle_connections(0).build().into() };
+        let mut served = TestServer { process, port: 0, folder, agent: config.max_idle_connections(0).build().into() };
         served.port = until(|| {
             assert_eq!(served.process.try_wait().unwrap(), None, "{}", served.log());
             served.log().split_once("http://127.0.0.1:")?.1.split_once(',')?.0.parse().ok()
@@ -162,21 +162,21 @@ impl Served {
     }
 
     /// A GET if there is no body.
-    pub fn send(&self, path: &str, headers: &[(&str, &str)], body: &[u8]) -> Result<Reply, ureq::Error> {
+    pub fn send(&self, path: &str, headers: &[(&str, &str)], body: &[u8]) -> Result<HttpReply, ureq::Error> {
         let mut request = Request::builder().uri(format!("http://127.0.0.1:{}{path}", self.port));
         for (name, value) in headers {
             request = request.header(*name, *value);
         }
         let mut response = self.agent.run(request.method(if body.is_empty() { "GET" } else { "POST" }).body(body)?)?;
         let text = response.body_mut().with_config().read_to_string()?;
-        Ok(Reply { status: response.status().as_u16(), text })
+        Ok(HttpReply { status: response.status().as_u16(), text })
     }
 
     pub fn get(&self, path: &str) -> Value {
         self.send(path, &[], &[]).unwrap().json()
     }
 
-    pub fn post(&self, path: &str, body: impl ToString) -> Reply {
+    pub fn post(&self, path: &str, body: impl ToString) -> HttpReply {
         self.send(path, &[], body.to_string().as_bytes()).unwrap()
     }
 
@@ -226,14 +226,14 @@ impl Served {
     }
 }
 
-impl Drop for Served {
+impl Drop for TestServer {
     fn drop(&mut self) {
         let _ = self.process.kill();
         let _ = self.process.wait();
     }
 }
 
-impl Reply {
+impl HttpReply {
     #[track_caller]
     pub fn json(&self) -> Value {
         assert_eq!(self.status, 200, "{}", self.text);

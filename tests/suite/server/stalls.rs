@@ -26,11 +26,11 @@ fn rest(mut stream: TcpStream) -> String {
     text
 }
 
-fn terminate(server: &Served) {
+fn terminate(server: &TestServer) {
     kill(Pid::from_raw(server.process.id() as i32), Signal::SIGTERM).unwrap();
 }
 
-fn exit_code(server: &mut Served) -> Option<i32> {
+fn exit_code(server: &mut TestServer) -> Option<i32> {
     until(|| server.process.try_wait().unwrap()).code()
 }
 
@@ -41,7 +41,7 @@ fn silent_connections_keep_nobody_out_and_end_no_running_request() {
     // The first limit is the system's, and the second the server's own.
     for (descriptors, count) in [(64, 100), (1024, 1030)] {
         let limited = |command| after("sh", &format!("ulimit -n {descriptors}"), &command);
-        let server = Served::start(fixtures::copy("llama"), "--client-timeout 3600 --context 100000", limited);
+        let server = TestServer::start(fixtures::copy("llama"), "--client-timeout 3600 --context 100000", limited);
         let _running = server.begin(CHAT, &endless(json!({ "stream": false })), None);
         server.await_count("running", 1);
         let mut silent = Vec::from_iter((0..count).map(|_| server.connect("")));
@@ -53,7 +53,7 @@ fn silent_connections_keep_nobody_out_and_end_no_running_request() {
 
 #[test]
 fn bodies_that_stall_keep_nobody_out() {
-    let server = Served::new("--client-timeout 3600 --parallel 1 --queue 1 --max-request 2MiB");
+    let server = TestServer::new("--client-timeout 3600 --parallel 1 --queue 1 --max-request 2MiB");
     let _stalled = Vec::from_iter((0..72).map(|_| server.begin(CHAT, &greeting(CHAT, json!({})), Some(1))));
     let large = greeting(CHAT, json!({ "user": "u".repeat(3 << 19) }));
     assert_eq!(server.post(CHAT, &large).status, 200);
@@ -66,7 +66,7 @@ fn bodies_that_stall_keep_nobody_out() {
 
 #[test]
 fn headers_and_bodies_have_a_deadline() {
-    let server = Served::new("--client-timeout 1");
+    let server = TestServer::new("--client-timeout 1");
     let [header, body] = [server.connect(HALF_A_HEADER), server.begin(CHAT, &greeting(CHAT, json!({})), Some(1))];
     assert_eq!(rest(header), "");
     assert_mentions(&rest(body), &["HTTP/1.1 408", "--client-timeout"]);
@@ -74,7 +74,7 @@ fn headers_and_bodies_have_a_deadline() {
 
 #[test]
 fn a_client_that_never_reads_loses_its_place() {
-    let server = Served::new("--client-timeout 5 --context 100000");
+    let server = TestServer::new("--client-timeout 5 --context 100000");
     // A response repeats its tools in each of its first events, which is more than the sockets' buffers hold.
     let tools = json!([{ "type": "web_search", "filler": "f".repeat(8 << 20) }]);
     let _deaf = server.begin(RESPONSES, &endless(json!({ "messages": null, "input": "Hi", "tools": tools })), None);
@@ -83,7 +83,7 @@ fn a_client_that_never_reads_loses_its_place() {
 
 #[test]
 fn sigterm_lets_running_requests_finish_and_waits_for_no_other_client() {
-    let mut server = Served::new("--client-timeout 3600 --shutdown-timeout 3600");
+    let mut server = TestServer::new("--client-timeout 3600 --shutdown-timeout 3600");
     let _stalled =
         [server.connect(""), server.connect(HALF_A_HEADER), server.begin(CHAT, &endless(json!({})), Some(1))];
     let mut running = server.begin(CHAT, &endless(json!({ "max_tokens": 1000 })), None);
@@ -96,7 +96,8 @@ fn sigterm_lets_running_requests_finish_and_waits_for_no_other_client() {
 #[test]
 fn a_request_that_outlasts_the_shutdown_is_ended_by_the_deadline_or_a_second_signal() {
     for (seconds, code) in [(0, 0), (3600, 1)] {
-        let mut server = Served::new(&format!("--client-timeout 3600 --shutdown-timeout {seconds} --context 100000"));
+        let mut server =
+            TestServer::new(&format!("--client-timeout 3600 --shutdown-timeout {seconds} --context 100000"));
         let _deaf = server.begin(CHAT, &endless(json!({})), None);
         server.await_count("running", 1);
         terminate(&server);

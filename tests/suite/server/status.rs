@@ -7,7 +7,7 @@ use crate::support::command::assert_mentions;
 
 #[test]
 fn metrics_count_what_was_answered() {
-    let server = Served::new("");
+    let server = TestServer::new("");
     let [tokens, _] = server.post(CHAT, greeting(CHAT, json!({ "max_tokens": 5, "ignore_eos": true }))).prompt_tokens();
     server.await_count("running", 0);
     let (text, name) = (server.send("/metrics", &[], b"").unwrap().text, server.get("/models")["data"][0]["id"].take());
@@ -25,7 +25,7 @@ fn metrics_count_what_was_answered() {
 
 #[test]
 fn text_becomes_the_tokens_of_transformers_and_comes_back() {
-    let server = Served::new("");
+    let server = TestServer::new("");
     let ids = &REFERENCE["prompt_token_ids"];
     let text = server.post("/detokenize", json!({ "tokens": ids })).json()["content"].take();
     assert_mentions(text.as_str().unwrap(), &[REFERENCE["question"].as_str().unwrap()]);

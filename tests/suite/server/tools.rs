@@ -14,7 +14,7 @@ fn weather() -> Value {
 }
 
 /// The one item of a response, which must be the same whole and streamed, and the events.
-fn only_item(server: &Served, body: &Value) -> (Value, Reply) {
+fn only_item(server: &TestServer, body: &Value) -> (Value, HttpReply) {
     let streamed = server.post(RESPONSES, with(body.clone(), json!({ "stream": true })));
     let events = streamed.events();
     let done = events.iter().find(|event| event["type"] == "response.output_item.done").unwrap();
@@ -27,7 +27,7 @@ fn only_item(server: &Served, body: &Value) -> (Value, Reply) {
 
 /// Fails unless a second turn with these items finds the first turn and its answer cached.
 #[track_caller]
-fn assert_carries_on(server: &Served, first: &Value, items: [Value; 2]) {
+fn assert_carries_on(server: &TestServer, first: &Value, items: [Value; 2]) {
     let [tokens, _] = server.post(RESPONSES, first).prompt_tokens();
     let [call, output] = items;
     let second = json!({ "input": [user("Hi"), call, output], "tool_choice": "auto", "max_tokens": 1 });
@@ -37,7 +37,7 @@ fn assert_carries_on(server: &Served, first: &Value, items: [Value; 2]) {
 
 #[test]
 fn a_call_in_a_namespace_comes_back_with_both_names() {
-    let server = Served::new("");
+    let server = TestServer::new("");
     // The first has the name that the model would otherwise know the second by.
     let tools = json!([function("mcp__weather__forecast"), weather(), { "type": "web_search" }]);
     let choice = json!({ "type": "function", "namespace": "mcp__weather", "name": "forecast" });
@@ -52,7 +52,7 @@ fn a_call_in_a_namespace_comes_back_with_both_names() {
 
 #[test]
 fn the_model_sees_every_kind_of_tool_and_call_as_a_function() {
-    let server = Served::new("");
+    let server = TestServer::new("");
     let format = json!({ "type": "grammar", "syntax": "regex", "definition": "[a-z]+" });
     let input = json!([
         { "type": "additional_tools", "role": "developer", "tools": [weather()] },
@@ -87,7 +87,7 @@ fn the_model_sees_every_kind_of_tool_and_call_as_a_function() {
 #[test]
 fn a_custom_tool_gets_its_raw_input_whole_and_streamed() {
     // The pieces of the first input end inside escapes, and between the halves of an emoji.
-    let server = Served::scripted(&[
+    let server = TestServer::scripted(&[
         "<tool_call>\n{\"name\": \"patch\", \"arguments\": {\"in",
         r#"put": "*** Begin\"#,
         r#"n\"a\\b\" \u00"#,
@@ -119,7 +119,7 @@ fn a_custom_tool_gets_its_raw_input_whole_and_streamed() {
 
 #[test]
 fn a_tool_that_a_search_found_can_be_called() {
-    let server = Served::new("");
+    let server = TestServer::new("");
     let search = with(function("unused"), json!({ "type": "tool_search", "execution": "client", "name": null }));
     let fields =
         json!({ "tools": [search], "tool_choice": "required", "parallel_tool_calls": false, "max_tokens": 200 });
@@ -146,7 +146,7 @@ fn gemmas_thinking_and_calls_reach_every_protocol() {
         "lo<|\"",
         "|>}<tool_call|>",
     ];
-    let server = Served::scripted_with_template(&pieces, Some(BARE_KEYS));
+    let server = TestServer::scripted_with_template(&pieces, Some(BARE_KEYS));
     let arguments = json!({ "at": { "days": [1, 2] }, "city": "Oslo" });
     let parsed = |text: &str| serde_json::from_str::<Value>(text).unwrap();
     for (path, [thinking, call], delta) in [

@@ -30,7 +30,7 @@ pub fn after(shell: &str, setup: &str, command: &Command) -> Command {
 
 /// The standard output and standard error of a command that must end with `status`.
 #[track_caller]
-pub fn ending_with(status: i32, output: Output) -> (String, String) {
+pub fn expect_exit(status: i32, output: Output) -> (String, String) {
     let [stdout, stderr] = [output.stdout, output.stderr].map(|bytes| String::from_utf8(bytes).unwrap());
     assert_eq!(output.status.code(), Some(status), "{stderr}");
     (stdout, stderr)
@@ -39,7 +39,7 @@ pub fn ending_with(status: i32, output: Output) -> (String, String) {
 /// The one JSON object that a command prints with `--json`.
 #[track_caller]
 pub fn json_of(command: &mut Command) -> Value {
-    serde_json::from_str(&ending_with(0, command.arg("--json").output().unwrap()).0).unwrap()
+    serde_json::from_str(&expect_exit(0, command.arg("--json").output().unwrap()).0).unwrap()
 }
 
 /// Fails unless `text` has every one of `parts`.
@@ -53,7 +53,7 @@ pub fn assert_mentions(text: &str, parts: &[&str]) {
 /// Fails unless the command ends with `status`, no result and a message that has every one of `parts`.
 #[track_caller]
 pub fn assert_refused(command: &mut Command, status: i32, parts: &[&str]) {
-    let (stdout, stderr) = ending_with(status, command.output().unwrap());
+    let (stdout, stderr) = expect_exit(status, command.output().unwrap());
     assert_eq!(stdout, "");
     assert_mentions(&stderr, parts);
 }

@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeMap, fs, path::Path};
 
-use offload::internals::checkpoint::gguf::{Gguf, Value};
+use offload::internals::checkpoint::gguf::{Gguf, GgufValue};
 use safetensors::{SafeTensors, tensor::TensorView};
 use tempfile::NamedTempFile;
 
@@ -37,13 +37,13 @@ fn string(bytes: &[u8]) -> Vec<u8> {
 }
 
 /// A metadata value's type number and bytes.
-fn encode(value: Value<'_>) -> (u32, Vec<u8>) {
+fn encode(value: GgufValue<'_>) -> (u32, Vec<u8>) {
     match value {
-        Value::Integer(number) => (11, (number as i64).to_le_bytes().into()),
-        Value::Float(number) => (12, number.to_le_bytes().into()),
-        Value::Bool(flag) => (7, vec![flag.into()]),
-        Value::String(bytes) => (8, string(bytes)),
-        Value::Array(array) => {
+        GgufValue::Integer(number) => (11, (number as i64).to_le_bytes().into()),
+        GgufValue::Float(number) => (12, number.to_le_bytes().into()),
+        GgufValue::Bool(flag) => (7, vec![flag.into()]),
+        GgufValue::String(bytes) => (8, string(bytes)),
+        GgufValue::Array(array) => {
             let (kinds, items): (Vec<u32>, Vec<_>) = array.iter().map(encode).unzip();
             (9, [&kinds[0].to_le_bytes()[..], &(items.len() as u64).to_le_bytes(), &items.concat()].concat())
         }
@@ -68,7 +68,7 @@ impl GgufFile {
         file
     }
 
-    pub fn set(&mut self, key: &str, value: Value<'_>) {
+    pub fn set(&mut self, key: &str, value: GgufValue<'_>) {
         let (kind, bytes) = encode(value);
         self.keys.insert(key.to_owned(), [&kind.to_le_bytes()[..], &bytes].concat());
     }

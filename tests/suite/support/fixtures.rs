@@ -204,12 +204,12 @@ pub fn edit_json(path: &Path, changes: &serde_json::Value) {
 }
 
 /// Tokens, and the logits that transformers gives after each.
-pub struct Reference {
+pub struct ReferenceLogits {
     pub tokens: Vec<u32>,
     pub logits: Vec<f32>,
 }
 
-impl Reference {
+impl ReferenceLogits {
     /// The largest difference from the reference, as a share of the range of its logits.
     pub fn distance(&self, logits: &[f32]) -> f32 {
         assert_eq!(logits.len(), self.logits.len());
@@ -240,11 +240,11 @@ impl Fixture {
         network_at(&path(self.name))
     }
 
-    pub fn reference(&self) -> Reference {
+    pub fn reference(&self) -> ReferenceLogits {
         let bytes = fs::read(path(&format!("{}.logits.safetensors", self.source))).unwrap();
         let file = SafeTensors::deserialize(&bytes).unwrap();
         let [tokens, logits] = ["tokens", "logits"].map(|name| file.tensor(name).unwrap().data());
-        Reference { tokens: bytemuck::pod_collect_to_vec(tokens), logits: bytemuck::pod_collect_to_vec(logits) }
+        ReferenceLogits { tokens: bytemuck::pod_collect_to_vec(tokens), logits: bytemuck::pod_collect_to_vec(logits) }
     }
 
     /// Fails unless `engine`, loaded with this model, matches transformers in both phases.
@@ -268,7 +268,7 @@ impl Fixture {
         let mut logits = Vec::new();
         engine.step(&inputs, |row| logits.extend_from_slice(row.values)).unwrap();
         let rows: Vec<&[f32]> = reference.logits.chunks(engine.vocabulary()).collect();
-        let expected = Reference { tokens: Vec::new(), logits: lengths.map(|length| rows[length - 1]).concat() };
+        let expected = ReferenceLogits { tokens: Vec::new(), logits: lengths.map(|length| rows[length - 1]).concat() };
         let distance = expected.distance(&logits);
         assert!(distance <= self.bar, "{} is off by {distance} of the range", self.name);
     }

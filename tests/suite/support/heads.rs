@@ -12,7 +12,7 @@ use offload::{
 };
 use safetensors::SafeTensors;
 
-use super::fixtures::{EXACT, Reference, path};
+use super::fixtures::{EXACT, ReferenceLogits, path};
 
 /// The fixture folders with an MTP head. Each has a GGUF copy too.
 pub const MTP_FIXTURES: [&str; 14] = [
@@ -104,7 +104,7 @@ pub fn reference_tensor<T: bytemuck::Pod>(name: &str, tensor: &str) -> Vec<T> {
 
 /// The largest difference, as a share of the range of the `expected` logits.
 pub fn distance(expected: &[f32], logits: &[f32]) -> f32 {
-    Reference { tokens: Vec::new(), logits: expected.to_vec() }.distance(logits)
+    ReferenceLogits { tokens: Vec::new(), logits: expected.to_vec() }.distance(logits)
 }
 
 /// Fails unless the model and its head match their references in prefill and decode, for three drafts in a row.

@@ -16,7 +16,7 @@ const FILES_PER_PAGE: usize = 4;
 
 /// A request that the mock has received.
 #[derive(Debug)]
-pub struct Request {
+pub struct MockHubRequest {
     pub is_for_storage: bool,
     pub path: String,
     pub authorization: Option<String>,
@@ -27,10 +27,10 @@ pub struct Request {
 
 /// What the server holds, how it misbehaves, and what it was asked.
 #[derive(Default)]
-pub struct State {
+pub struct MockHubState {
     pub commit: String,
     pub files: BTreeMap<String, Vec<u8>>,
-    pub requests: Vec<Request>,
+    pub requests: Vec<MockHubRequest>,
     /// A status line and headers to answer everything with.
     pub refusal: Option<&'static str>,
     /// Such answers for the next requests to the hub, and for the next to its storage. None lets one through.
@@ -54,16 +54,16 @@ pub struct State {
 }
 
 /// A running mock hub, with a second port that stands for its storage.
-pub struct Server {
+pub struct MockHub {
     pub endpoint: String,
-    state: Arc<Mutex<State>>,
+    state: Arc<Mutex<MockHubState>>,
 }
 
-impl Server {
+impl MockHub {
     /// Serves the repository `org/name`.
     pub fn start(names: &[&str]) -> Self {
         let files = names.iter().map(|&name| (name.to_owned(), content_of(name))).collect();
-        let state = Arc::new(Mutex::new(State { commit: "a".repeat(40), files, ..State::default() }));
+        let state = Arc::new(Mutex::new(MockHubState { commit: "a".repeat(40), files, ..MockHubState::default() }));
         let listeners = [(); 2].map(|()| TcpListener::bind("127.0.0.1:0").unwrap());
         let [endpoint, storage] = listeners.each_ref().map(|port| format!("http://{}", port.local_addr().unwrap()));
         for (listener, is_storage) in listeners.into_iter().zip([false, true]) {
@@ -83,13 +83,13 @@ impl Server {
         command.env_clear().env("HF_ENDPOINT", &self.endpoint).env("HF_HOME", home).env("OFFLOAD_PROFILES", "off")
     }
 
-    pub fn state(&self) -> MutexGuard<'_, State> {
+    pub fn state(&self) -> MutexGuard<'_, MockHubState> {
         self.state.lock().unwrap()
     }
 }
 
 /// The client may hang up at any point.
-fn attend(mut stream: TcpStream, is_storage: bool, state: &Mutex<State>, hosts: &[String; 2]) -> Option<()> {
+fn attend(mut stream: TcpStream, is_storage: bool, state: &Mutex<MockHubState>, hosts: &[String; 2]) -> Option<()> {
     let request = read_request(&stream, is_storage)?;
     let mut state = state.lock().unwrap();
     let answer = state.answer(request, hosts);
@@ -124,12 +124,12 @@ pub fn checksum(name: &str, content: &[u8]) -> String {
     sum.as_ref().iter().map(|byte| format!("{byte:02x}")).collect()
 }
 
-fn read_request(stream: &TcpStream, is_for_storage: bool) -> Option<Request> {
+fn read_request(stream: &TcpStream, is_for_storage: bool) -> Option<MockHubRequest> {
     let lines: Vec<String> =
         BufReader::new(stream).lines().map_while(Result::ok).take_while(|l| !l.is_empty()).collect();
     let header = |prefix: &str| lines.iter().find_map(|line| line.strip_prefix(prefix));
     let range = header("range: bytes=").and_then(|range| range.split_once('-'));
-    Some(Request {
+    Some(MockHubRequest {
         is_for_storage,
         path: lines.first()?.split(' ').nth(1)?.to_owned(),
         authorization: header("authorization: ").map(str::to_owned),
@@ -143,8 +143,8 @@ fn response(head: &str, body: &[u8]) -> Vec<u8> {
         .concat()
 }
 
-impl State {
-    fn answer(&mut self, request: Request, [hub, storage]: &[String; 2]) -> Vec<u8> {
+impl MockHubState {
+    fn answer(&mut self, request: MockHubRequest, [hub, storage]: &[String; 2]) -> Vec<u8> {
         if let Some(watch) = &self.watch {
             watch();
         }
@@ -192,7 +192,7 @@ impl State {
         response(if next < self.files.len() { &link } else { "200 OK" }, entries.to_string().as_bytes())
     }
 
-    fn large_file(&self, name: &str, request: &Request) -> Vec<u8> {
+    fn large_file(&self, name: &str, request: &MockHubRequest) -> Vec<u8> {
         // So the real one answers for a very large file.
         let Some(end) = request.end else { return response("400 Bad Request", b"") };
         let size = self.files[name].len();

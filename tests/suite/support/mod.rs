@@ -12,4 +12,4 @@ pub mod reference_chat;
 pub mod rig;
 pub mod seeded;
 pub mod skip;
-pub mod talker;
+pub mod test_model;

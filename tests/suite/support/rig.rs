@@ -14,22 +14,22 @@ use offload_kernels::Phase;
 use offload_placement::{Accelerator, Device, DeviceId, Hardware, Limits, Link, Memory, Node, Placement, lower};
 
 use super::checkpoints::network_at;
-use crate::{ops::case::Case, support::fixtures};
+use crate::{ops::case::GraphCase, support::fixtures};
 
 /// Each token's logits as raw bits, so that equal means bit-identical.
-pub type Bits = Vec<Vec<u32>>;
+pub type LogitBits = Vec<Vec<u32>>;
 
 /// A model with its limits and a CPU, from which a test builds engines.
-pub struct Rig {
+pub struct CpuRig {
     pub network: Network,
     pub limits: Limits,
     pub processor: Processor,
 }
 
-impl Rig {
-    pub fn new(fixture: &str) -> Rig {
+impl CpuRig {
+    pub fn new(fixture: &str) -> CpuRig {
         let limits = Limits { logit_rows: 512, ..Limits::new(700) };
-        Rig {
+        CpuRig {
             network: network_at(&fixtures::path(fixture)),
             limits,
             processor: Processor::detect(NonZero::new(1), None, &Default::default()),
@@ -37,10 +37,10 @@ impl Rig {
     }
 
     /// A rig for the graph of an operation test.
-    pub fn of_case(case: &Case, limits: Limits) -> Rig {
+    pub fn of_case(case: &GraphCase, limits: Limits) -> CpuRig {
         let (program, weights) = (case.program.clone(), Some(case.weights()));
         let network = Network { family: "test", trained_context: limits.context, weights, program };
-        Rig { network, limits, processor: Processor::detect(NonZero::new(1), None, &Default::default()) }
+        CpuRig { network, limits, processor: Processor::detect(NonZero::new(1), None, &Default::default()) }
     }
 
     /// Arbitrary tokens, the same for the same seed.
@@ -86,8 +86,8 @@ impl Rig {
 }
 
 /// Appends `tokens` in steps of `chunk`, and returns every row of logits.
-pub fn append(engine: &mut Engine, sequence: SequenceId, tokens: &[u32], phase: Phase, chunk: usize) -> Bits {
-    let mut rows = Bits::new();
+pub fn append(engine: &mut Engine, sequence: SequenceId, tokens: &[u32], phase: Phase, chunk: usize) -> LogitBits {
+    let mut rows = LogitBits::new();
     for tokens in tokens.chunks(chunk) {
         let input = Input { sequence, tokens, phase, logits: Logits::All };
         engine.step(&[input], |row| rows.push(bytemuck::cast_slice(row.values).to_vec())).unwrap();
@@ -96,7 +96,7 @@ pub fn append(engine: &mut Engine, sequence: SequenceId, tokens: &[u32], phase: 
 }
 
 /// The logits of `tokens` in a sequence of their own.
-pub fn logits(engine: &mut Engine, tokens: &[u32], phase: Phase, chunk: usize) -> Bits {
+pub fn logits(engine: &mut Engine, tokens: &[u32], phase: Phase, chunk: usize) -> LogitBits {
     let sequence = engine.create_sequence();
     let rows = append(engine, sequence, tokens, phase, chunk);
     engine.release(sequence).unwrap();

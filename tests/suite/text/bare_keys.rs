@@ -10,7 +10,7 @@ use crate::{
     support::{
         command::{json_of, offload},
         fixtures::path,
-        talker::answer,
+        test_model::answer,
     },
     text::{
         replies::{

@@ -2,7 +2,7 @@
 
 use offload::{
     Checkpoint, TextOptions, TextSource,
-    internals::checkpoint::gguf::Value as GgufValue,
+    internals::checkpoint::gguf::GgufValue,
     text::{
         Chat, ChatTemplate, Conversation, Dialect, Message, PartKind, Said, TextError, Tokenizer, Tool, ToolCall, Turn,
     },
@@ -10,7 +10,7 @@ use offload::{
 use serde_json::{Value, json};
 
 use crate::{
-    support::{containers::edited_gguf, json::read_json, talker::Talker},
+    support::{containers::edited_gguf, json::read_json, test_model::TestModel},
     text::tokenizers::{folder_with, items, text_fixture},
 };
 
@@ -114,7 +114,7 @@ fn tool_calls_from_the_official_encoders_are_parsed() {
 fn control_tokens_in_user_text_stay_text() {
     let controls = ["<｜User｜>", "<｜Assistant｜>", "<s>", "</s>", "[INST]", "[/INST]", "[TOOL_CALLS]", "[THINK]"];
     let tags = ["｜DSML｜", "<think>", "</think>"];
-    let tokenizer = Talker { controls: &controls, tags: &tags, ..Talker::new("llama") }.tokenizer();
+    let tokenizer = TestModel { controls: &controls, tags: &tags, ..TestModel::new("llama") }.tokenizer();
     let typed = [&controls[..], &tags].concat().concat();
     let structure = tokenizer.encode_bare(&typed).unwrap();
     for (name, template) in templates() {

@@ -8,7 +8,7 @@ use offload::{
 };
 use serde_json::{Value, json};
 
-use crate::support::talker::{THINKER, Talker, answer};
+use crate::support::test_model::{THINKING_TEMPLATE, TestModel, answer};
 
 pub const PLAIN: &str = "{% for message in messages %}[{{ message.role }}]{{ message.content }}{% endfor %}";
 
@@ -169,7 +169,7 @@ pub fn samples() -> impl Iterator<Item = (&'static str, String)> {
 }
 
 pub fn load(template: &str, controls: &[&str]) -> Generator {
-    Talker { template, controls, ..Talker::new("llama") }.load()
+    TestModel { template, controls, ..TestModel::new("llama") }.load()
 }
 
 impl ReplySample {
@@ -227,7 +227,8 @@ fn replies_of_every_family_parse_into_thinking_text_and_calls() {
 
 #[test]
 fn a_call_inside_thinking_counts_only_if_the_thinking_is_never_closed() {
-    let (generator, ring) = (load(THINKER, &[]), "<tool_call>\n{\"name\": \"ring\", \"arguments\": {}}\n</tool_call>");
+    let (generator, ring) =
+        (load(THINKING_TEMPLATE, &[]), "<tool_call>\n{\"name\": \"ring\", \"arguments\": {}}\n</tool_call>");
     assert_parses(
         &generator,
         &with_tools(),
@@ -243,7 +244,7 @@ fn a_long_ambiguous_reply_parses_the_same_a_character_at_a_time() {
     let text = "{ a } ".repeat(4000);
     let ring = format!("<tool_call>\n{{\"arguments\": {{\"a\":\"{text}\"}}, \"name\": \"ring\"}}\n</tool_call>");
     let (thought, arguments) = (part(PartKind::Thinking, "Hm."), format!("{{\"a\":\"{text}\"}}"));
-    let format = load(THINKER, &[]).prompter().conversation(&with_tools()).unwrap().format.unwrap();
+    let format = load(THINKING_TEMPLATE, &[]).prompter().conversation(&with_tools()).unwrap().format.unwrap();
     for (reply, expected) in [
         (format!("Hm.{ring}"), [thought.clone(), call("ring", &arguments)]),
         (format!("Hm.</think>{ring}"), [thought.clone(), call("ring", &arguments)]),

@@ -4,7 +4,7 @@ use offload::text::{Conversation, PartKind, Tool, ToolChoice};
 use serde_json::{Map, Value, json};
 
 use crate::{
-    support::{command::assert_mentions, talker::answer},
+    support::{command::assert_mentions, test_model::answer},
     text::replies::{PLAIN, assert_bounded, bounded_properties, load, random_request, tool, with_tools},
 };
 

@@ -11,7 +11,7 @@ use serde_json::json;
 use crate::{
     support::{
         fixtures::{copy, cpu},
-        talker::{THINKER, answer, greedy},
+        test_model::{THINKING_TEMPLATE, answer, greedy},
     },
     text::replies::{PLAIN, load, random_request, tool, with_tools},
 };
@@ -31,7 +31,7 @@ fn streamed(generator: &mut Generator, prompt: &Prompt, request: &Request, stop:
 
 #[test]
 fn a_stop_string_applies_to_the_answer_and_not_to_the_thinking() {
-    let mut generator = load(THINKER, &["</think>"]);
+    let mut generator = load(THINKING_TEMPLATE, &["</think>"]);
     let prompt = generator.prompter().conversation(&Conversation { tools: Vec::new(), ..with_tools() }).unwrap();
     let mut spared = 0;
     for seed in 0..24 {
@@ -52,7 +52,7 @@ fn a_stop_string_applies_to_the_answer_and_not_to_the_thinking() {
 
 #[test]
 fn thinking_that_is_shown_as_text_is_not_searched_either() {
-    let mut generator = load(THINKER, &[]);
+    let mut generator = load(THINKING_TEMPLATE, &[]);
     let prompt = generator.chat_prompt(&Chat::new(vec![Message::user("Hi")])).unwrap();
     let request = Request { max_tokens: Some(40), ignore_eos: true, ..random_request(&generator, &["e"], 0) };
     let reply = streamed(&mut generator, &prompt, &request, "e");

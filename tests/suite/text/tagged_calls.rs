@@ -12,7 +12,7 @@ use offload::{
 use serde_json::{Value, json};
 
 use crate::{
-    support::talker::{THINKER, Talker},
+    support::test_model::{THINKING_TEMPLATE, TestModel},
     text::replies::{PLAIN, assert_parses, call, part, tool, with_tools},
 };
 
@@ -36,8 +36,8 @@ fn load(template: &str, controls: &[&str]) -> ChatModel {
 }
 
 fn load_with(template: &str, controls: &[&str], tags: &[&str]) -> ChatModel {
-    let talker = Talker { template, controls, tags, context: 8192, ..Talker::new("llama") };
-    ChatModel { generator: talker.load(), tokenizer: talker.tokenizer() }
+    let test_model = TestModel { template, controls, tags, context: 8192, ..TestModel::new("llama") };
+    ChatModel { generator: test_model.load(), tokenizer: test_model.tokenizer() }
 }
 
 fn plan_tool() -> Tool {
@@ -261,7 +261,7 @@ fn the_white_space_after_thinking_that_the_prompt_closed_is_no_part_of_the_answe
 
 #[test]
 fn a_prefilled_answer_closes_the_thinking_that_its_template_always_opens() {
-    let model = load(THINKER, &[]);
+    let model = load(THINKING_TEMPLATE, &[]);
     let conversation = Conversation { opening: "It is".into(), ..with_tools() };
     let prompt = model.generator.prompter().conversation(&conversation).unwrap();
     let text = model.tokenizer.decode(&prompt.token_ids);

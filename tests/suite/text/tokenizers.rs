@@ -7,7 +7,7 @@ use std::{
 
 use offload::{
     Checkpoint,
-    internals::checkpoint::gguf::{Gguf, Metadata, Value as GgufValue},
+    internals::checkpoint::gguf::{Gguf, GgufValue, Metadata},
     text::{Chat, ChatTemplate, Message, TextError, TextStream, Tokenizer, declared_stop_tokens},
 };
 use serde_json::{Value, from_value, json};

@@ -6,11 +6,11 @@ use serde_json::Value;
 
 use super::{PICTURES, path};
 use crate::{
-    server::served::Served,
+    server::served::TestServer,
     support::{
-        command::{assert_mentions, assert_refused, ending_with, json_of, offload},
+        command::{assert_mentions, assert_refused, expect_exit, json_of, offload},
         fixtures,
-        hub_server::Server,
+        hub_server::MockHub,
     },
 };
 
@@ -58,7 +58,7 @@ fn a_tower_is_found_beside_its_own_model_only() {
 
 #[test]
 fn a_tower_is_downloaded_only_for_images_and_only_once() {
-    let (hub, home) = (Server::start(&["mmproj-F32.gguf"]), tempfile::tempdir().unwrap());
+    let (hub, home) = (MockHub::start(&["mmproj-F32.gguf"]), tempfile::tempdir().unwrap());
     for (name, fixture) in [("Eye-Q4_K_M.gguf", "smolvlm-F32.gguf"), ("mmproj-F16.gguf", "mmproj-smolvlm-F32.gguf")] {
         hub.state().files.insert(name.into(), fs::read(path(fixture)).unwrap());
     }
@@ -97,13 +97,13 @@ fn a_plan_and_a_report_show_the_tower() {
     assert!(text["budget_bytes"].as_u64().unwrap() + tower["used_bytes"].as_u64().unwrap() <= 1_000_000_000);
     let without = json_of(&mut offload("plan", path("qwen3_vl"), "--gpu off --ram 1G --vision off"));
     assert_eq!((&without["tower"], &without["tiers"][0]["budget_bytes"]), (&Value::Null, &1_000_000_000.into()));
-    let (_, report) = ending_with(0, run(&path("smolvlm"), "--report").output().unwrap());
+    let (_, report) = expect_exit(0, run(&path("smolvlm"), "--report").output().unwrap());
     assert_mentions(&report, &["the vision tower:", "; images "]);
 }
 
 #[test]
 fn a_flag_for_images_is_named_where_no_image_can_come() {
-    let notes = |mut command: Command| ending_with(0, command.output().unwrap()).1;
+    let notes = |mut command: Command| expect_exit(0, command.output().unwrap()).1;
     let text_only = |flags: &str| offload("run", path("smolvlm"), &format!("{FLAGS} {flags}"));
     assert!(!notes(text_only("--vision off")).contains("no effect"));
     assert_mentions(
@@ -117,7 +117,7 @@ fn a_flag_for_images_is_named_where_no_image_can_come() {
         let plan = offload("plan", model, &format!("--gpu off --image-max-tokens 64 {flags}"));
         assert_mentions(&notes(plan), &[unused]);
     }
-    assert_mentions(&Served::new("--image-max-tokens 64").log(), &[unused]);
+    assert_mentions(&TestServer::new("--image-max-tokens 64").log(), &[unused]);
     assert!(!notes(run(&path("smolvlm"), "--image-max-tokens 64")).contains("no effect"));
 }
 
@@ -137,7 +137,7 @@ fn a_flag_for_text_is_named_where_it_is_not_read() {
     ] {
         let mut command = offload(subcommand, &model, flags);
         command.arg("--tokenizer").arg(&model).arg("--chat-template").arg(model.join("chat_template.jinja"));
-        let (_, notes) = ending_with(0, command.current_dir(&folder).output().unwrap());
+        let (_, notes) = expect_exit(0, command.current_dir(&folder).output().unwrap());
         let named = notes.lines().filter_map(|line| line.strip_suffix(" has no effect")?.rsplit(' ').next());
         assert_eq!(Vec::from_iter(named), unused, "{subcommand} {flags}");
     }

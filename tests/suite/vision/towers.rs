@@ -6,10 +6,10 @@ use half::{bf16, f16};
 use offload::{
     Checkpoint, DeviceOptions, KvFormat, Machine, Model, Phase, PlanOptions,
     engine::{Engine, EngineError, Input, Logits, SequenceId},
-    internals::Encoder,
+    internals::ImageEncoder,
     placement::{DeviceId, Tier},
 };
-use offload_backends::{Grid, ImageSpan, gpu::Api};
+use offload_backends::{ImageSpan, PatchGrid, gpu::Api};
 use safetensors::{Dtype, tensor::TensorView};
 use tempfile::TempDir;
 
@@ -19,7 +19,7 @@ use crate::{
         apis::{self, on_both_apis},
         rig::asking_for,
     },
-    support::fixtures::{EXACT, Reference, copy, cpu},
+    support::fixtures::{EXACT, ReferenceLogits, copy, cpu},
 };
 
 /// The prompt's last tokens are run as generated ones, whose positions must go on from the images'.
@@ -28,7 +28,7 @@ const GENERATED: usize = 5;
 /// A text model's engine, and the encoder of its vision tower.
 struct VisionEngine {
     engine: Engine,
-    encoder: Encoder,
+    encoder: ImageEncoder,
     machine: Machine,
 }
 
@@ -37,7 +37,7 @@ fn load(model: &Model, devices: &DeviceOptions, options: PlanOptions) -> VisionE
         (Machine::detect(devices).unwrap(), PlanOptions { context: Some(512), logit_rows: Some(512), ..options });
     let engine = model.load(&machine, &options).unwrap();
     let plan = model.plan_tower(engine.plan(), machine.hardware(), &options).unwrap();
-    VisionEngine { encoder: Encoder::new(Arc::clone(model.tower().unwrap()), plan), engine, machine }
+    VisionEngine { encoder: ImageEncoder::new(Arc::clone(model.tower().unwrap()), plan), engine, machine }
 }
 
 impl VisionEngine {
@@ -45,10 +45,10 @@ impl VisionEngine {
     fn begin(&mut self, model: &Model, stored: &ReferenceTensors) -> (SequenceId, Vec<u32>) {
         let (tower, is_image) = (model.tower().unwrap(), stored.values::<i32>("is_image"));
         let starts = (1..is_image.len()).filter(|&index| is_image[index] > is_image[index - 1]);
-        let cell = tower.intake.patch * tower.intake.group;
+        let cell = tower.preprocessing.patch * tower.preprocessing.group;
         let spans = Vec::from_iter(starts.zip(stored.parts()).map(|(start, part)| ImageSpan {
             start,
-            grid: Grid { rows: part.size[1] / cell, columns: part.size[0] / cell, group: 1 },
+            grid: PatchGrid { rows: part.size[1] / cell, columns: part.size[0] / cell, group: 1 },
             values: Some(self.encoder.encode_pixels(&self.machine, &part).unwrap()),
         }));
         let sequence = self.engine.create_sequence();
@@ -63,7 +63,7 @@ impl VisionEngine {
             let input = Input { sequence, tokens, phase, logits: Logits::All };
             self.engine.step(&[input], |row| logits.extend(row.values)).unwrap();
         }
-        Reference { tokens, logits: stored.values("logits") }.distance(&logits)
+        ReferenceLogits { tokens, logits: stored.values("logits") }.distance(&logits)
     }
 }
 
@@ -181,7 +181,7 @@ fn an_f16_tower_runs_in_bf16_only_where_that_changes_no_weight() {
             let VisionEngine { mut encoder, machine, .. } = load(&model, &cpu(), exact());
             encoder.encode_pixels(&machine, &stored.parts()[0]).unwrap().to_vec()
         });
-        Reference { tokens: Vec::new(), logits: in_f32 }.distance(&in_f16)
+        ReferenceLogits { tokens: Vec::new(), logits: in_f32 }.distance(&in_f16)
     };
     assert!(largest_difference(|weight| f16::from_f32(weight).to_f32()) < EXACT);
     // Its activations are then rounded, as a BF16 model's are.

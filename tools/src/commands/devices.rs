@@ -6,7 +6,7 @@ use anyhow::Result;
 use clap::Args;
 use offload::{
     Machine,
-    internals::placement::{DeviceId, Hardware, Origin},
+    internals::placement::{DeviceId, Hardware, RateOrigin},
     stored,
 };
 use serde_json::{Value, json};
@@ -83,7 +83,7 @@ fn rates(hardware: &Hardware, with_formats: bool) -> String {
     let (rates, read) = (&host.rates, host.read_bytes_per_s / 1e9);
     let mut text = format!("{} rates: the cpu reads {read:.0} GB/s", rates.origin.name());
     text += &match rates.origin {
-        Origin::Calibrated => format!(", and the disk {:.1} GB/s", hardware.link(DeviceId::HOST).bytes_per_s / 1e9),
+        RateOrigin::Calibrated => format!(", and the disk {:.1} GB/s", hardware.link(DeviceId::HOST).bytes_per_s / 1e9),
         _ => "; --calibrate measures in full".to_owned(),
     };
     let rows = rates.formats.iter().map(|(format, each)| {

@@ -59,7 +59,7 @@ impl GeneratorFlags {
         crate::notes::gpu::tell_refused_locks(generator.machine());
         self.placement.remark_on_context(model, generator.engine().plan(), 0);
         self.speculation.remark_on(model, generator.engine().plan(), &self.placement);
-        if let (Ok(_), Some(reason)) = (model.tower(), generator.prompter().blind_because()) {
+        if let (Ok(_), Some(reason)) = (model.tower(), generator.prompter().why_no_images()) {
             output::note(format_args!("the model will see no images: {reason}"));
         }
         Ok(generator)

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use offload::{
     Machine,
-    internals::placement::{CachePool, Demand, DeviceId, Plan, Tier},
+    internals::placement::{CachePool, DeviceId, Plan, PoolDemand, Tier},
 };
 
 use crate::output::{self, size};
@@ -37,7 +37,7 @@ fn cacheable_experts(plan: &Plan, id: DeviceId) -> usize {
 }
 
 /// How many of them it has room for.
-fn cached_experts(plan: &Plan, id: DeviceId, demand: Demand) -> usize {
+fn cached_experts(plan: &Plan, id: DeviceId, demand: PoolDemand) -> usize {
     let pool =
         CachePool::of(plan, id, usize::try_from(plan.hardware().memory(id).max_buffer_bytes).unwrap_or(usize::MAX));
     pool.map_or(0, |pool| pool.slots_left_by(&demand)).min(cacheable_experts(plan, id))
@@ -47,7 +47,7 @@ fn cached_experts(plan: &Plan, id: DeviceId, demand: Demand) -> usize {
 pub fn cached_share(plan: &Plan, devices: impl IntoIterator<Item = DeviceId>) -> Option<f64> {
     let (mut slots, mut experts) = (0, 0);
     for id in devices {
-        slots += cached_experts(plan, id, Demand::LEAST);
+        slots += cached_experts(plan, id, PoolDemand::LEAST);
         experts += cacheable_experts(plan, id);
     }
     (experts > 0).then(|| slots as f64 / experts as f64)
@@ -85,9 +85,9 @@ fn card_description(plan: &Plan, id: DeviceId) -> Vec<String> {
         lines.push(layers_on(plan, id));
     }
     if let Some((share, hit_rate)) = cached_share(plan, [id]).zip(plan.assumed_hit_rate(id)) {
-        let (slots, blocks) = (cached_experts(plan, id, Demand::LEAST), cache.slots.len());
+        let (slots, blocks) = (cached_experts(plan, id, PoolDemand::LEAST), cache.slots.len());
         lines.push(format!("it caches {slots} experts, {:.0}% of those in {blocks} blocks", 100.0 * share));
-        let fewer = cached_experts(plan, id, Demand::of_full_context(plan));
+        let fewer = cached_experts(plan, id, PoolDemand::of_full_context(plan));
         if fewer < slots {
             lines.push(format!("the KV cache takes their room as it grows, which leaves {fewer} in a full context"));
         }

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use offload::internals::placement::{GraphId, Load, Plan, Split};
+use offload::internals::placement::{BatchLoad, GraphId, Plan, RankSplit};
 
 /// The `lines` about each machine, with its rank in front if there are several.
 pub fn of_each(plan: &Plan, lines: impl Fn(&Plan) -> Vec<String>) -> Vec<String> {
@@ -15,7 +15,7 @@ pub fn of_each(plan: &Plan, lines: impl Fn(&Plan) -> Vec<String>) -> Vec<String>
 
 /// Which ranks get nothing.
 pub fn idle(plan: &Plan) -> Option<String> {
-    let used = plan.split().map(Split::other_ranks).unwrap_or_default();
+    let used = plan.split().map(RankSplit::other_ranks).unwrap_or_default();
     let idle = (1..=plan.hardware().peers().len()).filter(|rank| !used.contains(rank));
     let idle: Vec<String> = idle.map(|rank| rank.to_string()).collect();
     let why = if used.is_empty() { "the model cannot be split" } else { "the plan is no faster with more" };
@@ -42,16 +42,16 @@ fn run_of_layers(machine: &Plan) -> String {
 pub fn description(plan: &Plan, depth: usize) -> Vec<String> {
     let Some((split, wire)) = plan.split().zip(plan.hardware().wire()) else { return Vec::new() };
     let each: Vec<String> = match split {
-        Split::Layers(stages) => {
+        RankSplit::Layers(stages) => {
             let ranks = stages.iter().map(|stage| stage.rank).chain([0]);
             ranks.map(|rank| format!("rank {rank} has {}", run_of_layers(plan.of_rank(rank)))).collect()
         }
-        Split::Experts(hands) => {
+        RankSplit::Experts(hands) => {
             let held = hands.iter().map(|hand| (hand.rank, 100.0 * (hand.held.end - hand.held.start)));
             held.map(|(rank, percent)| format!("rank {rank} holds {percent:.0}% of them")).collect()
         }
     };
-    let [_, token] = Load::predicted(plan.limits(), depth);
+    let [_, token] = BatchLoad::predicted(plan.limits(), depth);
     let crossings = plan.schedule().segments.iter().filter(|segment| segment.device == wire);
     let wire_ms = 1e3 * crossings.map(|segment| plan.crossing_seconds(segment, &token)).sum::<f64>();
     vec![

@@ -9,9 +9,9 @@ use offload_kernels::{
 
 use super::nth_range;
 use crate::{
-    Paging, Row,
+    BatchPages, Row,
     cpu::{
-        memory::{Input, Table},
+        memory::{InputRows, SharedTable},
         workers::Workers,
     },
 };
@@ -20,11 +20,11 @@ use crate::{
 pub(super) struct CompressNode<'a> {
     pub shape: Compression,
     pub rows: &'a [Row],
-    pub paging: &'a Paging,
-    pub values: Input<'a>,
-    pub gates: Option<Input<'a>>,
+    pub paging: &'a BatchPages,
+    pub values: InputRows<'a>,
+    pub gates: Option<InputRows<'a>>,
     pub bias: Option<&'a [f32]>,
-    pub out: Table<'a, f32>,
+    pub out: SharedTable<'a, f32>,
 }
 
 impl CompressNode<'_> {
@@ -35,7 +35,7 @@ impl CompressNode<'_> {
         let stride = self.shape.kv_shape().padded_dim();
         let cells: &mut [f32] = cast_slice_mut(cache);
         let slots = cells.len() / stride;
-        let cache = Table::new(cells, slots, stride);
+        let cache = SharedTable::new(cells, slots, stride);
         let slot = |row: &Row, position: usize| {
             self.paging.pages_of(row)[position / PAGE_TOKENS] as usize * PAGE_TOKENS + position % PAGE_TOKENS
         };

@@ -16,7 +16,7 @@ use super::{
 use crate::{
     Batch, Row,
     cpu::{
-        memory::{Input, Table, block},
+        memory::{InputRows, SharedTable, block},
         workers::{ScratchBuffer, Workers},
     },
 };
@@ -27,14 +27,14 @@ const QUERIES_PER_PASS: usize = 48;
 /// The inputs from which queries, keys and values are made. Each pair is for the queries, then for the keys.
 pub(super) enum AttentionInputs<'a> {
     Heads {
-        queries: Input<'a>,
+        queries: InputRows<'a>,
         /// The keys and the values, unless an earlier node has cached them.
-        new_kv: Option<[Input<'a>; 2]>,
+        new_kv: Option<[InputRows<'a>; 2]>,
         /// The weights and the epsilon.
         norms: [Option<(&'a [f32], f32)>; 2],
     },
     /// One key head. The latent is its value too.
-    Latent { latents: [Input<'a>; 2], rotary: [Input<'a>; 2] },
+    Latent { latents: [InputRows<'a>; 2], rotary: [InputRows<'a>; 2] },
 }
 
 /// The operands of an attention node or a latent attention node.
@@ -45,7 +45,7 @@ pub(super) struct DenseNode<'a> {
     /// Whether its products may be rounded to bf16.
     pub may_round: bool,
     /// The cosines and sines of each row of the batch.
-    pub angles: Input<'a>,
+    pub angles: InputRows<'a>,
     pub batch: &'a Batch,
     /// Which rows of the batch its operands have.
     pub rows: Rows,
@@ -62,7 +62,7 @@ impl DenseNode<'_> {
         &self,
         workers: &mut Workers<'_>,
         sinks: Option<&[f32]>,
-        out: Table<'_, f32>,
+        out: SharedTable<'_, f32>,
         partial: &mut [u8],
     ) -> u64 {
         if !matches!(self.operands, AttentionInputs::Heads { new_kv: None, .. }) {

@@ -14,7 +14,7 @@ use super::{PagedCache, sequences};
 use crate::{
     Row,
     cpu::{
-        memory::{Input, Table, block},
+        memory::{InputRows, SharedTable, block},
         workers::Workers,
     },
 };
@@ -27,9 +27,9 @@ pub(super) struct IndexNode<'a> {
     pub shape: Indexer,
     pub rows: &'a [Row],
     pub cache: PagedCache<'a>,
-    pub queries: Input<'a>,
-    pub weights: Option<Input<'a>>,
-    pub out: Table<'a, f32>,
+    pub queries: InputRows<'a>,
+    pub weights: Option<InputRows<'a>>,
+    pub out: SharedTable<'a, f32>,
 }
 
 impl IndexNode<'_> {
@@ -63,7 +63,7 @@ impl IndexNode<'_> {
         let last_row = &self.rows[rows.end - 1];
         let count = self.finished(rows.end - 1);
         // For each row, its scores and then as much room again.
-        let table = Table::new(partial, rows.len(), 2 * count);
+        let table = SharedTable::new(partial, rows.len(), 2 * count);
         workers.team.run(count.div_ceil(PIECE_GROUPS), |piece, scratch| {
             let groups = block(piece, PIECE_GROUPS, count);
             let mut scorers: [IndexRow; CpuWorkspace::INDEX_ROWS] = Default::default();

@@ -14,7 +14,7 @@ use offload_kernels::{
     cpu::{KvEntry, KvPages},
     ends_group,
 };
-use offload_placement::{Node, Op, Pool};
+use offload_placement::{KvPool, Node, Op};
 
 use self::{
     compress::CompressNode,
@@ -23,11 +23,11 @@ use self::{
     sparse::SparseNode,
 };
 use super::{
-    memory::{Input, block},
+    memory::{InputRows, block},
     nodes::SegmentRun,
     workers::Workers,
 };
-use crate::{Paging, Row};
+use crate::{BatchPages, Row};
 
 /// The memory of a node's caches, in their order.
 pub(crate) type NodeCaches<'a> = [Option<&'a mut MmapMut>; 2];
@@ -110,10 +110,10 @@ impl<'a> SegmentRun<'a> {
     }
 
     /// One of a node's caches, once the batch's page copies have been made in it by the node that fills it.
-    fn open<'m>(&self, node: &Node, index: usize, memory: &'m mut MmapMut) -> (&'m mut [u8], KvShape, &'a Paging) {
+    fn open<'m>(&self, node: &Node, index: usize, memory: &'m mut MmapMut) -> (&'m mut [u8], KvShape, &'a BatchPages) {
         let cache = self.workers.program[node.caches[index]];
         let shape = cache.kv_shape(self.kv_format).expect("the cache has pages");
-        let paging = &self.batch[Pool::of(cache.window())];
+        let paging = &self.batch[KvPool::of(cache.window())];
         if node.fills_cache() {
             for &(from, to) in &paging.copies {
                 let [from, to] = [from, to].map(|page| page as usize * shape.page_bytes());
@@ -127,11 +127,11 @@ impl<'a> SegmentRun<'a> {
 /// A KV cache, with the batch's page table for it.
 struct PagedCache<'a> {
     pages: KvPages<'a>,
-    paging: &'a Paging,
+    paging: &'a BatchPages,
 }
 
 impl<'a> PagedCache<'a> {
-    fn new((bytes, shape, paging): (&'a mut [u8], KvShape, &'a Paging)) -> Self {
+    fn new((bytes, shape, paging): (&'a mut [u8], KvShape, &'a BatchPages)) -> Self {
         PagedCache { pages: KvPages::new(shape, bytes), paging }
     }
 
@@ -146,7 +146,7 @@ impl<'a> PagedCache<'a> {
     }
 
     /// Caches an entry for each row that ends a group. Its heads are those of each input in turn.
-    fn store(&self, workers: &mut Workers<'_>, rows: &[Row], inputs: &[Input<'_>]) {
+    fn store(&self, workers: &mut Workers<'_>, rows: &[Row], inputs: &[InputRows<'_>]) {
         let (isa, shape) = (workers.isa, self.pages.shape());
         workers.for_rows(rows.len(), |index| {
             let position = rows[index].position as usize;

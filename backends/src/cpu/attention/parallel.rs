@@ -11,7 +11,7 @@ use offload_placement::CpuWorkspace;
 
 use super::{nth_range, sequences};
 use crate::cpu::{
-    memory::{Table, block},
+    memory::{SharedTable, block},
     workers::{ScratchBuffer, ThreadScratch, Workers},
 };
 
@@ -46,7 +46,7 @@ pub(super) struct ParallelAttention<'a, C> {
     pub pass_queries: usize,
     /// In decode, the fewest heads that are worth a pass of their own.
     pub min_heads: usize,
-    pub out: Table<'a, f32>,
+    pub out: SharedTable<'a, f32>,
 }
 
 impl<C: AttentionSource> ParallelAttention<'_, C> {
@@ -136,7 +136,7 @@ impl<C: AttentionSource> ParallelAttention<'_, C> {
         let group = self.heads_per_kv();
         let max_parts = rows.clone().map(|row| self.parts(row).len()).max().unwrap_or(0);
         // For each row and head, each part's result and then the logarithm of its weight.
-        let results = Table::new(partial, rows.len() * heads, max_parts * (value_dim + 1));
+        let results = SharedTable::new(partial, rows.len() * heads, max_parts * (value_dim + 1));
         let results_row = |row: usize, head: usize| (row - rows.start) * heads + head;
         // The heads of a KV head share their reading of it, so they are cut apart only to occupy every thread.
         let slices = workers.team.threads().div_ceil(rows.len() * kv_heads * max_parts);

@@ -15,7 +15,7 @@ use super::{
 use crate::{
     Row,
     cpu::{
-        memory::{Input, Table},
+        memory::{InputRows, SharedTable},
         workers::{MAX_QUERIES, ScratchBuffer, Workers},
     },
 };
@@ -29,8 +29,8 @@ pub(super) struct SparseNode<'a> {
     pub rows: &'a [Row],
     pub cache: PagedCache<'a>,
     pub compressed: Option<PagedCache<'a>>,
-    pub queries: Input<'a>,
-    pub chosen: Option<Input<'a>>,
+    pub queries: InputRows<'a>,
+    pub chosen: Option<InputRows<'a>>,
 }
 
 impl SparseNode<'_> {
@@ -39,7 +39,7 @@ impl SparseNode<'_> {
         &self,
         workers: &mut Workers<'_>,
         sinks: Option<&[f32]>,
-        out: Table<'_, f32>,
+        out: SharedTable<'_, f32>,
         partial: &mut [u8],
     ) -> u64 {
         let Sparse { heads, kv_heads, key_dim, scale, .. } = self.shape;

@@ -7,13 +7,13 @@
 use std::{sync::Arc, time::Instant};
 
 use bytemuck::{cast_slice, cast_slice_mut};
-use offload_kernels::Choice;
-use offload_placement::{DeviceId, Gated, Node, Op, Plan, Region, Segment};
+use offload_kernels::ExpertChoice;
+use offload_placement::{DeviceId, GatedFfn, Node, Op, Plan, Region, Segment};
 
 use super::{CachedExperts, real_experts};
 use crate::{
     BackendError, Job, Weights,
-    gpu::{Staging, counters::Counted, pieces::expert_pieces, routing::expert_bytes, storage::Storage},
+    gpu::{Staging, counters::CountingDevice, pieces::expert_pieces, routing::expert_bytes, storage::GpuStorage},
 };
 
 /// A block with more misses than this fetches none. It has so many rows that the CPU shares each read between them.
@@ -62,12 +62,12 @@ struct PendingFetch {
 }
 
 /// Decides how many of a generated token's missing experts to copy to the GPU, and copies them.
-pub(in crate::gpu) struct Fetching {
+pub(in crate::gpu) struct MissFetcher {
     weights: Weights,
     /// For the choices that the GPU takes.
     staging: Staging,
     /// Room to make those in.
-    taken: Vec<Choice>,
+    taken: Vec<ExpertChoice>,
     /// Room to list a block's misses.
     missing: Vec<usize>,
     /// By number of misses.
@@ -80,10 +80,10 @@ pub(in crate::gpu) struct Fetching {
     pending: Option<PendingFetch>,
 }
 
-impl Fetching {
+impl MissFetcher {
     /// For batches of up to `rows`.
     pub fn new(
-        card: &mut Counted,
+        card: &mut CountingDevice,
         (plan, gpu): (&Plan, DeviceId),
         weights: &Weights,
         rows: usize,
@@ -91,7 +91,7 @@ impl Fetching {
         let claims = plan.nodes_on(gpu).filter(|(_, node)| matches!(node.op, Op::Claim(_)));
         let words = claims.map(|(_, node)| plan.program()[node.inputs[0]].width).fold(1, usize::max);
         let share = plan.fetched_share(plan.cached_blocks(gpu)[0], gpu);
-        Ok(Fetching {
+        Ok(MissFetcher {
             weights: weights.clone(),
             staging: card.device.allocate_inbound(4 * rows * words)?,
             taken: Vec::with_capacity(rows * words / 2),
@@ -116,7 +116,7 @@ impl Fetching {
     }
 
     /// The claim that a segment ends with, if the segment after it must wait for its fetches.
-    pub fn awaited_claim<'a>(&self, plan: &'a Plan, segment: &Segment) -> Option<(&'a Node, Gated)> {
+    pub fn awaited_claim<'a>(&self, plan: &'a Plan, segment: &Segment) -> Option<(&'a Node, GatedFfn)> {
         let node = &plan.program()[*segment.nodes.last()?];
         if let (Op::Claim(gated), true) = (&node.op, self.is_active) { Some((node, *gated)) } else { None }
     }
@@ -124,9 +124,9 @@ impl Fetching {
     /// Acts on the `choices` of a claim that has ended, with nothing queued after it. Returns the experts fetched.
     pub fn fetch(
         &mut self,
-        (job, claim, gated): (&Job, &Node, Gated),
-        choices: &[Choice],
-        (card, storage): (&mut Counted, &Storage),
+        (job, claim, gated): (&Job, &Node, GatedFfn),
+        choices: &[ExpertChoice],
+        (card, storage): (&mut CountingDevice, &GpuStorage),
         cache: &mut CachedExperts,
     ) -> Result<usize, BackendError> {
         let start = Instant::now();
@@ -159,9 +159,9 @@ impl Fetching {
     /// Queues the copy of one expert, if its pages are locked and a slot is at hand.
     fn copy(
         &self,
-        (gated, number): (Gated, usize),
-        choices: &[Choice],
-        card: &mut Counted,
+        (gated, number): (GatedFfn, usize),
+        choices: &[ExpertChoice],
+        card: &mut CountingDevice,
         cache: &mut CachedExperts,
     ) -> Result<bool, BackendError> {
         let plan = Arc::clone(&cache.plan);
@@ -184,19 +184,21 @@ impl Fetching {
     /// Divides the choices again, by what the cache holds now.
     fn move_choices(
         &mut self,
-        (job, claim, gated): (&Job, &Node, Gated),
-        choices: &[Choice],
-        (card, storage): (&mut Counted, &Storage),
+        (job, claim, gated): (&Job, &Node, GatedFfn),
+        choices: &[ExpertChoice],
+        (card, storage): (&mut CountingDevice, &GpuStorage),
         cache: &CachedExperts,
     ) -> Result<(), BackendError> {
         let sends = &cache.plan.schedule().segments[job.segment].sends;
         let to_host = sends.iter().find(|it| it.value == claim.outputs[1]).expect("the host runs the misses");
         let mut mailbox = job.frame.mailboxes.write(to_host.mailbox);
         choices.clone_into(&mut self.taken);
-        let left: &mut [Choice] = cast_slice_mut(&mut mailbox[..2 * choices.len()]);
-        for (taken, left) in self.taken.iter_mut().zip(left).filter(|(taken, _)| taken.expert != Choice::ELSEWHERE) {
+        let left: &mut [ExpertChoice] = cast_slice_mut(&mut mailbox[..2 * choices.len()]);
+        for (taken, left) in
+            self.taken.iter_mut().zip(left).filter(|(taken, _)| taken.expert != ExpertChoice::ELSEWHERE)
+        {
             let loser = if cache.holds(gated, taken.expert as usize) { left } else { taken };
-            loser.expert = Choice::ELSEWHERE;
+            loser.expert = ExpertChoice::ELSEWHERE;
         }
         card.device.write(self.staging, 0, cast_slice(&self.taken))?;
         cache.stage_tables(card, storage)?;

@@ -6,7 +6,7 @@ use offload_placement::{DeviceId, Plan};
 
 use crate::{
     MappedFile, Weights,
-    gpu::{counters::Counted, pieces::expert_pieces},
+    gpu::{counters::CountingDevice, pieces::expert_pieces},
 };
 
 /// Matrices that are nearer than this are locked together, with the norms and the router between them.
@@ -16,7 +16,11 @@ const GAP_BYTES: usize = 1 << 20;
 const PAGE_BYTES: usize = if cfg!(target_arch = "x86_64") { 4 << 10 } else { 64 << 10 };
 
 /// Returns whether the driver locked them all. Whatever it refuses is staged instead.
-pub(in crate::gpu) fn lock_experts(card: &mut Counted, (plan, gpu): (&Plan, DeviceId), weights: &Weights) -> bool {
+pub(in crate::gpu) fn lock_experts(
+    card: &mut CountingDevice,
+    (plan, gpu): (&Plan, DeviceId),
+    weights: &Weights,
+) -> bool {
     let mut ranges: Vec<(&Arc<MappedFile>, Range<usize>)> = Vec::new();
     for gated in plan.cached_blocks(gpu) {
         for expert in 0..plan.program()[gated.gate].matrices {

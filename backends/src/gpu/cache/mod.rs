@@ -11,17 +11,17 @@ mod policy;
 use std::{collections::BTreeMap, sync::Arc};
 
 use offload_kernels::{
-    Choice,
+    ExpertChoice,
     gpu::{ABSENT, SLICE_ALIGNMENT, Slice},
 };
-use offload_placement::{CachePool, Demand, Gated, Plan, Region, Span, TensorId, slot_bytes};
+use offload_placement::{CachePool, GatedFfn, Plan, PoolDemand, PoolSpan, Region, TensorId, slot_bytes};
 
 use self::policy::{ExpertId, ExpertPolicy, Refill, SlotClass};
-pub(super) use self::{fetching::Fetching, locking::lock_experts};
+pub(super) use self::{fetching::MissFetcher, locking::lock_experts};
 use super::{
-    Counters,
-    counters::Counted,
-    storage::Storage,
+    GpuCounters,
+    counters::CountingDevice,
+    storage::GpuStorage,
     uploads::{Upload, Uploads},
 };
 use crate::{BackendError, Weights};
@@ -36,19 +36,19 @@ const FILLING_BYTES: usize = 256 << 20;
 pub type ExpertRates = BTreeMap<TensorId, Vec<f32>>;
 
 /// The experts that a router chose, without the zero-computation ones.
-pub(super) fn real_experts(choices: &[Choice]) -> impl Iterator<Item = usize> + Clone {
-    choices.iter().filter(|choice| choice.expert != Choice::ELSEWHERE).map(|choice| choice.expert as usize)
+pub(super) fn real_experts(choices: &[ExpertChoice]) -> impl Iterator<Item = usize> + Clone {
+    choices.iter().filter(|choice| choice.expert != ExpertChoice::ELSEWHERE).map(|choice| choice.expert as usize)
 }
 
 /// One GPU's expert cache: the policy, the slots' memory, and the uploads that refill them.
 pub(super) struct CachedExperts {
     /// In the order of the slot tables.
-    blocks: Vec<Gated>,
+    blocks: Vec<GatedFfn>,
     policy: ExpertPolicy,
     pool: CachePool,
     banks: Vec<Slice>,
     /// What the slots were last lent for.
-    demand: Demand,
+    demand: PoolDemand,
     /// A copy of [`Region::SlotTables`].
     tables: Vec<u32>,
     /// Each is tagged with its slot.
@@ -56,19 +56,19 @@ pub(super) struct CachedExperts {
     /// Room to list those that start.
     starting: Vec<Refill>,
     plan: Arc<Plan>,
-    counters: Arc<Counters>,
+    counters: Arc<GpuCounters>,
 }
 
 impl CachedExperts {
     /// An empty cache, which expects the `rates` of an earlier run wherever it has them.
     pub fn new(
-        card: &mut Counted,
+        card: &mut CountingDevice,
         model: (&Arc<Plan>, &Arc<Weights>),
-        (pool, storage): (CachePool, &Storage),
+        (pool, storage): (CachePool, &GpuStorage),
         rates: &ExpertRates,
     ) -> Result<Self, BackendError> {
         let (program, blocks) = (model.0.program(), model.0.cached_blocks(storage.device));
-        let class_of = |gated: Gated| SlotClass {
+        let class_of = |gated: GatedFfn| SlotClass {
             bank: pool.regions[&Region::Slots(gated.gate)].bank,
             bytes: slot_bytes(program, gated),
             is_for_prompts: false,
@@ -92,7 +92,7 @@ impl CachedExperts {
         Ok(CachedExperts {
             tables: vec![ABSENT; blocks.len() * storage.table_stride / 4],
             banks: storage.banks.clone(),
-            demand: Demand::LEAST,
+            demand: PoolDemand::LEAST,
             starting: Vec::with_capacity(room),
             plan: Arc::clone(model.0),
             counters: Arc::clone(&card.counters),
@@ -111,16 +111,16 @@ impl CachedExperts {
         refills.iter().map(|refill| self.upload(refill)).collect()
     }
 
-    fn expert(&self, gated: Gated, number: usize) -> ExpertId {
+    fn expert(&self, gated: GatedFfn, number: usize) -> ExpertId {
         ExpertId { block: self.blocks.partition_point(|block| block.gate < gated.gate), number }
     }
 
-    pub fn holds(&self, gated: Gated, expert: usize) -> bool {
+    pub fn holds(&self, gated: GatedFfn, expert: usize) -> bool {
         self.policy.slot(self.expert(gated, expert)).is_some()
     }
 
     /// The choices per token that an expert is expected to get. Zero if nothing is known.
-    pub fn rate(&self, gated: Gated, expert: usize) -> f64 {
+    pub fn rate(&self, gated: GatedFfn, expert: usize) -> f64 {
         self.policy.rate(self.expert(gated, expert)).into()
     }
 
@@ -131,12 +131,12 @@ impl CachedExperts {
     }
 
     /// Learns from a block's choices, `used` for each row.
-    pub fn observe(&mut self, gated: Gated, choices: &[Choice], used: usize) {
+    pub fn observe(&mut self, gated: GatedFfn, choices: &[ExpertChoice], used: usize) {
         self.policy.observe(self.expert(gated, 0).block, choices.chunks(used).map(real_experts));
     }
 
     fn slice(&self, slot: usize) -> Slice {
-        let Span { bank, offset, bytes } = self.pool.slots[slot].span;
+        let PoolSpan { bank, offset, bytes } = self.pool.slots[slot].span;
         self.banks[bank].part(offset, bytes)
     }
 
@@ -166,12 +166,12 @@ impl CachedExperts {
     }
 
     /// What its room is lent for.
-    pub fn demand(&self) -> Demand {
+    pub fn demand(&self) -> PoolDemand {
         self.demand
     }
 
     /// Gives up the slots that `demand` reaches, and takes back those that it has left.
-    fn make_room(&mut self, demand: Demand) -> Result<(), BackendError> {
+    fn make_room(&mut self, demand: PoolDemand) -> Result<(), BackendError> {
         for slot in 0..self.pool.slots.len() {
             if self.pool.slots[slot].is_left_by(&demand) {
                 self.policy.regain(slot);
@@ -188,7 +188,7 @@ impl CachedExperts {
     }
 
     /// Takes in the refills that have ended, and makes room. No batch may be under way.
-    pub fn lend(&mut self, demand: Demand) -> Result<(), BackendError> {
+    pub fn lend(&mut self, demand: PoolDemand) -> Result<(), BackendError> {
         while let Some(arrival) = self.refills.poll()? {
             self.arrived(arrival.tag);
         }
@@ -216,7 +216,7 @@ impl CachedExperts {
     }
 
     /// Writes the slot tables to the staging from which a batch's first segment receives them.
-    pub fn stage_tables(&self, card: &mut Counted, storage: &Storage) -> Result<(), BackendError> {
+    pub fn stage_tables(&self, card: &mut CountingDevice, storage: &GpuStorage) -> Result<(), BackendError> {
         card.device.write(storage.tables[&Region::SlotTables], 0, bytemuck::cast_slice(&self.tables))
     }
 }

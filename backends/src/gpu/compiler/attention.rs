@@ -4,7 +4,7 @@ use offload_kernels::{
     Attention, Delta, KvShape, Latent, Phase,
     gpu::{Attend, AttendDelta, AttendLatent, Kernel, KvCache, Rotate, Slice},
 };
-use offload_placement::{CacheId, DeltaWeights, NodeId, Norm, Pool, Region, RopeId, TensorId};
+use offload_placement::{CacheId, DeltaWeights, KvPool, NodeId, Norm, Region, RopeId, TensorId};
 
 use super::Compiler;
 
@@ -16,8 +16,8 @@ impl Compiler<'_> {
         self.program[id].caches[0]
     }
 
-    fn pool(&self, id: NodeId) -> Pool {
-        Pool::of(self.program[self.cache(id)].window())
+    fn pool(&self, id: NodeId) -> KvPool {
+        KvPool::of(self.program[self.cache(id)].window())
     }
 
     /// The batch's rows, its pages, and its angles.
@@ -28,7 +28,7 @@ impl Compiler<'_> {
     }
 
     /// One region of a cache, once the batch's page copies have been made in it by the node that fills it.
-    pub(super) fn pages(&mut self, id: NodeId, pool: Pool, region: Region, shape: KvShape) -> Slice {
+    pub(super) fn pages(&mut self, id: NodeId, pool: KvPool, region: Region, shape: KvShape) -> Slice {
         let (pages, page_bytes) = (self.storage[region], shape.heads * shape.plane_bytes());
         if self.program[id].fills_cache() {
             for &(from, to) in self.page_copies[pool as usize] {

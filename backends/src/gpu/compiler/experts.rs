@@ -5,13 +5,13 @@ use offload_kernels::{
     Phase,
     gpu::{Claim, GroupChoices, IdentityExperts, Kernel, Matrix, MixExperts, Product, Route, Routed, Slice},
 };
-use offload_placement::{Gated, Node, Op, Region, TensorId};
+use offload_placement::{GatedFfn, Node, Op, Region, TensorId};
 
 use super::{Compiler, products::MatmulInput};
-use crate::gpu::{Command, pieces::slot_layout, storage::matrix_at};
+use crate::gpu::{GpuCommand, pieces::slot_layout, storage::matrix_at};
 
 impl Compiler<'_> {
-    pub(super) fn slot_table(&self, gated: Gated) -> Slice {
+    pub(super) fn slot_table(&self, gated: GatedFfn) -> Slice {
         let (block, stride) = (self.storage.cached.binary_search(&gated.gate), self.storage.table_stride);
         block.map_or_else(
             |_| self.storage[Region::EverySlot],
@@ -52,7 +52,7 @@ impl Compiler<'_> {
     /// Shows the host all the choices that a claim is about.
     pub fn send_choices(&mut self, claim: &Node) {
         let to = self.storage.ports[self.shape.frame].routing.expect("a plan with claims has this staging");
-        self.commands.push(Command::Send { from: self.value(claim.inputs[0]), to, offset: 0 });
+        self.commands.push(GpuCommand::Send { from: self.value(claim.inputs[0]), to, offset: 0 });
     }
 
     /// Where a prompt's choices are sorted by expert. Generated rows need no such list.
@@ -80,7 +80,7 @@ impl Compiler<'_> {
     }
 
     /// The first step of an experts node: those that are resident or cached.
-    pub fn held_experts(&mut self, node: &Node, gated: Gated) {
+    pub fn held_experts(&mut self, node: &Node, gated: GatedFfn) {
         self.group(self.value(node.inputs[1]), self.program[gated.gate].matrices);
         let slots = self.slot_table(gated);
         if let Some(bank) = self.storage.bank_of(gated.gate) {
@@ -91,7 +91,7 @@ impl Compiler<'_> {
     }
 
     /// Multiplies the experts that lie in `memory`, each at the offset that `slots` gives it.
-    pub fn scattered_experts(&mut self, node: &Node, gated: Gated, memory: Slice, slots: Slice) {
+    pub fn scattered_experts(&mut self, node: &Node, gated: GatedFfn, memory: Slice, slots: Slice) {
         let stacks = slot_layout(self.program, gated).map(|(tensor, offset)| {
             let data = memory.part(offset, memory.bytes - offset);
             Matrix { is_scattered: true, ..matrix_at(&self.program[tensor], data) }
@@ -99,8 +99,8 @@ impl Compiler<'_> {
         self.experts(node, gated, stacks.collect(), slots);
     }
 
-    /// Writes the part of each choice whose expert has a slot in `stacks`, one for each of [`Gated::tensors`].
-    fn experts(&mut self, node: &Node, gated: Gated, stacks: Vec<Matrix>, slots: Slice) {
+    /// Writes the part of each choice whose expert has a slot in `stacks`, one for each of [`GatedFfn::tensors`].
+    fn experts(&mut self, node: &Node, gated: GatedFfn, stacks: Vec<Matrix>, slots: Slice) {
         let routed = Routed {
             choices: self.value(node.inputs[1]),
             experts: self.program[gated.gate].matrices,

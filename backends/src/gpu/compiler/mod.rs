@@ -9,17 +9,17 @@ mod sparse;
 mod streams;
 
 use offload_kernels::{
-    Phase, Run,
-    gpu::{Embed, Function, Kernel, Rounding, RowEntry, Shortlist, Slice},
+    Phase, SequenceRun,
+    gpu::{Embed, Function, InputQuantization, Kernel, RowEntry, Shortlist, Slice},
 };
 use offload_placement::{Node, NodeId, Op, Plan, Program, Region, Rows, Segment, TensorId, Transfer, ValueId};
 
-use super::{Command, reads::Reads, storage::Storage};
+use super::{GpuCommand, reads::ReadCounter, storage::GpuStorage};
 use crate::Job;
 
 /// All that a segment's commands depend on, apart from page copies. Batches with equal shapes can share a recording.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(super) struct Shape {
+pub(super) struct SegmentShape {
     pub segment: usize,
     pub frame: usize,
     pub phase: Phase,
@@ -31,13 +31,13 @@ pub(super) struct Shape {
     pub shortlisted: Option<ValueId>,
 }
 
-impl Shape {
-    pub fn of(job: &Job, plan: &Plan, storage: &Storage) -> Shape {
+impl SegmentShape {
+    pub fn of(job: &Job, plan: &Plan, storage: &GpuStorage) -> SegmentShape {
         let (batch, segment, frame) = (&job.frame.batch, job.segment, job.frame.index);
         let runs = if storage.is_recurrent() { batch.runs.len() } else { 0 };
         let logits = plan.shortlisted(&plan.schedule().segments[segment]).filter(|_| batch.needs_only_likeliest);
         let (rows, wanted, shortlisted) = (batch.rows.len(), batch.wanted.len(), logits.map(|logits| logits.value));
-        Shape { segment, frame, phase: batch.phase, rows, wanted, runs, shortlisted }
+        SegmentShape { segment, frame, phase: batch.phase, rows, wanted, runs, shortlisted }
     }
 
     pub fn count(&self, rows: Rows) -> usize {
@@ -45,26 +45,31 @@ impl Shape {
     }
 }
 
-/// Builds the commands of one segment, for batches of one [`Shape`].
+/// Builds the commands of one segment, for batches of one [`SegmentShape`].
 pub(super) struct Compiler<'a> {
     plan: &'a Plan,
     program: &'a Program,
-    storage: &'a Storage,
+    storage: &'a GpuStorage,
     segment: &'a Segment,
-    shape: Shape,
+    shape: SegmentShape,
     /// For each pool.
     page_copies: [&'a [(u32, u32)]; 2],
     /// The value that [`Region::Quantized`] holds, and how it was rounded.
-    quantized: Option<(ValueId, Rounding)>,
+    quantized: Option<(ValueId, InputQuantization)>,
     /// Those not yet taken to be run.
-    pub commands: Vec<Command>,
+    pub commands: Vec<GpuCommand>,
     /// What all its kernels so far read.
-    pub reads: Reads,
+    pub reads: ReadCounter,
 }
 
 impl<'a> Compiler<'a> {
     /// Starts with what the segment receives. A batch's first segment also gets its tables.
-    pub fn new(plan: &'a Plan, storage: &'a Storage, shape: Shape, page_copies: [&'a [(u32, u32)]; 2]) -> Self {
+    pub fn new(
+        plan: &'a Plan,
+        storage: &'a GpuStorage,
+        shape: SegmentShape,
+        page_copies: [&'a [(u32, u32)]; 2],
+    ) -> Self {
         let (program, segments) = (plan.program(), &plan.schedule().segments);
         let segment = &segments[shape.segment];
         let mut compiler = Compiler {
@@ -76,7 +81,7 @@ impl<'a> Compiler<'a> {
             page_copies,
             quantized: None,
             commands: Vec::new(),
-            reads: Reads::default(),
+            reads: ReadCounter::default(),
         };
         if segment.is_first {
             compiler.receive_tables();
@@ -85,20 +90,20 @@ impl<'a> Compiler<'a> {
             if compiler.rows(transfer.value) > 0 {
                 let (from, to) =
                     (storage.ports[shape.frame].inbound[&transfer.mailbox], compiler.value(transfer.value));
-                compiler.commands.push(Command::Receive { from, offset: 0, to });
+                compiler.commands.push(GpuCommand::Receive { from, offset: 0, to });
             }
         }
         compiler
     }
 
     /// Ends with what the segment sends.
-    pub fn finish(mut self) -> Vec<Command> {
+    pub fn finish(mut self) -> Vec<GpuCommand> {
         for &Transfer { value, mailbox } in &self.segment.sends {
             if self.rows(value) > 0 {
                 let from =
                     if self.shape.shortlisted == Some(value) { self.shortlist(value) } else { self.value(value) };
                 let to = self.storage.ports[self.shape.frame].outbound[&mailbox];
-                self.commands.push(Command::Send { from, to, offset: 0 });
+                self.commands.push(GpuCommand::Send { from, to, offset: 0 });
             }
         }
         self.commands
@@ -113,13 +118,13 @@ impl<'a> Compiler<'a> {
     }
 
     fn receive_tables(&mut self) {
-        let Shape { frame, rows, wanted, runs, .. } = self.shape;
+        let SegmentShape { frame, rows, wanted, runs, .. } = self.shape;
         for &region in self.storage.tables.keys() {
             let bytes = match region {
                 Region::RowTable(own) | Region::LookaheadTable(own) if own == frame => rows * size_of::<RowEntry>(),
                 Region::Wanted(own) if own == frame => 4 * wanted,
                 Region::Angles(own, rope) if own == frame => 4 * rows * self.program[rope].width(),
-                Region::RunTable(own) if own == frame => runs * size_of::<Run>(),
+                Region::RunTable(own) if own == frame => runs * size_of::<SequenceRun>(),
                 Region::PageTable(own, _) if own == frame => 4 * self.plan.limits().kv_pages(),
                 Region::SlotTables => self.storage[region].bytes,
                 _ => 0,
@@ -132,7 +137,7 @@ impl<'a> Compiler<'a> {
     fn receive_table(&mut self, region: Region, bytes: usize) {
         if bytes > 0 {
             let (from, to) = (self.storage.tables[&region], self.storage[region].part(0, bytes));
-            self.commands.push(Command::Receive { from, offset: 0, to });
+            self.commands.push(GpuCommand::Receive { from, offset: 0, to });
         }
     }
 
@@ -161,7 +166,7 @@ impl<'a> Compiler<'a> {
 
     fn run(&mut self, kernel: Kernel) {
         self.reads.add(&kernel, self.storage);
-        self.commands.push(Command::Run(kernel));
+        self.commands.push(GpuCommand::Run(kernel));
     }
 
     /// Compiles some of the segment's nodes, in order.
@@ -217,7 +222,7 @@ impl<'a> Compiler<'a> {
                 self.held_experts(node, gated);
                 self.mix(node);
                 if let Some(to) = storage.choices_staging(frame, id, rows) {
-                    self.commands.push(Command::Send { from: self.value(node.inputs[1]), to, offset: 0 });
+                    self.commands.push(GpuCommand::Send { from: self.value(node.inputs[1]), to, offset: 0 });
                 }
             }
             Op::KeepWanted => self.keep_wanted(node),

@@ -1,10 +1,10 @@
 //! Compiles matrix products, and the fused kernel that adds, norms and quantizes their input.
 
 use offload_kernels::gpu::{
-    Elementwise, Function, Kernel, Multiply, Normalize, Prepare, Product, QuantizeChosen, QuantizeRows, ResidualAdd,
-    Rounding, Routed, Slice,
+    Elementwise, Function, InputQuantization, Kernel, Multiply, Normalize, Prepare, Product, QuantizeChosen,
+    QuantizeRows, ResidualAdd, Routed, Slice,
 };
-use offload_placement::{Gated, Node, NodeId, Norm, Op, Projection, Region, TensorId, ValueId};
+use offload_placement::{GatedFfn, Node, NodeId, Norm, Op, Projection, Region, TensorId, ValueId};
 
 use super::Compiler;
 
@@ -41,9 +41,9 @@ impl Compiler<'_> {
         let later = ids[taken..].iter().map(|&id| &program[id]);
         let mut readers = later.filter(|node| node.inputs.first() == Some(&result));
         let mut quantized = None;
-        if readers.find_map(|reader| self.first_rounding(&reader.op)) == Some(Rounding::Groups) {
+        if readers.find_map(|reader| self.first_rounding(&reader.op)) == Some(InputQuantization::Groups) {
             quantized = Some(self.storage[Region::Quantized]);
-            self.quantized = Some((result, Rounding::Groups));
+            self.quantized = Some((result, InputQuantization::Groups));
         }
         let (rows, width) = (self.rows(input), program[input].width);
         self.run(Kernel::Prepare(Prepare { input: self.value(input), rows, width, sum, norm, quantized }));
@@ -71,8 +71,8 @@ impl Compiler<'_> {
     }
 
     /// How an operation first needs its whole input quantized, if at all.
-    fn first_rounding(&self, op: &Op) -> Option<Rounding> {
-        let rounding = |tensor: TensorId| Rounding::of(self.program[tensor].format);
+    fn first_rounding(&self, op: &Op) -> Option<InputQuantization> {
+        let rounding = |tensor: TensorId| InputQuantization::of(self.program[tensor].format);
         match *op {
             Op::Linear { ref projections, .. } => projections.iter().find_map(|projection| rounding(projection.weight)),
             Op::Route { router, .. } => rounding(router),
@@ -86,15 +86,15 @@ impl Compiler<'_> {
         &mut self,
         (input, chosen): (Slice, Option<Routed>),
         [rows, width]: [usize; 2],
-        rounding: Rounding,
+        rounding: InputQuantization,
         quantized: Slice,
     ) {
-        let rotated = (rounding == Rounding::RotatedRows).then(|| self.storage[Region::Rotated]);
+        let rotated = (rounding == InputQuantization::RotatedRows).then(|| self.storage[Region::Rotated]);
         self.run(match (rounding, chosen) {
-            (Rounding::Groups, Some(Routed { experts, slots, groups: Some(groups), .. })) => {
+            (InputQuantization::Groups, Some(Routed { experts, slots, groups: Some(groups), .. })) => {
                 Kernel::QuantizeChosen(QuantizeChosen { input, count: rows, width, experts, slots, groups, quantized })
             }
-            (Rounding::Groups, _) => {
+            (InputQuantization::Groups, _) => {
                 Kernel::Prepare(Prepare { input, rows, width, sum: None, norm: None, quantized: Some(quantized) })
             }
             _ => Kernel::QuantizeRows(QuantizeRows { input, rows, width, rotated, quantized }),
@@ -106,7 +106,7 @@ impl Compiler<'_> {
         let (MatmulInput { values: input, rows, .. }, phase) = (given, self.shape.phase);
         let chosen = routed.filter(|routed| routed.input_per_choice);
         let inputs = rows * chosen.map_or(1, |chosen| chosen.used);
-        let rounding_of = |product: &Product| Rounding::of(product.matrix.format);
+        let rounding_of = |product: &Product| InputQuantization::of(product.matrix.format);
         for alike in products.chunk_by(|a, b| rounding_of(a) == rounding_of(b)) {
             let mut quantized = None;
             if let Some(rounding) = rounding_of(&alike[0]) {
@@ -147,8 +147,14 @@ impl Compiler<'_> {
         self.multiply(node, products.collect(), None);
     }
 
-    /// Gate and up write [`Region::Hidden`], which down reads. `products` has the parts of each of [`Gated::tensors`].
-    pub(super) fn gated(&mut self, node: &Node, gated: Gated, mut products: Vec<Vec<Product>>, routed: Option<Routed>) {
+    /// Gate and up write [`Region::Hidden`], which down reads. `products` has the parts of each of [`GatedFfn::tensors`].
+    pub(super) fn gated(
+        &mut self,
+        node: &Node,
+        gated: GatedFfn,
+        mut products: Vec<Vec<Product>>,
+        routed: Option<Routed>,
+    ) {
         let biases = gated.biases.iter().flatten().skip(usize::from(!gated.has_gate()));
         for (parts, &bias) in products.iter_mut().zip(biases) {
             parts.iter_mut().for_each(|part| part.bias = Some(self.vector(bias)));

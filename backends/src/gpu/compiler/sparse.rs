@@ -4,9 +4,9 @@ use std::ops::Range;
 
 use offload_kernels::{
     Compression, Indexer, Sparse, SparseValues,
-    gpu::{AttendSparse, Compress, EntryCache, Index, Kernel, Slice, StoreEntries},
+    gpu::{AttendSparse, Compress, EntryCache, Kernel, SelectGroups, Slice, StoreEntries},
 };
-use offload_placement::{NodeId, Pool, Region, TensorId};
+use offload_placement::{KvPool, NodeId, Region, TensorId};
 
 use super::Compiler;
 
@@ -19,7 +19,7 @@ impl Compiler<'_> {
     fn entries(&mut self, id: NodeId, which: usize) -> EntryCache {
         let cache = self.program[id].caches[which];
         let shape = self.program[cache].kv_shape(self.plan.limits().kv_format).expect("the cache has pages");
-        let pool = Pool::of(self.program[cache].window());
+        let pool = KvPool::of(self.program[cache].window());
         let page_table = self.storage[Region::PageTable(self.shape.frame, pool)];
         EntryCache { pages: self.pages(id, pool, Region::Keys(cache), shape), page_table, shape }
     }
@@ -42,7 +42,17 @@ impl Compiler<'_> {
         self.store(id, 1, cache, 0..1);
         let (weights, row_table) = (self.optional_input(id, 2), self.row_table());
         let (most_groups, scores) = (self.plan.limits().most_groups(shape.ratio), self.storage[Region::Parts]);
-        self.run(Kernel::Index(Index { shape, queries, weights, row_table, rows, cache, most_groups, scores, out }));
+        self.run(Kernel::Index(SelectGroups {
+            shape,
+            queries,
+            weights,
+            row_table,
+            rows,
+            cache,
+            most_groups,
+            scores,
+            out,
+        }));
     }
 
     pub(super) fn sparse_attention(&mut self, id: NodeId, shape: Sparse, sinks: Option<TensorId>) {

@@ -7,11 +7,11 @@ use cudarc::driver::{
 
 use super::{
     device::CudaDevice,
-    driver::{Context, call, check, get},
+    driver::{CudaContext, call, check, get},
 };
 use crate::{
     BackendError,
-    gpu::{Adapter, Api, Device, Kind},
+    gpu::{Adapter, AdapterKind, Api, GpuDevice},
 };
 
 /// The CUDA version whose PTX is embedded, as the driver counts them.
@@ -56,9 +56,9 @@ fn describe(index: i32, driver_version: i32) -> Result<Adapter, BackendError> {
     let name =
         result::device::get_name(device).or_else(|error| check("cuDeviceGetName", error.0).map(|()| String::new()))?;
     let kind = match attribute(device, Attribute::CU_DEVICE_ATTRIBUTE_INTEGRATED)? {
-        _ if name.to_lowercase().contains("simulator") => Kind::Software,
-        0 => Kind::Discrete,
-        _ => Kind::Integrated,
+        _ if name.to_lowercase().contains("simulator") => AdapterKind::Software,
+        0 => AdapterKind::Discrete,
+        _ => AdapterKind::Integrated,
     };
     let unusable = match capability(device)? {
         old @ ..OLDEST_CAPABILITY => {
@@ -74,10 +74,10 @@ fn describe(index: i32, driver_version: i32) -> Result<Adapter, BackendError> {
 }
 
 /// Opens one of the [`adapters`].
-pub fn open(adapter: &Adapter) -> Result<Box<dyn Device>, BackendError> {
+pub fn open(adapter: &Adapter) -> Result<Box<dyn GpuDevice>, BackendError> {
     // SAFETY: the driver checks the index.
     let (device, version) = unsafe { (get!(cuDeviceGet(adapter.index as i32))?, get!(cuDriverGetVersion())?) };
-    let (context, capability) = (Context::new(device)?, capability(device)?);
+    let (context, capability) = (CudaContext::new(device)?, capability(device)?);
     let overlaps = capability >= OVERLAP_FROM[0] && version >= OVERLAP_FROM[1];
     let locks_files = attribute(device, Attribute::CU_DEVICE_ATTRIBUTE_READ_ONLY_HOST_REGISTER_SUPPORTED)? != 0;
     Ok(Box::new(CudaDevice::new(context, capability, overlaps, locks_files)?))

@@ -1,4 +1,4 @@
-//! An open CUDA card as a [`Device`]: its memory, its stream and its CUDA graphs.
+//! An open CUDA card as a [`GpuDevice`]: its memory, its stream and its CUDA graphs.
 
 use std::{ops::Range, ptr::null_mut, sync::Arc, time::Duration};
 
@@ -7,7 +7,7 @@ use offload_kernels::gpu::{Buffer, Slice};
 
 use super::{
     arguments::address,
-    driver::{Allocation, Context, Event, Graph, Pinned, Stream, Waiting, call},
+    driver::{Allocation, CudaContext, CudaEvent, CudaGraph, CudaStream, PinnedBuffer, WaitMode, call},
     launches::{self, DriverCall},
     locked::LockedPages,
     modules::Modules,
@@ -15,7 +15,7 @@ use super::{
 };
 use crate::{
     BackendError, MappedFile,
-    gpu::{Command, Device, Recording, Staging, Submission, Uploader},
+    gpu::{GpuCommand, GpuDevice, Recording, Staging, Submission, Uploader},
 };
 
 /// Submissions that can be told apart. Waiting for an older one waits for a newer.
@@ -23,22 +23,22 @@ const SUBMISSIONS: usize = 16;
 
 /// The events that mark the end of a submission: one to spin on and one to sleep on, and which of them was recorded.
 struct SubmissionEnd {
-    spinning: Event,
-    sleeping: Event,
-    waiting: Waiting,
+    spinning: CudaEvent,
+    sleeping: CudaEvent,
+    waiting: WaitMode,
 }
 
 impl SubmissionEnd {
-    fn event(&self) -> &Event {
-        if self.waiting == Waiting::Spin { &self.spinning } else { &self.sleeping }
+    fn event(&self) -> &CudaEvent {
+        if self.waiting == WaitMode::Spin { &self.spinning } else { &self.sleeping }
     }
 }
 
 /// An open CUDA card, with one stream for its kernels.
 pub(super) struct CudaDevice {
-    graphs: Vec<Graph>,
+    graphs: Vec<CudaGraph>,
     allocations: Vec<Allocation>,
-    staging: Vec<Pinned>,
+    staging: Vec<PinnedBuffer>,
     locked: LockedPages,
     locks_files: bool,
     /// By submission, in a ring.
@@ -47,21 +47,22 @@ pub(super) struct CudaDevice {
     modules: Modules,
     capability: i32,
     overlaps: bool,
-    stream: Stream,
-    context: Arc<Context>,
+    stream: CudaStream,
+    context: Arc<CudaContext>,
 }
 
 impl CudaDevice {
     /// With `overlaps`, a kernel is launched while the one before it runs.
     pub fn new(
-        context: Arc<Context>,
+        context: Arc<CudaContext>,
         capability: i32,
         overlaps: bool,
         locks_files: bool,
     ) -> Result<CudaDevice, BackendError> {
         let end = |_| {
-            let [spinning, sleeping] = [Waiting::Spin, Waiting::Sleep].map(|waiting| Event::create(&context, waiting));
-            Ok(SubmissionEnd { spinning: spinning?, sleeping: sleeping?, waiting: Waiting::Sleep })
+            let [spinning, sleeping] =
+                [WaitMode::Spin, WaitMode::Sleep].map(|waiting| CudaEvent::create(&context, waiting));
+            Ok(SubmissionEnd { spinning: spinning?, sleeping: sleeping?, waiting: WaitMode::Sleep })
         };
         Ok(CudaDevice {
             graphs: Vec::new(),
@@ -74,13 +75,13 @@ impl CudaDevice {
             modules: Modules::new(&context, capability),
             capability,
             overlaps,
-            stream: Stream::create(&context)?,
+            stream: CudaStream::create(&context)?,
             context,
         })
     }
 
     /// The calls of `commands`, each with its function. Modules cannot be loaded in the middle of a capture.
-    fn prepare(&mut self, commands: &[Command]) -> Result<Vec<(DriverCall, sys::CUfunction)>, BackendError> {
+    fn prepare(&mut self, commands: &[GpuCommand]) -> Result<Vec<(DriverCall, sys::CUfunction)>, BackendError> {
         self.context.enter()?;
         let with_function = |call| match call {
             DriverCall::Launch { ref module, ref name, shared_bytes, .. } => {
@@ -113,7 +114,7 @@ impl CudaDevice {
         })
     }
 
-    fn end_submission(&mut self, waiting: Waiting) -> Result<Submission, BackendError> {
+    fn end_submission(&mut self, waiting: WaitMode) -> Result<Submission, BackendError> {
         self.submitted += 1;
         let end = &mut self.ends[self.submitted as usize % SUBMISSIONS];
         end.waiting = waiting;
@@ -122,7 +123,7 @@ impl CudaDevice {
     }
 }
 
-impl Device for CudaDevice {
+impl GpuDevice for CudaDevice {
     fn max_buffer_bytes(&self) -> usize {
         isize::MAX as usize
     }
@@ -142,7 +143,7 @@ impl Device for CudaDevice {
 
     fn allocate_inbound(&mut self, bytes: usize) -> Result<Staging, BackendError> {
         self.context.enter()?;
-        self.staging.push(Pinned::create(&self.context, bytes)?);
+        self.staging.push(PinnedBuffer::create(&self.context, bytes)?);
         Ok(Staging(self.staging.len() - 1))
     }
 
@@ -160,13 +161,13 @@ impl Device for CudaDevice {
         Ok(())
     }
 
-    fn submit(&mut self, commands: &[Command]) -> Result<Submission, BackendError> {
+    fn submit(&mut self, commands: &[GpuCommand]) -> Result<Submission, BackendError> {
         let calls = self.prepare(commands)?;
         self.enqueue(calls)?;
-        self.end_submission(Waiting::Sleep)
+        self.end_submission(WaitMode::Sleep)
     }
 
-    fn record(&mut self, commands: &[Command]) -> Result<Recording, BackendError> {
+    fn record(&mut self, commands: &[GpuCommand]) -> Result<Recording, BackendError> {
         let calls = self.prepare(commands)?;
         self.graphs.push(self.stream.capture(|| self.enqueue(calls))?);
         Ok(Recording(self.graphs.len() - 1))
@@ -177,19 +178,19 @@ impl Device for CudaDevice {
         // SAFETY: the graph and the memory that it names are freed together.
         unsafe { call!(cuGraphLaunch(self.graphs[recording.0].raw, self.stream.raw)) }?;
         // A recording is a decode step, which takes about as long as waking a thread would.
-        self.end_submission(Waiting::Spin)
+        self.end_submission(WaitMode::Spin)
     }
 
     fn wait(&mut self, submission: Submission) -> Result<(), BackendError> {
         self.context.enter()?;
         let end = &self.ends[submission.0 as usize % SUBMISSIONS];
-        if end.waiting == Waiting::Spin { end.spinning.wait() } else { end.sleeping.wait_briefly_awake() }
+        if end.waiting == WaitMode::Spin { end.spinning.wait() } else { end.sleeping.wait_briefly_awake() }
     }
 
     fn duration(&mut self, submission: Submission) -> Option<Duration> {
         let [before, own] =
             [submission.0 - 1, submission.0].map(|submission| &self.ends[submission as usize % SUBMISSIONS]);
-        let timed = [before.waiting, own.waiting] == [Waiting::Spin; 2];
+        let timed = [before.waiting, own.waiting] == [WaitMode::Spin; 2];
         let is_recent = self.submitted - submission.0 < SUBMISSIONS as u64 - 1;
         if timed && is_recent { own.spinning.since(&before.spinning) } else { None }
     }

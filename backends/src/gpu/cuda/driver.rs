@@ -49,20 +49,20 @@ macro_rules! get {
 pub(super) use {call, get};
 
 /// A card's primary context. A card that is opened twice has one, with streams and memory for each opening.
-pub(super) struct Context {
+pub(super) struct CudaContext {
     device: sys::CUdevice,
     raw: sys::CUcontext,
 }
 
 // SAFETY: a context may be current on any number of threads.
-unsafe impl Send for Context {}
+unsafe impl Send for CudaContext {}
 // SAFETY: as above.
-unsafe impl Sync for Context {}
+unsafe impl Sync for CudaContext {}
 
-impl Context {
+impl CudaContext {
     pub fn new(device: sys::CUdevice) -> Result<Arc<Self>, BackendError> {
         // SAFETY: the driver checks the device's number.
-        let context = Context { device, raw: unsafe { get!(cuDevicePrimaryCtxRetain(device)) }? };
+        let context = CudaContext { device, raw: unsafe { get!(cuDevicePrimaryCtxRetain(device)) }? };
         context.enter()?;
         Ok(Arc::new(context))
     }
@@ -74,7 +74,7 @@ impl Context {
     }
 }
 
-impl Drop for Context {
+impl Drop for CudaContext {
     fn drop(&mut self) {
         // SAFETY: this undoes the retain, and every handle in the context holds a reference to it.
         unsafe { sys::cuDevicePrimaryCtxRelease_v2(self.device) };
@@ -82,24 +82,24 @@ impl Drop for Context {
 }
 
 /// A driver handle that keeps its context alive, with the call that frees it.
-pub(super) struct Owned<T: Copy> {
+pub(super) struct OwnedHandle<T: Copy> {
     pub raw: T,
     free: unsafe fn(T) -> CUresult,
-    context: Arc<Context>,
+    context: Arc<CudaContext>,
 }
 
 // SAFETY: the driver's handles may move between threads, and `Owned` is not `Sync`.
-unsafe impl<T: Copy> Send for Owned<T> {}
+unsafe impl<T: Copy> Send for OwnedHandle<T> {}
 
-impl<T: Copy> Owned<T> {
+impl<T: Copy> OwnedHandle<T> {
     /// # Safety
     /// `free` must suit `raw`, which nothing else may free.
-    pub unsafe fn new(context: &Arc<Context>, raw: T, free: unsafe fn(T) -> CUresult) -> Self {
-        Owned { raw, free, context: Arc::clone(context) }
+    pub unsafe fn new(context: &Arc<CudaContext>, raw: T, free: unsafe fn(T) -> CUresult) -> Self {
+        OwnedHandle { raw, free, context: Arc::clone(context) }
     }
 }
 
-impl<T: Copy> Drop for Owned<T> {
+impl<T: Copy> Drop for OwnedHandle<T> {
     fn drop(&mut self) {
         // A lost device has nothing left to free.
         if self.context.enter().is_ok() {
@@ -109,23 +109,23 @@ impl<T: Copy> Drop for Owned<T> {
     }
 }
 
-pub(super) type Stream = Owned<sys::CUstream>;
-pub(super) type Event = Owned<sys::CUevent>;
-pub(super) type Graph = Owned<sys::CUgraphExec>;
-pub(super) type Allocation = Owned<sys::CUdeviceptr>;
+pub(super) type CudaStream = OwnedHandle<sys::CUstream>;
+pub(super) type CudaEvent = OwnedHandle<sys::CUevent>;
+pub(super) type CudaGraph = OwnedHandle<sys::CUgraphExec>;
+pub(super) type Allocation = OwnedHandle<sys::CUdeviceptr>;
 
 impl Allocation {
-    pub fn create(context: &Arc<Context>, bytes: usize) -> Result<Self, BackendError> {
+    pub fn create(context: &Arc<CudaContext>, bytes: usize) -> Result<Self, BackendError> {
         // SAFETY: the two calls are a pair.
-        unsafe { Ok(Owned::new(context, get!(cuMemAlloc_v2(bytes))?, sys::cuMemFree_v2)) }
+        unsafe { Ok(OwnedHandle::new(context, get!(cuMemAlloc_v2(bytes))?, sys::cuMemFree_v2)) }
     }
 }
 
-impl Stream {
-    pub fn create(context: &Arc<Context>) -> Result<Self, BackendError> {
+impl CudaStream {
+    pub fn create(context: &Arc<CudaContext>) -> Result<Self, BackendError> {
         let flags = sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32;
         // SAFETY: the two calls are a pair.
-        unsafe { Ok(Owned::new(context, get!(cuStreamCreate(flags))?, sys::cuStreamDestroy_v2)) }
+        unsafe { Ok(OwnedHandle::new(context, get!(cuStreamCreate(flags))?, sys::cuStreamDestroy_v2)) }
     }
 
     pub fn wait(&self) -> Result<(), BackendError> {
@@ -170,17 +170,17 @@ impl Stream {
     }
 
     /// Makes a graph of what `enqueue` puts on this stream, and brings it to the device.
-    pub fn capture(&self, enqueue: impl FnOnce() -> Result<(), BackendError>) -> Result<Graph, BackendError> {
+    pub fn capture(&self, enqueue: impl FnOnce() -> Result<(), BackendError>) -> Result<CudaGraph, BackendError> {
         let mode = sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL;
         // SAFETY: the capture is ended whatever `enqueue` returns, and each handle is owned as soon as it exists.
         unsafe {
             call!(cuStreamBeginCapture_v2(self.raw, mode))?;
             let (enqueued, mut graph) = (enqueue(), MaybeUninit::uninit());
             let ended = call!(cuStreamEndCapture(self.raw, graph.as_mut_ptr()));
-            let graph = ended.map(|()| Owned::new(&self.context, graph.assume_init(), sys::cuGraphDestroy));
+            let graph = ended.map(|()| OwnedHandle::new(&self.context, graph.assume_init(), sys::cuGraphDestroy));
             let graph = enqueued.and(graph)?;
             let ready = get!(cuGraphInstantiateWithFlags(graph.raw, 0))?;
-            let ready = Owned::new(&self.context, ready, sys::cuGraphExecDestroy);
+            let ready = OwnedHandle::new(&self.context, ready, sys::cuGraphExecDestroy);
             call!(cuGraphUpload(ready.raw, self.raw))?;
             Ok(ready)
         }
@@ -189,26 +189,26 @@ impl Stream {
 
 /// How a thread waits for an event.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Waiting {
+pub(super) enum WaitMode {
     /// It wakes within a microsecond or two.
     Spin,
     /// It leaves its core to others.
     Sleep,
 }
 
-impl Event {
-    pub fn create(context: &Arc<Context>, waiting: Waiting) -> Result<Self, BackendError> {
+impl CudaEvent {
+    pub fn create(context: &Arc<CudaContext>, waiting: WaitMode) -> Result<Self, BackendError> {
         let flags = match waiting {
-            Waiting::Spin => CUevent_flags::CU_EVENT_DEFAULT as u32,
-            Waiting::Sleep => {
+            WaitMode::Spin => CUevent_flags::CU_EVENT_DEFAULT as u32,
+            WaitMode::Sleep => {
                 CUevent_flags::CU_EVENT_BLOCKING_SYNC as u32 | CUevent_flags::CU_EVENT_DISABLE_TIMING as u32
             }
         };
         // SAFETY: the two calls are a pair.
-        unsafe { Ok(Owned::new(context, get!(cuEventCreate(flags))?, sys::cuEventDestroy_v2)) }
+        unsafe { Ok(OwnedHandle::new(context, get!(cuEventCreate(flags))?, sys::cuEventDestroy_v2)) }
     }
 
-    pub fn record(&self, stream: &Stream) -> Result<(), BackendError> {
+    pub fn record(&self, stream: &CudaStream) -> Result<(), BackendError> {
         // SAFETY: both handles are alive.
         unsafe { call!(cuEventRecord(self.raw, stream.raw)) }
     }
@@ -233,7 +233,7 @@ impl Event {
     }
 
     /// The device's time between two `Spin` events that have happened.
-    pub fn since(&self, earlier: &Event) -> Option<Duration> {
+    pub fn since(&self, earlier: &CudaEvent) -> Option<Duration> {
         self.context.enter().ok()?;
         // SAFETY: both events are alive.
         let milliseconds = unsafe { get!(cuEventElapsedTime(earlier.raw, self.raw)) }.ok()?;
@@ -242,20 +242,20 @@ impl Event {
 }
 
 /// Page-locked host memory that kernels and copy engines can reach.
-pub(super) struct Pinned {
-    host: Owned<*mut c_void>,
+pub(super) struct PinnedBuffer {
+    host: OwnedHandle<*mut c_void>,
     bytes: usize,
     /// Its address on the device.
     pub address: sys::CUdeviceptr,
 }
 
-impl Pinned {
-    pub fn create(context: &Arc<Context>, bytes: usize) -> Result<Self, BackendError> {
+impl PinnedBuffer {
+    pub fn create(context: &Arc<CudaContext>, bytes: usize) -> Result<Self, BackendError> {
         // SAFETY: the first two calls are a pair, and the memory is as long as was asked.
         unsafe {
             let host = get!(cuMemHostAlloc(bytes, sys::CU_MEMHOSTALLOC_DEVICEMAP))?;
-            let host = Owned::new(context, host, sys::cuMemFreeHost);
-            Ok(Pinned { address: get!(cuMemHostGetDevicePointer_v2(host.raw, 0))?, host, bytes })
+            let host = OwnedHandle::new(context, host, sys::cuMemFreeHost);
+            Ok(PinnedBuffer { address: get!(cuMemHostGetDevicePointer_v2(host.raw, 0))?, host, bytes })
         }
     }
 

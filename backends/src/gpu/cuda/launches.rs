@@ -7,9 +7,9 @@ use offload_kernels::gpu::{Kernel, Prepare, QUANTIZED_GROUP, Slice, attention_sp
 
 use super::{
     arguments::{Address, SmallCopy, TransferArgs, address},
-    driver::Pinned,
+    driver::PinnedBuffer,
 };
-use crate::gpu::Command;
+use crate::gpu::GpuCommand;
 
 /// Words of a row that a block of the row kernels takes.
 pub(super) const SPAN: usize = 1024;
@@ -34,25 +34,25 @@ pub(super) struct CallList {
     pub capability: i32,
 }
 
-pub(super) fn calls(commands: &[Command], staging: &[Pinned], capability: i32) -> Vec<DriverCall> {
+pub(super) fn calls(commands: &[GpuCommand], staging: &[PinnedBuffer], capability: i32) -> Vec<DriverCall> {
     let mut calls = CallList { capability, ..CallList::default() };
     let mut rest = commands;
     while let [command, later @ ..] = rest {
         rest = later;
         match *command {
-            Command::Receive { from, offset, to } => {
+            GpuCommand::Receive { from, offset, to } => {
                 let host = staging[from.0].at(offset, to.bytes);
                 let piece = piece(staging[from.0].address + offset as u64, address(to), to.bytes);
                 calls.copy(piece, DriverCall::ToDevice { from: host, to });
             }
-            Command::Send { from, to, offset } => {
+            GpuCommand::Send { from, to, offset } => {
                 let host = staging[to.0].at(offset, from.bytes);
                 let piece = piece(address(from), staging[to.0].address + offset as u64, from.bytes);
                 calls.copy(piece, DriverCall::ToHost { from, to: host });
             }
-            Command::Run(ref kernel) => {
+            GpuCommand::Run(ref kernel) => {
                 let fused = match rest {
-                    [Command::Run(next), later @ ..] if can_fuse(kernel, next) => {
+                    [GpuCommand::Run(next), later @ ..] if can_fuse(kernel, next) => {
                         rest = later;
                         Some(next)
                     }

@@ -11,14 +11,14 @@ use offload_kernels::gpu::Slice;
 
 use super::{
     arguments::address,
-    driver::{Context, Owned, Stream, call},
+    driver::{CudaContext, CudaStream, OwnedHandle, call},
 };
 use crate::{BackendError, MappedFile};
 
 /// One range of a mapped file that is registered with the driver.
 struct LockedRange {
     /// It must be dropped before the file.
-    _registration: Owned<*mut c_void>,
+    _registration: OwnedHandle<*mut c_void>,
     file: Arc<MappedFile>,
     range: Range<usize>,
 }
@@ -33,7 +33,12 @@ pub(super) struct LockedPages(Arc<RwLock<Vec<LockedRange>>>);
 
 impl LockedPages {
     /// The card must have `CU_DEVICE_ATTRIBUTE_READ_ONLY_HOST_REGISTER_SUPPORTED`.
-    pub fn add(&self, context: &Arc<Context>, file: &Arc<MappedFile>, range: Range<usize>) -> Result<(), BackendError> {
+    pub fn add(
+        &self,
+        context: &Arc<CudaContext>,
+        file: &Arc<MappedFile>,
+        range: Range<usize>,
+    ) -> Result<(), BackendError> {
         let start = file.bytes()[range.clone()].as_ptr().cast_mut().cast();
         // The driver takes a mapping that the processor cannot write only if it is read-only for the card too.
         let flags = sys::CU_MEMHOSTREGISTER_READ_ONLY;
@@ -41,7 +46,7 @@ impl LockedPages {
         // SAFETY: the two calls are a pair, and the file stays mapped until after the second.
         let _registration = unsafe {
             call!(cuMemHostRegister_v2(start, range.len(), flags))?;
-            Owned::new(context, start, sys::cuMemHostUnregister)
+            OwnedHandle::new(context, start, sys::cuMemHostUnregister)
         };
         let locked = LockedRange { _registration, file: Arc::clone(file), range };
         self.0.write().unwrap_or_else(PoisonError::into_inner).push(locked);
@@ -55,7 +60,7 @@ impl LockedPages {
     }
 
     /// Queues a copy of locked bytes. `self` must be kept until the stream has been waited for.
-    pub fn copy(&self, stream: &Stream, to: Slice, bytes: &[u8]) -> Result<(), BackendError> {
+    pub fn copy(&self, stream: &CudaStream, to: Slice, bytes: &[u8]) -> Result<(), BackendError> {
         assert!(self.contain(bytes) && bytes.len() <= to.bytes, "{} bytes cannot be copied to {to:?}", bytes.len());
         // SAFETY: both ranges were checked, and the source never changes.
         unsafe { call!(cuMemcpyHtoDAsync_v2(address(to), bytes.as_ptr().cast(), bytes.len(), stream.raw)) }

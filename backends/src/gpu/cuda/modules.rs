@@ -6,7 +6,7 @@ use cudarc::driver::sys;
 use flate2::read::GzDecoder;
 use offload_kernels::gpu::{PTX_SM_75, PTX_SM_80};
 
-use super::driver::{Context, Owned, call, get};
+use super::driver::{CudaContext, OwnedHandle, call, get};
 use crate::BackendError;
 
 /// Starts the line that names each module.
@@ -17,13 +17,13 @@ const FROM_SM_90: &str = "//sm_90 ";
 
 /// The PTX for one card, and those of its modules that have been loaded.
 pub(super) struct Modules {
-    context: Arc<Context>,
+    context: Arc<CudaContext>,
     ptx: String,
-    loaded: HashMap<String, Owned<sys::CUmodule>>,
+    loaded: HashMap<String, OwnedHandle<sys::CUmodule>>,
 }
 
 impl Modules {
-    pub fn new(context: &Arc<Context>, capability: i32) -> Self {
+    pub fn new(context: &Arc<CudaContext>, capability: i32) -> Self {
         let mut ptx = String::new();
         let compressed = if capability >= 80 { PTX_SM_80 } else { PTX_SM_75 };
         GzDecoder::new(compressed).read_to_string(&mut ptx).expect("the embedded PTX is gzipped text");
@@ -41,7 +41,7 @@ impl Modules {
             let source = c_string(source.expect("every format has a module"));
             // SAFETY: the text ends in a zero, and the two calls are a pair.
             let loaded = unsafe {
-                Owned::new(&self.context, get!(cuModuleLoadData(source.as_ptr().cast()))?, sys::cuModuleUnload)
+                OwnedHandle::new(&self.context, get!(cuModuleLoadData(source.as_ptr().cast()))?, sys::cuModuleUnload)
             };
             self.loaded.insert(module.into(), loaded);
         }

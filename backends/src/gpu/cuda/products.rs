@@ -2,7 +2,7 @@
 
 use offload_kernels::{
     Phase,
-    gpu::{Embed, FEW_ROWS, Matrix, Multiply, Product, Rounding, Slice, codebook_offset},
+    gpu::{Embed, FEW_ROWS, InputQuantization, Matrix, Multiply, Product, Slice, codebook_offset},
 };
 
 use super::{
@@ -57,7 +57,8 @@ impl CallList {
                 self.launch([module, &format!("{name}_{module}")], grid, 128, arguments);
                 continue;
             }
-            let is_pipelined = self.capability >= 80 && Rounding::of(first.matrix.format) == Some(Rounding::Groups);
+            let is_pipelined =
+                self.capability >= 80 && InputQuantization::of(first.matrix.format) == Some(InputQuantization::Groups);
             let (items, shared_bytes) =
                 if is_pipelined { (PIPELINED_ITEMS, PIPELINED_SHARED_BYTES) } else { (GEMM_ITEMS, 0) };
             let grid = gemm_grid(&mut arguments, together, items);

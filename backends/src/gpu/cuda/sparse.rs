@@ -2,7 +2,7 @@
 
 use offload_kernels::{
     KvFormat, SparseValues,
-    gpu::{AttendSparse, Compress, EntryCache, Index, RowEntry, Slice, StoreEntries, attention_splits},
+    gpu::{AttendSparse, Compress, EntryCache, RowEntry, SelectGroups, Slice, StoreEntries, attention_splits},
 };
 
 use super::{
@@ -58,7 +58,7 @@ impl CallList {
         }
     }
 
-    pub fn index(&mut self, index: &Index) {
+    pub fn index(&mut self, index: &SelectGroups) {
         let (shape, cache) = (index.shape, entries(index.cache, index.row_table, index.shape.heads));
         // Tensor cores would round an exact cache to halves.
         let is_rounded = index.cache.shape.format != KvFormat::F32;
@@ -75,7 +75,7 @@ impl CallList {
                 out: first_row(index.out, 4 * shape.keep),
                 ratio: shape.ratio as u32,
                 keep: shape.keep as u32,
-                stride: Index::stride(index.most_groups) as u32,
+                stride: SelectGroups::stride(index.most_groups) as u32,
                 padding: 0,
             };
             let slices = index.slices(rows.len(), THREADS as usize);

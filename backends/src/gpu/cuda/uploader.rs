@@ -8,7 +8,7 @@ use offload_placement::UPLOADER_BYTES;
 
 use super::{
     arguments::address,
-    driver::{Context, Event, Pinned, Stream, Waiting, call},
+    driver::{CudaContext, CudaEvent, CudaStream, PinnedBuffer, WaitMode, call},
     locked::LockedPages,
 };
 use crate::{BackendError, gpu::Uploader};
@@ -19,19 +19,19 @@ const _: () = assert!(2 * CHUNK_BYTES <= UPLOADER_BYTES, "the plan counts no mor
 
 /// One upload thread's stream and pinned buffers.
 pub(super) struct CudaUploader {
-    context: Arc<Context>,
-    stream: Stream,
+    context: Arc<CudaContext>,
+    stream: CudaStream,
     /// Each with the end of its last copy. The first is the next to be filled.
-    buffers: [(Pinned, Event); 2],
+    buffers: [(PinnedBuffer, CudaEvent); 2],
     locked: LockedPages,
 }
 
 impl CudaUploader {
-    pub fn new(context: &Arc<Context>, locked: LockedPages) -> Result<Self, BackendError> {
-        let buffer = || Ok((Pinned::create(context, CHUNK_BYTES)?, Event::create(context, Waiting::Sleep)?));
+    pub fn new(context: &Arc<CudaContext>, locked: LockedPages) -> Result<Self, BackendError> {
+        let buffer = || Ok((PinnedBuffer::create(context, CHUNK_BYTES)?, CudaEvent::create(context, WaitMode::Sleep)?));
         Ok(CudaUploader {
             context: Arc::clone(context),
-            stream: Stream::create(context)?,
+            stream: CudaStream::create(context)?,
             buffers: [buffer()?, buffer()?],
             locked,
         })

@@ -1,6 +1,6 @@
 //! Balances experts between the CPU and the GPU, by correcting the cost model's times with measured ones.
 
-use offload_placement::Corrections;
+use offload_placement::TimeCorrections;
 
 /// How far one measurement moves a correction, on a scale of logarithms.
 const LEARNING_RATE: f64 = 0.25;
@@ -11,7 +11,7 @@ const BLOCKS_BETWEEN_TRIALS: usize = 16;
 
 /// Learns how far the CPU, the bus and the GPU differ from the cost model, and now and then tries a side that is idle.
 pub(super) struct LoadBalancer {
-    pub corrections: Corrections,
+    pub corrections: TimeCorrections,
     /// A software device's times mean nothing, so it keeps the cost model's.
     is_timed: bool,
     steps_until_trial: usize,
@@ -27,7 +27,7 @@ fn correct(correction: &mut f64, measured_s: f64, predicted_s: f64) {
 
 impl LoadBalancer {
     pub fn new(is_timed: bool) -> LoadBalancer {
-        LoadBalancer { corrections: Corrections::NONE, is_timed, steps_until_trial: 0, blocks_without_host: 0 }
+        LoadBalancer { corrections: TimeCorrections::NONE, is_timed, steps_until_trial: 0, blocks_without_host: 0 }
     }
 
     /// Counts a step of a long prompt.
@@ -93,12 +93,12 @@ mod tests {
             let mut balance = LoadBalancer::new(true);
             assert!(balance.is_trial_due());
             for _ in 0..24 {
-                let Corrections { host, bus, card } = balance.corrections;
+                let TimeCorrections { host, bus, card } = balance.corrections;
                 balance.learn_host(1.0, error * host);
                 balance.learn_bus(2.0, 2.0 * error * bus);
                 balance.learn_card([3.0, 2.0], 3.0 * error * card);
             }
-            let Corrections { host, bus, card } = balance.corrections;
+            let TimeCorrections { host, bus, card } = balance.corrections;
             assert!([host, bus, card].iter().all(|each| (each * error - 1.0).abs() < 0.01), "{host} {bus} {card}");
             assert!(!balance.is_trial_due());
             (0..STEPS_BETWEEN_TRIALS).for_each(|_| balance.start_step());
@@ -123,6 +123,6 @@ mod tests {
     fn a_card_that_waits_for_the_bus_is_not_taken_for_slow() {
         let mut balance = LoadBalancer::new(true);
         balance.learn_card([10.0, 0.5], 1.0);
-        assert_eq!(balance.corrections, Corrections::NONE);
+        assert_eq!(balance.corrections, TimeCorrections::NONE);
     }
 }

@@ -12,11 +12,11 @@ use std::{collections::VecDeque, mem::take, time::Instant};
 
 use bytemuck::{Zeroable, cast_slice, cast_slice_mut};
 use offload_kernels::{
-    Choice,
+    ExpertChoice,
     gpu::{ABSENT, SLICE_ALIGNMENT, Slice},
 };
 use offload_placement::{
-    Backlog, DeviceId, ExpertTimes, Gated, Limits, Node, NodeId, Op, Plan, Region, STREAM_TABLES, Segment,
+    DeviceId, ExpertTimes, GatedFfn, GpuBacklog, Limits, Node, NodeId, Op, Plan, Region, STREAM_TABLES, Segment,
 };
 
 use self::{
@@ -25,13 +25,13 @@ use self::{
     ring::{Ring, RingSlot},
 };
 use super::{
-    Command, Submission,
+    GpuCommand, Submission,
     cache::{CachedExperts, real_experts},
     compiler::Compiler,
-    counters::Counted,
+    counters::CountingDevice,
     routing::expert_bytes,
-    storage::Storage,
-    uploads::{Arrival, Upload, Uploads},
+    storage::GpuStorage,
+    uploads::{FinishedUpload, Upload, Uploads},
 };
 use crate::{BackendError, Job, SegmentStats};
 
@@ -51,7 +51,7 @@ struct ExpertSplit {
 }
 
 /// The state of expert streaming that lasts from one segment to the next: the rings, the uploads and the estimates.
-pub(super) struct Streams {
+pub(super) struct StreamingState {
     /// Each is tagged with its slot, counted over all rings.
     uploads: Uploads,
     /// By frame.
@@ -66,11 +66,11 @@ pub(super) struct Streams {
     bus_clock: BusClock,
 }
 
-impl Streams {
+impl StreamingState {
     /// `uploads` must have room for every slot of every ring.
-    pub fn new(uploads: Uploads, plan: &Plan, gpu: DeviceId) -> Streams {
+    pub fn new(uploads: Uploads, plan: &Plan, gpu: DeviceId) -> StreamingState {
         let (cache, frames) = (plan.expert_cache(gpu), 0..plan.schedule().batches_in_flight);
-        Streams {
+        StreamingState {
             uploads,
             rings: frames.clone().map(|_| Ring::new(cache.ring_slots)).collect(),
             splits: frames.clone().map(|_| ExpertSplit::default()).collect(),
@@ -94,7 +94,7 @@ impl Streams {
         (is_long(plan, rows) && self.balance.is_trial_due()) || plan.streams(gpu, rows, self.balance.corrections)
     }
 
-    fn arrived(&mut self, Arrival { tag, span }: Arrival) {
+    fn arrived(&mut self, FinishedUpload { tag, span }: FinishedUpload) {
         self.bus_clock.count(span, self.copy_bytes[tag]);
         let slots = self.rings[0].slots.len();
         self.rings[tag / slots].arrived(tag % slots);
@@ -115,10 +115,10 @@ fn is_long(plan: &Plan, rows: usize) -> bool {
 /// Runs one segment of a prompt, and streams the experts of its blocks.
 pub(super) struct Streaming<'a> {
     pub plan: &'a Plan,
-    pub storage: &'a Storage,
-    pub card: &'a mut Counted,
+    pub storage: &'a GpuStorage,
+    pub card: &'a mut CountingDevice,
     pub cache: &'a CachedExperts,
-    pub streams: &'a mut Streams,
+    pub streams: &'a mut StreamingState,
     pub job: &'a Job,
     pub stats: SegmentStats,
 }
@@ -160,18 +160,18 @@ impl<'a> Streaming<'a> {
         &mut self.streams.rings[self.job.frame.index]
     }
 
-    fn times(&self, gated: Gated) -> ExpertTimes {
+    fn times(&self, gated: GatedFfn) -> ExpertTimes {
         self.plan.expert_times(gated, self.storage.device, self.streams.balance.corrections)
     }
 
     /// Of the experts with these `rows`, those that the GPU should take beyond what it `has`, and the rows of the rest.
-    fn divide(&self, gated: Gated, rows: &[f64], has: impl Fn(usize) -> bool, bus_s: f64) -> (Vec<usize>, Vec<f64>) {
+    fn divide(&self, gated: GatedFfn, rows: &[f64], has: impl Fn(usize) -> bool, bus_s: f64) -> (Vec<usize>, Vec<f64>) {
         let chosen = (0..rows.len()).filter(|&expert| rows[expert] > 0.0);
         let (held, mut missing): (Vec<usize>, Vec<usize>) = chosen.partition(|&expert| has(expert));
         missing.sort_by(|&a, &b| rows[b].total_cmp(&rows[a]));
         let (times, mut busy) = (self.times(gated), missing.iter().map(|&expert| rows[expert]).collect::<Vec<_>>());
         let card_s = held.iter().map(|&expert| rows[expert] * times.card_row_s).sum();
-        let best = times.experts_to_stream(&busy, Backlog { bus_s, card_s });
+        let best = times.experts_to_stream(&busy, GpuBacklog { bus_s, card_s });
         missing.truncate(self.streams.balance.with_trials(best, missing.len(), self.streams.wave));
         busy.drain(..missing.len());
         (missing, busy)
@@ -196,7 +196,7 @@ impl<'a> Streaming<'a> {
     }
 
     /// Starts the waiting experts that have a slot. Any but those of the `current` block are ahead of their routing.
-    fn start_copies(&mut self, current: Option<Gated>) {
+    fn start_copies(&mut self, current: Option<GatedFfn>) {
         let (frame, cache) = (self.job.frame.index, self.plan.expert_cache(self.storage.device));
         while let Some((slot, gated, expert)) = self.ring().admit() {
             let to = self.storage[Region::Ring(frame)].part(slot * cache.slot_bytes, cache.slot_bytes);
@@ -213,7 +213,7 @@ impl<'a> Streaming<'a> {
         let (from, offset) = (self.storage.tables[&Region::StreamTables], index * self.storage.table_stride);
         let to = self.storage[Region::StreamTables].part(offset, size_of_val(table));
         self.card.device.write(from, offset, cast_slice(table))?;
-        compiler.commands.push(Command::Receive { from, offset, to });
+        compiler.commands.push(GpuCommand::Receive { from, offset, to });
         Ok(to)
     }
 
@@ -228,9 +228,9 @@ impl<'a> Streaming<'a> {
     }
 
     /// Corrects the estimates by the host's part of the last block, and by the copies that have ended.
-    fn learn(&mut self, gated: Gated) {
+    fn learn(&mut self, gated: GatedFfn) {
         let (bytes, bus_s) = (expert_bytes(self.plan.program(), gated), self.times(gated).bus_s);
-        let Streams { splits, balance, wave, bus_clock, .. } = &mut *self.streams;
+        let StreamingState { splits, balance, wave, bus_clock, .. } = &mut *self.streams;
         if let Some((segment, predicted_s)) = splits[self.job.frame.index].on_host.take() {
             balance.learn_host(self.job.frame.duration(segment).as_secs_f64(), predicted_s);
         }
@@ -247,11 +247,12 @@ impl<'a> Streaming<'a> {
         readers.next().filter(|(_, segment)| segment.nodes.len() == 1).map(|(index, _)| index)
     }
 
-    fn claim(&mut self, compiler: &mut Compiler<'_>, node: &Node, gated: Gated) -> Result<(), BackendError> {
+    fn claim(&mut self, compiler: &mut Compiler<'_>, node: &Node, gated: GatedFfn) -> Result<(), BackendError> {
         let (program, frame, cache) = (self.plan.program(), self.job.frame.index, self.cache);
         compiler.send_choices(node);
         self.run_other_work(compiler)?;
-        let mut choices = vec![Choice::zeroed(); compiler.rows(node.inputs[0]) * program[node.inputs[0]].width / 2];
+        let mut choices =
+            vec![ExpertChoice::zeroed(); compiler.rows(node.inputs[0]) * program[node.inputs[0]].width / 2];
         let staging = self.storage.ports[frame].routing.expect("a plan with claims has this staging");
         self.card.device.read(staging, 0, cast_slice_mut(&mut choices))?;
         let mut rows = vec![0.0_f64; program[gated.gate].matrices];
@@ -285,7 +286,7 @@ impl<'a> Streaming<'a> {
     fn launch(
         &mut self,
         compiler: &mut Compiler<'_>,
-        (node, gated): (&Node, Gated),
+        (node, gated): (&Node, GatedFfn),
         ready: &[(usize, usize)],
         index: usize,
     ) -> Result<Submission, BackendError> {
@@ -300,7 +301,7 @@ impl<'a> Streaming<'a> {
     }
 
     /// Returns when the block's products have ended, and its slots have gone to the next block's prefetches.
-    fn experts(&mut self, compiler: &mut Compiler<'_>, node: &Node, gated: Gated) -> Result<(), BackendError> {
+    fn experts(&mut self, compiler: &mut Compiler<'_>, node: &Node, gated: GatedFfn) -> Result<(), BackendError> {
         let ExpertSplit { streamed, card_s, .. } = self.streams.splits[self.job.frame.index];
         self.stats.streamed_bytes += streamed as u64 * expert_bytes(self.plan.program(), gated);
         if !compiler.commands.is_empty() {

@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 
-use offload_placement::Gated;
+use offload_placement::GatedFfn;
 
 use crate::gpu::Submission;
 
@@ -10,10 +10,10 @@ use crate::gpu::Submission;
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum RingSlot {
     Free,
-    Uploading(Gated, usize),
+    Uploading(GatedFfn, usize),
     /// A prefetched expert that no row chose, whose upload has not ended.
     Unwanted,
-    Arrived(Gated, usize),
+    Arrived(GatedFfn, usize),
     /// A launch reads it.
     Running(Submission),
 }
@@ -22,7 +22,7 @@ pub(super) enum RingSlot {
 pub(super) struct Ring {
     pub slots: Vec<RingSlot>,
     /// Experts that wait for a slot: those that were claimed, and then prefetches for the next block.
-    pub waiting: VecDeque<(Gated, usize)>,
+    pub waiting: VecDeque<(GatedFfn, usize)>,
 }
 
 impl Ring {
@@ -31,7 +31,7 @@ impl Ring {
     }
 
     /// Gives the first waiting expert a slot, if there are both.
-    pub fn admit(&mut self) -> Option<(usize, Gated, usize)> {
+    pub fn admit(&mut self) -> Option<(usize, GatedFfn, usize)> {
         let slot = self.slots.iter().position(|&slot| slot == RingSlot::Free)?;
         let (gated, expert) = self.waiting.pop_front()?;
         self.slots[slot] = RingSlot::Uploading(gated, expert);
@@ -63,7 +63,7 @@ impl Ring {
     }
 
     /// The slots whose expert of this block is ready to be multiplied, each with that expert.
-    pub fn ready(&self, block: Gated) -> Vec<(usize, usize)> {
+    pub fn ready(&self, block: GatedFfn) -> Vec<(usize, usize)> {
         let ready = self.slots.iter().enumerate().filter_map(|(index, &slot)| match slot {
             RingSlot::Arrived(gated, expert) if gated == block => Some((index, expert)),
             _ => None,
@@ -72,7 +72,7 @@ impl Ring {
     }
 
     /// Whether any copy that belongs to this block has yet to end.
-    pub fn is_uploading(&self, block: Gated) -> bool {
+    pub fn is_uploading(&self, block: GatedFfn) -> bool {
         self.slots.iter().any(|&slot| match slot {
             RingSlot::Uploading(gated, _) => gated == block,
             other => other == RingSlot::Unwanted,

@@ -8,10 +8,10 @@ use offload_kernels::gpu::{
 };
 use wgpu::{Backend, Backends, DeviceType};
 
-use super::{context::Context, device::WgpuDevice, memory};
+use super::{context::WgpuContext, device::WgpuDevice, memory};
 use crate::{
     BackendError,
-    gpu::{Adapter, Api, Device, Kind},
+    gpu::{Adapter, AdapterKind, Api, GpuDevice},
 };
 
 /// Found once, so that an index keeps its meaning.
@@ -38,9 +38,9 @@ pub fn adapters() -> Result<Vec<Adapter>, String> {
     let describe = |(index, adapter): (usize, &wgpu::Adapter)| {
         let info = adapter.get_info();
         let kind = match info.device_type {
-            DeviceType::DiscreteGpu => Kind::Discrete,
-            DeviceType::IntegratedGpu | DeviceType::VirtualGpu | DeviceType::Other => Kind::Integrated,
-            DeviceType::Cpu => Kind::Software,
+            DeviceType::DiscreteGpu => AdapterKind::Discrete,
+            DeviceType::IntegratedGpu | DeviceType::VirtualGpu | DeviceType::Other => AdapterKind::Integrated,
+            DeviceType::Cpu => AdapterKind::Software,
         };
         let total_bytes = memory::query(adapter).map(|memory| memory.total_bytes);
         let pci_address = Some(info.device_pci_bus_id).filter(|address| !address.is_empty());
@@ -58,14 +58,14 @@ pub fn adapters() -> Result<Vec<Adapter>, String> {
 }
 
 /// Opens an adapter of [`adapters`], with its own limits.
-pub fn open(adapter: &Adapter) -> Result<Box<dyn Device>, BackendError> {
+pub fn open(adapter: &Adapter) -> Result<Box<dyn GpuDevice>, BackendError> {
     Ok(Box::new(WgpuDevice::new(connect(adapter)?)?))
 }
 
-fn connect(adapter: &Adapter) -> Result<Context, BackendError> {
+fn connect(adapter: &Adapter) -> Result<WgpuContext, BackendError> {
     let refuse = |reason: String| BackendError::Failed(format!("cannot open {}: {reason}", adapter.name));
     let found = ADAPTERS.get(adapter.index).ok_or_else(|| refuse("wgpu does not list it".into()))?;
-    unmet_limit(found).map_or_else(|| Context::open(found), Err).map_err(refuse)
+    unmet_limit(found).map_or_else(|| WgpuContext::open(found), Err).map_err(refuse)
 }
 
 /// The first limit of the adapter's that is too low for the kernels, in words.
@@ -88,8 +88,8 @@ fn unmet_limit(adapter: &wgpu::Adapter) -> Option<String> {
 
 /// A software device for a test, which is skipped without one, except in CI.
 #[cfg(test)]
-pub(super) fn software_context() -> Option<Context> {
-    let software = adapters().unwrap_or_default().into_iter().find(|adapter| adapter.kind == Kind::Software);
+pub(super) fn software_context() -> Option<WgpuContext> {
+    let software = adapters().unwrap_or_default().into_iter().find(|adapter| adapter.kind == AdapterKind::Software);
     if software.is_none() {
         assert!(std::env::var_os("CI").is_none_or(|ci| ci != "true"), "wgpu has no software device");
         eprintln!("skipped: wgpu has no software device");

@@ -3,7 +3,7 @@
 use offload_kernels::gpu::{Slice, wgsl};
 
 use super::{
-    context::{Context, unknown_handle},
+    context::{WgpuContext, unknown_handle},
     mapped::MappedBuffer,
     pipelines::{BoundShader, Pipelines},
     queue::{EncodedSubmission, Queue},
@@ -11,7 +11,7 @@ use super::{
 };
 use crate::{
     BackendError,
-    gpu::{Command, Speeds, Staging},
+    gpu::{GpuCommand, Speeds, Staging},
 };
 
 /// A buffer, and an offset into it.
@@ -28,10 +28,10 @@ pub(super) struct CommandList(Vec<(BoundCommand, DivisibleWork)>);
 
 impl CommandList {
     pub fn bind(
-        context: &Context,
+        context: &WgpuContext,
         pipelines: &mut Pipelines,
         staging: &[MappedBuffer],
-        commands: &[Command],
+        commands: &[GpuCommand],
     ) -> Result<CommandList, BackendError> {
         let on_device = |slice: Slice| Ok::<_, BackendError>((context.buffer(slice)?, slice.offset));
         let on_host = |name: Staging, offset: usize| {
@@ -42,7 +42,7 @@ impl CommandList {
             let mut bound = Vec::new();
             for command in commands {
                 match *command {
-                    Command::Run(ref kernel) => {
+                    GpuCommand::Run(ref kernel) => {
                         for launch in wgsl::launches(kernel) {
                             let buffers = launch.bindings().iter().map(|binding| context.buffer(binding.slice));
                             let shader = pipelines.bind(context, &launch, &buffers.collect::<Result<Vec<_>, _>>()?)?;
@@ -50,10 +50,10 @@ impl CommandList {
                             bound.push((BoundCommand::Dispatch(shader), DivisibleWork::Dispatch { workgroups, cost }));
                         }
                     }
-                    Command::Receive { from, offset, to } => {
+                    GpuCommand::Receive { from, offset, to } => {
                         bound.push(copy(on_host(from, offset)?, on_device(to)?, to.bytes));
                     }
-                    Command::Send { from, to, offset } => {
+                    GpuCommand::Send { from, to, offset } => {
                         bound.push(copy(on_device(from)?, on_host(to, offset)?, from.bytes));
                     }
                 }

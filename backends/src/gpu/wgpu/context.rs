@@ -8,7 +8,7 @@ use wgpu::{BufferUsages, ErrorFilter, wgc, wgt::PollType};
 use crate::{BackendError, gpu::Submission};
 
 /// An open wgpu device.
-pub(super) struct Context {
+pub(super) struct WgpuContext {
     pub adapter: wgpu::Adapter,
     pub device: wgpu::Device,
     /// wgpu's own `poll` panics when the device is lost. The layer below it returns the error.
@@ -19,8 +19,8 @@ pub(super) struct Context {
     buffers: Mutex<Vec<wgpu::Buffer>>,
 }
 
-impl Context {
-    pub fn open(adapter: &wgpu::Adapter) -> Result<Context, String> {
+impl WgpuContext {
+    pub fn open(adapter: &wgpu::Adapter) -> Result<WgpuContext, String> {
         let descriptor = wgpu::DeviceDescriptor {
             required_features: wgpu::Features::IMMEDIATES,
             required_limits: adapter.limits(),
@@ -39,7 +39,7 @@ impl Context {
             on_error.get_or_init(|| error.to_string());
         }));
         let (core_device, core_queue) = device.as_core().zip(queue.as_core()).ok_or("it is not a native device")?;
-        Ok(Context { adapter: adapter.clone(), device, core_device, core_queue, loss, buffers: Mutex::default() })
+        Ok(WgpuContext { adapter: adapter.clone(), device, core_device, core_queue, loss, buffers: Mutex::default() })
     }
 
     /// Runs calls to wgpu, and returns any error that they raised on this thread.

@@ -1,4 +1,4 @@
-//! The [`Device`] trait for wgpu: buffers, submissions and replays.
+//! The [`GpuDevice`] trait for wgpu: buffers, submissions and replays.
 
 use std::{collections::VecDeque, sync::Arc};
 
@@ -6,7 +6,7 @@ use offload_kernels::gpu::{Buffer, SLICE_ALIGNMENT, Slice, wgsl::READ_AHEAD};
 
 use super::{
     command_list::CommandList,
-    context::{Context, unknown_handle},
+    context::{WgpuContext, unknown_handle},
     mapped::MappedBuffer,
     memory,
     pipelines::Pipelines,
@@ -16,7 +16,7 @@ use super::{
 };
 use crate::{
     BackendError,
-    gpu::{Command, Device, Recording, Speeds, Staging, Submission, Uploader},
+    gpu::{GpuCommand, GpuDevice, Recording, Speeds, Staging, Submission, Uploader},
 };
 
 /// Shaders count bytes in 32 bits, and some drivers count them with a sign.
@@ -46,7 +46,7 @@ pub(super) struct WgpuDevice {
 }
 
 impl WgpuDevice {
-    pub fn new(context: Context) -> Result<Self, BackendError> {
+    pub fn new(context: WgpuContext) -> Result<Self, BackendError> {
         Ok(WgpuDevice {
             queue: Arc::new(Queue::new(context)?),
             pipelines: Pipelines::default(),
@@ -63,7 +63,7 @@ impl WgpuDevice {
         Staging(self.staging.len() - 1)
     }
 
-    fn bind(&mut self, commands: &[Command]) -> Result<CommandList, BackendError> {
+    fn bind(&mut self, commands: &[GpuCommand]) -> Result<CommandList, BackendError> {
         CommandList::bind(&self.queue.context, &mut self.pipelines, &self.staging, commands)
     }
 
@@ -96,7 +96,7 @@ impl WgpuDevice {
     }
 }
 
-impl Device for WgpuDevice {
+impl GpuDevice for WgpuDevice {
     fn max_buffer_bytes(&self) -> usize {
         let limits = self.queue.context.device.limits();
         let bytes = limits.max_buffer_size.min(limits.max_storage_buffer_binding_size).min(ADDRESSABLE_BYTES);
@@ -145,12 +145,12 @@ impl Device for WgpuDevice {
         self.depth = positions.next_multiple_of(1024);
     }
 
-    fn submit(&mut self, commands: &[Command]) -> Result<Submission, BackendError> {
+    fn submit(&mut self, commands: &[GpuCommand]) -> Result<Submission, BackendError> {
         let list = self.bind(commands)?;
         self.run(&list, None)
     }
 
-    fn record(&mut self, commands: &[Command]) -> Result<Recording, BackendError> {
+    fn record(&mut self, commands: &[GpuCommand]) -> Result<Recording, BackendError> {
         let list = self.bind(commands)?;
         let recording = Recording(self.recordings.len());
         self.recordings.push(list);
@@ -203,8 +203,8 @@ mod tests {
         let (from, to) = (device.allocate_inbound(256 * count).unwrap(), device.allocate_outbound(4).unwrap());
         for index in 0..count {
             device.write(from, 256 * index, &(index as u32).to_le_bytes()).unwrap();
-            let receive = Command::Receive { from, offset: 256 * index, to: word };
-            device.record(&[receive, Command::Send { from: word, to, offset: 0 }]).unwrap();
+            let receive = GpuCommand::Receive { from, offset: 256 * index, to: word };
+            device.record(&[receive, GpuCommand::Send { from: word, to, offset: 0 }]).unwrap();
         }
         assert!(device.native_buffers_ahead() <= 2048);
         for index in [0, count - 1, 0] {
@@ -222,7 +222,7 @@ mod tests {
         let Some(context) = software_context() else { return };
         let mut device = WgpuDevice::new(context).unwrap();
         let (to, from) = (device.allocate(256).unwrap(), device.allocate_inbound(256).unwrap());
-        let commands = [Command::Receive { from, offset: 0, to }];
+        let commands = [GpuCommand::Receive { from, offset: 0, to }];
         let (recording, mut uploader) = (device.record(&commands).unwrap(), device.uploader().unwrap());
         let submission = device.replay(recording).unwrap();
 

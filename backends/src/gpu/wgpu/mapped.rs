@@ -7,7 +7,7 @@ use std::ptr::NonNull;
 
 use wgpu::{BufferUsages, hal};
 
-use super::context::Context;
+use super::context::WgpuContext;
 use crate::BackendError;
 
 /// A staging buffer, and the host's view of it.
@@ -28,16 +28,16 @@ unsafe impl Send for HostView {}
 
 impl MappedBuffer {
     /// What the host writes and the device reads.
-    pub fn inbound(context: &Context, bytes: usize) -> Result<MappedBuffer, BackendError> {
+    pub fn inbound(context: &WgpuContext, bytes: usize) -> Result<MappedBuffer, BackendError> {
         MappedBuffer::new(context, bytes, BufferUsages::MAP_WRITE | BufferUsages::COPY_SRC)
     }
 
     /// What the device writes and the host reads.
-    pub fn outbound(context: &Context, bytes: usize) -> Result<MappedBuffer, BackendError> {
+    pub fn outbound(context: &WgpuContext, bytes: usize) -> Result<MappedBuffer, BackendError> {
         MappedBuffer::new(context, bytes, BufferUsages::MAP_READ | BufferUsages::COPY_DST)
     }
 
-    fn new(context: &Context, bytes: usize, usage: BufferUsages) -> Result<MappedBuffer, BackendError> {
+    fn new(context: &WgpuContext, bytes: usize, usage: BufferUsages) -> Result<MappedBuffer, BackendError> {
         context.catching_errors(&format!("allocate {bytes} bytes of staging"), || {
             // wgpu zeroes a buffer at first use unless it has seen it filled, which a mapping at creation counts as.
             let mapped_at_creation = usage.contains(BufferUsages::MAP_WRITE);

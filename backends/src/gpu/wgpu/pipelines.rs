@@ -7,7 +7,7 @@ use std::{
 
 use offload_kernels::gpu::wgsl::{self, Launch, READ_AHEAD};
 
-use super::context::Context;
+use super::context::WgpuContext;
 use crate::BackendError;
 
 /// A compiled shader.
@@ -31,7 +31,7 @@ impl Pipelines {
     /// `buffers` holds the buffer of each of the launch's bindings.
     pub fn bind(
         &mut self,
-        context: &Context,
+        context: &WgpuContext,
         launch: &Launch,
         buffers: &[wgpu::Buffer],
     ) -> Result<BoundShader, BackendError> {

@@ -14,7 +14,7 @@ use offload_kernels::gpu::{Buffer, Slice, wgsl};
 use wgpu::BufferUsages;
 
 use super::{
-    context::Context,
+    context::WgpuContext,
     mapped::MappedBuffer,
     pipelines::{BoundShader, Pipelines},
 };
@@ -69,7 +69,7 @@ struct Receipts {
 
 /// An open device with its one queue, which the uploaders share.
 pub(super) struct Queue {
-    pub context: Context,
+    pub context: WgpuContext,
     counter: wgpu::Buffer,
     increment: BoundShader,
     receipts: Mutex<Receipts>,
@@ -111,7 +111,7 @@ impl SubmissionEncoder<'_> {
 }
 
 impl Queue {
-    pub fn new(context: Context) -> Result<Queue, BackendError> {
+    pub fn new(context: WgpuContext) -> Result<Queue, BackendError> {
         let counter = context.create_storage(WORD)?;
         let launch = wgsl::increment(Slice { buffer: Buffer(0), offset: 0, bytes: WORD });
         let bind = || Pipelines::default().bind(&context, &launch, std::slice::from_ref(&counter));

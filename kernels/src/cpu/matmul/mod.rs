@@ -28,6 +28,6 @@ mod vbmi;
 
 pub use activations::Activations;
 pub use encoding::{GROUP, quantize_row};
-pub use multiply::{Panel, STRIP_ROWS, Strip, StripOf, multiply};
+pub use multiply::{Panel, STRIP_ROWS, Strip, WeightStrip, multiply};
 pub use self_check::agrees_with_plain;
 pub use table::MatmulKernel;

@@ -119,7 +119,7 @@ impl<'a> StripProduct<'a> {
 }
 
 /// A strip of a weight matrix, and the buffer for its outputs.
-pub struct StripOf<'a> {
+pub struct WeightStrip<'a> {
     /// The matrix.
     pub weight: Weight<'a>,
     /// Its rows in the strip: [`STRIP_ROWS`] at most.
@@ -138,17 +138,17 @@ pub struct StripOf<'a> {
 /// # Panics
 /// If the shapes differ, or `input` was not laid out for a strip's format.
 pub fn multiply<'a>(
-    strips: impl IntoIterator<Item = StripOf<'a>>,
+    strips: impl IntoIterator<Item = WeightStrip<'a>>,
     input: &Activations<'_>,
     rows: &[u32],
     panel: &mut Panel,
 ) {
     let mut strips = strips.into_iter();
     while !rows.is_empty()
-        && let Some(StripOf { ref weight, outputs, next, out }) = strips.next()
+        && let Some(WeightStrip { ref weight, outputs, next, out }) = strips.next()
     {
         let product = StripProduct::new(weight, outputs, next, input, rows);
-        let Some(StripOf { ref weight, outputs, next, out: other_out }) = strips.next() else {
+        let Some(WeightStrip { ref weight, outputs, next, out: other_out }) = strips.next() else {
             return multiply_alike(&[product], &mut [out], panel);
         };
         let other = StripProduct::new(weight, outputs, next, input, rows);

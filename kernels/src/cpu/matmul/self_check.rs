@@ -6,7 +6,7 @@ use super::multiply;
 use crate::{
     Format, Phase, Weight,
     cpu::{
-        Activations, Isa, Panel, STRIP_ROWS, Strip, StripOf,
+        Activations, Isa, Panel, STRIP_ROWS, Strip, WeightStrip,
         simd::{LINE_BYTES, Line},
         unpack::SPAN,
     },
@@ -39,6 +39,6 @@ fn product(isa: Isa, phase: Phase, weight: Weight<'_>, panel: &mut Panel) -> Str
     // SAFETY: no other thread has the activations.
     unsafe { input.write(0, &x) };
     let mut out = [Strip::zeroed()];
-    multiply([StripOf { weight, outputs: 0..STRIP_ROWS, next: None, out: &mut out }], &input, &[0], panel);
+    multiply([WeightStrip { weight, outputs: 0..STRIP_ROWS, next: None, out: &mut out }], &input, &[0], panel);
     out[0]
 }

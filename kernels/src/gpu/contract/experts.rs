@@ -3,7 +3,7 @@
 use crate::{Routing, gpu::Slice};
 
 /// The router's top-k: chooses each row's experts as [`Routing`] says. Whatever the scores, NaN included, every choice
-/// names a real expert, except that the choice of a zero-computation expert is `Choice::ELSEWHERE`.
+/// names a real expert, except that the choice of a zero-computation expert is `ExpertChoice::ELSEWHERE`.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Route {
     /// `rows` by `routing.experts`, as logits.
@@ -18,7 +18,7 @@ pub struct Route {
     pub rows: usize,
     /// At most [`MAX_EXPERTS`](crate::gpu::MAX_EXPERTS).
     pub routing: Routing,
-    /// `rows * routing.used` of [`Choice`](crate::Choice).
+    /// `rows * routing.used` of [`ExpertChoice`](crate::ExpertChoice).
     pub choices: Slice,
     /// Given if the routing has zero-computation experts.
     pub identity: Option<IdentityExperts>,
@@ -38,8 +38,8 @@ pub struct IdentityExperts {
 
 /// Divides a router's choices into those whose expert is on this GPU, and those that are left to another device.
 ///
-/// Each choice is copied to both outputs, with `Choice::ELSEWHERE` for its expert in the one that does not get it.
-/// Neither gets a choice that is `Choice::ELSEWHERE` already.
+/// Each choice is copied to both outputs, with `ExpertChoice::ELSEWHERE` for its expert in the one that does not get it.
+/// Neither gets a choice that is `ExpertChoice::ELSEWHERE` already.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Claim {
     /// From [`Route`].
@@ -54,7 +54,7 @@ pub struct Claim {
     pub left: Slice,
 }
 
-/// Sorts a router's choices by expert, leaving out `Choice::ELSEWHERE`.
+/// Sorts a router's choices by expert, leaving out `ExpertChoice::ELSEWHERE`.
 #[derive(Clone, Debug, PartialEq)]
 pub struct GroupChoices {
     /// From [`Route`] or [`Claim`].
@@ -71,12 +71,12 @@ pub struct GroupChoices {
 /// Adds up the experts' outputs: `out[r]` is the sum, in order, of `choices[c].weight * parts[c]` over row `r`'s
 /// choices.
 ///
-/// The part of a choice that is `Choice::ELSEWHERE` is not read.
+/// The part of a choice that is `ExpertChoice::ELSEWHERE` is not read.
 #[derive(Clone, Debug, PartialEq)]
 pub struct MixExperts {
     /// `rows * used` by `width`.
     pub parts: Slice,
-    /// `rows * used` of [`Choice`](crate::Choice).
+    /// `rows * used` of [`ExpertChoice`](crate::ExpertChoice).
     pub choices: Slice,
     /// How many rows.
     pub rows: usize,

@@ -104,11 +104,11 @@ impl Product {
 /// The routing that makes a [`Multiply`] a product with experts, like llama.cpp's `mul_mat_id`.
 ///
 /// There is an output row for each choice: choice `c` is number `c % used` of row `c / used`. It multiplies matrix
-/// number `slots[choices[c].expert]` of the stack. If its expert is `Choice::ELSEWHERE`, or its slot is
+/// number `slots[choices[c].expert]` of the stack. If its expert is `ExpertChoice::ELSEWHERE`, or its slot is
 /// [`ABSENT`](crate::gpu::ABSENT), its output row is left alone. A choice's weight plays no part here.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Routed {
-    /// `rows * used` of [`Choice`](crate::Choice).
+    /// `rows * used` of [`ExpertChoice`](crate::ExpertChoice).
     pub choices: Slice,
     /// Experts to choose from.
     pub experts: usize,

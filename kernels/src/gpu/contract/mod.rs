@@ -37,7 +37,7 @@ pub enum Kernel {
     RotateHeads(RotateHeads),
     StoreEntries(StoreEntries),
     Compress(Compress),
-    Index(Index),
+    Index(SelectGroups),
     AttendSparse(AttendSparse),
     AttendDelta(AttendDelta),
     Route(Route),

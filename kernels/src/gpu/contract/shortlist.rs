@@ -7,7 +7,7 @@ use crate::gpu::Slice;
 /// A token with its logit.
 #[derive(Clone, Copy, Debug, PartialEq, Pod, Zeroable)]
 #[repr(C)]
-pub struct Candidate {
+pub struct TokenLogit {
     /// The column of the logit.
     pub token: u32,
     /// Its value, bit for bit.
@@ -27,7 +27,7 @@ pub struct Shortlist {
     pub rows: usize,
     /// Values per row.
     pub width: usize,
-    /// `rows` by [`Shortlist::candidates`] of [`Candidate`].
+    /// `rows` by [`Shortlist::candidates`] of [`TokenLogit`].
     pub out: Slice,
 }
 

@@ -59,7 +59,7 @@ pub struct Compress {
 /// The indexer of sparse attention: scores each row's finished groups and keeps the best, as [`Indexer`] says. Whatever
 /// the scores, NaN included, the groups chosen are finished and in ascending order.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Index {
+pub struct SelectGroups {
     /// The heads, the groups and the budget.
     pub shape: Indexer,
     /// `rows` by `heads * head_dim`.
@@ -74,13 +74,13 @@ pub struct Index {
     pub cache: EntryCache,
     /// No row has more finished groups than this.
     pub most_groups: usize,
-    /// Scratch for at least one row. See [`Index::scores_bytes`].
+    /// Scratch for at least one row. See [`SelectGroups::scores_bytes`].
     pub scores: Slice,
     /// `rows` by `keep` words.
     pub out: Slice,
 }
 
-impl Index {
+impl SelectGroups {
     /// The scores that are worth keeping at once: 128 rows of 131,072 groups, which occupy the largest card.
     const WAVE_BYTES: usize = 64 << 20;
 
@@ -89,15 +89,15 @@ impl Index {
         (most_groups / 4 + 1) * 4
     }
 
-    /// Room for [`Index::scores`].
+    /// Room for [`SelectGroups::scores`].
     pub fn scores_bytes(most_groups: usize, rows: usize) -> usize {
-        let row_bytes = Index::stride(most_groups).saturating_mul(4);
-        row_bytes * (Index::WAVE_BYTES / row_bytes).clamp(1, rows)
+        let row_bytes = SelectGroups::stride(most_groups).saturating_mul(4);
+        row_bytes * (SelectGroups::WAVE_BYTES / row_bytes).clamp(1, rows)
     }
 
     /// The runs of rows whose scores fit the scratch together.
     pub fn waves(&self) -> impl Iterator<Item = Range<usize>> + use<> {
-        let (rows, size) = (self.rows, self.scores.bytes / (4 * Index::stride(self.most_groups)));
+        let (rows, size) = (self.rows, self.scores.bytes / (4 * SelectGroups::stride(self.most_groups)));
         (0..rows).step_by(size).map(move |first| first..rows.min(first + size))
     }
 
@@ -125,7 +125,7 @@ pub struct AttendSparse {
     pub cache: EntryCache,
     /// Likewise, of [`Sparse::compressed_shape`].
     pub compressed: Option<EntryCache>,
-    /// From [`Index::out`]. A group that is not finished stands for the last that is.
+    /// From [`SelectGroups::out`]. A group that is not finished stands for the last that is.
     pub chosen: Option<Slice>,
     /// As [`Attend::sinks`](super::Attend::sinks).
     pub sinks: Option<Slice>,

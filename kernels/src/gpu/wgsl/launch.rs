@@ -6,7 +6,7 @@ use std::{
 };
 
 use super::cost::WorkgroupCost;
-use crate::{Activation, Run, gpu::Slice};
+use crate::{Activation, SequenceRun, gpu::Slice};
 
 /// Shaders load whole vectors, so they may read this far past a slice. They make no use of what they find there.
 pub const READ_AHEAD: usize = 64;
@@ -164,7 +164,7 @@ impl Launch {
     /// Adds `runs.wgsl`.
     pub(super) fn runs(self, run_table: Slice, runs: usize) -> Self {
         self.file(include_str!("runs.wgsl"))
-            .constant("FRESH", Run::FRESH as usize)
+            .constant("FRESH", SequenceRun::FRESH as usize)
             .buffer("run_table", "Run", run_table)
             .number("runs", runs)
     }

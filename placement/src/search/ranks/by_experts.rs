@@ -3,7 +3,7 @@
 use offload_kernels::Phase;
 
 use super::{ClusterSearch, least_sufficient};
-use crate::{DeviceId, Hand, Load, NodeId, Split};
+use crate::{BatchLoad, DeviceId, ExpertShard, NodeId, RankSplit};
 
 /// Batches in flight: one for rank 0, and one for the others.
 pub(super) const FRAMES: usize = 2;
@@ -16,7 +16,7 @@ const LONG_PROMPT_POSITION: f64 = 1024.0;
 
 impl ClusterSearch<'_> {
     /// The split over the first `count` ranks, if the model has as many experts in a layer.
-    pub(super) fn by_experts(&self, count: usize) -> Option<Split> {
+    pub(super) fn by_experts(&self, count: usize) -> Option<RankSplit> {
         let rooms = self.rooms_for_experts(count)?;
         let ranks = &self.capacities[..count];
         let shares_at =
@@ -32,11 +32,11 @@ impl ClusterSearch<'_> {
             let margin = (rooms[index] - share).clamp(0.0, MOST_OVERLAP.min(share)) / neighbours;
             let end = if is_last { 1.0 } else { start + share };
             let held = f64::max(start - margin, 0.0)..f64::min(end + margin, 1.0);
-            shards.push(Hand { rank: ranks[index].rank, held, share, overlapped_share: share });
+            shards.push(ExpertShard { rank: ranks[index].rank, held, share, overlapped_share: share });
             start = end;
         }
         self.set_overlapped_shares(&mut shards);
-        Some(Split::Experts(shards))
+        Some(RankSplit::Experts(shards))
     }
 
     /// The share of the experts that each of the first `count` ranks has room for.
@@ -59,9 +59,13 @@ impl ClusterSearch<'_> {
     }
 
     /// Balances all the work of a prefill batch over the ranks, as far as the experts in each shard allow.
-    fn set_overlapped_shares(&self, shards: &mut [Hand]) {
-        let load =
-            Load { phase: Phase::Prefill, rows: self.limits.batch_rows, wanted: 1, position: LONG_PROMPT_POSITION };
+    fn set_overlapped_shares(&self, shards: &mut [ExpertShard]) {
+        let load = BatchLoad {
+            phase: Phase::Prefill,
+            rows: self.limits.batch_rows,
+            wanted: 1,
+            position: LONG_PROMPT_POSITION,
+        };
         let seconds = |id: NodeId| self.bare.node_seconds(id, DeviceId::HOST, &load);
         let experts_s: f64 = self.program.shardable(shards.len()).map(|(id, _)| seconds(id)).sum();
         let all_s = self.bare.batch_seconds(&load);

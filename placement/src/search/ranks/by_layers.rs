@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use super::{ClusterSearch, RankCapacity, SAME_SPEED, least_sufficient};
-use crate::{DeviceId, GraphId, Load, NodeId, PipelineStage, Program, Split, UnitKind};
+use crate::{BatchLoad, DeviceId, GraphId, NodeId, PipelineStage, Program, RankSplit, UnitKind};
 
 /// A `pace` so high that its rank takes all that it has room for.
 const FAR_AHEAD: f64 = 1e6;
@@ -46,7 +46,7 @@ fn cuts(program: &Program) -> Vec<usize> {
 impl ClusterSearch<'_> {
     /// The program, cut wherever a stage may begin. The last block has the head, and any drafter.
     fn blocks(&self) -> Vec<StageBlock> {
-        let (program, loads) = (self.program, Load::predicted(self.limits, self.limits.context / 8));
+        let (program, loads) = (self.program, BatchLoad::predicted(self.limits, self.limits.context / 8));
         let (mut blocks, mut start) = (Vec::new(), 0);
         for end in cuts(program).into_iter().chain([program.nodes().len()]) {
             let nodes = &program.nodes()[start..end];
@@ -65,7 +65,7 @@ impl ClusterSearch<'_> {
 
     /// The splits over the first `count` ranks that even out prompts, answers, cards' memory or all memory, and the
     /// one that fills the fastest rank.
-    pub(super) fn by_layers(&self, count: usize) -> Vec<Split> {
+    pub(super) fn by_layers(&self, count: usize) -> Vec<RankSplit> {
         let blocks = self.blocks();
         let mut ranks = self.capacities[..count.min(blocks.len())].to_vec();
         if ranks.len() < 2 {
@@ -83,7 +83,7 @@ impl ClusterSearch<'_> {
             even_out(&blocks, &ranks, |block| block.bytes, |rank| rank.room_bytes.max(1.0), false),
         ];
         let mut splits = Vec::new();
-        for split in ways.into_iter().flatten().map(Split::Layers) {
+        for split in ways.into_iter().flatten().map(RankSplit::Layers) {
             if !splits.contains(&split) {
                 splits.push(split);
             }

@@ -9,8 +9,8 @@ use super::{
     FixedPlacement, SearchResult, cheapest, plan_alone, room_for_states, search_machine, with_affordable_states,
 };
 use crate::{
-    DeviceId, Hardware, Limits, Load, NodeId, Pin, Placement, Plan, PlanError, Program, RankPlan, Split, SplitKind,
-    Tier,
+    BatchLoad, DeviceId, Hardware, Limits, NodeId, Pin, Placement, Plan, PlanError, Program, RankPlan, RankSplit,
+    SplitKind, Tier,
     plan::{RankedProgram, RemotePlans},
 };
 
@@ -88,7 +88,7 @@ impl<'a> ClusterSearch<'a> {
         let on_host = FixedPlacement::on_host(program).placement;
         let sized = with_affordable_states(program, room_for_states(hardware, &[]), limits);
         let bare_on = |machine: &Hardware| Plan::unchecked(program, &machine.filtered(|_| false), &sized, &on_host);
-        let (bare, loads) = (bare_on(hardware), Load::predicted(limits, limits.context / 8));
+        let (bare, loads) = (bare_on(hardware), BatchLoad::predicted(limits, limits.context / 8));
         let scratch_bytes = bare.footprint(DeviceId::HOST).scratch_bytes as f64;
         let capacity = |rank: usize| {
             let (machine, there) = (hardware.of_rank(rank), bare_on(hardware.of_rank(rank)));
@@ -129,7 +129,7 @@ impl<'a> ClusterSearch<'a> {
     }
 
     /// Rank 0 numbers every page and slot, so all ranks get the same limits.
-    fn plan(&self, split: &Split, batch_rows: usize) -> Result<Plan, PlanError> {
+    fn plan(&self, split: &RankSplit, batch_rows: usize) -> Result<Plan, PlanError> {
         let (ranked, others) = (split.assign_ranks(self.program), split.other_ranks());
         let batch_rows = batch_rows.min(Limits::MAX_GPU_BATCH_ROWS);
         let holders = others.iter().copied().filter(|_| split.kind() == SplitKind::Layers).chain([0]);

@@ -10,7 +10,7 @@ use crate::{Lookup, NodeId, Op, Program, TensorId, cost::hit_rate};
 
 /// The weights that stay on disk, and the slots of RAM that they are read into when needed.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Disk {
+pub struct DiskLayout {
     /// Slots of one size each.
     pub pools: Vec<SlotPool>,
     /// The experts and dense layers that are read into them.
@@ -64,15 +64,15 @@ pub struct DiskBlock {
     pub nodes: Vec<NodeId>,
     /// Item `i` is matrix `i` of each.
     pub tensors: Vec<TensorId>,
-    /// An index into [`Disk::pools`].
+    /// An index into [`DiskLayout::pools`].
     pub pool: usize,
     /// For experts, how to guess those of the block that follows this one.
-    pub lookahead: Option<Lookahead>,
+    pub lookahead: Option<RouterLookahead>,
 }
 
 /// What it takes to predict the next layer's experts for prefetching: its router, applied to this layer's input.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Lookahead {
+pub struct RouterLookahead {
     /// The next block's [`Op::Route`].
     pub route: NodeId,
     /// The weights of the norm that made this block's input, and of the one that the router expects.
@@ -81,8 +81,8 @@ pub struct Lookahead {
     pub table: Option<TensorId>,
 }
 
-impl Lookahead {
-    pub(crate) fn between(program: &Program, experts: NodeId, next: NodeId) -> Option<Lookahead> {
+impl RouterLookahead {
+    pub(crate) fn between(program: &Program, experts: NodeId, next: NodeId) -> Option<RouterLookahead> {
         let norm_of = |reader: NodeId| match program[program.producer(reader, 0)?].op {
             Op::Norm(norm) => Some(norm.weight),
             _ => None,
@@ -96,17 +96,17 @@ impl Lookahead {
                 _ => return None,
             },
         };
-        (program[norms[0]].columns == program[norms[1]].columns).then_some(Lookahead { route, norms, table })
+        (program[norms[0]].columns == program[norms[1]].columns).then_some(RouterLookahead { route, norms, table })
     }
 }
 
-impl Disk {
+impl DiskLayout {
     /// Direct reads start and end on a multiple of this, in the file and in memory.
     pub const SECTOR: usize = 4096;
 
     /// What a matrix takes of a slot: it may start anywhere in a sector.
     pub fn room_for(program: &Program, tensor: TensorId) -> usize {
-        (program[tensor].matrix_bytes() as usize).next_multiple_of(Disk::SECTOR) + Disk::SECTOR
+        (program[tensor].matrix_bytes() as usize).next_multiple_of(DiskLayout::SECTOR) + DiskLayout::SECTOR
     }
 
     /// Whether any tensor is on disk.
@@ -128,7 +128,7 @@ impl Disk {
     /// The tensors that the host needs for guessing, wherever their nodes run.
     pub(crate) fn lookahead_tensors(&self, program: &Program) -> impl Iterator<Item = TensorId> {
         let each = self.blocks.iter().filter_map(|block| block.lookahead);
-        each.flat_map(|Lookahead { route, norms, table }| {
+        each.flat_map(|RouterLookahead { route, norms, table }| {
             program[route].op.tensors().into_iter().chain(norms).chain(table)
         })
     }

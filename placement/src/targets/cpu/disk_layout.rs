@@ -3,7 +3,8 @@
 use std::{collections::BTreeSet, num::NonZero};
 
 use crate::{
-    Cache, DeviceId, Disk, DiskBlock, DiskTable, Lookahead, Node, NodeId, Op, Plan, Program, Role, SlotPool, TensorId,
+    Cache, DeviceId, DiskBlock, DiskLayout, DiskTable, Node, NodeId, Op, Plan, Program, Role, RouterLookahead,
+    SlotPool, TensorId,
 };
 
 /// One layer is multiplied while the next is read.
@@ -11,7 +12,7 @@ const LAYER_SLOTS: usize = 2;
 /// The cache fills whatever it is given, so a thirty-second of the budget, up to this, is left to the process itself.
 const MOST_RESERVED_BYTES: u64 = 128 << 20;
 
-impl Disk {
+impl DiskLayout {
     /// The tensors that a node would leave on disk: its table, or its matrices, if they are of a kind that can be there.
     pub(crate) fn takes(program: &Program, node: &Node) -> Vec<TensorId> {
         if let Some(lookup) = node.op.lookup() {
@@ -28,11 +29,11 @@ impl Disk {
     }
 
     /// The tables and the blocks of the model's nodes `on_disk`, with the fewest slots that they can run in.
-    pub(crate) fn of(plan: &Plan, on_disk: &BTreeSet<NodeId>) -> Disk {
+    pub(crate) fn of(plan: &Plan, on_disk: &BTreeSet<NodeId>) -> DiskLayout {
         let program = &plan.program;
         let chosen = plan.nodes_on(DeviceId::HOST).filter(|(id, _)| on_disk.contains(&plan.origins[id.0]));
-        let chosen = chosen.filter(|(_, node)| !Disk::takes(program, node).is_empty());
-        let (mut disk, mut experts, mut dense) = (Disk::default(), Vec::new(), Vec::new());
+        let chosen = chosen.filter(|(_, node)| !DiskLayout::takes(program, node).is_empty());
+        let (mut disk, mut experts, mut dense) = (DiskLayout::default(), Vec::new(), Vec::new());
         for (id, node) in chosen {
             match node.op.lookup() {
                 Some(lookup) => {
@@ -66,7 +67,7 @@ impl Disk {
             pools[pool].items += program[tensors[0]].matrices;
             pools[pool].slots = used.min(pools[pool].items);
             let next = nodes.get(index + 1).filter(|&&next| program.graph_of(next) == program.graph_of(id));
-            let lookahead = next.and_then(|&next| Lookahead::between(program, id, next));
+            let lookahead = next.and_then(|&next| RouterLookahead::between(program, id, next));
             self.add_block(DiskBlock { nodes: vec![id], tensors, pool, lookahead });
         }
     }
@@ -91,7 +92,7 @@ impl Disk {
 }
 
 fn slot_bytes(program: &Program, tensors: &[TensorId]) -> usize {
-    tensors.iter().map(|&tensor| Disk::room_for(program, tensor)).sum()
+    tensors.iter().map(|&tensor| DiskLayout::room_for(program, tensor)).sum()
 }
 
 impl Plan {

@@ -4,7 +4,7 @@ mod disk;
 mod disk_layout;
 mod workspace;
 
-pub use disk::{Disk, DiskBlock, DiskTable, Lookahead, SlotPool};
+pub use disk::{DiskBlock, DiskLayout, DiskTable, RouterLookahead, SlotPool};
 pub use workspace::CpuWorkspace;
 
 use super::Target;

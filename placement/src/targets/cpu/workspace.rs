@@ -5,7 +5,7 @@ use offload_kernels::{
     cpu::{Activations, STRIP_ROWS},
 };
 
-use crate::{DeviceId, Gated, Op, Plan, TensorId};
+use crate::{DeviceId, GatedFfn, Op, Plan, TensorId};
 
 /// The size of each of the CPU's scratch buffers: the most that any one node needs.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -53,7 +53,7 @@ impl CpuWorkspace {
                     raise(&mut most.input_bytes, rows * encoded(&[*router]));
                     raise(&mut most.partial_bytes, 4 * rows * routing.experts);
                 }
-                &Op::Ffn(Gated { gate, up, down, .. }) | &Op::Experts(Gated { gate, up, down, .. }) => {
+                &Op::Ffn(GatedFfn { gate, up, down, .. }) | &Op::Experts(GatedFfn { gate, up, down, .. }) => {
                     let routed = matches!(node.op, Op::Experts(_));
                     let choices = rows * if routed { program.experts_used(node) } else { 1 };
                     raise(&mut most.input_bytes, rows * encoded(&[gate, up]));

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use offload_kernels::{PAGE_TOKENS, Phase};
 
 use super::pool::PoolUser;
-use crate::{DeviceId, Gated, Load, Op, Placement, Plan, Pool, Program, Residence, TensorId, gpu_regions};
+use crate::{BatchLoad, DeviceId, GatedFfn, KvPool, Op, Placement, Plan, Program, Residence, TensorId, gpu_regions};
 
 /// Locked pages cannot make way for other programs, so they may take no more than this share of RAM's budget.
 const MOST_LOCKED: f64 = 0.75;
@@ -31,7 +31,7 @@ pub struct ExpertCache {
 
 impl ExpertCache {
     /// The slots that a block adds, if it is cached.
-    pub fn slots_of(&self, gated: Gated) -> Option<usize> {
+    pub fn slots_of(&self, gated: GatedFfn) -> Option<usize> {
         self.slots.get(&gated.gate).copied()
     }
 
@@ -59,7 +59,7 @@ impl ExpertCache {
 /// too many plans to lay out each one's pool.
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct BorrowableBytes {
-    /// From each [`Pool`] of KV pages.
+    /// From each [`KvPool`] of KV pages.
     pages: [f64; 2],
     scratch: f64,
 }
@@ -83,12 +83,12 @@ impl BorrowableBytes {
 
 impl Plan {
     /// The GPU that caches some of a block's experts.
-    pub(crate) fn cache_of(&self, gated: Gated) -> Option<DeviceId> {
+    pub(crate) fn cache_of(&self, gated: GatedFfn) -> Option<DeviceId> {
         self.devices().find(|&device| self.expert_cache(device).slots_of(gated).is_some())
     }
 
     /// The blocks whose experts `gpu` caches, in the order of [`ExpertCache::slots`].
-    pub fn cached_blocks(&self, gpu: DeviceId) -> Vec<Gated> {
+    pub fn cached_blocks(&self, gpu: DeviceId) -> Vec<GatedFfn> {
         let mut blocks = BTreeMap::new();
         for (_, node) in self.nodes_on(gpu) {
             if let Op::Claim(gated) = node.op {
@@ -99,12 +99,12 @@ impl Plan {
     }
 
     /// The share of those blocks' experts that the cost model takes `gpu` to have room for during a batch.
-    pub(crate) fn cache_room(&self, gpu: DeviceId, load: &Load) -> f64 {
+    pub(crate) fn cache_room(&self, gpu: DeviceId, load: &BatchLoad) -> f64 {
         let cache = self.expert_cache(gpu);
         let mut bytes = cache.own_bytes as f64;
         if cache.borrows {
             let borrowable = self.borrowable[gpu.0].get_or_init(|| BorrowableBytes::of(self, gpu));
-            for pool in [Pool::Context, Pool::Window] {
+            for pool in [KvPool::Context, KvPool::Window] {
                 let used = load.position / (self.pages(pool).max(1) * PAGE_TOKENS) as f64;
                 bytes += borrowable.pages[pool as usize] * (1.0 - used).max(0.0);
             }
@@ -132,6 +132,6 @@ impl Plan {
 }
 
 /// What one expert takes of a GPU's memory. Its matrices lie one after another.
-pub fn slot_bytes(program: &Program, gated: Gated) -> usize {
+pub fn slot_bytes(program: &Program, gated: GatedFfn) -> usize {
     gated.tensors().map(|tensor| program[tensor].gpu_bytes(program[tensor].rows)).sum()
 }

@@ -10,10 +10,10 @@ mod streaming;
 pub(crate) use expert_cache::BorrowableBytes;
 pub use expert_cache::{ExpertCache, slot_bytes};
 use offload_kernels::gpu::MAX_EXPERTS;
-pub use pool::{CachePool, CacheSlot, Demand, Span, Workspace};
+pub use pool::{CachePool, CacheSlot, GpuWorkspace, PoolDemand, PoolSpan};
 pub use regions::{Region, STREAM_TABLES, gpu_regions, matrix_parts, table_stride};
-pub use staging::{MAX_UPLOAD_THREADS, Ports, UPLOADER_BYTES};
-pub use streaming::{Backlog, Corrections, ExpertTimes};
+pub use staging::{MAX_UPLOAD_THREADS, StagingBuffers, UPLOADER_BYTES};
+pub use streaming::{ExpertTimes, GpuBacklog, TimeCorrections};
 
 use super::Target;
 use crate::{DeviceId, Footprint, Node, Op, Plan, PlanError, Program, Residence, Tier};

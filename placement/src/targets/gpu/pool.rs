@@ -5,15 +5,15 @@
 
 use std::{cmp::Reverse, collections::BTreeMap};
 
-use crate::{Arena, DeviceId, Limits, Plan, Pool, Region, gpu_regions, schedule::lay_out, slot_bytes};
+use crate::{Arena, DeviceId, KvPool, Limits, Plan, Region, gpu_regions, schedule::lay_out, slot_bytes};
 
-/// The rows of the smallest [`Workspace`].
+/// The rows of the smallest [`GpuWorkspace`].
 const LEAST_ROWS: usize = 8;
 
 /// A user of the pool whose need varies, and whose unused memory the expert cache borrows.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum PoolUser {
-    Pages(Pool),
+    Pages(KvPool),
     Scratch,
     /// The ring buffer of one batch in flight.
     Ring(usize),
@@ -24,7 +24,7 @@ impl PoolUser {
     pub fn of(plan: &Plan, region: Region) -> Option<PoolUser> {
         use Region::{Arena, Groups, Hidden, HiddenQuantized, Keys, Parts, Quantized, Ring, Rotated, Values};
         match region {
-            Keys(cache) | Values(cache) => Some(PoolUser::Pages(Pool::of(plan.program[cache].window()))),
+            Keys(cache) | Values(cache) => Some(PoolUser::Pages(KvPool::of(plan.program[cache].window()))),
             Arena(_) | Quantized | Rotated | Hidden | HiddenQuantized | Parts | Groups => Some(PoolUser::Scratch),
             Ring(frame) => Some(PoolUser::Ring(frame)),
             _ => None,
@@ -34,8 +34,8 @@ impl PoolUser {
 
 /// How much of the pool the KV cache, the scratch and the ring buffers use at one time.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Demand {
-    /// For each [`Pool`], one more than the highest page in use.
+pub struct PoolDemand {
+    /// For each [`KvPool`], one more than the highest page in use.
     pub pages: [usize; 2],
     /// The rows of the longest batch.
     pub rows: usize,
@@ -43,18 +43,18 @@ pub struct Demand {
     pub rings: usize,
 }
 
-impl Demand {
+impl PoolDemand {
     /// The demand of the first generated token.
-    pub const LEAST: Demand = Demand { pages: [1; 2], rows: 1, rings: 0 };
+    pub const LEAST: PoolDemand = PoolDemand { pages: [1; 2], rows: 1, rings: 0 };
 
     /// The demand of a generated token when every page is in use.
-    pub fn of_full_context(plan: &Plan) -> Demand {
-        Demand { pages: [Pool::Context, Pool::Window].map(|pool| plan.pages(pool)), ..Demand::LEAST }
+    pub fn of_full_context(plan: &Plan) -> PoolDemand {
+        PoolDemand { pages: [KvPool::Context, KvPool::Window].map(|pool| plan.pages(pool)), ..PoolDemand::LEAST }
     }
 
     /// The least that covers both.
-    pub fn together_with(self, other: Demand) -> Demand {
-        Demand {
+    pub fn together_with(self, other: PoolDemand) -> PoolDemand {
+        PoolDemand {
             pages: [0, 1].map(|pool| self.pages[pool].max(other.pages[pool])),
             rows: self.rows.max(other.rows),
             rings: self.rings.max(other.rings),
@@ -72,7 +72,7 @@ impl Demand {
 
 /// A byte range in one of the pool's buffers.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Span {
+pub struct PoolSpan {
     /// An index into [`CachePool::banks`].
     pub bank: usize,
     /// Its first byte.
@@ -85,7 +85,7 @@ pub struct Span {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct CacheSlot {
     /// Where it is.
-    pub span: Span,
+    pub span: PoolSpan,
     /// The user whose memory it borrows, and the greatest demand of that user which leaves it free.
     lender: Option<(PoolUser, usize)>,
 }
@@ -97,14 +97,14 @@ impl CacheSlot {
     }
 
     /// Whether the cache may use it under this demand.
-    pub fn is_left_by(&self, demand: &Demand) -> bool {
+    pub fn is_left_by(&self, demand: &PoolDemand) -> bool {
         self.lender.is_none_or(|(user, most)| demand.on(user) <= most)
     }
 }
 
 /// The layout of a GPU's scratch for batches of up to a number of rows.
 #[derive(Clone, Debug)]
-pub struct Workspace {
+pub struct GpuWorkspace {
     /// How many.
     pub rows: usize,
     /// Where their values lie.
@@ -120,11 +120,11 @@ pub struct CachePool {
     pub banks: Vec<usize>,
     /// Every region in it. A kernel binds one buffer of weights, so a block's experts stay in the bank of its
     /// [`Region::Slots`].
-    pub regions: BTreeMap<Region, Span>,
+    pub regions: BTreeMap<Region, PoolSpan>,
     /// Those that the cache is surest to keep come first.
     pub slots: Vec<CacheSlot>,
     /// From the smallest to that of a full batch.
-    pub workspaces: Vec<Workspace>,
+    pub workspaces: Vec<GpuWorkspace>,
 }
 
 /// The number of experts of one size in one bank, and of the slots for them.
@@ -152,7 +152,7 @@ impl CachePool {
         let mut classes = vec![BTreeMap::<usize, SizeClass>::new(); pool.banks.len()];
         for gated in plan.cached_blocks(gpu) {
             let (own, bytes) = (pool.regions[&Region::Slots(gated.gate)], slot_bytes(&plan.program, gated));
-            let spans = (0..own.bytes / bytes).map(|slot| Span { offset: own.offset + slot * bytes, bytes, ..own });
+            let spans = (0..own.bytes / bytes).map(|slot| PoolSpan { offset: own.offset + slot * bytes, bytes, ..own });
             pool.slots.extend(spans.map(|span| CacheSlot { span, lender: None }));
             let class = classes[own.bank].entry(bytes).or_default();
             class.experts += plan.program[gated.gate].matrices;
@@ -165,7 +165,7 @@ impl CachePool {
     }
 
     /// How many experts the cache has room for.
-    pub fn slots_left_by(&self, demand: &Demand) -> usize {
+    pub fn slots_left_by(&self, demand: &PoolDemand) -> usize {
         self.slots.iter().filter(|slot| slot.is_left_by(demand)).count()
     }
 
@@ -178,8 +178,8 @@ impl CachePool {
             let slot_before = |end: usize, bytes: usize| {
                 let start = end.checked_sub(bytes)?;
                 let lender = Some((user, self.demand_within(plan, (region, user), start)));
-                let slot = CacheSlot { span: Span { offset: whole.offset + start, bytes, ..whole }, lender };
-                slot.is_left_by(&Demand::LEAST).then_some(slot)
+                let slot = CacheSlot { span: PoolSpan { offset: whole.offset + start, bytes, ..whole }, lender };
+                slot.is_left_by(&PoolDemand::LEAST).then_some(slot)
             };
             loop {
                 let fitting = classes.iter_mut().filter_map(|(&bytes, class)| Some((slot_before(end, bytes)?, class)));
@@ -213,7 +213,7 @@ impl CachePool {
 
 /// Assigns the blocks to the banks in turn, which gives each bank layers of every depth. The other regions even them
 /// out.
-fn pack(sizes: &BTreeMap<Region, usize>, count: usize) -> (Vec<usize>, BTreeMap<Region, Span>) {
+fn pack(sizes: &BTreeMap<Region, usize>, count: usize) -> (Vec<usize>, BTreeMap<Region, PoolSpan>) {
     let (blocks, mut users): (Vec<_>, Vec<_>) =
         sizes.iter().partition(|(region, _)| matches!(region, Region::Slots(_)));
     users.sort_by_key(|&(_, &bytes)| Reverse(bytes));
@@ -221,14 +221,14 @@ fn pack(sizes: &BTreeMap<Region, usize>, count: usize) -> (Vec<usize>, BTreeMap<
     for (index, (&region, &bytes)) in blocks.iter().copied().chain(users).enumerate() {
         let emptiest = (0..count).min_by_key(|&bank| banks[bank]).unwrap_or(0);
         let bank = if index < blocks.len() { index % count } else { emptiest };
-        regions.insert(region, Span { bank, offset: banks[bank], bytes });
+        regions.insert(region, PoolSpan { bank, offset: banks[bank], bytes });
         banks[bank] += bytes;
     }
     (banks, regions)
 }
 
 /// One for each power of two, and one for a full batch.
-fn workspaces(plan: &Plan, gpu: DeviceId) -> Vec<Workspace> {
+fn workspaces(plan: &Plan, gpu: DeviceId) -> Vec<GpuWorkspace> {
     let mut shorter = plan.clone();
     let mut workspace = |rows: usize| {
         shorter.limits = Limits { batch_rows: rows, ..plan.limits.clone() };
@@ -236,13 +236,13 @@ fn workspaces(plan: &Plan, gpu: DeviceId) -> Vec<Workspace> {
         shorter.schedule.arenas[gpu.0] = arena.clone();
         let mut sizes = gpu_regions(&shorter, gpu);
         sizes.retain(|&region, _| PoolUser::of(plan, region) == Some(PoolUser::Scratch));
-        Workspace { rows, arena, sizes }
+        GpuWorkspace { rows, arena, sizes }
     };
     let full = workspace(plan.limits.batch_rows);
     let lengths = std::iter::successors(Some(LEAST_ROWS), |rows| Some(2 * rows)).take_while(|&rows| rows < full.rows);
     // Packing is greedy, so a slightly shorter batch may need more.
-    let fits = |workspace: &Workspace| workspace.sizes.iter().all(|(region, &bytes)| bytes <= full.sizes[region]);
-    let mut workspaces: Vec<Workspace> = lengths.map(workspace).filter(fits).collect();
+    let fits = |workspace: &GpuWorkspace| workspace.sizes.iter().all(|(region, &bytes)| bytes <= full.sizes[region]);
+    let mut workspaces: Vec<GpuWorkspace> = lengths.map(workspace).filter(fits).collect();
     workspaces.push(full);
     workspaces
 }

@@ -3,14 +3,16 @@
 use std::{collections::BTreeMap, ops::Range};
 
 use offload_kernels::{
-    Choice, Run,
+    ExpertChoice, SequenceRun,
     gpu::{
-        AttendSparse, Index, Rounding, RowEntry, codebook_offset, codebooks_bytes, delta_scratch_bytes, groups_bytes,
-        latent_partials_bytes, partials_bytes, quantized_bytes, stored_bytes,
+        AttendSparse, InputQuantization, RowEntry, SelectGroups, codebook_offset, codebooks_bytes, delta_scratch_bytes,
+        groups_bytes, latent_partials_bytes, partials_bytes, quantized_bytes, stored_bytes,
     },
 };
 
-use crate::{ALIGNMENT, CacheId, DeviceId, Gated, Node, Op, Plan, Pool, RopeId, Rows, Tensor, TensorId, slot_bytes};
+use crate::{
+    ALIGNMENT, CacheId, DeviceId, GatedFfn, KvPool, Node, Op, Plan, RopeId, Rows, Tensor, TensorId, slot_bytes,
+};
 
 /// A matrix is cut between buffers at multiples of this many rows, or else of its tiles of scales.
 const PART_ROWS: usize = 128;
@@ -47,7 +49,7 @@ pub enum Region {
     /// The rows that want logits.
     Wanted(usize),
     /// A batch's KV pages.
-    PageTable(usize, Pool),
+    PageTable(usize, KvPool),
     /// A batch's runs of rows, with their slots of recurrent state.
     RunTable(usize),
     /// The rotation of each row.
@@ -152,9 +154,9 @@ impl RegionSizes<'_> {
     /// Room for `rows` inputs of `tensor` in eight bits, if it multiplies those.
     fn need_input(&mut self, region: Region, tensor: TensorId, rows: usize) {
         let tensor = &self.plan.program[tensor];
-        let Some(rounding) = Rounding::of(tensor.format) else { return };
+        let Some(rounding) = InputQuantization::of(tensor.format) else { return };
         self.need(region, quantized_bytes(rows, tensor.columns));
-        if rounding == Rounding::RotatedRows {
+        if rounding == InputQuantization::RotatedRows {
             self.need(Region::Rotated, 4 * rows * tensor.columns);
         }
     }
@@ -170,7 +172,7 @@ impl RegionSizes<'_> {
         self.need(Region::EverySlot, 4 * shape.matrices);
     }
 
-    fn need_gated_space(&mut self, gated: Gated, rows: usize, choices: usize) {
+    fn need_gated_space(&mut self, gated: GatedFfn, rows: usize, choices: usize) {
         self.need_vectors(gated.biases.into_iter().flatten());
         self.need_input(Region::Quantized, gated.gate, rows);
         self.need_input(Region::Quantized, gated.up, rows);
@@ -185,7 +187,7 @@ impl RegionSizes<'_> {
 
     fn need_cache(&mut self, cache: CacheId) {
         let Some(shape) = self.plan.program[cache].kv_shape(self.plan.limits.kv_format) else { return };
-        let pool = Pool::of(self.plan.program[cache].window());
+        let pool = KvPool::of(self.plan.program[cache].window());
         let (pages, rows) = (self.plan.pages(pool), self.plan.limits.batch_rows);
         for (region, planes) in [(Region::Keys(cache), shape), (Region::Values(cache), shape.values())] {
             self.need(region, pages.saturating_mul(planes.heads * planes.plane_bytes()));
@@ -197,7 +199,7 @@ impl RegionSizes<'_> {
     /// A recurrent state's slots, and the table by which a batch's rows find them.
     fn need_states(&mut self, cache: CacheId, rows: usize) {
         self.need(Region::States(cache), self.plan.cache_bytes(cache));
-        self.need_per_frame(Region::RunTable, rows * size_of::<Run>());
+        self.need_per_frame(Region::RunTable, rows * size_of::<SequenceRun>());
     }
 
     fn need_angles(&mut self, rope: RopeId) {
@@ -232,7 +234,7 @@ impl RegionSizes<'_> {
                 let heads = program[weight].matrices;
                 self.need_stack(weight);
                 self.need_input(Region::Quantized, weight, rows * heads);
-                self.need(Region::EveryHead(heads), rows * heads * size_of::<Choice>());
+                self.need(Region::EveryHead(heads), rows * heads * size_of::<ExpertChoice>());
                 self.need(Region::Groups, groups_bytes(rows, heads, heads));
             }
             Op::Attention { shape, rope, .. } => {
@@ -261,7 +263,7 @@ impl RegionSizes<'_> {
             }
             Op::Index(shape) => {
                 self.need_caches(node);
-                self.need(Region::Parts, Index::scores_bytes(limits.most_groups(shape.ratio), rows));
+                self.need(Region::Parts, SelectGroups::scores_bytes(limits.most_groups(shape.ratio), rows));
             }
             Op::SparseAttention { shape, sinks } => {
                 self.need_vectors(sinks);
@@ -289,7 +291,7 @@ impl RegionSizes<'_> {
         }
     }
 
-    fn add_experts(&mut self, gated: Gated, rows: usize, used: usize) {
+    fn add_experts(&mut self, gated: GatedFfn, rows: usize, used: usize) {
         let (program, cache) = (&self.plan.program, self.plan.expert_cache(self.device));
         let (experts, slots) = (program[gated.gate].matrices, cache.slots_of(gated));
         self.need_gated_space(gated, rows, rows * used);

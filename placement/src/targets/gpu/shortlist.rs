@@ -1,6 +1,6 @@
 //! Decides where a GPU sends back only its highest logits, instead of the whole vocabulary's.
 
-use offload_kernels::gpu::{Candidate, Shortlist};
+use offload_kernels::gpu::{Shortlist, TokenLogit};
 
 use crate::{Plan, Port, Segment, Transfer, ValueId};
 
@@ -24,6 +24,6 @@ impl Plan {
 
     /// The size of the shortlists of so many rows of `logits`.
     pub fn shortlist_bytes(&self, logits: ValueId, rows: usize) -> usize {
-        rows * Shortlist::candidates(self.program[logits].width) * size_of::<Candidate>()
+        rows * Shortlist::candidates(self.program[logits].width) * size_of::<TokenLogit>()
     }
 }

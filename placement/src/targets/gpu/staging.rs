@@ -13,7 +13,7 @@ pub const MAX_UPLOAD_THREADS: usize = 16;
 
 /// The pinned staging buffers of one batch in flight. `T` is a buffer's size, or the buffer.
 #[derive(Clone, Debug)]
-pub struct Ports<T> {
+pub struct StagingBuffers<T> {
     /// For the values that the GPU receives, by mailbox.
     pub inbound: BTreeMap<usize, T>,
     /// For those that it sends.
@@ -24,7 +24,7 @@ pub struct Ports<T> {
     pub choices: BTreeMap<NodeId, T>,
 }
 
-impl Ports<usize> {
+impl StagingBuffers<usize> {
     /// The size of each of `gpu`'s.
     pub fn of(plan: &Plan, gpu: DeviceId) -> Self {
         let mailboxes = |transfers: fn(&Segment) -> &[Transfer]| {
@@ -42,7 +42,7 @@ impl Ports<usize> {
                 _ => {}
             }
         }
-        Ports { inbound: mailboxes(|it| &it.receives), outbound: mailboxes(|it| &it.sends), routing, choices }
+        StagingBuffers { inbound: mailboxes(|it| &it.receives), outbound: mailboxes(|it| &it.sends), routing, choices }
     }
 
     fn bytes(&self) -> usize {
@@ -58,7 +58,7 @@ impl Plan {
         let cache = self.expert_cache(gpu);
         let refilling = usize::from(!cache.slots.is_empty());
         let streaming = if cache.ring_slots > 0 { MAX_UPLOAD_THREADS } else { 0 };
-        let port_bytes = self.schedule.batches_in_flight * Ports::of(self, gpu).bytes();
+        let port_bytes = self.schedule.batches_in_flight * StagingBuffers::of(self, gpu).bytes();
         port_bytes + table_bytes + (refilling + streaming) * UPLOADER_BYTES
     }
 }

@@ -1,6 +1,6 @@
 //! Decides how many of the experts that a GPU's cache lacks are copied to it, and how many the CPU runs.
 
-use crate::{Device, DeviceId, Gated, Op, Plan};
+use crate::{Device, DeviceId, GatedFfn, Op, Plan};
 
 /// Streaming must save this share of the time.
 const LEAST_GAIN: f64 = 0.05;
@@ -9,7 +9,7 @@ const MEMORY_HEADROOM: f64 = 1.25;
 
 /// Factors that correct the predicted times of experts: each is measured time over predicted time.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Corrections {
+pub struct TimeCorrections {
     /// Of the host's experts.
     pub host: f64,
     /// Of the copies.
@@ -18,14 +18,14 @@ pub struct Corrections {
     pub card: f64,
 }
 
-impl Corrections {
+impl TimeCorrections {
     /// Before anything has been measured.
-    pub const NONE: Corrections = Corrections { host: 1.0, bus: 1.0, card: 1.0 };
+    pub const NONE: TimeCorrections = TimeCorrections { host: 1.0, bus: 1.0, card: 1.0 };
 }
 
 /// The seconds of work that a GPU and its bus already have, before any expert is streamed.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Backlog {
+pub struct GpuBacklog {
     /// Copies. A head start is negative.
     pub bus_s: f64,
     /// Products.
@@ -60,7 +60,7 @@ impl ExpertTimes {
     /// How many experts the GPU should take while the host runs the rest, so that both end together.
     ///
     /// `missing` counts the rows of each expert that is chosen and not on the GPU, the busiest first.
-    pub fn experts_to_stream(&self, missing: &[f64], Backlog { mut bus_s, mut card_s }: Backlog) -> usize {
+    pub fn experts_to_stream(&self, missing: &[f64], GpuBacklog { mut bus_s, mut card_s }: GpuBacklog) -> usize {
         let mut host_s = self.host_seconds(missing, 0);
         let memory_s = missing.len() as f64 * self.read_s / MEMORY_HEADROOM;
         let (mut best, mut least) = (0, (1.0 - LEAST_GAIN) * host_s.max(bus_s).max(card_s));
@@ -81,14 +81,14 @@ impl ExpertTimes {
     pub(crate) fn streamed_share(&self, experts: f64, choices: f64, cached: f64, lead_s: f64) -> f64 {
         let active = (((1.0 - cached) * experts.min(choices)) as usize).max(1);
         let each = vec![(choices / experts).max(1.0); active];
-        let backlog = Backlog { bus_s: -lead_s, card_s: cached * choices * self.card_row_s };
+        let backlog = GpuBacklog { bus_s: -lead_s, card_s: cached * choices * self.card_row_s };
         self.experts_to_stream(&each, backlog) as f64 / active as f64
     }
 }
 
 impl Plan {
     /// The times of one expert of a block that `gpu` caches.
-    pub fn expert_times(&self, gated: Gated, gpu: DeviceId, corrections: Corrections) -> ExpertTimes {
+    pub fn expert_times(&self, gated: GatedFfn, gpu: DeviceId, corrections: TimeCorrections) -> ExpertTimes {
         let (host, link) = (&self.hardware[DeviceId::HOST], self.hardware.link(gpu));
         let tensors = || gated.tensors().map(|tensor| &self.program[tensor]);
         let bytes: f64 = tensors().map(|tensor| tensor.matrix_bytes() as f64).sum();
@@ -107,7 +107,7 @@ impl Plan {
     }
 
     /// Whether a prompt's batch of `rows` would stream any experts of the first block that `gpu` caches.
-    pub fn streams(&self, gpu: DeviceId, rows: usize, corrections: Corrections) -> bool {
+    pub fn streams(&self, gpu: DeviceId, rows: usize, corrections: TimeCorrections) -> bool {
         let cache = self.expert_cache(gpu);
         let first = self.nodes_on(gpu).find_map(|(id, node)| match node.op {
             Op::Experts(gated) => Some((id, gated, cache.slots_of(gated)?)),
@@ -121,11 +121,11 @@ impl Plan {
 
     /// The share of a generated token's misses that should cross the bus while the host computes the rest.
     /// Staging an expert takes the host longer than multiplying it, so only locked ones do.
-    pub fn fetched_share(&self, gated: Gated, gpu: DeviceId) -> f64 {
+    pub fn fetched_share(&self, gated: GatedFfn, gpu: DeviceId) -> f64 {
         if !self.locks_experts(gpu) {
             return 0.0;
         }
-        let (times, host) = (self.expert_times(gated, gpu, Corrections::NONE), &self.hardware[DeviceId::HOST]);
+        let (times, host) = (self.expert_times(gated, gpu, TimeCorrections::NONE), &self.hardware[DeviceId::HOST]);
         let measured = gated.tensors().map(|tensor| &self.program[tensor]).filter_map(|tensor| {
             Some(tensor.matrix_parameters() as f64 * host.rates.formats.get(&tensor.format)?.decode_s)
         });

@@ -1,7 +1,7 @@
 //! The cost model of the RK3588's NPU. The figures are published measurements of one board with pinned clocks.
 
 use crate::{
-    Accelerator, Bits, Device, DeviceId, Link, Load, Memory, NodeId, NpuNode, NpuShape, Op, Plan, Tier,
+    Accelerator, BatchLoad, Device, DeviceId, Link, Memory, NodeId, NpuBits, NpuNode, NpuShape, Op, Plan, Tier,
     cost::active_share,
 };
 
@@ -42,8 +42,8 @@ impl Accelerator {
 /// One matrix times `rows` rows, shared by `cores` while the other cores are as busy.
 fn product_seconds(npu: &Device, shape: NpuShape, rows: f64, cores: usize) -> f64 {
     let (splits, ops_per_s) = match shape.bits {
-        Bits::Four => (shape.k.div_ceil(USUAL_SPLIT), CORE_OPS_PER_S[0]),
-        Bits::Eight => (shape.least_splits(), CORE_OPS_PER_S[1]),
+        NpuBits::Four => (shape.k.div_ceil(USUAL_SPLIT), CORE_OPS_PER_S[0]),
+        NpuBits::Eight => (shape.least_splits(), CORE_OPS_PER_S[1]),
     };
     let blocks = (rows / NpuShape::RUN_ROWS as f64).ceil();
     let padded = ((rows / blocks).ceil() as usize).next_power_of_two() * shape.bits.rows_per_input();
@@ -57,7 +57,7 @@ fn product_seconds(npu: &Device, shape: NpuShape, rows: f64, cores: usize) -> f6
 
 impl Plan {
     /// The time of a node on the NPU. This allocates nothing, as every timing record asks for it.
-    pub(crate) fn npu_seconds(&self, id: NodeId, npu: DeviceId, load: &Load) -> f64 {
+    pub(crate) fn npu_seconds(&self, id: NodeId, npu: DeviceId, load: &BatchLoad) -> f64 {
         let node = &self.program[id];
         let rows = load.rows_of(self.program[node.outputs[0]].rows);
         let Some(on_npu) = self.npu.node(id).filter(|_| rows > 0.0) else { return 0.0 };
@@ -74,7 +74,7 @@ impl Plan {
     }
 
     /// The least time for either half of a shared block, since both read from one memory at once.
-    pub(crate) fn contended_seconds(&self, id: NodeId, load: &Load) -> f64 {
+    pub(crate) fn contended_seconds(&self, id: NodeId, load: &BatchLoad) -> f64 {
         let node = &self.program[id];
         let Op::Experts(gated) = node.op else { return 0.0 };
         if self.npu.share_of(gated.gate).is_none() {

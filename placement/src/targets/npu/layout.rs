@@ -3,7 +3,7 @@
 use std::{collections::BTreeMap, ops::Range};
 
 use crate::{
-    Bits, DeviceId, Footprint, Node, NodeId, NpuShape, Op, Placement, Plan, PlanError, Program, TensorId, Tier,
+    DeviceId, Footprint, Node, NodeId, NpuBits, NpuShape, Op, Placement, Plan, PlanError, Program, TensorId, Tier,
 };
 
 /// An expert up to this size goes to one core whole, since cutting it in three would cost more runs than it saves.
@@ -25,7 +25,7 @@ impl NpuStack {
             let first = &program[tensors[0]];
             let alike =
                 tensors.iter().all(|&id| program[id].format == first.format && program[id].scale_tile.is_none());
-            let bits = Bits::of(first.format).filter(|_| alike && first.columns <= NpuShape::MAX_K)?;
+            let bits = NpuBits::of(first.format).filter(|_| alike && first.columns <= NpuShape::MAX_K)?;
             let shape = NpuShape::new(bits, first.columns, tensors.iter().map(|&id| program[id].rows).sum());
             Some(NpuStack { tensors, shape })
         };
@@ -180,7 +180,7 @@ impl NpuLayout {
     pub(crate) fn footprint(&self, plan: &Plan, device: DeviceId) -> Footprint {
         let matrices = self.nodes().flat_map(|node| node.stacks.iter().map(|stack| (node.matrices, stack.shape)));
         let others = self.nodes().flat_map(|node| plan.program[node.id].op.tensors()).map(|id| &plan.program[id]);
-        let biases = others.filter(|tensor| Bits::of(tensor.format).is_none()).map(|bias| 4 * bias.columns);
+        let biases = others.filter(|tensor| NpuBits::of(tensor.format).is_none()).map(|bias| 4 * bias.columns);
         let arenas = plan.schedule.batches_in_flight * plan.schedule.arenas[device.0].bytes;
         // The sums of K's parts take as much as the largest outputs, and so less than a domain's buffers.
         let buffers = self.buffer_bytes * (2 * self.domains.len() as u64 + 1) / 2;

@@ -5,10 +5,10 @@ mod layout;
 mod shape;
 
 pub use layout::{NpuLayout, NpuNode, NpuStack, NpuWorkspace};
-pub use shape::{Bits, NpuShape};
+pub use shape::{NpuBits, NpuShape};
 
 use super::Target;
-use crate::{DeviceId, Footprint, Load, Node, NodeId, Plan, PlanError, Program, Residence, Tier};
+use crate::{BatchLoad, DeviceId, Footprint, Node, NodeId, Plan, PlanError, Program, Residence, Tier};
 
 /// The [`Target`] of the NPU.
 pub(super) struct NpuTarget;
@@ -20,7 +20,7 @@ impl Target for NpuTarget {
         }
         let mut matrices = node.op.matrices().into_iter().map(|tensor| &program[tensor]);
         let first = matrices.next().ok_or(PlanError::NoKernel(Tier::Npu))?;
-        let unlike = matrices.find(|other| Bits::of(first.format).is_some() && other.format != first.format);
+        let unlike = matrices.find(|other| NpuBits::of(first.format).is_some() && other.format != first.format);
         let tensor = unlike.unwrap_or(first);
         Err(PlanError::NotForNpu(tensor.name.clone(), tensor.format))
     }
@@ -33,7 +33,7 @@ impl Target for NpuTarget {
         plan.npu.check()
     }
 
-    fn seconds(&self, plan: &Plan, device: DeviceId, node: NodeId, load: &Load) -> f64 {
+    fn seconds(&self, plan: &Plan, device: DeviceId, node: NodeId, load: &BatchLoad) -> f64 {
         plan.npu_seconds(node, device, load)
     }
 

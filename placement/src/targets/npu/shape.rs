@@ -6,19 +6,19 @@ use offload_kernels::Format;
 
 /// The number of bits in a weight that the NPU multiplies.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Bits {
+pub enum NpuBits {
     /// The NPU has no product of 8 by 4 bits, so each input becomes two rows of 4.
     Four = 4,
     /// Inputs are multiplied as they are.
     Eight = 8,
 }
 
-impl Bits {
+impl NpuBits {
     /// That of a format which the NPU multiplies.
-    pub fn of(format: Format) -> Option<Bits> {
+    pub fn of(format: Format) -> Option<NpuBits> {
         match format {
-            Format::W4 | Format::W4Plain => Some(Bits::Four),
-            Format::W8 | Format::W8Plain => Some(Bits::Eight),
+            Format::W4 | Format::W4Plain => Some(NpuBits::Four),
+            Format::W8 | Format::W8Plain => Some(NpuBits::Eight),
             _ => None,
         }
     }
@@ -38,7 +38,7 @@ impl Bits {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct NpuShape {
     /// The width of its weights.
-    pub bits: Bits,
+    pub bits: NpuBits,
     /// A multiple of [`NpuShape::K_STEP`].
     pub k: usize,
     /// A multiple of [`NpuShape::N_STEP`].
@@ -64,7 +64,7 @@ impl NpuShape {
     const RUN_SIDE: usize = 8192;
 
     /// Pads a matrix.
-    pub fn new(bits: Bits, k: usize, n: usize) -> NpuShape {
+    pub fn new(bits: NpuBits, k: usize, n: usize) -> NpuShape {
         NpuShape { bits, k: k.next_multiple_of(Self::K_STEP), n: n.next_multiple_of(Self::N_STEP) }
     }
 

@@ -12,7 +12,7 @@ use crate::checkpoint::{
 
 /// A metadata value in a GGUF header.
 #[derive(Clone, Copy, Debug)]
-pub enum Value<'a> {
+pub enum GgufValue<'a> {
     /// An integer of any width.
     Integer(i128),
     /// A float of either width.
@@ -25,16 +25,16 @@ pub enum Value<'a> {
     Array(GgufArray<'a>),
 }
 
-impl Value<'_> {
+impl GgufValue<'_> {
     /// As in [`Config`], a number that JSON lacks becomes a string.
     fn to_json(self) -> serde_json::Value {
         match self {
-            Value::Integer(number) => u64::try_from(number).map_or((number as i64).into(), Into::into),
-            Value::Float(number) if number.is_finite() => number.into(),
-            Value::Float(number) => number.to_string().into(),
-            Value::Bool(flag) => flag.into(),
-            Value::String(bytes) => String::from_utf8_lossy(bytes).into(),
-            Value::Array(array) => array.iter().map(Value::to_json).collect(),
+            GgufValue::Integer(number) => u64::try_from(number).map_or((number as i64).into(), Into::into),
+            GgufValue::Float(number) if number.is_finite() => number.into(),
+            GgufValue::Float(number) => number.to_string().into(),
+            GgufValue::Bool(flag) => flag.into(),
+            GgufValue::String(bytes) => String::from_utf8_lossy(bytes).into(),
+            GgufValue::Array(array) => array.iter().map(GgufValue::to_json).collect(),
         }
     }
 }
@@ -49,22 +49,22 @@ pub struct GgufArray<'a> {
 
 impl<'a> GgufArray<'a> {
     /// Its items, in order.
-    pub fn iter(&self) -> impl ExactSizeIterator<Item = Value<'a>> + use<'a> {
+    pub fn iter(&self) -> impl ExactSizeIterator<Item = GgufValue<'a>> + use<'a> {
         let (kind, mut reader) = (self.kind, HeaderReader::new(self.bytes, 0));
         (0..self.length).map(move |_| reader.value(kind).expect("arrays are checked when their file is opened"))
     }
 }
 
-/// A type that a [`Value`] may be read as.
+/// A type that a [`GgufValue`] may be read as.
 pub trait FromValue<'a>: Sized {
     /// The value, if it is of this type and within its range.
-    fn from_value(value: Value<'a>) -> Option<Self>;
+    fn from_value(value: GgufValue<'a>) -> Option<Self>;
 }
 
 macro_rules! from_value {
     ($($target:ty { $($pattern:pat => $result:expr),* })*) => {$(
         impl<'a> FromValue<'a> for $target {
-            fn from_value(value: Value<'a>) -> Option<Self> {
+            fn from_value(value: GgufValue<'a>) -> Option<Self> {
                 match value {
                     $($pattern => $result,)*
                     _ => None,
@@ -75,18 +75,18 @@ macro_rules! from_value {
 }
 
 from_value! {
-    i32 { Value::Integer(number) => number.try_into().ok() }
-    u32 { Value::Integer(number) => number.try_into().ok() }
-    usize { Value::Integer(number) => number.try_into().ok() }
-    f32 { Value::Float(number) => Some(number as f32), Value::Integer(number) => Some(number as f32) }
-    bool { Value::Bool(flag) => Some(flag) }
-    &'a [u8] { Value::String(bytes) => Some(bytes) }
-    &'a str { Value::String(bytes) => str::from_utf8(bytes).ok() }
+    i32 { GgufValue::Integer(number) => number.try_into().ok() }
+    u32 { GgufValue::Integer(number) => number.try_into().ok() }
+    usize { GgufValue::Integer(number) => number.try_into().ok() }
+    f32 { GgufValue::Float(number) => Some(number as f32), GgufValue::Integer(number) => Some(number as f32) }
+    bool { GgufValue::Bool(flag) => Some(flag) }
+    &'a [u8] { GgufValue::String(bytes) => Some(bytes) }
+    &'a str { GgufValue::String(bytes) => str::from_utf8(bytes).ok() }
 }
 
 impl<'a, T: FromValue<'a>> FromValue<'a> for Vec<T> {
-    fn from_value(value: Value<'a>) -> Option<Self> {
-        let Value::Array(array) = value else { return None };
+    fn from_value(value: GgufValue<'a>) -> Option<Self> {
+        let GgufValue::Array(array) = value else { return None };
         array.iter().map(T::from_value).collect()
     }
 }
@@ -144,7 +144,7 @@ impl Metadata {
         let mut items = 0;
         for key in self.keys().filter(|key| key.starts_with(&prefix)) {
             let value = self.value(key).expect("the key is listed");
-            items += if let Value::Array(array) = value { array.length } else { 1 };
+            items += if let GgufValue::Array(array) = value { array.length } else { 1 };
             at_most("number of items in the architecture's keys", items, MAX_ARRAY_ITEMS)?;
             fields.insert(key.to_owned(), value.to_json());
         }
@@ -152,7 +152,7 @@ impl Metadata {
     }
 
     /// The value of `key`, whatever its type.
-    pub fn value(&self, key: &str) -> Option<Value<'_>> {
+    pub fn value(&self, key: &str) -> Option<GgufValue<'_>> {
         let mut reader = HeaderReader::new(self.file.bytes(), *self.positions.get(key)?);
         Some(reader.tagged_value().expect("values are checked when their file is opened"))
     }

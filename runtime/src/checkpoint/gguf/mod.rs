@@ -10,7 +10,7 @@ use std::{
     sync::Arc,
 };
 
-pub use metadata::{FromValue, GgufArray, Metadata, Value};
+pub use metadata::{FromValue, GgufArray, GgufValue, Metadata};
 pub(crate) use names::GgufName;
 use offload_backends::{Extent, MappedFile};
 use offload_kernels::Format;

@@ -1,6 +1,6 @@
 //! Decodes the values of a GGUF header, checking every length against the file's size.
 
-use super::{GgufArray, Value};
+use super::{GgufArray, GgufValue};
 use crate::checkpoint::{
     Problem,
     file::expect_size,
@@ -61,26 +61,26 @@ impl<'a> HeaderReader<'a> {
     }
 
     /// A type, then a value of that type.
-    pub fn tagged_value(&mut self) -> Result<Value<'a>, Problem> {
+    pub fn tagged_value(&mut self) -> Result<GgufValue<'a>, Problem> {
         let kind = self.u32()?;
         self.value(kind)
     }
 
-    pub fn value(&mut self, kind: u32) -> Result<Value<'a>, Problem> {
+    pub fn value(&mut self, kind: u32) -> Result<GgufValue<'a>, Problem> {
         Ok(match kind {
-            0 => Value::Integer(u8::from_le_bytes(self.array()?).into()),
-            1 => Value::Integer(i8::from_le_bytes(self.array()?).into()),
-            2 => Value::Integer(u16::from_le_bytes(self.array()?).into()),
-            3 => Value::Integer(i16::from_le_bytes(self.array()?).into()),
-            4 => Value::Integer(self.u32()?.into()),
-            5 => Value::Integer(i32::from_le_bytes(self.array()?).into()),
-            6 => Value::Float(f32::from_le_bytes(self.array()?).into()),
-            7 => Value::Bool(self.array()? != [0]),
-            STRING => Value::String(self.string()?),
-            ARRAY => Value::Array(self.items()?),
-            10 => Value::Integer(self.u64()?.into()),
-            11 => Value::Integer(i64::from_le_bytes(self.array()?).into()),
-            12 => Value::Float(f64::from_le_bytes(self.array()?)),
+            0 => GgufValue::Integer(u8::from_le_bytes(self.array()?).into()),
+            1 => GgufValue::Integer(i8::from_le_bytes(self.array()?).into()),
+            2 => GgufValue::Integer(u16::from_le_bytes(self.array()?).into()),
+            3 => GgufValue::Integer(i16::from_le_bytes(self.array()?).into()),
+            4 => GgufValue::Integer(self.u32()?.into()),
+            5 => GgufValue::Integer(i32::from_le_bytes(self.array()?).into()),
+            6 => GgufValue::Float(f32::from_le_bytes(self.array()?).into()),
+            7 => GgufValue::Bool(self.array()? != [0]),
+            STRING => GgufValue::String(self.string()?),
+            ARRAY => GgufValue::Array(self.items()?),
+            10 => GgufValue::Integer(self.u64()?.into()),
+            11 => GgufValue::Integer(i64::from_le_bytes(self.array()?).into()),
+            12 => GgufValue::Float(f64::from_le_bytes(self.array()?)),
             _ => return Err(Problem::Invalid(format!("the GGUF header has a value of unknown type {kind}"))),
         })
     }

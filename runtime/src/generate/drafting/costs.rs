@@ -5,7 +5,7 @@
 //! that merely slows down does not stop the drafts.
 
 use offload_kernels::Phase;
-use offload_placement::{Load, Plan, Rows};
+use offload_placement::{BatchLoad, Plan, Rows};
 
 /// Steps are predicted at position 0 and here, and grow evenly with the position.
 const FAR_POSITION: f64 = 4096.0;
@@ -63,7 +63,8 @@ pub(super) struct StepCosts {
 
 impl StepCosts {
     pub fn new(plan: &Plan) -> Self {
-        let seconds = |rows, position| plan.batch_seconds(&Load { phase: Phase::Decode, rows, wanted: rows, position });
+        let seconds =
+            |rows, position| plan.batch_seconds(&BatchLoad { phase: Phase::Decode, rows, wanted: rows, position });
         let sizes = 1..=plan.limits().max_rows(Rows::Wanted);
         let predicted = sizes.map(|rows| [0.0, FAR_POSITION].map(|position| seconds(rows, position))).collect();
         StepCosts { surcharge: FIRST_SURCHARGE, ..StepCosts::expecting(predicted) }

@@ -1,7 +1,7 @@
 //! Describes every GPU, and says why any is unused.
 
 use bytesize::ByteSize;
-use offload_backends::gpu::{Adapter, Api, Kind};
+use offload_backends::gpu::{Adapter, AdapterKind, Api};
 use offload_placement::Tier;
 
 use super::{Gpus, search::why_unusable};
@@ -16,7 +16,7 @@ impl Gpus {
             return "--gpu is off".into();
         }
         let id = adapter.id();
-        if adapter.kind == Kind::Software {
+        if adapter.kind == AdapterKind::Software {
             return format!("it is software that runs on the CPU; `--gpu {id}` picks it anyway");
         }
         let in_use = self.chosen.iter().map(|chosen| &chosen.card.adapter);
@@ -31,9 +31,9 @@ impl Gpus {
 
     fn describe(&self, adapter: &Adapter) -> DeviceListing {
         let kind = match adapter.kind {
-            Kind::Discrete => "discrete",
-            Kind::Integrated => "integrated, used only where it is faster",
-            Kind::Software => "software",
+            AdapterKind::Discrete => "discrete",
+            AdapterKind::Integrated => "integrated, used only where it is faster",
+            AdapterKind::Software => "software",
         };
         let mut detail = format!("{}, {kind}", adapter.id());
         detail.extend(adapter.total_bytes.map(|total| format!(", {} of memory", ByteSize(total))));
@@ -43,10 +43,10 @@ impl Gpus {
             detail += &format!("{lead} a budget of {}", ByteSize(chosen.budget_bytes));
             card = Some(&chosen.card);
         }
-        if card.is_some() && adapter.kind == Kind::Discrete && adapter.total_bytes.is_none() {
+        if card.is_some() && adapter.kind == AdapterKind::Discrete && adapter.total_bytes.is_none() {
             detail += " (its API does not tell its memory; --vram sets this)";
         }
-        if let Some(speeds) = card.filter(|_| adapter.kind != Kind::Software).map(|card| card.speeds) {
+        if let Some(speeds) = card.filter(|_| adapter.kind != AdapterKind::Software).map(|card| card.speeds) {
             detail += &format!(
                 "\nmeasured: reads {:.0} GB/s, multiplies {:.1} Top/s, bus {:.1} GB/s, round trip {:.0} us",
                 speeds.read_bytes_per_s / 1e9,

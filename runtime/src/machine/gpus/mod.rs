@@ -12,7 +12,7 @@ use std::{
 
 use offload_backends::{
     BackendError,
-    gpu::{Adapter, Api, Card, Counters, Gpu},
+    gpu::{Adapter, Api, Card, Gpu, GpuCounters},
 };
 
 use self::search::GpuSearch;
@@ -24,7 +24,7 @@ pub(super) struct SelectedGpu {
     /// Unique among the GPUs in use, so that a plan's device is recognised by it.
     pub name: String,
     pub budget_bytes: u64,
-    pub counters: Arc<Counters>,
+    pub counters: Arc<GpuCounters>,
     /// Still open from its check, for the first plan to be loaded.
     open: Mutex<Option<Gpu>>,
 }

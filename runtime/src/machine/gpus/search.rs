@@ -2,7 +2,7 @@
 
 use std::{cmp::Reverse, path::Path};
 
-use offload_backends::gpu::{Adapter, Api, Card, Gpu, Kind, Speeds};
+use offload_backends::gpu::{Adapter, AdapterKind, Api, Card, Gpu, Speeds};
 
 use super::system;
 use crate::machine::NamedGpu;
@@ -71,7 +71,7 @@ impl GpuSearch {
 
     /// Picks every discrete card that works and has not been picked through another driver.
     fn pick_discrete(&mut self, adapters: &[Adapter]) {
-        for adapter in adapters.iter().filter(|adapter| adapter.kind == Kind::Discrete) {
+        for adapter in adapters.iter().filter(|adapter| adapter.kind == AdapterKind::Discrete) {
             if !self.picked.iter().any(|(card, _)| card.adapter.is_same_card(adapter)) {
                 self.pick(adapter);
             }
@@ -91,7 +91,7 @@ impl GpuSearch {
             self.pick_discrete(&adapters);
         }
         if self.picked.is_empty() {
-            adapters.retain(|adapter| adapter.kind == Kind::Integrated);
+            adapters.retain(|adapter| adapter.kind == AdapterKind::Integrated);
             self.pick_best(adapters);
         }
     }
@@ -145,9 +145,9 @@ impl GpuSearch {
             if adapters.is_empty() {
                 return Err(format!("it has {count} devices, counted from 0, and so no number {index}"));
             }
-        } else if adapters.iter().any(|adapter| adapter.kind != Kind::Software) {
+        } else if adapters.iter().any(|adapter| adapter.kind != AdapterKind::Software) {
             // A card that fails is reported, not quietly replaced by software.
-            adapters.retain(|adapter| adapter.kind != Kind::Software);
+            adapters.retain(|adapter| adapter.kind != AdapterKind::Software);
         }
         if self.pick_best(adapters.clone()) {
             return Ok(());
@@ -163,7 +163,7 @@ mod tests {
 
     fn adapter(api: Api, index: usize) -> Adapter {
         let name = "GTX 1660".into();
-        Adapter { api, index, name, kind: Kind::Discrete, total_bytes: None, pci_address: None, unusable: None }
+        Adapter { api, index, name, kind: AdapterKind::Discrete, total_bytes: None, pci_address: None, unusable: None }
     }
 
     #[test]

@@ -1,7 +1,7 @@
 //! Appends a draft graph, for speculative decoding, to a model's program.
 
 use super::*;
-use crate::models::{Drafted, families::DraftHead};
+use crate::models::{DraftNetwork, families::DraftHead};
 
 impl<'a> Builder<'a> {
     /// Builds the draft head that `checkpoint` holds for the model of `program`, if it holds one.
@@ -9,7 +9,7 @@ impl<'a> Builder<'a> {
         settings: &'a ModelSettings<'a>,
         checkpoint: &'a Checkpoint,
         program: &Program,
-    ) -> Result<Option<Drafted>> {
+    ) -> Result<Option<DraftNetwork>> {
         let Some(head) = &settings.family.head else { return Ok(None) };
         let (layers, draft_layers) = settings.layer_counts()?;
         let is_assistant = head.kind == DraftKind::Assistant;
@@ -35,14 +35,14 @@ impl<'a> Builder<'a> {
         Builder { layer: Some(index), ..self }
     }
 
-    fn draft(self, model: &Program, head: &DraftHead) -> Result<Drafted> {
+    fn draft(self, model: &Program, head: &DraftHead) -> Result<DraftNetwork> {
         self.state.borrow_mut().program = model.with_draft_graph(head.kind);
         let first_layer = layers_of(model).saturating_sub(self.layer.unwrap_or(0));
         let builder = Builder { first_layer, ..self };
         let logits = (head.forward)(&builder)?;
         let (program, binder) = builder.end(logits);
         let (weights, rewrites) = binder.into_weights();
-        Ok(Drafted { program, weights, rewrites })
+        Ok(DraftNetwork { program, weights, rewrites })
     }
 
     /// Builds the whole model of `checkpoint` as a drafter for the model of `program`.
@@ -50,11 +50,11 @@ impl<'a> Builder<'a> {
         settings: &'a ModelSettings<'a>,
         checkpoint: &'a Checkpoint,
         program: &Program,
-    ) -> Result<Drafted> {
+    ) -> Result<DraftNetwork> {
         let binder = TensorBinder::for_drafter(settings, checkpoint, None)?;
         let begun = program.with_draft_graph(DraftKind::Model);
         let (Network { program, weights, .. }, rewrites) = Builder::run_on(settings, binder, begun, 0)?;
-        Ok(Drafted { program, weights, rewrites })
+        Ok(DraftNetwork { program, weights, rewrites })
     }
 }
 

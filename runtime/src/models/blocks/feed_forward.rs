@@ -3,7 +3,7 @@
 //! A family lists routed experts before what runs beside them and adds them last, so that devices can overlap.
 
 use offload_kernels::{Activation, ExpertGroups, Routing, Scoring};
-use offload_placement::Gated;
+use offload_placement::GatedFfn;
 
 use super::*;
 use crate::models::tensors::{DENSE, ROUTED, SHARED};
@@ -111,7 +111,7 @@ impl Builder<'_> {
         matrices: usize,
         biases: bool,
         x: ValueId,
-    ) -> Result<Gated> {
+    ) -> Result<GatedFfn> {
         within("feed-forward size", ffn.width, MAX_WIDTH)?;
         finite("SwiGLU's limit or alpha", &[ffn.activation.sharpness, ffn.activation.limit.ln()])?;
         let [gate, up, down] = *stems;
@@ -124,11 +124,11 @@ impl Builder<'_> {
             let [_, up, down] = requests;
             let biases = self.bind_if(biases, up.bias())?.zip(self.bind_if(biases, down.bias())?);
             let (up, biases) = (self.bind(up)?, biases.map(|(up, down)| [up, up, down]));
-            return Ok(Gated { gate: up, up, down: self.bind(down)?, biases, activation: ffn.activation });
+            return Ok(GatedFfn { gate: up, up, down: self.bind(down)?, biases, activation: ffn.activation });
         }
         let [gate, up, down] = self.bind_three(requests)?;
         let biases = biases.then(|| self.bind_three(requests.map(TensorRequest::bias))).transpose()?;
-        Ok(Gated { gate, up, down, biases, activation: ffn.activation })
+        Ok(GatedFfn { gate, up, down, biases, activation: ffn.activation })
     }
 
     fn bind_three(&self, [gate, up, down]: [TensorRequest<'_>; 3]) -> Result<[TensorId; 3]> {

@@ -34,7 +34,7 @@ pub use streams::ResidualStreams;
 pub use vision::{PatchHeads, axial_rope};
 
 use super::{
-    ModelSettings, Network, Result, Rewrite,
+    ModelSettings, Network, Result, TensorRewrite,
     tensors::{HEAD_EMBEDDING_NORM, HEAD_NORM, MatrixSpec, TensorBinder, TensorRequest},
 };
 use crate::checkpoint::{Checkpoint, Problem, limits::*};
@@ -72,7 +72,7 @@ impl<'a> Builder<'a> {
         settings: &'a ModelSettings<'a>,
         checkpoint: &'a Checkpoint,
         image_rows: usize,
-    ) -> Result<(Network, Vec<Rewrite>)> {
+    ) -> Result<(Network, Vec<TensorRewrite>)> {
         if settings.is_only_a_head() {
             return Err(Problem::Invalid(
                 "this only drafts for another model; name that, and pass this with --draft".into(),
@@ -87,7 +87,7 @@ impl<'a> Builder<'a> {
         binder: TensorBinder<'a>,
         program: Program,
         image_rows: usize,
-    ) -> Result<(Network, Vec<Rewrite>)> {
+    ) -> Result<(Network, Vec<TensorRewrite>)> {
         let family = settings.family;
         let (layers, draft_layers) = settings.layer_counts()?;
         within("layer count", layers, MAX_LAYERS)?;

@@ -39,14 +39,14 @@ impl<'a> Builder<'a> {
         within("layer count", layers, MAX_LAYERS)?;
         let binder = TensorBinder::for_tower(settings, checkpoint, tower)?;
         let builder = Builder::new(settings, binder, Program::default(), [1, layers])?;
-        let (embeddings, intake) = (tower.forward)(&builder, &settings.image_processor()?, text_width)?;
-        intake.check()?;
+        let (embeddings, preprocessing) = (tower.forward)(&builder, &settings.image_processor()?, text_width)?;
+        preprocessing.check()?;
         let BuilderState { mut program, binder, .. } =
             Rc::into_inner(builder.state).expect("the pass has ended").into_inner();
         program.add_output(Port::Embeddings, embeddings);
         let (weights, rewrites) = binder.finish(0..0)?;
         let image_rows = program[embeddings].width / text_width;
-        Ok(TowerNetwork { program, weights, rewrites, intake, markup: tower.markup, image_rows })
+        Ok(TowerNetwork { program, weights, rewrites, preprocessing, markup: tower.markup, image_rows })
     }
 
     pub fn takes_images(&self) -> bool {

@@ -35,8 +35,10 @@ impl<'a> ModelSettings<'a> {
     /// Finds a checkpoint's family, and the settings of its text model.
     pub fn open(checkpoint: &'a Checkpoint) -> Result<Self> {
         match &checkpoint.settings {
-            checkpoint::Settings::Gguf(metadata) => ModelSettings::of_gguf(metadata, checkpoint.tensors.as_ref()),
-            checkpoint::Settings::Config(config) | checkpoint::Settings::Llama2c(config) => {
+            checkpoint::CheckpointConfig::Gguf(metadata) => {
+                ModelSettings::of_gguf(metadata, checkpoint.tensors.as_ref())
+            }
+            checkpoint::CheckpointConfig::Config(config) | checkpoint::CheckpointConfig::Llama2c(config) => {
                 ModelSettings::of_config(config)
             }
         }

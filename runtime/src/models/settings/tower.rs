@@ -11,7 +11,7 @@ impl<'a> ModelSettings<'a> {
     /// Finds a checkpoint's vision tower, if it has one.
     pub fn open_tower(checkpoint: &'a Checkpoint) -> Result<Option<(Self, &'static TowerFamily)>> {
         match (&checkpoint.settings, &checkpoint.tensors) {
-            (checkpoint::Settings::Config(outer), _) => {
+            (checkpoint::CheckpointConfig::Config(outer), _) => {
                 let Some(vision) = outer.section("vision_config")? else { return Ok(None) };
                 let tower = TowerFamily::named(outer.require("model_type")?)?;
                 let inherited = ["scale_factor", "dtype", "torch_dtype"]
@@ -19,7 +19,7 @@ impl<'a> ModelSettings<'a> {
                 let stated = vision.with(inherited.into_iter().flatten().collect());
                 Ok(Some((ModelSettings::new(&tower.family, stated, json!({ "rms_norm_eps": 1e-6 })), tower)))
             }
-            (checkpoint::Settings::Gguf(metadata), Some(tensors))
+            (checkpoint::CheckpointConfig::Gguf(metadata), Some(tensors))
                 if metadata.get("clip.has_vision_encoder")? == Some(true) =>
             {
                 let kind = metadata

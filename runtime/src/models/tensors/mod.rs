@@ -34,7 +34,7 @@ const DRAFT_PREFIX: &str = "draft.";
 const TOWER_PREFIX: &str = "v.";
 
 /// A pending conversion of a tensor that no kernel can read as it is stored.
-pub struct Rewrite {
+pub struct TensorRewrite {
     /// The tensor, which has no extents until then.
     pub tensor: TensorId,
     /// The files that `make` reads.
@@ -64,7 +64,7 @@ pub struct TensorBinder<'a> {
     /// The prefix of the tensors' names in the program.
     name_prefix: &'static str,
     weights: Weights,
-    rewrites: Vec<Rewrite>,
+    rewrites: Vec<TensorRewrite>,
 }
 
 impl<'a> TensorBinder<'a> {
@@ -200,7 +200,7 @@ impl<'a> TensorBinder<'a> {
             Location::Stored(extents) => self.weights.0.push(extents),
             Location::Made { sources, make, is_copy } => {
                 self.weights.0.push(Vec::new());
-                self.rewrites.push(Rewrite { tensor, sources, make, is_copy });
+                self.rewrites.push(TensorRewrite { tensor, sources, make, is_copy });
             }
         }
         Ok(tensor)
@@ -208,7 +208,7 @@ impl<'a> TensorBinder<'a> {
 
     /// Refuses a checkpoint with an unused tensor in a layer outside `skipped_layers`, or in a module that is used,
     /// since that is a variant of the model. Other unused tensors belong to parts that text generation does not need.
-    pub fn finish(self, skipped_layers: Range<usize>) -> Result<(Option<Weights>, Vec<Rewrite>)> {
+    pub fn finish(self, skipped_layers: Range<usize>) -> Result<(Option<Weights>, Vec<TensorRewrite>)> {
         let Some(stored) = self.stored else { return Ok(self.into_weights()) };
         let prefix = self.layer_prefix();
         let layer_of = |rest: &str| rest.split('.').next()?.parse().ok();
@@ -226,7 +226,7 @@ impl<'a> TensorBinder<'a> {
     }
 
     /// Where its tensors are, unless there are no files, and which of them must be rewritten.
-    pub fn into_weights(self) -> (Option<Weights>, Vec<Rewrite>) {
+    pub fn into_weights(self) -> (Option<Weights>, Vec<TensorRewrite>) {
         (self.stored.map(|_| self.weights), self.rewrites)
     }
 }

@@ -8,8 +8,8 @@ mod syntax;
 
 use std::sync::Arc;
 
-pub(crate) use grammar::{Constraint, Grammars};
-pub(crate) use parser::Parser;
+pub(crate) use grammar::{Constraint, GrammarCompiler};
+pub(crate) use parser::ReplyParser;
 pub(super) use syntax::{CallIds, CallSyntax};
 use syntax::{DSML_TOKEN, thinking_of};
 
@@ -102,7 +102,7 @@ pub struct ReplyFormat {
 impl ReplyFormat {
     /// The parts of a reply whose text, with control tokens spelled out, arrives in these pieces.
     pub fn parse<'a>(&self, pieces: impl IntoIterator<Item = &'a str>) -> Vec<Part> {
-        let (mut parser, mut parts) = (Parser::new(self.clone()), Vec::new());
+        let (mut parser, mut parts) = (ReplyParser::new(self.clone()), Vec::new());
         for piece in pieces {
             parser.push(piece, &mut parts);
         }

@@ -47,7 +47,7 @@ enum CallHeader {
 }
 
 /// Splits a reply into thinking, text and tool calls as its text arrives.
-pub(crate) struct Parser {
+pub(crate) struct ReplyParser {
     format: ReplyFormat,
     syntax: &'static CallSyntax,
     state: ParserState,
@@ -69,10 +69,10 @@ fn arguments_of(parts: &mut [Part]) -> &mut String {
     &mut parts.last_mut().expect("a call has begun").text
 }
 
-impl Parser {
+impl ReplyParser {
     pub fn new(format: ReplyFormat) -> Self {
         let syntax = format.marks.syntax;
-        Parser {
+        ReplyParser {
             state: if format.start == ReplyStart::InThinking { ParserState::Thinking } else { ParserState::Text },
             // The prompt has written the start of the first message.
             pending: syntax.channels.map_or("", |[start, _]| start).to_owned(),

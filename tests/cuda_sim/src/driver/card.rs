@@ -8,13 +8,13 @@ use super::memory::{AddressSpace, MemoryKind};
 use super::module::{Function, Module};
 use super::stream::{Event, EventRecord, Graph, Stream, StreamWork, Timestamp};
 use super::{Handles, Result, require, violation};
-use crate::{Counters, Fault, Model};
+use crate::{CardCounters, CardFault, CardModel};
 
 /// One simulated card: its context, its counters and the faults that have been injected.
 #[derive(Default)]
 pub struct CardState {
-    pub model: Model,
-    pub counters: Counters,
+    pub model: CardModel,
+    pub counters: CardCounters,
     pub context: PrimaryContext,
     /// What every call returns once the card is lost.
     lost: Option<CUresult>,
@@ -41,16 +41,16 @@ pub struct PrimaryContext {
 }
 
 impl CardState {
-    pub fn new(model: Model) -> CardState {
+    pub fn new(model: CardModel) -> CardState {
         CardState { model, ..CardState::default() }
     }
 
-    pub fn inject(&mut self, fault: Fault) {
+    pub fn inject(&mut self, fault: CardFault) {
         match fault {
-            Fault::Lost { after_calls } => self.last_good_call = Some(self.counters.calls + after_calls),
-            Fault::MemoryTaken { leaving } => self.leaving = Some(leaving),
-            Fault::CopiesStall(stall) => self.copies_stall = stall,
-            Fault::LocksRefused => self.refuses_locks = true,
+            CardFault::Lost { after_calls } => self.last_good_call = Some(self.counters.calls + after_calls),
+            CardFault::MemoryTaken { leaving } => self.leaving = Some(leaving),
+            CardFault::CopiesStall(stall) => self.copies_stall = stall,
+            CardFault::LocksRefused => self.refuses_locks = true,
         }
     }
 

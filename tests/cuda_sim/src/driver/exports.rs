@@ -20,7 +20,7 @@ use super::memory::MemoryKind;
 use super::module::{DRIVER_VERSION, KernelLaunch, Module};
 use super::stream::{Event, Stream, StreamWork, Timestamp};
 use super::{CARDS, Result, VISIBLE, require, violation, with_card};
-use crate::{Counters, Fault, Model};
+use crate::{CardCounters, CardFault, CardModel};
 
 const NAME: &CStr = c"CUDA simulator";
 const POSING_NAME: &CStr = c"Mock card";
@@ -286,7 +286,7 @@ export! {
 // What `control` calls, beside the driver's own symbols.
 
 #[unsafe(no_mangle)]
-extern "C" fn simulator_insert(model: Model, is_alone: bool) -> usize {
+extern "C" fn simulator_insert(model: CardModel, is_alone: bool) -> usize {
     let mut cards = CARDS.lock().unwrap();
     let number = cards.len();
     cards.push(Arc::new(Mutex::new(CardState::new(model))));
@@ -300,11 +300,11 @@ extern "C" fn simulator_insert(model: Model, is_alone: bool) -> usize {
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn simulator_inject(number: usize, fault: Fault) {
+extern "C" fn simulator_inject(number: usize, fault: CardFault) {
     with_card(number, |card| card.inject(fault));
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn simulator_counters(number: usize) -> Counters {
+extern "C" fn simulator_counters(number: usize) -> CardCounters {
     with_card(number, |card| card.counters).unwrap_or_default()
 }

@@ -21,7 +21,7 @@ use std::sync::{Arc, LazyLock, Mutex};
 
 use cudarc::driver::sys::CUresult;
 
-use crate::{Model, SIZES_VARIABLE};
+use crate::{CardModel, SIZES_VARIABLE};
 use card::CardState;
 
 /// As a float of any width it is NaN, and as an index it is far outside every buffer.
@@ -92,11 +92,11 @@ static CARDS: LazyLock<Mutex<Vec<Arc<Mutex<CardState>>>>> = LazyLock::new(|| {
 });
 
 /// The cards that a process starts with.
-static FIRST_MODELS: LazyLock<Vec<Model>> = LazyLock::new(|| {
-    let Ok(sizes) = std::env::var(SIZES_VARIABLE) else { return vec![Model::default()] };
+static FIRST_MODELS: LazyLock<Vec<CardModel>> = LazyLock::new(|| {
+    let Ok(sizes) = std::env::var(SIZES_VARIABLE) else { return vec![CardModel::default()] };
     let model = |mib: &str| {
         let mib: usize = mib.parse().expect("the simulator's sizes are numbers of MiB");
-        Model { bytes: mib << 20, ..Model::default() }
+        CardModel { bytes: mib << 20, ..CardModel::default() }
     };
     sizes.split(',').map(model).collect()
 });

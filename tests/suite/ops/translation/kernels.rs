@@ -232,7 +232,7 @@ fn sparse_attention(format: KvFormat, has_options: bool) -> [Kernel; 4] {
             out,
         }),
         Kernel::StoreEntries(gpu::StoreEntries { input: VALUES, heads: 0..1, row_table, rows, cache: keys }),
-        Kernel::Index(gpu::Index {
+        Kernel::Index(gpu::SelectGroups {
             shape: indexer,
             queries: VALUES,
             weights: has_options.then_some(VALUES),

@@ -2,7 +2,7 @@
 
 use offload::{
     Advice, Model,
-    internals::placement::{Bottleneck, Load, Plan, Prediction},
+    internals::placement::{BatchLoad, Bottleneck, Plan, Prediction},
 };
 use serde_json::{Value, json};
 
@@ -49,7 +49,7 @@ pub fn tower(plan: Option<&Plan>) -> Value {
 }
 
 pub fn bottlenecks(plan: &Plan, depth: usize) -> Value {
-    let [prefill, decode] = Load::predicted(plan.limits(), depth).map(|load| {
+    let [prefill, decode] = BatchLoad::predicted(plan.limits(), depth).map(|load| {
         let Bottleneck { device, work, share } = plan.bottleneck(&load);
         json!({ "tier": device.tier, "label": device.to_string(), "work": work, "share": share })
     });

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use offload::{
     Advice, Change, Model,
-    internals::placement::{Label, Load, Origin, Plan, Tier},
+    internals::placement::{BatchLoad, Label, Plan, RateOrigin, Tier},
 };
 
 use super::layers::{self, LayerLocation};
@@ -59,7 +59,7 @@ impl PlanOverview {
             let parts = [memory.weight_bytes, memory.kv_bytes, memory.expert_cache_bytes, memory.scratch_bytes, free];
             BudgetUse { label: plan.hardware().label(id), device: device.name.clone(), parts }
         });
-        let (predicted, [prefill, decode]) = (plan.predict(depth), Load::predicted(limits, depth));
+        let (predicted, [prefill, decode]) = (plan.predict(depth), BatchLoad::predicted(limits, depth));
         let speed = |name, rate, load| {
             let slowest = plan.bottleneck(&load);
             (name, rate, format!("{}, {} ({:.0}%)", slowest.device, slowest.work, 100.0 * slowest.share))
@@ -95,7 +95,7 @@ impl PlanOverview {
 }
 
 /// The roughest origin of the rates of the devices in use.
-fn origin(plan: &Plan) -> Origin {
+fn origin(plan: &Plan) -> RateOrigin {
     let used = plan.devices().filter(|id| plan.homes().contains(id)).map(|id| plan.hardware()[id].rates.origin);
     used.min_by_key(|&origin| origin as u8).unwrap_or_default()
 }

@@ -80,7 +80,7 @@ impl ImageChecks {
         encode: fn(&Prompter, &Conversation) -> Result<T, Error>,
     ) -> Result<T, Error> {
         let is_optional = |image: &Image| !self.required_markers.contains(&image.marker());
-        if prompter.blind_because().is_some() {
+        if prompter.why_no_images().is_some() {
             for image in conversation.images.clone().into_iter().filter(is_optional) {
                 leave_out(conversation, &image, "this model reads only text");
             }

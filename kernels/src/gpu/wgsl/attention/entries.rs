@@ -6,7 +6,7 @@ use super::{ContextSplits, THREADS, attention_cost, capacity, lanes};
 use crate::{
     PAGE_TOKENS, SparseValues,
     gpu::{
-        AttendLatent, AttendSparse, Compress, EntryCache, Index, Slice, StoreEntries,
+        AttendLatent, AttendSparse, Compress, EntryCache, SelectGroups, Slice, StoreEntries,
         wgsl::{
             cost::{FLOAT_OPS, WorkgroupCost},
             launch::{Launch, MAX_THREADS, launch},
@@ -145,7 +145,7 @@ pub fn compress(compress: &Compress) -> Vec<Launch> {
     vec![write, read]
 }
 
-pub fn index(index: &Index) -> Vec<Launch> {
+pub fn index(index: &SelectGroups) -> Vec<Launch> {
     let shape = index.shape;
     let held_heads = (INDEX_FLOATS / index.cache.shape.padded_dim()).min(INDEX_HEADS).min(shape.heads);
     let score_ops = 2 * FLOAT_OPS * shape.heads * index.cache.shape.padded_dim();
@@ -171,7 +171,7 @@ pub fn index(index: &Index) -> Vec<Launch> {
             .number("ratio", shape.ratio)
             .cost(WorkgroupCost::per_key(0, CHOOSE_PASSES * 4, index.most_groups, 1))
             .blocks(rows.len());
-        let stride = Index::stride(index.most_groups);
+        let stride = SelectGroups::stride(index.most_groups);
         [score, choose]
             .map(|launch| launch.number("first_row", rows.start).number("keep", shape.keep).number("stride", stride))
     };

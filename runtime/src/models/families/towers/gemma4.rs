@@ -51,7 +51,7 @@ fn forward(model: &Builder, processor: &Config, text_width: usize) -> Result<(Va
     let stored_positions =
         settings.gguf_tensor("v.position_embd.weight").and_then(|tables| tables.shape.get(1).copied());
     let positions = stored_positions.map_or_else(|| settings.require("position_embedding_size"), Ok)?;
-    let intake = Preprocessing {
+    let preprocessing = Preprocessing {
         patch,
         group,
         sizing: ResizeRule::Filling { tokens: processor.get("max_soft_tokens")?.unwrap_or(USUAL_TOKENS) },
@@ -59,7 +59,7 @@ fn forward(model: &Builder, processor: &Config, text_width: usize) -> Result<(Va
         order: if settings.is_gguf() { PixelOrder::Planes { frames: 1 } } else { PixelOrder::Interleaved },
         positions: PositionEmbedding::Axes { tables: model.position_tables(2, positions)?, length: positions },
     };
-    Ok((rows, intake))
+    Ok((rows, preprocessing))
 }
 
 fn clamped_linear(layer: &Builder, (stem, outputs): (&'static str, usize), x: ValueId) -> Result<ValueId> {

@@ -73,7 +73,7 @@ fn forward(model: &Builder, processor: &Config, text_width: usize) -> Result<(Va
         rows = model.join([rows, features]);
     }
 
-    let intake = Preprocessing {
+    let preprocessing = Preprocessing {
         patch,
         group,
         sizing: sizing(settings, processor, (patch * group).pow(2))?,
@@ -81,7 +81,7 @@ fn forward(model: &Builder, processor: &Config, text_width: usize) -> Result<(Va
         order: PixelOrder::Planes { frames },
         positions: PositionEmbedding::Square { table: model.position_tables(1, side.saturating_mul(side))?, side },
     };
-    Ok((rows, intake))
+    Ok((rows, preprocessing))
 }
 
 /// The layers whose output the text model's first layers get too.

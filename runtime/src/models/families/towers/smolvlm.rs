@@ -52,7 +52,7 @@ fn forward(model: &Builder, processor: &Config, text_width: usize) -> Result<(Va
 
     let longest = settings.get("{arch}.vision.preproc_image_size")?.or(size_in(processor, "size", "longest_edge")?);
     let is_split = processor.get("do_image_splitting")? != Some(false);
-    let intake = Preprocessing {
+    let preprocessing = Preprocessing {
         patch,
         group,
         sizing: ResizeRule::Tiles {
@@ -63,7 +63,7 @@ fn forward(model: &Builder, processor: &Config, text_width: usize) -> Result<(Va
         order: PixelOrder::Planes { frames: 1 },
         positions: PositionEmbedding::Square { table: model.position_tables(1, side.saturating_mul(side))?, side },
     };
-    Ok((rows, intake))
+    Ok((rows, preprocessing))
 }
 
 const SAFETENSORS: &[TensorMapping] = &[

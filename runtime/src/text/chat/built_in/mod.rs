@@ -5,7 +5,7 @@ use std::path::Path;
 use serde_json::json;
 
 use super::ChatTemplate;
-use crate::checkpoint::Settings;
+use crate::checkpoint::CheckpointConfig;
 use crate::text::{TextError, tokenizer::TekkenChat};
 
 const DEEPSEEK_V32: &str = concat!(include_str!("dsml.jinja"), include_str!("deepseek_v32.jinja"));
@@ -16,10 +16,10 @@ const MISTRAL_NAMED_CALLS: &str = concat!(include_str!("mistral_named_calls.jinj
 
 impl ChatTemplate {
     /// The template for a model that has none of its own. `tokenizer` is the file or the folder of its tokenizer.
-    pub(crate) fn built_in(settings: &Settings, tokenizer: Option<&Path>) -> Result<Self, TextError> {
+    pub(crate) fn built_in(settings: &CheckpointConfig, tokenizer: Option<&Path>) -> Result<Self, TextError> {
         let family: Option<&str> = match settings {
-            Settings::Gguf(metadata) => metadata.get("general.architecture")?,
-            Settings::Config(config) | Settings::Llama2c(config) => config.get("model_type")?,
+            CheckpointConfig::Gguf(metadata) => metadata.get("general.architecture")?,
+            CheckpointConfig::Config(config) | CheckpointConfig::Llama2c(config) => config.get("model_type")?,
         };
         match family {
             Some("deepseek_v32" | "deepseek32") => Self::new(DEEPSEEK_V32),

@@ -27,7 +27,7 @@ use size::NodeBudget;
 const STACK_BYTES: usize = 256 << 20;
 
 /// Compiles grammars for one vocabulary.
-pub(crate) struct Grammars {
+pub(crate) struct GrammarCompiler {
     tokenizer: Tokenizer,
     vocabulary: usize,
     end_tokens: Vec<u32>,
@@ -43,11 +43,11 @@ fn refused(error: impl ToString) -> TextError {
     TextError::Grammar(error.to_string().lines().next().unwrap_or_default().to_owned())
 }
 
-impl Grammars {
+impl GrammarCompiler {
     /// For logits of length `vocabulary`.
     pub fn new(tokenizer: &Tokenizer, vocabulary: usize, end_tokens: &[u32]) -> Self {
         let end_tokens = end_tokens.iter().copied().filter(|&token| (token as usize) < vocabulary).collect();
-        Grammars { tokenizer: tokenizer.clone(), vocabulary, end_tokens, factory: OnceLock::new() }
+        GrammarCompiler { tokenizer: tokenizer.clone(), vocabulary, end_tokens, factory: OnceLock::new() }
     }
 
     fn build_factory(&self) -> Result<ParserFactory, String> {

@@ -15,11 +15,11 @@ use super::json::read_json;
 use crate::support::fixtures::{cpu, path};
 
 /// A ChatML template like Qwen3.5's: it opens `<think>`, and leaves out the thinking of earlier turns.
-pub const THINKER: &str = "{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\
+pub const THINKING_TEMPLATE: &str = "{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\
     {% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n<think>\n{% endif %}";
 
 /// The options with which a test loads a fixture model as a `Generator`.
-pub struct Talker<'a> {
+pub struct TestModel<'a> {
     pub model: &'a str,
     pub draft: Option<&'a str>,
     pub devices: DeviceOptions,
@@ -58,15 +58,15 @@ fn tokenizer(controls: &[&str], tags: &[&str]) -> Value {
     tokenizer
 }
 
-impl<'a> Talker<'a> {
+impl<'a> TestModel<'a> {
     pub fn new(model: &'a str) -> Self {
-        Talker {
+        TestModel {
             model,
             draft: None,
             devices: DeviceOptions { threads: Some(1), ..cpu() },
             kv_format: KvFormat::default(),
             pin: None,
-            template: THINKER,
+            template: THINKING_TEMPLATE,
             controls: &["<think>", "</think>"],
             tags: &[],
             context: 1024,
@@ -78,7 +78,7 @@ impl<'a> Talker<'a> {
         }
     }
 
-    /// The tokenizer that [`Talker::load`] gives the model.
+    /// The tokenizer that [`TestModel::load`] gives the model.
     pub fn tokenizer(&self) -> Tokenizer {
         let folder = tempfile::tempdir().unwrap();
         fs::write(folder.path().join("tokenizer.json"), tokenizer(self.controls, self.tags).to_string()).unwrap();
