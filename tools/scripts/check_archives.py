@@ -96,10 +96,10 @@ class Archive(unittest.TestCase):
         (program,) = self.folder.glob("offload*")
         return [*self.emulator, str(program), *map(self.spelled, arguments)]
 
-    def offload(self, *arguments: str | Path, **variables: str) -> Any:
-        """Runs a command that must succeed, and returns its JSON."""
+    def succeed(self, *arguments: str | Path, **variables: str) -> bytes:
+        """Runs a command that must succeed, and returns its output."""
         ended = subprocess.run(
-            self.command(*arguments, "--json"),
+            self.command(*arguments),
             env=self.environment | variables,
             cwd=self.home,
             input=b"",
@@ -108,7 +108,10 @@ class Archive(unittest.TestCase):
             check=False,
         )
         self.assertEqual(ended.returncode, 0, ended.stderr.decode(errors="replace"))
-        return json.loads(ended.stdout)
+        return ended.stdout
+
+    def offload(self, *arguments: str | Path, **variables: str) -> Any:
+        return json.loads(self.succeed(*arguments, "--json", **variables))
 
     def answer(self, model: str | Path, *flags: str | Path, **variables: str) -> Any:
         question = [CHAT["question"], "--system", CHAT["system"]]
@@ -151,13 +154,13 @@ class Archive(unittest.TestCase):
             self.assertEqual(self.answer("org/name", "--gpu", "off", HF_ENDPOINT=endpoint)["text"], CHAT["text"])
         self.assertEqual(self.answer("org/name", "--gpu", "off", HF_HUB_OFFLINE="1")["text"], CHAT["text"])
         self.assertIn("org/name", json.dumps(self.offload("list")))
-        self.offload("rm", "org/name")
+        self.succeed("rm", "org/name")
         self.assertEqual(list((self.home / "caché").rglob("*.safetensors")), [])
 
     def test_a_quantized_model_is_saved_twice_and_opens(self) -> None:
-        saved = self.home / "quantifié 1.gguf"
+        saved = self.home / "quantifié 1.offload"
         for _ in range(2):
-            self.offload("quantize", self.model, saved, "--type", "w8")
+            self.succeed("quantize", self.model, saved, "--type", "w8")
         converted_at_load = self.answer(self.model, "--gpu", "off", "--quantize", "w8")
         self.assertEqual(self.answer(saved, "--gpu", "off")["token_ids"], converted_at_load["token_ids"])
 

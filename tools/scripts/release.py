@@ -72,11 +72,12 @@ def native_platform() -> Platform:
 def build(wanted: Platform, profile: str, target_directory: Path) -> Path:
     """Compiles the command, and returns its path."""
     command = ["cargo", "build", "--target", wanted.target]
+    # A flag such as `target-cpu=native` would tie the program to this machine.
+    environment = os.environ | {"CARGO_ENCODED_RUSTFLAGS": ""}
     if "linux" in wanted.target:
         # Zig links against an old glibc's symbols, whatever this machine has.
         command = ["cargo", "zigbuild", "--target", f"{wanted.target}.{GLIBC}"]
-    # A flag such as `target-cpu=native` would tie the program to this machine.
-    environment = os.environ | {"CARGO_ENCODED_RUSTFLAGS": ""}
+        environment.pop(f"CARGO_TARGET_{wanted.target.upper().replace('-', '_')}_LINKER", None)
     library = Path(output_of("rustc", "--print", "target-libdir", "--target", wanted.target).strip())
     if not library.is_dir():
         command.append("-Zbuild-std")
