@@ -227,7 +227,7 @@ class Wine(Archive):
         prefix = cls.home / "wine"
         prefix.mkdir()
         # The overrides keep Wine from offering to download .NET and a browser.
-        cls.environment |= {"WINEPREFIX": str(prefix), "WINEDEBUG": "-all", "WINEDLLOVERRIDES": "mscoree,mshtml="}
+        cls.environment |= {"WINEPREFIX": str(prefix), "WINEDEBUG": "fixme-all", "WINEDLLOVERRIDES": "mscoree,mshtml="}
         quietly: dict[str, Any] = {"env": cls.environment, "stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
         subprocess.run(["wineserver", "--persistent"], check=True, **quietly)
         cls.addClassCleanup(subprocess.run, ["sh", "-c", "wineserver --kill; wineserver --wait"], **quietly)
