@@ -230,7 +230,7 @@ class Wine(Archive):
         cls.environment |= {"WINEPREFIX": str(prefix), "WINEDEBUG": "fixme-all", "WINEDLLOVERRIDES": "mscoree,mshtml="}
         quietly: dict[str, Any] = {"env": cls.environment, "stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
         subprocess.run(["wineserver", "--persistent"], check=True, **quietly)
-        cls.addClassCleanup(subprocess.run, ["sh", "-c", "wineserver --kill; wineserver --wait"], **quietly)
+        cls.addClassCleanup(subprocess.call, ["sh", "-c", "wineserver --kill; wineserver --wait"], **quietly)
         subprocess.run(["wine", "wineboot", "--init"], check=True, **quietly)
         library = prefix / "drive_c/windows/system32/bcryptprimitives.dll"
         if not library.exists():

@@ -124,7 +124,9 @@ def main() -> None:
     if problems:
         sys.exit("\n".join(problems))
     exempt = sum(len(page.commands) for page in manual) - run
-    print(f"{len(manual)} pages: {run} commands ran, {exempt} are left to CI; the README and the guide have {words} words")
+    print(
+        f"{len(manual)} pages: {run} commands ran, {exempt} are left to CI; the README and the guide have {words} words"
+    )
 
 
 if __name__ == "__main__":

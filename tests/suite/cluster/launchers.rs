@@ -16,7 +16,7 @@ fn without_the_mpi_feature_rank_0_says_so_and_no_rank_runs() {
     for [rank, ranks] in launchers {
         let run = || offload("run", path("llama"), "Hi -n 1 --gpu off");
         assert_refused(run().envs([(rank, "0"), (ranks, "2")]), 1, &["2 processes", "--features mpi"]);
-        assert_eq!(ending_with(0, run().envs([(rank, "1"), (ranks, "2")]).output().unwrap()), Default::default());
+        assert_eq!(expect_exit(0, run().envs([(rank, "1"), (ranks, "2")]).output().unwrap()), Default::default());
         assert_eq!(json_of(run().envs([(rank, "0"), (ranks, "1")]))["token_ids"].as_array().unwrap().len(), 1);
     }
 }
