@@ -39,7 +39,7 @@ pub struct Multiply {
     pub rows: usize,
     /// What float formats multiply: rows of `matrix.columns`.
     pub input: Slice,
-    /// What integer formats multiply: the same rows, with the [`Rounding`](crate::gpu::Rounding) that they all share.
+    /// What integer formats multiply: the same rows, with the [`InputQuantization`](crate::gpu::InputQuantization) that they all share.
     pub quantized: Option<Slice>,
     /// One or more, with equal columns and any formats.
     pub products: Vec<Product>,

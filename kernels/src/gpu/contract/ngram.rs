@@ -46,7 +46,7 @@ pub struct ConvolveDilated {
     pub residual: Slice,
     /// `taps` by `channels`, the earliest row's first.
     pub weights: Slice,
-    /// `runs` of [`Run`](crate::Run), which cover the rows in order, some perhaps more than once. None is empty.
+    /// `runs` of [`SequenceRun`](crate::SequenceRun), which cover the rows in order, some perhaps more than once. None is empty.
     pub run_table: Slice,
     /// How many runs.
     pub runs: usize,

@@ -29,7 +29,7 @@ pub struct AttendDelta {
     pub gate: Slice,
     /// How many rows.
     pub rows: usize,
-    /// `runs` of [`Run`](crate::Run), which cover the rows in order, some perhaps more than once. None is empty.
+    /// `runs` of [`SequenceRun`](crate::SequenceRun), which cover the rows in order, some perhaps more than once. None is empty.
     pub run_table: Slice,
     /// How many runs.
     pub runs: usize,
