@@ -33,8 +33,7 @@ pub(crate) struct CacheFileKey {
 
 impl fmt::Display for CacheFileKey {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.hash.iter().try_for_each(|byte| write!(formatter, "{byte:02x}"))?;
-        write!(formatter, "-{}", self.length)
+        write!(formatter, "{}-{}", hex::encode(self.hash), self.length)
     }
 }
 

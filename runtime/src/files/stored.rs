@@ -23,7 +23,7 @@ pub(crate) fn version_for(hardware: &Hardware) -> u64 {
 
 /// A short checksum, by which a file says what it was made for.
 pub(crate) fn checksum(bytes: impl AsRef<[u8]>) -> String {
-    Sha256::digest(bytes)[..16].iter().map(|byte| format!("{byte:02x}")).collect()
+    hex::encode(&Sha256::digest(bytes)[..16])
 }
 
 pub(crate) fn refusal(path: &Path, problem: impl Display) -> Error {

@@ -97,10 +97,9 @@ impl Checksum {
     }
 
     fn in_hexadecimal(&self) -> String {
-        let bytes = match self {
-            Checksum::Large(sum) => sum.clone().finalize().to_vec(),
-            Checksum::Git(sum) => sum.clone().finalize().to_vec(),
-        };
-        bytes.iter().map(|byte| format!("{byte:02x}")).collect()
+        match self {
+            Checksum::Large(sum) => hex::encode(sum.clone().finalize()),
+            Checksum::Git(sum) => hex::encode(sum.clone().finalize()),
+        }
     }
 }

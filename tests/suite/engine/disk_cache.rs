@@ -2,16 +2,18 @@
 
 use std::{
     fs,
+    ops::ControlFlow,
     path::{Path, PathBuf},
 };
 
+use cuda_sim::{CardFault, CardModel};
 use offload::{CacheFolder, KvFormat, Prompt, Request, Speculation, TokenLogprob};
 use offload_backends::gpu::Api;
 use offload_kernels::PAGE_TOKENS;
 
 use crate::{
     gpu::{
-        apis::{adapter, on_both_apis},
+        apis::{adapter, on_both_apis, simulator},
         rig::asking_for,
     },
     support::test_model::{TestModel, answer, greedy},
@@ -81,6 +83,18 @@ fn a_card_s_caches_come_back(api: Api) {
             assert!(before.token == after.token && (before.logprob.unwrap() - after.logprob.unwrap()).abs() < 1e-3);
         }
     }
+}
+
+#[test]
+fn a_card_that_is_lost_before_a_restore_gives_an_error() {
+    let Some(card) = simulator(CardModel::default()) else { return };
+    let folder = tempfile::tempdir().unwrap();
+    let on_card = || TestModel { devices: asking_for(Api::Cuda), pin: Some("*=gpu"), ..TestModel::new("qwen3") };
+    restart(on_card(), folder.path(), AMPLE, &prompt(0));
+    let mut generator = TestModel { cache: Some(CacheFolder::open(folder.path(), AMPLE).unwrap()), ..on_card() }.load();
+    card.inject(CardFault::Lost { after_calls: 0 });
+    let error = generator.stream(&prompt(0), &greedy(6), |_| ControlFlow::Continue(())).unwrap_err();
+    assert!(error.to_string().contains("gpu"), "{error}");
 }
 
 #[test]

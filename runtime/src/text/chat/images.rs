@@ -10,7 +10,7 @@ const CLOSE: char = '\u{fdd2}';
 const MARKER_BYTES: usize = OPEN.len_utf8() + 64 + CLOSE.len_utf8();
 
 pub(crate) fn image_marker(digest: &[u8; 32]) -> String {
-    format!("{OPEN}{}{CLOSE}", digest.map(|byte| format!("{byte:02x}")).concat())
+    format!("{OPEN}{}{CLOSE}", hex::encode(digest))
 }
 
 /// The text before the first marker, the marker, and the text after it.
